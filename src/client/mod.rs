@@ -1,0 +1,1 @@
+//! A Kafka client for ordinary programs.

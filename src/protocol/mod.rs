@@ -1,0 +1,8 @@
+//! Kafka's wire protocol: framing, the frame guard, the version table, record batches and codecs.
+//! No I/O.
+
+mod ids;
+
+pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
+/// Kafka's error codes. `code()` gives the number on the wire.
+pub use kafka_protocol::ResponseError as ErrorCode;

@@ -1,0 +1,1 @@
+//! The leader's state of one partition. No I/O.

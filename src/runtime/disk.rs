@@ -1,0 +1,76 @@
+//! What storage needs from a disk. The real one goes through the ring; the simulated one drops,
+//! tears and fails writes.
+//!
+//! Nothing is durable until it is synced: a file's bytes and length by [`DiskFile::sync_data`], and
+//! a name that was created, renamed or removed by [`Disk::sync_dir`] on its directory.
+
+// The futures stay on the shard that made them, so they need no `Send` bound.
+#![allow(async_fn_in_trait)]
+
+use std::io;
+use std::path::Path;
+
+use bytes::Bytes;
+
+/// How [`Disk::open`] treats the file. It is always open for reading and writing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OpenMode {
+    /// Fails with `NotFound` if the file is missing.
+    Existing,
+    /// Creates the file, or empties it if it is there.
+    Replace,
+}
+
+/// One name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DirEntry {
+    pub name: String,
+    pub is_dir: bool,
+    pub size_bytes: u64,
+}
+
+/// A file system. No method blocks the calling shard.
+pub trait Disk: Clone + 'static {
+    type File: DiskFile;
+
+    async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
+
+    /// Succeeds if the directory is already there.
+    async fn create_dir(&self, path: &Path) -> io::Result<()>;
+
+    /// The entries, in no particular order.
+    async fn list_dir(&self, path: &Path) -> io::Result<Vec<DirEntry>>;
+
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+
+    /// Whoever holds the file open can go on reading it.
+    async fn remove_file(&self, path: &Path) -> io::Result<()>;
+
+    async fn remove_dir_all(&self, path: &Path) -> io::Result<()>;
+
+    async fn sync_dir(&self, path: &Path) -> io::Result<()>;
+
+    /// Lets the shard's other work run if its turn has come. Long loops call this often.
+    async fn yield_if_needed(&self);
+}
+
+/// An open file. Clones share it, and the last one closes it without blocking the shard.
+pub trait DiskFile: Clone + 'static {
+    async fn size_bytes(&self) -> io::Result<u64>;
+
+    /// Reads `length` bytes, or fewer only where the file ends.
+    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes>;
+
+    /// Writes all of `parts`, back to back, without copying them. After an error any prefix of them
+    /// may be in the file.
+    async fn write_at(&self, position: u64, parts: Vec<Bytes>) -> io::Result<()>;
+
+    /// `fdatasync`. After an error the unsynced bytes may be gone, whatever a second call says.
+    async fn sync_data(&self) -> io::Result<()>;
+
+    /// Also frees the space reserved past `size_bytes`.
+    async fn truncate(&self, size_bytes: u64) -> io::Result<()>;
+
+    /// Allocates space without changing the file's length. Only a hint: writes work without it.
+    async fn reserve(&self, position: u64, length: u64) -> io::Result<()>;
+}
