@@ -1,1 +1,5 @@
 //! Kafka's broker and topic settings. No I/O.
+
+mod topic;
+
+pub use topic::{CleanupPolicy, TopicConfig};
