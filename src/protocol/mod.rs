@@ -1,6 +1,8 @@
 //! Kafka's wire protocol: framing, the frame guard, the version table, record batches and codecs.
 //! No I/O.
 
+pub mod batch;
+pub mod codec;
 mod ids;
 
 pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};

@@ -1,0 +1,20 @@
+//! Record batches of format 2, the same on the wire and on disk.
+//!
+//! [`validate`] admits a producer's batch, [`Batches`] reads stored ones through borrowed views, and
+//! [`BatchBuilder`] writes new ones. Nothing here trusts a length or a count that it reads.
+
+mod build;
+mod error;
+mod header;
+mod read;
+#[cfg(test)]
+mod tests;
+mod validate;
+mod walk;
+
+pub use super::codec::Compression;
+pub use build::BatchBuilder;
+pub use error::{BatchError, RecordError, RecordFault};
+pub use header::{BatchHeader, HEADER_BYTES, LENGTH_PREFIX_BYTES, NO_TIMESTAMP, TimestampType};
+pub use read::{Batch, Batches, Header, Headers, Record, Records};
+pub use validate::{BatchRules, ValidBatch, validate};

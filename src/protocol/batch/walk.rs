@@ -1,0 +1,231 @@
+//! The record format, and the walk that checks it without keeping any record.
+//!
+//! A record is: length, attributes, timestamp delta, offset delta, key, value, headers. Numbers and
+//! lengths are zigzag varints, and a length of -1 means null.
+
+use super::{BatchError, BatchHeader, Compression};
+use crate::protocol::codec::{CodecError, Decoder};
+
+/// What the walk learns of one record.
+#[derive(Clone, Copy)]
+pub(super) struct Outline {
+    pub timestamp_delta_ms: i64,
+    pub offset_delta: i32,
+    pub has_key: bool,
+}
+
+/// Bytes to walk over. `None` means that they ran out or made no sense.
+pub(super) trait Source {
+    fn byte(&mut self) -> Option<u8>;
+    fn skip(&mut self, count: usize) -> Option<()>;
+
+    /// A varint of up to `BITS` bits, still in zigzag form.
+    #[inline(always)]
+    fn zigzag<const BITS: u32>(&mut self) -> Option<u64> {
+        let first = self.byte()?;
+        if first < 0x80 {
+            return Some(first.into());
+        }
+        let second = self.byte()?;
+        let mut value = u64::from(first & 0x7f) | u64::from(second & 0x7f) << 7;
+        if second < 0x80 {
+            return Some(value);
+        }
+        let mut shift = 14;
+        while shift < BITS {
+            let byte = self.byte()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                // Clients disagree on what surplus bits mean, so there must be none.
+                return (shift + 7 <= BITS || byte >> (BITS - shift) == 0).then_some(value);
+            }
+            shift += 7;
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn signed<const BITS: u32>(&mut self) -> Option<i64> {
+        let zigzag = self.zigzag::<BITS>()?;
+        Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    }
+
+    /// A length or count that cannot be null.
+    #[inline(always)]
+    fn size(&mut self) -> Option<usize> {
+        let zigzag = self.zigzag::<32>()?;
+        (zigzag & 1 == 0).then_some((zigzag >> 1) as usize)
+    }
+
+    /// Passes a key or a value, and says whether there was one.
+    #[inline(always)]
+    fn skip_nullable(&mut self) -> Option<bool> {
+        let zigzag = self.zigzag::<32>()?;
+        if zigzag & 1 == 0 {
+            self.skip((zigzag >> 1) as usize).map(|()| true)
+        } else {
+            (zigzag == 1).then_some(false)
+        }
+    }
+
+    /// Passes a header count and that many headers.
+    #[inline(always)]
+    fn skip_headers(&mut self) -> Option<()> {
+        for _ in 0..self.size()? {
+            let key_bytes = self.size()?;
+            self.skip(key_bytes)?;
+            self.skip_nullable()?;
+        }
+        Some(())
+    }
+
+    /// Passes a record from just after its length.
+    #[inline(always)]
+    fn outline(&mut self) -> Option<Outline> {
+        self.byte()?;
+        let timestamp_delta_ms = self.signed::<64>()?;
+        let offset_delta = self.signed::<32>()? as i32;
+        let has_key = self.skip_nullable()?;
+        self.skip_nullable()?;
+        self.skip_headers()?;
+        Some(Outline {
+            timestamp_delta_ms,
+            offset_delta,
+            has_key,
+        })
+    }
+}
+
+impl Source for &[u8] {
+    #[inline(always)]
+    fn byte(&mut self) -> Option<u8> {
+        self.split_off_first().copied()
+    }
+
+    #[inline(always)]
+    fn skip(&mut self, count: usize) -> Option<()> {
+        *self = self.get(count..)?;
+        Some(())
+    }
+}
+
+/// One record that straddles the end of the decoder's window.
+struct Straddler<'a, 'b> {
+    decoder: &'a mut Decoder<'b>,
+    left_bytes: usize,
+    failure: Option<CodecError>,
+}
+
+impl Straddler<'_, '_> {
+    fn window(&mut self) -> Option<&[u8]> {
+        match self.decoder.fill() {
+            Ok(window) => (!window.is_empty()).then_some(window),
+            Err(error) => {
+                self.failure = Some(error);
+                None
+            }
+        }
+    }
+
+    fn record(&mut self) -> Option<Outline> {
+        self.left_bytes = self.size()?;
+        self.outline().filter(|_| self.left_bytes == 0)
+    }
+}
+
+impl Source for Straddler<'_, '_> {
+    fn byte(&mut self) -> Option<u8> {
+        self.left_bytes = self.left_bytes.checked_sub(1)?;
+        let byte = self.window()?[0];
+        self.decoder.consume(1);
+        Some(byte)
+    }
+
+    fn skip(&mut self, mut count: usize) -> Option<()> {
+        self.left_bytes = self.left_bytes.checked_sub(count)?;
+        while count > 0 {
+            let step = self.window()?.len().min(count);
+            self.decoder.consume(step);
+            count -= step;
+        }
+        Some(())
+    }
+}
+
+/// Splits off the next record, without its length, if `bytes` holds all of it.
+#[inline(always)]
+pub(super) fn split_record<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let mut after_length = *bytes;
+    let length = after_length.size()?;
+    let (record, rest) = after_length.split_at_checked(length)?;
+    *bytes = rest;
+    Some(record)
+}
+
+/// Visits the whole records at the start of `bytes`, and returns how many bytes they took.
+#[inline(always)]
+fn walk_whole_records(
+    bytes: &[u8],
+    next_index: &mut i32,
+    visit: &mut impl FnMut(i32, Outline),
+) -> Result<usize, BatchError> {
+    let mut rest = bytes;
+    let mut index = *next_index;
+    while let Some(mut record) = split_record(&mut rest) {
+        match record.outline() {
+            Some(outline) if record.is_empty() => visit(index, outline),
+            _ => return Err(BatchError::MalformedRecord { index }),
+        }
+        index += 1;
+    }
+    *next_index = index;
+    Ok(bytes.len() - rest.len())
+}
+
+/// Checks that `records` holds exactly the header's count of well-formed records, and visits each
+/// with its index. Compressed records pass through the decoder's window and are not kept.
+#[inline]
+pub(super) fn walk(
+    header: &BatchHeader,
+    records: &[u8],
+    mut visit: impl FnMut(i32, Outline),
+) -> Result<(), BatchError> {
+    let mut index = 0;
+    match header.compression()? {
+        Compression::None => {
+            if walk_whole_records(records, &mut index, &mut visit)? < records.len() {
+                return Err(BatchError::MalformedRecord { index });
+            }
+        }
+        compression => {
+            let mut decoder = Decoder::new(compression, records);
+            while let window @ [_, ..] = decoder.fill()? {
+                let taken = walk_whole_records(window, &mut index, &mut visit)?;
+                let straddles = taken < window.len();
+                decoder.consume(taken);
+                if straddles {
+                    visit(index, walk_straddler(&mut decoder, index)?);
+                    index += 1;
+                }
+            }
+        }
+    }
+    if index != header.record_count {
+        return Err(BatchError::Invalid(
+            "the batch does not hold the number of records that it claims",
+        ));
+    }
+    Ok(())
+}
+
+fn walk_straddler(decoder: &mut Decoder<'_>, index: i32) -> Result<Outline, BatchError> {
+    let mut source = Straddler {
+        decoder,
+        left_bytes: usize::MAX,
+        failure: None,
+    };
+    source.record().ok_or_else(|| match source.failure {
+        Some(error) => error.into(),
+        None => BatchError::MalformedRecord { index },
+    })
+}

@@ -1,0 +1,378 @@
+//! Decompression, one window at a time.
+//!
+//! Memory is 64 KiB for gzip, one block for lz4 (4 MiB at most) and snappy (22 times the block's
+//! compressed size at most), and the frame's history for zstd (8 MiB at most).
+
+use std::cell::Cell;
+use std::hash::Hasher;
+
+use flate2::{Crc, Decompress, FlushDecompress, Status};
+use twox_hash::XxHash32;
+use zstd::zstd_safe::{DCtx, DParameter, InBuffer, OutBuffer, ResetDirective};
+
+use super::{
+    CodecError, Compression, LZ4_MAGIC, LZ4_STORED, MAX_DECOMPRESSED_BYTES, XERIAL_MAGIC,
+    lz4_descriptor_checksum,
+};
+
+const WINDOW_BYTES: usize = 64 << 10;
+/// A window that grew past this is not kept for the next batch.
+const KEPT_WINDOW_BYTES: usize = 4 << 20;
+/// Snappy's densest element copies 64 bytes and takes 3.
+const SNAPPY_MAX_RATIO: usize = 22;
+/// Each further byte of an lz4 match length adds 255 bytes at most.
+const LZ4_MAX_RATIO: usize = 255;
+/// Enough for every zstd level up to 19.
+const ZSTD_MAX_HISTORY_LOG: u32 = 23;
+
+#[derive(Default)]
+struct State {
+    window: Vec<u8>,
+    inflate: Option<Decompress>,
+    zstd: Option<DCtx<'static>>,
+}
+
+impl State {
+    fn window(window: &mut Vec<u8>, size_bytes: usize) -> &mut [u8] {
+        if window.len() < size_bytes {
+            *window = vec![0; size_bytes];
+        }
+        &mut window[..size_bytes]
+    }
+}
+
+thread_local! {
+    static SPARE: Cell<State> = Cell::default();
+}
+
+/// Where the decoder is in its input.
+enum Stage {
+    Start,
+    Plain,
+    GzipMember(Crc),
+    XerialBlocks,
+    Lz4Blocks(Lz4Frame),
+    ZstdFrame,
+    /// After a gzip member or a zstd frame, which another may follow.
+    Between,
+    End,
+}
+
+struct Lz4Frame {
+    max_block_bytes: usize,
+    block_checksums: bool,
+    content_bytes: Option<u64>,
+    content_hash: Option<XxHash32>,
+}
+
+/// Reads the decompressed form of a batch's records, in the manner of `BufRead`.
+pub struct Decoder<'a> {
+    compression: Compression,
+    input: &'a [u8],
+    stage: Stage,
+    state: State,
+    /// The part of the window that is yet to be consumed.
+    start: usize,
+    end: usize,
+    total_bytes: usize,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(compression: Compression, input: &'a [u8]) -> Self {
+        Self {
+            compression,
+            input,
+            stage: Stage::Start,
+            state: SPARE.take(),
+            start: 0,
+            end: 0,
+            total_bytes: 0,
+        }
+    }
+
+    /// The next bytes, or none once the input has ended properly.
+    #[inline]
+    pub fn fill(&mut self) -> Result<&[u8], CodecError> {
+        if self.start == self.end {
+            self.refill()?;
+        }
+        Ok(&self.state.window[self.start..self.end])
+    }
+
+    #[inline]
+    pub fn consume(&mut self, count: usize) {
+        self.start += count;
+    }
+
+    fn refill(&mut self) -> Result<(), CodecError> {
+        (self.start, self.end) = (0, 0);
+        while self.end == 0 && !matches!(self.stage, Stage::End) {
+            let produced = self.step();
+            self.total_bytes += produced.unwrap_or(0);
+            if self.total_bytes > MAX_DECOMPRESSED_BYTES {
+                return Err(CodecError::TooLarge);
+            }
+            self.end = produced.ok_or(CodecError::Corrupt(self.compression))?;
+        }
+        Ok(())
+    }
+
+    /// Moves on in the input. Returns the bytes put in the window, or `None` if the input is corrupt.
+    fn step(&mut self) -> Option<usize> {
+        match self.stage {
+            Stage::Between if self.input.is_empty() => self.enter(Stage::End),
+            Stage::Start | Stage::Between => match self.compression {
+                Compression::None => self.enter(Stage::Plain),
+                Compression::Gzip => self.open_gzip(),
+                Compression::Snappy => self.open_snappy(),
+                Compression::Lz4 => self.open_lz4(),
+                Compression::Zstd => self.open_zstd(),
+            },
+            Stage::Plain | Stage::XerialBlocks if self.input.is_empty() => self.enter(Stage::End),
+            Stage::Plain => {
+                let piece = self.take(self.input.len().min(WINDOW_BYTES))?;
+                State::window(&mut self.state.window, piece.len()).copy_from_slice(piece);
+                Some(piece.len())
+            }
+            Stage::GzipMember(_) => self.inflate(),
+            Stage::XerialBlocks => {
+                let length = u32::from_be_bytes(self.take_array()?);
+                let block = self.take(length as usize)?;
+                self.snappy_block(block)
+            }
+            Stage::Lz4Blocks(_) => self.lz4_block(),
+            Stage::ZstdFrame => self.zstd_window(),
+            Stage::End => Some(0),
+        }
+    }
+
+    fn enter(&mut self, stage: Stage) -> Option<usize> {
+        self.stage = stage;
+        Some(0)
+    }
+
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.input.split_off(..count)
+    }
+
+    fn take_array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.take(N)?.try_into().ok()
+    }
+
+    fn open_gzip(&mut self) -> Option<usize> {
+        const HEADER_CHECKSUM: u8 = 2;
+        const EXTRA: u8 = 4;
+        const NAME: u8 = 8;
+        const COMMENT: u8 = 16;
+        let member = self.input;
+        let [0x1f, 0x8b, 8, flags @ 0..32, ..] = self.take_array::<10>()? else {
+            return None;
+        };
+        if flags & EXTRA != 0 {
+            let length = u16::from_le_bytes(self.take_array()?);
+            self.take(length.into())?;
+        }
+        for text in [NAME, COMMENT] {
+            if flags & text != 0 {
+                self.take(self.input.iter().position(|&byte| byte == 0)? + 1)?;
+            }
+        }
+        if flags & HEADER_CHECKSUM != 0 {
+            let mut crc = Crc::new();
+            crc.update(&member[..member.len() - self.input.len()]);
+            if u16::from_le_bytes(self.take_array()?) != crc.sum() as u16 {
+                return None;
+            }
+        }
+        let inflate = &mut self.state.inflate;
+        inflate
+            .get_or_insert_with(|| Decompress::new(false))
+            .reset(false);
+        self.enter(Stage::GzipMember(Crc::new()))
+    }
+
+    fn inflate(&mut self) -> Option<usize> {
+        let (Stage::GzipMember(crc), Some(inflate)) = (&mut self.stage, &mut self.state.inflate)
+        else {
+            return None;
+        };
+        let window = State::window(&mut self.state.window, WINDOW_BYTES);
+        let (read_before, written_before) = (inflate.total_in(), inflate.total_out());
+        let status = inflate
+            .decompress(self.input, window, FlushDecompress::None)
+            .ok()?;
+        let read = (inflate.total_in() - read_before) as usize;
+        let written = (inflate.total_out() - written_before) as usize;
+        self.input = &self.input[read..];
+        crc.update(&window[..written]);
+        if status != Status::StreamEnd {
+            return (read + written > 0).then_some(written);
+        }
+        let trailer = u64::from(crc.sum()) | u64::from(crc.amount()) << 32;
+        self.stage = Stage::Between;
+        (u64::from_le_bytes(self.take_array()?) == trailer).then_some(written)
+    }
+
+    fn open_snappy(&mut self) -> Option<usize> {
+        if self.input.starts_with(XERIAL_MAGIC) {
+            self.take(XERIAL_MAGIC.len() + 8)?;
+            return self.enter(Stage::XerialBlocks);
+        }
+        self.stage = Stage::End;
+        self.snappy_block(self.input)
+    }
+
+    fn snappy_block(&mut self, block: &[u8]) -> Option<usize> {
+        let claimed_bytes = snap::raw::decompress_len(block).ok()?;
+        if claimed_bytes > block.len() * SNAPPY_MAX_RATIO {
+            return None;
+        }
+        if claimed_bytes > MAX_DECOMPRESSED_BYTES {
+            // The caller refuses this many before it looks at the window.
+            return Some(claimed_bytes);
+        }
+        let window = State::window(&mut self.state.window, claimed_bytes);
+        snap::raw::Decoder::new().decompress(block, window).ok()
+    }
+
+    fn open_lz4(&mut self) -> Option<usize> {
+        const BLOCK_CHECKSUMS: u8 = 16;
+        const CONTENT_SIZE: u8 = 8;
+        const CONTENT_CHECKSUM: u8 = 4;
+        // Version 1 with independent blocks and no dictionary: Java's consumer reads nothing else.
+        const REQUIRED: u8 = 0b0110_0000;
+        if self.take_array()? != LZ4_MAGIC {
+            return None;
+        }
+        let descriptor = self.input;
+        let [flags, block_size @ (0x40 | 0x50 | 0x60 | 0x70)] = self.take_array()? else {
+            return None;
+        };
+        if flags & !(BLOCK_CHECKSUMS | CONTENT_SIZE | CONTENT_CHECKSUM) != REQUIRED {
+            return None;
+        }
+        let content_bytes = match flags & CONTENT_SIZE {
+            0 => None,
+            _ => Some(u64::from_le_bytes(self.take_array()?)),
+        };
+        let descriptor = &descriptor[..descriptor.len() - self.input.len()];
+        if self.take_array()? != [lz4_descriptor_checksum(descriptor)] {
+            return None;
+        }
+        self.enter(Stage::Lz4Blocks(Lz4Frame {
+            max_block_bytes: 1 << (8 + 2 * (block_size >> 4)),
+            block_checksums: flags & BLOCK_CHECKSUMS != 0,
+            // The reference decoder takes a size of 0 to mean unknown.
+            content_bytes: content_bytes.filter(|&bytes| bytes > 0),
+            content_hash: (flags & CONTENT_CHECKSUM != 0).then(|| XxHash32::with_seed(0)),
+        }))
+    }
+
+    fn lz4_block(&mut self) -> Option<usize> {
+        let word = u32::from_le_bytes(self.take_array()?);
+        let block = self.take((word & !LZ4_STORED) as usize)?;
+        let Stage::Lz4Blocks(frame) = &mut self.stage else {
+            return None;
+        };
+        if block.is_empty() {
+            let checksum = frame
+                .content_hash
+                .as_ref()
+                .map(|h| h.finish_32().to_le_bytes());
+            let sound = self.input == checksum.as_ref().map_or(&[][..], |bytes| bytes)
+                && frame
+                    .content_bytes
+                    .is_none_or(|n| n == self.total_bytes as u64);
+            self.stage = Stage::End;
+            return sound.then_some(0);
+        }
+        if block.len() > frame.max_block_bytes
+            || frame.block_checksums
+                && self.input.split_off(..4)? != XxHash32::oneshot(0, block).to_le_bytes()
+        {
+            return None;
+        }
+        let room = frame.max_block_bytes.min(block.len() * LZ4_MAX_RATIO);
+        let window = State::window(&mut self.state.window, room);
+        let written = if word & LZ4_STORED == 0 {
+            lz4_flex::block::decompress_into(block, window).ok()?
+        } else {
+            window[..block.len()].copy_from_slice(block);
+            block.len()
+        };
+        if let Some(hash) = &mut frame.content_hash {
+            hash.write(&window[..written]);
+        }
+        Some(written)
+    }
+
+    fn open_zstd(&mut self) -> Option<usize> {
+        let context = self.state.zstd.get_or_insert_with(DCtx::create);
+        context.reset(ResetDirective::SessionOnly).ok()?;
+        context
+            .set_parameter(DParameter::WindowLogMax(ZSTD_MAX_HISTORY_LOG))
+            .ok()?;
+        if !zstd_asks_for_long_history(self.input) {
+            return self.enter(Stage::ZstdFrame);
+        }
+        // Levels above 19 ask for up to 128 MiB of history however little they hold. Decoded in one
+        // step, a frame needs only room for its contents.
+        let room = (self.input.len() * SNAPPY_MAX_RATIO)
+            .clamp(1 << ZSTD_MAX_HISTORY_LOG, MAX_DECOMPRESSED_BYTES);
+        self.stage = Stage::End;
+        let window = State::window(&mut self.state.window, room);
+        context.decompress(window, self.input).ok()
+    }
+
+    fn zstd_window(&mut self) -> Option<usize> {
+        let context = self.state.zstd.as_mut()?;
+        let mut input = InBuffer::around(self.input);
+        let mut output = OutBuffer::around(State::window(&mut self.state.window, WINDOW_BYTES));
+        let more = context.decompress_stream(&mut output, &mut input).ok()?;
+        self.input = &self.input[input.pos()..];
+        if more == 0 {
+            self.stage = Stage::Between;
+        }
+        (input.pos() + output.pos() > 0).then_some(output.pos())
+    }
+}
+
+impl Drop for Decoder<'_> {
+    fn drop(&mut self) {
+        if self.state.window.len() > KEPT_WINDOW_BYTES {
+            self.state.window = Vec::new();
+        }
+        SPARE.set(std::mem::take(&mut self.state));
+    }
+}
+
+fn zstd_asks_for_long_history(frame: &[u8]) -> bool {
+    const SINGLE_SEGMENT: u8 = 1 << 5;
+    match *frame {
+        // The history is then as long as the contents.
+        [0x28, 0xb5, 0x2f, 0xfd, flags, ..] if flags & SINGLE_SEGMENT != 0 => matches!(
+            zstd::zstd_safe::get_frame_content_size(frame),
+            Ok(Some(bytes)) if bytes > 1 << ZSTD_MAX_HISTORY_LOG
+        ),
+        // Five bits of exponent, counted from 1 KiB, and three of mantissa.
+        [0x28, 0xb5, 0x2f, 0xfd, _, window, ..] => {
+            u32::from(window) > (ZSTD_MAX_HISTORY_LOG - 10) << 3
+        }
+        _ => false,
+    }
+}
+
+/// Appends the decompressed form of `input` to `out`.
+pub fn decompress(
+    compression: Compression,
+    input: &[u8],
+    out: &mut Vec<u8>,
+) -> Result<(), CodecError> {
+    let mut decoder = Decoder::new(compression, input);
+    while let window @ [_, ..] = decoder.fill()? {
+        out.extend_from_slice(window);
+        let taken = window.len();
+        decoder.consume(taken);
+    }
+    Ok(())
+}

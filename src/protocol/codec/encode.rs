@@ -1,0 +1,174 @@
+//! Compression into the framings that every client reads, at Kafka's default levels.
+
+use std::cell::Cell;
+
+use flate2::{Compress, Crc, FlushCompress, Status};
+use lz4_flex::block::{CompressTable, compress_into_with_table, get_maximum_output_size};
+use zstd::zstd_safe::zstd_sys::ZSTD_EndDirective;
+use zstd::zstd_safe::{CCtx, InBuffer, OutBuffer, ResetDirective};
+
+use super::{Compression, LZ4_MAGIC, LZ4_STORED, XERIAL_MAGIC, lz4_descriptor_checksum};
+
+const BLOCK_BYTES: usize = 64 << 10;
+/// Deflate, no optional fields, no time, unknown system.
+const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+/// Independent blocks of up to 64 KiB, without checksums.
+const LZ4_DESCRIPTOR: [u8; 2] = [0x60, 0x40];
+const INFALLIBLE: &str = "a compressor with room for its output does not fail";
+
+#[derive(Default)]
+struct State {
+    block: Vec<u8>,
+    deflate: Option<Compress>,
+    snappy: Option<Box<snap::raw::Encoder>>,
+    lz4: Option<CompressTable>,
+    zstd: Option<CCtx<'static>>,
+}
+
+thread_local! {
+    static SPARE: Cell<State> = Cell::default();
+}
+
+/// Compresses the records of one batch, given in pieces of any size.
+pub struct Encoder {
+    compression: Compression,
+    state: State,
+    gzip_crc: Crc,
+    out: Vec<u8>,
+}
+
+impl Encoder {
+    /// The compressed bytes will be appended to `out`.
+    pub fn new(compression: Compression, mut out: Vec<u8>) -> Self {
+        let mut state = SPARE.take();
+        // Snappy's worst case for a block is the largest of any codec's.
+        state
+            .block
+            .resize(snap::raw::max_compress_len(BLOCK_BYTES), 0);
+        match compression {
+            Compression::None => {}
+            Compression::Gzip => {
+                out.extend(GZIP_HEADER);
+                state.deflate.as_mut().map(Compress::reset);
+            }
+            Compression::Snappy => {
+                out.extend(XERIAL_MAGIC);
+                out.extend([0, 0, 0, 1, 0, 0, 0, 1]);
+            }
+            Compression::Lz4 => {
+                out.extend(LZ4_MAGIC);
+                out.extend(LZ4_DESCRIPTOR);
+                out.push(lz4_descriptor_checksum(&LZ4_DESCRIPTOR));
+            }
+            Compression::Zstd => {
+                if let Some(context) = &mut state.zstd {
+                    context
+                        .reset(ResetDirective::SessionOnly)
+                        .expect(INFALLIBLE);
+                }
+            }
+        }
+        Self {
+            compression,
+            state,
+            gzip_crc: Crc::new(),
+            out,
+        }
+    }
+
+    pub fn write(&mut self, plain: &[u8]) {
+        for piece in plain.chunks(BLOCK_BYTES) {
+            match self.compression {
+                Compression::None => self.out.extend_from_slice(piece),
+                Compression::Gzip => self.deflate(piece, false),
+                Compression::Snappy => self.snappy_block(piece),
+                Compression::Lz4 => self.lz4_block(piece),
+                Compression::Zstd => self.zstd(piece, false),
+            }
+        }
+    }
+
+    /// The length of the output so far. The codec may still hold some back.
+    pub fn written_bytes(&self) -> usize {
+        self.out.len()
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        match self.compression {
+            Compression::None | Compression::Snappy => {}
+            Compression::Gzip => {
+                self.deflate(&[], true);
+                self.out.extend(self.gzip_crc.sum().to_le_bytes());
+                self.out.extend(self.gzip_crc.amount().to_le_bytes());
+            }
+            Compression::Lz4 => self.out.extend([0; 4]),
+            Compression::Zstd => self.zstd(&[], true),
+        }
+        SPARE.set(self.state);
+        self.out
+    }
+
+    fn deflate(&mut self, mut plain: &[u8], last: bool) {
+        self.gzip_crc.update(plain);
+        let State { deflate, block, .. } = &mut self.state;
+        let deflate = deflate.get_or_insert_with(|| Compress::new(Default::default(), false));
+        let flush = if last {
+            FlushCompress::Finish
+        } else {
+            FlushCompress::None
+        };
+        loop {
+            let (read_before, written_before) = (deflate.total_in(), deflate.total_out());
+            let status = deflate.compress(plain, block, flush).expect(INFALLIBLE);
+            plain = &plain[(deflate.total_in() - read_before) as usize..];
+            let written = (deflate.total_out() - written_before) as usize;
+            self.out.extend_from_slice(&block[..written]);
+            if status == Status::StreamEnd || !last && plain.is_empty() {
+                return;
+            }
+        }
+    }
+
+    fn snappy_block(&mut self, plain: &[u8]) {
+        let State { snappy, block, .. } = &mut self.state;
+        let snappy = snappy.get_or_insert_with(|| Box::new(snap::raw::Encoder::new()));
+        let written = snappy.compress(plain, block).expect(INFALLIBLE);
+        self.out.extend((written as u32).to_be_bytes());
+        self.out.extend_from_slice(&block[..written]);
+    }
+
+    fn lz4_block(&mut self, plain: &[u8]) {
+        let State { lz4, block, .. } = &mut self.state;
+        let room = &mut block[..get_maximum_output_size(plain.len())];
+        let table = lz4.get_or_insert_with(CompressTable::large);
+        let written = compress_into_with_table(plain, room, table).expect(INFALLIBLE);
+        let (stored, flag) = if written < plain.len() {
+            (&room[..written], 0)
+        } else {
+            (plain, LZ4_STORED)
+        };
+        self.out.extend((stored.len() as u32 | flag).to_le_bytes());
+        self.out.extend_from_slice(stored);
+    }
+
+    fn zstd(&mut self, plain: &[u8], last: bool) {
+        let State { zstd, block, .. } = &mut self.state;
+        let context = zstd.get_or_insert_with(CCtx::create);
+        let directive = if last {
+            ZSTD_EndDirective::ZSTD_e_end
+        } else {
+            ZSTD_EndDirective::ZSTD_e_continue
+        };
+        let mut input = InBuffer::around(plain);
+        loop {
+            let mut output = OutBuffer::around(&mut block[..]);
+            let held_back = context
+                .compress_stream2(&mut output, &mut input, directive)
+                .expect(INFALLIBLE);
+            self.out.extend_from_slice(output.as_slice());
+            if input.pos() == plain.len() && (!last || held_back == 0) {
+                return;
+            }
+        }
+    }
+}
