@@ -3,8 +3,13 @@
 
 pub mod batch;
 pub mod codec;
+pub mod frame;
+mod guard;
 mod ids;
+mod splice;
+pub mod versions;
 
+pub use guard::Guarded;
 pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
 /// Kafka's error codes. `code()` gives the number on the wire.
 pub use kafka_protocol::ResponseError as ErrorCode;

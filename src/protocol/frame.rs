@@ -1,0 +1,228 @@
+//! Frames: a length, a header and a body. Every body is decoded behind the guard.
+//!
+//! Decoded strings and bytes are slices of the frame. Copy whatever is kept beyond the request, or it
+//! holds the whole receive buffer.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
+use kafka_protocol::protocol::{self, Encodable, HeaderVersion, StrBytes};
+
+use super::guard::{self, Guarded};
+use super::{ErrorCode, versions};
+
+pub use super::splice::encode_fetch_response;
+
+/// The length in front of every frame, which does not count itself.
+pub const LENGTH_BYTES: usize = 4;
+
+/// Why a frame could not be read or written. All but `NewerApiVersions` end the connection.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FrameError {
+    #[error("malformed frame, at its {0}")]
+    Malformed(&'static str),
+    #[error("the frame has too many elements for its size")]
+    TooManyElements,
+    #[error("malformed frame: {0}")]
+    Undecodable(String),
+    #[error("API {0} is not supported")]
+    UnknownApi(i16),
+    #[error("version {version} of {api:?} is not supported")]
+    UnsupportedVersion { api: ApiKey, version: i16 },
+    /// How a newer client starts. Answer with [`encode_newer_api_versions`] and carry on.
+    #[error("this version of ApiVersions is not supported")]
+    NewerApiVersions { correlation_id: i32 },
+    #[error("the message cannot be encoded: {0}")]
+    Unencodable(String),
+}
+
+impl FrameError {
+    pub(super) fn unencodable(error: impl ToString) -> Self {
+        Self::Unencodable(error.to_string())
+    }
+}
+
+/// A request at a version that we serve, with its body still encoded.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub api: ApiKey,
+    pub version: i16,
+    pub correlation_id: i32,
+    /// Empty if the client sent null.
+    pub client_id: StrBytes,
+    pub body: Bytes,
+}
+
+/// Reads the header of a frame that has lost its length.
+pub fn parse_request(mut frame: Bytes) -> Result<Request, FrameError> {
+    const MALFORMED: FrameError = FrameError::Malformed("header");
+    let mut rest = &frame[..];
+    let mut fixed = rest.split_off(..8).ok_or(MALFORMED)?;
+    let (key, version, correlation_id) = (fixed.get_i16(), fixed.get_i16(), fixed.get_i32());
+    let served = versions::served(key).ok_or(FrameError::UnknownApi(key))?;
+    let api = served.api;
+    if !served.contains(version) {
+        return Err(match api {
+            ApiKey::ApiVersions => FrameError::NewerApiVersions { correlation_id },
+            _ => FrameError::UnsupportedVersion { api, version },
+        });
+    }
+    // The client id keeps its classic form in flexible headers too.
+    let id_bytes = rest.try_get_i16().map_err(|_| MALFORMED)?.max(0) as usize;
+    let id = rest.split_off(..id_bytes).ok_or(MALFORMED)?;
+    let client_id = StrBytes::from_utf8(frame.slice_ref(id))
+        .unwrap_or_else(|_| String::from_utf8_lossy(id).into_owned().into());
+    if api.request_header_version(version) >= 2 {
+        guard::skip_tagged_fields(&mut rest).ok_or(MALFORMED)?;
+    }
+    frame.advance(frame.len() - rest.len());
+    Ok(Request {
+        api,
+        version,
+        correlation_id,
+        client_id,
+        body: frame,
+    })
+}
+
+fn is_flexible<R: protocol::Request>(version: i16) -> bool {
+    R::header_version(version) >= 2
+}
+
+/// Decodes a request's body. Bytes after it are ignored: librdkafka leaves some in Metadata.
+pub fn decode_body<R: protocol::Request + Guarded>(request: &Request) -> Result<R, FrameError> {
+    debug_assert_eq!(request.api as i16, R::KEY);
+    let version = request.version;
+    guard::decode(
+        &mut request.body.clone(),
+        version,
+        is_flexible::<R>(version),
+    )
+}
+
+/// Appends a whole response frame, or nothing if it fails.
+pub fn encode_response<R: Encodable + HeaderVersion>(
+    out: &mut BytesMut,
+    correlation_id: i32,
+    version: i16,
+    response: &R,
+) -> Result<(), FrameError> {
+    encode_frame(out, |out| {
+        put_response_header::<R>(out, correlation_id, version);
+        response
+            .encode(out, version)
+            .map_err(FrameError::unencodable)?;
+        Ok(0)
+    })
+}
+
+/// Appends the answer to [`FrameError::NewerApiVersions`], in the layout that every client knows.
+pub fn encode_newer_api_versions(
+    out: &mut BytesMut,
+    correlation_id: i32,
+) -> Result<(), FrameError> {
+    let ours = versions::served(ApiKey::ApiVersions as i16).map(|row| row.advertised());
+    let response = ApiVersionsResponse::default()
+        .with_error_code(ErrorCode::UnsupportedVersion.code())
+        .with_api_keys(ours.into_iter().collect());
+    encode_response(out, correlation_id, 0, &response)
+}
+
+/// Appends a whole request frame, or nothing if it fails.
+pub fn encode_request<R: protocol::Request>(
+    out: &mut BytesMut,
+    correlation_id: i32,
+    version: i16,
+    client_id: &str,
+    request: &R,
+) -> Result<(), FrameError> {
+    let id_bytes = i16::try_from(client_id.len())
+        .map_err(|_| FrameError::unencodable("the client id is too long"))?;
+    encode_frame(out, |out| {
+        out.put_i16(R::KEY);
+        out.put_i16(version);
+        out.put_i32(correlation_id);
+        out.put_i16(id_bytes);
+        out.put_slice(client_id.as_bytes());
+        if is_flexible::<R>(version) {
+            out.put_u8(0);
+        }
+        request
+            .encode(out, version)
+            .map_err(FrameError::unencodable)?;
+        Ok(0)
+    })
+}
+
+/// Decodes the response to an `R` from a frame that has lost its length. Also returns the
+/// correlation id.
+pub fn decode_response<R>(mut frame: Bytes, version: i16) -> Result<(i32, R::Response), FrameError>
+where
+    R: protocol::Request<Response: Guarded>,
+{
+    const MALFORMED: FrameError = FrameError::Malformed("header");
+    let mut rest = &frame[..];
+    let correlation_id = rest.try_get_i32().map_err(|_| MALFORMED)?;
+    if R::Response::header_version(version) >= 1 {
+        guard::skip_tagged_fields(&mut rest).ok_or(MALFORMED)?;
+    }
+    // A broker that lacks this version of ApiVersions says so in the layout of version 0.
+    let refused = R::KEY == ApiKey::ApiVersions as i16
+        && rest.starts_with(&ErrorCode::UnsupportedVersion.code().to_be_bytes());
+    let version = if refused { 0 } else { version };
+    frame.advance(frame.len() - rest.len());
+    let response = guard::decode(&mut frame, version, is_flexible::<R>(version))?;
+    Ok((correlation_id, response))
+}
+
+/// Decodes a consumer's subscription or assignment, and also returns its version. A version newer
+/// than ours only adds fields at the end, so it is read as ours.
+pub fn decode_consumer_payload<P: Guarded>(mut payload: Bytes) -> Result<(i16, P), FrameError> {
+    let version = payload
+        .try_get_i16()
+        .map_err(|_| FrameError::Malformed("version"))?
+        .min(P::VERSIONS.max);
+    Ok((version, guard::decode(&mut payload, version, false)?))
+}
+
+/// Encodes a consumer's subscription or assignment behind its version.
+pub fn encode_consumer_payload(
+    version: i16,
+    payload: &impl Encodable,
+) -> Result<Bytes, FrameError> {
+    let mut out = BytesMut::new();
+    out.put_i16(version);
+    payload
+        .encode(&mut out, version)
+        .map_err(FrameError::unencodable)?;
+    Ok(out.freeze())
+}
+
+pub(super) fn put_response_header<R: HeaderVersion>(
+    out: &mut BytesMut,
+    correlation_id: i32,
+    version: i16,
+) {
+    out.put_i32(correlation_id);
+    if R::header_version(version) >= 1 {
+        out.put_u8(0);
+    }
+}
+
+/// Puts the length in front of what `write` appends. `write` returns how many further bytes belong
+/// to the frame without being in the buffer.
+pub(super) fn encode_frame(
+    out: &mut BytesMut,
+    write: impl FnOnce(&mut BytesMut) -> Result<usize, FrameError>,
+) -> Result<(), FrameError> {
+    let start = out.len();
+    out.put_i32(0);
+    let length = write(out).and_then(|absent_bytes| {
+        i32::try_from(out.len() - start - LENGTH_BYTES + absent_bytes)
+            .map_err(|_| FrameError::unencodable("it is larger than 2 GiB"))
+    });
+    match length {
+        Ok(length) => out[start..start + LENGTH_BYTES].copy_from_slice(&length.to_be_bytes()),
+        Err(_) => out.truncate(start),
+    }
+    length.map(drop)
+}

@@ -1,0 +1,143 @@
+//! A Fetch response with holes where the records go, so that they can be sent straight from files.
+
+use bytes::{BufMut, BytesMut};
+use kafka_protocol::messages::FetchResponse;
+use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::protocol::Encodable;
+
+use super::frame::{FrameError, encode_frame, put_response_header};
+
+const FIRST_FLEXIBLE: i16 = 12;
+
+/// Appends a Fetch response frame, but for the records that will be spliced into it.
+///
+/// `spliced_bytes` has one length for each partition, in the response's order. Where that is 0 the
+/// partition's own `records` are encoded. Otherwise they must be empty, and the result has an entry:
+/// the index in `out` before which that many bytes belong. On failure nothing is appended.
+pub fn encode_fetch_response(
+    out: &mut BytesMut,
+    correlation_id: i32,
+    version: i16,
+    response: &FetchResponse,
+    spliced_bytes: impl IntoIterator<Item = usize>,
+) -> Result<Vec<usize>, FrameError> {
+    let flexible = version >= FIRST_FLEXIBLE;
+    let mut lengths = spliced_bytes.into_iter();
+    let mut holes = Vec::new();
+    encode_frame(out, |out| {
+        let mut absent_bytes = 0;
+        put_response_header::<FetchResponse>(out, correlation_id, version);
+        out.put_i32(response.throttle_time_ms);
+        if version >= 7 {
+            out.put_i16(response.error_code);
+            out.put_i32(response.session_id);
+        }
+        put_length(out, response.responses.len(), flexible);
+        for topic in &response.responses {
+            if version >= 13 {
+                out.put_slice(topic.topic_id.as_bytes());
+            } else {
+                match flexible {
+                    true => put_length(out, topic.topic.len(), true),
+                    false => out.put_i16(topic.topic.len() as i16),
+                }
+                out.put_slice(topic.topic.as_bytes());
+            }
+            put_length(out, topic.partitions.len(), flexible);
+            for partition in &topic.partitions {
+                let start = out.len();
+                partition
+                    .encode(out, version)
+                    .map_err(FrameError::unencodable)?;
+                if let Some(length @ 1..) = lengths.next() {
+                    holes.push(open_hole(out, start, partition, version, length)?);
+                    absent_bytes += length;
+                }
+            }
+            if flexible {
+                out.put_u8(0);
+            }
+        }
+        if flexible {
+            put_tagged_fields(out, response, version)?;
+        }
+        Ok(absent_bytes)
+    })?;
+    Ok(holes)
+}
+
+/// Rewrites the length of the empty records in the partition that ends `out`. Returns the hole's
+/// place.
+fn open_hole(
+    out: &mut BytesMut,
+    start: usize,
+    partition: &PartitionData,
+    version: i16,
+    length: usize,
+) -> Result<usize, FrameError> {
+    if partition.records.as_ref().is_some_and(|r| !r.is_empty()) {
+        return Err(FrameError::unencodable("a spliced partition has records"));
+    }
+    if version < FIRST_FLEXIBLE {
+        out.truncate(out.len() - size_of::<i32>());
+        put_length(out, length, false);
+        return Ok(out.len());
+    }
+    // The index, the error, three offsets and the preferred replica.
+    const FIXED_BYTES: usize = 4 + 2 + 3 * 8 + 4;
+    let aborted = partition
+        .aborted_transactions
+        .as_deref()
+        .unwrap_or_default();
+    let mut length_at = start + FIXED_BYTES + (aborted.len() + 1).ilog2() as usize / 7 + 1;
+    for transaction in aborted {
+        length_at += transaction
+            .compute_size(version)
+            .map_err(FrameError::unencodable)?;
+    }
+    // Tagged fields follow the old one-byte length. Append the new one and rotate it into place.
+    let tags_bytes = out.len() - length_at - 1;
+    out.copy_within(length_at + 1.., length_at);
+    out.truncate(length_at + tags_bytes);
+    put_length(out, length, true);
+    out[length_at..].rotate_left(tags_bytes);
+    Ok(out.len() - tags_bytes)
+}
+
+fn put_tagged_fields(
+    out: &mut BytesMut,
+    response: &FetchResponse,
+    version: i16,
+) -> Result<(), FrameError> {
+    if version < 16 || response.node_endpoints.is_empty() {
+        out.put_u8(0);
+        return Ok(());
+    }
+    let mut endpoints = BytesMut::new();
+    put_length(&mut endpoints, response.node_endpoints.len(), true);
+    for endpoint in &response.node_endpoints {
+        endpoint
+            .encode(&mut endpoints, version)
+            .map_err(FrameError::unencodable)?;
+    }
+    // One field, with tag 0.
+    out.put_slice(&[1, 0]);
+    put_varint(out, endpoints.len());
+    out.put_slice(&endpoints);
+    Ok(())
+}
+
+fn put_length(out: &mut BytesMut, length: usize, flexible: bool) {
+    match flexible {
+        true => put_varint(out, length + 1),
+        false => out.put_i32(length as i32),
+    }
+}
+
+pub(super) fn put_varint(out: &mut BytesMut, mut value: usize) {
+    while value >= 0x80 {
+        out.put_u8(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.put_u8(value as u8);
+}

@@ -1,0 +1,53 @@
+//! The APIs that the broker serves, and their versions. A row is added together with its handler.
+
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
+
+/// The versions of one API, from Kafka 4's oldest to the newest that the codec has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Served {
+    pub api: ApiKey,
+    pub min: i16,
+    pub max: i16,
+}
+
+const fn row(api: ApiKey, min: i16, max: i16) -> Served {
+    Served { api, min, max }
+}
+
+/// In the order of the keys.
+pub const SERVED: &[Served] = &[
+    row(ApiKey::Produce, 3, 13),
+    row(ApiKey::Fetch, 4, 18),
+    row(ApiKey::ListOffsets, 1, 10),
+    row(ApiKey::Metadata, 0, 13),
+    row(ApiKey::ApiVersions, 0, 4),
+    row(ApiKey::InitProducerId, 0, 5),
+    row(ApiKey::OffsetForLeaderEpoch, 2, 4),
+];
+
+/// The row for a key on the wire.
+pub fn served(key: i16) -> Option<Served> {
+    SERVED.iter().copied().find(|row| row.api as i16 == key)
+}
+
+impl Served {
+    pub fn contains(self, version: i16) -> bool {
+        (self.min..=self.max).contains(&version)
+    }
+
+    /// The entry in an ApiVersions response.
+    pub fn advertised(self) -> ApiVersion {
+        // Unless it sees Produce 0, older librdkafka sends every batch uncompressed. Kafka also
+        // lists that version without serving it.
+        let min = if self.api == ApiKey::Produce {
+            0
+        } else {
+            self.min
+        };
+        ApiVersion::default()
+            .with_api_key(self.api as i16)
+            .with_min_version(min)
+            .with_max_version(self.max)
+    }
+}
