@@ -1,8 +1,37 @@
 //! Cores, mailboxes, the ring, sockets, files and timers.
 //!
-//! Only this module names glommio, io_uring or libc, and only it holds `unsafe` code.
+//! Only this module names glommio, io_uring or libc, and only it holds `unsafe` code. Apart from
+//! `host`, `probe` and a [`Mailbox`]'s sending side, everything here must be used on a shard.
 #![allow(unsafe_code)]
 
+mod blocking;
+mod counters;
 mod disk;
+mod executor;
+mod file;
+mod host;
+mod mailbox;
+mod probe;
+mod ring;
+mod socket;
+mod splice;
+mod sync;
+mod task;
+#[cfg(test)]
+mod tests;
+mod timer;
 
+pub use blocking::unblock;
+pub use counters::{Counters, count, counters};
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
+#[cfg(any(test, feature = "unstable-internals"))]
+pub use executor::run_on_shard;
+pub use executor::{IoMode, ShardThread, io_mode};
+pub use file::{RingDisk, SharedFile};
+pub use host::*;
+pub use mailbox::{Mailbox, bridge, reply};
+pub use probe::StartError;
+pub use socket::{Acceptor, Socket};
+pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};
+pub use task::{spawn, spawn_background, yield_if_needed, yield_now};
+pub use timer::{now_ms, sleep, sleep_until};

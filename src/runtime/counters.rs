@@ -1,0 +1,56 @@
+//! Per-shard counts of which way the bytes went.
+
+use std::cell::RefCell;
+use std::ops::Add;
+
+/// What one shard, or the sum of several, has done since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Written to files by `Writev` on the ring.
+    pub ring_write_bytes: u64,
+    /// Written to files by a plain `pwritev`.
+    pub syscall_write_bytes: u64,
+    /// Sent from files to sockets by `Splice` on the ring.
+    pub ring_splice_bytes: u64,
+    /// Sent from files to sockets by `sendfile`.
+    pub sendfile_bytes: u64,
+    /// Read from files into a response, because the range was too small to be worth a splice.
+    pub gathered_bytes: u64,
+    /// Received, and then copied from one buffer to another.
+    pub copied_bytes: u64,
+    /// `fdatasync` calls on files.
+    pub file_syncs: u64,
+    /// Messages taken from the inbox.
+    pub messages: u64,
+}
+
+impl Add for Counters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            ring_write_bytes: self.ring_write_bytes + other.ring_write_bytes,
+            syscall_write_bytes: self.syscall_write_bytes + other.syscall_write_bytes,
+            ring_splice_bytes: self.ring_splice_bytes + other.ring_splice_bytes,
+            sendfile_bytes: self.sendfile_bytes + other.sendfile_bytes,
+            gathered_bytes: self.gathered_bytes + other.gathered_bytes,
+            copied_bytes: self.copied_bytes + other.copied_bytes,
+            file_syncs: self.file_syncs + other.file_syncs,
+            messages: self.messages + other.messages,
+        }
+    }
+}
+
+thread_local! {
+    static COUNTERS: RefCell<Counters> = RefCell::default();
+}
+
+/// Updates this shard's counters.
+pub fn count(update: impl FnOnce(&mut Counters)) {
+    COUNTERS.with_borrow_mut(update);
+}
+
+/// This shard's counters.
+pub fn counters() -> Counters {
+    COUNTERS.with_borrow(|counters| *counters)
+}

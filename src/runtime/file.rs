@@ -1,0 +1,287 @@
+//! The real disk. Bytes go through the ring; names go through the shard's blocking threads.
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use bytes::{Buf, Bytes, BytesMut};
+use io_uring::opcode;
+use io_uring::types::{Fd, FsyncFlags};
+
+use super::blocking::{self, Lane, unblock};
+use super::{DirEntry, Disk, DiskFile, IoMode, OpenMode, count, host, io_mode, ring};
+
+/// A buffered write on the ring costs two switches to a kernel worker, which below this size is
+/// more than the write itself.
+const RING_WRITE_MIN_BYTES: usize = 32 * 1024;
+/// `IOV_MAX`.
+const PARTS_PER_WRITE: usize = 1024;
+
+/// The host's file system, as seen from a shard.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RingDisk;
+
+/// An open file that any shard may hold and read.
+#[derive(Clone, Debug)]
+pub struct SharedFile(Arc<OpenFile>);
+
+#[derive(Debug)]
+struct OpenFile {
+    /// `None` only while it is dropped.
+    file: Option<File>,
+    syncs_in_flight: AtomicU32,
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        // Closing a deleted file frees its blocks.
+        let file = self.file.take();
+        blocking::detach(Lane::Freeing, move || drop(file));
+    }
+}
+
+impl Disk for RingDisk {
+    type File = SharedFile;
+
+    async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SharedFile> {
+        let (path, replace) = (path.to_owned(), mode == OpenMode::Replace);
+        let mut options = File::options();
+        options
+            .read(true)
+            .write(true)
+            .create(replace)
+            .truncate(replace);
+        unblock(move || options.open(path))
+            .await
+            .map(SharedFile::new)
+    }
+
+    async fn create_dir(&self, path: &Path) -> io::Result<()> {
+        let path = path.to_owned();
+        unblock(move || match fs::create_dir(&path) {
+            Err(_) if path.is_dir() => Ok(()),
+            result => result,
+        })
+        .await
+    }
+
+    async fn list_dir(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
+        let path = path.to_owned();
+        unblock(move || list(&path)).await
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let (from, to) = (from.to_owned(), to.to_owned());
+        unblock(move || fs::rename(from, to)).await
+    }
+
+    async fn remove_file(&self, path: &Path) -> io::Result<()> {
+        let path = path.to_owned();
+        blocking::run(Lane::Freeing, move || fs::remove_file(path)).await
+    }
+
+    async fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
+        let path = path.to_owned();
+        blocking::run(Lane::Freeing, move || fs::remove_dir_all(path)).await
+    }
+
+    async fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        let path = path.to_owned();
+        let directory = SharedFile::new(unblock(move || File::open(path)).await?);
+        directory.sync(FsyncFlags::empty()).await
+    }
+
+    async fn yield_if_needed(&self) {
+        super::yield_if_needed().await;
+    }
+}
+
+fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
+    let mut entries = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        // Follows links, so that a partition's folder may live on another disk.
+        match fs::metadata(entry.path()) {
+            Ok(metadata) => entries.push(DirEntry {
+                name: entry.file_name().to_string_lossy().into_owned(),
+                is_dir: metadata.is_dir(),
+                size_bytes: metadata.len(),
+            }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(entries)
+}
+
+impl SharedFile {
+    fn new(file: File) -> Self {
+        Self(Arc::new(OpenFile {
+            file: Some(file),
+            syncs_in_flight: AtomicU32::new(0),
+        }))
+    }
+
+    pub(super) fn std(&self) -> &File {
+        self.0.file.as_ref().expect("open until it is dropped")
+    }
+
+    pub(super) fn fd(&self) -> RawFd {
+        self.std().as_raw_fd()
+    }
+
+    async fn sync(&self, flags: FsyncFlags) -> io::Result<()> {
+        let entry = opcode::Fsync::new(Fd(self.fd())).flags(flags).build();
+        self.0.syncs_in_flight.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the operation holds the file, and points to no memory.
+        let (result, _) = unsafe { ring::submit(entry, self.clone()) }.await;
+        self.0.syncs_in_flight.fetch_sub(1, Ordering::Relaxed);
+        result.map(drop)
+    }
+
+    /// Appends the range to `buffer`, and returns how much of it the file has. Cached bytes are
+    /// read at once, and the rest through the ring.
+    pub async fn read_into(
+        &self,
+        buffer: &mut BytesMut,
+        position: u64,
+        length: usize,
+    ) -> io::Result<usize> {
+        buffer.reserve(length);
+        let mut done = self.read_cached(buffer, position, length);
+        while done < length {
+            let mut owned = std::mem::take(buffer);
+            let target = owned.spare_capacity_mut().as_mut_ptr().cast();
+            let wanted = u32::try_from(length - done).unwrap_or(u32::MAX);
+            let entry = opcode::Read::new(Fd(self.fd()), target, wanted)
+                .offset(position + done as u64)
+                .build();
+            // SAFETY: the operation holds the file and the buffer, which has room for `wanted`.
+            let (result, (_, owned)) = unsafe { ring::submit(entry, (self.clone(), owned)) }.await;
+            *buffer = owned;
+            match result? {
+                0 => break,
+                read => {
+                    // SAFETY: the kernel has filled that many bytes.
+                    unsafe { buffer.set_len(buffer.len() + read) };
+                    done += read;
+                }
+            }
+        }
+        Ok(done)
+    }
+
+    fn read_cached(&self, buffer: &mut BytesMut, position: u64, length: usize) -> usize {
+        let target = libc::iovec {
+            iov_base: buffer.spare_capacity_mut()[..length].as_mut_ptr().cast(),
+            iov_len: length,
+        };
+        // SAFETY: `target` is spare capacity of the buffer.
+        let read = unsafe { libc::preadv2(self.fd(), &target, 1, position as _, libc::RWF_NOWAIT) };
+        // A real error shows again in the read on the ring.
+        let read = usize::try_from(read).unwrap_or(0);
+        // SAFETY: the kernel has filled that many bytes.
+        unsafe { buffer.set_len(buffer.len() + read) };
+        read
+    }
+
+    fn writes_on_ring(&self, size_bytes: usize) -> bool {
+        match io_mode() {
+            IoMode::Uring => true,
+            IoMode::Syscall => false,
+            // A write can wait tens of milliseconds for a sync of the same file.
+            IoMode::Auto => {
+                size_bytes >= RING_WRITE_MIN_BYTES
+                    || self.0.syncs_in_flight.load(Ordering::Relaxed) > 0
+            }
+        }
+    }
+
+    async fn write_on_ring(&self, position: u64, parts: &mut Vec<Bytes>) -> io::Result<usize> {
+        let vectors: Vec<_> = (parts.iter().take(PARTS_PER_WRITE))
+            .map(|part| libc::iovec {
+                iov_base: part.as_ptr().cast_mut().cast(),
+                iov_len: part.len(),
+            })
+            .collect();
+        let entry = opcode::Writev::new(Fd(self.fd()), vectors.as_ptr(), vectors.len() as u32)
+            .offset(position)
+            .build();
+        let keep = (self.clone(), vectors, std::mem::take(parts));
+        // SAFETY: the operation holds the file, the vectors and the bytes that they point to.
+        let (result, keep) = unsafe { ring::submit(entry, keep) }.await;
+        *parts = keep.2;
+        result.inspect(|&written| count(|counters| counters.ring_write_bytes += written as u64))
+    }
+
+    fn write_now(&self, position: u64, parts: &[Bytes]) -> io::Result<usize> {
+        let slices: smallvec::SmallVec<[_; 16]> = (parts.iter().take(PARTS_PER_WRITE))
+            .map(|part| IoSlice::new(part))
+            .collect();
+        host::write_vectored_at(self.std(), &slices, position)
+            .inspect(|&written| count(|counters| counters.syscall_write_bytes += written as u64))
+    }
+}
+
+impl DiskFile for SharedFile {
+    async fn size_bytes(&self) -> io::Result<u64> {
+        // The inode of an open file is in memory.
+        Ok(self.std().metadata()?.len())
+    }
+
+    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
+        let mut buffer = BytesMut::with_capacity(length);
+        self.read_into(&mut buffer, position, length).await?;
+        Ok(buffer.freeze())
+    }
+
+    async fn write_at(&self, mut position: u64, mut parts: Vec<Bytes>) -> io::Result<()> {
+        parts.retain(|part| !part.is_empty());
+        let on_ring = self.writes_on_ring(parts.iter().map(Bytes::len).sum());
+        while !parts.is_empty() {
+            let result = if on_ring {
+                self.write_on_ring(position, &mut parts).await
+            } else {
+                self.write_now(position, &parts)
+            };
+            let mut written = match result {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                result => result?,
+            };
+            position += written as u64;
+            parts.retain_mut(|part| {
+                let taken = written.min(part.len());
+                part.advance(taken);
+                written -= taken;
+                !part.is_empty()
+            });
+        }
+        Ok(())
+    }
+
+    async fn sync_data(&self) -> io::Result<()> {
+        count(|counters| counters.file_syncs += 1);
+        self.sync(FsyncFlags::DATASYNC).await
+    }
+
+    async fn truncate(&self, size_bytes: u64) -> io::Result<()> {
+        let file = self.clone();
+        unblock(move || file.std().set_len(size_bytes)).await
+    }
+
+    async fn reserve(&self, position: u64, length: u64) -> io::Result<()> {
+        let entry = opcode::Fallocate::new(Fd(self.fd()), length)
+            .offset(position)
+            .mode(libc::FALLOC_FL_KEEP_SIZE)
+            .build();
+        // SAFETY: the operation holds the file, and points to no memory.
+        unsafe { ring::submit(entry, self.clone()) }
+            .await
+            .0
+            .map(drop)
+    }
+}

@@ -1,0 +1,189 @@
+//! Plain calls to the host that the standard library lacks. They work on any thread.
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd};
+use std::str::FromStr;
+
+/// The cores that this thread may run on, which in a cpuset are not `0..n`.
+pub fn allowed_cores() -> Vec<usize> {
+    let cores = core_affinity::get_core_ids().unwrap_or_default();
+    cores.into_iter().map(|core| core.id).collect()
+}
+
+/// Keeps the calling thread, and the threads that it starts, on `core`.
+pub fn pin_thread(core: usize) -> io::Result<()> {
+    let in_range = core < libc::CPU_SETSIZE as usize;
+    if in_range && core_affinity::set_for_current(core_affinity::CoreId { id: core }) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("cannot run on core {core}")))
+}
+
+pub(super) fn cpu_set(core: usize) -> io::Result<libc::cpu_set_t> {
+    if core >= libc::CPU_SETSIZE as usize {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    // SAFETY: all zeroes is the empty set, and `core` is within it.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::CPU_SET(core, &mut set);
+        Ok(set)
+    }
+}
+
+/// The value of `--cores`: a count such as `2`, or a list such as `0-3,8` or `1-1`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum CoreSelection {
+    #[default]
+    All,
+    Count(usize),
+    List(Vec<usize>),
+}
+
+impl FromStr for CoreSelection {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bad = || format!("`{text}` is neither a count such as 2 nor a list such as 0-3,8");
+        let number = |part: &str| {
+            part.trim()
+                .parse::<u16>()
+                .map(usize::from)
+                .map_err(|_| bad())
+        };
+        if !text.contains([',', '-']) {
+            return number(text).and_then(|n| (n > 0).then_some(Self::Count(n)).ok_or_else(bad));
+        }
+        let mut cores = Vec::new();
+        for part in text.split(',') {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let range = number(first)?..=number(last)?;
+            if range.is_empty() {
+                return Err(bad());
+            }
+            cores.extend(range);
+        }
+        cores.sort_unstable();
+        cores.dedup();
+        Ok(Self::List(cores))
+    }
+}
+
+impl CoreSelection {
+    /// The chosen cores, out of those in `allowed`.
+    pub fn resolve(&self, allowed: &[usize]) -> Result<Vec<usize>, String> {
+        match self {
+            Self::All if allowed.is_empty() => {
+                Err("cannot find out which cores are allowed".into())
+            }
+            Self::All => Ok(allowed.to_vec()),
+            Self::Count(count) => allowed.get(..*count).map(<[_]>::to_vec).ok_or_else(|| {
+                format!("{count} cores were asked for, but this process may use only {allowed:?}")
+            }),
+            Self::List(cores) => match cores.iter().find(|core| !allowed.contains(core)) {
+                Some(core) => Err(format!(
+                    "core {core} was asked for, but this process may use only {allowed:?}"
+                )),
+                None => Ok(cores.clone()),
+            },
+        }
+    }
+}
+
+fn check(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// Raises a soft limit as far as an ordinary user may, and returns it.
+fn raise_limit(resource: libc::__rlimit_resource_t) -> u64 {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: each call is given a valid `rlimit`. If one fails, the last still tells the truth.
+    unsafe {
+        if libc::getrlimit(resource, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(resource, &limit);
+            libc::getrlimit(resource, &mut limit);
+        }
+    }
+    limit.rlim_cur
+}
+
+/// Raises the limit on open files to its hard limit, and returns it.
+pub fn raise_open_file_limit() -> u64 {
+    raise_limit(libc::RLIMIT_NOFILE)
+}
+
+pub(super) fn locked_memory_limit() -> u64 {
+    raise_limit(libc::RLIMIT_MEMLOCK)
+}
+
+/// Drops the file's clean pages from the page cache. Sync it first to drop them all.
+pub fn evict_from_page_cache(file: &File) -> io::Result<()> {
+    // SAFETY: the call takes no pointer.
+    match unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) } {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code)),
+    }
+}
+
+/// One `sendfile`, which may be short.
+pub fn sendfile(
+    socket: &impl AsFd,
+    file: &File,
+    position: u64,
+    length: usize,
+) -> io::Result<usize> {
+    let mut position = position as libc::off_t;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: `position` is valid for the call.
+    check(unsafe { libc::sendfile(socket, file.as_raw_fd(), &mut position, length) })
+}
+
+/// One `pwritev` of at most 1,024 slices, which may be short.
+pub fn write_vectored_at(file: &File, slices: &[IoSlice<'_>], position: u64) -> io::Result<usize> {
+    let count = slices.len().min(1024) as libc::c_int;
+    // SAFETY: `IoSlice` has the layout of `iovec`, and the slices are valid for the call.
+    check(unsafe {
+        libc::pwritev(
+            file.as_raw_fd(),
+            slices.as_ptr().cast(),
+            count,
+            position as _,
+        )
+    })
+}
+
+/// Allocates space without changing the file's length.
+pub fn preallocate(file: &File, position: u64, length: u64) -> io::Result<()> {
+    let mode = libc::FALLOC_FL_KEEP_SIZE;
+    // SAFETY: the call takes no pointer.
+    let result = unsafe { libc::fallocate(file.as_raw_fd(), mode, position as _, length as _) };
+    check(result as isize).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cores(text: &str) -> Result<Vec<usize>, String> {
+        text.parse::<CoreSelection>()?.resolve(&[2, 3, 6])
+    }
+
+    #[test]
+    fn a_count_takes_the_first_allowed_cores_and_a_list_names_them() {
+        assert_eq!(cores("2"), Ok(vec![2, 3]));
+        assert_eq!(cores("3-3"), Ok(vec![3]));
+        assert_eq!(cores("6,2-3,2"), Ok(vec![2, 3, 6]));
+    }
+
+    #[test]
+    fn cores_that_are_not_there_are_refused() {
+        for text in ["0", "4", "0-1", "3-2", "", "two", "2,", "-1", "2-99999999"] {
+            assert!(cores(text).is_err(), "{text}");
+        }
+    }
+}

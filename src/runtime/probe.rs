@@ -1,0 +1,68 @@
+//! Finds out before glommio does, which panics, whether this host lets a shard start, and says what
+//! to change if it does not.
+
+use std::io;
+
+use io_uring::IoUring;
+
+/// glommio refuses to start below this.
+const MIN_LOCKED_BYTES: u64 = 512 * 1024;
+
+/// Why a shard could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(
+        "io_uring is switched off by the kernel.io_uring_disabled sysctl. Allow it with `sysctl -w \
+         kernel.io_uring_disabled=0`, or run in the group that kernel.io_uring_group names"
+    )]
+    DisabledBySysctl,
+    #[error(
+        "io_uring is blocked ({0}), most likely by a seccomp filter. Allow io_uring_setup, \
+         io_uring_enter and io_uring_register in the container's or service's profile (for a trial \
+         in Docker: --security-opt seccomp=unconfined)"
+    )]
+    Blocked(io::Error),
+    #[error(
+        "this kernel's io_uring lacks features that Hayase needs ({0}). Use Linux 5.15 or later"
+    )]
+    OldKernel(io::Error),
+    #[error(
+        "too little locked memory is left for io_uring (the limit is {limit_kib} KiB, shared by \
+         this user's processes). Allow 1 MiB per core, and at least 8 MiB: `ulimit -l 65536`, \
+         LimitMEMLOCK=64M in systemd, or --ulimit memlock=67108864 in Docker"
+    )]
+    LockedMemory { limit_kib: u64 },
+    #[error("cannot start a shard: {0}")]
+    Other(#[from] io::Error),
+}
+
+pub(super) fn check_host() -> Result<(), StartError> {
+    if super::host::locked_memory_limit() < MIN_LOCKED_BYTES {
+        return Err(short_of_locked_memory());
+    }
+    // A filter may block any one of the three calls.
+    let ring = IoUring::new(2).map_err(explain)?;
+    ring.submit().map_err(explain)?;
+    let mut probe = io_uring::Probe::new();
+    ring.submitter().register_probe(&mut probe).map_err(explain)
+}
+
+pub(super) fn explain(error: io::Error) -> StartError {
+    match error.raw_os_error() {
+        Some(libc::EPERM) if disabled_by_sysctl() => StartError::DisabledBySysctl,
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => StartError::Blocked(error),
+        Some(libc::EINVAL) => StartError::OldKernel(error),
+        Some(libc::ENOMEM) => short_of_locked_memory(),
+        _ => StartError::Other(error),
+    }
+}
+
+fn short_of_locked_memory() -> StartError {
+    StartError::LockedMemory {
+        limit_kib: super::host::locked_memory_limit() / 1024,
+    }
+}
+
+fn disabled_by_sysctl() -> bool {
+    std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled").is_ok_and(|v| v.trim() != "0")
+}

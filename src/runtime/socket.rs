@@ -1,0 +1,138 @@
+//! TCP sockets. The ring says when one is ready, and a plain non-blocking call moves the bytes, so an
+//! idle connection holds no buffer.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+use std::task::ready;
+
+use bytes::BytesMut;
+use io_uring::opcode;
+use io_uring::types::Fd;
+use socket2::SockRef;
+
+use super::ring::{self, Watch};
+
+/// A listening socket.
+pub struct Acceptor {
+    // Declared first, so that it is dropped before the descriptor is closed.
+    watch: Watch,
+    listener: TcpListener,
+}
+
+impl Acceptor {
+    pub fn new(listener: TcpListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        Ok(Self {
+            watch: Watch::new(listener.as_raw_fd()),
+            listener,
+        })
+    }
+
+    /// The next connection, which any shard may turn into a [`Socket`].
+    pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        loop {
+            match self.listener.accept() {
+                Err(error) if would_block(&error) => poll_fn(|cx| self.watch.poll_events(cx)).await,
+                result => return result,
+            };
+        }
+    }
+}
+
+/// A connection. One task reads it and writes it.
+pub struct Socket {
+    // Declared first, so that it is dropped before the descriptor is closed.
+    watch: Watch,
+    pub(super) stream: Rc<TcpStream>,
+    /// False once a read has emptied the kernel's queue, which saves the read that would say so.
+    maybe_readable: Cell<bool>,
+    hung_up: Cell<bool>,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_keepalive(true)?;
+        Ok(Self {
+            watch: Watch::new(stream.as_raw_fd()),
+            stream: Rc::new(stream),
+            maybe_readable: Cell::new(false),
+            hung_up: Cell::new(false),
+        })
+    }
+
+    async fn wait_until(&self, condition: impl Fn() -> bool) {
+        poll_fn(|cx| {
+            while !condition() {
+                let events = ready!(self.watch.poll_events(cx));
+                let end = (libc::POLLRDHUP | libc::POLLHUP | libc::POLLERR) as u32;
+                self.maybe_readable.set(true);
+                self.hung_up.set(self.hung_up.get() || events & end != 0);
+            }
+            ().into()
+        })
+        .await;
+    }
+
+    /// Completes when [`Socket::try_receive`] is worth calling.
+    pub async fn readable(&self) {
+        self.wait_until(|| self.maybe_readable.get() || self.hung_up.get())
+            .await;
+    }
+
+    /// Completes when the peer has said that it will send no more.
+    pub async fn hung_up(&self) {
+        self.wait_until(|| self.hung_up.get()).await;
+    }
+
+    /// Appends at most `limit` bytes to `buffer`, within its capacity, and says how many: none if
+    /// none have arrived. The end of the stream is `UnexpectedEof`.
+    pub fn try_receive(&self, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
+        let spare = &mut buffer.spare_capacity_mut()[..limit];
+        let received = match SockRef::from(&*self.stream).recv(spare) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) if would_block(&error) => 0,
+            result => result?,
+        };
+        // SAFETY: the kernel has filled that many bytes of the spare capacity.
+        unsafe { buffer.set_len(buffer.len() + received) };
+        self.maybe_readable.set(received == limit);
+        Ok(received)
+    }
+
+    /// Sends all of `bytes`. With `more`, the kernel waits for what follows to fill its packet.
+    pub async fn send(&self, mut bytes: &[u8], more: bool) -> io::Result<()> {
+        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
+        while !bytes.is_empty() {
+            match SockRef::from(&*self.stream).send_with_flags(bytes, flags) {
+                Ok(sent) => bytes = &bytes[sent..],
+                Err(error) if would_block(&error) => self.writable().await?,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn writable(&self) -> io::Result<()> {
+        let fd = Fd(self.stream.as_raw_fd());
+        let entry = opcode::PollAdd::new(fd, libc::POLLOUT as u32).build();
+        // SAFETY: the operation holds the socket, and points to no memory.
+        let events = unsafe { ring::submit(entry, self.stream.clone()) }
+            .await
+            .0?;
+        // The ring ends every poll of a half-closed socket at once, whatever it asked for.
+        if events & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) as usize == 0 {
+            super::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn would_block(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
+}

@@ -1,0 +1,169 @@
+//! Sends a range of a file to a socket with no copy: file to pipe to socket, on the ring.
+//!
+//! A shard has a bounded pool of pipes. At most half of them may wait on a full socket; past that, a
+//! sender closes its pipe and splices the unsent bytes again later. So slow readers cannot starve
+//! the others.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+
+use io_uring::opcode::Splice;
+use io_uring::types::Fd;
+
+use super::socket::would_block;
+use super::{IoMode, Permit, Semaphore, SharedFile, Socket, count, host, io_mode, ring};
+
+const PIPES_PER_SHARD: usize = 16;
+/// The most that an ordinary user may ask for, by default.
+const PIPE_BYTES: libc::c_int = 1 << 20;
+const PAGE_BYTES: u64 = 4096;
+/// The offset that `Splice` wants for a pipe or a socket.
+const NO_OFFSET: i64 = -1;
+
+struct Pipe {
+    reader: PipeReader,
+    writer: PipeWriter,
+    capacity_bytes: u64,
+}
+
+thread_local! {
+    static EMPTY_PIPES: RefCell<Vec<Rc<Pipe>>> = const { RefCell::new(Vec::new()) };
+    static POOL: Semaphore = Semaphore::new(PIPES_PER_SHARD);
+    static WAITING_PIPES: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(super) fn close_pipes() {
+    EMPTY_PIPES.take();
+}
+
+async fn take_pipe() -> io::Result<(Rc<Pipe>, Permit)> {
+    let permit = POOL.with(Semaphore::clone).acquire(1).await;
+    if let Some(pipe) = EMPTY_PIPES.with_borrow_mut(Vec::pop) {
+        return Ok((pipe, permit));
+    }
+    let (reader, writer) = io::pipe()?;
+    // SAFETY: neither call takes a pointer. If the first is refused, the pipe keeps its size.
+    let capacity = unsafe {
+        libc::fcntl(writer.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_BYTES);
+        libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ)
+    };
+    let pipe = Pipe {
+        reader,
+        writer,
+        capacity_bytes: u64::try_from(capacity).map_err(|_| io::Error::last_os_error())?,
+    };
+    Ok((Rc::new(pipe), permit))
+}
+
+/// Counts a pipe as waiting on a full socket for as long as it lives.
+struct Waiting;
+
+impl Waiting {
+    fn begin() -> Option<Self> {
+        (WAITING_PIPES.get() < PIPES_PER_SHARD / 2).then(|| {
+            WAITING_PIPES.set(WAITING_PIPES.get() + 1);
+            Self
+        })
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        WAITING_PIPES.set(WAITING_PIPES.get() - 1);
+    }
+}
+
+fn file_was_cut() -> io::Error {
+    io::Error::other("the file ends inside the range being sent")
+}
+
+impl Socket {
+    /// Sends the whole range. After an error the stream is broken and must be closed.
+    pub async fn send_file(&self, file: &SharedFile, position: u64, length: u64) -> io::Result<()> {
+        let (mut position, end) = (position, position + length);
+        while position < end {
+            let (sent, socket_is_full) = match io_mode() {
+                IoMode::Syscall => self.sendfile_some(file, position, end - position)?,
+                IoMode::Auto | IoMode::Uring => self.splice_some(file, position, end).await?,
+            };
+            position += sent;
+            if socket_is_full {
+                self.writable().await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn sendfile_some(
+        &self,
+        file: &SharedFile,
+        position: u64,
+        length: u64,
+    ) -> io::Result<(u64, bool)> {
+        match host::sendfile(&*self.stream, file.std(), position, length as usize) {
+            Ok(0) => Err(file_was_cut()),
+            Ok(sent) => {
+                count(|counters| counters.sendfile_bytes += sent as u64);
+                Ok((sent as u64, false))
+            }
+            Err(error) if would_block(&error) => Ok((0, true)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Fills a pipe once and drains it. Returns what was sent, and whether it gave up on a full socket.
+    async fn splice_some(
+        &self,
+        file: &SharedFile,
+        position: u64,
+        end: u64,
+    ) -> io::Result<(u64, bool)> {
+        let (pipe, _permit) = take_pipe().await?;
+        // A pipe holds whole pages, so the part of the first page before `position` takes room too.
+        let wanted = (end - position).min(pipe.capacity_bytes - position % PAGE_BYTES) as u32;
+        let (into_pipe, socket) = (Fd(pipe.writer.as_raw_fd()), Fd(self.stream.as_raw_fd()));
+        let fill =
+            Splice::new(Fd(file.fd()), position as i64, into_pipe, NO_OFFSET, wanted).build();
+        let from_pipe = Fd(pipe.reader.as_raw_fd());
+        let drain = |length| Splice::new(from_pipe, NO_OFFSET, socket, NO_OFFSET, length).build();
+        let keep = (file.clone(), pipe.clone(), self.stream.clone());
+        // SAFETY: the operations hold all three descriptors, and point to no memory.
+        let [filling, draining] = unsafe { ring::submit_linked(fill, drain(wanted), keep.clone()) };
+        let mut drained = draining.await.0;
+        let filled = match filling.await.0? {
+            0 => return Err(file_was_cut()),
+            filled => filled as u32,
+        };
+        let mut sent = 0;
+        loop {
+            let socket_is_full = match drained {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Ok(length) => {
+                    count(|counters| counters.ring_splice_bytes += length as u64);
+                    sent += length as u32;
+                    true
+                }
+                Err(error) if would_block(&error) => true,
+                // A short fill breaks the link.
+                Err(error) if error.raw_os_error() == Some(libc::ECANCELED) => false,
+                Err(error) => return Err(error),
+            };
+            if sent == filled {
+                EMPTY_PIPES.with_borrow_mut(|pipes| pipes.push(pipe));
+                return Ok((sent.into(), false));
+            }
+            if socket_is_full {
+                let Some(_waiting) = Waiting::begin() else {
+                    return Ok((sent.into(), true));
+                };
+                self.writable().await?;
+            }
+            // SAFETY: as above.
+            drained = unsafe { ring::submit(drain(filled - sent), keep.clone()) }
+                .await
+                .0;
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The shard's timers. The driver sleeps no longer than until the first of them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::future::Future;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+/// Longer sleeps are cut to this, so that "never" cannot overflow a clock.
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+thread_local! {
+    static TIMERS: RefCell<BTreeMap<(Instant, u64), Waker>> = const { RefCell::new(BTreeMap::new()) };
+    static NEXT_ID: Cell<u64> = const { Cell::new(0) };
+}
+
+/// The wall clock, in milliseconds since 1970.
+pub fn now_ms() -> i64 {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH);
+    since.map_or(0, |since| since.as_millis() as i64)
+}
+
+pub fn sleep(duration: Duration) -> Sleep {
+    sleep_until(Instant::now() + duration.min(LONGEST))
+}
+
+pub fn sleep_until(deadline: Instant) -> Sleep {
+    Sleep {
+        key: (deadline, NEXT_ID.replace(NEXT_ID.get() + 1)),
+        registered: false,
+    }
+}
+
+/// Completes once its deadline has passed, and never on its first poll.
+pub struct Sleep {
+    key: (Instant, u64),
+    registered: bool,
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        TIMERS.with_borrow_mut(|timers| {
+            if !std::mem::replace(&mut self.registered, true) {
+                timers.insert(self.key, cx.waker().clone());
+            } else if let Some(waker) = timers.get_mut(&self.key) {
+                waker.clone_from(cx.waker());
+            } else {
+                return Poll::Ready(());
+            }
+            Poll::Pending
+        })
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        if self.registered {
+            TIMERS.with_borrow_mut(|timers| timers.remove(&self.key));
+        }
+    }
+}
+
+pub(super) fn until_next() -> Option<Duration> {
+    TIMERS.with_borrow(|timers| {
+        let (&(deadline, _), _) = timers.first_key_value()?;
+        Some(deadline.saturating_duration_since(Instant::now()))
+    })
+}
+
+pub(super) fn fire_due() {
+    let now = Instant::now();
+    TIMERS.with_borrow_mut(|timers| {
+        while let Some(first) = timers.first_entry().filter(|first| first.key().0 <= now) {
+            first.remove().wake();
+        }
+    });
+}
