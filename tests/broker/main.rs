@@ -1,0 +1,4 @@
+//! Tests of the real binary over real sockets, one module for each subject.
+
+#[path = "../support/mod.rs"]
+mod support;

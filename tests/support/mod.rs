@@ -1,0 +1,41 @@
+//! What tests of the real binary share: a broker process, a raw client, and common requests.
+
+// Each test binary uses its own part of this.
+#![allow(dead_code, unused_imports)]
+
+mod client;
+mod process;
+mod records;
+
+use std::time::{Duration, Instant};
+
+pub use client::{Client, error_of, text, topic_name};
+pub use process::{Broker, BrokerBuilder, hayase};
+pub use records::{
+    Stored, batch, batch_of, edit_header, fetch_request, keyed_batch, now_ms, produce_request,
+    stored_records,
+};
+
+/// Only a failing test waits this long, so it can be long enough for a badly overloaded machine.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Polls until `probe` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    let mut pause = Duration::from_millis(2);
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(start.elapsed() < DEADLINE, "timed out waiting for {what}");
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}
+
+/// Polls until `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}

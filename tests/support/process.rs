@@ -1,0 +1,271 @@
+//! `hayase serve` as a child process, on a directory and a port of its own.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use socket2::{Domain, Socket, Type};
+use tempfile::TempDir;
+
+use super::{Client, wait_for, wait_until};
+
+/// The binary under test, without the `HAYASE_*` variables of whoever runs the tests.
+pub fn hayase() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hayase"));
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"HAYASE_") {
+            command.env_remove(name);
+        }
+    }
+    command.stdin(Stdio::null());
+    command
+}
+
+/// How to start a broker. By default it has two shards and a fresh directory.
+#[derive(Default)]
+pub struct BrokerBuilder {
+    cores: Option<String>,
+    data_dir: Option<PathBuf>,
+    settings: Vec<(String, String)>,
+}
+
+impl BrokerBuilder {
+    pub fn set(mut self, key: &str, value: impl ToString) -> Self {
+        self.settings.push((key.to_owned(), value.to_string()));
+        self
+    }
+
+    pub fn cores(mut self, cores: impl ToString) -> Self {
+        self.cores = Some(cores.to_string());
+        self
+    }
+
+    /// Uses a directory that the caller owns.
+    pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.data_dir = Some(path.into());
+        self
+    }
+
+    /// Returns once the broker is ready.
+    #[track_caller]
+    pub fn start(self) -> Broker {
+        let scratch = TempDir::with_prefix("hayase-test-").unwrap();
+        let reservation = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        reservation.set_reuse_address(true).unwrap();
+        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        reservation.bind(&any_port.into()).unwrap();
+        let mut broker = Broker {
+            address: reservation.local_addr().unwrap().as_socket().unwrap(),
+            data_dir: self.data_dir.unwrap_or_else(|| scratch.path().join("data")),
+            cores: self.cores.unwrap_or_else(|| "2".to_owned()),
+            settings: self.settings,
+            child: None,
+            scratch,
+            _reservation: reservation,
+        };
+        broker.start_again();
+        broker
+    }
+}
+
+/// A broker that is killed when dropped. If it panicked or ended by itself, the test then fails.
+pub struct Broker {
+    address: SocketAddr,
+    data_dir: PathBuf,
+    cores: String,
+    settings: Vec<(String, String)>,
+    child: Option<Child>,
+    scratch: TempDir,
+    /// Bound but not listening. It keeps other tests off the port while the broker is down.
+    _reservation: Socket,
+}
+
+impl Broker {
+    pub fn builder() -> BrokerBuilder {
+        BrokerBuilder::default()
+    }
+
+    #[track_caller]
+    pub fn start() -> Self {
+        Self::builder().start()
+    }
+
+    #[track_caller]
+    pub fn start_with(settings: &[(&str, &str)]) -> Self {
+        let set = |builder: BrokerBuilder, (key, value): &(&str, &str)| builder.set(key, value);
+        settings.iter().fold(Self::builder(), set).start()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn data_dir(&self) -> &Path {
+        &self.data_dir
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.as_ref().expect("the broker is running").id()
+    }
+
+    /// A new connection.
+    #[track_caller]
+    pub fn client(&self) -> Client {
+        Client::connect(self.address)
+    }
+
+    /// What the broker has logged, over all its runs.
+    pub fn stderr(&self) -> String {
+        self.read("stderr")
+    }
+
+    /// What the latest run has printed.
+    pub fn stdout(&self) -> String {
+        self.read("stdout")
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, needle: &str) {
+        wait_until(&format!("{needle:?} in the log"), || {
+            self.stderr().contains(needle)
+        });
+    }
+
+    /// A size from `/proc/PID/status`, such as `VmHWM`, the most memory ever resident.
+    pub fn memory_bytes(&self, field: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+            << 10
+    }
+
+    /// Changes a setting from the next start on.
+    pub fn set(&mut self, key: &str, value: impl ToString) {
+        self.settings.retain(|(existing, _)| existing != key);
+        self.settings.push((key.to_owned(), value.to_string()));
+    }
+
+    /// Changes `--cores` from the next start on.
+    pub fn set_cores(&mut self, cores: impl ToString) {
+        self.cores = cores.to_string();
+    }
+
+    /// Sends a signal by its name, such as `INT`.
+    #[track_caller]
+    pub fn signal(&self, name: &str) {
+        let script = format!("kill -s {name} {}", self.pid());
+        assert!(
+            Command::new("sh")
+                .args(["-c", &script])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    #[track_caller]
+    pub fn wait_for_exit(&mut self) -> ExitStatus {
+        let child = self.child.as_mut().expect("the broker is running");
+        let status = wait_for("the broker to exit", || child.try_wait().unwrap());
+        self.child = None;
+        status
+    }
+
+    /// Sends SIGTERM, and expects a clean exit.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.signal("TERM");
+        let status = self.wait_for_exit();
+        assert!(status.success(), "the broker stopped with {status}");
+    }
+
+    /// `kill -9`.
+    #[track_caller]
+    pub fn kill(&mut self) {
+        let mut child = self.child.take().expect("the broker is running");
+        assert_eq!(
+            child.try_wait().unwrap(),
+            None,
+            "the broker ended by itself"
+        );
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+
+    /// Stops cleanly and starts again.
+    #[track_caller]
+    pub fn restart(&mut self) {
+        self.stop();
+        self.start_again();
+    }
+
+    #[track_caller]
+    pub fn kill_and_restart(&mut self) {
+        self.kill();
+        self.start_again();
+    }
+
+    /// Starts a stopped broker on the same directory and port, and waits until it is ready.
+    #[track_caller]
+    pub fn start_again(&mut self) {
+        if let Err(status) = self.try_start_again() {
+            panic!("the broker ended with {status} before it was ready");
+        }
+    }
+
+    /// Like [`Self::start_again`], for a start that may be refused.
+    #[track_caller]
+    pub fn try_start_again(&mut self) -> Result<(), ExitStatus> {
+        assert!(self.child.is_none(), "the broker is still running");
+        let mut command = hayase();
+        command.arg("serve").arg("--data-dir").arg(&self.data_dir);
+        command.args([
+            "--listen",
+            &self.address.to_string(),
+            "--cores",
+            &self.cores,
+        ]);
+        for (key, value) in &self.settings {
+            command.args(["--set", &format!("{key}={value}")]);
+        }
+        let log = self.scratch.path().join("stderr");
+        command.stderr(File::options().create(true).append(true).open(log).unwrap());
+        command.stdout(File::create(self.scratch.path().join("stdout")).unwrap());
+        self.child = Some(command.spawn().unwrap());
+        wait_for("the broker to be ready", || {
+            if self.stdout().contains("ready") {
+                return Some(Ok(()));
+            }
+            let status = self.child.as_mut()?.try_wait().unwrap()?;
+            self.child = None;
+            Some(Err(status))
+        })
+    }
+
+    fn read(&self, name: &str) -> String {
+        let bytes = fs::read(self.scratch.path().join(name)).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        let mut ended = None;
+        if let Some(mut child) = self.child.take() {
+            ended = child.try_wait().ok().flatten();
+            child.kill().and_then(|()| child.wait()).ok();
+        }
+        let log = self.stderr();
+        if std::thread::panicking() {
+            eprintln!("--- the broker's log ---\n{log}");
+        } else {
+            assert_eq!(ended, None, "the broker ended by itself:\n{log}");
+            assert!(!log.contains("panicked at"), "the broker panicked:\n{log}");
+        }
+    }
+}
