@@ -1,5 +1,26 @@
 //! Kafka's broker and topic settings. No I/O.
+//!
+//! [`table`] has one row per setting. The typed structs, the checks, DescribeConfigs and the
+//! manual all come from those rows.
 
-mod topic;
+mod dynamic;
+mod layers;
+mod listeners;
+mod load;
+mod properties;
+mod setting;
+mod single_broker;
+mod table;
+#[cfg(test)]
+mod tests;
+mod unknown;
+mod values;
 
-pub use topic::{CleanupPolicy, TopicConfig};
+pub use dynamic::{Edit, InvalidConfig, Scope};
+pub use layers::{Description, Layers, Overrides, Source};
+pub use listeners::Endpoint;
+pub use load::{ConfigError, Sources, Warning, load};
+pub use properties::read_properties;
+pub use setting::Kind;
+pub use table::{BrokerConfig, TopicConfig};
+pub use values::{CleanupPolicy, IoMode};

@@ -1,0 +1,129 @@
+//! Checks the settings that clients give to topics and brokers at run time.
+
+use super::layers::{Layers, Overrides};
+use super::setting::{Fixed, Kind, items};
+use super::table::{self, FIXED, TOPIC, TopicConfig};
+use super::unknown::{self, excerpt};
+
+/// Why a setting was refused, in words for the client.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidConfig {
+    #[error("{0}")]
+    Value(String),
+    #[error("{0} cannot be changed while the broker runs; set it at start-up")]
+    NotDynamic(String),
+}
+
+/// One change to one key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    Set(String),
+    Delete,
+    Append(String),
+    Subtract(String),
+}
+
+/// Whose keys are meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Topic,
+    /// One broker, or the default for all.
+    Broker,
+}
+
+impl Scope {
+    /// Applies `edit` to `overrides`. A list that is not set there starts from its value in
+    /// `inherited`.
+    pub fn edit(
+        self,
+        overrides: &mut Overrides,
+        key: &str,
+        edit: &Edit,
+        inherited: &Layers<'_>,
+    ) -> Result<(), InvalidConfig> {
+        // Whatever is stored can be removed, even a key that only another release knows.
+        if *edit == Edit::Delete && overrides.remove(key).is_some() {
+            return Ok(());
+        }
+        let (kind, inherited, fixed) = self.find(key, inherited)?;
+        let current = overrides.get(key).unwrap_or(&inherited);
+        let value = match edit {
+            Edit::Delete => return Ok(()),
+            Edit::Set(value) => value.clone(),
+            Edit::Append(_) | Edit::Subtract(_) if !kind.is_list() => {
+                return Err(InvalidConfig::Value(format!(
+                    "Cannot append to or subtract from {key}, which is not a list"
+                )));
+            }
+            Edit::Append(more) => format!("{current},{more}"),
+            Edit::Subtract(less) => {
+                let kept = items(current).filter(|item| items(less).all(|other| other != *item));
+                kept.collect::<Vec<_>>().join(",")
+            }
+        };
+        let invalid = |problem: String| {
+            let value = excerpt(&value);
+            InvalidConfig::Value(format!("Invalid value {value:?} for {key}: {problem}"))
+        };
+        let checked = kind.check(&value).map_err(invalid)?;
+        if let Some(fixed) = fixed.filter(|fixed| fixed.value != checked) {
+            let Fixed { value, reason, .. } = fixed;
+            return Err(invalid(format!(
+                "Hayase supports only {value:?}, because {reason}"
+            )));
+        }
+        overrides.insert(key.to_owned(), checked);
+        Ok(())
+    }
+
+    fn find(
+        self,
+        key: &str,
+        inherited: &Layers<'_>,
+    ) -> Result<(Kind, String, Option<&'static Fixed>), InvalidConfig> {
+        let names = TOPIC.iter().filter_map(|setting| match self {
+            Self::Topic => Some((setting.topic_key?, setting)),
+            Self::Broker => Some((setting.key.name, setting)),
+        });
+        if let Some((_, setting)) = names.clone().find(|(name, _)| *name == key) {
+            return Ok((setting.key.kind, inherited.value(setting), None));
+        }
+        let (what, instead) = match self {
+            Self::Topic => {
+                if let Some(fixed) = FIXED.iter().find(|fixed| fixed.topic_key == key) {
+                    return Ok((fixed.kind, fixed.value.to_owned(), Some(fixed)));
+                }
+                (
+                    "topic",
+                    table::find(key).and_then(|(setting, _)| setting.topic_key),
+                )
+            }
+            Self::Broker if table::find(key).is_some() => {
+                return Err(InvalidConfig::NotDynamic(key.to_owned()));
+            }
+            Self::Broker => ("broker", unknown::broker_key_for_topic_key(key)),
+        };
+        let instead = instead.or_else(|| unknown::nearest(key, names.map(|(name, _)| name)));
+        let hint = instead.map_or_else(String::new, |name| format!("; did you mean {name}?"));
+        Err(InvalidConfig::Value(
+            if unknown::is_kafkas(key) && instead.is_none() {
+                format!("Hayase does not act on {key}")
+            } else {
+                format!("Unknown {what} config name: {}{hint}", excerpt(key))
+            },
+        ))
+    }
+}
+
+impl TopicConfig {
+    /// Checks the values against each other.
+    pub fn check(&self) -> Result<(), InvalidConfig> {
+        let (least, most) = (self.min_compaction_lag_ms, self.max_compaction_lag_ms);
+        if least > most {
+            return Err(InvalidConfig::Value(format!(
+                "min.compaction.lag.ms ({least}) is above max.compaction.lag.ms ({most})"
+            )));
+        }
+        Ok(())
+    }
+}

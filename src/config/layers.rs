@@ -1,0 +1,203 @@
+//! Which of the places that can give a setting wins, and the account of it that DescribeConfigs gives.
+
+use std::collections::BTreeMap;
+
+use super::setting::{Key, Kind, Setting};
+use super::table::{self, FIXED, TOPIC};
+
+/// Values by key, as one place gives them.
+pub type Overrides = BTreeMap<String, String>;
+
+/// Where a value comes from. The numbers are Kafka's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Topic = 1,
+    Broker = 2,
+    Cluster = 3,
+    StartUp = 4,
+    Default = 5,
+}
+
+/// The places that give settings, strongest first.
+#[derive(Clone, Copy, Debug)]
+pub struct Layers<'a> {
+    pub topic: &'a Overrides,
+    /// Set at run time for this broker.
+    pub broker: &'a Overrides,
+    /// Set at run time for all brokers.
+    pub cluster: &'a Overrides,
+    pub start_up: &'a Overrides,
+}
+
+/// A value that one place gives to one key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Given {
+    pub name: &'static str,
+    pub value: String,
+    pub source: Source,
+}
+
+/// One setting as DescribeConfigs reports it.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub name: &'static str,
+    pub value: Option<String>,
+    pub source: Source,
+    pub read_only: bool,
+    pub kind: Kind,
+    pub doc: &'static str,
+    /// Every value that bears on it, strongest first.
+    pub synonyms: Vec<Given>,
+}
+
+impl Layers<'_> {
+    /// Nothing but the defaults.
+    pub const NONE: Layers<'static> = {
+        const EMPTY: &Overrides = &Overrides::new();
+        Layers {
+            topic: EMPTY,
+            broker: EMPTY,
+            cluster: EMPTY,
+            start_up: EMPTY,
+        }
+    };
+
+    /// The values given to `keys` outside the topic, strongest first. A stored value that this
+    /// release does not allow is passed over.
+    fn given<'k>(&self, keys: &'k [&'k Key]) -> impl Iterator<Item = (&'k Key, Given)> {
+        let places = [
+            (Source::Broker, Some(self.broker)),
+            (Source::Cluster, Some(self.cluster)),
+            (Source::StartUp, Some(self.start_up)),
+            (Source::Default, None),
+        ];
+        places.into_iter().flat_map(move |(source, place)| {
+            keys.iter().filter_map(move |&key| {
+                let value = match place {
+                    Some(place) => key.kind.check(place.get(key.name)?).ok()?,
+                    None => key.default?.to_owned(),
+                };
+                Some((
+                    key,
+                    Given {
+                        name: key.name,
+                        value,
+                        source,
+                    },
+                ))
+            })
+        })
+    }
+
+    fn on_topic(&self, name: &'static str, kind: Kind) -> Option<Given> {
+        let value = kind.check(self.topic.get(name)?).ok()?;
+        Some(Given {
+            name,
+            value,
+            source: Source::Topic,
+        })
+    }
+
+    /// The value in effect, in the setting's own unit; empty if there is none.
+    pub(super) fn value(&self, setting: &Setting) -> String {
+        let on_topic = setting
+            .topic_key
+            .and_then(|name| self.on_topic(name, setting.key.kind));
+        if let Some(given) = on_topic {
+            return given.value;
+        }
+        let keys: Vec<_> = setting.keys().collect();
+        let strongest = self.given(&keys).next();
+        strongest.map_or_else(String::new, |(key, given)| key.scaled(&given.value))
+    }
+
+    /// Every setting of a topic, by name.
+    pub fn describe_topic(&self) -> Vec<Description> {
+        let acted_on = TOPIC.iter().filter_map(|setting| {
+            let name = setting.topic_key?;
+            let keys: Vec<_> = setting.keys().collect();
+            let synonyms = self.on_topic(name, setting.key.kind).into_iter();
+            let synonyms = synonyms.chain(self.given(&keys).map(|(_, given)| given));
+            let value = Some(self.value(setting));
+            Some(Description::new(
+                name,
+                setting.key.kind,
+                setting.doc,
+                value,
+                synonyms.collect(),
+            ))
+        });
+        let fixed = FIXED.iter().map(|fixed| {
+            let synonyms = self
+                .on_topic(fixed.topic_key, fixed.kind)
+                .into_iter()
+                .collect();
+            let value = Some(fixed.value.to_owned());
+            Description::new(fixed.topic_key, fixed.kind, fixed.reason, value, synonyms)
+        });
+        by_name(acted_on.chain(fixed))
+    }
+
+    /// Every key of a broker, by name.
+    pub fn describe_broker(&self) -> Vec<Description> {
+        by_name(table::all().flat_map(|setting| {
+            let keys: Vec<_> = setting.keys().collect();
+            let synonyms: Vec<_> = self.given(&keys).map(|(_, given)| given).collect();
+            setting.keys().map(move |key| {
+                // A synonym in the same unit is just another spelling, so it shows the same value.
+                let same_unit = |given: &&Given| {
+                    setting
+                        .keys()
+                        .any(|other| other.name == given.name && other.scale == key.scale)
+                };
+                let own = synonyms.iter().find(same_unit);
+                let value = own.map(|given| given.value.clone());
+                Description {
+                    source: own.map_or(Source::Default, |given| given.source),
+                    read_only: !TOPIC.iter().any(|dynamic| dynamic.key.name == key.name),
+                    ..Description::new(key.name, key.kind, setting.doc, value, synonyms.clone())
+                }
+            })
+        }))
+    }
+
+    /// The keys that were set at run time for all brokers.
+    pub fn describe_cluster(&self) -> Vec<Description> {
+        let mut all = Layers {
+            cluster: self.cluster,
+            ..Layers::NONE
+        }
+        .describe_broker();
+        all.retain(|description| self.cluster.contains_key(description.name));
+        all
+    }
+}
+
+impl Description {
+    fn new(
+        name: &'static str,
+        kind: Kind,
+        doc: &'static str,
+        value: Option<String>,
+        synonyms: Vec<Given>,
+    ) -> Self {
+        let source = synonyms
+            .first()
+            .map_or(Source::Default, |given| given.source);
+        Self {
+            name,
+            value,
+            source,
+            read_only: false,
+            kind,
+            doc,
+            synonyms,
+        }
+    }
+}
+
+fn by_name(descriptions: impl Iterator<Item = Description>) -> Vec<Description> {
+    let mut descriptions: Vec<_> = descriptions.collect();
+    descriptions.sort_unstable_by_key(|description| description.name);
+    descriptions
+}

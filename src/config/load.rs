@@ -1,0 +1,243 @@
+//! Gathers the start-up settings from the file, the environment and the flags.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use super::layers::{Layers, Overrides};
+use super::properties::read_properties;
+use super::single_broker;
+use super::table::{self, BrokerConfig, TopicConfig};
+use super::unknown::{self, excerpt};
+
+const ENV_PREFIX: &str = "HAYASE_";
+
+/// Where settings come from, weakest first.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    /// A properties file's name and contents.
+    pub file: Option<(String, Vec<u8>)>,
+    /// Environment variables. Only `HAYASE_*` are looked at.
+    pub env: Vec<(String, String)>,
+    /// Keys and values from the command line.
+    pub flags: Vec<(String, String)>,
+}
+
+/// A reason not to start, with the place to mend.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+/// Something that the operator should know but that does not stop the start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning(pub(super) String);
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Rank {
+    File,
+    Environment,
+    Flag,
+}
+
+/// One `key=value` as the operator wrote it.
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub key: String,
+    pub value: String,
+    pub rank: Rank,
+    place: String,
+}
+
+impl Entry {
+    pub fn error(&self, problem: impl fmt::Display) -> ConfigError {
+        ConfigError(self.about(problem))
+    }
+
+    pub fn warning(&self, problem: impl fmt::Display) -> Warning {
+        Warning(self.about(problem))
+    }
+
+    fn about(&self, problem: impl fmt::Display) -> String {
+        format!(
+            "{}: {}: {problem}",
+            self.place,
+            excerpt(&self.key).escape_debug()
+        )
+    }
+}
+
+/// The entries that count, by key, and those that a stronger source replaced.
+#[derive(Debug, Default)]
+pub(super) struct Entries {
+    pub winners: BTreeMap<String, Entry>,
+    pub replaced: BTreeMap<String, Entry>,
+}
+
+impl Entries {
+    fn insert(&mut self, entry: Entry, warnings: &mut Vec<Warning>) {
+        // A stronger source wins under any of a setting's names.
+        let synonyms = table::find(&entry.key)
+            .into_iter()
+            .flat_map(|(setting, _)| setting.keys());
+        for key in synonyms.filter(|key| key.name != entry.key) {
+            if self
+                .winners
+                .get(key.name)
+                .is_some_and(|other| other.rank < entry.rank)
+            {
+                self.winners.remove(key.name);
+            }
+        }
+        let Some(earlier) = self.winners.insert(entry.key.clone(), entry.clone()) else {
+            return;
+        };
+        if earlier.rank < entry.rank {
+            self.replaced.insert(entry.key, earlier);
+        } else if entry.rank == Rank::File && earlier.value.trim() != entry.value.trim() {
+            warnings.push(entry.warning(format_args!("replaces the value at {}", earlier.place)));
+        }
+    }
+}
+
+/// The broker's settings, and what its operator should be told about them.
+pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigError> {
+    let mut warnings = Vec::new();
+    let mut entries = Entries::default();
+    for entry in read(sources)? {
+        entries.insert(entry, &mut warnings);
+    }
+
+    let mut start_up = Overrides::new();
+    let mut not_acted_on = BTreeSet::new();
+    for entry in entries.winners.values() {
+        if let Some((_, key)) = table::find(&entry.key) {
+            let value = key.kind.check(&entry.value).map_err(|problem| {
+                entry.error(format_args!(
+                    "bad value {:?}: {problem}",
+                    excerpt(&entry.value)
+                ))
+            })?;
+            start_up.insert(entry.key.clone(), value);
+        } else if unknown::is_kafkas(&entry.key) {
+            single_broker::check_security(&entry.key, entry)?;
+            not_acted_on.insert(entry.key.as_str());
+        } else if let Some(meant) = unknown::nearest_broker_key(&entry.key) {
+            let problem = format!("no such setting; did you mean {meant}?");
+            if entry.rank == Rank::Flag || single_broker::check_security(meant, entry).is_err() {
+                return Err(entry.error(problem));
+            }
+            warnings.push(entry.warning(problem));
+        } else {
+            match entry.rank {
+                // Files are shared with Kafka's plug-ins, which have keys of their own.
+                Rank::File => warnings.push(entry.warning("no such setting")),
+                // The prefix is shared with scripts and with container platforms.
+                Rank::Environment => {}
+                Rank::Flag => return Err(entry.error("no such setting")),
+            }
+        }
+    }
+
+    let layers = Layers {
+        start_up: &start_up,
+        ..Layers::NONE
+    };
+    let mut config = BrokerConfig::resolve(&layers);
+    check_pairs(&config, &TopicConfig::resolve(&layers), &entries)?;
+    single_broker::settle(&mut config, &entries, &mut warnings)?;
+    if !not_acted_on.is_empty() {
+        let keys = Vec::from_iter(not_acted_on).join(", ");
+        warnings.push(Warning(format!(
+            "Hayase does not act on these Kafka settings: {keys}"
+        )));
+    }
+    Ok((config, warnings))
+}
+
+/// Every entry, weakest first.
+fn read(sources: Sources) -> Result<Vec<Entry>, ConfigError> {
+    let mut entries = Vec::new();
+    if let Some((name, bytes)) = sources.file {
+        let properties =
+            read_properties(&bytes).map_err(|error| ConfigError(format!("{name} {error}")))?;
+        for property in properties {
+            let place = format!("{name} line {}", property.line);
+            if property.key.contains('\0') {
+                return Err(ConfigError(format!(
+                    "{place}: this is not text; save it as UTF-8"
+                )));
+            }
+            entries.push(Entry {
+                key: property.key,
+                value: property.value,
+                rank: Rank::File,
+                place,
+            });
+        }
+    }
+    for (place, value) in sources.env {
+        if let Some(name) = place.strip_prefix(ENV_PREFIX) {
+            let key = name.to_ascii_lowercase().replace('_', ".");
+            entries.push(Entry {
+                key,
+                value,
+                rank: Rank::Environment,
+                place,
+            });
+        }
+    }
+    for (key, value) in sources.flags {
+        let (key, place) = (key.trim().to_owned(), "command line".to_owned());
+        entries.push(Entry {
+            key,
+            value,
+            rank: Rank::Flag,
+            place,
+        });
+    }
+    Ok(entries)
+}
+
+/// Checks the settings that must agree with another.
+fn check_pairs(
+    config: &BrokerConfig,
+    topic: &TopicConfig,
+    entries: &Entries,
+) -> Result<(), ConfigError> {
+    let broker_id = config.start_up.get("broker.id");
+    let pairs = [
+        (
+            [
+                "log.cleaner.min.compaction.lag.ms",
+                "log.cleaner.max.compaction.lag.ms",
+            ],
+            "must not be above",
+            topic.check().is_ok(),
+        ),
+        (
+            [
+                "group.min.session.timeout.ms",
+                "group.max.session.timeout.ms",
+            ],
+            "must not be above",
+            config.group_min_session_timeout_ms <= config.group_max_session_timeout_ms,
+        ),
+        (
+            ["broker.id", "node.id"],
+            "must equal",
+            broker_id.is_none_or(|id| *id == config.node_id.to_string()),
+        ),
+    ];
+    for (keys @ [first, second], rule, holds) in pairs {
+        let entry = keys.iter().find_map(|&key| entries.winners.get(key));
+        if let Some(entry) = entry.filter(|_| !holds) {
+            return Err(entry.error(format_args!("{first} {rule} {second}")));
+        }
+    }
+    Ok(())
+}

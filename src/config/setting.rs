@@ -1,0 +1,211 @@
+//! What a row of the table says, and how a value is checked against it.
+
+use super::listeners;
+
+/// A setting's type, with the values that it allows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Bool,
+    /// The integer types carry their least value.
+    Short(i64),
+    Int(i64),
+    Long(i64),
+    /// A number from 0 to 1.
+    Ratio,
+    /// A number above 0.
+    Rate,
+    Text,
+    Directory,
+    OneOf(&'static [&'static str]),
+    List,
+    ListOf(&'static [&'static str]),
+    Endpoints,
+}
+
+impl Kind {
+    pub(super) fn is_list(self) -> bool {
+        matches!(self, Self::List | Self::ListOf(_) | Self::Endpoints)
+    }
+
+    /// The value in its one spelling, or what is wrong with it.
+    pub(super) fn check(self, value: &str) -> Result<String, String> {
+        let value = value.trim();
+        let within = |least: i64, most: i64| {
+            let number = value.parse::<i64>().ok();
+            number
+                .filter(|number| (least..=most).contains(number))
+                .map(|number| number.to_string())
+        };
+        let real = |allowed: fn(f64) -> bool| {
+            let number = value.parse().ok().filter(|&number| allowed(number));
+            number.map(|number: f64| format!("{number:?}").replace('e', "E"))
+        };
+        let checked = match self {
+            Self::Bool => ["true", "false"]
+                .into_iter()
+                .find(|word| word.eq_ignore_ascii_case(value))
+                .map(str::to_owned),
+            Self::Short(least) => within(least, i16::MAX.into()),
+            Self::Int(least) => within(least, i32::MAX.into()),
+            Self::Long(least) => within(least, i64::MAX),
+            Self::Ratio => real(|number| (0.0..=1.0).contains(&number)),
+            Self::Rate => real(|number| number > 0.0 && number.is_finite()),
+            Self::Text => return plain_text(value).map(str::to_owned),
+            Self::Directory => match items(plain_text(value)?).collect::<Vec<_>>()[..] {
+                [directory] => Some(directory.to_owned()),
+                _ => None,
+            },
+            Self::OneOf(words) => words.contains(&value).then(|| value.to_owned()),
+            Self::List => Some(items(plain_text(value)?).collect::<Vec<_>>().join(",")),
+            Self::ListOf(words) => items(value)
+                .try_fold(Vec::new(), |mut list, item| {
+                    if !list.contains(&item) {
+                        list.push(item);
+                    }
+                    words.contains(&item).then_some(list)
+                })
+                .map(|list| list.join(",")),
+            Self::Endpoints => {
+                listeners::parse(plain_text(value)?)?;
+                Some(items(value).collect::<Vec<_>>().join(","))
+            }
+        };
+        checked.ok_or_else(|| format!("expected {}", self.allowed()))
+    }
+
+    /// The allowed values, in words.
+    pub(super) fn allowed(self) -> String {
+        match self {
+            Self::Bool => "true or false".into(),
+            Self::Short(least) => format!("a whole number from {least} to {}", i16::MAX),
+            Self::Int(least) => format!("a whole number from {least} to {}", i32::MAX),
+            Self::Long(i64::MIN) => "a whole number".into(),
+            Self::Long(least) => format!("a whole number from {least}"),
+            Self::Ratio => "a number from 0 to 1".into(),
+            Self::Rate => "a number above 0".into(),
+            Self::Text => "text".into(),
+            Self::Directory => "one directory".into(),
+            Self::OneOf(words) => format!("one of {}", words.join(", ")),
+            Self::List => "a list".into(),
+            Self::ListOf(words) => format!("any of {}", words.join(", ")),
+            Self::Endpoints => "a list of NAME://HOST:PORT".into(),
+        }
+    }
+}
+
+/// Refuses what a properties file keeps as part of a value though its writer did not mean it to.
+fn plain_text(value: &str) -> Result<&str, String> {
+    if value.starts_with(['"', '\'', '“', '‘']) {
+        Err("quotes would be part of the value; leave them out".into())
+    } else if value.contains(" #") || value.contains("\t#") {
+        Err("a comment needs a line of its own".into())
+    } else if value.contains(char::REPLACEMENT_CHARACTER) {
+        Err("this is not UTF-8; save the file as UTF-8".into())
+    } else if value.contains(char::is_control) {
+        Err("it holds a control character; write a backslash as \\\\".into())
+    } else {
+        Ok(value)
+    }
+}
+
+/// The items of a comma-separated list.
+pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+}
+
+/// One name under which a broker takes a setting.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Key {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub default: Option<&'static str>,
+    /// How many of the setting's own units one of this key's is.
+    pub scale: i64,
+}
+
+impl Key {
+    pub const fn new(name: &'static str, kind: Kind) -> Self {
+        Self {
+            name,
+            kind,
+            default: None,
+            scale: 1,
+        }
+    }
+
+    pub const fn or(mut self, default: &'static str) -> Self {
+        self.default = Some(default);
+        self
+    }
+
+    pub const fn times(mut self, scale: i64) -> Self {
+        self.scale = scale;
+        self
+    }
+
+    /// A checked value of this key, in the setting's own unit. Negative times all mean "no limit".
+    pub fn scaled(&self, value: &str) -> String {
+        match value.parse::<i64>() {
+            Ok(number) if self.scale > 1 => number.saturating_mul(self.scale).max(-1).to_string(),
+            _ => value.to_owned(),
+        }
+    }
+}
+
+/// One row of the table.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setting {
+    pub key: Key,
+    /// Other keys that give this setting, each used only when those before it are absent.
+    pub synonyms: &'static [Key],
+    /// The name under which a topic overrides it.
+    pub topic_key: Option<&'static str>,
+    pub doc: &'static str,
+}
+
+impl Setting {
+    pub const fn new(name: &'static str, kind: Kind, default: &'static str) -> Self {
+        let mut setting = Self::unset(name, kind);
+        setting.key.default = Some(default);
+        setting
+    }
+
+    pub const fn unset(name: &'static str, kind: Kind) -> Self {
+        Self {
+            key: Key::new(name, kind),
+            synonyms: &[],
+            topic_key: None,
+            doc: "",
+        }
+    }
+
+    pub const fn synonyms(mut self, synonyms: &'static [Key]) -> Self {
+        self.synonyms = synonyms;
+        self
+    }
+
+    pub const fn topic(mut self, name: &'static str) -> Self {
+        self.topic_key = Some(name);
+        self
+    }
+
+    pub const fn doc(mut self, doc: &'static str) -> Self {
+        self.doc = doc.trim_ascii();
+        self
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        std::iter::once(&self.key).chain(self.synonyms)
+    }
+}
+
+/// A topic setting of Kafka's for which we have one behaviour, so only that value is accepted.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fixed {
+    pub topic_key: &'static str,
+    pub kind: Kind,
+    pub value: &'static str,
+    pub reason: &'static str,
+}

@@ -1,0 +1,316 @@
+//! Every setting that Hayase acts on, one row each.
+//!
+//! A row's one-line comment is also its text in DescribeConfigs and in `docs/configuration.md`.
+//! After changing a row, run `HAYASE_UPDATE_DOCS=1 cargo test --lib config::` to bring that page
+//! up to date.
+
+use std::path::PathBuf;
+
+use super::layers::{Layers, Overrides};
+use super::listeners::Endpoint;
+use super::setting::Kind::{
+    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Rate, Ratio, Short, Text,
+};
+use super::setting::{Fixed, Key, Kind, Setting};
+use super::values::{CleanupPolicy, FromSetting, IoMode};
+use crate::protocol::NodeId;
+use crate::protocol::batch::{Compression, TimestampType};
+
+const MINUTE_MS: i64 = 60_000;
+const HOUR_MS: i64 = 60 * MINUTE_MS;
+const NEVER: &str = "9223372036854775807";
+
+/// Declares a struct with a field per row, the rows themselves, and the way from one to the other.
+macro_rules! table {
+    (
+        $(#[$meta:meta])*
+        struct $name:ident from $rows:ident $(keeping $given:ident)? {
+            $(#[doc = $doc:literal] $field:ident: $type:ty = $row:expr;)*
+        }
+    ) => {
+        $(#[$meta])*
+        pub struct $name {
+            $(#[doc = $doc] pub $field: $type,)*
+            $(
+                /// The checked values that the broker was started with, by key.
+                pub $given: Overrides,
+            )?
+        }
+
+        pub(super) const $rows: &[Setting] = &[$($row.doc($doc),)*];
+
+        impl $name {
+            /// The values in effect under `layers`.
+            pub fn resolve(layers: &Layers<'_>) -> Self {
+                Self {
+                    $($field: FromSetting::from_setting(&layers.value(&const { $row }))
+                        .expect("a row's kind allows only what its field can hold"),)*
+                    $($given: layers.start_up.clone(),)?
+                }
+            }
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::resolve(&Layers::NONE)
+            }
+        }
+    };
+}
+
+table! {
+    /// The settings that are fixed for as long as the broker runs.
+    #[derive(Clone, Debug)]
+    struct BrokerConfig from BROKER keeping start_up {
+        /// This broker's id. A data directory keeps the id that it was first started with.
+        node_id: NodeId = Setting::new("node.id", Int(0), "1")
+            .synonyms(const { &[Key::new("broker.id", Int(0))] });
+        /// The rack that clients are told this broker is in.
+        broker_rack: Option<String> = Setting::unset("broker.rack", Text);
+        /// The data directory.
+        data_dir: PathBuf = Setting::new("log.dirs", Directory, "./hayase-data")
+            .synonyms(const { &[Key::new("log.dir", Directory)] });
+        /// Where to accept clients. An empty host means every interface, and port 0 a free port.
+        listeners: Vec<Endpoint> = Setting::new("listeners", Endpoints, "PLAINTEXT://127.0.0.1:9092");
+        /// The addresses that clients are told to use, where they differ from the listeners' own.
+        advertised_listeners: Vec<Endpoint> = Setting::unset("advertised.listeners", Endpoints);
+        /// Forces appends and fetches through io_uring or through plain system calls.
+        io_mode: IoMode = Setting::new("io.mode", OneOf(&["auto", "uring", "syscall"]), "auto");
+        /// The largest request. A larger one closes its connection.
+        socket_request_max_bytes: usize = Setting::new("socket.request.max.bytes", Int(1), "104857600");
+        /// Bytes of requests held in memory before the broker stops reading; -1 lets it choose.
+        queued_max_request_bytes: i64 = Setting::new("queued.max.request.bytes", Long(-1), "-1");
+        /// How long a connection may be idle before it is closed; negative means for ever.
+        connections_max_idle_ms: i64 = Setting::new("connections.max.idle.ms", Long(i64::MIN), "600000");
+        /// The most record bytes in one Fetch response, unless its first batch is larger.
+        fetch_max_bytes: usize = Setting::new("fetch.max.bytes", Int(1024), "57671680");
+        /// How many fetch sessions are kept.
+        max_incremental_fetch_session_cache_slots: usize =
+            Setting::new("max.incremental.fetch.session.cache.slots", Int(0), "1000");
+        /// The most partitions in one DescribeTopicPartitions response.
+        max_request_partition_size_limit: usize =
+            Setting::new("max.request.partition.size.limit", Int(1), "2000");
+        /// Whether a Metadata request may create the topics that it names.
+        auto_create_topics_enable: bool = Setting::new("auto.create.topics.enable", Bool, "true");
+        /// Whether topics may be deleted.
+        delete_topic_enable: bool = Setting::new("delete.topic.enable", Bool, "true");
+        /// The partitions of a topic that is created without a count.
+        num_partitions: i32 = Setting::new("num.partitions", Int(1), "1");
+        /// The replicas of a topic that is created without a factor.
+        default_replication_factor: i16 = Setting::new("default.replication.factor", Short(1), "1");
+        /// How often recovery points are written down.
+        log_flush_offset_checkpoint_interval_ms: u64 =
+            Setting::new("log.flush.offset.checkpoint.interval.ms", Int(1), "60000");
+        /// How often retention looks for segments to delete.
+        log_retention_check_interval_ms: u64 =
+            Setting::new("log.retention.check.interval.ms", Long(1), "300000");
+        /// Whether compaction runs.
+        log_cleaner_enable: bool = Setting::new("log.cleaner.enable", Bool, "true");
+        /// How long compaction rests when it finds nothing to do.
+        log_cleaner_backoff_ms: u64 = Setting::new("log.cleaner.backoff.ms", Long(0), "15000");
+        /// The most memory that compaction uses to remember keys.
+        log_cleaner_dedupe_buffer_size: u64 =
+            Setting::new("log.cleaner.dedupe.buffer.size", Long(1), "134217728");
+        /// The most bytes that compaction reads and writes in a second.
+        log_cleaner_io_max_bytes_per_second: f64 =
+            Setting::new("log.cleaner.io.max.bytes.per.second", Rate, "1.7976931348623157E308");
+        /// How long the first rebalance of an empty group waits for more members.
+        group_initial_rebalance_delay_ms: i64 =
+            Setting::new("group.initial.rebalance.delay.ms", Int(0), "3000");
+        /// The shortest session timeout that a group member may ask for.
+        group_min_session_timeout_ms: i64 = Setting::new("group.min.session.timeout.ms", Int(0), "6000");
+        /// The longest session timeout that a group member may ask for.
+        group_max_session_timeout_ms: i64 =
+            Setting::new("group.max.session.timeout.ms", Int(0), "1800000");
+        /// The most members of one group.
+        group_max_size: usize = Setting::new("group.max.size", Int(1), "2147483647");
+        /// The longest metadata text of a committed offset.
+        offset_metadata_max_bytes: usize = Setting::new("offset.metadata.max.bytes", Int(0), "4096");
+        /// How long the offsets of a group without members are kept.
+        offsets_retention_minutes: i64 = Setting::new("offsets.retention.minutes", Int(1), "10080");
+        /// How often expired offsets are looked for.
+        offsets_retention_check_interval_ms: i64 =
+            Setting::new("offsets.retention.check.interval.ms", Long(1), "600000");
+        /// The partitions that `__consumer_offsets` is created with.
+        offsets_topic_num_partitions: i32 = Setting::new("offsets.topic.num.partitions", Int(1), "50");
+        /// The replicas that `__consumer_offsets` is created with.
+        offsets_topic_replication_factor: i16 =
+            Setting::new("offsets.topic.replication.factor", Short(1), "1");
+        /// The `segment.bytes` that `__consumer_offsets` is created with.
+        offsets_topic_segment_bytes: u32 =
+            Setting::new("offsets.topic.segment.bytes", Int(1 << 20), "104857600");
+    }
+}
+
+const CODECS: &[&str] = &["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"];
+
+table! {
+    /// The settings in effect for one topic. All can change while the broker runs. `i64::MAX`
+    /// means "never".
+    #[derive(Clone, Debug, PartialEq)]
+    struct TopicConfig from TOPIC {
+        /// Whether old records are deleted, compacted by key, both or neither.
+        cleanup_policy: CleanupPolicy =
+            Setting::new("log.cleanup.policy", ListOf(&["compact", "delete"]), "delete")
+                .topic("cleanup.policy");
+        /// The codec that batches are stored in; `producer` keeps them as they were sent.
+        compression_type: Option<Compression> =
+            Setting::new("compression.type", OneOf(CODECS), "producer").topic("compression.type");
+        /// How long compaction keeps a tombstone.
+        delete_retention_ms: i64 = Setting::new("log.cleaner.delete.retention.ms", Long(0), "86400000")
+            .topic("delete.retention.ms");
+        /// How long a deleted segment's files stay on disk.
+        file_delete_delay_ms: i64 = Setting::new("log.segment.delete.delay.ms", Long(0), "60000")
+            .topic("file.delete.delay.ms");
+        /// Records between fsyncs. With 1, nothing is acknowledged before it is on disk.
+        flush_messages: i64 = Setting::new("log.flush.interval.messages", Long(1), NEVER)
+            .topic("flush.messages");
+        /// The longest that a record waits for an fsync.
+        flush_ms: i64 = Setting::unset("log.flush.interval.ms", Long(0))
+            .synonyms(const { &[Key::new("log.flush.scheduler.interval.ms", Long(0)).or(NEVER)] })
+            .topic("flush.ms");
+        /// Bytes of log between index entries.
+        index_interval_bytes: u32 = Setting::new("log.index.interval.bytes", Int(0), "4096")
+            .topic("index.interval.bytes");
+        /// The longest that a record waits to be compacted.
+        max_compaction_lag_ms: i64 = Setting::new("log.cleaner.max.compaction.lag.ms", Long(1), NEVER)
+            .topic("max.compaction.lag.ms");
+        /// The largest batch, as sent.
+        max_message_bytes: u32 = Setting::new("message.max.bytes", Int(0), "1048588")
+            .topic("max.message.bytes");
+        /// How far ahead of the broker's clock a record's own timestamp may be.
+        message_timestamp_after_max_ms: i64 =
+            Setting::new("log.message.timestamp.after.max.ms", Long(0), "3600000")
+                .topic("message.timestamp.after.max.ms");
+        /// How far behind the broker's clock a record's own timestamp may be.
+        message_timestamp_before_max_ms: i64 =
+            Setting::new("log.message.timestamp.before.max.ms", Long(0), NEVER)
+                .topic("message.timestamp.before.max.ms");
+        /// Whether records keep the producer's time or get the broker's.
+        message_timestamp_type: TimestampType =
+            Setting::new("log.message.timestamp.type", OneOf(&["CreateTime", "LogAppendTime"]), "CreateTime")
+                .topic("message.timestamp.type");
+        /// The share of a log that must be uncompacted before it is compacted.
+        min_cleanable_dirty_ratio: f64 = Setting::new("log.cleaner.min.cleanable.ratio", Ratio, "0.5")
+            .topic("min.cleanable.dirty.ratio");
+        /// How long a record is safe from compaction.
+        min_compaction_lag_ms: i64 = Setting::new("log.cleaner.min.compaction.lag.ms", Long(0), "0")
+            .topic("min.compaction.lag.ms");
+        /// The in-sync replicas that an acks=all write needs, capped at the partition's replicas.
+        min_insync_replicas: u32 = Setting::new("min.insync.replicas", Int(1), "1")
+            .topic("min.insync.replicas");
+        /// How long a partition remembers an idempotent producer that has gone quiet.
+        producer_id_expiration_ms: i64 = Setting::new("producer.id.expiration.ms", Int(1), "86400000");
+        /// The size above which a partition's oldest segments are deleted; negative means no limit.
+        retention_bytes: i64 = Setting::new("log.retention.bytes", Long(i64::MIN), "-1")
+            .topic("retention.bytes");
+        /// The age at which a segment is deleted; -1 means no limit.
+        retention_ms: i64 = Setting::unset("log.retention.ms", Long(-1))
+            .synonyms(const { &[
+                Key::new("log.retention.minutes", Int(-1)).times(MINUTE_MS),
+                Key::new("log.retention.hours", Int(-1)).times(HOUR_MS).or("168"),
+            ] })
+            .topic("retention.ms");
+        /// The size at which a new segment starts.
+        segment_bytes: u32 = Setting::new("log.segment.bytes", Int(1 << 20), "1073741824")
+            .topic("segment.bytes");
+        /// The size of an index at which a new segment starts.
+        segment_index_bytes: u32 = Setting::new("log.index.size.max.bytes", Int(4), "10485760")
+            .topic("segment.index.bytes");
+        /// The most that is taken off `segment.ms` at random, so that partitions roll apart.
+        segment_jitter_ms: i64 = Setting::unset("log.roll.jitter.ms", Long(0))
+            .synonyms(const { &[Key::new("log.roll.jitter.hours", Int(0)).times(HOUR_MS).or("0")] })
+            .topic("segment.jitter.ms");
+        /// The age at which a new segment starts.
+        segment_ms: i64 = Setting::unset("log.roll.ms", Long(1))
+            .synonyms(const { &[Key::new("log.roll.hours", Int(1)).times(HOUR_MS).or("168")] })
+            .topic("segment.ms");
+    }
+}
+
+/// Settings that say what kind of node this is. They are read once, by `single_broker`.
+pub(super) const NODE: &[Setting] = &[
+    Setting::new(
+        "process.roles",
+        ListOf(&["broker", "controller"]),
+        "broker,controller",
+    )
+    .doc("Must include `broker`."),
+    Setting::new("controller.quorum.voters", List, "")
+        .doc("Must be empty or name this node alone, as `ID@HOST:PORT`."),
+    Setting::new("controller.listener.names", List, "")
+        .doc("Listeners that are for controllers. They are neither opened nor advertised."),
+    Setting::new("listener.security.protocol.map", List, "")
+        .doc("`NAME:PROTOCOL` for each listener with a name of its own. Only PLAINTEXT is served."),
+];
+
+const fn fixed(
+    topic_key: &'static str,
+    kind: Kind,
+    value: &'static str,
+    reason: &'static str,
+) -> Fixed {
+    Fixed {
+        topic_key,
+        kind,
+        value,
+        reason,
+    }
+}
+
+const ONE_LEVEL: &str = "each codec has one level";
+const NO_TIERS: &str = "there is no tiered storage";
+const NO_THROTTLE: &str = "there is no replication to throttle";
+
+pub(super) const FIXED: &[Fixed] = &[
+    fixed("compression.gzip.level", Int(-1), "-1", ONE_LEVEL),
+    fixed("compression.lz4.level", Int(1), "9", ONE_LEVEL),
+    fixed("compression.zstd.level", Int(-131_072), "3", ONE_LEVEL),
+    fixed(
+        "errors.deadletterqueue.group.enable",
+        Bool,
+        "false",
+        "there are no share groups",
+    ),
+    fixed(
+        "follower.replication.throttled.replicas",
+        List,
+        "",
+        NO_THROTTLE,
+    ),
+    fixed(
+        "leader.replication.throttled.replicas",
+        List,
+        "",
+        NO_THROTTLE,
+    ),
+    fixed("local.retention.bytes", Long(-2), "-2", NO_TIERS),
+    fixed("local.retention.ms", Long(-2), "-2", NO_TIERS),
+    fixed(
+        "preallocate",
+        Bool,
+        "false",
+        "a segment file is always as long as its records",
+    ),
+    fixed("remote.copy.lag.bytes", Long(-1), "-1", NO_TIERS),
+    fixed("remote.copy.lag.ms", Long(-1), "0", NO_TIERS),
+    fixed("remote.log.copy.disable", Bool, "false", NO_TIERS),
+    fixed("remote.log.delete.on.disable", Bool, "false", NO_TIERS),
+    fixed("remote.storage.enable", Bool, "false", NO_TIERS),
+    fixed(
+        "unclean.leader.election.enable",
+        Bool,
+        "false",
+        "only an in-sync replica ever leads",
+    ),
+];
+
+/// Every row that a broker can be started with.
+pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
+    BROKER.iter().chain(NODE).chain(TOPIC)
+}
+
+/// The row that has a broker key of this name, and that key.
+pub(super) fn find(name: &str) -> Option<(&'static Setting, &'static Key)> {
+    all().find_map(|setting| Some((setting, setting.keys().find(|key| key.name == name)?)))
+}

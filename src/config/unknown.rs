@@ -1,0 +1,48 @@
+//! Keys that have no row: those of Kafka's that we do not act on, and misspellings.
+
+use super::table::{self, TOPIC};
+
+/// The broker keys of Kafka 4.4, and those of earlier releases that still linger in files.
+const KAFKA_KEYS: &str = include_str!("kafka_keys.txt");
+
+/// Longer than any key, and than any value that is worth repeating in a message.
+const EXCERPT_BYTES: usize = 120;
+
+pub(super) fn is_kafkas(key: &str) -> bool {
+    key.starts_with("listener.name.") || KAFKA_KEYS.lines().any(|known| known == key)
+}
+
+pub(super) fn broker_key_for_topic_key(key: &str) -> Option<&'static str> {
+    let setting = TOPIC
+        .iter()
+        .find(|setting| setting.topic_key == Some(key))?;
+    Some(setting.key.name)
+}
+
+/// The broker key that was probably meant.
+pub(super) fn nearest_broker_key(key: &str) -> Option<&'static str> {
+    let ours = table::all()
+        .flat_map(|setting| setting.keys())
+        .map(|key| key.name);
+    broker_key_for_topic_key(key).or_else(|| nearest(key, ours.chain(KAFKA_KEYS.lines())))
+}
+
+/// The first of the closest candidates, if it is close enough to be a slip.
+pub(super) fn nearest(
+    key: &str,
+    candidates: impl Iterator<Item = &'static str>,
+) -> Option<&'static str> {
+    let key = excerpt(key).to_lowercase().replace(['_', '-'], ".");
+    let slips = (key.len() / 5).clamp(1, 4);
+    candidates
+        .filter(|candidate| candidate.len().abs_diff(key.len()) <= slips)
+        .map(|candidate| (strsim::osa_distance(&key, candidate), candidate))
+        .min_by_key(|&(distance, _)| distance)
+        .filter(|&(distance, _)| distance <= slips)
+        .map(|(_, candidate)| candidate)
+}
+
+/// The start of a text that someone else chose the length of.
+pub(super) fn excerpt(text: &str) -> &str {
+    &text[..text.floor_char_boundary(EXCERPT_BYTES)]
+}
