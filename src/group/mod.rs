@@ -1,1 +1,81 @@
 //! Consumer groups and committed offsets. No I/O.
+//!
+//! A [`Coordinator`] is the state machine of one partition of `__consumer_offsets`. Requests, the
+//! time and the outcomes of writes go in. Records to append and the next deadline come out, and
+//! each request that may have to wait is answered through the [`Reply`] that came with it.
+
+mod classic;
+mod coordinator;
+mod offsets;
+pub mod record;
+#[cfg(test)]
+mod tests;
+mod writes;
+
+use bytes::Bytes;
+use kafka_protocol::protocol::StrBytes;
+use tokio::sync::oneshot;
+
+use crate::protocol::{ErrorCode, TopicId};
+
+pub use classic::Join;
+pub use coordinator::{Coordinator, Request};
+pub use offsets::{commit_response, uncommitted};
+
+/// The compacted topic that holds every group's commits and membership.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
+/// Where the answer to one request goes. A coordinator answers each exactly once; only dropping
+/// the coordinator closes one unanswered.
+pub type Reply<T> = oneshot::Sender<Result<T, ErrorCode>>;
+
+/// The `group.*` and `offsets.*` settings that the state machine acts on.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub min_session_timeout_ms: i32,
+    pub max_session_timeout_ms: i32,
+    pub initial_rebalance_delay_ms: i64,
+    pub max_members: usize,
+    pub max_offset_metadata_bytes: usize,
+    pub offsets_retention_ms: i64,
+    pub retention_check_interval_ms: i64,
+}
+
+/// What the coordinator needs to know of the cluster's topics.
+pub trait Topics {
+    /// The id and the partition count of the topic that bears `name` now.
+    fn find(&self, name: &str) -> Option<(TopicId, usize)>;
+}
+
+/// The world at the moment of an event.
+#[derive(Clone, Copy)]
+pub struct Now<'a> {
+    /// Calendar time, for what is stored.
+    pub wall_ms: i64,
+    /// Time that never jumps, for time-outs: setting the clock must not end every session.
+    pub steady_ms: i64,
+    pub topics: &'a dyn Topics,
+}
+
+/// The partition of `__consumer_offsets` that holds `group`, by Kafka's rule: Java's string hash
+/// without its sign.
+pub fn partition_of(group: &str, partitions: usize) -> i32 {
+    let hash = group.encode_utf16().fold(0i32, |hash, unit| {
+        hash.wrapping_mul(31).wrapping_add(i32::from(unit))
+    });
+    (hash.checked_abs().unwrap_or(0) as usize % partitions.max(1)) as i32
+}
+
+fn answer<T>(reply: Reply<T>, outcome: Result<T, ErrorCode>) {
+    // A client that hung up stays in its group until its session ends, as in Kafka.
+    let _ = reply.send(outcome);
+}
+
+/// A request's fields are slices of a receive buffer, which keeping them would keep alive whole.
+fn own(text: &str) -> StrBytes {
+    StrBytes::from_string(text.to_owned())
+}
+
+fn own_bytes(bytes: &[u8]) -> Bytes {
+    Bytes::copy_from_slice(bytes)
+}

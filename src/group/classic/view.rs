@@ -1,0 +1,93 @@
+//! What a classic group shows of itself: to administrators, and to offset retention.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::ConsumerProtocolSubscription;
+use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::protocol::StrBytes;
+
+use super::{Classic, State};
+use crate::protocol::frame::decode_consumer_payload;
+
+/// The topics whose offsets a group's members may be using.
+pub(in crate::group) enum InUse {
+    Topics(BTreeSet<StrBytes>),
+    /// Consumers whose subscriptions are not settled, or cannot be read.
+    AnyTopic,
+    /// Members that are not consumers.
+    Unknown,
+}
+
+impl InUse {
+    pub fn includes(&self, topic: &StrBytes) -> bool {
+        match self {
+            Self::Topics(topics) => topics.contains(topic),
+            Self::AnyTopic | Self::Unknown => true,
+        }
+    }
+}
+
+impl Classic {
+    fn state_name(&self) -> StrBytes {
+        StrBytes::from_static_str(match self.state {
+            State::Empty => "Empty",
+            State::Preparing { .. } => "PreparingRebalance",
+            State::Completing => "CompletingRebalance",
+            State::Stable => "Stable",
+        })
+    }
+
+    pub fn listed(&self) -> ListedGroup {
+        ListedGroup::default()
+            .with_protocol_type(self.protocol_type.clone())
+            .with_group_state(self.state_name())
+            .with_group_type(StrBytes::from_static_str("classic"))
+    }
+
+    /// The protocol, and the members' metadata and assignments, are shown only while stable.
+    pub fn described(&self) -> DescribedGroup {
+        let protocol = (self.protocol.as_ref()).filter(|_| matches!(self.state, State::Stable));
+        let members = self.members.iter().map(|(id, member)| {
+            let profile = &member.profile;
+            let assignment = protocol.map(|_| member.assignment.clone());
+            DescribedGroupMember::default()
+                .with_member_id(id.clone())
+                .with_group_instance_id(profile.instance_id.clone())
+                .with_client_id(profile.client_id.clone())
+                .with_client_host(profile.client_host.clone())
+                .with_member_metadata(profile.metadata(protocol).cloned().unwrap_or_default())
+                .with_member_assignment(assignment.unwrap_or_default())
+        });
+        DescribedGroup::default()
+            .with_group_state(self.state_name())
+            .with_protocol_type(self.protocol_type.clone())
+            .with_protocol_data(protocol.cloned().unwrap_or_default())
+            .with_members(members.collect())
+    }
+
+    pub fn topics_in_use(&self) -> InUse {
+        if !self.is_empty() && self.protocol_type != *"consumer" {
+            return InUse::Unknown;
+        }
+        let mut topics = BTreeSet::new();
+        for member in self.members.values() {
+            let metadata = member.profile.metadata(self.protocol.as_ref()).cloned();
+            match metadata.map(decode_consumer_payload::<ConsumerProtocolSubscription>) {
+                Some(Ok((_, subscription))) => topics.extend(subscription.topics),
+                _ => return InUse::AnyTopic,
+            }
+        }
+        InUse::Topics(topics)
+    }
+
+    /// From when, at the earliest, the retention of offsets that are not in use runs. `None`
+    /// during a rebalance, when nothing expires.
+    pub fn retention_starts_ms(&self) -> Option<i64> {
+        match self.state {
+            State::Empty => Some(self.state_since_ms.unwrap_or(i64::MIN)),
+            State::Stable => Some(i64::MIN),
+            State::Preparing { .. } | State::Completing => None,
+        }
+    }
+}

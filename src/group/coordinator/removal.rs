@@ -1,0 +1,141 @@
+//! The ways in which offsets and groups go: on request, with their topic, and by expiry.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::offset_delete_response::{
+    OffsetDeleteResponsePartition, OffsetDeleteResponseTopic,
+};
+use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::{Coordinator, Group, Then};
+use crate::group::classic::InUse;
+use crate::group::offsets::{current_id, has_partition};
+use crate::group::record::{Committed, Record};
+use crate::group::{Now, Reply, answer};
+use crate::protocol::ErrorCode;
+
+/// Topics and partitions.
+type Keys = BTreeSet<(StrBytes, i32)>;
+
+impl Coordinator {
+    /// Writes tombstones for the offsets of topics that no longer exist. Call it when one goes.
+    pub fn forget_deleted_topics(&mut self, now: Now<'_>) {
+        for id in self.group_ids() {
+            if let Some(group) = self.groups.get(&id) {
+                let gone = self.keys_where(&id, group, |topic, c| is_orphan(topic, c, now));
+                self.write(&id, tombstones(gone), Then::Nothing, now);
+            }
+        }
+    }
+
+    /// Removes expired offsets, and deserted groups that have no others. It also makes up for
+    /// any write of `forget_deleted_topics` that failed.
+    pub(super) fn expire(&mut self, now: Now<'_>) {
+        let retention_ms = self.settings.offsets_retention_ms;
+        for id in self.group_ids() {
+            let Some(group) = self.groups.get(&id).filter(|group| group.held.is_none()) else {
+                continue;
+            };
+            let in_use = group.membership.topics_in_use();
+            let starts_ms = group.membership.retention_starts_ms();
+            let gone = self.keys_where(&id, group, |topic, committed| {
+                let is_old = |ms| committed.has_expired(ms, retention_ms, now.wall_ms);
+                is_orphan(topic, committed, now)
+                    || (!in_use.includes(topic) && starts_ms.is_some_and(is_old))
+            });
+            if group.membership.is_deserted()
+                && gone.len() == group.offsets.iter().count()
+                && self.writes.commits_of(&id).is_empty()
+            {
+                self.delete_group(&id, None, now);
+            } else {
+                self.write(&id, tombstones(gone), Then::Nothing, now);
+            }
+        }
+    }
+
+    /// The group must be empty.
+    pub(super) fn delete_group(&mut self, id: &StrBytes, reply: Option<Reply<()>>, now: Now<'_>) {
+        let mut keys = self.writes.commits_of(id);
+        if let Some(group) = self.groups.get_mut(id) {
+            keys.extend(group.offsets.iter().map(|(t, p, _)| (t.clone(), p)));
+            group.held = Some(Vec::new());
+        }
+        self.settle(id, now);
+        let mut records = tombstones(keys);
+        records.push(Record::Group(None));
+        self.write(id, records, Then::GroupDeleted(reply), now);
+    }
+
+    pub(super) fn delete_offsets(
+        &mut self,
+        id: &StrBytes,
+        request: &OffsetDeleteRequest,
+        reply: Reply<OffsetDeleteResponse>,
+        now: Now<'_>,
+    ) {
+        let group = match self.groups.get(id) {
+            _ if id.is_empty() => return answer(reply, Err(ErrorCode::InvalidGroupId)),
+            None => return answer(reply, Err(ErrorCode::GroupIdNotFound)),
+            Some(group) => group,
+        };
+        let in_use = group.membership.topics_in_use();
+        if matches!(in_use, InUse::Unknown) {
+            return answer(reply, Err(ErrorCode::NonEmptyGroup));
+        }
+        let on_their_way = self.writes.commits_of(id);
+        let mut keys = Keys::new();
+        let topics = request.topics.iter().map(|topic| {
+            let found = now.topics.find(&topic.name);
+            let partitions = topic.partitions.iter().map(|partition| {
+                let key = (topic.name.0.clone(), partition.partition_index);
+                let answer = OffsetDeleteResponsePartition::default().with_partition_index(key.1);
+                if !has_partition(found, key.1) {
+                    return answer.with_error_code(ErrorCode::UnknownTopicOrPartition.code());
+                }
+                if in_use.includes(&key.0) {
+                    return answer.with_error_code(ErrorCode::GroupSubscribedToTopic.code());
+                }
+                if group.offsets.get(&key.0, key.1).is_some() || on_their_way.contains(&key) {
+                    keys.insert(key);
+                }
+                answer
+            });
+            OffsetDeleteResponseTopic::default()
+                .with_name(topic.name.clone())
+                .with_partitions(partitions.collect())
+        });
+        let response = OffsetDeleteResponse::default().with_topics(topics.collect());
+        let then = Then::OffsetsDeleted(response, reply);
+        self.write(id, tombstones(keys), then, now);
+    }
+
+    /// Leaves out partitions with a commit on its way: a tombstone would land after it.
+    fn keys_where(
+        &self,
+        id: &StrBytes,
+        group: &Group,
+        is_gone: impl Fn(&StrBytes, &Committed) -> bool,
+    ) -> Keys {
+        let gone = group.offsets.iter().filter(|(t, _, c)| is_gone(t, c));
+        let gone: Keys = gone.map(|(topic, p, _)| (topic.clone(), p)).collect();
+        match gone.is_empty() {
+            true => gone,
+            false => &gone - &self.writes.commits_of(id),
+        }
+    }
+}
+
+fn is_orphan(topic: &StrBytes, committed: &Committed, now: Now<'_>) -> bool {
+    !committed.belongs_to(current_id(now.topics, topic))
+}
+
+fn tombstones(keys: Keys) -> Vec<Record> {
+    let tombstone = |(topic, partition)| Record::Offset {
+        topic,
+        partition,
+        value: None,
+    };
+    keys.into_iter().map(tombstone).collect()
+}

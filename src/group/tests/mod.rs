@@ -1,0 +1,307 @@
+//! A coordinator on virtual time with a log in memory, and the requests that the tests send it.
+
+mod formats;
+mod membership;
+mod offsets;
+mod simulation;
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::StrBytes;
+use tokio::sync::oneshot;
+
+use super::record::{Encoded, Record};
+use super::*;
+use crate::protocol::frame::encode_consumer_payload;
+
+const GROUP: StrBytes = StrBytes::from_static_str("g");
+const PARTITIONS: usize = 6;
+const SESSION_MS: i64 = 10_000;
+const REBALANCE_MS: i64 = 30_000;
+const DELAY_MS: i64 = 3_000;
+const RETENTION_MS: i64 = 3_600_000;
+const CHECK_MS: i64 = 60_000;
+const MAX_BATCH_BYTES: usize = 10_000;
+
+type Pending<T> = oneshot::Receiver<Result<T, ErrorCode>>;
+
+struct World {
+    steady_ms: i64,
+    wall_ahead_ms: i64,
+    topics: BTreeMap<&'static str, TopicId>,
+}
+
+impl Topics for World {
+    fn find(&self, name: &str) -> Option<(TopicId, usize)> {
+        self.topics.get(name).map(|&id| (id, PARTITIONS))
+    }
+}
+
+impl World {
+    fn now(&self) -> Now<'_> {
+        Now {
+            wall_ms: self.steady_ms + self.wall_ahead_ms,
+            steady_ms: self.steady_ms,
+            topics: self,
+        }
+    }
+}
+
+/// What a member knows of itself.
+#[derive(Clone, Debug, Default)]
+struct Who {
+    id: StrBytes,
+    instance_id: Option<StrBytes>,
+    generation: i32,
+}
+
+impl Who {
+    fn nobody() -> Self {
+        Self {
+            generation: -1,
+            ..Self::default()
+        }
+    }
+
+    fn instance(name: &str) -> Self {
+        Self {
+            instance_id: Some(own(name)),
+            ..Self::nobody()
+        }
+    }
+
+    fn joined(&self, response: &JoinGroupResponse) -> Self {
+        Self {
+            id: response.member_id.clone(),
+            instance_id: self.instance_id.clone(),
+            generation: response.generation_id,
+        }
+    }
+
+    /// As a consumer of the topic `t`.
+    fn join(&self, version: i16, protocols: &[&str]) -> Join {
+        let subscription = ConsumerProtocolSubscription::default().with_topics(vec!["t".into()]);
+        let protocols = protocols.iter().map(|name| {
+            JoinGroupRequestProtocol::default()
+                .with_name(own(name))
+                .with_metadata(encode_consumer_payload(0, &subscription).unwrap())
+        });
+        let request = JoinGroupRequest::default()
+            .with_member_id(self.id.clone())
+            .with_group_instance_id(self.instance_id.clone())
+            .with_session_timeout_ms(SESSION_MS as i32)
+            .with_rebalance_timeout_ms(REBALANCE_MS as i32)
+            .with_protocol_type("consumer".into())
+            .with_protocols(protocols.collect());
+        Join {
+            request,
+            version,
+            client_id: "client".into(),
+            client_host: "/127.0.0.1".into(),
+        }
+    }
+
+    fn commit(&self, topic: &str, index: i32, offset: i64, metadata: &str) -> OffsetCommitRequest {
+        let partition = OffsetCommitRequestPartition::default()
+            .with_partition_index(index)
+            .with_committed_offset(offset)
+            .with_committed_metadata(Some(own(metadata)));
+        let topic = OffsetCommitRequestTopic::default()
+            .with_name(TopicName(own(topic)))
+            .with_partitions(vec![partition]);
+        OffsetCommitRequest::default()
+            .with_member_id(self.id.clone())
+            .with_group_instance_id(self.instance_id.clone())
+            .with_generation_id_or_member_epoch(self.generation)
+            .with_topics(vec![topic])
+    }
+}
+
+struct Rig {
+    coordinator: Coordinator,
+    settings: Settings,
+    world: World,
+    log: Vec<Encoded>,
+    loads: u64,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let settings = Settings {
+            min_session_timeout_ms: 6_000,
+            max_session_timeout_ms: 1_800_000,
+            initial_rebalance_delay_ms: DELAY_MS,
+            max_members: usize::MAX,
+            max_offset_metadata_bytes: 4096,
+            offsets_retention_ms: RETENTION_MS,
+            retention_check_interval_ms: CHECK_MS,
+        };
+        let mut rig = Self {
+            coordinator: Coordinator::new(settings, MAX_BATCH_BYTES, 0),
+            settings,
+            world: World {
+                steady_ms: 0,
+                wall_ahead_ms: 1_700_000_000_000,
+                topics: ["t", "other"].map(|name| (name, TopicId::random())).into(),
+            },
+            log: Vec::new(),
+            loads: 0,
+        };
+        rig.reload();
+        rig
+    }
+
+    fn reload(&mut self) {
+        self.loads += 1;
+        self.coordinator = Coordinator::new(self.settings, MAX_BATCH_BYTES, self.loads);
+        for (id, record) in self.log.iter().map(decoded) {
+            self.coordinator.replay(&id, record);
+        }
+        self.coordinator.start(self.world.now());
+    }
+
+    /// Leaves the newest record of each key, and no tombstones.
+    fn compact(&mut self) {
+        let newest: BTreeMap<_, _> = (self.log.iter().map(|r| r.key.clone()).zip(0..)).collect();
+        let mut positions = 0..;
+        self.log
+            .retain(|r| positions.next() == Some(newest[&r.key]) && r.value.is_some());
+    }
+
+    /// Ends every write, and those that follow from them, with `outcome`.
+    fn end_writes(&mut self, outcome: Result<(), ErrorCode>) {
+        while let Some(batch) = self.coordinator.take_batch() {
+            self.log
+                .extend(batch.into_iter().filter(|_| outcome.is_ok()));
+            self.coordinator.batch_ended(outcome, self.world.now());
+        }
+    }
+
+    fn store(&mut self) {
+        self.end_writes(Ok(()));
+    }
+
+    /// Ticks at the deadlines that the coordinator names, and at no other time.
+    fn advance(&mut self, ms: i64) {
+        let until_ms = self.world.steady_ms + ms;
+        while self.coordinator.deadline_ms() <= until_ms {
+            self.world.steady_ms = self.world.steady_ms.max(self.coordinator.deadline_ms());
+            self.coordinator.tick(self.world.now());
+        }
+        self.world.steady_ms = until_ms;
+    }
+
+    fn send<T>(&mut self, request: impl FnOnce(Reply<T>) -> Request) -> Pending<T> {
+        let (reply, pending) = oneshot::channel();
+        (self.coordinator).handle(&GROUP, request(reply), self.world.now());
+        pending
+    }
+
+    fn join(&mut self, who: &Who) -> Pending<JoinGroupResponse> {
+        self.send(|reply| Request::Join(who.join(3, &["range"]), reply))
+    }
+
+    fn sync(&mut self, who: &Who, shares: &[(StrBytes, Bytes)]) -> Pending<SyncGroupResponse> {
+        let shares = shares.iter().cloned().map(|(id, share)| {
+            SyncGroupRequestAssignment::default()
+                .with_member_id(id)
+                .with_assignment(share)
+        });
+        let request = SyncGroupRequest::default()
+            .with_member_id(who.id.clone())
+            .with_group_instance_id(who.instance_id.clone())
+            .with_generation_id(who.generation)
+            .with_assignments(shares.collect());
+        self.send(|reply| Request::Sync(request, reply))
+    }
+
+    fn heartbeat(&mut self, who: &Who) -> Result<(), ErrorCode> {
+        let request = HeartbeatRequest::default()
+            .with_group_id(GroupId(GROUP))
+            .with_member_id(who.id.clone())
+            .with_group_instance_id(who.instance_id.clone())
+            .with_generation_id(who.generation);
+        self.coordinator.heartbeat(&request, self.world.now())
+    }
+
+    fn leave(&mut self, who: &Who) -> Pending<Vec<Result<(), ErrorCode>>> {
+        let leaver = MemberIdentity::default()
+            .with_member_id(who.id.clone())
+            .with_group_instance_id(who.instance_id.clone());
+        self.send(|reply| Request::Leave(vec![leaver], reply))
+    }
+
+    fn commit(&mut self, request: OffsetCommitRequest) -> Pending<OffsetCommitResponse> {
+        self.send(|reply| Request::Commit(request, reply))
+    }
+
+    fn commit_and_store(&mut self, request: OffsetCommitRequest) -> Result<(), ErrorCode> {
+        let mut pending = self.commit(request);
+        self.store();
+        commit_outcome(answered(&mut pending))
+    }
+
+    /// Brings `members` together in a new generation. The first leads, and gives each its own id
+    /// as its assignment.
+    fn form<const N: usize>(&mut self, members: [Who; N]) -> [Who; N] {
+        let joins = members.map(|who| (self.join(&who), who));
+        self.advance(2 * DELAY_MS);
+        let members = joins.map(|(mut join, who)| who.joined(&answered(&mut join).unwrap()));
+        let shares = members.clone().map(|who| (who.id.clone(), who.id.into()));
+        let syncs = members.each_ref().map(|who| self.sync(who, &shares));
+        self.store();
+        for (mut sync, (_, share)) in syncs.into_iter().zip(shares) {
+            assert_eq!(answered(&mut sync).unwrap().assignment, share);
+        }
+        members
+    }
+
+    fn state(&self) -> String {
+        let described = self.coordinator.describe(&GROUP);
+        described.map_or("Dead".to_owned(), |group| group.group_state.to_string())
+    }
+
+    fn member_count(&self) -> usize {
+        self.coordinator.describe(&GROUP).unwrap().members.len()
+    }
+
+    fn offsets(&self) -> Vec<(String, i32, i64)> {
+        let topics = self.coordinator.fetch_offsets(&GROUP, None, &self.world);
+        let offsets = topics.iter().flat_map(|topic| {
+            let partitions = topic.partitions.iter();
+            partitions.map(|p| {
+                (
+                    topic.name.to_string(),
+                    p.partition_index,
+                    p.committed_offset,
+                )
+            })
+        });
+        offsets.collect()
+    }
+}
+
+fn decoded(record: &Encoded) -> (StrBytes, Record) {
+    Record::decode(&record.key, record.value.as_deref()).unwrap()
+}
+
+#[track_caller]
+fn answered<T>(pending: &mut Pending<T>) -> Result<T, ErrorCode> {
+    pending.try_recv().expect("the request should be answered")
+}
+
+fn is_parked<T>(pending: &Pending<T>) -> bool {
+    pending.is_empty() && !pending.is_terminated()
+}
+
+fn commit_outcome(response: Result<OffsetCommitResponse, ErrorCode>) -> Result<(), ErrorCode> {
+    ErrorCode::try_from_code(response?.topics[0].partitions[0].error_code).map_or(Ok(()), Err)
+}
