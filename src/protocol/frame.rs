@@ -226,3 +226,63 @@ pub(super) fn encode_frame(
     }
     length.map(drop)
 }
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::{
+        ApiVersionsRequest, ConsumerProtocolSubscription, MetadataRequest, ProduceResponse,
+        produce_response::TopicProduceResponse,
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_request_cut_inside_its_header_is_malformed() {
+        let mut out = BytesMut::new();
+        let request = MetadataRequest::default();
+        encode_request(&mut out, 7, 12, "me", &request).unwrap();
+        let frame = out.freeze().slice(LENGTH_BYTES..);
+        let parsed = parse_request(frame.clone()).unwrap();
+        assert_eq!((parsed.correlation_id, &*parsed.client_id), (7, "me"));
+        assert_eq!(decode_body(&parsed), Ok(request));
+        for cut in 0..frame.len() - parsed.body.len() {
+            let refusal = parse_request(frame.slice(..cut)).unwrap_err();
+            assert_eq!(refusal, FrameError::Malformed("header"));
+        }
+    }
+
+    #[test]
+    fn a_client_reads_the_refusal_of_its_api_versions() {
+        let mut out = BytesMut::new();
+        encode_newer_api_versions(&mut out, 3).unwrap();
+        let frame = out.freeze().slice(LENGTH_BYTES..);
+        let (id, response) = decode_response::<ApiVersionsRequest>(frame, 4).unwrap();
+        assert_eq!(
+            (id, response.error_code, response.api_keys.len()),
+            (3, 35, 1)
+        );
+    }
+
+    #[test]
+    fn a_response_that_cannot_be_encoded_leaves_no_bytes() {
+        let name = StrBytes::from("x".repeat(40_000));
+        let topic = TopicProduceResponse::default().with_name(name.into());
+        let response = ProduceResponse::default().with_responses(vec![topic]);
+        let mut out = BytesMut::from("earlier");
+        assert!(encode_response(&mut out, 1, 3, &response).is_err());
+        assert_eq!(out, "earlier");
+    }
+
+    #[test]
+    fn a_newer_consumer_payload_is_read_as_ours() {
+        let sent = ConsumerProtocolSubscription::default().with_topics(vec!["t".into()]);
+        let ours = encode_consumer_payload(3, &sent).unwrap();
+        let newer = [&[0, 9], &ours[2..], b"more"].concat();
+        assert_eq!(decode_consumer_payload(newer.into()), Ok((3, sent)));
+        for hostile in [&b"\xff\xff\0\0\0\0"[..], b"\0\0\x7f\xff\xff\xff", b"\0"] {
+            assert!(
+                decode_consumer_payload::<ConsumerProtocolSubscription>(hostile.into()).is_err()
+            );
+        }
+    }
+}

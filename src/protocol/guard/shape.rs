@@ -43,8 +43,9 @@ pub(super) enum Kind {
 impl Kind {
     /// At least the size of the decoded value, without what it points to.
     pub(super) fn inline_bytes(&self) -> usize {
-        // Every structure has a map of unknown tags, and may have padding.
-        const STRUCT_OVERHEAD_BYTES: usize = 32;
+        // Every structure has a map of unknown tags. It may also have padding, and an id that
+        // only a later version uses.
+        const STRUCT_OVERHEAD_BYTES: usize = 48;
         match self {
             Self::Bool => 1,
             Self::Fixed(bytes) => *bytes,

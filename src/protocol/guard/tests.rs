@@ -1,1 +1,363 @@
-//! Tests.
+//! Holds the tables to `kafka-protocol`: random messages of every shape and version must survive its
+//! decoder and encoder unchanged, and whatever passes the guard must be cheap to decode.
+
+use std::any::type_name;
+
+use bytes::{BufMut, BytesMut};
+use fastrand::Rng;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Encodable, Request};
+
+use super::*;
+use crate::protocol::frame::{encode_fetch_response, encode_response};
+use crate::protocol::splice::put_varint;
+use crate::protocol::versions::SERVED;
+
+/// One message type at one version.
+struct Case {
+    name: &'static str,
+    fields: &'static [Field],
+    version: i16,
+    flexible: bool,
+    check: fn(&[u8], i16, bool) -> Result<usize, FrameError>,
+    /// Decodes without the guard. Returns the bytes left over, and the message encoded again.
+    round_trip: fn(Bytes, i16) -> Option<(usize, Vec<u8>)>,
+    decode: fn(Bytes, i16) -> Option<usize>,
+}
+
+fn cases_of<M: Guarded + Encodable>(flexible: fn(i16) -> bool) -> impl Iterator<Item = Case> {
+    (M::VERSIONS.min..=M::VERSIONS.max).map(move |version| Case {
+        name: type_name::<M>(),
+        fields: M::FIELDS,
+        version,
+        flexible: flexible(version),
+        check: check::<M>,
+        round_trip: |mut bytes, version| {
+            let mut out = Vec::new();
+            M::decode(&mut bytes, version)
+                .ok()?
+                .encode(&mut out, version)
+                .ok()?;
+            Some((bytes.len(), out))
+        },
+        decode: |mut bytes, version| M::decode(&mut bytes, version).ok().map(|_| bytes.len()),
+    })
+}
+
+fn add_api<R>(cases: &mut Vec<Case>)
+where
+    R: Request<Response: Guarded> + Guarded,
+{
+    if let Some(row) = SERVED.iter().find(|row| row.api as i16 == R::KEY) {
+        assert_eq!(
+            (row.min, row.max),
+            (R::VERSIONS.min, R::VERSIONS.max),
+            "{row:?}"
+        );
+    }
+    let flexible = |version| R::header_version(version) >= 2;
+    cases.extend(cases_of::<R>(flexible).chain(cases_of::<R::Response>(flexible)));
+}
+
+fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    macro_rules! add {
+        ($($request:ty)*) => {
+            $(add_api::<$request>(&mut cases);)*
+            let keys = [$(<$request>::KEY),*];
+            assert!(SERVED.iter().all(|row| keys.contains(&(row.api as i16))));
+        };
+    }
+    add! {
+        ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest
+        OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
+        LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
+        ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest DeleteRecordsRequest
+        InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
+        DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
+        DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest
+        OffsetDeleteRequest DescribeClusterRequest ListConfigResourcesRequest
+        DescribeTopicPartitionsRequest
+    }
+    cases.extend(cases_of::<ConsumerProtocolSubscription>(|_| false));
+    cases.extend(cases_of::<ConsumerProtocolAssignment>(|_| false));
+    cases
+}
+
+/// Writes random messages from the tables alone.
+struct Generator {
+    rng: Rng,
+    version: i16,
+    flexible: bool,
+    unknown_tags: bool,
+}
+
+impl Generator {
+    fn message(case: &Case, seed: u64) -> Bytes {
+        let mut generator = Self {
+            rng: Rng::with_seed(seed),
+            version: case.version,
+            flexible: case.flexible,
+            unknown_tags: true,
+        };
+        let mut out = BytesMut::new();
+        generator.structure(case.fields, &mut out);
+        out.freeze()
+    }
+
+    fn structure(&mut self, fields: &[Field], out: &mut BytesMut) {
+        let mut tagged = Vec::new();
+        for field in fields {
+            match field.tag {
+                _ if !field.is_in(self.version) => {}
+                None => self.value(&field.kind, out, 0),
+                Some(_) if self.rng.bool() => {}
+                Some(tag) => {
+                    // An empty value may be the default, which the encoder would leave out.
+                    let mut value = BytesMut::new();
+                    self.value(&field.kind, &mut value, 1);
+                    tagged.push((tag, value));
+                }
+            }
+        }
+        if !self.flexible {
+            return;
+        }
+        if self.unknown_tags && self.rng.bool() {
+            // Just above the known tags, to catch one that the decoder knows and the table lacks.
+            let first_unknown = fields
+                .iter()
+                .filter_map(|f| f.tag)
+                .max()
+                .map_or(0, |t| t + 1);
+            tagged.push((first_unknown + self.rng.u32(..3), BytesMut::from("\x7f?")));
+        }
+        put_varint(out, tagged.len());
+        for (tag, value) in tagged {
+            put_varint(out, tag as usize);
+            put_varint(out, value.len());
+            out.put(value);
+        }
+    }
+
+    fn value(&mut self, kind: &Kind, out: &mut BytesMut, min_length: usize) {
+        match kind {
+            Kind::Bool => out.put_u8(self.rng.u8(min_length as u8..2)),
+            Kind::Fixed(bytes) => out.extend((0..*bytes).map(|_| self.rng.u8(..))),
+            Kind::String | Kind::Bytes => {
+                let length = [min_length, 1, 5, 9, 130][self.rng.usize(..5)];
+                self.length(length, matches!(kind, Kind::String), out);
+                out.extend((0..length).map(|_| self.rng.alphanumeric() as u8));
+            }
+            Kind::Array(element) => {
+                let count = self.rng.usize(min_length..4);
+                self.length(count, false, out);
+                (0..count).for_each(|_| self.value(element, out, 0));
+            }
+            Kind::Struct(fields) => self.structure(fields, out),
+            Kind::Nullable(_) if self.rng.bool() => out.put_i8(-1),
+            Kind::Nullable(inner) => {
+                out.put_i8(1);
+                self.value(inner, out, 0);
+            }
+        }
+    }
+
+    fn length(&self, length: usize, short: bool, out: &mut BytesMut) {
+        match (self.flexible, short) {
+            (true, _) => put_varint(out, length + 1),
+            (false, true) => out.put_i16(length as i16),
+            (false, false) => out.put_i32(length as i32),
+        }
+    }
+}
+
+#[test]
+fn every_shape_agrees_with_the_codec_at_every_version() {
+    for case in cases() {
+        for seed in 0..24 {
+            let at = format!("{} v{} seed {seed}", case.name, case.version);
+            let message = Generator::message(&case, seed);
+            let padded = [&message[..], &[0xff; 3]].concat();
+            let checked = (case.check)(&padded, case.version, case.flexible);
+            assert_eq!(checked, Ok(message.len()), "{at}");
+            let round_trip = (case.round_trip)(padded.into(), case.version);
+            assert_eq!(round_trip, Some((3, message.to_vec())), "{at}");
+        }
+    }
+}
+
+#[test]
+fn a_message_cut_anywhere_is_refused() {
+    for case in cases() {
+        let message = Generator::message(&case, 1);
+        for cut in (0..message.len()).step_by(message.len() / 100 + 1) {
+            let checked = (case.check)(&message[..cut], case.version, case.flexible);
+            assert!(
+                checked.is_err(),
+                "{} v{} cut at {cut}",
+                case.name,
+                case.version
+            );
+        }
+    }
+}
+
+#[test]
+fn a_mutant_that_passes_decodes_within_bounds_and_ends_where_the_guard_did() {
+    let mut rng = Rng::with_seed(7);
+    let (mut passed, mut refused) = (0, 0);
+    for case in cases() {
+        for seed in 0..4 {
+            let message = Generator::message(&case, seed);
+            for _ in 0..message.len().min(40) {
+                let mut mutant = message.to_vec();
+                let at = rng.usize(..mutant.len());
+                match rng.u8(..4) {
+                    0 => mutant[at] = [0, 1, 0x7f, 0x80, 0xff][rng.usize(..5)],
+                    1 => mutant[at] ^= 1 << rng.u8(..8),
+                    2 => drop(mutant.splice(at..at, [0xff, 0xff, 0xff, 0x7f])),
+                    _ => drop(mutant.remove(at)),
+                }
+                let Ok(length) = (case.check)(&mutant, case.version, case.flexible) else {
+                    refused += 1;
+                    continue;
+                };
+                passed += 1;
+                let mutant = Bytes::from(mutant);
+                let used = allocation_counter::measure(|| {
+                    let left = (case.decode)(mutant.clone(), case.version);
+                    assert!(
+                        left.is_none_or(|left| left == mutant.len() - length),
+                        "{mutant:?}"
+                    );
+                });
+                assert!(used.bytes_max < 256 << 10, "{} {mutant:?}", case.name);
+            }
+        }
+    }
+    assert!(
+        passed > 1000 && refused > 1000,
+        "{passed} passed, {refused} refused"
+    );
+}
+
+#[test]
+fn the_guard_allocates_nothing_and_never_underestimates_the_decoder() {
+    for case in cases() {
+        for seed in 0..8 {
+            let message = Generator::message(&case, seed);
+            let mut walk = Walk {
+                rest: &message,
+                version: case.version,
+                flexible: case.flexible,
+                budget_bytes: usize::MAX,
+                element_min_bytes: 1,
+            };
+            let guarding =
+                allocation_counter::measure(|| assert!(walk.structure(case.fields).is_ok()));
+            assert_eq!(guarding.count_total, 0);
+            let shared = message.clone();
+            let decoding = allocation_counter::measure(|| _ = (case.decode)(shared, case.version));
+            let estimate = (usize::MAX - walk.budget_bytes) as u64;
+            assert!(
+                decoding.bytes_max <= estimate,
+                "{} v{}",
+                case.name,
+                case.version
+            );
+        }
+    }
+}
+
+#[test]
+fn a_count_beyond_the_frame_is_refused() {
+    let refusal = Err(FrameError::Malformed("topics"));
+    assert_eq!(
+        check::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1, false),
+        refusal
+    );
+    assert_eq!(
+        check::<MetadataRequest>(&[0xff, 0xff, 0xff, 0xff, 7], 12, true),
+        refusal
+    );
+}
+
+#[test]
+fn a_flood_of_tiny_elements_or_tags_is_refused() {
+    let groups = |count: usize, name: &[u8]| {
+        let mut body = BytesMut::new();
+        put_varint(&mut body, count + 1);
+        body.put_slice(&name.repeat(count));
+        body.put_u8(0);
+        check::<DeleteGroupsRequest>(&body, 2, true).map(drop)
+    };
+    assert_eq!(groups(100_000, b"\x01"), Err(FrameError::TooManyElements));
+    assert_eq!(groups(100_000, b"\x05name"), Ok(()));
+    assert_eq!(
+        groups(1_100_000, b"\x05name"),
+        Err(FrameError::TooManyElements)
+    );
+
+    let mut tags = BytesMut::from(&b"\x01\x01"[..]);
+    put_varint(&mut tags, 10_000);
+    tags.put_slice(&[5, 0].repeat(10_000));
+    assert_eq!(
+        check::<ApiVersionsRequest>(&tags, 3, true),
+        Err(FrameError::TooManyElements)
+    );
+}
+
+#[test]
+fn a_known_tag_must_have_its_true_size() {
+    let mut body = Vec::new();
+    let request = FetchRequest::default().with_cluster_id(Some("abc".into()));
+    request.encode(&mut body, 12).unwrap();
+    let size_at = body.len() - 5;
+    assert_eq!(body[size_at], 4);
+    body[size_at] = 1;
+    assert_eq!(
+        check::<FetchRequest>(&body, 12, true),
+        Err(FrameError::Malformed("cluster_id"))
+    );
+}
+
+#[test]
+fn a_fetch_response_with_its_holes_filled_is_the_ordinary_encoding() {
+    for version in FetchResponse::VERSIONS.min..=FetchResponse::VERSIONS.max {
+        for seed in 0..40 {
+            let mut generator = Generator {
+                rng: Rng::with_seed(seed),
+                version,
+                flexible: version >= 12,
+                unknown_tags: false,
+            };
+            let mut body = BytesMut::new();
+            generator.structure(FetchResponse::FIELDS, &mut body);
+            let mut response = FetchResponse::decode(&mut body, version).unwrap();
+            let mut expected = BytesMut::from("earlier");
+            encode_response(&mut expected, 9, version, &response).unwrap();
+
+            let partitions = response
+                .responses
+                .iter_mut()
+                .flat_map(|t| &mut t.partitions);
+            let mut ranges: Vec<Bytes> = partitions
+                .map(|partition| match generator.rng.bool() {
+                    true => partition.records.replace(Bytes::new()).unwrap(),
+                    false => Bytes::new(),
+                })
+                .collect();
+            let mut out = BytesMut::from("earlier");
+            let lengths = ranges.iter().map(Bytes::len);
+            let holes = encode_fetch_response(&mut out, 9, version, &response, lengths).unwrap();
+            ranges.retain(|range| !range.is_empty());
+            assert_eq!(holes.len(), ranges.len());
+            let mut filled = out.to_vec();
+            for (at, range) in holes.into_iter().zip(ranges).rev() {
+                filled.splice(at..at, range);
+            }
+            assert_eq!(filled, expected, "v{version} seed {seed}");
+        }
+    }
+}
