@@ -1,1 +1,53 @@
-//! A Kafka client for ordinary programs.
+//! A Kafka client for ordinary programs. It works with any Kafka-compatible cluster, blocks
+//! rather than needing a runtime, and uses no io_uring.
+//!
+//! | To | Use |
+//! |---|---|
+//! | write records | [`Producer`] |
+//! | read chosen partitions, keeping offsets yourself | [`Consumer`] |
+//! | share topics among the members of a group | [`GroupConsumer`] |
+//! | manage topics and groups | [`Admin`] |
+//!
+//! ```no_run
+//! use std::time::Duration;
+//!
+//! use hayase::client::{Consumer, ConsumerConfig, Position, Producer, ProducerConfig, ProducerRecord};
+//!
+//! let producer = Producer::connect(ProducerConfig::new("127.0.0.1:9092"))?;
+//! let receipt = producer.send("greetings", ProducerRecord::new().value("hello"))?.wait()?;
+//!
+//! let mut consumer = Consumer::connect(ConsumerConfig::new("127.0.0.1:9092"))?;
+//! consumer.assign("greetings", receipt.partition, Position::Start)?;
+//! while let Some(record) = consumer.poll(Duration::from_secs(1))? {
+//!     println!("{}: {:?}", record.offset(), record.value());
+//! }
+//! # Ok::<(), hayase::client::Error>(())
+//! ```
+#![warn(missing_docs)]
+
+mod admin;
+mod assignor;
+mod background;
+mod config;
+mod consumer;
+pub(crate) mod engine;
+mod error;
+mod group_consumer;
+mod partitioner;
+mod producer;
+mod record;
+
+pub use admin::{
+    Admin, BrokerInfo, ClusterInfo, GroupInfo, MemberInfo, NewTopic, PartitionInfo, Setting,
+    TopicInfo,
+};
+pub use assignor::Assignor;
+pub use config::{
+    Acks, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, OffsetReset, ProducerConfig,
+};
+pub use consumer::Consumer;
+pub use error::{Error, ErrorKind};
+pub use group_consumer::GroupConsumer;
+pub use partitioner::{Partitioner, Unplaced, partition_for_key};
+pub use producer::{Delivery, Producer, Receipt};
+pub use record::{Header, Position, ProducerRecord, Record, TopicPartition};

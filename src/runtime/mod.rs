@@ -4,6 +4,7 @@
 //! `host`, `probe` and a [`Mailbox`]'s sending side, everything here must be used on a shard.
 #![allow(unsafe_code)]
 
+mod alarm;
 mod blocking;
 mod counters;
 mod disk;
@@ -21,6 +22,7 @@ mod task;
 mod tests;
 mod timer;
 
+pub use alarm::Alarm;
 pub use blocking::unblock;
 pub use counters::{Counters, count, counters};
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};

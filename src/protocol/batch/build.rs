@@ -24,7 +24,15 @@ impl BatchBuilder {
 
     /// Reserves room for a batch of this size before compression.
     pub fn with_capacity(compression: Compression, capacity_bytes: usize) -> Self {
-        let mut buffer = Vec::with_capacity(capacity_bytes.max(HEADER_BYTES));
+        Self::in_buffer(
+            compression,
+            Vec::with_capacity(capacity_bytes.max(HEADER_BYTES)),
+        )
+    }
+
+    /// Builds in the memory of an earlier batch.
+    pub fn in_buffer(compression: Compression, mut buffer: Vec<u8>) -> Self {
+        buffer.clear();
         buffer.resize(HEADER_BYTES, 0);
         Self {
             header: BatchHeader::BLANK,
@@ -153,17 +161,22 @@ impl BatchBuilder {
 
     /// The finished batch in one piece.
     pub fn finish(self) -> Bytes {
-        self.seal().1
+        self.finish_recycling(drop)
+    }
+
+    /// Like [`Self::finish`]. If compression leaves the first buffer unused, `recycle` gets it.
+    pub fn finish_recycling(self, recycle: impl FnOnce(Vec<u8>)) -> Bytes {
+        self.seal(recycle).1
     }
 
     /// The finished batch, as a log takes it.
     pub fn finish_valid(self) -> ValidBatch {
-        let (header, bytes) = self.seal();
+        let (header, bytes) = self.seal(drop);
         let records = bytes.slice(HEADER_BYTES..);
         ValidBatch { header, records }
     }
 
-    fn seal(self) -> (BatchHeader, Bytes) {
+    fn seal(self, recycle: impl FnOnce(Vec<u8>)) -> (BatchHeader, Bytes) {
         let (mut header, mut buffer) = (self.header, self.buffer);
         // Kafka writes a batch without records as a bare header.
         let compression = match header.record_count {
@@ -173,7 +186,7 @@ impl BatchBuilder {
         if compression != Compression::None {
             let mut encoder = Encoder::new(compression, vec![0; HEADER_BYTES]);
             encoder.write(&buffer[HEADER_BYTES..]);
-            buffer = encoder.finish();
+            recycle(std::mem::replace(&mut buffer, encoder.finish()));
         }
         header.set_compression(compression);
         header.seal(&buffer[HEADER_BYTES..]);

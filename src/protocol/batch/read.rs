@@ -114,6 +114,11 @@ impl<'a> Records<'a> {
         }
     }
 
+    /// How much of the uncompressed records has not been read yet.
+    pub fn unread_bytes(&self) -> usize {
+        self.rest.len()
+    }
+
     #[inline]
     fn read(&mut self) -> Option<Record<'a>> {
         let mut fields = split_record(&mut self.rest)?;

@@ -1,0 +1,146 @@
+//! Consumer groups and their committed offsets.
+
+use kafka_protocol::messages::{DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest};
+
+use super::{Admin, Effect, Target, only};
+use crate::client::engine::group::messages::{
+    CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
+};
+use crate::client::engine::wire::text;
+use crate::client::{Error, TopicPartition};
+use crate::protocol::ErrorCode;
+
+/// A group and its members.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupInfo {
+    /// Its id.
+    pub id: String,
+    /// `Empty`, `PreparingRebalance`, `CompletingRebalance` or `Stable`.
+    pub state: String,
+    /// `consumer` for a group that reads topics. Empty if it only stores offsets.
+    pub protocol_type: String,
+    /// The assignor in use. Empty unless the group is stable.
+    pub assignor: String,
+    /// Ordered by id.
+    pub members: Vec<MemberInfo>,
+}
+
+/// A member of a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemberInfo {
+    /// The id that the coordinator gave it.
+    pub id: String,
+    /// Its `group.instance.id`, if it is a static member.
+    pub instance_id: Option<String>,
+    /// Its `client.id`.
+    pub client_id: String,
+    /// The address that it connects from.
+    pub host: String,
+    /// The partitions that it owns, in order.
+    pub partitions: Vec<TopicPartition>,
+}
+
+fn about(id: &str) -> impl Fn(Error) -> Error {
+    move |error| error.about(format_args!("group {id}"))
+}
+
+impl Admin {
+    /// The ids of all groups, in order.
+    pub fn groups(&mut self) -> Result<Vec<String>, Error> {
+        let mut ids = Vec::new();
+        for broker in self.cluster()?.brokers {
+            let groups = self.call(
+                Target::Broker(broker.id),
+                Effect::Repeatable,
+                &ListGroupsRequest::default(),
+                |reply| Error::check(reply.error_code, None).map(|()| reply.groups),
+            )?;
+            ids.extend(groups.iter().map(|group| group.group_id.to_string()));
+        }
+        ids.sort();
+        ids.dedup();
+        Ok(ids)
+    }
+
+    /// One group. If it does not exist, the error's [code](Error::code) is 69.
+    pub fn group(&mut self, id: &str) -> Result<GroupInfo, Error> {
+        let request = DescribeGroupsRequest::default().with_groups(vec![text(id)]);
+        let group = self
+            .call(
+                Target::Coordinator(id),
+                Effect::Repeatable,
+                &request,
+                |reply| {
+                    let group = only(reply.groups)?;
+                    Error::check(group.error_code, None)?;
+                    if group.group_state.as_str() == "Dead" {
+                        return Err(Error::refusal(ErrorCode::GroupIdNotFound, None));
+                    }
+                    Ok(group)
+                },
+            )
+            .map_err(about(id))?;
+        let reads_topics = group.protocol_type.as_str() == CONSUMER;
+        let mut members: Vec<_> = (group.members.into_iter())
+            .map(|member| MemberInfo {
+                id: member.member_id.to_string(),
+                instance_id: member.group_instance_id.map(|id| id.to_string()),
+                client_id: member.client_id.to_string(),
+                host: member.client_host.trim_start_matches('/').to_owned(),
+                // Assignments are whatever the group's leader wrote.
+                partitions: (reads_topics
+                    .then(|| decode_assignment(member.member_assignment).ok())
+                    .flatten())
+                .unwrap_or_default(),
+            })
+            .collect();
+        members.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(GroupInfo {
+            id: id.to_owned(),
+            state: group.group_state.to_string(),
+            protocol_type: group.protocol_type.to_string(),
+            assignor: group.protocol_data.to_string(),
+            members,
+        })
+    }
+
+    /// The offsets that a group has committed, ordered by partition.
+    pub fn committed_offsets(&mut self, group: &str) -> Result<Vec<(TopicPartition, i64)>, Error> {
+        let request = offsets_request(group, None);
+        self.call(
+            Target::Coordinator(group),
+            Effect::Repeatable,
+            &request,
+            |reply| committed(&reply),
+        )
+        .map_err(about(group))
+    }
+
+    /// Stores offsets for a group that has no members, creating the group if need be. A
+    /// [`Consumer`](crate::client::Consumer) can keep its positions this way.
+    pub fn commit_offsets(
+        &mut self,
+        group: &str,
+        offsets: &[(TopicPartition, i64)],
+    ) -> Result<(), Error> {
+        let request = commit_request(group, offsets);
+        self.call(
+            Target::Coordinator(group),
+            Effect::Repeatable,
+            &request,
+            |reply| check_commit(&reply),
+        )
+        .map_err(about(group))
+    }
+
+    /// Deletes a group that has no members, and its offsets.
+    pub fn delete_group(&mut self, id: &str) -> Result<(), Error> {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![text(id)]);
+        self.call(Target::Coordinator(id), Effect::Once, &request, |reply| {
+            Error::check(only(reply.results)?.error_code, None)
+        })
+        .map_err(about(id))
+    }
+}

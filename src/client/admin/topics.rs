@@ -1,0 +1,321 @@
+//! Topics, their settings and their offsets.
+
+use std::time::Instant;
+
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::incremental_alter_configs_request::{
+    AlterConfigsResource, AlterableConfig,
+};
+use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
+use kafka_protocol::messages::{
+    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest,
+    DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+};
+
+use super::{Admin, Effect, Target, only};
+use crate::client::engine::cluster::{RETRY_PAUSE, metadata_request};
+use crate::client::engine::wire::text;
+use crate::client::engine::{ConsumerCore, Poller};
+use crate::client::{ConsumerConfig, Error, Position, TopicPartition};
+use crate::protocol::{ErrorCode, TopicId};
+
+const TOPIC_RESOURCE: i8 = 2;
+const SOURCE_TOPIC: i8 = 1;
+const OPERATION_SET: i8 = 0;
+const OPERATION_DELETE: i8 = 1;
+const BROKER_DEFAULT: i16 = -1;
+
+/// A topic to create. What is not set is the broker's default.
+#[derive(Clone, Debug)]
+pub struct NewTopic {
+    name: String,
+    partitions: i32,
+    replication_factor: i16,
+    config: Vec<(String, String)>,
+}
+
+impl NewTopic {
+    /// A topic of this name.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            partitions: BROKER_DEFAULT.into(),
+            replication_factor: BROKER_DEFAULT,
+            config: Vec::new(),
+        }
+    }
+
+    /// Sets the number of partitions.
+    #[must_use]
+    pub fn partitions(self, partitions: i32) -> Self {
+        Self { partitions, ..self }
+    }
+
+    /// Sets the number of copies of each partition.
+    #[must_use]
+    pub fn replication_factor(self, replication_factor: i16) -> Self {
+        Self {
+            replication_factor,
+            ..self
+        }
+    }
+
+    /// Adds one of Kafka's topic settings, such as `retention.ms`.
+    #[must_use]
+    pub fn config(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.config.push((name.into(), value.into()));
+        self
+    }
+}
+
+/// A topic and its partitions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TopicInfo {
+    /// Its name.
+    pub name: String,
+    /// Its id as Kafka's tools print it, unless the broker is too old to have one.
+    pub id: Option<String>,
+    /// Whether the cluster keeps it for itself.
+    pub internal: bool,
+    /// Ordered by index.
+    pub partitions: Vec<PartitionInfo>,
+}
+
+/// Where a partition lives. Brokers are named by id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PartitionInfo {
+    /// Its number, from 0.
+    pub index: i32,
+    /// Its leader, if it has one.
+    pub leader: Option<i32>,
+    /// The brokers that keep a copy.
+    pub replicas: Vec<i32>,
+    /// Those of them that are caught up.
+    pub in_sync: Vec<i32>,
+}
+
+/// One setting of a topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Setting {
+    /// Kafka's name for it.
+    pub name: String,
+    /// Its value in effect, unless it has none or that is secret.
+    pub value: Option<String>,
+    /// Whether it is set on the topic, and not inherited from the broker.
+    pub overridden: bool,
+}
+
+impl TopicInfo {
+    fn read(topic: MetadataResponseTopic) -> Result<Self, Error> {
+        Error::check(topic.error_code, None)?;
+        let ids = |brokers: &[BrokerId]| brokers.iter().map(|id| id.0).collect();
+        let mut partitions: Vec<_> = (topic.partitions.iter())
+            .map(|partition| PartitionInfo {
+                index: partition.partition_index,
+                leader: Some(*partition.leader_id).filter(|id| *id >= 0),
+                replicas: ids(&partition.replica_nodes),
+                in_sync: ids(&partition.isr_nodes),
+            })
+            .collect();
+        partitions.sort_by_key(|partition| partition.index);
+        Ok(Self {
+            name: topic.name.unwrap_or_default().to_string(),
+            id: (!topic.topic_id.is_nil()).then(|| TopicId(topic.topic_id).to_string()),
+            internal: topic.is_internal,
+            partitions,
+        })
+    }
+}
+
+fn about(name: &str) -> impl Fn(Error) -> Error {
+    move |error| error.about(format_args!("topic {name}"))
+}
+
+/// A controller that runs out of time goes on with the change.
+fn check_change(code: i16, explanation: Option<&str>) -> Result<(), Error> {
+    Error::check(code, explanation)
+        .map_err(|error| error.with_outcome_unknown(code == ErrorCode::RequestTimedOut.code()))
+}
+
+impl Admin {
+    /// All topics, ordered by name.
+    pub fn topics(&mut self) -> Result<Vec<TopicInfo>, Error> {
+        let request = metadata_request(None::<std::iter::Empty<_>>);
+        let reply = self.call(Target::Any, Effect::Repeatable, &request, Ok)?;
+        // One that is being created or deleted is listed with an error.
+        let mut topics: Vec<_> = reply.topics.into_iter().flat_map(TopicInfo::read).collect();
+        topics.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(topics)
+    }
+
+    /// One topic. If it does not exist, the error's [code](Error::code) is 3.
+    pub fn topic(&mut self, name: &str) -> Result<TopicInfo, Error> {
+        let request = metadata_request(Some([name].into_iter()));
+        self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+            TopicInfo::read(only(reply.topics)?)
+        })
+        .map_err(about(name))
+    }
+
+    /// Creates a topic, and waits until each partition has a leader. If it exists, the error's
+    /// [code](Error::code) is 36.
+    pub fn create_topic(&mut self, topic: &NewTopic) -> Result<(), Error> {
+        let configs = (topic.config.iter()).map(|(name, value)| {
+            CreatableTopicConfig::default()
+                .with_name(text(name))
+                .with_value(Some(text(value)))
+        });
+        let creatable = CreatableTopic::default()
+            .with_name(text(&topic.name))
+            .with_num_partitions(topic.partitions)
+            .with_replication_factor(topic.replication_factor)
+            .with_configs(configs.collect());
+        let request = CreateTopicsRequest::default()
+            .with_topics(vec![creatable])
+            .with_timeout_ms(self.timeout_ms());
+        self.call(Target::Controller, Effect::Once, &request, |reply| {
+            only(reply.topics)
+                .and_then(|result| check_change(result.error_code, result.error_message.as_deref()))
+        })
+        .map_err(about(&topic.name))?;
+        self.await_leaders(&topic.name, 0)
+    }
+
+    /// Raises a topic's number of partitions to `partitions`. Keys will map to other partitions
+    /// than before.
+    pub fn grow_topic(&mut self, name: &str, partitions: i32) -> Result<(), Error> {
+        let before = self.topic(name)?.partitions.len();
+        let topic = CreatePartitionsTopic::default()
+            .with_name(text(name))
+            .with_count(partitions)
+            .with_assignments(None);
+        let request = CreatePartitionsRequest::default()
+            .with_topics(vec![topic])
+            .with_timeout_ms(self.timeout_ms());
+        self.call(Target::Controller, Effect::Once, &request, |reply| {
+            only(reply.results)
+                .and_then(|result| check_change(result.error_code, result.error_message.as_deref()))
+        })
+        .map_err(about(name))?;
+        self.await_leaders(name, before)
+    }
+
+    /// Brokers learn of a change some time after the controller has made it.
+    fn await_leaders(&mut self, name: &str, first_new: usize) -> Result<(), Error> {
+        let deadline = Instant::now() + self.config.request_timeout;
+        while Instant::now() < deadline {
+            let partitions = match self.topic(name) {
+                Err(error) if error.is_unknown_topic() => Vec::new(),
+                outcome => outcome?.partitions,
+            };
+            if partitions.len() > first_new
+                && partitions[first_new..]
+                    .iter()
+                    .all(|partition| partition.leader.is_some())
+            {
+                return Ok(());
+            }
+            std::thread::sleep(RETRY_PAUSE);
+        }
+        Err(about(name)(Error::timeout(
+            "waiting for the leaders of the new partitions",
+            None,
+        )))
+    }
+
+    /// Deletes a topic and all its records.
+    pub fn delete_topic(&mut self, name: &str) -> Result<(), Error> {
+        let request = DeleteTopicsRequest::default()
+            .with_topic_names(vec![text(name)])
+            .with_timeout_ms(self.timeout_ms());
+        self.call(Target::Controller, Effect::Once, &request, |reply| {
+            only(reply.responses)
+                .and_then(|result| check_change(result.error_code, result.error_message.as_deref()))
+        })
+        .map_err(about(name))
+    }
+
+    /// All settings of a topic, ordered by name.
+    pub fn topic_config(&mut self, name: &str) -> Result<Vec<Setting>, Error> {
+        let resource = DescribeConfigsResource::default()
+            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_name(text(name))
+            .with_configuration_keys(None);
+        let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
+        let configs = self
+            .call(Target::Any, Effect::Repeatable, &request, |reply| {
+                let result = only(reply.results)?;
+                Error::check(result.error_code, result.error_message.as_deref())
+                    .map(|()| result.configs)
+            })
+            .map_err(about(name))?;
+        let mut settings: Vec<_> = (configs.into_iter())
+            .map(|config| Setting {
+                name: config.name.to_string(),
+                value: config.value.map(|value| value.to_string()),
+                overridden: config.config_source == SOURCE_TOPIC,
+            })
+            .collect();
+        settings.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(settings)
+    }
+
+    /// Changes the named settings of a topic, all or none. A value of `None` returns a setting to
+    /// the broker's default.
+    pub fn alter_topic_config(
+        &mut self,
+        name: &str,
+        changes: &[(&str, Option<&str>)],
+    ) -> Result<(), Error> {
+        let configs = changes.iter().map(|&(key, value)| {
+            AlterableConfig::default()
+                .with_name(text(key))
+                .with_config_operation(if value.is_some() {
+                    OPERATION_SET
+                } else {
+                    OPERATION_DELETE
+                })
+                .with_value(value.map(text))
+        });
+        let resource = AlterConfigsResource::default()
+            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_name(text(name));
+        let request = IncrementalAlterConfigsRequest::default()
+            .with_resources(vec![resource.with_configs(configs.collect())]);
+        self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
+            only(reply.responses)
+                .and_then(|result| Error::check(result.error_code, result.error_message.as_deref()))
+        })
+        .map_err(about(name))
+    }
+
+    /// The offset of `position` in each of `partitions`, in their order.
+    pub fn offsets(
+        &mut self,
+        partitions: &[TopicPartition],
+        position: Position,
+    ) -> Result<Vec<i64>, Error> {
+        let mut poller = Poller::new()?;
+        let mut core = ConsumerCore::new(&mut poller, ConsumerConfig::new(self.config.clone()))?
+            .without_fetching();
+        for TopicPartition { topic, .. } in partitions {
+            core.topic(topic);
+        }
+        // All are checked before any is assigned, so that each broker is asked just once.
+        for TopicPartition { topic, partition } in partitions {
+            core.require_partition(&mut poller, topic, *partition)?;
+        }
+        for TopicPartition { topic, partition } in partitions {
+            core.assign(topic, *partition, position);
+        }
+        partitions
+            .iter()
+            .map(|each| core.await_position(&mut poller, &each.topic, each.partition))
+            .collect()
+    }
+}

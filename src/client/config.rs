@@ -1,0 +1,341 @@
+//! Settings. Make each with `new`, then assign the fields that you want to change.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Assignor, Error, Partitioner};
+
+/// The longest time that fits the protocol's 32-bit counts of milliseconds.
+const LONGEST: Duration = Duration::from_millis(i32::MAX as u64);
+/// The bound on every size that shapes a request or a reply.
+const LARGEST_BYTES: usize = 512 << 20;
+/// Brokers recognise a retry among a producer's last five batches in a partition.
+pub(super) const RETRY_WINDOW: usize = 5;
+
+fn require(holds: bool, rule: &str) -> Result<(), Error> {
+    if holds {
+        Ok(())
+    } else {
+        Err(Error::config(rule))
+    }
+}
+
+fn require_time(name: &str, time: Duration) -> Result<(), Error> {
+    let holds = (Duration::from_millis(1)..=LONGEST).contains(&time);
+    require(holds, &format!("{name} must be between 1 ms and 24 days"))
+}
+
+fn require_size(name: &str, bytes: usize) -> Result<(), Error> {
+    let holds = (1..=LARGEST_BYTES).contains(&bytes);
+    require(holds, &format!("{name} must be between 1 byte and 512 MiB"))
+}
+
+/// How to reach a cluster. A string of bootstrap servers converts into it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConnectionConfig {
+    /// `host:port` pairs, separated by commas. One that answers is enough to find the rest.
+    pub bootstrap_servers: String,
+    /// The name that brokers know this client by. Default: `hayase`.
+    pub client_id: String,
+    /// How long a broker may take to answer before its connection is given up. It also bounds
+    /// each call of [`Admin`](super::Admin), retries included. Default: 30 s.
+    pub request_timeout: Duration,
+}
+
+impl ConnectionConfig {
+    /// The defaults, for the cluster at `bootstrap_servers`.
+    pub fn new(bootstrap_servers: impl Into<String>) -> Self {
+        Self {
+            bootstrap_servers: bootstrap_servers.into(),
+            client_id: "hayase".to_owned(),
+            request_timeout: Duration::from_secs(30),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        require(
+            self.client_id.len() <= i16::MAX as usize,
+            "client_id is too long",
+        )?;
+        require_time("request_timeout", self.request_timeout)
+    }
+}
+
+impl From<&str> for ConnectionConfig {
+    fn from(bootstrap_servers: &str) -> Self {
+        Self::new(bootstrap_servers)
+    }
+}
+
+impl From<String> for ConnectionConfig {
+    fn from(bootstrap_servers: String) -> Self {
+        Self::new(bootstrap_servers)
+    }
+}
+
+/// Gives an enum the names that Kafka's settings use, through `Display` and `FromStr`.
+macro_rules! named {
+    ($type:ident, $expected:literal, $($variant:ident = $name:literal $(| $alias:literal)?),+) => {
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $name),+ })
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                match text {
+                    $($name $(| $alias)? => Ok(Self::$variant),)+
+                    _ => Err(Error::config(format!("expected {}, not {text:?}", $expected))),
+                }
+            }
+        }
+    };
+}
+
+/// Who must have a batch before it counts as written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Acks {
+    /// Nobody: it counts once it is handed to the operating system (`acks=0`).
+    None,
+    /// The partition's leader (`acks=1`).
+    Leader,
+    /// Every in-sync replica (`acks=all`).
+    All,
+}
+named!(
+    Acks,
+    "0, 1 or all",
+    None = "0",
+    Leader = "1",
+    All = "all" | "-1"
+);
+
+/// How a producer compresses its batches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// Not at all.
+    None,
+    /// With gzip.
+    Gzip,
+    /// With snappy.
+    Snappy,
+    /// With LZ4.
+    Lz4,
+    /// With Zstandard.
+    Zstd,
+}
+named!(
+    Compression,
+    "none, gzip, snappy, lz4 or zstd",
+    None = "none",
+    Gzip = "gzip",
+    Snappy = "snappy",
+    Lz4 = "lz4",
+    Zstd = "zstd"
+);
+
+/// The settings of a [`Producer`](super::Producer).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProducerConfig {
+    /// How to reach the cluster.
+    pub connection: ConnectionConfig,
+    /// Default: [`Acks::All`].
+    pub acks: Acks,
+    /// Whether brokers are to recognise retries, so that these neither duplicate nor reorder
+    /// records. It needs [`Acks::All`] and a `max_in_flight` of at most 5. Default: true.
+    pub idempotent: bool,
+    /// Default: [`Compression::None`].
+    pub compression: Compression,
+    /// How long a batch that is not full waits for more records. Default: 5 ms.
+    pub linger: Duration,
+    /// The size of a full batch, with its header and before compression. A larger record gets a
+    /// batch of its own. Default: 256 KiB.
+    pub batch_bytes: usize,
+    /// The most records in a batch. Default: no limit.
+    pub batch_records: usize,
+    /// The most bytes of batches in a request, which holds at least one. Default: 4 MiB.
+    pub request_bytes: usize,
+    /// The most batches in a request. Default: no limit.
+    pub request_batches: usize,
+    /// The most unanswered requests per broker. Default: 5.
+    pub max_in_flight: usize,
+    /// The most bytes of unacknowledged records. Beyond it `send` waits. Default: 32 MiB.
+    pub buffer_bytes: usize,
+    /// How long a batch is retried, and how long `send` waits for room or for a topic.
+    /// Default: 2 minutes.
+    pub delivery_timeout: Duration,
+    /// Whether records without a key stay on one partition until its batch is closed, which makes
+    /// larger batches than taking turns record by record. Default: false.
+    pub sticky: bool,
+    /// Chooses partitions ahead of the built-in rule. Default: none.
+    pub partitioner: Option<Arc<dyn Partitioner>>,
+    /// Whether to ask brokers to create a topic that does not exist. Default: true.
+    pub create_topics: bool,
+}
+
+impl ProducerConfig {
+    /// The defaults, which are the safe ones: idempotent, and acknowledged by all replicas.
+    pub fn new(connection: impl Into<ConnectionConfig>) -> Self {
+        Self {
+            connection: connection.into(),
+            acks: Acks::All,
+            idempotent: true,
+            compression: Compression::None,
+            linger: Duration::from_millis(5),
+            batch_bytes: 256 << 10,
+            batch_records: usize::MAX,
+            request_bytes: 4 << 20,
+            request_batches: usize::MAX,
+            max_in_flight: RETRY_WINDOW,
+            buffer_bytes: 32 << 20,
+            delivery_timeout: Duration::from_secs(120),
+            sticky: false,
+            partitioner: None,
+            create_topics: true,
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        if self.idempotent {
+            require(
+                self.acks == Acks::All,
+                "an idempotent producer needs acks=all",
+            )?;
+            require(
+                self.max_in_flight <= RETRY_WINDOW,
+                "an idempotent producer can have at most 5 requests in flight",
+            )?;
+        }
+        require(self.max_in_flight > 0, "max_in_flight must be at least 1")?;
+        require(self.batch_records > 0, "batch_records must be at least 1")?;
+        require(
+            self.request_batches > 0,
+            "request_batches must be at least 1",
+        )?;
+        require(self.buffer_bytes > 0, "buffer_bytes must be at least 1")?;
+        require_size("batch_bytes", self.batch_bytes)?;
+        require_size("request_bytes", self.request_bytes)?;
+        require_time("delivery_timeout", self.delivery_timeout)?;
+        require(
+            self.linger < self.delivery_timeout,
+            "linger must be shorter than delivery_timeout",
+        )
+    }
+}
+
+/// Where a consumer goes when its offset is not in the log, or its group has committed none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OffsetReset {
+    /// To the oldest record.
+    Earliest,
+    /// Past the newest record.
+    Latest,
+    /// Nowhere: `poll` returns an error, and the partition stops until the next seek.
+    Fail,
+}
+
+/// The settings of a [`Consumer`](super::Consumer).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConsumerConfig {
+    /// How to reach the cluster.
+    pub connection: ConnectionConfig,
+    /// A broker holds a fetch back until it has this much to send. Default: 1.
+    pub fetch_min_bytes: usize,
+    /// The longest that a broker holds a fetch back. Default: 500 ms.
+    pub fetch_max_wait: Duration,
+    /// The size of a reply, unless its first batch is larger. At most two replies per broker wait
+    /// to be read. Default: 16 MiB.
+    pub fetch_max_bytes: usize,
+    /// One partition's share of a reply. Default: 1 MiB.
+    pub partition_max_bytes: usize,
+    /// Default: [`OffsetReset::Fail`], or [`OffsetReset::Latest`] in a [`GroupConfig`].
+    pub reset: OffsetReset,
+}
+
+impl ConsumerConfig {
+    /// The defaults.
+    pub fn new(connection: impl Into<ConnectionConfig>) -> Self {
+        Self {
+            connection: connection.into(),
+            fetch_min_bytes: 1,
+            fetch_max_wait: Duration::from_millis(500),
+            fetch_max_bytes: 16 << 20,
+            partition_max_bytes: 1 << 20,
+            reset: OffsetReset::Fail,
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        require_size("fetch_min_bytes", self.fetch_min_bytes)?;
+        require_size("fetch_max_bytes", self.fetch_max_bytes)?;
+        require_size("partition_max_bytes", self.partition_max_bytes)?;
+        require_time("fetch_max_wait", self.fetch_max_wait)
+    }
+}
+
+/// The settings of a [`GroupConsumer`](super::GroupConsumer).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GroupConfig {
+    /// How to connect and fetch.
+    pub consumer: ConsumerConfig,
+    /// The group to join.
+    pub group_id: String,
+    /// The group drops a member that has been silent for this long. Default: 45 s.
+    pub session_timeout: Duration,
+    /// How often to tell the group that this member lives, and so how soon it hears of a
+    /// rebalance. Default: 3 s.
+    pub heartbeat_interval: Duration,
+    /// A member that has not polled for this long leaves the group until it polls again.
+    /// Default: 5 minutes.
+    pub max_poll_interval: Duration,
+    /// How often to commit the records that earlier polls returned. They are also committed
+    /// before a rebalance and on closing. With `None`, only `commit` commits. Default: 5 s.
+    pub auto_commit: Option<Duration>,
+    /// The ways of sharing partitions that this member accepts, the preferred one first.
+    /// Default: range, then round-robin.
+    pub assignors: Vec<Assignor>,
+}
+
+impl GroupConfig {
+    /// The defaults, for a member of `group_id`.
+    pub fn new(connection: impl Into<ConnectionConfig>, group_id: impl Into<String>) -> Self {
+        Self {
+            consumer: ConsumerConfig {
+                reset: OffsetReset::Latest,
+                ..ConsumerConfig::new(connection)
+            },
+            group_id: group_id.into(),
+            session_timeout: Duration::from_secs(45),
+            heartbeat_interval: Duration::from_secs(3),
+            max_poll_interval: Duration::from_secs(300),
+            auto_commit: Some(Duration::from_secs(5)),
+            assignors: vec![Assignor::Range, Assignor::RoundRobin],
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        require(!self.group_id.is_empty(), "group_id must not be empty")?;
+        require(!self.assignors.is_empty(), "assignors must not be empty")?;
+        require_time("session_timeout", self.session_timeout)?;
+        require_time("heartbeat_interval", self.heartbeat_interval)?;
+        require_time("max_poll_interval", self.max_poll_interval)?;
+        self.auto_commit
+            .map_or(Ok(()), |interval| require_time("auto_commit", interval))?;
+        require(
+            self.heartbeat_interval < self.session_timeout,
+            "heartbeat_interval must be shorter than session_timeout",
+        )
+    }
+}

@@ -1,0 +1,130 @@
+//! The blocking low-level consumer: a core that its caller's thread drives.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::background::deadline_after;
+use super::engine::{ConsumerCore, Poller};
+use super::{ConsumerConfig, Error, Position, Record, TopicPartition};
+
+/// While buffered records are handed over, sockets are looked at this often, so that the next
+/// reply is there when they run out.
+const SOCKET_CHECK_INTERVAL: Duration = Duration::from_micros(500);
+
+/// Reads the partitions that it is told to, and leaves the keeping of offsets to its caller.
+///
+/// It starts no thread. It follows leader changes and outlasts broker restarts by itself. Records
+/// of aborted transactions are read like any others.
+pub struct Consumer {
+    pub(super) core: ConsumerCore,
+    pub(super) poller: Poller,
+    checked_at: Instant,
+}
+
+impl Consumer {
+    /// Connects. It fails if none of the bootstrap servers answers.
+    pub fn connect(config: ConsumerConfig) -> Result<Self, Error> {
+        let mut poller = Poller::new()?;
+        let mut core = ConsumerCore::new(&mut poller, config)?;
+        core.bootstrap(&mut poller)?;
+        Ok(Self {
+            core,
+            poller,
+            checked_at: Instant::now(),
+        })
+    }
+
+    /// Asks how many partitions a topic has. It fails if there is no such topic.
+    pub fn partition_count(&mut self, topic: &str) -> Result<i32, Error> {
+        self.core.count_partitions(&mut self.poller, topic)
+    }
+
+    /// Adds a partition to those that are read. It fails if there is no such partition.
+    ///
+    /// A position other than an offset is looked up by the next [`poll`](Self::poll) or
+    /// [`position`](Self::position).
+    pub fn assign(&mut self, topic: &str, partition: i32, from: Position) -> Result<(), Error> {
+        self.core
+            .require_partition(&mut self.poller, topic, partition)?;
+        self.core.assign(topic, partition, from);
+        Ok(())
+    }
+
+    /// Stops reading a partition, and drops what is buffered for it.
+    pub fn unassign(&mut self, topic: &str, partition: i32) {
+        self.core.unassign(topic, partition);
+    }
+
+    /// The partitions that are read, in order.
+    pub fn assignment(&self) -> Vec<TopicPartition> {
+        self.core.assignment()
+    }
+
+    /// Moves within an assigned partition. No record from before the move is returned after it.
+    pub fn seek(&mut self, topic: &str, partition: i32, to: Position) -> Result<(), Error> {
+        self.core.require_assigned(topic, partition)?;
+        self.core.assign(topic, partition, to);
+        Ok(())
+    }
+
+    /// The offset to resume an assigned partition from. It waits for a pending look-up.
+    pub fn position(&mut self, topic: &str, partition: i32) -> Result<i64, Error> {
+        self.core.require_assigned(topic, partition)?;
+        self.core.await_position(&mut self.poller, topic, partition)
+    }
+
+    /// The next record, or `None` if `timeout` passes without one. Records are fetched in bulk and
+    /// ahead of need, so most calls return at once.
+    ///
+    /// An error that names a [partition](Error::partition) stops that partition until the next
+    /// [`seek`](Self::seek). The others go on.
+    pub fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
+        self.poll_with(timeout, |_, _| Ok(Duration::MAX))
+    }
+
+    /// What keeps it from fetching, such as a broker that is down, if the last attempt failed.
+    /// It keeps trying, and meanwhile [`poll`](Self::poll) returns `None`.
+    pub fn obstacle(&self) -> Option<Error> {
+        self.core.last_error().cloned()
+    }
+
+    /// `between` runs before every look for a record, and says how long a wait it allows.
+    pub(super) fn poll_with(
+        &mut self,
+        timeout: Duration,
+        mut between: impl FnMut(&mut ConsumerCore, Instant) -> Result<Duration, Error>,
+    ) -> Result<Option<Record<'_>>, Error> {
+        let mut now = Instant::now();
+        let deadline = deadline_after(now, timeout);
+        let mut has_waited = now >= self.checked_at + SOCKET_CHECK_INTERVAL;
+        if has_waited {
+            self.poller.wait(Duration::ZERO)?;
+            self.checked_at = now;
+        }
+        loop {
+            let allowed = between(&mut self.core, now)?;
+            self.core.drive(&mut self.poller, now);
+            let found = self.core.has_record()?;
+            // Finishing a reply makes room for another fetch.
+            self.core.drive(&mut self.poller, now);
+            if found {
+                return self.core.take_record().map(Some);
+            }
+            if has_waited && now >= deadline {
+                return Ok(None);
+            }
+            self.poller
+                .wait(allowed.min(deadline.saturating_duration_since(now)))?;
+            now = Instant::now();
+            (has_waited, self.checked_at) = (true, now);
+        }
+    }
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer")
+            .field("assignment", &self.assignment())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,113 @@
+//! Turning the start, the end or a time into an offset, with ListOffsets.
+
+use std::time::{Duration, Instant};
+
+use kafka_protocol::messages::ListOffsetsRequest;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+
+use super::super::cluster::Link;
+use super::super::wire::{Body, text};
+use super::{ConsumerCore, Routed, Sent, State};
+use crate::client::{Error, Position};
+
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+
+impl ConsumerCore {
+    /// Asks about those of `routed` that need it. They must be sorted by topic.
+    pub(super) fn locate(&mut self, link: Link, routed: &[Routed], now: Instant) {
+        let (mut topics, mut asked_for) = (Vec::<ListOffsetsTopic>::new(), Vec::new());
+        for &(index, epoch) in routed {
+            let slot = &mut self.slots[index];
+            let State::Locating {
+                target,
+                end,
+                asked: asked @ false,
+            } = &mut slot.state
+            else {
+                continue;
+            };
+            let timestamp = match (*target, *end) {
+                (Position::Start, _) => EARLIEST,
+                // Negative times mean other things on the wire.
+                (Position::Time(time_ms), Some(_)) => time_ms.max(0),
+                _ => LATEST,
+            };
+            *asked = true;
+            asked_for.push((index, slot.generation));
+            let partition = ListOffsetsPartition::default()
+                .with_partition_index(slot.partition)
+                .with_current_leader_epoch(epoch)
+                .with_timestamp(timestamp);
+            let name = &self.cluster.topics[slot.topic].name;
+            match topics.last_mut().filter(|last| last.name.as_str() == name) {
+                Some(last) => last.partitions.push(partition),
+                None => topics.push(
+                    ListOffsetsTopic::default()
+                        .with_name(text(name))
+                        .with_partitions(vec![partition]),
+                ),
+            }
+        }
+        if !topics.is_empty() {
+            self.sessions[link.0].lookups += 1;
+            let request = ListOffsetsRequest::default()
+                .with_replica_id((-1).into())
+                .with_topics(topics);
+            self.cluster.send(
+                link,
+                Sent::Locate(link, asked_for),
+                Duration::ZERO,
+                now,
+                |_| request,
+            );
+        }
+    }
+
+    pub(super) fn on_located(
+        &mut self,
+        link: Link,
+        asked_for: &[(usize, u32)],
+        reply: Result<Body, Error>,
+        now: Instant,
+    ) {
+        self.sessions[link.0].lookups -= 1;
+        let answers = reply
+            .and_then(Body::decode::<ListOffsetsRequest>)
+            .map(|reply| {
+                let mut answers = foldhash::HashMap::default();
+                for topic in &reply.topics {
+                    let key = self.cluster.topics.find(&topic.name);
+                    answers.extend(topic.partitions.iter().map(|answer| {
+                        (
+                            (key, answer.partition_index),
+                            (answer.error_code, answer.offset),
+                        )
+                    }));
+                }
+                answers
+            });
+        for &(index, generation) in asked_for {
+            let slot = &mut self.slots[index];
+            let State::Locating { target, end, asked } = &mut slot.state else {
+                continue;
+            };
+            if slot.generation != generation {
+                continue;
+            }
+            *asked = false;
+            let offset = answers.as_ref().map_err(Error::clone).and_then(|answers| {
+                let answer = answers.get(&(Some(slot.topic), slot.partition));
+                let &(code, offset) =
+                    answer.ok_or_else(|| Error::protocol("ListOffsets left the partition out"))?;
+                Error::check(code, None).map(|()| offset)
+            });
+            match (offset, *target, *end) {
+                (Err(error), ..) => self.set_back(index, error, now),
+                (Ok(offset), Position::Time(_), None) => *end = Some(offset),
+                (Ok(..0), _, Some(end)) => slot.seek(Position::Offset(end)),
+                (Ok(offset), ..) => slot.seek(Position::Offset(offset)),
+            }
+        }
+    }
+}

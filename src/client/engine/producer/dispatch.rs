@@ -1,0 +1,241 @@
+//! The producer's turn: taking in replies, and gathering ready batches into requests.
+
+use std::time::{Duration, Instant};
+
+use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
+
+use super::super::cluster::{Link, RETRY_PAUSE};
+use super::super::connection::Expect;
+use super::super::wire::Body;
+use super::super::{Poller, no_later_than};
+use super::ProducerCore;
+use super::queue::Identity;
+use super::request::{self, Part};
+use crate::client::{Acks, Error};
+use crate::protocol::ProducerId;
+
+pub(super) enum Sent {
+    Identity,
+    Batches(Vec<Part>),
+}
+
+/// The request that is being gathered for one broker.
+#[derive(Default)]
+pub(super) struct Forming {
+    parts: Vec<Part>,
+    size_bytes: usize,
+    /// A batch's linger has ended. Others for the same broker go with it, or a producer with many
+    /// partitions would send a request for each.
+    lingered: bool,
+}
+
+impl ProducerCore {
+    /// Reads what has arrived and writes what is ready, without blocking.
+    pub(crate) fn drive(&mut self, poller: &mut Poller, now: Instant) {
+        if self.cluster.is_quiet(poller, now) {
+            return;
+        }
+        self.cluster.receive(poller, now);
+        while let Some((sent, reply)) = self.cluster.next_reply(now) {
+            match sent {
+                Sent::Identity => self.on_identity(reply, now),
+                Sent::Batches(parts) => self.on_produced(parts, reply, now),
+            }
+        }
+        self.forming
+            .resize_with(self.cluster.link_count(), Forming::default);
+        let mut due = None;
+        self.review(now, &mut due);
+        while self.gather(now, &mut due) {
+            self.send_gathered(now);
+        }
+        self.forming
+            .iter_mut()
+            .for_each(|forming| forming.lingered = false);
+        self.ask_for_identity(now, &mut due);
+        self.cluster.transmit(poller, now, due);
+    }
+
+    fn ask_for_identity(&mut self, now: Instant, due: &mut Option<Instant>) {
+        let needed = self.config.idempotent && self.identity.is_none() && !self.listed.is_empty();
+        let Some(at) = self.ask_identity_at.filter(|_| needed) else {
+            return;
+        };
+        if now < at {
+            no_later_than(due, at);
+        } else if self.cluster.demand(Link::ANY) {
+            self.ask_identity_at = None;
+            let request = InitProducerIdRequest::default().with_transactional_id(None);
+            self.cluster
+                .send(Link::ANY, Sent::Identity, Duration::ZERO, now, |_| request);
+        }
+    }
+
+    fn on_identity(&mut self, reply: Result<Body, Error>, now: Instant) {
+        self.ask_identity_at = Some(now + RETRY_PAUSE);
+        let identity = reply
+            .and_then(Body::decode::<InitProducerIdRequest>)
+            .and_then(|reply| {
+                Error::check(reply.error_code, None)?;
+                Ok(Identity {
+                    id: ProducerId(*reply.producer_id),
+                    epoch: reply.producer_epoch,
+                })
+            });
+        match identity.map_err(|error| error.about("cannot get a producer id")) {
+            Ok(identity) => self.identity = Some(identity),
+            Err(error) if error.is_transient() => self.cluster.note(Some(&error)),
+            Err(error) => {
+                let waiting = self.queues.iter_mut().filter(|queue| !queue.has_identity());
+                waiting.for_each(|queue| queue.abandon(&error));
+            }
+        }
+    }
+
+    fn on_produced(&mut self, mut parts: Vec<Part>, reply: Result<Body, Error>, now: Instant) {
+        let malformed = || Error::protocol("the reply to Produce is malformed");
+        let unmentioned = reply.and_then(|body| match self.config.acks {
+            Acks::None => Ok(()),
+            _ => request::read(&body.bytes, body.version, &self.cluster.topics, &mut parts)
+                .ok_or_else(malformed),
+        });
+        self.cluster.note(None);
+        for part in parts.drain(..) {
+            let attempt = part.attempt.unwrap_or_else(|| match &unmentioned {
+                Ok(()) if self.config.acks == Acks::None => Ok(None),
+                Ok(()) => Err(malformed()),
+                Err(error) => Err(error.clone()),
+            });
+            if let Some(error) = attempt.as_ref().err().filter(|error| error.is_transient()) {
+                self.cluster.refresh_metadata();
+                self.cluster.note(Some(error));
+            }
+            let spent = self.queues[part.queue].settle(part.batch, attempt, now);
+            self.identity.take_if(|identity| Some(*identity) == spent);
+            self.collect(part.queue);
+        }
+        self.spare_parts.push(parts);
+    }
+
+    /// Fails what has run out of time, forgets empty queues, and notes whose linger has ended.
+    fn review(&mut self, now: Instant, due: &mut Option<Instant>) {
+        let mut listed = std::mem::take(&mut self.listed);
+        listed.retain(|&index| {
+            let queue = &mut self.queues[index];
+            let topic = &self.cluster.topics[queue.topic];
+            if let Some(error) = topic.lasting_error() {
+                queue.abandon(error);
+            }
+            let obstacle = topic.error.as_ref().or(self.cluster.last_error());
+            if let Some(expiry) = queue.expire(self.config.delivery_timeout, now, obstacle) {
+                no_later_than(due, expiry);
+            }
+            self.collect(index);
+            let queue = &mut self.queues[index];
+            queue.listed = !queue.batches.is_empty();
+            if let Some(open) = queue.batches.back().filter(|last| !last.full) {
+                let ends = open.opened_at + self.config.linger;
+                if now < ends && open.id >= self.flushed_below {
+                    no_later_than(due, ends);
+                } else if let Some((link, _)) = self.cluster.leader(queue.topic, queue.partition)
+                    && let Ok(Some(next)) = queue.next(link, self.config.idempotent, now)
+                {
+                    self.forming[link.0].lingered |= !next.full;
+                }
+            }
+            queue.listed
+        });
+        self.listed = listed;
+    }
+
+    /// Takes up to one batch from each queue. Returns whether it took any.
+    fn gather(&mut self, now: Instant, due: &mut Option<Instant>) -> bool {
+        let Self {
+            config,
+            cluster,
+            queues,
+            forming,
+            pool,
+            served,
+            identity,
+            flushed_below,
+            ..
+        } = self;
+        self.listed.retain(|&index| {
+            let queue = &mut queues[index];
+            let Some((link, _)) = cluster.leader(queue.topic, queue.partition) else {
+                return true;
+            };
+            if !cluster.demand(link) || cluster.in_flight(link) >= config.max_in_flight {
+                return true;
+            }
+            let lacks_identity = config.idempotent && identity.is_none() && !queue.has_identity();
+            let request = &mut forming[link.0];
+            let batch = match queue.next(link, config.idempotent, now) {
+                Ok(Some(batch)) if !lacks_identity => batch,
+                Ok(_) => return true,
+                Err(retry_at) => {
+                    no_later_than(due, retry_at);
+                    return true;
+                }
+            };
+            let ready = batch.full
+                || request.lingered
+                || batch.id < *flushed_below
+                || now >= batch.opened_at + config.linger;
+            let fits = request.parts.len() < config.request_batches
+                && request.size_bytes + batch.size_bytes <= config.request_bytes;
+            if !ready || !(fits || request.parts.is_empty()) {
+                return true;
+            }
+            let (batch, bytes) = queue.send(link, *identity, |buffer| pool.put(buffer));
+            request.size_bytes += bytes.len();
+            request.parts.push(Part {
+                queue: index,
+                topic: queue.topic,
+                partition: queue.partition,
+                batch,
+                bytes,
+                attempt: None,
+            });
+            served.push(index);
+            false
+        });
+        let any = !self.served.is_empty();
+        self.listed.append(&mut self.served);
+        any
+    }
+
+    fn send_gathered(&mut self, now: Instant) {
+        for (index, forming) in self
+            .forming
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, forming)| !forming.parts.is_empty())
+        {
+            let mut parts = std::mem::replace(
+                &mut forming.parts,
+                self.spare_parts.pop().unwrap_or_default(),
+            );
+            (forming.size_bytes, forming.lingered) = (0, false);
+            parts.sort_unstable_by_key(|part| (part.topic, part.partition));
+            let (acks, timeout) = (self.config.acks, self.config.connection.request_timeout);
+            let expect = if acks == Acks::None {
+                Expect::Silence
+            } else {
+                Expect::Reply(Duration::ZERO)
+            };
+            self.cluster.send_raw::<ProduceRequest>(
+                Link(index),
+                Sent::Batches(parts),
+                expect,
+                now,
+                |outbox, sent, topics| {
+                    if let Sent::Batches(parts) = sent {
+                        request::write(outbox, acks, timeout, topics, parts);
+                    }
+                },
+            );
+        }
+    }
+}

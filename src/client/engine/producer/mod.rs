@@ -1,0 +1,414 @@
+//! The producer's core: it places records in batches, and reports what became of each batch.
+
+mod dispatch;
+mod queue;
+mod request;
+
+use std::collections::VecDeque;
+use std::time::{Instant, SystemTime};
+
+use smallvec::SmallVec;
+
+use self::dispatch::{Forming, Sent};
+use self::queue::{Batch, Contents, Identity, Queue};
+use self::request::Part;
+use super::cluster::Cluster;
+use super::{Poller, TopicKey};
+use crate::client::partitioner::in_turn;
+use crate::client::{
+    Compression, Error, ErrorKind, ProducerConfig, ProducerRecord, Unplaced, partition_for_key,
+};
+use crate::protocol::batch::{self, BatchBuilder, HEADER_BYTES};
+
+/// Keeps a request's length within its 32 bits.
+const LARGEST_RECORD_BYTES: usize = 1 << 30;
+
+/// Where [`ProducerCore::send`] put a record.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Queued {
+    pub partition: i32,
+    /// The same as in the [`Ack`] that will cover it.
+    pub batch: u64,
+    /// Its place in that batch.
+    pub index: usize,
+}
+
+/// Why a record was not queued.
+#[derive(Debug)]
+pub(crate) enum Refused {
+    /// The topic is not known yet, or the buffer is full. Drive, wait and try again.
+    Busy,
+    Failed(Error),
+}
+
+/// The outcome of one batch.
+pub(crate) struct Ack<'a> {
+    pub topic: TopicKey,
+    pub partition: i32,
+    pub batch: u64,
+    /// What was passed with each of its records, in order.
+    pub tags: &'a [u64],
+    /// The first record's offset, if the broker named it.
+    pub result: Result<Option<i64>, Error>,
+}
+
+struct Placement {
+    /// By partition, indexes into `queues`.
+    queues: Vec<usize>,
+    turn: usize,
+    /// The partition and batch that records without a key stay with.
+    stuck_to: Option<(i32, u64)>,
+}
+
+/// Batch buffers between uses.
+#[derive(Default)]
+struct Pool {
+    buffers: Vec<Vec<u8>>,
+    capacity_bytes: usize,
+    limit_bytes: usize,
+}
+
+impl Pool {
+    fn take(&mut self) -> Vec<u8> {
+        let buffer = self.buffers.pop().unwrap_or_default();
+        self.capacity_bytes -= buffer.capacity();
+        buffer
+    }
+
+    fn put(&mut self, buffer: Vec<u8>) {
+        if self.capacity_bytes + buffer.capacity() <= self.limit_bytes {
+            self.capacity_bytes += buffer.capacity();
+            self.buffers.push(buffer);
+        }
+    }
+}
+
+pub(crate) struct ProducerCore {
+    config: ProducerConfig,
+    cluster: Cluster<Sent>,
+    /// By topic.
+    placements: Vec<Placement>,
+    queues: Vec<Queue>,
+    /// The queues that hold batches, the longest unserved first.
+    listed: Vec<usize>,
+    settled: VecDeque<(usize, Batch)>,
+    next_batch_id: u64,
+    /// Batches with a lower id do not linger.
+    flushed_below: u64,
+    buffered_bytes: usize,
+    unacknowledged: usize,
+    /// The identity for partitions that need one.
+    identity: Option<Identity>,
+    /// When one may next be asked for. `None` while that request is in flight.
+    ask_identity_at: Option<Instant>,
+    /// By link.
+    forming: Vec<Forming>,
+    pool: Pool,
+    spare_tags: Vec<Vec<u64>>,
+    spare_parts: Vec<Vec<Part>>,
+    served: Vec<usize>,
+}
+
+impl ProducerCore {
+    pub(crate) fn new(poller: &mut Poller, config: ProducerConfig) -> Result<Self, Error> {
+        config.check()?;
+        Ok(Self {
+            cluster: Cluster::new(poller, config.connection.clone(), config.create_topics)?,
+            // A buffer that grew by doubling can be twice the size of what it held.
+            pool: Pool {
+                limit_bytes: config.buffer_bytes.saturating_mul(2),
+                ..Pool::default()
+            },
+            config,
+            placements: Vec::new(),
+            queues: Vec::new(),
+            listed: Vec::new(),
+            settled: VecDeque::new(),
+            next_batch_id: 0,
+            flushed_below: 0,
+            buffered_bytes: 0,
+            unacknowledged: 0,
+            identity: None,
+            ask_identity_at: Some(Instant::now()),
+            forming: Vec::new(),
+            spare_tags: Vec::new(),
+            spare_parts: Vec::new(),
+            served: Vec::new(),
+        })
+    }
+
+    pub(in crate::client) fn bootstrap(&mut self, poller: &mut Poller) -> Result<(), Error> {
+        self.cluster.bootstrap(poller)
+    }
+
+    /// The key of a topic, whose look-up starts with its first mention.
+    pub(crate) fn topic(&mut self, name: &str) -> TopicKey {
+        let key = self.cluster.topic(name);
+        if key.index() == self.placements.len() {
+            // Many short-lived producers must not all start at partition 0.
+            let turn = fastrand::usize(..1 << 30);
+            self.placements.push(Placement {
+                queues: Vec::new(),
+                turn,
+                stuck_to: None,
+            });
+        }
+        key
+    }
+
+    /// `None` until the topic is known. Asking keeps the look-ups going.
+    pub(crate) fn partition_count(&mut self, topic: TopicKey) -> Result<Option<i32>, Error> {
+        self.cluster.partition_count(topic)
+    }
+
+    /// Copies a record into its partition's batch. `tag` comes back in the batch's [`Ack`].
+    pub(crate) fn send(
+        &mut self,
+        topic: TopicKey,
+        record: &ProducerRecord<'_>,
+        tag: u64,
+        now: Instant,
+    ) -> Result<Queued, Refused> {
+        let partitions = self
+            .partition_count(topic)
+            .map_err(Refused::Failed)?
+            .ok_or(Refused::Busy)?;
+        let headers: SmallVec<[_; 8]> = record.headers.iter().map(|header| header.0).collect();
+        let bound_bytes = BatchBuilder::record_bound_bytes(record.key, record.value, &headers);
+        self.admit(HEADER_BYTES + bound_bytes)?;
+        let timestamp_ms = match record.timestamp_ms {
+            Some(..0) => {
+                return Err(Refused::Failed(Error::config(
+                    "a timestamp cannot be negative",
+                )));
+            }
+            Some(given) => given,
+            None => SystemTime::UNIX_EPOCH
+                .elapsed()
+                .map_or(0, |time| time.as_millis() as i64),
+        };
+        let (partition, sticks) = self.place(topic, partitions, record, bound_bytes);
+        if !(0..partitions).contains(&partition) {
+            self.cluster.refresh_metadata();
+            return Err(Refused::Failed(
+                self.cluster.no_such_partition(topic, partition),
+            ));
+        }
+        let index = self.queue_of(topic, partition);
+        if self.batch_with_room(index, bound_bytes).is_none() {
+            self.open_batch(index, now);
+        }
+        let Some(Batch {
+            id,
+            contents: Contents::Building(builder),
+            tags,
+            size_bytes,
+            full,
+            ..
+        }) = self.queues[index].batches.back_mut()
+        else {
+            unreachable!("the last batch has room");
+        };
+        builder.push(timestamp_ms, record.key, record.value, &headers);
+        tags.push(tag);
+        self.buffered_bytes += builder.size_bytes() - *size_bytes;
+        self.unacknowledged += 1;
+        *size_bytes = builder.size_bytes();
+        if tags.len() >= self.config.batch_records || *size_bytes >= self.config.batch_bytes {
+            *full = true;
+            self.cluster.wake_by(now);
+        }
+        if sticks {
+            self.placements[topic.index()].stuck_to = Some((partition, *id));
+        }
+        Ok(Queued {
+            partition,
+            batch: *id,
+            index: tags.len() - 1,
+        })
+    }
+
+    fn admit(&mut self, bytes: usize) -> Result<(), Refused> {
+        let limit = self.config.buffer_bytes.min(LARGEST_RECORD_BYTES);
+        if bytes > limit {
+            let message =
+                format!("a record of about {bytes} bytes does not fit a buffer of {limit}");
+            return Err(Refused::Failed(Error::new(
+                ErrorKind::RecordTooLarge,
+                message,
+            )));
+        }
+        if self.buffered_bytes + bytes > self.config.buffer_bytes {
+            // Room comes from replies. If none is due, lingering would only add to the wait.
+            if !self.cluster.has_requests_in_flight() {
+                self.flush();
+            }
+            return Err(Refused::Busy);
+        }
+        Ok(())
+    }
+
+    /// The record's partition, and whether later records without a key should follow it.
+    fn place(
+        &mut self,
+        topic: TopicKey,
+        partitions: i32,
+        record: &ProducerRecord<'_>,
+        bytes: usize,
+    ) -> (i32, bool) {
+        let known = &self.cluster.topics[topic];
+        let unplaced = Unplaced {
+            topic: &known.name,
+            key: record.key,
+            value: record.value,
+            partitions,
+            available: &known.available,
+        };
+        let chosen = record
+            .partition
+            .or_else(|| self.config.partitioner.as_ref()?.partition(&unplaced))
+            .or_else(|| Some(partition_for_key(record.key?, partitions)));
+        if let Some(partition) = chosen {
+            return (partition, false);
+        }
+        let placement = &self.placements[topic.index()];
+        if let Some((partition, batch)) = placement
+            .stuck_to
+            .filter(|(partition, _)| *partition < partitions)
+        {
+            let queue = placement.queues[partition as usize];
+            if self.batch_with_room(queue, bytes) == Some(batch) {
+                return (partition, true);
+            }
+            if let Some(outgrown) = self.queues[queue]
+                .batches
+                .back_mut()
+                .filter(|last| last.id == batch)
+            {
+                outgrown.full = true;
+                let opened_at = outgrown.opened_at;
+                self.cluster.wake_by(opened_at);
+            }
+        }
+        let turn = &mut self.placements[topic.index()].turn;
+        *turn = turn.wrapping_add(1);
+        let available = &self.cluster.topics[topic].available;
+        (in_turn(*turn, partitions, available), self.config.sticky)
+    }
+
+    fn queue_of(&mut self, topic: TopicKey, partition: i32) -> usize {
+        let queues = &mut self.placements[topic.index()].queues;
+        while queues.len() <= partition as usize {
+            self.queues.push(Queue::new(topic, queues.len() as i32));
+            queues.push(self.queues.len() - 1);
+        }
+        queues[partition as usize]
+    }
+
+    fn batch_with_room(&self, queue: usize, bytes: usize) -> Option<u64> {
+        let last = self.queues[queue].batches.back()?;
+        (!last.full && last.size_bytes + bytes <= self.config.batch_bytes).then_some(last.id)
+    }
+
+    fn open_batch(&mut self, index: usize, now: Instant) {
+        let queue = &mut self.queues[index];
+        if let Some(outgrown) = queue.batches.back_mut() {
+            outgrown.full = true;
+            self.cluster.wake_by(now);
+        }
+        self.cluster.wake_by(now + self.config.linger);
+        let builder = BatchBuilder::in_buffer(codec(self.config.compression), self.pool.take());
+        let tags = self.spare_tags.pop().unwrap_or_default();
+        if queue.batches.capacity() == 0 {
+            // Most of a thousand partitions never hold more than one.
+            queue.batches.reserve_exact(1);
+        }
+        queue
+            .batches
+            .push_back(Batch::new(self.next_batch_id, builder, tags, now));
+        self.next_batch_id += 1;
+        if !std::mem::replace(&mut queue.listed, true) {
+            self.listed.push(index);
+        }
+    }
+
+    /// Ends the lingering of all that is queued. Returns an id above those of all its batches.
+    pub(crate) fn flush(&mut self) -> u64 {
+        if self.flushed_below < self.next_batch_id {
+            self.flushed_below = self.next_batch_id;
+            self.cluster.wake();
+        }
+        self.flushed_below
+    }
+
+    /// Reports the batches that have their outcome. Those of one partition come in order.
+    pub(crate) fn take_acks(&mut self, mut report: impl FnMut(Ack<'_>)) {
+        while let Some((queue, batch)) = self.settled.pop_front() {
+            let Queue {
+                topic, partition, ..
+            } = self.queues[queue];
+            let Batch {
+                id,
+                mut tags,
+                outcome: Some(outcome),
+                ..
+            } = batch
+            else {
+                continue;
+            };
+            let result =
+                outcome.map_err(|error| error.at(&self.cluster.topics[topic].name, partition));
+            report(Ack {
+                topic,
+                partition,
+                batch: id,
+                tags: &tags,
+                result,
+            });
+            self.unacknowledged -= tags.len();
+            tags.clear();
+            self.spare_tags.push(tags);
+        }
+    }
+
+    /// Moves a queue's finished batches to where [`Self::take_acks`] finds them.
+    fn collect(&mut self, queue: usize) {
+        while let Some(mut batch) = self.queues[queue].pop_settled() {
+            self.buffered_bytes -= batch.size_bytes;
+            // The buffer of a compressed batch is small, and would have to grow again.
+            if let Contents::Sealed(bytes) = &mut batch.contents
+                && self.config.compression == Compression::None
+                && bytes.is_unique()
+            {
+                bytes.clear();
+                self.pool.put(std::mem::take(bytes).into());
+            }
+            self.settled.push_back((queue, batch));
+        }
+    }
+
+    /// How many records have been queued and not reported yet.
+    pub(crate) fn unacknowledged(&self) -> usize {
+        self.unacknowledged
+    }
+
+    /// What stands in the way, if the last attempt at anything failed.
+    pub(crate) fn last_error(&self) -> Option<&Error> {
+        self.cluster.last_error()
+    }
+
+    /// When it next needs driving, unless a socket becomes ready first.
+    pub(in crate::client) fn due(&self) -> Instant {
+        self.cluster.due()
+    }
+}
+
+fn codec(compression: Compression) -> batch::Compression {
+    match compression {
+        Compression::None => batch::Compression::None,
+        Compression::Gzip => batch::Compression::Gzip,
+        Compression::Snappy => batch::Compression::Snappy,
+        Compression::Lz4 => batch::Compression::Lz4,
+        Compression::Zstd => batch::Compression::Zstd,
+    }
+}

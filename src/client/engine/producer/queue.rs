@@ -1,0 +1,341 @@
+//! One partition's batches, from their first record to their outcome. No I/O.
+//!
+//! The rules that keep an idempotent producer's records in order, and each of them once:
+//! - A batch keeps its producer id and sequence through every retry, so the broker knows it again.
+//! - Only the oldest five unsettled batches are ever sent, as a broker remembers five.
+//! - After a failure nothing is sent until all that is in flight has come back. Sending then
+//!   starts again at the oldest batch.
+//! - A broker that knows nothing of a producer accepts any sequence, so a second batch could
+//!   overtake a refused first one. Batches go one at a time until one has been acknowledged.
+//! - When the broker cannot continue the sequence, the partition starts again under a new producer
+//!   id. A batch that may be in the log under the old one is not sent again: it fails, with its
+//!   outcome unknown.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::super::cluster::{Link, RETRY_PAUSE};
+use super::super::topics::TopicKey;
+use crate::client::config::RETRY_WINDOW;
+use crate::client::{Error, ErrorKind};
+use crate::protocol::batch::{BatchBuilder, BatchHeader, HEADER_BYTES};
+use crate::protocol::{ErrorCode, ProducerId};
+
+/// A broker forgets a producer that has been idle for long. This is far below its setting.
+const REMEMBERED_FOR: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Identity {
+    pub id: ProducerId,
+    pub epoch: i16,
+}
+
+pub(super) enum Contents {
+    Building(BatchBuilder),
+    Sealed(Bytes),
+}
+
+pub(super) struct Batch {
+    pub id: u64,
+    pub contents: Contents,
+    /// One for each record.
+    pub tags: Vec<u64>,
+    /// Its size before compression, which is what counts against the buffer.
+    pub size_bytes: usize,
+    pub opened_at: Instant,
+    /// It takes no more records.
+    pub full: bool,
+    /// The identity that its sequence number belongs to.
+    stamp: Option<Identity>,
+    /// An attempt ended without saying that it wrote nothing.
+    maybe_written: bool,
+    pub outcome: Option<Result<Option<i64>, Error>>,
+}
+
+impl Batch {
+    pub fn new(id: u64, builder: BatchBuilder, tags: Vec<u64>, opened_at: Instant) -> Self {
+        Self {
+            id,
+            contents: Contents::Building(builder),
+            tags,
+            size_bytes: 0,
+            opened_at,
+            full: false,
+            stamp: None,
+            maybe_written: false,
+            outcome: None,
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.full = true;
+        self.outcome = Some(Err(error.with_outcome_unknown(self.maybe_written)));
+    }
+}
+
+pub(super) struct Queue {
+    pub topic: TopicKey,
+    pub partition: i32,
+    pub batches: VecDeque<Batch>,
+    /// Whether the producer has it among its queues with batches.
+    pub listed: bool,
+    /// How many batches from the front have been sent since the last rewind.
+    sent: usize,
+    in_flight: usize,
+    link: Link,
+    /// After a failure, when to send again.
+    retry_at: Option<Instant>,
+    obstacle: Option<Error>,
+    identity: Option<Identity>,
+    next_sequence: i32,
+    /// The broker cannot continue the present identity's sequence.
+    sequence_broken: bool,
+    acknowledged_at: Option<Instant>,
+}
+
+impl Queue {
+    pub fn new(topic: TopicKey, partition: i32) -> Self {
+        Self {
+            topic,
+            partition,
+            batches: VecDeque::new(),
+            listed: false,
+            sent: 0,
+            in_flight: 0,
+            link: Link::ANY,
+            retry_at: None,
+            obstacle: None,
+            identity: None,
+            next_sequence: 0,
+            sequence_broken: false,
+            acknowledged_at: None,
+        }
+    }
+
+    pub fn has_identity(&self) -> bool {
+        self.identity.is_some()
+    }
+
+    /// The batch to send next, if the rules allow one on `link`. `Err` says when to ask again.
+    pub fn next(
+        &mut self,
+        link: Link,
+        idempotent: bool,
+        now: Instant,
+    ) -> Result<Option<&Batch>, Instant> {
+        if self.in_flight > 0 {
+            let remembered = self
+                .acknowledged_at
+                .is_some_and(|at| now < at + REMEMBERED_FOR);
+            let may_pipeline = !idempotent || (remembered && self.sent < RETRY_WINDOW);
+            if !may_pipeline || link != self.link || self.retry_at.is_some() {
+                return Ok(None);
+            }
+        } else if let Some(at) = self.retry_at {
+            if now < at {
+                return Err(at);
+            }
+            self.retry_at = None;
+        }
+        while self
+            .batches
+            .get(self.sent)
+            .is_some_and(|batch| batch.outcome.is_some())
+        {
+            self.sent += 1;
+        }
+        Ok(self.batches.get(self.sent))
+    }
+
+    /// Marks the batch that [`Self::next`] gave as in flight, and returns its id and bytes.
+    /// `fresh` is the identity to take if the partition has none. A buffer that compression has
+    /// freed goes to `recycle`.
+    pub fn send(
+        &mut self,
+        link: Link,
+        fresh: Option<Identity>,
+        recycle: impl FnOnce(Vec<u8>),
+    ) -> (u64, Bytes) {
+        self.identity = self.identity.or(fresh);
+        let batch = &mut self.batches[self.sent];
+        let stamp = self
+            .identity
+            .filter(|identity| batch.stamp != Some(*identity))
+            .map(|identity| {
+                let sequence = self.next_sequence;
+                self.next_sequence = sequence.wrapping_add(batch.tags.len() as i32) & i32::MAX;
+                (identity, sequence)
+            });
+        let bytes = match (
+            std::mem::replace(&mut batch.contents, Contents::Sealed(Bytes::new())),
+            stamp,
+        ) {
+            (Contents::Building(mut builder), stamp) => {
+                if let Some((identity, sequence)) = stamp {
+                    builder.set_producer(identity.id, identity.epoch, sequence);
+                }
+                builder.finish_recycling(recycle)
+            }
+            (Contents::Sealed(bytes), Some((identity, sequence))) => {
+                restamp(bytes, identity, sequence)
+            }
+            (Contents::Sealed(bytes), None) => bytes,
+        };
+        batch.contents = Contents::Sealed(bytes.clone());
+        (batch.stamp, batch.full) = (self.identity, true);
+        (self.sent, self.in_flight, self.link) = (self.sent + 1, self.in_flight + 1, link);
+        (batch.id, bytes)
+    }
+
+    /// Takes in the end of one attempt. Returns an identity that must not be used again.
+    pub fn settle(
+        &mut self,
+        id: u64,
+        attempt: Result<Option<i64>, Error>,
+        now: Instant,
+    ) -> Option<Identity> {
+        self.in_flight -= 1;
+        let index = self.batches.iter().position(|batch| batch.id == id)?;
+        let oldest = self
+            .batches
+            .iter()
+            .take(index)
+            .all(|batch| batch.outcome.is_some());
+        let batch = &mut self.batches[index];
+        match attempt {
+            Ok(offset) => {
+                batch.outcome = Some(Ok(offset));
+                (self.acknowledged_at, self.obstacle) = (Some(now), None);
+            }
+            Err(error) if error.refused_with() == Some(ErrorCode::DuplicateSequenceNumber) => {
+                batch.outcome = Some(Ok(None));
+            }
+            Err(error) => {
+                batch.maybe_written |= may_have_written(&error);
+                let out_of_sequence = batch.stamp.is_some() && is_about_sequence(&error);
+                // Behind an unsettled batch, being out of sequence is only that batch's echo.
+                self.sequence_broken |= out_of_sequence && oldest;
+                if !out_of_sequence && !error.is_transient() {
+                    batch.fail(error);
+                } else if oldest {
+                    self.obstacle = Some(error);
+                }
+                self.retry_at = Some(now + RETRY_PAUSE);
+                self.acknowledged_at = None;
+            }
+        }
+        if self.in_flight > 0 || self.retry_at.is_none() {
+            return None;
+        }
+        self.sent = 0;
+        if !std::mem::take(&mut self.sequence_broken) {
+            return None;
+        }
+        for batch in self
+            .batches
+            .iter_mut()
+            .filter(|batch| batch.outcome.is_none() && batch.maybe_written)
+        {
+            batch.fail(Error::refusal(
+                ErrorCode::OutOfOrderSequenceNumber,
+                Some("the broker cannot tell whether it has this batch"),
+            ));
+        }
+        self.next_sequence = 0;
+        self.identity.take()
+    }
+
+    /// Fails the batches that were opened `timeout` ago, and returns when the next will have
+    /// been. Attempts in flight end first: the request time-out bounds those.
+    pub fn expire(
+        &mut self,
+        timeout: Duration,
+        now: Instant,
+        obstacle: Option<&Error>,
+    ) -> Option<Instant> {
+        if self.in_flight > 0 {
+            return None;
+        }
+        for batch in self
+            .batches
+            .iter_mut()
+            .filter(|batch| batch.outcome.is_none())
+        {
+            if now < batch.opened_at + timeout {
+                return Some(batch.opened_at + timeout);
+            }
+            batch.fail(Error::timeout(
+                "delivering a batch",
+                obstacle.or(self.obstacle.as_ref()),
+            ));
+        }
+        None
+    }
+
+    /// Fails all that waits, for a reason that retrying will not mend.
+    pub fn abandon(&mut self, error: &Error) {
+        if self.in_flight == 0 {
+            let waiting = self
+                .batches
+                .iter_mut()
+                .filter(|batch| batch.outcome.is_none());
+            waiting.for_each(|batch| batch.fail(error.clone()));
+        }
+    }
+
+    /// The oldest batch, if it has its outcome.
+    pub fn pop_settled(&mut self) -> Option<Batch> {
+        let batch = self.batches.pop_front_if(|batch| batch.outcome.is_some())?;
+        self.sent = self.sent.saturating_sub(1);
+        Some(batch)
+    }
+}
+
+fn is_about_sequence(error: &Error) -> bool {
+    use ErrorCode::{InvalidProducerEpoch, OutOfOrderSequenceNumber, UnknownProducerId};
+    matches!(
+        error.refused_with(),
+        Some(OutOfOrderSequenceNumber | UnknownProducerId | InvalidProducerEpoch)
+    )
+}
+
+/// Only refusals that brokers make before they append rule a write out. NOT_LEADER_OR_FOLLOWER is
+/// not one: a leader also says it of a batch that was still being replicated when it stepped down.
+fn may_have_written(error: &Error) -> bool {
+    use ErrorCode::*;
+    let before_append = matches!(
+        error.refused_with(),
+        Some(
+            CorruptMessage
+                | UnknownTopicOrPartition
+                | MessageTooLarge
+                | InvalidTopicException
+                | RecordListTooLarge
+                | NotEnoughReplicas
+                | InvalidRequiredAcks
+                | TopicAuthorizationFailed
+                | ClusterAuthorizationFailed
+                | InvalidTimestamp
+                | UnsupportedForMessageFormat
+                | UnsupportedCompressionType
+                | InvalidRecord
+        )
+    );
+    !(before_append || is_about_sequence(error) || error.kind() == ErrorKind::Unsupported)
+}
+
+fn restamp(bytes: Bytes, identity: Identity, base_sequence: i32) -> Bytes {
+    let mut bytes = Vec::from(bytes);
+    let old = BatchHeader::parse(&bytes).expect("the batch was built here");
+    let mut header = BatchHeader {
+        producer_id: identity.id,
+        producer_epoch: identity.epoch,
+        base_sequence,
+        ..old
+    };
+    header.seal(&bytes[HEADER_BYTES..]);
+    bytes[..HEADER_BYTES].copy_from_slice(&header.encode());
+    bytes.into()
+}

@@ -1,0 +1,101 @@
+//! Produce on the wire, written and read in place. The generated codec would copy every batch and
+//! allocate for every request. Versions 3 to 8 differ only in the reply's trailing fields.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::super::buffers::Outbox;
+use super::super::topics::{TopicKey, Topics};
+use crate::client::{Acks, Error};
+
+/// One batch of a request.
+pub(super) struct Part {
+    pub queue: usize,
+    pub topic: TopicKey,
+    pub partition: i32,
+    pub batch: u64,
+    /// Emptied once it is handed to the connection.
+    pub bytes: Bytes,
+    /// What the broker said of it.
+    pub attempt: Option<Result<Option<i64>, Error>>,
+}
+
+/// `parts` must be sorted by topic and partition.
+pub(super) fn write(
+    outbox: &mut Outbox,
+    acks: Acks,
+    timeout: Duration,
+    topics: &Topics,
+    parts: &mut [Part],
+) {
+    let same_topic = |a: &Part, b: &Part| a.topic == b.topic;
+    // No transactional id.
+    outbox.framing.put_i16(-1);
+    outbox.framing.put_i16(match acks {
+        Acks::None => 0,
+        Acks::Leader => 1,
+        Acks::All => -1,
+    });
+    outbox.framing.put_i32(timeout.as_millis() as i32);
+    outbox
+        .framing
+        .put_i32(parts.chunk_by(same_topic).count() as i32);
+    for of_topic in parts.chunk_by_mut(same_topic) {
+        let name = &topics[of_topic[0].topic].name;
+        outbox.framing.put_i16(name.len() as i16);
+        outbox.framing.put_slice(name.as_bytes());
+        outbox.framing.put_i32(of_topic.len() as i32);
+        for part in of_topic {
+            outbox.framing.put_i32(part.partition);
+            outbox.framing.put_i32(part.bytes.len() as i32);
+            outbox.splice(&std::mem::take(&mut part.bytes));
+        }
+    }
+}
+
+/// Fills in the `attempt` of each part that the reply mentions. `None` if it is malformed.
+pub(super) fn read(
+    mut reply: &[u8],
+    version: i16,
+    topics: &Topics,
+    parts: &mut [Part],
+) -> Option<()> {
+    let reply = &mut reply;
+    // The correlation id.
+    reply.split_off(..4)?;
+    for _ in 0..reply.try_get_i32().ok()? {
+        let topic = topics.find(string(reply)?)?;
+        for _ in 0..reply.try_get_i32().ok()? {
+            let partition = reply.try_get_i32().ok()?;
+            let code = reply.try_get_i16().ok()?;
+            let base_offset = reply.try_get_i64().ok()?;
+            // The append time, and from version 5 the log start.
+            reply.split_off(..if version >= 5 { 16 } else { 8 })?;
+            let mut explanation = "";
+            if version >= 8 {
+                for _ in 0..reply.try_get_i32().ok()? {
+                    reply.try_get_i32().ok()?;
+                    explanation = string(reply)?;
+                }
+                // What is wrong with a record says more than the batch's summary.
+                let summary = string(reply)?;
+                if explanation.is_empty() {
+                    explanation = summary;
+                }
+            }
+            let index = parts
+                .binary_search_by_key(&(topic, partition), |part| (part.topic, part.partition));
+            let offset = (base_offset >= 0).then_some(base_offset);
+            parts[index.ok()?].attempt =
+                Some(Error::check(code, Some(explanation)).map(|()| offset));
+        }
+    }
+    Some(())
+}
+
+/// Null reads as empty.
+fn string<'a>(reply: &mut &'a [u8]) -> Option<&'a str> {
+    let length = reply.try_get_i16().ok()?.max(0);
+    str::from_utf8(reply.split_off(..length as usize)?).ok()
+}

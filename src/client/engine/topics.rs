@@ -1,0 +1,166 @@
+//! What a client knows about the topics that it uses: their partitions and leaders.
+
+use foldhash::HashMap;
+use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
+use uuid::Uuid;
+
+use crate::client::Error;
+use crate::protocol::NodeId;
+
+const LONGEST_NAME: usize = 249;
+
+/// Stands for a topic within one core. Keys count from 0 in the order of first mention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct TopicKey(u32);
+
+impl TopicKey {
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Leader {
+    pub node: Option<NodeId>,
+    /// -1 if the broker is too old to say.
+    pub epoch: i32,
+}
+
+pub(super) struct Topic {
+    pub name: String,
+    id: Uuid,
+    /// By partition. Empty until the topic has been seen.
+    pub leaders: Vec<Leader>,
+    /// The partitions that have a leader.
+    pub available: Vec<i32>,
+    /// What was wrong at the last look-up.
+    pub error: Option<Error>,
+    /// Whether look-ups ask for it. A name that no request could carry is left out.
+    pub valid: bool,
+}
+
+impl Topic {
+    pub fn leader(&self, partition: i32) -> Option<(NodeId, i32)> {
+        let leader = self.leaders.get(usize::try_from(partition).ok()?)?;
+        Some((leader.node?, leader.epoch))
+    }
+
+    /// An error that asking again will not mend.
+    pub fn lasting_error(&self) -> Option<&Error> {
+        self.error.as_ref().filter(|error| !error.is_transient())
+    }
+
+    fn update(&mut self, reply: &MetadataResponseTopic) {
+        self.error = Error::check(reply.error_code, None)
+            .map_err(|error| error.about(format_args!("topic {}", self.name)))
+            .err();
+        // Epochs start again with a new topic of the same name. Without ids the two cannot be
+        // told apart, so then the latest reply is believed.
+        let same_topic = !reply.topic_id.is_nil() && reply.topic_id == self.id;
+        if self.error.is_some() {
+            self.leaders
+                .iter_mut()
+                .for_each(|leader| leader.node = None);
+        } else {
+            if !same_topic {
+                self.leaders.clear();
+            }
+            self.id = reply.topic_id;
+            let count = self.leaders.len().max(reply.partitions.len());
+            self.leaders.resize(
+                count,
+                Leader {
+                    node: None,
+                    epoch: -1,
+                },
+            );
+        }
+        for partition in &reply.partitions {
+            let index = usize::try_from(partition.partition_index).ok();
+            // A broker whose metadata lags must not send us back to a former leader.
+            if let Some(leader) = index.and_then(|index| self.leaders.get_mut(index))
+                && (partition.leader_epoch >= leader.epoch || partition.leader_epoch < 0)
+            {
+                leader.node = (*partition.leader_id >= 0).then_some(NodeId(*partition.leader_id));
+                leader.epoch = partition.leader_epoch;
+            }
+        }
+        let partitions = (0..).zip(&self.leaders);
+        self.available = partitions
+            .filter_map(|(index, leader)| leader.node.map(|_| index))
+            .collect();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Topics {
+    all: Vec<Topic>,
+    keys: HashMap<String, TopicKey>,
+}
+
+impl Topics {
+    pub fn find(&self, name: &str) -> Option<TopicKey> {
+        self.keys.get(name).copied()
+    }
+
+    pub fn add(&mut self, name: &str) -> TopicKey {
+        let key = TopicKey(self.all.len() as u32);
+        let valid = (1..=LONGEST_NAME).contains(&name.len());
+        self.keys.insert(name.to_owned(), key);
+        self.all.push(Topic {
+            name: name.to_owned(),
+            id: Uuid::nil(),
+            leaders: Vec::new(),
+            available: Vec::new(),
+            error: (!valid).then(|| Error::config("a topic's name has 1 to 249 characters")),
+            valid,
+        });
+        key
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Topic> {
+        self.all.iter()
+    }
+
+    pub fn update(&mut self, reply: &MetadataResponseTopic) {
+        if let Some(key) = reply.name.as_ref().and_then(|name| self.find(name)) {
+            self.all[key.index()].update(reply);
+        }
+    }
+}
+
+impl std::ops::Index<TopicKey> for Topics {
+    type Output = Topic;
+
+    fn index(&self, key: TopicKey) -> &Topic {
+        &self.all[key.index()]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::metadata_response::MetadataResponsePartition;
+
+    use super::super::wire::text;
+    use super::*;
+
+    #[test]
+    fn an_older_epoch_is_believed_only_of_a_new_topic() {
+        let mut topics = Topics::default();
+        let key = topics.add("t");
+        let mut hear = |id: u128, leader: i32, epoch: i32| {
+            let partition = MetadataResponsePartition::default()
+                .with_leader_id(leader.into())
+                .with_leader_epoch(epoch);
+            let topic = MetadataResponseTopic::default()
+                .with_name(Some(text("t")))
+                .with_topic_id(Uuid::from_u128(id));
+            topics.update(&topic.with_partitions(vec![partition]));
+            topics[key].leader(0)
+        };
+        assert_eq!(hear(7, 1, 5), Some((NodeId(1), 5)));
+        assert_eq!(hear(7, 2, 4), Some((NodeId(1), 5)));
+        assert_eq!(hear(7, -1, 6), None);
+        assert_eq!(hear(8, 3, 0), Some((NodeId(3), 0)));
+    }
+}

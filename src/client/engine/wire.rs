@@ -1,0 +1,75 @@
+//! The requests that the client makes, and the versions of each that it speaks.
+
+use bytes::{Bytes, BytesMut};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Request, StrBytes};
+
+use crate::client::Error;
+use crate::protocol::{Guarded, frame};
+
+/// A request that the client makes.
+pub(in crate::client) trait Call: Request<Response: Guarded> {
+    /// The oldest and the newest version that the client fills in correctly.
+    const SPOKEN: (i16, i16);
+}
+
+macro_rules! spoken {
+    ($($request:ident: $oldest:literal to $newest:literal,)+) => {
+        $(impl Call for $request {
+            const SPOKEN: (i16, i16) = ($oldest, $newest);
+        })+
+    };
+}
+
+// Each range ends before the version that names topics by id or batches its keys.
+spoken! {
+    ApiVersionsRequest: 0 to 0,
+    MetadataRequest: 4 to 12,
+    ProduceRequest: 3 to 8,
+    InitProducerIdRequest: 0 to 2,
+    FetchRequest: 4 to 12,
+    ListOffsetsRequest: 1 to 7,
+    FindCoordinatorRequest: 0 to 3,
+    JoinGroupRequest: 1 to 7,
+    SyncGroupRequest: 0 to 4,
+    HeartbeatRequest: 0 to 4,
+    LeaveGroupRequest: 0 to 2,
+    OffsetCommitRequest: 2 to 8,
+    OffsetFetchRequest: 2 to 7,
+    DescribeGroupsRequest: 0 to 5,
+    ListGroupsRequest: 0 to 4,
+    DeleteGroupsRequest: 0 to 2,
+    CreateTopicsRequest: 2 to 7,
+    DeleteTopicsRequest: 1 to 5,
+    CreatePartitionsRequest: 0 to 3,
+    DescribeConfigsRequest: 1 to 4,
+    IncrementalAlterConfigsRequest: 0 to 1,
+}
+
+/// A reply that has not been decoded: its frame, without the length.
+pub(in crate::client) struct Body {
+    pub version: i16,
+    pub bytes: Bytes,
+}
+
+impl Body {
+    pub fn decode<R: Call>(self) -> Result<R::Response, Error> {
+        let decoded = frame::decode_response::<R>(self.bytes, self.version);
+        decoded
+            .map(|(_, reply)| reply)
+            .map_err(|error| Error::protocol(error).about("the broker's reply"))
+    }
+}
+
+pub(super) fn encode<R: Call>(request: &R, version: i16) -> Result<Bytes, Error> {
+    let mut body = BytesMut::new();
+    request
+        .encode(&mut body, version)
+        .map_err(|error| Error::config(error).about("cannot encode the request"))?;
+    Ok(body.freeze())
+}
+
+/// A copy of `text` as one of the codec's string types.
+pub(in crate::client) fn text<T: From<StrBytes>>(text: &str) -> T {
+    StrBytes::from_string(text.to_owned()).into()
+}

@@ -1,0 +1,166 @@
+//! The blocking high-level consumer: a low-level one on its caller's thread, and a group member on
+//! a thread of its own.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::background::{Background, Driven};
+use super::engine::group::Member;
+use super::engine::{Poller, Wake};
+use super::{Consumer, Error, GroupConfig, Position, Record, TopicPartition};
+
+/// Leaving is a courtesy that spares the group a session time-out, and not worth a long wait.
+const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
+
+struct State {
+    member: Member,
+    reader: Wake,
+}
+
+impl Driven for State {
+    fn drive(&mut self, poller: &mut Poller, now: Instant) {
+        self.member.drive(poller, now);
+        if self.member.needs_reader() {
+            self.reader.wake();
+        }
+    }
+
+    fn due(&self) -> Instant {
+        self.member.due()
+    }
+}
+
+/// Reads its share of the topics that a consumer group subscribes to. The other members may be
+/// any Kafka clients that use the classic group protocol.
+///
+/// A thread of its own sends heartbeats, so the caller may take its time over a record, up to
+/// [`max_poll_interval`](GroupConfig::max_poll_interval). Partitions change hands only inside
+/// [`poll`](Self::poll).
+///
+/// Delivery is at least once. A record counts as dealt with when `poll` is called again, or
+/// [`commit`](Self::commit) or [`close`](Self::close) is. Dropping the consumer leaves the group
+/// and commits nothing more, so a record whose handling failed is read again.
+pub struct GroupConsumer {
+    consumer: Consumer,
+    background: Background<State>,
+    commits_on_close: bool,
+    /// A long poll still commits, and shows that the reader lives, this often.
+    check_in_interval: Duration,
+}
+
+impl GroupConsumer {
+    /// Connects. It fails if none of the bootstrap servers answers.
+    pub fn connect(config: GroupConfig) -> Result<Self, Error> {
+        let mut poller = Poller::new()?;
+        let member = Member::new(&mut poller, config.clone())?;
+        let consumer = Consumer::connect(config.consumer)?;
+        let state = State {
+            member,
+            reader: consumer.poller.waker(),
+        };
+        Ok(Self {
+            consumer,
+            background: Background::start("hayase-group", state, poller)?,
+            commits_on_close: config.auto_commit.is_some(),
+            check_in_interval: config
+                .auto_commit
+                .unwrap_or(Duration::MAX)
+                .min(config.max_poll_interval / 2),
+        })
+    }
+
+    /// Replaces the topics to read. The next [`poll`](Self::poll) joins the group with them. A
+    /// topic that does not exist is read once it does.
+    pub fn subscribe(
+        &mut self,
+        topics: impl IntoIterator<Item: Into<String>>,
+    ) -> Result<(), Error> {
+        let topics = topics.into_iter().map(Into::into).collect();
+        self.background.with(|state| state.member.subscribe(topics))
+    }
+
+    /// The next record, or `None` if `timeout` passes without one.
+    ///
+    /// An error that names a [partition](Error::partition) stops that partition until the next
+    /// [`seek`](Self::seek) or rebalance. After any error, polling can go on.
+    pub fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
+        self.consumer.poll_with(timeout, |core, now| {
+            self.background
+                .with(|state| state.member.reconcile(core, now))?;
+            Ok(self.check_in_interval)
+        })
+    }
+
+    /// Commits every record that has been polled from the partitions now assigned, and waits for
+    /// the coordinator's answer. It fails if the group has gone on without this member.
+    pub fn commit(&mut self) -> Result<(), Error> {
+        self.background.with(|state| {
+            state
+                .member
+                .commit(&self.consumer.core, true, Instant::now())
+        });
+        // The member ends every commit within the request time-out.
+        let outcome = self
+            .background
+            .until(Duration::MAX, |state, _| state.member.take_commit_outcome());
+        outcome.unwrap_or_else(|| Err(Error::timeout("committing", None)))
+    }
+
+    /// The partitions that this member reads, as of the last poll, in order.
+    pub fn assignment(&self) -> Vec<TopicPartition> {
+        self.consumer.assignment()
+    }
+
+    /// The group's generation, which rises with each rebalance, or `None` during one.
+    pub fn generation(&self) -> Option<i32> {
+        self.background.with(|state| state.member.generation())
+    }
+
+    /// Moves within an assigned partition.
+    pub fn seek(&mut self, topic: &str, partition: i32, to: Position) -> Result<(), Error> {
+        self.consumer.seek(topic, partition, to)
+    }
+
+    /// The offset that a commit would store for an assigned partition. It waits for a pending
+    /// look-up.
+    pub fn position(&mut self, topic: &str, partition: i32) -> Result<i64, Error> {
+        self.consumer.position(topic, partition)
+    }
+
+    /// What keeps it from its group or from fetching, if the last attempt failed.
+    pub fn obstacle(&self) -> Option<Error> {
+        self.background
+            .with(|state| state.member.last_error().cloned())
+            .or_else(|| self.consumer.obstacle())
+    }
+
+    /// Commits, if commits are automatic, and leaves the group.
+    pub fn close(mut self) -> Result<(), Error> {
+        if self.commits_on_close {
+            self.commit()
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Drop for GroupConsumer {
+    fn drop(&mut self) {
+        self.background.with(|state| {
+            state
+                .member
+                .close(&mut self.consumer.core, false, Instant::now())
+        });
+        self.background.until(LEAVE_PATIENCE, |state, _| {
+            state.member.has_left().then_some(())
+        });
+    }
+}
+
+impl fmt::Debug for GroupConsumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GroupConsumer")
+            .field("assignment", &self.assignment())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,164 @@
+//! The blocking producer: a core, and a thread that sends and retries for it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::background::{Background, Driven};
+use super::engine::{Poller, ProducerCore, Queued, Refused};
+use super::{Error, ProducerConfig, ProducerRecord};
+
+/// A batch's first offset or its failure, shared by the deliveries of all its records.
+type Outcome = Arc<OnceLock<Result<Option<i64>, Error>>>;
+
+struct State {
+    core: ProducerCore,
+    /// By batch.
+    outcomes: BTreeMap<u64, Outcome>,
+    /// The first failure since the last flush.
+    failure: Option<Error>,
+}
+
+impl Driven for State {
+    fn drive(&mut self, poller: &mut Poller, now: Instant) {
+        self.core.drive(poller, now);
+        self.core.take_acks(|ack| {
+            if let Err(error) = &ack.result {
+                self.failure.get_or_insert_with(|| error.clone());
+            }
+            if let Some(outcome) = self.outcomes.remove(&ack.batch) {
+                outcome.get_or_init(|| ack.result);
+            }
+        });
+    }
+
+    fn due(&self) -> Instant {
+        self.core.due()
+    }
+}
+
+/// Writes records to topics. Threads can share one.
+///
+/// [`send`](Self::send) only queues a record. A thread of the producer's own batches, compresses,
+/// sends and retries. With the default settings, the records of one partition are written in the
+/// order of sending and at most once, whatever happens to connections and leaders.
+///
+/// Dropping it waits for what is queued, like [`flush`](Self::flush), but cannot report a failure.
+pub struct Producer {
+    background: Background<State>,
+    patience: Duration,
+}
+
+impl Producer {
+    /// Connects. It fails if none of the bootstrap servers answers.
+    pub fn connect(config: ProducerConfig) -> Result<Self, Error> {
+        let (mut poller, patience) = (Poller::new()?, config.delivery_timeout);
+        let mut core = ProducerCore::new(&mut poller, config)?;
+        core.bootstrap(&mut poller)?;
+        let state = State {
+            core,
+            outcomes: BTreeMap::new(),
+            failure: None,
+        };
+        Ok(Self {
+            background: Background::start("hayase-producer", state, poller)?,
+            patience,
+        })
+    }
+
+    /// Queues a record. It blocks only while the topic is looked up or the buffer is full.
+    ///
+    /// The partition is the record's own; else the [`Partitioner`](super::Partitioner)'s choice;
+    /// else [`partition_for_key`](super::partition_for_key); else the next in turn of those that
+    /// have a leader.
+    ///
+    /// After an error the record is not queued. Later failures are reported by the [`Delivery`],
+    /// which may be dropped, and by [`flush`](Self::flush).
+    pub fn send(&self, topic: &str, record: ProducerRecord<'_>) -> Result<Delivery, Error> {
+        let queued = self.background.until(self.patience, |state, now| {
+            let topic = state.core.topic(topic);
+            match state.core.send(topic, &record, 0, now) {
+                Ok(Queued {
+                    partition,
+                    batch,
+                    index,
+                }) => {
+                    let outcome = Arc::clone(state.outcomes.entry(batch).or_default());
+                    Some(Ok(Delivery {
+                        outcome,
+                        partition,
+                        index,
+                    }))
+                }
+                Err(Refused::Busy) => None,
+                Err(Refused::Failed(error)) => Some(Err(error)),
+            }
+        });
+        queued.unwrap_or_else(|| {
+            Err(self
+                .background
+                .with(|state| Error::timeout("queueing a record", state.core.last_error())))
+        })
+    }
+
+    /// Sends all that is queued without lingering, and waits for the outcomes. It returns the
+    /// first failure of any record since the last flush.
+    pub fn flush(&self) -> Result<(), Error> {
+        let below = self.background.with(|state| state.core.flush());
+        // Every batch has its outcome within the delivery and request time-outs.
+        let failure = self.background.until(Duration::MAX, |state, _| {
+            let done = state.outcomes.range(..below).next().is_none();
+            done.then(|| state.failure.take())
+        });
+        failure.flatten().map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        // Deliveries still learn of failures.
+        let _ = self.flush();
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Producer").finish_non_exhaustive()
+    }
+}
+
+/// The coming outcome of one record.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    outcome: Outcome,
+    partition: i32,
+    index: usize,
+}
+
+impl Delivery {
+    /// Waits until the record is acknowledged or has failed. After a failure,
+    /// [`Error::outcome_unknown`] says whether it may be in the log all the same.
+    pub fn wait(&self) -> Result<Receipt, Error> {
+        let first_offset = self.outcome.wait().clone()?;
+        Ok(Receipt {
+            partition: self.partition,
+            offset: first_offset.map(|first| first + self.index as i64),
+        })
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.outcome.get().is_some()
+    }
+}
+
+/// Where a record was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// Its partition.
+    pub partition: i32,
+    /// Its offset, if the broker said. With [`Acks::None`](super::Acks::None) it never does.
+    pub offset: Option<i64>,
+}
