@@ -1,1 +1,21 @@
-//! Partition logs in Kafka's file format.
+//! Partition logs in Kafka's file format. `docs/storage.md` describes the files and the promises.
+//!
+//! All I/O of a [`Log`] goes through [`crate::runtime::Disk`], so the same code runs on the
+//! simulated disk.
+
+mod bounds;
+pub mod checkpoint;
+mod epochs;
+mod error;
+pub mod folder;
+pub mod index;
+mod log;
+mod open_files;
+mod producers;
+mod scan;
+mod segment;
+pub mod snapshot;
+mod tail;
+
+pub use error::{AppendError, Damage, LogError, ReadError};
+pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};

@@ -1,0 +1,65 @@
+//! Kafka's offset checkpoint files: a version, a count, and a line of `topic partition offset` each.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use super::error::LogError;
+use super::folder::{read_file, replace_file};
+use crate::protocol::Offset;
+use crate::runtime::Disk;
+
+/// A topic's name, a partition's index and an offset.
+pub type Entry = (String, i32, Offset);
+
+/// The entries of a checkpoint file. A missing file has none.
+pub async fn read<D: Disk>(disk: &D, path: &Path) -> Result<Vec<Entry>, LogError> {
+    let Some(bytes) = read_file(disk, path).await? else {
+        return Ok(Vec::new());
+    };
+    parse(&bytes).ok_or_else(|| LogError::damaged(path.to_owned(), 0, "it is not a checkpoint"))
+}
+
+/// Replaces a checkpoint file durably. A crash leaves the old entries or the new.
+pub async fn write<D: Disk>(
+    disk: &D,
+    path: &Path,
+    entries: impl IntoIterator<Item = (impl AsRef<str>, i32, Offset)>,
+) -> Result<(), LogError> {
+    let (mut lines, mut count) = (String::new(), 0);
+    for (topic, index, offset) in entries {
+        let _ = writeln!(lines, "{} {index} {offset}", topic.as_ref());
+        count += 1;
+    }
+    replace_file(disk, path, format!("0\n{count}\n{lines}").into()).await
+}
+
+fn parse(bytes: &[u8]) -> Option<Vec<Entry>> {
+    // Without its last newline the file may have been cut in the middle of a number.
+    let text = str::from_utf8(bytes).ok()?.strip_suffix('\n')?;
+    let mut lines = text.strip_prefix("0\n")?.lines();
+    let count: usize = lines.next()?.parse().ok()?;
+    let entries: Vec<Entry> = lines
+        .map(|line| {
+            let (topic, numbers) = line.split_once(' ')?;
+            let (index, offset) = numbers.split_once(' ')?;
+            let offset = Offset(offset.parse().ok()?);
+            Some((topic.to_owned(), index.parse().ok()?, offset))
+        })
+        .collect::<Option<_>>()?;
+    (entries.len() == count).then_some(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_prefix_of_a_checkpoint_passes_for_one() {
+        let text = b"0\n2\na 0 17\nb.c 3 1200\n";
+        let whole = vec![("a".into(), 0, Offset(17)), ("b.c".into(), 3, Offset(1200))];
+        assert_eq!(parse(text), Some(whole));
+        for length in 0..text.len() {
+            assert_eq!(parse(&text[..length]), None, "{length}");
+        }
+    }
+}

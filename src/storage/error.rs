@@ -1,0 +1,111 @@
+//! What can go wrong in a log, and the Kafka error code of each.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::protocol::{ErrorCode, TopicId};
+
+/// Bytes that were once flushed and are no longer right. They are left as they are.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{} is damaged at position {position}: {reason}", file.display())]
+pub struct Damage {
+    pub file: PathBuf,
+    pub position: u64,
+    pub reason: String,
+}
+
+/// A fault of the disk or of what is on it.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LogError {
+    #[error("{}: {cause}", path.display())]
+    Io {
+        path: PathBuf,
+        cause: Arc<io::Error>,
+    },
+    #[error(transparent)]
+    Damaged(#[from] Damage),
+    #[error("the folder belongs to the topic with id {0}")]
+    OtherTopic(TopicId),
+    #[error("the log takes no writes until it has been recovered")]
+    Failed,
+    #[error("the log is closed")]
+    Closed,
+}
+
+impl LogError {
+    pub(super) fn damaged(file: PathBuf, position: u64, reason: impl ToString) -> Self {
+        Self::Damaged(Damage {
+            file,
+            position,
+            reason: reason.to_string(),
+        })
+    }
+
+    pub(super) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
+    }
+
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::Closed => ErrorCode::NotLeaderOrFollower,
+            _ => ErrorCode::KafkaStorageError,
+        }
+    }
+}
+
+/// Names the file in an I/O error. The path is built only if there is one.
+pub(super) trait AtPath<T> {
+    fn at<P: AsRef<Path>>(self, path: impl FnOnce() -> P) -> Result<T, LogError>;
+}
+
+impl<T> AtPath<T> for io::Result<T> {
+    fn at<P: AsRef<Path>>(self, path: impl FnOnce() -> P) -> Result<T, LogError> {
+        self.map_err(|cause| LogError::Io {
+            path: path().as_ref().to_owned(),
+            cause: Arc::new(cause),
+        })
+    }
+}
+
+/// Why a batch was not appended.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum AppendError {
+    #[error("the batch has sequence number {found}, and {expected} comes next")]
+    OutOfOrderSequence { expected: i32, found: i32 },
+    #[error("the producer's epoch {found} is older than its current one, {current}")]
+    StaleProducerEpoch { current: i16, found: i16 },
+    #[error("the batch has {size_bytes} bytes, and segment.bytes is {segment_bytes}")]
+    LargerThanSegment { size_bytes: u64, segment_bytes: u32 },
+    #[error(transparent)]
+    Storage(#[from] LogError),
+}
+
+impl AppendError {
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::OutOfOrderSequence { .. } => ErrorCode::OutOfOrderSequenceNumber,
+            Self::StaleProducerEpoch { .. } => ErrorCode::InvalidProducerEpoch,
+            Self::LargerThanSegment { .. } => ErrorCode::RecordListTooLarge,
+            Self::Storage(error) => error.code(),
+        }
+    }
+}
+
+/// Why a request about an offset was not served.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("the offset is outside the log")]
+    OutOfRange,
+    #[error(transparent)]
+    Storage(#[from] LogError),
+}
+
+impl ReadError {
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::OutOfRange => ErrorCode::OffsetOutOfRange,
+            Self::Storage(error) => error.code(),
+        }
+    }
+}

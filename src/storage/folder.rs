@@ -1,0 +1,242 @@
+//! A partition's folder: Kafka's names for it and for the files in it, and whole-file I/O.
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use uuid::Uuid;
+
+use super::error::{AtPath, LogError};
+use crate::protocol::{Offset, TopicId};
+use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
+
+pub(super) const LOG: &str = "log";
+pub(super) const IDENTITY_FILE: &str = "partition.metadata";
+
+const MAX_NAME_BYTES: usize = 255;
+
+/// What a directory's name says of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FolderName<'a> {
+    Partition {
+        topic: &'a str,
+        index: i32,
+    },
+    /// Set aside because the metadata did not know it.
+    Stray,
+    /// Waiting to be removed.
+    Deleted,
+    Other,
+}
+
+impl<'a> FolderName<'a> {
+    pub fn parse(name: &'a str) -> Self {
+        match name.rsplit_once('-') {
+            Some((rest, "stray")) if has_unique_part(rest) => Self::Stray,
+            Some((rest, "delete")) if has_unique_part(rest) => Self::Deleted,
+            Some((topic, digits)) if !topic.is_empty() => match digits.parse::<i32>() {
+                Ok(index) if index.to_string() == digits => Self::Partition { topic, index },
+                _ => Self::Other,
+            },
+            _ => Self::Other,
+        }
+    }
+}
+
+fn has_unique_part(name: &str) -> bool {
+    name.rsplit_once('.')
+        .is_some_and(|(_, id)| id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+pub fn partition_name(topic: &str, index: i32) -> String {
+    format!("{topic}-{index}")
+}
+
+/// A fresh name under which a partition's folder is set aside.
+pub fn stray_name(topic: &str, index: i32) -> String {
+    unique_name(topic, index, "stray")
+}
+
+/// A fresh name under which a partition's folder waits to be removed.
+pub fn deleted_name(topic: &str, index: i32) -> String {
+    unique_name(topic, index, "delete")
+}
+
+fn unique_name(topic: &str, index: i32, state: &str) -> String {
+    let suffix = format!("-{index}.{}-{state}", Uuid::new_v4().simple());
+    let kept = topic.floor_char_boundary(MAX_NAME_BYTES - suffix.len());
+    format!("{}{suffix}", &topic[..kept])
+}
+
+/// The topic that a partition's folder belongs to. `None` if it does not say, as after a crash
+/// during its creation.
+pub async fn read_topic_id<D: Disk>(disk: &D, dir: &Path) -> Result<Option<TopicId>, LogError> {
+    let bytes = read_file(disk, &dir.join(IDENTITY_FILE)).await?;
+    Ok(bytes.and_then(|bytes| {
+        let text = str::from_utf8(&bytes).ok()?;
+        TopicId::parse(text.strip_prefix("version: 0\ntopic_id: ")?.trim_end())
+    }))
+}
+
+pub(super) fn identity_text(topic: TopicId) -> String {
+    format!("version: 0\ntopic_id: {topic}")
+}
+
+pub(super) fn file_name(offset: Offset, suffix: &str) -> String {
+    format!("{:020}.{suffix}", offset.0)
+}
+
+/// Splits `00000000000000000042.log` into its offset and all that follows the first dot.
+pub fn parse_file_name(name: &str) -> Option<(Offset, &str)> {
+    let (digits, suffix) = name.split_once('.')?;
+    if digits.len() != 20 || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    Some((Offset(digits.parse().ok()?), suffix))
+}
+
+/// The whole file, or `None` if it is missing.
+pub(super) async fn read_file<D: Disk>(disk: &D, path: &Path) -> Result<Option<Bytes>, LogError> {
+    let read = async {
+        let file = disk.open(path, OpenMode::Existing).await?;
+        match file.size_bytes().await? {
+            0 => Ok(Bytes::new()),
+            size_bytes => file.read_at(0, size_bytes as usize).await,
+        }
+    };
+    match read.await.at(|| path) {
+        Err(error) if error.is_not_found() => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Whether a write must reach the disk before it returns. The file's name is not covered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Durability {
+    Synced,
+    Cached,
+}
+
+async fn write_file<D: Disk>(
+    disk: &D,
+    path: &Path,
+    bytes: Bytes,
+    durability: Durability,
+) -> Result<(), LogError> {
+    let write = async {
+        let file = disk.open(path, OpenMode::Replace).await?;
+        file.write_at(0, vec![bytes]).await?;
+        match durability {
+            Durability::Synced => file.sync_data().await,
+            Durability::Cached => Ok(()),
+        }
+    };
+    write.await.at(|| path)
+}
+
+/// Replaces a file durably. A crash leaves the old contents or the new.
+pub(super) async fn replace_file<D: Disk>(
+    disk: &D,
+    path: &Path,
+    bytes: Bytes,
+) -> Result<(), LogError> {
+    let temporary = path.with_added_extension("tmp");
+    write_file(disk, &temporary, bytes, Durability::Synced).await?;
+    disk.rename(&temporary, path).await.at(|| path)?;
+    let dir = parent_of(path);
+    disk.sync_dir(dir).await.at(|| dir)
+}
+
+pub(super) fn parent_of(path: &Path) -> &Path {
+    match path.parent() {
+        Some(parent) if !parent.as_os_str().is_empty() => parent,
+        _ => Path::new("."),
+    }
+}
+
+/// One partition's folder on a disk.
+pub(super) struct Folder<D> {
+    pub disk: D,
+    pub dir: PathBuf,
+}
+
+impl<D: Disk> Folder<D> {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    pub async fn open(&self, name: &str, mode: OpenMode) -> Result<D::File, LogError> {
+        let path = self.path(name);
+        self.disk.open(&path, mode).await.at(|| &path)
+    }
+
+    pub async fn list(&self) -> Result<Vec<DirEntry>, LogError> {
+        self.disk.list_dir(&self.dir).await.at(|| &self.dir)
+    }
+
+    pub async fn read(&self, name: &str) -> Result<Option<Bytes>, LogError> {
+        read_file(&self.disk, &self.path(name)).await
+    }
+
+    pub async fn write(
+        &self,
+        name: &str,
+        bytes: impl Into<Bytes>,
+        durability: Durability,
+    ) -> Result<(), LogError> {
+        write_file(&self.disk, &self.path(name), bytes.into(), durability).await
+    }
+
+    pub async fn rename(&self, from: &str, to: &str) -> Result<(), LogError> {
+        let (from, to) = (self.path(from), self.path(to));
+        self.disk.rename(&from, &to).await.at(|| &from)
+    }
+
+    /// Succeeds if the file is gone already.
+    pub async fn remove(&self, name: &str) -> Result<(), LogError> {
+        let path = self.path(name);
+        match self.disk.remove_file(&path).await.at(|| &path) {
+            Err(error) if error.is_not_found() => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Removes the files named after an offset that `doomed` picks by offset and suffix.
+    pub async fn remove_where(
+        &self,
+        doomed: impl Fn(Offset, &str) -> bool,
+    ) -> Result<(), LogError> {
+        for entry in self.list().await? {
+            if parse_file_name(&entry.name).is_some_and(|(offset, suffix)| doomed(offset, suffix)) {
+                self.remove(&entry.name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn sync(&self) -> Result<(), LogError> {
+        self.disk.sync_dir(&self.dir).await.at(|| &self.dir)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn folder_names_are_told_apart() {
+        let partition = |topic, index| FolderName::Partition { topic, index };
+        assert_eq!(FolderName::parse("a-b-12"), partition("a-b", 12));
+        assert_eq!(FolderName::parse("x-delete-0"), partition("x-delete", 0));
+        assert_eq!(FolderName::parse(&stray_name("t", 3)), FolderName::Stray);
+        for other in ["lost+found", "-1", "t-01", "t-+1", "t-", "notes-delete"] {
+            assert_eq!(FolderName::parse(other), FolderName::Other, "{other}");
+        }
+    }
+
+    #[test]
+    fn the_longest_topic_still_gets_a_legal_name_for_deletion() {
+        let name = deleted_name(&"t".repeat(249), 99_999);
+        assert_eq!(name.len(), MAX_NAME_BYTES);
+        assert_eq!(FolderName::parse(&name), FolderName::Deleted);
+    }
+}

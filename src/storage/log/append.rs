@@ -1,0 +1,328 @@
+//! The leader's appends: idempotence, offsets, rolling, and one vectored write per segment.
+
+use std::iter::Peekable;
+use std::vec;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::{Active, Capture, Log, Rolled, State};
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
+use crate::protocol::{LeaderEpoch, Offset, ProducerId};
+use crate::runtime::{Disk, DiskFile, OpenMode};
+use crate::storage::error::{AppendError, AtPath, LogError};
+use crate::storage::folder::{Durability, IDENTITY_FILE, LOG, file_name, identity_text};
+use crate::storage::index::Indexes;
+use crate::storage::producers::{Producer, SeenBatch};
+use crate::storage::segment::{RESERVE_FROM_BYTES, Segment};
+use crate::storage::snapshot::ResumePoint;
+
+const LARGEST_RESERVE_BYTES: u64 = 64 << 20;
+
+/// Where a batch is in the log. For a retry that is where its original is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Appended {
+    pub base_offset: Offset,
+    pub last_offset: Offset,
+    pub log_append_time_ms: Option<i64>,
+}
+
+type Queue = Peekable<vec::IntoIter<ValidBatch>>;
+type Results = Vec<Result<Appended, AppendError>>;
+
+/// Batches that have their offsets and go into the active segment with one write.
+#[derive(Default)]
+struct Run {
+    batches: SmallVec<[ValidBatch; 2]>,
+    size_bytes: u64,
+    /// The producers as they were before, in the order in which they changed.
+    undo: SmallVec<[(ProducerId, Producer); 1]>,
+}
+
+impl Run {
+    /// Each header from one side buffer, followed by its records, which are not copied.
+    fn take_parts(&mut self) -> Vec<Bytes> {
+        let mut headers = Vec::with_capacity(self.batches.len() * HEADER_BYTES);
+        for batch in &self.batches {
+            headers.extend_from_slice(&batch.header.encode());
+        }
+        let mut headers = Bytes::from(headers);
+        let mut parts = Vec::with_capacity(2 * self.batches.len());
+        for batch in &mut self.batches {
+            parts.push(headers.split_to(HEADER_BYTES));
+            parts.push(std::mem::take(&mut batch.records));
+        }
+        parts
+    }
+}
+
+impl<D: Disk> Log<D> {
+    /// Appends the batches in order, and gives one result for each. The log end moves only over
+    /// bytes that the kernel has. A failed write fails all later batches of the call too, and leaves
+    /// the log as it was before that write.
+    pub async fn append(
+        &self,
+        batches: Vec<ValidBatch>,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Results {
+        let _turn = self.writer.lock().await;
+        let mut results = Vec::with_capacity(batches.len());
+        let mut queue = batches.into_iter().peekable();
+        while queue.len() > 0 {
+            let first = results.len();
+            let Err(error) = self
+                .append_run(&mut queue, &mut results, epoch, now_ms)
+                .await
+            else {
+                continue;
+            };
+            let end = self.log_end();
+            for result in &mut results[first..] {
+                // A sequence error may have come from a batch that now is not there.
+                if !result.as_ref().is_ok_and(|done| done.last_offset < end) {
+                    *result = Err(error.clone().into());
+                }
+            }
+            let producers = &mut self.state.borrow_mut().producers;
+            for batch in queue.by_ref() {
+                if batch.header.has_producer_id() {
+                    let (id, waiting) = producers.undo_for(&batch.header, now_ms);
+                    producers.by_id.insert(id, waiting);
+                }
+                results.push(Err(error.clone().into()));
+            }
+        }
+        results
+    }
+
+    /// Writes as many batches as the active segment takes, and rolls it if there are more.
+    async fn append_run(
+        &self,
+        queue: &mut Queue,
+        results: &mut Results,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
+        self.check_writable()?;
+        let mut run = self.state.borrow_mut().plan(queue, results, epoch, now_ms);
+        if !run.batches.is_empty() {
+            if let Err(error) = self.write(&mut run).await {
+                let producers = &mut self.state.borrow_mut().producers.by_id;
+                producers.extend(run.undo.into_iter().rev());
+                return Err(error);
+            }
+            self.state.borrow_mut().commit(&run, now_ms);
+        }
+        if queue.len() > 0 {
+            Box::pin(self.roll(now_ms)).await?;
+        }
+        Ok(())
+    }
+
+    async fn write(&self, run: &mut Run) -> Result<(), LogError> {
+        if self.state.borrow().unsynced.identity {
+            Box::pin(self.sync_identity()).await?;
+        }
+        self.cut_leftovers().await?;
+        let (file, position, reserve_bytes) = {
+            let state = &mut *self.state.borrow_mut();
+            let (active, limit) = (&mut state.active, state.config.segment_bytes);
+            let reserve_bytes = active.take_reservation(run.size_bytes, limit.into());
+            (active.file.clone(), active.size_bytes(), reserve_bytes)
+        };
+        if reserve_bytes > 0 && file.reserve(position, reserve_bytes).await.is_err() {
+            // Part of it may have been granted: the last room on a disk that others share.
+            let _ = file.truncate(position).await;
+        }
+        let written = file.write_at(position, run.take_parts()).await;
+        if written.is_err() {
+            self.state.borrow_mut().active.has_leftovers = true;
+            // If this fails too, it is tried again before the next write.
+            let _ = self.cut_leftovers().await;
+        }
+        written.at(|| self.state.borrow().active.segment.path())
+    }
+
+    /// A folder with records in it must say whose they are, even after a power cut. Waiting for the
+    /// first write makes creating a partition free of syncs.
+    async fn sync_identity(&self) -> Result<(), LogError> {
+        let text = identity_text(self.topic);
+        let folder = &self.folder;
+        folder
+            .write(IDENTITY_FILE, text, Durability::Synced)
+            .await?;
+        folder.sync().await.map_err(|error| self.fail(error))?;
+        let unsynced = &mut self.state.borrow_mut().unsynced;
+        (unsynced.identity, unsynced.names) = (false, false);
+        Ok(())
+    }
+
+    /// Removes what a failed write left behind the log end. No reader has seen those bytes.
+    pub(super) async fn cut_leftovers(&self) -> Result<(), LogError> {
+        let (file, segment) = match &self.state.borrow().active {
+            active if active.has_leftovers => (active.file.clone(), active.segment.clone()),
+            _ => return Ok(()),
+        };
+        let cut = file.truncate(segment.size_bytes.get()).await;
+        cut.at(|| segment.path())?;
+        self.state.borrow_mut().active.has_leftovers = false;
+        Ok(())
+    }
+
+    /// Starts a new segment at the log end. The caller is the writer, and the segment is not empty.
+    pub(super) async fn roll(&self, now_ms: i64) -> Result<(), LogError> {
+        self.check_writable()?;
+        self.cut_leftovers().await?;
+        let base = self.log_end();
+        self.state.borrow_mut().active.must_roll = true;
+        let name = file_name(base, LOG);
+        let file = self.folder.open(&name, OpenMode::Replace).await?;
+        let segment = Segment::new(&self.folder, base, 0, now_ms);
+        segment.hold(file.clone(), Indexes::default());
+        // Only the names are at stake, and the next attempt makes them.
+        let _ = segment.store_indexes(Durability::Cached).await;
+
+        let state = &mut *self.state.borrow_mut();
+        let old = std::mem::replace(&mut state.active, Active::new(segment, file, now_ms));
+        old.segment.indexes().note_largest();
+        let point = ResumePoint::segment_start(base);
+        state.rolled.push_back(Rolled {
+            segment: old.segment.clone(),
+            unsynced: Some((old.file, old.synced_bytes)),
+            end: base,
+            capture: Some(Capture::new(point, &state.epochs, &state.producers)),
+        });
+        state.closed.push_back(old.segment);
+        state.unsynced.names = true;
+        Ok(())
+    }
+}
+
+impl<D: Disk> Active<D> {
+    /// How much to reserve from the end of the file before `write_bytes` are written there.
+    fn take_reservation(&mut self, write_bytes: u64, segment_bytes: u64) -> u64 {
+        let size_bytes = self.size_bytes();
+        let needed = size_bytes + write_bytes;
+        if size_bytes < RESERVE_FROM_BYTES || needed <= self.reserved_bytes {
+            return 0;
+        }
+        let ahead = (needed / 2).min(LARGEST_RESERVE_BYTES);
+        self.reserved_bytes = (needed + ahead).min(segment_bytes).max(needed);
+        self.reserved_bytes - size_bytes
+    }
+}
+
+impl<D: Disk> State<D> {
+    /// Takes batches off the queue until one needs a new segment.
+    fn plan(
+        &mut self,
+        queue: &mut Queue,
+        results: &mut Results,
+        epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Run {
+        let stamps = self.config.message_timestamp_type == TimestampType::LogAppendTime;
+        let appended = |seen: SeenBatch| Appended {
+            base_offset: seen.base_offset,
+            last_offset: seen.last_offset(),
+            log_append_time_ms: stamps.then_some(seen.max_timestamp_ms),
+        };
+        let mut run = Run::default();
+        let mut next = self.end;
+        while let Some(batch) = queue.peek_mut() {
+            if let Some(settled) = self.check(&batch.header).transpose() {
+                results.push(settled.map(appended));
+                queue.next();
+                continue;
+            }
+            if stamps {
+                batch.stamp_log_append_time(now_ms);
+            }
+            let header = &mut batch.header;
+            (header.base_offset, header.leader_epoch) = (next, epoch);
+            if self.needs_roll(&run, header, now_ms) {
+                break;
+            }
+            if header.has_producer_id() {
+                if run.undo.last().is_none_or(|at| at.0 != header.producer_id) {
+                    run.undo.push(self.producers.undo_for(header, now_ms));
+                }
+                self.producers.record(header, now_ms);
+            }
+            results.push(Ok(appended(SeenBatch::of(header))));
+            next = header.last_offset() + 1;
+            run.size_bytes += header.size_bytes() as u64;
+            run.batches.reserve(queue.len());
+            run.batches.extend(queue.next());
+        }
+        run
+    }
+
+    /// Admits a batch, or gives its original if it is a retry.
+    fn check(&self, header: &BatchHeader) -> Result<Option<SeenBatch>, AppendError> {
+        let (size_bytes, segment_bytes) = (header.size_bytes() as u64, self.config.segment_bytes);
+        if size_bytes > segment_bytes.into() {
+            return Err(AppendError::LargerThanSegment {
+                size_bytes,
+                segment_bytes,
+            });
+        }
+        match header.has_producer_id() {
+            true => self.producers.check(header),
+            false => Ok(None),
+        }
+    }
+
+    /// Whether the batch cannot follow `run` in the active segment.
+    fn needs_roll(&self, run: &Run, header: &BatchHeader, now_ms: i64) -> bool {
+        let (active, config) = (&self.active, &self.config);
+        let size_bytes = active.size_bytes() + run.size_bytes;
+        let first_timestamp_ms = match (active.size_bytes(), run.batches.first()) {
+            (0, None) => return false,
+            (0, Some(first)) => first.header.max_timestamp_ms,
+            _ => active.first_timestamp_ms,
+        };
+        // Kafka measures age by the records' clock when they have one.
+        let age_ms = match first_timestamp_ms {
+            0.. => header.max_timestamp_ms.saturating_sub(first_timestamp_ms),
+            _ => now_ms - active.created_ms,
+        };
+        let mut max_age_ms = config.segment_ms;
+        if config.cleanup_policy.compact {
+            max_age_ms = max_age_ms.min(config.max_compaction_lag_ms);
+        }
+        let jitter_ms = (active.jitter * config.segment_jitter_ms.min(max_age_ms) as f64) as i64;
+        active.must_roll
+            || size_bytes + header.size_bytes() as u64 > config.segment_bytes.into()
+            || age_ms > max_age_ms - jitter_ms
+            || header.last_offset() - active.segment.base > i32::MAX.into()
+            || active
+                .segment
+                .indexes()
+                .are_full(config.segment_index_bytes)
+    }
+
+    /// Makes a written run readable.
+    fn commit(&mut self, run: &Run, now_ms: i64) {
+        let active = &mut self.active;
+        let segment = &active.segment;
+        let mut indexes = segment.indexes();
+        let mut position = segment.size_bytes.get();
+        for ValidBatch { header, .. } in &run.batches {
+            if position == 0 {
+                active.first_timestamp_ms = header.max_timestamp_ms;
+            }
+            let interval_bytes = self.config.index_interval_bytes;
+            indexes.add(segment.base, position, header, interval_bytes);
+            self.epochs_file_is_stale |= self.epochs.begin(header.leader_epoch, header.base_offset);
+            self.end = header.last_offset() + 1;
+            let bytes = position..position + header.size_bytes() as u64;
+            position = bytes.end;
+            let offsets = header.base_offset - segment.base..self.end - segment.base;
+            active.tail.push(offsets, bytes);
+        }
+        segment.size_bytes.set(position);
+        segment.written_ms.set(now_ms);
+    }
+}

@@ -1,0 +1,308 @@
+//! Makes a log durable: the syncs that move the recovery point, and behind them the indexes and
+//! snapshots that let recovery skip what is flushed.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use tracing::warn;
+
+use super::{Health, Log, State};
+use crate::protocol::Offset;
+use crate::runtime::{Disk, DiskFile};
+use crate::storage::epochs::Epochs;
+use crate::storage::error::{AtPath, LogError};
+use crate::storage::folder::{Durability, file_name, parent_of};
+use crate::storage::producers::Producers;
+use crate::storage::segment::Segment;
+use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT, encode_snapshot};
+
+/// The active offset index is written out once memory holds this many of its entries.
+const INDEX_STEP_ENTRIES: usize = 1024;
+/// A resume point is saved inside the active segment once this much has been flushed since the last,
+const RESUME_STEP_BYTES: u64 = 1 << 20;
+/// and this much time has passed.
+const RESUME_STEP_MS: i64 = 30_000;
+const REWRITE_BYTES: u64 = 1 << 20;
+
+/// A closed segment that still needs work.
+pub(super) struct Rolled<D: Disk> {
+    pub segment: Rc<Segment<D>>,
+    /// Its file and how much of it is durable, until all is.
+    pub unsynced: Option<(D::File, u64)>,
+    pub end: Offset,
+    pub capture: Option<Capture>,
+}
+
+/// The log's state at one offset, waiting for the log to be flushed that far.
+#[derive(Clone)]
+pub(super) struct Capture {
+    point: ResumePoint,
+    snapshot: Bytes,
+    resume: Bytes,
+}
+
+impl Capture {
+    pub fn new(point: ResumePoint, epochs: &Epochs, producers: &Producers) -> Self {
+        Self {
+            point,
+            snapshot: encode_snapshot(producers).into(),
+            resume: Resume::encode(&point, epochs, producers).into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    RolledSegments,
+    LogEnd,
+}
+
+impl<D: Disk> State<D> {
+    fn index_step_is_due(&self) -> bool {
+        self.active.segment.indexes().offsets.unstored_entries() >= INDEX_STEP_ENTRIES
+    }
+
+    fn resume_step_is_due(&self) -> bool {
+        let segment = &self.active.segment;
+        let saved_bytes = match self.resume.segment == segment.base {
+            true => self.resume.position,
+            false => 0,
+        };
+        self.active.synced_bytes >= saved_bytes + RESUME_STEP_BYTES
+            && segment.written_ms.get() - self.resume_ms >= RESUME_STEP_MS
+    }
+
+    /// The state at the log end. The caller is the writer.
+    fn capture(&self) -> Capture {
+        let segment = &self.active.segment;
+        let indexes = segment.indexes();
+        let point = ResumePoint {
+            offset: self.end,
+            segment: segment.base,
+            position: segment.size_bytes.get(),
+            offsets: indexes.offsets.fingerprint(),
+            times: indexes.times.fingerprint(),
+            largest: indexes.largest,
+        };
+        Capture::new(point, &self.epochs, &self.producers)
+    }
+}
+
+impl<D: Disk> Log<D> {
+    /// Makes durable all that was appended before the call, and gives the new recovery point.
+    /// After a failure the log takes no more writes.
+    pub async fn flush(&self) -> Result<Offset, LogError> {
+        self.sync(Reach::LogEnd).await?;
+        Ok(self.recovery_point())
+    }
+
+    /// Whether [`Self::flush_rolled`] has work to do. An append or a flush can make it so.
+    pub fn has_rolled_segments_to_flush(&self) -> bool {
+        let state = self.state.borrow();
+        state.health == Health::Open
+            && (!state.rolled.is_empty() || state.index_step_is_due() || state.resume_step_is_due())
+    }
+
+    /// The background work behind appends: syncs rolled segments, which moves the recovery point,
+    /// and writes indexes and snapshots. After an error that has not failed the log, such as a full
+    /// disk, the rest of the work waits for another call.
+    pub async fn flush_rolled(&self) -> Result<(), LogError> {
+        let _turn = self.upkeep.lock().await;
+        self.settle_rolled().await?;
+        if self.state.borrow().resume_step_is_due() {
+            let (capture, segment) = {
+                let _writer = self.writer.lock().await;
+                let state = self.state.borrow();
+                (state.capture(), state.active.segment.clone())
+            };
+            self.flush().await?;
+            // A roll may have come first, and its segment must be whole below this point.
+            self.settle_rolled().await?;
+            if capture.point.offset > self.state.borrow().resume.offset {
+                segment.store_indexes(Durability::Synced).await?;
+                self.save(capture, Durability::Synced).await?;
+            }
+        }
+        if self.state.borrow().index_step_is_due() {
+            let segment = self.state.borrow().active.segment.clone();
+            segment.store_indexes(Durability::Cached).await?;
+        }
+        Ok(())
+    }
+
+    /// Finishes with the rolled segments. The caller holds the upkeep turn.
+    pub(super) async fn settle_rolled(&self) -> Result<(), LogError> {
+        self.check_writable()?;
+        while !self.state.borrow().rolled.is_empty() {
+            self.sync(Reach::RolledSegments).await?;
+            let (segment, capture) = {
+                let rolled = &self.state.borrow().rolled[0];
+                (rolled.segment.clone(), rolled.capture.clone())
+            };
+            segment.store_indexes(Durability::Synced).await?;
+            if let Some(capture) = capture {
+                self.save(capture, Durability::Synced).await?;
+            }
+            self.state.borrow_mut().rolled.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Writes the snapshots of a point up to which the log and its indexes are durable.
+    async fn save(&self, capture: Capture, durability: Durability) -> Result<(), LogError> {
+        let offset = capture.point.offset;
+        for (suffix, bytes) in [(SNAPSHOT, capture.snapshot), (RESUME, capture.resume)] {
+            let name = file_name(offset, suffix);
+            if let Err(error) = self.folder.write(&name, bytes, durability).await {
+                let _ = self.folder.remove(&name).await;
+                return Err(error);
+            }
+        }
+        if durability == Durability::Synced {
+            self.folder.sync().await.map_err(|error| self.fail(error))?;
+        }
+        let old = {
+            let state = &mut *self.state.borrow_mut();
+            state.resume_ms = state.active.segment.written_ms.get();
+            std::mem::replace(&mut state.resume, capture.point)
+        };
+        // Those at the start of a segment stay as long as it does, as Kafka's do.
+        if old.position > 0 && old.offset < offset && !self.starts_segment(old.offset) {
+            for suffix in [RESUME, SNAPSHOT] {
+                self.folder.remove(&file_name(old.offset, suffix)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn starts_segment(&self, offset: Offset) -> bool {
+        self.state.borrow().segment_with(offset).0.base == offset
+    }
+
+    async fn sync(&self, reach: Reach) -> Result<(), LogError> {
+        let _turn = self.flusher.lock().await;
+        self.check_writable()?;
+        let synced = self.sync_in_turn(reach).await;
+        synced.map_err(|error| self.fail(error))
+    }
+
+    async fn sync_in_turn(&self, reach: Reach) -> Result<(), LogError> {
+        let (rolled, active, end, unsynced) = {
+            let state = &mut *self.state.borrow_mut();
+            let rolled: Vec<_> = (state.rolled.iter())
+                .filter_map(|at| Some((at.segment.clone(), at.unsynced.clone()?, at.end)))
+                .collect();
+            let active = &state.active;
+            let active = (reach == Reach::LogEnd && active.synced_bytes < active.size_bytes())
+                .then(|| {
+                    let bytes = active.synced_bytes..active.size_bytes();
+                    (active.segment.clone(), active.file.clone(), bytes)
+                });
+            let end = match (reach, rolled.last()) {
+                (Reach::LogEnd, _) if active.is_some() => state.end,
+                (_, Some((.., end))) => *end,
+                _ => return Ok(()),
+            };
+            let unsynced = state.unsynced;
+            (state.unsynced.names, state.unsynced.folder) = (false, false);
+            (rolled, active, end, unsynced)
+        };
+        for (segment, (file, synced_bytes), _) in &rolled {
+            segment.trim(file).await;
+            sync_or_rewrite(segment, file, *synced_bytes).await?;
+        }
+        if let Some((segment, file, bytes)) = &active {
+            sync_or_rewrite(segment, file, bytes.start).await?;
+        }
+        if unsynced.names {
+            self.folder.sync().await?;
+        }
+        if unsynced.folder {
+            let parent = parent_of(&self.folder.dir);
+            self.folder.disk.sync_dir(parent).await.at(|| parent)?;
+        }
+
+        let state = &mut *self.state.borrow_mut();
+        let last_rolled = rolled.last().map(|(.., end)| *end);
+        for done in state.rolled.iter_mut() {
+            if Some(done.end) <= last_rolled && done.unsynced.take().is_some() {
+                done.segment.let_go();
+            }
+        }
+        if let Some((segment, _, bytes)) = active
+            && Rc::ptr_eq(&segment, &state.active.segment)
+        {
+            state.active.synced_bytes = bytes.end;
+        }
+        state.recovery_point = state.recovery_point.max(end);
+        Ok(())
+    }
+
+    pub(super) async fn flush_for_close(&self) -> Result<(), LogError> {
+        let _turns = (self.upkeep.lock().await, self.writer.lock().await);
+        self.check_writable()?;
+        self.cut_leftovers().await?;
+        let (segment, file) = {
+            let active = &self.state.borrow().active;
+            (active.segment.clone(), active.file.clone())
+        };
+        segment.trim(&file).await;
+        self.flush().await?;
+        // The records are safe. The rest only spares the next start a scan, so it needs no sync,
+        // and a full disk must not make the shutdown unclean.
+        let spare_a_scan = async {
+            self.settle_rolled().await?;
+            if self.state.borrow().resume.offset < self.log_end() {
+                segment.indexes().note_largest();
+                let capture = self.state.borrow().capture();
+                segment.store_indexes(Durability::Cached).await?;
+                self.save(capture, Durability::Cached).await?;
+            }
+            Ok::<_, LogError>(())
+        };
+        if let Err(error) = spare_a_scan.await {
+            warn!("the next start will have to scan this log: {error}");
+        }
+        self.write_epochs_file().await;
+        // A write that waits for its turn would otherwise come after the last flush.
+        self.state.borrow_mut().health = Health::Closed;
+        Ok(())
+    }
+}
+
+/// Syncs a segment of which `synced_bytes` are durable already.
+pub(super) async fn sync_or_rewrite<D: Disk>(
+    segment: &Segment<D>,
+    file: &D::File,
+    synced_bytes: u64,
+) -> Result<(), LogError> {
+    let synced = file.sync_data().await;
+    if synced.is_err() {
+        Box::pin(rewrite_unsynced(segment, file, synced_bytes)).await;
+    }
+    synced.at(|| segment.path())
+}
+
+/// After a failed sync Linux keeps the pages that it could not write, and calls them clean. Recovery
+/// would read them back, and the next sync would pass over a hole. Writing the same bytes again makes
+/// them dirty; if that fails, they have to go.
+async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_bytes: u64) {
+    let rewrite = async {
+        let mut position = synced_bytes;
+        while position < segment.size_bytes.get() {
+            let length = REWRITE_BYTES.min(segment.size_bytes.get() - position);
+            let bytes = file.read_at(position, length as usize).await?;
+            file.write_at(position, vec![bytes]).await?;
+            position += length;
+        }
+        Ok::<_, std::io::Error>(())
+    };
+    if let Err(error) = rewrite.await {
+        let path = segment.path();
+        warn!(
+            "cutting {} at position {synced_bytes}, after which it cannot be written: {error}",
+            path.display()
+        );
+        let _ = file.truncate(synced_bytes).await;
+    }
+}

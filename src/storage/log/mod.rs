@@ -1,0 +1,284 @@
+//! One partition's log.
+//!
+//! A log lives on one shard. Its methods take `&self` and order their own changes, so reads, an
+//! append, a flush and maintenance may be in progress together. A future that changes the log must
+//! be polled to its end.
+//!
+//! The turns are taken in this order: `maintenance`, `upkeep`, `writer`, `flusher`. Reads take none.
+
+mod append;
+mod flush;
+mod open;
+mod read;
+mod recover;
+mod swap;
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+
+pub use self::append::Appended;
+use self::flush::{Capture, Rolled};
+pub use self::open::Checkpoint;
+pub use self::read::{FileRange, TimedOffset};
+use super::bounds::Bounds;
+use super::epochs::{EPOCHS_FILE, Epochs};
+use super::error::LogError;
+use super::folder::{Durability, Folder};
+use super::producers::Producers;
+use super::segment::Segment;
+use super::snapshot::ResumePoint;
+use super::tail::Tail;
+use crate::config::TopicConfig;
+use crate::protocol::{LeaderEpoch, Offset, TopicId};
+use crate::runtime::Disk;
+
+/// A partition's log that has taken no write for this long gives up its caches.
+const IDLE_AFTER_MS: i64 = 60_000;
+
+pub struct Log<D: Disk> {
+    folder: Rc<Folder<D>>,
+    topic: TopicId,
+    state: RefCell<State<D>>,
+    /// Held while segments are removed or replaced.
+    maintenance: Mutex<()>,
+    /// Held while snapshots and bounds are written.
+    upkeep: Mutex<()>,
+    /// Held by an append or a roll. The producer state runs ahead of the log end meanwhile.
+    writer: Mutex<()>,
+    /// Held while the log is synced. Of two syncs side by side, only one would see an error.
+    flusher: Mutex<()>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Health {
+    Open,
+    /// Serves reads only.
+    Failed,
+    Closed,
+}
+
+struct State<D: Disk> {
+    config: Arc<TopicConfig>,
+    health: Health,
+    /// The segments before the active one, oldest first.
+    closed: VecDeque<Rc<Segment<D>>>,
+    active: Active<D>,
+    start: Offset,
+    end: Offset,
+    recovery_point: Offset,
+    bounds: Bounds,
+    epochs: Epochs,
+    producers: Producers,
+    /// Closed segments whose bytes, indexes or snapshots are not yet durable, oldest first.
+    rolled: VecDeque<Rolled<D>>,
+    /// Where recovery would start.
+    resume: ResumePoint,
+    resume_ms: i64,
+    unsynced: Unsynced,
+    epochs_file_is_stale: bool,
+}
+
+/// What may not be durable yet, apart from the segments' bytes.
+#[derive(Clone, Copy, Debug)]
+struct Unsynced {
+    /// `partition.metadata`.
+    identity: bool,
+    /// The names of the segments.
+    names: bool,
+    /// The folder's own name.
+    folder: bool,
+}
+
+/// The segment that takes the appends.
+struct Active<D: Disk> {
+    segment: Rc<Segment<D>>,
+    file: D::File,
+    tail: Tail,
+    synced_bytes: u64,
+    reserved_bytes: u64,
+    /// The largest timestamp of the first batch, or -1. The segment's age counts from it.
+    first_timestamp_ms: i64,
+    created_ms: i64,
+    /// The share of `segment.jitter.ms` by which this segment rolls early.
+    jitter: f64,
+    /// A failed write may have left bytes behind the end.
+    has_leftovers: bool,
+    /// A failed roll may have left the next segment's file, so this one must not grow.
+    must_roll: bool,
+}
+
+impl<D: Disk> Active<D> {
+    fn new(segment: Rc<Segment<D>>, file: D::File, now_ms: i64) -> Self {
+        Self {
+            segment,
+            file,
+            tail: Tail::default(),
+            synced_bytes: 0,
+            reserved_bytes: 0,
+            first_timestamp_ms: -1,
+            created_ms: now_ms,
+            jitter: fastrand::f64(),
+            has_leftovers: false,
+            must_roll: false,
+        }
+    }
+
+    fn size_bytes(&self) -> u64 {
+        self.segment.size_bytes.get()
+    }
+}
+
+impl<D: Disk> State<D> {
+    fn check_writable(&self) -> Result<(), LogError> {
+        match self.health {
+            Health::Open => Ok(()),
+            Health::Failed => Err(LogError::Failed),
+            Health::Closed => Err(LogError::Closed),
+        }
+    }
+
+    fn segments(&self) -> impl Iterator<Item = &Rc<Segment<D>>> {
+        self.closed.iter().chain([&self.active.segment])
+    }
+
+    /// The segment whose range holds `offset`, or the first, and the offset at which it ends.
+    fn segment_with(&self, offset: Offset) -> (Rc<Segment<D>>, Offset) {
+        let active = &self.active.segment;
+        if offset >= active.base || self.closed.is_empty() {
+            return (active.clone(), self.end);
+        }
+        let next = self.closed.partition_point(|at| at.base <= offset).max(1);
+        let end = self.closed.get(next).unwrap_or(active).base;
+        (self.closed[next - 1].clone(), end)
+    }
+}
+
+impl<D: Disk> Log<D> {
+    pub fn config(&self) -> Arc<TopicConfig> {
+        self.state.borrow().config.clone()
+    }
+
+    pub fn set_config(&self, config: Arc<TopicConfig>) {
+        self.state.borrow_mut().config = config;
+    }
+
+    pub fn log_start(&self) -> Offset {
+        self.state.borrow().start
+    }
+
+    /// The offset that the next record gets.
+    pub fn log_end(&self) -> Offset {
+        self.state.borrow().end
+    }
+
+    /// Everything below this offset is durable.
+    pub fn recovery_point(&self) -> Offset {
+        self.state.borrow().recovery_point
+    }
+
+    /// The size of the `.log` files.
+    pub fn size_bytes(&self) -> u64 {
+        let state = self.state.borrow();
+        state.segments().map(|at| at.size_bytes.get()).sum()
+    }
+
+    /// Whether a sync has failed. The log then takes no writes, and must be opened anew.
+    pub fn has_failed(&self) -> bool {
+        self.state.borrow().health == Health::Failed
+    }
+
+    /// Notes that `epoch` starts at the log end.
+    pub async fn begin_epoch(&self, epoch: LeaderEpoch) {
+        let _turn = self.writer.lock().await;
+        {
+            let state = &mut *self.state.borrow_mut();
+            state.epochs_file_is_stale |= state.epochs.begin(epoch, state.end);
+        }
+        self.write_epochs_file().await;
+    }
+
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.state.borrow().epochs.at(offset)
+    }
+
+    /// The largest known epoch up to `epoch`, and the offset at which it ends.
+    pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<(LeaderEpoch, Offset)> {
+        let state = self.state.borrow();
+        state.epochs.end_of(epoch, state.end)
+    }
+
+    /// Forgets expired producers, and frees the caches of an idle log.
+    pub fn tidy(&self, now_ms: i64) {
+        let state = &mut *self.state.borrow_mut();
+        let expiration_ms = state.config.producer_id_expiration_ms;
+        state.producers.expire(now_ms, expiration_ms);
+        if now_ms - state.active.segment.written_ms.get() >= IDLE_AFTER_MS {
+            state.active.tail = Tail::default();
+            state.active.segment.drop_pages();
+        }
+    }
+
+    /// The file is for Kafka's tools. Recovery takes the epochs from `.resume` and the batches, so
+    /// it needs no sync, and a failure waits for the next attempt. The caller is the writer.
+    async fn write_epochs_file(&self) {
+        let text = {
+            let state = self.state.borrow();
+            if !state.epochs_file_is_stale || state.health == Health::Closed {
+                return;
+            }
+            state.epochs.to_text()
+        };
+        self.state.borrow_mut().epochs_file_is_stale = false;
+        let written = self.folder.write(EPOCHS_FILE, text, Durability::Cached);
+        if written.await.is_err() {
+            self.state.borrow_mut().epochs_file_is_stale = true;
+        }
+    }
+
+    fn interval_bytes(&self) -> u32 {
+        self.state.borrow().config.index_interval_bytes
+    }
+
+    fn check_writable(&self) -> Result<(), LogError> {
+        self.state.borrow().check_writable()
+    }
+
+    /// Refuses writes from now on, because the disk's state is no longer known.
+    fn fail(&self, error: LogError) -> LogError {
+        let health = &mut self.state.borrow_mut().health;
+        if *health == Health::Open {
+            *health = Health::Failed;
+        }
+        error
+    }
+
+    /// Flushes everything and saves the state that makes the next open quick. After `Ok`, the
+    /// recovery point is the log end. Either way the log is then as after [`Self::abandon`].
+    pub async fn close(&self, now_ms: i64) -> Result<(), LogError> {
+        self.tidy(now_ms);
+        let result = self.flush_for_close().await;
+        self.abandon().await;
+        result
+    }
+
+    /// Stops using the folder, without flushing. It waits for the changes in progress, so the
+    /// folder can then be renamed or opened again. Ranges that were handed out stay readable.
+    pub async fn abandon(&self) {
+        self.state.borrow_mut().health = Health::Closed;
+        let _turns = (
+            self.maintenance.lock().await,
+            self.upkeep.lock().await,
+            self.writer.lock().await,
+            self.flusher.lock().await,
+        );
+        let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
+        for segment in segments {
+            segment.retire().await;
+            segment.let_go();
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Opens a log: claims the folder, finds the point from which to recover, and mends what is derived.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+use tracing::{error, warn};
+
+use super::recover::Recovery;
+use super::{Health, Log, State, Unsynced, swap};
+use crate::config::TopicConfig;
+use crate::protocol::{Offset, TopicId};
+use crate::runtime::{DirEntry, Disk, OpenMode};
+use crate::storage::bounds::Bounds;
+use crate::storage::error::{AtPath, LogError};
+use crate::storage::folder::{
+    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, parse_file_name,
+    read_topic_id,
+};
+use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::segment::Segment;
+use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT};
+
+/// What the broker's own files say of a log. The default says nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Checkpoint {
+    pub clean_shutdown: bool,
+    /// A value that [`Log::recovery_point`] had, for this topic id.
+    pub recovery_point: Offset,
+    /// A value that [`Log::log_start`] had, for this topic id.
+    pub log_start: Offset,
+}
+
+/// The sizes of a folder's files that are named after an offset.
+struct Listing(BTreeMap<(String, Offset), u64>);
+
+impl Listing {
+    fn new(entries: &[DirEntry]) -> Self {
+        let files = entries.iter().filter_map(|entry| {
+            let (offset, suffix) = parse_file_name(&entry.name)?;
+            Some(((suffix.to_owned(), offset), entry.size_bytes))
+        });
+        Self(files.collect())
+    }
+
+    fn of(&self, suffix: &str) -> impl DoubleEndedIterator<Item = (Offset, u64)> {
+        let all = (suffix.to_owned(), Offset(0))..=(suffix.to_owned(), Offset(i64::MAX));
+        self.0.range(all).map(|(key, size)| (key.1, *size))
+    }
+
+    fn size_bytes(&self, offset: Offset, suffix: &str) -> Option<u64> {
+        self.0.get(&(suffix.to_owned(), offset)).copied()
+    }
+
+    fn has_whole_entries<E: Entry>(&self, base: Offset) -> bool {
+        let size_bytes = self.size_bytes(base, E::SUFFIX);
+        size_bytes.is_some_and(|size_bytes| size_bytes.is_multiple_of(E::BYTES as u64))
+    }
+
+    /// Whether the segments still have the bytes before this point.
+    fn reaches(&self, point: &ResumePoint, bounds: &Bounds) -> bool {
+        let mut bases = self.of(LOG).map(|(base, _)| base);
+        let deleted = bases.next().is_some_and(|first| first >= point.offset);
+        let size_bytes = self.size_bytes(point.segment, LOG);
+        deleted
+            || point.offset <= bounds.gaps_below
+            || size_bytes.is_some_and(|size_bytes| size_bytes >= point.position)
+    }
+}
+
+impl<D: Disk> Log<D> {
+    /// Creates the log, or recovers it. A torn tail is cut. Damage below the recovery point is an
+    /// error, and its bytes stay as they are.
+    pub async fn open(
+        disk: D,
+        dir: PathBuf,
+        topic: TopicId,
+        config: Arc<TopicConfig>,
+        checkpoint: Checkpoint,
+        now_ms: i64,
+    ) -> Result<Self, LogError> {
+        let folder = Rc::new(Folder { disk, dir });
+        let listing = claim(&folder, topic, checkpoint).await?;
+        let bounds = Bounds::read(&folder).await?;
+        let resume = newest_resume(&folder, &listing, &bounds).await?;
+        let resumed = resume.point;
+        let log_start = checkpoint.log_start.max(bounds.log_start);
+        let flushed =
+            (checkpoint.recovery_point.max(log_start)).max(bounds.gaps_below.max(resumed.offset));
+        let segments = listing.of(LOG);
+        let recovery = Recovery {
+            folder: &folder,
+            interval_bytes: config.index_interval_bytes,
+            flushed,
+            // With a recovery point, that says more: the log may not have been open at the shutdown.
+            nothing_is_torn: checkpoint.clean_shutdown && checkpoint.recovery_point.0 == 0,
+            gaps_below: bounds.gaps_below,
+            now_ms,
+        };
+        let segments = segments.map(|(base, size)| Segment::new(&folder, base, size, now_ms));
+        let mut found = recovery.run(segments.collect(), resume).await?;
+
+        let first = found.closed.front().unwrap_or(&found.active.segment).base;
+        let start = log_start.max(first);
+        found.epochs.trim(start);
+        let state = State {
+            config,
+            health: Health::Open,
+            closed: found.closed,
+            active: found.active,
+            start,
+            end: found.end,
+            recovery_point: flushed.max(first),
+            bounds,
+            epochs: found.epochs,
+            producers: found.producers,
+            rolled: found.rolled,
+            resume: resumed,
+            resume_ms: now_ms,
+            unsynced: Unsynced {
+                identity: found.end.0 == 0,
+                names: true,
+                folder: flushed.0 == 0,
+            },
+            epochs_file_is_stale: true,
+        };
+        let log = Self {
+            folder,
+            topic,
+            state: RefCell::new(state),
+            maintenance: Mutex::new(()),
+            upkeep: Mutex::new(()),
+            writer: Mutex::new(()),
+            flusher: Mutex::new(()),
+        };
+        log.tidy(now_ms);
+        log.remove_stale_files(&listing).await?;
+        log.mend_indexes(&listing).await;
+        Ok(log)
+    }
+
+    /// Removes the indexes of segments that are gone, and snapshots that recovery would not use.
+    async fn remove_stale_files(&self, listing: &Listing) -> Result<(), LogError> {
+        let mut removed = false;
+        for (suffix, offset) in listing.0.keys() {
+            let is_stale = {
+                let state = self.state.borrow();
+                let starts_segment = state.segment_with(*offset).0.base == *offset;
+                match suffix.as_str() {
+                    OffsetEntry::SUFFIX | TimeEntry::SUFFIX => !starts_segment,
+                    RESUME | SNAPSHOT if *offset < state.resume.offset => !starts_segment,
+                    RESUME | SNAPSHOT => *offset > state.resume.offset,
+                    _ => false,
+                }
+            };
+            if is_stale {
+                self.folder.remove(&file_name(*offset, suffix)).await?;
+                removed = true;
+            }
+        }
+        // A snapshot beyond the end must not come back once other records have its offsets.
+        if removed {
+            self.folder.sync().await?;
+        }
+        Ok(())
+    }
+
+    /// Rebuilds the indexes that are plainly unusable. The others are checked on first use, so that
+    /// opening a log does not take longer the larger it is.
+    async fn mend_indexes(&self, listing: &Listing) {
+        let (unusable, active) = {
+            let state = self.state.borrow();
+            let unusable = state.closed.iter().filter(|segment| {
+                !(segment.has_indexes()
+                    || listing.has_whole_entries::<OffsetEntry>(segment.base)
+                        && listing.has_whole_entries::<TimeEntry>(segment.base))
+            });
+            let unusable: Vec<_> = unusable.cloned().collect();
+            (unusable, state.active.segment.clone())
+        };
+        for segment in unusable {
+            // The other segments are still served. A read of this one gets the error.
+            if let Err(fault) = segment.rebuild(self.interval_bytes()).await {
+                error!("{fault}");
+            }
+            segment.let_go();
+        }
+        if let Err(fault) = active.store_indexes(Durability::Cached).await {
+            warn!("keeping indexes in memory: {fault}");
+        }
+    }
+}
+
+/// Makes sure that the folder is there, is this topic's, and has a segment.
+async fn claim<D: Disk>(
+    folder: &Folder<D>,
+    topic: TopicId,
+    checkpoint: Checkpoint,
+) -> Result<Listing, LogError> {
+    let expected = checkpoint.recovery_point.max(checkpoint.log_start);
+    let (entries, owner) = match folder.list().await {
+        Err(fault) if fault.is_not_found() => (Vec::new(), None),
+        listed => (listed?, read_topic_id(&folder.disk, &folder.dir).await?),
+    };
+    let mut listing = Listing::new(&entries);
+    match owner {
+        Some(owner) if owner != topic => return Err(LogError::OtherTopic(owner)),
+        None if listing.of(LOG).any(|(base, size)| base.0 > 0 || size > 0) => {
+            let reason = "it is missing or names no topic id";
+            return Err(LogError::damaged(folder.path(IDENTITY_FILE), 0, reason));
+        }
+        _ => {}
+    }
+    if swap::recover(folder, &entries).await? {
+        listing = Listing::new(&folder.list().await?);
+    }
+    let has_segment = listing.of(LOG).next().is_some();
+    let first = file_name(Offset(0), LOG);
+    if !has_segment && expected.0 > 0 {
+        let reason = format!("no segment is left of a log that was flushed to offset {expected}");
+        return Err(LogError::damaged(folder.path(&first), 0, reason));
+    }
+    if owner.is_none() {
+        let created = folder.disk.create_dir(&folder.dir).await;
+        created.at(|| &folder.dir)?;
+        // The first append writes it again, durably, so a full disk need not keep the log closed.
+        let identity = folder.write(IDENTITY_FILE, identity_text(topic), Durability::Cached);
+        let _ = identity.await;
+    }
+    if !has_segment {
+        folder.open(&first, OpenMode::Replace).await?;
+        listing.0.insert((LOG.to_owned(), Offset(0)), 0);
+    }
+    Ok(listing)
+}
+
+/// The newest `.resume` file that is whole and fits the segments, or the state of an empty log.
+async fn newest_resume<D: Disk>(
+    folder: &Folder<D>,
+    listing: &Listing,
+    bounds: &Bounds,
+) -> Result<Resume, LogError> {
+    for (offset, _) in listing.of(RESUME).rev() {
+        let bytes = folder.read(&file_name(offset, RESUME)).await?;
+        if let Ok(resume) = Resume::parse(&bytes.unwrap_or_default())
+            && resume.point.offset == offset
+            && listing.reaches(&resume.point, bounds)
+        {
+            return Ok(resume);
+        }
+    }
+    Ok(Resume::default())
+}

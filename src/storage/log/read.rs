@@ -1,0 +1,335 @@
+//! Finds file ranges by offset, and offsets by time.
+//!
+//! Reads take no turn. A read whose segment is removed or replaced under it starts again.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::{Health, Log};
+use crate::protocol::batch::Batch;
+use crate::protocol::{LeaderEpoch, Offset};
+use crate::runtime::Disk;
+use crate::storage::error::{LogError, ReadError};
+use crate::storage::index::TimeEntry;
+use crate::storage::scan::{Located, Scanner};
+use crate::storage::segment::Segment;
+
+/// Bytes of a segment, from the start of a batch. They never change, and stay readable when the
+/// segment is deleted. The last batch may be cut short.
+#[derive(Clone, Debug)]
+pub struct FileRange<F> {
+    pub file: F,
+    pub position: u64,
+    pub length: usize,
+}
+
+/// A record that was found by its time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TimedOffset {
+    pub offset: Offset,
+    pub timestamp_ms: i64,
+    pub leader_epoch: LeaderEpoch,
+}
+
+impl<D: Disk> Log<D> {
+    /// Up to `max_bytes` from the first batch that ends at or after `from`, within one segment, and
+    /// with no batch that reaches `below`. If the first batch alone is too large there is nothing,
+    /// unless `at_least_one` asks for it.
+    pub async fn read(
+        &self,
+        from: Offset,
+        below: Offset,
+        max_bytes: usize,
+        at_least_one: bool,
+    ) -> Result<Option<FileRange<D::File>>, ReadError> {
+        let limit = |first_bytes: u64, available: u64| match max_bytes as u64 {
+            max_bytes if first_bytes <= max_bytes => max_bytes.min(available),
+            _ if at_least_one => first_bytes.min(available),
+            _ => 0,
+        };
+        self.check_in_range(from)?;
+        let below = below.min(self.log_end());
+        if from >= below {
+            return Ok(None);
+        }
+        let range = match self.read_tail(from, below, max_bytes as u64, limit) {
+            Some(range) => Some(range),
+            None => Box::pin(self.read_by_index(from, below, limit)).await?,
+        };
+        Ok(range.filter(|range| range.length > 0))
+    }
+
+    fn check_in_range(&self, offset: Offset) -> Result<(), ReadError> {
+        let state = self.state.borrow();
+        if state.health == Health::Closed {
+            return Err(LogError::Closed.into());
+        }
+        match (state.start..=state.end).contains(&offset) {
+            true => Ok(()),
+            false => Err(ReadError::OutOfRange),
+        }
+    }
+
+    /// Answers from memory, if it has the positions.
+    fn read_tail(
+        &self,
+        from: Offset,
+        below: Offset,
+        max_bytes: u64,
+        limit: impl Fn(u64, u64) -> u64,
+    ) -> Option<FileRange<D::File>> {
+        let end = self.known_position(below)?;
+        let active = &mut self.state.borrow_mut().active;
+        let base = active.segment.base;
+        let (position, length) = match active.tail.batch_with(from - base) {
+            Some(first) => (
+                first.start,
+                limit(first.end - first.start, end - first.start),
+            ),
+            None => {
+                let position = active.tail.stop_at(from - base)?;
+                (
+                    position,
+                    Some(end - position).filter(|all| *all <= max_bytes)?,
+                )
+            }
+        };
+        if position + length == end {
+            active.tail.note_stop(below - base, end);
+        }
+        Some(FileRange {
+            file: active.file.clone(),
+            position,
+            length: length as usize,
+        })
+    }
+
+    /// Where in the active segment the batch with `offset` starts or will start, if memory knows.
+    fn known_position(&self, offset: Offset) -> Option<u64> {
+        let state = self.state.borrow();
+        if offset == state.end {
+            return Some(state.active.size_bytes());
+        }
+        let relative_offset = offset - state.active.segment.base;
+        Some(state.active.tail.batch_with(relative_offset)?.start)
+    }
+
+    async fn read_by_index(
+        &self,
+        from: Offset,
+        below: Offset,
+        limit: impl Fn(u64, u64) -> u64,
+    ) -> Result<Option<FileRange<D::File>>, ReadError> {
+        let mut next = from;
+        while next < below {
+            self.check_in_range(from)?;
+            let (segment, end) = self.state.borrow().segment_with(next);
+            let found = self.read_segment(&segment, end, next..below, &limit).await;
+            match found {
+                _ if segment.is_retired() => next = from,
+                Ok(None) => next = end,
+                found => return Ok(found?),
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` if the segment, which ends at `segment_end`, has no batch at or after the first offset.
+    async fn read_segment(
+        &self,
+        segment: &Rc<Segment<D>>,
+        segment_end: Offset,
+        offsets: Range<Offset>,
+        limit: impl Fn(u64, u64) -> u64,
+    ) -> Result<Option<FileRange<D::File>>, LogError> {
+        let is_active = Rc::ptr_eq(segment, &self.state.borrow().active.segment);
+        let known_end = match offsets.end {
+            below if below >= segment_end => Some(segment.size_bytes.get()),
+            below if is_active => self.known_position(below),
+            _ => None,
+        };
+        let interval_bytes = self.interval_bytes();
+        let found = segment.seek(offsets.start, interval_bytes).await?;
+        let first = found.map(|(batch, _)| batch);
+        let reached = first.map_or(segment_end, |batch| batch.header.base_offset);
+        if reached > offsets.start.max(self.state.borrow().bounds.gaps_below) {
+            let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
+            let reason = format!("offsets {} to {} are missing", offsets.start, reached + -1);
+            return Err(LogError::damaged(segment.path(), position, reason));
+        }
+        let Some(first) = first else {
+            return Ok(None);
+        };
+        let end = match known_end {
+            Some(end) => end,
+            None => match segment.seek(offsets.end, interval_bytes).await? {
+                Some((batch, _)) => batch.position,
+                None => segment.size_bytes.get(),
+            },
+        };
+        let available = end.saturating_sub(first.position);
+        Ok(Some(FileRange {
+            file: segment.file().await?,
+            position: first.position,
+            length: limit(first.header.size_bytes() as u64, available) as usize,
+        }))
+    }
+
+    /// The first record below `below` whose timestamp is at least `timestamp_ms`.
+    pub async fn offset_for_time(
+        &self,
+        timestamp_ms: i64,
+        below: Offset,
+    ) -> Result<Option<TimedOffset>, ReadError> {
+        let mut found = None;
+        self.search_segments(below, async |segment, offsets| {
+            found = self
+                .first_at_or_after(segment, offsets, timestamp_ms)
+                .await?;
+            Ok(found.is_some())
+        })
+        .await?;
+        Ok(found)
+    }
+
+    /// The first of the records below `below` that have the largest timestamp.
+    pub async fn largest_timestamp(&self, below: Offset) -> Result<Option<TimedOffset>, ReadError> {
+        let mut largest_ms = -1;
+        self.search_segments(below, async |segment, offsets| {
+            largest_ms = self.largest_in(segment, offsets, largest_ms).await?;
+            Ok(false)
+        })
+        .await?;
+        match largest_ms {
+            0.. => self.offset_for_time(largest_ms, below).await,
+            _ => Ok(None),
+        }
+    }
+
+    /// Visits the segments in order, each with its part of the readable offsets, until told to stop.
+    async fn search_segments(
+        &self,
+        below: Offset,
+        mut visit: impl AsyncFnMut(&Rc<Segment<D>>, Range<Offset>) -> Result<bool, LogError>,
+    ) -> Result<(), ReadError> {
+        let below = below.min(self.log_end());
+        let mut next = Offset(0);
+        loop {
+            next = next.max(self.log_start());
+            self.check_in_range(next)?;
+            if next >= below {
+                return Ok(());
+            }
+            let (segment, end) = self.state.borrow().segment_with(next);
+            match visit(&segment, next..end.min(below)).await {
+                Err(_) if segment.is_retired() => {}
+                Ok(false) => next = end,
+                done => return Ok(done.map(drop)?),
+            }
+            self.folder.disk.yield_if_needed().await;
+        }
+    }
+
+    async fn first_at_or_after(
+        &self,
+        segment: &Rc<Segment<D>>,
+        offsets: Range<Offset>,
+        target_ms: i64,
+    ) -> Result<Option<TimedOffset>, LogError> {
+        let largest = segment.largest(self.interval_bytes()).await?;
+        if largest.is_none_or(|largest| largest.timestamp_ms < target_ms) {
+            return Ok(None);
+        }
+        let is_low = |entry: &TimeEntry| entry.timestamp_ms <= target_ms;
+        let mut found = None;
+        self.walk_times(segment, offsets, is_low, target_ms, |record| {
+            found = found.or(Some(record));
+            None
+        })
+        .await?;
+        Ok(found)
+    }
+
+    /// The largest timestamp among these offsets, or `to_beat_ms` if that is larger.
+    async fn largest_in(
+        &self,
+        segment: &Rc<Segment<D>>,
+        offsets: Range<Offset>,
+        to_beat_ms: i64,
+    ) -> Result<i64, LogError> {
+        let largest = segment.largest(self.interval_bytes()).await?;
+        let Some(largest) = largest.filter(|largest| largest.timestamp_ms > to_beat_ms) else {
+            return Ok(to_beat_ms);
+        };
+        let is_whole = offsets.start <= segment.base;
+        if is_whole && segment.offset_of(largest.relative_offset) < offsets.end {
+            return Ok(largest.timestamp_ms);
+        }
+        // Deleted records may have hidden the largest of the rest from the time index.
+        let below = offsets.end;
+        let is_low =
+            |entry: &TimeEntry| is_whole && segment.offset_of(entry.relative_offset) < below;
+        let mut largest_ms = to_beat_ms;
+        self.walk_times(segment, offsets, is_low, to_beat_ms + 1, |record| {
+            largest_ms = largest_ms.max(record.timestamp_ms);
+            largest_ms.checked_add(1)
+        })
+        .await?;
+        Ok(largest_ms)
+    }
+
+    /// Shows `visit` the records from `least_ms` on, starting at the last time entry that `is_low`.
+    /// It answers with the least time that it wants next, or `None` when it has seen enough.
+    async fn walk_times(
+        &self,
+        segment: &Rc<Segment<D>>,
+        offsets: Range<Offset>,
+        is_low: impl Fn(&TimeEntry) -> bool + Copy,
+        least_ms: i64,
+        mut visit: impl FnMut(TimedOffset) -> Option<i64>,
+    ) -> Result<(), LogError> {
+        let interval_bytes = self.interval_bytes();
+        let floor = segment.time_floor(is_low, interval_bytes).await?;
+        let first = segment.seek(floor.max(offsets.start), interval_bytes);
+        let Some((first, mut scanner)) = first.await? else {
+            return Ok(());
+        };
+        let (mut next, mut wanted_ms) = (Some(first), Some(least_ms));
+        while let Some(batch) = next.filter(|batch| batch.header.base_offset < offsets.end) {
+            if wanted_ms.is_some_and(|least_ms| batch.header.max_timestamp_ms >= least_ms) {
+                each_timestamp(&mut scanner, &batch, |record| {
+                    if offsets.contains(&record.offset)
+                        && wanted_ms.is_some_and(|least_ms| record.timestamp_ms >= least_ms)
+                    {
+                        wanted_ms = visit(record);
+                    }
+                })
+                .await?;
+            }
+            if wanted_ms.is_none() {
+                break;
+            }
+            next = scanner.next().await?;
+        }
+        Ok(())
+    }
+}
+
+async fn each_timestamp<D: Disk>(
+    scanner: &mut Scanner<'_, D>,
+    batch: &Located,
+    mut visit: impl FnMut(TimedOffset),
+) -> Result<(), LogError> {
+    let bytes = scanner.load(batch).await?;
+    let leader_epoch = batch.header.leader_epoch;
+    let walked = Batch::parse(&bytes).and_then(|whole| {
+        whole.for_each_timestamp(|offset, timestamp_ms| {
+            visit(TimedOffset {
+                offset,
+                timestamp_ms,
+                leader_epoch,
+            });
+        })
+    });
+    walked.map_err(|error| scanner.damage(batch.position, error))
+}

@@ -1,0 +1,271 @@
+//! Scans a log from its resume point to its end, and tells a torn tail from damage.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use tracing::warn;
+
+use super::flush::sync_or_rewrite;
+use super::{Active, Capture, Rolled};
+use crate::protocol::Offset;
+use crate::runtime::{Disk, DiskFile, OpenMode};
+use crate::storage::epochs::Epochs;
+use crate::storage::error::{AtPath, Damage, LogError};
+use crate::storage::folder::{Durability, Folder, LOG, file_name};
+use crate::storage::index::{Entry, Fingerprint, Index, Indexes};
+use crate::storage::producers::Producers;
+use crate::storage::scan::{Located, Scanner};
+use crate::storage::segment::Segment;
+use crate::storage::snapshot::{Resume, ResumePoint};
+
+/// A segment up to this size is checked from its start, since one read fetches it all.
+const CHECK_WHOLE_BYTES: u64 = 256 << 10;
+/// So many scanned segments may wait, open and with their indexes in memory, for the background.
+const WAITING_SEGMENTS: usize = 4;
+
+pub(super) struct Recovery<'a, D> {
+    pub folder: &'a Rc<Folder<D>>,
+    pub interval_bytes: u32,
+    /// All below this offset was durable once, so a fault there is damage.
+    pub flushed: Offset,
+    pub nothing_is_torn: bool,
+    pub gaps_below: Offset,
+    pub now_ms: i64,
+}
+
+pub(super) struct Recovered<D: Disk> {
+    pub closed: VecDeque<Rc<Segment<D>>>,
+    pub rolled: VecDeque<Rolled<D>>,
+    pub active: Active<D>,
+    pub end: Offset,
+    pub epochs: Epochs,
+    pub producers: Producers,
+}
+
+/// What is known of one segment so far.
+struct Progress {
+    base: Offset,
+    indexes: Indexes,
+    /// The indexes were loaded for the batches before this position.
+    indexed_bytes: u64,
+    /// The end of the last good batch.
+    good_bytes: u64,
+    end: Offset,
+    synced_bytes: u64,
+}
+
+impl<D: Disk> Recovery<'_, D> {
+    /// `segments` are all that the folder has, in order, and at least one.
+    pub async fn run(
+        &self,
+        segments: Vec<Rc<Segment<D>>>,
+        mut resume: Resume,
+    ) -> Result<Recovered<D>, LogError> {
+        let begun = segments.partition_point(|at| at.base <= resume.point.offset);
+        let mut closed = VecDeque::from(segments);
+        let mut later = closed.split_off(begun.saturating_sub(1));
+        let mut rolled: VecDeque<Rolled<D>> = VecDeque::new();
+        while let Some(segment) = later.pop_front() {
+            if let Some(before) = rolled.back_mut().filter(|_| later.is_empty()) {
+                let point = ResumePoint::segment_start(segment.base);
+                before.capture = Some(Capture::new(point, &resume.epochs, &resume.producers));
+            }
+            let name = file_name(segment.base, LOG);
+            let file = self.folder.open(&name, OpenMode::Existing).await?;
+            let mut progress = self.start(&segment, &resume.point).await?;
+            let next = later.front().map(|next| next.base);
+            match self
+                .scan(&segment, &file, next, &mut progress, &mut resume)
+                .await
+            {
+                Ok(()) => {}
+                Err(LogError::Damaged(fault)) if self.is_torn(&progress, next) => {
+                    self.cut(&segment, &file, &progress, &fault, &mut later)
+                        .await?;
+                }
+                Err(fault) => return Err(fault),
+            }
+            segment.hold(file.clone(), progress.indexes);
+            let Some(next) = later.front() else {
+                let mut active = Active::new(segment, file, self.now_ms);
+                active.synced_bytes = progress.synced_bytes;
+                active.first_timestamp_ms = active.segment.first_timestamp_ms().await?;
+                return Ok(Recovered {
+                    closed,
+                    rolled,
+                    active,
+                    end: progress.end,
+                    epochs: resume.epochs,
+                    producers: resume.producers,
+                });
+            };
+            segment.indexes().note_largest();
+            closed.push_back(segment.clone());
+            rolled.push_back(Rolled {
+                segment,
+                unsynced: Some((file, progress.synced_bytes)),
+                end: next.base,
+                capture: None,
+            });
+            if rolled.len() > WAITING_SEGMENTS {
+                settle_early(&mut rolled).await?;
+            }
+        }
+        unreachable!("a log has a segment, and the last one ends the loop")
+    }
+
+    /// Where to start in a segment: near the resume point if the index files are as they were then.
+    async fn start(&self, segment: &Segment<D>, point: &ResumePoint) -> Result<Progress, LogError> {
+        let base = segment.base;
+        let mut progress = Progress {
+            base,
+            indexes: Indexes::default(),
+            indexed_bytes: 0,
+            good_bytes: 0,
+            end: base,
+            synced_bytes: 0,
+        };
+        if point.segment == base
+            && point.position > 0
+            && base >= self.gaps_below
+            && let Some(offsets) = self.read_index(base, point.offsets).await?
+            && let Some(times) = self.read_index(base, point.times).await?
+        {
+            progress.indexed_bytes = point.position;
+            progress.indexes = Indexes {
+                offsets,
+                times,
+                largest: point.largest,
+            };
+            if let Some(last) = progress.indexes.offsets.last()
+                && point.position > CHECK_WHOLE_BYTES
+            {
+                progress.good_bytes = last.position.into();
+            }
+        }
+        Ok(progress)
+    }
+
+    async fn read_index<E: Entry>(
+        &self,
+        base: Offset,
+        fingerprint: Fingerprint,
+    ) -> Result<Option<Index<E>>, LogError> {
+        let bytes = self.folder.read(&file_name(base, E::SUFFIX)).await?;
+        Ok(bytes.and_then(|bytes| Index::from_prefix(&bytes, fingerprint)))
+    }
+
+    /// Checks the rest of a segment, up to the `next` one's first offset.
+    async fn scan(
+        &self,
+        segment: &Segment<D>,
+        file: &D::File,
+        next: Option<Offset>,
+        progress: &mut Progress,
+        resume: &mut Resume,
+    ) -> Result<(), LogError> {
+        let bytes = progress.good_bytes..segment.size_bytes.get();
+        let mut starts_midway = bytes.start > 0;
+        let mut scanner = Scanner::new(self.folder, segment.base, file.clone(), bytes);
+        while let Some(batch) = scanner.next().await? {
+            // The checksum does not cover the base offset.
+            let found = batch.header.base_offset;
+            if !std::mem::take(&mut starts_midway) && !self.may_follow(progress.end, found) {
+                let reason = format!("offset {} should come next, not {found}", progress.end);
+                return Err(scanner.damage(batch.position, reason));
+            }
+            scanner.verify(&batch).await?;
+            self.accept(&batch, progress, resume);
+        }
+        let end = progress.end;
+        let reason = match next {
+            Some(next) if !self.may_follow(end, next) => {
+                format!("it ends at offset {end}, and the next segment starts at {next}")
+            }
+            None if end < self.flushed => {
+                format!(
+                    "it ends at offset {end}, and was flushed to {}",
+                    self.flushed
+                )
+            }
+            _ => return Ok(()),
+        };
+        Err(scanner.damage(progress.good_bytes, reason))
+    }
+
+    fn may_follow(&self, end: Offset, next: Offset) -> bool {
+        next == end || (end < next && next <= self.gaps_below)
+    }
+
+    fn accept(&self, batch: &Located, progress: &mut Progress, resume: &mut Resume) {
+        let header = &batch.header;
+        if batch.position >= progress.indexed_bytes {
+            let indexes = &mut progress.indexes;
+            indexes.add(progress.base, batch.position, header, self.interval_bytes);
+        }
+        if header.base_offset >= resume.point.offset {
+            resume.epochs.begin(header.leader_epoch, header.base_offset);
+            if header.has_producer_id() {
+                resume.producers.record(header, self.now_ms);
+            }
+        }
+        (progress.good_bytes, progress.end) = (batch.end(), header.last_offset() + 1);
+        if progress.end <= self.flushed {
+            progress.synced_bytes = progress.good_bytes;
+        }
+    }
+
+    /// Whether cutting the log after the last good batch loses nothing that was flushed.
+    fn is_torn(&self, progress: &Progress, next: Option<Offset>) -> bool {
+        let first_lost = next.map_or(progress.end, |next| next.min(progress.end));
+        !self.nothing_is_torn && first_lost >= self.flushed
+    }
+
+    /// Cuts durably, so that no old batch can turn up again behind a new one.
+    async fn cut(
+        &self,
+        segment: &Segment<D>,
+        file: &D::File,
+        progress: &Progress,
+        fault: &Damage,
+        later: &mut VecDeque<Rc<Segment<D>>>,
+    ) -> Result<(), LogError> {
+        let sizes = later.iter().map(|later| later.size_bytes.get());
+        let lost_bytes = segment.size_bytes.get() - progress.good_bytes + sizes.sum::<u64>();
+        warn!(
+            "cutting a torn tail of {lost_bytes} bytes from {} at position {} (offset {}): {}",
+            fault.file.display(),
+            progress.good_bytes,
+            progress.end,
+            fault.reason,
+        );
+        if !later.is_empty() {
+            while let Some(last) = later.pop_back() {
+                self.folder.remove(&file_name(last.base, LOG)).await?;
+            }
+            self.folder.sync().await?;
+        }
+        segment.size_bytes.set(progress.good_bytes);
+        let cut = file.truncate(progress.good_bytes).await;
+        cut.at(|| segment.path())?;
+        sync_or_rewrite(segment, file, progress.synced_bytes).await
+    }
+}
+
+/// Syncs the oldest waiting segment and lets go of it, to bound a long scan's memory and files.
+async fn settle_early<D: Disk>(rolled: &mut VecDeque<Rolled<D>>) -> Result<(), LogError> {
+    let oldest = rolled.len() - WAITING_SEGMENTS - 1;
+    let Rolled {
+        segment, unsynced, ..
+    } = &mut rolled[oldest];
+    if let Some((file, synced_bytes)) = unsynced.take() {
+        segment.trim(&file).await;
+        sync_or_rewrite(segment, &file, synced_bytes).await?;
+    }
+    segment.let_go();
+    // On a full disk the indexes stay in memory, and the background tries again.
+    if segment.store_indexes(Durability::Synced).await.is_ok() {
+        rolled.remove(oldest);
+    }
+    Ok(())
+}

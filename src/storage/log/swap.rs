@@ -1,0 +1,63 @@
+//! Puts a compacted file in the place of the segments it was made from, safely against a crash.
+//!
+//! The file is written as `BASE.log.cleaned`. Renaming it to `BASE.END.swap` decides the matter:
+//! recovery deletes a `.cleaned` file, and carries a `.swap` file's work through.
+
+use std::ops::Range;
+
+use crate::protocol::Offset;
+use crate::runtime::{DirEntry, Disk};
+use crate::storage::error::LogError;
+use crate::storage::folder::{Folder, LOG, file_name, parse_file_name};
+use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+
+pub(super) const CLEANED: &str = "log.cleaned";
+const SWAP: &str = "swap";
+
+fn swap_name(offsets: &Range<Offset>) -> String {
+    file_name(offsets.start, &file_name(offsets.end, SWAP))
+}
+
+/// Replaces the segments that start within `offsets` by the synced `.cleaned` file of the first.
+/// The new segment is left without index files.
+pub(super) async fn commit<D: Disk>(
+    folder: &Folder<D>,
+    offsets: Range<Offset>,
+) -> Result<(), LogError> {
+    let cleaned = file_name(offsets.start, CLEANED);
+    folder.rename(&cleaned, &swap_name(&offsets)).await?;
+    finish(folder, offsets).await
+}
+
+async fn finish<D: Disk>(folder: &Folder<D>, offsets: Range<Offset>) -> Result<(), LogError> {
+    folder.sync().await?;
+    let replaced = |offset, suffix: &str| match offset == offsets.start {
+        true => [OffsetEntry::SUFFIX, TimeEntry::SUFFIX].contains(&suffix),
+        false => offsets.contains(&offset),
+    };
+    folder.remove_where(replaced).await?;
+    folder.sync().await?;
+    let log = file_name(offsets.start, LOG);
+    folder.rename(&swap_name(&offsets), &log).await?;
+    folder.sync().await
+}
+
+/// Clears up after a compaction that a crash cut short. True if any name changed.
+pub(super) async fn recover<D: Disk>(
+    folder: &Folder<D>,
+    entries: &[DirEntry],
+) -> Result<bool, LogError> {
+    let mut changed = false;
+    for entry in entries {
+        let Some((base, suffix)) = parse_file_name(&entry.name) else {
+            continue;
+        };
+        match parse_file_name(suffix) {
+            Some((end, SWAP)) => finish(folder, base..end).await?,
+            None if suffix == CLEANED => folder.remove(&entry.name).await?,
+            _ => continue,
+        }
+        changed = true;
+    }
+    Ok(changed)
+}

@@ -1,0 +1,147 @@
+//! Walks the batches of a segment file through a bounded buffer, trusting nothing that it reads.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::error::{AtPath, LogError};
+use super::folder::{Folder, LOG, file_name};
+use crate::protocol::Offset;
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
+use crate::runtime::{Disk, DiskFile};
+
+/// Enough to get from one index entry to the next at the default interval.
+const FIRST_READ_BYTES: usize = 4096 + 2 * HEADER_BYTES;
+const LARGEST_READ_BYTES: usize = 256 << 10;
+
+/// A batch and where it starts in its file.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Located {
+    pub position: u64,
+    pub header: BatchHeader,
+}
+
+impl Located {
+    pub fn end(&self) -> u64 {
+        self.position + self.header.size_bytes() as u64
+    }
+}
+
+pub(super) struct Scanner<'a, D: Disk> {
+    folder: &'a Folder<D>,
+    base: Offset,
+    file: D::File,
+    /// What is still to be walked. Its start is a batch boundary.
+    pub rest: Range<u64>,
+    /// The next batch may not start below this.
+    next_offset: Offset,
+    buffer: Bytes,
+    buffer_at: u64,
+    read_bytes: usize,
+}
+
+impl<'a, D: Disk> Scanner<'a, D> {
+    pub fn new(folder: &'a Folder<D>, base: Offset, file: D::File, rest: Range<u64>) -> Self {
+        Self {
+            folder,
+            base,
+            file,
+            rest,
+            next_offset: base,
+            buffer: Bytes::new(),
+            buffer_at: 0,
+            read_bytes: FIRST_READ_BYTES,
+        }
+    }
+
+    pub fn damage(&self, position: u64, reason: impl ToString) -> LogError {
+        let file = self.folder.path(&file_name(self.base, LOG));
+        LogError::damaged(file, position, reason)
+    }
+
+    /// The next batch, with its framing and offsets checked but not its checksum.
+    pub async fn next(&mut self) -> Result<Option<Located>, LogError> {
+        let position = self.rest.start;
+        if self.rest.is_empty() {
+            return Ok(None);
+        }
+        if position + HEADER_BYTES as u64 > self.rest.end {
+            return Err(self.damage(position, "the file ends inside a batch header"));
+        }
+        self.folder.disk.yield_if_needed().await;
+        let bytes = self.read(position, HEADER_BYTES).await?;
+        let header = BatchHeader::parse(&bytes).map_err(|error| self.damage(position, error))?;
+        let batch = Located { position, header };
+        if batch.end() > self.rest.end {
+            return Err(self.damage(position, "the file ends inside a batch"));
+        }
+        let in_order = header.base_offset >= self.next_offset
+            && header.last_offset_delta >= 0
+            && header.base_offset - self.base <= i64::from(i32::MAX - header.last_offset_delta);
+        if !in_order {
+            let reason = format!("a batch at offset {} is out of place", header.base_offset);
+            return Err(self.damage(position, reason));
+        }
+        self.rest.start = batch.end();
+        self.next_offset = header.last_offset() + 1;
+        Ok(Some(batch))
+    }
+
+    /// Checks the batch's checksum, in pieces, since a damaged length can be huge.
+    pub async fn verify(&mut self, batch: &Located) -> Result<(), LogError> {
+        let mut crc = batch.header.checksum(&[]);
+        let mut position = batch.position + HEADER_BYTES as u64;
+        while position < batch.end() {
+            let wanted = (batch.end() - position) as usize;
+            let length = match self.buffered_from(position) {
+                0 => wanted.min(LARGEST_READ_BYTES),
+                buffered => wanted.min(buffered),
+            };
+            crc = crc32c::crc32c_append(crc, &self.read(position, length).await?);
+            position += length as u64;
+        }
+        if crc != batch.header.crc {
+            return Err(self.damage(batch.position, "a batch does not match its checksum"));
+        }
+        Ok(())
+    }
+
+    /// The whole batch, verified.
+    pub async fn load(&mut self, batch: &Located) -> Result<Bytes, LogError> {
+        let size_bytes = batch.header.size_bytes();
+        if size_bytes > 16 * LARGEST_READ_BYTES {
+            self.verify(batch).await?;
+            return self.read(batch.position, size_bytes).await;
+        }
+        let bytes = self.read(batch.position, size_bytes).await?;
+        self.verify(batch).await?;
+        Ok(bytes)
+    }
+
+    fn buffered_from(&self, position: u64) -> usize {
+        position.checked_sub(self.buffer_at).map_or(0, |skipped| {
+            self.buffer.len().saturating_sub(skipped as usize)
+        })
+    }
+
+    async fn read(&mut self, position: u64, length: usize) -> Result<Bytes, LogError> {
+        if self.buffered_from(position) < length {
+            // Reads grow while the walk is dense, and stay small while it hops over large batches.
+            let buffer_end = self.buffer_at + self.buffer.len() as u64;
+            let dense = !self.buffer.is_empty() && position <= buffer_end + FIRST_READ_BYTES as u64;
+            self.read_bytes = match dense {
+                true => (self.read_bytes * 4).min(LARGEST_READ_BYTES),
+                false => FIRST_READ_BYTES,
+            };
+            let ahead = self.read_bytes.min((self.rest.end - position) as usize);
+            let read = self.file.read_at(position, ahead.max(length)).await;
+            self.buffer = read.at(|| self.folder.path(&file_name(self.base, LOG)))?;
+            self.buffer_at = position;
+            if self.buffer.len() < length {
+                return Err(self.damage(position, "the file has become shorter"));
+            }
+        }
+        let skipped = (position - self.buffer_at) as usize;
+        Ok(self.buffer.slice(skipped..skipped + length))
+    }
+}

@@ -1,0 +1,229 @@
+//! What a log's state was at one offset, as two files named after that offset. No I/O.
+//!
+//! `.snapshot` is Kafka's, with one batch per producer. `.resume` is the one that recovery reads:
+//! it adds the other four batches, the leader epochs, and where to go on in the segment.
+
+use bytes::{Buf, BufMut, TryGetError};
+
+use super::epochs::Epochs;
+use super::index::{Fingerprint, TimeEntry};
+use super::producers::{Producer, Producers, REMEMBERED_BATCHES, SeenBatch};
+use crate::protocol::{LeaderEpoch, Offset, ProducerId};
+
+pub(super) const SNAPSHOT: &str = "snapshot";
+pub(super) const RESUME: &str = "resume";
+
+const VERSION: i16 = 1;
+/// The version and the checksum of the rest, with which both files start.
+const PREFIX_BYTES: usize = 6;
+
+/// One producer in a `.snapshot` file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SnapshotEntry {
+    pub producer_id: ProducerId,
+    pub epoch: i16,
+    pub last_sequence: i32,
+    pub last_offset: Offset,
+    pub offset_delta: i32,
+    pub timestamp_ms: i64,
+    pub coordinator_epoch: i32,
+    /// -1 outside a transaction.
+    pub transaction_start: Offset,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SnapshotError {
+    #[error("its length does not fit its contents")]
+    Length,
+    #[error("its version is {0}, not {VERSION}")]
+    Version(i16),
+    #[error("it does not match its checksum")]
+    Checksum,
+}
+
+impl From<TryGetError> for SnapshotError {
+    fn from(_: TryGetError) -> Self {
+        Self::Length
+    }
+}
+
+fn seal(fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut bytes = vec![0; PREFIX_BYTES];
+    fill(&mut bytes);
+    let (mut prefix, body) = bytes.split_at_mut(PREFIX_BYTES);
+    prefix.put_i16(VERSION);
+    prefix.put_u32(crc32c::crc32c(body));
+    bytes
+}
+
+fn unseal(mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
+    match (bytes.try_get_i16()?, bytes.try_get_u32()?) {
+        (VERSION, crc) if crc == crc32c::crc32c(bytes) => Ok(bytes),
+        (VERSION, _) => Err(SnapshotError::Checksum),
+        (version, _) => Err(SnapshotError::Version(version)),
+    }
+}
+
+fn written(producers: &Producers) -> impl Iterator<Item = (ProducerId, &Producer, &SeenBatch)> {
+    let all = producers.by_id.iter();
+    all.filter_map(|(id, producer)| Some((*id, producer, producer.batches.last()?)))
+}
+
+pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
+    seal(|out| {
+        out.put_u32(written(producers).count() as u32);
+        for (id, producer, last) in written(producers) {
+            out.put_i64(id.0);
+            out.put_i16(producer.epoch);
+            out.put_i32(last.last_sequence);
+            out.put_i64(last.last_offset().0);
+            out.put_i32(last.last_offset_delta);
+            out.put_i64(last.max_timestamp_ms);
+            // No coordinator epoch, and no open transaction.
+            out.put_i32(-1);
+            out.put_i64(-1);
+        }
+    })
+}
+
+/// Reads a `.snapshot` file.
+pub fn parse_snapshot(bytes: &[u8]) -> Result<Vec<SnapshotEntry>, SnapshotError> {
+    let mut body = unseal(bytes)?;
+    let mut entries = Vec::new();
+    for _ in 0..body.try_get_u32()? {
+        entries.push(SnapshotEntry {
+            producer_id: ProducerId(body.try_get_i64()?),
+            epoch: body.try_get_i16()?,
+            last_sequence: body.try_get_i32()?,
+            last_offset: Offset(body.try_get_i64()?),
+            offset_delta: body.try_get_i32()?,
+            timestamp_ms: body.try_get_i64()?,
+            coordinator_epoch: body.try_get_i32()?,
+            transaction_start: Offset(body.try_get_i64()?),
+        });
+    }
+    body.is_empty()
+        .then_some(entries)
+        .ok_or(SnapshotError::Length)
+}
+
+/// A batch boundary in a segment, with the state of the segment's indexes there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct ResumePoint {
+    pub offset: Offset,
+    pub segment: Offset,
+    pub position: u64,
+    pub offsets: Fingerprint,
+    pub times: Fingerprint,
+    pub largest: Option<TimeEntry>,
+}
+
+impl ResumePoint {
+    pub fn segment_start(base: Offset) -> Self {
+        Self {
+            offset: base,
+            segment: base,
+            ..Self::default()
+        }
+    }
+}
+
+/// The contents of a `.resume` file. It is written only once the log is flushed up to its point.
+#[derive(Debug, Default)]
+pub(super) struct Resume {
+    pub point: ResumePoint,
+    pub epochs: Epochs,
+    pub producers: Producers,
+}
+
+impl Resume {
+    pub fn encode(point: &ResumePoint, epochs: &Epochs, producers: &Producers) -> Vec<u8> {
+        seal(|out| {
+            out.put_i64(point.offset.0);
+            out.put_i64(point.segment.0);
+            out.put_u64(point.position);
+            for fingerprint in [point.offsets, point.times] {
+                out.put_u32(fingerprint.entries);
+                out.put_u32(fingerprint.crc);
+            }
+            out.put_i64(point.largest.map_or(-1, |largest| largest.timestamp_ms));
+            out.put_u32(point.largest.map_or(0, |largest| largest.relative_offset));
+            out.put_u32(epochs.starts.len() as u32);
+            for (epoch, offset) in &epochs.starts {
+                out.put_i32(epoch.0);
+                out.put_i64(offset.0);
+            }
+            out.put_u32(written(producers).count() as u32);
+            for (id, producer, _) in written(producers) {
+                out.put_i64(id.0);
+                out.put_i16(producer.epoch);
+                out.put_i32(producer.next_sequence);
+                out.put_i64(producer.active_ms);
+                out.put_u8(producer.batches.len() as u8);
+                for batch in &producer.batches {
+                    out.put_i64(batch.base_offset.0);
+                    out.put_i32(batch.last_offset_delta);
+                    out.put_i32(batch.last_sequence);
+                    out.put_i64(batch.max_timestamp_ms);
+                }
+            }
+        })
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, SnapshotError> {
+        let mut body = unseal(bytes)?;
+        let mut resume = Self::default();
+        let point = &mut resume.point;
+        point.offset = Offset(body.try_get_i64()?);
+        point.segment = Offset(body.try_get_i64()?);
+        point.position = body.try_get_u64()?;
+        for fingerprint in [&mut point.offsets, &mut point.times] {
+            fingerprint.entries = body.try_get_u32()?;
+            fingerprint.crc = body.try_get_u32()?;
+        }
+        let largest = TimeEntry {
+            timestamp_ms: body.try_get_i64()?,
+            relative_offset: body.try_get_u32()?,
+        };
+        point.largest = (largest.timestamp_ms >= 0).then_some(largest);
+        for _ in 0..body.try_get_u32()? {
+            let start = (
+                LeaderEpoch(body.try_get_i32()?),
+                Offset(body.try_get_i64()?),
+            );
+            resume.epochs.starts.push(start);
+        }
+        for _ in 0..body.try_get_u32()? {
+            let id = ProducerId(body.try_get_i64()?);
+            resume
+                .producers
+                .by_id
+                .insert(id, parse_producer(&mut body)?);
+        }
+        body.is_empty()
+            .then_some(resume)
+            .ok_or(SnapshotError::Length)
+    }
+}
+
+fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
+    let mut producer = Producer {
+        epoch: body.try_get_i16()?,
+        next_sequence: body.try_get_i32()?,
+        active_ms: body.try_get_i64()?,
+        batches: Default::default(),
+    };
+    let count = usize::from(body.try_get_u8()?);
+    if count > REMEMBERED_BATCHES {
+        return Err(SnapshotError::Length);
+    }
+    for _ in 0..count {
+        producer.batches.push(SeenBatch {
+            base_offset: Offset(body.try_get_i64()?),
+            last_offset_delta: body.try_get_i32()?,
+            last_sequence: body.try_get_i32()?,
+            max_timestamp_ms: body.try_get_i64()?,
+        });
+    }
+    Ok(producer)
+}

@@ -1,0 +1,67 @@
+//! Batch boundaries near the end of the active segment, so that its readers need no index. No I/O.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+const BATCHES: usize = 1024;
+const STOPS: usize = 8;
+
+/// A batch starts at `position`, with `relative_offset`.
+#[derive(Clone, Copy, Debug, Default)]
+struct Boundary {
+    relative_offset: u32,
+    position: u32,
+}
+
+/// Offsets are relative to the segment. Only batches without gaps between them belong here.
+#[derive(Debug, Default)]
+pub(super) struct Tail {
+    /// The start of each of the last batches, and the end of the last.
+    boundaries: VecDeque<Boundary>,
+    /// Where the last reads ended. Their readers come back for that place, however many small
+    /// batches have arrived since.
+    stops: [Boundary; STOPS],
+    next_stop: usize,
+}
+
+impl Tail {
+    /// Notes a batch that follows the last one noted.
+    pub fn push(&mut self, offsets: Range<i64>, bytes: Range<u64>) {
+        if self.boundaries.len() == BATCHES {
+            self.boundaries.pop_front();
+        }
+        if self.boundaries.is_empty() {
+            self.boundaries
+                .push_back(boundary(offsets.start, bytes.start));
+        }
+        self.boundaries.push_back(boundary(offsets.end, bytes.end));
+    }
+
+    /// The bytes of the batch that holds the offset.
+    pub fn batch_with(&self, relative_offset: i64) -> Option<Range<u64>> {
+        let all = &self.boundaries;
+        let next = all.partition_point(|at| i64::from(at.relative_offset) <= relative_offset);
+        Some(all.get(next.checked_sub(1)?)?.position.into()..all.get(next)?.position.into())
+    }
+
+    pub fn note_stop(&mut self, relative_offset: i64, position: u64) {
+        if self.stop_at(relative_offset).is_none() {
+            self.stops[self.next_stop] = boundary(relative_offset, position);
+            self.next_stop = (self.next_stop + 1) % STOPS;
+        }
+    }
+
+    /// Where the batch that holds the offset starts, if a read ended there.
+    pub fn stop_at(&self, relative_offset: i64) -> Option<u64> {
+        let mut stops = self.stops.iter();
+        let stop = stops.find(|stop| i64::from(stop.relative_offset) == relative_offset)?;
+        Some(stop.position.into())
+    }
+}
+
+fn boundary(relative_offset: i64, position: u64) -> Boundary {
+    Boundary {
+        relative_offset: relative_offset as u32,
+        position: position as u32,
+    }
+}
