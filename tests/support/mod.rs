@@ -1,7 +1,7 @@
 //! What tests of the real binary share: a broker process, a raw client, and common requests.
 
 // Each test binary uses its own part of this.
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unused_imports, unused_macros)]
 
 mod client;
 mod process;
@@ -15,6 +15,16 @@ pub use records::{
     Stored, batch, batch_of, edit_header, fetch_request, keyed_batch, now_ms, produce_request,
     stored_records,
 };
+
+/// A protocol message with these fields set: `message!(HeartbeatRequest; generation_id: 3)`.
+macro_rules! message {
+    ($type:ty; $($field:ident: $value:expr),* $(,)?) => {{
+        let mut message = <$type>::default();
+        $(message.$field = $value;)*
+        message
+    }};
+}
+pub(crate) use message;
 
 /// Only a failing test waits this long, so it can be long enough for a badly overloaded machine.
 pub const DEADLINE: Duration = Duration::from_secs(60);

@@ -1,0 +1,80 @@
+//! The script: scenes of raw requests, whose replies are kept as facts that two brokers can agree on.
+//!
+//! A scene asserts nothing itself. To cover a new API, add a scene or steps to one, at every version.
+
+mod batches;
+mod cluster;
+mod commits;
+mod configs;
+mod fetch;
+mod groups;
+mod offsets;
+mod produce;
+mod reply;
+mod run;
+mod topics;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use kafka_protocol::protocol::Message;
+
+use crate::support::Broker;
+use run::Run;
+
+/// A fixed time in the past, so that both brokers are sent the same bytes.
+const THEN_MS: i64 = 1_700_000_000_000;
+
+type Scene = (&'static str, fn(&mut Run));
+
+const SCENES: &[&[Scene]] = &[
+    cluster::SCENES,
+    topics::SCENES,
+    produce::SCENES,
+    batches::SCENES,
+    fetch::SCENES,
+    offsets::SCENES,
+    configs::SCENES,
+    groups::SCENES,
+    commits::SCENES,
+];
+
+/// What one broker made of the script.
+#[derive(Default)]
+pub struct Transcript {
+    /// Values by `scene/step vN field`.
+    pub facts: BTreeMap<String, String>,
+    /// The API keys and versions that got a reply.
+    pub answered: BTreeSet<(i16, i16)>,
+    /// The scenes that could not go on after some reply.
+    pub stopped: Vec<&'static str>,
+    pub requests: usize,
+}
+
+/// Hayase, with the settings that the script expects of a broker.
+pub fn start_broker() -> Broker {
+    Broker::start_with(&[("group.initial.rebalance.delay.ms", "0")])
+}
+
+pub fn run(address: SocketAddr) -> Transcript {
+    let mut transcript = Transcript::default();
+    for &(name, scene) in SCENES.iter().copied().flatten() {
+        let mut run = Run::new(address, name, &mut transcript);
+        let finished = catch_unwind(AssertUnwindSafe(|| scene(&mut run))).is_ok();
+        run.delete_topics();
+        if !finished {
+            transcript.stopped.push(name);
+        }
+    }
+    transcript
+}
+
+fn versions<M: Message>() -> RangeInclusive<i16> {
+    M::VERSIONS.min..=M::VERSIONS.max
+}
+
+fn oldest_and_newest<M: Message>() -> [i16; 2] {
+    [M::VERSIONS.min, M::VERSIONS.max]
+}
