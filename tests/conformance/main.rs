@@ -20,7 +20,9 @@ use script::Transcript;
 #[test]
 fn replies_agree_with_kafka() {
     let address = env::var("HAYASE_TEST_KAFKA").expect("HAYASE_TEST_KAFKA is Kafka's IP:PORT");
-    let address = address.parse().expect("HAYASE_TEST_KAFKA is Kafka's IP:PORT");
+    let address = address
+        .parse()
+        .expect("HAYASE_TEST_KAFKA is Kafka's IP:PORT");
     let broker = script::start_broker();
     let (kafka, ours) = thread::scope(|scope| {
         let kafka = scope.spawn(|| script::run(address));
@@ -46,22 +48,34 @@ fn replies_agree_with_kafka() {
         }
         let line = format!("{key}: {theirs} -> {ours}");
         let patterns = ALLOWED.iter().flat_map(|entry| entry.lines);
-        let mut allowing = patterns.filter(|pattern| matches(pattern, &line)).peekable();
+        let mut allowing = patterns
+            .filter(|pattern| matches(pattern, &line))
+            .peekable();
         if allowing.peek().is_none() {
             faults.push(line.clone());
         }
         allowing.for_each(|pattern| _ = unused.remove(pattern));
     }
     for entry in ALLOWED {
-        let stale = entry.lines.iter().filter(|pattern| unused.contains(pattern));
+        let stale = entry
+            .lines
+            .iter()
+            .filter(|pattern| unused.contains(pattern));
         faults.extend(stale.map(|line| format!("no longer differs: {line} ({})", entry.why)));
     }
-    println!("compared {} fields in the replies to {} requests", keys.len(), kafka.requests);
+    println!(
+        "compared {} fields in the replies to {} requests",
+        keys.len(),
+        kafka.requests
+    );
     assert!(faults.is_empty(), "Kafka -> Hayase:\n{}", faults.join("\n"));
 }
 
 fn save(transcript: &Transcript, path: &Path) {
-    let lines = transcript.facts.iter().map(|(key, value)| format!("{key}: {value}\n"));
+    let lines = transcript
+        .facts
+        .iter()
+        .map(|(key, value)| format!("{key}: {value}\n"));
     fs::write(path, lines.collect::<String>()).unwrap();
 }
 

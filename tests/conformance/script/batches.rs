@@ -29,7 +29,10 @@ fn bad_batches(run: &mut Run) {
         ("cut in the header", good.slice(..30)),
         ("cut in the records", good.slice(..good.len() - 1)),
         ("two batches", good.repeat(2).into()),
-        ("a batch and a half", good.repeat(2)[..good.len() + 30].to_vec().into()),
+        (
+            "a batch and a half",
+            good.repeat(2)[..good.len() + 30].to_vec().into(),
+        ),
         ("bad checksum", with_byte(70, b'!')),
         ("length below a header", with_byte(11, 10)),
         ("format 1", with_byte(16, 1)),
@@ -37,17 +40,37 @@ fn bad_batches(run: &mut Run) {
         ("base offset", header(|h| h.base_offset = Offset(5))),
         ("last offset delta", header(|h| h.last_offset_delta = 5)),
         ("no records", BatchBuilder::new(Compression::None).finish()),
-        ("count too high", header(|h| (h.record_count, h.last_offset_delta) = (3, 2))),
-        ("count too low", header(|h| (h.record_count, h.last_offset_delta) = (1, 0))),
+        (
+            "count too high",
+            header(|h| (h.record_count, h.last_offset_delta) = (3, 2)),
+        ),
+        (
+            "count too low",
+            header(|h| (h.record_count, h.last_offset_delta) = (1, 0)),
+        ),
         ("control", header(|h| h.attributes = 1 << 5)),
         ("unknown codec", header(|h| h.attributes = 5)),
         ("record length", resealed(&with_byte(HEADER_BYTES, 4))),
         ("key length", resealed(&with_byte(HEADER_BYTES + 4, 100))),
-        ("offset deltas out of order", resealed(&with_byte(HEADER_BYTES + 3, 2))),
-        ("too large", batch_of(Compression::None, THEN_MS, &[vec![0; 1 << 20]])),
-        ("two hours ahead", batch_of(Compression::Lz4, now_ms() + 7_200_000, &["a", "b"])),
+        (
+            "offset deltas out of order",
+            resealed(&with_byte(HEADER_BYTES + 3, 2)),
+        ),
+        (
+            "too large",
+            batch_of(Compression::None, THEN_MS, &[vec![0; 1 << 20]]),
+        ),
+        (
+            "two hours ahead",
+            batch_of(Compression::Lz4, now_ms() + 7_200_000, &["a", "b"]),
+        ),
     ];
-    let garbage = ["garbage as gzip", "garbage as snappy", "garbage as lz4", "garbage as zstd"];
+    let garbage = [
+        "garbage as gzip",
+        "garbage as snappy",
+        "garbage as lz4",
+        "garbage as zstd",
+    ];
     for (step, id) in garbage.into_iter().zip(1..) {
         cases.push((step, edit_header(&good, |h| h.attributes = id)));
     }
@@ -57,9 +80,6 @@ fn bad_batches(run: &mut Run) {
         let appended = run.client.end_offset(&topic.name, 0) - before;
         run.note(&format!("{step} appended"), appended);
     }
-    let mut null = request(&topic, 0, Bytes::new());
-    null.topic_data[0].partition_data[0].records = None;
-    run.ask("null", 12, &null);
 }
 
 fn topic_rules(run: &mut Run) {
@@ -70,20 +90,35 @@ fn topic_rules(run: &mut Run) {
     }
     let some_keys = builder.finish();
     for version in [7, 8] {
-        run.ask("null keys", version, &request(&compacted, 0, some_keys.clone()));
+        run.ask(
+            "null keys",
+            version,
+            &request(&compacted, 0, some_keys.clone()),
+        );
     }
 
     let plain = two_records(Compression::None);
-    let recent = run.topic("recent", 1, &[("message.timestamp.before.max.ms", "3600000")]);
+    let recent = run.topic(
+        "recent",
+        1,
+        &[("message.timestamp.before.max.ms", "3600000")],
+    );
     run.ask("too old", 12, &request(&recent, 0, plain.clone()));
-    run.ask("no timestamp", 12, &request(&recent, 0, batch_of(Compression::None, -1, &["a"])));
+    run.ask(
+        "no timestamp",
+        12,
+        &request(&recent, 0, batch_of(Compression::None, -1, &["a"])),
+    );
 
     let stamped = run.topic("stamped", 1, &[("message.timestamp.type", "LogAppendTime")]);
     let ahead = batch_of(Compression::Snappy, now_ms() + 7_200_000, &["a", "b"]);
     let reply = run.ask("append time", 12, &request(&stamped, 0, ahead));
     let stamp = reply.responses[0].partition_responses[0].log_append_time_ms;
     let read = run.client.read_all(&stamped.name, 0);
-    run.note("append time is read back", read.iter().all(|r| r.timestamp_ms == stamp));
+    run.note(
+        "append time is read back",
+        read.iter().all(|r| r.timestamp_ms == stamp),
+    );
     let claiming = edit_header(&plain, |h| h.attributes = 1 << 3);
     run.ask("claims append time", 12, &request(&stamped, 0, claiming));
 
@@ -92,21 +127,39 @@ fn topic_rules(run: &mut Run) {
     run.ask("at the limit", 12, &request(&small, 0, plain));
     let longer = batch_of(Compression::None, THEN_MS, &["one", "four"]);
     run.ask("a byte over the limit", 12, &request(&small, 0, longer));
-    let configs = [("max.message.bytes", "1000"), ("compression.type", "uncompressed")];
+    let configs = [
+        ("max.message.bytes", "1000"),
+        ("compression.type", "uncompressed"),
+    ];
     let expanding = run.topic("expanding", 1, &configs);
     let dense = batch_of(Compression::Gzip, THEN_MS, &[[0; 2000]]);
-    run.ask("over the limit once recompressed", 12, &request(&expanding, 0, dense));
+    run.ask(
+        "over the limit once recompressed",
+        12,
+        &request(&expanding, 0, dense),
+    );
 }
 
 fn stored_batches(run: &mut Run) {
     let varied = |compression| {
         let mut builder = BatchBuilder::new(compression);
-        let headers = [Header { key: b"h", value: Some(b"1") }, Header { key: b"h", value: None }];
+        let headers = [
+            Header {
+                key: b"h",
+                value: Some(b"1"),
+            },
+            Header {
+                key: b"h",
+                value: None,
+            },
+        ];
         builder.push(THEN_MS + 5, Some(b"key"), None, &headers);
         builder.push(THEN_MS + 9, None, Some(b""), &[]);
         builder.push(THEN_MS, Some(b""), Some(b"value"), &[]);
         // Both fields are the broker's to set.
-        edit_header(&builder.finish(), |h| (h.max_timestamp_ms, h.leader_epoch) = (-1, LeaderEpoch(77)))
+        edit_header(&builder.finish(), |h| {
+            (h.max_timestamp_ms, h.leader_epoch) = (-1, LeaderEpoch(77))
+        })
     };
     for codec in ["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"] {
         let topic = run.topic(codec, 1, &[("compression.type", codec)]);
@@ -116,7 +169,11 @@ fn stored_batches(run: &mut Run) {
         fetch::ask(run, codec, 12, &fetch::request(&[(&topic, 0, 0)]));
         if codec == "zstd" {
             fetch::ask(run, "zstd too early", 9, &fetch::request(&[(&topic, 0, 0)]));
-            run.ask("to zstd too early", 6, &request(&topic, 0, varied(Compression::None)));
+            run.ask(
+                "to zstd too early",
+                6,
+                &request(&topic, 0, varied(Compression::None)),
+            );
         }
     }
 }

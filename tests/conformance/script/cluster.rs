@@ -21,12 +21,21 @@ pub const SCENES: &[Scene] = &[
 ];
 
 fn framing(run: &mut Run) {
-    let frame = |key: u8, version: u8, rest: &[u8]| [&[0, key, 0, version, 0, 0, 0, 7], rest].concat();
+    let frame =
+        |key: u8, version: u8, rest: &[u8]| [&[0, key, 0, version, 0, 0, 0, 7], rest].concat();
     // Of the replies that go on to differ, only the correlation id and what follows it are shown.
     run.ask_raw("null client id", &frame(18, 0, b"\xff\xff"), 6);
     run.ask_raw("client id not UTF-8", &frame(18, 0, b"\0\x02\xc3\x28"), 6);
-    run.ask_raw("tagged header", &frame(18, 3, b"\0\0\x01\x09\x01?\x02a\x02b\0"), 6);
-    run.ask_raw("trailing bytes", &frame(3, 9, b"\0\0\0\x01\0\0\0\0\0\0\0"), 10);
+    run.ask_raw(
+        "tagged header",
+        &frame(18, 3, b"\0\0\x01\x09\x01?\x02a\x02b\0"),
+        6,
+    );
+    run.ask_raw(
+        "trailing bytes",
+        &frame(3, 9, b"\0\0\0\x01\0\0\0\0\0\0\0"),
+        10,
+    );
     run.ask_raw("newer ApiVersions", &frame(18, 99, b"\0\0\0anything"), 14);
     run.ask_raw("unknown API", &frame(250, 0, b"\0\0"), 4);
     run.ask_raw("newer Metadata", &frame(3, 99, b"\0\0\0\x01\0\0\0"), 4);
@@ -37,37 +46,56 @@ fn framing(run: &mut Run) {
 }
 
 fn api_versions(run: &mut Run) {
-    let request = |name| message!(ApiVersionsRequest;
-        client_software_name: text(name), client_software_version: text("1.0"));
+    let request = |name| {
+        message!(ApiVersionsRequest;
+        client_software_name: text(name), client_software_version: text("1.0"))
+    };
     for version in versions::<ApiVersionsRequest>() {
         run.ask_then("list", version, &request("tests"), |_, reply| {
-            reply.api_keys.retain(|key| hayase::protocol::versions::served(key.api_key).is_some());
+            reply
+                .api_keys
+                .retain(|key| hayase::protocol::versions::served(key.api_key).is_some());
         });
     }
     run.ask("bad software name", 3, &request("not a name!"));
 }
 
 fn by_name(names: &[&TopicName], auto_create: bool) -> MetadataRequest {
-    let topics = names.iter().map(|&name| message!(MetadataRequestTopic; name: Some(name.clone())));
+    let topics = names
+        .iter()
+        .map(|&name| message!(MetadataRequestTopic; name: Some(name.clone())));
     message!(MetadataRequest; topics: Some(topics.collect()), allow_auto_topic_creation: auto_create)
 }
 
 fn metadata(run: &mut Run) {
     let (topic, missing) = (run.topic("t", 2, &[]), run.missing_topic());
-    let by_id = |id| message!(MetadataRequest;
-        topics: Some(vec![message!(MetadataRequestTopic; topic_id: id, name: None)]));
+    let by_id = |id| {
+        message!(MetadataRequest;
+        topics: Some(vec![message!(MetadataRequestTopic; topic_id: id, name: None)]))
+    };
     let only_ours = |run: &mut Run, reply: &mut MetadataResponse| {
-        reply.topics.retain(|topic| topic.name.as_ref().is_some_and(|name| run.owns(name)));
+        reply
+            .topics
+            .retain(|topic| topic.name.as_ref().is_some_and(|name| run.owns(name)));
     };
     for version in versions::<MetadataRequest>() {
         run.ask("one", version, &by_name(&[&topic.name], true));
         run.ask_then("empty list", version, &by_name(&[], true), only_ours);
         run.ask("bad name", version, &by_name(&[&topic_name("a b")], true));
         if version >= 1 {
-            run.ask_then("null list", version, &message!(MetadataRequest; topics: None), only_ours);
+            run.ask_then(
+                "null list",
+                version,
+                &message!(MetadataRequest; topics: None),
+                only_ours,
+            );
         }
         if version >= 4 {
-            run.ask("missing", version, &by_name(&[&missing.name, &topic.name], false));
+            run.ask(
+                "missing",
+                version,
+                &by_name(&[&missing.name, &topic.name], false),
+            );
         }
         if version >= 8 {
             let request = by_name(&[&topic.name], false)
@@ -81,16 +109,23 @@ fn metadata(run: &mut Run) {
         }
     }
     run.ask("twice", 12, &by_name(&[&topic.name, &topic.name], false));
-    run.ask("bad name, not to be created", 12, &by_name(&[&topic_name("a b")], false));
+    run.ask(
+        "bad name, not to be created",
+        12,
+        &by_name(&[&topic_name("a b")], false),
+    );
     run.ask("by id too early", 11, &by_id(topic.id));
     run.ask("neither name nor id", 12, &by_id(Uuid::nil()));
 }
 
 fn auto_creation(run: &mut Run) {
     let name = run.name("new");
-    let alias = |run: &mut Run, reply: &mut MetadataResponse| run.alias(reply.topics[0].topic_id, "id");
+    let alias =
+        |run: &mut Run, reply: &mut MetadataResponse| run.alias(reply.topics[0].topic_id, "id");
     run.ask_then("first", 12, &by_name(&[&name], true), alias);
-    crate::support::wait_until("the topic", || run.client.topic_metadata(&name).error_code == 0);
+    crate::support::wait_until("the topic", || {
+        run.client.topic_metadata(&name).error_code == 0
+    });
     run.ask_then("later", 12, &by_name(&[&name], true), alias);
 }
 
@@ -101,8 +136,16 @@ fn cluster(run: &mut Run) {
     let request = message!(DescribeClusterRequest;
         include_cluster_authorized_operations: true, include_fenced_brokers: true);
     run.ask("operations", 2, &request);
-    run.ask("controllers", 1, &message!(DescribeClusterRequest; endpoint_type: 2));
-    run.ask("unknown endpoint type", 1, &message!(DescribeClusterRequest; endpoint_type: 9));
+    run.ask(
+        "controllers",
+        1,
+        &message!(DescribeClusterRequest; endpoint_type: 2),
+    );
+    run.ask(
+        "unknown endpoint type",
+        1,
+        &message!(DescribeClusterRequest; endpoint_type: 9),
+    );
 }
 
 fn topic_partitions(run: &mut Run) {
@@ -115,13 +158,25 @@ fn topic_partitions(run: &mut Run) {
             cursor: cursor.map(|(name, index)| message!(Cursor;
                 topic_name: name.clone(), partition_index: index)))
     };
-    run.ask("whole", 0, &request(&[&b, &a, &missing, &topic_name("a b")], 100, None));
+    run.ask(
+        "whole",
+        0,
+        &request(&[&b, &a, &missing, &topic_name("a b")], 100, None),
+    );
     run.ask("first page", 0, &request(&[&b, &a], 2, None));
     run.ask("second page", 0, &request(&[&b, &a], 2, Some((&a, 2))));
     run.ask("page ends with a topic", 0, &request(&[&a, &b], 3, None));
     run.ask("last page", 0, &request(&[&a, &b], 2, Some((&b, 1))));
-    run.ask("cursor past the partitions", 0, &request(&[&a, &b], 9, Some((&a, 7))));
-    run.ask("cursor outside the topics", 0, &request(&[&a], 2, Some((&b, 0))));
+    run.ask(
+        "cursor past the partitions",
+        0,
+        &request(&[&a, &b], 9, Some((&a, 7))),
+    );
+    run.ask(
+        "cursor outside the topics",
+        0,
+        &request(&[&a], 2, Some((&b, 0))),
+    );
     run.ask("negative cursor", 0, &request(&[&a], 2, Some((&a, -1))));
     run.ask("limit of zero", 0, &request(&[&a], 0, None));
     run.ask("all, from a cursor", 0, &request(&[], 3, Some((&a, 1))));
@@ -129,15 +184,36 @@ fn topic_partitions(run: &mut Run) {
 
 fn log_dirs(run: &mut Run) {
     let (topic, missing) = (run.topic("t", 2, &[]), run.missing_topic());
-    run.client.append(&topic.name, 1, batch_of(Default::default(), THEN_MS, &["value"]));
-    let of = |topic: &TopicName, partitions| message!(DescribableLogDirTopic;
-        topic: topic.clone(), partitions: partitions);
+    run.client.append(
+        &topic.name,
+        1,
+        batch_of(Default::default(), THEN_MS, &["value"]),
+    );
+    let of = |topic: &TopicName, partitions| {
+        message!(DescribableLogDirTopic;
+        topic: topic.clone(), partitions: partitions)
+    };
     let some = vec![of(&topic.name, vec![1, 9]), of(&missing.name, vec![0])];
     for version in versions::<DescribeLogDirsRequest>() {
-        run.ask("some", version, &message!(DescribeLogDirsRequest; topics: Some(some.clone())));
+        run.ask(
+            "some",
+            version,
+            &message!(DescribeLogDirsRequest; topics: Some(some.clone())),
+        );
     }
-    run.ask("none", 4, &message!(DescribeLogDirsRequest; topics: Some(Vec::new())));
-    run.ask_then("all", 4, &message!(DescribeLogDirsRequest; topics: None), |run, reply| {
-        reply.results[0].topics.retain(|topic| run.owns(&topic.name));
-    });
+    run.ask(
+        "none",
+        4,
+        &message!(DescribeLogDirsRequest; topics: Some(Vec::new())),
+    );
+    run.ask_then(
+        "all",
+        4,
+        &message!(DescribeLogDirsRequest; topics: None),
+        |run, reply| {
+            reply.results[0]
+                .topics
+                .retain(|topic| run.owns(&topic.name));
+        },
+    );
 }

@@ -17,9 +17,11 @@ pub fn committing(
     topic: &TopicName,
     offsets: &[(i32, i64, Option<&str>)],
 ) -> OffsetCommitRequest {
-    let each = offsets.iter().map(|&(index, offset, note)| message!(OffsetCommitRequestPartition;
+    let each = offsets.iter().map(|&(index, offset, note)| {
+        message!(OffsetCommitRequestPartition;
         partition_index: index, committed_offset: offset, committed_leader_epoch: 0,
-        committed_metadata: note.map(text)));
+        committed_metadata: note.map(text))
+    });
     message!(OffsetCommitRequest;
         group_id: member.group.clone(), member_id: member.id.clone(),
         generation_id_or_member_epoch: member.generation,
@@ -29,12 +31,16 @@ pub fn committing(
 /// Asks for the first three partitions of a topic, or for everything.
 fn fetching(version: i16, group: &GroupId, topic: Option<&TopicName>) -> OffsetFetchRequest {
     if version < 8 {
-        let topics = topic.map(|name| vec![message!(OffsetFetchRequestTopic;
-            name: name.clone(), partition_indexes: vec![0, 1, 2])]);
+        let topics = topic.map(|name| {
+            vec![message!(OffsetFetchRequestTopic;
+            name: name.clone(), partition_indexes: vec![0, 1, 2])]
+        });
         return message!(OffsetFetchRequest; group_id: group.clone(), topics: topics);
     }
-    let topics = topic.map(|name| vec![message!(OffsetFetchRequestTopics;
-        name: name.clone(), partition_indexes: vec![0, 1, 2])]);
+    let topics = topic.map(|name| {
+        vec![message!(OffsetFetchRequestTopics;
+        name: name.clone(), partition_indexes: vec![0, 1, 2])]
+    });
     message!(OffsetFetchRequest;
         groups: vec![message!(OffsetFetchRequestGroup; group_id: group.clone(), topics: topics)])
 }
@@ -48,14 +54,34 @@ fn commits(run: &mut Run) {
         run.ask("commit", version, &committing(&simple, &topic, &offsets));
         let stored = fetching(9, &simple.group, None);
         run.ask(&format!("stored by commit {version}"), 9, &stored);
-        let absent = Member { generation: 1, id: text("who"), ..Member::new(&unknown) };
-        run.ask("member of no group", version, &committing(&absent, &topic, &[(0, 1, None)]));
+        let absent = Member {
+            generation: 1,
+            id: text("who"),
+            ..Member::new(&unknown)
+        };
+        run.ask(
+            "member of no group",
+            version,
+            &committing(&absent, &topic, &[(0, 1, None)]),
+        );
     }
     for version in versions::<OffsetFetchRequest>() {
-        run.ask("fetch", version, &fetching(version, &simple.group, Some(&topic)));
-        run.ask("fetch from no group", version, &fetching(version, &unknown, Some(&topic)));
+        run.ask(
+            "fetch",
+            version,
+            &fetching(version, &simple.group, Some(&topic)),
+        );
+        run.ask(
+            "fetch from no group",
+            version,
+            &fetching(version, &unknown, Some(&topic)),
+        );
         if version >= 2 {
-            run.ask("fetch all", version, &fetching(version, &simple.group, None));
+            run.ask(
+                "fetch all",
+                version,
+                &fetching(version, &simple.group, None),
+            );
         }
     }
     let mut two = fetching(8, &simple.group, Some(&missing)).with_require_stable(true);
@@ -66,33 +92,60 @@ fn commits(run: &mut Run) {
     let (long, too_long) = ("x".repeat(4096), "x".repeat(4097));
     let notes = [(0, 1, Some(&*long)), (1, 1, Some(&*too_long))];
     run.ask("long metadata", 9, &committing(&simple, &topic, &notes));
-    run.ask("missing topic", 9, &committing(&simple, &missing, &[(0, 1, None)]));
-    run.ask("odd offsets", 9, &committing(&simple, &topic, &[(0, -5, None), (1, i64::MAX, None)]));
+    run.ask(
+        "missing topic",
+        9,
+        &committing(&simple, &missing, &[(0, 1, None)]),
+    );
+    run.ask(
+        "odd offsets",
+        9,
+        &committing(&simple, &topic, &[(0, -5, None), (1, i64::MAX, None)]),
+    );
     run.ask("fetch odd offsets", 9, &fetching(9, &simple.group, None));
 
     let mut member = Member::new(&ready_group(run, "active"));
     let outsider = member.clone();
     member.found(run, "member");
-    let stranger = Member { id: text("who"), ..member.clone() };
+    let stranger = Member {
+        id: text("who"),
+        ..member.clone()
+    };
     for version in oldest_and_newest::<OffsetCommitRequest>() {
-        for (who, member) in [("member", &member), ("outsider", &outsider), ("stranger", &stranger)] {
+        for (who, member) in [
+            ("member", &member),
+            ("outsider", &outsider),
+            ("stranger", &stranger),
+        ] {
             run.ask(who, version, &committing(member, &topic, &[(0, 1, None)]));
         }
     }
 }
 
 fn delete(run: &mut Run) {
-    let (read, other) = (run.topic("read", 2, &[]).name, run.topic("other", 2, &[]).name);
+    let (read, other) = (
+        run.topic("read", 2, &[]).name,
+        run.topic("other", 2, &[]).name,
+    );
     let missing = run.missing_topic().name;
-    let mut member = Member { topic: read.0.clone(), ..Member::new(&ready_group(run, "g")) };
+    let mut member = Member {
+        topic: read.0.clone(),
+        ..Member::new(&ready_group(run, "g"))
+    };
     member.found(run, "member");
     for topic in [&read, &other] {
-        run.client.call(9, &committing(&member, topic, &[(0, 1, None), (1, 1, None)]));
+        run.client.call(
+            9,
+            &committing(&member, topic, &[(0, 1, None), (1, 1, None)]),
+        );
     }
     let deleting = |group: &GroupId| {
-        let partitions = [0, 2].map(|index| message!(OffsetDeleteRequestPartition; partition_index: index));
-        let each = [&read, &other, &missing].map(|name| message!(OffsetDeleteRequestTopic;
-            name: name.clone(), partitions: partitions.to_vec()));
+        let partitions =
+            [0, 2].map(|index| message!(OffsetDeleteRequestPartition; partition_index: index));
+        let each = [&read, &other, &missing].map(|name| {
+            message!(OffsetDeleteRequestTopic;
+            name: name.clone(), partitions: partitions.to_vec())
+        });
         message!(OffsetDeleteRequest; group_id: group.clone(), topics: each.to_vec())
     };
     let left = fetching(9, &member.group, None);
@@ -104,6 +157,9 @@ fn delete(run: &mut Run) {
     let unknown = ready_group(run, "unknown");
     run.ask("no group", 0, &deleting(&unknown));
     run.ask("nameless group", 0, &deleting(&GroupId::default()));
-    run.client.call(2, &message!(DeleteGroupsRequest; groups_names: vec![member.group.clone()]));
+    run.client.call(
+        2,
+        &message!(DeleteGroupsRequest; groups_names: vec![member.group.clone()]),
+    );
     run.ask("left after the group", 9, &left);
 }

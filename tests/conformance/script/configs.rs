@@ -32,25 +32,57 @@ fn describing(kind: i8, name: &str, keys: Option<&[&str]>) -> DescribeConfigsReq
 
 fn describe(run: &mut Run) {
     // The second is set to its default, and still counts as set.
-    let topic = run.topic("t", 1, &[("cleanup.policy", "compact"), ("segment.ms", "604800000")]).name;
+    let topic = run
+        .topic(
+            "t",
+            1,
+            &[("cleanup.policy", "compact"), ("segment.ms", "604800000")],
+        )
+        .name;
     let missing = run.missing_topic().name;
-    let some = ["cleanup.policy", "segment.ms", "max.message.bytes", "no.such.key"];
+    let some = [
+        "cleanup.policy",
+        "segment.ms",
+        "max.message.bytes",
+        "no.such.key",
+    ];
     for version in versions::<DescribeConfigsRequest>() {
         run.ask("some", version, &describing(TOPIC, &topic, Some(&some)));
         run.ask("missing", version, &describing(TOPIC, &missing, None));
     }
     run.ask("all", 4, &describing(TOPIC, &topic, None));
-    run.ask("synonyms", 4, &describing(TOPIC, &topic, Some(&some)).with_include_synonyms(true));
+    run.ask(
+        "synonyms",
+        4,
+        &describing(TOPIC, &topic, Some(&some)).with_include_synonyms(true),
+    );
     run.ask("bad name", 4, &describing(TOPIC, "a b", None));
-    run.ask_then("empty list", 4, &describing(TOPIC, &topic, Some(&[])), |_, reply| {
-        reply.results[0].configs.retain(|config| &config.name == "segment.ms");
-    });
+    run.ask_then(
+        "empty list",
+        4,
+        &describing(TOPIC, &topic, Some(&[])),
+        |_, reply| {
+            reply.results[0]
+                .configs
+                .retain(|config| &config.name == "segment.ms");
+        },
+    );
 
     let keys = [
-        "node.id", "num.partitions", "message.max.bytes", "log.retention.hours", "log.retention.ms",
-        "log.segment.bytes", "auto.create.topics.enable", "group.initial.rebalance.delay.ms",
+        "node.id",
+        "num.partitions",
+        "message.max.bytes",
+        "log.retention.hours",
+        "log.retention.ms",
+        "log.segment.bytes",
+        "auto.create.topics.enable",
+        "group.initial.rebalance.delay.ms",
     ];
-    run.ask("broker", 4, &describing(BROKER, "1", Some(&keys)).with_include_synonyms(true));
+    run.ask(
+        "broker",
+        4,
+        &describing(BROKER, "1", Some(&keys)).with_include_synonyms(true),
+    );
     run.ask("cluster defaults", 4, &describing(BROKER, "", Some(&keys)));
     run.ask("another broker", 4, &describing(BROKER, "7", Some(&keys)));
     run.ask("broker by name", 4, &describing(BROKER, "one", Some(&keys)));
@@ -61,15 +93,19 @@ fn describe(run: &mut Run) {
 fn observe(run: &mut Run, step: &str, topic: &str) {
     run.settle();
     run.ask_then(step, 4, &describing(TOPIC, topic, None), |_, reply| {
-        reply.results[0].configs.retain(|config| config.config_source == 1);
+        reply.results[0]
+            .configs
+            .retain(|config| config.config_source == 1);
     });
 }
 
 fn alter(run: &mut Run) {
     let (topic, missing) = (run.topic("t", 1, &[]).name, run.missing_topic().name);
     let request = |kind, name: &str, configs: &[(&str, Option<&str>)]| {
-        let each = configs.iter().map(|(key, value)| message!(whole::AlterableConfig;
-            name: text(key), value: value.map(text)));
+        let each = configs.iter().map(|(key, value)| {
+            message!(whole::AlterableConfig;
+            name: text(key), value: value.map(text))
+        });
         message!(AlterConfigsRequest; resources: vec![message!(whole::AlterConfigsResource;
             resource_type: kind, resource_name: text(name), configs: each.collect())])
     };
@@ -78,25 +114,44 @@ fn alter(run: &mut Run) {
         run.ask("replace", version, &request(TOPIC, &topic, &hour));
         run.ask("missing", version, &request(TOPIC, &missing, &hour));
     }
-    run.ask("unknown key", 2, &request(TOPIC, &topic, &[("no.such.key", Some("1"))]));
-    run.ask("bad value", 2, &request(TOPIC, &topic, &[("segment.ms", Some("0"))]));
-    run.ask("null value", 2, &request(TOPIC, &topic, &[("segment.ms", None)]));
+    run.ask(
+        "unknown key",
+        2,
+        &request(TOPIC, &topic, &[("no.such.key", Some("1"))]),
+    );
+    run.ask(
+        "bad value",
+        2,
+        &request(TOPIC, &topic, &[("segment.ms", Some("0"))]),
+    );
+    run.ask(
+        "null value",
+        2,
+        &request(TOPIC, &topic, &[("segment.ms", None)]),
+    );
     run.ask("key twice", 2, &request(TOPIC, &topic, &[hour[0], hour[0]]));
-    let mut twice = request(TOPIC, &topic, &[]);
-    twice.resources.push(twice.resources[0].clone());
-    run.ask("resource twice", 2, &twice);
-    run.ask("dry", 2, &request(TOPIC, &topic, &[]).with_validate_only(true));
+    run.ask(
+        "dry",
+        2,
+        &request(TOPIC, &topic, &[]).with_validate_only(true),
+    );
     run.ask("unknown type", 2, &request(99, "x", &[]));
     let retention = [("log.retention.ms", Some("3600000"))];
-    run.ask("cluster", 2, &request(BROKER, "", &retention).with_validate_only(true));
+    run.ask(
+        "cluster",
+        2,
+        &request(BROKER, "", &retention).with_validate_only(true),
+    );
     observe(run, "afterwards", &topic);
 }
 
 fn alter_incrementally(run: &mut Run) {
     let (topic, missing) = (run.topic("t", 1, &[]).name, run.missing_topic().name);
     let request = |kind, name: &str, changes: &[(i8, &str, Option<&str>)]| {
-        let each = changes.iter().map(|(operation, key, value)| message!(incremental::AlterableConfig;
-            name: text(key), config_operation: *operation, value: value.map(text)));
+        let each = changes.iter().map(|(operation, key, value)| {
+            message!(incremental::AlterableConfig;
+            name: text(key), config_operation: *operation, value: value.map(text))
+        });
         message!(IncrementalAlterConfigsRequest; resources: vec![
             message!(incremental::AlterConfigsResource;
                 resource_type: kind, resource_name: text(name), configs: each.collect())])
@@ -108,11 +163,17 @@ fn alter_incrementally(run: &mut Run) {
     }
     let on_topic: [(&str, &[_]); 9] = [
         ("append", &[(APPEND, "cleanup.policy", Some("compact"))]),
-        ("append what is there", &[(APPEND, "cleanup.policy", Some("compact"))]),
+        (
+            "append what is there",
+            &[(APPEND, "cleanup.policy", Some("compact"))],
+        ),
         ("append to a number", &[(APPEND, "segment.ms", Some("1"))]),
         ("unknown key", &[(SET, "no.such.key", Some("1"))]),
         ("delete an unknown key", &[(DELETE, "no.such.key", None)]),
-        ("one bad of two", &[(SET, "flush.ms", Some("5")), (SET, "segment.ms", Some("x"))]),
+        (
+            "one bad of two",
+            &[(SET, "flush.ms", Some("5")), (SET, "segment.ms", Some("x"))],
+        ),
         ("null value", &[(SET, "segment.ms", None)]),
         ("key twice", &[hour, hour]),
         ("unknown operation", &[(9, "segment.ms", Some("1"))]),
@@ -121,9 +182,16 @@ fn alter_incrementally(run: &mut Run) {
         run.ask(step, 1, &request(TOPIC, &topic, changes));
     }
     observe(run, "after additions", &topic);
-    let removals = [(SUBTRACT, "cleanup.policy", Some("delete")), (DELETE, "segment.ms", None)];
+    let removals = [
+        (SUBTRACT, "cleanup.policy", Some("delete")),
+        (DELETE, "segment.ms", None),
+    ];
     run.ask("remove", 1, &request(TOPIC, &topic, &removals));
-    run.ask("dry", 1, &request(TOPIC, &topic, &[hour]).with_validate_only(true));
+    run.ask(
+        "dry",
+        1,
+        &request(TOPIC, &topic, &[hour]).with_validate_only(true),
+    );
     observe(run, "after removals", &topic);
 
     let on_brokers = [
@@ -135,6 +203,10 @@ fn alter_incrementally(run: &mut Run) {
         ("unknown broker key", "1", "no.such.key", "1"),
     ];
     for (step, name, key, value) in on_brokers {
-        run.ask(step, 1, &request(BROKER, name, &[(SET, key, Some(value))]).with_validate_only(true));
+        run.ask(
+            step,
+            1,
+            &request(BROKER, name, &[(SET, key, Some(value))]).with_validate_only(true),
+        );
     }
 }

@@ -23,7 +23,9 @@ pub const SCENES: &[Scene] = &[
 /// Waits until the offsets topic exists and this group's part of it is loaded.
 pub fn await_coordinator(run: &mut Run, group: &GroupId) {
     let find = message!(FindCoordinatorRequest; key: group.0.clone());
-    wait_until("a coordinator", || run.client.call(0, &find).error_code == 0);
+    wait_until("a coordinator", || {
+        run.client.call(0, &find).error_code == 0
+    });
     wait_until("the coordinator to load", || {
         run.client.call(0, &describing(group)).groups[0].error_code == 0
     });
@@ -52,7 +54,13 @@ pub struct Member {
 impl Member {
     pub fn new(group: &GroupId) -> Self {
         let (id, topic) = (text(""), text("topic"));
-        Self { group: group.clone(), id, instance: None, generation: -1, topic }
+        Self {
+            group: group.clone(),
+            id,
+            instance: None,
+            generation: -1,
+            topic,
+        }
     }
 
     fn joining(&self) -> JoinGroupRequest {
@@ -72,12 +80,16 @@ impl Member {
 
     /// Sends one JoinGroup, which must not have to wait for another member.
     pub fn join(&mut self, run: &mut Run, step: &str, version: i16, alias: &str) {
-        run.ask_then(step, version, &self.joining(), |run, reply| self.learn(run, alias, reply));
+        run.ask_then(step, version, &self.joining(), |run, reply| {
+            self.learn(run, alias, reply)
+        });
     }
 
     pub fn syncing(&self, assignments: &[(&Member, &'static str)]) -> SyncGroupRequest {
-        let each = assignments.iter().map(|(member, share)| message!(SyncGroupRequestAssignment;
-            member_id: member.id.clone(), assignment: Bytes::from(*share)));
+        let each = assignments.iter().map(|(member, share)| {
+            message!(SyncGroupRequestAssignment;
+            member_id: member.id.clone(), assignment: Bytes::from(*share))
+        });
         message!(SyncGroupRequest;
             group_id: self.group.clone(), member_id: self.id.clone(), generation_id: self.generation,
             group_instance_id: self.instance.clone(), assignments: each.collect(),
@@ -99,18 +111,31 @@ impl Member {
     }
 
     fn called(&self, id: &str) -> Self {
-        Self { id: text(id), ..self.clone() }
+        Self {
+            id: text(id),
+            ..self.clone()
+        }
     }
 
     fn aged(&self, generations: i32) -> Self {
-        Self { generation: self.generation - generations, ..self.clone() }
+        Self {
+            generation: self.generation - generations,
+            ..self.clone()
+        }
     }
 
     /// Joins an empty group and makes it stable.
     pub fn found(&mut self, run: &mut Run, alias: &str) {
-        let reply = run.client.call(if self.instance.is_some() { 5 } else { 3 }, &self.joining());
+        let reply = run
+            .client
+            .call(if self.instance.is_some() { 5 } else { 3 }, &self.joining());
         self.learn(run, alias, &reply);
-        assert_eq!(run.client.call(5, &self.syncing(&[(self, "all")])).error_code, 0);
+        assert_eq!(
+            run.client
+                .call(5, &self.syncing(&[(self, "all")]))
+                .error_code,
+            0
+        );
     }
 }
 
@@ -138,8 +163,16 @@ fn life(run: &mut Run) {
             member.join(run, "ask for an id", version, "member");
         }
         member.join(run, "join", version, "member");
-        run.ask(&step("describe unsynced"), version.min(6), &describing(&group));
-        run.ask(&step("sync"), version.min(5), &member.syncing(&[(&member, "share")]));
+        run.ask(
+            &step("describe unsynced"),
+            version.min(6),
+            &describing(&group),
+        );
+        run.ask(
+            &step("sync"),
+            version.min(5),
+            &member.syncing(&[(&member, "share")]),
+        );
         run.ask(&step("heartbeat"), version.min(4), &member.beating());
         run.ask(&step("describe"), version.min(6), &describing(&group));
         let deleting = message!(DeleteGroupsRequest; groups_names: vec![group.clone()]);
@@ -147,7 +180,11 @@ fn life(run: &mut Run) {
         run.ask(&step("leave"), version.min(5), &member.leaving(version));
         run.ask(&step("describe empty"), version.min(6), &describing(&group));
         run.ask(&step("delete"), version.min(2), &deleting);
-        run.ask(&step("describe deleted"), version.min(6), &describing(&group));
+        run.ask(
+            &step("describe deleted"),
+            version.min(6),
+            &describing(&group),
+        );
         run.ask(&step("delete again"), version.min(2), &deleting);
     }
 }
@@ -156,32 +193,82 @@ fn refusals(run: &mut Run) {
     let mut member = Member::new(&ready_group(run, "g"));
     member.found(run, "member");
     let (newcomer, stranger) = (member.called(""), member.called("stranger"));
-    let nowhere = Member { group: ready_group(run, "none"), ..stranger.clone() };
-    let nameless = Member { group: GroupId::default(), ..stranger.clone() };
+    let nowhere = Member {
+        group: ready_group(run, "none"),
+        ..stranger.clone()
+    };
+    let nameless = Member {
+        group: GroupId::default(),
+        ..stranger.clone()
+    };
     for version in [0, 6, 9] {
         let mut other_protocol = newcomer.joining();
         other_protocol.protocols[0].name = text("other");
         run.ask("no common protocol", version, &other_protocol);
-        run.ask("other type", version, &newcomer.joining().with_protocol_type(text("connect")));
-        run.ask("no protocols", version, &newcomer.joining().with_protocols(Vec::new()));
-        run.ask("short session", version, &newcomer.joining().with_session_timeout_ms(5999));
-        run.ask("long session", version, &newcomer.joining().with_session_timeout_ms(1_800_001));
+        run.ask(
+            "other type",
+            version,
+            &newcomer.joining().with_protocol_type(text("connect")),
+        );
+        run.ask(
+            "no protocols",
+            version,
+            &newcomer.joining().with_protocols(Vec::new()),
+        );
+        run.ask(
+            "short session",
+            version,
+            &newcomer.joining().with_session_timeout_ms(5999),
+        );
+        run.ask(
+            "long session",
+            version,
+            &newcomer.joining().with_session_timeout_ms(1_800_001),
+        );
     }
-    for (who, member) in [("stranger", &stranger), ("nowhere", &nowhere), ("nameless", &nameless)] {
+    for (who, member) in [
+        ("stranger", &stranger),
+        ("nowhere", &nowhere),
+        ("nameless", &nameless),
+    ] {
         for version in [0, 9] {
             run.ask(&format!("join, {who}"), version, &member.joining());
-            run.ask(&format!("sync, {who}"), version.min(5), &member.syncing(&[]));
-            run.ask(&format!("heartbeat, {who}"), version.min(4), &member.beating());
-            run.ask(&format!("leave, {who}"), version.min(5), &member.leaving(version));
+            run.ask(
+                &format!("sync, {who}"),
+                version.min(5),
+                &member.syncing(&[]),
+            );
+            run.ask(
+                &format!("heartbeat, {who}"),
+                version.min(4),
+                &member.beating(),
+            );
+            run.ask(
+                &format!("leave, {who}"),
+                version.min(5),
+                &member.leaving(version),
+            );
         }
     }
     run.ask("stale heartbeat", 4, &member.aged(1).beating());
     run.ask("stale sync", 5, &member.aged(1).syncing(&[]));
     run.ask("sync again", 5, &member.syncing(&[(&member, "ignored")]));
-    run.ask("sync another protocol", 5, &member.syncing(&[]).with_protocol_name(Some(text("x"))));
-    run.ask("operations", 6, &describing(&member.group).with_include_authorized_operations(true));
+    run.ask(
+        "sync another protocol",
+        5,
+        &member.syncing(&[]).with_protocol_name(Some(text("x"))),
+    );
+    run.ask(
+        "operations",
+        6,
+        &describing(&member.group).with_include_authorized_operations(true),
+    );
     run.ask("describe nameless", 6, &describing(&nameless.group));
-    run.ask("delete nameless", 2, &message!(DeleteGroupsRequest; groups_names: vec![nameless.group]));
+    run.ask(
+        "delete nameless",
+        2,
+        &message!(DeleteGroupsRequest; groups_names: vec![nameless.group]),
+    );
 }
 
 fn rebalance(run: &mut Run) {
@@ -195,7 +282,9 @@ fn rebalance(run: &mut Run) {
 
     let mut other = run.connect();
     let joining = other.send(9, &second.joining());
-    wait_until("the rebalance", || run.client.call(4, &first.beating()).error_code != 0);
+    wait_until("the rebalance", || {
+        run.client.call(4, &first.beating()).error_code != 0
+    });
     run.ask("heartbeat while preparing", 4, &first.beating());
     run.ask("sync while preparing", 5, &first.syncing(&[]));
     run.ask("commit while preparing", 9, &commit(&first));
@@ -228,7 +317,10 @@ fn static_members(run: &mut Run) {
     for version in [5, 9] {
         let group = ready_group(run, &format!("v{version}"));
         let step = |what: &str| format!("{what} after join {version}");
-        let fresh = Member { instance: Some(text("instance")), ..Member::new(&group) };
+        let fresh = Member {
+            instance: Some(text("instance")),
+            ..Member::new(&group)
+        };
         let (mut old, mut new) = (fresh.clone(), fresh.clone());
         old.join(run, "join", version, "old");
         run.ask(&step("sync"), 5, &old.syncing(&[(&old, "share")]));
@@ -248,9 +340,14 @@ fn list(run: &mut Run) {
     Member::new(&ready_group(run, "stable")).found(run, "member");
     let simple = Member::new(&ready_group(run, "simple"));
     let topic = run.topic("t", 1, &[]).name;
-    run.client.call(9, &super::commits::committing(&simple, &topic, &[(0, 1, None)]));
+    run.client.call(
+        9,
+        &super::commits::committing(&simple, &topic, &[(0, 1, None)]),
+    );
     let all = ListGroupsRequest::default();
-    wait_until("every coordinator to load", || run.client.call(0, &all).error_code == 0);
+    wait_until("every coordinator to load", || {
+        run.client.call(0, &all).error_code == 0
+    });
     let mut ask = |step, version, request: ListGroupsRequest| {
         run.ask_then(step, version, &request, |run, reply| {
             reply.groups.retain(|group| run.owns(&group.group_id));
@@ -259,8 +356,24 @@ fn list(run: &mut Run) {
     for version in versions::<ListGroupsRequest>() {
         ask("all", version, all.clone());
     }
-    ask("by state", 4, all.clone().with_states_filter(vec![text("stable")]));
-    ask("by unknown state", 4, all.clone().with_states_filter(vec![text("odd")]));
-    ask("by type", 5, all.clone().with_types_filter(vec![text("Classic")]));
-    ask("by another type", 5, all.with_types_filter(vec![text("consumer")]));
+    ask(
+        "by state",
+        4,
+        all.clone().with_states_filter(vec![text("stable")]),
+    );
+    ask(
+        "by unknown state",
+        4,
+        all.clone().with_states_filter(vec![text("odd")]),
+    );
+    ask(
+        "by type",
+        5,
+        all.clone().with_types_filter(vec![text("Classic")]),
+    );
+    ask(
+        "by another type",
+        5,
+        all.with_types_filter(vec![text("consumer")]),
+    );
 }

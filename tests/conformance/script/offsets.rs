@@ -19,7 +19,10 @@ pub const SCENES: &[Scene] = &[
 /// Six records out of time order in partition 0, and none in partition 1.
 fn filled(run: &mut Run) -> Topic {
     let topic = run.topic("t", 2, &[]);
-    for (compression, times) in [(Compression::None, [10, 30, 20]), (Compression::Lz4, [25, 50, 50])] {
+    for (compression, times) in [
+        (Compression::None, [10, 30, 20]),
+        (Compression::Lz4, [25, 50, 50]),
+    ] {
         let mut builder = BatchBuilder::new(compression);
         for time in times {
             builder.push(THEN_MS + time, None, Some(b"value"), &[]);
@@ -30,8 +33,10 @@ fn filled(run: &mut Run) -> Topic {
 }
 
 fn list(topic: &Topic, partitions: &[i32], timestamp: i64) -> ListOffsetsRequest {
-    let each = partitions.iter().map(|&index| message!(ListOffsetsPartition;
-        partition_index: index, timestamp: timestamp));
+    let each = partitions.iter().map(|&index| {
+        message!(ListOffsetsPartition;
+        partition_index: index, timestamp: timestamp)
+    });
     let topic = message!(ListOffsetsTopic; name: topic.name.clone(), partitions: each.collect());
     message!(ListOffsetsRequest; replica_id: BrokerId(-1), topics: vec![topic], timeout_ms: 60_000)
 }
@@ -40,17 +45,29 @@ fn list_offsets(run: &mut Run) {
     let (topic, missing) = (filled(run), run.missing_topic());
     for version in versions::<ListOffsetsRequest>() {
         for sentinel in -5..=-1 {
-            run.ask(&format!("sentinel {sentinel}"), version, &list(&topic, &[0, 1, 2], sentinel));
+            run.ask(
+                &format!("sentinel {sentinel}"),
+                version,
+                &list(&topic, &[0, 1, 2], sentinel),
+            );
         }
         run.ask("by time", version, &list(&topic, &[0, 1], THEN_MS + 15));
     }
     for time in [-THEN_MS, 10, 25, 31, 50, 51] {
-        run.ask(&format!("time {time}"), 7, &list(&topic, &[0], THEN_MS + time));
+        run.ask(
+            &format!("time {time}"),
+            7,
+            &list(&topic, &[0], THEN_MS + time),
+        );
     }
     run.ask("unknown sentinel", 10, &list(&topic, &[0], -9));
     run.ask("missing topic", 7, &list(&missing, &[0], -1));
     run.ask("twice", 7, &list(&topic, &[0, 0, 1], -1));
-    run.ask("committed", 7, &list(&topic, &[0], -1).with_isolation_level(1));
+    run.ask(
+        "committed",
+        7,
+        &list(&topic, &[0], -1).with_isolation_level(1),
+    );
     for epoch in [0, 1] {
         let mut request = list(&topic, &[0], -1);
         request.topics[0].partitions[0].current_leader_epoch = epoch;
@@ -61,8 +78,10 @@ fn list_offsets(run: &mut Run) {
 fn leader_epochs(run: &mut Run) {
     let (topic, missing) = (filled(run), run.missing_topic());
     let request = |topic: &Topic, current, wanted| {
-        let each = (0..3).map(|index| message!(OffsetForLeaderPartition;
-            partition: index, current_leader_epoch: current, leader_epoch: wanted));
+        let each = (0..3).map(|index| {
+            message!(OffsetForLeaderPartition;
+            partition: index, current_leader_epoch: current, leader_epoch: wanted)
+        });
         message!(OffsetForLeaderEpochRequest; topics: vec![message!(OffsetForLeaderTopic;
             topic: topic.name.clone(), partitions: each.collect())])
     };
@@ -93,8 +112,18 @@ fn delete_records(run: &mut Run) {
     run.ask("missing topic", 2, &request(&missing, 0, 0));
     run.ask("compacted", 2, &request(&compacted, 0, 0));
     run.ask("empty log", 2, &request(&topic, 1, -1));
-    fetch::ask(run, "fetch below the start", 12, &fetch::request(&[(&topic, 0, 1)]));
-    fetch::ask(run, "fetch at the start", 12, &fetch::request(&[(&topic, 0, 2)]));
+    fetch::ask(
+        run,
+        "fetch below the start",
+        12,
+        &fetch::request(&[(&topic, 0, 1)]),
+    );
+    fetch::ask(
+        run,
+        "fetch at the start",
+        12,
+        &fetch::request(&[(&topic, 0, 2)]),
+    );
     run.ask("earliest", 7, &list(&topic, &[0], -2));
     run.ask("time below the start", 7, &list(&topic, &[0], THEN_MS));
     run.ask("everything", 2, &request(&topic, 0, -1));

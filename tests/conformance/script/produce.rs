@@ -27,7 +27,11 @@ fn produce(run: &mut Run) {
     let plain = || two_records(Compression::None);
     for version in versions::<ProduceRequest>() {
         run.ask("append", version, &request(&topic, 0, plain()));
-        run.ask("zstd", version, &request(&topic, 1, two_records(Compression::Zstd)));
+        run.ask(
+            "zstd",
+            version,
+            &request(&topic, 1, two_records(Compression::Zstd)),
+        );
         run.ask("missing topic", version, &request(&missing, 0, plain()));
         run.ask("missing partition", version, &request(&topic, 2, plain()));
     }
@@ -37,23 +41,34 @@ fn produce(run: &mut Run) {
     run.ask("no topics", 12, &message!(ProduceRequest; acks: 1));
     let mut mixed = request(&topic, 0, plain());
     for (topic, index, batch) in [(&topic, 1, plain().slice(..70)), (&missing, 0, plain())] {
-        mixed.topic_data.append(&mut request(topic, index, batch).topic_data);
+        mixed
+            .topic_data
+            .append(&mut request(topic, index, batch).topic_data);
     }
     run.ask("good and bad together", 12, &mixed);
 
     // With acks=0 the reply to the next request shows whether the connection survived.
     let next = message!(MetadataRequest; topics: Some(Vec::new()));
-    run.client.send(12, &request(&topic, 0, plain()).with_acks(0));
+    run.client
+        .send(12, &request(&topic, 0, plain()).with_acks(0));
     run.ask("after acks 0", 1, &next);
-    run.client.send(12, &request(&missing, 0, plain()).with_acks(0));
+    run.client
+        .send(12, &request(&missing, 0, plain()).with_acks(0));
     run.ask("after a failed acks 0", 1, &next);
     let end = run.client.end_offset(&topic.name, 0);
     run.note("end offset", end);
 
     let strict = run.topic("strict", 1, &[("min.insync.replicas", "2")]);
-    run.ask("more in-sync replicas than replicas", 12, &request(&strict, 0, plain()));
+    run.ask(
+        "more in-sync replicas than replicas",
+        12,
+        &request(&strict, 0, plain()),
+    );
     super::groups::await_coordinator(run, &run.group("any"));
-    let internal = Topic { name: topic_name("__consumer_offsets"), ..missing };
+    let internal = Topic {
+        name: topic_name("__consumer_offsets"),
+        ..missing
+    };
     run.ask("internal topic", 12, &request(&internal, 0, plain()));
 }
 
@@ -66,11 +81,26 @@ fn idempotence(run: &mut Run) {
     });
     for version in versions::<InitProducerIdRequest>() {
         let reply = run.ask("init", version, &init);
-        run.note(&format!("init v{version} is fresh"), reply.producer_id != id);
+        run.note(
+            &format!("init v{version} is fresh"),
+            reply.producer_id != id,
+        );
     }
-    run.ask("init again", 4, &init.clone().with_producer_id(id).with_producer_epoch(0));
-    run.ask("init with an id and no epoch", 4, &init.clone().with_producer_id(id));
-    run.ask("empty transactional id", 4, &init.with_transactional_id(Some(text("").into())));
+    run.ask(
+        "init again",
+        4,
+        &init.clone().with_producer_id(id).with_producer_epoch(0),
+    );
+    run.ask(
+        "init with an id and no epoch",
+        4,
+        &init.clone().with_producer_id(id),
+    );
+    run.ask(
+        "empty transactional id",
+        4,
+        &init.with_transactional_id(Some(text("").into())),
+    );
 
     let topic = run.topic("t", 3, &[]);
     let mut send = |step: &str, partition, epoch, sequence, attributes| {
@@ -94,8 +124,12 @@ fn idempotence(run: &mut Run) {
     send("old epoch", 0, 0, 12, 0);
     send("transactional without a transaction", 0, 1, 2, 1 << 4);
     send("first in an empty log, not from zero", 1, 0, 40, 0);
-    run.client.append(&topic.name, 2, two_records(Compression::None));
-    for (step, sequence) in [("first in a used log, not from zero", i32::MAX), ("wrapped", 1)] {
+    run.client
+        .append(&topic.name, 2, two_records(Compression::None));
+    for (step, sequence) in [
+        ("first in a used log, not from zero", i32::MAX),
+        ("wrapped", 1),
+    ] {
         let batch = edit_header(&two_records(Compression::None), |header| {
             (header.producer_id, header.producer_epoch) = (ProducerId(id.0), 0);
             header.base_sequence = sequence;

@@ -6,8 +6,20 @@ use std::str::Lines;
 
 /// The fields that tell an element from its neighbours. The first one with a value names it.
 const IDENTIFIERS: &[&str] = &[
-    "name", "topic", "resource_name", "group_id", "key", "member_id", "api_key", "node_id",
-    "broker_id", "partition_index", "partition", "index", "batch_index", "topic_id",
+    "name",
+    "topic",
+    "resource_name",
+    "group_id",
+    "key",
+    "member_id",
+    "api_key",
+    "node_id",
+    "broker_id",
+    "partition_index",
+    "partition",
+    "index",
+    "batch_index",
+    "topic_id",
 ];
 
 enum Node {
@@ -36,7 +48,11 @@ fn parse(first: &str, lines: &mut Lines) -> Node {
     while let Some(line) = lines.next().map(str::trim)
         && !line.starts_with(['}', ']', ')'])
     {
-        let (name, value) = if opener == '{' { line.split_once(": ").unwrap() } else { ("", line) };
+        let (name, value) = if opener == '{' {
+            line.split_once(": ").unwrap()
+        } else {
+            ("", line)
+        };
         children.push((name.to_owned(), parse(value, lines)));
     }
     match opener {
@@ -71,12 +87,14 @@ fn identify(element: &Node) -> Option<String> {
     let Node::Struct(fields) = element else {
         return None;
     };
-    IDENTIFIERS.iter().find_map(|wanted| match fields.iter().find(|(name, _)| name == wanted)? {
-        (_, Node::Leaf(value)) if value != "\"\"" && value != "None" => {
-            Some(value.trim_matches('"').to_owned())
-        }
-        _ => None,
-    })
+    IDENTIFIERS.iter().find_map(
+        |wanted| match fields.iter().find(|(name, _)| name == wanted)? {
+            (_, Node::Leaf(value)) if value != "\"\"" && value != "None" => {
+                Some(value.trim_matches('"').to_owned())
+            }
+            _ => None,
+        },
+    )
 }
 
 /// Hides what two correct brokers need not agree on. `None` drops the field.
@@ -85,7 +103,7 @@ pub fn normalise(path: &str, value: String, own_port: u16) -> Option<String> {
     let hidden = match path.rsplit('.').next().unwrap() {
         // Prose is for people.
         "error_message" | "batch_index_error_message" | "documentation" => return None,
-        "port" if number == own_port.into() => "<its own>",
+        "port" if number == i64::from(own_port) => "<its own>",
         "cluster_id" | "log_dir" if value.len() > "None".len() => "<some>",
         "producer_id" | "log_append_time_ms" if number >= 0 => "<some>",
         "session_id" if value != "0" => "<some>",

@@ -93,7 +93,10 @@ impl<'a> Run<'a> {
 
     /// A topic that does not exist.
     pub fn missing_topic(&mut self) -> Topic {
-        Topic { name: self.name("missing"), id: UNKNOWN_ID }
+        Topic {
+            name: self.name("missing"),
+            id: UNKNOWN_ID,
+        }
     }
 
     /// Waits for earlier changes of metadata, which Kafka applies in order but after it has answered.
@@ -159,10 +162,17 @@ impl<'a> Run<'a> {
     /// Sends a frame as it is, behind its length, and records the reply's bytes.
     pub fn ask_raw(&mut self, step: &str, frame: &[u8], shown_bytes: usize) {
         let framed = [&(frame.len() as u32).to_be_bytes(), frame].concat();
-        match self.client.write_raw(&framed).and_then(|()| self.client.read_frame()) {
+        match self
+            .client
+            .write_raw(&framed)
+            .and_then(|()| self.client.read_frame())
+        {
             Ok(reply) => {
                 self.transcript.requests += 1;
-                self.note(step, format!("{:?}", &reply[..shown_bytes.min(reply.len())]));
+                self.note(
+                    step,
+                    format!("{:?}", &reply[..shown_bytes.min(reply.len())]),
+                );
             }
             Err(error) => self.record_loss(step, &error),
         }
