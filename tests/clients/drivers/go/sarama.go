@@ -1,0 +1,95 @@
+package main
+
+import (
+	"context"
+	"log"
+	"time"
+
+	"github.com/IBM/sarama"
+)
+
+type saramaDriver struct{}
+
+func fromSarama(m *sarama.ConsumerMessage) record {
+	out := record{m.Partition, m.Offset, m.Timestamp, m.Key, m.Value, nil}
+	for _, h := range m.Headers {
+		out.headers = append(out.headers, header{string(h.Key), h.Value})
+	}
+	return out
+}
+
+func (saramaDriver) write(j job, records []record) error {
+	config := sarama.NewConfig()
+	config.Producer.Return.Successes = true
+	config.Producer.Partitioner = sarama.NewManualPartitioner
+	// With more in flight, sarama does not keep the records in order.
+	config.Net.MaxOpenRequests = 1
+	if err := config.Producer.Compression.UnmarshalText([]byte(j.options["codec"])); err != nil {
+		return err
+	}
+	producer := must(sarama.NewSyncProducer([]string{j.broker}, config))
+	defer producer.Close()
+	var batch []*sarama.ProducerMessage
+	for _, r := range records {
+		out := &sarama.ProducerMessage{Topic: j.topic, Partition: int32(j.number("partition")),
+			Timestamp: r.timestamp, Key: sarama.ByteEncoder(r.key), Value: sarama.ByteEncoder(r.value)}
+		for _, h := range r.headers {
+			out.Headers = append(out.Headers, sarama.RecordHeader{Key: []byte(h.key), Value: h.value})
+		}
+		batch = append(batch, out)
+	}
+	return producer.SendMessages(batch)
+}
+
+func (saramaDriver) read(ctx context.Context, j job, deliver func(record)) error {
+	config := sarama.NewConfig()
+	config.Consumer.Fetch.Default = int32(j.number("fetch_bytes"))
+	consumer := must(sarama.NewConsumer([]string{j.broker}, config))
+	for partition := range int32(j.number("partitions")) {
+		messages := must(consumer.ConsumePartition(j.topic, partition, sarama.OffsetOldest)).Messages()
+		go func() {
+			for m := range messages {
+				deliver(fromSarama(m))
+			}
+		}()
+	}
+	<-ctx.Done()
+	return nil
+}
+
+type saramaHandler struct{ topic string }
+
+func (h saramaHandler) Setup(session sarama.ConsumerGroupSession) error {
+	printOwned(session.GenerationID(), session.Claims()[h.topic])
+	return nil
+}
+
+func (saramaHandler) Cleanup(sarama.ConsumerGroupSession) error { return nil }
+
+func (saramaHandler) ConsumeClaim(session sarama.ConsumerGroupSession, claim sarama.ConsumerGroupClaim) error {
+	for m := range claim.Messages() {
+		printRecord(fromSarama(m))
+		session.MarkMessage(m, "")
+	}
+	return nil
+}
+
+func (saramaDriver) member(ctx context.Context, j job) error {
+	config := sarama.NewConfig()
+	config.Consumer.Offsets.Initial = sarama.OffsetOldest
+	config.Consumer.Offsets.AutoCommit.Interval = commit
+	config.Consumer.MaxWaitTime = fetchWait
+	config.Consumer.Retry.Backoff = heartbeat
+	config.Consumer.Group.Session.Timeout = j.session()
+	config.Consumer.Group.Heartbeat.Interval = heartbeat
+	config.Consumer.Group.Rebalance.Retry.Backoff = heartbeat
+	config.Consumer.Group.InstanceId = j.options["instance"]
+	group := must(sarama.NewConsumerGroup([]string{j.broker}, j.options["group"], config))
+	for ctx.Err() == nil {
+		if err := group.Consume(ctx, []string{j.topic}, saramaHandler{j.topic}); err != nil {
+			log.Print(err)
+			time.Sleep(heartbeat)
+		}
+	}
+	return group.Close()
+}

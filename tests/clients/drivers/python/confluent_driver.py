@@ -1,0 +1,97 @@
+"""The driver for confluent-kafka."""
+
+import struct
+import sys
+
+import common
+from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+
+
+def write(job):
+    producer = Producer(
+        {
+            "bootstrap.servers": job.broker,
+            "compression.type": job.codec,
+            "enable.idempotence": True,
+            "linger.ms": 50,
+        }
+    )
+    outcomes = []
+    for record in common.input_records():
+        producer.produce(
+            job.topic,
+            partition=int(job.partition),
+            on_delivery=lambda error, _: outcomes.append(error),
+            **record,
+        )
+    producer.flush()
+    sys.exit(next((str(error) for error in outcomes if error), 0))
+
+
+def poll(consumer):
+    m = consumer.poll(0.1)
+    if m is None:
+        return None
+    if m.error():
+        print(m.error(), file=sys.stderr)
+        return None
+    common.print_record(
+        m.partition(), m.offset(), m.timestamp()[1], m.key(), m.value(), m.headers()
+    )
+    return m
+
+
+def read(job):
+    consumer = Consumer(
+        {
+            "bootstrap.servers": job.broker,
+            "group.id": "required-but-never-joined",
+            "enable.auto.commit": False,
+            "check.crcs": True,
+            "fetch.wait.max.ms": 100,
+            "max.partition.fetch.bytes": job.fetch_bytes,
+        }
+    )
+    consumer.assign(
+        [TopicPartition(job.topic, p, OFFSET_BEGINNING) for p in range(int(job.partitions))]
+    )
+    left = int(job.count)
+    while left:
+        left -= poll(consumer) is not None
+    consumer.close()
+
+
+def member(job):
+    cooperative = job.assignor == "cooperative"
+    consumer = Consumer(
+        {
+            "bootstrap.servers": job.broker,
+            "group.id": job.group,
+            "group.instance.id": job.instance,
+            "partition.assignment.strategy": "cooperative-sticky" if cooperative else "range",
+            "session.timeout.ms": job.session_ms,
+            "heartbeat.interval.ms": 300,
+            "auto.commit.interval.ms": 200,
+            "auto.offset.reset": "earliest",
+            "fetch.wait.max.ms": 100,
+            "reconnect.backoff.max.ms": 500,
+        }
+    )
+    owned = set()
+
+    def assigned(consumer, added):
+        owned.update(p.partition for p in added)
+        # The generation is only to be had from librdkafka's serialised group metadata.
+        _, generation = struct.unpack_from("=7si", consumer.consumer_group_metadata())
+        common.print_owned(generation, owned)
+
+    def revoked(_, gone):
+        owned.difference_update(p.partition for p in gone)
+
+    consumer.subscribe([job.topic], on_assign=assigned, on_revoke=revoked)
+    for _ in common.until_terminated():
+        poll(consumer)
+    consumer.close()
+
+
+common.main(write, read, member)

@@ -1,0 +1,83 @@
+"""The driver for kafka-python."""
+
+import logging
+
+import common
+from kafka import ConsumerRebalanceListener, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka.coordinator.assignors.cooperative_sticky import CooperativeStickyAssignor
+from kafka.coordinator.assignors.range import RangePartitionAssignor
+
+
+def write(job):
+    codec = None if job.codec == "none" else job.codec
+    producer = KafkaProducer(bootstrap_servers=job.broker, compression_type=codec, linger_ms=50)
+    sent = [
+        producer.send(
+            job.topic,
+            partition=int(job.partition),
+            timestamp_ms=record.pop("timestamp"),
+            **record,
+        )
+        for record in common.input_records()
+    ]
+    for result in sent:
+        result.get()
+    producer.close()
+
+
+def poll(consumer):
+    records = [r for fetched in consumer.poll(100).values() for r in fetched]
+    for r in records:
+        common.print_record(r.partition, r.offset, r.timestamp, r.key, r.value, r.headers)
+    return len(records)
+
+
+def connect(job, **settings):
+    return KafkaConsumer(
+        bootstrap_servers=job.broker,
+        auto_offset_reset="earliest",
+        fetch_max_wait_ms=100,
+        reconnect_backoff_max_ms=500,
+        **settings,
+    )
+
+
+def read(job):
+    consumer = connect(job, max_partition_fetch_bytes=int(job.fetch_bytes))
+    consumer.assign([TopicPartition(job.topic, p) for p in range(int(job.partitions))])
+    left = int(job.count)
+    while left > 0:
+        left -= poll(consumer)
+    consumer.close()
+
+
+def member(job):
+    cooperative = job.assignor == "cooperative"
+    consumer = connect(
+        job,
+        group_id=job.group,
+        group_instance_id=job.instance,
+        partition_assignment_strategy=[
+            CooperativeStickyAssignor if cooperative else RangePartitionAssignor
+        ],
+        session_timeout_ms=int(job.session_ms),
+        heartbeat_interval_ms=300,
+        auto_commit_interval_ms=200,
+    )
+
+    class Listener(ConsumerRebalanceListener):
+        def on_partitions_revoked(self, revoked):
+            pass
+
+        def on_partitions_assigned(self, assigned):
+            owned = [p.partition for p in consumer.assignment()]
+            common.print_owned(consumer.group_metadata().generation_id, owned)
+
+    consumer.subscribe([job.topic], listener=Listener())
+    for _ in common.until_terminated():
+        poll(consumer)
+    consumer.close()
+
+
+logging.basicConfig(level=logging.WARNING)
+common.main(write, read, member)

@@ -1,0 +1,1 @@
+"""What the tests share: brokers, client drivers, groups and a view of stored batches."""

@@ -1,0 +1,102 @@
+"""Paths, child processes and waiting."""
+
+import contextlib
+import functools
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[3]
+CACHE = Path(os.environ.get("HAYASE_CACHE", ROOT / ".cache")).resolve()
+HAYASE = Path(os.environ.get("HAYASE_TEST_BINARY", ROOT / "target/debug/hayase")).resolve()
+# Only a failing test waits this long.
+DEADLINE_S = int(os.environ.get("HAYASE_TEST_DEADLINE_S", 90))
+
+
+def require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            outcome = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            outcome(f"{program} is not installed")
+
+
+def now_ms():
+    return time.time_ns() // 1_000_000
+
+
+def wait_for(what, condition):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + DEADLINE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    """Below the ephemeral range, so that no connection takes it while a broker restarts."""
+    while True:
+        port = random.randrange(20000, 32000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def run(*command, stdin="", timeout_s=DEADLINE_S):
+    """Runs a command that must succeed, and returns its standard output."""
+    try:
+        done = subprocess.run(
+            list(map(str, command)), input=stdin, capture_output=True, text=True, timeout=timeout_s
+        )
+    except subprocess.TimeoutExpired as stalled:
+        stdout, stderr = stalled.stdout or b"", stalled.stderr or b""
+        pytest.fail(f"{command} stalled\n{stdout[-2000:].decode()}\n{stderr[-4000:].decode()}")
+    assert done.returncode == 0, f"{command}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    return done.stdout
+
+
+@functools.cache
+def kafka_classpath():
+    require("java", "mvn")
+    return run(ROOT / "ci/kafka", "classpath", timeout_s=None).strip()
+
+
+def kafka_tool(name, *arguments, **options):
+    kafka_classpath()
+    return run(ROOT / "ci/kafka", "run", f"org.apache.kafka.tools.{name}", *arguments, **options)
+
+
+class Process:
+    """A child in a process group of its own, whose output goes to a file. Its standard error is
+    the test's, which pytest shows on a failure."""
+
+    def __init__(self, command, output):
+        self.output = output
+        output.write_bytes(b"")
+        with output.open("ab") as file:
+            self.child = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=file, process_group=0
+            )
+
+    def lines(self):
+        return self.output.read_text().split("\n")[:-1]
+
+    def assert_running(self):
+        assert self.child.poll() is None, f"{self.child.args} exited with {self.child.returncode}"
+
+    def terminate(self):
+        self.assert_running()
+        self.child.terminate()
+        return self.child.wait(DEADLINE_S)
+
+    def kill(self):
+        if self.child.poll() is None:
+            os.killpg(self.child.pid, signal.SIGKILL)
+            self.child.wait()
