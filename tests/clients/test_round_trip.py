@@ -69,7 +69,8 @@ class Topic:
             assert [offset for offset, _ in rows] == list(range(len(wanted)))
             for (_, record), (sent, times) in zip(rows, wanted, strict=True):
                 assert record[1:] == sent[1:]
-                assert record.timestamp in times
+                if client.reads_log_append_time or self.timestamp_type == "CreateTime":
+                    assert record.timestamp in times
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,7 @@ class Client:
     launcher: tuple
     codecs: tuple = CODECS
     sets_timestamps: bool = True
+    reads_log_append_time: bool = True
     cooperative: bool = False
     static: bool = False
 
@@ -77,7 +78,7 @@ KAFKA_PYTHON = Client("kafka-python", (), python_driver("kafka_python"), **MODER
 FRANZ_GO = Client("franz-go", ("go",), go_driver("franz-go"), **MODERN)
 JAVA = Client("java", ("javac",), ("java", *SHORT_LIVED, "-cp", java_classpath, "Driver"), **MODERN)
 SARAMA = Client("sarama", ("go",), go_driver("sarama"), static=True)
-KAFKA_GO = Client("kafka-go", ("go",), go_driver("kafka-go"))
+KAFKA_GO = Client("kafka-go", ("go",), go_driver("kafka-go"), reads_log_append_time=False)
 KAFKAJS = Client(
     "kafkajs", ("node", "npm"), ("node", CACHE / "drivers/node/driver.js"), codecs=CODECS[:2]
 )

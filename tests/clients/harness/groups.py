@@ -68,6 +68,9 @@ class Feeder:
 
 
 class Member(Process):
+    # Processes with one instance id are one member.
+    instance = None
+
     def records(self):
         """(partition, offset, value) in the order of delivery."""
         return [(p, offset, record.value) for p, offset, record in parse_records(self.lines())]
@@ -97,7 +100,9 @@ class Group:
 
     def join(self, client, session_ms=3000, **options):
         options |= {"group": GROUP, "session_ms": session_ms}
-        return self.start(client.command("member", self.broker, TOPIC, **options))
+        member = self.start(client.command("member", self.broker, TOPIC, **options))
+        member.instance = options.get("instance")
+        return member
 
     def settle(self, *members):
         """Waits until these members share all partitions in one generation, and each of them gets
@@ -138,8 +143,8 @@ class Group:
         assert read == {(p, offset, value) for value, (p, offset) in written.items()}
 
         owners = defaultdict(set)
-        for number, member in enumerate(self.members):
+        for member in self.members:
             for generation, owned in member.assignments():
                 for partition in owned:
-                    owners[generation, partition].add(number)
-        assert not {key: numbers for key, numbers in owners.items() if len(numbers) > 1}
+                    owners[generation, partition].add(member.instance or member.output.name)
+        assert not {key: names for key, names in owners.items() if len(names) > 1}

@@ -57,7 +57,8 @@ def run(*command, stdin="", timeout_s=DEADLINE_S):
         )
     except subprocess.TimeoutExpired as stalled:
         stdout, stderr = stalled.stdout or b"", stalled.stderr or b""
-        pytest.fail(f"{command} stalled\n{stdout[-2000:].decode()}\n{stderr[-4000:].decode()}")
+        tails = (stdout[-2000:] + stderr[-4000:]).decode(errors="replace")
+        raise AssertionError(f"{command} stalled\n{tails}") from None
     assert done.returncode == 0, f"{command}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
     return done.stdout
 
