@@ -44,7 +44,11 @@ def dump_log_segments(files, *options):
     command = [ROOT / "ci/kafka", "run", "org.apache.kafka.tools.DumpLogSegments", *options]
     command += ["--files", ",".join(map(str, sorted(files)))]
     done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
-    assert (done.returncode, done.stderr) == (0, "")
+    # It expects each file to begin at offset 0, and says so of Kafka's own segments too.
+    complaints = re.sub(
+        r"Non-consecutive offsets in .*\n  -1 is followed by \d+\n", "", done.stderr
+    )
+    assert (done.returncode, complaints) == (0, "")
     assert not re.search("invalid|mismatch|non-consecutive|isvalid: false", done.stdout, re.I)
     return done.stdout
 
@@ -83,3 +87,10 @@ def test_kafkas_tool_verifies_our_files(broker):
         (b.producer_id, b.base_sequence + b.last_offset_delta, b.offsets[-1]) for b in last_batches
     )
     assert len(producers) == len(CODECS)
+
+
+@pytest.mark.hayase_only
+def test_dump_log_reads_kafkas_files(tmp_path):
+    with Kafka(tmp_path, {}) as kafka:
+        folder = fill(kafka)
+        assert_lists_every_record(run(HAYASE, "dump-log", *sorted(folder.glob("*.log"))))

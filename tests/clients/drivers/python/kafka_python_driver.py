@@ -3,7 +3,7 @@
 import logging
 
 import common
-from kafka import ConsumerRebalanceListener, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka import KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.coordinator.assignors.cooperative_sticky import CooperativeStickyAssignor
 from kafka.coordinator.assignors.range import RangePartitionAssignor
 
@@ -52,28 +52,24 @@ def read(job):
 
 
 def member(job):
-    cooperative = job.assignor == "cooperative"
+    # The rebalance listener is not told of a cooperative rebalance that adds nothing.
+    class Assignor(
+        CooperativeStickyAssignor if job.assignor == "cooperative" else RangePartitionAssignor
+    ):
+        def on_assignment(self, assignment, generation):
+            super().on_assignment(assignment, generation)
+            common.print_owned(generation, [p.partition for p in assignment.partitions()])
+
     consumer = connect(
         job,
         group_id=job.group,
         group_instance_id=job.instance,
-        partition_assignment_strategy=[
-            CooperativeStickyAssignor if cooperative else RangePartitionAssignor
-        ],
+        partition_assignment_strategy=[Assignor],
         session_timeout_ms=int(job.session_ms),
         heartbeat_interval_ms=300,
         auto_commit_interval_ms=200,
     )
-
-    class Listener(ConsumerRebalanceListener):
-        def on_partitions_revoked(self, revoked):
-            pass
-
-        def on_partitions_assigned(self, assigned):
-            owned = [p.partition for p in consumer.assignment()]
-            common.print_owned(consumer.group_metadata().generation_id, owned)
-
-    consumer.subscribe([job.topic], listener=Listener())
+    consumer.subscribe([job.topic])
     for _ in common.until_terminated():
         poll(consumer)
     consumer.close()
