@@ -70,7 +70,7 @@ def test_hayase_consume_shares_a_group_with_java_and_librdkafka(leads, broker, g
 
     def read_since():
         pairs = zip(members, before, strict=True)
-        return sorted(p for m, count in pairs for p in {p for p, _, _ in m.records()[count:]})
+        return sorted(p for m, count in pairs for p in {p for p, _, _ in m.records()[count:][-8:]})
 
     wait_for("each partition to be read by one member", lambda: read_since() == list(PARTITIONS))
     assert hayase.terminate() == 0

@@ -3,10 +3,12 @@
 import re
 import subprocess
 
+import pytest
 from confluent_kafka import Producer
+from harness.brokers import Kafka
 from harness.clients import CODECS
 from harness.segments import batches_in
-from harness.system import DEADLINE_S, ROOT, kafka_classpath, now_ms
+from harness.system import DEADLINE_S, HAYASE, ROOT, kafka_classpath, now_ms, run
 
 TOPIC = "files"
 BATCHES_PER_CODEC = 30
