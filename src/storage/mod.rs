@@ -5,6 +5,7 @@
 
 mod bounds;
 pub mod checkpoint;
+pub mod data_dir;
 mod epochs;
 mod error;
 pub mod folder;
@@ -17,5 +18,6 @@ mod segment;
 pub mod snapshot;
 mod tail;
 
+pub use data_dir::DataDir;
 pub use error::{AppendError, Damage, LogError, ReadError};
 pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};

@@ -1,0 +1,178 @@
+//! The records that the metadata log and its snapshots are made of.
+//!
+//! **A kind's struct is frozen once released**: rkyv's layout depends on every field. To store
+//! something new, add a kind with a new number. A reader that meets a number that it does not know
+//! stops, rather than go on with part of the truth.
+
+use rkyv::api::high::{HighSerializer, HighValidator};
+use rkyv::bytecheck::CheckBytes;
+use rkyv::de::Pool;
+use rkyv::rancor::{self, Strategy};
+use rkyv::ser::allocator::ArenaHandle;
+use rkyv::util::AlignedVec;
+use rkyv::{Archive, Deserialize, Serialize};
+
+/// A UUID's bytes.
+pub type Id = [u8; 16];
+
+/// The first record of every cluster.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Founded {
+    pub cluster_id: String,
+}
+
+/// A broker's whole registration. It replaces any earlier one.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub node: i32,
+    pub epoch: i64,
+    pub directory: Id,
+    pub rack: Option<String>,
+    pub listeners: Vec<Listener>,
+    pub fenced: bool,
+    pub shutting_down: bool,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Listener {
+    pub name: String,
+    pub host: String,
+    pub port: u16,
+    /// Kafka's number for the protocol; 0 is PLAINTEXT.
+    pub security_protocol: i16,
+}
+
+/// A topic, as yet without partitions.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct TopicAdded {
+    pub topic: Id,
+    pub name: String,
+}
+
+/// A partition's whole state. It replaces the earlier one, or adds the topic's next partition.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Partition {
+    pub topic: Id,
+    pub index: u32,
+    pub leader: Option<i32>,
+    pub leader_epoch: i32,
+    pub partition_epoch: i32,
+    pub replicas: Vec<i32>,
+    pub isr: Vec<i32>,
+    pub elr: Vec<i32>,
+    pub last_known_elr: Vec<i32>,
+    pub adding: Vec<i32>,
+    pub removing: Vec<i32>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct TopicRemoved {
+    pub topic: Id,
+}
+
+/// All of a topic's overrides.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct TopicSettings {
+    pub topic: Id,
+    pub values: Vec<(String, String)>,
+}
+
+/// All of the run-time settings of one broker or, without a node, the defaults for every broker.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct BrokerSettings {
+    pub node: Option<i32>,
+    pub values: Vec<(String, String)>,
+}
+
+/// Every producer id below `next` has been handed to a broker.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct ProducerIds {
+    pub next: i64,
+}
+
+/// Raises the leader epoch and the partition epoch of every partition that `node` leads. Its size
+/// does not depend on their number, so a restart fits in the space kept for a full disk.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct LeadershipRenewed {
+    pub node: i32,
+}
+
+/// A record as stored: its kind, and the rkyv form of that kind's struct.
+#[derive(Archive, Serialize, Deserialize, Debug)]
+pub struct Envelope {
+    pub kind: u16,
+    pub body: Vec<u8>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("it holds a record of kind {0}, which only a later release of Hayase can read")]
+    UnknownKind(u16),
+    #[error("a record is malformed")]
+    Malformed,
+}
+
+macro_rules! kinds {
+    ($($number:literal => $kind:ident,)*) => {
+        /// One fact about the cluster.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub enum Record {
+            $($kind($kind),)*
+        }
+
+        $(impl From<$kind> for Record {
+            fn from(record: $kind) -> Self {
+                Self::$kind(record)
+            }
+        })*
+
+        impl Record {
+            pub fn seal(&self) -> Envelope {
+                match self {
+                    $(Self::$kind(record) => Envelope { kind: $number, body: encode(record) },)*
+                }
+            }
+        }
+
+        impl Envelope {
+            pub fn open(&self) -> Result<Record, DecodeError> {
+                match self.kind {
+                    $($number => decode(&self.body).map(Record::$kind),)*
+                    kind => Err(DecodeError::UnknownKind(kind)),
+                }
+            }
+        }
+    };
+}
+
+kinds! {
+    1 => Founded,
+    2 => Registration,
+    3 => TopicAdded,
+    4 => Partition,
+    5 => TopicRemoved,
+    6 => TopicSettings,
+    7 => BrokerSettings,
+    8 => ProducerIds,
+    9 => LeadershipRenewed,
+}
+
+pub fn encode<T>(value: &T) -> Vec<u8>
+where
+    T: for<'a> Serialize<HighSerializer<AlignedVec, ArenaHandle<'a>, rancor::Error>>,
+{
+    let bytes = rkyv::to_bytes(value).expect("metadata is far below rkyv's limit of 2 GiB");
+    bytes.into_vec()
+}
+
+/// Validates `bytes`, which need not be aligned, before reading them.
+pub fn decode<T>(bytes: &[u8]) -> Result<T, DecodeError>
+where
+    T: Archive,
+    T::Archived: for<'a> CheckBytes<HighValidator<'a, rancor::Error>>
+        + Deserialize<T, Strategy<Pool, rancor::Error>>,
+{
+    let mut aligned = AlignedVec::<16>::with_capacity(bytes.len());
+    aligned.extend_from_slice(bytes);
+    rkyv::from_bytes(&aligned).map_err(|_| DecodeError::Malformed)
+}

@@ -1,0 +1,281 @@
+//! What the journal's frames hold, and the rkyv form of each.
+//!
+//! As with metadata records, **a stored struct is frozen once released**; something new gets a new
+//! kind. None of openraft's own types is stored, so that upgrading it cannot change the format.
+
+use std::collections::BTreeMap;
+
+use openraft::vote::leader_id_adv::LeaderId;
+use openraft::{BasicNode, EntryPayload, Membership, StoredMembership};
+use rkyv::{Archive, Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::journal::Frame;
+use super::types::{Change, Entry, LogId, RaftId, SnapshotMeta, Vote};
+use crate::metadata::Record;
+use crate::metadata::record::{DecodeError, Envelope, Id, decode, encode};
+use crate::protocol::NodeId;
+
+const VOTE: u16 = 1;
+const BLANK_ENTRY: u16 = 2;
+const CHANGE_ENTRY: u16 = 3;
+const MEMBERSHIP_ENTRY: u16 = 4;
+const TRUNCATION: u16 = 5;
+const SNAPSHOT: u16 = 6;
+
+/// One step in the history of the Raft state.
+#[derive(Clone, Debug)]
+pub enum Event {
+    Vote(Vote),
+    Entry(Entry),
+    /// Entries from this index on are dropped.
+    Truncation(u64),
+    /// Stands for every entry up to its own last.
+    Snapshot(SnapshotMeta, Change),
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct StoredId {
+    node: i32,
+    directory: Id,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct StoredVote {
+    term: u64,
+    leader: StoredId,
+    committed: bool,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct StoredLogId {
+    term: u64,
+    leader: StoredId,
+    index: u64,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct StoredMembers {
+    /// One set of voters, or two while the group is changing.
+    voters: Vec<Vec<StoredId>>,
+    /// Voters and learners, each with its address for Raft. A lone voter's is empty.
+    addresses: Vec<(StoredId, String)>,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct StoredEntry<T> {
+    id: StoredLogId,
+    payload: T,
+}
+
+#[derive(Archive, Serialize, Deserialize)]
+struct StoredSnapshot {
+    last: Option<StoredLogId>,
+    members_since: Option<StoredLogId>,
+    members: StoredMembers,
+    records: Vec<Envelope>,
+}
+
+impl Event {
+    pub fn to_frame(&self) -> Frame {
+        let (kind, body) = match self {
+            Self::Vote(Vote {
+                leader_id,
+                committed,
+            }) => {
+                let (term, leader) = (leader_id.term, (&leader_id.node_id).into());
+                (
+                    VOTE,
+                    encode(&StoredVote {
+                        term,
+                        leader,
+                        committed: *committed,
+                    }),
+                )
+            }
+            Self::Entry(entry) => {
+                let id = StoredLogId::from(&entry.log_id);
+                match &entry.payload {
+                    EntryPayload::Blank => (BLANK_ENTRY, encode(&id)),
+                    EntryPayload::Normal(change) => (
+                        CHANGE_ENTRY,
+                        encode(&StoredEntry {
+                            id,
+                            payload: seal(change),
+                        }),
+                    ),
+                    EntryPayload::Membership(members) => {
+                        let payload = StoredMembers::from(members);
+                        (MEMBERSHIP_ENTRY, encode(&StoredEntry { id, payload }))
+                    }
+                }
+            }
+            Self::Truncation(index) => (TRUNCATION, encode(index)),
+            Self::Snapshot(meta, change) => {
+                let snapshot = StoredSnapshot {
+                    last: meta.last_log_id.as_ref().map(Into::into),
+                    members_since: meta.last_membership.log_id().as_ref().map(Into::into),
+                    members: meta.last_membership.membership().into(),
+                    records: seal(change),
+                };
+                (SNAPSHOT, encode(&snapshot))
+            }
+        };
+        Frame { kind, body }
+    }
+
+    pub fn from_frame(Frame { kind, body }: &Frame) -> Result<Self, DecodeError> {
+        let entry = |id: StoredLogId, payload| {
+            Self::Entry(Entry {
+                log_id: id.into(),
+                payload,
+            })
+        };
+        Ok(match *kind {
+            VOTE => {
+                let StoredVote {
+                    term,
+                    leader,
+                    committed,
+                } = decode(body)?;
+                Self::Vote(Vote {
+                    leader_id: LeaderId {
+                        term,
+                        node_id: leader.into(),
+                    },
+                    committed,
+                })
+            }
+            BLANK_ENTRY => entry(decode(body)?, EntryPayload::Blank),
+            CHANGE_ENTRY => {
+                let StoredEntry::<Vec<Envelope>> { id, payload } = decode(body)?;
+                entry(id, EntryPayload::Normal(open(&payload)?))
+            }
+            MEMBERSHIP_ENTRY => {
+                let StoredEntry::<StoredMembers> { id, payload } = decode(body)?;
+                entry(id, EntryPayload::Membership(payload.try_into()?))
+            }
+            TRUNCATION => Self::Truncation(decode(body)?),
+            SNAPSHOT => {
+                let StoredSnapshot {
+                    last,
+                    members_since,
+                    members,
+                    records,
+                } = decode(body)?;
+                let meta = SnapshotMeta {
+                    last_log_id: last.map(Into::into),
+                    last_membership: StoredMembership::new(
+                        members_since.map(Into::into),
+                        members.try_into()?,
+                    ),
+                };
+                Self::Snapshot(meta, open(&records)?)
+            }
+            kind => return Err(DecodeError::UnknownKind(kind)),
+        })
+    }
+}
+
+/// How many bytes the entry for `change` takes in a frame's body.
+pub fn entry_bytes(change: &Change) -> u64 {
+    let id = StoredLogId {
+        term: 0,
+        leader: (&RaftId::default()).into(),
+        index: 0,
+    };
+    encode(&StoredEntry {
+        id,
+        payload: seal(change),
+    })
+    .len() as u64
+}
+
+fn seal(change: &Change) -> Vec<Envelope> {
+    change.0.iter().map(Record::seal).collect()
+}
+
+fn open(envelopes: &[Envelope]) -> Result<Change, DecodeError> {
+    envelopes
+        .iter()
+        .map(Envelope::open)
+        .collect::<Result<_, _>>()
+        .map(Change)
+}
+
+impl From<&RaftId> for StoredId {
+    fn from(id: &RaftId) -> Self {
+        Self {
+            node: id.node.0,
+            directory: id.directory.into_bytes(),
+        }
+    }
+}
+
+impl From<StoredId> for RaftId {
+    fn from(id: StoredId) -> Self {
+        Self {
+            node: NodeId(id.node),
+            directory: Uuid::from_bytes(id.directory),
+        }
+    }
+}
+
+impl From<&LogId> for StoredLogId {
+    fn from(id: &LogId) -> Self {
+        let LeaderId { term, node_id } = id.committed_leader_id();
+        Self {
+            term: *term,
+            leader: node_id.into(),
+            index: id.index(),
+        }
+    }
+}
+
+impl From<StoredLogId> for LogId {
+    fn from(
+        StoredLogId {
+            term,
+            leader,
+            index,
+        }: StoredLogId,
+    ) -> Self {
+        Self::new(
+            LeaderId {
+                term,
+                node_id: leader.into(),
+            },
+            index,
+        )
+    }
+}
+
+impl From<&Membership<RaftId, BasicNode>> for StoredMembers {
+    fn from(members: &Membership<RaftId, BasicNode>) -> Self {
+        let sets = members.get_joint_config().iter();
+        Self {
+            voters: sets
+                .map(|set| set.iter().map(Into::into).collect())
+                .collect(),
+            addresses: members
+                .nodes()
+                .map(|(id, node)| (id.into(), node.addr.clone()))
+                .collect(),
+        }
+    }
+}
+
+impl TryFrom<StoredMembers> for Membership<RaftId, BasicNode> {
+    type Error = DecodeError;
+
+    fn try_from(StoredMembers { voters, addresses }: StoredMembers) -> Result<Self, DecodeError> {
+        let voters = voters
+            .into_iter()
+            .map(|set| set.into_iter().map(Into::into).collect());
+        let nodes: BTreeMap<RaftId, _> = addresses
+            .into_iter()
+            .map(|(id, addr)| (id.into(), BasicNode { addr }))
+            .collect();
+        Self::new(voters.collect(), nodes).map_err(|_| DecodeError::Malformed)
+    }
+}

@@ -1,0 +1,291 @@
+//! The metadata file: checksummed frames, then zeros. Everything here blocks.
+//!
+//! The file opens with `HAYASEMD` and its format as a `u32`. Each frame is, little-endian:
+//!
+//! | Field | |
+//! |---|---|
+//! | `u32` | CRC-32C of the rest of the frame, seeded with the frame's position |
+//! | `u32` | the body's length |
+//! | `u64` | how much of the file was on disk before this frame was written |
+//! | `u16` | the body's kind; 0 is a receipt, which has no body |
+//!
+//! The zeros are disk space that is already ours, so writing frames into them cannot fail for lack
+//! of room.
+//!
+//! A receipt follows every fsync. A bad frame is therefore damage if a later frame says that it had
+//! reached the disk, and otherwise the torn end of a write that nobody was told had succeeded.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crate::storage::data_dir::{swap_in, sync_name};
+
+const MAGIC: &[u8; 8] = b"HAYASEMD";
+const FORMAT: u32 = 1;
+const FILE_HEADER_BYTES: usize = 12;
+const FRAME_HEADER_BYTES: usize = 18;
+const RECEIPT: u16 = 0;
+
+/// The zeros that ordinary changes leave unused, for the ones that must work on a full disk.
+pub const RESERVE_BYTES: u64 = 256 << 10;
+/// The file grows by this much more than it needs, so that most writes do not grow it.
+const GROWTH_BYTES: u64 = 64 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Frame {
+    pub kind: u16,
+    pub body: Vec<u8>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("it has format {0}, and this release reads only format {FORMAT}; use a later Hayase")]
+    LaterFormat(u32),
+    #[error("it is damaged at byte {0}, and was left as it is; restore it from a backup")]
+    Damaged(usize),
+    #[error("at byte {0} {1}; it was left as it is")]
+    Unreadable(usize, String),
+}
+
+#[derive(Debug)]
+pub struct Journal {
+    path: PathBuf,
+    file: File,
+    /// Where the next frame goes.
+    end: u64,
+    synced: u64,
+    length: u64,
+    /// After a failed write or fsync the file's contents are unknown until it is opened again.
+    unusable: bool,
+    #[cfg(test)]
+    pub faults: super::tests::Faults,
+}
+
+impl Journal {
+    /// Opens or creates the file, and hands each frame to `replay`. Nothing is written unless every
+    /// frame was accepted.
+    pub fn open(
+        path: &Path,
+        mut replay: impl FnMut(Frame) -> Result<(), String>,
+    ) -> Result<Self, OpenError> {
+        let mut bytes = match fs::read(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let (bytes, _) = whole_file(&[]);
+                swap_in(path, &bytes)?;
+                bytes
+            }
+            read => read?,
+        };
+        match bytes
+            .strip_prefix(MAGIC)
+            .and_then(<[u8]>::first_chunk)
+            .copied()
+            .map(u32::from_le_bytes)
+        {
+            Some(FORMAT) => {}
+            Some(later) if later > FORMAT => return Err(OpenError::LaterFormat(later)),
+            _ => return Err(OpenError::Damaged(0)),
+        }
+
+        let (mut end, mut synced) = (FILE_HEADER_BYTES, FILE_HEADER_BYTES);
+        while let Some(found) = frame_at(&bytes, end) {
+            if found.kind != RECEIPT {
+                let frame = Frame {
+                    kind: found.kind,
+                    body: found.body.to_vec(),
+                };
+                replay(frame).map_err(|problem| OpenError::Unreadable(end, problem))?;
+            }
+            (end, synced) = (end + FRAME_HEADER_BYTES + found.body.len(), found.synced);
+        }
+        let used = check_tail(&bytes, end)?;
+        if used > end {
+            tracing::warn!(
+                "{}: dropped an unfinished write at byte {end}",
+                path.display()
+            );
+            bytes[end..used].fill(0);
+        }
+
+        // What was read past the last receipt may exist only in the page cache, even as pages that
+        // a failed fsync has marked clean. Writing it again makes the next fsync cover it.
+        let file = File::options().write(true).open(path)?;
+        file.write_all_at(&bytes[synced..used], synced as u64)?;
+        file.sync_data()?;
+        sync_name(path)?;
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            end: end as u64,
+            synced: end as u64,
+            length: bytes.len() as u64,
+            unusable: false,
+            #[cfg(test)]
+            faults: super::tests::Faults::of(path),
+        })
+    }
+
+    /// The bytes that frames take.
+    pub fn used_bytes(&self) -> u64 {
+        self.end
+    }
+
+    /// Makes sure that a body of `body_bytes` can be appended with `spare_bytes` of zeros left. The
+    /// whole reserve is topped up whenever the disk allows. An error leaves the journal usable.
+    pub fn make_room(&mut self, body_bytes: u64, spare_bytes: u64) -> io::Result<()> {
+        // Beside the frame itself: its receipt, and the zeros by which `check_tail` knows the end.
+        let needed = self.end + body_bytes + 3 * FRAME_HEADER_BYTES as u64;
+        if needed + RESERVE_BYTES <= self.length {
+            return Ok(());
+        }
+        match self.grow(needed + RESERVE_BYTES + GROWTH_BYTES) {
+            Err(_) if needed + spare_bytes <= self.length => Ok(()),
+            grown => grown,
+        }
+    }
+
+    fn grow(&mut self, length: u64) -> io::Result<()> {
+        #[cfg(test)]
+        self.faults.allocate()?;
+        let zeros = vec![0; (length - self.length) as usize];
+        let grown = self
+            .file
+            .write_all_at(&zeros, self.length)
+            .and_then(|()| self.file.sync_data());
+        match grown {
+            Ok(()) => self.length = length,
+            Err(_) => self.file.set_len(self.length)?,
+        }
+        grown
+    }
+
+    /// Returns once the frames are on disk.
+    pub fn append(&mut self, frames: &[Frame]) -> io::Result<()> {
+        self.check_usable()?;
+        let mut bytes = Vec::new();
+        for Frame { kind, body } in frames {
+            put_frame(&mut bytes, self.end, self.synced, *kind, body);
+        }
+        self.make_room(bytes.len() as u64, 0)?;
+
+        self.unusable = true;
+        self.file.write_all_at(&bytes, self.end)?;
+        #[cfg(test)]
+        self.faults.sync()?;
+        self.file.sync_data()?;
+        self.synced = self.end + bytes.len() as u64;
+        bytes.clear();
+        put_frame(&mut bytes, self.synced, self.synced, RECEIPT, &[]);
+        self.file.write_all_at(&bytes, self.synced)?;
+        self.end = self.synced + bytes.len() as u64;
+        self.unusable = false;
+        Ok(())
+    }
+
+    /// Replaces the file with one of these frames alone. If there is no room for it, the old one
+    /// stays in use.
+    pub fn rewrite(&mut self, frames: &[Frame]) -> io::Result<()> {
+        self.check_usable()?;
+        #[cfg(test)]
+        self.faults.allocate()?;
+        let (bytes, end) = whole_file(frames);
+        self.file = swap_in(&self.path, &bytes)?;
+        (self.end, self.synced, self.length) = (end, end, bytes.len() as u64);
+        sync_name(&self.path).inspect_err(|_| self.unusable = true)
+    }
+
+    /// Refuses all further writes, so that the file can be opened again.
+    pub fn close(&mut self) {
+        self.unusable = true;
+    }
+
+    fn check_usable(&self) -> io::Result<()> {
+        if self.unusable {
+            return Err(io::Error::other("the metadata file must be opened again"));
+        }
+        Ok(())
+    }
+}
+
+/// A new file's bytes, and where its frames end.
+fn whole_file(frames: &[Frame]) -> (Vec<u8>, u64) {
+    let mut bytes = [&MAGIC[..], &FORMAT.to_le_bytes()].concat();
+    for Frame { kind, body } in frames {
+        put_frame(&mut bytes, 0, FILE_HEADER_BYTES as u64, *kind, body);
+    }
+    // The file gets its name only after an fsync, so its receipt can be written at once.
+    let synced = bytes.len() as u64;
+    put_frame(&mut bytes, 0, synced, RECEIPT, &[]);
+    let end = bytes.len() as u64;
+    bytes.resize((end + RESERVE_BYTES + GROWTH_BYTES) as usize, 0);
+    (bytes, end)
+}
+
+/// Adds a frame to `bytes`, which will be written at `start`.
+fn put_frame(bytes: &mut Vec<u8>, start: u64, synced: u64, kind: u16, body: &[u8]) {
+    let at = bytes.len();
+    bytes.extend([0; 4]);
+    bytes.extend((body.len() as u32).to_le_bytes());
+    bytes.extend(synced.to_le_bytes());
+    bytes.extend(kind.to_le_bytes());
+    bytes.extend(body);
+    let checksum = checksum(start + at as u64, &bytes[at + 4..]);
+    bytes[at..at + 4].copy_from_slice(&checksum.to_le_bytes());
+}
+
+/// The position is part of it, so a copy of a frame in another place is no frame.
+fn checksum(position: u64, bytes: &[u8]) -> u32 {
+    crc32c::crc32c_append(crc32c::crc32c(&position.to_le_bytes()), bytes)
+}
+
+struct Found<'a> {
+    synced: usize,
+    kind: u16,
+    body: &'a [u8],
+}
+
+fn frame_at(bytes: &[u8], position: usize) -> Option<Found<'_>> {
+    let (stored, checked) = bytes.get(position..)?.split_first_chunk()?;
+    let (length, rest) = checked.split_first_chunk()?;
+    let (synced, rest) = rest.split_first_chunk()?;
+    let (kind, rest) = rest.split_first_chunk()?;
+    let synced = usize::try_from(u64::from_le_bytes(*synced)).ok()?;
+    if !(FILE_HEADER_BYTES..=position).contains(&synced) {
+        return None;
+    }
+    let body = rest.get(..u32::from_le_bytes(*length) as usize)?;
+    let checked = &checked[..FRAME_HEADER_BYTES - 4 + body.len()];
+    let found = Found {
+        synced,
+        kind: u16::from_le_bytes(*kind),
+        body,
+    };
+    (checksum(position as u64, checked) == u32::from_le_bytes(*stored)).then_some(found)
+}
+
+/// Judges what follows the last good frame, and returns where the zeros start.
+fn check_tail(bytes: &[u8], end: usize) -> Result<usize, OpenError> {
+    let used = bytes[end..]
+        .iter()
+        .rposition(|&byte| byte != 0)
+        .map_or(end, |last| end + last + 1);
+    // Frames go only into zeros that are on disk, and never into the last of them.
+    let claimed = bytes
+        .get(end + 4..)
+        .and_then(<[u8]>::first_chunk)
+        .copied()
+        .map(u32::from_le_bytes);
+    let was_cut = used + FRAME_HEADER_BYTES > bytes.len()
+        || claimed.is_some_and(|length| end + FRAME_HEADER_BYTES + length as usize > bytes.len());
+    let was_on_disk = (end..used)
+        .filter_map(|at| frame_at(bytes, at))
+        .any(|later| later.synced > end);
+    if was_cut || was_on_disk {
+        return Err(OpenError::Damaged(end));
+    }
+    Ok(used)
+}

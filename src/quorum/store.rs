@@ -1,0 +1,319 @@
+//! openraft's log and state machine. Both live in memory, and one journal makes them last.
+//!
+//! A snapshot rewrites the journal as that snapshot, the vote and the later entries. So purging
+//! entries needs no write, and a snapshot for which the disk has no room loses nothing.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::io;
+use std::ops::RangeBounds;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use futures_util::{Stream, TryStreamExt};
+use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
+use openraft::type_config::alias::{SnapshotOf, StoredMembershipOf};
+use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader, RaftSnapshotBuilder};
+
+use super::format::Event;
+use super::journal::{Journal, OpenError};
+use super::types::{Change, Entry, LogId, SnapshotMeta, Types, Vote};
+use crate::metadata::{ClusterImage, ImageVersion};
+
+pub type Snapshot = SnapshotOf<Types, Change>;
+
+/// A handle; clones share the state.
+#[derive(Clone)]
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    /// Held for the whole of a write, and only on a blocking thread.
+    journal: Mutex<Journal>,
+    /// Never held while the disk works.
+    log: Mutex<Log>,
+    applied: Mutex<Applied>,
+    empty: ClusterImage,
+}
+
+/// What the journal's events add up to.
+#[derive(Default)]
+struct Log {
+    vote: Option<Vote>,
+    entries: BTreeMap<u64, Entry>,
+    purged: Option<LogId>,
+    snapshot: Option<Snapshot>,
+}
+
+#[derive(Clone)]
+struct Applied {
+    meta: SnapshotMeta,
+    image: ClusterImage,
+}
+
+impl Log {
+    fn record(&mut self, event: Event) {
+        match event {
+            Event::Vote(vote) => self.vote = Some(vote),
+            Event::Entry(entry) => drop(self.entries.insert(entry.log_id.index(), entry)),
+            Event::Truncation(index) => drop(self.entries.split_off(&index)),
+            Event::Snapshot(meta, snapshot) => self.snapshot = Some(Snapshot { meta, snapshot }),
+        }
+    }
+
+    fn purge(&mut self, last: Option<LogId>) {
+        self.entries = self.entries.split_off(&last.next_index());
+        self.purged = self.purged.max(last);
+    }
+}
+
+impl Applied {
+    fn restore(empty: &ClusterImage, snapshot: &Snapshot) -> io::Result<Self> {
+        let mut applied = Self {
+            meta: snapshot.meta.clone(),
+            image: empty.clone(),
+        };
+        applied.advance(snapshot.meta.last_log_id, Some(&snapshot.snapshot))?;
+        Ok(applied)
+    }
+
+    fn advance(&mut self, to: Option<LogId>, change: Option<&Change>) -> io::Result<()> {
+        for record in change.iter().flat_map(|change| change.0.iter()) {
+            self.image.apply(record).map_err(io::Error::other)?;
+        }
+        self.meta.last_log_id = to;
+        self.image.set_version(ImageVersion(to.next_index()));
+        Ok(())
+    }
+}
+
+/// No update here can be left half done by a panic that the process survives.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Store {
+    /// Reads the journal at `path`, which is created if it is missing. This blocks.
+    pub fn open(path: &Path, empty: ClusterImage) -> Result<Self, OpenError> {
+        let mut log = Log::default();
+        let mut applied = Applied {
+            meta: SnapshotMeta::default(),
+            image: empty.clone(),
+        };
+        let journal = Journal::open(path, |frame| {
+            let event = Event::from_frame(&frame).map_err(|error| error.to_string())?;
+            let is_snapshot = matches!(event, Event::Snapshot(..));
+            log.record(event);
+            if let Some(snapshot) = log.snapshot.as_ref().filter(|_| is_snapshot) {
+                applied = Applied::restore(&empty, snapshot).map_err(|error| error.to_string())?;
+            }
+            Ok(())
+        })?;
+        log.purge(applied.meta.last_log_id);
+        let (journal, log, applied) = (Mutex::new(journal), Mutex::new(log), Mutex::new(applied));
+        Ok(Self(Arc::new(Shared {
+            journal,
+            log,
+            applied,
+            empty,
+        })))
+    }
+
+    /// The metadata as of the last entry applied.
+    pub fn image(&self) -> ClusterImage {
+        lock(&self.0.applied).image.clone()
+    }
+
+    /// See [`Journal::make_room`]. Returns the bytes that the journal's frames take so far.
+    pub async fn make_room(&self, body_bytes: u64, spare_bytes: u64) -> io::Result<u64> {
+        self.with_journal(move |journal, _| {
+            journal.make_room(body_bytes, spare_bytes)?;
+            Ok(journal.used_bytes())
+        })
+        .await
+    }
+
+    /// Waits for any write in progress, such as a snapshot's, and refuses all later ones.
+    pub async fn close(&self) {
+        let closed = self.with_journal(|journal, _| {
+            journal.close();
+            Ok(())
+        });
+        // It fails only when the runtime is going away, and then nothing else runs either.
+        let _ = closed.await;
+    }
+
+    async fn with_journal<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Journal, &Mutex<Log>) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let shared = self.0.clone();
+        tokio::task::spawn_blocking(move || work(&mut lock(&shared.journal), &shared.log)).await?
+    }
+
+    /// Events become visible only once they are on disk.
+    async fn write(&self, events: Vec<Event>) -> io::Result<()> {
+        self.with_journal(|journal, log| {
+            journal.append(&events.iter().map(Event::to_frame).collect::<Vec<_>>())?;
+            let mut log = lock(log);
+            events.into_iter().for_each(|event| log.record(event));
+            Ok(())
+        })
+        .await
+    }
+
+    /// Makes `snapshot` the current one, and starts the journal afresh from it.
+    async fn save(&self, Snapshot { meta, snapshot }: Snapshot) -> io::Result<()> {
+        self.with_journal(move |journal, log| {
+            let last = meta.last_log_id;
+            let mut events = vec![Event::Snapshot(meta, snapshot)];
+            {
+                let mut log = lock(log);
+                if log
+                    .snapshot
+                    .as_ref()
+                    .is_some_and(|newer| newer.meta.last_log_id > last)
+                {
+                    return Ok(());
+                }
+                log.record(events[0].clone());
+                events.extend(log.vote.map(Event::Vote));
+                let later = log
+                    .entries
+                    .range(last.next_index()..)
+                    .map(|(_, entry)| entry);
+                // An entry of an older term is from a history that the snapshot has overruled.
+                let later = later.filter(|entry| Some(entry.log_id) > last);
+                events.extend(later.cloned().map(Event::Entry));
+            }
+            journal.rewrite(&events.iter().map(Event::to_frame).collect::<Vec<_>>())
+        })
+        .await
+    }
+}
+
+impl RaftLogReader<Types> for Store {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let log = lock(&self.0.log);
+        let from = log
+            .entries
+            .range((range.start_bound(), std::ops::Bound::Unbounded));
+        let within = from.take_while(|(index, _)| range.contains(index));
+        Ok(within.map(|(_, entry)| entry.clone()).collect())
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(lock(&self.0.log).vote)
+    }
+}
+
+impl RaftLogStorage<Types> for Store {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let log = lock(&self.0.log);
+        let last = log.entries.values().next_back().map(|entry| entry.log_id);
+        Ok(LogState {
+            last_purged_log_id: log.purged,
+            last_log_id: last.or(log.purged),
+        })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.write(vec![Event::Vote(*vote)]).await
+    }
+
+    async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        let events = entries.into_iter().map(Event::Entry).collect();
+        self.write(events).await?;
+        flushed.io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        self.write(vec![Event::Truncation(last.next_index())]).await
+    }
+
+    async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        lock(&self.0.log).purge(Some(last));
+        Ok(())
+    }
+}
+
+impl RaftStateMachine<Types> for Store {
+    type SnapshotData = Change;
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+        let meta = lock(&self.0.applied).meta.clone();
+        Ok((meta.last_log_id, meta.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((Entry { log_id, payload }, responder)) = entries.try_next().await? {
+            let mut applied = lock(&self.0.applied);
+            let change = match payload {
+                EntryPayload::Blank => None,
+                EntryPayload::Normal(change) => Some(change),
+                EntryPayload::Membership(members) => {
+                    applied.meta.last_membership =
+                        StoredMembershipOf::<Types>::new(Some(log_id), members);
+                    None
+                }
+            };
+            applied.advance(Some(log_id), change.as_ref())?;
+            if let Some(responder) = responder {
+                responder.send(());
+            }
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, snapshot: Change) -> io::Result<()> {
+        let snapshot = Snapshot {
+            meta: meta.clone(),
+            snapshot,
+        };
+        let applied = Applied::restore(&self.0.empty, &snapshot)?;
+        self.save(snapshot).await?;
+        *lock(&self.0.applied) = applied;
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(lock(&self.0.log).snapshot.clone())
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Store {
+    type SnapshotData = Change;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        let Applied { meta, image } = lock(&self.0.applied).clone();
+        let snapshot = Snapshot {
+            meta,
+            snapshot: Change(image.to_records().into()),
+        };
+        // An error would stop Raft, and the old journal still has all that the snapshot stands for.
+        if let Err(error) = self.save(snapshot.clone()).await {
+            tracing::warn!("the metadata file could not be compacted: {error}");
+        }
+        Ok(snapshot)
+    }
+}

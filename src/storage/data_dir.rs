@@ -1,0 +1,220 @@
+//! The data directory as a whole: who may use it, its format and identity, and whether its last
+//! user stopped cleanly. Everything here blocks, and runs only at start-up and shutdown.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use uuid::Uuid;
+
+use crate::config::read_properties;
+use crate::protocol::{NodeId, TopicId};
+
+/// The newest format of a data directory that this release reads, and the one that it writes.
+const FORMAT: u32 = 1;
+
+const IDENTITY: &str = "hayase.properties";
+const METADATA: &str = "hayase.metadata";
+const CLEAN_SHUTDOWN: &str = ".hayase_cleanshutdown";
+/// Names that only Apache Kafka writes.
+const KAFKAS: [&str; 4] = [
+    "meta.properties",
+    "__cluster_metadata-0",
+    "bootstrap.checkpoint",
+    ".kafka_cleanshutdown",
+];
+/// A broker that was just killed keeps its lock until the kernel has taken it apart.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Why a data directory cannot be used. Except after `Io`, nothing in it was changed.
+#[derive(Debug, thiserror::Error)]
+#[error("data directory {}: {reason}", path.display())]
+pub struct DataDirError {
+    path: PathBuf,
+    reason: Reason,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Reason {
+    #[error("it is in use by another broker; stop that one, or choose another with --data-dir")]
+    InUse,
+    #[error("it has format {0}, and this release reads only format {FORMAT}; use a later Hayase")]
+    LaterFormat(u32),
+    #[error(
+        "it was written by Apache Kafka (it holds {0}), whose metadata Hayase cannot read; \
+         choose an empty directory with --data-dir"
+    )]
+    Kafkas(&'static str),
+    #[error("it belongs to node {found}, not node {wanted}; start with --set node.id={found}")]
+    OtherNode { found: NodeId, wanted: NodeId },
+    #[error("{IDENTITY} has no valid {0}; restore that file from a backup")]
+    BadIdentity(&'static str),
+    #[error("it holds {METADATA} but no {IDENTITY}; restore that file from a backup")]
+    NoIdentity,
+    #[error("{0}; it must be a directory that this user can write to, on a disk with room")]
+    Io(#[from] io::Error),
+}
+
+/// A data directory that this process alone uses, until this is dropped.
+#[derive(Debug)]
+pub struct DataDir {
+    path: PathBuf,
+    /// The lock is on the directory itself, so taking it creates nothing.
+    locked: File,
+    id: Uuid,
+    was_clean_shutdown: bool,
+}
+
+impl DataDir {
+    /// Locks the directory, which is created and given an identity if it has none.
+    pub fn open(path: impl AsRef<Path>, node: NodeId) -> Result<Self, DataDirError> {
+        let path = path.as_ref();
+        Self::try_open(path, node).map_err(|reason| DataDirError {
+            path: path.into(),
+            reason,
+        })
+    }
+
+    fn try_open(path: &Path, node: NodeId) -> Result<Self, Reason> {
+        let path = std::path::absolute(path)?;
+        create_durably(&path)?;
+        let locked = lock(&path)?;
+        for name in KAFKAS {
+            if path.join(name).try_exists()? {
+                return Err(Reason::Kafkas(name));
+            }
+        }
+        let id = match fs::read(path.join(IDENTITY)) {
+            Ok(bytes) => read_identity(&bytes, node)?,
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
+            Err(_) if path.join(METADATA).try_exists()? => return Err(Reason::NoIdentity),
+            Err(_) => {
+                // A directory's id has the same form as a topic's.
+                let id = TopicId::random();
+                let text = format!("format.version={FORMAT}\nnode.id={node}\ndirectory.id={id}\n");
+                replace_file(&path.join(IDENTITY), text.as_bytes())?;
+                id.0
+            }
+        };
+        let was_clean_shutdown = path.join(CLEAN_SHUTDOWN).try_exists()?;
+        Ok(Self {
+            path,
+            locked,
+            id,
+            was_clean_shutdown,
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Tells this directory from any other that the same node has had.
+    pub fn id(&self) -> Uuid {
+        self.id
+    }
+
+    /// The file that holds the cluster's metadata.
+    pub fn metadata_path(&self) -> PathBuf {
+        self.path.join(METADATA)
+    }
+
+    /// Whether the last run had flushed everything when it ended, as of `open`.
+    pub fn was_clean_shutdown(&self) -> bool {
+        self.was_clean_shutdown
+    }
+
+    /// Removes the marker for good. This must come before the run's first write to a log.
+    pub fn clear_clean_shutdown(&self) -> io::Result<()> {
+        match fs::remove_file(self.path.join(CLEAN_SHUTDOWN)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => self.locked.sync_all(),
+        }
+    }
+
+    /// Writes the marker. This must come after every log has been flushed.
+    pub fn mark_clean_shutdown(&self, broker_epoch: i64) -> io::Result<()> {
+        let text = format!("broker.epoch={broker_epoch}\n");
+        replace_file(&self.path.join(CLEAN_SHUTDOWN), text.as_bytes())
+    }
+}
+
+/// Creates what is missing of an absolute path, so that a power cut cannot take it away again.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
+    if missing.is_empty() && !path.is_dir() {
+        return Err(ErrorKind::NotADirectory.into());
+    }
+    fs::create_dir_all(path)?;
+    missing.into_iter().try_for_each(sync_name)
+}
+
+fn lock(path: &Path) -> Result<File, Reason> {
+    let directory = File::open(path)?;
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match directory.try_lock() {
+            Ok(()) => return Ok(directory),
+            Err(TryLockError::Error(error)) => return Err(error.into()),
+            Err(TryLockError::WouldBlock) if Instant::now() > deadline => {
+                return Err(Reason::InUse);
+            }
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}
+
+/// The directory's id, if this release may open it as `wanted`.
+fn read_identity(bytes: &[u8], wanted: NodeId) -> Result<Uuid, Reason> {
+    let properties = read_properties(bytes).unwrap_or_default();
+    let value = |key| {
+        let property = properties.iter().rfind(|property| property.key == key);
+        property.map_or("", |property| property.value.trim())
+    };
+    // The version comes first: a later format may have other keys.
+    match value("format.version").parse() {
+        Ok(FORMAT) => {}
+        Ok(later) if later > FORMAT => return Err(Reason::LaterFormat(later)),
+        _ => return Err(Reason::BadIdentity("format.version")),
+    }
+    let found = NodeId(
+        value("node.id")
+            .parse()
+            .map_err(|_| Reason::BadIdentity("node.id"))?,
+    );
+    if found != wanted {
+        return Err(Reason::OtherNode { found, wanted });
+    }
+    let id = TopicId::parse(value("directory.id")).ok_or(Reason::BadIdentity("directory.id"))?;
+    Ok(id.0)
+}
+
+/// Puts `bytes` at `path`, so that after any crash the file is either the old one or the new.
+fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    swap_in(path, bytes)?;
+    sync_name(path)
+}
+
+/// Writes and syncs a new file and renames it to `path`. After an error `path` is as it was.
+/// The rename itself lasts only after [`sync_name`].
+pub fn swap_in(path: &Path, bytes: &[u8]) -> io::Result<File> {
+    let temporary = path.with_added_extension("tmp");
+    let written = File::create(&temporary).and_then(|mut file| {
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(&temporary, path)?;
+        Ok(file)
+    });
+    if written.is_err() {
+        // On a full disk the part that was written would only take more room.
+        let _ = fs::remove_file(&temporary);
+    }
+    written
+}
+
+/// Makes the directory entry of `path` durable.
+pub fn sync_name(path: &Path) -> io::Result<()> {
+    path.parent()
+        .map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+}
