@@ -67,6 +67,8 @@ pub mod storage;
 #[cfg(not(feature = "unstable-internals"))]
 mod storage;
 
+pub use broker::{Broker, BrokerBuilder, BrokerError};
+
 /// The entry point of the `hayase` binary. Not for other programs.
 #[doc(hidden)]
 pub use cli::run as run_command_line;

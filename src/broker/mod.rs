@@ -1,1 +1,18 @@
-//! Shards and connections.
+//! Shards and connections, which drive storage, metadata and the coordinators.
+
+mod api;
+mod checkpoints;
+mod connection;
+mod fetch;
+mod folders;
+mod handle;
+mod listener;
+mod partition;
+mod reconcile;
+mod shard;
+mod view;
+
+pub use handle::{Broker, BrokerBuilder, BrokerError};
+
+/// A run of whole or partial batches in a segment's file.
+type LogRange = crate::storage::FileRange<crate::runtime::SharedFile>;

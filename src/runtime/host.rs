@@ -78,6 +78,7 @@ impl CoreSelection {
                 Err("cannot find out which cores are allowed".into())
             }
             Self::All => Ok(allowed.to_vec()),
+            Self::Count(0) => Err("at least one core is needed".into()),
             Self::Count(count) => allowed.get(..*count).map(<[_]>::to_vec).ok_or_else(|| {
                 format!("{count} cores were asked for, but this process may use only {allowed:?}")
             }),

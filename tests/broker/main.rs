@@ -2,3 +2,10 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod crashes;
+mod fetching;
+mod folders;
+mod host;
+mod positions;
+mod volume;

@@ -1,0 +1,70 @@
+//! One file per request. A handler checks, routes and answers; it runs on the connection's shard.
+
+mod api_versions;
+mod fetch;
+mod init_producer_id;
+mod list_offsets;
+mod offset_for_leader_epoch;
+mod produce;
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::StrBytes;
+
+pub use self::init_producer_id::ProducerIds;
+pub use self::produce::{Pending as PendingProduce, begin as begin_produce};
+use super::connection::Connection;
+use super::fetch::Readers;
+use super::shard::Shard;
+use crate::protocol::ErrorCode;
+use crate::protocol::frame::{self, FrameError, Request};
+
+/// Who asks, and where.
+pub struct Context {
+    pub shard: Rc<Shard>,
+    pub version: i16,
+    pub client_id: StrBytes,
+    pub peer: SocketAddr,
+    /// The name of the listener that took the connection.
+    pub listener: Arc<str>,
+}
+
+/// Handles any request but Produce, and puts the response in the connection's output.
+pub async fn answer(
+    cx: &Context,
+    request: Request,
+    connection: &Connection,
+    readers: &mut Readers,
+) -> Result<(), FrameError> {
+    // Each handler is boxed, so that an idle connection does not hold room for the largest.
+    macro_rules! dispatch {
+        ($($api:ident => $module:ident,)*) => {
+            match request.api {
+                ApiKey::Fetch => Box::pin(fetch::answer(cx, &request, connection, readers)).await,
+                $(ApiKey::$api => {
+                    let response = Box::pin($module::handle(cx, frame::decode_body(&request)?)).await;
+                    let output = &mut connection.output.borrow_mut().bytes;
+                    frame::encode_response(output, request.correlation_id, cx.version, &response)
+                })*
+                api => Err(FrameError::UnknownApi(api as i16)),
+            }
+        };
+    }
+    dispatch! {
+        ApiVersions => api_versions,
+        InitProducerId => init_producer_id,
+        ListOffsets => list_offsets,
+        OffsetForLeaderEpoch => offset_for_leader_epoch,
+    }
+}
+
+/// A client from before KAFKA_STORAGE_ERROR would not retry it.
+fn code_for_old_client(code: ErrorCode, is_old: bool) -> i16 {
+    match code {
+        ErrorCode::KafkaStorageError if is_old => ErrorCode::NotLeaderOrFollower.code(),
+        code => code.code(),
+    }
+}

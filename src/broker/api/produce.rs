@@ -1,0 +1,189 @@
+//! Produce, in two stages. [`begin`] checks the batches where they were received and queues them with
+//! their owners, which fixes their order. [`Pending::finish`] waits for the appends and answers.
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+
+use super::code_for_old_client;
+use crate::broker::connection::{Closed, Output};
+use crate::broker::partition::Partition;
+use crate::broker::shard::Shard;
+use crate::broker::view::{HostedTopic, Route, TopicRef};
+use crate::config::TopicConfig;
+use crate::metadata::is_internal;
+use crate::protocol::batch::{self, BatchError, BatchRules, ValidBatch};
+use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::{ErrorCode, Offset};
+use crate::runtime;
+use crate::storage::Appended;
+
+const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
+const FIRST_VERSION_WITH_ZSTD: i16 = 7;
+const FIRST_VERSION_WITH_IDS: i16 = 13;
+
+/// An append, and the log's start.
+type Stored = Result<(Appended, Offset), ErrorCode>;
+
+/// A request whose batches are on their way to their logs.
+pub struct Pending {
+    correlation_id: i32,
+    version: i16,
+    wants_response: bool,
+    /// The partitions with no error yet are those in `appends`, in order.
+    response: ProduceResponse,
+    appends: Pin<Box<dyn Future<Output = Vec<Stored>>>>,
+}
+
+enum Refusal {
+    Code(ErrorCode),
+    Batch(BatchError),
+}
+
+pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameError> {
+    let request: ProduceRequest = frame::decode_body(&header)?;
+    let (view, now_ms) = (shard.view(), runtime::now_ms());
+    let mut response = ProduceResponse::default();
+    let mut batches = Vec::new();
+    for data in request.topic_data {
+        let name = TopicRef::new(
+            &data.name,
+            data.topic_id,
+            header.version >= FIRST_VERSION_WITH_IDS,
+        );
+        let topic = view.topic(&name);
+        let mut partitions = Vec::with_capacity(data.partition_data.len());
+        for partition in data.partition_data {
+            if !partitions.is_empty() || !response.responses.is_empty() {
+                runtime::yield_if_needed().await;
+            }
+            let mut answer = PartitionProduceResponse::default()
+                .with_index(partition.index)
+                .with_base_offset(-1);
+            let records = partition.records.unwrap_or_default();
+            let checked = (topic.map_err(Refusal::Code)).and_then(|topic| {
+                check(
+                    topic,
+                    partition.index,
+                    records,
+                    request.acks,
+                    header.version,
+                    now_ms,
+                )
+            });
+            match checked {
+                Ok(batch) => batches.push(batch),
+                Err(refusal) => refuse(&mut answer, refusal),
+            }
+            partitions.push(answer);
+        }
+        let (name, id) = name.to_wire();
+        let answer = TopicProduceResponse::default()
+            .with_name(name)
+            .with_topic_id(id);
+        response
+            .responses
+            .push(answer.with_partition_responses(partitions));
+    }
+    Ok(Pending {
+        correlation_id: header.correlation_id,
+        version: header.version,
+        wants_response: request.acks != 0,
+        response,
+        appends: Box::pin(shard.on_partitions(batches, append)),
+    })
+}
+
+fn check(
+    topic: &HostedTopic,
+    index: i32,
+    records: Bytes,
+    acks: i16,
+    version: i16,
+    now_ms: i64,
+) -> Result<(Route, ValidBatch), Refusal> {
+    let route = topic.route(index).map_err(Refusal::Code)?;
+    if !(-1..=1).contains(&acks) {
+        return Err(Refusal::Code(ErrorCode::InvalidRequiredAcks));
+    }
+    if is_internal(&topic.topic.name) {
+        return Err(Refusal::Code(ErrorCode::InvalidTopicException));
+    }
+    let rules = rules(&topic.topic.config, version);
+    let batch = batch::validate(records, &rules, now_ms).map_err(Refusal::Batch)?;
+    if batch.header.is_transactional() {
+        // No transaction can be open, and a batch outside one would never get its marker.
+        return Err(Refusal::Code(ErrorCode::InvalidTxnState));
+    }
+    Ok((route, batch))
+}
+
+fn rules(config: &TopicConfig, version: i16) -> BatchRules {
+    BatchRules {
+        max_bytes: config.max_message_bytes as usize,
+        timestamp_type: config.message_timestamp_type,
+        timestamp_before_max_ms: config.message_timestamp_before_max_ms,
+        timestamp_after_max_ms: config.message_timestamp_after_max_ms,
+        require_keys: config.cleanup_policy.compact,
+        allow_zstd: version >= FIRST_VERSION_WITH_ZSTD,
+        target_compression: config.compression_type,
+    }
+}
+
+fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal) {
+    let error = match refusal {
+        Refusal::Code(code) => return answer.error_code = code.code(),
+        Refusal::Batch(error) => error,
+    };
+    answer.error_code = error.code().code();
+    answer.error_message = Some(error.to_string().into());
+    let describe = |record: &batch::RecordError| {
+        BatchIndexAndErrorMessage::default()
+            .with_batch_index(record.index)
+            .with_batch_index_error_message(Some(record.fault.to_string().into()))
+    };
+    answer.record_errors = error.record_errors().iter().map(describe).collect();
+}
+
+fn append(partition: Rc<Partition>, batch: ValidBatch) -> impl Future<Output = Stored> {
+    let appended = partition.append(batch);
+    async move { Ok((appended.await?, partition.log_start())) }
+}
+
+impl Pending {
+    pub async fn finish(mut self, output: &RefCell<Output>) -> Result<(), Closed> {
+        let mut stored = self.appends.await.into_iter();
+        let topics = self.response.responses.iter_mut();
+        for answer in topics.flat_map(|topic| &mut topic.partition_responses) {
+            match (answer.error_code == 0).then(|| stored.next()).flatten() {
+                Some(Ok((appended, log_start))) => {
+                    answer.base_offset = appended.base_offset.0;
+                    answer.log_append_time_ms = appended.log_append_time_ms.unwrap_or(-1);
+                    answer.log_start_offset = log_start.0;
+                }
+                Some(Err(code)) => {
+                    let old = self.version < FIRST_VERSION_WITH_STORAGE_ERROR;
+                    answer.error_code = code_for_old_client(code, old);
+                }
+                None => {}
+            }
+            if let (false, Some(code)) = (
+                self.wants_response,
+                ErrorCode::try_from_code(answer.error_code),
+            ) {
+                return Err(Closed::Unacknowledged(code));
+            }
+        }
+        if self.wants_response {
+            let bytes = &mut output.borrow_mut().bytes;
+            frame::encode_response(bytes, self.correlation_id, self.version, &self.response)?;
+        }
+        Ok(())
+    }
+}

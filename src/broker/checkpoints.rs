@@ -1,0 +1,189 @@
+//! The data directory's three checkpoint files, which the first shard keeps for all partitions.
+//!
+//! They name partitions by topic name, not id. So an entry must be off the disk before a new log of
+//! the same name is created, or a restart would take that log for one that has lost its records.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use tracing::warn;
+
+use super::shard::{Shard, ShardId};
+use crate::protocol::Offset;
+use crate::runtime::{self, RingDisk, Semaphore, Signal};
+use crate::storage::{Checkpoint, LogError, checkpoint};
+
+const RECOVERY_POINTS: usize = 0;
+const LOG_STARTS: usize = 1;
+const FILES: [&str; 3] = [
+    "recovery-point-offset-checkpoint",
+    "log-start-offset-checkpoint",
+    "replication-offset-checkpoint",
+];
+/// Segments that roll close together share one write.
+const GATHERING: Duration = Duration::from_millis(500);
+
+/// A topic's name and a partition's index.
+type Name = (String, i32);
+
+#[derive(Default)]
+struct File {
+    /// Offsets of 0 are left out.
+    entries: BTreeMap<Name, Offset>,
+    unwritten: bool,
+}
+
+pub struct Checkpoints {
+    files: RefCell<[File; 3]>,
+    /// Whether the disk has an entry for a partition that is gone.
+    stale: Cell<bool>,
+    wanted: Cell<bool>,
+    signal: Signal,
+    turn: Semaphore,
+}
+
+impl Default for Checkpoints {
+    fn default() -> Self {
+        Self {
+            files: RefCell::default(),
+            stale: Cell::new(false),
+            wanted: Cell::new(false),
+            signal: Signal::default(),
+            turn: Semaphore::new(1),
+        }
+    }
+}
+
+impl Checkpoints {
+    /// Reads the files. Guessing at a damaged one could cut records or bring deleted ones back.
+    pub(super) async fn load(&self, shard: &Shard) -> io::Result<()> {
+        for (index, name) in FILES.into_iter().enumerate() {
+            let path = shard.node.data_dir.join(name);
+            let entries = checkpoint::read(&RingDisk, &path).await.map_err(|error| {
+                let advice = "restore it, or remove it to have the logs scanned from their start";
+                io::Error::other(format!("{error}; {advice}"))
+            })?;
+            let entries = entries
+                .into_iter()
+                .map(|(topic, index, offset)| ((topic, index), offset));
+            self.files.borrow_mut()[index].entries = entries.collect();
+        }
+        Ok(())
+    }
+
+    pub(super) fn of(&self, name: &Name, clean_shutdown: bool) -> Checkpoint {
+        let offset = |file: usize| self.files.borrow()[file].entries.get(name).copied();
+        Checkpoint {
+            clean_shutdown,
+            recovery_point: offset(RECOVERY_POINTS).unwrap_or_default(),
+            log_start: offset(LOG_STARTS).unwrap_or_default(),
+        }
+    }
+
+    /// Forgets the partitions that `keep` refuses. No shard may still have them.
+    pub(super) async fn retain(&self, keep: impl Fn(&Name) -> bool) {
+        let _turn = self.turn.acquire(1).await;
+        for file in self.files.borrow_mut().iter_mut() {
+            let before = file.entries.len();
+            file.entries.retain(|name, _| keep(name));
+            if file.entries.len() < before {
+                file.unwritten = true;
+                self.stale.set(true);
+            }
+        }
+    }
+
+    async fn write(&self, shard: &Rc<Shard>) -> Result<(), LogError> {
+        let _turn = self.turn.acquire(1).await;
+        let gathered = shard.call_all(|shard| async move {
+            let partitions = shard.partitions().into_iter().map(|partition| {
+                let Checkpoint {
+                    recovery_point,
+                    log_start,
+                    ..
+                } = partition.checkpoint();
+                let name = (partition.topic.to_string(), partition.id.index);
+                (
+                    name,
+                    [recovery_point, log_start, partition.high_watermark()],
+                )
+            });
+            partitions.collect::<Vec<_>>()
+        });
+        for (name, offsets) in gathered.await.into_iter().flatten() {
+            for (file, offset) in self.files.borrow_mut().iter_mut().zip(offsets) {
+                if file.entries.get(&name).copied().unwrap_or_default() != offset {
+                    file.entries.insert(name.clone(), offset);
+                    file.unwritten = true;
+                }
+            }
+        }
+        for (index, name) in FILES.into_iter().enumerate() {
+            let entries: Vec<_> = match &self.files.borrow()[index] {
+                File {
+                    unwritten: false, ..
+                } => continue,
+                File { entries, .. } => {
+                    let row = |((topic, index), offset): (&Name, &Offset)| {
+                        (topic.clone(), *index, *offset)
+                    };
+                    entries.iter().map(row).collect()
+                }
+            };
+            checkpoint::write(&RingDisk, &shard.node.data_dir.join(name), entries).await?;
+            self.files.borrow_mut()[index].unwritten = false;
+        }
+        self.stale.set(false);
+        Ok(())
+    }
+}
+
+/// Writes the files from time to time, if they have changed.
+pub(super) async fn keep(shard: Rc<Shard>) {
+    let checkpoints = &shard.checkpoints;
+    let interval = Duration::from_millis(shard.config().log_flush_offset_checkpoint_interval_ms);
+    loop {
+        let asked = async {
+            checkpoints
+                .signal
+                .wait_until(|| checkpoints.wanted.get())
+                .await;
+            runtime::sleep(GATHERING).await;
+        };
+        asked.or(runtime::sleep(interval)).await;
+        checkpoints.wanted.set(false);
+        if let Err(error) = checkpoints.write(&shard).await {
+            warn!("cannot write the checkpoint files: {error}");
+        }
+    }
+}
+
+impl Shard {
+    /// Makes every partition's present recovery point, log start and high watermark durable.
+    pub async fn write_checkpoints(self: &Rc<Self>) -> Result<(), LogError> {
+        let write = |first: Rc<Self>| async move { first.checkpoints.write(&first).await };
+        self.call(ShardId::FIRST, write).await
+    }
+
+    pub fn write_checkpoints_soon(&self) {
+        self.post(ShardId::FIRST, |first| {
+            first.checkpoints.wanted.set(true);
+            first.checkpoints.signal.notify();
+        });
+    }
+
+    /// Must succeed before a new log is created.
+    pub(super) async fn erase_stale_checkpoints(self: &Rc<Self>) -> Result<(), LogError> {
+        let erase = |first: Rc<Self>| async move {
+            match first.checkpoints.stale.get() {
+                true => first.checkpoints.write(&first).await,
+                false => Ok(()),
+            }
+        };
+        self.call(ShardId::FIRST, erase).await
+    }
+}

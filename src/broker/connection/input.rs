@@ -1,0 +1,142 @@
+//! Cuts a socket's bytes into frames without copying them.
+//!
+//! Small frames are read many at a time, but never so far that the last of them would not fit in the
+//! buffer. After a large frame only the next length is read ahead, so the next large frame goes
+//! straight into a buffer of its size. Only the start of a large frame that follows a small one is
+//! ever moved.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use futures_lite::future;
+
+use super::buffers::{Buffer, Buffers, SMALL_FRAME_BYTES};
+use super::{Closed, Connection};
+use crate::protocol::frame::LENGTH_BYTES;
+use crate::runtime::{self, Permit};
+
+/// Room that a read ahead leaves for the rest of its last frame, and the length after that.
+const TAIL_BYTES: usize = SMALL_FRAME_BYTES + 2 * LENGTH_BYTES;
+const MIN_READ_AHEAD_BYTES: usize = 32 * 1024;
+const MAX_READ_AHEAD_BYTES: usize = 96 * 1024;
+/// A large frame holds a part of the shard's budget, so its sender may not stall for longer.
+const STALL_LIMIT: Duration = Duration::from_secs(30);
+
+/// A request's bytes, after its length, and the budget that they hold.
+pub(super) struct Frame {
+    pub bytes: Bytes,
+    pub permit: Permit,
+}
+
+pub(super) struct Input<'a> {
+    connection: &'a Connection,
+    buffers: &'a Buffers,
+    buffer: Buffer,
+    after_large_frame: bool,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(connection: &'a Connection) -> Self {
+        Self {
+            connection,
+            buffers: &connection.shard.buffers,
+            buffer: Buffer::default(),
+            after_large_frame: false,
+        }
+    }
+
+    pub async fn next_frame(&mut self) -> Result<Frame, Closed> {
+        self.fill_small(LENGTH_BYTES).await?;
+        let claimed = (&self.buffer.bytes[..]).get_i32();
+        let max_bytes = self.connection.shard.config().socket_request_max_bytes;
+        let size = usize::try_from(claimed)
+            .ok()
+            .filter(|&size| size <= max_bytes);
+        let size = size.ok_or(Closed::BadLength { claimed, max_bytes })?;
+        self.after_large_frame = size > SMALL_FRAME_BYTES;
+        let permit = if self.after_large_frame {
+            let permit = self.buffers.admit(size).await;
+            self.fill_large(LENGTH_BYTES + size).await?;
+            permit
+        } else {
+            self.fill_small(LENGTH_BYTES + size).await?;
+            self.buffers.admit(size).await
+        };
+        self.buffer.bytes.advance(LENGTH_BYTES);
+        let bytes = self.buffer.bytes.split_to(size).freeze();
+        if self.buffer.bytes.is_empty() {
+            self.release();
+        }
+        Ok(Frame { bytes, permit })
+    }
+
+    async fn fill_small(&mut self, wanted: usize) -> Result<(), Closed> {
+        while self.buffer.bytes.len() < wanted {
+            self.connection.socket.readable().await;
+            let missing = wanted - self.buffer.bytes.len();
+            if self.buffer.bytes.len() <= LENGTH_BYTES {
+                self.make_room(MIN_READ_AHEAD_BYTES + TAIL_BYTES);
+            }
+            let limit = if self.after_large_frame {
+                missing
+            } else {
+                self.make_room(missing + LENGTH_BYTES);
+                let ahead = self.room().saturating_sub(TAIL_BYTES);
+                ahead.min(MAX_READ_AHEAD_BYTES).max(missing + LENGTH_BYTES)
+            };
+            self.receive(limit)?;
+            if self.buffer.bytes.is_empty() {
+                self.release();
+            }
+        }
+        Ok(())
+    }
+
+    async fn fill_large(&mut self, wanted: usize) -> Result<(), Closed> {
+        while self.buffer.bytes.len() < wanted {
+            let readable = async {
+                self.connection.socket.readable().await;
+                Ok(())
+            };
+            let stalled = async {
+                runtime::sleep(STALL_LIMIT).await;
+                Err(Closed::Stalled)
+            };
+            future::or(readable, stalled).await?;
+            let limit = wanted - self.buffer.bytes.len() + LENGTH_BYTES;
+            self.make_room(limit);
+            self.receive(limit)?;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, limit: usize) -> Result<(), Closed> {
+        self.connection.note_activity();
+        self.connection
+            .socket
+            .try_receive(&mut self.buffer.bytes, limit)?;
+        Ok(())
+    }
+
+    fn room(&self) -> usize {
+        self.buffer.bytes.capacity() - self.buffer.bytes.len()
+    }
+
+    fn make_room(&mut self, room: usize) {
+        if self.room() >= room {
+            return;
+        }
+        let held = self.buffer.bytes.len();
+        let mut roomier = self.buffers.take(held + room);
+        roomier.bytes.extend_from_slice(&self.buffer.bytes);
+        runtime::count(|counters| {
+            counters.copied_bytes += held.saturating_sub(LENGTH_BYTES) as u64
+        });
+        self.buffers
+            .give_back(std::mem::replace(&mut self.buffer, roomier));
+    }
+
+    fn release(&mut self) {
+        self.buffers.give_back(std::mem::take(&mut self.buffer));
+    }
+}

@@ -1,0 +1,224 @@
+//! One client connection, as three loops in one task: read requests, complete Produce requests in
+//! order, and send responses.
+//!
+//! Consecutive Produce requests are in flight together. Any other request waits for those before it,
+//! and those after it wait for it. The loops are polled in the order above, so everything that can be
+//! answered at once leaves in one send, and work handed forward needs no wake-up.
+
+mod buffers;
+mod input;
+mod output;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::future::{pending, poll_fn};
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_lite::FutureExt;
+use kafka_protocol::messages::ApiKey;
+use tracing::{debug, warn};
+
+pub use self::buffers::Buffers;
+use self::input::{Frame, Input};
+pub use self::output::Output;
+use super::api::{self, Context, PendingProduce};
+use super::fetch::Readers;
+use super::shard::Shard;
+use crate::protocol::ErrorCode;
+use crate::protocol::frame::{self, FrameError};
+use crate::runtime::{self, Permit, Signal, Socket};
+
+const MAX_PRODUCES_IN_FLIGHT: usize = 256;
+
+/// Why a connection ended.
+#[derive(Debug, thiserror::Error)]
+pub enum Closed {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it was idle for connections.max.idle.ms")]
+    Idle,
+    #[error("it stopped in the middle of a request")]
+    Stalled,
+    #[error("it announced a request of {claimed} bytes; socket.request.max.bytes is {max_bytes}")]
+    BadLength { claimed: i32, max_bytes: usize },
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    /// With acks=0 this is the only way to tell the producer.
+    #[error("a Produce with acks=0 failed: {0}")]
+    Unacknowledged(ErrorCode),
+}
+
+pub struct Connection {
+    pub shard: Rc<Shard>,
+    pub socket: Socket,
+    pub output: RefCell<Output>,
+    peer: SocketAddr,
+    listener: Arc<str>,
+    produces: RefCell<VecDeque<(PendingProduce, Permit)>>,
+    /// Counts the one being completed, too.
+    produces_in_flight: Cell<usize>,
+    handling: Cell<bool>,
+    sending: Cell<bool>,
+    /// Tells the reading loop that the later loops have got further.
+    progress: Signal,
+    last_active: Cell<Instant>,
+}
+
+/// Serves a connection until it ends.
+pub async fn serve(shard: Rc<Shard>, stream: TcpStream, peer: SocketAddr, listener: Arc<str>) {
+    let Ok(socket) = Socket::new(stream) else {
+        return debug!("{peer} left before it was served");
+    };
+    let connection = Connection {
+        shard,
+        socket,
+        output: RefCell::default(),
+        peer,
+        listener,
+        produces: RefCell::default(),
+        produces_in_flight: Cell::new(0),
+        handling: Cell::new(false),
+        sending: Cell::new(false),
+        progress: Signal::default(),
+        last_active: Cell::new(Instant::now()),
+    };
+    let closed = (connection.read_requests())
+        .or(connection.complete_produces())
+        .or(connection.send_responses())
+        .or(connection.idle_too_long());
+    match closed.await {
+        Closed::Io(error) if error.kind() == io::ErrorKind::Other => {
+            warn!("closing the connection from {peer}: {error}");
+        }
+        reason @ (Closed::Io(_) | Closed::Idle) => debug!("{peer} is gone: {reason}"),
+        reason => warn!("closing the connection from {peer}: {reason}"),
+    }
+}
+
+impl Connection {
+    fn note_activity(&self) {
+        self.last_active.set(Instant::now());
+    }
+
+    /// Ends once the requests before the end of the stream, or before a bad one, are answered.
+    async fn read_requests(&self) -> Closed {
+        let mut input = Input::new(self);
+        let mut readers = Readers::default();
+        let reason = loop {
+            let has_room = || {
+                self.produces_in_flight.get() < MAX_PRODUCES_IN_FLIGHT
+                    && !self.output.borrow().is_backlogged()
+            };
+            self.progress.wait_until(has_room).await;
+            let result = match input.next_frame().await {
+                Ok(frame) => self.handle(frame, &mut readers).await,
+                Err(reason) => Err(reason),
+            };
+            if let Err(reason) = result {
+                break reason;
+            }
+            runtime::yield_if_needed().await;
+        };
+        self.produces_completed().await;
+        let sent = || !self.sending.get() && self.output.borrow().bytes.is_empty();
+        self.progress.wait_until(sent).await;
+        reason
+    }
+
+    async fn produces_completed(&self) {
+        self.progress
+            .wait_until(|| self.produces_in_flight.get() == 0)
+            .await;
+    }
+
+    async fn handle(
+        &self,
+        Frame { bytes, permit }: Frame,
+        readers: &mut Readers,
+    ) -> Result<(), Closed> {
+        if bytes.starts_with(&(ApiKey::Produce as i16).to_be_bytes()) {
+            let pending = api::begin_produce(&self.shard, frame::parse_request(bytes)?).await?;
+            self.produces.borrow_mut().push_back((pending, permit));
+            self.produces_in_flight
+                .set(self.produces_in_flight.get() + 1);
+            return Ok(());
+        }
+        // These may wait for long, and their names may be kept, so they let go of the shared buffer.
+        let request = frame::parse_request(Bytes::copy_from_slice(&bytes));
+        drop((bytes, permit));
+        self.produces_completed().await;
+        let request = match request {
+            Err(FrameError::NewerApiVersions { correlation_id }) => {
+                let output = &mut self.output.borrow_mut().bytes;
+                return Ok(frame::encode_newer_api_versions(output, correlation_id)?);
+            }
+            request => request?,
+        };
+        let cx = Context {
+            shard: self.shard.clone(),
+            version: request.version,
+            client_id: request.client_id.clone(),
+            peer: self.peer,
+            listener: self.listener.clone(),
+        };
+        self.handling.set(true);
+        let result = api::answer(&cx, request, self, readers).await;
+        self.handling.set(false);
+        self.note_activity();
+        Ok(result?)
+    }
+
+    /// Runs apart from sending, so that a client that reads no responses holds no budget.
+    async fn complete_produces(&self) -> Closed {
+        loop {
+            let next = || self.produces.borrow_mut().pop_front();
+            let (pending, _permit) = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
+            if let Err(reason) = pending.finish(&self.output).await {
+                return reason;
+            }
+            self.produces_in_flight
+                .set(self.produces_in_flight.get() - 1);
+            self.progress.notify();
+        }
+    }
+
+    async fn send_responses(&self) -> Closed {
+        let mut batch = Output::default();
+        loop {
+            poll_fn(|_| match self.output.borrow().bytes.is_empty() {
+                true => Poll::Pending,
+                false => Poll::Ready(()),
+            })
+            .await;
+            std::mem::swap(&mut batch, &mut self.output.borrow_mut());
+            self.sending.set(true);
+            self.progress.notify();
+            if let Err(error) = batch.send(self).await {
+                return error.into();
+            }
+            self.sending.set(false);
+            self.progress.notify();
+        }
+    }
+
+    async fn idle_too_long(&self) -> Closed {
+        let Ok(limit_ms @ 1..) = u64::try_from(self.shard.config().connections_max_idle_ms) else {
+            return pending().await;
+        };
+        loop {
+            if self.handling.get() || self.produces_in_flight.get() > 0 {
+                self.note_activity();
+            }
+            match Duration::from_millis(limit_ms).checked_sub(self.last_active.get().elapsed()) {
+                Some(left) => runtime::sleep(left).await,
+                None => return Closed::Idle,
+            }
+        }
+    }
+}

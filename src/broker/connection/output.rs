@@ -1,0 +1,102 @@
+//! Responses that wait to be sent: encoded bytes, with ranges of files between them.
+
+use std::io;
+
+use bytes::BytesMut;
+
+use super::Connection;
+use crate::broker::LogRange;
+use crate::runtime::{self, IoMode};
+
+/// Below this a copy through user space costs less than a splice's trip to a kernel worker.
+const SPLICE_MIN_BYTES: usize = 64 * 1024;
+/// Small ranges are gathered into sends of about this size.
+const GATHER_BYTES: usize = 128 * 1024;
+/// The connection reads no further request while this much waits behind what is being sent.
+const BACKLOG_BYTES: usize = 64 * 1024;
+/// An idle connection keeps no larger buffer.
+const KEPT_BYTES: usize = 2048;
+
+#[derive(Default)]
+pub struct Output {
+    pub bytes: BytesMut,
+    /// Each range belongs before this index of `bytes`. In order.
+    pub ranges: Vec<(usize, LogRange)>,
+}
+
+impl Output {
+    pub(super) fn is_backlogged(&self) -> bool {
+        self.bytes.len() >= BACKLOG_BYTES || !self.ranges.is_empty()
+    }
+
+    /// Sends everything, and is then empty.
+    pub(super) async fn send(&mut self, connection: &Connection) -> io::Result<()> {
+        if self.ranges.is_empty() {
+            connection.socket.send(&self.bytes, false).await?;
+        } else {
+            Box::pin(self.send_with_ranges(connection)).await?;
+        }
+        self.bytes.clear();
+        if self.bytes.capacity() > KEPT_BYTES {
+            self.bytes = BytesMut::new();
+        }
+        Ok(())
+    }
+
+    async fn send_with_ranges(&mut self, connection: &Connection) -> io::Result<()> {
+        let (socket, buffers) = (&connection.socket, &connection.shard.buffers);
+        let mut buffer = buffers.take(2 * GATHER_BYTES);
+        let gathered = &mut buffer.bytes;
+        let mut taken = 0;
+        for (index, range) in std::mem::take(&mut self.ranges) {
+            let framing = &self.bytes[taken..index];
+            taken = index;
+            let length = range.length as usize;
+            let splice = length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring;
+            if gathered.len() + framing.len() > GATHER_BYTES {
+                send_both(connection, gathered, framing, true).await?;
+            } else {
+                gathered.extend_from_slice(framing);
+            }
+            if splice {
+                send_both(connection, gathered, &[], true).await?;
+                socket
+                    .send_file(&range.file, range.position, length as u64)
+                    .await?;
+            } else if range
+                .file
+                .read_into(gathered, range.position, length)
+                .await?
+                == length
+            {
+                runtime::count(|counters| counters.gathered_bytes += length as u64);
+            } else {
+                return Err(io::Error::other(
+                    "the file ends inside the range being sent",
+                ));
+            }
+        }
+        let rest = &self.bytes[taken..];
+        if rest.len() <= gathered.capacity() - gathered.len() {
+            gathered.extend_from_slice(rest);
+            socket.send(gathered, false).await?;
+        } else {
+            send_both(connection, gathered, rest, false).await?;
+        }
+        buffers.give_back(buffer);
+        Ok(())
+    }
+}
+
+/// Sends and empties `gathered`, then sends `next`.
+async fn send_both(
+    connection: &Connection,
+    gathered: &mut BytesMut,
+    next: &[u8],
+    more: bool,
+) -> io::Result<()> {
+    connection.note_activity();
+    connection.socket.send(gathered, true).await?;
+    gathered.clear();
+    connection.socket.send(next, more).await
+}

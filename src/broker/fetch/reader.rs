@@ -1,0 +1,321 @@
+//! The partitions that one client fetches, and which of them are worth a visit.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use futures_lite::FutureExt;
+use slab::Slab;
+
+use super::bell::{Bell, Watcher};
+use super::visit::{self, Bounds, Found, Visit, Wanted};
+use crate::broker::shard::{Shard, ShardId};
+use crate::broker::view::TopicRef;
+use crate::protocol::{ErrorCode, PartitionId};
+use crate::runtime::{self, Socket};
+
+/// The limits of a whole request.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub min_bytes: usize,
+    pub max_bytes: usize,
+    pub max_wait: Duration,
+    pub allow_zstd: bool,
+}
+
+/// One partition of a response.
+pub struct Outcome {
+    pub topic: TopicRef,
+    pub index: i32,
+    pub result: Result<Found, ErrorCode>,
+}
+
+struct Entry {
+    topic: TopicRef,
+    index: i32,
+    wanted: Wanted,
+    /// Responses list partitions by this, and the first in the list is served first.
+    order: u64,
+    /// Whether it is in `Reader::due`.
+    due: bool,
+    /// The partition that may hold our watcher.
+    visited: Option<(ShardId, PartitionId)>,
+    /// What the request in progress has found.
+    result: Option<Result<Found, ErrorCode>>,
+    /// What the client was last told.
+    reported: Option<Bounds>,
+}
+
+pub struct Reader {
+    shard: Rc<Shard>,
+    bell: Rc<Bell>,
+    bell_key: usize,
+    entries: Slab<Entry>,
+    slots: HashMap<(TopicRef, i32), usize>,
+    /// The slots to visit. Every other entry is watched, and as it was last reported.
+    due: Vec<usize>,
+    next_order: u64,
+}
+
+impl Reader {
+    pub(super) fn new(shard: &Rc<Shard>) -> Self {
+        let bell = Rc::new(Bell::default());
+        Self {
+            shard: shard.clone(),
+            bell_key: shard.bells.add(bell.clone()),
+            bell,
+            entries: Slab::new(),
+            slots: HashMap::default(),
+            due: Vec::new(),
+            next_order: 0,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Makes `wanted` the whole list, in its order.
+    pub(super) fn replace(&mut self, wanted: impl Iterator<Item = (TopicRef, i32, Wanted)>) {
+        let first = self.next_order;
+        for (topic, index, wanted) in wanted {
+            let slot = self.update(topic, index, wanted);
+            self.move_to_end(slot);
+        }
+        let unlisted = self.entries.iter().filter(|(_, entry)| entry.order < first);
+        let unlisted: Vec<_> = unlisted.map(|(_, e)| (e.topic.clone(), e.index)).collect();
+        self.forget(unlisted.into_iter());
+    }
+
+    /// Adds a partition or changes what is wanted of it.
+    pub(super) fn update(&mut self, topic: TopicRef, index: i32, wanted: Wanted) -> usize {
+        let key = (topic, index);
+        if let Some(&slot) = self.slots.get(&key) {
+            if std::mem::replace(&mut self.entries[slot].wanted, wanted) != wanted {
+                self.mark_due(slot);
+            }
+            return slot;
+        }
+        let topic = key.0.detached();
+        let slot = self.entries.insert(Entry {
+            topic: topic.clone(),
+            index,
+            wanted,
+            order: 0,
+            due: false,
+            visited: None,
+            result: None,
+            reported: None,
+        });
+        self.slots.insert((topic, index), slot);
+        self.move_to_end(slot);
+        self.mark_due(slot);
+        slot
+    }
+
+    pub(super) fn forget(&mut self, partitions: impl Iterator<Item = (TopicRef, i32)>) {
+        for key in partitions {
+            if let Some(slot) = self.slots.remove(&key) {
+                let visited = self.entries.remove(slot).visited;
+                self.unwatch(slot, visited);
+            }
+        }
+        self.due.retain(|&slot| self.entries.contains(slot));
+    }
+
+    fn watcher(&self, slot: usize) -> Watcher {
+        Watcher {
+            shard: self.shard.id,
+            bell: self.bell_key,
+            slot,
+        }
+    }
+
+    /// It reaches the owner before any later visit, which might reuse the slot.
+    fn unwatch(&self, slot: usize, visited: Option<(ShardId, PartitionId)>) {
+        let Some((owner, id)) = visited else { return };
+        let watcher = self.watcher(slot);
+        let unwatch = move |shard: Rc<Shard>| {
+            if let Some(partition) = shard.partition(id) {
+                partition.unwatch(watcher);
+            }
+        };
+        if owner == self.shard.id {
+            unwatch(self.shard.clone());
+        } else {
+            self.shard.post(owner, unwatch);
+        }
+    }
+
+    fn move_to_end(&mut self, slot: usize) {
+        self.entries[slot].order = self.next_order;
+        self.next_order += 1;
+    }
+
+    fn mark_due(&mut self, slot: usize) {
+        if let Some(entry) = self.entries.get_mut(slot).filter(|entry| !entry.due) {
+            entry.due = true;
+            self.due.push(slot);
+        }
+    }
+
+    /// Waits until there is enough to answer with. A `full` answer lists every partition, and any
+    /// other only those with news.
+    pub async fn fetch(&mut self, limits: Limits, full: bool, socket: &Socket) -> Vec<Outcome> {
+        if self.due.len() < self.entries.len() {
+            // The bell for a write that the client knows about may still be in the inbox.
+            runtime::yield_now().await;
+        }
+        let mut deadline = runtime::sleep(limits.max_wait);
+        let mut may_wait = !limits.max_wait.is_zero() && !self.entries.is_empty();
+        let mut visited = Vec::new();
+        loop {
+            self.visit_due(limits, &mut visited).await;
+            if !may_wait || self.is_enough(&visited, limits) {
+                break;
+            }
+            let rung = async {
+                let bell = &self.bell;
+                bell.signal
+                    .wait_until(|| !bell.rung.borrow().is_empty())
+                    .await;
+                true
+            };
+            let over = async {
+                (&mut deadline).or(socket.hung_up()).await;
+                false
+            };
+            may_wait = over.or(rung).await;
+        }
+        if full {
+            visited = self.entries.iter().map(|(slot, _)| slot).collect();
+        }
+        self.conclude(visited, limits, full)
+    }
+
+    async fn visit_due(&mut self, limits: Limits, visited: &mut Vec<usize>) {
+        for slot in self.bell.rung.take() {
+            self.mark_due(slot);
+        }
+        let mut slots = std::mem::take(&mut self.due);
+        slots.sort_unstable_by_key(|&slot| self.entries[slot].order);
+        let view = self.shard.view();
+        let mut visits = Vec::with_capacity(slots.len());
+        slots.retain(|&slot| {
+            let watcher = self.watcher(slot);
+            let entry = &mut self.entries[slot];
+            entry.due = false;
+            if entry.result.take().is_none() {
+                visited.push(slot);
+            }
+            let route = view
+                .topic(&entry.topic)
+                .and_then(|topic| topic.route(entry.index));
+            match route {
+                Ok((owner, partition)) => {
+                    entry.visited = Some((owner, partition));
+                    let wanted = entry.wanted;
+                    visits.push((
+                        owner,
+                        Visit {
+                            partition,
+                            wanted,
+                            watcher,
+                        },
+                    ));
+                }
+                Err(code) => entry.result = Some(Err(code)),
+            }
+            route.is_ok()
+        });
+        let visit = move |shard, visits| visit::visit_all(shard, visits, limits);
+        let results = self.shard.scatter(visits, visit).await;
+        for (slot, result) in slots.into_iter().zip(results) {
+            self.entries[slot].result = Some(result);
+        }
+    }
+
+    fn is_enough(&self, visited: &[usize], limits: Limits) -> bool {
+        let mut total_bytes = 0;
+        for result in visited
+            .iter()
+            .filter_map(|&slot| self.entries[slot].result.as_ref())
+        {
+            match result {
+                Ok(Found {
+                    diverging: None,
+                    range,
+                    ..
+                }) => {
+                    total_bytes += range.as_ref().map_or(0, |range| range.length as usize);
+                }
+                _ => return true,
+            }
+        }
+        total_bytes >= limits.min_bytes
+    }
+
+    fn conclude(&mut self, mut slots: Vec<usize>, limits: Limits, full: bool) -> Vec<Outcome> {
+        slots.sort_unstable_by_key(|&slot| self.entries[slot].order);
+        let mut outcomes = Vec::with_capacity(slots.len());
+        let mut sent_bytes = 0;
+        for slot in slots {
+            let entry = &mut self.entries[slot];
+            let unchanged = entry.reported.map(|bounds| {
+                Ok(Found {
+                    bounds,
+                    range: None,
+                    diverging: None,
+                })
+            });
+            let Some(mut result) = entry.result.take().or(unchanged) else {
+                continue;
+            };
+            let (mut has_records, mut has_news, mut at_end) = (false, true, false);
+            if let Ok(found) = &mut result {
+                // Only the first batch of the whole response may exceed a limit.
+                let room = entry
+                    .wanted
+                    .max_bytes
+                    .min(limits.max_bytes.saturating_sub(sent_bytes));
+                found
+                    .range
+                    .take_if(|range| sent_bytes > 0 && range.length as usize > room);
+                sent_bytes += found
+                    .range
+                    .as_ref()
+                    .map_or(0, |range| range.length as usize);
+                has_records = found.range.is_some();
+                let agrees = found.diverging.is_none();
+                has_news = has_records || !agrees || entry.reported != Some(found.bounds);
+                at_end = agrees && entry.wanted.offset >= found.bounds.high_watermark;
+            }
+            entry.reported = result.as_ref().ok().map(|found| found.bounds);
+            if full || has_news {
+                let (topic, index) = (entry.topic.clone(), entry.index);
+                outcomes.push(Outcome {
+                    topic,
+                    index,
+                    result,
+                });
+            }
+            if has_records {
+                // So that a session's busy partitions cannot starve those behind them.
+                self.move_to_end(slot);
+            }
+            if !at_end {
+                self.mark_due(slot);
+            }
+        }
+        outcomes
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        for (slot, entry) in &self.entries {
+            self.unwatch(slot, entry.visited);
+        }
+        self.shard.bells.remove(self.bell_key);
+    }
+}

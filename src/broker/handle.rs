@@ -1,0 +1,259 @@
+//! Starts and stops a broker.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use tracing::{info, warn};
+
+use super::shard::{Node, Shard, ShardId};
+use super::view::View;
+use super::{listener, reconcile};
+use crate::config::{self, BrokerConfig, Endpoint, Sources};
+use crate::quorum::Control;
+use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
+use crate::storage::DataDir;
+
+/// Why a broker could not start, or could not stop cleanly. The text says what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BrokerError(String);
+
+fn error(cause: impl ToString) -> BrokerError {
+    BrokerError(cause.to_string())
+}
+
+/// The settings of a [`Broker`] that is about to start.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct BrokerBuilder {
+    pub(crate) sources: Sources,
+    pub(crate) cores: CoreSelection,
+}
+
+impl BrokerBuilder {
+    /// Sets any key of `server.properties`.
+    pub fn set(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.sources.flags.push((key.into(), value.into()));
+        self
+    }
+
+    /// Where the data is kept. The default is `./hayase-data`.
+    pub fn data_dir(self, path: impl AsRef<Path>) -> Self {
+        self.set("log.dirs", path.as_ref().to_string_lossy())
+    }
+
+    /// Listens on `HOST:PORT`, where port 0 takes a free one. The default is `127.0.0.1:9092`.
+    pub fn listen(self, address: impl std::fmt::Display) -> Self {
+        self.set("listeners", format!("PLAINTEXT://{address}"))
+    }
+
+    /// Runs on the first `count` allowed cores. The default is all of them.
+    pub fn cores(mut self, count: usize) -> Self {
+        self.cores = CoreSelection::Count(count);
+        self
+    }
+
+    /// Starts the broker, and returns when it can serve.
+    pub fn start(self) -> Result<Broker, BrokerError> {
+        let (config, warnings) = config::load(self.sources).map_err(error)?;
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        let cores = self
+            .cores
+            .resolve(&runtime::allowed_cores())
+            .map_err(error)?;
+        Broker::start(Arc::new(config), &cores)
+    }
+}
+
+/// A broker that runs inside this process, on threads of its own. Dropping it stops it.
+///
+/// ```
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let directory = tempfile::tempdir()?;
+/// let broker = hayase::Broker::builder()
+///     .data_dir(directory.path())
+///     .listen("127.0.0.1:0")
+///     .cores(1)
+///     .start()?;
+/// std::net::TcpStream::connect(broker.address())?;
+/// broker.stop()?;
+/// # Ok(())
+/// # }
+/// ```
+pub struct Broker {
+    /// Empty once it has stopped.
+    shards: Vec<ShardThread>,
+    node: Arc<Node>,
+    data_dir: DataDir,
+    pub(crate) addresses: Vec<SocketAddr>,
+}
+
+impl Broker {
+    pub fn builder() -> BrokerBuilder {
+        BrokerBuilder::default()
+    }
+
+    /// The address of the first listener.
+    pub fn address(&self) -> SocketAddr {
+        self.addresses[0]
+    }
+
+    /// Finishes the writes in progress, syncs every log and releases the data directory.
+    ///
+    /// After an error the broker has stopped all the same, and its next start runs recovery.
+    pub fn stop(mut self) -> Result<(), BrokerError> {
+        self.shut_down()
+    }
+
+    /// The sums over all shards.
+    #[doc(hidden)]
+    pub fn counters(&self) -> Counters {
+        let of_shard = |shard: &ShardThread| shard.block_on(|| async { runtime::counters() });
+        self.shards
+            .iter()
+            .map(of_shard)
+            .fold(Counters::default(), |sum, next| sum + next)
+    }
+
+    pub(crate) fn summary(&self) -> String {
+        let shards = match self.shards.len() {
+            1 => "1 shard".to_owned(),
+            count => format!("{count} shards"),
+        };
+        let (node_id, data_dir) = (self.node.config.node_id, self.node.data_dir.display());
+        format!("node {node_id}, {shards}, data in {data_dir}")
+    }
+
+    /// The data directory is touched last, so that a start that the host refuses leaves no trace.
+    fn start(config: Arc<BrokerConfig>, cores: &[usize]) -> Result<Self, BrokerError> {
+        runtime::raise_open_file_limit();
+        let shards = start_shards(&config, cores)?;
+        let listeners: Vec<_> = config
+            .listeners
+            .iter()
+            .map(bind)
+            .collect::<Result<_, _>>()?;
+        let addresses: io::Result<Vec<_>> = listeners.iter().map(TcpListener::local_addr).collect();
+        let addresses = addresses.map_err(error)?;
+        let endpoints = config.advertised_endpoints(&addresses, &host_name());
+
+        let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
+        let clean_shutdown = data_dir.was_clean_shutdown();
+        let control = Control::start(config.clone(), &data_dir, endpoints).map_err(error)?;
+        let node = Arc::new(Node {
+            config,
+            data_dir: data_dir.path().to_owned(),
+            control,
+            mailboxes: shards.iter().map(|shard| shard.mailbox().clone()).collect(),
+            connections: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
+            fetch_sessions: AtomicUsize::new(0),
+        });
+        let mut broker = Self {
+            shards,
+            node,
+            data_dir,
+            addresses,
+        };
+        match broker.open(clean_shutdown, listeners) {
+            Ok(()) => Ok(broker),
+            Err(cause) => {
+                broker.end_threads();
+                Err(cause)
+            }
+        }
+    }
+
+    fn open(&self, clean_shutdown: bool, listeners: Vec<TcpListener>) -> Result<(), BrokerError> {
+        self.data_dir.clear_clean_shutdown().map_err(error)?;
+        let view = Arc::new(View::unplaced(self.node.control.images().borrow().clone()));
+        for (index, thread) in self.shards.iter().enumerate() {
+            let (node, view) = (self.node.clone(), view.clone());
+            thread
+                .block_on(move || async move { drop(Shard::install(ShardId(index), node, view)) });
+        }
+        let open = move || async move {
+            let first = Shard::current();
+            reconcile::start(first.clone(), clean_shutdown).await?;
+            for (socket, endpoint) in listeners.into_iter().zip(&first.config().listeners) {
+                let name = endpoint.name.as_str().into();
+                runtime::spawn(listener::accept(
+                    first.clone(),
+                    Acceptor::new(socket)?,
+                    name,
+                ));
+            }
+            io::Result::Ok(())
+        };
+        self.shards[ShardId::FIRST.0].block_on(open).map_err(error)
+    }
+
+    fn shut_down(&mut self) -> Result<(), BrokerError> {
+        let Some(first) = self.shards.get(ShardId::FIRST.0) else {
+            return Ok(());
+        };
+        let all_closed = first.block_on(|| reconcile::stop(Shard::current()));
+        info!("stopping after {:?}", self.counters());
+        self.end_threads();
+        if !all_closed {
+            return Err(error(
+                "not every log was closed cleanly; the next start will recover them",
+            ));
+        }
+        let broker_epoch = self.node.control.broker_epoch();
+        self.data_dir
+            .mark_clean_shutdown(broker_epoch)
+            .map_err(error)
+    }
+
+    fn end_threads(&mut self) {
+        self.shards.clear();
+        self.node.control.stop();
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        if let Err(error) = self.shut_down() {
+            warn!("{error}");
+        }
+    }
+}
+
+fn start_shards(config: &BrokerConfig, cores: &[usize]) -> Result<Vec<ShardThread>, BrokerError> {
+    let mode = match config.io_mode {
+        config::IoMode::Auto => IoMode::Auto,
+        config::IoMode::Uring => IoMode::Uring,
+        config::IoMode::Syscall => IoMode::Syscall,
+    };
+    let start = |(index, &core)| ShardThread::start(format!("hayase-shard-{index}"), core, mode);
+    cores
+        .iter()
+        .enumerate()
+        .map(start)
+        .collect::<Result<_, _>>()
+        .map_err(error)
+}
+
+fn bind(endpoint: &Endpoint) -> Result<TcpListener, BrokerError> {
+    listener::bind(endpoint).map_err(|cause| {
+        let advice = match cause.kind() {
+            io::ErrorKind::AddrInUse => "Stop the program that has the port, or choose another",
+            io::ErrorKind::PermissionDenied => "Choose a port above 1023",
+            _ => "Choose an address that this machine has",
+        };
+        error(format!(
+            "cannot listen on {endpoint}: {cause}. {advice} with --listen or `listeners`"
+        ))
+    })
+}
+
+fn host_name() -> String {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    match name.trim() {
+        "" => "localhost".to_owned(),
+        name => name.to_owned(),
+    }
+}

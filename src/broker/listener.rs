@@ -1,0 +1,95 @@
+//! Binds the listeners, and deals their connections out to the shards.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use socket2::{Domain, Socket, Type};
+use tracing::warn;
+
+use super::connection;
+use super::shard::Shard;
+use crate::config::Endpoint;
+use crate::runtime::{self, Acceptor};
+
+/// After `kill -9`, the kernel can hold the port until it has torn down the dead broker's rings.
+const BIND_PATIENCE: Duration = Duration::from_secs(2);
+const BACKLOG: i32 = 4096;
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+pub fn bind(endpoint: &Endpoint) -> io::Result<TcpListener> {
+    let deadline = Instant::now() + BIND_PATIENCE;
+    loop {
+        match bind_once(endpoint) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            result => return result,
+        }
+    }
+}
+
+fn bind_once(Endpoint { host, port, .. }: &Endpoint) -> io::Result<TcpListener> {
+    if host.is_empty() {
+        return match bind_address((Ipv6Addr::UNSPECIFIED, *port).into()) {
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                bind_address((Ipv4Addr::UNSPECIFIED, *port).into())
+            }
+            result => result,
+        };
+    }
+    // Like Java, prefer IPv4 for a name that has both kinds of address.
+    let address = (host.as_str(), *port)
+        .to_socket_addrs()?
+        .min_by_key(SocketAddr::is_ipv6);
+    bind_address(address.ok_or(io::ErrorKind::AddrNotAvailable)?)
+}
+
+fn bind_address(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Gives each new connection to the shard that has the fewest.
+pub async fn accept(shard: Rc<Shard>, acceptor: Acceptor, name: Arc<str>) {
+    let mut failing = false;
+    loop {
+        let (stream, peer) = match acceptor.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    warn!(
+                        "listener {name} cannot accept connections, and will keep trying: {error}"
+                    );
+                }
+                runtime::sleep(ACCEPT_RETRY).await;
+                continue;
+            }
+        };
+        failing = false;
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let counts = &shard.node.connections;
+        let emptiest = shard
+            .shard_ids()
+            .min_by_key(|id| counts[id.0].load(Relaxed));
+        let (target, name) = (emptiest.unwrap_or(shard.id), name.clone());
+        counts[target.0].fetch_add(1, Relaxed);
+        shard.post(target, move |shard| {
+            runtime::spawn(async move {
+                connection::serve(shard.clone(), stream, peer, name).await;
+                shard.node.connections[target.0].fetch_sub(1, Relaxed);
+            });
+        });
+        runtime::yield_if_needed().await;
+    }
+}

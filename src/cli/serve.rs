@@ -1,0 +1,98 @@
+//! `hayase serve`: runs a broker until it is told to stop.
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::Failure;
+use crate::broker::Broker;
+use crate::runtime::CoreSelection;
+
+/// Run a broker
+#[derive(clap::Args)]
+#[command(after_help = "\
+Flags win over HAYASE_* variables, and those over the file.
+
+Examples:
+  hayase serve
+  hayase serve server.properties --cores 0-3
+  hayase serve --listen 0.0.0.0:9092 --data-dir /var/lib/hayase --set num.partitions=8")]
+pub(super) struct Args {
+    /// Settings in the form of Kafka's server.properties
+    #[arg(value_name = "FILE.properties")]
+    file: Option<PathBuf>,
+    /// Where the data is kept [default: ./hayase-data]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<String>,
+    /// The address for clients [default: 127.0.0.1:9092]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// A count such as 2, or a list such as 0-3,8 [default: all allowed cores]
+    #[arg(long, value_name = "N|LIST")]
+    cores: Option<CoreSelection>,
+    /// Any setting, by its Kafka name; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    set: Vec<(String, String)>,
+}
+
+fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text
+        .split_once('=')
+        .ok_or("it must have the form KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.to_owned()))
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    log_to_standard_error();
+    // Caught from here on, so that a signal during recovery also ends in a clean stop.
+    let mut signals = Signals::new([SIGTERM, SIGINT]).map_err(Failure::new)?;
+
+    let mut builder = Broker::builder();
+    builder.cores = args.cores.unwrap_or_default();
+    builder.sources.flags = args.set;
+    builder.sources.env = std::env::vars_os()
+        .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)))
+        .collect();
+    if let Some(path) = args.file {
+        let name = path.display().to_string();
+        let bytes =
+            std::fs::read(&path).map_err(|e| Failure::new(format!("cannot read {name}: {e}")))?;
+        builder.sources.file = Some((name, bytes));
+    }
+    if let Some(data_dir) = args.data_dir {
+        builder = builder.data_dir(data_dir);
+    }
+    if let Some(address) = args.listen {
+        builder = builder.listen(address);
+    }
+
+    let broker = builder.start().map_err(Failure::new)?;
+    let addresses: Vec<_> = broker.addresses.iter().map(ToString::to_string).collect();
+    // A broker whose output nobody reads goes on serving.
+    let _ = writeln!(
+        std::io::stdout(),
+        "hayase ready on {} ({})",
+        addresses.join(" and "),
+        broker.summary()
+    );
+    signals.forever().next();
+    broker.stop().map_err(Failure::new)
+}
+
+fn log_to_standard_error() {
+    let ours = Targets::new().with_target("hayase", Level::INFO);
+    let format = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr);
+    tracing_subscriber::registry()
+        .with(format)
+        .with(ours)
+        .init();
+}

@@ -1,0 +1,260 @@
+//! The broker on an ordinary host, and on one that stands in its way.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use hayase::runtime::{allowed_cores, pin_thread};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::support::*;
+use crate::volume::{is_root, skip};
+
+const IO_URING_CALLS: [i64; 3] = [425, 426, 427];
+const EPERM: u32 = 1;
+const NOBODY: u32 = 65_534;
+
+/// `hayase serve` from a shell, after `prelude`.
+fn serve_after(prelude: &str, binary: &Path, data_dir: &Path) -> Command {
+    let mut shell = Command::new("sh");
+    let script = format!("{prelude} && exec \"$0\" serve --listen 127.0.0.1:0 --data-dir \"$1\"");
+    shell.args(["-c", &script]).arg(binary).arg(data_dir);
+    shell
+}
+
+fn binary() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_hayase"))
+}
+
+/// Checks that the start fails with one line that has `advice`.
+fn assert_refused(mut command: Command, advice: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(
+        message.contains(advice) && message.lines().count() == 1,
+        "{message}"
+    );
+}
+
+/// Runs `test` on a thread whose children may not make this call.
+fn without_call(call: i64, test: impl FnOnce() + Send) {
+    let rules = BTreeMap::from([(call, Vec::new())]);
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Allow,
+        SeccompAction::Errno(EPERM),
+        architecture,
+    );
+    let program: BpfProgram = filter.unwrap().try_into().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            seccompiler::apply_filter(&program).unwrap();
+            test();
+        });
+    });
+}
+
+#[test]
+fn a_seccomp_filter_is_named_and_no_directory_is_made() {
+    let directory = tempfile::tempdir().unwrap();
+    let data_dir = directory.path().join("data");
+    for call in IO_URING_CALLS {
+        without_call(call, || {
+            assert_refused(serve_after("true", binary(), &data_dir), "seccomp")
+        });
+    }
+    assert!(!data_dir.exists());
+}
+
+#[test]
+fn the_sysctl_is_named_when_it_is_set() {
+    const SYSCTL: &str = "/proc/sys/kernel/io_uring_disabled";
+    if !is_root() || !Path::new(SYSCTL).exists() {
+        return skip("it needs root and Linux 6.6");
+    }
+    // The real setting would hit the whole machine, so the broker is shown its effects instead.
+    let directory = tempfile::tempdir().unwrap();
+    let setting = directory.path().join("setting");
+    fs::write(&setting, "2\n").unwrap();
+    let prelude = format!("mount --bind {} {SYSCTL}", setting.display());
+    let serve = serve_after(&prelude, binary(), &directory.path().join("data"));
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--mount", "sh"]).args(serve.get_args());
+    without_call(IO_URING_CALLS[0], || {
+        assert_refused(unshare, "kernel.io_uring_disabled=0")
+    });
+}
+
+#[test]
+fn too_little_locked_memory_is_named() {
+    let directory = tempfile::tempdir().unwrap();
+    assert_refused(
+        serve_after("ulimit -l 64", binary(), directory.path()),
+        "ulimit -l",
+    );
+}
+
+#[test]
+fn a_port_in_use_is_named() {
+    let directory = tempfile::tempdir().unwrap();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut serve = hayase();
+    serve.args([
+        "serve",
+        "--listen",
+        &taken.local_addr().unwrap().to_string(),
+        "--data-dir",
+    ]);
+    serve.arg(directory.path());
+    assert_refused(serve, "--listen");
+}
+
+struct Killed(Child);
+
+impl Drop for Killed {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// One field of `/proc/PID/task/*/status` for each thread whose name starts with `prefix`.
+fn thread_status(pid: u32, prefix: &str, field: &str) -> Vec<String> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    let statuses =
+        tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
+    let value = |status: String| {
+        Some(
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(field))?
+                .trim()
+                .to_owned(),
+        )
+    };
+    statuses
+        .filter(|status| status.starts_with(&format!("Name:\t{prefix}")))
+        .filter_map(value)
+        .collect()
+}
+
+#[test]
+fn an_ordinary_user_with_default_limits_serves_on_the_one_core_allowed() {
+    let directory = tempfile::tempdir().unwrap();
+    fs::set_permissions(&directory, fs::Permissions::from_mode(0o777)).unwrap();
+    // By `cp`, since a descriptor open for writing in this process could leak into another's fork.
+    let copy = directory.path().join("hayase");
+    assert!(
+        Command::new("cp")
+            .arg(binary())
+            .arg(&copy)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let limits = "ulimit -l 8192 && ulimit -n 1024";
+    let mut serve = serve_after(limits, &copy, &directory.path().join("data"));
+    if is_root() {
+        serve.uid(NOBODY).gid(NOBODY);
+    }
+    let core = *allowed_cores().last().unwrap();
+    let spawn = move || {
+        pin_thread(core).unwrap();
+        Killed(serve.stdout(Stdio::piped()).spawn().unwrap())
+    };
+    let mut broker = std::thread::spawn(spawn).join().unwrap();
+    let mut ready = String::new();
+    BufReader::new(broker.0.stdout.take().unwrap())
+        .read_line(&mut ready)
+        .unwrap();
+    let address = ready
+        .split(' ')
+        .nth(3)
+        .expect("a ready line")
+        .parse()
+        .unwrap();
+
+    let mut client = Client::connect(address);
+    client.create_topic("t", 1);
+    let value = "v".repeat(500_000);
+    client.append("t", 0, batch(&[&value]));
+    assert!(client.read_values("t", 0) == [value]);
+    let pinned = thread_status(broker.0.id(), "hayase-shard", "Cpus_allowed_list:");
+    assert_eq!(pinned, [core.to_string()]);
+}
+
+#[test]
+fn each_shard_and_its_kernel_workers_have_one_core() {
+    let broker = Broker::start();
+    broker.client().create_topic("t", 2);
+    for partition in 0..2 {
+        broker
+            .client()
+            .append("t", partition, batch(&["v".repeat(500_000)]));
+    }
+    let expected: Vec<_> = allowed_cores()
+        .iter()
+        .take(2)
+        .map(usize::to_string)
+        .collect();
+    assert_eq!(
+        thread_status(broker.pid(), "hayase-shard", "Cpus_allowed_list:"),
+        expected
+    );
+    let workers = thread_status(broker.pid(), "iou-wrk", "Cpus_allowed_list:");
+    assert!(
+        !workers.is_empty() && workers.iter().all(|cores| expected.contains(cores)),
+        "{workers:?}"
+    );
+}
+
+#[test]
+fn an_idle_broker_sleeps() {
+    let broker = Broker::start();
+    let mut client = broker.client();
+    client.create_topic("t", 8);
+    client.append("t", 0, batch(&["a"]));
+    client.send(
+        12,
+        &fetch_request("t", 0, 1)
+            .with_min_bytes(1)
+            .with_max_wait_ms(600_000),
+    );
+    let activity = || {
+        let switches = thread_status(broker.pid(), "hayase", "voluntary_ctxt_switches:");
+        let states = thread_status(broker.pid(), "hayase", "State:");
+        states
+            .iter()
+            .all(|state| state.starts_with('S'))
+            .then_some(switches)
+    };
+    wait_until("a second in which no thread wakes", || {
+        let before = activity();
+        std::thread::sleep(Duration::from_secs(1));
+        before.is_some() && activity() == before
+    });
+}
+
+#[test]
+fn sigint_stops_the_broker_cleanly() {
+    let mut broker = Broker::start();
+    broker.client().create_topic("t", 1);
+    broker.client().append("t", 0, batch(&["a"]));
+    broker.signal("INT");
+    assert!(broker.wait_for_exit().success());
+    let checkpoint = fs::read_to_string(broker.data_dir().join("recovery-point-offset-checkpoint"));
+    assert_eq!(checkpoint.unwrap(), "0\n1\nt 0 1\n");
+}
+
+#[test]
+fn an_idle_connection_is_closed() {
+    let broker = Broker::start_with(&[("connections.max.idle.ms", "50")]);
+    broker.client().assert_closed();
+}

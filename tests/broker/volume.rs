@@ -1,0 +1,96 @@
+//! Small file systems of a test's own, to fill up or to cut the power to. Mounting needs root.
+
+use std::fs;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::support::wait_until;
+
+/// Says that a test cannot run here, past the capture of its output. In CI that is a failure.
+pub fn skip(reason: &str) {
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "{reason}");
+    let test = std::thread::current();
+    let _ = writeln!(
+        std::io::stderr(),
+        "skipped {}: {reason}",
+        test.name().unwrap_or_default()
+    );
+}
+
+pub fn is_root() -> bool {
+    use std::os::unix::fs::MetadataExt;
+    fs::metadata("/proc/self").unwrap().uid() == 0
+}
+
+pub struct Volume {
+    directory: TempDir,
+}
+
+impl Volume {
+    pub fn xfs() -> Option<Self> {
+        // The smallest that XFS allows is 300 MiB. Long runs need more.
+        let size_mib = if std::env::var_os("HAYASE_TEST_ROUNDS").is_some() {
+            2048
+        } else {
+            320
+        };
+        Self::mount(&format!(
+            "truncate -s {size_mib}M image && mkfs.xfs -q image && mount -o loop image mount"
+        ))
+    }
+
+    pub fn tmpfs() -> Option<Self> {
+        Self::mount("mount -t tmpfs -o size=64m tmpfs mount")
+    }
+
+    fn mount(script: &str) -> Option<Self> {
+        let volume = Self {
+            directory: tempfile::tempdir().unwrap(),
+        };
+        fs::create_dir(volume.path()).unwrap();
+        if let Err(error) = volume.shell(script) {
+            skip(&format!("it needs root and xfsprogs ({error})"));
+            return None;
+        }
+        Some(volume)
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.directory.path().join("mount")
+    }
+
+    /// From now on nothing reaches the disk, and what was not synced is gone.
+    pub fn cut_power(&self) {
+        self.shell("xfs_io -x -c shutdown mount").unwrap();
+    }
+
+    pub fn remount(&self) {
+        // A killed broker's rings hold its files for a moment longer.
+        wait_until("the volume to be free", || {
+            self.shell("umount mount").is_ok()
+        });
+        wait_until("the volume to mount", || {
+            self.shell("mount -o loop image mount").is_ok()
+        });
+    }
+
+    fn shell(&self, script: &str) -> Result<(), String> {
+        let mut shell = Command::new("sh");
+        let output = shell
+            .args(["-c", script])
+            .current_dir(&self.directory)
+            .output()
+            .unwrap();
+        let error = || String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        output.status.success().then_some(()).ok_or_else(error)
+    }
+}
+
+impl Drop for Volume {
+    fn drop(&mut self) {
+        let _ = self.shell("umount --lazy mount");
+    }
+}
