@@ -35,8 +35,8 @@ class Client:
     codecs: tuple = CODECS
     sets_timestamps: bool = True
     reads_log_append_time: bool = True
-    cooperative: bool = False
-    static: bool = False
+    cooperative: bool = True
+    static: bool = True
 
     def command(self, verb, broker, topic, **options):
         require(*self.needs)
@@ -69,18 +69,24 @@ def java_classpath():
     return f"{kafka_classpath()}:{CACHE / 'drivers/java'}"
 
 
-MODERN = {"cooperative": True, "static": True}
+EAGER_ONLY = {"cooperative": False, "static": False}
 SHORT_LIVED = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx256m")
 
-KCAT = Client("kcat", ("kcat",), python_driver("kcat"), sets_timestamps=False, **MODERN)
-CONFLUENT = Client("confluent-kafka", (), python_driver("confluent"), **MODERN)
-KAFKA_PYTHON = Client("kafka-python", (), python_driver("kafka_python"), **MODERN)
-FRANZ_GO = Client("franz-go", ("go",), go_driver("franz-go"), **MODERN)
-JAVA = Client("java", ("javac",), ("java", *SHORT_LIVED, "-cp", java_classpath, "Driver"), **MODERN)
-SARAMA = Client("sarama", ("go",), go_driver("sarama"), static=True)
-KAFKA_GO = Client("kafka-go", ("go",), go_driver("kafka-go"), reads_log_append_time=False)
+KCAT = Client("kcat", ("kcat",), python_driver("kcat"), sets_timestamps=False)
+CONFLUENT = Client("confluent-kafka", (), python_driver("confluent"))
+KAFKA_PYTHON = Client("kafka-python", (), python_driver("kafka_python"))
+FRANZ_GO = Client("franz-go", ("go",), go_driver("franz-go"))
+JAVA = Client("java", ("javac",), ("java", *SHORT_LIVED, "-cp", java_classpath, "Driver"))
+SARAMA = Client("sarama", ("go",), go_driver("sarama"))
+KAFKA_GO = Client(
+    "kafka-go", ("go",), go_driver("kafka-go"), reads_log_append_time=False, **EAGER_ONLY
+)
 KAFKAJS = Client(
-    "kafkajs", ("node", "npm"), ("node", CACHE / "drivers/node/driver.js"), codecs=CODECS[:2]
+    "kafkajs",
+    ("node", "npm"),
+    ("node", CACHE / "drivers/node/driver.js"),
+    codecs=CODECS[:2],
+    **EAGER_ONLY,
 )
 CLIENTS = (KCAT, CONFLUENT, KAFKA_PYTHON, FRANZ_GO, JAVA, SARAMA, KAFKA_GO, KAFKAJS)
 

@@ -57,6 +57,23 @@ func (saramaDriver) read(ctx context.Context, j job, deliver func(record)) error
 	return nil
 }
 
+type cooperativeStrategy interface {
+	sarama.RebalanceProtocolBalanceStrategy
+	sarama.SubscriptionUserDataBalanceStrategy
+	sarama.OnAssignmentBalanceStrategy
+}
+
+// reportingStrategy prints assignments, because a cooperative rebalance does not call Setup.
+type reportingStrategy struct {
+	cooperativeStrategy
+	topic string
+}
+
+func (s reportingStrategy) OnAssignment(assignment *sarama.ConsumerGroupMemberAssignment, generation int32) {
+	s.cooperativeStrategy.OnAssignment(assignment, generation)
+	printOwned(generation, assignment.Topics[s.topic])
+}
+
 type saramaHandler struct{ topic string }
 
 func (h saramaHandler) Setup(session sarama.ConsumerGroupSession) error {
@@ -84,6 +101,10 @@ func (saramaDriver) member(ctx context.Context, j job) error {
 	config.Consumer.Group.Heartbeat.Interval = heartbeat
 	config.Consumer.Group.Rebalance.Retry.Backoff = heartbeat
 	config.Consumer.Group.InstanceId = j.options["instance"]
+	if j.options["assignor"] == "cooperative" {
+		strategy := sarama.NewBalanceStrategyCooperativeSticky().(cooperativeStrategy)
+		config.Consumer.Group.Rebalance.GroupStrategies = []sarama.BalanceStrategy{reportingStrategy{strategy, j.topic}}
+	}
 	group := must(sarama.NewConsumerGroup([]string{j.broker}, j.options["group"], config))
 	for ctx.Err() == nil {
 		if err := group.Consume(ctx, []string{j.topic}, saramaHandler{j.topic}); err != nil {
