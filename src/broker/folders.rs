@@ -1,7 +1,6 @@
 //! The partition folders in the data directory. One is deleted only if the metadata records its
 //! topic's deletion. Any other that the metadata does not know is renamed and kept.
 
-use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -74,25 +73,4 @@ fn remove_in_background(path: PathBuf) {
             );
         }
     });
-}
-
-/// After a failed sync the kernel keeps, as clean, pages that never reached the disk. Recovery must
-/// see what the disk has.
-pub async fn forget_cached_pages(folder: PathBuf) {
-    runtime::unblock(move || {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            let evicted = File::open(entry.path()).and_then(|file| {
-                // Not to trust its result: only so that no page is dirty, and all can be dropped.
-                let _ = file.sync_data();
-                runtime::evict_from_page_cache(&file)
-            });
-            if let Err(error) = evicted {
-                warn!(
-                    "cannot drop {} from the page cache: {error}",
-                    entry.path().display()
-                );
-            }
-        }
-    })
-    .await;
 }

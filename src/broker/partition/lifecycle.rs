@@ -200,7 +200,6 @@ impl Partition {
         });
         if log.has_failed() {
             warn!("{self} will go through recovery");
-            folders::forget_cached_pages(self.folder(shard)).await;
         }
     }
 }
