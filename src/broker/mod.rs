@@ -3,6 +3,7 @@
 mod api;
 mod checkpoints;
 mod connection;
+mod coordinator;
 mod fetch;
 mod folders;
 mod handle;

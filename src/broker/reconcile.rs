@@ -14,7 +14,7 @@ use tracing::warn;
 use super::partition::{Origin, Partition, Stop};
 use super::shard::Shard;
 use super::view::View;
-use super::{checkpoints, folders};
+use super::{checkpoints, coordinator, folders};
 use crate::protocol::{Offset, PartitionId};
 use crate::runtime::{self, Semaphore};
 use crate::storage::Checkpoint;
@@ -96,7 +96,11 @@ async fn apply(first: &Rc<Shard>, view: View, stored: Stored) {
         .call_all(move |shard| add_partitions(shard, old, adding, stored))
         .await;
     first
-        .call_all(move |shard| async move { shard.publish(view) })
+        .call_all(move |shard| async move {
+            let old = shard.view();
+            shard.publish(view);
+            coordinator::follow(&shard, &old);
+        })
         .await;
 }
 

@@ -16,6 +16,7 @@ use smallvec::SmallVec;
 use super::api::ProducerIds;
 use super::checkpoints::Checkpoints;
 use super::connection::Buffers;
+use super::coordinator::Coordinators;
 use super::fetch::Bells;
 use super::partition::Partition;
 use super::reconcile::Reconciler;
@@ -53,6 +54,7 @@ pub struct Shard {
     pub node: Arc<Node>,
     pub buffers: Buffers,
     pub bells: Bells,
+    pub coordinators: Coordinators,
     pub producer_ids: ProducerIds,
     /// Used on [`ShardId::FIRST`] only, as is `reconciler`.
     pub checkpoints: Checkpoints,
@@ -78,6 +80,7 @@ impl Shard {
             buffers: Buffers::new(budget_bytes.map(|bytes| bytes / node.mailboxes.len())),
             node,
             bells: Bells::default(),
+            coordinators: Coordinators::default(),
             producer_ids: ProducerIds::default(),
             checkpoints: Checkpoints::default(),
             reconciler: Reconciler::default(),

@@ -22,9 +22,6 @@ pub use classic::Join;
 pub use coordinator::{Coordinator, Request};
 pub use offsets::{commit_response, uncommitted};
 
-/// The compacted topic that holds every group's commits and membership.
-pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
-
 /// Where the answer to one request goes. A coordinator answers each exactly once; only dropping
 /// the coordinator closes one unanswered.
 pub type Reply<T> = oneshot::Sender<Result<T, ErrorCode>>;
@@ -32,8 +29,8 @@ pub type Reply<T> = oneshot::Sender<Result<T, ErrorCode>>;
 /// The `group.*` and `offsets.*` settings that the state machine acts on.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    pub min_session_timeout_ms: i32,
-    pub max_session_timeout_ms: i32,
+    pub min_session_timeout_ms: i64,
+    pub max_session_timeout_ms: i64,
     pub initial_rebalance_delay_ms: i64,
     pub max_members: usize,
     pub max_offset_metadata_bytes: usize,

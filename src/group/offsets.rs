@@ -72,7 +72,7 @@ impl Offsets {
             let partitions = topic.partition_indexes.iter().map(|&index| {
                 self.get(&topic.name, index)
                     .filter(|committed| committed.belongs_to(id))
-                    .map_or_else(|| uncommitted(index), |c| fetched(index, c))
+                    .map_or_else(|| no_offset(index), |c| fetched(index, c))
             });
             fetched_topic(&topic.name, partitions)
         };
@@ -101,8 +101,18 @@ pub(super) fn has_partition(topic: Option<(TopicId, usize)>, partition: i32) -> 
     topic.is_some_and(|(_, count)| usize::try_from(partition).is_ok_and(|index| index < count))
 }
 
-/// OffsetFetch's answer for a partition with no offset.
-pub fn uncommitted(partition: i32) -> OffsetFetchResponsePartitions {
+/// OffsetFetch's answer from a group with no offsets.
+pub fn uncommitted(wanted: &[OffsetFetchRequestTopics]) -> Vec<OffsetFetchResponseTopics> {
+    let one_topic = |topic: &OffsetFetchRequestTopics| {
+        fetched_topic(
+            &topic.name,
+            topic.partition_indexes.iter().copied().map(no_offset),
+        )
+    };
+    wanted.iter().map(one_topic).collect()
+}
+
+fn no_offset(partition: i32) -> OffsetFetchResponsePartitions {
     OffsetFetchResponsePartitions::default()
         .with_partition_index(partition)
         .with_committed_offset(-1)

@@ -37,12 +37,12 @@ pub(super) struct Writes<T> {
 }
 
 impl<T> Writes<T> {
-    pub fn new(max_batch_bytes: usize) -> Self {
+    pub fn new() -> Self {
         Self {
             queue: VecDeque::new(),
             in_flight: 0,
             buffer: BytesMut::new(),
-            max_batch_bytes,
+            max_batch_bytes: usize::MAX,
         }
     }
 

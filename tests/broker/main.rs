@@ -6,6 +6,7 @@ mod support;
 mod crashes;
 mod fetching;
 mod folders;
+mod groups;
 mod host;
 mod positions;
 mod volume;

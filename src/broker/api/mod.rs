@@ -1,11 +1,22 @@
 //! One file per request. A handler checks, routes and answers; it runs on the connection's shard.
 
 mod api_versions;
+mod delete_groups;
+mod describe_groups;
 mod fetch;
+mod find_coordinator;
+mod heartbeat;
 mod init_producer_id;
+mod join_group;
+mod leave_group;
+mod list_groups;
 mod list_offsets;
+mod offset_commit;
+mod offset_delete;
+mod offset_fetch;
 mod offset_for_leader_epoch;
 mod produce;
+mod sync_group;
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -54,11 +65,26 @@ pub async fn answer(
         };
     }
     dispatch! {
+        OffsetCommit => offset_commit,
+        OffsetFetch => offset_fetch,
+        FindCoordinator => find_coordinator,
+        JoinGroup => join_group,
+        Heartbeat => heartbeat,
+        LeaveGroup => leave_group,
+        SyncGroup => sync_group,
+        DescribeGroups => describe_groups,
+        ListGroups => list_groups,
+        DeleteGroups => delete_groups,
+        OffsetDelete => offset_delete,
         ApiVersions => api_versions,
         InitProducerId => init_producer_id,
         ListOffsets => list_offsets,
         OffsetForLeaderEpoch => offset_for_leader_epoch,
     }
+}
+
+fn code_of(outcome: Result<(), ErrorCode>) -> i16 {
+    outcome.err().map_or(0, |error| error.code())
 }
 
 /// A client from before KAFKA_STORAGE_ERROR would not retry it.

@@ -9,6 +9,7 @@
 mod removal;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
@@ -36,8 +37,8 @@ pub enum Request {
     Join(Join, Reply<JoinGroupResponse>),
     Sync(SyncGroupRequest, Reply<SyncGroupResponse>),
     Leave(Vec<MemberIdentity>, Reply<Departures>),
-    /// A member of a group that does not exist gets GROUP_ID_NOT_FOUND.
-    Commit(OffsetCommitRequest, Reply<OffsetCommitResponse>),
+    /// With the request's version.
+    Commit(Arc<OffsetCommitRequest>, i16, Reply<OffsetCommitResponse>),
     DeleteOffsets(OffsetDeleteRequest, Reply<OffsetDeleteResponse>),
     DeleteGroup(Reply<()>),
 }
@@ -75,17 +76,18 @@ pub struct Coordinator {
 
 impl Coordinator {
     /// `seed` makes member ids, so it must differ from one load to the next.
-    pub fn new(settings: Settings, max_batch_bytes: usize, seed: u64) -> Self {
+    pub fn new(settings: Settings, seed: u64) -> Self {
         Self {
             settings,
             groups: BTreeMap::new(),
             timers: BTreeSet::new(),
             retention_check_ms: i64::MAX,
-            writes: Writes::new(max_batch_bytes),
+            writes: Writes::new(),
             random: fastrand::Rng::with_seed(seed),
         }
     }
 
+    /// The topic's `max.message.bytes`, for writes from now on.
     pub fn set_max_batch_bytes(&mut self, max_batch_bytes: usize) {
         self.writes.max_batch_bytes = max_batch_bytes;
     }
@@ -104,7 +106,8 @@ impl Coordinator {
 
     /// Ends loading. Restored members get a whole session from now.
     pub fn start(&mut self, now: Now<'_>) {
-        self.retention_check_ms = now.steady_ms + self.settings.retention_check_interval_ms;
+        self.retention_check_ms =
+            (now.steady_ms).saturating_add(self.settings.retention_check_interval_ms);
         for id in self.group_ids() {
             if let Some(group) = self.groups.get_mut(&id) {
                 group.membership.resume(&self.settings, now);
@@ -128,7 +131,9 @@ impl Coordinator {
                 self.settle(id, now);
             }
             Request::Leave(leavers, reply) => self.leave(id, &leavers, reply, now),
-            Request::Commit(request, reply) => self.commit(id, &request, reply, now),
+            Request::Commit(request, version, reply) => {
+                self.commit(id, &request, version, reply, now)
+            }
             Request::DeleteOffsets(request, reply) => self.delete_offsets(id, &request, reply, now),
             Request::DeleteGroup(reply) => match self.groups.get(id) {
                 None => answer(reply, Err(ErrorCode::GroupIdNotFound)),
@@ -158,8 +163,7 @@ impl Coordinator {
     }
 
     pub fn describe(&self, id: &StrBytes) -> Option<DescribedGroup> {
-        let described = self.groups.get(id)?.membership.described();
-        Some(described.with_group_id(GroupId(id.clone())))
+        Some(self.groups.get(id)?.membership.described())
     }
 
     pub fn list(&self) -> impl Iterator<Item = ListedGroup> {
@@ -185,7 +189,8 @@ impl Coordinator {
             self.settle(&id, now);
         }
         if self.retention_check_ms <= now.steady_ms {
-            self.retention_check_ms = now.steady_ms + self.settings.retention_check_interval_ms;
+            self.retention_check_ms =
+                (now.steady_ms).saturating_add(self.settings.retention_check_interval_ms);
             self.expire(now);
         }
     }
@@ -224,7 +229,7 @@ impl Coordinator {
         if id.is_empty() || id.len() > i16::MAX as usize {
             return answer(reply, Err(ErrorCode::InvalidGroupId));
         }
-        if !sessions_ms.contains(&request.session_timeout_ms) {
+        if !sessions_ms.contains(&request.session_timeout_ms.into()) {
             return answer(reply, Err(ErrorCode::InvalidSessionTimeout));
         }
         let unique = uuid::Builder::from_random_bytes(self.random.u128(..).to_le_bytes());
@@ -272,6 +277,7 @@ impl Coordinator {
         &mut self,
         id: &StrBytes,
         request: &OffsetCommitRequest,
+        version: i16,
         reply: Reply<OffsetCommitResponse>,
         now: Now<'_>,
     ) {
@@ -282,6 +288,7 @@ impl Coordinator {
                 membership.admit_commit(&request.member_id, instance_id, generation, now)
             }
             None if generation < 0 => Ok(()),
+            None if version < 9 => Err(ErrorCode::IllegalGeneration),
             None => Err(ErrorCode::GroupIdNotFound),
         };
         let (records, response) = plan_commit(request, allowed, &self.settings, now);
@@ -323,7 +330,7 @@ impl Coordinator {
             tracing::warn!(
                 group = %id,
                 "refused a write larger than max.message.bytes of {}",
-                super::OFFSETS_TOPIC
+                crate::metadata::OFFSETS_TOPIC
             );
             self.finish(write, Err(ErrorCode::MessageTooLarge), now);
         }

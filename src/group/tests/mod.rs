@@ -145,7 +145,7 @@ impl Rig {
             retention_check_interval_ms: CHECK_MS,
         };
         let mut rig = Self {
-            coordinator: Coordinator::new(settings, MAX_BATCH_BYTES, 0),
+            coordinator: Coordinator::new(settings, 0),
             settings,
             world: World {
                 steady_ms: 0,
@@ -161,7 +161,8 @@ impl Rig {
 
     fn reload(&mut self) {
         self.loads += 1;
-        self.coordinator = Coordinator::new(self.settings, MAX_BATCH_BYTES, self.loads);
+        self.coordinator = Coordinator::new(self.settings, self.loads);
+        self.coordinator.set_max_batch_bytes(MAX_BATCH_BYTES);
         for (id, record) in self.log.iter().map(decoded) {
             self.coordinator.replay(&id, record);
         }
@@ -240,7 +241,7 @@ impl Rig {
     }
 
     fn commit(&mut self, request: OffsetCommitRequest) -> Pending<OffsetCommitResponse> {
-        self.send(|reply| Request::Commit(request, reply))
+        self.send(|reply| Request::Commit(request.into(), 9, reply))
     }
 
     fn commit_and_store(&mut self, request: OffsetCommitRequest) -> Result<(), ErrorCode> {

@@ -132,6 +132,8 @@ struct Simulation<'a> {
     random: fastrand::Rng,
     is_stormy: bool,
     clients: Vec<Client>,
+    /// Everyone who ever got an assignment, as they were then.
+    past: Vec<Who>,
     commits: Vec<(i64, Pending<OffsetCommitResponse>)>,
     leaves: Vec<Pending<Vec<Result<(), ErrorCode>>>>,
     deletions: Vec<Pending<()>>,
@@ -223,6 +225,13 @@ impl Simulation<'_> {
                 _ => client.acts_ms = self.rig.world.steady_ms + self.random.i64(0..2 * SESSION_MS),
             }
         }
+        // Requests that were long on their way.
+        if self.fault(10)
+            && let Some(who) = self.random.choice(self.past.iter().rev().take(8))
+        {
+            let outcome = self.read(&who.clone(), Some(0));
+            self.tally.stale += usize::from(outcome == Err(ErrorCode::IllegalGeneration));
+        }
         if self.fault(100) {
             self.deletions.push(self.rig.send(Request::DeleteGroup));
         }
@@ -268,21 +277,28 @@ impl Simulation<'_> {
             }
             Doing::Assigning(shares) => client.doing = Doing::Syncing(rig.sync(&who, shares)),
             Doing::Reading(owned) => {
-                if let Some(&partition) = self.random.choice(&owned[..]) {
-                    let (offset, by) = (
-                        self.random.i64(0..),
-                        format!("{} {}", who.id, who.generation),
-                    );
-                    let request = who.commit("t", partition.into(), offset, &by);
-                    self.commits.push((offset, rig.commit(request)));
-                }
-                match rig.heartbeat(&who) {
-                    Ok(()) => assert_eq!(self.ledger.stamps.keys().max(), Some(&who.generation)),
-                    Err(error) => client.react(error, self.tally),
+                let partition = self.random.choice(&owned[..]).copied();
+                if let Err(error) = self.read(&who, partition) {
+                    self.clients[index].react(error, self.tally);
                 }
             }
             Doing::Joining(_) | Doing::Syncing(_) | Doing::Stopped => {}
         }
+    }
+
+    /// Commits, and sends a heartbeat.
+    fn read(&mut self, who: &Who, partition: Option<u8>) -> Result<(), ErrorCode> {
+        if let Some(partition) = partition {
+            let (offset, by) = (
+                self.random.i64(0..),
+                format!("{} {}", who.id, who.generation),
+            );
+            let request = who.commit("t", partition.into(), offset, &by);
+            self.commits.push((offset, self.rig.commit(request)));
+        }
+        self.rig.heartbeat(who)?;
+        assert_eq!(self.ledger.stamps.keys().max(), Some(&who.generation));
+        Ok(())
     }
 
     fn append(&mut self, batch: Vec<Encoded>) {
@@ -336,6 +352,7 @@ impl Simulation<'_> {
                         self.ledger
                             .check_assignment(&client.who, &response.assignment);
                         self.tally.assignments += 1;
+                        self.past.push(client.who.clone());
                         client.doing = Doing::Reading(response.assignment.slice(8..));
                     }
                     Some(Err(error)) => client.react(error, self.tally),
@@ -384,6 +401,7 @@ fn simulate(seed: u64, tally: &mut Tally) {
         random: fastrand::Rng::with_seed(seed),
         is_stormy: true,
         clients: Vec::new(),
+        past: Vec::new(),
         commits: Vec::new(),
         leaves: Vec::new(),
         deletions: Vec::new(),

@@ -1,0 +1,37 @@
+//! DescribeGroups: each group's state and members.
+
+use kafka_protocol::messages::describe_groups_response::DescribedGroup;
+use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
+
+use super::Context;
+use crate::broker::coordinator;
+use crate::protocol::ErrorCode;
+
+/// All that Kafka knows for a group: Read, Delete, Describe, DescribeConfigs and AlterConfigs.
+const GROUP_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+
+pub(super) async fn handle(cx: &Context, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+    let answers = coordinator::distinct(request.groups).map(async |group| {
+        let mut described = describe(cx, &group).await.with_group_id(group);
+        if request.include_authorized_operations && described.error_code == 0 {
+            described.authorized_operations = GROUP_OPERATIONS;
+        }
+        described
+    });
+    DescribeGroupsResponse::default().with_groups(coordinator::gather(answers).await)
+}
+
+async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
+    let id = group.0.clone();
+    let dead = DescribedGroup::default().with_group_state("Dead".into());
+    match coordinator::visit(&cx.shard, group, move |groups, _| groups.describe(&id)).await {
+        Ok(Some(described)) => described,
+        Ok(None) if cx.version < 6 => dead,
+        Ok(None) => dead
+            .with_error_code(ErrorCode::GroupIdNotFound.code())
+            .with_error_message(Some(
+                format!("Group {:.1000} not found.", group.as_str()).into(),
+            )),
+        Err(error) => DescribedGroup::default().with_error_code(error.code()),
+    }
+}

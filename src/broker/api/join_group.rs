@@ -1,0 +1,33 @@
+//! JoinGroup: parked until the group's next generation is formed.
+
+use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::Context;
+use crate::broker::coordinator;
+use crate::group::{Join, Request};
+use crate::protocol::ErrorCode;
+
+pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
+    let (group, member_id) = (request.group_id.0.clone(), request.member_id.clone());
+    let join = Join {
+        request,
+        version: cx.version,
+        client_id: cx.client_id.clone(),
+        // Kafka's tools show the address as Java prints it.
+        client_host: format!("/{}", cx.peer.ip().to_canonical()).into(),
+    };
+    let outcome = coordinator::ask(&cx.shard, &group, |reply| Request::Join(join, reply)).await;
+    let mut response = outcome.unwrap_or_else(|error| {
+        JoinGroupResponse::default()
+            .with_error_code(error.code())
+            .with_member_id(match error {
+                ErrorCode::GroupMaxSizeReached => StrBytes::default(),
+                _ => member_id,
+            })
+    });
+    if response.error_code != 0 {
+        response.protocol_name = (cx.version < 7).then(StrBytes::default);
+    }
+    response
+}

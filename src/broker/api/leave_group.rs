@@ -1,0 +1,33 @@
+//! LeaveGroup: one member leaves, or from version 3 an administrator removes several.
+
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
+use kafka_protocol::messages::leave_group_response::MemberResponse;
+use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
+
+use super::{Context, code_of};
+use crate::broker::coordinator;
+use crate::group::Request;
+
+pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {
+    let is_batched = cx.version >= 3;
+    let leavers = match is_batched {
+        true => request.members,
+        false => vec![MemberIdentity::default().with_member_id(request.member_id)],
+    };
+    let named = leavers.clone();
+    let leave = |reply| Request::Leave(named, reply);
+    let response = LeaveGroupResponse::default();
+    match coordinator::ask(&cx.shard, &request.group_id, leave).await {
+        Err(error) => response.with_error_code(error.code()),
+        Ok(outcomes) if is_batched => {
+            let members = leavers.into_iter().zip(outcomes).map(|(who, outcome)| {
+                MemberResponse::default()
+                    .with_member_id(who.member_id)
+                    .with_group_instance_id(who.group_instance_id)
+                    .with_error_code(code_of(outcome))
+            });
+            response.with_members(members.collect())
+        }
+        Ok(outcomes) => response.with_error_code(code_of(outcomes.into_iter().collect())),
+    }
+}

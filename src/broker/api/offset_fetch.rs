@@ -1,0 +1,104 @@
+//! OffsetFetch: the committed offsets of one group, or from version 8 of several.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use kafka_protocol::messages::offset_fetch_request::{
+    OffsetFetchRequestGroup, OffsetFetchRequestTopics,
+};
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponseGroup, OffsetFetchResponsePartition, OffsetFetchResponseTopic,
+    OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse};
+
+use super::Context;
+use crate::broker::coordinator;
+use crate::group::uncommitted;
+use crate::protocol::ErrorCode;
+
+type Wanted = Option<Arc<[OffsetFetchRequestTopics]>>;
+
+pub(super) async fn handle(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    if cx.version < 8 {
+        return one_group(cx, request).await;
+    }
+    let answers = without_repeats(request.groups).map(async |(group, wanted)| {
+        let outcome = fetch(cx, &group, wanted).await;
+        let answer = OffsetFetchResponseGroup::default().with_group_id(group);
+        match outcome {
+            Ok(topics) => answer.with_topics(topics),
+            Err(error) => answer.with_error_code(error.code()),
+        }
+    });
+    OffsetFetchResponse::default().with_groups(coordinator::gather(answers).await)
+}
+
+async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    let topics = request.topics.map(|topics| {
+        let topics = topics.into_iter().map(|topic| {
+            OffsetFetchRequestTopics::default()
+                .with_name(topic.name)
+                .with_partition_indexes(topic.partition_indexes)
+        });
+        topics.collect()
+    });
+    let group = OffsetFetchRequestGroup::default().with_topics(topics);
+    let wanted = without_repeats(vec![group])
+        .next()
+        .and_then(|(_, wanted)| wanted);
+    let (topics, error_code) = match fetch(cx, &request.group_id, wanted.clone()).await {
+        Ok(topics) => (topics, 0),
+        Err(error) if cx.version >= 2 => {
+            return OffsetFetchResponse::default().with_error_code(error.code());
+        }
+        // Version 1 has room for errors only beside partitions.
+        Err(error) => (uncommitted(&wanted.unwrap_or_default()), error.code()),
+    };
+    let topics = topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.into_iter().map(|partition| {
+            OffsetFetchResponsePartition::default()
+                .with_partition_index(partition.partition_index)
+                .with_committed_offset(partition.committed_offset)
+                .with_committed_leader_epoch(partition.committed_leader_epoch)
+                .with_metadata(partition.metadata)
+                .with_error_code(error_code)
+        });
+        OffsetFetchResponseTopic::default()
+            .with_name(topic.name)
+            .with_partitions(partitions.collect())
+    });
+    OffsetFetchResponse::default().with_topics(topics.collect())
+}
+
+async fn fetch(
+    cx: &Context,
+    group: &GroupId,
+    wanted: Wanted,
+) -> Result<Vec<OffsetFetchResponseTopics>, ErrorCode> {
+    let id = group.0.clone();
+    coordinator::visit(&cx.shard, group, move |groups, now| {
+        groups.fetch_offsets(&id, wanted.as_deref(), now.topics)
+    })
+    .await
+}
+
+/// Asks for nothing twice. Four bytes of request can stand for 4 KiB of metadata in the response.
+fn without_repeats(
+    groups: Vec<OffsetFetchRequestGroup>,
+) -> impl Iterator<Item = (GroupId, Wanted)> {
+    let mut seen = HashSet::default();
+    groups.into_iter().filter_map(move |group| {
+        let id = group.group_id;
+        let Some(mut topics) = group.topics else {
+            return seen.insert((id.clone(), None)).then_some((id, None));
+        };
+        for topic in &mut topics {
+            let key = |index| (id.clone(), Some((topic.name.clone(), index)));
+            topic
+                .partition_indexes
+                .retain(|&index| seen.insert(key(index)));
+        }
+        Some((id, Some(topics.into())))
+    })
+}

@@ -1,0 +1,198 @@
+//! The task of one coordinator: loads it, appends its batches, wakes it at its deadlines, and loads
+//! it afresh whenever the log may hold something else than it believes.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_lite::FutureExt;
+use tracing::error;
+
+use super::load::load;
+use crate::broker::partition::Partition;
+use crate::broker::shard::Shard;
+use crate::group::record::Encoded;
+use crate::group::{Coordinator, Now};
+use crate::protocol::batch::{BatchBuilder, Compression, ValidBatch};
+use crate::protocol::{ErrorCode, LeaderEpoch};
+use crate::runtime::{self, RingDisk, Signal};
+use crate::storage::Log;
+
+/// How long a request waits for loading before its client is told to come again.
+const LOAD_WAIT: Duration = Duration::from_secs(5);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LAST_RETRY: Duration = Duration::from_secs(60);
+
+enum Phase {
+    Loading,
+    Serving(Box<Coordinator>),
+    /// The log is not open, or could not be read.
+    Unavailable,
+}
+
+/// One opening of the log under one leader epoch. A coordinator lasts no longer.
+struct Term {
+    log: Rc<Log<RingDisk>>,
+    epoch: LeaderEpoch,
+}
+
+pub(super) struct Host {
+    partition: Rc<Partition>,
+    phase: RefCell<Phase>,
+    /// Notified when the phase changes, a batch is ready, or the deadline has moved closer.
+    changed: Signal,
+    /// Zero on the coordinator's steady clock.
+    origin: Instant,
+}
+
+impl Host {
+    pub fn start(shard: &Rc<Shard>, partition: Rc<Partition>) -> Rc<Self> {
+        let host = Rc::new(Self {
+            partition,
+            phase: RefCell::new(Phase::Loading),
+            changed: Signal::default(),
+            origin: Instant::now(),
+        });
+        runtime::spawn(host.clone().run(shard.clone()));
+        host
+    }
+
+    pub async fn when_loaded<T>(
+        &self,
+        shard: &Shard,
+        work: impl FnOnce(&mut Coordinator, Now<'_>) -> T,
+    ) -> Result<T, ErrorCode> {
+        let is_loading = || matches!(*self.phase.borrow(), Phase::Loading);
+        if is_loading() {
+            let loaded = self.changed.wait_until(|| !is_loading());
+            loaded.or(runtime::sleep(LOAD_WAIT)).await;
+        }
+        self.step(shard, work).ok_or_else(|| match is_loading() {
+            true => ErrorCode::CoordinatorLoadInProgress,
+            false => ErrorCode::CoordinatorNotAvailable,
+        })
+    }
+
+    /// Every event reaches the coordinator through here. `None` if it is not serving.
+    pub fn step<T>(
+        &self,
+        shard: &Shard,
+        event: impl FnOnce(&mut Coordinator, Now<'_>) -> T,
+    ) -> Option<T> {
+        let Phase::Serving(coordinator) = &mut *self.phase.borrow_mut() else {
+            return None;
+        };
+        let image = shard.image();
+        let now = Now {
+            wall_ms: runtime::now_ms(),
+            steady_ms: self.steady_ms(),
+            topics: &*image,
+        };
+        coordinator.set_max_batch_bytes(self.partition.config().max_message_bytes as usize);
+        let deadline_ms = coordinator.deadline_ms();
+        let result = event(coordinator, now);
+        if coordinator.has_batch() || coordinator.deadline_ms() < deadline_ms {
+            self.changed.notify();
+        }
+        Some(result)
+    }
+
+    async fn run(self: Rc<Self>, shard: Rc<Shard>) {
+        let mut pause = FIRST_RETRY;
+        while !self.partition.is_stopped() {
+            let Some(term) = self.term() else {
+                self.enter(Phase::Unavailable);
+                self.partition.changed.notified().await;
+                continue;
+            };
+            self.enter(Phase::Loading);
+            match Box::pin(load(&term.log, shard.config())).await {
+                _ if self.has_ended(&term) => {}
+                Ok(coordinator) => {
+                    pause = FIRST_RETRY;
+                    self.enter(Phase::Serving(Box::new(coordinator)));
+                    self.step(&shard, Coordinator::start);
+                    self.write(&shard, &term).or(self.keep_time(&shard)).await;
+                }
+                Err(error) => {
+                    error!("cannot load the groups in {}: {error}", self.partition);
+                    self.enter(Phase::Unavailable);
+                    self.end_of(&term).or(runtime::sleep(pause)).await;
+                    pause = (pause * 2).min(LAST_RETRY);
+                }
+            }
+        }
+        self.enter(Phase::Unavailable);
+    }
+
+    /// Returns when the coordinator has to be loaded afresh.
+    async fn write(&self, shard: &Shard, term: &Term) {
+        while !self.has_ended(term) {
+            let batch = self.step(shard, |coordinator, now| {
+                Some(to_batch(&coordinator.take_batch()?, now.wall_ms))
+            });
+            let Some(batch) = batch.flatten() else {
+                self.changed.notified().or(self.end_of(term)).await;
+                continue;
+            };
+            let end_before = term.log.log_end();
+            let outcome = self.partition.append(batch).await.map(drop);
+            // After a failed sync, say, the batch may be in the log although it was refused.
+            if outcome.is_err() && (term.log.log_end() != end_before || self.has_ended(term)) {
+                return;
+            }
+            self.step(shard, |coordinator, now| {
+                coordinator.batch_ended(outcome, now)
+            });
+        }
+    }
+
+    async fn keep_time(&self, shard: &Shard) {
+        let deadline_ms = || match &*self.phase.borrow() {
+            Phase::Serving(coordinator) => coordinator.deadline_ms(),
+            Phase::Loading | Phase::Unavailable => i64::MAX,
+        };
+        loop {
+            let due_ms = deadline_ms();
+            let wait_ms = u64::try_from(due_ms - self.steady_ms()).unwrap_or(0);
+            let sooner = self.changed.wait_until(|| deadline_ms() < due_ms);
+            sooner
+                .or(runtime::sleep(Duration::from_millis(wait_ms)))
+                .await;
+            self.step(shard, Coordinator::tick);
+        }
+    }
+
+    fn steady_ms(&self) -> i64 {
+        self.origin.elapsed().as_millis() as i64
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.phase.replace(phase);
+        self.changed.notify();
+    }
+
+    fn term(&self) -> Option<Term> {
+        let log = self.partition.log().ok().filter(|log| !log.has_failed())?;
+        let epoch = self.partition.leader_epoch();
+        Some(Term { log, epoch })
+    }
+
+    fn has_ended(&self, term: &Term) -> bool {
+        self.term()
+            .is_none_or(|now| !Rc::ptr_eq(&now.log, &term.log) || now.epoch != term.epoch)
+    }
+
+    async fn end_of(&self, term: &Term) {
+        let changed = &self.partition.changed;
+        changed.wait_until(|| self.has_ended(term)).await;
+    }
+}
+
+fn to_batch(records: &[Encoded], now_ms: i64) -> ValidBatch {
+    let mut batch = BatchBuilder::new(Compression::None);
+    for record in records {
+        batch.push(now_ms, Some(&record.key), record.value.as_deref(), &[]);
+    }
+    batch.finish_valid()
+}
