@@ -256,6 +256,14 @@ fn search<E: Entry>(page: &[u8], is_low: impl Fn(&E) -> bool) -> Option<E> {
     low.checked_sub(1).map(entry)
 }
 
+/// -1 for a batch that compaction has emptied, whose header keeps the time of a record that is gone.
+pub(super) fn newest_record_ms(header: &BatchHeader) -> i64 {
+    match header.record_count {
+        0 => -1,
+        _ => header.max_timestamp_ms,
+    }
+}
+
 /// Both indexes of one segment, filled by Kafka's rules.
 #[derive(Debug, Default)]
 pub(super) struct Indexes {
@@ -269,7 +277,7 @@ impl Indexes {
     /// Takes note of the next batch of the segment that starts at `base`.
     pub fn add(&mut self, base: Offset, position: u64, header: &BatchHeader, interval_bytes: u32) {
         let relative_offset = (header.last_offset() - base) as u32;
-        let timestamp_ms = header.max_timestamp_ms;
+        let timestamp_ms = newest_record_ms(header);
         if timestamp_ms > self.largest.map_or(-1, |largest| largest.timestamp_ms) {
             self.largest = Some(TimeEntry {
                 timestamp_ms,

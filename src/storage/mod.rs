@@ -5,6 +5,7 @@
 
 mod bounds;
 pub mod checkpoint;
+mod cleaner;
 pub mod data_dir;
 mod epochs;
 mod error;
@@ -15,6 +16,8 @@ mod open_files;
 mod producers;
 mod scan;
 mod segment;
+#[cfg(any(test, feature = "unstable-internals"))]
+pub mod sim;
 pub mod snapshot;
 mod tail;
 

@@ -12,7 +12,7 @@ use tracing::warn;
 
 use super::error::{AtPath, LogError};
 use super::folder::{Durability, Folder, LOG, file_name};
-use super::index::{Entry, Floor, Index, Indexes, OffsetEntry, TimeEntry};
+use super::index::{Entry, Floor, Index, Indexes, OffsetEntry, TimeEntry, newest_record_ms};
 use super::open_files::{self, Release};
 use super::scan::{Located, Scanner};
 use crate::protocol::Offset;
@@ -299,7 +299,7 @@ impl<D: Disk> Segment<D> {
         self.check_time_entry(largest).await?;
         let (mut next, mut scanner) = self.scan_at(last).await?;
         while let Some(batch) = next {
-            if batch.header.max_timestamp_ms > largest.map_or(-1, |entry| entry.timestamp_ms) {
+            if newest_record_ms(&batch.header) > largest.map_or(-1, |entry| entry.timestamp_ms) {
                 return Err(self.bad_index::<TimeEntry>());
             }
             next = scanner.next().await?;

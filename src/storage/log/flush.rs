@@ -130,11 +130,16 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
+    /// Makes the closed segments durable, and the name of the one after them.
+    pub(super) async fn sync_rolled(&self) -> Result<(), LogError> {
+        self.sync(Reach::RolledSegments).await
+    }
+
     /// Finishes with the rolled segments. The caller holds the upkeep turn.
-    pub(super) async fn settle_rolled(&self) -> Result<(), LogError> {
+    async fn settle_rolled(&self) -> Result<(), LogError> {
         self.check_writable()?;
         while !self.state.borrow().rolled.is_empty() {
-            self.sync(Reach::RolledSegments).await?;
+            self.sync_rolled().await?;
             let (segment, capture) = {
                 let rolled = &self.state.borrow().rolled[0];
                 (rolled.segment.clone(), rolled.capture.clone())

@@ -7,11 +7,15 @@
 //! The turns are taken in this order: `maintenance`, `upkeep`, `writer`, `flusher`. Reads take none.
 
 mod append;
+mod compact;
 mod flush;
 mod open;
 mod read;
 mod recover;
+mod retention;
 mod swap;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;

@@ -61,7 +61,7 @@ impl<D: Disk> Recovery<'_, D> {
         segments: Vec<Rc<Segment<D>>>,
         mut resume: Resume,
     ) -> Result<Recovered<D>, LogError> {
-        let begun = segments.partition_point(|at| at.base <= resume.point.offset);
+        let begun = segments.partition_point(|at| at.base <= resume.point.segment);
         let mut closed = VecDeque::from(segments);
         let mut later = closed.split_off(begun.saturating_sub(1));
         let mut rolled: VecDeque<Rolled<D>> = VecDeque::new();

@@ -1,0 +1,167 @@
+//! Compaction's decisions: which record is the latest of its key, and what is left of a batch. No I/O.
+
+use std::hash::{BuildHasher, Hasher, RandomState};
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashMapExt};
+
+use crate::protocol::Offset;
+use crate::protocol::batch::{Batch, BatchBuilder, BatchError, Record};
+
+/// A digest, an offset, and the table's control byte.
+const SLOT_BYTES: u64 = 25;
+
+/// The latest offset of each key, in bounded memory.
+///
+/// Keys are known by 128 bits of SipHash under a secret that is drawn anew for each map, so nobody
+/// can make two of them collide.
+pub(super) struct KeyMap {
+    secret: RandomState,
+    latest: HashMap<[u64; 2], Offset>,
+    capacity: usize,
+}
+
+impl KeyMap {
+    /// Room for `records` keys, or for as many as fit in `budget_bytes`, and for one at least.
+    pub fn new(records: u64, budget_bytes: u64) -> Self {
+        // The table has a power of two of slots and fills seven in eight. It is made at its final
+        // size, because growing it would stall the shard and need the memory twice.
+        let slots = 1 << (budget_bytes / SLOT_BYTES).max(1).ilog2();
+        let capacity = records.min(slots * 7 / 8).max(1) as usize;
+        Self {
+            secret: RandomState::new(),
+            latest: HashMap::with_capacity(capacity),
+            capacity,
+        }
+    }
+
+    fn digest(&self, key: &[u8]) -> [u64; 2] {
+        let mut hasher = self.secret.build_hasher();
+        hasher.write(key);
+        let first = hasher.finish();
+        hasher.write_u8(1);
+        [first, hasher.finish()]
+    }
+
+    /// False if the key is new and there is no room for it.
+    pub fn insert(&mut self, key: &[u8], offset: Offset) -> bool {
+        let digest = self.digest(key);
+        if let Some(latest) = self.latest.get_mut(&digest) {
+            *latest = offset;
+        } else if self.latest.len() < self.capacity {
+            self.latest.insert(digest, offset);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn is_superseded(&self, key: &[u8], offset: Offset) -> bool {
+        let latest = self.latest.get(&self.digest(key));
+        latest.is_some_and(|latest| *latest > offset)
+    }
+}
+
+/// What becomes of a batch.
+pub(super) enum Verdict {
+    Unchanged,
+    Rewritten(Bytes),
+    Dropped,
+}
+
+/// One pass of compaction over a log, batch by batch in order.
+pub(super) struct Sieve {
+    keys: KeyMap,
+    /// The keys are those of the dirty records below this offset.
+    pub mapped_below: Offset,
+    now_ms: i64,
+    delete_retention_ms: i64,
+    /// When the first of the tombstones kept so far may go.
+    pub tombstones_due_ms: Option<i64>,
+    decompressed: Vec<u8>,
+    kept: Vec<bool>,
+}
+
+impl Sieve {
+    pub fn new(keys: KeyMap, mapped_below: Offset, now_ms: i64, delete_retention_ms: i64) -> Self {
+        Self {
+            keys,
+            mapped_below,
+            now_ms,
+            delete_retention_ms,
+            tombstones_due_ms: None,
+            decompressed: Vec::new(),
+            kept: Vec::new(),
+        }
+    }
+
+    /// With `keep_bounds` the batch stays even if none of its records does.
+    pub fn sift(&mut self, batch: &Batch<'_>, keep_bounds: bool) -> Result<Verdict, BatchError> {
+        let header = &batch.header;
+        if header.base_offset >= self.mapped_below {
+            return Ok(Verdict::Unchanged);
+        }
+        let old_horizon_ms = header.delete_horizon_ms();
+        let tombstones_go = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
+        // A record without a key dates from before the topic was compacted. Kafka drops those too.
+        let stays = |record: &Record<'_>| {
+            record.key.is_some_and(|key| {
+                !(self.keys.is_superseded(key, record.offset)
+                    || tombstones_go && record.value.is_none())
+            })
+        };
+        let records = batch.records(&mut self.decompressed)?;
+        let mut has_tombstones = false;
+        self.kept.clear();
+        for record in records.clone() {
+            let record = record?;
+            let stays = record.offset >= self.mapped_below || stays(&record);
+            has_tombstones |= stays && record.value.is_none();
+            self.kept.push(stays);
+        }
+        // A tombstone's time starts only once all older records of its key are gone.
+        let new_horizon_ms = (header.last_offset() < self.mapped_below)
+            .then(|| self.now_ms.saturating_add(self.delete_retention_ms));
+        let horizon_ms = old_horizon_ms.or(new_horizon_ms).filter(|_| has_tombstones);
+        self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
+
+        if !keep_bounds && !self.kept.contains(&true) {
+            return Ok(Verdict::Dropped);
+        }
+        if !self.kept.contains(&false) && (old_horizon_ms.is_some() || horizon_ms.is_none()) {
+            return Ok(Verdict::Unchanged);
+        }
+        let mut builder = BatchBuilder::retaining(header, horizon_ms);
+        for (record, stays) in records.zip(&self.kept) {
+            if *stays {
+                builder.keep(&record?);
+            }
+        }
+        Ok(Verdict::Rewritten(builder.finish()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_key_map_stays_within_its_budget_and_still_takes_known_keys_when_full() {
+        const BUDGET_BYTES: u64 = 100_000;
+        let usage = allocation_counter::measure(|| {
+            let mut keys = KeyMap::new(u64::MAX, BUDGET_BYTES);
+            let fitted = (0_i64..).take_while(|n| keys.insert(&n.to_be_bytes(), Offset(*n)));
+            assert!(fitted.count() > 1500);
+            assert!(keys.insert(&7_i64.to_be_bytes(), Offset(9000)));
+            assert!(keys.is_superseded(&7_i64.to_be_bytes(), Offset(7)));
+            assert!(!keys.is_superseded(&8_i64.to_be_bytes(), Offset(8)));
+        });
+        assert!(usage.bytes_max <= BUDGET_BYTES, "{usage:?}");
+    }
+
+    #[test]
+    fn a_digest_cannot_be_known_in_advance() {
+        let digest = || KeyMap::new(1, 0).digest(b"key");
+        assert_ne!(digest(), digest());
+    }
+}

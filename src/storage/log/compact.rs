@@ -1,0 +1,316 @@
+//! Compacts a log: maps the keys of its dirty part, then rewrites its closed segments oldest first.
+//!
+//! Each group of segments is replaced on its own, and the order matters: whenever a crash comes, a
+//! key's older records are gone before its tombstone starts to age.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use super::{Log, swap};
+use crate::protocol::Offset;
+use crate::protocol::batch::{Batch, BatchHeader};
+use crate::runtime::{Disk, DiskFile, OpenMode};
+use crate::storage::cleaner::{KeyMap, Sieve, Verdict};
+use crate::storage::error::{AtPath, LogError};
+use crate::storage::folder::{Durability, file_name};
+use crate::storage::index::Indexes;
+use crate::storage::segment::Segment;
+
+const WRITE_BYTES: usize = 1 << 20;
+
+/// The size of the segments that a pass went over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Compacted {
+    pub before_bytes: u64,
+    pub after_bytes: u64,
+}
+
+/// Segments that become one.
+struct Group<D: Disk> {
+    segments: Vec<Rc<Segment<D>>>,
+    offsets: Range<Offset>,
+    size_bytes: u64,
+}
+
+/// The file that takes a group's place.
+struct Output<D: Disk> {
+    segment: Rc<Segment<D>>,
+    file: D::File,
+    indexes: Indexes,
+    unwritten: Vec<u8>,
+}
+
+impl<D: Disk> Output<D> {
+    fn push(&mut self, header: &BatchHeader, bytes: &[u8], interval_bytes: u32) {
+        let position = self.segment.size_bytes.get() + self.unwritten.len() as u64;
+        let base = self.segment.base;
+        self.indexes.add(base, position, header, interval_bytes);
+        self.unwritten.extend_from_slice(bytes);
+    }
+
+    async fn write(&mut self) -> std::io::Result<()> {
+        let (bytes, size_bytes) = (
+            std::mem::take(&mut self.unwritten),
+            &self.segment.size_bytes,
+        );
+        let position = size_bytes.replace(size_bytes.get() + bytes.len() as u64);
+        self.file.write_at(position, vec![bytes.into()]).await
+    }
+}
+
+impl<D: Disk> Log<D> {
+    /// The share of the log that is dirty, if compaction is due: by that share, by
+    /// `max.compaction.lag.ms`, or because tombstones may go. It rolls an overdue active segment.
+    pub async fn compaction_due(
+        &self,
+        below: Offset,
+        now_ms: i64,
+    ) -> Result<Option<f64>, LogError> {
+        let config = self.config();
+        if !config.cleanup_policy.compact {
+            return Ok(None);
+        }
+        let _turn = self.maintenance.lock().await;
+        self.check_writable()?;
+        let is_overdue =
+            |first_ms: i64| first_ms >= 0 && now_ms - first_ms > config.max_compaction_lag_ms;
+        if is_overdue(self.state.borrow().active.first_timestamp_ms) {
+            let (active, end) = self.state.borrow().segment_with(self.log_end());
+            self.close_segment(&active, end, now_ms).await?;
+        }
+        let dirty = self.dirty_offsets(below, now_ms).await?;
+        let tombstones_due_ms = self.state.borrow().bounds.tombstones_due_ms;
+        let mut is_due = tombstones_due_ms.is_some_and(|due_ms| due_ms <= now_ms);
+        if dirty.is_empty() {
+            return Ok(is_due.then_some(0.0));
+        }
+        let first_dirty = self.state.borrow().segment_with(dirty.start).0;
+        let bytes_below = |offset: Offset| -> u64 {
+            let state = self.state.borrow();
+            let segments = state.closed.iter().take_while(|at| at.base < offset);
+            segments.map(|segment| segment.size_bytes.get()).sum()
+        };
+        let (clean_bytes, all_bytes) = (bytes_below(first_dirty.base), bytes_below(dirty.end));
+        let share = (all_bytes - clean_bytes) as f64 / all_bytes.max(1) as f64;
+        is_due = is_due
+            || share >= config.min_cleanable_dirty_ratio
+            || (config.max_compaction_lag_ms < i64::MAX
+                && is_overdue(first_dirty.first_timestamp_ms().await?));
+        Ok(is_due.then_some(share))
+    }
+
+    /// The offsets that are not compacted yet and may be: closed, committed, and old enough.
+    async fn dirty_offsets(&self, below: Offset, now_ms: i64) -> Result<Range<Offset>, LogError> {
+        let start = self.state.borrow().bounds.first_dirty.max(self.log_start());
+        let min_lag_ms = self.config().min_compaction_lag_ms;
+        let mut dirty = start..start;
+        while dirty.end < self.state.borrow().active.segment.base {
+            let (segment, end) = self.state.borrow().segment_with(dirty.end);
+            if end > below
+                || min_lag_ms > 0
+                    && now_ms.saturating_sub(self.newest_ms(&segment).await?) < min_lag_ms
+            {
+                break;
+            }
+            dirty.end = end;
+        }
+        Ok(dirty)
+    }
+
+    /// One pass, over as many dirty keys as fit in `memory_bytes`. Records from `below` on are not
+    /// looked at. `pace` is told of the bytes read and written, and may take its time.
+    pub async fn compact(
+        &self,
+        below: Offset,
+        memory_bytes: u64,
+        now_ms: i64,
+        mut pace: impl AsyncFnMut(usize),
+    ) -> Result<Compacted, LogError> {
+        let _turn = self.maintenance.lock().await;
+        // A record may only give way to one that a power cut cannot take.
+        self.flush_rolled().await?;
+        let settled = self.state.borrow().rolled.front().map(|at| at.segment.base);
+        let settled = settled.unwrap_or(self.state.borrow().active.segment.base);
+        let dirty = self.dirty_offsets(below.min(settled), now_ms).await?;
+
+        let mut keys = KeyMap::new((dirty.end - dirty.start) as u64, memory_bytes);
+        let mapped_below = self.map_keys(&mut keys, dirty, &mut pace).await?;
+        let delete_retention_ms = self.config().delete_retention_ms;
+        let mut sieve = Sieve::new(keys, mapped_below, now_ms, delete_retention_ms);
+        let groups = self.groups_below(mapped_below.min(settled));
+        let end = groups.last().map_or(Offset(0), |last| last.offsets.end);
+        self.change_bounds(|bounds| bounds.gaps_below = bounds.gaps_below.max(end))
+            .await?;
+
+        let mut total = Compacted::default();
+        for group in groups {
+            if !self.config().cleanup_policy.compact {
+                return Ok(total);
+            }
+            let name = file_name(group.offsets.start, swap::CLEANED);
+            let sifted = self.sift_group(&group, &name, end, &mut sieve, &mut pace);
+            total.before_bytes += group.size_bytes;
+            total.after_bytes += match sifted.await {
+                Ok(Some(output)) => self.replace_group(&group, output).await?,
+                unused => {
+                    self.folder.remove(&name).await?;
+                    unused.map(|_| group.size_bytes)?
+                }
+            };
+        }
+        self.change_bounds(|bounds| {
+            bounds.first_dirty = bounds.first_dirty.max(mapped_below.min(end));
+            bounds.tombstones_due_ms = sieve.tombstones_due_ms;
+        })
+        .await?;
+        Ok(total)
+    }
+
+    /// Notes the keys of `dirty` until the map is full, and gives the offset that it reached.
+    async fn map_keys(
+        &self,
+        keys: &mut KeyMap,
+        dirty: Range<Offset>,
+        pace: &mut impl AsyncFnMut(usize),
+    ) -> Result<Offset, LogError> {
+        let mut decompressed = Vec::new();
+        let mut next = dirty.start;
+        while next < dirty.end {
+            let (segment, end) = self.state.borrow().segment_with(next);
+            let found = segment.seek(next, self.interval_bytes()).await?;
+            let position = found.map_or(segment.size_bytes.get(), |(batch, _)| batch.position);
+            let mut scanner = segment.scan_from(position).await?;
+            while let Some(located) = scanner.next().await? {
+                self.check_writable()?;
+                let bytes = scanner.load(&located).await?;
+                let damaged = |error| scanner.damage(located.position, error);
+                let batch = Batch::parse(&bytes).map_err(damaged)?;
+                for record in batch.records(&mut decompressed).map_err(damaged)? {
+                    let record = record.map_err(damaged)?;
+                    if let Some(key) = record.key
+                        && record.offset >= dirty.start
+                        && !keys.insert(key, record.offset)
+                    {
+                        return Ok(record.offset);
+                    }
+                }
+                pace(bytes.len()).await;
+            }
+            next = end;
+        }
+        Ok(dirty.end)
+    }
+
+    /// The closed segments that start below `offset`, in runs that fit one segment.
+    fn groups_below(&self, offset: Offset) -> Vec<Group<D>> {
+        let state = self.state.borrow();
+        let mut groups: Vec<Group<D>> = Vec::new();
+        for segment in state.closed.iter().take_while(|at| at.base < offset) {
+            let (size_bytes, end) = (segment.size_bytes.get(), state.segment_with(segment.base).1);
+            match groups.last_mut() {
+                Some(group)
+                    if group.size_bytes + size_bytes <= state.config.segment_bytes.into()
+                        && end - group.offsets.start <= i32::MAX.into() =>
+                {
+                    group.segments.push(segment.clone());
+                    group.offsets.end = end;
+                    group.size_bytes += size_bytes;
+                }
+                _ => groups.push(Group {
+                    segments: vec![segment.clone()],
+                    offsets: segment.base..end,
+                    size_bytes,
+                }),
+            }
+        }
+        groups
+    }
+
+    /// Writes and syncs what stays of a group. `None` if that is the one segment as it was.
+    async fn sift_group(
+        &self,
+        group: &Group<D>,
+        name: &str,
+        pass_end: Offset,
+        sieve: &mut Sieve,
+        pace: &mut impl AsyncFnMut(usize),
+    ) -> Result<Option<Output<D>>, LogError> {
+        let written_ms = group.segments.iter().map(|at| at.written_ms.get()).max();
+        let mut output = Output {
+            segment: Segment::new(
+                &self.folder,
+                group.offsets.start,
+                0,
+                written_ms.unwrap_or(0),
+            ),
+            file: self.folder.open(name, OpenMode::Replace).await?,
+            indexes: Indexes::default(),
+            unwritten: Vec::new(),
+        };
+        let mut changed = group.segments.len() > 1;
+        for segment in &group.segments {
+            let mut scanner = segment.scan_from(0).await?;
+            while let Some(located) = scanner.next().await? {
+                self.check_writable()?;
+                let bytes = scanner.load(&located).await?;
+                let damaged = |error| scanner.damage(located.position, error);
+                let batch = Batch::parse(&bytes).map_err(damaged)?;
+                // Without the last batch a consumer would never reach the end, and without a
+                // producer's last batch a replica would not know its sequence number.
+                let keep_bounds = batch.header.last_offset() + 1 >= pass_end
+                    || self.state.borrow().producers.is_last_batch(&batch.header);
+                let verdict = sieve.sift(&batch, keep_bounds).map_err(damaged)?;
+                changed |= !matches!(verdict, Verdict::Unchanged);
+                let kept = match &verdict {
+                    Verdict::Unchanged => Some(batch),
+                    Verdict::Rewritten(bytes) => Some(Batch::parse(bytes).map_err(damaged)?),
+                    Verdict::Dropped => None,
+                };
+                if let Some(kept) = kept {
+                    output.push(&kept.header, kept.bytes(), self.interval_bytes());
+                }
+                if output.unwritten.len() >= WRITE_BYTES {
+                    output.write().await.at(|| self.folder.path(name))?;
+                }
+                pace(bytes.len() + kept.map_or(0, |kept| kept.bytes().len())).await;
+            }
+        }
+        if !changed {
+            return Ok(None);
+        }
+        output.write().await.at(|| self.folder.path(name))?;
+        output
+            .file
+            .sync_data()
+            .await
+            .at(|| self.folder.path(name))?;
+        Ok(Some(output))
+    }
+
+    /// Gives the new segment's size.
+    async fn replace_group(
+        &self,
+        group: &Group<D>,
+        mut output: Output<D>,
+    ) -> Result<u64, LogError> {
+        // Readers change over first. The new segment needs no name while its file is held.
+        let segment = output.segment;
+        output.indexes.note_largest();
+        segment.hold(output.file, output.indexes);
+        {
+            let closed = &mut self.state.borrow_mut().closed;
+            let first = closed.partition_point(|at| at.base < segment.base);
+            closed.drain(first + 1..first + group.segments.len());
+            closed[first] = segment.clone();
+        }
+        for old in &group.segments {
+            old.retire().await;
+            old.let_go();
+        }
+        let committed = swap::commit(&self.folder, group.offsets.clone()).await;
+        committed.map_err(|error| self.fail(error))?;
+        segment.let_go();
+        segment.store_indexes(Durability::Synced).await?;
+        Ok(segment.size_bytes.get())
+    }
+}

@@ -1,0 +1,169 @@
+//! Moves the log start, and removes the segments that fall behind it.
+
+use std::rc::Rc;
+
+use super::Log;
+use crate::protocol::Offset;
+use crate::runtime::Disk;
+use crate::storage::bounds::Bounds;
+use crate::storage::error::{LogError, ReadError};
+use crate::storage::folder::{LOG, file_name};
+use crate::storage::segment::Segment;
+
+impl<D: Disk> Log<D> {
+    /// Removes the oldest segments as far as they are past `retention.ms` or `retention.bytes`, or
+    /// wholly behind the log start. No record from `below` on goes. Gives how many were removed.
+    pub async fn apply_retention(&self, below: Offset, now_ms: i64) -> Result<usize, LogError> {
+        let _turn = self.maintenance.lock().await;
+        self.check_writable()?;
+        let mut new_start = Offset(0);
+        // What was found expired before a fault still goes, since that may be the cure.
+        let searched = self.find_expired(&mut new_start, below, now_ms).await;
+        let removed = self.remove_segments_before(new_start).await?;
+        searched.map(|()| removed)
+    }
+
+    /// Moves `new_start` over the expired segments, and rolls the active one if it is among them.
+    async fn find_expired(
+        &self,
+        new_start: &mut Offset,
+        below: Offset,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
+        let config = self.config();
+        let limit = |limit: i64| (config.cleanup_policy.delete && limit >= 0).then_some(limit);
+        let mut left_bytes = self.size_bytes();
+        loop {
+            let (segment, end) = self.state.borrow().segment_with(*new_start);
+            if end > below || end == segment.base {
+                return Ok(());
+            }
+            left_bytes = left_bytes.saturating_sub(segment.size_bytes.get());
+            let is_expired = end <= self.log_start()
+                || limit(config.retention_bytes).is_some_and(|limit| left_bytes >= limit as u64)
+                || match limit(config.retention_ms) {
+                    Some(limit) => now_ms.saturating_sub(self.newest_ms(&segment).await?) > limit,
+                    None => false,
+                };
+            if !is_expired || !self.close_segment(&segment, end, now_ms).await? {
+                return Ok(());
+            }
+            *new_start = end;
+            self.folder.disk.yield_if_needed().await;
+        }
+    }
+
+    /// The time of a segment's newest record.
+    pub(super) async fn newest_ms(&self, segment: &Rc<Segment<D>>) -> Result<i64, LogError> {
+        if let Some(largest) = segment.largest(self.interval_bytes()).await? {
+            return Ok(largest.timestamp_ms);
+        }
+        if segment.size_bytes.get() == 0 {
+            return Ok(i64::MIN);
+        }
+        // A batch that compaction has emptied still has its time.
+        let first_ms = segment.first_timestamp_ms().await?;
+        Ok(if first_ms < 0 {
+            segment.written_ms.get()
+        } else {
+            first_ms
+        })
+    }
+
+    /// Rolls the segment if it is the active one. False if it no longer ends at `end`.
+    pub(super) async fn close_segment(
+        &self,
+        segment: &Rc<Segment<D>>,
+        end: Offset,
+        now_ms: i64,
+    ) -> Result<bool, LogError> {
+        let is_active = || Rc::ptr_eq(segment, &self.state.borrow().active.segment);
+        if is_active() {
+            let _writer = self.writer.lock().await;
+            if is_active() && self.log_end() == end {
+                self.roll(now_ms).await?;
+            }
+        }
+        Ok(!is_active() && self.state.borrow().segment_with(segment.base).1 == end)
+    }
+
+    /// The caller holds the maintenance turn.
+    async fn remove_segments_before(&self, offset: Offset) -> Result<usize, LogError> {
+        let oldest = || {
+            let state = self.state.borrow();
+            let (segment, end) = state.segment_with(state.closed.front()?.base);
+            (end <= offset).then_some((segment, end))
+        };
+        if oldest().is_none() {
+            return Ok(0);
+        }
+        // The log start must not pass what is durable, and the producers must outlive their records.
+        // A disk too full for the snapshots must not stop the very thing that makes room.
+        let settled = self.flush_rolled().await;
+        self.sync_rolled().await?;
+        let mut removed = 0;
+        while let Some((segment, end)) = oldest() {
+            self.check_writable()?;
+            self.state.borrow_mut().closed.pop_front();
+            self.move_start(end);
+            segment.retire().await;
+            // One at a time, so that a power cut cannot leave a hole in the log.
+            let remove = async {
+                self.folder.remove(&file_name(segment.base, LOG)).await?;
+                self.folder.sync().await
+            };
+            remove.await.map_err(|error| self.fail(error))?;
+            removed += 1;
+        }
+        if settled.is_err() {
+            self.flush_rolled().await?;
+        }
+        let first = self.state.borrow().segment_with(Offset(0)).0.base;
+        self.folder.remove_where(|at, _| at < first).await?;
+        let _writer = self.writer.lock().await;
+        self.write_epochs_file().await;
+        Ok(removed)
+    }
+
+    fn move_start(&self, offset: Offset) {
+        let state = &mut *self.state.borrow_mut();
+        state.start = state.start.max(offset);
+        state.epochs_file_is_stale |= state.epochs.trim(state.start);
+    }
+
+    /// Makes the records before `offset` unreadable for good, and gives the new log start. It is
+    /// durable on return. [`Self::apply_retention`] then frees the space.
+    pub async fn delete_before(&self, offset: Offset) -> Result<Offset, ReadError> {
+        self.check_writable()?;
+        if offset.0 < 0 || offset > self.log_end() {
+            return Err(ReadError::OutOfRange);
+        }
+        if offset > self.recovery_point() {
+            self.flush().await?;
+        }
+        let raise = |bounds: &mut Bounds| bounds.log_start = bounds.log_start.max(offset);
+        if self.change_bounds(raise).await.is_err() {
+            // The disk may be full, which is a good reason to delete records.
+            let _turn = self.maintenance.lock().await;
+            self.remove_segments_before(offset).await?;
+            self.change_bounds(raise).await?;
+        }
+        self.move_start(offset);
+        Ok(self.log_start())
+    }
+
+    pub(super) async fn change_bounds(
+        &self,
+        change: impl FnOnce(&mut Bounds),
+    ) -> Result<(), LogError> {
+        let _turn = self.upkeep.lock().await;
+        self.check_writable()?;
+        let mut bounds = self.state.borrow().bounds;
+        change(&mut bounds);
+        if bounds != self.state.borrow().bounds {
+            bounds.write(&self.folder).await?;
+            self.state.borrow_mut().bounds = bounds;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,455 @@
+//! A disk in memory that is as unkind as a real one may be, by a seed.
+//!
+//! A power cut drops, tears and reorders whatever was not synced, bytes and names alike. A failed
+//! write leaves a prefix behind. A failed sync forgets the unsynced bytes but goes on showing them,
+//! as Linux does. Every operation may let other tasks run first.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::{Component, Path};
+use std::rc::{Rc, Weak};
+
+use bytes::Bytes;
+use fastrand::Rng;
+use futures_lite::future::yield_now;
+
+use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
+
+/// The unit in which a write tears. Far below a real sector, so that small batches tear too.
+const SECTOR_BYTES: usize = 48;
+
+/// What goes wrong from now on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Faults {
+    /// The chance that a write, a truncation or a change of names fails.
+    pub writes: f64,
+    /// The chance that a sync fails.
+    pub syncs: f64,
+    pub capacity_bytes: Option<u64>,
+    /// After so many more operations, all fail until the next power cut or restart.
+    pub operations_left: Option<u64>,
+}
+
+/// What the disk has been asked to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub operations: u64,
+    pub reads: u64,
+    pub read_bytes: u64,
+    pub writes: u64,
+    pub file_syncs: u64,
+    pub dir_syncs: u64,
+}
+
+#[derive(Clone)]
+enum Node {
+    File(Rc<RefCell<Inode>>),
+    Dir(Rc<RefCell<Dir>>),
+}
+
+enum Change {
+    Write(usize, Vec<u8>),
+    Resize(usize),
+}
+
+impl Change {
+    fn apply(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Write(at, new) => {
+                bytes.resize(bytes.len().max(at + new.len()), 0);
+                bytes[*at..at + new.len()].copy_from_slice(new);
+            }
+            Self::Resize(length) => bytes.resize(*length, 0),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Inode {
+    cached: Vec<u8>,
+    durable: Vec<u8>,
+    /// Each with the number of the operation that made it.
+    unsynced: Vec<(u64, Change)>,
+    reserved_bytes: u64,
+}
+
+impl Inode {
+    fn change(&mut self, operation: u64, change: Change) {
+        change.apply(&mut self.cached);
+        self.unsynced.push((operation, change));
+    }
+
+    fn used_bytes(&self) -> u64 {
+        self.reserved_bytes.max(self.cached.len() as u64)
+    }
+
+    fn lose_power(&mut self, rng: &mut Rng, luck: f64) {
+        for (_, change) in self.unsynced.drain(..) {
+            match change {
+                whole if rng.f64() < luck => whole.apply(&mut self.durable),
+                Change::Write(at, bytes) if rng.bool() => {
+                    for (number, sector) in bytes.chunks(SECTOR_BYTES).enumerate() {
+                        if rng.bool() {
+                            Change::Write(at + number * SECTOR_BYTES, sector.to_vec())
+                                .apply(&mut self.durable);
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        self.cached = self.durable.clone();
+    }
+}
+
+/// Names that change together, or not at all.
+type Renaming = Vec<(String, Option<Node>)>;
+
+#[derive(Default)]
+struct Dir {
+    cached: BTreeMap<String, Node>,
+    durable: BTreeMap<String, Node>,
+    unsynced: Vec<(u64, Renaming)>,
+}
+
+fn rename_in(names: &mut BTreeMap<String, Node>, renaming: Renaming) {
+    for (name, node) in renaming {
+        match node {
+            Some(node) => names.insert(name, node),
+            None => names.remove(&name),
+        };
+    }
+}
+
+impl Dir {
+    fn change(&mut self, operation: u64, renaming: Renaming) {
+        rename_in(&mut self.cached, renaming.clone());
+        self.unsynced.push((operation, renaming));
+    }
+
+    fn lose_power(&mut self, rng: &mut Rng, luck: f64) {
+        for (_, renaming) in self.unsynced.drain(..) {
+            if rng.f64() < luck {
+                rename_in(&mut self.durable, renaming);
+            }
+        }
+        self.cached = self.durable.clone();
+        for node in self.cached.values() {
+            match node {
+                Node::File(inode) => inode.borrow_mut().lose_power(rng, luck),
+                Node::Dir(dir) => dir.borrow_mut().lose_power(rng, luck),
+            }
+        }
+    }
+}
+
+struct Machine {
+    root: Rc<RefCell<Dir>>,
+    rng: Rng,
+    faults: Faults,
+    counts: Counts,
+    /// The number of the last operation.
+    clock: u64,
+    handles: Vec<Weak<Rc<RefCell<Inode>>>>,
+}
+
+/// The simulated disk. Its root directory is `/`, and clones share it.
+#[derive(Clone)]
+pub struct SimDisk(Rc<RefCell<Machine>>);
+
+/// An open file of a [`SimDisk`].
+#[derive(Clone)]
+pub struct SimFile {
+    disk: SimDisk,
+    inode: Rc<Rc<RefCell<Inode>>>,
+}
+
+impl SimDisk {
+    pub fn new(seed: u64) -> Self {
+        Self(Rc::new(RefCell::new(Machine {
+            root: Rc::default(),
+            rng: Rng::with_seed(seed),
+            faults: Faults::default(),
+            counts: Counts::default(),
+            clock: 0,
+            handles: Vec::new(),
+        })))
+    }
+
+    pub fn faults(&self) -> RefMut<'_, Faults> {
+        RefMut::map(self.0.borrow_mut(), |machine| &mut machine.faults)
+    }
+
+    /// The counts since the last call.
+    pub fn take_counts(&self) -> Counts {
+        std::mem::take(&mut self.0.borrow_mut().counts)
+    }
+
+    pub fn open_files(&self) -> usize {
+        let handles = &mut self.0.borrow_mut().handles;
+        handles.retain(|handle| handle.strong_count() > 0);
+        handles.len()
+    }
+
+    /// The space that named files take, reservations included.
+    pub fn used_bytes(&self) -> u64 {
+        fn used(dir: &RefCell<Dir>) -> u64 {
+            let each = |node: &Node| match node {
+                Node::File(inode) => inode.borrow().used_bytes(),
+                Node::Dir(dir) => used(dir),
+            };
+            dir.borrow().cached.values().map(each).sum()
+        }
+        used(&self.0.borrow().root)
+    }
+
+    /// Keeps some of what was not synced, from none to all of it, and starts again without faults.
+    pub fn cut_power(&self) {
+        let machine = &mut *self.0.borrow_mut();
+        let luck = [0.0, 0.5, 0.9, 1.0][machine.rng.usize(..4)];
+        machine.root.borrow_mut().lose_power(&mut machine.rng, luck);
+        machine.faults = Faults::default();
+    }
+
+    fn now(&self) -> u64 {
+        self.0.borrow().clock
+    }
+
+    /// Starts an operation, and gives its number.
+    async fn begin(&self) -> io::Result<u64> {
+        let pauses = self.0.borrow_mut().rng.u8(..3);
+        for _ in 0..pauses {
+            yield_now().await;
+        }
+        let machine = &mut *self.0.borrow_mut();
+        if let Some(left) = &mut machine.faults.operations_left {
+            let after = left.checked_sub(1);
+            *left = after.ok_or_else(|| io::Error::other("the machine is down"))?;
+        }
+        machine.counts.operations += 1;
+        machine.clock += 1;
+        Ok(machine.clock)
+    }
+
+    fn risk(&self, chance: impl Fn(&Faults) -> f64) -> io::Result<()> {
+        let machine = &mut *self.0.borrow_mut();
+        match machine.rng.f64() < chance(&machine.faults) {
+            true => Err(io::Error::other("a simulated I/O error")),
+            false => Ok(()),
+        }
+    }
+
+    async fn begin_change(&self) -> io::Result<u64> {
+        let operation = self.begin().await?;
+        self.risk(|faults| faults.writes).map(|()| operation)
+    }
+
+    fn free_bytes(&self) -> u64 {
+        let capacity_bytes = self.faults().capacity_bytes;
+        capacity_bytes.map_or(u64::MAX / 2, |all| all.saturating_sub(self.used_bytes()))
+    }
+
+    fn dir(&self, path: &Path) -> io::Result<Rc<RefCell<Dir>>> {
+        let mut dir = self.0.borrow().root.clone();
+        for part in path.components().filter(|part| *part != Component::RootDir) {
+            let node = dir
+                .borrow()
+                .cached
+                .get(&*part.as_os_str().to_string_lossy())
+                .cloned();
+            dir = match node {
+                Some(Node::Dir(inner)) => inner,
+                Some(Node::File(_)) => return Err(ErrorKind::NotADirectory.into()),
+                None => return Err(ErrorKind::NotFound.into()),
+            };
+        }
+        Ok(dir)
+    }
+
+    /// The directory that holds `path`, the last part of `path`, and what has that name.
+    fn find(&self, path: &Path) -> io::Result<(Rc<RefCell<Dir>>, String, Option<Node>)> {
+        let (parent, name) =
+            (path.parent().zip(path.file_name())).ok_or(ErrorKind::InvalidInput)?;
+        let (dir, name) = (self.dir(parent)?, name.to_string_lossy().into_owned());
+        let node = dir.borrow().cached.get(&name).cloned();
+        Ok((dir, name, node))
+    }
+}
+
+impl Disk for SimDisk {
+    type File = SimFile;
+
+    async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SimFile> {
+        let operation = self.begin().await?;
+        let (dir, name, node) = self.find(path)?;
+        let inode = match (node, mode) {
+            (Some(Node::Dir(_)), _) => return Err(ErrorKind::IsADirectory.into()),
+            (None, OpenMode::Existing) => return Err(ErrorKind::NotFound.into()),
+            (Some(Node::File(inode)), OpenMode::Existing) => inode,
+            (Some(Node::File(inode)), OpenMode::Replace) => {
+                self.risk(|faults| faults.writes)?;
+                inode.borrow_mut().change(operation, Change::Resize(0));
+                inode
+            }
+            (None, OpenMode::Replace) => {
+                let inode = Rc::<RefCell<Inode>>::default();
+                let created = vec![(name, Some(Node::File(inode.clone())))];
+                dir.borrow_mut().change(operation, created);
+                // The name can be there although the call failed.
+                self.risk(|faults| faults.writes)?;
+                inode
+            }
+        };
+        let (disk, inode) = (self.clone(), Rc::new(inode));
+        self.open_files();
+        self.0.borrow_mut().handles.push(Rc::downgrade(&inode));
+        Ok(SimFile { disk, inode })
+    }
+
+    async fn create_dir(&self, path: &Path) -> io::Result<()> {
+        let operation = self.begin_change().await?;
+        if let (dir, name, None) = self.find(path)? {
+            let created = vec![(name, Some(Node::Dir(Rc::default())))];
+            dir.borrow_mut().change(operation, created);
+        }
+        Ok(())
+    }
+
+    async fn list_dir(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
+        self.begin().await?;
+        let entry = |(name, node): (&String, &Node)| DirEntry {
+            name: name.clone(),
+            is_dir: matches!(node, Node::Dir(_)),
+            size_bytes: match node {
+                Node::File(inode) => inode.borrow().cached.len() as u64,
+                Node::Dir(_) => 0,
+            },
+        };
+        let mut entries: Vec<_> = self.dir(path)?.borrow().cached.iter().map(entry).collect();
+        self.0.borrow_mut().rng.shuffle(&mut entries);
+        Ok(entries)
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let operation = self.begin_change().await?;
+        let ((dir, old, node), (other, new, _)) = (self.find(from)?, self.find(to)?);
+        if !Rc::ptr_eq(&dir, &other) {
+            return Err(ErrorKind::CrossesDevices.into());
+        }
+        let renaming = vec![(old, None), (new, Some(node.ok_or(ErrorKind::NotFound)?))];
+        dir.borrow_mut().change(operation, renaming);
+        Ok(())
+    }
+
+    async fn remove_file(&self, path: &Path) -> io::Result<()> {
+        let operation = self.begin_change().await?;
+        let (dir, name, node) = self.find(path)?;
+        node.ok_or(ErrorKind::NotFound)?;
+        dir.borrow_mut().change(operation, vec![(name, None)]);
+        Ok(())
+    }
+
+    async fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
+        self.remove_file(path).await
+    }
+
+    async fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        let asked = self.now();
+        self.begin().await?;
+        self.0.borrow_mut().counts.dir_syncs += 1;
+        self.risk(|faults| faults.syncs)?;
+        let dir = self.dir(path)?;
+        let Dir {
+            durable, unsynced, ..
+        } = &mut *dir.borrow_mut();
+        for (_, renaming) in unsynced.extract_if(.., |(made, _)| *made <= asked) {
+            rename_in(durable, renaming);
+        }
+        Ok(())
+    }
+
+    async fn yield_if_needed(&self) {
+        if self.0.borrow_mut().rng.u8(..16) == 0 {
+            yield_now().await;
+        }
+    }
+}
+
+impl DiskFile for SimFile {
+    async fn size_bytes(&self) -> io::Result<u64> {
+        self.disk.begin().await?;
+        Ok(self.inode.borrow().cached.len() as u64)
+    }
+
+    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
+        self.disk.begin().await?;
+        let inode = self.inode.borrow();
+        let rest = inode.cached.get(position as usize..).unwrap_or_default();
+        let bytes = Bytes::copy_from_slice(&rest[..length.min(rest.len())]);
+        let counts = &mut self.disk.0.borrow_mut().counts;
+        counts.reads += 1;
+        counts.read_bytes += bytes.len() as u64;
+        Ok(bytes)
+    }
+
+    async fn write_at(&self, position: u64, parts: Vec<Bytes>) -> io::Result<()> {
+        let operation = self.disk.begin().await?;
+        self.disk.0.borrow_mut().counts.writes += 1;
+        let mut bytes = parts.concat();
+        let mut result = self.disk.risk(|faults| faults.writes);
+        if result.is_err() {
+            bytes.truncate(self.disk.0.borrow_mut().rng.usize(..=bytes.len()));
+        }
+        let limit = self.inode.borrow().used_bytes() + self.disk.free_bytes();
+        if position + bytes.len() as u64 > limit {
+            bytes.truncate(limit.saturating_sub(position) as usize);
+            result = Err(ErrorKind::StorageFull.into());
+        }
+        if !bytes.is_empty() {
+            let write = Change::Write(position as usize, bytes);
+            self.inode.borrow_mut().change(operation, write);
+        }
+        result
+    }
+
+    async fn sync_data(&self) -> io::Result<()> {
+        let asked = self.disk.now();
+        self.disk.begin().await?;
+        self.disk.0.borrow_mut().counts.file_syncs += 1;
+        let result = self.disk.risk(|faults| faults.syncs);
+        let Inode {
+            durable, unsynced, ..
+        } = &mut *self.inode.borrow_mut();
+        // Write-back loses what has arrived by the time it fails, whenever the sync was asked for.
+        let covered = |(made, _): &mut (u64, Change)| *made <= asked || result.is_err();
+        for (_, change) in unsynced.extract_if(.., covered) {
+            match change {
+                Change::Write(at, bytes) if result.is_err() => {
+                    durable.resize(durable.len().max(at + bytes.len()), 0);
+                }
+                change => change.apply(durable),
+            }
+        }
+        result
+    }
+
+    async fn truncate(&self, size_bytes: u64) -> io::Result<()> {
+        let operation = self.disk.begin_change().await?;
+        let mut inode = self.inode.borrow_mut();
+        inode.change(operation, Change::Resize(size_bytes as usize));
+        inode.reserved_bytes = 0;
+        Ok(())
+    }
+
+    async fn reserve(&self, position: u64, length: u64) -> io::Result<()> {
+        self.disk.begin_change().await?;
+        let limit = self.inode.borrow().used_bytes() + self.disk.free_bytes();
+        let reserved_bytes = &mut self.inode.borrow_mut().reserved_bytes;
+        *reserved_bytes = limit.min(position + length).max(*reserved_bytes);
+        match position + length > limit {
+            true => Err(ErrorKind::StorageFull.into()),
+            false => Ok(()),
+        }
+    }
+}
