@@ -7,12 +7,8 @@ use super::unknown::{self, excerpt};
 
 /// Why a setting was refused, in words for the client.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum InvalidConfig {
-    #[error("{0}")]
-    Value(String),
-    #[error("{0} cannot be changed while the broker runs; set it at start-up")]
-    NotDynamic(String),
-}
+#[error("{0}")]
+pub struct InvalidConfig(String);
 
 /// One change to one key.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,29 +37,32 @@ impl Scope {
         edit: &Edit,
         inherited: &Layers<'_>,
     ) -> Result<(), InvalidConfig> {
-        // Whatever is stored can be removed, even a key that only another release knows.
-        if *edit == Edit::Delete && overrides.remove(key).is_some() {
-            return Ok(());
-        }
+        let operand = match edit {
+            Edit::Set(operand) | Edit::Append(operand) | Edit::Subtract(operand) => operand,
+            // Any key can be removed, even one that only another release knows.
+            Edit::Delete => {
+                overrides.remove(key);
+                return Ok(());
+            }
+        };
         let (kind, inherited, fixed) = self.find(key, inherited)?;
         let current = overrides.get(key).unwrap_or(&inherited);
         let value = match edit {
-            Edit::Delete => return Ok(()),
-            Edit::Set(value) => value.clone(),
             Edit::Append(_) | Edit::Subtract(_) if !kind.is_list() => {
-                return Err(InvalidConfig::Value(format!(
+                return Err(InvalidConfig(format!(
                     "Cannot append to or subtract from {key}, which is not a list"
                 )));
             }
-            Edit::Append(more) => format!("{current},{more}"),
-            Edit::Subtract(less) => {
-                let kept = items(current).filter(|item| items(less).all(|other| other != *item));
+            Edit::Append(_) => format!("{current},{operand}"),
+            Edit::Subtract(_) => {
+                let kept = items(current).filter(|item| items(operand).all(|other| other != *item));
                 kept.collect::<Vec<_>>().join(",")
             }
+            _ => operand.clone(),
         };
         let invalid = |problem: String| {
             let value = excerpt(&value);
-            InvalidConfig::Value(format!("Invalid value {value:?} for {key}: {problem}"))
+            InvalidConfig(format!("Invalid value {value:?} for {key}: {problem}"))
         };
         let checked = kind.check(&value).map_err(invalid)?;
         if let Some(fixed) = fixed.filter(|fixed| fixed.value != checked) {
@@ -99,13 +98,15 @@ impl Scope {
                 )
             }
             Self::Broker if table::find(key).is_some() => {
-                return Err(InvalidConfig::NotDynamic(key.to_owned()));
+                return Err(InvalidConfig(format!(
+                    "{key} cannot be changed while the broker runs; set it at start-up"
+                )));
             }
             Self::Broker => ("broker", unknown::broker_key_for_topic_key(key)),
         };
         let instead = instead.or_else(|| unknown::nearest(key, names.map(|(name, _)| name)));
         let hint = instead.map_or_else(String::new, |name| format!("; did you mean {name}?"));
-        Err(InvalidConfig::Value(
+        Err(InvalidConfig(
             if unknown::is_kafkas(key) && instead.is_none() {
                 format!("Hayase does not act on {key}")
             } else {
@@ -120,7 +121,7 @@ impl TopicConfig {
     pub fn check(&self) -> Result<(), InvalidConfig> {
         let (least, most) = (self.min_compaction_lag_ms, self.max_compaction_lag_ms);
         if least > most {
-            return Err(InvalidConfig::Value(format!(
+            return Err(InvalidConfig(format!(
                 "min.compaction.lag.ms ({least}) is above max.compaction.lag.ms ({most})"
             )));
         }

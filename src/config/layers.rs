@@ -115,7 +115,8 @@ impl Layers<'_> {
     pub fn describe_topic(&self) -> Vec<Description> {
         let acted_on = TOPIC.iter().filter_map(|setting| {
             let name = setting.topic_key?;
-            let keys: Vec<_> = setting.keys().collect();
+            // Kafka lists only the first of the broker's keys, even when another gave the value.
+            let keys = [&setting.key];
             let synonyms = self.on_topic(name, setting.key.kind).into_iter();
             let synonyms = synonyms.chain(self.given(&keys).map(|(_, given)| given));
             let value = Some(self.value(setting));
@@ -138,27 +139,19 @@ impl Layers<'_> {
         by_name(acted_on.chain(fixed))
     }
 
-    /// Every key of a broker, by name.
+    /// Every key of a broker, by name. Each shows what was given under that very name.
     pub fn describe_broker(&self) -> Vec<Description> {
-        by_name(table::all().flat_map(|setting| {
-            let keys: Vec<_> = setting.keys().collect();
-            let synonyms: Vec<_> = self.given(&keys).map(|(_, given)| given).collect();
-            setting.keys().map(move |key| {
-                // A synonym in the same unit is just another spelling, so it shows the same value.
-                let same_unit = |given: &&Given| {
-                    setting
-                        .keys()
-                        .any(|other| other.name == given.name && other.scale == key.scale)
-                };
-                let own = synonyms.iter().find(same_unit);
-                let value = own.map(|given| given.value.clone());
-                Description {
-                    source: own.map_or(Source::Default, |given| given.source),
-                    read_only: !TOPIC.iter().any(|dynamic| dynamic.key.name == key.name),
-                    ..Description::new(key.name, key.kind, setting.doc, value, synonyms.clone())
-                }
-            })
-        }))
+        let describe = |setting: &Setting, key: &Key| {
+            let synonyms: Vec<_> = self.given(&[key]).map(|(_, given)| given).collect();
+            let value = synonyms.first().map(|given| given.value.clone());
+            Description {
+                read_only: !TOPIC.iter().any(|dynamic| dynamic.key.name == key.name),
+                ..Description::new(key.name, key.kind, setting.doc, value, synonyms)
+            }
+        };
+        by_name(
+            table::all().flat_map(|setting| setting.keys().map(move |key| describe(setting, key))),
+        )
     }
 
     /// The keys that were set at run time for all brokers.

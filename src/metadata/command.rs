@@ -105,7 +105,7 @@ pub struct MorePartitions {
 }
 
 /// Something that has settings.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
     Topic(String),
     Broker(NodeId),
@@ -146,10 +146,6 @@ impl Refusal {
 
 impl From<InvalidConfig> for Refusal {
     fn from(error: InvalidConfig) -> Self {
-        let code = match error {
-            InvalidConfig::Value(_) => ErrorCode::InvalidConfig,
-            InvalidConfig::NotDynamic(_) => ErrorCode::InvalidRequest,
-        };
-        Self::new(code, error.to_string())
+        Self::new(ErrorCode::InvalidConfig, error.to_string())
     }
 }

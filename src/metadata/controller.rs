@@ -399,7 +399,9 @@ impl Draft {
             layers.cluster = Layers::NONE.cluster;
         }
         for (key, edit) in &change.edits {
-            Scope::Broker.edit(&mut overrides, key, edit, &layers)?;
+            // For a broker's key Kafka has this code instead of INVALID_CONFIG.
+            let edited = Scope::Broker.edit(&mut overrides, key, edit, &layers);
+            edited.map_err(|error| Refusal::new(ErrorCode::InvalidRequest, error.to_string()))?;
         }
         TopicConfig::resolve(&Layers {
             broker: &overrides,

@@ -1,16 +1,26 @@
 //! One file per request. A handler checks, routes and answers; it runs on the connection's shard.
 
+mod admin;
+mod alter_configs;
 mod api_versions;
+mod create_partitions;
+mod create_topics;
 mod delete_groups;
+mod delete_topics;
+mod describe_cluster;
+mod describe_configs;
 mod describe_groups;
+mod describe_topic_partitions;
 mod fetch;
 mod find_coordinator;
 mod heartbeat;
+mod incremental_alter_configs;
 mod init_producer_id;
 mod join_group;
 mod leave_group;
 mod list_groups;
 mod list_offsets;
+mod metadata;
 mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
@@ -65,21 +75,30 @@ pub async fn answer(
         };
     }
     dispatch! {
-        OffsetCommit => offset_commit,
-        OffsetFetch => offset_fetch,
-        FindCoordinator => find_coordinator,
-        JoinGroup => join_group,
-        Heartbeat => heartbeat,
-        LeaveGroup => leave_group,
-        SyncGroup => sync_group,
-        DescribeGroups => describe_groups,
-        ListGroups => list_groups,
-        DeleteGroups => delete_groups,
-        OffsetDelete => offset_delete,
+        AlterConfigs => alter_configs,
         ApiVersions => api_versions,
+        CreatePartitions => create_partitions,
+        CreateTopics => create_topics,
+        DeleteGroups => delete_groups,
+        DeleteTopics => delete_topics,
+        DescribeCluster => describe_cluster,
+        DescribeConfigs => describe_configs,
+        DescribeGroups => describe_groups,
+        DescribeTopicPartitions => describe_topic_partitions,
+        FindCoordinator => find_coordinator,
+        Heartbeat => heartbeat,
+        IncrementalAlterConfigs => incremental_alter_configs,
         InitProducerId => init_producer_id,
+        JoinGroup => join_group,
+        LeaveGroup => leave_group,
+        ListGroups => list_groups,
         ListOffsets => list_offsets,
+        Metadata => metadata,
+        OffsetCommit => offset_commit,
+        OffsetDelete => offset_delete,
+        OffsetFetch => offset_fetch,
         OffsetForLeaderEpoch => offset_for_leader_epoch,
+        SyncGroup => sync_group,
     }
 }
 

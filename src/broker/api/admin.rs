@@ -1,0 +1,204 @@
+//! What the handlers of topics and settings share: weeding out repeats, going to the controller,
+//! and the pieces of their replies.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use kafka_protocol::messages::BrokerId;
+use kafka_protocol::protocol::StrBytes;
+
+use super::Context;
+use crate::config::Edit;
+use crate::metadata::{
+    ClusterImage, Command, ConfigChange, Outcome, PartitionState, Refusal, Resource, Topic,
+};
+use crate::protocol::{ErrorCode, NodeId};
+
+/// Without access control everyone may do everything. A bit stands for each of Kafka's operations
+/// that applies to a topic, or to the cluster.
+pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+
+/// `operations`, or the sentinel for a client that did not ask.
+pub(super) fn if_asked(asked: bool, operations: i32) -> i32 {
+    if asked { operations } else { i32::MIN }
+}
+
+pub(super) fn string(text: impl Into<String>) -> StrBytes {
+    StrBytes::from_string(text.into())
+}
+
+pub(super) fn to_wire(nodes: &[NodeId]) -> Vec<BrokerId> {
+    nodes.iter().map(|node| BrokerId(node.0)).collect()
+}
+
+pub(super) fn from_wire(brokers: &[BrokerId]) -> Vec<NodeId> {
+    brokers.iter().map(|broker| NodeId(broker.0)).collect()
+}
+
+/// A partition's error code and leader.
+pub(super) fn leadership(partition: &PartitionState) -> (i16, BrokerId) {
+    match partition.leader {
+        Some(leader) => (0, BrokerId(leader.0)),
+        None => (ErrorCode::LeaderNotAvailable.code(), BrokerId(-1)),
+    }
+}
+
+/// Why there is no topic of this name.
+pub(super) fn not_found(name: &str) -> Refusal {
+    crate::metadata::check_topic_name(name)
+        .err()
+        .unwrap_or_else(Refusal::unknown_topic)
+}
+
+pub(super) fn find_topic<'a>(
+    image: &'a ClusterImage,
+    name: &str,
+) -> Result<&'a Arc<Topic>, Refusal> {
+    image.topic(name).ok_or_else(|| not_found(name))
+}
+
+/// The error code and message of one item's reply.
+pub(super) fn error_fields<T>(result: &Result<T, Refusal>) -> (i16, Option<StrBytes>) {
+    match result {
+        Ok(_) => (0, None),
+        Err(refusal) => (refusal.code.code(), Some(string(&*refusal.message))),
+    }
+}
+
+pub(super) fn invalid_request(message: impl Into<String>) -> Refusal {
+    Refusal::new(ErrorCode::InvalidRequest, message)
+}
+
+/// The first item with each key, in order. One whose key came again is paired with a refusal,
+/// since it is unclear which was meant.
+pub(super) fn once_each<T, K: Hash + Eq>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(T, Result<(), Refusal>)> {
+    let mut positions = HashMap::new();
+    let mut firsts: Vec<(T, Result<(), Refusal>)> = Vec::new();
+    for item in items {
+        match positions.entry(key(&item)) {
+            Entry::Vacant(entry) => {
+                entry.insert(firsts.len());
+                firsts.push((item, Ok(())));
+            }
+            Entry::Occupied(entry) => {
+                firsts[*entry.get()].1 = Err(invalid_request("The request names this twice."));
+            }
+        }
+    }
+    firsts
+}
+
+/// Has the controller decide the items that are not refused already, as one command. Returns a
+/// result for every item, in order.
+async fn submit_each<I, T: Clone>(
+    cx: &Context,
+    items: Vec<Result<I, Refusal>>,
+    command: impl FnOnce(Vec<I>) -> Command,
+    results_of: fn(Outcome) -> Vec<Result<T, Refusal>>,
+) -> Vec<Result<T, Refusal>> {
+    let mut accepted = Vec::new();
+    let refusals = items
+        .into_iter()
+        .map(|item| item.map(|item| accepted.push(item)));
+    let refusals: Vec<_> = refusals.collect();
+    let count = accepted.len();
+    let mut decided = match count {
+        0 => Vec::new(),
+        _ => match cx.shard.submit(command(accepted)).await {
+            Ok(outcome) => results_of(outcome),
+            Err(error) => vec![Err(Refusal::new(error.code(), error.to_string())); count],
+        },
+    }
+    .into_iter();
+    let mut next = || {
+        decided
+            .next()
+            .expect("the controller answers every item of a command")
+    };
+    refusals
+        .into_iter()
+        .map(|refusal| refusal.and_then(|()| next()))
+        .collect()
+}
+
+/// See [`submit_each`]; `command` is one about topics.
+pub(super) async fn submit_topics<I>(
+    cx: &Context,
+    items: Vec<Result<I, Refusal>>,
+    command: impl FnOnce(Vec<I>) -> Command,
+) -> Vec<Result<Arc<Topic>, Refusal>> {
+    submit_each(cx, items, command, |outcome| match outcome {
+        Outcome::Topics(results) => results,
+        _ => Vec::new(),
+    })
+    .await
+}
+
+/// The resource that a type and a name on the wire stand for.
+pub(super) fn resource(cx: &Context, kind: i8, name: &str) -> Result<Resource, Refusal> {
+    const TOPIC: i8 = 2;
+    const BROKER: i8 = 4;
+    let node = cx.shard.node_id();
+    match kind {
+        TOPIC => Ok(Resource::Topic(name.to_owned())),
+        BROKER if name.is_empty() => Ok(Resource::Cluster),
+        BROKER if name.parse() == Ok(node.0) => Ok(Resource::Broker(node)),
+        BROKER => Err(invalid_request(format!(
+            "Expected this broker's id, {node}, or an empty name."
+        ))),
+        _ => Err(invalid_request("Only topics and brokers have settings.")),
+    }
+}
+
+/// One resource of either request that alters settings.
+pub(super) struct Alteration {
+    pub kind: i8,
+    pub name: StrBytes,
+    pub edits: Vec<(StrBytes, Result<Edit, Refusal>)>,
+}
+
+/// The value of an edit that needs one.
+pub(super) fn required(value: Option<StrBytes>) -> Result<String, Refusal> {
+    value
+        .map(|value| value.to_string())
+        .ok_or_else(|| invalid_request("A value cannot be null."))
+}
+
+/// Applies each alteration whole or not at all. Returns each resource's type, name and result.
+pub(super) async fn alter(
+    cx: &Context,
+    alterations: impl Iterator<Item = Alteration>,
+    replace: bool,
+    validate_only: bool,
+) -> impl Iterator<Item = ((i8, StrBytes), Result<(), Refusal>)> {
+    let key = |alteration: &Alteration| (alteration.kind, alteration.name.clone());
+    let change = |Alteration { kind, name, edits }| {
+        let resource = resource(cx, kind, &name)?;
+        let edits = once_each(edits, |(key, _)| key.clone()).into_iter();
+        let edits = edits.map(|((key, edit), unique)| Ok((key.to_string(), unique.and(edit)?)));
+        Ok(ConfigChange {
+            resource,
+            replace,
+            edits: edits.collect::<Result<_, Refusal>>()?,
+        })
+    };
+    let (keys, changes): (Vec<_>, _) = once_each(alterations, key)
+        .into_iter()
+        .map(|(alteration, unique)| (key(&alteration), unique.and_then(|()| change(alteration))))
+        .unzip();
+    let command = |changes| Command::AlterConfigs {
+        changes,
+        validate_only,
+    };
+    let results = submit_each(cx, changes, command, |outcome| match outcome {
+        Outcome::Configs(results) => results,
+        _ => Vec::new(),
+    });
+    keys.into_iter().zip(results.await)
+}

@@ -1,0 +1,46 @@
+//! CreatePartitions.
+
+use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
+use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
+
+use super::Context;
+use super::admin::{self, from_wire};
+use crate::metadata::{Command, MorePartitions};
+
+pub(super) async fn handle(
+    cx: &Context,
+    request: CreatePartitionsRequest,
+) -> CreatePartitionsResponse {
+    let (names, topics): (Vec<_>, _) = admin::once_each(request.topics, |topic| topic.name.clone())
+        .into_iter()
+        .map(|(topic, unique)| {
+            let assignments = topic.assignments.map(|assignments| {
+                assignments
+                    .iter()
+                    .map(|each| from_wire(&each.broker_ids))
+                    .collect()
+            });
+            let more = MorePartitions {
+                name: topic.name.to_string(),
+                count: topic.count,
+                assignments,
+            };
+            (topic.name, unique.map(|()| more))
+        })
+        .unzip();
+    let validate_only = request.validate_only;
+    let command = |topics| Command::CreatePartitions {
+        topics,
+        validate_only,
+    };
+    let results = admin::submit_topics(cx, topics, command).await;
+
+    let replies = names.into_iter().zip(results).map(|(name, result)| {
+        let (error_code, message) = admin::error_fields(&result);
+        CreatePartitionsTopicResult::default()
+            .with_name(name)
+            .with_error_code(error_code)
+            .with_error_message(message)
+    });
+    CreatePartitionsResponse::default().with_results(replies.collect())
+}

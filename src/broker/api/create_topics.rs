@@ -1,0 +1,94 @@
+//! CreateTopics. A topic can be written to by the time that the reply leaves.
+
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{
+    CreatableTopicConfigs, CreatableTopicResult,
+};
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::Context;
+use super::admin::{self, from_wire, string};
+use crate::config::{BrokerConfig, Layers, Overrides};
+use crate::metadata::{ClusterImage, Command, NewTopic};
+use crate::runtime;
+
+const FIRST_WITH_CONFIGS: i16 = 5;
+
+pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let (names, topics): (Vec<_>, _) = admin::once_each(request.topics, |topic| topic.name.clone())
+        .into_iter()
+        .map(|(topic, unique)| {
+            (
+                topic.name.clone(),
+                unique.map(|()| new_topic(topic, cx.shard.config())),
+            )
+        })
+        .unzip();
+    let validate_only = request.validate_only;
+    let command = |topics| Command::CreateTopics {
+        topics,
+        validate_only,
+    };
+    let results = admin::submit_topics(cx, topics, command).await;
+
+    let image = cx.shard.image();
+    let mut replies = Vec::with_capacity(names.len());
+    for (name, result) in names.into_iter().zip(results) {
+        let (error_code, message) = admin::error_fields(&result);
+        let mut reply = CreatableTopicResult::default()
+            .with_name(name)
+            .with_error_code(error_code)
+            .with_error_message(message);
+        if let Ok(topic) = result {
+            let replicas = topic
+                .partitions
+                .first()
+                .map_or(0, |first| first.replicas.len());
+            reply.topic_id = topic.id.0;
+            reply.num_partitions = topic.partitions.len() as i32;
+            reply.replication_factor = replicas as i16;
+            if cx.version >= FIRST_WITH_CONFIGS {
+                reply.configs = Some(configs(&image, &topic.overrides));
+            }
+        }
+        replies.push(reply);
+        runtime::yield_if_needed().await;
+    }
+    CreateTopicsResponse::default().with_topics(replies)
+}
+
+fn new_topic(asked: CreatableTopic, config: &BrokerConfig) -> NewTopic {
+    let mut topic = NewTopic::with_defaults(&asked.name, config);
+    let is_assigned = !asked.assignments.is_empty();
+    if asked.num_partitions != -1 || is_assigned {
+        topic.partitions = asked.num_partitions;
+    }
+    if asked.replication_factor != -1 || is_assigned {
+        topic.replication_factor = asked.replication_factor;
+    }
+    let assignments = asked.assignments.iter();
+    topic.assignments = assignments
+        .map(|each| (each.partition_index, from_wire(&each.broker_ids)))
+        .collect();
+    let configs = asked.configs.into_iter();
+    topic.configs = configs
+        .map(|each| (each.name.to_string(), each.value.map(|v| v.to_string())))
+        .collect();
+    topic
+}
+
+fn configs(image: &ClusterImage, overrides: &Overrides) -> Vec<CreatableTopicConfigs> {
+    let settings = Layers {
+        topic: overrides,
+        ..image.layers()
+    }
+    .describe_topic();
+    let configs = settings.into_iter().map(|setting| {
+        CreatableTopicConfigs::default()
+            .with_name(StrBytes::from_static_str(setting.name))
+            .with_value(setting.value.map(string))
+            .with_config_source(setting.source as i8)
+    });
+    configs.collect()
+}

@@ -1,0 +1,77 @@
+//! DeleteTopics, by name or by id.
+
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
+use uuid::Uuid;
+
+use super::Context;
+use super::admin::{self, invalid_request, string};
+use crate::metadata::{Command, Refusal, TopicRef};
+use crate::protocol::{ErrorCode, TopicId};
+
+const FIRST_WITH_DELETION_DISABLED: i16 = 3;
+
+pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let by_name = request
+        .topic_names
+        .into_iter()
+        .map(|name| (Some(name), Uuid::nil()));
+    let by_either = request
+        .topics
+        .into_iter()
+        .map(|topic| (topic.name, topic.topic_id));
+    let asked = by_name.chain(by_either).map(|(name, id)| {
+        let topic = check(cx, name.as_ref(), id);
+        (name, id, topic)
+    });
+
+    // A topic that is asked for by its name and again by its id is a repeat too.
+    let image = cx.shard.image();
+    let unique = admin::once_each(asked, |(name, id, _)| {
+        match name
+            .as_ref()
+            .and_then(|name| image.topic(name))
+            .filter(|_| id.is_nil())
+        {
+            Some(topic) => (None, topic.id.0),
+            None => (name.clone(), *id),
+        }
+    });
+    let (keys, topics): (Vec<_>, _) = unique
+        .into_iter()
+        .map(|((name, id, topic), unique)| ((name, id), unique.and(topic)))
+        .unzip();
+    let results = admin::submit_topics(cx, topics, Command::DeleteTopics).await;
+
+    let replies = keys.into_iter().zip(results).map(|((name, id), result)| {
+        let (error_code, message) = admin::error_fields(&result);
+        let (name, id) = match result {
+            Ok(topic) => (Some(TopicName(string(&*topic.name))), topic.id.0),
+            Err(_) => (name, id),
+        };
+        DeletableTopicResult::default()
+            .with_name(name)
+            .with_topic_id(id)
+            .with_error_code(error_code)
+            .with_error_message(message)
+    });
+    DeleteTopicsResponse::default().with_responses(replies.collect())
+}
+
+fn check(cx: &Context, name: Option<&TopicName>, id: Uuid) -> Result<TopicRef, Refusal> {
+    if !cx.shard.config().delete_topic_enable {
+        let code = match cx.version {
+            FIRST_WITH_DELETION_DISABLED.. => ErrorCode::TopicDeletionDisabled,
+            _ => ErrorCode::InvalidRequest,
+        };
+        return Err(Refusal::new(
+            code,
+            "The broker has delete.topic.enable=false.",
+        ));
+    }
+    match (name, id.is_nil()) {
+        (Some(name), true) => Ok(TopicRef::Name(name.to_string())),
+        (None, false) => Ok(TopicRef::Id(TopicId(id))),
+        _ => Err(invalid_request("Give either the topic's name or its id.")),
+    }
+}

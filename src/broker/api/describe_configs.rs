@@ -1,0 +1,109 @@
+//! DescribeConfigs, for topics, this broker and the cluster's defaults.
+
+use std::collections::HashSet;
+
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::Context;
+use super::admin::{self, string};
+use crate::config::{Description, Kind, Layers};
+use crate::metadata::{ClusterImage, Refusal, Resource};
+use crate::runtime;
+
+pub(super) async fn handle(
+    cx: &Context,
+    request: DescribeConfigsRequest,
+) -> DescribeConfigsResponse {
+    let image = cx.shard.image();
+    let mut answered = HashSet::new();
+    let mut results = Vec::new();
+    for asked in &request.resources {
+        let resource = admin::resource(cx, asked.resource_type, &asked.resource_name);
+        // A few bytes ask for kilobytes, so a resource that is named again is not described again.
+        if resource
+            .as_ref()
+            .is_ok_and(|resource| !answered.insert(resource.clone()))
+        {
+            continue;
+        }
+        let settings = resource.and_then(|resource| describe(&image, &resource));
+        let (error_code, message) = admin::error_fields(&settings);
+        let wanted = settings
+            .into_iter()
+            .flatten()
+            .filter(|setting| is_wanted(asked, setting));
+        results.push(
+            DescribeConfigsResult::default()
+                .with_error_code(error_code)
+                .with_error_message(message)
+                .with_resource_type(asked.resource_type)
+                .with_resource_name(asked.resource_name.clone())
+                .with_configs(wanted.map(|setting| to_wire(setting, &request)).collect()),
+        );
+        runtime::yield_if_needed().await;
+    }
+    DescribeConfigsResponse::default().with_results(results)
+}
+
+fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<Description>, Refusal> {
+    Ok(match resource {
+        Resource::Topic(name) => {
+            let topic = &admin::find_topic(image, name)?.overrides;
+            Layers {
+                topic,
+                ..image.layers()
+            }
+            .describe_topic()
+        }
+        Resource::Broker(_) => image.layers().describe_broker(),
+        Resource::Cluster => image.layers().describe_cluster(),
+    })
+}
+
+/// An empty list asks for every key, as a null one does.
+fn is_wanted(asked: &DescribeConfigsResource, setting: &Description) -> bool {
+    let keys = asked.configuration_keys.as_deref().unwrap_or_default();
+    keys.is_empty() || keys.iter().any(|key| key.as_str() == setting.name)
+}
+
+fn to_wire(
+    setting: Description,
+    request: &DescribeConfigsRequest,
+) -> DescribeConfigsResourceResult {
+    let synonyms = setting
+        .synonyms
+        .into_iter()
+        .filter(|_| request.include_synonyms)
+        .map(|given| {
+            DescribeConfigsSynonym::default()
+                .with_name(StrBytes::from_static_str(given.name))
+                .with_value(Some(string(given.value)))
+                .with_source(given.source as i8)
+        });
+    let config_type = match setting.kind {
+        Kind::Bool => 1,
+        Kind::Text | Kind::OneOf(_) => 2,
+        Kind::Int(_) => 3,
+        Kind::Short(_) => 4,
+        Kind::Long(_) => 5,
+        Kind::Ratio | Kind::Rate => 6,
+        Kind::Directory | Kind::List | Kind::ListOf(_) | Kind::Endpoints => 7,
+    };
+    DescribeConfigsResourceResult::default()
+        .with_name(StrBytes::from_static_str(setting.name))
+        .with_value(setting.value.map(string))
+        .with_read_only(setting.read_only)
+        .with_config_source(setting.source as i8)
+        .with_synonyms(synonyms.collect())
+        .with_config_type(config_type)
+        .with_documentation(
+            request
+                .include_documentation
+                .then(|| StrBytes::from_static_str(setting.doc)),
+        )
+}

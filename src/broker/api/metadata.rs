@@ -1,0 +1,176 @@
+//! Metadata: the brokers, and the topics asked for, which it may first create.
+
+use std::collections::{HashMap, HashSet};
+
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
+
+use super::Context;
+use super::admin::{self, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, if_asked, string, to_wire};
+use crate::metadata::{
+    ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, Topic, check_topic_name,
+    is_internal,
+};
+use crate::protocol::{ErrorCode, TopicId};
+
+const FIRST_WITH_LOOKUP_BY_ID: i16 = 12;
+
+pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse {
+    // Version 0 has no null, and asks for every topic with an empty list.
+    let mut asked = request
+        .topics
+        .filter(|topics| cx.version > 0 || !topics.is_empty());
+    let mut failures = HashMap::new();
+    if let Some(asked) = &mut asked {
+        if asked.iter().any(|topic| is_unanswerable(cx, topic)) {
+            let refuse = |topic: &MetadataRequestTopic| {
+                let name = topic.name.clone().unwrap_or_default();
+                missing(ErrorCode::InvalidRequest, Some(name)).with_topic_id(topic.topic_id)
+            };
+            return MetadataResponse::default().with_topics(asked.iter().map(refuse).collect());
+        }
+        let mut seen = HashSet::new();
+        asked.retain_mut(|topic| {
+            // An id wins over a name, so a topic cannot be asked for under many names.
+            if !topic.topic_id.is_nil() {
+                topic.name = None;
+            }
+            seen.insert((topic.topic_id, topic.name.clone()))
+        });
+        if request.allow_auto_topic_creation && cx.shard.config().auto_create_topics_enable {
+            failures = create_missing(cx, asked).await;
+        }
+    }
+
+    let image = cx.shard.image();
+    let mut topics: Vec<_> = match asked {
+        Some(asked) => asked
+            .into_iter()
+            .map(|topic| look_up(&image, topic, &failures))
+            .collect(),
+        None => {
+            let mut all: Vec<_> = image.topics().collect();
+            all.sort_unstable_by_key(|topic| &topic.name);
+            all.into_iter().map(|topic| describe(topic)).collect()
+        }
+    };
+    let operations = if_asked(
+        request.include_topic_authorized_operations,
+        TOPIC_OPERATIONS,
+    );
+    for topic in &mut topics {
+        topic.topic_authorized_operations = operations;
+    }
+    let brokers = image
+        .brokers()
+        .filter(|broker| !broker.is_fenced())
+        .filter_map(|broker| {
+            let endpoint = broker.endpoint(&cx.listener)?;
+            let described = MetadataResponseBroker::default()
+                .with_node_id(BrokerId(broker.id.0))
+                .with_host(string(endpoint.host))
+                .with_port(endpoint.port.into())
+                .with_rack(broker.rack().map(string));
+            Some(described)
+        });
+    MetadataResponse::default()
+        .with_brokers(brokers.collect())
+        .with_cluster_id(Some(string(image.cluster_id())))
+        .with_controller_id(BrokerId(cx.shard.node_id().0))
+        .with_topics(topics)
+        .with_cluster_authorized_operations(if_asked(
+            request.include_cluster_authorized_operations,
+            CLUSTER_OPERATIONS,
+        ))
+}
+
+fn is_unanswerable(cx: &Context, topic: &MetadataRequestTopic) -> bool {
+    if topic.topic_id.is_nil() {
+        topic.name.is_none()
+    } else {
+        cx.version < FIRST_WITH_LOOKUP_BY_ID
+    }
+}
+
+/// Creates the named topics that do not exist, and returns why any could not be. Those beyond the
+/// limit of one command stay unknown, and are created when the client asks again.
+async fn create_missing(
+    cx: &Context,
+    asked: &[MetadataRequestTopic],
+) -> HashMap<TopicName, ErrorCode> {
+    let (image, config) = (cx.shard.image(), cx.shard.config());
+    let (mut names, mut topics, mut partitions) = (Vec::new(), Vec::new(), 0);
+    for name in asked.iter().filter_map(|topic| topic.name.as_ref()) {
+        let topic = match name.as_str() {
+            name if image.topic(name).is_some() || check_topic_name(name).is_err() => continue,
+            OFFSETS_TOPIC => NewTopic::offsets(config),
+            name if is_internal(name) => continue,
+            name => NewTopic::with_defaults(name, config),
+        };
+        partitions += topic.size();
+        if partitions > MAX_NEW_PARTITIONS && !topics.is_empty() {
+            break;
+        }
+        names.push(name.clone());
+        topics.push(Ok(topic));
+    }
+    let command = |topics| Command::CreateTopics {
+        topics,
+        validate_only: false,
+    };
+    let results = names
+        .into_iter()
+        .zip(admin::submit_topics(cx, topics, command).await);
+    let failures = results.filter_map(|(name, result)| Some((name, result.err()?.code)));
+    failures
+        .filter(|&(_, code)| code != ErrorCode::TopicAlreadyExists)
+        .collect()
+}
+
+fn look_up(
+    image: &ClusterImage,
+    asked: MetadataRequestTopic,
+    failures: &HashMap<TopicName, ErrorCode>,
+) -> MetadataResponseTopic {
+    let Some(name) = asked.name else {
+        return match image.topic_by_id(TopicId(asked.topic_id)) {
+            Some(topic) => describe(topic),
+            None => missing(ErrorCode::UnknownTopicId, None).with_topic_id(asked.topic_id),
+        };
+    };
+    match admin::find_topic(image, &name) {
+        Ok(topic) => describe(topic),
+        Err(refusal) => missing(
+            failures.get(&name).copied().unwrap_or(refusal.code),
+            Some(name),
+        ),
+    }
+}
+
+fn missing(code: ErrorCode, name: Option<TopicName>) -> MetadataResponseTopic {
+    MetadataResponseTopic::default()
+        .with_error_code(code.code())
+        .with_is_internal(name.as_ref().is_some_and(|name| is_internal(name)))
+        .with_name(name)
+}
+
+fn describe(topic: &Topic) -> MetadataResponseTopic {
+    let partitions = (0..).zip(&topic.partitions).map(|(index, partition)| {
+        let (error_code, leader) = admin::leadership(partition);
+        MetadataResponsePartition::default()
+            .with_error_code(error_code)
+            .with_partition_index(index)
+            .with_leader_id(leader)
+            .with_leader_epoch(partition.leader_epoch.0)
+            .with_replica_nodes(to_wire(&partition.replicas))
+            .with_isr_nodes(to_wire(&partition.isr))
+    });
+    MetadataResponseTopic::default()
+        .with_name(Some(TopicName(string(&*topic.name))))
+        .with_topic_id(topic.id.0)
+        .with_is_internal(is_internal(&topic.name))
+        .with_partitions(partitions.collect())
+}
