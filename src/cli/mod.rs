@@ -1,6 +1,13 @@
 //! The command line: one file per subcommand.
 
+mod completions;
+mod consume;
+mod group;
+mod options;
+mod output;
+mod produce;
 mod serve;
+mod topic;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -18,6 +25,16 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Args),
+    /// Write each line of standard input to a topic
+    Produce(produce::Args),
+    /// Print the records of topics
+    Consume(consume::Args),
+    /// Create, list, describe, alter and delete topics
+    Topic(topic::Args),
+    /// List, describe, reset and delete consumer groups
+    Group(group::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
 }
 
 /// Why a subcommand failed. It is printed, and the exit code is 1.
@@ -33,6 +50,11 @@ impl Failure {
 pub fn run() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Serve(args) => serve::run(args),
+        Command::Produce(args) => produce::run(args),
+        Command::Consume(args) => consume::run(args),
+        Command::Topic(args) => topic::run(args),
+        Command::Group(args) => group::run(args),
+        Command::Completions(args) => completions::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,273 @@
+//! `hayase consume`: prints records, from chosen partitions or as a member of a group.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Map, Value, json};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::group::select_partitions;
+use super::options::{Cluster, parse_position};
+use super::output::{Output, Stop, json, remark, with_output};
+use super::{Cli, Failure};
+use crate::client::{
+    Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer, OffsetReset, Position, Record,
+    TopicPartition,
+};
+
+/// How often it commits, and looks for signals and for the end.
+const TICK: Duration = Duration::from_millis(100);
+
+const EXAMPLES: &str = "\
+Examples:
+  hayase consume words --exit-at-end                 everything that is there now
+  hayase consume orders --from end --json            follow new records
+  hayase consume orders -p 3 --from 1200 -n 10       ten records from an offset
+  hayase consume orders --from 15m                   the last quarter of an hour, and on
+  hayase consume orders refunds --group billing      share the work, and remember the place";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// The topics to read
+    #[arg(required = true)]
+    topics: Vec<String>,
+    /// Join this group, go on from its offsets, and commit what has been printed
+    #[arg(short, long, conflicts_with = "partition")]
+    group: Option<String>,
+    /// Read only these partitions, separated by commas
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    partition: Vec<i32>,
+    /// start, end, an offset, a UTC time (2026-01-31T12:00:00Z), @MILLISECONDS or an age (15m).
+    /// With --group: start or end, for partitions without a committed offset
+    #[arg(short, long, value_name = "POSITION", default_value = "start", value_parser = parse_position)]
+    from: Position,
+    /// Stop after this many records
+    #[arg(short = 'n', long, value_name = "N")]
+    count: Option<u64>,
+    /// Stop once the records that were there at the start have been printed
+    #[arg(short, long)]
+    exit_at_end: bool,
+    /// Print each record's key and SEPARATOR before its value
+    #[arg(short = 'K', long, value_name = "SEPARATOR", conflicts_with = "json")]
+    key_separator: Option<String>,
+    /// Print each record as a JSON object on one line
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+enum Source {
+    Partitions(Consumer),
+    Group(GroupConsumer),
+}
+
+impl Source {
+    fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
+        match self {
+            Self::Partitions(consumer) => consumer.poll(timeout),
+            Self::Group(consumer) => consumer.poll(timeout),
+        }
+    }
+
+    fn commit(&mut self) -> Result<(), Error> {
+        match self {
+            Self::Partitions(_) => Ok(()),
+            Self::Group(consumer) => consumer.commit(),
+        }
+    }
+
+    fn obstacle(&self) -> Option<Error> {
+        match self {
+            Self::Partitions(consumer) => consumer.obstacle(),
+            Self::Group(consumer) => consumer.obstacle(),
+        }
+    }
+
+    /// Whether each partition that it reads has got to its offset in `ends`.
+    fn has_reached(&mut self, ends: &BTreeMap<TopicPartition, i64>) -> Result<bool, Error> {
+        let assignment = match self {
+            Self::Partitions(consumer) => consumer.assignment(),
+            Self::Group(consumer) if consumer.generation().is_some() => consumer.assignment(),
+            Self::Group(_) => return Ok(false),
+        };
+        for each in &assignment {
+            let position = match self {
+                Self::Partitions(consumer) => consumer.position(&each.topic, each.partition)?,
+                Self::Group(consumer) => consumer.position(&each.topic, each.partition)?,
+            };
+            if ends.get(each).is_some_and(|end| position < *end) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    if args.group.is_some() && !matches!(args.from, Position::Start | Position::End) {
+        let message =
+            "with --group, --from is start or end; `hayase group reset` moves a group elsewhere";
+        <Cli as clap::CommandFactory>::command()
+            .error(clap::error::ErrorKind::ArgumentConflict, message)
+            .exit();
+    }
+    with_output(|out| {
+        let mut admin = args.cluster.admin()?;
+        let partitions = select_partitions(&mut admin, &args.topics, &args.partition)?;
+        let ends = args
+            .exit_at_end
+            .then(|| admin.offsets(&partitions, Position::End))
+            .transpose()?;
+        drop(admin);
+        let mut source = args.open(&partitions)?;
+        let ends = ends.map(|ends| partitions.into_iter().zip(ends).collect());
+        args.print_records(&mut source, ends.as_ref(), out)?;
+        out.flush()?;
+        Ok(source.commit()?)
+    })
+}
+
+/// The first signal sets the flag, so that the group is left tidily. A second ends the process.
+fn watch_signals() -> Result<Arc<AtomicBool>, Stop> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_default(signal, Arc::clone(&interrupted))
+            .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&interrupted)))
+            .map_err(|error| Stop::Failed(format!("cannot handle signals: {error}")))?;
+    }
+    Ok(interrupted)
+}
+
+impl Args {
+    fn open(&self, partitions: &[TopicPartition]) -> Result<Source, Error> {
+        if let Some(group) = &self.group {
+            let mut config = GroupConfig::new(self.cluster.config(), group);
+            // A record may be committed only once it has left the output buffer.
+            config.auto_commit = None;
+            config.consumer.reset = if self.from == Position::End {
+                OffsetReset::Latest
+            } else {
+                OffsetReset::Earliest
+            };
+            let mut consumer = GroupConsumer::connect(config)?;
+            consumer.subscribe(&self.topics)?;
+            return Ok(Source::Group(consumer));
+        }
+        let mut consumer = Consumer::connect(ConsumerConfig::new(self.cluster.config()))?;
+        for each in partitions {
+            consumer.assign(&each.topic, each.partition, self.from)?;
+        }
+        Ok(Source::Partitions(consumer))
+    }
+
+    fn print_records(
+        &self,
+        source: &mut Source,
+        ends: Option<&BTreeMap<TopicPartition, i64>>,
+        out: &mut Output,
+    ) -> Result<(), Stop> {
+        let interrupted = watch_signals()?;
+        let (mut printed, mut committed) = (0, 0);
+        let (mut ticked_at, mut stuck_since) = (Instant::now(), None);
+        while self.count.is_none_or(|count| printed < count) && !interrupted.load(Ordering::Relaxed)
+        {
+            // Output is flushed before any wait, and otherwise only when its buffer is full.
+            let patience = if out.buffer().is_empty() {
+                TICK
+            } else {
+                Duration::ZERO
+            };
+            if let Some(record) = source.poll(patience)? {
+                self.print(&record, out)?;
+                (printed, stuck_since) = (printed + 1, None);
+            } else {
+                out.flush()?;
+            }
+            if ticked_at.elapsed() < TICK {
+                continue;
+            }
+            if committed < printed {
+                out.flush()?;
+                committed = printed;
+                if let Err(error) = source.commit() {
+                    remark(format_args!(
+                        "warning: some records may be read again: {error}"
+                    ));
+                }
+            }
+            if ends.map(|ends| source.has_reached(ends)).transpose()? == Some(true) {
+                break;
+            }
+            ticked_at = Instant::now();
+            self.check_obstacle(source.obstacle(), &mut stuck_since)?;
+        }
+        Ok(())
+    }
+
+    /// A run that is meant to end gives up on an unreachable cluster. One that follows a topic
+    /// says so and waits.
+    fn check_obstacle(
+        &self,
+        obstacle: Option<Error>,
+        stuck_since: &mut Option<Instant>,
+    ) -> Result<(), Stop> {
+        let Some(error) = obstacle else {
+            *stuck_since = None;
+            return Ok(());
+        };
+        if stuck_since.get_or_insert_with(Instant::now).elapsed() >= self.cluster.timeout {
+            if self.exit_at_end || self.count.is_some() {
+                return Err(error.into());
+            }
+            remark(format_args!("warning: still trying: {error}"));
+            *stuck_since = None;
+        }
+        Ok(())
+    }
+
+    fn print(&self, record: &Record<'_>, out: &mut Output) -> io::Result<()> {
+        if self.json {
+            return json(out, &as_json(record));
+        }
+        if let Some(separator) = &self.key_separator {
+            out.write_all(record.key().unwrap_or_default())?;
+            out.write_all(separator.as_bytes())?;
+        }
+        out.write_all(record.value().unwrap_or_default())?;
+        out.write_all(b"\n")
+    }
+}
+
+fn as_json(record: &Record<'_>) -> Map<String, Value> {
+    let headers = record
+        .headers()
+        .map(|header| fields([("name", Some(header.name())), ("value", header.value())]));
+    let mut object = fields([("key", record.key()), ("value", record.value())]);
+    object.extend([
+        ("topic".to_owned(), json!(record.topic())),
+        ("partition".to_owned(), json!(record.partition())),
+        ("offset".to_owned(), json!(record.offset())),
+        ("timestamp_ms".to_owned(), json!(record.timestamp_ms())),
+        ("headers".to_owned(), headers.collect()),
+    ]);
+    object
+}
+
+/// Bytes that are not UTF-8 go under `<name>_base64` instead, so that nothing is lost or guessed.
+fn fields(named: [(&str, Option<&[u8]>); 2]) -> Map<String, Value> {
+    let field = |(name, bytes): (&str, Option<&[u8]>)| match bytes
+        .map(|bytes| str::from_utf8(bytes).map_err(|_| bytes))
+        .transpose()
+    {
+        Ok(text) => (name.to_owned(), json!(text)),
+        Err(bytes) => (format!("{name}_base64"), json!(STANDARD.encode(bytes))),
+    };
+    named.into_iter().map(field).collect()
+}

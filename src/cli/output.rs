@@ -1,0 +1,142 @@
+//! What the client subcommands print: tables, JSON and errors. Names come from brokers and other
+//! clients, so none reaches a terminal with its control characters.
+
+use std::fmt::{Display, Write as _};
+use std::io::{self, BufWriter, StdoutLock, Write};
+
+use super::Failure;
+use crate::client;
+
+/// Why a subcommand ended early.
+pub(super) enum Stop {
+    /// The reader of standard output has gone, as `head` does when it has enough.
+    PipeClosed,
+    Failed(String),
+}
+
+impl From<client::Error> for Stop {
+    fn from(error: client::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// An error of standard output.
+impl From<io::Error> for Stop {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::PipeClosed,
+            _ => Self::Failed(format!("cannot write the output: {error}")),
+        }
+    }
+}
+
+pub(super) type Output = BufWriter<StdoutLock<'static>>;
+
+/// Runs a subcommand with buffered standard output. A closed pipe is a success.
+pub(super) fn with_output(
+    command: impl FnOnce(&mut Output) -> Result<(), Stop>,
+) -> Result<(), Failure> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let outcome = command(&mut out);
+    match outcome.and(out.flush().map_err(Stop::from)) {
+        Ok(()) | Err(Stop::PipeClosed) => Ok(()),
+        Err(Stop::Failed(message)) => Err(Failure::new(escaped(message))),
+    }
+}
+
+/// Prints a remark on standard error, whether or not anyone reads that.
+pub(super) fn remark(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", escaped(text));
+}
+
+/// Control characters, and those that reverse the direction of what follows them.
+fn is_unsafe(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub(super) fn escaped(text: impl Display) -> String {
+    let mut safe = String::new();
+    for letter in text.to_string().chars() {
+        if is_unsafe(letter) {
+            safe.extend(letter.escape_default());
+        } else {
+            safe.push(letter);
+        }
+    }
+    safe
+}
+
+/// Prints `value` on one line.
+pub(super) fn json(out: &mut impl Write, value: &impl serde::Serialize) -> io::Result<()> {
+    let mut text = serde_json::to_string(value)?;
+    // JSON itself escapes only the control characters below the space.
+    if text.contains(is_unsafe) {
+        text = text.chars().fold(String::new(), |mut safe, letter| {
+            let _ = if is_unsafe(letter) {
+                write!(safe, "\\u{:04x}", letter as u32)
+            } else {
+                safe.write_char(letter)
+            };
+            safe
+        });
+    }
+    writeln!(out, "{text}")
+}
+
+/// A value for a table's cell, or a dash.
+pub(super) fn or_dash(value: Option<impl Display>) -> String {
+    value
+        .map(|value| value.to_string())
+        .filter(|text| !text.is_empty())
+        .unwrap_or_else(|| "-".to_owned())
+}
+
+/// Prints aligned columns under their headings.
+pub(super) fn table<const N: usize>(
+    out: &mut impl Write,
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let rows: Vec<_> = std::iter::once(headings.map(escaped))
+        .chain(rows.into_iter().map(|row| row.map(escaped)))
+        .collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
+    for row in &rows {
+        let mut line = String::new();
+        for (cell, width) in row.iter().zip(widths) {
+            line.push_str(cell);
+            line.extend(std::iter::repeat_n(' ', width - cell.chars().count() + 2));
+        }
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: &str = "é\u{1b}[2J\n\u{9b}\u{202e}";
+
+    #[test]
+    fn tables_escape_before_they_align() {
+        let mut out = Vec::new();
+        table(&mut out, ["A", "B"], [[HOSTILE.to_owned(), "1".to_owned()]]).unwrap();
+        let expected = "A                           B\né\\u{1b}[2J\\n\\u{9b}\\u{202e}  1\n";
+        assert_eq!(String::from_utf8(out).unwrap(), expected);
+    }
+
+    #[test]
+    fn json_is_safe_to_show_and_reads_back_the_same() {
+        let mut out = Vec::new();
+        json(&mut out, &HOSTILE).unwrap();
+        let text = String::from_utf8(out).unwrap();
+        assert!(!text.trim_end().contains(is_unsafe), "{text:?}");
+        assert_eq!(serde_json::from_str::<String>(&text).unwrap(), HOSTILE);
+    }
+}

@@ -1,0 +1,164 @@
+//! `hayase produce`: each line of standard input becomes a record.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, IsTerminal, Read};
+use std::time::Duration;
+
+use super::Failure;
+use super::options::{Cluster, parse_pair};
+use super::output::{Stop, remark, with_output};
+use crate::client::{
+    Acks, Compression, Delivery, Header, Producer, ProducerConfig, ProducerRecord,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  hayase produce words < lines.txt
+  echo 'alice:logged in' | hayase produce events --key-separator : -H source=web
+  echo 'alice:' | hayase produce profiles --key-separator : --empty-is-null    delete a key";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// The topic to write to. The broker may create it
+    topic: String,
+    /// Write to this partition [default: by key, or each in turn]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
+    partition: Option<i32>,
+    /// Give every record this key
+    #[arg(short, long, conflicts_with = "key_separator")]
+    key: Option<String>,
+    /// Split each line into key and value at the first SEPARATOR
+    #[arg(short = 'K', long, value_name = "SEPARATOR", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    key_separator: Option<String>,
+    /// Add a header to every record (repeatable)
+    #[arg(short = 'H', long, value_name = "NAME=VALUE", value_parser = parse_pair)]
+    header: Vec<(String, String)>,
+    /// Send an empty value as null, which deletes its key from a compacted topic
+    #[arg(long)]
+    empty_is_null: bool,
+    /// none, gzip, snappy, lz4 or zstd
+    #[arg(short = 'z', long, value_name = "CODEC", default_value = "none")]
+    compression: Compression,
+    /// 0, 1 or all. Below all, a retry may duplicate records
+    #[arg(long, default_value = "all", allow_negative_numbers = true)]
+    acks: Acks,
+    /// How long a batch waits for more lines
+    #[arg(long, value_name = "TIME", default_value = "5ms", value_parser = humantime::parse_duration)]
+    linger: Duration,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+/// The outcomes of the lines sent so far.
+#[derive(Default)]
+struct Tally {
+    pending: VecDeque<Delivery>,
+    settled: u64,
+    written: u64,
+    first_failure: Option<String>,
+}
+
+impl Tally {
+    fn take_finished(&mut self) {
+        while let Some(delivery) = self.pending.pop_front_if(|delivery| delivery.is_done()) {
+            self.settled += 1;
+            match delivery.wait() {
+                Ok(_) => self.written += 1,
+                Err(error) => {
+                    _ = self
+                        .first_failure
+                        .get_or_insert_with(|| format!("line {}: {error}", self.settled))
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    with_output(|_| {
+        let mut config = ProducerConfig::new(args.cluster.config());
+        (config.acks, config.idempotent) = (args.acks, args.acks == Acks::All);
+        (config.compression, config.linger) = (args.compression, args.linger);
+        config.delivery_timeout = args.cluster.timeout.saturating_add(args.linger);
+        let longest_line = config.buffer_bytes as u64;
+        let producer = Producer::connect(config)?;
+        if io::stdin().is_terminal() {
+            remark("Each line is a record. End with Ctrl-D.");
+        }
+        let mut tally = Tally::default();
+        let refusal = args.send_lines(&producer, longest_line, &mut tally).err();
+        // The tally has the same failure, and knows its line.
+        let _ = producer.flush();
+        tally.take_finished();
+        match tally.first_failure.or(refusal) {
+            Some(failure) => Err(Stop::Failed(format!(
+                "{failure} (lines acknowledged: {})",
+                tally.written
+            ))),
+            None => Ok(()),
+        }
+    })
+}
+
+impl Args {
+    /// Stops at the first line that cannot be sent, or once an earlier one is known to have failed.
+    fn send_lines(
+        &self,
+        producer: &Producer,
+        longest_line: u64,
+        tally: &mut Tally,
+    ) -> Result<(), String> {
+        let headers: Vec<_> = self
+            .header
+            .iter()
+            .map(|(name, value)| Header::new(name, Some(value.as_bytes())))
+            .collect();
+        let (mut input, mut line) = (io::stdin().lock(), Vec::new());
+        for number in 1u64.. {
+            line.clear();
+            // A line that is cut off here is too large for the producer, which refuses it.
+            let read = input
+                .by_ref()
+                .take(longest_line)
+                .read_until(b'\n', &mut line);
+            if read.map_err(|error| format!("cannot read the input: {error}"))? == 0 {
+                break;
+            }
+            tally.take_finished();
+            if tally.first_failure.is_some() {
+                break;
+            }
+            let record = self.record(line.strip_suffix(b"\n").unwrap_or(&line));
+            let record = record.ok_or_else(|| format!("line {number} has no key separator"))?;
+            let delivery = producer.send(&self.topic, record.headers(&headers));
+            tally
+                .pending
+                .push_back(delivery.map_err(|error| format!("line {number}: {error}"))?);
+        }
+        Ok(())
+    }
+
+    fn record<'a>(&'a self, line: &'a [u8]) -> Option<ProducerRecord<'a>> {
+        let (key, value) = match self.key_separator.as_ref().map(String::as_bytes) {
+            Some(separator) => {
+                let at = line
+                    .windows(separator.len())
+                    .position(|window| window == separator)?;
+                (Some(&line[..at]), &line[at + separator.len()..])
+            }
+            None => (self.key.as_ref().map(String::as_bytes), line),
+        };
+        let mut record = ProducerRecord::new();
+        if let Some(key) = key {
+            record = record.key(key);
+        }
+        if !(self.empty_is_null && value.is_empty()) {
+            record = record.value(value);
+        }
+        Some(
+            self.partition
+                .map_or(record, |partition| record.partition(partition)),
+        )
+    }
+}

@@ -1,0 +1,328 @@
+//! `hayase topic`: creating, showing, changing and deleting topics.
+
+use std::io::Write;
+
+use serde_json::json;
+
+use super::Failure;
+use super::options::{Cluster, parse_pair};
+use super::output::{Output, Stop, escaped, json, or_dash, table, with_output};
+use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
+
+const EXAMPLES: &str = "\
+Examples:
+  hayase topic create orders --partitions 12 --config retention.ms=86400000
+  hayase topic list
+  hayase topic describe orders --json
+  hayase topic alter orders --partitions 24 --unset retention.ms
+  hayase topic delete orders";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Create a topic
+    #[command(after_help = "Example:\n  hayase topic create prices -p 6 -c cleanup.policy=compact")]
+    Create(Create),
+    /// List the topics
+    #[command(after_help = "Example:\n  hayase topic list --json | jq -r '.[].name'")]
+    List {
+        /// Include the cluster's own topics
+        #[arg(short, long)]
+        all: bool,
+    },
+    /// Show a topic's partitions, offsets and settings
+    #[command(after_help = "Example:\n  hayase topic describe orders --all")]
+    Describe {
+        /// The topic's name
+        topic: String,
+        /// Include the settings that it inherits from the broker
+        #[arg(short, long)]
+        all: bool,
+    },
+    /// Add partitions or change settings
+    #[command(after_help = "Example:\n  hayase topic alter orders -c retention.bytes=1073741824")]
+    Alter(Alter),
+    /// Delete topics and all their records
+    #[command(after_help = "Example:\n  hayase topic delete orders prices")]
+    Delete {
+        /// The topics' names
+        #[arg(required = true)]
+        topics: Vec<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Create {
+    /// The topic's name
+    topic: String,
+    /// The number of partitions [default: the broker's]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// The number of copies of each partition [default: the broker's]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
+    /// A setting, by Kafka's name (repeatable)
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_pair)]
+    config: Vec<(String, String)>,
+    /// Succeed without a change if the topic exists
+    #[arg(long)]
+    if_not_exists: bool,
+}
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("changes").required(true).multiple(true)))]
+struct Alter {
+    /// The topic's name
+    topic: String,
+    /// Raise the number of partitions to this. Keys will map to other partitions than before
+    #[arg(short, long, group = "changes", value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// Set a setting, by Kafka's name (repeatable)
+    #[arg(short, long, group = "changes", value_name = "NAME=VALUE", value_parser = parse_pair)]
+    config: Vec<(String, String)>,
+    /// Return a setting to the broker's default (repeatable)
+    #[arg(long, group = "changes", value_name = "NAME")]
+    unset: Vec<String>,
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    with_output(|out| {
+        let admin = &mut args.cluster.admin()?;
+        match args.action {
+            Action::Create(create) => create.run(admin, out, args.json),
+            Action::List { all } => list(admin, all, out, args.json),
+            Action::Describe { topic, all } => describe(admin, &topic, all, out, args.json),
+            Action::Alter(alter) => alter.run(admin, out, args.json),
+            Action::Delete { topics } => delete_each("topic", &topics, out, args.json, |topic| {
+                admin.delete_topic(topic)
+            }),
+        }
+    })
+}
+
+/// Tries every name even if one fails, and says which were deleted.
+pub(super) fn delete_each(
+    kind: &str,
+    names: &[String],
+    out: &mut Output,
+    as_json: bool,
+    mut delete: impl FnMut(&str) -> Result<(), crate::client::Error>,
+) -> Result<(), Stop> {
+    let (mut deleted, mut failures) = (Vec::new(), Vec::new());
+    for name in names {
+        match delete(name) {
+            Ok(()) => deleted.push(name),
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
+    let printed = if as_json {
+        json(out, &json!({ "deleted": deleted }))
+    } else {
+        deleted
+            .iter()
+            .try_for_each(|name| writeln!(out, "Deleted {kind} {}.", escaped(name)))
+    };
+    if !failures.is_empty() {
+        return Err(Stop::Failed(failures.join("; ")));
+    }
+    Ok(printed?)
+}
+
+impl Create {
+    fn run(self, admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
+        const TOPIC_ALREADY_EXISTS: i16 = 36;
+        let mut topic = NewTopic::new(&self.topic);
+        if let Some(partitions) = self.partitions {
+            topic = topic.partitions(partitions);
+        }
+        if let Some(factor) = self.replication_factor {
+            topic = topic.replication_factor(factor);
+        }
+        let topic = self
+            .config
+            .into_iter()
+            .fold(topic, |topic, (name, value)| topic.config(name, value));
+        let created = match admin.create_topic(&topic) {
+            Err(error) if self.if_not_exists && error.code() == Some(TOPIC_ALREADY_EXISTS) => false,
+            outcome => outcome.map(|()| true)?,
+        };
+        if as_json {
+            json(out, &json!({ "name": self.topic, "created": created }))?;
+        } else if created {
+            writeln!(out, "Created topic {}.", escaped(&self.topic))?;
+        } else {
+            writeln!(out, "Topic {} exists already.", escaped(&self.topic))?;
+        }
+        Ok(())
+    }
+}
+
+impl Alter {
+    fn run(self, admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
+        // Settings go first: they can be undone, and new partitions cannot.
+        let set = self
+            .config
+            .iter()
+            .map(|(name, value)| (name.as_str(), Some(value.as_str())));
+        let changes: Vec<_> = set
+            .chain(self.unset.iter().map(|name| (name.as_str(), None)))
+            .collect();
+        if !changes.is_empty() {
+            admin.alter_topic_config(&self.topic, &changes)?;
+        }
+        if let Some(partitions) = self.partitions {
+            admin
+                .grow_topic(&self.topic, partitions)
+                .map_err(|error| match changes.len() {
+                    0 => error.into(),
+                    _ => Stop::Failed(format!(
+                        "the settings were changed, but not the partitions: {error}"
+                    )),
+                })?;
+        }
+        if as_json {
+            return Ok(json(out, &json!({ "name": self.topic, "altered": true }))?);
+        }
+        Ok(writeln!(out, "Altered topic {}.", escaped(&self.topic))?)
+    }
+}
+
+fn replication_factor(topic: &TopicInfo) -> usize {
+    topic
+        .partitions
+        .first()
+        .map_or(0, |first| first.replicas.len())
+}
+
+fn list(admin: &mut Admin, all: bool, out: &mut Output, as_json: bool) -> Result<(), Stop> {
+    let topics = admin
+        .topics()?
+        .into_iter()
+        .filter(|topic| all || !topic.internal);
+    if as_json {
+        let entry = |topic: TopicInfo| {
+            json!({
+                "name": topic.name,
+                "partitions": topic.partitions.len(),
+                "replication_factor": replication_factor(&topic),
+                "internal": topic.internal,
+            })
+        };
+        return Ok(json(out, &topics.map(entry).collect::<Vec<_>>())?);
+    }
+    let row = |topic: TopicInfo| {
+        [
+            topic.name.clone(),
+            topic.partitions.len().to_string(),
+            replication_factor(&topic).to_string(),
+        ]
+    };
+    Ok(table(
+        out,
+        ["TOPIC", "PARTITIONS", "REPLICAS"],
+        topics.map(row),
+    )?)
+}
+
+fn describe(
+    admin: &mut Admin,
+    name: &str,
+    all: bool,
+    out: &mut Output,
+    as_json: bool,
+) -> Result<(), Stop> {
+    let topic = admin.topic(name)?;
+    let mut settings = admin.topic_config(name)?;
+    settings.retain(|setting| all || setting.overridden);
+    // Only a leader can tell a partition's offsets.
+    let led = topic
+        .partitions
+        .iter()
+        .filter(|partition| partition.leader.is_some());
+    let led: Vec<_> = led
+        .map(|partition| TopicPartition::new(name, partition.index))
+        .collect();
+    let mut bounds = admin
+        .offsets(&led, Position::Start)?
+        .into_iter()
+        .zip(admin.offsets(&led, Position::End)?);
+    let partitions = topic.partitions.iter().map(|partition| {
+        (
+            partition,
+            partition.leader.and_then(|_| bounds.next()).unzip(),
+        )
+    });
+    if as_json {
+        let partitions = partitions.map(|(partition, (start, end))| {
+            json!({
+                "partition": partition.index,
+                "leader": partition.leader,
+                "replicas": partition.replicas,
+                "in_sync": partition.in_sync,
+                "start_offset": start,
+                "end_offset": end,
+            })
+        });
+        let config: serde_json::Map<_, _> = settings
+            .into_iter()
+            .map(|setting| (setting.name, setting.value.into()))
+            .collect();
+        let partitions: Vec<_> = partitions.collect();
+        let report = json!({ "name": topic.name, "id": topic.id, "internal": topic.internal, "partitions": partitions, "config": config });
+        return Ok(json(out, &report)?);
+    }
+    writeln!(
+        out,
+        "Topic {}, id {}\n",
+        escaped(&topic.name),
+        or_dash(topic.id.as_ref())
+    )?;
+    let ids = |brokers: &[i32]| {
+        or_dash(Some(
+            brokers
+                .iter()
+                .map(i32::to_string)
+                .collect::<Vec<_>>()
+                .join(","),
+        ))
+    };
+    let rows = partitions.map(|(partition, (start, end))| {
+        [
+            partition.index.to_string(),
+            or_dash(partition.leader),
+            ids(&partition.replicas),
+            ids(&partition.in_sync),
+            or_dash(start),
+            or_dash(end),
+        ]
+    });
+    table(
+        out,
+        ["PARTITION", "LEADER", "REPLICAS", "IN-SYNC", "START", "END"],
+        rows,
+    )?;
+    if !settings.is_empty() {
+        writeln!(out)?;
+        let source = |overridden| if overridden { "topic" } else { "broker" }.to_owned();
+        let rows = settings.into_iter().map(|setting| {
+            [
+                setting.name,
+                or_dash(setting.value),
+                source(setting.overridden),
+            ]
+        });
+        table(out, ["SETTING", "VALUE", "FROM"], rows)?;
+    }
+    Ok(())
+}
