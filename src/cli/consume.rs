@@ -127,7 +127,16 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
             .transpose()?;
         drop(admin);
         let mut source = args.open(&partitions)?;
-        let ends = ends.map(|ends| partitions.into_iter().zip(ends).collect());
+        let ends: Option<BTreeMap<_, _>> =
+            ends.map(|ends| partitions.into_iter().zip(ends).collect());
+        // It would count as having reached the end before the broker could object.
+        if let Position::Offset(from) = args.from
+            && let Some((partition, end)) = ends.iter().flatten().find(|(_, end)| **end < from)
+        {
+            return Err(Stop::Failed(format!(
+                "{partition}: offset out of range: the end is at {end}"
+            )));
+        }
         args.print_records(&mut source, ends.as_ref(), out)?;
         out.flush()?;
         Ok(source.commit()?)
