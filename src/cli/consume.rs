@@ -10,6 +10,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value, json};
 use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use super::group::select_partitions;
 use super::options::{Cluster, parse_position};
@@ -143,14 +144,22 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     })
 }
 
-/// The first signal sets the flag, so that the group is left tidily. A second ends the process.
+/// The first signal sets the flag, so that the group is left tidily. A later one ends the process.
 fn watch_signals() -> Result<Arc<AtomicBool>, Stop> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])
+        .map_err(|error| Stop::Failed(format!("cannot handle signals: {error}")))?;
     let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, Arc::clone(&interrupted))
-            .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&interrupted)))
-            .map_err(|error| Stop::Failed(format!("cannot handle signals: {error}")))?;
-    }
+    let flag = Arc::clone(&interrupted);
+    std::thread::spawn(move || {
+        let mut first_at = None;
+        for signal in signals.forever() {
+            flag.store(true, Ordering::Relaxed);
+            // `timeout` and its like signal the process and its group, so one request comes twice.
+            if first_at.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(1) {
+                let _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
+        }
+    });
     Ok(interrupted)
 }
 

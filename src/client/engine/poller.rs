@@ -137,3 +137,19 @@ impl Wake {
         let _ = self.0.wake();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_wait_below_a_millisecond_is_ended_by_the_alarm() {
+        let mut poller = Poller::new().unwrap();
+        for _ in 0..3 {
+            let started = Instant::now();
+            poller.wait(Duration::from_micros(200)).unwrap();
+            assert!(started.elapsed() >= Duration::from_micros(200));
+            assert!(poller.events.iter().any(|event| event.token() == ALARM));
+        }
+    }
+}

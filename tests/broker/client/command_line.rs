@@ -222,13 +222,12 @@ fn a_live_member_is_shown_protected_and_leaves_on_a_signal() {
     shell.fails("group reset g --to start --execute", 1, "active member");
     shell.fails("group delete g", 1, "non empty group");
 
-    assert!(
-        Command::new("kill")
-            .args(["-INT", &member.0.id().to_string()])
-            .status()
-            .unwrap()
-            .success()
-    );
+    // Twice, as `timeout` does. It may have gone before the second.
+    let pid = member.0.id().to_string();
+    Command::new("kill")
+        .args(["-INT", &pid, &pid])
+        .status()
+        .unwrap();
     assert!(wait_for("it exits", || member.0.try_wait().unwrap()).success());
     let described = shell.json("group describe g");
     assert_eq!(

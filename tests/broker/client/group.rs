@@ -180,4 +180,7 @@ fn refusals_reach_the_caller() {
     );
     strict.seek("t", 0, Position::Offset(1)).unwrap();
     assert_eq!(next(&mut strict), 1);
+
+    strict.subscribe(["t", "no spaces"]).unwrap();
+    assert_eq!(strict.poll(DEADLINE).unwrap_err().code(), Some(17));
 }

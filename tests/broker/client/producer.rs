@@ -244,3 +244,22 @@ fn a_server_of_another_protocol_is_an_error_and_the_next_is_tried() {
     assert_eq!(admin.groups().unwrap_err().kind(), ErrorKind::Unsupported);
     server.join().unwrap();
 }
+
+#[test]
+fn neither_sending_nor_polling_allocates_for_each_record() {
+    const RECORDS: u64 = 20_000;
+    let (_broker, address) = start();
+    create(&address, "lean", 1);
+    let producer = connect(&address, |config| config.linger = Duration::from_secs(100));
+    let headers = [Header::new("h", None)];
+    let record = ProducerRecord::new().key("k").value("7").headers(&headers);
+    let sending = allocation_counter::measure(|| {
+        (0..RECORDS).for_each(|_| drop(producer.send("lean", record).unwrap()))
+    });
+    producer.flush().unwrap();
+    let mut consumer = reader(&address, "lean", 1);
+    let polling =
+        allocation_counter::measure(|| drop(take(&mut consumer, RECORDS as usize, number_in)));
+    assert!(sending.count_total < RECORDS / 50, "{sending:?}");
+    assert!(polling.count_total < RECORDS / 50, "{polling:?}");
+}

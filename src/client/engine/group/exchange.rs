@@ -280,6 +280,7 @@ impl Member {
                 self.handover = Some(partitions.iter().map(with_offset).collect());
                 self.auto_commit_at = now + self.config.auto_commit.unwrap_or_default();
                 self.phase = Phase::Stable;
+                self.report_unreadable_topic();
             }
             (Step::Heartbeat, _) => {
                 let code = body.decode::<HeartbeatRequest>()?.error_code;
@@ -321,6 +322,16 @@ impl Member {
         }
         self.phase = Phase::Sync(Vec::new());
         Ok(())
+    }
+
+    /// A leader gives out no partition of a topic that is forbidden or badly named, and says
+    /// nothing of it.
+    fn report_unreadable_topic(&mut self) {
+        let known = &self.cluster.topics;
+        let mut subscribed = self.topics.iter().filter_map(|name| known.find(name));
+        if let Some(error) = subscribed.find_map(|key| known[key].lasting_error()) {
+            self.error = Some(error.clone());
+        }
     }
 
     fn confirm(&mut self, now: Instant) {
