@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicUsize;
 
 use tracing::{info, warn};
 
+use super::partition::Ending;
 use super::shard::{Node, Shard, ShardId};
 use super::view::View;
 use super::{listener, reconcile};
@@ -69,6 +70,7 @@ impl BrokerBuilder {
 }
 
 /// A broker that runs inside this process, on threads of its own. Dropping it stops it.
+/// One file descriptor per core stays open afterwards, because glommio does not close it.
 ///
 /// ```
 /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -194,18 +196,24 @@ impl Broker {
         let Some(first) = self.shards.get(ShardId::FIRST.0) else {
             return Ok(());
         };
-        let all_closed = first.block_on(|| reconcile::stop(Shard::current()));
+        let ending = first.block_on(|| reconcile::stop(Shard::current()));
         info!("stopping after {:?}", self.counters());
         self.end_threads();
-        if !all_closed {
-            return Err(error(
-                "not every log was closed cleanly; the next start will recover them",
-            ));
+        match ending {
+            Ending::Clean => {
+                let marked = self
+                    .data_dir
+                    .mark_clean_shutdown(self.node.control.broker_epoch());
+                if let Err(error) = marked {
+                    warn!("every log is synced, but that could not be noted: {error}");
+                }
+                Ok(())
+            }
+            Ending::NeedsRecovery => Ok(()),
+            Ending::NotSynced => Err(error(
+                "not every log could be synced; the next start will recover them",
+            )),
         }
-        let broker_epoch = self.node.control.broker_epoch();
-        self.data_dir
-            .mark_clean_shutdown(broker_epoch)
-            .map_err(error)
     }
 
     fn end_threads(&mut self) {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tracing::warn;
 
-use super::partition::{Origin, Partition, Stop};
+use super::partition::{Ending, Origin, Partition, Stop};
 use super::shard::Shard;
 use super::view::View;
 use super::{checkpoints, coordinator, folders};
@@ -161,25 +161,27 @@ async fn add_partitions(shard: Rc<Shard>, old: Arc<View>, view: Arc<View>, store
     }
 }
 
-/// Closes every log and writes the checkpoints. Says whether all of that succeeded.
-pub(super) async fn stop(first: Rc<Shard>) -> bool {
+/// Closes every log and writes the checkpoints. Returns the worst ending.
+pub(super) async fn stop(first: Rc<Shard>) -> Ending {
     std::mem::forget(first.reconciler.0.acquire(1).await);
-    let closed = first.call_all(|shard| async move {
+    let endings = first.call_all(|shard| async move {
         let stopping: Vec<_> = shard
             .partitions()
             .into_iter()
             .map(|p| p.stop(Stop::Close))
             .collect();
-        let mut all_closed = true;
+        let mut worst = Ending::Clean;
         for stopped in stopping {
-            all_closed &= stopped.await;
+            worst = worst.max(stopped.await);
         }
-        all_closed
+        worst
     });
-    let all_closed = closed.await.into_iter().all(|closed| closed);
-    let written = first.write_checkpoints().await;
-    written
-        .inspect_err(|error| warn!("cannot write the checkpoint files: {error}"))
-        .is_ok()
-        && all_closed
+    let worst = endings.await.into_iter().fold(Ending::Clean, Ending::max);
+    match first.write_checkpoints().await {
+        Ok(()) => worst,
+        Err(error) => {
+            warn!("cannot write the checkpoint files: {error}");
+            worst.max(Ending::NeedsRecovery)
+        }
+    }
 }

@@ -145,6 +145,13 @@ fn thread_status(pid: u32, prefix: &str, field: &str) -> Vec<String> {
         .collect()
 }
 
+fn shard_cores(pid: u32) -> Vec<String> {
+    let mut cores = thread_status(pid, "hayase-shard", "Cpus_allowed_list:");
+    // glommio starts an idle thread that inherits the shard's name and core.
+    cores.dedup();
+    cores
+}
+
 #[test]
 fn an_ordinary_user_with_default_limits_serves_on_the_one_core_allowed() {
     let directory = tempfile::tempdir().unwrap();
@@ -186,8 +193,7 @@ fn an_ordinary_user_with_default_limits_serves_on_the_one_core_allowed() {
     let value = "v".repeat(500_000);
     client.append("t", 0, batch(&[&value]));
     assert!(client.read_values("t", 0) == [value]);
-    let pinned = thread_status(broker.0.id(), "hayase-shard", "Cpus_allowed_list:");
-    assert_eq!(pinned, [core.to_string()]);
+    assert_eq!(shard_cores(broker.0.id()), [core.to_string()]);
 }
 
 #[test]
@@ -204,10 +210,7 @@ fn each_shard_and_its_kernel_workers_have_one_core() {
         .take(2)
         .map(usize::to_string)
         .collect();
-    assert_eq!(
-        thread_status(broker.pid(), "hayase-shard", "Cpus_allowed_list:"),
-        expected
-    );
+    assert_eq!(shard_cores(broker.pid()), expected);
     let workers = thread_status(broker.pid(), "iou-wrk", "Cpus_allowed_list:");
     assert!(
         !workers.is_empty() && workers.iter().all(|cores| expected.contains(cores)),

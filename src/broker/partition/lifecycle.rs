@@ -13,7 +13,7 @@ use super::{Partition, State};
 use crate::broker::folders;
 use crate::broker::shard::Shard;
 use crate::metadata::Topic;
-use crate::protocol::{ErrorCode, Offset, PartitionId};
+use crate::protocol::{ErrorCode, PartitionId};
 use crate::runtime::{self, RingDisk, Signal, now_ms};
 use crate::storage::{Checkpoint, Log, LogError};
 
@@ -36,6 +36,15 @@ pub enum Stop {
     Discard,
 }
 
+/// How a partition's log was left, best first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ending {
+    Clean,
+    /// Nothing was waiting for a sync, but the next start must not trust what it finds.
+    NeedsRecovery,
+    NotSynced,
+}
+
 impl Partition {
     pub(in crate::broker) fn start(
         shard: &Rc<Shard>,
@@ -45,11 +54,7 @@ impl Partition {
     ) -> Rc<Self> {
         let checkpoint = match origin {
             Origin::Stored(checkpoint) => checkpoint,
-            Origin::New => Checkpoint {
-                clean_shutdown: false,
-                recovery_point: Offset(0),
-                log_start: Offset(0),
-            },
+            Origin::New => Checkpoint::default(),
         };
         let partition = Rc::new(Self {
             id: PartitionId {
@@ -83,16 +88,17 @@ impl Partition {
             .await;
     }
 
-    /// Asks the partition to stop now. The future waits until nothing touches its folder any more, and
-    /// says whether the log was closed whole.
-    pub(in crate::broker) fn stop(self: Rc<Self>, stop: Stop) -> impl Future<Output = bool> {
+    /// Asks the partition to stop now. The future waits until nothing touches its folder any more.
+    pub(in crate::broker) fn stop(self: Rc<Self>, stop: Stop) -> impl Future<Output = Ending> {
         self.stop.set(Some(stop));
         self.work.notify();
         async move {
-            self.changed
-                .wait_until(|| matches!(*self.state.borrow(), State::Stopped))
-                .await;
-            self.checkpoint.get().clean_shutdown
+            loop {
+                if let State::Stopped(ending) = *self.state.borrow() {
+                    return ending;
+                }
+                self.changed.notified().await;
+            }
         }
     }
 
@@ -106,12 +112,13 @@ impl Partition {
 
     async fn run(self: Rc<Self>, shard: Rc<Shard>, is_new: bool) {
         let mut pause = FIRST_RETRY;
+        let mut ending = Ending::NeedsRecovery;
         while !self.is_stopped() {
             let stopped = self.work.wait_until(|| self.is_stopped());
             match Box::pin(self.open(&shard, is_new)).await {
                 Ok(log) => {
                     pause = FIRST_RETRY;
-                    self.serve(&shard, Rc::new(log)).await;
+                    ending = self.serve(&shard, Rc::new(log)).await;
                 }
                 Err(error @ LogError::Damaged(_)) => {
                     error!("{self} is offline, and its files are left as they are: {error}");
@@ -127,7 +134,7 @@ impl Partition {
             stopped.or(runtime::sleep(pause)).await;
             pause = (pause * 2).min(LAST_RETRY);
         }
-        self.set_state(State::Stopped);
+        self.set_state(State::Stopped(ending));
     }
 
     async fn open(&self, shard: &Rc<Shard>, is_new: bool) -> Result<Log<RingDisk>, LogError> {
@@ -166,7 +173,7 @@ impl Partition {
         Ok(log)
     }
 
-    async fn serve(&self, shard: &Shard, log: Rc<Log<RingDisk>>) {
+    async fn serve(&self, shard: &Shard, log: Rc<Log<RingDisk>>) -> Ending {
         log.set_config(self.config());
         let writer = Writer::new(self, &log);
         self.set_state(State::Online(log.clone()));
@@ -181,25 +188,22 @@ impl Partition {
             .take()
             .into_iter()
             .for_each(|(_, ack)| ack.send(Err(code)));
-        Box::pin(self.close(shard, &log)).await;
+        Box::pin(self.close(shard, &log)).await
     }
 
-    async fn close(&self, shard: &Shard, log: &Log<RingDisk>) {
+    async fn close(&self, shard: &Shard, log: &Log<RingDisk>) -> Ending {
         let _turn = shard.loads.acquire(1).await;
-        let mut clean_shutdown = false;
-        if self.stop.get() == Some(Stop::Close) && !log.has_failed() {
-            let closed = log.close(now_ms()).await;
-            clean_shutdown = closed
-                .inspect_err(|e| error!("cannot close {self}: {e}"))
-                .is_ok();
-        }
-        log.abandon().await;
-        self.checkpoint.set(Checkpoint {
-            clean_shutdown,
-            ..super::checkpoint_of(log)
-        });
+        let mut ending = Ending::NotSynced;
         if log.has_failed() {
             warn!("{self} will go through recovery");
+        } else if self.stop.get() == Some(Stop::Close) {
+            match log.close(now_ms()).await {
+                Ok(()) => ending = Ending::Clean,
+                Err(error) => error!("cannot close {self}: {error}"),
+            }
         }
+        log.abandon().await;
+        self.checkpoint.set(super::checkpoint_of(log));
+        ending
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-pub use self::lifecycle::{Origin, Stop};
+pub use self::lifecycle::{Ending, Origin, Stop};
 use super::fetch::Watcher;
 use super::shard::Shard;
 use crate::config::TopicConfig;
@@ -32,7 +32,7 @@ enum State {
     Online(Rc<Log<RingDisk>>),
     /// The log is damaged, or waits to be opened again.
     Offline,
-    Stopped,
+    Stopped(Ending),
 }
 
 pub struct Partition {
@@ -74,7 +74,7 @@ impl Partition {
         match &*self.state.borrow() {
             State::Online(log) => Ok(log.clone()),
             State::Offline => Err(ErrorCode::KafkaStorageError),
-            State::Loading | State::Stopped => Err(ErrorCode::NotLeaderOrFollower),
+            State::Loading | State::Stopped(_) => Err(ErrorCode::NotLeaderOrFollower),
         }
     }
 
