@@ -31,7 +31,10 @@ fn a_bad_frame_closes_its_own_connection_only() {
     let frames = [
         ("a negative length", vec![0xff; 4]),
         ("a length of 0", vec![0; 4]),
-        ("a length over the limit", 1_000_001i32.to_be_bytes().to_vec()),
+        (
+            "a length over the limit",
+            1_000_001i32.to_be_bytes().to_vec(),
+        ),
         ("HTTP", b"GET / HTTP/1.1\r\n\r\n".to_vec()),
         ("TLS", vec![0x16, 3, 1, 2, 0, 1, 0, 1, 0xfc, 3, 3]),
         ("half a header", vec![0, 0, 0, 3, 0, 18, 0]),
@@ -40,13 +43,25 @@ fn a_bad_frame_closes_its_own_connection_only() {
         ("a newer version", raw_frame(3, 99, b"\0\0\0\x01\0\0\0")),
         ("a negative version", raw_frame(3, -1, b"\0\0\0\0\0\0")),
         ("Produce 2", raw_frame(0, 2, b"\0\0\0\x01\0\0\0\0\0\0\0\0")),
-        ("a client id beyond the frame", raw_frame(3, 1, b"\x7f\xffme")),
+        (
+            "a client id beyond the frame",
+            raw_frame(3, 1, b"\x7f\xffme"),
+        ),
         ("no body", raw_frame(3, 1, b"\0\0")),
         ("a huge count", raw_frame(3, 1, b"\0\0\x7f\xff\xff\xff")),
-        ("a huge compact count", raw_frame(3, 12, b"\0\0\0\xff\xff\xff\xff\x0f")),
+        (
+            "a huge compact count",
+            raw_frame(3, 12, b"\0\0\0\xff\xff\xff\xff\x0f"),
+        ),
         ("a negative count", raw_frame(3, 1, b"\0\0\xff\xff\xff\xfe")),
-        ("a null that may not be", raw_frame(3, 0, b"\0\0\xff\xff\xff\xff")),
-        ("a name that is not UTF-8", raw_frame(3, 1, b"\0\0\0\0\0\x01\0\x01\xff")),
+        (
+            "a null that may not be",
+            raw_frame(42, 0, b"\0\0\xff\xff\xff\xff"),
+        ),
+        (
+            "a name that is not UTF-8",
+            raw_frame(3, 1, b"\0\0\0\0\0\x01\0\x01\xff"),
+        ),
     ];
     for (offset, (what, frame)) in (0..).zip(frames) {
         println!("sending {what}");
@@ -64,7 +79,9 @@ fn requests_in_front_of_a_bad_frame_are_still_answered() {
     client.create_topic("t", 1);
     let (id, good) = client.frame(9, &produce_request("t", 0, batch(&["kept"])));
     let (_, late) = client.frame(9, &produce_request("t", 0, batch(&["never read"])));
-    client.write_raw(&[good, raw_frame(999, 0, b"\0\0"), late].concat()).unwrap();
+    client
+        .write_raw(&[good, raw_frame(999, 0, b"\0\0"), late].concat())
+        .unwrap();
     client.receive::<ProduceRequest>(9, id);
     client.assert_closed();
     assert_eq!(broker.client().read_values("t", 0), ["kept"]);
@@ -98,7 +115,10 @@ fn large_frames_that_never_arrive_neither_take_memory_nor_hold_up_others() {
         let _stalled: Vec<Client> = (0..40).map(stall).collect();
         // New connections go to each shard in turn.
         for offset in 0..4 {
-            assert_eq!(broker.client().append("t", 0, batch(&[vec![0; 500_000]])), offset);
+            assert_eq!(
+                broker.client().append("t", 0, batch(&[vec![0; 500_000]])),
+                offset
+            );
         }
     });
 }
@@ -107,7 +127,12 @@ fn large_frames_that_never_arrive_neither_take_memory_nor_hold_up_others() {
 fn a_flood_of_tiny_elements_is_refused_before_it_is_decoded() {
     let broker = Broker::start();
     let count = 2_000_000;
-    let body = [&[0, 0][..], &(count as i32).to_be_bytes(), &vec![0; 2 * count]].concat();
+    let body = [
+        &[0, 0][..],
+        &(count as i32).to_be_bytes(),
+        &vec![0; 2 * count],
+    ]
+    .concat();
     within_memory(&broker, "two million empty names", || {
         let mut client = broker.client();
         client.write_raw(&raw_frame(3, 1, &body)).unwrap();
@@ -124,11 +149,14 @@ fn repeating_a_name_does_not_multiply_the_reply() {
     client.create_topic("t", 100);
     client.append("t", 0, batch(&[vec![7; 8000]]));
     let group = GroupId(text("g"));
-    let note = message!(OffsetCommitRequestPartition; committed_metadata: Some(text(&"x".repeat(4096))));
+    let note =
+        message!(OffsetCommitRequestPartition; committed_metadata: Some(text(&"x".repeat(4096))));
     let commit = message!(OffsetCommitRequest; group_id: group.clone(), topics: vec![
         message!(OffsetCommitRequestTopic; name: topic_name("t"), partitions: vec![note])]);
     client.call(0, &message!(FindCoordinatorRequest; key: text("g")));
-    wait_until("a commit", || client.call(2, &commit).topics[0].partitions[0].error_code == 0);
+    wait_until("a commit", || {
+        client.call(2, &commit).topics[0].partitions[0].error_code == 0
+    });
 
     let topic = message!(MetadataRequestTopic; name: Some(topic_name("t")));
     let metadata = message!(MetadataRequest; topics: Some(vec![topic; TIMES]));
@@ -171,6 +199,38 @@ fn a_dense_batch_is_checked_and_searched_without_being_held() {
 }
 
 #[test]
+fn many_small_batches_that_swell_or_fail_are_not_all_held_at_once() {
+    let broker = Broker::start();
+    let mut client = broker.client();
+    client.create_topic_with("plain", 1, &[("compression.type", "uncompressed")]);
+    let mut repeated = |times, batch| {
+        let mut request = produce_request("plain", 0, batch);
+        let partitions = &mut request.topic_data[0].partition_data;
+        *partitions = vec![partitions[0].clone(); times];
+        client
+            .call(12, &request)
+            .responses
+            .remove(0)
+            .partition_responses
+    };
+    within_memory(&broker, "recompression", || {
+        let answers = repeated(
+            64,
+            batch_of(Compression::Zstd, now_ms(), &[vec![0; 1_000_000]]),
+        );
+        assert!(answers.iter().map(|answer| answer.base_offset).eq(0..64));
+    });
+    let answers = repeated(100, batch_of(Compression::Zstd, i64::MAX, &[""; 100]));
+    assert_eq!(
+        answers
+            .iter()
+            .map(|answer| answer.record_errors.len())
+            .sum::<usize>(),
+        1024
+    );
+}
+
+#[test]
 fn mutated_requests_never_bring_the_broker_down() {
     let broker = Broker::start_with(&[("auto.create.topics.enable", "false")]);
     let mut client = broker.client();
@@ -180,9 +240,13 @@ fn mutated_requests_never_bring_the_broker_down() {
     let records = batch_of(Compression::Lz4, now_ms(), &["a", "b"]);
     let seeds = [
         client.frame(3, &produce_request("t", 0, records.clone())).1,
-        client.frame(12, &produce_request("t", 0, records.clone())).1,
+        client
+            .frame(12, &produce_request("t", 0, records.clone()))
+            .1,
         client.frame(4, &fetch_request("t", 0, 0)).1,
-        client.frame(12, &fetch_request("t", 0, 0).with_session_epoch(0)).1,
+        client
+            .frame(12, &fetch_request("t", 0, 0).with_session_epoch(0))
+            .1,
         client.frame(12, &MetadataRequest::default()).1,
     ];
     let mut rng = fastrand::Rng::with_seed(3);
@@ -197,7 +261,10 @@ fn mutated_requests_never_bring_the_broker_down() {
         let mut bytes = records.to_vec();
         bytes[rng.usize(21..records.len())] = rng.u8(..);
         let answer = client.produce("t", 0, edit_header(&bytes, |h| h.producer_id.0 = -1));
-        assert_ne!(error_of(answer.error_code), Some(ErrorCode::UnknownServerError));
+        assert_ne!(
+            error_of(answer.error_code),
+            Some(ErrorCode::UnknownServerError)
+        );
     }
     // Whatever was accepted can be read.
     assert_eq!(client.read_all("t", 0).len() % 2, 0);
@@ -217,20 +284,38 @@ fn a_bad_batch_gets_its_code_and_spares_the_rest_of_the_request() {
         (None, ErrorCode::InvalidRecord),
         (Some(Bytes::new()), ErrorCode::InvalidRecord),
         (Some(good.repeat(2).into()), ErrorCode::InvalidRecord),
-        (Some(edit_header(&good, |h| h.attributes = 1 << 5)), ErrorCode::InvalidRecord),
-        (Some(edit_header(&good, |h| h.attributes = 2)), ErrorCode::InvalidRecord),
+        (
+            Some(edit_header(&good, |h| h.attributes = 1 << 5)),
+            ErrorCode::InvalidRecord,
+        ),
+        (
+            Some(edit_header(&good, |h| h.attributes = 2)),
+            ErrorCode::InvalidRecord,
+        ),
         (Some(flipped.into()), ErrorCode::CorruptMessage),
         (Some(batch(&[[0; 1000]])), ErrorCode::MessageTooLarge),
         (Some(ahead), ErrorCode::InvalidTimestamp),
-        (Some(batch_of(Compression::Zstd, 0, &["a"])), ErrorCode::UnsupportedCompressionType),
+        (
+            Some(batch_of(Compression::Zstd, 0, &["a"])),
+            ErrorCode::UnsupportedCompressionType,
+        ),
     ];
     for (round, (records, code)) in (0..).zip(cases) {
         let mut request = produce_request("t", 1, good.clone());
         let partitions = &mut request.topic_data[0].partition_data;
         partitions.insert(0, partitions[0].clone().with_index(0).with_records(records));
-        let answers = client.call(6, &request).responses.remove(0).partition_responses;
-        let outcome = |a: &produce_response::PartitionProduceResponse| (error_of(a.error_code), a.base_offset);
-        assert_eq!([outcome(&answers[0]), outcome(&answers[1])], [(Some(code), -1), (None, 2 * round)]);
+        let answers = client
+            .call(6, &request)
+            .responses
+            .remove(0)
+            .partition_responses;
+        let outcome = |a: &produce_response::PartitionProduceResponse| {
+            (error_of(a.error_code), a.base_offset)
+        };
+        assert_eq!(
+            [outcome(&answers[0]), outcome(&answers[1])],
+            [(Some(code), -1), (None, 2 * round)]
+        );
     }
     assert_eq!(client.end_offset("t", 0), 0);
 }

@@ -9,7 +9,12 @@ use crate::support::*;
 /// A frame with correlation id 7. `rest` starts at the client id.
 pub fn raw_frame(key: i16, version: i16, rest: &[u8]) -> Vec<u8> {
     let length = 8 + rest.len() as i32;
-    let fixed = [&length.to_be_bytes()[..], &key.to_be_bytes(), &version.to_be_bytes(), &[0, 0, 0, 7]];
+    let fixed = [
+        &length.to_be_bytes()[..],
+        &key.to_be_bytes(),
+        &version.to_be_bytes(),
+        &[0, 0, 0, 7],
+    ];
     [&fixed.concat(), rest].concat()
 }
 
@@ -17,10 +22,19 @@ pub fn raw_frame(key: i16, version: i16, rest: &[u8]) -> Vec<u8> {
 fn a_newer_api_versions_is_refused_in_the_oldest_layout_and_the_connection_lives() {
     let broker = Broker::start();
     let mut client = broker.client();
-    client.write_raw(&raw_frame(18, 99, b"\xff\xff\0a body from the future")).unwrap();
+    client
+        .write_raw(&raw_frame(18, 99, b"\xff\xff\0a body from the future"))
+        .unwrap();
     let reply = client.receive::<ApiVersionsRequest>(0, 7);
-    assert_eq!(error_of(reply.error_code), Some(ErrorCode::UnsupportedVersion));
-    let ranges: Vec<_> = reply.api_keys.iter().map(|k| (k.api_key, k.min_version, k.max_version)).collect();
+    assert_eq!(
+        error_of(reply.error_code),
+        Some(ErrorCode::UnsupportedVersion)
+    );
+    let ranges: Vec<_> = reply
+        .api_keys
+        .iter()
+        .map(|k| (k.api_key, k.min_version, k.max_version))
+        .collect();
     assert_eq!(ranges, [(18, 0, 4)]);
     assert_eq!(client.call(0, &ApiVersionsRequest::default()).error_code, 0);
 }
@@ -29,9 +43,15 @@ fn a_newer_api_versions_is_refused_in_the_oldest_layout_and_the_connection_lives
 fn headers_may_have_a_null_or_odd_client_id_and_unknown_tags() {
     let broker = Broker::start();
     let mut client = broker.client();
-    let headers: [&[u8]; 3] = [b"\xff\xff\0", b"\0\x02\xc3\x28\0", b"\0\x01x\x02\x05\x01?\x06\0"];
+    let headers: [&[u8]; 3] = [
+        b"\xff\xff\0",
+        b"\0\x02\xc3\x28\0",
+        b"\0\x01x\x02\x05\x01?\x06\0",
+    ];
     for header in headers {
-        client.write_raw(&raw_frame(18, 3, &[header, b"\x02a\x021\0"].concat())).unwrap();
+        client
+            .write_raw(&raw_frame(18, 3, &[header, b"\x02a\x021\0"].concat()))
+            .unwrap();
         // The error code follows the correlation id directly: this header never has tags.
         let reply = client.read_frame().unwrap();
         assert_eq!(reply[..7], [0, 0, 0, 7, 0, 0, SERVED.len() as u8 + 1]);
@@ -42,7 +62,10 @@ fn headers_may_have_a_null_or_odd_client_id_and_unknown_tags() {
 fn the_advertised_ranges_hold_the_versions_that_clients_count_on() {
     use ApiKey::*;
     let broker = Broker::start();
-    let keys = broker.client().call(0, &ApiVersionsRequest::default()).api_keys;
+    let keys = broker
+        .client()
+        .call(0, &ApiVersionsRequest::default())
+        .api_keys;
     // The old ones switch on features of librdkafka or are fixed in kafka-go. The new ones are what
     // sarama sends unasked when it is set to Kafka 4.0.
     let needed = [
@@ -62,7 +85,10 @@ fn the_advertised_ranges_hold_the_versions_that_clients_count_on() {
     ];
     for (api, old, new) in needed {
         let range = keys.iter().find(|key| key.api_key == api as i16);
-        assert!(range.is_some_and(|r| r.min_version <= old && new <= r.max_version), "{api:?}");
+        assert!(
+            range.is_some_and(|r| r.min_version <= old && new <= r.max_version),
+            "{api:?}"
+        );
     }
 }
 
@@ -72,7 +98,9 @@ fn librdkafkas_padded_request_for_all_topics_is_understood() {
     let mut client = broker.client();
     client.create_topic("t", 1);
     // Four zero bytes stand where the one-byte null array belongs.
-    client.write_raw(&raw_frame(3, 12, b"\0\0\0\0\0\0\0\x01\0\0")).unwrap();
+    client
+        .write_raw(&raw_frame(3, 12, b"\0\0\0\0\0\0\0\x01\0\0"))
+        .unwrap();
     let reply = client.receive::<MetadataRequest>(12, 7);
     assert_eq!(reply.topics[0].name, Some(topic_name("t")));
 }
@@ -96,7 +124,12 @@ fn responses_keep_their_order_behind_a_parked_fetch() {
     let broker = Broker::start();
     let (mut client, mut other) = (broker.client(), broker.client());
     client.create_topic("t", 2);
-    let fetch = client.send(12, &fetch_request("t", 0, 0).with_min_bytes(1).with_max_wait_ms(600_000));
+    let fetch = client.send(
+        12,
+        &fetch_request("t", 0, 0)
+            .with_min_bytes(1)
+            .with_max_wait_ms(600_000),
+    );
     let produce = client.send(12, &produce_request("t", 1, batch(&["behind"])));
     let versions = client.send(0, &ApiVersionsRequest::default());
     other.append("t", 0, batch(&["wakes"]));
@@ -115,18 +148,29 @@ fn pipelined_appends_keep_their_order_on_every_shard() {
     let (mut burst, mut answered) = (Vec::new(), Vec::new());
     for (n, value) in (0..).zip(&values) {
         let acks = [-1, 0, 1][n as usize % 3];
-        let (id, frame) = client.frame(9, &produce_request("t", n % 4, batch(&[value])).with_acks(acks));
+        let (id, frame) = client.frame(
+            9,
+            &produce_request("t", n % 4, batch(&[value])).with_acks(acks),
+        );
         burst.extend(frame);
         answered.extend((acks != 0).then_some((id, i64::from(n / 4))));
     }
     client.write_raw(&burst).unwrap();
     for (id, offset) in answered {
         let reply = client.receive::<ProduceRequest>(9, id);
-        assert_eq!(reply.responses[0].partition_responses[0].base_offset, offset);
+        assert_eq!(
+            reply.responses[0].partition_responses[0].base_offset,
+            offset
+        );
     }
     for partition in 0..4 {
         let expected = values.iter().skip(partition).step_by(4);
-        assert!(client.read_values("t", partition as i32).iter().eq(expected));
+        assert!(
+            client
+                .read_values("t", partition as i32)
+                .iter()
+                .eq(expected)
+        );
     }
 }
 
@@ -148,10 +192,15 @@ fn what_was_sent_with_acks_0_before_a_close_is_appended() {
     client.create_topic("t", 2);
     let mut hasty = broker.client();
     for n in 0..200 {
-        hasty.send(9, &produce_request("t", n % 2, batch(&["value"])).with_acks(0));
+        hasty.send(
+            9,
+            &produce_request("t", n % 2, batch(&["value"])).with_acks(0),
+        );
     }
     drop(hasty);
-    wait_until("every record", || client.end_offset("t", 0) + client.end_offset("t", 1) == 200);
+    wait_until("every record", || {
+        client.end_offset("t", 0) + client.end_offset("t", 1) == 200
+    });
 }
 
 #[test]
@@ -160,7 +209,10 @@ fn other_acks_are_refused() {
     let mut client = broker.client();
     client.create_topic("t", 1);
     for acks in [-2, 2] {
-        let reply = client.call(9, &produce_request("t", 0, batch(&["value"])).with_acks(acks));
+        let reply = client.call(
+            9,
+            &produce_request("t", 0, batch(&["value"])).with_acks(acks),
+        );
         let code = reply.responses[0].partition_responses[0].error_code;
         assert_eq!(error_of(code), Some(ErrorCode::InvalidRequiredAcks));
     }

@@ -3,10 +3,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bad_input;
+mod batches;
 mod client;
 mod crashes;
+mod every_version;
 mod fetching;
 mod folders;
+mod framing;
 mod groups;
 mod host;
 mod positions;

@@ -6,4 +6,99 @@ pub struct Difference {
     pub lines: &'static [&'static str],
 }
 
-pub const ALLOWED: &[Difference] = &[];
+pub const ALLOWED: &[Difference] = &[
+    Difference {
+        why: "The codec has Kafka 4.1's versions.",
+        lines: &[
+            "api-versions/list v* .api_keys[2].max_version: 11 -> 10",
+            "api-versions/list v* .api_keys[8].max_version: 10 -> 9",
+            "api-versions/list v* .api_keys[9].max_version: 10 -> 9",
+            "api-versions/list v* .api_keys[18].max_version: 5 -> 4",
+            "api-versions/list v* .api_keys[35].max_version: 5 -> 4",
+            "api-versions/list v* .api_keys[42].max_version: 3 -> 2",
+        ],
+    },
+    Difference {
+        why: "Kafka's feature flags stand for protocols that Hayase does not speak.",
+        lines: &[
+            "api-versions/list v* .*_features[*: * -> absent",
+            "api-versions/list v* .*_features.len: * -> 0",
+            "api-versions/list v* .finalized_features_epoch: * -> -1",
+        ],
+    },
+    Difference {
+        why: "The Metadata request that creates a topic returns it, since some clients do not retry.",
+        lines: &[
+            "auto-creation/first v12 .topics[new].error_code: 3 -> 0",
+            "auto-creation/first v12 .topics[new].partitions*",
+            "auto-creation/first v12 .topics[new].topic_id: * -> <id>",
+        ],
+    },
+    Difference {
+        why: "Kafka acknowledges a batch with stray bytes after it, or with misnumbered records.",
+        lines: &[
+            "bad-batches/a batch and a half*",
+            "bad-batches/offset deltas out of order*",
+        ],
+    },
+    Difference {
+        why: "Where Kafka answers UNKNOWN_SERVER_ERROR, Hayase says what is invalid.",
+        lines: &[
+            "bad-batches/garbage as * .*.error_code: -1 -> 87",
+            "bad-batches/unknown codec * .*.error_code: -1 -> 87",
+            "incremental-configs/unknown operation * .*.error_code: -1 -> 42",
+            "metadata/neither name nor id * .*.error_code: -1 -> 42",
+        ],
+    },
+    Difference {
+        why: "A refused batch is answered without the log's start, which another shard may own.",
+        lines: &[
+            "bad-batches/*.log_start_offset: 0 -> -1",
+            "topic-rules/*.log_start_offset: 0 -> -1",
+            "idempotence/*.log_start_offset: 0 -> -1",
+        ],
+    },
+    Difference {
+        why: "Kafka answers a retry with an append time even on a CreateTime topic.",
+        lines: &["idempotence/retry of *.log_append_time_ms: <some> -> -1"],
+    },
+    Difference {
+        why: "There are no transactions and no followers.",
+        lines: &[
+            "idempotence/transactional without a transaction *.error_code: 53 -> 48",
+            "fetch/as an unknown replica *",
+        ],
+    },
+    Difference {
+        why: "A fetch of no partitions opens no session.",
+        lines: &["fetch-sessions/open for none v* .session_id: <some> -> 0"],
+    },
+    Difference {
+        why: "What a request names twice gets Kafka's error, in entries of another shape.",
+        lines: &[
+            "delete-topics/one topic both ways v6 .responses[a].*: * -> absent",
+            "delete-topics/one topic both ways v6 .responses[<id of a>].*: absent -> *",
+            "list-offsets/twice v7 .topics[t].partitions.len: 2 -> 3",
+            "list-offsets/twice v7 .topics[t].partitions[0'].*: absent -> *",
+        ],
+    },
+    Difference {
+        why: "The limit on decompressed size is fixed, and binds the batch.",
+        lines: &[
+            "describe-configs/all v4 *.configs[max.decompressed.message.bytes].*: * -> absent",
+            "describe-configs/all v4 *.configs.len: 37 -> 36",
+        ],
+    },
+    Difference {
+        why: "Kafka makes its default a cluster setting, for its eligible leader replicas.",
+        lines: &["describe-configs/all v4 *.configs[min.insync.replicas].config_source: 3 -> 5"],
+    },
+    Difference {
+        why: "node.id has a default.",
+        lines: &["describe-configs/broker v4 *.configs[node.id].synonyms*"],
+    },
+    Difference {
+        why: "A broker setting that would do nothing is refused.",
+        lines: &["incremental-configs/unknown broker key v1 *.error_code: 0 -> 42"],
+    },
+];

@@ -12,10 +12,10 @@ use super::{Context, code_for_old_client};
 use crate::broker::LogRange;
 use crate::broker::connection::Connection;
 use crate::broker::fetch::{Limits, Outcome, Readers};
+use crate::protocol::ErrorCode;
 use crate::protocol::frame::{self, FrameError, Request};
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
-const FIRST_VERSION_WITH_ZSTD: i16 = 10;
 const READ_COMMITTED: i8 = 1;
 
 pub(super) async fn answer(
@@ -60,7 +60,6 @@ fn limits(cx: &Context, request: &FetchRequest) -> Limits {
             .min(max_bytes),
         max_bytes,
         max_wait: Duration::from_millis(u64::try_from(request.max_wait_ms).unwrap_or(0)),
-        allow_zstd: cx.version >= FIRST_VERSION_WITH_ZSTD,
     }
 }
 
@@ -106,6 +105,12 @@ fn fill(
                 range = found.range.filter(|range| range.length > 0);
             }
             Err(code) => {
+                // As in Kafka, the list is null when the partition exists, and otherwise empty.
+                let unknown = [
+                    ErrorCode::UnknownTopicOrPartition,
+                    ErrorCode::UnknownTopicId,
+                ];
+                data.aborted_transactions = unknown.contains(&code).then(Vec::new);
                 data.error_code =
                     code_for_old_client(code, version < FIRST_VERSION_WITH_STORAGE_ERROR);
             }

@@ -27,6 +27,11 @@ use crate::storage::Appended;
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
 const FIRST_VERSION_WITH_IDS: i16 = 13;
+/// Recompression can multiply a batch's size, so a request appends what it holds once that is this
+/// much more than it sent.
+const MAX_GROWTH_BYTES: usize = 8 << 20;
+/// For all partitions together. A refused record's message is far longer than the record can be.
+const MAX_NAMED_RECORDS: usize = 1024;
 
 /// An append, and the log's start.
 type Stored = Result<(Appended, Offset), ErrorCode>;
@@ -36,8 +41,9 @@ pub struct Pending {
     correlation_id: i32,
     version: i16,
     wants_response: bool,
-    /// The partitions with no error yet are those in `appends`, in order.
+    /// The partitions with no error yet are those in `stored` and then `appends`, in order.
     response: ProduceResponse,
+    stored: Vec<Stored>,
     appends: Pin<Box<dyn Future<Output = Vec<Stored>>>>,
 }
 
@@ -50,7 +56,8 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
     let request: ProduceRequest = frame::decode_body(&header)?;
     let (view, now_ms) = (shard.view(), runtime::now_ms());
     let mut response = ProduceResponse::default();
-    let mut batches = Vec::new();
+    let (mut batches, mut stored) = (Vec::new(), Vec::new());
+    let (mut grown_bytes, mut named_records) = (0, 0);
     for data in request.topic_data {
         let name = TopicRef::new(
             &data.name,
@@ -67,6 +74,7 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
                 .with_index(partition.index)
                 .with_base_offset(-1);
             let records = partition.records.unwrap_or_default();
+            let sent_bytes = records.len();
             let checked = (topic.map_err(Refusal::Code)).and_then(|topic| {
                 check(
                     topic,
@@ -78,10 +86,19 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
                 )
             });
             match checked {
-                Ok(batch) => batches.push(batch),
-                Err(refusal) => refuse(&mut answer, refusal),
+                Ok((route, batch)) => {
+                    grown_bytes += batch.records.len().saturating_sub(sent_bytes);
+                    batches.push((route, batch));
+                }
+                Err(refusal) => refuse(&mut answer, refusal, MAX_NAMED_RECORDS - named_records),
             }
+            named_records += answer.record_errors.len();
             partitions.push(answer);
+            if grown_bytes > MAX_GROWTH_BYTES {
+                let held = std::mem::take(&mut batches);
+                stored.extend(Box::pin(shard.on_partitions(held, append)).await);
+                grown_bytes = 0;
+            }
         }
         let (name, id) = name.to_wire();
         let answer = TopicProduceResponse::default()
@@ -96,6 +113,7 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
         version: header.version,
         wants_response: request.acks != 0,
         response,
+        stored,
         appends: Box::pin(shard.on_partitions(batches, append)),
     })
 }
@@ -136,7 +154,7 @@ fn rules(config: &TopicConfig, version: i16) -> BatchRules {
     }
 }
 
-fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal) {
+fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal, max_named: usize) {
     let error = match refusal {
         Refusal::Code(code) => return answer.error_code = code.code(),
         Refusal::Batch(error) => error,
@@ -148,7 +166,12 @@ fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal) {
             .with_batch_index(record.index)
             .with_batch_index_error_message(Some(record.fault.to_string().into()))
     };
-    answer.record_errors = error.record_errors().iter().map(describe).collect();
+    answer.record_errors = error
+        .record_errors()
+        .iter()
+        .take(max_named)
+        .map(describe)
+        .collect();
 }
 
 fn append(partition: Rc<Partition>, batch: ValidBatch) -> impl Future<Output = Stored> {
@@ -158,7 +181,7 @@ fn append(partition: Rc<Partition>, batch: ValidBatch) -> impl Future<Output = S
 
 impl Pending {
     pub async fn finish(mut self, output: &RefCell<Output>) -> Result<(), Closed> {
-        let mut stored = self.appends.await.into_iter();
+        let mut stored = self.stored.into_iter().chain(self.appends.await);
         let topics = self.response.responses.iter_mut();
         for answer in topics.flat_map(|topic| &mut topic.partition_responses) {
             match (answer.error_code == 0).then(|| stored.next()).flatten() {

@@ -20,7 +20,6 @@ pub struct Limits {
     pub min_bytes: usize,
     pub max_bytes: usize,
     pub max_wait: Duration,
-    pub allow_zstd: bool,
 }
 
 /// One partition of a response.
@@ -187,6 +186,7 @@ impl Reader {
             };
             may_wait = over.or(rung).await;
         }
+        self.refit(limits, &mut visited).await;
         if full {
             visited = self.entries.iter().map(|(slot, _)| slot).collect();
         }
@@ -232,6 +232,36 @@ impl Reader {
         let results = self.shard.scatter(visits, visit).await;
         for (slot, result) in slots.into_iter().zip(results) {
             self.entries[slot].result = Some(result);
+        }
+    }
+
+    /// Each shard may have used the whole limit. The first range that overflows the sum is read again
+    /// with the room that is left, or a trickle in front of it could starve a backlog.
+    async fn refit(&mut self, limits: Limits, visited: &mut Vec<usize>) {
+        visited.sort_unstable_by_key(|&slot| self.entries[slot].order);
+        let mut max_bytes = limits.max_bytes;
+        let overflowing = visited.iter().find(|&&slot| {
+            let found = self.entries[slot]
+                .result
+                .as_ref()
+                .and_then(|result| result.as_ref().ok());
+            let length = found
+                .and_then(|found| found.range.as_ref())
+                .map_or(0, |range| range.length);
+            let overflows = length > max_bytes;
+            max_bytes -= if overflows { 0 } else { length };
+            overflows
+        });
+        if let Some(&slot) = overflowing.filter(|_| (1..limits.max_bytes).contains(&max_bytes)) {
+            self.mark_due(slot);
+            Box::pin(self.visit_due(
+                Limits {
+                    max_bytes,
+                    ..limits
+                },
+                visited,
+            ))
+            .await;
         }
     }
 

@@ -8,7 +8,6 @@ use super::{Limits, Watcher};
 use crate::broker::LogRange;
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
-use crate::protocol::batch::Compression;
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 use crate::runtime;
 
@@ -77,9 +76,6 @@ async fn read(
     loop {
         partition.check_epoch(wanted.current_leader_epoch)?;
         let log = partition.log()?;
-        if !limits.allow_zstd && partition.config().compression_type == Some(Compression::Zstd) {
-            return Err(ErrorCode::UnsupportedCompressionType);
-        }
         let look = || Bounds {
             log_start: log.log_start(),
             high_watermark: partition.high_watermark(),

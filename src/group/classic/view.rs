@@ -45,19 +45,18 @@ impl Classic {
             .with_group_type(StrBytes::from_static_str("classic"))
     }
 
-    /// The protocol, and the members' metadata and assignments, are shown only while stable.
+    /// The protocol and the members' metadata are shown only while stable.
     pub fn described(&self) -> DescribedGroup {
         let protocol = (self.protocol.as_ref()).filter(|_| matches!(self.state, State::Stable));
         let members = self.members.iter().map(|(id, member)| {
             let profile = &member.profile;
-            let assignment = protocol.map(|_| member.assignment.clone());
             DescribedGroupMember::default()
                 .with_member_id(id.clone())
                 .with_group_instance_id(profile.instance_id.clone())
                 .with_client_id(profile.client_id.clone())
                 .with_client_host(profile.client_host.clone())
                 .with_member_metadata(profile.metadata(protocol).cloned().unwrap_or_default())
-                .with_member_assignment(assignment.unwrap_or_default())
+                .with_member_assignment(member.assignment.clone())
         });
         DescribedGroup::default()
             .with_group_state(self.state_name())

@@ -138,9 +138,9 @@ fn alter(run: &mut Run) {
     run.ask("unknown type", 2, &request(99, "x", &[]));
     let retention = [("log.retention.ms", Some("3600000"))];
     run.ask(
-        "cluster",
+        "broker",
         2,
-        &request(BROKER, "", &retention).with_validate_only(true),
+        &request(BROKER, "1", &retention).with_validate_only(true),
     );
     observe(run, "afterwards", &topic);
 }

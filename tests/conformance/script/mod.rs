@@ -55,7 +55,7 @@ pub struct Transcript {
 
 /// Hayase, with the settings that the script expects of a broker.
 pub fn start_broker() -> Broker {
-    Broker::start_with(&[("group.initial.rebalance.delay.ms", "0")])
+    Broker::start_with(&[("node.id", "1"), ("group.initial.rebalance.delay.ms", "0")])
 }
 
 pub fn run(address: SocketAddr) -> Transcript {

@@ -40,11 +40,13 @@ fn produce(run: &mut Run) {
     run.ask("acks 2", 12, &request(&topic, 0, plain()).with_acks(2));
     run.ask("no topics", 12, &message!(ProduceRequest; acks: 1));
     let mut mixed = request(&topic, 0, plain());
-    for (topic, index, batch) in [(&topic, 1, plain().slice(..70)), (&missing, 0, plain())] {
-        mixed
-            .topic_data
-            .append(&mut request(topic, index, batch).topic_data);
-    }
+    let mut cut = request(&topic, 1, plain().slice(..70)).topic_data.remove(0);
+    mixed.topic_data[0]
+        .partition_data
+        .append(&mut cut.partition_data);
+    mixed
+        .topic_data
+        .append(&mut request(&missing, 0, plain()).topic_data);
     run.ask("good and bad together", 12, &mixed);
 
     // With acks=0 the reply to the next request shows whether the connection survived.
