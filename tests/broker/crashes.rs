@@ -4,7 +4,6 @@
 
 use std::collections::VecDeque;
 use std::fs;
-use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -268,7 +267,7 @@ fn a_full_disk_refuses_writes_serves_reads_and_recovers() {
         let mut broker = broker_on(&volume);
         create_topic(&broker, i64::MAX);
         let mut load = Load::new(&broker);
-        load.interrupt(broker.address(), || fill(&volume));
+        load.interrupt(broker.address(), || volume.fill());
         let refused = |broker: &Broker| {
             let answer = broker
                 .client()
@@ -289,16 +288,16 @@ fn a_full_disk_refuses_writes_serves_reads_and_recovers() {
                 );
             }
         };
-        fill(&volume);
+        volume.fill();
         refused(&broker);
         readable(&broker);
         broker.kill();
-        fill(&volume);
+        volume.fill();
         broker.start_again();
         readable(&broker);
         new_producer_id(&mut broker.client());
 
-        fs::remove_file(volume.path().join("ballast")).unwrap();
+        volume.make_room();
         wait_until("writes to resume", || {
             let acknowledged = AtomicUsize::new(0);
             load.0
@@ -308,17 +307,5 @@ fn a_full_disk_refuses_writes_serves_reads_and_recovers() {
         load.verify(&broker);
         broker.kill_and_restart();
         load.verify(&broker);
-    }
-}
-
-fn fill(volume: &Volume) {
-    let path = volume.path().join("ballast");
-    let mut ballast = fs::File::options()
-        .create(true)
-        .append(true)
-        .open(path)
-        .unwrap();
-    for size in [1 << 20, 4096] {
-        while ballast.write_all(&vec![0; size]).is_ok() {}
     }
 }

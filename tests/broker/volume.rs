@@ -62,6 +62,23 @@ impl Volume {
         self.directory.path().join("mount")
     }
 
+    pub fn fill(&self) {
+        let path = self.path().join("ballast");
+        let mut ballast = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .unwrap();
+        for size in [1 << 20, 4096] {
+            while ballast.write_all(&vec![0; size]).is_ok() {}
+        }
+    }
+
+    /// Undoes [`Self::fill`].
+    pub fn make_room(&self) {
+        fs::remove_file(self.path().join("ballast")).unwrap();
+    }
+
     /// From now on nothing reaches the disk, and what was not synced is gone.
     pub fn cut_power(&self) {
         self.shell("xfs_io -x -c shutdown mount").unwrap();

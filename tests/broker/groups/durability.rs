@@ -1,8 +1,9 @@
-//! What groups keep through `kill -9`, a change of core count, compaction and damage.
+//! What groups keep through `kill -9`, a change of core count, compaction, damage and a failing disk.
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use super::*;
+use crate::volume::Volume;
 
 #[test]
 fn members_offsets_and_deletions_survive_kill_9_and_another_core_count() {
@@ -148,4 +149,74 @@ fn a_damaged_offsets_partition_gives_errors_and_never_a_missing_offset() {
         error.expect("an answer from a damaged log") == CoordinatorNotAvailable
     });
     broker.wait_for_log("__consumer_offsets-0");
+}
+
+#[test]
+fn a_full_disk_refuses_commits_and_disturbs_nothing_else() {
+    let Some(volume) = Volume::tmpfs() else {
+        return;
+    };
+    let mut broker = start_from(Broker::builder().data_dir(volume.path().join("data")), &[]);
+    let mut member = Member::new(&broker, "g").settle();
+    assert_eq!(member.commit(0, 0), None);
+    volume.fill();
+    // Space that the log has reserved lasts a while.
+    let refused = (1..20_000).find_map(|offset| {
+        let mut request = member.commit_request(TOPIC, 0, offset);
+        request.topics[0].partitions[0].committed_metadata = Some(text(&"m".repeat(4096)));
+        Some((offset, member.send_commit(9, &request)?))
+    });
+    let (offset, error) = refused.unwrap();
+    assert_eq!(error, NotCoordinator);
+    assert_eq!(
+        (member.offsets(), member.heartbeat(4)),
+        (vec![(0, offset - 1)], None)
+    );
+
+    volume.make_room();
+    wait_until("commits to resume", || member.commit(1, 1).is_none());
+    broker.kill_and_restart();
+    assert_eq!(
+        Member::new(&broker, "g").offsets(),
+        [(0, offset - 1), (1, 1)]
+    );
+}
+
+#[test]
+fn with_flush_messages_1_a_commit_survives_a_power_cut() {
+    let Some(volume) = Volume::xfs() else { return };
+    let builder = Broker::builder().data_dir(volume.path().join("data"));
+    let mut broker = start_from(builder, &[("log.flush.interval.messages", "1")]);
+    let mut member = Member::new(&broker, "g").settle();
+    assert_eq!(member.commit(0, 1), None);
+    volume.cut_power();
+    assert!(member.commit(0, 2).unwrap().is_retriable());
+    broker.kill();
+    volume.remount();
+    broker.start_again();
+    member.client = broker.client();
+    assert_eq!(
+        (member.offsets(), member.heartbeat(4)),
+        (vec![(0, 1)], None)
+    );
+}
+
+#[test]
+fn a_coordinator_that_loses_its_partition_answers_what_was_parked() {
+    let broker = start(&[]);
+    let mut first = Member::new(&broker, "g").settle();
+    let mut second = Member::new(&broker, "g");
+    let joining = second.send_join(3);
+    first.await_rebalance();
+    let request = DeleteTopicsRequest::default().with_topic_names(vec![topic_name(OFFSETS_TOPIC)]);
+    assert_eq!(first.client.call(5, &request).responses[0].error_code, 0);
+    assert_eq!(
+        error_of(second.receive_join(3, joining).error_code),
+        Some(NotCoordinator)
+    );
+
+    let request = FindCoordinatorRequest::default().with_key(text("g"));
+    assert_eq!(first.client.call(0, &request).error_code, 0);
+    assert_eq!(first.heartbeat(4), Some(UnknownMemberId));
+    assert_eq!(second.settle().generation, 1);
 }

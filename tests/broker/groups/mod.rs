@@ -24,7 +24,11 @@ const TOPIC: &str = "events";
 
 /// A broker that has the offsets topic, and `TOPIC` with four partitions.
 fn start(settings: &[(&str, &str)]) -> Broker {
-    let mut builder = Broker::builder()
+    start_from(Broker::builder(), settings)
+}
+
+fn start_from(builder: BrokerBuilder, settings: &[(&str, &str)]) -> Broker {
+    let mut builder = builder
         .set("group.initial.rebalance.delay.ms", 0)
         .set("offsets.topic.num.partitions", 4);
     for (key, value) in settings {
