@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::partition::Ending;
 use super::shard::{Node, Shard, ShardId};
 use super::view::View;
-use super::{listener, reconcile};
+use super::{listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
 use crate::quorum::Control;
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
@@ -179,6 +179,9 @@ impl Broker {
         let open = move || async move {
             let first = Shard::current();
             reconcile::start(first.clone(), clean_shutdown).await?;
+            first
+                .call_all(|shard| async move { maintenance::start(&shard) })
+                .await;
             for (socket, endpoint) in listeners.into_iter().zip(&first.config().listeners) {
                 let name = endpoint.name.as_str().into();
                 runtime::spawn(listener::accept(

@@ -8,6 +8,7 @@ mod fetch;
 mod folders;
 mod handle;
 mod listener;
+mod maintenance;
 mod partition;
 mod reconcile;
 mod shard;

@@ -6,6 +6,7 @@ mod group;
 mod options;
 mod output;
 mod produce;
+mod dump_log;
 mod serve;
 mod topic;
 
@@ -35,6 +36,8 @@ enum Command {
     Group(group::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
+    /// Print and verify log segments, their indexes and producer snapshots
+    DumpLog(dump_log::Args),
 }
 
 /// Why a subcommand failed. It is printed, and the exit code is 1.
@@ -55,6 +58,7 @@ pub fn run() -> ExitCode {
         Command::Topic(args) => topic::run(args),
         Command::Group(args) => group::run(args),
         Command::Completions(args) => completions::run(args),
+        Command::DumpLog(args) => dump_log::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

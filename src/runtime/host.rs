@@ -131,6 +131,28 @@ pub fn evict_from_page_cache(file: &File) -> io::Result<()> {
     }
 }
 
+/// The size of a file system, and what an ordinary user may still take of it.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskSpace {
+    pub total_bytes: u64,
+    pub usable_bytes: u64,
+}
+
+/// Measures the file system that holds `path`. It may block.
+pub fn disk_space(path: &std::path::Path) -> io::Result<DiskSpace> {
+    let file = File::open(path)?;
+    // SAFETY: all zeroes is a valid `statvfs`, and it outlives the call that fills it.
+    let stats = unsafe {
+        let mut stats: libc::statvfs = std::mem::zeroed();
+        check(libc::fstatvfs(file.as_raw_fd(), &mut stats) as isize)?;
+        stats
+    };
+    Ok(DiskSpace {
+        total_bytes: stats.f_blocks * stats.f_frsize,
+        usable_bytes: stats.f_bavail * stats.f_frsize,
+    })
+}
+
 /// One `sendfile`, which may be short.
 pub fn sendfile(
     socket: &impl AsFd,

@@ -6,10 +6,12 @@ mod api_versions;
 mod create_partitions;
 mod create_topics;
 mod delete_groups;
+mod delete_records;
 mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
+mod describe_log_dirs;
 mod describe_topic_partitions;
 mod fetch;
 mod find_coordinator;
@@ -88,6 +90,8 @@ pub async fn answer(
         FindCoordinator => find_coordinator,
         Heartbeat => heartbeat,
         IncrementalAlterConfigs => incremental_alter_configs,
+        DeleteRecords => delete_records,
+        DescribeLogDirs => describe_log_dirs,
         InitProducerId => init_producer_id,
         JoinGroup => join_group,
         LeaveGroup => leave_group,

@@ -156,6 +156,11 @@ impl Partition {
         }
     }
 
+    /// Call after an error from the log, so that a log that has failed is recovered at once.
+    pub fn notice_failure(&self) {
+        self.work.notify();
+    }
+
     fn set_state(&self, state: State) {
         if let State::Online(log) = self.state.replace(state) {
             self.checkpoint.set(checkpoint_of(&log));

@@ -23,6 +23,11 @@ impl<D: Disk> Log<D> {
         searched.map(|()| removed)
     }
 
+    /// Whether retention or compaction is at work, and another call would have to wait.
+    pub fn is_under_maintenance(&self) -> bool {
+        self.maintenance.try_lock().is_err()
+    }
+
     /// Moves `new_start` over the expired segments, and rolls the active one if it is among them.
     async fn find_expired(
         &self,

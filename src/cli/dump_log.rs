@@ -1,0 +1,415 @@
+//! `hayase dump-log`: prints and verifies a partition's files, whether Hayase or Kafka wrote them.
+//!
+//! It only reads, and needs no broker.
+
+use std::fmt::{self, Display};
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+
+use super::Failure;
+use crate::protocol::Offset;
+use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Record};
+use crate::storage::folder::parse_file_name;
+use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::snapshot::parse_snapshot;
+
+const SUFFIXES: [&str; 4] = ["log", "index", "timeindex", "snapshot"];
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Exits with 1 if any file has a fault. A running broker's last batch may be half written.
+
+Examples:
+  hayase dump-log hayase-data/words-0/00000000000000000000.log
+  hayase dump-log --verify hayase-data/words-*")]
+pub(super) struct Args {
+    /// .log, .index, .timeindex or .snapshot files, or partition folders
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Print batches without their records
+    #[arg(long)]
+    no_records: bool,
+    /// Print only the faults and one line for each file
+    #[arg(long, conflicts_with = "no_records")]
+    verify: bool,
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    let mut dump = Dump {
+        out: BufWriter::new(io::stdout().lock()),
+        args: &args,
+        faults: 0,
+    };
+    let printed = args.paths.iter().try_for_each(|path| dump.path(path));
+    match printed.and_then(|()| dump.out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::new(format!("cannot print: {error}")))
+        }
+        _ => match dump.faults {
+            0 => Ok(()),
+            1 => Err(Failure::new("found 1 fault")),
+            faults => Err(Failure::new(format!("found {faults} faults"))),
+        },
+    }
+}
+
+/// Its methods fail only if the output does. What is wrong with a file is printed and counted.
+struct Dump<'a, W> {
+    out: W,
+    args: &'a Args,
+    faults: usize,
+}
+
+impl<W: Write> Dump<'_, W> {
+    fn fault(&mut self, path: &Path, reason: impl Display) -> io::Result<()> {
+        self.faults += 1;
+        writeln!(self.out, "FAULT {}: {reason}", path.display())
+    }
+
+    fn detail(&mut self, line: fmt::Arguments<'_>) -> io::Result<()> {
+        match self.args.verify {
+            true => Ok(()),
+            false => writeln!(self.out, "{line}"),
+        }
+    }
+
+    fn path(&mut self, path: &Path) -> io::Result<()> {
+        if !path.is_dir() {
+            return self.file(path);
+        }
+        let listed =
+            fs::read_dir(path).and_then(|entries| entries.map(|at| Ok(at?.path())).collect());
+        let mut files: Vec<PathBuf> = match listed {
+            Ok(files) => files,
+            Err(error) => return self.fault(path, error),
+        };
+        files.retain(|file| kind_of(file).is_some());
+        files.sort();
+        if files.is_empty() {
+            return self.fault(path, "this is not a partition's folder");
+        }
+        files.iter().try_for_each(|file| self.file(file))
+    }
+
+    fn file(&mut self, path: &Path) -> io::Result<()> {
+        let Some((base, suffix)) = kind_of(path) else {
+            let suffixes = SUFFIXES.join(", .");
+            return self.fault(
+                path,
+                format!("the name must be 20 digits and one of .{suffixes}"),
+            );
+        };
+        self.detail(format_args!("{}", path.display()))?;
+        let faults = self.faults;
+        let summary = match suffix {
+            "log" => self.log(path, base)?,
+            _ => match fs::read(path) {
+                Err(error) => return self.fault(path, error),
+                Ok(bytes) if suffix == "snapshot" => self.snapshot(path, &bytes)?,
+                Ok(bytes) if suffix == "index" => self.index::<OffsetEntry>(path, base, &bytes)?,
+                Ok(bytes) => self.index::<TimeEntry>(path, base, &bytes)?,
+            },
+        };
+        let verdict = if self.faults == faults {
+            "ok"
+        } else {
+            "NOT OK"
+        };
+        writeln!(self.out, "{}: {verdict}, {summary}", path.display())
+    }
+
+    fn log(&mut self, path: &Path, base: Offset) -> io::Result<String> {
+        let (mut batches, mut records, mut next) = (0, 0, base);
+        let (mut reader, mut scratch) = (LogReader::new(path), Vec::new());
+        loop {
+            let (position, batch) = match reader.next() {
+                Ok(Some(found)) => found,
+                Ok(None) => break,
+                Err(reason) => {
+                    self.fault(path, reason)?;
+                    break;
+                }
+            };
+            let header = &batch.header;
+            self.detail(format_args!("position: {position} {}", Described(header)))?;
+            if header.base_offset < next || header.last_offset() < header.base_offset {
+                self.fault(
+                    path,
+                    format!("at position {position}: the offsets go backwards"),
+                )?;
+            }
+            batches += 1;
+            next = Offset(header.last_offset().0.saturating_add(1));
+            let mut fault = None;
+            match batch
+                .verify_checksum()
+                .and_then(|()| batch.records(&mut scratch))
+            {
+                Err(error) => fault = Some(error),
+                Ok(all) => {
+                    for record in all {
+                        match record {
+                            Ok(record) => self.record(&record).map(|()| records += 1)?,
+                            Err(error) => fault = Some(error),
+                        }
+                    }
+                }
+            }
+            if let Some(error) = fault {
+                self.fault(path, format!("at position {position}: {error}"))?;
+            }
+        }
+        Ok(format!(
+            "{batches} batches, {records} records, next offset {next}"
+        ))
+    }
+
+    fn record(&mut self, record: &Record<'_>) -> io::Result<()> {
+        if self.args.no_records || self.args.verify {
+            return Ok(());
+        }
+        let Record {
+            offset,
+            timestamp_ms,
+            ..
+        } = record;
+        let (key, value) = (Quoted(record.key), Quoted(record.value));
+        write!(
+            self.out,
+            "  offset: {offset} timestamp: {timestamp_ms} key: {key} value: {value}"
+        )?;
+        for header in record.headers() {
+            write!(
+                self.out,
+                " header: {}={}",
+                Quoted(Some(header.key)),
+                Quoted(header.value)
+            )?;
+        }
+        writeln!(self.out)
+    }
+
+    fn index<E: Checked>(&mut self, path: &Path, base: Offset, bytes: &[u8]) -> io::Result<String> {
+        if !bytes.len().is_multiple_of(E::BYTES) {
+            self.fault(path, "it ends inside an entry")?;
+        }
+        // Kafka makes the indexes of an active segment at full size, filled with zeros.
+        let used = bytes
+            .iter()
+            .rposition(|byte| *byte != 0)
+            .map_or(0, |last| last / E::BYTES + 1);
+        let entries: Vec<E> = bytes
+            .chunks_exact(E::BYTES)
+            .take(used)
+            .map(E::parse)
+            .collect();
+        for entry in &entries {
+            self.detail(format_args!(
+                "offset: {} {}",
+                entry.offset(base),
+                entry.detail()
+            ))?;
+        }
+        let summary = format!("{} entries", entries.len());
+        let log = path.with_extension("log");
+        if let Some(at) = entries
+            .windows(2)
+            .position(|pair| !pair[1].follows(&pair[0]))
+        {
+            self.fault(
+                path,
+                format!(
+                    "at position {}: the entry is out of order",
+                    (at + 1) * E::BYTES
+                ),
+            )?;
+        } else if !log.exists() {
+            return Ok(format!("{summary}, with no log to check them against"));
+        } else if let Some(at) = first_mismatch(&entries, base, &log) {
+            self.fault(
+                path,
+                format!(
+                    "at position {}: the entry does not match the log",
+                    at * E::BYTES
+                ),
+            )?;
+        }
+        Ok(summary)
+    }
+
+    fn snapshot(&mut self, path: &Path, bytes: &[u8]) -> io::Result<String> {
+        let entries = match parse_snapshot(bytes) {
+            Ok(entries) => entries,
+            Err(error) => self.fault(path, error).map(|()| Vec::new())?,
+        };
+        for entry in &entries {
+            self.detail(format_args!(
+                "producer: {} epoch: {} last sequence: {} last offset: {} offset delta: {} \
+                 timestamp: {} coordinator epoch: {} transaction start: {}",
+                entry.producer_id,
+                entry.epoch,
+                entry.last_sequence,
+                entry.last_offset,
+                entry.offset_delta,
+                entry.timestamp_ms,
+                entry.coordinator_epoch,
+                entry.transaction_start,
+            ))?;
+        }
+        Ok(format!("{} producers", entries.len()))
+    }
+}
+
+fn kind_of(path: &Path) -> Option<(Offset, &str)> {
+    parse_file_name(path.file_name()?.to_str()?).filter(|(_, suffix)| SUFFIXES.contains(suffix))
+}
+
+/// Reads a segment batch by batch.
+struct LogReader {
+    file: io::Result<BufReader<File>>,
+    position: u64,
+    batch: Vec<u8>,
+}
+
+impl LogReader {
+    fn new(path: &Path) -> Self {
+        Self {
+            file: File::open(path).map(|file| BufReader::with_capacity(1 << 16, file)),
+            position: 0,
+            batch: Vec::new(),
+        }
+    }
+
+    /// The next batch and its position. After an error the rest of the file cannot be found.
+    fn next(&mut self) -> Result<Option<(u64, Batch<'_>)>, String> {
+        let position = self.position;
+        let at = |reason: &dyn Display| format!("at position {position}: {reason}");
+        let file = self.file.as_mut().map_err(|error| error.to_string())?;
+        // The buffer grows with what is really there, not with what a damaged length claims.
+        let mut read = |length: usize, into: &mut Vec<u8>| {
+            let read = file.by_ref().take(length as u64).read_to_end(into);
+            read.map_err(|error| at(&error))
+        };
+        self.batch.clear();
+        if read(HEADER_BYTES, &mut self.batch)? == 0 {
+            return Ok(None);
+        }
+        let header = BatchHeader::parse(&self.batch).map_err(|error| at(&error))?;
+        read(header.size_bytes() - HEADER_BYTES, &mut self.batch)?;
+        let batch = Batch::parse(&self.batch).map_err(|error| at(&error))?;
+        self.position += header.size_bytes() as u64;
+        Ok(Some((position, batch)))
+    }
+}
+
+/// An index entry that can be held against the batch that it names.
+trait Checked: Entry {
+    fn relative_offset(&self) -> u32;
+
+    fn detail(&self) -> String;
+
+    fn matches(&self, position: u64, header: &BatchHeader) -> bool;
+
+    fn offset(&self, base: Offset) -> Offset {
+        Offset(base.0.saturating_add(self.relative_offset().into()))
+    }
+}
+
+impl Checked for OffsetEntry {
+    fn relative_offset(&self) -> u32 {
+        self.relative_offset
+    }
+
+    fn detail(&self) -> String {
+        format!("position: {}", self.position)
+    }
+
+    fn matches(&self, position: u64, _: &BatchHeader) -> bool {
+        position == u64::from(self.position)
+    }
+}
+
+impl Checked for TimeEntry {
+    fn relative_offset(&self) -> u32 {
+        self.relative_offset
+    }
+
+    fn detail(&self) -> String {
+        format!("timestamp: {}", self.timestamp_ms)
+    }
+
+    fn matches(&self, _: u64, header: &BatchHeader) -> bool {
+        header.max_timestamp_ms == self.timestamp_ms
+    }
+}
+
+/// The number of the first entry that is not true of the log.
+fn first_mismatch<E: Checked>(entries: &[E], base: Offset, log: &Path) -> Option<usize> {
+    let mut reader = LogReader::new(log);
+    entries.iter().position(|entry| {
+        while let Ok(Some((position, Batch { header, .. }))) = reader.next() {
+            if header.last_offset() >= entry.offset(base) {
+                return header.last_offset() != entry.offset(base)
+                    || !entry.matches(position, &header);
+            }
+        }
+        true
+    })
+}
+
+struct Described<'a>(&'a BatchHeader);
+
+impl Display for Described<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let header = self.0;
+        write!(
+            f,
+            "offsets: {}-{} records: {} size: {} codec: {} leader epoch: {} {:?}: {}",
+            header.base_offset,
+            header.last_offset(),
+            header.record_count,
+            header.size_bytes(),
+            header.compression().map_or("unknown", |codec| codec.name()),
+            header.leader_epoch,
+            header.timestamp_type(),
+            header.max_timestamp_ms,
+        )?;
+        if header.has_producer_id() {
+            let (id, epoch) = (header.producer_id, header.producer_epoch);
+            let (first, last) = (header.base_sequence, header.last_sequence());
+            write!(
+                f,
+                " producer: {id} epoch: {epoch} sequences: {first}-{last}"
+            )?;
+        }
+        if let Some(horizon_ms) = header.delete_horizon_ms() {
+            write!(f, " delete horizon: {horizon_ms}")?;
+        }
+        if header.is_transactional() {
+            f.write_str(" transactional")?;
+        }
+        f.write_str(if header.is_control() { " control" } else { "" })
+    }
+}
+
+/// Bytes as a quoted string on one line, with control characters and invalid UTF-8 escaped.
+struct Quoted<'a>(Option<&'a [u8]>);
+
+impl Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(bytes) = self.0 else {
+            return f.write_str("null");
+        };
+        f.write_str("\"")?;
+        for chunk in bytes.utf8_chunks() {
+            write!(
+                f,
+                "{}{}",
+                chunk.valid().escape_debug(),
+                chunk.invalid().escape_ascii()
+            )?;
+        }
+        f.write_str("\"")
+    }
+}
