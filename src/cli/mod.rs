@@ -2,11 +2,11 @@
 
 mod completions;
 mod consume;
+mod dump_log;
 mod group;
 mod options;
 mod output;
 mod produce;
-mod dump_log;
 mod serve;
 mod topic;
 

@@ -120,9 +120,9 @@ impl Sieve {
             self.kept.push(stays);
         }
         // A tombstone's time starts only once all older records of its key are gone.
-        let new_horizon_ms = (header.last_offset() < self.mapped_below)
-            .then(|| self.now_ms.saturating_add(self.delete_retention_ms));
-        let horizon_ms = old_horizon_ms.or(new_horizon_ms).filter(|_| has_tombstones);
+        let horizon_ms = (has_tombstones && header.last_offset() < self.mapped_below).then(|| {
+            old_horizon_ms.unwrap_or(self.now_ms.saturating_add(self.delete_retention_ms))
+        });
         self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
 
         if !keep_bounds && !self.kept.contains(&true) {

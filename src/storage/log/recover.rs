@@ -61,6 +61,11 @@ impl<D: Disk> Recovery<'_, D> {
         segments: Vec<Rc<Segment<D>>>,
         mut resume: Resume,
     ) -> Result<Recovered<D>, LogError> {
+        if segments[0].base > resume.point.offset {
+            // Retention on a full disk went ahead of the snapshots. A producer's next batch would
+            // look like a gap.
+            resume.producers = Producers::default();
+        }
         let begun = segments.partition_point(|at| at.base <= resume.point.segment);
         let mut closed = VecDeque::from(segments);
         let mut later = closed.split_off(begun.saturating_sub(1));

@@ -104,7 +104,10 @@ impl<D: Disk> Log<D> {
         }
         // The log start must not pass what is durable, and the producers must outlive their records.
         // A disk too full for the snapshots must not stop the very thing that makes room.
-        let settled = self.flush_rolled().await;
+        let settled = match self.flush_rolled().await {
+            Err(error) if !error.is_disk_full() => return Err(error),
+            settled => settled,
+        };
         self.sync_rolled().await?;
         let mut removed = 0;
         while let Some((segment, end)) = oldest() {

@@ -124,7 +124,9 @@ impl World {
             let first = self
                 .random(sent.len() + 3)
                 .min(unanswered.unwrap_or(sent.len() - 1));
-            sending.extend_from_slice(&sent[first..]);
+            // A crash on a full disk can make a log forget the batches that it has deleted.
+            let is_deleted = |at: &&Sent| at.offset.is_some_and(|at| at < log.log_start().0);
+            sending.extend(sent[first..].iter().skip_while(is_deleted).cloned());
         } else {
             let batch = builder.finish_valid();
             sending.push(Sent {

@@ -1,1 +1,151 @@
+//! Opening a log after a crash, and after harm to its files.
 
+use fastrand::Rng;
+
+use super::model::for_each_seed;
+use super::*;
+use crate::storage::error::Damage;
+use crate::storage::folder::IDENTITY_FILE;
+
+fn damage(result: Result<SimLog, LogError>) -> Damage {
+    match result {
+        Err(LogError::Damaged(damage)) => damage,
+        Err(other) => panic!("{other}"),
+        Ok(log) => panic!("it opened, and ends at {}", log.log_end()),
+    }
+}
+
+#[test]
+fn harm_past_the_recovery_point_is_a_torn_tail_and_before_it_is_damage() {
+    for_each_seed(300, |seed| {
+        let (mut rig, mut rng) = (Rig::small(), Rng::with_seed(seed));
+        let log = rig.open();
+        let flushed = rng.i64(0..=28);
+        fill(&log, flushed as usize);
+        block_on(log.flush()).unwrap();
+        rig.note_checkpoint(&log);
+        fill(&log, 28 - flushed as usize);
+        drop(log);
+
+        let victim = rng.i64(0..28);
+        let (file, position) = (
+            path(victim / 10 * 10, "log"),
+            victim as u64 % 10 * ONE_BYTES,
+        );
+        // Bytes 12 to 15 are the leader epoch, which Kafka's checksum leaves out.
+        let within = rng
+            .choice((0..12).chain(16..100).collect::<Vec<_>>())
+            .unwrap();
+        let at = position as usize + within;
+        rig.edit(&file, |bytes| match rng.u8(..3) {
+            0 => bytes.truncate(at),
+            1 => bytes.truncate(position as usize),
+            _ => bytes[at] ^= 1 << rng.u8(..8),
+        });
+        let harmed = rig.bytes(&file);
+        if victim < flushed {
+            let found = damage(rig.try_open(NOW_MS));
+            assert_eq!((&found.file, found.position), (&file, position));
+            assert_eq!(
+                (rig.bytes(&file), rig.offsets("log")),
+                (harmed, vec![0, 10, 20])
+            );
+        } else {
+            let log = rig.open();
+            fill(&log, 2);
+            assert_eq!(offsets_of(&log), Vec::from_iter(0..victim + 2));
+        }
+    });
+}
+
+#[test]
+fn after_a_clean_shutdown_nothing_is_torn_even_without_a_checkpoint() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 5);
+    rig.close(log);
+    rig.edit(&path(0, "log"), |bytes| bytes.truncate(450));
+    assert_eq!(damage(rig.try_open(NOW_MS)).position, 400);
+    rig.checkpoint.recovery_point = Offset(0);
+    assert_eq!(damage(rig.try_open(NOW_MS)).position, 400);
+    // The repair that the manual describes.
+    rig.edit(&path(0, "log"), |bytes| bytes.truncate(400));
+    assert_eq!(offsets_of(&rig.open()), [0, 1, 2, 3]);
+    assert_eq!(rig.offsets("resume"), [0; 0]);
+}
+
+#[test]
+fn damage_in_an_old_segment_is_named_to_its_readers_alone() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 45);
+    rig.close(log);
+    rig.edit(&path(0, "log"), |bytes| bytes[416] = 9);
+    rig.remove(&path(20, "log"));
+    let log = rig.open();
+    let fault = |offset| match block_on(fetch(&log, Offset(offset), 1)) {
+        Err(ReadError::Storage(LogError::Damaged(damage))) => Some((damage.file, damage.position)),
+        other => other.map(|_| None).unwrap(),
+    };
+    assert_eq!(fault(4), Some((path(0, "log"), 400)));
+    assert_eq!(fault(25), Some((path(10, "log"), 1000)));
+    assert_eq!(
+        [fault(8), fault(15), fault(30), fault(44)],
+        [None, None, None, None]
+    );
+    assert_eq!(rig.bytes(&path(0, "log")).len(), 1000);
+}
+
+#[test]
+fn a_folder_is_opened_only_for_its_own_topic() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 1);
+    rig.close(log);
+    let (identity, other) = (Path::new(DIR).join(IDENTITY_FILE), TopicId::random());
+    rig.edit(&identity, |text| {
+        *text = format!("version: 0\ntopic_id: {other}").into()
+    });
+    assert!(matches!(rig.try_open(NOW_MS), Err(LogError::OtherTopic(id)) if id == other));
+    rig.remove(&identity);
+    assert_eq!(damage(rig.try_open(NOW_MS)).file, identity);
+    block_on(rig.disk.remove_dir_all(Path::new(DIR))).unwrap();
+    assert!(
+        damage(rig.try_open(NOW_MS))
+            .reason
+            .contains("flushed to offset 1")
+    );
+}
+
+#[test]
+fn a_restart_scans_only_what_was_not_known_to_be_flushed() {
+    let mut rig = Rig::new(0, |config| config.segment_bytes = 3 << 20);
+    let large = batch(&[item(NOW_MS, "k", Some(&"v".repeat(20_000)))]);
+    let log = rig.open();
+    append(&log, from_producer(1, 0, 0, 1)).unwrap();
+    block_on(log.append(vec![large.clone(); 260], LeaderEpoch(2), NOW_MS + 60_000));
+    block_on(log.flush_rolled()).unwrap();
+    block_on(log.append(vec![large.clone()], LeaderEpoch(2), NOW_MS + 120_000));
+    block_on(log.flush()).unwrap();
+    assert!(log.has_rolled_segments_to_flush());
+    block_on(log.flush_rolled()).unwrap();
+    assert_eq!(rig.offsets("resume"), [157, 262]);
+    block_on(log.append(vec![large; 3], LeaderEpoch(4), NOW_MS + 120_000));
+    block_on(log.flush()).unwrap();
+    rig.disk.cut_power();
+
+    for most_bytes in [150_000, 60_000] {
+        rig.disk.take_counts();
+        let log = rig.open();
+        assert!(rig.disk.take_counts().read_bytes < most_bytes);
+        assert_eq!(log.log_end(), Offset(265));
+        assert_eq!(append(&log, from_producer(1, 0, 0, 1)).unwrap(), 0);
+        assert_eq!(
+            log.end_of_epoch(LeaderEpoch(3)),
+            Some((LeaderEpoch(2), Offset(262)))
+        );
+        assert_eq!(read_all(&log).len(), 265);
+        rig.close(log);
+    }
+    assert_eq!(rig.offsets("resume"), [157, 265]);
+}
