@@ -6,6 +6,7 @@ mod support;
 mod bad_input;
 mod batches;
 mod client;
+mod compatibility_page;
 mod crashes;
 mod dump_log;
 mod every_version;

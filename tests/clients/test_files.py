@@ -96,3 +96,8 @@ def test_dump_log_reads_kafkas_files(tmp_path):
     with Kafka(tmp_path, {}) as kafka:
         folder = fill(kafka)
         assert_lists_every_record(run(HAYASE, "dump-log", *sorted(folder.glob("*.log"))))
+        # It exits with 1 if it finds a fault.
+        verified = run(HAYASE, "dump-log", "--verify", folder)
+        for suffix in ("log", "index", "timeindex", "snapshot"):
+            files = list(folder.glob(f"*.{suffix}"))
+            assert files and all(file.name in verified for file in files)
