@@ -16,6 +16,8 @@ use crate::volume::Volume;
 
 const TOPIC: &str = "ledger";
 const PARTITIONS: i32 = 3;
+/// Only a bound: the fault comes long before.
+const BATCHES_PER_ROUND: usize = 10_000;
 const IN_FLIGHT: usize = 4;
 const RECORDS_PER_BATCH: usize = 3;
 
@@ -110,7 +112,7 @@ impl Load {
         let target = fastrand::usize(20..200);
         std::thread::scope(|scope| {
             for producer in &mut self.0 {
-                let end = producer.offsets.len() + 2000;
+                let end = producer.offsets.len() + BATCHES_PER_ROUND;
                 scope.spawn(move || producer.run(address, end, acknowledged));
             }
             wait_until("acknowledgements", || acknowledged.load(Relaxed) >= target);
@@ -307,5 +309,29 @@ fn a_full_disk_refuses_writes_serves_reads_and_recovers() {
         load.verify(&broker);
         broker.kill_and_restart();
         load.verify(&broker);
+    }
+}
+
+#[test]
+fn steady_syncs_neither_starve_rolled_segments_nor_hide_records_after_a_crash() {
+    let mut broker = Broker::start();
+    create_topic(&broker, 1);
+    let mut load = Load::new(&broker);
+    let folder = broker.data_dir().join("ledger-0");
+    load.interrupt(broker.address(), || {
+        wait_until("a rolled segment's snapshot", || {
+            let mut files = fs::read_dir(&folder).unwrap().flatten();
+            files.any(|file| file.path().extension().is_some_and(|e| e == "snapshot"))
+        });
+        broker.kill();
+    });
+    assert!(
+        load.0[0].offsets.len() < BATCHES_PER_ROUND,
+        "the snapshot waited for the load to end"
+    );
+    broker.start_again();
+    let mut client = broker.client();
+    for producer in &load.0 {
+        assert!(producer.offsets.last() < Some(&client.end_offset(TOPIC, producer.partition)));
     }
 }

@@ -324,3 +324,58 @@ fn without_a_free_slot_a_fetch_goes_on_without_a_session() {
         second.call(V, &opening).session_id != 0
     });
 }
+
+#[test]
+fn a_backlog_gets_the_room_that_a_partition_on_another_shard_leaves() {
+    let (_broker, mut client) = broker_with(2);
+    client.append("t", 0, batch(&["v"]));
+    (0..5).for_each(|offset| assert_eq!(client.append("t", 1, batch(&["v".repeat(1000)])), offset));
+    let response = client.call(V, &request(&[(0, 0), (1, 0)], 2500).with_max_bytes(2500));
+    assert_eq!(offsets(&response), [(0, vec![0]), (1, vec![0, 1])]);
+}
+
+#[test]
+fn a_long_name_over_many_partitions_costs_only_its_connection() {
+    let (broker, _client) = broker_with(1);
+    let many: Vec<_> = (0..60_000).map(|partition| (partition, 0)).collect();
+    for (version, name_bytes) in [(4, 32_000), (V, 32_000), (V, 1 << 20)] {
+        let mut fetch = request(&many, 1);
+        fetch.topics[0].topic = topic_name(&"n".repeat(name_bytes));
+        let mut client = broker.client();
+        client.send(version, &fetch);
+        client.assert_closed();
+    }
+    assert!(broker.memory_bytes("VmHWM") < 100 << 20);
+}
+
+#[test]
+fn a_parked_fetch_does_not_keep_its_frame() {
+    let (broker, _client) = broker_with(1);
+    let park = |_| {
+        let mut client = broker.client();
+        let (_, mut frame) = client.frame(V, &patient(request(&[(0, 0)], 1), 1));
+        frame.resize(40 << 20, 0);
+        let length = frame.len() as u32 - 4;
+        frame[..4].copy_from_slice(&length.to_be_bytes());
+        client.write_raw(&frame).unwrap();
+        client
+    };
+    let _parked: Vec<_> = (0..6).map(park).collect();
+    wait_until("the frames to be freed", || {
+        broker.memory_bytes("VmRSS") < 80 << 20
+    });
+}
+
+#[test]
+fn announcing_a_frame_takes_no_budget_from_a_producer() {
+    let broker = Broker::builder()
+        .cores(1)
+        .set("queued.max.request.bytes", 1)
+        .start();
+    let mut silent = broker.client();
+    silent.write_raw(&[0, 16, 0, 0, 0]).unwrap();
+    let mut producer = broker.client();
+    producer.create_topic("t", 1);
+    assert_eq!(producer.append("t", 0, batch(&["v".repeat(500_000)])), 0);
+    assert!(!broker.stderr().contains("too slow"));
+}

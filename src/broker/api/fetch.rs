@@ -20,31 +20,36 @@ const READ_COMMITTED: i8 = 1;
 
 pub(super) async fn answer(
     cx: &Context,
-    header: &Request,
+    header: Request,
     connection: &Connection,
     readers: &mut Readers,
 ) -> Result<(), FrameError> {
-    let request: FetchRequest = frame::decode_body(header)?;
+    let request: FetchRequest = frame::decode_body(&header)?;
+    let chosen = readers.choose(&cx.shard, &request, cx.version);
+    let (limits, isolation_level) = (limits(cx, &request), request.isolation_level);
+    let id = header.correlation_id;
+    // The client decides how long the wait is, and how large the frame.
+    drop((header, request));
     let mut response = FetchResponse::default();
     let mut ranges = Vec::new();
-    match readers.choose(&cx.shard, &request, cx.version) {
+    match chosen {
         Ok(chosen) => {
-            let limits = limits(cx, &request);
             let outcomes = chosen
                 .reader
                 .fetch(limits, chosen.full, &connection.socket)
                 .await;
             response.session_id = chosen.session_id;
-            ranges = fill(&mut response, outcomes, request.isolation_level, cx.version);
+            ranges = fill(&mut response, outcomes, isolation_level, cx.version);
         }
         Err(code) => response.error_code = code.code(),
     }
     let output = &mut *connection.output.borrow_mut();
     let lengths = ranges
         .iter()
-        .map(|range| range.as_ref().map_or(0, |range| range.length as usize));
-    let (bytes, id) = (&mut output.bytes, header.correlation_id);
-    let holes = frame::encode_fetch_response(bytes, id, cx.version, &response, lengths)?;
+        .map(|range| range.as_ref().map_or(0, |range| range.length));
+
+    let holes =
+        frame::encode_fetch_response(&mut output.bytes, id, cx.version, &response, lengths)?;
     output
         .ranges
         .extend(holes.into_iter().zip(ranges.into_iter().flatten()));

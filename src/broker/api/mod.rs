@@ -66,7 +66,7 @@ pub async fn answer(
     macro_rules! dispatch {
         ($($api:ident => $module:ident,)*) => {
             match request.api {
-                ApiKey::Fetch => Box::pin(fetch::answer(cx, &request, connection, readers)).await,
+                ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, readers)).await,
                 $(ApiKey::$api => {
                     let response = Box::pin($module::handle(cx, frame::decode_body(&request)?)).await;
                     let output = &mut connection.output.borrow_mut().bytes;

@@ -15,7 +15,7 @@ pub(super) const SMALL_FRAME_BYTES: usize = 32 * 1024;
 const SMALLEST_BUFFER_BYTES: usize = 128 * 1024;
 /// Sizes double from the smallest. Larger buffers are not kept.
 const SIZES: usize = 6;
-const LARGEST_BUFFER_BYTES: usize = SMALLEST_BUFFER_BYTES << (SIZES - 1);
+pub(super) const LARGEST_BUFFER_BYTES: usize = SMALLEST_BUFFER_BYTES << (SIZES - 1);
 const POOL_BYTES: usize = 64 << 20;
 /// How many of the newest buffers are tried before a new one is made.
 const SEARCH_DEPTH: usize = 32;

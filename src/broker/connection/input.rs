@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use futures_lite::future;
 
-use super::buffers::{Buffer, Buffers, SMALL_FRAME_BYTES};
+use super::buffers::{Buffer, Buffers, LARGEST_BUFFER_BYTES, SMALL_FRAME_BYTES};
 use super::{Closed, Connection};
 use crate::protocol::frame::LENGTH_BYTES;
 use crate::runtime::{self, Permit};
@@ -19,8 +19,9 @@ use crate::runtime::{self, Permit};
 const TAIL_BYTES: usize = SMALL_FRAME_BYTES + 2 * LENGTH_BYTES;
 const MIN_READ_AHEAD_BYTES: usize = 32 * 1024;
 const MAX_READ_AHEAD_BYTES: usize = 96 * 1024;
-/// A large frame holds a part of the shard's budget, so its sender may not stall for longer.
-const STALL_LIMIT: Duration = Duration::from_secs(30);
+/// A large frame holds a part of the shard's budget, so it has this long to arrive, and a second more
+/// for each MiB.
+const ARRIVAL_LIMIT: Duration = Duration::from_secs(30);
 
 /// A request's bytes, after its length, and the budget that they hold.
 pub(super) struct Frame {
@@ -55,8 +56,12 @@ impl<'a> Input<'a> {
         let size = size.ok_or(Closed::BadLength { claimed, max_bytes })?;
         self.after_large_frame = size > SMALL_FRAME_BYTES;
         let permit = if self.after_large_frame {
+            // Merely announcing an ordinary frame takes no budget from those that are being sent.
+            if (2 * SMALL_FRAME_BYTES..=LARGEST_BUFFER_BYTES).contains(&size) {
+                self.fill_large(SMALL_FRAME_BYTES, size).await?;
+            }
             let permit = self.buffers.admit(size).await;
-            self.fill_large(LENGTH_BYTES + size).await?;
+            self.fill_large(LENGTH_BYTES + size, size).await?;
             permit
         } else {
             self.fill_small(LENGTH_BYTES + size).await?;
@@ -92,22 +97,28 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    async fn fill_large(&mut self, wanted: usize) -> Result<(), Closed> {
-        while self.buffer.bytes.len() < wanted {
-            let readable = async {
+    /// Receives the first `wanted` bytes of a frame of `size`, into a buffer with room for all of it.
+    async fn fill_large(&mut self, wanted: usize, size: usize) -> Result<(), Closed> {
+        let with_next_length = LENGTH_BYTES + size + LENGTH_BYTES;
+        let end = if wanted > size {
+            with_next_length
+        } else {
+            wanted
+        };
+        let fill = async {
+            while self.buffer.bytes.len() < wanted {
                 self.connection.socket.readable().await;
-                Ok(())
-            };
-            let stalled = async {
-                runtime::sleep(STALL_LIMIT).await;
-                Err(Closed::Stalled)
-            };
-            future::or(readable, stalled).await?;
-            let limit = wanted - self.buffer.bytes.len() + LENGTH_BYTES;
-            self.make_room(limit);
-            self.receive(limit)?;
-        }
-        Ok(())
+                let held = self.buffer.bytes.len();
+                self.make_room(with_next_length - held);
+                self.receive(end - held)?;
+            }
+            Ok(())
+        };
+        let too_slow = async {
+            runtime::sleep(ARRIVAL_LIMIT + Duration::from_secs(size as u64 >> 20)).await;
+            Err(Closed::Stalled)
+        };
+        future::or(fill, too_slow).await
     }
 
     fn receive(&mut self, limit: usize) -> Result<(), Closed> {

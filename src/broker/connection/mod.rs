@@ -43,7 +43,7 @@ pub enum Closed {
     Io(#[from] io::Error),
     #[error("it was idle for connections.max.idle.ms")]
     Idle,
-    #[error("it stopped in the middle of a request")]
+    #[error("it was too slow to send a request")]
     Stalled,
     #[error("it announced a request of {claimed} bytes; socket.request.max.bytes is {max_bytes}")]
     BadLength { claimed: i32, max_bytes: usize },
@@ -163,7 +163,7 @@ impl Connection {
         let cx = Context {
             shard: self.shard.clone(),
             version: request.version,
-            client_id: request.client_id.clone(),
+            client_id: request.client_id.to_string().into(),
             peer: self.peer,
             listener: self.listener.clone(),
         };

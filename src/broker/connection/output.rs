@@ -51,7 +51,7 @@ impl Output {
         for (index, range) in std::mem::take(&mut self.ranges) {
             let framing = &self.bytes[taken..index];
             taken = index;
-            let length = range.length as usize;
+            let length = range.length;
             let splice = length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring;
             if gathered.len() + framing.len() > GATHER_BYTES {
                 send_both(connection, gathered, framing, true).await?;

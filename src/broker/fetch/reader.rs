@@ -95,7 +95,7 @@ impl Reader {
             }
             return slot;
         }
-        let topic = key.0.detached();
+        let topic = key.0;
         let slot = self.entries.insert(Entry {
             topic: topic.clone(),
             index,
@@ -277,7 +277,7 @@ impl Reader {
                     range,
                     ..
                 }) => {
-                    total_bytes += range.as_ref().map_or(0, |range| range.length as usize);
+                    total_bytes += range.as_ref().map_or(0, |range| range.length);
                 }
                 _ => return true,
             }
@@ -310,11 +310,11 @@ impl Reader {
                     .min(limits.max_bytes.saturating_sub(sent_bytes));
                 found
                     .range
-                    .take_if(|range| sent_bytes > 0 && range.length as usize > room);
-                sent_bytes += found
-                    .range
-                    .as_ref()
-                    .map_or(0, |range| range.length as usize);
+                    .take_if(|range| sent_bytes > 0 && range.min_length > room);
+                if let Some(range) = &mut found.range {
+                    range.length = range.length.min(room.max(range.min_length));
+                }
+                sent_bytes += found.range.as_ref().map_or(0, |range| range.length);
                 has_records = found.range.is_some();
                 let agrees = found.diverging.is_none();
                 has_news = has_records || !agrees || entry.reported != Some(found.bounds);

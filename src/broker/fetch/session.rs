@@ -151,7 +151,7 @@ impl Readers {
 
 fn wanted(request: &FetchRequest, by_id: bool) -> impl Iterator<Item = (TopicRef, i32, Wanted)> {
     request.topics.iter().flat_map(move |topic| {
-        let name = TopicRef::new(&topic.topic, topic.topic_id, by_id);
+        let name = TopicRef::new(&topic.topic, topic.topic_id, by_id).detached();
         topic.partitions.iter().map(move |partition| {
             let wanted = Wanted {
                 offset: Offset(partition.fetch_offset),

@@ -57,7 +57,7 @@ pub(super) async fn visit_all(
             range: Some(range), ..
         }) = &result
         {
-            found_bytes += range.length as usize;
+            found_bytes += range.length;
             runtime::yield_if_needed().await;
         }
         results.push(result);
@@ -117,7 +117,7 @@ async fn read(
         if found
             .range
             .as_ref()
-            .is_some_and(|range| range.length as usize >= limits.min_bytes)
+            .is_some_and(|range| range.length >= limits.min_bytes)
         {
             return Ok(found);
         }

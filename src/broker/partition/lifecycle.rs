@@ -169,6 +169,10 @@ impl Partition {
             }
             result => result?,
         };
+        // These records may have been acknowledged, so they must not be held back once the log is served.
+        if log.log_end() - log.recovery_point() >= self.config().flush_messages {
+            log.flush().await?;
+        }
         log.begin_epoch(self.leader_epoch()).await;
         Ok(log)
     }

@@ -1,4 +1,5 @@
-//! The work of an open partition: one loop writes what is queued, and one syncs.
+//! The work of an open partition: one loop writes what is queued, one syncs, and one finishes
+//! rolled segments.
 //!
 //! One write is in flight at a time, and takes everything that was queued meanwhile. One sync is in
 //! flight beside it, and is shared by every write that came before it.
@@ -26,6 +27,7 @@ pub(super) struct Writer<'a> {
     leader: RefCell<Leader<(Appended, Ack)>>,
     /// Tells the syncing loop to look again.
     sync_wanted: Signal,
+    upkeep_wanted: Signal,
     /// Whether the syncing loop already has a timer for `flush.ms`.
     sync_timed: Cell<bool>,
     done_writing: Cell<bool>,
@@ -45,6 +47,7 @@ impl<'a> Writer<'a> {
             log,
             leader: RefCell::new(leader),
             sync_wanted: Signal::default(),
+            upkeep_wanted: Signal::default(),
             sync_timed: Cell::new(false),
             done_writing: Cell::new(false),
         }
@@ -53,7 +56,7 @@ impl<'a> Writer<'a> {
     /// Runs until the partition is stopped or its log has failed. No operation is cut short, and
     /// whoever is still unanswered at the end gets a storage error.
     pub async fn run(self, shard: &Shard) {
-        future::zip(self.write(), self.sync(shard)).await;
+        future::zip(self.write(), future::zip(self.sync(), self.keep_up(shard))).await;
     }
 
     async fn write(&self) {
@@ -96,32 +99,34 @@ impl<'a> Writer<'a> {
             let due_ms = leader.sync_due_ms(policy(partition));
             drop(leader);
             self.announce_commits();
-            let untimed = due_ms.is_some_and(|due_ms| due_ms <= now_ms || !self.sync_timed.get());
-            if untimed || log.has_rolled_segments_to_flush() {
+            if due_ms.is_some_and(|due_ms| due_ms <= now_ms || !self.sync_timed.get()) {
                 self.sync_wanted.notify();
             }
+            self.ask_for_upkeep();
         }
         self.done_writing.set(true);
+        self.upkeep_wanted.notify();
         self.sync_wanted.notify();
     }
 
-    async fn sync(&self, shard: &Shard) {
+    async fn sync(&self) {
         let Self { partition, log, .. } = *self;
         while !log.has_failed() {
             let due_ms = self.leader.borrow().sync_due_ms(policy(partition));
             let wait_ms = due_ms.map(|due_ms| due_ms.saturating_sub(now_ms()));
-            let result = if wait_ms.is_some_and(|wait_ms| wait_ms <= 0) {
+            if wait_ms.is_some_and(|wait_ms| wait_ms <= 0) {
                 self.leader.borrow_mut().handle_sync_started();
-                let synced = Box::pin(log.flush()).await;
-                synced.map(|synced| {
-                    self.leader.borrow_mut().handle_synced(synced);
-                    self.announce_commits();
-                })
+                match Box::pin(log.flush()).await {
+                    Ok(synced) => self.leader.borrow_mut().handle_synced(synced),
+                    Err(error) => {
+                        error!("cannot sync {partition}: {error}");
+                        break;
+                    }
+                }
+                self.announce_commits();
+                self.ask_for_upkeep();
             } else if self.done_writing.get() {
-                return;
-            } else if log.has_rolled_segments_to_flush() {
-                let flushed = Box::pin(log.flush_rolled()).await;
-                flushed.map(|_| shard.write_checkpoints_soon())
+                break;
             } else {
                 self.sync_timed.set(wait_ms.is_some());
                 let timer = async {
@@ -133,19 +138,43 @@ impl<'a> Writer<'a> {
                     }
                 };
                 self.sync_wanted.notified().or(timer).await;
-                Ok(())
-            };
-            match result {
-                Ok(()) => {}
-                Err(error) if log.has_failed() => error!("cannot sync {partition}: {error}"),
-                Err(_) if self.done_writing.get() => return,
-                Err(error) => {
-                    warn!("cannot sync {partition} yet: {error}");
-                    runtime::sleep(RETRY).await;
-                }
             }
         }
         partition.work.notify();
+    }
+
+    fn ask_for_upkeep(&self) {
+        if self.log.has_rolled_segments_to_flush() {
+            self.upkeep_wanted.notify();
+        }
+    }
+
+    /// Syncs rolled segments and writes indexes. Apart from `sync`, which may never be idle.
+    async fn keep_up(&self, shard: &Shard) {
+        let Self { partition, log, .. } = *self;
+        let done = || self.done_writing.get();
+        loop {
+            self.upkeep_wanted
+                .wait_until(|| done() || log.has_rolled_segments_to_flush())
+                .await;
+            if done() {
+                return;
+            }
+            match Box::pin(log.flush_rolled()).await {
+                Ok(()) => shard.write_checkpoints_soon(),
+                Err(error) if log.has_failed() => {
+                    error!("cannot sync {partition}: {error}");
+                    return partition.work.notify();
+                }
+                Err(error) => {
+                    warn!("cannot finish a segment of {partition} yet: {error}");
+                    self.upkeep_wanted
+                        .wait_until(done)
+                        .or(runtime::sleep(RETRY))
+                        .await;
+                }
+            }
+        }
     }
 
     /// Readers are told first, so that a client that has its acknowledgement can read its record.

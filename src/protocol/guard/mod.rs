@@ -25,6 +25,9 @@ const REQUEST_BUDGET_CEILING_BYTES: usize = 64 << 20;
 const REQUEST_ELEMENT_MIN_BYTES: usize = 64;
 /// An unknown tagged field can cost a whole node of a B-tree.
 const UNKNOWN_TAG_BYTES: usize = 512;
+/// A name is hashed, copied or stored once for each element listed under it. Past this length, which
+/// no valid topic name reaches, each of those elements is charged for it.
+const FREE_NAME_BYTES: usize = 255;
 
 /// A message whose shape the guard knows.
 pub trait Guarded: Decodable + Message {
@@ -61,6 +64,8 @@ fn check<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> Result<usize
         flexible,
         budget_bytes,
         element_min_bytes,
+        names_repeat: !matches!(M::ROLE, Role::Response),
+        name_bytes: 0,
     };
     match walk.structure(M::FIELDS) {
         Ok(()) => Ok(bytes.len() - walk.rest.len()),
@@ -105,6 +110,9 @@ struct Walk<'a> {
     flexible: bool,
     budget_bytes: usize,
     element_min_bytes: usize,
+    names_repeat: bool,
+    /// The long strings so far in the structures around this place.
+    name_bytes: usize,
 }
 
 impl<'a> Walk<'a> {
@@ -147,7 +155,7 @@ impl<'a> Walk<'a> {
         let skipped_bytes = match kind {
             Kind::Bool => 1,
             Kind::Fixed(bytes) => *bytes,
-            Kind::String => self.length(2)?,
+            Kind::String => self.string_length()?,
             Kind::Bytes => self.length(4)?,
             Kind::Struct(fields) => return self.structure(fields),
             Kind::Array(element) => return self.array(element),
@@ -162,9 +170,27 @@ impl<'a> Walk<'a> {
     fn array(&mut self, element: &Kind) -> Result<(), Stop> {
         let count = self.length(4)?;
         if count > 0 {
-            self.spend(count * element.inline_bytes().max(self.element_min_bytes))?;
+            let each_bytes = element.inline_bytes().max(self.element_min_bytes) + self.name_bytes;
+            self.spend(count * each_bytes)?;
         }
-        (0..count).try_for_each(|_| self.value(element))
+        let name_bytes = self.name_bytes;
+        (0..count).try_for_each(|_| {
+            self.value(element)?;
+            self.name_bytes = name_bytes;
+            Ok(())
+        })
+    }
+
+    fn string_length(&mut self) -> Result<usize, Stop> {
+        let length = self.length(2)?;
+        // As in Kafka, though the flexible form could say more.
+        if length > i16::MAX as usize {
+            return Err(MALFORMED);
+        }
+        if self.names_repeat && length > FREE_NAME_BYTES {
+            self.name_bytes += length;
+        }
+        Ok(length)
     }
 
     /// A length or count, with null as 0. Before flexible versions it takes `classic_bytes`.

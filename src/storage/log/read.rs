@@ -21,6 +21,8 @@ pub struct FileRange<F> {
     pub file: F,
     pub position: u64,
     pub length: usize,
+    /// Cut to less than this, the range may hold no whole batch.
+    pub min_length: usize,
 }
 
 /// A record that was found by its time.
@@ -81,17 +83,19 @@ impl<D: Disk> Log<D> {
         let end = self.known_position(below)?;
         let active = &mut self.state.borrow_mut().active;
         let base = active.segment.base;
-        let (position, length) = match active.tail.batch_with(from - base) {
-            Some(first) => (
-                first.start,
-                limit(first.end - first.start, end - first.start),
-            ),
+        let (position, length, min_length) = match active.tail.batch_with(from - base) {
+            Some(first) => {
+                let first_bytes = first.end - first.start;
+                (
+                    first.start,
+                    limit(first_bytes, end - first.start),
+                    first_bytes,
+                )
+            }
             None => {
                 let position = active.tail.stop_at(from - base)?;
-                (
-                    position,
-                    Some(end - position).filter(|all| *all <= max_bytes)?,
-                )
+                let all = Some(end - position).filter(|all| *all <= max_bytes)?;
+                (position, all, all)
             }
         };
         if position + length == end {
@@ -101,6 +105,7 @@ impl<D: Disk> Log<D> {
             file: active.file.clone(),
             position,
             length: length as usize,
+            min_length: min_length as usize,
         })
     }
 
@@ -172,6 +177,7 @@ impl<D: Disk> Log<D> {
             file: segment.file().await?,
             position: first.position,
             length: limit(first.header.size_bytes() as u64, available) as usize,
+            min_length: first.header.size_bytes(),
         }))
     }
 
