@@ -1,0 +1,74 @@
+//! Tests of the table and of reading settings.
+
+mod manual;
+mod start_up;
+
+use super::setting::Kind;
+use super::table::{self, FIXED};
+use super::*;
+
+#[test]
+fn every_value_that_a_row_allows_fits_its_field() {
+    for key in table::all().flat_map(|setting| setting.keys()) {
+        let values: Vec<String> = match key.kind {
+            Kind::Short(least) => vec![least.to_string(), i16::MAX.to_string()],
+            Kind::Int(least) => vec![least.to_string(), i32::MAX.to_string()],
+            Kind::Long(least) => vec![least.to_string(), i64::MAX.to_string()],
+            Kind::OneOf(words) | Kind::ListOf(words) => words.iter().map(|&w| w.into()).collect(),
+            Kind::Bool => vec!["TRUE".into(), "false".into()],
+            Kind::Ratio | Kind::Rate => vec!["1e-300".into(), "1".into()],
+            Kind::Text | Kind::Directory | Kind::List | Kind::Endpoints => vec!["A://b:1".into()],
+        };
+        for value in values {
+            let start_up = &[(key.name.to_owned(), key.kind.check(&value).unwrap())].into();
+            let layers = Layers {
+                start_up,
+                ..Layers::NONE
+            };
+            // These panic if a field cannot hold its value.
+            let _ = (
+                BrokerConfig::resolve(&layers),
+                TopicConfig::resolve(&layers),
+            );
+        }
+        if let Some(default) = key.default {
+            assert_eq!(
+                key.kind.check(default).as_deref(),
+                Ok(default),
+                "{}",
+                key.name
+            );
+        }
+    }
+    for fixed in FIXED {
+        assert_eq!(fixed.kind.check(fixed.value).as_deref(), Ok(fixed.value));
+    }
+}
+
+#[test]
+fn only_io_mode_is_not_kafkas() {
+    let names = table::all()
+        .flat_map(|setting| setting.keys())
+        .map(|key| key.name);
+    assert_eq!(
+        names
+            .filter(|name| !unknown::is_kafkas(name))
+            .collect::<Vec<_>>(),
+        ["io.mode"]
+    );
+}
+
+#[test]
+fn a_stored_value_that_is_no_longer_allowed_is_passed_over() {
+    let topic = &[("segment.ms".to_owned(), "soon".to_owned())].into();
+    let cluster = &[("log.roll.ms".to_owned(), "5".to_owned())].into();
+    assert_eq!(
+        TopicConfig::resolve(&Layers {
+            topic,
+            cluster,
+            ..Layers::NONE
+        })
+        .segment_ms,
+        5
+    );
+}

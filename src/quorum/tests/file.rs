@@ -1,0 +1,251 @@
+//! The metadata file: its bytes, and what opening it makes of tears and damage.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use openraft::vote::leader_id_adv::LeaderId;
+use openraft::{BasicNode, EntryPayload, Membership, StoredMembership};
+use tempfile::TempDir;
+
+use super::empty_image;
+use crate::metadata::record::{self, Envelope, Record};
+use crate::quorum::format::Event;
+use crate::quorum::journal::{Frame, Journal, OpenError};
+use crate::quorum::store::Store;
+use crate::quorum::types::{Change, Entry, LogId, RaftId, SnapshotMeta, Vote};
+
+const RECEIPT_BYTES: usize = 18;
+/// Enough of the reserve to keep a test's file valid, and quick to read.
+const ZEROS: usize = 4096;
+
+fn open(path: &Path) -> Result<(Journal, Vec<Frame>), OpenError> {
+    let mut frames = Vec::new();
+    let journal = Journal::open(path, |frame| {
+        frames.push(frame);
+        Ok(())
+    })?;
+    Ok((journal, frames))
+}
+
+/// Appends each frame by itself. Returns the file, and where its frames ended before each.
+fn write(path: &Path, frames: &[Frame]) -> (Vec<u8>, Vec<usize>) {
+    let (mut journal, _) = open(path).unwrap();
+    let mut ends = vec![journal.used_bytes() as usize];
+    for frame in frames {
+        journal.append(std::slice::from_ref(frame)).unwrap();
+        ends.push(journal.used_bytes() as usize);
+    }
+    let mut bytes = fs::read(path).unwrap();
+    bytes.truncate(journal.used_bytes() as usize + ZEROS);
+    (bytes, ends)
+}
+
+fn some_frames() -> [Frame; 3] {
+    [1, 2, 3].map(|kind| Frame {
+        kind,
+        body: vec![0xa0 + kind as u8; 20],
+    })
+}
+
+/// Every kind of event and of record, with a value of its own in every field.
+fn every_kind() -> Vec<Event> {
+    let (topic, pairs) = ([7; 16], |key: &str| {
+        vec![(key.to_owned(), "86400000".to_owned())]
+    });
+    let listener = record::Listener {
+        name: "PLAINTEXT".into(),
+        host: "broker.example".into(),
+        port: 9092,
+        security_protocol: 3,
+    };
+    let records: [Record; 9] = [
+        record::Founded {
+            cluster_id: "MkU3OEVBNTcwNTJENDM2Qk".into(),
+        }
+        .into(),
+        record::Registration {
+            node: 1,
+            epoch: 2,
+            directory: [3; 16],
+            rack: Some("west".into()),
+            listeners: vec![listener],
+            fenced: true,
+            shutting_down: false,
+        }
+        .into(),
+        record::TopicAdded {
+            topic,
+            name: "words".into(),
+        }
+        .into(),
+        record::Partition {
+            topic,
+            index: 0,
+            leader: Some(1),
+            leader_epoch: 4,
+            partition_epoch: 5,
+            replicas: vec![1, 2, 3, 4, 5],
+            isr: vec![1],
+            elr: vec![2],
+            last_known_elr: vec![3],
+            adding: vec![4],
+            removing: vec![5],
+        }
+        .into(),
+        record::TopicRemoved { topic: [8; 16] }.into(),
+        record::TopicSettings {
+            topic,
+            values: pairs("retention.ms"),
+        }
+        .into(),
+        record::BrokerSettings {
+            node: Some(1),
+            values: pairs("log.roll.ms"),
+        }
+        .into(),
+        record::ProducerIds { next: 9000 }.into(),
+        record::LeadershipRenewed { node: 1 }.into(),
+    ];
+    let id = RaftId::from(6);
+    let leader_id = LeaderId {
+        term: 11,
+        node_id: id,
+    };
+    let at = |index| LogId::new(leader_id, index);
+    let nodes = BTreeMap::from([(id, BasicNode::new("broker.example:9093"))]);
+    let members = Membership::new(vec![BTreeSet::from([id])], nodes).unwrap();
+    let meta = SnapshotMeta {
+        last_log_id: Some(at(20)),
+        last_membership: StoredMembership::new(Some(at(12)), members.clone()),
+    };
+    let entry = |index, payload| {
+        Event::Entry(Entry {
+            log_id: at(index),
+            payload,
+        })
+    };
+    vec![
+        Event::Snapshot(meta, Change(records[..8].into())),
+        Event::Vote(Vote {
+            leader_id,
+            committed: true,
+        }),
+        entry(21, EntryPayload::Blank),
+        entry(22, EntryPayload::Normal(Change(records[8..].into()))),
+        entry(23, EntryPayload::Membership(members)),
+        Event::Truncation(23),
+    ]
+}
+
+/// If this fails, data directories in use no longer open. Mend the code, never the fixture.
+#[test]
+fn format_1_keeps_its_bytes() {
+    let dir = TempDir::new().unwrap();
+    let path = dir.path().join("metadata");
+    let events = every_kind();
+    let (bytes, _) = write(
+        &path,
+        &events.iter().map(Event::to_frame).collect::<Vec<_>>(),
+    );
+    let hex = |line: &[u8]| {
+        line.iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<String>()
+            + "\n"
+    };
+    let written: String = bytes[..bytes.len() - ZEROS].chunks(48).map(hex).collect();
+    assert!(
+        written == include_str!("format-1.hex"),
+        "format 1 has changed to\n{written}"
+    );
+
+    let read = open(&path).unwrap().1;
+    let read: Vec<_> = read
+        .iter()
+        .map(|frame| Event::from_frame(frame).unwrap())
+        .collect();
+    assert_eq!(format!("{read:?}"), format!("{events:?}"));
+    let image = Store::open(&path, empty_image()).unwrap().image();
+    assert_eq!(
+        image.topic("words").unwrap().config.retention_ms,
+        86_400_000
+    );
+}
+
+#[test]
+fn any_part_of_an_unfinished_write_is_dropped() {
+    let dir = TempDir::new().unwrap();
+    let (path, frames) = (dir.path().join("metadata"), some_frames());
+    let (mut bytes, ends) = write(&path, &frames);
+    // In flight were the receipt before the last frame, and that frame. Its own was never written.
+    let (start, end) = (ends[2] - RECEIPT_BYTES, ends[3] - RECEIPT_BYTES);
+    bytes[end..].fill(0);
+    for cut in start + 1..end {
+        for lost in [cut..end, start..cut] {
+            let mut torn = bytes.clone();
+            torn[lost.clone()].fill(0);
+            fs::write(&path, &torn).unwrap();
+            let (mut journal, read) = open(&path).unwrap();
+            assert_eq!(
+                read,
+                frames[..if torn == bytes { 3 } else { 2 }],
+                "{lost:?} lost"
+            );
+
+            let next = Frame {
+                kind: 9,
+                body: vec![1],
+            };
+            journal.append(std::slice::from_ref(&next)).unwrap();
+            assert_eq!(open(&path).unwrap().1, [read, vec![next]].concat());
+        }
+    }
+}
+
+#[test]
+fn damage_to_anything_acknowledged_is_refused_and_kept() {
+    let dir = TempDir::new().unwrap();
+    let path = dir.path().join("metadata");
+    let (bytes, ends) = write(&path, &some_frames());
+    let acknowledged = ends[3] - RECEIPT_BYTES;
+    for at in 0..acknowledged {
+        let mut flipped = bytes.clone();
+        flipped[at] ^= 0x10;
+        for damaged in [flipped, bytes[..at].to_vec()] {
+            fs::write(&path, &damaged).unwrap();
+            match open(&path) {
+                Err(OpenError::Damaged(position)) => assert!(position <= at),
+                Err(OpenError::LaterFormat(_)) => assert!((8..12).contains(&at)),
+                other => panic!("byte {at} of {}: {other:?}", damaged.len()),
+            }
+            assert_eq!(fs::read(&path).unwrap(), damaged);
+        }
+    }
+}
+
+#[test]
+fn kinds_of_a_later_release_are_refused() {
+    let unknown = Envelope {
+        kind: 999,
+        body: vec![1, 2, 3],
+    }
+    .open()
+    .unwrap_err();
+    assert!(unknown.to_string().contains("later release"), "{unknown}");
+
+    let dir = TempDir::new().unwrap();
+    let path = dir.path().join("metadata");
+    write(
+        &path,
+        &[Frame {
+            kind: 999,
+            body: vec![1, 2, 3],
+        }],
+    );
+    let error = Store::open(&path, empty_image()).err().unwrap().to_string();
+    assert!(
+        error.contains("at byte 30") && error.contains("later release"),
+        "{error}"
+    );
+}

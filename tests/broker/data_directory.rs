@@ -1,0 +1,90 @@
+//! Directories that a broker must refuse, and leave exactly as they are.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use crate::support::*;
+
+fn contents(dir: &Path) -> Vec<(PathBuf, Option<Vec<u8>>)> {
+    let paths = fs::read_dir(dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let mut contents: Vec<_> = paths
+        .map(|path| (path.clone(), fs::read(path).ok()))
+        .collect();
+    contents.sort();
+    contents
+}
+
+#[track_caller]
+fn assert_refused(dir: &Path, setting: &str, expected: &str) {
+    let before = contents(dir);
+    let mut serve = hayase();
+    serve.args([
+        "serve",
+        "--listen",
+        "127.0.0.1:0",
+        "--cores",
+        "1",
+        "--set",
+        setting,
+        "--data-dir",
+    ]);
+    let mut child = serve
+        .arg(dir)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    // A broker that wrongly starts says so on its standard output, and must not be left running.
+    let mut started = [0];
+    let said = std::io::Read::read(child.stdout.as_mut().unwrap(), &mut started).unwrap();
+    if said > 0 {
+        child.kill().unwrap();
+    }
+    let output = child.wait_with_output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    assert!(message.contains(expected), "{message}");
+    assert!(contents(dir) == before, "the directory was changed");
+}
+
+#[test]
+fn a_directory_that_is_not_this_brokers_to_use_is_refused_untouched() {
+    let mut broker = Broker::start();
+    let dir = broker.data_dir().to_owned();
+    assert_refused(&dir, "node.id=1", "in use by another broker");
+    broker.client().create_topic("words", 1);
+    broker.client().append("words", 0, batch(&["kept"]));
+    broker.stop();
+    assert_refused(&dir, "node.id=2", "start with --set node.id=1");
+
+    let identity = fs::read_to_string(dir.join("hayase.properties")).unwrap();
+    fs::write(dir.join("hayase.properties"), "format.version=2\n").unwrap();
+    assert_refused(&dir, "node.id=1", "it has format 2");
+    fs::remove_file(dir.join("hayase.properties")).unwrap();
+    assert_refused(&dir, "node.id=1", "no hayase.properties");
+    fs::write(dir.join("hayase.properties"), identity).unwrap();
+
+    let metadata = fs::read(dir.join("hayase.metadata")).unwrap();
+    let mut damaged = metadata.clone();
+    damaged[metadata
+        .windows(5)
+        .position(|bytes| bytes == b"words")
+        .unwrap()] ^= 1;
+    fs::write(dir.join("hayase.metadata"), damaged).unwrap();
+    assert_refused(&dir, "node.id=1", "hayase.metadata: it is damaged at byte");
+    fs::write(dir.join("hayase.metadata"), metadata).unwrap();
+
+    broker.start_again();
+    assert_eq!(broker.client().read_values("words", 0), ["kept"]);
+}
+
+#[test]
+fn kafkas_directory_is_refused_untouched() {
+    let dir = tempfile::TempDir::new().unwrap();
+    fs::write(dir.path().join("meta.properties"), "version=1\nnode.id=1\n").unwrap();
+    fs::create_dir(dir.path().join("words-0")).unwrap();
+    assert_refused(dir.path(), "node.id=1", "written by Apache Kafka");
+}
