@@ -12,6 +12,7 @@ use hayase::protocol::ErrorCode;
 use super::mock::{Fault, Mock, TOPIC};
 use super::proxy::Proxied;
 use super::{create, number_in, reader, start, take};
+use crate::support::wait_for;
 
 fn connect(address: &str, batch_records: usize) -> Producer {
     let mut config = ProducerConfig::new(address);
@@ -154,13 +155,17 @@ fn records_cross_a_proxy_that_keeps_cutting_connections() {
     let proxied = Proxied::start();
     proxied.broker.client().create_topic("cut", 2);
     let address = proxied.address.to_string();
-    assert_in_place(&send(&connect(&address, 20), "cut", 2, 0..6000), 2);
+    let mut config = ProducerConfig::new(address.as_str());
+    config.batch_records = 20;
+    // A cut during the first exchange fails `connect`.
+    let producer = wait_for("a producer", || Producer::connect(config.clone()).ok());
+    assert_in_place(&send(&producer, "cut", 2, 0..6000), 2);
     let cuts = proxied.cuts();
     assert!(cuts >= 2, "{cuts} cuts");
 
     let mut config = ConsumerConfig::new(address);
     config.partition_max_bytes = 1000;
-    let mut consumer = Consumer::connect(config).unwrap();
+    let mut consumer = wait_for("a consumer", || Consumer::connect(config.clone()).ok());
     consumer.assign("cut", 1, Position::Start).unwrap();
     assert_eq!(
         take(&mut consumer, 3000, number_in),
