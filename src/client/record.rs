@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use super::engine::TopicKey;
 use crate::protocol::batch;
 
 /// One partition of a topic.
@@ -133,7 +132,6 @@ impl<'a> ProducerRecord<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a> {
     pub(super) topic: &'a str,
-    pub(super) topic_key: TopicKey,
     pub(super) partition: i32,
     pub(super) fields: batch::Record<'a>,
 }
@@ -142,10 +140,6 @@ impl<'a> Record<'a> {
     /// The topic that it came from.
     pub fn topic(&self) -> &'a str {
         self.topic
-    }
-
-    pub(crate) fn topic_key(&self) -> TopicKey {
-        self.topic_key
     }
 
     /// The partition that it came from.

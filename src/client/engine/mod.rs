@@ -20,7 +20,7 @@ pub(crate) use consumer::ConsumerCore;
 pub(crate) use group::GroupCore;
 pub(crate) use poller::Poller;
 pub(super) use poller::Wake;
-pub(crate) use producer::{Ack, ProducerCore, Queued, Refused};
+pub(crate) use producer::{ProducerCore, Queued, Refused};
 pub(crate) use topics::TopicKey;
 
 /// Brings `due` forward to `time`.

@@ -201,7 +201,6 @@ impl ConsumerCore {
             return;
         }
         let slot = &mut self.slots[index];
-        slot.high_watermark = Some(data.high_watermark);
         let bytes = data.records.unwrap_or_default();
         let mut batches = Batches::new(&bytes).peekable();
         if batches.peek().is_none() {

@@ -42,7 +42,6 @@ struct Slot {
     position: Option<i64>,
     /// The next offset to fetch. It runs ahead of the position by what is buffered.
     fetch_offset: i64,
-    high_watermark: Option<i64>,
     retry_at: Option<Instant>,
 }
 
@@ -223,7 +222,6 @@ impl ConsumerCore {
                 generation: 0,
                 position: None,
                 fetch_offset: 0,
-                high_watermark: None,
                 retry_at: None,
             });
             self.slots.len() - 1
@@ -284,11 +282,6 @@ impl ConsumerCore {
     /// The offset after the last record handed over, and after anything unreadable behind it.
     pub(crate) fn position(&self, topic: &str, partition: i32) -> Option<i64> {
         self.slots[self.find(topic, partition)?].position
-    }
-
-    /// The partition's end as of its last fetch.
-    pub(crate) fn high_watermark(&self, topic: &str, partition: i32) -> Option<i64> {
-        self.slots[self.find(topic, partition)?].high_watermark
     }
 
     /// What stands in the way, if the last attempt at anything failed.

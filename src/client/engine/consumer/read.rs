@@ -174,7 +174,6 @@ impl ConsumerCore {
         });
         Ok(Record {
             topic,
-            topic_key: slot.topic,
             partition: slot.partition,
             fields,
         })
@@ -191,8 +190,8 @@ impl ConsumerCore {
             unread_bytes,
         } = self.reader.open.take().expect("a batch is open");
         let slot = &mut self.slots[self.reader.chunks[0].slot];
-        let (topic_key, partition) = (slot.topic, slot.partition);
-        let topic = self.cluster.topics[topic_key].name.as_str();
+        let partition = slot.partition;
+        let topic = self.cluster.topics[slot.topic].name.as_str();
         for fields in OpenBatch::records(header, &stored, &self.reader.scratch, unread_bytes) {
             let fields = fields.map_err(|fault| {
                 slot.enter(State::Stopped);
@@ -201,7 +200,6 @@ impl ConsumerCore {
             slot.position = Some(fields.offset.0.saturating_add(1));
             visit(Record {
                 topic,
-                topic_key,
                 partition,
                 fields,
             });

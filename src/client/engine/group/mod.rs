@@ -16,7 +16,7 @@ use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 
 use self::exchange::Step;
 use super::cluster::{Cluster, Link};
-use super::{ConsumerCore, Poller, TopicKey};
+use super::{ConsumerCore, Poller};
 use crate::client::assignor::Subscriber;
 use crate::client::{
     Assignor, Error, ErrorKind, GroupConfig, OffsetReset, Position, Record, TopicPartition,
@@ -335,10 +335,6 @@ impl GroupCore {
         self.error
             .take()
             .map_or_else(|| self.consumer.read_batch(visit), Err)
-    }
-
-    pub(crate) fn topic(&mut self, name: &str) -> TopicKey {
-        self.consumer.topic(name)
     }
 
     pub(crate) fn assignment(&self) -> Vec<TopicPartition> {

@@ -43,7 +43,6 @@ pub(crate) enum Refused {
 
 /// The outcome of one batch.
 pub(crate) struct Ack<'a> {
-    pub topic: TopicKey,
     pub partition: i32,
     pub batch: u64,
     /// What was passed with each of its records, in order.
@@ -359,7 +358,6 @@ impl ProducerCore {
             let result =
                 outcome.map_err(|error| error.at(&self.cluster.topics[topic].name, partition));
             report(Ack {
-                topic,
                 partition,
                 batch: id,
                 tags: &tags,
