@@ -159,7 +159,7 @@ table! {
         /// How long compaction keeps a tombstone.
         delete_retention_ms: i64 = Setting::new("log.cleaner.delete.retention.ms", Long(0), "86400000")
             .topic("delete.retention.ms");
-        /// How long a deleted segment's files stay on disk.
+        /// The longest that a deleted segment's files stay on disk. They go at once.
         file_delete_delay_ms: i64 = Setting::new("log.segment.delete.delay.ms", Long(0), "60000")
             .topic("file.delete.delay.ms");
         /// Records between fsyncs. With 1, nothing is acknowledged before it is on disk.

@@ -102,6 +102,19 @@ fn a_size_limit_takes_effect_without_a_restart() {
 }
 
 #[test]
+fn rolled_segments_get_their_snapshots_while_every_write_is_synced() {
+    let broker = Broker::start();
+    let mut client = broker.client();
+    client.create_topic_with("t", 1, &[SMALLEST_SEGMENTS, ("flush.messages", "1")]);
+    append_large(&mut client, "t", 3);
+    let snapshot = broker.data_dir().join(format!("t-0/{:020}.snapshot", 2));
+    wait_until("the snapshot is there", || {
+        client.append("t", 0, batch(&["more"]));
+        snapshot.exists()
+    });
+}
+
+#[test]
 fn a_fetch_in_flight_outlives_its_segment() {
     let broker = Broker::start();
     let (mut client, mut reader) = (broker.client(), broker.client());

@@ -101,8 +101,9 @@ fn a_segment_rolls_when_an_index_is_full_or_an_offset_would_not_fit_it() {
     let log = rig.open();
     let mut wide = one(NOW_MS);
     wide.header.last_offset_delta = i32::MAX - 1;
-    append(&log, wide).unwrap();
-    fill(&log, 2);
+    for batch in [wide, one(NOW_MS), one(NOW_MS)] {
+        append(&log, batch).unwrap();
+    }
     assert_eq!(rig.offsets("log"), [0, 1 << 31]);
 }
 
