@@ -12,7 +12,7 @@ SETTINGS = groups.SETTINGS
 def test_nothing_is_skipped_while_members_and_the_broker_come_and_go(client, broker, group):
     stays, leaves, dies = (group.join(client) for _ in range(3))
     group.settle(stays, leaves, dies)
-    leaves.terminate()
+    group.leave(leaves, client)
     group.settle(stays, dies)
     dies.kill()
     group.settle(stays)
@@ -36,7 +36,7 @@ def test_a_cooperative_rebalance_moves_only_what_it_must(client, group):
     second = group.join(client, **options)
     group.settle(first, second)
     _, kept = first.assignments()[-1]
-    second.terminate()
+    group.leave(second, client)
     group.settle(first)
 
     group.check()

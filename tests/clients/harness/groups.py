@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, Producer
 
-from .clients import parse_records
+from .clients import KCAT, parse_records
 from .system import DEADLINE_S, Process, wait_for
 
 TOPIC = "events"
@@ -35,6 +35,7 @@ class Feeder:
         self.acknowledged = {}
         self.errors = []
         self.stopping = threading.Event()
+        self.writing = threading.Lock()
         self.thread = threading.Thread(target=self.feed)
 
     def __enter__(self):
@@ -42,16 +43,19 @@ class Feeder:
         return self
 
     def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
         self.stopping.set()
         self.thread.join()
 
     def feed(self):
         numbers = itertools.count()
         while not self.stopping.wait(0.1):
-            for partition in PARTITIONS:
-                value = str(next(numbers))
-                self.producer.produce(TOPIC, value, partition=partition, on_delivery=self.delivered)
-            self.producer.poll(0)
+            with self.writing:
+                for p, number in zip(PARTITIONS, numbers, strict=False):
+                    self.producer.produce(TOPIC, str(number), None, p, on_delivery=self.delivered)
+                self.producer.poll(0)
 
     def delivered(self, error, message):
         if error:
@@ -59,9 +63,8 @@ class Feeder:
         else:
             self.acknowledged[message.value().decode()] = (message.partition(), message.offset())
 
-    def finish(self):
+    def flush(self):
         """Returns the (partition, offset) of each value."""
-        self.__exit__()
         assert self.producer.flush(DEADLINE_S) == 0
         assert not self.errors
         return self.acknowledged
@@ -122,6 +125,23 @@ class Group:
 
         return wait_for(f"{len(members)} members to share the partitions", settled)
 
+    def leave(self, member, client):
+        if client is not KCAT:
+            member.terminate()
+            return
+        # kcat commits, without printing it, a record that arrives together with its signal.
+        with self.feeder.writing:
+            self.catch_up()
+            member.terminate()
+
+    def catch_up(self):
+        """Waits until all that has been written is committed, and returns it."""
+        written = self.feeder.flush()
+        ends = {p: 1 + max(o for q, o in written.values() if q == p) for p in PARTITIONS}
+        assert sum(ends.values()) == len(written), "a record was stored twice"
+        wait_for("the group to commit the log ends", lambda: self.committed() == ends)
+        return written
+
     def committed(self):
         admin = self.broker.admin()
         request = [ConsumerGroupTopicPartitions(GROUP)]
@@ -134,11 +154,8 @@ class Group:
 
     def check(self):
         """Ends the writing, lets the group finish, and checks its whole history."""
-        written = self.feeder.finish()
-        ends = {p: 1 + max(o for q, o in written.values() if q == p) for p in PARTITIONS}
-        assert sum(ends.values()) == len(written), "a record was stored twice"
-        wait_for("the group to commit the log ends", lambda: self.committed() == ends)
-
+        self.feeder.stop()
+        written = self.catch_up()
         read = {record for member in self.members for record in member.records()}
         assert read == {(p, offset, value) for value, (p, offset) in written.items()}
 

@@ -58,7 +58,7 @@ def member(job):
             else:
                 owned |= partitions
                 common.print_owned(generation, owned)
-        if not line.startswith("%7|"):
+        if not line.startswith(("%7|", "% Reached end")):
             print(line, end="", file=sys.stderr)
     sys.exit(kcat.wait())
 
