@@ -13,6 +13,9 @@ use crate::protocol::frame::{encode_fetch_response, encode_response};
 use crate::protocol::splice::put_varint;
 use crate::protocol::versions::SERVED;
 
+/// Decodes without the guard. Returns the bytes left over, and the message encoded again.
+type RoundTrip = fn(Bytes, i16) -> Option<(usize, Vec<u8>)>;
+
 /// One message type at one version.
 struct Case {
     name: &'static str,
@@ -20,8 +23,8 @@ struct Case {
     version: i16,
     flexible: bool,
     check: fn(&[u8], i16, bool) -> Result<usize, FrameError>,
-    /// Decodes without the guard. Returns the bytes left over, and the message encoded again.
-    round_trip: fn(Bytes, i16) -> Option<(usize, Vec<u8>)>,
+    round_trip: RoundTrip,
+    /// Decodes without the guard, and returns the bytes left over.
     decode: fn(Bytes, i16) -> Option<usize>,
 }
 
