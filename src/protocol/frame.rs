@@ -127,7 +127,25 @@ pub fn encode_newer_api_versions(
     encode_response(out, correlation_id, 0, &response)
 }
 
+/// Appends what follows a request's length. The client id must be shorter than 32 KiB.
+pub fn put_request_header<R: protocol::Request>(
+    out: &mut impl BufMut,
+    correlation_id: i32,
+    version: i16,
+    client_id: &str,
+) {
+    out.put_i16(R::KEY);
+    out.put_i16(version);
+    out.put_i32(correlation_id);
+    out.put_i16(client_id.len() as i16);
+    out.put_slice(client_id.as_bytes());
+    if is_flexible::<R>(version) {
+        out.put_u8(0);
+    }
+}
+
 /// Appends a whole request frame, or nothing if it fails.
+#[cfg(any(test, feature = "unstable-internals"))]
 pub fn encode_request<R: protocol::Request>(
     out: &mut BytesMut,
     correlation_id: i32,
@@ -135,17 +153,8 @@ pub fn encode_request<R: protocol::Request>(
     client_id: &str,
     request: &R,
 ) -> Result<(), FrameError> {
-    let id_bytes = i16::try_from(client_id.len())
-        .map_err(|_| FrameError::unencodable("the client id is too long"))?;
     encode_frame(out, |out| {
-        out.put_i16(R::KEY);
-        out.put_i16(version);
-        out.put_i32(correlation_id);
-        out.put_i16(id_bytes);
-        out.put_slice(client_id.as_bytes());
-        if is_flexible::<R>(version) {
-            out.put_u8(0);
-        }
+        put_request_header::<R>(out, correlation_id, version, client_id);
         request
             .encode(out, version)
             .map_err(FrameError::unencodable)?;

@@ -14,6 +14,7 @@ use super::buffers::{Inbox, Outbox};
 use super::poller::{Poller, Readiness, Seat};
 use super::wire::{Body, Call};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
+use crate::protocol::frame::put_request_header;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -144,14 +145,12 @@ impl<T> Connection<T> {
         self.next_correlation_id = correlation_id.wrapping_add(1) & i32::MAX;
         let (length_at, start) = (outbox.framing.len(), outbox.queued_bytes());
         outbox.framing.put_i32(0);
-        outbox.framing.put_i16(R::KEY);
-        outbox.framing.put_i16(version);
-        outbox.framing.put_i32(correlation_id);
-        outbox.framing.put_i16(self.client_id.len() as i16);
-        outbox.framing.put_slice(self.client_id.as_bytes());
-        if R::header_version(version) >= 2 {
-            outbox.framing.put_u8(0);
-        }
+        put_request_header::<R>(
+            &mut outbox.framing,
+            correlation_id,
+            version,
+            &self.client_id,
+        );
         let tag = write(outbox);
         let end = outbox.queued_bytes();
         let length = (end - start - 4) as u32;

@@ -64,6 +64,7 @@ impl BatchBuilder {
         self.header.base_sequence = base_sequence;
     }
 
+    #[cfg(any(test, feature = "unstable-internals"))]
     pub fn record_count(&self) -> usize {
         self.header.record_count as usize
     }

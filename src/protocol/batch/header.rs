@@ -7,7 +7,7 @@ use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
 pub const HEADER_BYTES: usize = 61;
 /// The base offset and the length, which the length does not count.
-pub const LENGTH_PREFIX_BYTES: usize = 12;
+const LENGTH_PREFIX_BYTES: usize = 12;
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;
 

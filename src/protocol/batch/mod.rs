@@ -15,6 +15,6 @@ mod walk;
 pub use super::codec::Compression;
 pub use build::BatchBuilder;
 pub use error::{BatchError, RecordError, RecordFault};
-pub use header::{BatchHeader, HEADER_BYTES, LENGTH_PREFIX_BYTES, NO_TIMESTAMP, TimestampType};
-pub use read::{Batch, Batches, Header, Headers, Record, Records};
+pub use header::{BatchHeader, HEADER_BYTES, NO_TIMESTAMP, TimestampType};
+pub use read::{Batch, Batches, Header, Record, Records};
 pub use validate::{BatchRules, ValidBatch, validate};

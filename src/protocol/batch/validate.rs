@@ -60,6 +60,7 @@ impl ValidBatch {
     }
 
     /// A copy of the batch in one piece.
+    #[cfg(any(test, feature = "unstable-internals"))]
     pub fn to_bytes(&self) -> Bytes {
         [&self.header.encode(), &self.records[..]].concat().into()
     }
