@@ -256,6 +256,8 @@ fn the_guard_allocates_nothing_and_never_underestimates_the_decoder() {
                 flexible: case.flexible,
                 budget_bytes: usize::MAX,
                 element_min_bytes: 1,
+                names_repeat: false,
+                name_bytes: 0,
             };
             let guarding =
                 allocation_counter::measure(|| assert!(walk.structure(case.fields).is_ok()));
