@@ -10,7 +10,7 @@ use std::rc::Rc;
 use tokio::sync::Mutex;
 use tracing::warn;
 
-use super::error::{AtPath, LogError};
+use super::error::{AtPath, Damage, LogError};
 use super::folder::{Durability, Folder, LOG, file_name};
 use super::index::{Entry, Floor, Index, Indexes, OffsetEntry, TimeEntry, newest_record_ms};
 use super::open_files::{self, Release};
@@ -35,6 +35,8 @@ pub(super) struct Segment<D: Disk> {
     /// Set once the segment's file names are gone, or may mean other files.
     retired: Cell<bool>,
     indexes: RefCell<Option<Box<Indexes>>>,
+    /// What stopped a rebuild. A consumer that retries must not cost a scan each time.
+    damage: RefCell<Option<Box<Damage>>>,
     /// Held while the index files are loaded, rebuilt or written.
     index_files: Mutex<()>,
 }
@@ -62,6 +64,7 @@ impl<D: Disk> Segment<D> {
             used: Cell::new(false),
             retired: Cell::new(false),
             indexes: RefCell::new(None),
+            damage: RefCell::new(None),
             index_files: Mutex::new(()),
         })
     }
@@ -318,8 +321,7 @@ impl<D: Disk> Segment<D> {
         Box::pin(self.rebuild_locked(interval_bytes)).await
     }
 
-    async fn rebuild_locked(self: &Rc<Self>, interval_bytes: u32) -> Result<(), LogError> {
-        self.check_live()?;
+    async fn index_anew(self: &Rc<Self>, interval_bytes: u32) -> Result<Indexes, LogError> {
         let mut indexes = Indexes::default();
         let mut scanner = self.scan_from(0).await?;
         while let Some(batch) = scanner.next().await? {
@@ -329,6 +331,19 @@ impl<D: Disk> Segment<D> {
             scanner.rest.end = self.size_bytes.get();
         }
         indexes.note_largest();
+        Ok(indexes)
+    }
+
+    async fn rebuild_locked(self: &Rc<Self>, interval_bytes: u32) -> Result<(), LogError> {
+        self.check_live()?;
+        if let Some(damage) = self.damage.borrow().clone() {
+            return Err(LogError::Damaged(*damage));
+        }
+        let indexes = self.index_anew(interval_bytes).await.inspect_err(|error| {
+            if let LogError::Damaged(damage) = error {
+                self.damage.replace(Some(Box::new(damage.clone())));
+            }
+        })?;
         self.indexes.replace(Some(Box::new(indexes)));
         warn!("rebuilt the indexes of {}", self.path().display());
         if let Err(error) = self.store_locked(Durability::Synced).await {

@@ -160,7 +160,10 @@ impl<'a> Writer<'a> {
             if done() {
                 return;
             }
+            let recovery_point = log.recovery_point();
             match Box::pin(log.flush_rolled()).await {
+                // Writing out a piece of an index is not worth the checkpoints' syncs.
+                Ok(()) if log.recovery_point() == recovery_point => {}
                 Ok(()) => shard.write_checkpoints_soon(),
                 Err(error) if log.has_failed() => {
                     error!("cannot sync {partition}: {error}");

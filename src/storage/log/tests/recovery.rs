@@ -88,6 +88,9 @@ fn damage_in_an_old_segment_is_named_to_its_readers_alone() {
         other => other.map(|_| None).unwrap(),
     };
     assert_eq!(fault(4), Some((path(0, "log"), 400)));
+    rig.disk.take_counts();
+    assert_eq!(fault(4), Some((path(0, "log"), 400)));
+    assert_eq!(rig.disk.take_counts().reads, 1, "it was scanned again");
     assert_eq!(fault(25), Some((path(10, "log"), 1000)));
     assert_eq!(
         [fault(8), fault(15), fault(30), fault(44)],
