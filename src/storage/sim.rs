@@ -151,7 +151,7 @@ struct Machine {
     counts: Counts,
     /// The number of the last operation.
     clock: u64,
-    handles: Vec<Weak<Rc<RefCell<Inode>>>>,
+    handles: Vec<Weak<()>>,
 }
 
 /// The simulated disk. Its root directory is `/`, and clones share it.
@@ -162,7 +162,9 @@ pub struct SimDisk(Rc<RefCell<Machine>>);
 #[derive(Clone)]
 pub struct SimFile {
     disk: SimDisk,
-    inode: Rc<Rc<RefCell<Inode>>>,
+    inode: Rc<RefCell<Inode>>,
+    /// Shared by the clones of one open file, so that open files can be counted.
+    _handle: Rc<()>,
 }
 
 impl SimDisk {
@@ -301,10 +303,13 @@ impl Disk for SimDisk {
                 inode
             }
         };
-        let (disk, inode) = (self.clone(), Rc::new(inode));
-        self.open_files();
-        self.0.borrow_mut().handles.push(Rc::downgrade(&inode));
-        Ok(SimFile { disk, inode })
+        let handle = Rc::new(());
+        self.0.borrow_mut().handles.push(Rc::downgrade(&handle));
+        Ok(SimFile {
+            disk: self.clone(),
+            inode,
+            _handle: handle,
+        })
     }
 
     async fn create_dir(&self, path: &Path) -> io::Result<()> {
