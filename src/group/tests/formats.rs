@@ -50,7 +50,10 @@ fn group() -> StoredGroup {
 const OFFSET_KEY: &[u8] = b"\0\x01\0\x01g\0\x01t\0\0\0\x02";
 const GROUP_KEY: &[u8] = b"\0\x02\0\x01g";
 
-fn layouts() -> [(Record, &'static [u8], Option<&'static [u8]>); 5] {
+/// A record, its key and its value.
+type Layout = (Record, &'static [u8], Option<&'static [u8]>);
+
+fn layouts() -> [Layout; 5] {
     let expiring = Committed {
         leader_epoch: -1,
         expire_ms: Some(10),
