@@ -17,10 +17,12 @@ mod unknown;
 mod values;
 
 pub use dynamic::{Edit, InvalidConfig, Scope};
-pub use layers::{Description, Layers, Overrides, Source};
+pub use layers::{Description, Layers, Overrides};
 pub use listeners::Endpoint;
-pub use load::{ConfigError, Sources, Warning, load};
+pub use load::{Sources, load};
 pub use properties::read_properties;
 pub use setting::Kind;
 pub use table::{BrokerConfig, TopicConfig};
-pub use values::{CleanupPolicy, IoMode};
+#[cfg(any(test, feature = "unstable-internals"))]
+pub use values::CleanupPolicy;
+pub use values::IoMode;

@@ -16,6 +16,6 @@ pub use command::{
     Command, ConfigChange, MorePartitions, NewTopic, Outcome, Refusal, Resource, TopicRef,
 };
 pub use controller::{Decision, MAX_NEW_PARTITIONS, decide, register};
-pub use image::{Broker, ClusterImage, ImageVersion};
+pub use image::{ClusterImage, ImageVersion};
 pub use record::Record;
 pub use topic::{OFFSETS_TOPIC, PartitionState, Topic, check_topic_name, is_internal};

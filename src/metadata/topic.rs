@@ -24,12 +24,6 @@ pub struct Topic {
     pub config: Arc<TopicConfig>,
 }
 
-impl Topic {
-    pub fn partition(&self, index: i32) -> Option<&PartitionState> {
-        self.partitions.get(usize::try_from(index).ok()?)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PartitionState {
     pub leader: Option<NodeId>,
