@@ -28,6 +28,8 @@ pub(super) struct Segment<D: Disk> {
     pub base: Offset,
     /// The readable bytes. The file is longer while a write is in flight.
     pub size_bytes: Cell<u64>,
+    /// How many of them were there when the log was opened.
+    pub found_bytes: Cell<u64>,
     /// When the segment last took a write, or a later time. It dates records without timestamps.
     pub written_ms: Cell<i64>,
     file: RefCell<Option<D::File>>,
@@ -59,6 +61,7 @@ impl<D: Disk> Segment<D> {
             folder: folder.clone(),
             base,
             size_bytes: Cell::new(size_bytes),
+            found_bytes: Cell::new(size_bytes),
             written_ms: Cell::new(now_ms),
             file: RefCell::new(None),
             used: Cell::new(false),

@@ -72,6 +72,20 @@ impl<D: Disk> State<D> {
             && segment.written_ms.get() - self.resume_ms >= RESUME_STEP_MS
     }
 
+    /// The segment was the active one when its sync began, and may have rolled since.
+    fn note_synced(&mut self, segment: &Rc<Segment<D>>, bytes: u64) {
+        if Rc::ptr_eq(segment, &self.active.segment) {
+            self.active.synced_bytes = bytes;
+        } else if let Some(rolled) = self
+            .rolled
+            .iter_mut()
+            .rfind(|at| Rc::ptr_eq(segment, &at.segment))
+            && let Some((_, synced_bytes)) = &mut rolled.unsynced
+        {
+            *synced_bytes = bytes;
+        }
+    }
+
     /// The state at the log end. The caller is the writer.
     fn capture(&self) -> Capture {
         let segment = &self.active.segment;
@@ -234,10 +248,8 @@ impl<D: Disk> Log<D> {
                 done.segment.let_go();
             }
         }
-        if let Some((segment, _, bytes)) = active
-            && Rc::ptr_eq(&segment, &state.active.segment)
-        {
-            state.active.synced_bytes = bytes.end;
+        if let Some((segment, _, bytes)) = active {
+            state.note_synced(&segment, bytes.end);
         }
         state.recovery_point = state.recovery_point.max(end);
         Ok(())
@@ -303,11 +315,13 @@ async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_
         Ok::<_, std::io::Error>(())
     };
     if let Err(error) = rewrite.await {
+        // The checkpoint lags, so what recovery found behind it may be durable and acknowledged.
+        let kept_bytes = synced_bytes.max(segment.found_bytes.get());
         let path = segment.path();
         warn!(
-            "cutting {} at position {synced_bytes}, after which it cannot be written: {error}",
+            "cutting {} at position {kept_bytes}, after which it cannot be written: {error}",
             path.display()
         );
-        let _ = file.truncate(synced_bytes).await;
+        let _ = file.truncate(kept_bytes).await;
     }
 }

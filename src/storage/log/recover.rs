@@ -251,6 +251,7 @@ impl<D: Disk> Recovery<'_, D> {
             self.folder.sync().await?;
         }
         segment.size_bytes.set(progress.good_bytes);
+        segment.found_bytes.set(progress.good_bytes);
         let cut = file.truncate(progress.good_bytes).await;
         cut.at(|| segment.path())?;
         sync_or_rewrite(segment, file, progress.synced_bytes).await

@@ -5,6 +5,7 @@ mod cleaning;
 mod model;
 mod reading;
 mod recovery;
+mod syncing;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -1,0 +1,58 @@
+//! Syncs beside appends: when they fail, and when they fall behind.
+
+use futures_lite::future::{yield_now, zip};
+
+use super::model::for_each_seed;
+use super::*;
+use crate::storage::sim::Faults;
+
+/// Lets other tasks take so many steps before `future` starts.
+async fn after<T>(steps: u64, future: impl Future<Output = T>) -> T {
+    for _ in 0..steps {
+        yield_now().await;
+    }
+    future.await
+}
+
+/// Fails a sync, and by chance the rewrite but not the cut. Gives the end of the reopened log.
+fn end_after_a_failed_sync(rig: &Rig, log: &SimLog) -> Offset {
+    *rig.disk.faults() = Faults {
+        syncs: 1.0,
+        writes: 0.5,
+        ..Faults::default()
+    };
+    assert!(block_on(log.flush()).is_err());
+    *rig.disk.faults() = Faults::default();
+    rig.open().log_end()
+}
+
+#[test]
+fn a_failed_sync_cuts_nothing_that_was_synced_during_a_roll() {
+    for_each_seed(200, |seed| {
+        let rig = Rig {
+            disk: SimDisk::new(seed),
+            ..Rig::small()
+        };
+        let log = rig.open();
+        fill(&log, 10);
+        let rolling = log.append(vec![one(NOW_MS)], LeaderEpoch(0), NOW_MS);
+        block_on(zip(after(seed % 8, log.flush()), rolling))
+            .0
+            .unwrap();
+        fill(&log, 1);
+        assert!(end_after_a_failed_sync(&rig, &log) >= Offset(10));
+    });
+}
+
+#[test]
+fn a_failed_sync_cuts_nothing_that_an_earlier_run_synced_after_its_checkpoint() {
+    for_each_seed(50, |seed| {
+        let rig = Rig::new(seed, |_| {});
+        let log = rig.open();
+        fill(&log, 3);
+        block_on(log.flush()).unwrap();
+        let log = rig.open();
+        fill(&log, 1);
+        assert!(end_after_a_failed_sync(&rig, &log) >= Offset(3));
+    });
+}
