@@ -136,12 +136,16 @@ impl<D: Disk> Log<D> {
             let _ = file.truncate(position).await;
         }
         let written = file.write_at(position, run.take_parts()).await;
+        // A sync that failed meanwhile may have dropped these bytes, and its rewrite leaves them out.
+        let written = written
+            .at(|| self.state.borrow().active.segment.path())
+            .and_then(|()| self.check_writable());
         if written.is_err() {
             self.state.borrow_mut().active.has_leftovers = true;
             // If this fails too, it is tried again before the next write.
             let _ = self.cut_leftovers().await;
         }
-        written.at(|| self.state.borrow().active.segment.path())
+        written
     }
 
     /// A folder with records in it must say whose they are, even after a power cut. Waiting for the

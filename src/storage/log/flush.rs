@@ -228,10 +228,10 @@ impl<D: Disk> Log<D> {
         };
         for (segment, (file, synced_bytes), _) in &rolled {
             segment.trim(file).await;
-            sync_or_rewrite(segment, file, *synced_bytes).await?;
+            sync_or_rewrite(segment, file, *synced_bytes, |error| self.fail(error)).await?;
         }
         if let Some((segment, file, bytes)) = &active {
-            sync_or_rewrite(segment, file, bytes.start).await?;
+            sync_or_rewrite(segment, file, bytes.start, |error| self.fail(error)).await?;
         }
         if unsynced.names {
             self.folder.sync().await?;
@@ -287,17 +287,19 @@ impl<D: Disk> Log<D> {
     }
 }
 
-/// Syncs a segment of which `synced_bytes` are durable already.
+/// Syncs a segment of which `synced_bytes` are durable already. `fail` hears of an error at once,
+/// since the rewrite may take long.
 pub(super) async fn sync_or_rewrite<D: Disk>(
     segment: &Segment<D>,
     file: &D::File,
     synced_bytes: u64,
+    fail: impl FnOnce(LogError) -> LogError,
 ) -> Result<(), LogError> {
-    let synced = file.sync_data().await;
+    let synced = file.sync_data().await.at(|| segment.path()).map_err(fail);
     if synced.is_err() {
         Box::pin(rewrite_unsynced(segment, file, synced_bytes)).await;
     }
-    synced.at(|| segment.path())
+    synced
 }
 
 /// After a failed sync Linux keeps the pages that it could not write, and calls them clean. Recovery

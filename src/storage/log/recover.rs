@@ -1,6 +1,7 @@
 //! Scans a log from its resume point to its end, and tells a torn tail from damage.
 
 use std::collections::VecDeque;
+use std::convert::identity;
 use std::rc::Rc;
 
 use tracing::warn;
@@ -254,7 +255,7 @@ impl<D: Disk> Recovery<'_, D> {
         segment.found_bytes.set(progress.good_bytes);
         let cut = file.truncate(progress.good_bytes).await;
         cut.at(|| segment.path())?;
-        sync_or_rewrite(segment, file, progress.synced_bytes).await
+        sync_or_rewrite(segment, file, progress.synced_bytes, identity).await
     }
 }
 
@@ -266,7 +267,7 @@ async fn settle_early<D: Disk>(rolled: &mut VecDeque<Rolled<D>>) -> Result<(), L
     } = &mut rolled[oldest];
     if let Some((file, synced_bytes)) = unsynced.take() {
         segment.trim(&file).await;
-        sync_or_rewrite(segment, &file, synced_bytes).await?;
+        sync_or_rewrite(segment, &file, synced_bytes, identity).await?;
     }
     segment.let_go();
     // On a full disk the indexes stay in memory, and the background tries again.

@@ -56,3 +56,28 @@ fn a_failed_sync_cuts_nothing_that_an_earlier_run_synced_after_its_checkpoint() 
         assert!(end_after_a_failed_sync(&rig, &log) >= Offset(3));
     });
 }
+
+#[test]
+fn no_append_succeeds_once_a_sync_has_failed() {
+    for_each_seed(100, |seed| {
+        let rig = Rig::new(seed, |_| {});
+        let log = rig.open();
+        fill(&log, 3);
+        rig.disk.faults().syncs = 1.0;
+        rig.disk.take_counts();
+        let appending = async {
+            let results = log.append(vec![one(NOW_MS)], LeaderEpoch(0), NOW_MS).await;
+            assert_eq!(results[0].is_ok(), rig.disk.take_counts().file_syncs == 0);
+        };
+        assert!(
+            block_on(zip(log.flush(), after(seed % 4, appending)))
+                .0
+                .is_err()
+        );
+
+        rig.disk.faults().syncs = 0.0;
+        block_on(rig.open().flush()).unwrap();
+        rig.disk.cut_power();
+        assert_eq!(offsets_of(&rig.open()), Vec::from_iter(0..log.log_end().0));
+    });
+}
