@@ -139,8 +139,6 @@ impl<D: Disk> Log<D> {
         let mut sieve = Sieve::new(keys, mapped_below, now_ms, delete_retention_ms);
         let groups = self.groups_below(mapped_below.min(settled));
         let end = groups.last().map_or(Offset(0), |last| last.offsets.end);
-        self.change_bounds(|bounds| bounds.gaps_below = bounds.gaps_below.max(end))
-            .await?;
 
         let mut total = Compacted::default();
         for group in groups {
@@ -159,6 +157,7 @@ impl<D: Disk> Log<D> {
             };
         }
         self.change_bounds(|bounds| {
+            bounds.gaps_below = bounds.gaps_below.max(end);
             bounds.first_dirty = bounds.first_dirty.max(mapped_below.min(end));
             bounds.tombstones_due_ms = sieve.tombstones_due_ms;
         })
@@ -227,6 +226,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// Writes and syncs what stays of a group. `None` if that is the one segment as it was.
+    /// Gaps are allowed in the group only once it has been seen to lack nothing.
     async fn sift_group(
         &self,
         group: &Group<D>,
@@ -250,8 +250,11 @@ impl<D: Disk> Log<D> {
         let mut changed = group.segments.len() > 1;
         for segment in &group.segments {
             let mut scanner = segment.scan_from(0).await?;
+            let mut next = segment.base;
             while let Some(located) = scanner.next().await? {
                 self.check_writable()?;
+                self.check_gap(segment, located.position, next..located.header.base_offset)?;
+                next = located.header.last_offset() + 1;
                 let bytes = scanner.load(&located).await?;
                 let damaged = |error| scanner.damage(located.position, error);
                 let batch = Batch::parse(&bytes).map_err(damaged)?;
@@ -274,6 +277,8 @@ impl<D: Disk> Log<D> {
                 }
                 pace(bytes.len() + kept.map_or(0, |kept| kept.bytes().len())).await;
             }
+            let end = self.state.borrow().segment_with(segment.base).1;
+            self.check_gap(segment, segment.size_bytes.get(), next..end)?;
         }
         if !changed {
             return Ok(None);
@@ -284,6 +289,9 @@ impl<D: Disk> Log<D> {
             .sync_data()
             .await
             .at(|| self.folder.path(name))?;
+        let end = group.offsets.end;
+        self.change_bounds(|bounds| bounds.gaps_below = bounds.gaps_below.max(end))
+            .await?;
         Ok(Some(output))
     }
 

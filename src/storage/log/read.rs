@@ -157,11 +157,8 @@ impl<D: Disk> Log<D> {
         let found = segment.seek(offsets.start, interval_bytes).await?;
         let first = found.map(|(batch, _)| batch);
         let reached = first.map_or(segment_end, |batch| batch.header.base_offset);
-        if reached > offsets.start.max(self.state.borrow().bounds.gaps_below) {
-            let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
-            let reason = format!("offsets {} to {} are missing", offsets.start, reached + -1);
-            return Err(LogError::damaged(segment.path(), position, reason));
-        }
+        let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
+        self.check_gap(segment, position, offsets.start..reached)?;
         let Some(first) = first else {
             return Ok(None);
         };
@@ -179,6 +176,21 @@ impl<D: Disk> Log<D> {
             length: limit(first.header.size_bytes() as u64, available) as usize,
             min_length: first.header.size_bytes(),
         }))
+    }
+
+    /// Offsets that no batch has are damage, unless compaction or deletion may have taken them.
+    pub(super) fn check_gap(
+        &self,
+        segment: &Segment<D>,
+        position: u64,
+        gap: Range<Offset>,
+    ) -> Result<(), LogError> {
+        let state = self.state.borrow();
+        if gap.end <= gap.start.max(state.bounds.gaps_below).max(state.start) {
+            return Ok(());
+        }
+        let reason = format!("offsets {} to {} are missing", gap.start, gap.end + -1);
+        Err(LogError::damaged(segment.path(), position, reason))
     }
 
     /// The first record below `below` whose timestamp is at least `timestamp_ms`.

@@ -254,3 +254,31 @@ fn compaction_stops_at_damage_and_keeps_the_bytes() {
     assert!(matches!(fault, Err(LogError::Damaged(damage)) if damage.position == 100));
     assert_eq!(rig.bytes(&path(0, "log")).len(), 300);
 }
+
+#[test]
+fn compaction_does_not_pass_off_lost_records_as_its_own_work() {
+    for (harm, base, position) in [("removed", 0, 1000), ("cut", 10, 500), ("holed", 10, 500)] {
+        let mut rig = Rig::small();
+        rig.config.cleanup_policy = COMPACT;
+        let log = rig.open();
+        fill(&log, 35);
+        rig.close(log);
+        match harm {
+            "removed" => rig.remove(&path(10, "log")),
+            "cut" => rig.edit(&path(10, "log"), |bytes| bytes.truncate(500)),
+            _ => rig.edit(&path(10, "log"), |bytes| drop(bytes.drain(500..600))),
+        }
+        for _restart in 0..2 {
+            let log = rig.open();
+            let pass = block_on(log.compact(END, 1 << 20, NOW_MS, async |_| {}));
+            let read = block_on(fetch(&log, Offset(15), 1));
+            let (Err(LogError::Damaged(met)), Err(ReadError::Storage(LogError::Damaged(read)))) =
+                (pass, read)
+            else {
+                panic!("a segment was {harm}, and that is not reported");
+            };
+            assert_eq!(met.file, path(base, "log"));
+            assert_eq!((met.position, read.position), (position, position));
+        }
+    }
+}
