@@ -59,14 +59,15 @@ impl Run {
 impl<D: Disk> Log<D> {
     /// Appends the batches in order, and gives one result for each. The log end moves only over
     /// bytes that the kernel has. A failed write fails all later batches of the call too, and leaves
-    /// the log as it was before that write.
+    /// the log as it was before that write. A call that rolls segments faster than they are synced
+    /// waits for them, and another call could then come between its batches.
     pub async fn append(
         &self,
         batches: Vec<ValidBatch>,
         epoch: LeaderEpoch,
         now_ms: i64,
     ) -> Results {
-        let _turn = self.writer.lock().await;
+        let mut turn = self.writer.lock().await;
         let mut results = Vec::with_capacity(batches.len());
         let mut queue = batches.into_iter().peekable();
         while queue.len() > 0 {
@@ -75,6 +76,12 @@ impl<D: Disk> Log<D> {
                 .append_run(&mut queue, &mut results, epoch, now_ms)
                 .await
             else {
+                if queue.len() > 0 && self.has_too_many_rolled() {
+                    // The upkeep turn comes before the writer's.
+                    drop(turn);
+                    Box::pin(self.catch_up()).await;
+                    turn = self.writer.lock().await;
+                }
                 continue;
             };
             let end = self.log_end();

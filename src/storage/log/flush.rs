@@ -23,6 +23,8 @@ const RESUME_STEP_BYTES: u64 = 1 << 20;
 /// and this much time has passed.
 const RESUME_STEP_MS: i64 = 30_000;
 const REWRITE_BYTES: u64 = 1 << 20;
+/// So many rolled segments may wait for the background, each with a file and a copy of the producers.
+pub(super) const MOST_ROLLED: usize = 8;
 
 /// A closed segment that still needs work.
 pub(super) struct Rolled<D: Disk> {
@@ -142,6 +144,23 @@ impl<D: Disk> Log<D> {
             segment.store_indexes(Durability::Cached).await?;
         }
         Ok(())
+    }
+
+    pub(super) fn has_too_many_rolled(&self) -> bool {
+        self.state.borrow().rolled.len() > MOST_ROLLED
+    }
+
+    /// Finishes with the rolled segments for an append that has outrun the background.
+    pub(super) async fn catch_up(&self) {
+        let _turn = self.upkeep.lock().await;
+        // A failed sync has failed the log. After any other error, such as a full disk, the files
+        // are synced and closed, and the background reports it and tries again. The append goes on,
+        // and the newest snapshot stands in for the others.
+        if self.settle_rolled().await.is_err() {
+            for rolled in self.state.borrow_mut().rolled.iter_mut().rev().skip(1) {
+                rolled.capture = None;
+            }
+        }
     }
 
     /// Makes the closed segments durable, and the name of the one after them.

@@ -109,7 +109,10 @@ fn only_so_many_closed_segments_stay_open() {
     let log = rig.open();
     fill(&log, 2 * OPEN_SEGMENTS_PER_SHARD);
     drop(log);
-    // Nothing was flushed, so all of it is scanned.
+    // Without these, all of it is scanned.
+    for offset in rig.offsets("resume") {
+        rig.remove(&path(offset, "resume"));
+    }
     let log = rig.open();
     assert!(rig.disk.open_files() <= 5);
     block_on(log.flush_rolled()).unwrap();

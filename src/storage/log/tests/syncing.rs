@@ -4,6 +4,7 @@ use futures_lite::future::{yield_now, zip};
 
 use super::model::for_each_seed;
 use super::*;
+use crate::storage::log::flush::MOST_ROLLED;
 use crate::storage::sim::Faults;
 
 /// Lets other tasks take so many steps before `future` starts.
@@ -80,4 +81,52 @@ fn no_append_succeeds_once_a_sync_has_failed() {
         rig.disk.cut_power();
         assert_eq!(offsets_of(&rig.open()), Vec::from_iter(0..log.log_end().0));
     });
+}
+
+#[test]
+fn a_roll_for_every_batch_holds_few_files_with_or_without_the_background() {
+    for_each_seed(10, |seed| {
+        let rig = Rig::new(seed, |config| config.segment_ms = 1);
+        let log = rig.open();
+        let batches = (0..40).map(|number| one(NOW_MS + 10 * number)).collect();
+        let background = async {
+            while seed % 2 == 0 && log.log_end() < Offset(40) {
+                after(1, log.flush_rolled()).await.unwrap();
+            }
+        };
+        let watching = async {
+            while log.log_end() < Offset(40) {
+                assert!(log.state.borrow().rolled.len() <= MOST_ROLLED + 1);
+                // Beside those: the active segment, and an index or snapshot for each task.
+                assert!(rig.disk.open_files() <= MOST_ROLLED + 4);
+                yield_now().await;
+            }
+        };
+        block_on(zip(
+            log.append(batches, LeaderEpoch(0), NOW_MS),
+            zip(background, watching),
+        ));
+        assert_eq!(rig.offsets("log"), Vec::from_iter(0..40));
+    });
+}
+
+#[test]
+fn rolls_on_a_full_disk_hold_few_files_and_writes_resume() {
+    let rig = Rig::new(0, |config| config.segment_bytes = ONE_BYTES as u32);
+    let log = rig.open();
+    fill(&log, 1);
+    for _ in 0..40 {
+        // There is never room for both the batch and a snapshot.
+        rig.disk.faults().capacity_bytes = Some(rig.disk.used_bytes());
+        assert!(append(&log, one(NOW_MS)).is_err());
+        rig.disk.faults().capacity_bytes = Some(rig.disk.used_bytes() + ONE_BYTES);
+        fill(&log, 1);
+        let rolled = &log.state.borrow().rolled;
+        assert!(rolled.iter().filter(|at| at.capture.is_some()).count() <= MOST_ROLLED);
+        assert!(rig.disk.open_files() <= MOST_ROLLED + 1);
+    }
+    rig.disk.faults().capacity_bytes = None;
+    fill(&log, 1);
+    assert!(!log.has_rolled_segments_to_flush());
+    assert_eq!(offsets_of(&rig.open()), Vec::from_iter(0..42));
 }
