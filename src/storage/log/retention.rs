@@ -94,6 +94,8 @@ impl<D: Disk> Log<D> {
 
     /// The caller holds the maintenance turn.
     async fn remove_segments_before(&self, offset: Offset) -> Result<usize, LogError> {
+        // One that rolls from here on is not covered by the sync below, and holds its file.
+        let offset = offset.min(self.state.borrow().active.segment.base);
         let oldest = || {
             let state = self.state.borrow();
             let (segment, end) = state.segment_with(state.closed.front()?.base);
@@ -115,6 +117,8 @@ impl<D: Disk> Log<D> {
             self.state.borrow_mut().closed.pop_front();
             self.move_start(end);
             segment.retire().await;
+            // It may still be among the rolled, and an open file keeps its space.
+            segment.let_go();
             // One at a time, so that a power cut cannot leave a hole in the log.
             let remove = async {
                 self.folder.remove(&file_name(segment.base, LOG)).await?;

@@ -282,3 +282,16 @@ fn compaction_does_not_pass_off_lost_records_as_its_own_work() {
         }
     }
 }
+
+#[test]
+fn a_segment_that_is_removed_on_a_full_disk_is_closed() {
+    let mut rig = Rig::small();
+    rig.config.retention_bytes = 1;
+    let log = rig.open();
+    fill(&log, 25);
+    block_on(log.flush()).unwrap();
+    assert_eq!(read_all(&log).len(), 25);
+    rig.disk.faults().capacity_bytes = Some(0);
+    assert!(block_on(log.apply_retention(END, NOW_MS)).is_err());
+    assert_eq!((rig.offsets("log"), rig.disk.open_files()), (vec![20], 1));
+}
