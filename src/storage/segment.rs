@@ -1,14 +1,15 @@
 //! One segment: its log file and its two indexes, opened and checked when first needed.
 //!
 //! An index is only a hint. Each entry is checked against the log when it is used, and an index
-//! that turns out wrong is rebuilt from the log.
+//! that turns out wrong is rebuilt from the log. If it is the log that is wrong, the segment remembers
+//! where, and indexes what can still be read.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use tokio::sync::Mutex;
-use tracing::warn;
+use tracing::{error, warn};
 
 use super::error::{AtPath, Damage, LogError};
 use super::folder::{Durability, Folder, LOG, file_name};
@@ -37,10 +38,16 @@ pub(super) struct Segment<D: Disk> {
     /// Set once the segment's file names are gone, or may mean other files.
     retired: Cell<bool>,
     indexes: RefCell<Option<Box<Indexes>>>,
-    /// What stopped a rebuild. A consumer that retries must not cost a scan each time.
-    damage: RefCell<Option<Box<Damage>>>,
+    harm: RefCell<Option<Box<Harm>>>,
     /// Held while the index files are loaded, rebuilt or written.
     index_files: Mutex<()>,
+}
+
+/// What a rebuild found wrong with the log file.
+struct Harm {
+    first: Damage,
+    /// Where each bad stretch starts, in order.
+    positions: Vec<u64>,
 }
 
 impl<D: Disk> Release for Segment<D> {
@@ -67,7 +74,7 @@ impl<D: Disk> Segment<D> {
             used: Cell::new(false),
             retired: Cell::new(false),
             indexes: RefCell::new(None),
-            damage: RefCell::new(None),
+            harm: RefCell::new(None),
             index_files: Mutex::new(()),
         })
     }
@@ -155,10 +162,12 @@ impl<D: Disk> Segment<D> {
         interval_bytes: u32,
     ) -> Result<Option<(Located, Scanner<'_, D>)>, LogError> {
         self.load(interval_bytes).await?;
-        if let Ok(found) = self.seek_by_index(offset).await {
-            return Ok(found);
+        let was_surveyed = self.harm.borrow().is_some();
+        match self.seek_by_index(offset).await {
+            Ok(found) => return Ok(found),
+            Err(fault) if was_surveyed && self.is_in_log(&fault) => return Err(fault),
+            Err(fault) => self.mend(fault, interval_bytes).await?,
         }
-        self.rebuild(interval_bytes).await?;
         self.seek_by_index(offset).await
     }
 
@@ -204,10 +213,10 @@ impl<D: Disk> Segment<D> {
             let entry = self.floor(|both| &mut both.times, is_low).await?;
             self.check_time_entry(entry).await
         };
-        if let Ok(offset) = checked().await {
-            return Ok(offset);
+        match checked().await {
+            Ok(offset) => return Ok(offset),
+            Err(fault) => self.mend(fault, interval_bytes).await?,
         }
-        self.rebuild(interval_bytes).await?;
         checked().await
     }
 
@@ -324,30 +333,137 @@ impl<D: Disk> Segment<D> {
         Box::pin(self.rebuild_locked(interval_bytes)).await
     }
 
-    async fn index_anew(self: &Rc<Self>, interval_bytes: u32) -> Result<Indexes, LogError> {
-        let mut indexes = Indexes::default();
+    /// Rebuilds the indexes after `fault`, unless the log is already known to be the cause.
+    async fn mend(self: &Rc<Self>, fault: LogError, interval_bytes: u32) -> Result<(), LogError> {
+        let _guard = self.index_files.lock().await;
+        if self.is_in_log(&fault) && self.harm.borrow().is_some() {
+            return Ok(());
+        }
+        Box::pin(self.rebuild_locked(interval_bytes)).await
+    }
+
+    fn is_in_log(&self, fault: &LogError) -> bool {
+        matches!(fault, LogError::Damaged(damage) if damage.file == self.path())
+    }
+
+    /// The first damage in the log file, if a rebuild has met any.
+    pub fn damage(&self) -> Option<Damage> {
+        self.harm.borrow().as_ref().map(|harm| harm.first.clone())
+    }
+
+    /// Where the first known damage after `position` starts.
+    pub fn damage_after(&self, position: u64) -> Option<u64> {
+        let harm = self.harm.borrow();
+        let positions = &harm.as_ref()?.positions;
+        positions
+            .get(positions.partition_point(|at| *at <= position))
+            .copied()
+    }
+
+    /// Where the old offset index says that batches start.
+    async fn landmarks(&self) -> Result<Vec<OffsetEntry>, LogError> {
+        let stored = self
+            .folder
+            .read(&file_name(self.base, OffsetEntry::SUFFIX))
+            .await?;
+        let recent = self
+            .indexes
+            .borrow()
+            .as_ref()
+            .map(|both| both.offsets.unstored().1);
+        let parts = stored.iter().chain(&recent);
+        let entries = parts.flat_map(|bytes| bytes.chunks_exact(OffsetEntry::BYTES));
+        Ok(entries.map(OffsetEntry::parse).collect())
+    }
+
+    /// The first of `landmarks` behind `position` that is a batch from offset `from` on.
+    async fn find_footing(
+        self: &Rc<Self>,
+        landmarks: &mut impl Iterator<Item = OffsetEntry>,
+        position: u64,
+        from: Offset,
+    ) -> Result<Option<Located>, LogError> {
+        for entry in landmarks.filter(|entry| u64::from(entry.position) > position) {
+            match self.scan_at(Some(entry)).await {
+                Ok((Some(batch), _)) if batch.header.base_offset >= from => return Ok(Some(batch)),
+                Ok(_) | Err(LogError::Damaged(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Indexes the good batches. Behind a bad header it goes on where the old index knows a batch.
+    async fn index_log(
+        self: &Rc<Self>,
+        interval_bytes: u32,
+    ) -> Result<(Indexes, Option<Box<Harm>>), LogError> {
+        let (mut indexes, mut harm) = (Indexes::default(), None::<Box<Harm>>);
+        let mut note = |damage: Damage| match &mut harm {
+            Some(harm) => harm.positions.push(damage.position),
+            None => {
+                let positions = vec![damage.position];
+                harm = Some(Box::new(Harm {
+                    first: damage,
+                    positions,
+                }));
+            }
+        };
+        let mut landmarks = self.landmarks().await?.into_iter();
         let mut scanner = self.scan_from(0).await?;
-        while let Some(batch) = scanner.next().await? {
-            scanner.verify(&batch).await?;
-            indexes.add(self.base, batch.position, &batch.header, interval_bytes);
+        // No checksum covers a batch's offset, so it waits until the next batch bears it out.
+        let mut waiting: Option<(Located, u32)> = None;
+        let (mut indexed_below, mut spacing_bytes) = (self.base, interval_bytes);
+        loop {
             // The active segment grows meanwhile.
             scanner.rest.end = self.size_bytes.get();
+            let next = match scanner.next().await {
+                Err(LogError::Damaged(damage)) => {
+                    let position = damage.position;
+                    note(damage);
+                    let footing = self
+                        .find_footing(&mut landmarks, position, indexed_below)
+                        .await?;
+                    if let Some(batch) = footing {
+                        scanner = self.scan_from(batch.position).await?;
+                        // Only an entry of its own leads a reader past the damage.
+                        spacing_bytes = 0;
+                        continue;
+                    }
+                    None
+                }
+                next => next?,
+            };
+            if let Some((batch, spacing_bytes)) = waiting.take()
+                && next.is_none_or(|next| next.header.base_offset > batch.header.last_offset())
+            {
+                indexes.add(self.base, batch.position, &batch.header, spacing_bytes);
+                indexed_below = batch.header.last_offset() + 1;
+            }
+            let Some(batch) = next else {
+                indexes.note_largest();
+                return Ok((indexes, harm));
+            };
+            match scanner.verify(&batch).await {
+                Ok(()) => {
+                    waiting = Some((batch, std::mem::replace(&mut spacing_bytes, interval_bytes)))
+                }
+                Err(LogError::Damaged(damage)) => note(damage),
+                Err(error) => return Err(error),
+            }
         }
-        indexes.note_largest();
-        Ok(indexes)
     }
 
     async fn rebuild_locked(self: &Rc<Self>, interval_bytes: u32) -> Result<(), LogError> {
         self.check_live()?;
-        if let Some(damage) = self.damage.borrow().clone() {
-            return Err(LogError::Damaged(*damage));
-        }
-        let indexes = self.index_anew(interval_bytes).await.inspect_err(|error| {
-            if let LogError::Damaged(damage) = error {
-                self.damage.replace(Some(Box::new(damage.clone())));
-            }
-        })?;
+        let (indexes, harm) = self.index_log(interval_bytes).await?;
         self.indexes.replace(Some(Box::new(indexes)));
+        self.harm.replace(harm);
+        if let Some(damage) = self.damage() {
+            // The old index files stay, since they fit the log once it has been restored.
+            error!("{damage}");
+            return Ok(());
+        }
         warn!("rebuilt the indexes of {}", self.path().display());
         if let Err(error) = self.store_locked(Durability::Synced).await {
             warn!("keeping rebuilt indexes in memory: {error}");

@@ -182,7 +182,7 @@ impl<D: Disk> Log<D> {
             (unusable, state.active.segment.clone())
         };
         for segment in unusable {
-            // The other segments are still served. A read of this one gets the error.
+            // The other segments are still served, and a read of this one tries again.
             if let Err(fault) = segment.rebuild(self.interval_bytes()).await {
                 error!("{fault}");
             }

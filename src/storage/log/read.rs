@@ -164,11 +164,16 @@ impl<D: Disk> Log<D> {
         };
         let end = match known_end {
             Some(end) => end,
-            None => match segment.seek(offsets.end, interval_bytes).await? {
-                Some((batch, _)) => batch.position,
-                None => segment.size_bytes.get(),
+            None => match segment.seek(offsets.end, interval_bytes).await {
+                Ok(Some((batch, _))) => batch.position,
+                Ok(None) => segment.size_bytes.get(),
+                Err(LogError::Damaged(damage)) if damage.position > first.position => {
+                    damage.position
+                }
+                Err(error) => return Err(error),
             },
         };
+        let end = end.min(segment.damage_after(first.position).unwrap_or(end));
         let available = end.saturating_sub(first.position);
         Ok(Some(FileRange {
             file: segment.file().await?,
@@ -256,7 +261,10 @@ impl<D: Disk> Log<D> {
     ) -> Result<Option<TimedOffset>, LogError> {
         let largest = segment.largest(self.interval_bytes()).await?;
         if largest.is_none_or(|largest| largest.timestamp_ms < target_ms) {
-            return Ok(None);
+            return match segment.damage() {
+                Some(damage) if target_ms < self.newest_ms(segment).await? => Err(damage.into()),
+                _ => Ok(None),
+            };
         }
         let is_low = |entry: &TimeEntry| entry.timestamp_ms <= target_ms;
         let mut found = None;

@@ -60,7 +60,12 @@ impl<D: Disk> Log<D> {
 
     /// The time of a segment's newest record.
     pub(super) async fn newest_ms(&self, segment: &Rc<Segment<D>>) -> Result<i64, LogError> {
-        if let Some(largest) = segment.largest(self.interval_bytes()).await? {
+        let largest = segment.largest(self.interval_bytes()).await?;
+        if segment.damage().is_some() {
+            let readable_ms = largest.map_or(-1, |largest| largest.timestamp_ms);
+            return Ok(readable_ms.max(self.written_before_ms(segment).await?));
+        }
+        if let Some(largest) = largest {
             return Ok(largest.timestamp_ms);
         }
         if segment.size_bytes.get() == 0 {
@@ -73,6 +78,22 @@ impl<D: Disk> Log<D> {
         } else {
             first_ms
         })
+    }
+
+    /// Dates records that cannot be read: by the batch after their segment, or else by its last write.
+    async fn written_before_ms(&self, segment: &Rc<Segment<D>>) -> Result<i64, LogError> {
+        let next = {
+            let state = self.state.borrow();
+            state.segment_with(state.segment_with(segment.base).1).0
+        };
+        if next.base > segment.base {
+            match next.first_timestamp_ms().await {
+                Ok(first_ms @ 0..) => return Ok(first_ms),
+                Ok(_) | Err(LogError::Damaged(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(segment.written_ms.get())
     }
 
     /// Rolls the segment if it is the active one. False if it no longer ends at `end`.

@@ -152,3 +152,48 @@ fn a_restart_scans_only_what_was_not_known_to_be_flushed() {
     }
     assert_eq!(rig.offsets("resume"), [157, 265]);
 }
+
+#[test]
+fn a_bad_header_costs_one_scan_and_holds_up_neither_earlier_records_nor_retention() {
+    // The index has entries for 3, 6 and 9.
+    for (victim, keeps_index, lost) in [
+        (0, true, 0..3),
+        (4, true, 4..6),
+        (9, true, 9..10),
+        (4, false, 4..10),
+    ] {
+        let mut rig = Rig::small();
+        rig.config.retention_ms = 1000;
+        let log = rig.open();
+        fill(&log, 25);
+        rig.close(log);
+        rig.edit(&path(0, "log"), |bytes| bytes[victim * 100 + 16] = 9);
+        if !keeps_index {
+            rig.remove(&path(0, "index"));
+        }
+        let log = rig.try_open(NOW_MS + 1000).unwrap();
+        let victim = victim as i64;
+        assert!(block_on(fetch(&log, Offset(victim), 1)).is_err());
+        for offset in 0..10 {
+            rig.disk.take_counts();
+            match block_on(log.read(Offset(offset), END, 9999, true)) {
+                Err(ReadError::Storage(LogError::Damaged(damage))) => {
+                    assert!(lost.contains(&offset));
+                    assert_eq!(damage.position, victim as u64 * ONE_BYTES);
+                }
+                range => {
+                    let range = range.unwrap().unwrap();
+                    let end = if offset < victim { victim } else { 10 };
+                    assert_eq!(range.position, offset as u64 * ONE_BYTES);
+                    assert_eq!(range.length as u64, (end - offset) as u64 * ONE_BYTES);
+                }
+            }
+            assert_eq!(rig.disk.take_counts().reads, 1);
+        }
+        let time_of = |offset| block_on(log.offset_for_time(NOW_MS + offset, END));
+        assert!(time_of(victim).is_err());
+        assert_eq!(time_of(15).unwrap().unwrap().offset, Offset(15));
+        let removed = |now_ms| block_on(log.apply_retention(END, now_ms)).unwrap();
+        assert_eq!((removed(NOW_MS + 1010), removed(NOW_MS + 1011)), (0, 1));
+    }
+}
