@@ -135,7 +135,8 @@ impl Journal {
     }
 
     /// Makes sure that a body of `body_bytes` can be appended with `spare_bytes` of zeros left. The
-    /// whole reserve is topped up whenever the disk allows. An error leaves the journal usable.
+    /// whole reserve is topped up whenever the disk allows. A lack of room leaves the journal
+    /// usable.
     pub fn make_room(&mut self, body_bytes: u64, spare_bytes: u64) -> io::Result<()> {
         // Beside the frame itself: its receipt, and the zeros by which `check_tail` knows the end.
         let needed = self.end + body_bytes + 3 * FRAME_HEADER_BYTES as u64;
@@ -155,12 +156,33 @@ impl Journal {
         let grown = self
             .file
             .write_all_at(&zeros, self.length)
-            .and_then(|()| self.file.sync_data());
+            .and_then(|()| self.sync().inspect_err(|_| self.write_receipt_again()));
         match grown {
             Ok(()) => self.length = length,
             Err(_) => self.file.set_len(self.length)?,
         }
         grown
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        #[cfg(test)]
+        self.faults.sync()?;
+        self.file.sync_data()
+    }
+
+    /// Gives the receipt's end.
+    fn write_receipt(&self) -> io::Result<u64> {
+        let mut bytes = Vec::new();
+        put_frame(&mut bytes, self.synced, self.synced, RECEIPT, &[]);
+        self.file.write_all_at(&bytes, self.synced)?;
+        Ok(self.synced + bytes.len() as u64)
+    }
+
+    /// A failed fsync may have dropped the last receipt and marked its page clean, which would leave
+    /// a hole before the next frame. Some disks report that they are full only at an fsync, so the
+    /// journal stays usable if it can.
+    fn write_receipt_again(&mut self) {
+        self.unusable |= self.end > self.synced && self.write_receipt().is_err();
     }
 
     /// Returns once the frames are on disk.
@@ -171,17 +193,13 @@ impl Journal {
             put_frame(&mut bytes, self.end, self.synced, *kind, body);
         }
         self.make_room(bytes.len() as u64, 0)?;
+        self.check_usable()?;
 
         self.unusable = true;
         self.file.write_all_at(&bytes, self.end)?;
-        #[cfg(test)]
-        self.faults.sync()?;
-        self.file.sync_data()?;
+        self.sync()?;
         self.synced = self.end + bytes.len() as u64;
-        bytes.clear();
-        put_frame(&mut bytes, self.synced, self.synced, RECEIPT, &[]);
-        self.file.write_all_at(&bytes, self.synced)?;
-        self.end = self.synced + bytes.len() as u64;
+        self.end = self.write_receipt()?;
         self.unusable = false;
         Ok(())
     }

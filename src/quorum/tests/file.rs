@@ -204,6 +204,23 @@ fn any_part_of_an_unfinished_write_is_dropped() {
 }
 
 #[test]
+fn a_failed_fsync_while_the_file_grows_leaves_no_hole() {
+    let dir = TempDir::new().unwrap();
+    let (path, frames) = (dir.path().join("metadata"), some_frames());
+    let (mut journal, _) = open(&path).unwrap();
+    journal.append(&frames[..1]).unwrap();
+    // What the disk has if the fsync drops the receipt.
+    let (mut bytes, end) = (fs::read(&path).unwrap(), journal.used_bytes() as usize);
+    bytes[end - RECEIPT_BYTES..end].fill(0);
+    fs::write(&path, bytes).unwrap();
+    journal.faults.fail_next_sync();
+    assert!(journal.make_room(1 << 20, 0).is_err());
+
+    journal.append(&frames[1..]).unwrap();
+    assert_eq!(open(&path).unwrap().1, frames);
+}
+
+#[test]
 fn damage_to_anything_acknowledged_is_refused_and_kept() {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("metadata");
