@@ -6,6 +6,7 @@ mod support;
 mod bad_input;
 mod batches;
 mod client;
+mod cluster;
 mod compatibility_page;
 mod crashes;
 mod data_directory;

@@ -1,16 +1,18 @@
-//! What tests of the real binary share: a broker process, a raw client, and common requests.
+//! What tests of the real binary share: a broker process, a cluster of them, a raw client, and common requests.
 
 // Each test binary uses its own part of this.
 #![allow(dead_code, unused_imports, unused_macros)]
 
 mod client;
+mod cluster;
 mod process;
 mod records;
 
 use std::time::{Duration, Instant};
 
 pub use client::{Client, error_of, text, topic_name};
-pub use process::{Broker, BrokerBuilder, hayase};
+pub use cluster::{Cluster, Placement};
+pub use process::{Broker, BrokerBuilder, Port, hayase};
 pub use records::{
     Stored, batch, batch_of, edit_header, fetch_request, keyed_batch, now_ms, produce_request,
     stored_records,

@@ -22,6 +22,23 @@ pub fn hayase() -> Command {
     command
 }
 
+/// A loopback port, bound but not listening, which keeps other tests off it while its broker is down.
+pub struct Port(Socket);
+
+impl Port {
+    pub fn reserve() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        socket.bind(&any_port.into()).unwrap();
+        Self(socket)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.0.local_addr().unwrap().as_socket().unwrap()
+    }
+}
+
 /// How to start a broker. By default it has two shards and a fresh directory.
 #[derive(Default)]
 pub struct BrokerBuilder {
@@ -50,35 +67,33 @@ impl BrokerBuilder {
     /// Returns once the broker is ready.
     #[track_caller]
     pub fn start(self) -> Broker {
+        let mut broker = self.build();
+        broker.start_again();
+        broker
+    }
+
+    /// A broker that is not running yet.
+    pub fn build(self) -> Broker {
         let scratch = TempDir::with_prefix("hayase-test-").unwrap();
-        let reservation = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        reservation.set_reuse_address(true).unwrap();
-        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        reservation.bind(&any_port.into()).unwrap();
-        let mut broker = Broker {
-            address: reservation.local_addr().unwrap().as_socket().unwrap(),
+        Broker {
+            port: Port::reserve(),
             data_dir: self.data_dir.unwrap_or_else(|| scratch.path().join("data")),
             cores: self.cores.unwrap_or_else(|| "2".to_owned()),
             settings: self.settings,
             child: None,
             scratch,
-            _reservation: reservation,
-        };
-        broker.start_again();
-        broker
+        }
     }
 }
 
 /// A broker that is killed when dropped. If it panicked or ended by itself, the test then fails.
 pub struct Broker {
-    address: SocketAddr,
+    port: Port,
     data_dir: PathBuf,
     cores: String,
     settings: Vec<(String, String)>,
     child: Option<Child>,
     scratch: TempDir,
-    /// Bound but not listening. It keeps other tests off the port while the broker is down.
-    _reservation: Socket,
 }
 
 impl Broker {
@@ -98,11 +113,15 @@ impl Broker {
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.address
+        self.port.address()
     }
 
     pub fn data_dir(&self) -> &Path {
         &self.data_dir
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.child.is_some()
     }
 
     pub fn pid(&self) -> u32 {
@@ -112,7 +131,7 @@ impl Broker {
     /// A new connection.
     #[track_caller]
     pub fn client(&self) -> Client {
-        Client::connect(self.address)
+        Client::connect(self.address())
     }
 
     /// What the broker has logged, over all its runs.
@@ -221,12 +240,19 @@ impl Broker {
     /// Like [`Self::start_again`], for a start that may be refused.
     #[track_caller]
     pub fn try_start_again(&mut self) -> Result<(), ExitStatus> {
+        self.spawn();
+        self.wait_until_ready()
+    }
+
+    /// Starts a stopped broker, and does not wait for it.
+    #[track_caller]
+    pub fn spawn(&mut self) {
         assert!(self.child.is_none(), "the broker is still running");
         let mut command = hayase();
         command.arg("serve").arg("--data-dir").arg(&self.data_dir);
         command.args([
             "--listen",
-            &self.address.to_string(),
+            &self.address().to_string(),
             "--cores",
             &self.cores,
         ]);
@@ -237,6 +263,11 @@ impl Broker {
         command.stderr(File::options().create(true).append(true).open(log).unwrap());
         command.stdout(File::create(self.scratch.path().join("stdout")).unwrap());
         self.child = Some(command.spawn().unwrap());
+    }
+
+    /// Fails if the broker ends instead.
+    #[track_caller]
+    pub fn wait_until_ready(&mut self) -> Result<(), ExitStatus> {
         wait_for("the broker to be ready", || {
             if self.stdout().contains("ready") {
                 return Some(Ok(()));
@@ -262,7 +293,7 @@ impl Drop for Broker {
         }
         let log = self.stderr();
         if std::thread::panicking() {
-            eprintln!("--- the broker's log ---\n{log}");
+            eprintln!("--- the log of the broker on {} ---\n{log}", self.address());
         } else {
             assert_eq!(ended, None, "the broker ended by itself:\n{log}");
             assert!(!log.contains("panicked at"), "the broker panicked:\n{log}");

@@ -1,0 +1,1 @@
+//! Tests of several brokers together, one module for each subject.
