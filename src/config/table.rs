@@ -159,6 +159,9 @@ table! {
         /// How long compaction keeps a tombstone.
         delete_retention_ms: i64 = Setting::new("log.cleaner.delete.retention.ms", Long(0), "86400000")
             .topic("delete.retention.ms");
+        /// The longest that a deleted segment's files stay on disk. They go at once.
+        file_delete_delay_ms: i64 = Setting::new("log.segment.delete.delay.ms", Long(0), "60000")
+            .topic("file.delete.delay.ms");
         /// Records between fsyncs. With 1, nothing is acknowledged before it is on disk.
         flush_messages: i64 = Setting::new("log.flush.interval.messages", Long(1), NEVER)
             .topic("flush.messages");
@@ -268,12 +271,6 @@ pub(super) const FIXED: &[Fixed] = &[
         Bool,
         "false",
         "there are no share groups",
-    ),
-    fixed(
-        "file.delete.delay.ms",
-        Long(0),
-        "0",
-        "files are deleted at once, and a fetch in flight keeps its own",
     ),
     fixed(
         "follower.replication.throttled.replicas",

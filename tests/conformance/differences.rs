@@ -94,12 +94,6 @@ pub const ALLOWED: &[Difference] = &[
         lines: &["describe-configs/all v4 *.configs[min.insync.replicas].config_source: 3 -> 5"],
     },
     Difference {
-        why: "Deleted segments are unlinked at once.",
-        lines: &[
-            r#"describe-configs/all v4 *.configs[file.delete.delay.ms].value: "60000" -> "0""#,
-        ],
-    },
-    Difference {
         why: "node.id has a default.",
         lines: &["describe-configs/broker v4 *.configs[node.id].synonyms*"],
     },
