@@ -143,7 +143,7 @@ impl Broker {
         let endpoints = config.advertised_endpoints(&addresses, &host_name());
 
         let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
-        let clean_shutdown = data_dir.was_clean_shutdown();
+        let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
         let control = Control::start(config.clone(), &data_dir, endpoints).map_err(error)?;
         let node = Arc::new(Node {
             config,

@@ -23,7 +23,7 @@ impl Endpoint {
         self.host.is_empty() || address.is_ok_and(|address| address.to_canonical().is_unspecified())
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(super) fn parse(text: &str) -> Option<Self> {
         let (name, address) = text.split_once("://")?;
         let (host, port) = address.rsplit_once(':')?;
         let is_word = |text: &str| {

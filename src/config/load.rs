@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::layers::{Layers, Overrides};
+use super::node;
 use super::properties::read_properties;
-use super::single_broker;
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
 
@@ -124,11 +124,11 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
             })?;
             start_up.insert(entry.key.clone(), value);
         } else if unknown::is_kafkas(&entry.key) {
-            single_broker::check_security(&entry.key, entry)?;
+            node::check_security(&entry.key, entry)?;
             not_acted_on.insert(entry.key.as_str());
         } else if let Some(meant) = unknown::nearest_broker_key(&entry.key) {
             let problem = format!("no such setting; did you mean {meant}?");
-            if entry.rank == Rank::Flag || single_broker::check_security(meant, entry).is_err() {
+            if entry.rank == Rank::Flag || node::check_security(meant, entry).is_err() {
                 return Err(entry.error(problem));
             }
             warnings.push(entry.warning(problem));
@@ -149,7 +149,7 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
     };
     let mut config = BrokerConfig::resolve(&layers);
     check_pairs(&config, &TopicConfig::resolve(&layers), &entries)?;
-    single_broker::settle(&mut config, &entries, &mut warnings)?;
+    node::settle(&mut config, &entries, &mut warnings)?;
     if !not_acted_on.is_empty() {
         let keys = Vec::from_iter(not_acted_on).join(", ");
         warnings.push(Warning(format!(
@@ -226,6 +226,11 @@ fn check_pairs(
             ],
             "must not be above",
             config.group_min_session_timeout_ms <= config.group_max_session_timeout_ms,
+        ),
+        (
+            ["broker.heartbeat.interval.ms", "broker.session.timeout.ms"],
+            "must be below",
+            config.broker_heartbeat_interval_ms.cast_signed() < config.broker_session_timeout_ms,
         ),
         (
             ["broker.id", "node.id"],

@@ -7,14 +7,15 @@ mod dynamic;
 mod layers;
 mod listeners;
 mod load;
+mod node;
 mod properties;
 mod setting;
-mod single_broker;
 mod table;
 #[cfg(test)]
 mod tests;
 mod unknown;
 mod values;
+mod voters;
 
 pub use dynamic::{Edit, InvalidConfig, Scope};
 pub use layers::{Description, Layers, Overrides};

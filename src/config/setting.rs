@@ -1,6 +1,6 @@
 //! What a row of the table says, and how a value is checked against it.
 
-use super::listeners;
+use super::{listeners, voters};
 
 /// A setting's type, with the values that it allows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,11 +20,15 @@ pub enum Kind {
     List,
     ListOf(&'static [&'static str]),
     Endpoints,
+    Voters,
 }
 
 impl Kind {
     pub(super) fn is_list(self) -> bool {
-        matches!(self, Self::List | Self::ListOf(_) | Self::Endpoints)
+        matches!(
+            self,
+            Self::List | Self::ListOf(_) | Self::Endpoints | Self::Voters
+        )
     }
 
     /// The value in its one spelling, or what is wrong with it.
@@ -65,6 +69,10 @@ impl Kind {
                     words.contains(&item).then_some(list)
                 })
                 .map(|list| list.join(",")),
+            Self::Voters => {
+                voters::parse(plain_text(value)?)?;
+                Some(items(value).collect::<Vec<_>>().join(","))
+            }
             Self::Endpoints => {
                 listeners::parse(plain_text(value)?)?;
                 Some(items(value).collect::<Vec<_>>().join(","))
@@ -89,6 +97,7 @@ impl Kind {
             Self::List => "a list".into(),
             Self::ListOf(words) => format!("any of {}", words.join(", ")),
             Self::Endpoints => "a list of NAME://HOST:PORT".into(),
+            Self::Voters => "a list of ID@HOST:PORT".into(),
         }
     }
 }

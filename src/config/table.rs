@@ -9,10 +9,11 @@ use std::path::PathBuf;
 use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
 use super::setting::Kind::{
-    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Rate, Ratio, Short, Text,
+    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Rate, Ratio, Short, Text, Voters,
 };
 use super::setting::{Fixed, Key, Kind, Setting};
 use super::values::{CleanupPolicy, FromSetting, IoMode};
+use super::voters::Voter;
 use crate::protocol::NodeId;
 use crate::protocol::batch::{Compression, TimestampType};
 
@@ -74,6 +75,19 @@ table! {
         listeners: Vec<Endpoint> = Setting::new("listeners", Endpoints, "PLAINTEXT://127.0.0.1:9092");
         /// The addresses that clients are told to use, where they differ from the listeners' own.
         advertised_listeners: Vec<Endpoint> = Setting::unset("advertised.listeners", Endpoints);
+        /// The listener through which followers fetch; by default the first.
+        inter_broker_listener_name: Option<String> = Setting::unset("inter.broker.listener.name", Text);
+        /// The nodes that vote on the metadata. Without any, the broker runs alone.
+        controller_quorum_voters: Vec<Voter> = Setting::unset("controller.quorum.voters", Voters);
+        /// The longest that a voter goes without word from the controller before it calls an election.
+        controller_quorum_fetch_timeout_ms: u64 =
+            Setting::new("controller.quorum.fetch.timeout.ms", Int(100), "1400");
+        /// How often a broker tells the controller that it is alive.
+        broker_heartbeat_interval_ms: u64 = Setting::new("broker.heartbeat.interval.ms", Int(1), "250");
+        /// How long the controller waits for a heartbeat before it fences the broker.
+        broker_session_timeout_ms: i64 = Setting::new("broker.session.timeout.ms", Int(1), "2000");
+        /// Whether a broker hands its partitions over before it stops.
+        controlled_shutdown_enable: bool = Setting::new("controlled.shutdown.enable", Bool, "true");
         /// Forces appends and fetches through io_uring or through plain system calls.
         io_mode: IoMode = Setting::new("io.mode", OneOf(&["auto", "uring", "syscall"]), "auto");
         /// The largest request. A larger one closes its connection.
@@ -228,18 +242,17 @@ table! {
     }
 }
 
-/// Settings that say what kind of node this is. They are read once, by `single_broker`.
+/// Settings that say what kind of node this is. They are read once, by `node`.
 pub(super) const NODE: &[Setting] = &[
     Setting::new(
         "process.roles",
         ListOf(&["broker", "controller"]),
         "broker,controller",
     )
-    .doc("Must include `broker`."),
-    Setting::new("controller.quorum.voters", List, "")
-        .doc("Must be empty or name this node alone, as `ID@HOST:PORT`."),
-    Setting::new("controller.listener.names", List, "")
-        .doc("Listeners that are for controllers. They are neither opened nor advertised."),
+    .doc("Must include `broker`. If it is given, it has `controller` exactly on the voters."),
+    Setting::new("controller.listener.names", List, "").doc(
+        "Listeners that are not for clients. A node of a cluster meets the others on the first.",
+    ),
     Setting::new("listener.security.protocol.map", List, "")
         .doc("`NAME:PROTOCOL` for each listener with a name of its own. Only PLAINTEXT is served."),
 ];

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::listeners::{self, Endpoint};
 use super::setting::items;
+use super::voters::{self, Voter};
 use crate::protocol::NodeId;
 use crate::protocol::batch::{Compression, TimestampType};
 
@@ -57,6 +58,12 @@ impl FromSetting for Option<String> {
 impl FromSetting for Vec<Endpoint> {
     fn from_setting(value: &str) -> Option<Self> {
         listeners::parse(value).ok()
+    }
+}
+
+impl FromSetting for Vec<Voter> {
+    fn from_setting(value: &str) -> Option<Self> {
+        voters::parse(value).ok()
     }
 }
 

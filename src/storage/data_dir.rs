@@ -63,7 +63,7 @@ pub struct DataDir {
     /// The lock is on the directory itself, so taking it creates nothing.
     locked: File,
     id: Uuid,
-    was_clean_shutdown: bool,
+    clean_shutdown_epoch: Option<i64>,
 }
 
 impl DataDir {
@@ -85,11 +85,16 @@ impl DataDir {
                 return Err(Reason::Kafkas(name));
             }
         }
-        let id = match fs::read(path.join(IDENTITY)) {
-            Ok(bytes) => read_identity(&bytes, node)?,
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-            Err(_) if path.join(METADATA).try_exists()? => return Err(Reason::NoIdentity),
-            Err(_) => {
+        let known = match fs::read(path.join(IDENTITY)) {
+            Ok(bytes) => Some(read_identity(&bytes, node)?),
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            Err(error) => return Err(error.into()),
+        };
+        let id = match (known, path.join(METADATA).try_exists()?) {
+            (Some(id), true) => id,
+            (None, true) => return Err(Reason::NoIdentity),
+            // Without its metadata a node has forgotten its votes, so it must come back as another.
+            (_, false) => {
                 // A directory's id has the same form as a topic's.
                 let id = TopicId::random();
                 let text = format!("format.version={FORMAT}\nnode.id={node}\ndirectory.id={id}\n");
@@ -97,12 +102,16 @@ impl DataDir {
                 id.0
             }
         };
-        let was_clean_shutdown = path.join(CLEAN_SHUTDOWN).try_exists()?;
+        let clean_shutdown_epoch = match fs::read(path.join(CLEAN_SHUTDOWN)) {
+            Ok(bytes) => last_value(&bytes, "broker.epoch").parse().ok(),
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            Err(error) => return Err(error.into()),
+        };
         Ok(Self {
             path,
             locked,
             id,
-            was_clean_shutdown,
+            clean_shutdown_epoch,
         })
     }
 
@@ -120,9 +129,9 @@ impl DataDir {
         self.path.join(METADATA)
     }
 
-    /// Whether the last run had flushed everything when it ended, as of `open`.
-    pub fn was_clean_shutdown(&self) -> bool {
-        self.was_clean_shutdown
+    /// The broker epoch of the last run, if it had flushed everything when it ended. As of `open`.
+    pub fn clean_shutdown_epoch(&self) -> Option<i64> {
+        self.clean_shutdown_epoch
     }
 
     /// Removes the marker for good. This must come before the run's first write to a log.
@@ -165,13 +174,16 @@ fn lock(path: &Path) -> Result<File, Reason> {
     }
 }
 
+/// The value of `key` in a properties file, or nothing.
+fn last_value(bytes: &[u8], key: &str) -> String {
+    let properties = read_properties(bytes).unwrap_or_default();
+    let property = properties.iter().rfind(|property| property.key == key);
+    property.map_or_else(String::new, |property| property.value.trim().to_owned())
+}
+
 /// The directory's id, if this release may open it as `wanted`.
 fn read_identity(bytes: &[u8], wanted: NodeId) -> Result<Uuid, Reason> {
-    let properties = read_properties(bytes).unwrap_or_default();
-    let value = |key| {
-        let property = properties.iter().rfind(|property| property.key == key);
-        property.map_or("", |property| property.value.trim())
-    };
+    let value = |key| last_value(bytes, key);
     // The version comes first: a later format may have other keys.
     match value("format.version").parse() {
         Ok(FORMAT) => {}
@@ -186,7 +198,7 @@ fn read_identity(bytes: &[u8], wanted: NodeId) -> Result<Uuid, Reason> {
     if found != wanted {
         return Err(Reason::OtherNode { found, wanted });
     }
-    let id = TopicId::parse(value("directory.id")).ok_or(Reason::BadIdentity("directory.id"))?;
+    let id = TopicId::parse(&value("directory.id")).ok_or(Reason::BadIdentity("directory.id"))?;
     Ok(id.0)
 }
 

@@ -15,6 +15,7 @@ fn every_value_that_a_row_allows_fits_its_field() {
             Kind::Int(least) => vec![least.to_string(), i32::MAX.to_string()],
             Kind::Long(least) => vec![least.to_string(), i64::MAX.to_string()],
             Kind::OneOf(words) | Kind::ListOf(words) => words.iter().map(|&w| w.into()).collect(),
+            Kind::Voters => vec!["1@a:1,2@[::1]:2".into()],
             Kind::Bool => vec!["TRUE".into(), "false".into()],
             Kind::Ratio | Kind::Rate => vec!["1e-300".into(), "1".into()],
             Kind::Text | Kind::Directory | Kind::List | Kind::Endpoints => vec!["A://b:1".into()],

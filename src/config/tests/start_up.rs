@@ -110,6 +110,33 @@ fn the_advertised_port_follows_a_listener_that_a_flag_moves() {
 }
 
 #[test]
+fn a_node_meets_the_others_on_its_controller_listener_its_entry_or_a_free_port() {
+    let meeting = |file: &str| {
+        let (config, _) = read(file, &[], &[]).unwrap();
+        let endpoints = config.advertised_endpoints(&["0.0.0.0:1".parse().unwrap()], "here");
+        let (host, port) = config.controller_address(7, &endpoints);
+        let listener = config.controller_listener()?;
+        Some(format!("{listener} as {host}:{port}"))
+    };
+    assert_eq!(meeting(STOCK), None);
+    let named = "listeners=PLAINTEXT://:1,C://:5\ncontroller.listener.names=c";
+    for (node, more, expected) in [
+        (1, "", "CONTROLLER://a:9093 as a:9093"),
+        (1, named, "C://:5 as a:9093"),
+        (3, "listeners=PLAINTEXT://:1", "CONTROLLER://:0 as here:7"),
+        (3, named, "C://:5 as here:5"),
+        (
+            3,
+            &format!("{named}\nadvertised.listeners=C://outside:6"),
+            "C://:5 as outside:6",
+        ),
+    ] {
+        let file = format!("node.id={node}\ncontroller.quorum.voters=1@a:9093,2@b:9093\n{more}");
+        assert_eq!(meeting(&file).as_deref(), Some(expected));
+    }
+}
+
+#[test]
 fn every_interface_is_never_advertised() {
     let file = "listeners=A://0.0.0.0:0,b://[::]:2,C://:3,D://[::1]:4,E://0:5\n\
                 listener.security.protocol.map=A:PLAINTEXT,B:plaintext,C:PLAINTEXT,D:PLAINTEXT,E:PLAINTEXT";
@@ -272,16 +299,28 @@ fn what_cannot_be_honoured_stops_the_start() {
             "did you mean authorizer.class.name?",
         ),
         ("security.inter.broker.protocol=SSL", "no TLS or SASL"),
-        (
-            "controller.quorum.voters=1@a:9093,2@b:9093",
-            "names 2 nodes",
-        ),
-        ("controller.quorum.voters=2@b:9093", "the voter is node 2"),
+        ("controller.quorum.voters=a:9093", "ID@HOST:PORT"),
+        ("controller.quorum.voters=1@a:1,1@b:1", "listed twice"),
+        ("controller.quorum.voters=1@a:1,2@a:1", "two voters have"),
+        ("controller.quorum.voters=1@a:0", "needs a host and a port"),
         (
             "controller.quorum.bootstrap.servers=a:9093,b:9093",
-            "names 2 nodes",
+            "list the voters there",
         ),
-        ("process.roles=controller", "single broker"),
+        ("process.roles=controller", "every Hayase node is a broker"),
+        (
+            "process.roles=broker\ncontroller.quorum.voters=1@a:1",
+            "use broker,controller",
+        ),
+        (
+            "process.roles=broker,controller\ncontroller.quorum.voters=2@a:1",
+            "is not in controller.quorum.voters",
+        ),
+        (
+            "inter.broker.listener.name=B\ncontroller.quorum.voters=1@a:1",
+            "no listener for clients is named B",
+        ),
+        ("broker.heartbeat.interval.ms=2000", "must be below"),
         ("broker.id=2\nnode.id=3", "must equal"),
         ("group.min.session.timeout.ms=9999999", "must not be above"),
     ] {

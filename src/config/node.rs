@@ -1,4 +1,4 @@
-//! Fits Kafka's settings for roles, quorums, listeners and security to one plaintext broker, or
+//! Fits Kafka's settings for roles, quorums, listeners and security to a plaintext node, or
 //! says why they do not fit.
 
 use super::listeners::{self, Endpoint};
@@ -7,7 +7,6 @@ use super::setting::items;
 use super::table::BrokerConfig;
 
 const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
-const NO_CLUSTERS: &str = "Hayase runs as a single broker, and cannot form or join a cluster";
 
 /// Refuses `entry`, read as `key`, if Kafka would protect something with it.
 ///
@@ -52,24 +51,27 @@ pub(super) fn settle(
         return Err(entry.error("this leaves no listener for clients"));
     }
     settle_advertised(config, entries, warnings)?;
+    settle_inter_broker(config, entries)
+}
 
-    for (key, factor) in [
-        (
-            "default.replication.factor",
-            config.default_replication_factor,
-        ),
-        (
-            "offsets.topic.replication.factor",
-            config.offsets_topic_replication_factor,
-        ),
-    ] {
-        if let Some(entry) = entries.winners.get(key).filter(|_| factor > 1) {
-            warnings.push(entry.warning(format_args!(
-                "a single broker cannot create topics with {factor} replicas; set this to 1"
-            )));
-        }
+fn settle_inter_broker(config: &mut BrokerConfig, entries: &Entries) -> Result<(), ConfigError> {
+    let (Some(name), Some(entry)) = (
+        &mut config.inter_broker_listener_name,
+        entries.winners.get("inter.broker.listener.name"),
+    ) else {
+        return Ok(());
+    };
+    name.make_ascii_uppercase();
+    if config.listeners.iter().any(|other| other.name == *name) {
+        return Ok(());
     }
-    Ok(())
+    let problem = format!("no listener for clients is named {name}");
+    // Nothing fetches from a lone broker, whose listeners `--listen` may well have replaced.
+    config.inter_broker_listener_name = None;
+    match config.is_alone() {
+        true => Ok(()),
+        false => Err(entry.error(problem)),
+    }
 }
 
 fn check_quorum(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigError> {
@@ -79,36 +81,32 @@ fn check_quorum(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigEr
             .get(key)
             .filter(|entry| items(&entry.value).count() > 0)
     };
-    let voters = listed("controller.quorum.voters");
-    let servers = listed("controller.quorum.bootstrap.servers");
-    for entry in voters.iter().chain(&servers) {
-        let nodes = items(&entry.value).count();
-        if nodes > 1 {
-            return Err(entry.error(format_args!("this names {nodes} nodes, but {NO_CLUSTERS}")));
-        }
+    let roles = listed("process.roles");
+    let has = |role| roles.is_none_or(|entry| items(&entry.value).any(|other| other == role));
+    if let Some(entry) = roles.filter(|_| !has("broker")) {
+        return Err(entry.error("every Hayase node is a broker; use broker,controller"));
     }
-    if let Some(entry) = voters {
-        let voter = items(&entry.value)
-            .next()
-            .and_then(|voter| voter.split_once('@'));
-        let id = voter
-            .filter(|(_, address)| listeners::parse(&format!("VOTER://{address}")).is_ok())
-            .and_then(|(id, _)| id.parse::<i32>().ok())
-            .ok_or_else(|| entry.error("expected ID@HOST:PORT"))?;
-        if id != config.node_id.0 {
-            return Err(entry.error(format_args!(
-                "the voter is node {id} and this is node {}, but {NO_CLUSTERS}",
-                config.node_id
-            )));
-        }
+    if config.is_alone() {
+        // Kafka's stock file names its own node here, and means a single broker.
+        let needs_others = |entry: &&Entry| items(&entry.value).count() > 1 || !has("controller");
+        return match listed("controller.quorum.bootstrap.servers").filter(needs_others) {
+            Some(entry) => Err(entry.error(
+                "Hayase finds its cluster by controller.quorum.voters; list the voters there, \
+                 as ID@HOST:PORT",
+            )),
+            None => Ok(()),
+        };
     }
-    if let Some(entry) = listed("process.roles") {
-        let has = |role| items(&entry.value).any(|other| other == role);
-        if !has("broker") || (!has("controller") && voters.or(servers).is_some()) {
-            return Err(entry.error(format_args!("{NO_CLUSTERS}; use broker,controller")));
-        }
+    let node = config.node_id;
+    match (roles, config.voter(node).is_some()) {
+        (Some(entry), true) if !has("controller") => Err(entry.error(format_args!(
+            "node {node} is in controller.quorum.voters; use broker,controller"
+        ))),
+        (Some(entry), false) if has("controller") => Err(entry.error(format_args!(
+            "node {node} is not in controller.quorum.voters; use broker"
+        ))),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 fn check_protocols(
