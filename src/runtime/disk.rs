@@ -33,6 +33,10 @@ pub struct DirEntry {
 pub trait Disk: Clone + 'static {
     type File: DiskFile;
 
+    /// The largest page in which a file is cached. Truncating a file inside a page zeroes the rest of
+    /// that page, also for a socket that still holds it.
+    const LARGEST_PAGE_BYTES: u64 = 2 << 20;
+
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
 
     /// Succeeds if the directory is already there.

@@ -24,6 +24,18 @@ impl Epochs {
         true
     }
 
+    /// Forgets the epochs that start at `offset` or later. True if there were any.
+    pub fn cut(&mut self, offset: Offset) -> bool {
+        let before = self.starts.len();
+        self.starts.retain(|start| start.1 < offset);
+        self.starts.len() < before
+    }
+
+    /// A leader that wrote nothing may go on to copy batches of an earlier `epoch` than its own.
+    pub fn give_way(&mut self, epoch: LeaderEpoch, log_end: Offset) -> bool {
+        self.starts.last().is_some_and(|last| last.0 > epoch) && self.cut(log_end)
+    }
+
     /// Forgets what lies before `log_start`. True if anything changed.
     pub fn trim(&mut self, log_start: Offset) -> bool {
         let begun = self.starts.partition_point(|start| start.1 <= log_start);

@@ -4,7 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::protocol::{ErrorCode, TopicId};
+use crate::protocol::batch::BatchError;
+use crate::protocol::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
 /// Bytes that were once flushed and are no longer right. They are left as they are.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -92,6 +93,32 @@ impl AppendError {
             Self::OutOfOrderSequence { .. } => ErrorCode::OutOfOrderSequenceNumber,
             Self::StaleProducerEpoch { .. } => ErrorCode::InvalidProducerEpoch,
             Self::LargerThanSegment { .. } => ErrorCode::RecordListTooLarge,
+            Self::Storage(error) => error.code(),
+        }
+    }
+}
+
+/// Why a follower did not append one of its leader's batches.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum CopyError {
+    #[error(transparent)]
+    Corrupt(#[from] BatchError),
+    #[error("a batch has leader epoch {found}, and was fetched under {fetched_under}")]
+    LaterEpoch {
+        found: LeaderEpoch,
+        fetched_under: LeaderEpoch,
+    },
+    #[error("a batch at offset {found} cannot follow a log that ends at {end}")]
+    Misplaced { found: Offset, end: Offset },
+    #[error(transparent)]
+    Storage(#[from] LogError),
+}
+
+impl CopyError {
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::Corrupt(_) | Self::Misplaced { .. } => ErrorCode::CorruptMessage,
+            Self::LaterEpoch { .. } => ErrorCode::FencedLeaderEpoch,
             Self::Storage(error) => error.code(),
         }
     }

@@ -6,6 +6,7 @@
 mod bounds;
 pub mod checkpoint;
 mod cleaner;
+mod cut;
 pub mod data_dir;
 mod epochs;
 mod error;
@@ -22,5 +23,5 @@ pub mod snapshot;
 mod tail;
 
 pub use data_dir::DataDir;
-pub use error::{AppendError, Damage, LogError, ReadError};
+pub use error::{AppendError, CopyError, Damage, LogError, ReadError};
 pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};

@@ -40,6 +40,8 @@ pub struct Counts {
     pub writes: u64,
     pub file_syncs: u64,
     pub dir_syncs: u64,
+    /// Truncations of a segment inside a page, which zero bytes that a socket may hold.
+    pub split_pages: u64,
 }
 
 #[derive(Clone)]
@@ -163,6 +165,7 @@ pub struct SimDisk(Rc<RefCell<Machine>>);
 pub struct SimFile {
     disk: SimDisk,
     inode: Rc<RefCell<Inode>>,
+    is_segment: bool,
     /// Shared by the clones of one open file, so that open files can be counted.
     _handle: Rc<()>,
 }
@@ -282,6 +285,8 @@ impl SimDisk {
 impl Disk for SimDisk {
     type File = SimFile;
 
+    const LARGEST_PAGE_BYTES: u64 = 256;
+
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SimFile> {
         let operation = self.begin().await?;
         let (dir, name, node) = self.find(path)?;
@@ -308,6 +313,7 @@ impl Disk for SimDisk {
         Ok(SimFile {
             disk: self.clone(),
             inode,
+            is_segment: path.extension().is_some_and(|suffix| suffix == "log"),
             _handle: handle,
         })
     }
@@ -442,6 +448,10 @@ impl DiskFile for SimFile {
     async fn truncate(&self, size_bytes: u64) -> io::Result<()> {
         let operation = self.disk.begin_change().await?;
         let mut inode = self.inode.borrow_mut();
+        let splits_page = self.is_segment
+            && size_bytes < inode.cached.len() as u64
+            && !size_bytes.is_multiple_of(SimDisk::LARGEST_PAGE_BYTES);
+        self.disk.0.borrow_mut().counts.split_pages += u64::from(splits_page);
         inode.change(operation, Change::Resize(size_bytes as usize));
         inode.reserved_bytes = 0;
         Ok(())

@@ -47,7 +47,7 @@ impl From<TryGetError> for SnapshotError {
     }
 }
 
-fn seal(fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub(super) fn seal(fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut bytes = vec![0; PREFIX_BYTES];
     fill(&mut bytes);
     let (mut prefix, body) = bytes.split_at_mut(PREFIX_BYTES);
@@ -56,7 +56,7 @@ fn seal(fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     bytes
 }
 
-fn unseal(mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
+pub(super) fn unseal(mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
     match (bytes.try_get_i16()?, bytes.try_get_u32()?) {
         (VERSION, crc) if crc == crc32c::crc32c(bytes) => Ok(bytes),
         (VERSION, _) => Err(SnapshotError::Checksum),

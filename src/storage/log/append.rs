@@ -32,9 +32,9 @@ type Results = Vec<Result<Appended, AppendError>>;
 
 /// Batches that have their offsets and go into the active segment with one write.
 #[derive(Default)]
-struct Run {
-    batches: SmallVec<[ValidBatch; 2]>,
-    size_bytes: u64,
+pub(super) struct Run {
+    pub batches: SmallVec<[ValidBatch; 2]>,
+    pub size_bytes: u64,
     /// The producers as they were before, in the order in which they changed.
     undo: SmallVec<[(ProducerId, Producer); 1]>,
 }
@@ -114,7 +114,7 @@ impl<D: Disk> Log<D> {
         self.check_writable()?;
         let mut run = self.state.borrow_mut().plan(queue, results, epoch, now_ms);
         if !run.batches.is_empty() {
-            if let Err(error) = self.write(&mut run).await {
+            if let Err(error) = self.write(run.size_bytes, run.take_parts()).await {
                 let producers = &mut self.state.borrow_mut().producers.by_id;
                 producers.extend(run.undo.into_iter().rev());
                 return Err(error);
@@ -127,7 +127,7 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    async fn write(&self, run: &mut Run) -> Result<(), LogError> {
+    pub(super) async fn write(&self, size_bytes: u64, parts: Vec<Bytes>) -> Result<(), LogError> {
         if self.state.borrow().unsynced.identity {
             Box::pin(self.sync_identity()).await?;
         }
@@ -135,14 +135,14 @@ impl<D: Disk> Log<D> {
         let (file, position, reserve_bytes) = {
             let state = &mut *self.state.borrow_mut();
             let (active, limit) = (&mut state.active, state.config.segment_bytes);
-            let reserve_bytes = active.take_reservation(run.size_bytes, limit.into());
+            let reserve_bytes = active.take_reservation(size_bytes, limit.into());
             (active.file.clone(), active.size_bytes(), reserve_bytes)
         };
         if reserve_bytes > 0 && file.reserve(position, reserve_bytes).await.is_err() {
             // Part of it may have been granted: the last room on a disk that others share.
             let _ = file.truncate(position).await;
         }
-        let written = file.write_at(position, run.take_parts()).await;
+        let written = file.write_at(position, parts).await;
         // A sync that failed meanwhile may have dropped these bytes, and its rewrite leaves them out.
         let written = written
             .at(|| self.state.borrow().active.segment.path())
@@ -157,7 +157,7 @@ impl<D: Disk> Log<D> {
 
     /// A folder with records in it must say whose they are, even after a power cut. Waiting for the
     /// first write makes creating a partition free of syncs.
-    async fn sync_identity(&self) -> Result<(), LogError> {
+    pub(super) async fn sync_identity(&self) -> Result<(), LogError> {
         let text = identity_text(self.topic);
         let folder = &self.folder;
         folder
@@ -181,7 +181,8 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Starts a new segment at the log end. The caller is the writer, and the segment is not empty.
+    /// Starts a new segment at the log end. The caller is the writer, and the log end is past the
+    /// active segment's first offset.
     pub(super) async fn roll(&self, now_ms: i64) -> Result<(), LogError> {
         self.check_writable()?;
         self.cut_leftovers().await?;
@@ -286,7 +287,7 @@ impl<D: Disk> State<D> {
     }
 
     /// Whether the batch cannot follow `run` in the active segment.
-    fn needs_roll(&self, run: &Run, header: &BatchHeader, now_ms: i64) -> bool {
+    pub(super) fn needs_roll(&self, run: &Run, header: &BatchHeader, now_ms: i64) -> bool {
         let (active, config) = (&self.active, &self.config);
         let size_bytes = active.size_bytes() + run.size_bytes;
         let first_timestamp_ms = match (active.size_bytes(), run.batches.first()) {
@@ -315,7 +316,7 @@ impl<D: Disk> State<D> {
     }
 
     /// Makes a written run readable.
-    fn commit(&mut self, run: &Run, now_ms: i64) {
+    pub(super) fn commit(&mut self, run: &Run, now_ms: i64) {
         let active = &mut self.active;
         let segment = &active.segment;
         let mut indexes = segment.indexes();

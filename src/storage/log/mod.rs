@@ -8,6 +8,7 @@
 
 mod append;
 mod compact;
+mod copy;
 mod flush;
 mod open;
 mod read;
@@ -16,6 +17,7 @@ mod retention;
 mod swap;
 #[cfg(test)]
 mod tests;
+mod truncate;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -84,6 +86,10 @@ struct State<D: Disk> {
     resume_ms: i64,
     unsynced: Unsynced,
     epochs_file_is_stale: bool,
+    /// Checkpoints up to this offset may be from before a truncation.
+    stale_through: Offset,
+    /// A truncation waits for the maintenance turn.
+    stops_maintenance: bool,
 }
 
 /// What may not be durable yet, apart from the segments' bytes.
@@ -139,6 +145,7 @@ impl<D: Disk> Active<D> {
 impl<D: Disk> State<D> {
     fn check_writable(&self) -> Result<(), LogError> {
         match self.health {
+            Health::Open if self.stops_maintenance => Err(LogError::Closed),
             Health::Open => Ok(()),
             Health::Failed => Err(LogError::Failed),
             Health::Closed => Err(LogError::Closed),

@@ -15,6 +15,7 @@ use crate::config::TopicConfig;
 use crate::protocol::{Offset, TopicId};
 use crate::runtime::{DirEntry, Disk, OpenMode};
 use crate::storage::bounds::Bounds;
+use crate::storage::cut::Cut;
 use crate::storage::error::{AtPath, LogError};
 use crate::storage::folder::{
     Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, parse_file_name,
@@ -83,13 +84,18 @@ impl<D: Disk> Log<D> {
         now_ms: i64,
     ) -> Result<Self, LogError> {
         let folder = Rc::new(Folder { disk, dir });
-        let listing = claim(&folder, topic, checkpoint).await?;
+        let (listing, cut) = claim(&folder, topic, checkpoint).await?;
         let bounds = Bounds::read(&folder).await?;
+        if bounds.gaps_below > checkpoint.recovery_point {
+            // The recovery point is about to rest on this file, and a crash may have cut its sync short.
+            folder.sync().await?;
+        }
+        let trusted = |offset| cut.as_ref().map_or(offset, |cut| cut.trusted(offset));
         let resume = newest_resume(&folder, &listing, &bounds).await?;
         let resumed = resume.point;
-        let log_start = checkpoint.log_start.max(bounds.log_start);
-        let flushed =
-            (checkpoint.recovery_point.max(log_start)).max(bounds.gaps_below.max(resumed.offset));
+        let log_start = trusted(checkpoint.log_start).max(bounds.log_start);
+        let flushed = (trusted(checkpoint.recovery_point).max(log_start))
+            .max(bounds.gaps_below.max(resumed.offset));
         let segments = listing.of(LOG);
         let recovery = Recovery {
             folder: &folder,
@@ -126,6 +132,8 @@ impl<D: Disk> Log<D> {
                 folder: flushed.0 == 0,
             },
             epochs_file_is_stale: true,
+            stale_through: cut.map_or(Offset(0), |cut| cut.stale_through),
+            stops_maintenance: false,
         };
         let log = Self {
             folder,
@@ -194,14 +202,14 @@ impl<D: Disk> Log<D> {
     }
 }
 
-/// Makes sure that the folder is there, is this topic's, and has a segment.
+/// Makes sure that the folder is there, is this topic's, and has a segment. Gives its last cut.
 async fn claim<D: Disk>(
     folder: &Folder<D>,
     topic: TopicId,
     checkpoint: Checkpoint,
-) -> Result<Listing, LogError> {
+) -> Result<(Listing, Option<Cut>), LogError> {
     let expected = checkpoint.recovery_point.max(checkpoint.log_start);
-    let (entries, owner) = match folder.list().await {
+    let (mut entries, owner) = match folder.list().await {
         Err(fault) if fault.is_not_found() => (Vec::new(), None),
         listed => (listed?, read_topic_id(&folder.disk, &folder.dir).await?),
     };
@@ -214,8 +222,10 @@ async fn claim<D: Disk>(
         }
         _ => {}
     }
-    if swap::recover(folder, &entries).await? {
-        listing = Listing::new(&folder.list().await?);
+    let swapped = swap::recover(folder, &entries).await?;
+    if Cut::recover(folder, &entries).await? || swapped {
+        entries = folder.list().await?;
+        listing = Listing::new(&entries);
     }
     let has_segment = listing.of(LOG).next().is_some();
     let first = file_name(Offset(0), LOG);
@@ -234,7 +244,7 @@ async fn claim<D: Disk>(
         folder.open(&first, OpenMode::Replace).await?;
         listing.0.insert((LOG.to_owned(), Offset(0)), 0);
     }
-    Ok(listing)
+    Ok((listing, Cut::last(folder, &entries).await?))
 }
 
 /// The newest `.resume` file that is whole and fits the segments, or the state of an empty log.

@@ -63,7 +63,8 @@ impl<D: Disk> Log<D> {
 
     fn check_in_range(&self, offset: Offset) -> Result<(), ReadError> {
         let state = self.state.borrow();
-        if state.health == Health::Closed {
+        // The active segment is retired while the log is being cut.
+        if state.health == Health::Closed || state.active.segment.is_retired() {
             return Err(LogError::Closed.into());
         }
         match (state.start..=state.end).contains(&offset) {
@@ -126,7 +127,7 @@ impl<D: Disk> Log<D> {
         limit: impl Fn(u64, u64) -> u64,
     ) -> Result<Option<FileRange<D::File>>, ReadError> {
         let mut next = from;
-        while next < below {
+        while next < below.min(self.log_end()) {
             self.check_in_range(from)?;
             let (segment, end) = self.state.borrow().segment_with(next);
             let found = self.read_segment(&segment, end, next..below, &limit).await;
@@ -240,7 +241,7 @@ impl<D: Disk> Log<D> {
         loop {
             next = next.max(self.log_start());
             self.check_in_range(next)?;
-            if next >= below {
+            if next >= below.min(self.log_end()) {
                 return Ok(());
             }
             let (segment, end) = self.state.borrow().segment_with(next);

@@ -210,6 +210,8 @@ impl<D: Disk> Recovery<'_, D> {
             indexes.add(progress.base, batch.position, header, self.interval_bytes);
         }
         if header.base_offset >= resume.point.offset {
+            let end = progress.end.max(resume.point.offset);
+            resume.epochs.give_way(header.leader_epoch, end);
             resume.epochs.begin(header.leader_epoch, header.base_offset);
             if header.has_producer_id() {
                 resume.producers.record(header, self.now_ms);

@@ -2,6 +2,7 @@
 
 mod appending;
 mod cleaning;
+mod following;
 mod model;
 mod reading;
 mod recovery;

@@ -1,0 +1,194 @@
+//! The `log-cut` file: a truncation, decided in one rename and carried out from there.
+//!
+//! While it is named `log-cut.pending`, opening the log does the work, from any step on. Afterwards
+//! it stays, to say which values in the broker's checkpoint files may be from before the cut.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::bounds::Bounds;
+use super::error::{AtPath, LogError};
+use super::folder::{Durability, Folder, LOG, file_name};
+use super::snapshot::{RESUME, SNAPSHOT, SnapshotError, seal, unseal};
+use crate::protocol::Offset;
+use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
+
+const DRAFT: &str = "log-cut.tmp";
+const PENDING: &str = "log-cut.pending";
+const DONE: &str = "log-cut";
+const HEADER_BYTES: usize = 43;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Cut {
+    /// The new log end, where a new segment starts. All that stays is durable.
+    pub end: Offset,
+    /// No checkpoint from before the cut is above this.
+    pub stale_through: Offset,
+    pub keep: Keep,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Keep {
+    Nothing,
+    /// The segments before the new end, as they are.
+    Segments,
+    /// The same, but the last one ends with `last_page` at `position`.
+    ///
+    /// Shortening a file zeroes the rest of its last page in memory, and a socket may hold that page
+    /// by reference. So the file is cut between two pages, and what stays of that one is written anew.
+    Part {
+        segment: Offset,
+        position: u64,
+        last_page: Bytes,
+    },
+}
+
+impl Cut {
+    /// What a checkpointed offset is still good for.
+    pub fn trusted(&self, checkpointed: Offset) -> Offset {
+        match checkpointed <= self.stale_through {
+            true => checkpointed.min(self.end),
+            false => checkpointed,
+        }
+    }
+
+    /// Writes the plan, which has no effect yet.
+    pub async fn draft<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
+        let written = folder.write(DRAFT, self.encode(), Durability::Synced).await;
+        if written.is_err() {
+            let _ = folder.remove(DRAFT).await;
+        }
+        written
+    }
+
+    /// Leaves the drafted plan to the next opening of the log.
+    pub async fn decide<D: Disk>(folder: &Folder<D>) -> Result<(), LogError> {
+        folder.rename(DRAFT, PENDING).await
+    }
+
+    /// Carries out a pending cut. True if there was one.
+    pub async fn recover<D: Disk>(
+        folder: &Folder<D>,
+        entries: &[DirEntry],
+    ) -> Result<bool, LogError> {
+        let has = |name| entries.iter().any(|entry| entry.name == name);
+        if has(DRAFT) {
+            folder.remove(DRAFT).await?;
+        }
+        if !has(PENDING) {
+            return Ok(false);
+        }
+        folder.sync().await?;
+        Self::read(folder, PENDING).await?.carry_out(folder).await?;
+        folder.rename(PENDING, DONE).await?;
+        folder.sync().await?;
+        // A failure costs space and nothing else.
+        if let Ok(done) = folder.open(DONE, OpenMode::Existing).await {
+            let _ = done.truncate(HEADER_BYTES as u64).await;
+        }
+        Ok(true)
+    }
+
+    /// The last cut that was carried out.
+    pub async fn last<D: Disk>(
+        folder: &Folder<D>,
+        entries: &[DirEntry],
+    ) -> Result<Option<Self>, LogError> {
+        match entries.iter().any(|entry| entry.name == DONE) {
+            true => Self::read(folder, DONE).await.map(Some),
+            false => Ok(None),
+        }
+    }
+
+    async fn carry_out<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
+        let keeps_nothing = self.keep == Keep::Nothing;
+        let is_doomed = |offset, suffix: &str| match suffix {
+            _ if keeps_nothing => true,
+            RESUME | SNAPSHOT => offset > self.end,
+            _ => offset >= self.end,
+        };
+        folder.remove_where(is_doomed).await?;
+        if let Keep::Part {
+            segment,
+            position,
+            last_page,
+        } = &self.keep
+        {
+            let name = file_name(*segment, LOG);
+            let file = folder.open(&name, OpenMode::Existing).await?;
+            let shorten = async {
+                file.truncate(*position).await?;
+                file.write_at(*position, vec![last_page.clone()]).await?;
+                file.sync_data().await
+            };
+            shorten.await.at(|| folder.path(&name))?;
+        }
+        let old = Bounds::read(folder).await?;
+        let bounds = match keeps_nothing {
+            true => Bounds::default(),
+            false => Bounds {
+                gaps_below: old.gaps_below.min(self.end),
+                first_dirty: old.first_dirty.min(self.end),
+                ..old
+            },
+        };
+        if bounds != old {
+            bounds.write(folder).await?;
+        }
+        // A new file, so that a range which was handed out ends short and never shows other records.
+        let name = file_name(self.end, LOG);
+        folder.open(&name, OpenMode::Replace).await?;
+        folder.sync().await
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let (kind, segment, position, page) = match &self.keep {
+            Keep::Nothing => (0, Offset(0), 0, &[][..]),
+            Keep::Segments => (1, Offset(0), 0, &[][..]),
+            Keep::Part {
+                segment,
+                position,
+                last_page,
+            } => (2, *segment, *position, &last_page[..]),
+        };
+        let mut bytes = seal(|out| {
+            out.put_i64(self.end.0);
+            out.put_i64(self.stale_through.0);
+            out.put_u8(kind);
+            out.put_i64(segment.0);
+            out.put_u64(position);
+            out.put_u32(crc32c::crc32c(page));
+        });
+        bytes.extend_from_slice(page);
+        bytes
+    }
+
+    async fn read<D: Disk>(folder: &Folder<D>, name: &str) -> Result<Self, LogError> {
+        let bytes = folder.read(name).await?.unwrap_or_default();
+        let parsed = Self::parse(bytes, name == PENDING);
+        parsed.map_err(|error| LogError::damaged(folder.path(name), 0, error))
+    }
+
+    fn parse(bytes: Bytes, needs_page: bool) -> Result<Self, SnapshotError> {
+        let mut body = unseal(bytes.get(..HEADER_BYTES).ok_or(SnapshotError::Length)?)?;
+        let (end, stale_through) = (Offset(body.get_i64()), Offset(body.get_i64()));
+        let (kind, segment, position) = (body.get_u8(), Offset(body.get_i64()), body.get_u64());
+        let last_page = bytes.slice(HEADER_BYTES..);
+        if needs_page && body.get_u32() != crc32c::crc32c(&last_page) {
+            return Err(SnapshotError::Checksum);
+        }
+        let keep = match kind {
+            0 => Keep::Nothing,
+            1 => Keep::Segments,
+            _ => Keep::Part {
+                segment,
+                position,
+                last_page,
+            },
+        };
+        Ok(Self {
+            end,
+            stale_through,
+            keep,
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! A follower's appends: the leader's batches as they are, straight from the receive buffer.
+//!
+//! Recovery takes missing offsets for a torn tail, unless `log-bounds` allows them. So the batches of
+//! a compacted leader are written, synced and allowed there, in that order, before they count.
+
+use bytes::Bytes;
+
+use super::append::Run;
+use super::{Log, State};
+use crate::protocol::batch::{BatchHeader, Batches, ValidBatch};
+use crate::protocol::{LeaderEpoch, Offset};
+use crate::runtime::{Disk, DiskFile, OpenMode};
+use crate::storage::bounds::Bounds;
+use crate::storage::error::{AtPath, CopyError, LogError};
+use crate::storage::folder::{LOG, file_name, parent_of};
+use crate::storage::tail::Tail;
+
+/// No log gets this far, and sums of offsets below it cannot overflow.
+const LAST_OFFSET: Offset = Offset(i64::MAX / 2);
+
+impl<D: Disk> Log<D> {
+    /// The epoch of the last record.
+    pub fn last_epoch(&self) -> Option<LeaderEpoch> {
+        self.epoch_at(self.log_end() + -1)
+    }
+
+    /// Appends the whole batches of a Fetch response, up to the first that is refused. They keep their
+    /// offsets and epochs. One call at a time, and none beside [`Self::append`].
+    pub async fn append_fetched(
+        &self,
+        mut records: Bytes,
+        fetched_under: LeaderEpoch,
+        now_ms: i64,
+    ) -> Result<(), CopyError> {
+        let end = self.log_end();
+        let (headers, verdict) = check(&records, end, self.log_start() == end, fetched_under);
+        if let Some(first) = headers.first().filter(|first| first.base_offset < end) {
+            // DeleteRecords can leave the leader's log start inside a batch.
+            self.restart_at(first.base_offset, now_ms).await?;
+        }
+        let mut rest = &headers[..];
+        while !rest.is_empty() {
+            let copied = self.copy_run(rest, &mut records, now_ms).await?;
+            rest = &rest[copied..];
+            if !rest.is_empty() && self.has_too_many_rolled() {
+                Box::pin(self.catch_up()).await;
+            }
+        }
+        verdict
+    }
+
+    /// Writes as many batches as the active segment takes, or else rolls it. Gives how many.
+    async fn copy_run(
+        &self,
+        headers: &[BatchHeader],
+        records: &mut Bytes,
+        now_ms: i64,
+    ) -> Result<usize, LogError> {
+        let _upkeep = match last_gap(self.log_end(), headers.iter()) {
+            Some(_) => Some(self.upkeep.lock().await),
+            None => None,
+        };
+        let _writer = self.writer.lock().await;
+        self.check_writable()?;
+        let run = self.state.borrow().plan_copy(headers, now_ms);
+        if run.batches.is_empty() {
+            let is_empty = self.state.borrow().active.size_bytes() == 0;
+            match is_empty {
+                true => Box::pin(self.skip_to(headers[0].base_offset, now_ms)).await?,
+                false => Box::pin(self.roll(now_ms)).await?,
+            }
+            return Ok(0);
+        }
+        let bytes = records.split_to(run.size_bytes as usize);
+        match last_gap(self.log_end(), run.batches.iter().map(|at| &at.header)) {
+            Some(gap_end) => Box::pin(self.copy_with_gaps(&run, bytes, gap_end, now_ms)).await?,
+            None => {
+                self.write(run.size_bytes, vec![bytes]).await?;
+                self.state.borrow_mut().commit_copy(&run, now_ms);
+            }
+        }
+        Ok(run.batches.len())
+    }
+
+    async fn copy_with_gaps(
+        &self,
+        run: &Run,
+        bytes: Bytes,
+        gap_end: Offset,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
+        self.flush().await?;
+        let _flusher = self.flusher.lock().await;
+        self.sync_names().await?;
+        self.write(run.size_bytes, vec![bytes]).await?;
+        let (file, segment) = {
+            let active = &self.state.borrow().active;
+            (active.file.clone(), active.segment.clone())
+        };
+        if let Err(error) = file.sync_data().await.at(|| segment.path()) {
+            // Recovery would read these bytes from memory, and take them for synced.
+            self.state.borrow_mut().active.has_leftovers = true;
+            let _ = self.cut_leftovers().await;
+            return Err(self.fail(error));
+        }
+        self.allow_gaps_below(gap_end).await?;
+        let state = &mut *self.state.borrow_mut();
+        state.commit_copy(run, now_ms);
+        state.active.tail = Tail::default();
+        state.active.synced_bytes = state.active.size_bytes();
+        state.recovery_point = state.end;
+        Ok(())
+    }
+
+    /// Starts a segment at `base`, behind a gap that is wider than a segment's index can count.
+    async fn skip_to(&self, base: Offset, now_ms: i64) -> Result<(), LogError> {
+        self.flush().await?;
+        let _flusher = self.flusher.lock().await;
+        self.sync_names().await?;
+        self.cut_leftovers().await?;
+        let skip = async {
+            let name = file_name(base, LOG);
+            self.folder.open(&name, OpenMode::Replace).await?;
+            self.folder.sync().await?;
+            self.allow_gaps_below(base).await?;
+            self.state.borrow_mut().end = base;
+            self.roll(now_ms).await
+        };
+        skip.await.map_err(|error| self.fail(error))
+    }
+
+    /// The log is durable up to `offset`. The caller holds the upkeep turn.
+    async fn allow_gaps_below(&self, offset: Offset) -> Result<(), LogError> {
+        let bounds = Bounds {
+            gaps_below: offset,
+            ..self.state.borrow().bounds
+        };
+        // After an error the file may say either, and only recovery can tell which.
+        let written = bounds.write(&self.folder).await;
+        written.map_err(|error| self.fail(error))?;
+        self.state.borrow_mut().bounds = bounds;
+        Ok(())
+    }
+
+    /// Makes the folder, its identity and its names durable. The caller is writer and flusher.
+    pub(super) async fn sync_names(&self) -> Result<(), LogError> {
+        self.check_writable()?;
+        if self.state.borrow().unsynced.identity {
+            self.sync_identity().await?;
+        }
+        let unsynced = self.state.borrow().unsynced;
+        if unsynced.names {
+            self.folder.sync().await.map_err(|error| self.fail(error))?;
+        }
+        if unsynced.folder {
+            let parent = parent_of(&self.folder.dir);
+            let synced = self.folder.disk.sync_dir(parent).await.at(|| parent);
+            synced.map_err(|error| self.fail(error))?;
+        }
+        let unsynced = &mut self.state.borrow_mut().unsynced;
+        (unsynced.names, unsynced.folder) = (false, false);
+        Ok(())
+    }
+}
+
+impl<D: Disk> State<D> {
+    /// The first of the batches, as far as they fit the active segment. Their records are left out.
+    fn plan_copy(&self, headers: &[BatchHeader], now_ms: i64) -> Run {
+        let mut run = Run::default();
+        for header in headers {
+            let is_too_far = header.last_offset() - self.active.segment.base > i32::MAX.into();
+            if is_too_far || self.needs_roll(&run, header, now_ms) {
+                break;
+            }
+            run.size_bytes += header.size_bytes() as u64;
+            run.batches.push(ValidBatch {
+                header: *header,
+                records: Bytes::new(),
+            });
+        }
+        run
+    }
+
+    fn commit_copy(&mut self, run: &Run, now_ms: i64) {
+        let first_epoch = run.batches[0].header.leader_epoch;
+        self.epochs_file_is_stale |= self.epochs.give_way(first_epoch, self.end);
+        for ValidBatch { header, .. } in &run.batches {
+            if header.has_producer_id() {
+                self.producers.record(header, now_ms);
+            }
+        }
+        self.commit(run, now_ms);
+    }
+}
+
+/// The headers of the batches that may follow a log that ends at `end`, and why the next may not.
+fn check(
+    records: &[u8],
+    mut end: Offset,
+    is_empty: bool,
+    fetched_under: LeaderEpoch,
+) -> (Vec<BatchHeader>, Result<(), CopyError>) {
+    let mut headers = Vec::new();
+    let verdict = Batches::new(records).try_for_each(|batch| {
+        let batch = batch?;
+        batch.verify_checksum()?;
+        let (header, found) = (batch.header, batch.header.base_offset);
+        if header.leader_epoch > fetched_under {
+            return Err(CopyError::LaterEpoch {
+                found: header.leader_epoch,
+                fetched_under,
+            });
+        }
+        let may_overlap = is_empty && headers.is_empty();
+        let least = if may_overlap { Offset(0) } else { end };
+        if !(least..LAST_OFFSET).contains(&found)
+            || header.last_offset_delta < 0
+            || header.last_offset() < end
+        {
+            return Err(CopyError::Misplaced { found, end });
+        }
+        end = header.last_offset() + 1;
+        headers.push(header);
+        Ok(())
+    });
+    (headers, verdict)
+}
+
+/// Where the last gap ends, if these batches leave any behind a log that ends at `end`.
+fn last_gap<'a>(mut end: Offset, headers: impl Iterator<Item = &'a BatchHeader>) -> Option<Offset> {
+    let mut gap_end = None;
+    for header in headers {
+        if header.base_offset > end {
+            gap_end = Some(header.base_offset);
+        }
+        end = header.last_offset() + 1;
+    }
+    gap_end
+}

@@ -1,0 +1,332 @@
+//! A follower's appends, truncations and restarts: by example, and in seeded runs with power cuts.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use futures_lite::future::zip;
+
+use super::model::for_each_seed;
+use super::*;
+use crate::storage::error::CopyError;
+use crate::storage::sim::Faults;
+
+const LATEST: LeaderEpoch = LeaderEpoch(i32::MAX);
+
+/// The batch as a leader has it.
+fn placed(mut batch: ValidBatch, offset: i64, epoch: i32) -> ValidBatch {
+    (batch.header.base_offset, batch.header.leader_epoch) = (Offset(offset), LeaderEpoch(epoch));
+    batch
+}
+
+fn wire(batches: &[ValidBatch]) -> Bytes {
+    let parts = batches.iter();
+    let parts = parts.map(|batch| [&batch.header.encode()[..], &batch.records].concat());
+    parts.collect::<Vec<_>>().concat().into()
+}
+
+fn copy(log: &SimLog, batches: &[ValidBatch]) -> Result<(), CopyError> {
+    block_on(log.append_fetched(wire(batches), LATEST, NOW_MS))
+}
+
+fn ones(offsets: impl IntoIterator<Item = i64>, epoch: i32) -> Vec<ValidBatch> {
+    let place = |offset| placed(one(NOW_MS), offset, epoch);
+    offsets.into_iter().map(place).collect()
+}
+
+#[test]
+fn fetched_batches_are_stored_byte_for_byte_with_one_write() {
+    let rig = Rig::small();
+    let log = rig.open();
+    copy(&log, &ones(0..1, 3)).unwrap();
+    rig.disk.take_counts();
+    let bytes = wire(&ones(1..6, 4));
+    let cut_short = bytes.slice(..bytes.len() - 1);
+    block_on(log.append_fetched(cut_short, LeaderEpoch(4), NOW_MS)).unwrap();
+    assert_eq!(rig.disk.take_counts().operations, 1);
+    assert_eq!(rig.bytes(&path(0, "log"))[100..], bytes[..400]);
+    assert_eq!(log.last_epoch(), Some(LeaderEpoch(4)));
+    assert_eq!(log.end_of_epoch(LeaderEpoch(3)).unwrap().1, Offset(1));
+}
+
+#[test]
+fn a_bad_checksum_a_later_epoch_and_a_repeated_offset_are_refused() {
+    let log = Rig::small().open();
+    let mut flipped = wire(&ones(0..2, 0)).to_vec();
+    flipped[199] ^= 1;
+    let refused = block_on(log.append_fetched(flipped.into(), LATEST, NOW_MS));
+    assert!(matches!(refused, Err(CopyError::Corrupt(_))));
+    let later = wire(&[ones(1..2, 1), ones(2..3, 2)].concat());
+    let refused = block_on(log.append_fetched(later, LeaderEpoch(1), NOW_MS));
+    assert!(matches!(refused, Err(CopyError::LaterEpoch { .. })));
+    for offset in [1, -5, i64::MAX] {
+        let refused = copy(&log, &ones([offset], 1));
+        assert!(matches!(refused, Err(CopyError::Misplaced { .. })));
+    }
+    assert_eq!(offsets_of(&log), [0, 1]);
+}
+
+#[test]
+fn an_epoch_without_records_gives_way_also_in_recovery() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    copy(&log, &ones(0..2, 1)).unwrap();
+    block_on(log.begin_epoch(LeaderEpoch(5)));
+    rig.close(log);
+    let log = rig.open();
+    assert_eq!(log.last_epoch(), Some(LeaderEpoch(1)));
+    copy(&log, &ones(2..4, 3)).unwrap();
+    assert_eq!(log.last_epoch(), Some(LeaderEpoch(3)));
+    assert_eq!(rig.open().last_epoch(), Some(LeaderEpoch(3)));
+}
+
+#[test]
+fn a_restarted_log_takes_a_first_batch_that_begins_below_its_start() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 3);
+    block_on(log.restart_at(Offset(52), NOW_MS)).unwrap();
+    assert_eq!((log.log_start().0, log.log_end().0), (52, 52));
+    assert_eq!((log.last_epoch(), log.size_bytes()), (None, 0));
+    rig.note_checkpoint(&log);
+    copy(&log, &[placed(from_producer(1, 0, 0, 4), 50, 2)]).unwrap();
+    assert_eq!(offsets_of(&log), [50, 51, 52, 53]);
+    rig.disk.cut_power();
+    assert_eq!(rig.open().log_start(), Offset(50));
+}
+
+#[test]
+fn a_truncation_zeroes_and_overwrites_nothing_that_was_handed_out() {
+    for offset in [0, 4, 10, 14] {
+        let rig = Rig::small();
+        let log = rig.open();
+        copy(&log, &ones(0..18, 0)).unwrap();
+        let range = block_on(log.read(Offset(offset), END, 300, true));
+        let range = range.unwrap().unwrap();
+        let read = || block_on(range.file.read_at(range.position, range.length)).unwrap();
+        let before = read();
+        block_on(log.truncate(Offset(offset), NOW_MS)).unwrap();
+        copy(&log, &ones(offset..20, 1)).unwrap();
+        assert!(before.starts_with(&read()));
+        assert_eq!(rig.disk.take_counts().split_pages, 0);
+        assert_eq!(offsets_of(&log), Vec::from_iter(0..20));
+    }
+}
+
+#[test]
+fn checkpoints_count_again_once_they_have_passed_a_truncation() {
+    let mut rig = Rig::new(0, |_| {});
+    let log = rig.open();
+    copy(&log, &ones(0..5, 0)).unwrap();
+    block_on(log.flush()).unwrap();
+    rig.note_checkpoint(&log);
+    block_on(log.truncate(Offset(2), NOW_MS)).unwrap();
+    rig.disk.cut_power();
+    let log = rig.open();
+    assert_eq!(offsets_of(&log), [0, 1]);
+    copy(&log, &ones(2..7, 1)).unwrap();
+    block_on(log.flush()).unwrap();
+    rig.note_checkpoint(&log);
+    rig.edit(&path(2, "log"), |bytes| bytes.truncate(400));
+    assert!(matches!(rig.try_open(NOW_MS), Err(LogError::Damaged(_))));
+}
+
+#[test]
+fn a_truncation_stops_a_compaction_in_progress() {
+    let mut rig = Rig::small();
+    rig.config.cleanup_policy = COMPACT;
+    let log = rig.open();
+    copy(&log, &ones(0..45, 0)).unwrap();
+    let pass = log.compact(Offset(40), 1 << 20, NOW_MS, async |_| {});
+    let (pass, cut) = block_on(zip(pass, log.truncate(Offset(42), NOW_MS)));
+    assert!(matches!(pass, Err(LogError::Closed)));
+    cut.unwrap();
+    assert_eq!(offsets_of(&log), Vec::from_iter(0..42));
+}
+
+/// What a follower's log should hold.
+#[derive(Clone, Default)]
+struct Replica {
+    batches: Vec<ValidBatch>,
+    end: i64,
+}
+
+impl Replica {
+    /// Without the batches that reach `offset`.
+    fn cut(&self, offset: i64) -> Self {
+        let is_kept = |batch: &&ValidBatch| batch.header.last_offset().0 < offset;
+        let batches: Vec<_> = self.batches.iter().filter(is_kept).cloned().collect();
+        let first_lost = self.batches.get(batches.len());
+        let end = first_lost.map_or(offset, |lost| lost.header.base_offset.0.min(offset));
+        Self { batches, end }
+    }
+
+    fn is_like(&self, log: &SimLog) -> bool {
+        let is_served = |header: &BatchHeader| header.last_offset() >= log.log_start();
+        let expected = self.batches.iter().map(|batch| batch.header);
+        log.log_end().0 == self.end && expected.filter(is_served).eq(stored_headers(log))
+    }
+
+    fn check_state(&self, log: &SimLog) {
+        let mut last_of = BTreeMap::new();
+        for ValidBatch { header, .. } in &self.batches {
+            if header.base_offset >= log.log_start() {
+                assert_eq!(log.epoch_at(header.base_offset), Some(header.leader_epoch));
+                last_of.insert(header.producer_id, header);
+            }
+        }
+        let state = log.state.borrow();
+        for header in last_of.values().filter(|last| last.has_producer_id()) {
+            assert!(state.producers.is_last_batch(header), "a producer is lost");
+        }
+        let mut seen = state.producers.by_id.values().flat_map(|at| &at.batches);
+        assert!(seen.all(|seen| seen.last_offset() < state.end));
+    }
+}
+
+/// The log may end in a gap, where [`read_batches`] would wait.
+fn stored_headers(log: &SimLog) -> Vec<BatchHeader> {
+    let (mut headers, mut next) = (Vec::new(), log.log_start());
+    loop {
+        let batches = decode(&block_on(fetch(log, next, 700)).unwrap());
+        let Some((last, _)) = batches.last() else {
+            return headers;
+        };
+        next = last.last_offset() + 1;
+        headers.extend(batches.iter().map(|batch| batch.0));
+    }
+}
+
+fn next_batches(rng: &mut Rng, mut offset: i64, epoch: i32, has_gaps: bool) -> Vec<ValidBatch> {
+    let next = |_| {
+        offset += match rng.u8(..40) {
+            0 if has_gaps => 3 << 30,
+            1..8 if has_gaps => rng.i64(1..5),
+            _ => 0,
+        };
+        let batch = from_producer(rng.i64(-1..3), 0, rng.i32(0..1 << 30), rng.usize(1..4));
+        let batch = placed(batch, offset, epoch);
+        offset = batch.header.last_offset().0 + 1;
+        batch
+    };
+    (0..5).map(next).collect()
+}
+
+fn run(seed: u64) {
+    let mut rng = Rng::with_seed(!seed);
+    let mut rig = Rig::new(seed, |config| {
+        config.segment_bytes = [300, 1200, 6000][rng.usize(..3)];
+        config.index_interval_bytes = [0, 200, 4096][rng.usize(..3)];
+    });
+    let (mut log, mut replica, mut epoch) = (rig.open(), Replica::default(), 0);
+    for _ in 0..80 {
+        let mut faults = Faults::default();
+        match rng.u8(..10) {
+            0..3 => faults.operations_left = Some(rng.u64(..70)),
+            3 => faults.writes = 0.1,
+            4 => faults.capacity_bytes = Some(rig.disk.used_bytes() + rng.u64(..300)),
+            5 => faults.syncs = 0.1,
+            _ => {}
+        }
+        *rig.disk.faults() = faults;
+        let (start, durable) = (log.log_start().0, log.recovery_point().0);
+        let (offset, action) = (rng.i64(start - 1..=replica.end).max(0), rng.u8(..12));
+        let near_end = (replica.end - rng.i64(1..12)).max(offset);
+        // The log may come to any prefix of `replica` that is durable, or to exactly `cut`.
+        let mut cut = None;
+        let act = async {
+            match action {
+                0..3 => {
+                    epoch += 1;
+                    let offset = if action == 0 { offset } else { near_end };
+                    let mut shorter = replica.cut(offset);
+                    if shorter.end < start {
+                        shorter.batches.clear();
+                        shorter.end = if offset < start { offset } else { shorter.end };
+                    }
+                    cut = Some(shorter);
+                    log.truncate(Offset(offset), NOW_MS).await.is_ok()
+                }
+                3 => {
+                    let end = offset + rng.i64(0..40);
+                    let batches = Vec::new();
+                    cut = Some(Replica { batches, end });
+                    log.restart_at(Offset(end), NOW_MS).await.is_ok()
+                }
+                4 => log.flush().await.is_ok(),
+                5 => {
+                    log.delete_before(Offset(offset)).await.is_ok()
+                        && log.apply_retention(Offset(offset), NOW_MS).await.is_ok()
+                }
+                _ => {
+                    let batches = next_batches(&mut rng, replica.end, epoch, seed % 2 == 0);
+                    replica.end = batches[4].header.last_offset().0 + 1;
+                    replica.batches.extend(batches.clone());
+                    let copied = log.append_fetched(wire(&batches), LATEST, NOW_MS).await;
+                    assert!(matches!(copied, Ok(()) | Err(CopyError::Storage(_))));
+                    copied.is_ok()
+                }
+            }
+        };
+        let beside = async {
+            let _ = fetch(&log, Offset(near_end), 500).await;
+            if seed % 3 == 0 {
+                let _ = log.flush_rolled().await;
+            }
+        };
+        let (succeeded, ()) = block_on(zip(act, beside));
+        *rig.disk.faults() = Faults::default();
+        let mut durable = durable.max(log.recovery_point().0);
+        if succeeded && let Some(cut) = cut.take() {
+            assert!(cut.end == replica.end || log.recovery_point().0 == cut.end);
+            (durable, replica) = (log.recovery_point().0, cut);
+        }
+        if rng.u8(..6) == 0 {
+            rig.note_checkpoint(&log);
+        }
+        let restarts = log.has_failed() || rng.u8(..if succeeded { 8 } else { 2 }) == 0;
+        if restarts {
+            drop(log);
+            log = reopen(&rig, &mut rng);
+        }
+        let end = log.log_end().0;
+        replica = match cut.filter(|cut| cut.is_like(&log)) {
+            Some(cut) => cut,
+            None => {
+                assert!(end >= durable, "it ends at {end}, before {durable}");
+                assert!(end == replica.end || (end < replica.end && (restarts || !succeeded)));
+                replica.cut(end)
+            }
+        };
+        assert!(replica.is_like(&log), "the log has other batches");
+        replica.check_state(&log);
+        // A failed write's bytes could otherwise turn up after the next crash.
+        block_on(log.cut_leftovers()).unwrap();
+        if !succeeded {
+            let file = log.state.borrow().active.file.clone();
+            block_on(file.sync_data()).unwrap();
+        }
+    }
+}
+
+/// Opens the log after a crash or a power cut, perhaps with more of them in its recovery.
+fn reopen(rig: &Rig, rng: &mut Rng) -> SimLog {
+    loop {
+        if rng.bool() {
+            rig.disk.cut_power();
+        }
+        let operations_left = (rng.u8(..3) == 0).then(|| rng.u64(..40));
+        rig.disk.faults().operations_left = operations_left;
+        let opened = rig.try_open(NOW_MS);
+        *rig.disk.faults() = Faults::default();
+        match opened {
+            Ok(log) => return log,
+            Err(LogError::Io { .. }) if operations_left.is_some() => {}
+            Err(error) => panic!("the log does not open: {error}"),
+        }
+    }
+}
+
+#[test]
+fn a_follower_survives_a_crash_at_any_step_with_any_stale_checkpoint() {
+    for_each_seed(60, run);
+}

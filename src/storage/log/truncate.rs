@@ -1,0 +1,120 @@
+//! Takes a follower's log back to where it agrees with its leader's, or starts it afresh.
+//!
+//! The cut is written down and the log is opened anew, so a cut takes the same path with a crash as
+//! without one, and recovery rebuilds the producers and the epochs.
+
+use super::{Checkpoint, Health, Log};
+use crate::protocol::Offset;
+use crate::runtime::{Disk, DiskFile};
+use crate::storage::cut::{Cut, Keep};
+use crate::storage::error::{AtPath, LogError};
+
+impl<D: Disk> Log<D> {
+    /// Removes every batch that reaches `offset` or beyond, and the epochs that start there or later.
+    /// Below the log start, this is [`Self::restart_at`].
+    ///
+    /// What stays of a log that was cut is durable on return. After an error the log is as it was,
+    /// unless it has failed: then it is either that or cut when it is opened again.
+    pub async fn truncate(&self, offset: Offset, now_ms: i64) -> Result<(), LogError> {
+        if offset >= self.log_end() {
+            let _writer = self.writer.lock().await;
+            let state = &mut *self.state.borrow_mut();
+            state.epochs_file_is_stale |= state.epochs.cut(offset);
+            return state.check_writable();
+        }
+        Box::pin(self.cut(offset, false, now_ms)).await
+    }
+
+    /// Removes everything, and goes on at `offset`. It is as safe as [`Self::truncate`].
+    pub async fn restart_at(&self, offset: Offset, now_ms: i64) -> Result<(), LogError> {
+        Box::pin(self.cut(offset, true, now_ms)).await
+    }
+
+    async fn cut(&self, offset: Offset, restarts: bool, now_ms: i64) -> Result<(), LogError> {
+        // A pass of compaction may last for minutes.
+        self.state.borrow_mut().stops_maintenance = true;
+        let _maintenance = self.maintenance.lock().await;
+        self.state.borrow_mut().stops_maintenance = false;
+        let _turns = (self.upkeep.lock().await, self.writer.lock().await);
+        self.check_writable()?;
+
+        let offset = offset.max(Offset(0));
+        let (end, keep) = match restarts || offset < self.log_start() {
+            true => (offset, Keep::Nothing),
+            false => self.find_cut(offset).await?,
+        };
+        if keep != Keep::Nothing {
+            self.cut_leftovers().await?;
+            self.flush().await?;
+        }
+        let _flusher = self.flusher.lock().await;
+        self.sync_names().await?;
+        let (start, stale_through) = {
+            let state = self.state.borrow();
+            (state.start, state.stale_through.max(state.recovery_point))
+        };
+        let checkpoint = Checkpoint {
+            clean_shutdown: false,
+            recovery_point: end,
+            log_start: if keep == Keep::Nothing { end } else { start },
+        };
+        let cut = Cut {
+            end,
+            stale_through,
+            keep,
+        };
+        cut.draft(&self.folder).await?;
+        let reopened = self.reopen_cut(checkpoint, now_ms).await;
+        let mut fresh = (reopened.map_err(|error| self.fail(error))?.state).into_inner();
+        fresh.epochs.cut(end);
+        {
+            let state = &mut *self.state.borrow_mut();
+            (fresh.config, fresh.health) = (state.config.clone(), state.health);
+            *state = fresh;
+        }
+        self.write_epochs_file().await;
+        Ok(())
+    }
+
+    /// The end of the log without the batches that reach `offset`, and what is left of its files.
+    async fn find_cut(&self, offset: Offset) -> Result<(Offset, Keep), LogError> {
+        let (segment, _) = self.state.borrow().segment_with(offset);
+        let found = segment.seek(offset, self.interval_bytes()).await?;
+        let first_lost = found.map(|(batch, _)| batch);
+        let end = first_lost.map_or(offset, |batch| batch.header.base_offset.min(offset));
+        let kept_bytes = match first_lost {
+            _ if end < self.log_start() => return Ok((end, Keep::Nothing)),
+            Some(batch) if end > segment.base => batch.position,
+            _ => return Ok((end, Keep::Segments)),
+        };
+        let position = kept_bytes - kept_bytes % D::LARGEST_PAGE_BYTES;
+        let length = (kept_bytes - position) as usize;
+        let read = segment.file().await?.read_at(position, length).await;
+        let last_page = read.at(|| segment.path())?;
+        if last_page.len() < length {
+            let reason = "the file has become shorter";
+            return Err(LogError::damaged(segment.path(), position, reason));
+        }
+        let keep = Keep::Part {
+            segment: segment.base,
+            position,
+            last_page,
+        };
+        Ok((end, keep))
+    }
+
+    async fn reopen_cut(&self, checkpoint: Checkpoint, now_ms: i64) -> Result<Self, LogError> {
+        if self.state.borrow().health != Health::Open {
+            return Err(LogError::Closed);
+        }
+        // The active one goes first, which turns readers away.
+        let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
+        for segment in segments.iter().rev() {
+            segment.retire().await;
+            segment.let_go();
+        }
+        Cut::decide(&self.folder).await?;
+        let (disk, dir) = (self.folder.disk.clone(), self.folder.dir.clone());
+        Self::open(disk, dir, self.topic, self.config(), checkpoint, now_ms).await
+    }
+}
