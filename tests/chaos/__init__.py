@@ -1,0 +1,1 @@
+"""Faults under load on a real cluster, which `ci/chaos` runs. `bench/failover` shares the parts."""

@@ -1,0 +1,152 @@
+"""Broker processes, and what they say of their cluster."""
+
+import contextlib
+import signal
+import subprocess
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from . import wire
+from .system import Failure, now_ms, run, spawn, wait_for
+
+T = TypeVar("T")
+Partitions = dict[tuple[str, int], wire.Partition]
+
+
+class Node:
+    """`hayase serve`, or another broker's `command`. All its runs write to one log."""
+
+    clean_exit = 0
+
+    def __init__(self, id: int, address: wire.Address, log: Path) -> None:
+        self.id, self.address, self.log = id, address, log
+        self.command: Sequence[object] = []
+        self.process: subprocess.Popen[bytes] | None = None
+        self.log_start = 0
+
+    def __str__(self) -> str:
+        return f"node {self.id}"
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            log.write(f"=== started at {now_ms()} ms\n".encode())
+            log.flush()
+            self.log_start = log.tell()
+            self.process = spawn(self.command, log, log)
+
+    def is_ready(self) -> bool:
+        return self.has_logged("hayase ready on", self.log_start)
+
+    def has_logged(self, text: str, position: int) -> bool:
+        with self.log.open("rb") as log:
+            log.seek(position)
+            return text.encode() in log.read()
+
+    def check_alive(self) -> None:
+        if self.process and (status := self.process.poll()) is not None:
+            raise Failure(f"{self} ended by itself, with {status}")
+
+    def signal(self, number: signal.Signals) -> None:
+        self.check_alive()
+        assert self.process
+        self.process.send_signal(number)
+
+    def stop(self) -> None:
+        self.signal(signal.SIGTERM)
+        process, self.process = self.process, None
+        assert process
+        try:
+            wait_for(f"{self} to stop", lambda: process.poll() is not None)
+        finally:
+            process.kill()
+        if process.returncode != self.clean_exit:
+            raise Failure(f"{self} stopped with {process.returncode}")
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.process = None
+
+
+def serve_command(hayase: Path, node: Node, data: Path, settings: dict[str, str]) -> list[object]:
+    host, port = node.address
+    flags = [f"--set={key}={value}" for key, value in {"node.id": node.id, **settings}.items()]
+    return [hayase, "serve", f"--data-dir={data}", f"--listen={host}:{port}", "--cores=2", *flags]
+
+
+class Cluster:
+    def __init__(self, hayase: Path, nodes: Sequence[Node]) -> None:
+        self.hayase, self.nodes = hayase, list(nodes)
+        self.bootstrap = ",".join("{}:{}".format(*node.address) for node in nodes)
+
+    def running(self) -> list[Node]:
+        return [node for node in self.nodes if node.process]
+
+    def wait_for(self, what: str, probe: Callable[[], T | None]) -> T:
+        """Tries again when a broker does not answer, and fails at once when one has ended."""
+
+        def attempt() -> T | None:
+            for node in self.nodes:
+                node.check_alive()
+            with contextlib.suppress(OSError):
+                return probe()
+            return None
+
+        return wait_for(what, attempt)
+
+    def start(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            node.start()
+        for node in self.running():
+            self.wait_for(f"{node} to be ready", node.is_ready)
+
+    def kill(self) -> None:
+        for node in self.nodes:
+            node.kill()
+
+    def create_topic(self, topic: str, partitions: int, *configs: str) -> None:
+        flags = [f"--partitions={partitions}", f"--replication-factor={len(self.running())}"]
+        flags += [f"--config={config}" for config in configs]
+        run(self.hayase, "topic", "create", topic, "-b", self.bootstrap, *flags)
+        self.wait_for(topic, lambda: (topic, 0) in self.wait_until_whole())
+
+    def quorum(self) -> wire.Quorum:
+        return self.wait_for("a controller", lambda: wire.quorum(self.running()[0].address))
+
+    def controller(self) -> Node:
+        return self.nodes[self.quorum().controller - 1]
+
+    def wait_until_whole(self) -> Partitions:
+        """Waits until all running nodes say that each partition is led, and in sync on them all."""
+        ids = {node.id for node in self.running()}
+
+        def probe() -> tuple[Partitions] | None:
+            first, *others = (wire.metadata(node.address) for node in self.running())
+            is_whole = all(p.leader in ids and p.isr == ids for p in first.values())
+            return (first,) if is_whole and all(view == first for view in others) else None
+
+        return self.wait_for("whole ISRs", probe)[0]
+
+    def elect_preferred_leaders(self) -> None:
+        def probe() -> bool:
+            if all(p.leader == p.replicas[0] for p in self.wait_until_whole().values()):
+                return True
+            wire.elect_preferred_leaders(self.nodes[0].address)
+            return False
+
+        self.wait_for("the preferred leaders", probe)
+
+    def describe(self) -> str:
+        """Each node's own view, for the report of a failure."""
+        lines = []
+        for node in self.running():
+            try:
+                for (topic, index), p in sorted(wire.metadata(node.address).items()):
+                    state = f"leader {p.leader}, epoch {p.leader_epoch}, ISR {sorted(p.isr)}"
+                    lines.append(f"{node}: {topic}-{index}: {state} of {list(p.replicas)}")
+                lines.append(f"{node}: {wire.quorum(node.address)}")
+            except OSError as error:
+                lines.append(f"{node}: {error!r}")
+        return "\n".join(lines)

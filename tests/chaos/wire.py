@@ -1,0 +1,119 @@
+"""The few admin requests that a run needs, written without any of the broker's code."""
+
+import socket
+import struct
+from typing import NamedTuple
+
+Address = tuple[str, int]
+TIMEOUT_MS = 2000
+NO_TAGS = b"\0"
+
+
+class Partition(NamedTuple):
+    leader: int
+    leader_epoch: int
+    replicas: tuple[int, ...]
+    isr: frozenset[int]
+
+
+class Quorum(NamedTuple):
+    controller: int
+    term: int
+    high_watermark: int
+
+
+class Reader:
+    def __init__(self, data: bytes) -> None:
+        self.data, self.position = data, 0
+
+    def take(self, size: int) -> bytes:
+        self.position += size
+        return self.data[self.position - size : self.position]
+
+    def number(self, size: int) -> int:
+        return int.from_bytes(self.take(size), signed=True)
+
+    def unsigned_varint(self) -> int:
+        value = shift = 0
+        while True:
+            byte = self.data[self.position]
+            self.position += 1
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+            shift += 7
+
+    def varint(self) -> int:
+        value = self.unsigned_varint()
+        return (value >> 1) ^ -(value & 1)
+
+    def string(self) -> str:
+        return self.take(max(0, self.number(2))).decode()
+
+    def compact_string(self) -> str:
+        return self.take(max(0, self.unsigned_varint() - 1)).decode()
+
+    def ids(self) -> tuple[int, ...]:
+        return tuple(self.number(4) for _ in range(self.number(4)))
+
+
+def compact(items: list[bytes]) -> bytes:
+    """An array of fewer than 127 items."""
+    return bytes([len(items) + 1]) + b"".join(items)
+
+
+def compact_string(text: str) -> bytes:
+    return compact([bytes([byte]) for byte in text.encode()])
+
+
+def call(address: Address, api: int, version: int, body: bytes, flexible: bool = False) -> Reader:
+    """Raises OSError if no whole answer comes."""
+    frame = struct.pack(">hhih5s", api, version, 1, 5, b"chaos") + NO_TAGS * flexible + body
+    with socket.create_connection(address, TIMEOUT_MS / 1000) as connection:
+        connection.sendall(len(frame).to_bytes(4) + frame)
+        with connection.makefile("rb") as stream:
+            size = int.from_bytes(stream.read(4))
+            answer = stream.read(size)
+    if not answer or len(answer) < size:
+        raise ConnectionResetError
+    return Reader(answer[4 + flexible :])
+
+
+def metadata(address: Address) -> dict[tuple[str, int], Partition]:
+    answer = call(address, 3, 7, struct.pack(">i?", -1, False))
+    answer.take(4)
+    for _ in range(answer.number(4)):
+        _broker = answer.number(4), answer.string(), answer.number(4), answer.string()
+    _cluster_and_controller = answer.string(), answer.number(4)
+    partitions = {}
+    for _ in range(answer.number(4)):
+        _error, topic, _internal = answer.number(2), answer.string(), answer.number(1)
+        for _ in range(answer.number(4)):
+            _error, index, leader, epoch = struct.unpack(">hiii", answer.take(14))
+            replicas, isr, _offline = answer.ids(), answer.ids(), answer.ids()
+            partitions[topic, index] = Partition(leader, epoch, replicas, frozenset(isr))
+    return partitions
+
+
+def quorum(address: Address) -> Quorum | None:
+    topic = compact_string("__cluster_metadata") + compact([bytes(4) + NO_TAGS]) + NO_TAGS
+    answer = call(address, 55, 0, compact([topic]) + NO_TAGS, flexible=True)
+    if answer.number(2):
+        return None
+    _topic = answer.unsigned_varint(), answer.compact_string(), answer.unsigned_varint()
+    _index, error, *state = struct.unpack(">ihiiq", answer.take(22))
+    return None if error or state[0] < 0 else Quorum(*state)
+
+
+def elect_preferred_leaders(address: Address) -> None:
+    call(address, 43, 1, struct.pack(">bii", 0, -1, TIMEOUT_MS))
+
+
+def reassign(address: Address, topic: str, replicas: list[list[int]]) -> None:
+    """The outcome shows in the metadata."""
+    partitions = [
+        index.to_bytes(4) + compact([node.to_bytes(4) for node in nodes]) + NO_TAGS
+        for index, nodes in enumerate(replicas)
+    ]
+    topics = compact([compact_string(topic) + compact(partitions) + NO_TAGS])
+    call(address, 45, 0, TIMEOUT_MS.to_bytes(4) + topics + NO_TAGS, flexible=True)
