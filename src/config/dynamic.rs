@@ -11,7 +11,7 @@ use super::unknown::{self, excerpt};
 pub struct InvalidConfig(String);
 
 /// One change to one key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Edit {
     Set(String),
     Delete,

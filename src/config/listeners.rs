@@ -7,7 +7,7 @@ use super::setting::items;
 use super::table::BrokerConfig;
 
 /// A named address, as in `PLAINTEXT://localhost:9092`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Endpoint {
     /// The listener's name, in upper case.
     pub name: String,

@@ -110,8 +110,13 @@ table! {
         delete_topic_enable: bool = Setting::new("delete.topic.enable", Bool, "true");
         /// The partitions of a topic that is created without a count.
         num_partitions: i32 = Setting::new("num.partitions", Int(1), "1");
-        /// The replicas of a topic that is created without a factor.
-        default_replication_factor: i16 = Setting::new("default.replication.factor", Short(1), "1");
+        /// The replicas of a topic that is created without a factor; if unset 3, or the number of voters if lower.
+        default_replication_factor: Option<i16> = Setting::unset("default.replication.factor", Short(1));
+        /// Whether leadership returns to preferred replicas by itself.
+        auto_leader_rebalance_enable: bool = Setting::new("auto.leader.rebalance.enable", Bool, "true");
+        /// How often the controller gives leadership back to preferred replicas that are in sync.
+        leader_imbalance_check_interval_seconds: i64 =
+            Setting::new("leader.imbalance.check.interval.seconds", Long(1), "5");
         /// How often recovery points are written down.
         log_flush_offset_checkpoint_interval_ms: u64 =
             Setting::new("log.flush.offset.checkpoint.interval.ms", Int(1), "60000");
@@ -147,9 +152,9 @@ table! {
             Setting::new("offsets.retention.check.interval.ms", Long(1), "600000");
         /// The partitions that `__consumer_offsets` is created with.
         offsets_topic_num_partitions: i32 = Setting::new("offsets.topic.num.partitions", Int(1), "50");
-        /// The replicas that `__consumer_offsets` is created with.
-        offsets_topic_replication_factor: i16 =
-            Setting::new("offsets.topic.replication.factor", Short(1), "1");
+        /// The replicas that `__consumer_offsets` is created with and grows to; if unset 3, or the number of voters if lower.
+        offsets_topic_replication_factor: Option<i16> =
+            Setting::unset("offsets.topic.replication.factor", Short(1));
         /// The `segment.bytes` that `__consumer_offsets` is created with.
         offsets_topic_segment_bytes: u32 =
             Setting::new("offsets.topic.segment.bytes", Int(1 << 20), "104857600");
@@ -210,7 +215,7 @@ table! {
         /// How long a record is safe from compaction.
         min_compaction_lag_ms: i64 = Setting::new("log.cleaner.min.compaction.lag.ms", Long(0), "0")
             .topic("min.compaction.lag.ms");
-        /// The in-sync replicas that an acks=all write needs, capped at the partition's replicas.
+        /// The in-sync replicas that an acks=all write needs, capped at the partition's replicas; if unset, 2 for 3 or more replicas.
         min_insync_replicas: u32 = Setting::new("min.insync.replicas", Int(1), "1")
             .topic("min.insync.replicas");
         /// How long a partition remembers an idempotent producer that has gone quiet.
@@ -314,7 +319,7 @@ pub(super) const FIXED: &[Fixed] = &[
         "unclean.leader.election.enable",
         Bool,
         "false",
-        "only an in-sync replica ever leads",
+        "an unclean election is held only on request",
     ),
 ];
 

@@ -1,14 +1,20 @@
-//! What can be asked of the controller, and what it answers. None of this is stored.
+//! What can be asked of the controller, and what it answers.
+//!
+//! None of this is stored, but it passes between nodes that may run different releases. Rename
+//! nothing, and give a field that is added a `#[serde(default)]`.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use super::topic::{OFFSETS_TOPIC, Topic};
-use crate::config::{BrokerConfig, Edit, InvalidConfig};
-use crate::protocol::{ErrorCode, NodeId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::image::ImageVersion;
+use super::report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
+use super::topic::OFFSETS_TOPIC;
+use crate::config::{BrokerConfig, Edit, InvalidConfig, Overrides};
+use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
 
 /// The items of one command are judged one by one, and committed together.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     CreateTopics {
         topics: Vec<NewTopic>,
@@ -25,23 +31,105 @@ pub enum Command {
     },
     /// Reserves a block of producer ids that no other broker or run will get.
     AllocateProducerIds,
+    Register(Applicant),
+    Heartbeat {
+        node: NodeId,
+        broker_epoch: i64,
+        /// The image that the broker's shards have applied; 0 until its logs are open.
+        image_version: ImageVersion,
+        wants_shutdown: bool,
+    },
+    /// How many nodes vote in the quorum, which bounds the default replication factor.
+    SetVoterCount(usize),
+    AlterPartitions {
+        node: NodeId,
+        broker_epoch: i64,
+        changes: Vec<IsrChange>,
+    },
+    /// To be repeated for as long as a partition needs recovery.
+    ReportLogs {
+        node: NodeId,
+        broker_epoch: i64,
+        logs: Vec<LogSummary>,
+    },
+    ReplicaFailed {
+        node: NodeId,
+        broker_epoch: i64,
+        failures: Vec<ReplicaFailure>,
+    },
+    ElectLeaders {
+        election: Election,
+        partitions: Vec<PartitionId>,
+    },
+    Reassign {
+        moves: Vec<Reassignment>,
+        may_change_factor: bool,
+    },
+    Unregister(NodeId),
+}
+
+impl Command {
+    pub(super) fn is_only_a_check(&self) -> bool {
+        match self {
+            Self::CreateTopics { validate_only, .. }
+            | Self::CreatePartitions { validate_only, .. }
+            | Self::AlterConfigs { validate_only, .. } => *validate_only,
+            _ => false,
+        }
+    }
 }
 
 /// A result for each item of the command, in its order.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Outcome {
     /// The topics as created, as grown, or as they were before their deletion.
-    Topics(Vec<Result<Arc<Topic>, Refusal>>),
+    Topics(Vec<Result<TopicSummary, Refusal>>),
     Configs(Vec<Result<(), Refusal>>),
     ProducerIds(Range<i64>),
+    Registered {
+        broker_epoch: i64,
+    },
+    /// The answer to a heartbeat.
+    Standing {
+        is_fenced: bool,
+        may_shut_down: bool,
+    },
+    Partitions(Vec<Result<(), Refusal>>),
+    Done,
+    /// Of a command that has no items.
+    Refused(Refusal),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TopicSummary {
+    pub id: TopicId,
+    pub name: String,
+    pub partitions: usize,
+    pub replication_factor: usize,
+    pub overrides: Overrides,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Election {
+    /// The first replica, if it is in sync.
+    Preferred,
+    /// Any live replica of a partition that has no leader, at the risk of losing records.
+    Unclean,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reassignment {
+    pub partition: PartitionId,
+    /// `None` cancels the reassignment in progress.
+    pub replicas: Option<Vec<NodeId>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewTopic {
     pub name: String,
     /// -1 with `assignments`.
     pub partitions: i32,
-    /// -1 with `assignments`.
+    /// -1 with `assignments`, or to leave it to the controller.
     pub replication_factor: i16,
     /// Each partition's index and replicas, or nothing to let the controller place them.
     pub assignments: Vec<(i32, Vec<NodeId>)>,
@@ -54,7 +142,7 @@ impl NewTopic {
         Self {
             name: name.to_owned(),
             partitions: config.num_partitions,
-            replication_factor: config.default_replication_factor,
+            replication_factor: config.default_replication_factor.unwrap_or(-1),
             assignments: Vec::new(),
             configs: Vec::new(),
         }
@@ -72,7 +160,7 @@ impl NewTopic {
         ];
         Self {
             partitions: config.offsets_topic_num_partitions,
-            replication_factor: config.offsets_topic_replication_factor,
+            replication_factor: config.offsets_topic_replication_factor.unwrap_or(-1),
             configs: configs
                 .map(|(key, value)| (key.to_owned(), Some(value)))
                 .into(),
@@ -89,13 +177,13 @@ impl NewTopic {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum TopicRef {
     Name(String),
     Id(TopicId),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MorePartitions {
     pub name: String,
     /// How many partitions the topic is to have in all.
@@ -105,7 +193,7 @@ pub struct MorePartitions {
 }
 
 /// Something that has settings.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Resource {
     Topic(String),
     Broker(NodeId),
@@ -113,7 +201,7 @@ pub enum Resource {
     Cluster,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConfigChange {
     pub resource: Resource,
     /// Whether keys that `edits` does not name are removed.
@@ -122,8 +210,9 @@ pub struct ConfigChange {
 }
 
 /// Why one item was not done, as its client is told.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
+    #[serde(with = "by_number")]
     pub code: ErrorCode,
     pub message: String,
 }
@@ -134,6 +223,13 @@ impl Refusal {
             code,
             message: message.into(),
         }
+    }
+
+    pub fn unknown_partition() -> Self {
+        Self::new(
+            ErrorCode::UnknownTopicOrPartition,
+            "The partition does not exist.",
+        )
     }
 
     pub fn unknown_topic() -> Self {
@@ -147,5 +243,20 @@ impl Refusal {
 impl From<InvalidConfig> for Refusal {
     fn from(error: InvalidConfig) -> Self {
         Self::new(ErrorCode::InvalidConfig, error.to_string())
+    }
+}
+
+mod by_number {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::protocol::ErrorCode;
+
+    pub fn serialize<S: Serializer>(code: &ErrorCode, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_i16(code.code())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<ErrorCode, D::Error> {
+        let code = ErrorCode::try_from_code(i16::deserialize(from)?);
+        Ok(code.unwrap_or(ErrorCode::UnknownServerError))
     }
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rpds::{HashTrieMapSync, HashTrieSetSync, QueueSync};
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::record::{self, Id, Record};
-use super::topic::{PartitionState, Topic};
+use super::topic::{PartitionState, Topic, given_min_isr};
 use crate::config::{BrokerConfig, Endpoint, Layers, Overrides, TopicConfig};
-use crate::protocol::{NodeId, TopicId};
+use crate::protocol::{NodeId, PartitionId, TopicId};
 
 /// A folder of a topic that was deleted longer ago than this many deletions is set aside instead
 /// of removed.
@@ -19,13 +20,14 @@ const REMEMBERED_DELETIONS: usize = 100_000;
 type Map<K, V> = HashTrieMapSync<K, V, foldhash::quality::RandomState>;
 
 /// Counts the log entries that an image reflects.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ImageVersion(pub u64);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Broker {
     pub id: NodeId,
     pub(super) registration: record::Registration,
+    run: Option<record::Run>,
 }
 
 impl Broker {
@@ -40,6 +42,24 @@ impl Broker {
 
     pub fn is_fenced(&self) -> bool {
         self.registration.fenced
+    }
+
+    pub fn is_shutting_down(&self) -> bool {
+        self.registration.shutting_down
+    }
+
+    /// Whether the broker may lead and be in an ISR.
+    pub fn is_active(&self) -> bool {
+        !self.is_fenced() && !self.is_shutting_down()
+    }
+
+    pub fn directory(&self) -> Uuid {
+        Uuid::from_bytes(self.registration.directory)
+    }
+
+    pub(super) fn is_run(&self, incarnation: Id) -> bool {
+        let run = self.run.as_ref();
+        run.is_some_and(|run| run.incarnation == incarnation)
     }
 
     /// The address for clients that came in through the listener of this name.
@@ -78,6 +98,9 @@ pub struct ClusterImage {
     /// The key `None` holds the defaults for every broker.
     broker_settings: Arc<BTreeMap<Option<NodeId>, Overrides>>,
     next_producer_id: i64,
+    voter_count: u32,
+    /// The highest `min.insync.replicas` that any broker has been given.
+    default_min_isr: Option<u32>,
     /// This node's own settings, which are not replicated but shape each topic's `config`.
     local: Arc<BrokerConfig>,
     default_config: Arc<TopicConfig>,
@@ -101,6 +124,8 @@ impl ClusterImage {
             deletion_order: QueueSync::new_sync(),
             broker_settings: Arc::default(),
             next_producer_id: 0,
+            voter_count: 1,
+            default_min_isr: None,
             default_config: Arc::new(TopicConfig::resolve(&layers)),
             local,
         }
@@ -125,6 +150,34 @@ impl ClusterImage {
 
     pub fn broker(&self, id: NodeId) -> Option<&Broker> {
         self.brokers.get(&id)
+    }
+
+    /// See [`Broker::is_active`].
+    pub fn is_active(&self, id: NodeId) -> bool {
+        self.broker(id).is_some_and(Broker::is_active)
+    }
+
+    pub fn has_several_brokers(&self) -> bool {
+        self.brokers.len() > 1
+    }
+
+    pub fn voter_count(&self) -> usize {
+        self.voter_count as usize
+    }
+
+    pub(super) fn local(&self) -> &BrokerConfig {
+        &self.local
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<(&Arc<Topic>, &PartitionState)> {
+        let topic = self.topic_by_id(id.topic)?;
+        Some((topic, topic.partitions.get(usize::try_from(id.index).ok()?)?))
+    }
+
+    pub fn topics_by_name(&self) -> Vec<&Arc<Topic>> {
+        let mut topics: Vec<_> = self.topics().collect();
+        topics.sort_unstable_by_key(|topic| &topic.name);
+        topics
     }
 
     /// Every topic, in no particular order.
@@ -194,8 +247,19 @@ impl ClusterImage {
             Record::Founded(founded) => self.cluster_id = founded.cluster_id.as_str().into(),
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
-                Arc::make_mut(&mut self.brokers).insert(id, Broker { id, registration });
+                let run = self.broker(id).and_then(|old| old.run.clone());
+                Arc::make_mut(&mut self.brokers).insert(id, Broker { id, registration, run });
             }
+            Record::Run(run) => {
+                let broker = Arc::make_mut(&mut self.brokers).get_mut(&NodeId(run.node))?;
+                broker.run = Some(run.clone());
+                self.resolve_min_isr();
+            }
+            Record::Unregistered(gone) => {
+                Arc::make_mut(&mut self.brokers).remove(&NodeId(gone.node))?;
+                self.resolve_min_isr();
+            }
+            Record::Voters(voters) => self.voter_count = voters.count,
             Record::TopicAdded(added) => self.add_topic(topic_id(added.topic), &added.name)?,
             Record::Partition(partition) => {
                 let partitions = &mut self.topic_mut(topic_id(partition.topic))?.partitions;
@@ -213,7 +277,9 @@ impl ClusterImage {
             Record::TopicSettings(settings) => {
                 let overrides = settings.values.iter().cloned().collect();
                 let config = self.config_for(&overrides);
+                let min_isr = given_min_isr(&overrides).or(self.default_min_isr);
                 let topic = self.topic_mut(topic_id(settings.topic))?;
+                topic.given_min_isr = min_isr;
                 (topic.overrides, topic.config) = (overrides, config);
             }
             Record::BrokerSettings(settings) => {
@@ -226,6 +292,7 @@ impl ClusterImage {
                 for (id, config) in configs.collect::<Vec<_>>() {
                     self.topic_mut(id)?.config = config;
                 }
+                self.resolve_min_isr();
             }
             Record::ProducerIds(ids) => self.next_producer_id = ids.next,
             Record::LeadershipRenewed(renewed) => {
@@ -240,6 +307,22 @@ impl ClusterImage {
             }
         }
         Some(())
+    }
+
+    fn resolve_min_isr(&mut self) {
+        let of_broker = |broker: &Broker| {
+            given_min_isr(self.broker_settings(Some(broker.id)))
+                .or(given_min_isr(self.broker_settings(None)))
+                .or(broker.run.as_ref().and_then(|run| run.min_isr))
+        };
+        let default = self.brokers().filter_map(of_broker).max();
+        if default != std::mem::replace(&mut self.default_min_isr, default) {
+            for id in self.by_id.keys().copied().collect::<Vec<_>>() {
+                if let Some(topic) = self.topic_mut(id) {
+                    topic.given_min_isr = given_min_isr(&topic.overrides).or(default);
+                }
+            }
+        }
     }
 
     fn topic_mut(&mut self, id: TopicId) -> Option<&mut Topic> {
@@ -262,6 +345,7 @@ impl ClusterImage {
             partitions: Vec::new(),
             overrides: Overrides::new(),
             config,
+            given_min_isr: self.default_min_isr,
         };
         self.by_id.insert_mut(id, Arc::new(topic));
         Some(())
@@ -298,10 +382,14 @@ impl ClusterImage {
             }
             .into(),
         ];
-        records.extend(
-            self.brokers()
-                .map(|broker| broker.registration.clone().into()),
-        );
+        if self.voter_count != 1 {
+            let count = self.voter_count;
+            records.push(record::Voters { count }.into());
+        }
+        for broker in self.brokers() {
+            records.push(broker.registration.clone().into());
+            records.extend(broker.run.clone().map(Record::from));
+        }
         for (node, values) in self.broker_settings.iter() {
             let (node, values) = (node.map(|node| node.0), Vec::from_iter(values.clone()));
             records.push(record::BrokerSettings { node, values }.into());
@@ -314,9 +402,7 @@ impl ClusterImage {
                 .into(),
             );
         }
-        let mut topics: Vec<_> = self.topics().collect();
-        topics.sort_unstable_by_key(|topic| &topic.name);
-        for topic in topics {
+        for topic in self.topics_by_name() {
             let id = topic.id.0.into_bytes();
             records.push(
                 record::TopicAdded {

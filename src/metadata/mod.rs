@@ -1,6 +1,6 @@
 //! What the cluster knows about itself, and how that changes. No I/O.
 //!
-//! A [`Command`] asks for a change. The controller [decides](decide) it against the current
+//! A [`Command`] asks for a change. The [`Controller`] decides it against the current
 //! [`ClusterImage`], which yields [`Record`]s. The quorum commits those, and applying them gives
 //! the next image.
 
@@ -8,14 +8,17 @@ mod command;
 mod controller;
 mod image;
 pub mod record;
+mod report;
 #[cfg(test)]
 mod tests;
 mod topic;
 
 pub use command::{
-    Command, ConfigChange, MorePartitions, NewTopic, Outcome, Refusal, Resource, TopicRef,
+    Command, ConfigChange, Election, MorePartitions, NewTopic, Outcome, Reassignment, Refusal,
+    Resource, TopicRef, TopicSummary,
 };
-pub use controller::{Decision, MAX_NEW_PARTITIONS, decide, register};
-pub use image::{ClusterImage, ImageVersion};
+pub use controller::{Controller, Decision, MAX_NEW_PARTITIONS};
+pub use image::{Broker, ClusterImage, ImageVersion};
 pub use record::Record;
+pub use report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
 pub use topic::{OFFSETS_TOPIC, PartitionState, Topic, check_topic_name, is_internal};

@@ -97,6 +97,26 @@ pub struct LeadershipRenewed {
     pub node: i32,
 }
 
+/// More about the run that the broker's last [`Registration`] with a new epoch began.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub node: i32,
+    pub incarnation: Id,
+    /// The `min.insync.replicas` that the broker was started with.
+    pub min_isr: Option<u32>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Unregistered {
+    pub node: i32,
+}
+
+/// How many nodes vote in the quorum. Without this record, one does.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Voters {
+    pub count: u32,
+}
+
 /// A record as stored: its kind, and the rkyv form of that kind's struct.
 #[derive(Archive, Serialize, Deserialize, Debug)]
 pub struct Envelope {
@@ -155,6 +175,9 @@ kinds! {
     7 => BrokerSettings,
     8 => ProducerIds,
     9 => LeadershipRenewed,
+    10 => Run,
+    11 => Unregistered,
+    12 => Voters,
 }
 
 pub fn encode<T>(value: &T) -> Vec<u8>

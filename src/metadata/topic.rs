@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::command::Refusal;
+use super::command::{Refusal, TopicSummary};
 use super::record;
 use crate::config::{Overrides, TopicConfig};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, TopicId};
@@ -22,6 +22,44 @@ pub struct Topic {
     pub overrides: Overrides,
     /// The settings in effect on this node. Topics without overrides share one.
     pub config: Arc<TopicConfig>,
+    /// `min.insync.replicas` where someone has set it. Unlike `config`, the same on every node:
+    /// the ELR is sound only if the controller and the leader go by one number.
+    pub(super) given_min_isr: Option<u32>,
+}
+
+impl Topic {
+    /// The fewest in-sync replicas with which this partition commits anything.
+    pub fn min_isr(&self, state: &PartitionState) -> usize {
+        self.min_isr_of(state.replicas.len() - state.adding.len())
+    }
+
+    /// The same for a partition with so many replicas, none of them still being added.
+    pub fn min_isr_of(&self, replicas: usize) -> usize {
+        let usual = if replicas >= 3 { 2 } else { 1 };
+        let wanted = self.given_min_isr.map_or(usual, |given| given as usize);
+        wanted.min(replicas).max(1)
+    }
+
+    /// That of the first partition, once any reassignment is complete.
+    pub fn replication_factor(&self) -> usize {
+        let first = self.partitions.first();
+        first.map_or(1, |state| state.replicas.len() - state.removing.len())
+    }
+
+    pub(super) fn summary(&self) -> TopicSummary {
+        TopicSummary {
+            id: self.id,
+            name: self.name.to_string(),
+            partitions: self.partitions.len(),
+            replication_factor: self.replication_factor(),
+            overrides: self.overrides.clone(),
+        }
+    }
+}
+
+/// The `min.insync.replicas` among these settings of a topic or a broker.
+pub(super) fn given_min_isr(settings: &Overrides) -> Option<u32> {
+    settings.get("min.insync.replicas")?.trim().parse().ok()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +73,7 @@ pub struct PartitionState {
     pub isr: Vec<NodeId>,
     /// Replicas outside the ISR that are known to have every committed record.
     pub elr: Vec<NodeId>,
+    /// Replicas that had every committed record, and may have lost those that they had not synced.
     pub last_known_elr: Vec<NodeId>,
     /// The replicas that a reassignment is adding and removing.
     pub adding: Vec<NodeId>,
@@ -42,6 +81,27 @@ pub struct PartitionState {
 }
 
 impl PartitionState {
+    /// Whether no replica is known to be whole, so that a leader is found by comparing logs.
+    pub fn needs_recovery(&self) -> bool {
+        self.leader.is_none() && self.isr.is_empty() && self.elr.is_empty()
+    }
+
+    /// Whether `node` is in the ISR, the ELR or the last known ELR.
+    pub fn has_standing(&self, node: NodeId) -> bool {
+        let lists = [&self.isr, &self.elr, &self.last_known_elr];
+        lists.iter().any(|list| list.contains(&node))
+    }
+
+    pub fn is_reassigning(&self) -> bool {
+        !self.adding.is_empty() || !self.removing.is_empty()
+    }
+
+    /// The replicas once any reassignment is complete.
+    pub(super) fn target_replicas(&self) -> Vec<NodeId> {
+        let kept = self.replicas.iter().filter(|node| !self.removing.contains(node));
+        kept.copied().collect()
+    }
+
     pub(super) fn from_record(record: &record::Partition) -> Self {
         let nodes = |ids: &[i32]| ids.iter().copied().map(NodeId).collect();
         Self {

@@ -12,7 +12,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::Context;
 use crate::config::Edit;
 use crate::metadata::{
-    ClusterImage, Command, ConfigChange, Outcome, PartitionState, Refusal, Resource, Topic,
+    ClusterImage, Command, ConfigChange, Outcome, PartitionState, Refusal, Resource, Topic, TopicSummary,
 };
 use crate::protocol::{ErrorCode, NodeId};
 
@@ -132,7 +132,7 @@ pub(super) async fn submit_topics<I>(
     cx: &Context,
     items: Vec<Result<I, Refusal>>,
     command: impl FnOnce(Vec<I>) -> Command,
-) -> Vec<Result<Arc<Topic>, Refusal>> {
+) -> Vec<Result<TopicSummary, Refusal>> {
     submit_each(cx, items, command, |outcome| match outcome {
         Outcome::Topics(results) => results,
         _ => Vec::new(),

@@ -41,13 +41,9 @@ pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> Create
             .with_error_code(error_code)
             .with_error_message(message);
         if let Ok(topic) = result {
-            let replicas = topic
-                .partitions
-                .first()
-                .map_or(0, |first| first.replicas.len());
             reply.topic_id = topic.id.0;
-            reply.num_partitions = topic.partitions.len() as i32;
-            reply.replication_factor = replicas as i16;
+            reply.num_partitions = topic.partitions as i32;
+            reply.replication_factor = topic.replication_factor as i16;
             if cx.version >= FIRST_WITH_CONFIGS {
                 reply.configs = Some(configs(&image, &topic.overrides));
             }

@@ -46,7 +46,7 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
     let replies = keys.into_iter().zip(results).map(|((name, id), result)| {
         let (error_code, message) = admin::error_fields(&result);
         let (name, id) = match result {
-            Ok(topic) => (Some(TopicName(string(&*topic.name))), topic.id.0),
+            Ok(topic) => (Some(TopicName(string(topic.name))), topic.id.0),
             Err(_) => (name, id),
         };
         DeletableTopicResult::default()

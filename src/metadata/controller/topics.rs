@@ -1,159 +1,38 @@
-//! The controller's decisions: which records, if any, a command leads to.
+//! Creates, grows and deletes topics, and changes the settings of topics and brokers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use uuid::Uuid;
-
-use super::command::{
-    Command, ConfigChange, MorePartitions, NewTopic, Outcome, Refusal, Resource, TopicRef,
+use super::draft::Draft;
+use super::placement::{bad_assignment, check_replicas};
+use crate::config::{Edit, Layers, Overrides, Scope, TopicConfig};
+use crate::metadata::{
+    ConfigChange, MorePartitions, NewTopic, Refusal, Resource, Topic, TopicRef, TopicSummary,
+    check_topic_name, is_internal, record,
 };
-use super::image::ClusterImage;
-use super::record::{self, Record};
-use super::topic::{Topic, check_topic_name, is_internal};
-use crate::config::{BrokerConfig, Edit, Endpoint, Layers, Overrides, Scope, TopicConfig};
 use crate::protocol::{ErrorCode, NodeId, TopicId};
 
 /// The most partitions that one command may create, as in Kafka.
 pub const MAX_NEW_PARTITIONS: usize = 10_000;
 /// Five digits are what the longest topic name leaves of a folder's name.
 const MAX_PARTITIONS_PER_TOPIC: usize = 100_000;
-const PRODUCER_ID_BLOCK: i64 = 1000;
 /// A folder of this topic would make the data directory look like Apache Kafka's.
 const KAFKA_METADATA_TOPIC: &str = "__cluster_metadata";
 
-/// The answer to a command. It holds only once the records are committed.
-#[derive(Debug)]
-pub struct Decision {
-    pub records: Vec<Record>,
-    pub outcome: Outcome,
-}
-
-/// Decides `command` against `image`, which must reflect every earlier decision.
-pub fn decide(
-    image: &ClusterImage,
-    command: &Command,
-    mut fresh_id: impl FnMut() -> TopicId,
-) -> Decision {
-    let mut draft = Draft {
-        image: image.clone(),
-        records: Vec::new(),
-        new_partitions: 0,
-    };
-    let (outcome, validate_only) = match command {
-        Command::CreateTopics {
-            topics,
-            validate_only,
-        } => {
-            // Kafka refuses such a request whole.
-            let fits = check_size(
-                topics
-                    .iter()
-                    .map(NewTopic::size)
-                    .fold(0, usize::saturating_add),
-            );
-            let create = |topic| {
-                fits.clone()
-                    .and_then(|()| draft.create_topic(topic, fresh_id()))
-            };
-            (
-                Outcome::Topics(topics.iter().map(create).collect()),
-                *validate_only,
-            )
-        }
-        Command::DeleteTopics(topics) => {
-            let results = topics.iter().map(|topic| draft.delete_topic(topic));
-            (Outcome::Topics(results.collect()), false)
-        }
-        Command::CreatePartitions {
-            topics,
-            validate_only,
-        } => {
-            let results = topics.iter().map(|more| draft.create_partitions(more));
-            (Outcome::Topics(results.collect()), *validate_only)
-        }
-        Command::AlterConfigs {
-            changes,
-            validate_only,
-        } => {
-            let results = changes.iter().map(|change| draft.alter_config(change));
-            (Outcome::Configs(results.collect()), *validate_only)
-        }
-        Command::AllocateProducerIds => {
-            let block = image.next_producer_id()..image.next_producer_id() + PRODUCER_ID_BLOCK;
-            draft.push(record::ProducerIds { next: block.end });
-            (Outcome::ProducerIds(block), false)
-        }
-    };
-    let records = if validate_only {
-        Vec::new()
-    } else {
-        draft.records
-    };
-    Decision { records, outcome }
-}
-
-/// The records with which a broker starts a run.
-///
-/// Its partitions get a new leader epoch, because a crash may have cut their logs: the same
-/// offsets must not be written twice under one epoch.
-pub fn register(
-    image: &ClusterImage,
-    config: &BrokerConfig,
-    directory: Uuid,
-    endpoints: &[Endpoint],
-    fresh_id: impl FnOnce() -> TopicId,
-) -> Vec<Record> {
-    let node = config.node_id.0;
-    let listeners = endpoints
-        .iter()
-        .cloned()
-        .map(|Endpoint { name, host, port }| record::Listener {
-            name,
-            host,
-            port,
-            security_protocol: 0,
-        });
-    let registration = record::Registration {
-        node,
-        epoch: image.version().0.cast_signed(),
-        directory: directory.into_bytes(),
-        rack: config.broker_rack.clone(),
-        listeners: listeners.collect(),
-        fenced: false,
-        shutting_down: false,
-    };
-    let mut records = vec![
-        registration.into(),
-        record::LeadershipRenewed { node }.into(),
-    ];
-    if image.cluster_id().is_empty() {
-        // A cluster's id has the same form as a topic's.
-        records.insert(
-            0,
-            record::Founded {
-                cluster_id: fresh_id().to_string(),
-            }
-            .into(),
-        );
-    }
-    records
-}
-
-/// A decision in the making. Each item of a command sees the effect of those before it.
-struct Draft {
-    image: ClusterImage,
-    records: Vec<Record>,
-    new_partitions: usize,
-}
-
 impl Draft {
-    fn push(&mut self, record: impl Into<Record>) {
-        let record = record.into();
-        self.image
-            .apply(&record)
-            .expect("a record is checked against the image before it is made");
-        self.records.push(record);
+    pub(super) fn create_topics(
+        &mut self,
+        topics: &[NewTopic],
+        mut fresh_id: impl FnMut() -> TopicId,
+    ) -> Vec<Result<TopicSummary, Refusal>> {
+        // Kafka refuses such a request whole.
+        let sizes = topics.iter().map(NewTopic::size);
+        let fits = check_size(sizes.fold(0, usize::saturating_add));
+        let create = |topic| {
+            fits.clone()
+                .and_then(|()| self.create_topic(topic, fresh_id()))
+        };
+        topics.iter().map(create).collect()
     }
 
     fn topic(&self, name: &str) -> Result<Arc<Topic>, Refusal> {
@@ -163,7 +42,7 @@ impl Draft {
             .ok_or_else(Refusal::unknown_topic)
     }
 
-    fn create_topic(&mut self, new: &NewTopic, id: TopicId) -> Result<Arc<Topic>, Refusal> {
+    fn create_topic(&mut self, new: &NewTopic, id: TopicId) -> Result<TopicSummary, Refusal> {
         let name = &new.name;
         self.check_new_name(name)?;
         let edits = new.configs.iter().map(|(key, value)| match value {
@@ -193,7 +72,7 @@ impl Draft {
             });
         }
         self.add_partitions(id, 0, placement);
-        self.topic(name)
+        Ok(self.topic(name)?.summary())
     }
 
     fn check_new_name(&self, name: &str) -> Result<(), Refusal> {
@@ -213,38 +92,30 @@ impl Draft {
         Err(Refusal::new(code, format!("Topic '{name}' {problem}.")))
     }
 
-    fn place_new_topic(&self, new: &NewTopic) -> Result<Vec<Vec<NodeId>>, Refusal> {
-        let Ok(factor @ 1..) = usize::try_from(new.replication_factor) else {
-            let problem = "The replication factor must be above 0, or -1 for the default.";
-            return Err(Refusal::new(ErrorCode::InvalidReplicationFactor, problem));
+    fn place_new_topic(&mut self, new: &NewTopic) -> Result<Vec<Vec<NodeId>>, Refusal> {
+        let factor = match new.replication_factor {
+            -1 if is_internal(&new.name) => 1,
+            -1 => self.default_factor(),
+            factor @ 1.. => factor as usize,
+            _ => {
+                let problem = "The replication factor must be above 0, or -1 for the default.";
+                return Err(Refusal::new(ErrorCode::InvalidReplicationFactor, problem));
+            }
         };
         let Ok(count @ 1..) = usize::try_from(new.partitions) else {
             let problem = "The number of partitions must be above 0, or -1 for the default.";
             return Err(Refusal::new(ErrorCode::InvalidPartitions, problem));
         };
-        self.place(0..count, factor)
+        let factor = factor.max(self.least_factor(&new.name));
+        self.place(std::iter::empty(), count, factor)
     }
 
-    /// Deals the partitions' replicas out to the brokers in turn.
-    fn place(
-        &self,
-        partitions: std::ops::Range<usize>,
-        factor: usize,
-    ) -> Result<Vec<Vec<NodeId>>, Refusal> {
-        let brokers: Vec<_> = self.image.brokers().map(|broker| broker.id).collect();
-        if factor > brokers.len() {
-            let problem = format!(
-                "A replication factor of {factor} cannot be reached with {} broker(s).",
-                brokers.len()
-            );
-            return Err(Refusal::new(ErrorCode::InvalidReplicationFactor, problem));
+    fn least_factor(&self, name: &str) -> usize {
+        if is_internal(name) {
+            self.internal_factor(name)
+        } else {
+            1
         }
-        let replicas = |first| {
-            (first..first + factor)
-                .map(|n| brokers[n % brokers.len()])
-                .collect()
-        };
-        Ok(partitions.map(replicas).collect())
     }
 
     fn check_new_assignments(&self, new: &NewTopic) -> Result<Vec<Vec<NodeId>>, Refusal> {
@@ -259,28 +130,22 @@ impl Draft {
             .eq((0..).take(new.assignments.len()))
         {
             return Err(bad_assignment(
-                "Partitions must be numbered from 0, each once.".into(),
+                "Partitions must be numbered from 0, each once.",
             ));
         }
         let placement: Vec<_> = by_index.into_values().collect();
-        self.check_placement(&placement, placement[0].len())?;
+        let factor = placement[0].len().max(self.least_factor(&new.name));
+        self.check_placement(&placement, factor)?;
         Ok(placement)
     }
 
     fn check_placement(&self, placement: &[Vec<NodeId>], factor: usize) -> Result<(), Refusal> {
         for replicas in placement {
-            if replicas.is_empty() {
+            check_replicas(&self.image, replicas)?;
+            if !replicas.iter().any(|&node| self.image.is_active(node)) {
                 return Err(bad_assignment(
-                    "A partition needs at least one replica.".into(),
+                    "Every broker of a partition is fenced or shutting down.",
                 ));
-            }
-            for (position, &node) in replicas.iter().enumerate() {
-                if self.image.broker(node).is_none() {
-                    return Err(bad_assignment(format!("There is no broker {node}.")));
-                }
-                if replicas[..position].contains(&node) {
-                    return Err(bad_assignment(format!("Broker {node} is named twice.")));
-                }
             }
             if replicas.len() != factor {
                 return Err(bad_assignment(format!(
@@ -294,15 +159,16 @@ impl Draft {
     fn add_partitions(&mut self, topic: TopicId, first: usize, placement: Vec<Vec<NodeId>>) {
         self.new_partitions += placement.len();
         for (index, replicas) in (first as u32..).zip(placement) {
-            let replicas: Vec<_> = replicas.into_iter().map(|node| node.0).collect();
+            let active = replicas.iter().filter(|&&node| self.image.is_active(node));
+            let isr: Vec<_> = active.map(|node| node.0).collect();
             self.push(record::Partition {
                 topic: topic.0.into_bytes(),
                 index,
-                leader: replicas.first().copied(),
+                leader: isr.first().copied(),
                 leader_epoch: 0,
                 partition_epoch: 0,
-                isr: replicas.clone(),
-                replicas,
+                replicas: replicas.iter().map(|node| node.0).collect(),
+                isr,
                 elr: Vec::new(),
                 last_known_elr: Vec::new(),
                 adding: Vec::new(),
@@ -311,7 +177,7 @@ impl Draft {
         }
     }
 
-    fn delete_topic(&mut self, topic: &TopicRef) -> Result<Arc<Topic>, Refusal> {
+    pub(super) fn delete_topic(&mut self, topic: &TopicRef) -> Result<TopicSummary, Refusal> {
         let topic =
             match topic {
                 TopicRef::Name(name) => self.topic(name)?,
@@ -322,10 +188,10 @@ impl Draft {
         self.push(record::TopicRemoved {
             topic: topic.id.0.into_bytes(),
         });
-        Ok(topic)
+        Ok(topic.summary())
     }
 
-    fn create_partitions(&mut self, more: &MorePartitions) -> Result<Arc<Topic>, Refusal> {
+    pub(super) fn create_partitions(&mut self, more: &MorePartitions) -> Result<TopicSummary, Refusal> {
         let topic = self.topic(&more.name)?;
         let (now, wanted) = (
             topic.partitions.len(),
@@ -346,12 +212,10 @@ impl Draft {
                 "A topic has at most {MAX_PARTITIONS_PER_TOPIC} partitions."
             ));
         }
-        let factor = topic
-            .partitions
-            .first()
-            .map_or(1, |partition| partition.replicas.len());
+        let factor = topic.replication_factor();
+        let existing = topic.partitions.iter().map(|state| &state.replicas);
         let placement = match &more.assignments {
-            None => self.place(now..wanted, factor)?,
+            None => self.place(existing, wanted - now, factor)?,
             Some(placement) if placement.len() == wanted - now => {
                 self.check_placement(placement, factor)?;
                 placement.clone()
@@ -364,10 +228,10 @@ impl Draft {
             }
         };
         self.add_partitions(topic.id, now, placement);
-        self.topic(&more.name)
+        Ok(self.topic(&more.name)?.summary())
     }
 
-    fn alter_config(&mut self, change: &ConfigChange) -> Result<(), Refusal> {
+    pub(super) fn alter_config(&mut self, change: &ConfigChange) -> Result<(), Refusal> {
         let start = |now: &Overrides| {
             if change.replace {
                 Overrides::new()
@@ -441,8 +305,4 @@ fn check_size(new_partitions: usize) -> Result<(), Refusal> {
         return Err(Refusal::new(ErrorCode::PolicyViolation, problem));
     }
     Ok(())
-}
-
-fn bad_assignment(problem: String) -> Refusal {
-    Refusal::new(ErrorCode::InvalidReplicaAssignment, problem)
 }

@@ -1,0 +1,237 @@
+//! A broker's life: registered and fenced, unfenced once it has caught up, fenced again when it
+//! goes silent or shuts down, and unregistered on request.
+
+use super::Controller;
+use super::draft::Draft;
+use crate::config::Endpoint;
+use crate::metadata::{Applicant, Broker, ImageVersion, Outcome, Refusal, record};
+use crate::protocol::{ErrorCode, NodeId, TopicId};
+
+/// What a broker's logs have been through since its last run.
+enum Logs {
+    Intact,
+    MayLackTheirTails,
+    Gone,
+}
+
+impl Controller {
+    /// Returns the broker epoch of the applicant's run.
+    pub(super) fn register(
+        &mut self,
+        draft: &mut Draft,
+        applicant: &Applicant,
+        now_ms: i64,
+        mut fresh_id: impl FnMut() -> TopicId,
+    ) -> Result<i64, Refusal> {
+        let (node, before) = (applicant.node, draft.image.clone());
+        let previous = before.broker(node);
+        let cluster_id = before.cluster_id();
+        if let Some(other) = &applicant.cluster_id
+            && !cluster_id.is_empty()
+            && other != cluster_id
+        {
+            let problem = format!(
+                "Node {node} belongs to cluster {other}, and this is cluster {cluster_id}."
+            );
+            return Err(Refusal::new(ErrorCode::InconsistentClusterId, problem));
+        }
+        if let Some(broker) = previous.filter(|old| old.is_run(applicant.incarnation)) {
+            return Ok(broker.epoch());
+        }
+        // A directory is locked while in use, so the run that had this one is over.
+        let same = previous.filter(|old| old.registration.directory == applicant.directory);
+        if previous.is_some() && same.is_none() && self.sessions.is_live(node, now_ms) {
+            let problem = format!("A live broker with another data directory has node.id {node}.");
+            return Err(Refusal::new(ErrorCode::DuplicateBrokerRegistration, problem));
+        }
+
+        if cluster_id.is_empty() {
+            // A cluster's id has the same form as a topic's.
+            let known = applicant.cluster_id.clone();
+            let cluster_id = known.unwrap_or_else(|| fresh_id().to_string());
+            draft.push(record::Founded { cluster_id });
+            draft.set_voter_count(applicant.listed_voters);
+        }
+        let is_alone = before.brokers().all(|broker| broker.id == node);
+        let version = before.version().0.cast_signed();
+        let epoch = previous.map_or(version, |old| version.max(old.epoch() + 1));
+        draft.push(registration(applicant, epoch, !is_alone));
+        draft.push(record::Run {
+            node: node.0,
+            incarnation: applicant.incarnation,
+            min_isr: applicant.min_isr,
+        });
+        self.sessions.begin(node, now_ms);
+
+        if is_alone {
+            // There is no other log to prefer. A crash may have cut these, though, and the same
+            // offsets must not be written twice under one epoch.
+            draft.push(record::LeadershipRenewed { node: node.0 });
+            draft.change_all(|_| {});
+        } else {
+            let logs = match same {
+                None => Logs::Gone,
+                Some(old) if self.stopped_cleanly(applicant, old) => Logs::Intact,
+                Some(_) => Logs::MayLackTheirTails,
+            };
+            draft.change_all(|change| match logs {
+                Logs::Intact => change.leave_isr(node),
+                Logs::MayLackTheirTails => change.lose_tail(node),
+                Logs::Gone => change.lose_log(node),
+            });
+        }
+        draft.follow_min_isr(&before);
+        Ok(epoch)
+    }
+
+    /// A marker of any run but the last says nothing about what that one left unsynced.
+    fn stopped_cleanly(&self, applicant: &Applicant, last_run: &Broker) -> bool {
+        #[cfg(any(test, feature = "unstable-internals"))]
+        if self.trusts_every_restart {
+            return true;
+        }
+        applicant.clean_shutdown_epoch == Some(last_run.epoch())
+    }
+
+    pub(super) fn heartbeat(
+        &mut self,
+        draft: &mut Draft,
+        node: NodeId,
+        applied: ImageVersion,
+        wants_shutdown: bool,
+    ) -> Outcome {
+        let broker = draft.registration(node);
+        let mut may_shut_down = false;
+        if wants_shutdown || broker.shutting_down {
+            may_shut_down = self.shut_down(draft, broker);
+        } else if broker.fenced && applied.0.cast_signed() > broker.epoch {
+            tracing::info!("unfencing broker {node}");
+            draft.push(record::Registration {
+                fenced: false,
+                ..broker
+            });
+            draft.change_all(|_| {});
+            draft.grow_internal_topics();
+        }
+        Outcome::Standing {
+            is_fenced: draft.image.broker(node).is_none_or(Broker::is_fenced),
+            may_shut_down,
+        }
+    }
+
+    /// Takes the next step of a controlled shutdown, and says whether that was the last.
+    fn shut_down(&mut self, draft: &mut Draft, broker: record::Registration) -> bool {
+        let node = NodeId(broker.node);
+        if !draft.image.has_several_brokers() {
+            return true;
+        }
+        let mut version = draft.image.version();
+        if !broker.shutting_down {
+            tracing::info!("broker {node} is shutting down");
+            draft.push(record::Registration {
+                shutting_down: true,
+                ..broker
+            });
+            draft.change_all(|change| change.leave_isr(node));
+            version.0 += 1;
+        }
+        let broker = draft.registration(node);
+        if !broker.fenced {
+            // Until then some broker would send clients to this one.
+            if !self
+                .sessions
+                .all_know_of_handover(&draft.image, node, version)
+            {
+                return false;
+            }
+            draft.push(record::Registration {
+                fenced: true,
+                ..broker
+            });
+        }
+        true
+    }
+
+    pub(super) fn fence_silent(&self, draft: &mut Draft, now_ms: i64) {
+        let silent: Vec<_> = draft
+            .image
+            .brokers()
+            .filter(|broker| !broker.is_fenced() && !self.sessions.is_live(broker.id, now_ms))
+            .map(|broker| broker.id)
+            .collect();
+        for &node in &silent {
+            tracing::warn!("fencing broker {node}: no heartbeat in broker.session.timeout.ms");
+            draft.push(record::Registration {
+                fenced: true,
+                ..draft.registration(node)
+            });
+        }
+        if !silent.is_empty() {
+            // In one step, so that none is elected on the way and all may enter the ELR.
+            draft.change_all(|change| silent.iter().for_each(|&node| change.leave_isr(node)));
+        }
+    }
+}
+
+impl Draft {
+    /// Refuses a message from any run of `node` but the registered one.
+    pub(super) fn check_sender(&self, node: NodeId, broker_epoch: i64) -> Result<(), Refusal> {
+        if self.registered(node)?.epoch() != broker_epoch {
+            let problem = format!("Another run of broker {node} has registered.");
+            return Err(Refusal::new(ErrorCode::StaleBrokerEpoch, problem));
+        }
+        Ok(())
+    }
+
+    fn registered(&self, node: NodeId) -> Result<&Broker, Refusal> {
+        self.image.broker(node).ok_or_else(|| {
+            let problem = format!("Broker {node} is not registered.");
+            Refusal::new(ErrorCode::BrokerIdNotRegistered, problem)
+        })
+    }
+
+    fn registration(&self, node: NodeId) -> record::Registration {
+        let broker = self.image.broker(node).expect("the broker was looked up");
+        broker.registration.clone()
+    }
+
+    /// Gives up on a broker and on the logs that it holds.
+    pub(super) fn unregister(&mut self, node: NodeId) -> Result<(), Refusal> {
+        if !self.registered(node)?.is_fenced() {
+            let problem = format!("Broker {node} is running. Stop it first.");
+            return Err(Refusal::new(ErrorCode::InvalidRequest, problem));
+        }
+        let before = self.image.clone();
+        self.push(record::Unregistered { node: node.0 });
+        self.change_all(|change| change.lose_log(node));
+        self.follow_min_isr(&before);
+        Ok(())
+    }
+
+    pub(super) fn set_voter_count(&mut self, count: usize) {
+        let count = u32::try_from(count.max(1)).unwrap_or(u32::MAX);
+        if count as usize != self.image.voter_count() {
+            self.push(record::Voters { count });
+            self.grow_internal_topics();
+        }
+    }
+}
+
+fn registration(applicant: &Applicant, epoch: i64, fenced: bool) -> record::Registration {
+    let endpoints = applicant.endpoints.iter().cloned();
+    let listeners = endpoints.map(|Endpoint { name, host, port }| record::Listener {
+        name,
+        host,
+        port,
+        security_protocol: 0,
+    });
+    record::Registration {
+        node: applicant.node.0,
+        epoch,
+        directory: applicant.directory,
+        rack: applicant.rack.clone(),
+        listeners: listeners.collect(),
+        fenced,
+        shutting_down: false,
+    }
+}

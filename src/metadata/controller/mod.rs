@@ -1,0 +1,227 @@
+//! The controller: which records, if any, a command or the passing of time leads to.
+//!
+//! Whatever safety depends on is in the image. The controller itself holds only what brokers tell
+//! it again and again, so a new one starts empty, and a decision that is never committed does no
+//! harm.
+
+mod brokers;
+mod change;
+mod draft;
+mod leaders;
+mod placement;
+mod reassignment;
+mod recovery;
+mod sessions;
+mod topics;
+
+use std::collections::BTreeMap;
+
+use self::draft::Draft;
+use self::recovery::Recoveries;
+use self::sessions::Sessions;
+pub use self::topics::MAX_NEW_PARTITIONS;
+use super::command::{Command, Election, Outcome, Refusal};
+use super::image::ClusterImage;
+use super::record::{self, Record};
+use crate::protocol::{NodeId, PartitionId, TopicId};
+
+const PRODUCER_ID_BLOCK: i64 = 1000;
+/// For this long after a replica's failure, leadership does not return to it by itself. An idle
+/// replica on a full disk rejoins the ISR, and would fail the next write again.
+const DISTRUST_MS: i64 = 60_000;
+
+/// The answer to a command. It holds only once the records are committed, as one entry.
+#[derive(Debug)]
+pub struct Decision {
+    pub records: Vec<Record>,
+    pub outcome: Outcome,
+}
+
+/// Lives as long as its node leads the quorum. Each image that it is given must reflect every
+/// earlier decision that was committed, and the time must come from a steady clock.
+#[derive(Debug)]
+pub struct Controller {
+    sessions: Sessions,
+    recoveries: Recoveries,
+    /// When each replica that failed lately did so.
+    failures: BTreeMap<(PartitionId, NodeId), i64>,
+    balanced_ms: i64,
+    #[cfg(any(test, feature = "unstable-internals"))]
+    trusts_every_restart: bool,
+}
+
+impl Controller {
+    /// Gives every unfenced broker a whole session in which to find this controller.
+    pub fn new(image: &ClusterImage, now_ms: i64) -> Self {
+        Self {
+            sessions: Sessions::new(image, now_ms),
+            recoveries: Recoveries::default(),
+            failures: BTreeMap::new(),
+            balanced_ms: now_ms,
+            #[cfg(any(test, feature = "unstable-internals"))]
+            trusts_every_restart: false,
+        }
+    }
+
+    /// Leaves half a session to `node`, the last controller, whose silence caused the election.
+    pub fn suspect(&mut self, node: NodeId, now_ms: i64) {
+        self.sessions.shorten(node, now_ms);
+    }
+
+    /// Makes the controller wrong on purpose, to show that the simulator notices.
+    #[cfg(any(test, feature = "unstable-internals"))]
+    pub fn take_out_clean_shutdown_rule(&mut self) {
+        self.trusts_every_restart = true;
+    }
+
+    pub fn decide(
+        &mut self,
+        image: &ClusterImage,
+        command: &Command,
+        now_ms: i64,
+        fresh_id: impl FnMut() -> TopicId,
+    ) -> Decision {
+        self.sessions.advance(image, now_ms);
+        let mut draft = Draft::new(image);
+        let outcome = self
+            .draw_up(&mut draft, command, now_ms, fresh_id)
+            .unwrap_or_else(Outcome::Refused);
+        let mut records = draft.records;
+        if command.is_only_a_check() {
+            records.clear();
+        }
+        Decision { records, outcome }
+    }
+
+    fn draw_up(
+        &mut self,
+        draft: &mut Draft,
+        command: &Command,
+        now_ms: i64,
+        fresh_id: impl FnMut() -> TopicId,
+    ) -> Result<Outcome, Refusal> {
+        Ok(match command {
+            Command::CreateTopics { topics, .. } => {
+                Outcome::Topics(draft.create_topics(topics, fresh_id))
+            }
+            Command::DeleteTopics(topics) => {
+                Outcome::Topics(each(topics, |topic| draft.delete_topic(topic)))
+            }
+            Command::CreatePartitions { topics, .. } => {
+                Outcome::Topics(each(topics, |more| draft.create_partitions(more)))
+            }
+            Command::AlterConfigs { changes, .. } => {
+                let before = draft.image.clone();
+                let results = each(changes, |change| draft.alter_config(change));
+                draft.follow_min_isr(&before);
+                Outcome::Configs(results)
+            }
+            Command::AllocateProducerIds => {
+                let first = draft.image.next_producer_id();
+                let next = first + PRODUCER_ID_BLOCK;
+                draft.push(record::ProducerIds { next });
+                Outcome::ProducerIds(first..next)
+            }
+            Command::Register(applicant) => Outcome::Registered {
+                broker_epoch: self.register(draft, applicant, now_ms, fresh_id)?,
+            },
+            &Command::Heartbeat {
+                node,
+                broker_epoch,
+                image_version,
+                wants_shutdown,
+            } => {
+                draft.check_sender(node, broker_epoch)?;
+                self.sessions.renew(node, image_version, now_ms);
+                self.heartbeat(draft, node, image_version, wants_shutdown)
+            }
+            &Command::SetVoterCount(count) => {
+                draft.set_voter_count(count);
+                Outcome::Done
+            }
+            &Command::Unregister(node) => {
+                draft.unregister(node)?;
+                self.sessions.end(node);
+                Outcome::Done
+            }
+            Command::AlterPartitions {
+                node,
+                broker_epoch,
+                changes,
+            } => Outcome::Partitions(each(changes, |change| {
+                draft.check_sender(*node, *broker_epoch)?;
+                draft.alter_isr(*node, change)
+            })),
+            Command::ReportLogs {
+                node,
+                broker_epoch,
+                logs,
+            } => Outcome::Partitions(each(logs, |log| {
+                draft.check_sender(*node, *broker_epoch)?;
+                self.report_log(draft, *node, *broker_epoch, log, now_ms)
+            })),
+            Command::ReplicaFailed {
+                node,
+                broker_epoch,
+                failures,
+            } => Outcome::Partitions(each(failures, |failure| {
+                draft.check_sender(*node, *broker_epoch)?;
+                draft.fail_replica(*node, failure)?;
+                self.failures.insert((failure.partition, *node), now_ms);
+                Ok(())
+            })),
+            Command::ElectLeaders {
+                election,
+                partitions,
+            } => Outcome::Partitions(each(partitions, |&id| match election {
+                Election::Preferred => draft.elect_preferred(id),
+                Election::Unclean => self.elect_unclean(draft, id),
+            })),
+            Command::Reassign {
+                moves,
+                may_change_factor,
+            } => Outcome::Partitions(each(moves, |asked| match &asked.replicas {
+                Some(target) => draft.reassign(asked.partition, target, *may_change_factor),
+                None => draft.cancel_reassignment(asked.partition),
+            })),
+        })
+    }
+
+    /// Fences the brokers that have gone silent, and gives leadership back to preferred replicas.
+    pub fn tick(&mut self, image: &ClusterImage, now_ms: i64) -> Vec<Record> {
+        if !image.has_several_brokers() {
+            return Vec::new();
+        }
+        self.sessions.advance(image, now_ms);
+        self.recoveries.forget_finished(image);
+        self.failures
+            .retain(|_, failed_ms| now_ms - *failed_ms < DISTRUST_MS);
+
+        let mut draft = Draft::new(image);
+        self.fence_silent(&mut draft, now_ms);
+        if self.balance_due_ms(image).is_some_and(|due| due <= now_ms) {
+            self.balanced_ms = now_ms;
+            draft.return_to_preferred(|id, node| !self.failures.contains_key(&(id, node)));
+        }
+        draft.records
+    }
+
+    /// When to call [`tick`](Self::tick) next. A lone broker has nobody to watch.
+    pub fn next_deadline_ms(&self, image: &ClusterImage) -> Option<i64> {
+        image.has_several_brokers().then(|| {
+            let balance_ms = self.balance_due_ms(image).unwrap_or(i64::MAX);
+            self.sessions.next_deadline_ms(image).min(balance_ms)
+        })
+    }
+
+    fn balance_due_ms(&self, image: &ClusterImage) -> Option<i64> {
+        let config = image.local();
+        let seconds = config.leader_imbalance_check_interval_seconds;
+        let due_ms = self.balanced_ms.saturating_add(seconds.saturating_mul(1000));
+        config.auto_leader_rebalance_enable.then_some(due_ms)
+    }
+}
+
+fn each<I, T>(items: &[I], decide: impl FnMut(&I) -> T) -> Vec<T> {
+    items.iter().map(decide).collect()
+}

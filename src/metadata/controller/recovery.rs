@@ -1,0 +1,141 @@
+//! Finds a leader for a partition of which no replica is known to be whole, by comparing logs.
+
+use std::collections::BTreeMap;
+
+use super::Controller;
+use super::change::Change;
+use super::draft::Draft;
+use super::leaders::{check_leader_epoch, check_replica, not_needed};
+use crate::metadata::{ClusterImage, LogSummary, Refusal};
+use crate::protocol::{ErrorCode, NodeId, PartitionId};
+
+/// How long a recovery that has heard the whole last known ELR waits for other live replicas.
+const GRACE_MS: i64 = 5000;
+
+#[derive(Debug, Default)]
+pub(super) struct Recoveries(BTreeMap<PartitionId, Recovery>);
+
+#[derive(Debug, Default)]
+struct Recovery {
+    /// Each with the broker epoch of its sender.
+    reports: BTreeMap<NodeId, (i64, LogSummary)>,
+    /// Since when the whole last known ELR has been heard.
+    heard_ms: Option<i64>,
+}
+
+impl Recoveries {
+    pub fn forget_finished(&mut self, image: &ClusterImage) {
+        self.0.retain(|&id, _| {
+            let partition = image.partition(id);
+            partition.is_some_and(|(_, state)| state.needs_recovery())
+        });
+    }
+}
+
+impl Recovery {
+    /// The report of `node`, unless its log may have changed since.
+    fn log(&self, change: &Change<'_>, node: NodeId) -> Option<&LogSummary> {
+        let (broker_epoch, log) = self.reports.get(&node)?;
+        let is_current = log.leader_epoch == change.old.leader_epoch
+            && change.image.broker(node)?.epoch() == *broker_epoch;
+        is_current.then_some(log)
+    }
+
+    /// The best log that `admits` lets in. Among equals an active broker wins, then the preferred.
+    fn best(
+        &self,
+        change: &Change<'_>,
+        admits: impl Fn(NodeId, &LogSummary) -> bool,
+    ) -> Option<(NodeId, &LogSummary)> {
+        let replicas = change.old.replicas.iter().rev();
+        replicas
+            .filter_map(|&node| Some((node, self.log(change, node)?)))
+            .filter(|&(node, log)| admits(node, log))
+            .max_by_key(|&(node, log)| (log.rank(), change.image.is_active(node)))
+    }
+
+    /// The replica to elect, if the time has come.
+    fn winner(
+        &mut self,
+        change: &Change<'_>,
+        is_live: impl Fn(NodeId) -> bool,
+        now_ms: i64,
+    ) -> Option<NodeId> {
+        let (members, image) = (&change.old.last_known_elr, change.image);
+        if members.iter().any(|&node| self.log(change, node).is_none()) {
+            self.heard_ms = None;
+            return None;
+        }
+        let is_patient = now_ms - *self.heard_ms.get_or_insert(now_ms) < GRACE_MS;
+        let is_ready = |node| image.is_active(node) && self.log(change, node).is_some();
+        let mut replicas = change.old.replicas.iter();
+        if is_patient && replicas.any(|&node| is_live(node) && !is_ready(node)) {
+            return None;
+        }
+        // If any member kept its log, the best member's has every committed record. An outsider
+        // can rank higher and still lack some, with a record from a leader that was deposed before
+        // it committed anything. So it wins only with all that the best member has.
+        let floor = self.best(change, |node, _| members.contains(&node));
+        let best = self.best(change, |node, log| {
+            image.is_active(node) && floor.is_none_or(|(_, floor)| log.contains(floor))
+        });
+        best.map(|(node, _)| node)
+    }
+}
+
+impl Controller {
+    /// Brokers repeat their reports, so a recovery needs no timer and outlives a controller.
+    pub(super) fn report_log(
+        &mut self,
+        draft: &mut Draft,
+        node: NodeId,
+        broker_epoch: i64,
+        log: &LogSummary,
+        now_ms: i64,
+    ) -> Result<(), Refusal> {
+        draft.change(log.partition, |change| {
+            check_leader_epoch(change.old, log.leader_epoch)?;
+            check_replica(change.old, node)?;
+            if !change.old.needs_recovery() {
+                return Err(not_needed());
+            }
+            let recovery = self.recoveries.0.entry(log.partition).or_default();
+            recovery.reports.insert(node, (broker_epoch, log.clone()));
+            let is_live = |node| self.sessions.is_live(node, now_ms);
+            if let Some(winner) = recovery.winner(change, is_live, now_ms) {
+                let why = "it has the best log, and no in-sync replica stopped cleanly";
+                change.warn_of_loss(winner, why);
+                // The others stay in the last known ELR: the winner may crash again before they
+                // have caught up, and lose what only its page cache held.
+                change.start_over_with(winner);
+            }
+            Ok(())
+        })
+    }
+
+    /// Elects a live replica without waiting for those that may have more.
+    pub(super) fn elect_unclean(&self, draft: &mut Draft, id: PartitionId) -> Result<(), Refusal> {
+        draft.change(id, |change| {
+            let (old, image) = (change.old, change.image);
+            if old.leader.is_some() {
+                return Err(not_needed());
+            }
+            let recovery = self.recoveries.0.get(&id);
+            let best = recovery.and_then(|it| it.best(change, |node, _| image.is_active(node)));
+            let mut likeliest_first = old.last_known_elr.iter().chain(&old.replicas).copied();
+            let winner = best
+                .map(|(node, _)| node)
+                .or_else(|| likeliest_first.find(|&node| image.is_active(node)))
+                .ok_or_else(|| {
+                    let problem = "No replica is on a live broker.";
+                    Refusal::new(ErrorCode::EligibleLeadersNotAvailable, problem)
+                })?;
+            change.warn_of_loss(winner, "an unclean election was asked for");
+            change.start_over_with(winner);
+            // What they hold beyond the winner's log is no longer part of the partition.
+            change.edit().elr.clear();
+            change.edit().last_known_elr.clear();
+            Ok(())
+        })
+    }
+}

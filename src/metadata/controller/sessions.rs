@@ -1,0 +1,104 @@
+//! Which brokers the controller has heard from lately, and how much metadata they have applied.
+
+use std::collections::BTreeMap;
+
+use crate::metadata::{ClusterImage, ImageVersion};
+use crate::protocol::NodeId;
+
+#[derive(Debug, Default)]
+struct Session {
+    expires_ms: i64,
+    applied: ImageVersion,
+    /// The first image in which this broker, which is shutting down, leads nothing.
+    handed_over: Option<ImageVersion>,
+}
+
+#[derive(Debug)]
+pub(super) struct Sessions {
+    by_node: BTreeMap<NodeId, Session>,
+    timeout_ms: i64,
+    /// When the controller last ran.
+    awake_ms: i64,
+}
+
+impl Sessions {
+    pub fn new(image: &ClusterImage, now_ms: i64) -> Self {
+        let mut sessions = Self {
+            by_node: BTreeMap::new(),
+            timeout_ms: image.local().broker_session_timeout_ms,
+            awake_ms: now_ms,
+        };
+        for broker in image.brokers().filter(|broker| !broker.is_fenced()) {
+            sessions.begin(broker.id, now_ms);
+        }
+        sessions
+    }
+
+    /// A controller that was paused, or stuck in a sync, could hear nobody. That time counts
+    /// against no broker.
+    pub fn advance(&mut self, image: &ClusterImage, now_ms: i64) {
+        let (then_ms, gap_ms) = (self.awake_ms, now_ms - self.awake_ms);
+        self.awake_ms = now_ms;
+        if gap_ms > self.timeout_ms / 2 && image.has_several_brokers() {
+            let sessions = self.by_node.values_mut();
+            for session in sessions.filter(|session| session.expires_ms > then_ms) {
+                session.expires_ms += gap_ms;
+            }
+        }
+    }
+
+    /// The next expiry, or sooner: only by running often can the controller tell that it did not.
+    pub fn next_deadline_ms(&self, image: &ClusterImage) -> i64 {
+        let unfenced = image.brokers().filter(|broker| !broker.is_fenced());
+        unfenced
+            .filter_map(|broker| Some(self.by_node.get(&broker.id)?.expires_ms))
+            // If a fencing could not be committed, it is tried again at the usual pace.
+            .filter(|&expires_ms| expires_ms > self.awake_ms)
+            .fold(self.awake_ms + (self.timeout_ms / 8).max(1), i64::min)
+    }
+
+    pub fn begin(&mut self, node: NodeId, now_ms: i64) {
+        self.end(node);
+        self.renew(node, ImageVersion::default(), now_ms);
+    }
+
+    pub fn renew(&mut self, node: NodeId, applied: ImageVersion, now_ms: i64) {
+        let session = self.by_node.entry(node).or_default();
+        session.expires_ms = now_ms + self.timeout_ms;
+        session.applied = session.applied.max(applied);
+    }
+
+    pub fn shorten(&mut self, node: NodeId, now_ms: i64) {
+        if let Some(session) = self.by_node.get_mut(&node) {
+            session.expires_ms = session.expires_ms.min(now_ms + self.timeout_ms / 2);
+        }
+    }
+
+    pub fn end(&mut self, node: NodeId) {
+        self.by_node.remove(&node);
+    }
+
+    pub fn is_live(&self, node: NodeId, now_ms: i64) -> bool {
+        let session = self.by_node.get(&node);
+        session.is_some_and(|session| session.expires_ms > now_ms)
+    }
+
+    /// Whether `node` and every active broker have applied the image in which `node` handed over.
+    /// That is `version`, unless an earlier call named one.
+    pub fn all_know_of_handover(
+        &mut self,
+        image: &ClusterImage,
+        node: NodeId,
+        version: ImageVersion,
+    ) -> bool {
+        let session = self.by_node.entry(node).or_default();
+        let version = *session.handed_over.get_or_insert(version);
+        let mut concerned = image
+            .brokers()
+            .filter(|broker| broker.is_active() || broker.id == node);
+        concerned.all(|broker| {
+            let session = self.by_node.get(&broker.id);
+            session.is_some_and(|session| session.applied >= version)
+        })
+    }
+}
