@@ -49,6 +49,15 @@ impl FromSetting for NodeId {
     }
 }
 
+impl FromSetting for Option<i16> {
+    fn from_setting(value: &str) -> Option<Self> {
+        match value {
+            "" => Some(None),
+            value => value.parse().ok().map(Some),
+        }
+    }
+}
+
 impl FromSetting for Option<String> {
     fn from_setting(value: &str) -> Option<Self> {
         Some((!value.is_empty()).then(|| value.to_owned()))

@@ -66,6 +66,8 @@ pub enum Command {
         may_change_factor: bool,
     },
     Unregister(NodeId),
+    /// Changes nothing, and tells how far the brokers have followed the metadata.
+    AskProgress,
 }
 
 impl Command {
@@ -95,6 +97,8 @@ pub enum Outcome {
         may_shut_down: bool,
     },
     Partitions(Vec<Result<(), Refusal>>),
+    /// The newest image that every active broker has applied.
+    Applied(ImageVersion),
     Done,
     /// Of a command that has no items.
     Refused(Refusal),

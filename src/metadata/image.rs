@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::record::{self, Id, Record};
-use super::topic::{PartitionState, Topic, given_min_isr};
-use crate::config::{BrokerConfig, Endpoint, Layers, Overrides, TopicConfig};
+use super::topic::{MIN_ISR_KEY, PartitionState, Topic, given_min_isr, usual_min_isr};
+use crate::config::{BrokerConfig, Description, Endpoint, Layers, Overrides, TopicConfig};
 use crate::protocol::{NodeId, PartitionId, TopicId};
 
 /// A folder of a topic that was deleted longer ago than this many deletions is set aside instead
@@ -171,7 +171,10 @@ impl ClusterImage {
 
     pub fn partition(&self, id: PartitionId) -> Option<(&Arc<Topic>, &PartitionState)> {
         let topic = self.topic_by_id(id.topic)?;
-        Some((topic, topic.partitions.get(usize::try_from(id.index).ok()?)?))
+        Some((
+            topic,
+            topic.partitions.get(usize::try_from(id.index).ok()?)?,
+        ))
     }
 
     pub fn topics_by_name(&self) -> Vec<&Arc<Topic>> {
@@ -226,6 +229,20 @@ impl ClusterImage {
         }
     }
 
+    /// Every setting of a topic with these overrides and this replication factor.
+    pub fn describe_topic(&self, overrides: &Overrides, factor: usize) -> Vec<Description> {
+        let layers = Layers {
+            topic: overrides,
+            ..self.layers()
+        };
+        let mut settings = layers.describe_topic();
+        let min_isr = given_min_isr(overrides).or(self.default_min_isr);
+        for setting in settings.iter_mut().filter(|it| it.name == MIN_ISR_KEY) {
+            setting.value = Some(min_isr.unwrap_or(usual_min_isr(factor)).to_string());
+        }
+        settings
+    }
+
     fn config_for(&self, overrides: &Overrides) -> Arc<TopicConfig> {
         if overrides.is_empty() {
             return self.default_config.clone();
@@ -248,7 +265,14 @@ impl ClusterImage {
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
                 let run = self.broker(id).and_then(|old| old.run.clone());
-                Arc::make_mut(&mut self.brokers).insert(id, Broker { id, registration, run });
+                Arc::make_mut(&mut self.brokers).insert(
+                    id,
+                    Broker {
+                        id,
+                        registration,
+                        run,
+                    },
+                );
             }
             Record::Run(run) => {
                 let broker = Arc::make_mut(&mut self.brokers).get_mut(&NodeId(run.node))?;

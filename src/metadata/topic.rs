@@ -10,6 +10,9 @@ use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, TopicId};
 /// Where groups keep their state and their committed offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
+/// The key of both topics and brokers.
+pub(super) const MIN_ISR_KEY: &str = "min.insync.replicas";
+
 /// With `-` and five digits, this fills a file name.
 const MAX_NAME_BYTES: usize = 249;
 
@@ -34,9 +37,8 @@ impl Topic {
     }
 
     /// The same for a partition with so many replicas, none of them still being added.
-    pub fn min_isr_of(&self, replicas: usize) -> usize {
-        let usual = if replicas >= 3 { 2 } else { 1 };
-        let wanted = self.given_min_isr.map_or(usual, |given| given as usize);
+    pub(super) fn min_isr_of(&self, replicas: usize) -> usize {
+        let wanted = self.given_min_isr.unwrap_or(usual_min_isr(replicas)) as usize;
         wanted.min(replicas).max(1)
     }
 
@@ -57,9 +59,14 @@ impl Topic {
     }
 }
 
+/// The minimum ISR where nobody has set one.
+pub(super) fn usual_min_isr(replicas: usize) -> u32 {
+    if replicas >= 3 { 2 } else { 1 }
+}
+
 /// The `min.insync.replicas` among these settings of a topic or a broker.
 pub(super) fn given_min_isr(settings: &Overrides) -> Option<u32> {
-    settings.get("min.insync.replicas")?.trim().parse().ok()
+    settings.get(MIN_ISR_KEY)?.trim().parse().ok()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -98,7 +105,10 @@ impl PartitionState {
 
     /// The replicas once any reassignment is complete.
     pub(super) fn target_replicas(&self) -> Vec<NodeId> {
-        let kept = self.replicas.iter().filter(|node| !self.removing.contains(node));
+        let kept = self
+            .replicas
+            .iter()
+            .filter(|node| !self.removing.contains(node));
         kept.copied().collect()
     }
 

@@ -12,7 +12,9 @@ use super::journal::RESERVE_BYTES;
 use super::types::RaftId;
 use super::voter::Voter;
 use crate::config::{BrokerConfig, Endpoint};
-use crate::metadata::{self, ClusterImage, Command, Decision, ImageVersion, Outcome};
+use crate::metadata::{
+    Applicant, ClusterImage, Command, Controller, Decision, ImageVersion, Outcome,
+};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::storage::DataDir;
 
@@ -135,6 +137,15 @@ impl Control {
         self.broker_epoch
     }
 
+    /// The node that leads the quorum.
+    pub fn controller(&self) -> Option<crate::protocol::NodeId> {
+        self.images
+            .borrow()
+            .brokers()
+            .next()
+            .map(|broker| broker.id)
+    }
+
     /// Queues `command` at once. The answer comes when its effect is on disk, with the version of
     /// the first image that has it. Any executor can wait for it.
     pub fn submit(&self, command: Command) -> impl Future<Output = Answer> + Send + use<> {
@@ -216,13 +227,11 @@ impl Worker {
     async fn register(&mut self, endpoints: &[Endpoint]) -> io::Result<ClusterImage> {
         let (config, directory) = (self.config.clone(), self.id.directory);
         let voter = self.voter().await?;
-        let records = metadata::register(
-            &voter.image(),
-            &config,
-            directory,
-            endpoints,
-            TopicId::random,
-        );
+        let run = uuid::Uuid::new_v4();
+        let command = Command::Register(Applicant::new(&config, directory, run, endpoints.into()));
+        let image = voter.image();
+        let Decision { records, .. } =
+            Controller::new(&image, 0).decide(&image, &command, 0, TopicId::random);
         voter.commit(records, 0).await.map_err(io::Error::other)?;
         Ok(voter.image())
     }
@@ -242,7 +251,8 @@ impl Worker {
             .await
             .map_err(|error| ControlError::NotWritten(error.to_string()))?;
         let image = voter.image();
-        let Decision { records, outcome } = metadata::decide(&image, command, TopicId::random);
+        let Decision { records, outcome } =
+            Controller::new(&image, 0).decide(&image, command, 0, TopicId::random);
         // Reopening may have found a change whose write had seemed to fail.
         publish(image);
         if !records.is_empty() {
@@ -264,8 +274,6 @@ fn spare_bytes(command: &Command) -> u64 {
     match command {
         Command::CreateTopics { .. } | Command::CreatePartitions { .. } => RESERVE_BYTES,
         // Deleting a topic and shortening retention are how an operator makes room.
-        Command::DeleteTopics(_) | Command::AlterConfigs { .. } | Command::AllocateProducerIds => {
-            START_RESERVE_BYTES
-        }
+        _ => START_RESERVE_BYTES,
     }
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
@@ -12,9 +13,14 @@ use kafka_protocol::protocol::StrBytes;
 use super::Context;
 use crate::config::Edit;
 use crate::metadata::{
-    ClusterImage, Command, ConfigChange, Outcome, PartitionState, Refusal, Resource, Topic, TopicSummary,
+    ClusterImage, Command, ConfigChange, Outcome, Refusal, Resource, Topic, TopicSummary,
 };
-use crate::protocol::{ErrorCode, NodeId};
+use crate::protocol::{ErrorCode, NodeId, PartitionId};
+use crate::runtime;
+
+/// How long a reply waits for other brokers to learn of its change, which stands either way.
+const SPREAD_TIMEOUT: Duration = Duration::from_secs(3);
+const LONGEST_SPREAD_PAUSE: Duration = Duration::from_millis(32);
 
 /// Without access control everyone may do everything. A bit stands for each of Kafka's operations
 /// that applies to a topic, or to the cluster.
@@ -38,14 +44,6 @@ pub(super) fn from_wire(brokers: &[BrokerId]) -> Vec<NodeId> {
     brokers.iter().map(|broker| NodeId(broker.0)).collect()
 }
 
-/// A partition's error code and leader.
-pub(super) fn leadership(partition: &PartitionState) -> (i16, BrokerId) {
-    match partition.leader {
-        Some(leader) => (0, BrokerId(leader.0)),
-        None => (ErrorCode::LeaderNotAvailable.code(), BrokerId(-1)),
-    }
-}
-
 /// Why there is no topic of this name.
 pub(super) fn not_found(name: &str) -> Refusal {
     crate::metadata::check_topic_name(name)
@@ -58,6 +56,16 @@ pub(super) fn find_topic<'a>(
     name: &str,
 ) -> Result<&'a Arc<Topic>, Refusal> {
     image.topic(name).ok_or_else(|| not_found(name))
+}
+
+/// Whether the topic has a partition of this index is left to the controller.
+pub(super) fn find_partition(
+    image: &ClusterImage,
+    name: &str,
+    index: i32,
+) -> Result<PartitionId, Refusal> {
+    let topic = image.topic(name).ok_or_else(Refusal::unknown_topic)?.id;
+    Ok(PartitionId { topic, index })
 }
 
 /// The error code and message of one item's reply.
@@ -94,6 +102,30 @@ pub(super) fn once_each<T, K: Hash + Eq>(
     firsts
 }
 
+/// Has the controller decide `command`. The client may turn to any broker next, so this waits,
+/// within a bound, until every active one has the change.
+pub(super) async fn submit(cx: &Context, command: Command) -> Result<Outcome, Refusal> {
+    let outcome = match cx.shard.submit(command).await {
+        Ok(Outcome::Refused(refusal)) => return Err(refusal),
+        Ok(outcome) => outcome,
+        Err(error) => return Err(Refusal::new(error.code(), error.to_string())),
+    };
+    let image = cx.shard.image();
+    if image.has_several_brokers() {
+        let (deadline, mut pause) = (Instant::now() + SPREAD_TIMEOUT, Duration::from_millis(1));
+        let control = &cx.shard.node.control;
+        while let Ok((Outcome::Applied(applied), _)) =
+            runtime::bridge(control.submit(Command::AskProgress)).await
+            && applied < image.version()
+            && Instant::now() < deadline
+        {
+            runtime::sleep(pause).await;
+            pause = LONGEST_SPREAD_PAUSE.min(2 * pause);
+        }
+    }
+    Ok(outcome)
+}
+
 /// Has the controller decide the items that are not refused already, as one command. Returns a
 /// result for every item, in order.
 async fn submit_each<I, T: Clone>(
@@ -110,9 +142,9 @@ async fn submit_each<I, T: Clone>(
     let count = accepted.len();
     let mut decided = match count {
         0 => Vec::new(),
-        _ => match cx.shard.submit(command(accepted)).await {
+        _ => match submit(cx, command(accepted)).await {
             Ok(outcome) => results_of(outcome),
-            Err(error) => vec![Err(Refusal::new(error.code(), error.to_string())); count],
+            Err(refusal) => vec![Err(refusal); count],
         },
     }
     .into_iter();
@@ -135,6 +167,19 @@ pub(super) async fn submit_topics<I>(
 ) -> Vec<Result<TopicSummary, Refusal>> {
     submit_each(cx, items, command, |outcome| match outcome {
         Outcome::Topics(results) => results,
+        _ => Vec::new(),
+    })
+    .await
+}
+
+/// See [`submit_each`]; `command` is one about partitions.
+pub(super) async fn submit_partitions<I>(
+    cx: &Context,
+    items: Vec<Result<I, Refusal>>,
+    command: impl FnOnce(Vec<I>) -> Command,
+) -> Vec<Result<(), Refusal>> {
+    submit_each(cx, items, command, |outcome| match outcome {
+        Outcome::Partitions(results) => results,
         _ => Vec::new(),
     })
     .await

@@ -9,8 +9,8 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
 use super::admin::{self, from_wire, string};
-use crate::config::{BrokerConfig, Layers, Overrides};
-use crate::metadata::{ClusterImage, Command, NewTopic};
+use crate::config::BrokerConfig;
+use crate::metadata::{ClusterImage, Command, NewTopic, TopicSummary};
 use crate::runtime;
 
 const FIRST_WITH_CONFIGS: i16 = 5;
@@ -45,7 +45,7 @@ pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> Create
             reply.num_partitions = topic.partitions as i32;
             reply.replication_factor = topic.replication_factor as i16;
             if cx.version >= FIRST_WITH_CONFIGS {
-                reply.configs = Some(configs(&image, &topic.overrides));
+                reply.configs = Some(configs(&image, &topic));
             }
         }
         replies.push(reply);
@@ -74,12 +74,8 @@ fn new_topic(asked: CreatableTopic, config: &BrokerConfig) -> NewTopic {
     topic
 }
 
-fn configs(image: &ClusterImage, overrides: &Overrides) -> Vec<CreatableTopicConfigs> {
-    let settings = Layers {
-        topic: overrides,
-        ..image.layers()
-    }
-    .describe_topic();
+fn configs(image: &ClusterImage, topic: &TopicSummary) -> Vec<CreatableTopicConfigs> {
+    let settings = image.describe_topic(&topic.overrides, topic.replication_factor);
     let configs = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(StrBytes::from_static_str(setting.name))

@@ -5,6 +5,7 @@ use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeCluster
 
 use super::Context;
 use super::admin::{CLUSTER_OPERATIONS, if_asked, string};
+use super::reachable::Reachable;
 use crate::protocol::ErrorCode;
 
 const BROKERS: i8 = 1;
@@ -43,7 +44,7 @@ pub(super) async fn handle(
     );
     DescribeClusterResponse::default()
         .with_cluster_id(string(image.cluster_id()))
-        .with_controller_id(BrokerId(cx.shard.node_id().0))
+        .with_controller_id(Reachable::new(cx, &image).controller(cx))
         .with_brokers(brokers.collect())
         .with_cluster_authorized_operations(operations)
 }

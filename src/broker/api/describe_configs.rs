@@ -11,7 +11,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
 use super::admin::{self, string};
-use crate::config::{Description, Kind, Layers};
+use crate::config::{Description, Kind};
 use crate::metadata::{ClusterImage, Refusal, Resource};
 use crate::runtime;
 
@@ -53,12 +53,8 @@ pub(super) async fn handle(
 fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<Description>, Refusal> {
     Ok(match resource {
         Resource::Topic(name) => {
-            let topic = &admin::find_topic(image, name)?.overrides;
-            Layers {
-                topic,
-                ..image.layers()
-            }
-            .describe_topic()
+            let topic = admin::find_topic(image, name)?;
+            image.describe_topic(&topic.overrides, topic.replication_factor())
         }
         Resource::Broker(_) => image.layers().describe_broker(),
         Resource::Cluster => image.layers().describe_cluster(),

@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
 
 use super::Context;
 use super::admin::{self, TOPIC_OPERATIONS, string, to_wire};
+use super::reachable::Reachable;
 use crate::metadata::{PartitionState, is_internal};
 use crate::protocol::ErrorCode;
 
@@ -18,6 +19,7 @@ pub(super) async fn handle(
     request: DescribeTopicPartitionsRequest,
 ) -> DescribeTopicPartitionsResponse {
     let image = cx.shard.image();
+    let reachable = Reachable::new(cx, &image);
     let mut response = DescribeTopicPartitionsResponse::default();
     let mut names: Vec<&str> = request
         .topics
@@ -55,7 +57,8 @@ pub(super) async fn handle(
             Ok(topic) => {
                 let mut rest = (0..).zip(&topic.partitions).skip(first as usize);
                 reply.topic_id = topic.id.0;
-                reply.partitions = rest.by_ref().take(room).map(describe).collect();
+                let page = rest.by_ref().take(room);
+                reply.partitions = page.map(|each| describe(&reachable, each)).collect();
                 room -= reply.partitions.len();
                 next = rest.next().map(|(index, _)| cursor(name, index));
             }
@@ -81,13 +84,14 @@ fn cursor(name: &str, index: i32) -> Cursor {
         .with_partition_index(index)
 }
 
-fn describe((index, partition): (i32, &PartitionState)) -> PartitionReply {
-    let (error_code, leader) = admin::leadership(partition);
+fn describe(reachable: &Reachable, (index, partition): (i32, &PartitionState)) -> PartitionReply {
+    let (error_code, leader) = reachable.leadership(partition);
     PartitionReply::default()
         .with_eligible_leader_replicas(Some(to_wire(&partition.elr)))
         .with_last_known_elr(Some(to_wire(&partition.last_known_elr)))
         .with_replica_nodes(to_wire(&partition.replicas))
         .with_isr_nodes(to_wire(&partition.isr))
+        .with_offline_replicas(reachable.offline_replicas(partition))
         .with_partition_index(index)
         .with_leader_epoch(partition.leader_epoch.0)
         .with_leader_id(leader)

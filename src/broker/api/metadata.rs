@@ -10,12 +10,15 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 
 use super::Context;
 use super::admin::{self, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, if_asked, string, to_wire};
+use super::reachable::Reachable;
 use crate::metadata::{
     ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, Topic, check_topic_name,
     is_internal,
 };
 use crate::protocol::{ErrorCode, TopicId};
 
+const FIRST_WITH_OFFLINE_REPLICAS: i16 = 5;
+const FIRST_WITH_LISTENER_NOT_FOUND: i16 = 6;
 const FIRST_WITH_LOOKUP_BY_ID: i16 = 12;
 
 pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse {
@@ -46,15 +49,16 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
     }
 
     let image = cx.shard.image();
+    let reachable = Reachable::new(cx, &image);
+    let describe = |topic: &Topic| describe(cx, &reachable, topic);
     let mut topics: Vec<_> = match asked {
         Some(asked) => asked
             .into_iter()
-            .map(|topic| look_up(&image, topic, &failures))
+            .map(|topic| look_up(&image, topic, &failures, describe))
             .collect(),
         None => {
-            let mut all: Vec<_> = image.topics().collect();
-            all.sort_unstable_by_key(|topic| &topic.name);
-            all.into_iter().map(|topic| describe(topic)).collect()
+            let all = image.topics_by_name().into_iter();
+            all.map(|topic| describe(topic)).collect()
         }
     };
     let operations = if_asked(
@@ -79,7 +83,7 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
     MetadataResponse::default()
         .with_brokers(brokers.collect())
         .with_cluster_id(Some(string(image.cluster_id())))
-        .with_controller_id(BrokerId(cx.shard.node_id().0))
+        .with_controller_id(reachable.controller(cx))
         .with_topics(topics)
         .with_cluster_authorized_operations(if_asked(
             request.include_cluster_authorized_operations,
@@ -124,16 +128,28 @@ async fn create_missing(
     let results = names
         .into_iter()
         .zip(admin::submit_topics(cx, topics, command).await);
-    let failures = results.filter_map(|(name, result)| Some((name, result.err()?.code)));
-    failures
-        .filter(|&(_, code)| code != ErrorCode::TopicAlreadyExists)
-        .collect()
+    let failures = results.filter_map(|(name, result)| {
+        let code = match result.err()?.code {
+            ErrorCode::TopicAlreadyExists => return None,
+            // Clients give up on these, though the cluster may only be electing or starting.
+            ErrorCode::NotController | ErrorCode::RequestTimedOut => ErrorCode::LeaderNotAvailable,
+            ErrorCode::InvalidReplicationFactor
+                if image.brokers().count() < image.voter_count() =>
+            {
+                ErrorCode::LeaderNotAvailable
+            }
+            code => code,
+        };
+        Some((name, code))
+    });
+    failures.collect()
 }
 
 fn look_up(
     image: &ClusterImage,
     asked: MetadataRequestTopic,
     failures: &HashMap<TopicName, ErrorCode>,
+    describe: impl Fn(&Topic) -> MetadataResponseTopic,
 ) -> MetadataResponseTopic {
     let Some(name) = asked.name else {
         return match image.topic_by_id(TopicId(asked.topic_id)) {
@@ -157,9 +173,16 @@ fn missing(code: ErrorCode, name: Option<TopicName>) -> MetadataResponseTopic {
         .with_name(name)
 }
 
-fn describe(topic: &Topic) -> MetadataResponseTopic {
+fn describe(cx: &Context, reachable: &Reachable, topic: &Topic) -> MetadataResponseTopic {
     let partitions = (0..).zip(&topic.partitions).map(|(index, partition)| {
-        let (error_code, leader) = admin::leadership(partition);
+        let (mut error_code, leader) = reachable.leadership(partition);
+        if error_code != 0 && cx.version < FIRST_WITH_LISTENER_NOT_FOUND {
+            error_code = ErrorCode::LeaderNotAvailable.code();
+        }
+        let offline = match cx.version {
+            FIRST_WITH_OFFLINE_REPLICAS.. => reachable.offline_replicas(partition),
+            _ => Vec::new(),
+        };
         MetadataResponsePartition::default()
             .with_error_code(error_code)
             .with_partition_index(index)
@@ -167,6 +190,7 @@ fn describe(topic: &Topic) -> MetadataResponseTopic {
             .with_leader_epoch(partition.leader_epoch.0)
             .with_replica_nodes(to_wire(&partition.replicas))
             .with_isr_nodes(to_wire(&partition.isr))
+            .with_offline_replicas(offline)
     });
     MetadataResponseTopic::default()
         .with_name(Some(TopicName(string(&*topic.name))))

@@ -2,6 +2,7 @@
 
 mod admin;
 mod alter_configs;
+mod alter_partition_reassignments;
 mod api_versions;
 mod create_partitions;
 mod create_topics;
@@ -13,6 +14,7 @@ mod describe_configs;
 mod describe_groups;
 mod describe_log_dirs;
 mod describe_topic_partitions;
+mod elect_leaders;
 mod fetch;
 mod find_coordinator;
 mod heartbeat;
@@ -22,13 +24,16 @@ mod join_group;
 mod leave_group;
 mod list_groups;
 mod list_offsets;
+mod list_partition_reassignments;
 mod metadata;
 mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
 mod offset_for_leader_epoch;
 mod produce;
+mod reachable;
 mod sync_group;
+mod unregister_broker;
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -78,6 +83,7 @@ pub async fn answer(
     }
     dispatch! {
         AlterConfigs => alter_configs,
+        AlterPartitionReassignments => alter_partition_reassignments,
         ApiVersions => api_versions,
         CreatePartitions => create_partitions,
         CreateTopics => create_topics,
@@ -87,6 +93,7 @@ pub async fn answer(
         DescribeConfigs => describe_configs,
         DescribeGroups => describe_groups,
         DescribeTopicPartitions => describe_topic_partitions,
+        ElectLeaders => elect_leaders,
         FindCoordinator => find_coordinator,
         Heartbeat => heartbeat,
         IncrementalAlterConfigs => incremental_alter_configs,
@@ -97,12 +104,14 @@ pub async fn answer(
         LeaveGroup => leave_group,
         ListGroups => list_groups,
         ListOffsets => list_offsets,
+        ListPartitionReassignments => list_partition_reassignments,
         Metadata => metadata,
         OffsetCommit => offset_commit,
         OffsetDelete => offset_delete,
         OffsetFetch => offset_fetch,
         OffsetForLeaderEpoch => offset_for_leader_epoch,
         SyncGroup => sync_group,
+        UnregisterBroker => unregister_broker,
     }
 }
 

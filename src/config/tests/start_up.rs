@@ -243,7 +243,6 @@ fn doubtful_lines_get_a_warning() {
             "replaces the value at f line 1",
         ),
         ("ssl.key.password=secret", "settings: ssl.key.password"),
-        ("offsets.topic.replication.factor=3", "set this to 1"),
     ] {
         let warnings = read(file, &[], &[]).unwrap().1;
         assert!(

@@ -42,7 +42,10 @@ impl Controller {
         let same = previous.filter(|old| old.registration.directory == applicant.directory);
         if previous.is_some() && same.is_none() && self.sessions.is_live(node, now_ms) {
             let problem = format!("A live broker with another data directory has node.id {node}.");
-            return Err(Refusal::new(ErrorCode::DuplicateBrokerRegistration, problem));
+            return Err(Refusal::new(
+                ErrorCode::DuplicateBrokerRegistration,
+                problem,
+            ));
         }
 
         if cluster_id.is_empty() {

@@ -89,7 +89,8 @@ impl<'a> Change<'a> {
             // What is left of the partition is on the others. Were they not waited for, an empty
             // log could be elected, and they would truncate theirs to match.
             let others = self.new.replicas.iter().copied();
-            let others = others.filter(|&other| other != node && self.image.broker(other).is_some());
+            let others =
+                others.filter(|&other| other != node && self.image.broker(other).is_some());
             self.edit().last_known_elr = others.collect();
         }
     }

@@ -45,6 +45,7 @@ pub struct Controller {
     recoveries: Recoveries,
     /// When each replica that failed lately did so.
     failures: BTreeMap<(PartitionId, NodeId), i64>,
+    ticked_ms: i64,
     balanced_ms: i64,
     #[cfg(any(test, feature = "unstable-internals"))]
     trusts_every_restart: bool,
@@ -57,6 +58,7 @@ impl Controller {
             sessions: Sessions::new(image, now_ms),
             recoveries: Recoveries::default(),
             failures: BTreeMap::new(),
+            ticked_ms: now_ms,
             balanced_ms: now_ms,
             #[cfg(any(test, feature = "unstable-internals"))]
             trusts_every_restart: false,
@@ -135,6 +137,7 @@ impl Controller {
                 self.sessions.renew(node, image_version, now_ms);
                 self.heartbeat(draft, node, image_version, wants_shutdown)
             }
+            Command::AskProgress => Outcome::Applied(self.sessions.applied_by_all(&draft.image)),
             &Command::SetVoterCount(count) => {
                 draft.set_voter_count(count);
                 Outcome::Done
@@ -193,6 +196,7 @@ impl Controller {
             return Vec::new();
         }
         self.sessions.advance(image, now_ms);
+        self.ticked_ms = now_ms;
         self.recoveries.forget_finished(image);
         self.failures
             .retain(|_, failed_ms| now_ms - *failed_ms < DISTRUST_MS);
@@ -210,14 +214,18 @@ impl Controller {
     pub fn next_deadline_ms(&self, image: &ClusterImage) -> Option<i64> {
         image.has_several_brokers().then(|| {
             let balance_ms = self.balance_due_ms(image).unwrap_or(i64::MAX);
-            self.sessions.next_deadline_ms(image).min(balance_ms)
+            self.sessions
+                .next_deadline_ms(image, self.ticked_ms)
+                .min(balance_ms)
         })
     }
 
     fn balance_due_ms(&self, image: &ClusterImage) -> Option<i64> {
         let config = image.local();
         let seconds = config.leader_imbalance_check_interval_seconds;
-        let due_ms = self.balanced_ms.saturating_add(seconds.saturating_mul(1000));
+        let due_ms = self
+            .balanced_ms
+            .saturating_add(seconds.saturating_mul(1000));
         config.auto_leader_rebalance_enable.then_some(due_ms)
     }
 }

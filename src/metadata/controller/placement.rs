@@ -60,7 +60,11 @@ impl Placer<'_> {
         let active = self.image.brokers().filter(|broker| broker.is_active());
         let leader = active.map(|broker| broker.id).min_by_key(|&node| {
             let cluster = self.cluster.share(node);
-            (self.topic.share(node).leads, cluster.leads, cluster.replicas)
+            (
+                self.topic.share(node).leads,
+                cluster.leads,
+                cluster.replicas,
+            )
         })?;
         self.count(leader, true);
         Some(leader)

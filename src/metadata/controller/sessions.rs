@@ -48,13 +48,13 @@ impl Sessions {
     }
 
     /// The next expiry, or sooner: only by running often can the controller tell that it did not.
-    pub fn next_deadline_ms(&self, image: &ClusterImage) -> i64 {
+    pub fn next_deadline_ms(&self, image: &ClusterImage, ticked_ms: i64) -> i64 {
         let unfenced = image.brokers().filter(|broker| !broker.is_fenced());
         unfenced
             .filter_map(|broker| Some(self.by_node.get(&broker.id)?.expires_ms))
             // If a fencing could not be committed, it is tried again at the usual pace.
-            .filter(|&expires_ms| expires_ms > self.awake_ms)
-            .fold(self.awake_ms + (self.timeout_ms / 8).max(1), i64::min)
+            .filter(|&expires_ms| expires_ms > ticked_ms)
+            .fold(ticked_ms + (self.timeout_ms / 8).max(1), i64::min)
     }
 
     pub fn begin(&mut self, node: NodeId, now_ms: i64) {
@@ -93,12 +93,14 @@ impl Sessions {
     ) -> bool {
         let session = self.by_node.entry(node).or_default();
         let version = *session.handed_over.get_or_insert(version);
-        let mut concerned = image
-            .brokers()
-            .filter(|broker| broker.is_active() || broker.id == node);
-        concerned.all(|broker| {
-            let session = self.by_node.get(&broker.id);
-            session.is_some_and(|session| session.applied >= version)
-        })
+        session.applied >= version && self.applied_by_all(image) >= version
+    }
+
+    /// The newest image that every active broker has applied.
+    pub fn applied_by_all(&self, image: &ClusterImage) -> ImageVersion {
+        let active = image.brokers().filter(|broker| broker.is_active());
+        let applied = active.map(|broker| self.by_node.get(&broker.id).map(|it| it.applied));
+        let oldest = applied.map(Option::unwrap_or_default).min();
+        oldest.unwrap_or(ImageVersion(u64::MAX))
     }
 }

@@ -191,7 +191,10 @@ impl Draft {
         Ok(topic.summary())
     }
 
-    pub(super) fn create_partitions(&mut self, more: &MorePartitions) -> Result<TopicSummary, Refusal> {
+    pub(super) fn create_partitions(
+        &mut self,
+        more: &MorePartitions,
+    ) -> Result<TopicSummary, Refusal> {
         let topic = self.topic(&more.name)?;
         let (now, wanted) = (
             topic.partitions.len(),

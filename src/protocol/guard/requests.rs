@@ -144,12 +144,20 @@ shapes! {
     DeleteGroupsRequest {
         groups_names: [string],
     }
+    ElectLeadersRequest {
+        election_type: i8 = 1.., topic_partitions: [{ topic: string, partitions: [i32] }],
+        timeout_ms: i32,
+    }
     IncrementalAlterConfigsRequest {
         resources: [{
             resource_type: i8, resource_name: string,
             configs: [{ name: string, config_operation: i8, value: string }],
         }],
         validate_only: bool,
+    }
+    AlterPartitionReassignmentsRequest {
+        timeout_ms: i32, allow_replication_factor_change: bool = 1..,
+        topics: [{ name: string, partitions: [{ partition_index: i32, replicas: [i32] }] }],
     }
     ListPartitionReassignmentsRequest {
         timeout_ms: i32, topics: [{ name: string, partition_indexes: [i32] }],
@@ -160,6 +168,9 @@ shapes! {
     DescribeClusterRequest {
         include_cluster_authorized_operations: bool, endpoint_type: i8 = 1..,
         include_fenced_brokers: bool = 2..,
+    }
+    UnregisterBrokerRequest {
+        broker_id: i32,
     }
     ListConfigResourcesRequest {
         resource_types: [i8] = 1..,

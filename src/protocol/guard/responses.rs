@@ -221,10 +221,25 @@ shapes! {
     DeleteGroupsResponse {
         throttle_time_ms: i32, results: [{ group_id: string, error_code: i16 }],
     }
+    ElectLeadersResponse {
+        throttle_time_ms: i32, error_code: i16 = 1..,
+        replica_election_results: [{
+            topic: string,
+            partition_result: [{ partition_id: i32, error_code: i16, error_message: string }],
+        }],
+    }
     IncrementalAlterConfigsResponse {
         throttle_time_ms: i32,
         responses: [{
             error_code: i16, error_message: string, resource_type: i8, resource_name: string,
+        }],
+    }
+    AlterPartitionReassignmentsResponse {
+        throttle_time_ms: i32, allow_replication_factor_change: bool = 1.., error_code: i16,
+        error_message: string,
+        responses: [{
+            name: string,
+            partitions: [{ partition_index: i32, error_code: i16, error_message: string }],
         }],
     }
     ListPartitionReassignmentsResponse {
@@ -246,6 +261,9 @@ shapes! {
         cluster_id: string, controller_id: i32,
         brokers: [{ broker_id: i32, host: string, port: i32, rack: string, is_fenced: bool = 2.. }],
         cluster_authorized_operations: i32,
+    }
+    UnregisterBrokerResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
     }
     ListConfigResourcesResponse {
         throttle_time_ms: i32, error_code: i16,

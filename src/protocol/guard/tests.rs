@@ -80,7 +80,8 @@ fn cases() -> Vec<Case> {
         DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest
         OffsetDeleteRequest DescribeClusterRequest ListConfigResourcesRequest
-        DescribeTopicPartitionsRequest
+        DescribeTopicPartitionsRequest ElectLeadersRequest AlterPartitionReassignmentsRequest
+        UnregisterBrokerRequest
     }
     cases.extend(cases_of::<ConsumerProtocolSubscription>(|_| false));
     cases.extend(cases_of::<ConsumerProtocolAssignment>(|_| false));

@@ -1,1 +1,3 @@
 //! Tests of several brokers together, one module for each subject.
+
+mod control;

@@ -9,6 +9,7 @@ mod configs;
 mod fetch;
 mod groups;
 mod offsets;
+mod placement;
 mod produce;
 mod reply;
 mod run;
@@ -32,6 +33,7 @@ type Scene = (&'static str, fn(&mut Run));
 const SCENES: &[&[Scene]] = &[
     cluster::SCENES,
     topics::SCENES,
+    placement::SCENES,
     produce::SCENES,
     batches::SCENES,
     fetch::SCENES,

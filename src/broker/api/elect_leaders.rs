@@ -1,0 +1,85 @@
+//! ElectLeaders: preferred elections, and the only way to an unclean one.
+
+use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
+use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
+
+use super::Context;
+use super::admin::{self, invalid_request, string};
+use crate::metadata::{ClusterImage, Command, Election, PartitionState};
+use crate::protocol::ErrorCode;
+
+const FIRST_WITH_ERROR_CODE: i16 = 1;
+
+pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectLeadersResponse {
+    let image = cx.shard.image();
+    let election = match request.election_type {
+        0 => Some(Election::Preferred),
+        1 => Some(Election::Unclean),
+        _ => None,
+    };
+    let is_for_all = request.topic_partitions.is_none();
+    let asked: Vec<_> = match (request.topic_partitions, election) {
+        (Some(topics), _) => topics
+            .into_iter()
+            .map(|topic| (topic.topic, topic.partitions))
+            .collect(),
+        (None, Some(election)) => in_need(&image, election),
+        (None, None) => Vec::new(),
+    };
+
+    let named = asked
+        .iter()
+        .flat_map(|(name, indexes)| indexes.iter().map(move |&index| (name, index)));
+    let mut response = ElectLeadersResponse::default();
+    let results = match election {
+        Some(election) => {
+            let ids = named.map(|(name, index)| admin::find_partition(&image, name, index));
+            let command = |partitions| Command::ElectLeaders {
+                election,
+                partitions,
+            };
+            admin::submit_partitions(cx, ids.collect(), command).await
+        }
+        None => {
+            if cx.version >= FIRST_WITH_ERROR_CODE {
+                response.error_code = ErrorCode::InvalidRequest.code();
+            }
+            vec![Err(invalid_request("Unknown election type.")); named.count()]
+        }
+    };
+
+    let mut results = results.into_iter();
+    for (name, indexes) in asked {
+        let replies = indexes
+            .into_iter()
+            .zip(&mut results)
+            .map(|(index, result)| {
+                let (error_code, message) = admin::error_fields(&result);
+                PartitionResult::default()
+                    .with_partition_id(index)
+                    .with_error_code(error_code)
+                    .with_error_message(message)
+            });
+        let not_needed = ErrorCode::ElectionNotNeeded.code();
+        let replies = replies.filter(|reply| !is_for_all || reply.error_code != not_needed);
+        let topic = ReplicaElectionResult::default()
+            .with_topic(name)
+            .with_partition_result(replies.collect());
+        response.replica_election_results.push(topic);
+    }
+    response
+}
+
+/// Every topic, with those of its partitions that such an election could change.
+fn in_need(image: &ClusterImage, election: Election) -> Vec<(TopicName, Vec<i32>)> {
+    let is_in_need = |state: &PartitionState| match election {
+        Election::Preferred => state.leader != state.replicas.first().copied(),
+        Election::Unclean => state.leader.is_none(),
+    };
+    let topics = image.topics_by_name().into_iter().map(|topic| {
+        let partitions = (0..).zip(&topic.partitions);
+        let indexes = partitions.filter_map(|(index, state)| is_in_need(state).then_some(index));
+        (TopicName(string(&*topic.name)), indexes.collect())
+    });
+    topics.collect()
+}

@@ -1,0 +1,42 @@
+//! What the requests that describe the cluster tell a client about who can be reached.
+
+use kafka_protocol::messages::BrokerId;
+
+use super::Context;
+use crate::metadata::{ClusterImage, PartitionState};
+use crate::protocol::{ErrorCode, NodeId};
+
+/// The brokers that a client on this listener is told of.
+pub(super) struct Reachable(Vec<NodeId>);
+
+impl Reachable {
+    pub fn new(cx: &Context, image: &ClusterImage) -> Self {
+        let brokers = image
+            .brokers()
+            .filter(|broker| !broker.is_fenced() && broker.endpoint(&cx.listener).is_some());
+        Self(brokers.map(|broker| broker.id).collect())
+    }
+
+    /// Clients send admin requests there. Any broker takes them, so during an election another
+    /// stands in, and a client gets an answer instead of waiting for a controller.
+    pub fn controller(&self, cx: &Context) -> BrokerId {
+        let elected = cx.shard.node.control.controller();
+        let mut candidates = elected.into_iter().chain([cx.shard.node_id()]);
+        let listed = candidates.find(|node| self.0.contains(node));
+        BrokerId(listed.or(self.0.first().copied()).map_or(-1, |node| node.0))
+    }
+
+    /// A partition's error code and leader.
+    pub fn leadership(&self, partition: &PartitionState) -> (i16, BrokerId) {
+        match partition.leader {
+            Some(leader) if self.0.contains(&leader) => (0, BrokerId(leader.0)),
+            Some(_) => (ErrorCode::ListenerNotFound.code(), BrokerId(-1)),
+            None => (ErrorCode::LeaderNotAvailable.code(), BrokerId(-1)),
+        }
+    }
+
+    pub fn offline_replicas(&self, partition: &PartitionState) -> Vec<BrokerId> {
+        let offline = partition.replicas.iter().filter(|it| !self.0.contains(it));
+        offline.map(|node| BrokerId(node.0)).collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! Registration, sessions, controlled shutdown and unregistering.
+
+use super::*;
+
+#[test]
+fn a_lone_brokers_restart_is_one_small_entry_that_takes_effect_at_once() {
+    let mut cluster = Cluster::of(1);
+    cluster.create("t", 1000, -1).unwrap();
+    assert!(cluster.heartbeat(1, true));
+    let applicant = cluster.applicant(1, Start::Unclean);
+    cluster.ask(Command::Register(applicant)).unwrap();
+
+    assert_eq!(cluster.records.len(), 3);
+    assert!(!cluster.is_fenced(1));
+    let state = cluster.state();
+    assert_eq!(state.leader, Some(NodeId(1)));
+    assert_eq!((state.leader_epoch.0, state.partition_epoch), (1, 1));
+    assert_eq!(cluster.controller.next_deadline_ms(&cluster.image), None);
+    assert_eq!(cluster.controller.tick(&cluster.image, 1 << 40), []);
+}
+
+#[test]
+fn a_broker_is_fenced_until_it_has_applied_its_own_registration() {
+    let mut cluster = Cluster::of(2);
+    let before = cluster.image.version();
+    let applicant = cluster.applicant(3, Start::Wiped);
+    cluster.ask(Command::Register(applicant)).unwrap();
+    cluster.run(Command::Heartbeat {
+        node: NodeId(3),
+        broker_epoch: cluster.epoch(3),
+        image_version: before,
+        wants_shutdown: false,
+    });
+    assert!(cluster.is_fenced(3));
+    cluster.heartbeat(3, false);
+    assert!(!cluster.is_fenced(3));
+}
+
+#[test]
+fn a_repeated_registration_changes_nothing_even_under_a_new_controller() {
+    let mut cluster = Cluster::of(3);
+    let applicant = cluster.applicant(2, Start::Clean);
+    cluster.start_as(applicant.clone());
+    cluster.replace_controller();
+    let (version, epoch) = (cluster.image.version(), cluster.epoch(2));
+    let outcome = cluster.run(Command::Register(applicant));
+    assert!(matches!(outcome, Outcome::Registered { broker_epoch } if broker_epoch == epoch));
+    assert_eq!(cluster.image.version(), version);
+}
+
+#[test]
+fn a_live_id_is_refused_to_another_directory_but_not_to_its_own() {
+    let mut cluster = Cluster::of(3);
+    let (stranger, old_epoch) = (cluster.applicant(2, Start::Wiped), cluster.epoch(2));
+    cluster.replace_controller();
+    let refused = cluster.ask(Command::Register(stranger.clone()));
+    assert_eq!(refused, Err(ErrorCode::DuplicateBrokerRegistration));
+
+    cluster.start(2, Start::Unclean);
+    let late = cluster.ask(Command::Heartbeat {
+        node: NodeId(2),
+        broker_epoch: old_epoch,
+        image_version: cluster.image.version(),
+        wants_shutdown: true,
+    });
+    assert_eq!(late, Err(ErrorCode::StaleBrokerEpoch));
+
+    cluster.silence(&[2]);
+    cluster.start_as(stranger);
+}
+
+#[test]
+fn a_node_of_another_cluster_is_refused() {
+    let mut cluster = Cluster::of(2);
+    let mut applicant = cluster.applicant(3, Start::Wiped);
+    applicant.cluster_id = Some("another".into());
+    let refused = cluster.ask(Command::Register(applicant.clone()));
+    assert_eq!(refused, Err(ErrorCode::InconsistentClusterId));
+    applicant.cluster_id = Some(cluster.image.cluster_id().into());
+    cluster.start_as(applicant);
+}
+
+#[test]
+fn a_silent_broker_is_fenced_when_its_session_ends_and_no_sooner() {
+    let mut cluster = Cluster::of(3);
+    cluster.running.remove(&1);
+    cluster.pass(SESSION_MS - HEARTBEAT_MS);
+    assert!(!cluster.is_fenced(1));
+    cluster.pass(HEARTBEAT_MS);
+    assert_eq!([1, 2].map(|id| cluster.is_fenced(id)), [true, false]);
+    cluster.resume(1);
+    assert!(!cluster.is_fenced(1));
+}
+
+#[test]
+fn a_new_controller_gives_a_whole_session_and_half_of_one_to_its_predecessor() {
+    let mut cluster = Cluster::of(3);
+    cluster.running.clear();
+    cluster.now_ms += 60_000;
+    cluster.replace_controller();
+    cluster.controller.suspect(NodeId(1), cluster.now_ms);
+    cluster.pass(SESSION_MS / 2);
+    assert_eq!([1, 2].map(|id| cluster.is_fenced(id)), [true, false]);
+    cluster.pass(SESSION_MS / 2);
+    assert!(cluster.is_fenced(2));
+}
+
+#[test]
+fn a_controller_that_was_paused_blames_nobody_for_that_time() {
+    let mut cluster = Cluster::of(3);
+    cluster.running.remove(&3);
+    cluster.now_ms += 60_000;
+    cluster.pass(HEARTBEAT_MS);
+    assert_eq!([1, 2, 3].map(|id| cluster.is_fenced(id)), [false; 3]);
+    cluster.pass(SESSION_MS);
+    assert!(cluster.is_fenced(3));
+}
+
+#[test]
+fn a_broker_may_stop_once_all_know_that_it_has_handed_over() {
+    let mut cluster = Cluster::with_partition();
+    assert!(!cluster.heartbeat(1, true));
+    assert_eq!(cluster.leader(), Some(2));
+    cluster.assert_standings(&[2, 3], &[], &[]);
+    cluster.heartbeat(2, false);
+    assert!(!cluster.heartbeat(1, true) && !cluster.is_fenced(1));
+    cluster.heartbeat(3, false);
+    assert!(cluster.heartbeat(1, true) && cluster.is_fenced(1));
+
+    // One that was delayed on its way.
+    cluster.heartbeat(1, false);
+    assert!(cluster.is_fenced(1));
+}
+
+#[test]
+fn progress_is_that_of_the_slowest_active_broker() {
+    let mut cluster = Cluster::of(3);
+    cluster.silence(&[3]);
+    cluster.create("t", 1, 1).unwrap();
+    let version = cluster.image.version();
+    for (node, is_everywhere) in [(1, false), (2, true)] {
+        cluster.heartbeat(node, false);
+        let Outcome::Applied(applied) = cluster.run(Command::AskProgress) else {
+            panic!("no progress");
+        };
+        assert_eq!(applied == version, is_everywhere);
+    }
+}
+
+#[test]
+fn only_a_stopped_broker_is_unregistered_and_then_nothing_waits_for_it() {
+    let mut cluster = Cluster::with_partition();
+    let unregister = |node| Command::Unregister(NodeId(node));
+    assert_eq!(cluster.ask(unregister(1)), Err(ErrorCode::InvalidRequest));
+    let unknown = cluster.ask(unregister(9));
+    assert_eq!(unknown, Err(ErrorCode::BrokerIdNotRegistered));
+
+    cluster.silence(&[1, 2, 3]);
+    cluster.ask(unregister(1)).unwrap();
+    assert!(cluster.image.broker(NodeId(1)).is_none());
+    cluster.assert_standings(&[], &[2, 3], &[]);
+}
