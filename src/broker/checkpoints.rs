@@ -19,6 +19,7 @@ use crate::storage::{Checkpoint, LogError, checkpoint};
 
 const RECOVERY_POINTS: usize = 0;
 const LOG_STARTS: usize = 1;
+const HIGH_WATERMARKS: usize = 2;
 const FILES: [&str; 3] = [
     "recovery-point-offset-checkpoint",
     "log-start-offset-checkpoint",
@@ -75,13 +76,15 @@ impl Checkpoints {
         Ok(())
     }
 
-    pub(super) fn of(&self, name: &Name, clean_shutdown: bool) -> Checkpoint {
+    /// What to open a log with, and its last known high watermark.
+    pub(super) fn of(&self, name: &Name, clean_shutdown: bool) -> (Checkpoint, Offset) {
         let offset = |file: usize| self.files.borrow()[file].entries.get(name).copied();
-        Checkpoint {
+        let checkpoint = Checkpoint {
             clean_shutdown,
             recovery_point: offset(RECOVERY_POINTS).unwrap_or_default(),
             log_start: offset(LOG_STARTS).unwrap_or_default(),
-        }
+        };
+        (checkpoint, offset(HIGH_WATERMARKS).unwrap_or_default())
     }
 
     /// Forgets the partitions that `keep` refuses. No shard may still have them.

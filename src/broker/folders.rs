@@ -1,5 +1,6 @@
 //! The partition folders in the data directory. One is deleted only if the metadata records its
-//! topic's deletion. Any other that the metadata does not know is renamed and kept.
+//! topic's deletion, or has the partition on other brokers. Any other that the metadata does not know
+//! is renamed and kept.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,11 +9,16 @@ use foldhash::HashSet;
 use tracing::warn;
 
 use crate::metadata::ClusterImage;
+use crate::protocol::{NodeId, PartitionId};
 use crate::runtime::{self, Disk, RingDisk};
 use crate::storage::folder::{self, FolderName};
 
 /// Clears away the folders that `image` has no use for, and returns the topic and index of the rest.
-pub async fn survey(data_dir: &Path, image: &ClusterImage) -> io::Result<HashSet<(String, i32)>> {
+pub async fn survey(
+    data_dir: &Path,
+    image: &ClusterImage,
+    node: NodeId,
+) -> io::Result<HashSet<(String, i32)>> {
     let mut known = HashSet::default();
     for entry in RingDisk.list_dir(data_dir).await? {
         let path = data_dir.join(&entry.name);
@@ -30,22 +36,46 @@ pub async fn survey(data_dir: &Path, image: &ClusterImage) -> io::Result<HashSet
         let topic = image
             .topic(name)
             .filter(|topic| id.is_none_or(|id| id == topic.id));
-        if topic.is_some_and(|topic| (index as usize) < topic.partitions.len()) {
+        let state = topic.and_then(|topic| topic.partition(index));
+        if state.is_some_and(|state| state.replicas.contains(&node)) {
             known.insert((name.to_owned(), index));
         } else {
-            clear_away(
-                data_dir,
-                name,
-                index,
-                id.is_some_and(|id| image.was_deleted(id)),
-            )
-            .await?;
+            let id = id.map(|topic| PartitionId { topic, index });
+            let released = id.is_some_and(|id| is_released(image, id, node));
+            clear_away(data_dir, name, index, released).await?;
         }
     }
     Ok(known)
 }
 
-/// Frees a folder's name for good, and then deletes the folder if its topic was `deleted`.
+/// Whether the metadata says that `node` is to have this partition's records no longer.
+pub fn is_released(image: &ClusterImage, id: PartitionId, node: NodeId) -> bool {
+    let state = image
+        .topic_by_id(id.topic)
+        .and_then(|it| it.partition(id.index));
+    image.was_deleted(id.topic) || state.is_some_and(|state| !state.replicas.contains(&node))
+}
+
+/// Frees the name of a damaged log, whose bytes are kept.
+pub async fn set_aside_damaged(data_dir: &Path, topic: &str, index: i32) -> io::Result<()> {
+    let (name, new_name) = (
+        folder::partition_name(topic, index),
+        folder::stray_name(topic, index),
+    );
+    match RingDisk
+        .rename(&data_dir.join(&name), &data_dir.join(&new_name))
+        .await
+    {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) => return Err(error),
+        Ok(()) => {
+            warn!("{name} is fetched anew from its leader; the damaged log is kept as {new_name}")
+        }
+    }
+    RingDisk.sync_dir(data_dir).await
+}
+
+/// Frees a folder's name for good, and then deletes the folder if it is to be `deleted`.
 pub async fn clear_away(data_dir: &Path, topic: &str, index: i32, deleted: bool) -> io::Result<()> {
     let name = &folder::partition_name(topic, index);
     let new_name = match deleted {

@@ -7,6 +7,7 @@ mod coordinator;
 mod fetch;
 mod folders;
 mod handle;
+mod liaison;
 mod listener;
 mod maintenance;
 mod partition;

@@ -1,100 +1,160 @@
 //! Brings the shards in line with each metadata image. It runs on the first shard.
 //!
-//! Images may be skipped, so partitions are matched by topic id. Every shard first lets go of the
-//! partitions that are gone, which frees their folder names; then opens the new ones; and only then
-//! sees the new view, so that a topic that a client can see is ready for it.
+//! Images may be skipped, so partitions are matched by topic id. Leaders and ISRs are handed to the
+//! partitions at once. Work on folders follows in the background, one image after another: every shard
+//! lets go of the partitions that have left, which frees their names, and then opens the new ones. The
+//! view is published when that is done, so that a topic that a client can see is ready for it, unless
+//! waiting would hold up the next change of leader.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use futures_lite::FutureExt;
 use tracing::warn;
 
 use super::partition::{Ending, Origin, Partition, Stop};
 use super::shard::Shard;
 use super::view::View;
 use super::{checkpoints, coordinator, folders};
+use crate::metadata::{ClusterImage, ImageVersion};
 use crate::protocol::{Offset, PartitionId};
-use crate::runtime::{self, Semaphore};
-use crate::storage::Checkpoint;
+use crate::runtime::{self, Semaphore, Signal};
 
-/// The logs that were on disk at the start.
-type Stored = Arc<HashMap<(String, i32), Checkpoint>>;
+/// How long a view waits for its folders, in a cluster and on a lone broker.
+const PATIENCE: Duration = Duration::from_millis(100);
+const LONE_PATIENCE: Duration = Duration::from_secs(30);
 
-/// Held while an image is applied, and for good once the broker stops.
-pub struct Reconciler(Semaphore);
+/// A topic's name and a partition's index.
+type Name = (String, i32);
+/// What the start found of the replicas that this node should have.
+type Origins = Arc<HashMap<Name, Origin>>;
+
+/// The partitions that one image takes from a shard and gives to it.
+#[derive(Default)]
+struct Turnover {
+    leaving: Vec<Rc<Partition>>,
+    arriving: Vec<Rc<Partition>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Clearing,
+    Opening,
+}
+
+pub struct Reconciler {
+    /// Held while an image is applied, and for good once the broker stops.
+    turn: Semaphore,
+    /// The images whose work on folders has not ended. Kept on the first shard only.
+    unsettled: RefCell<BTreeMap<ImageVersion, Stage>>,
+    progress: Signal,
+    /// This shard's part of that work.
+    turnovers: RefCell<BTreeMap<ImageVersion, Turnover>>,
+}
 
 impl Default for Reconciler {
     fn default() -> Self {
-        Self(Semaphore::new(1))
+        Self {
+            turn: Semaphore::new(1),
+            unsettled: RefCell::default(),
+            progress: Signal::default(),
+            turnovers: RefCell::default(),
+        }
     }
 }
 
-/// Opens what is on disk, and then follows the metadata in the background.
+impl Reconciler {
+    /// Waits for the work on folders of the images up to `version` that have been applied.
+    pub async fn settled(&self, version: ImageVersion) {
+        let is_settled = || self.unsettled.borrow().range(..=version).next().is_none();
+        self.progress.wait_until(is_settled).await;
+    }
+
+    async fn cleared_before(&self, version: ImageVersion) {
+        let is_cleared = || {
+            let unsettled = self.unsettled.borrow();
+            (unsettled.range(..version)).all(|(_, stage)| *stage == Stage::Opening)
+        };
+        self.progress.wait_until(is_cleared).await;
+    }
+}
+
+/// Opens what is on disk, and follows the metadata in the background from then on.
 pub(super) async fn start(shard: Rc<Shard>, clean_shutdown: bool) -> io::Result<()> {
     let mut images = shard.node.control.images();
     let image = images.borrow_and_update().clone();
-    shard.checkpoints.load(&shard).await?;
-    let found = folders::survey(&shard.node.data_dir, &image).await?;
-    for topic in image.topics() {
-        for name in (0..topic.partitions.len()).map(|index| (topic.name.to_string(), index as i32))
-        {
-            let end = shard.checkpoints.of(&name, false).recovery_point;
-            if end > Offset(0) && !found.contains(&name) {
-                warn!(
-                    "the folder {}-{} is missing; the partition starts again, empty",
-                    name.0, name.1
-                );
-            }
-        }
-    }
-    shard.checkpoints.retain(|name| found.contains(name)).await;
-    let stored = found.into_iter().map(|name| {
-        let checkpoint = shard.checkpoints.of(&name, clean_shutdown);
-        (name, checkpoint)
-    });
-    let stored = Arc::new(stored.collect());
-    apply(
-        &shard,
-        shard.view().follow(image, shard.node.mailboxes.len()),
-        stored,
-    )
-    .await;
-
-    runtime::spawn(checkpoints::keep(shard.clone()));
+    let version = image.version();
+    let origins = survey(&shard, &image, clean_shutdown).await?;
+    (shard.call_all(|shard| async move { super::liaison::start(&shard) })).await;
+    apply(&shard, image, Arc::new(origins)).await;
+    let first = shard.clone();
     runtime::spawn(async move {
         while runtime::bridge(images.changed()).await.is_ok() {
-            let _turn = shard.reconciler.0.acquire(1).await;
+            let _turn = first.reconciler.turn.acquire(1).await;
             let image = images.borrow_and_update().clone();
-            let view = shard.view().follow(image, shard.node.mailboxes.len());
-            apply(&shard, view, Stored::default()).await;
+            apply(&first, image, Origins::default()).await;
         }
     });
+    shard.reconciler.settled(version).await;
+    runtime::spawn(checkpoints::keep(shard));
     Ok(())
 }
 
-async fn apply(first: &Rc<Shard>, view: View, stored: Stored) {
-    let (old, view) = (first.view(), Arc::new(view));
-    let gone = old
-        .topics
-        .iter()
-        .filter(|(id, _)| !view.topics.contains_key(id));
-    let gone: foldhash::HashSet<_> = gone.map(|(_, hosted)| hosted.topic.name.clone()).collect();
-    if !gone.is_empty() {
-        let view = view.clone();
-        first
-            .call_all(move |shard| remove_partitions(shard, view))
-            .await;
-        first
-            .checkpoints
-            .retain(|(topic, _)| !gone.contains(topic.as_str()))
-            .await;
+async fn survey(
+    shard: &Shard,
+    image: &ClusterImage,
+    clean_shutdown: bool,
+) -> io::Result<HashMap<Name, Origin>> {
+    let (checkpoints, node) = (&shard.checkpoints, shard.node_id());
+    checkpoints.load(shard).await?;
+    let found = folders::survey(&shard.node.data_dir, image, node).await?;
+    let mut origins = HashMap::default();
+    for topic in image.topics() {
+        let states = (0..).zip(&topic.partitions);
+        for (index, state) in states.filter(|(_, state)| state.replicas.contains(&node)) {
+            let name = (topic.name.to_string(), index);
+            let (checkpoint, high_watermark) = checkpoints.of(&name, clean_shutdown);
+            if found.contains(&name) {
+                origins.insert(name, Origin::Stored(checkpoint, high_watermark));
+                continue;
+            }
+            if checkpoint.recovery_point > Offset(0) {
+                let topic = &topic.name;
+                warn!("the folder {topic}-{index} is missing; the partition starts again, empty");
+            }
+            if state.has_standing(node) {
+                origins.insert(name, Origin::Missing);
+            }
+        }
     }
-    let adding = view.clone();
-    first
-        .call_all(move |shard| add_partitions(shard, old, adding, stored))
+    checkpoints.retain(|name| found.contains(name)).await;
+    Ok(origins)
+}
+
+async fn apply(first: &Rc<Shard>, image: Arc<ClusterImage>, origins: Origins) {
+    let (old, version) = (first.view(), image.version());
+    let patience = match image.brokers().count() {
+        ..=1 => LONE_PATIENCE,
+        _ => PATIENCE,
+    };
+    let view = Arc::new(old.follow(image, first.node_id(), first.node.mailboxes.len()));
+    let adopted = view.clone();
+    let has_turnover = first
+        .call_all(move |shard| async move { adopt(&shard, &old, &adopted, &origins) })
         .await;
+    if has_turnover.contains(&true) {
+        let reconciler = &first.reconciler;
+        (reconciler.unsettled.borrow_mut()).insert(version, Stage::Clearing);
+        runtime::spawn(turn_over(first.clone(), view.clone()));
+        let is_done = || !reconciler.unsettled.borrow().contains_key(&version);
+        let done = reconciler.progress.wait_until(is_done);
+        done.or(runtime::sleep(patience)).await;
+    }
     first
         .call_all(move |shard| async move {
             let old = shard.view();
@@ -104,39 +164,24 @@ async fn apply(first: &Rc<Shard>, view: View, stored: Stored) {
         .await;
 }
 
-async fn remove_partitions(shard: Rc<Shard>, view: Arc<View>) {
-    let is_gone = |id: &PartitionId, _: &mut _| !view.topics.contains_key(&id.topic);
-    let gone: Vec<_> = shard.partitions.borrow_mut().extract_if(is_gone).collect();
-    let stopping: Vec<_> = gone
-        .iter()
-        .map(|(_, partition)| partition.clone().stop(Stop::Discard))
-        .collect();
-    for ((id, partition), stopped) in gone.into_iter().zip(stopping) {
-        stopped.await;
-        let deleted = view.image.was_deleted(id.topic);
-        if let Err(error) =
-            folders::clear_away(&shard.node.data_dir, &partition.topic, id.index, deleted).await
-        {
-            warn!("cannot clear away the folder {partition}: {error}");
-        }
+/// All that needs no disk. True if it leaves work for [`turn_over`].
+fn adopt(shard: &Rc<Shard>, old: &View, view: &View, origins: &Origins) -> bool {
+    let has_left = |id: &PartitionId, _: &mut _| view.owner_of(*id) != Some(shard.id);
+    let leaving = (shard.partitions.borrow_mut().extract_if(has_left))
+        .map(|(_, partition)| partition)
+        .collect::<Vec<_>>();
+    for partition in &leaving {
+        drop(partition.clone().stop(Stop::Discard));
     }
-}
-
-async fn add_partitions(shard: Rc<Shard>, old: Arc<View>, view: Arc<View>, stored: Stored) {
-    let mut added = Vec::new();
+    let mut arriving = Vec::new();
     for hosted in view.topics.values() {
         let topic = &hosted.topic;
-        if old
-            .topics
-            .get(&topic.id)
-            .is_some_and(|old| Arc::ptr_eq(&old.topic, topic))
-        {
+        let known = old.topics.get(&topic.id);
+        if known.is_some_and(|old| Arc::ptr_eq(&old.topic, topic)) {
             continue;
         }
-        for (index, _) in (0..)
-            .zip(hosted.owners.iter())
-            .filter(|(_, owner)| **owner == shard.id)
-        {
+        let owners = (0..).zip(hosted.owners.iter());
+        for (index, _) in owners.filter(|(_, owner)| **owner == Some(shard.id)) {
             let id = PartitionId {
                 topic: topic.id,
                 index,
@@ -145,25 +190,66 @@ async fn add_partitions(shard: Rc<Shard>, old: Arc<View>, view: Arc<View>, store
                 partition.update(topic);
                 continue;
             }
-            let checkpoint = stored.get(&(topic.name.to_string(), index)).copied();
-            let partition = Partition::start(
-                &shard,
-                topic,
-                index,
-                checkpoint.map_or(Origin::New, Origin::Stored),
-            );
+            let origin = origins.get(&(topic.name.to_string(), index)).copied();
+            let partition = Partition::start(shard, topic, index, origin.unwrap_or(Origin::New));
             shard.partitions.borrow_mut().insert(id, partition.clone());
-            added.push(partition);
+            arriving.push(partition);
         }
     }
-    for partition in added {
-        partition.loaded().await;
+    let has_work = !leaving.is_empty() || !arriving.is_empty();
+    if has_work {
+        let mut turnovers = shard.reconciler.turnovers.borrow_mut();
+        turnovers.insert(view.image.version(), Turnover { leaving, arriving });
     }
+    has_work
+}
+
+async fn turn_over(first: Rc<Shard>, view: Arc<View>) {
+    let (reconciler, version) = (&first.reconciler, view.image.version());
+    reconciler.cleared_before(version).await;
+    let gone = first.call_all(move |shard| clear(shard, view)).await;
+    let gone: HashSet<Name> = gone.into_iter().flatten().collect();
+    if !gone.is_empty() {
+        first.checkpoints.retain(|name| !gone.contains(name)).await;
+    }
+    (reconciler.unsettled.borrow_mut()).insert(version, Stage::Opening);
+    reconciler.progress.notify();
+    let open = move |shard: Rc<Shard>| async move {
+        let turnover = shard.reconciler.turnovers.borrow_mut().remove(&version);
+        let arriving = turnover.unwrap_or_default().arriving;
+        arriving.iter().for_each(|partition| partition.let_open());
+        for partition in arriving {
+            partition.loaded().await;
+        }
+    };
+    first.call_all(open).await;
+    reconciler.unsettled.borrow_mut().remove(&version);
+    reconciler.progress.notify();
+}
+
+/// Frees the names of the partitions that leave this shard, and returns them.
+async fn clear(shard: Rc<Shard>, view: Arc<View>) -> Vec<Name> {
+    let leaving = (shard.reconciler.turnovers.borrow_mut())
+        .get_mut(&view.image.version())
+        .map(|turnover| std::mem::take(&mut turnover.leaving));
+    let mut names = Vec::new();
+    for partition in leaving.into_iter().flatten() {
+        partition.clone().stop(Stop::Discard).await;
+        let (id, data_dir) = (partition.id, &shard.node.data_dir);
+        let released = folders::is_released(&view.image, id, shard.node_id());
+        let cleared = folders::clear_away(data_dir, &partition.topic, id.index, released);
+        if let Err(error) = cleared.await {
+            warn!("cannot clear away the folder {partition}: {error}");
+        }
+        names.push((partition.topic.to_string(), id.index));
+    }
+    names
 }
 
 /// Closes every log and writes the checkpoints. Returns the worst ending.
 pub(super) async fn stop(first: Rc<Shard>) -> Ending {
-    std::mem::forget(first.reconciler.0.acquire(1).await);
+    std::mem::forget(first.reconciler.turn.acquire(1).await);
+    (first.reconciler.cleared_before(ImageVersion(u64::MAX))).await;
     let endings = first.call_all(|shard| async move {
         let stopping: Vec<_> = shard
             .partitions()

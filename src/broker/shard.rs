@@ -18,7 +18,8 @@ use super::checkpoints::Checkpoints;
 use super::connection::Buffers;
 use super::coordinator::Coordinators;
 use super::fetch::Bells;
-use super::partition::Partition;
+use super::liaison::Liaison;
+use super::partition::{FalseStarts, Partition};
 use super::reconcile::Reconciler;
 use super::view::{Route, View};
 use crate::config::BrokerConfig;
@@ -56,11 +57,13 @@ pub struct Shard {
     pub bells: Bells,
     pub coordinators: Coordinators,
     pub producer_ids: ProducerIds,
-    /// Used on [`ShardId::FIRST`] only, as is `reconciler`.
+    pub liaison: Liaison,
+    pub false_starts: FalseStarts,
+    /// Used on [`ShardId::FIRST`] only.
     pub checkpoints: Checkpoints,
     pub reconciler: Reconciler,
     pub loads: Semaphore,
-    /// Notified when a new view has been published, with its partitions in place.
+    /// Notified when a new view has been published.
     pub view_changed: Signal,
     view: RefCell<Arc<View>>,
     pub(super) partitions: RefCell<HashMap<PartitionId, Rc<Partition>>>,
@@ -82,6 +85,8 @@ impl Shard {
             bells: Bells::default(),
             coordinators: Coordinators::default(),
             producer_ids: ProducerIds::default(),
+            liaison: Liaison::default(),
+            false_starts: FalseStarts::default(),
             checkpoints: Checkpoints::default(),
             reconciler: Reconciler::default(),
             loads: Semaphore::new(CONCURRENT_LOADS),
@@ -139,18 +144,6 @@ impl Shard {
         self.view_changed.notify();
     }
 
-    pub fn owner_of(&self, id: PartitionId) -> Option<ShardId> {
-        Some(
-            self.view
-                .borrow()
-                .topics
-                .get(&id.topic)?
-                .route(id.index)
-                .ok()?
-                .0,
-        )
-    }
-
     /// A partition that this shard owns.
     pub fn partition(&self, id: PartitionId) -> Option<Rc<Partition>> {
         self.partitions.borrow().get(&id).cloned()
@@ -168,6 +161,7 @@ impl Shard {
                 .view_changed
                 .wait_until(|| shard.image().version() >= version)
                 .await;
+            shard.reconciler.settled(version).await;
         })
         .await;
         Ok(outcome)

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::shard::ShardId;
 use crate::metadata::{ClusterImage, Topic};
-use crate::protocol::{ErrorCode, PartitionId, TopicId};
+use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
 
 /// A partition and its owner.
 pub type Route = (ShardId, PartitionId);
@@ -49,8 +49,8 @@ impl TopicRef {
 #[derive(Clone)]
 pub struct HostedTopic {
     pub topic: Arc<Topic>,
-    /// By partition index.
-    pub owners: Arc<[ShardId]>,
+    /// By partition index. `None` where this node has no replica.
+    pub owners: Arc<[Option<ShardId>]>,
 }
 
 impl HostedTopic {
@@ -59,10 +59,9 @@ impl HostedTopic {
             .ok()
             .and_then(|index| self.owners.get(index));
         let topic = self.topic.id;
-        Ok((
-            *owner.ok_or(ErrorCode::UnknownTopicOrPartition)?,
-            PartitionId { topic, index },
-        ))
+        let owner = owner.ok_or(ErrorCode::UnknownTopicOrPartition)?;
+        let owner = owner.ok_or(ErrorCode::NotLeaderOrFollower)?;
+        Ok((owner, PartitionId { topic, index }))
     }
 }
 
@@ -83,21 +82,23 @@ impl View {
 
     /// Partitions that this view has keep their shards. Each new one goes to the shard with the fewest
     /// of its topic, and then the fewest in all, so that both one topic and the whole are even.
-    pub fn follow(&self, image: Arc<ClusterImage>, shard_count: usize) -> Self {
+    pub fn follow(&self, image: Arc<ClusterImage>, node: NodeId, shard_count: usize) -> Self {
         let mut totals = vec![0_usize; shard_count];
         let kept = self
             .topics
             .iter()
             .filter(|(id, _)| image.topic_by_id(**id).is_some());
-        kept.flat_map(|(_, topic)| topic.owners.iter())
+        kept.flat_map(|(_, topic)| topic.owners.iter().flatten())
             .for_each(|owner| totals[owner.0] += 1);
         let host = |topic: &Arc<Topic>| {
-            let known = self.topics.get(&topic.id).map(|known| known.owners.clone());
-            let owners = place(
-                known.unwrap_or_default(),
-                topic.partitions.len(),
-                &mut totals,
-            );
+            let owners = match self.topics.get(&topic.id) {
+                Some(known) if Arc::ptr_eq(&known.topic, topic) => known.owners.clone(),
+                known => {
+                    let states = topic.partitions.iter();
+                    let hosted: Vec<_> = states.map(|it| it.replicas.contains(&node)).collect();
+                    place(known.map_or(&[], |it| &it.owners), &hosted, &mut totals)
+                }
+            };
             (
                 topic.id,
                 HostedTopic {
@@ -125,25 +126,33 @@ impl View {
         topic.ok_or(ErrorCode::UnknownTopicOrPartition)
     }
 
+    pub fn owner_of(&self, id: PartitionId) -> Option<ShardId> {
+        Some(self.topics.get(&id.topic)?.route(id.index).ok()?.0)
+    }
+
     pub fn route(&self, topic: &str, index: i32) -> Result<Route, ErrorCode> {
         self.topic_by_name(topic)?.route(index)
     }
 }
 
-fn place(known: Arc<[ShardId]>, partition_count: usize, totals: &mut [usize]) -> Arc<[ShardId]> {
-    if known.len() == partition_count {
-        return known;
-    }
+fn place(
+    known: &[Option<ShardId>],
+    hosted: &[bool],
+    totals: &mut [usize],
+) -> Arc<[Option<ShardId>]> {
+    let kept = |index: usize| *known.get(index).filter(|_| hosted[index])?;
     let mut of_topic = vec![0_usize; totals.len()];
-    known.iter().for_each(|owner| of_topic[owner.0] += 1);
-    let added = (known.len()..partition_count).map(|_| {
-        let emptiest = (0..totals.len()).min_by_key(|&shard| (of_topic[shard], totals[shard]));
-        let shard = emptiest.unwrap_or_default();
+    (0..hosted.len())
+        .filter_map(kept)
+        .for_each(|owner| of_topic[owner.0] += 1);
+    let mut emptiest = || {
+        let shard = (0..totals.len()).min_by_key(|&shard| (of_topic[shard], totals[shard]))?;
         of_topic[shard] += 1;
         totals[shard] += 1;
-        ShardId(shard)
-    });
-    known.iter().copied().chain(added).collect()
+        Some(ShardId(shard))
+    };
+    let owner = |index| kept(index).or_else(|| hosted[index].then(&mut emptiest).flatten());
+    (0..hosted.len()).map(owner).collect()
 }
 
 #[cfg(test)]
@@ -152,15 +161,24 @@ mod tests {
 
     #[test]
     fn one_topic_and_the_whole_are_even_and_nothing_moves() {
+        let on = |shard| Some(ShardId(shard));
         let mut totals = [0; 3];
-        let singles: Vec<_> = (0..4)
-            .map(|_| place(Arc::default(), 1, &mut totals)[0].0)
-            .collect();
-        assert_eq!(singles, [0, 1, 2, 0]);
-        let small = place(Arc::default(), 2, &mut totals);
-        assert_eq!(*small, [1, 2].map(ShardId));
-        let grown = place(small, 6, &mut totals);
-        assert_eq!(*grown, [1, 2, 0, 1, 2, 0].map(ShardId));
+        let singles = [(); 4].map(|()| place(&[], &[true], &mut totals)[0]);
+        assert_eq!(singles, [0, 1, 2, 0].map(on));
+        let small = place(&[], &[true; 2], &mut totals);
+        assert_eq!(*small, [1, 2].map(on));
+        let grown = place(&small, &[true; 6], &mut totals);
+        assert_eq!(*grown, [1, 2, 0, 1, 2, 0].map(on));
         assert_eq!(totals, [4, 3, 3]);
+    }
+
+    #[test]
+    fn only_the_partitions_of_this_node_get_a_shard() {
+        let on = |shard| Some(ShardId(shard));
+        let mut totals = [0; 2];
+        let first = place(&[], &[true, false, true], &mut totals);
+        assert_eq!(*first, [on(0), None, on(1)]);
+        let moved = place(&first, &[false, true, true], &mut totals);
+        assert_eq!(*moved, [None, on(0), on(1)]);
     }
 }

@@ -117,6 +117,8 @@ table! {
         /// How often the controller gives leadership back to preferred replicas that are in sync.
         leader_imbalance_check_interval_seconds: i64 =
             Setting::new("leader.imbalance.check.interval.seconds", Long(1), "5");
+        /// How long a follower may go without catching up before it is dropped from the ISR.
+        replica_lag_time_max_ms: i64 = Setting::new("replica.lag.time.max.ms", Int(1), "30000");
         /// How often recovery points are written down.
         log_flush_offset_checkpoint_interval_ms: u64 =
             Setting::new("log.flush.offset.checkpoint.interval.ms", Int(1), "60000");

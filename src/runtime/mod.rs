@@ -36,4 +36,4 @@ pub use probe::StartError;
 pub use socket::{Acceptor, Socket};
 pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};
 pub use task::{spawn, spawn_background, yield_if_needed, yield_now};
-pub use timer::{now_ms, sleep, sleep_until};
+pub use timer::{now_ms, sleep, sleep_until, steady_ms};

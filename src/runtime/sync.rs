@@ -120,13 +120,21 @@ impl Semaphore {
         }))
     }
 
-    /// Waits for `amount`. More than the total means all of it, so that nobody waits for ever.
-    pub async fn acquire(&self, amount: usize) -> Permit {
+    /// Takes `amount` if that needs no wait.
+    pub fn try_acquire(&self, amount: usize) -> Option<Permit> {
         let budget = &self.0;
         let amount = amount.min(budget.total);
-        if budget.queue.borrow().is_empty() && budget.free.get() >= amount {
-            return budget.take(amount);
+        (budget.queue.borrow().is_empty() && budget.free.get() >= amount)
+            .then(|| budget.take(amount))
+    }
+
+    /// Waits for `amount`. More than the total means all of it, so that nobody waits for ever.
+    pub async fn acquire(&self, amount: usize) -> Permit {
+        if let Some(permit) = self.try_acquire(amount) {
+            return permit;
         }
+        let budget = &self.0;
+        let amount = amount.min(budget.total);
         let (sender, receiver) = oneshot();
         budget.queue.borrow_mut().push_back((amount, sender));
         receiver.await.expect("the queue outlives its waiters")

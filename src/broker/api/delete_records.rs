@@ -1,7 +1,10 @@
-//! DeleteRecords: moves a log's start. The answer waits until that is durable, not for the space.
+//! DeleteRecords: moves a log's start. The answer waits until that is durable here and on every
+//! follower that is running, not for the space.
 
 use std::rc::Rc;
+use std::time::Duration;
 
+use futures_lite::FutureExt;
 use kafka_protocol::messages::delete_records_response::{
     DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
 };
@@ -9,8 +12,8 @@ use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 use tracing::error;
 
 use super::{Context, code_of};
-use crate::broker::maintenance;
 use crate::broker::partition::Partition;
+use crate::broker::shard::Shard;
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::{ErrorCode, Offset};
 use crate::runtime;
@@ -30,6 +33,11 @@ pub(super) async fn handle(cx: &Context, request: DeleteRecordsRequest) -> Delet
             }
         }));
     }
+    let timeout = Duration::from_millis(u64::try_from(request.timeout_ms).unwrap_or(0));
+    let delete = move |partition: Rc<Partition>, offset| async move {
+        let start = delete(partition.clone(), offset).await?;
+        followers_start_at(&partition, start, timeout).await
+    };
     let mut results = cx
         .shard
         .try_on_partitions(deletions, delete)
@@ -51,7 +59,7 @@ pub(super) async fn handle(cx: &Context, request: DeleteRecordsRequest) -> Delet
 }
 
 async fn delete(partition: Rc<Partition>, offset: Offset) -> Result<Offset, ErrorCode> {
-    let (log, policy) = (partition.log()?, partition.config().cleanup_policy);
+    let (log, policy) = (partition.led_log()?, partition.config().cleanup_policy);
     if policy.compact && !policy.delete {
         return Err(ErrorCode::PolicyViolation);
     }
@@ -70,7 +78,30 @@ async fn delete(partition: Rc<Partition>, offset: Offset) -> Result<Offset, Erro
             partition.notice_failure();
         }
         reply.send(deleted.map_err(|error| error.code()));
-        runtime::spawn_background(async move { maintenance::retain(&partition).await });
+        partition.free_deleted_records(&Shard::current());
     });
     answer.await.unwrap_or(Err(ErrorCode::NotLeaderOrFollower))
+}
+
+async fn followers_start_at(
+    partition: &Partition,
+    start: Offset,
+    timeout: Duration,
+) -> Result<Offset, ErrorCode> {
+    let shard = Shard::current();
+    let reached = async {
+        while partition.low_watermark(&shard)? < start {
+            (partition
+                .changed
+                .notified()
+                .or(shard.view_changed.notified()))
+            .await;
+        }
+        Ok(start)
+    };
+    let timed_out = async {
+        runtime::sleep(timeout).await;
+        Err(ErrorCode::RequestTimedOut)
+    };
+    reached.or(timed_out).await
 }

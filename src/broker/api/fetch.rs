@@ -4,18 +4,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::{
-    EpochEndOffset, FetchableTopicResponse, PartitionData,
+    EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
 };
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
+use super::redirect::Redirects;
 use super::{Context, code_for_old_client};
 use crate::broker::LogRange;
 use crate::broker::connection::Connection;
-use crate::broker::fetch::{Limits, Outcome, Readers};
-use crate::protocol::ErrorCode;
+use crate::broker::fetch::{Limits, Mismatch, Outcome, Readers, follower_of};
+use crate::broker::view::TopicRef;
 use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::{ErrorCode, TopicId};
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
+const FIRST_VERSION_WITH_LEADERS: i16 = 16;
 const READ_COMMITTED: i8 = 1;
 
 pub(super) async fn answer(
@@ -25,7 +28,13 @@ pub(super) async fn answer(
     readers: &mut Readers,
 ) -> Result<(), FrameError> {
     let request: FetchRequest = frame::decode_body(&header)?;
-    let chosen = readers.choose(&cx.shard, &request, cx.version);
+    // A follower reads what is not committed, and its fetches commit.
+    let is_allowed = follower_of(&request).is_none()
+        || *cx.listener == *cx.shard.config().inter_broker_listener();
+    let chosen = match is_allowed {
+        true => readers.choose(&cx.shard, &request, cx.version),
+        false => Err(ErrorCode::ClusterAuthorizationFailed),
+    };
     let (limits, isolation_level) = (limits(cx, &request), request.isolation_level);
     let id = header.correlation_id;
     // The client decides how long the wait is, and how large the frame.
@@ -40,6 +49,9 @@ pub(super) async fn answer(
                 .await;
             response.session_id = chosen.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
+            if cx.version >= FIRST_VERSION_WITH_LEADERS {
+                redirect(cx, &mut response);
+            }
         }
         Err(code) => response.error_code = code.code(),
     }
@@ -102,10 +114,16 @@ fn fill(
                 data.last_stable_offset = found.bounds.high_watermark.0;
                 data.log_start_offset = found.bounds.log_start.0;
                 data.aborted_transactions = (isolation_level == READ_COMMITTED).then(Vec::new);
-                if let Some((epoch, end)) = found.diverging {
-                    data.diverging_epoch = EpochEndOffset::default()
-                        .with_epoch(epoch.0)
-                        .with_end_offset(end.0);
+                match found.mismatch {
+                    Some(Mismatch::Diverging(epoch, end)) => {
+                        data.diverging_epoch = EpochEndOffset::default()
+                            .with_epoch(epoch.0)
+                            .with_end_offset(end.0);
+                    }
+                    Some(Mismatch::OutOfRange) => {
+                        data.error_code = ErrorCode::OffsetOutOfRange.code()
+                    }
+                    None => {}
                 }
                 range = found.range.filter(|range| range.length > 0);
             }
@@ -126,4 +144,29 @@ fn fill(
         }
     }
     ranges
+}
+
+fn redirect(cx: &Context, response: &mut FetchResponse) {
+    let mut redirects = None;
+    for topic in &mut response.responses {
+        let id = TopicRef::Id(TopicId(topic.topic_id));
+        let partitions = topic.partitions.iter_mut();
+        for data in partitions.filter(|data| Redirects::helps_with(data.error_code)) {
+            let redirects =
+                redirects.get_or_insert_with(|| Redirects::new(cx.shard.view(), &cx.listener));
+            if let Some((leader, epoch)) = redirects.leader_of(&id, data.partition_index) {
+                data.current_leader = LeaderIdAndEpoch::default()
+                    .with_leader_id(leader.into())
+                    .with_leader_epoch(epoch);
+            }
+        }
+    }
+    for (node, address) in redirects.into_iter().flat_map(|it| it.addresses) {
+        let endpoint = NodeEndpoint::default()
+            .with_node_id(node.0.into())
+            .with_host(address.host.into())
+            .with_port(address.port)
+            .with_rack(address.rack.map(Into::into));
+        response.node_endpoints.push(endpoint);
+    }
 }

@@ -20,6 +20,7 @@ const LARGEST_TIMESTAMP: i64 = -3;
 const EARLIEST_LOCAL: i64 = -4;
 const LATEST_TIERED: i64 = -5;
 const FIRST_VERSION_WITH_EPOCHS: i16 = 4;
+const FIRST_VERSION_WITH_OFFSET_NOT_AVAILABLE: i16 = 5;
 
 pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOffsetsResponse {
     let asked = || {
@@ -63,6 +64,11 @@ pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOff
                 let answer = ListOffsetsPartitionResponse::default()
                     .with_partition_index(asked.partition_index);
                 match result {
+                    Err(ErrorCode::OffsetNotAvailable)
+                        if cx.version < FIRST_VERSION_WITH_OFFSET_NOT_AVAILABLE =>
+                    {
+                        answer.with_error_code(ErrorCode::LeaderNotAvailable.code())
+                    }
                     Err(code) => answer.with_error_code(code.code()),
                     Ok(None) => answer,
                     Ok(Some(found)) => answer
@@ -95,8 +101,11 @@ async fn look_up(
     partition: Rc<Partition>,
     (current_epoch, timestamp): (LeaderEpoch, i64),
 ) -> Result<Option<TimedOffset>, ErrorCode> {
+    partition.in_office().await;
     partition.check_epoch(current_epoch)?;
-    let (log, high_watermark) = (partition.log()?, partition.high_watermark());
+    let (log, high_watermark) = (partition.led_log()?, partition.high_watermark());
+    // An earlier leader may have shown records beyond this one's high watermark.
+    let latest = partition.latest_offset();
     let untimed = |offset, leader_epoch| {
         Ok(Some(TimedOffset {
             offset,
@@ -105,17 +114,21 @@ async fn look_up(
         }))
     };
     let found = match timestamp {
-        LATEST => untimed(high_watermark, partition.leader_epoch()),
+        LATEST => untimed(latest?, partition.leader_epoch()),
         EARLIEST | EARLIEST_LOCAL => {
             let epoch = log.epoch_at(log.log_start());
             untimed(log.log_start(), epoch.unwrap_or(LeaderEpoch(-1)))
         }
         LATEST_TIERED => Ok(None),
-        LARGEST_TIMESTAMP => log.largest_timestamp(high_watermark).await,
+        LARGEST_TIMESTAMP => log.largest_timestamp(latest?).await,
         _ => log.offset_for_time(timestamp, high_watermark).await,
     };
-    found.map_err(|error| {
+    let found = found.map_err(|error| {
         error!("cannot search {partition}: {error}");
         error.code()
-    })
+    })?;
+    if found.is_none() && timestamp >= 0 {
+        latest?;
+    }
+    Ok(found)
 }

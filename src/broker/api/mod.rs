@@ -32,6 +32,7 @@ mod offset_fetch;
 mod offset_for_leader_epoch;
 mod produce;
 mod reachable;
+mod redirect;
 mod sync_group;
 mod unregister_broker;
 

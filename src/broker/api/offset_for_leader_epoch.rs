@@ -56,6 +56,7 @@ async fn look_up(
     partition: Rc<Partition>,
     (current, asked): (LeaderEpoch, LeaderEpoch),
 ) -> Result<Option<(LeaderEpoch, Offset)>, ErrorCode> {
+    partition.in_office().await;
     partition.check_epoch(current)?;
-    partition.end_of_epoch(asked)
+    Ok(partition.led_log()?.end_of_epoch(asked))
 }

@@ -1,31 +1,34 @@
 //! Produce, in two stages. [`begin`] checks the batches where they were received and queues them with
 //! their owners, which fixes their order. [`Pending::finish`] waits for the appends and answers.
 
-use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use kafka_protocol::messages::produce_response::{
-    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+    BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
+    TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 
 use super::code_for_old_client;
-use crate::broker::connection::{Closed, Output};
-use crate::broker::partition::Partition;
+use super::redirect::Redirects;
+use crate::broker::connection::{Closed, Connection};
+use crate::broker::partition::{Partition, Terms};
 use crate::broker::shard::Shard;
 use crate::broker::view::{HostedTopic, Route, TopicRef};
 use crate::config::TopicConfig;
 use crate::metadata::is_internal;
-use crate::protocol::batch::{self, BatchError, BatchRules, ValidBatch};
+use crate::protocol::batch::{self, BatchError, BatchHeader, BatchRules, ValidBatch};
 use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, Offset};
+use crate::replication::Acks;
 use crate::runtime;
 use crate::storage::Appended;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
+const FIRST_VERSION_WITH_LEADERS: i16 = 10;
 const FIRST_VERSION_WITH_IDS: i16 = 13;
 /// Recompression can multiply a batch's size, so a request appends what it holds once that is this
 /// much more than it sent.
@@ -58,6 +61,10 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
     let mut response = ProduceResponse::default();
     let (mut batches, mut stored) = (Vec::new(), Vec::new());
     let (mut grown_bytes, mut named_records) = (0, 0);
+    let acks = match request.acks {
+        -1 => Acks::All,
+        _ => Acks::Leader,
+    };
     for data in request.topic_data {
         let name = TopicRef::new(
             &data.name,
@@ -75,20 +82,24 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
                 .with_base_offset(-1);
             let records = partition.records.unwrap_or_default();
             let sent_bytes = records.len();
-            let checked = (topic.map_err(Refusal::Code)).and_then(|topic| {
-                check(
-                    topic,
-                    partition.index,
-                    records,
-                    request.acks,
-                    header.version,
-                    now_ms,
-                )
+            let routed = topic.and_then(|topic| Ok((topic, topic.route(partition.index)?)));
+            if routed.is_err()
+                && let Ok(header) = BatchHeader::parse(&records)
+            {
+                shard.false_starts.note(&header);
+            }
+            let checked = (routed.map_err(Refusal::Code)).and_then(|(topic, route)| {
+                check(topic, route, records, request.acks, header.version, now_ms)
             });
             match checked {
                 Ok((route, batch)) => {
                     grown_bytes += batch.records.len().saturating_sub(sent_bytes);
-                    batches.push((route, batch));
+                    let terms = Terms {
+                        acks,
+                        timeout_ms: request.timeout_ms,
+                        may_follow_false_start: shard.false_starts.may_be_behind_one(&batch.header),
+                    };
+                    batches.push((route, (batch, terms)));
                 }
                 Err(refusal) => refuse(&mut answer, refusal, MAX_NAMED_RECORDS - named_records),
             }
@@ -120,13 +131,12 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
 
 fn check(
     topic: &HostedTopic,
-    index: i32,
+    route: Route,
     records: Bytes,
     acks: i16,
     version: i16,
     now_ms: i64,
 ) -> Result<(Route, ValidBatch), Refusal> {
-    let route = topic.route(index).map_err(Refusal::Code)?;
     if !(-1..=1).contains(&acks) {
         return Err(Refusal::Code(ErrorCode::InvalidRequiredAcks));
     }
@@ -174,13 +184,17 @@ fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal, max_named: us
         .collect();
 }
 
-fn append(partition: Rc<Partition>, batch: ValidBatch) -> impl Future<Output = Stored> {
-    let appended = partition.append(batch);
+fn append(
+    partition: Rc<Partition>,
+    (batch, terms): (ValidBatch, Terms),
+) -> impl Future<Output = Stored> {
+    let appended = partition.append_on(batch, terms);
     async move { Ok((appended.await?, partition.log_start())) }
 }
 
 impl Pending {
-    pub async fn finish(mut self, output: &RefCell<Output>) -> Result<(), Closed> {
+    pub async fn finish(mut self, connection: &Connection) -> Result<(), Closed> {
+        let mut is_misdirected = false;
         let mut stored = self.stored.into_iter().chain(self.appends.await);
         let topics = self.response.responses.iter_mut();
         for answer in topics.flat_map(|topic| &mut topic.partition_responses) {
@@ -196,6 +210,7 @@ impl Pending {
                 }
                 None => {}
             }
+            is_misdirected |= Redirects::helps_with(answer.error_code);
             if let (false, Some(code)) = (
                 self.wants_response,
                 ErrorCode::try_from_code(answer.error_code),
@@ -203,10 +218,40 @@ impl Pending {
                 return Err(Closed::Unacknowledged(code));
             }
         }
+        if is_misdirected && self.version >= FIRST_VERSION_WITH_LEADERS {
+            redirect(connection, &mut self.response, self.version);
+        }
         if self.wants_response {
-            let bytes = &mut output.borrow_mut().bytes;
+            let bytes = &mut connection.output.borrow_mut().bytes;
             frame::encode_response(bytes, self.correlation_id, self.version, &self.response)?;
         }
         Ok(())
+    }
+}
+
+fn redirect(connection: &Connection, response: &mut ProduceResponse, version: i16) {
+    let mut redirects = Redirects::new(connection.shard.view(), &connection.listener);
+    for topic in &mut response.responses {
+        let name = TopicRef::new(
+            &topic.name,
+            topic.topic_id,
+            version >= FIRST_VERSION_WITH_IDS,
+        );
+        let answers = topic.partition_responses.iter_mut();
+        for answer in answers.filter(|answer| Redirects::helps_with(answer.error_code)) {
+            if let Some((leader, epoch)) = redirects.leader_of(&name, answer.index) {
+                answer.current_leader = LeaderIdAndEpoch::default()
+                    .with_leader_id(leader.into())
+                    .with_leader_epoch(epoch);
+            }
+        }
+    }
+    for (node, address) in redirects.addresses {
+        let endpoint = NodeEndpoint::default()
+            .with_node_id(node.0.into())
+            .with_host(address.host.into())
+            .with_port(address.port)
+            .with_rack(address.rack.map(Into::into));
+        response.node_endpoints.push(endpoint);
     }
 }

@@ -20,6 +20,7 @@ const POOL_BYTES: usize = 64 << 20;
 /// How many of the newest buffers are tried before a new one is made.
 const SEARCH_DEPTH: usize = 32;
 const DEFAULT_BUDGET_BYTES: usize = 384 << 20;
+const RESERVE_DIVISOR: usize = 16;
 
 /// An empty or partly read buffer, with the size of its allocation.
 #[derive(Default)]
@@ -34,6 +35,9 @@ pub struct Buffers {
     /// For small, pooled and larger frames. They are apart so that a few clients that announce huge
     /// frames and send nothing cannot hold up ordinary ones.
     budgets: [Semaphore; 3],
+    /// The same again for Fetch, when those are spent. The writes that hold them may be waiting for
+    /// that very fetch.
+    reserves: [Semaphore; 3],
 }
 
 impl Buffers {
@@ -43,14 +47,22 @@ impl Buffers {
             free: RefCell::default(),
             pooled_bytes: Cell::new(0),
             budgets: [(); 3].map(|()| Semaphore::new(each)),
+            reserves: [(); 3].map(|()| Semaphore::new(each / RESERVE_DIVISOR)),
         }
     }
 
-    /// Waits until there is room for a frame.
-    pub(super) async fn admit(&self, frame_bytes: usize) -> Permit {
-        let class = usize::from(frame_bytes > SMALL_FRAME_BYTES)
-            + usize::from(frame_bytes > LARGEST_BUFFER_BYTES);
-        self.budgets[class].acquire(frame_bytes).await
+    pub(super) fn try_admit(&self, frame_bytes: usize) -> Option<Permit> {
+        self.budgets[budget_of(frame_bytes)].try_acquire(frame_bytes)
+    }
+
+    /// Waits until there is room for a frame that [`Self::try_admit`] has refused.
+    pub(super) async fn admit(&self, frame_bytes: usize, is_fetch: bool) -> Permit {
+        let budgets = if is_fetch {
+            &self.reserves
+        } else {
+            &self.budgets
+        };
+        budgets[budget_of(frame_bytes)].acquire(frame_bytes).await
     }
 
     /// An empty buffer with at least this capacity. Its pages cost nothing until they are filled.
@@ -87,6 +99,10 @@ impl Buffers {
         }
         self.pooled_bytes.set(pooled_bytes);
     }
+}
+
+fn budget_of(frame_bytes: usize) -> usize {
+    usize::from(frame_bytes > SMALL_FRAME_BYTES) + usize::from(frame_bytes > LARGEST_BUFFER_BYTES)
 }
 
 fn class_of(size: usize) -> Option<usize> {

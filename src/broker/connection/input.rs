@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use futures_lite::future;
+use kafka_protocol::messages::ApiKey;
 
 use super::buffers::{Buffer, Buffers, LARGEST_BUFFER_BYTES, SMALL_FRAME_BYTES};
 use super::{Closed, Connection};
@@ -60,12 +61,12 @@ impl<'a> Input<'a> {
             if (2 * SMALL_FRAME_BYTES..=LARGEST_BUFFER_BYTES).contains(&size) {
                 self.fill_large(SMALL_FRAME_BYTES, size).await?;
             }
-            let permit = self.buffers.admit(size).await;
+            let permit = self.admit(size).await?;
             self.fill_large(LENGTH_BYTES + size, size).await?;
             permit
         } else {
             self.fill_small(LENGTH_BYTES + size).await?;
-            self.buffers.admit(size).await
+            self.admit(size).await?
         };
         self.buffer.bytes.advance(LENGTH_BYTES);
         let bytes = self.buffer.bytes.split_to(size).freeze();
@@ -73,6 +74,17 @@ impl<'a> Input<'a> {
             self.release();
         }
         Ok(Frame { bytes, permit })
+    }
+
+    async fn admit(&mut self, size: usize) -> Result<Permit, Closed> {
+        if let Some(permit) = self.buffers.try_admit(size) {
+            return Ok(permit);
+        }
+        let fetch = (ApiKey::Fetch as i16).to_be_bytes();
+        self.fill_small(LENGTH_BYTES + fetch.len().min(size))
+            .await?;
+        let is_fetch = self.buffer.bytes[LENGTH_BYTES..].starts_with(&fetch);
+        Ok(self.buffers.admit(size, is_fetch).await)
     }
 
     async fn fill_small(&mut self, wanted: usize) -> Result<(), Closed> {

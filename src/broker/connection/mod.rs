@@ -59,7 +59,7 @@ pub struct Connection {
     pub socket: Socket,
     pub output: RefCell<Output>,
     peer: SocketAddr,
-    listener: Arc<str>,
+    pub listener: Arc<str>,
     produces: RefCell<VecDeque<(PendingProduce, Permit)>>,
     /// Counts the one being completed, too.
     produces_in_flight: Cell<usize>,
@@ -179,7 +179,7 @@ impl Connection {
         loop {
             let next = || self.produces.borrow_mut().pop_front();
             let (pending, _permit) = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
-            if let Err(reason) = pending.finish(&self.output).await {
+            if let Err(reason) = pending.finish(self).await {
                 return reason;
             }
             self.produces_in_flight

@@ -136,7 +136,11 @@ impl Host {
                 continue;
             };
             let end_before = term.log.log_end();
-            let outcome = self.partition.append(batch).await.map(drop);
+            let outcome = self
+                .partition
+                .append(batch, crate::replication::Acks::All, 5000)
+                .await
+                .map(drop);
             // After a failed sync, say, the batch may be in the log although it was refused.
             if outcome.is_err() && (term.log.log_end() != end_before || self.has_ended(term)) {
                 return;
@@ -173,7 +177,12 @@ impl Host {
     }
 
     fn term(&self) -> Option<Term> {
-        let log = self.partition.log().ok().filter(|log| !log.has_failed())?;
+        let log = self
+            .partition
+            .led_log()
+            .ok()
+            .filter(|log| !log.has_failed())?;
+        self.partition.latest_offset().ok()?;
         let epoch = self.partition.leader_epoch();
         Some(Term { log, epoch })
     }

@@ -40,7 +40,11 @@ pub(super) fn follow(shard: &Rc<Shard>, old: &View) {
             host.step(shard, Coordinator::forget_deleted_topics);
         }
     }
-    let routes = (0..).map_while(|index| view.route(OFFSETS_TOPIC, index).ok());
+    let count = view
+        .image
+        .topic(OFFSETS_TOPIC)
+        .map_or(0, |it| it.partitions.len());
+    let routes = (0..count as i32).filter_map(|index| view.route(OFFSETS_TOPIC, index).ok());
     for partition in routes.filter_map(|(_, id)| shard.partition(id)) {
         let host = hosts.entry(partition.id);
         host.or_insert_with(|| Host::start(shard, partition));

@@ -8,11 +8,16 @@ use futures_lite::FutureExt;
 use slab::Slab;
 
 use super::bell::{Bell, Watcher};
-use super::visit::{self, Bounds, Found, Visit, Wanted};
+use super::visit::{self, Bounds, Follower, Found, Visit, Wanted};
+use crate::broker::partition::Pulse;
 use crate::broker::shard::{Shard, ShardId};
 use crate::broker::view::TopicRef;
-use crate::protocol::{ErrorCode, PartitionId};
+use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime::{self, Socket};
+
+/// How long news of a high watermark waits for records to go to a follower with. Sent at once, it
+/// would cost every acknowledged write a second round trip, in the way of the next write.
+const BOUNDS_LINGER: Duration = Duration::from_millis(10);
 
 /// The limits of a whole request.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +59,7 @@ pub struct Reader {
     /// The slots to visit. Every other entry is watched, and as it was last reported.
     due: Vec<usize>,
     next_order: u64,
+    follower: Option<Follower>,
 }
 
 impl Reader {
@@ -67,11 +73,28 @@ impl Reader {
             slots: HashMap::default(),
             due: Vec::new(),
             next_order: 0,
+            follower: None,
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    /// Says who fetches: a follower, by its node and broker epoch, or else a consumer.
+    pub(super) fn set_follower(&mut self, follower: Option<(NodeId, i64)>) {
+        if follower != (self.follower.as_ref()).map(|it| (it.node, it.broker_epoch)) {
+            self.follower = follower.map(|(node, broker_epoch)| Follower {
+                node,
+                broker_epoch,
+                pulse: Pulse::default(),
+            });
+            let slots: Vec<_> = self.entries.iter().map(|(slot, _)| slot).collect();
+            slots.into_iter().for_each(|slot| self.mark_due(slot));
+        }
+        if let Some(follower) = &self.follower {
+            follower.pulse.beat();
+        }
     }
 
     /// Makes `wanted` the whole list, in its order.
@@ -168,10 +191,15 @@ impl Reader {
         let mut deadline = runtime::sleep(limits.max_wait);
         let mut may_wait = !limits.max_wait.is_zero() && !self.entries.is_empty();
         let mut visited = Vec::new();
+        let mut may_linger = self.follower.is_some();
         loop {
             self.visit_due(limits, &mut visited).await;
             if !may_wait || self.is_enough(&visited, limits) {
                 break;
+            }
+            if may_linger && self.has_new_bounds(&visited) {
+                may_linger = false;
+                deadline = runtime::sleep(BOUNDS_LINGER.min(limits.max_wait));
             }
             let rung = async {
                 let bell = &self.bell;
@@ -228,7 +256,8 @@ impl Reader {
             }
             route.is_ok()
         });
-        let visit = move |shard, visits| visit::visit_all(shard, visits, limits);
+        let follower = self.follower.clone();
+        let visit = move |shard, visits| visit::visit_all(shard, visits, limits, follower.clone());
         let results = self.shard.scatter(visits, visit).await;
         for (slot, result) in slots.into_iter().zip(results) {
             self.entries[slot].result = Some(result);
@@ -265,6 +294,11 @@ impl Reader {
         }
     }
 
+    fn has_new_bounds(&self, visited: &[usize]) -> bool {
+        let mut entries = visited.iter().map(|&slot| &self.entries[slot]);
+        entries.any(|it| matches!(&it.result, Some(Ok(found)) if Some(found.bounds) != it.reported))
+    }
+
     fn is_enough(&self, visited: &[usize], limits: Limits) -> bool {
         let mut total_bytes = 0;
         for result in visited
@@ -273,7 +307,7 @@ impl Reader {
         {
             match result {
                 Ok(Found {
-                    diverging: None,
+                    mismatch: None,
                     range,
                     ..
                 }) => {
@@ -295,13 +329,14 @@ impl Reader {
                 Ok(Found {
                     bounds,
                     range: None,
-                    diverging: None,
+                    mismatch: None,
+                    is_idle: true,
                 })
             });
             let Some(mut result) = entry.result.take().or(unchanged) else {
                 continue;
             };
-            let (mut has_records, mut has_news, mut at_end) = (false, true, false);
+            let (mut has_records, mut has_news, mut is_idle) = (false, true, false);
             if let Ok(found) = &mut result {
                 // Only the first batch of the whole response may exceed a limit.
                 let room = entry
@@ -316,9 +351,9 @@ impl Reader {
                 }
                 sent_bytes += found.range.as_ref().map_or(0, |range| range.length);
                 has_records = found.range.is_some();
-                let agrees = found.diverging.is_none();
+                let agrees = found.mismatch.is_none();
                 has_news = has_records || !agrees || entry.reported != Some(found.bounds);
-                at_end = agrees && entry.wanted.offset >= found.bounds.high_watermark;
+                is_idle = found.is_idle;
             }
             entry.reported = result.as_ref().ok().map(|found| found.bounds);
             if full || has_news {
@@ -333,7 +368,7 @@ impl Reader {
                 // So that a session's busy partitions cannot starve those behind them.
                 self.move_to_end(slot);
             }
-            if !at_end {
+            if !is_idle {
                 self.mark_due(slot);
             }
         }

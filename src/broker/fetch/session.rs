@@ -12,7 +12,7 @@ use super::reader::Reader;
 use super::visit::Wanted;
 use crate::broker::shard::Shard;
 use crate::broker::view::TopicRef;
-use crate::protocol::{ErrorCode, LeaderEpoch, Offset};
+use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
 const FIRST_VERSION_WITH_IDS: i16 = 13;
 const OPENING_EPOCH: i32 = 0;
@@ -29,10 +29,10 @@ struct Session {
 }
 
 impl Session {
-    /// Returns `None` if the broker has all the sessions that it may.
-    fn open(shard: &Rc<Shard>, by_id: bool) -> Option<Self> {
+    /// Returns `None` if the broker has all the sessions that it may. A follower always gets one.
+    fn open(shard: &Rc<Shard>, by_id: bool, is_follower: bool) -> Option<Self> {
         let slots = shard.config().max_incremental_fetch_session_cache_slots;
-        let take_slot = |open| (open < slots).then_some(open + 1);
+        let take_slot = |open| (open < slots || is_follower).then_some(open + 1);
         shard
             .node
             .fetch_sessions
@@ -84,7 +84,8 @@ impl Readers {
             OPENING_EPOCH => {
                 self.session = None;
                 if !request.topics.is_empty() {
-                    self.session = Session::open(shard, by_id).map(Box::new);
+                    self.session =
+                        Session::open(shard, by_id, follower_of(request).is_some()).map(Box::new);
                 }
             }
             CLOSING_EPOCH => drop(self.session.take_if(|s| s.id == request.session_id)),
@@ -101,6 +102,7 @@ impl Readers {
                 0,
             ),
         };
+        reader.set_follower(follower_of(request));
         reader.replace(wanted(request, by_id));
         Ok(Chosen {
             reader,
@@ -129,6 +131,7 @@ impl Readers {
         }
         session.next_epoch = session.next_epoch.checked_add(1).unwrap_or(1);
         let reader = &mut session.reader;
+        reader.set_follower(follower_of(request));
         for (topic, index, wanted) in wanted(request, by_id) {
             reader.update(topic, index, wanted);
         }
@@ -149,6 +152,13 @@ impl Readers {
     }
 }
 
+/// The node and broker epoch of the follower that sent `request`. Before version 15 there is no broker
+/// epoch, so those versions are for consumers.
+pub fn follower_of(request: &FetchRequest) -> Option<(NodeId, i64)> {
+    let replica = &request.replica_state;
+    (replica.replica_id.0 >= 0).then_some((NodeId(replica.replica_id.0), replica.replica_epoch))
+}
+
 fn wanted(request: &FetchRequest, by_id: bool) -> impl Iterator<Item = (TopicRef, i32, Wanted)> {
     request.topics.iter().flat_map(move |topic| {
         let name = TopicRef::new(&topic.topic, topic.topic_id, by_id).detached();
@@ -158,6 +168,7 @@ fn wanted(request: &FetchRequest, by_id: bool) -> impl Iterator<Item = (TopicRef
                 max_bytes: usize::try_from(partition.partition_max_bytes).unwrap_or(0),
                 current_leader_epoch: LeaderEpoch(partition.current_leader_epoch),
                 last_fetched_epoch: LeaderEpoch(partition.last_fetched_epoch),
+                log_start: Offset(partition.log_start_offset),
             };
             (name.clone(), partition.partition, wanted)
         })

@@ -6,10 +6,12 @@ use tracing::error;
 
 use super::{Limits, Watcher};
 use crate::broker::LogRange;
-use crate::broker::partition::Partition;
+use crate::broker::partition::{Partition, Pulse};
 use crate::broker::shard::Shard;
-use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
-use crate::runtime;
+use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
+use crate::replication::{Fetch, Position, Reply, Standing};
+use crate::runtime::{self, RingDisk};
+use crate::storage::{Log, LogError, ReadError};
 
 /// What a client asks of one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +20,16 @@ pub struct Wanted {
     pub max_bytes: usize,
     pub current_leader_epoch: LeaderEpoch,
     pub last_fetched_epoch: LeaderEpoch,
+    /// A follower's own.
+    pub log_start: Offset,
+}
+
+/// A broker that fetches as a replica.
+#[derive(Clone)]
+pub(super) struct Follower {
+    pub node: NodeId,
+    pub broker_epoch: i64,
+    pub pulse: Pulse,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,8 +41,18 @@ pub struct Bounds {
 pub struct Found {
     pub bounds: Bounds,
     pub range: Option<LogRange>,
-    /// Where the client's log parts from ours.
-    pub diverging: Option<(LeaderEpoch, Offset)>,
+    pub mismatch: Option<Mismatch>,
+    /// Whether another visit, with the same question, is needless until the bell rings.
+    pub is_idle: bool,
+}
+
+/// Why the client's log cannot be continued with ours.
+#[derive(Clone, Copy)]
+pub enum Mismatch {
+    /// The last epoch that they may share, and where it ends here.
+    Diverging(LeaderEpoch, Offset),
+    /// For a follower, which needs the bounds to start again.
+    OutOfRange,
 }
 
 pub(super) struct Visit {
@@ -45,12 +67,14 @@ pub(super) async fn visit_all(
     shard: Rc<Shard>,
     visits: Vec<Visit>,
     limits: Limits,
+    follower: Option<Follower>,
 ) -> Vec<Result<Found, ErrorCode>> {
+    let follower = (follower.as_ref()).map(|it| (it, Standing::of(&shard.image(), it.node)));
     let mut results = Vec::with_capacity(visits.len());
     let mut found_bytes = 0;
     for visit in visits {
         let result = match shard.partition(visit.partition) {
-            Some(partition) => read(&partition, visit, limits, found_bytes).await,
+            Some(partition) => read(&partition, visit, follower, limits, found_bytes).await,
             None => Err(ErrorCode::NotLeaderOrFollower),
         };
         if let Ok(Found {
@@ -70,65 +94,121 @@ async fn read(
     Visit {
         wanted, watcher, ..
     }: Visit,
+    follower: Option<(&Follower, Standing)>,
     limits: Limits,
     found_bytes: usize,
 ) -> Result<Found, ErrorCode> {
     loop {
+        partition.in_office().await;
         partition.check_epoch(wanted.current_leader_epoch)?;
-        let log = partition.log()?;
-        let look = || Bounds {
-            log_start: log.log_start(),
-            high_watermark: partition.high_watermark(),
-        };
-        let mut found = Found {
-            bounds: look(),
-            range: None,
-            diverging: None,
-        };
-        if wanted.offset < log.log_start() {
-            return Err(ErrorCode::OffsetOutOfRange);
-        }
-        if wanted.last_fetched_epoch.0 >= 0 {
-            let end = partition.end_of_epoch(wanted.last_fetched_epoch)?;
-            let (epoch, end) = end.ok_or(ErrorCode::OffsetOutOfRange)?;
-            if epoch < wanted.last_fetched_epoch || end < wanted.offset {
-                found.diverging = Some((epoch, end));
-                return Ok(found);
+        let log = partition.led_log()?;
+        let mismatch = match follower {
+            Some((follower, standing)) => {
+                check_follower(partition, wanted, watcher, follower, standing)?
             }
+            None => check_consumer(&log, wanted)?,
+        };
+        // All that a visit depends on: the bounds, where this reader must stop, whether it is content
+        // with being there, and the term of office.
+        let look = || {
+            let bounds = Bounds {
+                log_start: log.log_start(),
+                high_watermark: partition.high_watermark(),
+            };
+            // One outside the ISR is looked at in each fetch, since any of them may let it in.
+            let (end, is_content) = match follower {
+                Some((follower, _)) => (log.log_end(), partition.has_in_sync(follower.node)),
+                None => (bounds.high_watermark, true),
+            };
+            (bounds, end, is_content, partition.leader_epoch())
+        };
+        let seen @ (bounds, end, is_content, _) = look();
+        let mut found = Found {
+            bounds,
+            range: None,
+            mismatch,
+            is_idle: mismatch.is_none() && is_content && wanted.offset >= end,
+        };
+        if mismatch.is_some() {
+            return Ok(found);
         }
-        if wanted.offset > log.log_end() {
-            return Err(ErrorCode::OffsetOutOfRange);
-        }
-        if wanted.offset < found.bounds.high_watermark {
+        if wanted.offset < end {
             let max_bytes = wanted
                 .max_bytes
                 .min(limits.max_bytes.saturating_sub(found_bytes));
-            let below = found.bounds.high_watermark;
-            let range = log
-                .read(wanted.offset, below, max_bytes, found_bytes == 0)
-                .await;
-            found.range = range.map_err(|error| {
-                if error.code() == ErrorCode::KafkaStorageError {
-                    error!("cannot read {partition}: {error}");
-                }
-                error.code()
-            })?;
+            let range = log.read(wanted.offset, end, max_bytes, found_bytes == 0);
+            found.range = range.await.map_err(|error| refuse(partition, &error))?;
         }
-        if found
-            .range
-            .as_ref()
-            .is_some_and(|range| range.length >= limits.min_bytes)
-        {
+        // A change during the read rang no bell of ours, so it has to be looked at now. After a change
+        // of leader the range may even be of records that have replaced those asked for.
+        let now = look();
+        let length = found.range.as_ref().map(|range| range.length);
+        if now.3 != seen.3 || now != seen && length.is_none() {
+            continue;
+        }
+        if length.is_some_and(|length| length >= limits.min_bytes) {
             return Ok(found);
         }
-        // A change during the read rang no bell of ours, so it has to be looked at now.
-        if look() == found.bounds {
-            partition.watch(watcher);
-        } else if found.range.is_none() {
-            continue;
-        } else {
+        if now != seen {
             watcher.ring(&Shard::current());
+        } else if follower.is_some() {
+            partition.set_waiting(watcher, true);
+        } else {
+            partition.watch(watcher);
         }
         return Ok(found);
     }
+}
+
+fn check_consumer(log: &Log<RingDisk>, wanted: Wanted) -> Result<Option<Mismatch>, ErrorCode> {
+    if wanted.offset < log.log_start() {
+        return Err(ErrorCode::OffsetOutOfRange);
+    }
+    if wanted.last_fetched_epoch.0 >= 0 {
+        let end = log.end_of_epoch(wanted.last_fetched_epoch);
+        let (epoch, end) = end.ok_or(ErrorCode::OffsetOutOfRange)?;
+        if epoch < wanted.last_fetched_epoch || end < wanted.offset {
+            return Ok(Some(Mismatch::Diverging(epoch, end)));
+        }
+    }
+    match wanted.offset > log.log_end() {
+        true => Err(ErrorCode::OffsetOutOfRange),
+        false => Ok(None),
+    }
+}
+
+fn check_follower(
+    partition: &Partition,
+    wanted: Wanted,
+    watcher: Watcher,
+    follower: &Follower,
+    standing: Standing,
+) -> Result<Option<Mismatch>, ErrorCode> {
+    let fetch = Fetch {
+        follower: follower.node,
+        broker_epoch: follower.broker_epoch,
+        position: Position {
+            leader: partition.leader().ok_or(ErrorCode::NotLeaderOrFollower)?,
+            leader_epoch: wanted.current_leader_epoch,
+            offset: wanted.offset,
+            last_epoch: wanted.last_fetched_epoch,
+            log_start: wanted.log_start,
+        },
+    };
+    let reply = partition.serve_follower(&fetch, standing, (watcher, &follower.pulse))?;
+    Ok(match reply {
+        Reply::Records { .. } => None,
+        Reply::Diverging { epoch, end } => Some(Mismatch::Diverging(epoch, end)),
+        Reply::OutOfRange { .. } => Some(Mismatch::OutOfRange),
+    })
+}
+
+fn refuse(partition: &Partition, error: &ReadError) -> ErrorCode {
+    if error.code() == ErrorCode::KafkaStorageError {
+        error!("cannot read {partition}: {error}");
+    }
+    if let ReadError::Storage(LogError::Damaged(_)) = error {
+        partition.notice_damage();
+    }
+    error.code()
 }

@@ -3,18 +3,21 @@
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
 use tracing::{error, warn};
 
+use super::faults::Loss;
 use super::writer::Writer;
 use super::{Partition, State};
 use crate::broker::folders;
 use crate::broker::shard::Shard;
 use crate::metadata::Topic;
-use crate::protocol::{ErrorCode, PartitionId};
-use crate::runtime::{self, RingDisk, Signal, now_ms};
+use crate::protocol::{ErrorCode, Offset, PartitionId};
+use crate::replication::Replica;
+use crate::runtime::{self, RingDisk, Signal, now_ms, steady_ms};
 use crate::storage::{Checkpoint, Log, LogError};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -24,8 +27,10 @@ const LAST_RETRY: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy)]
 pub enum Origin {
     New,
-    /// Its folder was there when the broker started.
-    Stored(Checkpoint),
+    /// Its folder was there when the broker started. With its last known high watermark.
+    Stored(Checkpoint, Offset),
+    /// Its folder was not there, although the cluster counts on this replica.
+    Missing,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,13 +53,13 @@ pub enum Ending {
 impl Partition {
     pub(in crate::broker) fn start(
         shard: &Rc<Shard>,
-        topic: &Topic,
+        topic: &Arc<Topic>,
         index: i32,
         origin: Origin,
     ) -> Rc<Self> {
-        let checkpoint = match origin {
-            Origin::Stored(checkpoint) => checkpoint,
-            Origin::New => Checkpoint::default(),
+        let (checkpoint, high_watermark) = match origin {
+            Origin::Stored(checkpoint, high_watermark) => (checkpoint, high_watermark),
+            Origin::New | Origin::Missing => Default::default(),
         };
         let partition = Rc::new(Self {
             id: PartitionId {
@@ -63,22 +68,32 @@ impl Partition {
             },
             topic: topic.name.clone(),
             changed: Signal::default(),
+            node: shard.node_id(),
             state: RefCell::new(State::Loading),
-            config: RefCell::new(topic.config.clone()),
-            leader_epoch: Cell::new(topic.partitions[index as usize].leader_epoch),
-            high_watermark: Cell::new(checkpoint.recovery_point),
+            metadata: RefCell::new(topic.clone()),
+            replica: RefCell::new(None),
+            role_is_stale: Cell::new(true),
+            high_watermark: Cell::new(high_watermark),
             checkpoint: Cell::new(checkpoint),
             queue: RefCell::default(),
+            fetched: RefCell::default(),
             work: Signal::default(),
+            timer_wanted: Signal::default(),
+            timer_ms: Cell::new(i64::MAX),
+            may_open: Cell::new(false),
+            is_damaged: Cell::new(false),
             stop: Cell::new(None),
             watchers: RefCell::default(),
+            links: RefCell::default(),
         });
-        runtime::spawn(
-            partition
-                .clone()
-                .run(shard.clone(), matches!(origin, Origin::New)),
-        );
+        runtime::spawn(partition.clone().run(shard.clone(), origin));
         partition
+    }
+
+    /// No earlier partition has the folder's name any more.
+    pub(in crate::broker) fn let_open(&self) {
+        self.may_open.set(true);
+        self.work.notify();
     }
 
     /// Waits until the first attempt to open the log has ended, one way or the other.
@@ -106,33 +121,57 @@ impl Partition {
         self.stop.get().is_some()
     }
 
+    pub(super) async fn stopped(&self) {
+        self.work.wait_until(|| self.is_stopped()).await;
+    }
+
     fn folder(&self, shard: &Shard) -> PathBuf {
         shard.node.data_dir.join(self.to_string())
     }
 
-    async fn run(self: Rc<Self>, shard: Rc<Shard>, is_new: bool) {
+    async fn run(self: Rc<Self>, shard: Rc<Shard>, origin: Origin) {
+        let may_open = self.work.wait_until(|| self.may_open.get());
+        may_open.or(self.stopped()).await;
+        if let Origin::Missing = origin {
+            Box::pin(self.confess(&shard, Loss::Whole)).await;
+        }
+        let is_new = !matches!(origin, Origin::Stored(..));
         let mut pause = FIRST_RETRY;
         let mut ending = Ending::NeedsRecovery;
+        let mut has_confessed = false;
         while !self.is_stopped() {
-            let stopped = self.work.wait_until(|| self.is_stopped());
-            match Box::pin(self.open(&shard, is_new)).await {
+            let loss = match Box::pin(self.open(&shard, is_new)).await {
                 Ok(log) => {
-                    pause = FIRST_RETRY;
+                    (pause, has_confessed) = (FIRST_RETRY, false);
                     ending = self.serve(&shard, Rc::new(log)).await;
+                    match self.must_give_up_log() {
+                        true => Loss::Whole,
+                        false => Loss::Tail,
+                    }
                 }
                 Err(error @ LogError::Damaged(_)) => {
                     error!("{self} is offline, and its files are left as they are: {error}");
-                    self.set_state(State::Offline);
-                    stopped.await;
-                    break;
+                    Loss::Whole
                 }
                 Err(error) => {
                     error!("cannot open {self}, and will try again: {error}");
-                    self.set_state(State::Offline);
+                    Loss::Tail
                 }
+            };
+            if self.is_stopped() {
+                break;
             }
-            stopped.or(runtime::sleep(pause)).await;
-            pause = (pause * 2).min(LAST_RETRY);
+            // At the start this comes before the broker is unfenced, so it is not elected meanwhile.
+            if !std::mem::replace(&mut has_confessed, true) || loss == Loss::Whole {
+                Box::pin(self.confess(&shard, loss)).await;
+            }
+            self.set_state(State::Offline);
+            if loss == Loss::Whole {
+                Box::pin(self.set_damaged_log_aside(&shard)).await;
+            } else {
+                self.stopped().or(runtime::sleep(pause)).await;
+                pause = (pause * 2).min(LAST_RETRY);
+            }
         }
         self.set_state(State::Stopped(ending));
     }
@@ -173,15 +212,24 @@ impl Partition {
         if log.log_end() - log.recovery_point() >= self.config().flush_messages {
             log.flush().await?;
         }
-        log.begin_epoch(self.leader_epoch()).await;
+        let (settings, high_watermark) = (self.settings(), self.high_watermark());
+        let replica = Replica::new(self.node, settings, &log, high_watermark, steady_ms());
+        self.replica.replace(Some(replica));
+        self.role_is_stale.set(true);
+        self.take_role(&log).await;
         Ok(log)
     }
 
-    async fn serve(&self, shard: &Shard, log: Rc<Log<RingDisk>>) -> Ending {
+    async fn serve(&self, shard: &Rc<Shard>, log: Rc<Log<RingDisk>>) -> Ending {
         log.set_config(self.config());
-        let writer = Writer::new(self, &log);
+        let writer = Writer::new(shard, self, &log);
         self.set_state(State::Online(log.clone()));
-        writer.run(shard).await;
+        writer.run().await;
+        if self.is_replicated() {
+            self.step(Replica::abandon_waiters);
+        }
+        self.replica.take();
+        self.fetched.take();
         self.set_state(if self.is_stopped() {
             State::Loading
         } else {
@@ -191,14 +239,16 @@ impl Partition {
         self.queue
             .take()
             .into_iter()
-            .for_each(|(_, ack)| ack.send(Err(code)));
+            .for_each(|(.., ack)| ack.send(Err(code)));
         Box::pin(self.close(shard, &log)).await
     }
 
     async fn close(&self, shard: &Shard, log: &Log<RingDisk>) -> Ending {
         let _turn = shard.loads.acquire(1).await;
         let mut ending = Ending::NotSynced;
-        if log.has_failed() {
+        if self.must_give_up_log() {
+            ending = Ending::NeedsRecovery;
+        } else if log.has_failed() {
             warn!("{self} will go through recovery");
         } else if self.stop.get() == Some(Stop::Close) {
             match log.close(now_ms()).await {

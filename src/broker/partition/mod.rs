@@ -1,29 +1,40 @@
-//! One partition on the shard that owns it: its log, the appends queued for it, and its readers.
+//! One replica on the shard that owns it: its log, the work queued for it, and its readers.
 //!
-//! Appends reach the log in the order of the calls to [`Partition::append`], and are answered only
-//! once they are committed. While the log is not open, every request gets an error.
+//! Appends reach the log in the order of the calls to [`Partition::append`]. A change of role takes
+//! effect between two writes, and from the moment that it is known nothing is served in the old role.
+//! While the log is not open, every request gets an error.
 
+mod false_starts;
+mod faults;
+mod following;
+mod leading;
 mod lifecycle;
 mod writer;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
+pub use self::false_starts::FalseStarts;
+use self::following::Fetched;
+use self::leading::Link;
+pub use self::leading::{Pulse, Terms};
 pub use self::lifecycle::{Ending, Origin, Stop};
 use super::fetch::Watcher;
 use super::shard::Shard;
 use crate::config::TopicConfig;
-use crate::metadata::Topic;
+use crate::metadata::{PartitionState, Topic};
 use crate::protocol::batch::ValidBatch;
-use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
-use crate::runtime::{self, RingDisk, Sender, Signal};
+use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
+use crate::replication::{FlushPolicy, Replica, Settings};
+use crate::runtime::{RingDisk, Sender, Signal, steady_ms};
 use crate::storage::{Appended, Checkpoint, Log};
 
 type Ack = Sender<Result<Appended, ErrorCode>>;
+type Machine = Replica<(Appended, Ack)>;
 
 #[derive(Clone)]
 enum State {
@@ -38,28 +49,68 @@ enum State {
 pub struct Partition {
     pub id: PartitionId,
     pub topic: Arc<str>,
-    /// Notified when the log is opened or closed, and when the settings change.
+    /// Notified when the log is opened or closed, when the metadata or the role changes, when a new
+    /// leader learns its latest offset, and when a follower's log start moves.
     pub changed: Signal,
+    node: NodeId,
     state: RefCell<State>,
-    config: RefCell<Arc<TopicConfig>>,
-    leader_epoch: Cell<LeaderEpoch>,
+    /// The latest that this shard has.
+    metadata: RefCell<Arc<Topic>>,
+    /// There for as long as the log is open.
+    replica: RefCell<Option<Machine>>,
+    /// `metadata` has another leader or epoch than `replica` knows of.
+    role_is_stale: Cell<bool>,
     high_watermark: Cell<Offset>,
     /// What to open the log with. While it is open, the log itself knows better.
     checkpoint: Cell<Checkpoint>,
-    queue: RefCell<Vec<(ValidBatch, Ack)>>,
-    /// Wakes the partition's own task.
+    queue: RefCell<Vec<(ValidBatch, Terms, Ack)>>,
+    /// Replies from the leader. The first stays here until it has been carried out.
+    fetched: RefCell<Vec<Fetched>>,
+    /// Wakes the partition's own task, as does `timer_wanted`.
     work: Signal,
+    timer_wanted: Signal,
+    /// When the replica will next be told the time.
+    timer_ms: Cell<i64>,
+    /// Whether the folder's name is free of its earlier owner.
+    may_open: Cell<bool>,
+    is_damaged: Cell<bool>,
     stop: Cell<Option<Stop>>,
     watchers: RefCell<HashSet<Watcher>>,
+    links: RefCell<Vec<Link>>,
 }
 
 impl Partition {
     pub fn config(&self) -> Arc<TopicConfig> {
-        self.config.borrow().clone()
+        self.metadata.borrow().config.clone()
+    }
+
+    fn assignment(&self) -> Ref<'_, PartitionState> {
+        let index = self.id.index as usize;
+        Ref::map(self.metadata.borrow(), |topic| &topic.partitions[index])
+    }
+
+    pub fn leader(&self) -> Option<NodeId> {
+        self.assignment().leader
     }
 
     pub fn leader_epoch(&self) -> LeaderEpoch {
-        self.leader_epoch.get()
+        self.assignment().leader_epoch
+    }
+
+    fn leads(&self) -> bool {
+        self.leader() == Some(self.node)
+    }
+
+    pub fn has_in_sync(&self, node: NodeId) -> bool {
+        self.assignment().isr.contains(&node)
+    }
+
+    pub fn is_in_sync(&self) -> bool {
+        self.has_in_sync(self.node)
+    }
+
+    fn is_replicated(&self) -> bool {
+        self.assignment().replicas.len() > 1
     }
 
     pub fn high_watermark(&self) -> Offset {
@@ -70,6 +121,7 @@ impl Partition {
         self.checkpoint().log_start
     }
 
+    /// The log, in any role.
     pub fn log(&self) -> Result<Rc<Log<RingDisk>>, ErrorCode> {
         match &*self.state.borrow() {
             State::Online(log) => Ok(log.clone()),
@@ -86,64 +138,97 @@ impl Partition {
         }
     }
 
-    /// Checks the leader epoch that a client believes in. -1 means that it has none.
-    pub fn check_epoch(&self, epoch: LeaderEpoch) -> Result<(), ErrorCode> {
-        match epoch {
-            LeaderEpoch(-1) => Ok(()),
-            epoch if epoch < self.leader_epoch() => Err(ErrorCode::FencedLeaderEpoch),
-            epoch if epoch > self.leader_epoch() => Err(ErrorCode::UnknownLeaderEpoch),
-            _ => Ok(()),
-        }
-    }
-
-    /// The largest epoch not above `epoch`, and the offset after its last record.
-    pub fn end_of_epoch(
-        &self,
-        epoch: LeaderEpoch,
-    ) -> Result<Option<(LeaderEpoch, Offset)>, ErrorCode> {
-        Ok(self.log()?.end_of_epoch(epoch))
-    }
-
-    /// Queues the batch now. The future only waits for the answer.
-    pub fn append(
-        &self,
-        batch: ValidBatch,
-    ) -> impl Future<Output = Result<Appended, ErrorCode>> + use<> {
-        let (ack, answer) = runtime::oneshot();
-        match self.log() {
-            Ok(_) => {
-                self.queue.borrow_mut().push((batch, ack));
-                self.work.notify();
-            }
-            Err(code) => ack.send(Err(code)),
-        }
-        // Dropped unanswered when the log failed. Clients retry on this code.
-        async move { answer.await.unwrap_or(Err(ErrorCode::KafkaStorageError)) }
-    }
-
-    /// Takes on the topic's latest settings and leader epoch.
-    pub(super) fn update(&self, topic: &Topic) {
-        let leader_epoch = topic.partitions[self.id.index as usize].leader_epoch;
-        let same_epoch = self.leader_epoch.replace(leader_epoch) == leader_epoch;
-        if same_epoch && *self.config.borrow() == topic.config {
+    /// Takes on the topic's latest settings and this partition's latest state.
+    pub(super) fn update(&self, topic: &Arc<Topic>) {
+        let old = self.metadata.replace(topic.clone());
+        let [before, now] = [&old, topic].map(|topic| &topic.partitions[self.id.index as usize]);
+        if before.partition_epoch == now.partition_epoch
+            && old.config == topic.config
+            && old.min_isr(before) == topic.min_isr(now)
+        {
             return;
         }
-        self.config.replace(topic.config.clone());
         if let Ok(log) = self.log() {
             log.set_config(topic.config.clone());
         }
+        if (before.leader, before.leader_epoch) != (now.leader, now.leader_epoch) {
+            self.role_is_stale.set(true);
+        }
+        if !self.role_is_stale.get() {
+            self.apply_metadata();
+        }
         self.work.notify();
-        self.changed.notify();
-        self.wake_readers();
+        self.announce();
     }
 
-    /// Has the watcher rung once, at the next change that a reader would see.
+    fn settings(&self) -> Settings {
+        let topic = self.metadata.borrow();
+        Settings {
+            flush: FlushPolicy {
+                messages: topic.config.flush_messages,
+                interval_ms: topic.config.flush_ms,
+            },
+            min_isr: topic.min_isr(&self.assignment()),
+            lag_max_ms: Shard::current().config().replica_lag_time_max_ms,
+        }
+    }
+
+    fn apply_metadata(&self) {
+        self.step(|replica| replica.handle_state(&self.assignment(), self.settings(), steady_ms()));
+    }
+
+    /// Brings the replica's role up to date. Only the partition's task calls it, between writes.
+    async fn take_role(&self, log: &Log<RingDisk>) {
+        while self.role_is_stale.replace(false) {
+            let begins = self.ask(|replica| replica.epoch_to_begin(&self.assignment()));
+            if let Some(epoch) = begins.flatten() {
+                self.role_is_stale.set(true);
+                log.begin_epoch(epoch).await;
+                self.role_is_stale.set(self.leader_epoch() != epoch);
+            }
+        }
+        self.apply_metadata();
+    }
+
+    fn ask<T>(&self, question: impl FnOnce(&Machine) -> T) -> Option<T> {
+        self.replica.borrow().as_ref().map(question)
+    }
+
+    /// Every event reaches the replica through here. `None` if the log is not open.
+    ///
+    /// Readers are told first, so that a client that has its acknowledgement can read its record.
+    fn step<T>(&self, event: impl FnOnce(&mut Machine) -> T) -> Option<T> {
+        let replica = &mut *self.replica.borrow_mut();
+        let replica = replica.as_mut()?;
+        let was_withheld = replica.latest_offset() == Err(ErrorCode::OffsetNotAvailable);
+        let result = event(replica);
+        let high_watermark = replica.high_watermark();
+        if self.high_watermark.replace(high_watermark) != high_watermark {
+            self.wake_readers();
+            if was_withheld {
+                self.changed.notify();
+            }
+        }
+        while let Some(((appended, ack), outcome)) = replica.poll_answer() {
+            ack.send(outcome.map(|()| appended));
+        }
+        if let Some(proposal) = replica.poll_proposal() {
+            Shard::current().liaison.propose(self, proposal);
+        }
+        if (replica.next_deadline_ms()).is_some_and(|due_ms| due_ms < self.timer_ms.get()) {
+            self.timer_wanted.notify();
+        }
+        Some(result)
+    }
+
+    /// Has the watcher rung once, at the next change that a consumer would see.
     pub fn watch(&self, watcher: Watcher) {
         self.watchers.borrow_mut().insert(watcher);
     }
 
     pub fn unwatch(&self, watcher: Watcher) {
         self.watchers.borrow_mut().remove(&watcher);
+        self.unlink(watcher);
     }
 
     /// Call after any change to the log's start or high watermark. Readers that are up to date do not
@@ -154,20 +239,28 @@ impl Partition {
             let shard = Shard::current();
             watchers.drain().for_each(|watcher| watcher.ring(&shard));
         }
-    }
-
-    /// Call after an error from the log, so that a log that has failed is recovered at once.
-    pub fn notice_failure(&self) {
-        self.work.notify();
+        self.wake_followers();
     }
 
     fn set_state(&self, state: State) {
         if let State::Online(log) = self.state.replace(state) {
             self.checkpoint.set(checkpoint_of(&log));
         }
+        self.announce();
+    }
+
+    /// Tells all who depend on the partition's state or role to look again.
+    fn announce(&self) {
         self.changed.notify();
         self.wake_readers();
+        self.tell_fetcher();
+        if self.log_summary().is_some() {
+            Shard::current().liaison.keep_reporting(self.id);
+        }
     }
+
+    /// What [`Self::next_fetch`] gives may have changed.
+    fn tell_fetcher(&self) {}
 }
 
 fn checkpoint_of(log: &Log<RingDisk>) -> Checkpoint {

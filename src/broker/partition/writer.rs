@@ -1,146 +1,246 @@
-//! The work of an open partition: one loop writes what is queued, one syncs, and one finishes
-//! rolled segments.
+//! The work of an open partition: one loop writes what is queued and changes roles, one syncs, one
+//! finishes rolled segments, and one keeps the replica's time.
 //!
 //! One write is in flight at a time, and takes everything that was queued meanwhile. One sync is in
 //! flight beside it, and is shared by every write that came before it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::future::pending;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::{FutureExt, future};
 use tracing::{error, info, warn};
 
-use super::{Ack, Partition};
+use super::faults::Loss;
+use super::{Ack, Machine, Partition, Terms};
 use crate::broker::shard::Shard;
 use crate::protocol::ErrorCode;
-use crate::replication::{FlushPolicy, Leader};
-use crate::runtime::{self, RingDisk, Signal, now_ms};
-use crate::storage::{Appended, Log};
+use crate::protocol::batch::ValidBatch;
+use crate::replication::{Acks, NO_EPOCH};
+use crate::runtime::{self, RingDisk, Signal, now_ms, steady_ms};
+use crate::storage::{AppendError, Log, LogError};
 
 /// The pause after background work that found the disk full.
 const RETRY: Duration = Duration::from_secs(1);
+/// When every disk is full, leadership should not go round as fast as clients retry.
+const COMPLAINT_INTERVAL_MS: i64 = 1000;
+
+type Queue = Vec<(ValidBatch, Terms, Ack)>;
 
 pub(super) struct Writer<'a> {
-    partition: &'a Partition,
-    log: &'a Log<RingDisk>,
-    leader: RefCell<Leader<(Appended, Ack)>>,
+    pub shard: &'a Rc<Shard>,
+    pub partition: &'a Partition,
+    pub log: &'a Log<RingDisk>,
     /// Tells the syncing loop to look again.
     sync_wanted: Signal,
     upkeep_wanted: Signal,
     /// Whether the syncing loop already has a timer for `flush.ms`.
     sync_timed: Cell<bool>,
     done_writing: Cell<bool>,
+    failing: Cell<bool>,
+    next_complaint_ms: Cell<i64>,
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(partition: &'a Partition, log: &'a Log<RingDisk>) -> Self {
-        let leader = Leader::new(
-            log.recovery_point(),
-            log.log_end(),
-            policy(partition),
-            now_ms(),
-        );
-        partition.high_watermark.set(leader.high_watermark());
+    pub fn new(shard: &'a Rc<Shard>, partition: &'a Partition, log: &'a Log<RingDisk>) -> Self {
         Self {
+            shard,
             partition,
             log,
-            leader: RefCell::new(leader),
             sync_wanted: Signal::default(),
             upkeep_wanted: Signal::default(),
             sync_timed: Cell::new(false),
             done_writing: Cell::new(false),
+            failing: Cell::new(false),
+            next_complaint_ms: Cell::new(i64::MIN),
         }
     }
 
-    /// Runs until the partition is stopped or its log has failed. No operation is cut short, and
-    /// whoever is still unanswered at the end gets a storage error.
-    pub async fn run(self, shard: &Shard) {
-        future::zip(self.write(), future::zip(self.sync(), self.keep_up(shard))).await;
+    /// Runs until the partition is stopped or its log cannot be used. No operation is cut short.
+    pub async fn run(self) {
+        let background = future::zip(self.sync(), self.keep_up());
+        let work = async { _ = future::zip(self.write(), background).await };
+        work.or(self.keep_time()).await;
     }
 
     async fn write(&self) {
         let Self { partition, log, .. } = *self;
         let mut config = partition.config();
-        let mut failing = false;
-        while partition.stop.get().is_none() && !log.has_failed() {
-            let queue = partition.queue.take();
-            if queue.is_empty() {
+        while !partition.is_stopped() && !log.has_failed() && !partition.must_give_up_log() {
+            if partition.role_is_stale.get() {
+                Box::pin(partition.take_role(log)).await;
+                partition.announce();
+            } else if !partition.queue.borrow().is_empty() {
+                self.append(partition.queue.take()).await;
+            } else if !self.follow().await {
                 partition.work.notified().await;
                 let latest = partition.config();
                 if !std::sync::Arc::ptr_eq(&config, &latest) {
                     config = latest;
                     self.sync_wanted.notify();
                 }
-                continue;
             }
-            let (batches, acks): (Vec<_>, Vec<_>) = queue.into_iter().unzip();
-            let now_ms = now_ms();
-            let results = log.append(batches, partition.leader_epoch(), now_ms).await;
-            let mut leader = self.leader.borrow_mut();
-            leader.handle_written(log.log_end(), policy(partition), now_ms);
-            for (result, ack) in results.into_iter().zip(acks) {
-                match result {
-                    Ok(appended) => {
-                        if std::mem::take(&mut failing) {
-                            info!("{partition} takes writes again");
-                        }
-                        leader.wait_for(appended.last_offset, (appended, ack));
-                    }
-                    Err(error) => {
-                        if error.code() == ErrorCode::KafkaStorageError && !failing {
-                            failing = true;
-                            error!("cannot write to {partition}: {error}");
-                        }
-                        ack.send(Err(error.code()));
-                    }
-                }
-            }
-            let due_ms = leader.sync_due_ms(policy(partition));
-            drop(leader);
-            self.announce_commits();
-            if due_ms.is_some_and(|due_ms| due_ms <= now_ms || !self.sync_timed.get()) {
-                self.sync_wanted.notify();
-            }
-            self.ask_for_upkeep();
         }
         self.done_writing.set(true);
         self.upkeep_wanted.notify();
         self.sync_wanted.notify();
     }
 
+    async fn append(&self, mut queue: Queue) {
+        let Self { partition, log, .. } = *self;
+        let epoch = partition.ask(|replica| replica.check_write(Acks::Leader));
+        let epoch = epoch.and_then(Result::ok).unwrap_or(NO_EPOCH);
+        if partition.is_replicated() || epoch == NO_EPOCH {
+            self.refuse_some(&mut queue);
+            if queue.is_empty() {
+                return;
+            }
+        }
+        let split = |(batch, terms, ack)| (batch, (terms, ack));
+        let (batches, waiters): (Vec<_>, Vec<_>) = queue.into_iter().map(split).unzip();
+        let results = log.append(batches, epoch, now_ms()).await;
+        let now_ms = steady_ms();
+        partition.wake_followers();
+        let mut fault = None;
+        partition.step(|replica| {
+            replica.handle_written(log.log_end(), now_ms);
+            for (result, (terms, ack)) in results.into_iter().zip(waiters) {
+                match result {
+                    Ok(appended) => {
+                        self.wrote();
+                        let (last, deadline_ms) =
+                            (appended.last_offset, now_ms + i64::from(terms.timeout_ms));
+                        replica.wait_for(last, terms.acks, deadline_ms, (appended, ack));
+                    }
+                    Err(error) => {
+                        ack.send(Err(error.code()));
+                        if let AppendError::Storage(error) = error {
+                            fault = Some(error);
+                        }
+                    }
+                }
+            }
+        });
+        if let Some(error) = fault {
+            self.failed_to_write(&error);
+        }
+        self.after_write(now_ms);
+    }
+
+    /// Answers the batches that must not be appended, and leaves the rest.
+    fn refuse_some(&self, queue: &mut Queue) {
+        let false_starts = &self.shard.false_starts;
+        let mut started = Vec::new();
+        let mut check = |batch: &ValidBatch, terms: &Terms| {
+            let header = &batch.header;
+            let allowed = self.partition.ask(|it| it.check_write(terms.acks));
+            let allowed = allowed.unwrap_or(Err(ErrorCode::NotLeaderOrFollower));
+            allowed.inspect_err(|_| false_starts.note(header))?;
+            if terms.may_follow_false_start || false_starts.may_be_behind_one(header) {
+                let id = header.producer_id;
+                if header.base_sequence == 0 {
+                    started.push(id);
+                } else if !started.contains(&id) && !self.log.knows_producer(id) {
+                    return Err(ErrorCode::OutOfOrderSequenceNumber);
+                }
+            }
+            Ok(())
+        };
+        let mut codes = Vec::new();
+        let is_refused = |(batch, terms, _): &mut (_, _, _)| {
+            check(batch, terms)
+                .map_err(|code| codes.push(code))
+                .is_err()
+        };
+        let refused: Queue = queue.extract_if(.., is_refused).collect();
+        for ((.., ack), code) in refused.into_iter().zip(codes) {
+            ack.send(Err(code));
+        }
+    }
+
+    pub(super) fn wrote(&self) {
+        if self.failing.take() {
+            info!("{} takes writes again", self.partition);
+        }
+    }
+
+    /// A replica that cannot write makes way, so that the others need not wait for it.
+    pub(super) fn failed_to_write(&self, error: &LogError) -> ErrorCode {
+        let partition = self.partition;
+        if error.code() != ErrorCode::KafkaStorageError {
+            return error.code();
+        }
+        if !self.failing.replace(true) {
+            error!("cannot write to {partition}: {error}");
+        }
+        let (now_ms, has_relief) = (steady_ms(), partition.has_whole_peer());
+        if partition.is_in_sync() && has_relief && now_ms >= self.next_complaint_ms.get() {
+            self.next_complaint_ms.set(now_ms + COMPLAINT_INTERVAL_MS);
+            drop(
+                self.shard
+                    .liaison
+                    .report_failure(partition.failure(Loss::Tail)),
+            );
+        }
+        error.code()
+    }
+
+    pub(super) fn after_write(&self, now_ms: i64) {
+        let due_ms = self.sync_due_ms();
+        if due_ms.is_some_and(|due_ms| due_ms <= now_ms || !self.sync_timed.get()) {
+            self.sync_wanted.notify();
+        }
+        self.ask_for_upkeep();
+    }
+
+    pub(super) fn sync_due_ms(&self) -> Option<i64> {
+        self.partition.ask(Machine::sync_due_ms)?
+    }
+
+    pub(super) async fn sync_now(&self) -> bool {
+        let Self { partition, log, .. } = *self;
+        partition.step(Machine::handle_sync_started);
+        let synced = Box::pin(log.flush()).await;
+        match &synced {
+            Ok(synced) => _ = partition.step(|replica| replica.handle_synced(*synced)),
+            Err(error) => error!("cannot sync {partition}: {error}"),
+        }
+        self.ask_for_upkeep();
+        synced.is_ok()
+    }
+
     async fn sync(&self) {
         let Self { partition, log, .. } = *self;
         while !log.has_failed() {
-            let due_ms = self.leader.borrow().sync_due_ms(policy(partition));
-            let wait_ms = due_ms.map(|due_ms| due_ms.saturating_sub(now_ms()));
+            let wait_ms = (self.sync_due_ms()).map(|due_ms| due_ms.saturating_sub(steady_ms()));
             if wait_ms.is_some_and(|wait_ms| wait_ms <= 0) {
-                self.leader.borrow_mut().handle_sync_started();
-                match Box::pin(log.flush()).await {
-                    Ok(synced) => self.leader.borrow_mut().handle_synced(synced),
-                    Err(error) => {
-                        error!("cannot sync {partition}: {error}");
-                        break;
-                    }
+                if !self.sync_now().await {
+                    break;
                 }
-                self.announce_commits();
-                self.ask_for_upkeep();
+                if !partition.leads() {
+                    partition.tell_fetcher();
+                }
             } else if self.done_writing.get() {
                 break;
             } else {
                 self.sync_timed.set(wait_ms.is_some());
-                let timer = async {
-                    match wait_ms {
-                        Some(wait_ms) => {
-                            runtime::sleep(Duration::from_millis(wait_ms as u64)).await
-                        }
-                        None => pending().await,
-                    }
-                };
-                self.sync_wanted.notified().or(timer).await;
+                self.sync_wanted.notified().or(pause(wait_ms)).await;
             }
         }
         partition.work.notify();
+    }
+
+    /// One timer serves for all of the replica's deadlines, and is set anew only for an earlier one.
+    async fn keep_time(&self) {
+        let partition = self.partition;
+        loop {
+            let due_ms = partition.ask(Machine::next_deadline_ms).flatten();
+            partition.timer_ms.set(due_ms.unwrap_or(i64::MAX));
+            let wait_ms = due_ms.map(|due_ms| due_ms.saturating_sub(steady_ms()));
+            partition.timer_wanted.notified().or(pause(wait_ms)).await;
+            partition.tick();
+        }
     }
 
     fn ask_for_upkeep(&self) {
@@ -150,7 +250,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Syncs rolled segments and writes indexes. Apart from `sync`, which may never be idle.
-    async fn keep_up(&self, shard: &Shard) {
+    async fn keep_up(&self) {
         let Self { partition, log, .. } = *self;
         let done = || self.done_writing.get();
         loop {
@@ -164,7 +264,7 @@ impl<'a> Writer<'a> {
             match Box::pin(log.flush_rolled()).await {
                 // Writing out a piece of an index is not worth the checkpoints' syncs.
                 Ok(()) if log.recovery_point() == recovery_point => {}
-                Ok(()) => shard.write_checkpoints_soon(),
+                Ok(()) => self.shard.write_checkpoints_soon(),
                 Err(error) if log.has_failed() => {
                     error!("cannot sync {partition}: {error}");
                     return partition.work.notify();
@@ -179,24 +279,11 @@ impl<'a> Writer<'a> {
             }
         }
     }
-
-    /// Readers are told first, so that a client that has its acknowledgement can read its record.
-    fn announce_commits(&self) {
-        let mut leader = self.leader.borrow_mut();
-        let high_watermark = leader.high_watermark();
-        if self.partition.high_watermark.replace(high_watermark) != high_watermark {
-            self.partition.wake_readers();
-        }
-        while let Some((appended, ack)) = leader.poll_committed() {
-            ack.send(Ok(appended));
-        }
-    }
 }
 
-fn policy(partition: &Partition) -> FlushPolicy {
-    let config = partition.config.borrow();
-    FlushPolicy {
-        messages: config.flush_messages,
-        interval_ms: config.flush_ms,
+async fn pause(wait_ms: Option<i64>) {
+    match wait_ms {
+        Some(wait_ms) => runtime::sleep(Duration::from_millis(wait_ms.max(0) as u64)).await,
+        None => pending().await,
     }
 }

@@ -39,7 +39,7 @@ use super::segment::Segment;
 use super::snapshot::ResumePoint;
 use super::tail::Tail;
 use crate::config::TopicConfig;
-use crate::protocol::{LeaderEpoch, Offset, TopicId};
+use crate::protocol::{LeaderEpoch, Offset, ProducerId, TopicId};
 use crate::runtime::Disk;
 
 /// A partition's log that has taken no write for this long gives up its caches.
@@ -220,6 +220,10 @@ impl<D: Disk> Log<D> {
     pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<(LeaderEpoch, Offset)> {
         let state = self.state.borrow();
         state.epochs.end_of(epoch, state.end)
+    }
+
+    pub fn knows_producer(&self, id: ProducerId) -> bool {
+        self.state.borrow().producers.by_id.contains_key(&id)
     }
 
     /// Forgets expired producers, and frees the caches of an idle log.

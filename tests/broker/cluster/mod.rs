@@ -1,3 +1,4 @@
 //! Tests of several brokers together, one module for each subject.
 
 mod control;
+mod replication;

@@ -1,0 +1,140 @@
+//! What a replica does when its log may lack records that it has acknowledged.
+//!
+//! It has the controller take it out of the ISR before it leads or fetches again. A damaged log is set
+//! aside, and fetched anew, only once another replica leads.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use tracing::warn;
+
+use super::Partition;
+use crate::broker::shard::Shard;
+use crate::broker::{folders, maintenance};
+use crate::metadata::ReplicaFailure;
+use crate::protocol::Offset;
+use crate::runtime;
+use crate::storage::Checkpoint;
+
+/// The pause before a replica that the controller had to keep asks again.
+const RETRY: Duration = Duration::from_secs(1);
+/// The pause after a report that did not get through.
+const RESEND: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Loss {
+    /// At most what was not synced. The log may still be the best there is.
+    Tail,
+    Whole,
+}
+
+impl Partition {
+    /// Call after an error from the log, so that a log that has failed is recovered at once.
+    pub fn notice_failure(&self) {
+        self.work.notify();
+    }
+
+    /// Call when an open log turns out to be damaged. It is served for as long as no other is whole.
+    pub fn notice_damage(&self) {
+        let shard = Shard::current();
+        if let (false, Some(partition)) = (self.is_damaged.replace(true), shard.partition(self.id))
+        {
+            runtime::spawn(async move { partition.make_way(&shard).await });
+        }
+        self.work.notify();
+    }
+
+    async fn make_way(&self, shard: &Shard) {
+        while self.is_damaged.get() && !self.is_stopped() {
+            if self.is_trusted() && self.has_whole_peer() {
+                self.confess(shard, Loss::Whole).await;
+                runtime::sleep(RETRY).await;
+            } else {
+                self.changed.notified().await;
+            }
+        }
+    }
+
+    /// Call when the log's start has moved.
+    pub fn free_deleted_records(&self, shard: &Shard) {
+        if let Some(partition) = shard.partition(self.id) {
+            runtime::spawn_background(async move { maintenance::retain(&partition).await });
+        }
+    }
+
+    /// Whether another replica is known to have every committed record, and to be running.
+    pub(super) fn has_whole_peer(&self) -> bool {
+        self.assignment().isr.iter().any(|&node| node != self.node)
+    }
+
+    pub(super) fn must_give_up_log(&self) -> bool {
+        self.is_damaged.get() && !self.is_trusted() && self.has_whole_peer()
+    }
+
+    /// Whether the controller counts on this replica for the committed records.
+    fn is_trusted(&self) -> bool {
+        self.assignment().has_standing(self.node)
+    }
+
+    pub(super) fn failure(&self, loss: Loss) -> ReplicaFailure {
+        ReplicaFailure {
+            partition: self.id,
+            partition_epoch: self.assignment().partition_epoch,
+            is_lost: loss == Loss::Whole,
+        }
+    }
+
+    /// Returns once the controller knows that this log is not whole and its answer has been taken
+    /// on, or the partition is stopped.
+    pub(super) async fn confess(&self, shard: &Shard, loss: Loss) {
+        if !self.is_replicated() {
+            return;
+        }
+        let told = async {
+            let version = loop {
+                match shard.liaison.report_failure(self.failure(loss)).await {
+                    Some(version) => break version,
+                    None => runtime::sleep(RESEND).await,
+                }
+            };
+            let is_known = || shard.image().version() >= version;
+            shard.view_changed.wait_until(is_known).await;
+        };
+        told.or(self.stopped()).await;
+    }
+
+    /// After [`Self::confess`]: waits until a whole replica leads and this one is not counted on, and
+    /// then moves the folder out of the way. Returns early if the partition is stopped.
+    pub(super) async fn set_damaged_log_aside(&self, shard: &Rc<Shard>) {
+        while !self.is_stopped() {
+            let can_act = || self.has_whole_peer() || self.is_trusted() && self.is_replicated();
+            self.changed.wait_until(can_act).or(self.stopped()).await;
+            if self.is_stopped() {
+                break;
+            } else if self.is_trusted() {
+                self.confess(shard, Loss::Whole).await;
+            } else if self.start_afresh(shard).await {
+                return;
+            }
+            self.stopped().or(runtime::sleep(RETRY)).await;
+        }
+    }
+
+    async fn start_afresh(&self, shard: &Rc<Shard>) -> bool {
+        // The folder goes first: without its checkpoints a damaged log could pass for a torn one.
+        let moved = folders::set_aside_damaged(&shard.node.data_dir, &self.topic, self.id.index);
+        if let Err(error) = moved.await {
+            warn!("cannot set the folder {self} aside: {error}");
+            return false;
+        }
+        self.checkpoint.set(Checkpoint::default());
+        self.high_watermark.set(Offset(0));
+        if let Err(error) = shard.write_checkpoints().await {
+            warn!("cannot start {self} afresh: {error}");
+            return false;
+        }
+        self.is_damaged.set(false);
+        true
+    }
+}

@@ -1,0 +1,144 @@
+//! What a partition does as follower: says what to fetch, and carries out the leader's replies.
+
+use bytes::Bytes;
+use tracing::{info, warn};
+
+use super::Partition;
+use super::writer::Writer;
+use crate::metadata::LogSummary;
+use crate::protocol::{ErrorCode, Offset};
+use crate::replication::{Position, Reply, Step};
+use crate::runtime::{self, Sender, now_ms, steady_ms};
+use crate::storage::{CopyError, LogError};
+
+pub(super) struct Fetched {
+    asked: Position,
+    reply: Reply,
+    records: Bytes,
+    done: Sender<Result<(), ErrorCode>>,
+}
+
+impl Partition {
+    /// `None` unless this is a follower whose log is open and not being changed.
+    pub fn next_fetch(&self) -> Option<Position> {
+        if self.role_is_stale.get() || !self.fetched.borrow().is_empty() {
+            return None;
+        }
+        let log = self.log().ok().filter(|log| !log.has_failed())?;
+        self.ask(|replica| replica.next_fetch(&*log))?
+    }
+
+    /// Queues the leader's reply now. The future waits until it has been carried out, along with any
+    /// sync that `flush.messages` asks for.
+    pub fn handle_fetched(
+        &self,
+        asked: Position,
+        reply: Reply,
+        records: Bytes,
+    ) -> impl Future<Output = Result<(), ErrorCode>> + use<> {
+        let (done, outcome) = runtime::oneshot();
+        if self.log().is_ok() {
+            self.fetched.borrow_mut().push(Fetched {
+                asked,
+                reply,
+                records,
+                done,
+            });
+            self.work.notify();
+        }
+        async move { outcome.await.unwrap_or(Err(ErrorCode::KafkaStorageError)) }
+    }
+
+    /// How far the log reaches, if the controller needs to know.
+    pub(in crate::broker) fn log_summary(&self) -> Option<LogSummary> {
+        let log = self.log().ok().filter(|_| !self.role_is_stale.get())?;
+        let report = self.ask(|replica| replica.log_report(&*log))??;
+        Some(LogSummary::new(
+            self.id,
+            report.leader_epoch,
+            report.last_epoch,
+            report.log_end,
+            |epoch| log.end_of_epoch(epoch),
+        ))
+    }
+}
+
+impl Writer<'_> {
+    /// Carries out the first of the queued replies. False if there is none.
+    pub(super) async fn follow(&self) -> bool {
+        let Self { partition, log, .. } = *self;
+        let take = |it: &mut Fetched| (it.asked, it.reply, std::mem::take(&mut it.records));
+        let first = partition.fetched.borrow_mut().first_mut().map(take);
+        let Some((asked, reply, records)) = first else {
+            return false;
+        };
+        let step = partition.step(|replica| replica.handle_reply(&asked, reply, log));
+        let outcome = match step.unwrap_or(Step::Ignore) {
+            Step::Ignore => Ok(()),
+            Step::Append => self.append_fetched(records, &asked).await,
+            step @ (Step::Truncate(offset) | Step::Restart(offset)) => {
+                let cut = Box::pin(self.cut(offset, step == Step::Restart(offset))).await;
+                cut.map_err(|error| self.failed_to_write(&error))
+            }
+        };
+        let fetched = partition.fetched.borrow_mut().remove(0);
+        fetched.done.send(outcome);
+        true
+    }
+
+    async fn append_fetched(&self, records: Bytes, asked: &Position) -> Result<(), ErrorCode> {
+        let Self { partition, log, .. } = *self;
+        if !records.is_empty() {
+            let appended = log
+                .append_fetched(records, asked.leader_epoch, now_ms())
+                .await;
+            let now_ms = steady_ms();
+            partition.step(|replica| replica.handle_written(log.log_end(), now_ms));
+            // The next fetch has to wait for it anyway.
+            if self.sync_due_ms() == Some(i64::MIN) {
+                self.sync_now().await;
+            }
+            self.after_write(now_ms);
+            match appended {
+                Ok(()) => self.wrote(),
+                Err(CopyError::Storage(error)) => return Err(self.failed_to_write(&error)),
+                Err(error) => {
+                    warn!(
+                        "{partition} refuses what node {} sent: {error}",
+                        asked.leader
+                    );
+                    return Err(ErrorCode::CorruptMessage);
+                }
+            }
+        }
+        if let Some(start) = partition.ask(|it| it.log_start_to_adopt(log)).flatten() {
+            let deleted = Box::pin(log.delete_before(start)).await;
+            deleted.map_err(|error| error.code())?;
+            partition.free_deleted_records(self.shard);
+        }
+        Ok(())
+    }
+
+    async fn cut(&self, offset: Offset, restart: bool) -> Result<(), LogError> {
+        let Self { partition, log, .. } = *self;
+        let (old_end, committed) = (log.log_end(), partition.high_watermark());
+        let outcome = match restart {
+            true => log.restart_at(offset, now_ms()).await,
+            false => log.truncate(offset, now_ms()).await,
+        };
+        partition.step(|replica| replica.handle_truncated(log));
+        self.shard.write_checkpoints_soon();
+        if log.log_end() < committed {
+            warn!(
+                "{partition} has lost committed records, up to offset {committed}, that its leader lacks"
+            );
+        }
+        if outcome.is_ok() {
+            let (start, end) = (log.log_start(), log.log_end());
+            info!(
+                "{partition} ended at offset {old_end}; to agree with its leader it now holds {start}..{end}"
+            );
+        }
+        outcome
+    }
+}

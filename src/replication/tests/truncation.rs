@@ -1,0 +1,163 @@
+//! How a follower's log comes to agree with its leader's.
+
+use super::*;
+
+fn pair(leader: &[i32], follower: &[i32]) -> (Node, Node) {
+    let told = |id, records| Node::new(id, records).told(1, 9, &[1, 2]);
+    (told(1, leader), told(2, follower))
+}
+
+/// One fetch of node 2, and all that follows from its reply.
+fn round(leader: &mut Node, follower: &mut Node) -> Step {
+    let position = follower.replica.next_fetch(&follower.log).unwrap();
+    let fetch = Fetch {
+        position,
+        ..leader.fetch_of(2, 0)
+    };
+    let reply = leader.serve(fetch, IN_GOOD_STANDING).unwrap();
+    let Node { replica, log, .. } = follower;
+    let step = replica.handle_reply(&position, reply, log);
+    match step {
+        Step::Ignore => {}
+        Step::Append => {
+            let records = &leader.log.records[position.offset.0 as usize..];
+            log.records.extend(records);
+            replica.handle_written(log.log_end(), 0);
+        }
+        Step::Truncate(offset) | Step::Restart(offset) => {
+            log.records.resize(offset.0 as usize, 0);
+            if step == Step::Restart(offset) {
+                log.start = offset.0;
+            }
+            replica.handle_truncated(log);
+        }
+    }
+    step
+}
+
+#[test]
+fn a_leader_notes_its_epoch_once_and_before_any_write() {
+    let mut node = Node::new(1, &[]);
+    assert_eq!(
+        node.replica.epoch_to_begin(&state(Some(2), 4, 1, &[])),
+        None
+    );
+    node.tell(1, 4, &[1, 2]);
+    assert_eq!(node.log.begun, Some(4));
+    let begins = |epoch| node.replica.epoch_to_begin(&state(Some(1), epoch, 2, &[1]));
+    assert_eq!((begins(4), begins(5)), (None, Some(LeaderEpoch(5))));
+}
+
+#[test]
+fn a_follower_keeps_what_agrees_whatever_its_high_watermark() {
+    let (mut leader, mut follower) = pair(&[1, 1, 2], &[1, 1]);
+    assert_eq!(follower.high_watermark(), 0);
+    assert_eq!(round(&mut leader, &mut follower), Step::Append);
+    assert_eq!(follower.log.records, [1, 1, 2]);
+}
+
+#[test]
+fn a_follower_cuts_until_the_epochs_agree() {
+    let (mut leader, mut follower) = pair(&[1, 3, 3, 5, 5], &[1, 1, 2, 4, 4]);
+    let steps = [(); 3].map(|()| round(&mut leader, &mut follower));
+    let cut = |offset| Step::Truncate(Offset(offset));
+    assert_eq!(steps, [cut(3), cut(1), Step::Append]);
+    assert_eq!(follower.log.records, leader.log.records);
+}
+
+#[test]
+fn without_truncation_by_epoch_the_logs_stay_apart() {
+    let (mut leader, mut follower) = pair(&[1, 3, 3], &[1, 2]);
+    follower.replica.take_out(Rule::TruncationByEpoch);
+    round(&mut leader, &mut follower);
+    assert_eq!(follower.log.records, [1, 2, 3]);
+}
+
+#[test]
+fn a_fetch_from_a_log_that_disagrees_acknowledges_nothing() {
+    let (mut leader, mut follower) = pair(&[1, 3], &[1, 2]);
+    round(&mut leader, &mut follower);
+    assert_eq!((leader.high_watermark(), follower.high_watermark()), (0, 0));
+}
+
+#[test]
+fn a_followers_high_watermark_never_passes_its_log_end() {
+    let (_, mut follower) = pair(&[], &[1, 1]);
+    let Node { replica, log, .. } = &mut follower;
+    let reply = Reply::Records {
+        high_watermark: Offset(7),
+        log_start: Offset(5),
+    };
+    replica.handle_reply(&replica.next_fetch(log).unwrap(), reply, log);
+    assert_eq!(replica.high_watermark(), Offset(2));
+    assert_eq!(replica.log_start_to_adopt(log), Some(Offset(2)));
+
+    follower.tell(1, 10, &[1]);
+    let mut leader = Node::new(1, &[1]).told(1, 10, &[1]);
+    round(&mut leader, &mut follower);
+    assert_eq!(follower.high_watermark(), 1);
+}
+
+#[test]
+fn a_follower_that_is_behind_the_leaders_start_begins_again_there() {
+    let (mut leader, mut follower) = pair(&[1, 1, 1, 1], &[1]);
+    leader.log.start = 3;
+    assert_eq!(round(&mut leader, &mut follower), Step::Restart(Offset(3)));
+    assert_eq!(round(&mut leader, &mut follower), Step::Append);
+    assert_eq!(follower.log.log_end(), Offset(4));
+}
+
+#[test]
+fn a_fetch_under_another_epoch_is_refused() {
+    let mut node = Node::leading(&[1, 2]);
+    let refusals = [
+        (0, ErrorCode::FencedLeaderEpoch),
+        (2, ErrorCode::UnknownLeaderEpoch),
+    ];
+    for (epoch, code) in refusals {
+        let mut fetch = node.fetch_of(2, 0);
+        fetch.position.leader_epoch = LeaderEpoch(epoch);
+        assert_eq!(node.serve(fetch, IN_GOOD_STANDING), Err(code));
+    }
+}
+
+#[test]
+fn a_reply_from_an_earlier_epoch_is_ignored() {
+    let (_, mut follower) = pair(&[], &[1, 1]);
+    let asked = follower.replica.next_fetch(&follower.log).unwrap();
+    follower.tell(1, 10, &[1, 2]);
+    let reply = Reply::OutOfRange {
+        log_start: Offset(0),
+    };
+    let step = follower.replica.handle_reply(&asked, reply, &follower.log);
+    assert_eq!(step, Step::Ignore);
+}
+
+#[test]
+fn with_flush_messages_a_follower_acknowledges_only_what_it_has_synced() {
+    let (mut leader, _) = pair(&[1], &[]);
+    let mut follower = Node::flushing(2, &[], 1, i64::MAX).told(1, 9, &[1, 2]);
+    round(&mut leader, &mut follower);
+    assert_eq!(follower.replica.next_fetch(&follower.log), None);
+    follower.sync();
+    let position = follower.replica.next_fetch(&follower.log).unwrap();
+    assert_eq!(position.offset, Offset(1));
+}
+
+#[test]
+fn a_log_is_reported_only_while_no_replica_is_known_to_be_whole() {
+    let mut node = Node::new(1, &[1, 2]).told(1, 3, &[1]);
+    assert_eq!(node.replica.log_report(&node.log), None);
+    node.apply(&PartitionState {
+        elr: vec![NodeId(2)],
+        ..state(None, 4, 2, &[])
+    });
+    assert_eq!(node.replica.log_report(&node.log), None);
+    node.apply(&state(None, 4, 3, &[]));
+    let report = LogReport {
+        leader_epoch: LeaderEpoch(4),
+        last_epoch: LeaderEpoch(2),
+        log_end: Offset(2),
+    };
+    assert_eq!(node.replica.log_report(&node.log), Some(report));
+}
