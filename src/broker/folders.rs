@@ -36,7 +36,7 @@ pub async fn survey(
         let topic = image
             .topic(name)
             .filter(|topic| id.is_none_or(|id| id == topic.id));
-        let state = topic.and_then(|topic| topic.partition(index));
+        let state = topic.and_then(|topic| topic.partitions.get(index as usize));
         if state.is_some_and(|state| state.replicas.contains(&node)) {
             known.insert((name.to_owned(), index));
         } else {
@@ -50,9 +50,7 @@ pub async fn survey(
 
 /// Whether the metadata says that `node` is to have this partition's records no longer.
 pub fn is_released(image: &ClusterImage, id: PartitionId, node: NodeId) -> bool {
-    let state = image
-        .topic_by_id(id.topic)
-        .and_then(|it| it.partition(id.index));
+    let state = image.partition(id).map(|(_, state)| state);
     image.was_deleted(id.topic) || state.is_some_and(|state| !state.replicas.contains(&node))
 }
 

@@ -35,7 +35,8 @@ impl<'a> Redirects<'a> {
 
     /// The partition's leader and its epoch, if it has one that the client can reach.
     pub fn leader_of(&mut self, topic: &TopicRef, index: i32) -> Option<(i32, i32)> {
-        let state = self.view.topic(topic).ok()?.topic.partition(index)?;
+        let states = &self.view.topic(topic).ok()?.topic.partitions;
+        let state = states.get(usize::try_from(index).ok()?)?;
         let broker = self.view.image.broker(state.leader?)?;
         let endpoint = broker.endpoint(self.listener)?;
         self.addresses.entry(broker.id).or_insert_with(|| Address {
