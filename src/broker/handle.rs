@@ -152,6 +152,7 @@ impl Broker {
             mailboxes: shards.iter().map(|shard| shard.mailbox().clone()).collect(),
             connections: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
             fetch_sessions: AtomicUsize::new(0),
+            throttles: Default::default(),
         });
         let mut broker = Self {
             shards,

@@ -6,6 +6,7 @@ mod connection;
 mod coordinator;
 mod fetch;
 mod folders;
+mod follower;
 mod handle;
 mod liaison;
 mod listener;
@@ -13,6 +14,7 @@ mod maintenance;
 mod partition;
 mod reconcile;
 mod shard;
+mod throttle;
 mod view;
 
 pub use handle::{Broker, BrokerBuilder, BrokerError};

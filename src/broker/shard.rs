@@ -18,9 +18,11 @@ use super::checkpoints::Checkpoints;
 use super::connection::Buffers;
 use super::coordinator::Coordinators;
 use super::fetch::Bells;
+use super::follower::Fetchers;
 use super::liaison::Liaison;
 use super::partition::{FalseStarts, Partition};
 use super::reconcile::Reconciler;
+use super::throttle::Throttles;
 use super::view::{Route, View};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, Outcome};
@@ -48,6 +50,7 @@ pub struct Node {
     pub mailboxes: Vec<Mailbox>,
     pub connections: Vec<AtomicUsize>,
     pub fetch_sessions: AtomicUsize,
+    pub throttles: Throttles,
 }
 
 pub struct Shard {
@@ -56,6 +59,7 @@ pub struct Shard {
     pub buffers: Buffers,
     pub bells: Bells,
     pub coordinators: Coordinators,
+    pub fetchers: Fetchers,
     pub producer_ids: ProducerIds,
     pub liaison: Liaison,
     pub false_starts: FalseStarts,
@@ -84,6 +88,7 @@ impl Shard {
             node,
             bells: Bells::default(),
             coordinators: Coordinators::default(),
+            fetchers: Fetchers::default(),
             producer_ids: ProducerIds::default(),
             liaison: Liaison::default(),
             false_starts: FalseStarts::default(),

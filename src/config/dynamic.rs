@@ -82,7 +82,7 @@ impl Scope {
     ) -> Result<(Kind, String, Option<&'static Fixed>), InvalidConfig> {
         let names = TOPIC.iter().filter_map(|setting| match self {
             Self::Topic => Some((setting.topic_key?, setting)),
-            Self::Broker => Some((setting.key.name, setting)),
+            Self::Broker => Some((setting.keys().next()?.name, setting)),
         });
         if let Some((_, setting)) = names.clone().find(|(name, _)| *name == key) {
             return Ok((setting.key.kind, inherited.value(setting), None));

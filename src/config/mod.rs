@@ -13,6 +13,7 @@ mod setting;
 mod table;
 #[cfg(test)]
 mod tests;
+mod throttled;
 mod unknown;
 mod values;
 mod voters;

@@ -1,5 +1,6 @@
 //! What a row of the table says, and how a value is checked against it.
 
+use super::throttled::ThrottledReplicas;
 use super::{listeners, voters};
 
 /// A setting's type, with the values that it allows.
@@ -21,13 +22,14 @@ pub enum Kind {
     ListOf(&'static [&'static str]),
     Endpoints,
     Voters,
+    Replicas,
 }
 
 impl Kind {
     pub(super) fn is_list(self) -> bool {
         matches!(
             self,
-            Self::List | Self::ListOf(_) | Self::Endpoints | Self::Voters
+            Self::List | Self::ListOf(_) | Self::Endpoints | Self::Voters | Self::Replicas
         )
     }
 
@@ -69,6 +71,9 @@ impl Kind {
                     words.contains(&item).then_some(list)
                 })
                 .map(|list| list.join(",")),
+            Self::Replicas => {
+                ThrottledReplicas::parse(value).map(|_| items(value).collect::<Vec<_>>().join(","))
+            }
             Self::Voters => {
                 voters::parse(plain_text(value)?)?;
                 Some(items(value).collect::<Vec<_>>().join(","))
@@ -96,6 +101,7 @@ impl Kind {
             Self::OneOf(words) => format!("one of {}", words.join(", ")),
             Self::List => "a list".into(),
             Self::ListOf(words) => format!("any of {}", words.join(", ")),
+            Self::Replicas => "a list of PARTITION:BROKER, or *".into(),
             Self::Endpoints => "a list of NAME://HOST:PORT".into(),
             Self::Voters => "a list of ID@HOST:PORT".into(),
         }
@@ -200,13 +206,20 @@ impl Setting {
         self
     }
 
+    /// A setting that only a topic can give.
+    pub const fn of_topic(name: &'static str, kind: Kind) -> Self {
+        Self::unset("", kind).topic(name)
+    }
+
     pub const fn doc(mut self, doc: &'static str) -> Self {
         self.doc = doc.trim_ascii();
         self
     }
 
+    /// The names under which a broker takes it.
     pub fn keys(&self) -> impl Iterator<Item = &Key> {
-        std::iter::once(&self.key).chain(self.synonyms)
+        let keys = std::iter::once(&self.key).chain(self.synonyms);
+        keys.filter(|key| !key.name.is_empty())
     }
 }
 

@@ -9,9 +9,11 @@ use std::path::PathBuf;
 use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
 use super::setting::Kind::{
-    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Rate, Ratio, Short, Text, Voters,
+    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Rate, Ratio, Replicas, Short, Text,
+    Voters,
 };
 use super::setting::{Fixed, Key, Kind, Setting};
+use super::throttled::ThrottledReplicas;
 use super::values::{CleanupPolicy, FromSetting, IoMode};
 use super::voters::Voter;
 use crate::protocol::NodeId;
@@ -119,6 +121,17 @@ table! {
             Setting::new("leader.imbalance.check.interval.seconds", Long(1), "5");
         /// How long a follower may go without catching up before it is dropped from the ISR.
         replica_lag_time_max_ms: i64 = Setting::new("replica.lag.time.max.ms", Int(1), "30000");
+        /// The most bytes of one partition that a follower asks for at a time.
+        replica_fetch_max_bytes: i32 = Setting::new("replica.fetch.max.bytes", Int(0), "4000000");
+        /// The most bytes that a follower's shard asks one leader for at a time. Above 4 MiB, buffers are not reused.
+        replica_fetch_response_max_bytes: i32 =
+            Setting::new("replica.fetch.response.max.bytes", Int(0), "4000000");
+        /// How long a follower's fetch waits for records. Keep it well below `replica.lag.time.max.ms`.
+        replica_fetch_wait_max_ms: i32 = Setting::new("replica.fetch.wait.max.ms", Int(1), "500");
+        /// The longest pause of a follower after an error. It starts at 5 ms and doubles.
+        replica_fetch_backoff_ms: u64 = Setting::new("replica.fetch.backoff.ms", Int(0), "1000");
+        /// The longest that a follower waits for an overdue answer before it reconnects. It starts at 3 s and doubles.
+        replica_socket_timeout_ms: u64 = Setting::new("replica.socket.timeout.ms", Int(1), "30000");
         /// How often recovery points are written down.
         log_flush_offset_checkpoint_interval_ms: u64 =
             Setting::new("log.flush.offset.checkpoint.interval.ms", Int(1), "60000");
@@ -147,6 +160,8 @@ table! {
         group_max_size: usize = Setting::new("group.max.size", Int(1), "2147483647");
         /// The longest metadata text of a committed offset.
         offset_metadata_max_bytes: usize = Setting::new("offset.metadata.max.bytes", Int(0), "4096");
+        /// How long a group's write to `__consumer_offsets` waits for the in-sync replicas.
+        offsets_commit_timeout_ms: i32 = Setting::new("offsets.commit.timeout.ms", Int(1), "5000");
         /// How long the offsets of a group without members are kept.
         offsets_retention_minutes: i64 = Setting::new("offsets.retention.minutes", Int(1), "10080");
         /// How often expired offsets are looked for.
@@ -190,9 +205,19 @@ table! {
         flush_ms: i64 = Setting::unset("log.flush.interval.ms", Long(0))
             .synonyms(const { &[Key::new("log.flush.scheduler.interval.ms", Long(0)).or(NEVER)] })
             .topic("flush.ms");
+        /// The bytes a second that a broker fetches for its throttled replicas.
+        follower_throttled_rate: i64 = Setting::new("follower.replication.throttled.rate", Long(1), NEVER);
+        /// The replicas that are throttled when they follow.
+        follower_throttled_replicas: ThrottledReplicas =
+            Setting::of_topic("follower.replication.throttled.replicas", Replicas);
         /// Bytes of log between index entries.
         index_interval_bytes: u32 = Setting::new("log.index.interval.bytes", Int(0), "4096")
             .topic("index.interval.bytes");
+        /// The bytes a second that a broker sends to followers from its throttled replicas.
+        leader_throttled_rate: i64 = Setting::new("leader.replication.throttled.rate", Long(1), NEVER);
+        /// The replicas that are throttled when they lead.
+        leader_throttled_replicas: ThrottledReplicas =
+            Setting::of_topic("leader.replication.throttled.replicas", Replicas);
         /// The longest that a record waits to be compacted.
         max_compaction_lag_ms: i64 = Setting::new("log.cleaner.max.compaction.lag.ms", Long(1), NEVER)
             .topic("max.compaction.lag.ms");
@@ -280,7 +305,6 @@ const fn fixed(
 
 const ONE_LEVEL: &str = "each codec has one level";
 const NO_TIERS: &str = "there is no tiered storage";
-const NO_THROTTLE: &str = "there is no replication to throttle";
 
 pub(super) const FIXED: &[Fixed] = &[
     fixed("compression.gzip.level", Int(-1), "-1", ONE_LEVEL),
@@ -291,18 +315,6 @@ pub(super) const FIXED: &[Fixed] = &[
         Bool,
         "false",
         "there are no share groups",
-    ),
-    fixed(
-        "follower.replication.throttled.replicas",
-        List,
-        "",
-        NO_THROTTLE,
-    ),
-    fixed(
-        "leader.replication.throttled.replicas",
-        List,
-        "",
-        NO_THROTTLE,
     ),
     fixed("local.retention.bytes", Long(-2), "-2", NO_TIERS),
     fixed("local.retention.ms", Long(-2), "-2", NO_TIERS),

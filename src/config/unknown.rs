@@ -16,7 +16,7 @@ pub(super) fn broker_key_for_topic_key(key: &str) -> Option<&'static str> {
     let setting = TOPIC
         .iter()
         .find(|setting| setting.topic_key == Some(key))?;
-    Some(setting.key.name)
+    Some(setting.keys().next()?.name)
 }
 
 /// The broker key that was probably meant.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::listeners::{self, Endpoint};
 use super::setting::items;
+use super::throttled::ThrottledReplicas;
 use super::voters::{self, Voter};
 use crate::protocol::NodeId;
 use crate::protocol::batch::{Compression, TimestampType};
@@ -73,6 +74,12 @@ impl FromSetting for Vec<Endpoint> {
 impl FromSetting for Vec<Voter> {
     fn from_setting(value: &str) -> Option<Self> {
         voters::parse(value).ok()
+    }
+}
+
+impl FromSetting for ThrottledReplicas {
+    fn from_setting(value: &str) -> Option<Self> {
+        Self::parse(value)
     }
 }
 

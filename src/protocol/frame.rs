@@ -145,7 +145,6 @@ pub fn put_request_header<R: protocol::Request>(
 }
 
 /// Appends a whole request frame, or nothing if it fails.
-#[cfg(any(test, feature = "unstable-internals"))]
 pub fn encode_request<R: protocol::Request>(
     out: &mut BytesMut,
     correlation_id: i32,

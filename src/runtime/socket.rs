@@ -4,15 +4,17 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::task::ready;
+use std::time::Duration;
 
 use bytes::BytesMut;
+use futures_lite::FutureExt;
 use io_uring::opcode;
 use io_uring::types::Fd;
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Type};
 
 use super::ring::{self, Watch};
 
@@ -66,6 +68,42 @@ impl Socket {
         })
     }
 
+    /// Tries the host's addresses in turn, each for at most `limit`.
+    pub async fn connect(host: &str, port: u16, limit: Duration) -> io::Result<Self> {
+        let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
+        for address in resolve(host, port).await? {
+            let too_late = async {
+                super::sleep(limit).await;
+                Err(io::ErrorKind::TimedOut.into())
+            };
+            result = Self::connect_to(address).or(too_late).await;
+            if result.is_ok() {
+                break;
+            }
+        }
+        result
+    }
+
+    async fn connect_to(address: SocketAddr) -> io::Result<Self> {
+        let raw = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        let socket = Self::new(raw.into())?;
+        let stream = &*socket.stream;
+        match SockRef::from(stream).connect(&address.into()) {
+            Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {}
+            result => result?,
+        }
+        socket.writable().await?;
+        if let Some(error) = stream.take_error()? {
+            return Err(error);
+        }
+        // With nobody listening on a local port, TCP can pick that very port for this end.
+        if stream.local_addr()? == address {
+            SockRef::from(stream).set_linger(Some(Duration::ZERO))?;
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        Ok(socket)
+    }
+
     async fn wait_until(&self, condition: impl Fn() -> bool) {
         poll_fn(|cx| {
             while !condition() {
@@ -83,6 +121,19 @@ impl Socket {
     pub async fn readable(&self) {
         self.wait_until(|| self.maybe_readable.get() || self.hung_up.get())
             .await;
+    }
+
+    /// Completes when there really is something to receive, or the stream has ended.
+    pub async fn has_input(&self) {
+        loop {
+            self.readable().await;
+            match self.stream.peek(&mut [0]) {
+                Err(error) if would_block(&error) && !self.hung_up.get() => {
+                    self.maybe_readable.set(false);
+                }
+                _ => return,
+            }
+        }
     }
 
     /// Completes when the peer has said that it will send no more.
@@ -127,10 +178,22 @@ impl Socket {
             .0?;
         // The ring ends every poll of a half-closed socket at once, whatever it asked for.
         if events & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) as usize == 0 {
-            super::sleep(std::time::Duration::from_millis(10)).await;
+            super::sleep(Duration::from_millis(10)).await;
         }
         Ok(())
     }
+}
+
+/// A name is looked up on a thread of its own, since that can take many seconds.
+async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(address) = host.parse() {
+        return Ok(vec![SocketAddr::new(address, port)]);
+    }
+    let (name, (reply, answer)) = ((host.to_owned(), port), super::reply());
+    std::thread::Builder::new()
+        .name("hayase-resolve".into())
+        .spawn(move || reply.send(name.to_socket_addrs().map(Vec::from_iter)))?;
+    answer.await.unwrap_or(Ok(Vec::new()))
 }
 
 pub(super) fn would_block(error: &io::Error) -> bool {

@@ -4,16 +4,8 @@ use std::fs;
 
 use hayase::protocol::ErrorCode;
 use hayase::protocol::batch::Compression;
-use kafka_protocol::messages::delete_records_request::{
-    DeleteRecordsPartition, DeleteRecordsTopic,
-};
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
-use kafka_protocol::messages::incremental_alter_configs_request::{
-    AlterConfigsResource, AlterableConfig,
-};
-use kafka_protocol::messages::{
-    DeleteRecordsRequest, DescribeLogDirsRequest, FetchRequest, IncrementalAlterConfigsRequest,
-};
+use kafka_protocol::messages::{DescribeLogDirsRequest, FetchRequest};
 
 use crate::support::*;
 
@@ -32,27 +24,6 @@ fn segments(broker: &Broker, topic: &str) -> Vec<i64> {
         .collect();
     bases.sort();
     bases
-}
-
-fn set(client: &mut Client, topic: &str, key: &str, value: &str) {
-    let config = AlterableConfig::default()
-        .with_name(text(key))
-        .with_value(Some(text(value)));
-    let resource = AlterConfigsResource::default()
-        .with_resource_type(2)
-        .with_resource_name(text(topic))
-        .with_configs(vec![config]);
-    let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
-    assert_eq!(client.call(1, &request).responses[0].error_code, 0);
-}
-
-fn delete_records(client: &mut Client, topic: &str, offset: i64) -> Result<i64, ErrorCode> {
-    let topic = DeleteRecordsTopic::default()
-        .with_name(topic_name(topic))
-        .with_partitions(vec![DeleteRecordsPartition::default().with_offset(offset)]);
-    let response = client.call(2, &DeleteRecordsRequest::default().with_topics(vec![topic]));
-    let answer = &response.topics[0].partitions[0];
-    error_of(answer.error_code).map_or(Ok(answer.low_watermark), Err)
 }
 
 /// Appends batches of which two fit the smallest segment.
@@ -95,7 +66,7 @@ fn a_size_limit_takes_effect_without_a_restart() {
     client.create_topic_with("t", 1, &[SMALLEST_SEGMENTS]);
     append_large(&mut client, "t", 7);
     assert_eq!(segments(&broker, "t"), [0, 2, 4, 6]);
-    set(&mut client, "t", "retention.bytes", "1200000");
+    client.set_topic_config("t", "retention.bytes", Some("1200000"));
     wait_until("two segments are gone", || segments(&broker, "t") == [4, 6]);
     assert_eq!(client.start_offset("t", 0), 4);
     assert_eq!(client.read_all("t", 0).len(), 3);
@@ -126,7 +97,7 @@ fn a_fetch_in_flight_outlives_its_segment() {
     let fetch = reader.send(12, &request);
     reader.stream().peek(&mut [0]).unwrap();
 
-    assert_eq!(delete_records(&mut client, "t", -1), Ok(48));
+    assert_eq!(client.delete_records("t", -1), Ok(48));
     wait_until("the segment is gone", || segments(&broker, "t") == [48]);
     let response = reader.receive::<FetchRequest>(12, fetch);
     let records = stored_records(
@@ -152,27 +123,27 @@ fn deleted_records_stay_deleted_through_a_kill() {
     client.create_topic_with("compacted", 1, &[("cleanup.policy", "compact")]);
     client.append("t", 0, batch(&["a", "b", "c"]));
     assert_eq!(
-        delete_records(&mut client, "t", 4),
+        client.delete_records("t", 4),
         Err(ErrorCode::OffsetOutOfRange)
     );
     assert_eq!(
-        delete_records(&mut client, "t", -2),
+        client.delete_records("t", -2),
         Err(ErrorCode::OffsetOutOfRange)
     );
     assert_eq!(
-        delete_records(&mut client, "compacted", 0),
+        client.delete_records("compacted", 0),
         Err(ErrorCode::PolicyViolation)
     );
     assert_eq!(
-        delete_records(&mut client, "none", 0),
+        client.delete_records("none", 0),
         Err(ErrorCode::UnknownTopicOrPartition)
     );
-    assert_eq!(delete_records(&mut client, "t", 2), Ok(2));
+    assert_eq!(client.delete_records("t", 2), Ok(2));
 
     broker.kill_and_restart();
     let mut client = broker.client();
     assert_eq!(client.start_offset("t", 0), 2);
-    assert_eq!(delete_records(&mut client, "t", 1), Ok(2));
+    assert_eq!(client.delete_records("t", 1), Ok(2));
     assert_eq!(client.read_values("t", 0), ["c"]);
     assert_eq!(client.list_offset("t", 0, 0).offset, 2);
 }
@@ -194,7 +165,7 @@ fn a_topic_that_becomes_compacted_keeps_the_last_value_of_each_key() {
     client.append("t", 0, keyed_batch(&[("a", Some("2")), ("c", None)]));
     let offsets =
         |client: &mut Client| Vec::from_iter(client.read_all("t", 0).iter().map(|at| at.offset));
-    set(&mut client, "t", "cleanup.policy", "compact");
+    client.set_topic_config("t", "cleanup.policy", Some("compact"));
     wait_until("the old values are gone", || {
         offsets(&mut client) == [1, 3, 4]
     });
@@ -202,7 +173,7 @@ fn a_topic_that_becomes_compacted_keeps_the_last_value_of_each_key() {
     broker.kill_and_restart();
     let mut client = broker.client();
     assert_eq!(client.read_values("t", 0), ["1", "2", ""]);
-    set(&mut client, "t", "delete.retention.ms", "0");
+    client.set_topic_config("t", "delete.retention.ms", Some("0"));
     client.append("t", 0, keyed_batch(&[("b", None), ("c", None)]));
     wait_until("the tombstones are gone", || offsets(&mut client) == [3]);
     assert_eq!(
@@ -210,8 +181,8 @@ fn a_topic_that_becomes_compacted_keeps_the_last_value_of_each_key() {
         (0, 7)
     );
 
-    set(&mut client, "t", "retention.ms", "1");
-    set(&mut client, "t", "cleanup.policy", "compact,delete");
+    client.set_topic_config("t", "retention.ms", Some("1"));
+    client.set_topic_config("t", "cleanup.policy", Some("compact,delete"));
     wait_until("everything has expired", || {
         client.start_offset("t", 0) == 7
     });

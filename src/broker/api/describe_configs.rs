@@ -88,7 +88,12 @@ fn to_wire(
         Kind::Short(_) => 4,
         Kind::Long(_) => 5,
         Kind::Ratio | Kind::Rate => 6,
-        Kind::Directory | Kind::List | Kind::ListOf(_) | Kind::Endpoints | Kind::Voters => 7,
+        Kind::Directory
+        | Kind::List
+        | Kind::ListOf(_)
+        | Kind::Endpoints
+        | Kind::Voters
+        | Kind::Replicas => 7,
     };
     DescribeConfigsResourceResult::default()
         .with_name(StrBytes::from_static_str(setting.name))

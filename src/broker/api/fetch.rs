@@ -43,10 +43,7 @@ pub(super) async fn answer(
     let mut ranges = Vec::new();
     match chosen {
         Ok(chosen) => {
-            let outcomes = chosen
-                .reader
-                .fetch(limits, chosen.full, &connection.socket)
-                .await;
+            let outcomes = chosen.reader.fetch(limits, chosen.full, connection).await;
             response.session_id = chosen.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
             if cx.version >= FIRST_VERSION_WITH_LEADERS {

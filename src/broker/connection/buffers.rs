@@ -24,7 +24,7 @@ const RESERVE_DIVISOR: usize = 16;
 
 /// An empty or partly read buffer, with the size of its allocation.
 #[derive(Default)]
-pub(super) struct Buffer {
+pub struct Buffer {
     pub bytes: BytesMut,
     size: usize,
 }
@@ -66,7 +66,7 @@ impl Buffers {
     }
 
     /// An empty buffer with at least this capacity. Its pages cost nothing until they are filled.
-    pub(super) fn take(&self, capacity: usize) -> Buffer {
+    pub fn take(&self, capacity: usize) -> Buffer {
         let size = match capacity {
             ..=LARGEST_BUFFER_BYTES => capacity.next_power_of_two().max(SMALLEST_BUFFER_BYTES),
             _ => capacity,
@@ -85,7 +85,7 @@ impl Buffers {
         Buffer { bytes, size }
     }
 
-    pub(super) fn give_back(&self, Buffer { mut bytes, size }: Buffer) {
+    pub fn give_back(&self, Buffer { mut bytes, size }: Buffer) {
         let Some(class) = class_of(size) else { return };
         let mut free = self.free.borrow_mut();
         bytes.clear();

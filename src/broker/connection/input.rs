@@ -47,6 +47,11 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// Whether some of the next frame has been read ahead.
+    pub fn has_more(&self) -> bool {
+        !self.buffer.bytes.is_empty()
+    }
+
     pub async fn next_frame(&mut self) -> Result<Frame, Closed> {
         self.fill_small(LENGTH_BYTES).await?;
         let claimed = (&self.buffer.bytes[..]).get_i32();

@@ -24,7 +24,7 @@ use futures_lite::FutureExt;
 use kafka_protocol::messages::ApiKey;
 use tracing::{debug, warn};
 
-pub use self::buffers::Buffers;
+pub use self::buffers::{Buffer, Buffers};
 use self::input::{Frame, Input};
 pub use self::output::Output;
 use super::api::{self, Context, PendingProduce};
@@ -64,6 +64,7 @@ pub struct Connection {
     /// Counts the one being completed, too.
     produces_in_flight: Cell<usize>,
     handling: Cell<bool>,
+    has_read_ahead: Cell<bool>,
     sending: Cell<bool>,
     /// Tells the reading loop that the later loops have got further.
     progress: Signal,
@@ -84,6 +85,7 @@ pub async fn serve(shard: Rc<Shard>, stream: TcpStream, peer: SocketAddr, listen
         produces: RefCell::default(),
         produces_in_flight: Cell::new(0),
         handling: Cell::new(false),
+        has_read_ahead: Cell::new(false),
         sending: Cell::new(false),
         progress: Signal::default(),
         last_active: Cell::new(Instant::now()),
@@ -106,6 +108,13 @@ impl Connection {
         self.last_active.set(Instant::now());
     }
 
+    /// Completes when the request after the present one has begun to arrive, or none will.
+    pub async fn next_request_begins(&self) {
+        if !self.has_read_ahead.get() {
+            self.socket.has_input().await;
+        }
+    }
+
     /// Ends once the requests before the end of the stream, or before a bad one, are answered.
     async fn read_requests(&self) -> Closed {
         let mut input = Input::new(self);
@@ -117,7 +126,10 @@ impl Connection {
             };
             self.progress.wait_until(has_room).await;
             let result = match input.next_frame().await {
-                Ok(frame) => self.handle(frame, &mut readers).await,
+                Ok(frame) => {
+                    self.has_read_ahead.set(input.has_more());
+                    self.handle(frame, &mut readers).await
+                }
                 Err(reason) => Err(reason),
             };
             if let Err(reason) = result {

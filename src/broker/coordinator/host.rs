@@ -1,5 +1,7 @@
 //! The task of one coordinator: loads it, appends its batches, wakes it at its deadlines, and loads
 //! it afresh whenever the log may hold something else than it believes.
+//!
+//! It serves only while this broker leads the partition, and loads only a log that is all committed.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -15,22 +17,28 @@ use crate::group::record::Encoded;
 use crate::group::{Coordinator, Now};
 use crate::protocol::batch::{BatchBuilder, Compression, ValidBatch};
 use crate::protocol::{ErrorCode, LeaderEpoch};
+use crate::replication::Acks;
 use crate::runtime::{self, RingDisk, Signal};
 use crate::storage::Log;
 
 /// How long a request waits for loading before its client is told to come again.
 const LOAD_WAIT: Duration = Duration::from_secs(5);
+/// How often a write that has timed out is looked at, until it is committed.
+const COMMIT_POLL: Duration = Duration::from_millis(20);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 
 enum Phase {
     Loading,
-    Serving(Box<Coordinator>),
+    Serving(Box<Coordinator>, Term),
+    /// Another broker leads the partition, or none does.
+    Elsewhere,
     /// The log is not open, or could not be read.
     Unavailable,
 }
 
 /// One opening of the log under one leader epoch. A coordinator lasts no longer.
+#[derive(Clone)]
 struct Term {
     log: Rc<Log<RingDisk>>,
     epoch: LeaderEpoch,
@@ -62,15 +70,33 @@ impl Host {
         shard: &Shard,
         work: impl FnOnce(&mut Coordinator, Now<'_>) -> T,
     ) -> Result<T, ErrorCode> {
-        let is_loading = || matches!(*self.phase.borrow(), Phase::Loading);
+        // The task may not have seen the latest change of leader yet.
+        let is_loading = || match &*self.phase.borrow() {
+            Phase::Loading => self.leads(),
+            Phase::Serving(_, term) => self.leads() && self.has_ended(term),
+            Phase::Elsewhere => self.leads(),
+            Phase::Unavailable => false,
+        };
         if is_loading() {
             let loaded = self.changed.wait_until(|| !is_loading());
             loaded.or(runtime::sleep(LOAD_WAIT)).await;
         }
-        self.step(shard, work).ok_or_else(|| match is_loading() {
-            true => ErrorCode::CoordinatorLoadInProgress,
-            false => ErrorCode::CoordinatorNotAvailable,
-        })
+        if !self.leads() {
+            return Err(ErrorCode::NotCoordinator);
+        }
+        if is_loading() {
+            return Err(ErrorCode::CoordinatorLoadInProgress);
+        }
+        self.step(shard, work)
+            .ok_or(ErrorCode::CoordinatorNotAvailable)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.partition.is_stopped()
+    }
+
+    fn leads(&self) -> bool {
+        self.partition.leads() && !self.is_stopped()
     }
 
     /// Every event reaches the coordinator through here. `None` if it is not serving.
@@ -79,7 +105,7 @@ impl Host {
         shard: &Shard,
         event: impl FnOnce(&mut Coordinator, Now<'_>) -> T,
     ) -> Option<T> {
-        let Phase::Serving(coordinator) = &mut *self.phase.borrow_mut() else {
+        let Phase::Serving(coordinator, _) = &mut *self.phase.borrow_mut() else {
             return None;
         };
         let image = shard.image();
@@ -101,21 +127,32 @@ impl Host {
         let mut pause = FIRST_RETRY;
         while !self.partition.is_stopped() {
             let Some(term) = self.term() else {
-                self.enter(Phase::Unavailable);
+                self.enter(match self.partition.log() {
+                    _ if !self.leads() => Phase::Elsewhere,
+                    Err(ErrorCode::KafkaStorageError) => Phase::Unavailable,
+                    _ => Phase::Loading,
+                });
                 self.partition.changed.notified().await;
                 continue;
             };
             self.enter(Phase::Loading);
+            if self.partition.high_watermark() < term.log.log_end() {
+                self.end_of(&term).or(runtime::sleep(COMMIT_POLL)).await;
+                continue;
+            }
             match Box::pin(load(&term.log, shard.config())).await {
                 _ if self.has_ended(&term) => {}
                 Ok(coordinator) => {
                     pause = FIRST_RETRY;
-                    self.enter(Phase::Serving(Box::new(coordinator)));
+                    self.enter(Phase::Serving(Box::new(coordinator), term.clone()));
                     self.step(&shard, Coordinator::start);
                     self.write(&shard, &term).or(self.keep_time(&shard)).await;
                 }
                 Err(error) => {
                     error!("cannot load the groups in {}: {error}", self.partition);
+                    if error.is_damage() {
+                        self.partition.notice_damage();
+                    }
                     self.enter(Phase::Unavailable);
                     self.end_of(&term).or(runtime::sleep(pause)).await;
                     pause = (pause * 2).min(LAST_RETRY);
@@ -136,12 +173,10 @@ impl Host {
                 continue;
             };
             let end_before = term.log.log_end();
-            let outcome = self
-                .partition
-                .append(batch, crate::replication::Acks::All, 5000)
-                .await
-                .map(drop);
-            // After a failed sync, say, the batch may be in the log although it was refused.
+            let timeout_ms = shard.config().offsets_commit_timeout_ms;
+            let appended = self.partition.append(batch, Acks::All, timeout_ms);
+            let outcome = appended.await.map(drop);
+            // After a time-out or a failed sync, the batch may be in the log although it was refused.
             if outcome.is_err() && (term.log.log_end() != end_before || self.has_ended(term)) {
                 return;
             }
@@ -153,8 +188,8 @@ impl Host {
 
     async fn keep_time(&self, shard: &Shard) {
         let deadline_ms = || match &*self.phase.borrow() {
-            Phase::Serving(coordinator) => coordinator.deadline_ms(),
-            Phase::Loading | Phase::Unavailable => i64::MAX,
+            Phase::Serving(coordinator, _) => coordinator.deadline_ms(),
+            Phase::Loading | Phase::Elsewhere | Phase::Unavailable => i64::MAX,
         };
         loop {
             let due_ms = deadline_ms();

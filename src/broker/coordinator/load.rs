@@ -9,9 +9,9 @@ use crate::config::BrokerConfig;
 use crate::group::record::Record;
 use crate::group::{Coordinator, Settings};
 use crate::protocol::Offset;
-use crate::protocol::batch::{Batch, Batches};
+use crate::protocol::batch::{Batch, BatchError, Batches};
 use crate::runtime::{self, DiskFile, RingDisk};
-use crate::storage::Log;
+use crate::storage::{Log, LogError, ReadError};
 
 const READ_BYTES: usize = 1 << 20;
 
@@ -20,6 +20,15 @@ const READ_BYTES: usize = 1 << 20;
 pub(super) struct LoadError {
     offset: Offset,
     cause: Box<dyn Error>,
+}
+
+impl LoadError {
+    /// Whether the fault is in this replica's bytes, so that another replica may do better.
+    pub fn is_damage(&self) -> bool {
+        let read = self.cause.downcast_ref::<ReadError>();
+        matches!(read, Some(ReadError::Storage(LogError::Damaged(_))))
+            || self.cause.is::<BatchError>()
+    }
 }
 
 pub(super) async fn load(

@@ -1,5 +1,5 @@
-//! Runs a group coordinator for each partition of `__consumer_offsets`, on the shard that owns the
-//! partition, and takes requests to it from any shard.
+//! Runs a group coordinator for each partition of `__consumer_offsets` that this broker leads, on the
+//! shard that owns the partition, and takes requests to it from any shard.
 
 mod host;
 mod load;
@@ -33,8 +33,8 @@ pub struct Coordinators(RefCell<HashMap<PartitionId, Rc<Host>>>);
 pub(super) fn follow(shard: &Rc<Shard>, old: &View) {
     let view = shard.view();
     let mut hosts = shard.coordinators.0.borrow_mut();
+    hosts.retain(|_, host| !host.is_stopped());
     if old.topics.keys().any(|id| !view.topics.contains_key(id)) {
-        hosts.retain(|id, _| view.topics.contains_key(&id.topic));
         for host in hosts.values() {
             // One that is still loading looks for them when it starts.
             host.step(shard, Coordinator::forget_deleted_topics);
@@ -77,14 +77,18 @@ pub async fn visit<T: Send + 'static>(
     on_owner(shard, route, |groups, now| ready(work(groups, now))).await
 }
 
-/// Every group of this broker. A list with some missing would mislead, so any error is the answer.
+/// Every group that this broker coordinates. A list with some missing would mislead, so any error is the answer.
 pub async fn list(shard: &Rc<Shard>) -> Result<Vec<ListedGroup>, ErrorCode> {
     let lists = shard.call_all(|shard| async move {
         let hosts: Vec<_> = shard.coordinators.0.borrow().values().cloned().collect();
         let mut groups = Vec::new();
         for host in hosts {
-            host.when_loaded(&shard, |coordinator, _| groups.extend(coordinator.list()))
-                .await?;
+            let listed =
+                host.when_loaded(&shard, |coordinator, _| groups.extend(coordinator.list()));
+            match listed.await {
+                Ok(()) | Err(ErrorCode::NotCoordinator) => {}
+                Err(code) => return Err(code),
+            }
         }
         Ok(groups)
     });

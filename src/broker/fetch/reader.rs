@@ -1,7 +1,7 @@
 //! The partitions that one client fetches, and which of them are worth a visit.
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use futures_lite::FutureExt;
@@ -9,11 +9,12 @@ use slab::Slab;
 
 use super::bell::{Bell, Watcher};
 use super::visit::{self, Bounds, Follower, Found, Visit, Wanted};
+use crate::broker::connection::Connection;
 use crate::broker::partition::Pulse;
 use crate::broker::shard::{Shard, ShardId};
 use crate::broker::view::TopicRef;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
-use crate::runtime::{self, Socket};
+use crate::runtime;
 
 /// How long news of a high watermark waits for records to go to a follower with. Sent at once, it
 /// would cost every acknowledged write a second round trip, in the way of the next write.
@@ -113,7 +114,13 @@ impl Reader {
     pub(super) fn update(&mut self, topic: TopicRef, index: i32, wanted: Wanted) -> usize {
         let key = (topic, index);
         if let Some(&slot) = self.slots.get(&key) {
-            if std::mem::replace(&mut self.entries[slot].wanted, wanted) != wanted {
+            let entry = &mut self.entries[slot];
+            let old = std::mem::replace(&mut entry.wanted, wanted);
+            if self.follower.is_some() && old.current_leader_epoch != wanted.current_leader_epoch {
+                // It has ignored what it was told under the old epoch.
+                entry.reported = None;
+            }
+            if old != wanted {
                 self.mark_due(slot);
             }
             return slot;
@@ -183,24 +190,34 @@ impl Reader {
 
     /// Waits until there is enough to answer with. A `full` answer lists every partition, and any
     /// other only those with news.
-    pub async fn fetch(&mut self, limits: Limits, full: bool, socket: &Socket) -> Vec<Outcome> {
+    pub async fn fetch(
+        &mut self,
+        limits: Limits,
+        full: bool,
+        connection: &Connection,
+    ) -> Vec<Outcome> {
         if self.due.len() < self.entries.len() {
             // The bell for a write that the client knows about may still be in the inbox.
             runtime::yield_now().await;
         }
-        let mut deadline = runtime::sleep(limits.max_wait);
+        let mut deadline = Instant::now() + limits.max_wait;
         let mut may_wait = !limits.max_wait.is_zero() && !self.entries.is_empty();
         let mut visited = Vec::new();
-        let mut may_linger = self.follower.is_some();
         loop {
             self.visit_due(limits, &mut visited).await;
             if !may_wait || self.is_enough(&visited, limits) {
                 break;
             }
-            if may_linger && self.has_new_bounds(&visited) {
-                may_linger = false;
-                deadline = runtime::sleep(BOUNDS_LINGER.min(limits.max_wait));
+            if let Some(wait) = self.follower_wait(&visited) {
+                deadline = deadline.min(Instant::now() + wait);
             }
+            // A follower that has more to ask for starts its next request.
+            let called_off = async {
+                match self.follower {
+                    Some(_) => connection.next_request_begins().await,
+                    None => connection.socket.hung_up().await,
+                }
+            };
             let rung = async {
                 let bell = &self.bell;
                 bell.signal
@@ -209,10 +226,10 @@ impl Reader {
                 true
             };
             let over = async {
-                (&mut deadline).or(socket.hung_up()).await;
+                runtime::sleep_until(deadline).or(called_off).await;
                 false
             };
-            may_wait = over.or(rung).await;
+            may_wait = over.or(rung).await && Instant::now() < deadline;
         }
         self.refit(limits, &mut visited).await;
         if full {
@@ -294,9 +311,16 @@ impl Reader {
         }
     }
 
-    fn has_new_bounds(&self, visited: &[usize]) -> bool {
-        let mut entries = visited.iter().map(|&slot| &self.entries[slot]);
-        entries.any(|it| matches!(&it.result, Some(Ok(found)) if Some(found.bounds) != it.reported))
+    /// How much longer a follower may wait, if it is to hear of new bounds or is being held back.
+    fn follower_wait(&self, visited: &[usize]) -> Option<Duration> {
+        self.follower.as_ref()?;
+        let wait = |&slot: &usize| {
+            let entry = &self.entries[slot];
+            let found = entry.result.as_ref()?.as_ref().ok()?;
+            let linger = (Some(found.bounds) != entry.reported).then_some(BOUNDS_LINGER);
+            linger.or(found.held_back)
+        };
+        visited.iter().filter_map(wait).min()
     }
 
     fn is_enough(&self, visited: &[usize], limits: Limits) -> bool {
@@ -331,6 +355,7 @@ impl Reader {
                     range: None,
                     mismatch: None,
                     is_idle: true,
+                    held_back: None,
                 })
             });
             let Some(mut result) = entry.result.take().or(unchanged) else {
@@ -355,7 +380,9 @@ impl Reader {
                 has_news = has_records || !agrees || entry.reported != Some(found.bounds);
                 is_idle = found.is_idle;
             }
-            entry.reported = result.as_ref().ok().map(|found| found.bounds);
+            // A follower takes on no bounds until its log agrees.
+            let is_heeded = |found: &&Found| self.follower.is_none() || found.mismatch.is_none();
+            entry.reported = result.as_ref().ok().filter(is_heeded).map(|it| it.bounds);
             if full || has_news {
                 let (topic, index) = (entry.topic.clone(), entry.index);
                 outcomes.push(Outcome {

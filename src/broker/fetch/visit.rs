@@ -1,6 +1,7 @@
 //! The owner's side of a fetch: finds the file ranges, and notes who waits for more.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use tracing::error;
 
@@ -8,6 +9,7 @@ use super::{Limits, Watcher};
 use crate::broker::LogRange;
 use crate::broker::partition::{Partition, Pulse};
 use crate::broker::shard::Shard;
+use crate::broker::throttle::Side;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::replication::{Fetch, Position, Reply, Standing};
 use crate::runtime::{self, RingDisk};
@@ -44,6 +46,8 @@ pub struct Found {
     pub mismatch: Option<Mismatch>,
     /// Whether another visit, with the same question, is needless until the bell rings.
     pub is_idle: bool,
+    /// How long a throttle keeps records from this follower.
+    pub held_back: Option<Duration>,
 }
 
 /// Why the client's log cannot be continued with ours.
@@ -128,16 +132,26 @@ async fn read(
             range: None,
             mismatch,
             is_idle: mismatch.is_none() && is_content && wanted.offset >= end,
+            held_back: None,
         };
         if mismatch.is_some() {
             return Ok(found);
         }
         if wanted.offset < end {
-            let max_bytes = wanted
-                .max_bytes
-                .min(limits.max_bytes.saturating_sub(found_bytes));
+            let mut max_bytes = wanted.max_bytes;
+            if follower.is_some() {
+                found.held_back = Side::Leader.delay(partition, is_content);
+                if found.held_back.is_some() {
+                    return Ok(found);
+                }
+                max_bytes = Side::Leader.portion(partition, is_content, max_bytes);
+            }
+            let max_bytes = max_bytes.min(limits.max_bytes.saturating_sub(found_bytes));
             let range = log.read(wanted.offset, end, max_bytes, found_bytes == 0);
             found.range = range.await.map_err(|error| refuse(partition, &error))?;
+            if let Some((range, _)) = found.range.as_ref().zip(follower) {
+                Side::Leader.charge(partition, is_content, range.length);
+            }
         }
         // A change during the read rang no bell of ours, so it has to be looked at now. After a change
         // of leader the range may even be of records that have replaced those asked for.

@@ -1,6 +1,7 @@
 //! Each shard's two background tasks, which apply retention and compaction to the logs it owns.
 //!
-//! They read a topic's settings afresh at every round, so a change needs no restart.
+//! They read a topic's settings afresh at every round, so a change needs no restart. Leaders and
+//! followers alike touch nothing at or above their own high watermark.
 
 mod compaction;
 mod retention;
@@ -26,6 +27,9 @@ fn report(partition: &Partition, work: &str, fault: &LogError) {
     // A log that closes under its maintenance is no fault.
     if !matches!(fault, LogError::Closed) {
         error!("cannot {work} {partition}: {fault}");
-        partition.notice_failure();
+        match fault {
+            LogError::Damaged(_) => partition.notice_damage(),
+            _ => partition.notice_failure(),
+        }
     }
 }

@@ -97,7 +97,7 @@ impl Partition {
         self.assignment().leader_epoch
     }
 
-    fn leads(&self) -> bool {
+    pub fn leads(&self) -> bool {
         self.leader() == Some(self.node)
     }
 
@@ -260,7 +260,9 @@ impl Partition {
     }
 
     /// What [`Self::next_fetch`] gives may have changed.
-    fn tell_fetcher(&self) {}
+    fn tell_fetcher(&self) {
+        super::follower::notice(&Shard::current(), self.id);
+    }
 }
 
 fn checkpoint_of(log: &Log<RingDisk>) -> Checkpoint {

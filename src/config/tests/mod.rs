@@ -16,6 +16,7 @@ fn every_value_that_a_row_allows_fits_its_field() {
             Kind::Long(least) => vec![least.to_string(), i64::MAX.to_string()],
             Kind::OneOf(words) | Kind::ListOf(words) => words.iter().map(|&w| w.into()).collect(),
             Kind::Voters => vec!["1@a:1,2@[::1]:2".into()],
+            Kind::Replicas => vec!["*".into(), "0:1".into()],
             Kind::Bool => vec!["TRUE".into(), "false".into()],
             Kind::Ratio | Kind::Rate => vec!["1e-300".into(), "1".into()],
             Kind::Text | Kind::Directory | Kind::List | Kind::Endpoints => vec!["A://b:1".into()],

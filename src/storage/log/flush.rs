@@ -219,7 +219,7 @@ impl<D: Disk> Log<D> {
 
     async fn sync(&self, reach: Reach) -> Result<(), LogError> {
         let _turn = self.flusher.lock().await;
-        self.check_writable()?;
+        self.state.borrow().check_health()?;
         let synced = self.sync_in_turn(reach).await;
         synced.map_err(|error| self.fail(error))
     }

@@ -144,8 +144,15 @@ impl<D: Disk> Active<D> {
 
 impl<D: Disk> State<D> {
     fn check_writable(&self) -> Result<(), LogError> {
+        self.check_health()?;
+        match self.stops_maintenance {
+            true => Err(LogError::Closed),
+            false => Ok(()),
+        }
+    }
+
+    fn check_health(&self) -> Result<(), LogError> {
         match self.health {
-            Health::Open if self.stops_maintenance => Err(LogError::Closed),
             Health::Open => Ok(()),
             Health::Failed => Err(LogError::Failed),
             Health::Closed => Err(LogError::Closed),

@@ -2,3 +2,5 @@
 
 mod control;
 mod replication;
+
+mod following;

@@ -1,6 +1,7 @@
 //! Consumer groups and committed offsets, through raw requests. This file holds the requests.
 
 mod durability;
+mod fail_over;
 mod membership;
 mod offsets;
 

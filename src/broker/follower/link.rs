@@ -1,0 +1,145 @@
+//! A follower's connection to a leader: one Fetch at a time, received into the shard's pooled buffers.
+//!
+//! A leader answers a follower's parked Fetch as soon as the next request begins to arrive. So to get
+//! a new partition in, the follower sends that request's first byte ahead, which is always 0.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use futures_lite::FutureExt;
+use kafka_protocol::messages::{FetchRequest, FetchResponse};
+
+use crate::broker::connection::{Buffer, Buffers};
+use crate::config::Endpoint;
+use crate::protocol::frame::{self, LENGTH_BYTES};
+use crate::runtime::{self, Socket};
+
+/// The first version with the follower's broker epoch.
+const VERSION: i16 = 15;
+const CLIENT_ID: &str = "hayase-follower";
+/// One read takes in a response of this size. Of a larger one, this much may be moved.
+const FIRST_READ_BYTES: usize = 4096;
+/// Long enough for TCP to send its first packet a second time.
+const CONNECT_LIMIT: Duration = Duration::from_secs(2);
+
+pub(super) struct Link {
+    socket: Socket,
+    request: BytesMut,
+    correlation_id: i32,
+    /// Whether the first byte of the next request has gone ahead.
+    has_hurried: bool,
+    /// How long the leader may stay silent.
+    patience: Duration,
+}
+
+impl Link {
+    pub async fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<Self> {
+        Ok(Self {
+            socket: Socket::connect(&endpoint.host, endpoint.port, CONNECT_LIMIT).await?,
+            request: BytesMut::new(),
+            correlation_id: 0,
+            has_hurried: false,
+            patience,
+        })
+    }
+
+    /// Once `hurry` completes, the leader is asked to answer with what it has.
+    pub async fn fetch(
+        &mut self,
+        request: &FetchRequest,
+        buffers: &Buffers,
+        hurry: impl Future<Output = ()>,
+    ) -> io::Result<FetchResponse> {
+        self.send(request).await?;
+        let hurried = async {
+            hurry.await;
+            Ok(true)
+        };
+        // The socket can seem readable when it is not.
+        let mut buffer = None;
+        let first_bytes = async {
+            loop {
+                self.readable().await?;
+                let mut taken = buffers.take(FIRST_READ_BYTES);
+                if self
+                    .socket
+                    .try_receive(&mut taken.bytes, FIRST_READ_BYTES)?
+                    > 0
+                {
+                    buffer = Some(taken);
+                    return Ok::<_, io::Error>(false);
+                }
+                buffers.give_back(taken);
+            }
+        };
+        if first_bytes.or(hurried).await? {
+            self.in_time(self.socket.send(&[0], false)).await?;
+            self.has_hurried = true;
+        }
+        let buffer = buffer.unwrap_or_else(|| buffers.take(FIRST_READ_BYTES));
+        let frame = self.receive(buffer, buffers).await?;
+        let decoded = frame::decode_response::<FetchRequest>(frame, VERSION);
+        match decoded.map_err(io::Error::other)? {
+            (id, response) if id == self.correlation_id => Ok(response),
+            _ => Err(io::Error::other("it answered another request")),
+        }
+    }
+
+    async fn send(&mut self, request: &FetchRequest) -> io::Result<()> {
+        self.correlation_id = self.correlation_id.wrapping_add(1);
+        let (out, id) = (&mut self.request, self.correlation_id);
+        out.clear();
+        frame::encode_request(out, id, VERSION, CLIENT_ID, request).map_err(io::Error::other)?;
+        let rest = match (std::mem::take(&mut self.has_hurried), &self.request[..]) {
+            (false, rest) | (true, [0, rest @ ..]) => rest,
+            _ => return Err(io::Error::other("the request is too large")),
+        };
+        self.in_time(self.socket.send(rest, false)).await
+    }
+
+    /// Completes the frame that `buffer` may have the start of.
+    async fn receive(&self, mut buffer: Buffer, buffers: &Buffers) -> io::Result<Bytes> {
+        self.fill(&mut buffer.bytes, LENGTH_BYTES).await?;
+        let claimed = usize::try_from((&buffer.bytes[..]).get_i32()).ok();
+        let size = claimed.map(|size| LENGTH_BYTES + size);
+        let size = size.filter(|size| *size >= buffer.bytes.len());
+        let size = size.ok_or_else(|| io::Error::other("it sent no Kafka response"))?;
+        if buffer.bytes.capacity() < size {
+            let mut roomier = buffers.take(size);
+            roomier.bytes.extend_from_slice(&buffer.bytes);
+            runtime::count(|counters| counters.copied_bytes += buffer.bytes.len() as u64);
+            buffers.give_back(std::mem::replace(&mut buffer, roomier));
+        }
+        self.fill(&mut buffer.bytes, size).await?;
+        let mut frame = buffer.bytes.split().freeze();
+        buffers.give_back(buffer);
+        frame.advance(LENGTH_BYTES);
+        Ok(frame)
+    }
+
+    async fn fill(&self, bytes: &mut BytesMut, size: usize) -> io::Result<()> {
+        while bytes.len() < size {
+            self.readable().await?;
+            self.socket.try_receive(bytes, size - bytes.len())?;
+            runtime::yield_if_needed().await;
+        }
+        Ok(())
+    }
+
+    async fn readable(&self) -> io::Result<()> {
+        let readable = async {
+            self.socket.readable().await;
+            Ok(())
+        };
+        self.in_time(readable).await
+    }
+
+    async fn in_time(&self, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
+        let too_late = async {
+            runtime::sleep(self.patience).await;
+            Err(io::ErrorKind::TimedOut.into())
+        };
+        work.or(too_late).await
+    }
+}
