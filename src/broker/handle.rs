@@ -4,16 +4,17 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tracing::{info, warn};
 
 use super::partition::Ending;
 use super::shard::{Node, Shard, ShardId};
 use super::view::View;
-use super::{listener, maintenance, reconcile};
+use super::watchdog::{self, Watchdog};
+use super::{drain, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
-use crate::quorum::Control;
+use crate::quorum::{Control, Start};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
 use crate::storage::DataDir;
 
@@ -32,6 +33,8 @@ fn error(cause: impl ToString) -> BrokerError {
 pub struct BrokerBuilder {
     pub(crate) sources: Sources,
     pub(crate) cores: CoreSelection,
+    /// Set to make a start give up waiting for other nodes.
+    pub(crate) interrupted: Arc<AtomicBool>,
 }
 
 impl BrokerBuilder {
@@ -57,7 +60,8 @@ impl BrokerBuilder {
         self
     }
 
-    /// Starts the broker, and returns when it can serve.
+    /// Starts the broker, and returns when it can serve. In a cluster that takes a majority of the
+    /// voters, and all of them the first time, so start each on a thread of its own.
     pub fn start(self) -> Result<Broker, BrokerError> {
         let (config, warnings) = config::load(self.sources).map_err(error)?;
         warnings.iter().for_each(|warning| warn!("{warning}"));
@@ -65,7 +69,7 @@ impl BrokerBuilder {
             .cores
             .resolve(&runtime::allowed_cores())
             .map_err(error)?;
-        Broker::start(Arc::new(config), &cores)
+        Broker::start(Arc::new(config), &cores, self.interrupted)
     }
 }
 
@@ -86,6 +90,7 @@ impl BrokerBuilder {
 /// # }
 /// ```
 pub struct Broker {
+    watchdog: Option<Watchdog>,
     /// Empty once it has stopped.
     shards: Vec<ShardThread>,
     node: Arc<Node>,
@@ -103,11 +108,14 @@ impl Broker {
         self.addresses[0]
     }
 
-    /// Finishes the writes in progress, syncs every log and releases the data directory.
+    /// Finishes the writes in progress, syncs every log and releases the data directory. In a cluster
+    /// it first hands its partitions over, which takes a few seconds at most.
     ///
     /// After an error the broker has stopped all the same, and its next start runs recovery.
     pub fn stop(mut self) -> Result<(), BrokerError> {
-        self.shut_down()
+        self.shut_down()?;
+        let dismissal = self.node.control.dismissal();
+        dismissal.map_or(Ok(()), |reason| Err(error(reason)))
     }
 
     /// The sums over all shards.
@@ -120,6 +128,11 @@ impl Broker {
             .fold(Counters::default(), |sum, next| sum + next)
     }
 
+    /// Calls `act` if the cluster stops knowing this broker. [`Broker::stop`] then says why.
+    pub(crate) fn on_dismissal(&self, act: impl FnOnce() + Send + 'static) {
+        self.node.control.on_dismissal(act);
+    }
+
     pub(crate) fn summary(&self) -> String {
         let shards = match self.shards.len() {
             1 => "1 shard".to_owned(),
@@ -130,21 +143,34 @@ impl Broker {
     }
 
     /// The data directory is touched last, so that a start that the host refuses leaves no trace.
-    fn start(config: Arc<BrokerConfig>, cores: &[usize]) -> Result<Self, BrokerError> {
+    fn start(
+        config: Arc<BrokerConfig>,
+        cores: &[usize],
+        interrupted: Arc<AtomicBool>,
+    ) -> Result<Self, BrokerError> {
         runtime::raise_open_file_limit();
         let shards = start_shards(&config, cores)?;
         let listeners: Vec<_> = config
             .listeners
             .iter()
-            .map(bind)
+            .map(|endpoint| bind(endpoint, config.is_alone(), "--listen or `listeners`"))
             .collect::<Result<_, _>>()?;
+        let for_nodes = config.controller_listener();
+        let for_nodes = for_nodes
+            .map(|endpoint| bind(&endpoint, true, "`controller.quorum.voters` or `listeners`"));
+        let listener = for_nodes.transpose()?;
         let addresses: io::Result<Vec<_>> = listeners.iter().map(TcpListener::local_addr).collect();
         let addresses = addresses.map_err(error)?;
         let endpoints = config.advertised_endpoints(&addresses, &host_name());
 
         let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
         let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
-        let control = Control::start(config.clone(), &data_dir, endpoints).map_err(error)?;
+        let start = Start {
+            endpoints,
+            listener,
+            interrupted,
+        };
+        let control = Control::start(config.clone(), &data_dir, start).map_err(error)?;
         let node = Arc::new(Node {
             config,
             data_dir: data_dir.path().to_owned(),
@@ -155,21 +181,31 @@ impl Broker {
             throttles: Default::default(),
         });
         let mut broker = Self {
+            watchdog: None,
             shards,
             node,
             data_dir,
             addresses,
         };
-        match broker.open(clean_shutdown, listeners) {
-            Ok(()) => Ok(broker),
-            Err(cause) => {
-                broker.end_threads();
-                Err(cause)
-            }
+        if let Err(cause) = broker.open(clean_shutdown, listeners) {
+            broker.end_threads();
+            return Err(cause);
         }
+        if !broker.node.config.is_alone() {
+            broker.node.control.wait_until_ready().map_err(error)?;
+        }
+        Ok(broker)
     }
 
-    fn open(&self, clean_shutdown: bool, listeners: Vec<TcpListener>) -> Result<(), BrokerError> {
+    fn open(
+        &mut self,
+        clean_shutdown: bool,
+        listeners: Vec<TcpListener>,
+    ) -> Result<(), BrokerError> {
+        let is_alone = self.node.config.is_alone();
+        if !is_alone {
+            self.watchdog = Some(Watchdog::start(self.node.clone()).map_err(error)?);
+        }
         self.data_dir.clear_clean_shutdown().map_err(error)?;
         let view = Arc::new(View::unplaced(self.node.control.images().borrow().clone()));
         for (index, thread) in self.shards.iter().enumerate() {
@@ -185,11 +221,17 @@ impl Broker {
                 .await;
             for (socket, endpoint) in listeners.into_iter().zip(&first.config().listeners) {
                 let name = endpoint.name.as_str().into();
+                listener::listen(&socket).map_err(|cause| {
+                    io::Error::other(format!("cannot listen on {endpoint}: {cause}"))
+                })?;
                 runtime::spawn(listener::accept(
                     first.clone(),
                     Acceptor::new(socket)?,
                     name,
                 ));
+            }
+            if !is_alone {
+                runtime::spawn(watchdog::report_images(first));
             }
             io::Result::Ok(())
         };
@@ -200,6 +242,10 @@ impl Broker {
         let Some(first) = self.shards.get(ShardId::FIRST.0) else {
             return Ok(());
         };
+        if !self.node.config.is_alone() {
+            self.node.control.hand_over();
+            first.block_on(|| drain::drain(Shard::current()));
+        }
         let ending = first.block_on(|| reconcile::stop(Shard::current()));
         info!("stopping after {:?}", self.counters());
         self.end_threads();
@@ -221,6 +267,7 @@ impl Broker {
     }
 
     fn end_threads(&mut self) {
+        self.watchdog = None;
         self.shards.clear();
         self.node.control.stop();
     }
@@ -249,15 +296,15 @@ fn start_shards(config: &BrokerConfig, cores: &[usize]) -> Result<Vec<ShardThrea
         .map_err(error)
 }
 
-fn bind(endpoint: &Endpoint) -> Result<TcpListener, BrokerError> {
-    listener::bind(endpoint).map_err(|cause| {
+fn bind(endpoint: &Endpoint, listen: bool, setting: &str) -> Result<TcpListener, BrokerError> {
+    listener::bind(endpoint, listen).map_err(|cause| {
         let advice = match cause.kind() {
             io::ErrorKind::AddrInUse => "Stop the program that has the port, or choose another",
             io::ErrorKind::PermissionDenied => "Choose a port above 1023",
             _ => "Choose an address that this machine has",
         };
         error(format!(
-            "cannot listen on {endpoint}: {cause}. {advice} with --listen or `listeners`"
+            "cannot listen on {endpoint}: {cause}. {advice} with {setting}"
         ))
     })
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tracing::warn;
 
 use super::connection;
@@ -20,16 +20,23 @@ const BIND_PATIENCE: Duration = Duration::from_secs(2);
 const BACKLOG: i32 = 4096;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-pub fn bind(endpoint: &Endpoint) -> io::Result<TcpListener> {
+/// Takes the port. With `listen` off, clients are turned away until [`listen`] is called, rather
+/// than left waiting for a broker that may not be ready for long.
+pub fn bind(endpoint: &Endpoint, listen: bool) -> io::Result<TcpListener> {
     let deadline = Instant::now() + BIND_PATIENCE;
     loop {
         match bind_once(endpoint) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
                 std::thread::sleep(Duration::from_millis(10));
             }
+            Ok(socket) if listen => return self::listen(&socket).map(|()| socket),
             result => return result,
         }
     }
+}
+
+pub fn listen(socket: &TcpListener) -> io::Result<()> {
+    SockRef::from(socket).listen(BACKLOG)
 }
 
 fn bind_once(Endpoint { host, port, .. }: &Endpoint) -> io::Result<TcpListener> {
@@ -55,7 +62,6 @@ fn bind_address(address: SocketAddr) -> io::Result<TcpListener> {
         socket.set_only_v6(false)?;
     }
     socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
     Ok(socket.into())
 }
 

@@ -4,6 +4,7 @@ mod api;
 mod checkpoints;
 mod connection;
 mod coordinator;
+mod drain;
 mod fetch;
 mod folders;
 mod follower;
@@ -16,6 +17,7 @@ mod reconcile;
 mod shard;
 mod throttle;
 mod view;
+mod watchdog;
 
 pub use handle::{Broker, BrokerBuilder, BrokerError};
 

@@ -17,6 +17,7 @@ use super::api::ProducerIds;
 use super::checkpoints::Checkpoints;
 use super::connection::Buffers;
 use super::coordinator::Coordinators;
+use super::drain::Requests;
 use super::fetch::Bells;
 use super::follower::Fetchers;
 use super::liaison::Liaison;
@@ -58,6 +59,7 @@ pub struct Shard {
     pub node: Arc<Node>,
     pub buffers: Buffers,
     pub bells: Bells,
+    pub requests: Requests,
     pub coordinators: Coordinators,
     pub fetchers: Fetchers,
     pub producer_ids: ProducerIds,
@@ -87,6 +89,7 @@ impl Shard {
             buffers: Buffers::new(budget_bytes.map(|bytes| bytes / node.mailboxes.len())),
             node,
             bells: Bells::default(),
+            requests: Requests::default(),
             coordinators: Coordinators::default(),
             fetchers: Fetchers::default(),
             producer_ids: ProducerIds::default(),

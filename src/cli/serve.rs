@@ -2,6 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -21,7 +22,9 @@ Flags win over HAYASE_* variables, and those over the file.
 Examples:
   hayase serve
   hayase serve server.properties --cores 0-3
-  hayase serve --listen 0.0.0.0:9092 --data-dir /var/lib/hayase --set num.partitions=8")]
+  hayase serve --listen 0.0.0.0:9092 --data-dir /var/lib/hayase --set num.partitions=8
+  hayase serve --listen h1:9092 --set node.id=1 \\
+    --set controller.quorum.voters=1@h1:9093,2@h2:9093,3@h3:9093")]
 pub(super) struct Args {
     /// Settings in the form of Kafka's server.properties
     #[arg(value_name = "FILE.properties")]
@@ -71,7 +74,19 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         builder = builder.listen(address);
     }
 
-    let broker = builder.start().map_err(Failure::new)?;
+    let interrupted = builder.interrupted.clone();
+    for signal in [SIGTERM, SIGINT] {
+        signal_hook::flag::register(signal, interrupted.clone()).map_err(Failure::new)?;
+    }
+    let broker = match builder.start() {
+        Err(error) if interrupted.load(Ordering::Relaxed) => {
+            tracing::info!("{error}");
+            return Ok(());
+        }
+        started => started.map_err(Failure::new)?,
+    };
+    let waiting = signals.handle();
+    broker.on_dismissal(move || waiting.close());
     let addresses: Vec<_> = broker.addresses.iter().map(ToString::to_string).collect();
     // A broker whose output nobody reads goes on serving.
     let _ = writeln!(

@@ -46,6 +46,7 @@ pub const SERVED: &[Served] = &[
     row(ApiKey::AlterPartitionReassignments, 0, 1),
     row(ApiKey::ListPartitionReassignments, 0, 0),
     row(ApiKey::OffsetDelete, 0, 0),
+    row(ApiKey::DescribeQuorum, 0, 2),
     row(ApiKey::DescribeCluster, 0, 2),
     row(ApiKey::UnregisterBroker, 0, 0),
     row(ApiKey::DescribeTopicPartitions, 0, 0),

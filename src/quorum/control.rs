@@ -1,279 +1,249 @@
-//! The control thread: it takes commands one at a time, commits what the controller decides, and
-//! publishes each new image.
+//! The control thread, and the handle through which the rest of the broker reaches it.
 
-use std::io;
-use std::path::PathBuf;
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::runtime::Handle;
+use tokio::sync::{oneshot, watch};
+use uuid::Uuid;
 
-use super::journal::RESERVE_BYTES;
+use super::describe::Description;
+use super::error::{ControlError, StartError};
+use super::office::Answer;
+use super::plane::Plane;
+use super::session::{self, Session};
 use super::types::RaftId;
-use super::voter::Voter;
+use super::{lock, peers, server};
 use crate::config::{BrokerConfig, Endpoint};
-use crate::metadata::{
-    Applicant, ClusterImage, Command, Controller, Decision, ImageVersion, Outcome,
-};
-use crate::protocol::{ErrorCode, TopicId};
+use crate::metadata::{Applicant, ClusterImage, Command};
+use crate::protocol::NodeId;
 use crate::storage::DataDir;
 
-/// The part of the reserve that only starts may use: enough for a hundred of them.
-const START_RESERVE_BYTES: u64 = 64 << 10;
+/// How often a start that waits for other nodes looks whether it was interrupted.
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Why a command got no outcome.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum ControlError {
-    #[error("nothing was changed, because the metadata cannot be written: {0}")]
-    NotWritten(String),
-    #[error("the change may or may not have been made, because writing the metadata failed: {0}")]
-    Unknown(String),
-    #[error("the broker is stopping")]
-    Stopped,
-}
-
-impl ControlError {
-    /// Every one of these tells a client that it may try again.
-    pub fn code(&self) -> ErrorCode {
-        match self {
-            Self::NotWritten(_) => ErrorCode::KafkaStorageError,
-            Self::Unknown(_) => ErrorCode::RequestTimedOut,
-            Self::Stopped => ErrorCode::NotController,
-        }
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("metadata file {}: {cause}", path.display())]
-pub struct StartError {
-    path: PathBuf,
-    cause: io::Error,
-}
-
-type Answer = Result<(Outcome, ImageVersion), ControlError>;
-type Images = watch::Receiver<Arc<ClusterImage>>;
-
-enum Message {
-    Submit(Command, oneshot::Sender<Answer>),
-    Stop,
+/// What a node brings to its start, beside its settings and its data directory.
+#[derive(Default)]
+pub struct Start {
+    /// What clients are told.
+    pub endpoints: Vec<Endpoint>,
+    /// Bound to the controller listener. A lone broker has none.
+    pub listener: Option<TcpListener>,
+    /// Set to give up waiting for other nodes.
+    pub interrupted: Arc<AtomicBool>,
 }
 
 /// The handle of the control thread. Dropping it stops the thread.
-#[derive(Debug)]
 pub struct Control {
-    /// Unbounded, since each sender waits for its answer and connections bound the senders.
-    inbox: mpsc::UnboundedSender<Message>,
-    images: Images,
-    broker_epoch: i64,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    pub(super) session: Arc<Session>,
+    thread: Thread,
+}
+
+struct Thread {
+    runtime: Handle,
+    running: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
+    /// A lone broker waits for nothing but its disk, and so is never interrupted.
+    interrupted: Arc<AtomicBool>,
 }
 
 impl Control {
-    /// Blocks until the metadata is loaded and this run of the broker is registered in it.
+    /// Blocks until this run of the broker is registered, and the image has the registration.
     pub fn start(
         config: Arc<BrokerConfig>,
         data_dir: &DataDir,
-        endpoints: Vec<Endpoint>,
+        start: Start,
     ) -> Result<Self, StartError> {
-        let node = config.node_id;
-        let id = RaftId {
-            node,
-            directory: data_dir.id(),
-        };
-        let worker = Worker {
-            path: data_dir.metadata_path(),
-            id,
-            config,
-            voter: None,
-        };
-        let failed = |cause| StartError {
-            path: data_dir.metadata_path(),
-            cause,
-        };
-        let (inbox, messages) = mpsc::unbounded_channel();
-        let (started, has_started) = std::sync::mpsc::channel();
-        let run = move || match tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .build()
-        {
-            Ok(runtime) => runtime.block_on(worker.run(&endpoints, messages, started)),
-            Err(error) => drop(started.send(Err(error))),
-        };
-        let thread = std::thread::Builder::new()
-            .name("control".into())
-            .spawn(run)
-            .map_err(failed)?;
-        match has_started
-            .recv()
-            .unwrap_or_else(|error| Err(io::Error::other(error)))
-        {
-            Ok(images) => {
-                let broker_epoch = images
-                    .borrow()
-                    .broker(node)
-                    .map_or(-1, |broker| broker.epoch());
-                Ok(Self {
-                    inbox,
-                    images,
-                    broker_epoch,
-                    thread: Mutex::new(Some(thread)),
-                })
-            }
-            Err(cause) => {
-                // The data directory must not be unlocked while the thread may still write.
-                let _ = thread.join();
-                Err(failed(cause))
-            }
+        let (node, directory) = (config.node_id, data_dir.id());
+        let mut address = String::new();
+        let mut interrupted = Arc::default();
+        if let Some(listener) = &start.listener {
+            listener.set_nonblocking(true)?;
+            let bound_port = listener.local_addr()?.port();
+            let (host, port) = config.controller_address(bound_port, &start.endpoints);
+            (address, interrupted) = (peers::address(&host, port), start.interrupted);
         }
+        let applicant = Applicant {
+            clean_shutdown_epoch: data_dir.clean_shutdown_epoch(),
+            ..Applicant::new(&config, directory, Uuid::new_v4(), start.endpoints)
+        };
+        let id = RaftId { node, directory };
+        let plane = Arc::new(Plane::new(id, config, data_dir.metadata_path(), address));
+        let (thread, has_opened) = Thread::start(plane.clone(), start.listener, interrupted)?;
+        let session = thread.wait_for(async move {
+            has_opened.await.unwrap_or(Err(StartError::Interrupted))?;
+            let broker_epoch = session::register(&plane, applicant).await?;
+            let session = Arc::new(Session::new(plane, broker_epoch));
+            if !session.plane.config.is_alone() {
+                tokio::spawn(session.clone().keep());
+            }
+            Ok(session)
+        })?;
+        Ok(Self { session, thread })
     }
 
     /// The latest image. Each is published before the command that led to it is answered.
-    pub fn images(&self) -> Images {
-        self.images.clone()
+    pub fn images(&self) -> watch::Receiver<Arc<ClusterImage>> {
+        self.session.plane.images.subscribe()
     }
 
     /// The epoch under which this run is registered.
     pub fn broker_epoch(&self) -> i64 {
-        self.broker_epoch
+        self.session.broker_epoch
     }
 
-    /// The node that leads the quorum.
-    pub fn controller(&self) -> Option<crate::protocol::NodeId> {
-        self.images
-            .borrow()
-            .brokers()
-            .next()
-            .map(|broker| broker.id)
+    /// The last controller that this node has heard of.
+    pub fn controller(&self) -> Option<NodeId> {
+        self.session.plane.leader().map(|leader| leader.node)
     }
 
-    /// Queues `command` at once. The answer comes when its effect is on disk, with the version of
-    /// the first image that has it. Any executor can wait for it.
+    /// Sends `command` on its way at once. The answer comes when a majority has its effect on disk,
+    /// with the version of an image that has it. Any executor can wait for it.
     pub fn submit(&self, command: Command) -> impl Future<Output = Answer> + Send + use<> {
-        let (reply, answer) = oneshot::channel();
-        // If the thread is gone the reply is dropped with the message, which gives `Stopped`.
-        let _ = self.inbox.send(Message::Submit(command, reply));
-        async { answer.await.unwrap_or(Err(ControlError::Stopped)) }
+        self.ask(self.session.plane.clone().submit(command))
     }
 
-    /// Blocks until the commands already queued are done and the thread has ended.
+    /// The controller's view of the quorum.
+    pub fn describe(
+        &self,
+    ) -> impl Future<Output = Result<Description, ControlError>> + Send + use<> {
+        self.ask(self.session.plane.clone().describe())
+    }
+
+    fn ask<T, F>(&self, work: F) -> impl Future<Output = F::Output> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, ControlError>> + Send + 'static,
+    {
+        let task = self.thread.runtime.spawn(work);
+        async { task.await.unwrap_or(Err(ControlError::Stopped)) }
+    }
+
+    /// Says that the shards have applied `image`. The first call lets this broker be unfenced.
+    pub fn note_applied(&self, image: Arc<ClusterImage>) {
+        self.session.note_applied(image);
+    }
+
+    /// Says that every shard and the disk still work. Heartbeats stop when this is overdue.
+    pub fn note_progress(&self) {
+        self.session.note_progress();
+    }
+
+    /// Blocks until this broker is unfenced, and votes if it is to.
+    pub fn wait_until_ready(&self) -> Result<(), StartError> {
+        self.thread.wait_for(self.session.clone().ready())
+    }
+
+    /// Why the controller no longer knows this run, after which the broker can only stop.
+    pub fn dismissal(&self) -> Option<String> {
+        self.session.dismissal()
+    }
+
+    /// Calls `act` on the control thread once there is a [`Control::dismissal`].
+    pub fn on_dismissal(&self, act: impl FnOnce() + Send + 'static) {
+        let session = self.session.clone();
+        (self.thread.runtime).spawn(session.after_dismissal(Box::new(act)));
+    }
+
+    /// Blocks, for a few seconds at most, until other nodes lead this one's partitions and the quorum.
+    pub fn hand_over(&self) {
+        let task = self.thread.runtime.spawn(self.session.clone().hand_over());
+        // It fails only if the thread has ended, and then there is nothing to hand over.
+        let _ = futures_lite::future::block_on(task);
+    }
+
+    /// Blocks until the thread has ended.
     pub fn stop(&self) {
-        let _ = self.inbox.send(Message::Stop);
-        let thread = self.thread.lock().ok().and_then(|mut thread| thread.take());
-        if thread.is_some_and(|thread| thread.join().is_err()) {
+        self.thread.stop();
+    }
+}
+
+type HasOpened = oneshot::Receiver<Result<(), StartError>>;
+
+impl Thread {
+    fn start(
+        plane: Arc<Plane>,
+        listener: Option<TcpListener>,
+        interrupted: Arc<AtomicBool>,
+    ) -> Result<(Self, HasOpened), StartError> {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        if listener.is_some() {
+            builder.enable_io();
+        }
+        let runtime = builder.enable_time().build()?;
+        let listener = {
+            let _context = runtime.enter();
+            let listener = listener.map(tokio::net::TcpListener::from_std);
+            listener.transpose()?
+        };
+        let handle = runtime.handle().clone();
+        let ((stop, must_stop), (opened, has_opened)) = (oneshot::channel(), oneshot::channel());
+        let run = async move {
+            let member = match plane.start_member().await {
+                Ok(member) => member,
+                Err(cause) => {
+                    let path = plane.path.clone();
+                    let _ = opened.send(Err(StartError::Metadata { path, cause }));
+                    // The runtime must live until that has been read.
+                    return drop(must_stop.await);
+                }
+            };
+            let _ = opened.send(Ok(()));
+            tokio::spawn(plane.clone().govern());
+            if let Some(listener) = listener {
+                tokio::spawn(server::serve(plane.clone(), listener));
+                tokio::spawn(plane.clone().keep_roster());
+            }
+            tokio::select! {
+                () = plane.supervise(member) => {}
+                _ = must_stop => {}
+            }
+            plane.stop_member("it is stopping".into()).await;
+        };
+        let builder = std::thread::Builder::new().name("control".into());
+        let thread = builder.spawn(move || runtime.block_on(run))?;
+        let thread = Self {
+            runtime: handle,
+            running: Mutex::new(Some((stop, thread))),
+            interrupted,
+        };
+        Ok((thread, has_opened))
+    }
+
+    /// Runs a step of the start on the thread.
+    fn wait_for<T: Send + 'static>(
+        &self,
+        step: impl Future<Output = Result<T, StartError>> + Send + 'static,
+    ) -> Result<T, StartError> {
+        let (done, result) = mpsc::channel();
+        (self.runtime).spawn(async move { drop(done.send(step.await)) });
+        loop {
+            match result.recv_timeout(INTERRUPT_INTERVAL) {
+                Ok(result) => return result,
+                Err(RecvTimeoutError::Timeout) if !self.interrupted.load(Ordering::Relaxed) => {}
+                Err(RecvTimeoutError::Timeout) => return Err(StartError::Interrupted),
+                Err(error) => return Err(std::io::Error::other(error).into()),
+            }
+        }
+    }
+
+    fn stop(&self) {
+        let Some((stop, thread)) = lock(&self.running).take() else {
+            return;
+        };
+        drop(stop);
+        if thread.join().is_err() {
             tracing::error!("the control thread panicked");
         }
     }
 }
 
-impl Drop for Control {
+/// The data directory must not be unlocked while the thread may still write.
+impl Drop for Thread {
     fn drop(&mut self) {
         self.stop();
-    }
-}
-
-struct Worker {
-    path: PathBuf,
-    id: RaftId,
-    config: Arc<BrokerConfig>,
-    /// Absent after a failed write, until the journal has been opened again.
-    voter: Option<Voter>,
-}
-
-impl Worker {
-    async fn run(
-        mut self,
-        endpoints: &[Endpoint],
-        mut messages: mpsc::UnboundedReceiver<Message>,
-        started: std::sync::mpsc::Sender<io::Result<Images>>,
-    ) {
-        match self.register(endpoints).await {
-            Err(error) => drop(started.send(Err(error))),
-            Ok(image) => {
-                let (images, receiver) = watch::channel(Arc::new(image));
-                let _ = started.send(Ok(receiver));
-                while let Some(Message::Submit(command, reply)) = messages.recv().await {
-                    let answer = self.execute(&command, &images).await;
-                    if let Err(error) = &answer {
-                        tracing::warn!("{}: {error}", self.path.display());
-                    }
-                    let _ = reply.send(answer);
-                }
-            }
-        }
-        self.stop_voter().await;
-    }
-
-    async fn voter(&mut self) -> io::Result<&mut Voter> {
-        let voter = match self.voter.take() {
-            Some(voter) => voter,
-            None => {
-                Voter::start(
-                    &self.path,
-                    self.id,
-                    ClusterImage::empty(self.config.clone()),
-                )
-                .await?
-            }
-        };
-        Ok(self.voter.insert(voter))
-    }
-
-    async fn stop_voter(&mut self) {
-        if let Some(voter) = self.voter.take() {
-            voter.stop().await;
-        }
-    }
-
-    async fn register(&mut self, endpoints: &[Endpoint]) -> io::Result<ClusterImage> {
-        let (config, directory) = (self.config.clone(), self.id.directory);
-        let voter = self.voter().await?;
-        let run = uuid::Uuid::new_v4();
-        let command = Command::Register(Applicant::new(&config, directory, run, endpoints.into()));
-        let image = voter.image();
-        let Decision { records, .. } =
-            Controller::new(&image, 0).decide(&image, &command, 0, TopicId::random);
-        voter.commit(records, 0).await.map_err(io::Error::other)?;
-        Ok(voter.image())
-    }
-
-    async fn execute(
-        &mut self,
-        command: &Command,
-        images: &watch::Sender<Arc<ClusterImage>>,
-    ) -> Answer {
-        let publish = |image: ClusterImage| {
-            if image.version() > images.borrow().version() {
-                images.send_replace(Arc::new(image));
-            }
-        };
-        let voter = self
-            .voter()
-            .await
-            .map_err(|error| ControlError::NotWritten(error.to_string()))?;
-        let image = voter.image();
-        let Decision { records, outcome } =
-            Controller::new(&image, 0).decide(&image, command, 0, TopicId::random);
-        // Reopening may have found a change whose write had seemed to fail.
-        publish(image);
-        if !records.is_empty() {
-            match voter.commit(records, spare_bytes(command)).await {
-                Ok(()) => publish(voter.image()),
-                Err(error @ ControlError::Unknown(_)) => {
-                    self.stop_voter().await;
-                    return Err(error);
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok((outcome, images.borrow().version()))
-    }
-}
-
-/// How much of the journal's reserve a command must leave unused when the disk is full.
-fn spare_bytes(command: &Command) -> u64 {
-    match command {
-        Command::CreateTopics { .. } | Command::CreatePartitions { .. } => RESERVE_BYTES,
-        // Deleting a topic and shortening retention are how an operator makes room.
-        _ => START_RESERVE_BYTES,
     }
 }

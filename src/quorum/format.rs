@@ -2,6 +2,7 @@
 //!
 //! As with metadata records, **a stored struct is frozen once released**; something new gets a new
 //! kind. None of openraft's own types is stored, so that upgrading it cannot change the format.
+//! Messages between nodes use the same structs, for the same reason.
 
 use std::collections::BTreeMap;
 
@@ -34,21 +35,21 @@ pub enum Event {
     Snapshot(SnapshotMeta, Change),
 }
 
-#[derive(Archive, Serialize, Deserialize)]
-struct StoredId {
+#[derive(Archive, Serialize, Deserialize, Debug, serde::Serialize, serde::Deserialize)]
+pub struct StoredId {
     node: i32,
     directory: Id,
 }
 
-#[derive(Archive, Serialize, Deserialize)]
-struct StoredVote {
+#[derive(Archive, Serialize, Deserialize, Debug, serde::Serialize, serde::Deserialize)]
+pub struct StoredVote {
     term: u64,
     leader: StoredId,
     committed: bool,
 }
 
-#[derive(Archive, Serialize, Deserialize)]
-struct StoredLogId {
+#[derive(Archive, Serialize, Deserialize, Debug, serde::Serialize, serde::Deserialize)]
+pub struct StoredLogId {
     term: u64,
     leader: StoredId,
     index: u64,
@@ -79,20 +80,7 @@ struct StoredSnapshot {
 impl Event {
     pub fn to_frame(&self) -> Frame {
         let (kind, body) = match self {
-            Self::Vote(Vote {
-                leader_id,
-                committed,
-            }) => {
-                let (term, leader) = (leader_id.term, (&leader_id.node_id).into());
-                (
-                    VOTE,
-                    encode(&StoredVote {
-                        term,
-                        leader,
-                        committed: *committed,
-                    }),
-                )
-            }
+            Self::Vote(vote) => (VOTE, encode(&StoredVote::from(vote))),
             Self::Entry(entry) => {
                 let id = StoredLogId::from(&entry.log_id);
                 match &entry.payload {
@@ -132,20 +120,7 @@ impl Event {
             })
         };
         Ok(match *kind {
-            VOTE => {
-                let StoredVote {
-                    term,
-                    leader,
-                    committed,
-                } = decode(body)?;
-                Self::Vote(Vote {
-                    leader_id: LeaderId {
-                        term,
-                        node_id: leader.into(),
-                    },
-                    committed,
-                })
-            }
+            VOTE => Self::Vote(decode::<StoredVote>(body)?.into()),
             BLANK_ENTRY => entry(decode(body)?, EntryPayload::Blank),
             CHANGE_ENTRY => {
                 let StoredEntry::<Vec<Envelope>> { id, payload } = decode(body)?;
@@ -208,6 +183,34 @@ impl From<&RaftId> for StoredId {
         Self {
             node: id.node.0,
             directory: id.directory.into_bytes(),
+        }
+    }
+}
+
+impl From<RaftId> for StoredId {
+    fn from(id: RaftId) -> Self {
+        Self::from(&id)
+    }
+}
+
+impl From<&Vote> for StoredVote {
+    fn from(vote: &Vote) -> Self {
+        Self {
+            term: vote.leader_id.term,
+            leader: vote.leader_id.node_id.into(),
+            committed: vote.committed,
+        }
+    }
+}
+
+impl From<StoredVote> for Vote {
+    fn from(vote: StoredVote) -> Self {
+        Self {
+            leader_id: LeaderId {
+                term: vote.term,
+                node_id: vote.leader.into(),
+            },
+            committed: vote.committed,
         }
     }
 }

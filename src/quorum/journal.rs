@@ -221,7 +221,7 @@ impl Journal {
         self.unusable = true;
     }
 
-    fn check_usable(&self) -> io::Result<()> {
+    pub fn check_usable(&self) -> io::Result<()> {
         if self.unusable {
             return Err(io::Error::other("the metadata file must be opened again"));
         }

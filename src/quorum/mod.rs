@@ -1,15 +1,43 @@
 //! The Raft group that keeps the metadata, on a thread of its own.
 //!
-//! [`Control`] is all that the rest of the broker sees. Behind it, `voter` drives openraft,
-//! `store` gives openraft its log and state machine, and `journal` is the file that holds both.
+//! [`Control`] is all that the rest of the broker sees. Behind it, the tasks of the thread share a
+//! `plane`:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `join`, `session`, `forward` | Every node: finding the cluster, registration, heartbeats, commands |
+//! | `office`, `roster`, `describe` | Raft's leader: the controller's decisions, and who is a member |
+//! | `wire`, `peers`, `network`, `server` | Messages between nodes |
+//! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
 
 mod control;
+mod describe;
+mod error;
 mod format;
+mod forward;
+mod join;
 mod journal;
+mod member;
+mod network;
+mod office;
+mod peers;
+mod plane;
+mod roster;
+mod server;
+mod session;
 mod store;
 #[cfg(test)]
 mod tests;
 mod types;
-mod voter;
+mod wire;
 
-pub use control::{Control, ControlError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use control::{Control, Start};
+pub use describe::{Description, MemberState};
+pub use error::{ControlError, StartError};
+
+/// No update here can be left half done by a panic that the process survives.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

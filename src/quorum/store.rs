@@ -2,13 +2,16 @@
 //!
 //! A snapshot rewrites the journal as that snapshot, the vote and the later entries. So purging
 //! entries needs no write, and a snapshot for which the disk has no room loses nothing.
+//!
+//! An append returns at once and is synced behind openraft's back, so that a slow disk delays commits
+//! but no heartbeat.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
 use std::ops::RangeBounds;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
@@ -17,8 +20,12 @@ use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader, RaftSnapsh
 
 use super::format::Event;
 use super::journal::{Journal, OpenError};
+use super::lock;
 use super::types::{Change, Entry, LogId, SnapshotMeta, Types, Vote};
-use crate::metadata::{ClusterImage, ImageVersion};
+use crate::metadata::{ClusterImage, ImageVersion, Record};
+
+/// About how many records one message to a follower holds, unless its first entry has more.
+const RECORDS_PER_MESSAGE: usize = 10_000;
 
 pub type Snapshot = SnapshotOf<Types, Change>;
 
@@ -42,6 +49,16 @@ struct Log {
     entries: BTreeMap<u64, Entry>,
     purged: Option<LogId>,
     snapshot: Option<Snapshot>,
+    /// The size of the journal when the last snapshot had been saved, or had found no room.
+    snapshot_bytes: u64,
+    unwritten: Unwritten,
+}
+
+/// The events that are in memory and on their way to the journal, in order.
+#[derive(Default)]
+struct Unwritten {
+    events: Vec<Event>,
+    waiting: Vec<IOFlushed<Types>>,
 }
 
 #[derive(Clone)]
@@ -58,6 +75,11 @@ impl Log {
             Event::Truncation(index) => drop(self.entries.split_off(&index)),
             Event::Snapshot(meta, snapshot) => self.snapshot = Some(Snapshot { meta, snapshot }),
         }
+    }
+
+    fn queue(&mut self, event: Event) {
+        self.unwritten.events.push(event.clone());
+        self.record(event);
     }
 
     fn purge(&mut self, last: Option<LogId>) {
@@ -86,9 +108,22 @@ impl Applied {
     }
 }
 
-/// No update here can be left half done by a panic that the process survives.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+impl Shared {
+    /// Writes all that is queued with one fsync. Once that has failed, so does every later call.
+    fn flush(&self, journal: &mut Journal) -> io::Result<()> {
+        let Unwritten { events, waiting } = std::mem::take(&mut lock(&self.log).unwritten);
+        let frames: Vec<_> = events.iter().map(Event::to_frame).collect();
+        let written = match frames.is_empty() {
+            true => journal.check_usable(),
+            // Memory is now ahead of the file, in which later events would follow a gap.
+            false => journal.append(&frames).inspect_err(|_| journal.close()),
+        };
+        for flushed in waiting {
+            let copy = |error: &io::Error| io::Error::new(error.kind(), error.to_string());
+            flushed.io_completed(written.as_ref().map_err(copy).copied());
+        }
+        written
+    }
 }
 
 impl Store {
@@ -103,6 +138,9 @@ impl Store {
             let event = Event::from_frame(&frame).map_err(|error| error.to_string())?;
             let is_snapshot = matches!(event, Event::Snapshot(..));
             log.record(event);
+            if is_snapshot {
+                log.snapshot_bytes = frame.body.len() as u64;
+            }
             if let Some(snapshot) = log.snapshot.as_ref().filter(|_| is_snapshot) {
                 applied = Applied::restore(&empty, snapshot).map_err(|error| error.to_string())?;
             }
@@ -123,9 +161,41 @@ impl Store {
         lock(&self.0.applied).image.clone()
     }
 
+    pub fn version(&self) -> ImageVersion {
+        lock(&self.0.applied).image.version()
+    }
+
+    /// Whether this node has neither voted nor stored anything.
+    pub fn is_empty(&self) -> bool {
+        let log = lock(&self.0.log);
+        log.vote.is_none() && log.entries.is_empty() && log.snapshot.is_none()
+    }
+
+    /// The cluster's id, or nothing. After a restart it is in the log long before it is applied.
+    pub fn cluster_id(&self) -> String {
+        let applied = lock(&self.0.applied).image.cluster_id().to_owned();
+        if !applied.is_empty() {
+            return applied;
+        }
+        let log = lock(&self.0.log);
+        let founding = log.entries.values().find_map(|entry| match &entry.payload {
+            EntryPayload::Normal(change) => change.0.iter().find_map(|record| match record {
+                Record::Founded(founded) => Some(founded.cluster_id.clone()),
+                _ => None,
+            }),
+            _ => None,
+        });
+        founding.unwrap_or_default()
+    }
+
+    pub fn snapshot_bytes(&self) -> u64 {
+        lock(&self.0.log).snapshot_bytes
+    }
+
     /// See [`Journal::make_room`]. Returns the bytes that the journal's frames take so far.
     pub async fn make_room(&self, body_bytes: u64, spare_bytes: u64) -> io::Result<u64> {
-        self.with_journal(move |journal, _| {
+        self.with_journal(move |journal, shared| {
+            shared.flush(journal)?;
             journal.make_room(body_bytes, spare_bytes)?;
             Ok(journal.used_bytes())
         })
@@ -134,40 +204,42 @@ impl Store {
 
     /// Waits for any write in progress, such as a snapshot's, and refuses all later ones.
     pub async fn close(&self) {
-        let closed = self.with_journal(|journal, _| {
+        let closed = self.with_journal(|journal, shared| {
+            let flushed = shared.flush(journal);
             journal.close();
-            Ok(())
+            flushed
         });
-        // It fails only when the runtime is going away, and then nothing else runs either.
+        // What could not be written was never acknowledged.
         let _ = closed.await;
     }
 
     async fn with_journal<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Journal, &Mutex<Log>) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&mut Journal, &Shared) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let shared = self.0.clone();
-        tokio::task::spawn_blocking(move || work(&mut lock(&shared.journal), &shared.log)).await?
+        tokio::task::spawn_blocking(move || work(&mut lock(&shared.journal), &shared)).await?
     }
 
-    /// Events become visible only once they are on disk.
-    async fn write(&self, events: Vec<Event>) -> io::Result<()> {
-        self.with_journal(|journal, log| {
-            journal.append(&events.iter().map(Event::to_frame).collect::<Vec<_>>())?;
-            let mut log = lock(log);
-            events.into_iter().for_each(|event| log.record(event));
-            Ok(())
-        })
-        .await
+    /// Returns once every event so far is on disk.
+    pub async fn flush(&self) -> io::Result<()> {
+        self.with_journal(|journal, shared| shared.flush(journal))
+            .await
+    }
+
+    async fn write(&self, event: Event) -> io::Result<()> {
+        lock(&self.0.log).queue(event);
+        self.flush().await
     }
 
     /// Makes `snapshot` the current one, and starts the journal afresh from it.
     async fn save(&self, Snapshot { meta, snapshot }: Snapshot) -> io::Result<()> {
-        self.with_journal(move |journal, log| {
+        self.with_journal(move |journal, shared| {
+            shared.flush(journal)?;
             let last = meta.last_log_id;
             let mut events = vec![Event::Snapshot(meta, snapshot)];
             {
-                let mut log = lock(log);
+                let mut log = lock(&shared.log);
                 if log
                     .snapshot
                     .as_ref()
@@ -185,7 +257,9 @@ impl Store {
                 let later = later.filter(|entry| Some(entry.log_id) > last);
                 events.extend(later.cloned().map(Event::Entry));
             }
-            journal.rewrite(&events.iter().map(Event::to_frame).collect::<Vec<_>>())
+            let saved = journal.rewrite(&events.iter().map(Event::to_frame).collect::<Vec<_>>());
+            lock(&shared.log).snapshot_bytes = journal.used_bytes();
+            saved
         })
         .await
     }
@@ -202,6 +276,19 @@ impl RaftLogReader<Types> for Store {
             .range((range.start_bound(), std::ops::Bound::Unbounded));
         let within = from.take_while(|(index, _)| range.contains(index));
         Ok(within.map(|(_, entry)| entry.clone()).collect())
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        let mut entries = self.try_get_log_entries(start..end).await?;
+        let mut records = 0;
+        entries.retain(|entry| {
+            let fits = records < RECORDS_PER_MESSAGE;
+            if let EntryPayload::Normal(change) = &entry.payload {
+                records += change.0.len();
+            }
+            fits
+        });
+        Ok(entries)
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
@@ -226,21 +313,26 @@ impl RaftLogStorage<Types> for Store {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.write(vec![Event::Vote(*vote)]).await
+        self.write(Event::Vote(*vote)).await
     }
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
     where
         I: IntoIterator<Item = Entry> + Send,
     {
-        let events = entries.into_iter().map(Event::Entry).collect();
-        self.write(events).await?;
-        flushed.io_completed(Ok(()));
+        let mut log = lock(&self.0.log);
+        for entry in entries {
+            log.queue(Event::Entry(entry));
+        }
+        log.unwritten.waiting.push(flushed);
+        let shared = self.0.clone();
+        // A failure reaches openraft through `flushed`.
+        tokio::task::spawn_blocking(move || shared.flush(&mut lock(&shared.journal)));
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        self.write(vec![Event::Truncation(last.next_index())]).await
+        self.write(Event::Truncation(last.next_index())).await
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
@@ -306,9 +398,10 @@ impl RaftSnapshotBuilder<Types> for Store {
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         let Applied { meta, image } = lock(&self.0.applied).clone();
+        let records = tokio::task::spawn_blocking(move || image.to_records()).await?;
         let snapshot = Snapshot {
             meta,
-            snapshot: Change(image.to_records().into()),
+            snapshot: Change(records.into()),
         };
         // An error would stop Raft, and the old journal still has all that the snapshot stands for.
         if let Err(error) = self.save(snapshot.clone()).await {

@@ -3,15 +3,20 @@
 use std::fmt;
 use std::sync::Arc;
 
-use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, VoteOf};
+use openraft::type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, SnapshotMetaOf, VoteOf};
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::format::StoredId;
 use crate::metadata::Record;
 use crate::protocol::NodeId;
 
 /// A member of the Raft group. A node that comes back with an empty disk has a new directory id,
 /// so it is not mistaken for the member whose votes and entries it has forgotten.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(from = "StoredId", into = "StoredId")]
 pub struct RaftId {
     pub node: NodeId,
     pub directory: Uuid,
@@ -37,5 +42,7 @@ openraft::declare_raft_types!(pub Types: D = Change, R = (), NodeId = RaftId);
 
 pub type Entry = EntryOf<Types>;
 pub type LogId = LogIdOf<Types>;
+/// A term, with the one node that leads in it.
+pub type Term = LeaderIdOf<Types>;
 pub type Vote = VoteOf<Types>;
 pub type SnapshotMeta = SnapshotMetaOf<Types>;

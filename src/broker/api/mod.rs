@@ -13,6 +13,7 @@ mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
 mod describe_log_dirs;
+mod describe_quorum;
 mod describe_topic_partitions;
 mod elect_leaders;
 mod fetch;
@@ -93,6 +94,7 @@ pub async fn answer(
         DescribeCluster => describe_cluster,
         DescribeConfigs => describe_configs,
         DescribeGroups => describe_groups,
+        DescribeQuorum => describe_quorum,
         DescribeTopicPartitions => describe_topic_partitions,
         ElectLeaders => elect_leaders,
         FindCoordinator => find_coordinator,

@@ -28,6 +28,7 @@ pub use self::buffers::{Buffer, Buffers};
 use self::input::{Frame, Input};
 pub use self::output::Output;
 use super::api::{self, Context, PendingProduce};
+use super::drain::Unanswered;
 use super::fetch::Readers;
 use super::shard::Shard;
 use crate::protocol::ErrorCode;
@@ -60,7 +61,7 @@ pub struct Connection {
     pub output: RefCell<Output>,
     peer: SocketAddr,
     pub listener: Arc<str>,
-    produces: RefCell<VecDeque<(PendingProduce, Permit)>>,
+    produces: RefCell<VecDeque<(PendingProduce, Permit, Unanswered)>>,
     /// Counts the one being completed, too.
     produces_in_flight: Cell<usize>,
     handling: Cell<bool>,
@@ -155,8 +156,11 @@ impl Connection {
         readers: &mut Readers,
     ) -> Result<(), Closed> {
         if bytes.starts_with(&(ApiKey::Produce as i16).to_be_bytes()) {
+            let unanswered = self.shard.requests.begin();
             let pending = api::begin_produce(&self.shard, frame::parse_request(bytes)?).await?;
-            self.produces.borrow_mut().push_back((pending, permit));
+            self.produces
+                .borrow_mut()
+                .push_back((pending, permit, unanswered));
             self.produces_in_flight
                 .set(self.produces_in_flight.get() + 1);
             return Ok(());
@@ -179,6 +183,7 @@ impl Connection {
             peer: self.peer,
             listener: self.listener.clone(),
         };
+        let _unanswered = (request.api != ApiKey::Fetch).then(|| self.shard.requests.begin());
         self.handling.set(true);
         let result = api::answer(&cx, request, self, readers).await;
         self.handling.set(false);
@@ -190,7 +195,8 @@ impl Connection {
     async fn complete_produces(&self) -> Closed {
         loop {
             let next = || self.produces.borrow_mut().pop_front();
-            let (pending, _permit) = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
+            let (pending, _permit, _unanswered) =
+                poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready)).await;
             if let Err(reason) = pending.finish(self).await {
                 return reason;
             }

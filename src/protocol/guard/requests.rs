@@ -165,6 +165,9 @@ shapes! {
     OffsetDeleteRequest {
         group_id: string, topics: [{ name: string, partitions: [{ partition_index: i32 }] }],
     }
+    DescribeQuorumRequest {
+        topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }],
+    }
     DescribeClusterRequest {
         include_cluster_authorized_operations: bool, endpoint_type: i8 = 1..,
         include_fenced_brokers: bool = 2..,

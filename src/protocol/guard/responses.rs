@@ -256,6 +256,25 @@ shapes! {
         error_code: i16, throttle_time_ms: i32,
         topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
     }
+    DescribeQuorumResponse {
+        error_code: i16, error_message: string = 2..,
+        topics: [{
+            topic_name: string,
+            partitions: [{
+                partition_index: i32, error_code: i16, error_message: string = 2.., leader_id: i32,
+                leader_epoch: i32, high_watermark: i64,
+                current_voters: [{
+                    replica_id: i32, replica_directory_id: uuid = 2.., log_end_offset: i64,
+                    last_fetch_timestamp: i64 = 1.., last_caught_up_timestamp: i64 = 1..,
+                }],
+                observers: [{
+                    replica_id: i32, replica_directory_id: uuid = 2.., log_end_offset: i64,
+                    last_fetch_timestamp: i64 = 1.., last_caught_up_timestamp: i64 = 1..,
+                }],
+            }],
+        }],
+        nodes: [{ node_id: i32, listeners: [{ name: string, host: string, port: u16 }] }] = 2..,
+    }
     DescribeClusterResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string, endpoint_type: i8 = 1..,
         cluster_id: string, controller_id: i32,

@@ -88,6 +88,7 @@ macro_rules! shapes {
     (@kind bool) => { super::Kind::Bool };
     (@kind i8) => { super::Kind::Fixed(1) };
     (@kind i16) => { super::Kind::Fixed(2) };
+    (@kind u16) => { super::Kind::Fixed(2) };
     (@kind i32) => { super::Kind::Fixed(4) };
     (@kind i64) => { super::Kind::Fixed(8) };
     (@kind uuid) => { super::Kind::Fixed(16) };

@@ -79,7 +79,7 @@ fn cases() -> Vec<Case> {
         InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
         DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest
-        OffsetDeleteRequest DescribeClusterRequest ListConfigResourcesRequest
+        OffsetDeleteRequest DescribeClusterRequest ListConfigResourcesRequest DescribeQuorumRequest
         DescribeTopicPartitionsRequest ElectLeadersRequest AlterPartitionReassignmentsRequest
         UnregisterBrokerRequest
     }

@@ -10,10 +10,20 @@ use std::sync::{Arc, Mutex};
 struct Switches {
     full: AtomicBool,
     sync_fails: AtomicBool,
+    sync_hangs: AtomicBool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Faults(Arc<Switches>);
+
+/// Syncs go on when this is dropped.
+pub struct Held(Faults);
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.0.sync_hangs.store(false, Ordering::SeqCst);
+    }
+}
 
 impl Faults {
     /// The switches of the journal at `path`. They outlive it, as a disk's troubles would.
@@ -34,6 +44,11 @@ impl Faults {
         self.0.sync_fails.store(true, Ordering::SeqCst);
     }
 
+    pub fn hold_syncs(&self) -> Held {
+        self.0.sync_hangs.store(true, Ordering::SeqCst);
+        Held(self.clone())
+    }
+
     pub fn allocate(&self) -> io::Result<()> {
         if self.0.full.load(Ordering::SeqCst) {
             return Err(ErrorKind::StorageFull.into());
@@ -42,6 +57,9 @@ impl Faults {
     }
 
     pub fn sync(&self) -> io::Result<()> {
+        while self.0.sync_hangs.load(Ordering::SeqCst) {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
         if self.0.sync_fails.swap(false, Ordering::SeqCst) {
             return Err(io::Error::other("the disk failed"));
         }

@@ -3,6 +3,8 @@
 mod commands;
 mod faults;
 mod file;
+mod group;
+mod messages;
 mod raft;
 
 use std::sync::Arc;

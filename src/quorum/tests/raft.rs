@@ -15,9 +15,10 @@ use openraft::{AnyError, BasicNode, Config, RaftNetworkFactory, RaftNetworkV2, S
 use tempfile::TempDir;
 
 use super::{add_topic, empty_image, topic_names};
+use crate::config::BrokerConfig;
+use crate::quorum::member::raft_config;
 use crate::quorum::store::{Snapshot, Store};
 use crate::quorum::types::{Change, RaftId, Types, Vote};
-use crate::quorum::voter::raft_config;
 
 type Raft = openraft::Raft<Types, Store>;
 
@@ -167,7 +168,8 @@ async fn restart_a_leader_that_lost_its_last_entry(config: Config) -> Vec<String
 
     // This waits for the leader's own write, which the followers' may have overtaken.
     let journal = dir.path().join("1");
-    leader.with_raft_state(|_| ()).await.unwrap();
+    let store = group.0.lock().unwrap()[&1.into()].1.clone();
+    store.flush().await.unwrap();
     let without_second = std::fs::read(&journal).unwrap();
     let second = write(&leader, "second").await.unwrap();
     for follower in &followers {
@@ -203,7 +205,7 @@ async fn a_restarted_leader_does_not_write_over_an_acknowledged_entry() {
         heartbeat_interval: 1000,
         election_timeout_min: 1500,
         election_timeout_max: 1600,
-        ..raft_config()
+        ..raft_config(&BrokerConfig::default())
     };
     let run =
         |config| tokio::time::timeout(DEADLINE, restart_a_leader_that_lost_its_last_entry(config));

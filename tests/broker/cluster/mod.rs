@@ -1,6 +1,6 @@
 //! Tests of several brokers together, one module for each subject.
 
 mod control;
-mod replication;
-
 mod following;
+mod quorum;
+mod replication;

@@ -16,6 +16,7 @@ pub const SCENES: &[Scene] = &[
     ("metadata", metadata),
     ("auto-creation", auto_creation),
     ("cluster", cluster),
+    ("quorum", quorum),
     ("topic-partitions", topic_partitions),
     ("log-dirs", log_dirs),
 ];
@@ -146,6 +147,32 @@ fn cluster(run: &mut Run) {
         1,
         &message!(DescribeClusterRequest; endpoint_type: 9),
     );
+}
+
+fn quorum(run: &mut Run) {
+    let request = |name| {
+        let topic = message!(describe_quorum_request::TopicData;
+            topic_name: topic_name(name), partitions: vec![Default::default()]);
+        message!(DescribeQuorumRequest; topics: vec![topic])
+    };
+    // Positions and times differ from run to run, and a lone Hayase has no port for controllers.
+    let settle = |_: &mut Run, reply: &mut DescribeQuorumResponse| {
+        reply.nodes.clear();
+        for log in reply.topics.iter_mut().flat_map(|t| &mut t.partitions) {
+            log.leader_epoch = log.leader_epoch.signum();
+            log.high_watermark = log.high_watermark.signum();
+            for voter in &mut log.current_voters {
+                voter.replica_directory_id = Uuid::nil();
+                voter.log_end_offset = voter.log_end_offset.signum();
+                voter.last_fetch_timestamp = voter.last_fetch_timestamp.signum();
+                voter.last_caught_up_timestamp = voter.last_caught_up_timestamp.signum();
+            }
+        }
+    };
+    for version in versions::<DescribeQuorumRequest>() {
+        run.ask_then("describe", version, &request("__cluster_metadata"), settle);
+    }
+    run.ask("another topic", 1, &request("words"));
 }
 
 fn topic_partitions(run: &mut Run) {

@@ -1,0 +1,69 @@
+//! Tells the control thread, which sends the heartbeats, how far the shards have got and that they
+//! and the disk still work. A lone broker needs none of this.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::shard::{Node, Shard};
+use crate::runtime;
+
+const INTERVAL: Duration = Duration::from_secs(3);
+
+/// Stops when it is dropped, which must be before the shards do.
+pub struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+
+impl Watchdog {
+    pub fn start(node: Arc<Node>) -> io::Result<Self> {
+        let (stop, must_stop) = mpsc::channel();
+        let watch = move || {
+            while must_stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                probe_shards(&node);
+                // A disk that answers with an error is not stuck, and its logs report that themselves.
+                let _ = probe_disk(&node);
+                node.control.note_progress();
+            }
+        };
+        let builder = std::thread::Builder::new().name("watchdog".into());
+        Ok(Self(Some((stop, builder.spawn(watch)?))))
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Returns once every shard, and the thread that opens its files, has had a turn.
+fn probe_shards(node: &Node) {
+    let (probe, all_dropped) = mpsc::channel::<()>();
+    for mailbox in &node.mailboxes {
+        let probe = probe.clone();
+        mailbox.post(move || runtime::spawn(runtime::unblock(move || drop(probe))));
+    }
+    drop(probe);
+    let _ = all_dropped.recv();
+}
+
+fn probe_disk(node: &Node) -> io::Result<()> {
+    let file = tempfile::tempfile_in(&node.data_dir)?;
+    file.write_all_at(&[0], 0)?;
+    file.sync_data()
+}
+
+/// Runs on the first shard, once the logs are open.
+pub async fn report_images(shard: Rc<Shard>) {
+    loop {
+        let changed = shard.view_changed.notified();
+        shard.node.control.note_applied(shard.image());
+        changed.await;
+    }
+}

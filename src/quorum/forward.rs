@@ -1,0 +1,145 @@
+//! Takes a command to the controller, wherever that is.
+//!
+//! A command is sent again only while it is certain that no controller has acted on it. Once one may
+//! have, the caller is told just that, and never the refusal that a second attempt would earn.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::describe::Description;
+use super::error::ControlError::{self, NoController, NotWritten, Unknown};
+use super::office::Answer;
+use super::peers::{CallError, unexpected};
+use super::plane::Plane;
+use super::types::RaftId;
+use super::wire::{Call, Reply};
+use crate::metadata::{Command, ImageVersion};
+
+/// Long enough for an election or two.
+pub const PATIENCE: Duration = Duration::from_secs(4);
+/// A lone broker has only its disk to wait for.
+const LONE_PATIENCE: Duration = Duration::from_secs(3600);
+const RETRY_DELAY: Duration = Duration::from_millis(50);
+/// The time allowed for the controller's reply to travel.
+const REPLY_TIME: Duration = Duration::from_millis(250);
+
+impl Plane {
+    /// Has the controller carry out `command`, and waits until this node's image has the change.
+    pub async fn submit(self: Arc<Self>, command: Command) -> Answer {
+        let deadline = Instant::now() + PATIENCE;
+        let (outcome, version) = loop {
+            match self.forward(&command, deadline).await {
+                // A block of ids that nobody was told of is only wasted.
+                Err(Unknown(_))
+                    if matches!(command, Command::AllocateProducerIds)
+                        && Instant::now() < deadline =>
+                {
+                    sleep(RETRY_DELAY).await;
+                }
+                answer => break answer?,
+            }
+        };
+        match self.catch_up(version, PATIENCE).await {
+            true => Ok((outcome, version)),
+            false => Err(Unknown(
+                "the controller has answered, but this broker does not get its metadata".into(),
+            )),
+        }
+    }
+
+    pub async fn catch_up(&self, version: ImageVersion, patience: Duration) -> bool {
+        let mut images = self.images.subscribe();
+        let caught_up = images.wait_for(|image| image.version() >= version);
+        timeout(patience, caught_up).await.is_ok()
+    }
+
+    pub async fn forward(self: &Arc<Self>, command: &Command, deadline: Instant) -> Answer {
+        let attempt = |leader| async move {
+            if leader != self.id {
+                return self.send(leader, command, deadline).await;
+            }
+            let deadline = match self.config.is_alone() {
+                true => deadline + LONE_PATIENCE,
+                false => deadline,
+            };
+            self.decide(command, deadline).await
+        };
+        self.with_leader(deadline, attempt).await
+    }
+
+    /// The controller's view of the quorum.
+    pub async fn describe(self: Arc<Self>) -> Result<Description, ControlError> {
+        let plane = &self;
+        let attempt = |leader| async move {
+            if leader == plane.id {
+                return plane.description().map_err(NoController);
+            }
+            let reply = plane.peers.call(leader, Call::Describe, &[], PATIENCE / 4);
+            match reply.await {
+                Ok(Reply::Described(description)) => Ok(description),
+                Ok(other) => Err(NoController(unexpected(&other).to_string())),
+                Err(error) => Err(NoController(error.to_string())),
+            }
+        };
+        self.with_leader(Instant::now() + PATIENCE, attempt).await
+    }
+
+    /// Repeats `attempt` for as long as it finds no controller.
+    async fn with_leader<T, F: Future<Output = Result<T, ControlError>>>(
+        &self,
+        deadline: Instant,
+        attempt: impl Fn(RaftId) -> F,
+    ) -> Result<T, ControlError> {
+        let mut changes = self.leader.subscribe();
+        loop {
+            let leader = *changes.borrow_and_update();
+            let result = match (leader, self.member()) {
+                (_, Err(trouble)) => Err(NoController(trouble)),
+                (None, _) => Err(NoController("none is elected".into())),
+                (Some(leader), _) => attempt(leader).await,
+            };
+            let Err(NoController(reason)) = result else {
+                return result;
+            };
+            let next = Instant::now() + RETRY_DELAY;
+            if next + RETRY_DELAY >= deadline {
+                return Err(match self.config.is_alone() {
+                    true => NotWritten(reason),
+                    false => NoController(reason),
+                });
+            }
+            let _ = timeout_at(next, changes.changed()).await;
+        }
+    }
+
+    async fn send(&self, leader: RaftId, command: &Command, deadline: Instant) -> Answer {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let call = Call::Submit {
+            command: command.clone(),
+            patience_ms: patience.as_millis() as u64,
+        };
+        // A leader that is frozen or cut off never answers, and its successor should not have to wait.
+        let mut changes = self.leader.subscribe();
+        let replaced = async {
+            let is_other = |now: &Option<RaftId>| now.is_some_and(|now| now != leader);
+            let _ = changes.wait_for(is_other).await;
+            sleep(REPLY_TIME).await;
+        };
+        let reply = tokio::select! {
+            reply = self.peers.call(leader, call, &[], patience + REPLY_TIME) => reply,
+            () = replaced => return Err(Unknown("the controller changed meanwhile".into())),
+        };
+        match reply {
+            Ok(Reply::Decided { outcome, version }) => Ok((outcome, ImageVersion(version))),
+            Ok(Reply::Failed(ControlError::Stopped)) => {
+                Err(Unknown("the controller stopped".into()))
+            }
+            Ok(Reply::Failed(error)) => Err(error),
+            Ok(other) => Err(Unknown(unexpected(&other).to_string())),
+            Err(CallError::NotDone(reason)) => Err(NoController(reason)),
+            Err(CallError::Unanswered(reason)) => Err(Unknown(reason)),
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! One run of openraft on this node's journal.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use openraft::async_runtime::watch::WatchReceiver;
+use openraft::errors::ClientWriteError;
+use openraft::impls::ProgressResponder;
+use openraft::{BasicNode, Instant, Raft, RaftMetrics, SnapshotPolicy};
+
+use super::error::ControlError;
+use super::format::entry_bytes;
+use super::network::Network;
+use super::peers::Peers;
+use super::store::Store;
+use super::types::{Change, RaftId, Term, Types};
+use crate::config::BrokerConfig;
+use crate::metadata::{ClusterImage, ImageVersion, Record};
+
+/// A start replays at most about this many entries, or bytes of them, on top of a snapshot.
+const ENTRIES_PER_SNAPSHOT: u64 = 512;
+const BYTES_PER_SNAPSHOT: u64 = 4 << 20;
+/// The part of the journal's reserve that a cluster's entries leave for about a hundred votes.
+pub const VOTE_RESERVE_BYTES: u64 = 12 << 10;
+
+pub type Metrics = RaftMetrics<Types>;
+
+pub fn raft_config(config: &BrokerConfig) -> openraft::Config {
+    // A follower waits for the leader's lease, which is the longest election timeout, and then for
+    // an election timeout of its own.
+    let silence_ms = config.controller_quorum_fetch_timeout_ms;
+    openraft::Config {
+        election_timeout_min: silence_ms * 5 / 14,
+        election_timeout_max: silence_ms / 2,
+        heartbeat_interval: silence_ms / 7,
+        // A node that was cut off or paused must not unseat a leader that the others still hear.
+        enable_pre_vote: Some(true),
+        // A lone voter has no one to hear from or to reassure, so it needs no timer.
+        enable_tick: !config.is_alone(),
+        // A leader that resumed its old term could give a new entry the id of one that it had
+        // replicated but not yet flushed, and would decide on metadata that it has not replayed.
+        enable_leader_restore: Some(false),
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
+        // A follower that is only a moment behind should not need the snapshot.
+        max_in_snapshot_log_to_keep: 32,
+        ..openraft::Config::default()
+    }
+}
+
+/// A handle; clones share the run.
+#[derive(Clone)]
+pub struct Member {
+    pub raft: Raft<Types, Store>,
+    pub store: Store,
+}
+
+impl Member {
+    /// If this node is the only voter, returns once it leads and has applied its whole log.
+    pub async fn start(
+        path: &Path,
+        id: RaftId,
+        config: &Arc<BrokerConfig>,
+        peers: &Arc<Peers>,
+    ) -> io::Result<Self> {
+        let (path, empty) = (path.to_owned(), ClusterImage::empty(config.clone()));
+        let store = tokio::task::spawn_blocking(move || Store::open(&path, empty)).await?;
+        let store = store.map_err(io::Error::other)?;
+        peers.set_cluster(store.cluster_id());
+        let (settings, network) = (Arc::new(raft_config(config)), Network(peers.clone()));
+        let raft = Raft::new(id, settings, network, store.clone(), store.clone()).await;
+        let member = Self {
+            raft: raft.map_err(io::Error::other)?,
+            store,
+        };
+        match member.lead_if_only_voter(id, config.is_alone()).await {
+            Ok(()) => Ok(member),
+            Err(error) => {
+                member.stop().await;
+                Err(io::Error::other(error))
+            }
+        }
+    }
+
+    async fn lead_if_only_voter(
+        &self,
+        id: RaftId,
+        is_alone: bool,
+    ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        let members = self.raft.with_raft_state(|state| {
+            let members = state.membership_state.effective();
+            let voters = members.voter_ids().collect::<Vec<_>>();
+            (voters, members.nodes().count())
+        });
+        let (voters, members) = members.await?;
+        match voters[..] {
+            _ if is_alone && members > 1 => {
+                return Err(
+                    "it belongs to a cluster; start with its controller.quorum.voters".into(),
+                );
+            }
+            [] if is_alone => {
+                let founder = BTreeMap::from([(id, BasicNode::new(""))]);
+                self.raft.initialize(founder).await?;
+            }
+            [only] if only == id => self.raft.trigger().elect(false).await?,
+            _ if is_alone => return Err("it belongs to another data directory".into()),
+            _ => return Ok(()),
+        }
+        let has_replayed = |metrics: &Metrics| {
+            metrics.running_state.is_err() || self.mandate_by(metrics).is_some()
+        };
+        let replayed = self.raft.wait(None).metrics(has_replayed, "replay").await?;
+        Ok(replayed.running_state?)
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        self.raft.metrics().borrow_watched().clone()
+    }
+
+    /// The term in which this node may act as the controller: it leads, has applied all that earlier
+    /// leaders wrote, and has heard from a majority so lately that no other can have been elected.
+    pub fn mandate(&self) -> Option<Term> {
+        self.mandate_by(&self.metrics())
+    }
+
+    fn mandate_by(&self, metrics: &Metrics) -> Option<Term> {
+        let term = metrics.vote.leader_id;
+        let lease = Duration::from_millis(self.raft.config().election_timeout_max);
+        let is_backed = (metrics.membership_config.voter_ids()).all(|voter| voter == metrics.id)
+            || (metrics.last_quorum_acked).is_some_and(|at| at.into_inner().elapsed() < lease);
+        // A new leader's first entry commits all that came before it.
+        let has_replayed =
+            (metrics.last_applied).is_some_and(|last| *last.committed_leader_id() == term);
+        let leads = metrics.running_state.is_ok() && metrics.state.is_leader();
+        (leads && is_backed && has_replayed).then_some(term)
+    }
+
+    /// Commits and applies `records`, provided that it is still `term` and that this leaves
+    /// `spare_bytes` of the journal's reserve. The room is secured first, because openraft does not
+    /// survive a failed write. Without a majority this waits until the entry's fate is known.
+    pub async fn commit(
+        &self,
+        term: Term,
+        records: Vec<Record>,
+        spare_bytes: u64,
+    ) -> Result<ImageVersion, ControlError> {
+        let change = Change(records.into());
+        let room = self
+            .store
+            .make_room(entry_bytes(&change), spare_bytes)
+            .await;
+        let used = room.map_err(|error| ControlError::NotWritten(error.to_string()))?;
+        let (responder, written) = ProgressResponder::complete_only();
+        let write = self.raft.write(change).with_leader(term);
+        let sent = write.responder(responder).await;
+        sent.map_err(|error| ControlError::NoController(error.to_string()))?;
+        let unknown = |reason: &str| Err(ControlError::Unknown(reason.into()));
+        match written.await {
+            Ok(Ok(written)) => {
+                self.snapshot_if_due(used).await;
+                Ok(ImageVersion(written.log_id.index() + 1))
+            }
+            Ok(Err(ClientWriteError::ForwardToLeader(_))) => Err(ControlError::NoController(
+                "the controller is changing".into(),
+            )),
+            Ok(Err(_)) => unknown("the controller changed meanwhile"),
+            Err(_) => unknown("writing the metadata failed"),
+        }
+    }
+
+    /// Waiting for half of the file to be new keeps the cost of snapshots in step with the writes.
+    async fn snapshot_if_due(&self, used_bytes: u64) {
+        let base_bytes = self.store.snapshot_bytes();
+        if used_bytes > base_bytes + BYTES_PER_SNAPSHOT.max(base_bytes) {
+            // If Raft has just stopped, the next commit finds out.
+            let _ = self.raft.trigger().snapshot().await;
+        }
+    }
+
+    /// Returns once this run can no longer write to the journal.
+    pub async fn stop(&self) {
+        if let Err(error) = self.raft.shutdown().await {
+            tracing::error!("the metadata quorum did not stop cleanly: {error}");
+        }
+        self.store.close().await;
+    }
+}

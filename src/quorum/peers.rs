@@ -1,0 +1,225 @@
+//! Calls to other nodes: their addresses, and a pool of connections to each.
+//!
+//! A call has a connection to itself, so a large snapshot or a slow commit delays no heartbeat.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, ErrorKind};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
+
+use super::journal::Frame;
+use super::lock;
+use super::types::RaftId;
+use super::wire::{self, Call, Greeting, Reply, Request};
+use crate::config::BrokerConfig;
+
+/// After this long without a request, the node that accepted a connection closes it.
+pub const IDLE_LIMIT: Duration = Duration::from_secs(120);
+const MAX_IDLE_PER_PEER: usize = 8;
+/// TCP would wait a second, and then ever longer, to repeat a first packet that was lost.
+const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Why a call got no reply that says what was done.
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    /// The peer never got it, or refused it.
+    #[error("{0}")]
+    NotDone(String),
+    #[error("{0}")]
+    Unanswered(String),
+}
+
+pub struct Peers {
+    me: RaftId,
+    config: Arc<BrokerConfig>,
+    cluster: Mutex<String>,
+    /// Where each member says that it is.
+    addresses: Mutex<BTreeMap<RaftId, String>>,
+    idle: Mutex<HashMap<String, Vec<(BufReader<TcpStream>, Instant)>>>,
+    /// Whether nothing gets in or out.
+    #[cfg(test)]
+    pub is_cut_off: std::sync::atomic::AtomicBool,
+}
+
+pub fn address(host: &str, port: u16) -> String {
+    match host.contains(':') {
+        true => format!("[{host}]:{port}"),
+        false => format!("{host}:{port}"),
+    }
+}
+
+impl Peers {
+    pub fn new(me: RaftId, config: Arc<BrokerConfig>) -> Self {
+        Self {
+            me,
+            config,
+            cluster: Mutex::default(),
+            addresses: Mutex::default(),
+            idle: Mutex::default(),
+            #[cfg(test)]
+            is_cut_off: false.into(),
+        }
+    }
+
+    /// The id of this node's cluster, or nothing while it is not known.
+    pub fn cluster(&self) -> String {
+        lock(&self.cluster).clone()
+    }
+
+    pub fn set_cluster(&self, id: String) {
+        *lock(&self.cluster) = id;
+    }
+
+    pub fn set_addresses(&self, addresses: BTreeMap<RaftId, String>) {
+        *lock(&self.addresses) = addresses;
+    }
+
+    /// This node's voter list wins over the log, so that a voter can move while there is no majority.
+    pub fn address_of(&self, id: RaftId) -> Option<String> {
+        match self.config.voter(id.node) {
+            Some(voter) => Some(address(&voter.host, voter.port)),
+            None => lock(&self.addresses).get(&id).cloned(),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn check_connected(&self) -> Result<(), String> {
+        match self.is_cut_off.load(std::sync::atomic::Ordering::Relaxed) {
+            true => Err("cut off".into()),
+            false => Ok(()),
+        }
+    }
+
+    pub async fn call(
+        self: &Arc<Self>,
+        to: RaftId,
+        call: Call,
+        attached: &[Frame],
+        patience: Duration,
+    ) -> Result<Reply, CallError> {
+        let unknown = || CallError::NotDone(format!("node {} has no known address", to.node));
+        let address = self.address_of(to).ok_or_else(unknown)?;
+        self.call_at(address, Some(to), call, attached, patience)
+            .await
+    }
+
+    /// Asks whoever is at `address` who it is.
+    pub async fn greet(
+        self: &Arc<Self>,
+        address: String,
+        patience: Duration,
+    ) -> Result<Greeting, CallError> {
+        let reply = self.call_at(address, None, Call::Hello, &[], patience);
+        match reply.await? {
+            Reply::Hello(greeting) => Ok(greeting),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    pub async fn call_at(
+        self: &Arc<Self>,
+        address: String,
+        to: Option<RaftId>,
+        call: Call,
+        attached: &[Frame],
+        patience: Duration,
+    ) -> Result<Reply, CallError> {
+        #[cfg(test)]
+        self.check_connected().map_err(CallError::NotDone)?;
+        let request = Request {
+            cluster: self.cluster(),
+            from: self.me,
+            to,
+            call,
+        };
+        let bytes = wire::encode(&request, attached)
+            .map_err(|error| CallError::NotDone(error.to_string()))?;
+        // The exchange outlives a caller that gives up, so a late reply does not cost the connection.
+        let (peers, deadline) = (self.clone(), Instant::now() + patience);
+        let exchange = async move { peers.exchange(&address, &bytes, deadline).await };
+        match tokio::spawn(exchange).await {
+            Ok(Ok(Reply::Refused(reason))) => Err(CallError::NotDone(reason)),
+            Ok(result) => result,
+            Err(error) => Err(CallError::Unanswered(error.to_string())),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        address: &str,
+        request: &[u8],
+        deadline: Instant,
+    ) -> Result<Reply, CallError> {
+        let about = |error: io::Error| format!("{address}: {error}");
+        let mut stream = match self.take_idle(address) {
+            Some(stream) => stream,
+            None => {
+                let deadline = deadline.min(Instant::now() + CONNECT_PATIENCE);
+                let connected = within(deadline, connect(address)).await;
+                connected.map_err(|error| CallError::NotDone(about(error)))?
+            }
+        };
+        let replied = within(deadline, async {
+            stream.write_all(request).await?;
+            wire::read(&mut stream).await
+        });
+        let replied = replied.await;
+        let mut idle = lock(&self.idle);
+        match replied {
+            Ok((reply, _)) => {
+                let pool = idle.entry(address.to_owned()).or_default();
+                if pool.len() < MAX_IDLE_PER_PEER {
+                    pool.push((stream, Instant::now()));
+                }
+                Ok(reply)
+            }
+            Err(error) => {
+                // Whatever broke this connection has most likely broken the others.
+                idle.remove(address);
+                Err(CallError::Unanswered(about(error)))
+            }
+        }
+    }
+
+    /// A connection that is known to be closed is passed over: a command sent on it would have to
+    /// count as one that may have been carried out.
+    fn take_idle(&self, address: &str) -> Option<BufReader<TcpStream>> {
+        let mut idle = lock(&self.idle);
+        idle.retain(|_, pool| {
+            pool.retain(|(stream, since)| {
+                let read = stream.get_ref().try_read(&mut [0]);
+                since.elapsed() < IDLE_LIMIT / 2
+                    && read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            });
+            !pool.is_empty()
+        });
+        Some(idle.get_mut(address)?.pop()?.0)
+    }
+}
+
+pub fn unexpected(reply: &Reply) -> CallError {
+    CallError::Unanswered(format!("the reply does not fit the call: {reply:?}"))
+}
+
+async fn connect(address: &str) -> io::Result<BufReader<TcpStream>> {
+    let stream = TcpStream::connect(address).await?;
+    // Dialling a free port of this machine can connect a socket to itself, and so take that port.
+    if stream.local_addr()? == stream.peer_addr()? {
+        socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        return Err(ErrorKind::ConnectionRefused.into());
+    }
+    stream.set_nodelay(true)?;
+    Ok(BufReader::new(stream))
+}
+
+pub async fn within<T>(
+    deadline: Instant,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let late = || io::Error::new(ErrorKind::TimedOut, "no answer in time");
+    (timeout_at(deadline, work).await).unwrap_or_else(|_| Err(late()))
+}

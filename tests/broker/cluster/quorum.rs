@@ -1,0 +1,161 @@
+//! Founding a cluster, joining it, being refused by it, and doing without its majority.
+
+use std::fs;
+
+use hayase::protocol::ErrorCode;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
+use kafka_protocol::messages::describe_quorum_response::ReplicaState;
+use kafka_protocol::messages::{
+    CreateTopicsRequest, DescribeClusterRequest, DescribeQuorumRequest,
+};
+use uuid::Uuid;
+
+use crate::support::*;
+
+fn cluster_id(broker: &Broker) -> String {
+    let described = broker.client().call(1, &DescribeClusterRequest::default());
+    described.cluster_id.to_string()
+}
+
+/// Waits until the quorum has these voters and observers, and returns the voters' directory ids.
+#[track_caller]
+fn wait_for_members(cluster: &Cluster, voters: &[i32], observers: &[i32]) -> Vec<Uuid> {
+    let topic = TopicData::default()
+        .with_topic_name(topic_name("__cluster_metadata"))
+        .with_partitions(vec![PartitionData::default()]);
+    let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
+    let ids = |states: &[ReplicaState]| states.iter().map(|s| s.replica_id.0).collect::<Vec<_>>();
+    wait_for("the quorum's members", || {
+        let response = cluster.any_client().call(2, &request);
+        let log = &response.topics.first()?.partitions[0];
+        assert_eq!(response.nodes.len(), log.current_voters.len());
+        let directories = log.current_voters.iter().map(|s| s.replica_directory_id);
+        (ids(&log.current_voters) == voters && ids(&log.observers) == observers)
+            .then(|| directories.collect())
+    })
+}
+
+#[track_caller]
+fn assert_refused(broker: &mut Broker, expected: &str) {
+    assert_eq!(broker.try_start_again().unwrap_err().code(), Some(1));
+    assert!(broker.stderr().contains(expected), "{}", broker.stderr());
+}
+
+#[test]
+fn founding_waits_for_every_voter_and_plain_brokers_join() {
+    let mut cluster = Cluster::new(3, &[]);
+    for id in [1, 2] {
+        cluster.node_mut(id).spawn();
+    }
+    for id in [1, 2] {
+        cluster.node(id).wait_for_log("waiting for every voter");
+        assert_eq!(cluster.node(id).stdout(), "");
+        assert!(Client::try_connect(cluster.node(id).address()).is_err());
+    }
+    cluster.stop(1);
+
+    cluster.start_all();
+    let plain = cluster.add_broker();
+    wait_for_members(&cluster, &[1, 2, 3], &[plain]);
+    // Its port for other nodes is another each time.
+    cluster.restart(plain);
+    cluster.create_topic_on("words", &[&[plain]], &[]);
+    for id in cluster.ids() {
+        assert_eq!(cluster_id(cluster.node(id)), cluster_id(cluster.node(1)));
+    }
+}
+
+#[test]
+fn a_node_of_another_cluster_or_with_a_live_nodes_id_is_refused() {
+    let mut cluster = Cluster::start(3);
+    let (plain, twin) = (cluster.add_broker(), cluster.add_stopped_broker());
+    cluster.node_mut(twin).set("node.id", plain);
+    assert_refused(
+        cluster.node_mut(twin),
+        "node id 4 is in use by the live node",
+    );
+
+    let mut lone = Broker::builder().set("node.id", 3).start();
+    let foreign = cluster_id(&lone);
+    lone.stop();
+    cluster.stop(3);
+    let ours = cluster.node(3).data_dir().with_extension("ours");
+    fs::rename(cluster.node(3).data_dir(), &ours).unwrap();
+    fs::rename(lone.data_dir(), cluster.node(3).data_dir()).unwrap();
+    assert_refused(cluster.node_mut(3), &format!("another cluster, {foreign}"));
+
+    cluster.wipe(3);
+    fs::rename(ours, cluster.node(3).data_dir()).unwrap();
+    cluster.node_mut(3).set("controller.quorum.voters", "");
+    assert_refused(cluster.node_mut(3), "it belongs to a cluster");
+    wait_for_members(&cluster, &[1, 2, 3], &[plain]);
+}
+
+#[test]
+fn a_voter_that_comes_back_empty_replaces_its_old_self() {
+    let mut cluster = Cluster::start_with(3, &[("broker.session.timeout.ms", "3000")]);
+    cluster.create_topic_on("words", &[&[1]], &[]);
+    let before = wait_for_members(&cluster, &[1, 2, 3], &[]);
+    cluster.kill(2);
+    cluster.wipe(2);
+    cluster.start_node(2);
+    wait_for_members(&cluster, &[1, 2, 3], &[]);
+    // Losing the metadata alone is as bad: the node has forgotten its votes.
+    cluster.stop(3);
+    fs::remove_file(cluster.node(3).data_dir().join("hayase.metadata")).unwrap();
+    cluster.start_node(3);
+    let after = wait_for_members(&cluster, &[1, 2, 3], &[]);
+    let is_same: Vec<_> = before.iter().zip(&after).map(|(a, b)| a == b).collect();
+    assert_eq!(is_same, [true, false, false]);
+
+    cluster.kill(1);
+    cluster.create_topic_on("later", &[&[2]], &[]);
+    assert_eq!(cluster.placement("words", 0).replicas, [1]);
+}
+
+#[test]
+fn a_lone_broker_grows_into_a_cluster_with_its_id_and_data() {
+    let mut cluster = Cluster::lone(&[]);
+    cluster.create_topic("words", 1, &[]);
+    cluster.client(1).append("words", 0, batch(&["kept"]));
+    let id = cluster_id(cluster.node(1));
+    cluster.grow(3);
+    wait_for_members(&cluster, &[1, 2, 3], &[]);
+    assert_eq!(cluster_id(cluster.node(3)), id);
+    let values = cluster.leader_client("words", 0).read_values("words", 0);
+    assert_eq!(values, ["kept"]);
+
+    cluster.stop(1);
+    cluster.create_topic_on("later", &[&[3]], &[]);
+}
+
+#[test]
+fn without_a_majority_leaders_serve_and_admin_requests_fail() {
+    let mut cluster = Cluster::start(3);
+    cluster.create_topic_on("words", &[&[1]], &[]);
+    cluster.kill(2);
+    cluster.kill(3);
+    cluster.node(1).wait_for_log("heartbeats fail");
+
+    let topic = CreatableTopic::default()
+        .with_name(topic_name("never"))
+        .with_num_partitions(1)
+        .with_replication_factor(1);
+    let request = CreateTopicsRequest::default().with_topics(vec![topic]);
+    let refused = cluster.client(1).call(7, &request).topics.remove(0);
+    assert_eq!(
+        error_of(refused.error_code),
+        Some(ErrorCode::RequestTimedOut)
+    );
+    let message = refused.error_message.unwrap();
+    assert!(message.contains("nothing was changed") && message.contains("majority"));
+    cluster.client(1).append("words", 0, batch(&["served"]));
+
+    cluster.stop(1);
+    cluster.node_mut(1).spawn();
+    cluster.node(1).wait_for_log("waiting for a controller");
+    cluster.start_all();
+    let values = cluster.leader_client("words", 0).read_values("words", 0);
+    assert_eq!(values, ["served"]);
+}
