@@ -3,7 +3,10 @@
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::str::FromStr;
+use std::time::Duration;
 
 /// The cores that this thread may run on, which in a cpuset are not `0..n`.
 pub fn allowed_cores() -> Vec<usize> {
@@ -186,6 +189,65 @@ pub fn preallocate(file: &File, position: u64, length: u64) -> io::Result<()> {
     // SAFETY: the call takes no pointer.
     let result = unsafe { libc::fallocate(file.as_raw_fd(), mode, position as _, length as _) };
     check(result as isize).map(drop)
+}
+
+fn read_clock(clock: libc::clockid_t) -> io::Result<Duration> {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is valid for the call.
+    check(unsafe { libc::clock_gettime(clock, &mut time) } as isize)?;
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+/// The CPU time of the calling thread.
+pub fn thread_cpu_time() -> Duration {
+    read_clock(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or_default()
+}
+
+/// The CPU time of a process. It covers io_uring's workers, and threads that have exited.
+pub fn process_cpu_time(pid: u32) -> io::Result<Duration> {
+    let pid = libc::pid_t::try_from(pid).map_err(|_| io::ErrorKind::InvalidInput)?;
+    let mut clock = 0;
+    // SAFETY: `clock` is valid for the call.
+    match unsafe { libc::clock_getcpuclockid(pid, &mut clock) } {
+        0 => read_clock(clock),
+        code => Err(io::Error::from_raw_os_error(code)),
+    }
+}
+
+/// The bytes that an ordinary user can still write to the file system that holds `file`.
+pub fn free_space_bytes(file: &File) -> io::Result<u64> {
+    // SAFETY: all zeroes is a valid `statvfs`, and it is valid for the call.
+    unsafe {
+        let mut stats: libc::statvfs = std::mem::zeroed();
+        check(libc::fstatvfs(file.as_raw_fd(), &mut stats) as isize)?;
+        Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
+    }
+}
+
+/// Keeps every thread of the child on `cores`, and kills it when the thread that spawns it ends.
+pub fn confine_child(command: &mut Command, cores: &[usize]) -> io::Result<()> {
+    let mut set = cpu_set(*cores.first().ok_or(io::ErrorKind::InvalidInput)?)?;
+    for &core in cores {
+        cpu_set(core)?;
+        // SAFETY: `cpu_set` has checked that `core` is within the set.
+        unsafe { libc::CPU_SET(core, &mut set) };
+    }
+    let parent = std::process::id() as libc::pid_t;
+    // SAFETY: the closure makes only system calls, so it is safe between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            check(libc::sched_setaffinity(0, size_of_val(&set), &set) as isize)?;
+            check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) as isize)?;
+            if libc::getppid() != parent {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+            Ok(())
+        });
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,0 +1,255 @@
+//! `hayase bench`: measures a broker, the floor, or compares results.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::Failure;
+use crate::load::{self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload};
+use crate::runtime::{CoreSelection, allowed_cores};
+
+/// Measure this or any Kafka-compatible broker, and check every record
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, after_help = "\
+Flags replace the settings of the workload.
+
+Examples:
+  hayase bench
+  hayase bench latency --rate 20000 --html report.html
+  hayase bench unbatched -b 127.0.0.1:9092 --broker-pid 4242 --label kafka --json kafka.json
+  hayase bench compare kafka.json hayase.json")]
+pub(super) struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    run: Run,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Set results side by side, with medians, spread and ratios
+    Compare(Compare),
+    /// Measure a bare loop that only receives, checksums, writes and sends a workload's bytes
+    Floor(Box<Run>),
+}
+
+#[derive(clap::Args)]
+struct Target {
+    /// The broker to measure [default: one that is started for the run]
+    #[arg(short, long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "broker_cores", "broker_config", "broker_binary"])]
+    bootstrap_server: Option<String>,
+    /// The process of a broker on this machine, to report its CPU and memory
+    #[arg(long, value_name = "PID", requires = "bootstrap_server")]
+    broker_pid: Option<u32>,
+    /// Its data directory, to watch its disk and evict a backlog from the page cache
+    #[arg(long, value_name = "DIR", requires = "bootstrap_server")]
+    broker_data_dir: Option<PathBuf>,
+    /// Start the broker from another build of hayase
+    #[arg(long, value_name = "FILE")]
+    broker_binary: Option<PathBuf>,
+    /// The topic to use, which is created if it is missing [default: a new name]
+    #[arg(long)]
+    topic: Option<String>,
+    /// Keep the topics, groups and data that the run creates
+    #[arg(long)]
+    keep: bool,
+    /// How long to wait for a broker that makes no progress
+    #[arg(long, value_name = "TIME", default_value = "30s")]
+    timeout: Span,
+    /// Write each second's latencies as an HdrHistogram log
+    #[arg(long, value_name = "FILE")]
+    histogram_log: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+struct Run {
+    /// A file in our format or OpenMessaging's, or one of: bulk, small, unbatched, keyed, latency,
+    /// durable, compressed, compressed-zstd, fan-out, backlog, retention
+    #[arg(default_value = "bulk")]
+    workload: String,
+    /// The generator's cores [default: those that the broker leaves]
+    #[arg(long, value_name = "N|LIST")]
+    cores: Option<CoreSelection>,
+    /// The cores of the broker that the run starts [default: half of them]
+    #[arg(long, value_name = "N|LIST")]
+    broker_cores: Option<CoreSelection>,
+    /// Where that broker's directory is made [default: $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+    /// The name of this result in a comparison [default: the broker]
+    #[arg(long)]
+    label: Option<String>,
+    /// Write the result, the settings and the hardware as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Write a self-contained HTML report
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+#[derive(clap::Args)]
+struct Compare {
+    /// Files from --json. Those of one workload and label are repeats, paired in this order
+    #[arg(required = true, value_name = "FILE")]
+    results: Vec<PathBuf>,
+    /// The label that ratios are to [default: that of the first file]
+    #[arg(long, value_name = "LABEL")]
+    baseline: Option<String>,
+    /// The form of the output
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// Fail if a whole 95% interval shows a loss of more than this
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..100))]
+    fail_on_loss: Option<u8>,
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    match args.command {
+        Some(Command::Compare(args)) => compare(&args),
+        Some(Command::Floor(run)) => floor(*run),
+        None => bench(args.target, args.run),
+    }
+}
+
+fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
+    let (mut workload, interrupted) = run.begin()?;
+    let mut broker = LocalBroker { pid: target.broker_pid, data_dir: target.broker_data_dir };
+    let (own, bootstrap_servers, cores) = match &target.bootstrap_server {
+        Some(address) => {
+            for (key, value) in &workload.broker_config {
+                workload.notes.push(format!("this workload expects the broker to have {key}={value}"));
+            }
+            (None, address.clone(), run.generator_cores(&broker.cores().unwrap_or_default())?)
+        }
+        None => {
+            let broker_cores = run.broker_cores()?;
+            let cores = run.generator_cores(&broker_cores)?;
+            let binary = target.broker_binary.map_or_else(std::env::current_exe, Ok).map_err(Failure::new)?;
+            let own = OwnBroker::start(&binary, &run.dir(), &broker_cores, &workload.broker_config).map_err(Failure::new)?;
+            broker = own.local();
+            let address = own.address.clone();
+            (Some(own), address, cores)
+        }
+    };
+    let setup = Setup {
+        bootstrap_servers,
+        broker,
+        broker_is_disposable: own.is_some(),
+        cores,
+        topic: target.topic,
+        keep: target.keep,
+        timeout: target.timeout.0,
+        histogram_log: target.histogram_log,
+        interrupted,
+    };
+    let mut report = load::run(workload, &setup).map_err(Failure::new)?;
+    if let Some(own) = own {
+        if report.error.is_some() {
+            report.notes.extend(own.last_words().lines().map(|line| format!("the broker said: {line}")));
+        }
+        if target.keep {
+            report.notes.push(format!("kept {}", own.keep().display()));
+        }
+    }
+    run.conclude(report, target.bootstrap_server.as_deref().unwrap_or("hayase"))
+}
+
+fn floor(mut run: Run) -> Result<(), Failure> {
+    let (workload, interrupted) = run.begin()?;
+    let server_core = run.broker_cores()?[0];
+    let feeder_core = run.generator_cores(&[server_core])?[0];
+    let report = load::measure_floor(&workload, &run.dir(), server_core, feeder_core, &interrupted);
+    run.conclude(report.map_err(Failure::new)?, "floor")
+}
+
+fn compare(args: &Compare) -> Result<(), Failure> {
+    let reports: Result<Vec<_>, _> = args.results.iter().map(|path| Report::read(path)).collect();
+    let reports = reports.map_err(Failure::new)?;
+    let comparison = Comparison::new(&reports, args.baseline.as_deref()).map_err(Failure::new)?;
+    print(&comparison.render(args.format))?;
+    let Some(percent) = args.fail_on_loss else {
+        return Ok(());
+    };
+    match comparison.losses(f64::from(percent) / 100.0).map_err(Failure::new)? {
+        losses if losses.is_empty() => Ok(()),
+        losses => Err(Failure::new(losses.join("; "))),
+    }
+}
+
+impl Run {
+    /// Finds every mistake that can be found before the run, and catches signals from here on.
+    fn begin(&mut self) -> Result<(Workload, Arc<AtomicBool>), Failure> {
+        let workload = Workload::load(&self.workload, std::mem::take(&mut self.overrides)).map_err(Failure::new)?;
+        for path in self.json.iter().chain(&self.html) {
+            if path.is_dir() || !path.with_file_name(".").is_dir() {
+                return Err(cannot_write(path, "that is not a file in an existing directory"));
+            }
+        }
+        let interrupted = Arc::default();
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            signal_hook::flag::register(signal, Arc::clone(&interrupted)).map_err(Failure::new)?;
+        }
+        Ok((workload, interrupted))
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.dir.clone().unwrap_or_else(std::env::temp_dir)
+    }
+
+    fn broker_cores(&self) -> Result<Vec<usize>, Failure> {
+        let allowed = allowed_cores();
+        match (&self.broker_cores, &self.cores) {
+            (Some(chosen), _) => chosen.resolve(&allowed),
+            (None, Some(CoreSelection::List(taken))) => CoreSelection::All.resolve(&cores_besides(taken)),
+            (None, _) => CoreSelection::Count(allowed.len().div_ceil(2).max(1)).resolve(&allowed),
+        }
+        .map_err(Failure::new)
+    }
+
+    fn generator_cores(&self, broker_cores: &[usize]) -> Result<Vec<usize>, Failure> {
+        let free = cores_besides(broker_cores);
+        match self.cores.clone().unwrap_or_default() {
+            chosen @ CoreSelection::List(_) => chosen.resolve(&allowed_cores()),
+            chosen => chosen.resolve(&free).or_else(|_| chosen.resolve(&allowed_cores())),
+        }
+        .map_err(Failure::new)
+    }
+
+    /// Writes every output, and fails if the run did.
+    fn conclude(self, mut report: Report, default_label: &str) -> Result<(), Failure> {
+        report.label = self.label.unwrap_or_else(|| default_label.to_owned());
+        let mut outcome = print(&report.to_text());
+        let files: [(_, fn(&Report) -> String); 2] = [(self.json, Report::to_json), (self.html, Report::to_html)];
+        for (path, render) in files {
+            if let Some(path) = path {
+                outcome = outcome.and(std::fs::write(&path, render(&report)).map_err(|cause| cannot_write(&path, cause)));
+            }
+        }
+        report.failure().map_or(outcome, |failure| Err(Failure::new(failure)))
+    }
+}
+
+/// The allowed cores that are not `taken`, or all of them if that leaves none.
+fn cores_besides(taken: &[usize]) -> Vec<usize> {
+    let mut free = allowed_cores();
+    free.retain(|core| !taken.contains(core));
+    if free.is_empty() { allowed_cores() } else { free }
+}
+
+fn cannot_write(path: &Path, cause: impl std::fmt::Display) -> Failure {
+    Failure::new(format!("cannot write {}: {cause}", path.display()))
+}
+
+fn print(text: &str) -> Result<(), Failure> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(Failure::new(error)),
+        _ => Ok(()),
+    }
+}

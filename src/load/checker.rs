@@ -1,0 +1,166 @@
+//! Checks one reader's view of one partition against what was acknowledged. No I/O.
+//!
+//! Each producer numbers what it sends to a partition from 0. The checker keeps the next number
+//! that it expects from each, and a bounded list of the gaps, so its size does not grow with a run.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::payload::{Reading, Stamp};
+
+/// Past this, a gap is counted as lost for good, and a record that fills it as a duplicate.
+const MAX_GAPS: usize = 1024;
+
+/// Counts of records, summed over readers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Faults {
+    /// Acknowledged, and never read.
+    pub lost: u64,
+    pub duplicated: u64,
+    /// Read after a record that its producer sent to the partition later.
+    pub reordered: u64,
+    pub corrupt: u64,
+    /// Acknowledged, but the run was cut short before a reader got that far.
+    pub unchecked: u64,
+}
+
+impl std::ops::AddAssign for Faults {
+    fn add_assign(&mut self, other: Self) {
+        self.lost += other.lost;
+        self.duplicated += other.duplicated;
+        self.reordered += other.reordered;
+        self.corrupt += other.corrupt;
+        self.unchecked += other.unchecked;
+    }
+}
+
+impl std::fmt::Display for Faults {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { lost, duplicated, reordered, corrupt, unchecked } = self;
+        write!(f, "{lost} lost, {duplicated} duplicated, {reordered} reordered, {corrupt} corrupt")?;
+        if *unchecked > 0 {
+            write!(f, ", {unchecked} not checked")?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Checker {
+    /// The offset after the last record read.
+    pub position: i64,
+    /// By producer.
+    expected: Vec<u64>,
+    /// From a producer and a gap's first number, to the number after its last.
+    gaps: BTreeMap<(usize, u64), u64>,
+    faults: Faults,
+}
+
+impl Checker {
+    pub fn new(producers: usize, position: i64) -> Self {
+        Self { position, expected: vec![0; producers], gaps: BTreeMap::new(), faults: Faults::default() }
+    }
+
+    /// Takes in the next record, and returns when it was due if that can be told.
+    #[inline]
+    pub fn see(&mut self, reading: Reading) -> Option<u64> {
+        self.faults.corrupt += u64::from(!matches!(reading, Reading::Intact(_)));
+        let (Reading::Intact(stamp) | Reading::BodyChanged(stamp)) = reading else {
+            return None;
+        };
+        match self.expected.get_mut(stamp.producer) {
+            Some(expected) if *expected == stamp.sequence => *expected += 1,
+            Some(_) => self.see_unexpected(stamp),
+            None => self.faults.corrupt += 1,
+        }
+        Some(stamp.due_us)
+    }
+
+    #[cold]
+    fn see_unexpected(&mut self, Stamp { producer, sequence, .. }: Stamp) {
+        let expected = self.expected[producer];
+        if sequence > expected {
+            self.expected[producer] = sequence + 1;
+            return self.add_gap(producer, expected, sequence);
+        }
+        match self.gaps.range((producer, 0)..=(producer, sequence)).next_back() {
+            Some((&(_, start), &end)) if sequence < end => {
+                self.faults.reordered += 1;
+                self.gaps.remove(&(producer, start));
+                self.add_gap(producer, start, sequence);
+                self.add_gap(producer, sequence + 1, end);
+            }
+            _ => self.faults.duplicated += 1,
+        }
+    }
+
+    fn add_gap(&mut self, producer: usize, start: u64, end: u64) {
+        if self.gaps.len() >= MAX_GAPS {
+            self.faults.lost += end - start;
+        } else if start < end {
+            self.gaps.insert((producer, start), end);
+        }
+    }
+
+    /// `acked` says how many of a producer's first records were acknowledged. Those past the last
+    /// one read are lost only if the reader had its chance to read them.
+    pub fn verdict(&self, acked: impl Fn(usize) -> u64, had_its_chance: bool) -> Faults {
+        let mut faults = self.faults;
+        for (&(producer, start), &end) in &self.gaps {
+            faults.lost += end.min(acked(producer)).saturating_sub(start);
+        }
+        let producers = self.expected.iter().enumerate();
+        let unread: u64 = producers.map(|(producer, seen)| acked(producer).saturating_sub(*seen)).sum();
+        if had_its_chance {
+            faults.lost += unread;
+        } else {
+            faults.unchecked += unread;
+        }
+        faults
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(sequences: impl IntoIterator<Item = u64>) -> Checker {
+        let mut checker = Checker::new(1, 0);
+        for sequence in sequences {
+            checker.see(Reading::Intact(Stamp { producer: 0, sequence, due_us: 0 }));
+        }
+        checker
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn the_counts_match_a_checker_that_remembers_everything(
+            read in proptest::collection::vec(0..40u64, 0..80),
+            acked in 0..40u64,
+        ) {
+            let mut model = Faults::default();
+            for (index, sequence) in read.iter().enumerate() {
+                if read[..index].contains(sequence) {
+                    model.duplicated += 1;
+                } else if read[..index].iter().any(|earlier| earlier > sequence) {
+                    model.reordered += 1;
+                }
+            }
+            model.lost = (0..acked).filter(|sequence| !read.contains(sequence)).count() as u64;
+            assert_eq!(after(read).verdict(|_| acked, true), model);
+        }
+    }
+
+    #[test]
+    fn endless_gaps_are_all_counted_in_bounded_memory() {
+        let checker = after((0..100_000).map(|n| n * 2));
+        assert_eq!(checker.gaps.len(), MAX_GAPS);
+        assert_eq!(checker.verdict(|_| 200_000, true).lost, 100_000);
+    }
+
+    #[test]
+    fn an_unread_tail_is_not_called_lost_when_the_run_was_cut_short() {
+        let faults = after([0, 2]).verdict(|_| 10, false);
+        assert_eq!((faults.lost, faults.unchecked), (1, 7));
+    }
+}

@@ -1,0 +1,152 @@
+//! One consumer of a run. It checks and times every record that it is handed.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::shared::{Phase, Shared, Tally};
+use crate::client::engine::{ConsumerCore, GroupCore, Poller};
+use crate::client::{self, ConsumerConfig, ErrorKind, GroupConfig, OffsetReset, Position, Record};
+use crate::load::payload::Payloads;
+use crate::load::{Error, lock};
+
+enum Source {
+    Assigned { core: Box<ConsumerCore>, partitions: usize },
+    Group(Box<GroupCore>),
+}
+
+impl Source {
+    fn drive(&mut self, poller: &mut Poller, now: Instant) {
+        match self {
+            Self::Assigned { core, .. } => core.drive(poller, now),
+            Self::Group(core) => core.drive(poller, now),
+        }
+    }
+
+    fn read_batch(&mut self, visit: impl FnMut(Record<'_>)) -> Result<bool, client::Error> {
+        match self {
+            Self::Assigned { core, .. } => core.read_batch(visit),
+            Self::Group(core) => core.read_batch(visit),
+        }
+    }
+}
+
+pub(super) struct Reader<'a> {
+    shared: &'a Shared<'a>,
+    source: Source,
+    /// The place of its topic's partition 0 among the run's partitions, and among the checkers.
+    first_place: usize,
+    first_checker: usize,
+}
+
+impl<'a> Reader<'a> {
+    /// `number` counts the consumers of all topics and readers.
+    pub fn new(shared: &'a Shared<'a>, poller: &mut Poller, number: usize) -> Result<Self, Error> {
+        let workload = shared.workload;
+        let (team, member) = (number / workload.consumers, number % workload.consumers);
+        let topic = team % workload.topics;
+        let (name, first_place) = (shared.topics.names[topic].as_str(), topic * workload.partitions);
+        let mut config = ConsumerConfig::new(shared.setup.connection());
+        config.partition_max_bytes = workload.fetch_size.0 as usize;
+        config.fetch_max_bytes = config.fetch_max_bytes.max(config.partition_max_bytes);
+        config.reset = OffsetReset::Fail;
+        let source = if shared.consumes_in_groups() {
+            let mut group = GroupConfig::new(shared.setup.connection(), &shared.topics.groups[team]);
+            group.consumer = config;
+            // Writing a backlog may keep a member from reading for any length of time.
+            group.max_poll_interval = group.max_poll_interval.max(std::time::Duration::from_secs(24 * 3600));
+            Source::Group(Box::new(GroupCore::new(poller, group, &[name])?))
+        } else {
+            let mut core = Box::new(ConsumerCore::new(poller, config)?);
+            let mine = (member..workload.partitions).step_by(workload.consumers);
+            let partitions = mine.len();
+            for partition in mine {
+                let start = shared.topics.start_offsets[first_place + partition];
+                core.assign(name, partition as i32, Position::Offset(start));
+            }
+            Source::Assigned { core, partitions }
+        };
+        Ok(Self { shared, source, first_place, first_checker: team * workload.partitions })
+    }
+
+    /// How many partitions it holds, or `None` while its group is rebalancing.
+    pub fn assigned(&self) -> Option<usize> {
+        match &self.source {
+            Source::Assigned { partitions, .. } => Some(*partitions),
+            Source::Group(core) => core.generation().map(|_| core.assignment().len()),
+        }
+    }
+
+    /// Reads all that has arrived. `now` is moved on after any real work.
+    pub fn turn(&mut self, poller: &mut Poller, payloads: &Payloads, tally: &mut Tally, phase: Phase, now: &mut Instant) -> Result<(), Error> {
+        self.source.drive(poller, *now);
+        if matches!(phase, Phase::Fill | Phase::Hold) {
+            return Ok(());
+        }
+        let mut arrived_us = None;
+        while self.read_batch(payloads, tally, &mut arrived_us)? {}
+        if arrived_us.is_some() {
+            *now = Instant::now();
+        }
+        self.source.drive(poller, *now);
+        Ok(())
+    }
+
+    /// `arrived_us` is read from the clock at the first record, and serves the rest of the turn.
+    fn read_batch(&mut self, payloads: &Payloads, tally: &mut Tally, arrived_us: &mut Option<u64>) -> Result<bool, Error> {
+        let shared = self.shared;
+        let may_repeat = shared.consumes_in_groups();
+        let mut checker = None;
+        let mut consumed = 0;
+        // Neighbours were mostly due together, and go into the histogram together.
+        let (mut run_due_us, mut run_length) = (0, 0);
+        let mut end_run = |due_us: u64, length: u64| {
+            if length > 0 {
+                let now_us = *arrived_us.get_or_insert_with(|| shared.micros(Instant::now()));
+                if due_us >= tally.counted_from_us {
+                    tally.latencies.end_to_end.saturating_record_n(now_us.saturating_sub(due_us), length);
+                }
+            }
+        };
+        let result = self.source.read_batch(|record| {
+            let partition = record.partition() as usize;
+            if partition >= shared.workload.partitions {
+                return;
+            }
+            let checker = checker.get_or_insert_with(|| lock(&shared.checkers[self.first_checker + partition]));
+            // After a rebalance, the new owner rightly starts again from the last commit.
+            if may_repeat && record.offset() < checker.position {
+                return;
+            }
+            checker.position = record.offset().saturating_add(1);
+            consumed += 1;
+            let reading = payloads.read(self.first_place + partition, record.key(), record.value());
+            if let Some(due_us) = checker.see(reading) {
+                if due_us != run_due_us {
+                    end_run(run_due_us, run_length);
+                    (run_due_us, run_length) = (due_us, 0);
+                }
+                run_length += 1;
+            }
+        });
+        end_run(run_due_us, run_length);
+        tally.consumed += consumed;
+        result.map_err(|error| {
+            shared.unreadable.fetch_add(u64::from(error.kind() == ErrorKind::Corrupt), Relaxed);
+            Error(format!("a read failed: {error}"))
+        })
+    }
+
+    pub fn leave(&mut self) {
+        if let Source::Group(core) = &mut self.source {
+            core.leave();
+        }
+    }
+
+    pub fn is_leaving(&mut self, poller: &mut Poller) -> bool {
+        let Source::Group(core) = &mut self.source else {
+            return false;
+        };
+        core.drive(poller, Instant::now());
+        !core.has_left()
+    }
+}

@@ -1,0 +1,281 @@
+//! One producer of a run: when its records are due, where they go, and which were acknowledged.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::shared::{Phase, Shared, Tally};
+use crate::client::engine::{Poller, ProducerCore, Refused, TopicKey};
+use crate::client::{self, Acks, ProducerConfig, ProducerRecord, partition_for_key};
+use crate::load::payload::{self, Payloads, Stamp};
+use crate::load::{Error, Workload};
+
+/// What one producer had acknowledged, by partition of its topic.
+#[derive(Clone)]
+pub(in crate::load) struct Sent {
+    pub topic: usize,
+    pub producer: usize,
+    pub acked: Vec<u64>,
+    /// The offset after the last record acknowledged, or 0 if the broker named none.
+    pub ends: Vec<i64>,
+}
+
+/// The timetable of a fixed rate. Producers take turns in it, so their records are evenly spaced.
+#[derive(Clone, Copy)]
+struct Schedule {
+    rate: u64,
+    producers: u64,
+    turn: u64,
+}
+
+impl Schedule {
+    /// When this producer's record `index` is due, in microseconds from the start.
+    fn due_us(self, index: u64) -> u64 {
+        (u128::from(index * self.producers + self.turn) * 1_000_000 / u128::from(self.rate)) as u64
+    }
+}
+
+pub(super) struct Sender<'a> {
+    shared: &'a Shared<'a>,
+    core: ProducerCore,
+    topic: TopicKey,
+    sent: Sent,
+    /// The next sequence number, by partition.
+    sequences: Vec<u64>,
+    schedule: Option<Schedule>,
+    scheduled: u64,
+    /// Records that are due and not yet queued.
+    owes: bool,
+    next_key: u32,
+    /// Records without a key stay on a partition until its batch is full or has lingered.
+    partition: usize,
+    stuck: Range<u64>,
+    batch_records: usize,
+    /// At peak rate: how many records are queued in one go, and how many may be unacknowledged.
+    burst: usize,
+    window: usize,
+}
+
+fn producer_config(shared: &Shared<'_>, window: usize) -> ProducerConfig {
+    let workload = shared.workload;
+    let mut config = ProducerConfig::new(shared.setup.connection());
+    config.acks = workload.acks.0;
+    config.idempotent = config.acks == Acks::All && workload.in_flight <= 5;
+    config.compression = workload.codec.0;
+    config.linger = workload.linger.0;
+    config.batch_records = workload.batch_records();
+    config.request_bytes = workload.request_size.0 as usize;
+    config.max_in_flight = workload.in_flight;
+    config.buffer_bytes += 2 * window * workload.stored_record_bytes();
+    config.delivery_timeout = shared.setup.timeout + config.linger;
+    config.create_topics = false;
+    if workload.is_unbatched() {
+        config.request_batches = 1;
+    } else {
+        config.batch_bytes = (workload.batch_size.0 as usize).max(1024);
+    }
+    config
+}
+
+fn burst_and_window(workload: &Workload) -> (usize, usize) {
+    if workload.is_unbatched() {
+        return (workload.in_flight, workload.in_flight);
+    }
+    // One request more than may be in flight, so that the next is ready when a reply comes.
+    (workload.request_records(), (workload.in_flight + 1) * workload.request_records())
+}
+
+impl<'a> Sender<'a> {
+    /// `number` counts the producers of all topics.
+    pub fn new(shared: &'a Shared<'a>, poller: &mut Poller, number: usize) -> Result<Self, Error> {
+        let workload = shared.workload;
+        let (topic, producer) = (number / workload.producers, number % workload.producers);
+        let (burst, window) = burst_and_window(workload);
+        let mut core = ProducerCore::new(poller, producer_config(shared, window))?;
+        let partitions = workload.partitions;
+        Ok(Self {
+            shared,
+            topic: core.topic(&shared.topics.names[topic]),
+            core,
+            sent: Sent { topic, producer, acked: vec![0; partitions], ends: vec![0; partitions] },
+            sequences: vec![0; partitions],
+            schedule: (workload.rate > 0).then_some(Schedule {
+                rate: workload.rate,
+                producers: (workload.topics * workload.producers) as u64,
+                turn: number as u64,
+            }),
+            scheduled: 0,
+            owes: false,
+            next_key: fastrand::u32(..workload.keys.max(1)),
+            partition: producer % partitions,
+            stuck: 0..0,
+            batch_records: workload.batch_records(),
+            burst,
+            window,
+        })
+    }
+
+    pub fn is_ready(&mut self) -> Result<bool, Error> {
+        Ok(self.core.partition_count(self.topic)?.is_some())
+    }
+
+    pub fn is_settled(&self) -> bool {
+        !self.owes && self.core.unacknowledged() == 0
+    }
+
+    pub fn obstacle(&self) -> Option<&client::Error> {
+        self.core.last_error()
+    }
+
+    pub fn sent(&self) -> Sent {
+        self.sent.clone()
+    }
+
+    /// Takes in replies and sends what is due. Returns when it next has something to send, unless
+    /// that depends on a reply. `now` is moved on after any real work.
+    pub fn turn(&mut self, poller: &mut Poller, payloads: &mut Payloads, tally: &mut Tally, phase: Phase, now: &mut Instant) -> Result<Option<Instant>, Error> {
+        self.core.drive(poller, *now);
+        self.take_acks(tally, now)?;
+        let before = self.core.unacknowledged();
+        let wake_at = match (phase, self.schedule) {
+            (Phase::Run | Phase::Finish, Some(schedule)) => self.send_due(schedule, payloads, *now)?,
+            (Phase::Run | Phase::Fill, _) => self.send_burst(payloads, phase, *now)?,
+            _ => None,
+        };
+        if matches!(phase, Phase::Hold | Phase::Finish) {
+            self.core.flush();
+        }
+        let queued = self.core.unacknowledged() - before;
+        if queued > 0 {
+            self.shared.queued.fetch_add(queued as u64, Relaxed);
+            self.core.drive(poller, *now);
+            *now = Instant::now();
+            // With acks=0 no reply will come to end the wait.
+            if self.take_acks(tally, now)? {
+                return Ok(Some(*now));
+            }
+        }
+        Ok(wake_at)
+    }
+
+    /// Returns whether there were any.
+    fn take_acks(&mut self, tally: &mut Tally, now: &mut Instant) -> Result<bool, Error> {
+        let (mut now_us, mut failure) = (None, None);
+        self.core.take_acks(|ack| {
+            let base_offset = match ack.result {
+                Ok(base_offset) if failure.is_none() => base_offset,
+                // The checker is told of an unbroken run of records only.
+                Ok(_) => return,
+                Err(error) => return failure = failure.take().or(Some(error)),
+            };
+            let now_us = *now_us.get_or_insert_with(|| {
+                *now = Instant::now();
+                self.shared.micros(*now)
+            });
+            let (partition, count) = (ack.partition as usize, ack.tags.len());
+            self.sent.acked[partition] += count as u64;
+            if let Some(base_offset) = base_offset {
+                let end = &mut self.sent.ends[partition];
+                *end = base_offset.saturating_add(count as i64).max(*end);
+            }
+            tally.acked += count as u64;
+            for run in ack.tags.chunk_by(|a, b| a == b).filter(|run| run[0] >= tally.counted_from_us) {
+                tally.latencies.produce.saturating_record_n(now_us.saturating_sub(run[0]), run.len() as u64);
+            }
+        });
+        failure.map_or(Ok(now_us.is_some()), |error| Err(Error(format!("a write failed: {error}"))))
+    }
+
+    /// How many more records the run may write.
+    fn allowance(&self) -> u64 {
+        self.shared.max_records.load(Relaxed).saturating_sub(self.shared.queued.load(Relaxed))
+    }
+
+    /// The closed loop: as much as the window allows, each record due when it is queued.
+    fn send_burst(&mut self, payloads: &mut Payloads, phase: Phase, now: Instant) -> Result<Option<Instant>, Error> {
+        let workload = self.shared.workload;
+        let room = self.window.saturating_sub(self.core.unacknowledged());
+        // Whole batches only, or lingering would cut them short.
+        let unit = if workload.keys > 0 { 1 } else { self.batch_records };
+        if room < unit {
+            return Ok(None);
+        }
+        if phase == Phase::Run && workload.backlog.0 == 0 && self.shared.lag() > workload.records_in(workload.max_lag) {
+            // The readers may be on another thread, which does not wake this one.
+            return Ok(Some(now + Duration::from_millis(1)));
+        }
+        let count = ((room.min(self.burst) / unit * unit) as u64).min(self.allowance()) as usize;
+        let now_us = self.shared.micros(now);
+        for _ in 0..count {
+            if !self.send(payloads, now_us, now_us, now)? {
+                return Ok(None);
+            }
+        }
+        Ok((count > 0 && room - count >= unit).then_some(now))
+    }
+
+    /// The open loop: a record keeps the time that it was due, however late it is queued.
+    fn send_due(&mut self, schedule: Schedule, payloads: &mut Payloads, now: Instant) -> Result<Option<Instant>, Error> {
+        let shared = self.shared;
+        let (from_us, until_us) = (shared.pace_from_us.load(Relaxed), shared.pace_until_us.load(Relaxed));
+        let (now_us, allowance) = (shared.micros(now), self.allowance());
+        for _ in 0..allowance.min(self.burst as u64) {
+            let due_us = from_us.saturating_add(schedule.due_us(self.scheduled));
+            self.owes = due_us < until_us;
+            if !self.owes {
+                return Ok(None);
+            }
+            if due_us > now_us {
+                return Ok(Some(shared.epoch + Duration::from_micros(due_us)));
+            }
+            if !self.send(payloads, due_us, now_us, now)? {
+                return Ok(None);
+            }
+            self.scheduled += 1;
+        }
+        self.owes = allowance > 0;
+        Ok(self.owes.then_some(now))
+    }
+
+    /// Queues one record. False if the client has no room for it yet.
+    #[inline]
+    fn send(&mut self, payloads: &mut Payloads, due_us: u64, now_us: u64, now: Instant) -> Result<bool, Error> {
+        let workload = self.shared.workload;
+        let key = (workload.keys > 0).then(|| payload::key(self.next_key));
+        if let Some(key) = &key {
+            self.partition = partition_for_key(key, workload.partitions as i32) as usize;
+        } else if !self.stuck.contains(&now_us) {
+            self.partition = (self.partition + 1) % workload.partitions;
+            self.stuck = now_us..now_us + (workload.linger.0.as_micros() as u64).max(1);
+        }
+        let partition = self.partition;
+        let stamp = Stamp { producer: self.sent.producer, sequence: self.sequences[partition], due_us };
+        let value = payloads.value(stamp, self.sent.topic * workload.partitions + partition, key);
+        let record = ProducerRecord::new()
+            .value(value)
+            .partition(partition as i32)
+            .timestamp_ms(self.shared.epoch_unix_ms + (now_us / 1000) as i64);
+        let record = key.as_ref().map_or(record, |key| record.key(key));
+        match self.core.send(self.topic, &record, due_us, now) {
+            Ok(queued) if queued.index + 1 == self.batch_records => self.stuck = 0..0,
+            Ok(_) => {}
+            Err(Refused::Busy) => return Ok(false),
+            Err(Refused::Failed(error)) => return Err(error.into()),
+        }
+        self.sequences[partition] += 1;
+        self.next_key = if self.next_key + 1 < workload.keys { self.next_key + 1 } else { 0 };
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn producers_take_turns_and_the_schedule_does_not_drift() {
+        let schedule = |turn| Schedule { rate: 3000, producers: 3, turn };
+        assert_eq!([0, 1, 2].map(|turn| schedule(turn).due_us(1)), [1000, 1333, 1666]);
+        assert_eq!(schedule(0).due_us(86_400_000), 86_400_000_000);
+    }
+}

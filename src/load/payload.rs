@@ -1,0 +1,155 @@
+//! The values of records: made once, stamped in place, and checked byte for byte when read.
+//!
+//! A value is a stamp followed by one of a pool of bodies. The stamp says who sent the record,
+//! its place in that producer's stream to the partition, and when it was due. It ends with a hash
+//! of those, the key, the partition and the run. The stamp also decides the body, so a reader
+//! knows every byte that it should see without trusting the batch's CRC.
+
+use super::{Error, Workload, cannot};
+use crate::client::Compression;
+
+pub(super) const STAMP_BYTES: usize = 20;
+pub(super) const KEY_BYTES: usize = 8;
+const PRODUCER_BITS: u32 = 16;
+pub(super) const MAX_PRODUCERS: u64 = 1 << PRODUCER_BITS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stamp {
+    /// Among the producers of the topic.
+    pub producer: usize,
+    pub sequence: u64,
+    /// Since the run began.
+    pub due_us: u64,
+}
+
+/// What a reader found in a record.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Reading {
+    Intact(Stamp),
+    BodyChanged(Stamp),
+    Unrecognisable,
+}
+
+/// Each thread has its own copy, because stamping writes to it.
+#[derive(Clone)]
+pub(super) struct Payloads {
+    pool: Vec<u8>,
+    value_bytes: usize,
+    slot_mask: usize,
+    run_id: u64,
+}
+
+impl Payloads {
+    pub fn new(workload: &Workload, run_id: u64) -> Result<Self, Error> {
+        let value_bytes = workload.record_size.0 as usize;
+        // A codec must not meet a body twice in a batch. Without one, the pool should stay in cache.
+        let pool_bytes = match workload.codec.0 {
+            Compression::None => 64 << 10,
+            _ => workload.batch_size.0 as usize,
+        };
+        let slots = pool_bytes.div_ceil(value_bytes).next_power_of_two();
+        let mut pool = vec![0; slots * value_bytes];
+        if let Some(path) = &workload.payload_file {
+            let sample = std::fs::read(path).map_err(cannot(format!("read {}", path.display())))?;
+            if sample.is_empty() {
+                return Err(Error(format!("the payload file {} is empty", path.display())));
+            }
+            pool.iter_mut().zip(sample.iter().cycle()).for_each(|(to, from)| *to = *from);
+        } else {
+            let random_bytes = (value_bytes as f64 * (1.0 - workload.compressibility)) as usize;
+            let mut random = fastrand::Rng::with_seed(run_id);
+            for value in pool.chunks_mut(value_bytes) {
+                random.fill(&mut value[..random_bytes]);
+            }
+        }
+        Ok(Self { pool, value_bytes, slot_mask: slots - 1, run_id })
+    }
+
+    fn start_of(&self, stamp: Stamp) -> usize {
+        ((stamp.sequence as usize).wrapping_add(stamp.producer) & self.slot_mask) * self.value_bytes
+    }
+
+    fn hash(&self, words: [u64; 4]) -> u32 {
+        let mixed = words.into_iter().fold(self.run_id, |state, word| {
+            let product = (state ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            product ^ (product >> 32)
+        });
+        mixed as u32
+    }
+
+    /// The value for a record. `place` numbers the partition among all those of the run.
+    pub fn value(&mut self, stamp: Stamp, place: usize, key: Option<[u8; KEY_BYTES]>) -> &[u8] {
+        let identity = stamp.sequence << PRODUCER_BITS | stamp.producer as u64;
+        let hash = self.hash([identity, stamp.due_us, place as u64, key.map_or(0, u64::from_le_bytes)]);
+        let start = self.start_of(stamp);
+        let value = &mut self.pool[start..start + self.value_bytes];
+        value[..8].copy_from_slice(&identity.to_le_bytes());
+        value[8..16].copy_from_slice(&stamp.due_us.to_le_bytes());
+        value[16..STAMP_BYTES].copy_from_slice(&hash.to_le_bytes());
+        value
+    }
+
+    pub fn read(&self, place: usize, key: Option<&[u8]>, value: Option<&[u8]>) -> Reading {
+        match self.read_stamp(place, key, value) {
+            None => Reading::Unrecognisable,
+            Some((stamp, body)) => {
+                let start = self.start_of(stamp);
+                if *body == self.pool[start + STAMP_BYTES..start + self.value_bytes] {
+                    Reading::Intact(stamp)
+                } else {
+                    Reading::BodyChanged(stamp)
+                }
+            }
+        }
+    }
+
+    fn read_stamp<'a>(&self, place: usize, key: Option<&[u8]>, value: Option<&'a [u8]>) -> Option<(Stamp, &'a [u8])> {
+        let key = match key {
+            Some(key) => u64::from_le_bytes(key.try_into().ok()?),
+            None => 0,
+        };
+        let (identity, rest) = value?.split_first_chunk()?;
+        let (due_us, rest) = rest.split_first_chunk()?;
+        let (hash, body) = rest.split_first_chunk()?;
+        let (identity, due_us) = (u64::from_le_bytes(*identity), u64::from_le_bytes(*due_us));
+        let stamp = Stamp {
+            producer: (identity % MAX_PRODUCERS) as usize,
+            sequence: identity >> PRODUCER_BITS,
+            due_us,
+        };
+        (self.hash([identity, due_us, place as u64, key]) == u32::from_le_bytes(*hash)).then_some((stamp, body))
+    }
+}
+
+/// A key's number in hexadecimal, so that other tools can print it.
+pub(super) fn key(number: u32) -> [u8; KEY_BYTES] {
+    std::array::from_fn(|digit| b"0123456789abcdef"[(number >> (28 - 4 * digit)) as usize & 15])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::load::Overrides;
+
+    #[test]
+    fn any_change_to_a_record_is_seen() {
+        let workload = Workload::load("small", Overrides::default()).unwrap();
+        let mut payloads = Payloads::new(&workload, 7).unwrap();
+        let stamp = Stamp { producer: 3, sequence: 1 << 33, due_us: 99 };
+        let (key, other_key) = (key(0xab), key(0xac));
+        let value = payloads.value(stamp, 5, Some(key)).to_vec();
+        let intact = |place, key, value: &[u8]| matches!(payloads.read(place, key, Some(value)), Reading::Intact(_));
+        assert_eq!(payloads.read(5, Some(b"000000ab"), Some(&value)), Reading::Intact(stamp));
+        for bit in 0..value.len() * 8 {
+            let mut changed = value.clone();
+            changed[bit / 8] ^= 1 << (bit % 8);
+            assert!(!intact(5, Some(&key), &changed), "bit {bit}");
+        }
+        assert!(!intact(6, Some(&key), &value));
+        assert!(!intact(5, Some(&other_key), &value));
+        assert!(!intact(5, None, &value));
+        assert!(!intact(5, Some(&key), &value[..99]));
+        let other_run = Payloads::new(&workload, 8).unwrap();
+        assert_eq!(other_run.read(5, Some(&key), Some(&value)), Reading::Unrecognisable);
+    }
+}

@@ -1,0 +1,320 @@
+//! Steers one run through its phases, and gathers the report.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::thread::{self, ScopedJoinHandle};
+use std::time::{Duration, Instant};
+
+use super::generator::{self, Phase, Sent, Shared};
+use super::local_broker::{self, LocalBroker};
+use super::payload::Payloads;
+use super::recorder::Recorder;
+use super::report::{Report, amount};
+use super::topics::Topics;
+use super::usage::{Snapshot, disk_busy_time};
+use super::workload::Size;
+use super::{Error, MIB, Workload, cannot, lock};
+use crate::client::{Admin, ConnectionConfig};
+use crate::runtime::{pin_thread, process_cpu_time, raise_open_file_limit};
+
+const TICK: Duration = Duration::from_millis(10);
+
+/// Where and how a workload is run.
+pub struct Setup {
+    pub bootstrap_servers: String,
+    pub broker: LocalBroker,
+    /// The broker and its data go when the run ends, so its topics need no deleting.
+    pub broker_is_disposable: bool,
+    /// One thread of the generator runs on each.
+    pub cores: Vec<usize>,
+    pub topic: Option<String>,
+    pub keep: bool,
+    /// How long to wait for a broker that makes no progress.
+    pub timeout: Duration,
+    pub histogram_log: Option<PathBuf>,
+    /// Set by a signal. The first ends the writing, and a second the reading.
+    pub interrupted: Arc<AtomicBool>,
+}
+
+impl Setup {
+    pub(super) fn connection(&self) -> ConnectionConfig {
+        let mut config = ConnectionConfig::new(&self.bootstrap_servers);
+        config.client_id = "hayase-bench".to_owned();
+        config.request_timeout = self.timeout;
+        config
+    }
+
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Relaxed)
+    }
+}
+
+/// Runs a workload. Once the load has begun, a failure comes back inside a partial report.
+pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
+    raise_open_file_limit();
+    if setup.broker.has_exited() {
+        return Err(Error(format!("no process has the id {}", setup.broker.pid.unwrap_or(0))));
+    }
+    if let Some(dir) = &setup.broker.data_dir {
+        std::fs::read_dir(dir).map_err(cannot(format!("read {}", dir.display())))?;
+    }
+    if let Some(room) = setup.broker.room_bytes() {
+        if workload.backlog.0 >= room {
+            return Err(Error("the backlog would take over half of the disk's free space: lower --backlog".to_owned()));
+        }
+        if !(1..room).contains(&workload.max_bytes.0) {
+            workload.max_bytes = Size(room);
+        }
+    }
+    let run_id = fastrand::u64(..);
+    let payloads = Payloads::new(&workload, run_id)?;
+    let mut admin = Admin::connect(setup.connection())?;
+    let mut topics = Topics::default();
+    let mut result = topics
+        .prepare(&mut admin, &mut workload, setup, run_id)
+        .and_then(|()| generate(&workload, setup, &topics, &payloads));
+    let left = (!setup.broker_is_disposable).then(|| topics.remove(&mut admin, setup.keep)).flatten();
+    match (&mut result, left) {
+        (Ok(report), left) => report.notes.extend(left),
+        (Err(Error(message)), Some(left)) => *message += &format!(" ({left})"),
+        (Err(_), None) => {}
+    }
+    result
+}
+
+fn generate(workload: &Workload, setup: &Setup, topics: &Topics, payloads: &Payloads) -> Result<Report, Error> {
+    let shared = &Shared::new(workload, setup, topics);
+    let mut report = Report::new(workload, setup.broker.data_dir.as_deref());
+    let recorder = Recorder::new(shared)?;
+    // This thread's work must not be taken from the broker's cores.
+    pin_thread(setup.cores[0]).map_err(cannot("pin the generator"))?;
+    let (mut outcome, drain) = thread::scope(|scope| {
+        let start = |index| scope.spawn(move || generator::work(shared, index, payloads.clone()));
+        let workers = (0..setup.cores.len()).map(start).collect();
+        let mut steering = Steering { shared, workers, recorder, report: &mut report };
+        let outcome = steering.prepare().and_then(|()| steering.measure());
+        let drain = steering.drain();
+        // A thread's own error says more than the fact that it ended.
+        (steering.stop().and(outcome), drain)
+    });
+    let deleted = match drain {
+        Err(Halt::Failed(_)) => None,
+        _ => Admin::connect(setup.connection()).ok().and_then(|mut admin| topics.deleted_records(&mut admin).ok()),
+    };
+    report.records_deleted = deleted.unwrap_or(0);
+    // Records are lost only if a broker that answers does not have them.
+    let had_their_chance = match drain {
+        Ok(()) => true,
+        Err(halt) => {
+            let is_loss = matches!(halt, Halt::Unread(_)) && deleted.is_some();
+            let (Halt::Unread(error) | Halt::Failed(error)) = halt;
+            outcome = outcome.and(Err(error));
+            is_loss
+        }
+    };
+    let sent = all_sent(shared);
+    let places = topics.partitions.len();
+    for (index, checker) in shared.checkers.iter().enumerate() {
+        let (topic, partition) = (index % places / workload.partitions, index % workload.partitions);
+        let acked = |producer| sent.get(&(topic, producer)).map_or(0, |sent| sent.acked[partition]);
+        report.faults += lock(checker).verdict(acked, had_their_chance);
+    }
+    report.faults.corrupt += shared.unreadable.load(Relaxed);
+    report.records_acked = shared.acked.load(Relaxed);
+    report.records_consumed = shared.consumed.load(Relaxed);
+    if workload.readers() == 0 {
+        report.faults.unchecked = report.records_acked;
+    }
+    report.error = outcome.err().map(|error| error.0);
+    Ok(report)
+}
+
+/// By topic and producer.
+fn all_sent(shared: &Shared<'_>) -> std::collections::HashMap<(usize, usize), Sent> {
+    let sent = shared.threads.iter().flat_map(|thread| lock(&thread.sent).clone());
+    sent.map(|sent| ((sent.topic, sent.producer), sent)).collect()
+}
+
+/// Why the readers did not reach the last acknowledged offset.
+enum Halt {
+    /// They were running, and no more records came.
+    Unread(Error),
+    Failed(Error),
+}
+
+struct Steering<'a, 'scope> {
+    shared: &'a Shared<'a>,
+    workers: Vec<ScopedJoinHandle<'scope, Result<(), Error>>>,
+    recorder: Recorder<'a>,
+    report: &'scope mut Report,
+}
+
+impl Steering<'_, '_> {
+    /// Waits for `done`. False if nothing was acknowledged or read for the time-out.
+    fn wait(&mut self, activity: &str, mut done: impl FnMut() -> bool) -> Result<bool, Error> {
+        let shared = self.shared;
+        let (mut progress, mut progress_at) = (0, Instant::now());
+        while !done() {
+            if shared.setup.interrupted.swap(false, Relaxed) {
+                return Err(Error("interrupted".to_owned()));
+            }
+            if self.workers.iter().any(ScopedJoinHandle::is_finished) {
+                return Err(Error("a thread of the generator ended".to_owned()));
+            }
+            let count = shared.acked.load(Relaxed) + shared.consumed.load(Relaxed);
+            if count != progress {
+                (progress, progress_at) = (count, Instant::now());
+            } else if shared.setup.broker.has_exited() {
+                return Err(Error("the broker's process has exited".to_owned()));
+            } else if progress_at.elapsed() > shared.setup.timeout + shared.workload.linger.0 {
+                return Ok(false);
+            }
+            self.recorder.tick(activity)?;
+            thread::sleep(TICK);
+        }
+        Ok(true)
+    }
+
+    fn require(&mut self, activity: &str, done: impl FnMut() -> bool) -> Result<(), Error> {
+        if self.wait(activity, done)? {
+            return Ok(());
+        }
+        let obstacle = self.shared.threads.iter().find_map(|thread| lock(&thread.obstacle).clone());
+        let cause = obstacle.map(|error| format!(": {error}")).unwrap_or_default();
+        let timeout = humantime::format_duration(self.shared.setup.timeout);
+        Err(Error(format!("no progress for {timeout} while {activity}{cause}")))
+    }
+
+    fn all_have_done(shared: &Shared<'_>, phase: Phase) -> bool {
+        shared.threads.iter().all(|thread| thread.has_done(phase))
+    }
+
+    /// Everything before the measurement: connecting, and the backlog or the warm-up.
+    fn prepare(&mut self) -> Result<(), Error> {
+        let shared = self.shared;
+        let workload = shared.workload;
+        self.require("connecting", || {
+            let assigned: usize = shared.threads.iter().map(|thread| thread.assigned.load(SeqCst)).sum();
+            Self::all_have_done(shared, Phase::Connect) && assigned == shared.checkers.len()
+        })?;
+        if workload.backlog.0 > 0 {
+            self.fill_backlog()?;
+        }
+        let max_records = workload.records_in(workload.max_bytes);
+        let start = Instant::now();
+        shared.max_records.store(max_records, SeqCst);
+        shared.pace_from_us.store(shared.micros(start), SeqCst);
+        shared.enter(Phase::Run);
+        // A limit on bytes must leave most of them for the measurement.
+        self.require("warming up", || {
+            workload.backlog.0 > 0 || start.elapsed() >= workload.warmup.0 || shared.acked.load(Relaxed) > max_records / 4
+        })
+    }
+
+    fn fill_backlog(&mut self) -> Result<(), Error> {
+        let shared = self.shared;
+        let records = shared.workload.records_in(shared.workload.backlog);
+        shared.max_records.store(records, SeqCst);
+        shared.enter(Phase::Fill);
+        self.require("writing the backlog", || shared.queued.load(Relaxed) >= records)?;
+        shared.enter(Phase::Hold);
+        self.require("writing the backlog", || Self::all_have_done(shared, Phase::Hold))?;
+        let evicted_bytes = match &shared.setup.broker.data_dir {
+            Some(dir) => local_broker::evict(dir, &shared.topics.names).map_err(cannot("evict the backlog"))?,
+            None => 0,
+        };
+        self.report.notes.push(match evicted_bytes {
+            0 => "the backlog may still be in the page cache: --broker-data-dir says where its files are".to_owned(),
+            bytes => format!("{} MiB were evicted from the page cache", amount(bytes as f64 / MIB)),
+        });
+        Ok(())
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let Shared { setup, threads, acked, consumed, .. } = self.shared;
+        Snapshot {
+            disk_busy: setup.broker.data_dir.as_deref().and_then(disk_busy_time),
+            broker_cpu: setup.broker.pid.and_then(|pid| process_cpu_time(pid).ok()),
+            at: Instant::now(),
+            acked: acked.load(Relaxed),
+            consumed: consumed.load(Relaxed),
+            generator_cpu: threads.iter().map(|thread| Duration::from_nanos(thread.cpu_ns.load(Relaxed))).collect(),
+        }
+    }
+
+    fn measure(&mut self) -> Result<(), Error> {
+        let shared = self.shared;
+        let Shared { workload, setup, .. } = shared;
+        let start = self.snapshot();
+        shared.measure_from_us.store(shared.micros(start.at), SeqCst);
+        let is_full = || shared.queued.load(Relaxed) >= shared.max_records.load(Relaxed);
+        let has_caught_up = || workload.backlog.0 > 0 && shared.lag() <= workload.records_in(workload.backlog) / 100;
+        let outcome = self.require("measuring", || start.at.elapsed() >= workload.duration.0 || is_full() || has_caught_up());
+        let end = self.snapshot();
+        shared.pace_until_us.store(shared.micros(end.at), SeqCst);
+        self.report.measured_from_secs = (start.at - shared.epoch).as_secs_f64();
+        let broker_cores = setup.broker.cores().unwrap_or_default();
+        if broker_cores.iter().any(|core| setup.cores.contains(core)) {
+            self.report.notes.push("the broker and the generator share cores, and may have slowed each other".to_owned());
+        }
+        start.measure_until(&end, workload, &setup.cores, broker_cores, self.report);
+        if is_full() {
+            let mib = amount(workload.max_bytes.0 as f64 / MIB);
+            self.report.notes.push(format!("the run ended early, at its limit of {mib} MiB"));
+        }
+        outcome
+    }
+
+    /// Lets the producers finish, and the readers reach the last acknowledged offsets.
+    fn drain(&mut self) -> Result<(), Halt> {
+        let shared = self.shared;
+        let finish_from = Instant::now();
+        shared.pace_until_us.fetch_min(shared.micros(finish_from), SeqCst);
+        shared.enter(Phase::Finish);
+        // At a rate far past the broker's, the records still due could take hours.
+        let patience = shared.workload.duration.0.min(shared.setup.timeout).max(Duration::from_secs(2));
+        self.require("finishing the writes", || {
+            if finish_from.elapsed() > patience {
+                shared.max_records.store(0, SeqCst);
+            }
+            Self::all_have_done(shared, Phase::Finish)
+        })
+        .map_err(Halt::Failed)?;
+        if shared.workload.rate > 0 && finish_from.elapsed() > patience {
+            self.report.notes.push("the rate was too high to send all that was due, so latency is understated".to_owned());
+        }
+
+        // With acks=0 the broker names no offsets, and they are counted instead.
+        let mut counted = shared.topics.start_offsets.clone();
+        let mut named = vec![0; counted.len()];
+        for sent in all_sent(shared).values() {
+            for (partition, (acked, end)) in sent.acked.iter().zip(&sent.ends).enumerate() {
+                let place = sent.topic * shared.workload.partitions + partition;
+                counted[place] += *acked as i64;
+                named[place] = named[place].max(*end);
+            }
+        }
+        let ends = named.iter().zip(&counted).map(|(named, counted)| if *named > 0 { named } else { counted });
+        let is_drained = || shared.checkers.iter().zip(ends.clone().cycle()).all(|(checker, end)| lock(checker).position >= *end);
+        match self.wait("reading the rest", is_drained) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Halt::Unread(Error("the readers never reached the last acknowledged offset".to_owned()))),
+            Err(error) => Err(Halt::Failed(error)),
+        }
+    }
+
+    fn stop(self) -> Result<(), Error> {
+        self.shared.enter(Phase::Stop);
+        let mut outcome = Ok(());
+        for worker in self.workers {
+            let panicked = |_| Err(Error("a thread of the generator panicked".to_owned()));
+            outcome = outcome.and(worker.join().unwrap_or_else(panicked));
+        }
+        if let Some(broker) = &mut self.report.broker {
+            broker.peak_rss_bytes = self.shared.setup.broker.peak_rss_bytes();
+        }
+        outcome.and(self.recorder.finish(self.report))
+    }
+}

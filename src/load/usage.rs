@@ -1,0 +1,145 @@
+//! What a measurement used of the generator, the broker and the disk, and which was its limit.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::hardware::device_of;
+use super::report::{BrokerUse, GeneratorUse, Report};
+use super::{GIB, MIB, Workload};
+
+/// A resource that is busy for this share of the time is taken to be exhausted.
+const SATURATED: f64 = 0.9;
+/// A disk that writes back in bursts holds writers up well before it is busy all the time.
+const DISK_SATURATED: f64 = 0.6;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Limit {
+    /// The fixed rate was met.
+    Rate,
+    #[default]
+    Broker,
+    Generator,
+    Disk,
+}
+
+impl Limit {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Rate => "rate",
+            Self::Broker => "broker",
+            Self::Generator => "generator",
+            Self::Disk => "disk",
+        }
+    }
+
+    /// Each argument is the share of the time that a resource was busy.
+    fn find(generator: f64, broker: Option<f64>, disk: Option<f64>) -> Self {
+        let broker = broker.unwrap_or(0.0);
+        if generator >= SATURATED && generator > broker {
+            Self::Generator
+        } else if broker < SATURATED && disk.is_some_and(|disk| disk >= DISK_SATURATED) {
+            Self::Disk
+        } else {
+            // Also when nothing here is busy: the generator is then waiting for replies.
+            Self::Broker
+        }
+    }
+}
+
+/// How long the disk under `dir` has had requests in hand. Where it has no statistics, how long
+/// any task has waited for I/O.
+pub(super) fn disk_busy_time(dir: &Path) -> Option<Duration> {
+    let of_device = || {
+        let stat = fs::read_to_string(format!("/sys/dev/block/{}/stat", device_of(dir)?)).ok()?;
+        stat.split_whitespace().nth(9)?.parse().ok().map(Duration::from_millis)
+    };
+    of_device().or_else(|| {
+        let pressure = fs::read_to_string("/proc/pressure/io").ok()?;
+        pressure.lines().next()?.rsplit_once("total=")?.1.parse().ok().map(Duration::from_micros)
+    })
+}
+
+/// The running totals at one moment.
+pub(super) struct Snapshot {
+    pub at: Instant,
+    pub acked: u64,
+    pub consumed: u64,
+    /// By thread.
+    pub generator_cpu: Vec<Duration>,
+    pub broker_cpu: Option<Duration>,
+    pub disk_busy: Option<Duration>,
+}
+
+impl Snapshot {
+    /// Fills in the report's rates, costs and limit for the time from `self` to `end`.
+    pub fn measure_until(&self, end: &Self, workload: &Workload, cores: &[usize], broker_cores: Vec<usize>, report: &mut Report) {
+        let seconds = (end.at - self.at).as_secs_f64().max(1e-6);
+        let spent = |from: Duration, to: Duration| to.saturating_sub(from).as_secs_f64();
+        let (acked, consumed) = ((end.acked - self.acked) as f64, (end.consumed - self.consumed) as f64);
+        let record_bytes = workload.record_size.0 as f64;
+        report.measured_secs = seconds;
+        report.records_per_sec = acked / seconds;
+        report.mib_per_sec = acked * record_bytes / MIB / seconds;
+        report.consumed_records_per_sec = consumed / seconds;
+        report.consumed_mib_per_sec = consumed * record_bytes / MIB / seconds;
+
+        let threads = self.generator_cpu.iter().zip(&end.generator_cpu).map(|(from, to)| spent(*from, *to));
+        report.generator = GeneratorUse {
+            cores: cores.to_vec(),
+            cpu_secs: threads.clone().sum(),
+            busy: (threads.fold(0.0, f64::max) / seconds).min(1.0),
+        };
+        let records = if report.drains_backlog { consumed } else { acked };
+        report.broker = self.broker_cpu.zip(end.broker_cpu).map(|(from, to)| {
+            let cpu_secs = spent(from, to);
+            let per = |amount: f64| (amount > 0.0).then(|| cpu_secs / amount);
+            BrokerUse {
+                cpu_secs,
+                busy: (cpu_secs / seconds / broker_cores.len().max(1) as f64).min(1.0),
+                cpu_secs_per_gib: per(records * record_bytes / GIB),
+                cpu_secs_per_million_records: per(records / 1e6),
+                cores: broker_cores,
+                peak_rss_bytes: None,
+            }
+        });
+        report.disk_busy = self.disk_busy.zip(end.disk_busy).map(|(from, to)| (spent(from, to) / seconds).min(1.0));
+        let kept_up = report.records_per_sec.min(report.consumed_records_per_sec / workload.readers() as f64) >= 0.97 * workload.rate as f64;
+        report.limit = if workload.rate > 0 && kept_up && !report.drains_backlog {
+            Limit::Rate
+        } else {
+            Limit::find(report.generator.busy, report.broker.as_ref().map(|broker| broker.busy), report.disk_busy)
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::{process_cpu_time, thread_cpu_time};
+
+    #[test]
+    fn the_limit_is_whatever_ran_out() {
+        for (generator, broker, disk, limit) in [
+            (0.99, Some(0.6), Some(0.9), Limit::Generator),
+            (0.95, None, None, Limit::Generator),
+            (0.92, Some(0.99), Some(0.1), Limit::Broker),
+            (0.5, Some(0.97), Some(0.9), Limit::Broker),
+            (0.3, Some(0.4), Some(0.95), Limit::Disk),
+            (0.3, None, None, Limit::Broker),
+        ] {
+            assert_eq!(Limit::find(generator, broker, disk), limit);
+        }
+    }
+
+    #[test]
+    fn a_thread_that_has_exited_still_counts_towards_its_process() {
+        let work = Duration::from_millis(30);
+        let before = process_cpu_time(std::process::id()).unwrap();
+        std::thread::spawn(move || while thread_cpu_time() < work {}).join().unwrap();
+        assert!(process_cpu_time(std::process::id()).unwrap() - before >= work);
+    }
+}

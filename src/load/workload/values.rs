@@ -1,0 +1,116 @@
+//! The values of settings. A flag and a line of a file go through the same parser.
+
+use std::fmt::{self, Display};
+use std::marker::PhantomData;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// A number of bytes, such as `100`, `16KiB` or `1.5GiB`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bad = || format!("`{text}` is not a size such as 100, 16KiB or 2GiB");
+        let digits = text.trim_end_matches(char::is_alphabetic);
+        let unit: u64 = match text[digits.len()..].to_lowercase().as_str() {
+            "" | "b" => 1,
+            "k" | "kib" => 1 << 10,
+            "m" | "mib" => 1 << 20,
+            "g" | "gib" => 1 << 30,
+            "t" | "tib" => 1 << 40,
+            "kb" => 1_000,
+            "mb" => 1_000_000,
+            "gb" => 1_000_000_000,
+            "tb" => 1_000_000_000_000,
+            _ => return Err(bad()),
+        };
+        let number: f64 = digits.trim().parse().map_err(|_| bad())?;
+        let bytes = number * unit as f64;
+        let whole = unit > 1 || number.fract() == 0.0;
+        (whole && (0.0..1e18).contains(&bytes))
+            .then_some(Self(bytes as u64))
+            .ok_or_else(bad)
+    }
+}
+
+/// A length of time, such as `500ms` or `2m`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+        match humantime::parse_duration(text) {
+            Ok(time) if time <= YEAR => Ok(Self(time)),
+            Ok(_) => Err(format!("`{text}` is longer than a year")),
+            Err(_) => Err(format!("`{text}` is not a time such as 500ms, 10s or 2m")),
+        }
+    }
+}
+
+impl Serialize for Span {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_duration(self.0))
+    }
+}
+
+/// A value that files and reports hold as its text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Text<T>(pub T);
+
+impl<T: FromStr> FromStr for Text<T> {
+    type Err = T::Err;
+
+    fn from_str(text: &str) -> Result<Self, T::Err> {
+        text.parse().map(Self)
+    }
+}
+
+impl<T: Display> Serialize for Text<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&self.0)
+    }
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // An error from inside a visitor is given its key and line.
+        struct Parse<T>(PhantomData<T>);
+
+        impl<T: FromStr<Err: Display>> de::Visitor<'_> for Parse<T> {
+            type Value = Text<T>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a single value")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Text<T>, E> {
+                text.trim().parse().map_err(E::custom)
+            }
+        }
+
+        deserializer.deserialize_str(Parse(PhantomData))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_and_decimal_units() {
+        for (text, bytes) in [("100", 100), ("16KiB", 16_384), ("1.5 m", 1_572_864), ("2kB", 2_000)] {
+            assert_eq!(text.parse(), Ok(Size(bytes)), "{text}");
+        }
+        for text in ["", "-1", "1.024", "1,024", "KiB", "1XB", "inf", "1e30"] {
+            assert!(text.parse::<Size>().is_err(), "{text}");
+        }
+    }
+}
