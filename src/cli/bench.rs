@@ -8,19 +8,24 @@ use std::sync::atomic::AtomicBool;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::Failure;
-use crate::load::{self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload};
+use crate::load::{
+    self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload,
+};
 use crate::runtime::{CoreSelection, allowed_cores};
 
 /// Measure this or any Kafka-compatible broker, and check every record
 #[derive(clap::Args)]
-#[command(args_conflicts_with_subcommands = true, after_help = "\
+#[command(
+    args_conflicts_with_subcommands = true,
+    after_help = "\
 Flags replace the settings of the workload.
 
 Examples:
   hayase bench
   hayase bench latency --rate 20000 --html report.html
   hayase bench unbatched -b 127.0.0.1:9092 --broker-pid 4242 --label kafka --json kafka.json
-  hayase bench compare kafka.json hayase.json")]
+  hayase bench compare kafka.json hayase.json"
+)]
 pub(super) struct Args {
     #[command(subcommand)]
     command: Option<Command>,
@@ -120,19 +125,32 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
 
 fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
     let (mut workload, interrupted) = run.begin()?;
-    let mut broker = LocalBroker { pid: target.broker_pid, data_dir: target.broker_data_dir };
+    let mut broker = LocalBroker {
+        pid: target.broker_pid,
+        data_dir: target.broker_data_dir,
+    };
     let (own, bootstrap_servers, cores) = match &target.bootstrap_server {
         Some(address) => {
             for (key, value) in &workload.broker_config {
-                workload.notes.push(format!("this workload expects the broker to have {key}={value}"));
+                workload.notes.push(format!(
+                    "this workload expects the broker to have {key}={value}"
+                ));
             }
-            (None, address.clone(), run.generator_cores(&broker.cores().unwrap_or_default())?)
+            (
+                None,
+                address.clone(),
+                run.generator_cores(&broker.cores().unwrap_or_default())?,
+            )
         }
         None => {
             let broker_cores = run.broker_cores()?;
             let cores = run.generator_cores(&broker_cores)?;
-            let binary = target.broker_binary.map_or_else(std::env::current_exe, Ok).map_err(Failure::new)?;
-            let own = OwnBroker::start(&binary, &run.dir(), &broker_cores, &workload.broker_config).map_err(Failure::new)?;
+            let binary = target
+                .broker_binary
+                .map_or_else(std::env::current_exe, Ok)
+                .map_err(Failure::new)?;
+            let own = OwnBroker::start(&binary, &run.dir(), &broker_cores, &workload.broker_config)
+                .map_err(Failure::new)?;
             broker = own.local();
             let address = own.address.clone();
             (Some(own), address, cores)
@@ -152,20 +170,33 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
     let mut report = load::run(workload, &setup).map_err(Failure::new)?;
     if let Some(own) = own {
         if report.error.is_some() {
-            report.notes.extend(own.last_words().lines().map(|line| format!("the broker said: {line}")));
+            report.notes.extend(
+                own.last_words()
+                    .lines()
+                    .map(|line| format!("the broker said: {line}")),
+            );
         }
         if target.keep {
             report.notes.push(format!("kept {}", own.keep().display()));
         }
     }
-    run.conclude(report, target.bootstrap_server.as_deref().unwrap_or("hayase"))
+    run.conclude(
+        report,
+        target.bootstrap_server.as_deref().unwrap_or("hayase"),
+    )
 }
 
 fn floor(mut run: Run) -> Result<(), Failure> {
     let (workload, interrupted) = run.begin()?;
     let server_core = run.broker_cores()?[0];
     let feeder_core = run.generator_cores(&[server_core])?[0];
-    let report = load::measure_floor(&workload, &run.dir(), server_core, feeder_core, &interrupted);
+    let report = load::measure_floor(
+        &workload,
+        &run.dir(),
+        server_core,
+        feeder_core,
+        &interrupted,
+    );
     run.conclude(report.map_err(Failure::new)?, "floor")
 }
 
@@ -177,7 +208,10 @@ fn compare(args: &Compare) -> Result<(), Failure> {
     let Some(percent) = args.fail_on_loss else {
         return Ok(());
     };
-    match comparison.losses(f64::from(percent) / 100.0).map_err(Failure::new)? {
+    match comparison
+        .losses(f64::from(percent) / 100.0)
+        .map_err(Failure::new)?
+    {
         losses if losses.is_empty() => Ok(()),
         losses => Err(Failure::new(losses.join("; "))),
     }
@@ -186,10 +220,14 @@ fn compare(args: &Compare) -> Result<(), Failure> {
 impl Run {
     /// Finds every mistake that can be found before the run, and catches signals from here on.
     fn begin(&mut self) -> Result<(Workload, Arc<AtomicBool>), Failure> {
-        let workload = Workload::load(&self.workload, std::mem::take(&mut self.overrides)).map_err(Failure::new)?;
+        let workload = Workload::load(&self.workload, std::mem::take(&mut self.overrides))
+            .map_err(Failure::new)?;
         for path in self.json.iter().chain(&self.html) {
             if path.is_dir() || !path.with_file_name(".").is_dir() {
-                return Err(cannot_write(path, "that is not a file in an existing directory"));
+                return Err(cannot_write(
+                    path,
+                    "that is not a file in an existing directory",
+                ));
             }
         }
         let interrupted = Arc::default();
@@ -207,7 +245,9 @@ impl Run {
         let allowed = allowed_cores();
         match (&self.broker_cores, &self.cores) {
             (Some(chosen), _) => chosen.resolve(&allowed),
-            (None, Some(CoreSelection::List(taken))) => CoreSelection::All.resolve(&cores_besides(taken)),
+            (None, Some(CoreSelection::List(taken))) => {
+                CoreSelection::All.resolve(&cores_besides(taken))
+            }
             (None, _) => CoreSelection::Count(allowed.len().div_ceil(2).max(1)).resolve(&allowed),
         }
         .map_err(Failure::new)
@@ -217,7 +257,9 @@ impl Run {
         let free = cores_besides(broker_cores);
         match self.cores.clone().unwrap_or_default() {
             chosen @ CoreSelection::List(_) => chosen.resolve(&allowed_cores()),
-            chosen => chosen.resolve(&free).or_else(|_| chosen.resolve(&allowed_cores())),
+            chosen => chosen
+                .resolve(&free)
+                .or_else(|_| chosen.resolve(&allowed_cores())),
         }
         .map_err(Failure::new)
     }
@@ -226,13 +268,19 @@ impl Run {
     fn conclude(self, mut report: Report, default_label: &str) -> Result<(), Failure> {
         report.label = self.label.unwrap_or_else(|| default_label.to_owned());
         let mut outcome = print(&report.to_text());
-        let files: [(_, fn(&Report) -> String); 2] = [(self.json, Report::to_json), (self.html, Report::to_html)];
+        let files: [(_, fn(&Report) -> String); 2] =
+            [(self.json, Report::to_json), (self.html, Report::to_html)];
         for (path, render) in files {
             if let Some(path) = path {
-                outcome = outcome.and(std::fs::write(&path, render(&report)).map_err(|cause| cannot_write(&path, cause)));
+                outcome = outcome.and(
+                    std::fs::write(&path, render(&report))
+                        .map_err(|cause| cannot_write(&path, cause)),
+                );
             }
         }
-        report.failure().map_or(outcome, |failure| Err(Failure::new(failure)))
+        report
+            .failure()
+            .map_or(outcome, |failure| Err(Failure::new(failure)))
     }
 }
 
@@ -240,7 +288,11 @@ impl Run {
 fn cores_besides(taken: &[usize]) -> Vec<usize> {
     let mut free = allowed_cores();
     free.retain(|core| !taken.contains(core));
-    if free.is_empty() { allowed_cores() } else { free }
+    if free.is_empty() {
+        allowed_cores()
+    } else {
+        free
+    }
 }
 
 fn cannot_write(path: &Path, cause: impl std::fmt::Display) -> Failure {

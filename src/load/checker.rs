@@ -37,8 +37,17 @@ impl std::ops::AddAssign for Faults {
 
 impl std::fmt::Display for Faults {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { lost, duplicated, reordered, corrupt, unchecked } = self;
-        write!(f, "{lost} lost, {duplicated} duplicated, {reordered} reordered, {corrupt} corrupt")?;
+        let Self {
+            lost,
+            duplicated,
+            reordered,
+            corrupt,
+            unchecked,
+        } = self;
+        write!(
+            f,
+            "{lost} lost, {duplicated} duplicated, {reordered} reordered, {corrupt} corrupt"
+        )?;
         if *unchecked > 0 {
             write!(f, ", {unchecked} not checked")?;
         }
@@ -58,7 +67,12 @@ pub(super) struct Checker {
 
 impl Checker {
     pub fn new(producers: usize, position: i64) -> Self {
-        Self { position, expected: vec![0; producers], gaps: BTreeMap::new(), faults: Faults::default() }
+        Self {
+            position,
+            expected: vec![0; producers],
+            gaps: BTreeMap::new(),
+            faults: Faults::default(),
+        }
     }
 
     /// Takes in the next record, and returns when it was due if that can be told.
@@ -77,13 +91,22 @@ impl Checker {
     }
 
     #[cold]
-    fn see_unexpected(&mut self, Stamp { producer, sequence, .. }: Stamp) {
+    fn see_unexpected(
+        &mut self,
+        Stamp {
+            producer, sequence, ..
+        }: Stamp,
+    ) {
         let expected = self.expected[producer];
         if sequence > expected {
             self.expected[producer] = sequence + 1;
             return self.add_gap(producer, expected, sequence);
         }
-        match self.gaps.range((producer, 0)..=(producer, sequence)).next_back() {
+        match self
+            .gaps
+            .range((producer, 0)..=(producer, sequence))
+            .next_back()
+        {
             Some((&(_, start), &end)) if sequence < end => {
                 self.faults.reordered += 1;
                 self.gaps.remove(&(producer, start));
@@ -110,7 +133,9 @@ impl Checker {
             faults.lost += end.min(acked(producer)).saturating_sub(start);
         }
         let producers = self.expected.iter().enumerate();
-        let unread: u64 = producers.map(|(producer, seen)| acked(producer).saturating_sub(*seen)).sum();
+        let unread: u64 = producers
+            .map(|(producer, seen)| acked(producer).saturating_sub(*seen))
+            .sum();
         if had_its_chance {
             faults.lost += unread;
         } else {
@@ -127,7 +152,11 @@ mod tests {
     fn after(sequences: impl IntoIterator<Item = u64>) -> Checker {
         let mut checker = Checker::new(1, 0);
         for sequence in sequences {
-            checker.see(Reading::Intact(Stamp { producer: 0, sequence, due_us: 0 }));
+            checker.see(Reading::Intact(Stamp {
+                producer: 0,
+                sequence,
+                due_us: 0,
+            }));
         }
         checker
     }

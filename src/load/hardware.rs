@@ -22,7 +22,9 @@ pub struct Hardware {
 pub(super) fn proc_field(path: &str, name: &str) -> Option<String> {
     let text = fs::read_to_string(path).ok()?;
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
+    fields
+        .find(|(key, _)| key.trim() == name)
+        .map(|(_, value)| value.trim().to_owned())
 }
 
 /// The `major:minor` of the device that holds `path`.
@@ -35,18 +37,25 @@ pub(super) fn device_of(path: &Path) -> Option<String> {
 fn file_system_of(path: &Path) -> Option<String> {
     let device = device_of(path)?;
     let mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
-    let mount = mounts.lines().find(|line| line.split(' ').nth(2) == Some(&device))?;
+    let mount = mounts
+        .lines()
+        .find(|line| line.split(' ').nth(2) == Some(&device))?;
     Some(mount.split_once(" - ")?.1.split(' ').next()?.to_owned())
 }
 
 impl Hardware {
     pub(super) fn detect(data_dir: Option<&Path>) -> Self {
-        let memory_kib = proc_field("/proc/meminfo", "MemTotal").and_then(|size| size.strip_suffix(" kB")?.parse::<u64>().ok());
+        let memory_kib = proc_field("/proc/meminfo", "MemTotal")
+            .and_then(|size| size.strip_suffix(" kB")?.parse::<u64>().ok());
         Self {
-            cpu: proc_field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.to_owned()),
+            cpu: proc_field("/proc/cpuinfo", "model name")
+                .unwrap_or_else(|| std::env::consts::ARCH.to_owned()),
             cores: crate::runtime::allowed_cores().len(),
             memory_bytes: memory_kib.unwrap_or(0) << 10,
-            kernel: fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned(),
+            kernel: fs::read_to_string("/proc/sys/kernel/osrelease")
+                .unwrap_or_default()
+                .trim()
+                .to_owned(),
             file_system: data_dir.and_then(file_system_of),
         }
     }
@@ -55,7 +64,13 @@ impl Hardware {
 impl fmt::Display for Hardware {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let memory_gib = self.memory_bytes as f64 / super::GIB;
-        write!(f, "{}, {} cores, {memory_gib:.0} GiB, Linux {}", self.cpu, self.cores, self.kernel)?;
-        self.file_system.iter().try_for_each(|name| write!(f, ", {name}"))
+        write!(
+            f,
+            "{}, {} cores, {memory_gib:.0} GiB, Linux {}",
+            self.cpu, self.cores, self.kernel
+        )?;
+        self.file_system
+            .iter()
+            .try_for_each(|name| write!(f, ", {name}"))
     }
 }

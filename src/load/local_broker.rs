@@ -26,12 +26,21 @@ impl LocalBroker {
     }
 
     pub(super) fn has_exited(&self) -> bool {
-        self.pid.is_some() && self.status("State").is_none_or(|state| state.starts_with(['Z', 'X']))
+        self.pid.is_some()
+            && self
+                .status("State")
+                .is_none_or(|state| state.starts_with(['Z', 'X']))
     }
 
     /// Since the broker started.
     pub(super) fn peak_rss_bytes(&self) -> Option<u64> {
-        Some(self.status("VmHWM")?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+        Some(
+            self.status("VmHWM")?
+                .strip_suffix(" kB")?
+                .parse::<u64>()
+                .ok()?
+                << 10,
+        )
     }
 
     pub fn cores(&self) -> Option<Vec<usize>> {
@@ -56,7 +65,9 @@ pub(super) fn evict(dir: &Path, topics: &[String]) -> io::Result<u64> {
     let mut evicted_bytes = 0;
     for entry in fs::read_dir(dir)? {
         let path = entry?.path();
-        let topic = path.file_name().and_then(|name| Some(name.to_str()?.rsplit_once('-')?.0));
+        let topic = path
+            .file_name()
+            .and_then(|name| Some(name.to_str()?.rsplit_once('-')?.0));
         if !path.is_dir() || !topics.iter().any(|name| Some(name.as_str()) == topic) {
             continue;
         }
@@ -89,39 +100,70 @@ pub struct OwnBroker {
 }
 
 impl OwnBroker {
-    pub fn start(binary: &Path, parent_dir: &Path, cores: &[usize], settings: &BTreeMap<String, String>) -> Result<Self, Error> {
+    pub fn start(
+        binary: &Path,
+        parent_dir: &Path,
+        cores: &[usize],
+        settings: &BTreeMap<String, String>,
+    ) -> Result<Self, Error> {
         let dir = scratch_dir(parent_dir)?;
-        let log = File::create(dir.path().join("log")).map_err(cannot("create the broker's log"))?;
+        let log =
+            File::create(dir.path().join("log")).map_err(cannot("create the broker's log"))?;
         let mut command = Command::new(binary);
-        command.args(["serve", "--listen", "127.0.0.1:0", "--data-dir"]).arg(dir.path().join("data"));
+        command
+            .args(["serve", "--listen", "127.0.0.1:0", "--data-dir"])
+            .arg(dir.path().join("data"));
         for (key, value) in settings {
             command.arg("--set").arg(format!("{key}={value}"));
         }
         // In a group of its own, Ctrl-C does not reach it, and the readers can finish.
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).process_group(0);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(log)
+            .process_group(0);
         let child = confine_child(&mut command, cores)
             .and_then(|()| command.spawn())
             .map_err(cannot(format!("start {}", binary.display())))?;
-        let mut broker = Self { child, dir, address: String::new() };
+        let mut broker = Self {
+            child,
+            dir,
+            address: String::new(),
+        };
         let mut line = String::new();
         if let Some(stdout) = &mut broker.child.stdout {
-            BufReader::new(stdout).read_line(&mut line).map_err(cannot("hear from the broker"))?;
+            BufReader::new(stdout)
+                .read_line(&mut line)
+                .map_err(cannot("hear from the broker"))?;
         }
-        let address = line.split_whitespace().find(|word| word.parse::<std::net::SocketAddr>().is_ok());
+        let address = line
+            .split_whitespace()
+            .find(|word| word.parse::<std::net::SocketAddr>().is_ok());
         broker.address = address
-            .ok_or_else(|| Error(format!("the broker did not start:\n{}", broker.last_words())))?
+            .ok_or_else(|| {
+                Error(format!(
+                    "the broker did not start:\n{}",
+                    broker.last_words()
+                ))
+            })?
             .to_owned();
         Ok(broker)
     }
 
     pub fn local(&self) -> LocalBroker {
-        LocalBroker { pid: Some(self.child.id()), data_dir: Some(self.dir.path().join("data")) }
+        LocalBroker {
+            pid: Some(self.child.id()),
+            data_dir: Some(self.dir.path().join("data")),
+        }
     }
 
     /// The end of its log, without the lines that only inform.
     pub fn last_words(&self) -> String {
         let log = fs::read_to_string(self.dir.path().join("log")).unwrap_or_default();
-        let lines: Vec<_> = log.lines().filter(|line| !line.contains(" INFO ")).collect();
+        let lines: Vec<_> = log
+            .lines()
+            .filter(|line| !line.contains(" INFO "))
+            .collect();
         lines[lines.len().saturating_sub(10)..].join("\n")
     }
 

@@ -40,7 +40,9 @@ fn cannot<E: std::fmt::Display>(action: impl std::fmt::Display) -> impl FnOnce(E
 
 /// A thread that panics fails the run, so what it left behind only feeds partial results.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 const MIB: f64 = (1u64 << 20) as f64;

@@ -52,9 +52,14 @@ impl Payloads {
         if let Some(path) = &workload.payload_file {
             let sample = std::fs::read(path).map_err(cannot(format!("read {}", path.display())))?;
             if sample.is_empty() {
-                return Err(Error(format!("the payload file {} is empty", path.display())));
+                return Err(Error(format!(
+                    "the payload file {} is empty",
+                    path.display()
+                )));
             }
-            pool.iter_mut().zip(sample.iter().cycle()).for_each(|(to, from)| *to = *from);
+            pool.iter_mut()
+                .zip(sample.iter().cycle())
+                .for_each(|(to, from)| *to = *from);
         } else {
             let random_bytes = (value_bytes as f64 * (1.0 - workload.compressibility)) as usize;
             let mut random = fastrand::Rng::with_seed(run_id);
@@ -62,7 +67,12 @@ impl Payloads {
                 random.fill(&mut value[..random_bytes]);
             }
         }
-        Ok(Self { pool, value_bytes, slot_mask: slots - 1, run_id })
+        Ok(Self {
+            pool,
+            value_bytes,
+            slot_mask: slots - 1,
+            run_id,
+        })
     }
 
     fn start_of(&self, stamp: Stamp) -> usize {
@@ -80,7 +90,12 @@ impl Payloads {
     /// The value for a record. `place` numbers the partition among all those of the run.
     pub fn value(&mut self, stamp: Stamp, place: usize, key: Option<[u8; KEY_BYTES]>) -> &[u8] {
         let identity = stamp.sequence << PRODUCER_BITS | stamp.producer as u64;
-        let hash = self.hash([identity, stamp.due_us, place as u64, key.map_or(0, u64::from_le_bytes)]);
+        let hash = self.hash([
+            identity,
+            stamp.due_us,
+            place as u64,
+            key.map_or(0, u64::from_le_bytes),
+        ]);
         let start = self.start_of(stamp);
         let value = &mut self.pool[start..start + self.value_bytes];
         value[..8].copy_from_slice(&identity.to_le_bytes());
@@ -103,7 +118,12 @@ impl Payloads {
         }
     }
 
-    fn read_stamp<'a>(&self, place: usize, key: Option<&[u8]>, value: Option<&'a [u8]>) -> Option<(Stamp, &'a [u8])> {
+    fn read_stamp<'a>(
+        &self,
+        place: usize,
+        key: Option<&[u8]>,
+        value: Option<&'a [u8]>,
+    ) -> Option<(Stamp, &'a [u8])> {
         let key = match key {
             Some(key) => u64::from_le_bytes(key.try_into().ok()?),
             None => 0,
@@ -117,7 +137,8 @@ impl Payloads {
             sequence: identity >> PRODUCER_BITS,
             due_us,
         };
-        (self.hash([identity, due_us, place as u64, key]) == u32::from_le_bytes(*hash)).then_some((stamp, body))
+        (self.hash([identity, due_us, place as u64, key]) == u32::from_le_bytes(*hash))
+            .then_some((stamp, body))
     }
 }
 
@@ -135,11 +156,20 @@ mod tests {
     fn any_change_to_a_record_is_seen() {
         let workload = Workload::load("small", Overrides::default()).unwrap();
         let mut payloads = Payloads::new(&workload, 7).unwrap();
-        let stamp = Stamp { producer: 3, sequence: 1 << 33, due_us: 99 };
+        let stamp = Stamp {
+            producer: 3,
+            sequence: 1 << 33,
+            due_us: 99,
+        };
         let (key, other_key) = (key(0xab), key(0xac));
         let value = payloads.value(stamp, 5, Some(key)).to_vec();
-        let intact = |place, key, value: &[u8]| matches!(payloads.read(place, key, Some(value)), Reading::Intact(_));
-        assert_eq!(payloads.read(5, Some(b"000000ab"), Some(&value)), Reading::Intact(stamp));
+        let intact = |place, key, value: &[u8]| {
+            matches!(payloads.read(place, key, Some(value)), Reading::Intact(_))
+        };
+        assert_eq!(
+            payloads.read(5, Some(b"000000ab"), Some(&value)),
+            Reading::Intact(stamp)
+        );
         for bit in 0..value.len() * 8 {
             let mut changed = value.clone();
             changed[bit / 8] ^= 1 << (bit % 8);
@@ -150,6 +180,9 @@ mod tests {
         assert!(!intact(5, None, &value));
         assert!(!intact(5, Some(&key), &value[..99]));
         let other_run = Payloads::new(&workload, 8).unwrap();
-        assert_eq!(other_run.read(5, Some(&key), Some(&value)), Reading::Unrecognisable);
+        assert_eq!(
+            other_run.read(5, Some(&key), Some(&value)),
+            Reading::Unrecognisable
+        );
     }
 }

@@ -46,7 +46,9 @@ impl<'a> Recorder<'a> {
             timeline: vec![Point::default()],
             point_every: Duration::from_millis(250),
             total: Latencies::default(),
-            log: path.map(|path| open(path).map_err(cannot(format!("write {}", path.display())))).transpose()?,
+            log: path
+                .map(|path| open(path).map_err(cannot(format!("write {}", path.display()))))
+                .transpose()?,
             logged_at: shared.epoch,
         })
     }
@@ -65,7 +67,10 @@ impl<'a> Recorder<'a> {
             let mib = written * self.shared.workload.record_size.0 as f64 / MIB;
             self.progress.set_message(format!(
                 "{:.0} s, {activity}: writing {} records/s ({} MiB/s), reading {} records/s",
-                point.secs, amount(written), amount(mib), amount(read),
+                point.secs,
+                amount(written),
+                amount(mib),
+                amount(read),
             ));
             self.progress.tick();
             self.timeline.push(point);
@@ -86,10 +91,22 @@ impl<'a> Recorder<'a> {
         let start = std::mem::replace(&mut self.logged_at, now);
         let logged = self.log.as_mut().map_or(Ok(()), |log| {
             let mut serializer = V2DeflateSerializer::new();
-            let mut writer = IntervalLogWriterBuilder::new().begin_log_with(log, &mut serializer).map_err(|e| e.to_string())?;
-            for (tag, histogram) in [("produce", &interval.produce), ("end-to-end", &interval.end_to_end)] {
+            let mut writer = IntervalLogWriterBuilder::new()
+                .begin_log_with(log, &mut serializer)
+                .map_err(|e| e.to_string())?;
+            for (tag, histogram) in [
+                ("produce", &interval.produce),
+                ("end-to-end", &interval.end_to_end),
+            ] {
                 if !histogram.is_empty() {
-                    writer.write_histogram(histogram, start - self.shared.epoch, now - start, Tag::new(tag)).map_err(|e| e.to_string())?;
+                    writer
+                        .write_histogram(
+                            histogram,
+                            start - self.shared.epoch,
+                            now - start,
+                            Tag::new(tag),
+                        )
+                        .map_err(|e| e.to_string())?;
                 }
             }
             log.flush().map_err(|e| e.to_string())

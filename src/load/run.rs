@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
@@ -55,14 +55,20 @@ impl Setup {
 pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
     raise_open_file_limit();
     if setup.broker.has_exited() {
-        return Err(Error(format!("no process has the id {}", setup.broker.pid.unwrap_or(0))));
+        return Err(Error(format!(
+            "no process has the id {}",
+            setup.broker.pid.unwrap_or(0)
+        )));
     }
     if let Some(dir) = &setup.broker.data_dir {
         std::fs::read_dir(dir).map_err(cannot(format!("read {}", dir.display())))?;
     }
     if let Some(room) = setup.broker.room_bytes() {
         if workload.backlog.0 >= room {
-            return Err(Error("the backlog would take over half of the disk's free space: lower --backlog".to_owned()));
+            return Err(Error(
+                "the backlog would take over half of the disk's free space: lower --backlog"
+                    .to_owned(),
+            ));
         }
         if !(1..room).contains(&workload.max_bytes.0) {
             workload.max_bytes = Size(room);
@@ -75,7 +81,9 @@ pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
     let mut result = topics
         .prepare(&mut admin, &mut workload, setup, run_id)
         .and_then(|()| generate(&workload, setup, &topics, &payloads));
-    let left = (!setup.broker_is_disposable).then(|| topics.remove(&mut admin, setup.keep)).flatten();
+    let left = (!setup.broker_is_disposable)
+        .then(|| topics.remove(&mut admin, setup.keep))
+        .flatten();
     match (&mut result, left) {
         (Ok(report), left) => report.notes.extend(left),
         (Err(Error(message)), Some(left)) => *message += &format!(" ({left})"),
@@ -84,7 +92,12 @@ pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
     result
 }
 
-fn generate(workload: &Workload, setup: &Setup, topics: &Topics, payloads: &Payloads) -> Result<Report, Error> {
+fn generate(
+    workload: &Workload,
+    setup: &Setup,
+    topics: &Topics,
+    payloads: &Payloads,
+) -> Result<Report, Error> {
     let shared = &Shared::new(workload, setup, topics);
     let mut report = Report::new(workload, setup.broker.data_dir.as_deref());
     let recorder = Recorder::new(shared)?;
@@ -93,7 +106,12 @@ fn generate(workload: &Workload, setup: &Setup, topics: &Topics, payloads: &Payl
     let (mut outcome, drain) = thread::scope(|scope| {
         let start = |index| scope.spawn(move || generator::work(shared, index, payloads.clone()));
         let workers = (0..setup.cores.len()).map(start).collect();
-        let mut steering = Steering { shared, workers, recorder, report: &mut report };
+        let mut steering = Steering {
+            shared,
+            workers,
+            recorder,
+            report: &mut report,
+        };
         let outcome = steering.prepare().and_then(|()| steering.measure());
         let drain = steering.drain();
         // A thread's own error says more than the fact that it ended.
@@ -101,7 +119,9 @@ fn generate(workload: &Workload, setup: &Setup, topics: &Topics, payloads: &Payl
     });
     let deleted = match drain {
         Err(Halt::Failed(_)) => None,
-        _ => Admin::connect(setup.connection()).ok().and_then(|mut admin| topics.deleted_records(&mut admin).ok()),
+        _ => Admin::connect(setup.connection())
+            .ok()
+            .and_then(|mut admin| topics.deleted_records(&mut admin).ok()),
     };
     report.records_deleted = deleted.unwrap_or(0);
     // Records are lost only if a broker that answers does not have them.
@@ -117,8 +137,14 @@ fn generate(workload: &Workload, setup: &Setup, topics: &Topics, payloads: &Payl
     let sent = all_sent(shared);
     let places = topics.partitions.len();
     for (index, checker) in shared.checkers.iter().enumerate() {
-        let (topic, partition) = (index % places / workload.partitions, index % workload.partitions);
-        let acked = |producer| sent.get(&(topic, producer)).map_or(0, |sent| sent.acked[partition]);
+        let (topic, partition) = (
+            index % places / workload.partitions,
+            index % workload.partitions,
+        );
+        let acked = |producer| {
+            sent.get(&(topic, producer))
+                .map_or(0, |sent| sent.acked[partition])
+        };
         report.faults += lock(checker).verdict(acked, had_their_chance);
     }
     report.faults.corrupt += shared.unreadable.load(Relaxed);
@@ -133,8 +159,12 @@ fn generate(workload: &Workload, setup: &Setup, topics: &Topics, payloads: &Payl
 
 /// By topic and producer.
 fn all_sent(shared: &Shared<'_>) -> std::collections::HashMap<(usize, usize), Sent> {
-    let sent = shared.threads.iter().flat_map(|thread| lock(&thread.sent).clone());
-    sent.map(|sent| ((sent.topic, sent.producer), sent)).collect()
+    let sent = shared
+        .threads
+        .iter()
+        .flat_map(|thread| lock(&thread.sent).clone());
+    sent.map(|sent| ((sent.topic, sent.producer), sent))
+        .collect()
 }
 
 /// Why the readers did not reach the last acknowledged offset.
@@ -181,10 +211,18 @@ impl Steering<'_, '_> {
         if self.wait(activity, done)? {
             return Ok(());
         }
-        let obstacle = self.shared.threads.iter().find_map(|thread| lock(&thread.obstacle).clone());
-        let cause = obstacle.map(|error| format!(": {error}")).unwrap_or_default();
+        let obstacle = self
+            .shared
+            .threads
+            .iter()
+            .find_map(|thread| lock(&thread.obstacle).clone());
+        let cause = obstacle
+            .map(|error| format!(": {error}"))
+            .unwrap_or_default();
         let timeout = humantime::format_duration(self.shared.setup.timeout);
-        Err(Error(format!("no progress for {timeout} while {activity}{cause}")))
+        Err(Error(format!(
+            "no progress for {timeout} while {activity}{cause}"
+        )))
     }
 
     fn all_have_done(shared: &Shared<'_>, phase: Phase) -> bool {
@@ -196,7 +234,11 @@ impl Steering<'_, '_> {
         let shared = self.shared;
         let workload = shared.workload;
         self.require("connecting", || {
-            let assigned: usize = shared.threads.iter().map(|thread| thread.assigned.load(SeqCst)).sum();
+            let assigned: usize = shared
+                .threads
+                .iter()
+                .map(|thread| thread.assigned.load(SeqCst))
+                .sum();
             Self::all_have_done(shared, Phase::Connect) && assigned == shared.checkers.len()
         })?;
         if workload.backlog.0 > 0 {
@@ -209,7 +251,9 @@ impl Steering<'_, '_> {
         shared.enter(Phase::Run);
         // A limit on bytes must leave most of them for the measurement.
         self.require("warming up", || {
-            workload.backlog.0 > 0 || start.elapsed() >= workload.warmup.0 || shared.acked.load(Relaxed) > max_records / 4
+            workload.backlog.0 > 0
+                || start.elapsed() >= workload.warmup.0
+                || shared.acked.load(Relaxed) > max_records / 4
         })
     }
 
@@ -218,11 +262,16 @@ impl Steering<'_, '_> {
         let records = shared.workload.records_in(shared.workload.backlog);
         shared.max_records.store(records, SeqCst);
         shared.enter(Phase::Fill);
-        self.require("writing the backlog", || shared.queued.load(Relaxed) >= records)?;
+        self.require("writing the backlog", || {
+            shared.queued.load(Relaxed) >= records
+        })?;
         shared.enter(Phase::Hold);
-        self.require("writing the backlog", || Self::all_have_done(shared, Phase::Hold))?;
+        self.require("writing the backlog", || {
+            Self::all_have_done(shared, Phase::Hold)
+        })?;
         let evicted_bytes = match &shared.setup.broker.data_dir {
-            Some(dir) => local_broker::evict(dir, &shared.topics.names).map_err(cannot("evict the backlog"))?,
+            Some(dir) => local_broker::evict(dir, &shared.topics.names)
+                .map_err(cannot("evict the backlog"))?,
             None => 0,
         };
         self.report.notes.push(match evicted_bytes {
@@ -233,36 +282,64 @@ impl Steering<'_, '_> {
     }
 
     fn snapshot(&self) -> Snapshot {
-        let Shared { setup, threads, acked, consumed, .. } = self.shared;
+        let Shared {
+            setup,
+            threads,
+            acked,
+            consumed,
+            ..
+        } = self.shared;
         Snapshot {
             disk_busy: setup.broker.data_dir.as_deref().and_then(disk_busy_time),
             broker_cpu: setup.broker.pid.and_then(|pid| process_cpu_time(pid).ok()),
             at: Instant::now(),
             acked: acked.load(Relaxed),
             consumed: consumed.load(Relaxed),
-            generator_cpu: threads.iter().map(|thread| Duration::from_nanos(thread.cpu_ns.load(Relaxed))).collect(),
+            generator_cpu: threads
+                .iter()
+                .map(|thread| Duration::from_nanos(thread.cpu_ns.load(Relaxed)))
+                .collect(),
         }
     }
 
     fn measure(&mut self) -> Result<(), Error> {
         let shared = self.shared;
-        let Shared { workload, setup, .. } = shared;
+        let Shared {
+            workload, setup, ..
+        } = shared;
         let start = self.snapshot();
-        shared.measure_from_us.store(shared.micros(start.at), SeqCst);
+        shared
+            .measure_from_us
+            .store(shared.micros(start.at), SeqCst);
         let is_full = || shared.queued.load(Relaxed) >= shared.max_records.load(Relaxed);
-        let has_caught_up = || workload.backlog.0 > 0 && shared.lag() <= workload.records_in(workload.backlog) / 100;
-        let outcome = self.require("measuring", || start.at.elapsed() >= workload.duration.0 || is_full() || has_caught_up());
+        let has_caught_up = || {
+            workload.backlog.0 > 0 && shared.lag() <= workload.records_in(workload.backlog) / 100
+        };
+        let outcome = self.require("measuring", || {
+            start.at.elapsed() >= workload.duration.0 || is_full() || has_caught_up()
+        });
         let end = self.snapshot();
         shared.pace_until_us.store(shared.micros(end.at), SeqCst);
         self.report.measured_from_secs = (start.at - shared.epoch).as_secs_f64();
         let broker_cores = setup.broker.cores().unwrap_or_default();
         if broker_cores.iter().any(|core| setup.cores.contains(core)) {
-            self.report.notes.push("the broker and the generator share cores, and may have slowed each other".to_owned());
+            self.report.notes.push(
+                "the broker and the generator share cores, and may have slowed each other"
+                    .to_owned(),
+            );
         }
         start.measure_until(&end, workload, &setup.cores, broker_cores, self.report);
+        if outcome.is_ok() && (end.acked, end.consumed) == (start.acked, start.consumed) {
+            return Err(Error(
+                "nothing was acknowledged while measuring: lengthen --duration or --warmup"
+                    .to_owned(),
+            ));
+        }
         if is_full() {
             let mib = amount(workload.max_bytes.0 as f64 / MIB);
-            self.report.notes.push(format!("the run ended early, at its limit of {mib} MiB"));
+            self.report
+                .notes
+                .push(format!("the run ended early, at its limit of {mib} MiB"));
         }
         outcome
     }
@@ -271,10 +348,17 @@ impl Steering<'_, '_> {
     fn drain(&mut self) -> Result<(), Halt> {
         let shared = self.shared;
         let finish_from = Instant::now();
-        shared.pace_until_us.fetch_min(shared.micros(finish_from), SeqCst);
+        shared
+            .pace_until_us
+            .fetch_min(shared.micros(finish_from), SeqCst);
         shared.enter(Phase::Finish);
         // At a rate far past the broker's, the records still due could take hours.
-        let patience = shared.workload.duration.0.min(shared.setup.timeout).max(Duration::from_secs(2));
+        let patience = shared
+            .workload
+            .duration
+            .0
+            .min(shared.setup.timeout)
+            .max(Duration::from_secs(2));
         self.require("finishing the writes", || {
             if finish_from.elapsed() > patience {
                 shared.max_records.store(0, SeqCst);
@@ -283,7 +367,10 @@ impl Steering<'_, '_> {
         })
         .map_err(Halt::Failed)?;
         if shared.workload.rate > 0 && finish_from.elapsed() > patience {
-            self.report.notes.push("the rate was too high to send all that was due, so latency is understated".to_owned());
+            self.report.notes.push(
+                "the rate was too high to send all that was due, so latency is understated"
+                    .to_owned(),
+            );
         }
 
         // With acks=0 the broker names no offsets, and they are counted instead.
@@ -296,11 +383,22 @@ impl Steering<'_, '_> {
                 named[place] = named[place].max(*end);
             }
         }
-        let ends = named.iter().zip(&counted).map(|(named, counted)| if *named > 0 { named } else { counted });
-        let is_drained = || shared.checkers.iter().zip(ends.clone().cycle()).all(|(checker, end)| lock(checker).position >= *end);
+        let ends = named
+            .iter()
+            .zip(&counted)
+            .map(|(named, counted)| if *named > 0 { named } else { counted });
+        let is_drained = || {
+            shared
+                .checkers
+                .iter()
+                .zip(ends.clone().cycle())
+                .all(|(checker, end)| lock(checker).position >= *end)
+        };
         match self.wait("reading the rest", is_drained) {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Halt::Unread(Error("the readers never reached the last acknowledged offset".to_owned()))),
+            Ok(false) => Err(Halt::Unread(Error(
+                "the readers never reached the last acknowledged offset".to_owned(),
+            ))),
             Err(error) => Err(Halt::Failed(error)),
         }
     }

@@ -23,36 +23,58 @@ pub(super) struct Topics {
 impl Topics {
     /// Creates what is missing. A topic that exists gives the workload its partition count.
     /// After an error, [`Self::remove`] still undoes what was done.
-    pub fn prepare(&mut self, admin: &mut Admin, workload: &mut Workload, setup: &Setup, run_id: u64) -> Result<(), Error> {
+    pub fn prepare(
+        &mut self,
+        admin: &mut Admin,
+        workload: &mut Workload,
+        setup: &Setup,
+        run_id: u64,
+    ) -> Result<(), Error> {
         let run_name = format!("hayase-bench-{:08x}", run_id as u32);
         let stem = setup.topic.as_ref().unwrap_or(&run_name);
         for index in 0..workload.topics {
             if setup.is_interrupted() {
                 return Err(Error("interrupted".to_owned()));
             }
-            let name = if workload.topics == 1 { stem.clone() } else { format!("{stem}-{index}") };
+            let name = if workload.topics == 1 {
+                stem.clone()
+            } else {
+                format!("{stem}-{index}")
+            };
             match admin.create_topic(&new_topic(&name, workload)) {
                 Ok(()) => self.created.push(name.clone()),
                 Err(error) if error.code() == Some(ErrorCode::TopicAlreadyExists.code()) => {
                     let partitions = admin.topic(&name)?.partitions.len();
                     if index > 0 && partitions != workload.partitions {
-                        return Err(Error(format!("{name} has {partitions} partitions, but the topics before it have {}", workload.partitions)));
+                        return Err(Error(format!(
+                            "{name} has {partitions} partitions, but the topics before it have {}",
+                            workload.partitions
+                        )));
                     }
                     workload.partitions = partitions;
                     workload.notes.push(format!("{name} exists, and is used with its own settings and {partitions} partitions"));
                 }
                 Err(error) => return Err(error.into()),
             }
-            self.partitions.extend((0..workload.partitions).map(|index| TopicPartition::new(&name, index as i32)));
+            self.partitions.extend(
+                (0..workload.partitions).map(|index| TopicPartition::new(&name, index as i32)),
+            );
             self.names.push(name);
         }
         self.start_offsets = admin.offsets(&self.partitions, Position::End)?;
         if workload.consume == Consume::Group {
-            let starts: Vec<_> = self.partitions.iter().cloned().zip(self.start_offsets.iter().copied()).collect();
+            let starts: Vec<_> = self
+                .partitions
+                .iter()
+                .cloned()
+                .zip(self.start_offsets.iter().copied())
+                .collect();
             let teams = (0..workload.readers()).flat_map(|_| starts.chunks(workload.partitions));
             for (team, starts) in teams.enumerate() {
                 let group = format!("{run_name}-{team}");
-                admin.commit_offsets(&group, starts).map_err(cannot("set up a consumer group"))?;
+                admin
+                    .commit_offsets(&group, starts)
+                    .map_err(cannot("set up a consumer group"))?;
                 self.groups.push(group);
             }
         }
@@ -62,23 +84,39 @@ impl Topics {
     /// How many of the run's records retention has deleted.
     pub fn deleted_records(&self, admin: &mut Admin) -> Result<u64, Error> {
         let starts = admin.offsets(&self.partitions, Position::Start)?;
-        let moved = starts.iter().zip(&self.start_offsets).map(|(now, before)| now.saturating_sub(*before));
+        let moved = starts
+            .iter()
+            .zip(&self.start_offsets)
+            .map(|(now, before)| now.saturating_sub(*before));
         Ok(moved.map(|count| count.max(0) as u64).sum())
     }
 
     /// Deletes what the run created, and says what is left.
     pub fn remove(&self, admin: &mut Admin, keep: bool) -> Option<String> {
         if keep {
-            let kept: Vec<_> = self.created.iter().chain(&self.groups).map(String::as_str).collect();
+            let kept: Vec<_> = self
+                .created
+                .iter()
+                .chain(&self.groups)
+                .map(String::as_str)
+                .collect();
             return (!kept.is_empty()).then(|| format!("kept {}", kept.join(", ")));
         }
-        let groups = self.groups.iter().try_for_each(|group| admin.delete_group(group));
+        let groups = self
+            .groups
+            .iter()
+            .try_for_each(|group| admin.delete_group(group));
         for (index, name) in self.created.iter().enumerate() {
             if let Err(error) = admin.delete_topic(name) {
-                return Some(format!("could not delete {}: {error}", self.created[index..].join(", ")));
+                return Some(format!(
+                    "could not delete {}: {error}",
+                    self.created[index..].join(", ")
+                ));
             }
         }
-        groups.err().map(|error| format!("could not delete the run's groups: {error}"))
+        groups
+            .err()
+            .map(|error| format!("could not delete the run's groups: {error}"))
     }
 }
 
@@ -88,9 +126,17 @@ fn new_topic(name: &str, workload: &Workload) -> NewTopic {
         topic = topic.replication_factor(workload.replication_factor.into());
     }
     let batch_bytes = (workload.batch_size.0 as usize).max(workload.stored_record_bytes() + 128);
-    if batch_bytes > USUAL_BATCH_LIMIT_BYTES && !workload.topic_config.contains_key("max.message.bytes") {
+    if batch_bytes > USUAL_BATCH_LIMIT_BYTES
+        && !workload.topic_config.contains_key("max.message.bytes")
+    {
         // Compressing random bytes makes them larger.
-        topic = topic.config("max.message.bytes", (batch_bytes + batch_bytes / 4).to_string());
+        topic = topic.config(
+            "max.message.bytes",
+            (batch_bytes + batch_bytes / 4).to_string(),
+        );
     }
-    workload.topic_config.iter().fold(topic, |topic, (key, value)| topic.config(key, value))
+    workload
+        .topic_config
+        .iter()
+        .fold(topic, |topic, (key, value)| topic.config(key, value))
 }

@@ -55,11 +55,22 @@ impl Limit {
 pub(super) fn disk_busy_time(dir: &Path) -> Option<Duration> {
     let of_device = || {
         let stat = fs::read_to_string(format!("/sys/dev/block/{}/stat", device_of(dir)?)).ok()?;
-        stat.split_whitespace().nth(9)?.parse().ok().map(Duration::from_millis)
+        stat.split_whitespace()
+            .nth(9)?
+            .parse()
+            .ok()
+            .map(Duration::from_millis)
     };
     of_device().or_else(|| {
         let pressure = fs::read_to_string("/proc/pressure/io").ok()?;
-        pressure.lines().next()?.rsplit_once("total=")?.1.parse().ok().map(Duration::from_micros)
+        pressure
+            .lines()
+            .next()?
+            .rsplit_once("total=")?
+            .1
+            .parse()
+            .ok()
+            .map(Duration::from_micros)
     })
 }
 
@@ -76,10 +87,20 @@ pub(super) struct Snapshot {
 
 impl Snapshot {
     /// Fills in the report's rates, costs and limit for the time from `self` to `end`.
-    pub fn measure_until(&self, end: &Self, workload: &Workload, cores: &[usize], broker_cores: Vec<usize>, report: &mut Report) {
+    pub fn measure_until(
+        &self,
+        end: &Self,
+        workload: &Workload,
+        cores: &[usize],
+        broker_cores: Vec<usize>,
+        report: &mut Report,
+    ) {
         let seconds = (end.at - self.at).as_secs_f64().max(1e-6);
         let spent = |from: Duration, to: Duration| to.saturating_sub(from).as_secs_f64();
-        let (acked, consumed) = ((end.acked - self.acked) as f64, (end.consumed - self.consumed) as f64);
+        let (acked, consumed) = (
+            (end.acked - self.acked) as f64,
+            (end.consumed - self.consumed) as f64,
+        );
         let record_bytes = workload.record_size.0 as f64;
         report.measured_secs = seconds;
         report.records_per_sec = acked / seconds;
@@ -87,13 +108,21 @@ impl Snapshot {
         report.consumed_records_per_sec = consumed / seconds;
         report.consumed_mib_per_sec = consumed * record_bytes / MIB / seconds;
 
-        let threads = self.generator_cpu.iter().zip(&end.generator_cpu).map(|(from, to)| spent(*from, *to));
+        let threads = self
+            .generator_cpu
+            .iter()
+            .zip(&end.generator_cpu)
+            .map(|(from, to)| spent(*from, *to));
         report.generator = GeneratorUse {
             cores: cores.to_vec(),
             cpu_secs: threads.clone().sum(),
             busy: (threads.fold(0.0, f64::max) / seconds).min(1.0),
         };
-        let records = if report.drains_backlog { consumed } else { acked };
+        let records = if report.drains_backlog {
+            consumed
+        } else {
+            acked
+        };
         report.broker = self.broker_cpu.zip(end.broker_cpu).map(|(from, to)| {
             let cpu_secs = spent(from, to);
             let per = |amount: f64| (amount > 0.0).then(|| cpu_secs / amount);
@@ -106,12 +135,22 @@ impl Snapshot {
                 peak_rss_bytes: None,
             }
         });
-        report.disk_busy = self.disk_busy.zip(end.disk_busy).map(|(from, to)| (spent(from, to) / seconds).min(1.0));
-        let kept_up = report.records_per_sec.min(report.consumed_records_per_sec / workload.readers() as f64) >= 0.97 * workload.rate as f64;
+        report.disk_busy = self
+            .disk_busy
+            .zip(end.disk_busy)
+            .map(|(from, to)| (spent(from, to) / seconds).min(1.0));
+        let kept_up = report
+            .records_per_sec
+            .min(report.consumed_records_per_sec / workload.readers() as f64)
+            >= 0.97 * workload.rate as f64;
         report.limit = if workload.rate > 0 && kept_up && !report.drains_backlog {
             Limit::Rate
         } else {
-            Limit::find(report.generator.busy, report.broker.as_ref().map(|broker| broker.busy), report.disk_busy)
+            Limit::find(
+                report.generator.busy,
+                report.broker.as_ref().map(|broker| broker.busy),
+                report.disk_busy,
+            )
         };
     }
 }
@@ -139,7 +178,9 @@ mod tests {
     fn a_thread_that_has_exited_still_counts_towards_its_process() {
         let work = Duration::from_millis(30);
         let before = process_cpu_time(std::process::id()).unwrap();
-        std::thread::spawn(move || while thread_cpu_time() < work {}).join().unwrap();
+        std::thread::spawn(move || while thread_cpu_time() < work {})
+            .join()
+            .unwrap();
         assert!(process_cpu_time(std::process::id()).unwrap() - before >= work);
     }
 }

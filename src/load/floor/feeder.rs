@@ -8,7 +8,9 @@ use super::{Sockets, Traffic, unless_blocked};
 pub(super) fn feed(traffic: &Traffic, sockets: &mut Sockets) -> io::Result<()> {
     let frame_bytes = traffic.frame.len();
     // Small requests go out together, as they would from a client that pipelines.
-    let frames = traffic.frame.repeat(((256 << 10) / frame_bytes).clamp(traffic.frames_per_request, traffic.window));
+    let frames = traffic
+        .frame
+        .repeat(((256 << 10) / frame_bytes).clamp(traffic.frames_per_request, traffic.window));
     let readers = (sockets.streams.len() - sockets.producers) as u64;
     // By producer: the bytes that it has sent, and the frames acknowledged.
     let mut progress = vec![(0, 0); sockets.producers];
@@ -31,7 +33,8 @@ pub(super) fn feed(traffic: &Traffic, sockets: &mut Sockets) -> io::Result<()> {
             let room = (*acked_frames + traffic.window) * frame_bytes - *sent_bytes;
             if room > 0 && readers_keep_up {
                 let rest = &frames[*sent_bytes % frame_bytes..];
-                let written = unless_blocked(sockets.streams[index].write(&rest[..room.min(rest.len())]))?;
+                let written =
+                    unless_blocked(sockets.streams[index].write(&rest[..room.min(rest.len())]))?;
                 *sent_bytes += written;
                 wrote |= written > 0 && written < room;
             }

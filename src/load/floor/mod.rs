@@ -45,14 +45,26 @@ impl Traffic {
         let records = match workload.keys {
             0 => workload.batch_records(),
             // Keys scatter a request's records over the partitions.
-            keys => (workload.request_records() / workload.partitions.min(keys as usize)).clamp(1, workload.batch_records()),
+            keys => (workload.request_records() / workload.partitions.min(keys as usize))
+                .clamp(1, workload.batch_records()),
         };
         let mut payloads = Payloads::new(workload, 1)?;
-        let codec = Compression::ALL.into_iter().find(|codec| codec.name() == workload.codec.0.to_string());
-        let mut batch = BatchBuilder::new(codec.ok_or_else(|| Error("the floor lacks that codec".to_owned()))?);
+        let codec = Compression::ALL
+            .into_iter()
+            .find(|codec| codec.name() == workload.codec.0.to_string());
+        let mut batch =
+            BatchBuilder::new(codec.ok_or_else(|| Error("the floor lacks that codec".to_owned()))?);
         for sequence in 0..records as u64 {
             let key = (workload.keys > 0).then(|| payload::key(sequence as u32));
-            let value = payloads.value(Stamp { producer: 0, sequence, due_us: 0 }, 0, key);
+            let value = payloads.value(
+                Stamp {
+                    producer: 0,
+                    sequence,
+                    due_us: 0,
+                },
+                0,
+                key,
+            );
             batch.push(0, key.as_ref().map(|key| &key[..]), Some(value), &[]);
         }
         let frames_per_request = (workload.request_records() / records).max(1);
@@ -62,7 +74,10 @@ impl Traffic {
             frames_per_request,
             window: frames_per_request * workload.in_flight,
             max_lag_frames: workload.records_in(workload.max_lag) / records as u64,
-            syncs: workload.topic_config.get("flush.messages").is_some_and(|count| count == "1"),
+            syncs: workload
+                .topic_config
+                .get("flush.messages")
+                .is_some_and(|count| count == "1"),
             acked_frames: 0.into(),
             read_bytes: 0.into(),
             server_cpu_ns: 0.into(),
@@ -79,7 +94,8 @@ impl Traffic {
         Snapshot {
             at: Instant::now(),
             acked: self.acked_records(),
-            consumed: self.read_bytes.load(Relaxed) / self.frame.len() as u64 * self.records_per_frame,
+            consumed: self.read_bytes.load(Relaxed) / self.frame.len() as u64
+                * self.records_per_frame,
             generator_cpu: vec![Duration::from_nanos(self.feeder_cpu_ns.load(Relaxed))],
             broker_cpu: Some(Duration::from_nanos(self.server_cpu_ns.load(Relaxed))),
             disk_busy: disk_busy_time(dir),
@@ -101,8 +117,15 @@ struct Sockets {
 impl Sockets {
     fn pair(producers: usize, readers: usize) -> io::Result<(Self, Self)> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
-        let connect = |_| Ok((TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0));
-        let (near, far) = (0..producers + readers).map(connect).collect::<io::Result<_>>()?;
+        let connect = |_| {
+            Ok((
+                TcpStream::connect(listener.local_addr()?)?,
+                listener.accept()?.0,
+            ))
+        };
+        let (near, far) = (0..producers + readers)
+            .map(connect)
+            .collect::<io::Result<_>>()?;
         Ok((Self::new(near, producers)?, Self::new(far, producers)?))
     }
 
@@ -113,10 +136,21 @@ impl Sockets {
             stream.set_nodelay(true)?;
             stream.set_nonblocking(true)?;
             let mut stream = mio::net::TcpStream::from_std(stream);
-            poll.registry().register(&mut stream, Token(streams.len()), Interest::READABLE | Interest::WRITABLE)?;
+            poll.registry().register(
+                &mut stream,
+                Token(streams.len()),
+                Interest::READABLE | Interest::WRITABLE,
+            )?;
             streams.push(stream);
         }
-        Ok(Self { readable: vec![false; streams.len()], streams, producers, poll, events: Events::with_capacity(1024), cpu_noted_at: Instant::now() })
+        Ok(Self {
+            readable: vec![false; streams.len()],
+            streams,
+            producers,
+            poll,
+            events: Events::with_capacity(1024),
+            cpu_noted_at: Instant::now(),
+        })
     }
 
     /// Sleeps only if `may_sleep` and nothing is left to read. It also keeps `cpu_ns` up to date.
@@ -126,7 +160,11 @@ impl Sockets {
             self.cpu_noted_at = Instant::now();
             cpu_ns.store(thread_cpu_time().as_nanos() as u64, Relaxed);
         }
-        let timeout = if may_sleep && !self.readable.contains(&true) { TICK } else { Duration::ZERO };
+        let timeout = if may_sleep && !self.readable.contains(&true) {
+            TICK
+        } else {
+            Duration::ZERO
+        };
         unless_blocked(self.poll.poll(&mut self.events, Some(timeout)).map(|()| 0))?;
         for event in &self.events {
             self.readable[event.token().0] |= event.is_readable();
@@ -147,33 +185,63 @@ impl Sockets {
 /// A call that would have blocked moved no bytes.
 fn unless_blocked(result: io::Result<usize>) -> io::Result<usize> {
     match result {
-        Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(0),
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+            ) =>
+        {
+            Ok(0)
+        }
         other => other,
     }
 }
 
 /// Runs the bare loop on `server_core` and its load on `feeder_core`, always at peak rate.
-pub fn measure_floor(workload: &Workload, parent_dir: &Path, server_core: usize, feeder_core: usize, interrupted: &AtomicBool) -> Result<Report, Error> {
+pub fn measure_floor(
+    workload: &Workload,
+    parent_dir: &Path,
+    server_core: usize,
+    feeder_core: usize,
+    interrupted: &AtomicBool,
+) -> Result<Report, Error> {
     if workload.rate > 0 || workload.backlog.0 > 0 {
-        return Err(Error("the floor is measured at peak rate with no backlog: add --rate 0 --backlog 0".to_owned()));
+        return Err(Error(
+            "the floor is measured at peak rate with no backlog: add --rate 0 --backlog 0"
+                .to_owned(),
+        ));
     }
     raise_open_file_limit();
     let dir = scratch_dir(parent_dir)?;
     let mut report = Report::new(workload, Some(dir.path()));
-    let room = LocalBroker { pid: None, data_dir: Some(dir.path().to_owned()) }.room_bytes();
-    let max_records = workload.records_in(workload.max_bytes).min(room.unwrap_or(u64::MAX) / workload.record_size.0);
+    let room = LocalBroker {
+        pid: None,
+        data_dir: Some(dir.path().to_owned()),
+    }
+    .room_bytes();
+    let max_records = workload
+        .records_in(workload.max_bytes)
+        .min(room.unwrap_or(u64::MAX) / workload.record_size.0);
     let traffic = &Traffic::new(workload)?;
     let file = &tempfile::tempfile_in(dir.path()).map_err(cannot("create the floor's file"))?;
-    let (mut near, mut far) = Sockets::pair(workload.topics * workload.producers, workload.readers()).map_err(cannot("connect over loopback"))?;
+    let (mut near, mut far) =
+        Sockets::pair(workload.topics * workload.producers, workload.readers())
+            .map_err(cannot("connect over loopback"))?;
     pin_thread(feeder_core).map_err(cannot("pin the generator"))?;
     let outcome = thread::scope(|scope| {
         let threads = [
-            scope.spawn(|| pin_thread(server_core).and_then(|()| server::serve(traffic, &mut far, file))),
+            scope.spawn(|| {
+                pin_thread(server_core).and_then(|()| server::serve(traffic, &mut far, file))
+            }),
             scope.spawn(|| feeder::feed(traffic, &mut near)),
         ];
         let after = |time: Duration, records: u64| {
             let deadline = Instant::now() + time;
-            while Instant::now() < deadline && traffic.acked_records() < records && !interrupted.load(Relaxed) && !threads.iter().any(|thread| thread.is_finished()) {
+            while Instant::now() < deadline
+                && traffic.acked_records() < records
+                && !interrupted.load(Relaxed)
+                && !threads.iter().any(|thread| thread.is_finished())
+            {
                 thread::sleep(Duration::from_millis(10));
             }
             traffic.snapshot(dir.path())
@@ -181,12 +249,25 @@ pub fn measure_floor(workload: &Workload, parent_dir: &Path, server_core: usize,
         let start = after(workload.warmup.0, max_records / 4);
         let end = after(workload.duration.0, max_records);
         traffic.stop.store(true, Relaxed);
-        start.measure_until(&end, workload, &[feeder_core], vec![server_core], &mut report);
-        threads.map(|thread| thread.join().unwrap_or_else(|_| Err(io::Error::other("a thread panicked"))))
+        start.measure_until(
+            &end,
+            workload,
+            &[feeder_core],
+            vec![server_core],
+            &mut report,
+        );
+        threads.map(|thread| {
+            thread
+                .join()
+                .unwrap_or_else(|_| Err(io::Error::other("a thread panicked")))
+        })
     });
     report.records_acked = traffic.acked_records();
     report.faults.unchecked = report.records_acked;
-    let failure = outcome.into_iter().find_map(Result::err).map(|error| format!("the floor failed: {error}"));
+    let failure = outcome
+        .into_iter()
+        .find_map(Result::err)
+        .map(|error| format!("the floor failed: {error}"));
     report.error = failure.or_else(|| interrupted.load(Relaxed).then(|| "interrupted".to_owned()));
     Ok(report)
 }

@@ -25,7 +25,11 @@ struct Inbox {
 pub(super) fn serve(traffic: &Traffic, sockets: &mut Sockets, file: &File) -> io::Result<()> {
     let frame_bytes = traffic.frame.len();
     let buffer_frames = (BUFFER_BYTES / frame_bytes).clamp(1, traffic.window + 1);
-    let inbox = |_| Inbox { buffer: vec![0; buffer_frames * frame_bytes], filled: 0, owed: 0 };
+    let inbox = |_| Inbox {
+        buffer: vec![0; buffer_frames * frame_bytes],
+        filled: 0,
+        owed: 0,
+    };
     let mut inboxes: Vec<_> = (0..sockets.producers).map(inbox).collect();
     let mut sent = vec![0; sockets.streams.len() - sockets.producers];
     let acks = vec![0; traffic.window];
@@ -35,11 +39,18 @@ pub(super) fn serve(traffic: &Traffic, sockets: &mut Sockets, file: &File) -> io
         for (index, inbox) in inboxes.iter_mut().enumerate() {
             inbox.filled += sockets.read(index, &mut inbox.buffer[inbox.filled..])?;
         }
-        let whole = inboxes.iter().map(|inbox| &inbox.buffer[..inbox.filled / frame_bytes * frame_bytes]);
-        let arrived: Vec<_> = whole.filter(|bytes| !bytes.is_empty()).map(IoSlice::new).collect();
+        let whole = inboxes
+            .iter()
+            .map(|inbox| &inbox.buffer[..inbox.filled / frame_bytes * frame_bytes]);
+        let arrived: Vec<_> = whole
+            .filter(|bytes| !bytes.is_empty())
+            .map(IoSlice::new)
+            .collect();
         let start = end;
         for frame in arrived.iter().flat_map(|bytes| bytes.chunks(frame_bytes)) {
-            Batch::parse(frame).and_then(|batch| batch.verify_checksum()).map_err(io::Error::other)?;
+            Batch::parse(frame)
+                .and_then(|batch| batch.verify_checksum())
+                .map_err(io::Error::other)?;
             end += frame_bytes as u64;
         }
         if end > allocated {
@@ -51,18 +62,25 @@ pub(super) fn serve(traffic: &Traffic, sockets: &mut Sockets, file: &File) -> io
         if traffic.syncs && end > start {
             file.sync_data()?;
         }
-        for (stream, sent) in sockets.streams[sockets.producers..].iter_mut().zip(&mut sent) {
+        for (stream, sent) in sockets.streams[sockets.producers..]
+            .iter_mut()
+            .zip(&mut sent)
+        {
             let pending = end - *sent;
             *sent += match pending {
                 0 => 0,
-                ..SENDFILE_FROM_BYTES if *sent == start => unless_blocked(stream.write_vectored(&arrived))?,
+                ..SENDFILE_FROM_BYTES if *sent == start => {
+                    unless_blocked(stream.write_vectored(&arrived))?
+                }
                 _ => unless_blocked(sendfile(stream, file, *sent, pending as usize))?,
             } as u64;
         }
         for (inbox, stream) in inboxes.iter_mut().zip(&mut sockets.streams) {
             let frames = inbox.filled / frame_bytes;
             if frames > 0 {
-                inbox.buffer.copy_within(frames * frame_bytes..inbox.filled, 0);
+                inbox
+                    .buffer
+                    .copy_within(frames * frame_bytes..inbox.filled, 0);
                 inbox.filled %= frame_bytes;
                 inbox.owed += frames;
             }

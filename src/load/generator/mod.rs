@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use self::reader::Reader;
 use self::sender::Sender;
 pub(super) use self::sender::Sent;
-pub(super) use self::shared::{Latencies, Phase, Shared};
 use self::shared::Tally;
+pub(super) use self::shared::{Latencies, Phase, Shared};
 use super::payload::Payloads;
 use super::{Error, cannot, lock};
 use crate::client::engine::Poller;
@@ -56,7 +56,15 @@ impl<'a> Worker<'a> {
             .step_by(shared.threads.len())
             .map(|number| Reader::new(shared, &mut poller, number))
             .collect::<Result<_, _>>()?;
-        Ok(Self { shared, index, poller, payloads, senders, readers, tally: Tally::default() })
+        Ok(Self {
+            shared,
+            index,
+            poller,
+            payloads,
+            senders,
+            readers,
+            tally: Tally::default(),
+        })
     }
 
     fn run(&mut self) -> Result<(), Error> {
@@ -72,7 +80,9 @@ impl<'a> Worker<'a> {
             let now = Instant::now();
             if now >= ticked + TICK {
                 ticked = now;
-                status.cpu_ns.store(thread_cpu_time().as_nanos() as u64, Relaxed);
+                status
+                    .cpu_ns
+                    .store(thread_cpu_time().as_nanos() as u64, Relaxed);
                 self.report_progress(phase)?;
             }
             if now >= handed_over + HAND_OVER_EVERY {
@@ -85,7 +95,13 @@ impl<'a> Worker<'a> {
 
     /// Gives every client a turn, and returns when the next record is due.
     fn turn(&mut self, phase: Phase) -> Result<Instant, Error> {
-        let Self { shared, poller, payloads, tally, .. } = self;
+        let Self {
+            shared,
+            poller,
+            payloads,
+            tally,
+            ..
+        } = self;
         let mut now = Instant::now();
         let mut wake_at = now + TICK;
         if !matches!(phase, Phase::Fill | Phase::Hold) || shared.consumes_in_groups() {
@@ -128,7 +144,8 @@ impl<'a> Worker<'a> {
     }
 
     fn publish_sent(&self) {
-        *lock(&self.shared.threads[self.index].sent) = self.senders.iter().map(Sender::sent).collect();
+        *lock(&self.shared.threads[self.index].sent) =
+            self.senders.iter().map(Sender::sent).collect();
     }
 
     fn hand_over(&mut self) {
@@ -141,7 +158,8 @@ impl<'a> Worker<'a> {
         let deadline = Instant::now() + Duration::from_secs(5);
         self.readers.iter_mut().for_each(Reader::leave);
         while !self.readers.is_empty() && Instant::now() < deadline {
-            self.readers.retain_mut(|reader| reader.is_leaving(&mut self.poller));
+            self.readers
+                .retain_mut(|reader| reader.is_leaving(&mut self.poller));
             self.poller.wait(TICK)?;
         }
         Ok(())

@@ -10,7 +10,10 @@ use crate::load::payload::Payloads;
 use crate::load::{Error, lock};
 
 enum Source {
-    Assigned { core: Box<ConsumerCore>, partitions: usize },
+    Assigned {
+        core: Box<ConsumerCore>,
+        partitions: usize,
+    },
     Group(Box<GroupCore>),
 }
 
@@ -44,16 +47,22 @@ impl<'a> Reader<'a> {
         let workload = shared.workload;
         let (team, member) = (number / workload.consumers, number % workload.consumers);
         let topic = team % workload.topics;
-        let (name, first_place) = (shared.topics.names[topic].as_str(), topic * workload.partitions);
+        let (name, first_place) = (
+            shared.topics.names[topic].as_str(),
+            topic * workload.partitions,
+        );
         let mut config = ConsumerConfig::new(shared.setup.connection());
         config.partition_max_bytes = workload.fetch_size.0 as usize;
         config.fetch_max_bytes = config.fetch_max_bytes.max(config.partition_max_bytes);
         config.reset = OffsetReset::Fail;
         let source = if shared.consumes_in_groups() {
-            let mut group = GroupConfig::new(shared.setup.connection(), &shared.topics.groups[team]);
+            let mut group =
+                GroupConfig::new(shared.setup.connection(), &shared.topics.groups[team]);
             group.consumer = config;
             // Writing a backlog may keep a member from reading for any length of time.
-            group.max_poll_interval = group.max_poll_interval.max(std::time::Duration::from_secs(24 * 3600));
+            group.max_poll_interval = group
+                .max_poll_interval
+                .max(std::time::Duration::from_secs(24 * 3600));
             Source::Group(Box::new(GroupCore::new(poller, group, &[name])?))
         } else {
             let mut core = Box::new(ConsumerCore::new(poller, config)?);
@@ -65,7 +74,12 @@ impl<'a> Reader<'a> {
             }
             Source::Assigned { core, partitions }
         };
-        Ok(Self { shared, source, first_place, first_checker: team * workload.partitions })
+        Ok(Self {
+            shared,
+            source,
+            first_place,
+            first_checker: team * workload.partitions,
+        })
     }
 
     /// How many partitions it holds, or `None` while its group is rebalancing.
@@ -77,7 +91,14 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads all that has arrived. `now` is moved on after any real work.
-    pub fn turn(&mut self, poller: &mut Poller, payloads: &Payloads, tally: &mut Tally, phase: Phase, now: &mut Instant) -> Result<(), Error> {
+    pub fn turn(
+        &mut self,
+        poller: &mut Poller,
+        payloads: &Payloads,
+        tally: &mut Tally,
+        phase: Phase,
+        now: &mut Instant,
+    ) -> Result<(), Error> {
         self.source.drive(poller, *now);
         if matches!(phase, Phase::Fill | Phase::Hold) {
             return Ok(());
@@ -92,7 +113,12 @@ impl<'a> Reader<'a> {
     }
 
     /// `arrived_us` is read from the clock at the first record, and serves the rest of the turn.
-    fn read_batch(&mut self, payloads: &Payloads, tally: &mut Tally, arrived_us: &mut Option<u64>) -> Result<bool, Error> {
+    fn read_batch(
+        &mut self,
+        payloads: &Payloads,
+        tally: &mut Tally,
+        arrived_us: &mut Option<u64>,
+    ) -> Result<bool, Error> {
         let shared = self.shared;
         let may_repeat = shared.consumes_in_groups();
         let mut checker = None;
@@ -103,7 +129,10 @@ impl<'a> Reader<'a> {
             if length > 0 {
                 let now_us = *arrived_us.get_or_insert_with(|| shared.micros(Instant::now()));
                 if due_us >= tally.counted_from_us {
-                    tally.latencies.end_to_end.saturating_record_n(now_us.saturating_sub(due_us), length);
+                    tally
+                        .latencies
+                        .end_to_end
+                        .saturating_record_n(now_us.saturating_sub(due_us), length);
                 }
             }
         };
@@ -112,7 +141,8 @@ impl<'a> Reader<'a> {
             if partition >= shared.workload.partitions {
                 return;
             }
-            let checker = checker.get_or_insert_with(|| lock(&shared.checkers[self.first_checker + partition]));
+            let checker = checker
+                .get_or_insert_with(|| lock(&shared.checkers[self.first_checker + partition]));
             // After a rebalance, the new owner rightly starts again from the last commit.
             if may_repeat && record.offset() < checker.position {
                 return;
@@ -131,7 +161,9 @@ impl<'a> Reader<'a> {
         end_run(run_due_us, run_length);
         tally.consumed += consumed;
         result.map_err(|error| {
-            shared.unreadable.fetch_add(u64::from(error.kind() == ErrorKind::Corrupt), Relaxed);
+            shared
+                .unreadable
+                .fetch_add(u64::from(error.kind() == ErrorKind::Corrupt), Relaxed);
             Error(format!("a read failed: {error}"))
         })
     }

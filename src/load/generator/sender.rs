@@ -82,7 +82,10 @@ fn burst_and_window(workload: &Workload) -> (usize, usize) {
         return (workload.in_flight, workload.in_flight);
     }
     // One request more than may be in flight, so that the next is ready when a reply comes.
-    (workload.request_records(), (workload.in_flight + 1) * workload.request_records())
+    (
+        workload.request_records(),
+        (workload.in_flight + 1) * workload.request_records(),
+    )
 }
 
 impl<'a> Sender<'a> {
@@ -97,7 +100,12 @@ impl<'a> Sender<'a> {
             shared,
             topic: core.topic(&shared.topics.names[topic]),
             core,
-            sent: Sent { topic, producer, acked: vec![0; partitions], ends: vec![0; partitions] },
+            sent: Sent {
+                topic,
+                producer,
+                acked: vec![0; partitions],
+                ends: vec![0; partitions],
+            },
             sequences: vec![0; partitions],
             schedule: (workload.rate > 0).then_some(Schedule {
                 rate: workload.rate,
@@ -133,12 +141,21 @@ impl<'a> Sender<'a> {
 
     /// Takes in replies and sends what is due. Returns when it next has something to send, unless
     /// that depends on a reply. `now` is moved on after any real work.
-    pub fn turn(&mut self, poller: &mut Poller, payloads: &mut Payloads, tally: &mut Tally, phase: Phase, now: &mut Instant) -> Result<Option<Instant>, Error> {
+    pub fn turn(
+        &mut self,
+        poller: &mut Poller,
+        payloads: &mut Payloads,
+        tally: &mut Tally,
+        phase: Phase,
+        now: &mut Instant,
+    ) -> Result<Option<Instant>, Error> {
         self.core.drive(poller, *now);
         self.take_acks(tally, now)?;
         let before = self.core.unacknowledged();
         let wake_at = match (phase, self.schedule) {
-            (Phase::Run | Phase::Finish, Some(schedule)) => self.send_due(schedule, payloads, *now)?,
+            (Phase::Run | Phase::Finish, Some(schedule)) => {
+                self.send_due(schedule, payloads, *now)?
+            }
             (Phase::Run | Phase::Fill, _) => self.send_burst(payloads, phase, *now)?,
             _ => None,
         };
@@ -179,28 +196,52 @@ impl<'a> Sender<'a> {
                 *end = base_offset.saturating_add(count as i64).max(*end);
             }
             tally.acked += count as u64;
-            for run in ack.tags.chunk_by(|a, b| a == b).filter(|run| run[0] >= tally.counted_from_us) {
-                tally.latencies.produce.saturating_record_n(now_us.saturating_sub(run[0]), run.len() as u64);
+            for run in ack
+                .tags
+                .chunk_by(|a, b| a == b)
+                .filter(|run| run[0] >= tally.counted_from_us)
+            {
+                tally
+                    .latencies
+                    .produce
+                    .saturating_record_n(now_us.saturating_sub(run[0]), run.len() as u64);
             }
         });
-        failure.map_or(Ok(now_us.is_some()), |error| Err(Error(format!("a write failed: {error}"))))
+        failure.map_or(Ok(now_us.is_some()), |error| {
+            Err(Error(format!("a write failed: {error}")))
+        })
     }
 
     /// How many more records the run may write.
     fn allowance(&self) -> u64 {
-        self.shared.max_records.load(Relaxed).saturating_sub(self.shared.queued.load(Relaxed))
+        self.shared
+            .max_records
+            .load(Relaxed)
+            .saturating_sub(self.shared.queued.load(Relaxed))
     }
 
     /// The closed loop: as much as the window allows, each record due when it is queued.
-    fn send_burst(&mut self, payloads: &mut Payloads, phase: Phase, now: Instant) -> Result<Option<Instant>, Error> {
+    fn send_burst(
+        &mut self,
+        payloads: &mut Payloads,
+        phase: Phase,
+        now: Instant,
+    ) -> Result<Option<Instant>, Error> {
         let workload = self.shared.workload;
         let room = self.window.saturating_sub(self.core.unacknowledged());
         // Whole batches only, or lingering would cut them short.
-        let unit = if workload.keys > 0 { 1 } else { self.batch_records };
+        let unit = if workload.keys > 0 {
+            1
+        } else {
+            self.batch_records
+        };
         if room < unit {
             return Ok(None);
         }
-        if phase == Phase::Run && workload.backlog.0 == 0 && self.shared.lag() > workload.records_in(workload.max_lag) {
+        if phase == Phase::Run
+            && workload.backlog.0 == 0
+            && self.shared.lag() > workload.records_in(workload.max_lag)
+        {
             // The readers may be on another thread, which does not wake this one.
             return Ok(Some(now + Duration::from_millis(1)));
         }
@@ -215,9 +256,17 @@ impl<'a> Sender<'a> {
     }
 
     /// The open loop: a record keeps the time that it was due, however late it is queued.
-    fn send_due(&mut self, schedule: Schedule, payloads: &mut Payloads, now: Instant) -> Result<Option<Instant>, Error> {
+    fn send_due(
+        &mut self,
+        schedule: Schedule,
+        payloads: &mut Payloads,
+        now: Instant,
+    ) -> Result<Option<Instant>, Error> {
         let shared = self.shared;
-        let (from_us, until_us) = (shared.pace_from_us.load(Relaxed), shared.pace_until_us.load(Relaxed));
+        let (from_us, until_us) = (
+            shared.pace_from_us.load(Relaxed),
+            shared.pace_until_us.load(Relaxed),
+        );
         let (now_us, allowance) = (shared.micros(now), self.allowance());
         for _ in 0..allowance.min(self.burst as u64) {
             let due_us = from_us.saturating_add(schedule.due_us(self.scheduled));
@@ -239,7 +288,13 @@ impl<'a> Sender<'a> {
 
     /// Queues one record. False if the client has no room for it yet.
     #[inline]
-    fn send(&mut self, payloads: &mut Payloads, due_us: u64, now_us: u64, now: Instant) -> Result<bool, Error> {
+    fn send(
+        &mut self,
+        payloads: &mut Payloads,
+        due_us: u64,
+        now_us: u64,
+        now: Instant,
+    ) -> Result<bool, Error> {
         let workload = self.shared.workload;
         let key = (workload.keys > 0).then(|| payload::key(self.next_key));
         if let Some(key) = &key {
@@ -249,8 +304,16 @@ impl<'a> Sender<'a> {
             self.stuck = now_us..now_us + (workload.linger.0.as_micros() as u64).max(1);
         }
         let partition = self.partition;
-        let stamp = Stamp { producer: self.sent.producer, sequence: self.sequences[partition], due_us };
-        let value = payloads.value(stamp, self.sent.topic * workload.partitions + partition, key);
+        let stamp = Stamp {
+            producer: self.sent.producer,
+            sequence: self.sequences[partition],
+            due_us,
+        };
+        let value = payloads.value(
+            stamp,
+            self.sent.topic * workload.partitions + partition,
+            key,
+        );
         let record = ProducerRecord::new()
             .value(value)
             .partition(partition as i32)
@@ -263,7 +326,11 @@ impl<'a> Sender<'a> {
             Err(Refused::Failed(error)) => return Err(error.into()),
         }
         self.sequences[partition] += 1;
-        self.next_key = if self.next_key + 1 < workload.keys { self.next_key + 1 } else { 0 };
+        self.next_key = if self.next_key + 1 < workload.keys {
+            self.next_key + 1
+        } else {
+            0
+        };
         Ok(true)
     }
 }
@@ -274,8 +341,15 @@ mod tests {
 
     #[test]
     fn producers_take_turns_and_the_schedule_does_not_drift() {
-        let schedule = |turn| Schedule { rate: 3000, producers: 3, turn };
-        assert_eq!([0, 1, 2].map(|turn| schedule(turn).due_us(1)), [1000, 1333, 1666]);
+        let schedule = |turn| Schedule {
+            rate: 3000,
+            producers: 3,
+            turn,
+        };
+        assert_eq!(
+            [0, 1, 2].map(|turn| schedule(turn).due_us(1)),
+            [1000, 1333, 1666]
+        );
         assert_eq!(schedule(0).due_us(86_400_000), 86_400_000_000);
     }
 }

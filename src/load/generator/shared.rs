@@ -41,14 +41,20 @@ impl Default for Latencies {
     fn default() -> Self {
         const DAY_US: u64 = 24 * 3600 * 1_000_000;
         let new = || Histogram::new_with_max(DAY_US, 3).expect("the bounds are valid");
-        Self { produce: new(), end_to_end: new() }
+        Self {
+            produce: new(),
+            end_to_end: new(),
+        }
     }
 }
 
 impl Latencies {
     /// Moves all that `other` holds into this.
     pub fn take_from(&mut self, other: &mut Self) {
-        for (to, from) in [(&mut self.produce, &mut other.produce), (&mut self.end_to_end, &mut other.end_to_end)] {
+        for (to, from) in [
+            (&mut self.produce, &mut other.produce),
+            (&mut self.end_to_end, &mut other.end_to_end),
+        ] {
             to.add(&*from).expect("the bounds are the same");
             from.reset();
         }
@@ -79,7 +85,8 @@ pub(in crate::load) struct ThreadStatus {
 
 impl ThreadStatus {
     pub(super) fn set_done(&self, phase: Option<Phase>) {
-        self.done.store(phase.map_or(0, |phase| phase as u8 + 1), SeqCst);
+        self.done
+            .store(phase.map_or(0, |phase| phase as u8 + 1), SeqCst);
     }
 
     pub fn has_done(&self, phase: Phase) -> bool {
@@ -133,8 +140,14 @@ impl<'a> Shared<'a> {
             consumed: 0.into(),
             unreadable: 0.into(),
             latencies: Mutex::default(),
-            checkers: starts.map(|start| Mutex::new(Checker::new(workload.producers, *start))).collect(),
-            threads: setup.cores.iter().map(|_| ThreadStatus::default()).collect(),
+            checkers: starts
+                .map(|start| Mutex::new(Checker::new(workload.producers, *start)))
+                .collect(),
+            threads: setup
+                .cores
+                .iter()
+                .map(|_| ThreadStatus::default())
+                .collect(),
         }
     }
 
@@ -153,8 +166,13 @@ impl<'a> Shared<'a> {
 
     /// How many acknowledged records the average reader has yet to read.
     pub fn lag(&self) -> u64 {
-        let consumed = self.consumed.load(Relaxed).checked_div(self.workload.readers() as u64);
-        consumed.map_or(0, |consumed| self.acked.load(Relaxed).saturating_sub(consumed))
+        let consumed = self
+            .consumed
+            .load(Relaxed)
+            .checked_div(self.workload.readers() as u64);
+        consumed.map_or(0, |consumed| {
+            self.acked.load(Relaxed).saturating_sub(consumed)
+        })
     }
 
     pub(super) fn consumes_in_groups(&self) -> bool {
@@ -162,7 +180,10 @@ impl<'a> Shared<'a> {
     }
 
     pub(super) fn publish(&self, tally: &mut Tally) {
-        for (total, count) in [(&self.acked, &mut tally.acked), (&self.consumed, &mut tally.consumed)] {
+        for (total, count) in [
+            (&self.acked, &mut tally.acked),
+            (&self.consumed, &mut tally.consumed),
+        ] {
             if *count > 0 {
                 total.fetch_add(std::mem::take(count), Relaxed);
             }

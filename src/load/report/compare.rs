@@ -14,11 +14,20 @@ struct Runs<'a> {
 
 impl Runs<'_> {
     fn values(&self, figure: impl Fn(&Report) -> Option<f64>) -> Vec<f64> {
-        self.reports.iter().filter_map(|report| figure(report)).collect()
+        self.reports
+            .iter()
+            .filter_map(|report| figure(report))
+            .collect()
     }
 
     fn rates(&self) -> Vec<f64> {
-        self.values(|run| Some(if run.drains_backlog { run.consumed_records_per_sec } else { run.records_per_sec }))
+        self.values(|run| {
+            Some(if run.drains_backlog {
+                run.consumed_records_per_sec
+            } else {
+                run.records_per_sec
+            })
+        })
     }
 
     fn cell(&self, figure: impl Fn(&Report) -> Option<f64>) -> String {
@@ -52,17 +61,30 @@ impl<'a> Comparison<'a> {
         let labels = distinct(reports.iter().map(|report| report.label.as_str()));
         let baseline = baseline.or(labels.first().copied()).unwrap_or_default();
         if !labels.contains(&baseline) {
-            return Err(Error(format!("no result is labelled {baseline}; the labels are {}", labels.join(", "))));
+            return Err(Error(format!(
+                "no result is labelled {baseline}; the labels are {}",
+                labels.join(", ")
+            )));
         }
         let mut rows = Vec::new();
         for workload in distinct(reports.iter().map(|report| report.workload.as_str())) {
             for &label in &labels {
-                let belongs = |run: &&Report| run.workload == workload && run.label == label && run.failure().is_none();
-                rows.push(Runs { workload, label, reports: reports.iter().filter(belongs).collect() });
+                let belongs = |run: &&Report| {
+                    run.workload == workload && run.label == label && run.failure().is_none()
+                };
+                rows.push(Runs {
+                    workload,
+                    label,
+                    reports: reports.iter().filter(belongs).collect(),
+                });
             }
         }
         rows.retain(|runs| !runs.reports.is_empty());
-        Ok(Self { reports, baseline, rows })
+        Ok(Self {
+            reports,
+            baseline,
+            rows,
+        })
     }
 
     fn base_of(&self, runs: &Runs<'_>) -> Option<&Runs<'a>> {
@@ -78,51 +100,106 @@ impl<'a> Comparison<'a> {
         }
         let mut losses = Vec::new();
         for runs in &self.rows {
-            let Runs { workload, label, .. } = runs;
-            let is_alone = self.rows.iter().filter(|other| other.workload == *workload).count() == 1;
+            let Runs {
+                workload, label, ..
+            } = runs;
+            let is_alone = self
+                .rows
+                .iter()
+                .filter(|other| other.workload == *workload)
+                .count()
+                == 1;
             if *label == self.baseline && !is_alone {
                 continue;
             }
-            let interval = self.base_of(runs).and_then(|base| ratio_interval(&base.rates(), &runs.rates()));
+            let interval = self
+                .base_of(runs)
+                .and_then(|base| ratio_interval(&base.rates(), &runs.rates()));
             let (_, high) = interval.ok_or_else(|| {
                 Error(format!("{workload} needs the same number of runs, two or more, under the baseline and another label"))
             })?;
             if high < 1.0 - threshold {
-                losses.push(format!("{workload} on {label} is at least {} slower than on {}", percent(1.0 - high), self.baseline));
+                losses.push(format!(
+                    "{workload} on {label} is at least {} slower than on {}",
+                    percent(1.0 - high),
+                    self.baseline
+                ));
             }
         }
         Ok(losses)
     }
 
     fn throughput(&self) -> Table {
-        let header = ["Workload", "Broker", "Limit", "Runs", "Records/s", "Spread", "MiB/s", "Ratio", "95% interval", "CPU-s/GiB", "CPU-s/M records", "RSS MiB", "Generator busy"];
+        let header = [
+            "Workload",
+            "Broker",
+            "Limit",
+            "Runs",
+            "Records/s",
+            "Spread",
+            "MiB/s",
+            "Ratio",
+            "95% interval",
+            "CPU-s/GiB",
+            "CPU-s/M records",
+            "RSS MiB",
+            "Generator busy",
+        ];
         let mut table = Table::new(3, header);
         for runs in &self.rows {
             let (rates, base) = (runs.rates(), self.base_of(runs).map(Runs::rates));
-            let ratio = base.as_ref().and_then(|base| Some(median(&rates)? / median(base)?));
+            let ratio = base
+                .as_ref()
+                .and_then(|base| Some(median(&rates)? / median(base)?));
             let interval = base.and_then(|base| ratio_interval(&base, &rates));
-            table.push(runs.names().into_iter().chain([
-                distinct(runs.reports.iter().map(|run| run.limit.name())).join(", "),
-                rates.len().to_string(),
-                median(&rates).map(amount).unwrap_or_default(),
-                spread(&rates).map(|share| format!("±{}", percent(share))).unwrap_or_default(),
-                runs.cell(|run| Some(if run.drains_backlog { run.consumed_mib_per_sec } else { run.mib_per_sec })),
-                ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default(),
-                interval.map(|(low, high)| format!("{low:.2} to {high:.2}")).unwrap_or_default(),
-                runs.cell(|run| run.broker.as_ref()?.cpu_secs_per_gib),
-                runs.cell(|run| run.broker.as_ref()?.cpu_secs_per_million_records),
-                runs.cell(|run| Some(run.broker.as_ref()?.peak_rss_bytes? as f64 / MIB)),
-                median(&runs.values(|run| Some(run.generator.busy))).map(percent).unwrap_or_default(),
-            ]));
+            table.push(
+                runs.names().into_iter().chain([
+                    distinct(runs.reports.iter().map(|run| run.limit.name())).join(", "),
+                    rates.len().to_string(),
+                    median(&rates).map(amount).unwrap_or_default(),
+                    spread(&rates)
+                        .map(|share| format!("±{}", percent(share)))
+                        .unwrap_or_default(),
+                    runs.cell(|run| {
+                        Some(if run.drains_backlog {
+                            run.consumed_mib_per_sec
+                        } else {
+                            run.mib_per_sec
+                        })
+                    }),
+                    ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default(),
+                    interval
+                        .map(|(low, high)| format!("{low:.2} to {high:.2}"))
+                        .unwrap_or_default(),
+                    runs.cell(|run| run.broker.as_ref()?.cpu_secs_per_gib),
+                    runs.cell(|run| run.broker.as_ref()?.cpu_secs_per_million_records),
+                    runs.cell(|run| Some(run.broker.as_ref()?.peak_rss_bytes? as f64 / MIB)),
+                    median(&runs.values(|run| Some(run.generator.busy)))
+                        .map(percent)
+                        .unwrap_or_default(),
+                ]),
+            );
         }
         table
     }
 
     /// Only runs at a fixed rate say anything about latency.
     fn latency(&self) -> Table {
-        let header = ["Workload", "Broker", "Latency, ms", "p50", "p99", "p99.9", "max"];
+        let header = [
+            "Workload",
+            "Broker",
+            "Latency, ms",
+            "p50",
+            "p99",
+            "p99.9",
+            "max",
+        ];
         let mut table = Table::new(3, header);
-        for runs in self.rows.iter().filter(|runs| runs.reports.iter().all(|run| run.fixed_rate)) {
+        for runs in self
+            .rows
+            .iter()
+            .filter(|runs| runs.reports.iter().all(|run| run.fixed_rate))
+        {
             for (kind, _) in runs.reports[0].latencies() {
                 let cells = [0, 1, 2, 3].map(|column| {
                     runs.cell(|run| {
@@ -130,14 +207,22 @@ impl<'a> Comparison<'a> {
                         Some([times.p50, times.p99, times.p999, times.max][column] as f64 / 1e3)
                     })
                 });
-                table.push(runs.names().into_iter().chain([kind.to_owned()]).chain(cells));
+                table.push(
+                    runs.names()
+                        .into_iter()
+                        .chain([kind.to_owned()])
+                        .chain(cells),
+                );
             }
         }
         table
     }
 
     fn remarks(&self) -> Vec<String> {
-        let mut remarks = vec![format!("Figures are medians, spread is half the range, and ratios are to {}.", self.baseline)];
+        let mut remarks = vec![format!(
+            "Figures are medians, spread is half the range, and ratios are to {}.",
+            self.baseline
+        )];
         // The limit on bytes follows the free space, and the floor takes no broker settings.
         let load = |run: &Report| {
             let mut settings = run.settings.as_object().cloned().unwrap_or_default();
@@ -145,23 +230,50 @@ impl<'a> Comparison<'a> {
             settings
         };
         for run in self.reports {
-            let first = self.reports.iter().find(|first| first.workload == run.workload);
+            let first = self
+                .reports
+                .iter()
+                .find(|first| first.workload == run.workload);
             if first.is_some_and(|first| load(first) != load(run)) {
-                remarks.push(format!("The runs of {} differ in their settings.", run.workload));
+                remarks.push(format!(
+                    "The runs of {} differ in their settings.",
+                    run.workload
+                ));
             }
             if run.drains_backlog {
-                remarks.push(format!("The rates and costs of {} are those of reading.", run.workload));
+                remarks.push(format!(
+                    "The rates and costs of {} are those of reading.",
+                    run.workload
+                ));
             }
-            remarks.extend(run.failure().map(|why| format!("Left out: a run of {} on {}: {why}.", run.workload, run.label)));
+            remarks.extend(run.failure().map(|why| {
+                format!(
+                    "Left out: a run of {} on {}: {why}.",
+                    run.workload, run.label
+                )
+            }));
         }
-        remarks.extend(self.reports.iter().map(|run| format!("Hardware: {}.", run.hardware)));
+        remarks.extend(
+            self.reports
+                .iter()
+                .map(|run| format!("Hardware: {}.", run.hardware)),
+        );
         distinct(remarks.into_iter())
     }
 
     pub fn render(&self, format: Format) -> String {
         let tables = [self.throughput(), self.latency()];
-        let mut parts: Vec<_> = tables.iter().filter(|table| !table.is_empty()).map(|table| table.render(format)).collect();
-        parts.push(self.remarks().iter().map(|remark| format.paragraph(remark)).collect());
+        let mut parts: Vec<_> = tables
+            .iter()
+            .filter(|table| !table.is_empty())
+            .map(|table| table.render(format))
+            .collect();
+        parts.push(
+            self.remarks()
+                .iter()
+                .map(|remark| format.paragraph(remark))
+                .collect(),
+        );
         match format {
             Format::Html => html::page("Benchmark comparison", &parts.concat()),
             _ => parts.join("\n"),
@@ -174,8 +286,16 @@ mod tests {
     use super::*;
 
     fn reports(base: &[f64], new: &[f64]) -> Vec<Report> {
-        let run = |label: &str, rate: &f64| Report { workload: "bulk".into(), label: label.into(), records_per_sec: *rate, ..Report::default() };
-        base.iter().map(|rate| run("base", rate)).chain(new.iter().map(|rate| run("new", rate))).collect()
+        let run = |label: &str, rate: &f64| Report {
+            workload: "bulk".into(),
+            label: label.into(),
+            records_per_sec: *rate,
+            ..Report::default()
+        };
+        base.iter()
+            .map(|rate| run("base", rate))
+            .chain(new.iter().map(|rate| run("new", rate)))
+            .collect()
     }
 
     fn losses(reports: &[Report]) -> Result<usize, Error> {
@@ -200,9 +320,17 @@ mod tests {
     fn a_failed_run_is_named_and_left_out_of_the_medians() {
         let mut all = reports(&[90.0, 100.0, 130.0], &[200.0, 9000.0]);
         all[4].faults.lost = 3;
-        let markdown = Comparison::new(&all, None).unwrap().render(Format::Markdown);
-        assert!(markdown.contains("| bulk | base | broker | 3 | 100 | ±20% |"), "{markdown}");
-        assert!(markdown.contains("| bulk | new | broker | 1 | 200 |  | 0 | 2.00 |"), "{markdown}");
+        let markdown = Comparison::new(&all, None)
+            .unwrap()
+            .render(Format::Markdown);
+        assert!(
+            markdown.contains("| bulk | base | broker | 3 | 100 | ±20% |"),
+            "{markdown}"
+        );
+        assert!(
+            markdown.contains("| bulk | new | broker | 1 | 200 |  | 0 | 2.00 |"),
+            "{markdown}"
+        );
         assert!(markdown.contains("Left out: a run of bulk on new: the check failed: 3 lost"));
         assert!(losses(&all).is_err());
     }

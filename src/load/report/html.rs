@@ -31,7 +31,9 @@ struct Chart<'a> {
 impl Chart<'_> {
     fn draw(&self, svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
         let points = self.series.iter().flat_map(|(_, points)| points);
-        let (right, top) = points.fold((0.01f64, 0.01f64), |(right, top), (x, y)| (right.max(*x), top.max(*y * 1.25)));
+        let (right, top) = points.fold((0.01f64, 0.01f64), |(right, top), (x, y)| {
+            (right.max(*x), top.max(*y * 1.25))
+        });
         let area = SVGBackend::with_string(svg, (960, 340)).into_drawing_area();
         let mut chart = ChartBuilder::on(&area)
             .margin(10)
@@ -39,7 +41,12 @@ impl Chart<'_> {
             .x_label_area_size(45)
             .y_label_area_size(100)
             .build_cartesian_2d(0.0..right, 0.0..top)?;
-        let tint = |(from, to): (f64, f64)| Rectangle::new([(from, 0.0), (to.min(right), top)], COLOURS[0].mix(0.07).filled());
+        let tint = |(from, to): (f64, f64)| {
+            Rectangle::new(
+                [(from, 0.0), (to.min(right), top)],
+                COLOURS[0].mix(0.07).filled(),
+            )
+        };
         chart.draw_series(self.band.map(tint))?;
         chart
             .configure_mesh()
@@ -79,21 +86,38 @@ impl Chart<'_> {
 
 impl Report {
     pub fn to_html(&self) -> String {
-        let mut body = Format::Html.paragraph(&format!("hayase bench {}, {}", self.version, self.started_at));
+        let mut body = Format::Html.paragraph(&format!(
+            "hayase bench {}, {}",
+            self.version, self.started_at
+        ));
         if let Some(failure) = self.failure() {
-            body += &format!("<p class=\"failure\">{}</p>\n", Format::Html.escape(&failure));
+            body += &format!(
+                "<p class=\"failure\">{}</p>\n",
+                Format::Html.escape(&failure)
+            );
         }
         body.extend(self.tables().iter().map(|table| table.render(Format::Html)));
-        body += &self.throughput_chart().section("Throughput over time", "The tinted part was measured.");
+        body += &self
+            .throughput_chart()
+            .section("Throughput over time", "The tinted part was measured.");
         let caption = match self.fixed_rate {
             true => "From when each record was due.",
-            false => "This run kept its queues full to find the peak. Give a fixed rate to measure latency.",
+            false => {
+                "This run kept its queues full to find the peak. Give a fixed rate to measure latency."
+            }
         };
-        body += &self.latency_chart().section("Latency by percentile", caption);
+        body += &self
+            .latency_chart()
+            .section("Latency by percentile", caption);
         let mut settings = Table::new(2, []);
         for (key, value) in self.settings.as_object().into_iter().flatten() {
             if !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty()) {
-                settings.push([key.replace('_', "-"), value.as_str().map_or_else(|| value.to_string(), str::to_owned)]);
+                settings.push([
+                    key.replace('_', "-"),
+                    value
+                        .as_str()
+                        .map_or_else(|| value.to_string(), str::to_owned),
+                ]);
             }
         }
         body += &format!("<h2>Settings</h2>\n{}", settings.render(Format::Html));
@@ -101,24 +125,46 @@ impl Report {
     }
 
     fn throughput_chart(&self) -> Chart<'static> {
-        let steps = self.timeline.windows(2).map(|pair| (pair[1].secs, pair[1].rates_since(pair[0])));
-        let (written, read) = steps.map(|(secs, (written, read))| ((secs, written), (secs, read))).unzip();
+        let steps = self
+            .timeline
+            .windows(2)
+            .map(|pair| (pair[1].secs, pair[1].rates_since(pair[0])));
+        let (written, read) = steps
+            .map(|(secs, (written, read))| ((secs, written), (secs, read)))
+            .unzip();
         Chart {
             series: vec![("written", written), ("read", read)],
             x_title: "seconds",
             x_label: |secs| format!("{}", (secs * 100.0).round() / 100.0),
             x_labels: 12,
             y_title: "records per second",
-            band: Some((self.measured_from_secs, self.measured_from_secs + self.measured_secs)),
+            band: Some((
+                self.measured_from_secs,
+                self.measured_from_secs + self.measured_secs,
+            )),
         }
     }
 
     fn latency_chart(&self) -> Chart<'static> {
-        let in_ms = |curve: &[(f64, u64)]| curve.iter().map(|(nines, us)| (*nines, *us as f64 / 1e3)).collect();
+        let in_ms = |curve: &[(f64, u64)]| {
+            curve
+                .iter()
+                .map(|(nines, us)| (*nines, *us as f64 / 1e3))
+                .collect()
+        };
         Chart {
-            series: self.latencies().map(|(name, times)| (name, in_ms(&times.curve))).collect(),
+            series: self
+                .latencies()
+                .map(|(name, times)| (name, in_ms(&times.curve)))
+                .collect(),
             x_title: "percentile",
-            x_label: |nines| format!("{:.1$}%", 100.0 - 100.0 * 10f64.powf(-nines), (*nines as usize).saturating_sub(2)),
+            x_label: |nines| {
+                format!(
+                    "{:.1$}%",
+                    100.0 - 100.0 * 10f64.powf(-nines),
+                    (*nines as usize).saturating_sub(2)
+                )
+            },
             x_labels: 6,
             y_title: "milliseconds",
             band: None,

@@ -88,8 +88,12 @@ pub struct Point {
 impl Point {
     /// Records written and read per second.
     pub(super) fn rates_since(self, earlier: Self) -> (f64, f64) {
-        let rate = |now: u64, then: u64| now.saturating_sub(then) as f64 / (self.secs - earlier.secs);
-        (rate(self.acked, earlier.acked), rate(self.consumed, earlier.consumed))
+        let rate =
+            |now: u64, then: u64| now.saturating_sub(then) as f64 / (self.secs - earlier.secs);
+        (
+            rate(self.acked, earlier.acked),
+            rate(self.consumed, earlier.consumed),
+        )
     }
 }
 
@@ -110,7 +114,9 @@ pub struct Latency {
 impl Latency {
     pub(super) fn of(histogram: &Histogram<u64>) -> Self {
         let at = |quantile| histogram.value_at_quantile(quantile);
-        let nines = (1..=100).map(|step| f64::from(step) / 20.0).filter(|_| !histogram.is_empty());
+        let nines = (1..=100)
+            .map(|step| f64::from(step) / 20.0)
+            .filter(|_| !histogram.is_empty());
         Self {
             count: histogram.len(),
             p50: at(0.5),
@@ -119,7 +125,9 @@ impl Latency {
             p999: at(0.999),
             p9999: at(0.9999),
             max: histogram.max(),
-            curve: nines.map(|nines| (nines, at(1.0 - 10f64.powf(-nines)))).collect(),
+            curve: nines
+                .map(|nines| (nines, at(1.0 - 10f64.powf(-nines))))
+                .collect(),
         }
     }
 }
@@ -166,64 +174,137 @@ impl Report {
 
     /// Why the run counts as failed, if it does.
     pub fn failure(&self) -> Option<String> {
-        let found = Faults { unchecked: 0, ..self.faults } != Faults::default();
+        let found = Faults {
+            unchecked: 0,
+            ..self.faults
+        } != Faults::default();
         let faults = found.then(|| format!("the check failed: {}", self.faults));
         let causes: Vec<_> = self.error.iter().cloned().chain(faults).collect();
         (!causes.is_empty()).then(|| causes.join("; "))
     }
 
     fn title(&self) -> String {
-        let partial = if self.error.is_some() { " (partial results)" } else { "" };
+        let partial = if self.error.is_some() {
+            " (partial results)"
+        } else {
+            ""
+        };
         format!("{} on {}{partial}", self.workload, self.label)
     }
 
     pub fn to_text(&self) -> String {
-        let tables: Vec<_> = self.tables().iter().map(|table| table.render(Format::Text)).collect();
-        format!("{}\n\n{}", table::printable(&self.title()), tables.join("\n"))
+        let tables: Vec<_> = self
+            .tables()
+            .iter()
+            .map(|table| table.render(Format::Text))
+            .collect();
+        format!(
+            "{}\n\n{}",
+            table::printable(&self.title()),
+            tables.join("\n")
+        )
     }
 
     fn tables(&self) -> Vec<Table> {
-        let kind = if self.fixed_rate { "Throughput" } else { "Peak throughput" };
+        let kind = if self.fixed_rate {
+            "Throughput"
+        } else {
+            "Peak throughput"
+        };
         let title = format!("{kind} over {:.1} s", self.measured_secs);
         let mut throughput = Table::new(1, [&title, "records/s", "MiB/s"]);
-        throughput.push(["written".to_owned(), amount(self.records_per_sec), amount(self.mib_per_sec)]);
-        throughput.push(["read".to_owned(), amount(self.consumed_records_per_sec), amount(self.consumed_mib_per_sec)]);
+        throughput.push([
+            "written".to_owned(),
+            amount(self.records_per_sec),
+            amount(self.mib_per_sec),
+        ]);
+        throughput.push([
+            "read".to_owned(),
+            amount(self.consumed_records_per_sec),
+            amount(self.consumed_mib_per_sec),
+        ]);
 
-        let title = if self.fixed_rate { "Latency, ms" } else { "Time in full queues, ms" };
+        let title = if self.fixed_rate {
+            "Latency, ms"
+        } else {
+            "Time in full queues, ms"
+        };
         let mut latency = Table::new(1, [title, "p50", "p90", "p99", "p99.9", "p99.99", "max"]);
         for (name, times) in self.latencies() {
-            let values = [times.p50, times.p90, times.p99, times.p999, times.p9999, times.max];
-            latency.push([name.to_owned()].into_iter().chain(values.map(|us| amount(us as f64 / 1e3))));
+            let values = [
+                times.p50,
+                times.p90,
+                times.p99,
+                times.p999,
+                times.p9999,
+                times.max,
+            ];
+            latency.push(
+                [name.to_owned()]
+                    .into_iter()
+                    .chain(values.map(|us| amount(us as f64 / 1e3))),
+            );
         }
-        let measured = [throughput, latency].into_iter().filter(|table| self.measured_secs > 0.0 && !table.is_empty());
+        let measured = [throughput, latency]
+            .into_iter()
+            .filter(|table| self.measured_secs > 0.0 && !table.is_empty());
         measured.chain([self.findings()]).collect()
     }
 
     fn latencies(&self) -> impl Iterator<Item = (&'static str, &Latency)> {
-        let both = [("produce", &self.produce_latency_us), ("end to end", &self.end_to_end_latency_us)];
+        let both = [
+            ("produce", &self.produce_latency_us),
+            ("end to end", &self.end_to_end_latency_us),
+        ];
         both.into_iter().filter(|(_, times)| times.count > 0)
     }
 
     fn findings(&self) -> Table {
         let mut table = Table::new(2, []);
         let mut row = |name: &str, value: String| table.push([name.to_owned(), value]);
-        let (acked, deleted) = (indicatif::HumanCount(self.records_acked), indicatif::HumanCount(self.records_deleted));
+        let (acked, deleted) = (
+            indicatif::HumanCount(self.records_acked),
+            indicatif::HumanCount(self.records_deleted),
+        );
         row("Records", format!("{acked} acknowledged: {}", self.faults));
         if self.records_deleted > 0 {
-            row("Retention", format!("{deleted} records deleted during the run"));
+            row(
+                "Retention",
+                format!("{deleted} records deleted during the run"),
+            );
         }
         if self.measured_secs > 0.0 {
             row("Limit", self.limit.name().to_owned());
-            row("Generator", format!("{} busy on cores {:?}", percent(self.generator.busy), self.generator.cores));
+            row(
+                "Generator",
+                format!(
+                    "{} busy on cores {:?}",
+                    percent(self.generator.busy),
+                    self.generator.cores
+                ),
+            );
         }
         if let Some(broker) = &self.broker {
             let costs = [
                 (broker.cpu_secs_per_gib, "CPU-s/GiB"),
                 (broker.cpu_secs_per_million_records, "CPU-s/million records"),
-                (broker.peak_rss_bytes.map(|bytes| bytes as f64 / MIB), "MiB peak RSS"),
+                (
+                    broker.peak_rss_bytes.map(|bytes| bytes as f64 / MIB),
+                    "MiB peak RSS",
+                ),
             ];
-            let costs = costs.into_iter().filter_map(|(value, unit)| Some(format!(", {} {unit}", amount(value?))));
-            row("Broker", format!("{} busy on cores {:?}{}", percent(broker.busy), broker.cores, costs.collect::<String>()));
+            let costs = costs
+                .into_iter()
+                .filter_map(|(value, unit)| Some(format!(", {} {unit}", amount(value?))));
+            row(
+                "Broker",
+                format!(
+                    "{} busy on cores {:?}{}",
+                    percent(broker.busy),
+                    broker.cores,
+                    costs.collect::<String>()
+                ),
+            );
         }
         if let Some(busy) = self.disk_busy {
             row("Disk", format!("{} busy", percent(busy)));

@@ -10,13 +10,19 @@ pub(super) fn median(values: &[f64]) -> Option<f64> {
 /// Half the range, as a share of the median. One run has none.
 pub(super) fn spread(values: &[f64]) -> Option<f64> {
     let median = median(values).filter(|median| *median > 0.0 && values.len() > 1)?;
-    let (least, most) = values.iter().fold((median, median), |(least, most), value| (value.min(least), value.max(most)));
+    let (least, most) = values
+        .iter()
+        .fold((median, median), |(least, most), value| {
+            (value.min(least), value.max(most))
+        });
     Some((most - least) / 2.0 / median)
 }
 
 /// The 97.5th percentile of Student's t. Between the tabulated rows it errs on the wide side.
 fn t_value(degrees_of_freedom: usize) -> f64 {
-    const FIRST: [f64; 10] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228];
+    const FIRST: [f64; 10] = [
+        12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228,
+    ];
     match degrees_of_freedom {
         ..15 => FIRST[degrees_of_freedom.min(10) - 1],
         15..30 => 2.131,
@@ -29,10 +35,17 @@ fn t_value(degrees_of_freedom: usize) -> f64 {
 /// Runs are paired in order, so a machine that drifts between rounds does not widen the interval.
 /// It is a t-interval on the logarithms of the pairs' ratios.
 pub(super) fn ratio_interval(base: &[f64], candidate: &[f64]) -> Option<(f64, f64)> {
-    if base.len() != candidate.len() || base.len() < 2 || base.iter().chain(candidate).any(|rate| *rate <= 0.0) {
+    if base.len() != candidate.len()
+        || base.len() < 2
+        || base.iter().chain(candidate).any(|rate| *rate <= 0.0)
+    {
         return None;
     }
-    let logs: Vec<f64> = base.iter().zip(candidate).map(|(base, candidate)| (candidate / base).ln()).collect();
+    let logs: Vec<f64> = base
+        .iter()
+        .zip(candidate)
+        .map(|(base, candidate)| (candidate / base).ln())
+        .collect();
     let count = logs.len() as f64;
     let mean = logs.iter().sum::<f64>() / count;
     let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0);
@@ -72,7 +85,9 @@ mod tests {
 
     #[test]
     fn the_interval_holds_the_true_ratio_19_times_in_20() {
-        let held = trials(0.9).filter(|(low, high)| (*low..=*high).contains(&0.9)).count();
+        let held = trials(0.9)
+            .filter(|(low, high)| (*low..=*high).contains(&0.9))
+            .count();
         assert!((1860..=1940).contains(&held), "{held}");
     }
 

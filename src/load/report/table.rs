@@ -23,8 +23,14 @@ impl Format {
         let text = printable(text);
         match self {
             Self::Text => text,
-            Self::Markdown => text.replace('\\', "\\\\").replace('|', "\\|").replace('<', "\\<"),
-            Self::Html => text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"),
+            Self::Markdown => text
+                .replace('\\', "\\\\")
+                .replace('|', "\\|")
+                .replace('<', "\\<"),
+            Self::Html => text
+                .replace('&', "&amp;")
+                .replace('<', "&lt;")
+                .replace('>', "&gt;"),
         }
     }
 
@@ -38,7 +44,11 @@ impl Format {
 
 impl Table {
     pub fn new<'a>(word_columns: usize, header: impl IntoIterator<Item = &'a str>) -> Self {
-        Self { word_columns, header: header.into_iter().map(str::to_owned).collect(), rows: Vec::new() }
+        Self {
+            word_columns,
+            header: header.into_iter().map(str::to_owned).collect(),
+            rows: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
@@ -53,30 +63,42 @@ impl Table {
         let header = Some(&self.header).filter(|header| !header.is_empty());
         let escaped = |row: &Vec<String>| row.iter().map(|cell| format.escape(cell)).collect();
         let rows: Vec<Vec<String>> = header.into_iter().chain(&self.rows).map(escaped).collect();
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let width = |column: usize| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        };
         let mut out = String::new();
         for (index, row) in rows.iter().enumerate() {
             let is_header = index == 0 && header.is_some();
             let tag = if is_header { "th" } else { "td" };
-            let cells = row.iter().enumerate().map(|(column, cell)| match (format, column < self.word_columns) {
-                (Format::Text, true) => format!("{cell:<0$}  ", width(column)),
-                (Format::Text, false) => format!("{cell:>0$}  ", width(column)),
-                (Format::Markdown, _) => format!("| {cell} "),
-                (Format::Html, true) => format!("<{tag}>{cell}</{tag}>"),
-                (Format::Html, false) => format!("<{tag} class=\"number\">{cell}</{tag}>"),
+            let cells = row.iter().enumerate().map(|(column, cell)| {
+                match (format, column < self.word_columns) {
+                    (Format::Text, true) => format!("{cell:<0$}  ", width(column)),
+                    (Format::Text, false) => format!("{cell:>0$}  ", width(column)),
+                    (Format::Markdown, _) => format!("| {cell} "),
+                    (Format::Html, true) => format!("<{tag}>{cell}</{tag}>"),
+                    (Format::Html, false) => format!("<{tag} class=\"number\">{cell}</{tag}>"),
+                }
             });
             let line: String = cells.collect();
             out += &match format {
                 Format::Text => format!("{}\n", line.trim_end()),
                 Format::Markdown if is_header => {
-                    let rule = "|---".repeat(self.word_columns) + &"|--:".repeat(row.len() - self.word_columns);
+                    let rule = "|---".repeat(self.word_columns)
+                        + &"|--:".repeat(row.len() - self.word_columns);
                     format!("{line}|\n{rule}|\n")
                 }
                 Format::Markdown => format!("{line}|\n"),
                 Format::Html => format!("<tr>{line}</tr>\n"),
             };
         }
-        if format == Format::Html { format!("<table>\n{out}</table>\n") } else { out }
+        if format == Format::Html {
+            format!("<table>\n{out}</table>\n")
+        } else {
+            out
+        }
     }
 }
 
@@ -89,7 +111,10 @@ mod tests {
         let mut table = Table::new(1, ["name", "n"]);
         table.push(["<b>|\x1b".to_owned(), "10".to_owned()]);
         assert_eq!(table.render(Format::Text), "name    n\n<b>|   10\n");
-        assert_eq!(table.render(Format::Markdown), "| name | n |\n|---|--:|\n| \\<b>\\|  | 10 |\n");
+        assert_eq!(
+            table.render(Format::Markdown),
+            "| name | n |\n|---|--:|\n| \\<b>\\|  | 10 |\n"
+        );
         assert!(table.render(Format::Html).contains("<td>&lt;b&gt;| </td>"));
     }
 }

@@ -12,8 +12,17 @@ macro_rules! built_in {
 }
 
 const BUILT_IN: [(&str, &str); 11] = built_in![
-    "bulk", "small", "unbatched", "keyed", "latency", "durable", "compressed", "compressed-zstd",
-    "fan-out", "backlog", "retention"
+    "bulk",
+    "small",
+    "unbatched",
+    "keyed",
+    "latency",
+    "durable",
+    "compressed",
+    "compressed-zstd",
+    "fan-out",
+    "backlog",
+    "retention"
 ];
 
 pub(super) fn load(name_or_path: &str) -> Result<Workload, Error> {
@@ -37,7 +46,8 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Workload, String> {
         serde_norway::Value::Mapping(keys) => keys,
         _ => return Err("a workload file holds lines such as `record-size: 1KiB`".to_owned()),
     };
-    let mut workload = Workload::with_defaults(&path.file_stem().unwrap_or_default().to_string_lossy());
+    let mut workload =
+        Workload::with_defaults(&path.file_stem().unwrap_or_default().to_string_lossy());
     if keys.contains_key("partitionsPerTopic") || keys.contains_key("messageSize") {
         let file: open_messaging::File = serde_norway::from_str(&text).map_err(explain)?;
         file.apply_to(&mut workload, path)?;
@@ -48,7 +58,9 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Workload, String> {
     }
     let mut written: Written = serde_norway::from_str(&text).map_err(explain)?;
     workload.name = written.name.take().unwrap_or(workload.name);
-    written.payload_file = written.payload_file.map(|file| path.with_file_name("").join(file));
+    written.payload_file = written
+        .payload_file
+        .map(|file| path.with_file_name("").join(file));
     workload.apply(written.into());
     Ok(workload)
 }
@@ -70,17 +82,24 @@ mod tests {
         let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/workloads");
         assert_eq!(std::fs::read_dir(folder).unwrap().count(), BUILT_IN.len());
         for (name, _) in BUILT_IN {
-            assert_eq!(Workload::load(name, Overrides::default()).unwrap().name, name);
+            assert_eq!(
+                Workload::load(name, Overrides::default()).unwrap().name,
+                name
+            );
         }
     }
 
     #[test]
     fn a_file_reads_the_same_however_windows_saved_it() {
-        let text = "\u{feff}record-size: 2KiB\r\nacks: 1\r\ntopic-config:\r\n  flush.messages: 1\r\n";
+        let text =
+            "\u{feff}record-size: 2KiB\r\nacks: 1\r\ntopic-config:\r\n  flush.messages: 1\r\n";
         let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.as_bytes(), &utf16] {
             let workload = parse(Path::new("mine.yaml"), bytes).unwrap();
-            assert_eq!((workload.record_size, workload.acks.0), (Size(2048), Acks::Leader));
+            assert_eq!(
+                (workload.record_size, workload.acks.0),
+                (Size(2048), Acks::Leader)
+            );
             assert_eq!(workload.topic_config["flush.messages"], "1");
         }
     }
@@ -108,10 +127,22 @@ mod tests {
              producerRate: 900\nconsumerBacklogSizeGB: 2\ntestDurationMinutes: 3\nselector: x\n",
         )
         .unwrap();
-        assert_eq!((workload.topics, workload.partitions, workload.producers), (3, 7, 4));
-        assert_eq!((workload.fan_out, workload.consumers, workload.consume), (2, 5, Consume::Group));
-        assert_eq!((workload.record_size, workload.backlog), (Size(300), Size(2 << 30)));
-        assert_eq!((workload.rate, workload.keys, workload.compressibility), (900, 10_000, 0.75));
+        assert_eq!(
+            (workload.topics, workload.partitions, workload.producers),
+            (3, 7, 4)
+        );
+        assert_eq!(
+            (workload.fan_out, workload.consumers, workload.consume),
+            (2, 5, Consume::Group)
+        );
+        assert_eq!(
+            (workload.record_size, workload.backlog),
+            (Size(300), Size(2 << 30))
+        );
+        assert_eq!(
+            (workload.rate, workload.keys, workload.compressibility),
+            (900, 10_000, 0.75)
+        );
         assert_eq!(workload.duration.0, Duration::from_secs(180));
         assert_eq!(workload.notes, ["these keys have no effect here: selector"]);
     }

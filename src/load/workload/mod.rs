@@ -183,7 +183,12 @@ impl Workload {
             ("consumers", self.consumers as u64, 0, 100_000),
             ("fan-out", self.fan_out as u64, 1, 10_000),
             ("in-flight", self.in_flight as u64, 1, 10_000),
-            ("record-size", self.record_size.0, STAMP_BYTES as u64, 64 << 20),
+            (
+                "record-size",
+                self.record_size.0,
+                STAMP_BYTES as u64,
+                64 << 20,
+            ),
             ("batch-size", self.batch_size.0, 0, 64 << 20),
             ("request-size", self.request_size.0, 1, 64 << 20),
             ("fetch-size", self.fetch_size.0, 1, 1 << 30),
@@ -200,9 +205,15 @@ impl Workload {
         }
         let streams = [self.topics, self.partitions, self.producers, self.fan_out];
         let faults = [
-            (!(0.0..=1.0).contains(&self.compressibility), "compressibility must be from 0 to 1"),
+            (
+                !(0.0..=1.0).contains(&self.compressibility),
+                "compressibility must be from 0 to 1",
+            ),
             (self.duration.0.is_zero(), "duration must be more than 0"),
-            (self.backlog.0 > 0 && self.consumers == 0, "a backlog needs consumers to read it"),
+            (
+                self.backlog.0 > 0 && self.consumers == 0,
+                "a backlog needs consumers to read it",
+            ),
             (
                 (1..=self.backlog.0).contains(&self.max_bytes.0),
                 "max-bytes must be more than the backlog",

@@ -54,18 +54,30 @@ impl File {
             workload.compressibility = 1.0 - self.random_bytes_ratio;
         } else if let Some(file) = self.payload_file {
             // It is named from the root of the benchmark's checkout, which is above the workload.
-            let mut places = path.ancestors().skip(1).chain([Path::new("")]).map(|dir| dir.join(&file));
+            let mut places = path
+                .ancestors()
+                .skip(1)
+                .chain([Path::new("")])
+                .map(|dir| dir.join(&file));
             workload.payload_file = places.find(|place| place.is_file());
             if workload.payload_file.is_none() {
-                notes.push(format!("{} was not found, so values are random bytes", file.display()));
+                notes.push(format!(
+                    "{} was not found, so values are random bytes",
+                    file.display()
+                ));
             }
         }
         if self.message_size < STAMP_BYTES as u64 {
-            notes.push(format!("messageSize is raised to {STAMP_BYTES}, the least that can be checked"));
+            notes.push(format!(
+                "messageSize is raised to {STAMP_BYTES}, the least that can be checked"
+            ));
         }
         if !self.others.is_empty() {
             let keys: Vec<_> = self.others.into_keys().collect();
-            notes.push(format!("these keys have no effect here: {}", keys.join(", ")));
+            notes.push(format!(
+                "these keys have no effect here: {}",
+                keys.join(", ")
+            ));
         }
         if let Some(name) = self.name {
             workload.name = name;

@@ -106,7 +106,12 @@ mod tests {
 
     #[test]
     fn sizes_take_binary_and_decimal_units() {
-        for (text, bytes) in [("100", 100), ("16KiB", 16_384), ("1.5 m", 1_572_864), ("2kB", 2_000)] {
+        for (text, bytes) in [
+            ("100", 100),
+            ("16KiB", 16_384),
+            ("1.5 m", 1_572_864),
+            ("2kB", 2_000),
+        ] {
             assert_eq!(text.parse(), Ok(Size(bytes)), "{text}");
         }
         for text in ["", "-1", "1.024", "1,024", "KiB", "1XB", "inf", "1e30"] {

@@ -1,0 +1,28 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # ci/throughput builds an earlier commit.
+          fetch-depth: 0
+      - run: rustup update --no-self-update stable && rustup default stable && rustup component add clippy rustfmt
+      - name: Lint, test and compare throughput
+        run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" .ci/run
+      - if: always()
+        uses: actions/upload-artifact@v4
+        with:
+          name: throughput
+          path: target/throughput/results
+          if-no-files-found: ignore
