@@ -5,6 +5,7 @@ mod support;
 
 mod bad_input;
 mod batches;
+mod bench;
 mod client;
 mod compatibility_page;
 mod crashes;
