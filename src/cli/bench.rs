@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::Failure;
+use super::output::with_output;
 use crate::load::{
     self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload,
 };
@@ -300,8 +301,5 @@ fn cannot_write(path: &Path, cause: impl std::fmt::Display) -> Failure {
 }
 
 fn print(text: &str) -> Result<(), Failure> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(Failure::new(error)),
-        _ => Ok(()),
-    }
+    with_output(|out| Ok(out.write_all(text.as_bytes())?))
 }

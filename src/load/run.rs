@@ -112,7 +112,9 @@ fn generate(
             recorder,
             report: &mut report,
         };
-        let outcome = steering.prepare().and_then(|()| steering.measure());
+        let outcome = steering
+            .prepare()
+            .and_then(|start| steering.measure(&start));
         let drain = steering.drain();
         // A thread's own error says more than the fact that it ended.
         (steering.stop().and(outcome), drain)
@@ -230,7 +232,7 @@ impl Steering<'_, '_> {
     }
 
     /// Everything before the measurement: connecting, and the backlog or the warm-up.
-    fn prepare(&mut self) -> Result<(), Error> {
+    fn prepare(&mut self) -> Result<Snapshot, Error> {
         let shared = self.shared;
         let workload = shared.workload;
         self.require("connecting", || {
@@ -245,16 +247,28 @@ impl Steering<'_, '_> {
             self.fill_backlog()?;
         }
         let max_records = workload.records_in(workload.max_bytes);
-        let start = Instant::now();
         shared.max_records.store(max_records, SeqCst);
+        if workload.backlog.0 > 0 || workload.warmup.0.is_zero() {
+            let start = self.start_measuring();
+            shared.pace_from_us.store(shared.micros(start.at), SeqCst);
+            shared.enter(Phase::Run);
+            return Ok(start);
+        }
+        let start = Instant::now();
         shared.pace_from_us.store(shared.micros(start), SeqCst);
         shared.enter(Phase::Run);
         // A limit on bytes must leave most of them for the measurement.
         self.require("warming up", || {
-            workload.backlog.0 > 0
-                || start.elapsed() >= workload.warmup.0
-                || shared.acked.load(Relaxed) > max_records / 4
-        })
+            start.elapsed() >= workload.warmup.0 || shared.acked.load(Relaxed) > max_records / 4
+        })?;
+        Ok(self.start_measuring())
+    }
+
+    fn start_measuring(&self) -> Snapshot {
+        let start = self.snapshot();
+        let from_us = self.shared.micros(start.at);
+        self.shared.measure_from_us.store(from_us, SeqCst);
+        start
     }
 
     fn fill_backlog(&mut self) -> Result<(), Error> {
@@ -302,16 +316,12 @@ impl Steering<'_, '_> {
         }
     }
 
-    fn measure(&mut self) -> Result<(), Error> {
+    fn measure(&mut self, start: &Snapshot) -> Result<(), Error> {
         let shared = self.shared;
         let Shared {
             workload, setup, ..
         } = shared;
-        let start = self.snapshot();
-        shared
-            .measure_from_us
-            .store(shared.micros(start.at), SeqCst);
-        let is_full = || shared.queued.load(Relaxed) >= shared.max_records.load(Relaxed);
+        let is_full = || shared.acked.load(Relaxed) >= shared.max_records.load(Relaxed);
         let has_caught_up = || {
             workload.backlog.0 > 0 && shared.lag() <= workload.records_in(workload.backlog) / 100
         };
@@ -331,7 +341,7 @@ impl Steering<'_, '_> {
         start.measure_until(&end, workload, &setup.cores, broker_cores, self.report);
         if outcome.is_ok() && (end.acked, end.consumed) == (start.acked, start.consumed) {
             return Err(Error(
-                "nothing was acknowledged while measuring: lengthen --duration or --warmup"
+                "nothing was acknowledged while measuring: raise --duration or --max-bytes"
                     .to_owned(),
             ));
         }

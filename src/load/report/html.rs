@@ -59,8 +59,9 @@ impl Chart<'_> {
             .y_labels(6)
             .y_label_formatter(&|value| amount(*value))
             .draw()?;
-        for ((name, points), colour) in self.series.iter().zip(COLOURS) {
-            let stroke = colour.stroke_width(2);
+        // The first line is wider, because the second often lies on top of it.
+        let strokes = [COLOURS[0].stroke_width(4), COLOURS[1].stroke_width(2)];
+        for ((name, points), stroke) in self.series.iter().zip(strokes) {
             chart
                 .draw_series(LineSeries::new(points.iter().copied(), stroke))?
                 .label(*name)

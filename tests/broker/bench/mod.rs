@@ -144,12 +144,9 @@ fn a_run_on_its_own_broker_writes_every_output_and_leaves_nothing_else() {
         "/records_consumed",
         "/produce_latency_us/count",
     ] {
-        assert!((1..=100).contains(&run.count(pointer)), "{pointer}");
+        assert_eq!(run.count(pointer), 100, "{pointer}");
     }
-    assert_eq!(
-        (run.count("/records_consumed"), run.faults()),
-        (100, [0; 4])
-    );
+    assert_eq!(run.faults(), [0; 4]);
     assert!(
         run.stdout.contains("100 acknowledged: 0 lost"),
         "{}",
