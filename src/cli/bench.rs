@@ -5,14 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-
 use super::Failure;
 use super::output::with_output;
 use crate::load::{
     self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload,
 };
-use crate::runtime::{CoreSelection, allowed_cores};
+use crate::runtime::{CoreSelection, allowed_cores, stop_signals};
 
 /// Measure this or any Kafka-compatible broker, and check every record
 #[derive(clap::Args)]
@@ -46,15 +44,15 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Target {
-    /// The broker to measure [default: one that is started for the run]
+    /// The broker to measure [default: one for each replica is started for the run]
     #[arg(short, long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "broker_cores", "broker_config", "broker_binary"])]
     bootstrap_server: Option<String>,
-    /// The process of a broker on this machine, to report its CPU and memory
+    /// The process of a broker on this machine, to report its CPU and memory; may be repeated
     #[arg(long, value_name = "PID", requires = "bootstrap_server")]
-    broker_pid: Option<u32>,
-    /// Its data directory, to watch its disk and evict a backlog from the page cache
+    broker_pid: Vec<u32>,
+    /// Its data directory, to watch its disk and evict a backlog from the page cache; may be repeated
     #[arg(long, value_name = "DIR", requires = "bootstrap_server")]
-    broker_data_dir: Option<PathBuf>,
+    broker_data_dir: Vec<PathBuf>,
     /// Start the broker from another build of hayase
     #[arg(long, value_name = "FILE")]
     broker_binary: Option<PathBuf>,
@@ -75,7 +73,7 @@ struct Target {
 #[derive(clap::Args)]
 struct Run {
     /// A file in our format or OpenMessaging's, or one of: bulk, small, unbatched, keyed, latency,
-    /// durable, compressed, compressed-zstd, fan-out, backlog, retention
+    /// durable, compressed, compressed-zstd, fan-out, backlog, retention, replicated
     #[arg(default_value = "bulk")]
     workload: String,
     /// The generator's cores [default: those that the broker leaves]
@@ -127,8 +125,8 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
 fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
     let (mut workload, interrupted) = run.begin()?;
     let mut broker = LocalBroker {
-        pid: target.broker_pid,
-        data_dir: target.broker_data_dir,
+        pids: target.broker_pid,
+        data_dirs: target.broker_data_dir,
     };
     let (own, bootstrap_servers, cores) = match &target.bootstrap_server {
         Some(address) => {
@@ -150,10 +148,17 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
                 .broker_binary
                 .map_or_else(std::env::current_exe, Ok)
                 .map_err(Failure::new)?;
-            let own = OwnBroker::start(&binary, &run.dir(), &broker_cores, &workload.broker_config)
-                .map_err(Failure::new)?;
+            let count = workload.replication_factor.max(1).into();
+            let own = OwnBroker::start(
+                &binary,
+                &run.dir(),
+                count,
+                &broker_cores,
+                &workload.broker_config,
+            )
+            .map_err(Failure::new)?;
             broker = own.local();
-            let address = own.address.clone();
+            let address = own.bootstrap_servers();
             (Some(own), address, cores)
         }
     };
@@ -189,6 +194,11 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
 
 fn floor(mut run: Run) -> Result<(), Failure> {
     let (workload, interrupted) = run.begin()?;
+    if workload.replication_factor > 1 {
+        return Err(Failure::new(
+            "the floor writes one copy, so it has no figure for replicas",
+        ));
+    }
     let server_core = run.broker_cores()?[0];
     let feeder_core = run.generator_cores(&[server_core])?[0];
     let report = load::measure_floor(
@@ -232,7 +242,7 @@ impl Run {
             }
         }
         let interrupted = Arc::default();
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
+        for signal in stop_signals() {
             signal_hook::flag::register(signal, Arc::clone(&interrupted)).map_err(Failure::new)?;
         }
         Ok((workload, interrupted))

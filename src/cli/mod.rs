@@ -1,8 +1,10 @@
 //! The command line: one file per subcommand.
 
 mod bench;
+mod cluster;
 mod completions;
 mod consume;
+mod dev;
 mod dump_log;
 mod group;
 mod options;
@@ -27,6 +29,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Args),
+    Dev(dev::Args),
     Bench(Box<bench::Args>),
     /// Write each line of standard input to a topic
     Produce(produce::Args),
@@ -36,6 +39,8 @@ enum Command {
     Topic(topic::Args),
     /// List, describe, reset and delete consumer groups
     Group(group::Args),
+    /// Describe a cluster, and move replicas between its brokers
+    Cluster(cluster::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
     /// Print and verify log segments, their indexes and producer snapshots
@@ -56,6 +61,8 @@ pub fn run() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Serve(args) => serve::run(args),
         Command::Bench(args) => bench::run(*args),
+        Command::Dev(args) => dev::run(args),
+        Command::Cluster(args) => cluster::run(args),
         Command::Produce(args) => produce::run(args),
         Command::Consume(args) => consume::run(args),
         Command::Topic(args) => topic::run(args),

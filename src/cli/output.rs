@@ -91,6 +91,17 @@ pub(super) fn or_dash(value: Option<impl Display>) -> String {
         .unwrap_or_else(|| "-".to_owned())
 }
 
+/// Brokers for a table's cell, as in `1,2,3`.
+pub(super) fn ids(brokers: &[i32]) -> String {
+    let ids: Vec<_> = brokers.iter().map(i32::to_string).collect();
+    or_dash(Some(ids.join(",")))
+}
+
+/// As in `1 broker` and `2 brokers`.
+pub(super) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Prints aligned columns under their headings.
 pub(super) fn table<const N: usize>(
     out: &mut impl Write,

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::options::{Cluster, parse_pair};
-use super::output::{Output, Stop, escaped, json, or_dash, table, with_output};
+use super::output::{Output, Stop, escaped, ids, json, or_dash, table, with_output};
 use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
 
 const EXAMPLES: &str = "\
@@ -288,15 +288,6 @@ fn describe(
         escaped(&topic.name),
         or_dash(topic.id.as_ref())
     )?;
-    let ids = |brokers: &[i32]| {
-        or_dash(Some(
-            brokers
-                .iter()
-                .map(i32::to_string)
-                .collect::<Vec<_>>()
-                .join(","),
-        ))
-    };
     let rows = partitions.map(|(partition, (start, end))| {
         [
             partition.index.to_string(),

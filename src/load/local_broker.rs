@@ -1,61 +1,80 @@
-//! A broker on this machine: starting one, and what can be seen of one from outside.
+//! Brokers on this machine: starting them, and what can be seen of them from outside.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
+use std::sync::mpsc::channel;
+use std::time::Duration;
 
 use tempfile::TempDir;
 
 use super::hardware::proc_field;
-use super::{Error, cannot};
-use crate::runtime::{CoreSelection, confine_child, evict_from_page_cache, free_space_bytes};
+use super::{Error, LocalCluster, cannot};
+use crate::runtime::{CoreSelection, evict_from_page_cache, free_space_bytes, process_cpu_time};
 
-/// What is known of a broker that runs here. Both parts are optional.
+const START_PATIENCE: Duration = Duration::from_secs(120);
+
+/// What is known of a broker that runs here, or of several, whose figures are added up. Either part
+/// may be empty.
 #[derive(Clone, Debug, Default)]
 pub struct LocalBroker {
-    pub pid: Option<u32>,
-    pub data_dir: Option<PathBuf>,
+    pub pids: Vec<u32>,
+    pub data_dirs: Vec<PathBuf>,
+}
+
+fn status(pid: u32, field: &str) -> Option<String> {
+    proc_field(&format!("/proc/{pid}/status"), field)
 }
 
 impl LocalBroker {
-    fn status(&self, field: &str) -> Option<String> {
-        proc_field(&format!("/proc/{}/status", self.pid?), field)
+    /// `None` unless there is a figure for every process.
+    fn of_each<T>(&self, figure: impl Fn(u32) -> Option<T>) -> Option<Vec<T>> {
+        self.pids.first()?;
+        self.pids.iter().copied().map(figure).collect()
     }
 
-    pub(super) fn has_exited(&self) -> bool {
-        self.pid.is_some()
-            && self
-                .status("State")
-                .is_none_or(|state| state.starts_with(['Z', 'X']))
+    /// A process that is not running.
+    pub(super) fn exited(&self) -> Option<u32> {
+        let has_exited =
+            |pid: &u32| status(*pid, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
+        self.pids.iter().copied().find(has_exited)
+    }
+
+    pub(super) fn cpu_time(&self) -> Option<Duration> {
+        Some(self.of_each(|pid| process_cpu_time(pid).ok())?.iter().sum())
     }
 
     /// Since the broker started.
     pub(super) fn peak_rss_bytes(&self) -> Option<u64> {
-        Some(
-            self.status("VmHWM")?
+        let kib = |pid| {
+            status(pid, "VmHWM")?
                 .strip_suffix(" kB")?
                 .parse::<u64>()
-                .ok()?
-                << 10,
-        )
+                .ok()
+        };
+        Some(self.of_each(kib)?.iter().sum::<u64>() << 10)
     }
 
     pub fn cores(&self) -> Option<Vec<usize>> {
-        match self.status("Cpus_allowed_list")? {
-            list if list.contains([',', '-']) => match list.parse().ok()? {
-                CoreSelection::List(cores) => Some(cores),
-                _ => None,
-            },
-            core => Some(vec![core.parse().ok()?]),
+        let lists = self.of_each(|pid| status(pid, "Cpus_allowed_list"))?;
+        // Repeating a core changes nothing, and keeps a single one from being read as a count.
+        match [&lists[..], &lists[..1]].concat().join(",").parse().ok()? {
+            CoreSelection::List(cores) => Some(cores),
+            _ => None,
         }
     }
 
-    /// Half of the free space where the broker writes: the most that a run may take.
+    /// The one whose disk is watched.
+    pub(super) fn data_dir(&self) -> Option<&Path> {
+        self.data_dirs.first().map(PathBuf::as_path)
+    }
+
+    /// The most that a run may write, so that its copies take half of the free space at most.
     pub(super) fn room_bytes(&self) -> Option<u64> {
-        Some(free_space_bytes(&File::open(self.data_dir.as_ref()?).ok()?).ok()? / 2)
+        let free = |dir| free_space_bytes(&File::open(dir).ok()?).ok();
+        Some(self.data_dirs.iter().filter_map(free).min()? / 2 / self.data_dirs.len() as u64)
     }
 }
 
@@ -92,68 +111,71 @@ pub(super) fn scratch_dir(parent: &Path) -> Result<TempDir, Error> {
         .map_err(cannot(format!("make a directory in {}", parent.display())))
 }
 
-/// A broker that was started for one run. It dies with the thread that started it.
+/// A broker, or a cluster, that was started for one run. It dies with the thread that started it.
 pub struct OwnBroker {
-    child: Child,
+    children: Vec<Child>,
     dir: TempDir,
-    pub address: String,
+    data_dirs: Vec<PathBuf>,
+    cluster: LocalCluster,
 }
 
 impl OwnBroker {
     pub fn start(
         binary: &Path,
         parent_dir: &Path,
+        count: usize,
         cores: &[usize],
         settings: &BTreeMap<String, String>,
     ) -> Result<Self, Error> {
-        let dir = scratch_dir(parent_dir)?;
-        let log =
-            File::create(dir.path().join("log")).map_err(cannot("create the broker's log"))?;
-        let mut command = Command::new(binary);
-        command
-            .args(["serve", "--listen", "127.0.0.1:0", "--data-dir"])
-            .arg(dir.path().join("data"));
-        for (key, value) in settings {
-            command.arg("--set").arg(format!("{key}={value}"));
-        }
-        // In a group of its own, Ctrl-C does not reach it, and the readers can finish.
-        command
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(log)
-            .process_group(0);
-        let child = confine_child(&mut command, cores)
-            .and_then(|()| command.spawn())
-            .map_err(cannot(format!("start {}", binary.display())))?;
-        let mut broker = Self {
-            child,
-            dir,
-            address: String::new(),
+        let mut own = Self {
+            children: Vec::new(),
+            dir: scratch_dir(parent_dir)?,
+            data_dirs: Vec::new(),
+            cluster: LocalCluster::new(count, 0)?,
         };
-        let mut line = String::new();
-        if let Some(stdout) = &mut broker.child.stdout {
-            BufReader::new(stdout)
-                .read_line(&mut line)
-                .map_err(cannot("hear from the broker"))?;
+        let (sender, first_lines) = channel();
+        for index in 0..count {
+            let data_dir = match count {
+                1 => own.dir.path().join("data"),
+                _ => own.dir.path().join(format!("data/node-{}", index + 1)),
+            };
+            let log = File::options()
+                .create(true)
+                .append(true)
+                .open(own.dir.path().join("log"));
+            let mut command = own.cluster.command(index, binary, &data_dir, cores)?;
+            for (key, value) in settings {
+                command.arg("--set").arg(format!("{key}={value}"));
+            }
+            let mut child = command
+                .stdout(Stdio::piped())
+                .stderr(log.map_err(cannot("create the broker's log"))?)
+                .spawn()
+                .map_err(cannot(format!("start {}", binary.display())))?;
+            // One that fails keeps the others waiting, so all are listened to at once.
+            let (stdout, sender) = (child.stdout.take(), sender.clone());
+            std::thread::spawn(move || {
+                sender.send(stdout.and_then(|out| BufReader::new(out).lines().next()?.ok()))
+            });
+            own.children.push(child);
+            own.data_dirs.push(data_dir);
         }
-        let address = line
-            .split_whitespace()
-            .find(|word| word.parse::<std::net::SocketAddr>().is_ok());
-        broker.address = address
-            .ok_or_else(|| {
-                Error(format!(
-                    "the broker did not start:\n{}",
-                    broker.last_words()
-                ))
-            })?
-            .to_owned();
-        Ok(broker)
+        let is_ready = |line: Option<String>| line.is_some_and(|line| line.contains("ready"));
+        if !(0..count).all(|_| first_lines.recv_timeout(START_PATIENCE).is_ok_and(is_ready)) {
+            let words = own.last_words();
+            return Err(Error(format!("the broker did not start:\n{words}")));
+        }
+        Ok(own)
+    }
+
+    pub fn bootstrap_servers(&self) -> String {
+        self.cluster.bootstrap_servers()
     }
 
     pub fn local(&self) -> LocalBroker {
         LocalBroker {
-            pid: Some(self.child.id()),
-            data_dir: Some(self.dir.path().join("data")),
+            pids: self.children.iter().map(Child::id).collect(),
+            data_dirs: self.data_dirs.clone(),
         }
     }
 
@@ -177,7 +199,8 @@ impl OwnBroker {
 impl Drop for OwnBroker {
     fn drop(&mut self) {
         // A clean stop would first sync gigabytes that are about to be deleted.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        for child in &mut self.children {
+            let _ = (child.kill(), child.wait());
+        }
     }
 }

@@ -8,6 +8,7 @@ mod floor;
 mod generator;
 mod hardware;
 mod local_broker;
+mod local_cluster;
 mod payload;
 mod recorder;
 mod report;
@@ -18,9 +19,10 @@ mod workload;
 
 pub use floor::measure_floor;
 pub use local_broker::{LocalBroker, OwnBroker};
+pub use local_cluster::LocalCluster;
 pub use report::{Comparison, Format, Report};
 pub use run::{Setup, run};
-pub use workload::{Overrides, Span, Workload};
+pub use workload::{Overrides, Size, Span, Workload};
 
 /// Why a benchmark could not be run or reported, in words for its user.
 #[derive(Debug, thiserror::Error)]

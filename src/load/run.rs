@@ -17,7 +17,7 @@ use super::usage::{Snapshot, disk_busy_time};
 use super::workload::Size;
 use super::{Error, MIB, Workload, cannot, lock};
 use crate::client::{Admin, ConnectionConfig};
-use crate::runtime::{pin_thread, process_cpu_time, raise_open_file_limit};
+use crate::runtime::{pin_thread, raise_open_file_limit};
 
 const TICK: Duration = Duration::from_millis(10);
 
@@ -54,13 +54,10 @@ impl Setup {
 /// Runs a workload. Once the load has begun, a failure comes back inside a partial report.
 pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
     raise_open_file_limit();
-    if setup.broker.has_exited() {
-        return Err(Error(format!(
-            "no process has the id {}",
-            setup.broker.pid.unwrap_or(0)
-        )));
+    if let Some(pid) = setup.broker.exited() {
+        return Err(Error(format!("no process has the id {pid}")));
     }
-    if let Some(dir) = &setup.broker.data_dir {
+    for dir in &setup.broker.data_dirs {
         std::fs::read_dir(dir).map_err(cannot(format!("read {}", dir.display())))?;
     }
     if let Some(room) = setup.broker.room_bytes() {
@@ -99,7 +96,7 @@ fn generate(
     payloads: &Payloads,
 ) -> Result<Report, Error> {
     let shared = &Shared::new(workload, setup, topics);
-    let mut report = Report::new(workload, setup.broker.data_dir.as_deref());
+    let mut report = Report::new(workload, setup.broker.data_dir());
     let recorder = Recorder::new(shared)?;
     // This thread's work must not be taken from the broker's cores.
     pin_thread(setup.cores[0]).map_err(cannot("pin the generator"))?;
@@ -198,7 +195,7 @@ impl Steering<'_, '_> {
             let count = shared.acked.load(Relaxed) + shared.consumed.load(Relaxed);
             if count != progress {
                 (progress, progress_at) = (count, Instant::now());
-            } else if shared.setup.broker.has_exited() {
+            } else if shared.setup.broker.exited().is_some() {
                 return Err(Error("the broker's process has exited".to_owned()));
             } else if progress_at.elapsed() > shared.setup.timeout + shared.workload.linger.0 {
                 return Ok(false);
@@ -283,11 +280,10 @@ impl Steering<'_, '_> {
         self.require("writing the backlog", || {
             Self::all_have_done(shared, Phase::Hold)
         })?;
-        let evicted_bytes = match &shared.setup.broker.data_dir {
-            Some(dir) => local_broker::evict(dir, &shared.topics.names)
-                .map_err(cannot("evict the backlog"))?,
-            None => 0,
-        };
+        let evicted_bytes = (shared.setup.broker.data_dirs.iter())
+            .map(|dir| local_broker::evict(dir, &shared.topics.names))
+            .sum::<Result<u64, _>>()
+            .map_err(cannot("evict the backlog"))?;
         self.report.notes.push(match evicted_bytes {
             0 => "the backlog may still be in the page cache: --broker-data-dir says where its files are".to_owned(),
             bytes => format!("{} MiB were evicted from the page cache", amount(bytes as f64 / MIB)),
@@ -304,8 +300,8 @@ impl Steering<'_, '_> {
             ..
         } = self.shared;
         Snapshot {
-            disk_busy: setup.broker.data_dir.as_deref().and_then(disk_busy_time),
-            broker_cpu: setup.broker.pid.and_then(|pid| process_cpu_time(pid).ok()),
+            disk_busy: setup.broker.data_dir().and_then(disk_busy_time),
+            broker_cpu: setup.broker.cpu_time(),
             at: Instant::now(),
             acked: acked.load(Relaxed),
             consumed: consumed.load(Relaxed),

@@ -250,6 +250,31 @@ pub fn confine_child(command: &mut Command, cores: &[usize]) -> io::Result<()> {
     Ok(())
 }
 
+/// The signals that ask a command to stop. SIGHUP is not among them under `nohup`.
+pub fn stop_signals() -> Vec<i32> {
+    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it.
+    let is_hangup_ignored = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    };
+    let hangup = (!is_hangup_ignored).then_some(libc::SIGHUP);
+    [libc::SIGINT, libc::SIGTERM]
+        .into_iter()
+        .chain(hangup)
+        .collect()
+}
+
+/// Sends SIGTERM to a child that has not been waited for, and lets it go on if it was paused.
+pub fn terminate_child(child: &std::process::Child) -> io::Result<()> {
+    [libc::SIGTERM, libc::SIGCONT]
+        .into_iter()
+        .try_for_each(|signal| {
+            // SAFETY: the call takes no pointer.
+            check(unsafe { libc::kill(child.id() as libc::pid_t, signal) } as isize).map(drop)
+        })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,16 +8,18 @@ mod client;
 mod cluster;
 mod process;
 mod records;
+mod shell;
 
 use std::time::{Duration, Instant};
 
 pub use client::{Client, error_of, text, topic_name};
 pub use cluster::{Cluster, Placement};
-pub use process::{Broker, BrokerBuilder, Port, hayase};
+pub use process::{Broker, BrokerBuilder, Port, hayase, signal};
 pub use records::{
     Stored, batch, batch_of, edit_header, fetch_request, keyed_batch, now_ms, produce_request,
     stored_records,
 };
+pub use shell::{Running, Shell};
 
 /// A protocol message with these fields set: `message!(HeartbeatRequest; generation_id: 3)`.
 macro_rules! message {

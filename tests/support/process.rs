@@ -22,6 +22,14 @@ pub fn hayase() -> Command {
     command
 }
 
+/// Sends a signal by its name, such as `INT`, to a process that the test started.
+#[track_caller]
+pub fn signal(pid: u32, name: &str) {
+    let script = format!("kill -s {name} {pid}");
+    let status = Command::new("sh").args(["-c", &script]).status();
+    assert!(status.unwrap().success());
+}
+
 /// A loopback port, bound but not listening, which keeps other tests off it while its broker is down.
 pub struct Port(Socket);
 
@@ -177,14 +185,7 @@ impl Broker {
     /// Sends a signal by its name, such as `INT`.
     #[track_caller]
     pub fn signal(&self, name: &str) {
-        let script = format!("kill -s {name} {}", self.pid());
-        assert!(
-            Command::new("sh")
-                .args(["-c", &script])
-                .status()
-                .unwrap()
-                .success()
-        );
+        signal(self.pid(), name);
     }
 
     #[track_caller]

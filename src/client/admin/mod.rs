@@ -1,12 +1,13 @@
 //! Administration: blocking calls, each routed to the right broker and retried while it is safe.
 
 mod groups;
+mod placement;
 mod topics;
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::messages::{FindCoordinatorRequest, MetadataResponse};
+use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, MetadataResponse};
 
 pub use self::groups::{GroupInfo, MemberInfo};
 pub use self::topics::{NewTopic, PartitionInfo, Setting, TopicInfo};
@@ -157,7 +158,11 @@ impl Admin {
                 };
                 let broker = (brokers.into_iter().find(|broker| broker.node_id == wanted))
                     .ok_or_else(|| {
-                        Error::new(ErrorKind::Io, format!("broker {wanted} is not live"))
+                        let message = match wanted {
+                            ..0 => "the cluster has no controller".to_owned(),
+                            _ => format!("broker {wanted} is not live"),
+                        };
+                        Error::new(ErrorKind::Io, message)
                     })?;
                 (broker.node_id, broker.host, broker.port)
             }
@@ -218,6 +223,10 @@ impl fmt::Debug for Admin {
             .field("config", &self.config)
             .finish_non_exhaustive()
     }
+}
+
+fn ids(brokers: &[BrokerId]) -> Vec<i32> {
+    brokers.iter().map(|id| id.0).collect()
 }
 
 /// The result for the one thing that a request named.

@@ -10,11 +10,11 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
 };
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{
-    BrokerId, CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest,
-    DescribeConfigsRequest, IncrementalAlterConfigsRequest,
+    CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest, DescribeConfigsRequest,
+    IncrementalAlterConfigsRequest,
 };
 
-use super::{Admin, Effect, Target, only};
+use super::{Admin, Effect, Target, ids, only};
 use crate::client::engine::cluster::{RETRY_PAUSE, metadata_request};
 use crate::client::engine::wire::text;
 use crate::client::engine::{ConsumerCore, Poller};
@@ -96,6 +96,7 @@ pub struct PartitionInfo {
     pub replicas: Vec<i32>,
     /// Those of them that are caught up.
     pub in_sync: Vec<i32>,
+    pub(crate) leader_epoch: i32,
 }
 
 /// One setting of a topic.
@@ -113,13 +114,13 @@ pub struct Setting {
 impl TopicInfo {
     fn read(topic: MetadataResponseTopic) -> Result<Self, Error> {
         Error::check(topic.error_code, None)?;
-        let ids = |brokers: &[BrokerId]| brokers.iter().map(|id| id.0).collect();
         let mut partitions: Vec<_> = (topic.partitions.iter())
             .map(|partition| PartitionInfo {
                 index: partition.partition_index,
                 leader: Some(*partition.leader_id).filter(|id| *id >= 0),
                 replicas: ids(&partition.replica_nodes),
                 in_sync: ids(&partition.isr_nodes),
+                leader_epoch: partition.leader_epoch,
             })
             .collect();
         partitions.sort_by_key(|partition| partition.index);
@@ -272,6 +273,17 @@ impl Admin {
         name: &str,
         changes: &[(&str, Option<&str>)],
     ) -> Result<(), Error> {
+        self.alter_config(Target::Controller, TOPIC_RESOURCE, name, changes)
+            .map_err(about(name))
+    }
+
+    pub(super) fn alter_config(
+        &mut self,
+        target: Target<'_>,
+        resource_type: i8,
+        name: &str,
+        changes: &[(&str, Option<&str>)],
+    ) -> Result<(), Error> {
         let configs = changes.iter().map(|&(key, value)| {
             AlterableConfig::default()
                 .with_name(text(key))
@@ -283,15 +295,14 @@ impl Admin {
                 .with_value(value.map(text))
         });
         let resource = AlterConfigsResource::default()
-            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_type(resource_type)
             .with_resource_name(text(name));
         let request = IncrementalAlterConfigsRequest::default()
             .with_resources(vec![resource.with_configs(configs.collect())]);
-        self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
+        self.call(target, Effect::Repeatable, &request, |reply| {
             only(reply.responses)
                 .and_then(|result| Error::check(result.error_code, result.error_message.as_deref()))
         })
-        .map_err(about(name))
     }
 
     /// The offset of `position` in each of `partitions`, in their order.

@@ -44,6 +44,12 @@ spoken! {
     CreatePartitionsRequest: 0 to 3,
     DescribeConfigsRequest: 1 to 4,
     IncrementalAlterConfigsRequest: 0 to 1,
+    DescribeClusterRequest: 2 to 2,
+    DescribeQuorumRequest: 0 to 1,
+    ElectLeadersRequest: 1 to 2,
+    AlterPartitionReassignmentsRequest: 0 to 0,
+    ListPartitionReassignmentsRequest: 0 to 0,
+    UnregisterBrokerRequest: 0 to 0,
 }
 
 /// A reply that has not been decoded: its frame, without the length.

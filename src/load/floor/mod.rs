@@ -215,8 +215,8 @@ pub fn measure_floor(
     let dir = scratch_dir(parent_dir)?;
     let mut report = Report::new(workload, Some(dir.path()));
     let room = LocalBroker {
-        pid: None,
-        data_dir: Some(dir.path().to_owned()),
+        pids: Vec::new(),
+        data_dirs: vec![dir.path().to_owned()],
     }
     .room_bytes();
     let max_records = workload

@@ -11,7 +11,7 @@ macro_rules! built_in {
     };
 }
 
-const BUILT_IN: [(&str, &str); 11] = built_in![
+const BUILT_IN: [(&str, &str); 12] = built_in![
     "bulk",
     "small",
     "unbatched",
@@ -22,7 +22,8 @@ const BUILT_IN: [(&str, &str); 11] = built_in![
     "compressed-zstd",
     "fan-out",
     "backlog",
-    "retention"
+    "retention",
+    "replicated"
 ];
 
 pub(super) fn load(name_or_path: &str) -> Result<Workload, Error> {

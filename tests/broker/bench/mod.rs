@@ -4,7 +4,7 @@ mod faults;
 mod proxy;
 
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use hayase::client::Admin;
@@ -61,14 +61,7 @@ impl Bench {
     }
 
     fn interrupt(self) -> Outcome {
-        let kill = format!("kill -s INT {}", self.child.id());
-        assert!(
-            Command::new("sh")
-                .args(["-c", &kill])
-                .status()
-                .unwrap()
-                .success()
-        );
+        signal(self.child.id(), "INT");
         self.finish()
     }
 
@@ -128,6 +121,36 @@ fn names_in(dir: &Path) -> Vec<String> {
     let mut names: Vec<_> = std::fs::read_dir(dir).unwrap().map(name).collect();
     names.sort();
     names
+}
+
+#[test]
+fn a_replicated_run_starts_three_brokers_and_each_gets_every_record() {
+    let patience = "--broker-config broker.session.timeout.ms=6000 --timeout 60s";
+    let run = passing(&format!(
+        "replicated --partitions 3 --consumers 1 --max-bytes 100KiB --warmup 0s --duration 60s --keep {patience}"
+    ));
+    assert_eq!(
+        (run.count("/records_consumed"), run.faults()),
+        (100, [0; 4])
+    );
+    let data = run
+        .dir
+        .path()
+        .join(&names_in(run.dir.path())[0])
+        .join("data");
+    assert_eq!(names_in(&data), ["node-1", "node-2", "node-3"]);
+    for node in names_in(&data) {
+        let node = data.join(node);
+        let folders = names_in(&node)
+            .into_iter()
+            .filter(|name| name.starts_with("hayase-bench"));
+        let logs =
+            folders.flat_map(|name| std::fs::read(node.join(name).join(format!("{:020}.log", 0))));
+        assert_eq!(
+            logs.map(|log| stored_records(&log).len()).sum::<usize>(),
+            100
+        );
+    }
 }
 
 #[test]

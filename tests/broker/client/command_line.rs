@@ -1,61 +1,13 @@
 //! `hayase topic`, `group`, `produce`, `consume` and `completions`, run as a user runs them.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Stdio};
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 
 use hayase::client::TopicPartition;
 use serde_json::{Value, json};
 
 use super::{create, start, write_numbers};
-use crate::support::{hayase, wait_for, wait_until};
-
-struct Shell(String);
-
-/// Ends a command that a failing test leaves running.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
-
-impl Shell {
-    fn command(&self, line: &str) -> Command {
-        let mut command = hayase();
-        command.args(line.split(' ')).args(["-b", &self.0]);
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        command
-    }
-
-    /// Checks the exit code. Returns standard output after a success, and otherwise standard error.
-    fn run(&self, line: &str, input: &[u8], code: i32) -> String {
-        let mut child = self.command(line).spawn().unwrap();
-        // A command that fails may not read its input.
-        let _ = child.stdin.take().unwrap().write_all(input);
-        let output = child.wait_with_output().unwrap();
-        let [out, errors] = [output.stdout, output.stderr]
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        assert_eq!(output.status.code(), Some(code), "{line}: {errors}");
-        if code == 0 { out } else { errors }
-    }
-
-    fn ok(&self, line: &str) -> String {
-        self.run(line, b"", 0)
-    }
-
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.ok(&format!("{line} --json"))).unwrap()
-    }
-
-    fn fails(&self, line: &str, code: i32, message: &str) {
-        let errors = self.run(line, b"", code);
-        assert!(errors.contains(message), "{line}: {errors}");
-    }
-}
+use crate::support::{Running, Shell, hayase, wait_for, wait_until};
 
 #[test]
 fn a_topic_from_creation_to_deletion() {

@@ -1,6 +1,8 @@
 //! Tests of several brokers together, one module for each subject.
 
+mod commands;
 mod control;
+mod dev;
 mod following;
 mod quorum;
 mod replication;

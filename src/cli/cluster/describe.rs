@@ -1,0 +1,174 @@
+//! `hayase cluster describe`: the brokers, the controller, and the partitions that need attention.
+
+use std::io::Write;
+
+use serde::Serialize;
+
+use crate::cli::output::{Output, Stop, counted, escaped, ids, json, or_dash, table};
+use crate::client::Admin;
+
+#[derive(Serialize)]
+struct Description {
+    id: String,
+    controller: Option<i32>,
+    brokers: Vec<Broker>,
+    partitions: usize,
+    leaderless: Vec<Partition>,
+    /// Those that have a leader.
+    under_replicated: Vec<Partition>,
+}
+
+#[derive(Serialize)]
+struct Broker {
+    id: i32,
+    host: String,
+    port: u16,
+    rack: Option<String>,
+    fenced: bool,
+    /// Only a controller can tell.
+    voter: Option<bool>,
+    leaders: usize,
+    replicas: usize,
+}
+
+#[derive(Serialize)]
+struct Partition {
+    topic: String,
+    partition: i32,
+    leader: Option<i32>,
+    replicas: Vec<i32>,
+    in_sync: Vec<i32>,
+}
+
+pub(super) fn run(
+    admin: &mut Admin,
+    check: bool,
+    out: &mut Output,
+    as_json: bool,
+) -> Result<(), Stop> {
+    let description = Description::gather(admin)?;
+    let printed = if as_json {
+        json(out, &description)
+    } else {
+        description.print(out)
+    };
+    let faults = description.faults();
+    if check && !faults.is_empty() {
+        return Err(Stop::Failed(faults.join("; ")));
+    }
+    Ok(printed?)
+}
+
+impl Description {
+    fn gather(admin: &mut Admin) -> Result<Self, Stop> {
+        let quorum = admin.quorum()?;
+        let roster = admin.roster()?;
+        let mut all = Vec::new();
+        for topic in admin.topics()? {
+            all.extend(topic.partitions.into_iter().map(|each| Partition {
+                topic: topic.name.clone(),
+                partition: each.index,
+                leader: each.leader,
+                replicas: each.replicas,
+                in_sync: each.in_sync,
+            }));
+        }
+        let brokers = roster.brokers.into_iter().map(|broker| {
+            let id = broker.info.id;
+            Broker {
+                id,
+                host: broker.info.host,
+                port: broker.info.port,
+                rack: broker.info.rack,
+                fenced: broker.is_fenced,
+                voter: quorum.as_ref().map(|quorum| quorum.voters.contains(&id)),
+                leaders: all.iter().filter(|each| each.leader == Some(id)).count(),
+                replicas: all.iter().filter(|p| p.replicas.contains(&id)).count(),
+            }
+        });
+        let (brokers, partitions) = (brokers.collect(), all.len());
+        let (leaderless, under_replicated) = all
+            .into_iter()
+            .filter(|each| each.leader.is_none() || each.in_sync.len() < each.replicas.len())
+            .partition(|each| each.leader.is_none());
+        Ok(Self {
+            id: roster.cluster_id,
+            controller: quorum.map(|quorum| quorum.leader),
+            brokers,
+            partitions,
+            leaderless,
+            under_replicated,
+        })
+    }
+
+    fn faults(&self) -> Vec<String> {
+        let fenced = self.brokers.iter().filter(|broker| broker.fenced).count();
+        let counts = [
+            (fenced, "fenced broker"),
+            (self.leaderless.len(), "leaderless partition"),
+            (self.under_replicated.len(), "under-replicated partition"),
+        ];
+        let counts = counts.into_iter().filter(|(count, _)| *count > 0);
+        let headless = self.controller.is_none().then(|| "no controller".into());
+        (headless.into_iter())
+            .chain(counts.map(|(count, noun)| counted(count, noun)))
+            .collect()
+    }
+
+    fn print(&self, out: &mut Output) -> std::io::Result<()> {
+        let id = escaped(&self.id);
+        match self.controller {
+            Some(controller) => writeln!(out, "Cluster {id}, controller {controller}\n")?,
+            None => writeln!(
+                out,
+                "Cluster {id}, no controller: what follows may be out of date\n"
+            )?,
+        }
+        let rows = self.brokers.iter().map(|broker| {
+            let role = broker.voter.map(|is_voter| match is_voter {
+                _ if self.controller == Some(broker.id) => "controller",
+                true => "voter",
+                false => "broker",
+            });
+            let address = match broker.host.contains(':') {
+                true => format!("[{}]:{}", broker.host, broker.port),
+                false => format!("{}:{}", broker.host, broker.port),
+            };
+            [
+                broker.id.to_string(),
+                address,
+                or_dash(broker.rack.as_ref()),
+                or_dash(role),
+                if broker.fenced { "fenced" } else { "live" }.to_owned(),
+                broker.leaders.to_string(),
+                broker.replicas.to_string(),
+            ]
+        });
+        let headings = [
+            "BROKER", "ADDRESS", "RACK", "ROLE", "STATE", "LEADERS", "REPLICAS",
+        ];
+        table(out, headings, rows)?;
+        let (leaderless, short) = (self.leaderless.len(), self.under_replicated.len());
+        let partitions = counted(self.partitions, "partition");
+        writeln!(
+            out,
+            "\n{partitions}: {leaderless} leaderless, {short} under-replicated"
+        )?;
+        if leaderless + short == 0 {
+            return Ok(());
+        }
+        writeln!(out)?;
+        let troubled = self.leaderless.iter().chain(&self.under_replicated);
+        let rows = troubled.map(|each| {
+            [
+                each.topic.clone(),
+                each.partition.to_string(),
+                or_dash(each.leader),
+                ids(&each.replicas),
+                ids(&each.in_sync),
+            ]
+        });
+        let headings = ["TOPIC", "PARTITION", "LEADER", "REPLICAS", "IN-SYNC"];
+        table(out, headings, rows)
+    }
+}

@@ -1,0 +1,109 @@
+//! `hayase cluster`: seeing a cluster, and changing which brokers hold what.
+
+mod describe;
+mod plan;
+mod rebalance;
+mod tree;
+
+use std::io::Write;
+
+use serde_json::json;
+
+use super::Failure;
+use super::options::Cluster;
+use super::output::{Output, Stop, counted, json, with_output};
+use crate::client::Admin;
+
+const EXAMPLES: &str = "\
+Examples:
+  hayase cluster describe
+  hayase cluster tree /brokers/topics/orders
+  hayase cluster rebalance --remove 4 --throttle 50MiB --execute
+  hayase cluster unregister 4";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    #[command(subcommand)]
+    action: Action,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show the brokers, the controller, and the partitions that lack a leader or a replica
+    #[command(after_help = "Example:\n  until hayase cluster describe --check; do sleep 1; done")]
+    Describe {
+        /// Fail unless there is a controller, every broker is live and every replica is in sync
+        #[arg(long)]
+        check: bool,
+    },
+    /// Show the live state in the layout that Kafka kept in ZooKeeper
+    #[command(after_help = "Example:\n  hayase cluster tree /consumers/billing/offsets")]
+    Tree {
+        /// Where to start
+        #[arg(default_value = "/")]
+        path: String,
+    },
+    /// Plan an even spread of replicas and leaders, and with --execute apply it
+    #[command(after_help = "Example:\n  hayase cluster rebalance --throttle 50MiB --execute")]
+    Rebalance(rebalance::Args),
+    /// Make the cluster forget a broker that has been emptied and stopped
+    #[command(after_help = "Example:\n  hayase cluster unregister 4")]
+    Unregister {
+        /// Its node.id
+        #[arg(value_parser = clap::value_parser!(i32).range(0..))]
+        id: i32,
+        /// Even if partitions still list it as a replica
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    with_output(|out| {
+        let admin = &mut args.cluster.admin()?;
+        match args.action {
+            Action::Describe { check } => describe::run(admin, check, out, args.json),
+            Action::Tree { path } => tree::run(admin, &path, out, args.json),
+            Action::Rebalance(rebalance) => rebalance.run(admin, out, args.json),
+            Action::Unregister { id, force } => unregister(admin, id, force, out, args.json),
+        }
+    })
+}
+
+fn unregister(
+    admin: &mut Admin,
+    id: i32,
+    force: bool,
+    out: &mut Output,
+    as_json: bool,
+) -> Result<(), Stop> {
+    let refuse = |reason: &str| Err(Stop::Failed(format!("broker {id} {reason}")));
+    let brokers = admin.roster()?.brokers;
+    match brokers.iter().find(|broker| broker.info.id == id) {
+        None => return refuse("is not registered"),
+        Some(broker) if !broker.is_fenced => return refuse("is running: stop it first"),
+        Some(_) => {}
+    }
+    let topics = admin.topics()?;
+    let partitions = topics.iter().flat_map(|topic| &topic.partitions);
+    let held = partitions
+        .filter(|each| each.replicas.contains(&id))
+        .count();
+    if held > 0 && !force {
+        return refuse(&format!(
+            "still has {}: move them with `hayase cluster rebalance --remove {id}`",
+            counted(held, "replica")
+        ));
+    }
+    admin.unregister_broker(id)?;
+    if as_json {
+        return Ok(json(out, &json!({ "unregistered": id }))?);
+    }
+    Ok(writeln!(out, "Unregistered broker {id}.")?)
+}

@@ -1,0 +1,388 @@
+//! `hayase cluster rebalance`: shows a plan, carries it out under a throttle, and tidies up.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::plan::{Host, Placement, plan};
+use crate::cli::output::{Output, Stop, counted, ids, json, remark, table};
+use crate::client::{Admin, Error, TopicPartition};
+use crate::load::Size;
+use crate::runtime::stop_signals;
+
+const RATE_KEYS: [&str; 2] = [
+    "leader.replication.throttled.rate",
+    "follower.replication.throttled.rate",
+];
+const REPLICA_KEYS: [&str; 2] = [
+    "leader.replication.throttled.replicas",
+    "follower.replication.throttled.replicas",
+];
+const POLL_PAUSE: Duration = Duration::from_millis(200);
+const PROGRESS_PAUSE: Duration = Duration::from_secs(5);
+/// How long a broker may take to learn what the controller has done.
+const SETTLING_TIME: Duration = Duration::from_secs(30);
+const HOW_TO_TIDY: &str = "`hayase cluster rebalance --cancel` ends all moves and throttles";
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Empty these brokers, which may be down
+    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
+    remove: Vec<i32>,
+    /// Move only these topics [default: all]
+    #[arg(short, long, value_name = "TOPIC,...", value_delimiter = ',')]
+    topic: Vec<String>,
+    /// Add replicas to the partitions that have fewer than this
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..))]
+    min_replicas: u16,
+    /// The most that each broker sends or receives for the moves in a second, such as 50MiB
+    #[arg(long, value_name = "BYTES", value_parser = parse_rate)]
+    throttle: Option<u64>,
+    /// Apply the plan and wait for it. Ctrl-C cancels the moves that have not finished
+    #[arg(long)]
+    execute: bool,
+    /// Instead, cancel every move in progress and clear every replication throttle
+    #[arg(long, conflicts_with_all = ["remove", "topic", "min_replicas", "throttle", "execute"])]
+    cancel: bool,
+}
+
+fn parse_rate(text: &str) -> Result<u64, String> {
+    match text.parse::<Size>()?.0 {
+        rate @ 1024.. => Ok(rate.min(i64::MAX as u64)),
+        _ => Err("the least is 1KiB".to_owned()),
+    }
+}
+
+struct Move {
+    partition: TopicPartition,
+    from: Vec<i32>,
+    to: Vec<i32>,
+}
+
+impl Move {
+    fn added(&self) -> impl Iterator<Item = &i32> {
+        self.to.iter().filter(|id| !self.from.contains(id))
+    }
+}
+
+struct Plan {
+    moves: Vec<Move>,
+    /// By broker: its replicas before and after, then its preferred leaders before and after.
+    loads: BTreeMap<i32, [usize; 4]>,
+}
+
+impl Args {
+    pub(super) fn run(
+        self,
+        admin: &mut Admin,
+        out: &mut Output,
+        as_json: bool,
+    ) -> Result<(), Stop> {
+        if self.cancel {
+            return cancel_all(admin, out, as_json);
+        }
+        let plan = self.plan(admin)?;
+        let printed = match as_json {
+            true => Ok(()),
+            false => plan.print(out).and_then(|()| out.flush()),
+        };
+        // A closed pipe ends in success, so it must not keep the plan from being applied.
+        if self.execute && !plan.moves.is_empty() {
+            apply(admin, &plan.moves, self.throttle)?;
+        }
+        printed?;
+        match (as_json, plan.moves.is_empty(), self.execute) {
+            (true, ..) => json(out, &plan.to_json(self.execute))?,
+            (_, true, _) => {}
+            (.., true) => writeln!(out, "Done.")?,
+            (.., false) => writeln!(out, "Nothing has changed: add --execute to apply this.")?,
+        }
+        Ok(())
+    }
+
+    fn plan(&self, admin: &mut Admin) -> Result<Plan, Stop> {
+        let refuse = |reason: String| Err(Stop::Failed(reason));
+        let moving = admin.reassignments()?.len();
+        if moving > 0 {
+            let moving = counted(moving, "move");
+            return refuse(format!("wait for the {moving} in progress; {HOW_TO_TIDY}"));
+        }
+        let brokers = admin.roster()?.brokers;
+        let topics = match &self.topic[..] {
+            [] => admin.topics()?,
+            names => (names.iter().collect::<BTreeSet<_>>().into_iter())
+                .map(|name| admin.topic(name))
+                .collect::<Result<_, _>>()?,
+        };
+        let (mut current, mut leaderless) = (Vec::new(), BTreeSet::new());
+        for topic in topics {
+            for each in topic.partitions {
+                let partition = TopicPartition::new(&topic.name, each.index);
+                leaderless.extend(each.leader.is_none().then(|| partition.clone()));
+                current.push(Placement {
+                    partition,
+                    replicas: each.replicas,
+                });
+            }
+        }
+        let holders: BTreeSet<i32> = (current.iter())
+            .flat_map(|each| each.replicas.iter().copied())
+            .collect();
+        let is_known = |id: &i32| holders.contains(id) || brokers.iter().any(|b| b.info.id == *id);
+        if let Some(id) = self.remove.iter().find(|id| !is_known(id)) {
+            return refuse(format!("there is no broker {id}"));
+        }
+        let hosts: Vec<_> = (brokers.iter())
+            .filter(|broker| !broker.is_fenced && !self.remove.contains(&broker.info.id))
+            .map(|broker| Host {
+                id: broker.info.id,
+                rack: broker.info.rack.clone(),
+            })
+            .collect();
+        let is_down = |id: &&i32| !self.remove.contains(id) && hosts.iter().all(|h| h.id != **id);
+        if let Some(id) = holders.iter().find(is_down) {
+            return refuse(format!(
+                "broker {id} is down: start it, or move its replicas with --remove {id}"
+            ));
+        }
+
+        let wanted = plan(&hosts, &current, self.min_replicas.into()).map_err(Stop::Failed)?;
+        let mut loads: BTreeMap<_, _> = hosts.iter().map(|host| (host.id, [0; 4])).collect();
+        let mut moves = Vec::new();
+        for (each, to) in current.into_iter().zip(wanted) {
+            let (partition, from) = (each.partition, each.replicas);
+            for (column, replicas) in [&from, &to].into_iter().enumerate() {
+                for (slot, id) in replicas.iter().enumerate() {
+                    let load = loads.entry(*id).or_default();
+                    load[column] += 1;
+                    load[column + 2] += usize::from(slot == 0);
+                }
+            }
+            if from == to {
+                continue;
+            }
+            if leaderless.contains(&partition) {
+                return refuse(format!("{partition} has no leader to copy it from"));
+            }
+            moves.push(Move {
+                partition,
+                from,
+                to,
+            });
+        }
+        Ok(Plan { moves, loads })
+    }
+}
+
+impl Plan {
+    fn copies(&self) -> usize {
+        self.moves.iter().flat_map(Move::added).count()
+    }
+
+    fn print(&self, out: &mut Output) -> io::Result<()> {
+        if self.moves.is_empty() {
+            return writeln!(out, "The spread is even: there is nothing to move.");
+        }
+        let rows = self.moves.iter().map(|each| {
+            let TopicPartition { topic, partition } = each.partition.clone();
+            [topic, partition.to_string(), ids(&each.from), ids(&each.to)]
+        });
+        table(out, ["TOPIC", "PARTITION", "FROM", "TO"], rows)?;
+        writeln!(out)?;
+        let rows = self.loads.iter().map(|(id, load)| {
+            let change = |at: usize| format!("{} -> {}", load[at], load[at + 1]);
+            [id.to_string(), change(0), change(2)]
+        });
+        table(out, ["BROKER", "REPLICAS", "LEADERS"], rows)?;
+        let (changed, copies) = (self.moves.len(), self.copies());
+        let (changed, copies) = (counted(changed, "partition"), counted(copies, "replica"));
+        writeln!(out, "\n{changed} to change, {copies} to copy.")
+    }
+
+    fn to_json(&self, executed: bool) -> serde_json::Value {
+        let moves = self.moves.iter().map(|each| {
+            let TopicPartition { topic, partition } = &each.partition;
+            json!({ "topic": topic, "partition": partition, "from": each.from, "to": each.to })
+        });
+        let brokers = self.loads.iter().map(|(id, load)| {
+            let change = |at: usize| json!({ "from": load[at], "to": load[at + 1] });
+            json!({ "id": id, "replicas": change(0), "leaders": change(2) })
+        });
+        json!({
+            "moves": moves.collect::<Vec<_>>(),
+            "brokers": brokers.collect::<Vec<_>>(),
+            "copies": self.copies(),
+            "executed": executed,
+        })
+    }
+}
+
+fn apply(admin: &mut Admin, moves: &[Move], throttle: Option<u64>) -> Result<(), Stop> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in stop_signals() {
+        // A second signal does not wait for the tidying.
+        signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&interrupted))
+            .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&interrupted)))
+            .map_err(|error| Stop::Failed(format!("cannot catch signals: {error}")))?;
+    }
+    let mut throttled = Throttled::default();
+    let outcome = throttle
+        .map_or(Ok(()), |rate| throttled.set(admin, moves, rate))
+        .map_err(Stop::from)
+        .and_then(|()| carry_out(admin, moves, &interrupted));
+    // The throttle stays for as long as any of the moves may go on.
+    let tidied = match &outcome {
+        Ok(()) => Ok(()),
+        Err(_) => cancel(admin, |partition| is_among(moves, partition)).map(drop),
+    }
+    .and_then(|()| throttled.clear(admin));
+    let failure = match (outcome, tidied) {
+        (Err(Stop::Failed(cause)), Ok(())) => {
+            format!("{cause}; the moves that had not finished were cancelled")
+        }
+        (Err(Stop::Failed(cause)), Err(error)) => {
+            format!("{cause}; moves may still be in progress ({error}); {HOW_TO_TIDY}")
+        }
+        (_, Err(error)) => {
+            format!("the moves are done, but a throttle is left ({error}); {HOW_TO_TIDY}")
+        }
+        (outcome, Ok(())) => return outcome,
+    };
+    Err(Stop::Failed(failure))
+}
+
+/// A plan is ordered by partition.
+fn is_among(moves: &[Move], partition: &TopicPartition) -> bool {
+    moves
+        .binary_search_by(|each| each.partition.cmp(partition))
+        .is_ok()
+}
+
+fn carry_out(admin: &mut Admin, moves: &[Move], interrupted: &AtomicBool) -> Result<(), Stop> {
+    let targets = moves.iter().map(|m| (&m.partition, Some(&m.to[..])));
+    admin.reassign(&targets.collect::<Vec<_>>())?;
+    let (mut moved_at, mut reported_at) = (Instant::now(), Instant::now());
+    loop {
+        let mut moving = admin.reassignments()?;
+        moving.retain(|each| is_among(moves, &each.partition));
+        if !moving.is_empty() {
+            moved_at = Instant::now();
+        } else {
+            match first_astray(admin, moves)? {
+                None => break,
+                Some(partition) if moved_at.elapsed() > SETTLING_TIME => {
+                    let cause = format!("the move of {partition} was changed by someone else");
+                    return Err(Stop::Failed(cause));
+                }
+                Some(_) => {}
+            }
+        }
+        if interrupted.load(Ordering::Relaxed) {
+            return Err(Stop::Failed("interrupted".to_owned()));
+        }
+        if reported_at.elapsed() >= PROGRESS_PAUSE {
+            reported_at = Instant::now();
+            remark(format_args!("{} to go", counted(moving.len(), "partition")));
+        }
+        std::thread::sleep(POLL_PAUSE);
+    }
+    let partitions: Vec<_> = moves.iter().map(|each| &each.partition).collect();
+    Ok(admin.elect_preferred(&partitions)?)
+}
+
+/// A partition that still exists and is not where the plan puts it.
+fn first_astray<'a>(
+    admin: &mut Admin,
+    moves: &'a [Move],
+) -> Result<Option<&'a TopicPartition>, Error> {
+    let topics = admin.topics()?;
+    let replicas = |partition: &TopicPartition| {
+        let topic = topics.binary_search_by(|topic| topic.name.cmp(&partition.topic));
+        let partitions = &topics[topic.ok()?].partitions;
+        Some(&partitions.get(partition.partition as usize)?.replicas)
+    };
+    let is_astray = |each: &&Move| replicas(&each.partition).is_some_and(|now| *now != each.to);
+    Ok(moves.iter().find(is_astray).map(|each| &each.partition))
+}
+
+/// Returns how many moves were in progress.
+fn cancel(admin: &mut Admin, is_ours: impl Fn(&TopicPartition) -> bool) -> Result<usize, Error> {
+    let moving = admin.reassignments()?;
+    let ours = moving.iter().filter(|each| is_ours(&each.partition));
+    let cancellations: Vec<_> = ours.map(|each| (&each.partition, None)).collect();
+    admin.reassign(&cancellations)?;
+    Ok(cancellations.len())
+}
+
+fn cancel_all(admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
+    let cancelled = cancel(admin, |_| true)?;
+    let everything = Throttled {
+        topics: admin.topics()?.into_iter().map(|each| each.name).collect(),
+        brokers: admin.cluster()?.brokers.iter().map(|b| b.id).collect(),
+    };
+    everything.clear(admin)?;
+    if as_json {
+        return Ok(json(out, &json!({ "cancelled": cancelled }))?);
+    }
+    let cancelled = counted(cancelled, "move");
+    Ok(writeln!(
+        out,
+        "Cancelled {cancelled}, and cleared the throttles."
+    )?)
+}
+
+/// What may have a throttle. Each is noted before it is asked, as a lost reply hides a change.
+#[derive(Default)]
+struct Throttled {
+    topics: Vec<String>,
+    brokers: Vec<i32>,
+}
+
+impl Throttled {
+    fn set(&mut self, admin: &mut Admin, moves: &[Move], rate: u64) -> Result<(), Error> {
+        let copying: Vec<_> = moves.iter().filter(|m| m.added().count() > 0).collect();
+        let mut involved = BTreeSet::new();
+        for moves in copying.chunk_by(|a, b| a.partition.topic == b.partition.topic) {
+            let (mut senders, mut receivers) = (Vec::new(), Vec::new());
+            for each in moves {
+                let entry = |id: &i32| format!("{}:{id}", each.partition.partition);
+                senders.extend(each.from.iter().map(entry));
+                receivers.extend(each.added().map(entry));
+                involved.extend(each.from.iter().chain(&each.to).copied());
+            }
+            let (senders, receivers) = (senders.join(","), receivers.join(","));
+            let topic = &moves[0].partition.topic;
+            self.topics.push(topic.clone());
+            let lists = [
+                (REPLICA_KEYS[0], Some(senders.as_str())),
+                (REPLICA_KEYS[1], Some(receivers.as_str())),
+            ];
+            admin.alter_topic_config(topic, &lists)?;
+        }
+        let rate = rate.to_string();
+        for broker in admin.cluster()?.brokers {
+            if involved.contains(&broker.id) {
+                self.brokers.push(broker.id);
+                admin.alter_broker_config(broker.id, &RATE_KEYS.map(|key| (key, Some(&*rate))))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Topics go first: without their lists, a rate that is left on a broker slows nothing.
+    fn clear(&self, admin: &mut Admin) -> Result<(), Error> {
+        for topic in &self.topics {
+            match admin.alter_topic_config(topic, &REPLICA_KEYS.map(|key| (key, None))) {
+                Err(error) if error.is_unknown_topic() => {}
+                outcome => outcome?,
+            }
+        }
+        let cleared = (self.brokers.iter())
+            .map(|id| admin.alter_broker_config(*id, &RATE_KEYS.map(|key| (key, None))));
+        cleared.collect::<Vec<_>>().into_iter().collect()
+    }
+}

@@ -1,0 +1,208 @@
+//! Brokers, the metadata quorum, and moving replicas. Only the command line uses these.
+
+use kafka_protocol::messages::alter_partition_reassignments_request::{
+    ReassignablePartition, ReassignableTopic,
+};
+use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
+use kafka_protocol::messages::describe_quorum_response::ReplicaState;
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
+use kafka_protocol::messages::{
+    AlterPartitionReassignmentsRequest, BrokerId, DescribeClusterRequest, DescribeQuorumRequest,
+    ElectLeadersRequest, ListPartitionReassignmentsRequest, UnregisterBrokerRequest,
+};
+
+use super::{Admin, BrokerInfo, Effect, Target, ids, only};
+use crate::client::engine::wire::text;
+use crate::client::{Error, TopicPartition};
+use crate::protocol::ErrorCode;
+
+const BROKER_RESOURCE: i8 = 4;
+const PARTITIONS_PER_REQUEST: usize = 1000;
+
+/// Every registered broker, whether or not it is live.
+pub(crate) struct Roster {
+    pub cluster_id: String,
+    /// Ordered by id.
+    pub brokers: Vec<Registered>,
+}
+
+pub(crate) struct Registered {
+    pub info: BrokerInfo,
+    pub is_fenced: bool,
+}
+
+/// The metadata quorum, as its leader sees it.
+pub(crate) struct Quorum {
+    pub leader: i32,
+    pub term: i32,
+    pub voters: Vec<i32>,
+}
+
+/// A partition whose replicas are being moved.
+pub(crate) struct Moving {
+    pub partition: TopicPartition,
+    pub adding: Vec<i32>,
+    pub removing: Vec<i32>,
+}
+
+impl Admin {
+    pub(crate) fn roster(&mut self) -> Result<Roster, Error> {
+        let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
+        let reply = self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+            Error::check(reply.error_code, reply.error_message.as_deref()).map(|()| reply)
+        })?;
+        let mut brokers: Vec<_> = (reply.brokers.iter())
+            .map(|broker| Registered {
+                info: BrokerInfo {
+                    id: *broker.broker_id,
+                    host: broker.host.to_string(),
+                    port: broker.port as u16,
+                    rack: broker.rack.as_ref().map(ToString::to_string),
+                },
+                is_fenced: broker.is_fenced,
+            })
+            .collect();
+        brokers.sort_by_key(|broker| broker.info.id);
+        Ok(Roster {
+            cluster_id: reply.cluster_id.to_string(),
+            brokers,
+        })
+    }
+
+    /// `None` if the broker that is asked can reach no controller. That is not waited out.
+    pub(crate) fn quorum(&mut self) -> Result<Option<Quorum>, Error> {
+        let topic = TopicData::default()
+            .with_topic_name(text("__cluster_metadata"))
+            .with_partitions(vec![PartitionData::default()]);
+        let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
+        self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+            let state = Error::check(reply.error_code, None)
+                .and_then(|()| only(only(reply.topics)?.partitions))
+                .and_then(|state| Error::check(state.error_code, None).map(|()| state));
+            let state = match state {
+                Err(error) if error.is_transient() => return Ok(None),
+                state => state?,
+            };
+            let id = |voter: &ReplicaState| *voter.replica_id;
+            let mut voters: Vec<_> = state.current_voters.iter().map(id).collect();
+            voters.sort_unstable();
+            voters.dedup();
+            Ok((*state.leader_id >= 0).then_some(Quorum {
+                leader: *state.leader_id,
+                term: state.leader_epoch,
+                voters,
+            }))
+        })
+    }
+
+    /// The moves in progress, in order. Only the controller is sure to know the latest.
+    pub(crate) fn reassignments(&mut self) -> Result<Vec<Moving>, Error> {
+        let request = ListPartitionReassignmentsRequest::default()
+            .with_topics(None)
+            .with_timeout_ms(self.timeout_ms());
+        let topics = self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
+            Error::check(reply.error_code, reply.error_message.as_deref()).map(|()| reply.topics)
+        })?;
+        let mut moving = Vec::new();
+        for topic in &topics {
+            moving.extend(topic.partitions.iter().map(|each| Moving {
+                partition: TopicPartition::new(topic.name.as_str(), each.partition_index),
+                adding: ids(&each.adding_replicas),
+                removing: ids(&each.removing_replicas),
+            }));
+        }
+        moving.sort_by(|a, b| a.partition.cmp(&b.partition));
+        Ok(moving)
+    }
+
+    /// Starts to move each partition to its replicas, or with `None` cancels its move, if it has
+    /// one. After an error some of the others may have been taken.
+    pub(crate) fn reassign(
+        &mut self,
+        moves: &[(&TopicPartition, Option<&[i32]>)],
+    ) -> Result<(), Error> {
+        for moves in moves.chunks(PARTITIONS_PER_REQUEST) {
+            let topics = moves.chunk_by(|a, b| a.0.topic == b.0.topic).map(|moves| {
+                let partitions = moves.iter().map(|(partition, replicas)| {
+                    ReassignablePartition::default()
+                        .with_partition_index(partition.partition)
+                        .with_replicas(
+                            replicas.map(|ids| ids.iter().map(|id| BrokerId(*id)).collect()),
+                        )
+                });
+                ReassignableTopic::default()
+                    .with_name(text(&moves[0].0.topic))
+                    .with_partitions(partitions.collect())
+            });
+            let request = AlterPartitionReassignmentsRequest::default()
+                .with_topics(topics.collect())
+                .with_timeout_ms(self.timeout_ms());
+            self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
+                Error::check(reply.error_code, reply.error_message.as_deref())?;
+                for topic in &reply.responses {
+                    for each in &topic.partitions {
+                        if each.error_code != ErrorCode::NoReassignmentInProgress.code() {
+                            Error::check(each.error_code, each.error_message.as_deref())
+                                .map_err(|error| error.at(&topic.name, each.partition_index))?;
+                        }
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Hands each partition to its first replica, where that is live and in sync.
+    pub(crate) fn elect_preferred(&mut self, partitions: &[&TopicPartition]) -> Result<(), Error> {
+        let passed_over = [
+            ErrorCode::ElectionNotNeeded,
+            ErrorCode::PreferredLeaderNotAvailable,
+            ErrorCode::UnknownTopicOrPartition,
+        ]
+        .map(|code| code.code());
+        for partitions in partitions.chunks(PARTITIONS_PER_REQUEST) {
+            let topics = partitions.chunk_by(|a, b| a.topic == b.topic).map(|group| {
+                TopicPartitions::default()
+                    .with_topic(text(&group[0].topic))
+                    .with_partitions(group.iter().map(|each| each.partition).collect())
+            });
+            let request = ElectLeadersRequest::default()
+                .with_topic_partitions(Some(topics.collect()))
+                .with_timeout_ms(self.timeout_ms());
+            self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
+                Error::check(reply.error_code, None)?;
+                (reply.replica_election_results.iter())
+                    .flat_map(|topic| &topic.partition_result)
+                    .filter(|each| !passed_over.contains(&each.error_code))
+                    .try_for_each(|each| {
+                        Error::check(each.error_code, each.error_message.as_deref())
+                    })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::alter_topic_config`], for one live broker.
+    pub(crate) fn alter_broker_config(
+        &mut self,
+        id: i32,
+        changes: &[(&str, Option<&str>)],
+    ) -> Result<(), Error> {
+        self.alter_config(
+            Target::Broker(id),
+            BROKER_RESOURCE,
+            &id.to_string(),
+            changes,
+        )
+        .map_err(|error| error.about(format_args!("broker {id}")))
+    }
+
+    pub(crate) fn unregister_broker(&mut self, id: i32) -> Result<(), Error> {
+        let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(id));
+        self.call(Target::Controller, Effect::Once, &request, |reply| {
+            Error::check(reply.error_code, reply.error_message.as_deref())
+        })
+        .map_err(|error| error.about(format_args!("broker {id}")))
+    }
+}

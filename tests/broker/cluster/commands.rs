@@ -1,0 +1,170 @@
+//! `hayase cluster`, run as a user runs it.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const FEW_GROUPS: [(&str, &str); 2] = [
+    ("offsets.topic.num.partitions", "1"),
+    ("group.initial.rebalance.delay.ms", "0"),
+];
+
+fn column(rows: &Value, pointer: &str) -> Value {
+    let cell = |row: &Value| row.pointer(pointer).unwrap().clone();
+    rows.as_array().unwrap().iter().map(cell).collect()
+}
+
+/// The broker that answers may be a moment behind the controller.
+#[track_caller]
+fn wait_for_column(shell: &Shell, pointer: &str, expected: Value) {
+    wait_until(&format!("{pointer} to be {expected}"), || {
+        column(&shell.json("cluster describe")["brokers"], pointer) == expected
+    });
+}
+
+#[track_caller]
+fn wait_for_no_throttle(shell: &Shell) {
+    wait_until("the throttle to be cleared", || {
+        !shell.ok("cluster tree /config").contains("throttled")
+    });
+}
+
+#[test]
+fn describe_shows_what_is_missing_with_and_without_a_controller() {
+    let mut cluster = Cluster::start(3);
+    let controller = cluster.controller();
+    let (victim, survivor) = (controller % 3 + 1, (controller + 1) % 3 + 1);
+    cluster.create_topic_on("three", &[&[victim, controller, survivor]], &[]);
+    cluster.create_topic_on("one", &[&[victim]], &[]);
+    let shell = Shell(cluster.node(survivor).address().to_string());
+    let text = shell.ok("cluster describe --check");
+    assert!(text.ends_with("2 partitions: 0 leaderless, 0 under-replicated\n"));
+    wait_for_column(&shell, "/voter", json!([true, true, true]));
+    assert_eq!(
+        shell.json("cluster describe")["controller"],
+        cluster.controller()
+    );
+
+    cluster.stop(victim);
+    let fenced: Vec<_> = (1..=3).map(|id| id == victim).collect();
+    wait_for_column(&shell, "/fenced", json!(fenced));
+    let state = shell.json("cluster describe");
+    assert_eq!(column(&state["leaderless"], "/topic"), json!(["one"]));
+    assert_eq!(
+        column(&state["under_replicated"], "/topic"),
+        json!(["three"])
+    );
+    let faults = "1 fenced broker; 1 leaderless partition; 1 under-replicated partition";
+    shell.fails("cluster describe --check", 1, faults);
+    shell.fails("cluster rebalance", 1, &format!("broker {victim} is down"));
+    shell.fails(
+        &format!("cluster unregister {victim}"),
+        1,
+        "still has 2 replicas",
+    );
+
+    cluster.kill(controller);
+    wait_until("the controller to be missed", || {
+        shell.ok("cluster describe").contains("no controller")
+    });
+    shell.fails("cluster tree /controller", 1, "nothing at /controller");
+    assert!(shell.ok("cluster tree").contains("three"));
+}
+
+#[test]
+fn the_tree_has_brokers_topics_and_consumers() {
+    let broker = Broker::start_with(&FEW_GROUPS);
+    let shell = Shell(broker.address().to_string());
+    shell.ok("topic create t -c retention.ms=90000000");
+    shell.run("produce t", b"a\nb\n", 0);
+    shell.ok("consume t -g a/b -e");
+    let _member = Running(shell.command("consume t -g a/b").spawn().unwrap());
+    let (tree, owner) = wait_for("the member to own the partition", || {
+        let tree = shell.json("cluster tree");
+        let owner = tree["/consumers/a%2Fb/owners/t/0"].as_str()?.to_owned();
+        Some((tree, owner))
+    });
+    assert_eq!(
+        tree[format!("/consumers/a%2Fb/ids/{owner}")]["host"],
+        "127.0.0.1"
+    );
+    assert_eq!(tree["/consumers/a%2Fb/offsets/t/0"], 2);
+    assert_eq!(tree["/controller"], json!({ "brokerid": 1 }));
+    assert_eq!(tree["/brokers/ids/1"]["port"], broker.address().port());
+    assert_eq!(
+        tree["/config/topics/t"],
+        json!({ "config": { "retention.ms": "90000000" } })
+    );
+    assert_eq!(
+        shell.ok("cluster tree brokers/topics/t/partitions/"),
+        "/brokers/topics/t/partitions\n└── 0  {\"replicas\":[1]}\n    \
+         └── state  {\"isr\":[1],\"leader\":1,\"leader_epoch\":0}\n"
+    );
+    shell.fails("cluster tree /producers", 1, "nothing at /producers");
+}
+
+#[test]
+fn a_broker_is_added_filled_emptied_and_unregistered() {
+    let mut cluster = Cluster::start(3);
+    cluster.create_topic("t", 4, &[]);
+    let shell = Shell(cluster.bootstrap());
+    for partition in 0..4 {
+        shell.run(&format!("produce t -p {partition}"), b"a\nb\n", 0);
+    }
+    cluster.add_broker();
+    wait_for_column(&shell, "/fenced", json!([false, false, false, false]));
+
+    let plan = shell.json("cluster rebalance");
+    assert_eq!(
+        (&plan["copies"], &plan["executed"]),
+        (&json!(3), &json!(false))
+    );
+    assert!(shell.ok("cluster rebalance").contains("add --execute"));
+    wait_for_column(&shell, "/replicas", json!([4, 4, 4, 0]));
+    let done = shell.json("cluster rebalance --throttle 10MiB --execute");
+    assert_eq!(done["moves"], plan["moves"]);
+    wait_for_column(&shell, "/replicas", json!([3, 3, 3, 3]));
+    wait_for_column(&shell, "/leaders", column(&plan["brokers"], "/leaders/to"));
+    wait_for_no_throttle(&shell);
+    assert!(shell.ok("cluster rebalance").contains("nothing to move"));
+
+    shell.fails("cluster rebalance --remove 3,4", 1, "t-0 needs 3 brokers");
+    shell.fails("cluster rebalance --remove 9", 1, "no broker 9");
+    shell.fails("cluster unregister 4", 1, "is running");
+    shell.ok("cluster rebalance --remove 4 --execute");
+    cluster.stop(4);
+    wait_for_column(&shell, "/fenced", json!([false, false, false, true]));
+    assert_eq!(shell.ok("cluster unregister 4"), "Unregistered broker 4.\n");
+    wait_for_column(&shell, "/replicas", json!([4, 4, 4]));
+    assert_eq!(shell.ok("consume t -e").lines().count(), 8);
+}
+
+#[test]
+fn an_interrupted_or_cancelled_rebalance_leaves_no_move_and_no_throttle() {
+    let cluster = Cluster::start(3);
+    cluster.create_topic_on("t", &[&[1]], &[]);
+    let shell = Shell(cluster.node(1).address().to_string());
+    // At the throttle's rate this takes an hour.
+    let lines = format!("{}\n", "x".repeat(100 << 10)).repeat(40);
+    shell.run("produce t", lines.as_bytes(), 0);
+    for name in ["INT", "KILL"] {
+        let line = "cluster rebalance --min-replicas 2 --throttle 1KiB --execute";
+        let mut rebalance = Running(shell.command(line).spawn().unwrap());
+        wait_until("the move to begin", || {
+            let moves = shell.json("cluster tree /admin");
+            moves["/admin/reassign_partitions/t/0"]["adding"] == json!([2])
+        });
+        shell.fails("cluster rebalance", 1, "1 move in progress");
+        signal(rebalance.0.id(), name);
+        assert!(!rebalance.wait_for_exit().success());
+        if name == "KILL" {
+            assert!(shell.ok("cluster tree /config").contains("throttled"));
+            assert_eq!(shell.json("cluster rebalance --cancel")["cancelled"], 1);
+        }
+        wait_for_column(&shell, "/replicas", json!([1, 0, 0]));
+        wait_for_no_throttle(&shell);
+    }
+    shell.ok("cluster rebalance --min-replicas 3 --execute");
+    cluster.wait_for_isr("t", 0, &[1, 2, 3]);
+    cluster.wait_for_identical_logs("t", 0);
+}
