@@ -94,7 +94,7 @@ async fn submit(shard: &Shard, command: Command, count: usize) -> (Vec<Verdict>,
             (verdicts.collect(), version)
         }
         Ok((Outcome::Refused(refusal), _)) => for_all(Verdict::Refused(refusal.code)),
-        Err(crate::quorum::ControlError::NotWritten(_)) => for_all(Verdict::NotAttempted),
+        Err(error) if error.was_not_attempted() => for_all(Verdict::NotAttempted),
         _ => for_all(Verdict::Unknown),
     }
 }

@@ -66,6 +66,12 @@ fn a_follower_cuts_until_the_epochs_agree() {
 }
 
 #[test]
+fn an_epoch_that_the_leader_never_had_is_cut_although_the_leaders_log_is_longer() {
+    let (mut leader, mut follower) = pair(&[1, 1, 1, 3], &[1, 2, 2]);
+    assert_eq!(round(&mut leader, &mut follower), Step::Truncate(Offset(1)));
+}
+
+#[test]
 fn without_truncation_by_epoch_the_logs_stay_apart() {
     let (mut leader, mut follower) = pair(&[1, 3, 3], &[1, 2]);
     follower.replica.take_out(Rule::TruncationByEpoch);
