@@ -21,6 +21,7 @@ from pathlib import Path
 
 from . import faults
 from .faults import Fault
+from .load import INTERVAL_MS
 from .machine import make_switch
 from .stage import Stage
 from .system import Failure, now_ms
@@ -36,6 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--faults", type=int, default=200, metavar="N", help="how many in all (default: 200)")
     add("--seed", type=int, default=random.randrange(10**6), help="repeats the choice of faults")
     add("--run", choices=RUNS, action="append", help="only this run (repeatable)")
+    add("--interval", type=int, default=INTERVAL_MS, metavar="MS", help="between a client's sends")
     kinds = [fault.__name__ for fault in faults.SURVIVED_BY_DEFAULT]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
@@ -45,8 +47,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--binaries", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.faults < 1:
-        parser.error("--faults must be at least 1")
+    if min(arguments.faults, arguments.interval) < 1:
+        parser.error("--faults and --interval must be at least 1")
     return arguments
 
 
@@ -79,7 +81,8 @@ def perform(
     with contextlib.ExitStack() as stack:
         stage = Stage(arguments.binaries / "hayase", home, settings, stack)
         try:
-            stage.start(arguments.binaries / "examples/chaos-writer", is_lone=name == "grown")
+            writer = arguments.binaries / "examples/chaos-writer"
+            stage.start(writer, arguments.interval, is_lone=name == "grown")
             for turn, fault in enumerate(hand, 1):
                 stage.random.seed(f"{arguments.seed} {name} {turn}")
                 # Faults drive all leaders to one node, sooner than they return by themselves.

@@ -18,6 +18,7 @@ from .system import CACHE, ROOT, Failure, run, spawn
 
 TOPIC = "numbers"
 PARTITIONS = 6
+INTERVAL_MS = 20
 
 
 class Ack(NamedTuple):
@@ -73,8 +74,8 @@ class Driver:
         program: Sequence[object],
         bootstrap: str,
         home: Path,
+        interval_ms: int = INTERVAL_MS,
         settings: Sequence[str] = (),
-        interval_ms: int = 20,
     ) -> None:
         self.history = History(name)
         output = home / f"{name}.history"

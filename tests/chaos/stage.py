@@ -65,17 +65,17 @@ class Stage:
             serve = serve_command(self.cluster.hayase, node, node.volume.data, settings)
             node.command = [*node.network.enter, *serve]
 
-    def start(self, writer: Path, is_lone: bool) -> None:
+    def start(self, writer: Path, interval_ms: int, is_lone: bool) -> None:
         self.configure(is_lone)
         self.cluster.start(self.nodes[:1] if is_lone else self.nodes)
         # Segments roll often, so that faults meet rolls, and truncations cross them.
         self.cluster.create_topic(TOPIC, PARTITIONS, "segment.ms=10000")
-        bootstrap = self.cluster.bootstrap
-        self.reader = Driver("java", java_driver(), bootstrap, self.home, JAVA_SETTINGS)
-        self.drivers = [Driver("rust", [writer], bootstrap, self.home), self.reader]
-        for driver in self.drivers:
-            self.stack.callback(driver.kill)
+        shared = self.cluster.bootstrap, self.home, interval_ms
+        self.reader = Driver("java", java_driver(), *shared, JAVA_SETTINGS)
+        self.stack.callback(self.reader.kill)
         self.cluster.wait_for("the first read", lambda: any(self.reader.poll().reads))
+        self.drivers = [Driver("rust", [writer], *shared), self.reader]
+        self.stack.callback(self.drivers[0].kill)
         self.settle()
 
     def wait_for_writes(self) -> None:

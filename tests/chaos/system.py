@@ -29,7 +29,7 @@ def wait_for(what: str, probe: Callable[[], T | None]) -> T:
     while not (value := probe()):
         if time.monotonic() > deadline:
             raise Failure(f"timed out waiting for {what}")
-        time.sleep(0.03)
+        time.sleep(0.05)
     return value
 
 
