@@ -1,0 +1,103 @@
+//! A leader's answers to producers, followers and operators.
+
+use bytes::Bytes;
+use hayase::protocol::Offset;
+use hayase::protocol::batch::ValidBatch;
+use hayase::replication::{Acks, Reply, Standing};
+use hayase::storage::AppendError;
+
+use super::{Host, Parked, Partition};
+use crate::env::finish;
+use crate::message::{Message, Party};
+use crate::oracle::{Checked, Violation};
+use crate::progress::Step;
+use crate::records::{self, Value};
+
+const PRODUCE_TIMEOUT_MS: i64 = 1_000;
+
+impl Partition {
+    pub(super) fn produce(
+        &mut self,
+        host: &mut Host<'_>,
+        from: Party,
+        first: Value,
+        batch: ValidBatch,
+        acks: Acks,
+    ) -> Checked {
+        let (now_ms, old_end) = (host.env.now_ms, self.log_end());
+        let code = match self.replica.check_write(acks) {
+            Err(code) => code,
+            Ok(epoch) => {
+                let result = finish(self.log.append(vec![batch], epoch, now_ms)).remove(0);
+                self.replica.handle_written(self.log_end(), now_ms);
+                match result {
+                    Ok(appended) => {
+                        if appended.base_offset < old_end {
+                            host.env.progress.note(Step::Deduplicated);
+                        }
+                        let (waiter, deadline_ms) = (
+                            (from, first, appended.base_offset),
+                            now_ms + PRODUCE_TIMEOUT_MS,
+                        );
+                        (self.replica).wait_for(appended.last_offset, acks, deadline_ms, waiter);
+                        return self.read_back_news(host, "writes to");
+                    }
+                    Err(AppendError::Storage(error)) => return Err(Violation::of_storage(error)),
+                    Err(error) => error.code(),
+                }
+            }
+        };
+        host.send(
+            from,
+            Message::Produced {
+                first,
+                result: Err(code),
+            },
+        );
+        Ok(())
+    }
+
+    pub(super) fn serve(&mut self, host: &mut Host<'_>, request: Parked) -> Checked {
+        let Parked {
+            id,
+            fetch,
+            until_ms,
+        } = request;
+        let (standing, now_ms) = (Standing::of(host.image, fetch.follower), host.env.now_ms);
+        let reply = self
+            .replica
+            .handle_fetch(&fetch, standing, &self.log, now_ms);
+        let mut records = Bytes::new();
+        if let Ok(Reply::Records { .. }) = reply {
+            let offsets = fetch.position.offset..self.log_end();
+            if offsets.is_empty() && now_ms < until_ms {
+                self.parked.push(request);
+                return Ok(());
+            }
+            records = records::read(&self.log, offsets, host.env.plan.fetch_bytes)?;
+        }
+        let partition = self.index;
+        host.send(
+            Party::Node(fetch.follower),
+            Message::Fetched {
+                partition,
+                id,
+                fetch,
+                reply,
+                records,
+            },
+        );
+        Ok(())
+    }
+
+    /// DeleteRecords, for as much below `offset` as a leader may delete.
+    pub fn delete_records(&mut self, host: &mut Host<'_>, offset: Offset) -> Checked {
+        if !self.replica.is_leader() {
+            return Ok(());
+        }
+        let offset = offset.min(self.replica.high_watermark());
+        let deleted_below = &mut host.env.oracle.partitions[self.index].deleted_below;
+        *deleted_below = offset.max(*deleted_below);
+        self.delete_before(host, offset)
+    }
+}
