@@ -64,15 +64,20 @@ pub(super) fn unseal(mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
     }
 }
 
-fn written(producers: &Producers) -> impl Iterator<Item = (ProducerId, &Producer, &SeenBatch)> {
+/// By id, so that equal states give equal files, and a seeded test of torn ones replays.
+fn written(producers: &Producers) -> Vec<(ProducerId, &Producer, &SeenBatch)> {
     let all = producers.by_id.iter();
-    all.filter_map(|(id, producer)| Some((*id, producer, producer.batches.last()?)))
+    let all = all.filter_map(|(id, producer)| Some((*id, producer, producer.batches.last()?)));
+    let mut all: Vec<_> = all.collect();
+    all.sort_unstable_by_key(|&(id, ..)| id);
+    all
 }
 
 pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
     seal(|out| {
-        out.put_u32(written(producers).count() as u32);
-        for (id, producer, last) in written(producers) {
+        let written = written(producers);
+        out.put_u32(written.len() as u32);
+        for (id, producer, last) in written {
             out.put_i64(id.0);
             out.put_i16(producer.epoch);
             out.put_i32(last.last_sequence);
@@ -153,8 +158,9 @@ impl Resume {
                 out.put_i32(epoch.0);
                 out.put_i64(offset.0);
             }
-            out.put_u32(written(producers).count() as u32);
-            for (id, producer, _) in written(producers) {
+            let written = written(producers);
+            out.put_u32(written.len() as u32);
+            for (id, producer, _) in written {
                 out.put_i64(id.0);
                 out.put_i16(producer.epoch);
                 out.put_i32(producer.next_sequence);
