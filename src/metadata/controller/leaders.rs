@@ -53,13 +53,9 @@ impl Draft {
             } else if has_whole_peer || old.leader != Some(node) {
                 change.lose_tail(node);
             }
-            // The log may have shrunk: a leader must not write the same offsets again under its
-            // epoch, and a recovery must not go by what was reported before.
-            if old.leader.is_none_or(|leader| leader == node) {
-                change.renew_leadership();
-            }
-            // Voids any proposal that would add the replica for what it had before.
-            change.touch();
+            // The log may have shrunk under an unchanged broker epoch. So nothing from before may
+            // count: not a leader's offsets, a report, a proposal, or a fetch that is still parked.
+            change.renew_leadership();
             Ok(())
         })
     }

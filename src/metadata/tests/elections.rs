@@ -99,9 +99,18 @@ fn a_failure_voids_earlier_proposals_and_its_own_late_copies() {
     let (proposal, failure) = (cluster.proposal(&[1, 2, 3]), cluster.failure(3, true));
     cluster.ask(failure.clone()).unwrap();
     let late = cluster.propose_as(1, cluster.epoch(1), proposal);
-    assert_eq!(late, Err(ErrorCode::InvalidUpdateVersion));
+    assert_eq!(late, Err(ErrorCode::FencedLeaderEpoch));
     cluster.propose(&[1, 2, 3]).unwrap();
     assert_eq!(cluster.ask(failure), Err(ErrorCode::InvalidUpdateVersion));
+}
+
+#[test]
+fn a_followers_failure_fences_the_fetches_that_it_sent_before() {
+    let mut cluster = Cluster::with_partition();
+    let before = cluster.state().leader_epoch;
+    cluster.fail(3, true);
+    assert_eq!(cluster.leader(), Some(1));
+    assert!(cluster.state().leader_epoch > before);
 }
 
 #[test]
