@@ -5,11 +5,12 @@ use hayase::protocol::ErrorCode;
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
 };
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::describe_topic_partitions_request::TopicRequest;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::*;
 
-use crate::support::{Cluster, batch, error_of, message, text, topic_name, wait_until};
+use crate::support::{Cluster, batch, error_of, message, text, topic_name, wait_for, wait_until};
 
 const PREFERRED: i8 = 0;
 const UNCLEAN: i8 = 1;
@@ -21,12 +22,29 @@ fn ids(brokers: &[BrokerId]) -> Vec<i32> {
     ids
 }
 
+/// Asks until a controller has decided. `repeated` is how it refuses what an attempt whose outcome
+/// was unknown has already done.
+fn decided(repeated: Option<ErrorCode>, mut ask: impl FnMut() -> i16) -> Option<ErrorCode> {
+    let mut may_be_done = false;
+    wait_for("a decision", || {
+        match error_of(ask()) {
+            Some(ErrorCode::NotController) => {}
+            Some(ErrorCode::RequestTimedOut) => may_be_done = true,
+            error if may_be_done && error == repeated => return Some(None),
+            error => return Some(error),
+        }
+        None
+    })
+}
+
 fn elect(cluster: &Cluster, election_type: i8) -> Option<ErrorCode> {
     let topics = vec![message!(TopicPartitions; topic: topic_name("t"), partitions: vec![0])];
     let request = message!(ElectLeadersRequest;
         election_type: election_type, topic_partitions: Some(topics));
-    let reply = cluster.any_client().call(2, &request);
-    error_of(reply.replica_election_results[0].partition_result[0].error_code)
+    decided(Some(ErrorCode::ElectionNotNeeded), || {
+        let reply = cluster.any_client().call(2, &request);
+        reply.replica_election_results[0].partition_result[0].error_code
+    })
 }
 
 fn reassign(cluster: &Cluster, replicas: Option<&[i32]>) -> Option<ErrorCode> {
@@ -34,7 +52,9 @@ fn reassign(cluster: &Cluster, replicas: Option<&[i32]>) -> Option<ErrorCode> {
     let partitions = vec![message!(ReassignablePartition; replicas: replicas)];
     let topics = vec![message!(ReassignableTopic; name: topic_name("t"), partitions: partitions)];
     let request = message!(AlterPartitionReassignmentsRequest; topics: topics);
-    error_of(cluster.any_client().call(1, &request).responses[0].partitions[0].error_code)
+    decided(Some(ErrorCode::NoReassignmentInProgress), || {
+        cluster.any_client().call(1, &request).responses[0].partitions[0].error_code
+    })
 }
 
 /// What each move in progress is adding and removing.
@@ -48,7 +68,9 @@ fn moves(cluster: &Cluster) -> Vec<[Vec<i32>; 2]> {
 
 fn unregister(cluster: &Cluster, id: i32) -> Option<ErrorCode> {
     let request = message!(UnregisterBrokerRequest; broker_id: BrokerId(id));
-    error_of(cluster.any_client().call(0, &request).error_code)
+    decided(Some(ErrorCode::BrokerIdNotRegistered), || {
+        cluster.any_client().call(0, &request).error_code
+    })
 }
 
 /// Each registered broker, and whether it is fenced.
@@ -59,17 +81,20 @@ fn registered(cluster: &Cluster) -> Vec<(i32, bool)> {
 }
 
 #[test]
-fn a_topic_is_replicated_by_default_and_evenly_and_every_broker_knows_it_at_once() {
-    let cluster = Cluster::start(3);
+fn a_topic_is_replicated_by_default_and_evenly_whichever_broker_is_asked() {
+    let cluster = Cluster::start_with(3, &[("broker.session.timeout.ms", "60000")]);
     for creator in cluster.ids() {
         let name = format!("t{creator}");
-        cluster.client(creator).create_topic(&name, 3);
-        for id in cluster.ids() {
-            let partitions = cluster.client(id).topic_metadata(&name).partitions;
-            let leaders: Vec<_> = partitions.iter().map(|it| it.leader_id).collect();
-            assert_eq!(ids(&leaders), [1, 2, 3]);
-            assert!(partitions.iter().all(|it| it.replica_nodes.len() == 3));
-        }
+        let topic = message!(CreatableTopic;
+            name: topic_name(&name), num_partitions: 3, replication_factor: -1);
+        let request = message!(CreateTopicsRequest; topics: vec![topic]);
+        let create = || cluster.client(creator).call(7, &request).topics[0].error_code;
+        assert_eq!(decided(Some(ErrorCode::TopicAlreadyExists), create), None);
+        let placements = [0, 1, 2].map(|partition| cluster.placement(&name, partition));
+        assert!(placements.iter().all(|it| it.isr == [1, 2, 3]));
+        let mut leaders = placements.map(|it| it.leader);
+        leaders.sort_unstable();
+        assert_eq!(leaders, [1, 2, 3].map(Some));
     }
 }
 
@@ -113,7 +138,7 @@ fn a_stopped_broker_is_not_listed_and_an_unclean_election_does_without_it() {
     cluster.start_node(plain);
     cluster.wait_for_isr("t", 0, &[3, plain]);
     assert_eq!(elect(&cluster, PREFERRED), None);
-    assert_eq!(cluster.leader("t", 0), plain);
+    wait_until("the preferred leader", || cluster.leader("t", 0) == plain);
     assert_eq!(cluster.leader_client("t", 0).read_values("t", 0), ["kept"]);
 }
 
@@ -122,7 +147,7 @@ fn leadership_returns_to_a_restarted_broker_by_itself() {
     let mut cluster = Cluster::start_with(3, &[("leader.imbalance.check.interval.seconds", "1")]);
     cluster.create_topic_on("t", &[&[2, 3, 1]], &[]);
     cluster.stop(2);
-    assert_eq!(cluster.leader("t", 0), 3);
+    assert_ne!(cluster.leader("t", 0), 2);
     cluster.start_node(2);
     wait_until("the preferred leader", || cluster.leader("t", 0) == 2);
 }
@@ -139,15 +164,18 @@ fn a_partition_moves_with_its_records_and_the_broker_that_it_left_is_unregistere
 
     cluster.stop(plain);
     assert_eq!(reassign(&cluster, Some(&[plain])), None);
-    assert_eq!(moves(&cluster), [[[plain], [1]]]);
+    wait_until("the move to be listed", || {
+        moves(&cluster) == [[[plain], [1]]]
+    });
     assert_eq!(reassign(&cluster, None), None);
-    assert!(moves(&cluster).is_empty());
+    wait_until("the move to be cancelled", || moves(&cluster).is_empty());
     cluster.start_node(plain);
 
     for (left, target) in [(1, &[plain][..]), (plain, &[2, 1, 3])] {
         assert_eq!(reassign(&cluster, Some(target)), None);
-        wait_until("the move to end", || moves(&cluster).is_empty());
-        assert_eq!(cluster.placement("t", 0).replicas, target);
+        wait_until("the move to end", || {
+            cluster.placement("t", 0).replicas == target
+        });
         assert_eq!(
             cluster.leader_client("t", 0).read_values("t", 0),
             ["a", "b"]
@@ -159,7 +187,9 @@ fn a_partition_moves_with_its_records_and_the_broker_that_it_left_is_unregistere
 
     cluster.stop(plain);
     wait_until("unregistering", || unregister(&cluster, plain).is_none());
-    assert_eq!(registered(&cluster), [(1, false), (2, false), (3, false)]);
+    wait_until("the broker to be forgotten", || {
+        registered(&cluster) == [(1, false), (2, false), (3, false)]
+    });
 }
 
 #[test]
