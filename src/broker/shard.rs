@@ -139,18 +139,6 @@ impl Shard {
         self.view_changed.notify();
     }
 
-    pub fn owner_of(&self, id: PartitionId) -> Option<ShardId> {
-        Some(
-            self.view
-                .borrow()
-                .topics
-                .get(&id.topic)?
-                .route(id.index)
-                .ok()?
-                .0,
-        )
-    }
-
     /// A partition that this shard owns.
     pub fn partition(&self, id: PartitionId) -> Option<Rc<Partition>> {
         self.partitions.borrow().get(&id).cloned()

@@ -22,5 +22,7 @@ pub mod snapshot;
 mod tail;
 
 pub use data_dir::DataDir;
-pub use error::{AppendError, Damage, LogError, ReadError};
+#[cfg(any(test, feature = "unstable-internals"))]
+pub use error::{AppendError, Damage};
+pub use error::{LogError, ReadError};
 pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};
