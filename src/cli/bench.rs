@@ -269,14 +269,11 @@ impl Run {
     fn conclude(self, mut report: Report, default_label: &str) -> Result<(), Failure> {
         report.label = self.label.unwrap_or_else(|| default_label.to_owned());
         let mut outcome = print(&report.to_text());
-        let files: [(_, fn(&Report) -> String); 2] =
-            [(self.json, Report::to_json), (self.html, Report::to_html)];
-        for (path, render) in files {
+        let files = [(self.json, report.to_json()), (self.html, report.to_html())];
+        for (path, text) in files {
             if let Some(path) = path {
-                outcome = outcome.and(
-                    std::fs::write(&path, render(&report))
-                        .map_err(|cause| cannot_write(&path, cause)),
-                );
+                outcome = outcome
+                    .and(std::fs::write(&path, text).map_err(|cause| cannot_write(&path, cause)));
             }
         }
         report
