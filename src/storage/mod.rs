@@ -23,5 +23,7 @@ pub mod snapshot;
 mod tail;
 
 pub use data_dir::DataDir;
-pub use error::{AppendError, CopyError, Damage, LogError, ReadError};
+#[cfg(any(test, feature = "unstable-internals"))]
+pub use error::{AppendError, Damage};
+pub use error::{CopyError, LogError, ReadError};
 pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};
