@@ -125,6 +125,20 @@ fn the_losers_are_waited_for_again_if_the_winner_crashes_before_they_catch_up() 
 }
 
 #[test]
+fn when_every_log_is_damaged_the_first_that_opens_again_is_elected() {
+    let mut cluster = Cluster::of(2);
+    cluster.assign(&[1, 2]);
+    for node in [1, 2, 1, 2] {
+        cluster.fail(node, true);
+    }
+    cluster.assert_standings(&[], &[], &[1]);
+    cluster.report(1, &[]);
+    cluster.pass(5000);
+    cluster.report(1, &[]);
+    assert_eq!(cluster.leader(), Some(1));
+}
+
+#[test]
 fn a_wiped_or_lost_log_is_not_waited_for() {
     let mut wiped = crashed();
     wiped.silence(&[2]);
