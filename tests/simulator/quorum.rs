@@ -6,9 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hayase::config::BrokerConfig;
-use hayase::metadata::{
-    ClusterImage, Command, Controller, ImageVersion, PartitionState, Record,
-};
+use hayase::metadata::{ClusterImage, Command, Controller, ImageVersion, PartitionState, Record};
 use hayase::protocol::{NodeId, PartitionId, TopicId};
 use uuid::Uuid;
 
