@@ -78,6 +78,11 @@ impl<W> Replica<W> {
         isr.check_follower(fetch, standing)?;
         let log_start = log.log_start();
         if position.last_epoch.0 >= 0 {
+            // Where its last epoch ended was deleted with the records, and its last batches may
+            // be others than the ones that were here. The first one kept may even overlap them.
+            if log_start > Offset(0) && log.epoch_at(log_start) > Some(position.last_epoch) {
+                return Ok(Reply::OutOfRange { log_start });
+            }
             // A follower cannot have a record from a later epoch than the one it fetches under.
             let end = log.end_of_epoch(position.last_epoch);
             let (epoch, end) = end.ok_or(ErrorCode::UnknownLeaderEpoch)?;

@@ -114,6 +114,16 @@ fn a_follower_that_is_behind_the_leaders_start_begins_again_there() {
 }
 
 #[test]
+fn a_follower_whose_last_epoch_the_leader_has_deleted_begins_again() {
+    for records in [&[1, 1, 1][..], &[1, 1, 1, 1, 1]] {
+        let (mut leader, mut follower) = pair(&[1, 1, 2, 2], records);
+        leader.log.start = 3;
+        assert_eq!(round(&mut leader, &mut follower), Step::Restart(Offset(3)));
+        assert_eq!(round(&mut leader, &mut follower), Step::Append);
+    }
+}
+
+#[test]
 fn a_fetch_under_another_epoch_is_refused() {
     let mut node = Node::leading(&[1, 2]);
     let refusals = [
