@@ -47,10 +47,12 @@ impl Draft {
             let old = change.old;
             check_partition_epoch(old, failure.partition_epoch)?;
             check_replica(old, node)?;
-            let has_whole_peer = old.isr.iter().chain(&old.elr).any(|&other| other != node);
+            // One of the last known ELR counts: it may have just what this log has lost.
+            let is_peer = |&other: &NodeId| other != node && old.has_standing(other);
+            let has_peer = old.replicas.iter().any(is_peer);
             if failure.is_lost && old.replicas.len() > 1 {
                 change.lose_log(node);
-            } else if has_whole_peer || old.leader != Some(node) {
+            } else if has_peer || old.leader != Some(node) {
                 change.lose_tail(node);
             }
             // The log may have shrunk under an unchanged broker epoch. So nothing from before may

@@ -93,6 +93,17 @@ fn a_failed_replica_gives_way_while_a_whole_one_exists() {
 }
 
 #[test]
+fn a_failed_leader_has_its_log_compared_with_the_last_known_elr() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fail(2, false);
+    cluster.fail(3, false);
+    cluster.assert_standings(&[1], &[], &[3]);
+    cluster.fail(1, false);
+    assert_eq!(cluster.leader(), None);
+    cluster.assert_standings(&[], &[], &[1, 3]);
+}
+
+#[test]
 fn a_failure_voids_earlier_proposals_and_its_own_late_copies() {
     let mut cluster = Cluster::with_partition();
     cluster.propose(&[1, 2]).unwrap();
