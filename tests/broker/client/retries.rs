@@ -83,6 +83,16 @@ fn leader_changes_and_lost_replies_neither_duplicate_nor_reorder() {
 }
 
 #[test]
+fn a_batch_in_doubt_is_not_pushed_out_of_the_brokers_memory_by_those_behind_it() {
+    let mock = Mock::start(1);
+    let mut faults = vec![Fault::None; 6];
+    faults[1] = Fault::WriteThenRefuse(ErrorCode::NotEnoughReplicasAfterAppend);
+    faults.push(Fault::Refuse(ErrorCode::NotEnoughReplicas));
+    mock.state().faults = faults.into();
+    assert_in_place(&send(&connect(&mock.address(), 1), TOPIC, 1, 0..20), 1);
+}
+
+#[test]
 fn among_lasting_refusals_every_outcome_is_true() {
     let kinds = [
         &PASSING_FAULTS[..],

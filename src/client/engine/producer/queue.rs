@@ -125,6 +125,14 @@ impl Queue {
         idempotent: bool,
         now: Instant,
     ) -> Result<Option<&Batch>, Instant> {
+        // Settled batches count towards the window too: the broker remembers them in place of older ones.
+        while self
+            .batches
+            .get(self.sent)
+            .is_some_and(|batch| batch.outcome.is_some())
+        {
+            self.sent += 1;
+        }
         if self.in_flight > 0 {
             let remembered = self
                 .acknowledged_at
@@ -138,13 +146,6 @@ impl Queue {
                 return Err(at);
             }
             self.retry_at = None;
-        }
-        while self
-            .batches
-            .get(self.sent)
-            .is_some_and(|batch| batch.outcome.is_some())
-        {
-            self.sent += 1;
         }
         Ok(self.batches.get(self.sent))
     }
