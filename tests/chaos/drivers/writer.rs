@@ -51,7 +51,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             while let Some(sent) = queue.pop_front_if(|sent| sent.delivery.is_done()) {
                 report(partition, sent);
             }
-            let value = format!("{:VALUE_BYTES$}", format!("{name} {partition} {number}"));
+            let label = format!("{name} {partition} {number}");
+            let value = format!("{label:VALUE_BYTES$}");
             let record = ProducerRecord::new().value(&value);
             queue.push_back(Sent {
                 number,
