@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness.brokers import Hayase, Kafka  # noqa: E402
+from harness.brokers import Cluster, Hayase, Kafka  # noqa: E402
 from harness.groups import Feeder, Group  # noqa: E402
 
 
@@ -23,10 +23,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("hayase_only")]
 
 
+def kind_of_broker(request):
+    return Kafka if request.config.getoption("--against-kafka") else Hayase
+
+
 @contextlib.contextmanager
 def running_broker(request, tmp_path_factory):
     """A broker with the `SETTINGS` of the test's module."""
-    kind = Kafka if request.config.getoption("--against-kafka") else Hayase
+    kind = kind_of_broker(request)
     with kind(tmp_path_factory.mktemp("broker"), getattr(request.module, "SETTINGS", {})) as broker:
         yield broker
 
@@ -42,6 +46,13 @@ def broker(request, tmp_path_factory):
 def shared_broker(request, tmp_path_factory):
     with running_broker(request, tmp_path_factory) as broker:
         yield broker
+
+
+@pytest.fixture
+def cluster(request, tmp_path_factory):
+    home = tmp_path_factory.mktemp("cluster")
+    with Cluster(kind_of_broker(request), home, request.module.SETTINGS) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import re
 import pytest
 from harness.clients import CONFLUENT, Record
 from harness.segments import stored_batches
-from harness.system import DEADLINE_S, kafka_tool, now_ms
+from harness.system import DEADLINE_S, kafka_tool, now_ms, table
 
 OFFSETS = "__consumer_offsets"
 SETTINGS = {
@@ -24,12 +24,6 @@ def tool(broker):
         return kafka_tool(name, "--bootstrap-server", broker.address, *arguments.split(), **options)
 
     return tool
-
-
-def table(output):
-    """The rows of a table that a tool printed, by column name."""
-    names, *rows = (line.split() for line in output.splitlines() if line.strip())
-    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def test_topic_command(tool):

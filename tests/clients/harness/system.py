@@ -74,6 +74,12 @@ def kafka_tool(name, *arguments, **options):
     return run(ROOT / "ci/kafka", "run", f"org.apache.kafka.tools.{name}", *arguments, **options)
 
 
+def table(output):
+    """The rows of a table that a tool printed, by column name."""
+    names, *rows = (line.split() for line in output.splitlines() if line.strip())
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
 class Process:
     """A child in a process group of its own, whose output goes to a file. Its standard error is
     the test's, which pytest shows on a failure."""
