@@ -126,6 +126,8 @@ impl Cut {
         let bounds = match keeps_nothing {
             true => Bounds::default(),
             false => Bounds {
+                // A deletion that failed may still have reached the file.
+                log_start: old.log_start.min(self.end),
                 gaps_below: old.gaps_below.min(self.end),
                 first_dirty: old.first_dirty.min(self.end),
                 ..old

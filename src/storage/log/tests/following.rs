@@ -131,6 +131,20 @@ fn checkpoints_count_again_once_they_have_passed_a_truncation() {
 }
 
 #[test]
+fn a_truncation_lowers_a_log_start_that_only_the_file_has() {
+    let rig = Rig::small();
+    let log = rig.open();
+    copy(&log, &ones(0..5, 0)).unwrap();
+    let bounds = Bounds {
+        log_start: Offset(4),
+        ..Bounds::default()
+    };
+    block_on(bounds.write(&log.folder)).unwrap();
+    block_on(log.truncate(Offset(3), NOW_MS)).unwrap();
+    assert_eq!(rig.open().log_end(), Offset(3));
+}
+
+#[test]
 fn a_truncation_stops_a_compaction_in_progress() {
     let mut rig = Rig::small();
     rig.config.cleanup_policy = COMPACT;
