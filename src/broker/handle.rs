@@ -14,17 +14,30 @@ use super::view::View;
 use super::watchdog::{self, Watchdog};
 use super::{drain, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
-use crate::quorum::{Control, Start};
+use crate::quorum::{Control, Start, StartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
 use crate::storage::DataDir;
 
 /// Why a broker could not start, or could not stop cleanly. The text says what to do about it.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct BrokerError(String);
+#[error("{message}")]
+pub struct BrokerError {
+    message: String,
+    pub(crate) was_interrupted: bool,
+}
 
 fn error(cause: impl ToString) -> BrokerError {
-    BrokerError(cause.to_string())
+    BrokerError {
+        message: cause.to_string(),
+        was_interrupted: false,
+    }
+}
+
+fn not_started(cause: StartError) -> BrokerError {
+    BrokerError {
+        was_interrupted: matches!(cause, StartError::Interrupted),
+        ..error(cause)
+    }
 }
 
 /// The settings of a [`Broker`] that is about to start.
@@ -170,7 +183,7 @@ impl Broker {
             listener,
             interrupted,
         };
-        let control = Control::start(config.clone(), &data_dir, start).map_err(error)?;
+        let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
         let node = Arc::new(Node {
             config,
             data_dir: data_dir.path().to_owned(),
@@ -192,7 +205,11 @@ impl Broker {
             return Err(cause);
         }
         if !broker.node.config.is_alone() {
-            broker.node.control.wait_until_ready().map_err(error)?;
+            broker
+                .node
+                .control
+                .wait_until_ready()
+                .map_err(not_started)?;
         }
         Ok(broker)
     }

@@ -2,7 +2,6 @@
 
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -74,12 +73,11 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         builder = builder.listen(address);
     }
 
-    let interrupted = builder.interrupted.clone();
     for signal in [SIGTERM, SIGINT] {
-        signal_hook::flag::register(signal, interrupted.clone()).map_err(Failure::new)?;
+        signal_hook::flag::register(signal, builder.interrupted.clone()).map_err(Failure::new)?;
     }
     let broker = match builder.start() {
-        Err(error) if interrupted.load(Ordering::Relaxed) => {
+        Err(error) if error.was_interrupted => {
             tracing::info!("{error}");
             return Ok(());
         }

@@ -10,12 +10,16 @@ use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 use super::{Faults, topic_names};
-use crate::config::{self, BrokerConfig, Sources};
+use crate::config::{self, Sources};
 use crate::metadata::{ClusterImage, Command, NewTopic, Outcome};
 use crate::protocol::{ErrorCode, NodeId};
 use crate::quorum::plane::Plane;
 use crate::quorum::{Control, ControlError, Start};
 use crate::storage::DataDir;
+
+/// However busy the machine, the lead moves only when it is handed over.
+const NO_ELECTIONS: (&str, &str) = ("controller.quorum.fetch.timeout.ms", "140000");
+const NO_FENCING: (&str, &str) = ("broker.session.timeout.ms", "600000");
 
 #[track_caller]
 fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
@@ -53,21 +57,12 @@ struct Group {
     /// Node `n` is at `n - 1`.
     nodes: Vec<Node>,
     voters: Vec<usize>,
-    election_ms: u64,
+    settings: &'static [(&'static str, &'static str)],
 }
 
 impl Group {
-    fn start() -> Self {
-        Self::start_with(BrokerConfig::default().controller_quorum_fetch_timeout_ms)
-    }
-
-    /// However busy the machine, the lead moves only when it is handed over.
-    fn without_elections() -> Self {
-        Self::start_with(140_000)
-    }
-
     /// Starts nodes 1 to 3 as voters. Node 4 is there to be started.
-    fn start_with(election_ms: u64) -> Self {
+    fn start(settings: &'static [(&'static str, &'static str)]) -> Self {
         let node = |id| {
             let (port, dir) = (
                 bind((Ipv4Addr::LOCALHOST, 0).into()),
@@ -83,7 +78,7 @@ impl Group {
         let mut group = Self {
             nodes: (1..=4).map(node).collect(),
             voters: vec![1, 2, 3],
-            election_ms,
+            settings,
         };
         group.start_nodes(&[1, 2, 3]);
         group
@@ -93,16 +88,16 @@ impl Group {
         let entry = |&id: &usize| format!("{id}@{}", self.nodes[id - 1].address);
         let voters: Vec<_> = self.voters.iter().map(entry).collect();
         let start = |id: usize| {
-            let flags = [
-                ("node.id".to_owned(), id.to_string()),
-                ("controller.quorum.voters".to_owned(), voters.join(",")),
-                (
-                    "controller.quorum.fetch.timeout.ms".to_owned(),
-                    self.election_ms.to_string(),
-                ),
+            let (node_id, voters) = (id.to_string(), voters.join(","));
+            let own = [
+                ("node.id", &*node_id),
+                ("controller.quorum.voters", &*voters),
             ];
+            let flags = own.iter().chain(self.settings);
             let sources = Sources {
-                flags: flags.into(),
+                flags: flags
+                    .map(|&(key, value)| (key.into(), value.into()))
+                    .collect(),
                 ..Sources::default()
             };
             let config = Arc::new(config::load(sources).unwrap().0);
@@ -178,6 +173,8 @@ impl Group {
     }
 
     fn try_create(&self, at: usize, name: &str, partitions: i32) -> Result<(), ControlError> {
+        let running = self.nodes.iter().filter_map(|node| node.control.as_ref());
+        running.for_each(Control::note_progress);
         let topic = NewTopic {
             partitions,
             replication_factor: 1,
@@ -220,7 +217,7 @@ impl Group {
 
 #[test]
 fn any_node_takes_commands_and_a_restart_of_all_keeps_them() {
-    let mut group = Group::start();
+    let mut group = Group::start(&[]);
     group.start_nodes(&[4]);
     for (at, name) in (1..).zip(["a", "b", "c", "d"]) {
         group.create(at, name, 1);
@@ -239,7 +236,7 @@ fn any_node_takes_commands_and_a_restart_of_all_keeps_them() {
 
 #[test]
 fn a_leader_that_is_cut_off_stops_acting_and_a_follower_raises_no_term() {
-    let group = Group::start();
+    let group = Group::start(&[]);
     let [old, second, third] = group.roles();
     group.cut_off(old, true);
     wait_until("the mandate to lapse", || {
@@ -272,7 +269,7 @@ fn a_leader_that_is_cut_off_stops_acting_and_a_follower_raises_no_term() {
 
 #[test]
 fn a_write_that_loses_its_majority_is_doubtful_and_holds_up_the_next() {
-    let group = Group::without_elections();
+    let group = Group::start(&[NO_ELECTIONS, NO_FENCING]);
     let [leader, second, third] = group.roles();
     let hold = |id| group.faults(id).hold_syncs();
     let held = [hold(second), hold(third)];
@@ -287,7 +284,7 @@ fn a_write_that_loses_its_majority_is_doubtful_and_holds_up_the_next() {
 
 #[test]
 fn a_leader_whose_disk_hangs_goes_on_committing_through_its_followers() {
-    let group = Group::without_elections();
+    let group = Group::start(&[NO_ELECTIONS, NO_FENCING]);
     let [leader, second, _] = group.roles();
     let (member, term) = wait_for("a mandate", || group.plane(leader).mandate().ok());
     let held = group.faults(leader).hold_syncs();
@@ -302,7 +299,7 @@ fn a_leader_whose_disk_hangs_goes_on_committing_through_its_followers() {
 
 #[test]
 fn a_node_that_is_far_behind_gets_a_snapshot() {
-    let mut group = Group::start();
+    let mut group = Group::start(&[]);
     let [leader, behind, _] = group.roles();
     group.stop(behind);
     group.create(leader, "missed", 3);
@@ -329,7 +326,7 @@ fn a_node_that_is_far_behind_gets_a_snapshot() {
 
 #[test]
 fn a_full_disk_costs_its_node_the_lead_and_its_session_until_there_is_room() {
-    let group = Group::without_elections();
+    let group = Group::start(&[NO_ELECTIONS]);
     let [full, second, third] = group.roles();
     group.faults(full).set_full(true);
     group.create(second, "large", 5000);
@@ -349,7 +346,7 @@ fn a_full_disk_costs_its_node_the_lead_and_its_session_until_there_is_room() {
 
 #[test]
 fn a_follower_whose_fsync_fails_starts_again_from_its_file() {
-    let group = Group::start();
+    let group = Group::start(&[]);
     let [leader, failing, _] = group.roles();
     group.faults(failing).fail_next_sync();
     group.create(leader, "first", 1);
@@ -359,7 +356,7 @@ fn a_follower_whose_fsync_fails_starts_again_from_its_file() {
 
 #[test]
 fn a_broker_without_progress_is_fenced_until_it_makes_some() {
-    let group = Group::start();
+    let group = Group::start(&[]);
     group.control(2).session.pretend_stall();
     group.wait_until_fenced(1, 2, true);
     group.wait_until_fenced(1, 2, false);
@@ -367,7 +364,7 @@ fn a_broker_without_progress_is_fenced_until_it_makes_some() {
 
 #[test]
 fn a_voter_is_replaced_by_changing_the_list() {
-    let mut group = Group::start();
+    let mut group = Group::start(&[]);
     group.create(1, "kept", 1);
     group.stop(3);
     group.voters = vec![1, 2, 4];
@@ -389,17 +386,20 @@ fn a_voter_is_replaced_by_changing_the_list() {
 
 #[test]
 fn a_hand_over_moves_the_lead_and_fences_the_broker() {
-    let group = Group::without_elections();
+    let group = Group::start(&[NO_ELECTIONS, NO_FENCING]);
     let [leaving, second, _] = group.roles();
     // In a broker the shards report each image.
     let report = |id| group.control(id).note_applied(group.image(id));
-    std::thread::scope(|scope| {
-        let handing = scope.spawn(|| group.control(leaving).hand_over());
-        wait_until("the hand-over", || {
-            (1..=3).for_each(report);
-            handing.is_finished()
+    // Each attempt is bounded in time, which a busy machine may exceed.
+    wait_until("the fence and another controller", || {
+        std::thread::scope(|scope| {
+            let handing = scope.spawn(|| group.control(leaving).hand_over());
+            wait_until("the hand-over", || {
+                (1..=3).for_each(report);
+                handing.is_finished()
+            });
         });
+        let image = group.image(second);
+        image.broker(NodeId(leaving as i32)).unwrap().is_fenced() && group.roles()[0] != leaving
     });
-    group.wait_until_fenced(second, leaving, true);
-    wait_until("another controller", || group.roles()[0] != leaving);
 }

@@ -93,6 +93,20 @@ fn a_node_of_another_cluster_or_with_a_live_nodes_id_is_refused() {
 }
 
 #[test]
+fn a_broker_whose_id_was_taken_while_it_was_away_stops() {
+    let mut cluster = Cluster::start_with(1, &[("broker.session.timeout.ms", "2000")]);
+    let (away, twin) = (cluster.add_broker(), cluster.add_stopped_broker());
+    cluster.pause(away);
+    cluster.node_mut(twin).set("node.id", away);
+    cluster.start_node(twin);
+    cluster.resume(away);
+    assert_eq!(cluster.node_mut(away).wait_for_exit().code(), Some(1));
+    let log = cluster.node(away).stderr();
+    assert!(log.contains("another process has taken its id") || log.contains("in use by the live"));
+    wait_for_members(&cluster, &[1], &[away]);
+}
+
+#[test]
 fn a_voter_that_comes_back_empty_replaces_its_old_self() {
     let mut cluster = Cluster::start_with(3, &[("broker.session.timeout.ms", "3000")]);
     cluster.create_topic_on("words", &[&[1]], &[]);
