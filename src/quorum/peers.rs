@@ -33,13 +33,16 @@ pub enum CallError {
     Unanswered(String),
 }
 
+/// A connection that is kept for the next call, and when it was last used.
+type IdleLink = (BufReader<TcpStream>, Instant);
+
 pub struct Peers {
     me: RaftId,
     config: Arc<BrokerConfig>,
     cluster: Mutex<String>,
     /// Where each member says that it is.
     addresses: Mutex<BTreeMap<RaftId, String>>,
-    idle: Mutex<HashMap<String, Vec<(BufReader<TcpStream>, Instant)>>>,
+    idle: Mutex<HashMap<String, Vec<IdleLink>>>,
     /// Whether nothing gets in or out.
     #[cfg(test)]
     pub is_cut_off: std::sync::atomic::AtomicBool,

@@ -24,6 +24,6 @@ mod tail;
 
 pub use data_dir::DataDir;
 #[cfg(any(test, feature = "unstable-internals"))]
-pub use error::{AppendError, Damage};
-pub use error::{CopyError, LogError, ReadError};
+pub use error::Damage;
+pub use error::{AppendError, CopyError, LogError, ReadError};
 pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};

@@ -272,7 +272,8 @@ fn run(seed: u64) {
                         && log.apply_retention(Offset(offset), NOW_MS).await.is_ok()
                 }
                 _ => {
-                    let batches = next_batches(&mut rng, replica.end, epoch, seed % 2 == 0);
+                    let batches =
+                        next_batches(&mut rng, replica.end, epoch, seed.is_multiple_of(2));
                     replica.end = batches[4].header.last_offset().0 + 1;
                     replica.batches.extend(batches.clone());
                     let copied = log.append_fetched(wire(&batches), LATEST, NOW_MS).await;
@@ -283,7 +284,7 @@ fn run(seed: u64) {
         };
         let beside = async {
             let _ = fetch(&log, Offset(near_end), 500).await;
-            if seed % 3 == 0 {
+            if seed.is_multiple_of(3) {
                 let _ = log.flush_rolled().await;
             }
         };
