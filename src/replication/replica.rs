@@ -80,6 +80,7 @@ impl<W> Replica<W> {
         matches!(self.role, Role::Leader(_))
     }
 
+    #[cfg(any(test, feature = "unstable-internals"))]
     pub fn leader_epoch(&self) -> LeaderEpoch {
         self.leader_epoch
     }

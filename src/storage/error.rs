@@ -114,16 +114,6 @@ pub enum CopyError {
     Storage(#[from] LogError),
 }
 
-impl CopyError {
-    pub fn code(&self) -> ErrorCode {
-        match self {
-            Self::Corrupt(_) | Self::Misplaced { .. } => ErrorCode::CorruptMessage,
-            Self::LaterEpoch { .. } => ErrorCode::FencedLeaderEpoch,
-            Self::Storage(error) => error.code(),
-        }
-    }
-}
-
 /// Why a request about an offset was not served.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ReadError {

@@ -20,6 +20,7 @@ const LAST_OFFSET: Offset = Offset(i64::MAX / 2);
 
 impl<D: Disk> Log<D> {
     /// The epoch of the last record.
+    #[cfg(test)]
     pub fn last_epoch(&self) -> Option<LeaderEpoch> {
         self.epoch_at(self.log_end() + -1)
     }
