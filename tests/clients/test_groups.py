@@ -1,5 +1,7 @@
 """Real clients consume in groups while members come and go and the broker restarts."""
 
+from itertools import dropwhile
+
 from harness import groups
 from harness.clients import CLIENTS, KAFKAJS, KCAT, each_client
 from harness.groups import PARTITIONS
@@ -41,8 +43,10 @@ def test_a_cooperative_rebalance_moves_only_what_it_must(client, group):
 
     group.check()
     assert len(kept) == len(PARTITIONS) // 2
+    # A leader that joins before it has the topic's metadata starts with an empty assignment.
+    history = list(dropwhile(lambda assignment: not assignment[1], first.assignments()))
     for partition in kept:
-        assert all(partition in owned for _, owned in first.assignments())
+        assert all(partition in owned for _, owned in history)
         offsets = [offset for p, offset, _ in first.records() if p == partition]
         assert offsets == list(range(len(offsets)))
 
