@@ -3,7 +3,7 @@
 from itertools import dropwhile
 
 from harness import groups
-from harness.clients import CLIENTS, JAVA, KAFKAJS, KCAT, each_client
+from harness.clients import CLIENTS, JAVA, KAFKA_GO, KAFKAJS, KCAT, each_client
 from harness.groups import PARTITIONS
 from harness.system import wait_for
 
@@ -69,9 +69,9 @@ def test_a_static_member_comes_back_without_a_rebalance(client, group):
 
 
 def test_different_clients_share_one_group(group):
-    # KafkaJS has no assignor in common with the others, and six partitions occupy six members.
-    clients = [client for client in CLIENTS if client not in (KAFKAJS, KCAT, JAVA)]
-    # Java joins first and so leads: kafka-go, as leader, refuses the others' newer subscriptions.
+    # KafkaJS has no assignor in common with the others. kafka-go and they cannot read each other's
+    # subscriptions. kcat is librdkafka again.
+    clients = [client for client in CLIENTS if client not in (KAFKAJS, KAFKA_GO, KCAT, JAVA)]
     leader = group.join(JAVA, session_ms=30_000)
     group.settle(leader)
     members = [group.join(client, session_ms=30_000) for client in clients]

@@ -79,9 +79,13 @@ def test_console_clients_and_consumer_group_command(broker, tool):
     assert (row["CURRENT-OFFSET"], row["LOG-END-OFFSET"], row["LAG"]) == ("3", "5", "2")
 
     def decode_offsets_topic(formatter):
-        stored = sum(b.count for p in range(4) for b in stored_batches(broker, OFFSETS, p))
+        # Only g's partition, and by assignment: a reader in a group would add records of its own.
+        partition = ord("g") % 4
+        stored = sum(b.count for b in stored_batches(broker, OFFSETS, partition))
         formatter = f"--formatter org.apache.kafka.tools.consumer.{formatter}"
-        [output] = consume(f"--topic {OFFSETS} {formatter} --max-messages {stored}")
+        [output] = consume(
+            f"--topic {OFFSETS} --partition {partition} {formatter} --max-messages {stored}"
+        )
         return json.loads("[" + output.replace("}{", "},{") + "]")
 
     commit = decode_offsets_topic("OffsetsMessageFormatter")[-1]
