@@ -73,7 +73,8 @@ struct Target {
 #[derive(clap::Args)]
 struct Run {
     /// A file in our format or OpenMessaging's, or one of: bulk, small, unbatched, keyed, latency,
-    /// durable, compressed, compressed-zstd, fan-out, backlog, retention, replicated
+    /// durable, durable-1, durable-100, compressed, compressed-zstd, fan-out, backlog, backlog-none,
+    /// retention, retention-paced, retention-none, replicated
     #[arg(default_value = "bulk")]
     workload: String,
     /// The generator's cores [default: those that the broker leaves]

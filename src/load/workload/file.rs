@@ -11,18 +11,23 @@ macro_rules! built_in {
     };
 }
 
-const BUILT_IN: [(&str, &str); 12] = built_in![
+const BUILT_IN: [(&str, &str); 17] = built_in![
     "bulk",
     "small",
     "unbatched",
     "keyed",
     "latency",
     "durable",
+    "durable-1",
+    "durable-100",
     "compressed",
     "compressed-zstd",
     "fan-out",
     "backlog",
+    "backlog-none",
     "retention",
+    "retention-paced",
+    "retention-none",
     "replicated"
 ];
 
