@@ -67,6 +67,12 @@ pub mod storage;
 #[cfg(not(feature = "unstable-internals"))]
 mod storage;
 
+#[cfg(feature = "unstable-internals")]
+#[doc(hidden)]
+pub mod transaction;
+#[cfg(not(feature = "unstable-internals"))]
+mod transaction;
+
 pub use broker::{Broker, BrokerBuilder, BrokerError};
 
 /// The entry point of the `hayase` binary. Not for other programs.

@@ -12,10 +12,12 @@ mod handle;
 mod liaison;
 mod listener;
 mod maintenance;
+mod markers;
 mod partition;
 mod reconcile;
 mod shard;
 mod throttle;
+mod transactions;
 mod view;
 mod watchdog;
 

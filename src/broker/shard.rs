@@ -24,6 +24,7 @@ use super::liaison::Liaison;
 use super::partition::{FalseStarts, Partition};
 use super::reconcile::Reconciler;
 use super::throttle::Throttles;
+use super::transactions::Peers;
 use super::view::{Route, View};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, Outcome};
@@ -62,6 +63,7 @@ pub struct Shard {
     pub requests: Requests,
     pub coordinators: Coordinators,
     pub fetchers: Fetchers,
+    pub peers: Peers,
     pub producer_ids: ProducerIds,
     pub liaison: Liaison,
     pub false_starts: FalseStarts,
@@ -92,6 +94,7 @@ impl Shard {
             requests: Requests::default(),
             coordinators: Coordinators::default(),
             fetchers: Fetchers::default(),
+            peers: Peers::default(),
             producer_ids: ProducerIds::default(),
             liaison: Liaison::default(),
             false_starts: FalseStarts::default(),

@@ -175,6 +175,28 @@ table! {
         /// The `segment.bytes` that `__consumer_offsets` is created with.
         offsets_topic_segment_bytes: u32 =
             Setting::new("offsets.topic.segment.bytes", Int(1 << 20), "104857600");
+        /// The longest time-out that a transactional producer may ask for.
+        transaction_max_timeout_ms: i32 = Setting::new("transaction.max.timeout.ms", Int(1), "900000");
+        /// How often transactions that have timed out are looked for, and aborted.
+        transaction_timeout_check_interval_ms: i64 =
+            Setting::new("transaction.abort.timed.out.transaction.cleanup.interval.ms", Int(1), "10000");
+        /// How long a transactional id is kept after its last transaction.
+        transactional_id_expiration_ms: i64 =
+            Setting::new("transactional.id.expiration.ms", Int(1), "604800000");
+        /// How often expired transactional ids are looked for.
+        transaction_expiration_check_interval_ms: i64 =
+            Setting::new("transaction.remove.expired.transaction.cleanup.interval.ms", Int(1), "3600000");
+        /// The partitions that `__transaction_state` is created with.
+        transaction_log_num_partitions: i32 =
+            Setting::new("transaction.state.log.num.partitions", Int(1), "50");
+        /// The replicas that `__transaction_state` is created with and grows to; if unset 3, or the number of voters if lower.
+        transaction_log_replication_factor: Option<i16> =
+            Setting::unset("transaction.state.log.replication.factor", Short(1));
+        /// The `min.insync.replicas` that `__transaction_state` is created with; if unset, as for any topic.
+        transaction_log_min_isr: Option<i16> = Setting::unset("transaction.state.log.min.isr", Short(1));
+        /// The `segment.bytes` that `__transaction_state` is created with.
+        transaction_log_segment_bytes: u32 =
+            Setting::new("transaction.state.log.segment.bytes", Int(1 << 20), "104857600");
     }
 }
 

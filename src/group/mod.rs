@@ -21,6 +21,7 @@ use crate::protocol::{ErrorCode, TopicId};
 pub use classic::Join;
 pub use coordinator::{Coordinator, Request};
 pub use offsets::{commit_response, uncommitted};
+pub(crate) use writes::error_for_client;
 
 /// Where the answer to one request goes. A coordinator answers each exactly once; only dropping
 /// the coordinator closes one unanswered.
@@ -63,13 +64,13 @@ pub fn partition_of(group: &str, partitions: usize) -> i32 {
     (hash.checked_abs().unwrap_or(0) as usize % partitions.max(1)) as i32
 }
 
-fn answer<T>(reply: Reply<T>, outcome: Result<T, ErrorCode>) {
+pub(crate) fn answer<T>(reply: Reply<T>, outcome: Result<T, ErrorCode>) {
     // A client that hung up stays in its group until its session ends, as in Kafka.
     let _ = reply.send(outcome);
 }
 
 /// A request's fields are slices of a receive buffer, which keeping them would keep alive whole.
-fn own(text: &str) -> StrBytes {
+pub(crate) fn own(text: &str) -> StrBytes {
     StrBytes::from_string(text.to_owned())
 }
 

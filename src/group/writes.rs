@@ -118,7 +118,7 @@ impl<T> Writes<T> {
 
 /// What a group's client is told when the log refuses a write. Kafka's choices: most make the
 /// client find its coordinator again and retry.
-pub(super) fn error_for_client(error: ErrorCode) -> ErrorCode {
+pub fn error_for_client(error: ErrorCode) -> ErrorCode {
     match error {
         ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError => ErrorCode::NotCoordinator,
         ErrorCode::UnknownTopicOrPartition

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::image::ImageVersion;
 use super::report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
-use super::topic::OFFSETS_TOPIC;
+use super::topic::{MIN_ISR_KEY, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::{BrokerConfig, Edit, InvalidConfig, Overrides};
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
 
@@ -140,6 +140,16 @@ pub struct NewTopic {
     pub configs: Vec<(String, Option<String>)>,
 }
 
+/// The settings of an internal topic.
+fn compacted(compression: &str, segment_bytes: u32) -> Vec<(String, Option<String>)> {
+    let configs = [
+        ("cleanup.policy", "compact".to_owned()),
+        ("compression.type", compression.to_owned()),
+        ("segment.bytes", segment_bytes.to_string()),
+    ];
+    (configs.map(|(key, value)| (key.to_owned(), Some(value)))).into()
+}
+
 impl NewTopic {
     /// A topic with the broker's default partitions, replicas and settings.
     pub fn with_defaults(name: &str, config: &BrokerConfig) -> Self {
@@ -154,21 +164,24 @@ impl NewTopic {
 
     /// `__consumer_offsets`.
     pub fn offsets(config: &BrokerConfig) -> Self {
-        let configs = [
-            ("cleanup.policy", "compact".to_owned()),
-            ("compression.type", "producer".to_owned()),
-            (
-                "segment.bytes",
-                config.offsets_topic_segment_bytes.to_string(),
-            ),
-        ];
         Self {
             partitions: config.offsets_topic_num_partitions,
             replication_factor: config.offsets_topic_replication_factor.unwrap_or(-1),
-            configs: configs
-                .map(|(key, value)| (key.to_owned(), Some(value)))
-                .into(),
+            configs: compacted("producer", config.offsets_topic_segment_bytes),
             ..Self::with_defaults(OFFSETS_TOPIC, config)
+        }
+    }
+
+    /// `__transaction_state`.
+    pub fn transactions(config: &BrokerConfig) -> Self {
+        let mut configs = compacted("uncompressed", config.transaction_log_segment_bytes);
+        let min_isr = config.transaction_log_min_isr;
+        configs.extend(min_isr.map(|count| (MIN_ISR_KEY.to_owned(), Some(count.to_string()))));
+        Self {
+            partitions: config.transaction_log_num_partitions,
+            replication_factor: config.transaction_log_replication_factor.unwrap_or(-1),
+            configs,
+            ..Self::with_defaults(TRANSACTIONS_TOPIC, config)
         }
     }
 

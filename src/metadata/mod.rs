@@ -21,4 +21,6 @@ pub use controller::{Controller, Decision, MAX_NEW_PARTITIONS};
 pub use image::{Broker, ClusterImage, ImageVersion};
 pub use record::Record;
 pub use report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
-pub use topic::{OFFSETS_TOPIC, PartitionState, Topic, check_topic_name, is_internal};
+pub use topic::{
+    OFFSETS_TOPIC, PartitionState, TRANSACTIONS_TOPIC, Topic, check_topic_name, is_internal,
+};

@@ -9,6 +9,8 @@ use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, TopicId};
 
 /// Where groups keep their state and their committed offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+/// Where transactional ids keep their state.
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
 /// The key of both topics and brokers.
 pub(super) const MIN_ISR_KEY: &str = "min.insync.replicas";
@@ -149,7 +151,7 @@ impl PartitionState {
 pub fn is_internal(name: &str) -> bool {
     matches!(
         name,
-        OFFSETS_TOPIC | "__transaction_state" | "__share_group_state"
+        OFFSETS_TOPIC | TRANSACTIONS_TOPIC | "__share_group_state"
     )
 }
 

@@ -3,9 +3,11 @@
 
 pub mod batch;
 pub mod codec;
+pub mod fields;
 pub mod frame;
 mod guard;
 mod ids;
+pub mod pattern;
 mod splice;
 pub mod versions;
 

@@ -1,11 +1,16 @@
 //! ApiVersions: what the broker serves.
 
+use kafka_protocol::messages::api_versions_response::{FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 
 use super::Context;
 use crate::protocol::{ErrorCode, versions};
 
 const FIRST_VERSION_WITH_SOFTWARE: i16 = 3;
+/// Clients pick their protocols by these levels. None can be changed.
+const FEATURES: &[(&str, i16)] = &[("transaction.version", 2)];
+/// Clients take the features with the highest epoch, so this rises when they change.
+const FEATURES_EPOCH: i64 = 1;
 
 pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let software = [
@@ -16,7 +21,26 @@ pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVers
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
     let served = versions::SERVED.iter().map(|row| row.advertised());
-    ApiVersionsResponse::default().with_api_keys(served.collect())
+    let response = ApiVersionsResponse::default().with_api_keys(served.collect());
+    if cx.version < FIRST_VERSION_WITH_SOFTWARE {
+        return response;
+    }
+    let supported = FEATURES.iter().map(|&(name, level)| {
+        SupportedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version(level)
+            .with_max_version(level)
+    });
+    let finalized = FEATURES.iter().map(|&(name, level)| {
+        FinalizedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version_level(level)
+            .with_max_version_level(level)
+    });
+    response
+        .with_supported_features(supported.collect())
+        .with_finalized_features(finalized.collect())
+        .with_finalized_features_epoch(FEATURES_EPOCH)
 }
 
 /// Letters and digits, with dots and dashes between them.

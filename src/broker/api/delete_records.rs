@@ -14,7 +14,7 @@ use tracing::error;
 use super::{Context, code_of};
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
-use crate::metadata::OFFSETS_TOPIC;
+use crate::metadata::is_internal;
 use crate::protocol::{ErrorCode, Offset};
 use crate::runtime;
 use crate::storage::ReadError;
@@ -28,7 +28,7 @@ pub(super) async fn handle(cx: &Context, request: DeleteRecordsRequest) -> Delet
         deletions.extend(topic.partitions.iter().map(|asked| {
             let route = view.route(&topic.name, asked.partition_index)?;
             match topic.name.as_str() {
-                OFFSETS_TOPIC => Err(ErrorCode::InvalidTopicException),
+                name if is_internal(name) => Err(ErrorCode::InvalidTopicException),
                 _ => Ok((route, Offset(asked.offset))),
             }
         }));

@@ -1,12 +1,17 @@
-//! FindCoordinator: the leader of a group's partition of `__consumer_offsets`. The first request
-//! creates that topic, and waits for it.
+//! FindCoordinator: the leader of a group's partition of `__consumer_offsets`, or of a transactional
+//! id's of `__transaction_state`. The first request creates the topic, and waits for it.
+
+use std::sync::Arc;
 
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 
 use super::Context;
+use crate::config::BrokerConfig;
 use crate::group::partition_of;
-use crate::metadata::{ClusterImage, Command, NewTopic, OFFSETS_TOPIC, Outcome, Refusal};
+use crate::metadata::{
+    Command, NewTopic, OFFSETS_TOPIC, Outcome, Refusal, TRANSACTIONS_TOPIC, Topic,
+};
 use crate::protocol::ErrorCode;
 
 const GROUP_KEY: i8 = 0;
@@ -16,17 +21,16 @@ pub(super) async fn handle(
     cx: &Context,
     request: FindCoordinatorRequest,
 ) -> FindCoordinatorResponse {
-    let prepared = match request.key_type {
-        GROUP_KEY => create_offsets_topic(cx).await,
-        TRANSACTION_KEY => Err(no_transactions(cx.version)),
+    let topic = match request.key_type {
+        GROUP_KEY => internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await,
+        TRANSACTION_KEY => internal_topic(cx, TRANSACTIONS_TOPIC, NewTopic::transactions).await,
         _ => Err(Refusal::new(
             ErrorCode::InvalidRequest,
-            "This broker coordinates only consumer groups.",
+            "This broker coordinates only consumer groups and transactions.",
         )),
     };
-    let image = cx.shard.image();
-    let refused = prepared.err().map(refusal);
-    let find = |key: &str| refused.clone().unwrap_or_else(|| leader(cx, &image, key));
+    let topic = topic.map_err(refusal);
+    let find = |key: &str| (topic.as_ref()).map_or_else(Clone::clone, |it| leader(cx, it, key));
     if cx.version >= 4 {
         let keys = request.coordinator_keys.into_iter();
         let coordinators = keys.map(|key| find(&key).with_key(key));
@@ -41,48 +45,41 @@ pub(super) async fn handle(
         .with_port(found.port)
 }
 
-/// Java gives up on any error that is not retriable, and shows the message. librdkafka, which asks
-/// at an older version, gives up only when it is refused authorization.
-fn no_transactions(version: i16) -> Refusal {
-    let code = match version {
-        4.. => ErrorCode::UnsupportedVersion,
-        _ => ErrorCode::TransactionalIdAuthorizationFailed,
-    };
-    Refusal::new(code, "This broker does not support transactions.")
-}
-
-async fn create_offsets_topic(cx: &Context) -> Result<(), Refusal> {
-    let exists = || cx.shard.image().topic(OFFSETS_TOPIC).is_some();
-    if exists() {
-        return Ok(());
+/// The topic called `name`, which is created if need be.
+pub(super) async fn internal_topic(
+    cx: &Context,
+    name: &str,
+    new: fn(&BrokerConfig) -> NewTopic,
+) -> Result<Arc<Topic>, Refusal> {
+    if let Some(topic) = cx.shard.image().topic(name) {
+        return Ok(topic.clone());
     }
     let command = Command::CreateTopics {
-        topics: vec![NewTopic::offsets(cx.shard.config())],
+        topics: vec![new(cx.shard.config())],
         validate_only: false,
     };
-    let reason = match cx.shard.submit(command).await {
-        // Whoever created it.
-        _ if exists() => return Ok(()),
+    let outcome = cx.shard.submit(command).await;
+    // Whoever created it.
+    if let Some(topic) = cx.shard.image().topic(name) {
+        return Ok(topic.clone());
+    }
+    let reason = match outcome {
         Ok(Outcome::Topics(mut results)) => results.pop().and_then(Result::err).map(|r| r.message),
         Ok(_) => None,
         Err(error) => Some(error.to_string()),
     };
-    let message = format!(
-        "Cannot create {OFFSETS_TOPIC}. {}",
-        reason.unwrap_or_default()
-    );
+    let message = format!("Cannot create {name}. {}", reason.unwrap_or_default());
     tracing::warn!("{message}");
     Err(Refusal::new(ErrorCode::CoordinatorNotAvailable, message))
 }
 
-fn leader(cx: &Context, image: &ClusterImage, group: &str) -> Coordinator {
-    let found = image.topic(OFFSETS_TOPIC).and_then(|topic| {
-        let index = partition_of(group, topic.partitions.len());
-        let leader = topic.partitions.get(index as usize)?.leader?;
-        Some((leader, image.broker(leader)?.endpoint(&cx.listener)?))
-    });
+fn leader(cx: &Context, topic: &Topic, key: &str) -> Coordinator {
+    let image = cx.shard.image();
+    let state = (topic.partitions).get(partition_of(key, topic.partitions.len()) as usize);
+    let leader = state.and_then(|state| state.leader);
+    let found = leader.and_then(|it| Some((it, image.broker(it)?.endpoint(&cx.listener)?)));
     let Some((leader, endpoint)) = found else {
-        let message = "The group's partition has no leader.";
+        let message = "The coordinator's partition has no leader.";
         return refusal(Refusal::new(ErrorCode::CoordinatorNotAvailable, message));
     };
     Coordinator::default()

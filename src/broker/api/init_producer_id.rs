@@ -1,4 +1,5 @@
-//! InitProducerId: an id for an idempotent producer, from a block committed to the metadata.
+//! InitProducerId: an id for a producer, from a block committed to the metadata. A transactional id
+//! keeps its producer id, and gets the next epoch from its coordinator.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -7,11 +8,15 @@ use std::rc::Rc;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 use tracing::warn;
 
-use super::Context;
+use super::{Context, fencing_for, producer};
 use crate::broker::shard::Shard;
+use crate::broker::transactions;
 use crate::metadata::{Command, Outcome};
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, ProducerId};
 use crate::runtime::Semaphore;
+use crate::transaction::{Producer, Request};
+
+const FIRST_VERSION_WITH_FENCED: i16 = 4;
 
 /// The unused part of this shard's block. It is not stored: after a restart the rest is skipped.
 pub struct ProducerIds {
@@ -30,24 +35,38 @@ impl Default for ProducerIds {
 
 pub(super) async fn handle(cx: &Context, request: InitProducerIdRequest) -> InitProducerIdResponse {
     let response = InitProducerIdResponse::default();
-    let result = match request.transactional_id {
-        _ if (request.producer_id.0 == -1) != (request.producer_epoch == -1) => {
-            Err(ErrorCode::InvalidRequest)
-        }
-        None => next_id(&cx.shard).await,
-        Some(id) if id.is_empty() => Err(ErrorCode::InvalidRequest),
-        // There is no transaction coordinator. Clients give up on this code, and retry on the others.
-        Some(_) => Err(ErrorCode::TransactionalIdAuthorizationFailed),
-    };
-    match result {
-        Ok(id) => response.with_producer_id(id.into()).with_producer_epoch(0),
+    match (init(cx, request).await).map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED)) {
+        Ok(producer) => response
+            .with_producer_id(producer.id.0.into())
+            .with_producer_epoch(producer.epoch),
         Err(code) => response
             .with_error_code(code.code())
             .with_producer_epoch(-1),
     }
 }
 
-async fn next_id(shard: &Rc<Shard>) -> Result<i64, ErrorCode> {
+async fn init(cx: &Context, request: InitProducerIdRequest) -> Result<Producer, ErrorCode> {
+    let current = match (request.producer_id.0, request.producer_epoch) {
+        (-1, -1) => None,
+        (-1, _) | (_, -1) => return Err(ErrorCode::InvalidRequest),
+        (_, epoch) => Some(producer(request.producer_id, epoch)),
+    };
+    let id = next_id(&cx.shard).await?;
+    match request.transactional_id {
+        None => Ok(Producer { id, epoch: 0 }),
+        Some(name) if name.is_empty() => Err(ErrorCode::InvalidRequest),
+        Some(name) => {
+            let init = Request::Init {
+                timeout_ms: request.transaction_timeout_ms,
+                current,
+                spare: id,
+            };
+            transactions::ask(&cx.shard, &name, init).await
+        }
+    }
+}
+
+pub(super) async fn next_id(shard: &Rc<Shard>) -> Result<ProducerId, ErrorCode> {
     let ids = &shard.producer_ids;
     let _turn = ids.turn.acquire(1).await;
     if ids.block.borrow().is_empty() {
@@ -60,5 +79,6 @@ async fn next_id(shard: &Rc<Shard>) -> Result<i64, ErrorCode> {
     ids.block
         .borrow_mut()
         .next()
+        .map(ProducerId)
         .ok_or(ErrorCode::CoordinatorLoadInProgress)
 }

@@ -12,8 +12,8 @@ use super::Context;
 use super::admin::{self, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, if_asked, string, to_wire};
 use super::reachable::Reachable;
 use crate::metadata::{
-    ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, Topic, check_topic_name,
-    is_internal,
+    ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic,
+    check_topic_name, is_internal,
 };
 use crate::protocol::{ErrorCode, TopicId};
 
@@ -111,6 +111,7 @@ async fn create_missing(
         let topic = match name.as_str() {
             name if image.topic(name).is_some() || check_topic_name(name).is_err() => continue,
             OFFSETS_TOPIC => NewTopic::offsets(config),
+            TRANSACTIONS_TOPIC => NewTopic::transactions(config),
             name if is_internal(name) => continue,
             name => NewTopic::with_defaults(name, config),
         };

@@ -1,5 +1,7 @@
 //! One file per request. A handler checks, routes and answers; it runs on the connection's shard.
 
+mod add_offsets_to_txn;
+mod add_partitions_to_txn;
 mod admin;
 mod alter_configs;
 mod alter_partition_reassignments;
@@ -15,7 +17,9 @@ mod describe_groups;
 mod describe_log_dirs;
 mod describe_quorum;
 mod describe_topic_partitions;
+mod describe_transactions;
 mod elect_leaders;
+mod end_txn;
 mod fetch;
 mod find_coordinator;
 mod heartbeat;
@@ -26,6 +30,7 @@ mod leave_group;
 mod list_groups;
 mod list_offsets;
 mod list_partition_reassignments;
+mod list_transactions;
 mod metadata;
 mod offset_commit;
 mod offset_delete;
@@ -49,8 +54,9 @@ pub use self::produce::{Pending as PendingProduce, begin as begin_produce};
 use super::connection::Connection;
 use super::fetch::Readers;
 use super::shard::Shard;
-use crate::protocol::ErrorCode;
 use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::{ErrorCode, ProducerId};
+use crate::transaction::Producer;
 
 /// Who asks, and where.
 pub struct Context {
@@ -84,6 +90,8 @@ pub async fn answer(
         };
     }
     dispatch! {
+        AddOffsetsToTxn => add_offsets_to_txn,
+        AddPartitionsToTxn => add_partitions_to_txn,
         AlterConfigs => alter_configs,
         AlterPartitionReassignments => alter_partition_reassignments,
         ApiVersions => api_versions,
@@ -96,7 +104,9 @@ pub async fn answer(
         DescribeGroups => describe_groups,
         DescribeQuorum => describe_quorum,
         DescribeTopicPartitions => describe_topic_partitions,
+        DescribeTransactions => describe_transactions,
         ElectLeaders => elect_leaders,
+        EndTxn => end_txn,
         FindCoordinator => find_coordinator,
         Heartbeat => heartbeat,
         IncrementalAlterConfigs => incremental_alter_configs,
@@ -108,6 +118,7 @@ pub async fn answer(
         ListGroups => list_groups,
         ListOffsets => list_offsets,
         ListPartitionReassignments => list_partition_reassignments,
+        ListTransactions => list_transactions,
         Metadata => metadata,
         OffsetCommit => offset_commit,
         OffsetDelete => offset_delete,
@@ -128,4 +139,17 @@ fn code_for_old_client(code: ErrorCode, is_old: bool) -> i16 {
         ErrorCode::KafkaStorageError if is_old => ErrorCode::NotLeaderOrFollower.code(),
         code => code.code(),
     }
+}
+
+/// PRODUCER_FENCED came to each API in `first_version`.
+fn fencing_for(cx: &Context, first_version: i16) -> impl Fn(ErrorCode) -> ErrorCode {
+    move |code| match code {
+        ErrorCode::ProducerFenced if cx.version < first_version => ErrorCode::InvalidProducerEpoch,
+        code => code,
+    }
+}
+
+fn producer(id: kafka_protocol::messages::ProducerId, epoch: i16) -> Producer {
+    let id = ProducerId(id.0);
+    Producer { id, epoch }
 }

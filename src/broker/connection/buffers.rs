@@ -35,8 +35,8 @@ pub struct Buffers {
     /// For small, pooled and larger frames. They are apart so that a few clients that announce huge
     /// frames and send nothing cannot hold up ordinary ones.
     budgets: [Semaphore; 3],
-    /// The same again for Fetch, when those are spent. The writes that hold them may be waiting for
-    /// that very fetch.
+    /// The same again for fetches, markers and transactions' checks, when those are spent. The writes
+    /// that hold them may be waiting for that very request.
     reserves: [Semaphore; 3],
 }
 
@@ -56,8 +56,8 @@ impl Buffers {
     }
 
     /// Waits until there is room for a frame that [`Self::try_admit`] has refused.
-    pub(super) async fn admit(&self, frame_bytes: usize, is_fetch: bool) -> Permit {
-        let budgets = if is_fetch {
+    pub(super) async fn admit(&self, frame_bytes: usize, releases_writes: bool) -> Permit {
+        let budgets = if releases_writes {
             &self.reserves
         } else {
             &self.budgets

@@ -24,6 +24,13 @@ const MAX_READ_AHEAD_BYTES: usize = 96 * 1024;
 /// for each MiB.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(30);
 
+/// The requests that a parked write may be waiting for.
+const RELEASING: [ApiKey; 3] = [
+    ApiKey::Fetch,
+    ApiKey::AddPartitionsToTxn,
+    ApiKey::WriteTxnMarkers,
+];
+
 /// A request's bytes, after its length, and the budget that they hold.
 pub(super) struct Frame {
     pub bytes: Bytes,
@@ -85,11 +92,11 @@ impl<'a> Input<'a> {
         if let Some(permit) = self.buffers.try_admit(size) {
             return Ok(permit);
         }
-        let fetch = (ApiKey::Fetch as i16).to_be_bytes();
-        self.fill_small(LENGTH_BYTES + fetch.len().min(size))
+        self.fill_small(LENGTH_BYTES + size_of::<i16>().min(size))
             .await?;
-        let is_fetch = self.buffer.bytes[LENGTH_BYTES..].starts_with(&fetch);
-        Ok(self.buffers.admit(size, is_fetch).await)
+        let frame = &self.buffer.bytes[LENGTH_BYTES..];
+        let is = |api: &ApiKey| frame.starts_with(&(*api as i16).to_be_bytes());
+        Ok(self.buffers.admit(size, RELEASING.iter().any(is)).await)
     }
 
     async fn fill_small(&mut self, wanted: usize) -> Result<(), Closed> {

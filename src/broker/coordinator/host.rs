@@ -3,21 +3,19 @@
 //!
 //! It serves only while this broker leads the partition, and loads only a log that is all committed.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
 use tracing::error;
 
+use super::Machine;
 use super::load::load;
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
-use crate::group::record::Encoded;
-use crate::group::{Coordinator, Now};
-use crate::protocol::batch::{BatchBuilder, Compression, ValidBatch};
+use crate::group::Now;
 use crate::protocol::{ErrorCode, LeaderEpoch};
-use crate::replication::Acks;
 use crate::runtime::{self, RingDisk, Signal};
 use crate::storage::Log;
 
@@ -28,9 +26,9 @@ const COMMIT_POLL: Duration = Duration::from_millis(20);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 
-enum Phase {
+enum Phase<M> {
     Loading,
-    Serving(Box<Coordinator>, Term),
+    Serving(Box<M>, Term),
     /// Another broker leads the partition, or none does.
     Elsewhere,
     /// The log is not open, or could not be read.
@@ -44,20 +42,37 @@ struct Term {
     epoch: LeaderEpoch,
 }
 
-pub(super) struct Host {
+pub struct Host<M> {
     partition: Rc<Partition>,
-    phase: RefCell<Phase>,
+    phase: RefCell<Phase<M>>,
+    /// Counts the coordinators that have served here.
+    loads: Cell<u64>,
     /// Notified when the phase changes, a batch is ready, or the deadline has moved closer.
     changed: Signal,
     /// Zero on the coordinator's steady clock.
     origin: Instant,
 }
 
-impl Host {
+/// The way back to the coordinator that sent something, and never to one loaded after it.
+pub struct Caller<M> {
+    host: Rc<Host<M>>,
+    load: u64,
+}
+
+impl<M: Machine> Caller<M> {
+    pub fn tell(&self, shard: &Rc<Shard>, event: impl FnOnce(&mut M, Now<'_>)) {
+        if self.host.loads.get() == self.load {
+            self.host.step(shard, event);
+        }
+    }
+}
+
+impl<M: Machine> Host<M> {
     pub fn start(shard: &Rc<Shard>, partition: Rc<Partition>) -> Rc<Self> {
         let host = Rc::new(Self {
             partition,
             phase: RefCell::new(Phase::Loading),
+            loads: Cell::new(0),
             changed: Signal::default(),
             origin: Instant::now(),
         });
@@ -66,9 +81,9 @@ impl Host {
     }
 
     pub async fn when_loaded<T>(
-        &self,
-        shard: &Shard,
-        work: impl FnOnce(&mut Coordinator, Now<'_>) -> T,
+        self: &Rc<Self>,
+        shard: &Rc<Shard>,
+        work: impl FnOnce(&mut M, Now<'_>) -> T,
     ) -> Result<T, ErrorCode> {
         // The task may not have seen the latest change of leader yet.
         let is_loading = || match &*self.phase.borrow() {
@@ -101,9 +116,9 @@ impl Host {
 
     /// Every event reaches the coordinator through here. `None` if it is not serving.
     pub fn step<T>(
-        &self,
-        shard: &Shard,
-        event: impl FnOnce(&mut Coordinator, Now<'_>) -> T,
+        self: &Rc<Self>,
+        shard: &Rc<Shard>,
+        event: impl FnOnce(&mut M, Now<'_>) -> T,
     ) -> Option<T> {
         let Phase::Serving(coordinator, _) = &mut *self.phase.borrow_mut() else {
             return None;
@@ -117,6 +132,10 @@ impl Host {
         coordinator.set_max_batch_bytes(self.partition.config().max_message_bytes as usize);
         let deadline_ms = coordinator.deadline_ms();
         let result = event(coordinator, now);
+        coordinator.send(shard, || Caller {
+            host: self.clone(),
+            load: self.loads.get(),
+        });
         if coordinator.has_batch() || coordinator.deadline_ms() < deadline_ms {
             self.changed.notify();
         }
@@ -140,16 +159,17 @@ impl Host {
                 self.end_of(&term).or(runtime::sleep(COMMIT_POLL)).await;
                 continue;
             }
-            match Box::pin(load(&term.log, shard.config())).await {
+            match Box::pin(load(&term.log, M::new(shard.config(), term.epoch))).await {
                 _ if self.has_ended(&term) => {}
                 Ok(coordinator) => {
                     pause = FIRST_RETRY;
+                    self.loads.set(self.loads.get() + 1);
                     self.enter(Phase::Serving(Box::new(coordinator), term.clone()));
-                    self.step(&shard, Coordinator::start);
+                    self.step(&shard, M::start);
                     self.write(&shard, &term).or(self.keep_time(&shard)).await;
                 }
                 Err(error) => {
-                    error!("cannot load the groups in {}: {error}", self.partition);
+                    error!("cannot load the coordinator of {}: {error}", self.partition);
                     if error.is_damage() {
                         self.partition.notice_damage();
                     }
@@ -163,19 +183,15 @@ impl Host {
     }
 
     /// Returns when the coordinator has to be loaded afresh.
-    async fn write(&self, shard: &Shard, term: &Term) {
+    async fn write(self: &Rc<Self>, shard: &Rc<Shard>, term: &Term) {
         while !self.has_ended(term) {
-            let batch = self.step(shard, |coordinator, now| {
-                Some(to_batch(&coordinator.take_batch()?, now.wall_ms))
-            });
+            let batch = self.step(shard, |coordinator, _| coordinator.take_batch());
             let Some(batch) = batch.flatten() else {
                 self.changed.notified().or(self.end_of(term)).await;
                 continue;
             };
             let end_before = term.log.log_end();
-            let timeout_ms = shard.config().offsets_commit_timeout_ms;
-            let appended = self.partition.append(batch, Acks::All, timeout_ms);
-            let outcome = appended.await.map(drop);
+            let outcome = M::append(&self.partition, batch, shard.config()).await;
             // After a time-out or a failed sync, the batch may be in the log although it was refused.
             if outcome.is_err() && (term.log.log_end() != end_before || self.has_ended(term)) {
                 return;
@@ -186,7 +202,7 @@ impl Host {
         }
     }
 
-    async fn keep_time(&self, shard: &Shard) {
+    async fn keep_time(self: &Rc<Self>, shard: &Rc<Shard>) {
         let deadline_ms = || match &*self.phase.borrow() {
             Phase::Serving(coordinator, _) => coordinator.deadline_ms(),
             Phase::Loading | Phase::Elsewhere | Phase::Unavailable => i64::MAX,
@@ -198,7 +214,7 @@ impl Host {
             sooner
                 .or(runtime::sleep(Duration::from_millis(wait_ms)))
                 .await;
-            self.step(shard, Coordinator::tick);
+            self.step(shard, M::tick);
         }
     }
 
@@ -206,7 +222,7 @@ impl Host {
         self.origin.elapsed().as_millis() as i64
     }
 
-    fn enter(&self, phase: Phase) {
+    fn enter(&self, phase: Phase<M>) {
         self.phase.replace(phase);
         self.changed.notify();
     }
@@ -231,12 +247,4 @@ impl Host {
         let changed = &self.partition.changed;
         changed.wait_until(|| self.has_ended(term)).await;
     }
-}
-
-fn to_batch(records: &[Encoded], now_ms: i64) -> ValidBatch {
-    let mut batch = BatchBuilder::new(Compression::None);
-    for record in records {
-        batch.push(now_ms, Some(&record.key), record.value.as_deref(), &[]);
-    }
-    batch.finish_valid()
 }

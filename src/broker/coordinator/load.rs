@@ -1,13 +1,11 @@
-//! Replays one partition of `__consumer_offsets` into a new coordinator.
+//! Replays one partition of an internal topic into a new coordinator.
 //!
 //! A record that cannot be read fails the load. Going on without it could tell a consumer that it
 //! has no offset, and make it skip records or read them again.
 
 use std::error::Error;
 
-use crate::config::BrokerConfig;
-use crate::group::record::Record;
-use crate::group::{Coordinator, Settings};
+use super::Machine;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, BatchError, Batches};
 use crate::runtime::{self, DiskFile, RingDisk};
@@ -31,12 +29,10 @@ impl LoadError {
     }
 }
 
-pub(super) async fn load(
+pub(super) async fn load<M: Machine>(
     log: &Log<RingDisk>,
-    config: &BrokerConfig,
-) -> Result<Coordinator, LoadError> {
-    let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-    let mut coordinator = Coordinator::new(settings(config), high ^ low);
+    mut coordinator: M,
+) -> Result<M, LoadError> {
     let mut offset = log.log_start();
     match replay(log, &mut offset, &mut coordinator).await {
         Ok(()) => Ok(coordinator),
@@ -48,7 +44,7 @@ pub(super) async fn load(
 async fn replay(
     log: &Log<RingDisk>,
     next: &mut Offset,
-    coordinator: &mut Coordinator,
+    coordinator: &mut impl Machine,
 ) -> Result<(), Box<dyn Error>> {
     let mut scratch = Vec::new();
     while let Some(range) = log.read(*next, log.log_end(), READ_BYTES, true).await? {
@@ -58,11 +54,7 @@ async fn replay(
         for batch in Batches::new(&bytes) {
             let batch = batch?;
             batch.verify_checksum()?;
-            for record in batch.records(&mut scratch)? {
-                let record = record?;
-                let (group, change) = Record::decode(record.key.unwrap_or_default(), record.value)?;
-                coordinator.replay(&group, change);
-            }
+            coordinator.replay(&batch, &mut scratch)?;
             if batch.header.last_offset() < *next {
                 return Err("the offsets go backwards".into());
             }
@@ -71,16 +63,4 @@ async fn replay(
         }
     }
     Ok(())
-}
-
-fn settings(config: &BrokerConfig) -> Settings {
-    Settings {
-        min_session_timeout_ms: config.group_min_session_timeout_ms,
-        max_session_timeout_ms: config.group_max_session_timeout_ms,
-        initial_rebalance_delay_ms: config.group_initial_rebalance_delay_ms,
-        max_members: config.group_max_size,
-        max_offset_metadata_bytes: config.offset_metadata_max_bytes,
-        offsets_retention_ms: config.offsets_retention_minutes * 60_000,
-        retention_check_interval_ms: config.offsets_retention_check_interval_ms,
-    }
 }

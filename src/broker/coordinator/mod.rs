@@ -1,138 +1,212 @@
-//! Runs a group coordinator for each partition of `__consumer_offsets` that this broker leads, on the
-//! shard that owns the partition, and takes requests to it from any shard.
+//! Runs a coordinator for each partition of `__consumer_offsets` and `__transaction_state` that this
+//! broker leads, on the shard that owns the partition, and takes requests to it from any shard.
 
+mod groups;
 mod host;
 mod load;
 
 use std::cell::RefCell;
+use std::error::Error;
 use std::future::ready;
 use std::rc::Rc;
 
-use foldhash::{HashMap, HashSet};
+use bytes::Bytes;
+use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
-use kafka_protocol::messages::GroupId;
-use kafka_protocol::messages::list_groups_response::ListedGroup;
-use kafka_protocol::protocol::StrBytes;
 use tokio::sync::oneshot;
 
+pub use self::groups::{ask, distinct, list, visit};
+pub use self::host::Caller;
 use self::host::Host;
+use super::partition::Partition;
 use super::shard::Shard;
 use super::view::{Route, View};
-use crate::group::{Coordinator, Now, Reply, Request, Topics, partition_of};
-use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
-use crate::protocol::{ErrorCode, PartitionId, TopicId};
+use crate::config::BrokerConfig;
+use crate::group::{self, Now, Reply, partition_of};
+use crate::protocol::batch::{Batch, BatchBuilder, Compression};
+use crate::protocol::{ErrorCode, LeaderEpoch, PartitionId};
+use crate::{runtime, transaction};
 
-/// How many of one request's groups are on their way to their coordinators at a time.
-const GROUPS_IN_FLIGHT: usize = 64;
+/// How many of one request's groups or transactions are on their way to their coordinators at a time.
+const KEYS_IN_FLIGHT: usize = 64;
+
+/// The state machine of one partition of an internal topic, as its host sees it.
+pub trait Machine: Sized + 'static {
+    /// What is appended at a time.
+    type Batch;
+    const TOPIC: &str;
+
+    fn hosts(shard: &Shard) -> &Hosts<Self>;
+    fn new(config: &BrokerConfig, epoch: LeaderEpoch) -> Self;
+    fn replay(&mut self, batch: &Batch<'_>, scratch: &mut Vec<u8>) -> Result<(), Box<dyn Error>>;
+    /// Ends when the batch is committed.
+    async fn append(
+        partition: &Partition,
+        batch: Self::Batch,
+        config: &BrokerConfig,
+    ) -> Result<(), ErrorCode>;
+    /// Follows every event, to start what the machine wants done in other partitions.
+    fn send(&mut self, _shard: &Rc<Shard>, _caller: impl Fn() -> Caller<Self>) {}
+
+    fn set_max_batch_bytes(&mut self, max_batch_bytes: usize);
+    fn start(&mut self, now: Now<'_>);
+    fn deadline_ms(&self) -> i64;
+    fn tick(&mut self, now: Now<'_>);
+    fn has_batch(&self) -> bool;
+    fn take_batch(&mut self) -> Option<Self::Batch>;
+    fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>);
+}
+
+/// The second half of [`Machine`], which both coordinators have under the same names.
+macro_rules! forward_to_inherent_methods {
+    () => {
+        fn set_max_batch_bytes(&mut self, max_batch_bytes: usize) {
+            self.set_max_batch_bytes(max_batch_bytes);
+        }
+        fn start(&mut self, now: Now<'_>) {
+            self.start(now);
+        }
+        fn deadline_ms(&self) -> i64 {
+            self.deadline_ms()
+        }
+        fn tick(&mut self, now: Now<'_>) {
+            self.tick(now);
+        }
+        fn has_batch(&self) -> bool {
+            self.has_batch()
+        }
+        fn take_batch(&mut self) -> Option<Self::Batch> {
+            self.take_batch()
+        }
+        fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>) {
+            self.batch_ended(outcome, now);
+        }
+    };
+}
+pub(super) use forward_to_inherent_methods;
 
 /// The coordinators of one shard.
 #[derive(Default)]
-pub struct Coordinators(RefCell<HashMap<PartitionId, Rc<Host>>>);
+pub struct Coordinators {
+    groups: Hosts<group::Coordinator>,
+    pub transactions: Hosts<transaction::Coordinator>,
+}
+
+/// Those of one kind.
+pub struct Hosts<M>(RefCell<HashMap<PartitionId, Rc<Host<M>>>>);
+
+impl<M> Default for Hosts<M> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+impl<M: Machine> Hosts<M> {
+    fn all(&self) -> Vec<Rc<Host<M>>> {
+        self.0.borrow().values().cloned().collect()
+    }
+
+    /// Has a host for each of the topic's partitions on this shard.
+    fn follow(&self, shard: &Rc<Shard>) {
+        let view = shard.view();
+        let mut hosts = self.0.borrow_mut();
+        hosts.retain(|_, host| !host.is_stopped());
+        let topic = view.image.topic(M::TOPIC);
+        let indexes = 0..topic.map_or(0, |it| it.partitions.len()) as i32;
+        let routes = indexes.filter_map(|index| view.route(M::TOPIC, index).ok());
+        for partition in routes.filter_map(|(_, id)| shard.partition(id)) {
+            let host = hosts.entry(partition.id);
+            host.or_insert_with(|| Host::start(shard, partition));
+        }
+    }
+}
 
 /// Call when the shard has published a new view in place of `old`.
 pub(super) fn follow(shard: &Rc<Shard>, old: &View) {
-    let view = shard.view();
-    let mut hosts = shard.coordinators.0.borrow_mut();
-    hosts.retain(|_, host| !host.is_stopped());
-    if old.topics.keys().any(|id| !view.topics.contains_key(id)) {
-        for host in hosts.values() {
-            // One that is still loading looks for them when it starts.
-            host.step(shard, Coordinator::forget_deleted_topics);
-        }
-    }
-    let count = view
-        .image
-        .topic(OFFSETS_TOPIC)
-        .map_or(0, |it| it.partitions.len());
-    let routes = (0..count as i32).filter_map(|index| view.route(OFFSETS_TOPIC, index).ok());
-    for partition in routes.filter_map(|(_, id)| shard.partition(id)) {
-        let host = hosts.entry(partition.id);
-        host.or_insert_with(|| Host::start(shard, partition));
-    }
+    shard.coordinators.groups.follow(shard);
+    shard.coordinators.transactions.follow(shard);
+    groups::follow(shard, old);
 }
 
-/// Hands the group's coordinator a request that may be parked, and waits for the answer.
-pub async fn ask<T: Send + 'static>(
+/// Hands the coordinator of `key` a request that may be parked, and waits for the answer.
+pub async fn ask_for<M: Machine, T: Send + 'static>(
     shard: &Rc<Shard>,
-    group: &StrBytes,
-    request: impl FnOnce(Reply<T>) -> Request + Send + 'static,
+    key: &str,
+    request: impl FnOnce(&mut M, Reply<T>, Now<'_>) + Send + 'static,
 ) -> Result<T, ErrorCode> {
-    let id = group.clone();
-    let work = move |coordinator: &mut Coordinator, now: Now<'_>| {
+    let work = move |coordinator: &mut M, now: Now<'_>| {
         let (reply, answer) = oneshot::channel();
-        coordinator.handle(&id, request(reply), now);
+        request(coordinator, reply, now);
         // An unloaded coordinator drops the replies that it still held.
         async move { answer.await.unwrap_or(Err(ErrorCode::NotCoordinator)) }
     };
-    on_owner(shard, route(shard, group)?, work).await?
+    on_owner(shard, route::<M>(shard, key)?, work).await?
 }
 
-/// Calls `work` on the group's coordinator, for what it can answer at once.
-pub async fn visit<T: Send + 'static>(
+/// Calls `work` on the coordinator of `key`, for what it can answer at once.
+pub async fn visit_for<M: Machine, T: Send + 'static>(
     shard: &Rc<Shard>,
-    group: &StrBytes,
-    work: impl FnOnce(&mut Coordinator, Now<'_>) -> T + Send + 'static,
+    key: &str,
+    work: impl FnOnce(&mut M, Now<'_>) -> T + Send + 'static,
 ) -> Result<T, ErrorCode> {
-    let route = route(shard, group)?;
-    on_owner(shard, route, |groups, now| ready(work(groups, now))).await
+    let route = route::<M>(shard, key)?;
+    on_owner(shard, route, |machine, now| ready(work(machine, now))).await
 }
 
-/// Every group that this broker coordinates. A list with some missing would mislead, so any error is the answer.
-pub async fn list(shard: &Rc<Shard>) -> Result<Vec<ListedGroup>, ErrorCode> {
+/// Joins the lists of this broker's coordinators. One with some missing would mislead, so any error
+/// is the answer.
+pub async fn list_all<M: Machine, T: Send + 'static>(
+    shard: &Rc<Shard>,
+    list: impl Fn(&M, Now<'_>) -> Vec<T> + Clone + Send + 'static,
+) -> Result<Vec<T>, ErrorCode> {
     let lists = shard.call_all(|shard| async move {
-        let hosts: Vec<_> = shard.coordinators.0.borrow().values().cloned().collect();
-        let mut groups = Vec::new();
-        for host in hosts {
-            let listed =
-                host.when_loaded(&shard, |coordinator, _| groups.extend(coordinator.list()));
-            match listed.await {
-                Ok(()) | Err(ErrorCode::NotCoordinator) => {}
+        let mut all = Vec::new();
+        for host in M::hosts(&shard).all() {
+            match host.when_loaded(&shard, |it, now| list(it, now)).await {
+                Ok(listed) => all.extend(listed),
+                Err(ErrorCode::NotCoordinator) => {}
                 Err(code) => return Err(code),
             }
         }
-        Ok(groups)
+        Ok(all)
     });
     let lists: Result<Vec<_>, ErrorCode> = lists.await.into_iter().collect();
     Ok(lists?.into_iter().flatten().collect())
 }
 
-/// The answers for the groups of one request, in their order.
+/// The answers for the groups or transactions of one request, in their order.
 pub async fn gather<F: Future>(answers: impl Iterator<Item = F>) -> Vec<F::Output> {
-    let answers = stream::iter(answers).buffered(GROUPS_IN_FLIGHT);
+    let answers = stream::iter(answers).buffered(KEYS_IN_FLIGHT);
     answers.collect().await
 }
 
-/// Each group once, in the order of first mention.
-pub fn distinct(groups: Vec<GroupId>) -> impl Iterator<Item = GroupId> {
-    let mut seen = HashSet::default();
-    groups.into_iter().filter(move |id| seen.insert(id.clone()))
+/// A batch of these keys and values, stamped with the present time.
+pub fn to_batch<'a>(records: impl Iterator<Item = (&'a Bytes, &'a Option<Bytes>)>) -> BatchBuilder {
+    let (mut batch, now_ms) = (BatchBuilder::new(Compression::None), runtime::now_ms());
+    for (key, value) in records {
+        batch.push(now_ms, Some(key), value.as_deref(), &[]);
+    }
+    batch
 }
 
-fn route(shard: &Shard, group: &str) -> Result<Route, ErrorCode> {
+fn route<M: Machine>(shard: &Shard, key: &str) -> Result<Route, ErrorCode> {
     let view = shard.view();
-    let partitions = view.image.topic(OFFSETS_TOPIC).map(|t| t.partitions.len());
+    let partitions = view.image.topic(M::TOPIC).map(|it| it.partitions.len());
     partitions
-        .and_then(|count| view.route(OFFSETS_TOPIC, partition_of(group, count)).ok())
+        .and_then(|count| view.route(M::TOPIC, partition_of(key, count)).ok())
         .ok_or(ErrorCode::NotCoordinator)
 }
 
 /// Calls `work` on the owner, and runs there the future that it returns.
-async fn on_owner<F: Future<Output: Send + 'static> + 'static>(
+async fn on_owner<M: Machine, F: Future<Output: Send + 'static> + 'static>(
     shard: &Rc<Shard>,
     (owner, id): Route,
-    work: impl FnOnce(&mut Coordinator, Now<'_>) -> F + Send + 'static,
+    work: impl FnOnce(&mut M, Now<'_>) -> F + Send + 'static,
 ) -> Result<F::Output, ErrorCode> {
     let call = shard.call(owner, move |shard| async move {
-        let host = shard.coordinators.0.borrow().get(&id).cloned();
+        let host = M::hosts(&shard).0.borrow().get(&id).cloned();
         let host = host.ok_or(ErrorCode::NotCoordinator)?;
         Ok(host.when_loaded(&shard, work).await?.await)
     });
     call.await
-}
-
-impl Topics for ClusterImage {
-    fn find(&self, name: &str) -> Option<(TopicId, usize)> {
-        let topic = self.topic(name)?;
-        Some((topic.id, topic.partitions.len()))
-    }
 }

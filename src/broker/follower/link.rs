@@ -1,4 +1,4 @@
-//! A follower's connection to a leader: one Fetch at a time, received into the shard's pooled buffers.
+//! A connection to another broker: one request at a time, answered into the shard's pooled buffers.
 //!
 //! A leader answers a follower's parked Fetch as soon as the next request begins to arrive. So to get
 //! a new partition in, the follower sends that request's first byte ahead, which is always 0.
@@ -9,21 +9,23 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::FutureExt;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
+use kafka_protocol::protocol::Request;
 
 use crate::broker::connection::{Buffer, Buffers};
 use crate::config::Endpoint;
+use crate::protocol::Guarded;
 use crate::protocol::frame::{self, LENGTH_BYTES};
 use crate::runtime::{self, Socket};
 
 /// The first version with the follower's broker epoch.
 const VERSION: i16 = 15;
-const CLIENT_ID: &str = "hayase-follower";
+const CLIENT_ID: &str = "hayase-broker";
 /// One read takes in a response of this size. Of a larger one, this much may be moved.
 const FIRST_READ_BYTES: usize = 4096;
 /// Long enough for TCP to send its first packet a second time.
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 
-pub(super) struct Link {
+pub struct Link {
     socket: Socket,
     request: BytesMut,
     correlation_id: i32,
@@ -51,7 +53,7 @@ impl Link {
         buffers: &Buffers,
         hurry: impl Future<Output = ()>,
     ) -> io::Result<FetchResponse> {
-        self.send(request).await?;
+        self.send(request, VERSION).await?;
         let hurried = async {
             hurry.await;
             Ok(true)
@@ -78,19 +80,42 @@ impl Link {
             self.has_hurried = true;
         }
         let buffer = buffer.unwrap_or_else(|| buffers.take(FIRST_READ_BYTES));
-        let frame = self.receive(buffer, buffers).await?;
-        let decoded = frame::decode_response::<FetchRequest>(frame, VERSION);
+        self.decode::<FetchRequest>(self.receive(buffer, buffers).await?, VERSION)
+    }
+
+    /// For any request but Fetch.
+    pub async fn call<R: Request<Response: Guarded>>(
+        &mut self,
+        request: &R,
+        version: i16,
+        buffers: &Buffers,
+    ) -> io::Result<R::Response> {
+        self.send(request, version).await?;
+        let buffer = buffers.take(FIRST_READ_BYTES);
+        self.decode::<R>(self.receive(buffer, buffers).await?, version)
+    }
+
+    /// Completes when the other broker has closed the connection.
+    pub async fn closed(&self) {
+        self.socket.hung_up().await;
+    }
+
+    fn decode<R>(&self, frame: Bytes, version: i16) -> io::Result<R::Response>
+    where
+        R: Request<Response: Guarded>,
+    {
+        let decoded = frame::decode_response::<R>(frame, version);
         match decoded.map_err(io::Error::other)? {
             (id, response) if id == self.correlation_id => Ok(response),
             _ => Err(io::Error::other("it answered another request")),
         }
     }
 
-    async fn send(&mut self, request: &FetchRequest) -> io::Result<()> {
+    async fn send(&mut self, request: &impl Request, version: i16) -> io::Result<()> {
         self.correlation_id = self.correlation_id.wrapping_add(1);
         let (out, id) = (&mut self.request, self.correlation_id);
         out.clear();
-        frame::encode_request(out, id, VERSION, CLIENT_ID, request).map_err(io::Error::other)?;
+        frame::encode_request(out, id, version, CLIENT_ID, request).map_err(io::Error::other)?;
         let rest = match (std::mem::take(&mut self.has_hurried), &self.request[..]) {
             (false, rest) | (true, [0, rest @ ..]) => rest,
             _ => return Err(io::Error::other("the request is too large")),

@@ -13,6 +13,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 
 use self::fetcher::Fetcher;
+pub use self::link::Link;
 use super::shard::Shard;
 use crate::protocol::{NodeId, PartitionId};
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::draft::Draft;
-use crate::metadata::{Broker, ClusterImage, OFFSETS_TOPIC, Refusal};
+use crate::metadata::{Broker, ClusterImage, OFFSETS_TOPIC, Refusal, TRANSACTIONS_TOPIC};
 use crate::protocol::{ErrorCode, NodeId};
 
 /// The replication factor by default, if there are as many voters.
@@ -111,8 +111,11 @@ impl Draft {
 
     /// The fewest replicas that an internal topic is to have.
     pub(super) fn internal_factor(&self, name: &str) -> usize {
-        let given = self.image.local().offsets_topic_replication_factor;
-        let given = given.filter(|_| name == OFFSETS_TOPIC);
+        let given = match name {
+            OFFSETS_TOPIC => self.image.local().offsets_topic_replication_factor,
+            TRANSACTIONS_TOPIC => self.image.local().transaction_log_replication_factor,
+            _ => None,
+        };
         given.map_or(self.default_factor(), |factor| factor as usize)
     }
 

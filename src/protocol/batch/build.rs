@@ -64,6 +64,15 @@ impl BatchBuilder {
         self.header.base_sequence = base_sequence;
     }
 
+    /// Makes the batch part of its producer's transaction.
+    pub fn set_transactional(&mut self) {
+        self.header.set_transactional(false);
+    }
+
+    pub(super) fn set_control(&mut self) {
+        self.header.set_transactional(true);
+    }
+
     #[cfg(any(test, feature = "unstable-internals"))]
     pub fn record_count(&self) -> usize {
         self.header.record_count as usize

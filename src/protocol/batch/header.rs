@@ -188,6 +188,10 @@ impl BatchHeader {
         self.attributes & TRANSACTIONAL != 0
     }
 
+    pub(super) fn set_transactional(&mut self, is_control: bool) {
+        self.attributes |= TRANSACTIONAL | if is_control { CONTROL } else { 0 };
+    }
+
     pub fn is_control(&self) -> bool {
         self.attributes & CONTROL != 0
     }

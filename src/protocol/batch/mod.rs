@@ -6,6 +6,7 @@
 mod build;
 mod error;
 mod header;
+mod marker;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -16,5 +17,6 @@ pub use super::codec::Compression;
 pub use build::BatchBuilder;
 pub use error::{BatchError, RecordError, RecordFault};
 pub use header::{BatchHeader, HEADER_BYTES, NO_TIMESTAMP, TimestampType};
+pub use marker::Marker;
 pub use read::{Batch, Batches, Header, Record, Records};
 pub use validate::{BatchRules, ValidBatch, validate};

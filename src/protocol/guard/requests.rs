@@ -113,6 +113,28 @@ shapes! {
         transactional_id: string, transaction_timeout_ms: i32, producer_id: i64 = 3..,
         producer_epoch: i16 = 3..,
     }
+    AddPartitionsToTxnRequest {
+        transactions: [{
+            transactional_id: string, producer_id: i64, producer_epoch: i16, verify_only: bool,
+            topics: [{ name: string, partitions: [i32] }],
+        }] = 4..,
+        v3_and_below_transactional_id: string = 0..=3, v3_and_below_producer_id: i64 = 0..=3,
+        v3_and_below_producer_epoch: i16 = 0..=3,
+        v3_and_below_topics: [{ name: string, partitions: [i32] }] = 0..=3,
+    }
+    AddOffsetsToTxnRequest {
+        transactional_id: string, producer_id: i64, producer_epoch: i16, group_id: string,
+    }
+    EndTxnRequest {
+        transactional_id: string, producer_id: i64, producer_epoch: i16, committed: bool,
+    }
+    DescribeTransactionsRequest {
+        transactional_ids: [string],
+    }
+    ListTransactionsRequest {
+        state_filters: [string], producer_id_filters: [i64], duration_filter: i64 = 1..,
+        transactional_id_pattern: string = 2..,
+    }
     OffsetForLeaderEpochRequest {
         replica_id: i32 = 3..,
         topics: [{

@@ -171,6 +171,44 @@ shapes! {
         throttle_time_ms: i32, error_code: i16, producer_id: i64, producer_epoch: i16,
         ongoing_txn_producer_id: i64 = 6.., ongoing_txn_producer_epoch: i16 = 6..,
     }
+    AddPartitionsToTxnResponse {
+        throttle_time_ms: i32, error_code: i16 = 4..,
+        results_by_transaction: [{
+            transactional_id: string,
+            topic_results: [{
+                name: string,
+                results_by_partition: [{ partition_index: i32, partition_error_code: i16 }],
+            }],
+        }] = 4..,
+        results_by_topic_v3_and_below: [{
+            name: string,
+            results_by_partition: [{ partition_index: i32, partition_error_code: i16 }],
+        }] = 0..=3,
+    }
+    AddOffsetsToTxnResponse {
+        throttle_time_ms: i32, error_code: i16,
+    }
+    EndTxnResponse {
+        throttle_time_ms: i32, error_code: i16, producer_id: i64 = 5.., producer_epoch: i16 = 5..,
+    }
+    DescribeTransactionsResponse {
+        throttle_time_ms: i32,
+        transaction_states: [{
+            error_code: i16, transactional_id: string, transaction_state: string,
+            transaction_timeout_ms: i32, transaction_start_time_ms: i64, producer_id: i64,
+            producer_epoch: i16, topics: [{ topic: string, partitions: [i32] }],
+        }],
+    }
+    ListTransactionsResponse {
+        throttle_time_ms: i32, error_code: i16, unknown_state_filters: [string],
+        transaction_states: [{ transactional_id: string, producer_id: i64, transaction_state: string }],
+    }
+    WriteTxnMarkersResponse {
+        markers: [{
+            producer_id: i64,
+            topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+        }],
+    }
     OffsetForLeaderEpochResponse {
         throttle_time_ms: i32,
         topics: [{

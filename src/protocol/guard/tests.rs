@@ -76,6 +76,8 @@ fn cases() -> Vec<Case> {
         OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
         LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
         ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest DeleteRecordsRequest
+        AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest DescribeTransactionsRequest
+        ListTransactionsRequest
         InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
         DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest

@@ -35,24 +35,6 @@ fn the_first_look_up_creates_the_offsets_topic_and_clients_cannot_write_to_it() 
 }
 
 #[test]
-fn looking_for_a_transaction_coordinator_fails_for_good() {
-    let broker = Broker::start();
-    let request = FindCoordinatorRequest::default().with_key_type(1);
-    let old = broker
-        .client()
-        .call(2, &request.clone().with_key(text("id")));
-    let request = request.with_coordinator_keys(vec![text("id")]);
-    let new = broker.client().call(6, &request).coordinators.remove(0);
-    for (code, message) in [
-        (old.error_code, old.error_message),
-        (new.error_code, new.error_message),
-    ] {
-        assert!(!error_of(code).unwrap().is_retriable());
-        assert!(message.unwrap().contains("transactions"));
-    }
-}
-
-#[test]
 fn a_member_joins_syncs_and_leaves_at_every_version() {
     let broker = start(&[]);
     for version in 0..=9 {

@@ -1,0 +1,31 @@
+//! AddOffsetsToTxn: puts a group's partition of `__consumer_offsets` into a transaction.
+
+use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
+
+use super::find_coordinator::internal_topic;
+use super::{Context, code_of, fencing_for, producer};
+use crate::broker::transactions;
+use crate::group::partition_of;
+use crate::metadata::{NewTopic, OFFSETS_TOPIC};
+use crate::transaction::{Protocol, Request};
+
+const FIRST_VERSION_WITH_FENCED: i16 = 2;
+
+pub(super) async fn handle(
+    cx: &Context,
+    request: AddOffsetsToTxnRequest,
+) -> AddOffsetsToTxnResponse {
+    let added = async {
+        // Clients ask this before they look for the group's coordinator.
+        let topic = internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await;
+        let count = topic.map_err(|refusal| refusal.code)?.partitions.len();
+        let add = Request::Add {
+            producer: producer(request.producer_id, request.producer_epoch),
+            partitions: [(OFFSETS_TOPIC.into(), partition_of(&request.group_id, count))].into(),
+            protocol: Protocol::First,
+        };
+        transactions::ask(&cx.shard, &request.transactional_id, add).await
+    };
+    let outcome = (added.await).map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED));
+    AddOffsetsToTxnResponse::default().with_error_code(code_of(outcome.map(drop)))
+}

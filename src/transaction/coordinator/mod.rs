@@ -1,0 +1,387 @@
+//! All transactional ids of one partition of `__transaction_state`: the order of their requests and
+//! writes, and their time-outs.
+//!
+//! An id changes when the log has acknowledged its record, so there is never anything to roll back.
+//! Until then, and while its markers are out, its requests are held. Most clients thus never see
+//! CONCURRENT_TRANSACTIONS, on which they would back off for much longer.
+
+mod markers;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use kafka_protocol::protocol::StrBytes;
+
+pub use self::markers::Markers;
+use self::markers::Marking;
+use super::record::{self, State, Transaction};
+use super::rules::{self, Step};
+use super::{Partitions, Producer, ProducerReply, Request, Settings};
+use crate::group::{Now, Reply, answer, error_for_client, own};
+use crate::protocol::batch::HEADER_BYTES;
+use crate::protocol::fields::{Encoded, FormatError};
+use crate::protocol::{ErrorCode, LeaderEpoch};
+
+/// How long a request is held. Others may be waiting behind it on its connection.
+pub(super) const HOLD_MS: i64 = 250;
+/// No less than the framing of one record inside a batch.
+const RECORD_OVERHEAD_BYTES: usize = 24;
+
+struct Held {
+    request: Request,
+    reply: ProducerReply,
+    until_ms: i64,
+}
+
+#[derive(Default)]
+struct Entry {
+    /// `None` until the id's first record is stored.
+    stored: Option<Transaction>,
+    is_writing: bool,
+    held: VecDeque<Held>,
+    /// When an ongoing transaction times out, on the steady clock.
+    overdue_ms: i64,
+    marking: Marking,
+}
+
+/// What waits for a write.
+enum Then {
+    Nothing,
+    /// The id takes this state, or is forgotten.
+    Become(Option<Transaction>, Option<ProducerReply>),
+    /// Has no record of its own, and waits for any batch.
+    Confirm(Vec<bool>, Reply<Vec<bool>>),
+}
+
+struct Write {
+    id: StrBytes,
+    record: Option<Encoded>,
+    then: Then,
+}
+
+/// Make one, `replay` the partition's log into it, and `start` it. After that, follow every call
+/// with `take_batch`, `take_markers` and `deadline_ms`.
+pub struct Coordinator {
+    settings: Settings,
+    leader_epoch: LeaderEpoch,
+    entries: BTreeMap<StrBytes, Entry>,
+    /// When to look at an id's held requests and markers. Some may have nothing to do by then.
+    timers: BTreeSet<(i64, StrBytes)>,
+    timeout_check_ms: i64,
+    expiration_check_ms: i64,
+    writes: VecDeque<Write>,
+    /// How many at the front of `writes` are in the batch in flight.
+    in_flight: usize,
+    max_batch_bytes: usize,
+    markers: Vec<Markers>,
+}
+
+impl Coordinator {
+    pub fn new(settings: Settings, leader_epoch: LeaderEpoch) -> Self {
+        Self {
+            settings,
+            leader_epoch,
+            entries: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            timeout_check_ms: i64::MAX,
+            expiration_check_ms: i64::MAX,
+            writes: VecDeque::new(),
+            in_flight: 0,
+            max_batch_bytes: usize::MAX,
+            markers: Vec::new(),
+        }
+    }
+
+    /// The topic's `max.message.bytes`, for writes from now on.
+    pub fn set_max_batch_bytes(&mut self, max_batch_bytes: usize) {
+        self.max_batch_bytes = max_batch_bytes;
+    }
+
+    /// Takes the log's next record while loading.
+    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), FormatError> {
+        match record::decode(key, value)? {
+            (id, None) => drop(self.entries.remove(&id)),
+            (id, stored) => self.entries.entry(id).or_default().stored = stored,
+        }
+        Ok(())
+    }
+
+    /// Ends loading, and takes up the transactions that were left ending.
+    pub fn start(&mut self, now: Now<'_>) {
+        self.timeout_check_ms = now.steady_ms + self.settings.timeout_check_interval_ms;
+        self.expiration_check_ms = now.steady_ms + self.settings.expiration_check_interval_ms;
+        let mut ending = Vec::new();
+        for (id, entry) in &mut self.entries {
+            let Some(stored) = &entry.stored else {
+                continue;
+            };
+            entry.overdue_ms = overdue_ms(stored, now);
+            if stored.state.is_ending() {
+                entry.marking = Marking::resumed(stored);
+                ending.push(id.clone());
+            }
+        }
+        ending.iter().for_each(|id| self.advance(id, now));
+    }
+
+    pub fn handle(&mut self, id: &StrBytes, request: Request, reply: ProducerReply, now: Now<'_>) {
+        if id.is_empty() || id.len() > i16::MAX as usize {
+            return answer(reply, Err(ErrorCode::InvalidRequest));
+        }
+        if let Request::Init { timeout_ms, .. } = request
+            && !(1..=self.settings.max_timeout_ms).contains(&timeout_ms)
+        {
+            return answer(reply, Err(ErrorCode::InvalidTransactionTimeout));
+        }
+        let (id, until_ms) = (own(id), now.steady_ms + HOLD_MS);
+        let held = Held {
+            request,
+            reply,
+            until_ms,
+        };
+        let entry = self.entries.entry(id.clone()).or_default();
+        entry.held.push_back(held);
+        self.advance(&id, now);
+        if self.entries.get(&id).is_some_and(|it| !it.held.is_empty()) {
+            self.timers.insert((until_ms, id));
+        }
+    }
+
+    /// Says for each of `partitions` whether it is in the producer's ongoing transaction.
+    ///
+    /// A yes waits for a write. A coordinator that has been replaced unawares could otherwise let
+    /// a late batch into a partition whose marker its successor has written, and nothing would end it.
+    pub fn verify(
+        &mut self,
+        id: &StrBytes,
+        producer: Producer,
+        partitions: &Partitions,
+        reply: Reply<Vec<bool>>,
+    ) {
+        let stored = match self.describe(id) {
+            _ if id.is_empty() => Err(ErrorCode::InvalidRequest),
+            None => Err(ErrorCode::InvalidProducerIdMapping),
+            Some(stored) => stored.check(producer).map(|()| stored),
+        };
+        let found = stored.and_then(|stored| match stored.state.is_ending() {
+            true => Err(ErrorCode::ConcurrentTransactions),
+            false => Ok(partitions.iter().map(|it| stored.partitions.contains(it))),
+        });
+        match found.map(Iterator::collect::<Vec<_>>) {
+            Ok(found) if found.contains(&true) => self.writes.push_back(Write {
+                id: own(id),
+                record: None,
+                then: Then::Confirm(found, reply),
+            }),
+            found => answer(reply, found),
+        }
+    }
+
+    pub fn describe(&self, id: &StrBytes) -> Option<&Transaction> {
+        self.entries.get(id)?.stored.as_ref()
+    }
+
+    pub fn list(&self) -> impl Iterator<Item = (&StrBytes, &Transaction)> {
+        let entries = self.entries.iter();
+        entries.filter_map(|(id, entry)| Some((id, entry.stored.as_ref()?)))
+    }
+
+    /// When to call `tick`, on the steady clock.
+    pub fn deadline_ms(&self) -> i64 {
+        let first = self.timers.first().map_or(i64::MAX, |(due_ms, _)| *due_ms);
+        first.min(self.timeout_check_ms.min(self.expiration_check_ms))
+    }
+
+    pub fn tick(&mut self, now: Now<'_>) {
+        while let Some((due_ms, id)) = self.timers.first().cloned()
+            && due_ms <= now.steady_ms
+        {
+            self.timers.pop_first();
+            self.advance(&id, now);
+        }
+        if self.timeout_check_ms <= now.steady_ms {
+            self.timeout_check_ms = now.steady_ms + self.settings.timeout_check_interval_ms;
+            self.sweep(now, |stored, overdue_ms| {
+                let is_overdue = stored.state == State::Ongoing && overdue_ms <= now.steady_ms;
+                is_overdue.then(|| Some(stored.fenced(Some(stored.producer))))
+            });
+        }
+        if self.expiration_check_ms <= now.steady_ms {
+            self.expiration_check_ms = now.steady_ms + self.settings.expiration_check_interval_ms;
+            let cutoff_ms = now.wall_ms - self.settings.id_expiration_ms;
+            self.sweep(now, |stored, _| {
+                let is_open = stored.state == State::Ongoing || stored.state.is_ending();
+                (!is_open && stored.updated_ms <= cutoff_ms).then_some(None)
+            });
+        }
+    }
+
+    pub fn has_batch(&self) -> bool {
+        self.in_flight == 0 && !self.writes.is_empty()
+    }
+
+    /// Records to append as one batch. There is no other until `batch_ended`.
+    pub fn take_batch(&mut self) -> Option<Vec<Encoded>> {
+        let first = self.writes.front().filter(|_| self.in_flight == 0)?;
+        let first = first.id.clone();
+        let (mut batch, mut batch_bytes) = (Vec::new(), HEADER_BYTES);
+        for write in &mut self.writes {
+            batch_bytes += write.record.as_ref().map_or(0, size_bytes);
+            if !batch.is_empty() && batch_bytes > self.max_batch_bytes {
+                break;
+            }
+            batch.extend(write.record.take());
+            self.in_flight += 1;
+        }
+        if batch.is_empty() {
+            // Only confirmations are waiting, so what is stored is the latest.
+            batch.extend(record::encode(&first, self.describe(&first)).ok());
+        }
+        Some(batch)
+    }
+
+    /// An error must mean that the batch is not in the log. If it may be, load afresh instead.
+    pub fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>) {
+        let outcome = outcome.map_err(error_for_client);
+        let ended = std::mem::take(&mut self.in_flight);
+        for Write { id, then, .. } in self.writes.drain(..ended).collect::<Vec<_>>() {
+            match then {
+                Then::Nothing => {}
+                Then::Confirm(found, reply) => answer(reply, outcome.map(|()| found)),
+                Then::Become(next, reply) => {
+                    let holder = next.as_ref().map(Transaction::holder);
+                    if let Some((reply, holder)) = reply.zip(holder) {
+                        answer(reply, outcome.map(|()| holder));
+                    }
+                    self.write_ended(&id, outcome.map(|()| next), now);
+                }
+            }
+        }
+    }
+
+    fn write_ended(
+        &mut self,
+        id: &StrBytes,
+        outcome: Result<Option<Transaction>, ErrorCode>,
+        now: Now<'_>,
+    ) {
+        let Some(entry) = self.entries.get_mut(id) else {
+            return;
+        };
+        entry.is_writing = false;
+        match outcome {
+            Ok(next) => {
+                let before = entry.stored.as_ref().map(|it| it.state);
+                match &next {
+                    Some(next) if Some(next.state) == before => entry.marking.note_fence(),
+                    Some(next) if next.state.is_ending() => entry.marking = Marking::new(next),
+                    Some(next) => entry.overdue_ms = overdue_ms(next, now),
+                    None => {}
+                }
+                entry.stored = next;
+            }
+            // They would only try the same write again.
+            Err(code) => {
+                (entry.held.drain(..)).for_each(|held| answer(held.reply, Err(code)));
+                if entry.stored.as_ref().is_some_and(|it| it.state.is_ending()) {
+                    self.timers.insert((entry.marking.rest(now), id.clone()));
+                }
+            }
+        }
+        self.advance(id, now);
+    }
+
+    /// Does all that the id can do now.
+    fn advance(&mut self, id: &StrBytes, now: Now<'_>) {
+        self.advance_markers(id, now);
+        let Some(entry) = self.entries.get_mut(id) else {
+            return;
+        };
+        let mut waiting = VecDeque::new();
+        for held in std::mem::take(&mut entry.held) {
+            let step = match self.entries.get(id) {
+                Some(entry) if entry.is_writing => Ok(Step::Wait),
+                _ => rules::decide(self.describe(id), &held.request, now.wall_ms),
+            };
+            match step {
+                Err(code) => answer(held.reply, Err(code)),
+                Ok(Step::Done(producer)) => answer(held.reply, Ok(producer)),
+                Ok(Step::Store(next)) => self.store(id, Some(next), Some(held.reply), now),
+                Ok(Step::Abort(next)) => {
+                    self.store(id, Some(next), None, now);
+                    waiting.push_back(held);
+                }
+                Ok(Step::Wait) => waiting.push_back(held),
+            }
+        }
+        while let Some(held) = waiting.pop_front_if(|held| held.until_ms <= now.steady_ms) {
+            answer(held.reply, Err(ErrorCode::ConcurrentTransactions));
+        }
+        match self.entries.get_mut(id) {
+            Some(entry) if entry.stored.is_some() || entry.is_writing => entry.held = waiting,
+            _ => drop(self.entries.remove(id)),
+        }
+    }
+
+    /// Stores what `change` makes of each id that is not being written.
+    fn sweep(
+        &mut self,
+        now: Now<'_>,
+        change: impl Fn(&Transaction, i64) -> Option<Option<Transaction>>,
+    ) {
+        let idle = self.entries.iter().filter(|(_, entry)| !entry.is_writing);
+        let changes = idle.filter_map(|(id, entry)| {
+            let next = change(entry.stored.as_ref()?, entry.overdue_ms)?;
+            Some((id.clone(), next))
+        });
+        for (id, next) in changes.collect::<Vec<_>>() {
+            if next.is_some() {
+                tracing::info!(transactional_id = %id, "aborting a transaction that has timed out");
+            }
+            self.store(&id, next, None, now);
+        }
+    }
+
+    fn store(
+        &mut self,
+        id: &StrBytes,
+        mut next: Option<Transaction>,
+        reply: Option<ProducerReply>,
+        now: Now<'_>,
+    ) {
+        if let Some(next) = &mut next {
+            next.updated_ms = now.wall_ms;
+            next.marker_epoch = next.marker_epoch.max(self.leader_epoch.0);
+        }
+        // Only growth is refused, or a transaction could become too large to end.
+        let grows = next.as_ref().is_some_and(|it| it.state == State::Ongoing);
+        let fits = |it: &Encoded| !grows || HEADER_BYTES + size_bytes(it) <= self.max_batch_bytes;
+        let record = record::encode(id, next.as_ref()).ok().filter(fits);
+        match (self.entries.get_mut(id), record) {
+            (Some(entry), record @ Some(_)) => {
+                entry.is_writing = true;
+                let (id, then) = (id.clone(), Then::Become(next, reply));
+                self.writes.push_back(Write { id, record, then });
+            }
+            _ => {
+                tracing::warn!(
+                    transactional_id = %id,
+                    "refused a transaction with more partitions than max.message.bytes of {} holds",
+                    crate::metadata::TRANSACTIONS_TOPIC
+                );
+                if let Some(reply) = reply {
+                    answer(reply, Err(ErrorCode::UnknownServerError));
+                }
+            }
+        }
+    }
+}
+
+fn size_bytes(record: &Encoded) -> usize {
+    RECORD_OVERHEAD_BYTES + record.key.len() + record.value.as_ref().map_or(0, |it| it.len())
+}
+
+/// A clock that was set back, or another broker's, gives a transaction no more than its time-out.
+fn overdue_ms(stored: &Transaction, now: Now<'_>) -> i64 {
+    let age_ms = now.wall_ms.saturating_sub(stored.started_ms).max(0);
+    now.steady_ms + i64::from(stored.timeout_ms).saturating_sub(age_ms).max(0)
+}
