@@ -102,6 +102,15 @@ impl Checkpoints {
 
     async fn write(&self, shard: &Rc<Shard>) -> Result<(), LogError> {
         let _turn = self.turn.acquire(1).await;
+        self.gather(shard).await;
+        for file in 0..FILES.len() {
+            self.write_file(shard, file).await?;
+        }
+        self.stale.set(false);
+        Ok(())
+    }
+
+    async fn gather(&self, shard: &Rc<Shard>) {
         let gathered = shard.call_all(|shard| async move {
             let partitions = shard.partitions().into_iter().map(|partition| {
                 let Checkpoint {
@@ -125,28 +134,39 @@ impl Checkpoints {
                 }
             }
         }
-        for (index, name) in FILES.into_iter().enumerate() {
-            let entries: Vec<_> = match &self.files.borrow()[index] {
-                File {
-                    unwritten: false, ..
-                } => continue,
-                File { entries, .. } => {
-                    let row = |((topic, index), offset): (&Name, &Offset)| {
-                        (topic.clone(), *index, *offset)
-                    };
-                    entries.iter().map(row).collect()
-                }
-            };
-            checkpoint::write(&RingDisk, &shard.node.data_dir.join(name), entries).await?;
-            self.files.borrow_mut()[index].unwritten = false;
-        }
-        self.stale.set(false);
+    }
+
+    async fn write_file(&self, shard: &Shard, file: usize) -> Result<(), LogError> {
+        let row = |((topic, index), offset): (&Name, &Offset)| (topic.clone(), *index, *offset);
+        let entries: Vec<_> = match &self.files.borrow()[file] {
+            file if file.unwritten => file.entries.iter().map(row).collect(),
+            _ => return Ok(()),
+        };
+        checkpoint::write(&RingDisk, &shard.node.data_dir.join(FILES[file]), entries).await?;
+        self.files.borrow_mut()[file].unwritten = false;
         Ok(())
+    }
+}
+
+/// A leader that restarts shows consumers only this much until its followers have fetched.
+async fn keep_high_watermarks(shard: Rc<Shard>) {
+    let checkpoints = &shard.checkpoints;
+    let interval_ms = shard.config().replica_high_watermark_checkpoint_interval_ms;
+    loop {
+        runtime::sleep(Duration::from_millis(interval_ms)).await;
+        let _turn = checkpoints.turn.acquire(1).await;
+        checkpoints.gather(&shard).await;
+        if let Err(error) = checkpoints.write_file(&shard, HIGH_WATERMARKS).await {
+            warn!("cannot write the high watermarks down: {error}");
+        }
     }
 }
 
 /// Writes the files from time to time, if they have changed.
 pub(super) async fn keep(shard: Rc<Shard>) {
+    if !shard.config().is_alone() {
+        runtime::spawn(keep_high_watermarks(shard.clone()));
+    }
     let checkpoints = &shard.checkpoints;
     let interval = Duration::from_millis(shard.config().log_flush_offset_checkpoint_interval_ms);
     loop {

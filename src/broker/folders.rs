@@ -67,7 +67,7 @@ pub async fn set_aside_damaged(data_dir: &Path, topic: &str, index: i32) -> io::
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => return Err(error),
         Ok(()) => {
-            warn!("{name} is fetched anew from its leader; the damaged log is kept as {new_name}")
+            warn!("{name} starts afresh; the damaged log is kept as {new_name}")
         }
     }
     RingDisk.sync_dir(data_dir).await

@@ -170,7 +170,8 @@ impl fmt::Display for Error {
             write!(f, "{partition}: ")?;
         }
         f.write_str(&self.0.message)?;
-        if self.0.outcome_unknown {
+        // A broker's own message may have said so.
+        if self.0.outcome_unknown && !self.0.message.contains("may or may not") {
             f.write_str("; the write may or may not have taken effect")?;
         }
         Ok(())

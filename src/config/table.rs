@@ -132,6 +132,9 @@ table! {
         replica_fetch_backoff_ms: u64 = Setting::new("replica.fetch.backoff.ms", Int(0), "1000");
         /// The longest that a follower waits for an overdue answer before it reconnects. It starts at 3 s and doubles.
         replica_socket_timeout_ms: u64 = Setting::new("replica.socket.timeout.ms", Int(1), "30000");
+        /// How often a node of a cluster writes its high watermarks down. A single broker needs none.
+        replica_high_watermark_checkpoint_interval_ms: u64 =
+            Setting::new("replica.high.watermark.checkpoint.interval.ms", Long(1), "5000");
         /// How often recovery points are written down.
         log_flush_offset_checkpoint_interval_ms: u64 =
             Setting::new("log.flush.offset.checkpoint.interval.ms", Int(1), "60000");

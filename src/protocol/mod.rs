@@ -15,3 +15,7 @@ pub use guard::Guarded;
 pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
 /// Kafka's error codes. `code()` gives the number on the wire.
 pub use kafka_protocol::ResponseError as ErrorCode;
+
+/// Opens the message of a REQUEST_TIMED_OUT whose change is certain never to be made. The code alone
+/// cannot say that.
+pub const NOTHING_CHANGED: &str = "nothing was changed";

@@ -5,16 +5,14 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, NOTHING_CHANGED};
 
 /// Why a command got no outcome.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum ControlError {
-    #[error("nothing was changed, because the metadata cannot be written: {0}")]
+    #[error("{NOTHING_CHANGED}, because the metadata cannot be written: {0}")]
     NotWritten(String),
-    #[error(
-        "nothing was changed, because no controller with a majority of the voters answers: {0}"
-    )]
+    #[error("{NOTHING_CHANGED}, because no controller with a majority of the voters answers: {0}")]
     NoController(String),
     #[error("the change may or may not have been made: {0}")]
     Unknown(String),

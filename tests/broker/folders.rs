@@ -79,6 +79,7 @@ fn damage_takes_one_partition_offline_and_keeps_its_bytes() {
         broker.wait_for_log(&format!(" {second}"));
         broker.stop();
         assert_eq!(fs::read(&path).unwrap(), damaged);
+        assert!(broker.data_dir().join(".hayase_cleanshutdown").exists());
     }
     fs::write(&path, whole).unwrap();
     broker.start_again();

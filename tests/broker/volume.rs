@@ -27,6 +27,7 @@ pub fn is_root() -> bool {
 
 pub struct Volume {
     directory: TempDir,
+    backing: Option<Box<Self>>,
 }
 
 impl Volume {
@@ -46,13 +47,32 @@ impl Volume {
         Self::mount("mount -t tmpfs -o size=64m tmpfs mount")
     }
 
+    /// Its device gets its blocks from [`Self::backing`]. Once that is full, writes still reach the
+    /// page cache, and syncs fail.
+    pub fn thin() -> Option<Self> {
+        let backing = Self::tmpfs()?;
+        let image = backing.path().join("image");
+        let image = image.display();
+        let mut volume = Self::mount(&format!(
+            "truncate -s 32M {image} && mkfs.ext4 -q -b 4096 -O ^has_journal {image} \
+             && fallocate -l 4M {image} && mount -o loop,errors=continue {image} mount"
+        ))?;
+        volume.backing = Some(Box::new(backing));
+        Some(volume)
+    }
+
+    pub fn backing(&self) -> &Self {
+        self.backing.as_ref().expect("the volume is thin")
+    }
+
     fn mount(script: &str) -> Option<Self> {
         let volume = Self {
             directory: tempfile::tempdir().unwrap(),
+            backing: None,
         };
         fs::create_dir(volume.path()).unwrap();
         if let Err(error) = volume.shell(script) {
-            skip(&format!("it needs root and xfsprogs ({error})"));
+            skip(&format!("it needs root, xfsprogs and e2fsprogs ({error})"));
             return None;
         }
         Some(volume)

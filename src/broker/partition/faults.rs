@@ -1,26 +1,46 @@
 //! What a replica does when its log may lack records that it has acknowledged.
 //!
 //! It has the controller take it out of the ISR before it leads or fetches again. A damaged log is set
-//! aside, and fetched anew, only once another replica leads.
+//! aside, and fetched anew, only once another replica leads, or an unclean election has chosen it.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use tracing::warn;
+use tracing::{error, warn};
 
 use super::Partition;
 use crate::broker::shard::Shard;
 use crate::broker::{folders, maintenance};
 use crate::metadata::ReplicaFailure;
-use crate::protocol::Offset;
+use crate::protocol::{NodeId, Offset};
 use crate::runtime;
-use crate::storage::Checkpoint;
+use crate::storage::{Checkpoint, LogError};
 
 /// The pause before a replica that the controller had to keep asks again.
 const RETRY: Duration = Duration::from_secs(1);
 /// The pause after a report that did not get through.
 const RESEND: Duration = Duration::from_millis(100);
+/// A fetch that waits or is cut short also asks for the same offset a few times.
+const HARMLESS_ASKS: u32 = 7;
+
+/// For each follower, the offset that it last asked for, and how often in a row.
+#[derive(Default)]
+pub(super) struct Asks(RefCell<Vec<(NodeId, Offset, u32)>>);
+
+impl Asks {
+    fn count(&self, follower: NodeId, offset: Offset) -> u32 {
+        let mut asks = self.0.borrow_mut();
+        let Some(last) = asks.iter_mut().find(|last| last.0 == follower) else {
+            asks.push((follower, offset, 1));
+            return 1;
+        };
+        let before = if last.1 == offset { last.2 } else { 0 };
+        *last = (follower, offset, before.wrapping_add(1));
+        last.2
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Loss {
@@ -43,6 +63,23 @@ impl Partition {
             runtime::spawn(async move { partition.make_way(&shard).await });
         }
         self.work.notify();
+    }
+
+    /// Call when a follower asks for a batch that the log has. The leader sends it unchecked, so one
+    /// that is asked for again and again is checked now, ever more rarely.
+    pub(super) fn notice_ask(&self, follower: NodeId, offset: Offset) {
+        let count = self.asks.count(follower, offset);
+        if count <= HARMLESS_ASKS || !count.is_power_of_two() || self.is_damaged.get() {
+            return;
+        }
+        if let (Ok(log), Some(partition)) = (self.log(), Shard::current().partition(self.id)) {
+            runtime::spawn(async move {
+                if let Err(error @ LogError::Damaged(_)) = log.verify_batch(offset).await {
+                    error!("node {follower} cannot copy {partition}: {error}");
+                    partition.notice_damage();
+                }
+            });
+        }
     }
 
     async fn make_way(&self, shard: &Shard) {
@@ -86,10 +123,10 @@ impl Partition {
     }
 
     /// Returns once the controller knows that this log is not whole and its answer has been taken
-    /// on, or the partition is stopped.
-    pub(super) async fn confess(&self, shard: &Shard, loss: Loss) {
+    /// on. False if there is no other replica, or the partition is stopped first.
+    pub(super) async fn confess(&self, shard: &Shard, loss: Loss) -> bool {
         if !self.is_replicated() {
-            return;
+            return false;
         }
         let told = async {
             let version = loop {
@@ -100,22 +137,38 @@ impl Partition {
             };
             let is_known = || shard.image().version() >= version;
             shard.view_changed.wait_until(is_known).await;
+            true
         };
-        told.or(self.stopped()).await;
+        let stopped = async {
+            self.stopped().await;
+            false
+        };
+        told.or(stopped).await
     }
 
-    /// After [`Self::confess`]: waits until a whole replica leads and this one is not counted on, and
-    /// then moves the folder out of the way. Returns early if the partition is stopped.
-    pub(super) async fn set_damaged_log_aside(&self, shard: &Rc<Shard>) {
+    /// After [`Self::confess`], whose result is `is_known`: waits until a whole replica leads and this
+    /// one is not counted on, and then moves the folder out of the way. So it does if it is elected
+    /// in spite of what the controller knows, which only an unclean election can do. Returns early if
+    /// the partition is stopped.
+    pub(super) async fn set_damaged_log_aside(&self, shard: &Rc<Shard>, mut is_known: bool) {
         while !self.is_stopped() {
-            let can_act = || self.has_whole_peer() || self.is_trusted() && self.is_replicated();
+            let can_act = || {
+                // An only replica is elected whatever it has.
+                is_known &= self.is_replicated();
+                self.has_whole_peer() || self.is_trusted() && self.is_replicated()
+            };
             self.changed.wait_until(can_act).or(self.stopped()).await;
             if self.is_stopped() {
                 break;
-            } else if self.is_trusted() {
-                self.confess(shard, Loss::Whole).await;
-            } else if self.start_afresh(shard).await {
-                return;
+            } else if !self.is_trusted() || is_known && self.leads() {
+                if self.start_afresh(shard).await {
+                    return;
+                }
+            } else if is_known {
+                // A recovery waits for this replica. One attempt only: a later one could undo an election.
+                drop(shard.liaison.report_failure(self.failure(Loss::Whole)));
+            } else {
+                is_known = self.confess(shard, Loss::Whole).await;
             }
             self.stopped().or(runtime::sleep(RETRY)).await;
         }

@@ -140,6 +140,9 @@ impl Partition {
             self.step(|replica| replica.handle_fetch(fetch, standing, &*log, steady_ms()));
         let reply = handled.unwrap_or(Err(ErrorCode::NotLeaderOrFollower))?;
         let (follower, log_start) = (fetch.follower, fetch.position.log_start);
+        if matches!(reply, Reply::Records { .. }) && fetch.position.offset < log.log_end() {
+            self.notice_ask(follower, fetch.position.offset);
+        }
         let mut links = self.links.borrow_mut();
         let is_same = |link: &Link| {
             (link.watcher, link.log_start) == (watcher, log_start)

@@ -44,6 +44,7 @@ pub enum Stop {
 /// How a partition's log was left, best first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ending {
+    /// Synced, or damaged and given up.
     Clean,
     /// Nothing was waiting for a sync, but the next start must not trust what it finds.
     NeedsRecovery,
@@ -82,6 +83,7 @@ impl Partition {
             timer_ms: Cell::new(i64::MAX),
             may_open: Cell::new(false),
             is_damaged: Cell::new(false),
+            asks: Default::default(),
             stop: Cell::new(None),
             watchers: RefCell::default(),
             links: RefCell::default(),
@@ -155,6 +157,7 @@ impl Partition {
                 }
                 Err(error) => {
                     error!("cannot open {self}, and will try again: {error}");
+                    ending = ending.max(Ending::NeedsRecovery);
                     Loss::Tail
                 }
             };
@@ -162,12 +165,15 @@ impl Partition {
                 break;
             }
             // At the start this comes before the broker is unfenced, so it is not elected meanwhile.
-            if !std::mem::replace(&mut has_confessed, true) || loss == Loss::Whole {
-                Box::pin(self.confess(&shard, loss)).await;
-            }
+            let is_news = !std::mem::replace(&mut has_confessed, true) || loss == Loss::Whole;
+            let is_known = is_news && Box::pin(self.confess(&shard, loss)).await;
             self.set_state(State::Offline);
             if loss == Loss::Whole {
-                Box::pin(self.set_damaged_log_aside(&shard)).await;
+                // Nobody counts on this log, so it need not cost the others their clean shutdown.
+                if ending == Ending::NeedsRecovery && (is_known || !self.is_replicated()) {
+                    ending = Ending::Clean;
+                }
+                Box::pin(self.set_damaged_log_aside(&shard, is_known)).await;
             } else {
                 self.stopped().or(runtime::sleep(pause)).await;
                 pause = (pause * 2).min(LAST_RETRY);
@@ -247,7 +253,7 @@ impl Partition {
         let _turn = shard.loads.acquire(1).await;
         let mut ending = Ending::NotSynced;
         if self.must_give_up_log() {
-            ending = Ending::NeedsRecovery;
+            ending = Ending::Clean;
         } else if log.has_failed() {
             warn!("{self} will go through recovery");
         } else if self.stop.get() == Some(Stop::Close) {

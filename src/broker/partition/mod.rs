@@ -74,6 +74,7 @@ pub struct Partition {
     /// Whether the folder's name is free of its earlier owner.
     may_open: Cell<bool>,
     is_damaged: Cell<bool>,
+    asks: faults::Asks,
     stop: Cell<Option<Stop>>,
     watchers: RefCell<HashSet<Watcher>>,
     links: RefCell<Vec<Link>>,

@@ -15,6 +15,7 @@ use super::engine::Poller;
 use super::engine::cluster::{Cluster, Link, RETRY_PAUSE, metadata_request};
 use super::engine::wire::{Call, text};
 use super::{ConnectionConfig, Error, ErrorKind};
+use crate::protocol::{ErrorCode, NOTHING_CHANGED};
 
 /// A cluster and its live brokers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -116,6 +117,14 @@ impl Admin {
                 .route(target, deadline)
                 .and_then(|link| self.exchange(link, effect, request, deadline));
             match outcome.and_then(&mut read) {
+                // The broker has done the waiting. Another attempt, cut short by the deadline, would
+                // hide its reason and leave the outcome unknown.
+                Err(error)
+                    if effect == Effect::Once
+                        && error.refused_with() == Some(ErrorCode::RequestTimedOut) =>
+                {
+                    return Err(error);
+                }
                 // To a producer a missing topic is one that is about to appear. Here it is the answer.
                 Err(error)
                     if error.is_transient()
@@ -223,6 +232,13 @@ impl fmt::Debug for Admin {
             .field("config", &self.config)
             .finish_non_exhaustive()
     }
+}
+
+/// A controller that runs out of time goes on with the change, unless it says otherwise.
+fn check_change(code: i16, explanation: Option<&str>) -> Result<(), Error> {
+    let is_unknown = code == ErrorCode::RequestTimedOut.code()
+        && !explanation.is_some_and(|text| text.starts_with(NOTHING_CHANGED));
+    Error::check(code, explanation).map_err(|error| error.with_outcome_unknown(is_unknown))
 }
 
 fn ids(brokers: &[BrokerId]) -> Vec<i32> {

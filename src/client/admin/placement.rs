@@ -11,7 +11,7 @@ use kafka_protocol::messages::{
     ElectLeadersRequest, ListPartitionReassignmentsRequest, UnregisterBrokerRequest,
 };
 
-use super::{Admin, BrokerInfo, Effect, Target, ids, only};
+use super::{Admin, BrokerInfo, Effect, Target, check_change, ids, only};
 use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
 use crate::protocol::ErrorCode;
@@ -201,7 +201,7 @@ impl Admin {
     pub(crate) fn unregister_broker(&mut self, id: i32) -> Result<(), Error> {
         let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(id));
         self.call(Target::Controller, Effect::Once, &request, |reply| {
-            Error::check(reply.error_code, reply.error_message.as_deref())
+            check_change(reply.error_code, reply.error_message.as_deref())
         })
         .map_err(|error| error.about(format_args!("broker {id}")))
     }

@@ -14,12 +14,12 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest,
 };
 
-use super::{Admin, Effect, Target, ids, only};
+use super::{Admin, Effect, Target, check_change, ids, only};
 use crate::client::engine::cluster::{RETRY_PAUSE, metadata_request};
 use crate::client::engine::wire::text;
 use crate::client::engine::{ConsumerCore, Poller};
 use crate::client::{ConsumerConfig, Error, Position, TopicPartition};
-use crate::protocol::{ErrorCode, TopicId};
+use crate::protocol::TopicId;
 
 const TOPIC_RESOURCE: i8 = 2;
 const SOURCE_TOPIC: i8 = 1;
@@ -135,12 +135,6 @@ impl TopicInfo {
 
 fn about(name: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("topic {name}"))
-}
-
-/// A controller that runs out of time goes on with the change.
-fn check_change(code: i16, explanation: Option<&str>) -> Result<(), Error> {
-    Error::check(code, explanation)
-        .map_err(|error| error.with_outcome_unknown(code == ErrorCode::RequestTimedOut.code()))
 }
 
 impl Admin {

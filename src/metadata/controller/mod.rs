@@ -169,7 +169,7 @@ impl Controller {
                 failures,
             } => Outcome::Partitions(each(failures, |failure| {
                 draft.check_sender(*node, *broker_epoch)?;
-                draft.fail_replica(*node, failure)?;
+                self.report_failure(draft, *node, *broker_epoch, failure)?;
                 self.failures.insert((failure.partition, *node), now_ms);
                 Ok(())
             })),

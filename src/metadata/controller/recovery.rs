@@ -6,7 +6,7 @@ use super::Controller;
 use super::change::Change;
 use super::draft::Draft;
 use super::leaders::{check_leader_epoch, check_replica, not_needed};
-use crate::metadata::{ClusterImage, LogSummary, Refusal};
+use crate::metadata::{ClusterImage, LogSummary, Refusal, ReplicaFailure};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 
 /// How long a recovery that has heard the whole last known ELR waits for other live replicas.
@@ -19,6 +19,8 @@ pub(super) struct Recoveries(BTreeMap<PartitionId, Recovery>);
 struct Recovery {
     /// Each with the broker epoch of its sender.
     reports: BTreeMap<NodeId, (i64, LogSummary)>,
+    /// The replicas that have said that their logs are lost, each with its broker epoch.
+    lost: BTreeMap<NodeId, i64>,
     /// Since when the whole last known ELR has been heard.
     heard_ms: Option<i64>,
 }
@@ -39,6 +41,11 @@ impl Recovery {
         let is_current = log.leader_epoch == change.old.leader_epoch
             && change.image.broker(node)?.epoch() == *broker_epoch;
         is_current.then_some(log)
+    }
+
+    fn is_lost(&self, image: &ClusterImage, node: NodeId) -> bool {
+        let broker = image.broker(node);
+        broker.is_none_or(|broker| self.lost.get(&node) == Some(&broker.epoch()))
     }
 
     /// The best log that `admits` lets in. Among equals an active broker wins, then the preferred.
@@ -100,6 +107,7 @@ impl Controller {
                 return Err(not_needed());
             }
             let recovery = self.recoveries.0.entry(log.partition).or_default();
+            recovery.lost.remove(&node);
             recovery.reports.insert(node, (broker_epoch, log.clone()));
             let is_live = |node| self.sessions.is_live(node, now_ms);
             if let Some(winner) = recovery.winner(change, is_live, now_ms) {
@@ -113,6 +121,35 @@ impl Controller {
         })
     }
 
+    /// A recovery that loses its last candidate waits for the other replicas. If all are damaged,
+    /// they would pass that place round for ever, so then a repeated report changes nothing.
+    pub(super) fn report_failure(
+        &mut self,
+        draft: &mut Draft,
+        node: NodeId,
+        broker_epoch: i64,
+        failure: &ReplicaFailure,
+    ) -> Result<(), Refusal> {
+        let id = failure.partition;
+        let leaderless = |image: &ClusterImage| {
+            let state = image.partition(id).map(|(_, state)| state);
+            state
+                .filter(|state| failure.is_lost && state.needs_recovery())
+                .cloned()
+        };
+        if let Some((state, recovery)) = leaderless(&draft.image).zip(self.recoveries.0.get(&id))
+            && (state.replicas.iter()).all(|&node| recovery.is_lost(&draft.image, node))
+        {
+            return Ok(());
+        }
+        draft.fail_replica(node, failure)?;
+        if leaderless(&draft.image).is_some() {
+            let recovery = self.recoveries.0.entry(id).or_default();
+            recovery.lost.insert(node, broker_epoch);
+        }
+        Ok(())
+    }
+
     /// Elects a live replica without waiting for those that may have more.
     pub(super) fn elect_unclean(&self, draft: &mut Draft, id: PartitionId) -> Result<(), Refusal> {
         draft.change(id, |change| {
@@ -122,10 +159,12 @@ impl Controller {
             }
             let recovery = self.recoveries.0.get(&id);
             let best = recovery.and_then(|it| it.best(change, |node, _| image.is_active(node)));
-            let mut likeliest_first = old.last_known_elr.iter().chain(&old.replicas).copied();
+            let likeliest_first = old.last_known_elr.iter().chain(&old.replicas).copied();
+            let live = likeliest_first.filter(|&node| image.is_active(node));
+            let is_lost = |node: &NodeId| recovery.is_some_and(|it| it.is_lost(image, *node));
             let winner = best
                 .map(|(node, _)| node)
-                .or_else(|| likeliest_first.find(|&node| image.is_active(node)))
+                .or_else(|| live.min_by_key(is_lost))
                 .ok_or_else(|| {
                     let problem = "No replica is on a live broker.";
                     Refusal::new(ErrorCode::EligibleLeadersNotAvailable, problem)

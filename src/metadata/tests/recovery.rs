@@ -128,14 +128,37 @@ fn the_losers_are_waited_for_again_if_the_winner_crashes_before_they_catch_up() 
 fn when_every_log_is_damaged_the_first_that_opens_again_is_elected() {
     let mut cluster = Cluster::of(2);
     cluster.assign(&[1, 2]);
-    for node in [1, 2, 1, 2] {
+    for node in [1, 2, 1] {
         cluster.fail(node, true);
     }
+    let epoch = cluster.state().partition_epoch;
+    cluster.fail(2, true);
+    assert_eq!(cluster.state().partition_epoch, epoch);
+    cluster.assert_standings(&[], &[], &[2]);
+
+    cluster.report(1, &[]);
+    cluster.fail(2, true);
     cluster.assert_standings(&[], &[], &[1]);
     cluster.report(1, &[]);
     cluster.pass(5000);
     cluster.report(1, &[]);
     assert_eq!(cluster.leader(), Some(1));
+}
+
+#[test]
+fn an_unclean_election_prefers_a_replica_that_is_not_known_to_be_damaged() {
+    let mut cluster = Cluster::with_partition();
+    cluster.silence(&[1, 2]);
+    cluster.fail(3, true);
+    cluster.fail(1, true);
+    cluster.fail(2, true);
+    cluster.resume(1);
+    cluster.start(2, Start::Clean);
+    cluster.fail(1, true);
+    cluster.fail(3, true);
+    cluster.assert_standings(&[], &[], &[1, 2]);
+    cluster.elect(Election::Unclean).unwrap();
+    assert_eq!(cluster.leader(), Some(2));
 }
 
 #[test]

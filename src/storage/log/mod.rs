@@ -18,6 +18,7 @@ mod swap;
 #[cfg(test)]
 mod tests;
 mod truncate;
+mod verify;
 
 use std::cell::RefCell;
 use std::collections::VecDeque;

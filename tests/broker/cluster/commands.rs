@@ -168,3 +168,91 @@ fn an_interrupted_or_cancelled_rebalance_leaves_no_move_and_no_throttle() {
     cluster.wait_for_isr("t", 0, &[1, 2, 3]);
     cluster.wait_for_identical_logs("t", 0);
 }
+
+#[test]
+fn replicas_are_spread_over_racks_and_a_rebalance_moves_only_the_topics_named() {
+    let mut cluster = Cluster::new(1, &[]);
+    for _ in 2..=4 {
+        cluster.add_stopped_broker();
+    }
+    let rack = |id: i32| if id <= 2 { "a" } else { "b" };
+    for id in cluster.ids() {
+        cluster.node_mut(id).set("broker.rack", rack(id));
+    }
+    cluster.start_all();
+    let shell = Shell(cluster.bootstrap());
+    wait_for_column(&shell, "/rack", json!(["a", "a", "b", "b"]));
+    wait_for_column(&shell, "/fenced", json!([false, false, false, false]));
+    let spans_racks = |topic, partition| match cluster.placement(topic, partition).replicas[..] {
+        [first, second] => rack(first) != rack(second),
+        _ => false,
+    };
+    shell.ok("topic create placed --partitions 8 --replication-factor 2");
+    assert!((0..8).all(|partition| spans_racks("placed", partition)));
+
+    let one_rack: [&[i32]; 2] = [&[1, 2]; 2];
+    for topic in ["named", "other"] {
+        cluster.create_topic_on(topic, &one_rack, &[]);
+    }
+    shell.fails("cluster rebalance --topic missing", 1, "missing");
+    shell.ok("cluster rebalance --topic named --execute");
+    for partition in 0..2 {
+        wait_until("the move to show", || spans_racks("named", partition));
+        assert_eq!(cluster.placement("other", partition).replicas, [1, 2]);
+    }
+}
+
+#[test]
+fn a_broker_that_still_has_replicas_is_unregistered_by_force_and_may_come_back() {
+    let mut cluster = Cluster::start(1);
+    cluster.add_broker();
+    cluster.create_topic_on("t", &[&[2, 1]], &[]);
+    cluster.wait_for_whole_isrs();
+    cluster.leader_client("t", 0).append("t", 0, batch(&["a"]));
+    let shell = Shell(cluster.node(1).address().to_string());
+    shell.fails("cluster unregister 2 --force", 1, "is running");
+    cluster.stop(2);
+    wait_for_column(&shell, "/fenced", json!([false, true]));
+    shell.fails("cluster unregister 2", 1, "still has 1 replica");
+    shell.ok("cluster unregister 2 --force");
+    wait_for_column(&shell, "/id", json!([1]));
+    assert_eq!(cluster.placement("t", 0).replicas, [2, 1]);
+    assert_eq!(cluster.client(1).append("t", 0, batch(&["b"])), 1);
+
+    cluster.start_node(2);
+    cluster.wait_for_isr("t", 0, &[1, 2]);
+    cluster.wait_for_identical_logs("t", 0);
+}
+
+#[test]
+fn a_throttle_holds_a_move_back_until_its_rate_is_raised() {
+    let mut cluster = Cluster::start(1);
+    cluster.add_broker();
+    cluster.create_topic_on("moved", &[&[1]], &[]);
+    cluster.create_topic_on("free", &[&[1, 2]], &[]);
+    cluster.wait_for_whole_isrs();
+    let fill = |topic| {
+        let mut client = cluster.client(1);
+        for _ in 0..20 {
+            client.append(topic, 0, batch(&[vec![b'x'; 100_000]]));
+        }
+    };
+    fill("moved");
+    let shell = Shell(cluster.bootstrap());
+    let line = "cluster rebalance --topic moved --min-replicas 2 --throttle 1KiB --execute";
+    let mut rebalance = Running(shell.command(line).spawn().unwrap());
+    let copied = || stored_records(&cluster.stored(2, "moved", 0)).len();
+    wait_until("the copy to begin", || copied() > 0);
+    // Twenty fetches, of which one would have been enough. The rate allows a batch in 98 s.
+    fill("free");
+    assert!(copied() <= 2, "{} batches were copied", copied());
+    assert_eq!(cluster.placement("moved", 0).isr, [1]);
+
+    for (id, side) in [(1, "leader"), (2, "follower")] {
+        let key = format!("{side}.replication.throttled.rate");
+        (cluster.client(id)).set_broker_config(id, &key, Some("100000000"));
+    }
+    assert!(rebalance.wait_for_exit().success());
+    assert_eq!(copied(), 20);
+    wait_for_no_throttle(&shell);
+}

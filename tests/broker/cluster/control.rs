@@ -13,7 +13,7 @@ use kafka_protocol::messages::*;
 use crate::support::{Cluster, batch, error_of, message, text, topic_name, wait_for, wait_until};
 
 const PREFERRED: i8 = 0;
-const UNCLEAN: i8 = 1;
+pub(super) const UNCLEAN: i8 = 1;
 const STAY_PUT: (&str, &str) = ("auto.leader.rebalance.enable", "false");
 
 fn ids(brokers: &[BrokerId]) -> Vec<i32> {
@@ -37,7 +37,7 @@ fn decided(repeated: Option<ErrorCode>, mut ask: impl FnMut() -> i16) -> Option<
     })
 }
 
-fn elect(cluster: &Cluster, election_type: i8) -> Option<ErrorCode> {
+pub(super) fn elect(cluster: &Cluster, election_type: i8) -> Option<ErrorCode> {
     let topics = vec![message!(TopicPartitions; topic: topic_name("t"), partitions: vec![0])];
     let request = message!(ElectLeadersRequest;
         election_type: election_type, topic_partitions: Some(topics));
@@ -47,7 +47,7 @@ fn elect(cluster: &Cluster, election_type: i8) -> Option<ErrorCode> {
     })
 }
 
-fn reassign(cluster: &Cluster, replicas: Option<&[i32]>) -> Option<ErrorCode> {
+pub(super) fn reassign(cluster: &Cluster, replicas: Option<&[i32]>) -> Option<ErrorCode> {
     let replicas = replicas.map(|ids| ids.iter().copied().map(BrokerId).collect());
     let partitions = vec![message!(ReassignablePartition; replicas: replicas)];
     let topics = vec![message!(ReassignableTopic; name: topic_name("t"), partitions: partitions)];

@@ -2,6 +2,7 @@
 
 mod commands;
 mod control;
+mod damage;
 mod dev;
 mod following;
 mod quorum;

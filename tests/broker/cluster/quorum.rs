@@ -164,6 +164,10 @@ fn without_a_majority_leaders_serve_and_admin_requests_fail() {
     );
     let message = refused.error_message.unwrap();
     assert!(message.contains("nothing was changed") && message.contains("majority"));
+    let shell = Shell(cluster.node(1).address().to_string());
+    let message = shell.run("topic create never", b"", 1);
+    assert!(message.contains("nothing was changed"), "{message}");
+    assert!(!message.contains("may or may not"), "{message}");
     cluster.client(1).append("words", 0, batch(&["served"]));
 
     cluster.stop(1);

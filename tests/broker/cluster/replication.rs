@@ -16,7 +16,7 @@ use crate::support::*;
 const FOREVER_MS: i32 = 600_000;
 
 /// Three brokers, of which 1 is the only voter. None is fenced for being paused.
-fn three(settings: &[(&str, &str)]) -> Cluster {
+pub(super) fn three(settings: &[(&str, &str)]) -> Cluster {
     let patient = [
         ("broker.session.timeout.ms", "600000"),
         ("replica.lag.time.max.ms", "600000"),
@@ -29,19 +29,24 @@ fn three(settings: &[(&str, &str)]) -> Cluster {
     cluster
 }
 
-fn create(cluster: &Cluster, replicas: &[i32], configs: &[(&str, &str)]) -> uuid::Uuid {
+pub(super) fn create(cluster: &Cluster, replicas: &[i32], configs: &[(&str, &str)]) -> uuid::Uuid {
     let id = cluster.create_topic_on("t", &[replicas], configs);
     cluster.wait_for_whole_isrs();
     id
 }
 
-fn send(client: &mut Client, batch: Bytes, acks: i16, timeout_ms: i32) -> Option<ErrorCode> {
+pub(super) fn send(
+    client: &mut Client,
+    batch: Bytes,
+    acks: i16,
+    timeout_ms: i32,
+) -> Option<ErrorCode> {
     let request = produce_request("t", 0, batch);
     let response = client.call(12, &request.with_acks(acks).with_timeout_ms(timeout_ms));
     error_of(response.responses[0].partition_responses[0].error_code)
 }
 
-fn numbered(value: &str, sequence: i32) -> Bytes {
+pub(super) fn numbered(value: &str, sequence: i32) -> Bytes {
     edit_header(&batch(&[value]), |header| {
         header.producer_id = ProducerId(7);
         (header.producer_epoch, header.base_sequence) = (0, sequence);
@@ -118,7 +123,7 @@ fn a_parked_follower_hears_of_records_and_of_their_commit_even_with_no_request_b
     let cluster = three(&[
         ("replica.fetch.wait.max.ms", "300000"),
         ("replica.socket.timeout.ms", "600000"),
-        ("log.flush.offset.checkpoint.interval.ms", "50"),
+        ("replica.high.watermark.checkpoint.interval.ms", "50"),
         ("queued.max.request.bytes", "1"),
     ]);
     create(&cluster, &[1, 2, 3], &[("flush.messages", "1")]);
