@@ -6,13 +6,11 @@ a record sent after it. Hayase is also saturated, and watched for elections and 
 """
 
 import argparse
-import base64
 import contextlib
 import json
 import random
 import shutil
 import signal
-import socket
 import statistics
 import sys
 import tempfile
@@ -22,9 +20,11 @@ from pathlib import Path
 from chaos import wire
 from chaos.cluster import Cluster, Node, serve_command
 from chaos.load import PARTITIONS, TOPIC, Driver, java_driver
-from chaos.system import CACHE, ROOT, Failure, now_ms, run, spawn
+from chaos.system import CACHE, ROOT, Failure, now_ms, spawn
+from suite.brokers import HOST, free_ports
+from suite.kafka import new_cluster_id
+from suite.session import build_release
 
-HOST = "127.0.0.1"
 Results = dict[str, str]
 
 
@@ -37,20 +37,10 @@ class KafkaNode(Node):
         return True
 
 
-def free_ports(count: int) -> list[int]:
-    """Below the ephemeral range, so that no connection takes one while a broker restarts."""
-    ports: set[int] = set()
-    while len(ports) < count:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind((HOST, port := random.randrange(20000, 32000)))
-            ports.add(port)
-    return list(ports)
-
-
 def make_cluster(broker: str, hayase: Path, home: Path) -> Cluster:
     ports = free_ports(6)
     voters = ",".join(f"{id}@{HOST}:{ports[id + 2]}" for id in (1, 2, 3))
-    kafka_id = base64.urlsafe_b64encode(b"\0" + random.randbytes(15)).decode().rstrip("=")
+    kafka_id = new_cluster_id()
     nodes = []
     for id in (1, 2, 3):
         data, port = home / f"data-{id}", ports[id - 1]
@@ -180,10 +170,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     home = Path(tempfile.mkdtemp(prefix="hayase-failover-"))
     try:
-        if not arguments.binary:
-            built = run("cargo", "build", "--locked", "--release", "--message-format=json")
-            files = (json.loads(line).get("executable") for line in built.splitlines())
-            arguments.binary = Path(next(filter(None, files)))
+        arguments.binary = arguments.binary or build_release()
         brokers = [arguments.only] if arguments.only else ["hayase", "kafka"]
         columns = [measure(broker, arguments, home / broker) for broker in brokers]
     except (Failure, KeyboardInterrupt) as failure:

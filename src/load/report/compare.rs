@@ -30,6 +30,15 @@ impl Runs<'_> {
         })
     }
 
+    /// Records produced and consumed per CPU-second of the broker.
+    fn work(&self) -> Option<f64> {
+        median(&self.values(|run| {
+            let records = (run.records_per_sec + run.consumed_records_per_sec) * run.measured_secs;
+            let cpu_secs = run.broker.as_ref()?.cpu_secs;
+            (cpu_secs > 0.0).then(|| records / cpu_secs)
+        }))
+    }
+
     fn cell(&self, figure: impl Fn(&Report) -> Option<f64>) -> String {
         median(&self.values(figure)).map(amount).unwrap_or_default()
     }
@@ -140,6 +149,8 @@ impl<'a> Comparison<'a> {
             "MiB/s",
             "Ratio",
             "95% interval",
+            "Work",
+            "Work ratio",
             "CPU-s/GiB",
             "CPU-s/M records",
             "RSS MiB",
@@ -152,6 +163,10 @@ impl<'a> Comparison<'a> {
                 .as_ref()
                 .and_then(|base| Some(median(&rates)? / median(base)?));
             let interval = base.and_then(|base| ratio_interval(&base, &rates));
+            let work_ratio =
+                (self.base_of(runs)).and_then(|base| Some(runs.work()? / base.work()?));
+            let two_places =
+                |ratio: Option<f64>| ratio.map(|it| format!("{it:.2}")).unwrap_or_default();
             table.push(
                 runs.names().into_iter().chain([
                     distinct(runs.reports.iter().map(|run| run.limit.name())).join(", "),
@@ -167,10 +182,12 @@ impl<'a> Comparison<'a> {
                             run.mib_per_sec
                         })
                     }),
-                    ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default(),
+                    two_places(ratio),
                     interval
                         .map(|(low, high)| format!("{low:.2} to {high:.2}"))
                         .unwrap_or_default(),
+                    runs.work().map(amount).unwrap_or_default(),
+                    two_places(work_ratio),
                     runs.cell(|run| run.broker.as_ref()?.cpu_secs_per_gib),
                     runs.cell(|run| run.broker.as_ref()?.cpu_secs_per_million_records),
                     runs.cell(|run| Some(run.broker.as_ref()?.peak_rss_bytes? as f64 / MIB)),
@@ -223,6 +240,11 @@ impl<'a> Comparison<'a> {
             "Figures are medians, spread is half the range, and ratios are to {}.",
             self.baseline
         )];
+        if self.rows.iter().any(|runs| runs.work().is_some()) {
+            remarks.push(
+                "Work is records produced and consumed per CPU-second of the broker.".to_owned(),
+            );
+        }
         // The limit on bytes follows the free space, and the floor takes no broker settings.
         let load = |run: &Report| {
             let mut settings = run.settings.as_object().cloned().unwrap_or_default();
@@ -314,6 +336,22 @@ mod tests {
     fn runs_that_could_not_show_a_loss_do_not_pass() {
         assert!(losses(&reports(&[100.0], &[10.0])).is_err());
         assert!(losses(&reports(&[100.0, 100.0], &[])).is_err());
+    }
+
+    #[test]
+    fn work_counts_what_is_written_and_what_is_read_per_cpu_second() {
+        let mut all = reports(&[100.0], &[100.0]);
+        for (run, cpu_secs) in all.iter_mut().zip([2.0, 0.5]) {
+            (run.consumed_records_per_sec, run.measured_secs) = (400.0, 2.0);
+            run.broker.get_or_insert_default().cpu_secs = cpu_secs;
+        }
+        let markdown = Comparison::new(&all, None)
+            .unwrap()
+            .render(Format::Markdown);
+        assert!(
+            markdown.contains("| 1.00 |  | 2,000 | 4.00 |"),
+            "{markdown}"
+        );
     }
 
     #[test]

@@ -1,0 +1,1 @@
+"""The measurements behind docs/performance.md. The scripts in bench/ start them."""

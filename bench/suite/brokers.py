@@ -1,0 +1,143 @@
+"""Brokers that outlive one run of the generator, and what can be seen of them from outside."""
+
+import contextlib
+import random
+import shutil
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from chaos import wire
+from chaos.cluster import Cluster, Node
+from chaos.system import Failure
+
+from .session import MIB, Session
+
+HOST = "127.0.0.1"
+START_PATIENCE_S = 300
+
+
+def free_ports(count: int) -> list[int]:
+    """Below the ephemeral range, so that no connection takes one while a broker restarts."""
+    ports: set[int] = set()
+    while len(ports) < count:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((HOST, port := random.randrange(20000, 32000)))
+            ports.add(port)
+    return list(ports)
+
+
+def serves(address: wire.Address) -> bool:
+    """Whether a Metadata request gets an answer that names a broker."""
+    with contextlib.suppress(OSError):
+        answer = wire.call(address, 3, 7, struct.pack(">i?", 0, False))
+        _throttle_ms, brokers = answer.number(4), answer.number(4)
+        return brokers > 0
+    return False
+
+
+def connect(address: wire.Address) -> socket.socket:
+    """A connection that has had one request answered, and so has been given to a shard."""
+    connection = socket.create_connection(address, 30)
+    api_versions = struct.pack(">hhih", 18, 0, 1, -1)
+    connection.sendall(len(api_versions).to_bytes(4) + api_versions)
+    with connection.makefile("rb") as stream:
+        if not stream.read(int.from_bytes(stream.read(4))):
+            raise Failure("the broker closed a new connection")
+    return connection
+
+
+class Brokers(Cluster):
+    """One broker or a cluster, with no commands yet. Leaving a `with` kills and deletes it."""
+
+    def __init__(self, session: Session, name: str, count: int) -> None:
+        ports, ids = free_ports(2 * count), range(1, count + 1)
+        nodes = [Node(id, (HOST, ports.pop()), session.out / f"{name}-{id}.log") for id in ids]
+        super().__init__(session.binary, nodes)
+        self.session, self.home = session, session.data / name
+        self.controller_ports = dict(zip(ids, ports, strict=True))
+        self.voters = ",".join(f"{id}@{HOST}:{port}" for id, port in self.controller_ports.items())
+
+    def __enter__(self) -> "Brokers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        shutil.rmtree(self.home, ignore_errors=True)
+        self.session.sync()
+
+    def data_dir(self, node: Node) -> Path:
+        return self.home / str(node.id) / "data"
+
+    def launch(self) -> float:
+        """Starts them all, and returns the seconds until each had served a request."""
+        began = time.monotonic()
+        for node in self.nodes:
+            node.start()
+        for node in self.nodes:
+            while not serves(node.address):
+                node.check_alive()
+                if (waited := time.monotonic() - began) > START_PATIENCE_S:
+                    raise Failure(f"{node} did not start; see {node.log}")
+                time.sleep(min(0.001 + waited / 100, 0.01))
+        return time.monotonic() - began
+
+    def pids(self) -> list[int]:
+        return [node.process.pid for node in self.nodes if node.process]
+
+    def flags(self) -> list[str]:
+        """Those that point the generator at these brokers."""
+        return [
+            f"--bootstrap-server={self.bootstrap}",
+            *(f"--broker-pid={pid}" for pid in self.pids()),
+            *(f"--broker-data-dir={self.data_dir(node)}" for node in self.nodes),
+        ]
+
+    def idle_cpu_percent(self, seconds: float) -> float:
+        """Of one core, for the busiest of the brokers."""
+        # Linux's id for the clock that counts a process's CPU time in nanoseconds.
+        clocks = [~pid << 3 | 2 for pid in self.pids()]
+        before = list(map(time.clock_gettime, clocks))
+        time.sleep(seconds)
+        after = map(time.clock_gettime, clocks)
+        return max(end - start for start, end in zip(before, after, strict=True)) / seconds * 100
+
+    def proc(self, name: str) -> Path:
+        return Path(f"/proc/{self.pids()[0]}/{name}")
+
+    def proc_number(self, name: str, field: str) -> int:
+        fields = dict(line.split(":", 1) for line in self.proc(name).read_text().splitlines())
+        return int(fields[field].split()[0])
+
+    def rss_mib(self) -> float:
+        return self.proc_number("status", "VmRSS") * 1024 / MIB
+
+    def open_files(self) -> int:
+        return sum(1 for _ in self.proc("fd").iterdir())
+
+    @contextlib.contextmanager
+    def connections(self, count: int) -> Iterator[list[socket.socket]]:
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(connect(self.nodes[0].address)) for _ in range(count)]
+
+
+def hayase(
+    session: Session,
+    name: str,
+    count: int = 1,
+    cores: Sequence[int] = (),
+    open_files: int | None = None,
+) -> Brokers:
+    """With default settings, on the broker's core unless `cores` names others."""
+    brokers = Brokers(session, name, count)
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores or [session.broker_core]))]
+    limited = ["prlimit", f"--nofile={open_files}"] if open_files else []
+    voters = [f"--set=controller.quorum.voters={brokers.voters}"] if count > 1 else []
+    for node in brokers.nodes:
+        node.command = [
+            *[*pinned, *limited, session.binary, "serve", f"--set=node.id={node.id}", *voters],
+            *[f"--data-dir={brokers.data_dir(node)}", "--listen={}:{}".format(*node.address)],
+        ]
+    return brokers

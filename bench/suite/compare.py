@@ -1,0 +1,247 @@
+"""Runs each workload against Hayase and Apache Kafka in turn, on one core and one disk, under the
+same load from another core. It prints Markdown that ends with the speed targets, and draws their
+chart as ratios.svg.
+
+A run that fails is reported, the rest go on, and the exit code is 1. A missed target is no failure.
+Ctrl-C ends the runs and reports on those that are done.
+Kafka runs on $JAVA_HOME, or else on the newest JDK in /usr/lib/jvm.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+from pathlib import Path
+
+from chaos.system import ROOT, Failure, run
+
+from . import chart, cross_check, footprint, targets
+from .brokers import hayase
+from .kafka import Kafka, Profile, jdk, profiles
+from .session import Report, Session, main, make_parser, positive, rate, workload_file
+
+ON_ONE = [
+    *["bulk", "fan-out", "backlog", "small", "compressed", "compressed-zstd", "unbatched", "keyed"],
+    *["durable", "durable-1", "durable-100", "latency", "retention"],
+]
+EVERYTHING = [*ON_ONE, "replicated", "footprint"]
+# Hayase's live traffic, with and without the draining or the deleting.
+LIVE_TRAFFIC = {"backlog": ["backlog-none"], "retention": ["retention-paced", "retention-none"]}
+# With one I/O thread, Kafka's syncs could not overlap.
+DURABLE_PROFILE = "wide-io"
+# The JVM compiles a path once it is hot, so the warm-up takes each of them. Costly requests
+# come first and last: they need the most compiling.
+WARM_UP = [
+    *["unbatched", "small", "compressed", "compressed-zstd", "durable", "keyed", "bulk"],
+    *["latency", "unbatched"],
+]
+PEAK_RUNS = 3
+
+
+class Comparison:
+    def __init__(self, session: Session, arguments: argparse.Namespace) -> None:
+        self.session, self.arguments = session, arguments
+        self.profile = profiles()[arguments.profile]
+        self.files: list[Path] = []
+        self.runs: targets.Runs = {}
+        self.footprint: footprint.Figures = {}
+        self.cross_checked: cross_check.Rates = {}
+        self.half_peak = session.out / f"{targets.HALF_PEAK}.yaml"
+
+    def timing(self, workload: str) -> list[str]:
+        """A workload whose file has a warm-up needs all of it."""
+        flags = [f"--duration={self.arguments.duration}", f"--max-bytes={self.arguments.max_bytes}"]
+        has_warmup = "\nwarmup:" in self.file(workload).read_text()
+        return flags if has_warmup else [*flags, f"--warmup={self.arguments.warmup}"]
+
+    def file(self, workload: str) -> Path:
+        return self.half_peak if workload == targets.HALF_PEAK else workload_file(workload)
+
+    def on_kafka(self, kafka: Kafka, name: str, workload: str, *flags: str) -> Report:
+        if not self.arguments.tune and len(kafka.nodes) == 1:
+            least = profiles()[DURABLE_PROFILE].io_threads if "durable" in workload else 0
+            kafka.set_io_threads(max(least, self.profile.io_threads))
+        try:
+            return self.session.bench(name, self.file(workload), *kafka.flags(), *flags)
+        finally:
+            kafka.settle()
+            self.session.sync()
+
+    def measure(self, kafka: Kafka, workload: str, label: str, number: int) -> None:
+        session, name = self.session, f"{workload}-{label}-{number}"
+        flags = [f"--label={label}", *self.timing(workload)]
+        with session.step(name):
+            if label in ("hayase", "floor"):
+                command = ["floor"] * (label == "floor")
+                report = session.bench(
+                    name, *command, self.file(workload), *session.own_broker(), *flags
+                )
+                session.sync()
+            else:
+                report = self.on_kafka(kafka, name, workload, *flags)
+            if workload == "retention-paced" and not report["records_deleted"]:
+                raise Failure("nothing was deleted: raise --duration")
+            self.files.append(session.out / f"{name}.json")
+            self.runs.setdefault((workload, label), []).append(report)
+
+    def warm_up(self, kafka: Kafka, profile: Profile) -> None:
+        kafka.launch()
+        workloads = WARM_UP if len(kafka.nodes) == 1 else ["replicated"] * 3
+        each_ms = 1000 * self.arguments.jvm_warmup // len(workloads)
+        flags = ["--warmup=0s", f"--duration={each_ms}ms", "--max-bytes=6GiB", "--timeout=90s"]
+        for index, workload in enumerate(workloads):
+            name = f"warm-up-{profile.name}-{index}-{workload}"
+            # A JVM this cold may acknowledge nothing in a short run. If it is broken, the
+            # measured runs say so.
+            with contextlib.suppress(Failure):
+                self.on_kafka(kafka, name, workload, *flags)
+
+    def find_half_peak(self, kafka: Kafka) -> None:
+        flags = ["--rate=0", *self.timing("latency")]
+        peaks = [
+            rate(self.on_kafka(kafka, f"latency-peak-{number}", "latency", *flags))
+            for number in range(1, min(PEAK_RUNS, self.arguments.rounds) + 1)
+        ]
+        lines = workload_file("latency").read_text().splitlines()
+        kept = [line for line in lines if not line.startswith(("#", "rate:"))]
+        half = f"rate: {statistics.median(peaks) / 2:.0f}\n"
+        self.half_peak.write_text("\n".join([*kept, half]))
+
+    def interleave(self, kafka: Kafka, workloads: list[str]) -> None:
+        for number in range(1, self.arguments.rounds + 1):
+            order = 1 if number % 2 else -1
+            for workload in workloads:
+                for node in kafka.nodes:
+                    node.check_alive()
+                labels = ["kafka", "hayase", *["floor"] * (workload == "bulk")]
+                for label in labels[::order]:
+                    self.measure(kafka, workload, label, number)
+                for live in LIVE_TRAFFIC.get(workload, [])[::order]:
+                    self.measure(kafka, live, "hayase", number)
+
+    def compare_alone(self, workloads: list[str]) -> None:
+        session, records = self.session, self.arguments.cross_check
+        with Kafka(session, self.profile) as kafka:
+            self.warm_up(kafka, self.profile)
+            if "latency" in workloads:
+                with session.step("Kafka's peak rate for latency"):
+                    self.find_half_peak(kafka)
+                    workloads.insert(workloads.index("latency") + 1, targets.HALF_PEAK)
+            self.interleave(kafka, workloads)
+            if not records:
+                return
+            kafka.set_io_threads(self.profile.io_threads)
+            self.cross_checked["kafka"] = cross_check.measure(session, kafka, records)
+        with hayase(session, "cross-check") as ours:
+            ours.launch()
+            self.cross_checked["hayase"] = cross_check.measure(session, ours, records)
+
+    def compare(self, chosen: list[str]) -> None:
+        session = self.session
+        if on_one := [workload for workload in chosen if workload in ON_ONE]:
+            with session.step("one broker"):
+                self.compare_alone(on_one)
+        if "footprint" in chosen:
+            self.footprint = footprint.measure(session, self.arguments.rounds)
+            (session.out / "footprint.json").write_text(json.dumps(self.footprint, indent=2))
+        if "replicated" in chosen:
+            with session.step("three brokers"), Kafka(session, self.profile, 3) as kafka:
+                self.warm_up(kafka, self.profile)
+                self.interleave(kafka, ["replicated"])
+
+    def tune(self, workloads: list[str]) -> None:
+        for profile in profiles().values():
+            with self.session.step(profile.name), Kafka(self.session, profile) as kafka:
+                self.warm_up(kafka, profile)
+                for number in range(1, self.arguments.rounds + 1):
+                    for workload in workloads:
+                        self.measure(kafka, workload, profile.name, number)
+
+    def method(self) -> str:
+        arguments, session = self.arguments, self.session
+        workloads = {workload for workload, _ in self.runs}
+        profile = "each profile in bench/kafka-profiles" if arguments.tune else self.profile
+        lines = [
+            f"Broker on core {session.broker_core}, load on core {session.load_core}. Each run "
+            f"measures {arguments.duration} after {arguments.warmup}, or until it has written "
+            f"{arguments.max_bytes}.",
+            f"Kafka ran on JDK {jdk()[1]} with {profile}, after {arguments.jvm_warmup} s of load.",
+        ]
+        if not arguments.tune and any("durable" in workload for workload in workloads):
+            threads = max(profiles()[DURABLE_PROFILE].io_threads, self.profile.io_threads)
+            lines.append(f"For the durable workloads it had {threads} I/O threads.")
+        if "replicated" in workloads:
+            lines.append(
+                "For replicated, three brokers shared the core and the disk, and each JVM had a "
+                "1 GiB heap."
+            )
+        if self.footprint:
+            lines.append(f"For the footprint it had {profiles()[footprint.PROFILE]}.")
+        return "\n".join(lines) + "\n"
+
+    def render(self) -> str:
+        out, parts = self.session.out, []
+        if self.files:
+            labels = [label for _, label in self.runs]
+            baseline = "kafka" if "kafka" in labels else labels[0]
+            command = [self.session.binary, "bench", "compare", f"--baseline={baseline}"]
+            parts.append(run(*command, "--format=markdown", *self.files))
+            (out / "comparison.html").write_text(run(*command, "--format=html", *self.files))
+        parts.append(self.method())
+        if self.cross_checked:
+            parts.append(cross_check.render(self.cross_checked, self.arguments.cross_check))
+        if rows := targets.judge(self.runs, self.footprint):
+            parts.append(targets.render(rows))
+            (out / "ratios.svg").write_text(chart.draw(rows))
+        return "\n".join(parts)
+
+
+def measure(session: Session, arguments: argparse.Namespace) -> str:
+    jdk()
+    run(ROOT / "ci/kafka", "classpath")
+    comparison = Comparison(session, arguments)
+    try:
+        if arguments.tune:
+            comparison.tune(arguments.workloads or ["bulk", "unbatched"])
+        else:
+            comparison.compare(arguments.workloads or EVERYTHING)
+    except KeyboardInterrupt:
+        session.failures.append("interrupted")
+    return comparison.render()
+
+
+def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+    parser, names = make_parser("compare", __doc__), list(profiles())
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"(all: {', '.join(EVERYTHING)})")
+    add("--rounds", type=positive, default=5, metavar="N", help="runs on each broker (5)")
+    add("--duration", default="2s", metavar="TIME", help="the measured time of a run (2s)")
+    add("--warmup", default="1s", metavar="TIME", help="the time before it (1s)")
+    add("--max-bytes", default="3GiB", metavar="SIZE", help="the most that a run writes (3GiB)")
+    add(
+        "--jvm-warmup",
+        type=lambda text: positive(text.removesuffix("s")),
+        default=45,
+        metavar="SECONDS",
+        help="varied load on a new Kafka, in all (45)",
+    )
+    add("--profile", choices=names, default=names[0], help=f"how Kafka runs ({names[0]})")
+    add(
+        "--cross-check",
+        type=lambda text: 0 if text == "0" else positive(text),
+        default=2_000_000,
+        metavar="N",
+        help="records for Kafka's own tools; 0 skips them (2000000)",
+    )
+    add("--tune", action="store_true", help="measure Kafka under each profile (bulk, unbatched)")
+    arguments = parser.parse_args()
+    arguments.workloads = list(dict.fromkeys(arguments.workloads))
+    known = ON_ONE if arguments.tune else EVERYTHING
+    if unknown := [name for name in arguments.workloads if name not in known]:
+        parser.error(f"no workload {unknown[0]}; there are {', '.join(known)}")
+    return parser, arguments
+
+
+if __name__ == "__main__":
+    parser, arguments = parse()
+    main(parser, arguments, lambda session: measure(session, arguments))

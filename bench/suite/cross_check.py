@@ -1,0 +1,49 @@
+"""Kafka's own performance tools, in the shape of `bulk`, as a check on our generator."""
+
+import base64
+import random
+import re
+
+from chaos.system import Failure, run
+
+from .brokers import Brokers
+from .kafka import script
+from .session import Session, table
+
+Rates = dict[str, tuple[float, float]]
+
+
+def measure(session: Session, brokers: Brokers, records: int) -> tuple[float, float]:
+    """The MiB/s of writing, and then of reading."""
+
+    def tool(name: str, *arguments: object) -> str:
+        java = script(session.load_core, "-Xms1g -Xmx1g -XX:+UseSerialGC")
+        target = ["--bootstrap-server", brokers.bootstrap, "--topic", "cross-check"]
+        return run(
+            "timeout", 300, *java, "run", f"org.apache.kafka.tools.{name}", *target, *arguments
+        )
+
+    # With one payload from a file, the tool does not spend its core making random bytes.
+    payload = session.data / "payload"
+    payload.write_bytes(base64.b64encode(random.randbytes(768)))
+    brokers.create_topic("cross-check", 16)
+    written = tool(
+        "ProducerPerformance",
+        *["--num-records", records, "--payload-file", payload],
+        *["--throughput", -1, "--command-property", "acks=all", "batch.size=1048576"],
+        *["linger.ms=5", "buffer.memory=134217728", "send.buffer.bytes=-1"],
+    )
+    read = tool("ConsumerPerformance", "--num-records", records, "--timeout", 60000)
+    write_rates = re.findall(rf"^{records} records sent, ([\d.]+)", written, re.MULTILINE)
+    rows = (line.split(", ") for line in read.splitlines())
+    read_rates = [row[9] for row in rows if len(row) > 9 and row[4] == str(records)]
+    if not (write_rates and read_rates):
+        raise Failure(f"not every record was written and read: {written} {read}")
+    return float(write_rates[-1]) / 1024, float(read_rates[-1]) / 1024
+
+
+def render(rates: Rates, records: int) -> str:
+    header = ["Broker", "ProducerPerformance, MiB/s", "ConsumerPerformance, MiB/s"]
+    rows = ([label, *(f"{value:.0f}" for value in both)] for label, both in rates.items())
+    shape = f"{records:,} records of 1 KiB in 1 MiB batches to 16 partitions"
+    return f"Kafka's own tools, {shape}, one run:\n\n{table(header, rows)}"

@@ -1,0 +1,166 @@
+"""The speed targets, and whether a comparison's medians meet them. No I/O."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from .session import Report, amount, cpu_us_per_record, median, rate, table, work
+
+# By workload and label.
+Runs = dict[tuple[str, str], list[Report]]
+Figure = Callable[[Report], float]
+
+# `latency` at half of the peak rate that Kafka reached with it.
+HALF_PEAK = "latency-half-peak"
+WORK_TARGETS = {
+    "bulk": 1.5,
+    "fan-out": 1.5,
+    "backlog": 1.5,
+    "small": 2,
+    "compressed": 2,
+    "keyed": 3,
+    "replicated": 2,
+}
+RATE_TARGETS = {"unbatched": 5, "durable-1": 3, "durable-100": 3}
+LATENCY_TARGETS = {"p50": 1, "p99": 3, "p999": 5}
+
+
+@dataclass
+class Row:
+    """`bound` is on the ratio to `other`, or on Hayase's own figure if there is no other."""
+
+    subject: str
+    measure: str
+    hayase: float
+    other: float | None
+    bound: float
+    more_is_better: bool = False
+    against: str = "Kafka"
+    note: str = ""
+
+    @property
+    def judged(self) -> float:
+        return self.hayase if self.other is None else self.hayase / self.other
+
+    @property
+    def is_met(self) -> bool:
+        return self.judged >= self.bound if self.more_is_better else self.judged <= self.bound
+
+    def cells(self) -> list[str]:
+        side = "at least" if self.more_is_better else "at most"
+        if self.other is None:
+            target, other, ratio = f"under {self.bound:g}", "", ""
+        else:
+            bound = f"1/{1 / self.bound:g} of" if self.bound < 1 else f"{self.bound:g}×"
+            target = f"{side} {bound} {self.against}"
+            other = amount(self.other)
+            ratio = f"1/{amount(1 / self.judged)}" if self.judged < 0.5 else f"{self.judged:.2f}"
+        verdict = "yes" if self.is_met else "**no**"
+        words = [self.subject, self.measure, target, verdict, self.note]
+        return [*words, amount(self.hayase), other, ratio]
+
+
+def limit(reports: list[Report]) -> str:
+    return str(statistics.mode(report["limit"] for report in reports))
+
+
+def is_paced(report: Report) -> bool:
+    return bool(report["fixed_rate"] and not report["drains_backlog"])
+
+
+def latency_ms(kind: str, percentile: str) -> Figure:
+    return lambda report: float(report[f"{kind}_latency_us"][percentile] / 1000)
+
+
+def against_kafka(runs: Runs, workload: str, figure: Figure, bound: float) -> Row:
+    ours, theirs = runs[workload, "hayase"], runs[workload, "kafka"]
+    note = f"limit: {limit(ours)} (Kafka: {limit(theirs)})"
+    if figure is work:
+        rates = f"{amount(median(ours, rate))} against {amount(median(theirs, rate))}"
+        note = f"{rates} records/s; {note}"
+    measure = "work" if figure is work else "records/s"
+    figures = median(ours, figure), median(theirs, figure)
+    return Row(workload, measure, *figures, bound, more_is_better=True, note=note)
+
+
+def throughput(runs: Runs, paired: list[str]) -> Iterator[Row]:
+    for workload in paired:
+        if bound := WORK_TARGETS.get(workload):
+            yield against_kafka(runs, workload, work, bound)
+        if bound := RATE_TARGETS.get(workload):
+            yield against_kafka(runs, workload, rate, bound)
+            if limit(runs[workload, "hayase"]) != "broker":
+                yield against_kafka(runs, workload, work, bound)
+        if workload == "bulk" and ("bulk", "floor") in runs:
+            ours, floor = (
+                median(runs["bulk", it], cpu_us_per_record) for it in ("hayase", "floor")
+            )
+            yield Row("bulk", "CPU µs a record", ours, floor, 1.25, against="the floor")
+
+
+def latency(runs: Runs) -> Iterator[Row]:
+    sides = runs[HALF_PEAK, "hayase"], runs[HALF_PEAK, "kafka"]
+    note = f"at {sides[0][0]['settings']['rate']:,} records/s, half of Kafka's peak"
+    for percentile, factor in LATENCY_TARGETS.items():
+        ours, theirs = (median(side, latency_ms("end_to_end", percentile)) for side in sides)
+        measure = f"end-to-end {percentile.replace('999', '99.9')}, ms"
+        yield Row("latency", measure, ours, theirs, 1 / factor, note=note)
+
+
+def live_traffic(runs: Runs) -> Iterator[Row]:
+    # The readers of a backlog reach the live records last, so only the writes have a latency.
+    for subject, loaded, kind, activity in [
+        ("retention", "retention-paced", "end_to_end", "deleting"),
+        ("backlog", "backlog", "produce", "draining"),
+    ]:
+        busy, calm = runs.get((loaded, "hayase")), runs.get((f"{subject}-none", "hayase"))
+        if busy and calm:
+            p99, measure = latency_ms(kind, "p99"), f"live {kind.replace('_', '-')} p99, ms"
+            against = f"that without {activity}"
+            yield Row(subject, measure, median(busy, p99), median(calm, p99), 2, against=against)
+
+
+def never_behind(runs: Runs, paired: list[str]) -> Iterator[Row]:
+    """The workload that is furthest behind, or least ahead. A fixed rate is no result."""
+    at_peak = [it for it in paired if not is_paced(runs[it, "hayase"][0])]
+    for figure, workloads in (rate, at_peak), (work, paired):
+        rows = [against_kafka(runs, workload, figure, 1) for workload in workloads]
+        if worst := min(rows, key=lambda row: row.judged, default=None):
+            behind = [row.subject for row in rows if not row.is_met]
+            worst.note = f"lowest in {worst.subject}"
+            worst.note += f"; behind in {', '.join(behind)}" if behind else ""
+            worst.subject = "every workload"
+            yield worst
+
+
+def footprint(figures: dict[str, float]) -> Iterator[Row]:
+    for measure, ours, theirs, bound in [
+        ("ready, s", "hayase_ready_s", "kafka_ready_s", 1 / 20),
+        ("idle RSS, MiB", "hayase_idle_rss_mib", None, 32),
+        ("RSS under bulk, MiB", "hayase_bulk_rss_mib", "kafka_bulk_rss_mib", 1 / 10),
+        ("idle CPU, %", "idle_cpu_percent", None, 0.5),
+        ("idle CPU in a cluster, %", "cluster_idle_cpu_percent", None, 2),
+    ]:
+        if ours in figures and (not theirs or theirs in figures):
+            note = "the busiest of 3 brokers, 1,000 partitions" if "cluster" in ours else ""
+            other = figures[theirs] if theirs else None
+            yield Row("footprint", measure, figures[ours], other, bound, note=note)
+
+
+def judge(runs: Runs, figures: dict[str, float]) -> list[Row]:
+    """A row for each target that was measured."""
+    paired = [it for it, label in runs if label == "hayase" and (it, "kafka") in runs]
+    return [
+        *throughput(runs, paired),
+        *(latency(runs) if HALF_PEAK in paired else []),
+        *live_traffic(runs),
+        *never_behind(runs, paired),
+        *footprint(figures),
+    ]
+
+
+def render(rows: list[Row]) -> str:
+    header = ["Workload", "Measure", "Target", "Met", "Note", "Hayase", "Against", "Ratio"]
+    met = f"{sum(row.is_met for row in rows)} of {len(rows)} targets are met."
+    meaning = "Work is records produced and consumed per CPU-second of the broker."
+    return f"{table(header, (row.cells() for row in rows), 5)}\n{met} {meaning}\n"

@@ -1,0 +1,75 @@
+"""The verdicts and the chart, from made-up reports."""
+
+import unittest
+from xml.etree import ElementTree
+
+from . import chart
+from .session import Report
+from .targets import HALF_PEAK, Runs, judge
+
+
+def report(written: float, read: float, cpu_secs: float, limit: str = "broker") -> Report:
+    return {
+        "records_per_sec": written,
+        "consumed_records_per_sec": read,
+        "measured_secs": 2,
+        "fixed_rate": limit == "rate",
+        "drains_backlog": False,
+        "limit": limit,
+        "broker": {"cpu_secs": cpu_secs, "cpu_secs_per_million_records": cpu_secs / written},
+    }
+
+
+def paced(p50: int, p99: int, p999: int) -> Report:
+    times = {"end_to_end_latency_us": {"p50": p50, "p99": p99, "p999": p999}}
+    return report(10, 10, 1, "rate") | times | {"settings": {"rate": 10}}
+
+
+def verdicts(runs: Runs, **figures: float) -> dict[str, tuple[float, bool]]:
+    rows = judge(runs, figures)
+    return {f"{row.subject}: {row.measure}": (round(row.judged, 3), row.is_met) for row in rows}
+
+
+class Targets(unittest.TestCase):
+    def test_work_is_a_median_and_counts_every_reader(self) -> None:
+        ours = [report(90, 360, cpu_secs) for cpu_secs in (0.1, 1, 7)]
+        found = verdicts({("fan-out", "kafka"): [report(100, 400, 2)], ("fan-out", "hayase"): ours})
+        expected = {
+            "fan-out: work": (1.8, True),
+            "every workload: records/s": (0.9, False),
+            "every workload: work": (1.8, True),
+        }
+        self.assertEqual(found, expected)
+
+    def test_work_joins_a_rate_only_when_the_broker_was_not_the_limit(self) -> None:
+        for limit, expected in ("broker", None), ("disk", (8, True)):
+            ours, theirs = [report(200, 200, 0.5, limit)], [report(100, 100, 2)]
+            found = verdicts({("durable-1", "kafka"): theirs, ("durable-1", "hayase"): ours})
+            self.assertEqual(found["durable-1: records/s"], (2, False))
+            self.assertEqual(found.get("durable-1: work"), expected)
+
+    def test_less_is_better_for_costs_and_times(self) -> None:
+        runs = {
+            ("bulk", "kafka"): [report(100, 100, 2)],
+            ("bulk", "hayase"): [report(100, 100, 1.3)],
+            ("bulk", "floor"): [report(100, 100, 1)],
+            (HALF_PEAK, "kafka"): [paced(100, 1000, 2000)],
+            (HALF_PEAK, "hayase"): [paced(100, 300, 500)],
+            ("retention-paced", "hayase"): [paced(1, 300, 900)],
+            ("retention-none", "hayase"): [paced(1, 100, 900)],
+        }
+        found = verdicts(runs, hayase_ready_s=0.1, kafka_ready_s=5, hayase_idle_rss_mib=40)
+        self.assertLessEqual(
+            {
+                "bulk: CPU µs a record": (1.3, False),
+                "latency: end-to-end p50, ms": (1, True),
+                "latency: end-to-end p99, ms": (0.3, True),
+                "latency: end-to-end p99.9, ms": (0.25, False),
+                "retention: live end-to-end p99, ms": (3, False),
+                "footprint: ready, s": (0.02, True),
+                "footprint: idle RSS, MiB": (40, False),
+            }.items(),
+            found.items(),
+        )
+        labels = list(ElementTree.fromstring(chart.draw(judge(runs, {}))).itertext())
+        self.assertLessEqual({"bulk: work", "1.54×", "3.33×", "4.00×"}, set(labels))
