@@ -12,6 +12,7 @@ mod output;
 mod produce;
 mod serve;
 mod topic;
+mod tune;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -45,6 +46,7 @@ enum Command {
     Completions(completions::Args),
     /// Print and verify log segments, their indexes and producer snapshots
     DumpLog(dump_log::Args),
+    Tune(tune::Args),
 }
 
 /// Why a subcommand failed. It is printed, and the exit code is 1.
@@ -69,6 +71,7 @@ pub fn run() -> ExitCode {
         Command::Group(args) => group::run(args),
         Command::Completions(args) => completions::run(args),
         Command::DumpLog(args) => dump_log::run(args),
+        Command::Tune(args) => tune::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -32,6 +32,7 @@ pub use executor::{IoMode, ShardThread, io_mode};
 pub use file::{RingDisk, SharedFile};
 pub use host::*;
 pub use mailbox::{Mailbox, bridge, reply};
+pub use probe::{StartError, check_host};
 pub use socket::{Acceptor, Socket};
 pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};
 pub use task::{spawn, spawn_background, yield_if_needed, yield_now};

@@ -36,7 +36,7 @@ pub enum StartError {
     Other(#[from] io::Error),
 }
 
-pub(super) fn check_host() -> Result<(), StartError> {
+pub fn check_host() -> Result<(), StartError> {
     if super::host::locked_memory_limit() < MIN_LOCKED_BYTES {
         return Err(short_of_locked_memory());
     }

@@ -22,4 +22,6 @@ mod maintenance;
 mod positions;
 mod settings;
 mod topics;
+mod tune;
+mod tuning_files;
 mod volume;

@@ -52,6 +52,7 @@ impl Port {
 pub struct BrokerBuilder {
     cores: Option<String>,
     data_dir: Option<PathBuf>,
+    file: Option<PathBuf>,
     settings: Vec<(String, String)>,
 }
 
@@ -72,6 +73,12 @@ impl BrokerBuilder {
         self
     }
 
+    /// A file of settings.
+    pub fn file(mut self, path: PathBuf) -> Self {
+        self.file = Some(path);
+        self
+    }
+
     /// Returns once the broker is ready.
     #[track_caller]
     pub fn start(self) -> Broker {
@@ -87,6 +94,7 @@ impl BrokerBuilder {
             port: Port::reserve(),
             data_dir: self.data_dir.unwrap_or_else(|| scratch.path().join("data")),
             cores: self.cores.unwrap_or_else(|| "2".to_owned()),
+            file: self.file,
             settings: self.settings,
             child: None,
             scratch,
@@ -99,6 +107,7 @@ pub struct Broker {
     port: Port,
     data_dir: PathBuf,
     cores: String,
+    file: Option<PathBuf>,
     settings: Vec<(String, String)>,
     child: Option<Child>,
     scratch: TempDir,
@@ -251,6 +260,7 @@ impl Broker {
         assert!(self.child.is_none(), "the broker is still running");
         let mut command = hayase();
         command.arg("serve").arg("--data-dir").arg(&self.data_dir);
+        command.args(&self.file);
         command.args([
             "--listen",
             &self.address().to_string(),

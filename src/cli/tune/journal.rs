@@ -1,0 +1,101 @@
+//! Makes changes, and takes them back.
+//!
+//! The old values are written down before anything is changed. They are kept in `/run`, because a
+//! boot clears that just as it clears the changes.
+
+use std::fs;
+use std::io::{self, Write};
+
+use super::host::{Change, Host};
+
+const FOLDER: &str = "run";
+const FILE: &str = "run/hayase-tune.json";
+
+/// A line for each file.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub done: Vec<String>,
+    pub failed: Vec<String>,
+}
+
+impl Outcome {
+    fn set(&mut self, host: &Host, file: &str, from: &str, to: &str) -> bool {
+        let (result, path) = (host.set(file, to), host.path(file));
+        let path = path.display();
+        match &result {
+            Ok(()) => self
+                .done
+                .push(format!("Changed {path} from {from} to {to}.")),
+            Err(error) => self
+                .failed
+                .push(format!("cannot set {path} to {to}: {error}")),
+        }
+        result.is_ok()
+    }
+}
+
+fn load(host: &Host) -> Result<Vec<Change>, String> {
+    let path = host.path(FILE);
+    let changes = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        bytes => bytes.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
+    };
+    changes.map_err(|error| format!("cannot read the old values in {}: {error}", path.display()))
+}
+
+fn store(host: &Host, changes: &[Change]) -> Result<(), String> {
+    let path = host.path(FILE);
+    let write = || {
+        if changes.is_empty() {
+            return fs::remove_file(&path);
+        }
+        fs::create_dir_all(host.path(FOLDER))?;
+        let mut file = tempfile::NamedTempFile::new_in(host.path(FOLDER))?;
+        file.write_all(&serde_json::to_vec_pretty(changes)?)?;
+        file.persist(&path).map(drop).map_err(|fault| fault.error)
+    };
+    write().map_err(|error| {
+        let hint = match error.kind() {
+            io::ErrorKind::PermissionDenied => ". Run it as root",
+            _ => "",
+        };
+        format!("cannot write {}: {error}{hint}", path.display())
+    })
+}
+
+/// A change that the host refuses does not stop the others.
+pub(super) fn apply(host: &Host, changes: Vec<Change>) -> Result<Outcome, String> {
+    let mut outcome = Outcome::default();
+    if changes.is_empty() {
+        return Ok(outcome);
+    }
+    let mut noted = load(host)?;
+    // A file that needs changing again has been set by someone since, and that is what to restore.
+    noted.retain(|old| changes.iter().all(|new| new.file != old.file));
+    store(host, &[&noted[..], &changes].concat())?;
+    for change in changes {
+        if outcome.set(host, &change.file, &change.from, &change.to) {
+            noted.push(change);
+        }
+    }
+    outcome.failed.extend(store(host, &noted).err());
+    Ok(outcome)
+}
+
+/// What cannot be restored stays noted, for another attempt.
+pub(super) fn undo(host: &Host) -> Result<Outcome, String> {
+    let (mut outcome, mut noted) = (Outcome::default(), load(host)?);
+    if noted.is_empty() {
+        return Ok(outcome);
+    }
+    noted.retain(|Change { file, from, to }| {
+        if host.value(file).as_ref() == Some(to) {
+            return !outcome.set(host, file, to, from);
+        }
+        let path = host.path(file);
+        (outcome.done).push(format!("Left {}, which is no longer {to}.", path.display()));
+        false
+    });
+    outcome.failed.extend(store(host, &noted).err());
+    Ok(outcome)
+}
