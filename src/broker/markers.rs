@@ -18,11 +18,7 @@ pub async fn write_local(
     let route =
         |(topic, index, marker): &(StrBytes, _, _)| Ok((view.route(topic, *index)?, *marker));
     let write = |partition: Rc<Partition>, marker| {
-        let written = partition.append(
-            Marker::to_batch(marker, crate::runtime::now_ms()),
-            crate::replication::Acks::All,
-            30_000,
-        );
+        let written = partition.write_marker(marker);
         async move { written.await.map(drop) }
     };
     let routed = markers.iter().map(route).collect();

@@ -16,7 +16,9 @@ pub(super) struct Bounds {
     pub gaps_below: Offset,
     /// No key occurs twice below this.
     pub first_dirty: Offset,
-    /// When the first of the tombstones that compaction has kept may go.
+    /// No aborted record is left below this, so the aborts of earlier segments need no index.
+    pub aborts_from: Offset,
+    /// When the first of the tombstones and markers that compaction has kept may go.
     pub tombstones_due_ms: Option<i64>,
 }
 
@@ -41,10 +43,12 @@ impl Bounds {
 
     fn to_text(self) -> String {
         let text = format!(
-            "version: 0\nlog_start: {}\ngaps_below: {}\nfirst_dirty: {}\ntombstones_due_ms: {}\n",
+            "version: 0\nlog_start: {}\ngaps_below: {}\nfirst_dirty: {}\naborts_from: {}\n\
+             tombstones_due_ms: {}\n",
             self.log_start,
             self.gaps_below,
             self.first_dirty,
+            self.aborts_from,
             self.tombstones_due_ms.unwrap_or(-1),
         );
         format!("{text}crc: {}\n", crc32c::crc32c(text.as_bytes()))
@@ -58,6 +62,7 @@ impl Bounds {
             log_start: Offset(number()?),
             gaps_below: Offset(number()?),
             first_dirty: Offset(number()?),
+            aborts_from: Offset(number()?),
             tombstones_due_ms: Some(number()?).filter(|due_ms| *due_ms != -1),
         };
         (bounds.to_text() == text).then_some(bounds)

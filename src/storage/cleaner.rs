@@ -1,12 +1,14 @@
 //! Compaction's decisions: which record is the latest of its key, and what is left of a batch. No I/O.
 
 use std::hash::{BuildHasher, Hasher, RandomState};
+use std::ops::Range;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 
-use crate::protocol::Offset;
-use crate::protocol::batch::{Batch, BatchBuilder, BatchError, Record};
+use super::transactions::Aborted;
+use crate::protocol::batch::{Batch, BatchBuilder, BatchError, BatchHeader, Record};
+use crate::protocol::{Offset, ProducerId};
 
 /// A digest, an offset, and the table's control byte.
 const SLOT_BYTES: u64 = 25;
@@ -62,6 +64,38 @@ impl KeyMap {
     }
 }
 
+/// The aborted transactions that a log knew of when a pass began.
+pub(super) struct Aborts {
+    /// From first offset to marker, in order.
+    by_producer: HashMap<ProducerId, Vec<Range<Offset>>>,
+    /// Fetches no longer list those whose markers are below this.
+    listed_from: Offset,
+}
+
+impl Aborts {
+    pub fn new<'a>(aborted: impl Iterator<Item = &'a Aborted>, listed_from: Offset) -> Self {
+        let mut by_producer: HashMap<_, Vec<_>> = HashMap::new();
+        for at in aborted {
+            let own = by_producer.entry(at.producer_id).or_default();
+            own.push(at.first_offset..at.last_offset);
+        }
+        Self {
+            by_producer,
+            listed_from,
+        }
+    }
+
+    /// Whether the batch holds aborted records.
+    pub fn covers(&self, header: &BatchHeader) -> bool {
+        let (own, offset) = (
+            self.by_producer.get(&header.producer_id),
+            header.base_offset,
+        );
+        let next = own.and_then(|own| own.get(own.partition_point(|at| at.end <= offset)));
+        header.is_transactional() && next.is_some_and(|offsets| offsets.contains(&offset))
+    }
+}
+
 /// What becomes of a batch.
 pub(super) enum Verdict {
     Unchanged,
@@ -72,20 +106,31 @@ pub(super) enum Verdict {
 /// One pass of compaction over a log, batch by batch in order.
 pub(super) struct Sieve {
     keys: KeyMap,
+    aborts: Aborts,
+    /// The producers of whose current transaction a record has been kept.
+    awaiting_marker: HashSet<ProducerId>,
     /// The keys are those of the dirty records below this offset.
     pub mapped_below: Offset,
     now_ms: i64,
     delete_retention_ms: i64,
-    /// When the first of the tombstones kept so far may go.
+    /// When the first of the tombstones and markers kept so far may go.
     pub tombstones_due_ms: Option<i64>,
     decompressed: Vec<u8>,
     kept: Vec<bool>,
 }
 
 impl Sieve {
-    pub fn new(keys: KeyMap, mapped_below: Offset, now_ms: i64, delete_retention_ms: i64) -> Self {
+    pub fn new(
+        keys: KeyMap,
+        aborts: Aborts,
+        mapped_below: Offset,
+        now_ms: i64,
+        delete_retention_ms: i64,
+    ) -> Self {
         Self {
             keys,
+            aborts,
+            awaiting_marker: HashSet::default(),
             mapped_below,
             now_ms,
             delete_retention_ms,
@@ -98,8 +143,14 @@ impl Sieve {
     /// With `keep_bounds` the batch stays even if none of its records does.
     pub fn sift(&mut self, batch: &Batch<'_>, keep_bounds: bool) -> Result<Verdict, BatchError> {
         let header = &batch.header;
+        if self.aborts.covers(header) {
+            return Ok(emptied(header, keep_bounds));
+        }
         if header.base_offset >= self.mapped_below {
             return Ok(Verdict::Unchanged);
+        }
+        if header.is_control() {
+            return self.sift_marker(batch, keep_bounds);
         }
         let old_horizon_ms = header.delete_horizon_ms();
         let tombstones_go = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
@@ -125,8 +176,11 @@ impl Sieve {
         });
         self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
 
-        if !keep_bounds && !self.kept.contains(&true) {
-            return Ok(Verdict::Dropped);
+        if !self.kept.contains(&true) {
+            return Ok(emptied(header, keep_bounds));
+        }
+        if header.is_transactional() {
+            self.awaiting_marker.insert(header.producer_id);
         }
         if !self.kept.contains(&false) && (old_horizon_ms.is_some() || horizon_ms.is_none()) {
             return Ok(Verdict::Unchanged);
@@ -138,6 +192,39 @@ impl Sieve {
             }
         }
         Ok(Verdict::Rewritten(builder.finish()))
+    }
+
+    /// A marker stays as long as a record of its transaction does, and then ages like a tombstone.
+    fn sift_marker(&mut self, batch: &Batch<'_>, keep_bounds: bool) -> Result<Verdict, BatchError> {
+        let header = &batch.header;
+        if self.awaiting_marker.remove(&header.producer_id) {
+            return Ok(Verdict::Unchanged);
+        }
+        let old_horizon_ms = header.delete_horizon_ms();
+        let is_due = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
+        if header.record_count == 0 || is_due && header.base_offset < self.aborts.listed_from {
+            return Ok(emptied(header, keep_bounds));
+        }
+        let horizon_ms =
+            old_horizon_ms.or(Some(self.now_ms.saturating_add(self.delete_retention_ms)));
+        self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
+        if old_horizon_ms.is_some() {
+            return Ok(Verdict::Unchanged);
+        }
+        let mut builder = BatchBuilder::retaining(header, horizon_ms);
+        for record in batch.records(&mut self.decompressed)? {
+            builder.keep(&record?);
+        }
+        Ok(Verdict::Rewritten(builder.finish()))
+    }
+}
+
+/// For a batch of which no record stays.
+fn emptied(header: &BatchHeader, keep_bounds: bool) -> Verdict {
+    match (keep_bounds, header.record_count) {
+        (false, _) => Verdict::Dropped,
+        (true, 0) => Verdict::Unchanged,
+        (true, _) => Verdict::Rewritten(BatchBuilder::retaining(header, None).finish()),
     }
 }
 

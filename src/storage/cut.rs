@@ -130,6 +130,7 @@ impl Cut {
                 log_start: old.log_start.min(self.end),
                 gaps_below: old.gaps_below.min(self.end),
                 first_dirty: old.first_dirty.min(self.end),
+                aborts_from: old.aborts_from.min(self.end),
                 ..old
             },
         };

@@ -81,6 +81,10 @@ pub enum AppendError {
     OutOfOrderSequence { expected: i32, found: i32 },
     #[error("the producer's epoch {found} is older than its current one, {current}")]
     StaleProducerEpoch { current: i16, found: i16 },
+    #[error("the coordinator's epoch {found} is older than the last marker's, {current}")]
+    StaleCoordinatorEpoch { current: i32, found: i32 },
+    #[error("the producer has an open transaction, and the batch is not part of it")]
+    OutsideTransaction,
     #[error("the batch has {size_bytes} bytes, and segment.bytes is {segment_bytes}")]
     LargerThanSegment { size_bytes: u64, segment_bytes: u32 },
     #[error(transparent)]
@@ -92,6 +96,8 @@ impl AppendError {
         match self {
             Self::OutOfOrderSequence { .. } => ErrorCode::OutOfOrderSequenceNumber,
             Self::StaleProducerEpoch { .. } => ErrorCode::InvalidProducerEpoch,
+            Self::StaleCoordinatorEpoch { .. } => ErrorCode::TransactionCoordinatorFenced,
+            Self::OutsideTransaction => ErrorCode::InvalidTxnState,
             Self::LargerThanSegment { .. } => ErrorCode::RecordListTooLarge,
             Self::Storage(error) => error.code(),
         }

@@ -21,6 +21,7 @@ mod segment;
 pub mod sim;
 pub mod snapshot;
 mod tail;
+pub mod transactions;
 
 pub use data_dir::DataDir;
 #[cfg(any(test, feature = "unstable-internals"))]

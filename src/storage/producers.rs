@@ -1,9 +1,11 @@
-//! What a partition remembers of each idempotent producer, to tell a retry from news. No I/O.
+//! What a partition remembers of each idempotent producer, to tell a retry from news and to refuse
+//! a producer or coordinator that has been replaced. No I/O.
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::error::AppendError;
+use super::transactions::Part;
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::{Offset, ProducerId};
 
@@ -34,24 +36,48 @@ impl SeenBatch {
     }
 }
 
+/// The marker that ended a producer's last transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct SeenMarker {
+    pub offset: Offset,
+    pub coordinator_epoch: i32,
+    pub timestamp_ms: i64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Producer {
     pub epoch: i16,
     pub next_sequence: i32,
     /// By the broker's clock, so that records with old timestamps do not expire their producer.
     pub active_ms: i64,
-    /// Oldest first. Empty if the producer's first write failed.
+    /// Oldest first. Empty if the producer's first write failed, or its epoch began with a marker.
     pub batches: SmallVec<[SeenBatch; REMEMBERED_BATCHES]>,
+    pub marker: Option<SeenMarker>,
+    /// The first offset of its open transaction.
+    pub transaction_start: Option<Offset>,
 }
 
 impl Producer {
     fn before(header: &BatchHeader, now_ms: i64) -> Self {
         Self {
             epoch: header.producer_epoch,
-            next_sequence: header.base_sequence,
+            next_sequence: header.base_sequence.max(0),
             active_ms: now_ms,
             batches: SmallVec::new(),
+            marker: None,
+            transaction_start: None,
         }
+    }
+
+    pub fn coordinator_epoch(&self) -> i32 {
+        self.marker.map_or(-1, |marker| marker.coordinator_epoch)
+    }
+
+    /// The offset and the time of its last batch or marker.
+    pub fn last_write(&self) -> Option<(Offset, i64)> {
+        let batch = self.batches.last();
+        let batch = batch.map(|last| (last.base_offset, last.max_timestamp_ms));
+        batch.max(self.marker.map(|last| (last.offset, last.timestamp_ms)))
     }
 }
 
@@ -62,14 +88,31 @@ pub(super) struct Producers {
 
 impl Producers {
     /// Admits the batch, or gives the original if it is a retry. An unknown producer may start at
-    /// any sequence number, as in Kafka, since its state may have expired.
-    pub fn check(&self, header: &BatchHeader) -> Result<Option<SeenBatch>, AppendError> {
+    /// any sequence number, as in Kafka, since its state may have expired. A coordinator's batches
+    /// have no sequence numbers.
+    pub fn check(
+        &self,
+        header: &BatchHeader,
+        part: Part,
+    ) -> Result<Option<SeenBatch>, AppendError> {
         let Some(producer) = self.by_id.get(&header.producer_id) else {
             return Ok(None);
         };
         let (current, found) = (producer.epoch, header.producer_epoch);
         if found < current {
             return Err(AppendError::StaleProducerEpoch { current, found });
+        }
+        if let Part::End {
+            coordinator_epoch: found,
+            ..
+        } = part
+            && let current = producer.coordinator_epoch()
+            && found < current
+        {
+            return Err(AppendError::StaleCoordinatorEpoch { current, found });
+        }
+        if header.base_sequence < 0 {
+            return Ok(None);
         }
         let mut expected = 0;
         if found == current {
@@ -83,8 +126,11 @@ impl Producers {
             expected = producer.next_sequence;
         }
         match header.base_sequence {
-            found if found == expected => Ok(None),
-            found => Err(AppendError::OutOfOrderSequence { expected, found }),
+            found if found != expected => Err(AppendError::OutOfOrderSequence { expected, found }),
+            _ if part == Part::None && producer.transaction_start.is_some() => {
+                Err(AppendError::OutsideTransaction)
+            }
+            _ => Ok(None),
         }
     }
 
@@ -97,31 +143,54 @@ impl Producers {
     }
 
     /// Remembers a batch that has a producer id and its offsets.
-    pub fn record(&mut self, header: &BatchHeader, now_ms: i64) {
+    pub fn record(&mut self, header: &BatchHeader, part: Part, now_ms: i64) {
         let entry = self.by_id.entry(header.producer_id);
         let producer = entry.or_insert_with(|| Producer::before(header, now_ms));
         if producer.epoch != header.producer_epoch {
             producer.epoch = header.producer_epoch;
+            producer.next_sequence = 0;
             producer.batches.clear();
+        }
+        producer.active_ms = now_ms;
+        match part {
+            Part::None if header.is_control() => return,
+            Part::None => {}
+            Part::Records => _ = producer.transaction_start.get_or_insert(header.base_offset),
+            Part::End {
+                coordinator_epoch, ..
+            } => {
+                producer.transaction_start = None;
+                producer.marker = Some(SeenMarker {
+                    offset: header.base_offset,
+                    coordinator_epoch: coordinator_epoch.max(producer.coordinator_epoch()),
+                    timestamp_ms: header.max_timestamp_ms,
+                });
+                return;
+            }
         }
         if producer.batches.len() == REMEMBERED_BATCHES {
             producer.batches.remove(0);
         }
         producer.batches.push(SeenBatch::of(header));
         producer.next_sequence = header.last_sequence().wrapping_add(1) & i32::MAX;
-        producer.active_ms = now_ms;
     }
 
+    /// Whether a replica needs this batch to know its producer's sequence number or epoch.
     pub fn is_last_batch(&self, header: &BatchHeader) -> bool {
-        let producer = self.by_id.get(&header.producer_id);
-        let last = producer.and_then(|producer| producer.batches.last());
-        last.is_some_and(|last| last.base_offset == header.base_offset)
+        let Some(producer) = self.by_id.get(&header.producer_id) else {
+            return false;
+        };
+        let batch = producer.batches.last().map(|last| last.base_offset);
+        batch.or(producer.marker.map(|last| last.offset)) == Some(header.base_offset)
     }
 
+    /// A producer with an open transaction stays.
     pub fn expire(&mut self, now_ms: i64, expiration_ms: i64) {
         let before = self.by_id.len();
-        self.by_id
-            .retain(|_, producer| now_ms.saturating_sub(producer.active_ms) < expiration_ms);
+        self.by_id.retain(|_, producer| {
+            producer.transaction_start.is_some()
+                || now_ms.saturating_sub(producer.active_ms) < expiration_ms
+        });
         if self.by_id.len() < before {
             self.by_id.shrink_to_fit();
         }

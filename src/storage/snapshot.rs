@@ -1,19 +1,22 @@
 //! What a log's state was at one offset, as two files named after that offset. No I/O.
 //!
 //! `.snapshot` is Kafka's, with one batch per producer. `.resume` is the one that recovery reads:
-//! it adds the other four batches, the leader epochs, and where to go on in the segment.
+//! it adds the other four batches, the leader epochs, the transactions, and where to go on in the
+//! segment.
 
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::epochs::Epochs;
 use super::index::{Fingerprint, TimeEntry};
-use super::producers::{Producer, Producers, REMEMBERED_BATCHES, SeenBatch};
+use super::producers::{Producer, Producers, REMEMBERED_BATCHES, SeenBatch, SeenMarker};
+use super::transactions::Transactions;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
 pub(super) const SNAPSHOT: &str = "snapshot";
 pub(super) const RESUME: &str = "resume";
 
 const VERSION: i16 = 1;
+const NO_OFFSET: Offset = Offset(-1);
 /// The version and the checksum of the rest, with which both files start.
 const PREFIX_BYTES: usize = 6;
 
@@ -65,28 +68,44 @@ pub(super) fn unseal(mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
 }
 
 /// By id, so that equal states give equal files, and a seeded test of torn ones replays.
-fn written(producers: &Producers) -> Vec<(ProducerId, &Producer, &SeenBatch)> {
-    let all = producers.by_id.iter();
-    let all = all.filter_map(|(id, producer)| Some((*id, producer, producer.batches.last()?)));
-    let mut all: Vec<_> = all.collect();
-    all.sort_unstable_by_key(|&(id, ..)| id);
+fn written(producers: &Producers) -> Vec<(ProducerId, &Producer)> {
+    let all = producers.by_id.iter().map(|(id, producer)| (*id, producer));
+    let mut all: Vec<_> = all.filter(|at| at.1.last_write().is_some()).collect();
+    all.sort_unstable_by_key(|&(id, _)| id);
     all
+}
+
+/// The producers that have written, as Kafka describes them.
+pub(super) fn entries(producers: &Producers) -> Vec<SnapshotEntry> {
+    let describe = |(producer_id, producer): (ProducerId, &Producer)| {
+        let last = producer.batches.last();
+        SnapshotEntry {
+            producer_id,
+            epoch: producer.epoch,
+            last_sequence: last.map_or(-1, |last| last.last_sequence),
+            last_offset: last.map_or(NO_OFFSET, SeenBatch::last_offset),
+            offset_delta: last.map_or(0, |last| last.last_offset_delta),
+            timestamp_ms: producer.last_write().map_or(-1, |(_, time_ms)| time_ms),
+            coordinator_epoch: producer.coordinator_epoch(),
+            transaction_start: producer.transaction_start.unwrap_or(NO_OFFSET),
+        }
+    };
+    written(producers).into_iter().map(describe).collect()
 }
 
 pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
     seal(|out| {
-        let written = written(producers);
-        out.put_u32(written.len() as u32);
-        for (id, producer, last) in written {
-            out.put_i64(id.0);
-            out.put_i16(producer.epoch);
-            out.put_i32(last.last_sequence);
-            out.put_i64(last.last_offset().0);
-            out.put_i32(last.last_offset_delta);
-            out.put_i64(last.max_timestamp_ms);
-            // No coordinator epoch, and no open transaction.
-            out.put_i32(-1);
-            out.put_i64(-1);
+        let entries = entries(producers);
+        out.put_u32(entries.len() as u32);
+        for entry in entries {
+            out.put_i64(entry.producer_id.0);
+            out.put_i16(entry.epoch);
+            out.put_i32(entry.last_sequence);
+            out.put_i64(entry.last_offset.0);
+            out.put_i32(entry.offset_delta);
+            out.put_i64(entry.timestamp_ms);
+            out.put_i32(entry.coordinator_epoch);
+            out.put_i64(entry.transaction_start.0);
         }
     })
 }
@@ -139,10 +158,19 @@ pub(super) struct Resume {
     pub point: ResumePoint,
     pub epochs: Epochs,
     pub producers: Producers,
+    /// Parsing leaves out the open ones, which `producers` has, and the aborted ones.
+    pub transactions: Transactions,
+    /// What each segment's `.txnindex` starts with, for those that have one.
+    pub aborts: Vec<(Offset, Fingerprint)>,
 }
 
 impl Resume {
-    pub fn encode(point: &ResumePoint, epochs: &Epochs, producers: &Producers) -> Vec<u8> {
+    pub fn encode(
+        point: &ResumePoint,
+        epochs: &Epochs,
+        producers: &Producers,
+        transactions: &Transactions,
+    ) -> Vec<u8> {
         seal(|out| {
             out.put_i64(point.offset.0);
             out.put_i64(point.segment.0);
@@ -160,7 +188,7 @@ impl Resume {
             }
             let written = written(producers);
             out.put_u32(written.len() as u32);
-            for (id, producer, _) in written {
+            for (id, producer) in written {
                 out.put_i64(id.0);
                 out.put_i16(producer.epoch);
                 out.put_i32(producer.next_sequence);
@@ -172,6 +200,24 @@ impl Resume {
                     out.put_i32(batch.last_sequence);
                     out.put_i64(batch.max_timestamp_ms);
                 }
+                out.put_i64(producer.transaction_start.unwrap_or(NO_OFFSET).0);
+                out.put_u8(producer.marker.is_some().into());
+                if let Some(marker) = producer.marker {
+                    out.put_i64(marker.offset.0);
+                    out.put_i32(marker.coordinator_epoch);
+                    out.put_i64(marker.timestamp_ms);
+                }
+            }
+            out.put_u32(transactions.ending.len() as u32);
+            for offsets in &transactions.ending {
+                out.put_i64(offsets.start.0);
+                out.put_i64(offsets.end.0);
+            }
+            out.put_u32(transactions.aborted.len() as u32);
+            for index in &transactions.aborted {
+                out.put_i64(index.segment.0);
+                out.put_u32(index.fingerprint().entries);
+                out.put_u32(index.fingerprint().crc);
             }
         })
     }
@@ -206,6 +252,15 @@ impl Resume {
                 .by_id
                 .insert(id, parse_producer(&mut body)?);
         }
+        for _ in 0..body.try_get_u32()? {
+            let offsets = Offset(body.try_get_i64()?)..Offset(body.try_get_i64()?);
+            resume.transactions.ending.push_back(offsets);
+        }
+        for _ in 0..body.try_get_u32()? {
+            let segment = Offset(body.try_get_i64()?);
+            let (entries, crc) = (body.try_get_u32()?, body.try_get_u32()?);
+            resume.aborts.push((segment, Fingerprint { entries, crc }));
+        }
         body.is_empty()
             .then_some(resume)
             .ok_or(SnapshotError::Length)
@@ -218,6 +273,8 @@ fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
         next_sequence: body.try_get_i32()?,
         active_ms: body.try_get_i64()?,
         batches: Default::default(),
+        marker: None,
+        transaction_start: None,
     };
     let count = usize::from(body.try_get_u8()?);
     if count > REMEMBERED_BATCHES {
@@ -229,6 +286,14 @@ fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
             last_offset_delta: body.try_get_i32()?,
             last_sequence: body.try_get_i32()?,
             max_timestamp_ms: body.try_get_i64()?,
+        });
+    }
+    producer.transaction_start = Some(Offset(body.try_get_i64()?)).filter(|at| *at != NO_OFFSET);
+    if body.try_get_u8()? != 0 {
+        producer.marker = Some(SeenMarker {
+            offset: Offset(body.try_get_i64()?),
+            coordinator_epoch: body.try_get_i32()?,
+            timestamp_ms: body.try_get_i64()?,
         });
     }
     Ok(producer)

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::{
-    EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint, PartitionData,
+    AbortedTransaction, EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint,
+    PartitionData,
 };
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
@@ -12,14 +13,14 @@ use super::redirect::Redirects;
 use super::{Context, code_for_old_client};
 use crate::broker::LogRange;
 use crate::broker::connection::Connection;
-use crate::broker::fetch::{Limits, Mismatch, Outcome, Readers, follower_of};
+use crate::broker::fetch::{Limits, Mismatch, Outcome, READ_COMMITTED, Readers, follower_of};
 use crate::broker::view::TopicRef;
 use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, TopicId};
+use crate::storage::transactions::Aborted;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
 const FIRST_VERSION_WITH_LEADERS: i16 = 16;
-const READ_COMMITTED: i8 = 1;
 
 pub(super) async fn answer(
     cx: &Context,
@@ -108,9 +109,8 @@ fn fill(
         match result {
             Ok(found) => {
                 data.high_watermark = found.bounds.high_watermark.0;
-                data.last_stable_offset = found.bounds.high_watermark.0;
+                data.last_stable_offset = found.bounds.last_stable.0;
                 data.log_start_offset = found.bounds.log_start.0;
-                data.aborted_transactions = (isolation_level == READ_COMMITTED).then(Vec::new);
                 match found.mismatch {
                     Some(Mismatch::Diverging(epoch, end)) => {
                         data.diverging_epoch = EpochEndOffset::default()
@@ -123,6 +123,9 @@ fn fill(
                     None => {}
                 }
                 range = found.range.filter(|range| range.length > 0);
+                let aborted = found.aborted.iter().filter(|_| range.is_some());
+                data.aborted_transactions =
+                    (isolation_level == READ_COMMITTED).then(|| aborted.map(to_wire).collect());
             }
             Err(code) => {
                 // As in Kafka, the list is null when the partition exists, and otherwise empty.
@@ -141,6 +144,12 @@ fn fill(
         }
     }
     ranges
+}
+
+fn to_wire(aborted: &Aborted) -> AbortedTransaction {
+    AbortedTransaction::default()
+        .with_producer_id(aborted.producer_id.0.into())
+        .with_first_offset(aborted.first_offset.0)
 }
 
 fn redirect(cx: &Context, response: &mut FetchResponse) {

@@ -10,6 +10,7 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use tracing::error;
 
 use super::Context;
+use crate::broker::fetch::READ_COMMITTED;
 use crate::broker::partition::Partition;
 use crate::protocol::{ErrorCode, LeaderEpoch};
 use crate::storage::TimedOffset;
@@ -36,7 +37,7 @@ pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOff
     for (name, asked) in asked() {
         *mentions.entry((name, asked.partition_index)).or_insert(0) += 1;
     }
-    let view = cx.shard.view();
+    let (view, committed_only) = (cx.shard.view(), request.isolation_level == READ_COMMITTED);
     let queries = asked().map(|(name, asked)| {
         if mentions[&(name, asked.partition_index)] > 1 {
             return Err(ErrorCode::InvalidRequest);
@@ -47,7 +48,11 @@ pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOff
         let route = view.route(name, asked.partition_index)?;
         Ok((
             route,
-            (LeaderEpoch(asked.current_leader_epoch), asked.timestamp),
+            (
+                LeaderEpoch(asked.current_leader_epoch),
+                asked.timestamp,
+                committed_only,
+            ),
         ))
     });
     let mut results = cx
@@ -99,13 +104,17 @@ fn is_known(timestamp: i64, version: i16) -> bool {
 
 async fn look_up(
     partition: Rc<Partition>,
-    (current_epoch, timestamp): (LeaderEpoch, i64),
+    (current_epoch, timestamp, committed_only): (LeaderEpoch, i64, bool),
 ) -> Result<Option<TimedOffset>, ErrorCode> {
     partition.in_office().await;
     partition.check_epoch(current_epoch)?;
-    let (log, high_watermark) = (partition.led_log()?, partition.high_watermark());
+    let log = partition.led_log()?;
+    let end = match committed_only {
+        true => partition.last_stable_offset(&log),
+        false => partition.high_watermark(),
+    };
     // An earlier leader may have shown records beyond this one's high watermark.
-    let latest = partition.latest_offset();
+    let latest = partition.latest_offset().map(|_| end);
     let untimed = |offset, leader_epoch| {
         Ok(Some(TimedOffset {
             offset,
@@ -121,7 +130,7 @@ async fn look_up(
         }
         LATEST_TIERED => Ok(None),
         LARGEST_TIMESTAMP => log.largest_timestamp(latest?).await,
-        _ => log.offset_for_time(timestamp, high_watermark).await,
+        _ => log.offset_for_time(timestamp, end).await,
     };
     let found = found.map_err(|error| {
         error!("cannot search {partition}: {error}");

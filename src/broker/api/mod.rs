@@ -15,6 +15,7 @@ mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
 mod describe_log_dirs;
+mod describe_producers;
 mod describe_quorum;
 mod describe_topic_partitions;
 mod describe_transactions;
@@ -41,6 +42,7 @@ mod reachable;
 mod redirect;
 mod sync_group;
 mod unregister_broker;
+mod write_txn_markers;
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -102,6 +104,7 @@ pub async fn answer(
         DescribeCluster => describe_cluster,
         DescribeConfigs => describe_configs,
         DescribeGroups => describe_groups,
+        DescribeProducers => describe_producers,
         DescribeQuorum => describe_quorum,
         DescribeTopicPartitions => describe_topic_partitions,
         DescribeTransactions => describe_transactions,
@@ -126,6 +129,7 @@ pub async fn answer(
         OffsetForLeaderEpoch => offset_for_leader_epoch,
         SyncGroup => sync_group,
         UnregisterBroker => unregister_broker,
+        WriteTxnMarkers => write_txn_markers,
     }
 }
 

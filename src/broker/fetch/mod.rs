@@ -12,4 +12,4 @@ mod visit;
 pub use bell::{Bells, Watcher};
 pub use reader::{Limits, Outcome};
 pub use session::{Readers, follower_of};
-pub use visit::Mismatch;
+pub use visit::{Mismatch, READ_COMMITTED};

@@ -353,6 +353,7 @@ impl Reader {
                 Ok(Found {
                     bounds,
                     range: None,
+                    aborted: Vec::new(),
                     mismatch: None,
                     is_idle: true,
                     held_back: None,

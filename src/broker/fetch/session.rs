@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use kafka_protocol::messages::FetchRequest;
 
 use super::reader::Reader;
-use super::visit::Wanted;
+use super::visit::{READ_COMMITTED, Wanted};
 use crate::broker::shard::Shard;
 use crate::broker::view::TopicRef;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
@@ -169,6 +169,7 @@ fn wanted(request: &FetchRequest, by_id: bool) -> impl Iterator<Item = (TopicRef
                 current_leader_epoch: LeaderEpoch(partition.current_leader_epoch),
                 last_fetched_epoch: LeaderEpoch(partition.last_fetched_epoch),
                 log_start: Offset(partition.log_start_offset),
+                committed_only: request.isolation_level == READ_COMMITTED,
             };
             (name.clone(), partition.partition, wanted)
         })

@@ -13,7 +13,11 @@ use crate::broker::throttle::Side;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::replication::{Fetch, Position, Reply, Standing};
 use crate::runtime::{self, RingDisk};
+use crate::storage::transactions::Aborted;
 use crate::storage::{Log, LogError, ReadError};
+
+/// The isolation level at which a consumer sees no further than the last stable offset.
+pub const READ_COMMITTED: i8 = 1;
 
 /// What a client asks of one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +28,7 @@ pub struct Wanted {
     pub last_fetched_epoch: LeaderEpoch,
     /// A follower's own.
     pub log_start: Offset,
+    pub committed_only: bool,
 }
 
 /// A broker that fetches as a replica.
@@ -38,11 +43,14 @@ pub(super) struct Follower {
 pub struct Bounds {
     pub log_start: Offset,
     pub high_watermark: Offset,
+    pub last_stable: Offset,
 }
 
 pub struct Found {
     pub bounds: Bounds,
     pub range: Option<LogRange>,
+    /// For a reader of committed records, the aborted transactions that may have some in `range`.
+    pub aborted: Vec<Aborted>,
     pub mismatch: Option<Mismatch>,
     /// Whether another visit, with the same question, is needless until the bell rings.
     pub is_idle: bool,
@@ -118,10 +126,12 @@ async fn read(
             let bounds = Bounds {
                 log_start: log.log_start(),
                 high_watermark: partition.high_watermark(),
+                last_stable: partition.last_stable_offset(&log),
             };
             // One outside the ISR is looked at in each fetch, since any of them may let it in.
             let (end, is_content) = match follower {
                 Some((follower, _)) => (log.log_end(), partition.has_in_sync(follower.node)),
+                None if wanted.committed_only => (bounds.last_stable, true),
                 None => (bounds.high_watermark, true),
             };
             (bounds, end, is_content, partition.leader_epoch())
@@ -130,6 +140,7 @@ async fn read(
         let mut found = Found {
             bounds,
             range: None,
+            aborted: Vec::new(),
             mismatch,
             is_idle: mismatch.is_none() && is_content && wanted.offset >= end,
             held_back: None,
@@ -147,8 +158,16 @@ async fn read(
                 max_bytes = Side::Leader.portion(partition, is_content, max_bytes);
             }
             let max_bytes = max_bytes.min(limits.max_bytes.saturating_sub(found_bytes));
-            let range = log.read(wanted.offset, end, max_bytes, found_bytes == 0);
-            found.range = range.await.map_err(|error| refuse(partition, &error))?;
+            let (is_first, refuse) = (found_bytes == 0, |error| refuse(partition, &error));
+            if wanted.committed_only && follower.is_none() {
+                let read = log.read_committed(wanted.offset..end, max_bytes, is_first);
+                if let Some((range, aborted)) = read.await.map_err(refuse)? {
+                    (found.range, found.aborted) = (Some(range), aborted);
+                }
+            } else {
+                let range = log.read(wanted.offset, end, max_bytes, is_first);
+                found.range = range.await.map_err(refuse)?;
+            }
             if let Some((range, _)) = found.range.as_ref().zip(follower) {
                 Side::Leader.charge(partition, is_content, range.length);
             }

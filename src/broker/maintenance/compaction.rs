@@ -44,7 +44,7 @@ pub(super) async fn run(shard: Rc<Shard>) {
         let mut due = Vec::new();
         for partition in partitions {
             if let Ok(log) = partition.log() {
-                let share = log.compaction_due(partition.high_watermark(), now_ms());
+                let share = log.compaction_due(partition.last_stable_offset(&log), now_ms());
                 match share.await {
                     Ok(share) => due.extend(share.map(|share| (share, partition))),
                     Err(fault) => fail(&partition, fault),
@@ -85,7 +85,8 @@ async fn compact(shard: &Shard, partition: &Partition) -> Result<(), LogError> {
             runtime::sleep(pause.min(LONGEST_PAUSE)).or(closing).await;
         }
     };
-    let pass = log.compact(partition.high_watermark(), memory_bytes, now_ms(), pace);
+    let below = partition.last_stable_offset(&log);
+    let pass = log.compact(below, memory_bytes, now_ms(), pace);
     let done = pass.await?;
     info!(
         "compacted {partition} from {} bytes to {} in {:.1?}",

@@ -38,7 +38,7 @@ pub(in crate::broker) async fn retain(partition: &Partition) {
         return;
     };
     let old_start = log.log_start();
-    let removed = log.apply_retention(partition.high_watermark(), now_ms());
+    let removed = log.apply_retention(partition.last_stable_offset(&log), now_ms());
     match removed.await {
         Ok(0) => {}
         Ok(count) => info!(

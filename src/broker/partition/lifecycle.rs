@@ -87,6 +87,7 @@ impl Partition {
             stop: Cell::new(None),
             watchers: RefCell::default(),
             links: RefCell::default(),
+            gate: RefCell::default(),
         });
         runtime::spawn(partition.clone().run(shard.clone(), origin));
         partition

@@ -9,6 +9,7 @@ mod faults;
 mod following;
 mod leading;
 mod lifecycle;
+mod transactions;
 mod writer;
 
 use std::cell::{Cell, Ref, RefCell};
@@ -23,6 +24,8 @@ use self::following::Fetched;
 use self::leading::Link;
 pub use self::leading::{Pulse, Terms};
 pub use self::lifecycle::{Ending, Origin, Stop};
+use self::transactions::Gate;
+pub use self::transactions::Guard;
 use super::fetch::Watcher;
 use super::shard::Shard;
 use crate::config::TopicConfig;
@@ -78,6 +81,7 @@ pub struct Partition {
     stop: Cell<Option<Stop>>,
     watchers: RefCell<HashSet<Watcher>>,
     links: RefCell<Vec<Link>>,
+    gate: RefCell<Gate>,
 }
 
 impl Partition {
@@ -118,6 +122,11 @@ impl Partition {
         self.high_watermark.get()
     }
 
+    /// It moves only when the high watermark or the log start does.
+    pub fn last_stable_offset(&self, log: &Log<RingDisk>) -> Offset {
+        log.last_stable_offset(self.high_watermark())
+    }
+
     pub fn log_start(&self) -> Offset {
         self.checkpoint().log_start
     }
@@ -154,6 +163,7 @@ impl Partition {
         }
         if (before.leader, before.leader_epoch) != (now.leader, now.leader_epoch) {
             self.role_is_stale.set(true);
+            self.gate.take();
         }
         if !self.role_is_stale.get() {
             self.apply_metadata();

@@ -91,7 +91,8 @@ impl<'a> Writer<'a> {
         let Self { partition, log, .. } = *self;
         let epoch = partition.ask(|replica| replica.check_write(Acks::Leader));
         let epoch = epoch.and_then(Result::ok).unwrap_or(NO_EPOCH);
-        if partition.is_replicated() || epoch == NO_EPOCH {
+        let is_checked = |(batch, ..): &(ValidBatch, _, _)| batch.header.is_transactional();
+        if partition.is_replicated() || epoch == NO_EPOCH || queue.iter().any(is_checked) {
             self.refuse_some(&mut queue);
             if queue.is_empty() {
                 return;
@@ -137,7 +138,9 @@ impl<'a> Writer<'a> {
             let allowed = self.partition.ask(|it| it.check_write(terms.acks));
             let allowed = allowed.unwrap_or(Err(ErrorCode::NotLeaderOrFollower));
             allowed.inspect_err(|_| false_starts.note(header))?;
-            if terms.may_follow_false_start || false_starts.may_be_behind_one(header) {
+            let is_suspect = terms.may_follow_false_start || false_starts.may_be_behind_one(header);
+            // Markers and a coordinator's batches have no sequence numbers.
+            if is_suspect && header.base_sequence >= 0 {
                 let id = header.producer_id;
                 if header.base_sequence == 0 {
                     started.push(id);
@@ -187,6 +190,8 @@ impl<'a> Writer<'a> {
     }
 
     pub(super) fn after_write(&self, now_ms: i64) {
+        // Asking lets the log forget the transactions that have become stable, also with no reader.
+        self.partition.last_stable_offset(self.log);
         let due_ms = self.sync_due_ms();
         if due_ms.is_some_and(|due_ms| due_ms <= now_ms || !self.sync_timed.get()) {
             self.sync_wanted.notify();

@@ -142,6 +142,12 @@ shapes! {
             partitions: [{ partition: i32, current_leader_epoch: i32, leader_epoch: i32 }],
         }],
     }
+    WriteTxnMarkersRequest {
+        markers: [{
+            producer_id: i64, producer_epoch: i16, transaction_result: bool,
+            topics: [{ name: string, partition_indexes: [i32] }], coordinator_epoch: i32,
+        }],
+    }
     DescribeAclsRequest {
         resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8,
         principal_filter: string, host_filter: string, operation: i8, permission_type: i8,
@@ -193,6 +199,9 @@ shapes! {
     DescribeClusterRequest {
         include_cluster_authorized_operations: bool, endpoint_type: i8 = 1..,
         include_fenced_brokers: bool = 2..,
+    }
+    DescribeProducersRequest {
+        topics: [{ name: string, partition_indexes: [i32] }],
     }
     UnregisterBrokerRequest {
         broker_id: i32,

@@ -319,6 +319,19 @@ shapes! {
         brokers: [{ broker_id: i32, host: string, port: i32, rack: string, is_fenced: bool = 2.. }],
         cluster_authorized_operations: i32,
     }
+    DescribeProducersResponse {
+        throttle_time_ms: i32,
+        topics: [{
+            name: string,
+            partitions: [{
+                partition_index: i32, error_code: i16, error_message: string,
+                active_producers: [{
+                    producer_id: i64, producer_epoch: i32, last_sequence: i32, last_timestamp: i64,
+                    coordinator_epoch: i32, current_txn_start_offset: i64,
+                }],
+            }],
+        }],
+    }
     UnregisterBrokerResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string,
     }

@@ -83,7 +83,7 @@ fn cases() -> Vec<Case> {
         DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest
         OffsetDeleteRequest DescribeClusterRequest ListConfigResourcesRequest DescribeQuorumRequest
         DescribeTopicPartitionsRequest ElectLeadersRequest AlterPartitionReassignmentsRequest
-        UnregisterBrokerRequest
+        UnregisterBrokerRequest WriteTxnMarkersRequest DescribeProducersRequest
     }
     cases.extend(cases_of::<ConsumerProtocolSubscription>(|_| false));
     cases.extend(cases_of::<ConsumerProtocolAssignment>(|_| false));

@@ -6,7 +6,7 @@ use std::vec;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{Active, Capture, Log, Rolled, State};
+use super::{Active, Log, Rolled, State};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
@@ -16,6 +16,7 @@ use crate::storage::index::Indexes;
 use crate::storage::producers::{Producer, SeenBatch};
 use crate::storage::segment::{RESERVE_FROM_BYTES, Segment};
 use crate::storage::snapshot::ResumePoint;
+use crate::storage::transactions::Part;
 
 const LARGEST_RESERVE_BYTES: u64 = 64 << 20;
 
@@ -50,7 +51,11 @@ impl Run {
         let mut parts = Vec::with_capacity(2 * self.batches.len());
         for batch in &mut self.batches {
             parts.push(headers.split_to(HEADER_BYTES));
-            parts.push(std::mem::take(&mut batch.records));
+            parts.push(match batch.header.is_control() {
+                // Committing the run has to know how the transaction ends.
+                true => batch.records.clone(),
+                false => std::mem::take(&mut batch.records),
+            });
         }
         parts
     }
@@ -199,11 +204,12 @@ impl<D: Disk> Log<D> {
         let old = std::mem::replace(&mut state.active, Active::new(segment, file, now_ms));
         old.segment.indexes().note_largest();
         let point = ResumePoint::segment_start(base);
+        let capture = Some(state.capture_at(point));
         state.rolled.push_back(Rolled {
             segment: old.segment.clone(),
             unsynced: Some((old.file, old.synced_bytes)),
             end: base,
-            capture: Some(Capture::new(point, &state.epochs, &state.producers)),
+            capture,
         });
         state.closed.push_back(old.segment);
         state.unsynced.names = true;
@@ -243,7 +249,8 @@ impl<D: Disk> State<D> {
         let mut run = Run::default();
         let mut next = self.end;
         while let Some(batch) = queue.peek_mut() {
-            if let Some(settled) = self.check(&batch.header).transpose() {
+            let part = Part::of(&batch.header, &batch.records);
+            if let Some(settled) = self.check(&batch.header, part).transpose() {
                 results.push(settled.map(appended));
                 queue.next();
                 continue;
@@ -260,7 +267,7 @@ impl<D: Disk> State<D> {
                 if run.undo.last().is_none_or(|at| at.0 != header.producer_id) {
                     run.undo.push(self.producers.undo_for(header, now_ms));
                 }
-                self.producers.record(header, now_ms);
+                self.producers.record(header, part, now_ms);
             }
             results.push(Ok(appended(SeenBatch::of(header))));
             next = header.last_offset() + 1;
@@ -272,7 +279,7 @@ impl<D: Disk> State<D> {
     }
 
     /// Admits a batch, or gives its original if it is a retry.
-    fn check(&self, header: &BatchHeader) -> Result<Option<SeenBatch>, AppendError> {
+    fn check(&self, header: &BatchHeader, part: Part) -> Result<Option<SeenBatch>, AppendError> {
         let (size_bytes, segment_bytes) = (header.size_bytes() as u64, self.config.segment_bytes);
         if size_bytes > segment_bytes.into() {
             return Err(AppendError::LargerThanSegment {
@@ -281,7 +288,7 @@ impl<D: Disk> State<D> {
             });
         }
         match header.has_producer_id() {
-            true => self.producers.check(header),
+            true => self.producers.check(header, part),
             false => Ok(None),
         }
     }
@@ -321,7 +328,8 @@ impl<D: Disk> State<D> {
         let segment = &active.segment;
         let mut indexes = segment.indexes();
         let mut position = segment.size_bytes.get();
-        for ValidBatch { header, .. } in &run.batches {
+        for ValidBatch { header, records } in &run.batches {
+            (self.transactions).record(segment.base, header, Part::of(header, records));
             if position == 0 {
                 active.first_timestamp_ms = header.max_timestamp_ms;
             }

@@ -1,7 +1,8 @@
 //! Compacts a log: maps the keys of its dirty part, then rewrites its closed segments oldest first.
 //!
 //! Each group of segments is replaced on its own, and the order matters: whenever a crash comes, a
-//! key's older records are gone before its tombstone starts to age.
+//! key's older records are gone before its tombstone starts to age, and so are a transaction's
+//! before its marker does.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -10,7 +11,7 @@ use super::{Log, swap};
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, BatchHeader};
 use crate::runtime::{Disk, DiskFile, OpenMode};
-use crate::storage::cleaner::{KeyMap, Sieve, Verdict};
+use crate::storage::cleaner::{Aborts, KeyMap, Sieve, Verdict};
 use crate::storage::error::{AtPath, LogError};
 use crate::storage::folder::{Durability, file_name};
 use crate::storage::index::Indexes;
@@ -118,7 +119,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// One pass, over as many dirty keys as fit in `memory_bytes`. Records from `below` on are not
-    /// looked at. `pace` is told of the bytes read and written, and may take its time.
+    /// looked at, and it is at most the last stable offset. `pace` is told of the bytes read and written, and may take its time.
     pub async fn compact(
         &self,
         below: Offset,
@@ -134,10 +135,15 @@ impl<D: Disk> Log<D> {
         let dirty = self.dirty_offsets(below.min(settled), now_ms).await?;
 
         let mut keys = KeyMap::new((dirty.end - dirty.start) as u64, memory_bytes);
-        let mapped_below = self.map_keys(&mut keys, dirty, &mut pace).await?;
+        let aborts = {
+            let state = self.state.borrow();
+            let aborted = state.transactions.aborted_from(Offset(0));
+            Aborts::new(aborted, state.bounds.aborts_from)
+        };
+        let mapped_below = self.map_keys(&mut keys, &aborts, dirty, &mut pace).await?;
         let delete_retention_ms = self.config().delete_retention_ms;
-        let mut sieve = Sieve::new(keys, mapped_below, now_ms, delete_retention_ms);
-        let groups = self.groups_below(mapped_below.min(settled));
+        let mut sieve = Sieve::new(keys, aborts, mapped_below, now_ms, delete_retention_ms);
+        let groups = self.groups_below(mapped_below.min(settled), below);
         let end = groups.last().map_or(Offset(0), |last| last.offsets.end);
 
         let mut total = Compacted::default();
@@ -155,10 +161,15 @@ impl<D: Disk> Log<D> {
                     unused.map(|_| group.size_bytes)?
                 }
             };
+            let first = (self.state.borrow().transactions.aborted.front()).map(|at| at.segment);
+            if first.is_some_and(|segment| segment < group.offsets.end) {
+                self.forget_aborts_below(group.offsets.end).await?;
+            }
         }
         self.change_bounds(|bounds| {
             bounds.gaps_below = bounds.gaps_below.max(end);
             bounds.first_dirty = bounds.first_dirty.max(mapped_below.min(end));
+            bounds.aborts_from = bounds.aborts_from.max(end);
             bounds.tombstones_due_ms = sieve.tombstones_due_ms;
         })
         .await?;
@@ -169,6 +180,7 @@ impl<D: Disk> Log<D> {
     async fn map_keys(
         &self,
         keys: &mut KeyMap,
+        aborts: &Aborts,
         dirty: Range<Offset>,
         pace: &mut impl AsyncFnMut(usize),
     ) -> Result<Offset, LogError> {
@@ -181,6 +193,9 @@ impl<D: Disk> Log<D> {
             let mut scanner = segment.scan_from(position).await?;
             while let Some(located) = scanner.next().await? {
                 self.check_writable()?;
+                if located.header.is_control() || aborts.covers(&located.header) {
+                    continue;
+                }
                 let bytes = scanner.load(&located).await?;
                 let damaged = |error| scanner.damage(located.position, error);
                 let batch = Batch::parse(&bytes).map_err(damaged)?;
@@ -200,13 +215,14 @@ impl<D: Disk> Log<D> {
         Ok(dirty.end)
     }
 
-    /// The closed segments that start below `offset`, in runs that fit one segment.
-    fn groups_below(&self, offset: Offset) -> Vec<Group<D>> {
+    /// The closed segments that start below `offset` and end by `limit`, in runs that fit one segment.
+    fn groups_below(&self, offset: Offset, limit: Offset) -> Vec<Group<D>> {
         let state = self.state.borrow();
         let mut groups: Vec<Group<D>> = Vec::new();
         for segment in state.closed.iter().take_while(|at| at.base < offset) {
             let (size_bytes, end) = (segment.size_bytes.get(), state.segment_with(segment.base).1);
             match groups.last_mut() {
+                _ if end > limit => break,
                 Some(group)
                     if group.size_bytes + size_bytes <= state.config.segment_bytes.into()
                         && end - group.offsets.start <= i32::MAX.into() =>

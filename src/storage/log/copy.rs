@@ -7,13 +7,14 @@ use bytes::Bytes;
 
 use super::append::Run;
 use super::{Log, State};
-use crate::protocol::batch::{BatchHeader, Batches, ValidBatch};
+use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES, ValidBatch};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::bounds::Bounds;
 use crate::storage::error::{AtPath, CopyError, LogError};
 use crate::storage::folder::{LOG, file_name, parent_of};
 use crate::storage::tail::Tail;
+use crate::storage::transactions::Part;
 
 /// No log gets this far, and sums of offsets below it cannot overflow.
 const LAST_OFFSET: Offset = Offset(i64::MAX / 2);
@@ -63,7 +64,7 @@ impl<D: Disk> Log<D> {
         };
         let _writer = self.writer.lock().await;
         self.check_writable()?;
-        let run = self.state.borrow().plan_copy(headers, now_ms);
+        let run = self.state.borrow().plan_copy(headers, records, now_ms);
         if run.batches.is_empty() {
             let is_empty = self.state.borrow().active.size_bytes() == 0;
             match is_empty {
@@ -165,18 +166,22 @@ impl<D: Disk> Log<D> {
 }
 
 impl<D: Disk> State<D> {
-    /// The first of the batches, as far as they fit the active segment. Their records are left out.
-    fn plan_copy(&self, headers: &[BatchHeader], now_ms: i64) -> Run {
+    /// The first of the batches, as far as they fit the active segment. Only markers get their records.
+    fn plan_copy(&self, headers: &[BatchHeader], records: &Bytes, now_ms: i64) -> Run {
         let mut run = Run::default();
         for header in headers {
             let is_too_far = header.last_offset() - self.active.segment.base > i32::MAX.into();
             if is_too_far || self.needs_roll(&run, header, now_ms) {
                 break;
             }
+            let position = run.size_bytes as usize;
             run.size_bytes += header.size_bytes() as u64;
             run.batches.push(ValidBatch {
                 header: *header,
-                records: Bytes::new(),
+                records: match header.is_control() {
+                    true => records.slice(position + HEADER_BYTES..run.size_bytes as usize),
+                    false => Bytes::new(),
+                },
             });
         }
         run
@@ -185,9 +190,10 @@ impl<D: Disk> State<D> {
     fn commit_copy(&mut self, run: &Run, now_ms: i64) {
         let first_epoch = run.batches[0].header.leader_epoch;
         self.epochs_file_is_stale |= self.epochs.give_way(first_epoch, self.end);
-        for ValidBatch { header, .. } in &run.batches {
+        for ValidBatch { header, records } in &run.batches {
             if header.has_producer_id() {
-                self.producers.record(header, now_ms);
+                self.producers
+                    .record(header, Part::of(header, records), now_ms);
             }
         }
         self.commit(run, now_ms);

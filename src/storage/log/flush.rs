@@ -15,6 +15,7 @@ use crate::storage::folder::{Durability, file_name, parent_of};
 use crate::storage::producers::Producers;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT, encode_snapshot};
+use crate::storage::transactions::Transactions;
 
 /// The active offset index is written out once memory holds this many of its entries.
 const INDEX_STEP_ENTRIES: usize = 1024;
@@ -44,11 +45,16 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    pub fn new(point: ResumePoint, epochs: &Epochs, producers: &Producers) -> Self {
+    pub fn new(
+        point: ResumePoint,
+        epochs: &Epochs,
+        producers: &Producers,
+        transactions: &Transactions,
+    ) -> Self {
         Self {
             point,
             snapshot: encode_snapshot(producers).into(),
-            resume: Resume::encode(&point, epochs, producers).into(),
+            resume: Resume::encode(&point, epochs, producers, transactions).into(),
         }
     }
 }
@@ -100,7 +106,11 @@ impl<D: Disk> State<D> {
             times: indexes.times.fingerprint(),
             largest: indexes.largest,
         };
-        Capture::new(point, &self.epochs, &self.producers)
+        self.capture_at(point)
+    }
+
+    pub(super) fn capture_at(&self, point: ResumePoint) -> Capture {
+        Capture::new(point, &self.epochs, &self.producers, &self.transactions)
     }
 }
 
@@ -116,7 +126,10 @@ impl<D: Disk> Log<D> {
     pub fn has_rolled_segments_to_flush(&self) -> bool {
         let state = self.state.borrow();
         state.health == Health::Open
-            && (!state.rolled.is_empty() || state.index_step_is_due() || state.resume_step_is_due())
+            && (!state.rolled.is_empty()
+                || state.transactions.may_be_unwritten
+                || state.index_step_is_due()
+                || state.resume_step_is_due())
     }
 
     /// The background work behind appends: syncs rolled segments, which moves the recovery point,
@@ -142,6 +155,9 @@ impl<D: Disk> Log<D> {
         if self.state.borrow().index_step_is_due() {
             let segment = self.state.borrow().active.segment.clone();
             segment.store_indexes(Durability::Cached).await?;
+        }
+        if self.state.borrow().transactions.may_be_unwritten {
+            self.store_aborts(Durability::Cached).await?;
         }
         Ok(())
     }
@@ -188,6 +204,8 @@ impl<D: Disk> Log<D> {
 
     /// Writes the snapshots of a point up to which the log and its indexes are durable.
     async fn save(&self, capture: Capture, durability: Durability) -> Result<(), LogError> {
+        // Always synced, so that what the next start finds true of them needs no other sync.
+        self.store_aborts(Durability::Synced).await?;
         let offset = capture.point.offset;
         for (suffix, bytes) in [(SNAPSHOT, capture.snapshot), (RESUME, capture.resume)] {
             let name = file_name(offset, suffix);

@@ -6,6 +6,7 @@
 //!
 //! The turns are taken in this order: `maintenance`, `upkeep`, `writer`, `flusher`. Reads take none.
 
+mod aborts;
 mod append;
 mod compact;
 mod copy;
@@ -37,8 +38,9 @@ use super::error::LogError;
 use super::folder::{Durability, Folder};
 use super::producers::Producers;
 use super::segment::Segment;
-use super::snapshot::ResumePoint;
+use super::snapshot::{self, ResumePoint, SnapshotEntry};
 use super::tail::Tail;
+use super::transactions::Transactions;
 use crate::config::TopicConfig;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId, TopicId};
 use crate::runtime::Disk;
@@ -80,6 +82,7 @@ struct State<D: Disk> {
     bounds: Bounds,
     epochs: Epochs,
     producers: Producers,
+    transactions: Transactions,
     /// Closed segments whose bytes, indexes or snapshots are not yet durable, oldest first.
     rolled: VecDeque<Rolled<D>>,
     /// Where recovery would start.
@@ -232,6 +235,11 @@ impl<D: Disk> Log<D> {
 
     pub fn knows_producer(&self, id: ProducerId) -> bool {
         self.state.borrow().producers.by_id.contains_key(&id)
+    }
+
+    /// The producers that have written and not expired, by id.
+    pub fn producers(&self) -> Vec<SnapshotEntry> {
+        snapshot::entries(&self.state.borrow().producers)
     }
 
     /// Forgets expired producers, and frees the caches of an idle log.

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tracing::{error, warn};
 
 use super::recover::Recovery;
-use super::{Health, Log, State, Unsynced, swap};
+use super::{Health, Log, State, Unsynced, aborts, swap};
 use crate::config::TopicConfig;
 use crate::protocol::{Offset, TopicId};
 use crate::runtime::{DirEntry, Disk, OpenMode};
@@ -24,6 +24,7 @@ use crate::storage::folder::{
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT};
+use crate::storage::transactions::TXNINDEX;
 
 /// What the broker's own files say of a log. The default says nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -104,6 +105,7 @@ impl<D: Disk> Log<D> {
             // With a recovery point, that says more: the log may not have been open at the shutdown.
             nothing_is_torn: checkpoint.clean_shutdown && checkpoint.recovery_point.0 == 0,
             gaps_below: bounds.gaps_below,
+            aborts_from: bounds.aborts_from,
             now_ms,
         };
         let segments = segments.map(|(base, size)| Segment::new(&folder, base, size, now_ms));
@@ -123,6 +125,7 @@ impl<D: Disk> Log<D> {
             bounds,
             epochs: found.epochs,
             producers: found.producers,
+            transactions: found.transactions,
             rolled: found.rolled,
             resume: resumed,
             resume_ms: now_ms,
@@ -155,10 +158,11 @@ impl<D: Disk> Log<D> {
         let mut removed = false;
         for (suffix, offset) in listing.0.keys() {
             let is_stale = {
-                let state = self.state.borrow();
+                let state = &mut *self.state.borrow_mut();
                 let starts_segment = state.segment_with(*offset).0.base == *offset;
                 match suffix.as_str() {
                     OffsetEntry::SUFFIX | TimeEntry::SUFFIX => !starts_segment,
+                    TXNINDEX => state.transactions.index_of(*offset).is_none(),
                     RESUME | SNAPSHOT if *offset < state.resume.offset => !starts_segment,
                     RESUME | SNAPSHOT => *offset > state.resume.offset,
                     _ => false,
@@ -247,19 +251,38 @@ async fn claim<D: Disk>(
     Ok((listing, Cut::last(folder, &entries).await?))
 }
 
-/// The newest `.resume` file that is whole and fits the segments, or the state of an empty log.
+/// The newest `.resume` file that is whole and fits the segments and their `.txnindex` files, or the
+/// state of an empty log.
 async fn newest_resume<D: Disk>(
     folder: &Folder<D>,
     listing: &Listing,
     bounds: &Bounds,
 ) -> Result<Resume, LogError> {
+    let first = listing.of(LOG).next().map_or(Offset(0), |(base, _)| base);
+    let mut usable_through = Offset(i64::MAX);
     for (offset, _) in listing.of(RESUME).rev() {
+        if offset > usable_through {
+            continue;
+        }
         let bytes = folder.read(&file_name(offset, RESUME)).await?;
-        if let Ok(resume) = Resume::parse(&bytes.unwrap_or_default())
+        if let Ok(mut resume) = Resume::parse(&bytes.unwrap_or_default())
             && resume.point.offset == offset
             && listing.reaches(&resume.point, bounds)
         {
-            return Ok(resume);
+            let needed = (resume.aborts.iter()).filter(|at| at.0 >= first.max(bounds.aborts_from));
+            match aborts::load(folder, needed).await? {
+                Ok(aborted) => {
+                    let transactions = &mut resume.transactions;
+                    transactions.may_be_unwritten = aborted.iter().any(|at| !at.is_written());
+                    transactions.aborted = aborted;
+                    return Ok(resume);
+                }
+                Err(segment) => {
+                    let path = folder.path(&file_name(segment, TXNINDEX));
+                    warn!("{} is missing or wrong, and is rebuilt", path.display());
+                    usable_through = segment;
+                }
+            }
         }
     }
     Ok(Resume::default())

@@ -9,6 +9,7 @@ use tracing::warn;
 use super::flush::sync_or_rewrite;
 use super::{Active, Capture, Rolled};
 use crate::protocol::Offset;
+use crate::protocol::batch::HEADER_BYTES;
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::epochs::Epochs;
 use crate::storage::error::{AtPath, Damage, LogError};
@@ -18,6 +19,7 @@ use crate::storage::producers::Producers;
 use crate::storage::scan::{Located, Scanner};
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{Resume, ResumePoint};
+use crate::storage::transactions::{Part, Transactions};
 
 /// A segment up to this size is checked from its start, since one read fetches it all.
 const CHECK_WHOLE_BYTES: u64 = 256 << 10;
@@ -31,6 +33,8 @@ pub(super) struct Recovery<'a, D> {
     pub flushed: Offset,
     pub nothing_is_torn: bool,
     pub gaps_below: Offset,
+    /// Compaction may have removed markers below this offset, and has removed all aborted records.
+    pub aborts_from: Offset,
     pub now_ms: i64,
 }
 
@@ -41,6 +45,7 @@ pub(super) struct Recovered<D: Disk> {
     pub end: Offset,
     pub epochs: Epochs,
     pub producers: Producers,
+    pub transactions: Transactions,
 }
 
 /// What is known of one segment so far.
@@ -67,6 +72,13 @@ impl<D: Disk> Recovery<'_, D> {
             // look like a gap.
             resume.producers = Producers::default();
         }
+        for (id, producer) in &mut resume.producers.by_id {
+            // Its marker may be gone. If it has later records, the scan opens it again.
+            (producer.transaction_start).take_if(|_| resume.point.offset < self.aborts_from);
+            if let Some(start) = producer.transaction_start {
+                resume.transactions.begin(*id, start);
+            }
+        }
         let begun = segments.partition_point(|at| at.base <= resume.point.segment);
         let mut closed = VecDeque::from(segments);
         let mut later = closed.split_off(begun.saturating_sub(1));
@@ -74,7 +86,12 @@ impl<D: Disk> Recovery<'_, D> {
         while let Some(segment) = later.pop_front() {
             if let Some(before) = rolled.back_mut().filter(|_| later.is_empty()) {
                 let point = ResumePoint::segment_start(segment.base);
-                before.capture = Some(Capture::new(point, &resume.epochs, &resume.producers));
+                before.capture = Some(Capture::new(
+                    point,
+                    &resume.epochs,
+                    &resume.producers,
+                    &resume.transactions,
+                ));
             }
             let name = file_name(segment.base, LOG);
             let file = self.folder.open(&name, OpenMode::Existing).await?;
@@ -103,6 +120,7 @@ impl<D: Disk> Recovery<'_, D> {
                     end: progress.end,
                     epochs: resume.epochs,
                     producers: resume.producers,
+                    transactions: resume.transactions,
                 });
             };
             segment.indexes().note_largest();
@@ -180,8 +198,13 @@ impl<D: Disk> Recovery<'_, D> {
                 let reason = format!("offset {} should come next, not {found}", progress.end);
                 return Err(scanner.damage(batch.position, reason));
             }
-            scanner.verify(&batch).await?;
-            self.accept(&batch, progress, resume);
+            let part = if batch.header.is_control() {
+                Part::of(&batch.header, &scanner.load(&batch).await?[HEADER_BYTES..])
+            } else {
+                scanner.verify(&batch).await?;
+                Part::of(&batch.header, &[])
+            };
+            self.accept(&batch, part, progress, resume);
         }
         let end = progress.end;
         let reason = match next {
@@ -203,7 +226,7 @@ impl<D: Disk> Recovery<'_, D> {
         next == end || (end < next && next <= self.gaps_below)
     }
 
-    fn accept(&self, batch: &Located, progress: &mut Progress, resume: &mut Resume) {
+    fn accept(&self, batch: &Located, part: Part, progress: &mut Progress, resume: &mut Resume) {
         let header = &batch.header;
         if batch.position >= progress.indexed_bytes {
             let indexes = &mut progress.indexes;
@@ -214,7 +237,8 @@ impl<D: Disk> Recovery<'_, D> {
             resume.epochs.give_way(header.leader_epoch, end);
             resume.epochs.begin(header.leader_epoch, header.base_offset);
             if header.has_producer_id() {
-                resume.producers.record(header, self.now_ms);
+                resume.producers.record(header, part, self.now_ms);
+                resume.transactions.record(progress.base, header, part);
             }
         }
         (progress.good_bytes, progress.end) = (batch.end(), header.last_offset() + 1);

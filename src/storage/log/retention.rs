@@ -148,10 +148,11 @@ impl<D: Disk> Log<D> {
             remove.await.map_err(|error| self.fail(error))?;
             removed += 1;
         }
+        let first = self.state.borrow().segment_with(Offset(0)).0.base;
+        (self.state.borrow_mut().transactions).forget_aborts_before(first);
         if settled.is_err() {
             self.flush_rolled().await?;
         }
-        let first = self.state.borrow().segment_with(Offset(0)).0.base;
         self.folder.remove_where(|at, _| at < first).await?;
         let _writer = self.writer.lock().await;
         self.write_epochs_file().await;

@@ -10,6 +10,7 @@ use crate::runtime::{DirEntry, Disk};
 use crate::storage::error::LogError;
 use crate::storage::folder::{Folder, LOG, file_name, parse_file_name};
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::transactions::TXNINDEX;
 
 pub(super) const CLEANED: &str = "log.cleaned";
 const SWAP: &str = "swap";
@@ -32,7 +33,7 @@ pub(super) async fn commit<D: Disk>(
 async fn finish<D: Disk>(folder: &Folder<D>, offsets: Range<Offset>) -> Result<(), LogError> {
     folder.sync().await?;
     let replaced = |offset, suffix: &str| match offset == offsets.start {
-        true => [OffsetEntry::SUFFIX, TimeEntry::SUFFIX].contains(&suffix),
+        true => [OffsetEntry::SUFFIX, TimeEntry::SUFFIX, TXNINDEX].contains(&suffix),
         false => offsets.contains(&offset),
     };
     folder.remove_where(replaced).await?;

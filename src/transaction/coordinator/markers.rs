@@ -143,7 +143,6 @@ impl Coordinator {
                     producer_epoch: stored.producer.epoch,
                     coordinator_epoch: stored.marker_epoch,
                     commit: stored.state == State::PrepareCommit,
-                    transaction_version: stored.protocol as i8,
                 },
                 partitions: std::mem::take(&mut marking.unsent),
             });

@@ -1,0 +1,216 @@
+//! The transactions in a log: which are open, which wait for the high watermark, and which were
+//! aborted. No I/O. Unlike the producer state, this never runs ahead of the log end.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+
+use bytes::{Buf, BufMut};
+use foldhash::HashMap;
+
+use super::index::Fingerprint;
+use crate::protocol::batch::{BatchHeader, Marker};
+use crate::protocol::{Offset, ProducerId};
+
+pub const TXNINDEX: &str = "txnindex";
+
+/// What a batch means for its producer's transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Part {
+    /// It is outside any, or is a batch of records that compaction has emptied.
+    None,
+    Records,
+    End {
+        commit: bool,
+        coordinator_epoch: i32,
+    },
+}
+
+impl Part {
+    /// `records` are looked at in a control batch only.
+    pub fn of(header: &BatchHeader, records: &[u8]) -> Self {
+        match (header.is_control(), header.record_count) {
+            _ if !header.is_transactional() || !header.has_producer_id() => Self::None,
+            (false, 0) => Self::None,
+            (false, _) => Self::Records,
+            // A marker is emptied once its records are aborted or superseded. A replica that still
+            // has some may hide them in either case.
+            (true, 0) => Self::End {
+                commit: false,
+                coordinator_epoch: -1,
+            },
+            (true, _) => Marker::parse(header, records).map_or(Self::None, |marker| Self::End {
+                commit: marker.commit,
+                coordinator_epoch: marker.coordinator_epoch,
+            }),
+        }
+    }
+}
+
+/// An entry of a `.txnindex` file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aborted {
+    pub producer_id: ProducerId,
+    pub first_offset: Offset,
+    /// The marker's.
+    pub last_offset: Offset,
+    /// No transaction that ends later starts below this.
+    pub last_stable_offset: Offset,
+}
+
+impl Aborted {
+    pub const BYTES: usize = 34;
+    const VERSION: i16 = 0;
+
+    pub(super) fn encode(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        let mut out = &mut bytes[..];
+        out.put_i16(Self::VERSION);
+        out.put_i64(self.producer_id.0);
+        out.put_i64(self.first_offset.0);
+        out.put_i64(self.last_offset.0);
+        out.put_i64(self.last_stable_offset.0);
+        bytes
+    }
+
+    /// `None` if `bytes` are not one entry of the known version.
+    pub fn parse(mut bytes: &[u8]) -> Option<Self> {
+        (bytes.len() == Self::BYTES && bytes.get_i16() == Self::VERSION).then(|| Self {
+            producer_id: ProducerId(bytes.get_i64()),
+            first_offset: Offset(bytes.get_i64()),
+            last_offset: Offset(bytes.get_i64()),
+            last_stable_offset: Offset(bytes.get_i64()),
+        })
+    }
+}
+
+/// The aborted transactions whose markers are in one segment. There is at least one.
+#[derive(Debug)]
+pub(super) struct AbortIndex {
+    pub segment: Offset,
+    pub entries: Vec<Aborted>,
+    crc: u32,
+    /// So many entries are in the file, and so many of those are durable.
+    pub written: usize,
+    pub synced: usize,
+    /// The file may have more than `written`.
+    pub has_leftovers: bool,
+}
+
+impl AbortIndex {
+    /// The first entries of a file, if they are the durable ones that `fingerprint` was taken of.
+    pub fn from_prefix(segment: Offset, file: &[u8], fingerprint: Fingerprint) -> Option<Self> {
+        let count = fingerprint.entries as usize;
+        let bytes = file.get(..count * Aborted::BYTES)?;
+        let entries = bytes.chunks(Aborted::BYTES).map(Aborted::parse);
+        (crc32c::crc32c(bytes) == fingerprint.crc).then_some(Self {
+            segment,
+            entries: entries.collect::<Option<_>>()?,
+            crc: fingerprint.crc,
+            written: count,
+            synced: count,
+            has_leftovers: file.len() > bytes.len(),
+        })
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint {
+            entries: self.entries.len() as u32,
+            crc: self.crc,
+        }
+    }
+
+    pub fn is_written(&self) -> bool {
+        self.written == self.entries.len() && !self.has_leftovers
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Transactions {
+    open: HashMap<ProducerId, Offset>,
+    open_starts: BTreeSet<Offset>,
+    /// From first offset to marker, for those whose marker may not be committed. Both bounds rise:
+    /// one that lies within a later one holds nothing back, and is left out.
+    pub ending: VecDeque<Range<Offset>>,
+    /// By segment.
+    pub aborted: VecDeque<AbortIndex>,
+    /// False only if every index is in its file. It spares each append a walk over them.
+    pub may_be_unwritten: bool,
+}
+
+impl Transactions {
+    pub fn begin(&mut self, id: ProducerId, first_offset: Offset) {
+        self.open.entry(id).or_insert_with(|| {
+            self.open_starts.insert(first_offset);
+            first_offset
+        });
+    }
+
+    /// Takes note of a batch that has been added to `segment`.
+    pub fn record(&mut self, segment: Offset, header: &BatchHeader, part: Part) {
+        let (producer_id, offset) = (header.producer_id, header.base_offset);
+        let commit = match part {
+            Part::None => return,
+            Part::Records => return self.begin(producer_id, offset),
+            Part::End { commit, .. } => commit,
+        };
+        let Some(first_offset) = self.open.remove(&producer_id) else {
+            return;
+        };
+        self.open_starts.remove(&first_offset);
+        while (self.ending.pop_back_if(|last| last.start > first_offset)).is_some() {}
+        self.ending.push_back(first_offset..offset);
+        if !commit {
+            let earliest_open = self.open_starts.first().copied();
+            let aborted = Aborted {
+                producer_id,
+                first_offset,
+                last_offset: offset,
+                last_stable_offset: earliest_open.unwrap_or(offset + 1),
+            };
+            self.push_aborted(segment, aborted);
+        }
+    }
+
+    fn push_aborted(&mut self, segment: Offset, aborted: Aborted) {
+        let last = self.aborted.pop_back_if(|last| last.segment == segment);
+        let mut index = last.unwrap_or(AbortIndex {
+            segment,
+            entries: Vec::new(),
+            crc: 0,
+            written: 0,
+            synced: 0,
+            has_leftovers: false,
+        });
+        index.crc = crc32c::crc32c_append(index.crc, &aborted.encode());
+        index.entries.push(aborted);
+        self.aborted.push_back(index);
+        self.may_be_unwritten = true;
+    }
+
+    /// The first offset of a transaction that is open or whose marker is not committed, or else the
+    /// high watermark.
+    pub fn last_stable_offset(&mut self, high_watermark: Offset) -> Offset {
+        while (self.ending.pop_front_if(|first| first.end < high_watermark)).is_some() {}
+        let ending = self.ending.front().map(|first| &first.start);
+        let unstable = ending.into_iter().chain(self.open_starts.first());
+        unstable.fold(high_watermark, |lowest, start| lowest.min(*start))
+    }
+
+    /// The aborted transactions whose markers are at `offset` or later, in the markers' order.
+    pub fn aborted_from(&self, offset: Offset) -> impl Iterator<Item = &Aborted> {
+        let is_early = move |aborted: &Aborted| aborted.last_offset < offset;
+        let first = (self.aborted).partition_point(|at| at.entries.last().is_none_or(is_early));
+        let indexes = self.aborted.range(first..);
+        indexes.flat_map(move |at| &at.entries[at.entries.partition_point(is_early)..])
+    }
+
+    pub fn index_of(&mut self, segment: Offset) -> Option<&mut AbortIndex> {
+        let found = self.aborted.binary_search_by_key(&segment, |at| at.segment);
+        self.aborted.get_mut(found.ok()?)
+    }
+
+    /// Forgets the aborts in the segments before `segment`, whose records are gone for good.
+    pub fn forget_aborts_before(&mut self, segment: Offset) {
+        while (self.aborted.pop_front_if(|first| first.segment < segment)).is_some() {}
+    }
+}
