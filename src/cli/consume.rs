@@ -17,8 +17,8 @@ use super::options::{Cluster, parse_position};
 use super::output::{Output, Stop, json, remark, with_output};
 use super::{Cli, Failure};
 use crate::client::{
-    Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer, OffsetReset, Position, Record,
-    TopicPartition,
+    Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer, IsolationLevel, OffsetReset,
+    Position, Record, TopicPartition,
 };
 
 /// How often it commits, and looks for signals and for the end.
@@ -54,6 +54,9 @@ pub(super) struct Args {
     /// Stop once the records that were there at the start have been printed
     #[arg(short, long)]
     exit_at_end: bool,
+    /// read_committed leaves out aborted transactions, and waits for open ones to end
+    #[arg(long, value_name = "LEVEL", default_value_t = IsolationLevel::ReadUncommitted)]
+    isolation_level: IsolationLevel,
     /// Print each record's key and SEPARATOR before its value
     #[arg(short = 'K', long, value_name = "SEPARATOR", conflicts_with = "json")]
     key_separator: Option<String>,
@@ -124,7 +127,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         let partitions = select_partitions(&mut admin, &args.topics, &args.partition)?;
         let ends = args
             .exit_at_end
-            .then(|| admin.offsets(&partitions, Position::End))
+            .then(|| admin.offsets_under(args.isolation_level, &partitions, Position::End))
             .transpose()?;
         drop(admin);
         let mut source = args.open(&partitions)?;
@@ -169,6 +172,7 @@ impl Args {
             let mut config = GroupConfig::new(self.cluster.config(), group);
             // A record may be committed only once it has left the output buffer.
             config.auto_commit = None;
+            config.consumer.isolation_level = self.isolation_level;
             config.consumer.reset = if self.from == Position::End {
                 OffsetReset::Latest
             } else {
@@ -178,7 +182,9 @@ impl Args {
             consumer.subscribe(&self.topics)?;
             return Ok(Source::Group(consumer));
         }
-        let mut consumer = Consumer::connect(ConsumerConfig::new(self.cluster.config()))?;
+        let mut config = ConsumerConfig::new(self.cluster.config());
+        config.isolation_level = self.isolation_level;
+        let mut consumer = Consumer::connect(config)?;
         for each in partitions {
             consumer.assign(&each.topic, each.partition, self.from)?;
         }

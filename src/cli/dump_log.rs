@@ -9,12 +9,13 @@ use std::path::{Path, PathBuf};
 
 use super::Failure;
 use crate::protocol::Offset;
-use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Record};
+use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker, Record};
 use crate::storage::folder::parse_file_name;
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
 use crate::storage::snapshot::parse_snapshot;
+use crate::storage::transactions::{Aborted, TXNINDEX};
 
-const SUFFIXES: [&str; 4] = ["log", "index", "timeindex", "snapshot"];
+const SUFFIXES: [&str; 5] = ["log", "index", "timeindex", TXNINDEX, "snapshot"];
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -24,7 +25,7 @@ Examples:
   hayase dump-log hayase-data/words-0/00000000000000000000.log
   hayase dump-log --verify hayase-data/words-*")]
 pub(super) struct Args {
-    /// .log, .index, .timeindex or .snapshot files, or partition folders
+    /// .log, .index, .timeindex, .txnindex or .snapshot files, or partition folders
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Print batches without their records
@@ -107,6 +108,7 @@ impl<W: Write> Dump<'_, W> {
             _ => match fs::read(path) {
                 Err(error) => return self.fault(path, error),
                 Ok(bytes) if suffix == "snapshot" => self.snapshot(path, &bytes)?,
+                Ok(bytes) if suffix == TXNINDEX => self.aborts(path, &bytes)?,
                 Ok(bytes) if suffix == "index" => self.index::<OffsetEntry>(path, base, &bytes)?,
                 Ok(bytes) => self.index::<TimeEntry>(path, base, &bytes)?,
             },
@@ -132,7 +134,7 @@ impl<W: Write> Dump<'_, W> {
                 }
             };
             let header = &batch.header;
-            self.detail(format_args!("position: {position} {}", Described(header)))?;
+            self.detail(format_args!("position: {position} {}", Described(&batch)))?;
             if header.base_offset < next || header.last_offset() < header.base_offset {
                 self.fault(
                     path,
@@ -238,6 +240,28 @@ impl<W: Write> Dump<'_, W> {
         Ok(summary)
     }
 
+    fn aborts(&mut self, path: &Path, bytes: &[u8]) -> io::Result<String> {
+        let log = path.with_extension("log");
+        let mut reader = log.exists().then(|| LogReader::new(&log));
+        let entries = bytes.chunks(Aborted::BYTES).map(Aborted::parse);
+        for (position, entry) in (0..).step_by(Aborted::BYTES).zip(entries) {
+            let Some(entry) = entry else {
+                let reason = "the entry is cut short or of an unknown version";
+                self.fault(path, format!("at position {position}: {reason}"))?;
+                break;
+            };
+            self.detail(format_args!(
+                "producer: {} first offset: {} last offset: {} last stable offset: {}",
+                entry.producer_id, entry.first_offset, entry.last_offset, entry.last_stable_offset,
+            ))?;
+            if (reader.take_if(|reader| !reader.reaches_marker_of(&entry))).is_some() {
+                let reason = "the log has no abort marker for the entry";
+                self.fault(path, format!("at position {position}: {reason}"))?;
+            }
+        }
+        Ok(format!("{} entries", bytes.len() / Aborted::BYTES))
+    }
+
     fn snapshot(&mut self, path: &Path, bytes: &[u8]) -> io::Result<String> {
         let entries = match parse_snapshot(bytes) {
             Ok(entries) => entries,
@@ -301,6 +325,17 @@ impl LogReader {
         self.position += header.size_bytes() as u64;
         Ok(Some((position, batch)))
     }
+
+    fn reaches_marker_of(&mut self, aborted: &Aborted) -> bool {
+        while let Ok(Some((_, batch))) = self.next() {
+            if batch.header.base_offset >= aborted.last_offset {
+                let marker = Marker::read(&batch).map(|it| (it.producer_id, it.commit));
+                return batch.header.base_offset == aborted.last_offset
+                    && marker == Some((aborted.producer_id, false));
+            }
+        }
+        false
+    }
 }
 
 /// An index entry that can be held against the batch that it names.
@@ -358,11 +393,11 @@ fn first_mismatch<E: Checked>(entries: &[E], base: Offset, log: &Path) -> Option
     })
 }
 
-struct Described<'a>(&'a BatchHeader);
+struct Described<'a>(&'a Batch<'a>);
 
 impl Display for Described<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let header = self.0;
+        let header = &self.0.header;
         write!(
             f,
             "offsets: {}-{} records: {} size: {} codec: {} leader epoch: {} {:?}: {}",
@@ -389,7 +424,14 @@ impl Display for Described<'_> {
         if header.is_transactional() {
             f.write_str(" transactional")?;
         }
-        f.write_str(if header.is_control() { " control" } else { "" })
+        match Marker::read(self.0) {
+            Some(marker) => {
+                let outcome = if marker.commit { "COMMIT" } else { "ABORT" };
+                let epoch = marker.coordinator_epoch;
+                write!(f, " marker: {outcome} coordinator epoch: {epoch}")
+            }
+            None => f.write_str(if header.is_control() { " control" } else { "" }),
+        }
     }
 }
 

@@ -244,6 +244,28 @@ pub enum OffsetReset {
     Fail,
 }
 
+/// What a consumer sees of transactions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IsolationLevel {
+    /// Every record, also of open and of aborted transactions.
+    ReadUncommitted,
+    /// No record of an aborted transaction, and nothing from the start of the oldest open one on.
+    ReadCommitted,
+}
+named!(
+    IsolationLevel,
+    "read_uncommitted or read_committed",
+    ReadUncommitted = "read_uncommitted",
+    ReadCommitted = "read_committed"
+);
+
+impl IsolationLevel {
+    pub(super) fn to_wire(self) -> i8 {
+        (self == Self::ReadCommitted).into()
+    }
+}
+
 /// The settings of a [`Consumer`](super::Consumer).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -261,6 +283,9 @@ pub struct ConsumerConfig {
     pub partition_max_bytes: usize,
     /// Default: [`OffsetReset::Fail`], or [`OffsetReset::Latest`] in a [`GroupConfig`].
     pub reset: OffsetReset,
+    /// It also decides where [`Position::End`](super::Position::End) is.
+    /// Default: [`IsolationLevel::ReadUncommitted`].
+    pub isolation_level: IsolationLevel,
 }
 
 impl ConsumerConfig {
@@ -273,6 +298,7 @@ impl ConsumerConfig {
             fetch_max_bytes: 16 << 20,
             partition_max_bytes: 1 << 20,
             reset: OffsetReset::Fail,
+            isolation_level: IsolationLevel::ReadUncommitted,
         }
     }
 

@@ -43,7 +43,8 @@ pub use admin::{
 };
 pub use assignor::Assignor;
 pub use config::{
-    Acks, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, OffsetReset, ProducerConfig,
+    Acks, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, IsolationLevel, OffsetReset,
+    ProducerConfig,
 };
 pub use consumer::Consumer;
 pub use error::{Error, ErrorKind};

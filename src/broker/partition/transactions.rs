@@ -6,9 +6,9 @@
 
 use foldhash::HashMap;
 
-use super::{Partition, Terms};
+use super::Partition;
 use crate::broker::shard::Shard;
-use crate::protocol::batch::{Marker, ValidBatch};
+use crate::protocol::batch::{BatchHeader, Marker};
 use crate::protocol::{ErrorCode, LeaderEpoch, ProducerId};
 use crate::replication::Acks;
 use crate::runtime::{now_ms, steady_ms};
@@ -107,14 +107,9 @@ impl Partition {
         Ok(gate.guard(id, epoch, self.leader_epoch(), steady_ms()))
     }
 
-    /// [`Self::append_on`] for a batch that the coordinator has vouched for, if `guard` asked for that.
-    pub fn append_guarded(
-        &self,
-        batch: ValidBatch,
-        terms: Terms,
-        guard: Guard,
-    ) -> Result<impl Future<Output = Result<Appended, ErrorCode>> + use<>, ErrorCode> {
-        let (id, epoch) = (batch.header.producer_id, batch.header.producer_epoch);
+    /// Call right before queueing a batch that the coordinator has vouched for, or that did not need it.
+    pub fn admit(&self, header: &BatchHeader, guard: Guard) -> Result<(), ErrorCode> {
+        let (id, epoch) = (header.producer_id, header.producer_epoch);
         let is_current =
             guard.leader_epoch == self.leader_epoch() && steady_ms() - guard.taken_ms <= GUARD_MS;
         let admitted = match is_current {
@@ -122,8 +117,7 @@ impl Partition {
             // Markers may have passed unseen. The client sends the batch again.
             false => Err(ErrorCode::NotLeaderOrFollower),
         };
-        admitted.inspect_err(|_| Shard::current().false_starts.note(&batch.header))?;
-        Ok(self.append_on(batch, terms))
+        admitted.inspect_err(|_| Shard::current().false_starts.note(header))
     }
 
     /// Queues the marker now, in order with appends. The future waits until it is committed.

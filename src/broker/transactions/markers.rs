@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use kafka_protocol::messages::write_txn_markers_request::WritableTxnMarkerTopic;
+use kafka_protocol::messages::write_txn_markers_request::{
+    WritableTxnMarker, WritableTxnMarkerTopic,
+};
 use kafka_protocol::messages::write_txn_markers_response::WritableTxnMarkerResult;
 use kafka_protocol::messages::{TopicName, WriteTxnMarkersRequest, WriteTxnMarkersResponse};
 
@@ -67,8 +69,11 @@ impl Errand for Marker {
                 .with_partition_indexes(indexes)
         };
         let markers = errands.map(|(marker, partitions)| {
-            marker
-                .to_wire()
+            WritableTxnMarker::default()
+                .with_producer_id(marker.producer_id.0.into())
+                .with_producer_epoch(marker.producer_epoch)
+                .with_coordinator_epoch(marker.coordinator_epoch)
+                .with_transaction_result(marker.commit)
                 .with_topics(by_topic(partitions).into_iter().map(topic).collect())
         });
         WriteTxnMarkersRequest::default().with_markers(markers.collect())

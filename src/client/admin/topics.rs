@@ -18,7 +18,7 @@ use super::{Admin, Effect, Target, check_change, ids, only};
 use crate::client::engine::cluster::{RETRY_PAUSE, metadata_request};
 use crate::client::engine::wire::text;
 use crate::client::engine::{ConsumerCore, Poller};
-use crate::client::{ConsumerConfig, Error, Position, TopicPartition};
+use crate::client::{ConsumerConfig, Error, IsolationLevel, Position, TopicPartition};
 use crate::protocol::TopicId;
 
 const TOPIC_RESOURCE: i8 = 2;
@@ -305,9 +305,20 @@ impl Admin {
         partitions: &[TopicPartition],
         position: Position,
     ) -> Result<Vec<i64>, Error> {
+        self.offsets_under(IsolationLevel::ReadUncommitted, partitions, position)
+    }
+
+    /// [`Self::offsets`], as a consumer with this isolation level finds them.
+    pub(crate) fn offsets_under(
+        &mut self,
+        isolation_level: IsolationLevel,
+        partitions: &[TopicPartition],
+        position: Position,
+    ) -> Result<Vec<i64>, Error> {
+        let mut config = ConsumerConfig::new(self.config.clone());
+        config.isolation_level = isolation_level;
         let mut poller = Poller::new()?;
-        let mut core = ConsumerCore::new(&mut poller, ConsumerConfig::new(self.config.clone()))?
-            .without_fetching();
+        let mut core = ConsumerCore::new(&mut poller, config)?.without_fetching();
         for TopicPartition { topic, .. } in partitions {
             core.topic(topic);
         }

@@ -9,9 +9,10 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 
 use super::super::cluster::Link;
 use super::super::wire::{Body, text};
+use super::aborts::Aborts;
 use super::read::Chunk;
 use super::{ConsumerCore, Routed, Sent, State};
-use crate::client::{Error, OffsetReset, Position};
+use crate::client::{Error, IsolationLevel, OffsetReset, Position};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Batches;
 
@@ -63,6 +64,7 @@ impl ConsumerCore {
         }
         let mut request = FetchRequest::default()
             .with_max_wait_ms(self.config.fetch_max_wait.as_millis() as i32)
+            .with_isolation_level(self.config.isolation_level.to_wire())
             .with_min_bytes(self.config.fetch_min_bytes as i32)
             .with_max_bytes(self.config.fetch_max_bytes as i32);
         std::mem::swap(&mut session.asked, &mut session.previous);
@@ -213,10 +215,13 @@ impl ConsumerCore {
                 .fetch_offset
                 .max(batch.header.last_offset().0.saturating_add(1));
         }
+        let hides = self.config.isolation_level == IsolationLevel::ReadCommitted;
+        let aborted = data.aborted_transactions.filter(|_| hides);
         self.reader.chunks.push_back(Chunk {
             slot: index,
             generation: slot.generation,
             bytes,
+            aborts: aborted.map(Aborts::new),
             ends_reply_of: None,
         });
     }

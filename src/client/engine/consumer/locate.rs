@@ -53,6 +53,7 @@ impl ConsumerCore {
             self.sessions[link.0].lookups += 1;
             let request = ListOffsetsRequest::default()
                 .with_replica_id((-1).into())
+                .with_isolation_level(self.config.isolation_level.to_wire())
                 .with_topics(topics);
             self.cluster.send(
                 link,

@@ -1,6 +1,7 @@
 //! The consumer's core: what is assigned, where each partition stands, and the turn that keeps
 //! fetches going while the caller reads earlier replies.
 
+mod aborts;
 mod fetch;
 mod locate;
 mod read;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use bytes::{Buf, Bytes};
 
 use super::super::cluster::Link;
+use super::aborts::Aborts;
 use super::{ConsumerCore, State};
 use crate::client::{Error, ErrorKind, Record};
 use crate::protocol::batch::{Batch, BatchError, BatchHeader, Compression, HEADER_BYTES, Records};
@@ -15,6 +16,7 @@ pub(super) struct Chunk {
     pub generation: u32,
     /// The batches that have not been opened yet.
     pub bytes: Bytes,
+    pub aborts: Option<Aborts>,
     pub ends_reply_of: Option<Link>,
 }
 
@@ -51,7 +53,7 @@ impl Reader {
     /// Takes the first batch off the first chunk, and leaves it open if it has records from
     /// `position` on. If it has none, `position` moves past it. False at the chunk's end.
     fn open_next(&mut self, position: &mut i64) -> Result<bool, BatchError> {
-        let bytes = &mut self.chunks[0].bytes;
+        let Chunk { bytes, aborts, .. } = &mut self.chunks[0];
         let batch = match Batch::parse(bytes) {
             // The broker cuts a reply at its size limit, and the next fetch starts at this batch.
             Err(BatchError::Truncated) => return Ok(false),
@@ -60,7 +62,8 @@ impl Reader {
         batch.verify_checksum()?;
         let mut header = batch.header;
         let mut unread_bytes = 0;
-        if !header.is_control() && header.record_count > 0 {
+        let is_aborted = aborts.as_mut().is_some_and(|aborts| aborts.hides(&batch));
+        if !is_aborted && !header.is_control() && header.record_count > 0 {
             let mut records = batch.records(&mut self.scratch)?;
             // A fetch from the middle of a batch brings the whole of it.
             while records

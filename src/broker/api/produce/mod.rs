@@ -1,6 +1,8 @@
 //! Produce, in two stages. [`begin`] checks the batches where they were received and queues them with
 //! their owners, which fixes their order. [`Pending::finish`] waits for the appends and answers.
 
+mod transactional;
+
 use std::pin::Pin;
 use std::rc::Rc;
 
@@ -9,7 +11,7 @@ use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
     TopicProduceResponse,
 };
-use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TransactionalId};
 
 use super::code_for_old_client;
 use super::redirect::Redirects;
@@ -39,6 +41,9 @@ const MAX_NAMED_RECORDS: usize = 1024;
 /// An append, and the log's start.
 type Stored = Result<(Appended, Offset), ErrorCode>;
 
+type Routed = (Route, (ValidBatch, Terms));
+type Appends = Pin<Box<dyn Future<Output = Vec<Stored>>>>;
+
 /// A request whose batches are on their way to their logs.
 pub struct Pending {
     correlation_id: i32,
@@ -47,7 +52,7 @@ pub struct Pending {
     /// The partitions with no error yet are those in `stored` and then `appends`, in order.
     response: ProduceResponse,
     stored: Vec<Stored>,
-    appends: Pin<Box<dyn Future<Output = Vec<Stored>>>>,
+    appends: Appends,
 }
 
 enum Refusal {
@@ -65,6 +70,7 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
         -1 => Acks::All,
         _ => Acks::Leader,
     };
+    let transaction = request.transactional_id.as_ref();
     for data in request.topic_data {
         let name = TopicRef::new(
             &data.name,
@@ -92,6 +98,9 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
                 check(topic, route, records, request.acks, header.version, now_ms)
             });
             match checked {
+                Ok((_, batch)) if batch.header.is_transactional() && transaction.is_none() => {
+                    answer.error_code = ErrorCode::TransactionalIdAuthorizationFailed.code();
+                }
                 Ok((route, batch)) => {
                     grown_bytes += batch.records.len().saturating_sub(sent_bytes);
                     let terms = Terms {
@@ -107,7 +116,7 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
             partitions.push(answer);
             if grown_bytes > MAX_GROWTH_BYTES {
                 let held = std::mem::take(&mut batches);
-                stored.extend(Box::pin(shard.on_partitions(held, append)).await);
+                stored.extend(queue(shard, transaction, header.version, held).await.await);
                 grown_bytes = 0;
             }
         }
@@ -125,8 +134,21 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
         wants_response: request.acks != 0,
         response,
         stored,
-        appends: Box::pin(shard.on_partitions(batches, append)),
+        appends: queue(shard, transaction, header.version, batches).await,
     })
+}
+
+/// Gives the batches their places. Only a transactional producer's may have to wait for that.
+async fn queue(
+    shard: &Rc<Shard>,
+    transaction: Option<&TransactionalId>,
+    version: i16,
+    batches: Vec<Routed>,
+) -> Appends {
+    match transaction {
+        None => Box::pin(shard.on_partitions(batches, append)),
+        Some(id) => Box::pin(transactional::queue(shard, id, version, batches)).await,
+    }
 }
 
 fn check(
@@ -145,10 +167,6 @@ fn check(
     }
     let rules = rules(&topic.topic.config, version);
     let batch = batch::validate(records, &rules, now_ms).map_err(Refusal::Batch)?;
-    if batch.header.is_transactional() {
-        // No transaction can be open, and a batch outside one would never get its marker.
-        return Err(Refusal::Code(ErrorCode::InvalidTxnState));
-    }
     Ok((route, batch))
 }
 
