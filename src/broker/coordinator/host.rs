@@ -132,7 +132,7 @@ impl<M: Machine> Host<M> {
         coordinator.set_max_batch_bytes(self.partition.config().max_message_bytes as usize);
         let deadline_ms = coordinator.deadline_ms();
         let result = event(coordinator, now);
-        coordinator.send(shard, || Caller {
+        coordinator.send(shard, &|| Caller {
             host: self.clone(),
             load: self.loads.get(),
         });

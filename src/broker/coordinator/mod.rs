@@ -46,7 +46,7 @@ pub trait Machine: Sized + 'static {
         config: &BrokerConfig,
     ) -> Result<(), ErrorCode>;
     /// Follows every event, to start what the machine wants done in other partitions.
-    fn send(&mut self, _shard: &Rc<Shard>, _caller: impl Fn() -> Caller<Self>) {}
+    fn send(&mut self, _shard: &Rc<Shard>, _caller: &dyn Fn() -> Caller<Self>) {}
 
     fn set_max_batch_bytes(&mut self, max_batch_bytes: usize);
     fn start(&mut self, now: Now<'_>);

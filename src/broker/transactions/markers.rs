@@ -18,7 +18,7 @@ use crate::protocol::{ErrorCode, NodeId};
 use crate::runtime;
 use crate::transaction::{Coordinator, Markers, Partitions, by_topic};
 
-pub(super) fn send(shard: &Rc<Shard>, markers: Markers, caller: impl Fn() -> Caller<Coordinator>) {
+pub(super) fn send(shard: &Rc<Shard>, markers: Markers, caller: &dyn Fn() -> Caller<Coordinator>) {
     let image = shard.image();
     let mut by_leader: BTreeMap<Option<NodeId>, Partitions> = BTreeMap::new();
     for (topic, index) in markers.partitions {

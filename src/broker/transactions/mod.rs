@@ -75,9 +75,9 @@ impl Machine for Coordinator {
         appended.await.map(drop)
     }
 
-    fn send(&mut self, shard: &Rc<Shard>, caller: impl Fn() -> Caller<Self>) {
+    fn send(&mut self, shard: &Rc<Shard>, caller: &dyn Fn() -> Caller<Self>) {
         for markers in self.take_markers() {
-            markers::send(shard, markers, &caller);
+            markers::send(shard, markers, caller);
         }
     }
 
