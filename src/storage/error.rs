@@ -79,6 +79,9 @@ impl<T> AtPath<T> for io::Result<T> {
 pub enum AppendError {
     #[error("the batch has sequence number {found}, and {expected} comes next")]
     OutOfOrderSequence { expected: i32, found: i32 },
+    /// A retry, to be answered as one: only once the log is committed up to `below`.
+    #[error("the batch is in the log already, somewhere below offset {below}")]
+    ForgottenOriginal { below: Offset },
     #[error("the producer's epoch {found} is older than its current one, {current}")]
     StaleProducerEpoch { current: i16, found: i16 },
     #[error("the coordinator's epoch {found} is older than the last marker's, {current}")]
@@ -95,6 +98,7 @@ impl AppendError {
     pub fn code(&self) -> ErrorCode {
         match self {
             Self::OutOfOrderSequence { .. } => ErrorCode::OutOfOrderSequenceNumber,
+            Self::ForgottenOriginal { .. } => ErrorCode::DuplicateSequenceNumber,
             Self::StaleProducerEpoch { .. } => ErrorCode::InvalidProducerEpoch,
             Self::StaleCoordinatorEpoch { .. } => ErrorCode::TransactionCoordinatorFenced,
             Self::OutsideTransaction => ErrorCode::InvalidTxnState,

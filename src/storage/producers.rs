@@ -12,6 +12,9 @@ use crate::protocol::{Offset, ProducerId};
 /// As many batches as a producer may have in flight.
 pub(super) const REMEMBERED_BATCHES: usize = 5;
 
+/// Sequence numbers wrap, so one that is further behind than this may as well be ahead.
+const LONGEST_RUN: i32 = 1 << 30;
+
 /// One appended batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct SeenBatch {
@@ -48,6 +51,8 @@ pub(super) struct SeenMarker {
 pub(super) struct Producer {
     pub epoch: i16,
     pub next_sequence: i32,
+    /// How many of the sequence numbers just before that one were appended under this epoch.
+    pub run: i32,
     /// By the broker's clock, so that records with old timestamps do not expire their producer.
     pub active_ms: i64,
     /// Oldest first. Empty if the producer's first write failed, or its epoch began with a marker.
@@ -62,11 +67,25 @@ impl Producer {
         Self {
             epoch: header.producer_epoch,
             next_sequence: header.base_sequence.max(0),
+            run: 0,
             active_ms: now_ms,
             batches: SmallVec::new(),
             marker: None,
             transaction_start: None,
         }
+    }
+
+    /// The offset below which these records lie, if they came before all the remembered batches.
+    ///
+    /// While a batch hangs at an old leader, Java's producer has any number of later ones acknowledged
+    /// by the new leader. Told that its retry is out of order, it would repeat it until it expires.
+    fn forgotten_below(&self, header: &BatchHeader) -> Option<Offset> {
+        let age = |sequence: i32| self.next_sequence.wrapping_sub(sequence) & i32::MAX;
+        let oldest = self.batches.first()?;
+        let oldest_age = age(oldest.last_sequence.wrapping_sub(oldest.last_offset_delta));
+        let first_age = age(header.base_sequence);
+        (first_age <= self.run && first_age - header.last_offset_delta > oldest_age)
+            .then_some(oldest.base_offset)
     }
 
     pub fn coordinator_epoch(&self) -> i32 {
@@ -123,6 +142,11 @@ impl Producers {
             if original.is_some() {
                 return Ok(original.copied());
             }
+            if header.base_sequence != producer.next_sequence
+                && let Some(below) = producer.forgotten_below(header)
+            {
+                return Err(AppendError::ForgottenOriginal { below });
+            }
             expected = producer.next_sequence;
         }
         match header.base_sequence {
@@ -148,7 +172,7 @@ impl Producers {
         let producer = entry.or_insert_with(|| Producer::before(header, now_ms));
         if producer.epoch != header.producer_epoch {
             producer.epoch = header.producer_epoch;
-            producer.next_sequence = 0;
+            (producer.next_sequence, producer.run) = (0, 0);
             producer.batches.clear();
         }
         producer.active_ms = now_ms;
@@ -172,6 +196,10 @@ impl Producers {
             producer.batches.remove(0);
         }
         producer.batches.push(SeenBatch::of(header));
+        if producer.next_sequence != header.base_sequence {
+            producer.run = 0;
+        }
+        producer.run = (producer.run.saturating_add(header.last_offset_delta)).min(LONGEST_RUN) + 1;
         producer.next_sequence = header.last_sequence().wrapping_add(1) & i32::MAX;
     }
 

@@ -35,6 +35,10 @@ pub const ALLOWED: &[Difference] = &[
         ],
     },
     Difference {
+        why: "Told that an old retry is out of order, Java's producer repeats it until it expires.",
+        lines: &["*/retry of the sixth last v12 *.error_code: 45 -> 46"],
+    },
+    Difference {
         why: "Kafka acknowledges a batch with stray bytes after it, or with misnumbered records.",
         lines: &[
             "bad-batches/a batch and a half*",

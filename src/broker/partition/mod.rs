@@ -37,7 +37,7 @@ use crate::runtime::{RingDisk, Sender, Signal, steady_ms};
 use crate::storage::{Appended, Checkpoint, Log};
 
 type Ack = Sender<Result<Appended, ErrorCode>>;
-type Machine = Replica<(Appended, Ack)>;
+type Machine = Replica<(Result<Appended, ErrorCode>, Ack)>;
 
 #[derive(Clone)]
 enum State {
@@ -220,8 +220,8 @@ impl Partition {
                 self.changed.notify();
             }
         }
-        while let Some(((appended, ack), outcome)) = replica.poll_answer() {
-            ack.send(outcome.map(|()| appended));
+        while let Some(((answer, ack), outcome)) = replica.poll_answer() {
+            ack.send(outcome.and(answer));
         }
         if let Some(proposal) = replica.poll_proposal() {
             Shard::current().liaison.propose(self, proposal);

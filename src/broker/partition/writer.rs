@@ -107,12 +107,16 @@ impl<'a> Writer<'a> {
         partition.step(|replica| {
             replica.handle_written(log.log_end(), now_ms);
             for (result, (terms, ack)) in results.into_iter().zip(waiters) {
+                let deadline_ms = now_ms + i64::from(terms.timeout_ms);
                 match result {
                     Ok(appended) => {
                         self.wrote();
-                        let (last, deadline_ms) =
-                            (appended.last_offset, now_ms + i64::from(terms.timeout_ms));
-                        replica.wait_for(last, terms.acks, deadline_ms, (appended, ack));
+                        let last = appended.last_offset;
+                        replica.wait_for(last, terms.acks, deadline_ms, (Ok(appended), ack));
+                    }
+                    Err(ref error @ AppendError::ForgottenOriginal { below }) => {
+                        let waiter = (Err(error.code()), ack);
+                        replica.wait_for(below + -1, terms.acks, deadline_ms, waiter);
                     }
                     Err(error) => {
                         ack.send(Err(error.code()));

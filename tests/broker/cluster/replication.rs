@@ -88,6 +88,33 @@ fn acks_all_and_consumers_wait_for_every_replica_in_sync() {
 }
 
 #[test]
+fn a_retry_from_before_the_last_five_batches_is_a_duplicate_once_it_is_committed() {
+    let mut cluster = three(&[]);
+    create(&cluster, &[2, 3], &[]);
+    cluster.pause(3);
+    let mut client = cluster.client(2);
+    for sequence in 0..8 {
+        assert_eq!(send(&mut client, numbered("v", sequence), 1, 0), None);
+    }
+    let uncommitted = send(&mut client, numbered("v", 0), -1, 100);
+    assert_eq!(uncommitted, Some(ErrorCode::RequestTimedOut));
+    cluster.resume(3);
+    let duplicate = Some(ErrorCode::DuplicateSequenceNumber);
+    assert_eq!(
+        send(&mut client, numbered("v", 0), -1, FOREVER_MS),
+        duplicate
+    );
+    assert_eq!(client.append("t", 0, numbered("v", 7)), 7);
+    cluster.stop(2);
+    let mut client = cluster.leader_client("t", 0);
+    assert_eq!(
+        send(&mut client, numbered("v", 0), -1, FOREVER_MS),
+        duplicate
+    );
+    assert_eq!(client.end_offset("t", 0), 8);
+}
+
+#[test]
 fn brokers_that_do_not_lead_name_the_one_that_does() {
     let cluster = three(&[]);
     let id = create(&cluster, &[2, 3], &[]);

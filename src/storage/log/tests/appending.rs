@@ -155,10 +155,37 @@ fn the_last_five_batches_are_known_after_any_kind_of_restart() {
         let forgotten = append(&log, from_producer(1, 0, 18, 2));
         assert_eq!(
             code(forgotten),
-            Err(ErrorCode::OutOfOrderSequenceNumber),
+            Err(ErrorCode::DuplicateSequenceNumber),
             "{ending}"
         );
         assert_eq!(log.log_end(), Offset(30));
+    }
+}
+
+#[test]
+fn an_old_retry_is_a_duplicate_only_if_all_its_records_were_appended() {
+    for first in [10, i32::MAX - 3] {
+        let log = Rig::new(0, |_| {}).open();
+        let send = |epoch, step: i32, records| {
+            let sequence = first.wrapping_add(step) & i32::MAX;
+            code(append(&log, from_producer(1, epoch, sequence, records)))
+        };
+        for step in (0..20).step_by(2) {
+            assert_eq!(send(0, step, 2), Ok(step.into()));
+        }
+        for (step, records) in [(0, 2), (2, 2), (8, 2), (0, 10)] {
+            let code = send(0, step, records);
+            assert_eq!(code, Err(ErrorCode::DuplicateSequenceNumber));
+        }
+        for (step, records) in [(-2, 2), (-1, 2), (9, 2), (8, 20), (21, 1)] {
+            let code = send(0, step, records);
+            assert_eq!(code, Err(ErrorCode::OutOfOrderSequenceNumber));
+        }
+        for sequence in 0..6 {
+            append(&log, from_producer(1, 1, sequence, 1)).unwrap();
+        }
+        let unsent = append(&log, from_producer(1, 1, i32::MAX, 1));
+        assert_eq!(code(unsent), Err(ErrorCode::OutOfOrderSequenceNumber));
     }
 }
 
