@@ -1,14 +1,16 @@
 //! Decompression, one window at a time.
 //!
 //! Memory is 64 KiB for gzip, one block for lz4 (4 MiB at most) and snappy (22 times the block's
-//! compressed size at most), and the frame's history for zstd (8 MiB at most).
+//! compressed size at most), and 2 MiB and the frame's history for zstd (8 MiB at most).
 
 use std::cell::Cell;
 use std::hash::Hasher;
 
 use flate2::{Crc, Decompress, FlushDecompress, Status};
 use twox_hash::XxHash32;
-use zstd::zstd_safe::{DCtx, DParameter, InBuffer, OutBuffer, ResetDirective};
+use zstd::zstd_safe::{
+    DCtx, DParameter, InBuffer, OutBuffer, ResetDirective, find_frame_compressed_size,
+};
 
 use super::{
     CodecError, Compression, LZ4_MAGIC, LZ4_STORED, MAX_DECOMPRESSED_BYTES, XERIAL_MAGIC,
@@ -22,6 +24,7 @@ const KEPT_WINDOW_BYTES: usize = 4 << 20;
 const SNAPPY_MAX_RATIO: usize = 22;
 /// Each further byte of an lz4 match length adds 255 bytes at most.
 const LZ4_MAX_RATIO: usize = 255;
+const ZSTD_ONE_STEP_BYTES: usize = 2 << 20;
 /// Enough for every zstd level up to 19.
 const ZSTD_MAX_HISTORY_LOG: u32 = 23;
 
@@ -295,7 +298,8 @@ impl<'a> Decoder<'a> {
         let room = frame.max_block_bytes.min(block.len() * LZ4_MAX_RATIO);
         let window = State::window(&mut self.state.window, room);
         let written = if word & LZ4_STORED == 0 {
-            lz4_flex::block::decompress_into(block, window).ok()?
+            check_lz4_offsets(block)?;
+            lz4::block::decompress_to_buffer(block, Some(room as i32), window).ok()?
         } else {
             window[..block.len()].copy_from_slice(block);
             block.len()
@@ -313,6 +317,18 @@ impl<'a> Decoder<'a> {
             .set_parameter(DParameter::WindowLogMax(ZSTD_MAX_HISTORY_LOG))
             .ok()?;
         if !zstd_asks_for_long_history(self.input) {
+            // Most batches fit, and one step spares the copy out of the stream's history.
+            if matches!(self.stage, Stage::Start) && self.input.len() <= ZSTD_ONE_STEP_BYTES / 2 {
+                let window = State::window(&mut self.state.window, ZSTD_ONE_STEP_BYTES);
+                let is_one_frame = find_frame_compressed_size(self.input) == Ok(self.input.len());
+                if let Some(Ok(written)) =
+                    is_one_frame.then(|| context.decompress(window, self.input))
+                {
+                    self.stage = Stage::End;
+                    return Some(written);
+                }
+                context.reset(ResetDirective::SessionOnly).ok()?;
+            }
             return self.enter(Stage::ZstdFrame);
         }
         // Levels above 19 ask for up to 128 MiB of history however little they hold. Decoded in one
@@ -343,6 +359,31 @@ impl Drop for Decoder<'_> {
             self.state.window = Vec::new();
         }
         SPARE.set(std::mem::take(&mut self.state));
+    }
+}
+
+/// The format forbids a match at offset 0. liblz4 fills it with zeros, but other decoders refuse it,
+/// so such a block would stop their consumers.
+fn check_lz4_offsets(mut block: &[u8]) -> Option<()> {
+    fn length(nibble: u8, block: &mut &[u8]) -> Option<usize> {
+        let mut length = usize::from(nibble);
+        let mut goes_on = nibble == 15;
+        while goes_on {
+            let byte = *block.split_off_first()?;
+            length += usize::from(byte);
+            goes_on = byte == 255;
+        }
+        Some(length)
+    }
+    loop {
+        let token = *block.split_off_first()?;
+        let literal_bytes = length(token >> 4, &mut block)?;
+        block = match block.get(literal_bytes..)? {
+            [] => return Some(()),
+            [_] | [0, 0, ..] => return None,
+            [_, _, rest @ ..] => rest,
+        };
+        length(token & 15, &mut block)?;
     }
 }
 

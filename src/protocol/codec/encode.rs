@@ -3,7 +3,6 @@
 use std::cell::Cell;
 
 use flate2::{Compress, Crc, FlushCompress, Status};
-use lz4_flex::block::{CompressTable, compress_into_with_table, get_maximum_output_size};
 use zstd::zstd_safe::zstd_sys::ZSTD_EndDirective;
 use zstd::zstd_safe::{CCtx, InBuffer, OutBuffer, ResetDirective};
 
@@ -21,7 +20,6 @@ struct State {
     block: Vec<u8>,
     deflate: Option<Compress>,
     snappy: Option<Box<snap::raw::Encoder>>,
-    lz4: Option<CompressTable>,
     zstd: Option<CCtx<'static>>,
 }
 
@@ -138,10 +136,8 @@ impl Encoder {
     }
 
     fn lz4_block(&mut self, plain: &[u8]) {
-        let State { lz4, block, .. } = &mut self.state;
-        let room = &mut block[..get_maximum_output_size(plain.len())];
-        let table = lz4.get_or_insert_with(CompressTable::large);
-        let written = compress_into_with_table(plain, room, table).expect(INFALLIBLE);
+        let room = &mut self.state.block;
+        let written = lz4::block::compress_to_buffer(plain, None, false, room).expect(INFALLIBLE);
         let (stored, flag) = if written < plain.len() {
             (&room[..written], 0)
         } else {

@@ -111,6 +111,21 @@ fn lz4_may_have_checksums_a_size_and_large_blocks_but_not_linked_ones() {
 }
 
 #[test]
+fn an_lz4_match_must_have_an_offset() {
+    let frame = |offset: u8| {
+        let block = [&[0x10, b'a', offset, 0, 0xc0][..], b"twelve bytes"].concat();
+        let empty = compress(Compression::Lz4, b"");
+        let (header, end) = empty.split_at(empty.len() - 4);
+        [header, &(block.len() as u32).to_le_bytes(), &block, end].concat()
+    };
+    assert_eq!(
+        plain(Compression::Lz4, &frame(1)).unwrap(),
+        b"aaaaatwelve bytes"
+    );
+    assert!(plain(Compression::Lz4, &frame(0)).is_err());
+}
+
+#[test]
 fn zstd_may_ask_for_a_long_history_only_if_it_holds_little() {
     let sample = sample(300_000);
     assert!(plain(Compression::Zstd, &zstd_stream(27, &sample)).unwrap() == sample);
@@ -161,6 +176,6 @@ fn a_bomb_stops_at_the_cap_within_a_small_window() {
             }
             assert_eq!(last, Err(CodecError::TooLarge));
         });
-        assert!(used.bytes_max < 256 << 10, "{compression}: {used:?}");
+        assert!(used.bytes_max < 3 << 20, "{compression}: {used:?}");
     }
 }
