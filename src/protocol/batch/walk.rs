@@ -7,7 +7,7 @@ use super::{BatchError, BatchHeader, Compression};
 use crate::protocol::codec::{CodecError, Decoder};
 
 /// What the walk learns of one record.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Outline {
     pub timestamp_delta_ms: i64,
     pub offset_delta: i32,
@@ -162,6 +162,45 @@ pub(super) fn split_record<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(record)
 }
 
+/// Four varints of three bytes, the attributes, and the longest key whose length takes one byte.
+const HEAD_BYTES: usize = 4 * 3 + 1 + 1 + 63;
+
+/// The outline and the size of the record at the start of `bytes`, if it is of the usual kind: short
+/// numbers, a short key, a value and no headers. Reading from a `head` of known size spares the check
+/// before each byte. `None` says nothing against the record.
+#[inline(always)]
+fn usual_record(head: &[u8; HEAD_BYTES], bytes: &[u8]) -> Option<(Outline, usize)> {
+    let short = |at: usize| {
+        let part = |index: usize| usize::from(head[at + index]);
+        if part(0) < 0x80 {
+            Some((part(0), at + 1))
+        } else if part(1) < 0x80 {
+            Some((part(0) - 0x80 + (part(1) << 7), at + 2))
+        } else {
+            let value = part(0) - 0x80 + ((part(1) - 0x80) << 7) + (part(2) << 14);
+            (part(2) < 0x80).then_some((value, at + 3))
+        }
+    };
+    let (length, start) = short(0)?;
+    let (timestamp, at) = short(start + 1)?;
+    let (offset, at) = short(at)?;
+    let key = usize::from(head[at]);
+    if key >= 0x80 || key & 1 == 1 && key != 1 {
+        return None;
+    }
+    let (value, at) = short(at + 1 + (key >> 1))?;
+    let end = start + (length >> 1);
+    let is_usual = (length | offset | value) & 1 == 0
+        && at + (value >> 1) + 1 == end
+        && bytes.get(end - 1) == Some(&0);
+    let outline = Outline {
+        timestamp_delta_ms: (timestamp >> 1) as i64 ^ -((timestamp & 1) as i64),
+        offset_delta: (offset >> 1) as i32,
+        has_key: key != 1,
+    };
+    is_usual.then_some((outline, end))
+}
+
 /// Visits the whole records at the start of `bytes`, and returns how many bytes they took.
 #[inline(always)]
 fn walk_whole_records(
@@ -171,7 +210,17 @@ fn walk_whole_records(
 ) -> Result<usize, BatchError> {
     let mut rest = bytes;
     let mut index = *next_index;
-    while let Some(mut record) = split_record(&mut rest) {
+    loop {
+        while let Some((outline, size_bytes)) =
+            rest.first_chunk().and_then(|head| usual_record(head, rest))
+        {
+            visit(index, outline);
+            rest = &rest[size_bytes..];
+            index += 1;
+        }
+        let Some(mut record) = split_record(&mut rest) else {
+            break;
+        };
         match record.outline() {
             Some(outline) if record.is_empty() => visit(index, outline),
             _ => return Err(BatchError::MalformedRecord { index }),
@@ -228,4 +277,49 @@ fn walk_straddler(decoder: &mut Decoder<'_>, index: i32) -> Result<Outline, Batc
         Some(error) => error.into(),
         None => BatchError::MalformedRecord { index },
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::splice::put_varint;
+
+    /// A record with numbers of one to four bytes, and then bytes that belong to others.
+    fn random_record(rng: &mut fastrand::Rng) -> Vec<u8> {
+        let (mut body, mut record) = (bytes::BytesMut::from(&[0][..]), bytes::BytesMut::new());
+        for _ in 0..2 {
+            let bits = rng.u32(1..24);
+            put_varint(&mut body, rng.usize(..1 << bits));
+        }
+        for longest in [70, 200] {
+            let length = rng.usize(..longest).checked_sub(10);
+            put_varint(&mut body, length.map_or(1, |length| 2 * length));
+            body.extend(std::iter::repeat_with(|| rng.u8(..)).take(length.unwrap_or(0)));
+        }
+        body.extend([0]);
+        put_varint(&mut record, 2 * body.len());
+        [&record[..], &body, &[rng.u8(..2); HEAD_BYTES]].concat()
+    }
+
+    #[test]
+    fn the_short_cut_accepts_only_what_the_full_walk_does() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut accepted = 0;
+        for _ in 0..50_000 {
+            let mut bytes = random_record(&mut rng);
+            for _ in 0..rng.usize(..3) {
+                let near = if rng.bool() { 12 } else { bytes.len() };
+                bytes[rng.usize(..near)] ^= 1 << rng.u8(..8);
+            }
+            let Some(quick) = usual_record(bytes.first_chunk().unwrap(), &bytes) else {
+                continue;
+            };
+            let mut rest = &bytes[..];
+            let mut record = split_record(&mut rest).unwrap();
+            assert_eq!(quick, (record.outline().unwrap(), bytes.len() - rest.len()));
+            assert!(record.is_empty());
+            accepted += 1;
+        }
+        assert!(accepted > 5000, "{accepted}");
+    }
 }
