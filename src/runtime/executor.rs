@@ -137,7 +137,9 @@ async fn drive(inbox: Mailbox) {
             .poll_events(&Context::from_waker(Waker::noop()))
             .is_ready()
         {}
-        if task::run_others().await || !inbox.announce_sleep() {
+        let any_ran = task::run_others().await;
+        mailbox::end_turn();
+        if any_ran || !inbox.announce_sleep() {
             ring::turn(Wait::No);
         } else {
             ring::turn(timer::until_next().map_or(Wait::Forever, Wait::For));
@@ -150,6 +152,7 @@ async fn drive(inbox: Mailbox) {
     drop(doorbell);
     splice::close_pipes();
     ring::uninstall();
+    mailbox::end_turn();
     blocking::uninstall();
 }
 

@@ -48,6 +48,8 @@ enum Awaited {
 
 thread_local! {
     static OWN: OnceCell<Mailbox> = const { OnceCell::new() };
+    /// The shards that this one has woken in its present turn, and whether it has sent them more since.
+    static WOKEN: RefCell<Vec<(Mailbox, bool)>> = const { RefCell::new(Vec::new()) };
     static AWAITED: RefCell<Slab<Awaited>> = const { RefCell::new(Slab::new()) };
 }
 
@@ -75,11 +77,38 @@ impl Mailbox {
         self.send(Message::Run(Box::new(work)));
     }
 
+    /// A shard wakes another at once, and then not again before its turn ends. Waking costs more than
+    /// most messages do, and the other would go back to sleep after each.
     fn send(&self, message: Message) {
         self.0.queue.push(message);
+        if !self.is_asleep() {
+            return;
+        }
+        let is_shard = OWN.try_with(|own| own.get().is_some()) == Ok(true);
+        if !is_shard || WOKEN.try_with(|woken| self.can_wait(&mut woken.borrow_mut())) != Ok(true) {
+            self.ring();
+        }
+    }
+
+    fn can_wait(&self, woken: &mut Vec<(Self, bool)>) -> bool {
+        match woken.iter_mut().find(|(it, _)| Arc::ptr_eq(&it.0, &self.0)) {
+            Some((_, has_more)) => *has_more = true,
+            None => {
+                woken.push((self.clone(), false));
+                return false;
+            }
+        }
+        true
+    }
+
+    fn is_asleep(&self) -> bool {
         // Pairs with the fence in `announce_sleep`: either we see it asleep, or it sees the message.
         fence(Ordering::SeqCst);
-        if self.0.asleep.load(Ordering::Relaxed) && self.0.asleep.swap(false, Ordering::Relaxed) {
+        self.0.asleep.load(Ordering::Relaxed)
+    }
+
+    fn ring(&self) {
+        if self.0.asleep.swap(false, Ordering::Relaxed) {
             // Fails only after 2^64 rings.
             let _ = (&self.0.doorbell).write(&1_u64.to_ne_bytes());
         }
@@ -113,6 +142,14 @@ impl Mailbox {
             }
         }
     }
+}
+
+/// Wakes the shards that have been sent more since this one woke them.
+pub(super) fn end_turn() {
+    WOKEN.with_borrow_mut(|woken| {
+        let waiting = woken.drain(..).filter(|(_, has_more)| *has_more);
+        waiting.for_each(|(mailbox, _)| mailbox.ring());
+    });
 }
 
 fn deliver(key: usize, value: Value) {
