@@ -19,6 +19,8 @@ use crate::runtime::{pin_thread, thread_cpu_time};
 
 /// The longest that a thread goes without looking at the phase.
 const TICK: Duration = Duration::from_millis(5);
+/// At a fixed rate, readers give way after this long, or their work would count as the senders' latency.
+const READING_TURN: Duration = Duration::from_micros(250);
 const HAND_OVER_EVERY: Duration = Duration::from_millis(250);
 
 struct Worker<'a> {
@@ -28,6 +30,7 @@ struct Worker<'a> {
     payloads: Payloads,
     senders: Vec<Sender<'a>>,
     readers: Vec<Reader<'a>>,
+    next_reader: usize,
     tally: Tally,
 }
 
@@ -63,6 +66,7 @@ impl<'a> Worker<'a> {
             payloads,
             senders,
             readers,
+            next_reader: 0,
             tally: Tally::default(),
         })
     }
@@ -105,8 +109,15 @@ impl<'a> Worker<'a> {
         let mut now = Instant::now();
         let mut wake_at = now + TICK;
         if !matches!(phase, Phase::Fill | Phase::Hold) || shared.consumes_in_groups() {
-            for reader in &mut self.readers {
-                reader.turn(poller, payloads, tally, phase, &mut now)?;
+            let until = (shared.workload.rate > 0).then(|| now + READING_TURN);
+            for _ in 0..self.readers.len() {
+                self.next_reader = (self.next_reader + 1) % self.readers.len();
+                let reader = &mut self.readers[self.next_reader];
+                reader.turn(poller, payloads, tally, phase, &mut now, until)?;
+                if until.is_some_and(|until| now >= until) {
+                    wake_at = now;
+                    break;
+                }
             }
             shared.publish(tally);
         }

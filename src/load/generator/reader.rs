@@ -90,7 +90,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Reads all that has arrived. `now` is moved on after any real work.
+    /// Reads what has arrived, as far as `until` allows. `now` is moved on after any real work.
     pub fn turn(
         &mut self,
         poller: &mut Poller,
@@ -98,15 +98,18 @@ impl<'a> Reader<'a> {
         tally: &mut Tally,
         phase: Phase,
         now: &mut Instant,
+        until: Option<Instant>,
     ) -> Result<(), Error> {
         self.source.drive(poller, *now);
         if matches!(phase, Phase::Fill | Phase::Hold) {
             return Ok(());
         }
         let mut arrived_us = None;
-        while self.read_batch(payloads, tally, &mut arrived_us)? {}
-        if arrived_us.is_some() {
+        while self.read_batch(payloads, tally, &mut arrived_us)? {
             *now = Instant::now();
+            if until.is_some_and(|until| *now >= until) {
+                break;
+            }
         }
         self.source.drive(poller, *now);
         Ok(())
