@@ -7,6 +7,8 @@
 mod coordinator;
 mod record;
 mod rules;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 

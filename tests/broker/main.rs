@@ -22,6 +22,7 @@ mod maintenance;
 mod positions;
 mod settings;
 mod topics;
+mod transactions;
 mod tune;
 mod tuning_files;
 mod volume;

@@ -56,6 +56,10 @@ fn api_versions(run: &mut Run) {
             reply
                 .api_keys
                 .retain(|key| hayase::protocol::versions::served(key.api_key).is_some());
+            let is_ours = |name: &str| ["transaction.version", "group.version"].contains(&name);
+            reply.supported_features.retain(|it| is_ours(&it.name));
+            reply.finalized_features.retain(|it| is_ours(&it.name));
+            reply.finalized_features_epoch = reply.finalized_features_epoch.signum();
         });
     }
     run.ask("bad software name", 3, &request("not a name!"));

@@ -14,6 +14,7 @@ mod produce;
 mod reply;
 mod run;
 mod topics;
+mod transactional_ids;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -41,6 +42,7 @@ const SCENES: &[&[Scene]] = &[
     configs::SCENES,
     groups::SCENES,
     commits::SCENES,
+    transactional_ids::SCENES,
 ];
 
 /// What one broker made of the script.

@@ -10,6 +10,7 @@ const IDENTIFIERS: &[&str] = &[
     "topic",
     "resource_name",
     "group_id",
+    "transactional_id",
     "key",
     "member_id",
     "api_key",

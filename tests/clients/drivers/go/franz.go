@@ -41,6 +41,24 @@ func (franz) write(j job, records []record) error {
 	return client.ProduceSync(context.Background(), batch...).FirstErr()
 }
 
+func (franz) transactions(j job) func([]byte, bool) error {
+	client := must(kgo.NewClient(kgo.SeedBrokers(j.broker), kgo.TransactionalID(j.options["id"]),
+		kgo.RecordPartitioner(kgo.ManualPartitioner())))
+	return func(value []byte, commit bool) error {
+		if err := client.BeginTransaction(); err != nil {
+			return err
+		}
+		var batch []*kgo.Record
+		for partition := range int32(j.number("partitions")) {
+			batch = append(batch, &kgo.Record{Topic: j.topic, Partition: partition, Value: value})
+		}
+		if err := client.ProduceSync(context.Background(), batch...).FirstErr(); err != nil {
+			return err
+		}
+		return client.EndTransaction(context.Background(), kgo.TransactionEndTry(commit))
+	}
+}
+
 func (franz) read(ctx context.Context, j job, deliver func(record)) error {
 	starts := map[int32]kgo.Offset{}
 	for partition := range int32(j.number("partitions")) {

@@ -48,6 +48,11 @@ type driver interface {
 	member(ctx context.Context, j job) error
 }
 
+type transactor interface {
+	// transactions gives a function that writes a value to every partition in one transaction.
+	transactions(j job) func(value []byte, commit bool) error
+}
+
 func (j job) number(name string) int {
 	return int(must(strconv.ParseInt(j.options[name], 10, 32)))
 }
@@ -133,6 +138,12 @@ func main() {
 		})
 	case "member":
 		err = d.member(ctx, j)
+	case "transact":
+		transact := d.(transactor).transactions(j)
+		for lines := bufio.NewScanner(os.Stdin); err == nil && lines.Scan(); {
+			outcome, value, _ := strings.Cut(lines.Text(), "\t")
+			err = transact([]byte(value), outcome == "commit")
+		}
 	}
 	if err != nil {
 		log.Fatal(err)

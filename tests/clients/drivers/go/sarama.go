@@ -41,6 +41,34 @@ func (saramaDriver) write(j job, records []record) error {
 	return producer.SendMessages(batch)
 }
 
+func (saramaDriver) transactions(j job) func([]byte, bool) error {
+	config := sarama.NewConfig()
+	config.Producer.Return.Successes = true
+	config.Producer.Partitioner = sarama.NewManualPartitioner
+	config.Producer.Transaction.ID = j.options["id"]
+	config.Producer.Idempotent = true
+	config.Producer.RequiredAcks = sarama.WaitForAll
+	config.Net.MaxOpenRequests = 1
+	producer := must(sarama.NewSyncProducer([]string{j.broker}, config))
+	return func(value []byte, commit bool) error {
+		if err := producer.BeginTxn(); err != nil {
+			return err
+		}
+		var batch []*sarama.ProducerMessage
+		for partition := range int32(j.number("partitions")) {
+			batch = append(batch, &sarama.ProducerMessage{Topic: j.topic, Partition: partition,
+				Value: sarama.ByteEncoder(value)})
+		}
+		if err := producer.SendMessages(batch); err != nil {
+			return err
+		}
+		if commit {
+			return producer.CommitTxn()
+		}
+		return producer.AbortTxn()
+	}
+}
+
 func (saramaDriver) read(ctx context.Context, j job, deliver func(record)) error {
 	config := sarama.NewConfig()
 	config.Consumer.Fetch.Default = int32(j.number("fetch_bytes"))

@@ -36,6 +36,7 @@ public final class Driver {
             case "write" -> driver.write();
             case "read" -> driver.read();
             case "member" -> driver.member();
+            case "transact" -> driver.transact();
             default -> throw new IllegalArgumentException(args[0]);
         }
     }
@@ -70,6 +71,27 @@ public final class Driver {
         }
         for (var result : sent) {
             result.get();
+        }
+    }
+
+    private void transact() {
+        config.put("transactional.id", options.get("id"));
+        var input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        try (var producer = new KafkaProducer<>(config, new StringSerializer(), new StringSerializer())) {
+            producer.initTransactions();
+            for (String line : input.lines().toList()) {
+                String[] fields = line.split("\t");
+                producer.beginTransaction();
+                for (int p = 0; p < Integer.parseInt(options.get("partitions")); p++) {
+                    producer.send(new ProducerRecord<>(topic, p, null, fields[1]));
+                }
+                producer.flush();
+                if (fields[0].equals("commit")) {
+                    producer.commitTransaction();
+                } else {
+                    producer.abortTransaction();
+                }
+            }
         }
     }
 

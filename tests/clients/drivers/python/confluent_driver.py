@@ -28,6 +28,22 @@ def write(job):
     sys.exit(next((str(error) for error in outcomes if error), 0))
 
 
+def transact(job):
+    producer = Producer({"bootstrap.servers": job.broker, "transactional.id": job.id})
+    producer.init_transactions()
+    # Or the first record would wait a second for the topic's metadata.
+    producer.list_topics(job.topic)
+    for outcome, value in map(str.split, sys.stdin):
+        producer.begin_transaction()
+        for partition in range(int(job.partitions)):
+            producer.produce(job.topic, value, partition=partition)
+        producer.flush()
+        if outcome == "commit":
+            producer.commit_transaction()
+        else:
+            producer.abort_transaction()
+
+
 def poll(consumer):
     m = consumer.poll(0.1)
     if m is None:
@@ -94,4 +110,4 @@ def member(job):
     consumer.close()
 
 
-common.main(write, read, member)
+common.main(write, read, member, transact)

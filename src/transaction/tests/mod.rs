@@ -1,0 +1,226 @@
+//! Stories of one transactional id, with the log, the partitions and the clock in the test's hands.
+
+mod failures;
+mod formats;
+mod protocols;
+
+use tokio::sync::oneshot::{self, Receiver};
+
+use super::Protocol::{First, Second};
+use super::coordinator::HOLD_MS;
+use super::*;
+use crate::group::{Now, Topics};
+use crate::protocol::ErrorCode::{self, *};
+use crate::protocol::batch::Marker;
+use crate::protocol::fields::Encoded;
+use crate::protocol::{LeaderEpoch, TopicId};
+
+const ID: StrBytes = StrBytes::from_static_str("id");
+const TIMEOUT_MS: i32 = 10_000;
+const SETTINGS: Settings = Settings {
+    max_timeout_ms: 60_000,
+    timeout_check_interval_ms: 1_000,
+    id_expiration_ms: 100_000,
+    expiration_check_interval_ms: 1_000,
+};
+
+type Pending<T = Producer> = Receiver<Result<T, ErrorCode>>;
+
+/// With this many partitions.
+struct OneTopic(usize);
+
+impl Topics for OneTopic {
+    fn find(&self, _: &str) -> Option<(TopicId, usize)> {
+        Some((TopicId(uuid::Uuid::max()), self.0))
+    }
+}
+
+struct Story {
+    coordinator: Coordinator,
+    log: Vec<Encoded>,
+    /// Those that were written, with their partitions.
+    markers: Vec<(i32, Marker)>,
+    topics: OneTopic,
+    steady_ms: i64,
+    wall_ms: i64,
+    last_id: i64,
+}
+
+fn partitions(indexes: &[i32]) -> Partitions {
+    indexes.iter().map(|&index| ("t".into(), index)).collect()
+}
+
+fn epoch(producer: Producer, epoch: i16) -> Producer {
+    Producer { epoch, ..producer }
+}
+
+fn adding(producer: Producer, indexes: &[i32]) -> Request {
+    Request::Add {
+        producer,
+        partitions: partitions(indexes),
+        protocol: First,
+    }
+}
+
+impl Story {
+    fn new() -> Self {
+        let mut story = Self {
+            coordinator: Coordinator::new(SETTINGS, LeaderEpoch(0)),
+            log: Vec::new(),
+            markers: Vec::new(),
+            topics: OneTopic(4),
+            steady_ms: 0,
+            wall_ms: 1_000_000,
+            last_id: 0,
+        };
+        story.load(0);
+        story
+    }
+
+    /// With a producer whose transaction has partitions 0 and 1.
+    fn begun() -> (Self, Producer) {
+        let mut story = Self::new();
+        let producer = story.init(None).unwrap();
+        story.add(producer, &[0, 1]).unwrap();
+        (story, producer)
+    }
+
+    /// With a producer at this epoch.
+    fn at_epoch(number: i16) -> (Self, Producer) {
+        let mut story = Self::new();
+        let producer = epoch(story.init(None).unwrap(), number);
+        let stored = Transaction {
+            producer,
+            ..story.stored().clone()
+        };
+        story.log.push(record::encode(&ID, Some(&stored)).unwrap());
+        story.load(0);
+        (story, producer)
+    }
+
+    fn step(&mut self, event: impl FnOnce(&mut Coordinator, Now<'_>)) {
+        let now = Now {
+            wall_ms: self.wall_ms,
+            steady_ms: self.steady_ms,
+            topics: &self.topics,
+        };
+        event(&mut self.coordinator, now);
+    }
+
+    fn load(&mut self, leader_epoch: i32) {
+        self.coordinator = Coordinator::new(SETTINGS, LeaderEpoch(leader_epoch));
+        for Encoded { key, value } in &self.log {
+            self.coordinator.replay(key, value.as_deref()).unwrap();
+        }
+        self.step(Coordinator::start);
+    }
+
+    fn pass(&mut self, ms: i64) {
+        self.steady_ms += ms;
+        self.wall_ms += ms;
+        if self.coordinator.deadline_ms() <= self.steady_ms {
+            self.step(Coordinator::tick);
+        }
+    }
+
+    /// Ends the next batch, if there is one.
+    fn write(&mut self, outcome: Result<(), ErrorCode>) -> bool {
+        let Some(batch) = self.coordinator.take_batch() else {
+            return false;
+        };
+        self.log
+            .extend(batch.into_iter().filter(|_| outcome.is_ok()));
+        self.step(|it, now| it.batch_ended(outcome, now));
+        true
+    }
+
+    /// Ends the markers that are to be sent, and gives them.
+    fn mark(&mut self, outcome: impl Fn(i32) -> Result<(), ErrorCode>) -> Vec<(i32, Marker)> {
+        let mut sent = Vec::new();
+        for markers in self.coordinator.take_markers() {
+            for partition in markers.partitions {
+                let (entry, outcome) = ((partition.1, markers.marker), outcome(partition.1));
+                sent.push(entry);
+                self.markers.extend(outcome.map(|()| entry));
+                self.step(|it, now| it.marker_ended(&markers.id, partition, outcome, now));
+            }
+        }
+        sent
+    }
+
+    fn settle(&mut self) {
+        while self.write(Ok(())) || !self.mark(|_| Ok(())).is_empty() {}
+    }
+
+    fn send(&mut self, request: Request) -> Pending {
+        let (reply, pending) = oneshot::channel();
+        self.step(|it, now| it.handle(&ID, request, reply, now));
+        pending
+    }
+
+    fn ask(&mut self, request: Request) -> Result<Producer, ErrorCode> {
+        let mut pending = self.send(request);
+        self.settle();
+        pending.try_recv().unwrap()
+    }
+
+    fn spare(&mut self) -> ProducerId {
+        self.last_id += 1;
+        ProducerId(self.last_id)
+    }
+
+    fn initing(&mut self, current: Option<Producer>) -> Request {
+        Request::Init {
+            timeout_ms: TIMEOUT_MS,
+            current,
+            spare: self.spare(),
+        }
+    }
+
+    fn ending(&mut self, producer: Producer, commit: bool, protocol: Protocol) -> Request {
+        Request::End {
+            producer,
+            commit,
+            protocol,
+            spare: Some(self.spare()),
+        }
+    }
+
+    fn init(&mut self, current: Option<Producer>) -> Result<Producer, ErrorCode> {
+        let request = self.initing(current);
+        self.ask(request)
+    }
+
+    fn add(&mut self, producer: Producer, indexes: &[i32]) -> Result<Producer, ErrorCode> {
+        self.ask(adding(producer, indexes))
+    }
+
+    fn end(&mut self, by: Producer, commit: bool, how: Protocol) -> Result<Producer, ErrorCode> {
+        let request = self.ending(by, commit, how);
+        self.ask(request)
+    }
+
+    /// Has the decision stored and answered, and sends no marker.
+    fn decide(&mut self, producer: Producer, commit: bool, protocol: Protocol) -> Producer {
+        let request = self.ending(producer, commit, protocol);
+        let mut pending = self.send(request);
+        self.write(Ok(()));
+        pending.try_recv().unwrap().unwrap()
+    }
+
+    fn verify(&mut self, producer: Producer, indexes: &[i32]) -> Pending<Vec<bool>> {
+        let (reply, pending) = oneshot::channel();
+        (self.coordinator).verify(&ID, producer, &partitions(indexes), reply);
+        pending
+    }
+
+    fn stored(&self) -> &Transaction {
+        self.coordinator.describe(&ID).unwrap()
+    }
+
+    /// The partition, producer epoch and outcome of each marker written since the last call.
+    fn marked(&mut self) -> Vec<(i32, i16, bool)> {
+        let markers = self.markers.drain(..);
+        (markers.map(|(index, it)| (index, it.producer_epoch, it.commit))).collect()
+    }
+}

@@ -1,0 +1,5 @@
+//! Transactions, by raw requests.
+
+mod coordinator;
+mod fail_over;
+mod producer;
