@@ -7,6 +7,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from chaos import wire
@@ -65,6 +66,10 @@ class Brokers(Cluster):
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+        # Where freeing a file waits for the disk, thousands of partitions take minutes in turn.
+        with ThreadPoolExecutor(32) as pool:
+            for folder in self.home.glob("*/data/*/"):
+                pool.submit(shutil.rmtree, folder)
         shutil.rmtree(self.home, ignore_errors=True)
         self.session.sync()
 

@@ -5,7 +5,7 @@ from html import escape
 
 from .targets import Row
 
-WIDTH, LEFT, RIGHT, TOP, ROW = 860, 270, 790, 84, 24
+WIDTH, LEFT, RIGHT, TOP, ROW = 860, 300, 830, 84, 24
 MET, MISSED = "#2f81d6", "#d9782d"
 DARK = (
     "@media (prefers-color-scheme: dark) { .page { fill: #161b22 } text { fill: #e6edf3 } "
@@ -61,11 +61,11 @@ def draw(rows: list[Row]) -> str:
     for index, row in enumerate(rows):
         top, value = TOP + ROW * index, advantage(row, row.judged)
         start, end = sorted([at(1), at(value)])
-        target = at(advantage(row, row.bound))
+        times = f"{value:,.{(value < 10) + (value < 100)}f}×"
         parts += [
-            text(LEFT - 12, top + 12, f"{row.subject}: {row.measure.split(',')[0]}", "end"),
+            text(LEFT - 72, top + 12, f"{row.subject}: {row.measure.split(',')[0]}", "end"),
             box(start, top, max(end - start, 1), MET if row.is_met else MISSED),
-            line(target, top - 3, top + 17, is_mark=True),
-            text(max(end, target) + 8, top + 12, f"{value:,.{(value < 10) + (value < 100)}f}×"),
+            line(at(advantage(row, row.bound)), top - 3, top + 17, is_mark=True),
+            text(LEFT - 8, top + 12, times, "end", ' font-weight="bold"'),
         ]
     return "\n".join([*parts, "</svg>\n"])

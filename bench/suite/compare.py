@@ -18,7 +18,7 @@ from chaos.system import ROOT, Failure, run
 from . import chart, cross_check, footprint, targets
 from .brokers import hayase
 from .kafka import Kafka, Profile, jdk, profiles
-from .session import Report, Session, main, make_parser, positive, rate, workload_file
+from .session import Report, Session, main, make_parser, positive, rate, touch_memory, workload_file
 
 ON_ONE = [
     *["bulk", "fan-out", "backlog", "small", "compressed", "compressed-zstd", "unbatched", "keyed"],
@@ -36,6 +36,7 @@ WARM_UP = [
     *["latency", "unbatched"],
 ]
 PEAK_RUNS = 3
+OURS = ("hayase", "floor")
 
 
 class Comparison:
@@ -57,10 +58,12 @@ class Comparison:
     def file(self, workload: str) -> Path:
         return self.half_peak if workload == targets.HALF_PEAK else workload_file(workload)
 
-    def on_kafka(self, kafka: Kafka, name: str, workload: str, *flags: str) -> Report:
+    def prepare(self, kafka: Kafka, workload: str) -> None:
         if not self.arguments.tune and len(kafka.nodes) == 1:
             least = profiles()[DURABLE_PROFILE].io_threads if "durable" in workload else 0
             kafka.set_io_threads(max(least, self.profile.io_threads))
+
+    def on_kafka(self, kafka: Kafka, name: str, workload: str, *flags: str) -> Report:
         try:
             return self.session.bench(name, self.file(workload), *kafka.flags(), *flags)
         finally:
@@ -71,7 +74,10 @@ class Comparison:
         session, name = self.session, f"{workload}-{label}-{number}"
         flags = [f"--label={label}", *self.timing(workload)]
         with session.step(name):
-            if label in ("hayase", "floor"):
+            if label not in OURS:
+                self.prepare(kafka, workload)
+            touch_memory(workload)
+            if label in OURS:
                 command = ["floor"] * (label == "floor")
                 report = session.bench(
                     name, *command, self.file(workload), *session.own_broker(), *flags
@@ -91,6 +97,7 @@ class Comparison:
         flags = ["--warmup=0s", f"--duration={each_ms}ms", "--max-bytes=6GiB", "--timeout=90s"]
         for index, workload in enumerate(workloads):
             name = f"warm-up-{profile.name}-{index}-{workload}"
+            self.prepare(kafka, workload)
             # A JVM this cold may acknowledge nothing in a short run. If it is broken, the
             # measured runs say so.
             with contextlib.suppress(Failure):
@@ -98,10 +105,10 @@ class Comparison:
 
     def find_half_peak(self, kafka: Kafka) -> None:
         flags = ["--rate=0", *self.timing("latency")]
-        peaks = [
-            rate(self.on_kafka(kafka, f"latency-peak-{number}", "latency", *flags))
-            for number in range(1, min(PEAK_RUNS, self.arguments.rounds) + 1)
-        ]
+        peaks = []
+        for number in range(1, min(PEAK_RUNS, self.arguments.rounds) + 1):
+            touch_memory("bulk")
+            peaks.append(rate(self.on_kafka(kafka, f"latency-peak-{number}", "latency", *flags)))
         lines = workload_file("latency").read_text().splitlines()
         kept = [line for line in lines if not line.startswith(("#", "rate:"))]
         half = f"rate: {statistics.median(peaks) / 2:.0f}\n"
@@ -165,6 +172,7 @@ class Comparison:
             f"Broker on core {session.broker_core}, load on core {session.load_core}. Each run "
             f"measures {arguments.duration} after {arguments.warmup}, or until it has written "
             f"{arguments.max_bytes}.",
+            "Before each run that writes much, as much memory was touched and freed.",
             f"Kafka ran on JDK {jdk()[1]} with {profile}, after {arguments.jvm_warmup} s of load.",
         ]
         if not arguments.tune and any("durable" in workload for workload in workloads):
@@ -216,8 +224,8 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"(all: {', '.join(EVERYTHING)})")
     add("--rounds", type=positive, default=5, metavar="N", help="runs on each broker (5)")
     add("--duration", default="2s", metavar="TIME", help="the measured time of a run (2s)")
-    add("--warmup", default="1s", metavar="TIME", help="the time before it (1s)")
-    add("--max-bytes", default="3GiB", metavar="SIZE", help="the most that a run writes (3GiB)")
+    add("--warmup", default="750ms", metavar="TIME", help="the time before it (750ms)")
+    add("--max-bytes", default="2GiB", metavar="SIZE", help="the most that a run writes (2GiB)")
     add(
         "--jvm-warmup",
         type=lambda text: positive(text.removesuffix("s")),

@@ -25,6 +25,7 @@ from .session import (
     positive,
     rate,
     table,
+    touch_memory,
     work,
     workload_file,
 )
@@ -64,6 +65,7 @@ def run_placed(session: Session, workload: str, place: str, name: str, load: lis
                 connection.close()
             wait_until_closed(broker, BALLAST)
             shape = [f"--topic={place}", f"--topics={TOPICS}", "--consumers=1", *SHAPES[workload]]
+            touch_memory(workload)
             report = session.bench(name, workload_file(workload), *broker.flags(), *shape, *load)
         # Deleting spares the stop a sync of all that was written.
         topics = [f"{place}-{index}" for index in range(TOPICS)]
@@ -136,6 +138,7 @@ def sweep(session: Session, workloads: list[str], rounds: int, load: list[str]) 
                 reports = []
                 for number in range(1, rounds + 1):
                     name, file = f"{workload}-{count}-{number}", workload_file(workload)
+                    touch_memory(workload)
                     reports.append(session.bench(name, file, *flags, cores=allowed[most:]))
                     session.sync()
                 limits = ", ".join(sorted({report["limit"] for report in reports}))
@@ -151,6 +154,7 @@ def sweep(session: Session, workloads: list[str], rounds: int, load: list[str]) 
 
 def measure(session: Session, arguments: argparse.Namespace) -> str:
     load = [f"--duration={arguments.duration}", "--warmup=500ms"]
+    load += [] if arguments.sweep else ["--max-bytes=2GiB"]
     how = sweep if arguments.sweep else across_shards
     return how(session, arguments.workloads or list(TARGETS), arguments.rounds, load)
 

@@ -22,12 +22,16 @@ from .session import (
     cpu_us_per_record,
     main,
     make_parser,
+    rate,
     table,
     workload_file,
 )
 
 TOPIC = "growth"
 RATE = 20_000
+KEYS = 10_000_000
+# Twenty records for each partition, so that chance leaves none empty.
+FILL_BYTES = 2000
 SETTLE_S, IDLE_S = 1, 3
 
 
@@ -53,10 +57,11 @@ AXES = {
         Point(
             "1,000 segments, 256 files", partitions=4, log_mib=1000, segment_mib=1, open_files=256
         ),
+        Point("1,000 partitions, 256 files", partitions=1000, open_files=256),
     ],
 }
 HEADER = [
-    *["", "CPU µs a record", "RSS MiB", "Open files", "Idle CPU %"],
+    *["", "Records/s", "CPU µs a record", "RSS MiB", "Open files", "Idle CPU %"],
     *["Restart after kill -9, s", "MiB read", "After a clean stop, s", "MiB read"],
 ]
 
@@ -79,23 +84,33 @@ def cold_start(broker: Brokers, records: int) -> list[float]:
     return figures
 
 
+def fill(session: Session, point: Point, name: str, target: list[str]) -> int:
+    """Writes the log and reads it back, so that the load finds every partition in use."""
+    if point.log_mib:
+        workload, flags = "backlog", [f"--backlog={point.log_mib}MiB"]
+    else:
+        size = f"--max-bytes={point.partitions * FILL_BYTES}"
+        workload, flags = "keyed", ["--producers=1", f"--keys={KEYS}", "--warmup=0s", size]
+    report = session.bench(name, workload_file(workload), *target, *flags, "--duration=10min")
+    return int(report["records_acked"])
+
+
 def measure_point(session: Session, point: Point, name: str, duration: str) -> list[float]:
     with hayase(session, name, open_files=point.open_files) as broker:
         broker.launch()
         broker.create_topic(TOPIC, point.partitions, f"segment.bytes={point.segment_mib * MIB}")
-        target, records = [*broker.flags(), f"--topic={TOPIC}"], 0
-        if point.log_mib:
-            # It is read back too, so every segment has been opened.
-            fill = [f"--backlog={point.log_mib}MiB", "--duration=10min"]
-            report = session.bench(f"{name}-fill", workload_file("backlog"), *target, *fill)
-            records += report["records_acked"]
+        target = [*broker.flags(), f"--topic={TOPIC}"]
+        records = fill(session, point, f"{name}-fill", target)
         load = [f"--producers={point.connections}", f"--rate={RATE}", f"--duration={duration}"]
-        report = session.bench(name, workload_file("unbatched"), *target, *load, "--warmup=1s")
+        # The generator connects while it warms up.
+        load += [f"--keys={KEYS}", f"--warmup={1000 + point.connections * 2 // 3}ms"]
+        report = session.bench(name, workload_file("unbatched"), *target, *load)
         records += report["records_acked"]
         with broker.connections(point.connections):
             time.sleep(SETTLE_S)
             idle_percent = broker.idle_cpu_percent(IDLE_S)
-            figures = [cpu_us_per_record(report), broker.rss_mib(), broker.open_files()]
+            figures = [rate(report), cpu_us_per_record(report)]
+            figures += [broker.rss_mib(), broker.open_files()]
         broker.kill()
         figures += [idle_percent, *cold_start(broker, records)]
         broker.nodes[0].stop()

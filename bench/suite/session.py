@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import json
+import mmap
 import os
+import re
 import shutil
 import signal
 import statistics
@@ -20,10 +22,34 @@ from chaos.system import ROOT, Failure, run, spawn
 # What `hayase bench --json` writes.
 Report = dict[str, Any]
 MIB = 1 << 20
+MADV_POPULATE_WRITE = 23
+# About the most that a run of the default length keeps in the page cache, where that is much.
+WRITTEN_MIB = {
+    **dict.fromkeys(["bulk", "fan-out", "small"], 2304),
+    **dict.fromkeys(["backlog", "latency-half-peak"], 1280),
+    **dict.fromkeys(["compressed", "compressed-zstd", "durable", "durable-1", "durable-100"], 768),
+    **dict.fromkeys(["retention", "retention-paced", "retention-none"], 768),
+    "replicated": 4096,
+}
 
 
 def workload_file(name: str) -> Path:
     return ROOT / "bench/workloads" / f"{name}.yaml"
+
+
+def touch_memory(workload: str) -> None:
+    """Uses and frees about as much memory as a run will fill with page cache.
+
+    A virtual machine may give free memory back to its host within seconds. The first touch then
+    costs up to a CPU-second for each GiB, which would be charged to whichever broker came by.
+    """
+    free_kib = int(re.findall(r"MemFree: *(\d+)", Path("/proc/meminfo").read_text())[0])
+    if size := min(WRITTEN_MIB.get(workload, 0) * MIB, free_kib * 1024 // 2):
+        with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+            # Huge pages would come from other free lists than the page cache's do.
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_NOHUGEPAGE)
+            memory.madvise(MADV_POPULATE_WRITE)
 
 
 def build_release() -> Path:
