@@ -2,10 +2,13 @@
 
 use std::rc::Rc;
 
+use futures_lite::future::zip;
 use kafka_protocol::protocol::StrBytes;
 
+use super::coordinator;
 use super::partition::Partition;
 use super::shard::Shard;
+use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Marker;
 
@@ -15,12 +18,22 @@ pub async fn write_local(
     markers: Vec<(StrBytes, i32, Marker)>,
 ) -> Vec<Result<(), ErrorCode>> {
     let view = shard.view();
+    let is_for_groups = |(topic, ..): &&(StrBytes, i32, Marker)| topic == OFFSETS_TOPIC;
     let route =
         |(topic, index, marker): &(StrBytes, _, _)| Ok((view.route(topic, *index)?, *marker));
     let write = |partition: Rc<Partition>, marker| {
         let written = partition.write_marker(marker);
         async move { written.await.map(drop) }
     };
-    let routed = markers.iter().map(route).collect();
-    shard.try_on_partitions(routed, write).await
+    let routed = markers.iter().filter(|it| !is_for_groups(it)).map(route);
+    let plain = shard.try_on_partitions(routed.collect(), write);
+    let for_groups = (markers.iter().filter(is_for_groups))
+        .map(|&(_, index, marker)| coordinator::write_marker(shard, index, marker));
+    let (plain, for_groups) = zip(plain, coordinator::gather(for_groups)).await;
+    let (mut plain, mut for_groups) = (plain.into_iter(), for_groups.into_iter());
+    let results = markers.iter().filter_map(|it| match is_for_groups(&it) {
+        true => for_groups.next(),
+        false => plain.next(),
+    });
+    results.collect()
 }

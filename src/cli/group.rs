@@ -107,7 +107,7 @@ fn find(admin: &mut Admin, id: &str) -> Result<Option<GroupInfo>, Error> {
 fn list(admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
     let mut groups = Vec::new();
     for id in admin.groups()? {
-        // It may have gone since, or be of a kind that DescribeGroups does not cover.
+        // It may have gone since, or be a share or streams group of Kafka's.
         let (state, members) = find(admin, &id)?
             .map(|group| (group.state, group.members.len()))
             .unzip();

@@ -228,6 +228,20 @@ fn check_pairs(
             config.group_min_session_timeout_ms <= config.group_max_session_timeout_ms,
         ),
         (
+            [
+                "group.consumer.heartbeat.interval.ms",
+                "group.consumer.session.timeout.ms",
+            ],
+            "must be below",
+            i64::from(config.group_consumer_heartbeat_interval_ms)
+                < config.group_consumer_session_timeout_ms,
+        ),
+        (
+            ["group.consumer.assignors", "range"],
+            "must name uniform or",
+            config.group_consumer_assignors.is_some(),
+        ),
+        (
             ["broker.heartbeat.interval.ms", "broker.session.timeout.ms"],
             "must be below",
             config.broker_heartbeat_interval_ms.cast_signed() < config.broker_session_timeout_ms,

@@ -151,15 +151,35 @@ table! {
         /// The most bytes that compaction reads and writes in a second.
         log_cleaner_io_max_bytes_per_second: f64 =
             Setting::new("log.cleaner.io.max.bytes.per.second", Rate, "1.7976931348623157E308");
-        /// How long the first rebalance of an empty group waits for more members.
+        /// The shortest time between two runs of a consumer group's assignor.
+        group_consumer_assignment_interval_ms: i64 =
+            Setting::new("group.consumer.assignment.interval.ms", Int(0), "1000");
+        /// The assignors that a consumer group may ask for. The first is the default.
+        group_consumer_assignors: Option<String> =
+            Setting::new("group.consumer.assignors", ListOf(&["uniform", "range"]), "uniform,range");
+        /// How often the members of a consumer group are told to send heartbeats.
+        group_consumer_heartbeat_interval_ms: i32 =
+            Setting::new("group.consumer.heartbeat.interval.ms", Int(1), "5000");
+        /// The most members of one consumer group.
+        group_consumer_max_size: usize = Setting::new("group.consumer.max.size", Int(1), "2147483647");
+        /// Whether a group with members may move from the classic protocol (`upgrade`), back to it, both or neither.
+        group_consumer_migration_policy: Option<String> = Setting::new(
+            "group.consumer.migration.policy",
+            OneOf(&["bidirectional", "upgrade", "downgrade", "disabled"]),
+            "bidirectional",
+        );
+        /// How long a member of a consumer group may be silent before it is put out.
+        group_consumer_session_timeout_ms: i64 =
+            Setting::new("group.consumer.session.timeout.ms", Int(1), "45000");
+        /// How long the first rebalance of an empty classic group waits for more members.
         group_initial_rebalance_delay_ms: i64 =
             Setting::new("group.initial.rebalance.delay.ms", Int(0), "3000");
-        /// The shortest session timeout that a group member may ask for.
+        /// The shortest session timeout that a classic member may ask for.
         group_min_session_timeout_ms: i64 = Setting::new("group.min.session.timeout.ms", Int(0), "6000");
-        /// The longest session timeout that a group member may ask for.
+        /// The longest session timeout that a classic member may ask for.
         group_max_session_timeout_ms: i64 =
             Setting::new("group.max.session.timeout.ms", Int(0), "1800000");
-        /// The most members of one group.
+        /// The most members of one classic group.
         group_max_size: usize = Setting::new("group.max.size", Int(1), "2147483647");
         /// The longest metadata text of a committed offset.
         offset_metadata_max_bytes: usize = Setting::new("offset.metadata.max.bytes", Int(0), "4096");

@@ -5,9 +5,11 @@
 //! each request that may have to wait is answered through the [`Reply`] that came with it.
 
 mod classic;
+mod consumer;
 mod coordinator;
 mod offsets;
 pub mod record;
+mod settings;
 #[cfg(test)]
 mod tests;
 mod writes;
@@ -16,33 +18,45 @@ use bytes::Bytes;
 use kafka_protocol::protocol::StrBytes;
 use tokio::sync::oneshot;
 
+use crate::metadata::ClusterImage;
 use crate::protocol::{ErrorCode, TopicId};
 
 pub use classic::Join;
+pub use consumer::Beat;
 pub use coordinator::{Coordinator, Request};
-pub use offsets::{commit_response, uncommitted};
+pub use offsets::{Fetch, commit_response, uncommitted};
+pub use settings::Settings;
 pub(crate) use writes::error_for_client;
+pub use writes::{Batch, Producer};
 
 /// Where the answer to one request goes. A coordinator answers each exactly once; only dropping
 /// the coordinator closes one unanswered.
 pub type Reply<T> = oneshot::Sender<Result<T, ErrorCode>>;
 
-/// The `group.*` and `offsets.*` settings that the state machine acts on.
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub min_session_timeout_ms: i64,
-    pub max_session_timeout_ms: i64,
-    pub initial_rebalance_delay_ms: i64,
-    pub max_members: usize,
-    pub max_offset_metadata_bytes: usize,
-    pub offsets_retention_ms: i64,
-    pub retention_check_interval_ms: i64,
-}
-
 /// What the coordinator needs to know of the cluster's topics.
 pub trait Topics {
     /// The id and the partition count of the topic that bears `name` now.
     fn find(&self, name: &str) -> Option<(TopicId, usize)>;
+
+    fn name_of(&self, id: TopicId) -> Option<&str>;
+
+    /// Each topic's name, with what `find` gives for it.
+    fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_>;
+}
+
+impl Topics for ClusterImage {
+    fn find(&self, name: &str) -> Option<(TopicId, usize)> {
+        let topic = self.topic(name)?;
+        Some((topic.id, topic.partitions.len()))
+    }
+
+    fn name_of(&self, id: TopicId) -> Option<&str> {
+        Some(&self.topic_by_id(id)?.name)
+    }
+
+    fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
+        Box::new((self.topics()).map(|topic| (&*topic.name, (topic.id, topic.partitions.len()))))
+    }
 }
 
 /// The world at the moment of an event.

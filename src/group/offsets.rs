@@ -1,7 +1,8 @@
-//! One group's committed offsets, as far as the log has acknowledged them, and the rules for
-//! committing and reading them.
+//! One group's offsets, committed or in open transactions, as far as the log has acknowledged them,
+//! and the rules for committing and reading them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
 use kafka_protocol::messages::offset_commit_response::{
@@ -16,26 +17,114 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::record::{Committed, Record};
 use super::{Now, Settings, Topics, own};
-use crate::protocol::{ErrorCode, TopicId};
+use crate::protocol::pattern::Pattern;
+use crate::protocol::{ErrorCode, ProducerId, TopicId};
 
+/// A topic and a partition.
+pub(super) type Key = (StrBytes, i32);
+
+/// What an OffsetFetch asks of one group.
+#[derive(Clone)]
+pub struct Fetch {
+    /// `None` asks for every offset that the group has.
+    pub topics: Option<Arc<[OffsetFetchRequestTopics]>>,
+    /// A member of a consumer group says who it is. Others give `None` and -1.
+    pub member_id: Option<StrBytes>,
+    pub member_epoch: i32,
+    /// Refuses a partition whose offset an open transaction may yet replace.
+    pub require_stable: bool,
+}
+
+/// The topics whose offsets a group's members may be using.
+pub(super) enum InUse {
+    Topics(BTreeSet<StrBytes>, Vec<Pattern>),
+    /// Consumers whose subscriptions are not settled, or cannot be read.
+    AnyTopic,
+    /// Members that are not consumers.
+    Unknown,
+}
+
+impl InUse {
+    pub fn includes(&self, topic: &StrBytes) -> bool {
+        match self {
+            Self::Topics(names, patterns) => {
+                names.contains(topic) || patterns.iter().any(|pattern| pattern.matches(topic))
+            }
+            Self::AnyTopic | Self::Unknown => true,
+        }
+    }
+}
+
+/// Of a partition's records, the last in the log that is not aborted counts, whenever its
+/// transaction ends. That is the one which compaction keeps.
 #[derive(Default)]
 pub(super) struct Offsets {
     topics: BTreeMap<StrBytes, BTreeMap<i32, Committed>>,
+    /// The offsets of open transactions, in log order.
+    pending: BTreeMap<Key, Vec<Pending>>,
+}
+
+struct Pending {
+    producer: ProducerId,
+    value: Committed,
+    /// A later record has taken effect.
+    is_overtaken: bool,
 }
 
 impl Offsets {
     pub const NONE: &Self = &Self {
         topics: BTreeMap::new(),
+        pending: BTreeMap::new(),
     };
 
-    pub fn set(&mut self, topic: StrBytes, partition: i32, value: Option<Committed>) {
+    /// Takes a record outside any transaction.
+    pub fn set(&mut self, key: Key, value: Option<Committed>) {
         if let Some(committed) = value {
-            let partitions = self.topics.entry(topic).or_default();
-            partitions.insert(partition, committed);
-        } else if let Some(partitions) = self.topics.get_mut(&topic) {
-            partitions.remove(&partition);
+            for earlier in self.pending.get_mut(&key).into_iter().flatten() {
+                earlier.is_overtaken = true;
+            }
+            let partitions = self.topics.entry(key.0).or_default();
+            partitions.insert(key.1, committed);
+            return;
+        }
+        self.pending.remove(&key);
+        if let Some(partitions) = self.topics.get_mut(&key.0) {
+            partitions.remove(&key.1);
             if partitions.is_empty() {
-                self.topics.remove(&topic);
+                self.topics.remove(&key.0);
+            }
+        }
+    }
+
+    pub fn set_pending(&mut self, producer: ProducerId, key: Key, value: Committed) {
+        let pending = self.pending.entry(key).or_default();
+        pending.retain(|earlier| earlier.producer != producer);
+        pending.push(Pending {
+            producer,
+            value,
+            is_overtaken: false,
+        });
+    }
+
+    /// Takes the producer's marker. `keys` are all that it has written in this transaction.
+    pub fn end_transaction(&mut self, producer: ProducerId, keys: BTreeSet<Key>, commit: bool) {
+        for key in keys {
+            let Some(pending) = self.pending.get_mut(&key) else {
+                continue;
+            };
+            if let Some(place) = pending.iter().position(|it| it.producer == producer)
+                && let ended = pending.remove(place)
+                && commit
+                && !ended.is_overtaken
+            {
+                pending[..place]
+                    .iter_mut()
+                    .for_each(|it| it.is_overtaken = true);
+                let partitions = self.topics.entry(key.0.clone()).or_default();
+                partitions.insert(key.1, ended.value);
+            }
+            if pending.is_empty() {
+                self.pending.remove(&key);
             }
         }
     }
@@ -52,27 +141,40 @@ impl Offsets {
         })
     }
 
-    /// The offsets asked for, or all of them. Those of a deleted topic are gone at once, whether
-    /// or not their tombstones are written yet.
-    pub fn fetch(
-        &self,
-        wanted: Option<&[OffsetFetchRequestTopics]>,
-        topics: &dyn Topics,
-    ) -> Vec<OffsetFetchResponseTopics> {
-        let Some(wanted) = wanted else {
+    pub fn pending_keys(&self) -> impl Iterator<Item = &Key> {
+        self.pending.keys()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.topics.is_empty() && self.pending.is_empty()
+    }
+
+    /// The offsets of a deleted topic are gone at once, whether or not their tombstones are written yet.
+    pub fn fetch(&self, fetch: &Fetch, topics: &dyn Topics) -> Vec<OffsetFetchResponseTopics> {
+        let one_partition = |name: &StrBytes, id, index| {
+            let is_unstable =
+                |pending: &Vec<Pending>| pending.iter().any(|pending| pending.value.belongs_to(id));
+            if fetch.require_stable
+                && (self.pending.get(&(name.clone(), index))).is_some_and(is_unstable)
+            {
+                let error = ErrorCode::UnstableOffsetCommit;
+                return Some(no_offset(index).with_error_code(error.code()));
+            }
+            let committed = self.get(name, index).filter(|it| it.belongs_to(id));
+            committed.map(|committed| fetched(index, committed))
+        };
+        let Some(wanted) = &fetch.topics else {
             let all = self.topics.iter().map(|(name, partitions)| {
                 let id = current_id(topics, name);
-                let live = partitions.iter().filter(|(_, c)| c.belongs_to(id));
-                fetched_topic(name, live.map(|(&index, c)| fetched(index, c)))
+                let indexes = partitions.keys();
+                fetched_topic(name, indexes.filter_map(|&it| one_partition(name, id, it)))
             });
             return all.filter(|topic| !topic.partitions.is_empty()).collect();
         };
         let one_topic = |topic: &OffsetFetchRequestTopics| {
             let id = current_id(topics, &topic.name);
             let partitions = topic.partition_indexes.iter().map(|&index| {
-                self.get(&topic.name, index)
-                    .filter(|committed| committed.belongs_to(id))
-                    .map_or_else(|| no_offset(index), |c| fetched(index, c))
+                one_partition(&topic.name, id, index).unwrap_or_else(|| no_offset(index))
             });
             fetched_topic(&topic.name, partitions)
         };

@@ -1,25 +1,64 @@
 //! The writes that a coordinator has decided on and the log has not yet acknowledged.
 //!
-//! One batch is in flight at a time, and whatever gathers meanwhile shares the next one. So
-//! writes end in log order, and a write's records are stored all together or not at all.
+//! One batch is in flight at a time, and plain writes that gather meanwhile share the next one. So
+//! writes and markers end in log order, and a write's records are stored all together or not at all.
 
 use std::collections::{BTreeSet, VecDeque};
 
 use bytes::BytesMut;
+use foldhash::HashMap;
 use kafka_protocol::protocol::StrBytes;
 
+use super::offsets::Key;
 use super::record::{Encoded, Record};
-use crate::protocol::ErrorCode;
+use crate::metadata::OFFSETS_TOPIC;
+use crate::protocol::batch::Marker;
+use crate::protocol::{ErrorCode, ProducerId};
 
 /// No less than a batch's header, and than the framing of one record inside a batch.
 const BATCH_OVERHEAD_BYTES: usize = 61;
 const RECORD_OVERHEAD_BYTES: usize = 24;
 
+/// One incarnation of a transactional producer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Producer {
+    pub id: ProducerId,
+    pub epoch: i16,
+}
+
+/// What a coordinator wants appended to its partition.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Batch {
+    Plain(Vec<Encoded>),
+    Transactional(Producer, Vec<Encoded>),
+    Marker(Marker),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Plain,
+    Transactional(Producer),
+    /// It has no records, and belongs to no group.
+    Marker(Marker),
+}
+
 /// Records of one group, and what follows once they are stored or have failed.
 pub(super) struct Write<T> {
     pub group: StrBytes,
+    pub kind: Kind,
     pub records: Vec<Record>,
     pub then: T,
+}
+
+impl<T> Write<T> {
+    pub fn new(group: &StrBytes, kind: Kind, records: Vec<Record>, then: T) -> Self {
+        Self {
+            group: group.clone(),
+            kind,
+            records,
+            then,
+        }
+    }
 }
 
 struct Queued<T> {
@@ -32,6 +71,8 @@ pub(super) struct Writes<T> {
     queue: VecDeque<Queued<T>>,
     /// How many at the front of the queue are in the batch in flight.
     in_flight: usize,
+    /// How many writes each group has in the queue. A pass over all groups asks after each.
+    counts: HashMap<StrBytes, usize>,
     buffer: BytesMut,
     pub max_batch_bytes: usize,
 }
@@ -41,78 +82,116 @@ impl<T> Writes<T> {
         Self {
             queue: VecDeque::new(),
             in_flight: 0,
+            counts: HashMap::default(),
             buffer: BytesMut::new(),
             max_batch_bytes: usize::MAX,
         }
     }
 
-    /// Gives back a write that is too large for a batch. Tombstones are exempt, or a group could
-    /// grow too large to delete.
-    pub fn push(&mut self, write: Write<T>) -> Result<(), Write<T>> {
-        let mut encoded = Vec::with_capacity(write.records.len());
-        let mut size_bytes = 0;
-        for record in &write.records {
-            let Ok(record) = record.encode(&write.group, &mut self.buffer) else {
-                return Err(write);
-            };
-            let value_bytes = record.value.as_ref().map(|value| value.len());
-            size_bytes += RECORD_OVERHEAD_BYTES + record.key.len() + value_bytes.unwrap_or(0);
-            if value_bytes.is_some() && BATCH_OVERHEAD_BYTES + size_bytes > self.max_batch_bytes {
-                return Err(write);
-            }
-            encoded.push(record);
-        }
+    /// Gives back a write that is too large.
+    #[must_use]
+    pub fn push(&mut self, write: Write<T>) -> Option<Write<T>> {
+        let Some((encoded, size_bytes)) = self.encode(&write) else {
+            let group = &write.group;
+            tracing::warn!(%group, "refused a write larger than max.message.bytes of {OFFSETS_TOPIC}");
+            return Some(write);
+        };
+        *self.counts.entry(write.group.clone()).or_default() += 1;
         self.queue.push_back(Queued {
             write,
             encoded,
             size_bytes,
         });
-        Ok(())
+        None
+    }
+
+    /// A write must fit a batch. Tombstones are exempt, or a group could grow too large to delete.
+    /// A consumer group's records count one by one, or it could grow too large to assign.
+    fn encode(&mut self, write: &Write<T>) -> Option<(Vec<Encoded>, usize)> {
+        let mut all = Vec::with_capacity(write.records.len());
+        let (mut total_bytes, mut counted_bytes) = (0, 0);
+        for record in &write.records {
+            let encoded = record.encode(&write.group, &mut self.buffer).ok()?;
+            let value_bytes = encoded.value.as_ref().map(|value| value.len());
+            let size_bytes = RECORD_OVERHEAD_BYTES + encoded.key.len() + value_bytes.unwrap_or(0);
+            total_bytes += size_bytes;
+            if value_bytes.is_some() {
+                counted_bytes = match record {
+                    Record::Consumer(_) => size_bytes,
+                    Record::Offset { .. } | Record::Group(_) => counted_bytes + size_bytes,
+                };
+                if BATCH_OVERHEAD_BYTES + counted_bytes > self.max_batch_bytes {
+                    return None;
+                }
+            }
+            all.push(encoded);
+        }
+        Some((all, total_bytes))
     }
 
     pub fn has_batch(&self) -> bool {
         self.in_flight == 0 && !self.queue.is_empty()
     }
 
-    pub fn take_batch(&mut self) -> Option<Vec<Encoded>> {
-        if !self.has_batch() {
-            return None;
-        }
-        let mut batch = Vec::new();
+    pub fn take_batch(&mut self) -> Option<Batch> {
+        let kind = self.queue.front().filter(|_| self.has_batch())?.write.kind;
+        let mut records = Vec::new();
         let mut size_bytes = BATCH_OVERHEAD_BYTES;
         for queued in &mut self.queue {
             size_bytes += queued.size_bytes;
-            if self.in_flight > 0 && size_bytes > self.max_batch_bytes {
+            let fits = queued.write.kind == kind && size_bytes <= self.max_batch_bytes;
+            if self.in_flight > 0 && !fits {
                 break;
             }
-            batch.append(&mut queued.encoded);
+            records.append(&mut queued.encoded);
             self.in_flight += 1;
         }
-        Some(batch)
+        Some(match kind {
+            Kind::Plain => Batch::Plain(records),
+            Kind::Transactional(producer) => Batch::Transactional(producer, records),
+            Kind::Marker(marker) => Batch::Marker(marker),
+        })
     }
 
     /// The next write of the batch that has just ended. The rest still count as unacknowledged.
     pub fn pop_ended(&mut self) -> Option<Write<T>> {
         self.in_flight = self.in_flight.checked_sub(1)?;
-        self.queue.pop_front().map(|queued| queued.write)
+        let write = self.queue.pop_front()?.write;
+        match self.counts.get_mut(&write.group) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(self.counts.remove(&write.group)),
+        }
+        Some(write)
     }
 
-    /// The partitions for which `group` has a commit on its way. A deletion has to cover them
-    /// too, and expiry has to leave them alone.
-    pub fn commits_of(&self, group: &StrBytes) -> BTreeSet<(StrBytes, i32)> {
-        self.queue
-            .iter()
-            .filter(|queued| queued.write.group == *group)
-            .flat_map(|queued| &queued.write.records)
-            .filter_map(|record| match record {
-                Record::Offset {
-                    topic,
-                    partition,
-                    value: Some(_),
-                } => Some((topic.clone(), *partition)),
-                _ => None,
-            })
-            .collect()
+    /// Takes back every write of `groups`. No batch may be in flight.
+    pub fn cancel(&mut self, groups: &BTreeSet<StrBytes>) -> Vec<Write<T>> {
+        let queue = std::mem::take(&mut self.queue).into_iter();
+        let cancelled: VecDeque<_>;
+        (cancelled, self.queue) = queue.partition(|queued| groups.contains(&queued.write.group));
+        self.counts.retain(|group, _| !groups.contains(group));
+        cancelled.into_iter().map(|queued| queued.write).collect()
+    }
+
+    /// The records that `group` has on their way, in order.
+    pub fn records_of(&self, group: &StrBytes) -> impl Iterator<Item = &Record> {
+        let writes = self.queue.iter().map(|queued| &queued.write);
+        (writes.filter(move |write| write.group == *group))
+            .take(self.counts.get(group).copied().unwrap_or(0))
+            .flat_map(|write| &write.records)
+    }
+
+    /// The partitions for which `group` has a commit on its way.
+    pub fn commits_of(&self, group: &StrBytes) -> BTreeSet<Key> {
+        let commits = self.records_of(group).filter_map(|record| match record {
+            Record::Offset {
+                topic,
+                partition,
+                value: Some(_),
+            } => Some((topic.clone(), *partition)),
+            _ => None,
+        });
+        commits.collect()
     }
 }
 
@@ -125,6 +204,7 @@ pub fn error_for_client(error: ErrorCode) -> ErrorCode {
         | ErrorCode::NotEnoughReplicas
         | ErrorCode::NotEnoughReplicasAfterAppend
         | ErrorCode::RequestTimedOut => ErrorCode::CoordinatorNotAvailable,
+        ErrorCode::InvalidProducerEpoch => error,
         _ => ErrorCode::UnknownServerError,
     }
 }

@@ -25,6 +25,8 @@ pub enum FormatError {
     UnknownType(i16),
     #[error("value version {0} is not known to this version")]
     UnknownVersion(i16),
+    #[error("member state {0} is not known to this version")]
+    UnknownState(u8),
 }
 
 pub fn put_string(out: &mut BytesMut, text: Option<&str>) -> Result<(), FormatError> {

@@ -40,6 +40,7 @@ pub const SERVED: &[Served] = &[
     row(ApiKey::AddOffsetsToTxn, 0, 4),
     row(ApiKey::EndTxn, 0, 5),
     row(ApiKey::WriteTxnMarkers, 1, 1),
+    row(ApiKey::TxnOffsetCommit, 0, 5),
     row(ApiKey::DescribeConfigs, 1, 4),
     row(ApiKey::AlterConfigs, 0, 2),
     row(ApiKey::DescribeLogDirs, 1, 4),
@@ -56,6 +57,8 @@ pub const SERVED: &[Served] = &[
     row(ApiKey::UnregisterBroker, 0, 0),
     row(ApiKey::DescribeTransactions, 0, 0),
     row(ApiKey::ListTransactions, 0, 2),
+    row(ApiKey::ConsumerGroupHeartbeat, 0, 1),
+    row(ApiKey::ConsumerGroupDescribe, 0, 1),
     row(ApiKey::DescribeTopicPartitions, 0, 0),
 ];
 

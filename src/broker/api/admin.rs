@@ -189,6 +189,7 @@ pub(super) async fn submit_partitions<I>(
 pub(super) fn resource(cx: &Context, kind: i8, name: &str) -> Result<Resource, Refusal> {
     const TOPIC: i8 = 2;
     const BROKER: i8 = 4;
+    const GROUP: i8 = 32;
     let node = cx.shard.node_id();
     match kind {
         TOPIC => Ok(Resource::Topic(name.to_owned())),
@@ -197,6 +198,9 @@ pub(super) fn resource(cx: &Context, kind: i8, name: &str) -> Result<Resource, R
         BROKER => Err(invalid_request(format!(
             "Expected this broker's id, {node}, or an empty name."
         ))),
+        GROUP => Err(invalid_request(
+            "Groups have no settings of their own. The broker's group.consumer.* settings hold for all.",
+        )),
         _ => Err(invalid_request("Only topics and brokers have settings.")),
     }
 }

@@ -8,7 +8,7 @@ use crate::protocol::{ErrorCode, versions};
 
 const FIRST_VERSION_WITH_SOFTWARE: i16 = 3;
 /// Clients pick their protocols by these levels. None can be changed.
-const FEATURES: &[(&str, i16)] = &[("transaction.version", 2)];
+const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("transaction.version", 2)];
 /// Clients take the features with the highest epoch, so this rises when they change.
 const FEATURES_EPOCH: i64 = 1;
 

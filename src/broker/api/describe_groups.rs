@@ -1,14 +1,15 @@
-//! DescribeGroups: each group's state and members.
+//! DescribeGroups: each classic group's state and members.
 
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
+use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
 use crate::broker::coordinator;
 use crate::protocol::ErrorCode;
 
 /// All that Kafka knows for a group: Read, Delete, Describe, DescribeConfigs and AlterConfigs.
-const GROUP_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+pub(super) const GROUP_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
 
 pub(super) async fn handle(cx: &Context, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     let answers = coordinator::distinct(request.groups).map(async |group| {
@@ -21,17 +22,19 @@ pub(super) async fn handle(cx: &Context, request: DescribeGroupsRequest) -> Desc
     DescribeGroupsResponse::default().with_groups(coordinator::gather(answers).await)
 }
 
+pub(super) fn not_found(group: &GroupId, why: &str) -> Option<StrBytes> {
+    Some(format!("Group {:.1000} {why}.", group.as_str()).into())
+}
+
 async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
     let id = group.0.clone();
     let dead = DescribedGroup::default().with_group_state("Dead".into());
     match coordinator::visit(&cx.shard, group, move |groups, _| groups.describe(&id)).await {
-        Ok(Some(described)) => described,
-        Ok(None) if cx.version < 6 => dead,
-        Ok(None) => dead
+        Ok(Ok(described)) => described,
+        Ok(Err(_)) if cx.version < 6 => dead,
+        Ok(Err(why)) => dead
             .with_error_code(ErrorCode::GroupIdNotFound.code())
-            .with_error_message(Some(
-                format!("Group {:.1000} not found.", group.as_str()).into(),
-            )),
+            .with_error_message(not_found(group, why)),
         Err(error) => DescribedGroup::default().with_error_code(error.code()),
     }
 }

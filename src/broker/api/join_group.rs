@@ -14,8 +14,7 @@ pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroup
         request,
         version: cx.version,
         client_id: cx.client_id.clone(),
-        // Kafka's tools show the address as Java prints it.
-        client_host: format!("/{}", cx.peer.ip().to_canonical()).into(),
+        client_host: cx.client_host(),
     };
     let outcome = coordinator::ask(&cx.shard, &group, |reply| Request::Join(join, reply)).await;
     let mut response = outcome.unwrap_or_else(|error| {

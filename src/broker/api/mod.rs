@@ -6,6 +6,8 @@ mod admin;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod api_versions;
+mod consumer_group_describe;
+mod consumer_group_heartbeat;
 mod create_partitions;
 mod create_topics;
 mod delete_groups;
@@ -41,6 +43,7 @@ mod produce;
 mod reachable;
 mod redirect;
 mod sync_group;
+mod txn_offset_commit;
 mod unregister_broker;
 mod write_txn_markers;
 
@@ -68,6 +71,15 @@ pub struct Context {
     pub peer: SocketAddr,
     /// The name of the listener that took the connection.
     pub listener: Arc<str>,
+    /// Higher for a connection that was opened later.
+    pub connection: u64,
+}
+
+impl Context {
+    /// Kafka's tools show a member's address as Java prints it.
+    fn client_host(&self) -> StrBytes {
+        format!("/{}", self.peer.ip().to_canonical()).into()
+    }
 }
 
 /// Handles any request but Produce, and puts the response in the connection's output.
@@ -97,6 +109,8 @@ pub async fn answer(
         AlterConfigs => alter_configs,
         AlterPartitionReassignments => alter_partition_reassignments,
         ApiVersions => api_versions,
+        ConsumerGroupDescribe => consumer_group_describe,
+        ConsumerGroupHeartbeat => consumer_group_heartbeat,
         CreatePartitions => create_partitions,
         CreateTopics => create_topics,
         DeleteGroups => delete_groups,
@@ -128,6 +142,7 @@ pub async fn answer(
         OffsetFetch => offset_fetch,
         OffsetForLeaderEpoch => offset_for_leader_epoch,
         SyncGroup => sync_group,
+        TxnOffsetCommit => txn_offset_commit,
         UnregisterBroker => unregister_broker,
         WriteTxnMarkers => write_txn_markers,
     }

@@ -1,7 +1,5 @@
 //! OffsetFetch: the committed offsets of one group, or from version 8 of several.
 
-use std::sync::Arc;
-
 use foldhash::HashSet;
 use kafka_protocol::messages::offset_fetch_request::{
     OffsetFetchRequestGroup, OffsetFetchRequestTopics,
@@ -14,23 +12,22 @@ use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse}
 
 use super::Context;
 use crate::broker::coordinator;
-use crate::group::uncommitted;
+use crate::group::{Fetch, uncommitted};
 use crate::protocol::ErrorCode;
-
-type Wanted = Option<Arc<[OffsetFetchRequestTopics]>>;
 
 pub(super) async fn handle(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
     if cx.version < 8 {
         return one_group(cx, request).await;
     }
-    let answers = without_repeats(request.groups).map(async |(group, wanted)| {
-        let outcome = fetch(cx, &group, wanted).await;
-        let answer = OffsetFetchResponseGroup::default().with_group_id(group);
-        match outcome {
-            Ok(topics) => answer.with_topics(topics),
-            Err(error) => answer.with_error_code(error.code()),
-        }
-    });
+    let answers =
+        without_repeats(request.groups, request.require_stable).map(async |(group, wanted)| {
+            let outcome = fetch(cx, &group, wanted).await;
+            let answer = OffsetFetchResponseGroup::default().with_group_id(group);
+            match outcome {
+                Ok(topics) => answer.with_topics(topics),
+                Err(error) => answer.with_error_code(error.code()),
+            }
+        });
     OffsetFetchResponse::default().with_groups(coordinator::gather(answers).await)
 }
 
@@ -44,16 +41,19 @@ async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResp
         topics.collect()
     });
     let group = OffsetFetchRequestGroup::default().with_topics(topics);
-    let wanted = without_repeats(vec![group])
-        .next()
-        .and_then(|(_, wanted)| wanted);
+    let Some((_, wanted)) = without_repeats(vec![group], request.require_stable).next() else {
+        return OffsetFetchResponse::default();
+    };
     let (topics, error_code) = match fetch(cx, &request.group_id, wanted.clone()).await {
-        Ok(topics) => (topics, 0),
+        Ok(topics) => (topics, None),
         Err(error) if cx.version >= 2 => {
             return OffsetFetchResponse::default().with_error_code(error.code());
         }
         // Version 1 has room for errors only beside partitions.
-        Err(error) => (uncommitted(&wanted.unwrap_or_default()), error.code()),
+        Err(error) => (
+            uncommitted(&wanted.topics.unwrap_or_default()),
+            Some(error.code()),
+        ),
     };
     let topics = topics.into_iter().map(|topic| {
         let partitions = topic.partitions.into_iter().map(|partition| {
@@ -62,7 +62,7 @@ async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResp
                 .with_committed_offset(partition.committed_offset)
                 .with_committed_leader_epoch(partition.committed_leader_epoch)
                 .with_metadata(partition.metadata)
-                .with_error_code(error_code)
+                .with_error_code(error_code.unwrap_or(partition.error_code))
         });
         OffsetFetchResponseTopic::default()
             .with_name(topic.name)
@@ -74,24 +74,31 @@ async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResp
 async fn fetch(
     cx: &Context,
     group: &GroupId,
-    wanted: Wanted,
+    wanted: Fetch,
 ) -> Result<Vec<OffsetFetchResponseTopics>, ErrorCode> {
     let id = group.0.clone();
     coordinator::visit(&cx.shard, group, move |groups, now| {
-        groups.fetch_offsets(&id, wanted.as_deref(), now.topics)
+        groups.fetch_offsets(&id, &wanted, now.topics)
     })
-    .await
+    .await?
 }
 
 /// Asks for nothing twice. Four bytes of request can stand for 4 KiB of metadata in the response.
 fn without_repeats(
     groups: Vec<OffsetFetchRequestGroup>,
-) -> impl Iterator<Item = (GroupId, Wanted)> {
+    require_stable: bool,
+) -> impl Iterator<Item = (GroupId, Fetch)> {
     let mut seen = HashSet::default();
     groups.into_iter().filter_map(move |group| {
         let id = group.group_id;
+        let mut fetch = Fetch {
+            topics: None,
+            member_id: group.member_id,
+            member_epoch: group.member_epoch,
+            require_stable,
+        };
         let Some(mut topics) = group.topics else {
-            return seen.insert((id.clone(), None)).then_some((id, None));
+            return seen.insert((id.clone(), None)).then_some((id, fetch));
         };
         for topic in &mut topics {
             let key = |index| (id.clone(), Some((topic.name.clone(), index)));
@@ -99,6 +106,7 @@ fn without_repeats(
                 .partition_indexes
                 .retain(|&index| seen.insert(key(index)));
         }
-        Some((id, Some(topics.into())))
+        fetch.topics = Some(topics.into());
+        Some((id, fetch))
     })
 }

@@ -16,6 +16,7 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -36,6 +37,9 @@ use crate::protocol::frame::{self, FrameError};
 use crate::runtime::{self, Permit, Signal, Socket};
 
 const MAX_PRODUCES_IN_FLIGHT: usize = 256;
+
+/// Numbers the connections of all shards in the order in which they were opened.
+static OPENED: AtomicU64 = AtomicU64::new(0);
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
@@ -60,6 +64,7 @@ pub struct Connection {
     pub socket: Socket,
     pub output: RefCell<Output>,
     peer: SocketAddr,
+    number: u64,
     pub listener: Arc<str>,
     produces: RefCell<VecDeque<(PendingProduce, Permit, Unanswered)>>,
     /// Counts the one being completed, too.
@@ -82,6 +87,7 @@ pub async fn serve(shard: Rc<Shard>, stream: TcpStream, peer: SocketAddr, listen
         socket,
         output: RefCell::default(),
         peer,
+        number: OPENED.fetch_add(1, Ordering::Relaxed),
         listener,
         produces: RefCell::default(),
         produces_in_flight: Cell::new(0),
@@ -182,6 +188,7 @@ impl Connection {
             client_id: request.client_id.to_string().into(),
             peer: self.peer,
             listener: self.listener.clone(),
+            connection: self.number,
         };
         let _unanswered = (request.api != ApiKey::Fetch).then(|| self.shard.requests.begin());
         self.handling.set(true);

@@ -8,20 +8,23 @@ use kafka_protocol::messages::GroupId;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Hosts, Machine, ask_for, list_all, to_batch, visit_for};
+use super::{Hosts, Machine, ask_at, ask_for, list_all, to_batch, visit_for};
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
-use crate::broker::view::View;
+use crate::broker::view::{HostedTopic, View};
 use crate::config::BrokerConfig;
-use crate::group::record::{Encoded, Record};
-use crate::group::{Coordinator, Now, Reply, Request, Settings, Topics};
-use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
-use crate::protocol::batch::Batch;
-use crate::protocol::{ErrorCode, LeaderEpoch, TopicId};
+use crate::group::record::Record;
+use crate::group::{self, Coordinator, Now, Producer, Reply, Request};
+use crate::metadata::OFFSETS_TOPIC;
+use crate::protocol::batch::{Batch, Marker};
+use crate::protocol::{ErrorCode, LeaderEpoch};
 use crate::replication::Acks;
 
+/// The coordinator writes a producer's offsets for it, and never writes them twice.
+const NO_SEQUENCE: i32 = -1;
+
 impl Machine for Coordinator {
-    type Batch = Vec<Encoded>;
+    type Batch = group::Batch;
     const TOPIC: &str = OFFSETS_TOPIC;
 
     fn hosts(shard: &Shard) -> &Hosts<Self> {
@@ -30,14 +33,25 @@ impl Machine for Coordinator {
 
     fn new(config: &BrokerConfig, _: LeaderEpoch) -> Self {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-        Self::new(settings(config), high ^ low)
+        Self::new(config.into(), high ^ low)
     }
 
     fn replay(&mut self, batch: &Batch<'_>, scratch: &mut Vec<u8>) -> Result<(), Box<dyn Error>> {
+        let header = &batch.header;
+        if header.is_control() {
+            // Compaction empties a marker once its transaction has no records left.
+            if let Some(marker) = Marker::read(batch) {
+                self.replay_marker(marker.producer_id, marker.commit);
+            }
+            return Ok(());
+        }
         for record in batch.records(scratch)? {
             let record = record?;
             let (group, change) = Record::decode(record.key.unwrap_or_default(), record.value)?;
-            self.replay(&group, change);
+            match header.is_transactional() {
+                true => self.replay_pending(header.producer_id, &group, change),
+                false => self.replay(&group, change),
+            }
         }
         Ok(())
     }
@@ -47,8 +61,18 @@ impl Machine for Coordinator {
         batch: Self::Batch,
         config: &BrokerConfig,
     ) -> Result<(), ErrorCode> {
-        let batch = to_batch(batch.iter().map(|it| (&it.key, &it.value))).finish_valid();
-        let appended = partition.append(batch, Acks::All, config.offsets_commit_timeout_ms);
+        let (producer, records) = match batch {
+            group::Batch::Plain(records) => (None, records),
+            group::Batch::Transactional(producer, records) => (Some(producer), records),
+            group::Batch::Marker(marker) => return partition.write_marker(marker).await.map(drop),
+        };
+        let mut batch = to_batch(records.iter().map(|it| (&it.key, &it.value)));
+        if let Some(Producer { id, epoch }) = producer {
+            batch.set_producer(id, epoch, NO_SEQUENCE);
+            batch.set_transactional();
+        }
+        let timeout_ms = config.offsets_commit_timeout_ms;
+        let appended = partition.append(batch.finish_valid(), Acks::All, timeout_ms);
         appended.await.map(drop)
     }
 
@@ -58,12 +82,41 @@ impl Machine for Coordinator {
 /// Tells this shard's coordinators of the topics that have changed since `old`.
 pub(super) fn follow(shard: &Rc<Shard>, old: &View) {
     let view = shard.view();
-    if old.topics.keys().any(|id| !view.topics.contains_key(id)) {
-        for host in shard.coordinators.groups.all() {
-            // One that is still loading looks for them when it starts.
-            host.step(shard, Coordinator::forget_deleted_topics);
-        }
+    let (old, new) = (&old.topics, &view.topics);
+    let has_lost = old.keys().any(|id| !new.contains_key(id));
+    let size = |topic: &HostedTopic| topic.owners.len();
+    if !has_lost
+        && new
+            .iter()
+            .all(|(id, it)| old.get(id).map(size) == Some(size(it)))
+    {
+        return;
     }
+    for host in shard.coordinators.groups.all() {
+        // One that is still loading looks at the topics when it starts.
+        host.step(shard, |groups, now| {
+            groups.topics_changed();
+            if has_lost {
+                groups.forget_deleted_topics(now);
+            }
+        });
+    }
+}
+
+/// Writes a marker to a partition of `__consumer_offsets` through its coordinator, which has offsets
+/// that wait for it.
+pub async fn write_marker(shard: &Rc<Shard>, index: i32, marker: Marker) -> Result<(), ErrorCode> {
+    let route = shard.view().route(OFFSETS_TOPIC, index)?;
+    let write =
+        move |groups: &mut Coordinator, reply, _: Now<'_>| groups.write_marker(marker, reply);
+    ask_at(shard, route, write)
+        .await
+        .map_err(|error| match error {
+            ErrorCode::NotCoordinator
+            | ErrorCode::CoordinatorLoadInProgress
+            | ErrorCode::CoordinatorNotAvailable => ErrorCode::NotLeaderOrFollower,
+            _ => error,
+        })
 }
 
 /// Hands the group's coordinator a request that may be parked, and waits for the answer.
@@ -97,23 +150,4 @@ pub async fn list(shard: &Rc<Shard>) -> Result<Vec<ListedGroup>, ErrorCode> {
 pub fn distinct(groups: Vec<GroupId>) -> impl Iterator<Item = GroupId> {
     let mut seen = HashSet::default();
     groups.into_iter().filter(move |id| seen.insert(id.clone()))
-}
-
-fn settings(config: &BrokerConfig) -> Settings {
-    Settings {
-        min_session_timeout_ms: config.group_min_session_timeout_ms,
-        max_session_timeout_ms: config.group_max_session_timeout_ms,
-        initial_rebalance_delay_ms: config.group_initial_rebalance_delay_ms,
-        max_members: config.group_max_size,
-        max_offset_metadata_bytes: config.offset_metadata_max_bytes,
-        offsets_retention_ms: config.offsets_retention_minutes * 60_000,
-        retention_check_interval_ms: config.offsets_retention_check_interval_ms,
-    }
-}
-
-impl Topics for ClusterImage {
-    fn find(&self, name: &str) -> Option<(TopicId, usize)> {
-        let topic = self.topic(name)?;
-        Some((topic.id, topic.partitions.len()))
-    }
 }

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
-pub use self::groups::{ask, distinct, list, visit};
+pub use self::groups::{ask, distinct, list, visit, write_marker};
 pub use self::host::Caller;
 use self::host::Host;
 use super::partition::Partition;
@@ -134,13 +134,21 @@ pub async fn ask_for<M: Machine, T: Send + 'static>(
     key: &str,
     request: impl FnOnce(&mut M, Reply<T>, Now<'_>) + Send + 'static,
 ) -> Result<T, ErrorCode> {
+    ask_at(shard, route::<M>(shard, key)?, request).await
+}
+
+async fn ask_at<M: Machine, T: Send + 'static>(
+    shard: &Rc<Shard>,
+    route: Route,
+    request: impl FnOnce(&mut M, Reply<T>, Now<'_>) + Send + 'static,
+) -> Result<T, ErrorCode> {
     let work = move |coordinator: &mut M, now: Now<'_>| {
         let (reply, answer) = oneshot::channel();
         request(coordinator, reply, now);
         // An unloaded coordinator drops the replies that it still held.
         async move { answer.await.unwrap_or(Err(ErrorCode::NotCoordinator)) }
     };
-    on_owner(shard, route::<M>(shard, key)?, work).await?
+    on_owner(shard, route, work).await?
 }
 
 /// Calls `work` on the coordinator of `key`, for what it can answer at once.

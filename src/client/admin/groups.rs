@@ -1,13 +1,15 @@
 //! Consumer groups and their committed offsets.
 
-use kafka_protocol::messages::{DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest};
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
+};
 
 use super::{Admin, Effect, Target, only};
 use crate::client::engine::group::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
 use crate::client::engine::wire::text;
-use crate::client::{Error, TopicPartition};
+use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::ErrorCode;
 
 /// A group and its members.
@@ -16,11 +18,12 @@ use crate::protocol::ErrorCode;
 pub struct GroupInfo {
     /// Its id.
     pub id: String,
-    /// `Empty`, `PreparingRebalance`, `CompletingRebalance` or `Stable`.
+    /// `Empty`, `PreparingRebalance`, `CompletingRebalance` or `Stable`. Under the consumer protocol
+    /// the two in the middle are `Assigning` and `Reconciling`.
     pub state: String,
     /// `consumer` for a group that reads topics. Empty if it only stores offsets.
     pub protocol_type: String,
-    /// The assignor in use. Empty unless the group is stable.
+    /// The assignor in use. Empty while a classic group is not stable.
     pub assignor: String,
     /// Ordered by id.
     pub members: Vec<MemberInfo>,
@@ -30,7 +33,7 @@ pub struct GroupInfo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemberInfo {
-    /// The id that the coordinator gave it.
+    /// Its id in the group.
     pub id: String,
     /// Its `group.instance.id`, if it is a static member.
     pub instance_id: Option<String>,
@@ -66,24 +69,73 @@ impl Admin {
 
     /// One group. If it does not exist, the error's [code](Error::code) is 69.
     pub fn group(&mut self, id: &str) -> Result<GroupInfo, Error> {
+        let is_missing = |error: &Error| error.code() == Some(ErrorCode::GroupIdNotFound.code());
+        let mut outcome = self.classic_group(id);
+        if outcome.as_ref().is_err_and(is_missing) {
+            outcome = match self.consumer_group(id) {
+                // It may have become a classic group between the two requests.
+                Err(error) if is_missing(&error) => self.classic_group(id),
+                Err(error) if error.kind() == ErrorKind::Unsupported => outcome,
+                found => found,
+            };
+        }
+        let mut group = outcome.map_err(about(id))?;
+        group.members.sort_by(|a, b| a.id.cmp(&b.id));
+        Ok(group)
+    }
+
+    fn consumer_group(&mut self, id: &str) -> Result<GroupInfo, Error> {
+        let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![text(id)]);
+        let group = self.call(
+            Target::Coordinator(id),
+            Effect::Repeatable,
+            &request,
+            |reply| {
+                let group = only(reply.groups)?;
+                Error::check(group.error_code, None).map(|()| group)
+            },
+        )?;
+        let members = group.members.into_iter().map(|member| {
+            let mut partitions = Vec::new();
+            for topic in &member.assignment.topic_partitions {
+                let partition = |&number| TopicPartition::new(topic.topic_name.as_str(), number);
+                partitions.extend(topic.partitions.iter().map(partition));
+            }
+            partitions.sort();
+            MemberInfo {
+                id: member.member_id.to_string(),
+                instance_id: member.instance_id.map(|id| id.to_string()),
+                client_id: member.client_id.to_string(),
+                host: member.client_host.trim_start_matches('/').to_owned(),
+                partitions,
+            }
+        });
+        Ok(GroupInfo {
+            id: id.to_owned(),
+            state: group.group_state.to_string(),
+            protocol_type: CONSUMER.to_owned(),
+            assignor: group.assignor_name.to_string(),
+            members: members.collect(),
+        })
+    }
+
+    fn classic_group(&mut self, id: &str) -> Result<GroupInfo, Error> {
         let request = DescribeGroupsRequest::default().with_groups(vec![text(id)]);
-        let group = self
-            .call(
-                Target::Coordinator(id),
-                Effect::Repeatable,
-                &request,
-                |reply| {
-                    let group = only(reply.groups)?;
-                    Error::check(group.error_code, None)?;
-                    if group.group_state.as_str() == "Dead" {
-                        return Err(Error::refusal(ErrorCode::GroupIdNotFound, None));
-                    }
-                    Ok(group)
-                },
-            )
-            .map_err(about(id))?;
+        let group = self.call(
+            Target::Coordinator(id),
+            Effect::Repeatable,
+            &request,
+            |reply| {
+                let group = only(reply.groups)?;
+                Error::check(group.error_code, None)?;
+                if group.group_state.as_str() == "Dead" {
+                    return Err(Error::refusal(ErrorCode::GroupIdNotFound, None));
+                }
+                Ok(group)
+            },
+        )?;
         let reads_topics = group.protocol_type.as_str() == CONSUMER;
-        let mut members: Vec<_> = (group.members.into_iter())
+        let members = (group.members.into_iter())
             .map(|member| MemberInfo {
                 id: member.member_id.to_string(),
                 instance_id: member.group_instance_id.map(|id| id.to_string()),
@@ -96,7 +148,6 @@ impl Admin {
                 .unwrap_or_default(),
             })
             .collect();
-        members.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(GroupInfo {
             id: id.to_owned(),
             state: group.group_state.to_string(),

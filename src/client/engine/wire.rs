@@ -37,6 +37,7 @@ spoken! {
     OffsetCommitRequest: 2 to 8,
     OffsetFetchRequest: 2 to 7,
     DescribeGroupsRequest: 0 to 5,
+    ConsumerGroupDescribeRequest: 0 to 1,
     ListGroupsRequest: 0 to 4,
     DeleteGroupsRequest: 0 to 2,
     CreateTopicsRequest: 2 to 7,

@@ -7,8 +7,9 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::member::{Member, Profile, Protocol, vote};
+use super::member::{Member, Profile, vote};
 use super::{Classic, Gathering, Proposal, State};
+use crate::group::record::Protocol;
 use crate::group::{Now, Reply, Settings, answer, own, own_bytes};
 use crate::protocol::ErrorCode;
 
@@ -26,7 +27,7 @@ pub struct Join {
 }
 
 impl Join {
-    fn profile(&self) -> Profile {
+    pub(in crate::group) fn profile(&self) -> Profile {
         let request = &self.request;
         let protocols = request.protocols.iter().map(|protocol| Protocol {
             name: own(&protocol.name),
@@ -46,12 +47,19 @@ impl Join {
         }
     }
 
-    fn new_member_id(&self, unique: Uuid) -> StrBytes {
+    pub(in crate::group) fn new_member_id(&self, unique: Uuid) -> StrBytes {
         let instance_id = self.request.group_instance_id.as_ref();
         let prefix = instance_id.unwrap_or(&self.client_id).as_str();
         let prefix = &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX_BYTES)];
         format!("{prefix}-{unique}").into()
     }
+}
+
+/// Tells a new member its id, with which it is to join again.
+pub(in crate::group) fn invitation(id: StrBytes) -> JoinGroupResponse {
+    JoinGroupResponse::default()
+        .with_error_code(ErrorCode::MemberIdRequired.code())
+        .with_member_id(id)
 }
 
 /// A restarted static member takes its old place in a stable group, with no rebalance.
@@ -111,10 +119,7 @@ impl Classic {
         } else if instance_id.is_none() && join.version >= 4 {
             let lapses_ms = now.steady_ms + i64::from(profile.session_timeout_ms);
             self.invited.insert(id.clone(), lapses_ms);
-            let invitation = JoinGroupResponse::default()
-                .with_error_code(ErrorCode::MemberIdRequired.code())
-                .with_member_id(id);
-            answer(reply, Ok(invitation));
+            answer(reply, Ok(invitation(id)));
         } else {
             self.admit(id, join, profile, reply, settings, now);
         }
@@ -139,7 +144,7 @@ impl Classic {
             _ => *protocol_type == self.protocol_type,
         };
         let others = self.members.values().map(|member| &member.profile);
-        type_fits && vote(iter::once(profile).chain(others), None).is_some()
+        type_fits && vote(iter::once(profile).chain(others).map(Profile::offer), None).is_some()
     }
 
     fn admit(
@@ -217,7 +222,10 @@ impl Classic {
             false => (id, &member.profile, member),
         });
         let protocol = self.protocol.as_ref();
-        let choice = vote(members.clone().map(|(_, profile, _)| profile), protocol);
+        let choice = vote(
+            members.clone().map(|(_, profile, _)| profile.offer()),
+            protocol,
+        );
         if matches!(self.state, State::Stable) && choice == protocol {
             let members = members.map(|(id, p, m)| p.stored(id, protocol, m.assignment.clone()));
             let mut record = self.stored_with(members.collect());
@@ -334,7 +342,7 @@ impl Classic {
         };
         let followers = self.members.iter().filter(|(id, _)| *id != leader_id);
         let voters = iter::once(&leader.profile).chain(followers.map(|(_, m)| &m.profile));
-        self.protocol = vote(voters, None).cloned();
+        self.protocol = vote(voters.map(Profile::offer), None).cloned();
         self.leader = Some(leader_id.clone());
         self.generation = self.generation.checked_add(1).unwrap_or(1);
         self.enter(State::Completing, now);

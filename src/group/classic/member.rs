@@ -5,19 +5,12 @@ use foldhash::HashMap;
 use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use crate::group::record::StoredMember;
+use crate::group::record::{Protocol, StoredMember};
 use crate::group::{Reply, answer};
 use crate::protocol::ErrorCode;
 
-/// An assignor that a member offers, with metadata that only the members understand.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct Protocol {
-    pub name: StrBytes,
-    pub metadata: Bytes,
-}
-
 /// What a member says of itself when it joins.
-pub(super) struct Profile {
+pub(in crate::group) struct Profile {
     pub instance_id: Option<StrBytes>,
     pub client_id: StrBytes,
     pub client_host: StrBytes,
@@ -28,6 +21,10 @@ pub(super) struct Profile {
 }
 
 impl Profile {
+    pub fn offer(&self) -> &[Protocol] {
+        &self.protocols
+    }
+
     pub fn metadata(&self, protocol: Option<&StrBytes>) -> Option<&Bytes> {
         let chosen = self.protocols.iter().find(|p| Some(&p.name) == protocol);
         chosen.map(|protocol| &protocol.metadata)
@@ -117,10 +114,10 @@ impl Member {
     }
 }
 
-/// Of the protocols that every profile offers, the one that most put first. A tie goes to
-/// `incumbent`, and then by the first profile's order. `None` if they have none in common.
-pub(super) fn vote<'a>(
-    profiles: impl Iterator<Item = &'a Profile> + Clone,
+/// Of the protocols that every member offers, the one that most put first. A tie goes to
+/// `incumbent`, and then by the first member's order. `None` if they have none in common.
+pub(in crate::group) fn vote<'a>(
+    offers: impl Iterator<Item = &'a [Protocol]> + Clone,
     incumbent: Option<&StrBytes>,
 ) -> Option<&'a StrBytes> {
     #[derive(Default)]
@@ -129,12 +126,12 @@ pub(super) fn vote<'a>(
         votes: usize,
     }
 
-    let first = profiles.clone().next()?;
-    let names = first.protocols.iter().map(|protocol| &protocol.name);
+    let first = offers.clone().next()?;
+    let names = first.iter().map(|protocol| &protocol.name);
     let mut tallies: HashMap<_, _> = names.clone().map(|n| (n, Tally::default())).collect();
     let mut voters = 0;
-    for profile in profiles.clone() {
-        for protocol in &profile.protocols {
+    for offer in offers.clone() {
+        for protocol in offer {
             // The comparison counts a name once, however often a member lists it.
             if let Some(tally) = tallies.get_mut(&protocol.name)
                 && tally.offers == voters
@@ -145,9 +142,10 @@ pub(super) fn vote<'a>(
         voters += 1;
     }
     tallies.retain(|_, tally| tally.offers == voters);
-    for profile in profiles {
-        let mut offered = profile.protocols.iter();
-        let choice = offered.find(|protocol| tallies.contains_key(&protocol.name))?;
+    for offer in offers {
+        let choice = offer
+            .iter()
+            .find(|protocol| tallies.contains_key(&protocol.name))?;
         tallies.get_mut(&choice.name)?.votes += 1;
     }
     names.rev().max_by_key(|&name| {

@@ -13,6 +13,7 @@ mod view;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use kafka_protocol::messages::OffsetCommitRequest;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::protocol::StrBytes;
 
@@ -23,7 +24,12 @@ use member::Member;
 
 pub use join::Join;
 use join::Takeover;
-pub(super) use view::InUse;
+pub(super) use join::invitation;
+pub(super) use member::{Profile, vote};
+pub(super) use sync::agrees;
+
+/// The protocol type of consumers, whose metadata and assignments have a known format.
+pub(super) const CONSUMER: StrBytes = StrBytes::from_static_str("consumer");
 
 /// Times in here are on the steady clock.
 #[derive(Clone, Copy, Default)]
@@ -84,7 +90,6 @@ impl Classic {
             generation: stored.generation,
             protocol_type: stored.protocol_type,
             protocol: stored.protocol,
-            leader: stored.leader,
             ..Self::default()
         };
         for member in stored.members {
@@ -92,15 +97,17 @@ impl Classic {
             group.insert(member.id.clone(), Member::restore(member, protocol));
             group.state = State::Stable;
         }
+        group.leader = stored.leader;
         group
     }
 
-    /// Starts the sessions of restored members.
+    /// Starts the sessions of restored members. A group without a leader was a consumer group until
+    /// now, and has yet to share out what the last such member had.
     pub fn resume(&mut self, settings: &Settings, now: Now<'_>) {
         for member in self.members.values_mut() {
             member.heard_ms = now.steady_ms;
         }
-        if self.members.len() > settings.max_members {
+        if self.members.len() > settings.max_members || self.leader.is_none() {
             self.rebalance(now);
         }
     }
@@ -112,6 +119,27 @@ impl Classic {
     /// Empty, and nobody is about to join.
     pub fn is_deserted(&self) -> bool {
         self.is_empty() && self.invited.is_empty()
+    }
+
+    pub fn is_of_consumers(&self) -> bool {
+        self.protocol_type == CONSUMER
+    }
+
+    pub fn generation(&self) -> i32 {
+        self.generation
+    }
+
+    /// Each member that has been part of a generation, with its last assignment.
+    pub fn members(&self) -> impl Iterator<Item = (&StrBytes, &Profile, &Bytes)> {
+        let known = (self.members.iter()).filter(|(_, it)| it.probation_ends_ms.is_none());
+        known.map(|(id, member)| (id, &member.profile, &member.assignment))
+    }
+
+    /// A consumer group has taken over. Members with a parked request join that.
+    pub fn dissolve(self) {
+        for mut member in self.members.into_values() {
+            member.refuse_parked(ErrorCode::RebalanceInProgress);
+        }
     }
 
     pub fn has_proposal(&self) -> bool {
@@ -146,19 +174,25 @@ impl Classic {
         }
     }
 
-    /// Whether the sender may commit offsets. A member's commit counts as its heartbeat.
+    /// Whether the sender may commit offsets. A member's own commit counts as its heartbeat, and
+    /// one that a producer sends for it in a transaction does not.
     pub fn admit_commit(
         &mut self,
-        id: &StrBytes,
-        instance_id: Option<&StrBytes>,
-        generation: i32,
+        request: &OffsetCommitRequest,
+        is_transactional: bool,
         now: Now<'_>,
     ) -> Result<(), ErrorCode> {
+        let (id, instance_id) = (&request.member_id, request.group_instance_id.as_ref());
+        let generation = request.generation_id_or_member_epoch;
         if generation < 0 && self.is_empty() {
             return Ok(());
         }
         let state = self.state;
         let member = self.current_member(id, instance_id, generation)?;
+        // Whoever gets the partition next waits for the transaction to end.
+        if is_transactional {
+            return Ok(());
+        }
         // While a rebalance is being prepared members commit what they are about to give up.
         // After that, nobody owns anything until the assignment is out.
         if matches!(state, State::Completing) {

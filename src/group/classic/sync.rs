@@ -8,6 +8,16 @@ use super::{Classic, Proposal, State};
 use crate::group::{Now, Reply, answer, own_bytes};
 use crate::protocol::ErrorCode;
 
+/// Whether the protocol that the member names, if it names one, is that of `response`.
+pub(in crate::group) fn agrees(request: &SyncGroupRequest, response: &SyncGroupResponse) -> bool {
+    [
+        (&request.protocol_type, &response.protocol_type),
+        (&request.protocol_name, &response.protocol_name),
+    ]
+    .iter()
+    .all(|(claimed, actual)| claimed.is_none() || claimed == actual)
+}
+
 impl Classic {
     pub fn sync(
         &mut self,
@@ -16,17 +26,13 @@ impl Classic {
         now: Now<'_>,
     ) {
         let (state, response) = (self.state, self.sync_response());
-        let agrees = [
-            (&request.protocol_type, &response.protocol_type),
-            (&request.protocol_name, &response.protocol_name),
-        ]
-        .iter()
-        .all(|(claimed, actual)| claimed.is_none() || claimed == actual);
         let instance_id = request.group_instance_id.as_ref();
         let member = self.current_member(&request.member_id, instance_id, request.generation_id);
         match (member, state) {
             (Err(error), _) => answer(reply, Err(error)),
-            _ if !agrees => answer(reply, Err(ErrorCode::InconsistentGroupProtocol)),
+            _ if !agrees(request, &response) => {
+                answer(reply, Err(ErrorCode::InconsistentGroupProtocol))
+            }
             (_, State::Empty | State::Preparing { .. }) => {
                 answer(reply, Err(ErrorCode::RebalanceInProgress));
             }

@@ -8,25 +8,8 @@ use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Classic, State};
+use crate::group::offsets::InUse;
 use crate::protocol::frame::decode_consumer_payload;
-
-/// The topics whose offsets a group's members may be using.
-pub(in crate::group) enum InUse {
-    Topics(BTreeSet<StrBytes>),
-    /// Consumers whose subscriptions are not settled, or cannot be read.
-    AnyTopic,
-    /// Members that are not consumers.
-    Unknown,
-}
-
-impl InUse {
-    pub fn includes(&self, topic: &StrBytes) -> bool {
-        match self {
-            Self::Topics(topics) => topics.contains(topic),
-            Self::AnyTopic | Self::Unknown => true,
-        }
-    }
-}
 
 impl Classic {
     fn state_name(&self) -> StrBytes {
@@ -66,7 +49,7 @@ impl Classic {
     }
 
     pub fn topics_in_use(&self) -> InUse {
-        if !self.is_empty() && self.protocol_type != *"consumer" {
+        if !self.is_empty() && !self.is_of_consumers() {
             return InUse::Unknown;
         }
         let mut topics = BTreeSet::new();
@@ -77,7 +60,7 @@ impl Classic {
                 _ => return InUse::AnyTopic,
             }
         }
-        InUse::Topics(topics)
+        InUse::Topics(topics, Vec::new())
     }
 
     /// From when, at the earliest, the retention of offsets that are not in use runs. `None`

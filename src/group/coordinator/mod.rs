@@ -1,11 +1,14 @@
 //! All groups of one partition of `__consumer_offsets`: which request goes to which group, what
 //! is written for it, and what follows from the write.
 //!
-//! Offsets change in one place, `apply`, when the log has acknowledged their records or replays
-//! them. While a write is in flight that decides a group's assignment, a static member's identity
-//! or the group's deletion, the group's other changes and its time-outs are held back. So there is
-//! never anything to roll back.
+//! Offsets change only when the log has acknowledged their records or replays them. While a write
+//! is in flight that decides a classic group's assignment, a static member's identity, a change of
+//! protocol or a deletion, the group's other changes and its time-outs are held back. So only the
+//! membership of a consumer group ever runs ahead of the log.
 
+mod commits;
+mod consumers;
+mod members;
 mod removal;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,20 +17,25 @@ use std::sync::Arc;
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
-use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopics;
-use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseTopics;
 use kafka_protocol::messages::{
-    GroupId, HeartbeatRequest, JoinGroupResponse, OffsetCommitRequest, OffsetCommitResponse,
-    OffsetDeleteRequest, OffsetDeleteResponse, SyncGroupRequest, SyncGroupResponse,
+    ConsumerGroupHeartbeatResponse, GroupId, JoinGroupResponse, OffsetCommitRequest,
+    OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse, SyncGroupRequest,
+    SyncGroupResponse, consumer_group_describe_response,
 };
 use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
 
+use self::commits::Transactions;
 use super::classic::{Classic, Join};
-use super::offsets::{Offsets, fail_commit, plan_commit};
-use super::record::{Encoded, Record};
-use super::writes::{Write, Writes, error_for_client};
+use super::consumer::{Beat, Consumers};
+use super::offsets::{Offsets, fail_commit};
+use super::record::consumer::Change;
+use super::record::{Record, StoredGroup};
+use super::writes::{Batch, Kind, Write, Writes, error_for_client};
 use super::{Now, Reply, Settings, Topics, answer, own};
 use crate::protocol::ErrorCode;
+
+pub use commits::Ticket;
 
 /// An outcome for each member that a LeaveGroup names.
 type Departures = Vec<Result<(), ErrorCode>>;
@@ -37,8 +45,15 @@ pub enum Request {
     Join(Join, Reply<JoinGroupResponse>),
     Sync(SyncGroupRequest, Reply<SyncGroupResponse>),
     Leave(Vec<MemberIdentity>, Reply<Departures>),
+    ConsumerHeartbeat(Beat, Reply<ConsumerGroupHeartbeatResponse>),
     /// With the request's version.
     Commit(Arc<OffsetCommitRequest>, i16, Reply<OffsetCommitResponse>),
+    /// CONCURRENT_TRANSACTIONS says that the ticket has lapsed.
+    TxnCommit(
+        Arc<OffsetCommitRequest>,
+        Ticket,
+        Reply<OffsetCommitResponse>,
+    ),
     DeleteOffsets(OffsetDeleteRequest, Reply<OffsetDeleteResponse>),
     DeleteGroup(Reply<()>),
 }
@@ -51,11 +66,20 @@ enum Then {
     Committed(OffsetCommitResponse, Reply<OffsetCommitResponse>),
     OffsetsDeleted(OffsetDeleteResponse, Reply<OffsetDeleteResponse>),
     GroupDeleted(Option<Reply<()>>),
+    Marked(Reply<()>),
+    /// The answers wait in the consumer group.
+    ConsumersChanged,
+    /// With the heartbeat that asked for it.
+    Upgraded(Box<Beat>, Reply<ConsumerGroupHeartbeatResponse>),
+    /// With the JoinGroup that asked for it, if one did.
+    Downgraded(StoredGroup, Option<(Box<Join>, Reply<JoinGroupResponse>)>),
 }
 
 #[derive(Default)]
 struct Group {
-    membership: Classic,
+    /// Empty and unused while there are `consumers`.
+    classic: Classic,
+    consumers: Option<Box<Consumers>>,
     offsets: Offsets,
     /// `Some` while changes are held back, with the requests that came meanwhile.
     held: Option<Vec<Request>>,
@@ -70,6 +94,7 @@ pub struct Coordinator {
     groups: BTreeMap<StrBytes, Group>,
     timers: BTreeSet<(i64, StrBytes)>,
     retention_check_ms: i64,
+    transactions: Transactions,
     writes: Writes<Then>,
     random: fastrand::Rng,
 }
@@ -82,6 +107,7 @@ impl Coordinator {
             groups: BTreeMap::new(),
             timers: BTreeSet::new(),
             retention_check_ms: i64::MAX,
+            transactions: Transactions::default(),
             writes: Writes::new(),
             random: fastrand::Rng::with_seed(seed),
         }
@@ -92,15 +118,22 @@ impl Coordinator {
         self.writes.max_batch_bytes = max_batch_bytes;
     }
 
-    /// Takes the log's next record while loading.
+    /// Takes the log's next record while loading, unless it is part of a transaction.
     pub fn replay(&mut self, id: &StrBytes, record: Record) {
+        let ends = matches!(
+            record,
+            Record::Group(None) | Record::Consumer(Change::Epoch(None))
+        );
         match record {
-            Record::Group(Some(stored)) => {
-                self.groups.entry(id.clone()).or_default().membership = Classic::restore(stored);
-            }
-            // Tombstones for all of its offsets come before this one.
-            Record::Group(None) => drop(self.groups.remove(id)),
-            offset => self.apply(id, offset),
+            Record::Group(Some(stored)) => self.group(id).classic = Classic::restore(stored),
+            Record::Group(None) => self.group(id).classic = Classic::default(),
+            other => self.apply(id, other),
+        }
+        // A group that is deleted has lost its offsets first. One that changes protocol keeps them.
+        if ends
+            && (self.groups.get(id)).is_some_and(|g| g.offsets.is_empty() && g.consumers.is_none())
+        {
+            self.groups.remove(id);
         }
     }
 
@@ -110,8 +143,9 @@ impl Coordinator {
             (now.steady_ms).saturating_add(self.settings.retention_check_interval_ms);
         for id in self.group_ids() {
             if let Some(group) = self.groups.get_mut(&id) {
-                group.membership.resume(&self.settings, now);
+                group.classic.resume(&self.settings, now);
             }
+            self.resume_consumers(&id, now);
             self.settle(&id, now);
         }
         self.forget_deleted_topics(now);
@@ -122,53 +156,52 @@ impl Coordinator {
             return held.push(request);
         }
         match request {
-            Request::Join(join, reply) => self.join(id, &join, reply, now),
-            Request::Sync(request, reply) => {
-                match self.membership(id) {
-                    Ok(group) => group.sync(&request, reply, now),
-                    Err(error) => answer(reply, Err(error)),
-                }
-                self.settle(id, now);
-            }
+            Request::Join(join, reply) => self.join(id, join, reply, now),
+            Request::Sync(request, reply) => self.sync(id, &request, reply, now),
             Request::Leave(leavers, reply) => self.leave(id, &leavers, reply, now),
+            Request::ConsumerHeartbeat(beat, reply) => {
+                self.consumer_heartbeat(id, beat, reply, now)
+            }
             Request::Commit(request, version, reply) => {
-                self.commit(id, &request, version, reply, now)
+                self.commit(id, &request, version, reply, now);
+            }
+            Request::TxnCommit(request, ticket, reply) => {
+                self.commit_in_transaction(id, &request, &ticket, reply, now);
             }
             Request::DeleteOffsets(request, reply) => self.delete_offsets(id, &request, reply, now),
             Request::DeleteGroup(reply) => match self.groups.get(id) {
                 None => answer(reply, Err(ErrorCode::GroupIdNotFound)),
-                Some(group) if group.membership.is_empty() => {
-                    self.delete_group(id, Some(reply), now);
-                }
+                Some(group) if group.is_empty() => self.delete_group(id, Some(reply), now),
                 Some(_) => answer(reply, Err(ErrorCode::NonEmptyGroup)),
             },
         }
     }
 
-    pub fn heartbeat(&mut self, request: &HeartbeatRequest, now: Now<'_>) -> Result<(), ErrorCode> {
-        let instance_id = request.group_instance_id.as_ref();
-        let group = self.membership(&request.group_id)?;
-        group.heartbeat(&request.member_id, instance_id, request.generation_id, now)
+    /// A classic group, or what to say of the id instead.
+    pub fn describe(&self, id: &StrBytes) -> Result<DescribedGroup, &'static str> {
+        match self.groups.get(id).ok_or("not found")? {
+            group if group.consumers.is_some() => Err("is not a classic group"),
+            group => Ok(group.classic.described()),
+        }
     }
 
-    /// `None` asks for every offset that the group has.
-    pub fn fetch_offsets(
+    /// A consumer group, or what to say of the id instead.
+    pub fn describe_consumers(
         &self,
         id: &StrBytes,
-        wanted: Option<&[OffsetFetchRequestTopics]>,
         topics: &dyn Topics,
-    ) -> Vec<OffsetFetchResponseTopics> {
-        let offsets = self.groups.get(id).map_or(Offsets::NONE, |g| &g.offsets);
-        offsets.fetch(wanted, topics)
-    }
-
-    pub fn describe(&self, id: &StrBytes) -> Option<DescribedGroup> {
-        Some(self.groups.get(id)?.membership.described())
+    ) -> Result<consumer_group_describe_response::DescribedGroup, &'static str> {
+        let consumers = self.groups.get(id).ok_or("not found")?.consumers.as_ref();
+        let consumers = consumers.ok_or("is not a consumer group")?;
+        Ok(consumers.described(&self.settings, topics))
     }
 
     pub fn list(&self) -> impl Iterator<Item = ListedGroup> {
-        let groups = self.groups.iter();
-        groups.map(|(id, group)| group.membership.listed().with_group_id(GroupId(id.clone())))
+        self.groups.iter().map(|(id, group)| {
+            let listed =
+                (group.consumers.as_ref()).map_or_else(|| group.classic.listed(), |it| it.listed());
+            listed.with_group_id(GroupId(id.clone()))
+        })
     }
 
     /// When to call `tick`, on the steady clock.
@@ -184,13 +217,17 @@ impl Coordinator {
             self.timers.pop_first();
             if let Some(group) = self.groups.get_mut(&id) {
                 group.timer_ms = None;
-                group.membership.tick(&self.settings, now);
+                match &mut group.consumers {
+                    Some(consumers) => consumers.tick(now),
+                    None => group.classic.tick(&self.settings, now),
+                }
             }
             self.settle(&id, now);
         }
         if self.retention_check_ms <= now.steady_ms {
             self.retention_check_ms =
                 (now.steady_ms).saturating_add(self.settings.retention_check_interval_ms);
+            self.transactions.forget_unused_tickets();
             self.expire(now);
         }
     }
@@ -199,114 +236,64 @@ impl Coordinator {
         self.writes.has_batch()
     }
 
-    /// Records to append as one batch. There is no other until `batch_ended`.
-    pub fn take_batch(&mut self) -> Option<Vec<Encoded>> {
+    /// What to append next. There is no other until `batch_ended`.
+    pub fn take_batch(&mut self) -> Option<Batch> {
         self.writes.take_batch()
     }
 
     /// An error must mean that the batch is not in the log. If it may be, load afresh instead.
     pub fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>) {
-        while let Some(write) = self.writes.pop_ended() {
-            self.finish(write, outcome, now);
+        if outcome.is_ok() {
+            while let Some(write) = self.writes.pop_ended() {
+                self.finish(write, outcome, now);
+            }
+            return;
         }
+        let mut failed: Vec<_> = std::iter::from_fn(|| self.writes.pop_ended()).collect();
+        // What a consumer group has done since was built on these writes, and fails with them.
+        let ahead = (failed.iter()).filter(|write| matches!(write.then, Then::ConsumersChanged));
+        let ahead: BTreeSet<_> = ahead.map(|write| write.group.clone()).collect();
+        failed.extend(self.writes.cancel(&ahead));
+        ahead.iter().for_each(|id| self.resume_consumers(id, now));
+        failed
+            .into_iter()
+            .for_each(|write| self.finish(write, outcome, now));
+        ahead.iter().for_each(|id| self.settle(id, now));
     }
 
     fn group_ids(&self) -> Vec<StrBytes> {
         self.groups.keys().cloned().collect()
     }
 
-    fn membership(&mut self, id: &StrBytes) -> Result<&mut Classic, ErrorCode> {
-        match self.groups.get_mut(id) {
-            _ if id.is_empty() => Err(ErrorCode::InvalidGroupId),
-            Some(group) => Ok(&mut group.membership),
-            None => Err(ErrorCode::UnknownMemberId),
-        }
+    /// Makes the group if there is none.
+    fn group(&mut self, id: &StrBytes) -> &mut Group {
+        let known = self.groups.get_key_value(id).map(|(id, _)| id.clone());
+        let id = known.unwrap_or_else(|| own(id));
+        self.groups.entry(id).or_default()
     }
 
-    fn join(&mut self, id: &StrBytes, join: &Join, reply: Reply<JoinGroupResponse>, now: Now<'_>) {
-        let (settings, request) = (self.settings, &join.request);
-        let sessions_ms = settings.min_session_timeout_ms..=settings.max_session_timeout_ms;
-        if id.is_empty() || id.len() > i16::MAX as usize {
-            return answer(reply, Err(ErrorCode::InvalidGroupId));
-        }
-        if !sessions_ms.contains(&request.session_timeout_ms.into()) {
-            return answer(reply, Err(ErrorCode::InvalidSessionTimeout));
-        }
-        let unique = uuid::Builder::from_random_bytes(self.random.u128(..).to_le_bytes());
-        if let Some(Group { membership, .. }) = self.groups.get_mut(id) {
-            membership.join(join, reply, unique.into_uuid(), &settings, now);
-        } else if request.member_id.is_empty() {
-            let mut group = Group::default();
-            (group.membership).join(join, reply, unique.into_uuid(), &settings, now);
-            if !group.membership.is_deserted() {
-                self.groups.insert(own(id), group);
-            }
-        } else {
-            answer(reply, Err(ErrorCode::UnknownMemberId));
-        }
-        self.settle(id, now);
-    }
-
-    fn leave(
-        &mut self,
-        id: &StrBytes,
-        leavers: &[MemberIdentity],
-        reply: Reply<Departures>,
-        now: Now<'_>,
-    ) {
-        let group = match self.membership(id) {
-            Ok(group) => group,
-            Err(error @ ErrorCode::UnknownMemberId) => {
-                return answer(reply, Ok(vec![Err(error); leavers.len()]));
-            }
-            Err(error) => return answer(reply, Err(error)),
-        };
-        let departures = group.leave(leavers, now);
-        // The last to leave waits for the write, so that a restart does not bring it back.
-        match group.take_record() {
-            Some(emptied) => {
-                let records = vec![Record::Group(Some(emptied))];
-                self.write(id, records, Then::Left(departures, reply), now);
-            }
-            None => answer(reply, Ok(departures)),
-        }
-        self.settle(id, now);
-    }
-
-    fn commit(
-        &mut self,
-        id: &StrBytes,
-        request: &OffsetCommitRequest,
-        version: i16,
-        reply: Reply<OffsetCommitResponse>,
-        now: Now<'_>,
-    ) {
-        let generation = request.generation_id_or_member_epoch;
-        let instance_id = request.group_instance_id.as_ref();
-        let allowed = match self.groups.get_mut(id) {
-            Some(Group { membership, .. }) => {
-                membership.admit_commit(&request.member_id, instance_id, generation, now)
-            }
-            None if generation < 0 => Ok(()),
-            None if version < 9 => Err(ErrorCode::IllegalGeneration),
-            None => Err(ErrorCode::GroupIdNotFound),
-        };
-        let (records, response) = plan_commit(request, allowed, &self.settings, now);
-        self.write(id, records, Then::Committed(response, reply), now);
+    /// For a member id.
+    fn unique(&mut self) -> Uuid {
+        uuid::Builder::from_random_bytes(self.random.u128(..).to_le_bytes()).into_uuid()
     }
 
     /// Follows every change of membership: writes what it calls for, and sets the group's timer.
     fn settle(&mut self, id: &StrBytes, now: Now<'_>) {
+        self.settle_consumers(id, now);
         let Some(group) = self.groups.get_mut(id) else {
             return;
         };
-        let record = group.membership.take_record();
+        let record = group.classic.take_record();
         let mut then = Then::Nothing;
-        if record.is_some() && group.membership.has_proposal() {
+        if record.is_some() && group.classic.has_proposal() {
             group.held = Some(Vec::new());
             then = Then::Decide;
         }
-        let timer_ms = (group.membership.deadline_ms()).filter(|_| group.held.is_none());
+        let timer_ms = match &group.consumers {
+            _ if group.held.is_some() => None,
+            Some(consumers) => consumers.deadline_ms(),
+            None => group.classic.deadline_ms(),
+        };
         if timer_ms != group.timer_ms {
             if let Some(old_ms) = std::mem::replace(&mut group.timer_ms, timer_ms) {
                 self.timers.remove(&(old_ms, id.clone()));
@@ -318,33 +305,41 @@ impl Coordinator {
         }
     }
 
+    /// Writes `records`, and holds the group's requests and time-outs back until `then` releases it.
+    fn hold_and_write(&mut self, id: &StrBytes, records: Vec<Record>, then: Then, now: Now<'_>) {
+        self.group(id).held = Some(Vec::new());
+        self.settle(id, now);
+        self.write(id, records, then, now);
+    }
+
     fn write(&mut self, id: &StrBytes, records: Vec<Record>, then: Then, now: Now<'_>) {
-        let write = Write {
-            group: id.clone(),
-            records,
-            then,
-        };
+        self.submit(Write::new(id, Kind::Plain, records, then), now);
+    }
+
+    fn submit(&mut self, write: Write<Then>, now: Now<'_>) {
         if write.records.is_empty() {
             self.finish(write, Ok(()), now);
-        } else if let Err(write) = self.writes.push(write) {
-            tracing::warn!(
-                group = %id,
-                "refused a write larger than max.message.bytes of {}",
-                crate::metadata::OFFSETS_TOPIC
-            );
+        } else if let Some(write) = self.writes.push(write) {
             self.finish(write, Err(ErrorCode::MessageTooLarge), now);
         }
     }
 
-    fn finish(&mut self, write: Write<Then>, outcome: Result<(), ErrorCode>, now: Now<'_>) {
-        let (id, outcome) = (&write.group, outcome.map_err(error_for_client));
+    fn finish(&mut self, write: Write<Then>, logged: Result<(), ErrorCode>, now: Now<'_>) {
+        let (id, outcome) = (&write.group, logged.map_err(error_for_client));
         if outcome.is_ok() {
             for record in write.records {
-                self.apply(id, record);
+                match write.kind {
+                    Kind::Transactional(producer) => self.replay_pending(producer.id, id, record),
+                    Kind::Plain | Kind::Marker(_) => self.apply(id, record),
+                }
+            }
+            if let Kind::Marker(marker) = write.kind {
+                self.replay_marker(marker.producer_id, marker.commit);
             }
         }
         match write.then {
             Then::Nothing => {}
+            Then::Marked(reply) => answer(reply, logged),
             Then::Left(departures, reply) => answer(reply, outcome.map(|()| departures)),
             Then::OffsetsDeleted(response, reply) => answer(reply, outcome.map(|()| response)),
             Then::Committed(mut response, reply) => {
@@ -353,15 +348,20 @@ impl Coordinator {
                 }
                 answer(reply, Ok(response));
             }
+            Then::ConsumersChanged => {
+                if let Some(consumers) = consumers_of(&mut self.groups, id) {
+                    consumers.write_ended(outcome);
+                }
+            }
+            Then::Upgraded(beat, reply) => self.finish_upgrade(id, *beat, reply, outcome, now),
+            Then::Downgraded(stored, join) => self.finish_downgrade(id, stored, join, outcome, now),
             Then::Decide => {
-                let held = self.groups.get_mut(id).and_then(|group| {
-                    group.membership.decide(outcome, now);
-                    group.held.take()
-                });
+                self.group(id).classic.decide(outcome, now);
+                let held = self.group(id).held.take();
                 self.release(id, held, now);
             }
             Then::GroupDeleted(reply) => {
-                let held = self.groups.get_mut(id).and_then(|group| group.held.take());
+                let held = self.group(id).held.take();
                 if outcome.is_ok() {
                     self.groups.remove(id);
                 }
@@ -380,21 +380,41 @@ impl Coordinator {
         }
     }
 
-    /// A group's own record changes nothing here: it was made from the membership in memory.
+    /// Takes a record that is in the log.
     fn apply(&mut self, id: &StrBytes, record: Record) {
-        let Record::Offset {
-            topic,
-            partition,
-            value,
-        } = record
-        else {
-            return;
-        };
-        if value.is_some() && !self.groups.contains_key(id) {
-            self.groups.insert(own(id), Group::default());
-        }
-        if let Some(group) = self.groups.get_mut(id) {
-            group.offsets.set(topic, partition, value);
+        match record {
+            // It was made from the membership in memory.
+            Record::Group(_) => {}
+            Record::Offset { value: None, .. } if !self.groups.contains_key(id) => {}
+            Record::Offset {
+                topic,
+                partition,
+                value,
+            } => self.group(id).offsets.set((topic, partition), value),
+            Record::Consumer(Change::Epoch(None)) => self.group(id).consumers = None,
+            // Compaction may have left nothing else of the consumer group.
+            Record::Consumer(change) if change.is_tombstone() => {
+                if let Some(consumers) = consumers_of(&mut self.groups, id) {
+                    consumers.store(change);
+                }
+            }
+            Record::Consumer(change) => {
+                let consumers = self.group(id).consumers.get_or_insert_default();
+                consumers.store(change);
+            }
         }
     }
+}
+
+impl Group {
+    fn is_empty(&self) -> bool {
+        (self.consumers.as_ref()).map_or_else(|| self.classic.is_empty(), |it| it.is_empty())
+    }
+}
+
+fn consumers_of<'a>(
+    groups: &'a mut BTreeMap<StrBytes, Group>,
+    id: &StrBytes,
+) -> Option<&'a mut Consumers> {
+    groups.get_mut(id)?.consumers.as_deref_mut()
 }

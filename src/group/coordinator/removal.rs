@@ -9,14 +9,19 @@ use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Coordinator, Group, Then};
-use crate::group::classic::InUse;
-use crate::group::offsets::{current_id, has_partition};
+use crate::group::offsets::{InUse, Key, current_id, has_partition};
 use crate::group::record::{Committed, Record};
 use crate::group::{Now, Reply, answer};
 use crate::protocol::ErrorCode;
 
-/// Topics and partitions.
-type Keys = BTreeSet<(StrBytes, i32)>;
+type Keys = BTreeSet<Key>;
+
+impl Group {
+    fn topics_in_use(&self) -> InUse {
+        (self.consumers.as_ref())
+            .map_or_else(|| self.classic.topics_in_use(), |it| it.topics_in_use())
+    }
+}
 
 impl Coordinator {
     /// Writes tombstones for the offsets of topics that no longer exist. Call it when one goes.
@@ -37,16 +42,20 @@ impl Coordinator {
             let Some(group) = self.groups.get(&id).filter(|group| group.held.is_none()) else {
                 continue;
             };
-            let in_use = group.membership.topics_in_use();
-            let starts_ms = group.membership.retention_starts_ms();
+            let in_use = group.topics_in_use();
+            let starts_ms = match &group.consumers {
+                Some(consumers) => Some(consumers.retention_starts_ms()),
+                None => group.classic.retention_starts_ms(),
+            };
             let gone = self.keys_where(&id, group, |topic, committed| {
                 let is_old = |ms| committed.has_expired(ms, retention_ms, now.wall_ms);
                 is_orphan(topic, committed, now)
                     || (!in_use.includes(topic) && starts_ms.is_some_and(is_old))
             });
-            if group.membership.is_deserted()
+            if group.is_empty()
+                && group.classic.is_deserted()
                 && gone.len() == group.offsets.iter().count()
-                && self.writes.commits_of(&id).is_empty()
+                && self.unsettled(&id, group).is_empty()
             {
                 self.delete_group(&id, None, now);
             } else {
@@ -57,15 +66,17 @@ impl Coordinator {
 
     /// The group must be empty.
     pub(super) fn delete_group(&mut self, id: &StrBytes, reply: Option<Reply<()>>, now: Now<'_>) {
-        let mut keys = self.writes.commits_of(id);
-        if let Some(group) = self.groups.get_mut(id) {
-            keys.extend(group.offsets.iter().map(|(t, p, _)| (t.clone(), p)));
-            group.held = Some(Vec::new());
-        }
-        self.settle(id, now);
+        let Some(group) = self.groups.get(id) else {
+            return;
+        };
+        let mut keys = self.unsettled(id, group);
+        keys.extend(group.offsets.iter().map(|(t, p, _)| (t.clone(), p)));
         let mut records = tombstones(keys);
-        records.push(Record::Group(None));
-        self.write(id, records, Then::GroupDeleted(reply), now);
+        match &group.consumers {
+            Some(consumers) => records.extend(consumers.tombstones()),
+            None => records.push(Record::Group(None)),
+        }
+        self.hold_and_write(id, records, Then::GroupDeleted(reply), now);
     }
 
     pub(super) fn delete_offsets(
@@ -80,11 +91,11 @@ impl Coordinator {
             None => return answer(reply, Err(ErrorCode::GroupIdNotFound)),
             Some(group) => group,
         };
-        let in_use = group.membership.topics_in_use();
+        let in_use = group.topics_in_use();
         if matches!(in_use, InUse::Unknown) {
             return answer(reply, Err(ErrorCode::NonEmptyGroup));
         }
-        let on_their_way = self.writes.commits_of(id);
+        let unsettled = self.unsettled(id, group);
         let mut keys = Keys::new();
         let topics = request.topics.iter().map(|topic| {
             let found = now.topics.find(&topic.name);
@@ -97,7 +108,7 @@ impl Coordinator {
                 if in_use.includes(&key.0) {
                     return answer.with_error_code(ErrorCode::GroupSubscribedToTopic.code());
                 }
-                if group.offsets.get(&key.0, key.1).is_some() || on_their_way.contains(&key) {
+                if group.offsets.get(&key.0, key.1).is_some() || unsettled.contains(&key) {
                     keys.insert(key);
                 }
                 answer
@@ -111,7 +122,15 @@ impl Coordinator {
         self.write(id, tombstones(keys), then, now);
     }
 
-    /// Leaves out partitions with a commit on its way: a tombstone would land after it.
+    /// The partitions with a commit on its way to the log, or in an open transaction. A tombstone
+    /// would undo that commit, so a deletion has to cover them, and expiry has to leave them alone.
+    fn unsettled(&self, id: &StrBytes, group: &Group) -> Keys {
+        let mut keys = self.writes.commits_of(id);
+        keys.extend(group.offsets.pending_keys().cloned());
+        keys
+    }
+
+    /// Leaves out those that are unsettled.
     fn keys_where(
         &self,
         id: &StrBytes,
@@ -122,7 +141,7 @@ impl Coordinator {
         let gone: Keys = gone.map(|(topic, p, _)| (topic.clone(), p)).collect();
         match gone.is_empty() {
             true => gone,
-            false => &gone - &self.writes.commits_of(id),
+            false => &gone - &self.unsettled(id, group),
         }
     }
 }

@@ -103,8 +103,8 @@ fn what_the_format_cannot_hold_is_refused() {
     let too_long = offset(None).encode(&"g".repeat(32_768), &mut BytesMut::new());
     assert_eq!(too_long, Err(FormatError::TooLong));
     assert_eq!(
-        Record::decode(b"\0\x03", None),
-        Err(FormatError::UnknownType(3))
+        Record::decode(b"\0\x04", None),
+        Err(FormatError::UnknownType(4))
     );
     assert_eq!(
         Record::decode(GROUP_KEY, Some(b"\0\x05")),

@@ -1,11 +1,16 @@
 //! A coordinator on virtual time with a log in memory, and the requests that the tests send it.
 
+mod assignors;
+mod consumer_simulation;
+mod consumers;
 mod formats;
 mod membership;
+mod migration;
 mod offsets;
 mod simulation;
+mod transactions;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
@@ -31,17 +36,33 @@ const RETENTION_MS: i64 = 3_600_000;
 const CHECK_MS: i64 = 60_000;
 const MAX_BATCH_BYTES: usize = 10_000;
 
+const ALL_OFFSETS: Fetch = Fetch {
+    topics: None,
+    member_id: None,
+    member_epoch: -1,
+    require_stable: false,
+};
+
 type Pending<T> = oneshot::Receiver<Result<T, ErrorCode>>;
 
 struct World {
     steady_ms: i64,
     wall_ahead_ms: i64,
-    topics: BTreeMap<&'static str, TopicId>,
+    topics_made: u64,
+    topics: BTreeMap<&'static str, (TopicId, usize)>,
 }
 
 impl Topics for World {
     fn find(&self, name: &str) -> Option<(TopicId, usize)> {
-        self.topics.get(name).map(|&id| (id, PARTITIONS))
+        self.topics.get(name).copied()
+    }
+
+    fn name_of(&self, id: TopicId) -> Option<&str> {
+        self.all().find(|(_, it)| it.0 == id).map(|(name, _)| name)
+    }
+
+    fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
+        Box::new(self.topics.iter().map(|(&name, &topic)| (name, topic)))
     }
 }
 
@@ -129,20 +150,23 @@ struct Rig {
     coordinator: Coordinator,
     settings: Settings,
     world: World,
-    log: Vec<Encoded>,
+    log: Vec<Batch>,
     loads: u64,
 }
 
 impl Rig {
     fn new() -> Self {
+        let defaults = Settings::from(&crate::config::BrokerConfig::default());
         let settings = Settings {
-            min_session_timeout_ms: 6_000,
-            max_session_timeout_ms: 1_800_000,
             initial_rebalance_delay_ms: DELAY_MS,
-            max_members: usize::MAX,
-            max_offset_metadata_bytes: 4096,
             offsets_retention_ms: RETENTION_MS,
             retention_check_interval_ms: CHECK_MS,
+            consumer: settings::ConsumerSettings {
+                session_timeout_ms: SESSION_MS,
+                assignment_interval_ms: 0,
+                ..defaults.consumer
+            },
+            ..defaults
         };
         let mut rig = Self {
             coordinator: Coordinator::new(settings, 0),
@@ -150,38 +174,92 @@ impl Rig {
             world: World {
                 steady_ms: 0,
                 wall_ahead_ms: 1_700_000_000_000,
-                topics: ["t", "other"].map(|name| (name, TopicId::random())).into(),
+                topics: BTreeMap::new(),
+                topics_made: 0,
             },
             log: Vec::new(),
             loads: 0,
         };
+        rig.create("t", PARTITIONS);
+        rig.create("other", PARTITIONS);
         rig.reload();
         rig
+    }
+
+    fn with(change: impl FnOnce(&mut Settings)) -> Self {
+        let mut rig = Self::new();
+        change(&mut rig.settings);
+        rig.reload();
+        rig
+    }
+
+    /// Replaces any topic of that name. Ids look random and are the same in every run.
+    fn create(&mut self, name: &'static str, partitions: usize) {
+        self.world.topics_made += 1;
+        let bits = fastrand::Rng::with_seed(self.world.topics_made).u128(..);
+        let id = TopicId(uuid::Uuid::from_u128(bits));
+        self.world.topics.insert(name, (id, partitions));
+        self.coordinator.topics_changed();
+    }
+
+    fn grow(&mut self, name: &str, by: usize) {
+        self.world.topics.get_mut(name).unwrap().1 += by;
+        self.coordinator.topics_changed();
     }
 
     fn reload(&mut self) {
         self.loads += 1;
         self.coordinator = Coordinator::new(self.settings, self.loads);
         self.coordinator.set_max_batch_bytes(MAX_BATCH_BYTES);
-        for (id, record) in self.log.iter().map(decoded) {
-            self.coordinator.replay(&id, record);
+        for batch in &self.log {
+            for (id, record) in records(batch).iter().map(decoded) {
+                match batch {
+                    Batch::Transactional(by, _) => {
+                        self.coordinator.replay_pending(by.id, &id, record)
+                    }
+                    _ => self.coordinator.replay(&id, record),
+                }
+            }
+            if let Batch::Marker(marker) = batch {
+                self.coordinator
+                    .replay_marker(marker.producer_id, marker.commit);
+            }
         }
         self.coordinator.start(self.world.now());
     }
 
-    /// Leaves the newest record of each key, and no tombstones.
+    /// Up to the first open transaction, leaves the newest record of each key that is not aborted,
+    /// and no tombstones. Markers stay.
     fn compact(&mut self) {
-        let newest: BTreeMap<_, _> = (self.log.iter().map(|r| r.key.clone()).zip(0..)).collect();
-        let mut positions = 0..;
-        self.log
-            .retain(|r| positions.next() == Some(newest[&r.key]) && r.value.is_some());
+        let mut outcomes = BTreeMap::new();
+        let (mut stable, mut aborted) = (self.log.len(), BTreeSet::new());
+        for (place, batch) in self.log.iter().enumerate().rev() {
+            match batch {
+                Batch::Marker(marker) => drop(outcomes.insert(marker.producer_id.0, marker.commit)),
+                Batch::Transactional(by, _) => match outcomes.get(&by.id.0) {
+                    None => stable = place,
+                    Some(committed) => aborted.extend((!committed).then_some(place)),
+                },
+                Batch::Plain(_) => {}
+            }
+        }
+        let mut seen = BTreeSet::new();
+        for (place, batch) in self.log[..stable].iter_mut().enumerate().rev() {
+            if let Batch::Plain(records) | Batch::Transactional(_, records) = batch {
+                records.reverse();
+                records.retain(|it| {
+                    !aborted.contains(&place) && seen.insert(it.key.clone()) && it.value.is_some()
+                });
+                records.reverse();
+            }
+        }
+        (self.log).retain(|it| matches!(it, Batch::Marker(_)) || !records(it).is_empty());
     }
 
     /// Ends every write, and those that follow from them, with `outcome`.
     fn end_writes(&mut self, outcome: Result<(), ErrorCode>) {
         while let Some(batch) = self.coordinator.take_batch() {
-            self.log
-                .extend(batch.into_iter().filter(|_| outcome.is_ok()));
+            self.log.extend(outcome.is_ok().then_some(batch));
             self.coordinator.batch_ended(outcome, self.world.now());
         }
     }
@@ -266,8 +344,8 @@ impl Rig {
     }
 
     fn state(&self) -> String {
-        let described = self.coordinator.describe(&GROUP);
-        described.map_or("Dead".to_owned(), |group| group.group_state.to_string())
+        let listed = self.coordinator.list().find(|it| it.group_id.0 == GROUP);
+        listed.map_or("Dead".to_owned(), |group| group.group_state.to_string())
     }
 
     fn member_count(&self) -> usize {
@@ -275,7 +353,10 @@ impl Rig {
     }
 
     fn offsets(&self) -> Vec<(String, i32, i64)> {
-        let topics = self.coordinator.fetch_offsets(&GROUP, None, &self.world);
+        let topics = self
+            .coordinator
+            .fetch_offsets(&GROUP, &ALL_OFFSETS, &self.world);
+        let topics = topics.unwrap();
         let offsets = topics.iter().flat_map(|topic| {
             let partitions = topic.partitions.iter();
             partitions.map(|p| {
@@ -287,6 +368,13 @@ impl Rig {
             })
         });
         offsets.collect()
+    }
+}
+
+fn records(batch: &Batch) -> &[Encoded] {
+    match batch {
+        Batch::Plain(records) | Batch::Transactional(_, records) => records,
+        Batch::Marker(_) => &[],
     }
 }
 

@@ -51,7 +51,7 @@ fn waiting_commits_share_batches_that_keep_to_the_size_limit() {
     let mut sizes = Vec::new();
     while let Some(batch) = rig.coordinator.take_batch() {
         assert!(rig.coordinator.take_batch().is_none());
-        sizes.push(batch.len());
+        sizes.push(records(&batch).len());
         rig.coordinator.batch_ended(Ok(()), rig.world.now());
     }
     assert_eq!((sizes, rig.offsets()), (vec![2, 2, 1], only("t", 0, 4)));
@@ -148,7 +148,7 @@ fn a_new_topic_does_not_inherit_the_offsets_of_its_namesake() {
     let mut rig = Rig::new();
     rig.commit_and_store(simple("t", 0, 1)).unwrap();
     rig.commit_and_store(simple("t", 1, 1)).unwrap();
-    rig.world.topics.insert("t", TopicId::random());
+    rig.create("t", PARTITIONS);
     assert_eq!(rig.offsets(), []);
     rig.reload();
     rig.end_writes(Err(KafkaStorageError));

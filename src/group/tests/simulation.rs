@@ -4,8 +4,6 @@
 //!
 //! `HAYASE_SEEDS=1000` runs more seeds.
 
-use std::collections::BTreeSet;
-
 use tokio::sync::oneshot::error::TryRecvError;
 
 use super::*;
@@ -74,6 +72,7 @@ impl Ledger {
                 );
                 self.group = Some(group);
             }
+            Record::Consumer(change) => panic!("a classic group wrote {change:?}"),
             Record::Group(None) => {
                 assert!(
                     self.offsets.is_empty(),
@@ -138,13 +137,13 @@ struct Simulation<'a> {
     leaves: Vec<Pending<Vec<Result<(), ErrorCode>>>>,
     deletions: Vec<Pending<()>>,
     /// The batch in flight, and when it ends.
-    writing: Option<(Vec<Encoded>, i64)>,
+    writing: Option<(Batch, i64)>,
     ledger: Ledger,
     tally: &'a mut Tally,
 }
 
 /// The answer, if it has come. Only a reload may close a request unanswered.
-fn poll<T>(pending: &mut Pending<T>, reloaded: bool) -> Option<Result<T, ErrorCode>> {
+pub(super) fn poll<T>(pending: &mut Pending<T>, reloaded: bool) -> Option<Result<T, ErrorCode>> {
     match pending.try_recv() {
         Ok(outcome) => Some(outcome),
         Err(TryRecvError::Empty) => None,
@@ -186,7 +185,7 @@ impl Simulation<'_> {
                 self.collect(false);
             }
             self.write();
-            let id = self.rig.world.topics.get("t").copied();
+            let id = self.rig.world.topics.get("t").map(|(id, _)| *id);
             let live = self.ledger.offsets.iter().filter(|(_, (_, of))| *of == id);
             let live = live.map(|(&partition, &(offset, _))| ("t".to_owned(), partition, offset));
             assert_eq!(self.rig.offsets(), live.collect::<Vec<_>>());
@@ -236,7 +235,7 @@ impl Simulation<'_> {
             self.deletions.push(self.rig.send(Request::DeleteGroup));
         }
         if self.fault(800) {
-            self.rig.world.topics.insert("t", TopicId::random());
+            self.rig.create("t", PARTITIONS);
             (self.rig.coordinator).forget_deleted_topics(self.rig.world.now());
         }
         self.collect(false);
@@ -301,11 +300,11 @@ impl Simulation<'_> {
         Ok(())
     }
 
-    fn append(&mut self, batch: Vec<Encoded>) {
-        batch
+    fn append(&mut self, batch: Batch) {
+        records(&batch)
             .iter()
             .for_each(|record| self.ledger.append(decoded(record).1));
-        self.rig.log.extend(batch);
+        self.rig.log.push(batch);
     }
 
     fn write(&mut self) {

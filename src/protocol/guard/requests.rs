@@ -84,6 +84,26 @@ shapes! {
         protocol_type: string = 5.., protocol_name: string = 5..,
         assignments: [{ member_id: string, assignment: bytes }],
     }
+    TxnOffsetCommitRequest {
+        transactional_id: string, group_id: string, producer_id: i64, producer_epoch: i16,
+        generation_id: i32 = 3.., member_id: string = 3.., group_instance_id: string = 3..,
+        topics: [{
+            name: string,
+            partitions: [{
+                partition_index: i32, committed_offset: i64, committed_leader_epoch: i32 = 2..,
+                committed_metadata: string,
+            }],
+        }],
+    }
+    ConsumerGroupHeartbeatRequest {
+        group_id: string, member_id: string, member_epoch: i32, instance_id: string,
+        rack_id: string, rebalance_timeout_ms: i32, subscribed_topic_names: [string],
+        subscribed_topic_regex: string = 1.., server_assignor: string,
+        topic_partitions: [{ topic_id: uuid, partitions: [i32] }],
+    }
+    ConsumerGroupDescribeRequest {
+        group_ids: [string], include_authorized_operations: bool,
+    }
     DescribeGroupsRequest {
         groups: [string], include_authorized_operations: bool = 3..,
     }

@@ -114,6 +114,35 @@ shapes! {
         throttle_time_ms: i32 = 1.., error_code: i16, protocol_type: string = 5..,
         protocol_name: string = 5.., assignment: bytes,
     }
+    TxnOffsetCommitResponse {
+        throttle_time_ms: i32,
+        topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+    }
+    ConsumerGroupHeartbeatResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string,
+        member_epoch: i32, heartbeat_interval_ms: i32,
+        assignment: ({ topic_partitions: [{ topic_id: uuid, partitions: [i32] }] }),
+    }
+    ConsumerGroupDescribeResponse {
+        throttle_time_ms: i32,
+        groups: [{
+            error_code: i16, error_message: string, group_id: string, group_state: string,
+            group_epoch: i32, assignment_epoch: i32, assignor_name: string,
+            members: [{
+                member_id: string, instance_id: string, rack_id: string, member_epoch: i32,
+                client_id: string, client_host: string, subscribed_topic_names: [string],
+                subscribed_topic_regex: string,
+                assignment: {
+                    topic_partitions: [{ topic_id: uuid, topic_name: string, partitions: [i32] }],
+                },
+                target_assignment: {
+                    topic_partitions: [{ topic_id: uuid, topic_name: string, partitions: [i32] }],
+                },
+                member_type: i8 = 1..,
+            }],
+            authorized_operations: i32,
+        }],
+    }
     DescribeGroupsResponse {
         throttle_time_ms: i32 = 1..,
         groups: [{

@@ -84,6 +84,7 @@ fn cases() -> Vec<Case> {
         OffsetDeleteRequest DescribeClusterRequest ListConfigResourcesRequest DescribeQuorumRequest
         DescribeTopicPartitionsRequest ElectLeadersRequest AlterPartitionReassignmentsRequest
         UnregisterBrokerRequest WriteTxnMarkersRequest DescribeProducersRequest
+        TxnOffsetCommitRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
     }
     cases.extend(cases_of::<ConsumerProtocolSubscription>(|_| false));
     cases.extend(cases_of::<ConsumerProtocolAssignment>(|_| false));

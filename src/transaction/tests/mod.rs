@@ -33,6 +33,14 @@ impl Topics for OneTopic {
     fn find(&self, _: &str) -> Option<(TopicId, usize)> {
         Some((TopicId(uuid::Uuid::max()), self.0))
     }
+
+    fn name_of(&self, _: TopicId) -> Option<&str> {
+        unreachable!("transactions name their topics")
+    }
+
+    fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
+        unreachable!("transactions name their topics")
+    }
 }
 
 struct Story {

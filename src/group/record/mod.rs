@@ -1,21 +1,27 @@
 //! The keys and values of `__consumer_offsets`, in Kafka's format.
 //!
 //! A key opens with its record type and a value with its version. We write the versions that
-//! Kafka 4.4 writes, and read every version of these two types.
+//! Kafka 4.4 writes, and read every version of these types.
+
+pub mod consumer;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::{own, own_bytes};
+use self::consumer::Change;
 use crate::protocol::TopicId;
+use crate::protocol::fields::{
+    Reader, put_compact_string, put_length, put_string, put_tagged_field,
+};
+
+pub use crate::protocol::fields::{Encoded, FormatError};
 
 const LEGACY_OFFSET_KEY: i16 = 0;
 const OFFSET_KEY: i16 = 1;
 const GROUP_KEY: i16 = 2;
-const FIRST_FLEXIBLE_VERSION: i16 = 4;
+/// Of both offsets and classic groups.
 const NEWEST_VERSION: i16 = 4;
-const TOPIC_ID_TAG: usize = 0;
 
 /// One change to one group. A value of `None` is a tombstone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +32,7 @@ pub enum Record {
         value: Option<Committed>,
     },
     Group(Option<StoredGroup>),
+    Consumer(Change),
 }
 
 /// A committed offset.
@@ -64,27 +71,11 @@ pub struct StoredMember {
     pub assignment: Bytes,
 }
 
-/// A record as the log holds it.
+/// An assignor that a classic member offers, with its metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Encoded {
-    pub key: Bytes,
-    pub value: Option<Bytes>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum FormatError {
-    #[error("a field runs past the end of the record")]
-    Truncated,
-    #[error("a string is not UTF-8")]
-    NotUtf8,
-    #[error("a required field is null")]
-    Null,
-    #[error("a field is too long for the record format")]
-    TooLong,
-    #[error("record type {0} is not known to this version")]
-    UnknownType(i16),
-    #[error("value version {0} is not known to this version")]
-    UnknownVersion(i16),
+pub struct Protocol {
+    pub name: StrBytes,
+    pub metadata: Bytes,
 }
 
 impl Record {
@@ -112,6 +103,12 @@ impl Record {
                 value.as_ref().map_or(Ok(()), |v| v.encode(buffer))?;
                 (key_bytes, value.is_some())
             }
+            Self::Consumer(change) => {
+                change.encode_key(group, buffer)?;
+                let key_bytes = buffer.len();
+                change.encode_value(buffer)?;
+                (key_bytes, !change.is_tombstone())
+            }
         };
         Ok(Encoded {
             key: buffer.split_to(key_bytes).freeze(),
@@ -135,7 +132,10 @@ impl Record {
                 key.string()?,
                 Self::Group(value.map(StoredGroup::decode).transpose()?),
             )),
-            other => Err(FormatError::UnknownType(other)),
+            other => {
+                let (group, change) = Change::decode(other, key, value)?;
+                Ok((group, Self::Consumer(change)))
+            }
         }
     }
 }
@@ -153,22 +153,14 @@ impl Committed {
         out.put_i16(4);
         out.put_i64(self.offset);
         out.put_i32(self.leader_epoch);
-        // Kafka's readers hold compact strings to the same limit as the others.
-        i16::try_from(self.metadata.len()).map_err(|_| FormatError::TooLong)?;
-        put_varint(out, self.metadata.len() + 1);
-        out.put_slice(self.metadata.as_bytes());
+        put_compact_string(out, Some(&self.metadata))?;
         out.put_i64(self.commit_ms);
-        put_varint(out, usize::from(self.topic_id.is_some()));
-        if let Some(TopicId(id)) = self.topic_id {
-            put_varint(out, TOPIC_ID_TAG);
-            put_varint(out, id.as_bytes().len());
-            out.put_slice(id.as_bytes());
-        }
+        put_tagged_field(out, self.topic_id.as_ref().map(|id| &id.0.as_bytes()[..]));
         Ok(())
     }
 
     fn decode(value: &[u8]) -> Result<Self, FormatError> {
-        let (mut value, version) = Reader::versioned(value)?;
+        let (mut value, version) = Reader::versioned(value, NEWEST_VERSION)?;
         Ok(Self {
             offset: value.i64()?,
             leader_epoch: if version >= 3 { value.i32()? } else { -1 },
@@ -176,7 +168,7 @@ impl Committed {
             commit_ms: value.i64()?,
             expire_ms: if version == 1 { value.time()? } else { None },
             topic_id: value
-                .tagged_fields(TOPIC_ID_TAG)?
+                .tagged_field()?
                 .and_then(|id| Uuid::from_slice(id).ok())
                 .filter(|id| !id.is_nil())
                 .map(TopicId),
@@ -209,16 +201,14 @@ impl StoredGroup {
     }
 
     fn decode(value: &[u8]) -> Result<Self, FormatError> {
-        let (mut value, version) = Reader::versioned(value)?;
+        let (mut value, version) = Reader::versioned(value, NEWEST_VERSION)?;
         Ok(Self {
             protocol_type: value.string()?,
             generation: value.i32()?,
             protocol: value.nullable_string()?,
             leader: value.nullable_string()?,
             state_since_ms: if version >= 2 { value.time()? } else { None },
-            members: (0..value.length()?)
-                .map(|_| StoredMember::decode(&mut value, version))
-                .collect::<Result<_, _>>()?,
+            members: value.array(|value| StoredMember::decode(value, version))?,
         })
     }
 }
@@ -246,130 +236,7 @@ impl StoredMember {
             subscription: value.bytes()?,
             assignment: value.bytes()?,
         };
-        value.tagged_fields(0)?;
+        value.tagged_field()?;
         Ok(member)
-    }
-}
-
-fn put_string(out: &mut BytesMut, text: Option<&str>) -> Result<(), FormatError> {
-    let length = text.map_or(Ok(-1), |text| i16::try_from(text.len()));
-    out.put_i16(length.map_err(|_| FormatError::TooLong)?);
-    out.put_slice(text.unwrap_or_default().as_bytes());
-    Ok(())
-}
-
-fn put_length(out: &mut BytesMut, length: usize) -> Result<(), FormatError> {
-    out.put_i32(i32::try_from(length).map_err(|_| FormatError::TooLong)?);
-    Ok(())
-}
-
-fn put_varint(out: &mut BytesMut, mut value: usize) {
-    while value >= 0x80 {
-        out.put_u8(value as u8 | 0x80);
-        value >>= 7;
-    }
-    out.put_u8(value as u8);
-}
-
-/// Reads fields in either of Kafka's two encodings. Allocates only for bytes that are there.
-struct Reader<'a> {
-    rest: &'a [u8],
-    flexible: bool,
-}
-
-impl<'a> Reader<'a> {
-    fn new(rest: &'a [u8]) -> Self {
-        Self {
-            rest,
-            flexible: false,
-        }
-    }
-
-    fn versioned(value: &'a [u8]) -> Result<(Self, i16), FormatError> {
-        let mut reader = Self::new(value);
-        let version = reader.i16()?;
-        if !(0..=NEWEST_VERSION).contains(&version) {
-            return Err(FormatError::UnknownVersion(version));
-        }
-        reader.flexible = version >= FIRST_FLEXIBLE_VERSION;
-        Ok((reader, version))
-    }
-
-    fn take(&mut self, length: usize) -> Result<&'a [u8], FormatError> {
-        self.rest.split_off(..length).ok_or(FormatError::Truncated)
-    }
-
-    fn fixed<const N: usize>(&mut self) -> Result<[u8; N], FormatError> {
-        self.take(N)?.try_into().map_err(|_| FormatError::Truncated)
-    }
-
-    fn i16(&mut self) -> Result<i16, FormatError> {
-        self.fixed().map(i16::from_be_bytes)
-    }
-
-    fn i32(&mut self) -> Result<i32, FormatError> {
-        self.fixed().map(i32::from_be_bytes)
-    }
-
-    fn i64(&mut self) -> Result<i64, FormatError> {
-        self.fixed().map(i64::from_be_bytes)
-    }
-
-    fn time(&mut self) -> Result<Option<i64>, FormatError> {
-        Ok(Some(self.i64()?).filter(|&ms| ms != -1))
-    }
-
-    fn varint(&mut self) -> Result<usize, FormatError> {
-        let mut value = 0;
-        for shift in (0..35).step_by(7) {
-            let [byte] = self.fixed()?;
-            value |= usize::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok(value);
-            }
-        }
-        Err(FormatError::TooLong)
-    }
-
-    /// The length of an array or of bytes.
-    fn length(&mut self) -> Result<usize, FormatError> {
-        let length = match self.flexible {
-            true => self.varint()?.checked_sub(1),
-            false => usize::try_from(self.i32()?).ok(),
-        };
-        length.ok_or(FormatError::Null)
-    }
-
-    fn bytes(&mut self) -> Result<Bytes, FormatError> {
-        let length = self.length()?;
-        self.take(length).map(own_bytes)
-    }
-
-    fn nullable_string(&mut self) -> Result<Option<StrBytes>, FormatError> {
-        let length = match self.flexible {
-            true => self.varint()?.checked_sub(1),
-            false => usize::try_from(self.i16()?).ok(),
-        };
-        let Some(length) = length else {
-            return Ok(None);
-        };
-        let text = str::from_utf8(self.take(length)?).map_err(|_| FormatError::NotUtf8)?;
-        Ok(Some(own(text)))
-    }
-
-    fn string(&mut self) -> Result<StrBytes, FormatError> {
-        self.nullable_string()?.ok_or(FormatError::Null)
-    }
-
-    /// Passes over a struct's tagged fields, and gives the one tagged `wanted`.
-    fn tagged_fields(&mut self, wanted: usize) -> Result<Option<&'a [u8]>, FormatError> {
-        let count = if self.flexible { self.varint()? } else { 0 };
-        let mut found = None;
-        for _ in 0..count {
-            let (tag, length) = (self.varint()?, self.varint()?);
-            let field = self.take(length)?;
-            found = found.or((tag == wanted).then_some(field));
-        }
-        Ok(found)
     }
 }

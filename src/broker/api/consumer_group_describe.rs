@@ -1,0 +1,43 @@
+//! ConsumerGroupDescribe: each consumer group's epochs, members, assignments and targets.
+
+use kafka_protocol::messages::consumer_group_describe_response::DescribedGroup;
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId,
+};
+
+use super::Context;
+use super::describe_groups::{GROUP_OPERATIONS, not_found};
+use crate::broker::coordinator;
+use crate::protocol::ErrorCode;
+
+pub(super) async fn handle(
+    cx: &Context,
+    request: ConsumerGroupDescribeRequest,
+) -> ConsumerGroupDescribeResponse {
+    let answers = coordinator::distinct(request.group_ids).map(async |group| {
+        let mut described = describe(cx, &group).await.with_group_id(group);
+        if request.include_authorized_operations && described.error_code == 0 {
+            described.authorized_operations = GROUP_OPERATIONS;
+        }
+        described
+    });
+    ConsumerGroupDescribeResponse::default().with_groups(coordinator::gather(answers).await)
+}
+
+async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
+    let refused = |error: ErrorCode| DescribedGroup::default().with_error_code(error.code());
+    if group.is_empty() {
+        return refused(ErrorCode::InvalidGroupId);
+    }
+    let id = group.0.clone();
+    let described = coordinator::visit(&cx.shard, group, move |groups, now| {
+        groups.describe_consumers(&id, now.topics)
+    });
+    match described.await {
+        Ok(Ok(described)) => described,
+        Ok(Err(why)) => {
+            refused(ErrorCode::GroupIdNotFound).with_error_message(not_found(group, why))
+        }
+        Err(error) => refused(error),
+    }
+}

@@ -1,0 +1,324 @@
+//! The five records that hold a group of the consumer protocol (KIP-848).
+//!
+//! Kafka has a sixth, for the topics that a regular expression matches. We work those out from the
+//! cluster's metadata, and do not write it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::{BufMut, BytesMut};
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
+
+use super::{FormatError, Protocol};
+use crate::protocol::TopicId;
+use crate::protocol::fields::{
+    Reader, put_compact_bytes, put_compact_string, put_string, put_tagged_field, put_varint,
+};
+
+const EPOCH_KEY: i16 = 3;
+const PROFILE_KEY: i16 = 5;
+const TARGET_EPOCH_KEY: i16 = 6;
+const TARGET_KEY: i16 = 7;
+const HOLDING_KEY: i16 = 8;
+const VERSION: i16 = 0;
+
+pub type Partition = (TopicId, i32);
+pub type Partitions = BTreeSet<Partition>;
+/// Each partition with the member epoch at which the member got it.
+pub type Held = BTreeMap<Partition, i32>;
+
+/// The strings are member ids. `None` is a tombstone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Epoch(Option<GroupEpoch>),
+    Profile(StrBytes, Option<Arc<Profile>>),
+    TargetEpoch(Option<TargetEpoch>),
+    /// What the assignor wants the member to have.
+    Target(StrBytes, Option<Arc<Partitions>>),
+    Holding(StrBytes, Option<Arc<Holding>>),
+}
+
+/// Rises with every change that calls for a new assignment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GroupEpoch {
+    pub epoch: i32,
+    /// Of the ids and sizes of the topics that the members subscribe to.
+    pub topics_hash: i64,
+}
+
+/// The group epoch for which the targets were worked out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TargetEpoch {
+    pub epoch: i32,
+    /// Calendar time.
+    pub made_ms: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Subscription {
+    pub names: BTreeSet<StrBytes>,
+    /// Empty for none.
+    pub regex: StrBytes,
+}
+
+/// What a member has said of itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    pub instance_id: Option<StrBytes>,
+    pub rack_id: Option<StrBytes>,
+    pub client_id: StrBytes,
+    pub client_host: StrBytes,
+    pub subscription: Arc<Subscription>,
+    pub rebalance_timeout_ms: i32,
+    pub assignor: Option<StrBytes>,
+    /// `Some` if it speaks the classic protocol.
+    pub classic: Option<ClassicProfile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClassicProfile {
+    pub session_timeout_ms: i32,
+    /// Most preferred first.
+    pub protocols: Vec<Protocol>,
+}
+
+/// How far a member has come towards its target. The numbers are Kafka's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Progress {
+    #[default]
+    Stable = 0,
+    /// It has partitions to give up, and stays in its epoch until it has.
+    Revoking = 1,
+    /// Others still hold some of its target.
+    Waiting = 2,
+}
+
+/// What a member may be reading.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    pub epoch: i32,
+    /// The epoch that it is still in if it missed our last answer.
+    pub previous_epoch: i32,
+    pub progress: Progress,
+    pub assigned: Held,
+    pub revoking: Held,
+}
+
+impl Change {
+    pub fn is_tombstone(&self) -> bool {
+        matches!(
+            self,
+            Self::Epoch(None)
+                | Self::Profile(_, None)
+                | Self::TargetEpoch(None)
+                | Self::Target(_, None)
+                | Self::Holding(_, None)
+        )
+    }
+
+    pub(super) fn encode_key(&self, group: &str, out: &mut BytesMut) -> Result<(), FormatError> {
+        let (kind, member) = match self {
+            Self::Epoch(_) => (EPOCH_KEY, None),
+            Self::Profile(member, _) => (PROFILE_KEY, Some(member)),
+            Self::TargetEpoch(_) => (TARGET_EPOCH_KEY, None),
+            Self::Target(member, _) => (TARGET_KEY, Some(member)),
+            Self::Holding(member, _) => (HOLDING_KEY, Some(member)),
+        };
+        out.put_i16(kind);
+        put_string(out, Some(group))?;
+        member.map_or(Ok(()), |member| put_string(out, Some(member)))
+    }
+
+    /// Writes nothing for a tombstone.
+    pub(super) fn encode_value(&self, out: &mut BytesMut) -> Result<(), FormatError> {
+        match self {
+            Self::Epoch(Some(it)) => put_epoch(out, it.epoch, it.topics_hash),
+            Self::TargetEpoch(Some(it)) => put_epoch(out, it.epoch, it.made_ms),
+            Self::Profile(_, Some(profile)) => profile.encode(out)?,
+            Self::Target(_, Some(target)) => {
+                out.put_i16(VERSION);
+                put_partitions(out, target.iter().map(|&it| (it, None)));
+                put_tagged_field(out, None);
+            }
+            Self::Holding(_, Some(holding)) => {
+                out.put_i16(VERSION);
+                out.put_i32(holding.epoch);
+                out.put_i32(holding.previous_epoch);
+                out.put_i8(holding.progress as i8);
+                for held in [&holding.assigned, &holding.revoking] {
+                    put_partitions(out, held.iter().map(|(&it, &epoch)| (it, Some(epoch))));
+                }
+                put_tagged_field(out, None);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// `key` is what follows the record type. Gives the group's id too.
+    pub(super) fn decode(
+        kind: i16,
+        mut key: Reader<'_>,
+        value: Option<&[u8]>,
+    ) -> Result<(StrBytes, Self), FormatError> {
+        if kind != EPOCH_KEY && !(PROFILE_KEY..=HOLDING_KEY).contains(&kind) {
+            return Err(FormatError::UnknownType(kind));
+        }
+        let group = key.string()?;
+        let value = value.map(|value| Reader::versioned(value, VERSION));
+        let value = value.transpose()?.map(|(value, _)| value);
+        let change = match kind {
+            EPOCH_KEY => Self::Epoch(
+                (value.map(read_epoch).transpose()?)
+                    .map(|(epoch, topics_hash)| GroupEpoch { epoch, topics_hash }),
+            ),
+            TARGET_EPOCH_KEY => Self::TargetEpoch(
+                (value.map(read_epoch).transpose()?)
+                    .map(|(epoch, made_ms)| TargetEpoch { epoch, made_ms }),
+            ),
+            PROFILE_KEY => Self::Profile(key.string()?, value.map(read_profile).transpose()?),
+            TARGET_KEY => Self::Target(key.string()?, value.map(read_target).transpose()?),
+            _ => Self::Holding(key.string()?, value.map(read_holding).transpose()?),
+        };
+        Ok((group, change))
+    }
+}
+
+impl Profile {
+    fn encode(&self, out: &mut BytesMut) -> Result<(), FormatError> {
+        out.put_i16(VERSION);
+        put_compact_string(out, self.instance_id.as_deref())?;
+        put_compact_string(out, self.rack_id.as_deref())?;
+        put_compact_string(out, Some(&self.client_id))?;
+        put_compact_string(out, Some(&self.client_host))?;
+        put_varint(out, self.subscription.names.len() + 1);
+        for name in &self.subscription.names {
+            put_compact_string(out, Some(name))?;
+        }
+        put_compact_string(out, Some(&self.subscription.regex))?;
+        out.put_i32(self.rebalance_timeout_ms);
+        put_compact_string(out, self.assignor.as_deref())?;
+        let classic = self.classic.as_ref().map(ClassicProfile::encode);
+        put_tagged_field(out, classic.transpose()?.as_deref());
+        Ok(())
+    }
+}
+
+impl ClassicProfile {
+    fn encode(&self) -> Result<BytesMut, FormatError> {
+        let mut out = BytesMut::new();
+        // A struct that may be null opens with whether it is there.
+        out.put_u8(1);
+        out.put_i32(self.session_timeout_ms);
+        put_varint(&mut out, self.protocols.len() + 1);
+        for protocol in &self.protocols {
+            put_compact_string(&mut out, Some(&protocol.name))?;
+            put_compact_bytes(&mut out, &protocol.metadata);
+            put_tagged_field(&mut out, None);
+        }
+        put_tagged_field(&mut out, None);
+        Ok(out)
+    }
+
+    fn decode(field: &[u8]) -> Result<Option<Self>, FormatError> {
+        let mut field = Reader::flexible(field);
+        if field.varint()? == 0 {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            session_timeout_ms: field.i32()?,
+            protocols: field.array(|field| {
+                let (name, metadata) = (field.string()?, field.bytes()?);
+                field.tagged_field()?;
+                Ok(Protocol { name, metadata })
+            })?,
+        }))
+    }
+}
+
+fn read_profile(mut value: Reader<'_>) -> Result<Arc<Profile>, FormatError> {
+    Ok(Arc::new(Profile {
+        instance_id: value.nullable_string()?,
+        rack_id: value.nullable_string()?,
+        client_id: value.string()?,
+        client_host: value.string()?,
+        subscription: Arc::new(Subscription {
+            names: value.array(Reader::string)?.into_iter().collect(),
+            regex: value.nullable_string()?.unwrap_or_default(),
+        }),
+        rebalance_timeout_ms: value.i32()?,
+        assignor: value.nullable_string()?,
+        classic: (value.tagged_field()?).map_or(Ok(None), ClassicProfile::decode)?,
+    }))
+}
+
+fn read_target(mut value: Reader<'_>) -> Result<Arc<Partitions>, FormatError> {
+    let target = read_partitions(&mut value, 0)?.into_keys().collect();
+    value.tagged_field()?;
+    Ok(Arc::new(target))
+}
+
+fn read_holding(mut value: Reader<'_>) -> Result<Arc<Holding>, FormatError> {
+    let epoch = value.i32()?;
+    let holding = Holding {
+        epoch,
+        previous_epoch: value.i32()?,
+        progress: match value.fixed()? {
+            [0] => Progress::Stable,
+            [1] => Progress::Revoking,
+            [2] => Progress::Waiting,
+            [other] => return Err(FormatError::UnknownState(other)),
+        },
+        assigned: read_partitions(&mut value, epoch.max(0))?,
+        revoking: read_partitions(&mut value, epoch.max(0))?,
+    };
+    value.tagged_field()?;
+    Ok(Arc::new(holding))
+}
+
+fn put_epoch(out: &mut BytesMut, epoch: i32, tagged: i64) {
+    out.put_i16(VERSION);
+    out.put_i32(epoch);
+    put_tagged_field(out, (tagged != 0).then_some(&tagged.to_be_bytes()[..]));
+}
+
+fn read_epoch(mut value: Reader<'_>) -> Result<(i32, i64), FormatError> {
+    let epoch = value.i32()?;
+    let tagged = value.tagged_field()?.map(|it| Reader::flexible(it).i64());
+    Ok((epoch, tagged.transpose()?.unwrap_or(0)))
+}
+
+/// `partitions` come in order, all with an epoch or none.
+fn put_partitions(out: &mut BytesMut, partitions: impl Iterator<Item = (Partition, Option<i32>)>) {
+    let partitions: Vec<_> = partitions.collect();
+    let topics = partitions.chunk_by(|((a, _), _), ((b, _), _)| a == b);
+    put_varint(out, topics.clone().count() + 1);
+    let mut epochs = BytesMut::new();
+    for topic in topics {
+        let ((TopicId(id), _), first_epoch) = topic[0];
+        out.put_slice(id.as_bytes());
+        put_varint(out, topic.len() + 1);
+        epochs.clear();
+        put_varint(&mut epochs, topic.len() + 1);
+        for &((_, index), epoch) in topic {
+            out.put_i32(index);
+            epochs.put_i32(epoch.unwrap_or_default());
+        }
+        put_tagged_field(out, first_epoch.map(|_| &epochs[..]));
+    }
+}
+
+fn read_partitions(value: &mut Reader<'_>, default_epoch: i32) -> Result<Held, FormatError> {
+    let mut held = Held::new();
+    for _ in 0..value.length()? {
+        let topic = TopicId(Uuid::from_bytes(value.fixed()?));
+        let indexes = value.array(Reader::i32)?;
+        let epochs = (value.tagged_field()?).map(|it| Reader::flexible(it).array(Reader::i32));
+        let mut epochs = epochs.transpose()?.into_iter().flatten();
+        for index in indexes {
+            held.insert((topic, index), epochs.next().unwrap_or(default_epoch));
+        }
+    }
+    Ok(held)
+}
