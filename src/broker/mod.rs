@@ -22,6 +22,8 @@ mod view;
 mod watchdog;
 
 pub use handle::{Broker, BrokerBuilder, BrokerError};
+#[cfg(feature = "unstable-internals")]
+pub use partition::{Gate, Guard};
 
 /// A run of whole or partial batches in a segment's file.
 type LogRange = crate::storage::FileRange<crate::runtime::SharedFile>;

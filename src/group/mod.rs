@@ -23,11 +23,11 @@ use crate::protocol::{ErrorCode, TopicId};
 
 pub use classic::Join;
 pub use consumer::Beat;
-pub use coordinator::{Coordinator, Request};
+pub use coordinator::{Coordinator, Request, Ticket};
 pub use offsets::{Fetch, commit_response, uncommitted};
 pub use settings::Settings;
-pub(crate) use writes::error_for_client;
 pub use writes::{Batch, Producer};
+pub(crate) use writes::{RECORD_OVERHEAD_BYTES, error_for_client};
 
 /// Where the answer to one request goes. A coordinator answers each exactly once; only dropping
 /// the coordinator closes one unanswered.

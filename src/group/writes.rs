@@ -12,12 +12,14 @@ use kafka_protocol::protocol::StrBytes;
 use super::offsets::Key;
 use super::record::{Encoded, Record};
 use crate::metadata::OFFSETS_TOPIC;
-use crate::protocol::batch::Marker;
+use crate::protocol::batch::{BatchBuilder, Compression, Marker, ValidBatch};
 use crate::protocol::{ErrorCode, ProducerId};
 
 /// No less than a batch's header, and than the framing of one record inside a batch.
 const BATCH_OVERHEAD_BYTES: usize = 61;
-const RECORD_OVERHEAD_BYTES: usize = 24;
+pub const RECORD_OVERHEAD_BYTES: usize = 24;
+/// The coordinator writes a producer's offsets for it, and never writes them twice.
+const NO_SEQUENCE: i32 = -1;
 
 /// One incarnation of a transactional producer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +34,25 @@ pub enum Batch {
     Plain(Vec<Encoded>),
     Transactional(Producer, Vec<Encoded>),
     Marker(Marker),
+}
+
+impl Batch {
+    pub fn build(self, now_ms: i64) -> ValidBatch {
+        let mut batch = BatchBuilder::new(Compression::None);
+        let records = match self {
+            Self::Marker(marker) => return marker.to_batch(now_ms),
+            Self::Plain(records) => records,
+            Self::Transactional(Producer { id, epoch }, records) => {
+                batch.set_producer(id, epoch, NO_SEQUENCE);
+                batch.set_transactional();
+                records
+            }
+        };
+        for Encoded { key, value } in &records {
+            batch.push(now_ms, Some(key), value.as_deref(), &[]);
+        }
+        batch.finish_valid()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

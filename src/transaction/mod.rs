@@ -16,6 +16,7 @@ use kafka_protocol::protocol::StrBytes;
 
 pub use self::coordinator::{Coordinator, Markers};
 pub use self::record::{State, Transaction};
+pub use crate::group::Producer;
 use crate::group::Reply;
 use crate::protocol::ProducerId;
 
@@ -31,13 +32,6 @@ pub struct Settings {
     pub expiration_check_interval_ms: i64,
 }
 
-/// Who holds a transactional id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Producer {
-    pub id: ProducerId,
-    pub epoch: i16,
-}
-
 impl Producer {
     /// Whether a higher epoch may be given out. The very last is kept for fencing this one.
     pub fn has_epochs_left(self) -> bool {
@@ -48,9 +42,9 @@ impl Producer {
 /// Which of Kafka's two transaction protocols a request belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
-    First = 0,
+    First,
     /// Every commit and abort raises the epoch.
-    Second = 2,
+    Second,
 }
 
 /// A request that may change a transaction, and so may have to wait.

@@ -73,7 +73,6 @@ pub struct Transaction {
     pub(super) updated_ms: i64,
     /// -1 before the producer's first transaction.
     pub started_ms: i64,
-    /// While the transaction is ending, `Second` if that has raised the epoch.
     pub(super) protocol: Protocol,
     /// The coordinator epoch in this producer's markers. It never goes back.
     pub(super) marker_epoch: i32,

@@ -197,7 +197,6 @@ impl Transaction {
             producer: next_epoch(self.producer),
             predecessor: heir,
             state: State::PrepareAbort,
-            protocol: Protocol::Second,
             ..self.clone()
         }
     }

@@ -1,6 +1,5 @@
 //! The group coordinator in its host, and the ways for requests to reach it.
 
-use std::error::Error;
 use std::rc::Rc;
 
 use foldhash::HashSet;
@@ -8,23 +7,16 @@ use kafka_protocol::messages::GroupId;
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Hosts, Machine, ask_at, ask_for, list_all, to_batch, visit_for};
-use crate::broker::partition::Partition;
+use super::{Hosts, Machine, ask_at, ask_for, list_all, visit_for};
 use crate::broker::shard::Shard;
 use crate::broker::view::{HostedTopic, View};
 use crate::config::BrokerConfig;
-use crate::group::record::Record;
-use crate::group::{self, Coordinator, Now, Producer, Reply, Request};
+use crate::group::{Coordinator, Now, Reply, Request};
 use crate::metadata::OFFSETS_TOPIC;
-use crate::protocol::batch::{Batch, Marker};
+use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, LeaderEpoch};
-use crate::replication::Acks;
-
-/// The coordinator writes a producer's offsets for it, and never writes them twice.
-const NO_SEQUENCE: i32 = -1;
 
 impl Machine for Coordinator {
-    type Batch = group::Batch;
     const TOPIC: &str = OFFSETS_TOPIC;
 
     fn hosts(shard: &Shard) -> &Hosts<Self> {
@@ -36,44 +28,8 @@ impl Machine for Coordinator {
         Self::new(config.into(), high ^ low)
     }
 
-    fn replay(&mut self, batch: &Batch<'_>, scratch: &mut Vec<u8>) -> Result<(), Box<dyn Error>> {
-        let header = &batch.header;
-        if header.is_control() {
-            // Compaction empties a marker once its transaction has no records left.
-            if let Some(marker) = Marker::read(batch) {
-                self.replay_marker(marker.producer_id, marker.commit);
-            }
-            return Ok(());
-        }
-        for record in batch.records(scratch)? {
-            let record = record?;
-            let (group, change) = Record::decode(record.key.unwrap_or_default(), record.value)?;
-            match header.is_transactional() {
-                true => self.replay_pending(header.producer_id, &group, change),
-                false => self.replay(&group, change),
-            }
-        }
-        Ok(())
-    }
-
-    async fn append(
-        partition: &Partition,
-        batch: Self::Batch,
-        config: &BrokerConfig,
-    ) -> Result<(), ErrorCode> {
-        let (producer, records) = match batch {
-            group::Batch::Plain(records) => (None, records),
-            group::Batch::Transactional(producer, records) => (Some(producer), records),
-            group::Batch::Marker(marker) => return partition.write_marker(marker).await.map(drop),
-        };
-        let mut batch = to_batch(records.iter().map(|it| (&it.key, &it.value)));
-        if let Some(Producer { id, epoch }) = producer {
-            batch.set_producer(id, epoch, NO_SEQUENCE);
-            batch.set_transactional();
-        }
-        let timeout_ms = config.offsets_commit_timeout_ms;
-        let appended = partition.append(batch.finish_valid(), Acks::All, timeout_ms);
-        appended.await.map(drop)
+    fn write_timeout_ms(config: &BrokerConfig) -> i32 {
+        config.offsets_commit_timeout_ms
     }
 
     super::forward_to_inherent_methods!();

@@ -14,8 +14,9 @@ use super::Machine;
 use super::load::load;
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
-use crate::group::Now;
+use crate::group::{Batch, Now};
 use crate::protocol::{ErrorCode, LeaderEpoch};
+use crate::replication::Acks;
 use crate::runtime::{self, RingDisk, Signal};
 use crate::storage::Log;
 
@@ -191,7 +192,15 @@ impl<M: Machine> Host<M> {
                 continue;
             };
             let end_before = term.log.log_end();
-            let outcome = M::append(&self.partition, batch, shard.config()).await;
+            let outcome = match batch {
+                Batch::Marker(marker) => self.partition.write_marker(marker).await,
+                batch => {
+                    let timeout_ms = M::write_timeout_ms(shard.config());
+                    let batch = batch.build(runtime::now_ms());
+                    self.partition.append(batch, Acks::All, timeout_ms).await
+                }
+            };
+            let outcome = outcome.map(drop);
             // After a time-out or a failed sync, the batch may be in the log although it was refused.
             if outcome.is_err() && (term.log.log_end() != end_before || self.has_ended(term)) {
                 return;

@@ -54,7 +54,7 @@ async fn replay(
         for batch in Batches::new(&bytes) {
             let batch = batch?;
             batch.verify_checksum()?;
-            coordinator.replay(&batch, &mut scratch)?;
+            coordinator.replay_batch(&batch, &mut scratch)?;
             if batch.header.last_offset() < *next {
                 return Err("the offsets go backwards".into());
             }

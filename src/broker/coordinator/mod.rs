@@ -10,7 +10,6 @@ use std::error::Error;
 use std::future::ready;
 use std::rc::Rc;
 
-use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
@@ -18,48 +17,50 @@ use tokio::sync::oneshot;
 pub use self::groups::{ask, distinct, list, visit, write_marker};
 pub use self::host::Caller;
 use self::host::Host;
-use super::partition::Partition;
 use super::shard::Shard;
 use super::view::{Route, View};
 use crate::config::BrokerConfig;
 use crate::group::{self, Now, Reply, partition_of};
-use crate::protocol::batch::{Batch, BatchBuilder, Compression};
+use crate::protocol::batch::Batch;
 use crate::protocol::{ErrorCode, LeaderEpoch, PartitionId};
-use crate::{runtime, transaction};
+use crate::transaction;
 
 /// How many of one request's groups or transactions are on their way to their coordinators at a time.
 const KEYS_IN_FLIGHT: usize = 64;
 
+pub type Replayed = Result<(), Box<dyn Error>>;
+
 /// The state machine of one partition of an internal topic, as its host sees it.
 pub trait Machine: Sized + 'static {
-    /// What is appended at a time.
-    type Batch;
     const TOPIC: &str;
 
     fn hosts(shard: &Shard) -> &Hosts<Self>;
     fn new(config: &BrokerConfig, epoch: LeaderEpoch) -> Self;
-    fn replay(&mut self, batch: &Batch<'_>, scratch: &mut Vec<u8>) -> Result<(), Box<dyn Error>>;
-    /// Ends when the batch is committed.
-    async fn append(
-        partition: &Partition,
-        batch: Self::Batch,
-        config: &BrokerConfig,
-    ) -> Result<(), ErrorCode>;
+    /// How long a write waits for the in-sync replicas.
+    fn write_timeout_ms(config: &BrokerConfig) -> i32;
     /// Follows every event, to start what the machine wants done in other partitions.
     fn send(&mut self, _shard: &Rc<Shard>, _caller: &dyn Fn() -> Caller<Self>) {}
 
+    fn replay_batch(&mut self, batch: &Batch<'_>, scratch: &mut Vec<u8>) -> Replayed;
     fn set_max_batch_bytes(&mut self, max_batch_bytes: usize);
     fn start(&mut self, now: Now<'_>);
     fn deadline_ms(&self) -> i64;
     fn tick(&mut self, now: Now<'_>);
     fn has_batch(&self) -> bool;
-    fn take_batch(&mut self) -> Option<Self::Batch>;
+    fn take_batch(&mut self) -> Option<group::Batch>;
     fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>);
 }
 
 /// The second half of [`Machine`], which both coordinators have under the same names.
 macro_rules! forward_to_inherent_methods {
     () => {
+        fn replay_batch(
+            &mut self,
+            batch: &$crate::protocol::batch::Batch<'_>,
+            scratch: &mut Vec<u8>,
+        ) -> $crate::broker::coordinator::Replayed {
+            self.replay_batch(batch, scratch)
+        }
         fn set_max_batch_bytes(&mut self, max_batch_bytes: usize) {
             self.set_max_batch_bytes(max_batch_bytes);
         }
@@ -75,7 +76,7 @@ macro_rules! forward_to_inherent_methods {
         fn has_batch(&self) -> bool {
             self.has_batch()
         }
-        fn take_batch(&mut self) -> Option<Self::Batch> {
+        fn take_batch(&mut self) -> Option<$crate::group::Batch> {
             self.take_batch()
         }
         fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>) {
@@ -186,15 +187,6 @@ pub async fn list_all<M: Machine, T: Send + 'static>(
 pub async fn gather<F: Future>(answers: impl Iterator<Item = F>) -> Vec<F::Output> {
     let answers = stream::iter(answers).buffered(KEYS_IN_FLIGHT);
     answers.collect().await
-}
-
-/// A batch of these keys and values, stamped with the present time.
-pub fn to_batch<'a>(records: impl Iterator<Item = (&'a Bytes, &'a Option<Bytes>)>) -> BatchBuilder {
-    let (mut batch, now_ms) = (BatchBuilder::new(Compression::None), runtime::now_ms());
-    for (key, value) in records {
-        batch.push(now_ms, Some(key), value.as_deref(), &[]);
-    }
-    batch
 }
 
 fn route<M: Machine>(shard: &Shard, key: &str) -> Result<Route, ErrorCode> {

@@ -30,7 +30,7 @@ pub struct Guard {
 
 /// What this leader has queued for transactional producers. It lasts for one leader epoch.
 #[derive(Default)]
-pub(super) struct Gate {
+pub struct Gate {
     /// How many markers have been queued.
     markers: u64,
     /// The epoch in which each producer is known to be owed a marker.
@@ -50,7 +50,13 @@ struct Ended {
 }
 
 impl Gate {
-    fn guard(&self, id: ProducerId, epoch: i16, leader_epoch: LeaderEpoch, now_ms: i64) -> Guard {
+    pub fn guard(
+        &self,
+        id: ProducerId,
+        epoch: i16,
+        leader_epoch: LeaderEpoch,
+        now_ms: i64,
+    ) -> Guard {
         Guard {
             needs_check: self.open.get(&id) != Some(&epoch),
             leader_epoch,
@@ -59,7 +65,7 @@ impl Gate {
         }
     }
 
-    fn admit(&mut self, id: ProducerId, epoch: i16, guard: &Guard) -> Result<(), ErrorCode> {
+    pub fn admit(&mut self, id: ProducerId, epoch: i16, guard: &Guard) -> Result<(), ErrorCode> {
         match self.ended.get(&id).filter(|it| it.number > guard.markers) {
             Some(ended) if epoch < ended.epoch => Err(ErrorCode::InvalidProducerEpoch),
             // It may have ended this transaction or the one before. Checking the retry tells which.
@@ -74,7 +80,7 @@ impl Gate {
         }
     }
 
-    fn end(&mut self, marker: &Marker, now_ms: i64) {
+    pub fn end(&mut self, marker: &Marker, now_ms: i64) {
         let (id, epoch) = (marker.producer_id, marker.producer_epoch);
         let open = self.open.get(&id).copied();
         let last = self.ended.get(&id).map(|ended| ended.epoch);

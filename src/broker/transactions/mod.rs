@@ -4,7 +4,6 @@ mod markers;
 mod peers;
 mod verification;
 
-use std::error::Error;
 use std::rc::Rc;
 
 use kafka_protocol::protocol::StrBytes;
@@ -13,19 +12,13 @@ use self::peers::Lanes;
 use self::verification::Check;
 pub use self::verification::{check_here, verify};
 use super::coordinator::{self, Caller, Hosts, Machine};
-use super::partition::Partition;
 use super::shard::Shard;
 use crate::config::BrokerConfig;
 use crate::group::Now;
 use crate::metadata::TRANSACTIONS_TOPIC;
-use crate::protocol::batch::{Batch, Marker};
-use crate::protocol::fields::Encoded;
+use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, LeaderEpoch};
-use crate::replication::Acks;
 use crate::transaction::{Coordinator, Producer, Request, Settings};
-
-/// How long a write to `__transaction_state` waits for the in-sync replicas.
-const WRITE_TIMEOUT_MS: i32 = 5000;
 
 /// One shard's connections to other brokers. Checks and markers do not share them, since a check
 /// may be waiting for a marker.
@@ -36,7 +29,6 @@ pub struct Peers {
 }
 
 impl Machine for Coordinator {
-    type Batch = Vec<Encoded>;
     const TOPIC: &str = TRANSACTIONS_TOPIC;
 
     fn hosts(shard: &Shard) -> &Hosts<Self> {
@@ -53,26 +45,8 @@ impl Machine for Coordinator {
         Self::new(settings, epoch)
     }
 
-    fn replay(&mut self, batch: &Batch<'_>, scratch: &mut Vec<u8>) -> Result<(), Box<dyn Error>> {
-        // An operator's tool can write a marker to any partition.
-        if batch.header.is_control() {
-            return Ok(());
-        }
-        for record in batch.records(scratch)? {
-            let record = record?;
-            self.replay(record.key.unwrap_or_default(), record.value)?;
-        }
-        Ok(())
-    }
-
-    async fn append(
-        partition: &Partition,
-        batch: Self::Batch,
-        _: &BrokerConfig,
-    ) -> Result<(), ErrorCode> {
-        let batch = coordinator::to_batch(batch.iter().map(|it| (&it.key, &it.value)));
-        let appended = partition.append(batch.finish_valid(), Acks::All, WRITE_TIMEOUT_MS);
-        appended.await.map(drop)
+    fn write_timeout_ms(_: &BrokerConfig) -> i32 {
+        5000
     }
 
     fn send(&mut self, shard: &Rc<Shard>, caller: &dyn Fn() -> Caller<Self>) {

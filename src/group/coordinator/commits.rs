@@ -4,6 +4,7 @@
 //! memory change in the order in which a load would replay them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
@@ -16,7 +17,7 @@ use crate::group::offsets::{Fetch, Key, Offsets, plan_commit};
 use crate::group::record::Record;
 use crate::group::writes::{Kind, Producer, Write};
 use crate::group::{Now, Reply, Topics, answer, own};
-use crate::protocol::batch::Marker;
+use crate::protocol::batch::{Batch, Marker};
 use crate::protocol::{ErrorCode, ProducerId};
 
 /// Taken before the transaction coordinator is asked whether a producer may commit, and shown
@@ -69,6 +70,31 @@ impl Coordinator {
         let (kind, then) = (Kind::Marker(marker), Then::Marked(reply));
         // Only records can make a write too large.
         let _ = (self.writes).push(Write::new(&StrBytes::default(), kind, Vec::new(), then));
+    }
+
+    /// Takes the log's next batch while loading.
+    pub fn replay_batch(
+        &mut self,
+        batch: &Batch<'_>,
+        scratch: &mut Vec<u8>,
+    ) -> Result<(), Box<dyn Error>> {
+        let header = &batch.header;
+        if header.is_control() {
+            // Compaction empties a marker once its transaction has no records left.
+            if let Some(marker) = Marker::read(batch) {
+                self.replay_marker(marker.producer_id, marker.commit);
+            }
+            return Ok(());
+        }
+        for record in batch.records(scratch)? {
+            let record = record?;
+            let (group, change) = Record::decode(record.key.unwrap_or_default(), record.value)?;
+            match header.is_transactional() {
+                true => self.replay_pending(header.producer_id, &group, change),
+                false => self.replay(&group, change),
+            }
+        }
+        Ok(())
     }
 
     /// Takes the log's next record, from a transactional batch. Those hold nothing but offsets.

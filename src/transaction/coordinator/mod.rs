@@ -8,6 +8,7 @@
 mod markers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::error::Error;
 
 use kafka_protocol::protocol::StrBytes;
 
@@ -16,15 +17,13 @@ use self::markers::Marking;
 use super::record::{self, State, Transaction};
 use super::rules::{self, Step};
 use super::{Partitions, Producer, ProducerReply, Request, Settings};
-use crate::group::{Now, Reply, answer, error_for_client, own};
-use crate::protocol::batch::HEADER_BYTES;
-use crate::protocol::fields::{Encoded, FormatError};
+use crate::group::{self, Now, RECORD_OVERHEAD_BYTES, Reply, answer, error_for_client, own};
+use crate::protocol::batch::{Batch, HEADER_BYTES};
+use crate::protocol::fields::Encoded;
 use crate::protocol::{ErrorCode, LeaderEpoch};
 
 /// How long a request is held. Others may be waiting behind it on its connection.
 pub(super) const HOLD_MS: i64 = 250;
-/// No less than the framing of one record inside a batch.
-const RECORD_OVERHEAD_BYTES: usize = 24;
 
 struct Held {
     request: Request,
@@ -96,11 +95,22 @@ impl Coordinator {
         self.max_batch_bytes = max_batch_bytes;
     }
 
-    /// Takes the log's next record while loading.
-    pub fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), FormatError> {
-        match record::decode(key, value)? {
-            (id, None) => drop(self.entries.remove(&id)),
-            (id, stored) => self.entries.entry(id).or_default().stored = stored,
+    /// Takes the log's next batch while loading.
+    pub fn replay_batch(
+        &mut self,
+        batch: &Batch<'_>,
+        scratch: &mut Vec<u8>,
+    ) -> Result<(), Box<dyn Error>> {
+        // An operator's tool can write a marker to any partition.
+        if batch.header.is_control() {
+            return Ok(());
+        }
+        for record in batch.records(scratch)? {
+            let record = record?;
+            match record::decode(record.key.unwrap_or_default(), record.value)? {
+                (id, None) => drop(self.entries.remove(&id)),
+                (id, stored) => self.entries.entry(id).or_default().stored = stored,
+            }
         }
         Ok(())
     }
@@ -219,8 +229,8 @@ impl Coordinator {
         self.in_flight == 0 && !self.writes.is_empty()
     }
 
-    /// Records to append as one batch. There is no other until `batch_ended`.
-    pub fn take_batch(&mut self) -> Option<Vec<Encoded>> {
+    /// What to append next. There is no other until `batch_ended`.
+    pub fn take_batch(&mut self) -> Option<group::Batch> {
         let first = self.writes.front().filter(|_| self.in_flight == 0)?;
         let first = first.id.clone();
         let (mut batch, mut batch_bytes) = (Vec::new(), HEADER_BYTES);
@@ -236,7 +246,7 @@ impl Coordinator {
             // Only confirmations are waiting, so what is stored is the latest.
             batch.extend(record::encode(&first, self.describe(&first)).ok());
         }
-        Some(batch)
+        Some(group::Batch::Plain(batch))
     }
 
     /// An error must mean that the batch is not in the log. If it may be, load afresh instead.

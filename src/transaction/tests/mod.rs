@@ -9,9 +9,9 @@ use tokio::sync::oneshot::{self, Receiver};
 use super::Protocol::{First, Second};
 use super::coordinator::HOLD_MS;
 use super::*;
-use crate::group::{Now, Topics};
+use crate::group::{self, Now, Topics};
 use crate::protocol::ErrorCode::{self, *};
-use crate::protocol::batch::Marker;
+use crate::protocol::batch::{Batch, Marker, ValidBatch};
 use crate::protocol::fields::Encoded;
 use crate::protocol::{LeaderEpoch, TopicId};
 
@@ -45,7 +45,7 @@ impl Topics for OneTopic {
 
 struct Story {
     coordinator: Coordinator,
-    log: Vec<Encoded>,
+    log: Vec<group::Batch>,
     /// Those that were written, with their partitions.
     markers: Vec<(i32, Marker)>,
     topics: OneTopic,
@@ -101,7 +101,8 @@ impl Story {
             producer,
             ..story.stored().clone()
         };
-        story.log.push(record::encode(&ID, Some(&stored)).unwrap());
+        let record = record::encode(&ID, Some(&stored)).unwrap();
+        story.log.push(group::Batch::Plain(vec![record]));
         story.load(0);
         (story, producer)
     }
@@ -117,8 +118,11 @@ impl Story {
 
     fn load(&mut self, leader_epoch: i32) {
         self.coordinator = Coordinator::new(SETTINGS, LeaderEpoch(leader_epoch));
-        for Encoded { key, value } in &self.log {
-            self.coordinator.replay(key, value.as_deref()).unwrap();
+        for batch in &self.log {
+            let ValidBatch { header, records } = batch.clone().build(0);
+            let bytes = [&header.encode()[..], &records].concat();
+            let batch = Batch::parse(&bytes).unwrap();
+            (self.coordinator.replay_batch(&batch, &mut Vec::new())).unwrap();
         }
         self.step(Coordinator::start);
     }
@@ -136,8 +140,7 @@ impl Story {
         let Some(batch) = self.coordinator.take_batch() else {
             return false;
         };
-        self.log
-            .extend(batch.into_iter().filter(|_| outcome.is_ok()));
+        self.log.extend(outcome.map(|()| batch));
         self.step(|it, now| it.batch_ended(outcome, now));
         true
     }
