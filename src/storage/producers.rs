@@ -81,7 +81,11 @@ impl Producer {
     /// by the new leader. Told that its retry is out of order, it would repeat it until it expires.
     fn forgotten_below(&self, header: &BatchHeader) -> Option<Offset> {
         let age = |sequence: i32| self.next_sequence.wrapping_sub(sequence) & i32::MAX;
-        let oldest = self.batches.first()?;
+        let (oldest, latest) = self.batches.first().zip(self.batches.last())?;
+        // A client that has forgotten the partition numbers new records from 0, under the same epoch.
+        if header.max_timestamp_ms >= latest.max_timestamp_ms {
+            return None;
+        }
         let oldest_age = age(oldest.last_sequence.wrapping_sub(oldest.last_offset_delta));
         let first_age = age(header.base_sequence);
         (first_age <= self.run && first_age - header.last_offset_delta > oldest_age)

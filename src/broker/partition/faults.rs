@@ -46,7 +46,9 @@ impl Asks {
 pub(super) enum Loss {
     /// At most what was not synced. The log may still be the best there is.
     Tail,
+    /// Anything, by damage. What is left may still be the best there is.
     Whole,
+    Folder,
 }
 
 impl Partition {
@@ -109,6 +111,14 @@ impl Partition {
         self.is_damaged.get() && !self.is_trusted() && self.has_whole_peer()
     }
 
+    /// Whether every other replica is still being added, and has never caught up. Such a one must not
+    /// take over from a damaged log, which could be mended.
+    pub(super) fn is_only_copy(&self) -> bool {
+        let state = self.assignment();
+        let is_copy = |node| !state.adding.contains(&node) || state.has_standing(node);
+        (state.replicas.iter()).all(|&node| node == self.node || !is_copy(node))
+    }
+
     /// Whether the controller counts on this replica for the committed records.
     fn is_trusted(&self) -> bool {
         self.assignment().has_standing(self.node)
@@ -118,18 +128,18 @@ impl Partition {
         ReplicaFailure {
             partition: self.id,
             partition_epoch: self.assignment().partition_epoch,
-            is_lost: loss == Loss::Whole,
+            is_lost: loss != Loss::Tail,
         }
     }
 
     /// Returns once the controller knows that this log is not whole and its answer has been taken
-    /// on. False if there is no other replica, or the partition is stopped first.
+    /// on. False if there is no other copy, or the partition is stopped first.
     pub(super) async fn confess(&self, shard: &Shard, loss: Loss) -> bool {
-        if !self.is_replicated() {
-            return false;
-        }
         let told = async {
             let version = loop {
+                if !self.is_replicated() || loss == Loss::Whole && self.is_only_copy() {
+                    return false;
+                }
                 match shard.liaison.report_failure(self.failure(loss)).await {
                     Some(version) => break version,
                     None => runtime::sleep(RESEND).await,
@@ -154,8 +164,8 @@ impl Partition {
         while !self.is_stopped() {
             let can_act = || {
                 // An only replica is elected whatever it has.
-                is_known &= self.is_replicated();
-                self.has_whole_peer() || self.is_trusted() && self.is_replicated()
+                is_known &= !self.is_only_copy();
+                self.has_whole_peer() || self.is_trusted() && !self.is_only_copy()
             };
             self.changed.wait_until(can_act).or(self.stopped()).await;
             if self.is_stopped() {

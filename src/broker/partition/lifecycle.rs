@@ -136,7 +136,7 @@ impl Partition {
         let may_open = self.work.wait_until(|| self.may_open.get());
         may_open.or(self.stopped()).await;
         if let Origin::Missing = origin {
-            Box::pin(self.confess(&shard, Loss::Whole)).await;
+            Box::pin(self.confess(&shard, Loss::Folder)).await;
         }
         let is_new = !matches!(origin, Origin::Stored(..));
         let mut pause = FIRST_RETRY;
@@ -171,7 +171,7 @@ impl Partition {
             self.set_state(State::Offline);
             if loss == Loss::Whole {
                 // Nobody counts on this log, so it need not cost the others their clean shutdown.
-                if ending == Ending::NeedsRecovery && (is_known || !self.is_replicated()) {
+                if ending == Ending::NeedsRecovery && (is_known || self.is_only_copy()) {
                     ending = Ending::Clean;
                 }
                 Box::pin(self.set_damaged_log_aside(&shard, is_known)).await;

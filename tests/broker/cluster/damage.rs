@@ -63,6 +63,27 @@ fn with_every_log_damaged_the_metadata_rests_until_an_unclean_election_starts_af
 }
 
 #[test]
+fn a_replica_that_is_being_added_does_not_take_over_from_the_only_copy_when_that_is_damaged() {
+    let mut cluster = three(&[]);
+    create(&cluster, &[2], &[]);
+    cluster.client(2).append("t", 0, batch(&["kept"]));
+    cluster.stop(2);
+    let whole = cluster.stored(2, "t", 0);
+    fs::write(segment(&cluster, 2), "damaged").unwrap();
+    assert_eq!(reassign(&cluster, Some(&[2, 3])), None);
+    // A replica that gives up its place does so before its broker is ready.
+    cluster.start_node(2);
+    wait_until("a leader", || cluster.placement("t", 0).leader.is_some());
+    assert_eq!(cluster.placement("t", 0).leader, Some(2));
+
+    cluster.stop(2);
+    fs::write(segment(&cluster, 2), whole).unwrap();
+    cluster.start_node(2);
+    cluster.wait_for_isr("t", 0, &[2, 3]);
+    assert_eq!(cluster.leader_client("t", 0).read_values("t", 0), ["kept"]);
+}
+
+#[test]
 fn a_damaged_log_does_not_cost_its_brokers_other_partitions_their_standing() {
     let mut cluster = three(&[]);
     cluster.create_topic_on("t", &[&[2, 3], &[2, 3]], &[("min.insync.replicas", "2")]);

@@ -106,7 +106,9 @@ fn idempotence(run: &mut Run) {
 
     let topic = run.topic("t", 3, &[]);
     let mut send = |step: &str, partition, epoch, sequence, attributes| {
-        let batch = edit_header(&two_records(Compression::None), |header| {
+        let time_ms = THEN_MS + i64::from(sequence);
+        let batch = batch_of(Compression::None, time_ms, &["one", "two"]);
+        let batch = edit_header(&batch, |header| {
             (header.producer_id, header.producer_epoch) = (ProducerId(id.0), epoch);
             (header.base_sequence, header.attributes) = (sequence, attributes);
         });

@@ -152,7 +152,7 @@ fn the_last_five_batches_are_known_after_any_kind_of_restart() {
                 Ok(sequence.into())
             );
         }
-        let forgotten = append(&log, from_producer(1, 0, 18, 2));
+        let forgotten = append(&log, older(from_producer(1, 0, 18, 2)));
         assert_eq!(
             code(forgotten),
             Err(ErrorCode::DuplicateSequenceNumber),
@@ -162,29 +162,33 @@ fn the_last_five_batches_are_known_after_any_kind_of_restart() {
     }
 }
 
+fn older(mut batch: ValidBatch) -> ValidBatch {
+    batch.header.max_timestamp_ms -= 1;
+    batch
+}
+
 #[test]
 fn an_old_retry_is_a_duplicate_only_if_all_its_records_were_appended() {
     for first in [10, i32::MAX - 3] {
         let log = Rig::new(0, |_| {}).open();
-        let send = |epoch, step: i32, records| {
-            let sequence = first.wrapping_add(step) & i32::MAX;
-            code(append(&log, from_producer(1, epoch, sequence, records)))
-        };
+        let at = |step, records| from_producer(1, 0, first.wrapping_add(step) & i32::MAX, records);
         for step in (0..20).step_by(2) {
-            assert_eq!(send(0, step, 2), Ok(step.into()));
+            assert_eq!(code(append(&log, at(step, 2))), Ok(step.into()));
         }
         for (step, records) in [(0, 2), (2, 2), (8, 2), (0, 10)] {
-            let code = send(0, step, records);
-            assert_eq!(code, Err(ErrorCode::DuplicateSequenceNumber));
+            let retry = append(&log, older(at(step, records)));
+            assert_eq!(code(retry), Err(ErrorCode::DuplicateSequenceNumber));
+            let news = append(&log, at(step, records));
+            assert_eq!(code(news), Err(ErrorCode::OutOfOrderSequenceNumber));
         }
         for (step, records) in [(-2, 2), (-1, 2), (9, 2), (8, 20), (21, 1)] {
-            let code = send(0, step, records);
-            assert_eq!(code, Err(ErrorCode::OutOfOrderSequenceNumber));
+            let stray = append(&log, older(at(step, records)));
+            assert_eq!(code(stray), Err(ErrorCode::OutOfOrderSequenceNumber));
         }
         for sequence in 0..6 {
             append(&log, from_producer(1, 1, sequence, 1)).unwrap();
         }
-        let unsent = append(&log, from_producer(1, 1, i32::MAX, 1));
+        let unsent = append(&log, older(from_producer(1, 1, i32::MAX, 1)));
         assert_eq!(code(unsent), Err(ErrorCode::OutOfOrderSequenceNumber));
     }
 }
