@@ -31,6 +31,7 @@ use crate::metadata::{ClusterImage, Command, Outcome};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::quorum::{Control, ControlError};
 use crate::runtime::{self, Mailbox, Semaphore, Signal};
+use crate::storage;
 
 /// How many logs one shard opens or closes at a time.
 const CONCURRENT_LOADS: usize = 8;
@@ -84,6 +85,7 @@ thread_local! {
 impl Shard {
     /// Makes this thread the shard `id`.
     pub(super) fn install(id: ShardId, node: Arc<Node>, view: Arc<View>) -> Rc<Self> {
+        storage::limit_open_files(runtime::raise_open_file_limit() / node.mailboxes.len() as u64);
         let budget_bytes = usize::try_from(node.config.queued_max_request_bytes).ok();
         let budget_bytes = budget_bytes.filter(|&bytes| bytes > 0);
         let shard = Rc::new(Self {

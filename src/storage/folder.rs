@@ -6,6 +6,7 @@ use bytes::Bytes;
 use uuid::Uuid;
 
 use super::error::{AtPath, LogError};
+use super::open_files::brief_use;
 use crate::protocol::{Offset, TopicId};
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
@@ -183,6 +184,7 @@ impl<D: Disk> Folder<D> {
         bytes: impl Into<Bytes>,
         durability: Durability,
     ) -> Result<(), LogError> {
+        let _use = brief_use().await;
         write_file(&self.disk, &self.path(name), bytes.into(), durability).await
     }
 
@@ -214,6 +216,7 @@ impl<D: Disk> Folder<D> {
     }
 
     pub async fn sync(&self) -> Result<(), LogError> {
+        let _use = brief_use().await;
         self.disk.sync_dir(&self.dir).await.at(|| &self.dir)
     }
 }

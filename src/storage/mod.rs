@@ -28,3 +28,4 @@ pub use data_dir::DataDir;
 pub use error::Damage;
 pub use error::{AppendError, CopyError, LogError, ReadError};
 pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};
+pub use open_files::{ReadAllowance, limit_open_files};

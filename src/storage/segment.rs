@@ -497,6 +497,7 @@ impl<D: Disk> Segment<D> {
             0 => OpenMode::Replace,
             _ => OpenMode::Existing,
         };
+        let _use = open_files::brief_use().await;
         let file = self.folder.open(&name, mode).await?;
         let write = async {
             if !was_exact && position > 0 {

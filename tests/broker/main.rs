@@ -19,6 +19,7 @@ mod framing;
 mod groups;
 mod host;
 mod maintenance;
+mod open_files;
 mod positions;
 mod settings;
 mod topics;

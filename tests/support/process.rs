@@ -10,9 +10,14 @@ use tempfile::TempDir;
 
 use super::{Client, wait_for, wait_until};
 
+const BINARY: &str = env!("CARGO_BIN_EXE_hayase");
+
 /// The binary under test, without the `HAYASE_*` variables of whoever runs the tests.
 pub fn hayase() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_hayase"));
+    without_settings(Command::new(BINARY))
+}
+
+fn without_settings(mut command: Command) -> Command {
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"HAYASE_") {
             command.env_remove(name);
@@ -53,6 +58,7 @@ pub struct BrokerBuilder {
     cores: Option<String>,
     data_dir: Option<PathBuf>,
     file: Option<PathBuf>,
+    open_files: Option<u32>,
     settings: Vec<(String, String)>,
 }
 
@@ -70,6 +76,12 @@ impl BrokerBuilder {
     /// Uses a directory that the caller owns.
     pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.data_dir = Some(path.into());
+        self
+    }
+
+    /// The hard limit.
+    pub fn open_files(mut self, limit: u32) -> Self {
+        self.open_files = Some(limit);
         self
     }
 
@@ -95,6 +107,7 @@ impl BrokerBuilder {
             data_dir: self.data_dir.unwrap_or_else(|| scratch.path().join("data")),
             cores: self.cores.unwrap_or_else(|| "2".to_owned()),
             file: self.file,
+            open_files: self.open_files,
             settings: self.settings,
             child: None,
             scratch,
@@ -107,6 +120,7 @@ pub struct Broker {
     port: Port,
     data_dir: PathBuf,
     cores: String,
+    open_files: Option<u32>,
     file: Option<PathBuf>,
     settings: Vec<(String, String)>,
     child: Option<Child>,
@@ -259,6 +273,10 @@ impl Broker {
     pub fn spawn(&mut self) {
         assert!(self.child.is_none(), "the broker is still running");
         let mut command = hayase();
+        if let Some(limit) = self.open_files {
+            command = without_settings(Command::new("prlimit"));
+            command.arg(format!("--nofile={limit}")).arg(BINARY);
+        }
         command.arg("serve").arg("--data-dir").arg(&self.data_dir);
         command.args(&self.file);
         command.args([

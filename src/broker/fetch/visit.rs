@@ -14,7 +14,7 @@ use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::replication::{Fetch, Position, Reply, Standing};
 use crate::runtime::{self, RingDisk};
 use crate::storage::transactions::Aborted;
-use crate::storage::{Log, LogError, ReadError};
+use crate::storage::{Log, LogError, ReadAllowance, ReadError};
 
 /// The isolation level at which a consumer sees no further than the last stable offset.
 pub const READ_COMMITTED: i8 = 1;
@@ -83,7 +83,7 @@ pub(super) async fn visit_all(
 ) -> Vec<Result<Found, ErrorCode>> {
     let follower = (follower.as_ref()).map(|it| (it, Standing::of(&shard.image(), it.node)));
     let mut results = Vec::with_capacity(visits.len());
-    let mut found_bytes = 0;
+    let (mut found_bytes, allowance) = (0, ReadAllowance::default());
     for visit in visits {
         let result = match shard.partition(visit.partition) {
             Some(partition) => read(&partition, visit, follower, limits, found_bytes).await,
@@ -94,6 +94,9 @@ pub(super) async fn visit_all(
         }) = &result
         {
             found_bytes += range.length;
+            if allowance.is_spent() {
+                found_bytes = found_bytes.max(limits.max_bytes);
+            }
             runtime::yield_if_needed().await;
         }
         results.push(result);

@@ -143,7 +143,7 @@ impl Partition {
         let mut ending = Ending::NeedsRecovery;
         let mut has_confessed = false;
         while !self.is_stopped() {
-            let loss = match Box::pin(self.open(&shard, is_new)).await {
+            let loss = match in_turn(&shard, || self.open(&shard, is_new)).await {
                 Ok(log) => {
                     (pause, has_confessed) = (FIRST_RETRY, false);
                     ending = self.serve(&shard, Rc::new(log)).await;
@@ -184,7 +184,6 @@ impl Partition {
     }
 
     async fn open(&self, shard: &Rc<Shard>, is_new: bool) -> Result<Log<RingDisk>, LogError> {
-        let _turn = shard.loads.acquire(1).await;
         if is_new {
             shard.erase_stale_checkpoints().await?;
         }
@@ -247,11 +246,10 @@ impl Partition {
             .take()
             .into_iter()
             .for_each(|(.., ack)| ack.send(Err(code)));
-        Box::pin(self.close(shard, &log)).await
+        in_turn(shard, || self.close(&log)).await
     }
 
-    async fn close(&self, shard: &Shard, log: &Log<RingDisk>) -> Ending {
-        let _turn = shard.loads.acquire(1).await;
+    async fn close(&self, log: &Log<RingDisk>) -> Ending {
         let mut ending = Ending::NotSynced;
         if self.must_give_up_log() {
             ending = Ending::Clean;
@@ -267,4 +265,11 @@ impl Partition {
         self.checkpoint.set(super::checkpoint_of(log));
         ending
     }
+}
+
+/// Opening and closing take large futures. Thousands of partitions may wait for their turn, so each
+/// makes its future only then.
+async fn in_turn<F: Future>(shard: &Shard, work: impl FnOnce() -> F) -> F::Output {
+    let _turn = shard.loads.acquire(1).await;
+    Box::pin(work()).await
 }

@@ -133,15 +133,23 @@ impl<D: Disk> Log<D> {
     }
 
     pub(super) async fn write(&self, size_bytes: u64, parts: Vec<Bytes>) -> Result<(), LogError> {
+        if self.state.borrow().seat.is_none() {
+            Box::pin(self.take_seat()).await?;
+        }
         if self.state.borrow().unsynced.identity {
             Box::pin(self.sync_identity()).await?;
         }
         self.cut_leftovers().await?;
         let (file, position, reserve_bytes) = {
             let state = &mut *self.state.borrow_mut();
+            // Only an open file is trimmed.
+            let reserves = !state.has_lent_seat();
             let (active, limit) = (&mut state.active, state.config.segment_bytes);
-            let reserve_bytes = active.take_reservation(size_bytes, limit.into());
-            (active.file.clone(), active.size_bytes(), reserve_bytes)
+            let reserve_bytes = match reserves {
+                true => active.take_reservation(size_bytes, limit.into()),
+                false => 0,
+            };
+            (active.open_file(), active.size_bytes(), reserve_bytes)
         };
         if reserve_bytes > 0 && file.reserve(position, reserve_bytes).await.is_err() {
             // Part of it may have been granted: the last room on a disk that others share.
@@ -177,7 +185,7 @@ impl<D: Disk> Log<D> {
     /// Removes what a failed write left behind the log end. No reader has seen those bytes.
     pub(super) async fn cut_leftovers(&self) -> Result<(), LogError> {
         let (file, segment) = match &self.state.borrow().active {
-            active if active.has_leftovers => (active.file.clone(), active.segment.clone()),
+            active if active.has_leftovers => (active.open_file(), active.segment.clone()),
             _ => return Ok(()),
         };
         let cut = file.truncate(segment.size_bytes.get()).await;
@@ -191,6 +199,14 @@ impl<D: Disk> Log<D> {
     pub(super) async fn roll(&self, now_ms: i64) -> Result<(), LogError> {
         self.check_writable()?;
         self.cut_leftovers().await?;
+        let (old_file, old_segment) = {
+            let active = &self.state.borrow().active;
+            (active.file.clone(), active.segment.clone())
+        };
+        let old_file = match old_file {
+            Some(file) => file,
+            None => old_segment.file().await?,
+        };
         let base = self.log_end();
         self.state.borrow_mut().active.must_roll = true;
         let name = file_name(base, LOG);
@@ -202,12 +218,15 @@ impl<D: Disk> Log<D> {
 
         let state = &mut *self.state.borrow_mut();
         let old = std::mem::replace(&mut state.active, Active::new(segment, file, now_ms));
+        if state.seat.is_none() {
+            state.active.close_file();
+        }
         old.segment.indexes().note_largest();
         let point = ResumePoint::segment_start(base);
         let capture = Some(state.capture_at(point));
         state.rolled.push_back(Rolled {
             segment: old.segment.clone(),
-            unsynced: Some((old.file, old.synced_bytes)),
+            unsynced: Some((old_file, old.synced_bytes)),
             end: base,
             capture,
         });

@@ -97,7 +97,7 @@ impl<D: Disk> Log<D> {
         self.write(run.size_bytes, vec![bytes]).await?;
         let (file, segment) = {
             let active = &self.state.borrow().active;
-            (active.file.clone(), active.segment.clone())
+            (active.open_file(), active.segment.clone())
         };
         if let Err(error) = file.sync_data().await.at(|| segment.path()) {
             // Recovery would read these bytes from memory, and take them for synced.

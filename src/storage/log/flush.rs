@@ -12,6 +12,7 @@ use crate::runtime::{Disk, DiskFile};
 use crate::storage::epochs::Epochs;
 use crate::storage::error::{AtPath, LogError};
 use crate::storage::folder::{Durability, file_name, parent_of};
+use crate::storage::open_files::brief_use;
 use crate::storage::producers::Producers;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT, encode_snapshot};
@@ -127,6 +128,7 @@ impl<D: Disk> Log<D> {
         let state = self.state.borrow();
         state.health == Health::Open
             && (!state.rolled.is_empty()
+                || state.has_lent_seat()
                 || state.transactions.may_be_unwritten
                 || state.index_step_is_due()
                 || state.resume_step_is_due())
@@ -137,6 +139,9 @@ impl<D: Disk> Log<D> {
     /// disk, the rest of the work waits for another call.
     pub async fn flush_rolled(&self) -> Result<(), LogError> {
         let _turn = self.upkeep.lock().await;
+        if self.state.borrow().has_lent_seat() {
+            self.leave_seat().await?;
+        }
         self.settle_rolled().await?;
         if self.state.borrow().resume_step_is_due() {
             let (capture, segment) = {
@@ -252,7 +257,7 @@ impl<D: Disk> Log<D> {
             let active = (reach == Reach::LogEnd && active.synced_bytes < active.size_bytes())
                 .then(|| {
                     let bytes = active.synced_bytes..active.size_bytes();
-                    (active.segment.clone(), active.file.clone(), bytes)
+                    (active.segment.clone(), active.open_file(), bytes)
                 });
             let end = match (reach, rolled.last()) {
                 (Reach::LogEnd, _) if active.is_some() => state.end,
@@ -274,6 +279,7 @@ impl<D: Disk> Log<D> {
             self.folder.sync().await?;
         }
         if unsynced.folder {
+            let _use = brief_use().await;
             let parent = parent_of(&self.folder.dir);
             self.folder.disk.sync_dir(parent).await.at(|| parent)?;
         }
@@ -300,7 +306,9 @@ impl<D: Disk> Log<D> {
             let active = &self.state.borrow().active;
             (active.segment.clone(), active.file.clone())
         };
-        segment.trim(&file).await;
+        if let Some(file) = file {
+            segment.trim(&file).await;
+        }
         self.flush().await?;
         // The records are safe. The rest only spares the next start a scan, so it needs no sync,
         // and a full disk must not make the shutdown unclean.

@@ -15,6 +15,7 @@ mod open;
 mod read;
 mod recover;
 mod retention;
+mod seat;
 mod swap;
 #[cfg(test)]
 mod tests;
@@ -36,6 +37,7 @@ use super::bounds::Bounds;
 use super::epochs::{EPOCHS_FILE, Epochs};
 use super::error::LogError;
 use super::folder::{Durability, Folder};
+use super::open_files::Seat;
 use super::producers::Producers;
 use super::segment::Segment;
 use super::snapshot::{self, ResumePoint, SnapshotEntry};
@@ -76,6 +78,7 @@ struct State<D: Disk> {
     /// The segments before the active one, oldest first.
     closed: VecDeque<Rc<Segment<D>>>,
     active: Active<D>,
+    seat: Option<Seat>,
     start: Offset,
     end: Offset,
     recovery_point: Offset,
@@ -110,7 +113,8 @@ struct Unsynced {
 /// The segment that takes the appends.
 struct Active<D: Disk> {
     segment: Rc<Segment<D>>,
-    file: D::File,
+    /// `None` while the log has no seat.
+    file: Option<D::File>,
     tail: Tail,
     synced_bytes: u64,
     reserved_bytes: u64,
@@ -129,7 +133,7 @@ impl<D: Disk> Active<D> {
     fn new(segment: Rc<Segment<D>>, file: D::File, now_ms: i64) -> Self {
         Self {
             segment,
-            file,
+            file: Some(file),
             tail: Tail::default(),
             synced_bytes: 0,
             reserved_bytes: 0,
@@ -311,5 +315,6 @@ impl<D: Disk> Log<D> {
             segment.retire().await;
             segment.let_go();
         }
+        self.state.borrow_mut().seat = None;
     }
 }

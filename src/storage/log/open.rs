@@ -22,6 +22,7 @@ use crate::storage::folder::{
     read_topic_id,
 };
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::open_files::Seat;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT};
 use crate::storage::transactions::TXNINDEX;
@@ -119,6 +120,7 @@ impl<D: Disk> Log<D> {
             health: Health::Open,
             closed: found.closed,
             active: found.active,
+            seat: Seat::lasting(),
             start,
             end: found.end,
             recovery_point: flushed.max(first),
@@ -150,6 +152,9 @@ impl<D: Disk> Log<D> {
         log.tidy(now_ms);
         log.remove_stale_files(&listing).await?;
         log.mend_indexes(&listing).await;
+        if log.state.borrow().seat.is_none() {
+            log.leave_seat().await?;
+        }
         Ok(log)
     }
 

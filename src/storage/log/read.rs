@@ -51,7 +51,7 @@ impl<D: Disk> Log<D> {
         };
         self.check_in_range(from)?;
         let below = below.min(self.log_end());
-        if from >= below {
+        if from >= below || max_bytes == 0 && !at_least_one {
             return Ok(None);
         }
         let range = match self.read_tail(from, below, max_bytes as u64, limit) {
@@ -103,7 +103,7 @@ impl<D: Disk> Log<D> {
             active.tail.note_stop(below - base, end);
         }
         Some(FileRange {
-            file: active.file.clone(),
+            file: active.file.clone()?,
             position,
             length: length as usize,
             min_length: min_length as usize,

@@ -318,7 +318,8 @@ fn run(seed: u64) {
         block_on(log.cut_leftovers()).unwrap();
         if !succeeded {
             let file = log.state.borrow().active.file.clone();
-            block_on(file.sync_data()).unwrap();
+            file.iter()
+                .for_each(|file| block_on(file.sync_data()).unwrap());
         }
     }
 }

@@ -9,6 +9,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 
 use super::*;
+use crate::storage::limit_open_files;
 use crate::storage::sim::Faults;
 
 const STEPS: usize = 120;
@@ -31,6 +32,11 @@ pub(super) fn for_each_seed(default_count: u64, run: impl Fn(u64)) {
     for seed in seeds {
         let _named = Named(seed);
         fastrand::seed(seed);
+        // With every third seed, the logs have to borrow their seats.
+        limit_open_files(1024);
+        if seed % 3 == 2 {
+            std::iter::from_fn(Seat::lasting).for_each(std::mem::forget);
+        }
         run(seed);
     }
 }
