@@ -19,7 +19,7 @@ use crate::records::{self, Value};
 const MOST_IN_FLIGHT: usize = 5;
 const REQUEST_TIMEOUT_MS: i64 = 400;
 
-fn find_leader(env: &mut Env, nodes: &[Node], partition: usize) -> Option<NodeId> {
+pub fn find_leader(env: &mut Env, nodes: &[Node], partition: usize) -> Option<NodeId> {
     nodes[place_of(env.any_node())].leader_of(partition)
 }
 

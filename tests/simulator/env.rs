@@ -48,6 +48,8 @@ pub struct Env {
     pub rng: Rng,
     /// The faults are over.
     pub is_calm: bool,
+    /// The cluster has come back, and is looked at for the last time.
+    pub is_at_rest: bool,
     pub oracle: Oracle,
     pub progress: Progress,
     pub trace: Option<Vec<String>>,
@@ -67,6 +69,7 @@ impl Env {
             now_ms: 0,
             rng,
             is_calm: false,
+            is_at_rest: false,
             progress: Progress::default(),
             trace: traced.then(Vec::new),
             cut_until_ms: Default::default(),
@@ -134,7 +137,14 @@ impl Env {
             trace!(self, "{from} -x {to} {message}");
             return;
         }
-        if self.mishap(self.plan.duplicated) {
+        let is_unique = matches!(
+            message,
+            Message::Call {
+                may_be_duplicated: false,
+                ..
+            }
+        );
+        if !is_unique && self.mishap(self.plan.duplicated) {
             let (at_ms, message) = (self.within(LONGEST_DELAY_MS), message.clone());
             self.schedule(at_ms, Event::Arrival { from, to, message });
         }

@@ -9,6 +9,7 @@ use hayase::protocol::batch::ValidBatch;
 use hayase::protocol::{ErrorCode, NodeId, Offset};
 use hayase::replication::{Acks, Fetch, Reply};
 
+use crate::coordinators::{self, Call};
 use crate::records::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +17,16 @@ pub enum Party {
     Node(NodeId),
     Producer(usize),
     Consumer(usize),
+    /// Of the coordinators.
+    Client(usize),
+}
+
+/// Who waits for the answer to a call. A node does so at one of its partitions.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub party: Party,
+    pub partition: usize,
+    pub id: u64,
 }
 
 #[derive(Clone)]
@@ -60,6 +71,19 @@ pub enum Message {
         from: Offset,
         records: Bytes,
     },
+    Call {
+        partition: usize,
+        caller: Caller,
+        call: Box<Call>,
+        may_be_duplicated: bool,
+    },
+    Answer {
+        partition: usize,
+        id: u64,
+        outcome: Box<coordinators::Outcome>,
+        /// Whether it comes from the rightful leader, which no real client could tell.
+        is_current: bool,
+    },
 }
 
 impl fmt::Display for Party {
@@ -68,6 +92,7 @@ impl fmt::Display for Party {
             Self::Node(node) => write!(f, "n{node}"),
             Self::Producer(place) => write!(f, "p{place}"),
             Self::Consumer(place) => write!(f, "c{place}"),
+            Self::Client(place) => write!(f, "k{place}"),
         }
     }
 }
@@ -130,6 +155,13 @@ impl fmt::Display for Message {
                 )
             }
             Self::Produced { first, result } => write!(f, "produced {first:?}: {result:?}"),
+            Self::Call {
+                partition,
+                caller,
+                call,
+                ..
+            } => write!(f, "#{} t-{partition} {call:?}", caller.id),
+            Self::Answer { id, outcome, .. } => write!(f, "#{id} {outcome:?}"),
             Self::Consume { partition, from } => write!(f, "consume t-{partition} from {from}"),
             Self::Consumed { from, records } => {
                 write!(f, "consumed {} bytes from {from}", records.len())

@@ -259,6 +259,8 @@ impl Node {
             Message::Fetch { partition, .. }
             | Message::Fetched { partition, .. }
             | Message::Produce { partition, .. }
+            | Message::Call { partition, .. }
+            | Message::Answer { partition, .. }
             | Message::Consume { partition, .. } => {
                 return self.with_partition(env, controller, partition, |partition, host| {
                     partition.handle_message(host, from, message)

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use hayase::metadata::PartitionState;
 use hayase::protocol::{LeaderEpoch, NodeId, Offset};
 
+use crate::coordinators::Ledger;
 use crate::env::{MOST_NODES, node_at, place_of};
 use crate::plan::{Plan, Regime};
 use crate::records::{Entry, Value};
@@ -26,6 +27,14 @@ pub enum Invariant {
     Liveness,
     /// A log works as long as its disk does, whatever crash came before.
     Storage,
+    /// `read_committed` shows all of a transaction once, or none, and all if its commit was acknowledged.
+    Atomicity,
+    /// When the faults stop, every transaction ends.
+    NoHanging,
+    /// An acknowledged offset stays.
+    Offsets,
+    /// No two members of a group work on one partition.
+    Ownership,
     NoPanic,
 }
 
@@ -122,6 +131,7 @@ pub struct History {
 
 pub struct Oracle {
     pub partitions: Vec<History>,
+    pub ledger: Ledger,
 }
 
 impl Oracle {
@@ -133,6 +143,7 @@ impl Oracle {
         };
         Self {
             partitions: (0..plan.partitions).map(history).collect(),
+            ledger: Ledger::default(),
         }
     }
 }

@@ -3,6 +3,7 @@
 
 use fastrand::Rng;
 
+use crate::coordinators;
 use crate::faults::Fault;
 
 /// A safety rule that a run goes without, to show that the checks notice.
@@ -11,6 +12,22 @@ pub enum Omission {
     TruncationByEpoch,
     MaximalIsr,
     CleanShutdown,
+    /// Of the first protocol's batches.
+    Verification,
+    /// By a higher coordinator epoch, of markers that may still be on their way.
+    MarkerFencing,
+    /// By the coordinators, before they answer.
+    WaitingForReplicas,
+    /// A new coordinator's knowledge of the group's members.
+    StoredMembership,
+}
+
+/// What the cluster is put to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Load {
+    Records,
+    /// Transactions and a group.
+    Coordinators,
 }
 
 /// How much the faults may destroy.
@@ -26,6 +43,7 @@ pub enum Regime {
 
 #[derive(Clone, Debug)]
 pub struct Plan {
+    pub load: Load,
     pub regime: Regime,
     pub nodes: usize,
     pub partitions: usize,
@@ -44,7 +62,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn draw(rng: &mut Rng, omission: Option<Omission>) -> Self {
+    pub fn draw(rng: &mut Rng, load: Load, omission: Option<Omission>) -> Self {
         use Regime::{Cached, Reckless, Synced};
         let nodes = pick(rng, &[3, 3, 4, 4, 5]);
         let (replicas, min_isr) = match rng.u8(..12) {
@@ -57,7 +75,8 @@ impl Plan {
         let mut faults = Fault::ALL.to_vec();
         rng.shuffle(&mut faults);
         faults.truncate(rng.usize(4..=faults.len()));
-        Self {
+        let mut plan = Self {
+            load,
             regime: pick(rng, &[Cached, Cached, Cached, Synced, Synced, Reckless]),
             nodes,
             partitions: pick(rng, &[1, 1, 1, 2]),
@@ -72,7 +91,16 @@ impl Plan {
             longest_fault_gap_ms: pick(rng, &[500, 1_200, 2_000]),
             faults,
             omission,
+        };
+        if load == Load::Coordinators {
+            plan.partitions = coordinators::PARTITIONS;
+            plan.faults.retain(|fault| *fault != Fault::DeleteRecords);
+            // Coordinators promise nothing once their logs have lost what was committed.
+            if plan.regime == Reckless {
+                plan.regime = Cached;
+            }
         }
+        plan
     }
 }
 

@@ -23,10 +23,18 @@ pub enum Step {
     LogFailure,
     Wipe,
     SyncedBlackout,
+    CoordinatorLoaded,
+    Committed,
+    Aborted,
+    ProducerRefused,
+    MarkerRepeated,
+    OffsetCommitted,
+    AssignedByLeader,
+    AssignedByBroker,
 }
 
 impl Step {
-    pub const ALL: [Self; 18] = [
+    pub const OF_RECORDS: [Self; 18] = [
         Self::Acknowledged,
         Self::Consumed,
         Self::Deduplicated,
@@ -46,10 +54,20 @@ impl Step {
         Self::Wipe,
         Self::SyncedBlackout,
     ];
+    pub const OF_COORDINATORS: [Self; 8] = [
+        Self::CoordinatorLoaded,
+        Self::Committed,
+        Self::Aborted,
+        Self::ProducerRefused,
+        Self::MarkerRepeated,
+        Self::OffsetCommitted,
+        Self::AssignedByLeader,
+        Self::AssignedByBroker,
+    ];
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Progress([u64; Step::ALL.len()]);
+pub struct Progress([u64; Step::OF_RECORDS.len() + Step::OF_COORDINATORS.len()]);
 
 impl Progress {
     pub fn note(&mut self, step: Step) {
@@ -71,6 +89,8 @@ impl AddAssign for Progress {
 
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (Step::ALL.iter()).try_for_each(|&step| writeln!(f, "{:>10} {step:?}", self.count(step)))
+        let steps = Step::OF_RECORDS.iter().chain(&Step::OF_COORDINATORS);
+        (steps.filter(|&&step| self.count(step) > 0))
+            .try_for_each(|&step| writeln!(f, "{:>10} {step:?}", self.count(step)))
     }
 }

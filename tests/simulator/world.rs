@@ -8,11 +8,12 @@ use hayase::metadata::{Command, NewTopic};
 use hayase::replication::Acks;
 
 use crate::clients::{Consumer, Producer};
+use crate::coordinators::Clients;
 use crate::env::{Env, Event, MOST_NODES, place_of, trace};
 use crate::message::{Message, Party, describe};
 use crate::node::{HEARTBEAT_MS, Node};
 use crate::oracle::{Checked, ensure};
-use crate::plan::{Omission, Plan, Regime, pick};
+use crate::plan::{Load, Omission, Plan, Regime, pick};
 use crate::progress::Progress;
 use crate::quorum::{Quorum, TOPIC};
 
@@ -56,15 +57,15 @@ pub struct World {
     pub nodes: Vec<Node>,
     pub producers: Vec<Producer>,
     consumers: Vec<Consumer>,
+    clients: Clients,
     /// When the faults stop. `None` until the topic exists.
     calm_ms: Option<i64>,
-    is_over: bool,
 }
 
 impl World {
-    pub fn new(seed: u64, omission: Option<Omission>, traced: bool) -> Self {
+    pub fn new(seed: u64, load: Load, omission: Option<Omission>, traced: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let plan = Plan::draw(&mut rng, omission);
+        let plan = Plan::draw(&mut rng, load, omission);
         let mut env = Env::new(plan, rng, traced);
         trace!(env, "seed {seed}: {:?}", env.plan);
         env.is_calm = true;
@@ -76,13 +77,13 @@ impl World {
             env,
             producers: Vec::new(),
             consumers: Vec::new(),
+            clients: Clients::default(),
             calm_ms: None,
-            is_over: false,
         }
     }
 
     pub fn run(&mut self) -> Checked {
-        while !self.is_over {
+        while !self.env.is_at_rest {
             let event = self.env.next_event();
             self.handle(event)?;
             if (self.quorum.controller()).is_some_and(|it| !self.nodes[place_of(it)].is_running()) {
@@ -125,6 +126,9 @@ impl World {
             Event::Alarm(Party::Consumer(place), _) => {
                 self.consumers[place].handle_alarm(env, nodes)
             }
+            Event::Alarm(Party::Client(place), set_for_ms) => {
+                self.clients.handle_alarm(env, nodes, place, set_for_ms)
+            }
             Event::QuorumAlarm(set_for_ms) => quorum.handle_alarm(env, nodes, set_for_ms)?,
             Event::Start(node) => nodes[place_of(node)].start(env),
             Event::Fault if env.is_calm => {}
@@ -164,6 +168,16 @@ impl World {
             (_, Party::Consumer(place), Message::Consumed { from, records }) => {
                 self.consumers[place].handle_records(env, from, &records)
             }
+            (
+                _,
+                Party::Client(place),
+                Message::Answer {
+                    id,
+                    outcome,
+                    is_current,
+                    ..
+                },
+            ) => (self.clients).handle_answer(env, place, id, *outcome, is_current),
             _ => unreachable!("clients get only answers"),
         }
     }
@@ -196,10 +210,19 @@ impl World {
                     node.start(&mut self.env);
                 }
             }
-            Some(calm_ms) => match self.find_unrest() {
-                Some(unrest) => ensure!(now_ms < calm_ms + RECOVERY_MS, Liveness, "{unrest}"),
-                None => self.finish()?,
-            },
+            Some(calm_ms) => {
+                let has_time = now_ms < calm_ms + RECOVERY_MS;
+                if let Some(unrest) = self
+                    .find_unrest()
+                    .or_else(|| self.clients.find_unrest(now_ms))
+                {
+                    ensure!(has_time, Liveness, "{unrest}");
+                } else if let Some(index) = self.find_open_transaction() {
+                    ensure!(has_time, NoHanging, "a transaction stays open in t-{index}");
+                } else {
+                    self.finish()?;
+                }
+            }
         }
         self.env.schedule(next_ms, Event::Inspection);
         Ok(())
@@ -230,11 +253,16 @@ impl World {
     fn begin_storm(&mut self) {
         let env = &mut self.env;
         env.is_calm = false;
-        for partition in 0..env.plan.partitions {
-            self.consumers.push(Consumer::new(env, partition));
-            for acks in [Acks::All, pick(&mut env.rng, &[Acks::All, Acks::Leader])] {
-                let place = self.producers.len();
-                (self.producers).push(Producer::new(env, place, partition, acks));
+        match env.plan.load {
+            Load::Coordinators => self.clients = Clients::new(env),
+            Load::Records => {
+                for partition in 0..env.plan.partitions {
+                    self.consumers.push(Consumer::new(env, partition));
+                    for acks in [Acks::All, pick(&mut env.rng, &[Acks::All, Acks::Leader])] {
+                        let place = self.producers.len();
+                        (self.producers).push(Producer::new(env, place, partition, acks));
+                    }
+                }
             }
         }
         let at_ms = env.within(1_000);
@@ -268,10 +296,19 @@ impl World {
         None
     }
 
+    fn find_open_transaction(&self) -> Option<usize> {
+        (0..self.env.plan.partitions).find(|&index| {
+            let mut replicas = self.nodes.iter().filter_map(|node| node.partition(index));
+            replicas.any(|replica| !replica.is_settled(&self.env))
+        })
+    }
+
     /// Reads every replica from its disk once more.
     fn finish(&mut self) -> Checked {
-        self.is_over = true;
-        for index in 0..self.env.plan.partitions {
+        self.env.is_at_rest = true;
+        // Twice with coordinators, since what one partition shows of a transaction binds the others.
+        let rounds = 1 + usize::from(self.env.plan.load == Load::Coordinators);
+        for index in std::iter::repeat_n(0..self.env.plan.partitions, rounds).flatten() {
             let replicas = self.env.oracle.partitions[index]
                 .state
                 .clone()
@@ -280,7 +317,11 @@ impl World {
             for node in &mut self.nodes {
                 if replicas.contains(&node.id) {
                     node.with_partition(&mut self.env, None, index, |it, host| {
-                        it.read_back(host, "ends with")
+                        it.read_back(host, "ends with")?;
+                        match host.env.plan.load {
+                            Load::Records => Ok(()),
+                            Load::Coordinators => it.audit(host.env),
+                        }
                     })?;
                 } else {
                     *self.env.oracle.partitions[index].log(node.id) = None;

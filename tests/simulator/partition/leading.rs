@@ -1,12 +1,13 @@
 //! A leader's answers to producers, followers and operators.
 
 use bytes::Bytes;
-use hayase::protocol::Offset;
 use hayase::protocol::batch::ValidBatch;
+use hayase::protocol::{ErrorCode, Offset};
 use hayase::replication::{Acks, Reply, Standing};
 use hayase::storage::AppendError;
 
-use super::{Host, Parked, Partition};
+use super::{Host, Parked, Partition, Waiter};
+use crate::coordinators::Answer;
 use crate::env::finish;
 use crate::message::{Message, Party};
 use crate::oracle::{Checked, Violation};
@@ -24,37 +25,56 @@ impl Partition {
         batch: ValidBatch,
         acks: Acks,
     ) -> Checked {
-        let (now_ms, old_end) = (host.env.now_ms, self.log_end());
-        let code = match self.replica.check_write(acks) {
-            Err(code) => code,
-            Ok(epoch) => {
-                let result = finish(self.log.append(vec![batch], epoch, now_ms)).remove(0);
-                self.replica.handle_written(self.log_end(), now_ms);
-                match result {
-                    Ok(appended) => {
-                        if appended.base_offset < old_end {
-                            host.env.progress.note(Step::Deduplicated);
-                        }
-                        let (waiter, deadline_ms) = (
-                            (from, first, appended.base_offset),
-                            now_ms + PRODUCE_TIMEOUT_MS,
-                        );
-                        (self.replica).wait_for(appended.last_offset, acks, deadline_ms, waiter);
-                        return self.read_back_news(host, "writes to");
-                    }
-                    Err(AppendError::Storage(error)) => return Err(Violation::of_storage(error)),
-                    Err(error) => error.code(),
-                }
-            }
-        };
-        host.send(
-            from,
-            Message::Produced {
-                first,
-                result: Err(code),
-            },
-        );
+        let waiter = |offset| Waiter::Producer(from, first, offset);
+        if let Err(code) = self.append(host, batch, acks, waiter)? {
+            let result = Err(code);
+            host.send(from, Message::Produced { first, result });
+        }
         Ok(())
+    }
+
+    /// The inner error is a refusal, after which the batch is not in the log.
+    pub(super) fn append(
+        &mut self,
+        host: &mut Host<'_>,
+        batch: ValidBatch,
+        acks: Acks,
+        waiter: impl FnOnce(Offset) -> Waiter,
+    ) -> Result<Result<(), ErrorCode>, Violation> {
+        let (now_ms, old_end) = (host.env.now_ms, self.log_end());
+        let epoch = match self.replica.check_write(acks) {
+            Ok(epoch) => epoch,
+            Err(code) => return Ok(Err(code)),
+        };
+        let result = finish(self.log.append(vec![batch], epoch, now_ms)).remove(0);
+        self.replica.handle_written(self.log_end(), now_ms);
+        let appended = match result {
+            Ok(appended) => appended,
+            Err(AppendError::Storage(error)) => return Err(Violation::of_storage(error)),
+            Err(error) => return Ok(Err(error.code())),
+        };
+        if appended.base_offset < old_end {
+            host.env.progress.note(Step::Deduplicated);
+        }
+        let (waiter, deadline_ms) = (waiter(appended.base_offset), now_ms + PRODUCE_TIMEOUT_MS);
+        (self.replica).wait_for(appended.last_offset, acks, deadline_ms, waiter);
+        self.read_back_news(host, "writes to").map(Ok)
+    }
+
+    pub(super) fn answer_waiters(&mut self, host: &mut Host<'_>) {
+        while let Some((waiter, result)) = self.replica.poll_answer() {
+            match waiter {
+                Waiter::Producer(to, first, offset) => {
+                    let result = result.map(|()| offset);
+                    host.send(to, Message::Produced { first, result });
+                }
+                Waiter::Caller(caller) => self.answer(host, caller, result.map(|()| Answer::Done)),
+                Waiter::Coordinator(epoch) if epoch == self.replica.leader_epoch() => {
+                    self.coordinator_batch_ended(host, result);
+                }
+                Waiter::Coordinator(_) => {}
+            }
+        }
     }
 
     pub(super) fn serve(&mut self, host: &mut Host<'_>, request: Parked) -> Checked {

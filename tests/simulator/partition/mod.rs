@@ -1,6 +1,9 @@
 //! Drives a real [`Replica`] and its real [`Log`], as a broker's partition task does.
 
+mod auditing;
+mod calls;
 mod following;
+mod hosting;
 mod leading;
 mod slot;
 
@@ -9,16 +12,17 @@ use std::sync::Arc;
 
 use hayase::config::TopicConfig;
 use hayase::metadata::{ClusterImage, Command, IsrChange, LogSummary, PartitionState, Topic};
-use hayase::protocol::{NodeId, Offset};
+use hayase::protocol::{LeaderEpoch, NodeId, Offset};
 use hayase::replication::{Fetch, FlushPolicy, Position, Replica, Rule, Settings};
 use hayase::storage::sim::SimDisk;
 use hayase::storage::{Checkpoint, Log};
 
+use self::calls::Desk;
 pub use self::slot::Slot;
 use crate::env::{Env, finish, trace};
-use crate::message::{Message, Party};
+use crate::message::{Caller, Message, Party};
 use crate::oracle::{Checked, Mirror, Violation, ensure};
-use crate::plan::Omission;
+use crate::plan::{Load, Omission};
 use crate::quorum::{TOPIC, partition_id};
 use crate::records::{self, Value};
 use crate::uplink::{Purpose, Uplink};
@@ -50,8 +54,14 @@ pub struct Marks {
     high_watermark: Offset,
 }
 
-/// A producer, the first record of its batch, and where that is.
-type Waiter = (Party, Value, Offset);
+/// Who is told when a batch is committed.
+pub enum Waiter {
+    /// With the first record of its batch, and where that is.
+    Producer(Party, Value, Offset),
+    Caller(Caller),
+    /// This partition's own, in that epoch.
+    Coordinator(LeaderEpoch),
+}
 
 /// A fetch that the leader has nothing for yet.
 struct Parked {
@@ -72,6 +82,8 @@ pub struct Partition {
     report_ms: i64,
     /// The log start and high watermark that the oracle has seen.
     checked: Option<(Offset, Offset)>,
+    /// While it leads, in a run with coordinators.
+    desk: Option<Box<Desk>>,
 }
 
 fn settings(env: &Env, topic: &Topic, state: &PartitionState) -> Settings {
@@ -140,6 +152,7 @@ impl Partition {
             sync_ms: None,
             report_ms: 0,
             checked: None,
+            desk: None,
         };
         partition.read_back(host, "opens")?;
         Ok(partition)
@@ -228,6 +241,8 @@ impl Partition {
                 );
                 Ok(())
             }
+            Message::Call { caller, call, .. } => self.handle_call(host, caller, *call),
+            Message::Answer { id, outcome, .. } => self.handle_answer(host, id, *outcome),
             Message::Fetch { id, fetch, .. } => {
                 let until_ms = host.env.now_ms + FETCH_WAIT_MS;
                 self.serve(
@@ -298,11 +313,12 @@ impl Partition {
             )?;
         }
         self.check(host)?;
-        while let Some(((to, first, offset), result)) = self.replica.poll_answer() {
-            let result = result.map(|()| offset);
-            host.send(to, Message::Produced { first, result });
-        }
+        self.answer_waiters(host);
         let deadlines = [
+            match host.env.plan.load {
+                Load::Records => None,
+                Load::Coordinators => self.attend(host)?,
+            },
             self.tell_controller(host),
             self.fetch(host),
             self.sync_ms,
