@@ -1,9 +1,10 @@
 """Runs three brokers through faults under load, and checks that they kept every promise.
 
-The faults are shared between three runs, each on a new cluster:
-  defaults   default settings
-  synced     flush.messages=1, with power cuts on all three nodes at once
-  grown      a single broker that grows to three under load
+The faults are shared between four runs, each on a new cluster:
+  defaults       default settings
+  synced         flush.messages=1, with power cuts on all three nodes at once
+  grown          a single broker that grows to three under load
+  transactions   exactly-once copiers, which are also killed, frozen and have requests delayed
 """
 
 import argparse
@@ -23,10 +24,18 @@ from . import faults
 from .faults import Fault
 from .load import INTERVAL_MS
 from .machine import make_switch
-from .stage import Stage
+from .pipeline import CLIENT_FAULTS, CarelessPipeline, Pipeline
+from .stage import Options, Stage
 from .system import Failure, now_ms
+from .writers import Writers
 
-RUNS = ["defaults", "synced", "grown"]
+RUNS = ["defaults", "synced", "grown", "transactions"]
+STAGES: dict[str, type[Stage]] = {"transactions": Pipeline, "careless": CarelessPipeline}
+# A run that breaks promises on purpose, its fault, and what the checker must find.
+PROOFS: list[tuple[str, Fault, set[str]]] = [
+    ("unsynced", faults.cut_all_power, {"lost"}),
+    ("careless", faults.kill_leader, {"duplicated", "lost", "hanging", "unstable"}),
+]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,12 +47,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=random.randrange(10**6), help="repeats the choice of faults")
     add("--run", choices=RUNS, action="append", help="only this run (repeatable)")
     add("--interval", type=int, default=INTERVAL_MS, metavar="MS", help="between a client's sends")
-    kinds = [fault.__name__ for fault in faults.SURVIVED_BY_DEFAULT]
+    kinds = [fault.__name__ for fault in faults.SURVIVED_BY_DEFAULT + CLIENT_FAULTS]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
         "--prove-checker",
         action="store_true",
-        help="cut all power without flush.messages=1, and pass only if the loss is found",
+        help="break promises on purpose, and pass only if that is found",
     )
     add("--binaries", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -55,10 +64,18 @@ def parse_arguments() -> argparse.Namespace:
 def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
     """Deals from shuffled decks, so that every kind comes up before any comes twice."""
     shuffler = random.Random(arguments.seed)
-    kinds = faults.SURVIVED_BY_DEFAULT
-    kinds = [kind for kind in kinds if not arguments.only or kind.__name__ in arguments.only]
-    deck = (kind for _ in itertools.count() for kind in shuffler.sample(kinds, len(kinds)))
-    runs = arguments.run or RUNS
+
+    def wanted(kinds: list[Fault]) -> list[Fault]:
+        return [kind for kind in kinds if not arguments.only or kind.__name__ in arguments.only]
+
+    def deck(kinds: list[Fault]) -> Iterator[Fault]:
+        return (kind for _ in itertools.count() for kind in shuffler.sample(kinds, len(kinds)))
+
+    for_brokers, for_clients = wanted(faults.SURVIVED_BY_DEFAULT), wanted(CLIENT_FAULTS)
+    broker_deck, client_deck = deck(for_brokers), deck(for_clients)
+    runs = arguments.run or (RUNS if for_brokers else ["transactions"])
+    if not for_brokers and set(runs) != {"transactions"}:
+        raise Failure("only the run `transactions` has faults of clients")
     for index, name in enumerate(runs[: arguments.faults]):
         hand: list[Fault] = []
         for turn in range(len(range(index, arguments.faults, len(runs)))):
@@ -66,8 +83,10 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
                 hand.append(faults.cut_all_power)
             elif name == "grown" and turn == 0:
                 hand.append(faults.grow)
+            elif name == "transactions" and for_clients and (turn % 3 < 2 or not for_brokers):
+                hand.append(next(client_deck))
             else:
-                hand.append(next(deck))
+                hand.append(next(broker_deck))
         yield name, hand
 
 
@@ -79,10 +98,10 @@ def perform(
     home.mkdir()
     settings = {"log.flush.interval.messages": "1"} if name == "synced" else {}
     with contextlib.ExitStack() as stack:
-        stage = Stage(arguments.binaries / "hayase", home, settings, stack)
+        options = Options(arguments.binaries, arguments.interval, settings)
+        stage = STAGES.get(name, Writers)(options, home, stack)
         try:
-            writer = arguments.binaries / "examples/chaos-writer"
-            stage.start(writer, arguments.interval, is_lone=name == "grown")
+            stage.start(is_lone=name == "grown")
             for turn, fault in enumerate(hand, 1):
                 stage.random.seed(f"{arguments.seed} {name} {turn}")
                 # Faults drive all leaders to one node, sooner than they return by themselves.
@@ -107,10 +126,11 @@ def perform(
 def main(arguments: argparse.Namespace, home: Path) -> str:
     make_switch()
     if arguments.prove_checker:
-        _, broken = perform("unsynced", [faults.cut_all_power], arguments, home / "unsynced")
-        if not broken["lost"]:
-            raise Failure("the checker found no loss")
-        return f"the checker found what it should: {dict(broken)}"
+        for name, fault, kinds in PROOFS:
+            _, broken = perform(name, [fault], arguments, home / name)
+            if missed := kinds - broken.keys():
+                raise Failure(f"the checker found nothing that is {' or '.join(sorted(missed))}")
+        return "the checker found what it should"
     began, total, done = time.monotonic(), 0, Counter[str]()
     for name, hand in plan(arguments):
         acknowledged, broken = perform(name, hand, arguments, home / name)

@@ -2,13 +2,17 @@
 
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .load import History
 from .wire import Reader
 
 BATCH_HEADER_BYTES = 61
+TRANSACTIONAL, CONTROL = 1 << 4, 1 << 5
+COMMIT_KEY = struct.pack(">hh", 0, 1)
 
 
 def stored_bytes(folder: Path) -> bytes:
@@ -16,19 +20,30 @@ def stored_bytes(folder: Path) -> bytes:
     return b"".join(file.read_bytes() for file in sorted(folder.glob("*.log")))
 
 
-def records(log: bytes) -> Iterator[tuple[int, str]]:
-    """The offset and the value of each record, in batches that are not compressed."""
+class Record(NamedTuple):
+    offset: int
+    key: bytes
+    value: str
+    attributes: int
+    producer_id: int
+
+
+def records(log: bytes) -> Iterator[Record]:
+    """Of batches that are not compressed."""
     position = 0
     while position < len(log):
-        base_offset, length = struct.unpack_from(">qi", log, position)
+        base_offset, length, attributes, producer_id = struct.unpack_from(
+            ">qi9xh20xq", log, position
+        )
         batch = Reader(log[position + BATCH_HEADER_BYTES : position + 12 + length])
         position += 12 + length
         while batch.position < len(batch.data):
             record = Reader(batch.take(batch.varint()))
             _attributes_and_time = record.take(1), record.varint()
             offset = base_offset + record.varint()
-            _key = record.take(max(0, record.varint()))
-            yield offset, record.take(record.varint()).decode(errors="replace").strip()
+            key = record.take(max(0, record.varint()))
+            value = record.take(max(0, record.varint())).decode(errors="replace").strip()
+            yield Record(offset, key, value, attributes, producer_id)
 
 
 def compare_replicas(logs: Sequence[bytes]) -> Iterator[str]:
@@ -64,7 +79,7 @@ def check_log(
     for history in histories:
         for ack in history.acks[partition]:
             value = f"{history.name} {partition} {ack.number}"
-            if (found := offsets.get(value)) != ack.offset:
+            if (found := offsets.get(value)) is None or ack.offset not in (found, -1):
                 told = f"{value!r} was acknowledged at offset {ack.offset}, at {ack.acked_ms} ms"
                 yield f"lost: {told}" if found is None else f"moved: {told}, and is at {found}"
         # After a rebalance a group reads again what it had not committed.
@@ -82,5 +97,37 @@ def check_partition(
 ) -> list[str]:
     faults = list(compare_replicas(logs))
     for log in dict.fromkeys(logs):
-        faults += check_log(partition, list(records(log)), histories)
+        faults += check_log(partition, [(r.offset, r.value) for r in records(log)], histories)
     return faults
+
+
+def settle_transactions(log: Iterable[Record]) -> tuple[list[str], list[str]]:
+    """The committed values, in the log's order, and a fault for each missing marker."""
+    committed: list[Record] = []
+    pending: dict[int, list[Record]] = {}
+    for record in log:
+        if record.attributes & CONTROL:
+            ended = pending.pop(record.producer_id, [])
+            committed += ended if record.key == COMMIT_KEY else []
+        elif record.attributes & TRANSACTIONAL:
+            pending.setdefault(record.producer_id, []).append(record)
+        else:
+            committed.append(record)
+    hanging = [
+        f"hanging: producer {id} has no marker for offset {unmarked[0].offset}"
+        for id, unmarked in pending.items()
+    ]
+    return [record.value for record in sorted(committed)], hanging
+
+
+def check_copies(found: Sequence[str], inputs: Sequence[Sequence[str]]) -> Iterator[str]:
+    """`found` must be a merger of the inputs, each whole and in its order."""
+    counts = Counter(found)
+    yield from (f"duplicated: {value!r} comes {n} times" for value, n in counts.items() if n > 1)
+    for values in inputs:
+        yield from (f"lost: {value!r} is missing" for value in values if value not in counts)
+        own = set(values)
+        if [v for v in counts if v in own] != [v for v in values if v in counts]:
+            yield f"reordered: the input that begins with {values[0]!r}"
+    strays = counts.keys() - {value for values in inputs for value in values}
+    yield from (f"invented: {value!r} is no input" for value in sorted(strays))

@@ -73,7 +73,9 @@ class Node:
 def serve_command(hayase: Path, node: Node, data: Path, settings: dict[str, str]) -> list[object]:
     host, port = node.address
     flags = [f"--set={key}={value}" for key, value in {"node.id": node.id, **settings}.items()]
-    return [hayase, "serve", f"--data-dir={data}", f"--listen={host}:{port}", "--cores=2", *flags]
+    if "listeners" not in settings:
+        flags.append(f"--listen={host}:{port}")
+    return [hayase, "serve", f"--data-dir={data}", "--cores=2", *flags]
 
 
 class Cluster:

@@ -18,8 +18,9 @@ LONGEST_S = 2.8
 
 
 def leader(stage: Stage) -> Machine:
-    partition = stage.random.randrange(PARTITIONS)
-    return stage.nodes[stage.cluster.wait_until_whole()[TOPIC, partition].leader - 1]
+    """Of any partition, so also a coordinator."""
+    partitions = stage.cluster.wait_until_whole()
+    return stage.nodes[partitions[stage.random.choice(sorted(partitions))].leader - 1]
 
 
 def controller(stage: Stage) -> Machine:

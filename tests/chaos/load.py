@@ -7,8 +7,11 @@ A driver takes NAME BOOTSTRAP TOPIC PARTITIONS INTERVAL_MS. In each interval it 
     failed PARTITION NUMBER REASON
     read PARTITION OFFSET VALUE
     sent COUNT                        once every record has its outcome
+
+The offset is -1 where the broker has said only that it has the record already.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +22,7 @@ from .system import CACHE, ROOT, Failure, run, spawn
 TOPIC = "numbers"
 PARTITIONS = 6
 INTERVAL_MS = 20
+CLASSES = CACHE / "drivers/chaos"
 
 
 class Ack(NamedTuple):
@@ -57,17 +61,44 @@ class History:
         return sum(map(len, self.acks))
 
 
+@functools.cache
+def jars() -> str:
+    return run(ROOT / "ci/kafka", "classpath").strip()
+
+
+def java(main: str) -> list[object]:
+    options = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m"]
+    return ["java", *options, "-cp", f"{jars()}:{CLASSES}", main]
+
+
 def java_driver() -> list[object]:
     """Compiles the driver if it has changed, and returns the command that runs it."""
-    source, classes = Path(__file__).parent / "drivers/Load.java", CACHE / "drivers/chaos"
-    jars, built = run(ROOT / "ci/kafka", "classpath").strip(), classes / "Load.class"
+    source, built = Path(__file__).parent / "drivers/Load.java", CLASSES / "Load.class"
     if not built.exists() or built.stat().st_mtime < source.stat().st_mtime:
-        run("javac", "-proc:none", "-cp", jars, "-d", classes, source)
-    options = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m"]
-    return ["java", *options, "-cp", f"{jars}:{classes}", "Load"]
+        run("javac", "-proc:none", "-cp", jars(), "-d", CLASSES, source)
+    return java("Load")
 
 
-class Driver:
+class Transcript:
+    """A child process, and the lines that it has printed."""
+
+    def __init__(self, command: Sequence[object], home: Path, name: str) -> None:
+        output = home / f"{name}.history"
+        with output.open("wb") as stdout, (home / f"{name}.log").open("wb") as stderr:
+            self.process = spawn(command, stdout, stderr)
+        self.output, self.partial = output.open(), ""
+
+    def new_lines(self) -> list[str]:
+        *lines, self.partial = (self.partial + self.output.read()).split("\n")
+        return lines
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.output.close()
+
+
+class Driver(Transcript):
     def __init__(
         self,
         name: str,
@@ -78,16 +109,12 @@ class Driver:
         settings: Sequence[str] = (),
     ) -> None:
         self.history = History(name)
-        output = home / f"{name}.history"
         command = [*program, name, bootstrap, TOPIC, PARTITIONS, interval_ms, *settings]
-        with output.open("wb") as stdout, (home / f"{name}.log").open("wb") as stderr:
-            self.process = spawn(command, stdout, stderr)
-        self.output, self.partial = output.open(), ""
+        super().__init__(command, home, name)
 
     def poll(self) -> History:
         status = self.process.poll()
-        *lines, self.partial = (self.partial + self.output.read()).split("\n")
-        for line in lines:
+        for line in self.new_lines():
             self.history.add(line)
         if status is not None and self.history.sent is None:
             raise Failure(f"the client {self.history.name} ended by itself, with {status}")
@@ -103,8 +130,3 @@ class Driver:
 
     def is_done(self) -> bool:
         return self.poll().sent is not None
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.output.close()

@@ -2,7 +2,16 @@
 
 import unittest
 
-from .check import check_log, compare_replicas
+from .check import (
+    COMMIT_KEY,
+    CONTROL,
+    TRANSACTIONAL,
+    Record,
+    check_copies,
+    check_log,
+    compare_replicas,
+    settle_transactions,
+)
 from .load import History
 
 LOG = ["a 0 0", "b 0 0", "a 0 1", "a 0 2"]
@@ -47,3 +56,31 @@ class Checker(unittest.TestCase):
         self.assertEqual(list(compare_replicas([b"abc"] * 3)), [])
         for other in [b"abd", b"ab", b""]:
             self.assertEqual(len(list(compare_replicas([b"abc", b"abc", other]))), 1)
+
+    def test_an_acknowledgement_without_an_offset_needs_its_record_somewhere(self) -> None:
+        self.assertEqual(kinds(LOG, "acked 0 0 -1 1 2"), set())
+        self.assertEqual(kinds(LOG, "acked 0 1 -1 1 2"), {"lost"})
+
+    def test_copies(self) -> None:
+        for found, expected in {
+            "axby": set(),
+            "axb": {"lost"},
+            "axbya": {"duplicated"},
+            "bxay": {"reordered"},
+            "axbyz": {"invented"},
+        }.items():
+            faults = check_copies(found, ["ab", "xy"])
+            self.assertEqual({fault.split(":")[0] for fault in faults}, expected)
+
+    def test_markers(self) -> None:
+        def settle(*steps: tuple[int, str]) -> tuple[list[str], int]:
+            keys = {"commit": COMMIT_KEY, "abort": bytes(4)}
+            values, hanging = settle_transactions(
+                Record(offset, keys.get(v, b""), v, TRANSACTIONAL | CONTROL * (v in keys), id)
+                for offset, (id, v) in enumerate(steps)
+            )
+            return values, len(hanging)
+
+        self.assertEqual(settle((1, "a"), (2, "b"), (2, "commit"), (1, "commit")), (["a", "b"], 0))
+        self.assertEqual(settle((1, "a"), (1, "abort"), (1, "b"), (1, "commit")), (["b"], 0))
+        self.assertEqual(settle((1, "a"), (1, "commit"), (1, "late"), (2, "abort")), (["a"], 1))

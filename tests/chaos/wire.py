@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 Address = tuple[str, int]
@@ -66,17 +67,25 @@ def compact_string(text: str) -> bytes:
     return compact([bytes([byte]) for byte in text.encode()])
 
 
-def call(address: Address, api: int, version: int, body: bytes, flexible: bool = False) -> Reader:
-    """Raises OSError if no whole answer comes."""
-    frame = struct.pack(">hhih5s", api, version, 1, 5, b"chaos") + NO_TAGS * flexible + body
-    with socket.create_connection(address, TIMEOUT_MS / 1000) as connection:
-        connection.sendall(len(frame).to_bytes(4) + frame)
-        with connection.makefile("rb") as stream:
-            size = int.from_bytes(stream.read(4))
-            answer = stream.read(size)
-    if not answer or len(answer) < size:
+def read_frame(read: Callable[[int], bytes]) -> bytes:
+    """With its length. Raises OSError if no whole frame comes."""
+    length = read(4)
+    frame = length + read(int.from_bytes(length))
+    if len(frame) < 4 + int.from_bytes(length):
         raise ConnectionResetError
-    return Reader(answer[4 + flexible :])
+    return frame
+
+
+def exchange(address: Address, frame: bytes) -> bytes:
+    with socket.create_connection(address, TIMEOUT_MS / 1000) as connection:
+        connection.sendall(frame)
+        with connection.makefile("rb") as stream:
+            return read_frame(stream.read)
+
+
+def call(address: Address, api: int, version: int, body: bytes, flexible: bool = False) -> Reader:
+    frame = struct.pack(">hhih5s", api, version, 1, 5, b"chaos") + NO_TAGS * flexible + body
+    return Reader(exchange(address, len(frame).to_bytes(4) + frame)[8 + flexible :])
 
 
 def metadata(address: Address) -> dict[tuple[str, int], Partition]:
@@ -117,3 +126,13 @@ def reassign(address: Address, topic: str, replicas: list[list[int]]) -> None:
     ]
     topics = compact([compact_string(topic) + compact(partitions) + NO_TAGS])
     call(address, 45, 0, TIMEOUT_MS.to_bytes(4) + topics + NO_TAGS, flexible=True)
+
+
+def end_offset(address: Address, topic: str, partition: int, is_stable: bool) -> int:
+    """The last stable offset or the high watermark. Raises OSError if the broker refuses."""
+    name = len(topic).to_bytes(2) + topic.encode()
+    body = struct.pack(">i?i", -1, is_stable, 1) + name + struct.pack(">iiq", 1, partition, -1)
+    error, _time, offset = struct.unpack(">hqq", call(address, 2, 2, body).data[-18:])
+    if error:
+        raise OSError(f"ListOffsets got error {error}")
+    return int(offset)

@@ -1,0 +1,75 @@
+"""The runs in which two idempotent producers write numbered records, and a consumer reads along."""
+
+import functools
+from collections.abc import Iterator
+
+from .check import check_partition
+from .load import PARTITIONS, TOPIC, Driver, java_driver
+from .stage import Stage
+from .system import now_ms
+
+# Requests time out within a fault and are sent again. No record is ever given up.
+JAVA_SETTINGS = [
+    "acks=all",
+    "enable.idempotence=true",
+    "request.timeout.ms=1500",
+    "delivery.timeout.ms=600000",
+    "max.block.ms=600000",
+    "retry.backoff.max.ms=200",
+    "reconnect.backoff.max.ms=200",
+    "socket.connection.setup.timeout.ms=500",
+    "socket.connection.setup.timeout.max.ms=1000",
+    "group.id=readers",
+    "auto.offset.reset=earliest",
+    "auto.commit.interval.ms=200",
+    "session.timeout.ms=10000",
+    "heartbeat.interval.ms=1000",
+]
+
+
+class Writers(Stage):
+    def start_load(self) -> None:
+        self.create_topic(TOPIC, PARTITIONS)
+        shared = self.cluster.bootstrap, self.home, self.options.interval_ms
+        self.reader = Driver("java", java_driver(), *shared, JAVA_SETTINGS)
+        self.stack.callback(self.reader.kill)
+        self.cluster.wait_for("the first read", lambda: any(self.reader.poll().reads))
+        writer = self.options.binaries / "examples/chaos-writer"
+        self.drivers = [Driver("rust", [writer], *shared), self.reader]
+        self.stack.callback(self.drivers[0].kill)
+
+    def wait_for_writes(self) -> None:
+        """Until both clients have a new record acknowledged by every partition."""
+        since_ms = now_ms()
+        for driver in self.drivers:
+            self.cluster.wait_for(
+                f"every partition to acknowledge a write of {driver.history.name}",
+                functools.partial(driver.has_written_since, since_ms),
+            )
+
+    def acknowledged(self) -> int:
+        return sum(driver.history.count() for driver in self.drivers)
+
+    def finish(self) -> None:
+        for driver in self.drivers:
+            driver.stop_writing()
+        for driver in self.drivers:
+            self.cluster.wait_for("the outcome of every send", driver.is_done)
+        ends = [
+            max(ack.offset for driver in self.drivers for ack in driver.history.acks[partition])
+            for partition in range(PARTITIONS)
+        ]
+
+        def has_read_all() -> bool:
+            reads = zip(self.reader.poll().reads, ends, strict=True)
+            return all(read and read[-1][0] >= end for read, end in reads)
+
+        self.cluster.wait_for("the consumer to reach the end", has_read_all)
+        self.cluster.wait_until_whole()
+
+    def broken_promises(self) -> Iterator[str]:
+        histories = [driver.history for driver in self.drivers]
+        yield from (f"failed send: {h.name} {why}" for h in histories for why in h.failures)
+        for partition in range(PARTITIONS):
+            found = check_partition(partition, self.stored(TOPIC, partition), histories)
+            yield from (f"{fault} (partition {partition})" for fault in found)
