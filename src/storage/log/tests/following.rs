@@ -10,15 +10,15 @@ use super::*;
 use crate::storage::error::CopyError;
 use crate::storage::sim::Faults;
 
-const LATEST: LeaderEpoch = LeaderEpoch(i32::MAX);
+pub(super) const LATEST: LeaderEpoch = LeaderEpoch(i32::MAX);
 
 /// The batch as a leader has it.
-fn placed(mut batch: ValidBatch, offset: i64, epoch: i32) -> ValidBatch {
+pub(super) fn placed(mut batch: ValidBatch, offset: i64, epoch: i32) -> ValidBatch {
     (batch.header.base_offset, batch.header.leader_epoch) = (Offset(offset), LeaderEpoch(epoch));
     batch
 }
 
-fn wire(batches: &[ValidBatch]) -> Bytes {
+pub(super) fn wire(batches: &[ValidBatch]) -> Bytes {
     let parts = batches.iter();
     let parts = parts.map(|batch| [&batch.header.encode()[..], &batch.records].concat());
     parts.collect::<Vec<_>>().concat().into()
@@ -325,7 +325,7 @@ fn run(seed: u64) {
 }
 
 /// Opens the log after a crash or a power cut, perhaps with more of them in its recovery.
-fn reopen(rig: &Rig, rng: &mut Rng) -> SimLog {
+pub(super) fn reopen(rig: &Rig, rng: &mut Rng) -> SimLog {
     loop {
         if rng.bool() {
             rig.disk.cut_power();

@@ -7,6 +7,8 @@ mod model;
 mod reading;
 mod recovery;
 mod syncing;
+mod transaction_model;
+mod transactions;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

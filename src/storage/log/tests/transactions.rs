@@ -1,0 +1,267 @@
+//! Markers, the last stable offset and the index of aborts, rule by rule.
+
+use super::*;
+use crate::protocol::ErrorCode;
+use crate::protocol::batch::{Batch, Marker};
+use crate::storage::log::aborts::LISTED_ABORTS;
+use crate::storage::sim::Faults;
+use crate::storage::snapshot::parse_snapshot;
+use crate::storage::transactions::{Aborted, TXNINDEX};
+
+/// One record of a transaction. With a sequence of -1 it is as a coordinator writes it.
+pub(super) fn part(id: i64, epoch: i16, sequence: i32, item: Item) -> ValidBatch {
+    let mut builder = builder_of(&[item], Compression::None);
+    builder.set_producer(ProducerId(id), epoch, sequence);
+    builder.set_transactional();
+    builder.finish_valid()
+}
+
+pub(super) fn marker(id: i64, producer_epoch: i16, commit: bool) -> Marker {
+    Marker {
+        producer_id: ProducerId(id),
+        producer_epoch,
+        coordinator_epoch: 5,
+        commit,
+    }
+}
+
+/// The offsets of the records that a consumer is shown, which follows each fetch's list of aborts.
+pub(super) fn read_committed(log: &SimLog, stable: Offset, max_bytes: usize) -> Vec<i64> {
+    let (mut shown, mut next) = (Vec::new(), log.log_start());
+    while let Some((range, mut aborted)) =
+        block_on(log.read_committed(next..stable, max_bytes, true)).unwrap()
+    {
+        assert!(aborted.is_sorted_by_key(|at| at.first_offset));
+        let bytes = block_on(range.file.read_at(range.position, range.length)).unwrap();
+        let mut hidden = Vec::new();
+        for batch @ Batch { header, .. } in Batches::new(&bytes).map(Result::unwrap) {
+            let begun = aborted.extract_if(.., |at| at.first_offset <= header.last_offset());
+            hidden.extend(begun.map(|at| at.producer_id));
+            if Marker::read(&batch).is_some_and(|marker| !marker.commit) {
+                hidden.retain(|id| *id != header.producer_id);
+            }
+            let is_hidden = header.is_transactional() && hidden.contains(&header.producer_id);
+            if !is_hidden && !header.is_control() && header.record_count > 0 {
+                shown.push(header.base_offset.0);
+            }
+            next = header.last_offset() + 1;
+        }
+    }
+    assert!(next >= stable, "a consumer would stall at {next}");
+    shown
+}
+
+fn write(log: &SimLog, id: i64, key: &str) -> i64 {
+    append(log, part(id, 0, -1, item(NOW_MS, key, Some("v")))).unwrap()
+}
+
+fn end(log: &SimLog, id: i64, commit: bool) -> i64 {
+    append(log, marker(id, 0, commit).to_batch(NOW_MS)).unwrap()
+}
+
+fn stable(log: &SimLog) -> i64 {
+    log.last_stable_offset(log.log_end()).0
+}
+
+fn shown(log: &SimLog) -> Vec<i64> {
+    read_committed(log, Offset(stable(log)), 1 << 20)
+}
+
+fn aborts(rig: &Rig, segment: i64) -> Vec<[i64; 4]> {
+    let bytes = rig.bytes(&path(segment, TXNINDEX));
+    let entries = bytes
+        .chunks(Aborted::BYTES)
+        .map(|at| Aborted::parse(at).unwrap());
+    let fields = |at: Aborted| {
+        let (first, last) = (at.first_offset.0, at.last_offset.0);
+        [at.producer_id.0, first, last, at.last_stable_offset.0]
+    };
+    entries.map(fields).collect()
+}
+
+#[test]
+fn a_transaction_is_unstable_until_its_marker_is_committed_also_after_a_restart() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 1);
+    assert_eq!([write(&log, 1, "a"), write(&log, 2, "b")], [1, 2]);
+    assert_eq!([end(&log, 2, true), end(&log, 1, false)], [3, 4]);
+    assert_eq!(write(&log, 2, "c"), 5);
+    rig.close(log);
+    let log = rig.open();
+    let stable = [0, 1, 2, 4, 5, 6].map(|committed| log.last_stable_offset(Offset(committed)).0);
+    assert_eq!(stable, [0, 1, 1, 1, 5, 5]);
+    assert_eq!(shown(&log), [0, 2]);
+}
+
+#[test]
+fn replaced_producers_and_coordinators_are_refused_also_after_a_restart() {
+    let mut rig = Rig::small();
+    let numbered = |epoch, sequence| part(1, epoch, sequence, item(NOW_MS, "k", None));
+    let refusal = |log: &SimLog, batch| append(log, batch).unwrap_err().code();
+    let log = rig.open();
+    append(&log, numbered(0, 0)).unwrap();
+    assert_eq!(
+        refusal(&log, from_producer(1, 0, 1, 1)),
+        ErrorCode::InvalidTxnState
+    );
+    end(&log, 1, true);
+    assert_eq!(append(&log, numbered(0, 0)).unwrap(), 0, "a retry");
+    append(&log, numbered(0, 1)).unwrap();
+    append(&log, marker(1, 1, false).to_batch(NOW_MS)).unwrap();
+    rig.close(log);
+
+    let log = rig.open();
+    let late = Marker {
+        coordinator_epoch: 4,
+        ..marker(1, 2, true)
+    };
+    for (batch, code) in [
+        (numbered(0, 2), ErrorCode::InvalidProducerEpoch),
+        (numbered(0, -1), ErrorCode::InvalidProducerEpoch),
+        (
+            marker(1, 0, true).to_batch(NOW_MS),
+            ErrorCode::InvalidProducerEpoch,
+        ),
+        (numbered(1, 2), ErrorCode::OutOfOrderSequenceNumber),
+        (
+            late.to_batch(NOW_MS),
+            ErrorCode::TransactionCoordinatorFenced,
+        ),
+    ] {
+        assert_eq!(refusal(&log, batch), code);
+    }
+    assert_eq!(append(&log, numbered(1, 0)).unwrap(), 4);
+}
+
+#[test]
+fn a_failed_write_neither_opens_nor_ends_a_transaction() {
+    let rig = Rig::small();
+    let log = rig.open();
+    write(&log, 1, "a");
+    rig.disk.faults().writes = 1.0;
+    let batches = vec![
+        marker(1, 1, false).to_batch(NOW_MS),
+        part(2, 0, 0, item(NOW_MS, "b", None)),
+    ];
+    let results = block_on(log.append(batches, LeaderEpoch(0), NOW_MS));
+    assert!(results.iter().all(Result::is_err));
+    *rig.disk.faults() = Faults::default();
+    assert_eq!(stable(&log), 0);
+    end(&log, 1, true);
+    assert_eq!((stable(&log), shown(&log)), (2, vec![0]));
+}
+
+#[test]
+fn a_producer_with_an_open_transaction_does_not_expire_and_is_in_the_snapshot() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    end(&log, 1, true);
+    write(&log, 2, "a");
+    rig.close(log);
+    let entries = parse_snapshot(&rig.bytes(&path(2, "snapshot"))).unwrap();
+    let fields = entries.iter().map(|at| {
+        (
+            at.last_offset.0,
+            at.coordinator_epoch,
+            at.transaction_start.0,
+        )
+    });
+    assert_eq!(Vec::from_iter(fields), [(-1, 5, -1), (1, -1, 1)]);
+    let log = rig.try_open(i64::MAX).unwrap();
+    assert_eq!((log.producers(), stable(&log)), (vec![entries[1]], 1));
+}
+
+#[test]
+fn a_lost_or_wrong_index_of_aborts_is_rebuilt() {
+    let harms: [fn(&Rig, &Path); 4] = [
+        |rig, path| rig.remove(path),
+        |rig, path| rig.edit(path, |bytes| bytes.truncate(Aborted::BYTES)),
+        |rig, path| rig.edit(path, |bytes| bytes[17] ^= 1),
+        |rig, path| rig.edit(path, |bytes| bytes.extend_from_within(..)),
+    ];
+    for harm in harms {
+        let mut rig = Rig::small();
+        let log = rig.open();
+        fill(&log, 9);
+        assert_eq!([write(&log, 1, "a"), write(&log, 2, "b")], [9, 10]);
+        assert_eq!([end(&log, 2, false), end(&log, 1, false)], [11, 12]);
+        fill(&log, 20);
+        let expected = shown(&log);
+        assert_eq!(expected.len(), 29);
+        rig.close(log);
+        harm(&rig, &path(10, TXNINDEX));
+        let log = rig.open();
+        assert_eq!(shown(&log), expected);
+        block_on(log.flush_rolled()).unwrap();
+        assert_eq!(rig.offsets(TXNINDEX), [10]);
+        assert_eq!(aborts(&rig, 10), [[2, 10, 11, 9], [1, 9, 12, 13]]);
+    }
+}
+
+#[test]
+fn a_backlog_of_aborts_is_listed_in_parts() {
+    let log = Rig::new(0, |_| {}).open();
+    let mut committed = Vec::new();
+    for _ in 0..3 * LISTED_ABORTS {
+        write(&log, 1, "a");
+        committed.push(write(&log, 2, "b"));
+        end(&log, 1, false);
+        end(&log, 2, true);
+    }
+    let read = block_on(log.read_committed(Offset(0)..log.log_end(), usize::MAX, true));
+    assert_eq!(read.unwrap().unwrap().1.len(), LISTED_ABORTS);
+    assert_eq!(shown(&log), committed);
+}
+
+#[test]
+fn deleting_into_transactions_keeps_the_rest_of_them_hidden() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    (0..30).for_each(|offset| _ = write(&log, offset % 2, "k"));
+    block_on(log.delete_before(Offset(25))).unwrap();
+    assert_eq!(
+        block_on(log.apply_retention(Offset(25), NOW_MS)).unwrap(),
+        1
+    );
+    rig.close(log);
+    let log = rig.open();
+    assert_eq!(stable(&log), 25);
+    end(&log, 0, false);
+    end(&log, 1, true);
+    assert_eq!(shown(&log), [25, 27, 29]);
+}
+
+#[test]
+fn compaction_drops_aborted_records_and_keeps_a_marker_as_long_as_it_is_needed() {
+    let mut rig = Rig::new(0, |config| config.delete_retention_ms = 1000);
+    rig.config.cleanup_policy = COMPACT;
+    let log = rig.open();
+    let clean = |now_ms| {
+        block_on(log.compact(Offset(stable(&log)), 1 << 20, now_ms, async |_| {})).unwrap();
+        offsets_of(&log)
+    };
+    for (key, commit) in [("a", true), ("b", true), ("a", false), ("b", true)] {
+        write(&log, 1, key);
+        end(&log, 1, commit);
+    }
+    block_on(log.roll(NOW_MS)).unwrap();
+    write(&log, 2, "a");
+    fill(&log, 2);
+    block_on(log.roll(NOW_MS)).unwrap();
+    // Neither the aborted "a" nor the open one displaces the first.
+    assert_eq!(clean(NOW_MS), [0, 1, 3, 5, 6, 7, 8, 9, 10]);
+    assert_eq!(rig.offsets(TXNINDEX), [0; 0]);
+    let is_due = |now_ms| {
+        block_on(log.compaction_due(Offset(8), now_ms))
+            .unwrap()
+            .is_some()
+    };
+    assert_eq!(
+        [999, 1000].map(|later_ms| is_due(NOW_MS + later_ms)),
+        [false, true]
+    );
+    assert_eq!(clean(NOW_MS + 1000), [0, 1, 6, 7, 8, 9, 10]);
+    assert!(!is_due(i64::MAX));
+    assert_eq!(shown(&log), [0, 6]);
+}
