@@ -7,13 +7,29 @@ import pytest
 from confluent_kafka import Producer
 from harness.brokers import Kafka
 from harness.clients import CODECS
+from harness.committed import CommittedReader, transact, transactional_producer
 from harness.segments import batches_in
-from harness.system import DEADLINE_S, HAYASE, ROOT, kafka_classpath, now_ms, run
+from harness.system import DEADLINE_S, HAYASE, ROOT, kafka_classpath, now_ms, run, wait_for
 
+SETTINGS = {"transaction.state.log.num.partitions": 1}
 TOPIC = "files"
 BATCHES_PER_CODEC = 30
 RECORDS_PER_BATCH = 4
 RECORDS = len(CODECS) * BATCHES_PER_CODEC * RECORDS_PER_BATCH
+
+
+def fill_with_transactions(broker):
+    """One is aborted at offsets 0-2, one committed at 3-4, and one left open at 5."""
+    broker.create_topic("transactions", 1)
+    producer = transactional_producer(broker, "writer")
+    transact(producer, "transactions", [{"value": "aborted"}] * 2, commit=False)
+    transact(producer, "transactions", [{"value": "committed"}], commit=True)
+    producer.begin_transaction()
+    producer.produce("transactions", "open")
+    assert producer.flush(DEADLINE_S) == 0
+    with CommittedReader(broker, "transactions", 1) as reader:
+        assert [message.offset() for message in wait_for("the commit", reader.read)] == [3]
+    return broker.data / "transactions-0"
 
 
 def fill(broker):
@@ -91,10 +107,25 @@ def test_kafkas_tool_verifies_our_files(broker):
     assert len(producers) == len(CODECS)
 
 
+def test_kafkas_tool_reads_our_markers_aborts_and_open_transactions(broker):
+    folder = fill_with_transactions(broker)
+    broker.stop()
+    files = [file for suffix in ("log", "txnindex", "snapshot") for file in folder.glob(f"*.{suffix}")]
+    dump = dump_log_segments(files, "--print-data-log")
+    assert re.findall(r"offset: (\d+) .*endTxnMarker: (\w+)", dump) == [("2", "ABORT"), ("4", "COMMIT")]
+    assert "firstOffset: 0 lastOffset: 2 lastStableOffset: 3" in dump
+    assert re.search(r"coordinatorEpoch: \d+ currentTxnFirstOffset: OptionalLong\[5\]", dump)
+
+
 @pytest.mark.hayase_only
 def test_dump_log_reads_kafkas_files(tmp_path):
-    with Kafka(tmp_path, {}) as kafka:
+    with Kafka(tmp_path, SETTINGS) as kafka:
+        transactions = fill_with_transactions(kafka)
         folder = fill(kafka)
+        dump = run(HAYASE, "dump-log", transactions)
+        assert re.findall(r"marker: (\w+)", dump) == ["ABORT", "COMMIT"]
+        assert "first offset: 0 last offset: 2 last stable offset: 3" in dump
+        assert "transaction start: 5" in dump
         assert_lists_every_record(run(HAYASE, "dump-log", *sorted(folder.glob("*.log"))))
         # It exits with 1 if it finds a fault.
         verified = run(HAYASE, "dump-log", "--verify", folder)

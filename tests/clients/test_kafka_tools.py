@@ -5,13 +5,15 @@ import re
 
 import pytest
 from harness.clients import CONFLUENT, Record
+from harness.committed import CommittedReader, transactional_producer
 from harness.segments import stored_batches
-from harness.system import DEADLINE_S, kafka_tool, now_ms, table
+from harness.system import DEADLINE_S, kafka_tool, now_ms, table, wait_for
 
 OFFSETS = "__consumer_offsets"
 SETTINGS = {
     "group.initial.rebalance.delay.ms": 0,
     "offsets.topic.num.partitions": 4,
+    "transaction.state.log.num.partitions": 1,
     "log.cleaner.backoff.ms": 100,
 }
 
@@ -41,6 +43,20 @@ def test_topic_command(tool):
     assert tool("TopicCommand", "--list").split() == ["t"]
     tool("TopicCommand", "--delete --topic t")
     assert tool("TopicCommand", "--list").split() == []
+
+
+def test_transactions_command_shows_and_aborts_an_open_transaction(broker, tool):
+    broker.create_topic("t", 1)
+    producer = transactional_producer(broker, "stuck")
+    producer.begin_transaction()
+    producer.produce("t", "held")
+    assert producer.flush(DEADLINE_S) == 0
+    CONFLUENT.write(broker, "t", [Record(now_ms(), "key", "behind")], partition=0)
+    rows = table(tool("TransactionsCommand", "describe-producers --topic t --partition 0"))
+    assert sorted(row["CurrentTransactionStartOffset"] for row in rows) == ["0", "None"]
+    tool("TransactionsCommand", "abort --topic t --partition 0 --start-offset 0")
+    with CommittedReader(broker, "t", 1) as reader:
+        assert [message.value() for message in wait_for("the rest", reader.read)] == [b"behind"]
 
 
 def test_config_command(broker, tool):

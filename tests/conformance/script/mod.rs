@@ -5,6 +5,7 @@
 mod batches;
 mod cluster;
 mod commits;
+mod committed;
 mod configs;
 mod fetch;
 mod groups;
@@ -43,6 +44,7 @@ const SCENES: &[&[Scene]] = &[
     groups::SCENES,
     commits::SCENES,
     transactional_ids::SCENES,
+    committed::SCENES,
 ];
 
 /// What one broker made of the script.
