@@ -67,11 +67,8 @@ pub const ALLOWED: &[Difference] = &[
         lines: &["idempotence/retry of *.log_append_time_ms: <some> -> -1"],
     },
     Difference {
-        why: "There are no transactions and no followers.",
-        lines: &[
-            "idempotence/transactional without a transaction *.error_code: 53 -> 48",
-            "fetch/as an unknown replica *",
-        ],
+        why: "Before version 15 a fetch has no broker epoch, and so is a consumer's.",
+        lines: &["fetch/as an unknown replica *"],
     },
     Difference {
         why: "A fetch of no partitions opens no session.",

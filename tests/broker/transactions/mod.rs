@@ -2,4 +2,5 @@
 
 mod coordinator;
 mod fail_over;
+mod partition;
 mod producer;

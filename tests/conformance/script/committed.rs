@@ -147,7 +147,11 @@ fn marking(run: &mut Run) {
         let marker = message!(WritableTxnMarker;
             producer_id: producer.id, producer_epoch: epoch, coordinator_epoch: coordinator_epoch,
             topics: vec![topic]);
-        run.ask(step, 1, &message!(WriteTxnMarkersRequest; markers: vec![marker]));
+        run.ask(
+            step,
+            1,
+            &message!(WriteTxnMarkersRequest; markers: vec![marker]),
+        );
     }
     describe(run, "afterwards", &topic, &[0, 1]);
     let request = fetch::request(&[(&topic, 0, 0)]).with_isolation_level(1);

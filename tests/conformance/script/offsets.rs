@@ -32,7 +32,7 @@ fn filled(run: &mut Run) -> Topic {
     topic
 }
 
-fn list(topic: &Topic, partitions: &[i32], timestamp: i64) -> ListOffsetsRequest {
+pub fn list(topic: &Topic, partitions: &[i32], timestamp: i64) -> ListOffsetsRequest {
     let each = partitions.iter().map(|&index| {
         message!(ListOffsetsPartition;
         partition_index: index, timestamp: timestamp)

@@ -19,10 +19,10 @@ pub const SCENES: &[Scene] = &[
 ];
 
 #[derive(Clone)]
-struct Producer {
-    name: TransactionalId,
-    id: ProducerId,
-    epoch: i16,
+pub struct Producer {
+    pub name: TransactionalId,
+    pub id: ProducerId,
+    pub epoch: i16,
 }
 
 impl Producer {
@@ -42,11 +42,11 @@ impl Producer {
         producer
     }
 
-    fn new(run: &mut Run, short: &str) -> Self {
+    pub fn new(run: &mut Run, short: &str) -> Self {
         Self::unknown(run, short).restarted(run)
     }
 
-    fn restarted(&self, run: &mut Run) -> Self {
+    pub fn restarted(&self, run: &mut Run) -> Self {
         let init = self.init().with_producer_id((-1).into());
         let init = init.with_producer_epoch(-1);
         let reply = wait_for("a producer id", || {
@@ -58,14 +58,14 @@ impl Producer {
         }
     }
 
-    fn at(&self, epoch: i16) -> Self {
+    pub fn at(&self, epoch: i16) -> Self {
         Self {
             epoch,
             ..self.clone()
         }
     }
 
-    fn with_other_id(&self) -> Self {
+    pub fn with_other_id(&self) -> Self {
         Self {
             id: ProducerId(self.id.0 + 1),
             ..self.clone()
@@ -93,11 +93,11 @@ impl Producer {
         }
     }
 
-    fn begin(&self, run: &mut Run, topic: &TopicName) {
+    pub fn begin(&self, run: &mut Run, topic: &TopicName) {
         run.client.call(3, &self.add(3, topic, &[0]));
     }
 
-    fn end(&self, commit: bool) -> EndTxnRequest {
+    pub fn end(&self, commit: bool) -> EndTxnRequest {
         message!(EndTxnRequest;
             transactional_id: self.name.clone(), producer_id: self.id, producer_epoch: self.epoch,
             committed: commit)
@@ -108,7 +108,7 @@ impl Producer {
     }
 
     /// Asks, and then waits for any markers.
-    fn ask<R: Request<Response: Debug + Default>>(
+    pub fn ask<R: Request<Response: Debug + Default>>(
         &self,
         run: &mut Run,
         step: &str,
