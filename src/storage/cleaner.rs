@@ -202,8 +202,12 @@ impl Sieve {
         }
         let old_horizon_ms = header.delete_horizon_ms();
         let is_due = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
-        if header.record_count == 0 || is_due && header.base_offset < self.aborts.listed_from {
-            return Ok(emptied(header, keep_bounds));
+        if is_due && header.base_offset < self.aborts.listed_from {
+            // Never emptied: a replica that lags may need to know how the transaction ended.
+            return Ok(match keep_bounds {
+                true => Verdict::Unchanged,
+                false => Verdict::Dropped,
+            });
         }
         let horizon_ms =
             old_horizon_ms.or(Some(self.now_ms.saturating_add(self.delete_retention_ms)));

@@ -120,6 +120,8 @@ pub enum CopyError {
     },
     #[error("a batch at offset {found} cannot follow a log that ends at {end}")]
     Misplaced { found: Offset, end: Offset },
+    #[error("compaction may have removed the marker of the transaction that starts at offset {0}")]
+    MissedMarker(Offset),
     #[error(transparent)]
     Storage(#[from] LogError),
 }

@@ -190,7 +190,7 @@ impl Producers {
                 producer.transaction_start = None;
                 producer.marker = Some(SeenMarker {
                     offset: header.base_offset,
-                    coordinator_epoch: coordinator_epoch.max(producer.coordinator_epoch()),
+                    coordinator_epoch,
                     timestamp_ms: header.max_timestamp_ms,
                 });
                 return;

@@ -16,7 +16,7 @@ pub const TXNINDEX: &str = "txnindex";
 /// What a batch means for its producer's transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Part {
-    /// It is outside any, or is a batch of records that compaction has emptied.
+    /// It is outside any, or is one that compaction has emptied.
     None,
     Records,
     End {
@@ -28,17 +28,12 @@ pub(super) enum Part {
 impl Part {
     /// `records` are looked at in a control batch only.
     pub fn of(header: &BatchHeader, records: &[u8]) -> Self {
-        match (header.is_control(), header.record_count) {
-            _ if !header.is_transactional() || !header.has_producer_id() => Self::None,
-            (false, 0) => Self::None,
-            (false, _) => Self::Records,
-            // A marker is emptied once its records are aborted or superseded. A replica that still
-            // has some may hide them in either case.
-            (true, 0) => Self::End {
-                commit: false,
-                coordinator_epoch: -1,
-            },
-            (true, _) => Marker::parse(header, records).map_or(Self::None, |marker| Self::End {
+        if !header.is_transactional() || !header.has_producer_id() || header.record_count == 0 {
+            return Self::None;
+        }
+        match header.is_control() {
+            false => Self::Records,
+            true => Marker::parse(header, records).map_or(Self::None, |marker| Self::End {
                 commit: marker.commit,
                 coordinator_epoch: marker.coordinator_epoch,
             }),
@@ -143,6 +138,11 @@ impl Transactions {
             self.open_starts.insert(first_offset);
             first_offset
         });
+    }
+
+    /// The open transactions' producers and first offsets.
+    pub fn open(&self) -> impl Iterator<Item = (ProducerId, Offset)> {
+        self.open.iter().map(|(id, start)| (*id, *start))
     }
 
     /// Takes note of a batch that has been added to `segment`.

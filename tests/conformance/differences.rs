@@ -14,6 +14,7 @@ pub const ALLOWED: &[Difference] = &[
             "api-versions/list v* .api_keys[8].max_version: 10 -> 9",
             "api-versions/list v* .api_keys[9].max_version: 10 -> 9",
             "api-versions/list v* .api_keys[18].max_version: 5 -> 4",
+            "api-versions/list v* .api_keys[27].max_version: 2 -> 1",
             "api-versions/list v* .api_keys[35].max_version: 5 -> 4",
             "api-versions/list v* .api_keys[42].max_version: 3 -> 2",
         ],
@@ -60,15 +61,20 @@ pub const ALLOWED: &[Difference] = &[
             "bad-batches/*.log_start_offset: 0 -> -1",
             "topic-rules/*.log_start_offset: 0 -> -1",
             "idempotence/*.log_start_offset: 0 -> -1",
+            "transactional-produce/*.log_start_offset: 0 -> -1",
         ],
     },
     Difference {
         why: "Kafka answers a retry with an append time even on a CreateTime topic.",
-        lines: &["idempotence/retry of *.log_append_time_ms: <some> -> -1"],
+        lines: &["*/retry *.log_append_time_ms: <some> -> -1"],
     },
     Difference {
         why: "Before version 15 a fetch has no broker epoch, and so is a consumer's.",
         lines: &["fetch/as an unknown replica *"],
+    },
+    Difference {
+        why: "Kafka looks for the newest record of all, and gives none if that one is not stable.",
+        lines: &["read-committed/list -3 v7 *: -1 -> *"],
     },
     Difference {
         why: "A fetch of no partitions opens no session.",

@@ -1,7 +1,8 @@
 //! Each shard's two background tasks, which apply retention and compaction to the logs it owns.
 //!
 //! They read a topic's settings afresh at every round, so a change needs no restart. Leaders and
-//! followers alike touch nothing at or above their own last stable offset.
+//! followers alike touch nothing at or above their own last stable offset, unless a
+//! transaction hangs.
 
 mod compaction;
 mod retention;

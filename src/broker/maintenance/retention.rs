@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use super::report;
 use crate::broker::partition::Partition;
@@ -38,7 +38,19 @@ pub(in crate::broker) async fn retain(partition: &Partition) {
         return;
     };
     let old_start = log.log_start();
-    let removed = log.apply_retention(partition.last_stable_offset(&log), now_ms());
+    let longest_ms = i64::from(Shard::current().config().transaction_max_timeout_ms);
+    let below = match log.transaction_idle_since(now_ms() - longest_ms) {
+        None => partition.last_stable_offset(&log),
+        // It must not fill the disk.
+        Some((producer, start)) => {
+            warn!(
+                "the transaction of producer {producer} at offset {start} of {partition} has been \
+                 open for longer than transaction.max.timeout.ms; `kafka-transactions.sh abort` ends it"
+            );
+            partition.high_watermark()
+        }
+    };
+    let removed = log.apply_retention(below, now_ms());
     match removed.await {
         Ok(0) => {}
         Ok(count) => info!(

@@ -102,6 +102,11 @@ impl Writer<'_> {
             match appended {
                 Ok(()) => self.wrote(),
                 Err(CopyError::Storage(error)) => return Err(self.failed_to_write(&error)),
+                Err(error @ CopyError::MissedMarker(_)) => {
+                    warn!("{partition} is fetched anew: {error}");
+                    let cut = Box::pin(self.cut(Offset(0), true)).await;
+                    return cut.map_err(|error| self.failed_to_write(&error));
+                }
                 Err(error) => {
                     warn!(
                         "{partition} refuses what node {} sent: {error}",
@@ -128,7 +133,8 @@ impl Writer<'_> {
         };
         partition.step(|replica| replica.handle_truncated(log));
         self.shard.write_checkpoints_soon();
-        if log.log_end() < committed {
+        // A log that is fetched anew from 0 gets its records back.
+        if log.log_end() < committed && !(restart && offset == Offset(0)) {
             warn!(
                 "{partition} has lost committed records, up to offset {committed}, that its leader lacks"
             );

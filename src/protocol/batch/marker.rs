@@ -29,7 +29,7 @@ impl Marker {
         builder.finish_valid()
     }
 
-    /// `None` for any other batch, and for a marker that compaction has emptied.
+    /// `None` for any other batch, and for a marker that Kafka's compaction has emptied.
     pub fn read(batch: &Batch<'_>) -> Option<Self> {
         Self::parse(&batch.header, &batch.bytes()[HEADER_BYTES..])
     }

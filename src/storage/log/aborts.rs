@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::{FileRange, Log};
-use crate::protocol::Offset;
+use crate::protocol::{Offset, ProducerId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::error::{AtPath, LogError, ReadError};
 use crate::storage::folder::{Durability, Folder, file_name};
@@ -24,6 +24,14 @@ impl<D: Disk> Log<D> {
         let state = &mut *self.state.borrow_mut();
         let stable = state.transactions.last_stable_offset(high_watermark);
         stable.max(state.start.min(high_watermark))
+    }
+
+    /// The producer and the first offset of an open transaction that has had no write since then.
+    pub fn transaction_idle_since(&self, time_ms: i64) -> Option<(ProducerId, Offset)> {
+        let state = self.state.borrow();
+        let is_idle =
+            |id| (state.producers.by_id.get(&id)).is_some_and(|it| it.active_ms < time_ms);
+        state.transactions.open().find(|&(id, _)| is_idle(id))
     }
 
     /// [`Self::read`] below the last stable offset, along with the aborted transactions that may have
@@ -52,6 +60,10 @@ impl<D: Disk> Log<D> {
         // A read that ends within compaction's gaps might hold no batch.
         let least = offsets.start.max(state.bounds.gaps_below);
         let (mut below, mut listed) = (offsets.end, Vec::new());
+        if offsets.start == least {
+            // No read goes beyond its first batch's segment.
+            below = below.min(state.segment_with(least).1);
+        }
         for aborted in state.transactions.aborted_from(offsets.start) {
             if listed.len() >= LISTED_ABORTS && aborted.first_offset > least {
                 below = below.min(aborted.first_offset);

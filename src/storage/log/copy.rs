@@ -18,6 +18,8 @@ use crate::storage::transactions::Part;
 
 /// No log gets this far, and sums of offsets below it cannot overflow.
 const LAST_OFFSET: Offset = Offset(i64::MAX / 2);
+/// With a very short `delete.retention.ms`, a follower must still be able to copy a whole log.
+const LEAST_ABSENCE_MS: i64 = 60_000;
 
 impl<D: Disk> Log<D> {
     /// The epoch of the last record.
@@ -40,6 +42,11 @@ impl<D: Disk> Log<D> {
             // DeleteRecords can leave the leader's log start inside a batch.
             self.restart_at(first.base_offset, now_ms).await?;
         }
+        if last_gap(end, headers.iter()).is_some()
+            && let Some(start) = self.outdated_transaction(now_ms)
+        {
+            return Err(CopyError::MissedMarker(start));
+        }
         let mut rest = &headers[..];
         while !rest.is_empty() {
             let copied = self.copy_run(rest, &mut records, now_ms).await?;
@@ -49,6 +56,17 @@ impl<D: Disk> Log<D> {
             }
         }
         verdict
+    }
+
+    /// The start of an open transaction whose records the leader may have compacted away so long ago
+    /// that its marker is gone too. The producer's next marker would then be taken for it.
+    fn outdated_transaction(&self, now_ms: i64) -> Option<Offset> {
+        let patience_ms = self.config().delete_retention_ms.max(LEAST_ABSENCE_MS);
+        let idle = self.transaction_idle_since(now_ms.saturating_sub(patience_ms));
+        let state = self.state.borrow();
+        // How long the log was closed is not known.
+        let found = (state.transactions.open()).find(|(_, start)| *start < state.found_end);
+        idle.or(found).map(|(_, start)| start)
     }
 
     /// Writes as many batches as the active segment takes, or else rolls it. Gives how many.

@@ -81,6 +81,8 @@ struct State<D: Disk> {
     seat: Option<Seat>,
     start: Offset,
     end: Offset,
+    /// Where the log ended when it was opened.
+    found_end: Offset,
     recovery_point: Offset,
     bounds: Bounds,
     epochs: Epochs,

@@ -123,6 +123,7 @@ impl<D: Disk> Log<D> {
             seat: Seat::lasting(),
             start,
             end: found.end,
+            found_end: found.end,
             recovery_point: flushed.max(first),
             bounds,
             epochs: found.epochs,

@@ -226,6 +226,48 @@ fn retention_waits_for_an_open_transaction() {
 }
 
 #[test]
+fn retention_passes_a_transaction_that_hangs_and_the_log_names_it() {
+    let (mut broker, mut client, mut producer) = start(Second, &[("retention.ms", "1")]);
+    producer.write(&mut client, 0, "open");
+    broker.set("transaction.max.timeout.ms", 1);
+    broker.restart();
+    broker.wait_for_log(&format!("producer {} at offset 0 of t-0", producer.id));
+    let mut client = broker.client();
+    wait_until("retention", || client.start_offset(TOPIC, 0) == 1);
+}
+
+#[test]
+fn a_follower_that_has_missed_a_marker_for_good_fetches_the_partition_anew() {
+    let mut cluster = Cluster::lone(&SETTINGS);
+    let (leader, follower) = (1, cluster.add_broker());
+    let configs = [
+        ("cleanup.policy", "compact"),
+        ("max.compaction.lag.ms", "1"),
+        ("delete.retention.ms", "0"),
+    ];
+    cluster.create_topic_on(TOPIC, &[&[leader, follower]], &configs);
+    cluster.wait_for_whole_isrs();
+    let mut client = cluster.client(leader);
+    let mut producer = Producer::start(&mut client, NAME, First, NEVER_MS);
+    for (sequence, value, commit) in [(0, "aborted", false), (1, "committed", true)] {
+        producer.add(&mut client, 0).unwrap();
+        let written = client.call(10, &request(&producer, 0, sequence, value));
+        assert_eq!(outcomes(written)[0].0, None);
+        if !commit {
+            cluster.stop(follower);
+        }
+        producer.end(&mut client, commit).unwrap();
+    }
+    wait_until("the first marker to go", || {
+        client.read_all(TOPIC, 0)[0].offset == 2
+    });
+    cluster.start_node(follower);
+    cluster.wait_for_isr(TOPIC, 0, &[leader, follower]);
+    let stored = stored_records(&cluster.stored(follower, TOPIC, 0));
+    assert_eq!(Vec::from_iter(stored.iter().map(|it| it.offset)), [2, 3]);
+}
+
+#[test]
 fn compaction_lets_neither_an_open_nor_an_aborted_record_displace_a_committed_one() {
     let configs = [
         ("cleanup.policy", "compact"),

@@ -90,7 +90,9 @@ fn producing(run: &mut Run) {
 }
 
 fn reading(run: &mut Run) {
-    let (topic, missing) = (run.topic("t", 2, &[]), run.missing_topic());
+    // Markers are years newer than the records, and would each start a segment.
+    let one_segment = [("segment.ms", "1000000000000")];
+    let (topic, missing) = (run.topic("t", 2, &one_segment), run.missing_topic());
     let [long, short] = ["long", "short"].map(|name| Producer::new(run, name));
     let append = |run: &mut Run, producer: &Producer, sequence| {
         producer.begin(run, &topic.name);

@@ -32,8 +32,7 @@ impl Aborts {
         while let Some(begun) = self.ahead.pop_if(has_begun) {
             self.hidden.insert(begun.producer_id.0);
         }
-        let is_emptied = header.is_control() && header.record_count == 0;
-        if is_emptied || Marker::read(batch).is_some_and(|marker| !marker.commit) {
+        if Marker::read(batch).is_some_and(|marker| !marker.commit) {
             self.hidden.remove(&header.producer_id.0);
         }
         self.hidden.contains(&header.producer_id.0)

@@ -1,8 +1,10 @@
 //! Markers, the last stable offset and the index of aborts, rule by rule.
 
+use super::following::{LATEST, placed, wire};
 use super::*;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{Batch, Marker};
+use crate::storage::error::CopyError;
 use crate::storage::log::aborts::LISTED_ABORTS;
 use crate::storage::sim::Faults;
 use crate::storage::snapshot::parse_snapshot;
@@ -230,6 +232,28 @@ fn deleting_into_transactions_keeps_the_rest_of_them_hidden() {
     end(&log, 0, false);
     end(&log, 1, true);
     assert_eq!(shown(&log), [25, 27, 29]);
+}
+
+#[test]
+fn a_follower_that_was_away_copies_no_gap_that_may_have_held_a_marker() {
+    let mut rig = Rig::small();
+    let copy = |log: &SimLog, offset, now_ms| {
+        let batch = placed(part(1, 0, -1, item(NOW_MS, "k", None)), offset, 0);
+        block_on(log.append_fetched(wire(&[batch]), LATEST, now_ms))
+    };
+    let is_refused = |copied| matches!(copied, Err(CopyError::MissedMarker(Offset(0))));
+    let log = rig.open();
+    copy(&log, 0, NOW_MS).unwrap();
+    copy(&log, 5, NOW_MS + 1).unwrap();
+    assert!(is_refused(copy(
+        &log,
+        9,
+        NOW_MS + 2 + rig.config.delete_retention_ms
+    )));
+    rig.close(log);
+    let log = rig.open();
+    copy(&log, 6, NOW_MS).unwrap();
+    assert!(is_refused(copy(&log, 9, NOW_MS)));
 }
 
 #[test]
