@@ -73,6 +73,10 @@ pub const ALLOWED: &[Difference] = &[
         lines: &["fetch/as an unknown replica *"],
     },
     Difference {
+        why: "Either broker may list an aborted transaction that starts after the records it sends.",
+        lines: &["read-committed/open, from 0 v12 *.aborted_transactions*"],
+    },
+    Difference {
         why: "Kafka looks for the newest record of all, and gives none if that one is not stable.",
         lines: &["read-committed/list -3 v7 *: -1 -> *"],
     },

@@ -238,7 +238,7 @@ fn retention_passes_a_transaction_that_hangs_and_the_log_names_it() {
 
 #[test]
 fn a_follower_that_has_missed_a_marker_for_good_fetches_the_partition_anew() {
-    let mut cluster = Cluster::lone(&SETTINGS);
+    let mut cluster = Cluster::start_with(1, &SETTINGS);
     let (leader, follower) = (1, cluster.add_broker());
     let configs = [
         ("cleanup.policy", "compact"),
