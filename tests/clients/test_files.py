@@ -110,9 +110,14 @@ def test_kafkas_tool_verifies_our_files(broker):
 def test_kafkas_tool_reads_our_markers_aborts_and_open_transactions(broker):
     folder = fill_with_transactions(broker)
     broker.stop()
-    files = [file for suffix in ("log", "txnindex", "snapshot") for file in folder.glob(f"*.{suffix}")]
+    files = [
+        file for suffix in ("log", "txnindex", "snapshot") for file in folder.glob(f"*.{suffix}")
+    ]
     dump = dump_log_segments(files, "--print-data-log")
-    assert re.findall(r"offset: (\d+) .*endTxnMarker: (\w+)", dump) == [("2", "ABORT"), ("4", "COMMIT")]
+    assert re.findall(r"offset: (\d+) .*endTxnMarker: (\w+)", dump) == [
+        ("2", "ABORT"),
+        ("4", "COMMIT"),
+    ]
     assert "firstOffset: 0 lastOffset: 2 lastStableOffset: 3" in dump
     assert re.search(r"coordinatorEpoch: \d+ currentTxnFirstOffset: OptionalLong\[5\]", dump)
 

@@ -21,6 +21,8 @@ SETTINGS = {
 }
 REPLICAS = [[1, 2, 3], [2, 3, 1], [3, 1, 2]]
 WORDS = [f"word{number}" for number in range(20)]
+# A slow machine must not fall ever further behind.
+MOST_WORDS_AHEAD = 300
 
 
 @contextlib.contextmanager
@@ -72,8 +74,10 @@ class Text:
 
         def is_counted():
             application.assert_running()
-            self.write_line()
-            return Counter(message.key().decode() for message in self.reader.read()) >= goal
+            counted = Counter(message.key().decode() for message in self.reader.read())
+            if self.written.total() - counted.total() < MOST_WORDS_AHEAD:
+                self.write_line()
+            return counted >= goal
 
         wait_for("the counts to go on", is_counted)
 
