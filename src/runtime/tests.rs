@@ -109,6 +109,25 @@ fn no_wake_up_is_lost_between_two_shards() {
 }
 
 #[test]
+fn a_shard_that_went_back_to_sleep_within_the_senders_turn_is_woken_again() {
+    let other = ShardThread::start("other".into(), allowed_cores()[0], IoMode::Auto).unwrap();
+    let mailbox = other.mailbox().clone();
+    run_on_shard(IoMode::Auto, || async move {
+        let mut answers = Vec::new();
+        for round in 0..20 {
+            let (reply, answer) = reply();
+            mailbox.post(move || reply.send(round));
+            answers.push(answer);
+            // Blocks without ending the turn.
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        for (round, answer) in answers.into_iter().enumerate() {
+            assert_eq!(answer.await, Some(round));
+        }
+    });
+}
+
+#[test]
 fn a_timer_fires_beside_a_task_that_never_sleeps() {
     run_on_shard(IoMode::Auto, || async {
         spawn(async {
