@@ -1,4 +1,4 @@
-"""Kafka Connect runs MirrorMaker 2 from Apache Kafka into Hayase, as docs/migration.md sets it up."""
+"""Kafka Connect runs MirrorMaker 2 from Kafka into Hayase, as docs/migration.md sets it up."""
 
 import contextlib
 import re

@@ -68,7 +68,7 @@ class Text:
         )
 
     def keep_writing(self, application):
-        """Returns, with lines in flight, once the words up to the first new line have been counted."""
+        """Returns, with lines in flight, once the first new line has been counted."""
         self.write_line()
         goal = self.written.copy()
 

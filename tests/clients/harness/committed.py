@@ -45,7 +45,7 @@ def transactional_producer(broker, name):
 
 
 def transact(producer, topic, records, commit):
-    """Each record is a dictionary of arguments to `produce`. All reach the log, also for an abort."""
+    """A record is the arguments of `produce`. All reach the log, also before an abort."""
     producer.begin_transaction()
     for record in records:
         producer.produce(topic, **record)
