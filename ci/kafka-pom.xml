@@ -8,7 +8,6 @@
   <packaging>pom</packaging>
   <properties>
     <kafka.version>4.4.0</kafka.version>
-    <mirror.version>4.3.2</mirror.version>
   </properties>
   <dependencies>
     <dependency>
@@ -25,23 +24,6 @@
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-streams</artifactId>
       <version>${kafka.version}</version>
-    </dependency>
-    <!-- MirrorMaker's connectors: the newest on Maven Central. They run on the Connect of kafka-tools. -->
-    <dependency>
-      <groupId>org.apache.kafka</groupId>
-      <artifactId>connect-mirror</artifactId>
-      <version>${mirror.version}</version>
-      <exclusions>
-        <exclusion>
-          <groupId>*</groupId>
-          <artifactId>*</artifactId>
-        </exclusion>
-      </exclusions>
-    </dependency>
-    <dependency>
-      <groupId>org.apache.kafka</groupId>
-      <artifactId>connect-mirror-client</artifactId>
-      <version>${mirror.version}</version>
     </dependency>
     <!-- Kafka brings no logging back end, and without one its errors vanish. -->
     <dependency>

@@ -8,7 +8,7 @@ from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from confluent_kafka.admin import ConfigResource
 from harness.brokers import Kafka
 from harness.committed import CommittedReader, transact, transactional_producer
-from harness.system import DEADLINE_S, ROOT, Process, free_port, now_ms, wait_for
+from harness.system import DEADLINE_S, ROOT, Process, free_port, now_ms, run, wait_for
 
 SETTINGS = {
     "group.initial.rebalance.delay.ms": 0,
@@ -30,7 +30,9 @@ class Connect:
         page = page.replace("localhost:8083", self.address)
         worker, self.records, self.groups = re.findall(r"```\w+\n(.*?)```", page, re.S)
         (home / "connect.properties").write_text(worker)
-        command = [ROOT / "ci/kafka", "run", "org.apache.kafka.connect.cli.ConnectDistributed"]
+        kafka = ["env", f"KAFKA_POM={ROOT / 'ci/mirror-pom.xml'}", ROOT / "ci/kafka"]
+        run(*kafka, "classpath", timeout_s=None)
+        command = [*kafka, "run", "org.apache.kafka.connect.cli.ConnectDistributed"]
         self.process = Process([*command, home / "connect.properties"], home / "connect.out")
 
     def __enter__(self):

@@ -94,9 +94,14 @@ class Text:
         assert steps == {word: list(range(1, count + 1)) for word, count in self.written.items()}
 
 
-def is_all_in_sync(cluster):
-    topics = cluster.admin().list_topics(timeout=DEADLINE_S).topics.values()
-    return all(len(state.isrs) == 3 for topic in topics for state in topic.partitions.values())
+def wait_for_whole_isrs(cluster):
+    admin = cluster.admin()
+
+    def is_so():
+        topics = admin.list_topics(timeout=DEADLINE_S).topics.values()
+        return all(len(state.isrs) == 3 for topic in topics for state in topic.partitions.values())
+
+    wait_for("every replica to be in sync", is_so)
 
 
 def test_word_count_is_exact_through_broker_failures_and_the_loss_of_its_state(cluster, tmp_path):
@@ -111,7 +116,7 @@ def test_word_count_is_exact_through_broker_failures_and_the_loss_of_its_state(c
                 node.kill()
                 text.keep_writing(application)
                 node.start()
-                wait_for("every replica to be in sync", lambda: is_all_in_sync(cluster))
+                wait_for_whole_isrs(cluster)
             text.assert_exact(application)
 
         shutil.rmtree(tmp_path / "state")
