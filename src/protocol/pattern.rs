@@ -26,7 +26,6 @@ impl Pattern {
         let translated = translate(text).map_err(|why| refuse(&why))?;
         let regex = RegexBuilder::new(&format!("^(?:{translated})$"))
             .unicode(false)
-            .octal(true)
             .size_limit(MAX_BYTES)
             .dfa_size_limit(MAX_BYTES)
             .build();

@@ -15,6 +15,7 @@ pub const ALLOWED: &[Difference] = &[
             "api-versions/list v* .api_keys[9].max_version: 10 -> 9",
             "api-versions/list v* .api_keys[18].max_version: 5 -> 4",
             "api-versions/list v* .api_keys[27].max_version: 2 -> 1",
+            "api-versions/list v* .api_keys[28].max_version: 6 -> 5",
             "api-versions/list v* .api_keys[35].max_version: 5 -> 4",
             "api-versions/list v* .api_keys[42].max_version: 3 -> 2",
         ],
@@ -79,6 +80,10 @@ pub const ALLOWED: &[Difference] = &[
     Difference {
         why: "Kafka looks for the newest record of all, and gives none if that one is not stable.",
         lines: &["read-committed/list -3 v7 *: -1 -> *"],
+    },
+    Difference {
+        why: "A consumer whose group is gone is told to join again, not to give up.",
+        lines: &["consumer-life/beat in no group v* .error_code: 69 -> 25"],
     },
     Difference {
         why: "A fetch of no partitions opens no session.",

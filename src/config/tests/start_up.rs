@@ -320,6 +320,8 @@ fn what_cannot_be_honoured_stops_the_start() {
             "no listener for clients is named B",
         ),
         ("broker.heartbeat.interval.ms=2000", "must be below"),
+        ("group.consumer.session.timeout.ms=5000", "must be below"),
+        ("group.consumer.assignors=", "must name uniform or range"),
         ("broker.id=2\nnode.id=3", "must equal"),
         ("group.min.session.timeout.ms=9999999", "must not be above"),
     ] {

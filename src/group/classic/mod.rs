@@ -121,6 +121,11 @@ impl Classic {
         self.is_empty() && self.invited.is_empty()
     }
 
+    /// It has never had a member, and nobody is about to join.
+    pub fn is_blank(&self) -> bool {
+        self.is_deserted() && self.state_since_ms.is_none()
+    }
+
     pub fn is_of_consumers(&self) -> bool {
         self.protocol_type == CONSUMER
     }

@@ -30,11 +30,12 @@ impl Classic {
         let member = self.current_member(&request.member_id, instance_id, request.generation_id);
         match (member, state) {
             (Err(error), _) => answer(reply, Err(error)),
-            _ if !agrees(request, &response) => {
-                answer(reply, Err(ErrorCode::InconsistentGroupProtocol))
-            }
+            // A member that joined while this was a consumer group may have been told another protocol.
             (_, State::Empty | State::Preparing { .. }) => {
                 answer(reply, Err(ErrorCode::RebalanceInProgress));
+            }
+            _ if !agrees(request, &response) => {
+                answer(reply, Err(ErrorCode::InconsistentGroupProtocol))
             }
             (Ok(member), State::Stable) => {
                 member.owes_sync = false;

@@ -62,7 +62,7 @@ impl Consumers {
         self.set_profile(&id, profile, now);
         self.hear(&id, settings, now);
         self.update_targets(settings, now);
-        self.reconcile(&id, self.live.holding(&id).epoch, Some(&owned), true);
+        self.reconcile(&id, 0, Some(&owned), true);
         self.note_action(&id);
         self.expect_action(&id, now);
         Ok(JoinGroupResponse::default()
@@ -79,8 +79,13 @@ impl Consumers {
         now: Now<'_>,
     ) -> Result<SyncGroupResponse, ErrorCode> {
         let instance_id = request.group_instance_id.as_ref();
-        let (id, protocol) =
+        let (id, profile) =
             self.classic_member(&request.member_id, instance_id, request.generation_id)?;
+        // We name its first choice, but it may have joined while this was a classic group.
+        let mut offered = profile.classic.iter().flat_map(|it| &it.protocols);
+        let named = request.protocol_name.as_ref();
+        let protocol = offered.find(|it| named.is_none_or(|name| *name == it.name));
+        let protocol = protocol.ok_or(ErrorCode::InconsistentGroupProtocol)?;
         let response = SyncGroupResponse::default()
             .with_protocol_type(Some(CONSUMER))
             .with_protocol_name(Some(protocol.name.clone()));
@@ -95,7 +100,7 @@ impl Consumers {
             return Err(ErrorCode::RebalanceInProgress);
         }
         self.note_action(&id);
-        Ok(response.with_assignment(self.classic_assignment(&id, &protocol, now.topics)))
+        Ok(response.with_assignment(self.classic_assignment(&id, protocol, now.topics)))
     }
 
     /// With `may_change` false it only keeps the session.
@@ -176,18 +181,16 @@ impl Consumers {
         encode_consumer_payload(version, &assignment).unwrap_or_default()
     }
 
-    /// The member's id as we hold it, and the protocol that it was told to speak.
     fn classic_member(
         &self,
         id: &StrBytes,
         instance_id: Option<&StrBytes>,
         generation: i32,
-    ) -> Result<(StrBytes, Protocol), ErrorCode> {
+    ) -> Result<(StrBytes, Arc<Profile>), ErrorCode> {
         let (id, profile) = self.member(id, instance_id)?;
-        let protocol = (profile.classic.as_ref()).and_then(|it| it.protocols.first());
-        let protocol = protocol.ok_or(ErrorCode::UnknownMemberId)?;
+        profile.classic.as_ref().ok_or(ErrorCode::UnknownMemberId)?;
         match self.live.holding(&id).epoch == generation {
-            true => Ok((id, protocol.clone())),
+            true => Ok((id, profile)),
             false => Err(ErrorCode::IllegalGeneration),
         }
     }

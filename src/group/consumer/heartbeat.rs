@@ -10,9 +10,7 @@ use uuid::Uuid;
 use super::Consumers;
 use super::target::Matcher;
 use super::view::by_topic;
-use crate::group::record::consumer::{
-    Change, Held, Holding, Partitions, Profile, Progress, Subscription,
-};
+use crate::group::record::consumer::{Change, Held, Holding, Partitions, Profile, Subscription};
 use crate::group::{Now, Settings, own};
 use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, TopicId};
@@ -21,6 +19,8 @@ const JOIN: i32 = 0;
 const LEAVE: i32 = -1;
 /// A static member leaves, and its place is kept. It is also that member's epoch meanwhile.
 const AWAY: i32 = -2;
+/// How long a client may take to start on a partition and say so.
+const TAKING_MS: i64 = 10_000;
 
 /// A ConsumerGroupHeartbeat, with what its connection adds.
 #[derive(Clone)]
@@ -175,17 +175,13 @@ impl Consumers {
             (contact.connection, contact.doubted) = (beat.connection, None);
         }
         self.update_targets(settings, now);
-        self.reconcile(&id, request.member_epoch, owned.as_ref(), has_lost_topics);
-        let holding = self.live.holding(&id);
-        if holding.revoking != before.revoking || holding.progress != Progress::Revoking {
-            self.note_action(&id);
-        }
-        if holding.progress == Progress::Revoking {
-            self.expect_action(&id, now);
-        }
-
         // A client says everything again after any error, when it may have missed an answer.
         let says_all = request.rebalance_timeout_ms >= 0 && beat.subscribes() && owned.is_some();
+        let owned = owned.or_else(|| self.owned_by_silence(&id, now));
+        self.reconcile(&id, request.member_epoch, owned.as_ref(), has_lost_topics);
+        let holding = self.live.holding(&id);
+        self.time_revocation(&id, &before, owned.as_ref(), now);
+
         let is_news = request.member_epoch != before.epoch
             || (!Arc::ptr_eq(&before, &holding)
                 && !before.assigned.keys().eq(holding.assigned.keys()));
@@ -194,6 +190,39 @@ impl Consumers {
             .with_member_epoch(holding.epoch)
             .with_heartbeat_interval_ms(settings.consumer.heartbeat_interval_ms)
             .with_assignment((says_all || is_news).then(|| assignment(&holding.assigned))))
+    }
+
+    /// A client reports what it owns only when that changes. So one that never took the partitions that
+    /// it is told to give up may never answer.
+    fn owned_by_silence(&self, id: &StrBytes, now: Now<'_>) -> Option<Partitions> {
+        let lets_go_ms = self.contacts.get(id)?.lets_go_ms?;
+        (lets_go_ms <= now.steady_ms)
+            .then(|| self.live.holding(id).assigned.keys().copied().collect())
+    }
+
+    /// Follows a heartbeat that reported `owned`, and found the member holding `before`.
+    fn time_revocation(
+        &mut self,
+        id: &StrBytes,
+        before: &Holding,
+        owned: Option<&Partitions>,
+        now: Now<'_>,
+    ) {
+        let revoking = &self.live.holding(id).revoking;
+        if *revoking != before.revoking || revoking.is_empty() {
+            self.note_action(id);
+        }
+        if !revoking.is_empty() {
+            self.expect_action(id, now);
+        }
+        if let (Some(contact), Some(owned)) = (self.contacts.get_mut(id), owned) {
+            let has_none = revoking.keys().all(|it| !owned.contains(it));
+            contact.lets_go_ms = (contact.must_act_ms.filter(|_| has_none)).map(|ends_ms| {
+                ends_ms
+                    .midpoint(now.steady_ms)
+                    .min(now.steady_ms + TAKING_MS)
+            });
+        }
     }
 
     /// A client that gives up on a request opens a new connection, and the request may still arrive

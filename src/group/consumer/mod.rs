@@ -48,6 +48,8 @@ struct Contact {
     session_ends_ms: i64,
     /// When it is put out, unless it has given up its partitions or, if classic, joined or synced.
     must_act_ms: Option<i64>,
+    /// When its silence starts to count as letting go of partitions that it never said it had.
+    lets_go_ms: Option<i64>,
     /// The connection of its last heartbeat.
     connection: u64,
     /// An older connection on which one heartbeat has been refused.
@@ -112,6 +114,7 @@ impl Consumers {
             let ends_ms = now.steady_ms + i64::from(profile.rebalance_timeout_ms);
             contact.must_act_ms = (self.live.holding(id).progress == Progress::Revoking)
                 .then(|| contact.must_act_ms.unwrap_or(ends_ms));
+            contact.lets_go_ms = None;
             self.contacts.insert(id.clone(), contact);
         }
         self.due_ms = self.contacts.values().map(Contact::deadline_ms).min();

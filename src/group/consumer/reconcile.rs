@@ -27,7 +27,8 @@ impl Holding {
 
 impl Consumers {
     /// Takes the member one step further. It says that it is in `epoch` and has `owned`, where
-    /// `None` is no news. `has_new_target` tells of a target that changed within its epoch.
+    /// `None` is no news. Epoch 0 says that it has nothing else, and is about to take nothing.
+    /// `has_new_target` tells of a target that changed within its epoch.
     pub(super) fn reconcile(
         &mut self,
         id: &StrBytes,
@@ -47,7 +48,9 @@ impl Consumers {
             (old.assigned.iter().map(|(&it, &since)| (it, since)))
                 .partition(|(it, _)| target.contains(it));
         let mut progress = Progress::Revoking;
-        if !still_has(&revoking) {
+        // Not yet having a partition is not letting go: a client may be just about to take it.
+        let may_take = revoking.values().any(|&since| since <= epoch);
+        if !may_take && !still_has(&revoking) {
             revoking.clear();
             progress = Progress::Stable;
             for &partition in target.iter().filter(|it| !old.assigned.contains_key(it)) {

@@ -1,5 +1,7 @@
 //! What a consumer group shows of itself: to administrators, and to offset retention.
 
+use std::collections::BTreeSet;
+
 use kafka_protocol::messages::TopicName;
 use kafka_protocol::messages::consumer_group_describe_response::{
     Assignment, DescribedGroup, Member, TopicPartitions,
@@ -39,6 +41,7 @@ impl Consumers {
     pub fn described(&self, settings: &Settings, topics: &dyn Topics) -> DescribedGroup {
         let members = self.live.profiles.iter().map(|(id, profile)| {
             let (holding, subscription) = (self.live.holding(id), &profile.subscription);
+            let held = holding.assigned.keys().chain(holding.revoking.keys());
             let names = subscription.names.iter().cloned().map(TopicName);
             Member::default()
                 .with_member_id(id.clone())
@@ -49,7 +52,7 @@ impl Consumers {
                 .with_client_host(profile.client_host.clone())
                 .with_subscribed_topic_names(names.collect())
                 .with_subscribed_topic_regex(Some(subscription.regex.clone()))
-                .with_assignment(named(holding.assigned.keys(), topics))
+                .with_assignment(named(held.collect::<BTreeSet<_>>().into_iter(), topics))
                 .with_target_assignment(named(self.live.target_of(id).iter(), topics))
                 .with_member_type(profile.classic.is_none().into())
         });

@@ -89,7 +89,14 @@ impl Coordinator {
                 self.resume_consumers(id, now);
                 self.consumer_heartbeat(id, beat, reply, now);
             }
-            Err(error) => answer(reply, Err(error)),
+            Err(error) => {
+                answer(reply, Err(error));
+                // The group may have been made only to hold requests back.
+                let group = self.group(id);
+                if group.classic.is_blank() && group.offsets.is_empty() {
+                    self.groups.remove(id);
+                }
+            }
         }
         self.release(id, held, now);
     }

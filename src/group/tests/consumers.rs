@@ -7,6 +7,7 @@ use super::transactions::offset_delete;
 use super::*;
 use crate::group::record::consumer::Partitions;
 use crate::protocol::ErrorCode::*;
+use crate::protocol::pattern::Pattern;
 
 /// A member under the consumer protocol, as it knows itself.
 #[derive(Clone, Debug, Default)]
@@ -170,6 +171,75 @@ fn a_partition_moves_only_when_its_owner_says_that_it_has_let_go() {
         (a.epoch, b.indexes(), rig.state().as_str()),
         (3, vec![3, 4, 5], "Stable")
     );
+}
+
+#[test]
+fn a_member_that_has_not_yet_taken_a_partition_is_still_asked_to_let_go() {
+    for takes_it_after_all in [true, false] {
+        let (mut rig, a, mut b) = with_newcomer();
+        let slow = Peer {
+            owned: Partitions::new(),
+            ..a.clone()
+        };
+        rig.exchange(slow.beat()).unwrap();
+        if takes_it_after_all {
+            rig.exchange(a.beat()).unwrap();
+        }
+        let mut silent = a.beat();
+        silent.request.topic_partitions = None;
+        for _ in 0..=10 {
+            rig.beat(&mut b).unwrap();
+            assert_eq!(b.owned.len(), 0);
+            rig.exchange(silent.clone()).unwrap();
+            rig.advance(1000);
+        }
+        rig.beat(&mut b).unwrap();
+        assert_eq!(b.owned.len(), if takes_it_after_all { 0 } else { 3 });
+    }
+}
+
+#[test]
+fn a_first_heartbeat_whose_write_fails_leaves_no_group() {
+    let mut rig = Rig::new();
+    let mut refused = rig.send_beat(Peer::new("a").beat());
+    rig.end_writes(Err(KafkaStorageError));
+    assert_eq!(
+        (answered(&mut refused), rig.state().as_str()),
+        (Err(NotCoordinator), "Dead")
+    );
+}
+
+#[test]
+fn regular_expressions_are_read_as_re2_reads_them() {
+    let cases = [
+        (r"\Qa.b\E-\d+", "a.b-12", "axb-12"),
+        (r"[\w-.]+", "a-b.c", "a b"),
+        (r"[a&&b~~]", "a", "c"),
+        (r"[^[a]x", "bx", "ax"),
+        (r"[]a]", "a", "b"),
+        (r"[[:upper:]_]+", "A_B", "a_b"),
+        (r"(?i)orders|^x$", "ORDERS", "my-orders"),
+    ];
+    for (text, matching, other) in cases {
+        let pattern = Pattern::new(text).unwrap();
+        assert!(
+            pattern.matches(matching) && !pattern.matches(other),
+            "{text}"
+        );
+    }
+    let nested = format!("{}{}", "(".repeat(10_000), ")".repeat(10_000));
+    for text in [
+        "[a",
+        "a)|(b",
+        "a\\",
+        r"(a)\1",
+        "(?=a)",
+        r"\pL",
+        "(a{1000}){1000}",
+        &nested,
+    ] {
+        assert!(Pattern::new(text).is_err(), "{text:.20}");
+    }
 }
 
 #[test]

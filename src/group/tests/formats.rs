@@ -1,11 +1,14 @@
 //! The bytes of the records, and where a group's records go.
 
+use std::sync::Arc;
+
 use bytes::BytesMut;
 use proptest::prelude::*;
 use uuid::Uuid;
 
 use super::*;
-use crate::group::record::{Committed, FormatError, StoredGroup, StoredMember};
+use crate::group::record::consumer::*;
+use crate::group::record::{Committed, FormatError, Protocol, StoredGroup, StoredMember};
 
 fn offset(value: Option<Committed>) -> Record {
     Record::Offset {
@@ -110,6 +113,76 @@ fn what_the_format_cannot_hold_is_refused() {
         Record::decode(GROUP_KEY, Some(b"\0\x05")),
         Err(FormatError::UnknownVersion(5))
     );
+}
+
+#[test]
+fn a_consumer_groups_records_have_kafkas_layout_and_every_cut_is_noticed() {
+    let partition = (TopicId(uuid::Uuid::from_bytes(*b"0123456789abcdef")), 5);
+    let profile = Profile {
+        instance_id: Some("i".into()),
+        client_id: "c".into(),
+        client_host: "h".into(),
+        subscription: Arc::new(Subscription {
+            names: ["t".into()].into(),
+            regex: "r".into(),
+        }),
+        rebalance_timeout_ms: 7,
+        classic: Some(ClassicProfile {
+            session_timeout_ms: 8,
+            protocols: vec![Protocol {
+                name: "p".into(),
+                metadata: "x".into(),
+            }],
+        }),
+        ..Profile::default()
+    };
+    let holding = Holding {
+        epoch: 3,
+        previous_epoch: 1,
+        progress: Progress::Revoking,
+        assigned: Held::new(),
+        revoking: [(partition, 2)].into(),
+    };
+    let layouts: [(Change, &[u8], &[u8]); 5] = [
+        (
+            Change::Epoch(Some(GroupEpoch { epoch: 2, topics_hash: 9 })),
+            b"\0\x03\0\x01g",
+            b"\0\0\0\0\0\x02\x01\0\x08\0\0\0\0\0\0\0\x09",
+        ),
+        (
+            Change::Profile("m".into(), Some(profile.into())),
+            b"\0\x05\0\x01g\0\x01m",
+            b"\0\0\x02i\0\x02c\x02h\x02\x02t\x02r\0\0\0\x07\0\x01\0\x0c\x01\0\0\0\x08\x02\x02p\x02x\0\0",
+        ),
+        (
+            Change::TargetEpoch(Some(TargetEpoch { epoch: 2, made_ms: 0 })),
+            b"\0\x06\0\x01g",
+            b"\0\0\0\0\0\x02\0",
+        ),
+        (
+            Change::Target("m".into(), Some(Arc::new([partition].into()))),
+            b"\0\x07\0\x01g\0\x01m",
+            b"\0\0\x020123456789abcdef\x02\0\0\0\x05\0\0",
+        ),
+        (
+            Change::Holding("m".into(), Some(holding.into())),
+            b"\0\x08\0\x01g\0\x01m",
+            b"\0\0\0\0\0\x03\0\0\0\x01\x01\x01\x020123456789abcdef\x02\0\0\0\x05\x01\0\x05\x02\0\0\0\x02\0",
+        ),
+    ];
+    for (change, key, value) in layouts {
+        let record = Record::Consumer(change);
+        let encoded = record.encode("g", &mut BytesMut::new()).unwrap();
+        assert_eq!(
+            (&encoded.key[..], encoded.value.as_deref()),
+            (key, Some(value))
+        );
+        assert_eq!(decoded(&encoded), (GROUP, record));
+        for length in 0..value.len() {
+            let cut = Record::decode(key, Some(&value[..length]));
+            assert_eq!(cut, Err(FormatError::Truncated));
+        }
+    }
 }
 
 #[test]

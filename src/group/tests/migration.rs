@@ -148,6 +148,37 @@ fn a_static_member_changes_protocol_in_its_place() {
 }
 
 #[test]
+fn a_sync_that_names_the_protocol_from_before_a_move_is_told_to_join_again() {
+    let sync_naming = |rig: &mut Rig, who: &Who, name: &'static str| {
+        let request = SyncGroupRequest::default()
+            .with_member_id(who.id.clone())
+            .with_generation_id(who.generation)
+            .with_protocol_name(Some(name.into()));
+        answered(&mut rig.send(|reply| Request::Sync(request, reply))).map(drop)
+    };
+    let (mut rig, mut new) = (Rig::new(), Peer::new("new"));
+    let join = Who::nobody().join(3, &["range", "sticky"]);
+    let mut joining = rig.send(|reply| Request::Join(join, reply));
+    rig.advance(DELAY_MS);
+    let old = Who::nobody().joined(&answered(&mut joining).unwrap());
+    rig.beat(&mut new).unwrap();
+    assert_eq!(
+        sync_naming(&mut rig, &old, "sticky"),
+        Err(RebalanceInProgress)
+    );
+    assert_eq!(
+        sync_naming(&mut rig, &old, "other"),
+        Err(InconsistentGroupProtocol)
+    );
+    rig.beat(&mut new.at(-1)).unwrap();
+    assert_eq!(rig.kind(), "classic");
+    assert_eq!(
+        sync_naming(&mut rig, &old, "sticky"),
+        Err(RebalanceInProgress)
+    );
+}
+
+#[test]
 fn a_classic_member_that_does_not_come_round_is_put_out() {
     let (mut rig, old) = with_classic_member(Rig::new(), Who::nobody());
     let mut new = Peer::new("new");

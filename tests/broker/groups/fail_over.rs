@@ -3,7 +3,7 @@
 use super::*;
 
 /// Three brokers with `TOPIC`, and the one that coordinates every group.
-fn start_cluster(settings: &[(&str, &str)]) -> (Cluster, i32) {
+pub(super) fn start_cluster(settings: &[(&str, &str)]) -> (Cluster, i32) {
     let common = [
         ("group.initial.rebalance.delay.ms", "0"),
         ("offsets.topic.num.partitions", "1"),

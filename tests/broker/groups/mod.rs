@@ -1,5 +1,6 @@
 //! Consumer groups and committed offsets, through raw requests. This file holds the requests.
 
+mod consumers;
 mod durability;
 mod fail_over;
 mod membership;

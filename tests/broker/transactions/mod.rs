@@ -2,5 +2,6 @@
 
 mod coordinator;
 mod fail_over;
+mod offsets;
 mod partition;
 mod producer;

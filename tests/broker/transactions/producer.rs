@@ -13,8 +13,8 @@ pub const TOPIC: &str = "t";
 
 #[derive(Clone)]
 pub struct Producer {
-    name: TransactionalId,
-    protocol: Protocol,
+    pub name: TransactionalId,
+    pub protocol: Protocol,
     pub id: i64,
     pub epoch: i16,
     /// The next for each partition.
@@ -23,7 +23,7 @@ pub struct Producer {
 
 /// Repeats a request for as long as a client would, without looking for another broker.
 #[track_caller]
-fn patiently(mut code: impl FnMut() -> i16) -> Result<(), ErrorCode> {
+pub fn patiently(mut code: impl FnMut() -> i16) -> Result<(), ErrorCode> {
     wait_for("a final answer", || match error_of(code()) {
         Some(
             ConcurrentTransactions

@@ -29,7 +29,7 @@ pub fn committing(
 }
 
 /// Asks for the first three partitions of a topic, or for everything.
-fn fetching(version: i16, group: &GroupId, topic: Option<&TopicName>) -> OffsetFetchRequest {
+pub fn fetching(version: i16, group: &GroupId, topic: Option<&TopicName>) -> OffsetFetchRequest {
     if version < 8 {
         let topics = topic.map(|name| {
             vec![message!(OffsetFetchRequestTopic;

@@ -63,7 +63,7 @@ impl Member {
         }
     }
 
-    fn joining(&self) -> JoinGroupRequest {
+    pub fn joining(&self) -> JoinGroupRequest {
         let subscription = message!(ConsumerProtocolSubscription; topics: vec![self.topic.clone()]);
         let metadata = encode_consumer_payload(0, &subscription).unwrap();
         message!(JoinGroupRequest;
@@ -96,7 +96,7 @@ impl Member {
             protocol_type: Some(text("consumer")), protocol_name: Some(text("range")))
     }
 
-    fn beating(&self) -> HeartbeatRequest {
+    pub fn beating(&self) -> HeartbeatRequest {
         message!(HeartbeatRequest; group_id: self.group.clone(), member_id: self.id.clone(),
             generation_id: self.generation, group_instance_id: self.instance.clone())
     }
@@ -110,14 +110,14 @@ impl Member {
             member_id: self.id.clone(), group_instance_id: self.instance.clone())])
     }
 
-    fn called(&self, id: &str) -> Self {
+    pub fn called(&self, id: &str) -> Self {
         Self {
             id: text(id),
             ..self.clone()
         }
     }
 
-    fn aged(&self, generations: i32) -> Self {
+    pub fn aged(&self, generations: i32) -> Self {
         Self {
             generation: self.generation - generations,
             ..self.clone()

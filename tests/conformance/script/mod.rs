@@ -7,6 +7,7 @@ mod cluster;
 mod commits;
 mod committed;
 mod configs;
+mod consumer_groups;
 mod fetch;
 mod groups;
 mod offsets;
@@ -16,6 +17,7 @@ mod reply;
 mod run;
 mod topics;
 mod transactional_ids;
+mod transactional_offsets;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -43,6 +45,8 @@ const SCENES: &[&[Scene]] = &[
     configs::SCENES,
     groups::SCENES,
     commits::SCENES,
+    consumer_groups::SCENES,
+    transactional_offsets::SCENES,
     transactional_ids::SCENES,
     committed::SCENES,
 ];
@@ -61,7 +65,11 @@ pub struct Transcript {
 
 /// Hayase, with the settings that the script expects of a broker.
 pub fn start_broker() -> Broker {
-    Broker::start_with(&[("node.id", "1"), ("group.initial.rebalance.delay.ms", "0")])
+    Broker::start_with(&[
+        ("node.id", "1"),
+        ("group.initial.rebalance.delay.ms", "0"),
+        ("group.consumer.assignment.interval.ms", "0"),
+    ])
 }
 
 pub fn run(address: SocketAddr) -> Transcript {

@@ -127,12 +127,17 @@ public final class Driver {
     private void member() {
         config.put("group.id", options.get("group"));
         config.put("group.instance.id", options.get("instance"));
-        config.put("session.timeout.ms", options.get("session_ms"));
-        config.put("heartbeat.interval.ms", 300);
         config.put("auto.commit.interval.ms", 200);
-        boolean cooperative = "cooperative".equals(options.get("assignor"));
-        config.put("partition.assignment.strategy",
-                (cooperative ? CooperativeStickyAssignor.class : RangeAssignor.class).getName());
+        boolean classic = !"consumer".equals(options.get("protocol"));
+        if (classic) {
+            config.put("session.timeout.ms", options.get("session_ms"));
+            config.put("heartbeat.interval.ms", 300);
+            boolean cooperative = "cooperative".equals(options.get("assignor"));
+            config.put("partition.assignment.strategy",
+                    (cooperative ? CooperativeStickyAssignor.class : RangeAssignor.class).getName());
+        } else {
+            config.put("group.protocol", "consumer");
+        }
 
         Thread main = Thread.currentThread();
         Runtime.getRuntime().addShutdownHook(new Thread(() -> {
@@ -144,20 +149,50 @@ public final class Driver {
             }
         }));
         try (var consumer = consumer()) {
-            consumer.subscribe(List.of(topic), new ConsumerRebalanceListener() {
-                @Override
-                public void onPartitionsRevoked(Collection<TopicPartition> revoked) {}
+            if (classic) {
+                consumeClassic(consumer);
+            } else {
+                consumeByEpochs(consumer);
+            }
+        }
+    }
 
-                @Override
-                public void onPartitionsAssigned(Collection<TopicPartition> added) {
-                    String owned = consumer.assignment().stream()
-                            .map(p -> "" + p.partition())
-                            .collect(Collectors.joining(" "));
-                    System.out.println("owns\t" + consumer.groupMetadata().generationId() + "\t" + owned);
-                }
-            });
-            while (!stopping) {
-                print(consumer.poll(POLL));
+    private static String owns(Consumer<?, ?> consumer) {
+        // The epoch is read first: a member has let go of partitions before its epoch rises.
+        int generation = consumer.groupMetadata().generationId();
+        String owned = consumer.assignment().stream()
+                .map(p -> "" + p.partition())
+                .collect(Collectors.joining(" "));
+        return "owns\t" + generation + "\t" + owned;
+    }
+
+    private void consumeClassic(Consumer<byte[], byte[]> consumer) {
+        consumer.subscribe(List.of(topic), new ConsumerRebalanceListener() {
+            @Override
+            public void onPartitionsRevoked(Collection<TopicPartition> revoked) {}
+
+            @Override
+            public void onPartitionsAssigned(Collection<TopicPartition> added) {
+                System.out.println(owns(consumer));
+            }
+        });
+        while (!stopping) {
+            print(consumer.poll(POLL));
+        }
+    }
+
+    /** A member epoch rises without a callback, so this looks after each poll. */
+    private void consumeByEpochs(Consumer<byte[], byte[]> consumer) {
+        if (options.containsKey("pattern")) {
+            consumer.subscribe(new SubscriptionPattern(options.get("pattern")));
+        } else {
+            consumer.subscribe(List.of(topic));
+        }
+        for (String printed = ""; !stopping; ) {
+            print(consumer.poll(POLL));
+            String owns = owns(consumer);
+            if (!owns.equals(printed)) {
+                System.out.println(printed = owns);
             }
         }
     }

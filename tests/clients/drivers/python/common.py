@@ -52,5 +52,6 @@ def until_terminated() -> Iterator[None]:
 
 def main(*verbs: Callable[[SimpleNamespace], None]) -> None:
     verb, broker, topic, *rest = sys.argv[1:]
-    options = {"assignor": "range", "instance": None} | dict(option.split("=") for option in rest)
+    defaults = {"assignor": "range", "instance": None, "protocol": "classic", "pattern": None}
+    options = defaults | dict(option.split("=") for option in rest)
     {f.__name__: f for f in verbs}[verb](SimpleNamespace(broker=broker, topic=topic, **options))

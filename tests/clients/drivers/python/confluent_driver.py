@@ -79,14 +79,19 @@ def read(job):
 
 def member(job):
     cooperative = job.assignor == "cooperative"
+    classic = job.protocol == "classic"
+    only_classic = {
+        "partition.assignment.strategy": "cooperative-sticky" if cooperative else "range",
+        "session.timeout.ms": job.session_ms,
+        "heartbeat.interval.ms": 300,
+    }
     consumer = Consumer(
         {
             "bootstrap.servers": job.broker,
             "group.id": job.group,
             "group.instance.id": job.instance,
-            "partition.assignment.strategy": "cooperative-sticky" if cooperative else "range",
-            "session.timeout.ms": job.session_ms,
-            "heartbeat.interval.ms": 300,
+            "group.protocol": job.protocol,
+            **(only_classic if classic else {}),
             "auto.commit.interval.ms": 200,
             "auto.offset.reset": "earliest",
             "fetch.wait.max.ms": 100,
@@ -95,18 +100,25 @@ def member(job):
     )
     owned = set()
 
-    def assigned(consumer, added):
+    def generation():
+        # It is only to be had from librdkafka's serialised group metadata.
+        return struct.unpack_from("=7si", consumer.consumer_group_metadata())[1]
+
+    def assigned(_, added):
         owned.update(p.partition for p in added)
-        # The generation is only to be had from librdkafka's serialised group metadata.
-        _, generation = struct.unpack_from("=7si", consumer.consumer_group_metadata())
-        common.print_owned(generation, owned)
+        if classic:
+            common.print_owned(generation(), owned)
 
     def revoked(_, gone):
         owned.difference_update(p.partition for p in gone)
 
-    consumer.subscribe([job.topic], on_assign=assigned, on_revoke=revoked)
+    consumer.subscribe([job.pattern or job.topic], on_assign=assigned, on_revoke=revoked)
+    printed = None
     for _ in common.until_terminated():
         poll(consumer)
+        # A member epoch rises without a callback.
+        if not classic and (state := (generation(), sorted(owned))) != printed:
+            common.print_owned(*(printed := state))
     consumer.close()
 
 
