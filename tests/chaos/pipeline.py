@@ -27,7 +27,7 @@ PROXIED_PORT = 9094
 TRANSACTION_TIMEOUT_MS = 6000
 PACE_S = 0.1
 # The records in a transaction, and at the end, when what is left is copied in a hurry.
-SIZE, LAST_SIZE = 6, 500
+SIZE, LAST_SIZE = 6, 300
 # Kafka's copier ends at the offset that was the last when it began. This lasts it a minute.
 BACKLOG = 1500
 LIBRDKAFKA: list[object] = [CACHE / "venv/bin/python", Path(__file__).parent / "drivers/copier.py"]

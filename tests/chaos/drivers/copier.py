@@ -69,9 +69,11 @@ def deadline() -> Iterator[None]:
 
 
 class Copier:
-    def __init__(self, bootstrap: str, id: str, timeout_ms: str) -> None:
+    def __init__(self, bootstrap: str, id: str, size: int, timeout_ms: str) -> None:
+        self.size = size
         settings = {"transactional.id": id, "client.id": f"producer-{id}"}
-        settings |= {"transaction.timeout.ms": timeout_ms, "batch.num.messages": "2"}
+        # A transaction has several batches, but never so many that it times out.
+        settings |= {"transaction.timeout.ms": timeout_ms, "batch.num.messages": str(size // 6)}
         self.producer = Producer(connection(bootstrap) | settings)
         self.consumer = open_consumer(bootstrap, id, "read_committed")
         insist(self.producer.init_transactions)
@@ -103,11 +105,11 @@ class Copier:
         insist(producer.abort_transaction)
         return False
 
-    def copy(self, source: TopicPartition, topic: str, partitions: int, size: int) -> None:
+    def copy(self, source: TopicPartition, topic: str, partitions: int) -> None:
         total = 0
         self.rewind(source)
         while True:
-            if not (records := poll(self.consumer, size)):
+            if not (records := poll(self.consumer, self.size)):
                 continue
             end = TopicPartition(source.topic, source.partition, (records[-1][0].offset() or 0) + 1)
             if self.transact([value for _, value in records], end, topic, partitions):
@@ -130,7 +132,7 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["copy", bootstrap, id, input, partition, output, partitions, size, timeout_ms]:
             source = TopicPartition(input, int(partition))
-            Copier(bootstrap, id, timeout_ms).copy(source, output, int(partitions), int(size))
+            Copier(bootstrap, id, int(size), timeout_ms).copy(source, output, int(partitions))
         case ["read", bootstrap, topic, partitions, isolation]:
             read(bootstrap, topic, int(partitions), isolation)
         case _:
