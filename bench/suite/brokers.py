@@ -1,7 +1,6 @@
 """Brokers that outlive one run of the generator, and what can be seen of them from outside."""
 
 import contextlib
-import random
 import shutil
 import socket
 import struct
@@ -18,16 +17,33 @@ from .session import MIB, Session
 
 HOST = "127.0.0.1"
 START_PATIENCE_S = 300
+# Bound but not listening, so that nothing else takes a port while its broker is down.
+RESERVATIONS: list[socket.socket] = []
 
 
 def free_ports(count: int) -> list[int]:
-    """Below the ephemeral range, so that no connection takes one while a broker restarts."""
-    ports: set[int] = set()
-    while len(ports) < count:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind((HOST, port := random.randrange(20000, 32000)))
-            ports.add(port)
-    return list(ports)
+    """They stay reserved until this process ends."""
+    for _ in range(count):
+        RESERVATIONS.append(reservation := socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((HOST, 0))
+    return [reservation.getsockname()[1] for reservation in RESERVATIONS[-count:]]
+
+
+def sockets_on(port: int) -> list[tuple[str, str]]:
+    """The state, in the kernel's code, and the inode of each TCP socket with this local port."""
+    texts = (file.read_text() for file in Path("/proc/net").glob("tcp*"))
+    rows = (line.split() for text in texts for line in text.splitlines())
+    return [(row[3], row[9]) for row in rows if row[1].endswith(f":{port:04X}")]
+
+
+def listens(pid: int, port: int) -> bool:
+    wanted = {f"socket:[{inode}]" for state, inode in sockets_on(port) if state == "0A"}
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if str(descriptor.readlink()) in wanted:
+                return True
+    return False
 
 
 def serves(address: wire.Address) -> bool:
@@ -87,7 +103,11 @@ class Brokers(Cluster):
                 if (waited := time.monotonic() - began) > START_PATIENCE_S:
                     raise Failure(f"{node} did not start; see {node.log}")
                 time.sleep(min(0.001 + waited / 100, 0.01))
-        return time.monotonic() - began
+        seconds = time.monotonic() - began
+        for node, pid in zip(self.nodes, self.pids(), strict=True):
+            if not listens(pid, node.address[1]):
+                raise Failure(f"another process has the port of {node}, {node.address[1]}")
+        return seconds
 
     def pids(self) -> list[int]:
         return [node.process.pid for node in self.nodes if node.process]

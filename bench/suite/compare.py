@@ -8,7 +8,6 @@ Kafka runs on $JAVA_HOME, or else on the newest JDK in /usr/lib/jvm.
 """
 
 import argparse
-import contextlib
 import json
 import statistics
 from pathlib import Path
@@ -64,6 +63,8 @@ class Comparison:
             kafka.set_io_threads(max(least, self.profile.io_threads))
 
     def on_kafka(self, kafka: Kafka, name: str, workload: str, *flags: str) -> Report:
+        for node in kafka.nodes:
+            node.check_alive()
         try:
             return self.session.bench(name, self.file(workload), *kafka.flags(), *flags)
         finally:
@@ -100,8 +101,10 @@ class Comparison:
             self.prepare(kafka, workload)
             # A JVM this cold may acknowledge nothing in a short run. If it is broken, the
             # measured runs say so.
-            with contextlib.suppress(Failure):
+            try:
                 self.on_kafka(kafka, name, workload, *flags)
+            except Failure as failure:
+                self.session.say(f"{name}: {failure}")
 
     def find_half_peak(self, kafka: Kafka) -> None:
         flags = ["--rate=0", *self.timing("latency")]

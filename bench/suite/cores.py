@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from chaos.system import Failure, run, wait_for
 
-from .brokers import Brokers, hayase
+from .brokers import Brokers, hayase, sockets_on
 from .session import (
     Session,
     amount,
@@ -78,12 +78,9 @@ def run_placed(session: Session, workload: str, place: str, name: str, load: lis
 
 
 def wait_until_closed(broker: Brokers, left: int) -> None:
-    port = f":{broker.nodes[0].address[1]:04X}"
-
     def held() -> int:
-        rows = (line.split() for line in broker.proc("net/tcp").read_text().splitlines())
         # Established, or closed by the client and not yet by the broker.
-        return sum(row[1].endswith(port) and row[3] in ("01", "08") for row in rows)
+        return sum(state in ("01", "08") for state, _ in sockets_on(broker.nodes[0].address[1]))
 
     wait_for("connections to close", lambda: held() == left)
 
