@@ -127,6 +127,11 @@ impl Control {
         self.session.note_applied(image);
     }
 
+    /// When, on the steady clock, the shards' metadata was last known to be the controller's.
+    pub fn confirmed_ms(&self) -> i64 {
+        (self.session.confirmed_ms).load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// Says that every shard and the disk still work. Heartbeats stop when this is overdue.
     pub fn note_progress(&self) {
         self.session.note_progress();

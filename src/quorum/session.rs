@@ -1,5 +1,6 @@
 //! This run of the broker as the controller knows it: registration, heartbeats and the hand-over.
 
+use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,6 +16,7 @@ use super::lock;
 use super::plane::Plane;
 use crate::metadata::{Applicant, ClusterImage, Command, ImageVersion, Outcome};
 use crate::protocol::ErrorCode;
+use crate::runtime::steady_ms;
 
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// A start says what it waits for after this long, and then whenever that changes or grows old.
@@ -122,6 +124,8 @@ pub struct Session {
     /// The image that the shards have applied, once the logs are open.
     applied: watch::Sender<Option<Arc<ClusterImage>>>,
     last_progress: Mutex<Instant>,
+    /// When the last heartbeat was sent whose answer the shards had the metadata of.
+    pub confirmed_ms: AtomicI64,
     /// Brings the next heartbeat forward.
     hurry: Notify,
     /// Why the controller no longer knows this run.
@@ -135,6 +139,7 @@ impl Session {
             broker_epoch,
             applied: watch::Sender::new(None),
             last_progress: Mutex::new(Instant::now()),
+            confirmed_ms: AtomicI64::new(i64::MIN),
             hurry: Notify::new(),
             dismissal: watch::Sender::new(None),
         }
@@ -172,8 +177,12 @@ impl Session {
             image_version: applied.unwrap_or_default(),
             wants_shutdown: self.plane.is_leaving.load(Relaxed),
         };
-        let deadline = Instant::now() + patience;
-        self.plane.forward(&command, deadline).await
+        let (deadline, sent_ms) = (Instant::now() + patience, steady_ms());
+        let answer = self.plane.forward(&command, deadline).await;
+        if matches!(answer, Ok((Outcome::Standing { .. }, version)) if Some(version) <= applied) {
+            self.confirmed_ms.fetch_max(sent_ms, Relaxed);
+        }
+        answer
     }
 
     /// Sends heartbeats for as long as this broker is fit to lead.

@@ -73,6 +73,7 @@ pub struct Transaction {
     pub(super) updated_ms: i64,
     /// -1 before the producer's first transaction.
     pub started_ms: i64,
+    /// That of the request that led here. The coordinator's own aborts count as the first.
     pub(super) protocol: Protocol,
     /// The coordinator epoch in this producer's markers. It never goes back.
     pub(super) marker_epoch: i32,

@@ -137,7 +137,11 @@ impl Transaction {
                 protocol: Protocol::First,
                 ..self.clone()
             })),
-            _ => self.repeat_end(commit),
+            // Only a write shows that no successor has begun the transaction that is meant.
+            _ => match self.repeat_end(commit)? {
+                Step::Done(_) => Ok(Step::Store(self.clone())),
+                step => Ok(step),
+            },
         }
     }
 
@@ -149,6 +153,10 @@ impl Transaction {
         now_ms: i64,
     ) -> Result<Step, ErrorCode> {
         if self.predecessor == Some(producer) && self.state != State::Empty {
+            // It has timed out. Clients can recover from this code, and not from INVALID_TXN_STATE.
+            if commit && self.protocol == Protocol::First {
+                return Err(ErrorCode::ProducerFenced);
+            }
             return match self.repeat_end(commit)? {
                 // A time-out took the last epoch.
                 Step::Done(holder) if holder.epoch == i16::MAX => Ok(Step::Store(Self {
@@ -197,6 +205,7 @@ impl Transaction {
             producer: next_epoch(self.producer),
             predecessor: heir,
             state: State::PrepareAbort,
+            protocol: Protocol::First,
             ..self.clone()
         }
     }

@@ -21,11 +21,10 @@ pub const ALLOWED: &[Difference] = &[
         ],
     },
     Difference {
-        why: "Kafka's feature flags stand for protocols that Hayase does not speak.",
+        why: "The features that Hayase has cannot be lowered. Version 3 has no room for Kafka's 0.",
         lines: &[
-            "api-versions/list v* .*_features[*: * -> absent",
-            "api-versions/list v* .*_features.len: * -> 0",
-            "api-versions/list v* .finalized_features_epoch: * -> -1",
+            "api-versions/list v3 .supported_features*",
+            "api-versions/list v4 .supported_features[*].min_version: 0 -> *",
         ],
     },
     Difference {

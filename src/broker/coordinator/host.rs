@@ -93,11 +93,13 @@ impl<M: Machine> Host<M> {
             Phase::Elsewhere => self.leads(),
             Phase::Unavailable => false,
         };
-        if is_loading() {
+        // What it would say of offsets, members and transactions could be long out of date.
+        let is_cut_off = || self.partition.may_be_deposed(shard);
+        if is_loading() && !is_cut_off() {
             let loaded = self.changed.wait_until(|| !is_loading());
             loaded.or(runtime::sleep(LOAD_WAIT)).await;
         }
-        if !self.leads() {
+        if !self.leads() || is_cut_off() {
             return Err(ErrorCode::NotCoordinator);
         }
         if is_loading() {

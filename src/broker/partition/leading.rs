@@ -70,6 +70,19 @@ impl Partition {
         self.changed.wait_until(|| !is_taking_over()).await;
     }
 
+    /// Whether the controller may have given the partition to another replica without this node's
+    /// hearing: neither it nor some replica that it could elect has been heard for a session.
+    pub fn may_be_deposed(&self, shard: &Shard) -> bool {
+        let since_ms = steady_ms() - shard.config().broker_session_timeout_ms;
+        let (state, links) = (self.assignment(), self.links.borrow());
+        let follows = |node: &NodeId| {
+            let is_its = |link: &&Link| link.follower == *node;
+            (links.iter().filter(is_its)).any(|link| link.pulse.0.load(Relaxed) >= since_ms)
+        };
+        let mut heirs = (state.isr.iter().chain(&state.elr)).filter(|node| **node != self.node);
+        !heirs.all(follows) && shard.node.control.confirmed_ms() < since_ms
+    }
+
     /// Checks the leader epoch that a client believes in. -1 means that it has none.
     pub fn check_epoch(&self, epoch: LeaderEpoch) -> Result<(), ErrorCode> {
         match epoch {

@@ -20,7 +20,7 @@ fn a_time_out_counts_from_the_first_partition_and_across_coordinators() {
     story.settle();
     assert_eq!(story.marked(), [0, 1, 2].map(|index| (index, 1, false)));
     assert_eq!(story.end(producer, true, First), Err(ProducerFenced));
-    assert_eq!(story.end(producer, true, Second), Err(InvalidTxnState));
+    assert_eq!(story.end(producer, true, Second), Err(ProducerFenced));
     assert_eq!(story.init(Some(producer)), Ok(epoch(producer, 1)));
 }
 
@@ -70,6 +70,16 @@ fn a_refused_write_changes_nothing() {
         story.settle();
         assert_eq!((story.stored(), story.markers.len()), (&before, 0));
     }
+}
+
+#[test]
+fn a_deposed_coordinator_does_not_take_a_new_commit_for_a_repeat() {
+    let (mut story, producer) = Story::begun();
+    story.end(producer, true, First).unwrap();
+    let request = story.ending(producer, true, First);
+    let mut pending = story.send(request);
+    story.write(Err(NotLeaderOrFollower));
+    assert_eq!(pending.try_recv(), Ok(Err(NotCoordinator)));
 }
 
 #[test]

@@ -120,13 +120,10 @@ fn a_restart_keeps_one_transaction_open_and_lets_another_time_out() {
         assert_eq!(committed(&mut client, 0), ["before", "after"]);
         let produced = hasty.produce(&mut client, 0, "late");
         assert_eq!(produced, Err(InvalidProducerEpoch));
-        match protocol {
-            First => assert_eq!(hasty.end(&mut client, true), Err(ProducerFenced)),
-            Second => {
-                assert_eq!(hasty.end(&mut client, true), Err(InvalidTxnState));
-                assert_eq!(hasty.end(&mut client, false), Ok(()));
-                assert_eq!(hasty.epoch, 1);
-            }
+        assert_eq!(hasty.end(&mut client, true), Err(ProducerFenced));
+        if protocol == Second {
+            assert_eq!(hasty.end(&mut client, false), Ok(()));
+            assert_eq!(hasty.epoch, 1);
         }
     }
 }

@@ -79,6 +79,21 @@ fn an_open_transaction_goes_on_without_its_coordinator_which_can_no_longer_end_i
 }
 
 #[test]
+fn a_coordinator_that_hears_from_nobody_stops_answering() {
+    let (mut cluster, coordinator) = start(&[]);
+    let mut client = cluster.client(coordinator);
+    let producer = Producer::start(&mut client, "p", First, NEVER_MS);
+    let others = cluster.followers(TRANSACTIONS_TOPIC, 0);
+    others.iter().for_each(|&node| cluster.pause(node));
+    wait_until("it doubts", || producer.state(&mut client).is_empty());
+    assert_eq!(producer.clone().end(&mut client, true), Err(NotCoordinator));
+    others.iter().for_each(|&node| cluster.resume(node));
+    wait_until("there is a coordinator again", || {
+        producer.state(&mut cluster.leader_client(TRANSACTIONS_TOPIC, 0)) == "Empty"
+    });
+}
+
+#[test]
 fn checks_and_markers_pass_when_parked_writes_hold_the_whole_budget() {
     let (cluster, coordinator) = start(&[
         ("queued.max.request.bytes", "1"),
