@@ -180,7 +180,7 @@ fn run(seed: u64) {
             }
             log = reopen(&rig, &mut rng);
             // What a failed write left could otherwise turn up after the next crash.
-            let file = log.state.borrow().active.file.clone();
+            let file = log.state.borrow().active.open_file();
             block_on(file.sync_data()).unwrap();
         }
         assert!((committed..=entries.len() as i64).contains(&log.log_end().0));
