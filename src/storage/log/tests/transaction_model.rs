@@ -180,8 +180,9 @@ fn run(seed: u64) {
             }
             log = reopen(&rig, &mut rng);
             // What a failed write left could otherwise turn up after the next crash.
-            let file = log.state.borrow().active.open_file();
-            block_on(file.sync_data()).unwrap();
+            if let Some(file) = log.state.borrow().active.file.clone() {
+                block_on(file.sync_data()).unwrap();
+            }
         }
         assert!((committed..=entries.len() as i64).contains(&log.log_end().0));
         entries.truncate(log.log_end().0 as usize);
