@@ -39,7 +39,9 @@ pub(in crate::broker) async fn retain(partition: &Partition) {
     };
     let old_start = log.log_start();
     let longest_ms = i64::from(Shard::current().config().transaction_max_timeout_ms);
-    let below = match log.transaction_idle_since(now_ms() - longest_ms) {
+    let idle = log.transaction_idle_since(now_ms() - longest_ms);
+    // A replica that lags may just not have copied the marker yet.
+    let below = match idle.filter(|_| partition.is_in_sync()) {
         None => partition.last_stable_offset(&log),
         // It must not fill the disk.
         Some((producer, start)) => {

@@ -238,7 +238,10 @@ fn retention_passes_a_transaction_that_hangs_and_the_log_names_it() {
 
 #[test]
 fn a_follower_that_has_missed_a_marker_for_good_fetches_the_partition_anew() {
-    let mut cluster = Cluster::start_with(1, &SETTINGS);
+    let patient = [("broker.session.timeout.ms", "600000")];
+    let mut cluster = Cluster::start_with(1, &[&SETTINGS[..], &patient].concat());
+    // Before there is another broker, so that the coordinator is not on the one that stops.
+    find_coordinator(&mut cluster.client(1), NAME);
     let (leader, follower) = (1, cluster.add_broker());
     let configs = [
         ("cleanup.policy", "compact"),
