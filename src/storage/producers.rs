@@ -179,7 +179,10 @@ impl Producers {
             (producer.next_sequence, producer.run) = (0, 0);
             producer.batches.clear();
         }
-        producer.active_ms = now_ms;
+        // What compaction has left of a batch is no sign that its transaction still goes on.
+        if header.record_count > 0 || producer.transaction_start.is_none() {
+            producer.active_ms = now_ms;
+        }
         match part {
             Part::None if header.is_control() => return,
             Part::None => {}
