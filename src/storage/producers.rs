@@ -83,7 +83,7 @@ impl Producer {
         let age = |sequence: i32| self.next_sequence.wrapping_sub(sequence) & i32::MAX;
         let (oldest, latest) = self.batches.first().zip(self.batches.last())?;
         // A client that has forgotten the partition numbers new records from 0, under the same epoch.
-        if header.max_timestamp_ms >= latest.max_timestamp_ms {
+        if header.base_sequence == 0 || header.max_timestamp_ms >= latest.max_timestamp_ms {
             return None;
         }
         let oldest_age = age(oldest.last_sequence.wrapping_sub(oldest.last_offset_delta));

@@ -89,9 +89,15 @@ impl<'a> Change<'a> {
             // What is left of the partition is on the others. Were they not waited for, an empty
             // log could be elected, and they would truncate theirs to match.
             let others = self.new.replicas.iter().copied();
-            let others =
-                others.filter(|&other| other != node && self.image.broker(other).is_some());
-            self.edit().last_known_elr = others.collect();
+            let (adding, original): (Vec<_>, Vec<_>) = others
+                .filter(|&other| other != node && self.image.broker(other).is_some())
+                .partition(|other| self.new.adding.contains(other));
+            // One that is being added may have nothing, and must not outlast damaged originals.
+            self.edit().last_known_elr = if original.is_empty() {
+                adding
+            } else {
+                original
+            };
         }
     }
 

@@ -138,7 +138,10 @@ impl Controller {
                 .cloned()
         };
         if let Some((state, recovery)) = leaderless(&draft.image).zip(self.recoveries.0.get(&id))
-            && (state.replicas.iter()).all(|&node| recovery.is_lost(&draft.image, node))
+            && (state.replicas.iter()).all(|&other| {
+                recovery.is_lost(&draft.image, other)
+                    || other != node && state.adding.contains(&other)
+            })
         {
             return Ok(());
         }

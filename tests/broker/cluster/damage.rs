@@ -43,6 +43,8 @@ fn with_every_log_damaged_the_metadata_rests_until_an_unclean_election_starts_af
         cluster.stop(id);
         fs::write(segment(&cluster, id), "damaged").unwrap();
     }
+    // An empty replica that is being added must not be elected by itself.
+    assert_eq!(reassign(&cluster, Some(&[2, 3, 1])), None);
     cluster.start_all();
     // Each replica repeats its report every second.
     wait_until("the metadata to rest", || {
@@ -52,6 +54,7 @@ fn with_every_log_damaged_the_metadata_rests_until_an_unclean_election_starts_af
     });
     assert_eq!(cluster.placement("t", 0).leader, None);
     assert_eq!([2, 3].map(|id| kept_aside(&cluster, id)), [None, None]);
+    assert_eq!(reassign(&cluster, None), None);
 
     assert_eq!(elect(&cluster, UNCLEAN), None);
     cluster.wait_for_isr("t", 0, &[2, 3]);

@@ -93,11 +93,13 @@ fn a_retry_from_before_the_last_five_batches_is_a_duplicate_once_it_is_committed
     create(&cluster, &[2, 3], &[]);
     cluster.pause(3);
     let mut client = cluster.client(2);
-    let first = numbered("v", 0);
+    let [zeroth, first] = [0, 1].map(|sequence| numbered("v", sequence));
     let made_ms = now_ms();
-    assert_eq!(send(&mut client, first.clone(), 1, 0), None);
+    for batch in [&zeroth, &first] {
+        assert_eq!(send(&mut client, batch.clone(), 1, 0), None);
+    }
     wait_until("a later time", || now_ms() > made_ms);
-    for sequence in 1..8 {
+    for sequence in 2..8 {
         assert_eq!(send(&mut client, numbered("v", sequence), 1, 0), None);
     }
     let uncommitted = send(&mut client, first.clone(), -1, 100);
@@ -105,8 +107,10 @@ fn a_retry_from_before_the_last_five_batches_is_a_duplicate_once_it_is_committed
     cluster.resume(3);
     let duplicate = Some(ErrorCode::DuplicateSequenceNumber);
     assert_eq!(send(&mut client, first.clone(), -1, FOREVER_MS), duplicate);
-    let counted_anew = send(&mut client, numbered("new", 0), -1, FOREVER_MS);
-    assert_eq!(counted_anew, Some(ErrorCode::OutOfOrderSequenceNumber));
+    for counted_anew in [zeroth, numbered("new", 1)] {
+        let answer = send(&mut client, counted_anew, -1, FOREVER_MS);
+        assert_eq!(answer, Some(ErrorCode::OutOfOrderSequenceNumber));
+    }
     assert_eq!(client.append("t", 0, numbered("v", 7)), 7);
     cluster.stop(2);
     let mut client = cluster.leader_client("t", 0);

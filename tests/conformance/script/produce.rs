@@ -104,7 +104,7 @@ fn idempotence(run: &mut Run) {
         &init.with_transactional_id(Some(text("").into())),
     );
 
-    let topic = run.topic("t", 3, &[]);
+    let topic = run.topic("t", 4, &[]);
     let mut send = |step: &str, partition, epoch, sequence, attributes| {
         let time_ms = THEN_MS + i64::from(sequence);
         let batch = batch_of(Compression::None, time_ms, &["one", "two"]);
@@ -120,6 +120,16 @@ fn idempotence(run: &mut Run) {
     send("retry of the last", 0, 0, 10, 0);
     send("retry of the fifth last", 0, 0, 2, 0);
     send("retry of the sixth last", 0, 0, 0, 0);
+    for sequence in (0..14).step_by(2) {
+        send(
+            &format!("longer run, sequence {sequence}"),
+            3,
+            0,
+            sequence,
+            0,
+        );
+    }
+    send("old retry, not from zero", 3, 0, 2, 0);
     send("overlap", 0, 0, 11, 0);
     send("gap", 0, 0, 13, 0);
     send("no sequence", 0, 0, -1, 0);
