@@ -95,6 +95,8 @@ impl Plan {
         if load == Load::Coordinators {
             plan.partitions = coordinators::PARTITIONS;
             plan.faults.retain(|fault| *fault != Fault::DeleteRecords);
+            // A change to a whole group is one batch, which must fit a segment.
+            plan.segment_bytes = plan.segment_bytes.max(6_000);
             // Coordinators promise nothing once their logs have lost what was committed.
             if plan.regime == Reckless {
                 plan.regime = Cached;

@@ -20,6 +20,9 @@ use crate::env::Env;
 use crate::node::Node;
 use crate::progress::Step;
 
+/// Longer than faults last. A member that overruns it is put out within its session, and is not told.
+const REVOCATION_MS: i32 = 12_000;
+
 #[derive(Clone, Default)]
 enum Stage {
     #[default]
@@ -145,7 +148,7 @@ impl Member {
                 Stage::Leaving => -1,
                 _ => self.life.epoch,
             })
-            .with_rebalance_timeout_ms(SESSION_MS as i32)
+            .with_rebalance_timeout_ms(REVOCATION_MS)
             .with_subscribed_topic_names(Some(vec![TopicName(INPUT.0.into())]))
             .with_topic_partitions(Some(owned.into_iter().collect()))
     }
