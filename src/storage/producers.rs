@@ -162,6 +162,15 @@ impl Producers {
         }
     }
 
+    /// A producer that counts from 0 again may have more new records in flight, whose numbers are old.
+    pub fn note_refusal(&mut self, header: &BatchHeader) {
+        if let Some(producer) = self.by_id.get_mut(&header.producer_id)
+            && (header.producer_epoch, header.base_sequence) == (producer.epoch, 0)
+        {
+            producer.run = 0;
+        }
+    }
+
     /// What to put back if this batch is recorded and then cannot be written. For an unknown
     /// producer that is a wait for the same batch, or those in flight behind it would overtake it.
     pub fn undo_for(&self, header: &BatchHeader, now_ms: i64) -> (ProducerId, Producer) {

@@ -270,6 +270,9 @@ impl<D: Disk> State<D> {
         while let Some(batch) = queue.peek_mut() {
             let part = Part::of(&batch.header, &batch.records);
             if let Some(settled) = self.check(&batch.header, part).transpose() {
+                if settled.is_err() {
+                    self.producers.note_refusal(&batch.header);
+                }
                 results.push(settled.map(appended));
                 queue.next();
                 continue;

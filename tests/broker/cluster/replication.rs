@@ -107,7 +107,8 @@ fn a_retry_from_before_the_last_five_batches_is_a_duplicate_once_it_is_committed
     cluster.resume(3);
     let duplicate = Some(ErrorCode::DuplicateSequenceNumber);
     assert_eq!(send(&mut client, first.clone(), -1, FOREVER_MS), duplicate);
-    for counted_anew in [zeroth, numbered("new", 1)] {
+    // Behind sequence number 0, not even a batch with old timestamps is taken for a retry.
+    for counted_anew in [numbered("new", 1), zeroth, first.clone()] {
         let answer = send(&mut client, counted_anew, -1, FOREVER_MS);
         assert_eq!(answer, Some(ErrorCode::OutOfOrderSequenceNumber));
     }
