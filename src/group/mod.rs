@@ -23,7 +23,9 @@ use crate::protocol::{ErrorCode, TopicId};
 
 pub use classic::Join;
 pub use consumer::Beat;
-pub use coordinator::{Coordinator, Request, Ticket};
+#[cfg(feature = "unstable-internals")]
+pub use coordinator::Ticket;
+pub use coordinator::{Coordinator, Request};
 pub use offsets::{Fetch, commit_response, uncommitted};
 pub use settings::Settings;
 pub use writes::{Batch, Producer};
