@@ -16,6 +16,7 @@ SETTINGS = {
     "transaction.state.log.num.partitions": 2,
 }
 TOPIC = "orders"
+SYNCS = "mm2-offset-syncs.kafka.internal"
 PARTITIONS = 3
 CONFIG = {"cleanup.policy": "compact", "retention.ms": "123456789"}
 
@@ -111,6 +112,9 @@ def test_mirror_maker_copies_records_settings_and_group_offsets(broker, tmp_path
         target = stack.enter_context(CommittedReader(broker, TOPIC, PARTITIONS))
         assert contents(target, 150) == contents(source, 150)
         lagging_at_most = ends_of(target)
+        # MirrorMaker may skip offset syncs, and cannot translate an offset before all of them.
+        syncs = stack.enter_context(CommittedReader(broker, SYNCS, 1))
+        wait_for("the offset syncs", lambda: len({it.key() for it in syncs.read()}) == PARTITIONS)
         transact(producer, TOPIC, orders(range(150, 300)), commit=True)
         assert contents(target, 300) == contents(source, 300)
 
