@@ -318,12 +318,12 @@ impl<'a> Decoder<'a> {
             .ok()?;
         if !zstd_asks_for_long_history(self.input) {
             // Most batches fit, and one step spares the copy out of the stream's history.
-            if matches!(self.stage, Stage::Start) && self.input.len() <= ZSTD_ONE_STEP_BYTES / 2 {
+            if matches!(self.stage, Stage::Start)
+                && self.input.len() <= ZSTD_ONE_STEP_BYTES / 2
+                && find_frame_compressed_size(self.input) == Ok(self.input.len())
+            {
                 let window = State::window(&mut self.state.window, ZSTD_ONE_STEP_BYTES);
-                let is_one_frame = find_frame_compressed_size(self.input) == Ok(self.input.len());
-                if let Some(Ok(written)) =
-                    is_one_frame.then(|| context.decompress(window, self.input))
-                {
+                if let Ok(written) = context.decompress(window, self.input) {
                     self.stage = Stage::End;
                     return Some(written);
                 }

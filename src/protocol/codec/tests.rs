@@ -176,6 +176,6 @@ fn a_bomb_stops_at_the_cap_within_a_small_window() {
             }
             assert_eq!(last, Err(CodecError::TooLarge));
         });
-        assert!(used.bytes_max < 3 << 20, "{compression}: {used:?}");
+        assert!(used.bytes_max < 256 << 10, "{compression}: {used:?}");
     }
 }
