@@ -63,6 +63,12 @@ mod runtime;
 
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
+pub mod security;
+#[cfg(not(feature = "unstable-internals"))]
+mod security;
+
+#[cfg(feature = "unstable-internals")]
+#[doc(hidden)]
 pub mod storage;
 #[cfg(not(feature = "unstable-internals"))]
 mod storage;

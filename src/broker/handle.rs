@@ -8,11 +8,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tracing::{info, warn};
 
+use super::certificates::Reloader;
 use super::partition::Ending;
+use super::passwords::Passwords;
 use super::shard::{Node, Shard, ShardId};
 use super::view::View;
 use super::watchdog::{self, Watchdog};
-use super::{drain, listener, maintenance, reconcile};
+use super::{drain, exposure, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
 use crate::quorum::{Control, Start, StartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
@@ -104,6 +106,7 @@ impl BrokerBuilder {
 /// ```
 pub struct Broker {
     watchdog: Option<Watchdog>,
+    _reloader: Reloader,
     /// Empty once it has stopped.
     shards: Vec<ShardThread>,
     node: Arc<Node>,
@@ -162,6 +165,9 @@ impl Broker {
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, BrokerError> {
         runtime::raise_open_file_limit();
+        let security = config.open_listeners().map_err(error)?;
+        let reloader = Reloader::start(&security).map_err(error)?;
+        let passwords = Passwords::start(&security).map_err(error)?;
         let shards = start_shards(&config, cores)?;
         let listeners: Vec<_> = config
             .listeners
@@ -174,6 +180,10 @@ impl Broker {
         let listener = for_nodes.transpose()?;
         let addresses: io::Result<Vec<_>> = listeners.iter().map(TcpListener::local_addr).collect();
         let addresses = addresses.map_err(error)?;
+        let for_nodes = listener.as_ref().and_then(|it| it.local_addr().ok());
+        for warning in exposure::open_doors(&security, &addresses, for_nodes) {
+            warn!("{warning}");
+        }
         let endpoints = config.advertised_endpoints(&addresses, &host_name());
 
         let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
@@ -181,6 +191,7 @@ impl Broker {
         let start = Start {
             endpoints,
             listener,
+            security: security.quorum.clone(),
             interrupted,
         };
         let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
@@ -192,9 +203,12 @@ impl Broker {
             connections: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
             fetch_sessions: AtomicUsize::new(0),
             throttles: Default::default(),
+            listeners: security,
+            passwords,
         });
         let mut broker = Self {
             watchdog: None,
+            _reloader: reloader,
             shards,
             node,
             data_dir,

@@ -1,10 +1,12 @@
 //! Shards and connections, which drive storage, metadata and the coordinators.
 
 mod api;
+mod certificates;
 mod checkpoints;
 mod connection;
 mod coordinator;
 mod drain;
+mod exposure;
 mod fetch;
 mod folders;
 mod follower;
@@ -14,8 +16,10 @@ mod listener;
 mod maintenance;
 mod markers;
 mod partition;
+mod passwords;
 mod reconcile;
 mod shard;
+mod stream;
 mod throttle;
 mod transactions;
 mod view;

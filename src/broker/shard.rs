@@ -22,6 +22,7 @@ use super::fetch::Bells;
 use super::follower::Fetchers;
 use super::liaison::Liaison;
 use super::partition::{FalseStarts, Partition};
+use super::passwords::Passwords;
 use super::reconcile::Reconciler;
 use super::throttle::Throttles;
 use super::transactions::Peers;
@@ -31,6 +32,7 @@ use crate::metadata::{ClusterImage, Command, Outcome};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::quorum::{Control, ControlError};
 use crate::runtime::{self, Mailbox, Semaphore, Signal};
+use crate::security::Listeners;
 use crate::storage;
 
 /// How many logs one shard opens or closes at a time.
@@ -54,6 +56,8 @@ pub struct Node {
     pub connections: Vec<AtomicUsize>,
     pub fetch_sessions: AtomicUsize,
     pub throttles: Throttles,
+    pub listeners: Listeners,
+    pub passwords: Passwords,
 }
 
 pub struct Shard {

@@ -1,6 +1,7 @@
 //! Checks the settings that clients give to topics and brokers at run time.
 
 use super::layers::{Layers, Overrides};
+use super::security::keys;
 use super::setting::{Fixed, Kind, items};
 use super::table::{self, FIXED, TOPIC, TopicConfig};
 use super::unknown::{self, excerpt};
@@ -97,7 +98,7 @@ impl Scope {
                     table::find(key).and_then(|(setting, _)| setting.topic_key),
                 )
             }
-            Self::Broker if table::find(key).is_some() => {
+            Self::Broker if keys::row_of(&keys::canonical(key)).is_some() => {
                 return Err(InvalidConfig(format!(
                     "{key} cannot be changed while the broker runs; set it at start-up"
                 )));

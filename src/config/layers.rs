@@ -19,7 +19,7 @@ pub enum Source {
 }
 
 /// The places that give settings, strongest first.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Layers<'a> {
     pub topic: &'a Overrides,
     /// Set at run time for this broker.
@@ -171,9 +171,13 @@ impl Description {
         name: &'static str,
         kind: Kind,
         doc: &'static str,
-        value: Option<String>,
-        synonyms: Vec<Given>,
+        mut value: Option<String>,
+        mut synonyms: Vec<Given>,
     ) -> Self {
+        if kind == Kind::Password {
+            value = None;
+            synonyms.iter_mut().for_each(|given| given.value.clear());
+        }
         let source = synonyms
             .first()
             .map_or(Source::Default, |given| given.source);

@@ -6,13 +6,14 @@ use std::fmt;
 use super::layers::{Layers, Overrides};
 use super::node;
 use super::properties::read_properties;
+use super::security::{self, keys};
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
 
 const ENV_PREFIX: &str = "HAYASE_";
 
 /// Where settings come from, weakest first.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Sources {
     /// A properties file's name and contents.
     pub file: Option<(String, Vec<u8>)>,
@@ -22,10 +23,18 @@ pub struct Sources {
     pub flags: Vec<(String, String)>,
 }
 
+/// Any value may be a secret.
+impl fmt::Debug for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let flags: Vec<_> = self.flags.iter().map(|(key, _)| key).collect();
+        (f.debug_struct("Sources").field("flags", &flags)).finish_non_exhaustive()
+    }
+}
+
 /// A reason not to start, with the place to mend.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct ConfigError(String);
+pub struct ConfigError(pub(super) String);
 
 /// Something that the operator should know but that does not stop the start.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,7 +54,7 @@ pub(super) enum Rank {
 }
 
 /// One `key=value` as the operator wrote it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Entry {
     pub key: String,
     pub value: String,
@@ -72,7 +81,7 @@ impl Entry {
 }
 
 /// The entries that count, by key, and those that a stronger source replaced.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Entries {
     pub winners: BTreeMap<String, Entry>,
     pub replaced: BTreeMap<String, Entry>,
@@ -93,7 +102,10 @@ impl Entries {
                 self.winners.remove(key.name);
             }
         }
-        let Some(earlier) = self.winners.insert(entry.key.clone(), entry.clone()) else {
+        let Some(earlier) = self
+            .winners
+            .insert(keys::canonical(&entry.key), entry.clone())
+        else {
             return;
         };
         if earlier.rank < entry.rank {
@@ -114,21 +126,23 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
 
     let mut start_up = Overrides::new();
     let mut not_acted_on = BTreeSet::new();
-    for entry in entries.winners.values() {
-        if let Some((_, key)) = table::find(&entry.key) {
+    for (name, entry) in &entries.winners {
+        if let Some(key) = keys::row_of(name) {
+            security::check_value(key, entry)?;
             let value = key.kind.check(&entry.value).map_err(|problem| {
                 entry.error(format_args!(
                     "bad value {:?}: {problem}",
                     excerpt(&entry.value)
                 ))
             })?;
-            start_up.insert(entry.key.clone(), value);
+            start_up.insert(name.clone(), value);
         } else if unknown::is_kafkas(&entry.key) {
             node::check_security(&entry.key, entry)?;
             not_acted_on.insert(entry.key.as_str());
         } else if let Some(meant) = unknown::nearest_broker_key(&entry.key) {
             let problem = format!("no such setting; did you mean {meant}?");
-            if entry.rank == Rank::Flag || node::check_security(meant, entry).is_err() {
+            let protects = keys::protects(meant) || node::check_security(meant, entry).is_err();
+            if entry.rank == Rank::Flag || protects {
                 return Err(entry.error(problem));
             }
             warnings.push(entry.warning(problem));
@@ -150,6 +164,7 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
     let mut config = BrokerConfig::resolve(&layers);
     check_pairs(&config, &TopicConfig::resolve(&layers), &entries)?;
     node::settle(&mut config, &entries, &mut warnings)?;
+    security::check(&mut config, &entries, &mut warnings)?;
     if !not_acted_on.is_empty() {
         let keys = Vec::from_iter(not_acted_on).join(", ");
         warnings.push(Warning(format!(

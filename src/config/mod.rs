@@ -1,4 +1,4 @@
-//! Kafka's broker and topic settings. No I/O.
+//! Kafka's broker and topic settings. No I/O, but for opening the listeners' key stores.
 //!
 //! [`table`] has one row per setting. The typed structs, the checks, DescribeConfigs and the
 //! manual all come from those rows.
@@ -9,6 +9,7 @@ mod listeners;
 mod load;
 mod node;
 mod properties;
+mod security;
 mod setting;
 mod table;
 #[cfg(test)]

@@ -1,25 +1,19 @@
-//! Fits Kafka's settings for roles, quorums, listeners and security to a plaintext node, or
-//! says why they do not fit.
+//! Fits Kafka's settings for roles, quorums and listeners to a Hayase node, or says why they do not fit.
 
 use super::listeners::{self, Endpoint};
 use super::load::{ConfigError, Entries, Entry, Warning};
 use super::setting::items;
 use super::table::BrokerConfig;
 
-const PROTOCOLS: [&str; 4] = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"];
-
 /// Refuses `entry`, read as `key`, if Kafka would protect something with it.
 ///
-/// The `ssl.*` and `sasl.*` keys take effect only through a listener, and are judged there.
+/// The `ssl.*` and `sasl.*` keys are judged in `security`.
 pub(super) fn check_security(key: &str, entry: &Entry) -> Result<(), ConfigError> {
     let value = entry.value.trim();
     let missing = match key {
         _ if value.is_empty() => return Ok(()),
         "authorizer.class.name" => "access control",
         "create.topic.policy.class.name" | "alter.config.policy.class.name" => "policy plug-ins",
-        "security.inter.broker.protocol" if !value.eq_ignore_ascii_case("PLAINTEXT") => {
-            "TLS or SASL"
-        }
         _ => return Ok(()),
     };
     Err(entry.error(format_args!(
@@ -41,7 +35,6 @@ pub(super) fn settle(
             .flat_map(|entry| items(&entry.value));
         names.any(|name| name.eq_ignore_ascii_case(&endpoint.name))
     };
-    check_protocols(config, entries, is_controller)?;
     config.listeners.retain(|listener| !is_controller(listener));
     config
         .advertised_listeners
@@ -107,56 +100,6 @@ fn check_quorum(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigEr
         ))),
         _ => Ok(()),
     }
-}
-
-fn check_protocols(
-    config: &BrokerConfig,
-    entries: &Entries,
-    is_controller: impl Fn(&Endpoint) -> bool,
-) -> Result<(), ConfigError> {
-    let mut mapped = Vec::new();
-    if let Some(entry) = entries.winners.get("listener.security.protocol.map") {
-        for item in items(&entry.value) {
-            let pair = item.split_once(':').and_then(|(name, protocol)| {
-                let known = |known: &&str| known.eq_ignore_ascii_case(protocol.trim());
-                Some((name.trim(), PROTOCOLS.into_iter().find(known)?, entry))
-            });
-            mapped.push(pair.ok_or_else(|| {
-                let protocols = PROTOCOLS.join(", ");
-                entry.error(format_args!(
-                    "{item:?} is not NAME:PROTOCOL with one of {protocols}"
-                ))
-            })?);
-        }
-    }
-    for listener in &config.listeners {
-        let name = &listener.name;
-        let mapping = mapped
-            .iter()
-            .rfind(|(other, ..)| other.eq_ignore_ascii_case(name));
-        let named = entries.winners.get("listeners");
-        let Some(entry) = named.or(mapping.map(|&(.., entry)| entry)) else {
-            continue;
-        };
-        let protocol = mapping.map(|&(_, protocol, _)| protocol);
-        match protocol.or(PROTOCOLS.into_iter().find(|protocol| protocol == name)) {
-            Some("PLAINTEXT") => {}
-            None if is_controller(listener) => {}
-            None => {
-                return Err(entry.error(format_args!(
-                    "listener {name} has no protocol; add {name}:PLAINTEXT to \
-                     listener.security.protocol.map"
-                )));
-            }
-            Some(protocol) => {
-                return Err(entry.error(format_args!(
-                    "listener {name} uses {protocol}, but Hayase has no TLS or SASL, and will not \
-                     serve it unprotected; use a PLAINTEXT listener"
-                )));
-            }
-        }
-    }
-    Ok(())
 }
 
 fn settle_advertised(

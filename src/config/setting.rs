@@ -16,6 +16,8 @@ pub enum Kind {
     /// A number above 0.
     Rate,
     Text,
+    /// Text that no message and no response may show.
+    Password,
     Directory,
     OneOf(&'static [&'static str]),
     List,
@@ -57,6 +59,7 @@ impl Kind {
             Self::Ratio => real(|number| (0.0..=1.0).contains(&number)),
             Self::Rate => real(|number| number > 0.0 && number.is_finite()),
             Self::Text => return plain_text(value).map(str::to_owned),
+            Self::Password => Some(value.to_owned()),
             Self::Directory => match items(plain_text(value)?).collect::<Vec<_>>()[..] {
                 [directory] => Some(directory.to_owned()),
                 _ => None,
@@ -97,6 +100,7 @@ impl Kind {
             Self::Ratio => "a number from 0 to 1".into(),
             Self::Rate => "a number above 0".into(),
             Self::Text => "text".into(),
+            Self::Password => "secret text".into(),
             Self::Directory => "one directory".into(),
             Self::OneOf(words) => format!("one of {}", words.join(", ")),
             Self::List => "a list".into(),

@@ -1,13 +1,15 @@
-//! Every setting that Hayase acts on, one row each.
+//! Every setting that Hayase acts on, one row each. Those of TLS and SASL are in `security::keys`.
 //!
 //! A row's one-line comment is also its text in DescribeConfigs and in `docs/configuration.md`.
 //! After changing a row, run `HAYASE_UPDATE_DOCS=1 cargo test --lib config::` to bring that page
 //! up to date.
 
+use std::fmt;
 use std::path::PathBuf;
 
 use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
+use super::security::keys;
 use super::setting::Kind::{
     Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Rate, Ratio, Replicas, Short, Text,
     Voters,
@@ -63,7 +65,7 @@ macro_rules! table {
 
 table! {
     /// The settings that are fixed for as long as the broker runs.
-    #[derive(Clone, Debug)]
+    #[derive(Clone)]
     struct BrokerConfig from BROKER keeping start_up {
         /// This broker's id. A data directory keeps the id that it was first started with.
         node_id: NodeId = Setting::new("node.id", Int(0), "1")
@@ -223,6 +225,16 @@ table! {
     }
 }
 
+impl fmt::Debug for BrokerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = self
+            .start_up
+            .iter()
+            .filter(|(key, _)| !keys::is_secret(key));
+        f.debug_map().entries(shown).finish()
+    }
+}
+
 const CODECS: &[&str] = &["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"];
 
 table! {
@@ -330,8 +342,6 @@ pub(super) const NODE: &[Setting] = &[
     Setting::new("controller.listener.names", List, "").doc(
         "Listeners that are not for clients. A node of a cluster meets the others on the first.",
     ),
-    Setting::new("listener.security.protocol.map", List, "")
-        .doc("`NAME:PROTOCOL` for each listener with a name of its own. Only PLAINTEXT is served."),
 ];
 
 const fn fixed(
@@ -384,7 +394,7 @@ pub(super) const FIXED: &[Fixed] = &[
 
 /// Every row that a broker can be started with.
 pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
-    BROKER.iter().chain(NODE).chain(TOPIC)
+    BROKER.iter().chain(NODE).chain(keys::ROWS).chain(TOPIC)
 }
 
 /// The row that has a broker key of this name, and that key.

@@ -8,8 +8,12 @@ const KAFKA_KEYS: &str = include_str!("kafka_keys.txt");
 /// Longer than any key, and than any value that is worth repeating in a message.
 const EXCERPT_BYTES: usize = 120;
 
+pub(super) fn kafka_keys() -> impl Iterator<Item = &'static str> {
+    KAFKA_KEYS.lines()
+}
+
 pub(super) fn is_kafkas(key: &str) -> bool {
-    key.starts_with("listener.name.") || KAFKA_KEYS.lines().any(|known| known == key)
+    key.starts_with("listener.name.") || kafka_keys().any(|known| known == key)
 }
 
 pub(super) fn broker_key_for_topic_key(key: &str) -> Option<&'static str> {
@@ -24,7 +28,7 @@ pub(super) fn nearest_broker_key(key: &str) -> Option<&'static str> {
     let ours = table::all()
         .flat_map(|setting| setting.keys())
         .map(|key| key.name);
-    broker_key_for_topic_key(key).or_else(|| nearest(key, ours.chain(KAFKA_KEYS.lines())))
+    broker_key_for_topic_key(key).or_else(|| nearest(key, ours.chain(kafka_keys())))
 }
 
 /// The first of the closest candidates, if it is close enough to be a slip.

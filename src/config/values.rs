@@ -8,6 +8,7 @@ use super::throttled::ThrottledReplicas;
 use super::voters::{self, Voter};
 use crate::protocol::NodeId;
 use crate::protocol::batch::{Compression, TimestampType};
+use crate::security::Secret;
 
 /// What happens to old records. Either, both or neither may apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +63,12 @@ impl FromSetting for Option<i16> {
 impl FromSetting for Option<String> {
     fn from_setting(value: &str) -> Option<Self> {
         Some((!value.is_empty()).then(|| value.to_owned()))
+    }
+}
+
+impl FromSetting for Option<Secret> {
+    fn from_setting(value: &str) -> Option<Self> {
+        Some((!value.is_empty()).then(|| Secret::new(value)))
     }
 }
 

@@ -21,6 +21,7 @@ use super::{lock, peers, server};
 use crate::config::{BrokerConfig, Endpoint};
 use crate::metadata::{Applicant, ClusterImage, Command};
 use crate::protocol::NodeId;
+use crate::security::Listener;
 use crate::storage::DataDir;
 
 /// How often a start that waits for other nodes looks whether it was interrupted.
@@ -33,6 +34,8 @@ pub struct Start {
     pub endpoints: Vec<Endpoint>,
     /// Bound to the controller listener. A lone broker has none.
     pub listener: Option<TcpListener>,
+    /// What that listener demands, and how to get in at those of the other nodes.
+    pub security: Arc<Listener>,
     /// Set to give up waiting for other nodes.
     pub interrupted: Arc<AtomicBool>,
 }
@@ -71,7 +74,8 @@ impl Control {
             ..Applicant::new(&config, directory, Uuid::new_v4(), start.endpoints)
         };
         let id = RaftId { node, directory };
-        let plane = Arc::new(Plane::new(id, config, data_dir.metadata_path(), address));
+        let path = data_dir.metadata_path();
+        let plane = Arc::new(Plane::new(id, config, path, address, start.security));
         let (thread, has_opened) = Thread::start(plane.clone(), start.listener, interrupted)?;
         let session = thread.wait_for(async move {
             has_opened.await.unwrap_or(Err(StartError::Interrupted))?;

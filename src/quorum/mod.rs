@@ -7,9 +7,10 @@
 //! |---|---|
 //! | `join`, `session`, `forward` | Every node: finding the cluster, registration, heartbeats, commands |
 //! | `office`, `roster`, `describe` | Raft's leader: the controller's decisions, and who is a member |
-//! | `wire`, `peers`, `network`, `server` | Messages between nodes |
+//! | `wire`, `channel`, `peers`, `network`, `server` | Messages between nodes, and who may send them |
 //! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
 
+mod channel;
 mod control;
 mod describe;
 mod error;

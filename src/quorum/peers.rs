@@ -7,15 +7,19 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::io::{AsyncWriteExt, BufReader};
+use futures_util::FutureExt;
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
+use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout_at};
 
+use super::channel::{self, Channel};
 use super::journal::Frame;
 use super::lock;
 use super::types::RaftId;
 use super::wire::{self, Call, Greeting, Reply, Request};
 use crate::config::BrokerConfig;
+use crate::security::Listener;
 
 /// After this long without a request, the node that accepted a connection closes it.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(120);
@@ -34,11 +38,12 @@ pub enum CallError {
 }
 
 /// A connection that is kept for the next call, and when it was last used.
-type IdleLink = (BufReader<TcpStream>, Instant);
+type IdleLink = (Channel, Instant);
 
 pub struct Peers {
     me: RaftId,
     config: Arc<BrokerConfig>,
+    pub security: Arc<Listener>,
     cluster: Mutex<String>,
     /// Where each member says that it is.
     addresses: Mutex<BTreeMap<RaftId, String>>,
@@ -56,10 +61,11 @@ pub fn address(host: &str, port: u16) -> String {
 }
 
 impl Peers {
-    pub fn new(me: RaftId, config: Arc<BrokerConfig>) -> Self {
+    pub fn new(me: RaftId, config: Arc<BrokerConfig>, security: Arc<Listener>) -> Self {
         Self {
             me,
             config,
+            security,
             cluster: Mutex::default(),
             addresses: Mutex::default(),
             idle: Mutex::default(),
@@ -157,17 +163,21 @@ impl Peers {
         request: &[u8],
         deadline: Instant,
     ) -> Result<Reply, CallError> {
-        let about = |error: io::Error| format!("{address}: {error}");
+        let about = |error: io::Error| format!("{address}: {}", channel::describe(&error));
         let mut stream = match self.take_idle(address) {
             Some(stream) => stream,
             None => {
-                let deadline = deadline.min(Instant::now() + CONNECT_PATIENCE);
-                let connected = within(deadline, connect(address)).await;
+                let dial = async {
+                    let stream =
+                        within(Instant::now() + CONNECT_PATIENCE, connect(address)).await?;
+                    channel::dial(stream, address, &self.security).await
+                };
+                let connected = within(deadline, dial).await;
                 connected.map_err(|error| CallError::NotDone(about(error)))?
             }
         };
         let replied = within(deadline, async {
-            stream.write_all(request).await?;
+            channel::write(&mut stream, request).await?;
             wire::read(&mut stream).await
         });
         let replied = replied.await;
@@ -190,13 +200,12 @@ impl Peers {
 
     /// A connection that is known to be closed is passed over: a command sent on it would have to
     /// count as one that may have been carried out.
-    fn take_idle(&self, address: &str) -> Option<BufReader<TcpStream>> {
+    fn take_idle(&self, address: &str) -> Option<Channel> {
         let mut idle = lock(&self.idle);
         idle.retain(|_, pool| {
-            pool.retain(|(stream, since)| {
-                let read = stream.get_ref().try_read(&mut [0]);
-                since.elapsed() < IDLE_LIMIT / 2
-                    && read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            pool.retain_mut(|(stream, since)| {
+                let is_quiet = unconstrained(stream.read_u8()).now_or_never().is_none();
+                since.elapsed() < IDLE_LIMIT / 2 && is_quiet
             });
             !pool.is_empty()
         });
@@ -208,7 +217,7 @@ pub fn unexpected(reply: &Reply) -> CallError {
     CallError::Unanswered(format!("the reply does not fit the call: {reply:?}"))
 }
 
-async fn connect(address: &str) -> io::Result<BufReader<TcpStream>> {
+async fn connect(address: &str) -> io::Result<TcpStream> {
     let stream = TcpStream::connect(address).await?;
     // Dialling a free port of this machine can connect a socket to itself, and so take that port.
     if stream.local_addr()? == stream.peer_addr()? {
@@ -216,7 +225,7 @@ async fn connect(address: &str) -> io::Result<BufReader<TcpStream>> {
         return Err(ErrorKind::ConnectionRefused.into());
     }
     stream.set_nodelay(true)?;
-    Ok(BufReader::new(stream))
+    Ok(stream)
 }
 
 pub async fn within<T>(

@@ -19,6 +19,7 @@ use super::wire::Greeting;
 use crate::config::BrokerConfig;
 use crate::metadata::ClusterImage;
 use crate::protocol::NodeId;
+use crate::security::Listener;
 
 /// How long the journal rests after a failed write, before it is opened again.
 const REOPEN_DELAY: Duration = Duration::from_millis(250);
@@ -65,13 +66,19 @@ impl Seldom {
 }
 
 impl Plane {
-    pub fn new(id: RaftId, config: Arc<BrokerConfig>, path: PathBuf, address: String) -> Self {
+    pub fn new(
+        id: RaftId,
+        config: Arc<BrokerConfig>,
+        path: PathBuf,
+        address: String,
+        security: Arc<Listener>,
+    ) -> Self {
         Self {
             id,
             run: fastrand::u64(..),
             path,
             address,
-            peers: Arc::new(Peers::new(id, config.clone())),
+            peers: Arc::new(Peers::new(id, config.clone(), security)),
             member: Mutex::new(Err("it is starting".into())),
             images: watch::Sender::new(Arc::new(ClusterImage::empty(config.clone()))),
             leader: watch::Sender::new(None),

@@ -1,5 +1,6 @@
 //! Accepts the other nodes, and answers their calls.
 
+use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -10,12 +11,12 @@ use std::time::Duration;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
 };
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
+use super::channel::{self, Channel};
 use super::format::Event;
 use super::journal::{Frame, RESERVE_BYTES};
 use super::member::{Member, VOTE_RESERVE_BYTES};
@@ -26,29 +27,46 @@ use super::types::Types;
 use super::wire::{self, Call, Reply, Request};
 
 const MAX_CONNECTIONS: usize = 4096;
+/// Of the peers that are not admitted yet, the oldest makes way, so they cannot keep a node out.
+const MAX_STRANGERS: usize = 256;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// At least what the journal adds to an entry's body.
 const FRAMING_BYTES: usize = 64;
 
 pub async fn serve(plane: Arc<Plane>, listener: TcpListener) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut strangers = VecDeque::<oneshot::Sender<()>>::new();
     while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok((stream, peer)) = listener.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
+        let (stranger, turned_out) = oneshot::channel();
+        strangers.retain(|waiting| !waiting.is_closed());
+        strangers.push_front(stranger);
+        strangers.truncate(MAX_STRANGERS);
         let plane = plane.clone();
         tokio::spawn(async move {
             let _slot = slot;
-            // The caller is the one to report a connection that ends.
-            let _ = converse(&plane, stream, peer).await;
+            let admitted = tokio::select! {
+                biased;
+                admitted = channel::admit(stream, &plane.peers.security) => admitted,
+                _ = turned_out => return,
+            };
+            match admitted {
+                // The caller is the one to report a connection that ends.
+                Ok(channel) => drop(converse(&plane, channel, peer).await),
+                Err(error) if error.kind() == ErrorKind::InvalidData && plane.refusals.is_due() => {
+                    let reason = channel::describe(&error);
+                    warn!("refused the controller connection from {peer}: {reason}");
+                }
+                Err(_) => {}
+            }
         });
     }
 }
 
-async fn converse(plane: &Arc<Plane>, stream: TcpStream, peer: SocketAddr) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    let mut stream = BufReader::new(stream);
+async fn converse(plane: &Arc<Plane>, mut stream: Channel, peer: SocketAddr) -> io::Result<()> {
     loop {
         let read = within(Instant::now() + IDLE_LIMIT, wire::read(&mut stream)).await;
         let is_understood = read.is_ok();
@@ -63,7 +81,11 @@ async fn converse(plane: &Arc<Plane>, stream: TcpStream, peer: SocketAddr) -> io
             Err(error) => return Err(error),
         };
         let reply = wire::encode(&reply.unwrap_or_else(Reply::Refused), &[])?;
-        within(Instant::now() + IDLE_LIMIT, stream.write_all(&reply)).await?;
+        within(
+            Instant::now() + IDLE_LIMIT,
+            channel::write(&mut stream, &reply),
+        )
+        .await?;
         if !is_understood {
             return Ok(());
         }

@@ -44,6 +44,13 @@ pub struct Request {
     pub call: Call,
 }
 
+/// Comes before any request where the listener has SASL. Each token is attached to one, and the
+/// token that answers it to a [`Reply::Done`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Login {
+    pub mechanism: String,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
     /// Answered for a node of any cluster.
@@ -123,7 +130,7 @@ pub struct Greeting {
     pub leader: Option<(RaftId, String)>,
 }
 
-fn invalid(problem: impl ToString) -> io::Error {
+pub fn invalid(problem: impl ToString) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, problem.to_string())
 }
 
@@ -137,7 +144,7 @@ pub fn encode(message: &impl Serialize, attached: &[Frame]) -> io::Result<Vec<u8
         bytes.extend(body);
     }
     let (header, parts) = bytes.split_at_mut(HEADER_BYTES);
-    check_length(parts.len())?;
+    check_length(parts.len(), MAX_MESSAGE_BYTES)?;
     header[..4].copy_from_slice(MAGIC);
     header[4..6].copy_from_slice(&VERSION.to_le_bytes());
     header[6..10].copy_from_slice(&(parts.len() as u32).to_le_bytes());
@@ -145,10 +152,10 @@ pub fn encode(message: &impl Serialize, attached: &[Frame]) -> io::Result<Vec<u8
     Ok(bytes)
 }
 
-fn check_length(bytes: usize) -> io::Result<()> {
-    if bytes > MAX_MESSAGE_BYTES {
+fn check_length(bytes: usize, max_bytes: usize) -> io::Result<()> {
+    if bytes > max_bytes {
         return Err(invalid(format_args!(
-            "a message of {bytes} bytes is above the limit of {MAX_MESSAGE_BYTES}"
+            "a message of {bytes} bytes is above the limit of {max_bytes}"
         )));
     }
     Ok(())
@@ -158,6 +165,13 @@ fn check_length(bytes: usize) -> io::Result<()> {
 pub async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<(T, Vec<Frame>)> {
+    read_at_most(stream, MAX_MESSAGE_BYTES).await
+}
+
+pub async fn read_at_most<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    max_bytes: usize,
+) -> io::Result<(T, Vec<Frame>)> {
     if stream.read_u32().await?.to_be_bytes() != *MAGIC {
         return Err(invalid(
             "this is not a message between Hayase nodes; clients use another port",
@@ -166,7 +180,7 @@ pub async fn read<T: DeserializeOwned>(
     let version = stream.read_u16_le().await?;
     let length = stream.read_u32_le().await?;
     let checksum = stream.read_u32_le().await?;
-    check_length(length as usize)?;
+    check_length(length as usize, max_bytes)?;
     // Memory is taken as the bytes arrive, not as they are announced.
     let mut bytes = Vec::new();
     if stream.take(length.into()).read_to_end(&mut bytes).await? < length as usize {

@@ -21,6 +21,7 @@ mod host;
 mod maintenance;
 mod open_files;
 mod positions;
+mod security;
 mod settings;
 mod topics;
 mod transactions;

@@ -10,6 +10,7 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{CreateTopicsRequest, MetadataRequest, ResponseHeader, TopicName};
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request, StrBytes};
+use rustls::ClientConnection;
 use uuid::Uuid;
 
 use super::DEADLINE;
@@ -30,6 +31,7 @@ pub fn error_of(code: i16) -> Option<ErrorCode> {
 /// Panics on whatever a test does not expect. The `try_` methods survive a lost connection.
 pub struct Client {
     stream: TcpStream,
+    tls: Option<Box<ClientConnection>>,
     next_correlation_id: i32,
 }
 
@@ -48,8 +50,28 @@ impl Client {
         stream.set_write_timeout(Some(DEADLINE))?;
         Ok(Self {
             stream,
+            tls: None,
             next_correlation_id: 1,
         })
+    }
+
+    pub(super) fn start_tls(&mut self, mut tls: ClientConnection) -> io::Result<()> {
+        while tls.is_handshaking() || tls.wants_write() {
+            tls.complete_io(&mut self.stream)?;
+        }
+        self.tls = Some(Box::new(tls));
+        Ok(())
+    }
+
+    pub fn tls(&mut self) -> &mut ClientConnection {
+        self.tls.as_mut().expect("the connection has TLS")
+    }
+
+    fn input(&mut self) -> Box<dyn Read + '_> {
+        match &mut self.tls {
+            Some(tls) => Box::new(rustls::Stream::new(&mut **tls, &mut self.stream)),
+            None => Box::new(&self.stream),
+        }
     }
 
     pub fn stream(&self) -> &TcpStream {
@@ -77,7 +99,7 @@ impl Client {
     #[track_caller]
     pub fn try_send<R: Request>(&mut self, version: i16, request: &R) -> io::Result<i32> {
         let (correlation_id, frame) = self.frame(version, request);
-        self.stream.write_all(&frame).map(|()| correlation_id)
+        self.write_raw(&frame).map(|()| correlation_id)
     }
 
     /// The next correlation id, and the request's frame with its length, unsent.
@@ -116,24 +138,29 @@ impl Client {
     }
 
     pub fn write_raw(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.stream.write_all(bytes)
+        let Some(tls) = &mut self.tls else {
+            return self.stream.write_all(bytes);
+        };
+        let mut stream = rustls::Stream::new(&mut **tls, &mut self.stream);
+        stream.write_all(bytes).and_then(|()| stream.flush())
     }
 
     /// The next frame, without its length.
     pub fn read_frame(&mut self) -> io::Result<Bytes> {
         let mut length = [0; 4];
-        self.stream.read_exact(&mut length)?;
+        self.input().read_exact(&mut length)?;
         let mut frame = vec![0; u32::from_be_bytes(length) as usize];
-        self.stream.read_exact(&mut frame)?;
+        self.input().read_exact(&mut frame)?;
         Ok(frame.into())
     }
 
     /// Waits for the broker to close the connection without another byte.
     #[track_caller]
     pub fn assert_closed(&mut self) {
-        match self.stream.read(&mut [0]) {
+        match self.input().read(&mut [0]) {
             Ok(0) => {}
             Ok(_) => panic!("the broker answered, and should have closed the connection"),
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}
             Err(error) => assert_eq!(error.kind(), ErrorKind::ConnectionReset),
         }
     }

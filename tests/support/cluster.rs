@@ -5,6 +5,7 @@ use std::fs;
 
 use hayase::protocol::ErrorCode;
 use hayase::protocol::batch::Batches;
+use hayase::security::ClientSecurity;
 use kafka_protocol::messages::create_topics_request::{
     CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
 };
@@ -212,6 +213,13 @@ impl Cluster {
         &mut self.nodes[id as usize - 1]
     }
 
+    /// How clients connect to the present nodes from now on.
+    pub fn connect_as(&mut self, security: ClientSecurity) {
+        for node in &mut self.nodes {
+            node.connect_as(security.clone());
+        }
+    }
+
     /// Every node's address, with commas between.
     pub fn bootstrap(&self) -> String {
         let addresses: Vec<_> = self.nodes.iter().map(|n| n.address().to_string()).collect();
@@ -368,7 +376,7 @@ impl Cluster {
     fn agreed<T: PartialEq>(&self, pick: impl Fn(&MetadataResponse) -> Option<T>) -> Option<T> {
         let request = MetadataRequest::default().with_topics(None);
         let mut views = self.live().into_iter().map(|id| {
-            let mut client = Client::try_connect(self.node(id).address()).ok()?;
+            let mut client = self.node(id).try_client().ok()?;
             pick(&client.try_call(12, &request).ok()?)
         });
         let first = views.next()??;

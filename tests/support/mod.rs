@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod process;
 mod records;
+mod security;
 mod shell;
 
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ pub use records::{
     Stored, batch, batch_of, edit_header, fetch_request, keyed_batch, now_ms, produce_request,
     stored_records,
 };
+pub use security::{Authority, accepting, jaas, login, security};
 pub use shell::{Running, Shell};
 
 /// A protocol message with these fields set: `message!(HeartbeatRequest; generation_id: 3)`.

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
+use hayase::security::ClientSecurity;
 use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
@@ -109,6 +110,7 @@ impl BrokerBuilder {
             file: self.file,
             open_files: self.open_files,
             settings: self.settings,
+            security: ClientSecurity::default(),
             child: None,
             scratch,
         }
@@ -123,6 +125,7 @@ pub struct Broker {
     open_files: Option<u32>,
     file: Option<PathBuf>,
     settings: Vec<(String, String)>,
+    security: ClientSecurity,
     child: Option<Child>,
     scratch: TempDir,
 }
@@ -162,7 +165,21 @@ impl Broker {
     /// A new connection.
     #[track_caller]
     pub fn client(&self) -> Client {
-        Client::connect(self.address())
+        self.try_client().unwrap()
+    }
+
+    pub fn try_client(&self) -> std::io::Result<Client> {
+        Client::try_connect_as(self.address(), &self.security)
+    }
+
+    #[track_caller]
+    pub fn client_as(&self, security: &ClientSecurity) -> Client {
+        Client::try_connect_as(self.address(), security).unwrap()
+    }
+
+    /// How [`Self::client`] connects from now on.
+    pub fn connect_as(&mut self, security: ClientSecurity) {
+        self.security = security;
     }
 
     /// What the broker has logged, over all its runs.
@@ -279,12 +296,10 @@ impl Broker {
         }
         command.arg("serve").arg("--data-dir").arg(&self.data_dir);
         command.args(&self.file);
-        command.args([
-            "--listen",
-            &self.address().to_string(),
-            "--cores",
-            &self.cores,
-        ]);
+        if self.settings.iter().all(|(key, _)| key != "listeners") {
+            command.args(["--listen", &self.address().to_string()]);
+        }
+        command.args(["--cores", &self.cores]);
         for (key, value) in &self.settings {
             command.args(["--set", &format!("{key}={value}")]);
         }

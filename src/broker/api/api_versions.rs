@@ -13,16 +13,21 @@ const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("transaction.version",
 const FEATURES_EPOCH: i64 = 1;
 
 pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
+    respond(cx.version, request)
+}
+
+/// Also for a peer that has not logged in.
+pub fn respond(version: i16, request: ApiVersionsRequest) -> ApiVersionsResponse {
     let software = [
         request.client_software_name,
         request.client_software_version,
     ];
-    if cx.version >= FIRST_VERSION_WITH_SOFTWARE && !software.iter().all(|text| is_label(text)) {
+    if version >= FIRST_VERSION_WITH_SOFTWARE && !software.iter().all(|text| is_label(text)) {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
     let served = versions::SERVED.iter().map(|row| row.advertised());
     let response = ApiVersionsResponse::default().with_api_keys(served.collect());
-    if cx.version < FIRST_VERSION_WITH_SOFTWARE {
+    if version < FIRST_VERSION_WITH_SOFTWARE {
         return response;
     }
     let supported = FEATURES.iter().map(|&(name, level)| {

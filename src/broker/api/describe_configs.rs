@@ -71,6 +71,7 @@ fn to_wire(
     setting: Description,
     request: &DescribeConfigsRequest,
 ) -> DescribeConfigsResourceResult {
+    let is_secret = setting.kind == Kind::Password;
     let synonyms = setting
         .synonyms
         .into_iter()
@@ -78,7 +79,7 @@ fn to_wire(
         .map(|given| {
             DescribeConfigsSynonym::default()
                 .with_name(StrBytes::from_static_str(given.name))
-                .with_value(Some(string(given.value)))
+                .with_value((!is_secret).then(|| string(given.value)))
                 .with_source(given.source as i8)
         });
     let config_type = match setting.kind {
@@ -94,11 +95,13 @@ fn to_wire(
         | Kind::Endpoints
         | Kind::Voters
         | Kind::Replicas => 7,
+        Kind::Password => 9,
     };
     DescribeConfigsResourceResult::default()
         .with_name(StrBytes::from_static_str(setting.name))
         .with_value(setting.value.map(string))
         .with_read_only(setting.read_only)
+        .with_is_sensitive(is_secret)
         .with_config_source(setting.source as i8)
         .with_synonyms(synonyms.collect())
         .with_config_type(config_type)

@@ -42,6 +42,8 @@ mod offset_for_leader_epoch;
 mod produce;
 mod reachable;
 mod redirect;
+mod sasl_authenticate;
+mod sasl_handshake;
 mod sync_group;
 mod txn_offset_commit;
 mod unregister_broker;
@@ -54,6 +56,7 @@ use std::sync::Arc;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 
+pub use self::api_versions::respond as api_versions;
 pub use self::init_producer_id::ProducerIds;
 pub use self::produce::{Pending as PendingProduce, begin as begin_produce};
 use super::connection::Connection;
@@ -61,6 +64,7 @@ use super::fetch::Readers;
 use super::shard::Shard;
 use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, ProducerId};
+use crate::security::Principal;
 use crate::transaction::Producer;
 
 /// Who asks, and where.
@@ -73,6 +77,9 @@ pub struct Context {
     pub listener: Arc<str>,
     /// Higher for a connection that was opened later.
     pub connection: u64,
+    pub principal: Principal,
+    /// Whether the peer may act as another node of the cluster.
+    pub is_node: bool,
 }
 
 impl Context {
@@ -141,6 +148,8 @@ pub async fn answer(
         OffsetDelete => offset_delete,
         OffsetFetch => offset_fetch,
         OffsetForLeaderEpoch => offset_for_leader_epoch,
+        SaslAuthenticate => sasl_authenticate,
+        SaslHandshake => sasl_handshake,
         SyncGroup => sync_group,
         TxnOffsetCommit => txn_offset_commit,
         UnregisterBroker => unregister_broker,

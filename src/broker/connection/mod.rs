@@ -6,13 +6,14 @@
 //! answered at once leaves in one send, and work handed forward needs no wake-up.
 
 mod buffers;
+mod gate;
 mod input;
 mod output;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::{pending, poll_fn};
-use std::io;
+use std::io::{self, ErrorKind::InvalidData, ErrorKind::Other};
 use std::net::{SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -32,9 +33,11 @@ use super::api::{self, Context, PendingProduce};
 use super::drain::Unanswered;
 use super::fetch::Readers;
 use super::shard::Shard;
+use super::stream::Stream;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::{self, FrameError};
 use crate::runtime::{self, Permit, Signal, Socket};
+use crate::security::{Identity, Principal};
 
 const MAX_PRODUCES_IN_FLIGHT: usize = 256;
 
@@ -61,7 +64,8 @@ pub enum Closed {
 
 pub struct Connection {
     pub shard: Rc<Shard>,
-    pub socket: Socket,
+    pub socket: Stream,
+    identity: Identity,
     pub output: RefCell<Output>,
     peer: SocketAddr,
     number: u64,
@@ -82,9 +86,13 @@ pub async fn serve(shard: Rc<Shard>, stream: TcpStream, peer: SocketAddr, listen
     let Ok(socket) = Socket::new(stream) else {
         return debug!("{peer} left before it was served");
     };
+    let Some((socket, identity)) = gate::admit(&shard, socket, peer, &listener).await else {
+        return;
+    };
     let connection = Connection {
         shard,
         socket,
+        identity,
         output: RefCell::default(),
         peer,
         number: OPENED.fetch_add(1, Ordering::Relaxed),
@@ -102,15 +110,25 @@ pub async fn serve(shard: Rc<Shard>, stream: TcpStream, peer: SocketAddr, listen
         .or(connection.send_responses())
         .or(connection.idle_too_long());
     match closed.await {
-        Closed::Io(error) if error.kind() == io::ErrorKind::Other => {
+        Closed::Io(error) if matches!(error.kind(), Other | InvalidData) => {
             warn!("closing the connection from {peer}: {error}");
         }
         reason @ (Closed::Io(_) | Closed::Idle) => debug!("{peer} is gone: {reason}"),
         reason => warn!("closing the connection from {peer}: {reason}"),
     }
+    connection.socket.say_farewell().await;
 }
 
 impl Connection {
+    pub fn principal(&self) -> Principal {
+        self.identity.principal.clone()
+    }
+
+    /// Whether the peer may act as another node of the cluster.
+    pub fn is_node(&self) -> bool {
+        self.identity.is_node
+    }
+
     fn note_activity(&self) {
         self.last_active.set(Instant::now());
     }
@@ -189,6 +207,8 @@ impl Connection {
             peer: self.peer,
             listener: self.listener.clone(),
             connection: self.number,
+            principal: self.principal(),
+            is_node: self.is_node(),
         };
         let _unanswered = (request.api != ApiKey::Fetch).then(|| self.shard.requests.begin());
         self.handling.set(true);

@@ -58,23 +58,14 @@ impl Output {
             } else {
                 gathered.extend_from_slice(framing);
             }
-            if splice {
-                send_both(connection, gathered, &[], true).await?;
-                socket
-                    .send_file(&range.file, range.position, length as u64)
-                    .await?;
-            } else if range
-                .file
-                .read_into(gathered, range.position, length)
-                .await?
-                == length
-            {
-                runtime::count(|counters| counters.gathered_bytes += length as u64);
-            } else {
-                return Err(io::Error::other(
-                    "the file ends inside the range being sent",
-                ));
-            }
+            let Some(plain) = socket.unencrypted().filter(|_| splice) else {
+                gather(connection, gathered, &range).await?;
+                continue;
+            };
+            send_both(connection, gathered, &[], true).await?;
+            plain
+                .send_file(&range.file, range.position, length as u64)
+                .await?;
         }
         let rest = &self.bytes[taken..];
         if rest.len() <= gathered.capacity() - gathered.len() {
@@ -86,6 +77,31 @@ impl Output {
         buffers.give_back(buffer);
         Ok(())
     }
+}
+
+/// Reads `range` into `gathered`, which is sent whenever it is full. Only under TLS is a range ever
+/// that large.
+async fn gather(
+    connection: &Connection,
+    gathered: &mut BytesMut,
+    range: &LogRange,
+) -> io::Result<()> {
+    let mut done = 0;
+    while done < range.length {
+        if gathered.len() >= 2 * GATHER_BYTES {
+            send_both(connection, gathered, &[], true).await?;
+        }
+        let piece = (range.length - done).min(2 * GATHER_BYTES - gathered.len());
+        let position = range.position + done as u64;
+        if range.file.read_into(gathered, position, piece).await? < piece {
+            return Err(io::Error::other(
+                "the file ends inside the range being sent",
+            ));
+        }
+        done += piece;
+    }
+    runtime::count(|counters| counters.gathered_bytes += done as u64);
+    Ok(())
 }
 
 /// Sends and empties `gathered`, then sends `next`.

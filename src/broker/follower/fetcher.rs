@@ -104,7 +104,7 @@ impl Fetcher {
                 let unlisted = || io::Error::other("it has no listener for brokers");
                 let (endpoint, _) = registration.as_ref().ok_or_else(unlisted)?;
                 let wait = Duration::from_millis(config.replica_fetch_wait_max_ms as u64);
-                let mut link = Link::connect(endpoint, wait + patience.min(longest)).await?;
+                let mut link = Link::connect(shard, endpoint, wait + patience.min(longest)).await?;
                 let mut session = Session::default();
                 self.note_all_changed();
                 loop {

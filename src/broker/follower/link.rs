@@ -3,19 +3,25 @@
 //! A leader answers a follower's parked Fetch as soon as the next request begins to arrive. So to get
 //! a new partition in, the follower sends that request's first byte ahead, which is always 0.
 
+use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::FutureExt;
-use kafka_protocol::messages::{FetchRequest, FetchResponse};
+use kafka_protocol::messages::{
+    FetchRequest, FetchResponse, SaslAuthenticateRequest, SaslHandshakeRequest,
+};
 use kafka_protocol::protocol::Request;
 
 use crate::broker::connection::{Buffer, Buffers};
+use crate::broker::shard::Shard;
+use crate::broker::stream::{self, Stream};
 use crate::config::Endpoint;
 use crate::protocol::Guarded;
 use crate::protocol::frame::{self, LENGTH_BYTES};
 use crate::runtime::{self, Socket};
+use crate::security::sasl::{ClientExchange, Login};
 
 /// The first version with the follower's broker epoch.
 const VERSION: i16 = 15;
@@ -26,7 +32,7 @@ const FIRST_READ_BYTES: usize = 4096;
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Link {
-    socket: Socket,
+    socket: Stream,
     request: BytesMut,
     correlation_id: i32,
     /// Whether the first byte of the next request has gone ahead.
@@ -36,14 +42,53 @@ pub struct Link {
 }
 
 impl Link {
-    pub async fn connect(endpoint: &Endpoint, patience: Duration) -> io::Result<Self> {
-        Ok(Self {
-            socket: Socket::connect(&endpoint.host, endpoint.port, CONNECT_LIMIT).await?,
-            request: BytesMut::new(),
-            correlation_id: 0,
-            has_hurried: false,
-            patience,
-        })
+    /// Also secures the connection and logs in, as the inter-broker listener demands.
+    pub async fn connect(
+        shard: &Shard,
+        endpoint: &Endpoint,
+        patience: Duration,
+    ) -> io::Result<Self> {
+        let listener = &shard.node.listeners.inter_broker;
+        let socket = Socket::connect(&endpoint.host, endpoint.port, CONNECT_LIMIT).await?;
+        let set_up = async {
+            let mut link = Self {
+                socket: Stream::dial(socket, listener, &endpoint.host).await?,
+                request: BytesMut::new(),
+                correlation_id: 0,
+                has_hurried: false,
+                patience,
+            };
+            if let Some(login) = &listener.settings.login {
+                link.log_in(login, &shard.buffers).await?;
+            }
+            Ok(link)
+        };
+        Box::pin(stream::within(listener.settings.setup_limit, set_up)).await
+    }
+
+    async fn log_in(&mut self, login: &Login, buffers: &Buffers) -> io::Result<()> {
+        let refused = |reason: &dyn Display| io::Error::other(format!("cannot log in: {reason}"));
+        let request = SaslHandshakeRequest::default().with_mechanism(login.mechanism.name().into());
+        let answer = self.call(&request, 1, buffers).await?;
+        if answer.error_code != 0 {
+            return Err(refused(&format_args!(
+                "it does not offer {}",
+                login.mechanism
+            )));
+        }
+        let (mut exchange, first) = ClientExchange::start(login);
+        let mut next = Some(first);
+        while let Some(token) = next {
+            let request = SaslAuthenticateRequest::default().with_auth_bytes(token.into());
+            let answer = self.call(&request, 2, buffers).await?;
+            if answer.error_code != 0 {
+                return Err(refused(
+                    &answer.error_message.unwrap_or_default().escape_debug(),
+                ));
+            }
+            next = (exchange.step(&answer.auth_bytes)).map_err(|error| refused(&error))?;
+        }
+        Ok(())
     }
 
     /// Once `hurry` completes, the leader is asked to answer with what it has.
@@ -161,10 +206,6 @@ impl Link {
     }
 
     async fn in_time(&self, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-        let too_late = async {
-            runtime::sleep(self.patience).await;
-            Err(io::ErrorKind::TimedOut.into())
-        };
-        work.or(too_late).await
+        stream::within(self.patience, work).await
     }
 }

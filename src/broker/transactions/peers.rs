@@ -167,7 +167,7 @@ impl<E: Errand> Peer<E> {
         let exchange = async {
             let mut link = match kept.take() {
                 Some((link, made_under)) if made_under == *epoch => link,
-                _ => Link::connect(endpoint, PATIENCE).await?,
+                _ => Link::connect(shard, endpoint, PATIENCE).await?,
             };
             failure = ErrorCode::NetworkException;
             let response = link.call(request, E::VERSION, &shard.buffers).await?;

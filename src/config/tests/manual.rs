@@ -1,5 +1,6 @@
 //! Keeps the tables of `docs/configuration.md` true to the rows.
 
+use crate::config::security::keys;
 use crate::config::setting::Setting;
 use crate::config::table::{BROKER, FIXED, NODE, TOPIC};
 
@@ -38,6 +39,7 @@ fn the_manuals_tables_are_the_codes() {
     let broker = BROKER
         .iter()
         .chain(NODE)
+        .chain(keys::ROWS)
         .map(|setting| format!("| {}", cells(setting)));
     let topic = TOPIC.iter().map(|setting| {
         format!(

@@ -1,6 +1,7 @@
 //! Tests of the table and of reading settings.
 
 mod manual;
+mod security;
 mod start_up;
 
 use super::setting::Kind;
@@ -19,7 +20,9 @@ fn every_value_that_a_row_allows_fits_its_field() {
             Kind::Replicas => vec!["*".into(), "0:1".into()],
             Kind::Bool => vec!["TRUE".into(), "false".into()],
             Kind::Ratio | Kind::Rate => vec!["1e-300".into(), "1".into()],
-            Kind::Text | Kind::Directory | Kind::List | Kind::Endpoints => vec!["A://b:1".into()],
+            Kind::Text | Kind::Password | Kind::Directory | Kind::List | Kind::Endpoints => {
+                vec!["A://b:1".into()]
+            }
         };
         for value in values {
             let start_up = &[(key.name.to_owned(), key.kind.check(&value).unwrap())].into();

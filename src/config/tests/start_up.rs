@@ -34,7 +34,7 @@ log.retention.check.interval.ms=300000
 
 type Pairs<'a> = &'a [(&'a str, &'a str)];
 
-fn read(
+pub(super) fn read(
     file: impl AsRef<[u8]>,
     env: Pairs,
     flags: Pairs,
@@ -267,15 +267,6 @@ fn what_cannot_be_honoured_stops_the_start() {
         ("log.dirs=/a # data", "a line of its own"),
         ("log.dirs=C:\\users", "four hex digits"),
         ("listeners=localhost:9092", "NAME://HOST:PORT"),
-        ("listeners=SSL://:9093", "no TLS or SASL"),
-        (
-            "listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL",
-            "no TLS or SASL",
-        ),
-        (
-            "listener.security.protocol.map=PLAINTEXT:SSL",
-            "no TLS or SASL",
-        ),
         ("listeners=A://:1", "add A:PLAINTEXT"),
         (
             "listeners=C://:1\ncontroller.listener.names=C",
@@ -297,7 +288,7 @@ fn what_cannot_be_honoured_stops_the_start() {
             "authorizer.class.nmae=x.StandardAuthorizer",
             "did you mean authorizer.class.name?",
         ),
-        ("security.inter.broker.protocol=SSL", "no TLS or SASL"),
+        ("security.inter.broker.protocol=SSL", "no listener uses SSL"),
         ("controller.quorum.voters=a:9093", "ID@HOST:PORT"),
         ("controller.quorum.voters=1@a:1,1@b:1", "listed twice"),
         ("controller.quorum.voters=1@a:1,2@a:1", "two voters have"),

@@ -110,6 +110,12 @@ shapes! {
     ListGroupsRequest {
         states_filter: [string] = 4.., types_filter: [string] = 5..,
     }
+    SaslHandshakeRequest {
+        mechanism: string,
+    }
+    SaslAuthenticateRequest {
+        auth_bytes: bytes,
+    }
     ApiVersionsRequest {
         client_software_name: string = 3.., client_software_version: string = 3..,
     }

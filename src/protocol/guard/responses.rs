@@ -162,6 +162,12 @@ shapes! {
             group_type: string = 5..,
         }],
     }
+    SaslHandshakeResponse {
+        error_code: i16, mechanisms: [string],
+    }
+    SaslAuthenticateResponse {
+        error_code: i16, error_message: string, auth_bytes: bytes, session_lifetime_ms: i64 = 1..,
+    }
     ApiVersionsResponse {
         error_code: i16, api_keys: [{ api_key: i16, min_version: i16, max_version: i16 }],
         throttle_time_ms: i32 = 1..,

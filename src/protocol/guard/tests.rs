@@ -77,7 +77,7 @@ fn cases() -> Vec<Case> {
         LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
         ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest DeleteRecordsRequest
         AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest DescribeTransactionsRequest
-        ListTransactionsRequest
+        ListTransactionsRequest SaslHandshakeRequest SaslAuthenticateRequest
         InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
         DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest

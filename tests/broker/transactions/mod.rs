@@ -4,4 +4,4 @@ mod coordinator;
 mod fail_over;
 mod offsets;
 mod partition;
-mod producer;
+pub mod producer;

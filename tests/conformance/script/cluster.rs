@@ -13,6 +13,7 @@ use crate::support::{batch_of, message, text, topic_name};
 pub const SCENES: &[Scene] = &[
     ("framing", framing),
     ("api-versions", api_versions),
+    ("login-without-sasl", login_without_sasl),
     ("metadata", metadata),
     ("auto-creation", auto_creation),
     ("cluster", cluster),
@@ -63,6 +64,16 @@ fn api_versions(run: &mut Run) {
         });
     }
     run.ask("bad software name", 3, &request("not a name!"));
+}
+
+fn login_without_sasl(run: &mut Run) {
+    for version in versions::<SaslHandshakeRequest>() {
+        let request = message!(SaslHandshakeRequest; mechanism: text("PLAIN"));
+        run.ask("handshake", version, &request);
+    }
+    for version in versions::<SaslAuthenticateRequest>() {
+        run.ask("token", version, &SaslAuthenticateRequest::default());
+    }
 }
 
 fn by_name(names: &[&TopicName], auto_create: bool) -> MetadataRequest {

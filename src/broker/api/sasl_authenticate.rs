@@ -1,0 +1,13 @@
+//! SaslAuthenticate, on a connection that needs no login or has had it. Logins are the gate's.
+
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslAuthenticateResponse};
+
+use super::Context;
+use crate::protocol::ErrorCode;
+
+pub(super) async fn handle(_: &Context, _: SaslAuthenticateRequest) -> SaslAuthenticateResponse {
+    let message = "This listener has no SASL, or this connection has logged in already";
+    SaslAuthenticateResponse::default()
+        .with_error_code(ErrorCode::IllegalSaslState.code())
+        .with_error_message(Some(message.into()))
+}

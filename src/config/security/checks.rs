@@ -1,0 +1,143 @@
+//! Refuses security settings that would not be honoured, and warns of those that protect nothing.
+
+use super::keys::{self, CLIENT_AUTH, INTER_BROKER_PROTOCOL, JAAS, MAP, PREFIX};
+use super::{Plan, Scope};
+use crate::config::load::{ConfigError, Entries, Entry, Warning};
+use crate::config::setting::{Key, Kind};
+use crate::config::table::BrokerConfig;
+use crate::config::unknown;
+use crate::security::sasl::Mechanism;
+use crate::security::{self, ListenerSettings, Protocol, SecurityError, tls};
+
+/// Keeps a private key out of the messages about a value, and about the lines after it.
+pub fn check_value(row: &Key, entry: &Entry) -> Result<(), ConfigError> {
+    if row.kind != Kind::Password && entry.value.contains("-----BEGIN") {
+        return Err(entry.error("this setting does not take PEM text"));
+    }
+    if tls::is_cut_short(&entry.value) {
+        return Err(entry.error("the PEM text has no end; put a \\ after each line but its last"));
+    }
+    Ok(())
+}
+
+/// Also chooses the inter-broker listener, if a protocol is to decide that.
+pub fn check(
+    config: &mut BrokerConfig,
+    entries: &Entries,
+    warnings: &mut Vec<Warning>,
+) -> Result<(), ConfigError> {
+    let blame = |error: SecurityError| {
+        let cause = || {
+            ["listeners", MAP]
+                .iter()
+                .find_map(|key| entries.winners.get(*key))
+        };
+        match (entries.winners.get(&error.key), cause()) {
+            (Some(entry), _) => entry.error(error.problem),
+            (None, Some(entry)) => entry.error(error),
+            (None, None) => ConfigError(error.to_string()),
+        }
+    };
+    choose_inter_broker(config).map_err(blame)?;
+    let Plan { clients, quorum } = config.plan().map_err(blame)?;
+    let all: Vec<_> = clients.iter().chain(&quorum).collect();
+    let is_secured = all.iter().any(|it| it.protocol != Protocol::Plaintext);
+    let mut idle = Vec::new();
+    for (key, entry) in &entries.winners {
+        let Some(row) = keys::row_of(key) else {
+            if is_secured {
+                check_unread(key, entry)?;
+            }
+            continue;
+        };
+        let scope = keys::scope_of(key, row.name);
+        if scope.is_some_and(|scope| is_secured && !is_known(config, scope, row)) {
+            return Err(entry.error("no listener has this name"));
+        }
+        let uses_it = |it: &&ListenerSettings| match row.name.split_once('.') {
+            Some(("ssl", _)) => it.protocol.has_tls(),
+            Some(("sasl", _)) => it.protocol.has_sasl(),
+            _ => true,
+        };
+        let is_in_scope =
+            |it: &&ListenerSettings| scope.is_none() || names_listener(key, &it.name, row);
+        if !all.iter().any(|it| is_in_scope(it) && uses_it(it)) {
+            idle.push(entry.key.as_str());
+        }
+    }
+    if !idle.is_empty() {
+        warnings.push(Warning(format!(
+            "no listener has a protocol that uses these settings: {}",
+            idle.join(", ")
+        )));
+    }
+    let for_all = entries.winners.get(CLIENT_AUTH);
+    if let Some(entry) = for_all.filter(|entry| entry.value.trim() != "none") {
+        for name in clients.iter().filter(|it| it.protocol == Protocol::SaslSsl) {
+            let name = name.name.as_str();
+            if Scope::new(config, &[name]).own(CLIENT_AUTH).is_none() {
+                warnings.push(entry.warning(format_args!(
+                    "as in Kafka, this does not reach listener {name}, which has SASL; set {}",
+                    format_args!("{PREFIX}{}.{CLIENT_AUTH}", name.to_ascii_lowercase())
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn choose_inter_broker(config: &mut BrokerConfig) -> Result<(), SecurityError> {
+    let wanted = config.start_up.get(INTER_BROKER_PROTOCOL);
+    let Some(wanted) = wanted.and_then(|name| Protocol::parse(name)) else {
+        return Ok(());
+    };
+    let named = config.inter_broker_listener_name.as_ref();
+    let mut fitting = Vec::new();
+    for name in config.listeners.iter().map(|listener| &listener.name) {
+        if config.protocol_of(name)? == Some(wanted) && named.is_none_or(|named| named == name) {
+            fitting.push(name.clone());
+        }
+    }
+    let chosen = (fitting.into_iter()).min_by_key(|name| Protocol::parse(name) != Some(wanted));
+    if chosen.is_none() {
+        let problem = match named {
+            Some(name) => {
+                format!("inter.broker.listener.name is {name}, which does not use {wanted}")
+            }
+            None => format!("no listener uses {wanted}"),
+        };
+        return Err(SecurityError::new(INTER_BROKER_PROTOCOL, problem));
+    }
+    config.inter_broker_listener_name = chosen;
+    Ok(())
+}
+
+/// Whether `key` is `row` for this listener, or for a mechanism of it.
+fn names_listener(key: &str, listener: &str, row: &Key) -> bool {
+    let for_mechanism = |name: &&str| key == keys::scoped(&format!("{listener}.{name}"), JAAS);
+    key == keys::scoped(listener, row.name) || Mechanism::NAMES.iter().any(for_mechanism)
+}
+
+/// A slip in a listener's name would leave that listener without what was meant for it.
+fn is_known(config: &BrokerConfig, scope: &str, row: &Key) -> bool {
+    let (key, controller) = (
+        keys::scoped(scope, row.name),
+        config.controller_listener_name(),
+    );
+    let names = config.listeners.iter().map(|listener| &listener.name);
+    (names.chain([&controller])).any(|name| names_listener(&key, name, row))
+}
+
+/// For a key without a row, on a node that has security.
+fn check_unread(key: &str, entry: &Entry) -> Result<(), ConfigError> {
+    let is_meant = |name: &&str| key == *name || keys::scope_of(key, name).is_some();
+    match (unknown::kafka_keys().filter(is_meant)).max_by_key(|name| name.len()) {
+        Some(name) if keys::protects(name) && security::is_unsupported(name, &entry.value) => {
+            Err(entry.error("Hayase does not support this; remove it to run without it"))
+        }
+        None if key.starts_with(PREFIX) || keys::protects(key) => {
+            Err(entry.error("no such setting"))
+        }
+        _ => Ok(()),
+    }
+}

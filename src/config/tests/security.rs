@@ -1,0 +1,162 @@
+//! The settings of TLS and SASL.
+
+use super::start_up::read;
+use crate::config::Sources;
+use crate::security::{Listener, Principal, Protocol};
+
+const CLUSTER: &str = "controller.quorum.voters=1@a:1";
+const JAAS: &str = "ScramLoginModule required username=\"node\" password=\"hunter2\";";
+
+#[test]
+fn protection_that_would_be_missing_stops_the_start() {
+    for (lines, expected) in [
+        ("sasl.enabled.mechanisms=GSSAPI", "expected any of PLAIN"),
+        ("sasl.enabled.mechanisms=", "needs a mechanism"),
+        ("ssl.enabled.protocols=TLSv1.1", "expected any of TLSv1.2"),
+        ("ssl.client.auht=required", "did you mean ssl.client.auth?"),
+        ("ssl.crl.location=/x", "no such setting"),
+        (
+            "ssl.principal.mapping.rules=RULE:a",
+            "expected a list of RULE",
+        ),
+        (
+            "ssl.endpoint.identification.algorithm=ldaps",
+            "expected https",
+        ),
+        (
+            "principal.builder.class=com.example.Builder",
+            "does not support",
+        ),
+        ("connections.max.reauth.ms=1000", "does not support"),
+        (
+            "listener.name.sasl_ssl.plain.sasl.server.callback.handler.class=a",
+            "does not support",
+        ),
+        (
+            "listener.name.sasl_sls.ssl.client.auth=required",
+            "no listener has this name",
+        ),
+        (
+            "listener.name.sasl_ssl.plain.ssl.client.auth=required",
+            "no listener has this name",
+        ),
+        (
+            "listener.name.sasl_ssl.ssl.client.auht=required",
+            "no such setting",
+        ),
+        (
+            "listener.name.sasl_ssl.ssl.client.auth=true",
+            "expected one of none",
+        ),
+        (
+            "listener.name.sasl_ssl.plain.sasl.jaas.config=hunter2",
+            "LoginModule required",
+        ),
+        (
+            "ssl.keystore.key=-----BEGIN PRIVATE KEY-----\nhunter2",
+            "has no end",
+        ),
+        (
+            "ssl.keystore.location=-----BEGIN PRIVATE KEY-----\\nhunter2",
+            "does not take PEM",
+        ),
+        ("security.inter.broker.protocol=SSL", "no listener uses SSL"),
+        (
+            &format!("listeners=SASL_SSL://:1\n{CLUSTER}"),
+            "needs a username",
+        ),
+        (
+            &format!("sasl.jaas.config=ScramLoginModule required;\n{CLUSTER}"),
+            "needs a username",
+        ),
+    ] {
+        let error = read(format!("listeners=SASL_SSL://:1\n{lines}"), &[], &[]).unwrap_err();
+        let is_located = error.starts_with("f line 2: ") && !error.contains("hunter2");
+        assert!(is_located && error.contains(expected), "{lines}: {error}");
+    }
+}
+
+#[test]
+fn settings_that_protect_nothing_get_a_warning() {
+    for (file, expected) in [
+        (
+            "ssl.keystore.location=/x",
+            "uses these settings: ssl.keystore.location",
+        ),
+        (
+            "listeners=SASL_SSL://:1\nssl.client.auth=required",
+            "set listener.name.sasl_ssl.ssl.client.auth",
+        ),
+    ] {
+        let warnings = read(file, &[], &[]).unwrap().1;
+        assert!(
+            matches!(&warnings[..], [only] if only.ends_with(expected)),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
+fn the_quorum_takes_after_the_inter_broker_listener_and_only_there_are_nodes() {
+    let file = format!(
+        "listeners=OPEN://:1,IN_SIDE://:2,SASL_PLAINTEXT://:3\n{CLUSTER}\n\
+         listener.security.protocol.map=OPEN:PLAINTEXT,IN_SIDE:SASL_PLAINTEXT\n\
+         inter.broker.listener.name=in_side\nlistener.name.in_side.sasl.enabled.mechanisms=PLAIN"
+    );
+    let env = [
+        (
+            "HAYASE_LISTENER_NAME_IN_SIDE_SASL_ENABLED_MECHANISMS",
+            "SCRAM-SHA-256",
+        ),
+        (
+            "HAYASE_LISTENER_NAME_IN_SIDE_SCRAM_SHA_256_SASL_JAAS_CONFIG",
+            JAAS,
+        ),
+    ];
+    let (config, warnings) = read(&file, &env, &[]).unwrap();
+    assert_eq!(warnings, [""; 0]);
+    assert!(!format!("{config:?}").contains("hunter2"));
+    let listeners = config.open_listeners().unwrap();
+    let offers = listeners.clients.iter().map(|it| it.offers.len());
+    assert_eq!(offers.collect::<Vec<_>>(), [0, 1, 3]);
+    let is_node = |listener: &Listener, user: &str, is_proven| {
+        listener.identity(Principal::user(user), is_proven).is_node
+    };
+    for inside in [&listeners.inter_broker, &listeners.quorum] {
+        let login = inside.settings.login.as_ref().unwrap();
+        assert_eq!(
+            (&*login.user, login.mechanism.name()),
+            ("node", "SCRAM-SHA-256")
+        );
+        assert!(is_node(inside, "node", true));
+        assert!(!is_node(inside, "node", false) && !is_node(inside, "alice", true));
+    }
+    assert!(!is_node(&listeners.clients[0], "ANONYMOUS", true));
+    assert!(!is_node(&listeners.clients[2], "node", true));
+
+    let file = file.replace("map=", "map=CONTROLLER:PLAINTEXT,");
+    let listeners = read(file, &env, &[]).unwrap().0.open_listeners().unwrap();
+    assert_eq!(listeners.quorum.settings.protocol, Protocol::Plaintext);
+}
+
+#[test]
+fn a_protocol_can_choose_the_inter_broker_listener() {
+    let file = "listeners=PLAINTEXT://:1,SSL://:2\nsecurity.inter.broker.protocol=SSL";
+    assert_eq!(
+        read(file, &[], &[]).unwrap().0.inter_broker_listener(),
+        "SSL"
+    );
+}
+
+#[test]
+fn a_builders_debug_output_shows_no_value() {
+    let sources = Sources {
+        file: Some(("f".into(), b"hunter2".into())),
+        env: vec![("HAYASE_SASL_JAAS_CONFIG".into(), JAAS.into())],
+        flags: vec![("sasl.jaas.config".into(), JAAS.into())],
+    };
+    assert_eq!(
+        format!("{sources:?}"),
+        r#"Sources { flags: ["sasl.jaas.config"], .. }"#
+    );
+}

@@ -1,0 +1,170 @@
+//! Secures a connection between nodes, and lets only nodes in.
+//!
+//! The quorum must stand before there is any metadata, and it carries the stored credentials. So a
+//! peer proves itself here only by its certificate, or as a user of this node's own settings.
+
+use std::io;
+
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep_until};
+use tokio_rustls::TlsAcceptor;
+
+use super::journal::Frame;
+use super::peers::within;
+use super::wire::{self, Login, Reply, invalid};
+use crate::security::sasl::{self, ClientExchange, SaslError, ServerExchange, Step, StoredUsers};
+use crate::security::{Identity, Listener, tls};
+
+/// The kind of the part that holds a SASL token.
+const TOKEN: u16 = u16::MAX;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
+
+pub type Channel = BufReader<Box<dyn Duplex>>;
+
+fn channel(stream: impl Duplex + 'static) -> Channel {
+    BufReader::new(Box::new(stream))
+}
+
+pub async fn write(channel: &mut Channel, message: &[u8]) -> io::Result<()> {
+    channel.write_all(message).await?;
+    channel.flush().await
+}
+
+/// The error in words, with advice if it is one of TLS.
+pub fn describe(error: &io::Error) -> String {
+    let of_tls = error.get_ref().and_then(|inner| inner.downcast_ref());
+    of_tls.map_or_else(|| error.to_string(), tls::explain)
+}
+
+fn attach(body: Vec<u8>) -> [Frame; 1] {
+    [Frame { kind: TOKEN, body }]
+}
+
+fn token(attached: &[Frame]) -> &[u8] {
+    attached.first().map_or(&[], |frame| &frame.body)
+}
+
+/// `address` is the `HOST:PORT` that `stream` is connected to.
+pub async fn dial(stream: TcpStream, address: &str, listener: &Listener) -> io::Result<Channel> {
+    let mut channel = match listener.tls_connector() {
+        None => channel(stream),
+        Some(connector) => {
+            let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+            let stream = connector.connect_over(host, stream)?.await?;
+            let shown = stream.get_ref().1.peer_certificates();
+            (listener.check_dialled(shown.and_then(<[_]>::first))).map_err(invalid)?;
+            channel(stream)
+        }
+    };
+    if let Some(login) = &listener.settings.login {
+        let max_bytes = listener.settings.max_login_bytes;
+        log_in(&mut channel, login, max_bytes).await?;
+    }
+    Ok(channel)
+}
+
+async fn log_in(channel: &mut Channel, login: &sasl::Login, max_bytes: usize) -> io::Result<()> {
+    let mechanism = login.mechanism.name().to_owned();
+    let (message, (mut exchange, first)) = (Login { mechanism }, ClientExchange::start(login));
+    let mut next = Some(first);
+    while let Some(ours) = next {
+        write(channel, &wire::encode(&message, &attach(ours))?).await?;
+        next = match wire::read_at_most(channel, max_bytes).await? {
+            (Reply::Done, theirs) => exchange.step(token(&theirs)).map_err(invalid)?,
+            (Reply::Refused(reason), _) => {
+                return Err(invalid(format!("cannot log in: {}", reason.escape_debug())));
+            }
+            _ => return Err(invalid("cannot log in: the reply does not fit")),
+        };
+    }
+    Ok(())
+}
+
+/// `InvalidData` says why the peer was refused.
+pub async fn admit(stream: TcpStream, listener: &Listener) -> io::Result<Channel> {
+    stream.set_nodelay(true)?;
+    let settings = &listener.settings;
+    let Some(config) = listener.tls_server() else {
+        return match settings.protocol.has_sasl() {
+            true => within(deadline(listener), check(channel(stream), None, listener)).await,
+            false => Ok(channel(stream)),
+        };
+    };
+    let secure = async {
+        let stream = TlsAcceptor::from(config).accept(stream).await?;
+        let shown = stream.get_ref().1.peer_certificates();
+        let by_certificate = || listener.identify(shown.and_then(<[_]>::first));
+        let known = (!settings.protocol.has_sasl()).then(by_certificate);
+        check(channel(stream), known, listener).await
+    };
+    within(deadline(listener), secure).await
+}
+
+fn deadline(listener: &Listener) -> Instant {
+    Instant::now() + listener.settings.setup_limit
+}
+
+/// `known` is what the peer's certificate says, where no login follows.
+async fn check(
+    mut channel: Channel,
+    known: Option<Result<Identity, String>>,
+    listener: &Listener,
+) -> io::Result<Channel> {
+    let checked = match known.map(|identity| identity?.require_node()) {
+        None => take_login(&mut channel, listener).await,
+        Some(Ok(())) => Ok(()),
+        Some(Err(reason)) => {
+            // With its request unread, closing would reset the connection and lose the reason.
+            let max_bytes = listener.settings.max_login_bytes;
+            let _ = wire::read_at_most::<serde::de::IgnoredAny>(&mut channel, max_bytes).await;
+            Err(invalid(reason))
+        }
+    };
+    if let Err(error) = &checked
+        && error.kind() == io::ErrorKind::InvalidData
+    {
+        let refusal = wire::encode(&Reply::Refused(error.to_string()), &[])?;
+        let _ = write(&mut channel, &refusal).await;
+    }
+    checked.map(|()| channel)
+}
+
+async fn take_login(channel: &mut Channel, listener: &Listener) -> io::Result<()> {
+    let mut exchange = None;
+    loop {
+        let read = wire::read_at_most::<Login>(channel, listener.settings.max_login_bytes).await;
+        let (Login { mechanism }, attached) = read.map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => invalid("this port is for nodes, which log in by SASL"),
+            _ => error,
+        })?;
+        let offer = listener.offer(&mechanism);
+        let offer = offer.ok_or_else(|| invalid("its SASL mechanism is not enabled here"))?;
+        let exchange = exchange.get_or_insert_with(|| ServerExchange::new(offer));
+        let not_before = Instant::now() + listener.settings.failure_delay;
+        let step = exchange.step(token(&attached), &StoredUsers::none());
+        let (reply, is_last) = match step {
+            Ok(Step::Challenge(challenge)) => (challenge, false),
+            Ok(Step::Done {
+                reply,
+                principal,
+                is_configured,
+            }) => {
+                let identity = listener.identity(principal, is_configured);
+                identity.require_node().map_err(invalid)?;
+                (reply, true)
+            }
+            failed => {
+                let error = failed.err().unwrap_or(SaslError::Credentials);
+                sleep_until(not_before).await;
+                return Err(invalid(error));
+            }
+        };
+        write(channel, &wire::encode(&Reply::Done, &attach(reply))?).await?;
+        if is_last {
+            return Ok(());
+        }
+    }
+}

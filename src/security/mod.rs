@@ -1,0 +1,14 @@
+//! Who a peer is, and what it may do. Nothing here touches a socket, and only [`tls`] reads files.
+
+mod client;
+mod listener;
+mod principal;
+pub mod sasl;
+pub mod scram;
+mod settings;
+pub mod tls;
+
+pub use client::ClientSecurity;
+pub use listener::{Identity, Listener, ListenerSettings, Listeners, Nodes};
+pub use principal::Principal;
+pub use settings::{Lookup, Protocol, Secret, SecurityError, is_unsupported};

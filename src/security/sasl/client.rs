@@ -1,0 +1,140 @@
+//! The side that logs in.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
+use subtle::ConstantTimeEq;
+
+use super::SaslError::{self, Malformed};
+use super::{Mechanism, attribute, text};
+use crate::security::Secret;
+use crate::security::scram::{self, Credential, MAX_ITERATIONS, MIN_ITERATIONS};
+
+/// Each node salts the users of its own settings anew.
+const KEPT_SALTS: usize = 256;
+
+/// A credential, and the client's key for it.
+type Keys = (Credential, Vec<u8>);
+
+/// A user and its password. Clones share the work of salting it.
+#[derive(Clone)]
+pub struct Login {
+    pub mechanism: Mechanism,
+    pub user: String,
+    pub password: Secret,
+    salted: Arc<Mutex<VecDeque<Keys>>>,
+}
+
+impl Login {
+    pub fn new(mechanism: Mechanism, user: impl Into<String>, password: Secret) -> Self {
+        Self {
+            mechanism,
+            user: user.into(),
+            password,
+            salted: Arc::default(),
+        }
+    }
+
+    fn keys(&self, mechanism: scram::Mechanism, salt: Vec<u8>, iterations: u32) -> Keys {
+        let kept = || self.salted.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_wanted = |(it, _): &&Keys| it.salt == salt && it.iterations == iterations;
+        if let Some(keys) = kept().iter().find(is_wanted) {
+            return keys.clone();
+        }
+        let salted = mechanism.salt_password(self.password.expose(), &salt, iterations);
+        let credential = Credential::from_salted_password(mechanism, &salted, salt, iterations);
+        let (keys, mut kept) = ((credential, mechanism.client_key(&salted)), kept());
+        kept.push_front(keys.clone());
+        kept.truncate(KEPT_SALTS);
+        keys
+    }
+}
+
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} by {}", self.user, self.mechanism)
+    }
+}
+
+pub struct ClientExchange(State);
+
+enum State {
+    SentPassword,
+    SentName {
+        login: Login,
+        mechanism: scram::Mechanism,
+        nonce: String,
+        first: String,
+    },
+    SentProof {
+        server_signature: Vec<u8>,
+    },
+    Over,
+}
+
+impl ClientExchange {
+    /// Also gives the first token.
+    pub fn start(login: &Login) -> (Self, Vec<u8>) {
+        Self::start_with_nonce(login, scram::random_word())
+    }
+
+    pub(super) fn start_with_nonce(login: &Login, nonce: String) -> (Self, Vec<u8>) {
+        let Mechanism::Scram(mechanism) = login.mechanism else {
+            let token = format!("\0{}\0{}", login.user, login.password.expose());
+            return (Self(State::SentPassword), token.into_bytes());
+        };
+        let name = login.user.replace('=', "=3D").replace(',', "=2C");
+        let first = format!("n={name},r={nonce}");
+        let token = format!("n,,{first}").into_bytes();
+        let state = State::SentName {
+            login: login.clone(),
+            mechanism,
+            nonce,
+            first,
+        };
+        (Self(state), token)
+    }
+
+    /// Takes the server's answer. Gives the next token, or `None` once the user is logged in.
+    pub fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, SaslError> {
+        let challenge = text(challenge)?;
+        let attributes = &mut challenge.split(',');
+        match std::mem::replace(&mut self.0, State::Over) {
+            State::SentPassword => Ok(None),
+            State::SentName {
+                login,
+                mechanism,
+                nonce,
+                first,
+            } => {
+                let both = attribute(attributes, "r=", "nonce")?;
+                if both.strip_prefix(&nonce).is_none_or(str::is_empty) {
+                    return Err(Malformed("nonce"));
+                }
+                let salt = BASE64.decode(attribute(attributes, "s=", "salt")?);
+                let salt = salt.map_err(|_| Malformed("salt"))?;
+                // Too few would make the proof easy to crack, and too many would stall this thread.
+                let iterations = (attribute(attributes, "i=", "iteration count")?.parse().ok())
+                    .filter(|count| (MIN_ITERATIONS..=MAX_ITERATIONS).contains(count))
+                    .ok_or(Malformed("iteration count"))?;
+                let (credential, client_key) = login.keys(mechanism, salt, iterations);
+                let last = format!("c=biws,r={both}");
+                let conversation = format!("{first},{challenge},{last}");
+                let proof = BASE64.encode(credential.mask(mechanism, &conversation, &client_key));
+                let server_signature = credential.server_signature(mechanism, &conversation);
+                self.0 = State::SentProof { server_signature };
+                Ok(Some(format!("{last},p={proof}").into_bytes()))
+            }
+            State::SentProof { .. } if challenge.starts_with("e=") => Err(SaslError::Credentials),
+            State::SentProof { server_signature } => {
+                match BASE64.decode(attribute(attributes, "v=", "signature")?) {
+                    Ok(given) if bool::from(given.ct_eq(&server_signature)) => Ok(None),
+                    _ => Err(SaslError::UnprovenServer),
+                }
+            }
+            State::Over => Err(Malformed("place in the exchange")),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The SASL exchanges, as state machines that take a token and give the next.
+
+mod client;
+mod jaas;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+pub use client::{ClientExchange, Login};
+pub use jaas::Jaas;
+pub use server::{Offer, PasswordCheck, ServerExchange, Step, StoredUsers};
+
+use super::scram;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mechanism {
+    Plain,
+    Scram(scram::Mechanism),
+}
+
+impl Mechanism {
+    pub const NAMES: &[&str] = &["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Scram(mechanism) => mechanism.name(),
+        }
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        match name {
+            "PLAIN" => Some(Self::Plain),
+            _ => scram::Mechanism::from_name(name).map(Self::Scram),
+        }
+    }
+}
+
+impl fmt::Display for Mechanism {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Why an exchange failed. It repeats nothing that the peer sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SaslError {
+    /// An unknown user and a wrong password alike.
+    #[error("invalid user name or password")]
+    Credentials,
+    #[error("the authorization id is not the user's own name")]
+    Impersonation,
+    #[error("the SASL message has no valid {0}")]
+    Malformed(&'static str),
+    #[error("the broker could not prove that it knows the user's credential")]
+    UnprovenServer,
+}
+
+fn text(token: &[u8]) -> Result<&str, SaslError> {
+    str::from_utf8(token).map_err(|_| SaslError::Malformed("UTF-8"))
+}
+
+/// The value of the next attribute of a SCRAM message, which must start with `prefix`.
+fn attribute<'a>(
+    attributes: &mut impl Iterator<Item = &'a str>,
+    prefix: &str,
+    what: &'static str,
+) -> Result<&'a str, SaslError> {
+    let value = attributes.next().and_then(|it| it.strip_prefix(prefix));
+    let value = value.filter(|value| !value.is_empty());
+    value.ok_or(SaslError::Malformed(what))
+}

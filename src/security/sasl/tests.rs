@@ -1,0 +1,211 @@
+//! Both sides of each exchange, against each other and against bad tokens.
+
+use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
+
+use super::SaslError::*;
+use super::*;
+use crate::security::Secret;
+use crate::security::scram::Credential;
+use crate::security::scram::Mechanism::{Sha256, Sha512};
+
+const ALL: [Mechanism; 3] = [
+    Mechanism::Plain,
+    Mechanism::Scram(Sha256),
+    Mechanism::Scram(Sha512),
+];
+const ODD_NAME: &str = "zoë=,=2C";
+
+fn stored(user: &str, mechanism: scram::Mechanism) -> Option<Credential> {
+    let salted = || mechanism.salt_password("stored", b"salt", 4096);
+    let known = [ODD_NAME, "node"].contains(&user) || (user, mechanism) == ("long", Sha512);
+    known.then(|| Credential::from_salted_password(mechanism, &salted(), b"salt".into(), 4096))
+}
+
+const STORED: StoredUsers<'static> = StoredUsers {
+    find: &stored,
+    decoy_seed: b"seed",
+};
+
+fn offer(mechanism: Mechanism) -> Offer {
+    Offer::new(mechanism, &[("node".into(), Secret::new("own"))].into())
+}
+
+/// The user's name, and whether it is one of the settings.
+fn log_in(mechanism: Mechanism, user: &str, password: &str) -> Result<(String, bool), SaslError> {
+    let offer = offer(mechanism);
+    let mut server = ServerExchange::new(&offer);
+    let login = Login::new(mechanism, user, Secret::new(password));
+    let (mut client, mut token) = ClientExchange::start(&login);
+    loop {
+        match server.step(&token, &STORED)? {
+            Step::Challenge(challenge) => token = client.step(&challenge)?.unwrap(),
+            Step::Check(check) if check.passes() => {
+                return Ok((check.principal.name().into(), false));
+            }
+            Step::Check(_) => return Err(Credentials),
+            Step::Done {
+                reply,
+                principal,
+                is_configured,
+            } => {
+                assert_eq!(client.step(&reply), Ok(None));
+                return Ok((principal.name().into(), is_configured));
+            }
+        }
+    }
+}
+
+fn challenge(server: &mut ServerExchange<'_>, first: &str) -> String {
+    match server.step(first.as_bytes(), &STORED) {
+        Ok(Step::Challenge(challenge)) => String::from_utf8(challenge).unwrap(),
+        _ => panic!("no challenge for {first}"),
+    }
+}
+
+#[test]
+fn the_client_follows_the_example_of_rfc_7677_and_checks_the_server() {
+    let login = Login::new(Mechanism::Scram(Sha256), "user", Secret::new("pencil"));
+    let both = "rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
+    let start = || ClientExchange::start_with_nonce(&login, both[..20].into());
+    let first = |nonce, count| format!("r={nonce},s=W22ZaJ0SNY7soEsUEjb6gQ==,i={count}");
+    for (last, expected) in [
+        ("v=6rriTRBi23WpRR/wtup+mMhUuZB/dB5nLTJRsjl95G4=", Ok(None)),
+        (
+            "v=7rriTRBi23WpRR/wtup+mMhUuZB/dB5nLTJRsjl95G4=",
+            Err(UnprovenServer),
+        ),
+        ("", Err(Malformed("signature"))),
+    ] {
+        let (mut client, token) = start();
+        assert_eq!(token, b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO");
+        let proof = format!("c=biws,r={both},p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=");
+        assert_eq!(
+            client.step(first(both, 4096).as_bytes()),
+            Ok(Some(proof.into()))
+        );
+        assert_eq!(client.step(last.as_bytes()), expected);
+    }
+    for bad in [
+        first(both, 1),
+        first(both, 1 << 30),
+        first("other", 4096),
+        first(&both[..20], 4096),
+    ] {
+        assert!(start().0.step(bad.as_bytes()).is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn only_the_right_password_of_a_known_user_passes() {
+    for mechanism in ALL {
+        assert_eq!(
+            log_in(mechanism, ODD_NAME, "stored"),
+            Ok((ODD_NAME.into(), false))
+        );
+        assert_eq!(log_in(mechanism, "node", "own"), Ok(("node".into(), true)));
+        for (user, password) in [(ODD_NAME, "own"), ("nobody", "stored"), ("node", "stored")] {
+            assert_eq!(
+                log_in(mechanism, user, password),
+                Err(Credentials),
+                "{user}"
+            );
+        }
+    }
+    let with_one_credential = ALL.map(|mechanism| log_in(mechanism, "long", "stored").is_ok());
+    assert_eq!(with_one_credential, [true, false, true]);
+}
+
+#[test]
+fn an_unknown_user_has_a_steady_salt_of_its_own() {
+    let offer = offer(Mechanism::Scram(Sha256));
+    let salt = |user: &str| {
+        let challenge = challenge(
+            &mut ServerExchange::new(&offer),
+            &format!("n,,n={user},r=x"),
+        );
+        challenge.split_once(',').unwrap().1.to_owned()
+    };
+    assert_eq!(salt("a"), salt("a"));
+    assert_ne!(salt("a"), salt("b"));
+    assert_eq!(salt("a").len(), salt("node").len());
+}
+
+#[test]
+fn the_last_nonce_may_repeat_the_clients_and_nothing_else() {
+    let offer = offer(Mechanism::Scram(Sha256));
+    for (binding, in_front, passes) in [
+        ("biws", "", true),
+        ("biws", "abc", true),
+        ("biws", "abcabc", false),
+        ("biws", "x", false),
+        ("eSws", "", false),
+    ] {
+        let mut server = ServerExchange::new(&offer);
+        let first = "n=zoë=3D=2C=3D2C,r=abc";
+        let challenge = challenge(&mut server, &format!("n,,{first}"));
+        let both = &challenge[2..challenge.find(',').unwrap()];
+        let last = format!("c={binding},r={in_front}{both}");
+        let key = Sha256.client_key(&Sha256.salt_password("stored", b"salt", 4096));
+        let conversation = format!("{first},{challenge},{last}");
+        let proof = stored(ODD_NAME, Sha256)
+            .unwrap()
+            .mask(Sha256, &conversation, &key);
+        let token = format!("{last},p={}", BASE64.encode(proof));
+        assert_eq!(
+            server.step(token.as_bytes(), &STORED).is_ok(),
+            passes,
+            "{last}"
+        );
+        assert!(server.step(token.as_bytes(), &STORED).is_err());
+    }
+}
+
+#[test]
+fn bad_first_tokens_are_refused() {
+    let [plain, scram, _] = ALL.map(offer);
+    for (offer, token, expected) in [
+        (&plain, &b""[..], Malformed("user name and password")),
+        (
+            &plain,
+            b"\0node\0own\0",
+            Malformed("user name and password"),
+        ),
+        (&plain, b"\0node\0", Credentials),
+        (&plain, b"admin\0node\0own", Impersonation),
+        (&plain, b"\0\xff\0own", Malformed("UTF-8")),
+        (&scram, b"", Malformed("header")),
+        (&scram, b"p=tls-unique,,n=node,r=x", Malformed("header")),
+        (&scram, b"n,a=admin,n=node,r=x", Impersonation),
+        (&scram, b"n,,m=must,n=node,r=x", Malformed("user name")),
+        (&scram, "n,,n=a=2é,r=x".as_bytes(), Malformed("user name")),
+        (&scram, b"n,,n=node,r=", Malformed("nonce")),
+    ] {
+        let step = ServerExchange::new(offer).step(token, &STORED);
+        assert_eq!(step.err(), Some(expected), "{}", token.escape_ascii());
+    }
+    let own_id = ServerExchange::new(&plain).step(b"node\0node\0own", &STORED);
+    assert!(matches!(own_id, Ok(Step::Done { .. })));
+}
+
+#[test]
+fn a_jaas_line_is_read_as_java_reads_it() {
+    let line = "a.b.PlainLoginModule  REQUIRED\n username = al password=\"p\\\";\\\\ ='\" \
+                user_bob='b o' \"user_c@d\"=\"e\" ; ";
+    let jaas = Jaas::parse(line).unwrap();
+    assert_eq!(jaas.login, Some(("al".into(), Secret::new("p\";\\ ='"))));
+    let users: Vec<_> = jaas.users.iter().map(|(k, v)| (&**k, v.expose())).collect();
+    assert_eq!(users, [("bob", "b o"), ("c@d", "e")]);
+    for bad in [
+        "",
+        "ScramLoginModule required",
+        "ScramLoginModule username=a password=b;",
+        "ScramLoginModule required username=a;",
+        "ScramLoginModule required username=a password=\"b;",
+        "ScramLoginModule required username=a password=b tokenauth=true;",
+        "ScramLoginModule required user_a=\"\";",
+        "ScramLoginModule required; PlainLoginModule required;",
+        "com.sun.security.auth.module.Krb5LoginModule required;",
+    ] {
+        assert!(Jaas::parse(bad).is_err(), "{bad}");
+    }
+}

@@ -1,0 +1,244 @@
+//! TLS on rustls, from Kafka's `ssl.*` settings and PEM files.
+
+mod explain;
+mod names;
+mod pem;
+mod rules;
+mod session;
+mod stores;
+#[cfg(test)]
+mod tests;
+mod verifier;
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use rustls::client::{ClientConnection, UnbufferedClientConnection};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::{TLS12, TLS13};
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig, SupportedCipherSuite, SupportedProtocolVersion,
+};
+
+pub use self::explain::explain;
+pub use self::pem::is_cut_short;
+pub use self::rules::MappingRules;
+pub use self::session::{MAX_RECORD_BYTES, Session};
+pub use self::stores::Contents;
+use self::stores::{KEYSTORE, Stores, TRUSTSTORE};
+use self::verifier::AnyName;
+use super::{Lookup, SecurityError};
+
+const PROTOCOLS: &str = "ssl.enabled.protocols";
+const SUITES: &str = "ssl.cipher.suites";
+const IDENTIFICATION: &str = "ssl.endpoint.identification.algorithm";
+
+/// What [`Settings::read`] looks at. The last three are librdkafka's.
+pub(super) const KEYS: [&str; 16] = [
+    PROTOCOLS,
+    SUITES,
+    IDENTIFICATION,
+    KEYSTORE,
+    "ssl.keystore.type",
+    "ssl.keystore.key",
+    "ssl.keystore.certificate.chain",
+    "ssl.keystore.password",
+    "ssl.key.password",
+    TRUSTSTORE,
+    "ssl.truststore.type",
+    "ssl.truststore.certificates",
+    "ssl.truststore.password",
+    "ssl.ca.location",
+    "ssl.certificate.location",
+    "ssl.key.location",
+];
+
+/// Whether a listener asks for a certificate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ClientAuth {
+    #[default]
+    None,
+    Requested,
+    Required,
+}
+
+/// The `ssl.*` settings of a listener or a client. No file has been read for them yet.
+pub struct Settings {
+    stores: Stores,
+    versions: Vec<&'static SupportedProtocolVersion>,
+    provider: Arc<CryptoProvider>,
+    checks_host_name: bool,
+}
+
+impl Settings {
+    pub fn read(get: Lookup<'_>) -> Result<Self, SecurityError> {
+        let version = |name| match name {
+            "TLSv1.2" => Ok(&TLS12),
+            "TLSv1.3" => Ok(&TLS13),
+            _ => Err(SecurityError::new(PROTOCOLS, "expected TLSv1.2 or TLSv1.3")),
+        };
+        let mut versions = (items(get(PROTOCOLS)).map(version)).collect::<Result<Vec<_>, _>>()?;
+        if versions.is_empty() {
+            versions = vec![&TLS13, &TLS12];
+        }
+        let mut provider = rustls::crypto::ring::default_provider();
+        let suite = |name| find_suite(&provider.cipher_suites, name);
+        let suites = (items(get(SUITES)).map(suite)).collect::<Result<Vec<_>, _>>()?;
+        if !suites.is_empty() {
+            provider.cipher_suites = suites;
+        }
+        let checks_host_name = match get(IDENTIFICATION).map(str::to_ascii_lowercase).as_deref() {
+            None | Some("https") => true,
+            Some("" | "none") => false,
+            Some(_) => return Err(SecurityError::new(IDENTIFICATION, "expected https or none")),
+        };
+        Ok(Self {
+            stores: Stores::read(get)?,
+            versions,
+            provider: Arc::new(provider),
+            checks_host_name,
+        })
+    }
+
+    /// What the stores hold now. It blocks.
+    pub fn read_stores(&self) -> Result<Contents, SecurityError> {
+        self.stores.contents()
+    }
+
+    pub fn load(&self, contents: &Contents) -> Result<Material<'_>, SecurityError> {
+        Ok(Material {
+            settings: self,
+            own: (self.stores.certified_key(contents, &self.provider)?).map(Arc::new),
+            trusted: self.stores.roots(contents)?.map(Arc::new),
+        })
+    }
+}
+
+fn items(list: Option<&str>) -> impl Iterator<Item = &str> {
+    let items = list.unwrap_or_default().split(',').map(str::trim);
+    items.filter(|item| !item.is_empty())
+}
+
+/// By its standard name, which is also Java's.
+fn find_suite(
+    suites: &[SupportedCipherSuite],
+    wanted: &str,
+) -> Result<SupportedCipherSuite, SecurityError> {
+    let name =
+        |suite: &SupportedCipherSuite| format!("{:?}", suite.suite()).replace("TLS13", "TLS");
+    let found = suites.iter().copied().find(|suite| name(suite) == wanted);
+    found.ok_or_else(|| {
+        let names = suites.iter().map(name).collect::<Vec<_>>().join(", ");
+        SecurityError::new(SUITES, format!("{wanted:?} is not one of {names}"))
+    })
+}
+
+fn no_common_suite(_: rustls::Error) -> SecurityError {
+    SecurityError::new(SUITES, format!("none of these fits {PROTOCOLS}"))
+}
+
+/// The keys and certificates of some [`Settings`], checked.
+pub struct Material<'a> {
+    settings: &'a Settings,
+    own: Option<Arc<CertifiedKey>>,
+    trusted: Option<Arc<RootCertStore>>,
+}
+
+impl Material<'_> {
+    pub fn certificate(&self) -> Option<&CertificateDer<'static>> {
+        self.own.as_ref()?.cert.first()
+    }
+
+    pub fn server(&self, client_auth: ClientAuth) -> Result<Arc<ServerConfig>, SecurityError> {
+        let provider = &self.settings.provider;
+        let missing = "a TLS listener needs a PEM file with its private key and its certificates";
+        let own = self.own.clone();
+        let own = own.ok_or_else(|| SecurityError::new(KEYSTORE, missing))?;
+        let verifier = match (client_auth, self.trusted.clone()) {
+            (ClientAuth::None, _) => WebPkiClientVerifier::no_client_auth(),
+            // The system's authorities would vouch for anybody.
+            (_, None) => {
+                let missing = "ssl.client.auth needs the authorities that sign the clients";
+                return Err(SecurityError::new(TRUSTSTORE, missing));
+            }
+            (_, Some(roots)) => {
+                let mut verifier =
+                    WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
+                if client_auth == ClientAuth::Requested {
+                    verifier = verifier.allow_unauthenticated();
+                }
+                (verifier.build()).map_err(|error| SecurityError::new(TRUSTSTORE, error))?
+            }
+        };
+        let mut config = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&self.settings.versions)
+            .map_err(no_common_suite)?
+            .with_client_cert_verifier(verifier)
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
+        // Connections last long. Without resumption each is checked anew, and shards share no cache.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+        Ok(Arc::new(config))
+    }
+
+    pub fn connector(&self) -> Result<Connector, SecurityError> {
+        let provider = &self.settings.provider;
+        let roots = match &self.trusted {
+            Some(roots) => roots.clone(),
+            None => Arc::new(stores::system_roots()?),
+        };
+        let builder = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&self.settings.versions)
+            .map_err(no_common_suite)?;
+        let builder = if self.settings.checks_host_name {
+            builder.with_root_certificates(roots)
+        } else {
+            let algorithms = provider.signature_verification_algorithms;
+            let verifier = Arc::new(AnyName { roots, algorithms });
+            (builder.dangerous()).with_custom_certificate_verifier(verifier)
+        };
+        Ok(Connector(Arc::new(match self.own.clone() {
+            Some(own) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own))),
+            None => builder.with_no_client_auth(),
+        })))
+    }
+}
+
+/// Starts the client's side of connections.
+#[derive(Clone)]
+pub struct Connector(Arc<ClientConfig>);
+
+impl Connector {
+    pub fn connect(&self, host: &str) -> io::Result<ClientConnection> {
+        ClientConnection::new(self.0.clone(), server_name(host)?).map_err(io::Error::other)
+    }
+
+    /// For a shard, which brings its own buffers.
+    pub fn session(&self, host: &str) -> io::Result<Session> {
+        let connection = UnbufferedClientConnection::new(self.0.clone(), server_name(host)?);
+        Ok(Session::client(connection.map_err(io::Error::other)?))
+    }
+
+    /// For the control thread.
+    pub fn connect_over<S>(&self, host: &str, stream: S) -> io::Result<tokio_rustls::Connect<S>>
+    where
+        S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin,
+    {
+        let connector = tokio_rustls::TlsConnector::from(self.0.clone());
+        Ok(connector.connect(server_name(host)?, stream))
+    }
+}
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connector").finish_non_exhaustive()
+    }
+}
+
+fn server_name(host: &str) -> io::Result<ServerName<'static>> {
+    let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
+    name.map_err(|_| io::Error::other(format!("no certificate can name the host {host:?}")))
+}

@@ -1,0 +1,261 @@
+//! The key store and the trust store: where they are, what they hold, and how to make PEM of them.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use rustls::{Error, RootCertStore};
+
+use super::pem::{self, Fault};
+use crate::security::{Lookup, Secret, SecurityError};
+
+pub(super) const KEYSTORE: &str = "ssl.keystore.location";
+pub(super) const TRUSTSTORE: &str = "ssl.truststore.location";
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+enum Place {
+    File(PathBuf),
+    Inline(Secret),
+}
+
+/// A setting that gives PEM text.
+struct Source {
+    key: &'static str,
+    place: Place,
+}
+
+pub(super) struct Stores {
+    /// Together they hold one private key and its chain, or there are none.
+    own: Vec<Source>,
+    /// At most one.
+    trusted: Vec<Source>,
+    /// A setting that belongs to Java's stores. It is reported last, since the files tell more.
+    leftover: Option<SecurityError>,
+}
+
+/// The bytes of each source at one time.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Contents {
+    own: Vec<Vec<u8>>,
+    trusted: Vec<Vec<u8>>,
+}
+
+impl Stores {
+    pub fn read(get: Lookup<'_>) -> Result<Self, SecurityError> {
+        let given = |key: &str| get(key).filter(|value| !value.is_empty());
+        let sources = |keys: &[&'static str]| {
+            let source = |&key: &&'static str| {
+                let place = match key.ends_with(".location") {
+                    true => Place::File(given(key)?.into()),
+                    false => Place::Inline(Secret::new(given(key)?)),
+                };
+                Some(Source { key, place })
+            };
+            keys.iter().filter_map(source).collect::<Vec<_>>()
+        };
+        let own = sources(&[
+            KEYSTORE,
+            "ssl.keystore.key",
+            "ssl.keystore.certificate.chain",
+            "ssl.key.location",
+            "ssl.certificate.location",
+        ]);
+        let trusted = sources(&[TRUSTSTORE, "ssl.truststore.certificates", "ssl.ca.location"]);
+        let whole = own.iter().take_while(|_| given(KEYSTORE).is_some());
+        for list in [Vec::from_iter(whole), Vec::from_iter(&trusted)] {
+            if let [first, second, ..] = list[..] {
+                return Err(second.error(format_args!("give this or {}, not both", first.key)));
+            }
+        }
+        let wrong_type = ["ssl.keystore.type", "ssl.truststore.type"]
+            .into_iter()
+            .find(|key| given(key).is_some_and(|kind| !kind.eq_ignore_ascii_case("PEM")))
+            .map(|key| SecurityError::new(key, "only PEM is read; set this to PEM"));
+        let password = [
+            "ssl.keystore.password",
+            "ssl.key.password",
+            "ssl.truststore.password",
+        ];
+        let password = (password.into_iter().find(|key| given(key).is_some()))
+            .map(|key| SecurityError::new(key, "unencrypted PEM has no password; remove this"));
+        Ok(Self {
+            own,
+            trusted,
+            leftover: wrong_type.or(password),
+        })
+    }
+
+    pub fn contents(&self) -> Result<Contents, SecurityError> {
+        let read = |sources: &[Source]| sources.iter().map(Source::bytes).collect::<Result<_, _>>();
+        Ok(Contents {
+            own: read(&self.own)?,
+            trusted: read(&self.trusted)?,
+        })
+    }
+
+    pub fn certified_key(
+        &self,
+        contents: &Contents,
+        provider: &CryptoProvider,
+    ) -> Result<Option<CertifiedKey>, SecurityError> {
+        let Some(first) = self.own.first() else {
+            return Ok(None);
+        };
+        let (chain, mut keys) = parse(&self.own, &contents.own)?;
+        let (Some(key), [], [_, ..]) = (keys.pop(), &keys[..], &chain[..]) else {
+            return Err(first.error("expected one private key and its certificates, in PEM"));
+        };
+        let certified = CertifiedKey::from_der(chain, key, provider);
+        certified.map(Some).map_err(|error| match error {
+            Error::InconsistentKeys(_) => {
+                first.error("the private key does not belong to the first certificate")
+            }
+            Error::General(_) => first.error(
+                "the private key must be RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519",
+            ),
+            error => first.error(super::explain(&error)),
+        })
+    }
+
+    /// Call it after [`Self::certified_key`].
+    pub fn roots(&self, contents: &Contents) -> Result<Option<RootCertStore>, SecurityError> {
+        let (certificates, _) = parse(&self.trusted, &contents.trusted)?;
+        if let Some(leftover) = &self.leftover {
+            return Err(leftover.clone());
+        }
+        let roots = self.trusted.first().map(|source| {
+            let mut roots = RootCertStore::empty();
+            for certificate in certificates {
+                let added = roots.add(certificate);
+                added.map_err(|error| source.error(format_args!("{error}")))?;
+            }
+            match roots.is_empty() {
+                true => Err(source.error("it holds no certificate in PEM")),
+                false => Ok(roots),
+            }
+        });
+        roots.transpose()
+    }
+}
+
+/// The authorities that this machine trusts.
+pub(super) fn system_roots() -> Result<RootCertStore, SecurityError> {
+    let missing = "this machine has no bundle of authorities, so name a PEM file here";
+    let usual = || SYSTEM_BUNDLES.iter().find(|path| Path::new(path).exists());
+    let bundle = std::env::var_os("SSL_CERT_FILE").or_else(|| usual().map(Into::into));
+    let bundle = bundle.ok_or_else(|| SecurityError::new(TRUSTSTORE, missing))?;
+    let (key, place) = (TRUSTSTORE, Place::File(bundle.into()));
+    let source = Source { key, place };
+    let bytes = source.bytes()?;
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(parse(&[source], &[bytes])?.0);
+    Ok(roots)
+}
+
+type Parsed = (Vec<CertificateDer<'static>>, Vec<PrivateKeyDer<'static>>);
+
+fn parse(sources: &[Source], contents: &[Vec<u8>]) -> Result<Parsed, SecurityError> {
+    let (mut certificates, mut keys) = (Vec::new(), Vec::new());
+    for (source, bytes) in sources.iter().zip(contents) {
+        source.refuse_java_store(bytes)?;
+        let text = String::from_utf8_lossy(bytes);
+        for (label, der) in pem::sections(&text).map_err(|fault| source.unreadable(fault))? {
+            match label {
+                "CERTIFICATE" => certificates.push(der.into()),
+                "PRIVATE KEY" => keys.push(PrivateKeyDer::Pkcs8(der.into())),
+                "RSA PRIVATE KEY" => keys.push(PrivateKeyDer::Pkcs1(der.into())),
+                "EC PRIVATE KEY" => keys.push(PrivateKeyDer::Sec1(der.into())),
+                _ => {}
+            }
+        }
+    }
+    Ok((certificates, keys))
+}
+
+impl Source {
+    fn error(&self, problem: impl Display) -> SecurityError {
+        match &self.place {
+            Place::File(path) => SecurityError::new(self.key, format!("{path:?}: {problem}")),
+            Place::Inline(_) => SecurityError::new(self.key, problem),
+        }
+    }
+
+    fn bytes(&self) -> Result<Vec<u8>, SecurityError> {
+        let path = match &self.place {
+            Place::Inline(text) => return Ok(text.expose().into()),
+            Place::File(path) if path.to_string_lossy().contains("-----BEGIN") => {
+                return Err(SecurityError::new(
+                    self.key,
+                    "expected a file's name, not PEM",
+                ));
+            }
+            Place::File(path) => path,
+        };
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
+        read.map_err(|error| self.error(format_args!("cannot read it: {error}")))?;
+        Ok(bytes)
+    }
+
+    /// The file's name as one word for a shell, with `suffix` added.
+    fn quoted(&self, suffix: &str) -> String {
+        let name = match &self.place {
+            Place::File(path) => path.to_string_lossy(),
+            Place::Inline(_) => "key".into(),
+        };
+        format!("'{}{suffix}'", name.replace('\'', r"'\''"))
+    }
+
+    fn conversion(&self, what: &str, command: String) -> SecurityError {
+        self.error(format_args!(
+            "{what}. Convert it, use the new file with the type PEM, and remove the passwords: \
+             {command}"
+        ))
+    }
+
+    fn refuse_java_store(&self, bytes: &[u8]) -> Result<(), SecurityError> {
+        let is_jks = match bytes {
+            [0xfe, 0xed, 0xfe, 0xed, ..] | [0xce, 0xce, 0xce, 0xce, ..] => true,
+            [0x30, 0x82, _, _, 2, 1, 3, ..]
+            | [0x30, 0x83, _, _, _, 2, 1, 3, ..]
+            | [0x30, 0x80, 2, 1, 3, ..] => false,
+            _ => return Ok(()),
+        };
+        let (old, between, new) = (self.quoted(""), self.quoted(".p12"), self.quoted(".pem"));
+        let command = match (is_jks, self.key == TRUSTSTORE) {
+            (true, true) => format!("keytool -list -rfc -keystore {old} > {new}"),
+            (false, true) => format!("openssl pkcs12 -in {old} -nokeys -out {new}"),
+            (true, false) => format!(
+                "keytool -importkeystore -srckeystore {old} -destkeystore {between} \
+                 -deststoretype PKCS12 && openssl pkcs12 -in {between} -nodes -out {new}"
+            ),
+            (false, false) => format!("openssl pkcs12 -in {old} -nodes -out {new}"),
+        };
+        let kind = if is_jks { "JKS" } else { "PKCS12" };
+        Err(self.conversion(&format!("this is a {kind} store"), command))
+    }
+
+    fn unreadable(&self, fault: Fault) -> SecurityError {
+        let (old, new) = (self.quoted(""), self.quoted(".pem"));
+        match fault {
+            Fault::Damaged => self.error("a PEM section is damaged or cut short"),
+            Fault::Encrypted => self.conversion(
+                "the private key is encrypted",
+                format!(
+                    "openssl pkey -in {old} -out {new} && \
+                     sed -n '/BEGIN CERTIFICATE/,/END CERTIFICATE/p' {old} >> {new}"
+                ),
+            ),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Names, rules, stores, and sessions in memory.
+
+use std::collections::BTreeMap;
+
+use rcgen::{CertificateParams, DistinguishedName, DnType, DnValue, KeyPair};
+
+use super::*;
+
+fn certificate(subject: Vec<(DnType, DnValue)>) -> (rcgen::Certificate, KeyPair) {
+    let mut params = CertificateParams::new(["here".to_owned()]).unwrap();
+    params.distinguished_name = DistinguishedName::new();
+    for (kind, value) in subject {
+        params.distinguished_name.push(kind, value);
+    }
+    let key = KeyPair::generate().unwrap();
+    (params.self_signed(&key).unwrap(), key)
+}
+
+fn any_certificate() -> (String, String) {
+    let (certificate, key) = certificate(vec![(DnType::CommonName, "a".into())]);
+    (certificate.pem(), key.serialize_pem())
+}
+
+fn both_sides(pairs: &[(&str, &str)]) -> Result<(Arc<ServerConfig>, Connector), SecurityError> {
+    let pairs = BTreeMap::from_iter(pairs.iter().copied());
+    let settings = Settings::read(&|key| pairs.get(key).copied())?;
+    let material = settings.load(&settings.read_stores()?)?;
+    Ok((
+        material.server(ClientAuth::Required)?,
+        material.connector()?,
+    ))
+}
+
+#[test]
+fn a_subject_is_written_as_java_writes_it() {
+    let email = DnType::CustomDnType(vec![1, 2, 840, 113_549, 1, 9, 1]);
+    let (named, _) = certificate(vec![
+        (DnType::CountryName, "SE".into()),
+        (
+            DnType::LocalityName,
+            DnValue::BmpString("Växjö".try_into().unwrap()),
+        ),
+        (DnType::OrganizationName, "  A, B=#C ".into()),
+        (DnType::CommonName, "zoë".into()),
+        (email, DnValue::Ia5String("a@b".try_into().unwrap())),
+    ]);
+    assert_eq!(
+        MappingRules::default()
+            .principal(named.der())
+            .unwrap()
+            .name(),
+        r"1.2.840.113549.1.9.1=#1603614062,CN=zoë,O=\ \ A\, B\=\#C\ ,L=Växjö,C=SE"
+    );
+    let (nameless, _) = certificate(Vec::new());
+    assert!(MappingRules::default().principal(nameless.der()).is_err());
+}
+
+#[test]
+fn the_first_rule_that_matches_the_whole_subject_names_the_user() {
+    let rules = r"RULE:^CN=(.*?),OU=Robots$/$1/, RULE:CN=(\w+),OU=(\w+)/$1@$2x/L ,
+                  RULE:^.*[Cc][Nn]=([a-z]{1,3})\/.*$/\/$1$2\$10/U";
+    let (strict, lenient) = (rules.to_owned(), format!("{rules},DEFAULT"));
+    let [strict, lenient] = [strict, lenient].map(|it| MappingRules::parse(&it).unwrap());
+    for (subject, expected) in [
+        ("CN=Zoë,OU=Robots", "Zoë"),
+        ("CN=Al,OU=Sales", "al@salesx"),
+        ("O=x,cn=ab/c", "/AB$2$10"),
+    ] {
+        assert_eq!(strict.apply(subject).as_deref(), Some(expected));
+    }
+    let longer = "CN=Al,OU=Sales,O=Other";
+    assert_eq!(strict.apply(longer), None);
+    assert_eq!(lenient.apply(longer).as_deref(), Some(longer));
+    for bad in [
+        "",
+        "default",
+        "RULE:a/b",
+        "RULE:(/b/",
+        "RULE:a/b/X",
+        "DEFAULT DEFAULT",
+    ] {
+        assert!(MappingRules::parse(bad).is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn a_store_that_cannot_be_used_says_what_to_do() {
+    let ((certificate, key), (_, other_key)) = (any_certificate(), any_certificate());
+    let directory = tempfile::tempdir().unwrap();
+    let paths = ["keys", "trust"].map(|name| directory.path().join(name).display().to_string());
+    let refusal = |keys: &[u8], trust: &[u8], more: (&str, &str)| {
+        std::fs::write(&paths[0], keys).unwrap();
+        std::fs::write(&paths[1], trust).unwrap();
+        let pairs = [(KEYSTORE, &*paths[0]), (TRUSTSTORE, &*paths[1]), more];
+        let error = both_sides(&pairs).unwrap_err().to_string();
+        assert!(
+            !error.contains(&key[30..60]) && !error.contains("hunter2"),
+            "{error}"
+        );
+        error
+    };
+    let (good, trusted) = (format!("{key}{certificate}"), certificate.as_bytes());
+    let (jks, pkcs12) = (
+        b"\xfe\xed\xfe\xed\0\0\0\x02",
+        b"\x30\x82\x0a\x0b\x02\x01\x03",
+    );
+    let encrypted = good.replace("PRIVATE", "ENCRYPTED PRIVATE");
+    let mismatched = format!("{other_key}{certificate}");
+    let (good, password) = (good.as_bytes(), ("ssl.key.password", "hunter2"));
+    for (error, expected) in [
+        (
+            refusal(jks, trusted, password),
+            "keytool -importkeystore -srckeystore '",
+        ),
+        (
+            refusal(pkcs12, trusted, ("ssl.keystore.type", "PKCS12")),
+            "-nodes -out",
+        ),
+        (refusal(good, jks, password), "keytool -list -rfc"),
+        (refusal(good, pkcs12, password), "-nokeys -out"),
+        (
+            refusal(encrypted.as_bytes(), trusted, password),
+            "openssl pkey -in",
+        ),
+        (refusal(good, trusted, password), "has no password"),
+        (
+            refusal(good, trusted, ("ssl.truststore.type", "JKS")),
+            "only PEM",
+        ),
+        (
+            refusal(&good[..good.len() - 30], trusted, ("", "")),
+            "cut short",
+        ),
+        (refusal(trusted, trusted, ("", "")), "one private key"),
+        (
+            refusal(mismatched.as_bytes(), trusted, ("", "")),
+            "does not belong",
+        ),
+        (refusal(good, b"", ("", "")), "no certificate"),
+        (
+            refusal(good, trusted, ("ssl.keystore.key", &key)),
+            "not both",
+        ),
+        (refusal(good, trusted, (KEYSTORE, &key)), "not PEM"),
+        (
+            refusal(good, trusted, (SUITES, "RC4")),
+            "TLS_AES_128_GCM_SHA256",
+        ),
+    ] {
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+/// Feeds `bytes` in pieces, and returns the data in them.
+fn carry(to: &mut Session, bytes: &[u8], piece: usize) -> io::Result<Vec<u8>> {
+    let mut data = Vec::new();
+    for piece in bytes.chunks(piece) {
+        let mut input = [to.held(), piece].concat();
+        to.open(&mut input, &mut |opened| data.extend(opened))?;
+    }
+    Ok(data)
+}
+
+#[test]
+fn a_session_survives_any_cuts_and_no_change() {
+    let (certificate, key) = any_certificate();
+    let message: Vec<u8> = (0..40_000_u32).map(|i| i as u8).collect();
+    for (version, piece) in [("TLSv1.3", 7), ("TLSv1.2", 7), ("TLSv1.3", 20_000)] {
+        // As a properties file gives them, with the lines joined.
+        let (config, connector) = both_sides(&[
+            ("ssl.keystore.key", &key.replace('\n', "")),
+            (
+                "ssl.keystore.certificate.chain",
+                &certificate.replace('\n', " "),
+            ),
+            ("ssl.truststore.certificates", &certificate),
+            (PROTOCOLS, version),
+        ])
+        .unwrap();
+        let mut server = Session::server(config).unwrap();
+        let mut client = connector.session("here").unwrap();
+        client.open(&mut [], &mut |_| {}).unwrap();
+        for _ in 0..2 {
+            carry(&mut server, &client.take_output(), piece).unwrap();
+            carry(&mut client, &server.take_output(), piece).unwrap();
+        }
+        assert!(!client.is_handshaking() && server.peer_certificate().is_some());
+
+        let seal = |from: &mut Session| {
+            let mut out = vec![0; message.len() + MAX_RECORD_BYTES];
+            let length = from.seal(&message, &mut out).unwrap();
+            out[..length].to_vec()
+        };
+        let request = seal(&mut client);
+        let mut opened = carry(&mut server, &request[..30_000], piece).unwrap();
+        // The server writes while it holds half a record.
+        let mut response = seal(&mut server);
+        opened.extend(carry(&mut server, &request[30_000..], piece).unwrap());
+        assert!(opened == message && server.held().is_empty());
+        response[100] ^= 1;
+        assert!(carry(&mut client, &response, piece).is_err());
+        assert!(client.seal(b"x", &mut [0; 100]).is_err());
+    }
+}
