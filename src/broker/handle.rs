@@ -14,7 +14,7 @@ use super::passwords::Passwords;
 use super::shard::{Node, Shard, ShardId};
 use super::view::View;
 use super::watchdog::{self, Watchdog};
-use super::{drain, exposure, listener, maintenance, reconcile};
+use super::{drain, exposure, first_user, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
 use crate::quorum::{Control, Start, StartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
@@ -195,6 +195,7 @@ impl Broker {
             interrupted,
         };
         let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
+        first_user::create(&config, &control).map_err(error)?;
         let node = Arc::new(Node {
             config,
             data_dir: data_dir.path().to_owned(),

@@ -1,13 +1,16 @@
 //! Shards and connections, which drive storage, metadata and the coordinators.
 
 mod api;
+mod authorize;
 mod certificates;
 mod checkpoints;
 mod connection;
 mod coordinator;
+mod denials;
 mod drain;
 mod exposure;
 mod fetch;
+mod first_user;
 mod folders;
 mod follower;
 mod handle;

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::layers::{Layers, Overrides};
-use super::node;
 use super::properties::read_properties;
 use super::security::{self, keys};
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
+use super::{access, node};
 
 const ENV_PREFIX: &str = "HAYASE_";
 
@@ -142,7 +142,7 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
         } else if let Some(meant) = unknown::nearest_broker_key(&entry.key) {
             let problem = format!("no such setting; did you mean {meant}?");
             let protects = keys::protects(meant) || node::check_security(meant, entry).is_err();
-            if entry.rank == Rank::Flag || protects {
+            if entry.rank == Rank::Flag || protects || meant == access::AUTHORIZER_KEY {
                 return Err(entry.error(problem));
             }
             warnings.push(entry.warning(problem));
@@ -165,6 +165,7 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
     check_pairs(&config, &TopicConfig::resolve(&layers), &entries)?;
     node::settle(&mut config, &entries, &mut warnings)?;
     security::check(&mut config, &entries, &mut warnings)?;
+    access::check(&config, &entries, &mut warnings)?;
     if !not_acted_on.is_empty() {
         let keys = Vec::from_iter(not_acted_on).join(", ");
         warnings.push(Warning(format!(

@@ -3,6 +3,7 @@
 //! [`table`] has one row per setting. The typed structs, the checks, DescribeConfigs and the
 //! manual all come from those rows.
 
+mod access;
 mod dynamic;
 mod layers;
 mod listeners;

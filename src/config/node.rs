@@ -12,7 +12,6 @@ pub(super) fn check_security(key: &str, entry: &Entry) -> Result<(), ConfigError
     let value = entry.value.trim();
     let missing = match key {
         _ if value.is_empty() => return Ok(()),
-        "authorizer.class.name" => "access control",
         "create.topic.policy.class.name" | "alter.config.policy.class.name" => "policy plug-ins",
         _ => return Ok(()),
     };

@@ -7,12 +7,13 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use super::access::SuperUsers;
 use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
 use super::security::keys;
 use super::setting::Kind::{
-    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Rate, Ratio, Replicas, Short, Text,
-    Voters,
+    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Password, Rate, Ratio, Replicas,
+    Short, Text, Voters,
 };
 use super::setting::{Fixed, Key, Kind, Setting};
 use super::throttled::ThrottledReplicas;
@@ -20,6 +21,7 @@ use super::values::{CleanupPolicy, FromSetting, IoMode};
 use super::voters::Voter;
 use crate::protocol::NodeId;
 use crate::protocol::batch::{Compression, TimestampType};
+use crate::security::Secret;
 
 const MINUTE_MS: i64 = 60_000;
 const HOUR_MS: i64 = 60 * MINUTE_MS;
@@ -108,6 +110,15 @@ table! {
         /// The most partitions in one DescribeTopicPartitions response.
         max_request_partition_size_limit: usize =
             Setting::new("max.request.partition.size.limit", Int(1), "2000");
+        /// `org.apache.kafka.metadata.authorizer.StandardAuthorizer` switches ACLs on.
+        authorizer_class_name: Option<String> = Setting::unset("authorizer.class.name", Text);
+        /// The principals whom no ACL binds, as `User:a;User:b`.
+        super_users: SuperUsers = Setting::unset("super.users", Text);
+        /// Whether a resource that no ACL names is open to all.
+        allow_everyone_if_no_acl_found: bool =
+            Setting::new("allow.everyone.if.no.acl.found", Bool, "false");
+        /// `NAME:PASSWORD` of a user to create if the cluster has none.
+        bootstrap_user: Option<Secret> = Setting::unset("bootstrap.user", Password);
         /// Whether a Metadata request may create the topics that it names.
         auto_create_topics_enable: bool = Setting::new("auto.create.topics.enable", Bool, "true");
         /// Whether topics may be deleted.

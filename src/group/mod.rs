@@ -20,13 +20,14 @@ use tokio::sync::oneshot;
 
 use crate::metadata::ClusterImage;
 use crate::protocol::{ErrorCode, TopicId};
+use crate::security::acl::Acls;
 
 pub use classic::Join;
 pub use consumer::Beat;
 #[cfg(feature = "unstable-internals")]
 pub use coordinator::Ticket;
 pub use coordinator::{Coordinator, Request};
-pub use offsets::{Fetch, commit_response, uncommitted};
+pub use offsets::{Fetch, commit_response, no_offset, uncommitted};
 pub use settings::Settings;
 pub use writes::{Batch, Producer};
 pub(crate) use writes::{RECORD_OVERHEAD_BYTES, error_for_client};
@@ -44,6 +45,11 @@ pub trait Topics {
 
     /// Each topic's name, with what `find` gives for it.
     fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_>;
+
+    /// `None` if there is no authorizer.
+    fn acls_in_force(&self) -> Option<&Acls> {
+        None
+    }
 }
 
 impl Topics for ClusterImage {
@@ -58,6 +64,10 @@ impl Topics for ClusterImage {
 
     fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
         Box::new((self.topics()).map(|topic| (&*topic.name, (topic.id, topic.partitions.len()))))
+    }
+
+    fn acls_in_force(&self) -> Option<&Acls> {
+        self.local().has_authorizer().then(|| self.acls())
     }
 }
 

@@ -214,7 +214,7 @@ pub fn uncommitted(wanted: &[OffsetFetchRequestTopics]) -> Vec<OffsetFetchRespon
     wanted.iter().map(one_topic).collect()
 }
 
-fn no_offset(partition: i32) -> OffsetFetchResponsePartitions {
+pub fn no_offset(partition: i32) -> OffsetFetchResponsePartitions {
     OffsetFetchResponsePartitions::default()
         .with_partition_index(partition)
         .with_committed_offset(-1)

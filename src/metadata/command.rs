@@ -7,11 +7,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::access::QuotaEntity;
 use super::image::ImageVersion;
+use super::record::Scram;
 use super::report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
 use super::topic::{MIN_ISR_KEY, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::{BrokerConfig, Edit, InvalidConfig, Overrides};
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
+use crate::security::acl::{Acl, Filter};
 
 /// The items of one command are judged one by one, and committed together.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +71,15 @@ pub enum Command {
     Unregister(NodeId),
     /// Changes nothing, and tells how far the brokers have followed the metadata.
     AskProgress,
+    AlterUsers(Vec<UserChange>),
+    /// Does nothing in a cluster that has a user.
+    CreateFirstUser(UserChange),
+    CreateAcls(Vec<Acl>),
+    DeleteAcls(Vec<Filter>),
+    AlterQuotas {
+        changes: Vec<QuotaChange>,
+        validate_only: bool,
+    },
 }
 
 impl Command {
@@ -75,6 +87,7 @@ impl Command {
         match self {
             Self::CreateTopics { validate_only, .. }
             | Self::CreatePartitions { validate_only, .. }
+            | Self::AlterQuotas { validate_only, .. }
             | Self::AlterConfigs { validate_only, .. } => *validate_only,
             _ => false,
         }
@@ -86,7 +99,10 @@ impl Command {
 pub enum Outcome {
     /// The topics as created, as grown, or as they were before their deletion.
     Topics(Vec<Result<TopicSummary, Refusal>>),
+    /// Of changes to settings, users and quotas, and of new ACLs.
     Configs(Vec<Result<(), Refusal>>),
+    /// What each filter selected.
+    DeletedAcls(Vec<Result<Vec<Acl>, Refusal>>),
     ProducerIds(Range<i64>),
     Registered {
         broker_epoch: i64,
@@ -226,6 +242,21 @@ pub struct ConfigChange {
     pub edits: Vec<(String, Edit)>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UserChange {
+    pub name: String,
+    pub set: Vec<Scram>,
+    /// Mechanisms by Kafka's numbers. The user must have a credential for each.
+    pub remove: Vec<i8>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QuotaChange {
+    pub entity: QuotaEntity,
+    /// `None` removes the key. Values must be finite, since commands travel as JSON.
+    pub edits: Vec<(String, Option<f64>)>,
+}
+
 /// Why one item was not done, as its client is told.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refusal {
@@ -247,6 +278,10 @@ impl Refusal {
             ErrorCode::UnknownTopicOrPartition,
             "The partition does not exist.",
         )
+    }
+
+    pub fn unknown_topic_id() -> Self {
+        Self::new(ErrorCode::UnknownTopicId, "No topic has this id.")
     }
 
     pub fn unknown_topic() -> Self {

@@ -7,6 +7,7 @@ use rpds::{HashTrieMapSync, HashTrieSetSync, QueueSync};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::access::Access;
 use super::record::{self, Id, Record};
 use super::topic::{MIN_ISR_KEY, PartitionState, Topic, given_min_isr, usual_min_isr};
 use crate::config::{BrokerConfig, Description, Endpoint, Layers, Overrides, TopicConfig};
@@ -97,6 +98,7 @@ pub struct ClusterImage {
     deletion_order: QueueSync<TopicId>,
     /// The key `None` holds the defaults for every broker.
     broker_settings: Arc<BTreeMap<Option<NodeId>, Overrides>>,
+    pub(super) access: Access,
     next_producer_id: i64,
     voter_count: u32,
     /// The highest `min.insync.replicas` that any broker has been given.
@@ -123,6 +125,7 @@ impl ClusterImage {
             deleted: HashTrieSetSync::new_sync(),
             deletion_order: QueueSync::new_sync(),
             broker_settings: Arc::default(),
+            access: Access::default(),
             next_producer_id: 0,
             voter_count: 1,
             default_min_isr: None,
@@ -165,7 +168,7 @@ impl ClusterImage {
         self.voter_count as usize
     }
 
-    pub(super) fn local(&self) -> &BrokerConfig {
+    pub fn local(&self) -> &BrokerConfig {
         &self.local
     }
 
@@ -318,6 +321,9 @@ impl ClusterImage {
                 }
                 self.resolve_min_isr();
             }
+            Record::User(user) => self.access.set_user(user)?,
+            Record::Acl(acl) => self.access.set_acl(acl)?,
+            Record::Quota(quota) => self.access.set_quota(quota)?,
             Record::ProducerIds(ids) => self.next_producer_id = ids.next,
             Record::LeadershipRenewed(renewed) => {
                 let leader = Some(NodeId(renewed.node));
@@ -443,6 +449,7 @@ impl ClusterImage {
                 records.push(partition.to_record(topic.id, index).into());
             }
         }
+        records.extend(self.access.to_records());
         records
     }
 }

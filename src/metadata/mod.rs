@@ -4,6 +4,7 @@
 //! [`ClusterImage`], which yields [`Record`]s. The quorum commits those, and applying them gives
 //! the next image.
 
+mod access;
 mod command;
 mod controller;
 mod image;
@@ -13,9 +14,10 @@ mod report;
 mod tests;
 mod topic;
 
+pub use access::{QuotaEntity, QuotaName, QuotaValues, Quotas};
 pub use command::{
-    Command, ConfigChange, Election, MorePartitions, NewTopic, Outcome, Reassignment, Refusal,
-    Resource, TopicRef, TopicSummary,
+    Command, ConfigChange, Election, MorePartitions, NewTopic, Outcome, QuotaChange, Reassignment,
+    Refusal, Resource, TopicRef, TopicSummary, UserChange,
 };
 pub use controller::{Controller, Decision, MAX_NEW_PARTITIONS};
 pub use image::{Broker, ClusterImage, ImageVersion};

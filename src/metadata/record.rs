@@ -4,6 +4,8 @@
 //! something new, add a kind with a new number. A reader that meets a number that it does not know
 //! stops, rather than go on with part of the truth.
 
+use std::fmt;
+
 use rkyv::api::high::{HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::de::Pool;
@@ -117,11 +119,65 @@ pub struct Voters {
     pub count: u32,
 }
 
+/// All of a user's credentials. Without any, the user is gone.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct User {
+    pub name: String,
+    pub credentials: Vec<Scram>,
+}
+
+#[derive(
+    Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, PartialEq, Eq,
+)]
+pub struct Scram {
+    /// Kafka's number for it.
+    pub mechanism: i8,
+    pub iterations: u32,
+    pub salt: Vec<u8>,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
+}
+
+impl fmt::Debug for Scram {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Scram({}, [hidden])", self.mechanism)
+    }
+}
+
+/// Adds or removes an ACL. The numbers are Kafka's.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Acl {
+    pub resource_type: i8,
+    pub name: String,
+    pub pattern_type: i8,
+    pub principal: String,
+    pub host: String,
+    pub operation: i8,
+    pub permission: i8,
+    pub exists: bool,
+}
+
+/// All of an entity's quotas. Without any, the entity is gone.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Quota {
+    /// Each part's type, in Kafka's words, and its name unless it is the default.
+    pub entity: Vec<(String, Option<String>)>,
+    /// Each key, and the bits of its `f64`.
+    pub values: Vec<(String, u64)>,
+}
+
 /// A record as stored: its kind, and the rkyv form of that kind's struct.
-#[derive(Archive, Serialize, Deserialize, Debug)]
+#[derive(Archive, Serialize, Deserialize)]
 pub struct Envelope {
     pub kind: u16,
     pub body: Vec<u8>,
+}
+
+/// The bytes may be a credential's.
+impl fmt::Debug for Envelope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.open().fmt(f)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -178,6 +234,9 @@ kinds! {
     10 => Run,
     11 => Unregistered,
     12 => Voters,
+    13 => User,
+    14 => Acl,
+    15 => Quota,
 }
 
 pub fn encode<T>(value: &T) -> Vec<u8>

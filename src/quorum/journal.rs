@@ -17,7 +17,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::storage::data_dir::{swap_in, sync_name};
@@ -27,6 +27,8 @@ const FORMAT: u32 = 1;
 const FILE_HEADER_BYTES: usize = 12;
 const FRAME_HEADER_BYTES: usize = 18;
 const RECEIPT: u16 = 0;
+/// The file holds the users' credentials.
+const OWNER_ONLY: u32 = 0o600;
 
 /// The zeros that ordinary changes leave unused, for the ones that must work on a full disk.
 pub const RESERVE_BYTES: u64 = 256 << 10;
@@ -75,7 +77,7 @@ impl Journal {
         let mut bytes = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let (bytes, _) = whole_file(&[]);
-                swap_in(path, &bytes)?;
+                swap_in(path, &bytes, OWNER_ONLY)?;
                 bytes
             }
             read => read?,
@@ -114,6 +116,13 @@ impl Journal {
         // What was read past the last receipt may exist only in the page cache, even as pages that
         // a failed fsync has marked clean. Writing it again makes the next fsync cover it.
         let file = File::options().write(true).open(path)?;
+        // A copy from a backup may have come with a wider mode. Some file systems have none to set.
+        if let Err(error) = file.set_permissions(PermissionsExt::from_mode(OWNER_ONLY)) {
+            tracing::warn!(
+                "{}: cannot keep it from other users: {error}",
+                path.display()
+            );
+        }
         file.write_all_at(&bytes[synced..used], synced as u64)?;
         file.sync_data()?;
         sync_name(path)?;
@@ -211,7 +220,7 @@ impl Journal {
         #[cfg(test)]
         self.faults.allocate()?;
         let (bytes, end) = whole_file(frames);
-        self.file = swap_in(&self.path, &bytes)?;
+        self.file = swap_in(&self.path, &bytes, OWNER_ONLY)?;
         (self.end, self.synced, self.length) = (end, end, bytes.len() as u64);
         sync_name(&self.path).inspect_err(|_| self.unusable = true)
     }

@@ -186,6 +186,11 @@ impl Plane {
     fn spare_for(&self, command: &Command) -> u64 {
         match command {
             Command::CreateTopics { .. } | Command::CreatePartitions { .. } => RESERVE_BYTES,
+            // A full disk must not keep an operator from shutting someone out.
+            Command::AlterUsers(_)
+            | Command::CreateAcls(_)
+            | Command::DeleteAcls(_)
+            | Command::AlterQuotas { .. } => UPKEEP_RESERVE_BYTES,
             // Deleting a topic and shortening retention are how an operator makes room.
             Command::DeleteTopics(_)
             | Command::AlterConfigs { .. }

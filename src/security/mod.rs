@@ -1,5 +1,6 @@
 //! Who a peer is, and what it may do. Nothing here touches a socket, and only [`tls`] reads files.
 
+pub mod acl;
 mod client;
 mod listener;
 mod principal;

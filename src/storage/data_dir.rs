@@ -3,6 +3,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ const FORMAT: u32 = 1;
 
 const IDENTITY: &str = "hayase.properties";
 const METADATA: &str = "hayase.metadata";
+const FOR_ALL: u32 = 0o666;
 const CLEAN_SHUTDOWN: &str = ".hayase_cleanshutdown";
 /// Names that only Apache Kafka writes.
 const KAFKAS: [&str; 4] = [
@@ -204,15 +206,19 @@ fn read_identity(bytes: &[u8], wanted: NodeId) -> Result<Uuid, Reason> {
 
 /// Puts `bytes` at `path`, so that after any crash the file is either the old one or the new.
 fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    swap_in(path, bytes)?;
+    swap_in(path, bytes, FOR_ALL)?;
     sync_name(path)
 }
 
 /// Writes and syncs a new file and renames it to `path`. After an error `path` is as it was.
-/// The rename itself lasts only after [`sync_name`].
-pub fn swap_in(path: &Path, bytes: &[u8]) -> io::Result<File> {
+/// The rename itself lasts only after [`sync_name`]. The umask applies to `mode`.
+pub fn swap_in(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
     let temporary = path.with_added_extension("tmp");
-    let written = File::create(&temporary).and_then(|mut file| {
+    // One that a crash left would keep its own mode.
+    let _ = fs::remove_file(&temporary);
+    let mut options = File::options();
+    options.write(true).create_new(true).mode(mode);
+    let written = options.open(&temporary).and_then(|mut file| {
         file.write_all(bytes)?;
         file.sync_all()?;
         fs::rename(&temporary, path)?;

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access;
 mod bad_input;
 mod batches;
 mod bench;
@@ -15,6 +16,7 @@ mod dump_log;
 mod every_version;
 mod fetching;
 mod folders;
+mod format_1;
 mod framing;
 mod groups;
 mod host;

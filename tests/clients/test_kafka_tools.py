@@ -151,7 +151,7 @@ def test_client_compatibility_test(broker, tool):
     broker.create_topic("t", 1)
     supported = "offsets-for-times cluster-id create-topics describe-configs idempotent-producer"
     features = " ".join(f"--{name}-supported true" for name in supported.split())
-    features += f" --describe-acls-supported {str(broker.has_acl_api).lower()}"
+    features += " --describe-acls-supported true"
     features += " --expect-record-too-large-exception false"
     assert "SUCCESS" in tool(
         "ClientCompatibilityTest", f"--topic t --num-cluster-nodes 1 {features}"

@@ -2,7 +2,7 @@
 //!
 //!     HAYASE_TEST_KAFKA=127.0.0.1:9092 cargo test --test conformance
 //!
-//! Kafka must be one node as `ci/kafka serve` starts it, with `group.initial.rebalance.delay.ms=0`. It
+//! Kafka must be one node as `ci/kafka serve` starts it, with the settings in `script::start_broker`. It
 //! may have been used before. Set `HAYASE_TEST_TRANSCRIPTS` to a directory to keep what both said.
 
 mod differences;

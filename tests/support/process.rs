@@ -61,11 +61,18 @@ pub struct BrokerBuilder {
     file: Option<PathBuf>,
     open_files: Option<u32>,
     settings: Vec<(String, String)>,
+    env: Vec<(String, String)>,
 }
 
 impl BrokerBuilder {
     pub fn set(mut self, key: &str, value: impl ToString) -> Self {
         self.settings.push((key.to_owned(), value.to_string()));
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.to_owned(), value.to_owned()));
         self
     }
 
@@ -111,6 +118,7 @@ impl BrokerBuilder {
             open_files: self.open_files,
             settings: self.settings,
             security: ClientSecurity::default(),
+            env: self.env,
             child: None,
             scratch,
         }
@@ -126,6 +134,7 @@ pub struct Broker {
     file: Option<PathBuf>,
     settings: Vec<(String, String)>,
     security: ClientSecurity,
+    env: Vec<(String, String)>,
     child: Option<Child>,
     scratch: TempDir,
 }
@@ -295,7 +304,7 @@ impl Broker {
             command.arg(format!("--nofile={limit}")).arg(BINARY);
         }
         command.arg("serve").arg("--data-dir").arg(&self.data_dir);
-        command.args(&self.file);
+        command.args(&self.file).envs(self.env.iter().cloned());
         if self.settings.iter().all(|(key, _)| key != "listeners") {
             command.args(["--listen", &self.address().to_string()]);
         }

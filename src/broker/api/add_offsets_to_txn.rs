@@ -7,6 +7,7 @@ use super::{Context, code_of, fencing_for, producer};
 use crate::broker::transactions;
 use crate::group::partition_of;
 use crate::metadata::{NewTopic, OFFSETS_TOPIC};
+use crate::security::acl::Operation;
 use crate::transaction::{Protocol, Request};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
@@ -16,6 +17,8 @@ pub(super) async fn handle(
     request: AddOffsetsToTxnRequest,
 ) -> AddOffsetsToTxnResponse {
     let added = async {
+        cx.authorize_transaction(Operation::Write, &request.transactional_id)?;
+        cx.authorize_group(Operation::Read, &request.group_id)?;
         // Clients ask this before they look for the group's coordinator.
         let topic = internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await;
         let count = topic.map_err(|refusal| refusal.code)?.partitions.len();

@@ -13,6 +13,7 @@ use crate::broker::{coordinator, transactions};
 use crate::group::own;
 use crate::metadata::is_internal;
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 use crate::transaction::{Partitions, Protocol, Request, by_topic};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
@@ -24,6 +25,9 @@ pub(super) async fn handle(
 ) -> AddPartitionsToTxnResponse {
     let response = AddPartitionsToTxnResponse::default();
     if cx.version >= FIRST_VERSION_FOR_BROKERS {
+        if let Err(code) = cx.authorize_node() {
+            return response.with_error_code(code.code());
+        }
         let results = request.transactions.into_iter().map(|it| async move {
             AddPartitionsToTxnResult::default()
                 .with_transactional_id(it.transactional_id.clone())
@@ -57,14 +61,18 @@ async fn add(
     let image = cx.shard.image();
     let refusal = |(name, index): &(StrBytes, i32)| {
         let state = (image.topic(name)).and_then(|it| it.partitions.get(*index as usize));
-        match is_client && is_internal(name) {
-            true => Some(ErrorCode::TopicAuthorizationFailed),
-            false => state
-                .is_none()
-                .then_some(ErrorCode::UnknownTopicOrPartition),
-        }
+        let denial = match is_client {
+            true if is_internal(name) => Some(ErrorCode::TopicAuthorizationFailed),
+            true => cx.authorize_topic(Operation::Write, name).err(),
+            false => None,
+        };
+        denial.or(state
+            .is_none()
+            .then_some(ErrorCode::UnknownTopicOrPartition))
     };
-    let outcomes = if partitions.iter().any(|it| refusal(it).is_some()) {
+    let outcomes = if is_client && let Err(code) = cx.authorize_transaction(Operation::Write, id) {
+        vec![Err(code); partitions.len()]
+    } else if partitions.iter().any(|it| refusal(it).is_some()) {
         let code = |it| Err(refusal(it).unwrap_or(ErrorCode::OperationNotAttempted));
         partitions.iter().map(code).collect()
     } else if is_client {

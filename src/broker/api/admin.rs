@@ -17,20 +17,11 @@ use crate::metadata::{
 };
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime;
+use crate::security::acl::Operation;
 
 /// How long a reply waits for other brokers to learn of its change, which stands either way.
 const SPREAD_TIMEOUT: Duration = Duration::from_secs(3);
 const LONGEST_SPREAD_PAUSE: Duration = Duration::from_millis(32);
-
-/// Without access control everyone may do everything. A bit stands for each of Kafka's operations
-/// that applies to a topic, or to the cluster.
-pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-pub(super) const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
-
-/// `operations`, or the sentinel for a client that did not ask.
-pub(super) fn if_asked(asked: bool, operations: i32) -> i32 {
-    if asked { operations } else { i32::MIN }
-}
 
 pub(super) fn string(text: impl Into<String>) -> StrBytes {
     StrBytes::from_string(text.into())
@@ -78,6 +69,15 @@ pub(super) fn error_fields<T>(result: &Result<T, Refusal>) -> (i16, Option<StrBy
 
 pub(super) fn invalid_request(message: impl Into<String>) -> Refusal {
     Refusal::new(ErrorCode::InvalidRequest, message)
+}
+
+pub(super) fn denied(code: ErrorCode) -> Refusal {
+    Refusal::new(code, "No ACL allows this.")
+}
+
+/// The credential APIs have a code of their own for what [`once_each`] refuses.
+pub(super) fn as_duplicate(refusal: Refusal) -> Refusal {
+    Refusal::new(ErrorCode::DuplicateResource, refusal.message)
 }
 
 /// The first item with each key, in order. One whose key came again is paired with a refusal,
@@ -128,7 +128,7 @@ pub(super) async fn submit(cx: &Context, command: Command) -> Result<Outcome, Re
 
 /// Has the controller decide the items that are not refused already, as one command. Returns a
 /// result for every item, in order.
-async fn submit_each<I, T: Clone>(
+pub(super) async fn submit_each<I, T: Clone>(
     cx: &Context,
     items: Vec<Result<I, Refusal>>,
     command: impl FnOnce(Vec<I>) -> Command,
@@ -185,11 +185,35 @@ pub(super) async fn submit_partitions<I>(
     .await
 }
 
-/// The resource that a type and a name on the wire stand for.
-pub(super) fn resource(cx: &Context, kind: i8, name: &str) -> Result<Resource, Refusal> {
+/// See [`submit_each`]; `command` is one about settings, users, quotas or new ACLs.
+pub(super) async fn submit_changes<I>(
+    cx: &Context,
+    items: Vec<Result<I, Refusal>>,
+    command: impl FnOnce(Vec<I>) -> Command,
+) -> Vec<Result<(), Refusal>> {
+    submit_each(cx, items, command, |outcome| match outcome {
+        Outcome::Configs(results) => results,
+        _ => Vec::new(),
+    })
+    .await
+}
+
+/// The resource that a type and a name on the wire stand for, if the client may do this to it.
+pub(super) fn resource(
+    cx: &Context,
+    operation: Operation,
+    kind: i8,
+    name: &str,
+) -> Result<Resource, Refusal> {
     const TOPIC: i8 = 2;
     const BROKER: i8 = 4;
     const GROUP: i8 = 32;
+    let admitted = match kind {
+        TOPIC => cx.authorize_topic(operation, name),
+        GROUP => cx.authorize_group(operation, name),
+        _ => cx.authorize_cluster(operation),
+    };
+    admitted.map_err(denied)?;
     let node = cx.shard.node_id();
     match kind {
         TOPIC => Ok(Resource::Topic(name.to_owned())),
@@ -228,7 +252,7 @@ pub(super) async fn alter(
 ) -> impl Iterator<Item = ((i8, StrBytes), Result<(), Refusal>)> {
     let key = |alteration: &Alteration| (alteration.kind, alteration.name.clone());
     let change = |Alteration { kind, name, edits }| {
-        let resource = resource(cx, kind, &name)?;
+        let resource = resource(cx, Operation::AlterConfigs, kind, &name)?;
         let edits = once_each(edits, |(key, _)| key.clone()).into_iter();
         let edits = edits.map(|((key, edit), unique)| Ok((key.to_string(), unique.and(edit)?)));
         Ok(ConfigChange {
@@ -245,9 +269,6 @@ pub(super) async fn alter(
         changes,
         validate_only,
     };
-    let results = submit_each(cx, changes, command, |outcome| match outcome {
-        Outcome::Configs(results) => results,
-        _ => Vec::new(),
-    });
-    keys.into_iter().zip(results.await)
+    keys.into_iter()
+        .zip(submit_changes(cx, changes, command).await)
 }

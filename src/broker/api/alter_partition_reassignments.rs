@@ -10,14 +10,19 @@ use kafka_protocol::messages::{
 use super::Context;
 use super::admin::{self, from_wire};
 use crate::metadata::{Command, Reassignment};
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
     request: AlterPartitionReassignmentsRequest,
 ) -> AlterPartitionReassignmentsResponse {
+    let admitted = cx
+        .authorize_cluster(Operation::Alter)
+        .map_err(admin::denied);
     let (image, mut moves) = (cx.shard.image(), Vec::new());
     for topic in &request.topics {
         moves.extend(topic.partitions.iter().map(|asked| {
+            admitted.clone()?;
             let found = admin::find_partition(&image, &topic.name, asked.partition_index);
             found.map(|partition| Reassignment {
                 partition,
@@ -47,8 +52,10 @@ pub(super) async fn handle(
             .with_partitions(replies.collect())
             .with_name(topic.name)
     });
+    let (error_code, message) = admin::error_fields(&admitted);
     AlterPartitionReassignmentsResponse::default()
         .with_allow_replication_factor_change(may_change_factor)
-        .with_error_message(None)
+        .with_error_code(error_code)
+        .with_error_message(message)
         .with_responses(topics.collect())
 }

@@ -6,22 +6,34 @@ use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeart
 use super::Context;
 use crate::broker::coordinator;
 use crate::group::{Beat, Request};
+use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
     request: ConsumerGroupHeartbeatRequest,
 ) -> ConsumerGroupHeartbeatResponse {
     let group = request.group_id.0.clone();
+    let refused =
+        |code: ErrorCode| ConsumerGroupHeartbeatResponse::default().with_error_code(code.code());
+    let admitted = cx.authorize_group(Operation::Read, &group).and_then(|()| {
+        let mut names = request.subscribed_topic_names.iter().flatten();
+        names.try_for_each(|name| cx.authorize_topic(Operation::Describe, name))
+    });
+    if let Err(code) = admitted {
+        return refused(code);
+    }
     let beat = Beat {
         request,
         version: cx.version,
         client_id: cx.client_id.clone(),
         client_host: cx.client_host(),
         connection: cx.connection,
+        warden: cx.warden(),
     };
     coordinator::ask(&cx.shard, &group, |reply| {
         Request::ConsumerHeartbeat(beat, reply)
     })
     .await
-    .unwrap_or_else(|error| ConsumerGroupHeartbeatResponse::default().with_error_code(error.code()))
+    .unwrap_or_else(refused)
 }

@@ -6,6 +6,7 @@ use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse
 use super::Context;
 use super::admin::{self, from_wire};
 use crate::metadata::{Command, MorePartitions};
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
@@ -25,7 +26,11 @@ pub(super) async fn handle(
                 count: topic.count,
                 assignments,
             };
-            (topic.name, unique.map(|()| more))
+            let admitted = cx.authorize_topic(Operation::Alter, &topic.name);
+            (
+                topic.name,
+                unique.and(admitted.map_err(admin::denied)).map(|()| more),
+            )
         })
         .unzip();
     let validate_only = request.validate_only;

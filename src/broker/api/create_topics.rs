@@ -11,7 +11,9 @@ use super::Context;
 use super::admin::{self, from_wire, string};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, NewTopic, TopicSummary};
+use crate::protocol::ErrorCode;
 use crate::runtime;
+use crate::security::acl::{Operation, ResourceType};
 
 const FIRST_WITH_CONFIGS: i16 = 5;
 
@@ -19,9 +21,12 @@ pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> Create
     let (names, topics): (Vec<_>, _) = admin::once_each(request.topics, |topic| topic.name.clone())
         .into_iter()
         .map(|(topic, unique)| {
+            let admitted = cx.authorize_creation(&topic.name).map_err(admin::denied);
             (
                 topic.name.clone(),
-                unique.map(|()| new_topic(topic, cx.shard.config())),
+                unique
+                    .and(admitted)
+                    .map(|()| new_topic(topic, cx.shard.config())),
             )
         })
         .unzip();
@@ -42,9 +47,11 @@ pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> Create
             .with_error_message(message);
         if let Ok(topic) = result {
             reply.topic_id = topic.id.0;
-            reply.num_partitions = topic.partitions as i32;
-            reply.replication_factor = topic.replication_factor as i16;
-            if cx.version >= FIRST_WITH_CONFIGS {
+            if !cx.may(Operation::DescribeConfigs, ResourceType::Topic, &topic.name) {
+                reply.topic_config_error_code = ErrorCode::TopicAuthorizationFailed.code();
+            } else if cx.version >= FIRST_WITH_CONFIGS {
+                reply.num_partitions = topic.partitions as i32;
+                reply.replication_factor = topic.replication_factor as i16;
                 reply.configs = Some(configs(&image, &topic));
             }
         }

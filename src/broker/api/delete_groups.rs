@@ -6,10 +6,13 @@ use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse};
 use super::{Context, code_of};
 use crate::broker::coordinator;
 use crate::group::Request;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
     let results = coordinator::distinct(request.groups_names).map(async |group| {
-        let outcome = coordinator::ask(&cx.shard, &group, Request::DeleteGroup).await;
+        let outcome = cx
+            .ask_group(Operation::Delete, &group, Request::DeleteGroup)
+            .await;
         DeletableGroupResult::default()
             .with_group_id(group)
             .with_error_code(code_of(outcome))

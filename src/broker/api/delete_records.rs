@@ -17,6 +17,7 @@ use crate::broker::shard::Shard;
 use crate::metadata::is_internal;
 use crate::protocol::{ErrorCode, Offset};
 use crate::runtime;
+use crate::security::acl::Operation;
 use crate::storage::ReadError;
 
 const HIGH_WATERMARK: Offset = Offset(-1);
@@ -26,6 +27,7 @@ pub(super) async fn handle(cx: &Context, request: DeleteRecordsRequest) -> Delet
     let mut deletions = Vec::new();
     for topic in &request.topics {
         deletions.extend(topic.partitions.iter().map(|asked| {
+            cx.authorize_topic(Operation::Delete, &topic.name)?;
             let route = view.route(&topic.name, asked.partition_index)?;
             match topic.name.as_str() {
                 name if is_internal(name) => Err(ErrorCode::InvalidTopicException),

@@ -5,9 +5,10 @@ use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicN
 use uuid::Uuid;
 
 use super::Context;
-use super::admin::{self, invalid_request, string};
-use crate::metadata::{Command, Refusal, TopicRef};
+use super::admin::{self, denied, invalid_request, string};
+use crate::metadata::{ClusterImage, Command, Refusal, TopicRef};
 use crate::protocol::{ErrorCode, TopicId};
+use crate::security::acl::{Operation, ResourceType};
 
 const FIRST_WITH_DELETION_DISABLED: i16 = 3;
 
@@ -20,18 +21,19 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
         .topics
         .into_iter()
         .map(|topic| (topic.name, topic.topic_id));
+    let image = cx.shard.image();
     let asked = by_name.chain(by_either).map(|(name, id)| {
-        let topic = check(cx, name.as_ref(), id);
+        let topic = check(cx, name.as_ref(), id).and_then(|it| authorize(cx, &image, it));
         (name, id, topic)
     });
 
-    // A topic that is asked for by its name and again by its id is a repeat too.
-    let image = cx.shard.image();
-    let unique = admin::once_each(asked, |(name, id, _)| {
+    // A topic that is asked for by its name and again by its id is a repeat too. A client that may
+    // not delete it must not learn in that way that the two are one.
+    let unique = admin::once_each(asked, |(name, id, topic)| {
         match name
             .as_ref()
             .and_then(|name| image.topic(name))
-            .filter(|_| id.is_nil())
+            .filter(|_| topic.is_ok())
         {
             Some(topic) => (None, topic.id.0),
             None => (name.clone(), *id),
@@ -47,6 +49,11 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
         let (error_code, message) = admin::error_fields(&result);
         let (name, id) = match result {
             Ok(topic) => (Some(TopicName(string(topic.name))), topic.id.0),
+            Err(refusal) if refusal.code == ErrorCode::TopicAuthorizationFailed => {
+                let known = image.topic_by_id(TopicId(id)).map(|topic| &*topic.name);
+                let known = known.filter(|name| cx.may_see_topic(name));
+                (name.or(known.map(|name| TopicName(string(name)))), id)
+            }
             Err(_) => (name, id),
         };
         DeletableTopicResult::default()
@@ -56,6 +63,33 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
             .with_error_message(message)
     });
     DeleteTopicsResponse::default().with_responses(replies.collect())
+}
+
+fn authorize(cx: &Context, image: &ClusterImage, topic: TopicRef) -> Result<TopicRef, Refusal> {
+    if cx.may_on_cluster(Operation::Delete) {
+        return Ok(topic);
+    }
+    let name = match &topic {
+        TopicRef::Name(name) => {
+            cx.authorize_topic(Operation::Describe, name)
+                .map_err(denied)?;
+            if image.topic(name).is_none() && !cx.may(Operation::Delete, ResourceType::Topic, name)
+            {
+                return Err(Refusal::unknown_topic());
+            }
+            name.as_str()
+        }
+        // The controller may know an id that this broker does not yet, and would not ask whose it is.
+        TopicRef::Id(id) => {
+            &*image
+                .topic_by_id(*id)
+                .ok_or_else(Refusal::unknown_topic_id)?
+                .name
+        }
+    };
+    cx.authorize_topic(Operation::Delete, name)
+        .map_err(denied)?;
+    Ok(topic)
 }
 
 fn check(cx: &Context, name: Option<&TopicName>, id: Uuid) -> Result<TopicRef, Refusal> {

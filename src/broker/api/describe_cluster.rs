@@ -4,7 +4,7 @@ use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
 use super::Context;
-use super::admin::{CLUSTER_OPERATIONS, if_asked, string};
+use super::admin::string;
 use super::reachable::Reachable;
 use crate::protocol::ErrorCode;
 
@@ -38,10 +38,7 @@ pub(super) async fn handle(
             .with_port(endpoint.port.into());
         Some(described)
     });
-    let operations = if_asked(
-        request.include_cluster_authorized_operations,
-        CLUSTER_OPERATIONS,
-    );
+    let operations = cx.cluster_operations(request.include_cluster_authorized_operations);
     DescribeClusterResponse::default()
         .with_cluster_id(string(image.cluster_id()))
         .with_controller_id(Reachable::new(cx, &image).controller(cx))

@@ -14,6 +14,7 @@ use super::admin::{self, string};
 use crate::config::{Description, Kind};
 use crate::metadata::{ClusterImage, Refusal, Resource};
 use crate::runtime;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
@@ -23,7 +24,8 @@ pub(super) async fn handle(
     let mut answered = HashSet::new();
     let mut results = Vec::new();
     for asked in &request.resources {
-        let resource = admin::resource(cx, asked.resource_type, &asked.resource_name);
+        let (kind, name) = (asked.resource_type, &asked.resource_name);
+        let resource = admin::resource(cx, Operation::DescribeConfigs, kind, name);
         // A few bytes ask for kilobytes, so a resource that is named again is not described again.
         if resource
             .as_ref()

@@ -7,15 +7,14 @@ use kafka_protocol::protocol::StrBytes;
 use super::Context;
 use crate::broker::coordinator;
 use crate::protocol::ErrorCode;
-
-/// All that Kafka knows for a group: Read, Delete, Describe, DescribeConfigs and AlterConfigs.
-pub(super) const GROUP_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+use crate::security::acl::{Operation, ResourceType};
 
 pub(super) async fn handle(cx: &Context, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     let answers = coordinator::distinct(request.groups).map(async |group| {
         let mut described = describe(cx, &group).await.with_group_id(group);
         if request.include_authorized_operations && described.error_code == 0 {
-            described.authorized_operations = GROUP_OPERATIONS;
+            described.authorized_operations =
+                cx.operations(ResourceType::Group, &described.group_id);
         }
         described
     });
@@ -29,7 +28,12 @@ pub(super) fn not_found(group: &GroupId, why: &str) -> Option<StrBytes> {
 async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
     let id = group.0.clone();
     let dead = DescribedGroup::default().with_group_state("Dead".into());
-    match coordinator::visit(&cx.shard, group, move |groups, _| groups.describe(&id)).await {
+    match cx
+        .visit_group(Operation::Describe, group, move |groups, _| {
+            groups.describe(&id)
+        })
+        .await
+    {
         Ok(Ok(described)) => described,
         Ok(Err(_)) if cx.version < 6 => dead,
         Ok(Err(why)) => dead

@@ -10,13 +10,24 @@ use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, 
 
 use super::Context;
 use crate::runtime;
+use crate::security::acl::Operation;
 
+const FIRST_WITH_ERROR_CODE: i16 = 3;
 const UNKNOWN_BYTES: i64 = -1;
 
 pub(super) async fn handle(
     cx: &Context,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
+    if let Err(code) = cx.authorize_cluster(Operation::Describe) {
+        // Earlier versions can only leave the list empty.
+        let code = if cx.version >= FIRST_WITH_ERROR_CODE {
+            code.code()
+        } else {
+            0
+        };
+        return DescribeLogDirsResponse::default().with_error_code(code);
+    }
     let view = cx.shard.view();
     let mut wanted = HashSet::default();
     for topic in request.topics.iter().flatten() {

@@ -11,6 +11,7 @@ use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersRespon
 use super::Context;
 use crate::broker::partition::Partition;
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 use crate::storage::snapshot::SnapshotEntry;
 
 pub(super) async fn handle(
@@ -20,6 +21,7 @@ pub(super) async fn handle(
     let (view, mut seen, mut asked) = (cx.shard.view(), HashSet::default(), Vec::new());
     for topic in &request.topics {
         asked.extend(topic.partition_indexes.iter().map(|&index| {
+            cx.authorize_topic(Operation::Read, &topic.name)?;
             let route = view.route(&topic.name, index)?;
             // Four bytes of a request could otherwise ask for a long list again and again.
             let is_new = seen.insert(route.1);

@@ -10,12 +10,16 @@ use super::admin::string;
 use crate::protocol::ErrorCode;
 use crate::quorum::{Description, MemberState};
 use crate::runtime;
+use crate::security::acl::Operation;
 
 /// The name under which Kafka keeps its metadata log, as partition 0.
 const TOPIC: &str = "__cluster_metadata";
 
 pub(super) async fn handle(cx: &Context, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
     let response = DescribeQuorumResponse::default();
+    if let Err(code) = cx.authorize_cluster(Operation::Describe) {
+        return response.with_error_code(code.code());
+    }
     let is_the_log = matches!(&request.topics[..], [topic] if topic.topic_name.as_str() == TOPIC
         && matches!(&topic.partitions[..], [only] if only.partition_index == 0));
     if !is_the_log {

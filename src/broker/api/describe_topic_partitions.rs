@@ -9,10 +9,11 @@ use kafka_protocol::messages::{
 };
 
 use super::Context;
-use super::admin::{self, TOPIC_OPERATIONS, string, to_wire};
+use super::admin::{self, string, to_wire};
 use super::reachable::Reachable;
 use crate::metadata::{PartitionState, is_internal};
 use crate::protocol::ErrorCode;
+use crate::security::acl::{Operation, ResourceType};
 
 pub(super) async fn handle(
     cx: &Context,
@@ -36,11 +37,23 @@ pub(super) async fn handle(
         return response.with_topics(names.into_iter().map(refuse).collect());
     }
     if names.is_empty() {
-        names.extend(image.topics().map(|topic| &*topic.name));
+        let all = image.topics().map(|topic| &*topic.name);
+        names.extend(all.filter(|name| cx.may_see_topic(name)));
     }
     names.retain(|&name| name >= first_name);
     names.sort_unstable();
     names.dedup();
+
+    let mut refused = Vec::new();
+    names.retain(|&name| {
+        let denial = cx.authorize_topic(Operation::Describe, name).err();
+        refused.extend(denial.map(|code| {
+            reply(name)
+                .with_is_internal(false)
+                .with_error_code(code.code())
+        }));
+        denial.is_none()
+    });
 
     let asked = usize::try_from(request.response_partition_limit).unwrap_or(0);
     let mut room = asked.clamp(1, cx.shard.config().max_request_partition_size_limit);
@@ -50,7 +63,8 @@ pub(super) async fn handle(
             response.next_cursor = Some(cursor(name, first));
             break;
         }
-        let mut reply = reply(name).with_topic_authorized_operations(TOPIC_OPERATIONS);
+        let operations = cx.operations(ResourceType::Topic, name);
+        let mut reply = reply(name).with_topic_authorized_operations(operations);
         let mut next = None;
         match admin::find_topic(&image, name) {
             Err(refusal) => reply.error_code = refusal.code.code(),
@@ -69,6 +83,7 @@ pub(super) async fn handle(
             break;
         }
     }
+    response.topics.extend(refused);
     response
 }
 

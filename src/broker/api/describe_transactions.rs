@@ -9,6 +9,7 @@ use kafka_protocol::messages::{
 use super::Context;
 use crate::broker::coordinator;
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 use crate::transaction::{Coordinator, Transaction, by_topic};
 
 pub(super) async fn handle(
@@ -27,6 +28,7 @@ pub(super) async fn handle(
 }
 
 async fn describe(cx: &Context, id: &TransactionalId) -> Result<TransactionState, ErrorCode> {
+    cx.authorize_transaction(Operation::Describe, id)?;
     if id.is_empty() {
         return Err(ErrorCode::InvalidRequest);
     }
@@ -34,7 +36,9 @@ async fn describe(cx: &Context, id: &TransactionalId) -> Result<TransactionState
     let found = coordinator::visit_for(&cx.shard, id, move |it: &mut Coordinator, _| {
         it.describe(&key).map(described)
     });
-    found.await?.ok_or(ErrorCode::TransactionalIdNotFound)
+    let mut state = found.await?.ok_or(ErrorCode::TransactionalIdNotFound)?;
+    state.topics.retain(|it| cx.may_see_topic(&it.topic));
+    Ok(state)
 }
 
 fn described(transaction: &Transaction) -> TransactionState {

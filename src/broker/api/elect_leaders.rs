@@ -7,24 +7,29 @@ use super::Context;
 use super::admin::{self, invalid_request, string};
 use crate::metadata::{ClusterImage, Command, Election, PartitionState};
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 
 const FIRST_WITH_ERROR_CODE: i16 = 1;
 
 pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectLeadersResponse {
     let image = cx.shard.image();
     let election = match request.election_type {
-        0 => Some(Election::Preferred),
-        1 => Some(Election::Unclean),
-        _ => None,
+        0 => Ok(Election::Preferred),
+        1 => Ok(Election::Unclean),
+        _ => Err(invalid_request("Unknown election type.")),
     };
+    let election = (cx
+        .authorize_cluster(Operation::Alter)
+        .map_err(admin::denied))
+    .and(election);
     let is_for_all = request.topic_partitions.is_none();
-    let asked: Vec<_> = match (request.topic_partitions, election) {
+    let asked: Vec<_> = match (request.topic_partitions, &election) {
         (Some(topics), _) => topics
             .into_iter()
             .map(|topic| (topic.topic, topic.partitions))
             .collect(),
-        (None, Some(election)) => in_need(&image, election),
-        (None, None) => Vec::new(),
+        (None, Ok(election)) => in_need(&image, *election),
+        (None, Err(_)) => Vec::new(),
     };
 
     let named = asked
@@ -32,7 +37,7 @@ pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectL
         .flat_map(|(name, indexes)| indexes.iter().map(move |&index| (name, index)));
     let mut response = ElectLeadersResponse::default();
     let results = match election {
-        Some(election) => {
+        Ok(election) => {
             let ids = named.map(|(name, index)| admin::find_partition(&image, name, index));
             let command = |partitions| Command::ElectLeaders {
                 election,
@@ -40,11 +45,11 @@ pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectL
             };
             admin::submit_partitions(cx, ids.collect(), command).await
         }
-        None => {
+        Err(refusal) => {
             if cx.version >= FIRST_WITH_ERROR_CODE {
-                response.error_code = ErrorCode::InvalidRequest.code();
+                response.error_code = refusal.code.code();
             }
-            vec![Err(invalid_request("Unknown election type.")); named.count()]
+            vec![Err(refusal); named.count()]
         }
     };
 

@@ -5,12 +5,17 @@ use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 use super::init_producer_id::next_id;
 use super::{Context, fencing_for, producer};
 use crate::broker::transactions;
+use crate::security::acl::Operation;
 use crate::transaction::{Protocol, Request};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
 const FIRST_VERSION_OF_SECOND_PROTOCOL: i16 = 5;
 
 pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnResponse {
+    let response = EndTxnResponse::default();
+    if let Err(code) = cx.authorize_transaction(Operation::Write, &request.transactional_id) {
+        return response.with_error_code(code.code());
+    }
     let producer = producer(request.producer_id, request.producer_epoch);
     let protocol = match cx.version {
         FIRST_VERSION_OF_SECOND_PROTOCOL.. => Protocol::Second,
@@ -27,7 +32,6 @@ pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnRespon
         spare,
     };
     let outcome = transactions::ask(&cx.shard, &request.transactional_id, end).await;
-    let response = EndTxnResponse::default();
     match outcome.map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED)) {
         Ok(next) if protocol == Protocol::Second => response
             .with_producer_id(next.id.0.into())

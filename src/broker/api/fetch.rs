@@ -30,11 +30,16 @@ pub(super) async fn answer(
 ) -> Result<(), FrameError> {
     let request: FetchRequest = frame::decode_body(&header)?;
     // A follower reads what is not committed, and its fetches commit.
-    let is_allowed = follower_of(&request).is_none()
-        || *cx.listener == *cx.shard.config().inter_broker_listener();
-    let chosen = match is_allowed {
-        true => readers.choose(&cx.shard, &request, cx.version),
-        false => Err(ErrorCode::ClusterAuthorizationFailed),
+    let chosen = match follower_of(&request) {
+        Some(_) if *cx.listener != *cx.shard.config().inter_broker_listener() => {
+            Err(ErrorCode::ClusterAuthorizationFailed)
+        }
+        Some(_) if cx.authorize_node().is_err() => {
+            let output = &mut connection.output.borrow_mut().bytes;
+            let response = refuse_follower(&request, cx.version);
+            return frame::encode_response(output, header.correlation_id, cx.version, &response);
+        }
+        _ => readers.choose(&cx.shard, &request, cx.version),
     };
     let (limits, isolation_level) = (limits(cx, &request), request.isolation_level);
     let id = header.correlation_id;
@@ -64,6 +69,28 @@ pub(super) async fn answer(
         .ranges
         .extend(holes.into_iter().zip(ranges.into_iter().flatten()));
     Ok(())
+}
+
+/// Followers name topics by id. One in a session may name none, and must still hear of it.
+fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
+    let mut response = FetchResponse::default();
+    let refused = request.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().map(|asked| Outcome {
+            topic: TopicRef::Id(TopicId(topic.topic_id)),
+            index: asked.partition,
+            result: Err(ErrorCode::TopicAuthorizationFailed),
+        })
+    });
+    fill(
+        &mut response,
+        refused.collect(),
+        request.isolation_level,
+        version,
+    );
+    if response.responses.is_empty() {
+        response.error_code = ErrorCode::ClusterAuthorizationFailed.code();
+    }
+    response
 }
 
 fn limits(cx: &Context, request: &FetchRequest) -> Limits {
@@ -128,10 +155,11 @@ fn fill(
                     (isolation_level == READ_COMMITTED).then(|| aborted.map(to_wire).collect());
             }
             Err(code) => {
-                // As in Kafka, the list is null when the partition exists, and otherwise empty.
+                // As in Kafka, the list is null when the partition was looked at, and otherwise empty.
                 let unknown = [
                     ErrorCode::UnknownTopicOrPartition,
                     ErrorCode::UnknownTopicId,
+                    ErrorCode::TopicAuthorizationFailed,
                 ];
                 data.aborted_transactions = unknown.contains(&code).then(Vec::new);
                 data.error_code =

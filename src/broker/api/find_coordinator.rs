@@ -7,13 +7,16 @@ use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 
 use super::Context;
+use super::admin::denied;
 use crate::config::BrokerConfig;
 use crate::group::partition_of;
 use crate::metadata::{
     Command, NewTopic, OFFSETS_TOPIC, Outcome, Refusal, TRANSACTIONS_TOPIC, Topic,
 };
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 
+const FIRST_WITH_MANY_KEYS: i16 = 4;
 const GROUP_KEY: i8 = 0;
 const TRANSACTION_KEY: i8 = 1;
 
@@ -21,7 +24,19 @@ pub(super) async fn handle(
     cx: &Context,
     request: FindCoordinatorRequest,
 ) -> FindCoordinatorResponse {
+    let authorize = |key: &str| match request.key_type {
+        GROUP_KEY => cx.authorize_group(Operation::Describe, key),
+        TRANSACTION_KEY => cx.authorize_transaction(Operation::Describe, key),
+        _ => Ok(()),
+    };
+    let keys = match cx.version {
+        FIRST_WITH_MANY_KEYS.. => request.coordinator_keys,
+        _ => vec![request.key],
+    };
+    let verdicts: Vec<_> = keys.iter().map(|key| authorize(key)).collect();
     let topic = match request.key_type {
+        // A client that is refused throughout creates nothing.
+        _ if verdicts.iter().all(Result::is_err) => Err(Refusal::unknown_topic()),
         GROUP_KEY => internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await,
         TRANSACTION_KEY => internal_topic(cx, TRANSACTIONS_TOPIC, NewTopic::transactions).await,
         _ => Err(Refusal::new(
@@ -29,14 +44,16 @@ pub(super) async fn handle(
             "This broker coordinates only consumer groups and transactions.",
         )),
     };
-    let topic = topic.map_err(refusal);
-    let find = |key: &str| (topic.as_ref()).map_or_else(Clone::clone, |it| leader(cx, it, key));
-    if cx.version >= 4 {
-        let keys = request.coordinator_keys.into_iter();
-        let coordinators = keys.map(|key| find(&key).with_key(key));
+    let mut coordinators = keys.into_iter().zip(verdicts).map(|(key, verdict)| {
+        let topic = verdict.map_err(denied).and_then(|()| topic.clone());
+        topic
+            .map_or_else(refusal, |it| leader(cx, &it, &key))
+            .with_key(key)
+    });
+    if cx.version >= FIRST_WITH_MANY_KEYS {
         return FindCoordinatorResponse::default().with_coordinators(coordinators.collect());
     }
-    let found = find(&request.key);
+    let found = coordinators.next().unwrap_or_default();
     FindCoordinatorResponse::default()
         .with_error_code(found.error_code)
         .with_error_message(found.error_message)

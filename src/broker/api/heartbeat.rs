@@ -3,11 +3,11 @@
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
 use super::{Context, code_of};
-use crate::broker::coordinator;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: HeartbeatRequest) -> HeartbeatResponse {
     let group = request.group_id.0.clone();
-    let outcome = coordinator::visit(&cx.shard, &group, move |groups, now| {
+    let outcome = cx.visit_group(Operation::Read, &group, move |groups, now| {
         groups.heartbeat(&request, now)
     });
     HeartbeatResponse::default().with_error_code(code_of(outcome.await.flatten()))

@@ -14,6 +14,7 @@ use crate::broker::transactions;
 use crate::metadata::{Command, Outcome};
 use crate::protocol::{ErrorCode, ProducerId};
 use crate::runtime::Semaphore;
+use crate::security::acl::Operation;
 use crate::transaction::{Producer, Request};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 4;
@@ -46,6 +47,10 @@ pub(super) async fn handle(cx: &Context, request: InitProducerIdRequest) -> Init
 }
 
 async fn init(cx: &Context, request: InitProducerIdRequest) -> Result<Producer, ErrorCode> {
+    match &request.transactional_id {
+        Some(name) => cx.authorize_transaction(Operation::Write, name)?,
+        None => cx.authorize_idempotence()?,
+    }
     let current = match (request.producer_id.0, request.producer_epoch) {
         (-1, -1) => None,
         (-1, _) | (_, -1) => return Err(ErrorCode::InvalidRequest),

@@ -4,9 +4,9 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
-use crate::broker::coordinator;
 use crate::group::{Join, Request};
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
     let (group, member_id) = (request.group_id.0.clone(), request.member_id.clone());
@@ -16,12 +16,16 @@ pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroup
         client_id: cx.client_id.clone(),
         client_host: cx.client_host(),
     };
-    let outcome = coordinator::ask(&cx.shard, &group, |reply| Request::Join(join, reply)).await;
+    let outcome = cx
+        .ask_group(Operation::Read, &group, |reply| Request::Join(join, reply))
+        .await;
     let mut response = outcome.unwrap_or_else(|error| {
         JoinGroupResponse::default()
             .with_error_code(error.code())
             .with_member_id(match error {
-                ErrorCode::GroupMaxSizeReached => StrBytes::default(),
+                ErrorCode::GroupMaxSizeReached | ErrorCode::GroupAuthorizationFailed => {
+                    StrBytes::default()
+                }
                 _ => member_id,
             })
     });

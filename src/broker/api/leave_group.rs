@@ -5,8 +5,8 @@ use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
 use super::{Context, code_of};
-use crate::broker::coordinator;
 use crate::group::Request;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let is_batched = cx.version >= 3;
@@ -17,7 +17,10 @@ pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGro
     let named = leavers.clone();
     let leave = |reply| Request::Leave(named, reply);
     let response = LeaveGroupResponse::default();
-    match coordinator::ask(&cx.shard, &request.group_id, leave).await {
+    match cx
+        .ask_group(Operation::Read, &request.group_id, leave)
+        .await
+    {
         Err(error) => response.with_error_code(error.code()),
         Ok(outcomes) if is_batched => {
             let members = leavers.into_iter().zip(outcomes).map(|(who, outcome)| {

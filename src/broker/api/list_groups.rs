@@ -5,13 +5,17 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
 use crate::broker::coordinator;
+use crate::security::acl::{Operation, ResourceType};
 
 pub(super) async fn handle(cx: &Context, request: ListGroupsRequest) -> ListGroupsResponse {
     match coordinator::list(&cx.shard).await {
         Ok(mut groups) => {
+            let sees_all = cx.may_on_cluster(Operation::Describe);
             groups.retain(|group| {
                 passes(&request.states_filter, &group.group_state)
                     && passes(&request.types_filter, &group.group_type)
+                    && (sees_all
+                        || cx.may(Operation::Describe, ResourceType::Group, &group.group_id))
             });
             ListGroupsResponse::default().with_groups(groups)
         }

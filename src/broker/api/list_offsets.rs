@@ -39,6 +39,7 @@ pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOff
     }
     let (view, committed_only) = (cx.shard.view(), request.isolation_level == READ_COMMITTED);
     let queries = asked().map(|(name, asked)| {
+        cx.authorize_offsets(name)?;
         if mentions[&(name, asked.partition_index)] > 1 {
             return Err(ErrorCode::InvalidRequest);
         }

@@ -10,12 +10,18 @@ use kafka_protocol::messages::{
 };
 
 use super::Context;
-use super::admin::{string, to_wire};
+use super::admin::{denied, string, to_wire};
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
+    if let Err(code) = cx.authorize_cluster(Operation::Describe) {
+        return ListPartitionReassignmentsResponse::default()
+            .with_error_code(code.code())
+            .with_error_message(Some(string(denied(code).message)));
+    }
     let wanted: Option<HashSet<(&str, i32)>> = request.topics.as_ref().map(|topics| {
         let pairs = topics.iter().flat_map(|topic| {
             let indexes = topic.partition_indexes.iter();

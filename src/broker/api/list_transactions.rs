@@ -12,6 +12,7 @@ use crate::broker::coordinator;
 use crate::protocol::ErrorCode;
 use crate::protocol::pattern::Pattern;
 use crate::runtime;
+use crate::security::acl::{Operation, ResourceType};
 use crate::transaction::{Coordinator, State};
 
 /// Kafka has these too, for moments that leave no record.
@@ -67,7 +68,10 @@ async fn list(
     });
     let mut matching = Vec::new();
     for state in listed.await? {
-        if (pattern.as_ref()).is_none_or(|it| it.matches(&state.transactional_id)) {
+        let id = state.transactional_id.as_str();
+        if cx.may(Operation::Describe, ResourceType::TransactionalId, id)
+            && (pattern.as_ref()).is_none_or(|it| it.matches(id))
+        {
             matching.push(state);
         }
         runtime::yield_if_needed().await;

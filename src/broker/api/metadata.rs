@@ -9,13 +9,14 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
 use super::Context;
-use super::admin::{self, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, if_asked, string, to_wire};
+use super::admin::{self, string, to_wire};
 use super::reachable::Reachable;
 use crate::metadata::{
     ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic,
     check_topic_name, is_internal,
 };
 use crate::protocol::{ErrorCode, TopicId};
+use crate::security::acl::{Operation, ResourceType};
 
 const FIRST_WITH_OFFLINE_REPLICAS: i16 = 5;
 const FIRST_WITH_LISTENER_NOT_FOUND: i16 = 6;
@@ -54,19 +55,23 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
     let mut topics: Vec<_> = match asked {
         Some(asked) => asked
             .into_iter()
-            .map(|topic| look_up(&image, topic, &failures, describe))
+            .map(|topic| look_up(cx, &image, topic, &failures, describe))
             .collect(),
         None => {
             let all = image.topics_by_name().into_iter();
-            all.map(|topic| describe(topic)).collect()
+            let seen = all.filter(|topic| cx.may_see_topic(&topic.name));
+            seen.map(|topic| describe(topic)).collect()
         }
     };
-    let operations = if_asked(
-        request.include_topic_authorized_operations,
-        TOPIC_OPERATIONS,
-    );
-    for topic in &mut topics {
-        topic.topic_authorized_operations = operations;
+    for topic in topics
+        .iter_mut()
+        .filter(|_| request.include_topic_authorized_operations)
+    {
+        if let Some(name) = &topic.name
+            && topic.error_code != ErrorCode::TopicAuthorizationFailed.code()
+        {
+            topic.topic_authorized_operations = cx.operations(ResourceType::Topic, name);
+        }
     }
     let brokers = image
         .brokers()
@@ -85,10 +90,9 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
         .with_cluster_id(Some(string(image.cluster_id())))
         .with_controller_id(reachable.controller(cx))
         .with_topics(topics)
-        .with_cluster_authorized_operations(if_asked(
-            request.include_cluster_authorized_operations,
-            CLUSTER_OPERATIONS,
-        ))
+        .with_cluster_authorized_operations(
+            cx.cluster_operations(request.include_cluster_authorized_operations),
+        )
 }
 
 fn is_unanswerable(cx: &Context, topic: &MetadataRequestTopic) -> bool {
@@ -107,9 +111,15 @@ async fn create_missing(
 ) -> HashMap<TopicName, ErrorCode> {
     let (image, config) = (cx.shard.image(), cx.shard.config());
     let (mut names, mut topics, mut partitions) = (Vec::new(), Vec::new(), 0);
+    let mut denied = Vec::new();
     for name in asked.iter().filter_map(|topic| topic.name.as_ref()) {
         let topic = match name.as_str() {
-            name if image.topic(name).is_some() || check_topic_name(name).is_err() => continue,
+            name if image.topic(name).is_some() || !cx.may_see_topic(name) => continue,
+            text if cx.authorize_creation(text).is_err() => {
+                denied.push((name.clone(), ErrorCode::TopicAuthorizationFailed));
+                continue;
+            }
+            name if check_topic_name(name).is_err() => continue,
             OFFSETS_TOPIC => NewTopic::offsets(config),
             TRANSACTIONS_TOPIC => NewTopic::transactions(config),
             name if is_internal(name) => continue,
@@ -143,10 +153,11 @@ async fn create_missing(
         };
         Some((name, code))
     });
-    failures.collect()
+    failures.chain(denied).collect()
 }
 
 fn look_up(
+    cx: &Context,
     image: &ClusterImage,
     asked: MetadataRequestTopic,
     failures: &HashMap<TopicName, ErrorCode>,
@@ -154,10 +165,16 @@ fn look_up(
 ) -> MetadataResponseTopic {
     let Some(name) = asked.name else {
         return match image.topic_by_id(TopicId(asked.topic_id)) {
-            Some(topic) => describe(topic),
+            Some(topic) => match cx.authorize_topic(Operation::Describe, &topic.name) {
+                Ok(()) => describe(topic),
+                Err(code) => missing(code, None).with_topic_id(asked.topic_id),
+            },
             None => missing(ErrorCode::UnknownTopicId, None).with_topic_id(asked.topic_id),
         };
     };
+    if let Err(code) = cx.authorize_topic(Operation::Describe, &name) {
+        return missing(code, Some(name)).with_is_internal(false);
+    }
     match admin::find_topic(image, &name) {
         Ok(topic) => describe(topic),
         Err(refusal) => missing(

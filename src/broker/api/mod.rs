@@ -1,18 +1,23 @@
 //! One file per request. A handler checks, routes and answers; it runs on the connection's shard.
 
+mod acls;
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
 mod admin;
 mod alter_configs;
 mod alter_partition_reassignments;
+mod alter_user_scram_credentials;
 mod api_versions;
 mod consumer_group_describe;
 mod consumer_group_heartbeat;
+mod create_acls;
 mod create_partitions;
 mod create_topics;
+mod delete_acls;
 mod delete_groups;
 mod delete_records;
 mod delete_topics;
+mod describe_acls;
 mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
@@ -21,6 +26,7 @@ mod describe_producers;
 mod describe_quorum;
 mod describe_topic_partitions;
 mod describe_transactions;
+mod describe_user_scram_credentials;
 mod elect_leaders;
 mod end_txn;
 mod fetch;
@@ -115,13 +121,17 @@ pub async fn answer(
         AddPartitionsToTxn => add_partitions_to_txn,
         AlterConfigs => alter_configs,
         AlterPartitionReassignments => alter_partition_reassignments,
+        AlterUserScramCredentials => alter_user_scram_credentials,
         ApiVersions => api_versions,
         ConsumerGroupDescribe => consumer_group_describe,
         ConsumerGroupHeartbeat => consumer_group_heartbeat,
+        CreateAcls => create_acls,
         CreatePartitions => create_partitions,
         CreateTopics => create_topics,
+        DeleteAcls => delete_acls,
         DeleteGroups => delete_groups,
         DeleteTopics => delete_topics,
+        DescribeAcls => describe_acls,
         DescribeCluster => describe_cluster,
         DescribeConfigs => describe_configs,
         DescribeGroups => describe_groups,
@@ -129,6 +139,7 @@ pub async fn answer(
         DescribeQuorum => describe_quorum,
         DescribeTopicPartitions => describe_topic_partitions,
         DescribeTransactions => describe_transactions,
+        DescribeUserScramCredentials => describe_user_scram_credentials,
         ElectLeaders => elect_leaders,
         EndTxn => end_txn,
         FindCoordinator => find_coordinator,

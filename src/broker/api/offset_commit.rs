@@ -2,17 +2,59 @@
 
 use std::sync::Arc;
 
+use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestTopic;
+use kafka_protocol::messages::offset_commit_response::{
+    OffsetCommitResponsePartition, OffsetCommitResponseTopic,
+};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
 use super::Context;
 use crate::broker::coordinator;
 use crate::group::{Request, commit_response};
+use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> OffsetCommitResponse {
+    commit_allowed(cx, Ok(()), request, async |request| {
+        let (sent, version) = (request.clone(), cx.version);
+        let commit = move |reply| Request::Commit(sent, version, reply);
+        coordinator::ask(&cx.shard, &request.group_id, commit).await
+    })
+    .await
+}
+
+/// Gives `commit` the topics that the client may commit offsets of, and refuses the others. It may
+/// commit none unless it is `admitted`.
+pub(super) async fn commit_allowed(
+    cx: &Context,
+    admitted: Result<(), ErrorCode>,
+    mut request: OffsetCommitRequest,
+    commit: impl AsyncFnOnce(Arc<OffsetCommitRequest>) -> Result<OffsetCommitResponse, ErrorCode>,
+) -> OffsetCommitResponse {
+    let admitted = admitted.and_then(|()| cx.authorize_group(Operation::Read, &request.group_id));
+    let mut refused = Vec::new();
+    request.topics.retain(|topic| {
+        let verdict = admitted.and_then(|()| cx.authorize_topic(Operation::Read, &topic.name));
+        refused.extend(verdict.err().map(|code| refuse(topic, code)));
+        verdict.is_ok()
+    });
+    if request.topics.is_empty() && (admitted.is_err() || !refused.is_empty()) {
+        return OffsetCommitResponse::default().with_topics(refused);
+    }
     let request = Arc::new(request);
-    let (sent, version) = (request.clone(), cx.version);
-    let commit = move |reply| Request::Commit(sent, version, reply);
-    coordinator::ask(&cx.shard, &request.group_id, commit)
-        .await
-        .unwrap_or_else(|error| commit_response(&request, &*cx.shard.image(), |_, _, _| Err(error)))
+    let failed = |error| commit_response(&request, &*cx.shard.image(), |_, _, _| Err(error));
+    let mut response = commit(request.clone()).await.unwrap_or_else(failed);
+    response.topics.extend(refused);
+    response
+}
+
+fn refuse(topic: &OffsetCommitRequestTopic, code: ErrorCode) -> OffsetCommitResponseTopic {
+    let partitions = topic.partitions.iter().map(|partition| {
+        OffsetCommitResponsePartition::default()
+            .with_partition_index(partition.partition_index)
+            .with_error_code(code.code())
+    });
+    OffsetCommitResponseTopic::default()
+        .with_name(topic.name.clone())
+        .with_partitions(partitions.collect())
 }

@@ -12,8 +12,9 @@ use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse}
 
 use super::Context;
 use crate::broker::coordinator;
-use crate::group::{Fetch, uncommitted};
+use crate::group::{Fetch, no_offset, uncommitted};
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
     if cx.version < 8 {
@@ -76,11 +77,23 @@ async fn fetch(
     group: &GroupId,
     wanted: Fetch,
 ) -> Result<Vec<OffsetFetchResponseTopics>, ErrorCode> {
-    let id = group.0.clone();
-    coordinator::visit(&cx.shard, group, move |groups, now| {
+    let (id, is_for_all) = (group.0.clone(), wanted.topics.is_none());
+    let found = cx.visit_group(Operation::Describe, group, move |groups, now| {
         groups.fetch_offsets(&id, &wanted, now.topics)
-    })
-    .await?
+    });
+    let mut topics = found.await??;
+    if is_for_all {
+        topics.retain(|topic| cx.may_see_topic(&topic.name));
+        return Ok(topics);
+    }
+    for topic in &mut topics {
+        if let Err(code) = cx.authorize_topic(Operation::Describe, &topic.name) {
+            for partition in &mut topic.partitions {
+                *partition = no_offset(partition.partition_index).with_error_code(code.code());
+            }
+        }
+    }
+    Ok(topics)
 }
 
 /// Asks for nothing twice. Four bytes of request can stand for 4 KiB of metadata in the response.

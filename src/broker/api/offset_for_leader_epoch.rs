@@ -18,6 +18,7 @@ pub(super) async fn handle(
     let view = cx.shard.view();
     let queries = request.topics.iter().flat_map(|topic| {
         topic.partitions.iter().map(|asked| {
+            cx.authorize_offsets(&topic.topic)?;
             let epochs = (
                 LeaderEpoch(asked.current_leader_epoch),
                 LeaderEpoch(asked.leader_epoch),

@@ -3,9 +3,9 @@
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
 use super::Context;
-use crate::broker::coordinator;
 use crate::group::Request;
 use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: SyncGroupRequest) -> SyncGroupResponse {
     if cx.version >= 5 && (request.protocol_type.is_none() || request.protocol_name.is_none()) {
@@ -13,7 +13,9 @@ pub(super) async fn handle(cx: &Context, request: SyncGroupRequest) -> SyncGroup
         return SyncGroupResponse::default().with_error_code(error.code());
     }
     let group = request.group_id.0.clone();
-    coordinator::ask(&cx.shard, &group, |reply| Request::Sync(request, reply))
-        .await
-        .unwrap_or_else(|error| SyncGroupResponse::default().with_error_code(error.code()))
+    cx.ask_group(Operation::Read, &group, |reply| {
+        Request::Sync(request, reply)
+    })
+    .await
+    .unwrap_or_else(|error| SyncGroupResponse::default().with_error_code(error.code()))
 }

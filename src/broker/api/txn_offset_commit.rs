@@ -14,10 +14,12 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
+use super::offset_commit::commit_allowed;
 use crate::broker::{coordinator, transactions};
-use crate::group::{Producer, Request, commit_response, partition_of};
+use crate::group::{Producer, Request, partition_of};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::{ErrorCode, ProducerId};
+use crate::security::acl::Operation;
 
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 4;
 /// From here on the client sends no AddOffsetsToTxn.
@@ -34,12 +36,12 @@ pub(super) async fn handle(
         id: ProducerId(request.producer_id.0),
         epoch: request.producer_epoch,
     };
-    let request = Arc::new(as_plain(request));
-    let outcome = commit(cx, &transaction, producer, &request).await;
-    let response = outcome.unwrap_or_else(|error| {
-        let error = for_client(error, cx.version);
-        commit_response(&request, &*cx.shard.image(), |_, _, _| Err(error))
-    });
+    let admitted = cx.authorize_transaction(Operation::Write, &transaction);
+    let response = commit_allowed(cx, admitted, as_plain(request), async |request| {
+        let outcome = commit(cx, &transaction, producer, &request).await;
+        outcome.map_err(|error| for_client(error, cx.version))
+    })
+    .await;
     let topics = response.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.into_iter().map(|partition| {
             TxnOffsetCommitResponsePartition::default()

@@ -5,12 +5,16 @@ use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse
 use super::{Context, admin};
 use crate::metadata::Command;
 use crate::protocol::NodeId;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
     request: UnregisterBrokerRequest,
 ) -> UnregisterBrokerResponse {
-    let result = admin::submit(cx, Command::Unregister(NodeId(request.broker_id.0))).await;
+    let result = match cx.authorize_cluster(Operation::Alter) {
+        Ok(()) => admin::submit(cx, Command::Unregister(NodeId(request.broker_id.0))).await,
+        Err(code) => Err(admin::denied(code)),
+    };
     let (error_code, message) = admin::error_fields(&result);
     UnregisterBrokerResponse::default()
         .with_error_code(error_code)

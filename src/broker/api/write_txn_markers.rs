@@ -11,6 +11,7 @@ use super::{Context, code_of};
 use crate::broker::markers;
 use crate::protocol::ProducerId;
 use crate::protocol::batch::Marker;
+use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
@@ -29,7 +30,17 @@ pub(super) async fn handle(
             asked.extend(indexes.map(|&index| (topic.name.0.clone(), index, marker)));
         }
     }
-    let mut results = markers::write_local(&cx.shard, asked).await.into_iter();
+    let is_operator = cx.shard.config().has_authorizer() && cx.may_on_cluster(Operation::Alter);
+    let admitted = if is_operator {
+        Ok(())
+    } else {
+        cx.authorize_node()
+    };
+    let results = match admitted {
+        Ok(()) => markers::write_local(&cx.shard, asked).await,
+        Err(code) => vec![Err(code); asked.len()],
+    };
+    let mut results = results.into_iter();
     let mut answer_topic = |topic: &WritableTxnMarkerTopic| {
         let partitions = topic.partition_indexes.iter().zip(&mut results);
         let partitions = partitions.map(|(&index, result)| {

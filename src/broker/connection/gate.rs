@@ -140,7 +140,7 @@ impl<'a> Gate<'a> {
         let step = {
             let image = self.shard.image();
             let stored = StoredUsers {
-                find: &|_, _| None,
+                find: &|user, mechanism| image.credential(user, mechanism).cloned(),
                 decoy_seed: image.cluster_id().as_bytes(),
             };
             exchange.step(token, &stored)?

@@ -37,6 +37,7 @@ use super::stream::Stream;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::{self, FrameError};
 use crate::runtime::{self, Permit, Signal, Socket};
+use crate::security::acl::Warden;
 use crate::security::{Identity, Principal};
 
 const MAX_PRODUCES_IN_FLIGHT: usize = 256;
@@ -129,6 +130,16 @@ impl Connection {
         self.identity.is_node
     }
 
+    /// `None` if the client may do everything.
+    #[inline]
+    pub fn warden(&self) -> Option<Warden> {
+        Warden::of(
+            self.shard.config(),
+            &self.identity.principal,
+            self.peer.ip(),
+        )
+    }
+
     fn note_activity(&self) {
         self.last_active.set(Instant::now());
     }
@@ -181,7 +192,7 @@ impl Connection {
     ) -> Result<(), Closed> {
         if bytes.starts_with(&(ApiKey::Produce as i16).to_be_bytes()) {
             let unanswered = self.shard.requests.begin();
-            let pending = api::begin_produce(&self.shard, frame::parse_request(bytes)?).await?;
+            let pending = api::begin_produce(self, frame::parse_request(bytes)?).await?;
             self.produces
                 .borrow_mut()
                 .push_back((pending, permit, unanswered));

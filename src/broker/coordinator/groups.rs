@@ -38,10 +38,13 @@ impl Machine for Coordinator {
 /// Tells this shard's coordinators of the topics that have changed since `old`.
 pub(super) fn follow(shard: &Rc<Shard>, old: &View) {
     let view = shard.view();
+    // ACLs decide which topics a regular expression takes in.
+    let has_same_acls = old.image.acls().is_same(view.image.acls());
     let (old, new) = (&old.topics, &view.topics);
     let has_lost = old.keys().any(|id| !new.contains_key(id));
     let size = |topic: &HostedTopic| topic.owners.len();
     if !has_lost
+        && has_same_acls
         && new
             .iter()
             .all(|(id, it)| old.get(id).map(size) == Some(size(it)))

@@ -13,8 +13,10 @@ use crate::broker::connection::Connection;
 use crate::broker::partition::Pulse;
 use crate::broker::shard::{Shard, ShardId};
 use crate::broker::view::TopicRef;
+use crate::metadata::ImageVersion;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime;
+use crate::security::acl::{Operation, Warden};
 
 /// How long news of a high watermark waits for records to go to a follower with. Sent at once, it
 /// would cost every acknowledged write a second round trip, in the way of the next write.
@@ -61,6 +63,10 @@ pub struct Reader {
     due: Vec<usize>,
     next_order: u64,
     follower: Option<Follower>,
+    /// Of a consumer that ACLs apply to.
+    warden: Option<Warden>,
+    /// The image whose ACLs allow every entry that is not due.
+    authorized: ImageVersion,
 }
 
 impl Reader {
@@ -75,6 +81,8 @@ impl Reader {
             due: Vec::new(),
             next_order: 0,
             follower: None,
+            warden: None,
+            authorized: ImageVersion::default(),
         }
     }
 
@@ -90,8 +98,7 @@ impl Reader {
                 broker_epoch,
                 pulse: Pulse::default(),
             });
-            let slots: Vec<_> = self.entries.iter().map(|(slot, _)| slot).collect();
-            slots.into_iter().for_each(|slot| self.mark_due(slot));
+            self.mark_all_due();
         }
         if let Some(follower) = &self.follower {
             follower.pulse.beat();
@@ -188,6 +195,13 @@ impl Reader {
         }
     }
 
+    fn mark_all_due(&mut self) {
+        for (slot, entry) in self.entries.iter_mut().filter(|(_, entry)| !entry.due) {
+            entry.due = true;
+            self.due.push(slot);
+        }
+    }
+
     /// Waits until there is enough to answer with. A `full` answer lists every partition, and any
     /// other only those with news.
     pub async fn fetch(
@@ -196,6 +210,7 @@ impl Reader {
         full: bool,
         connection: &Connection,
     ) -> Vec<Outcome> {
+        self.warden = connection.warden().filter(|_| self.follower.is_none());
         if self.due.len() < self.entries.len() {
             // The bell for a write that the client knows about may still be in the inbox.
             runtime::yield_now().await;
@@ -242,9 +257,13 @@ impl Reader {
         for slot in self.bell.rung.take() {
             self.mark_due(slot);
         }
+        let view = self.shard.view();
+        if self.warden.is_some() && self.authorized != view.image.version() {
+            self.authorized = view.image.version();
+            self.mark_all_due();
+        }
         let mut slots = std::mem::take(&mut self.due);
         slots.sort_unstable_by_key(|&slot| self.entries[slot].order);
-        let view = self.shard.view();
         let mut visits = Vec::with_capacity(slots.len());
         slots.retain(|&slot| {
             let watcher = self.watcher(slot);
@@ -254,7 +273,7 @@ impl Reader {
                 visited.push(slot);
             }
             let route = view
-                .topic(&entry.topic)
+                .topic_for(self.warden.as_ref(), Operation::Read, &entry.topic)
                 .and_then(|topic| topic.route(entry.index));
             match route {
                 Ok((owner, partition)) => {

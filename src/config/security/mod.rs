@@ -94,10 +94,7 @@ impl BrokerConfig {
     }
 
     fn node_principals(&self) -> Vec<Principal> {
-        let listed = self.start_up.get("super.users");
-        let listed = listed.into_iter().flat_map(|list| list.split(';'));
-        let names = listed.filter_map(|user| user.trim().strip_prefix("User:"));
-        names.map(Principal::user).collect()
+        self.super_users.names().map(Principal::user).collect()
     }
 }
 

@@ -51,7 +51,7 @@ fn every_value_that_a_row_allows_fits_its_field() {
 }
 
 #[test]
-fn only_io_mode_is_not_kafkas() {
+fn few_keys_are_not_kafkas() {
     let names = table::all()
         .flat_map(|setting| setting.keys())
         .map(|key| key.name);
@@ -59,7 +59,7 @@ fn only_io_mode_is_not_kafkas() {
         names
             .filter(|name| !unknown::is_kafkas(name))
             .collect::<Vec<_>>(),
-        ["io.mode"]
+        ["io.mode", "bootstrap.user"]
     );
 }
 

@@ -282,8 +282,10 @@ fn what_cannot_be_honoured_stops_the_start() {
         ),
         (
             "authorizer.class.name=x.StandardAuthorizer",
-            "no access control",
+            "switched on by org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         ),
+        ("super.users=admin", "User:NAME;User:NAME"),
+        ("super.users=User:a,User:b", "User:NAME;User:NAME"),
         (
             "authorizer.class.nmae=x.StandardAuthorizer",
             "did you mean authorizer.class.name?",

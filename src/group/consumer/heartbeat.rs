@@ -8,12 +8,13 @@ use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::Consumers;
-use super::target::Matcher;
+use super::matcher::Matcher;
 use super::view::by_topic;
 use crate::group::record::consumer::{Change, Held, Holding, Partitions, Profile, Subscription};
 use crate::group::{Now, Settings, own};
 use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, TopicId};
+use crate::security::acl::Warden;
 
 const JOIN: i32 = 0;
 const LEAVE: i32 = -1;
@@ -31,6 +32,8 @@ pub struct Beat {
     pub client_host: StrBytes,
     /// Higher for a connection that was opened later.
     pub connection: u64,
+    /// `None` if the sender may see every topic.
+    pub warden: Option<Warden>,
 }
 
 /// An error, with words for whoever reads the client's log.
@@ -167,6 +170,7 @@ impl Consumers {
         if let Some(old) = replaced {
             self.replace(&old, &id);
         }
+        self.learn_sight(&id, &beat.warden, now);
         let before = self.live.holding(&id);
         let old = self.live.profiles.get(&id).cloned().unwrap_or_default();
         let has_lost_topics = self.set_profile(&id, beat.profile(&old), now);

@@ -12,6 +12,7 @@ pub(super) mod assignor;
 mod classic;
 mod heartbeat;
 mod index;
+mod matcher;
 mod migration;
 mod reconcile;
 mod tables;
@@ -25,8 +26,8 @@ use std::sync::Arc;
 use kafka_protocol::protocol::StrBytes;
 
 use self::index::Index;
+use self::matcher::{Matcher, Sight};
 use self::tables::{Tables, member_tombstones};
-use self::target::Matcher;
 use super::record::Record;
 use super::record::consumer::{Change, Profile, Progress, TargetEpoch};
 use super::{Now, Reply, Settings, answer};
@@ -54,6 +55,7 @@ struct Contact {
     connection: u64,
     /// An older connection on which one heartbeat has been refused.
     doubted: Option<u64>,
+    sight: Sight,
 }
 
 impl Contact {

@@ -8,41 +8,19 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::Consumers;
 use super::assignor::{Assignor, Member, Topic};
+use super::matcher::Matcher;
 use crate::group::record::consumer::{
     Change, GroupEpoch, Partitions, Profile, Subscription, TargetEpoch,
 };
 use crate::group::{Now, Settings, Topics};
 use crate::protocol::pattern::Pattern;
 
-/// A subscription's regular expression.
-pub(super) struct Matcher {
-    pub pattern: Pattern,
-    /// `None` until it has been tried on the present topics.
-    matched: Option<Vec<Topic>>,
-}
-
-impl Matcher {
-    pub fn new(pattern: Pattern) -> Self {
-        Self {
-            pattern,
-            matched: None,
-        }
-    }
-
-    fn resolve(&mut self, topics: &dyn Topics) {
-        self.matched.get_or_insert_with(|| {
-            let matched = topics.all().filter(|(name, _)| self.pattern.matches(name));
-            matched.map(|(_, topic)| topic).collect()
-        });
-    }
-}
-
 impl Consumers {
     /// The group looks at the topics again at its next heartbeat, so that the work of many groups
     /// does not fall in one moment.
     pub fn topics_changed(&mut self) {
         self.knows_topics = false;
-        self.patterns.values_mut().for_each(|it| it.matched = None);
+        self.patterns.values_mut().for_each(Matcher::forget);
     }
 
     /// Adds the member, or takes what it now says. True if its target lost topics by that.
@@ -145,10 +123,11 @@ impl Consumers {
     /// Brings the regular expressions' matches up to date, and hashes all subscribed topics.
     fn look_at_topics(&mut self, topics: &dyn Topics) -> i64 {
         let subscriptions = self.index.subscribers.keys();
-        let regexes: BTreeSet<_> = subscriptions.clone().map(|it| &it.regex).collect();
+        let regexes: BTreeSet<_> = subscriptions.map(|it| &it.regex).collect();
         self.patterns.retain(|regex, _| regexes.contains(regex));
-        (self.patterns.values_mut()).for_each(|pattern| pattern.resolve(topics));
+        self.resolve_patterns(topics);
         self.knows_topics = true;
+        let subscriptions = self.index.subscribers.keys();
         let all: HashSet<_> = (subscriptions.flat_map(|it| self.topics_of(it, topics))).collect();
         // Topic ids are random, so they need no more mixing than this.
         let hashes = all.into_iter().map(|(id, partitions)| {
@@ -166,12 +145,6 @@ impl Consumers {
     ) -> impl Iterator<Item = Topic> {
         let named = (subscription.names.iter()).filter_map(|name| topics.find(name));
         let pattern = self.patterns.get(&subscription.regex);
-        named.chain(
-            pattern
-                .and_then(|it| it.matched.as_ref())
-                .into_iter()
-                .flatten()
-                .copied(),
-        )
+        named.chain(pattern.into_iter().flat_map(Matcher::topics))
     }
 }

@@ -3,7 +3,7 @@
 use super::change::Change;
 use super::placement::Load;
 use crate::metadata::{ClusterImage, Record, Refusal};
-use crate::protocol::{ErrorCode, PartitionId};
+use crate::protocol::PartitionId;
 
 /// Each item of a command sees the effect of those before it.
 pub(super) struct Draft {
@@ -41,7 +41,7 @@ impl Draft {
         let Some((topic, state)) = self.image.partition(id) else {
             return Err(match self.image.topic_by_id(id.topic) {
                 Some(_) => Refusal::unknown_partition(),
-                None => Refusal::new(ErrorCode::UnknownTopicId, "No topic has this id."),
+                None => Refusal::unknown_topic_id(),
             });
         };
         let mut change = Change::new(&self.image, topic, id.index, state);

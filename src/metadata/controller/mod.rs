@@ -4,6 +4,7 @@
 //! it again and again, so a new one starts empty, and a decision that is never committed does no
 //! harm.
 
+mod access;
 mod brokers;
 mod change;
 mod draft;
@@ -16,6 +17,7 @@ mod topics;
 
 use std::collections::BTreeMap;
 
+use self::access::check_size;
 use self::draft::Draft;
 use self::recovery::Recoveries;
 use self::sessions::Sessions;
@@ -117,6 +119,24 @@ impl Controller {
                 let results = each(changes, |change| draft.alter_config(change));
                 draft.follow_min_isr(&before);
                 Outcome::Configs(results)
+            }
+            Command::AlterUsers(changes) => {
+                Outcome::Configs(each(check_size(changes)?, |it| draft.alter_user(it)))
+            }
+            Command::CreateFirstUser(change) => {
+                if !draft.image.has_users() {
+                    draft.alter_user(change)?;
+                }
+                Outcome::Done
+            }
+            Command::CreateAcls(acls) => {
+                Outcome::Configs(each(check_size(acls)?, |acl| draft.create_acl(acl)))
+            }
+            Command::DeleteAcls(filters) => {
+                Outcome::DeletedAcls(draft.delete_acls(check_size(filters)?))
+            }
+            Command::AlterQuotas { changes, .. } => {
+                Outcome::Configs(each(check_size(changes)?, |it| draft.alter_quota(it)))
             }
             Command::AllocateProducerIds => {
                 let first = draft.image.next_producer_id();

@@ -178,13 +178,14 @@ impl Draft {
     }
 
     pub(super) fn delete_topic(&mut self, topic: &TopicRef) -> Result<TopicSummary, Refusal> {
-        let topic =
-            match topic {
-                TopicRef::Name(name) => self.topic(name)?,
-                TopicRef::Id(id) => self.image.topic_by_id(*id).cloned().ok_or_else(|| {
-                    Refusal::new(ErrorCode::UnknownTopicId, "No topic has this id.")
-                })?,
-            };
+        let topic = match topic {
+            TopicRef::Name(name) => self.topic(name)?,
+            TopicRef::Id(id) => self
+                .image
+                .topic_by_id(*id)
+                .cloned()
+                .ok_or_else(Refusal::unknown_topic_id)?,
+        };
         self.push(record::TopicRemoved {
             topic: topic.id.0.into_bytes(),
         });

@@ -1,5 +1,6 @@
 //! A controller on virtual time, with an image to which each decision is applied at once.
 
+mod access;
 mod brokers;
 mod elections;
 mod image;

@@ -178,6 +178,18 @@ shapes! {
         resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8,
         principal_filter: string, host_filter: string, operation: i8, permission_type: i8,
     }
+    CreateAclsRequest {
+        creations: [{
+            resource_type: i8, resource_name: string, resource_pattern_type: i8, principal: string,
+            host: string, operation: i8, permission_type: i8,
+        }],
+    }
+    DeleteAclsRequest {
+        filters: [{
+            resource_type_filter: i8, resource_name_filter: string, pattern_type_filter: i8,
+            principal_filter: string, host_filter: string, operation: i8, permission_type: i8,
+        }],
+    }
     DescribeConfigsRequest {
         resources: [{ resource_type: i8, resource_name: string, configuration_keys: [string] }],
         include_synonyms: bool, include_documentation: bool = 3..,
@@ -218,6 +230,15 @@ shapes! {
     }
     OffsetDeleteRequest {
         group_id: string, topics: [{ name: string, partitions: [{ partition_index: i32 }] }],
+    }
+    DescribeUserScramCredentialsRequest {
+        users: [{ name: string }],
+    }
+    AlterUserScramCredentialsRequest {
+        deletions: [{ name: string, mechanism: i8 }],
+        upsertions: [{
+            name: string, mechanism: i8, iterations: i32, salt: bytes, salted_password: bytes,
+        }],
     }
     DescribeQuorumRequest {
         topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }],

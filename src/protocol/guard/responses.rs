@@ -258,6 +258,20 @@ shapes! {
             acls: [{ principal: string, host: string, operation: i8, permission_type: i8 }],
         }],
     }
+    CreateAclsResponse {
+        throttle_time_ms: i32, results: [{ error_code: i16, error_message: string }],
+    }
+    DeleteAclsResponse {
+        throttle_time_ms: i32,
+        filter_results: [{
+            error_code: i16, error_message: string,
+            matching_acls: [{
+                error_code: i16, error_message: string, resource_type: i8, resource_name: string,
+                pattern_type: i8, principal: string, host: string, operation: i8,
+                permission_type: i8,
+            }],
+        }],
+    }
     DescribeConfigsResponse {
         throttle_time_ms: i32,
         results: [{
@@ -328,6 +342,16 @@ shapes! {
     OffsetDeleteResponse {
         error_code: i16, throttle_time_ms: i32,
         topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+    }
+    DescribeUserScramCredentialsResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        results: [{
+            user: string, error_code: i16, error_message: string,
+            credential_infos: [{ mechanism: i8, iterations: i32 }],
+        }],
+    }
+    AlterUserScramCredentialsResponse {
+        throttle_time_ms: i32, results: [{ user: string, error_code: i16, error_message: string }],
     }
     DescribeQuorumResponse {
         error_code: i16, error_message: string = 2..,

@@ -78,6 +78,8 @@ fn cases() -> Vec<Case> {
         ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest DeleteRecordsRequest
         AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest DescribeTransactionsRequest
         ListTransactionsRequest SaslHandshakeRequest SaslAuthenticateRequest
+        CreateAclsRequest DeleteAclsRequest
+        DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest
         InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
         DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest

@@ -2,6 +2,6 @@
 
 mod coordinator;
 mod fail_over;
-mod offsets;
+pub mod offsets;
 mod partition;
 pub mod producer;

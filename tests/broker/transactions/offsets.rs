@@ -49,14 +49,14 @@ impl Producer {
     }
 
     #[track_caller]
-    fn write_offset(&self, broker: &mut Client, offset: i64) {
+    pub fn write_offset(&self, broker: &mut Client, offset: i64) {
         self.add_offsets(broker);
         self.commit_offset(broker, offset).unwrap();
     }
 }
 
 #[track_caller]
-fn fetch(groups: &mut Client, require_stable: bool) -> Result<i64, ErrorCode> {
+pub fn fetch(groups: &mut Client, require_stable: bool) -> Result<i64, ErrorCode> {
     let topic =
         message!(OffsetFetchRequestTopic; name: topic_name(TOPIC), partition_indexes: vec![0]);
     let request = message!(OffsetFetchRequest;
@@ -69,7 +69,7 @@ fn fetch(groups: &mut Client, require_stable: bool) -> Result<i64, ErrorCode> {
 }
 
 #[track_caller]
-fn stable(groups: &mut Client) -> i64 {
+pub fn stable(groups: &mut Client) -> i64 {
     wait_for("the transaction to end", || fetch(groups, true).ok())
 }
 

@@ -66,7 +66,6 @@ class Broker:
 
 class Hayase(Broker):
     clean_exit = 0
-    has_acl_api = False
 
     def command(self):
         command = [HAYASE, "serve", "--data-dir", self.data, "--listen", self.address]
@@ -78,7 +77,6 @@ class Hayase(Broker):
 
 class Kafka(Broker):
     clean_exit = 143
-    has_acl_api = True
 
     def __init__(self, home, settings):
         super().__init__(home, settings)

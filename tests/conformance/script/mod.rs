@@ -2,6 +2,7 @@
 //!
 //! A scene asserts nothing itself. To cover a new API, add a scene or steps to one, at every version.
 
+mod access;
 mod batches;
 mod cluster;
 mod commits;
@@ -49,6 +50,7 @@ const SCENES: &[&[Scene]] = &[
     transactional_offsets::SCENES,
     transactional_ids::SCENES,
     committed::SCENES,
+    access::SCENES,
 ];
 
 /// What one broker made of the script.
@@ -69,6 +71,11 @@ pub fn start_broker() -> Broker {
         ("node.id", "1"),
         ("group.initial.rebalance.delay.ms", "0"),
         ("group.consumer.assignment.interval.ms", "0"),
+        (
+            "authorizer.class.name",
+            "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        ),
+        ("super.users", "User:ANONYMOUS"),
     ])
 }
 

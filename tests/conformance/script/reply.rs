@@ -9,6 +9,7 @@ const IDENTIFIERS: &[&str] = &[
     "name",
     "topic",
     "resource_name",
+    "user",
     "group_id",
     "transactional_id",
     "key",

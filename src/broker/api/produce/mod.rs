@@ -15,6 +15,7 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TransactionalId}
 
 use super::code_for_old_client;
 use super::redirect::Redirects;
+use crate::broker::authorize;
 use crate::broker::connection::{Closed, Connection};
 use crate::broker::partition::{Partition, Terms};
 use crate::broker::shard::Shard;
@@ -26,6 +27,7 @@ use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, Offset};
 use crate::replication::Acks;
 use crate::runtime;
+use crate::security::acl::{Operation, ResourceType};
 use crate::storage::Appended;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
@@ -60,7 +62,8 @@ enum Refusal {
     Batch(BatchError),
 }
 
-pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameError> {
+pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, FrameError> {
+    let (shard, warden) = (&connection.shard, connection.warden());
     let request: ProduceRequest = frame::decode_body(&header)?;
     let (view, now_ms) = (shard.view(), runtime::now_ms());
     let mut response = ProduceResponse::default();
@@ -71,13 +74,26 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
         _ => Acks::Leader,
     };
     let transaction = request.transactional_id.as_ref();
+    let admitted = warden
+        .as_ref()
+        .zip(transaction)
+        .map_or(Ok(()), |(warden, id)| {
+            authorize::check(
+                warden,
+                &view.image,
+                Operation::Write,
+                ResourceType::TransactionalId,
+                id,
+            )
+        });
     for data in request.topic_data {
         let name = TopicRef::new(
             &data.name,
             data.topic_id,
             header.version >= FIRST_VERSION_WITH_IDS,
         );
-        let topic = view.topic(&name);
+        let topic =
+            admitted.and_then(|()| view.topic_for(warden.as_ref(), Operation::Write, &name));
         let mut partitions = Vec::with_capacity(data.partition_data.len());
         for partition in data.partition_data {
             if !partitions.is_empty() || !response.responses.is_empty() {
@@ -89,7 +105,7 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
             let records = partition.records.unwrap_or_default();
             let sent_bytes = records.len();
             let routed = topic.and_then(|topic| Ok((topic, topic.route(partition.index)?)));
-            if routed.is_err()
+            if routed.is_err_and(may_pass)
                 && let Ok(header) = BatchHeader::parse(&records)
             {
                 shard.false_starts.note(&header);
@@ -136,6 +152,15 @@ pub async fn begin(shard: &Rc<Shard>, header: Request) -> Result<Pending, FrameE
         stored,
         appends: queue(shard, transaction, header.version, batches).await,
     })
+}
+
+/// A client that is denied does not send the batch again, and must not speak for another's producer id.
+fn may_pass(code: ErrorCode) -> bool {
+    use ErrorCode::*;
+    !matches!(
+        code,
+        TopicAuthorizationFailed | TransactionalIdAuthorizationFailed
+    )
 }
 
 /// Gives the batches their places. Only a transactional producer's may have to wait for that.

@@ -1,0 +1,47 @@
+//! CreateAcls. An ACL that exists already counts as created.
+
+use kafka_protocol::messages::create_acls_request::AclCreation;
+use kafka_protocol::messages::create_acls_response::AclCreationResult;
+use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
+
+use super::acls::{self, known};
+use super::{Context, admin};
+use crate::metadata::{Command, Refusal};
+use crate::security::acl::{Acl, Operation, PatternType, Permission, ResourceType};
+
+pub(super) async fn handle(cx: &Context, request: CreateAclsRequest) -> CreateAclsResponse {
+    let admitted = acls::admit(cx, Operation::Alter);
+    let asked = (request.creations.iter()).map(|it| admitted.clone().and_then(|()| read(it)));
+    let results = admin::submit_changes(cx, asked.collect(), Command::CreateAcls).await;
+    let replies = results.iter().map(|result| {
+        let (error_code, message) = admin::error_fields(result);
+        AclCreationResult::default()
+            .with_error_code(error_code)
+            .with_error_message(message)
+    });
+    CreateAclsResponse::default().with_results(replies.collect())
+}
+
+fn read(asked: &AclCreation) -> Result<Acl, Refusal> {
+    Ok(Acl {
+        resource_type: known(
+            "resource type",
+            asked.resource_type,
+            ResourceType::from_code,
+        )?,
+        name: asked.resource_name.to_string(),
+        pattern_type: known(
+            "pattern type",
+            asked.resource_pattern_type,
+            PatternType::from_code,
+        )?,
+        principal: asked.principal.to_string(),
+        host: asked.host.to_string(),
+        operation: known("operation", asked.operation, Operation::from_code)?,
+        permission: known(
+            "permission type",
+            asked.permission_type,
+            Permission::from_code,
+        )?,
+    })
+}

@@ -1,0 +1,81 @@
+//! The settings of access control and of the first user.
+
+use super::load::{ConfigError, Entries, Warning};
+use super::table::BrokerConfig;
+use super::values::FromSetting;
+
+pub(super) const AUTHORIZER_KEY: &str = "authorizer.class.name";
+const STANDARD_AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+
+/// The names of the users whom no ACL binds.
+#[derive(Clone, Debug)]
+pub struct SuperUsers(Vec<String>);
+
+impl SuperUsers {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(String::as_str)
+    }
+
+    pub fn contains(&self, user: &str) -> bool {
+        self.names().any(|name| name == user)
+    }
+}
+
+/// Commas belong to certificates' names, so principals are parted by semicolons.
+fn principals(value: &str) -> impl Iterator<Item = &str> {
+    value.split(';').map(str::trim).filter(|it| !it.is_empty())
+}
+
+impl FromSetting for SuperUsers {
+    fn from_setting(value: &str) -> Option<Self> {
+        let names = principals(value).filter_map(|it| it.strip_prefix("User:"));
+        Some(Self(names.map(str::to_owned).collect()))
+    }
+}
+
+impl BrokerConfig {
+    pub fn has_authorizer(&self) -> bool {
+        self.authorizer_class_name.is_some()
+    }
+
+    /// The name and the password in `bootstrap.user`.
+    pub fn first_user(&self) -> Option<(&str, &str)> {
+        let both = self.bootstrap_user.as_ref()?.expose().split_once(':');
+        both.filter(|(name, password)| !name.is_empty() && !password.is_empty())
+    }
+}
+
+pub(super) fn check(
+    config: &BrokerConfig,
+    entries: &Entries,
+    warnings: &mut Vec<Warning>,
+) -> Result<(), ConfigError> {
+    let given = |key| (entries.winners.get(key)).filter(|entry| !entry.value.trim().is_empty());
+    if let Some(entry) = given("bootstrap.user").filter(|_| config.first_user().is_none()) {
+        return Err(entry.error("it must have the form NAME:PASSWORD"));
+    }
+    if let Some(entry) = given("super.users")
+        && principals(&entry.value).any(|it| !it.starts_with("User:") || it.contains(",User:"))
+    {
+        return Err(entry.error("it must have the form User:NAME;User:NAME"));
+    }
+    let Some(entry) = given(AUTHORIZER_KEY) else {
+        let closed = given("allow.everyone.if.no.acl.found");
+        let closed = closed.filter(|_| !config.allow_everyone_if_no_acl_found);
+        warnings.extend(closed.map(|entry| {
+            entry.warning(format_args!(
+                "without {AUTHORIZER_KEY}, everyone may do everything"
+            ))
+        }));
+        return Ok(());
+    };
+    if entry.value.trim() != STANDARD_AUTHORIZER {
+        return Err(entry.error(format_args!(
+            "Hayase runs no plug-ins; its own ACLs are switched on by {STANDARD_AUTHORIZER}"
+        )));
+    }
+    if config.super_users.0.is_empty() && !config.allow_everyone_if_no_acl_found {
+        warnings.push(entry.warning("super.users is empty, so nobody can create a first ACL"));
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! Who may connect, do what, and how fast: the users, ACLs and quotas of an image.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rpds::RedBlackTreeMapSync;
+use serde::{Deserialize, Serialize};
+
+use super::image::ClusterImage;
+use super::record::{self, Record};
+use crate::security::acl::{Acl, Acls, Operation, PatternType, Permission, ResourceType};
+use crate::security::scram::{Credential, Mechanism};
+
+/// Kafka's names for the parts of a quota's entity.
+const USER: &str = "user";
+const CLIENT_ID: &str = "client-id";
+
+/// One user's. Never empty.
+pub type Credentials = BTreeMap<Mechanism, Credential>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum QuotaName {
+    /// Each one that has no quota under its own name.
+    Default,
+    Named(String),
+}
+
+/// Whom a quota is for. At least one part is there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct QuotaEntity {
+    pub user: Option<QuotaName>,
+    pub client_id: Option<QuotaName>,
+}
+
+/// By Kafka's keys, such as `producer_byte_rate`.
+pub type QuotaValues = BTreeMap<String, f64>;
+
+/// Every entity that has a value. A clone shares everything.
+#[derive(Clone, Debug, Default)]
+pub struct Quotas(Arc<BTreeMap<QuotaEntity, QuotaValues>>);
+
+impl Quotas {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn get(&self, entity: &QuotaEntity) -> Option<&QuotaValues> {
+        self.0.get(entity)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&QuotaEntity, &QuotaValues)> {
+        self.0.iter()
+    }
+
+    /// True only if no quota differs. A clone stays the same until either is changed.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Access {
+    pub users: RedBlackTreeMapSync<String, Credentials>,
+    pub acls: Acls,
+    pub quotas: Quotas,
+}
+
+impl ClusterImage {
+    pub fn has_users(&self) -> bool {
+        !self.access.users.is_empty()
+    }
+
+    /// In the order of their names.
+    pub fn users(&self) -> impl Iterator<Item = &String> {
+        self.access.users.keys()
+    }
+
+    pub fn credentials(&self, user: &str) -> Option<&Credentials> {
+        self.access.users.get(user)
+    }
+
+    pub fn credential(&self, user: &str, mechanism: Mechanism) -> Option<&Credential> {
+        self.credentials(user)?.get(&mechanism)
+    }
+
+    /// They are kept with or without an authorizer.
+    pub fn acls(&self) -> &Acls {
+        &self.access.acls
+    }
+
+    pub fn quotas(&self) -> &Quotas {
+        &self.access.quotas
+    }
+}
+
+/// Each change gives `None`, and does nothing, for a record with a code or a word that it does not
+/// know. To pass over a denial would open what was meant to be closed.
+impl Access {
+    pub fn set_user(&mut self, user: &record::User) -> Option<()> {
+        let credentials = user.credentials.iter().map(|stored| {
+            let credential = Credential {
+                salt: stored.salt.clone(),
+                iterations: stored.iterations,
+                stored_key: stored.stored_key.clone(),
+                server_key: stored.server_key.clone(),
+            };
+            Some((Mechanism::from_code(stored.mechanism)?, credential))
+        });
+        let credentials: Credentials = credentials.collect::<Option<_>>()?;
+        if credentials.is_empty() {
+            self.users.remove_mut(&user.name);
+        } else {
+            self.users.insert_mut(user.name.clone(), credentials);
+        }
+        Some(())
+    }
+
+    pub fn set_acl(&mut self, stored: &record::Acl) -> Option<()> {
+        let acl = Acl {
+            resource_type: ResourceType::from_code(stored.resource_type)?,
+            name: stored.name.clone(),
+            pattern_type: PatternType::from_code(stored.pattern_type)?,
+            principal: stored.principal.clone(),
+            host: stored.host.clone(),
+            operation: Operation::from_code(stored.operation)?,
+            permission: Permission::from_code(stored.permission)?,
+        };
+        match stored.exists {
+            true => self.acls.insert(acl),
+            false => self.acls.remove(&acl),
+        }
+        Some(())
+    }
+
+    pub fn set_quota(&mut self, quota: &record::Quota) -> Option<()> {
+        let (mut user, mut client_id) = (None, None);
+        for (part, name) in &quota.entity {
+            let name = Some(name.clone().map_or(QuotaName::Default, QuotaName::Named));
+            match part.as_str() {
+                USER => user = name,
+                CLIENT_ID => client_id = name,
+                _ => return None,
+            }
+        }
+        let (entity, quotas) = (
+            QuotaEntity { user, client_id },
+            Arc::make_mut(&mut self.quotas.0),
+        );
+        if quota.values.is_empty() {
+            quotas.remove(&entity);
+        } else {
+            let values = quota.values.iter();
+            let values = values.map(|(key, bits)| (key.clone(), f64::from_bits(*bits)));
+            quotas.insert(entity, values.collect());
+        }
+        Some(())
+    }
+
+    pub fn to_records(&self) -> impl Iterator<Item = Record> {
+        let users = self.users.iter().map(|(name, credentials)| {
+            let stored = credentials.iter();
+            let stored = stored.map(|(&mechanism, it)| record::Scram::new(mechanism, it.clone()));
+            let (name, credentials) = (name.clone(), stored.collect());
+            Record::from(record::User { name, credentials })
+        });
+        let acls = self.acls.iter().map(|acl| acl_record(acl, true));
+        let quotas = (self.quotas.iter()).map(|(entity, values)| quota_record(entity, values));
+        users.chain(acls).chain(quotas)
+    }
+}
+
+impl record::Scram {
+    pub fn new(mechanism: Mechanism, credential: Credential) -> Self {
+        Self {
+            mechanism: mechanism.code(),
+            iterations: credential.iterations,
+            salt: credential.salt,
+            stored_key: credential.stored_key,
+            server_key: credential.server_key,
+        }
+    }
+}
+
+pub(super) fn acl_record(acl: &Acl, exists: bool) -> Record {
+    Record::Acl(record::Acl {
+        resource_type: acl.resource_type as i8,
+        name: acl.name.clone(),
+        pattern_type: acl.pattern_type as i8,
+        principal: acl.principal.clone(),
+        host: acl.host.clone(),
+        operation: acl.operation as i8,
+        permission: acl.permission as i8,
+        exists,
+    })
+}
+
+pub(super) fn quota_record(entity: &QuotaEntity, values: &QuotaValues) -> Record {
+    let parts = [(USER, &entity.user), (CLIENT_ID, &entity.client_id)].into_iter();
+    let parts = parts.filter_map(|(part, name)| match name.as_ref()? {
+        QuotaName::Default => Some((part.to_owned(), None)),
+        QuotaName::Named(name) => Some((part.to_owned(), Some(name.clone()))),
+    });
+    let values = values.iter().map(|(key, it)| (key.clone(), it.to_bits()));
+    Record::Quota(record::Quota {
+        entity: parts.collect(),
+        values: values.collect(),
+    })
+}

@@ -1,0 +1,170 @@
+//! The cluster's ACLs, indexed so that a decision allocates nothing and reads only those that name
+//! its resource and its user.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rpds::{HashTrieMapSync, RedBlackTreeSetSync};
+
+use super::{Acl, Filter, Hosts, Operation, PatternType, Permission, ResourceType, WILDCARD};
+
+type Map<V> = HashTrieMapSync<String, V, foldhash::quality::RandomState>;
+
+/// The ACLs of one resource pattern, by [`user_key`].
+#[derive(Clone, Debug, Default)]
+pub(super) struct Rules(Map<BTreeMap<Arc<Acl>, Hosts>>);
+
+impl Rules {
+    /// Those for `user` and for every user.
+    pub fn for_user(&self, user: &str) -> impl Iterator<Item = (&Arc<Acl>, &Hosts)> {
+        let keys = [user, WILDCARD].into_iter();
+        let found = keys.filter_map(|key| self.0.get(key)).flatten();
+        found.filter(|(acl, _)| acl.principal.starts_with("User:"))
+    }
+}
+
+fn user_key(acl: &Acl) -> &str {
+    acl.principal.strip_prefix("User:").unwrap_or_default()
+}
+
+/// The patterns of one type of resource.
+#[derive(Clone, Debug, Default)]
+struct Patterns {
+    literal: Map<Rules>,
+    prefixed: Map<Rules>,
+    /// How many prefixed ACLs have a prefix of each length.
+    prefix_lengths: BTreeMap<usize, usize>,
+}
+
+impl Patterns {
+    fn of_type(&mut self, pattern_type: PatternType) -> &mut Map<Rules> {
+        match pattern_type {
+            PatternType::Literal => &mut self.literal,
+            PatternType::Prefixed => &mut self.prefixed,
+        }
+    }
+}
+
+/// A clone shares everything.
+#[derive(Clone, Debug, Default)]
+pub struct Acls {
+    all: RedBlackTreeSetSync<Arc<Acl>>,
+    by_type: Arc<BTreeMap<ResourceType, Patterns>>,
+}
+
+impl Acls {
+    pub fn count(&self) -> usize {
+        self.all.size()
+    }
+
+    pub fn contains(&self, acl: &Acl) -> bool {
+        self.all.contains(acl)
+    }
+
+    /// True only if no ACL differs. A clone stays the same until either is changed.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.by_type, &other.by_type)
+    }
+
+    /// In order.
+    pub fn iter(&self) -> impl Iterator<Item = &Acl> {
+        self.all.iter().map(|acl| &**acl)
+    }
+
+    /// In order.
+    pub fn select<'a>(&'a self, filter: &'a Filter) -> Vec<&'a Acl> {
+        self.candidates(filter)
+            .filter(|acl| filter.selects(acl))
+            .collect()
+    }
+
+    /// How many ACLs [`Acls::select`] reads. Counting stops once it is past `most`.
+    pub fn cost_of(&self, filter: &Filter, most: usize) -> usize {
+        match filter.resource() {
+            Some(_) => self.candidates(filter).take(most + 1).count(),
+            None => self.count(),
+        }
+    }
+
+    fn candidates<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Acl> {
+        let resource = filter.resource();
+        let (resource_type, name) = resource.unwrap_or((ResourceType::Topic, ""));
+        let lowest = Acl {
+            resource_type,
+            name: name.to_owned(),
+            pattern_type: PatternType::Literal,
+            principal: String::new(),
+            host: String::new(),
+            operation: Operation::All,
+            permission: Permission::Deny,
+        };
+        let rest = self.all.range::<Acl, _>(lowest..).map(|acl| &**acl);
+        rest.take_while(move |acl| {
+            resource.is_none_or(|it| it == (acl.resource_type, acl.name.as_str()))
+        })
+    }
+
+    pub fn insert(&mut self, acl: Acl) {
+        if self.contains(&acl) {
+            return;
+        }
+        let acl = Arc::new(acl);
+        self.all.insert_mut(acl.clone());
+        let patterns = (Arc::make_mut(&mut self.by_type).entry(acl.resource_type)).or_default();
+        if acl.pattern_type == PatternType::Prefixed {
+            *patterns.prefix_lengths.entry(acl.name.len()).or_default() += 1;
+        }
+        let hosts = Hosts::parse(&acl.host).unwrap_or(Hosts::Nowhere);
+        let Rules(users) = or_default(patterns.of_type(acl.pattern_type), &acl.name);
+        or_default(users, user_key(&acl)).insert(acl.clone(), hosts);
+    }
+
+    /// Leaves no empty pattern behind, since a resource without ACLs may be open to all.
+    pub fn remove(&mut self, acl: &Acl) {
+        if !self.all.remove_mut(acl) {
+            return;
+        }
+        let patterns = (Arc::make_mut(&mut self.by_type).entry(acl.resource_type)).or_default();
+        if acl.pattern_type == PatternType::Prefixed {
+            *patterns.prefix_lengths.entry(acl.name.len()).or_insert(1) -= 1;
+            patterns.prefix_lengths.retain(|_, count| *count > 0);
+        }
+        let names = patterns.of_type(acl.pattern_type);
+        let Rules(users) = or_default(names, &acl.name);
+        let of_user = or_default(users, user_key(acl));
+        of_user.remove(acl);
+        if of_user.is_empty() {
+            users.remove_mut(user_key(acl));
+        }
+        if users.is_empty() {
+            names.remove_mut(acl.name.as_str());
+        }
+    }
+
+    /// The rules of every pattern that takes in this resource.
+    pub(super) fn covering(&self, kind: ResourceType, name: &str) -> impl Iterator<Item = &Rules> {
+        self.by_type
+            .get(&kind)
+            .into_iter()
+            .flat_map(move |patterns| {
+                let literals = [name, WILDCARD].into_iter();
+                let lengths = patterns.prefix_lengths.range(..=name.len());
+                let prefixes = lengths.filter_map(move |(&length, _)| name.get(..length));
+                (literals.filter_map(|name| patterns.literal.get(name)))
+                    .chain(prefixes.filter_map(|prefix| patterns.prefixed.get(prefix)))
+            })
+    }
+
+    /// The rules of every pattern of this type of resource.
+    pub(super) fn of_type(&self, kind: ResourceType) -> impl Iterator<Item = &Rules> {
+        let patterns = self.by_type.get(&kind).into_iter();
+        patterns.flat_map(|it| it.literal.values().chain(it.prefixed.values()))
+    }
+}
+
+fn or_default<'a, V: Clone + Default>(map: &'a mut Map<V>, key: &str) -> &'a mut V {
+    if !map.contains_key(key) {
+        map.insert_mut(key.to_owned(), V::default());
+    }
+    map.get_mut(key).expect("it was just put there")
+}
