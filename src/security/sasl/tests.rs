@@ -69,9 +69,9 @@ fn the_client_follows_the_example_of_rfc_7677_and_checks_the_server() {
     let start = || ClientExchange::start_with_nonce(&login, both[..20].into());
     let first = |nonce, count| format!("r={nonce},s=W22ZaJ0SNY7soEsUEjb6gQ==,i={count}");
     for (last, expected) in [
-        ("v=6rriTRBi23WpRR/wtup+mMhUuZB/dB5nLTJRsjl95G4=", Ok(None)),
+        ("v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=", Ok(None)),
         (
-            "v=7rriTRBi23WpRR/wtup+mMhUuZB/dB5nLTJRsjl95G4=",
+            "v=7rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=",
             Err(UnprovenServer),
         ),
         ("", Err(Malformed("signature"))),
