@@ -84,6 +84,8 @@ impl Settings {
         if versions.is_empty() {
             versions = vec![&TLS13, &TLS12];
         }
+        // rustls discourages ring for lacking post-quantum key exchange, which the manual says.
+        #[allow(deprecated)]
         let mut provider = rustls::crypto::ring::default_provider();
         let suite = |name| find_suite(&provider.cipher_suites, name);
         let suites = (items(get(SUITES)).map(suite)).collect::<Result<Vec<_>, _>>()?;
