@@ -70,13 +70,8 @@ fn bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
     let sent = (2 * ROUNDS * batch(&vec![[7; 90]; 10_000]).len()) as u64;
     assert_eq!(ring_write_bytes - between.ring_write_bytes, sent);
     assert_eq!(ring_splice_bytes - between.ring_splice_bytes, sent);
-    assert_eq!(
-        (
-            broker.counters().gathered_bytes,
-            broker.counters().sendfile_bytes
-        ),
-        (0, 0)
-    );
+    assert_eq!(broker.counters().sendfile_bytes, between.sendfile_bytes);
+    assert_eq!(broker.counters().gathered_bytes, 0);
 }
 
 fn a_stream_of_batches_is_not_copied(broker: &hayase::Broker) {

@@ -265,10 +265,15 @@ impl Shard {
             let work = work.clone();
             self.call(owner, move |shard| work(shard, items))
         });
-        let remote: Vec<_> = remote.collect();
-        let local = work(self.clone(), std::mem::take(&mut groups[0].1));
+        let mut remote: SmallVec<[_; 1]> = remote.collect();
+        let own = std::mem::take(&mut groups[0].1);
+        let local = (remote.is_empty() || !own.is_empty()).then(|| work(self.clone(), own));
         async move {
-            let local = local.await;
+            let local = match local {
+                Some(local) => local.await,
+                None if remote.len() == 1 => return remote.remove(0).await,
+                None => Vec::new(),
+            };
             if remote.is_empty() {
                 return local;
             }

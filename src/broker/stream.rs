@@ -100,6 +100,15 @@ impl Stream {
         }
     }
 
+    /// As [`Stream::readable`], when the peer has announced `missing_bytes` more.
+    pub async fn readable_for(&self, missing_bytes: usize) {
+        match self.tls {
+            None => self.socket.readable_for(missing_bytes).await,
+            // Some of those bytes may have been read already, as part of a record.
+            Some(_) => self.readable().await,
+        }
+    }
+
     /// Completes when something has really arrived, or the stream has ended.
     pub async fn has_input(&self) {
         if !self.has_read_ahead() {

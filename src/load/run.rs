@@ -13,7 +13,7 @@ use super::payload::Payloads;
 use super::recorder::Recorder;
 use super::report::{Report, amount};
 use super::topics::Topics;
-use super::usage::{Snapshot, disk_busy_time};
+use super::usage::{Snapshot, disk_busy_time, stolen_time};
 use super::workload::Size;
 use super::{Error, MIB, Workload, cannot, lock};
 use crate::client::{Admin, ConnectionConfig};
@@ -301,6 +301,7 @@ impl Steering<'_, '_> {
         } = self.shared;
         Snapshot {
             disk_busy: setup.broker.data_dir().and_then(disk_busy_time),
+            stolen: stolen_time(),
             broker_cpu: setup.broker.cpu_time(),
             at: Instant::now(),
             acked: acked.load(Relaxed),

@@ -74,6 +74,16 @@ pub(super) fn disk_busy_time(dir: &Path) -> Option<Duration> {
     })
 }
 
+/// How long the host has kept this virtual machine's cores from running, summed over them.
+pub(super) fn stolen_time() -> Option<Duration> {
+    stolen_in(&fs::read_to_string("/proc/stat").ok()?)
+}
+
+fn stolen_in(stat: &str) -> Option<Duration> {
+    let hundredths: u64 = stat.split_whitespace().nth(8)?.parse().ok()?;
+    Some(Duration::from_millis(10 * hundredths))
+}
+
 /// The running totals at one moment.
 pub(super) struct Snapshot {
     pub at: Instant,
@@ -83,6 +93,7 @@ pub(super) struct Snapshot {
     pub generator_cpu: Vec<Duration>,
     pub broker_cpu: Option<Duration>,
     pub disk_busy: Option<Duration>,
+    pub stolen: Option<Duration>,
 }
 
 impl Snapshot {
@@ -139,6 +150,10 @@ impl Snapshot {
             .disk_busy
             .zip(end.disk_busy)
             .map(|(from, to)| (spent(from, to) / seconds).min(1.0));
+        report.stolen_secs = self
+            .stolen
+            .zip(end.stolen)
+            .map(|(from, to)| spent(from, to));
         let kept_up = report
             .records_per_sec
             .min(report.consumed_records_per_sec / workload.readers() as f64)
@@ -172,6 +187,12 @@ mod tests {
         ] {
             assert_eq!(Limit::find(generator, broker, disk), limit);
         }
+    }
+
+    #[test]
+    fn stolen_time_is_the_eighth_figure_of_all_cores() {
+        let stat = "cpu  1 2 3 4 5 6 7 812 9 10\ncpu0 1 2 3 4 5 6 7 400 9 10\n";
+        assert_eq!(stolen_in(stat), Some(Duration::from_millis(8120)));
     }
 
     #[test]

@@ -5,18 +5,20 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering};
 
 use bytes::{Buf, Bytes, BytesMut};
 use io_uring::opcode;
 use io_uring::types::{Fd, FsyncFlags};
 
 use super::blocking::{self, Lane, unblock};
-use super::{DirEntry, Disk, DiskFile, IoMode, OpenMode, count, host, io_mode, ring};
+use super::{DirEntry, Disk, DiskFile, IoMode, OpenMode, count, host, io_mode, ring, steady_ms};
 
 /// A buffered write on the ring costs two switches to a kernel worker, which below this size is
 /// more than the write itself.
 const RING_WRITE_MIN_BYTES: usize = 32 * 1024;
+/// Bytes written this recently are taken to be in the page cache.
+const FRESH_MS: i64 = 1000;
 /// `IOV_MAX`.
 const PARTS_PER_WRITE: usize = 1024;
 
@@ -33,6 +35,9 @@ struct OpenFile {
     /// `None` only while it is dropped.
     file: Option<File>,
     syncs_in_flight: AtomicU32,
+    /// Every byte from this position on was written at `fresh_since_ms` or later.
+    fresh_from: AtomicU64,
+    fresh_since_ms: AtomicI64,
 }
 
 impl Drop for OpenFile {
@@ -122,6 +127,8 @@ impl SharedFile {
         Self(Arc::new(OpenFile {
             file: Some(file),
             syncs_in_flight: AtomicU32::new(0),
+            fresh_from: AtomicU64::new(u64::MAX),
+            fresh_since_ms: AtomicI64::new(-FRESH_MS),
         }))
     }
 
@@ -131,6 +138,20 @@ impl SharedFile {
 
     pub(super) fn fd(&self) -> RawFd {
         self.std().as_raw_fd()
+    }
+
+    /// Whether a read from `position` on can be expected not to wait for the disk.
+    pub(super) fn is_fresh(&self, position: u64) -> bool {
+        let since_ms = self.0.fresh_since_ms.load(Ordering::Acquire);
+        position >= self.0.fresh_from.load(Ordering::Relaxed) && steady_ms() - since_ms < FRESH_MS
+    }
+
+    fn note_append(&self, position: u64) {
+        let now_ms = steady_ms();
+        if now_ms - self.0.fresh_since_ms.load(Ordering::Relaxed) >= FRESH_MS / 2 {
+            self.0.fresh_from.store(position, Ordering::Relaxed);
+            self.0.fresh_since_ms.store(now_ms, Ordering::Release);
+        }
     }
 
     async fn sync(&self, flags: FsyncFlags) -> io::Result<()> {
@@ -240,6 +261,7 @@ impl DiskFile for SharedFile {
 
     async fn write_at(&self, mut position: u64, mut parts: Vec<Bytes>) -> io::Result<()> {
         parts.retain(|part| !part.is_empty());
+        self.note_append(position);
         let on_ring = self.writes_on_ring(parts.iter().map(Bytes::len).sum());
         while !parts.is_empty() {
             let result = if on_ring {

@@ -18,6 +18,12 @@ use socket2::{Domain, SockRef, Type};
 
 use super::ring::{self, Watch};
 
+/// With less than this still to come, two more system calls cost what the saved wake-ups would.
+const LOW_WATER_MIN_BYTES: usize = 128 * 1024;
+const LOW_WATER_MAX_BYTES: usize = 1 << 20;
+/// After this, whatever has arrived is taken, so that a slow sender is seen to make progress.
+const LOW_WATER_PATIENCE: Duration = Duration::from_millis(20);
+
 /// A listening socket.
 pub struct Acceptor {
     // Declared first, so that it is dropped before the descriptor is closed.
@@ -53,6 +59,8 @@ pub struct Socket {
     /// False once a read has emptied the kernel's queue, which saves the read that would say so.
     maybe_readable: Cell<bool>,
     hung_up: Cell<bool>,
+    /// `SO_RCVLOWAT`: the kernel reports nothing until it has this much.
+    low_water_bytes: Cell<usize>,
 }
 
 impl Socket {
@@ -65,6 +73,7 @@ impl Socket {
             stream: Rc::new(stream),
             maybe_readable: Cell::new(false),
             hung_up: Cell::new(false),
+            low_water_bytes: Cell::new(1),
         })
     }
 
@@ -119,8 +128,38 @@ impl Socket {
 
     /// Completes when [`Socket::try_receive`] is worth calling.
     pub async fn readable(&self) {
-        self.wait_until(|| self.maybe_readable.get() || self.hung_up.get())
-            .await;
+        if !self.is_worth_reading() {
+            self.set_low_water(1);
+            self.wait_until(|| self.is_worth_reading()).await;
+        }
+    }
+
+    /// As [`Socket::readable`], when the peer has announced `missing_bytes` more. The shard is then
+    /// woken once for many packets, and not for each.
+    pub async fn readable_for(&self, missing_bytes: usize) {
+        if missing_bytes >= LOW_WATER_MIN_BYTES && !self.is_worth_reading() {
+            self.set_low_water(missing_bytes.min(LOW_WATER_MAX_BYTES));
+            let arrived = self.wait_until(|| self.is_worth_reading());
+            arrived.or(super::sleep(LOW_WATER_PATIENCE)).await;
+        }
+        self.readable().await;
+    }
+
+    fn is_worth_reading(&self) -> bool {
+        self.maybe_readable.get() || self.hung_up.get()
+    }
+
+    /// If that much is there already, the kernel reports it at once.
+    fn set_low_water(&self, bytes: usize) {
+        if self.low_water_bytes.get() == bytes {
+            return;
+        }
+        let (fd, value) = (self.stream.as_raw_fd(), bytes as libc::c_int);
+        let (at, size) = ((&raw const value).cast(), size_of_val(&value) as u32);
+        // SAFETY: `at` points to `size` bytes, which the call only reads.
+        if unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, at, size) } == 0 {
+            self.low_water_bytes.set(bytes);
+        }
     }
 
     /// Completes when there really is something to receive, or the stream has ended.

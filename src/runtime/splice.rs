@@ -6,6 +6,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, PipeReader, PipeWriter};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
@@ -19,6 +20,9 @@ const PIPES_PER_SHARD: usize = 16;
 /// The most that an ordinary user may ask for, by default.
 const PIPE_BYTES: libc::c_int = 1 << 20;
 const PAGE_BYTES: u64 = 4096;
+/// Below this, the trip to a kernel worker is a large part of the cost. A range that cannot wait for
+/// the disk then goes by `sendfile`.
+const RING_MIN_BYTES: u64 = 256 * 1024;
 /// The offset that `Splice` wants for a pipe or a socket.
 const NO_OFFSET: i64 = -1;
 
@@ -80,13 +84,25 @@ fn file_was_cut() -> io::Error {
 }
 
 impl Socket {
-    /// Sends the whole range. After an error the stream is broken and must be closed.
-    pub async fn send_file(&self, file: &SharedFile, position: u64, length: u64) -> io::Result<()> {
-        let (mut position, end) = (position, position + length);
+    /// Sends the whole range. With `more`, its last packet may wait for what follows. After an error
+    /// the stream is broken and must be closed.
+    pub async fn send_file(
+        &self,
+        file: &SharedFile,
+        range: Range<u64>,
+        more: bool,
+    ) -> io::Result<()> {
+        let (mut position, end) = (range.start, range.end);
+        let is_small = end - position < RING_MIN_BYTES;
         while position < end {
-            let (sent, socket_is_full) = match io_mode() {
-                IoMode::Syscall => self.sendfile_some(file, position, end - position)?,
-                IoMode::Auto | IoMode::Uring => self.splice_some(file, position, end).await?,
+            let on_ring = match io_mode() {
+                IoMode::Uring => true,
+                IoMode::Syscall => false,
+                IoMode::Auto => !(is_small && file.is_fresh(position)),
+            };
+            let (sent, socket_is_full) = match on_ring {
+                true => self.splice_some(file, position..end, more).await?,
+                false => self.sendfile_some(file, position, end - position)?,
             };
             position += sent;
             if socket_is_full {
@@ -117,8 +133,11 @@ impl Socket {
     async fn splice_some(
         &self,
         file: &SharedFile,
-        position: u64,
-        end: u64,
+        Range {
+            start: position,
+            end,
+        }: Range<u64>,
+        more: bool,
     ) -> io::Result<(u64, bool)> {
         let (pipe, _permit) = take_pipe().await?;
         // A pipe holds whole pages, so the part of the first page before `position` takes room too.
@@ -127,7 +146,13 @@ impl Socket {
         let fill =
             Splice::new(Fd(file.fd()), position as i64, into_pipe, NO_OFFSET, wanted).build();
         let from_pipe = Fd(pipe.reader.as_raw_fd());
-        let drain = |length| Splice::new(from_pipe, NO_OFFSET, socket, NO_OFFSET, length).build();
+        let more = more || position + u64::from(wanted) < end;
+        let flags = if more { libc::SPLICE_F_MORE } else { 0 };
+        let drain = |length| {
+            Splice::new(from_pipe, NO_OFFSET, socket, NO_OFFSET, length)
+                .flags(flags)
+                .build()
+        };
         let keep = (file.clone(), pipe.clone(), self.stream.clone());
         // SAFETY: the operations hold all three descriptors, and point to no memory.
         let [filling, draining] = unsafe { ring::submit_linked(fill, drain(wanted), keep.clone()) };

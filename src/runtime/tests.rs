@@ -1,6 +1,6 @@
 //! The runtime against the real kernel.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -67,11 +67,14 @@ fn readers_that_never_read_leave_a_pipe_for_one_that_does() {
             let file = file_of(directory.path(), all).await;
             for stream in stuck {
                 let (socket, file) = (Socket::new(stream).unwrap(), file.clone());
-                spawn(async move { drop(socket.send_file(&file, 13, length).await) });
+                spawn(async move { drop(socket.send_file(&file, 13..13 + length, false).await) });
             }
             yield_now().await;
             let socket = Socket::new(server).unwrap();
-            socket.send_file(&file, 13, length).await.unwrap();
+            socket
+                .send_file(&file, 13..13 + length, false)
+                .await
+                .unwrap();
         });
         assert!(reader.join().unwrap() == expected, "{mode:?}");
         drop(stuck_clients);
@@ -86,9 +89,64 @@ fn a_range_past_the_end_of_its_file_is_an_error() {
             let directory = tempfile::tempdir().unwrap();
             let file = file_of(directory.path(), pattern(5000)).await;
             let socket = Socket::new(server).unwrap();
-            assert!(socket.send_file(&file, 0, 9000).await.is_err());
+            assert!(socket.send_file(&file, 0..9000, false).await.is_err());
         });
     }
+}
+
+#[test]
+fn only_a_small_range_that_was_just_written_bypasses_the_ring() {
+    let (mut client, server) = connected_pair();
+    let reader = std::thread::spawn(move || std::io::copy(&mut client, &mut std::io::sink()));
+    run_on_shard(IoMode::Auto, || async {
+        let directory = tempfile::tempdir().unwrap();
+        let socket = Socket::new(server).unwrap();
+        let path = directory.path().join("old");
+        std::fs::write(&path, pattern(1000)).unwrap();
+        let file = RingDisk.open(&path, OpenMode::Existing).await.unwrap();
+        let mut end = 1000;
+        // A busy machine can let the bytes grow old before they are sent.
+        while counters().sendfile_bytes == 0 {
+            assert!(end < 100_000, "fresh bytes never went by sendfile");
+            file.write_at(end, vec![pattern(1000)]).await.unwrap();
+            socket
+                .send_file(&file, end..end + 1000, false)
+                .await
+                .unwrap();
+            end += 1000;
+        }
+        let before = counters();
+        file.write_at(end, vec![pattern(300_000)]).await.unwrap();
+        for range in [0..2000, end..end + 300_000] {
+            socket.send_file(&file, range, false).await.unwrap();
+        }
+        assert_eq!(counters().sendfile_bytes, before.sendfile_bytes);
+        assert_eq!(
+            counters().ring_splice_bytes - before.ring_splice_bytes,
+            302_000
+        );
+    });
+    assert!(reader.join().unwrap().unwrap() > 302_000);
+}
+
+#[test]
+fn a_trickle_is_seen_while_much_is_awaited_and_so_is_a_single_byte_afterwards() {
+    let (mut client, server) = connected_pair();
+    run_on_shard(IoMode::Auto, || async move {
+        let socket = Socket::new(server).unwrap();
+        let mut buffer = bytes::BytesMut::with_capacity(1 << 20);
+        for (sent, announced) in [(10, 1 << 20), (1, 1), (50_000, 1 << 20), (1, 1)] {
+            // The mark is up before the bytes arrive.
+            poll_once(socket.readable_for(1 << 20)).await;
+            client.write_all(&pattern(sent)).unwrap();
+            buffer.clear();
+            while buffer.len() < sent {
+                socket.readable_for(announced).await;
+                socket.try_receive(&mut buffer, 1 << 19).unwrap();
+            }
+            assert_eq!(buffer, pattern(sent));
+        }
+    });
 }
 
 #[test]

@@ -131,8 +131,8 @@ impl<'a> Input<'a> {
         };
         let fill = async {
             while self.buffer.bytes.len() < wanted {
-                self.connection.socket.readable().await;
                 let held = self.buffer.bytes.len();
+                self.connection.socket.readable_for(wanted - held).await;
                 self.make_room(with_next_length - held);
                 self.receive(end - held)?;
             }

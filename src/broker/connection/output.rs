@@ -63,8 +63,9 @@ impl Output {
                 continue;
             };
             send_both(connection, gathered, &[], true).await?;
+            let bytes = range.position..range.position + length as u64;
             plain
-                .send_file(&range.file, range.position, length as u64)
+                .send_file(&range.file, bytes, taken < self.bytes.len())
                 .await?;
         }
         let rest = &self.bytes[taken..];

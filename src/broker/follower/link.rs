@@ -107,7 +107,7 @@ impl Link {
         let mut buffer = None;
         let first_bytes = async {
             loop {
-                self.readable().await?;
+                self.readable_for(1).await?;
                 let mut taken = buffers.take(FIRST_READ_BYTES);
                 if self
                     .socket
@@ -190,16 +190,16 @@ impl Link {
 
     async fn fill(&self, bytes: &mut BytesMut, size: usize) -> io::Result<()> {
         while bytes.len() < size {
-            self.readable().await?;
+            self.readable_for(size - bytes.len()).await?;
             self.socket.try_receive(bytes, size - bytes.len())?;
             runtime::yield_if_needed().await;
         }
         Ok(())
     }
 
-    async fn readable(&self) -> io::Result<()> {
+    async fn readable_for(&self, missing_bytes: usize) -> io::Result<()> {
         let readable = async {
-            self.socket.readable().await;
+            self.socket.readable_for(missing_bytes).await;
             Ok(())
         };
         self.in_time(readable).await

@@ -18,7 +18,7 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::local_broker::{LocalBroker, scratch_dir};
 use super::payload::{self, Payloads, Stamp};
-use super::usage::{Snapshot, disk_busy_time};
+use super::usage::{Snapshot, disk_busy_time, stolen_time};
 use super::{Error, Report, Workload, cannot};
 use crate::protocol::batch::{BatchBuilder, Compression};
 use crate::runtime::{pin_thread, raise_open_file_limit, thread_cpu_time};
@@ -99,6 +99,7 @@ impl Traffic {
             generator_cpu: vec![Duration::from_nanos(self.feeder_cpu_ns.load(Relaxed))],
             broker_cpu: Some(Duration::from_nanos(self.server_cpu_ns.load(Relaxed))),
             disk_busy: disk_busy_time(dir),
+            stolen: stolen_time(),
         }
     }
 }

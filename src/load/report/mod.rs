@@ -18,6 +18,9 @@ use super::hardware::Hardware;
 use super::usage::Limit;
 use super::{Error, MIB, Workload, cannot};
 
+/// The kernel counts stolen time in hundredths of a second.
+const NOTABLE_STEAL_SECS: f64 = 0.02;
+
 /// Bytes are those of the records' values, before compression. Rates cover the measurement, and
 /// counts the whole run.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -53,6 +56,8 @@ pub struct Report {
     pub generator: GeneratorUse,
     pub broker: Option<BrokerUse>,
     pub disk_busy: Option<f64>,
+    /// For how long a virtual machine's host held its cores back, summed over them.
+    pub stolen_secs: Option<f64>,
     pub settings: serde_json::Value,
     pub hardware: Hardware,
     pub timeline: Vec<Point>,
@@ -308,6 +313,13 @@ impl Report {
         }
         if let Some(busy) = self.disk_busy {
             row("Disk", format!("{} busy", percent(busy)));
+        }
+        if let Some(secs) = self.stolen_secs.filter(|secs| *secs >= NOTABLE_STEAL_SECS) {
+            let ms = amount(secs * 1e3);
+            row(
+                "Host",
+                format!("held this machine's cores back for {ms} ms, which the latencies include"),
+            );
         }
         row("Hardware", self.hardware.to_string());
         self.notes.iter().for_each(|note| row("Note", note.clone()));

@@ -1,0 +1,58 @@
+"""Puts the machine in the state that a run should find, without changing any of its settings."""
+
+import ctypes
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from chaos.system import Failure, run
+
+MIB = 1 << 20
+CLONE_NEWNET = 0x4000_0000
+CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
+# Just above where the kernel starts to reclaim.
+FULL_BYTES = 400 * MIB
+STEP_BYTES = 128 * MIB
+
+
+def memory_bytes(field: str) -> int:
+    return int(re.findall(rf"{field}: *(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
+
+
+class Ballast:
+    """Keeps the page cache full, as it is on a broker that has run for a while.
+
+    A virtual machine may also give free memory back to its host within seconds. The first touch
+    then costs up to a CPU-second for each GiB, which would be charged to whichever broker came by.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        # All holes and no name: it takes no room on the disk, and goes with this process.
+        self.descriptor, name = tempfile.mkstemp(dir=directory)
+        os.unlink(name)
+        self.position = 0
+
+    def fill(self) -> None:
+        # Inside a cgroup with a limit, the machine's free memory never gets low.
+        end = self.position + memory_bytes("MemFree")
+        os.ftruncate(self.descriptor, end + STEP_BYTES)
+        with open(os.devnull, "wb") as sink:
+            while self.position < end and memory_bytes("MemFree") > FULL_BYTES:
+                os.sendfile(sink.fileno(), self.descriptor, self.position, STEP_BYTES)
+                self.position += STEP_BYTES
+
+
+def congestion_control() -> str:
+    return CONGESTION_CONTROL.read_text().strip()
+
+
+def use_own_network(algorithm: str) -> None:
+    """Moves this process, and what it starts, to a loopback with that congestion control."""
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
+        raise Failure(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
+    run("ip", "link", "set", "lo", "up")
+    try:
+        CONGESTION_CONTROL.write_text(algorithm)
+    except OSError as error:
+        raise Failure(f"{algorithm} is not in net.ipv4.tcp_allowed_congestion_control") from error
