@@ -14,6 +14,7 @@ from chaos.cluster import Cluster, Node
 from chaos.system import Failure
 
 from .session import MIB, Session
+from .tls import Tls
 
 HOST = "127.0.0.1"
 START_PATIENCE_S = 300
@@ -67,15 +68,25 @@ def connect(address: wire.Address) -> socket.socket:
 
 
 class Brokers(Cluster):
-    """One broker or a cluster, with no commands yet. Leaving a `with` kills and deletes it."""
+    """One broker or a cluster, with no commands yet. Leaving a `with` kills and deletes it.
 
-    def __init__(self, session: Session, name: str, count: int) -> None:
+    With `tls` the load goes to a second listener, and the suite's own requests stay plain.
+    """
+
+    def __init__(self, session: Session, name: str, count: int, tls: Tls | None = None) -> None:
         ports, ids = free_ports(2 * count), range(1, count + 1)
         nodes = [Node(id, (HOST, ports.pop()), session.out / f"{name}-{id}.log") for id in ids]
         super().__init__(session.binary, nodes)
         self.session, self.home = session, session.data / name
         self.controller_ports = dict(zip(ids, ports, strict=True))
         self.voters = ",".join(f"{id}@{HOST}:{port}" for id, port in self.controller_ports.items())
+        self.tls = tls
+        self.tls_ports = dict(zip(ids, free_ports(count), strict=True)) if tls else {}
+
+    def listener_settings(self, node: Node, *others: str) -> list[str]:
+        listeners = ["PLAINTEXT://{}:{}".format(*node.address), *others]
+        listeners += [f"SSL://{HOST}:{self.tls_ports[node.id]}"] if self.tls else []
+        return [f"listeners={','.join(listeners)}", *(self.tls.broker_settings if self.tls else [])]
 
     def __enter__(self) -> "Brokers":
         return self
@@ -114,8 +125,10 @@ class Brokers(Cluster):
 
     def flags(self) -> list[str]:
         """Those that point the generator at these brokers."""
+        secure = ",".join(f"{HOST}:{port}" for port in self.tls_ports.values())
         return [
-            f"--bootstrap-server={self.bootstrap}",
+            f"--bootstrap-server={secure or self.bootstrap}",
+            *([f"--command-config={self.tls.client_file}"] if self.tls else []),
             *(f"--broker-pid={pid}" for pid in self.pids()),
             *(f"--broker-data-dir={self.data_dir(node)}" for node in self.nodes),
         ]
@@ -154,15 +167,17 @@ def hayase(
     count: int = 1,
     cores: Sequence[int] = (),
     open_files: int | None = None,
+    tls: Tls | None = None,
 ) -> Brokers:
     """With default settings, on the broker's core unless `cores` names others."""
-    brokers = Brokers(session, name, count)
+    brokers = Brokers(session, name, count, tls)
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cores or [session.broker_core]))]
     limited = ["prlimit", f"--nofile={open_files}"] if open_files else []
     voters = [f"--set=controller.quorum.voters={brokers.voters}"] if count > 1 else []
     for node in brokers.nodes:
         node.command = [
             *[*pinned, *limited, session.binary, "serve", f"--set=node.id={node.id}", *voters],
-            *[f"--data-dir={brokers.data_dir(node)}", "--listen={}:{}".format(*node.address)],
+            f"--data-dir={brokers.data_dir(node)}",
+            *(f"--set={setting}" for setting in brokers.listener_settings(node)),
         ]
     return brokers

@@ -18,12 +18,16 @@ from . import chart, cross_check, footprint, targets
 from .brokers import hayase
 from .kafka import Kafka, Profile, jdk, profiles
 from .session import Report, Session, main, make_parser, positive, rate, touch_memory, workload_file
+from .tls import CIPHER, VERSION, Tls
 
 ON_ONE = [
     *["bulk", "fan-out", "backlog", "small", "compressed", "compressed-zstd", "unbatched", "keyed"],
     *["durable", "durable-1", "durable-100", "latency", "retention"],
 ]
+# Retention needs a setting that only a broker started by the generator gets.
+OVER_TLS = [name for name in ON_ONE if name != "retention"]
 EVERYTHING = [*ON_ONE, "replicated", "footprint"]
+BRIEF = ["bulk", "unbatched"]
 # Hayase's live traffic, with and without the draining or the deleting.
 LIVE_TRAFFIC = {"backlog": ["backlog-none"], "retention": ["retention-paced", "retention-none"]}
 # With one I/O thread, Kafka's syncs could not overlap.
@@ -42,6 +46,7 @@ class Comparison:
     def __init__(self, session: Session, arguments: argparse.Namespace) -> None:
         self.session, self.arguments = session, arguments
         self.profile = profiles()[arguments.profile]
+        self.tls = Tls(session.data) if arguments.tls else None
         self.files: list[Path] = []
         self.runs: targets.Runs = {}
         self.footprint: footprint.Figures = {}
@@ -78,7 +83,11 @@ class Comparison:
             if label not in OURS:
                 self.prepare(kafka, workload)
             touch_memory(workload)
-            if label in OURS:
+            if label in OURS and self.tls:
+                with hayase(session, name + "-broker", tls=self.tls) as ours:
+                    ours.launch()
+                    report = session.bench(name, self.file(workload), *ours.flags(), *flags)
+            elif label in OURS:
                 command = ["floor"] * (label == "floor")
                 report = session.bench(
                     name, *command, self.file(workload), *session.own_broker(), *flags
@@ -123,15 +132,15 @@ class Comparison:
             for workload in workloads:
                 for node in kafka.nodes:
                     node.check_alive()
-                labels = ["kafka", "hayase", *["floor"] * (workload == "bulk")]
+                labels = ["kafka", "hayase", *["floor"] * (workload == "bulk" and not self.tls)]
                 for label in labels[::order]:
                     self.measure(kafka, workload, label, number)
                 for live in LIVE_TRAFFIC.get(workload, [])[::order]:
                     self.measure(kafka, live, "hayase", number)
 
     def compare_alone(self, workloads: list[str]) -> None:
-        session, records = self.session, self.arguments.cross_check
-        with Kafka(session, self.profile) as kafka:
+        session, records = self.session, 0 if self.tls else self.arguments.cross_check
+        with Kafka(session, self.profile, tls=self.tls) as kafka:
             self.warm_up(kafka, self.profile)
             if "latency" in workloads:
                 with session.step("Kafka's peak rate for latency"):
@@ -181,6 +190,8 @@ class Comparison:
         if not arguments.tune and any("durable" in workload for workload in workloads):
             threads = max(profiles()[DURABLE_PROFILE].io_threads, self.profile.io_threads)
             lines.append(f"For the durable workloads it had {threads} I/O threads.")
+        if self.tls:
+            lines.append(f"Every connection of the load used {VERSION} with {CIPHER}.")
         if "replicated" in workloads:
             lines.append(
                 "For replicated, three brokers shared the core and the disk, and each JVM had a "
@@ -201,7 +212,8 @@ class Comparison:
         parts.append(self.method())
         if self.cross_checked:
             parts.append(cross_check.render(self.cross_checked, self.arguments.cross_check))
-        if rows := targets.judge(self.runs, self.footprint):
+        # The targets are for plain text.
+        if not self.tls and (rows := targets.judge(self.runs, self.footprint)):
             parts.append(targets.render(rows))
             (out / "ratios.svg").write_text(chart.draw(rows))
         return "\n".join(parts)
@@ -213,9 +225,9 @@ def measure(session: Session, arguments: argparse.Namespace) -> str:
     comparison = Comparison(session, arguments)
     try:
         if arguments.tune:
-            comparison.tune(arguments.workloads or ["bulk", "unbatched"])
+            comparison.tune(arguments.workloads or BRIEF)
         else:
-            comparison.compare(arguments.workloads or EVERYTHING)
+            comparison.compare(arguments.workloads or (BRIEF if arguments.tls else EVERYTHING))
     except KeyboardInterrupt:
         session.failures.append("interrupted")
     return comparison.render()
@@ -244,10 +256,12 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         metavar="N",
         help="records for Kafka's own tools; 0 skips them (2000000)",
     )
-    add("--tune", action="store_true", help="measure Kafka under each profile (bulk, unbatched)")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--tls", action="store_true", help="load both brokers over TLS (bulk, unbatched)")
+    mode("--tune", action="store_true", help="measure Kafka under each profile (bulk, unbatched)")
     arguments = parser.parse_args()
     arguments.workloads = list(dict.fromkeys(arguments.workloads))
-    known = ON_ONE if arguments.tune else EVERYTHING
+    known = ON_ONE if arguments.tune else OVER_TLS if arguments.tls else EVERYTHING
     if unknown := [name for name in arguments.workloads if name not in known]:
         parser.error(f"no workload {unknown[0]}; there are {', '.join(known)}")
     return parser, arguments

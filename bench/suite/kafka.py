@@ -13,10 +13,12 @@ from typing import NamedTuple
 from chaos import wire
 from chaos.system import CACHE, ROOT, Failure, run
 
-from .brokers import Brokers
+from .brokers import HOST, Brokers
 from .session import Session
+from .tls import Tls
 
 SETTINGS = [
+    "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SSL:SSL,CONTROLLER:PLAINTEXT",
     # Socket buffers are left to the kernel, as Hayase's are.
     "socket.send.buffer.bytes=-1",
     "socket.receive.buffer.bytes=-1",
@@ -74,8 +76,10 @@ def new_cluster_id() -> str:
 
 
 class Kafka(Brokers):
-    def __init__(self, session: Session, profile: Profile, count: int = 1) -> None:
-        super().__init__(session, "kafka", count)
+    def __init__(
+        self, session: Session, profile: Profile, count: int = 1, tls: Tls | None = None
+    ) -> None:
+        super().__init__(session, "kafka", count, tls)
         self.io_threads = profile.io_threads
         # Larger heaps would take the page cache from a cluster.
         options = profile.jvm_options + " -Xms1g -Xmx1g" * (count > 1)
@@ -84,6 +88,9 @@ class Kafka(Brokers):
             node.id: [
                 *[self.data_dir(node).parent, node.address[1], self.controller_ports[node.id]],
                 *[f"node.id={node.id}", f"controller.quorum.voters={self.voters}", *SETTINGS],
+                *self.listener_settings(
+                    node, f"CONTROLLER://{HOST}:{self.controller_ports[node.id]}"
+                ),
                 f"num.network.threads={profile.network_threads}",
                 f"num.io.threads={profile.io_threads}",
             ]
