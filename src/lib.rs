@@ -6,6 +6,7 @@
 pub mod client;
 
 mod cli;
+mod plain;
 
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]

@@ -6,10 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::Failure;
+use super::options::configure;
 use super::output::with_output;
+use crate::client::ConnectionConfig;
 use crate::load::{
     self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload,
 };
+use crate::plain::escaped;
 use crate::runtime::{CoreSelection, allowed_cores, stop_signals};
 
 /// Measure this or any Kafka-compatible broker, and check every record
@@ -23,6 +26,7 @@ Examples:
   hayase bench
   hayase bench latency --rate 20000 --html report.html
   hayase bench unbatched -b 127.0.0.1:9092 --broker-pid 4242 --label kafka --json kafka.json
+  hayase bench -b broker.example:9093 --command-config client.properties
   hayase bench compare kafka.json hayase.json"
 )]
 pub(super) struct Args {
@@ -43,15 +47,19 @@ enum Command {
 }
 
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("running").multiple(true).conflicts_with_all(["dir", "broker_cores", "broker_config", "broker_binary"])))]
 struct Target {
     /// The broker to measure [default: one for each replica is started for the run]
-    #[arg(short, long, value_name = "HOST:PORT", conflicts_with_all = ["dir", "broker_cores", "broker_config", "broker_binary"])]
+    #[arg(short, long, value_name = "HOST:PORT", group = "running")]
     bootstrap_server: Option<String>,
+    /// Kafka client properties for that broker, for TLS and SASL
+    #[arg(long, value_name = "FILE", group = "running")]
+    command_config: Option<PathBuf>,
     /// The process of a broker on this machine, to report its CPU and memory; may be repeated
-    #[arg(long, value_name = "PID", requires = "bootstrap_server")]
+    #[arg(long, value_name = "PID", requires = "running")]
     broker_pid: Vec<u32>,
     /// Its data directory, to watch its disk and evict a backlog from the page cache; may be repeated
-    #[arg(long, value_name = "DIR", requires = "bootstrap_server")]
+    #[arg(long, value_name = "DIR", requires = "running")]
     broker_data_dir: Vec<PathBuf>,
     /// Start the broker from another build of hayase
     #[arg(long, value_name = "FILE")]
@@ -62,9 +70,9 @@ struct Target {
     /// Keep the topics, groups and data that the run creates
     #[arg(long)]
     keep: bool,
-    /// How long to wait for a broker that makes no progress
-    #[arg(long, value_name = "TIME", default_value = "30s")]
-    timeout: Span,
+    /// How long to wait for a broker that makes no progress [default: 30s]
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Span>,
     /// Write each second's latencies as an HdrHistogram log
     #[arg(long, value_name = "FILE")]
     histogram_log: Option<PathBuf>,
@@ -129,52 +137,58 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
         pids: target.broker_pid,
         data_dirs: target.broker_data_dir,
     };
-    let (own, bootstrap_servers, cores) = match &target.bootstrap_server {
-        Some(address) => {
-            for (key, value) in &workload.broker_config {
-                workload.notes.push(format!(
-                    "this workload expects the broker to have {key}={value}"
-                ));
-            }
-            (
-                None,
-                address.clone(),
-                run.generator_cores(&broker.cores().unwrap_or_default())?,
-            )
+    let mut connection = ConnectionConfig::new("");
+    "hayase-bench".clone_into(&mut connection.client_id);
+    let (file, servers) = (
+        target.command_config.as_deref(),
+        target.bootstrap_server.as_deref(),
+    );
+    let timeout = target.timeout.map(|span| span.0);
+    let mut connection = configure(connection, file, servers, timeout).map_err(Failure::new)?;
+    let (own, label, cores) = if file.is_some() || servers.is_some() {
+        if servers.is_none() && connection.bootstrap_servers.is_empty() {
+            return Err(Failure::new(
+                "name the broker with -b, or with bootstrap.servers in the file",
+            ));
         }
-        None => {
-            let broker_cores = run.broker_cores()?;
-            let cores = run.generator_cores(&broker_cores)?;
-            let binary = target
-                .broker_binary
-                .map_or_else(std::env::current_exe, Ok)
-                .map_err(Failure::new)?;
-            let count = workload.replication_factor.max(1).into();
-            let own = OwnBroker::start(
-                &binary,
-                &run.dir(),
-                count,
-                &broker_cores,
-                &workload.broker_config,
-            )
+        for (key, value) in &workload.broker_config {
+            workload.notes.push(format!(
+                "this workload expects the broker to have {key}={value}"
+            ));
+        }
+        let cores = run.generator_cores(&broker.cores().unwrap_or_default())?;
+        (None, connection.bootstrap_servers.clone(), cores)
+    } else {
+        let broker_cores = run.broker_cores()?;
+        let cores = run.generator_cores(&broker_cores)?;
+        let binary = target
+            .broker_binary
+            .map_or_else(std::env::current_exe, Ok)
             .map_err(Failure::new)?;
-            broker = own.local();
-            let address = own.bootstrap_servers();
-            (Some(own), address, cores)
-        }
+        let count = workload.replication_factor.max(1).into();
+        let own = OwnBroker::start(
+            &binary,
+            &run.dir(),
+            count,
+            &broker_cores,
+            &workload.broker_config,
+        )
+        .map_err(Failure::new)?;
+        broker = own.local();
+        connection.bootstrap_servers = own.bootstrap_servers();
+        (Some(own), "hayase".to_owned(), cores)
     };
     let setup = Setup {
-        bootstrap_servers,
+        connection,
         broker,
         broker_is_disposable: own.is_some(),
         cores,
         topic: target.topic,
         keep: target.keep,
-        timeout: target.timeout.0,
         histogram_log: target.histogram_log,
         interrupted,
     };
-    let mut report = load::run(workload, &setup).map_err(Failure::new)?;
+    let mut report = load::run(workload, &setup).map_err(one_line)?;
     if let Some(own) = own {
         if report.error.is_some() {
             report.notes.extend(
@@ -187,10 +201,7 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
             report.notes.push(format!("kept {}", own.keep().display()));
         }
     }
-    run.conclude(
-        report,
-        target.bootstrap_server.as_deref().unwrap_or("hayase"),
-    )
+    run.conclude(report, &label)
 }
 
 fn floor(mut run: Run) -> Result<(), Failure> {
@@ -214,18 +225,18 @@ fn floor(mut run: Run) -> Result<(), Failure> {
 
 fn compare(args: &Compare) -> Result<(), Failure> {
     let reports: Result<Vec<_>, _> = args.results.iter().map(|path| Report::read(path)).collect();
-    let reports = reports.map_err(Failure::new)?;
-    let comparison = Comparison::new(&reports, args.baseline.as_deref()).map_err(Failure::new)?;
+    let reports = reports.map_err(one_line)?;
+    let comparison = Comparison::new(&reports, args.baseline.as_deref()).map_err(one_line)?;
     print(&comparison.render(args.format))?;
     let Some(percent) = args.fail_on_loss else {
         return Ok(());
     };
     match comparison
         .losses(f64::from(percent) / 100.0)
-        .map_err(Failure::new)?
+        .map_err(one_line)?
     {
         losses if losses.is_empty() => Ok(()),
-        losses => Err(Failure::new(losses.join("; "))),
+        losses => Err(one_line(losses.join("; "))),
     }
 }
 
@@ -289,7 +300,7 @@ impl Run {
         }
         report
             .failure()
-            .map_or(outcome, |failure| Err(Failure::new(failure)))
+            .map_or(outcome, |failure| Err(one_line(failure)))
     }
 }
 
@@ -302,6 +313,11 @@ fn cores_besides(taken: &[usize]) -> Vec<usize> {
     } else {
         free
     }
+}
+
+/// For a cause that may hold names from a broker or from a result's file.
+fn one_line(cause: impl std::fmt::Display) -> Failure {
+    Failure::new(escaped(cause))
 }
 
 fn cannot_write(path: &Path, cause: impl std::fmt::Display) -> Failure {

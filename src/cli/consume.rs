@@ -1,7 +1,7 @@
 //! `hayase consume`: prints records, from chosen partitions or as a member of a group.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -15,11 +15,12 @@ use signal_hook::iterator::Signals;
 use super::group::select_partitions;
 use super::options::{Cluster, parse_position};
 use super::output::{Output, Stop, json, remark, with_output};
-use super::{Cli, Failure};
+use super::{Failure, refuse_arguments};
 use crate::client::{
-    Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer, IsolationLevel, OffsetReset,
-    Position, Record, TopicPartition,
+    Admin, ConnectionConfig, Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer,
+    IsolationLevel, OffsetReset, Position, Record, TopicPartition,
 };
+use crate::plain::escaped_except;
 
 /// How often it commits, and looks for signals and for the end.
 const TICK: Duration = Duration::from_millis(100);
@@ -116,21 +117,21 @@ impl Source {
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     if args.group.is_some() && !matches!(args.from, Position::Start | Position::End) {
-        let message =
-            "with --group, --from is start or end; `hayase group reset` moves a group elsewhere";
-        <Cli as clap::CommandFactory>::command()
-            .error(clap::error::ErrorKind::ArgumentConflict, message)
-            .exit();
+        refuse_arguments(
+            "with --group, --from is start or end; `hayase group reset` moves a group elsewhere",
+        );
     }
     with_output(|out| {
-        let mut admin = args.cluster.admin()?;
+        let connection = args.cluster.config()?;
+        let timeout = connection.request_timeout;
+        let mut admin = Admin::connect(connection.clone())?;
         let partitions = select_partitions(&mut admin, &args.topics, &args.partition)?;
         let ends = args
             .exit_at_end
             .then(|| admin.offsets_under(args.isolation_level, &partitions, Position::End))
             .transpose()?;
         drop(admin);
-        let mut source = args.open(&partitions)?;
+        let mut source = args.open(connection, &partitions)?;
         let ends: Option<BTreeMap<_, _>> =
             ends.map(|ends| partitions.into_iter().zip(ends).collect());
         // It would count as having reached the end before the broker could object.
@@ -141,7 +142,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
                 "{partition}: offset out of range: the end is at {end}"
             )));
         }
-        args.print_records(&mut source, ends.as_ref(), out)?;
+        args.print_records(&mut source, ends.as_ref(), timeout, out)?;
         out.flush()?;
         Ok(source.commit()?)
     })
@@ -167,9 +168,13 @@ fn watch_signals() -> Result<Arc<AtomicBool>, Stop> {
 }
 
 impl Args {
-    fn open(&self, partitions: &[TopicPartition]) -> Result<Source, Error> {
+    fn open(
+        &self,
+        connection: ConnectionConfig,
+        partitions: &[TopicPartition],
+    ) -> Result<Source, Error> {
         if let Some(group) = &self.group {
-            let mut config = GroupConfig::new(self.cluster.config(), group);
+            let mut config = GroupConfig::new(connection, group);
             // A record may be committed only once it has left the output buffer.
             config.auto_commit = None;
             config.consumer.isolation_level = self.isolation_level;
@@ -182,7 +187,7 @@ impl Args {
             consumer.subscribe(&self.topics)?;
             return Ok(Source::Group(consumer));
         }
-        let mut config = ConsumerConfig::new(self.cluster.config());
+        let mut config = ConsumerConfig::new(connection);
         config.isolation_level = self.isolation_level;
         let mut consumer = Consumer::connect(config)?;
         for each in partitions {
@@ -195,9 +200,11 @@ impl Args {
         &self,
         source: &mut Source,
         ends: Option<&BTreeMap<TopicPartition, i64>>,
+        timeout: Duration,
         out: &mut Output,
     ) -> Result<(), Stop> {
         let interrupted = watch_signals()?;
+        let is_terminal = io::stdout().is_terminal();
         let (mut printed, mut committed) = (0, 0);
         let (mut ticked_at, mut stuck_since) = (Instant::now(), None);
         while self.count.is_none_or(|count| printed < count) && !interrupted.load(Ordering::Relaxed)
@@ -209,7 +216,7 @@ impl Args {
                 Duration::ZERO
             };
             if let Some(record) = source.poll(patience)? {
-                self.print(&record, out)?;
+                self.print(&record, is_terminal, out)?;
                 (printed, stuck_since) = (printed + 1, None);
             } else {
                 out.flush()?;
@@ -230,7 +237,7 @@ impl Args {
                 break;
             }
             ticked_at = Instant::now();
-            self.check_obstacle(source.obstacle(), &mut stuck_since)?;
+            self.check_obstacle(source.obstacle(), timeout, &mut stuck_since)?;
         }
         Ok(())
     }
@@ -240,13 +247,14 @@ impl Args {
     fn check_obstacle(
         &self,
         obstacle: Option<Error>,
+        timeout: Duration,
         stuck_since: &mut Option<Instant>,
     ) -> Result<(), Stop> {
         let Some(error) = obstacle else {
             *stuck_since = None;
             return Ok(());
         };
-        if stuck_since.get_or_insert_with(Instant::now).elapsed() >= self.cluster.timeout {
+        if stuck_since.get_or_insert_with(Instant::now).elapsed() >= timeout {
             if self.exit_at_end || self.count.is_some() {
                 return Err(error.into());
             }
@@ -256,15 +264,23 @@ impl Args {
         Ok(())
     }
 
-    fn print(&self, record: &Record<'_>, out: &mut Output) -> io::Result<()> {
+    fn print(&self, record: &Record<'_>, is_terminal: bool, out: &mut Output) -> io::Result<()> {
         if self.json {
             return json(out, &as_json(record));
         }
+        // A pipe or a file gets the very bytes. A terminal would obey some of them.
+        let write = |out: &mut Output, bytes: Option<&[u8]>| match bytes.unwrap_or_default() {
+            bytes if is_terminal => {
+                let text = String::from_utf8_lossy(bytes);
+                out.write_all(escaped_except(&text, &['\n', '\t']).as_bytes())
+            }
+            bytes => out.write_all(bytes),
+        };
         if let Some(separator) = &self.key_separator {
-            out.write_all(record.key().unwrap_or_default())?;
+            write(out, record.key())?;
             out.write_all(separator.as_bytes())?;
         }
-        out.write_all(record.value().unwrap_or_default())?;
+        write(out, record.value())?;
         out.write_all(b"\n")
     }
 }

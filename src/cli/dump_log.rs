@@ -8,6 +8,7 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use super::Failure;
+use crate::plain::escaped;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker, Record};
 use crate::storage::folder::parse_file_name;
@@ -65,7 +66,12 @@ struct Dump<'a, W> {
 impl<W: Write> Dump<'_, W> {
     fn fault(&mut self, path: &Path, reason: impl Display) -> io::Result<()> {
         self.faults += 1;
-        writeln!(self.out, "FAULT {}: {reason}", path.display())
+        writeln!(
+            self.out,
+            "FAULT {}: {}",
+            escaped(path.display()),
+            escaped(reason)
+        )
     }
 
     fn detail(&mut self, line: fmt::Arguments<'_>) -> io::Result<()> {
@@ -101,7 +107,7 @@ impl<W: Write> Dump<'_, W> {
                 format!("the name must be 20 digits and one of .{suffixes}"),
             );
         };
-        self.detail(format_args!("{}", path.display()))?;
+        self.detail(format_args!("{}", escaped(path.display())))?;
         let faults = self.faults;
         let summary = match suffix {
             "log" => self.log(path, base)?,
@@ -118,7 +124,11 @@ impl<W: Write> Dump<'_, W> {
         } else {
             "NOT OK"
         };
-        writeln!(self.out, "{}: {verdict}, {summary}", path.display())
+        writeln!(
+            self.out,
+            "{}: {verdict}, {summary}",
+            escaped(path.display())
+        )
     }
 
     fn log(&mut self, path: &Path, base: Offset) -> io::Result<String> {

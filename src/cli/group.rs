@@ -7,14 +7,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Failure;
-use super::options::{Cluster, parse_position};
-use super::output::{Output, Stop, escaped, json, or_dash, table, with_output};
-use super::topic::delete_each;
+use super::options::{Managing, parse_position};
+use super::output::{Output, Stop, delete_each, json, or_dash, table};
 use crate::client::{Admin, Error, GroupInfo, Position, TopicPartition};
+use crate::plain::escaped;
+use crate::protocol::ErrorCode;
 
-const GROUP_ID_NOT_FOUND: i16 = 69;
-
-const EXAMPLES: &str = "\
+pub(super) const EXAMPLES: &str = "\
 Examples:
   hayase group list
   hayase group describe billing
@@ -22,20 +21,8 @@ Examples:
   hayase group reset billing --to 2h --execute    and do it
   hayase group delete billing";
 
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(super) struct Args {
-    #[command(subcommand)]
-    action: Action,
-    /// Print JSON
-    #[arg(long, global = true)]
-    json: bool,
-    #[command(flatten)]
-    cluster: Cluster,
-}
-
 #[derive(clap::Subcommand)]
-enum Action {
+pub(super) enum Action {
     /// List the groups
     #[command(after_help = "Example:\n  hayase group list --json | jq -r '.[].id'")]
     List,
@@ -60,7 +47,7 @@ enum Action {
 }
 
 #[derive(clap::Args)]
-struct Reset {
+pub(super) struct Reset {
     /// The group's id
     group: String,
     /// start, end, an offset, a UTC time (2026-01-31T12:00:00Z), @MILLISECONDS or an age (15m)
@@ -83,23 +70,20 @@ struct Reset {
     execute: bool,
 }
 
-pub(super) fn run(args: Args) -> Result<(), Failure> {
-    with_output(|out| {
-        let admin = &mut args.cluster.admin()?;
-        match args.action {
-            Action::List => list(admin, out, args.json),
-            Action::Describe { group } => describe(admin, &group, out, args.json),
-            Action::Reset(reset) => reset.run(admin, out, args.json),
-            Action::Delete { groups } => delete_each("group", &groups, out, args.json, |group| {
-                admin.delete_group(group)
-            }),
-        }
+pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+    args.run(|action, admin, out, as_json| match action {
+        Action::List => list(admin, out, as_json),
+        Action::Describe { group } => describe(admin, &group, out, as_json),
+        Action::Reset(reset) => reset.run(admin, out, as_json),
+        Action::Delete { groups } => delete_each("group", &groups, out, as_json, |group| {
+            admin.delete_group(group)
+        }),
     })
 }
 
 fn find(admin: &mut Admin, id: &str) -> Result<Option<GroupInfo>, Error> {
     match admin.group(id) {
-        Err(error) if error.code() == Some(GROUP_ID_NOT_FOUND) => Ok(None),
+        Err(error) if error.code() == Some(ErrorCode::GroupIdNotFound.code()) => Ok(None),
         outcome => outcome.map(Some),
     }
 }
@@ -220,7 +204,7 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
     )?)
 }
 
-/// The ends of those of `partitions` that still exist and have a leader.
+/// The ends of those of `partitions` that still exist, have a leader and may be described.
 fn end_offsets(
     admin: &mut Admin,
     partitions: &BTreeSet<&TopicPartition>,
@@ -233,6 +217,9 @@ fn end_offsets(
     {
         let known = match admin.topic(name) {
             Err(error) if error.is_unknown_topic() => continue,
+            Err(error) if error.code() == Some(ErrorCode::TopicAuthorizationFailed.code()) => {
+                continue;
+            }
             outcome => outcome?.partitions,
         };
         let led = known.iter().filter(|partition| partition.leader.is_some());

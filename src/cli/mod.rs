@@ -1,5 +1,6 @@
 //! The command line: one file per subcommand.
 
+mod acl;
 mod bench;
 mod cluster;
 mod completions;
@@ -13,12 +14,16 @@ mod produce;
 mod serve;
 mod topic;
 mod tune;
+mod user;
 
 use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::options::Managing;
+use crate::plain::escaped_except;
 
 #[derive(Parser)]
 #[command(name = "hayase", version, about)]
@@ -37,11 +42,20 @@ enum Command {
     /// Print the records of topics
     Consume(consume::Args),
     /// Create, list, describe, alter and delete topics
-    Topic(topic::Args),
+    #[command(after_help = topic::EXAMPLES)]
+    Topic(Managing<topic::Action>),
     /// List, describe, reset and delete consumer groups
-    Group(group::Args),
+    #[command(after_help = group::EXAMPLES)]
+    Group(Managing<group::Action>),
     /// Describe a cluster, and move replicas between its brokers
-    Cluster(cluster::Args),
+    #[command(after_help = cluster::EXAMPLES)]
+    Cluster(Managing<cluster::Action>),
+    /// Create, list and delete users, and set their passwords
+    #[command(after_help = user::EXAMPLES)]
+    User(Managing<user::Action>),
+    /// Add, remove and list the rules of who may do what
+    #[command(after_help = acl::EXAMPLES)]
+    Acl(Managing<acl::Action>),
     /// Print a shell's completion script
     Completions(completions::Args),
     /// Print and verify log segments, their indexes and producer snapshots
@@ -58,6 +72,12 @@ impl Failure {
     }
 }
 
+/// Ends the process as clap does, for a mistake that it cannot find by itself.
+fn refuse_arguments(why: impl Display) -> ! {
+    let kind = clap::error::ErrorKind::ArgumentConflict;
+    Cli::command().error(kind, why).exit()
+}
+
 /// Parses the process's arguments and runs the subcommand that they name.
 pub fn run() -> ExitCode {
     let result = match Cli::parse().command {
@@ -69,6 +89,8 @@ pub fn run() -> ExitCode {
         Command::Consume(args) => consume::run(args),
         Command::Topic(args) => topic::run(args),
         Command::Group(args) => group::run(args),
+        Command::User(args) => user::run(args),
+        Command::Acl(args) => acl::run(args),
         Command::Completions(args) => completions::run(args),
         Command::DumpLog(args) => dump_log::run(args),
         Command::Tune(args) => tune::run(args),
@@ -76,6 +98,7 @@ pub fn run() -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure(message)) => {
+            let message = escaped_except(&message, &['\n']);
             let _ = writeln!(std::io::stderr(), "error: {message}");
             ExitCode::FAILURE
         }

@@ -1,42 +1,85 @@
 //! Options and value formats that the client subcommands share.
 
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::Failure;
+use super::output::{Output, Stop, remark, with_output};
 use crate::client::{Admin, ConnectionConfig, Error, Position};
+pub(super) use crate::load::parse_pair;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(super) struct Cluster {
-    /// Brokers to find the cluster through, separated by commas
-    #[arg(
-        short,
-        long,
-        global = true,
-        value_name = "HOST:PORT",
-        default_value = "127.0.0.1:9092"
-    )]
-    bootstrap_server: String,
-    /// How long to wait for a broker
-    #[arg(long, global = true, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
-    pub timeout: Duration,
+    /// Brokers to find the cluster through, separated by commas [default: 127.0.0.1:9092]
+    #[arg(short, long, global = true, value_name = "HOST:PORT")]
+    bootstrap_server: Option<String>,
+    /// Kafka client properties, for TLS and SASL
+    #[arg(long, global = true, value_name = "FILE")]
+    command_config: Option<PathBuf>,
+    /// How long to wait for a broker [default: 30s]
+    #[arg(long, global = true, value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
 }
 
 impl Cluster {
-    pub fn config(&self) -> ConnectionConfig {
-        let mut config = ConnectionConfig::new(&self.bootstrap_server);
-        config.request_timeout = self.timeout;
-        config
-    }
-
-    pub fn admin(&self) -> Result<Admin, Error> {
-        Admin::connect(self.config())
+    /// It reads the file, which may be a pipe, so call it once.
+    pub fn config(&self) -> Result<ConnectionConfig, Error> {
+        configure(
+            ConnectionConfig::new("127.0.0.1:9092"),
+            self.command_config.as_deref(),
+            self.bootstrap_server.as_deref(),
+            self.timeout,
+        )
     }
 }
 
-pub(super) fn parse_pair(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
-        _ => Err("expected NAME=VALUE".to_owned()),
+/// The flags win over the file, and the file over `config`.
+pub(super) fn configure(
+    mut config: ConnectionConfig,
+    file: Option<&Path>,
+    bootstrap_servers: Option<&str>,
+    timeout: Option<Duration>,
+) -> Result<ConnectionConfig, Error> {
+    if let Some(path) = file {
+        let unused;
+        (config, unused) = config.read_file(path)?;
+        if !unused.is_empty() {
+            let (path, unused) = (path.display(), unused.join(", "));
+            remark(format_args!(
+                "warning: {path}: only the connection's settings are used, and not {unused}"
+            ));
+        }
+    }
+    if let Some(servers) = bootstrap_servers {
+        servers.clone_into(&mut config.bootstrap_servers);
+    }
+    config.request_timeout = timeout.unwrap_or(config.request_timeout);
+    Ok(config)
+}
+
+// The arguments of a subcommand that manages a cluster. A doc comment would become its help.
+#[derive(clap::Args)]
+pub(super) struct Managing<A: clap::Subcommand> {
+    #[command(subcommand)]
+    action: A,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    connection: Cluster,
+}
+
+impl<A: clap::Subcommand> Managing<A> {
+    /// Connects, and calls `act`. Its last argument says whether to print JSON.
+    pub fn run(
+        self,
+        act: impl FnOnce(A, &mut Admin, &mut Output, bool) -> Result<(), Stop>,
+    ) -> Result<(), Failure> {
+        with_output(|out| {
+            let mut admin = Admin::connect(self.connection.config()?)?;
+            act(self.action, &mut admin, out, self.json)
+        })
     }
 }
 

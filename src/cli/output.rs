@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 
 use super::Failure;
 use crate::client;
+use crate::plain::{escaped, is_unsafe};
 
 /// Why a subcommand ended early.
 pub(super) enum Stop {
@@ -47,23 +48,6 @@ pub(super) fn with_output(
 /// Prints a remark on standard error, whether or not anyone reads that.
 pub(super) fn remark(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escaped(text));
-}
-
-/// Control characters, and those that reverse the direction of what follows them.
-fn is_unsafe(letter: char) -> bool {
-    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-pub(super) fn escaped(text: impl Display) -> String {
-    let mut safe = String::new();
-    for letter in text.to_string().chars() {
-        if is_unsafe(letter) {
-            safe.extend(letter.escape_default());
-        } else {
-            safe.push(letter);
-        }
-    }
-    safe
 }
 
 /// Prints `value` on one line.
@@ -126,6 +110,34 @@ pub(super) fn table<const N: usize>(
         writeln!(out, "{}", line.trim_end())?;
     }
     Ok(())
+}
+
+/// Tries every name even if one fails, and says which were deleted.
+pub(super) fn delete_each(
+    kind: &str,
+    names: &[String],
+    out: &mut Output,
+    as_json: bool,
+    mut delete: impl FnMut(&str) -> Result<(), client::Error>,
+) -> Result<(), Stop> {
+    let (mut deleted, mut failures) = (Vec::new(), Vec::new());
+    for name in names {
+        match delete(name) {
+            Ok(()) => deleted.push(name),
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
+    let printed = if as_json {
+        json(out, &serde_json::json!({ "deleted": deleted }))
+    } else {
+        deleted
+            .iter()
+            .try_for_each(|name| writeln!(out, "Deleted {kind} {}.", escaped(name)))
+    };
+    if !failures.is_empty() {
+        return Err(Stop::Failed(failures.join("; ")));
+    }
+    Ok(printed?)
 }
 
 #[cfg(test)]

@@ -77,10 +77,13 @@ impl Tally {
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     with_output(|_| {
-        let mut config = ProducerConfig::new(args.cluster.config());
+        let mut config = ProducerConfig::new(args.cluster.config()?);
         (config.acks, config.idempotent) = (args.acks, args.acks == Acks::All);
         (config.compression, config.linger) = (args.compression, args.linger);
-        config.delivery_timeout = args.cluster.timeout.saturating_add(args.linger);
+        config.delivery_timeout = config
+            .connection
+            .request_timeout
+            .saturating_add(args.linger);
         let longest_line = config.buffer_bytes as u64;
         let producer = Producer::connect(config)?;
         if io::stdin().is_terminal() {

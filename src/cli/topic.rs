@@ -5,11 +5,13 @@ use std::io::Write;
 use serde_json::json;
 
 use super::Failure;
-use super::options::{Cluster, parse_pair};
-use super::output::{Output, Stop, escaped, ids, json, or_dash, table, with_output};
+use super::options::{Managing, parse_pair};
+use super::output::{Output, Stop, delete_each, ids, json, or_dash, table};
 use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
+use crate::plain::escaped;
+use crate::protocol::ErrorCode;
 
-const EXAMPLES: &str = "\
+pub(super) const EXAMPLES: &str = "\
 Examples:
   hayase topic create orders --partitions 12 --config retention.ms=86400000
   hayase topic list
@@ -17,20 +19,8 @@ Examples:
   hayase topic alter orders --partitions 24 --unset retention.ms
   hayase topic delete orders";
 
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(super) struct Args {
-    #[command(subcommand)]
-    action: Action,
-    /// Print JSON
-    #[arg(long, global = true)]
-    json: bool,
-    #[command(flatten)]
-    cluster: Cluster,
-}
-
 #[derive(clap::Subcommand)]
-enum Action {
+pub(super) enum Action {
     /// Create a topic
     #[command(after_help = "Example:\n  hayase topic create prices -p 6 -c cleanup.policy=compact")]
     Create(Create),
@@ -63,7 +53,7 @@ enum Action {
 }
 
 #[derive(clap::Args)]
-struct Create {
+pub(super) struct Create {
     /// The topic's name
     topic: String,
     /// The number of partitions [default: the broker's]
@@ -82,7 +72,7 @@ struct Create {
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("changes").required(true).multiple(true)))]
-struct Alter {
+pub(super) struct Alter {
     /// The topic's name
     topic: String,
     /// Raise the number of partitions to this. Keys will map to other partitions than before
@@ -96,52 +86,20 @@ struct Alter {
     unset: Vec<String>,
 }
 
-pub(super) fn run(args: Args) -> Result<(), Failure> {
-    with_output(|out| {
-        let admin = &mut args.cluster.admin()?;
-        match args.action {
-            Action::Create(create) => create.run(admin, out, args.json),
-            Action::List { all } => list(admin, all, out, args.json),
-            Action::Describe { topic, all } => describe(admin, &topic, all, out, args.json),
-            Action::Alter(alter) => alter.run(admin, out, args.json),
-            Action::Delete { topics } => delete_each("topic", &topics, out, args.json, |topic| {
-                admin.delete_topic(topic)
-            }),
-        }
+pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+    args.run(|action, admin, out, as_json| match action {
+        Action::Create(create) => create.run(admin, out, as_json),
+        Action::List { all } => list(admin, all, out, as_json),
+        Action::Describe { topic, all } => describe(admin, &topic, all, out, as_json),
+        Action::Alter(alter) => alter.run(admin, out, as_json),
+        Action::Delete { topics } => delete_each("topic", &topics, out, as_json, |topic| {
+            admin.delete_topic(topic)
+        }),
     })
-}
-
-/// Tries every name even if one fails, and says which were deleted.
-pub(super) fn delete_each(
-    kind: &str,
-    names: &[String],
-    out: &mut Output,
-    as_json: bool,
-    mut delete: impl FnMut(&str) -> Result<(), crate::client::Error>,
-) -> Result<(), Stop> {
-    let (mut deleted, mut failures) = (Vec::new(), Vec::new());
-    for name in names {
-        match delete(name) {
-            Ok(()) => deleted.push(name),
-            Err(error) => failures.push(error.to_string()),
-        }
-    }
-    let printed = if as_json {
-        json(out, &json!({ "deleted": deleted }))
-    } else {
-        deleted
-            .iter()
-            .try_for_each(|name| writeln!(out, "Deleted {kind} {}.", escaped(name)))
-    };
-    if !failures.is_empty() {
-        return Err(Stop::Failed(failures.join("; ")));
-    }
-    Ok(printed?)
 }
 
 impl Create {
     fn run(self, admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
-        const TOPIC_ALREADY_EXISTS: i16 = 36;
         let mut topic = NewTopic::new(&self.topic);
         if let Some(partitions) = self.partitions {
             topic = topic.partitions(partitions);
@@ -154,7 +112,12 @@ impl Create {
             .into_iter()
             .fold(topic, |topic, (name, value)| topic.config(name, value));
         let created = match admin.create_topic(&topic) {
-            Err(error) if self.if_not_exists && error.code() == Some(TOPIC_ALREADY_EXISTS) => false,
+            Err(error)
+                if self.if_not_exists
+                    && error.code() == Some(ErrorCode::TopicAlreadyExists.code()) =>
+            {
+                false
+            }
             outcome => outcome.map(|()| true)?,
         };
         if as_json {

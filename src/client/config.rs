@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Assignor, Error, Partitioner};
+use crate::protocol::batch;
+use crate::security::ClientSecurity;
 
 /// The longest time that fits the protocol's 32-bit counts of milliseconds.
 const LONGEST: Duration = Duration::from_millis(i32::MAX as u64);
@@ -32,7 +34,8 @@ fn require_size(name: &str, bytes: usize) -> Result<(), Error> {
     require(holds, &format!("{name} must be between 1 byte and 512 MiB"))
 }
 
-/// How to reach a cluster. A string of bootstrap servers converts into it.
+/// How to reach a cluster. A string of bootstrap servers converts into it. For TLS and SASL, see
+/// [`with_properties`](Self::with_properties).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnectionConfig {
@@ -43,6 +46,7 @@ pub struct ConnectionConfig {
     /// How long a broker may take to answer before its connection is given up. It also bounds
     /// each call of [`Admin`](super::Admin), retries included. Default: 30 s.
     pub request_timeout: Duration,
+    pub(super) security: ClientSecurity,
 }
 
 impl ConnectionConfig {
@@ -52,6 +56,7 @@ impl ConnectionConfig {
             bootstrap_servers: bootstrap_servers.into(),
             client_id: "hayase".to_owned(),
             request_timeout: Duration::from_secs(30),
+            security: ClientSecurity::default(),
         }
     }
 
@@ -141,6 +146,18 @@ named!(
     Lz4 = "lz4",
     Zstd = "zstd"
 );
+
+impl Compression {
+    pub(crate) fn codec(self) -> batch::Compression {
+        match self {
+            Self::None => batch::Compression::None,
+            Self::Gzip => batch::Compression::Gzip,
+            Self::Snappy => batch::Compression::Snappy,
+            Self::Lz4 => batch::Compression::Lz4,
+            Self::Zstd => batch::Compression::Zstd,
+        }
+    }
+}
 
 /// The settings of a [`Producer`](super::Producer).
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::TopicPartition;
+use crate::plain::{escaped, lower_words};
 use crate::protocol::ErrorCode;
 
 /// The broad cause of an [`Error`].
@@ -30,9 +31,13 @@ pub enum ErrorKind {
     UnknownPartition,
     /// A partition has no committed offset, and the consumer may not choose one.
     NoOffset,
+    /// The broker and this client do not accept each other: a wrong password, a certificate that
+    /// is not trusted, or a listener of another protocol. It is not retried.
+    Authentication,
 }
 
-/// Why an operation failed. Cheap to clone.
+/// Why an operation failed. Cheap to clone. It is displayed on one line, with any control
+/// characters from a broker escaped.
 #[derive(Clone, Debug)]
 pub struct Error(Arc<Details>);
 
@@ -115,6 +120,10 @@ impl Error {
         self.edit(|details| details.message = format!("{subject}: {}", details.message))
     }
 
+    pub(super) fn of_kind(self, kind: ErrorKind) -> Self {
+        self.edit(|details| details.kind = kind)
+    }
+
     pub(super) fn at(self, topic: &str, partition: i32) -> Self {
         self.edit(|details| details.partition = Some(TopicPartition::new(topic, partition)))
     }
@@ -154,22 +163,16 @@ fn in_words(code: ErrorCode) -> String {
     if let ErrorCode::Unknown(number) = code {
         return format!("error {number}");
     }
-    let mut words = String::new();
-    for letter in code.to_string().chars() {
-        if letter.is_ascii_uppercase() && !words.is_empty() {
-            words.push(' ');
-        }
-        words.push(letter.to_ascii_lowercase());
-    }
+    let words = lower_words(&code.to_string(), ' ');
     format!("{words} (error {})", code.code())
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(partition) = &self.0.partition {
-            write!(f, "{partition}: ")?;
+            write!(f, "{}: ", escaped(partition))?;
         }
-        f.write_str(&self.0.message)?;
+        f.write_str(&escaped(&self.0.message))?;
         // A broker's own message may have said so.
         if self.0.outcome_unknown && !self.0.message.contains("may or may not") {
             f.write_str("; the write may or may not have taken effect")?;

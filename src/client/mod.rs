@@ -35,6 +35,7 @@ mod error;
 mod group_consumer;
 mod partitioner;
 mod producer;
+mod properties;
 mod record;
 
 pub use admin::{

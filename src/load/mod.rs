@@ -22,7 +22,7 @@ pub use local_broker::{LocalBroker, OwnBroker};
 pub use local_cluster::LocalCluster;
 pub use report::{Comparison, Format, Report};
 pub use run::{Setup, run};
-pub use workload::{Overrides, Size, Span, Workload};
+pub use workload::{Overrides, Size, Span, Workload, parse_pair};
 
 /// Why a benchmark could not be run or reported, in words for its user.
 #[derive(Debug, thiserror::Error)]

@@ -23,7 +23,8 @@ const TICK: Duration = Duration::from_millis(10);
 
 /// Where and how a workload is run.
 pub struct Setup {
-    pub bootstrap_servers: String,
+    /// Its time-out is also how long to wait for a broker that makes no progress.
+    pub connection: ConnectionConfig,
     pub broker: LocalBroker,
     /// The broker and its data go when the run ends, so its topics need no deleting.
     pub broker_is_disposable: bool,
@@ -31,21 +32,12 @@ pub struct Setup {
     pub cores: Vec<usize>,
     pub topic: Option<String>,
     pub keep: bool,
-    /// How long to wait for a broker that makes no progress.
-    pub timeout: Duration,
     pub histogram_log: Option<PathBuf>,
     /// Set by a signal. The first ends the writing, and a second the reading.
     pub interrupted: Arc<AtomicBool>,
 }
 
 impl Setup {
-    pub(super) fn connection(&self) -> ConnectionConfig {
-        let mut config = ConnectionConfig::new(&self.bootstrap_servers);
-        config.client_id = "hayase-bench".to_owned();
-        config.request_timeout = self.timeout;
-        config
-    }
-
     pub(super) fn is_interrupted(&self) -> bool {
         self.interrupted.load(Relaxed)
     }
@@ -73,7 +65,7 @@ pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
     }
     let run_id = fastrand::u64(..);
     let payloads = Payloads::new(&workload, run_id)?;
-    let mut admin = Admin::connect(setup.connection())?;
+    let mut admin = Admin::connect(setup.connection.clone())?;
     let mut topics = Topics::default();
     let mut result = topics
         .prepare(&mut admin, &mut workload, setup, run_id)
@@ -118,7 +110,7 @@ fn generate(
     });
     let deleted = match drain {
         Err(Halt::Failed(_)) => None,
-        _ => Admin::connect(setup.connection())
+        _ => Admin::connect(setup.connection.clone())
             .ok()
             .and_then(|mut admin| topics.deleted_records(&mut admin).ok()),
     };
@@ -197,7 +189,9 @@ impl Steering<'_, '_> {
                 (progress, progress_at) = (count, Instant::now());
             } else if shared.setup.broker.exited().is_some() {
                 return Err(Error("the broker's process has exited".to_owned()));
-            } else if progress_at.elapsed() > shared.setup.timeout + shared.workload.linger.0 {
+            } else if progress_at.elapsed()
+                > shared.setup.connection.request_timeout + shared.workload.linger.0
+            {
                 return Ok(false);
             }
             self.recorder.tick(activity)?;
@@ -218,7 +212,7 @@ impl Steering<'_, '_> {
         let cause = obstacle
             .map(|error| format!(": {error}"))
             .unwrap_or_default();
-        let timeout = humantime::format_duration(self.shared.setup.timeout);
+        let timeout = humantime::format_duration(self.shared.setup.connection.request_timeout);
         Err(Error(format!(
             "no progress for {timeout} while {activity}{cause}"
         )))
@@ -364,7 +358,7 @@ impl Steering<'_, '_> {
             .workload
             .duration
             .0
-            .min(shared.setup.timeout)
+            .min(shared.setup.connection.request_timeout)
             .max(Duration::from_secs(2));
         self.require("finishing the writes", || {
             if finish_from.elapsed() > patience {

@@ -2,7 +2,7 @@
 
 use super::workload::Consume;
 use super::{Error, Setup, Workload, cannot};
-use crate::client::{Admin, NewTopic, Position, TopicPartition};
+use crate::client::{self, Admin, NewTopic, Position, TopicPartition};
 use crate::protocol::ErrorCode;
 
 /// Kafka's default `max.message.bytes`, rounded down.
@@ -43,7 +43,7 @@ impl Topics {
             };
             match admin.create_topic(&new_topic(&name, workload)) {
                 Ok(()) => self.created.push(name.clone()),
-                Err(error) if error.code() == Some(ErrorCode::TopicAlreadyExists.code()) => {
+                Err(error) if exists(admin, &name, &error) => {
                     let partitions = admin.topic(&name)?.partitions.len();
                     if index > 0 && partitions != workload.partitions {
                         return Err(Error(format!(
@@ -117,6 +117,15 @@ impl Topics {
         groups
             .err()
             .map(|error| format!("could not delete the run's groups: {error}"))
+    }
+}
+
+/// A user who may use a topic need not be allowed to create it.
+fn exists(admin: &mut Admin, name: &str, refusal: &client::Error) -> bool {
+    match refusal.code().and_then(ErrorCode::try_from_code) {
+        Some(ErrorCode::TopicAlreadyExists) => true,
+        Some(ErrorCode::TopicAuthorizationFailed) => admin.topic(name).is_ok(),
+        _ => false,
     }
 }
 

@@ -100,3 +100,16 @@ fn it_finds_a_changed_or_missing_last_byte_in_every_kind_of_file() {
         Some(1)
     );
 }
+
+#[test]
+fn a_files_name_cannot_drive_the_terminal() {
+    let home = tempfile::tempdir().unwrap();
+    let folder = home.path().join("evil\u{1b}[2J\n");
+    fs::create_dir(&folder).unwrap();
+    let (_, without_files) = dump(&[], &folder);
+    fs::write(folder.join("00000000000000000000.log"), b"").unwrap();
+    for output in [without_files, dump(&[], &folder).1] {
+        assert!(output.contains(r"evil\u{1b}[2J\n"), "{output:?}");
+        assert!(!output.contains('\u{1b}'), "{output:?}");
+    }
+}

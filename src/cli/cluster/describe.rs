@@ -4,8 +4,9 @@ use std::io::Write;
 
 use serde::Serialize;
 
-use crate::cli::output::{Output, Stop, counted, escaped, ids, json, or_dash, table};
+use crate::cli::output::{Output, Stop, counted, ids, json, or_dash, table};
 use crate::client::Admin;
+use crate::plain::escaped;
 
 #[derive(Serialize)]
 struct Description {

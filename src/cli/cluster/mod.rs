@@ -10,31 +10,19 @@ use std::io::Write;
 use serde_json::json;
 
 use super::Failure;
-use super::options::Cluster;
-use super::output::{Output, Stop, counted, json, with_output};
+use super::options::Managing;
+use super::output::{Output, Stop, counted, json};
 use crate::client::Admin;
 
-const EXAMPLES: &str = "\
+pub(super) const EXAMPLES: &str = "\
 Examples:
   hayase cluster describe
   hayase cluster tree /brokers/topics/orders
   hayase cluster rebalance --remove 4 --throttle 50MiB --execute
   hayase cluster unregister 4";
 
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(super) struct Args {
-    #[command(subcommand)]
-    action: Action,
-    /// Print JSON
-    #[arg(long, global = true)]
-    json: bool,
-    #[command(flatten)]
-    cluster: Cluster,
-}
-
 #[derive(clap::Subcommand)]
-enum Action {
+pub(super) enum Action {
     /// Show the brokers, the controller, and the partitions that lack a leader or a replica
     #[command(after_help = "Example:\n  until hayase cluster describe --check; do sleep 1; done")]
     Describe {
@@ -64,15 +52,12 @@ enum Action {
     },
 }
 
-pub(super) fn run(args: Args) -> Result<(), Failure> {
-    with_output(|out| {
-        let admin = &mut args.cluster.admin()?;
-        match args.action {
-            Action::Describe { check } => describe::run(admin, check, out, args.json),
-            Action::Tree { path } => tree::run(admin, &path, out, args.json),
-            Action::Rebalance(rebalance) => rebalance.run(admin, out, args.json),
-            Action::Unregister { id, force } => unregister(admin, id, force, out, args.json),
-        }
+pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+    args.run(|action, admin, out, as_json| match action {
+        Action::Describe { check } => describe::run(admin, check, out, as_json),
+        Action::Tree { path } => tree::run(admin, &path, out, as_json),
+        Action::Rebalance(rebalance) => rebalance.run(admin, out, as_json),
+        Action::Unregister { id, force } => unregister(admin, id, force, out, as_json),
     })
 }
 

@@ -29,7 +29,7 @@ const SETTLING_TIME: Duration = Duration::from_secs(30);
 const HOW_TO_TIDY: &str = "`hayase cluster rebalance --cancel` ends all moves and throttles";
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+pub(in crate::cli) struct Args {
     /// Empty these brokers, which may be down
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     remove: Vec<i32>,

@@ -10,7 +10,8 @@ use std::path::PathBuf;
 
 use self::host::{Change, Host};
 use super::Failure;
-use super::output::{Output, Stop, counted, escaped, with_output};
+use super::output::{Output, Stop, counted, with_output};
+use crate::plain::escaped;
 
 /// Inspect this host's settings, and print a fix for each that stands in a broker's way
 #[derive(clap::Args)]

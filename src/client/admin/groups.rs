@@ -45,6 +45,19 @@ pub struct MemberInfo {
     pub partitions: Vec<TopicPartition>,
 }
 
+/// The two protocols describe a member in different types, with fields of nearly the same names.
+macro_rules! member_info {
+    ($member:ident, $instance_id:ident, $partitions:expr) => {
+        MemberInfo {
+            id: $member.member_id.to_string(),
+            instance_id: $member.$instance_id.map(|id| id.to_string()),
+            client_id: $member.client_id.to_string(),
+            host: $member.client_host.trim_start_matches('/').to_owned(),
+            partitions: $partitions,
+        }
+    };
+}
+
 fn about(id: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("group {id}"))
 }
@@ -102,13 +115,7 @@ impl Admin {
                 partitions.extend(topic.partitions.iter().map(partition));
             }
             partitions.sort();
-            MemberInfo {
-                id: member.member_id.to_string(),
-                instance_id: member.instance_id.map(|id| id.to_string()),
-                client_id: member.client_id.to_string(),
-                host: member.client_host.trim_start_matches('/').to_owned(),
-                partitions,
-            }
+            member_info!(member, instance_id, partitions)
         });
         Ok(GroupInfo {
             id: id.to_owned(),
@@ -135,25 +142,20 @@ impl Admin {
             },
         )?;
         let reads_topics = group.protocol_type.as_str() == CONSUMER;
-        let members = (group.members.into_iter())
-            .map(|member| MemberInfo {
-                id: member.member_id.to_string(),
-                instance_id: member.group_instance_id.map(|id| id.to_string()),
-                client_id: member.client_id.to_string(),
-                host: member.client_host.trim_start_matches('/').to_owned(),
-                // Assignments are whatever the group's leader wrote.
-                partitions: (reads_topics
-                    .then(|| decode_assignment(member.member_assignment).ok())
-                    .flatten())
-                .unwrap_or_default(),
-            })
-            .collect();
+        let members = group.members.into_iter().map(|member| {
+            // Assignments are whatever the group's leader wrote.
+            let partitions = match reads_topics {
+                true => decode_assignment(member.member_assignment).unwrap_or_default(),
+                false => Vec::new(),
+            };
+            member_info!(member, group_instance_id, partitions)
+        });
         Ok(GroupInfo {
             id: id.to_owned(),
             state: group.group_state.to_string(),
             protocol_type: group.protocol_type.to_string(),
             assignor: group.protocol_data.to_string(),
-            members,
+            members: members.collect(),
         })
     }
 

@@ -1,8 +1,10 @@
 //! Administration: blocking calls, each routed to the right broker and retried while it is safe.
 
+mod acls;
 mod groups;
 mod placement;
 mod topics;
+mod users;
 
 use std::fmt;
 use std::time::{Duration, Instant};

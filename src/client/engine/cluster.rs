@@ -16,6 +16,7 @@ use super::topics::{TopicKey, Topics};
 use super::wire::{self, Body, Call};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::NodeId;
+use crate::security::{ClientSecurity, Protocol};
 
 /// The pause before a refused request is tried again, and between metadata look-ups.
 pub(in crate::client) const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -76,7 +77,7 @@ impl<T> Cluster<T> {
         let bootstrap = config
             .bootstrap_servers
             .split(',')
-            .map(parse_address)
+            .map(|entry| parse_address(entry, &config.security))
             .collect::<Result<Vec<_>, _>>()?;
         let now = Instant::now();
         Ok(Self {
@@ -102,7 +103,8 @@ impl<T> Cluster<T> {
         })
     }
 
-    /// Blocks until one bootstrap server has named the brokers, or each has failed once.
+    /// Blocks until one bootstrap server has named the brokers, or each has failed once. A
+    /// failure to authenticate ends it at once.
     pub(in crate::client) fn bootstrap(&mut self, poller: &mut Poller) -> Result<(), Error> {
         loop {
             let now = Instant::now();
@@ -112,12 +114,12 @@ impl<T> Cluster<T> {
                 self.due = now;
                 return Ok(());
             }
-            if let Some(error) = self
-                .last_error
-                .as_ref()
-                .filter(|_| self.fruitless >= self.bootstrap.len())
-            {
-                return Err(error.clone().about("cannot reach a broker"));
+            match self.last_error.clone() {
+                Some(error) if error.kind() == ErrorKind::Authentication => return Err(error),
+                Some(error) if self.fruitless >= self.bootstrap.len() => {
+                    return Err(error.about("cannot reach a broker"));
+                }
+                _ => {}
             }
             self.transmit(poller, now, None);
             poller.wait(self.config.request_timeout)?;
@@ -226,6 +228,13 @@ impl<T> Cluster<T> {
         self.links[link.0].demand()
     }
 
+    /// Sends nothing on the link for as long as a reply has asked.
+    pub(super) fn throttle(&mut self, link: Link, time_ms: i32, now: Instant) {
+        if time_ms > 0 {
+            self.links[link.0].throttle(Duration::from_millis(time_ms as u64), now);
+        }
+    }
+
     pub(super) fn in_flight(&self, link: Link) -> usize {
         self.links[link.0].in_flight()
     }
@@ -326,6 +335,9 @@ impl<T> Cluster<T> {
         for ready in poller.ready(self.seat).drain(..) {
             self.links[ready.link].on_ready(ready, now, &mut self.replies);
         }
+        for link in &mut self.links {
+            link.keep_time(now, &mut self.replies);
+        }
         self.note_failures();
     }
 
@@ -376,6 +388,9 @@ impl<T> Cluster<T> {
                         if !error.is_transient() {
                             self.disconnect(Link::ANY);
                             self.rotate();
+                        }
+                        if error.kind() == ErrorKind::Authentication {
+                            self.topics.fail_unknown(&error);
                         }
                         self.last_error = Some(error);
                     }
@@ -458,7 +473,8 @@ impl<T> Cluster<T> {
         }
         for (index, link) in self.links.iter_mut().enumerate() {
             link.transmit(poller, (self.seat, index), now, &mut self.replies);
-            due = link.deadline().map_or(due, |deadline| due.min(deadline));
+            let times = link.deadline().into_iter().chain(link.paused_until());
+            due = times.fold(due, Instant::min);
         }
         if self.note_failures() || !self.replies.is_empty() {
             due = now;
@@ -478,10 +494,19 @@ pub(in crate::client) fn metadata_request<'a>(
         .with_allow_auto_topic_creation(false)
 }
 
-fn parse_address(entry: &str) -> Result<String, Error> {
+fn parse_address(entry: &str, security: &ClientSecurity) -> Result<String, Error> {
     let entry = entry.trim();
     // Kafka's tools accept a listener's form too.
-    let address = entry.strip_prefix("PLAINTEXT://").unwrap_or(entry);
+    let listener = (entry.split_once("://"))
+        .and_then(|(scheme, address)| Some((Protocol::parse(scheme)?, address)));
+    if let Some((protocol, _)) = listener
+        && (protocol.has_tls(), protocol.has_sasl())
+            != (security.tls.is_some(), security.login.is_some())
+    {
+        let message = format!("the bootstrap server {entry} needs security.protocol={protocol}");
+        return Err(Error::config(message));
+    }
+    let address = listener.map_or(entry, |(_, address)| address);
     match address.rsplit_once(':') {
         Some((host, port))
             if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>

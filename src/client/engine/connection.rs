@@ -1,5 +1,5 @@
-//! One connection to one address: connecting, version negotiation, matching replies to requests,
-//! time-outs, and backing off after a failure.
+//! One connection to one address: connecting, matching replies to requests, time-outs, and the
+//! pauses after a failure or a throttled reply.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,14 +7,17 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes};
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
+use kafka_protocol::messages::ApiVersionsRequest;
 use mio::net::TcpStream;
 
 use super::buffers::{Inbox, Outbox};
+use super::greeting::{Greeting, Say};
 use super::poller::{Poller, Readiness, Seat};
-use super::wire::{Body, Call};
+use super::stream::Stream;
+use super::wire::{self, Body, Call};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::frame::put_request_header;
+use crate::security::tls;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -33,7 +36,7 @@ pub(super) enum Expect {
 }
 
 struct Pending<T> {
-    /// `None` for the connection's own ApiVersions.
+    /// `None` for the requests of the greeting.
     tag: Option<T>,
     correlation_id: i32,
     version: i16,
@@ -43,20 +46,25 @@ struct Pending<T> {
 }
 
 struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     /// Until the TCP handshake is done, the time that it must be done by.
     connecting: Option<Instant>,
     writable: bool,
     outbox: Outbox,
     inbox: Inbox,
-    /// What the broker serves: key, lowest and highest version.
-    versions: Option<Vec<(i16, i16, i16)>>,
+    greeting: Greeting,
+}
+
+/// A time in which nothing is sent.
+struct Pause {
+    until: Instant,
+    /// Why the broker would not have this client. Requests end with it at once.
+    refusal: Option<Error>,
 }
 
 pub(super) struct Connection<T> {
     pub address: String,
-    client_id: String,
-    request_timeout: Duration,
+    config: ConnectionConfig,
     socket: Option<Socket>,
     pending: VecDeque<Pending<T>>,
     next_correlation_id: i32,
@@ -65,6 +73,9 @@ pub(super) struct Connection<T> {
     untried: Vec<SocketAddr>,
     backoff: Duration,
     retry_at: Instant,
+    pause: Option<Pause>,
+    /// A request of the caller's has been answered, so the settings suit the listener.
+    has_served: bool,
     /// Someone has work for it, so it should be open.
     wanted: bool,
     /// Why it closed, until the cluster has taken note.
@@ -75,8 +86,7 @@ impl<T> Connection<T> {
     pub fn new(address: String, config: &ConnectionConfig, now: Instant) -> Self {
         Self {
             address,
-            client_id: config.client_id.clone(),
-            request_timeout: config.request_timeout,
+            config: config.clone(),
             socket: None,
             pending: VecDeque::new(),
             next_correlation_id: 0,
@@ -84,19 +94,48 @@ impl<T> Connection<T> {
             untried: Vec::new(),
             backoff: FIRST_BACKOFF,
             retry_at: now,
+            pause: None,
+            has_served: false,
             wanted: false,
             failure: None,
         }
     }
 
-    /// Whether it takes requests. If not, it starts connecting.
+    /// Whether it takes requests, if only to fail them. If not, it starts connecting.
     pub fn demand(&mut self) -> bool {
-        let ready = self
-            .socket
-            .as_ref()
-            .is_some_and(|socket| socket.versions.is_some());
+        if let Some(pause) = &self.pause {
+            return pause.refusal.is_some();
+        }
+        let ready = (self.socket.as_ref()).is_some_and(|socket| socket.greeting.is_done());
         self.wanted = !ready;
         ready
+    }
+
+    /// The broker reads nothing for this long, so what was sent already gets as much more time.
+    pub fn throttle(&mut self, time: Duration, now: Instant) {
+        if self.socket.is_some() {
+            (self.pending.iter_mut()).for_each(|request| request.deadline += time);
+            let until = (now + time).max(self.paused_until().unwrap_or(now));
+            self.pause = Some(Pause {
+                until,
+                refusal: None,
+            });
+        }
+    }
+
+    pub fn paused_until(&self) -> Option<Instant> {
+        self.pause.as_ref().map(|pause| pause.until)
+    }
+
+    /// Ends a pause that is over, and renews a session that nearly is.
+    pub fn keep_time(&mut self, now: Instant, replies: &mut VecDeque<Reply<T>>) {
+        self.pause.take_if(|pause| pause.until <= now);
+        if let (Some(login), Some(socket)) = (&self.config.security.login, &mut self.socket)
+            && let Some(next) = socket.greeting.renew(login, self.pending.is_empty(), now)
+            && let Err(error) = self.say(next, now)
+        {
+            self.fail(error, now, replies);
+        }
     }
 
     pub fn in_flight(&self) -> usize {
@@ -105,26 +144,31 @@ impl<T> Connection<T> {
 
     /// The newest version of `R` that both sides speak.
     pub fn version_of<R: Call>(&self) -> Result<i16, Error> {
-        let served = self
-            .socket
-            .iter()
-            .flat_map(|socket| socket.versions.iter().flatten());
-        let (oldest, newest) = R::SPOKEN;
-        served
-            .filter(|(key, lowest, highest)| {
-                *key == R::KEY && *lowest <= newest && *highest >= oldest
-            })
-            .map(|(.., highest)| newest.min(*highest))
-            .next()
-            .ok_or_else(|| {
-                let name =
-                    ApiKey::try_from(R::KEY).map_or(R::KEY.to_string(), |key| format!("{key:?}"));
-                let message = format!(
-                    "{} serves no version of {name} from {oldest} to {newest}",
-                    self.address
-                );
-                Error::new(ErrorKind::Unsupported, message)
-            })
+        match (
+            &self.socket,
+            self.pause.as_ref().and_then(|pause| pause.refusal.as_ref()),
+        ) {
+            (Some(socket), _) => socket.greeting.version_of::<R>(),
+            (None, Some(refusal)) => Err(refusal.clone()),
+            (None, None) => Err(Error::new(ErrorKind::Io, "not connected")),
+        }
+    }
+
+    fn say(&mut self, next: Say, now: Instant) -> Result<(), Error> {
+        match next {
+            Say::Mechanism(request) => self.enqueue_own(&request, now),
+            Say::Token(request) => self.enqueue_own(&request, now),
+        }
+    }
+
+    fn enqueue_own<R: Call>(&mut self, request: &R, now: Instant) -> Result<(), Error> {
+        let version = self.version_of::<R>()?;
+        let body = wire::encode(request, version)?;
+        self.enqueue::<R>(version, Expect::Reply(Duration::ZERO), now, |outbox| {
+            outbox.splice(&body);
+            None
+        });
+        Ok(())
     }
 
     /// Queues a request whose body `write` appends, and whose tag it returns.
@@ -149,7 +193,7 @@ impl<T> Connection<T> {
             &mut outbox.framing,
             correlation_id,
             version,
-            &self.client_id,
+            &self.config.client_id,
         );
         let tag = write(outbox);
         let end = outbox.queued_bytes();
@@ -159,7 +203,7 @@ impl<T> Connection<T> {
             Expect::Reply(held) => (held, None),
             Expect::Silence => (Duration::ZERO, Some(end)),
         };
-        let deadline = now + self.request_timeout + held;
+        let deadline = now + self.config.request_timeout + held;
         self.pending.push_back(Pending {
             tag,
             correlation_id,
@@ -172,7 +216,7 @@ impl<T> Connection<T> {
     pub fn on_ready(&mut self, ready: Readiness, now: Instant, replies: &mut VecDeque<Reply<T>>) {
         if let Err(error) = self
             .finish_connecting(ready, now)
-            .and_then(|()| self.read(ready, replies))
+            .and_then(|()| self.read(ready, now, replies))
         {
             self.fail(error, now, replies);
         }
@@ -186,10 +230,10 @@ impl<T> Connection<T> {
         if socket.connecting.is_none() {
             return Ok(());
         }
-        if let Some(error) = socket.stream.take_error().map_err(broken)? {
+        if let Some(error) = socket.stream.tcp.take_error().map_err(broken)? {
             return Err(broken(error));
         }
-        if socket.stream.peer_addr().is_ok() {
+        if socket.stream.tcp.peer_addr().is_ok() {
             socket.connecting = None;
             // Every broker that has ApiVersions serves version 0, and later ones add nothing here.
             self.enqueue::<ApiVersionsRequest>(0, Expect::Reply(Duration::ZERO), now, |_| None);
@@ -197,13 +241,22 @@ impl<T> Connection<T> {
         Ok(())
     }
 
-    fn read(&mut self, ready: Readiness, replies: &mut VecDeque<Reply<T>>) -> Result<(), Error> {
+    fn read(
+        &mut self,
+        ready: Readiness,
+        now: Instant,
+        replies: &mut VecDeque<Reply<T>>,
+    ) -> Result<(), Error> {
         let mut more = ready.readable;
         while let Some(socket) = self
             .socket
             .as_mut()
             .filter(|socket| more && socket.connecting.is_none())
         {
+            if socket.greeting.awaits_versions() && socket.stream.has_unexpected_alert() {
+                let message = "this listener speaks TLS; set security.protocol to SSL or SASL_SSL";
+                return Err(Error::new(ErrorKind::Authentication, message));
+            }
             match socket.inbox.read_from(&mut socket.stream, &mut self.frames) {
                 // A short read drained the socket, which saves the call that would say so. The
                 // end of the stream raises no second event, so it must be read now.
@@ -211,8 +264,9 @@ impl<T> Connection<T> {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => more = false,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(not_kafka()),
-                Err(error) => return Err(broken(error)),
+                Err(error) => return Err(self.explain(error)),
             }
+            let mut next = None;
             for frame in self.frames.drain(..) {
                 let correlation_id = (&frame[..]).get_i32();
                 let request = self
@@ -224,22 +278,50 @@ impl<T> Connection<T> {
                     bytes: frame,
                 };
                 if let Some(tag) = request.tag {
-                    self.backoff = FIRST_BACKOFF;
+                    (self.backoff, self.has_served) = (FIRST_BACKOFF, true);
                     replies.push_back((tag, Ok(body)));
                 } else {
-                    let reply = body.decode::<ApiVersionsRequest>()?;
-                    Error::check(reply.error_code, None)?;
-                    let served = reply.api_keys.iter();
-                    socket.versions = Some(
-                        served
-                            .map(|api| (api.api_key, api.min_version, api.max_version))
-                            .collect(),
-                    );
                     self.untried.clear();
+                    let login = self.config.security.login.as_ref();
+                    next = socket.greeting.on_reply(body, login, now)?;
                 }
             }
+            next.map_or(Ok(()), |next| self.say(next, now))?;
         }
         Ok(())
+    }
+
+    /// A listener of another protocol mostly just hangs up, and only the moment tells why.
+    fn explain(&self, error: io::Error) -> Error {
+        let Some(socket) = &self.socket else {
+            return broken(error);
+        };
+        let is_new = socket.greeting.awaits_versions();
+        if let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            let kind = match is_new {
+                true => ErrorKind::Authentication,
+                false => ErrorKind::Io,
+            };
+            return Error::new(kind, tls::explain(cause));
+        }
+        let security = &self.config.security;
+        let hint = match is_new {
+            _ if self.has_served => return broken(error),
+            true if socket.stream.is_handshaking() => {
+                "during the TLS handshake; if this listener has no TLS, set security.protocol to PLAINTEXT or SASL_PLAINTEXT"
+            }
+            true if security.tls.is_some() => {
+                "after the TLS handshake; if this listener needs a client's certificate, set ssl.keystore.location"
+            }
+            true => {
+                "at once; if this listener speaks TLS, set security.protocol to SSL or SASL_SSL"
+            }
+            false if security.login.is_none() => {
+                "at the first request; if this listener needs SASL, set security.protocol to SASL_PLAINTEXT or SASL_SSL"
+            }
+            false => return broken(error),
+        };
+        Error::new(ErrorKind::Io, format!("{error} {hint}"))
     }
 
     /// Opens the connection if it is wanted, writes what is queued, and enforces time-outs.
@@ -253,7 +335,7 @@ impl<T> Connection<T> {
         let outcome = match self.deadline().is_some_and(|deadline| deadline <= now) {
             true if self.socket.is_none() => self.open(poller, seat, link, now).map_err(broken),
             true => Err(Error::new(ErrorKind::Timeout, "no answer in time")),
-            false => self.write(replies).map_err(broken),
+            false => self.write(replies).map_err(|error| self.explain(error)),
         };
         if let Err(error) = outcome {
             self.fail(error, now, replies);
@@ -266,16 +348,20 @@ impl<T> Connection<T> {
             self.untried.reverse();
         }
         let address = self.untried.pop().ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let mut stream = TcpStream::connect(address)?;
-        stream.set_nodelay(true)?;
-        poller.watch(&mut stream, seat, link)?;
+        let (host, _port) = self.address.rsplit_once(':').unwrap_or_default();
+        let session = (self.config.security.tls.as_ref())
+            .map(|connector| connector.connect(host))
+            .transpose()?;
+        let mut tcp = TcpStream::connect(address)?;
+        tcp.set_nodelay(true)?;
+        poller.watch(&mut tcp, seat, link)?;
         self.socket = Some(Socket {
-            stream,
-            connecting: Some(now + CONNECT_TIMEOUT.min(self.request_timeout)),
+            stream: Stream::new(tcp, session),
+            connecting: Some(now + CONNECT_TIMEOUT.min(self.config.request_timeout)),
             writable: false,
             outbox: Outbox::default(),
             inbox: Inbox::default(),
-            versions: None,
+            greeting: Greeting::default(),
         });
         Ok(())
     }
@@ -289,7 +375,10 @@ impl<T> Connection<T> {
             return Ok(());
         };
         match socket.outbox.write_to(&mut socket.stream) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => socket.writable = false,
+            // A handshake waits for the broker's turn, and not for room in the socket.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                socket.writable = socket.stream.is_handshaking();
+            }
             outcome => outcome?,
         }
         let written = socket.outbox.written_bytes;
@@ -326,6 +415,13 @@ impl<T> Connection<T> {
     fn fail(&mut self, error: Error, now: Instant, replies: &mut VecDeque<Reply<T>>) {
         let error = error.about(&self.address);
         self.close(&error, replies);
+        if error.kind() == ErrorKind::Authentication {
+            self.untried.clear();
+            self.pause = Some(Pause {
+                until: now + LONGEST_BACKOFF,
+                refusal: Some(error.clone()),
+            });
+        }
         if self.untried.is_empty() {
             // The jitter keeps clients that lost a broker together from returning together.
             self.retry_at = now + self.backoff.mul_f32(0.75 + fastrand::f32() / 2.0);
@@ -363,5 +459,5 @@ fn broken(error: io::Error) -> Error {
 }
 
 fn not_kafka() -> Error {
-    Error::protocol("the reply is not Kafka's protocol in plain text")
+    Error::protocol("the reply is not Kafka's protocol")
 }

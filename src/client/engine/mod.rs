@@ -8,9 +8,11 @@ mod buffers;
 pub(super) mod cluster;
 mod connection;
 mod consumer;
+mod greeting;
 pub(super) mod group;
 mod poller;
 mod producer;
+mod stream;
 mod topics;
 pub(super) mod wire;
 

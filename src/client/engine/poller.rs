@@ -107,7 +107,7 @@ impl Poller {
 
     /// Makes the next wait end by `due`.
     pub(super) fn wake_by(&mut self, due: Instant) {
-        self.earliest = Some(self.earliest.map_or(due, |earliest| earliest.min(due)));
+        super::no_later_than(&mut self.earliest, due);
     }
 
     pub(super) fn add_seat(&mut self) -> Seat {

@@ -122,6 +122,13 @@ impl Topics {
         self.all.iter()
     }
 
+    /// Gives `error` to the topics that wait for a look-up, until one succeeds.
+    pub fn fail_unknown(&mut self, error: &Error) {
+        let unknown =
+            (self.all.iter_mut()).filter(|topic| topic.valid && topic.available.is_empty());
+        unknown.for_each(|topic| topic.error = Some(error.clone()));
+    }
+
     pub fn update(&mut self, reply: &MetadataResponseTopic) {
         if let Some(key) = reply.name.as_ref().and_then(|name| self.find(name)) {
             self.all[key.index()].update(reply);

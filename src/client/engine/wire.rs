@@ -24,6 +24,8 @@ macro_rules! spoken {
 // Each range ends before the version that names topics by id or batches its keys.
 spoken! {
     ApiVersionsRequest: 0 to 0,
+    SaslHandshakeRequest: 1 to 1,
+    SaslAuthenticateRequest: 0 to 2,
     MetadataRequest: 4 to 12,
     ProduceRequest: 3 to 8,
     InitProducerIdRequest: 0 to 2,
@@ -51,6 +53,11 @@ spoken! {
     AlterPartitionReassignmentsRequest: 0 to 0,
     ListPartitionReassignmentsRequest: 0 to 0,
     UnregisterBrokerRequest: 0 to 0,
+    DescribeUserScramCredentialsRequest: 0 to 0,
+    AlterUserScramCredentialsRequest: 0 to 0,
+    DescribeAclsRequest: 1 to 3,
+    CreateAclsRequest: 1 to 3,
+    DeleteAclsRequest: 1 to 3,
 }
 
 /// A reply that has not been decoded: its frame, without the length.

@@ -20,7 +20,7 @@ use super::local_broker::{LocalBroker, scratch_dir};
 use super::payload::{self, Payloads, Stamp};
 use super::usage::{Snapshot, disk_busy_time, stolen_time};
 use super::{Error, Report, Workload, cannot};
-use crate::protocol::batch::{BatchBuilder, Compression};
+use crate::protocol::batch::BatchBuilder;
 use crate::runtime::{pin_thread, raise_open_file_limit, thread_cpu_time};
 
 /// What both ends know, and the feeder's counts.
@@ -49,11 +49,7 @@ impl Traffic {
                 .clamp(1, workload.batch_records()),
         };
         let mut payloads = Payloads::new(workload, 1)?;
-        let codec = Compression::ALL
-            .into_iter()
-            .find(|codec| codec.name() == workload.codec.0.to_string());
-        let mut batch =
-            BatchBuilder::new(codec.ok_or_else(|| Error("the floor lacks that codec".to_owned()))?);
+        let mut batch = BatchBuilder::new(workload.codec.0.codec());
         for sequence in 0..records as u64 {
             let key = (workload.keys > 0).then(|| payload::key(sequence as u32));
             let value = payloads.value(

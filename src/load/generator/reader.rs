@@ -51,13 +51,13 @@ impl<'a> Reader<'a> {
             shared.topics.names[topic].as_str(),
             topic * workload.partitions,
         );
-        let mut config = ConsumerConfig::new(shared.setup.connection());
+        let mut config = ConsumerConfig::new(shared.setup.connection.clone());
         config.partition_max_bytes = workload.fetch_size.0 as usize;
         config.fetch_max_bytes = config.fetch_max_bytes.max(config.partition_max_bytes);
         config.reset = OffsetReset::Fail;
         let source = if shared.consumes_in_groups() {
             let mut group =
-                GroupConfig::new(shared.setup.connection(), &shared.topics.groups[team]);
+                GroupConfig::new(shared.setup.connection.clone(), &shared.topics.groups[team]);
             group.consumer = config;
             // Writing a backlog may keep a member from reading for any length of time.
             group.max_poll_interval = group

@@ -58,7 +58,7 @@ pub(super) struct Sender<'a> {
 
 fn producer_config(shared: &Shared<'_>, window: usize) -> ProducerConfig {
     let workload = shared.workload;
-    let mut config = ProducerConfig::new(shared.setup.connection());
+    let mut config = ProducerConfig::new(shared.setup.connection.clone());
     config.acks = workload.acks.0;
     config.idempotent = config.acks == Acks::All && workload.in_flight <= 5;
     config.compression = workload.codec.0;
@@ -67,7 +67,7 @@ fn producer_config(shared: &Shared<'_>, window: usize) -> ProducerConfig {
     config.request_bytes = workload.request_size.0 as usize;
     config.max_in_flight = workload.in_flight;
     config.buffer_bytes += 2 * window * workload.stored_record_bytes();
-    config.delivery_timeout = shared.setup.timeout + config.linger;
+    config.delivery_timeout = shared.setup.connection.request_timeout + config.linger;
     config.create_topics = false;
     if workload.is_unbatched() {
         config.request_batches = 1;

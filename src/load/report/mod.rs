@@ -205,7 +205,7 @@ impl Report {
             .collect();
         format!(
             "{}\n\n{}",
-            table::printable(&self.title()),
+            Format::Text.escape(&self.title()),
             tables.join("\n")
         )
     }

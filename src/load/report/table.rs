@@ -1,5 +1,10 @@
 //! One table, written as text, Markdown or HTML. Names from files and brokers stay plain text.
 
+use crate::plain::escaped;
+
+/// What starts emphasis, code, a link, a tag, an entity or another cell.
+const MARKDOWN_SIGNS: &str = "\\`*_~[]<>&|$";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -14,19 +19,16 @@ pub(super) struct Table {
     rows: Vec<Vec<String>>,
 }
 
-pub(super) fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
-}
-
 impl Format {
     pub(super) fn escape(self, text: &str) -> String {
-        let text = printable(text);
+        let text = escaped(text);
         match self {
             Self::Text => text,
-            Self::Markdown => text
-                .replace('\\', "\\\\")
-                .replace('|', "\\|")
-                .replace('<', "\\<"),
+            Self::Markdown => text.chars().fold(String::new(), |mut plain, letter| {
+                plain.extend(MARKDOWN_SIGNS.contains(letter).then_some('\\'));
+                plain.push(letter);
+                plain
+            }),
             Self::Html => text
                 .replace('&', "&amp;")
                 .replace('<', "&lt;")
@@ -109,12 +111,22 @@ mod tests {
     #[test]
     fn a_name_cannot_break_out_of_its_cell() {
         let mut table = Table::new(1, ["name", "n"]);
-        table.push(["<b>|\x1b".to_owned(), "10".to_owned()]);
-        assert_eq!(table.render(Format::Text), "name    n\n<b>|   10\n");
+        table.push(["<b>|\x1b\n".to_owned(), "10".to_owned()]);
+        assert_eq!(
+            table.render(Format::Text),
+            "name           n\n<b>|\\u{1b}\\n  10\n"
+        );
         assert_eq!(
             table.render(Format::Markdown),
-            "| name | n |\n|---|--:|\n| \\<b>\\|  | 10 |\n"
+            "| name | n |\n|---|--:|\n| \\<b\\>\\|\\\\u{1b}\\\\n | 10 |\n"
         );
-        assert!(table.render(Format::Html).contains("<td>&lt;b&gt;| </td>"));
+        let html = table.render(Format::Html);
+        assert!(html.contains(r"<td>&lt;b&gt;|\u{1b}\n</td>"), "{html}");
+    }
+
+    #[test]
+    fn a_name_is_no_link_or_image_in_markdown() {
+        let shown = Format::Markdown.escape("![a](b) *c* `d` &lt;\u{202e}");
+        assert_eq!(shown, r"!\[a\](b) \*c\* \`d\` \&lt;\\u{202e}");
     }
 }

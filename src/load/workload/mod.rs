@@ -38,10 +38,10 @@ macro_rules! settings {
         pub struct Overrides {
             $(#[doc = $doc] #[arg(long, value_name = $value)] $name: Option<$kind>,)*
             /// A setting of the topics that the run creates; may be repeated
-            #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+            #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
             topic_config: Vec<(String, String)>,
             /// A setting of the broker that the run starts; may be repeated
-            #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+            #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair)]
             broker_config: Vec<(String, String)>,
             /// Fill records from this file instead of with random bytes
             #[arg(long, value_name = "FILE")]
@@ -161,9 +161,14 @@ impl std::str::FromStr for Consume {
     }
 }
 
-fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("the form is KEY=VALUE")?;
-    Ok((key.trim().to_owned(), value.to_owned()))
+/// The value of a flag that names a setting.
+pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.trim().is_empty() => {
+            Ok((name.trim().to_owned(), value.to_owned()))
+        }
+        _ => Err("expected NAME=VALUE"),
+    }
 }
 
 impl Workload {

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use hayase::protocol::batch::{BatchHeader, HEADER_BYTES};
@@ -57,6 +57,10 @@ pub struct State {
     pub producer_ids: i64,
     /// The number of batches in each Produce request.
     pub requests: Vec<usize>,
+    /// What each reply to Produce and Fetch asks for. It also brings the versions that obey it.
+    pub throttle_ms: i32,
+    /// When each request came.
+    pub arrivals: Vec<(ApiKey, Instant)>,
     addresses: Vec<SocketAddr>,
     stopped: bool,
 }
@@ -163,12 +167,14 @@ impl State {
                 .unwrap()
             };
         }
+        self.arrivals.push((request.api, Instant::now()));
+        let throttles = self.throttle_ms > 0;
         match request.api {
             ApiKey::ApiVersions => {
                 let served = [
                     (ApiKey::Metadata, 7),
-                    (ApiKey::Produce, 4),
-                    (ApiKey::Fetch, 5),
+                    (ApiKey::Produce, if throttles { 6 } else { 4 }),
+                    (ApiKey::Fetch, if throttles { 8 } else { 5 }),
                     (ApiKey::InitProducerId, 0),
                 ];
                 let served = served.map(|(key, newest)| {
@@ -235,7 +241,11 @@ impl State {
         let topic = TopicProduceResponse::default()
             .with_name(topic_name(TOPIC))
             .with_partition_responses(responses);
-        Some(ProduceResponse::default().with_responses(vec![topic]))
+        Some(
+            ProduceResponse::default()
+                .with_responses(vec![topic])
+                .with_throttle_time_ms(self.throttle_ms),
+        )
     }
 
     fn fetch(&self, node: usize, request: &FetchRequest) -> FetchResponse {
@@ -259,7 +269,9 @@ impl State {
         let topic = FetchableTopicResponse::default()
             .with_topic(topic_name(TOPIC))
             .with_partitions(partitions.collect());
-        FetchResponse::default().with_responses(vec![topic])
+        FetchResponse::default()
+            .with_responses(vec![topic])
+            .with_throttle_time_ms(self.throttle_ms)
     }
 }
 

@@ -8,6 +8,7 @@ mod mock;
 mod producer;
 mod proxy;
 mod retries;
+mod security;
 
 use std::time::{Duration, Instant};
 

@@ -8,6 +8,7 @@ use hayase::client::{
     ProducerRecord,
 };
 use hayase::protocol::ErrorCode;
+use kafka_protocol::messages::ApiKey;
 
 use super::mock::{Fault, Mock, TOPIC};
 use super::proxy::Proxied;
@@ -209,4 +210,27 @@ fn a_producer_and_a_consumer_outlast_broker_restarts() {
     read.extend(take(&mut consumer, 3000, number_in));
     assert_eq!(read, (0..6000).collect::<Vec<_>>());
     assert_eq!(broker.client().end_offset("restarts", 0), 6000);
+}
+
+#[test]
+fn a_broker_that_throttles_is_left_alone_for_that_long() {
+    let mock = Mock::start(1);
+    mock.state().throttle_ms = 150;
+    let producer = connect(&mock.address(), 1);
+    for number in 0..3 {
+        send(&producer, TOPIC, 1, number..number + 1)[0]
+            .wait()
+            .unwrap();
+    }
+    let mut consumer = Consumer::connect(ConsumerConfig::new(mock.address())).unwrap();
+    consumer.assign(TOPIC, 0, Position::Offset(0)).unwrap();
+    assert_eq!(take(&mut consumer, 3, number_in), [0, 1, 2]);
+    for api in [ApiKey::Produce, ApiKey::Fetch] {
+        let state = mock.state();
+        let of_api = state.arrivals.iter().filter(|(each, _)| *each == api);
+        let times: Vec<_> = of_api.map(|(_, at)| *at).collect();
+        assert!(times.len() >= 3, "{api:?}");
+        let mut gaps = times.windows(2).map(|pair| pair[1] - pair[0]);
+        assert!(gaps.all(|gap| gap >= Duration::from_millis(150)), "{api:?}");
+    }
 }

@@ -19,6 +19,8 @@ use crate::protocol::batch::Batches;
 /// With fewer partitions a session saves nothing, and would only take a place in the broker's cache.
 const SESSION_FROM_PARTITIONS: usize = 8;
 const SESSION_FROM_VERSION: i16 = 7;
+/// Before this version a broker that throttles has done the waiting by the time it replies.
+const CLIENT_WAITS_FROM_VERSION: i16 = 8;
 const NO_SESSION_EPOCH: i32 = -1;
 /// One reply is being read while the next waits.
 const UNREAD_REPLIES: usize = 2;
@@ -141,6 +143,8 @@ impl ConsumerCore {
     pub(super) fn on_fetched(&mut self, link: Link, reply: Result<Body, Error>, now: Instant) {
         let session = &mut self.sessions[link.0];
         session.in_flight = false;
+        let must_wait =
+            (reply.as_ref()).is_ok_and(|body| body.version >= CLIENT_WAITS_FROM_VERSION);
         let reply = reply
             .and_then(Body::decode::<FetchRequest>)
             .and_then(|reply| Error::check(reply.error_code, None).map(|()| reply));
@@ -156,6 +160,9 @@ impl ConsumerCore {
                 return;
             }
         };
+        if must_wait {
+            self.cluster.throttle(link, reply.throttle_time_ms, now);
+        }
         // A throttled reply is empty and names no session, and the next request is then a full one.
         session.id = reply.session_id;
         session.epoch = session.epoch.checked_add(1).unwrap_or(1);

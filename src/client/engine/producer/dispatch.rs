@@ -11,12 +11,12 @@ use super::super::{Poller, no_later_than};
 use super::ProducerCore;
 use super::queue::Identity;
 use super::request::{self, Part};
-use crate::client::{Acks, Error};
+use crate::client::{Acks, Error, ErrorKind};
 use crate::protocol::ProducerId;
 
 pub(super) enum Sent {
     Identity,
-    Batches(Vec<Part>),
+    Batches(Link, Vec<Part>),
 }
 
 /// The request that is being gathered for one broker.
@@ -39,7 +39,7 @@ impl ProducerCore {
         while let Some((sent, reply)) = self.cluster.next_reply(now) {
             match sent {
                 Sent::Identity => self.on_identity(reply, now),
-                Sent::Batches(parts) => self.on_produced(parts, reply, now),
+                Sent::Batches(link, parts) => self.on_produced(link, parts, reply, now),
             }
         }
         self.forming
@@ -92,18 +92,30 @@ impl ProducerCore {
         }
     }
 
-    fn on_produced(&mut self, mut parts: Vec<Part>, reply: Result<Body, Error>, now: Instant) {
+    fn on_produced(
+        &mut self,
+        link: Link,
+        mut parts: Vec<Part>,
+        reply: Result<Body, Error>,
+        now: Instant,
+    ) {
         let malformed = || Error::protocol("the reply to Produce is malformed");
         let unmentioned = reply.and_then(|body| match self.config.acks {
-            Acks::None => Ok(()),
+            Acks::None => Ok(0),
             _ => request::read(&body.bytes, body.version, &self.cluster.topics, &mut parts)
                 .ok_or_else(malformed),
         });
         self.cluster.note(None);
+        if let Ok(throttle_ms @ 1..) = unmentioned {
+            self.cluster.throttle(link, throttle_ms, now);
+            let message = format!("a quota holds this client back for {throttle_ms} ms");
+            self.cluster
+                .note(Some(&Error::new(ErrorKind::Timeout, message)));
+        }
         for part in parts.drain(..) {
             let attempt = part.attempt.unwrap_or_else(|| match &unmentioned {
-                Ok(()) if self.config.acks == Acks::None => Ok(None),
-                Ok(()) => Err(malformed()),
+                Ok(_) if self.config.acks == Acks::None => Ok(None),
+                Ok(_) => Err(malformed()),
                 Err(error) => Err(error.clone()),
             });
             if let Some(error) = attempt.as_ref().err().filter(|error| error.is_transient()) {
@@ -227,11 +239,11 @@ impl ProducerCore {
             };
             self.cluster.send_raw::<ProduceRequest>(
                 Link(index),
-                Sent::Batches(parts),
+                Sent::Batches(Link(index), parts),
                 expect,
                 now,
                 |outbox, sent, topics| {
-                    if let Sent::Batches(parts) = sent {
+                    if let Sent::Batches(_, parts) = sent {
                         request::write(outbox, acks, timeout, topics, parts);
                     }
                 },

@@ -18,7 +18,7 @@ use crate::client::partitioner::in_turn;
 use crate::client::{
     Compression, Error, ErrorKind, ProducerConfig, ProducerRecord, Unplaced, partition_for_key,
 };
-use crate::protocol::batch::{self, BatchBuilder, HEADER_BYTES};
+use crate::protocol::batch::{BatchBuilder, HEADER_BYTES};
 
 /// Keeps a request's length within its 32 bits.
 const LARGEST_RECORD_BYTES: usize = 1 << 30;
@@ -316,7 +316,7 @@ impl ProducerCore {
             self.cluster.wake_by(now);
         }
         self.cluster.wake_by(now + self.config.linger);
-        let builder = BatchBuilder::in_buffer(codec(self.config.compression), self.pool.take());
+        let builder = BatchBuilder::in_buffer(self.config.compression.codec(), self.pool.take());
         let tags = self.spare_tags.pop().unwrap_or_default();
         if queue.batches.capacity() == 0 {
             // Most of a thousand partitions never hold more than one.
@@ -398,15 +398,5 @@ impl ProducerCore {
     /// When it next needs driving, unless a socket becomes ready first.
     pub(in crate::client) fn due(&self) -> Instant {
         self.cluster.due()
-    }
-}
-
-fn codec(compression: Compression) -> batch::Compression {
-    match compression {
-        Compression::None => batch::Compression::None,
-        Compression::Gzip => batch::Compression::Gzip,
-        Compression::Snappy => batch::Compression::Snappy,
-        Compression::Lz4 => batch::Compression::Lz4,
-        Compression::Zstd => batch::Compression::Zstd,
     }
 }

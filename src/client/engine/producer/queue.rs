@@ -324,7 +324,11 @@ fn may_have_written(error: &Error) -> bool {
                 | InvalidRecord
         )
     );
-    !(before_append || is_about_sequence(error) || error.kind() == ErrorKind::Unsupported)
+    let never_sent = matches!(
+        error.kind(),
+        ErrorKind::Unsupported | ErrorKind::Authentication
+    );
+    !(before_append || is_about_sequence(error) || never_sent)
 }
 
 fn restamp(bytes: Bytes, identity: Identity, base_sequence: i32) -> Bytes {

@@ -9,6 +9,9 @@ use super::super::buffers::Outbox;
 use super::super::topics::{TopicKey, Topics};
 use crate::client::{Acks, Error};
 
+/// Before this version a broker that throttles has done the waiting by the time it replies.
+const CLIENT_WAITS_FROM_VERSION: i16 = 6;
+
 /// One batch of a request.
 pub(super) struct Part {
     pub queue: usize,
@@ -54,13 +57,14 @@ pub(super) fn write(
     }
 }
 
-/// Fills in the `attempt` of each part that the reply mentions. `None` if it is malformed.
+/// Fills in the `attempt` of each part that the reply mentions, and returns how many milliseconds
+/// to send nothing for. `None` if it is malformed.
 pub(super) fn read(
     mut reply: &[u8],
     version: i16,
     topics: &Topics,
     parts: &mut [Part],
-) -> Option<()> {
+) -> Option<i32> {
     let reply = &mut reply;
     // The correlation id.
     reply.split_off(..4)?;
@@ -91,7 +95,10 @@ pub(super) fn read(
                 Some(Error::check(code, Some(explanation)).map(|()| offset));
         }
     }
-    Some(())
+    match version {
+        CLIENT_WAITS_FROM_VERSION.. => reply.try_get_i32().ok(),
+        _ => Some(0),
+    }
 }
 
 /// Null reads as empty.

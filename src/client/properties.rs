@@ -1,0 +1,155 @@
+//! Reads a [`ConnectionConfig`] from Kafka's client properties.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use super::{ConnectionConfig, Error};
+use crate::config::read_properties;
+use crate::security::ClientSecurity;
+
+const BOOTSTRAP_SERVERS: &str = "bootstrap.servers";
+const CLIENT_ID: &str = "client.id";
+const REQUEST_TIMEOUT: &str = "request.timeout.ms";
+
+impl ConnectionConfig {
+    /// Applies Kafka's client properties, which is how TLS and SASL are turned on. Certificates
+    /// and keys are read at once.
+    ///
+    /// It takes `bootstrap.servers`, `client.id` and `request.timeout.ms`. The security settings
+    /// are replaced as a whole by `security.protocol`, `ssl.*` and `sasl.*`, and one of those that
+    /// cannot be honoured is an error. Other properties are passed over.
+    ///
+    /// ```no_run
+    /// # use hayase::client::ConnectionConfig;
+    /// let config = ConnectionConfig::new("broker.example:9093").with_properties([
+    ///     ("security.protocol", "SASL_SSL"),
+    ///     ("sasl.mechanism", "SCRAM-SHA-512"),
+    ///     ("sasl.username", "alice"),
+    ///     ("sasl.password", "her password"),
+    /// ])?;
+    /// # Ok::<(), hayase::client::Error>(())
+    /// ```
+    pub fn with_properties(
+        mut self,
+        properties: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<Self, Error> {
+        let properties: BTreeMap<String, String> = (properties.into_iter())
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect();
+        let value = |key: &str| properties.get(key).map(|value| value.trim());
+        if let Some(servers) = value(BOOTSTRAP_SERVERS) {
+            servers.clone_into(&mut self.bootstrap_servers);
+        }
+        if let Some(id) = value(CLIENT_ID) {
+            id.clone_into(&mut self.client_id);
+        }
+        if let Some(text) = value(REQUEST_TIMEOUT) {
+            let milliseconds = text.parse().map_err(|_| {
+                Error::config(format!(
+                    "{REQUEST_TIMEOUT} must be a number of milliseconds"
+                ))
+            })?;
+            self.request_timeout = Duration::from_millis(milliseconds);
+        }
+        if (properties.keys()).any(|key| ClientSecurity::is_property(key)) {
+            self.security = ClientSecurity::from_properties(&properties).map_err(Error::config)?;
+        }
+        Ok(self)
+    }
+
+    /// [`with_properties`](Self::with_properties), from the Java properties file that Kafka's
+    /// tools take as `--command-config`.
+    pub fn with_properties_file(self, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(self.read_file(path.as_ref())?.0)
+    }
+
+    /// Also names what it passed over.
+    pub(crate) fn read_file(self, path: &Path) -> Result<(Self, Vec<String>), Error> {
+        let read = || {
+            let bytes = std::fs::read(path).map_err(Error::config)?;
+            let properties = read_properties(&bytes).map_err(Error::config)?;
+            let unused = (properties.iter())
+                .filter(|property| !is_used(&property.key))
+                // What is no property's name may be a stray piece of a secret.
+                .map(|property| match is_a_name(&property.key) {
+                    true => property.key.clone(),
+                    false => format!("line {}", property.line),
+                })
+                .collect();
+            let pairs = properties.into_iter().map(|each| (each.key, each.value));
+            Ok((self.with_properties(pairs)?, unused))
+        };
+        read().map_err(|error: Error| error.about(path.display()))
+    }
+}
+
+fn is_used(key: &str) -> bool {
+    [BOOTSTRAP_SERVERS, CLIENT_ID, REQUEST_TIMEOUT].contains(&key)
+        || ClientSecurity::is_property(key)
+}
+
+fn is_a_name(key: &str) -> bool {
+    let is_word = |word: &str| word.bytes().all(|byte| byte.is_ascii_lowercase());
+    ["acks", "retries"].contains(&key) || (key.contains('.') && key.split('.').all(is_word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAVED_ON_WINDOWS: &str = "\u{feff}# C:\\users\\alice\r
+bootstrap.servers = one:9093, two:9093 \r
+security.protocol=SASL_PLAINTEXT\r
+sasl.mechanism: SCRAM-SHA-512\r
+sasl.jaas.config=org.apache.kafka.common.security.scram.ScramLoginModule required \\\r
+    username=\"alice\" \\\r
+    password=\"hunter 2;\";\r
+request.timeout.ms=1500\r
+acks=all\r
+key.serializer=org.apache.kafka.common.serialization.StringSerializer\r
+Hunter2\r
+";
+
+    fn read(text: &str) -> Result<(ConnectionConfig, Vec<String>), Error> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        ConnectionConfig::new("default:1").read_file(file.path())
+    }
+
+    #[test]
+    fn a_file_as_people_keep_them() {
+        let (config, unused) = read(SAVED_ON_WINDOWS).unwrap();
+        assert_eq!(config.bootstrap_servers, "one:9093, two:9093");
+        assert_eq!(config.request_timeout, Duration::from_millis(1500));
+        assert_eq!(unused, ["acks", "key.serializer", "line 11"]);
+        assert!(!format!("{config:?}").contains("hunter"));
+        let login = config.security.login.unwrap();
+        assert_eq!(login.mechanism.name(), "SCRAM-SHA-512");
+        assert_eq!(login.user, "alice");
+        assert_eq!(login.password.expose(), "hunter 2;");
+    }
+
+    #[test]
+    fn a_mistake_is_named_and_the_password_is_not() {
+        for (right, wrong, named) in [
+            ("\"alice\" \\", "\"alice\"", "sasl.jaas.config"),
+            ("SASL_PLAINTEXT", "SASL", "security.protocol"),
+            ("SCRAM-SHA-512", "GSSAPI", "sasl.mechanism"),
+            ("=1500", "=soon", "request.timeout.ms"),
+        ] {
+            let error = read(&SAVED_ON_WINDOWS.replace(right, wrong)).unwrap_err();
+            let message = error.to_string();
+            assert!(message.contains(named), "{message}");
+            assert!(!message.contains("hunter"), "{message}");
+        }
+    }
+
+    #[test]
+    fn later_properties_about_other_things_leave_security_on() {
+        let (config, _) = read(SAVED_ON_WINDOWS).unwrap();
+        let config = config.with_properties([("client.id", "mine")]).unwrap();
+        assert_eq!(config.client_id, "mine");
+        assert!(config.security.login.is_some());
+    }
+}

@@ -1,0 +1,57 @@
+//! Makes text plain for people. What comes from other programs can then neither steer a terminal
+//! nor start a line.
+
+use std::fmt::Display;
+
+/// Control characters, line separators, and marks that change the direction of what follows them.
+pub fn is_unsafe(letter: char) -> bool {
+    letter.is_control()
+        || matches!(
+            letter,
+            '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+        )
+}
+
+/// Writes each unsafe character as Rust would. A second pass changes nothing.
+pub fn escaped(text: impl Display) -> String {
+    escaped_except(&text.to_string(), &[])
+}
+
+/// For text whose line breaks or tabs are meant.
+pub fn escaped_except(text: &str, kept: &[char]) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for letter in text.chars() {
+        if is_unsafe(letter) && !kept.contains(&letter) {
+            safe.extend(letter.escape_default());
+        } else {
+            safe.push(letter);
+        }
+    }
+    safe
+}
+
+/// `NotLeader` becomes `not leader`, if the separator is a space.
+pub fn lower_words(camel_case: &str, separator: char) -> String {
+    let mut words = String::new();
+    for letter in camel_case.chars() {
+        if letter.is_ascii_uppercase() && !words.is_empty() {
+            words.push(separator);
+        }
+        words.push(letter.to_ascii_lowercase());
+    }
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_that_a_terminal_obeys_is_left() {
+        let safe = escaped("早瀬\u{1b}]0;x\u{7}\r\n\u{7f}\u{9b}\u{200f}\u{2028}\u{202e}");
+        let expected = r"早瀬\u{1b}]0;x\u{7}\r\n\u{7f}\u{9b}\u{200f}\u{2028}\u{202e}";
+        assert_eq!(safe, expected);
+        assert_eq!(escaped(&safe), safe);
+        assert_eq!(escaped_except("a\n\rb", &['\n']), "a\n\\rb");
+    }
+}

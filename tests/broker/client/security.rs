@@ -1,0 +1,186 @@
+//! The client's logins, and `hayase user` and `hayase acl`. TLS is tried in tests/clients.
+
+use std::time::Duration;
+
+use hayase::client::{
+    Admin, ConnectionConfig, Consumer, ConsumerConfig, ErrorKind, GroupConfig, GroupConsumer,
+    NewTopic, Position, Producer, ProducerConfig, ProducerRecord,
+};
+use serde_json::json;
+
+use crate::support::{Broker, DEADLINE, Port, Shell, wait_for, wait_until};
+
+const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+
+/// A broker with ACLs. Its shell is a super user's, on a plain listener.
+struct Guarded {
+    broker: Broker,
+    shell: Shell,
+    sasl: Port,
+}
+
+impl Guarded {
+    fn start() -> Self {
+        let sasl = Port::reserve();
+        let mut broker = Broker::builder()
+            .set("sasl.enabled.mechanisms", "PLAIN,SCRAM-SHA-256")
+            .set("authorizer.class.name", AUTHORIZER)
+            .set("super.users", "User:ANONYMOUS;User:root")
+            .set("offsets.topic.num.partitions", 1)
+            .build();
+        let (plain, other) = (broker.address(), sasl.address());
+        let listeners = format!("PLAINTEXT://{plain},SASL_PLAINTEXT://{other}");
+        broker.set("listeners", listeners);
+        broker.start_again();
+        Self {
+            shell: Shell(plain.to_string()),
+            broker,
+            sasl,
+        }
+    }
+
+    fn login(&self, user: &str, password: &str, mechanism: &str) -> ConnectionConfig {
+        let properties = [
+            ("security.protocol", "SASL_PLAINTEXT"),
+            ("sasl.mechanism", mechanism),
+            ("sasl.username", user),
+            ("sasl.password", password),
+            // Whatever was retried would outlast the test.
+            ("request.timeout.ms", "3600000"),
+        ];
+        let config = ConnectionConfig::new(self.sasl.address().to_string());
+        config.with_properties(properties).unwrap()
+    }
+
+    fn admits(&self, user: &str, password: &str) -> bool {
+        let outcome = Admin::connect(self.login(user, password, "SCRAM-SHA-256"));
+        (outcome.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Authentication))).is_ok()
+    }
+}
+
+#[test]
+fn a_user_from_creation_to_deletion() {
+    let guarded = Guarded::start();
+    let shell = &guarded.shell;
+    shell.fails("user create alice", 1, "it is empty");
+    shell.fails("user create alice --password x", 2, "--password-file");
+    shell.fails("user set-password alice", 1, "no such user");
+    assert_eq!(
+        shell.run("user create alice --iterations 5000", b"first one\r\n", 0),
+        "Created user alice, for SCRAM-SHA-256 and SCRAM-SHA-512.\n"
+    );
+    shell.fails("user create alice", 1, "exists already");
+    assert!(guarded.admits("alice", "first one"));
+
+    shell.run("user set-password alice", b"second", 0);
+    assert!(guarded.admits("alice", "second") && !guarded.admits("alice", "first one"));
+    shell.run("user create b\u{1b}[2J --mechanism scram-sha-512", b"x", 0);
+    let credential = |name, iterations| json!({ "mechanism": name, "iterations": iterations });
+    let both = ["SCRAM-SHA-256", "SCRAM-SHA-512"].map(|name| credential(name, 5000));
+    assert_eq!(
+        shell.json("user list"),
+        json!([
+            { "name": "alice", "credentials": both },
+            { "name": "b\u{1b}[2J", "credentials": [credential("SCRAM-SHA-512", 4096)] },
+        ])
+    );
+
+    shell.fails("user delete nobody alice", 1, "user nobody");
+    assert!(!guarded.admits("alice", "second"));
+    assert_eq!(
+        shell.ok("user list"),
+        "USER        MECHANISM      ITERATIONS\nb\\u{1b}[2J  SCRAM-SHA-512  4096\n"
+    );
+    let error = Admin::connect(guarded.login("b", "x", "SCRAM-SHA-512")).unwrap_err();
+    assert!(
+        error.to_string().contains("PLAIN, SCRAM-SHA-256"),
+        "{error}"
+    );
+}
+
+#[test]
+fn acls_are_added_listed_and_removed() {
+    let Guarded { shell, .. } = &Guarded::start();
+    let count = |line: &str| shell.json(line).as_array().unwrap().len();
+    assert_eq!(count("acl add --allow alice --producer --topic orders"), 3);
+    assert_eq!(count("acl add --allow bob --consumer -t * -g billing"), 3);
+    let denial = "--deny User:bob -o Describe_Configs -t ord --prefixed --host 10.0.0.1";
+    assert_eq!(
+        shell.json(&format!("acl add {denial}")),
+        json!([{
+            "resource": "topic", "name": "ord", "pattern": "prefixed", "permission": "deny",
+            "principal": "User:bob", "host": "10.0.0.1", "operation": "describe-configs",
+        }])
+    );
+    assert_eq!(count("acl list"), 7);
+    assert_eq!(count("acl list -t orders -t order"), 6);
+    assert_eq!(count("acl list -t prices -g billing --principal bob"), 3);
+
+    for (line, why) in [
+        ("--topic t", "--allow"),
+        ("--allow a --topic t", "name what may be done to the topic"),
+        ("--allow a --producer -t t -g g", "done to the group"),
+        ("--allow a -o read", "name a --topic"),
+        ("--allow a --consumer -t t", "--group"),
+        ("--allow a -o write -g g", "write does not apply to a group"),
+        ("--allow a -o fly -t t", "no such operation"),
+        ("--allow user:a -o read -t t", "spelled User"),
+        ("--allow a -o read -t t* --prefixed", "a prefix takes no *"),
+    ] {
+        shell.fails(&format!("acl add {line}"), 2, why);
+    }
+
+    shell.fails(
+        "acl remove --allow alice -o read -t orders",
+        1,
+        "no such ACL",
+    );
+    assert_eq!(count("acl remove --allow alice -o create -t orders"), 1);
+    assert_eq!(count("acl remove --allow bob -t orders -g billing"), 1);
+    assert_eq!(count("acl remove --allow bob --allow alice"), 4);
+    assert_eq!(count(&format!("acl remove {denial}")), 1);
+    assert_eq!(count("acl list"), 0);
+}
+
+#[test]
+fn running_clients_report_a_changed_password_and_go_on_once_it_is_back() {
+    let mut guarded = Guarded::start();
+    guarded.shell.run("user create root", b"old", 0);
+    let login = guarded.login("root", "old", "PLAIN");
+    let mut admin = Admin::connect(login.clone()).unwrap();
+    admin.create_topic(&NewTopic::new("t")).unwrap();
+    let mut config = ProducerConfig::new(login.clone());
+    config.delivery_timeout = Duration::from_secs(3600);
+    let producer = Producer::connect(config).unwrap();
+    let write = |topic| {
+        producer
+            .send(topic, ProducerRecord::new().value("v"))?
+            .wait()
+    };
+    write("t").unwrap();
+    let mut consumer = Consumer::connect(ConsumerConfig::new(login.clone())).unwrap();
+    consumer.assign("t", 0, Position::Offset(1)).unwrap();
+    let mut member = GroupConsumer::connect(GroupConfig::new(login, "g")).unwrap();
+
+    guarded.shell.run("user set-password root", b"new", 0);
+    guarded.broker.restart();
+    member.subscribe(["t"]).unwrap();
+    for error in [
+        write("t").unwrap_err(),
+        write("unseen").unwrap_err(),
+        consumer.poll(DEADLINE).map(|_| ()).unwrap_err(),
+        member.poll(DEADLINE).map(|_| ()).unwrap_err(),
+        admin.topics().unwrap_err(),
+    ] {
+        assert_eq!(error.kind(), ErrorKind::Authentication, "{error}");
+        assert!(!error.outcome_unknown(), "{error}");
+    }
+
+    guarded.shell.run("user set-password root", b"old", 0);
+    assert_eq!(wait_for("a write", || write("t").ok()).offset, Some(1));
+    wait_until("an answer", || admin.topics().is_ok());
+    wait_until("a record", || {
+        consumer.seek("t", 0, Position::Offset(1)).unwrap();
+        matches!(consumer.poll(DEADLINE), Ok(Some(_)))
+    });
+}
