@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness.brokers import Cluster, Hayase, Kafka  # noqa: E402
 from harness.groups import Feeder, Group  # noqa: E402
+from harness.secured import secured_broker  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -46,6 +47,12 @@ def broker(request, tmp_path_factory):
 def shared_broker(request, tmp_path_factory):
     with running_broker(request, tmp_path_factory) as broker:
         yield broker
+
+
+@pytest.fixture(scope="module")
+def secured(request, tmp_path_factory):
+    with secured_broker(kind_of_broker(request), tmp_path_factory.mktemp("secured")) as secured:
+        yield secured
 
 
 @pytest.fixture

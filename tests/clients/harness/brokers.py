@@ -68,8 +68,10 @@ class Hayase(Broker):
     clean_exit = 0
 
     def command(self):
-        command = [HAYASE, "serve", "--data-dir", self.data, "--listen", self.address]
-        return command + ["--cores", "2"] + [f"--set={setting}" for setting in self.settings]
+        command = [HAYASE, "serve", "--data-dir", self.data, "--cores", "2"]
+        if not any(setting.startswith("listeners=") for setting in self.settings):
+            command += ["--listen", self.address]
+        return command + [f"--set={setting}" for setting in self.settings]
 
     def is_ready(self):
         return any("ready" in line for line in self.process.lines())

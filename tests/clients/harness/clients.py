@@ -47,9 +47,9 @@ class Client:
         lines = "".join("\t".join(map(str, record)) + "\n" for record in records)
         run(*self.command("write", broker, topic, codec=codec, **options), stdin=lines)
 
-    def read(self, broker, topic, partitions, count, fetch_bytes=1 << 20):
+    def read(self, broker, topic, partitions, count, fetch_bytes=1 << 20, **options):
         """Returns a list of (offset, record) for each partition, in the order of delivery."""
-        options = {"partitions": partitions, "count": count, "fetch_bytes": fetch_bytes}
+        options |= {"partitions": partitions, "count": count, "fetch_bytes": fetch_bytes}
         seen = [[] for _ in range(partitions)]
         output = run(*self.command("read", broker, topic, **options))
         for partition, offset, record in parse_records(output.splitlines()):

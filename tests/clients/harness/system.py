@@ -1,9 +1,7 @@
 """Paths, child processes and waiting."""
 
-import contextlib
 import functools
 import os
-import random
 import shutil
 import signal
 import socket
@@ -18,6 +16,7 @@ CACHE = Path(os.environ.get("HAYASE_CACHE", ROOT / ".cache")).resolve()
 HAYASE = Path(os.environ.get("HAYASE_TEST_BINARY", ROOT / "target/debug/hayase")).resolve()
 # Only a failing test waits this long.
 DEADLINE_S = int(os.environ.get("HAYASE_TEST_DEADLINE_S", 90))
+RESERVATIONS = []
 
 
 def require(*programs):
@@ -41,26 +40,36 @@ def wait_for(what, condition):
 
 
 def free_port():
-    """Below the ephemeral range, so that no connection takes it while a broker restarts."""
-    while True:
-        port = random.randrange(20000, 32000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
+    """It stays bound but not listening, so that nothing else takes it while its broker is down."""
+    RESERVATIONS.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation.getsockname()[1]
 
 
-def run(*command, stdin="", timeout_s=DEADLINE_S):
-    """Runs a command that must succeed, and returns its standard output."""
+def run_to_end(command, stdin, timeout_s):
     try:
-        done = subprocess.run(
+        return subprocess.run(
             list(map(str, command)), input=stdin, capture_output=True, text=True, timeout=timeout_s
         )
     except subprocess.TimeoutExpired as stalled:
         stdout, stderr = stalled.stdout or b"", stalled.stderr or b""
         tails = (stdout[-2000:] + stderr[-4000:]).decode(errors="replace")
         raise AssertionError(f"{command} stalled\n{tails}") from None
+
+
+def run(*command, stdin="", timeout_s=DEADLINE_S):
+    """Runs a command that must succeed, and returns its standard output."""
+    done = run_to_end(command, stdin, timeout_s)
     assert done.returncode == 0, f"{command}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
     return done.stdout
+
+
+def failure_of(*command, stdin=""):
+    """Runs a command that must fail, and returns its standard error."""
+    done = run_to_end(command, stdin, DEADLINE_S)
+    assert done.returncode == 1, f"{command}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    return done.stderr
 
 
 @functools.cache

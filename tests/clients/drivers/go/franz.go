@@ -26,8 +26,8 @@ func (franz) write(j job, records []record) error {
 		"lz4":    kgo.Lz4Compression(),
 		"zstd":   kgo.ZstdCompression(),
 	}[j.options["codec"]]
-	client := must(kgo.NewClient(kgo.SeedBrokers(j.broker), kgo.ProducerBatchCompression(codec),
-		kgo.RecordPartitioner(kgo.ManualPartitioner())))
+	client := j.franzClient(kgo.ProducerBatchCompression(codec),
+		kgo.RecordPartitioner(kgo.ManualPartitioner()))
 	defer client.Close()
 	var batch []*kgo.Record
 	for _, r := range records {
@@ -42,8 +42,8 @@ func (franz) write(j job, records []record) error {
 }
 
 func (franz) transactions(j job) func([]byte, bool) error {
-	client := must(kgo.NewClient(kgo.SeedBrokers(j.broker), kgo.TransactionalID(j.options["id"]),
-		kgo.RecordPartitioner(kgo.ManualPartitioner())))
+	client := j.franzClient(kgo.TransactionalID(j.options["id"]),
+		kgo.RecordPartitioner(kgo.ManualPartitioner()))
 	return func(value []byte, commit bool) error {
 		if err := client.BeginTransaction(); err != nil {
 			return err
@@ -64,9 +64,8 @@ func (franz) read(ctx context.Context, j job, deliver func(record)) error {
 	for partition := range int32(j.number("partitions")) {
 		starts[partition] = kgo.NewOffset().AtStart()
 	}
-	client := must(kgo.NewClient(kgo.SeedBrokers(j.broker),
-		kgo.FetchMaxPartitionBytes(int32(j.number("fetch_bytes"))),
-		kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{j.topic: starts})))
+	client := j.franzClient(kgo.FetchMaxPartitionBytes(int32(j.number("fetch_bytes"))),
+		kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{j.topic: starts}))
 	defer client.Close()
 	for {
 		fetches := client.PollFetches(ctx)
@@ -91,7 +90,7 @@ func (franz) member(ctx context.Context, j job) error {
 		balancer = kgo.CooperativeStickyBalancer()
 	}
 	options := []kgo.Opt{
-		kgo.SeedBrokers(j.broker), kgo.ConsumeTopics(j.topic), kgo.ConsumerGroup(j.options["group"]),
+		kgo.ConsumeTopics(j.topic), kgo.ConsumerGroup(j.options["group"]),
 		kgo.Balancers(balancer), kgo.SessionTimeout(j.session()), kgo.HeartbeatInterval(heartbeat),
 		kgo.AutoCommitMarks(), kgo.AutoCommitInterval(commit), kgo.FetchMaxWait(fetchWait),
 		kgo.OnPartitionsRevoked(release), kgo.OnPartitionsLost(release),
@@ -104,7 +103,7 @@ func (franz) member(ctx context.Context, j job) error {
 	if instance, ok := j.options["instance"]; ok {
 		options = append(options, kgo.InstanceID(instance))
 	}
-	client := must(kgo.NewClient(options...))
+	client := j.franzClient(options...)
 	defer client.Close()
 	for ctx.Err() == nil {
 		fetches := client.PollFetches(ctx)

@@ -21,7 +21,8 @@ func fromKafkaGo(m kafka.Message) record {
 func (kafkaGo) write(j job, records []record) error {
 	writer := kafka.Writer{
 		Addr: kafka.TCP(j.broker), Topic: j.topic, RequiredAcks: kafka.RequireAll, BatchTimeout: fetchWait,
-		Balancer: kafka.BalancerFunc(func(kafka.Message, ...int) int { return j.number("partition") }),
+		Balancer:  kafka.BalancerFunc(func(kafka.Message, ...int) int { return j.number("partition") }),
+		Transport: &kafka.Transport{TLS: j.tls(), SASL: j.kafkaGoLogin()},
 	}
 	defer writer.Close()
 	if err := writer.Compression.UnmarshalText([]byte(j.options["codec"])); err != nil {
@@ -41,7 +42,7 @@ func (kafkaGo) write(j job, records []record) error {
 // follow delivers one partition's records from an offset until ctx ends.
 func follow(ctx context.Context, j job, partition int, offset int64, fetchBytes int, deliver func(record)) {
 	reader := kafka.NewReader(kafka.ReaderConfig{Brokers: []string{j.broker}, Topic: j.topic,
-		Partition: partition, MaxBytes: fetchBytes, MaxWait: time.Second})
+		Partition: partition, MaxBytes: fetchBytes, MaxWait: time.Second, Dialer: j.kafkaGoDialer()})
 	defer reader.Close()
 	if err := reader.SetOffset(offset); err != nil {
 		log.Fatal(err)
@@ -66,7 +67,7 @@ func (kafkaGo) read(ctx context.Context, j job, deliver func(record)) error {
 // member uses ConsumerGroup, on which Reader's group mode is built, because it shows generations.
 func (kafkaGo) member(ctx context.Context, j job) error {
 	group := must(kafka.NewConsumerGroup(kafka.ConsumerGroupConfig{
-		ID: j.options["group"], Brokers: []string{j.broker}, Topics: []string{j.topic},
+		ID: j.options["group"], Brokers: []string{j.broker}, Topics: []string{j.topic}, Dialer: j.kafkaGoDialer(),
 		SessionTimeout: j.session(), HeartbeatInterval: heartbeat, JoinGroupBackoff: heartbeat,
 	}))
 	for ctx.Err() == nil {

@@ -19,7 +19,7 @@ func fromSarama(m *sarama.ConsumerMessage) record {
 }
 
 func (saramaDriver) write(j job, records []record) error {
-	config := sarama.NewConfig()
+	config := j.saramaConfig()
 	config.Producer.Return.Successes = true
 	config.Producer.Partitioner = sarama.NewManualPartitioner
 	// With more in flight, sarama does not keep the records in order.
@@ -42,7 +42,7 @@ func (saramaDriver) write(j job, records []record) error {
 }
 
 func (saramaDriver) transactions(j job) func([]byte, bool) error {
-	config := sarama.NewConfig()
+	config := j.saramaConfig()
 	config.Producer.Return.Successes = true
 	config.Producer.Partitioner = sarama.NewManualPartitioner
 	config.Producer.Transaction.ID = j.options["id"]
@@ -70,7 +70,7 @@ func (saramaDriver) transactions(j job) func([]byte, bool) error {
 }
 
 func (saramaDriver) read(ctx context.Context, j job, deliver func(record)) error {
-	config := sarama.NewConfig()
+	config := j.saramaConfig()
 	config.Consumer.Fetch.Default = int32(j.number("fetch_bytes"))
 	consumer := must(sarama.NewConsumer([]string{j.broker}, config))
 	for partition := range int32(j.number("partitions")) {
@@ -120,7 +120,7 @@ func (saramaHandler) ConsumeClaim(session sarama.ConsumerGroupSession, claim sar
 }
 
 func (saramaDriver) member(ctx context.Context, j job) error {
-	config := sarama.NewConfig()
+	config := j.saramaConfig()
 	config.Consumer.Offsets.Initial = sarama.OffsetOldest
 	config.Consumer.Offsets.AutoCommit.Interval = commit
 	config.Consumer.MaxWaitTime = fetchWait

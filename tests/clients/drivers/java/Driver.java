@@ -28,6 +28,26 @@ public final class Driver {
             String[] pair = args[i].split("=", 2);
             options.put(pair[0], pair[1]);
         }
+        secure();
+    }
+
+    private void secure() {
+        String mechanism = options.get("mechanism");
+        config.put("security.protocol",
+                (mechanism == null ? "" : "SASL_") + (options.containsKey("ca") ? "SSL" : "PLAINTEXT"));
+        Map.of("ca", "ssl.truststore", "identity", "ssl.keystore").forEach((option, store) -> {
+            if (options.containsKey(option)) {
+                config.put(store + ".type", "PEM");
+                config.put(store + ".location", options.get(option));
+            }
+        });
+        if (mechanism != null) {
+            String module = mechanism.equals("PLAIN") ? "plain.Plain" : "scram.Scram";
+            config.put("sasl.mechanism", mechanism);
+            config.put("sasl.jaas.config", String.format(
+                    "org.apache.kafka.common.security.%sLoginModule required username='%s' password='%s';",
+                    module, options.get("user"), options.get("password")));
+        }
     }
 
     public static void main(String[] args) throws Exception {

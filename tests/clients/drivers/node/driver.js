@@ -5,8 +5,12 @@ const { CompressionTypes, Kafka, logLevel } = require("kafkajs");
 
 const [verb, broker, topic, ...rest] = process.argv.slice(2);
 const options = Object.fromEntries(rest.map((option) => option.split("=")));
+const { ca, identity, mechanism, user: username, password } = options;
+const pem = (file) => file && readFileSync(file);
 const kafka = new Kafka({
   brokers: [broker],
+  ssl: ca && { ca: pem(ca), cert: pem(identity), key: pem(identity) },
+  sasl: mechanism && { mechanism, username, password },
   logLevel: logLevel.WARN,
   logCreator: () => (entry) => console.error(entry.log),
   retry: { initialRetryTime: 100, maxRetryTime: 1000, retries: 60 },

@@ -43,6 +43,19 @@ def print_owned(generation: int, partitions: Iterable[int]) -> None:
     print_line("owns", generation, " ".join(map(str, partitions)))
 
 
+def security(job: SimpleNamespace, names: list[str]) -> dict[str, str]:
+    """The settings that apply, under a client's names for each of these values."""
+    protocol = "SASL_" * bool(job.mechanism) + ("SSL" if job.ca else "PLAINTEXT")
+    values = [protocol, job.ca, job.identity, job.identity, job.mechanism, job.user, job.password]
+    return {name: value for name, value in zip(names, values, strict=True) if value}
+
+
+def librdkafka_security(job: SimpleNamespace) -> dict[str, str]:
+    files = [f"ssl.{name}.location" for name in ("ca", "certificate", "key")]
+    login = [f"sasl.{name}" for name in ("mechanism", "username", "password")]
+    return security(job, ["security.protocol", *files, *login])
+
+
 def until_terminated() -> Iterator[None]:
     signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
@@ -53,5 +66,6 @@ def until_terminated() -> Iterator[None]:
 def main(*verbs: Callable[[SimpleNamespace], None]) -> None:
     verb, broker, topic, *rest = sys.argv[1:]
     defaults = {"assignor": "range", "instance": None, "protocol": "classic", "pattern": None}
+    defaults |= dict.fromkeys(["ca", "identity", "mechanism", "user", "password"])
     options = defaults | dict(option.split("=") for option in rest)
     {f.__name__: f for f in verbs}[verb](SimpleNamespace(broker=broker, topic=topic, **options))

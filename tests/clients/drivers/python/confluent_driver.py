@@ -4,13 +4,23 @@ import struct
 import sys
 
 import common
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
+
+
+def connection(job):
+    def on_error(error):
+        # librdkafka would try the same password again until each record's time is up.
+        if error.code() == KafkaError._AUTHENTICATION:
+            sys.exit(str(error))
+
+    security = common.librdkafka_security(job)
+    return {"bootstrap.servers": job.broker, "error_cb": on_error, **security}
 
 
 def write(job):
     producer = Producer(
         {
-            "bootstrap.servers": job.broker,
+            **connection(job),
             "compression.type": job.codec,
             "enable.idempotence": True,
             "linger.ms": 50,
@@ -29,7 +39,7 @@ def write(job):
 
 
 def transact(job):
-    producer = Producer({"bootstrap.servers": job.broker, "transactional.id": job.id})
+    producer = Producer({**connection(job), "transactional.id": job.id})
     producer.init_transactions()
     # Or the first record would wait a second for the topic's metadata.
     producer.list_topics(job.topic)
@@ -60,7 +70,7 @@ def poll(consumer):
 def read(job):
     consumer = Consumer(
         {
-            "bootstrap.servers": job.broker,
+            **connection(job),
             "group.id": "required-but-never-joined",
             "enable.auto.commit": False,
             "check.crcs": True,
@@ -87,7 +97,7 @@ def member(job):
     }
     consumer = Consumer(
         {
-            "bootstrap.servers": job.broker,
+            **connection(job),
             "group.id": job.group,
             "group.instance.id": job.instance,
             "group.protocol": job.protocol,

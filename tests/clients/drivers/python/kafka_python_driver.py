@@ -8,9 +8,16 @@ from kafka.coordinator.assignors.cooperative_sticky import CooperativeStickyAssi
 from kafka.coordinator.assignors.range import RangePartitionAssignor
 
 
+def connection(job):
+    files = [f"ssl_{name}file" for name in ("ca", "cert", "key")]
+    login = [f"sasl_{name}" for name in ("mechanism", "plain_username", "plain_password")]
+    security = common.security(job, ["security_protocol", *files, *login])
+    return {"bootstrap_servers": job.broker, **security}
+
+
 def write(job):
     codec = None if job.codec == "none" else job.codec
-    producer = KafkaProducer(bootstrap_servers=job.broker, compression_type=codec, linger_ms=50)
+    producer = KafkaProducer(**connection(job), compression_type=codec, linger_ms=50)
     sent = [
         producer.send(
             job.topic,
@@ -34,7 +41,7 @@ def poll(consumer):
 
 def connect(job, **settings):
     return KafkaConsumer(
-        bootstrap_servers=job.broker,
+        **connection(job),
         auto_offset_reset="earliest",
         fetch_max_wait_ms=100,
         reconnect_backoff_max_ms=500,

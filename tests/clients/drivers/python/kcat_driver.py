@@ -12,10 +12,15 @@ import common
 OUTPUT = ["-Z", "-f", r"record\t%p\t%o\t%T\t%k\t%s\t%h\n", "-X", "fetch.wait.max.ms=100"]
 
 
+def connection(job):
+    security = common.librdkafka_security(job)
+    return ["-b", job.broker, *(f"-X{name}={value}" for name, value in security.items())]
+
+
 def write(job):
     """kcat stamps records itself, and gives them all the first record's headers."""
     records = list(common.input_records())
-    command = ["kcat", "-P", "-b", job.broker, "-t", job.topic, "-p", job.partition]
+    command = ["kcat", "-P", *connection(job), "-t", job.topic, "-p", job.partition]
     command += ["-z", job.codec, "-Z", "-K", "\t", "-X", "linger.ms=50"]
     for name, value in records[0]["headers"]:
         command += ["-H", name if value is None else f"{name}={value.decode()}"]
@@ -24,7 +29,7 @@ def write(job):
 
 
 def read(job):
-    command = ["kcat", "-C", "-b", job.broker, "-t", job.topic, "-o", "beginning", "-c", job.count]
+    command = ["kcat", "-C", *connection(job), "-t", job.topic, "-o", "beginning", "-c", job.count]
     command += ["-X", "check.crcs=true", "-X", f"max.partition.fetch.bytes={job.fetch_bytes}"]
     os.execvp("kcat", command + OUTPUT)
 
@@ -42,7 +47,7 @@ def member(job):
     if job.instance:
         settings.append(f"group.instance.id={job.instance}")
     # -E outlasts a broker's restart. Only the debug log shows generations.
-    command = ["kcat", "-b", job.broker, "-G", job.group, "-E", "-d", "cgrp", *OUTPUT]
+    command = ["kcat", *connection(job), "-G", job.group, "-E", "-d", "cgrp", *OUTPUT]
     command += [f"-X{setting}" for setting in settings] + [job.topic]
     # Line buffering keeps kcat's lines whole beside the ones written here.
     kcat = subprocess.Popen(["stdbuf", "-oL", *command], stderr=subprocess.PIPE, text=True)
