@@ -13,7 +13,8 @@ from chaos import wire
 from chaos.cluster import Cluster, Node
 from chaos.system import Failure
 
-from .session import MIB, Session
+from .host import MIB
+from .session import Session
 from .tls import Tls
 
 HOST = "127.0.0.1"

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from chaos.system import ROOT, Failure, run
 
-from . import chart, cross_check, footprint, targets
+from . import chart, cross_check, footprint, host, stalls, targets
 from .brokers import hayase
 from .kafka import Kafka, Profile, jdk, profiles
-from .session import Report, Session, main, make_parser, positive, rate, touch_memory, workload_file
+from .session import Report, Session, main, make_parser, positive, rate, workload_file
 from .tls import CIPHER, VERSION, Tls
 
 ON_ONE = [
@@ -30,13 +30,14 @@ EVERYTHING = [*ON_ONE, "replicated", "footprint"]
 BRIEF = ["bulk", "unbatched"]
 # Hayase's live traffic, with and without the draining or the deleting.
 LIVE_TRAFFIC = {"backlog": ["backlog-none"], "retention": ["retention-paced", "retention-none"]}
+JUDGED_BY_TAIL = [targets.HALF_PEAK]
 # With one I/O thread, Kafka's syncs could not overlap.
 DURABLE_PROFILE = "wide-io"
 # The JVM compiles a path once it is hot, so the warm-up takes each of them. Costly requests
 # come first and last: they need the most compiling.
 WARM_UP = [
-    *["unbatched", "small", "compressed", "compressed-zstd", "durable", "keyed", "bulk"],
-    *["latency", "unbatched"],
+    *["unbatched", "keyed", "unbatched", "small", "compressed", "compressed-zstd", "durable"],
+    *["keyed", "bulk", "latency", "keyed", "unbatched"],
 ]
 PEAK_RUNS = 3
 OURS = ("hayase", "floor")
@@ -49,6 +50,7 @@ class Comparison:
         self.tls = Tls(session.data) if arguments.tls else None
         self.files: list[Path] = []
         self.runs: targets.Runs = {}
+        self.tried: targets.Runs = {}
         self.footprint: footprint.Figures = {}
         self.cross_checked: cross_check.Rates = {}
         self.half_peak = session.out / f"{targets.HALF_PEAK}.yaml"
@@ -76,29 +78,37 @@ class Comparison:
             kafka.settle()
             self.session.sync()
 
+    def run_once(self, kafka: Kafka, workload: str, label: str, name: str) -> Report:
+        session, flags = self.session, [f"--label={label}", *self.timing(workload)]
+        if label not in OURS:
+            self.prepare(kafka, workload)
+        session.fill_page_cache(workload)
+        if label in OURS and self.tls:
+            with hayase(session, name + "-broker", tls=self.tls) as ours:
+                ours.launch()
+                report = session.bench(name, self.file(workload), *ours.flags(), *flags)
+        elif label in OURS:
+            command = [*["floor"] * (label == "floor"), self.file(workload)]
+            report = session.bench(name, *command, *session.own_broker(), *flags)
+            session.sync()
+        else:
+            report = self.on_kafka(kafka, name, workload, *flags)
+        if workload == "retention-paced" and not report["records_deleted"]:
+            raise Failure("nothing was deleted: raise --duration")
+        return report
+
     def measure(self, kafka: Kafka, workload: str, label: str, number: int) -> None:
-        session, name = self.session, f"{workload}-{label}-{number}"
-        flags = [f"--label={label}", *self.timing(workload)]
-        with session.step(name):
-            if label not in OURS:
-                self.prepare(kafka, workload)
-            touch_memory(workload)
-            if label in OURS and self.tls:
-                with hayase(session, name + "-broker", tls=self.tls) as ours:
-                    ours.launch()
-                    report = session.bench(name, self.file(workload), *ours.flags(), *flags)
-            elif label in OURS:
-                command = ["floor"] * (label == "floor")
-                report = session.bench(
-                    name, *command, self.file(workload), *session.own_broker(), *flags
-                )
-                session.sync()
-            else:
-                report = self.on_kafka(kafka, name, workload, *flags)
-            if workload == "retention-paced" and not report["records_deleted"]:
-                raise Failure("nothing was deleted: raise --duration")
-            self.files.append(session.out / f"{name}.json")
-            self.runs.setdefault((workload, label), []).append(report)
+        def name(attempt: int) -> str:
+            return f"{workload}-{label}-{number}" + f"-again-{attempt}" * bool(attempt)
+
+        with self.session.step(name(0)):
+            most = self.arguments.attempts if workload in JUDGED_BY_TAIL else 1
+            reports = stalls.attempt(lambda n: self.run_once(kafka, workload, label, name(n)), most)
+            kept = stalls.calmest(reports)
+            self.files.append(self.session.out / f"{name(kept)}.json")
+            self.runs.setdefault((workload, label), []).append(reports[kept])
+            if most > 1:
+                self.tried.setdefault((workload, label), []).extend(reports)
 
     def warm_up(self, kafka: Kafka, profile: Profile) -> None:
         kafka.launch()
@@ -119,7 +129,7 @@ class Comparison:
         flags = ["--rate=0", *self.timing("latency")]
         peaks = []
         for number in range(1, min(PEAK_RUNS, self.arguments.rounds) + 1):
-            touch_memory("bulk")
+            self.session.fill_page_cache("bulk")
             peaks.append(rate(self.on_kafka(kafka, f"latency-peak-{number}", "latency", *flags)))
         lines = workload_file("latency").read_text().splitlines()
         kept = [line for line in lines if not line.startswith(("#", "rate:"))]
@@ -161,6 +171,8 @@ class Comparison:
             with session.step("one broker"):
                 self.compare_alone(on_one)
         if "footprint" in chosen:
+            # A start must not have to read its program from the disk.
+            session.ballast.drop()
             self.footprint = footprint.measure(session, self.arguments.rounds)
             (session.out / "footprint.json").write_text(json.dumps(self.footprint, indent=2))
         if "replicated" in chosen:
@@ -184,7 +196,8 @@ class Comparison:
             f"Broker on core {session.broker_core}, load on core {session.load_core}. Each run "
             f"measures {arguments.duration} after {arguments.warmup}, or until it has written "
             f"{arguments.max_bytes}.",
-            "Before each run that writes much, as much memory was touched and freed.",
+            f"TCP's congestion control was {host.congestion_control()}. Before each run that "
+            "writes much, the page cache was filled.",
             f"Kafka ran on JDK {jdk()[1]} with {profile}, after {arguments.jvm_warmup} s of load.",
         ]
         if not arguments.tune and any("durable" in workload for workload in workloads):
@@ -210,6 +223,8 @@ class Comparison:
             parts.append(run(*command, "--format=markdown", *self.files))
             (out / "comparison.html").write_text(run(*command, "--format=html", *self.files))
         parts.append(self.method())
+        if self.tried:
+            parts.append(stalls.render(self.runs, self.tried))
         if self.cross_checked:
             parts.append(cross_check.render(self.cross_checked, self.arguments.cross_check))
         # The targets are for plain text.
@@ -222,6 +237,8 @@ class Comparison:
 def measure(session: Session, arguments: argparse.Namespace) -> str:
     jdk()
     run(ROOT / "ci/kafka", "classpath")
+    if arguments.congestion_control:
+        host.use_own_network(arguments.congestion_control)
     comparison = Comparison(session, arguments)
     try:
         if arguments.tune:
@@ -244,9 +261,21 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add(
         "--jvm-warmup",
         type=lambda text: positive(text.removesuffix("s")),
-        default=45,
+        default=90,
         metavar="SECONDS",
-        help="varied load on a new Kafka, in all (45)",
+        help="varied load on a new Kafka, in all (90)",
+    )
+    add(
+        "--attempts",
+        type=positive,
+        default=6,
+        metavar="N",
+        help="the most tries at a latency run that the machine's host does not stall (6)",
+    )
+    add(
+        "--congestion-control",
+        metavar="NAME",
+        help="run everything in a network namespace with this one, such as reno; needs root",
     )
     add("--profile", choices=names, default=names[0], help=f"how Kafka runs ({names[0]})")
     add(

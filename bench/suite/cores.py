@@ -25,7 +25,6 @@ from .session import (
     positive,
     rate,
     table,
-    touch_memory,
     work,
     workload_file,
 )
@@ -65,7 +64,7 @@ def run_placed(session: Session, workload: str, place: str, name: str, load: lis
                 connection.close()
             wait_until_closed(broker, BALLAST)
             shape = [f"--topic={place}", f"--topics={TOPICS}", "--consumers=1", *SHAPES[workload]]
-            touch_memory(workload)
+            session.fill_page_cache(workload)
             report = session.bench(name, workload_file(workload), *broker.flags(), *shape, *load)
         # Deleting spares the stop a sync of all that was written.
         topics = [f"{place}-{index}" for index in range(TOPICS)]
@@ -135,7 +134,7 @@ def sweep(session: Session, workloads: list[str], rounds: int, load: list[str]) 
                 reports = []
                 for number in range(1, rounds + 1):
                     name, file = f"{workload}-{count}-{number}", workload_file(workload)
-                    touch_memory(workload)
+                    session.fill_page_cache(workload)
                     reports.append(session.bench(name, file, *flags, cores=allowed[most:]))
                     session.sync()
                 limits = ", ".join(sorted({report["limit"] for report in reports}))

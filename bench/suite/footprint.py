@@ -7,8 +7,9 @@ import time
 from chaos.system import Failure
 
 from .brokers import Brokers, hayase
+from .host import MIB
 from .kafka import Kafka, profiles
-from .session import MIB, Session, workload_file
+from .session import Session, workload_file
 
 # Kafka's own defaults. The other profiles touch a larger heap at the start, which would count
 # against both its time and its memory.

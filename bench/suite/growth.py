@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from chaos.system import Failure, run
 
 from .brokers import Brokers, hayase
+from .host import MIB
 from .session import (
-    MIB,
     Session,
     amount,
     cpu_us_per_record,

@@ -42,6 +42,10 @@ class Ballast:
                 os.sendfile(sink.fileno(), self.descriptor, self.position, STEP_BYTES)
                 self.position += STEP_BYTES
 
+    def drop(self) -> None:
+        os.ftruncate(self.descriptor, 0)
+        self.position = 0
+
 
 def congestion_control() -> str:
     return CONGESTION_CONTROL.read_text().strip()

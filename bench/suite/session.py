@@ -3,9 +3,7 @@
 import argparse
 import contextlib
 import json
-import mmap
 import os
-import re
 import shutil
 import signal
 import statistics
@@ -19,37 +17,20 @@ from typing import Any
 
 from chaos.system import ROOT, Failure, run, spawn
 
+from .host import Ballast
+
 # What `hayase bench --json` writes.
 Report = dict[str, Any]
-MIB = 1 << 20
-MADV_POPULATE_WRITE = 23
-# About the most that a run of the default length keeps in the page cache, where that is much.
-WRITTEN_MIB = {
-    **dict.fromkeys(["bulk", "fan-out", "small"], 2304),
-    **dict.fromkeys(["backlog", "latency-half-peak"], 1280),
-    **dict.fromkeys(["compressed", "compressed-zstd", "durable", "durable-1", "durable-100"], 768),
-    **dict.fromkeys(["retention", "retention-paced", "retention-none"], 768),
-    "replicated": 4096,
+# A run of these puts hundreds of MiB in the page cache.
+WRITES_MUCH = {
+    *["bulk", "fan-out", "small", "backlog", "latency-half-peak", "compressed", "compressed-zstd"],
+    *["durable", "durable-1", "durable-100", "retention", "retention-paced", "retention-none"],
+    "replicated",
 }
 
 
 def workload_file(name: str) -> Path:
     return ROOT / "bench/workloads" / f"{name}.yaml"
-
-
-def touch_memory(workload: str) -> None:
-    """Uses and frees about as much memory as a run will fill with page cache.
-
-    A virtual machine may give free memory back to its host within seconds. The first touch then
-    costs up to a CPU-second for each GiB, which would be charged to whichever broker came by.
-    """
-    free_kib = int(re.findall(r"MemFree: *(\d+)", Path("/proc/meminfo").read_text())[0])
-    if size := min(WRITTEN_MIB.get(workload, 0) * MIB, free_kib * 1024 // 2):
-        with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
-            # Huge pages would come from other free lists than the page cache's do.
-            with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_NOHUGEPAGE)
-            memory.madvise(MADV_POPULATE_WRITE)
 
 
 def build_release() -> Path:
@@ -92,6 +73,7 @@ class Session:
         self.load_core: int = arguments.load_core
         self.data, self.began = data, time.monotonic()
         self.failures: list[str] = []
+        self.ballast = Ballast(data)
 
     def say(self, text: str) -> None:
         print(f"{time.monotonic() - self.began:4.0f} s  {text}", file=sys.stderr)
@@ -107,6 +89,10 @@ class Session:
     def sync(self) -> None:
         """What one run left to write must not fall into the next."""
         run("sync", "--file-system", self.data)
+
+    def fill_page_cache(self, workload: str) -> None:
+        if workload in WRITES_MUCH:
+            self.ballast.fill()
 
     def own_broker(self) -> list[str]:
         """The flags with which the generator starts a broker, or the floor, for one run."""

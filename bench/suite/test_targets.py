@@ -3,7 +3,7 @@
 import unittest
 from xml.etree import ElementTree
 
-from . import chart
+from . import chart, stalls
 from .session import Report
 from .targets import HALF_PEAK, Runs, judge
 
@@ -73,3 +73,15 @@ class Targets(unittest.TestCase):
         )
         labels = list(ElementTree.fromstring(chart.draw(judge(runs, {}))).itertext())
         self.assertLessEqual({"bulk: work", "1.54×", "3.33×", "4.00×"}, set(labels))
+
+
+class Stalls(unittest.TestCase):
+    def test_a_run_is_repeated_until_the_host_leaves_it_alone(self) -> None:
+        for stolen, made, kept in [
+            ([0.0, 0.0], 1, 0),
+            ([0.1, 0.2, 0.01, 0.0], 3, 2),
+            ([0.3, 0.1, 0.2, 0.4, 0.0], 4, 1),
+        ]:
+            runs: list[Report] = [{"stolen_secs": seconds} for seconds in stolen]
+            reports = stalls.attempt(runs.__getitem__, 4)
+            self.assertEqual((len(reports), stalls.calmest(reports)), (made, kept))
