@@ -108,6 +108,7 @@ impl Socket {
             if socket_is_full {
                 self.writable().await?;
             }
+            super::yield_if_needed().await;
         }
         Ok(())
     }
