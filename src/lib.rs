@@ -7,6 +7,7 @@ pub mod client;
 
 mod cli;
 mod plain;
+mod rarely;
 
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use tracing::{info, warn};
 
 use super::certificates::Reloader;
+use super::limits::{Budget, Connections};
 use super::partition::Ending;
 use super::passwords::Passwords;
 use super::shard::{Node, Shard, ShardId};
@@ -18,7 +19,7 @@ use super::{drain, exposure, first_user, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
 use crate::quorum::{Control, Start, StartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
-use crate::storage::DataDir;
+use crate::storage::{DataDir, Descriptors};
 
 /// Why a broker could not start, or could not stop cleanly. The text says what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -164,8 +165,12 @@ impl Broker {
         cores: &[usize],
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, BrokerError> {
-        runtime::raise_open_file_limit();
+        let descriptors = Descriptors::new(runtime::raise_open_file_limit(), cores.len());
+        let budget = Budget::new(&config, runtime::memory_limit_bytes(), cores.len());
         let security = config.open_listeners().map_err(error)?;
+        let has_tls = (security.clients.iter()).any(|it| it.settings.protocol.has_tls());
+        let affordable = budget.connections(has_tls);
+        let admission = Connections::new(&config, affordable, descriptors).map_err(error)?;
         let reloader = Reloader::start(&security).map_err(error)?;
         let passwords = Passwords::start(&security).map_err(error)?;
         let shards = start_shards(&config, cores)?;
@@ -196,12 +201,16 @@ impl Broker {
         };
         let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
         first_user::create(&config, &control).map_err(error)?;
+        let (budget_mib, most) = (budget.total_bytes >> 20, admission.most);
+        info!("memory.budget.bytes is {budget_mib} MiB, and max.connections {most}");
         let node = Arc::new(Node {
             config,
             data_dir: data_dir.path().to_owned(),
             control,
             mailboxes: shards.iter().map(|shard| shard.mailbox().clone()).collect(),
             connections: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
+            budget,
+            admission,
             fetch_sessions: AtomicUsize::new(0),
             throttles: Default::default(),
             listeners: security,

@@ -2,15 +2,18 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures_lite::FutureExt;
 use socket2::{Domain, SockRef, Socket, Type};
 use tracing::warn;
 
 use super::connection;
+use super::limits::CONNECTION_BYTES;
 use super::shard::Shard;
 use crate::config::Endpoint;
 use crate::runtime::{self, Acceptor};
@@ -65,10 +68,13 @@ fn bind_address(address: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// Gives each new connection to the shard that has the fewest.
+/// Gives each new connection to the shard that has the fewest, or closes it if it is over a limit.
 pub async fn accept(shard: Rc<Shard>, acceptor: Acceptor, name: Arc<str>) {
     let mut failing = false;
+    let is_for_peers =
+        !shard.config().is_alone() && *name == *shard.config().inter_broker_listener();
     loop {
+        runtime::yield_if_needed().await;
         let (stream, peer) = match acceptor.accept().await {
             Ok(accepted) => accepted,
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
@@ -84,6 +90,13 @@ pub async fn accept(shard: Rc<Shard>, acceptor: Acceptor, name: Arc<str>) {
         };
         failing = false;
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let pass = match shard.node.admission.admit(peer.ip(), is_for_peers) {
+            Ok(pass) => pass,
+            Err(refusal) => {
+                refusal.log(peer.ip());
+                continue;
+            }
+        };
         let counts = &shard.node.connections;
         let emptiest = shard
             .shard_ids()
@@ -92,10 +105,10 @@ pub async fn accept(shard: Rc<Shard>, acceptor: Acceptor, name: Arc<str>) {
         counts[target.0].fetch_add(1, Relaxed);
         shard.post(target, move |shard| {
             runtime::spawn(async move {
-                connection::serve(shard.clone(), stream, peer, name).await;
+                pin!(connection::serve(shard.clone(), stream, peer, name, &pass)).or(pass.lapsed()).await;
+                shard.buffers.note_freed(CONNECTION_BYTES);
                 shard.node.connections[target.0].fetch_sub(1, Relaxed);
             });
         });
-        runtime::yield_if_needed().await;
     }
 }

@@ -15,6 +15,7 @@ mod folders;
 mod follower;
 mod handle;
 mod liaison;
+mod limits;
 mod listener;
 mod maintenance;
 mod markers;

@@ -21,6 +21,7 @@ use super::drain::Requests;
 use super::fetch::Bells;
 use super::follower::Fetchers;
 use super::liaison::Liaison;
+use super::limits::{Budget, Connections, Memory};
 use super::partition::{FalseStarts, Partition};
 use super::passwords::Passwords;
 use super::reconcile::Reconciler;
@@ -54,6 +55,8 @@ pub struct Node {
     /// By shard, as is `connections`.
     pub mailboxes: Vec<Mailbox>,
     pub connections: Vec<AtomicUsize>,
+    pub budget: Budget,
+    pub admission: Arc<Connections>,
     pub fetch_sessions: AtomicUsize,
     pub throttles: Throttles,
     pub listeners: Listeners,
@@ -64,6 +67,7 @@ pub struct Shard {
     pub id: ShardId,
     pub node: Arc<Node>,
     pub buffers: Buffers,
+    pub memory: Rc<Memory>,
     pub bells: Bells,
     pub requests: Requests,
     pub coordinators: Coordinators,
@@ -89,12 +93,11 @@ thread_local! {
 impl Shard {
     /// Makes this thread the shard `id`.
     pub(super) fn install(id: ShardId, node: Arc<Node>, view: Arc<View>) -> Rc<Self> {
-        storage::limit_open_files(runtime::raise_open_file_limit() / node.mailboxes.len() as u64);
-        let budget_bytes = usize::try_from(node.config.queued_max_request_bytes).ok();
-        let budget_bytes = budget_bytes.filter(|&bytes| bytes > 0);
+        storage::limit_open_files(node.admission.descriptors.clone());
         let shard = Rc::new(Self {
             id,
-            buffers: Buffers::new(budget_bytes.map(|bytes| bytes / node.mailboxes.len())),
+            buffers: Buffers::new(&node.budget),
+            memory: Memory::new(node.budget),
             node,
             bells: Bells::default(),
             requests: Requests::default(),
@@ -111,6 +114,9 @@ impl Shard {
             view: RefCell::new(view),
             partitions: RefCell::default(),
         });
+        runtime::spawn(shard.memory.clone().relieve());
+        let owner = shard.clone();
+        runtime::spawn(async move { owner.buffers.tidy().await });
         // A task owns the installation, so that it ends while the runtime is still there.
         struct Installed;
         impl Drop for Installed {

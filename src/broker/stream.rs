@@ -84,6 +84,11 @@ impl Stream {
         self.tls.is_none().then_some(&self.socket)
     }
 
+    /// The memory that a `send` holds while it waits.
+    pub fn sending_bytes(&self) -> usize {
+        usize::from(self.tls.is_some()) * SEALED_BYTES
+    }
+
     fn has_read_ahead(&self) -> bool {
         let has = |tls: &Tls| !tls.surplus.is_empty() || tls.session.has_ended();
         self.tls.as_ref().is_some_and(|tls| has(&tls.borrow()))

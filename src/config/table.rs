@@ -98,10 +98,21 @@ table! {
         io_mode: IoMode = Setting::new("io.mode", OneOf(&["auto", "uring", "syscall"]), "auto");
         /// The largest request. A larger one closes its connection.
         socket_request_max_bytes: usize = Setting::new("socket.request.max.bytes", Int(1), "104857600");
-        /// Bytes of requests held in memory before the broker stops reading; -1 lets it choose.
+        /// The memory for connections, requests, replies and caches; -1 takes half of the cgroup's limit or the machine's memory.
+        memory_budget_bytes: i64 = Setting::new("memory.budget.bytes", Long(-1), "-1");
+        /// Bytes of requests held in memory before the broker stops reading, up to a quarter of the memory budget; -1 lets it choose.
         queued_max_request_bytes: i64 = Setting::new("queued.max.request.bytes", Long(-1), "-1");
         /// How long a connection may be idle before it is closed; negative means for ever.
         connections_max_idle_ms: i64 = Setting::new("connections.max.idle.ms", Long(i64::MIN), "600000");
+        /// The most connections; -1 means as many as the memory budget has room for. The limit on open files binds too.
+        max_connections: i64 = Setting::new("max.connections", Int(-1), "-1");
+        /// The most connections from one address.
+        max_connections_per_ip: usize = Setting::new("max.connections.per.ip", Int(0), "2147483647");
+        /// `HOST:COUNT` for each address that may have another number of connections.
+        max_connections_per_ip_overrides: Option<String> =
+            Setting::unset("max.connections.per.ip.overrides", List);
+        /// The most partitions in the cluster. The controller's value counts.
+        max_partitions: usize = Setting::new("max.partitions", Int(1), "200000");
         /// The most record bytes in one Fetch response, unless its first batch is larger.
         fetch_max_bytes: usize = Setting::new("fetch.max.bytes", Int(1024), "57671680");
         /// How many fetch sessions are kept.
@@ -174,7 +185,7 @@ table! {
         group_consumer_heartbeat_interval_ms: i32 =
             Setting::new("group.consumer.heartbeat.interval.ms", Int(1), "5000");
         /// The most members of one consumer group.
-        group_consumer_max_size: usize = Setting::new("group.consumer.max.size", Int(1), "2147483647");
+        group_consumer_max_size: usize = Setting::new("group.consumer.max.size", Int(1), "10000");
         /// Whether a group with members may move from the classic protocol (`upgrade`), back to it, both or neither.
         group_consumer_migration_policy: Option<String> = Setting::new(
             "group.consumer.migration.policy",
@@ -193,7 +204,11 @@ table! {
         group_max_session_timeout_ms: i64 =
             Setting::new("group.max.session.timeout.ms", Int(0), "1800000");
         /// The most members of one classic group.
-        group_max_size: usize = Setting::new("group.max.size", Int(1), "2147483647");
+        group_max_size: usize = Setting::new("group.max.size", Int(1), "10000");
+        /// The most member ids that one classic group has given out and not yet seen again.
+        group_max_pending_members: usize = Setting::new("group.max.pending.members", Int(1), "1000");
+        /// The most groups in one partition of `__consumer_offsets`.
+        max_groups_per_partition: usize = Setting::new("max.groups.per.partition", Int(1), "10000");
         /// The longest metadata text of a committed offset.
         offset_metadata_max_bytes: usize = Setting::new("offset.metadata.max.bytes", Int(0), "4096");
         /// How long a group's write to `__consumer_offsets` waits for the in-sync replicas.
@@ -219,6 +234,9 @@ table! {
         /// How long a transactional id is kept after its last transaction.
         transactional_id_expiration_ms: i64 =
             Setting::new("transactional.id.expiration.ms", Int(1), "604800000");
+        /// The most transactional ids in one partition of `__transaction_state`.
+        max_transactional_ids_per_partition: usize =
+            Setting::new("max.transactional.ids.per.partition", Int(1), "20000");
         /// How often expired transactional ids are looked for.
         transaction_expiration_check_interval_ms: i64 =
             Setting::new("transaction.remove.expired.transaction.cleanup.interval.ms", Int(1), "3600000");
@@ -292,6 +310,9 @@ table! {
         /// The largest batch, as sent.
         max_message_bytes: u32 = Setting::new("message.max.bytes", Int(0), "1048588")
             .topic("max.message.bytes");
+        /// The most idempotent producers that a partition's leader takes on.
+        max_producer_ids_per_partition: usize =
+            Setting::new("max.producer.ids.per.partition", Int(1), "100000");
         /// How far ahead of the broker's clock a record's own timestamp may be.
         message_timestamp_after_max_ms: i64 =
             Setting::new("log.message.timestamp.after.max.ms", Long(0), "3600000")

@@ -90,13 +90,17 @@ fn is_flexible<R: protocol::Request>(version: i16) -> bool {
 
 /// Decodes a request's body. Bytes after it are ignored: librdkafka leaves some in Metadata.
 pub fn decode_body<R: protocol::Request + Guarded>(request: &Request) -> Result<R, FrameError> {
+    decode_body_within(request, usize::MAX).map(|(body, _)| body)
+}
+
+/// [`decode_body`] for a decoded form of at most `max_bytes`. Also returns the most that it takes.
+pub fn decode_body_within<R: protocol::Request + Guarded>(
+    request: &Request,
+    max_bytes: usize,
+) -> Result<(R, usize), FrameError> {
     debug_assert_eq!(request.api as i16, R::KEY);
-    let version = request.version;
-    guard::decode(
-        &mut request.body.clone(),
-        version,
-        is_flexible::<R>(version),
-    )
+    let (mut body, version) = (request.body.clone(), request.version);
+    guard::decode_within(&mut body, version, is_flexible::<R>(version), max_bytes)
 }
 
 /// Appends a whole response frame, or nothing if it fails.

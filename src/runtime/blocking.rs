@@ -1,4 +1,4 @@
-//! The threads that make a shard's blocking file system calls. They share its core.
+//! The threads that make a shard's blocking file system calls and long computations. They share its core.
 
 use std::cell::RefCell;
 use std::io;
@@ -12,11 +12,13 @@ struct Worker {
     thread: JoinHandle<()>,
 }
 
-/// Freeing a large file takes long, so it has a thread of its own and holds up no roll or open.
+/// Freeing a large file takes long, so it has a thread of its own and holds up no roll or open. So
+/// does computing.
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
     General,
     Freeing,
+    Computing,
 }
 
 thread_local! {
@@ -24,7 +26,7 @@ thread_local! {
 }
 
 pub(super) fn install() -> io::Result<()> {
-    for name in ["hayase-files", "hayase-free"] {
+    for name in ["hayase-files", "hayase-free", "hayase-compute"] {
         let (jobs, queue) = mpsc::channel::<Job>();
         let thread = thread::Builder::new()
             .name(name.into())
@@ -58,6 +60,11 @@ pub(super) async fn run<T: Send + 'static>(
     let (reply, answer) = super::reply();
     detach(lane, move || reply.send(job()));
     answer.await.expect("a blocking job does not panic")
+}
+
+/// Runs a computation that cannot give way. The kernel shares the core between it and the shard.
+pub async fn compute<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> T {
+    run(Lane::Computing, job).await
 }
 
 /// Runs a blocking call without blocking the shard.

@@ -1,7 +1,7 @@
 //! Cores, mailboxes, the ring, sockets, files and timers.
 //!
 //! Only this module names glommio, io_uring or libc, and only it holds `unsafe` code. Apart from
-//! `host`, `probe` and a [`Mailbox`]'s sending side, everything here must be used on a shard.
+//! `host`, `memory`, `probe` and a [`Mailbox`]'s sending side, everything here must be used on a shard.
 #![allow(unsafe_code)]
 
 mod alarm;
@@ -12,6 +12,7 @@ mod executor;
 mod file;
 mod host;
 mod mailbox;
+mod memory;
 mod probe;
 mod ring;
 mod socket;
@@ -23,7 +24,7 @@ mod tests;
 mod timer;
 
 pub use alarm::Alarm;
-pub use blocking::unblock;
+pub use blocking::{compute, unblock};
 pub use counters::{Counters, count, counters};
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
 #[cfg(any(test, feature = "unstable-internals"))]
@@ -32,6 +33,9 @@ pub use executor::{IoMode, ShardThread, io_mode};
 pub use file::{RingDisk, SharedFile};
 pub use host::*;
 pub use mailbox::{Mailbox, bridge, reply};
+#[cfg(feature = "unstable-internals")]
+pub use memory::MemoryCgroup;
+pub use memory::{memory_limit_bytes, release_free_memory};
 pub use probe::{StartError, check_host};
 pub use socket::{Acceptor, Socket};
 pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};

@@ -90,6 +90,8 @@ pub enum AppendError {
     OutsideTransaction,
     #[error("the batch has {size_bytes} bytes, and segment.bytes is {segment_bytes}")]
     LargerThanSegment { size_bytes: u64, segment_bytes: u32 },
+    #[error("it remembers {0} producers, all that max.producer.ids.per.partition allows")]
+    TooManyProducers(usize),
     #[error(transparent)]
     Storage(#[from] LogError),
 }
@@ -103,6 +105,7 @@ impl AppendError {
             Self::StaleCoordinatorEpoch { .. } => ErrorCode::TransactionCoordinatorFenced,
             Self::OutsideTransaction => ErrorCode::InvalidTxnState,
             Self::LargerThanSegment { .. } => ErrorCode::RecordListTooLarge,
+            Self::TooManyProducers(_) => ErrorCode::PolicyViolation,
             Self::Storage(error) => error.code(),
         }
     }

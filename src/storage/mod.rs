@@ -28,4 +28,4 @@ pub use data_dir::DataDir;
 pub use error::Damage;
 pub use error::{AppendError, CopyError, LogError, ReadError};
 pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};
-pub use open_files::{ReadAllowance, limit_open_files};
+pub use open_files::{Descriptor, Descriptors, ReadAllowance, limit_open_files};

@@ -15,6 +15,55 @@ use tracing::warn;
 pub(super) const OPEN_SEGMENTS_PER_SHARD: usize = 128;
 /// For a shard's rings and pipes, and its first connections.
 const SET_ASIDE: usize = 100;
+/// The part of that which is not for connections.
+const FOR_RUNTIME: usize = 80;
+
+/// What the limit on open files leaves for lasting seats and connections, which share it. Clients
+/// cannot take the last eighth, so new partitions still find seats.
+#[derive(Clone)]
+pub struct Descriptors {
+    free: Arc<Semaphore>,
+    kept_from_clients: usize,
+    files_per_shard: usize,
+}
+
+pub type Descriptor = OwnedSemaphorePermit;
+
+impl Descriptors {
+    pub fn new(limit: u64, shards: usize) -> Self {
+        let files = limit.min(MOST_FILES as u64) as usize / shards;
+        let on_demand = on_demand(files).min(OPEN_SEGMENTS_PER_SHARD);
+        let others = FOR_RUNTIME + 2 * brief_seats(files) + on_demand;
+        let least = lasting_seats(files) + files / 8;
+        let shared = shards * files.saturating_sub(others).max(least);
+        Self {
+            free: Arc::new(Semaphore::new(shared)),
+            kept_from_clients: shared / 8,
+            files_per_shard: files,
+        }
+    }
+
+    pub fn any(&self) -> Option<Descriptor> {
+        self.free.clone().try_acquire_owned().ok()
+    }
+
+    pub fn for_client(&self) -> Option<Descriptor> {
+        let has_room = self.free.available_permits() > self.kept_from_clients;
+        has_room.then(|| self.any())?
+    }
+}
+
+fn lasting_seats(files: usize) -> usize {
+    (files.saturating_sub(SET_ASIDE) / 5 * 3).max(files / 4)
+}
+
+fn brief_seats(files: usize) -> usize {
+    (files / 32).max(1)
+}
+
+fn on_demand(files: usize) -> usize {
+    (files / 16).max(2)
+}
 
 /// Holds a file that it can open again.
 pub(super) trait Release {
@@ -26,6 +75,7 @@ pub(super) trait Release {
 
 struct Budget {
     files: usize,
+    descriptors: Descriptors,
     lasting_seats: Arc<Semaphore>,
     lent_seats: Arc<Semaphore>,
     brief_uses: Arc<Semaphore>,
@@ -36,14 +86,15 @@ struct Budget {
 }
 
 impl Budget {
-    /// What is not given out here is left to connections.
-    fn new(files: usize) -> Self {
+    fn new(descriptors: Descriptors) -> Self {
+        let files = descriptors.files_per_shard;
         let seats = |count| Arc::new(Semaphore::new(count));
         Self {
             files,
-            lasting_seats: seats((files.saturating_sub(SET_ASIDE) / 5 * 3).max(files / 4)),
-            lent_seats: seats((files / 32).max(1)),
-            brief_uses: seats((files / 32).max(1)),
+            descriptors,
+            lasting_seats: seats(lasting_seats(files)),
+            lent_seats: seats(brief_seats(files)),
+            brief_uses: seats(brief_seats(files)),
             has_warned: false,
             holders: VecDeque::new(),
             admitted: 0,
@@ -51,42 +102,46 @@ impl Budget {
     }
 
     fn on_demand(&self) -> usize {
-        (self.files / 16).max(2)
+        on_demand(self.files)
     }
 }
 
 const MOST_FILES: usize = 1 << 28;
 
 thread_local! {
-    static BUDGET: RefCell<Budget> = RefCell::new(Budget::new(MOST_FILES));
+    static BUDGET: RefCell<Budget> = RefCell::new(Budget::new(Descriptors::new(u64::MAX, 1)));
 }
 
 /// Gives this thread's logs their part of the limit on open files. It comes before any is opened.
-pub fn limit_open_files(files: u64) {
-    BUDGET.set(Budget::new(files.min(MOST_FILES as u64) as usize));
+pub fn limit_open_files(descriptors: Descriptors) {
+    BUDGET.set(Budget::new(descriptors));
 }
 
 /// The right to hold an active segment open.
 pub(super) struct Seat {
     pub is_lent: bool,
     _permit: OwnedSemaphorePermit,
+    _descriptor: Option<Descriptor>,
 }
 
 impl Seat {
     pub fn lasting() -> Option<Self> {
         BUDGET.with_borrow_mut(|budget| {
             let permit = budget.lasting_seats.clone().try_acquire_owned().ok();
+            let permit = permit.and_then(|seat| Some((seat, budget.descriptors.any()?)));
             if permit.is_none() && !std::mem::replace(&mut budget.has_warned, true) {
                 warn!(
-                    "a shard has too many partitions for its {} of the limit on open files. The \
-                     rest are slow, as they close and sync their files after each write. Raise the \
-                     limit: `ulimit -n`, LimitNOFILE= in systemd, or --ulimit nofile= in Docker",
+                    "a shard has too many partitions and connections for its {} of the limit on open \
+                     files. Further partitions are slow, as they close and sync their files after each \
+                     write. Raise the limit: `ulimit -n`, LimitNOFILE= in systemd, or --ulimit nofile= \
+                     in Docker",
                     budget.files
                 );
             }
-            permit.map(|_permit| Self {
+            permit.map(|(_permit, descriptor)| Self {
                 is_lent: false,
                 _permit,
+                _descriptor: Some(descriptor),
             })
         })
     }
@@ -98,6 +153,7 @@ impl Seat {
             None => Self {
                 is_lent: true,
                 _permit: acquire(|budget| &budget.lent_seats).await,
+                _descriptor: None,
             },
         }
     }

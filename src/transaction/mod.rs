@@ -26,6 +26,7 @@ pub type Partitions = BTreeSet<(StrBytes, i32)>;
 /// The `transaction.*` settings that the state machine acts on.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
+    pub max_ids: usize,
     pub max_timeout_ms: i32,
     pub timeout_check_interval_ms: i64,
     pub id_expiration_ms: i64,

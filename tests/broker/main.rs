@@ -20,6 +20,7 @@ mod format_1;
 mod framing;
 mod groups;
 mod host;
+mod limits;
 mod maintenance;
 mod open_files;
 mod positions;

@@ -60,6 +60,7 @@ pub struct BrokerBuilder {
     data_dir: Option<PathBuf>,
     file: Option<PathBuf>,
     open_files: Option<u32>,
+    cgroup: Option<PathBuf>,
     settings: Vec<(String, String)>,
     env: Vec<(String, String)>,
 }
@@ -93,6 +94,12 @@ impl BrokerBuilder {
         self
     }
 
+    /// The directory of a cgroup to start in.
+    pub fn cgroup(mut self, directory: &Path) -> Self {
+        self.cgroup = Some(directory.to_owned());
+        self
+    }
+
     /// A file of settings.
     pub fn file(mut self, path: PathBuf) -> Self {
         self.file = Some(path);
@@ -116,6 +123,7 @@ impl BrokerBuilder {
             cores: self.cores.unwrap_or_else(|| "2".to_owned()),
             file: self.file,
             open_files: self.open_files,
+            cgroup: self.cgroup,
             settings: self.settings,
             security: ClientSecurity::default(),
             env: self.env,
@@ -131,6 +139,7 @@ pub struct Broker {
     data_dir: PathBuf,
     cores: String,
     open_files: Option<u32>,
+    cgroup: Option<PathBuf>,
     file: Option<PathBuf>,
     settings: Vec<(String, String)>,
     security: ClientSecurity,
@@ -302,6 +311,14 @@ impl Broker {
         if let Some(limit) = self.open_files {
             command = without_settings(Command::new("prlimit"));
             command.arg(format!("--nofile={limit}")).arg(BINARY);
+        }
+        if let Some(cgroup) = &self.cgroup {
+            let inner = std::mem::replace(&mut command, without_settings(Command::new("sh")));
+            command.args(["-c", r#"echo $$ > "$0/cgroup.procs" && exec "$@""#]);
+            command
+                .arg(cgroup)
+                .arg(inner.get_program())
+                .args(inner.get_args());
         }
         command.arg("serve").arg("--data-dir").arg(&self.data_dir);
         command.args(&self.file).envs(self.env.iter().cloned());

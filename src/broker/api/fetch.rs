@@ -28,7 +28,7 @@ pub(super) async fn answer(
     connection: &Connection,
     readers: &mut Readers,
 ) -> Result<(), FrameError> {
-    let request: FetchRequest = frame::decode_body(&header)?;
+    let (request, mut charge) = connection.decode::<FetchRequest>(&header)?;
     // A follower reads what is not committed, and its fetches commit.
     let chosen = match follower_of(&request) {
         Some(_) if *cx.listener != *cx.shard.config().inter_broker_listener() => {
@@ -49,6 +49,7 @@ pub(super) async fn answer(
     let mut ranges = Vec::new();
     match chosen {
         Ok(chosen) => {
+            charge.set(chosen.reader.size_bytes());
             let outcomes = chosen.reader.fetch(limits, chosen.full, connection).await;
             response.session_id = chosen.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);

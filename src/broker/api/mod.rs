@@ -108,7 +108,8 @@ pub async fn answer(
             match request.api {
                 ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, readers)).await,
                 $(ApiKey::$api => {
-                    let response = Box::pin($module::handle(cx, frame::decode_body(&request)?)).await;
+                    let (body, _charge) = connection.decode(&request)?;
+                    let response = Box::pin($module::handle(cx, body)).await;
                     let output = &mut connection.output.borrow_mut().bytes;
                     frame::encode_response(output, request.correlation_id, cx.version, &response)
                 })*

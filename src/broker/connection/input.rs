@@ -1,9 +1,10 @@
-//! Cuts a socket's bytes into frames without copying them.
+//! Cuts a socket's bytes into frames without copying them, within the shard's memory budget.
 //!
-//! Small frames are read many at a time, but never so far that the last of them would not fit in the
-//! buffer. After a large frame only the next length is read ahead, so the next large frame goes
+//! Small frames are read many at a time into a lent buffer, but never so far that the last of them
+//! would not fit. After a large frame only the next length is read ahead, so the next large frame goes
 //! straight into a buffer of its size. Only the start of a large frame that follows a small one is
-//! ever moved.
+//! ever moved. While no buffer can be borrowed, a small frame is read as a large one is: only once it
+//! has been admitted.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use bytes::{Buf, Bytes};
 use futures_lite::future;
 use kafka_protocol::messages::ApiKey;
 
-use super::buffers::{Buffer, Buffers, LARGEST_BUFFER_BYTES, SMALL_FRAME_BYTES};
+use super::buffers::{Buffer, Buffers, SMALL_FRAME_BYTES};
 use super::{Closed, Connection};
 use crate::protocol::frame::LENGTH_BYTES;
 use crate::runtime::{self, Permit};
@@ -20,8 +21,8 @@ use crate::runtime::{self, Permit};
 const TAIL_BYTES: usize = SMALL_FRAME_BYTES + 2 * LENGTH_BYTES;
 const MIN_READ_AHEAD_BYTES: usize = 32 * 1024;
 const MAX_READ_AHEAD_BYTES: usize = 96 * 1024;
-/// A large frame holds a part of the shard's budget, so it has this long to arrive, and a second more
-/// for each MiB.
+/// A frame holds a part of the shard's budget, so it has this long to arrive, and a second more for
+/// each MiB.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(30);
 
 /// The requests that a parked write may be waiting for.
@@ -61,88 +62,124 @@ impl<'a> Input<'a> {
 
     pub async fn next_frame(&mut self) -> Result<Frame, Closed> {
         self.fill_small(LENGTH_BYTES).await?;
-        let claimed = (&self.buffer.bytes[..]).get_i32();
-        let max_bytes = self.connection.shard.config().socket_request_max_bytes;
-        let size = usize::try_from(claimed)
-            .ok()
-            .filter(|&size| size <= max_bytes);
-        let size = size.ok_or(Closed::BadLength { claimed, max_bytes })?;
+        let size = self.announced_size()?;
+        let whole = LENGTH_BYTES + size;
         self.after_large_frame = size > SMALL_FRAME_BYTES;
-        let permit = if self.after_large_frame {
-            // Merely announcing an ordinary frame takes no budget from those that are being sent.
-            if (2 * SMALL_FRAME_BYTES..=LARGEST_BUFFER_BYTES).contains(&size) {
-                self.fill_large(SMALL_FRAME_BYTES, size).await?;
-            }
-            let permit = self.admit(size).await?;
-            self.fill_large(LENGTH_BYTES + size, size).await?;
-            permit
-        } else {
-            self.fill_small(LENGTH_BYTES + size).await?;
-            self.admit(size).await?
-        };
+        let reads_ahead = !self.after_large_frame && self.buffer.is_lent();
+        if self.buffer.bytes.len() < whole {
+            let start = async {
+                if reads_ahead {
+                    return self.fill_small(whole).await;
+                }
+                // Merely announcing a frame takes no budget from those that are being sent.
+                self.connection.socket.readable().await;
+                Ok(())
+            };
+            future::or(start, too_slow(size)).await?;
+        }
+        let permit = self.admit(size).await?;
+        if self.buffer.bytes.len() < whole {
+            future::or(self.fill_admitted(size), too_slow(size)).await?;
+        }
+        self.connection.holder.arrived();
         self.buffer.bytes.advance(LENGTH_BYTES);
         let bytes = self.buffer.bytes.split_to(size).freeze();
         if self.buffer.bytes.is_empty() {
             self.release();
+        } else if !self.buffer.is_lent() {
+            // The next length must not hold on to this frame's buffer.
+            let lent = self.buffers.lend(LENGTH_BYTES, &mut self.buffer);
+            self.move_to(lent.unwrap_or_else(|| Buffer::exact(LENGTH_BYTES)));
         }
         Ok(Frame { bytes, permit })
     }
 
+    fn announced_size(&self) -> Result<usize, Closed> {
+        let claimed = (&self.buffer.bytes[..]).get_i32();
+        let shard = &self.connection.shard;
+        let allowed_bytes = shard.config().socket_request_max_bytes;
+        let affordable_bytes = shard.memory.budget.largest_request_bytes;
+        let (setting, max_bytes) = match allowed_bytes <= affordable_bytes {
+            true => ("socket.request.max.bytes", allowed_bytes),
+            false => ("memory.budget.bytes", affordable_bytes),
+        };
+        let size = usize::try_from(claimed).ok();
+        (size.filter(|&size| size <= max_bytes)).ok_or(Closed::BadLength {
+            claimed,
+            setting,
+            max_bytes,
+        })
+    }
+
     async fn admit(&mut self, size: usize) -> Result<Permit, Closed> {
-        if let Some(permit) = self.buffers.try_admit(size) {
-            return Ok(permit);
+        let bytes = match size {
+            ..=SMALL_FRAME_BYTES => size,
+            _ => Buffers::size_for(LENGTH_BYTES + size + LENGTH_BYTES),
+        };
+        match self.connection.holder.try_admit(bytes) {
+            Some(permit) => Ok(permit),
+            None => Box::pin(self.wait_for_room(size, bytes)).await,
         }
-        self.fill_small(LENGTH_BYTES + size_of::<i16>().min(size))
-            .await?;
+    }
+
+    async fn wait_for_room(&mut self, size: usize, bytes: usize) -> Result<Permit, Closed> {
+        let with_key = LENGTH_BYTES + size_of::<i16>().min(size);
+        future::or(self.fill_small(with_key), too_slow(size)).await?;
         let frame = &self.buffer.bytes[LENGTH_BYTES..];
         let is = |api: &ApiKey| frame.starts_with(&(*api as i16).to_be_bytes());
-        Ok(self.buffers.admit(size, RELEASING.iter().any(is)).await)
+        let releases_writes = RELEASING.iter().any(is);
+        Ok(self.connection.holder.admit(bytes, releases_writes).await)
     }
 
     async fn fill_small(&mut self, wanted: usize) -> Result<(), Closed> {
         while self.buffer.bytes.len() < wanted {
             self.connection.socket.readable().await;
-            let missing = wanted - self.buffer.bytes.len();
-            if self.buffer.bytes.len() <= LENGTH_BYTES {
-                self.make_room(MIN_READ_AHEAD_BYTES + TAIL_BYTES);
+            let held = self.buffer.bytes.len();
+            let missing = wanted - held;
+            if held <= LENGTH_BYTES && self.room() < MIN_READ_AHEAD_BYTES + TAIL_BYTES {
+                let capacity = held + MIN_READ_AHEAD_BYTES + TAIL_BYTES;
+                let lent = self.buffers.lend(capacity, &mut self.buffer);
+                self.move_to(lent.unwrap_or_else(|| Buffer::exact(wanted)));
             }
-            let limit = if self.after_large_frame {
+            if self.room() < missing {
+                self.move_to(Buffer::exact(wanted));
+            }
+            let limit = if self.after_large_frame || !self.buffer.is_lent() {
                 missing
             } else {
-                self.make_room(missing + LENGTH_BYTES);
                 let ahead = self.room().saturating_sub(TAIL_BYTES);
-                ahead.min(MAX_READ_AHEAD_BYTES).max(missing + LENGTH_BYTES)
+                let least = self.room().min(missing + LENGTH_BYTES);
+                ahead.min(MAX_READ_AHEAD_BYTES).max(least)
             };
             self.receive(limit)?;
-            if self.buffer.bytes.is_empty() {
-                self.release();
+            match self.buffer.bytes.len() {
+                0 => self.release(),
+                // The rest of a length has no time limit, so it may hold nothing of the pool's.
+                1..LENGTH_BYTES => self.move_to(Buffer::exact(LENGTH_BYTES)),
+                _ => {}
             }
         }
         Ok(())
     }
 
-    /// Receives the first `wanted` bytes of a frame of `size`, into a buffer with room for all of it.
-    async fn fill_large(&mut self, wanted: usize, size: usize) -> Result<(), Closed> {
+    /// Receives the rest of a frame of `size`, into a buffer with room for all of it.
+    async fn fill_admitted(&mut self, size: usize) -> Result<(), Closed> {
         let with_next_length = LENGTH_BYTES + size + LENGTH_BYTES;
-        let end = if wanted > size {
-            with_next_length
-        } else {
-            wanted
-        };
-        let fill = async {
-            while self.buffer.bytes.len() < wanted {
-                let held = self.buffer.bytes.len();
-                self.connection.socket.readable_for(wanted - held).await;
-                self.make_room(with_next_length - held);
-                self.receive(end - held)?;
+        while self.buffer.bytes.len() < LENGTH_BYTES + size {
+            let held = self.buffer.bytes.len();
+            let missing = LENGTH_BYTES + size - held;
+            self.connection.socket.readable_for(missing).await;
+            if self.buffer.bytes.capacity() < with_next_length {
+                self.move_to(match size {
+                    ..=SMALL_FRAME_BYTES => Buffer::exact(with_next_length),
+                    _ => self.buffers.take(with_next_length),
+                });
             }
-            Ok(())
-        };
-        let too_slow = async {
-            runtime::sleep(ARRIVAL_LIMIT + Duration::from_secs(size as u64 >> 20)).await;
-            Err(Closed::Stalled)
-        };
-        future::or(fill, too_slow).await
+            self.receive(with_next_length - held)?;
+            let received = self.buffer.bytes.len() - held;
+            self.connection.holder.note_received(received);
+        }
+        Ok(())
     }
 
     fn receive(&mut self, limit: usize) -> Result<(), Closed> {
@@ -157,21 +194,22 @@ impl<'a> Input<'a> {
         self.buffer.bytes.capacity() - self.buffer.bytes.len()
     }
 
-    fn make_room(&mut self, room: usize) {
-        if self.room() >= room {
-            return;
-        }
+    fn move_to(&mut self, mut other: Buffer) {
         let held = self.buffer.bytes.len();
-        let mut roomier = self.buffers.take(held + room);
-        roomier.bytes.extend_from_slice(&self.buffer.bytes);
+        other.bytes.extend_from_slice(&self.buffer.bytes);
         runtime::count(|counters| {
             counters.copied_bytes += held.saturating_sub(LENGTH_BYTES) as u64
         });
         self.buffers
-            .give_back(std::mem::replace(&mut self.buffer, roomier));
+            .give_back(std::mem::replace(&mut self.buffer, other));
     }
 
     fn release(&mut self) {
         self.buffers.give_back(std::mem::take(&mut self.buffer));
     }
+}
+
+async fn too_slow(size: usize) -> Result<(), Closed> {
+    runtime::sleep(ARRIVAL_LIMIT + Duration::from_secs(size as u64 >> 20)).await;
+    Err(Closed::Stalled)
 }

@@ -26,21 +26,26 @@ use futures_lite::FutureExt;
 use kafka_protocol::messages::ApiKey;
 use tracing::{debug, warn};
 
-pub use self::buffers::{Buffer, Buffers};
+pub use self::buffers::{Buffer, Buffers, LARGEST_BUFFER_BYTES, SMALL_FRAME_BYTES};
 use self::input::{Frame, Input};
 pub use self::output::Output;
 use super::api::{self, Context, PendingProduce};
 use super::drain::Unanswered;
 use super::fetch::Readers;
+use super::limits::{Charge, Holder, Pass, Refusal};
 use super::shard::Shard;
 use super::stream::Stream;
 use crate::protocol::ErrorCode;
-use crate::protocol::frame::{self, FrameError};
+use crate::protocol::Guarded;
+use crate::protocol::frame::{self, FrameError, Request};
+use crate::rarely::warn_rarely;
 use crate::runtime::{self, Permit, Signal, Socket};
 use crate::security::acl::Warden;
 use crate::security::{Identity, Principal};
 
 const MAX_PRODUCES_IN_FLIGHT: usize = 256;
+/// What brokers call themselves to each other.
+pub const PEER_CLIENT_ID: &str = "hayase-broker";
 
 /// Numbers the connections of all shards in the order in which they were opened.
 static OPENED: AtomicU64 = AtomicU64::new(0);
@@ -54,8 +59,16 @@ pub enum Closed {
     Idle,
     #[error("it was too slow to send a request")]
     Stalled,
-    #[error("it announced a request of {claimed} bytes; socket.request.max.bytes is {max_bytes}")]
-    BadLength { claimed: i32, max_bytes: usize },
+    #[error("it announced a request of {claimed} bytes; {setting} allows {max_bytes}")]
+    BadLength {
+        claimed: i32,
+        setting: &'static str,
+        max_bytes: usize,
+    },
+    #[error("it held a part of memory.budget.bytes that others waited for, and made no progress")]
+    Evicted,
+    #[error(transparent)]
+    Refused(#[from] Refusal),
     #[error(transparent)]
     Frame(#[from] FrameError),
     /// With acks=0 this is the only way to tell the producer.
@@ -68,6 +81,9 @@ pub struct Connection {
     pub socket: Stream,
     identity: Identity,
     pub output: RefCell<Output>,
+    pub holder: Rc<Holder>,
+    /// For `output`.
+    queued: RefCell<Charge>,
     peer: SocketAddr,
     number: u64,
     pub listener: Arc<str>,
@@ -76,21 +92,29 @@ pub struct Connection {
     produces_in_flight: Cell<usize>,
     handling: Cell<bool>,
     has_read_ahead: Cell<bool>,
-    sending: Cell<bool>,
     /// Tells the reading loop that the later loops have got further.
     progress: Signal,
     last_active: Cell<Instant>,
 }
 
 /// Serves a connection until it ends.
-pub async fn serve(shard: Rc<Shard>, stream: TcpStream, peer: SocketAddr, listener: Arc<str>) {
+pub async fn serve(
+    shard: Rc<Shard>,
+    stream: TcpStream,
+    peer: SocketAddr,
+    listener: Arc<str>,
+    pass: &Pass,
+) {
     let Ok(socket) = Socket::new(stream) else {
         return debug!("{peer} left before it was served");
     };
     let Some((socket, identity)) = gate::admit(&shard, socket, peer, &listener).await else {
         return;
     };
+    let holder = shard.memory.holder();
     let connection = Connection {
+        queued: RefCell::new(holder.charge(0)),
+        holder,
         shard,
         socket,
         identity,
@@ -102,19 +126,29 @@ pub async fn serve(shard: Rc<Shard>, stream: TcpStream, peer: SocketAddr, listen
         produces_in_flight: Cell::new(0),
         handling: Cell::new(false),
         has_read_ahead: Cell::new(false),
-        sending: Cell::new(false),
         progress: Signal::default(),
         last_active: Cell::new(Instant::now()),
     };
-    let closed = (connection.read_requests())
+    let closed = (connection.read_requests(pass))
         .or(connection.complete_produces())
         .or(connection.send_responses())
-        .or(connection.idle_too_long());
+        .or(connection.idle_too_long())
+        .or(async {
+            connection.holder.evicted().await;
+            Closed::Evicted
+        });
     match closed.await {
         Closed::Io(error) if matches!(error.kind(), Other | InvalidData) => {
             warn!("closing the connection from {peer}: {error}");
         }
         reason @ (Closed::Io(_) | Closed::Idle) => debug!("{peer} is gone: {reason}"),
+        Closed::Refused(refusal) => refusal.log(peer.ip()),
+        // One arm for each limit, so that a flood against one does not hide the others.
+        reason @ Closed::Evicted => warn_rarely!("closing the connection from {peer}: {reason}"),
+        reason @ Closed::Stalled => warn_rarely!("closing the connection from {peer}: {reason}"),
+        reason @ Closed::BadLength { .. } => {
+            warn_rarely!("closing the connection from {peer}: {reason}");
+        }
         reason => warn!("closing the connection from {peer}: {reason}"),
     }
     connection.socket.say_farewell().await;
@@ -144,6 +178,37 @@ impl Connection {
         self.last_active.set(Instant::now());
     }
 
+    fn note_sent(&self) {
+        self.note_activity();
+        self.holder.note_sent();
+    }
+
+    /// Decodes a request, and charges the connection for the result.
+    pub fn decode<R>(&self, request: &Request) -> Result<(R, Charge), FrameError>
+    where
+        R: kafka_protocol::protocol::Request + Guarded,
+    {
+        let max_bytes = self.shard.memory.budget.largest_request_bytes;
+        let (body, decoded_bytes) = frame::decode_body_within(request, max_bytes)?;
+        Ok((body, self.holder.charge(decoded_bytes)))
+    }
+
+    fn charge_output(&self) {
+        let held_bytes = self.output.borrow().held_bytes();
+        self.queued.borrow_mut().set(held_bytes);
+    }
+
+    /// Learns from the first request whether another broker is there.
+    fn identify(&self, frame: &Frame, pass: &Pass) -> Result<(), Closed> {
+        let request = frame::parse_request(frame.bytes.clone());
+        let is_peer = request.is_ok_and(|request| &*request.client_id == PEER_CLIENT_ID)
+            && self.is_node()
+            && !self.shard.config().is_alone()
+            && *self.listener == *self.shard.config().inter_broker_listener();
+        self.holder.is_peer.set(is_peer);
+        Ok(pass.settle(is_peer)?)
+    }
+
     /// Completes when the request after the present one has begun to arrive, or none will.
     pub async fn next_request_begins(&self) {
         if !self.has_read_ahead.get() {
@@ -152,7 +217,8 @@ impl Connection {
     }
 
     /// Ends once the requests before the end of the stream, or before a bad one, are answered.
-    async fn read_requests(&self) -> Closed {
+    async fn read_requests(&self, pass: &Pass) -> Closed {
+        let mut pass = Some(pass);
         let mut input = Input::new(self);
         let mut readers = Readers::default();
         let reason = loop {
@@ -163,18 +229,23 @@ impl Connection {
             self.progress.wait_until(has_room).await;
             let result = match input.next_frame().await {
                 Ok(frame) => {
+                    if let Some(Err(reason)) = pass.take().map(|it| self.identify(&frame, it)) {
+                        break reason;
+                    }
                     self.has_read_ahead.set(input.has_more());
+                    self.holder.room().await;
                     self.handle(frame, &mut readers).await
                 }
                 Err(reason) => Err(reason),
             };
+            self.charge_output();
             if let Err(reason) = result {
                 break reason;
             }
             runtime::yield_if_needed().await;
         };
         self.produces_completed().await;
-        let sent = || !self.sending.get() && self.output.borrow().bytes.is_empty();
+        let sent = || !self.holder.is_sending.get() && self.output.borrow().bytes.is_empty();
         self.progress.wait_until(sent).await;
         reason
     }
@@ -202,6 +273,9 @@ impl Connection {
         }
         // These may wait for long, and their names may be kept, so they let go of the shared buffer.
         let request = frame::parse_request(Bytes::copy_from_slice(&bytes));
+        // A fetch lets go of its copy too.
+        let is_fetch = bytes.starts_with(&(ApiKey::Fetch as i16).to_be_bytes());
+        let mut copy = self.holder.charge(bytes.len());
         drop((bytes, permit));
         self.produces_completed().await;
         let request = match request {
@@ -211,6 +285,9 @@ impl Connection {
             }
             request => request?,
         };
+        if is_fetch {
+            copy.set(0);
+        }
         let cx = Context {
             shard: self.shard.clone(),
             version: request.version,
@@ -221,10 +298,13 @@ impl Connection {
             principal: self.principal(),
             is_node: self.is_node(),
         };
-        let _unanswered = (request.api != ApiKey::Fetch).then(|| self.shard.requests.begin());
+        let _unanswered = (!is_fetch).then(|| self.shard.requests.begin());
         self.handling.set(true);
         let result = api::answer(&cx, request, self, readers).await;
         self.handling.set(false);
+        if is_fetch && !self.holder.may_keep_session(readers.size_bytes()) {
+            *readers = Readers::default();
+        }
         self.note_activity();
         Ok(result?)
     }
@@ -238,6 +318,7 @@ impl Connection {
             if let Err(reason) = pending.finish(self).await {
                 return reason;
             }
+            self.charge_output();
             self.produces_in_flight
                 .set(self.produces_in_flight.get() - 1);
             self.progress.notify();
@@ -253,12 +334,14 @@ impl Connection {
             })
             .await;
             std::mem::swap(&mut batch, &mut self.output.borrow_mut());
-            self.sending.set(true);
+            let _charge = (self.holder).charge(batch.held_bytes() + self.socket.sending_bytes());
+            self.charge_output();
+            self.holder.is_sending.set(true);
             self.progress.notify();
             if let Err(error) = batch.send(self).await {
                 return error.into();
             }
-            self.sending.set(false);
+            self.holder.is_sending.set(false);
             self.progress.notify();
         }
     }

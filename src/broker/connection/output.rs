@@ -6,7 +6,7 @@ use bytes::BytesMut;
 
 use super::Connection;
 use crate::broker::LogRange;
-use crate::runtime::{self, IoMode};
+use crate::runtime::{self, IoMode, Socket};
 
 /// Below this a copy through user space costs less than a splice's trip to a kernel worker.
 const SPLICE_MIN_BYTES: usize = 64 * 1024;
@@ -29,10 +29,18 @@ impl Output {
         self.bytes.len() >= BACKLOG_BYTES || !self.ranges.is_empty()
     }
 
+    /// What an idle connection keeps is not counted.
+    pub(super) fn held_bytes(&self) -> usize {
+        let ranges = self.ranges.capacity() * size_of::<(usize, LogRange)>();
+        usize::from(!self.bytes.is_empty()) * self.bytes.capacity() + ranges
+    }
+
     /// Sends everything, and is then empty.
     pub(super) async fn send(&mut self, connection: &Connection) -> io::Result<()> {
         if self.ranges.is_empty() {
             connection.socket.send(&self.bytes, false).await?;
+        } else if let Some(plain) = connection.socket.unencrypted() && self.ranges.iter().all(|(_, range)| is_spliced(range)) {
+            Box::pin(self.send_spliced(connection, plain)).await?;
         } else {
             Box::pin(self.send_with_ranges(connection)).await?;
         }
@@ -43,8 +51,24 @@ impl Output {
         Ok(())
     }
 
+    /// Takes no buffer, however long the client takes.
+    async fn send_spliced(&mut self, connection: &Connection, socket: &Socket) -> io::Result<()> {
+        let mut taken = 0;
+        for (index, range) in std::mem::take(&mut self.ranges) {
+            connection.note_sent();
+            socket.send(&self.bytes[taken..index], true).await?;
+            taken = index;
+            let bytes = range.position..range.position + range.length as u64;
+            let more = taken < self.bytes.len();
+            socket.send_file(&range.file, bytes, more).await?;
+        }
+        socket.send(&self.bytes[taken..], false).await
+    }
+
     async fn send_with_ranges(&mut self, connection: &Connection) -> io::Result<()> {
         let (socket, buffers) = (&connection.socket, &connection.shard.buffers);
+        connection.holder.room().await;
+        let _charge = connection.holder.charge(2 * GATHER_BYTES);
         let mut buffer = buffers.take(2 * GATHER_BYTES);
         let gathered = &mut buffer.bytes;
         let mut taken = 0;
@@ -52,13 +76,12 @@ impl Output {
             let framing = &self.bytes[taken..index];
             taken = index;
             let length = range.length;
-            let splice = length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring;
             if gathered.len() + framing.len() > GATHER_BYTES {
                 send_both(connection, gathered, framing, true).await?;
             } else {
                 gathered.extend_from_slice(framing);
             }
-            let Some(plain) = socket.unencrypted().filter(|_| splice) else {
+            let Some(plain) = socket.unencrypted().filter(|_| is_spliced(&range)) else {
                 gather(connection, gathered, &range).await?;
                 continue;
             };
@@ -105,6 +128,10 @@ async fn gather(
     Ok(())
 }
 
+fn is_spliced(range: &LogRange) -> bool {
+    range.length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring
+}
+
 /// Sends and empties `gathered`, then sends `next`.
 async fn send_both(
     connection: &Connection,
@@ -112,7 +139,7 @@ async fn send_both(
     next: &[u8],
     more: bool,
 ) -> io::Result<()> {
-    connection.note_activity();
+    connection.note_sent();
     connection.socket.send(gathered, true).await?;
     gathered.clear();
     connection.socket.send(next, more).await

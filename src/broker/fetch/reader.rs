@@ -62,6 +62,8 @@ pub struct Reader {
     /// The slots to visit. Every other entry is watched, and as it was last reported.
     due: Vec<usize>,
     next_order: u64,
+    /// The topics' names, counted for each entry.
+    name_bytes: usize,
     follower: Option<Follower>,
     /// Of a consumer that ACLs apply to.
     warden: Option<Warden>,
@@ -80,6 +82,7 @@ impl Reader {
             slots: HashMap::default(),
             due: Vec::new(),
             next_order: 0,
+            name_bytes: 0,
             follower: None,
             warden: None,
             authorized: ImageVersion::default(),
@@ -88,6 +91,12 @@ impl Reader {
 
     pub(super) fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    /// About what it takes, with its watchers on other shards.
+    pub fn size_bytes(&self) -> usize {
+        let each = size_of::<Entry>() + 2 * size_of::<((TopicRef, i32), usize, Watcher)>();
+        size_of::<Self>() + self.entries.capacity() * each + self.name_bytes
     }
 
     /// Says who fetches: a follower, by its node and broker epoch, or else a consumer.
@@ -133,6 +142,7 @@ impl Reader {
             return slot;
         }
         let topic = key.0;
+        self.name_bytes += name_bytes(&topic);
         let slot = self.entries.insert(Entry {
             topic: topic.clone(),
             index,
@@ -152,6 +162,7 @@ impl Reader {
     pub(super) fn forget(&mut self, partitions: impl Iterator<Item = (TopicRef, i32)>) {
         for key in partitions {
             if let Some(slot) = self.slots.remove(&key) {
+                self.name_bytes -= name_bytes(&key.0);
                 let visited = self.entries.remove(slot).visited;
                 self.unwatch(slot, visited);
             }
@@ -420,6 +431,13 @@ impl Reader {
             }
         }
         outcomes
+    }
+}
+
+fn name_bytes(topic: &TopicRef) -> usize {
+    match topic {
+        TopicRef::Name(name) => name.len(),
+        TopicRef::Id(_) => 0,
     }
 }
 

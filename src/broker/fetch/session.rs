@@ -31,6 +31,9 @@ struct Session {
 impl Session {
     /// Returns `None` if the broker has all the sessions that it may. A follower always gets one.
     fn open(shard: &Rc<Shard>, by_id: bool, is_follower: bool) -> Option<Self> {
+        if !is_follower && !shard.memory.has_room_for_sessions() {
+            return None;
+        }
         let slots = shard.config().max_incremental_fetch_session_cache_slots;
         let take_slot = |open| (open < slots || is_follower).then_some(open + 1);
         shard
@@ -72,6 +75,12 @@ pub struct Chosen<'a> {
 }
 
 impl Readers {
+    pub fn size_bytes(&self) -> usize {
+        let session = self.session.as_ref().map(|session| &session.reader);
+        let readers = session.into_iter().chain(self.sessionless.as_deref());
+        readers.map(Reader::size_bytes).sum()
+    }
+
     /// Brings the right reader up to date with `request`.
     pub fn choose(
         &mut self,

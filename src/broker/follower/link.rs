@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::Request;
 
-use crate::broker::connection::{Buffer, Buffers};
+use crate::broker::connection::{Buffer, Buffers, PEER_CLIENT_ID};
 use crate::broker::shard::Shard;
 use crate::broker::stream::{self, Stream};
 use crate::config::Endpoint;
@@ -25,7 +25,6 @@ use crate::security::sasl::{ClientExchange, Login};
 
 /// The first version with the follower's broker epoch.
 const VERSION: i16 = 15;
-const CLIENT_ID: &str = "hayase-broker";
 /// One read takes in a response of this size. Of a larger one, this much may be moved.
 const FIRST_READ_BYTES: usize = 4096;
 /// Long enough for TCP to send its first packet a second time.
@@ -160,7 +159,8 @@ impl Link {
         self.correlation_id = self.correlation_id.wrapping_add(1);
         let (out, id) = (&mut self.request, self.correlation_id);
         out.clear();
-        frame::encode_request(out, id, version, CLIENT_ID, request).map_err(io::Error::other)?;
+        frame::encode_request(out, id, version, PEER_CLIENT_ID, request)
+            .map_err(io::Error::other)?;
         let rest = match (std::mem::take(&mut self.has_hurried), &self.request[..]) {
             (false, rest) | (true, [0, rest @ ..]) => rest,
             _ => return Err(io::Error::other("the request is too large")),

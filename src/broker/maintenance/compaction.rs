@@ -71,6 +71,7 @@ async fn compact(shard: &Shard, partition: &Partition) -> Result<(), LogError> {
     // The limits are the broker's, and every shard may be compacting.
     let (config, shards) = (shard.config(), shard.shard_ids().count());
     let memory_bytes = config.log_cleaner_dedupe_buffer_size / shards as u64;
+    let memory_bytes = memory_bytes.min(shard.memory.budget.compaction_bytes as u64);
     let bytes_per_second = config.log_cleaner_io_max_bytes_per_second / shards as f64;
     let (started, mut moved_bytes) = (Instant::now(), 0);
     let pace = async |bytes: usize| {

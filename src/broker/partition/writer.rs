@@ -17,6 +17,7 @@ use super::{Ack, Machine, Partition, Terms};
 use crate::broker::shard::Shard;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::ValidBatch;
+use crate::rarely::warn_rarely;
 use crate::replication::{Acks, NO_EPOCH};
 use crate::runtime::{self, RingDisk, Signal, now_ms, steady_ms};
 use crate::storage::{AppendError, Log, LogError};
@@ -120,8 +121,12 @@ impl<'a> Writer<'a> {
                     }
                     Err(error) => {
                         ack.send(Err(error.code()));
-                        if let AppendError::Storage(error) = error {
-                            fault = Some(error);
+                        match error {
+                            AppendError::Storage(error) => fault = Some(error),
+                            AppendError::TooManyProducers(_) => {
+                                warn_rarely!("{partition} refused a new producer: {error}");
+                            }
+                            _ => {}
                         }
                     }
                 }

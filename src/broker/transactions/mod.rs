@@ -37,6 +37,7 @@ impl Machine for Coordinator {
 
     fn new(config: &BrokerConfig, epoch: LeaderEpoch) -> Self {
         let settings = Settings {
+            max_ids: config.max_transactional_ids_per_partition,
             max_timeout_ms: config.transaction_max_timeout_ms,
             timeout_check_interval_ms: config.transaction_timeout_check_interval_ms,
             id_expiration_ms: config.transactional_id_expiration_ms,

@@ -12,6 +12,7 @@ use super::{Classic, Gathering, Proposal, State};
 use crate::group::record::Protocol;
 use crate::group::{Now, Reply, Settings, answer, own, own_bytes};
 use crate::protocol::ErrorCode;
+use crate::rarely::warn_rarely;
 
 /// How long a new member's first JoinGroup may stay parked. Kafka's figure.
 const PROBATION_MS: i64 = 5 * 60 * 1000;
@@ -88,7 +89,8 @@ impl Classic {
         let is_unnamed = request.member_id.is_empty();
         let seat = holder.as_ref().filter(|_| is_unnamed);
         if !self.has_room_for(seat.unwrap_or(&request.member_id), settings) {
-            let error = ErrorCode::GroupMaxSizeReached;
+            let (error, most) = (ErrorCode::GroupMaxSizeReached, settings.max_members);
+            warn_rarely!("refused a group's new member: group.max.size is {most}");
             let members_before = self.members.len();
             self.invited.remove(&request.member_id);
             self.remove(&request.member_id, error);
@@ -117,6 +119,12 @@ impl Classic {
             };
             self.take_over(takeover, now);
         } else if instance_id.is_none() && join.version >= 4 {
+            let most = settings.max_pending_members;
+            if self.invited.len() >= most {
+                warn_rarely!("put off a group's new member: group.max.pending.members is {most}");
+                // Clients try again after this one, and ids lapse or are used meanwhile.
+                return answer(reply, Err(ErrorCode::CoordinatorLoadInProgress));
+            }
             let lapses_ms = now.steady_ms + i64::from(profile.session_timeout_ms);
             self.invited.insert(id.clone(), lapses_ms);
             answer(reply, Ok(invitation(id)));

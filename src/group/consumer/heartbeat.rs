@@ -14,6 +14,7 @@ use crate::group::record::consumer::{Change, Held, Holding, Partitions, Profile,
 use crate::group::{Now, Settings, own};
 use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, TopicId};
+use crate::rarely::warn_rarely;
 use crate::security::acl::Warden;
 
 const JOIN: i32 = 0;
@@ -259,6 +260,7 @@ impl Consumers {
         let instance_id = beat.request.instance_id.as_ref();
         if !self.has_room_for(&id, instance_id, settings) {
             let most = settings.consumer.max_members;
+            warn_rarely!("refused a group's new member: group.consumer.max.size is {most}");
             let words = format!("The group has {most} members, as group.consumer.max.size allows.");
             return Err(Refusal(ErrorCode::GroupMaxSizeReached, words));
         }

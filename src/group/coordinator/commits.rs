@@ -150,7 +150,7 @@ impl Coordinator {
             && request.member_id.is_empty()
             && request.group_instance_id.is_none();
         let allowed = match names_nobody {
-            true => Ok(()),
+            true => self.check_room(id),
             false => self.admit_commit(id, request, None, now),
         };
         let (records, response) = plan_commit(request, allowed, &self.settings, now);
@@ -174,7 +174,7 @@ impl Coordinator {
                 Some(consumers) => consumers.admit_commit(request, version, now.topics),
                 None => (group.classic).admit_commit(request, version.is_none(), now),
             },
-            None if request.generation_id_or_member_epoch < 0 => Ok(()),
+            None if request.generation_id_or_member_epoch < 0 => self.check_room(id),
             None if version >= Some(9) => Err(ErrorCode::GroupIdNotFound),
             None => Err(ErrorCode::IllegalGeneration),
         }

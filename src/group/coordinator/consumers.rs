@@ -60,6 +60,8 @@ impl Coordinator {
             };
             return Err(Refusal(error, "There is no such consumer group.".into()));
         }
+        let full = "The coordinator has all the groups that max.groups.per.partition allows.";
+        (self.check_room(id)).map_err(|error| Refusal(error, full.into()))?;
         beat.regex().map(compile).transpose()?;
         let changes = upgrade(
             group.unwrap_or(&Classic::default()),

@@ -54,6 +54,9 @@ impl Coordinator {
                 }
             },
             None if request.member_id.is_empty() => {
+                if let Err(error) = self.check_room(id) {
+                    return answer(reply, Err(error));
+                }
                 let mut group = Group::default();
                 group.classic.join(&join, reply, unique, &settings, now);
                 if !group.classic.is_deserted() {

@@ -34,6 +34,7 @@ use super::record::{Record, StoredGroup};
 use super::writes::{Batch, Kind, Write, Writes, error_for_client};
 use super::{Now, Reply, Settings, Topics, answer, own};
 use crate::protocol::ErrorCode;
+use crate::rarely::warn_rarely;
 
 pub use commits::Ticket;
 
@@ -263,6 +264,16 @@ impl Coordinator {
 
     fn group_ids(&self) -> Vec<StrBytes> {
         self.groups.keys().cloned().collect()
+    }
+
+    /// Refuses a request that would make one group too many. Loading takes any number.
+    fn check_room(&self, id: &StrBytes) -> Result<(), ErrorCode> {
+        let most = self.settings.max_groups;
+        if self.groups.len() < most || self.groups.contains_key(id) {
+            return Ok(());
+        }
+        warn_rarely!("refused a new group: max.groups.per.partition is {most}");
+        Err(ErrorCode::PolicyViolation)
     }
 
     /// Makes the group if there is none.

@@ -10,6 +10,8 @@ pub(super) struct Draft {
     pub image: ClusterImage,
     pub records: Vec<Record>,
     pub new_partitions: usize,
+    /// Counted when this decision is first asked for more.
+    pub old_partitions: Option<usize>,
     /// Counted when this decision first places a replica.
     pub load: Option<Load>,
 }
@@ -20,6 +22,7 @@ impl Draft {
             image: image.clone(),
             records: Vec::new(),
             new_partitions: 0,
+            old_partitions: None,
             load: None,
         }
     }

@@ -11,6 +11,7 @@ use crate::metadata::{
     check_topic_name, is_internal, record,
 };
 use crate::protocol::{ErrorCode, NodeId, TopicId};
+use crate::rarely::warn_rarely;
 
 /// The most partitions that one command may create, as in Kafka.
 pub const MAX_NEW_PARTITIONS: usize = 10_000;
@@ -54,6 +55,10 @@ impl Draft {
         });
         let edits = edits.collect::<Result<Vec<_>, _>>()?;
         let overrides = self.edit_topic(Overrides::new(), &edits)?;
+        // Groups and transactions must work in a cluster that is full.
+        if !is_internal(name) {
+            self.check_room(new.size())?;
+        }
         let placement = if new.assignments.is_empty() {
             self.place_new_topic(new)?
         } else {
@@ -73,6 +78,19 @@ impl Draft {
         }
         self.add_partitions(id, 0, placement);
         Ok(self.topic(name)?.summary())
+    }
+
+    fn check_room(&mut self, added: usize) -> Result<(), Refusal> {
+        let (image, new) = (&self.image, self.new_partitions);
+        let count = || image.topics().map(|it| it.partitions.len()).sum::<usize>() - new;
+        let now = *self.old_partitions.get_or_insert_with(count) + new;
+        let most = image.local().max_partitions;
+        if now + added <= most {
+            return Ok(());
+        }
+        let problem = format!("The cluster has {now} partitions, and max.partitions is {most}.");
+        warn_rarely!("refused {added} more partition(s). {problem}");
+        Err(Refusal::new(ErrorCode::PolicyViolation, problem))
     }
 
     fn check_new_name(&self, name: &str) -> Result<(), Refusal> {
@@ -216,6 +234,7 @@ impl Draft {
                 "A topic has at most {MAX_PARTITIONS_PER_TOPIC} partitions."
             ));
         }
+        self.check_room(wanted - now)?;
         let factor = topic.replication_factor();
         let existing = topic.partitions.iter().map(|state| &state.replicas);
         let placement = match &more.assignments {

@@ -4,7 +4,7 @@ use super::header::CHECKED_FROM;
 use super::walk::{Source, split_record, walk};
 use super::{BatchError, BatchHeader, Compression, HEADER_BYTES};
 use crate::protocol::Offset;
-use crate::protocol::codec::decompress;
+use crate::protocol::codec::{MAX_DECOMPRESSED_BYTES, decompress};
 
 /// The whole batches at the start of some bytes.
 ///
@@ -87,7 +87,8 @@ impl<'a> Batch<'a> {
     /// Visits each record's offset and timestamp, without holding the decompressed batch.
     pub fn for_each_timestamp(&self, mut visit: impl FnMut(Offset, i64)) -> Result<(), BatchError> {
         let header = &self.header;
-        walk(header, &self.bytes[HEADER_BYTES..], |_, record| {
+        let records = &self.bytes[HEADER_BYTES..];
+        walk(header, records, MAX_DECOMPRESSED_BYTES, |_, record| {
             visit(
                 header.offset_at(record.offset_delta),
                 header.timestamp_at(record.timestamp_delta_ms),

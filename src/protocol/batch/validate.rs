@@ -8,7 +8,7 @@ use super::{
     RecordFault, TimestampType,
 };
 use crate::protocol::Offset;
-use crate::protocol::codec::{Decoder, Encoder};
+use crate::protocol::codec::{Decoder, Encoder, MAX_DECOMPRESSED_BYTES};
 
 /// Each refused record costs a message in the reply, so a long list would dwarf the request.
 const MAX_RECORD_ERRORS: usize = 32;
@@ -18,6 +18,7 @@ const MAX_RECORD_ERRORS: usize = 32;
 pub struct BatchRules {
     /// `max.message.bytes`. It binds the batch as sent, and again after recompression.
     pub max_bytes: usize,
+    pub max_decompressed_bytes: usize,
     pub timestamp_type: TimestampType,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
@@ -33,6 +34,7 @@ impl Default for BatchRules {
     fn default() -> Self {
         Self {
             max_bytes: 1_048_588,
+            max_decompressed_bytes: MAX_DECOMPRESSED_BYTES,
             timestamp_type: TimestampType::CreateTime,
             timestamp_before_max_ms: i64::MAX,
             timestamp_after_max_ms: 3_600_000,
@@ -152,7 +154,8 @@ fn check_records(
     let (mut smallest_ms, mut largest_ms) = (i64::MAX, NO_TIMESTAMP);
     let mut misplaced = 0;
     let mut all_keyed = true;
-    walk(header, records, |index, record| {
+    let max_bytes = rules.max_decompressed_bytes;
+    walk(header, records, max_bytes, |index, record| {
         let timestamp_ms = base_ms.wrapping_add(record.timestamp_delta_ms);
         smallest_ms = smallest_ms.min(timestamp_ms);
         largest_ms = largest_ms.max(timestamp_ms);
@@ -180,7 +183,7 @@ fn check_records(
     }
 
     let mut errors = Vec::new();
-    walk(header, records, |index, record| {
+    walk(header, records, max_bytes, |index, record| {
         let timestamp_ms = base_ms.wrapping_add(record.timestamp_delta_ms);
         let in_range = (earliest_ms..=latest_ms).contains(&timestamp_ms);
         let fault = if rules.require_keys && !record.has_key {

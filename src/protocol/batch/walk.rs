@@ -237,6 +237,7 @@ fn walk_whole_records(
 pub(super) fn walk(
     header: &BatchHeader,
     records: &[u8],
+    max_decompressed_bytes: usize,
     mut visit: impl FnMut(i32, Outline),
 ) -> Result<(), BatchError> {
     let mut index = 0;
@@ -248,6 +249,7 @@ pub(super) fn walk(
         }
         compression => {
             let mut decoder = Decoder::new(compression, records);
+            decoder.limit(max_decompressed_bytes);
             while let window @ [_, ..] = decoder.fill()? {
                 let taken = walk_whole_records(window, &mut index, &mut visit)?;
                 let straddles = taken < window.len();

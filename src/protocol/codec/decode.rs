@@ -78,6 +78,7 @@ pub struct Decoder<'a> {
     start: usize,
     end: usize,
     total_bytes: usize,
+    max_bytes: usize,
 }
 
 impl<'a> Decoder<'a> {
@@ -90,7 +91,13 @@ impl<'a> Decoder<'a> {
             start: 0,
             end: 0,
             total_bytes: 0,
+            max_bytes: MAX_DECOMPRESSED_BYTES,
         }
+    }
+
+    /// Has it fail with [`CodecError::TooLarge`] sooner than it otherwise would.
+    pub fn limit(&mut self, max_bytes: usize) {
+        self.max_bytes = max_bytes;
     }
 
     /// The next bytes, or none once the input has ended properly.
@@ -112,7 +119,7 @@ impl<'a> Decoder<'a> {
         while self.end == 0 && !matches!(self.stage, Stage::End) {
             let produced = self.step();
             self.total_bytes += produced.unwrap_or(0);
-            if self.total_bytes > MAX_DECOMPRESSED_BYTES {
+            if self.total_bytes > self.max_bytes {
                 return Err(CodecError::TooLarge);
             }
             self.end = produced.ok_or(CodecError::Corrupt(self.compression))?;
@@ -230,7 +237,7 @@ impl<'a> Decoder<'a> {
         if claimed_bytes > block.len() * SNAPPY_MAX_RATIO {
             return None;
         }
-        if claimed_bytes > MAX_DECOMPRESSED_BYTES {
+        if claimed_bytes > self.max_bytes {
             // The caller refuses this many before it looks at the window.
             return Some(claimed_bytes);
         }

@@ -41,12 +41,37 @@ pub(super) fn decode<M: Guarded>(
     version: i16,
     flexible: bool,
 ) -> Result<M, FrameError> {
-    check::<M>(bytes, version, flexible)?;
-    M::decode(bytes, version).map_err(|error| FrameError::Undecodable(error.to_string()))
+    decode_within(bytes, version, flexible, usize::MAX).map(|(message, _)| message)
 }
 
-/// Returns the length of the message at the front of `bytes`.
+/// Refuses a decoded form above `max_bytes` too, and also returns the most that it takes.
+pub(super) fn decode_within<M: Guarded>(
+    bytes: &mut Bytes,
+    version: i16,
+    flexible: bool,
+    max_bytes: usize,
+) -> Result<(M, usize), FrameError> {
+    let (_, decoded_bytes) = measure::<M>(bytes, version, flexible)?;
+    if decoded_bytes > max_bytes {
+        return Err(FrameError::TooManyElements);
+    }
+    match M::decode(bytes, version) {
+        Ok(message) => Ok((message, decoded_bytes)),
+        Err(error) => Err(FrameError::Undecodable(error.to_string())),
+    }
+}
+
+#[cfg(test)]
 fn check<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> Result<usize, FrameError> {
+    measure::<M>(bytes, version, flexible).map(|(length, _)| length)
+}
+
+/// Returns the length of the message at the front of `bytes`, and the size of its decoded form.
+fn measure<M: Guarded>(
+    bytes: &[u8],
+    version: i16,
+    flexible: bool,
+) -> Result<(usize, usize), FrameError> {
     if !(M::VERSIONS.min..=M::VERSIONS.max).contains(&version) {
         return Err(FrameError::Malformed("version"));
     }
@@ -68,7 +93,10 @@ fn check<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> Result<usize
         name_bytes: 0,
     };
     match walk.structure(M::FIELDS) {
-        Ok(()) => Ok(bytes.len() - walk.rest.len()),
+        Ok(()) => Ok((
+            bytes.len() - walk.rest.len(),
+            budget_bytes - walk.budget_bytes,
+        )),
         Err(Stop::Malformed(field)) => Err(FrameError::Malformed(field.unwrap_or("tagged fields"))),
         Err(Stop::OverBudget) => Err(FrameError::TooManyElements),
     }

@@ -309,7 +309,16 @@ impl<D: Disk> State<D> {
                 segment_bytes,
             });
         }
+        let (known, most) = (
+            &self.producers.by_id,
+            self.config.max_producer_ids_per_partition,
+        );
+        // Markers and a coordinator's batches have no sequence numbers, and always have room.
+        let is_one_too_many = known.len() >= most
+            && header.base_sequence >= 0
+            && !known.contains_key(&header.producer_id);
         match header.has_producer_id() {
+            true if is_one_too_many => Err(AppendError::TooManyProducers(most)),
             true => self.producers.check(header, part),
             false => Ok(None),
         }

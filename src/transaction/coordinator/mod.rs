@@ -21,6 +21,7 @@ use crate::group::{self, Now, RECORD_OVERHEAD_BYTES, Reply, answer, error_for_cl
 use crate::protocol::batch::{Batch, HEADER_BYTES};
 use crate::protocol::fields::Encoded;
 use crate::protocol::{ErrorCode, LeaderEpoch};
+use crate::rarely::warn_rarely;
 
 /// How long a request is held. Others may be waiting behind it on its connection.
 pub(super) const HOLD_MS: i64 = 250;
@@ -141,6 +142,14 @@ impl Coordinator {
             && !(1..=self.settings.max_timeout_ms).contains(&timeout_ms)
         {
             return answer(reply, Err(ErrorCode::InvalidTransactionTimeout));
+        }
+        let most = self.settings.max_ids;
+        let is_init = matches!(request, Request::Init { .. });
+        if is_init && self.entries.len() >= most && !self.entries.contains_key(id) {
+            warn_rarely!(
+                "refused a new transactional id: max.transactional.ids.per.partition is {most}"
+            );
+            return answer(reply, Err(ErrorCode::PolicyViolation));
         }
         let (id, until_ms) = (own(id), now.steady_ms + HOLD_MS);
         let held = Held {

@@ -18,6 +18,7 @@ use crate::protocol::{LeaderEpoch, TopicId};
 const ID: StrBytes = StrBytes::from_static_str("id");
 const TIMEOUT_MS: i32 = 10_000;
 const SETTINGS: Settings = Settings {
+    max_ids: usize::MAX,
     max_timeout_ms: 60_000,
     timeout_check_interval_ms: 1_000,
     id_expiration_ms: 100_000,

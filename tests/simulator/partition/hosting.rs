@@ -21,6 +21,7 @@ use crate::records;
 const AUDIT_MS: i64 = 1_000;
 
 const TRANSACTION_SETTINGS: transaction::Settings = transaction::Settings {
+    max_ids: usize::MAX,
     max_timeout_ms: i32::MAX,
     timeout_check_interval_ms: 400,
     id_expiration_ms: 3_000,

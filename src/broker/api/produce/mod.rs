@@ -1,12 +1,12 @@
 //! Produce, in two stages. [`begin`] checks the batches where they were received and queues them with
 //! their owners, which fixes their order. [`Pending::finish`] waits for the appends and answers.
 
+mod dense;
 mod transactional;
 
 use std::pin::Pin;
 use std::rc::Rc;
 
-use bytes::Bytes;
 use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
     TopicProduceResponse,
@@ -17,6 +17,7 @@ use super::code_for_old_client;
 use super::redirect::Redirects;
 use crate::broker::authorize;
 use crate::broker::connection::{Closed, Connection};
+use crate::broker::limits::Charge;
 use crate::broker::partition::{Partition, Terms};
 use crate::broker::shard::Shard;
 use crate::broker::view::{HostedTopic, Route, TopicRef};
@@ -55,6 +56,7 @@ pub struct Pending {
     response: ProduceResponse,
     stored: Vec<Stored>,
     appends: Appends,
+    _charges: [Charge; 2],
 }
 
 enum Refusal {
@@ -64,7 +66,8 @@ enum Refusal {
 
 pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, FrameError> {
     let (shard, warden) = (&connection.shard, connection.warden());
-    let request: ProduceRequest = frame::decode_body(&header)?;
+    let (request, decoded) = connection.decode::<ProduceRequest>(&header)?;
+    let mut grown = connection.holder.charge(0);
     let (view, now_ms) = (shard.view(), runtime::now_ms());
     let mut response = ProduceResponse::default();
     let (mut batches, mut stored) = (Vec::new(), Vec::new());
@@ -110,15 +113,26 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
             {
                 shard.false_starts.note(&header);
             }
-            let checked = (routed.map_err(Refusal::Code)).and_then(|(topic, route)| {
-                check(topic, route, records, request.acks, header.version, now_ms)
+            let allowed = routed.and_then(|(topic, route)| {
+                check(topic, request.acks)?;
+                Ok((
+                    route,
+                    rules(&topic.topic.config, header.version, sent_bytes),
+                ))
             });
+            let checked = match allowed {
+                Ok((route, rules)) => (dense::validate(shard, records, rules, now_ms).await)
+                    .map(|batch| (route, batch))
+                    .map_err(Refusal::Batch),
+                Err(code) => Err(Refusal::Code(code)),
+            };
             match checked {
                 Ok((_, batch)) if batch.header.is_transactional() && transaction.is_none() => {
                     answer.error_code = ErrorCode::TransactionalIdAuthorizationFailed.code();
                 }
                 Ok((route, batch)) => {
                     grown_bytes += batch.records.len().saturating_sub(sent_bytes);
+                    grown.set(grown_bytes);
                     let terms = Terms {
                         acks,
                         timeout_ms: request.timeout_ms,
@@ -130,10 +144,11 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
             }
             named_records += answer.record_errors.len();
             partitions.push(answer);
-            if grown_bytes > MAX_GROWTH_BYTES {
+            if grown_bytes > MAX_GROWTH_BYTES || grown_bytes > 0 && shard.memory.is_full() {
                 let held = std::mem::take(&mut batches);
                 stored.extend(queue(shard, transaction, header.version, held).await.await);
                 grown_bytes = 0;
+                grown.set(0);
             }
         }
         let (name, id) = name.to_wire();
@@ -151,6 +166,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
         response,
         stored,
         appends: queue(shard, transaction, header.version, batches).await,
+        _charges: [decoded, grown],
     })
 }
 
@@ -176,28 +192,20 @@ async fn queue(
     }
 }
 
-fn check(
-    topic: &HostedTopic,
-    route: Route,
-    records: Bytes,
-    acks: i16,
-    version: i16,
-    now_ms: i64,
-) -> Result<(Route, ValidBatch), Refusal> {
+fn check(topic: &HostedTopic, acks: i16) -> Result<(), ErrorCode> {
     if !(-1..=1).contains(&acks) {
-        return Err(Refusal::Code(ErrorCode::InvalidRequiredAcks));
+        return Err(ErrorCode::InvalidRequiredAcks);
     }
     if is_internal(&topic.topic.name) {
-        return Err(Refusal::Code(ErrorCode::InvalidTopicException));
+        return Err(ErrorCode::InvalidTopicException);
     }
-    let rules = rules(&topic.topic.config, version);
-    let batch = batch::validate(records, &rules, now_ms).map_err(Refusal::Batch)?;
-    Ok((route, batch))
+    Ok(())
 }
 
-fn rules(config: &TopicConfig, version: i16) -> BatchRules {
+fn rules(config: &TopicConfig, version: i16, batch_bytes: usize) -> BatchRules {
     BatchRules {
         max_bytes: config.max_message_bytes as usize,
+        max_decompressed_bytes: dense::allowance_bytes(batch_bytes),
         timestamp_type: config.message_timestamp_type,
         timestamp_before_max_ms: config.message_timestamp_before_max_ms,
         timestamp_after_max_ms: config.message_timestamp_after_max_ms,

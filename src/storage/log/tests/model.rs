@@ -9,8 +9,8 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 
 use super::*;
-use crate::storage::limit_open_files;
 use crate::storage::sim::Faults;
+use crate::storage::{Descriptors, limit_open_files};
 
 const STEPS: usize = 120;
 const PRODUCERS: usize = 3;
@@ -33,7 +33,7 @@ pub(super) fn for_each_seed(default_count: u64, run: impl Fn(u64)) {
         let _named = Named(seed);
         fastrand::seed(seed);
         // With every third seed, the logs have to borrow their seats.
-        limit_open_files(1024);
+        limit_open_files(Descriptors::new(1024, 1));
         if seed % 3 == 2 {
             std::iter::from_fn(Seat::lasting).for_each(std::mem::forget);
         }

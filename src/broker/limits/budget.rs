@@ -1,0 +1,62 @@
+//! The memory budget, and how it is divided between the shards and their uses.
+
+use crate::config::BrokerConfig;
+
+/// What an idle connection is taken to cost.
+pub const CONNECTION_BYTES: usize = 4096;
+/// With its keys, and the records that it has read too far.
+const TLS_CONNECTION_BYTES: usize = 48 << 10;
+const LEAST_SHARD_BYTES: usize = 16 << 20;
+/// Stands for the limit where the host does not tell it.
+const ASSUMED_LIMIT_BYTES: u64 = 2 << 30;
+/// More than these would make no shard faster.
+const AMPLE_FRAME_BYTES: usize = 384 << 20;
+const AMPLE_BUFFER_BYTES: usize = 64 << 20;
+/// Under any budget there is room for a request with several batches of the default largest size.
+const LEAST_REQUEST_BYTES: usize = 4 << 20;
+
+/// All but the first field are one shard's.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub total_bytes: usize,
+    /// For requests that are being received or written.
+    pub frame_bytes: usize,
+    /// For decoded requests, recompressed batches and replies.
+    pub work_bytes: usize,
+    pub read_ahead_bytes: usize,
+    pub pool_bytes: usize,
+    pub session_bytes: usize,
+    pub compaction_bytes: usize,
+    /// Binds a request as it is sent, and again once it is decoded.
+    pub largest_request_bytes: usize,
+}
+
+impl Budget {
+    /// The other half of `limit_bytes` is left to what is stored, to sockets and to the page cache.
+    pub fn new(config: &BrokerConfig, limit_bytes: Option<u64>, shards: usize) -> Self {
+        let given = |bytes: i64| usize::try_from(bytes).ok().filter(|&bytes| bytes > 0);
+        let half = (limit_bytes.unwrap_or(ASSUMED_LIMIT_BYTES) / 2) as usize;
+        let shard = (given(config.memory_budget_bytes).unwrap_or(half) / shards)
+            .clamp(LEAST_SHARD_BYTES, usize::MAX / 2 / shards);
+        let queued = given(config.queued_max_request_bytes).map(|bytes| bytes / shards);
+        Self {
+            total_bytes: shard * shards,
+            frame_bytes: queued.unwrap_or(AMPLE_FRAME_BYTES).min(shard / 4),
+            work_bytes: shard / 8,
+            read_ahead_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
+            pool_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
+            session_bytes: shard / 16,
+            compaction_bytes: shard / 16,
+            largest_request_bytes: LEAST_REQUEST_BYTES.max(shard / 8),
+        }
+    }
+
+    /// How many there is room for.
+    pub fn connections(&self, with_tls: bool) -> usize {
+        let each_bytes = match with_tls {
+            true => TLS_CONNECTION_BYTES,
+            false => CONNECTION_BYTES,
+        };
+        self.total_bytes / 4 / each_bytes
+    }
+}

@@ -1,0 +1,11 @@
+//! What keeps clients from using up the broker: the memory budget, the limits on connections, and
+//! byte quotas. `docs/limits.md` states them.
+
+mod budget;
+mod connections;
+mod eviction;
+mod memory;
+
+pub use budget::{Budget, CONNECTION_BYTES};
+pub use connections::{Connections, Pass, Refusal};
+pub use memory::{Charge, Holder, Memory};

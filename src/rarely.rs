@@ -1,0 +1,52 @@
+//! Warnings that a client can cause at will, and so must not flood the log.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+const INTERVAL: Duration = Duration::from_secs(10);
+
+/// When one warning was last logged, and how often it has been left out since.
+pub struct Pace(Mutex<Option<(Instant, u64)>>);
+
+impl Pace {
+    pub const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    /// How many were left out before this one, or `None` to leave it out too.
+    pub fn admit(&self, now: Instant) -> Option<u64> {
+        match &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some((logged, left_out)) if now < *logged + INTERVAL => {
+                *left_out += 1;
+                None
+            }
+            last => Some(last.replace((now, 0)).map_or(0, |(_, left_out)| left_out)),
+        }
+    }
+}
+
+/// Like `warn!`, at most once in ten seconds for each place that uses it.
+macro_rules! warn_rarely {
+    ($($message:tt)*) => {{
+        static PACE: $crate::rarely::Pace = $crate::rarely::Pace::new();
+        match PACE.admit(std::time::Instant::now()) {
+            Some(0) => tracing::warn!($($message)*),
+            Some(left_out) => tracing::warn!(left_out, $($message)*),
+            None => {}
+        }
+    }};
+}
+pub(crate) use warn_rarely;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeats_are_counted_and_left_out_for_an_interval() {
+        let (pace, start) = (Pace::new(), Instant::now());
+        let at = |seconds| pace.admit(start + Duration::from_secs(seconds));
+        let admitted = [0, 1, 9, 10, 11, 60].map(at);
+        assert_eq!(admitted, [Some(0), None, None, Some(2), None, Some(1)]);
+    }
+}
