@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use tracing::{info, warn};
 
 use super::certificates::Reloader;
-use super::limits::{Budget, Connections};
+use super::limits::{Budget, Connections, SharedLedger};
 use super::partition::Ending;
 use super::passwords::Passwords;
 use super::shard::{Node, Shard, ShardId};
@@ -204,6 +204,7 @@ impl Broker {
         let (budget_mib, most) = (budget.total_bytes >> 20, admission.most);
         info!("memory.budget.bytes is {budget_mib} MiB, and max.connections {most}");
         let node = Arc::new(Node {
+            ledger: SharedLedger::new(&config),
             config,
             data_dir: data_dir.path().to_owned(),
             control,

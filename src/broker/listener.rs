@@ -105,7 +105,9 @@ pub async fn accept(shard: Rc<Shard>, acceptor: Acceptor, name: Arc<str>) {
         counts[target.0].fetch_add(1, Relaxed);
         shard.post(target, move |shard| {
             runtime::spawn(async move {
-                pin!(connection::serve(shard.clone(), stream, peer, name, &pass)).or(pass.lapsed()).await;
+                pin!(connection::serve(shard.clone(), stream, peer, name, &pass))
+                    .or(pass.lapsed())
+                    .await;
                 shard.buffers.note_freed(CONNECTION_BYTES);
                 shard.node.connections[target.0].fetch_sub(1, Relaxed);
             });

@@ -21,7 +21,7 @@ use super::drain::Requests;
 use super::fetch::Bells;
 use super::follower::Fetchers;
 use super::liaison::Liaison;
-use super::limits::{Budget, Connections, Memory};
+use super::limits::{Budget, Connections, Memory, SharedLedger};
 use super::partition::{FalseStarts, Partition};
 use super::passwords::Passwords;
 use super::reconcile::Reconciler;
@@ -57,6 +57,7 @@ pub struct Node {
     pub connections: Vec<AtomicUsize>,
     pub budget: Budget,
     pub admission: Arc<Connections>,
+    pub ledger: SharedLedger,
     pub fetch_sessions: AtomicUsize,
     pub throttles: Throttles,
     pub listeners: Listeners,
@@ -160,6 +161,10 @@ impl Shard {
 
     pub fn image(&self) -> Arc<ClusterImage> {
         self.view.borrow().image.clone()
+    }
+
+    pub fn has_quotas(&self) -> bool {
+        !self.view.borrow().image.quotas().is_empty()
     }
 
     pub(super) fn publish(&self, view: Arc<View>) {

@@ -113,6 +113,10 @@ table! {
             Setting::unset("max.connections.per.ip.overrides", List);
         /// The most partitions in the cluster. The controller's value counts.
         max_partitions: usize = Setting::new("max.partitions", Int(1), "200000");
+        /// A quiet client may use its byte quota for this many windows, less one, at once.
+        quota_window_num: u64 = Setting::new("quota.window.num", Int(1), "11");
+        /// The length of each of those windows.
+        quota_window_size_seconds: u64 = Setting::new("quota.window.size.seconds", Int(1), "1");
         /// The most record bytes in one Fetch response, unless its first batch is larger.
         fetch_max_bytes: usize = Setting::new("fetch.max.bytes", Int(1024), "57671680");
         /// How many fetch sessions are kept.

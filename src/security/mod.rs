@@ -4,6 +4,7 @@ pub mod acl;
 mod client;
 mod listener;
 mod principal;
+pub mod quota;
 pub mod sasl;
 pub mod scram;
 mod settings;

@@ -7,6 +7,7 @@ mod admin;
 mod client;
 mod cluster;
 mod process;
+mod quotas;
 mod records;
 mod security;
 mod shell;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 pub use client::{Client, error_of, text, topic_name};
 pub use cluster::{Cluster, Placement};
 pub use process::{Broker, BrokerBuilder, Port, hayase, signal};
+pub use quotas::{QuotaEntity, alter_quotas};
 pub use records::{
     Stored, batch, batch_of, edit_header, fetch_request, keyed_batch, now_ms, produce_request,
     stored_records,

@@ -14,9 +14,11 @@ use super::{Context, code_for_old_client};
 use crate::broker::LogRange;
 use crate::broker::connection::Connection;
 use crate::broker::fetch::{Limits, Mismatch, Outcome, READ_COMMITTED, Readers, follower_of};
+use crate::broker::limits::Meter;
 use crate::broker::view::TopicRef;
 use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, TopicId};
+use crate::security::quota::Direction;
 use crate::storage::transactions::Aborted;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
@@ -41,18 +43,30 @@ pub(super) async fn answer(
         }
         _ => readers.choose(&cx.shard, &request, cx.version),
     };
-    let (limits, isolation_level) = (limits(cx, &request), request.isolation_level);
+    let meter = Meter::of(connection, Direction::Fetch, &cx.client_id);
+    let meter = meter.filter(|_| follower_of(&request).is_none());
+    let limits = limits(cx, &request, meter.as_ref());
+    let isolation_level = request.isolation_level;
     let id = header.correlation_id;
     // The client decides how long the wait is, and how large the frame.
     drop((header, request));
     let mut response = FetchResponse::default();
+    response.throttle_time_ms = meter.as_ref().map_or(0, |meter| meter.record(0));
     let mut ranges = Vec::new();
     match chosen {
+        // Clients take an empty answer with no session to mean that none was opened.
+        Ok(chosen) if response.throttle_time_ms > 0 => {
+            response.session_id = if chosen.full { 0 } else { chosen.session_id };
+        }
         Ok(chosen) => {
             charge.set(chosen.reader.size_bytes());
             let outcomes = chosen.reader.fetch(limits, chosen.full, connection).await;
             response.session_id = chosen.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
+            if let Some(meter) = meter {
+                let bytes = ranges.iter().flatten().map(|range| range.length).sum();
+                response.throttle_time_ms = meter.record(bytes);
+            }
             if cx.version >= FIRST_VERSION_WITH_LEADERS {
                 redirect(cx, &mut response);
             }
@@ -94,9 +108,10 @@ fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
     response
 }
 
-fn limits(cx: &Context, request: &FetchRequest) -> Limits {
+fn limits(cx: &Context, request: &FetchRequest, meter: Option<&Meter<'_>>) -> Limits {
     let max_bytes = usize::try_from(request.max_bytes).unwrap_or(0);
     let max_bytes = max_bytes.min(cx.shard.config().fetch_max_bytes);
+    let max_bytes = meter.map_or(max_bytes, |meter| max_bytes.min(meter.burst_bytes()));
     Limits {
         min_bytes: usize::try_from(request.min_bytes)
             .unwrap_or(0)

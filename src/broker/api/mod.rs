@@ -4,6 +4,7 @@ mod acls;
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
 mod admin;
+mod alter_client_quotas;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_user_scram_credentials;
@@ -18,6 +19,7 @@ mod delete_groups;
 mod delete_records;
 mod delete_topics;
 mod describe_acls;
+mod describe_client_quotas;
 mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
@@ -120,6 +122,7 @@ pub async fn answer(
     dispatch! {
         AddOffsetsToTxn => add_offsets_to_txn,
         AddPartitionsToTxn => add_partitions_to_txn,
+        AlterClientQuotas => alter_client_quotas,
         AlterConfigs => alter_configs,
         AlterPartitionReassignments => alter_partition_reassignments,
         AlterUserScramCredentials => alter_user_scram_credentials,
@@ -133,6 +136,7 @@ pub async fn answer(
         DeleteGroups => delete_groups,
         DeleteTopics => delete_topics,
         DescribeAcls => describe_acls,
+        DescribeClientQuotas => describe_client_quotas,
         DescribeCluster => describe_cluster,
         DescribeConfigs => describe_configs,
         DescribeGroups => describe_groups,

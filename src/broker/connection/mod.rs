@@ -32,7 +32,7 @@ pub use self::output::Output;
 use super::api::{self, Context, PendingProduce};
 use super::drain::Unanswered;
 use super::fetch::Readers;
-use super::limits::{Charge, Holder, Pass, Refusal};
+use super::limits::{Charge, Holder, Pass, Refusal, Throttle};
 use super::shard::Shard;
 use super::stream::Stream;
 use crate::protocol::ErrorCode;
@@ -82,6 +82,7 @@ pub struct Connection {
     identity: Identity,
     pub output: RefCell<Output>,
     pub holder: Rc<Holder>,
+    pub throttle: Throttle,
     /// For `output`.
     queued: RefCell<Charge>,
     peer: SocketAddr,
@@ -115,6 +116,7 @@ pub async fn serve(
     let connection = Connection {
         queued: RefCell::new(holder.charge(0)),
         holder,
+        throttle: Throttle::default(),
         shard,
         socket,
         identity,
@@ -226,6 +228,7 @@ impl Connection {
                 self.produces_in_flight.get() < MAX_PRODUCES_IN_FLIGHT
                     && !self.output.borrow().is_backlogged()
             };
+            self.throttle.unmuted().await;
             self.progress.wait_until(has_room).await;
             let result = match input.next_frame().await {
                 Ok(frame) => {

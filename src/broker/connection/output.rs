@@ -39,7 +39,9 @@ impl Output {
     pub(super) async fn send(&mut self, connection: &Connection) -> io::Result<()> {
         if self.ranges.is_empty() {
             connection.socket.send(&self.bytes, false).await?;
-        } else if let Some(plain) = connection.socket.unencrypted() && self.ranges.iter().all(|(_, range)| is_spliced(range)) {
+        } else if let Some(plain) = connection.socket.unencrypted()
+            && self.ranges.iter().all(|(_, range)| is_spliced(range))
+        {
             Box::pin(self.send_spliced(connection, plain)).await?;
         } else {
             Box::pin(self.send_with_ranges(connection)).await?;

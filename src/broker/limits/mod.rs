@@ -5,7 +5,9 @@ mod budget;
 mod connections;
 mod eviction;
 mod memory;
+mod quotas;
 
 pub use budget::{Budget, CONNECTION_BYTES};
 pub use connections::{Connections, Pass, Refusal};
 pub use memory::{Charge, Holder, Memory};
+pub use quotas::{Meter, SharedLedger, Throttle};

@@ -240,6 +240,16 @@ shapes! {
             name: string, mechanism: i8, iterations: i32, salt: bytes, salted_password: bytes,
         }],
     }
+    DescribeClientQuotasRequest {
+        components: [{ entity_type: string, match_type: i8, _match: string }], strict: bool,
+    }
+    AlterClientQuotasRequest {
+        entries: [{
+            entity: [{ entity_type: string, entity_name: string }],
+            ops: [{ key: string, value: f64, remove: bool }],
+        }],
+        validate_only: bool,
+    }
     DescribeQuorumRequest {
         topics: [{ topic_name: string, partitions: [{ partition_index: i32 }] }],
     }

@@ -353,6 +353,20 @@ shapes! {
     AlterUserScramCredentialsResponse {
         throttle_time_ms: i32, results: [{ user: string, error_code: i16, error_message: string }],
     }
+    DescribeClientQuotasResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        entries: [{
+            entity: [{ entity_type: string, entity_name: string }],
+            values: [{ key: string, value: f64 }],
+        }],
+    }
+    AlterClientQuotasResponse {
+        throttle_time_ms: i32,
+        entries: [{
+            error_code: i16, error_message: string,
+            entity: [{ entity_type: string, entity_name: string }],
+        }],
+    }
     DescribeQuorumResponse {
         error_code: i16, error_message: string = 2..,
         topics: [{

@@ -91,6 +91,7 @@ macro_rules! shapes {
     (@kind u16) => { super::Kind::Fixed(2) };
     (@kind i32) => { super::Kind::Fixed(4) };
     (@kind i64) => { super::Kind::Fixed(8) };
+    (@kind f64) => { super::Kind::Fixed(8) };
     (@kind uuid) => { super::Kind::Fixed(16) };
     (@kind string) => { super::Kind::String };
     (@kind bytes) => { super::Kind::Bytes };

@@ -77,7 +77,7 @@ fn cases() -> Vec<Case> {
         LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
         ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest DeleteRecordsRequest
         AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest DescribeTransactionsRequest
-        ListTransactionsRequest SaslHandshakeRequest SaslAuthenticateRequest
+        ListTransactionsRequest DescribeClientQuotasRequest AlterClientQuotasRequest SaslHandshakeRequest SaslAuthenticateRequest
         CreateAclsRequest DeleteAclsRequest
         DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest
         InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest

@@ -4,6 +4,7 @@ mod capped;
 mod connections;
 mod counts;
 mod memory;
+mod quotas;
 
 use kafka_protocol::messages::ApiVersionsRequest;
 use socket2::{Domain, Socket, Type};

@@ -14,6 +14,7 @@ mod groups;
 mod offsets;
 mod placement;
 mod produce;
+mod quotas;
 mod reply;
 mod run;
 mod topics;
@@ -44,6 +45,7 @@ const SCENES: &[&[Scene]] = &[
     fetch::SCENES,
     offsets::SCENES,
     configs::SCENES,
+    quotas::SCENES,
     groups::SCENES,
     commits::SCENES,
     consumer_groups::SCENES,

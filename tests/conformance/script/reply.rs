@@ -13,6 +13,7 @@ const IDENTIFIERS: &[&str] = &[
     "group_id",
     "transactional_id",
     "key",
+    "entity_type",
     "member_id",
     "api_key",
     "node_id",

@@ -17,7 +17,7 @@ use super::code_for_old_client;
 use super::redirect::Redirects;
 use crate::broker::authorize;
 use crate::broker::connection::{Closed, Connection};
-use crate::broker::limits::Charge;
+use crate::broker::limits::{Charge, Meter};
 use crate::broker::partition::{Partition, Terms};
 use crate::broker::shard::Shard;
 use crate::broker::view::{HostedTopic, Route, TopicRef};
@@ -29,6 +29,7 @@ use crate::protocol::{ErrorCode, Offset};
 use crate::replication::Acks;
 use crate::runtime;
 use crate::security::acl::{Operation, ResourceType};
+use crate::security::quota::Direction;
 use crate::storage::Appended;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
@@ -70,6 +71,9 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
     let mut grown = connection.holder.charge(0);
     let (view, now_ms) = (shard.view(), runtime::now_ms());
     let mut response = ProduceResponse::default();
+    if let Some(meter) = Meter::of(connection, Direction::Produce, &header.client_id) {
+        response.throttle_time_ms = meter.record(header.body.len());
+    }
     let (mut batches, mut stored) = (Vec::new(), Vec::new());
     let (mut grown_bytes, mut named_records) = (0, 0);
     let acks = match request.acks {
