@@ -133,6 +133,23 @@ impl Context {
         }
     }
 
+    /// A follower's fetches commit records, so without an authorizer not even a super user may send one.
+    pub(super) fn authorize_follower(&self) -> Result<(), ErrorCode> {
+        match self.is_node || self.shard.config().has_authorizer() {
+            true => self.authorize_node(),
+            false => Err(ErrorCode::ClusterAuthorizationFailed),
+        }
+    }
+
+    /// Without an authorizer anyone may set passwords, and must not become a super user that way.
+    pub(super) fn authorize_credential(&self, user: &str) -> Result<(), ErrorCode> {
+        let config = self.shard.config();
+        match !config.has_authorizer() && config.super_users.contains(user) {
+            true => self.authorize_node(),
+            false => Ok(()),
+        }
+    }
+
     pub(super) fn authorize_node(&self) -> Result<(), ErrorCode> {
         if self.may_act_as_node() {
             return Ok(());

@@ -65,11 +65,19 @@ impl Watched {
         let Some(now) = now.filter(|_| is_due) else {
             return;
         };
-        let name = &settings.name;
+        let (name, before) = (&settings.name, self.listener.own_principal());
         match now.and_then(|contents| self.listener.reload(contents)) {
             Ok(true) => info!("listener {name} has reloaded its certificates"),
             Ok(false) => {}
             Err(error) => warn!("listener {name} keeps its old certificates: {error}"),
+        }
+        if let (Some(before), Some(now)) = (before, self.listener.own_principal())
+            && before != now
+        {
+            warn!(
+                "on listener {name} this node was {before} and is now {now}; unless both are in \
+                 super.users on every node, the nodes will refuse each other"
+            );
         }
     }
 }

@@ -107,11 +107,15 @@ impl Stream {
 
     /// As [`Stream::readable`], when the peer has announced `missing_bytes` more.
     pub async fn readable_for(&self, missing_bytes: usize) {
-        match self.tls {
-            None => self.socket.readable_for(missing_bytes).await,
-            // Some of those bytes may have been read already, as part of a record.
-            Some(_) => self.readable().await,
+        let Some(tls) = &self.tls else {
+            return self.socket.readable_for(missing_bytes).await;
+        };
+        if !self.has_read_ahead() {
+            // Records are longer than their data, so at least this much is still to come.
+            let to_come = missing_bytes.saturating_sub(tls.borrow().session.held().len());
+            self.socket.readable_for(to_come).await;
         }
+        runtime::yield_if_needed().await;
     }
 
     /// Completes when something has really arrived, or the stream has ended.

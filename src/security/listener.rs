@@ -143,7 +143,8 @@ impl Listener {
         Identity { principal, is_node }
     }
 
-    fn own_principal(&self) -> Option<Principal> {
+    /// What other nodes know this one as.
+    pub fn own_principal(&self) -> Option<Principal> {
         match &self.settings.login {
             Some(login) => Some(Principal::user(login.user.as_str())),
             None => self.loaded()?.own_principal.clone(),

@@ -27,6 +27,7 @@ pub(super) async fn handle(
     let (mut names, mut changes) = (Vec::new(), Vec::new());
     for ((name, mechanism, new), unique) in asked {
         let fit = admitted.clone().and(unique.map_err(admin::as_duplicate));
+        let fit = fit.and_then(|()| cx.authorize_credential(name).map_err(denied));
         changes.push(fit.and_then(|()| change(name, mechanism, new)));
         names.push(name.clone());
         runtime::yield_if_needed().await;

@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use futures_lite::FutureExt;
 use kafka_protocol::messages::{
     ApiKey, SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
     SaslHandshakeResponse,
@@ -27,6 +28,8 @@ use crate::security::{Identity, Listener, Principal, Protocol};
 
 /// Memory is taken in steps of this size, as the bytes arrive.
 const READ_BYTES: usize = 1024;
+/// A client asks again after each version that we lack. More answers than this could pile up unread.
+const MAX_VERSION_REQUESTS: usize = 8;
 /// For each shard, so that strangers cannot fill the log.
 const WARNINGS_PER_SECOND: u32 = 10;
 
@@ -107,7 +110,13 @@ impl<'a> Gate<'a> {
                 false => (None, self.next_frame().await?),
             };
             let arrived = Instant::now();
-            let error = match self.step(&mut exchange, &token).await {
+            let step = async { Ok(self.step(&mut exchange, &token).await) };
+            // A peer that gives up also gives up its place in the queue.
+            let left = async {
+                self.stream.hung_up().await;
+                Err(refusal("it left before its password was checked"))
+            };
+            let error = match step.or(left).await? {
                 Ok((reply, identity)) => {
                     self.send_token(request, reply).await?;
                     match identity {
@@ -119,7 +128,7 @@ impl<'a> Gate<'a> {
             };
             // Counted from the token, so that the time does not tell how much was checked.
             let delay = self.listener.settings.failure_delay;
-            runtime::sleep_until(arrived + delay).await;
+            (runtime::sleep_until(arrived + delay).or(self.stream.hung_up())).await;
             if let Some(request) = request {
                 let response = SaslAuthenticateResponse::default()
                     .with_error_code(ErrorCode::SaslAuthenticationFailed.code())
@@ -184,7 +193,7 @@ impl<'a> Gate<'a> {
 
     /// The next request but ApiVersions, which is answered on the way.
     async fn next_request(&self, expected: ApiKey) -> io::Result<Request> {
-        loop {
+        for _ in 0..=MAX_VERSION_REQUESTS {
             match frame::parse_request(self.next_frame().await?) {
                 Ok(request) if request.api == expected => return Ok(request),
                 Ok(request) if request.api == ApiKey::ApiVersions => {
@@ -205,6 +214,7 @@ impl<'a> Gate<'a> {
                 Err(error) => return Err(refusal(error)),
             }
         }
+        Err(refusal("it keeps sending ApiVersions"))
     }
 
     async fn next_frame(&self) -> io::Result<Bytes> {

@@ -38,6 +38,8 @@ pub struct Link {
     has_hurried: bool,
     /// How long the leader may stay silent.
     patience: Duration,
+    /// Small until the other side has shown that it is a broker.
+    max_response_bytes: usize,
 }
 
 impl Link {
@@ -56,10 +58,12 @@ impl Link {
                 correlation_id: 0,
                 has_hurried: false,
                 patience,
+                max_response_bytes: listener.settings.max_login_bytes,
             };
             if let Some(login) = &listener.settings.login {
                 link.log_in(login, &shard.buffers).await?;
             }
+            link.max_response_bytes = usize::MAX;
             Ok(link)
         };
         Box::pin(stream::within(listener.settings.setup_limit, set_up)).await
@@ -172,6 +176,7 @@ impl Link {
     async fn receive(&self, mut buffer: Buffer, buffers: &Buffers) -> io::Result<Bytes> {
         self.fill(&mut buffer.bytes, LENGTH_BYTES).await?;
         let claimed = usize::try_from((&buffer.bytes[..]).get_i32()).ok();
+        let claimed = claimed.filter(|size| *size <= self.max_response_bytes);
         let size = claimed.map(|size| LENGTH_BYTES + size);
         let size = size.filter(|size| *size >= buffer.bytes.len());
         let size = size.ok_or_else(|| io::Error::other("it sent no Kafka response"))?;

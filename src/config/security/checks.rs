@@ -2,6 +2,7 @@
 
 use super::keys::{self, CLIENT_AUTH, INTER_BROKER_PROTOCOL, JAAS, MAP, PREFIX};
 use super::{Plan, Scope};
+use crate::config::listeners::{self, Endpoint};
 use crate::config::load::{ConfigError, Entries, Entry, Warning};
 use crate::config::setting::{Key, Kind};
 use crate::config::table::BrokerConfig;
@@ -42,6 +43,9 @@ pub fn check(
     let Plan { clients, quorum } = config.plan().map_err(blame)?;
     let all: Vec<_> = clients.iter().chain(&quorum).collect();
     let is_secured = all.iter().any(|it| it.protocol != Protocol::Plaintext);
+    if clients.iter().all(|it| it.protocol == Protocol::Plaintext) {
+        check_replaced(config, entries)?;
+    }
     let mut idle = Vec::new();
     for (key, entry) in &entries.winners {
         let Some(row) = keys::row_of(key) else {
@@ -81,6 +85,24 @@ pub fn check(
                     format_args!("{PREFIX}{}.{CLIENT_AUTH}", name.to_ascii_lowercase())
                 )));
             }
+        }
+    }
+    Ok(())
+}
+
+/// `--listen` makes a PLAINTEXT listener, which must not take a secured one's place unnoticed.
+fn check_replaced(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigError> {
+    let Some(old) = entries.replaced.get("listeners") else {
+        return Ok(());
+    };
+    let controller = config.controller_listener_name();
+    for Endpoint { name, .. } in listeners::parse(&old.value).unwrap_or_default() {
+        let protocol = config.protocol_of(&name).ok().flatten().unwrap_or_default();
+        if protocol != Protocol::Plaintext && name != controller {
+            return Err(old.error(format_args!(
+                "listener {name} uses {protocol}, and --listen or another `listeners` would replace \
+                 it with PLAINTEXT; give the listeners in one place"
+            )));
         }
     }
     Ok(())

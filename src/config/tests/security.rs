@@ -77,6 +77,14 @@ fn protection_that_would_be_missing_stops_the_start() {
 }
 
 #[test]
+fn a_flag_may_move_a_secured_listener_but_not_strip_it() {
+    let with = |flag| read("listeners=SASL_SSL://:1", &[], &[("listeners", flag)]);
+    with("SASL_SSL://:2").unwrap();
+    let error = with("PLAINTEXT://:2").unwrap_err();
+    assert!(error.contains("replace it with PLAINTEXT"), "{error}");
+}
+
+#[test]
 fn settings_that_protect_nothing_get_a_warning() {
     for (file, expected) in [
         (

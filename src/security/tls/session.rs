@@ -13,8 +13,8 @@ use super::explain;
 
 /// The largest record on the wire that any cipher here makes.
 pub const MAX_RECORD_BYTES: usize = (16 << 10) + 256 + 5;
-/// A handshake message may span records, up to 64 KiB.
-const MAX_HELD_BYTES: usize = 96 << 10;
+/// A handshake message may span records. Java has the same limit for one.
+const MAX_HELD_BYTES: usize = 32 << 10;
 
 enum Connection {
     Client(UnbufferedClientConnection),

@@ -162,6 +162,22 @@ fn carry(to: &mut Session, bytes: &[u8], piece: usize) -> io::Result<Vec<u8>> {
 }
 
 #[test]
+fn a_stranger_cannot_make_a_session_hold_a_large_handshake_message() {
+    let (certificate, key) = any_certificate();
+    let (config, _) = both_sides(&[
+        ("ssl.keystore.key", &key),
+        ("ssl.keystore.certificate.chain", &certificate),
+        ("ssl.truststore.certificates", &certificate),
+    ])
+    .unwrap();
+    let mut server = Session::server(config).unwrap();
+    // A record of 12 KiB, whose first bytes can be read as the start of a hello of 60 KiB.
+    let record = [&[22, 3, 3, 0x30, 0, 1, 0, 0xf0, 0][..], &[0; 0x3000 - 4]].concat();
+    let accepted = (0..4).take_while(|_| carry(&mut server, &record, record.len()).is_ok());
+    assert_eq!(accepted.count(), 2);
+}
+
+#[test]
 fn a_session_survives_any_cuts_and_no_change() {
     let (certificate, key) = any_certificate();
     let message: Vec<u8> = (0..40_000_u32).map(|i| i as u8).collect();

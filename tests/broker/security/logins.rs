@@ -1,5 +1,7 @@
 //! SASL logins, and what a peer can do without one.
 
+use std::net::Shutdown;
+
 use hayase::protocol::ErrorCode::*;
 use hayase::security::sasl::ClientExchange;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -151,16 +153,27 @@ fn before_its_login_a_peer_gets_only_what_a_login_needs() {
 }
 
 #[test]
-fn a_peer_that_never_logs_in_is_closed_even_if_it_keeps_talking() {
+fn a_peer_that_never_logs_in_is_closed() {
     let broker = start(&[("socket.connection.setup.timeout.ms", "200")]);
     broker.client().assert_closed();
-    let mut talkative = broker.client();
-    wait_until("the connection to be closed", || {
-        talkative
-            .try_call(0, &ApiVersionsRequest::default())
-            .is_err()
-    });
     broker.wait_for_log("longer than socket.connection.setup.timeout.ms");
+}
+
+#[test]
+fn a_peer_that_gives_up_or_only_asks_for_versions_is_not_kept_until_the_deadline() {
+    let broker = start(&[
+        ("socket.connection.setup.timeout.ms", "600000"),
+        ("connection.failed.authentication.delay.ms", "600000"),
+    ]);
+    let mut impatient = broker.client();
+    impatient.call(0, &handshake("PLAIN"));
+    impatient.write_raw(b"\0\0\0\x04\0a\0b").unwrap();
+    impatient.stream().shutdown(Shutdown::Write).unwrap();
+    impatient.assert_closed();
+
+    let (mut talkative, request) = (broker.client(), ApiVersionsRequest::default());
+    let answered = (0..100).take_while(|_| talkative.try_call(0, &request).is_ok());
+    assert_eq!(answered.count(), 9);
 }
 
 #[test]

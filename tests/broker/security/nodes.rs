@@ -1,8 +1,11 @@
 //! Secured clusters: replication, markers and the quorum work, and only for nodes.
 
 use hayase::metadata::TRANSACTIONS_TOPIC;
+use hayase::protocol::ErrorCode::*;
 use hayase::security::ClientSecurity;
-use kafka_protocol::messages::MetadataRequest;
+use hayase::security::scram::Mechanism::Sha256;
+use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
+use kafka_protocol::messages::{AlterUserScramCredentialsRequest, MetadataRequest};
 
 use super::MAP;
 use crate::support::*;
@@ -34,14 +37,16 @@ fn replicate_a_transaction(cluster: &Cluster) {
     }
 }
 
-/// Whether partition 0's leader serves this client as one of its followers.
+/// Whether partition 0's leader lets this client speak for one of its followers.
 fn passes_for_a_follower(cluster: &Cluster, security: &ClientSecurity) -> bool {
     let (leader, follower) = (cluster.leader(TOPIC, 0), cluster.followers(TOPIC, 0)[0]);
     let mut client = cluster.node(leader).client_as(security);
     let end = cluster.client(leader).end_offset(TOPIC, 0);
-    let request = fetch_request(TOPIC, 0, end).with_replica_id(follower.into());
-    let response = client.call(12, &request);
-    response.error_code == 0 && response.responses[0].partitions[0].error_code == 0
+    let mut request = fetch_request(TOPIC, 0, end);
+    request.replica_state.replica_id = follower.into();
+    request.topics[0].topic_id = client.topic_metadata(TOPIC).topic_id;
+    let response = client.call(15, &request);
+    error_of(response.responses[0].partitions[0].error_code) != Some(TopicAuthorizationFailed)
 }
 
 /// Starts a broker with these changes to the cluster's settings, and sees it turned away.
@@ -100,9 +105,15 @@ fn nodes_that_know_each_other_by_certificates_admit_no_user() {
         "not a message between",
     );
 
-    let listed = cluster.add_stopped_broker();
-    cluster.node_mut(listed).set(keys, &other_node);
-    cluster.start_node(listed);
+    // The nodes take a new subject. One that knows only that one gets in, and is dialled.
+    std::fs::copy(&other_node, &node).unwrap();
+    for id in 1..=3 {
+        let warning = "CONTROLLER this node was User:CN=node and is now User:CN=other";
+        cluster.node(id).wait_for_log(warning);
+    }
+    let newcomer = cluster.add_stopped_broker();
+    cluster.node_mut(newcomer).set("super.users", "");
+    cluster.start_node(newcomer);
 }
 
 #[test]
@@ -125,7 +136,25 @@ fn a_new_cluster_logs_in_by_its_settings_and_admits_no_user() {
     let mut cluster = start(&settings, user("bob"));
     replicate_a_transaction(&cluster);
     assert!(!passes_for_a_follower(&cluster, &user("bob")));
+    assert!(!passes_for_a_follower(&cluster, &user("admin")));
     assert!(passes_for_a_follower(&cluster, &user("node")));
+
+    // With no authorizer he may set passwords, but none that would let him pass.
+    let set_password = |name: &str| {
+        let salted = Sha256.salt_password("taken", b"salt", 4096);
+        let new = message!(ScramCredentialUpsertion; name: text(name), mechanism: 1,
+            iterations: 4096, salt: "salt".into(), salted_password: salted.into());
+        let request = message!(AlterUserScramCredentialsRequest; upsertions: vec![new]);
+        let mut leader = cluster.leader_client(TOPIC, 0);
+        error_of(leader.call(0, &request).results[0].error_code)
+    };
+    assert_eq!(set_password("admin"), Some(ClusterAuthorizationFailed));
+    assert_eq!(set_password("node"), None);
+    let namesake = ClientSecurity {
+        tls: authority.client(None).tls,
+        ..login("SCRAM-SHA-256", "node", "taken")
+    };
+    assert!(!passes_for_a_follower(&cluster, &namesake));
 
     // Not even a super user gets into the quorum by a stored credential.
     for (name, password, reason) in [
