@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"log"
@@ -51,7 +52,14 @@ func (j job) franzClient(options ...kgo.Opt) *kgo.Client {
 	} else if j.usesScram() {
 		options = append(options, kgo.SASL(franzscram.Auth{User: user, Pass: password}.AsSha512Mechanism()))
 	}
-	return must(kgo.NewClient(options...))
+	client := must(kgo.NewClient(options...))
+	// Other calls would try a wrong password again without end.
+	if user != "" {
+		if err := client.Ping(context.Background()); err != nil {
+			log.Fatal(err)
+		}
+	}
+	return client
 }
 
 func (j job) kafkaGoLogin() sasl.Mechanism {

@@ -1,5 +1,6 @@
 """The driver for confluent-kafka."""
 
+import os
 import struct
 import sys
 
@@ -11,7 +12,9 @@ def connection(job):
     def on_error(error):
         # librdkafka would try the same password again until each record's time is up.
         if error.code() == KafkaError._AUTHENTICATION:
-            sys.exit(str(error))
+            # An exception from here does not end a flush.
+            print(error, file=sys.stderr, flush=True)
+            os._exit(1)
 
     security = common.librdkafka_security(job)
     return {"bootstrap.servers": job.broker, "error_cb": on_error, **security}
