@@ -159,11 +159,13 @@ def test_without_a_truststore_the_systems_authorities_are_trusted(secured, tmp_p
     assert "TLS failed" in failure_of("env", f"SSL_CERT_FILE={stranger}", *command)
 
 
-@pytest.mark.parametrize("flags", ["--consume group", "--acks 0"])
+@pytest.mark.parametrize("flags", ["--consume group", "--acks 0 --topic open-bench"])
 def test_the_load_generator_gets_every_record_through_tls(flags, secured, hayase, tmp_path):
+    # A broker drops unacknowledged writes that it reads after their session has ended.
+    door = secured.certified() if "acks" in flags else secured.login("admin")
     sizes = "--partitions 2 --consumers 1 --warmup 0s --duration 30s --max-bytes 24MiB"
     result = tmp_path / "result.json"
-    run(*hayase(secured.login("admin"), f"bench bulk {sizes} {flags} --json {result}"))
+    run(*hayase(door, f"bench bulk {sizes} {flags} --json {result}"))
     report = json.loads(result.read_text())
     assert report["records_consumed"] == report["records_acked"] > 20_000
     assert PASSWORDS["admin"] not in result.read_text()

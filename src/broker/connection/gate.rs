@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_lite::FutureExt;
@@ -32,6 +32,8 @@ const READ_BYTES: usize = 1024;
 const MAX_VERSION_REQUESTS: usize = 8;
 /// For each shard, so that strangers cannot fill the log.
 const WARNINGS_PER_SECOND: u32 = 10;
+/// How long a refused peer has to read why. kafka-python drops a reply that comes with the end.
+const TIME_TO_READ: Duration = Duration::from_millis(250);
 
 thread_local! {
     /// The second in which the last warning fell, and how many did.
@@ -135,6 +137,8 @@ impl<'a> Gate<'a> {
                     .with_error_message(Some(format!("Authentication failed: {error}").into()));
                 // A peer that has left is reported all the same.
                 let _ = self.respond(&request, &response).await;
+                let leaves = self.receive(1);
+                let _ = stream::within(TIME_TO_READ, leaves).await;
             }
             return Err(refusal(format_args!("{} failed: {error}", offer.mechanism)));
         }

@@ -28,8 +28,10 @@ fn about(name: &str) -> impl Fn(Error) -> Error {
 impl Admin {
     /// All users, or the one that is named if it exists. Ordered by name.
     pub(crate) fn users(&mut self, name: Option<&str>) -> Result<Vec<User>, Error> {
-        let named = name.map(|name| vec![UserName::default().with_name(text(name))]);
-        let request = DescribeUserScramCredentialsRequest::default().with_users(named);
+        // Null means all too, but Kafka never answers it if it has to refuse.
+        let named = name.map(|name| UserName::default().with_name(text(name)));
+        let request =
+            DescribeUserScramCredentialsRequest::default().with_users(Some(Vec::from_iter(named)));
         let results = self.call(Target::Any, Effect::Repeatable, &request, |reply| {
             Error::check(reply.error_code, reply.error_message.as_deref()).map(|()| reply.results)
         })?;

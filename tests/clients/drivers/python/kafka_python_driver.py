@@ -1,6 +1,7 @@
 """The driver for kafka-python."""
 
 import logging
+import os
 
 import common
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition
@@ -82,5 +83,13 @@ def member(job):
     consumer.close()
 
 
-logging.basicConfig(level=logging.WARNING)
+class GiveUp(logging.Handler):
+    """The client would try a wrong password again for half a minute."""
+
+    def emit(self, record):
+        if "SaslAuthenticationFailed" in record.getMessage():
+            os._exit(1)
+
+
+logging.basicConfig(level=logging.WARNING, handlers=[logging.StreamHandler(), GiveUp()])
 common.main(write, read, member)
