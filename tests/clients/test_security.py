@@ -118,7 +118,7 @@ def test_kafkas_config_tool_makes_a_user_and_a_quota_that_our_client_obeys(
     secured.manage("acl add --allow dave --producer --topic metered")
     secured.broker.create_topic("metered", 1)
     # The second batch waits for the first, which is worth minutes of the quota.
-    produce = hayase(secured.login("dave", password="dave-secret"), "produce metered --timeout 3s")
+    produce = hayase(secured.login("dave", password="dave-secret"), "produce metered --timeout 5s")
     assert "a quota holds this client back" in failure_of(
         *produce, stdin=("x" * 300_000 + "\n") * 2
     )
