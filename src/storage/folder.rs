@@ -117,6 +117,15 @@ pub(super) enum Durability {
     Cached,
 }
 
+impl Durability {
+    async fn settle(self, file: &impl DiskFile) -> std::io::Result<()> {
+        match self {
+            Self::Synced => file.sync_data().await,
+            Self::Cached => Ok(()),
+        }
+    }
+}
+
 async fn write_file<D: Disk>(
     disk: &D,
     path: &Path,
@@ -126,10 +135,7 @@ async fn write_file<D: Disk>(
     let write = async {
         let file = disk.open(path, OpenMode::Replace).await?;
         file.write_at(0, vec![bytes]).await?;
-        match durability {
-            Durability::Synced => file.sync_data().await,
-            Durability::Cached => Ok(()),
-        }
+        durability.settle(&file).await
     };
     write.await.at(|| path)
 }
@@ -186,6 +192,33 @@ impl<D: Disk> Folder<D> {
     ) -> Result<(), LogError> {
         let _use = brief_use().await;
         write_file(&self.disk, &self.path(name), bytes.into(), durability).await
+    }
+
+    /// Keeps the file up to `position`, and goes on with `bytes`. `has_leftovers` says that the file
+    /// may be longer than that.
+    pub async fn write_from(
+        &self,
+        name: &str,
+        position: u64,
+        bytes: Bytes,
+        has_leftovers: bool,
+        durability: Durability,
+    ) -> Result<(), LogError> {
+        let mode = match position {
+            0 => OpenMode::Replace,
+            _ => OpenMode::Existing,
+        };
+        let file = self.open(name, mode).await?;
+        let write = async {
+            if has_leftovers {
+                file.truncate(position).await?;
+            }
+            if !bytes.is_empty() {
+                file.write_at(position, vec![bytes]).await?;
+            }
+            durability.settle(&file).await
+        };
+        write.await.at(|| self.path(name))
     }
 
     pub async fn rename(&self, from: &str, to: &str) -> Result<(), LogError> {

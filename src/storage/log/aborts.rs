@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use super::{FileRange, Log};
 use crate::protocol::{Offset, ProducerId};
-use crate::runtime::{Disk, DiskFile, OpenMode};
-use crate::storage::error::{AtPath, LogError, ReadError};
+use crate::runtime::Disk;
+use crate::storage::error::{LogError, ReadError};
 use crate::storage::folder::{Durability, Folder, file_name};
 use crate::storage::index::Fingerprint;
 use crate::storage::transactions::{AbortIndex, Aborted, TXNINDEX};
@@ -117,29 +117,13 @@ impl<D: Disk> Log<D> {
             let count = index.entries.len();
             (index.written, count, bytes, index.has_leftovers)
         };
-        let (name, position) = (file_name(segment, TXNINDEX), first * Aborted::BYTES);
-        let mode = match first {
-            0 => OpenMode::Replace,
-            _ => OpenMode::Existing,
-        };
-        let write = async {
-            let file = self
-                .folder
-                .disk
-                .open(&self.folder.path(&name), mode)
-                .await?;
-            if has_leftovers {
-                file.truncate(position as u64).await?;
-            }
-            if !bytes.is_empty() {
-                file.write_at(position as u64, vec![bytes.into()]).await?;
-            }
-            match durability {
-                Durability::Synced => file.sync_data().await,
-                Durability::Cached => Ok(()),
-            }
-        };
-        let written = write.await.at(|| self.folder.path(&name));
+        let (name, position) = (
+            file_name(segment, TXNINDEX),
+            (first * Aborted::BYTES) as u64,
+        );
+        let write =
+            (self.folder).write_from(&name, position, bytes.into(), has_leftovers, durability);
+        let written = write.await;
         if let Some(index) = self.state.borrow_mut().transactions.index_of(segment) {
             index.has_leftovers = written.is_err();
             (index.written, index.synced) = match (&written, durability) {

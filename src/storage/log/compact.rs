@@ -119,7 +119,8 @@ impl<D: Disk> Log<D> {
     }
 
     /// One pass, over as many dirty keys as fit in `memory_bytes`. Records from `below` on are not
-    /// looked at, and it is at most the last stable offset. `pace` is told of the bytes read and written, and may take its time.
+    /// looked at, and it is at most the last stable offset. `pace` is told of the bytes read and
+    /// written, and may take its time.
     pub async fn compact(
         &self,
         below: Offset,

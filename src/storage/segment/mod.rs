@@ -1,0 +1,283 @@
+//! One segment: its log file and its two indexes, opened and checked when first needed.
+//!
+//! An index is only a hint. Each entry is checked against the log when it is used, and an index
+//! that turns out wrong is rebuilt from the log.
+
+mod index_files;
+mod rebuild;
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use tokio::sync::Mutex;
+
+use self::rebuild::Harm;
+use super::error::{AtPath, LogError};
+use super::folder::{Folder, LOG, file_name};
+use super::index::{Entry, Floor, Index, Indexes, OffsetEntry, TimeEntry};
+use super::open_files::{self, Release};
+use super::scan::{Located, Scanner};
+use crate::protocol::Offset;
+use crate::runtime::{Disk, DiskFile, OpenMode};
+
+/// A smaller segment gets no space reserved, and its file needs no trimming.
+pub(super) const RESERVE_FROM_BYTES: u64 = 1 << 20;
+
+type Pick<E> = fn(&mut Indexes) -> &mut Index<E>;
+
+pub(super) struct Segment<D: Disk> {
+    folder: Rc<Folder<D>>,
+    pub base: Offset,
+    /// The readable bytes. The file is longer while a write is in flight.
+    pub size_bytes: Cell<u64>,
+    /// How many of them were there when the log was opened.
+    pub found_bytes: Cell<u64>,
+    /// When the segment last took a write, or a later time. It dates records without timestamps.
+    pub written_ms: Cell<i64>,
+    file: RefCell<Option<D::File>>,
+    used: Cell<bool>,
+    /// Set once the segment's file names are gone, or may mean other files.
+    retired: Cell<bool>,
+    indexes: RefCell<Option<Box<Indexes>>>,
+    harm: RefCell<Option<Box<Harm>>>,
+    /// Held while the index files are loaded, rebuilt or written.
+    index_files: Mutex<()>,
+}
+
+impl<D: Disk> Release for Segment<D> {
+    fn take_used(&self) -> bool {
+        self.used.take()
+    }
+
+    fn release(&self) {
+        self.file.take();
+        self.drop_pages();
+    }
+}
+
+impl<D: Disk> Segment<D> {
+    /// A segment that is on disk and not open.
+    pub fn new(folder: &Rc<Folder<D>>, base: Offset, size_bytes: u64, now_ms: i64) -> Rc<Self> {
+        Rc::new(Self {
+            folder: folder.clone(),
+            base,
+            size_bytes: Cell::new(size_bytes),
+            found_bytes: Cell::new(size_bytes),
+            written_ms: Cell::new(now_ms),
+            file: RefCell::new(None),
+            used: Cell::new(false),
+            retired: Cell::new(false),
+            indexes: RefCell::new(None),
+            harm: RefCell::new(None),
+            index_files: Mutex::new(()),
+        })
+    }
+
+    /// Keeps `file` open until [`Self::let_go`], and takes `indexes` for true.
+    pub fn hold(&self, file: D::File, indexes: Indexes) {
+        self.file.replace(Some(file));
+        self.indexes.replace(Some(Box::new(indexes)));
+    }
+
+    /// Closes the file, which is opened again on demand.
+    pub fn let_go(&self) {
+        self.release();
+    }
+
+    pub fn drop_pages(&self) {
+        if let Some(indexes) = self.indexes.borrow_mut().as_mut() {
+            indexes.offsets.drop_page();
+            indexes.times.drop_page();
+        }
+    }
+
+    /// After this the segment touches no file by name. Whoever has its file can go on reading.
+    pub async fn retire(&self) {
+        self.retired.set(true);
+        drop(self.index_files.lock().await);
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired.get()
+    }
+
+    fn check_live(&self) -> Result<(), LogError> {
+        match self.retired.get() {
+            true => Err(LogError::Closed),
+            false => Ok(()),
+        }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.path(&file_name(self.base, LOG))
+    }
+
+    pub fn offset_of(&self, relative_offset: u32) -> Offset {
+        self.base + relative_offset.into()
+    }
+
+    /// The indexes, once they are held or loaded.
+    pub fn indexes(&self) -> RefMut<'_, Indexes> {
+        RefMut::map(self.indexes.borrow_mut(), |indexes| {
+            &mut **indexes.as_mut().expect("the indexes are loaded first")
+        })
+    }
+
+    pub async fn file(self: &Rc<Self>) -> Result<D::File, LogError> {
+        self.used.set(true);
+        if let Some(file) = self.file.borrow().clone() {
+            return Ok(file);
+        }
+        let file = self.open(LOG).await?;
+        if self.file.replace(Some(file.clone())).is_none() {
+            open_files::admit(Rc::<Self>::downgrade(self));
+        }
+        Ok(file)
+    }
+
+    async fn open(&self, suffix: &str) -> Result<D::File, LogError> {
+        self.check_live()?;
+        let name = file_name(self.base, suffix);
+        let opened = Box::pin(self.folder.open(&name, OpenMode::Existing)).await;
+        self.check_live()?;
+        opened
+    }
+
+    pub async fn scan_from(self: &Rc<Self>, position: u64) -> Result<Scanner<'_, D>, LogError> {
+        let file = self.file().await?;
+        let rest = position..self.size_bytes.get();
+        Ok(Scanner::new(&self.folder, self.base, file, rest))
+    }
+
+    /// The first batch that ends at or after `offset`, and a scanner that goes on behind it.
+    pub async fn seek(
+        self: &Rc<Self>,
+        offset: Offset,
+        interval_bytes: u32,
+    ) -> Result<Option<(Located, Scanner<'_, D>)>, LogError> {
+        self.load(interval_bytes).await?;
+        let was_surveyed = self.harm.borrow().is_some();
+        match self.seek_by_index(offset).await {
+            Ok(found) => return Ok(found),
+            Err(fault) if was_surveyed && self.is_in_log(&fault) => return Err(fault),
+            Err(fault) => self.mend(fault, interval_bytes).await?,
+        }
+        self.seek_by_index(offset).await
+    }
+
+    async fn seek_by_index(
+        self: &Rc<Self>,
+        offset: Offset,
+    ) -> Result<Option<(Located, Scanner<'_, D>)>, LogError> {
+        let is_low = |entry: &OffsetEntry| self.offset_of(entry.relative_offset) <= offset;
+        let entry = self.floor(|both| &mut both.offsets, is_low).await?;
+        let (mut next, mut scanner) = self.scan_at(entry).await?;
+        while let Some(batch) = next {
+            if batch.header.last_offset() >= offset {
+                return Ok(Some((batch, scanner)));
+            }
+            next = scanner.next().await?;
+        }
+        Ok(None)
+    }
+
+    /// The batch that `entry` points to, or the first if there is no entry.
+    async fn scan_at(
+        self: &Rc<Self>,
+        entry: Option<OffsetEntry>,
+    ) -> Result<(Option<Located>, Scanner<'_, D>), LogError> {
+        let position = entry.map_or(0, |entry| entry.position.into());
+        let mut scanner = self.scan_from(position).await?;
+        let first = scanner.next().await?;
+        let promised = entry.map(|entry| self.offset_of(entry.relative_offset));
+        if promised.is_some() && promised != first.map(|batch| batch.header.last_offset()) {
+            return Err(scanner.damage(position, "the index expects another batch here"));
+        }
+        Ok((first, scanner))
+    }
+
+    /// The offset of the last entry of the time index that `is_low` accepts, or else the base.
+    pub async fn time_floor(
+        self: &Rc<Self>,
+        is_low: impl Fn(&TimeEntry) -> bool + Copy,
+        interval_bytes: u32,
+    ) -> Result<Offset, LogError> {
+        self.load(interval_bytes).await?;
+        let checked = async || {
+            let entry = self.floor(|both| &mut both.times, is_low).await?;
+            self.check_time_entry(entry).await
+        };
+        match checked().await {
+            Ok(offset) => return Ok(offset),
+            Err(fault) => self.mend(fault, interval_bytes).await?,
+        }
+        checked().await
+    }
+
+    async fn check_time_entry(
+        self: &Rc<Self>,
+        entry: Option<TimeEntry>,
+    ) -> Result<Offset, LogError> {
+        let Some(entry) = entry else {
+            return Ok(self.base);
+        };
+        let offset = self.offset_of(entry.relative_offset);
+        let found = self.seek_by_index(offset).await?;
+        let header = found.map(|(batch, _)| batch.header);
+        match header.filter(|header| {
+            (header.last_offset(), header.max_timestamp_ms) == (offset, entry.timestamp_ms)
+        }) {
+            Some(header) => Ok(header.base_offset),
+            None => Err(self.bad_index::<TimeEntry>()),
+        }
+    }
+
+    fn bad_index<E: Entry>(&self) -> LogError {
+        let file = self.folder.path(&file_name(self.base, E::SUFFIX));
+        LogError::damaged(file, 0, "it does not match its log")
+    }
+
+    async fn floor<E: Entry>(
+        &self,
+        pick: Pick<E>,
+        is_low: impl Fn(&E) -> bool,
+    ) -> Result<Option<E>, LogError> {
+        let floor = pick(&mut self.indexes()).floor(&is_low);
+        let (position, length) = match floor {
+            Floor::Found(entry) => return Ok(entry),
+            Floor::InPage { position, length } => (position, length),
+        };
+        let page = self.open(E::SUFFIX).await?.read_at(position, length).await;
+        let page = page.at(|| self.folder.path(&file_name(self.base, E::SUFFIX)))?;
+        let found = pick(&mut self.indexes()).floor_in_page(position, page, is_low);
+        found.map(Some).ok_or_else(|| self.bad_index::<E>())
+    }
+
+    pub fn has_indexes(&self) -> bool {
+        self.indexes.borrow().is_some()
+    }
+
+    /// The largest timestamp of the first batch, or -1.
+    pub async fn first_timestamp_ms(self: &Rc<Self>) -> Result<i64, LogError> {
+        let first = self.scan_from(0).await?.next().await?;
+        Ok(first.map_or(-1, |batch| batch.header.max_timestamp_ms))
+    }
+
+    /// The largest timestamp of any record.
+    pub async fn largest(
+        self: &Rc<Self>,
+        interval_bytes: u32,
+    ) -> Result<Option<TimeEntry>, LogError> {
+        self.load(interval_bytes).await?;
+        Ok(self.indexes().largest)
+    }
+
+    /// Gives back the space reserved behind a segment that takes no more writes.
+    pub async fn trim(&self, file: &D::File) {
+        if self.size_bytes.get() >= RESERVE_FROM_BYTES {
+            // A failure costs space and nothing else.
+            let _ = file.truncate(self.size_bytes.get()).await;
+        }
+    }
+}
