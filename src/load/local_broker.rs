@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::hardware::proc_field;
 use super::{Error, LocalCluster, cannot};
-use crate::runtime::{CoreSelection, evict_from_page_cache, free_space_bytes, process_cpu_time};
+use crate::runtime::{CoreSelection, disk_space, evict_from_page_cache, process_cpu_time};
 
 const START_PATIENCE: Duration = Duration::from_secs(120);
 
@@ -73,7 +73,7 @@ impl LocalBroker {
 
     /// The most that a run may write, so that its copies take half of the free space at most.
     pub(super) fn room_bytes(&self) -> Option<u64> {
-        let free = |dir| free_space_bytes(&File::open(dir).ok()?).ok();
+        let free = |dir: &PathBuf| Some(disk_space(dir).ok()?.usable_bytes);
         Some(self.data_dirs.iter().filter_map(free).min()? / 2 / self.data_dirs.len() as u64)
     }
 }

@@ -40,7 +40,8 @@ pub struct Listener {
     pub name: String,
     pub host: String,
     pub port: u16,
-    /// Kafka's number for the protocol; 0 is PLAINTEXT.
+    /// Room for Kafka's number for the protocol. It is written as 0 and not read: a node takes a
+    /// listener's protocol from its own settings.
     pub security_protocol: i16,
 }
 

@@ -6,6 +6,7 @@
 
 mod alarm;
 mod blocking;
+mod cores;
 mod counters;
 mod disk;
 mod executor;
@@ -25,6 +26,7 @@ mod timer;
 
 pub use alarm::Alarm;
 pub use blocking::{compute, unblock};
+pub use cores::CoreSelection;
 pub use counters::{Counters, count, counters};
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
 #[cfg(any(test, feature = "unstable-internals"))]

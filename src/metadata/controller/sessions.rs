@@ -35,7 +35,8 @@ impl Sessions {
     }
 
     /// A controller that was paused, or stuck in a sync, could hear nobody. That time counts
-    /// against no broker.
+    /// against no broker. The quorum's clock cuts long steps short as well, so in a broker this
+    /// matters only for very short sessions. The simulator's clock does not.
     pub fn advance(&mut self, image: &ClusterImage, now_ms: i64) {
         let (then_ms, gap_ms) = (self.awake_ms, now_ms - self.awake_ms);
         self.awake_ms = now_ms;

@@ -1,5 +1,7 @@
-//! What the handlers of topics and settings share: weeding out repeats, going to the controller,
+//! What the handlers of admin requests share: weeding out repeats, going to the controller,
 //! and the pieces of their replies.
+
+mod settings;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -10,14 +12,11 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 
+pub(super) use self::settings::{Alteration, alter, required, resource};
 use super::Context;
-use crate::config::Edit;
-use crate::metadata::{
-    ClusterImage, Command, ConfigChange, Outcome, Refusal, Resource, Topic, TopicSummary,
-};
+use crate::metadata::{ClusterImage, Command, Outcome, Refusal, Topic, TopicSummary};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime;
-use crate::security::acl::Operation;
 
 /// How long a reply waits for other brokers to learn of its change, which stands either way.
 const SPREAD_TIMEOUT: Duration = Duration::from_secs(3);
@@ -196,79 +195,4 @@ pub(super) async fn submit_changes<I>(
         _ => Vec::new(),
     })
     .await
-}
-
-/// The resource that a type and a name on the wire stand for, if the client may do this to it.
-pub(super) fn resource(
-    cx: &Context,
-    operation: Operation,
-    kind: i8,
-    name: &str,
-) -> Result<Resource, Refusal> {
-    const TOPIC: i8 = 2;
-    const BROKER: i8 = 4;
-    const GROUP: i8 = 32;
-    let admitted = match kind {
-        TOPIC => cx.authorize_topic(operation, name),
-        GROUP => cx.authorize_group(operation, name),
-        _ => cx.authorize_cluster(operation),
-    };
-    admitted.map_err(denied)?;
-    let node = cx.shard.node_id();
-    match kind {
-        TOPIC => Ok(Resource::Topic(name.to_owned())),
-        BROKER if name.is_empty() => Ok(Resource::Cluster),
-        BROKER if name.parse() == Ok(node.0) => Ok(Resource::Broker(node)),
-        BROKER => Err(invalid_request(format!(
-            "Expected this broker's id, {node}, or an empty name."
-        ))),
-        GROUP => Err(invalid_request(
-            "Groups have no settings of their own. The broker's group.consumer.* settings hold for all.",
-        )),
-        _ => Err(invalid_request("Only topics and brokers have settings.")),
-    }
-}
-
-/// One resource of either request that alters settings.
-pub(super) struct Alteration {
-    pub kind: i8,
-    pub name: StrBytes,
-    pub edits: Vec<(StrBytes, Result<Edit, Refusal>)>,
-}
-
-/// The value of an edit that needs one.
-pub(super) fn required(value: Option<StrBytes>) -> Result<String, Refusal> {
-    value
-        .map(|value| value.to_string())
-        .ok_or_else(|| invalid_request("A value cannot be null."))
-}
-
-/// Applies each alteration whole or not at all. Returns each resource's type, name and result.
-pub(super) async fn alter(
-    cx: &Context,
-    alterations: impl Iterator<Item = Alteration>,
-    replace: bool,
-    validate_only: bool,
-) -> impl Iterator<Item = ((i8, StrBytes), Result<(), Refusal>)> {
-    let key = |alteration: &Alteration| (alteration.kind, alteration.name.clone());
-    let change = |Alteration { kind, name, edits }| {
-        let resource = resource(cx, Operation::AlterConfigs, kind, &name)?;
-        let edits = once_each(edits, |(key, _)| key.clone()).into_iter();
-        let edits = edits.map(|((key, edit), unique)| Ok((key.to_string(), unique.and(edit)?)));
-        Ok(ConfigChange {
-            resource,
-            replace,
-            edits: edits.collect::<Result<_, Refusal>>()?,
-        })
-    };
-    let (keys, changes): (Vec<_>, _) = once_each(alterations, key)
-        .into_iter()
-        .map(|(alteration, unique)| (key(&alteration), unique.and_then(|()| change(alteration))))
-        .unzip();
-    let command = |changes| Command::AlterConfigs {
-        changes,
-        validate_only,
-    };
-    keys.into_iter()
-        .zip(submit_changes(cx, changes, command).await)
 }
