@@ -137,11 +137,11 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
             })?;
             start_up.insert(name.clone(), value);
         } else if unknown::is_kafkas(&entry.key) {
-            node::check_security(&entry.key, entry)?;
+            node::check_policy(&entry.key, entry)?;
             not_acted_on.insert(entry.key.as_str());
         } else if let Some(meant) = unknown::nearest_broker_key(&entry.key) {
             let problem = format!("no such setting; did you mean {meant}?");
-            let protects = keys::protects(meant) || node::check_security(meant, entry).is_err();
+            let protects = keys::protects(meant) || node::check_policy(meant, entry).is_err();
             if entry.rank == Rank::Flag || protects || meant == access::AUTHORIZER_KEY {
                 return Err(entry.error(problem));
             }

@@ -5,19 +5,18 @@ use super::load::{ConfigError, Entries, Entry, Warning};
 use super::setting::items;
 use super::table::BrokerConfig;
 
-/// Refuses `entry`, read as `key`, if Kafka would protect something with it.
-///
-/// The `ssl.*` and `sasl.*` keys are judged in `security`.
-pub(super) fn check_security(key: &str, entry: &Entry) -> Result<(), ConfigError> {
-    let value = entry.value.trim();
-    let missing = match key {
-        _ if value.is_empty() => return Ok(()),
-        "create.topic.policy.class.name" | "alter.config.policy.class.name" => "policy plug-ins",
-        _ => return Ok(()),
-    };
-    Err(entry.error(format_args!(
-        "Hayase has no {missing}; remove this setting to run without that protection"
-    )))
+/// Refuses `entry`, read as `key`, if it names a policy with which Kafka would protect something.
+pub(super) fn check_policy(key: &str, entry: &Entry) -> Result<(), ConfigError> {
+    let is_policy = matches!(
+        key,
+        "create.topic.policy.class.name" | "alter.config.policy.class.name"
+    );
+    if is_policy && !entry.value.trim().is_empty() {
+        return Err(entry.error(
+            "Hayase has no policy plug-ins; remove this setting to run without that protection",
+        ));
+    }
+    Ok(())
 }
 
 /// Leaves in `config` only the listeners that clients use.

@@ -29,8 +29,8 @@ pub use coordinator::Ticket;
 pub use coordinator::{Coordinator, Request};
 pub use offsets::{Fetch, commit_response, no_offset, uncommitted};
 pub use settings::Settings;
+pub(crate) use writes::error_for_client;
 pub use writes::{Batch, Producer};
-pub(crate) use writes::{RECORD_OVERHEAD_BYTES, error_for_client};
 
 /// Where the answer to one request goes. A coordinator answers each exactly once; only dropping
 /// the coordinator closes one unanswered.
@@ -93,6 +93,20 @@ pub fn partition_of(group: &str, partitions: usize) -> i32 {
 pub(crate) fn answer<T>(reply: Reply<T>, outcome: Result<T, ErrorCode>) {
     // A client that hung up stays in its group until its session ends, as in Kafka.
     let _ = reply.send(outcome);
+}
+
+/// Each topic with the indexes of its partitions, which come in order.
+pub fn by_topic<'a, T: Clone + PartialEq + 'a>(
+    sorted: impl IntoIterator<Item = &'a (T, i32)>,
+) -> Vec<(T, Vec<i32>)> {
+    let mut topics: Vec<(T, Vec<i32>)> = Vec::new();
+    for (topic, index) in sorted {
+        match topics.last_mut() {
+            Some((last, indexes)) if last == topic => indexes.push(*index),
+            _ => topics.push((topic.clone(), vec![*index])),
+        }
+    }
+    topics
 }
 
 /// A request's fields are slices of a receive buffer, which keeping them would keep alive whole.

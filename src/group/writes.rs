@@ -12,12 +12,9 @@ use kafka_protocol::protocol::StrBytes;
 use super::offsets::Key;
 use super::record::{Encoded, Record};
 use crate::metadata::OFFSETS_TOPIC;
-use crate::protocol::batch::{BatchBuilder, Compression, Marker, ValidBatch};
+use crate::protocol::batch::{BatchBuilder, Compression, HEADER_BYTES, Marker, ValidBatch};
 use crate::protocol::{ErrorCode, ProducerId};
 
-/// No less than a batch's header, and than the framing of one record inside a batch.
-const BATCH_OVERHEAD_BYTES: usize = 61;
-pub const RECORD_OVERHEAD_BYTES: usize = 24;
 /// The coordinator writes a producer's offsets for it, and never writes them twice.
 const NO_SEQUENCE: i32 = -1;
 
@@ -133,15 +130,14 @@ impl<T> Writes<T> {
         let (mut total_bytes, mut counted_bytes) = (0, 0);
         for record in &write.records {
             let encoded = record.encode(&write.group, &mut self.buffer).ok()?;
-            let value_bytes = encoded.value.as_ref().map(|value| value.len());
-            let size_bytes = RECORD_OVERHEAD_BYTES + encoded.key.len() + value_bytes.unwrap_or(0);
+            let size_bytes = encoded.bound_bytes();
             total_bytes += size_bytes;
-            if value_bytes.is_some() {
+            if encoded.value.is_some() {
                 counted_bytes = match record {
                     Record::Consumer(_) => size_bytes,
                     Record::Offset { .. } | Record::Group(_) => counted_bytes + size_bytes,
                 };
-                if BATCH_OVERHEAD_BYTES + counted_bytes > self.max_batch_bytes {
+                if HEADER_BYTES + counted_bytes > self.max_batch_bytes {
                     return None;
                 }
             }
@@ -157,7 +153,7 @@ impl<T> Writes<T> {
     pub fn take_batch(&mut self) -> Option<Batch> {
         let kind = self.queue.front().filter(|_| self.has_batch())?.write.kind;
         let mut records = Vec::new();
-        let mut size_bytes = BATCH_OVERHEAD_BYTES;
+        let mut size_bytes = HEADER_BYTES;
         for queued in &mut self.queue {
             size_bytes += queued.size_bytes;
             let fits = queued.write.kind == kind && size_bytes <= self.max_batch_bytes;

@@ -11,6 +11,14 @@ pub struct Encoded {
     pub value: Option<Bytes>,
 }
 
+impl Encoded {
+    /// No less than it takes in a batch.
+    pub fn bound_bytes(&self) -> usize {
+        const FRAMING_BYTES: usize = 24;
+        FRAMING_BYTES + self.key.len() + self.value.as_ref().map_or(0, Bytes::len)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
     #[error("a field runs past the end of the record")]

@@ -5,6 +5,7 @@ use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::protocol::Encodable;
 
+use super::fields::put_varint;
 use super::frame::{FrameError, encode_frame, put_response_header};
 
 const FIRST_FLEXIBLE: i16 = 12;
@@ -132,12 +133,4 @@ fn put_length(out: &mut BytesMut, length: usize, flexible: bool) {
         true => put_varint(out, length + 1),
         false => out.put_i32(length as i32),
     }
-}
-
-pub(super) fn put_varint(out: &mut BytesMut, mut value: usize) {
-    while value >= 0x80 {
-        out.put_u8(value as u8 | 0x80);
-        value >>= 7;
-    }
-    out.put_u8(value as u8);
 }

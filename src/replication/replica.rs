@@ -125,7 +125,7 @@ impl<W> Replica<W> {
             (Some(leader), Role::Follower(old)) if old.leader == leader && same_epoch => {}
             (leader, _) => {
                 self.abandon_waiters();
-                let recovering = state.isr.is_empty() && state.elr.is_empty();
+                let recovering = state.needs_recovery();
                 self.role = match leader {
                     Some(leader) => Role::Follower(Following::new(leader)),
                     None => Role::Idle { recovering },

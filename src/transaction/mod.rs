@@ -16,8 +16,8 @@ use kafka_protocol::protocol::StrBytes;
 
 pub use self::coordinator::{Coordinator, Markers};
 pub use self::record::{State, Transaction};
-pub use crate::group::Producer;
 use crate::group::Reply;
+pub use crate::group::{Producer, by_topic};
 use crate::protocol::ProducerId;
 
 /// Topics' names and partitions' indexes.
@@ -74,17 +74,3 @@ pub enum Request {
 
 /// Gives the id and epoch with which the producer goes on.
 type ProducerReply = Reply<Producer>;
-
-/// The partitions of each topic.
-pub fn by_topic<'a>(
-    sorted: impl IntoIterator<Item = &'a (StrBytes, i32)>,
-) -> Vec<(StrBytes, Vec<i32>)> {
-    let mut topics: Vec<(StrBytes, Vec<i32>)> = Vec::new();
-    for (topic, index) in sorted {
-        match topics.last_mut() {
-            Some((last, indexes)) if last == topic => indexes.push(*index),
-            _ => topics.push((topic.clone(), vec![*index])),
-        }
-    }
-    topics
-}

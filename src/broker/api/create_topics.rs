@@ -15,7 +15,7 @@ use crate::protocol::ErrorCode;
 use crate::runtime;
 use crate::security::acl::{Operation, ResourceType};
 
-const FIRST_WITH_CONFIGS: i16 = 5;
+const FIRST_VERSION_WITH_CONFIGS: i16 = 5;
 
 pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let (names, topics): (Vec<_>, _) = admin::once_each(request.topics, |topic| topic.name.clone())
@@ -49,7 +49,7 @@ pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> Create
             reply.topic_id = topic.id.0;
             if !cx.may(Operation::DescribeConfigs, ResourceType::Topic, &topic.name) {
                 reply.topic_config_error_code = ErrorCode::TopicAuthorizationFailed.code();
-            } else if cx.version >= FIRST_WITH_CONFIGS {
+            } else if cx.version >= FIRST_VERSION_WITH_CONFIGS {
                 reply.num_partitions = topic.partitions as i32;
                 reply.replication_factor = topic.replication_factor as i16;
                 reply.configs = Some(configs(&image, &topic));

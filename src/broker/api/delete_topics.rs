@@ -10,7 +10,7 @@ use crate::metadata::{ClusterImage, Command, Refusal, TopicRef};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::{Operation, ResourceType};
 
-const FIRST_WITH_DELETION_DISABLED: i16 = 3;
+const FIRST_VERSION_WITH_DELETION_DISABLED: i16 = 3;
 
 pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
     let by_name = request
@@ -95,7 +95,7 @@ fn authorize(cx: &Context, image: &ClusterImage, topic: TopicRef) -> Result<Topi
 fn check(cx: &Context, name: Option<&TopicName>, id: Uuid) -> Result<TopicRef, Refusal> {
     if !cx.shard.config().delete_topic_enable {
         let code = match cx.version {
-            FIRST_WITH_DELETION_DISABLED.. => ErrorCode::TopicDeletionDisabled,
+            FIRST_VERSION_WITH_DELETION_DISABLED.. => ErrorCode::TopicDeletionDisabled,
             _ => ErrorCode::InvalidRequest,
         };
         return Err(Refusal::new(

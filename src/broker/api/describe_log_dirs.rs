@@ -12,7 +12,7 @@ use super::Context;
 use crate::runtime;
 use crate::security::acl::Operation;
 
-const FIRST_WITH_ERROR_CODE: i16 = 3;
+const FIRST_VERSION_WITH_ERROR_CODE: i16 = 3;
 const UNKNOWN_BYTES: i64 = -1;
 
 pub(super) async fn handle(
@@ -21,7 +21,7 @@ pub(super) async fn handle(
 ) -> DescribeLogDirsResponse {
     if let Err(code) = cx.authorize_cluster(Operation::Describe) {
         // Earlier versions can only leave the list empty.
-        let code = if cx.version >= FIRST_WITH_ERROR_CODE {
+        let code = if cx.version >= FIRST_VERSION_WITH_ERROR_CODE {
             code.code()
         } else {
             0

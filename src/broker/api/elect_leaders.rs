@@ -9,7 +9,7 @@ use crate::metadata::{ClusterImage, Command, Election, PartitionState};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
-const FIRST_WITH_ERROR_CODE: i16 = 1;
+const FIRST_VERSION_WITH_ERROR_CODE: i16 = 1;
 
 pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectLeadersResponse {
     let image = cx.shard.image();
@@ -46,7 +46,7 @@ pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectL
             admin::submit_partitions(cx, ids.collect(), command).await
         }
         Err(refusal) => {
-            if cx.version >= FIRST_WITH_ERROR_CODE {
+            if cx.version >= FIRST_VERSION_WITH_ERROR_CODE {
                 response.error_code = refusal.code.code();
             }
             vec![Err(refusal); named.count()]

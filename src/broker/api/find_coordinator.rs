@@ -16,7 +16,7 @@ use crate::metadata::{
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
-const FIRST_WITH_MANY_KEYS: i16 = 4;
+const FIRST_VERSION_WITH_MANY_KEYS: i16 = 4;
 const GROUP_KEY: i8 = 0;
 const TRANSACTION_KEY: i8 = 1;
 
@@ -30,7 +30,7 @@ pub(super) async fn handle(
         _ => Ok(()),
     };
     let keys = match cx.version {
-        FIRST_WITH_MANY_KEYS.. => request.coordinator_keys,
+        FIRST_VERSION_WITH_MANY_KEYS.. => request.coordinator_keys,
         _ => vec![request.key],
     };
     let verdicts: Vec<_> = keys.iter().map(|key| authorize(key)).collect();
@@ -50,7 +50,7 @@ pub(super) async fn handle(
             .map_or_else(refusal, |it| leader(cx, &it, &key))
             .with_key(key)
     });
-    if cx.version >= FIRST_WITH_MANY_KEYS {
+    if cx.version >= FIRST_VERSION_WITH_MANY_KEYS {
         return FindCoordinatorResponse::default().with_coordinators(coordinators.collect());
     }
     let found = coordinators.next().unwrap_or_default();

@@ -56,41 +56,38 @@ pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOff
             ),
         ))
     });
-    let mut results = cx
-        .shard
-        .try_on_partitions(queries.collect(), look_up)
-        .await
-        .into_iter();
+    let results = cx.shard.try_on_partitions(queries.collect(), look_up);
+    let mut results = results.await.into_iter();
     let topics = request.topics.iter().map(|topic| {
-        let partitions = topic
-            .partitions
-            .iter()
-            .zip(&mut results)
-            .map(|(asked, result)| {
-                let answer = ListOffsetsPartitionResponse::default()
-                    .with_partition_index(asked.partition_index);
-                match result {
-                    Err(ErrorCode::OffsetNotAvailable)
-                        if cx.version < FIRST_VERSION_WITH_OFFSET_NOT_AVAILABLE =>
-                    {
-                        answer.with_error_code(ErrorCode::LeaderNotAvailable.code())
-                    }
-                    Err(code) => answer.with_error_code(code.code()),
-                    Ok(None) => answer,
-                    Ok(Some(found)) => answer
-                        .with_offset(found.offset.0)
-                        .with_timestamp(found.timestamp_ms)
-                        .with_leader_epoch(match cx.version {
-                            FIRST_VERSION_WITH_EPOCHS.. => found.leader_epoch.0,
-                            _ => -1,
-                        }),
-                }
-            });
+        let partitions = (topic.partitions.iter().zip(&mut results))
+            .map(|(asked, result)| to_wire(asked.partition_index, result, cx.version));
         ListOffsetsTopicResponse::default()
             .with_name(topic.name.clone())
             .with_partitions(partitions.collect())
     });
     ListOffsetsResponse::default().with_topics(topics.collect())
+}
+
+fn to_wire(
+    index: i32,
+    result: Result<Option<TimedOffset>, ErrorCode>,
+    version: i16,
+) -> ListOffsetsPartitionResponse {
+    let answer = ListOffsetsPartitionResponse::default().with_partition_index(index);
+    match result {
+        Err(ErrorCode::OffsetNotAvailable) if version < FIRST_VERSION_WITH_OFFSET_NOT_AVAILABLE => {
+            answer.with_error_code(ErrorCode::LeaderNotAvailable.code())
+        }
+        Err(code) => answer.with_error_code(code.code()),
+        Ok(None) => answer,
+        Ok(Some(found)) => answer
+            .with_offset(found.offset.0)
+            .with_timestamp(found.timestamp_ms)
+            .with_leader_epoch(match version {
+                FIRST_VERSION_WITH_EPOCHS.. => found.leader_epoch.0,
+                _ => -1,
+            }),
+    }
 }
 
 fn is_known(timestamp: i64, version: i16) -> bool {

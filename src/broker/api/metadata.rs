@@ -18,9 +18,9 @@ use crate::metadata::{
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::{Operation, ResourceType};
 
-const FIRST_WITH_OFFLINE_REPLICAS: i16 = 5;
-const FIRST_WITH_LISTENER_NOT_FOUND: i16 = 6;
-const FIRST_WITH_LOOKUP_BY_ID: i16 = 12;
+const FIRST_VERSION_WITH_OFFLINE_REPLICAS: i16 = 5;
+const FIRST_VERSION_WITH_LISTENER_NOT_FOUND: i16 = 6;
+const FIRST_VERSION_WITH_LOOKUP_BY_ID: i16 = 12;
 
 pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse {
     // Version 0 has no null, and asks for every topic with an empty list.
@@ -99,7 +99,7 @@ fn is_unanswerable(cx: &Context, topic: &MetadataRequestTopic) -> bool {
     if topic.topic_id.is_nil() {
         topic.name.is_none()
     } else {
-        cx.version < FIRST_WITH_LOOKUP_BY_ID
+        cx.version < FIRST_VERSION_WITH_LOOKUP_BY_ID
     }
 }
 
@@ -194,11 +194,11 @@ fn missing(code: ErrorCode, name: Option<TopicName>) -> MetadataResponseTopic {
 fn describe(cx: &Context, reachable: &Reachable, topic: &Topic) -> MetadataResponseTopic {
     let partitions = (0..).zip(&topic.partitions).map(|(index, partition)| {
         let (mut error_code, leader) = reachable.leadership(partition);
-        if error_code != 0 && cx.version < FIRST_WITH_LISTENER_NOT_FOUND {
+        if error_code != 0 && cx.version < FIRST_VERSION_WITH_LISTENER_NOT_FOUND {
             error_code = ErrorCode::LeaderNotAvailable.code();
         }
         let offline = match cx.version {
-            FIRST_WITH_OFFLINE_REPLICAS.. => reachable.offline_replicas(partition),
+            FIRST_VERSION_WITH_OFFLINE_REPLICAS.. => reachable.offline_replicas(partition),
             _ => Vec::new(),
         };
         MetadataResponsePartition::default()

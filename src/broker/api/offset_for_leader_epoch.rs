@@ -26,31 +26,25 @@ pub(super) async fn handle(
             Ok((view.route(&topic.topic, asked.partition)?, epochs))
         })
     });
-    let mut results = cx
-        .shard
-        .try_on_partitions(queries.collect(), look_up)
-        .await
-        .into_iter();
+    let results = cx.shard.try_on_partitions(queries.collect(), look_up);
+    let mut results = results.await.into_iter();
     let topics = request.topics.iter().map(|topic| {
-        let partitions = topic
-            .partitions
-            .iter()
-            .zip(&mut results)
-            .map(|(asked, result)| {
-                let answer = EpochEndOffset::default().with_partition(asked.partition);
-                match result {
-                    Ok(Some((epoch, end))) => {
-                        answer.with_leader_epoch(epoch.0).with_end_offset(end.0)
-                    }
-                    Ok(None) => answer,
-                    Err(code) => answer.with_error_code(code.code()),
-                }
-            });
+        let partitions = (topic.partitions.iter().zip(&mut results))
+            .map(|(asked, result)| to_wire(asked.partition, result));
         OffsetForLeaderTopicResult::default()
             .with_topic(topic.topic.clone())
             .with_partitions(partitions.collect())
     });
     OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
+}
+
+fn to_wire(index: i32, result: Result<Option<(LeaderEpoch, Offset)>, ErrorCode>) -> EpochEndOffset {
+    let answer = EpochEndOffset::default().with_partition(index);
+    match result {
+        Ok(Some((epoch, end))) => answer.with_leader_epoch(epoch.0).with_end_offset(end.0),
+        Ok(None) => answer,
+        Err(code) => answer.with_error_code(code.code()),
+    }
 }
 
 async fn look_up(

@@ -13,12 +13,12 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
 use super::offset_commit::commit_allowed;
+use super::{Context, producer};
 use crate::broker::{coordinator, transactions};
 use crate::group::{Producer, Request, partition_of};
 use crate::metadata::OFFSETS_TOPIC;
-use crate::protocol::{ErrorCode, ProducerId};
+use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 4;
@@ -32,10 +32,7 @@ pub(super) async fn handle(
     request: TxnOffsetCommitRequest,
 ) -> TxnOffsetCommitResponse {
     let transaction = request.transactional_id.0.clone();
-    let producer = Producer {
-        id: ProducerId(request.producer_id.0),
-        epoch: request.producer_epoch,
-    };
+    let producer = producer(request.producer_id, request.producer_epoch);
     let admitted = cx.authorize_transaction(Operation::Write, &transaction);
     let response = commit_allowed(cx, admitted, as_plain(request), async |request| {
         let outcome = commit(cx, &transaction, producer, &request).await;

@@ -17,12 +17,11 @@ use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::Consumers;
-use super::view::by_topic;
 use crate::group::classic::{self, CONSUMER, Join, vote};
 use crate::group::offsets::has_partition;
 use crate::group::record::Protocol;
 use crate::group::record::consumer::{ClassicProfile, Partitions, Profile, Progress, Subscription};
-use crate::group::{Now, Settings, Topics, own};
+use crate::group::{Now, Settings, Topics, by_topic, own};
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::{decode_consumer_payload, encode_consumer_payload};
 

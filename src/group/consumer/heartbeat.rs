@@ -9,9 +9,8 @@ use uuid::Uuid;
 
 use super::Consumers;
 use super::matcher::Matcher;
-use super::view::by_topic;
 use crate::group::record::consumer::{Change, Held, Holding, Partitions, Profile, Subscription};
-use crate::group::{Now, Settings, own};
+use crate::group::{Now, Settings, by_topic, own};
 use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, TopicId};
 use crate::rarely::warn_rarely;

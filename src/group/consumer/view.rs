@@ -13,8 +13,7 @@ use super::Consumers;
 use crate::group::classic::CONSUMER;
 use crate::group::offsets::InUse;
 use crate::group::record::consumer::{Partition, Progress};
-use crate::group::{Settings, Topics, own};
-use crate::protocol::TopicId;
+use crate::group::{Settings, Topics, by_topic, own};
 
 impl Consumers {
     fn state_name(&self) -> StrBytes {
@@ -82,20 +81,6 @@ impl Consumers {
             false => i64::MIN,
         }
     }
-}
-
-/// `partitions` come in order.
-pub(super) fn by_topic<'a>(
-    partitions: impl Iterator<Item = &'a Partition>,
-) -> Vec<(TopicId, Vec<i32>)> {
-    let mut topics: Vec<(_, Vec<_>)> = Vec::new();
-    for &(topic, index) in partitions {
-        match topics.last_mut() {
-            Some((last, indexes)) if *last == topic => indexes.push(index),
-            _ => topics.push((topic, vec![index])),
-        }
-    }
-    topics
 }
 
 /// Leaves out deleted topics.

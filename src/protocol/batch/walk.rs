@@ -284,7 +284,7 @@ fn walk_straddler(decoder: &mut Decoder<'_>, index: i32) -> Result<Outline, Batc
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::splice::put_varint;
+    use crate::protocol::fields::put_varint;
 
     /// A record with numbers of one to four bytes, and then bytes that belong to others.
     fn random_record(rng: &mut fastrand::Rng) -> Vec<u8> {

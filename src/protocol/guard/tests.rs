@@ -9,8 +9,8 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, Request};
 
 use super::*;
+use crate::protocol::fields::put_varint;
 use crate::protocol::frame::{encode_fetch_response, encode_response};
-use crate::protocol::splice::put_varint;
 use crate::protocol::versions::SERVED;
 
 /// Decodes without the guard. Returns the bytes left over, and the message encoded again.

@@ -17,7 +17,7 @@ use self::markers::Marking;
 use super::record::{self, State, Transaction};
 use super::rules::{self, Step};
 use super::{Partitions, Producer, ProducerReply, Request, Settings};
-use crate::group::{self, Now, RECORD_OVERHEAD_BYTES, Reply, answer, error_for_client, own};
+use crate::group::{self, Now, Reply, answer, error_for_client, own};
 use crate::protocol::batch::{Batch, HEADER_BYTES};
 use crate::protocol::fields::Encoded;
 use crate::protocol::{ErrorCode, LeaderEpoch};
@@ -244,7 +244,7 @@ impl Coordinator {
         let first = first.id.clone();
         let (mut batch, mut batch_bytes) = (Vec::new(), HEADER_BYTES);
         for write in &mut self.writes {
-            batch_bytes += write.record.as_ref().map_or(0, size_bytes);
+            batch_bytes += write.record.as_ref().map_or(0, Encoded::bound_bytes);
             if !batch.is_empty() && batch_bytes > self.max_batch_bytes {
                 break;
             }
@@ -373,7 +373,7 @@ impl Coordinator {
         }
         // Only growth is refused, or a transaction could become too large to end.
         let grows = next.as_ref().is_some_and(|it| it.state == State::Ongoing);
-        let fits = |it: &Encoded| !grows || HEADER_BYTES + size_bytes(it) <= self.max_batch_bytes;
+        let fits = |it: &Encoded| !grows || HEADER_BYTES + it.bound_bytes() <= self.max_batch_bytes;
         let record = record::encode(id, next.as_ref()).ok().filter(fits);
         match (self.entries.get_mut(id), record) {
             (Some(entry), record @ Some(_)) => {
@@ -393,10 +393,6 @@ impl Coordinator {
             }
         }
     }
-}
-
-fn size_bytes(record: &Encoded) -> usize {
-    RECORD_OVERHEAD_BYTES + record.key.len() + record.value.as_ref().map_or(0, |it| it.len())
 }
 
 /// A clock that was set back, or another broker's, gives a transaction no more than its time-out.
