@@ -22,6 +22,7 @@ mod groups;
 mod host;
 mod limits;
 mod maintenance;
+mod manual_links;
 mod open_files;
 mod positions;
 mod security;
