@@ -136,7 +136,7 @@ impl Plane {
     ) -> Result<ImageVersion, ControlError> {
         let committed = turn.member.commit(turn.term, records, spare_bytes).await;
         if let Err(error @ ControlError::NotWritten(_)) = &committed {
-            if self.refusals.is_due() {
+            if self.may_log_refusal() {
                 warn!("{}: {error}", self.path.display());
             }
             if self.abdicate().await {

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use openraft::async_runtime::watch::WatchReceiver;
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::lock;
@@ -19,6 +19,7 @@ use super::wire::Greeting;
 use crate::config::BrokerConfig;
 use crate::metadata::ClusterImage;
 use crate::protocol::NodeId;
+use crate::rarely::Pace;
 use crate::security::Listener;
 
 /// How long the journal rests after a failed write, before it is opened again.
@@ -47,22 +48,7 @@ pub struct Plane {
     /// Whether the leader's last entries were refused for lack of room.
     pub is_starved: AtomicBool,
     pub is_leaving: AtomicBool,
-    pub refusals: Seldom,
-}
-
-/// Keeps a complaint that could be made many times a second to one in ten seconds.
-#[derive(Default)]
-pub struct Seldom(Mutex<Option<Instant>>);
-
-impl Seldom {
-    pub fn is_due(&self) -> bool {
-        let mut last = lock(&self.0);
-        let is_due = last.is_none_or(|last| last.elapsed() > Duration::from_secs(10));
-        if is_due {
-            *last = Some(Instant::now());
-        }
-        is_due
-    }
+    refusals: Pace,
 }
 
 impl Plane {
@@ -87,9 +73,14 @@ impl Plane {
             decided: Notify::new(),
             is_starved: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
-            refusals: Seldom::default(),
+            refusals: Pace::new(),
             config,
         }
+    }
+
+    /// Refusals could be logged many times a second. All kinds share one pace.
+    pub fn may_log_refusal(&self) -> bool {
+        self.refusals.admit(Instant::now()).is_some()
     }
 
     pub fn member(&self) -> Result<Member, String> {

@@ -56,7 +56,7 @@ pub async fn serve(plane: Arc<Plane>, listener: TcpListener) {
             match admitted {
                 // The caller is the one to report a connection that ends.
                 Ok(channel) => drop(converse(&plane, channel, peer).await),
-                Err(error) if error.kind() == ErrorKind::InvalidData && plane.refusals.is_due() => {
+                Err(error) if error.kind() == ErrorKind::InvalidData && plane.may_log_refusal() => {
                     let reason = channel::describe(&error);
                     warn!("refused the controller connection from {peer}: {reason}");
                 }
@@ -73,7 +73,7 @@ async fn converse(plane: &Arc<Plane>, mut stream: Channel, peer: SocketAddr) -> 
         let reply = match read {
             Ok((request, attached)) => answer(plane, request, attached).await,
             Err(error) if error.kind() == ErrorKind::InvalidData => {
-                if plane.refusals.is_due() {
+                if plane.may_log_refusal() {
                     warn!("closing the controller connection from {peer}: {error}");
                 }
                 Err(error.to_string())
@@ -111,7 +111,7 @@ async fn answer(
             "node {} belongs to cluster {theirs}, and node {} to cluster {ours}",
             from.node, me.node
         );
-        if plane.refusals.is_due() {
+        if plane.may_log_refusal() {
             warn!("refused a message: {reason}");
         }
         return Err(reason);

@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::{
-    AbortedTransaction, EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, NodeEndpoint,
-    PartitionData,
+    AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
 };
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
-use super::redirect::Redirects;
-use super::{Context, code_for_old_client};
+use super::{Context, code_for_old_client, redirect};
 use crate::broker::LogRange;
 use crate::broker::connection::Connection;
 use crate::broker::fetch::{Limits, Mismatch, Outcome, READ_COMMITTED, Readers, follower_of};
@@ -68,7 +66,7 @@ pub(super) async fn answer(
                 response.throttle_time_ms = meter.record(bytes);
             }
             if cx.version >= FIRST_VERSION_WITH_LEADERS {
-                redirect(cx, &mut response);
+                redirect::in_fetch(cx, &mut response);
             }
         }
         Err(code) => response.error_code = code.code(),
@@ -194,29 +192,4 @@ fn to_wire(aborted: &Aborted) -> AbortedTransaction {
     AbortedTransaction::default()
         .with_producer_id(aborted.producer_id.0.into())
         .with_first_offset(aborted.first_offset.0)
-}
-
-fn redirect(cx: &Context, response: &mut FetchResponse) {
-    let mut redirects = None;
-    for topic in &mut response.responses {
-        let id = TopicRef::Id(TopicId(topic.topic_id));
-        let partitions = topic.partitions.iter_mut();
-        for data in partitions.filter(|data| Redirects::helps_with(data.error_code)) {
-            let redirects =
-                redirects.get_or_insert_with(|| Redirects::new(cx.shard.view(), &cx.listener));
-            if let Some((leader, epoch)) = redirects.leader_of(&id, data.partition_index) {
-                data.current_leader = LeaderIdAndEpoch::default()
-                    .with_leader_id(leader.into())
-                    .with_leader_epoch(epoch);
-            }
-        }
-    }
-    for (node, address) in redirects.into_iter().flat_map(|it| it.addresses) {
-        let endpoint = NodeEndpoint::default()
-            .with_node_id(node.0.into())
-            .with_host(address.host.into())
-            .with_port(address.port)
-            .with_rack(address.rack.map(Into::into));
-        response.node_endpoints.push(endpoint);
-    }
 }

@@ -3,25 +3,82 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use kafka_protocol::messages::{FetchResponse, ProduceResponse, fetch_response, produce_response};
+
+use super::Context;
+use crate::broker::connection::Connection;
 use crate::broker::view::{TopicRef, View};
-use crate::protocol::{ErrorCode, NodeId};
+use crate::protocol::{ErrorCode, NodeId, TopicId};
+
+pub(super) fn helps_with(code: i16) -> bool {
+    code == ErrorCode::NotLeaderOrFollower.code() || code == ErrorCode::FencedLeaderEpoch.code()
+}
+
+/// Each response has a type of its own for an endpoint, with the same fields.
+macro_rules! endpoint {
+    ($module:ident) => {
+        |(node, address): (NodeId, Address)| {
+            $module::NodeEndpoint::default()
+                .with_node_id(node.0.into())
+                .with_host(address.host.into())
+                .with_port(address.port)
+                .with_rack(address.rack.map(Into::into))
+        }
+    };
+}
+
+pub(super) fn in_produce(connection: &Connection, response: &mut ProduceResponse, by_id: bool) {
+    let mut redirects = Redirects::new(connection.shard.view(), &connection.listener);
+    for topic in &mut response.responses {
+        let name = TopicRef::new(&topic.name, topic.topic_id, by_id);
+        let answers = topic.partition_responses.iter_mut();
+        for answer in answers.filter(|answer| helps_with(answer.error_code)) {
+            if let Some((leader, epoch)) = redirects.leader_of(&name, answer.index) {
+                answer.current_leader.leader_id = leader.into();
+                answer.current_leader.leader_epoch = epoch;
+            }
+        }
+    }
+    let addresses = redirects.addresses.into_iter();
+    response.node_endpoints = addresses.map(endpoint!(produce_response)).collect();
+}
+
+pub(super) fn in_fetch(cx: &Context, response: &mut FetchResponse) {
+    let mut redirects = None;
+    for topic in &mut response.responses {
+        let id = TopicRef::Id(TopicId(topic.topic_id));
+        let partitions = topic.partitions.iter_mut();
+        for data in partitions.filter(|data| helps_with(data.error_code)) {
+            let redirects =
+                redirects.get_or_insert_with(|| Redirects::new(cx.shard.view(), &cx.listener));
+            if let Some((leader, epoch)) = redirects.leader_of(&id, data.partition_index) {
+                data.current_leader.leader_id = leader.into();
+                data.current_leader.leader_epoch = epoch;
+            }
+        }
+    }
+    if let Some(redirects) = redirects {
+        let addresses = redirects.addresses.into_iter();
+        response.node_endpoints = addresses.map(endpoint!(fetch_response)).collect();
+    }
+}
 
 /// Where a broker can be reached.
-pub(super) struct Address {
-    pub host: String,
-    pub port: i32,
-    pub rack: Option<String>,
+struct Address {
+    host: String,
+    port: i32,
+    rack: Option<String>,
 }
 
 /// The leaders named in one response.
-pub(super) struct Redirects<'a> {
+struct Redirects<'a> {
     view: Arc<View>,
     listener: &'a str,
-    pub addresses: BTreeMap<NodeId, Address>,
+    addresses: BTreeMap<NodeId, Address>,
 }
 
 impl<'a> Redirects<'a> {
-    pub fn new(view: Arc<View>, listener: &'a str) -> Self {
+    fn new(view: Arc<View>, listener: &'a str) -> Self {
         Self {
             view,
             listener,
@@ -29,12 +86,8 @@ impl<'a> Redirects<'a> {
         }
     }
 
-    pub fn helps_with(code: i16) -> bool {
-        code == ErrorCode::NotLeaderOrFollower.code() || code == ErrorCode::FencedLeaderEpoch.code()
-    }
-
     /// The partition's leader and its epoch, if it has one that the client can reach.
-    pub fn leader_of(&mut self, topic: &TopicRef, index: i32) -> Option<(i32, i32)> {
+    fn leader_of(&mut self, topic: &TopicRef, index: i32) -> Option<(i32, i32)> {
         let states = &self.view.topic(topic).ok()?.topic.partitions;
         let state = states.get(usize::try_from(index).ok()?)?;
         let broker = self.view.image.broker(state.leader?)?;

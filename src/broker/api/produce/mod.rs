@@ -8,13 +8,11 @@ use std::pin::Pin;
 use std::rc::Rc;
 
 use kafka_protocol::messages::produce_response::{
-    BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
-    TopicProduceResponse,
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TransactionalId};
 
-use super::code_for_old_client;
-use super::redirect::Redirects;
+use super::{code_for_old_client, redirect};
 use crate::broker::authorize;
 use crate::broker::connection::{Closed, Connection};
 use crate::broker::limits::{Charge, Meter};
@@ -265,7 +263,7 @@ impl Pending {
                 }
                 None => {}
             }
-            is_misdirected |= Redirects::helps_with(answer.error_code);
+            is_misdirected |= redirect::helps_with(answer.error_code);
             if let (false, Some(code)) = (
                 self.wants_response,
                 ErrorCode::try_from_code(answer.error_code),
@@ -274,39 +272,13 @@ impl Pending {
             }
         }
         if is_misdirected && self.version >= FIRST_VERSION_WITH_LEADERS {
-            redirect(connection, &mut self.response, self.version);
+            let by_id = self.version >= FIRST_VERSION_WITH_IDS;
+            redirect::in_produce(connection, &mut self.response, by_id);
         }
         if self.wants_response {
             let bytes = &mut connection.output.borrow_mut().bytes;
             frame::encode_response(bytes, self.correlation_id, self.version, &self.response)?;
         }
         Ok(())
-    }
-}
-
-fn redirect(connection: &Connection, response: &mut ProduceResponse, version: i16) {
-    let mut redirects = Redirects::new(connection.shard.view(), &connection.listener);
-    for topic in &mut response.responses {
-        let name = TopicRef::new(
-            &topic.name,
-            topic.topic_id,
-            version >= FIRST_VERSION_WITH_IDS,
-        );
-        let answers = topic.partition_responses.iter_mut();
-        for answer in answers.filter(|answer| Redirects::helps_with(answer.error_code)) {
-            if let Some((leader, epoch)) = redirects.leader_of(&name, answer.index) {
-                answer.current_leader = LeaderIdAndEpoch::default()
-                    .with_leader_id(leader.into())
-                    .with_leader_epoch(epoch);
-            }
-        }
-    }
-    for (node, address) in redirects.addresses {
-        let endpoint = NodeEndpoint::default()
-            .with_node_id(node.0.into())
-            .with_host(address.host.into())
-            .with_port(address.port)
-            .with_rack(address.rack.map(Into::into));
-        response.node_endpoints.push(endpoint);
     }
 }
