@@ -39,7 +39,7 @@ fn slow_readers_leave_others_served() {
             socket.set_tcp_mss(1000)?;
             socket.set_recv_buffer_size(4096)
         });
-        let frames = &frames[usize::from(index % 7 == 0)];
+        let frames = &frames[usize::from(index.is_multiple_of(7))];
         reader.write_raw(frames).unwrap();
         reader
     };
