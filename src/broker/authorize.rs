@@ -121,9 +121,9 @@ impl Context {
     /// For what only brokers ask of each other. Unlike in Kafka, a user does not get this for
     /// lack of an authorizer or of an ACL, and a node that has proved itself needs no ACL.
     fn may_act_as_node(&self) -> bool {
-        let config = self.shard.config();
         match self.warden() {
-            None => self.is_node || config.super_users.contains(self.principal.name()),
+            // A follower's fetches commit records. Without an authorizer not even a super user may.
+            None => self.is_node || self.shard.config().has_authorizer(),
             Some(_) if self.is_node && !self.principal.is_anonymous() => true,
             Some(mut warden) => {
                 warden.allows_unlisted &= self.is_node;
@@ -133,19 +133,11 @@ impl Context {
         }
     }
 
-    /// A follower's fetches commit records, so without an authorizer not even a super user may send one.
-    pub(super) fn authorize_follower(&self) -> Result<(), ErrorCode> {
-        match self.is_node || self.shard.config().has_authorizer() {
-            true => self.authorize_node(),
-            false => Err(ErrorCode::ClusterAuthorizationFailed),
-        }
-    }
-
     /// Without an authorizer anyone may set passwords, and must not become a super user that way.
     pub(super) fn authorize_credential(&self, user: &str) -> Result<(), ErrorCode> {
         let config = self.shard.config();
         match !config.has_authorizer() && config.super_users.contains(user) {
-            true => self.authorize_node(),
+            true => self.authorize_operator(),
             false => Ok(()),
         }
     }
@@ -162,6 +154,19 @@ impl Context {
             CLUSTER,
         );
         Err(ErrorCode::ClusterAuthorizationFailed)
+    }
+
+    /// For what nodes may do, and whoever runs the cluster too.
+    pub(super) fn authorize_operator(&self) -> Result<(), ErrorCode> {
+        let config = self.shard.config();
+        let is_operator = match config.has_authorizer() {
+            true => self.may_on_cluster(Alter),
+            false => config.super_users.contains(self.principal.name()),
+        };
+        match is_operator {
+            true => Ok(()),
+            false => self.authorize_node(),
+        }
     }
 
     /// Nodes ask each other where logs end, for the lag of groups.

@@ -49,6 +49,7 @@ pub const ALLOWED: &[Difference] = &[
     Difference {
         why: "Where Kafka answers UNKNOWN_SERVER_ERROR, Hayase says what is invalid.",
         lines: &[
+            "acls/codes of filters v3 .*.error_code: -1 -> 42",
             "bad-batches/garbage as * .*.error_code: -1 -> 87",
             "bad-batches/unknown codec * .*.error_code: -1 -> 87",
             "incremental-configs/unknown operation * .*.error_code: -1 -> 42",

@@ -34,7 +34,7 @@ pub(super) async fn answer(
         Some(_) if *cx.listener != *cx.shard.config().inter_broker_listener() => {
             Err(ErrorCode::ClusterAuthorizationFailed)
         }
-        Some(_) if cx.authorize_follower().is_err() => {
+        Some(_) if cx.authorize_node().is_err() => {
             let output = &mut connection.output.borrow_mut().bytes;
             let response = refuse_follower(&request, cx.version);
             return frame::encode_response(output, header.correlation_id, cx.version, &response);

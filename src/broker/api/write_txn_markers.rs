@@ -11,7 +11,6 @@ use super::{Context, code_of};
 use crate::broker::markers;
 use crate::protocol::ProducerId;
 use crate::protocol::batch::Marker;
-use crate::security::acl::Operation;
 
 pub(super) async fn handle(
     cx: &Context,
@@ -30,13 +29,7 @@ pub(super) async fn handle(
             asked.extend(indexes.map(|&index| (topic.name.0.clone(), index, marker)));
         }
     }
-    let is_operator = cx.shard.config().has_authorizer() && cx.may_on_cluster(Operation::Alter);
-    let admitted = if is_operator {
-        Ok(())
-    } else {
-        cx.authorize_node()
-    };
-    let results = match admitted {
+    let results = match cx.authorize_operator() {
         Ok(()) => markers::write_local(&cx.shard, asked).await,
         Err(code) => vec![Err(code); asked.len()],
     };

@@ -1,8 +1,8 @@
 //! What only brokers may ask of each other, and ACLs in a cluster.
 
 use hayase::protocol::ErrorCode::*;
-use kafka_protocol::messages::fetch_request::ReplicaState;
 
+use super::rows::{marker, replica};
 use super::*;
 
 #[test]
@@ -15,11 +15,24 @@ fn a_user_cannot_pose_as_a_broker_for_lack_of_an_acl_or_of_an_authorizer() {
         let mut fetch = fetch_request("t", 0, 0);
         fetch.topics[0].topic_id = ann.create_topic("t", 1);
         assert_eq!(errors(&ann.call(17, &fetch)), []);
-        fetch.replica_state = message!(ReplicaState; replica_id: BrokerId(2), replica_epoch: 1);
+        fetch.replica_state = replica();
         assert_eq!(errors(&ann.call(17, &fetch)), [TopicAuthorizationFailed]);
         let check = AddPartitionsToTxnRequest::default();
         assert_eq!(errors(&ann.call(5, &check)), [ClusterAuthorizationFailed]);
     }
+}
+
+#[test]
+fn without_an_authorizer_a_super_user_may_end_a_transaction_but_not_follow() {
+    let Secured { admin, ann, .. } = &mut Secured::start(&[("authorizer.class.name", "")]);
+    let mut fetch = fetch_request("t", 0, 0).with_replica_state(replica());
+    fetch.topics[0].topic_id = admin.create_topic("t", 1);
+    assert_eq!(errors(&admin.call(17, &fetch)), [TopicAuthorizationFailed]);
+    assert_eq!(
+        errors(&ann.call(1, &marker())),
+        [ClusterAuthorizationFailed]
+    );
+    assert_eq!(errors(&admin.call(1, &marker())), []);
 }
 
 #[test]

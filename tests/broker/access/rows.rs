@@ -149,6 +149,16 @@ pub fn commit(offset: i64) -> OffsetCommitRequest {
         topics: vec![message!(OffsetCommitRequestTopic; name: t(), partitions: partitions)])
 }
 
+pub fn replica() -> ReplicaState {
+    message!(ReplicaState; replica_id: BrokerId(2), replica_epoch: 1)
+}
+
+pub fn marker() -> WriteTxnMarkersRequest {
+    let topics = vec![message!(WritableTxnMarkerTopic; name: t(), partition_indexes: vec![0])];
+    let marker = message!(WritableTxnMarker; producer_id: 4242.into(), topics: topics);
+    message!(WriteTxnMarkersRequest; markers: vec![marker])
+}
+
 fn init(name: Option<&str>) -> InitProducerIdRequest {
     message!(InitProducerIdRequest;
         transactional_id: name.map(|name| text(name).into()), transaction_timeout_ms: 900_000)
@@ -177,7 +187,6 @@ fn records(world: &World) -> Vec<Row<'_>> {
         request.topics[0].topic_id = world.topic_id;
         request
     };
-    let replica = || message!(ReplicaState; replica_id: BrokerId(2), replica_epoch: 1);
     vec![
         row(&[(Write, T)], produce),
         row(&[(Write, X), (Write, T)], move |v| produce(v).with_transactional_id(Some(x()))),
@@ -310,8 +319,6 @@ fn cluster() -> Vec<Row<'static>> {
 fn transactions(world: &World) -> Vec<Row<'_>> {
     let (producer, epoch) = (world.producer.producer_id, world.producer.producer_epoch);
     let topics = || vec![message!(AddPartitionsToTxnTopic; name: t(), partitions: vec![0])];
-    let marker = |_| message!(WriteTxnMarkersRequest; markers: vec![message!(WritableTxnMarker;
-        producer_id: 4242.into(), topics: vec![message!(WritableTxnMarkerTopic; name: t(), partition_indexes: vec![0])])]);
     vec![
         row(&[(Describe, X)], |_| message!(FindCoordinatorRequest; key: text("x"), key_type: 1)).only(1..=3),
         row(&[(IdempotentWrite, C)], |_| init(None)),
@@ -330,8 +337,8 @@ fn transactions(world: &World) -> Vec<Row<'_>> {
                 message!(TxnOffsetCommitRequestTopic; name: t(), partitions: vec![Default::default()])])),
         row(&[(Describe, X)], |_| message!(DescribeTransactionsRequest; transactional_ids: vec![x()])).reveals("Ongoing"),
         row(&[(Describe, X)], |_| ListTransactionsRequest::default()).refused_with(None).reveals("Ongoing"),
-        row(&[(ClusterAction, C)], marker),
-        row(&[(Alter, C)], marker),
+        row(&[(ClusterAction, C)], |_| marker()),
+        row(&[(Alter, C)], |_| marker()),
         row(&[(Write, X)], move |_| message!(EndTxnRequest;
             transactional_id: x(), producer_id: producer, producer_epoch: epoch, committed: true)),
     ]

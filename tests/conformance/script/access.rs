@@ -147,14 +147,17 @@ fn acls(run: &mut Run) {
         run.settle();
         run.ask("after deletion", version, &describe(None, ANY));
     }
-    let faulty = vec![
-        acl(&text(""), LITERAL),
+    let filter_codes = vec![
         acl(&orders, ANY),
         acl(&orders, MATCH),
         plain.clone().with_resource_type(ANY),
-        plain.clone().with_resource_type(4),
         plain.clone().with_operation(ANY),
         plain.clone().with_permission_type(ANY),
+    ];
+    run.ask("codes of filters", 3, &create(filter_codes));
+    let faulty = vec![
+        acl(&text(""), LITERAL),
+        plain.clone().with_resource_type(4),
         plain.clone().with_principal(text("ann")),
         plain.clone().with_host(text("")),
         plain.clone().with_host(text("10.0.0.0/33")),
