@@ -10,7 +10,7 @@ use super::{Acl, Filter, Hosts, Operation, PatternType, Permission, ResourceType
 
 type Map<V> = HashTrieMapSync<String, V, foldhash::quality::RandomState>;
 
-/// The ACLs of one resource pattern, by [`user_key`].
+/// Some ACLs, by [`user_key`].
 #[derive(Clone, Debug, Default)]
 pub(super) struct Rules(Map<BTreeMap<Arc<Acl>, Hosts>>);
 
@@ -20,6 +20,19 @@ impl Rules {
         let keys = [user, WILDCARD].into_iter();
         let found = keys.filter_map(|key| self.0.get(key)).flatten();
         found.filter(|(acl, _)| acl.principal.starts_with("User:"))
+    }
+
+    fn insert(&mut self, acl: &Arc<Acl>) {
+        let hosts = Hosts::parse(&acl.host).unwrap_or(Hosts::Nowhere);
+        or_default(&mut self.0, user_key(acl)).insert(acl.clone(), hosts);
+    }
+
+    fn remove(&mut self, acl: &Acl) {
+        let of_user = or_default(&mut self.0, user_key(acl));
+        of_user.remove(acl);
+        if of_user.is_empty() {
+            self.0.remove_mut(user_key(acl));
+        }
     }
 }
 
@@ -34,6 +47,8 @@ struct Patterns {
     prefixed: Map<Rules>,
     /// How many prefixed ACLs have a prefix of each length.
     prefix_lengths: BTreeMap<usize, usize>,
+    /// The ACLs of all these patterns that allow something.
+    granted: Rules,
 }
 
 impl Patterns {
@@ -114,9 +129,10 @@ impl Acls {
         if acl.pattern_type == PatternType::Prefixed {
             *patterns.prefix_lengths.entry(acl.name.len()).or_default() += 1;
         }
-        let hosts = Hosts::parse(&acl.host).unwrap_or(Hosts::Nowhere);
-        let Rules(users) = or_default(patterns.of_type(acl.pattern_type), &acl.name);
-        or_default(users, user_key(&acl)).insert(acl.clone(), hosts);
+        if acl.permission == Permission::Allow {
+            patterns.granted.insert(&acl);
+        }
+        or_default(patterns.of_type(acl.pattern_type), &acl.name).insert(&acl);
     }
 
     /// Leaves no empty pattern behind, since a resource without ACLs may be open to all.
@@ -129,14 +145,11 @@ impl Acls {
             *patterns.prefix_lengths.entry(acl.name.len()).or_insert(1) -= 1;
             patterns.prefix_lengths.retain(|_, count| *count > 0);
         }
+        patterns.granted.remove(acl);
         let names = patterns.of_type(acl.pattern_type);
-        let Rules(users) = or_default(names, &acl.name);
-        let of_user = or_default(users, user_key(acl));
-        of_user.remove(acl);
-        if of_user.is_empty() {
-            users.remove_mut(user_key(acl));
-        }
-        if users.is_empty() {
+        let rules = or_default(names, &acl.name);
+        rules.remove(acl);
+        if rules.0.is_empty() {
             names.remove_mut(acl.name.as_str());
         }
     }
@@ -155,10 +168,9 @@ impl Acls {
             })
     }
 
-    /// The rules of every pattern of this type of resource.
-    pub(super) fn of_type(&self, kind: ResourceType) -> impl Iterator<Item = &Rules> {
-        let patterns = self.by_type.get(&kind).into_iter();
-        patterns.flat_map(|it| it.literal.values().chain(it.prefixed.values()))
+    /// All that allow something on this type of resource.
+    pub(super) fn granted(&self, kind: ResourceType) -> Option<&Rules> {
+        Some(&self.by_type.get(&kind)?.granted)
     }
 }
 

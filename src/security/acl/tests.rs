@@ -154,6 +154,9 @@ fn some_topic_is_writable_unless_every_permission_is_overruled() {
         let may = |user, what| client(user, "::1").allows_on_some(&acls, what, Topic);
         assert_eq!(may("ann", Write), expected, "{allowed} but not {denied}");
         assert!(!may("bob", Write) && !may("ann", Read));
+        let mut revoked = acls.clone();
+        revoked.remove(&acl("+ann", Write, allowed));
+        assert!(!client("ann", "::1").allows_on_some(&revoked, Write, Topic));
     }
 }
 

@@ -59,9 +59,12 @@ impl Warden {
             })
         };
         self.allows(acls, asked, kind, ANY_NAME)
-            || (acls.of_type(kind).flat_map(|rules| self.own(rules)))
-                .filter(|acl| acl.permission == Permission::Allow && acl.concerns(asked))
-                .any(|acl| !is_overruled(acl))
+            || (acls
+                .granted(kind)
+                .into_iter()
+                .flat_map(|rules| self.own(rules)))
+            .filter(|acl| acl.concerns(asked))
+            .any(|acl| !is_overruled(acl))
     }
 
     fn own<'a>(&'a self, rules: &'a Rules) -> impl Iterator<Item = &'a Acl> {

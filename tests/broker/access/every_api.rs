@@ -1,6 +1,7 @@
 //! Tries every served API without a login, without each ACL that it needs, and with them.
 
 use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use hayase::protocol::ErrorCode::*;
 use hayase::protocol::versions::SERVED;
@@ -48,40 +49,47 @@ fn before_a_login_only_the_way_to_one_is_open() {
 #[test]
 fn each_request_needs_its_acls_and_no_others() {
     let mut secured = Secured::start(&[]);
-    let world = World::create(&mut secured.admin);
+    let (world, mut failed) = (World::create(&mut secured.admin), Vec::new());
     for row in rows(&world) {
-        let newest = *row.versions.end();
-        if let Some(&(_, resource)) = row.needs.first() {
-            let before = state(&mut secured.admin);
-            for version in row.versions.clone() {
-                assert_refused(&mut secured, &row, version, resource);
-            }
-            assert_eq!(state(&mut secured.admin), before, "{:?}", row.api);
+        if catch_unwind(AssertUnwindSafe(|| try_row(&mut secured, &row))).is_err() {
+            failed.push(row.api);
         }
-        for missing @ &(operation, resource) in &row.needs {
-            for &(operation, resource) in row.needs.iter().filter(|need| *need != missing) {
-                secured.allow(operation, resource);
-            }
-            if operation != Describe {
-                secured.allow(Describe, resource);
-            }
-            let before = state(&mut secured.admin);
-            assert_refused(&mut secured, &row, newest, resource);
-            assert_eq!(state(&mut secured.admin), before, "{:?}", row.api);
-            secured.revoke_all();
-        }
-        for &(operation, resource) in &row.needs {
-            secured.allow(operation, resource);
-        }
-        let mut ann = log_in(&secured.broker, "ann", ANN_PASSWORD).unwrap();
-        let reply = (row.send)(&mut ann, newest).unwrap();
-        assert_eq!(errors(&reply), Vec::from_iter(row.then), "{reply:?}");
-        assert!(
-            format!("{reply:?}").contains(row.reveals.unwrap_or_default()),
-            "{reply:?}"
-        );
         secured.revoke_all();
     }
+    assert_eq!(failed, []);
+}
+
+fn try_row(secured: &mut Secured, row: &Row) {
+    let newest = *row.versions.end();
+    if let Some(&(_, resource)) = row.needs.first() {
+        let before = state(&mut secured.admin);
+        for version in row.versions.clone() {
+            assert_refused(secured, row, version, resource);
+        }
+        assert_eq!(state(&mut secured.admin), before, "{:?}", row.api);
+    }
+    for missing @ &(operation, resource) in &row.needs {
+        for &(operation, resource) in row.needs.iter().filter(|need| *need != missing) {
+            secured.allow(operation, resource);
+        }
+        if operation != Describe {
+            secured.allow(Describe, resource);
+        }
+        let before = state(&mut secured.admin);
+        assert_refused(secured, row, newest, resource);
+        assert_eq!(state(&mut secured.admin), before, "{:?}", row.api);
+        secured.revoke_all();
+    }
+    for &(operation, resource) in &row.needs {
+        secured.allow(operation, resource);
+    }
+    let mut ann = log_in(&secured.broker, "ann", ANN_PASSWORD).unwrap();
+    let reply = (row.send)(&mut ann, newest).unwrap();
+    assert_eq!(errors(&reply), Vec::from_iter(row.then), "{reply:?}");
+    assert!(
+        format!("{reply:?}").contains(row.reveals.unwrap_or_default()),
+        "{reply:?}"
+    );
 }
 
 #[track_caller]

@@ -61,14 +61,35 @@ fn brokers_need_no_acl_and_each_follows_a_change_at_once() {
         errors(&anns[2].call(7, &message!(CreateTopicsRequest; topics: vec![new]))),
         []
     );
-    wait_until("all three replicas to have a record", || {
-        (anns.iter_mut()).any(|ann| ann.produce("t", 0, batch(&["v"])).error_code == 0)
+    let leader = wait_for("all three replicas to have a record", || {
+        (anns.iter_mut()).position(|ann| ann.produce("t", 0, batch(&["v"])).error_code == 0)
     });
     assert_eq!(errors(&admin.call(3, &delete_acls(Some("t")))), []);
     for ann in &mut anns {
         assert_eq!(
             errors(&ann.produce("t", 0, batch(&["v"]))),
             [TopicAuthorizationFailed]
+        );
+    }
+
+    // A replicated partition turns a producer away whose first batch was refused and may yet come.
+    // A client that may write nothing must not be able to bring that about.
+    let ann = &mut anns[leader];
+    let of = |producer, sequence| {
+        edit_header(&batch(&["v"]), |it| {
+            it.producer_id = hayase::protocol::ProducerId(producer);
+            (it.producer_epoch, it.base_sequence) = (0, sequence);
+        })
+    };
+    for (producer, expected) in [(1, None), (2, Some(OutOfOrderSequenceNumber))] {
+        let mut lost = produce_request("hidden", 0, of(producer, 0));
+        assert_eq!(errors(&ann.call(12, &lost)), [TopicAuthorizationFailed]);
+        lost.topic_data[0].topic_id = uuid::Uuid::max();
+        assert_eq!(errors(&ann.call(13, &lost)), [UnknownTopicId]);
+        assert_eq!(errors(&admin.call(3, &create)), []);
+        assert_eq!(
+            error_of(ann.produce("t", 0, of(producer, 1)).error_code),
+            expected
         );
     }
 }

@@ -185,14 +185,16 @@ fn records(world: &World) -> Vec<Row<'_>> {
     let fetch = |_| {
         let mut request = fetch_request("t", 0, 0);
         request.topics[0].topic_id = world.topic_id;
+        request.topics[0].partitions[0].current_leader_epoch = 0;
         request
     };
     vec![
         row(&[(Write, T)], produce),
         row(&[(Write, X), (Write, T)], move |v| produce(v).with_transactional_id(Some(x()))),
         row(&[(Read, T)], fetch).reveals("a secret"),
+        // Once admitted, it is a follower that the partition does not know.
         row(&[(ClusterAction, C)], move |v| fetch(v).with_replica_state(replica()))
-            .only(15..=18).refused_with(Some(TopicAuthorizationFailed)).then(NotLeaderOrFollower),
+            .only(15..=18).refused_with(Some(TopicAuthorizationFailed)).then(UnknownLeaderEpoch),
         row(&[(Describe, T)], |_| message!(ListOffsetsRequest; replica_id: BrokerId(-1), topics: vec![
             message!(ListOffsetsTopic; name: t(), partitions: vec![message!(ListOffsetsPartition; timestamp: -2)])]))
             .reveals(" offset: 0"),

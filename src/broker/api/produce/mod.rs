@@ -18,7 +18,7 @@ use crate::broker::connection::{Closed, Connection};
 use crate::broker::limits::{Charge, Meter};
 use crate::broker::partition::{Partition, Terms};
 use crate::broker::shard::Shard;
-use crate::broker::view::{HostedTopic, Route, TopicRef};
+use crate::broker::view::{HostedTopic, Route, TopicRef, View};
 use crate::config::TopicConfig;
 use crate::metadata::is_internal;
 use crate::protocol::batch::{self, BatchError, BatchHeader, BatchRules, ValidBatch};
@@ -26,7 +26,7 @@ use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, Offset};
 use crate::replication::Acks;
 use crate::runtime;
-use crate::security::acl::{Operation, ResourceType};
+use crate::security::acl::{Operation, ResourceType, Warden};
 use crate::security::quota::Direction;
 use crate::storage::Appended;
 
@@ -110,7 +110,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
             let records = partition.records.unwrap_or_default();
             let sent_bytes = records.len();
             let routed = topic.and_then(|topic| Ok((topic, topic.route(partition.index)?)));
-            if routed.is_err_and(may_pass)
+            if routed.is_err_and(|code| may_pass(code, warden.as_ref(), &view))
                 && let Ok(header) = BatchHeader::parse(&records)
             {
                 shard.false_starts.note(&header);
@@ -172,13 +172,18 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
     })
 }
 
-/// A client that is denied does not send the batch again, and must not speak for another's producer id.
-fn may_pass(code: ErrorCode) -> bool {
-    use ErrorCode::*;
-    !matches!(
-        code,
-        TopicAuthorizationFailed | TransactionalIdAuthorizationFailed
-    )
+/// Whether a batch that was refused with `code` may come again and be taken. A client that may write
+/// nothing must not speak for another's producer id.
+fn may_pass(code: ErrorCode, warden: Option<&Warden>, view: &View) -> bool {
+    match code {
+        ErrorCode::TopicAuthorizationFailed | ErrorCode::TransactionalIdAuthorizationFailed => {
+            false
+        }
+        ErrorCode::UnknownTopicId => warden.is_none_or(|it| {
+            it.allows_on_some(view.image.acls(), Operation::Write, ResourceType::Topic)
+        }),
+        _ => true,
+    }
 }
 
 /// Gives the batches their places. Only a transactional producer's may have to wait for that.
