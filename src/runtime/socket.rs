@@ -51,6 +51,13 @@ impl Acceptor {
     }
 }
 
+/// What a socket has moved so far, for another task to watch.
+#[derive(Default)]
+pub struct Traffic {
+    pub received_bytes: Cell<u64>,
+    pub sent_bytes: Cell<u64>,
+}
+
 /// A connection. One task reads it and writes it.
 pub struct Socket {
     // Declared first, so that it is dropped before the descriptor is closed.
@@ -61,6 +68,7 @@ pub struct Socket {
     hung_up: Cell<bool>,
     /// `SO_RCVLOWAT`: the kernel reports nothing until it has this much.
     low_water_bytes: Cell<usize>,
+    pub traffic: Rc<Traffic>,
 }
 
 impl Socket {
@@ -74,6 +82,7 @@ impl Socket {
             maybe_readable: Cell::new(false),
             hung_up: Cell::new(false),
             low_water_bytes: Cell::new(1),
+            traffic: Rc::default(),
         })
     }
 
@@ -192,6 +201,7 @@ impl Socket {
         // SAFETY: the kernel has filled that many bytes of the spare capacity.
         unsafe { buffer.set_len(buffer.len() + received) };
         self.maybe_readable.set(received == limit);
+        (self.traffic.received_bytes).update(|sum| sum + received as u64);
         Ok(received)
     }
 
@@ -200,7 +210,10 @@ impl Socket {
         let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
         while !bytes.is_empty() {
             match SockRef::from(&*self.stream).send_with_flags(bytes, flags) {
-                Ok(sent) => bytes = &bytes[sent..],
+                Ok(sent) => {
+                    self.traffic.sent_bytes.update(|sum| sum + sent as u64);
+                    bytes = &bytes[sent..];
+                }
                 Err(error) if would_block(&error) => self.writable().await?,
                 Err(error) => return Err(error),
             }

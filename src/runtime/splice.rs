@@ -123,6 +123,7 @@ impl Socket {
             Ok(0) => Err(file_was_cut()),
             Ok(sent) => {
                 count(|counters| counters.sendfile_bytes += sent as u64);
+                self.traffic.sent_bytes.update(|sum| sum + sent as u64);
                 Ok((sent as u64, false))
             }
             Err(error) if would_block(&error) => Ok((0, true)),
@@ -168,6 +169,7 @@ impl Socket {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(length) => {
                     count(|counters| counters.ring_splice_bytes += length as u64);
+                    self.traffic.sent_bytes.update(|sum| sum + length as u64);
                     sent += length as u32;
                     true
                 }

@@ -43,11 +43,19 @@ pub(super) async fn answer(
     };
     let meter = Meter::of(connection, Direction::Fetch, &cx.client_id);
     let meter = meter.filter(|_| follower_of(&request).is_none());
-    let limits = limits(cx, &request, meter.as_ref());
+    let mut limits = limits(cx, &request, meter.as_ref());
     let isolation_level = request.isolation_level;
     let id = header.correlation_id;
     // The client decides how long the wait is, and how large the frame.
     drop((header, request));
+    // What there is no room to remember is forgotten after this fetch, which waits only while that
+    // keeps no other request from being started.
+    let size_bytes = chosen.as_ref().ok().map(|chosen| chosen.size_bytes);
+    let unkept_bytes = size_bytes.filter(|&bytes| !connection.holder.may_keep_session(bytes));
+    charge.set(unkept_bytes.unwrap_or(0));
+    if unkept_bytes.is_some() && cx.shard.memory.is_half_full() {
+        limits.max_wait = Duration::ZERO;
+    }
     let mut response = FetchResponse::default();
     response.throttle_time_ms = meter.as_ref().map_or(0, |meter| meter.record(0));
     let mut ranges = Vec::new();
@@ -57,7 +65,6 @@ pub(super) async fn answer(
             response.session_id = if chosen.full { 0 } else { chosen.session_id };
         }
         Ok(chosen) => {
-            charge.set(chosen.reader.size_bytes());
             let outcomes = chosen.reader.fetch(limits, chosen.full, connection).await;
             response.session_id = chosen.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
@@ -70,6 +77,9 @@ pub(super) async fn answer(
             }
         }
         Err(code) => response.error_code = code.code(),
+    }
+    if unkept_bytes.is_some() {
+        (*readers, response.session_id) = (Readers::default(), 0);
     }
     let output = &mut *connection.output.borrow_mut();
     let lengths = ranges

@@ -14,6 +14,7 @@ use kafka_protocol::messages::ApiKey;
 
 use super::buffers::{Buffer, Buffers, SMALL_FRAME_BYTES};
 use super::{Closed, Connection};
+use crate::broker::limits::Use;
 use crate::protocol::frame::LENGTH_BYTES;
 use crate::runtime::{self, Permit};
 
@@ -77,16 +78,23 @@ impl<'a> Input<'a> {
             };
             future::or(start, too_slow(size)).await?;
         }
-        let permit = self.admit(size).await?;
+        let taken_bytes = match size {
+            ..=SMALL_FRAME_BYTES => size,
+            _ => Buffers::size_for(whole + LENGTH_BYTES),
+        };
+        let purpose = Use::of_frame(taken_bytes);
+        let permit = match self.connection.holder.try_admit(purpose, taken_bytes) {
+            Some(permit) => permit,
+            None => Box::pin(self.wait_for_room(size, taken_bytes)).await?,
+        };
         if self.buffer.bytes.len() < whole {
             future::or(self.fill_admitted(size), too_slow(size)).await?;
         }
-        self.connection.holder.arrived();
+        self.connection.holder.transferred(purpose);
         self.buffer.bytes.advance(LENGTH_BYTES);
         let bytes = self.buffer.bytes.split_to(size).freeze();
-        if self.buffer.bytes.is_empty() {
-            self.release();
-        } else if !self.buffer.is_lent() {
+        self.let_go();
+        if self.buffer.bytes.len() >= LENGTH_BYTES && !self.buffer.is_lent() {
             // The next length must not hold on to this frame's buffer.
             let lent = self.buffers.lend(LENGTH_BYTES, &mut self.buffer);
             self.move_to(lent.unwrap_or_else(|| Buffer::exact(LENGTH_BYTES)));
@@ -111,24 +119,14 @@ impl<'a> Input<'a> {
         })
     }
 
-    async fn admit(&mut self, size: usize) -> Result<Permit, Closed> {
-        let bytes = match size {
-            ..=SMALL_FRAME_BYTES => size,
-            _ => Buffers::size_for(LENGTH_BYTES + size + LENGTH_BYTES),
-        };
-        match self.connection.holder.try_admit(bytes) {
-            Some(permit) => Ok(permit),
-            None => Box::pin(self.wait_for_room(size, bytes)).await,
-        }
-    }
-
     async fn wait_for_room(&mut self, size: usize, bytes: usize) -> Result<Permit, Closed> {
         let with_key = LENGTH_BYTES + size_of::<i16>().min(size);
         future::or(self.fill_small(with_key), too_slow(size)).await?;
         let frame = &self.buffer.bytes[LENGTH_BYTES..];
         let is = |api: &ApiKey| frame.starts_with(&(*api as i16).to_be_bytes());
         let releases_writes = RELEASING.iter().any(is);
-        Ok(self.connection.holder.admit(bytes, releases_writes).await)
+        let holder = &self.connection.holder;
+        Ok((holder.admit(Use::of_frame(bytes), bytes, releases_writes)).await)
     }
 
     async fn fill_small(&mut self, wanted: usize) -> Result<(), Closed> {
@@ -152,12 +150,7 @@ impl<'a> Input<'a> {
                 ahead.min(MAX_READ_AHEAD_BYTES).max(least)
             };
             self.receive(limit)?;
-            match self.buffer.bytes.len() {
-                0 => self.release(),
-                // The rest of a length has no time limit, so it may hold nothing of the pool's.
-                1..LENGTH_BYTES => self.move_to(Buffer::exact(LENGTH_BYTES)),
-                _ => {}
-            }
+            self.let_go();
         }
         Ok(())
     }
@@ -176,8 +169,6 @@ impl<'a> Input<'a> {
                 });
             }
             self.receive(with_next_length - held)?;
-            let received = self.buffer.bytes.len() - held;
-            self.connection.holder.note_received(received);
         }
         Ok(())
     }
@@ -204,8 +195,13 @@ impl<'a> Input<'a> {
             .give_back(std::mem::replace(&mut self.buffer, other));
     }
 
-    fn release(&mut self) {
-        self.buffers.give_back(std::mem::take(&mut self.buffer));
+    /// There is no time limit until a length is whole, so until then nothing of the pool's is held.
+    fn let_go(&mut self) {
+        match self.buffer.bytes.len() {
+            0 => self.buffers.give_back(std::mem::take(&mut self.buffer)),
+            1..LENGTH_BYTES => self.move_to(Buffer::exact(LENGTH_BYTES)),
+            _ => {}
+        }
     }
 }
 

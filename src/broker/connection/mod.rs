@@ -91,7 +91,6 @@ pub struct Connection {
     produces: RefCell<VecDeque<(PendingProduce, Permit, Unanswered)>>,
     /// Counts the one being completed, too.
     produces_in_flight: Cell<usize>,
-    handling: Cell<bool>,
     has_read_ahead: Cell<bool>,
     /// Tells the reading loop that the later loops have got further.
     progress: Signal,
@@ -109,10 +108,10 @@ pub async fn serve(
     let Ok(socket) = Socket::new(stream) else {
         return debug!("{peer} left before it was served");
     };
+    let holder = Holder::new(&shard.memory, socket.traffic.clone());
     let Some((socket, identity)) = gate::admit(&shard, socket, peer, &listener).await else {
         return;
     };
-    let holder = shard.memory.holder();
     let connection = Connection {
         queued: RefCell::new(holder.charge(0)),
         holder,
@@ -126,7 +125,6 @@ pub async fn serve(
         listener,
         produces: RefCell::default(),
         produces_in_flight: Cell::new(0),
-        handling: Cell::new(false),
         has_read_ahead: Cell::new(false),
         progress: Signal::default(),
         last_active: Cell::new(Instant::now()),
@@ -138,8 +136,9 @@ pub async fn serve(
         .or(async {
             connection.holder.evicted().await;
             Closed::Evicted
-        });
-    match closed.await {
+        })
+        .await;
+    match closed {
         Closed::Io(error) if matches!(error.kind(), Other | InvalidData) => {
             warn!("closing the connection from {peer}: {error}");
         }
@@ -178,11 +177,6 @@ impl Connection {
 
     fn note_activity(&self) {
         self.last_active.set(Instant::now());
-    }
-
-    fn note_sent(&self) {
-        self.note_activity();
-        self.holder.note_sent();
     }
 
     /// Decodes a request, and charges the connection for the result.
@@ -302,12 +296,9 @@ impl Connection {
             is_node: self.is_node(),
         };
         let _unanswered = (!is_fetch).then(|| self.shard.requests.begin());
-        self.handling.set(true);
+        self.holder.is_handling.set(true);
         let result = api::answer(&cx, request, self, readers).await;
-        self.handling.set(false);
-        if is_fetch && !self.holder.may_keep_session(readers.size_bytes()) {
-            *readers = Readers::default();
-        }
+        self.holder.is_handling.set(false);
         self.note_activity();
         Ok(result?)
     }
@@ -337,7 +328,7 @@ impl Connection {
             })
             .await;
             std::mem::swap(&mut batch, &mut self.output.borrow_mut());
-            let _charge = (self.holder).charge(batch.held_bytes() + self.socket.sending_bytes());
+            let _charge = self.holder.charge(batch.held_bytes());
             self.charge_output();
             self.holder.is_sending.set(true);
             self.progress.notify();
@@ -354,7 +345,7 @@ impl Connection {
             return pending().await;
         };
         loop {
-            if self.handling.get() || self.produces_in_flight.get() > 0 {
+            if self.holder.is_handling.get() || self.produces_in_flight.get() > 0 {
                 self.note_activity();
             }
             match Duration::from_millis(limit_ms).checked_sub(self.last_active.get().elapsed()) {

@@ -6,6 +6,7 @@ use bytes::BytesMut;
 
 use super::Connection;
 use crate::broker::LogRange;
+use crate::broker::limits::Use;
 use crate::runtime::{self, IoMode, Socket};
 
 /// Below this a copy through user space costs less than a splice's trip to a kernel worker.
@@ -38,6 +39,7 @@ impl Output {
     /// Sends everything, and is then empty.
     pub(super) async fn send(&mut self, connection: &Connection) -> io::Result<()> {
         if self.ranges.is_empty() {
+            let _charge = connection.holder.charge(connection.socket.sending_bytes());
             connection.socket.send(&self.bytes, false).await?;
         } else if let Some(plain) = connection.socket.unencrypted()
             && self.ranges.iter().all(|(_, range)| is_spliced(range))
@@ -57,7 +59,7 @@ impl Output {
     async fn send_spliced(&mut self, connection: &Connection, socket: &Socket) -> io::Result<()> {
         let mut taken = 0;
         for (index, range) in std::mem::take(&mut self.ranges) {
-            connection.note_sent();
+            connection.note_activity();
             socket.send(&self.bytes[taken..index], true).await?;
             taken = index;
             let bytes = range.position..range.position + range.length as u64;
@@ -69,8 +71,8 @@ impl Output {
 
     async fn send_with_ranges(&mut self, connection: &Connection) -> io::Result<()> {
         let (socket, buffers) = (&connection.socket, &connection.shard.buffers);
-        connection.holder.room().await;
-        let _charge = connection.holder.charge(2 * GATHER_BYTES);
+        let held_bytes = 2 * GATHER_BYTES + socket.sending_bytes();
+        let _permit = connection.holder.admit_send(held_bytes).await;
         let mut buffer = buffers.take(2 * GATHER_BYTES);
         let gathered = &mut buffer.bytes;
         let mut taken = 0;
@@ -101,6 +103,7 @@ impl Output {
             send_both(connection, gathered, rest, false).await?;
         }
         buffers.give_back(buffer);
+        connection.holder.transferred(Use::Send);
         Ok(())
     }
 }
@@ -141,7 +144,7 @@ async fn send_both(
     next: &[u8],
     more: bool,
 ) -> io::Result<()> {
-    connection.note_sent();
+    connection.note_activity();
     connection.socket.send(gathered, true).await?;
     gathered.clear();
     connection.socket.send(next, more).await

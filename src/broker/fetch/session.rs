@@ -31,9 +31,6 @@ struct Session {
 impl Session {
     /// Returns `None` if the broker has all the sessions that it may. A follower always gets one.
     fn open(shard: &Rc<Shard>, by_id: bool, is_follower: bool) -> Option<Self> {
-        if !is_follower && !shard.memory.has_room_for_sessions() {
-            return None;
-        }
         let slots = shard.config().max_incremental_fetch_session_cache_slots;
         let take_slot = |open| (open < slots || is_follower).then_some(open + 1);
         shard
@@ -72,15 +69,11 @@ pub struct Chosen<'a> {
     pub session_id: i32,
     /// Whether the response must list every partition.
     pub full: bool,
+    /// What all of the connection's readers take.
+    pub size_bytes: usize,
 }
 
 impl Readers {
-    pub fn size_bytes(&self) -> usize {
-        let session = self.session.as_ref().map(|session| &session.reader);
-        let readers = session.into_iter().chain(self.sessionless.as_deref());
-        readers.map(Reader::size_bytes).sum()
-    }
-
     /// Brings the right reader up to date with `request`.
     pub fn choose(
         &mut self,
@@ -100,6 +93,11 @@ impl Readers {
             CLOSING_EPOCH => drop(self.session.take_if(|s| s.id == request.session_id)),
             _ => return self.continue_session(request, by_id),
         }
+        let other = match &self.session {
+            Some(_) if request.session_epoch == OPENING_EPOCH => self.sessionless.as_deref(),
+            session => session.as_ref().map(|session| &session.reader),
+        };
+        let other_bytes = other.map_or(0, Reader::size_bytes);
         let (reader, session_id) = match &mut self.session {
             Some(session) if request.session_epoch == OPENING_EPOCH => {
                 (&mut session.reader, session.id)
@@ -114,6 +112,7 @@ impl Readers {
         reader.set_follower(follower_of(request));
         reader.replace(wanted(request, by_id));
         Ok(Chosen {
+            size_bytes: reader.size_bytes() + other_bytes,
             reader,
             session_id,
             full: true,
@@ -153,7 +152,9 @@ impl Readers {
         }));
         // A session with no partitions is over, as in Kafka.
         let session_id = if reader.len() == 0 { 0 } else { session.id };
+        let other_bytes = self.sessionless.as_deref().map_or(0, Reader::size_bytes);
         Ok(Chosen {
+            size_bytes: reader.size_bytes() + other_bytes,
             reader,
             session_id,
             full: false,

@@ -23,6 +23,8 @@ pub struct Budget {
     pub frame_bytes: usize,
     /// For decoded requests, recompressed batches and replies.
     pub work_bytes: usize,
+    /// For the buffers that Fetch responses are gathered in.
+    pub send_bytes: usize,
     pub read_ahead_bytes: usize,
     pub pool_bytes: usize,
     pub session_bytes: usize,
@@ -43,6 +45,7 @@ impl Budget {
             total_bytes: shard * shards,
             frame_bytes: queued.unwrap_or(AMPLE_FRAME_BYTES).min(shard / 4),
             work_bytes: shard / 8,
+            send_bytes: shard / 16,
             read_ahead_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
             pool_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
             session_bytes: shard / 16,

@@ -4,10 +4,12 @@
 mod budget;
 mod connections;
 mod eviction;
+mod holder;
 mod memory;
 mod quotas;
 
 pub use budget::{Budget, CONNECTION_BYTES};
 pub use connections::{Connections, Pass, Refusal};
-pub use memory::{Charge, Holder, Memory};
+pub use holder::{Charge, Holder};
+pub use memory::{Memory, Use};
 pub use quotas::{Meter, SharedLedger, Throttle};

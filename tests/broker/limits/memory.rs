@@ -43,8 +43,8 @@ fn slow_readers_leave_others_served() {
         reader.write_raw(frames).unwrap();
         reader
     };
-    // Their buffers alone would be 300 MiB.
-    let _stalled: Vec<_> = (0..1400).map(stall).collect();
+    // Their buffers alone would be 150 MiB.
+    let _stalled: Vec<_> = (0..700).map(stall).collect();
     broker.wait_for_log(EVICTED);
     for mut client in [client, broker.client(), broker.client()] {
         assert_served(&mut client, 10);
@@ -163,20 +163,40 @@ fn the_buffers_of_a_burst_go_back() {
 }
 
 #[test]
+fn consumers_that_wait_for_records_neither_stop_a_producer_nor_are_closed() {
+    let authority = Authority::new();
+    let builder = (Broker::builder().cores(1))
+        .set("memory.budget.bytes", 1)
+        .set("max.connections", 100)
+        .set("listener.security.protocol.map", "PLAINTEXT:SSL")
+        .set("ssl.keystore.location", authority.issue("broker"));
+    let (broker, security) = (builder.start(), authority.client(None));
+    let mut producer = broker.client_as(&security);
+    producer.create_topic("t", 200);
+    // Together these readers are larger than the parts for sessions and for work, and the buffers
+    // that answer them larger than the part for those.
+    let request = fetch_of("t", 200).with_min_bytes(1);
+    let request = request.with_max_wait_ms(600_000).with_session_epoch(0);
+    let mut consumers = [(); 60].map(|()| broker.client_as(&security));
+    let sent = consumers.each_mut().map(|it| it.send(12, &request));
+    // The last has no room to wait.
+    let last = consumers[59].receive::<FetchRequest>(12, sent[59]);
+    assert_eq!(last.session_id, 0);
+    assert_served(&mut producer, 10);
+    for (consumer, id) in consumers[..59].iter_mut().zip(sent) {
+        consumer.receive::<FetchRequest>(12, id);
+    }
+}
+
+#[test]
 fn a_request_or_a_session_that_the_budget_cannot_hold_is_refused() {
     let builder = Broker::builder().set("memory.budget.bytes", 1);
     let broker = builder.cores(1).start();
     let mut client = broker.client();
     client.create_topic("t", 1);
     let opening = |partitions| fetch_of("t", partitions).with_session_epoch(0);
-    for (partitions, error) in [
-        (10, None),
-        (10_000, Some(ErrorCode::FetchSessionIdNotFound)),
-    ] {
-        let id = client.call(12, &opening(partitions)).session_id;
-        let next = message!(FetchRequest; session_id: id, session_epoch: 1);
-        assert_eq!(error_of(client.call(12, &next).error_code), error);
-    }
+    let ids = [10, 10_000, 10].map(|count| client.call(12, &opening(count)).session_id);
+    assert_eq!(ids.map(|id| id != 0), [true, false, true]);
     client.send(12, &opening(60_000));
     client.assert_closed();
 
