@@ -44,6 +44,8 @@ use crate::security::acl::Warden;
 use crate::security::{Identity, Principal};
 
 const MAX_PRODUCES_IN_FLIGHT: usize = 256;
+/// An idle connection keeps room for no more of them.
+const KEPT_PRODUCES: usize = 8;
 /// What brokers call themselves to each other.
 pub const PEER_CLIENT_ID: &str = "hayase-broker";
 
@@ -315,6 +317,9 @@ impl Connection {
             self.charge_output();
             self.produces_in_flight
                 .set(self.produces_in_flight.get() - 1);
+            if self.produces_in_flight.get() == 0 && !self.has_read_ahead.get() {
+                self.produces.borrow_mut().shrink_to(KEPT_PRODUCES);
+            }
             self.progress.notify();
         }
     }

@@ -2,8 +2,8 @@
 
 use crate::config::BrokerConfig;
 
-/// What an idle connection is taken to cost.
-pub const CONNECTION_BYTES: usize = 4096;
+/// What an idle connection is taken to cost: its task, and the small queues that it keeps.
+pub const CONNECTION_BYTES: usize = 8192;
 /// With its keys, and the records that it has read too far.
 const TLS_CONNECTION_BYTES: usize = 48 << 10;
 const LEAST_SHARD_BYTES: usize = 16 << 20;

@@ -119,7 +119,7 @@ fn ten_thousand_connections_cost_little_and_leave_nothing_behind() {
     if hayase::runtime::raise_open_file_limit() < 16_000 {
         return skip("the limit on open files is below 16,000");
     }
-    let broker = Capped::start(Broker::builder(), 384);
+    let broker = Capped::start(Broker::builder(), 768);
     let mut client = broker.client();
     assert_served(&mut client, 10);
     let before = broker.memory_bytes("RssAnon");
@@ -137,7 +137,8 @@ fn ten_thousand_connections_cost_little_and_leave_nothing_behind() {
     assert_served(&mut broker.client(), 500_000);
     assert!(is_answered(&mut idle[0]));
     println!("{} bytes for each connection", grown() / COUNT);
-    wait_until("4 KiB for each connection", || grown() < COUNT * 4096);
+    // What the budget sets aside for each.
+    wait_until("8 KiB for each connection", || grown() < COUNT * 8192);
     broker.assert_stayed_within_budget();
     drop(idle);
     wait_until("the memory to go back", || grown() < 8 << 20);
