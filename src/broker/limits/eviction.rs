@@ -231,7 +231,7 @@ mod tests {
         unread.is_sending.set(true);
         read.is_sending.set(true);
         parked.is_handling.set(true);
-        let charges = [(&unread, 20 * MIB), (&read, 25 * MIB), (&parked, 4 * MIB)];
+        let charges = [(&unread, 21 * MIB), (&read, 24 * MIB), (&parked, 4 * MIB)];
         let [reply, _others @ ..] = charges.map(|(holder, bytes)| holder.charge(bytes));
         let room = waiting(client.room());
         memory.evict(start);

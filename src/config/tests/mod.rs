@@ -59,7 +59,16 @@ fn few_keys_are_not_kafkas() {
         names
             .filter(|name| !unknown::is_kafkas(name))
             .collect::<Vec<_>>(),
-        ["io.mode", "bootstrap.user"]
+        [
+            "io.mode",
+            "memory.budget.bytes",
+            "max.partitions",
+            "bootstrap.user",
+            "group.max.pending.members",
+            "max.groups.per.partition",
+            "max.transactional.ids.per.partition",
+            "max.producer.ids.per.partition"
+        ]
     );
 }
 
