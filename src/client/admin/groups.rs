@@ -8,7 +8,7 @@ use super::{Admin, Effect, Target, only};
 use crate::client::engine::group::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
-use crate::client::engine::wire::text;
+use crate::client::engine::wire::{Call, text};
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::ErrorCode;
 
@@ -97,17 +97,27 @@ impl Admin {
         Ok(group)
     }
 
+    /// For a request that may be repeated.
+    fn ask_coordinator<R: Call + Clone, T>(
+        &mut self,
+        group: &str,
+        request: &R,
+        read: impl FnMut(R::Response) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.call(
+            Target::Coordinator(group),
+            Effect::Repeatable,
+            request,
+            read,
+        )
+    }
+
     fn consumer_group(&mut self, id: &str) -> Result<GroupInfo, Error> {
         let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![text(id)]);
-        let group = self.call(
-            Target::Coordinator(id),
-            Effect::Repeatable,
-            &request,
-            |reply| {
-                let group = only(reply.groups)?;
-                Error::check(group.error_code, None).map(|()| group)
-            },
-        )?;
+        let group = self.ask_coordinator(id, &request, |reply| {
+            let group = only(reply.groups)?;
+            Error::check(group.error_code, None).map(|()| group)
+        })?;
         let members = group.members.into_iter().map(|member| {
             let mut partitions = Vec::new();
             for topic in &member.assignment.topic_partitions {
@@ -128,19 +138,14 @@ impl Admin {
 
     fn classic_group(&mut self, id: &str) -> Result<GroupInfo, Error> {
         let request = DescribeGroupsRequest::default().with_groups(vec![text(id)]);
-        let group = self.call(
-            Target::Coordinator(id),
-            Effect::Repeatable,
-            &request,
-            |reply| {
-                let group = only(reply.groups)?;
-                Error::check(group.error_code, None)?;
-                if group.group_state.as_str() == "Dead" {
-                    return Err(Error::refusal(ErrorCode::GroupIdNotFound, None));
-                }
-                Ok(group)
-            },
-        )?;
+        let group = self.ask_coordinator(id, &request, |reply| {
+            let group = only(reply.groups)?;
+            Error::check(group.error_code, None)?;
+            match group.group_state.as_str() {
+                "Dead" => Err(Error::refusal(ErrorCode::GroupIdNotFound, None)),
+                _ => Ok(group),
+            }
+        })?;
         let reads_topics = group.protocol_type.as_str() == CONSUMER;
         let members = group.members.into_iter().map(|member| {
             // Assignments are whatever the group's leader wrote.
@@ -162,13 +167,8 @@ impl Admin {
     /// The offsets that a group has committed, ordered by partition.
     pub fn committed_offsets(&mut self, group: &str) -> Result<Vec<(TopicPartition, i64)>, Error> {
         let request = offsets_request(group, None);
-        self.call(
-            Target::Coordinator(group),
-            Effect::Repeatable,
-            &request,
-            |reply| committed(&reply),
-        )
-        .map_err(about(group))
+        self.ask_coordinator(group, &request, |reply| committed(&reply))
+            .map_err(about(group))
     }
 
     /// Stores offsets for a group that has no members, creating the group if need be. A
@@ -179,13 +179,8 @@ impl Admin {
         offsets: &[(TopicPartition, i64)],
     ) -> Result<(), Error> {
         let request = commit_request(group, offsets);
-        self.call(
-            Target::Coordinator(group),
-            Effect::Repeatable,
-            &request,
-            |reply| check_commit(&reply),
-        )
-        .map_err(about(group))
+        self.ask_coordinator(group, &request, |reply| check_commit(&reply))
+            .map_err(about(group))
     }
 
     /// Deletes a group that has no members, and its offsets.
