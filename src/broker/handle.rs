@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use futures_lite::FutureExt;
 use tracing::{info, warn};
 
 use super::certificates::Reloader;
@@ -14,6 +15,7 @@ use super::partition::Ending;
 use super::passwords::Passwords;
 use super::shard::{Node, Shard, ShardId};
 use super::view::View;
+use super::watch::{self, Watch};
 use super::watchdog::{self, Watchdog};
 use super::{drain, exposure, first_user, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
@@ -106,6 +108,7 @@ impl BrokerBuilder {
 /// # }
 /// ```
 pub struct Broker {
+    watch: Arc<Watch>,
     watchdog: Option<Watchdog>,
     _reloader: Reloader,
     /// Empty once it has stopped.
@@ -190,6 +193,9 @@ impl Broker {
             warn!("{warning}");
         }
         let endpoints = config.advertised_endpoints(&addresses, &host_name());
+        let mailboxes: Vec<_> = shards.iter().map(|shard| shard.mailbox().clone()).collect();
+        let watch = Watch::new(mailboxes.clone());
+        let http = bind_http(&config)?.map(|socket| watch::serve(watch.clone(), socket).boxed());
 
         let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
         let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
@@ -198,6 +204,7 @@ impl Broker {
             listener,
             security: security.quorum.clone(),
             interrupted,
+            http,
         };
         let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
         first_user::create(&config, &control).map_err(error)?;
@@ -208,7 +215,7 @@ impl Broker {
             config,
             data_dir: data_dir.path().to_owned(),
             control,
-            mailboxes: shards.iter().map(|shard| shard.mailbox().clone()).collect(),
+            mailboxes,
             connections: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
             budget,
             admission,
@@ -218,6 +225,7 @@ impl Broker {
             passwords,
         });
         let mut broker = Self {
+            watch,
             watchdog: None,
             _reloader: reloader,
             shards,
@@ -236,6 +244,9 @@ impl Broker {
                 .wait_until_ready()
                 .map_err(not_started)?;
         }
+        broker.watch.note_serving();
+        #[cfg(feature = "unstable-internals")]
+        broker.watch.drill();
         Ok(broker)
     }
 
@@ -255,6 +266,7 @@ impl Broker {
             thread
                 .block_on(move || async move { drop(Shard::install(ShardId(index), node, view)) });
         }
+        self.watch.note_installed(self.node.clone());
         let open = move || async move {
             let first = Shard::current();
             reconcile::start(first.clone(), clean_shutdown).await?;
@@ -284,6 +296,7 @@ impl Broker {
         let Some(first) = self.shards.get(ShardId::FIRST.0) else {
             return Ok(());
         };
+        self.watch.note_stopping();
         if !self.node.config.is_alone() {
             self.node.control.hand_over();
             first.block_on(|| drain::drain(Shard::current()));
@@ -349,6 +362,17 @@ fn bind(endpoint: &Endpoint, listen: bool, setting: &str) -> Result<TcpListener,
             "cannot listen on {endpoint}: {cause}. {advice} with {setting}"
         ))
     })
+}
+
+fn bind_http(config: &BrokerConfig) -> Result<Option<TcpListener>, BrokerError> {
+    let Some(endpoint) = config.http_endpoint().map_err(error)? else {
+        return Ok(None);
+    };
+    let socket = bind(&endpoint, true, "--http or `http.address`")?;
+    socket.set_nonblocking(true).map_err(error)?;
+    let address = socket.local_addr().map_err(error)?;
+    info!("metrics are at http://{address}/metrics");
+    Ok(Some(socket))
 }
 
 fn host_name() -> String {

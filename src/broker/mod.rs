@@ -27,6 +27,7 @@ mod stream;
 mod throttle;
 mod transactions;
 mod view;
+mod watch;
 mod watchdog;
 
 pub use handle::{Broker, BrokerBuilder, BrokerError};

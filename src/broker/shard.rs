@@ -28,6 +28,7 @@ use super::reconcile::Reconciler;
 use super::throttle::Throttles;
 use super::transactions::Peers;
 use super::view::{Route, View};
+use super::watch::Stats;
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, Outcome};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
@@ -71,6 +72,7 @@ pub struct Shard {
     pub memory: Rc<Memory>,
     pub bells: Bells,
     pub requests: Requests,
+    pub stats: Stats,
     pub coordinators: Coordinators,
     pub fetchers: Fetchers,
     pub peers: Peers,
@@ -102,6 +104,7 @@ impl Shard {
             node,
             bells: Bells::default(),
             requests: Requests::default(),
+            stats: Stats::default(),
             coordinators: Coordinators::default(),
             fetchers: Fetchers::default(),
             peers: Peers::default(),
@@ -168,6 +171,7 @@ impl Shard {
     }
 
     pub(super) fn publish(&self, view: Arc<View>) {
+        self.stats.forget_deleted_topics(&view.image);
         self.view.replace(view);
         self.view_changed.notify();
     }

@@ -8,6 +8,7 @@ mod consume;
 mod dev;
 mod dump_log;
 mod group;
+mod logging;
 mod options;
 mod output;
 mod produce;

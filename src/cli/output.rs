@@ -52,8 +52,11 @@ pub(super) fn remark(text: impl Display) {
 
 /// Prints `value` on one line.
 pub(super) fn json(out: &mut impl Write, value: &impl serde::Serialize) -> io::Result<()> {
-    let mut text = serde_json::to_string(value)?;
-    // JSON itself escapes only the control characters below the space.
+    writeln!(out, "{}", escaped_json(serde_json::to_string(value)?))
+}
+
+/// JSON itself escapes only the control characters below the space. `text` is one line of it.
+pub(super) fn escaped_json(mut text: String) -> String {
     if text.contains(is_unsafe) {
         text = text.chars().fold(String::new(), |mut safe, letter| {
             let _ = if is_unsafe(letter) {
@@ -64,7 +67,7 @@ pub(super) fn json(out: &mut impl Write, value: &impl serde::Serialize) -> io::R
             safe
         });
     }
-    writeln!(out, "{text}")
+    text
 }
 
 /// A value for a table's cell, or a dash.

@@ -1,15 +1,13 @@
 //! `hayase serve`: runs a broker until it is told to stop.
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::path::PathBuf;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use super::Failure;
+use super::logging::{self, Detail, Format};
 use crate::broker::Broker;
 use crate::runtime::CoreSelection;
 
@@ -20,7 +18,7 @@ Flags win over HAYASE_* variables, and those over the file.
 
 Examples:
   hayase serve
-  hayase serve server.properties --cores 0-3
+  hayase serve server.properties --cores 0-3 --http 127.0.0.1:9404 --log-format json
   hayase serve --listen 0.0.0.0:9092 --data-dir /var/lib/hayase --set num.partitions=8
   hayase serve --listen h1:9092 --set node.id=1 \\
     --set controller.quorum.voters=1@h1:9093,2@h2:9093,3@h3:9093")]
@@ -37,6 +35,15 @@ pub(super) struct Args {
     /// A count such as 2, or a list such as 0-3,8 [default: all allowed cores]
     #[arg(long, value_name = "N|LIST")]
     cores: Option<CoreSelection>,
+    /// Serve /metrics, /healthz and /readyz here [default: nowhere]
+    #[arg(long, value_name = "HOST:PORT")]
+    http: Option<String>,
+    /// The form of the log on standard error
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
+    log_format: Format,
+    /// The least that is logged
+    #[arg(long, value_enum, value_name = "LEVEL", default_value = "info")]
+    log_level: Detail,
     /// Any setting, by its Kafka name; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     set: Vec<(String, String)>,
@@ -50,7 +57,20 @@ fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
 }
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
-    log_to_standard_error();
+    let format = args.log_format;
+    logging::start(format, args.log_level);
+    logging::abort_on_panic();
+    match serve(args) {
+        // Whatever reads this log expects nothing but JSON in it.
+        Err(Failure(message)) if format == Format::Json => {
+            tracing::error!("{message}");
+            std::process::exit(1)
+        }
+        outcome => outcome,
+    }
+}
+
+fn serve(args: Args) -> Result<(), Failure> {
     // Caught from here on, so that a signal during recovery also ends in a clean stop.
     let mut signals = Signals::new([SIGTERM, SIGINT]).map_err(Failure::new)?;
 
@@ -71,6 +91,9 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     }
     if let Some(address) = args.listen {
         builder = builder.listen(address);
+    }
+    if let Some(address) = args.http {
+        builder = builder.set("http.address", address);
     }
 
     for signal in [SIGTERM, SIGINT] {
@@ -95,17 +118,4 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     );
     signals.forever().next();
     broker.stop().map_err(Failure::new)
-}
-
-fn log_to_standard_error() {
-    let ours = Targets::new().with_target("hayase", Level::INFO);
-    let format = tracing_subscriber::fmt::layer()
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_writer(std::io::stderr);
-    tracing_subscriber::registry()
-        .with(format)
-        .with(ours)
-        .init();
 }

@@ -78,6 +78,15 @@ pub(super) fn parse(list: &str) -> Result<Vec<Endpoint>, String> {
 }
 
 impl BrokerConfig {
+    pub fn http_endpoint(&self) -> Result<Option<Endpoint>, String> {
+        let parse = |address| {
+            Endpoint::parse(&format!("HTTP://{address}")).ok_or_else(|| {
+                format!("--http or `http.address`: {address:?} is not of the form HOST:PORT")
+            })
+        };
+        self.http_address.as_ref().map(parse).transpose()
+    }
+
     /// What clients are told, for each of `listeners` in order.
     ///
     /// `bound` has the addresses that those listeners got, in the same order. `host_name` is this

@@ -83,6 +83,8 @@ table! {
         advertised_listeners: Vec<Endpoint> = Setting::unset("advertised.listeners", Endpoints);
         /// The listener through which followers fetch; by default the first.
         inter_broker_listener_name: Option<String> = Setting::unset("inter.broker.listener.name", Text);
+        /// `HOST:PORT` for `/metrics`, `/healthz` and `/readyz`. Without it there is no HTTP.
+        http_address: Option<String> = Setting::unset("http.address", Text);
         /// The nodes that vote on the metadata. Without any, the broker runs alone.
         controller_quorum_voters: Vec<Voter> = Setting::unset("controller.quorum.voters", Voters);
         /// The longest that a voter goes without word from the controller before it calls an election.

@@ -119,6 +119,14 @@ pub fn encode_response<R: Encodable + HeaderVersion>(
     })
 }
 
+/// The first error in a frame that [`encode_response`] wrote for `request`, or 0.
+pub fn first_error_code<R: Guarded + HeaderVersion>(frame: &[u8], request: &Request) -> i16 {
+    let (api, version) = (request.api, request.version);
+    let header_bytes = size_of::<i32>() + usize::from(R::header_version(version) >= 1);
+    let flexible = api.request_header_version(version) >= 2;
+    guard::first_error_code::<R>(&frame[LENGTH_BYTES + header_bytes..], version, flexible)
+}
+
 /// Appends the answer to [`FrameError::NewerApiVersions`], in the layout that every client knows.
 pub fn encode_newer_api_versions(
     out: &mut BytesMut,

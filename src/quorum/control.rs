@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use futures_lite::future::Boxed;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
@@ -38,6 +39,8 @@ pub struct Start {
     pub security: Arc<Listener>,
     /// Set to give up waiting for other nodes.
     pub interrupted: Arc<AtomicBool>,
+    /// Runs on the control thread for as long as that does, and so also while the node is joining.
+    pub http: Option<Boxed<()>>,
 }
 
 /// The handle of the control thread. Dropping it stops the thread.
@@ -77,6 +80,9 @@ impl Control {
         let path = data_dir.metadata_path();
         let plane = Arc::new(Plane::new(id, config, path, address, start.security));
         let (thread, has_opened) = Thread::start(plane.clone(), start.listener, interrupted)?;
+        if let Some(http) = start.http {
+            thread.runtime.spawn(http);
+        }
         let session = thread.wait_for(async move {
             has_opened.await.unwrap_or(Err(StartError::Interrupted))?;
             let broker_epoch = session::register(&plane, applicant).await?;
@@ -102,6 +108,18 @@ impl Control {
     /// The last controller that this node has heard of.
     pub fn controller(&self) -> Option<NodeId> {
         self.session.plane.leader().map(|leader| leader.node)
+    }
+
+    /// Raft's term, or 0 while Raft is not running, and whether this node is the controller in it.
+    pub fn term(&self) -> (u64, bool) {
+        let plane = &self.session.plane;
+        let term = plane.member().map(|it| it.metrics().vote.leader_id.term);
+        (term.unwrap_or_default(), plane.mandate().is_ok())
+    }
+
+    #[cfg(feature = "unstable-internals")]
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.thread.runtime.spawn(task);
     }
 
     /// Sends `command` on its way at once. The answer comes when a majority has its effect on disk,
@@ -179,7 +197,7 @@ impl Thread {
         interrupted: Arc<AtomicBool>,
     ) -> Result<(Self, HasOpened), StartError> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
-        if listener.is_some() {
+        if listener.is_some() || plane.config.http_address.is_some() {
             builder.enable_io();
         }
         let runtime = builder.enable_time().build()?;

@@ -77,6 +77,11 @@ impl Mailbox {
         self.send(Message::Run(Box::new(work)));
     }
 
+    /// How many messages wait.
+    pub fn depth(&self) -> usize {
+        self.0.queue.len()
+    }
+
     /// A shard wakes another at once, and then not again before its turn ends. Waking costs more than
     /// most messages do, and the other would go back to sleep after each.
     fn send(&self, message: Message) {

@@ -39,6 +39,7 @@ pub use mailbox::{Mailbox, bridge, reply};
 pub use memory::MemoryCgroup;
 pub use memory::{memory_limit_bytes, release_free_memory};
 pub use probe::{StartError, check_host};
+pub use ring::{RingUse, ring_use};
 pub use socket::{Acceptor, Socket, Traffic};
 pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};
 pub use task::{spawn, spawn_background, yield_if_needed, yield_now};

@@ -40,6 +40,7 @@ struct Ring {
     slots: Slab<Slot>,
     /// Dropped only once the ring is no longer borrowed, since a destructor may use it.
     finished_orphans: Vec<Slot>,
+    submitted: u64,
 }
 
 thread_local! {
@@ -69,6 +70,7 @@ pub(super) fn install(core: usize) -> io::Result<()> {
         ring,
         slots: Slab::new(),
         finished_orphans: Vec::new(),
+        submitted: 0,
     }));
     Ok(())
 }
@@ -79,6 +81,23 @@ pub(super) fn uninstall() {
         turn(Wait::Forever);
     }
     RING.take();
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RingUse {
+    /// Entries queued since the shard started.
+    pub submitted: u64,
+    /// Operations that a task waits for. The polls of sockets are not among them.
+    pub in_flight: u64,
+}
+
+/// This shard's.
+pub fn ring_use() -> RingUse {
+    let is_waiting = |(_, slot): &(_, &Slot)| matches!(slot, Slot::Waiting(_));
+    with_ring(|ring| RingUse {
+        submitted: ring.submitted,
+        in_flight: ring.slots.iter().filter(is_waiting).count() as u64,
+    })
 }
 
 /// How long [`turn`] may sleep when nothing has completed.
@@ -171,6 +190,7 @@ impl Ring {
     /// # Safety
     /// What the entries point to must stay valid until they complete.
     unsafe fn push(&mut self, entries: &[squeue::Entry]) {
+        self.submitted += entries.len() as u64;
         // SAFETY: passed on from the caller.
         while unsafe { self.ring.submission().push_multiple(entries) }.is_err() {
             self.enter(Wait::No);

@@ -32,3 +32,4 @@ mod transactions;
 mod tune;
 mod tuning_files;
 mod volume;
+mod watching;

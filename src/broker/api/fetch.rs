@@ -1,12 +1,12 @@
 //! Fetch. The records stay in their files until the connection sends them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::{
     AbortedTransaction, EpochEndOffset, FetchableTopicResponse, PartitionData,
 };
-use kafka_protocol::messages::{FetchRequest, FetchResponse};
+use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse};
 
 use super::{Context, code_for_old_client, redirect};
 use crate::broker::LogRange;
@@ -28,6 +28,7 @@ pub(super) async fn answer(
     connection: &Connection,
     readers: &mut Readers,
 ) -> Result<(), FrameError> {
+    let began = Instant::now();
     let (request, mut charge) = connection.decode::<FetchRequest>(&header)?;
     // A follower reads what is not committed, and its fetches commit.
     let chosen = match follower_of(&request) {
@@ -37,6 +38,7 @@ pub(super) async fn answer(
         Some(_) if cx.authorize_node().is_err() => {
             let output = &mut connection.output.borrow_mut().bytes;
             let response = refuse_follower(&request, cx.version);
+            (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
             return frame::encode_response(output, header.correlation_id, cx.version, &response);
         }
         _ => readers.choose(&cx.shard, &request, cx.version),
@@ -45,7 +47,7 @@ pub(super) async fn answer(
     let meter = meter.filter(|_| follower_of(&request).is_none());
     let mut limits = limits(cx, &request, meter.as_ref());
     let isolation_level = request.isolation_level;
-    let id = header.correlation_id;
+    let (id, is_follower) = (header.correlation_id, follower_of(&request).is_some());
     // The client decides how long the wait is, and how large the frame.
     drop((header, request));
     // What there is no room to remember is forgotten after this fetch, which waits only while that
@@ -66,6 +68,7 @@ pub(super) async fn answer(
         }
         Ok(chosen) => {
             let outcomes = chosen.reader.fetch(limits, chosen.full, connection).await;
+            (cx.shard.stats).fetched(&cx.shard.view(), &outcomes, is_follower);
             response.session_id = chosen.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
             if let Some(meter) = meter {
@@ -81,6 +84,7 @@ pub(super) async fn answer(
     if unkept_bytes.is_some() {
         (*readers, response.session_id) = (Readers::default(), 0);
     }
+    (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
     let output = &mut *connection.output.borrow_mut();
     let lengths = ranges
         .iter()
@@ -114,6 +118,12 @@ fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
         response.error_code = ErrorCode::ClusterAuthorizationFailed.code();
     }
     response
+}
+
+fn first_error(response: &FetchResponse) -> i16 {
+    let partitions = response.responses.iter().flat_map(|it| &it.partitions);
+    let mut codes = partitions.map(|data| data.error_code);
+    codes.find(|&code| code != 0).unwrap_or(response.error_code)
 }
 
 fn limits(cx: &Context, request: &FetchRequest, meter: Option<&Meter<'_>>) -> Limits {

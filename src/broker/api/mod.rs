@@ -60,9 +60,10 @@ mod write_txn_markers;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use kafka_protocol::messages::ApiKey;
-use kafka_protocol::protocol::StrBytes;
+use kafka_protocol::protocol::{Encodable, HeaderVersion, StrBytes};
 
 pub use self::api_versions::respond as api_versions;
 pub use self::init_producer_id::ProducerIds;
@@ -71,7 +72,7 @@ use super::connection::Connection;
 use super::fetch::Readers;
 use super::shard::Shard;
 use crate::protocol::frame::{self, FrameError, Request};
-use crate::protocol::{ErrorCode, ProducerId};
+use crate::protocol::{ErrorCode, Guarded, ProducerId};
 use crate::security::Principal;
 use crate::transaction::Producer;
 
@@ -110,10 +111,10 @@ pub async fn answer(
             match request.api {
                 ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, readers)).await,
                 $(ApiKey::$api => {
+                    let began = Instant::now();
                     let (body, _charge) = connection.decode(&request)?;
                     let response = Box::pin($module::handle(cx, body)).await;
-                    let output = &mut connection.output.borrow_mut().bytes;
-                    frame::encode_response(output, request.correlation_id, cx.version, &response)
+                    respond(connection, &request, began, &response)
                 })*
                 api => Err(FrameError::UnknownApi(api as i16)),
             }
@@ -171,6 +172,20 @@ pub async fn answer(
         UnregisterBroker => unregister_broker,
         WriteTxnMarkers => write_txn_markers,
     }
+}
+
+fn respond<R: Encodable + HeaderVersion + Guarded>(
+    connection: &Connection,
+    request: &Request,
+    began: Instant,
+    response: &R,
+) -> Result<(), FrameError> {
+    let output = &mut connection.output.borrow_mut().bytes;
+    let start = output.len();
+    frame::encode_response(output, request.correlation_id, request.version, response)?;
+    let error_code = frame::first_error_code::<R>(&output[start..], request);
+    (connection.shard.stats).answered(request.api, began, error_code);
+    Ok(())
 }
 
 fn code_of(outcome: Result<(), ErrorCode>) -> i16 {

@@ -14,7 +14,8 @@ use crate::config::BrokerConfig;
 use crate::group::{Coordinator, Now, Reply, Request};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::batch::Marker;
-use crate::protocol::{ErrorCode, LeaderEpoch};
+use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
+use crate::runtime;
 
 impl Machine for Coordinator {
     const TOPIC: &str = OFFSETS_TOPIC;
@@ -103,6 +104,25 @@ pub async fn visit<T: Send + 'static>(
 /// Every group that this broker coordinates.
 pub async fn list(shard: &Rc<Shard>) -> Result<Vec<ListedGroup>, ErrorCode> {
     list_all(shard, |groups: &Coordinator, _| groups.list().collect()).await
+}
+
+/// A group, and its committed offsets.
+pub type Commits = (StrBytes, Vec<(PartitionId, Offset)>);
+
+/// Those of every group that this shard coordinates now. It gives way between groups.
+pub async fn commits(shard: &Rc<Shard>) -> Vec<Commits> {
+    let mut all = Vec::<Commits>::new();
+    for host in shard.coordinators.groups.all() {
+        let mut last = None;
+        while let Some(Some(next)) = host.step(shard, |groups, now| {
+            groups.commits_after(last.as_ref(), now.topics)
+        }) {
+            last = Some(next.0.clone());
+            all.push(next);
+            runtime::yield_if_needed().await;
+        }
+    }
+    all
 }
 
 /// Each group once, in the order of first mention.

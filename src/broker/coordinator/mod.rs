@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
-pub use self::groups::{ask, distinct, list, visit, write_marker};
+pub use self::groups::{Commits, ask, commits, distinct, list, visit, write_marker};
 pub use self::host::Caller;
 use self::host::Host;
 use super::shard::Shard;

@@ -157,6 +157,9 @@ impl Partition {
         {
             return;
         }
+        if now.leader == Some(self.node) {
+            Shard::current().stats.isr_changed(before, now);
+        }
         if let Ok(log) = self.log() {
             log.set_config(topic.config.clone());
         }

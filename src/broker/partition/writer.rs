@@ -99,20 +99,26 @@ impl<'a> Writer<'a> {
                 return;
             }
         }
-        let split = |(batch, terms, ack)| (batch, (terms, ack));
+        let split = |(batch, terms, ack): (ValidBatch, _, _)| {
+            let size_bytes = batch.header.size_bytes() as u64;
+            (batch, (terms, ack, size_bytes))
+        };
         let (batches, waiters): (Vec<_>, Vec<_>) = queue.into_iter().map(split).unzip();
+        let (old_end, mut new_bytes) = (log.log_end(), 0);
         let results = log.append(batches, epoch, now_ms()).await;
         let now_ms = steady_ms();
         partition.wake_followers();
         let mut fault = None;
         partition.step(|replica| {
             replica.handle_written(log.log_end(), now_ms);
-            for (result, (terms, ack)) in results.into_iter().zip(waiters) {
+            for (result, (terms, ack, size_bytes)) in results.into_iter().zip(waiters) {
                 let deadline_ms = now_ms + i64::from(terms.timeout_ms);
                 match result {
                     Ok(appended) => {
                         self.wrote();
                         let last = appended.last_offset;
+                        // A retry of an earlier batch is answered, but not written.
+                        new_bytes += if last >= old_end { size_bytes } else { 0 };
                         replica.wait_for(last, terms.acks, deadline_ms, (Ok(appended), ack));
                     }
                     Err(ref error @ AppendError::ForgottenOriginal { below }) => {
@@ -132,6 +138,8 @@ impl<'a> Writer<'a> {
                 }
             }
         });
+        let new_records = (log.log_end() - old_end) as u64;
+        (self.shard.stats).appended(partition.id.topic, new_bytes, new_records);
         if let Some(error) = fault {
             self.failed_to_write(&error);
         }

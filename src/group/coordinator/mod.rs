@@ -12,6 +12,7 @@ mod members;
 mod removal;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use kafka_protocol::messages::describe_groups_response::DescribedGroup;
@@ -33,7 +34,7 @@ use super::record::consumer::Change;
 use super::record::{Record, StoredGroup};
 use super::writes::{Batch, Kind, Write, Writes, error_for_client};
 use super::{Now, Reply, Settings, Topics, answer, own};
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::rarely::warn_rarely;
 
 pub use commits::Ticket;
@@ -203,6 +204,22 @@ impl Coordinator {
                 (group.consumers.as_ref()).map_or_else(|| group.classic.listed(), |it| it.listed());
             listed.with_group_id(GroupId(id.clone()))
         })
+    }
+
+    /// The group after `last`, or the first, with the offsets that it has in partitions that exist.
+    pub fn commits_after(
+        &self,
+        last: Option<&StrBytes>,
+        topics: &dyn Topics,
+    ) -> Option<(StrBytes, Vec<(PartitionId, Offset)>)> {
+        let after = (last.map_or(Unbounded, Excluded), Unbounded);
+        let (id, group) = self.groups.range::<StrBytes, _>(after).next()?;
+        let offsets = group.offsets.iter().filter_map(|(name, index, committed)| {
+            let (topic, _) = topics.find(name)?;
+            (committed.belongs_to(Some(topic)) && committed.offset >= 0)
+                .then_some((PartitionId { topic, index }, Offset(committed.offset)))
+        });
+        Some((id.clone(), offsets.collect()))
     }
 
     /// When to call `tick`, on the steady clock.

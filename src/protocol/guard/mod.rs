@@ -91,6 +91,7 @@ fn measure<M: Guarded>(
         element_min_bytes,
         names_repeat: !matches!(M::ROLE, Role::Response),
         name_bytes: 0,
+        error_code: None,
     };
     match walk.structure(M::FIELDS) {
         Ok(()) => Ok((
@@ -100,6 +101,22 @@ fn measure<M: Guarded>(
         Err(Stop::Malformed(field)) => Err(FrameError::Malformed(field.unwrap_or("tagged fields"))),
         Err(Stop::OverBudget) => Err(FrameError::TooManyElements),
     }
+}
+
+/// Finds it by the fields' names, so that no API needs code of its own for this. 0 if there is none.
+pub(super) fn first_error_code<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> i16 {
+    let mut walk = Walk {
+        rest: bytes,
+        version,
+        flexible,
+        budget_bytes: usize::MAX,
+        element_min_bytes: 0,
+        names_repeat: false,
+        name_bytes: 0,
+        error_code: Some(0),
+    };
+    let _ = walk.structure(M::FIELDS);
+    walk.error_code.unwrap_or_default()
 }
 
 /// Passes a header's tagged fields, none of which means anything to us.
@@ -141,6 +158,8 @@ struct Walk<'a> {
     names_repeat: bool,
     /// The long strings so far in the structures around this place.
     name_bytes: usize,
+    /// If it is looked for, the first that is not 0.
+    error_code: Option<i16>,
 }
 
 impl<'a> Walk<'a> {
@@ -173,6 +192,9 @@ impl<'a> Walk<'a> {
     }
 
     fn field(&mut self, field: &Field) -> Result<(), Stop> {
+        if self.error_code == Some(0) && field.name.ends_with("error_code") {
+            self.error_code = self.rest.first_chunk().copied().map(i16::from_be_bytes);
+        }
         self.value(&field.kind).map_err(|stop| match stop {
             Stop::Malformed(None) => Stop::Malformed(Some(field.name)),
             named => named,

@@ -264,6 +264,7 @@ fn the_guard_allocates_nothing_and_never_underestimates_the_decoder() {
                 element_min_bytes: 1,
                 names_repeat: false,
                 name_bytes: 0,
+                error_code: None,
             };
             let guarding =
                 allocation_counter::measure(|| assert!(walk.structure(case.fields).is_ok()));

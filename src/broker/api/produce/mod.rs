@@ -6,11 +6,12 @@ mod transactional;
 
 use std::pin::Pin;
 use std::rc::Rc;
+use std::time::Instant;
 
 use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
-use kafka_protocol::messages::{ProduceRequest, ProduceResponse, TransactionalId};
+use kafka_protocol::messages::{ApiKey, ProduceRequest, ProduceResponse, TransactionalId};
 
 use super::{code_for_old_client, redirect};
 use crate::broker::authorize;
@@ -48,6 +49,7 @@ type Appends = Pin<Box<dyn Future<Output = Vec<Stored>>>>;
 
 /// A request whose batches are on their way to their logs.
 pub struct Pending {
+    began: Instant,
     correlation_id: i32,
     version: i16,
     wants_response: bool,
@@ -64,6 +66,7 @@ enum Refusal {
 }
 
 pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, FrameError> {
+    let began = Instant::now();
     let (shard, warden) = (&connection.shard, connection.warden());
     let (request, decoded) = connection.decode::<ProduceRequest>(&header)?;
     let mut grown = connection.holder.charge(0);
@@ -162,6 +165,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
             .push(answer.with_partition_responses(partitions));
     }
     Ok(Pending {
+        began,
         correlation_id: header.correlation_id,
         version: header.version,
         wants_response: request.acks != 0,
@@ -252,7 +256,7 @@ fn append(
 
 impl Pending {
     pub async fn finish(mut self, connection: &Connection) -> Result<(), Closed> {
-        let mut is_misdirected = false;
+        let (mut is_misdirected, mut first_error) = (false, 0);
         let mut stored = self.stored.into_iter().chain(self.appends.await);
         let topics = self.response.responses.iter_mut();
         for answer in topics.flat_map(|topic| &mut topic.partition_responses) {
@@ -269,12 +273,13 @@ impl Pending {
                 None => {}
             }
             is_misdirected |= redirect::helps_with(answer.error_code);
-            if let (false, Some(code)) = (
-                self.wants_response,
-                ErrorCode::try_from_code(answer.error_code),
-            ) {
-                return Err(Closed::Unacknowledged(code));
+            if first_error == 0 {
+                first_error = answer.error_code;
             }
+        }
+        (connection.shard.stats).answered(ApiKey::Produce, self.began, first_error);
+        if let (false, Some(code)) = (self.wants_response, ErrorCode::try_from_code(first_error)) {
+            return Err(Closed::Unacknowledged(code));
         }
         if is_misdirected && self.version >= FIRST_VERSION_WITH_LEADERS {
             let by_id = self.version >= FIRST_VERSION_WITH_IDS;

@@ -1,0 +1,95 @@
+//! Writes families of metrics, and makes labels of names that clients chose.
+
+use std::fmt;
+
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeCounterValue, EncodeGaugeValue, EncodeLabelSet, NoLabelSet,
+};
+use prometheus_client::metrics::MetricType;
+
+use super::stats::{BOUNDS_US, Latency};
+use crate::plain;
+use crate::protocol::ErrorCode;
+
+/// A counter's name is given without its `_total`.
+pub(super) struct Encoder<'a>(pub DescriptorEncoder<'a>);
+
+impl Encoder<'_> {
+    pub fn gauge(&mut self, name: &str, help: &str, value: impl EncodeGaugeValue) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Gauge)?;
+        metric.encode_gauge(&value)
+    }
+
+    pub fn counter(
+        &mut self,
+        name: &str,
+        help: &str,
+        value: impl EncodeCounterValue,
+    ) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Counter)?;
+        metric.encode_counter::<NoLabelSet, _, u64>(&value, None)
+    }
+
+    pub fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (impl EncodeLabelSet, impl EncodeGaugeValue)>,
+    ) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for (labels, value) in series {
+            metric.encode_family(&labels)?.encode_gauge(&value)?;
+        }
+        Ok(())
+    }
+
+    pub fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (impl EncodeLabelSet, impl EncodeCounterValue)>,
+    ) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Counter)?;
+        for (labels, value) in series {
+            let mut one = metric.encode_family(&labels)?;
+            one.encode_counter::<NoLabelSet, _, u64>(&value, None)?;
+        }
+        Ok(())
+    }
+
+    pub fn latencies(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (impl EncodeLabelSet, Latency)>,
+    ) -> fmt::Result {
+        let seconds = |us: u64| us as f64 / 1e6;
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Histogram)?;
+        for (labels, Latency { buckets, sum_us }) in series {
+            let bounds = BOUNDS_US.into_iter().map(seconds).chain([f64::INFINITY]);
+            let (count, buckets) = (buckets.iter().sum(), Vec::from_iter(bounds.zip(buckets)));
+            let mut one = metric.encode_family(&labels)?;
+            one.encode_histogram::<NoLabelSet>(seconds(sum_us), count, &buckets, None)?;
+        }
+        Ok(())
+    }
+}
+
+/// The library escapes what would break the format, but passes a terminal's control characters on.
+/// Backslashes are doubled first, so that two names never become one series.
+pub(super) fn label(name: &str) -> String {
+    plain::escaped(name.replace('\\', "\\\\"))
+}
+
+/// As Kafka spells it, such as `NOT_LEADER_OR_FOLLOWER`.
+pub(super) fn error_name(code: i16) -> String {
+    let camel = ErrorCode::try_from_code(code).map_or_else(String::new, |it| format!("{it:?}"));
+    let mut name = String::new();
+    for letter in camel.chars() {
+        if letter.is_ascii_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
+        name.push(letter.to_ascii_uppercase());
+    }
+    name
+}

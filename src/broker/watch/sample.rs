@@ -1,0 +1,60 @@
+//! What one shard hands over for a scrape. It is gathered a slice at a time, between other work.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::lag;
+use super::stats::Counts;
+use crate::broker::coordinator::{self, Commits};
+use crate::broker::shard::Shard;
+use crate::protocol::{ErrorCode, Offset, PartitionId};
+use crate::runtime::{self, Counters, RingUse};
+
+#[derive(Default)]
+pub(super) struct Sample {
+    pub counts: Counts,
+    pub io: Counters,
+    pub ring: RingUse,
+    pub cpu_time: Duration,
+    pub replicas: Vec<Replica>,
+    /// How many of its logs are out of service for a fault.
+    pub failed_logs: usize,
+    pub commits: Vec<Commits>,
+    /// The high watermarks of the partitions that it leads, and of others' that its groups read.
+    pub ends: Vec<(PartitionId, Offset)>,
+}
+
+pub(super) struct Replica {
+    pub id: PartitionId,
+    pub size_bytes: u64,
+    pub high_watermark: Offset,
+}
+
+pub(super) async fn take(shard: &Rc<Shard>) -> Sample {
+    // Commits come first, so that none is ahead of the end that it is compared with.
+    let commits = coordinator::commits(shard).await;
+    let mut ends = lag::remote_ends(shard, &commits).await;
+    let (mut replicas, mut failed_logs) = (Vec::new(), 0);
+    for partition in shard.partitions() {
+        match partition.log() {
+            Ok(log) => replicas.push(Replica {
+                id: partition.id,
+                size_bytes: log.size_bytes(),
+                high_watermark: partition.high_watermark(),
+            }),
+            Err(code) => failed_logs += usize::from(code == ErrorCode::KafkaStorageError),
+        }
+        ends.extend(partition.latest_offset().map(|end| (partition.id, end)));
+        runtime::yield_if_needed().await;
+    }
+    Sample {
+        counts: shard.stats.counts.borrow().clone(),
+        io: runtime::counters(),
+        ring: runtime::ring_use(),
+        cpu_time: runtime::thread_cpu_time(),
+        replicas,
+        failed_logs,
+        commits,
+        ends,
+    }
+}

@@ -1,0 +1,87 @@
+# List this under rule_files in prometheus.yml. It expects one job for each cluster, with a name that
+# starts with "hayase". docs/operations.md says what to do about each alert.
+groups:
+  - name: hayase
+    rules:
+      - alert: HayaseDown
+        expr: up{job=~"hayase.*"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} does not answer scrapes"}
+      - alert: HayaseNotReady
+        expr: hayase_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} is not ready; /readyz says why"}
+      - alert: HayaseRestarting
+        expr: changes(process_start_time_seconds{job=~"hayase.*"}[15m]) > 2
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} keeps restarting"}
+      - alert: HayaseNoController
+        expr: sum by (job) (hayase_quorum_is_controller) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.job }} has no controller, so nothing can fail over"}
+      - alert: HayaseOfflinePartitions
+        expr: max by (job) (hayase_partitions_offline) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} partitions of {{ $labels.job }} have no leader"}
+      - alert: HayaseUnderMinIsr
+        expr: hayase_partitions_under_min_isr > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} partitions on {{ $labels.instance }} refuse acks=all"}
+      - alert: HayaseUnderReplicated
+        expr: hayase_partitions_under_replicated > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} partitions on {{ $labels.instance }} lack an in-sync replica"}
+      - alert: HayaseIsrFlapping
+        expr: increase(hayase_isr_shrinks_total[10m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "Followers of {{ $labels.instance }} keep falling out of sync"}
+      - alert: HayaseFailedLogs
+        expr: hayase_failed_logs > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} logs on {{ $labels.instance }} are out of service"}
+      - alert: HayaseStorageErrors
+        expr: rate(hayase_request_errors_total{error="KAFKA_STORAGE_ERROR"}[5m]) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.api }} requests fail on the disk of {{ $labels.instance }}"}
+      - alert: HayaseDiskFilling
+        expr: >-
+          hayase_disk_free_bytes / hayase_disk_size_bytes < 0.1
+          or predict_linear(hayase_disk_free_bytes[1h], 4 * 3600) < 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The disk of {{ $labels.instance }} is 90% full, or will be full in 4 hours"}
+      - alert: HayaseShardStuck
+        expr: hayase_shard_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Shard {{ $labels.shard }} of {{ $labels.instance }} does not answer"}
+      - alert: HayaseShardSaturated
+        expr: rate(hayase_shard_cpu_seconds_total[5m]) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Shard {{ $labels.shard }} of {{ $labels.instance }} has no time to spare"}
+      - alert: HayaseSlowProduce
+        expr: >-
+          histogram_quantile(0.99, rate(hayase_request_duration_seconds_bucket{api="Produce"}[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "One write in a hundred to {{ $labels.instance }} takes over a second"}
+      - alert: HayaseFewDescriptors
+        expr: process_open_fds{job=~"hayase.*"} / process_max_fds > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} is near its limit on open files"}
+      - alert: HayaseGroupFallingBehind
+        expr: hayase_group_lag_records > 100000 and deriv(hayase_group_lag_records[15m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Group {{ $labels.group }} is falling behind on {{ $labels.topic }}"}
