@@ -1,0 +1,1 @@
+"""A long, light load under which a broker must not grow."""
