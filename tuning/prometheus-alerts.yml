@@ -80,6 +80,21 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is near its limit on open files"}
+      - alert: HayaseRefusingConnections
+        expr: rate(hayase_refused_connections_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} is at a limit on connections"}
+      - alert: HayaseOutOfBudget
+        expr: rate(hayase_evicted_connections_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} closes slow clients to free memory"}
+      - alert: HayaseFailedLogins
+        expr: rate(hayase_failed_handshakes_total[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "TLS handshakes or logins keep failing on {{ $labels.instance }}"}
       - alert: HayaseGroupFallingBehind
         expr: hayase_group_lag_records > 100000 and deriv(hayase_group_lag_records[15m]) > 0
         for: 15m

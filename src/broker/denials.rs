@@ -12,6 +12,7 @@ use foldhash::fast::FixedState;
 use smallvec::SmallVec;
 use tracing::warn;
 
+use super::watch::Event;
 use crate::security::Principal;
 use crate::security::acl::{Operation, ResourceType};
 
@@ -55,6 +56,7 @@ pub(super) fn note(
     kind: ResourceType,
     name: &str,
 ) {
+    Event::Denied.count();
     let name = &name[..name.floor_char_boundary(SHOWN_BYTES)];
     let hash = FixedState::default().hash_one((who, operation, kind, name));
     let Some(unlogged) = DENIALS.with_borrow_mut(|it| it.admit(hash, Instant::now())) else {

@@ -20,6 +20,7 @@ use tracing::{debug, warn};
 use crate::broker::api;
 use crate::broker::shard::Shard;
 use crate::broker::stream::{self, Stream};
+use crate::broker::watch::Event;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::{self, FrameError, LENGTH_BYTES, Request};
 use crate::runtime::{self, Socket};
@@ -70,7 +71,11 @@ pub async fn admit(
         Ok((stream, identity))
     };
     let passed = Box::pin(stream::within(settings.setup_limit, pass)).await;
-    (passed.inspect_err(|error| report(peer, &settings.name, error))).ok()
+    match &passed {
+        Ok(_) => Event::Admitted.count(),
+        Err(error) => report(peer, &settings.name, error),
+    }
+    passed.ok()
 }
 
 fn report(peer: SocketAddr, listener: &str, error: &io::Error) {
@@ -79,6 +84,7 @@ fn report(peer: SocketAddr, listener: &str, error: &io::Error) {
         ErrorKind::TimedOut => "it took longer than socket.connection.setup.timeout.ms".to_owned(),
         _ => return debug!("{peer} left before it was admitted: {error}"),
     };
+    Event::NotAdmitted.count();
     let (now, (second, count)) = (runtime::steady_ms() / 1000, WARNED.get());
     let count = if second == now { count + 1 } else { 1 };
     WARNED.set((now, count));

@@ -34,6 +34,7 @@ use super::drain::Unanswered;
 use super::fetch::Readers;
 use super::limits::{Charge, Holder, Pass, Refusal, Throttle};
 use super::shard::Shard;
+use super::watch::Event;
 use super::stream::Stream;
 use crate::protocol::ErrorCode;
 use crate::protocol::Guarded;
@@ -137,6 +138,7 @@ pub async fn serve(
         .or(connection.idle_too_long())
         .or(async {
             connection.holder.evicted().await;
+            Event::Evicted.count();
             Closed::Evicted
         })
         .await;

@@ -10,6 +10,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::broker::watch::Event;
 use crate::config::BrokerConfig;
 use crate::rarely::warn_rarely;
 use crate::runtime;
@@ -37,6 +38,7 @@ pub enum Refusal {
 impl Refusal {
     /// One arm for each limit, so that a flood against one does not hide the others.
     pub fn log(self, address: IpAddr) {
+        Event::Refused.count();
         match self {
             Self::Total(_) => warn_rarely!("refused a connection from {address}: {self}"),
             Self::Address(_) => warn_rarely!("refused a connection from {address}: {self}"),

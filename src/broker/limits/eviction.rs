@@ -58,7 +58,7 @@ impl Memory {
         }
     }
 
-    fn queues(&self) -> impl Iterator<Item = &Queue> {
+    pub(super) fn queues(&self) -> impl Iterator<Item = &Queue> {
         let for_permits = self.parts.iter().flatten().map(|part| &part.queue);
         for_permits.chain([&self.work_queue])
     }

@@ -117,6 +117,11 @@ impl Memory {
         self.work_bytes.get() >= self.budget.work_bytes
     }
 
+    /// How many connections wait for any part of the budget.
+    pub fn waiters(&self) -> usize {
+        self.queues().map(|queue| queue.waiting.get()).sum()
+    }
+
     pub fn is_half_full(&self) -> bool {
         self.work_bytes.get() >= self.budget.work_bytes / 2
     }

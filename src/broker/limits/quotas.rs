@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::broker::connection::Connection;
+use crate::broker::watch::Event;
 use crate::config::BrokerConfig;
 use crate::metadata::Quotas;
 use crate::runtime;
@@ -101,6 +102,9 @@ impl<'a> Meter<'a> {
         let wait = ledger.record(self.direction, self.quota, bytes, now);
         let wait_ms = wait.as_millis() as i32;
         let until = (wait_ms > 0).then(|| now + wait);
+        if until.is_some() {
+            Event::Throttled.count();
+        }
         self.connection.throttle.muted_until.set(until);
         wait_ms
     }

@@ -27,6 +27,7 @@ pub use self::lifecycle::{Ending, Origin, Stop};
 pub use self::transactions::{Gate, Guard};
 use super::fetch::Watcher;
 use super::shard::Shard;
+use super::watch::Event;
 use crate::config::TopicConfig;
 use crate::metadata::{PartitionState, Topic};
 use crate::protocol::batch::ValidBatch;
@@ -158,7 +159,7 @@ impl Partition {
             return;
         }
         if now.leader == Some(self.node) {
-            Shard::current().stats.isr_changed(before, now);
+            Event::count_isr_change(before, now);
         }
         if let Ok(log) = self.log() {
             log.set_config(topic.config.clone());

@@ -6,7 +6,6 @@ use std::io;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use futures_lite::FutureExt;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{ListOffsetsRequest, TopicName};
 use tracing::debug;
@@ -15,6 +14,7 @@ use super::sample::Sample;
 use crate::broker::coordinator::Commits;
 use crate::broker::follower::Link;
 use crate::broker::shard::Shard;
+use crate::broker::stream::within;
 use crate::metadata::ClusterImage;
 use crate::protocol::{NodeId, Offset, PartitionId, TopicId};
 use crate::runtime;
@@ -73,12 +73,8 @@ pub(super) async fn remote_ends(shard: &Shard, commits: &[Commits]) -> Ends {
     let asked = wanted.into_iter().map(|(leader, partitions)| {
         let (link, image) = (kept.remove(&leader), &image);
         async move {
-            let too_late = async {
-                runtime::sleep(PATIENCE).await;
-                Err(io::ErrorKind::TimedOut.into())
-            };
             let partitions = Vec::from_iter(partitions);
-            let answer = ask_leader(shard, image, leader, link, &partitions).or(too_late);
+            let answer = within(PATIENCE, ask_leader(shard, image, leader, link, &partitions));
             answer.await.unwrap_or_else(|error| {
                 debug!("no offsets from node {leader}: {error}");
                 Ends::new()
@@ -102,7 +98,8 @@ async fn ask_leader(
             None => {
                 let listener = shard.config().inter_broker_listener();
                 let endpoint = image.broker(leader).and_then(|it| it.endpoint(listener));
-                Link::connect(&endpoint.ok_or(io::ErrorKind::NotFound)?, PATIENCE).await?
+                let endpoint = endpoint.ok_or(io::ErrorKind::NotFound)?;
+                Link::connect(shard, &endpoint, PATIENCE).await?
             }
         };
         match exchange(shard, image, &mut link, partitions).await {

@@ -52,6 +52,7 @@ impl Collector for Page {
         let mut counts = Counts::default();
         self.samples().for_each(|sample| counts.add(&sample.counts));
         requests(out, &counts)?;
+        limits(out, node)?;
         traffic(out, &counts, &image, node)?;
         replication(out, &image, node)?;
         self.quorum(out, &image, node)?;
@@ -159,6 +160,9 @@ impl Page {
         let connections = node.connections.iter().map(|count| count.load(Relaxed));
         let help = "Open connections.";
         out.gauges("hayase_shard_connections", help, labels().zip(connections))?;
+        let help = "Connections that wait for a part of the memory budget.";
+        let waiters = each(|it| it.sample.memory_waiters as u64);
+        out.gauges("hayase_shard_memory_waiters", help, waiters)?;
         let replicas = each(|it| it.sample.replicas.len() as u64);
         out.gauges("hayase_shard_replicas", "Open logs.", replicas)?;
         let (help, depths) = ("Messages in the inbox.", each(|it| it.inbox_depth as u64));
@@ -211,6 +215,13 @@ fn requests(out: &mut Encoder<'_>, counts: &Counts) -> fmt::Result {
     out.counters("hayase_request_errors", help, errors)?;
     let mut events = EVENTS.iter().zip(counts.events);
     events.try_for_each(|((name, help), count)| out.counter(name, help.trim(), count))
+}
+
+fn limits(out: &mut Encoder<'_>, node: &Node) -> fmt::Result {
+    let (help, bytes) = ("The memory budget.", node.budget.total_bytes);
+    out.gauge("hayase_memory_budget_bytes", help, bytes)?;
+    let help = "The limit on connections.";
+    out.gauge("hayase_max_connections", help, node.admission.most)
 }
 
 fn traffic(

@@ -13,6 +13,7 @@ use crate::runtime::{self, Counters, RingUse};
 #[derive(Default)]
 pub(super) struct Sample {
     pub counts: Counts,
+    pub memory_waiters: usize,
     pub io: Counters,
     pub ring: RingUse,
     pub cpu_time: Duration,
@@ -48,7 +49,8 @@ pub(super) async fn take(shard: &Rc<Shard>) -> Sample {
         runtime::yield_if_needed().await;
     }
     Sample {
-        counts: shard.stats.counts.borrow().clone(),
+        counts: shard.stats.counts(),
+        memory_waiters: shard.memory.waiters(),
         io: runtime::counters(),
         ring: runtime::ring_use(),
         cpu_time: runtime::thread_cpu_time(),

@@ -22,7 +22,7 @@ pub(super) const BOUNDS_US: [u64; 14] = [
 ];
 const API_KEYS: usize = SERVED[SERVED.len() - 1].api as usize + 1;
 
-/// Declares what is only counted. A row here, a call of [`Stats::count`] and a row in
+/// Declares what is only counted. A row here, a call of [`Event::count`] and a row in
 /// `docs/metrics.md` make a new metric.
 macro_rules! events {
     ($(#[doc = $help:literal] $event:ident => $name:literal,)*) => {
@@ -41,6 +41,39 @@ events! {
     IsrShrank => "hayase_isr_shrinks",
     /// Times that a partition led here gained in-sync replicas.
     IsrExpanded => "hayase_isr_expands",
+    /// Connections that got through a TLS handshake or a SASL login.
+    Admitted => "hayase_handshakes",
+    /// Connections that failed one, or took too long.
+    NotAdmitted => "hayase_failed_handshakes",
+    /// Operations that the ACLs denied.
+    Denied => "hayase_denials",
+    /// Connections closed for a limit on their number.
+    Refused => "hayase_refused_connections",
+    /// Connections closed for holding memory that others waited for.
+    Evicted => "hayase_evicted_connections",
+    /// Responses that told a client to wait for its quota.
+    Throttled => "hayase_throttled_requests",
+}
+
+thread_local! {
+    static OCCURRED: RefCell<[u64; EVENTS.len()]> = const { RefCell::new([0; EVENTS.len()]) };
+}
+
+impl Event {
+    /// Only what is counted on a shard is reported.
+    pub fn count(self) {
+        OCCURRED.with_borrow_mut(|counts| counts[self as usize] += 1);
+    }
+
+    /// For a partition that this broker now leads.
+    pub fn count_isr_change(before: &PartitionState, now: &PartitionState) {
+        if before.isr.iter().any(|node| !now.isr.contains(node)) {
+            Self::IsrShrank.count();
+        }
+        if now.isr.iter().any(|node| !before.isr.contains(node)) {
+            Self::IsrExpanded.count();
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -103,13 +136,16 @@ impl Counts {
 
 #[derive(Default)]
 pub struct Stats {
-    pub(super) counts: RefCell<Counts>,
+    counts: RefCell<Counts>,
     pub(super) links: Links,
 }
 
 impl Stats {
-    pub fn count(&self, event: Event) {
-        self.counts.borrow_mut().events[event as usize] += 1;
+    pub(super) fn counts(&self) -> Counts {
+        Counts {
+            events: OCCURRED.with_borrow(|counts| *counts),
+            ..self.counts.borrow().clone()
+        }
     }
 
     /// `error_code` is the first in the response, or 0.
@@ -146,16 +182,6 @@ impl Stats {
                     false => traffic.out_bytes += range.length as u64,
                 }
             }
-        }
-    }
-
-    /// For a partition that this broker now leads.
-    pub fn isr_changed(&self, before: &PartitionState, now: &PartitionState) {
-        if before.isr.iter().any(|node| !now.isr.contains(node)) {
-            self.count(Event::IsrShrank);
-        }
-        if now.isr.iter().any(|node| !before.isr.contains(node)) {
-            self.count(Event::IsrExpanded);
         }
     }
 

@@ -14,6 +14,8 @@ use super::*;
 
 const OFFSETS: &str = "__consumer_offsets";
 const ONE_COORDINATOR: (&str, &str) = ("offsets.topic.num.partitions", "1");
+const SASL: (&str, &str) = ("listener.security.protocol.map", "PLAINTEXT:SASL_PLAINTEXT");
+const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
 const LAG: &str = r#"hayase_group_lag_records{group="g",topic="t"}"#;
 const UNKNOWN: &str = r#"hayase_group_lag_unknown_partitions{group="g",topic="t"}"#;
 
@@ -137,6 +139,27 @@ fn a_groups_name_stays_one_plain_label() {
 }
 
 #[test]
+fn those_who_are_turned_away_are_counted() {
+    let broker = Broker::start_with(&[
+        HTTP,
+        SASL,
+        ("sasl.jaas.config", &accepting(&[("ann", "pw")])),
+        ("authorizer.class.name", AUTHORIZER),
+        ("max.connections", "1"),
+    ]);
+    let connect = |password| Client::try_connect_as(broker.address(), &login("PLAIN", "ann", password));
+    let http = Http::of(&broker);
+    assert!(connect("wrong").is_err());
+    http.wait_for_sum("hayase_shard_connections", 0.0);
+    let mut ann = connect("pw").unwrap();
+    assert_eq!(ann.produce("t", 0, batch(&["a"])).error_code, 29);
+    assert!(connect("pw").is_err());
+    for event in ["failed_handshakes", "handshakes", "denials", "refused_connections"] {
+        http.wait_for_sum(&format!("hayase_{event}_total"), 1.0);
+    }
+}
+
+#[test]
 fn scrapes_at_the_same_time_share_their_work() {
     let broker = Broker::start_with(&[HTTP]);
     let http = Http::of(&broker);
@@ -159,13 +182,21 @@ fn scrapes_at_the_same_time_share_their_work() {
 
 #[test]
 fn a_cluster_reports_lag_across_brokers_and_the_loss_of_one() {
+    let users = jaas("node", "secret").replace(';', " user_admin=\"pw\";");
     let settings = [
         HTTP,
         ONE_COORDINATOR,
         ("broker.session.timeout.ms", "3000"),
         ("auto.leader.rebalance.enable", "false"),
+        // The nodes' own user has no ACL, and still gets the ends of logs.
+        SASL,
+        ("sasl.jaas.config", &users),
+        ("authorizer.class.name", AUTHORIZER),
+        ("super.users", "User:admin"),
     ];
-    let mut cluster = Cluster::start_with(3, &settings);
+    let mut cluster = Cluster::new(3, &settings);
+    cluster.connect_as(login("PLAIN", "admin", "pw"));
+    cluster.start_all();
     create_offsets_topic(&mut cluster.any_client());
     let coordinator = cluster.leader(OFFSETS, 0);
     let [other, victim] = cluster.followers(OFFSETS, 0)[..] else {
