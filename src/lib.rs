@@ -3,12 +3,18 @@
 //! The stable surface is [`client`] and the handle of an embedded broker. Everything else is
 //! internal, even where the `unstable-internals` feature opens it to benchmarks and tests.
 
+// A fuzzer's build leaves out what no target reaches, and so takes a fraction of the time.
+#![cfg_attr(fuzzing, allow(unused))]
+
+#[cfg(not(fuzzing))]
 pub mod client;
 
+#[cfg(not(fuzzing))]
 mod cli;
 mod plain;
 mod rarely;
 
+#[cfg(not(fuzzing))]
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod broker;
@@ -23,10 +29,15 @@ mod config;
 
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
+pub mod fuzz;
+
+#[cfg(feature = "unstable-internals")]
+#[doc(hidden)]
 pub mod group;
 #[cfg(not(feature = "unstable-internals"))]
 mod group;
 
+#[cfg(not(fuzzing))]
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod load;
@@ -81,8 +92,10 @@ pub mod transaction;
 #[cfg(not(feature = "unstable-internals"))]
 mod transaction;
 
+#[cfg(not(fuzzing))]
 pub use broker::{Broker, BrokerBuilder, BrokerError};
 
 /// The entry point of the `hayase` binary. Not for other programs.
+#[cfg(not(fuzzing))]
 #[doc(hidden)]
 pub use cli::run as run_command_line;

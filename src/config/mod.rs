@@ -5,6 +5,8 @@
 
 mod access;
 mod dynamic;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod layers;
 mod listeners;
 mod load;

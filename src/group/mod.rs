@@ -7,6 +7,8 @@
 mod classic;
 mod consumer;
 mod coordinator;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod offsets;
 pub mod record;
 mod settings;

@@ -12,6 +12,8 @@ mod splice;
 pub mod versions;
 
 pub use guard::Guarded;
+#[cfg(feature = "unstable-internals")]
+pub use guard::fuzz::FRAMES;
 pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
 /// Kafka's error codes. `code()` gives the number on the wire.
 pub use kafka_protocol::ResponseError as ErrorCode;

@@ -24,8 +24,8 @@ use crate::storage::data_dir::{swap_in, sync_name};
 
 const MAGIC: &[u8; 8] = b"HAYASEMD";
 const FORMAT: u32 = 1;
-const FILE_HEADER_BYTES: usize = 12;
-const FRAME_HEADER_BYTES: usize = 18;
+pub(super) const FILE_HEADER_BYTES: usize = 12;
+pub(super) const FRAME_HEADER_BYTES: usize = 18;
 const RECEIPT: u16 = 0;
 /// The file holds the users' credentials.
 const OWNER_ONLY: u32 = 0o600;
@@ -239,7 +239,7 @@ impl Journal {
 }
 
 /// A new file's bytes, and where its frames end.
-fn whole_file(frames: &[Frame]) -> (Vec<u8>, u64) {
+pub(super) fn whole_file(frames: &[Frame]) -> (Vec<u8>, u64) {
     let mut bytes = [&MAGIC[..], &FORMAT.to_le_bytes()].concat();
     for Frame { kind, body } in frames {
         put_frame(&mut bytes, 0, FILE_HEADER_BYTES as u64, *kind, body);
@@ -265,7 +265,7 @@ fn put_frame(bytes: &mut Vec<u8>, start: u64, synced: u64, kind: u16, body: &[u8
 }
 
 /// The position is part of it, so a copy of a frame in another place is no frame.
-fn checksum(position: u64, bytes: &[u8]) -> u32 {
+pub(super) fn checksum(position: u64, bytes: &[u8]) -> u32 {
     crc32c::crc32c_append(crc32c::crc32c(&position.to_le_bytes()), bytes)
 }
 

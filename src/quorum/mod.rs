@@ -16,6 +16,8 @@ mod describe;
 mod error;
 mod format;
 mod forward;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod join;
 mod journal;
 mod member;
@@ -34,6 +36,7 @@ mod wire;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+#[cfg(not(fuzzing))]
 pub use control::{Control, Start};
 pub use describe::{Description, MemberState};
 pub use error::{ControlError, StartError};

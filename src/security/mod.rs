@@ -2,6 +2,8 @@
 
 pub mod acl;
 mod client;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod listener;
 mod principal;
 pub mod quota;

@@ -11,6 +11,8 @@ pub mod data_dir;
 mod epochs;
 mod error;
 pub mod folder;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 pub mod index;
 mod log;
 mod open_files;

@@ -5,6 +5,8 @@
 //! next deadline come out, and each request is answered through the [`Reply`] that came with it.
 
 mod coordinator;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod record;
 mod rules;
 #[cfg(test)]

@@ -84,12 +84,5 @@ pub(super) fn label(name: &str) -> String {
 /// As Kafka spells it, such as `NOT_LEADER_OR_FOLLOWER`.
 pub(super) fn error_name(code: i16) -> String {
     let camel = ErrorCode::try_from_code(code).map_or_else(String::new, |it| format!("{it:?}"));
-    let mut name = String::new();
-    for letter in camel.chars() {
-        if letter.is_ascii_uppercase() && !name.is_empty() {
-            name.push('_');
-        }
-        name.push(letter.to_ascii_uppercase());
-    }
-    name
+    plain::lower_words(&camel, '_').to_ascii_uppercase()
 }

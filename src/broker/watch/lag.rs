@@ -74,7 +74,10 @@ pub(super) async fn remote_ends(shard: &Shard, commits: &[Commits]) -> Ends {
         let (link, image) = (kept.remove(&leader), &image);
         async move {
             let partitions = Vec::from_iter(partitions);
-            let answer = within(PATIENCE, ask_leader(shard, image, leader, link, &partitions));
+            let answer = within(
+                PATIENCE,
+                ask_leader(shard, image, leader, link, &partitions),
+            );
             answer.await.unwrap_or_else(|error| {
                 debug!("no offsets from node {leader}: {error}");
                 Ends::new()

@@ -60,6 +60,7 @@ fn few_keys_are_not_kafkas() {
             .filter(|name| !unknown::is_kafkas(name))
             .collect::<Vec<_>>(),
         [
+            "http.address",
             "io.mode",
             "memory.budget.bytes",
             "max.partitions",

@@ -5,6 +5,8 @@
 
 mod build;
 mod error;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod header;
 mod marker;
 mod read;

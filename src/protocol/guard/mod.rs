@@ -4,8 +4,12 @@
 //! guard walks a message's shape without allocating. It checks each length against the bytes left,
 //! and the size of the decoded form against a budget that follows from the message's size.
 
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
 mod requests;
 mod responses;
+#[cfg(any(test, feature = "unstable-internals"))]
+mod samples;
 mod shape;
 #[cfg(test)]
 mod tests;
@@ -61,7 +65,7 @@ pub(super) fn decode_within<M: Guarded>(
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "unstable-internals"))]
 fn check<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> Result<usize, FrameError> {
     measure::<M>(bytes, version, flexible).map(|(length, _)| length)
 }

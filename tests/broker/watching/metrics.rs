@@ -147,14 +147,20 @@ fn those_who_are_turned_away_are_counted() {
         ("authorizer.class.name", AUTHORIZER),
         ("max.connections", "1"),
     ]);
-    let connect = |password| Client::try_connect_as(broker.address(), &login("PLAIN", "ann", password));
+    let connect =
+        |password| Client::try_connect_as(broker.address(), &login("PLAIN", "ann", password));
     let http = Http::of(&broker);
     assert!(connect("wrong").is_err());
     http.wait_for_sum("hayase_shard_connections", 0.0);
     let mut ann = connect("pw").unwrap();
     assert_eq!(ann.produce("t", 0, batch(&["a"])).error_code, 29);
     assert!(connect("pw").is_err());
-    for event in ["failed_handshakes", "handshakes", "denials", "refused_connections"] {
+    for event in [
+        "failed_handshakes",
+        "handshakes",
+        "denials",
+        "refused_connections",
+    ] {
         http.wait_for_sum(&format!("hayase_{event}_total"), 1.0);
     }
 }

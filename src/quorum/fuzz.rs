@@ -1,0 +1,150 @@
+//! Fuzzes the metadata file: its frames, the events in them, and the image that those add up to.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use openraft::EntryPayload;
+use tempfile::NamedTempFile;
+
+use super::format::Event;
+use super::journal::{FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Journal, checksum, whole_file};
+use super::store::Store;
+use super::types::{Change, SnapshotMeta};
+use crate::fuzz::{Target, byte};
+use crate::metadata::{ClusterImage, record};
+
+static EMPTY: LazyLock<ClusterImage> = LazyLock::new(|| ClusterImage::empty(Default::default()));
+
+/// A byte that says whether checksums are made true, and the file up to its zeros.
+pub const METADATA: Target = Target {
+    run,
+    seeds,
+    max_heap_bytes: 8 << 20,
+};
+
+fn run(mut input: &[u8]) -> bool {
+    let is_sealed = byte(&mut input) != 0;
+    let mut bytes = [input, &[0; 4 * FRAME_HEADER_BYTES]].concat();
+    if is_sealed {
+        seal(&mut bytes);
+    }
+    let file = file_of(&bytes);
+    let Ok(store) = Store::open(file.path(), EMPTY.clone()) else {
+        assert!(fs::read(file.path()).unwrap() == bytes, "it was changed");
+        return false;
+    };
+    let (restored, mut image) = (store.image().to_records(), EMPTY.clone());
+    for frame in frames_of(&file) {
+        let event = Event::from_frame(&frame).unwrap();
+        let written = event.to_frame();
+        assert_eq!(Event::from_frame(&written).unwrap().to_frame(), written);
+        let change = match event {
+            Event::Snapshot(_, change) => {
+                image = EMPTY.clone();
+                change
+            }
+            Event::Entry(entry) => match entry.payload {
+                EntryPayload::Normal(change) => change,
+                _ => continue,
+            },
+            _ => continue,
+        };
+        change.0.iter().for_each(|record| drop(image.apply(record)));
+    }
+    // A snapshot must stand for the entries that it replaces.
+    for records in [restored, image.to_records()] {
+        let mut rebuilt = EMPTY.clone();
+        (records.iter()).for_each(|record| rebuilt.apply(record).unwrap());
+        assert_eq!(rebuilt.to_records(), records);
+    }
+    true
+}
+
+/// In memory where that can be had, since every opening syncs.
+fn file_of(bytes: &[u8]) -> NamedTempFile {
+    let file = NamedTempFile::new_in("/dev/shm").or_else(|_| NamedTempFile::new());
+    let file = file.unwrap();
+    fs::write(file.path(), bytes).unwrap();
+    file
+}
+
+fn frames_of(file: &NamedTempFile) -> Vec<Frame> {
+    let mut frames = Vec::new();
+    let opened = Journal::open(file.path(), |frame| {
+        frames.push(frame);
+        Ok(())
+    });
+    opened.expect("a file that has been opened opens again");
+    frames
+}
+
+fn seal(bytes: &mut [u8]) {
+    let mut at = FILE_HEADER_BYTES;
+    while let Some(&length) = bytes.get(at + 4..).and_then(<[u8]>::first_chunk)
+        && let end = at + FRAME_HEADER_BYTES + u32::from_le_bytes(length) as usize
+        && let Some(checked) = bytes.get(at + 4..end)
+        && checked.iter().any(|&byte| byte != 0)
+    {
+        let sum = checksum(at as u64, checked);
+        bytes[at..at + 4].copy_from_slice(&sum.to_le_bytes());
+        at = end;
+    }
+}
+
+/// The file that the tests of format 1 write, each of its frames alone, and the records that it lacks.
+fn seeds() -> Vec<Vec<u8>> {
+    let hex = include_str!("tests/format-1.hex").replace('\n', "");
+    let pair = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+    let fixture: Vec<_> = (0..hex.len()).step_by(2).map(pair).collect();
+    let frames = frames_of(&file_of(&[&fixture[..], &[0; 64]].concat()));
+    let mut seeds = vec![[&[0], &fixture[..]].concat(), [&[1], &fixture[..]].concat()];
+
+    let Ok(Event::Snapshot(_, known)) = Event::from_frame(&frames[0]) else {
+        panic!("the fixture opens with a snapshot");
+    };
+    let later = [
+        record::Run {
+            node: 1,
+            incarnation: [1; 16],
+            min_isr: Some(2),
+        }
+        .into(),
+        record::User {
+            name: "ann".into(),
+            credentials: vec![record::Scram {
+                mechanism: 1,
+                iterations: 4096,
+                salt: vec![1; 4],
+                stored_key: vec![2; 32],
+                server_key: vec![3; 32],
+            }],
+        }
+        .into(),
+        record::Acl {
+            resource_type: 2,
+            name: "words".into(),
+            pattern_type: 3,
+            principal: "User:ann".into(),
+            host: "127.0.0.1".into(),
+            operation: 3,
+            permission: 3,
+            exists: true,
+        }
+        .into(),
+        record::Quota {
+            entity: vec![("user".into(), Some("ann".into()))],
+            values: vec![("producer_byte_rate".into(), 1e6_f64.to_bits())],
+        }
+        .into(),
+        record::Voters { count: 3 }.into(),
+        record::LeadershipRenewed { node: 1 }.into(),
+        record::Unregistered { node: 1 }.into(),
+    ];
+    let change = Change(known.0.iter().cloned().chain(later).collect());
+    let longer = Event::Snapshot(SnapshotMeta::default(), change).to_frame();
+    for frame in frames.into_iter().chain([longer]) {
+        let (bytes, end) = whole_file(&[frame]);
+        seeds.push([&[1], &bytes[..end as usize]].concat());
+    }
+    seeds
+}

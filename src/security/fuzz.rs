@@ -1,0 +1,152 @@
+//! Fuzzes both sides of the SASL exchanges. Nobody may get in without the password.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use super::Secret;
+use super::sasl::{ClientExchange, Login, Mechanism, Offer, ServerExchange, Step, StoredUsers};
+use super::scram::{self, Credential, MIN_ITERATIONS};
+use crate::fuzz::{Target, byte, piece, pieces};
+
+const PASSWORD: &str = "hunter2";
+const OWN_USER: &str = "node";
+/// In a stranger's token it stands for the nonce that the server chose.
+const NONCE: u8 = 0xff;
+
+/// A byte that chooses the mechanism, one that chooses the attack, and the attack's pieces.
+pub const SASL: Target = Target {
+    run,
+    seeds,
+    max_heap_bytes: 1 << 20,
+};
+
+/// One mechanism. Every user has the one password.
+struct Setup {
+    offer: Offer,
+    login: Login,
+    credential: Credential,
+}
+
+static SETUPS: LazyLock<[Setup; 3]> = LazyLock::new(|| {
+    let [sha256, sha512] = scram::Mechanism::ALL;
+    let setup = |mechanism, hash, iterations| Setup {
+        offer: Offer::new(
+            mechanism,
+            &BTreeMap::from([(OWN_USER.into(), Secret::new(PASSWORD))]),
+        ),
+        login: Login::new(mechanism, "", Secret::new(PASSWORD)),
+        credential: Credential::from_password(hash, PASSWORD, iterations),
+    };
+    [
+        setup(Mechanism::Plain, sha256, 1),
+        setup(Mechanism::Scram(sha256), sha256, MIN_ITERATIONS),
+        setup(Mechanism::Scram(sha512), sha512, MIN_ITERATIONS),
+    ]
+});
+
+fn run(mut input: &[u8]) -> bool {
+    let setup = &SETUPS[usize::from(byte(&mut input)) % SETUPS.len()];
+    let stored = StoredUsers {
+        find: &|user, _| (user != "unknown").then(|| setup.credential.clone()),
+        decoy_seed: b"seed",
+    };
+    match byte(&mut input) {
+        1 if setup.offer.mechanism != Mechanism::Plain => meddler(setup, &stored, input),
+        _ => stranger(setup, &stored, input),
+    }
+}
+
+/// Sends the server tokens of its own making.
+fn stranger(setup: &Setup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
+    let (mut server, mut nonce) = (ServerExchange::new(&setup.offer), Vec::new());
+    let mut was_heard = false;
+    while !input.is_empty() {
+        let parts: Vec<_> = piece(&mut input).split(|&byte| byte == NONCE).collect();
+        let token = parts.join(&nonce[..]);
+        let principal = match server.step(&token, stored) {
+            Ok(Step::Challenge(challenge)) => {
+                let first = challenge.split(|&byte| byte == b',').next().unwrap();
+                (nonce, was_heard) = (first.strip_prefix(b"r=").unwrap().to_vec(), true);
+                continue;
+            }
+            Ok(Step::Done { principal, .. }) => principal,
+            // The others have a decoy, whose check is slow.
+            Ok(Step::Check(check))
+                if ![OWN_USER, "unknown"].contains(&check.principal.name()) && check.passes() =>
+            {
+                check.principal
+            }
+            Ok(Step::Check(_)) | Err(_) => continue,
+        };
+        assert_eq!(setup.offer.mechanism, Mechanism::Plain);
+        let name = principal.name();
+        let honest = ["", name].map(|acting_as| format!("{acting_as}\0{name}\0{PASSWORD}"));
+        assert!(honest.iter().any(|honest| honest.as_bytes() == token));
+        was_heard = true;
+    }
+    was_heard
+}
+
+/// Sits between a real client and the server, and changes one of their four messages.
+fn meddler(setup: &Setup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
+    let mut login = setup.login.clone();
+    login.user = String::from_utf8_lossy(piece(&mut input)).into_owned();
+    let (victim, at, cut) = (byte(&mut input), byte(&mut input), byte(&mut input));
+    let (mut client, mut message) = ClientExchange::start(&login);
+    let mut server = ServerExchange::new(&setup.offer);
+    let mut is_changed = false;
+    for number in 0..4 {
+        let sent = message.clone();
+        if number == victim {
+            let at = usize::from(at).min(sent.len());
+            let end = sent.len().min(at + usize::from(cut));
+            message.splice(at..end, input.iter().copied());
+            is_changed = message != sent;
+        }
+        let answer = match number % 2 {
+            0 => server.step(&message, stored).map(|step| match step {
+                Step::Challenge(challenge) => Some(challenge),
+                Step::Done {
+                    reply, principal, ..
+                } => {
+                    assert!(!is_changed && principal.name() == login.user);
+                    Some(reply)
+                }
+                Step::Check(_) => panic!("SCRAM sends no password"),
+            }),
+            _ => client.step(&message),
+        };
+        match answer {
+            Ok(Some(next)) => message = next,
+            // Extensions may follow the server's signature.
+            Ok(None) => assert!(number == 3 && message.starts_with(&sent)),
+            Err(error) => {
+                assert!(
+                    is_changed || ["", "unknown"].contains(&&*login.user),
+                    "{error}"
+                );
+                return false;
+            }
+        }
+    }
+    true
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let mut seeds = Vec::new();
+    for (index, setup) in (0..).zip(SETUPS.iter()) {
+        for user in [OWN_USER, "a=b,c"] {
+            let mut login = setup.login.clone();
+            login.user = user.to_owned();
+            let (_, first) = ClientExchange::start(&login);
+            let proof = "A".repeat([0, 43, 86][usize::from(index)]) + &"=".repeat(index.into());
+            let last = [&b"c=biws,r=\xff,p="[..], proof.as_bytes()].concat();
+            seeds.push([&[index, 0], &pieces([&first[..], &last[..]])[..]].concat());
+            for victim in (0..4).filter(|_| index > 0) {
+                let user = pieces([user.as_bytes()]);
+                seeds.push([&[index, 1], &user[..], &[victim, 9, 0]].concat());
+            }
+        }
+    }
+    seeds
+}
