@@ -178,6 +178,10 @@ impl<'a> Walk<'a> {
         }
         for _ in 0..self.varint()? {
             let tag = self.varint()?;
+            // The decoder would make it negative, and the encoder then count it and leave it out.
+            if tag > i32::MAX as u32 {
+                return Err(MALFORMED);
+            }
             let size = self.varint()? as usize;
             let Some(field) = fields.iter().find(|field| field.tag == Some(tag)) else {
                 self.take(size)?;

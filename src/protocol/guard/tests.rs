@@ -150,6 +150,20 @@ fn a_flood_of_tiny_elements_or_tags_is_refused() {
     );
 }
 
+/// Found by fuzzing. A message with such a tag was malformed once it was encoded again.
+#[test]
+fn a_tag_that_the_decoder_would_make_negative_is_refused() {
+    let with_top_byte = |top| {
+        let body = [0, 1, 0xff, 0xff, 0xff, 0xff, top, 0];
+        check::<DescribeClusterRequest>(&body, 0, true)
+    };
+    assert_eq!(with_top_byte(7), Ok(8));
+    assert_eq!(
+        with_top_byte(8),
+        Err(FrameError::Malformed("tagged fields"))
+    );
+}
+
 #[test]
 fn a_known_tag_must_have_its_true_size() {
     let mut body = Vec::new();
