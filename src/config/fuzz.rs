@@ -27,20 +27,19 @@ fn run(input: &[u8]) -> bool {
         return false;
     }
     pairs.iter().for_each(|(key, value)| as_login(key, value));
+    let client = ClientSecurity::from_properties(&BTreeMap::from_iter(pairs.clone()));
+    let mut is_accepted = client.as_ref().is_ok_and(|client| client.login.is_some());
+    let mut said = String::from_iter(client.err().map(|error| error.to_string()));
     // Looking for the key that was meant costs more than all the rest, and most changes hit a key.
     let is_known = |key: &str| {
         table::find(key).is_some()
             || table::all().any(|setting| setting.topic_key == Some(key))
             || is_kafkas(key)
     };
-    if !pairs.iter().all(|(key, _)| is_known(key)) && crc32c::crc32c(input) > u32::MAX / 32 {
-        return false;
+    if pairs.iter().all(|(key, _)| is_known(key)) || crc32c::crc32c(input) < u32::MAX / 32 {
+        (pairs.iter()).for_each(|(key, value)| as_run_time_setting(key, value));
+        is_accepted |= as_broker(input, &mut said);
     }
-    (pairs.iter()).for_each(|(key, value)| as_run_time_setting(key, value));
-    let mut said = String::new();
-    let client = ClientSecurity::from_properties(&BTreeMap::from_iter(pairs.clone()));
-    said.extend(client.err().map(|error| error.to_string()));
-    let is_accepted = as_broker(input, &mut said);
     let is_public = |(key, value): &(String, String)| {
         let is_secret = table::find(key).is_some_and(|(_, key)| key.kind == Kind::Password)
             || key.ends_with("sasl.jaas.config");
