@@ -112,7 +112,8 @@ impl Transaction {
         out.put_i8(self.state as i8);
         let topics = by_topic(&self.partitions);
         // Null for a producer that has had no transaction.
-        put_varint(out, topics.len() + usize::from(self.state != State::Empty));
+        let is_null = self.state == State::Empty && topics.is_empty();
+        put_varint(out, topics.len() + usize::from(!is_null));
         for (topic, indexes) in topics {
             put_compact_bytes(out, topic.as_bytes());
             put_varint(out, indexes.len() + 1);
