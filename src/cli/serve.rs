@@ -30,7 +30,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "DIR")]
     data_dir: Option<String>,
     /// The address for clients [default: 127.0.0.1:9092]
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = without_protocol)]
     listen: Option<String>,
     /// A count such as 2, or a list such as 0-3,8 [default: all allowed cores]
     #[arg(long, value_name = "N|LIST")]
@@ -47,6 +47,13 @@ pub(super) struct Args {
     /// Any setting, by its Kafka name; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     set: Vec<(String, String)>,
+}
+
+fn without_protocol(text: &str) -> Result<String, &'static str> {
+    match text.contains("://") {
+        true => Err("it takes HOST:PORT; for a protocol, use --set listeners=NAME://HOST:PORT"),
+        false => Ok(text.to_owned()),
+    }
 }
 
 fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
@@ -118,4 +125,16 @@ fn serve(args: Args) -> Result<(), Failure> {
     );
     signals.forever().next();
     broker.stop().map_err(Failure::new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_with_a_protocol_is_sent_to_the_setting() {
+        let refusal = without_protocol("SASL_SSL://h:9092").unwrap_err();
+        assert!(refusal.contains("--set listeners="));
+        assert_eq!(without_protocol("[::1]:9092").unwrap(), "[::1]:9092");
+    }
 }
