@@ -224,7 +224,7 @@ class Comparison:
             (out / "comparison.html").write_text(run(*command, "--format=html", *self.files))
         parts.append(self.method())
         if self.tried:
-            parts.append(stalls.render(self.runs, self.tried))
+            parts.append(stalls.render(self.tried))
         if self.cross_checked:
             parts.append(cross_check.render(self.cross_checked, self.arguments.cross_check))
         # The targets are for plain text.

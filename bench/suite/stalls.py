@@ -7,19 +7,13 @@ counts that time as stolen, so such a run is repeated. The choice never looks at
 from collections.abc import Callable
 
 from .session import Report, amount, median, table
-from .targets import Runs, latency_ms
-
-TOLERATED_S = 0.02
-
-
-def stolen_s(report: Report) -> float:
-    return float(report.get("stolen_secs") or 0)
+from .targets import Runs, latency_ms, stolen_s, undisturbed
 
 
 def attempt(run: Callable[[int], Report], most: int) -> list[Report]:
     """Calls `run` with 0, 1... until the host leaves a run alone."""
     reports = [run(0)]
-    while len(reports) < most and stolen_s(reports[-1]) > TOLERATED_S:
+    while len(reports) < most and not undisturbed(reports):
         reports.append(run(len(reports)))
     return reports
 
@@ -28,14 +22,13 @@ def calmest(reports: list[Report]) -> int:
     return min(range(len(reports)), key=lambda index: stolen_s(reports[index]))
 
 
-def render(kept: Runs, tried: Runs) -> str:
-    header = ["Workload", "Broker", "Runs kept", "Stolen ms", "p99 ms"]
-    header += ["Runs made", "Stolen ms", "p99 ms"]
+def render(tried: Runs) -> str:
+    header = ["Workload", "Broker", "Runs", "Count", "Stolen ms", "p50 ms", "p99 ms", "p99.9 ms"]
+    figures = [latency_ms("end_to_end", it) for it in ("p50", "p99", "p999")]
     rows = []
     for (workload, label), every in tried.items():
-        p99 = latency_ms("produce" if "backlog" in workload else "end_to_end", "p99")
-        row = [workload, label]
-        for runs in kept[workload, label], every:
-            row += map(amount, [len(runs), 1000 * median(runs, stolen_s), median(runs, p99)])
-        rows.append(row)
-    return table(header, rows, 2)
+        for which, runs in ("left alone", undisturbed(every)), ("all", every):
+            if runs:
+                values = [1000 * median(runs, stolen_s), *(median(runs, it) for it in figures)]
+                rows.append([workload, label, which, str(len(runs)), *map(amount, values)])
+    return table(header, rows, 3)

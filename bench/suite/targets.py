@@ -22,6 +22,8 @@ WORK_TARGETS = {
     "replicated": 2,
 }
 RATE_TARGETS = {"unbatched": 5, "durable-1": 3, "durable-100": 3}
+# A run in which a virtual machine's host took more than this says nothing of the broker's tail.
+TOLERATED_STOLEN_S = 0.02
 LATENCY_TARGETS = {"p50": 1, "p99": 3, "p999": 5}
 
 
@@ -68,6 +70,14 @@ def is_paced(report: Report) -> bool:
     return bool(report["fixed_rate"] and not report["drains_backlog"])
 
 
+def stolen_s(report: Report) -> float:
+    return float(report.get("stolen_secs") or 0)
+
+
+def undisturbed(reports: list[Report]) -> list[Report]:
+    return [report for report in reports if stolen_s(report) <= TOLERATED_STOLEN_S]
+
+
 def latency_ms(kind: str, percentile: str) -> Figure:
     return lambda report: float(report[f"{kind}_latency_us"][percentile] / 1000)
 
@@ -101,6 +111,12 @@ def throughput(runs: Runs, paired: list[str]) -> Iterator[Row]:
 def latency(runs: Runs) -> Iterator[Row]:
     sides = runs[HALF_PEAK, "hayase"], runs[HALF_PEAK, "kafka"]
     note = f"at {sides[0][0]['settings']['rate']:,} records/s, half of Kafka's peak"
+    calm = undisturbed(sides[0]), undisturbed(sides[1])
+    if all(calm):
+        sides = calm
+        note += f"; {len(calm[0])} and {len(calm[1])} runs that the host left alone"
+    else:
+        note += "; the host stalled every run of a broker, so this shows the host"
     for percentile, factor in LATENCY_TARGETS.items():
         ours, theirs = (median(side, latency_ms("end_to_end", percentile)) for side in sides)
         measure = f"end-to-end {percentile.replace('999', '99.9')}, ms"

@@ -85,3 +85,11 @@ class Stalls(unittest.TestCase):
             runs: list[Report] = [{"stolen_secs": seconds} for seconds in stolen]
             reports = stalls.attempt(runs.__getitem__, 4)
             self.assertEqual((len(reports), stalls.calmest(reports)), (made, kept))
+
+    def test_a_stall_of_the_host_is_not_held_against_kafka(self) -> None:
+        stalled = {**paced(100, 100_000, 100_000), "stolen_secs": 0.1}
+        runs = {
+            (HALF_PEAK, "kafka"): [stalled, stalled, paced(100, 1000, 2000)],
+            (HALF_PEAK, "hayase"): [paced(100, 500, 500)],
+        }
+        self.assertEqual(verdicts(runs)["latency: end-to-end p99, ms"], (0.5, False))
