@@ -28,6 +28,14 @@ fn status(pid: u32, field: &str) -> Option<String> {
     proc_field(&format!("/proc/{pid}/status"), field)
 }
 
+fn has_exited(pid: u32, state: Option<String>) -> bool {
+    match state {
+        Some(state) => state.starts_with(['Z', 'X']),
+        // Reading it also fails while this process has no descriptor to spare.
+        None => !Path::new(&format!("/proc/{pid}")).exists(),
+    }
+}
+
 impl LocalBroker {
     /// `None` unless there is a figure for every process.
     fn of_each<T>(&self, figure: impl Fn(u32) -> Option<T>) -> Option<Vec<T>> {
@@ -37,9 +45,8 @@ impl LocalBroker {
 
     /// A process that is not running.
     pub(super) fn exited(&self) -> Option<u32> {
-        let has_exited =
-            |pid: &u32| status(*pid, "State").is_none_or(|state| state.starts_with(['Z', 'X']));
-        self.pids.iter().copied().find(has_exited)
+        let mut pids = self.pids.iter().copied();
+        pids.find(|&pid| has_exited(pid, status(pid, "State")))
     }
 
     pub(super) fn cpu_time(&self) -> Option<Duration> {
@@ -202,5 +209,17 @@ impl Drop for OwnBroker {
         for child in &mut self.children {
             let _ = (child.kill(), child.wait());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_whose_state_cannot_be_read_has_exited_only_if_it_is_gone() {
+        assert!(!has_exited(std::process::id(), None));
+        assert!(has_exited(std::process::id(), Some("Z (zombie)".into())));
+        assert!(has_exited(u32::MAX, None));
     }
 }
