@@ -1,7 +1,7 @@
 //! One core's share of the broker, and the ways to reach the other shards.
 //!
-//! Shards share no mutable state but a few counters. Work crosses as a closure in the owner's inbox,
-//! and closures from one shard run in the order in which they were sent.
+//! Shards share only the counters and tables in [`Node`]. Work crosses as a closure in the owner's
+//! inbox, and closures from one shard run in the order in which they were sent.
 
 use std::cell::RefCell;
 use std::future::pending;

@@ -43,4 +43,4 @@ pub use ring::{RingUse, ring_use};
 pub use socket::{Acceptor, Socket, Traffic};
 pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};
 pub use task::{spawn, spawn_background, yield_if_needed, yield_now};
-pub use timer::{now_ms, sleep, sleep_until, steady_ms};
+pub use timer::{now_ms, sleep, sleep_until, steady_ms, turn_began};

@@ -14,6 +14,7 @@ const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 thread_local! {
     static TIMERS: RefCell<BTreeMap<(Instant, u64), Waker>> = const { RefCell::new(BTreeMap::new()) };
     static NEXT_ID: Cell<u64> = const { Cell::new(0) };
+    static TURN_BEGAN: Cell<Instant> = Cell::new(Instant::now());
 }
 
 /// The wall clock, in milliseconds since 1970.
@@ -28,6 +29,11 @@ pub fn steady_ms() -> i64 {
     ORIGIN.elapsed().as_millis() as i64
 }
 
+/// When the shard last looked at its timers, which is a little before now. It reads no clock.
+pub fn turn_began() -> Instant {
+    TURN_BEGAN.get()
+}
+
 pub fn sleep(duration: Duration) -> Sleep {
     sleep_until(Instant::now() + duration.min(LONGEST))
 }
@@ -35,22 +41,29 @@ pub fn sleep(duration: Duration) -> Sleep {
 pub fn sleep_until(deadline: Instant) -> Sleep {
     Sleep {
         key: (deadline, NEXT_ID.replace(NEXT_ID.get() + 1)),
-        registered: false,
+        waker_address: None,
     }
 }
 
 /// Completes once its deadline has passed, and never on its first poll.
 pub struct Sleep {
     key: (Instant, u64),
-    registered: bool,
+    /// Of the waker in `TIMERS`, which keeps another from getting that address.
+    waker_address: Option<usize>,
 }
 
 impl Future for Sleep {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let address = Some(cx.waker().data().addr());
+        let before = std::mem::replace(&mut self.waker_address, address);
+        // A connection's time limits are polled with every request, and this spares them the search.
+        if before == address && turn_began() < self.key.0 {
+            return Poll::Pending;
+        }
         TIMERS.with_borrow_mut(|timers| {
-            if !std::mem::replace(&mut self.registered, true) {
+            if before.is_none() {
                 timers.insert(self.key, cx.waker().clone());
             } else if let Some(waker) = timers.get_mut(&self.key) {
                 waker.clone_from(cx.waker());
@@ -64,7 +77,7 @@ impl Future for Sleep {
 
 impl Drop for Sleep {
     fn drop(&mut self) {
-        if self.registered {
+        if self.waker_address.is_some() {
             TIMERS.with_borrow_mut(|timers| timers.remove(&self.key));
         }
     }
@@ -79,6 +92,7 @@ pub(super) fn until_next() -> Option<Duration> {
 
 pub(super) fn fire_due() {
     let now = Instant::now();
+    TURN_BEGAN.set(now);
     TIMERS.with_borrow_mut(|timers| {
         while let Some(first) = timers.first_entry().filter(|first| first.key().0 <= now) {
             first.remove().wake();

@@ -99,6 +99,18 @@ impl Volume {
         fs::remove_file(self.path().join("ballast")).unwrap();
     }
 
+    /// Writes hang until the result is dropped.
+    pub fn freeze(&self) -> impl Drop {
+        struct Frozen<'a>(&'a Volume);
+        impl Drop for Frozen<'_> {
+            fn drop(&mut self) {
+                let _ = self.0.shell("xfs_freeze -u mount");
+            }
+        }
+        self.shell("xfs_freeze -f mount").unwrap();
+        Frozen(self)
+    }
+
     /// From now on nothing reaches the disk, and what was not synced is gone.
     pub fn cut_power(&self) {
         self.shell("xfs_io -x -c shutdown mount").unwrap();

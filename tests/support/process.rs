@@ -240,6 +240,11 @@ impl Broker {
         self.cores = cores.to_string();
     }
 
+    /// Changes `--data-dir` from the next start on.
+    pub fn set_data_dir(&mut self, path: PathBuf) {
+        self.data_dir = path;
+    }
+
     /// Sends a signal by its name, such as `INT`.
     #[track_caller]
     pub fn signal(&self, name: &str) {

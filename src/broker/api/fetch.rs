@@ -53,7 +53,7 @@ pub(super) async fn answer(
     // What there is no room to remember is forgotten after this fetch, which waits only while that
     // keeps no other request from being started.
     let size_bytes = chosen.as_ref().ok().map(|chosen| chosen.size_bytes);
-    let unkept_bytes = size_bytes.filter(|&bytes| !connection.holder.may_keep_session(bytes));
+    let unkept_bytes = size_bytes.filter(|&bytes| !connection.holder.try_keep_session(bytes));
     charge.set(unkept_bytes.unwrap_or(0));
     if unkept_bytes.is_some() && cx.shard.memory.is_half_full() {
         limits.max_wait = Duration::ZERO;

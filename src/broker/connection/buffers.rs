@@ -74,7 +74,7 @@ impl Buffers {
     }
 
     /// The size of the buffer that [`Buffers::take`] gives for this capacity.
-    pub(super) fn size_for(capacity: usize) -> usize {
+    pub fn size_for(capacity: usize) -> usize {
         match capacity {
             ..=LARGEST_BUFFER_BYTES => capacity.next_power_of_two().max(SMALLEST_BUFFER_BYTES),
             _ => capacity,
@@ -155,8 +155,10 @@ impl Buffers {
             self.trim();
             // Under a steady load the pages would only have to be faulted in again.
             let pooled_bytes = self.pooled_bytes.get();
-            if pooled_bytes == 0 || is_worth_releasing() && self.freed_bytes.get() > pooled_bytes {
+            if is_worth_releasing() && self.freed_bytes.get() > pooled_bytes {
                 runtime::release_free_memory();
+            } else if pooled_bytes == 0 {
+                continue;
             }
             self.freed_bytes.set(0);
         }

@@ -26,7 +26,7 @@ const MAX_READ_AHEAD_BYTES: usize = 96 * 1024;
 /// each MiB.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(30);
 
-/// The requests that a parked write may be waiting for.
+/// The requests of other brokers that a parked write may be waiting for.
 const RELEASING: [ApiKey; 3] = [
     ApiKey::Fetch,
     ApiKey::AddPartitionsToTxn,
@@ -37,6 +37,16 @@ const RELEASING: [ApiKey; 3] = [
 pub(super) struct Frame {
     pub bytes: Bytes,
     pub permit: Permit,
+}
+
+impl Frame {
+    pub fn is(&self, api: ApiKey) -> bool {
+        is_of(&self.bytes, api)
+    }
+}
+
+fn is_of(frame: &[u8], api: ApiKey) -> bool {
+    frame.starts_with(&(api as i16).to_be_bytes())
 }
 
 pub(super) struct Input<'a> {
@@ -61,7 +71,7 @@ impl<'a> Input<'a> {
         !self.buffer.bytes.is_empty()
     }
 
-    pub async fn next_frame(&mut self) -> Result<Frame, Closed> {
+    pub async fn next_frame(&mut self, may_be_peer: bool) -> Result<Frame, Closed> {
         self.fill_small(LENGTH_BYTES).await?;
         let size = self.announced_size()?;
         let whole = LENGTH_BYTES + size;
@@ -85,7 +95,7 @@ impl<'a> Input<'a> {
         let purpose = Use::of_frame(taken_bytes);
         let permit = match self.connection.holder.try_admit(purpose, taken_bytes) {
             Some(permit) => permit,
-            None => Box::pin(self.wait_for_room(size, taken_bytes)).await?,
+            None => Box::pin(self.wait_for_room(size, taken_bytes, may_be_peer)).await?,
         };
         if self.buffer.bytes.len() < whole {
             future::or(self.fill_admitted(size), too_slow(size)).await?;
@@ -119,12 +129,16 @@ impl<'a> Input<'a> {
         })
     }
 
-    async fn wait_for_room(&mut self, size: usize, bytes: usize) -> Result<Permit, Closed> {
+    async fn wait_for_room(
+        &mut self,
+        size: usize,
+        bytes: usize,
+        may_be_peer: bool,
+    ) -> Result<Permit, Closed> {
         let with_key = LENGTH_BYTES + size_of::<i16>().min(size);
         future::or(self.fill_small(with_key), too_slow(size)).await?;
         let frame = &self.buffer.bytes[LENGTH_BYTES..];
-        let is = |api: &ApiKey| frame.starts_with(&(*api as i16).to_be_bytes());
-        let releases_writes = RELEASING.iter().any(is);
+        let releases_writes = may_be_peer && RELEASING.iter().any(|api| is_of(frame, *api));
         let holder = &self.connection.holder;
         Ok((holder.admit(Use::of_frame(bytes), bytes, releases_writes)).await)
     }

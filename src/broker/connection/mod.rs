@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_lite::FutureExt;
 use kafka_protocol::messages::ApiKey;
-use tracing::{debug, warn};
+use tracing::debug;
 
 pub use self::buffers::{Buffer, Buffers, LARGEST_BUFFER_BYTES, SMALL_FRAME_BYTES};
 use self::input::{Frame, Input};
@@ -32,7 +32,7 @@ pub use self::output::Output;
 use super::api::{self, Context, PendingProduce};
 use super::drain::Unanswered;
 use super::fetch::Readers;
-use super::limits::{Charge, Holder, Pass, Refusal, Throttle};
+use super::limits::{Charge, Holder, Pass, QuotaState, Refusal};
 use super::shard::Shard;
 use super::stream::Stream;
 use super::watch::Event;
@@ -47,6 +47,19 @@ use crate::security::{Identity, Principal};
 const MAX_PRODUCES_IN_FLIGHT: usize = 256;
 /// An idle connection keeps room for no more of them.
 const KEPT_PRODUCES: usize = 8;
+/// Small requests whose replies may be large, and are not built in one go.
+const GATHERING: [ApiKey; 10] = [
+    ApiKey::ConsumerGroupDescribe,
+    ApiKey::DescribeAcls,
+    ApiKey::DescribeConfigs,
+    ApiKey::DescribeGroups,
+    ApiKey::DescribeLogDirs,
+    ApiKey::DescribeProducers,
+    ApiKey::DescribeTransactions,
+    ApiKey::ListGroups,
+    ApiKey::ListTransactions,
+    ApiKey::OffsetFetch,
+];
 /// What brokers call themselves to each other.
 pub const PEER_CLIENT_ID: &str = "hayase-broker";
 
@@ -85,7 +98,7 @@ pub struct Connection {
     identity: Identity,
     pub output: RefCell<Output>,
     pub holder: Rc<Holder>,
-    pub throttle: Throttle,
+    pub quota: QuotaState,
     /// For `output`.
     queued: RefCell<Charge>,
     peer: SocketAddr,
@@ -118,7 +131,7 @@ pub async fn serve(
     let connection = Connection {
         queued: RefCell::new(holder.charge(0)),
         holder,
-        throttle: Throttle::default(),
+        quota: QuotaState::default(),
         shard,
         socket,
         identity,
@@ -144,17 +157,20 @@ pub async fn serve(
         .await;
     match closed {
         Closed::Io(error) if matches!(error.kind(), Other | InvalidData) => {
-            warn!("closing the connection from {peer}: {error}");
+            warn_rarely!("closing the connection from {peer}: {error}");
         }
         reason @ (Closed::Io(_) | Closed::Idle) => debug!("{peer} is gone: {reason}"),
         Closed::Refused(refusal) => refusal.log(peer.ip()),
-        // One arm for each limit, so that a flood against one does not hide the others.
+        // One arm for each cause, so that a flood against one does not hide the others.
         reason @ Closed::Evicted => warn_rarely!("closing the connection from {peer}: {reason}"),
         reason @ Closed::Stalled => warn_rarely!("closing the connection from {peer}: {reason}"),
         reason @ Closed::BadLength { .. } => {
             warn_rarely!("closing the connection from {peer}: {reason}");
         }
-        reason => warn!("closing the connection from {peer}: {reason}"),
+        reason @ Closed::Frame(_) => warn_rarely!("closing the connection from {peer}: {reason}"),
+        reason @ Closed::Unacknowledged(_) => {
+            warn_rarely!("closing the connection from {peer}: {reason}");
+        }
     }
     connection.socket.say_farewell().await;
 }
@@ -180,7 +196,7 @@ impl Connection {
     }
 
     fn note_activity(&self) {
-        self.last_active.set(Instant::now());
+        self.last_active.set(runtime::turn_began());
     }
 
     /// Decodes a request, and charges the connection for the result.
@@ -198,13 +214,17 @@ impl Connection {
         self.queued.borrow_mut().set(held_bytes);
     }
 
+    /// Whether another broker could be there.
+    fn may_be_peer(&self) -> bool {
+        let config = self.shard.config();
+        self.is_node() && !config.is_alone() && *self.listener == *config.inter_broker_listener()
+    }
+
     /// Learns from the first request whether another broker is there.
     fn identify(&self, frame: &Frame, pass: &Pass) -> Result<(), Closed> {
         let request = frame::parse_request(frame.bytes.clone());
         let is_peer = request.is_ok_and(|request| &*request.client_id == PEER_CLIENT_ID)
-            && self.is_node()
-            && !self.shard.config().is_alone()
-            && *self.listener == *self.shard.config().inter_broker_listener();
+            && self.may_be_peer();
         self.holder.is_peer.set(is_peer);
         Ok(pass.settle(is_peer)?)
     }
@@ -226,20 +246,21 @@ impl Connection {
                 self.produces_in_flight.get() < MAX_PRODUCES_IN_FLIGHT
                     && !self.output.borrow().is_backlogged()
             };
-            self.throttle.unmuted().await;
+            self.quota.unmuted().await;
             self.progress.wait_until(has_room).await;
-            let result = match input.next_frame().await {
-                Ok(frame) => {
-                    if let Some(Err(reason)) = pass.take().map(|it| self.identify(&frame, it)) {
-                        break reason;
-                    }
-                    self.has_read_ahead.set(input.has_more());
-                    self.holder.room().await;
-                    self.handle(frame, &mut readers).await
-                }
-                Err(reason) => Err(reason),
+            let may_be_peer = self.holder.is_peer.get() || pass.is_some() && self.may_be_peer();
+            let frame = match input.next_frame(may_be_peer).await {
+                Ok(frame) => frame,
+                Err(reason) => break reason,
             };
-            self.charge_output();
+            if let Some(Err(reason)) = pass.take().map(|it| self.identify(&frame, it)) {
+                break reason;
+            }
+            self.has_read_ahead.set(input.has_more());
+            let result = match frame.is(ApiKey::Produce) {
+                true => self.begin_produce(frame).await,
+                false => self.answer(frame, &mut readers).await,
+            };
             if let Err(reason) = result {
                 break reason;
             }
@@ -257,28 +278,33 @@ impl Connection {
             .await;
     }
 
-    async fn handle(
-        &self,
-        Frame { bytes, permit }: Frame,
-        readers: &mut Readers,
-    ) -> Result<(), Closed> {
-        if bytes.starts_with(&(ApiKey::Produce as i16).to_be_bytes()) {
-            let unanswered = self.shard.requests.begin();
-            let pending = api::begin_produce(self, frame::parse_request(bytes)?).await?;
-            self.produces
-                .borrow_mut()
-                .push_back((pending, permit, unanswered));
-            self.produces_in_flight
-                .set(self.produces_in_flight.get() + 1);
-            return Ok(());
-        }
-        // These may wait for long, and their names may be kept, so they let go of the shared buffer.
-        let request = frame::parse_request(Bytes::copy_from_slice(&bytes));
-        // A fetch lets go of its copy too.
-        let is_fetch = bytes.starts_with(&(ApiKey::Fetch as i16).to_be_bytes());
-        let mut copy = self.holder.charge(bytes.len());
-        drop((bytes, permit));
+    async fn begin_produce(&self, Frame { bytes, permit }: Frame) -> Result<(), Closed> {
+        self.holder.room().await;
+        let unanswered = self.shard.requests.begin();
+        let pending = api::begin_produce(self, frame::parse_request(bytes)?).await?;
+        self.produces
+            .borrow_mut()
+            .push_back((pending, permit, unanswered));
+        self.produces_in_flight
+            .set(self.produces_in_flight.get() + 1);
+        Ok(())
+    }
+
+    /// Any request but Produce.
+    async fn answer(&self, frame: Frame, readers: &mut Readers) -> Result<(), Closed> {
+        // Nothing may be waited for between finding room and using it, or many would find the same.
         self.produces_completed().await;
+        let _turn = match GATHERING.iter().any(|api| frame.is(*api)) {
+            true => Some(Box::pin(self.shard.memory.gatherers.acquire(1)).await),
+            false => None,
+        };
+        self.holder.room().await;
+        // These may wait for long, and their names may be kept, so they let go of the shared buffer.
+        let request = frame::parse_request(Bytes::copy_from_slice(&frame.bytes));
+        // A fetch lets go of its copy too.
+        let is_fetch = frame.is(ApiKey::Fetch);
+        let mut copy = self.holder.charge(frame.bytes.len());
+        drop(frame);
         let request = match request {
             Err(FrameError::NewerApiVersions { correlation_id }) => {
                 let output = &mut self.output.borrow_mut().bytes;
@@ -304,6 +330,7 @@ impl Connection {
         let result = api::answer(&cx, request, self, readers).await;
         self.holder.is_handling.set(false);
         self.note_activity();
+        self.charge_output();
         Ok(result?)
     }
 

@@ -23,7 +23,7 @@ use crate::broker::throttle::Side;
 use crate::config::Endpoint;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, PartitionId, TopicId};
 use crate::replication::{Position, Reply};
-use crate::runtime::{self, Signal};
+use crate::runtime::{self, Permit, Signal};
 
 /// A follower often hears of a new leader just before that leader does.
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -171,12 +171,12 @@ impl Fetcher {
         };
         let has_news = || self.changed.borrow().iter().any(is_new);
         let hurry = self.signal.wait_until(has_news);
-        let response = link.fetch(&request, &shard.buffers, hurry).await?;
+        let (response, permit) = link.fetch(&request, shard, hurry).await?;
         if let Some(code) = ErrorCode::try_from_code(response.error_code) {
             return Err(io::Error::other(code));
         }
         let session_id = response.session_id;
-        self.hand_out(shard, session, response);
+        self.hand_out(shard, session, response, Rc::new(permit));
         if !session.advance(session_id) {
             self.note_all_changed();
         }
@@ -228,7 +228,13 @@ impl Fetcher {
         )
     }
 
-    fn hand_out(self: &Rc<Self>, shard: &Rc<Shard>, session: &Session, response: FetchResponse) {
+    fn hand_out(
+        self: &Rc<Self>,
+        shard: &Rc<Shard>,
+        session: &Session,
+        response: FetchResponse,
+        permit: Rc<Permit>,
+    ) {
         for answered in response.responses {
             let topic = TopicId(answered.topic_id);
             for data in answered.partitions {
@@ -240,9 +246,10 @@ impl Fetcher {
                     self.changed.borrow_mut().insert(id);
                     self.writes.set(self.writes.get() + 1);
                     let (this, shard, reply) = (self.clone(), shard.clone(), reply_in(data));
-                    runtime::spawn(
-                        async move { this.apply(&shard, &partition, asked, reply).await },
-                    );
+                    let permit = permit.clone();
+                    runtime::spawn(async move {
+                        this.apply(&shard, &partition, asked, reply, permit).await;
+                    });
                 }
             }
         }
@@ -262,6 +269,7 @@ impl Fetcher {
         partition: &Partition,
         asked: Position,
         reply: Result<(Reply, Bytes), ErrorCode>,
+        permit: Rc<Permit>,
     ) {
         let (id, side) = (partition.id, Side::Follower);
         let result = match reply {
@@ -271,6 +279,7 @@ impl Fetcher {
             }
             Err(code) => Err(code),
         };
+        drop(permit);
         self.writes.set(self.writes.get() - 1);
         let throttled = || side.delay(partition, partition.is_in_sync());
         let mut pause = self

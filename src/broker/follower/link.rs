@@ -20,7 +20,7 @@ use crate::broker::stream::{self, Stream};
 use crate::config::Endpoint;
 use crate::protocol::Guarded;
 use crate::protocol::frame::{self, LENGTH_BYTES};
-use crate::runtime::{self, Socket};
+use crate::runtime::{self, Permit, Socket};
 use crate::security::sasl::{ClientExchange, Login};
 
 /// The first version with the follower's broker epoch.
@@ -94,13 +94,15 @@ impl Link {
         Ok(())
     }
 
-    /// Once `hurry` completes, the leader is asked to answer with what it has.
+    /// Once `hurry` completes, the leader is asked to answer with what it has. The permit is the
+    /// response's part of the memory budget, and it is not received before there is one.
     pub async fn fetch(
         &mut self,
         request: &FetchRequest,
-        buffers: &Buffers,
+        shard: &Shard,
         hurry: impl Future<Output = ()>,
-    ) -> io::Result<FetchResponse> {
+    ) -> io::Result<(FetchResponse, Permit)> {
+        let buffers = &shard.buffers;
         self.send(request, VERSION).await?;
         let hurried = async {
             hurry.await;
@@ -127,8 +129,11 @@ impl Link {
             self.in_time(self.socket.send(&[0], false)).await?;
             self.has_hurried = true;
         }
-        let buffer = buffer.unwrap_or_else(|| buffers.take(FIRST_READ_BYTES));
-        self.decode::<FetchRequest>(self.receive(buffer, buffers).await?, VERSION)
+        let mut buffer = buffer.unwrap_or_else(|| buffers.take(FIRST_READ_BYTES));
+        let size = self.receive_size(&mut buffer).await?;
+        let permit = shard.memory.fetched.acquire(Buffers::size_for(size)).await;
+        let frame = self.receive_rest(buffer, size, buffers).await?;
+        Ok((self.decode::<FetchRequest>(frame, VERSION)?, permit))
     }
 
     /// For any request but Fetch.
@@ -139,8 +144,9 @@ impl Link {
         buffers: &Buffers,
     ) -> io::Result<R::Response> {
         self.send(request, version).await?;
-        let buffer = buffers.take(FIRST_READ_BYTES);
-        self.decode::<R>(self.receive(buffer, buffers).await?, version)
+        let mut buffer = buffers.take(FIRST_READ_BYTES);
+        let size = self.receive_size(&mut buffer).await?;
+        self.decode::<R>(self.receive_rest(buffer, size, buffers).await?, version)
     }
 
     /// Completes when the other broker has closed the connection.
@@ -172,14 +178,22 @@ impl Link {
         self.in_time(self.socket.send(rest, false)).await
     }
 
-    /// Completes the frame that `buffer` may have the start of.
-    async fn receive(&self, mut buffer: Buffer, buffers: &Buffers) -> io::Result<Bytes> {
+    /// Of the frame that `buffer` may have the start of, with its length.
+    async fn receive_size(&self, buffer: &mut Buffer) -> io::Result<usize> {
         self.fill(&mut buffer.bytes, LENGTH_BYTES).await?;
         let claimed = usize::try_from((&buffer.bytes[..]).get_i32()).ok();
         let claimed = claimed.filter(|size| *size <= self.max_response_bytes);
         let size = claimed.map(|size| LENGTH_BYTES + size);
         let size = size.filter(|size| *size >= buffer.bytes.len());
-        let size = size.ok_or_else(|| io::Error::other("it sent no Kafka response"))?;
+        size.ok_or_else(|| io::Error::other("it sent no Kafka response"))
+    }
+
+    async fn receive_rest(
+        &self,
+        mut buffer: Buffer,
+        size: usize,
+        buffers: &Buffers,
+    ) -> io::Result<Bytes> {
         if buffer.bytes.capacity() < size {
             let mut roomier = buffers.take(size);
             roomier.bytes.extend_from_slice(&buffer.bytes);

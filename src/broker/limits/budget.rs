@@ -25,6 +25,8 @@ pub struct Budget {
     pub work_bytes: usize,
     /// For the buffers that Fetch responses are gathered in.
     pub send_bytes: usize,
+    /// For what followers have fetched and not yet written.
+    pub fetched_bytes: usize,
     pub read_ahead_bytes: usize,
     pub pool_bytes: usize,
     pub session_bytes: usize,
@@ -46,6 +48,7 @@ impl Budget {
             frame_bytes: queued.unwrap_or(AMPLE_FRAME_BYTES).min(shard / 4),
             work_bytes: shard / 8,
             send_bytes: shard / 16,
+            fetched_bytes: AMPLE_FRAME_BYTES.min(shard / 8),
             read_ahead_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
             pool_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
             session_bytes: shard / 16,

@@ -270,9 +270,9 @@ mod tests {
     fn clients_sessions_leave_peers_theirs() {
         let [first, second, peer] = holders(&memory());
         peer.is_peer.set(true);
-        assert!(first.may_keep_session(24 * MIB) && !second.may_keep_session(1));
-        assert!(peer.may_keep_session(90 * MIB));
+        assert!(first.try_keep_session(24 * MIB) && !second.try_keep_session(1));
+        assert!(peer.try_keep_session(90 * MIB));
         drop(first);
-        assert!(second.may_keep_session(24 * MIB));
+        assert!(second.try_keep_session(24 * MIB));
     }
 }

@@ -128,7 +128,7 @@ impl Holder {
 
     /// Whether the connection may remember this much from one fetch to the next. If not, it is taken
     /// to remember nothing.
-    pub fn may_keep_session(&self, bytes: usize) -> bool {
+    pub fn try_keep_session(&self, bytes: usize) -> bool {
         let is_peer = self.is_peer.get();
         let all = &self.memory.session_bytes[usize::from(is_peer)];
         let factor = if is_peer { PEERS_SESSION_FACTOR } else { 1 };
@@ -147,7 +147,7 @@ impl Holder {
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        self.may_keep_session(0);
+        self.try_keep_session(0);
         self.memory.holders.borrow_mut().remove(self.key);
     }
 }

@@ -17,6 +17,8 @@ use crate::runtime::{Semaphore, Signal};
 const RESERVE_DIVISOR: usize = 16;
 /// A buffer that a Fetch response is gathered in, with the one that TLS seals it into.
 const LARGEST_SEND_BYTES: usize = 512 << 10;
+/// How many large replies may be in the making at once, and so not yet charged.
+const GATHERERS: usize = 4;
 
 /// What a permit is for. Frames are apart by size, so that huge ones cannot hold up ordinary ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,6 +81,10 @@ pub struct Memory {
     pub(super) pressed: Signal,
     /// The turn to check a batch that decompresses to very much.
     pub dense_batches: Semaphore,
+    /// The turns to build a reply that may be large.
+    pub gatherers: Semaphore,
+    /// Whoever holds of this waits only for a leader or for the disk, never for the other parts.
+    pub fetched: Semaphore,
 }
 
 impl Memory {
@@ -109,6 +115,8 @@ impl Memory {
             holders: RefCell::default(),
             pressed: Signal::default(),
             dense_batches: Semaphore::new(1),
+            gatherers: Semaphore::new(GATHERERS),
+            fetched: Semaphore::new(budget.fetched_bytes),
         })
     }
 

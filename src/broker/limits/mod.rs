@@ -12,4 +12,4 @@ pub use budget::{Budget, CONNECTION_BYTES};
 pub use connections::{Connections, Pass, Refusal};
 pub use holder::{Charge, Holder};
 pub use memory::{Memory, Use};
-pub use quotas::{Meter, SharedLedger, Throttle};
+pub use quotas::{Meter, QuotaState, SharedLedger};

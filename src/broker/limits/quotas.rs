@@ -31,7 +31,7 @@ impl SharedLedger {
 
 /// What a connection remembers of its quotas.
 #[derive(Default)]
-pub struct Throttle {
+pub struct QuotaState {
     resolved: RefCell<Option<Box<Resolved>>>,
     muted_until: Cell<Option<Instant>>,
 }
@@ -43,7 +43,7 @@ struct Resolved {
     quotas: [Option<Quota>; 2],
 }
 
-impl Throttle {
+impl QuotaState {
     /// Completes when the next request may be read.
     pub async fn unmuted(&self) {
         if let Some(until) = self.muted_until.take() {
@@ -70,7 +70,7 @@ impl<'a> Meter<'a> {
 
     fn resolve(connection: &'a Connection, direction: Direction, client_id: &str) -> Option<Self> {
         let image = connection.shard.image();
-        let mut resolved = connection.throttle.resolved.borrow_mut();
+        let mut resolved = connection.quota.resolved.borrow_mut();
         resolved.take_if(|it| !it.from.is_same(image.quotas()) || it.client_id != client_id);
         let resolved = resolved.get_or_insert_with(|| {
             let (ledger, user) = (connection.shard.node.ledger.lock(), connection.principal());
@@ -105,7 +105,7 @@ impl<'a> Meter<'a> {
         if until.is_some() {
             Event::Throttled.count();
         }
-        self.connection.throttle.muted_until.set(until);
+        self.connection.quota.muted_until.set(until);
         wait_ms
     }
 }

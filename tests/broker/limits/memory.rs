@@ -4,6 +4,8 @@ use std::fs;
 
 use hayase::protocol::ErrorCode;
 use hayase::protocol::batch::Compression;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::*;
 
 use super::capped::Capped;
@@ -77,6 +79,32 @@ fn half_sent_frames_leave_others_served() {
         }
     }
     broker.wait_for_log(EVICTED);
+    broker.assert_stayed_within_budget();
+}
+
+#[test]
+fn large_replies_are_not_all_built_at_once() {
+    let broker = Capped::start(Broker::builder().cores(1), 128);
+    let names = Vec::from_iter((0..150).map(|index| topic_name(&format!("t{index}"))));
+    let topic = |name: &TopicName| message!(CreatableTopic; name: name.clone(), num_partitions: 1, replication_factor: 1);
+    let topics = names.iter().map(topic).collect();
+    broker.client().call(
+        5,
+        &message!(CreateTopicsRequest; topics: topics, timeout_ms: 60_000),
+    );
+    let resource = |name: &TopicName| message!(DescribeConfigsResource; resource_type: 2, resource_name: name.0.clone(), configuration_keys: None);
+    let resources = names.iter().map(resource).collect();
+    let request = message!(DescribeConfigsRequest; resources: resources, include_synonyms: true, include_documentation: true);
+    let mut clients = [(); 60].map(|()| broker.client());
+    let (_, frame) = clients[0].frame(4, &request);
+    broker.signal("STOP");
+    (clients.iter_mut()).for_each(|it| it.write_raw(&frame).unwrap());
+    broker.signal("CONT");
+    std::thread::scope(|scope| {
+        for client in &mut clients {
+            scope.spawn(|| assert!(client.read_frame().unwrap().len() > 300_000));
+        }
+    });
     broker.assert_stayed_within_budget();
 }
 

@@ -5,6 +5,7 @@ mod connections;
 mod counts;
 mod memory;
 mod quotas;
+mod replication;
 
 use kafka_protocol::messages::ApiVersionsRequest;
 use socket2::{Domain, Socket, Type};

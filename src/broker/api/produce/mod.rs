@@ -156,7 +156,11 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
                 grown.set(0);
             }
         }
-        let (name, id) = name.to_wire();
+        // While it waits for followers, the name must not keep the whole receive buffer.
+        let (name, id) = match acks == Acks::All && !shard.config().is_alone() {
+            true => name.detached().to_wire(),
+            false => name.to_wire(),
+        };
         let answer = TopicProduceResponse::default()
             .with_name(name)
             .with_topic_id(id);
