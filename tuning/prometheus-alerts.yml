@@ -18,7 +18,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} keeps restarting"}
       - alert: HayaseNoController
-        expr: sum by (job) (hayase_quorum_is_controller) == 0
+        expr: count by (job) (hayase_build_info) unless sum by (job) (hayase_quorum_is_controller) > 0
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.job }} has no controller, so nothing can fail over"}
@@ -76,7 +76,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "One write in a hundred to {{ $labels.instance }} takes over a second"}
       - alert: HayaseFewDescriptors
-        expr: process_open_fds{job=~"hayase.*"} / process_max_fds > 0.9
+        expr: process_open_fds{job=~"hayase.*"} / process_max_fds > 0.7
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is near its limit on open files"}

@@ -1,5 +1,6 @@
 //! Starts and stops a broker.
 
+use std::fmt;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
@@ -68,7 +69,7 @@ impl BrokerBuilder {
     }
 
     /// Listens on `HOST:PORT`, where port 0 takes a free one. The default is `127.0.0.1:9092`.
-    pub fn listen(self, address: impl std::fmt::Display) -> Self {
+    pub fn listen(self, address: impl fmt::Display) -> Self {
         self.set("listeners", format!("PLAINTEXT://{address}"))
     }
 
@@ -118,7 +119,14 @@ pub struct Broker {
     pub(crate) addresses: Vec<SocketAddr>,
 }
 
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Broker({})", self.summary())
+    }
+}
+
 impl Broker {
+    /// Begins with the defaults of `hayase serve`, but reads no `HAYASE_*` variable.
     pub fn builder() -> BrokerBuilder {
         BrokerBuilder::default()
     }
@@ -139,8 +147,12 @@ impl Broker {
     }
 
     /// The sums over all shards.
-    #[doc(hidden)]
+    #[cfg(feature = "unstable-internals")]
     pub fn counters(&self) -> Counters {
+        self.sum_counters()
+    }
+
+    fn sum_counters(&self) -> Counters {
         let of_shard = |shard: &ShardThread| shard.block_on(|| async { runtime::counters() });
         self.shards
             .iter()
@@ -170,26 +182,25 @@ impl Broker {
     ) -> Result<Self, BrokerError> {
         let descriptors = Descriptors::new(runtime::raise_open_file_limit(), cores.len());
         let budget = Budget::new(&config, runtime::memory_limit_bytes(), cores.len());
-        let security = config.open_listeners().map_err(error)?;
-        let has_tls = (security.clients.iter()).any(|it| it.settings.protocol.has_tls());
+        let listeners = config.open_listeners().map_err(error)?;
+        let has_tls = (listeners.clients.iter()).any(|it| it.settings.protocol.has_tls());
         let affordable = budget.connections(has_tls);
         let admission = Connections::new(&config, affordable, descriptors).map_err(error)?;
-        let reloader = Reloader::start(&security).map_err(error)?;
-        let passwords = Passwords::start(&security).map_err(error)?;
+        let reloader = Reloader::start(&listeners).map_err(error)?;
+        let passwords = Passwords::start(&listeners).map_err(error)?;
         let shards = start_shards(&config, cores)?;
-        let listeners: Vec<_> = config
+        let sockets: Vec<_> = config
             .listeners
             .iter()
             .map(|endpoint| bind(endpoint, config.is_alone(), "--listen or `listeners`"))
             .collect::<Result<_, _>>()?;
-        let for_nodes = config.controller_listener();
-        let for_nodes = for_nodes
-            .map(|endpoint| bind(&endpoint, true, "`controller.quorum.voters` or `listeners`"));
-        let listener = for_nodes.transpose()?;
-        let addresses: io::Result<Vec<_>> = listeners.iter().map(TcpListener::local_addr).collect();
+        let quorum_socket = (config.controller_listener())
+            .map(|endpoint| bind(&endpoint, true, "`controller.quorum.voters` or `listeners`"))
+            .transpose()?;
+        let addresses: io::Result<Vec<_>> = sockets.iter().map(TcpListener::local_addr).collect();
         let addresses = addresses.map_err(error)?;
-        let for_nodes = listener.as_ref().and_then(|it| it.local_addr().ok());
-        for warning in exposure::open_doors(&security, &addresses, for_nodes) {
+        let quorum_address = quorum_socket.as_ref().and_then(|it| it.local_addr().ok());
+        for warning in exposure::open_doors(&listeners, &addresses, quorum_address) {
             warn!("{warning}");
         }
         let endpoints = config.advertised_endpoints(&addresses, &host_name());
@@ -201,8 +212,8 @@ impl Broker {
         let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
         let start = Start {
             endpoints,
-            listener,
-            security: security.quorum.clone(),
+            listener: quorum_socket,
+            security: listeners.quorum.clone(),
             interrupted,
             http,
         };
@@ -221,7 +232,7 @@ impl Broker {
             admission,
             fetch_sessions: AtomicUsize::new(0),
             throttles: Default::default(),
-            listeners: security,
+            listeners,
             passwords,
         });
         let mut broker = Self {
@@ -233,7 +244,7 @@ impl Broker {
             data_dir,
             addresses,
         };
-        if let Err(cause) = broker.open(clean_shutdown, listeners) {
+        if let Err(cause) = broker.open(clean_shutdown, sockets) {
             broker.end_threads();
             return Err(cause);
         }
@@ -250,13 +261,9 @@ impl Broker {
         Ok(broker)
     }
 
-    fn open(
-        &mut self,
-        clean_shutdown: bool,
-        listeners: Vec<TcpListener>,
-    ) -> Result<(), BrokerError> {
+    fn open(&mut self, clean_shutdown: bool, sockets: Vec<TcpListener>) -> Result<(), BrokerError> {
         let is_alone = self.node.config.is_alone();
-        if !is_alone {
+        if !is_alone || matches!(self.node.config.http_endpoint(), Ok(Some(_))) {
             self.watchdog = Some(Watchdog::start(self.node.clone()).map_err(error)?);
         }
         self.data_dir.clear_clean_shutdown().map_err(error)?;
@@ -273,7 +280,7 @@ impl Broker {
             first
                 .call_all(|shard| async move { maintenance::start(&shard) })
                 .await;
-            for (socket, endpoint) in listeners.into_iter().zip(&first.config().listeners) {
+            for (socket, endpoint) in sockets.into_iter().zip(&first.config().listeners) {
                 let name = endpoint.name.as_str().into();
                 listener::listen(&socket).map_err(|cause| {
                     io::Error::other(format!("cannot listen on {endpoint}: {cause}"))
@@ -302,7 +309,7 @@ impl Broker {
             first.block_on(|| drain::drain(Shard::current()));
         }
         let ending = first.block_on(|| reconcile::stop(Shard::current()));
-        info!("stopping after {:?}", self.counters());
+        info!("stopping after {:?}", self.sum_counters());
         self.end_threads();
         match ending {
             Ending::Clean => {

@@ -1,5 +1,5 @@
-//! Tells the control thread, which sends the heartbeats, how far the shards have got and that they
-//! and the disk still work. A lone broker needs none of this.
+//! Tells the control thread, which sends the heartbeats and answers `/readyz`, how far the shards have
+//! got and that they and the disk still work.
 
 use std::io;
 use std::os::unix::fs::FileExt;

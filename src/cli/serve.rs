@@ -3,13 +3,12 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::Failure;
 use super::logging::{self, Detail, Format};
 use crate::broker::Broker;
-use crate::runtime::CoreSelection;
+use crate::runtime::{self, CoreSelection};
 
 /// Run a broker
 #[derive(clap::Args)]
@@ -79,7 +78,8 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
 
 fn serve(args: Args) -> Result<(), Failure> {
     // Caught from here on, so that a signal during recovery also ends in a clean stop.
-    let mut signals = Signals::new([SIGTERM, SIGINT]).map_err(Failure::new)?;
+    let stop_signals = runtime::stop_signals();
+    let mut signals = Signals::new(&stop_signals).map_err(Failure::new)?;
 
     let mut builder = Broker::builder();
     builder.cores = args.cores.unwrap_or_default();
@@ -103,7 +103,7 @@ fn serve(args: Args) -> Result<(), Failure> {
         builder = builder.set("http.address", address);
     }
 
-    for signal in [SIGTERM, SIGINT] {
+    for signal in stop_signals {
         signal_hook::flag::register(signal, builder.interrupted.clone()).map_err(Failure::new)?;
     }
     let broker = match builder.start() {

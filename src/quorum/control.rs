@@ -159,6 +159,16 @@ impl Control {
         self.session.note_progress();
     }
 
+    /// Whether [`Self::note_progress`] is overdue.
+    pub fn is_stalled(&self) -> bool {
+        self.session.is_stalled()
+    }
+
+    #[cfg(any(test, feature = "unstable-internals"))]
+    pub fn pretend_stall(&self) {
+        self.session.pretend_stall();
+    }
+
     /// Blocks until this broker is unfenced, and votes if it is to.
     pub fn wait_until_ready(&self) -> Result<(), StartError> {
         self.thread.wait_for(self.session.clone().ready())

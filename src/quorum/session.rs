@@ -155,7 +155,11 @@ impl Session {
         *lock(&self.last_progress) = Instant::now();
     }
 
-    #[cfg(test)]
+    pub fn is_stalled(&self) -> bool {
+        lock(&self.last_progress).elapsed() >= STALL_LIMIT
+    }
+
+    #[cfg(any(test, feature = "unstable-internals"))]
     pub fn pretend_stall(&self) {
         *lock(&self.last_progress) -= STALL_LIMIT;
     }
@@ -193,7 +197,7 @@ impl Session {
         let mut last_answer = Instant::now();
         while !plane.is_leaving.load(Relaxed) {
             let next = Instant::now() + interval;
-            let is_stalled = lock(&self.last_progress).elapsed() >= STALL_LIMIT;
+            let is_stalled = self.is_stalled();
             if is_stalled && !was_stalled {
                 warn!(
                     "a shard or the disk has made no progress for {STALL_LIMIT:?}; this broker \

@@ -1,5 +1,8 @@
 //! Faults that no input should be able to cause, staged for the tests. No release has this module.
 
+use std::path::Path;
+use std::time::Duration;
+
 use super::Watch;
 use crate::runtime;
 
@@ -18,7 +21,18 @@ impl Watch {
             "task" => last.post(|| runtime::spawn(async { fail() })),
             "file-thread" => last.post(|| runtime::spawn(runtime::unblock(fail))),
             "control" => node.control.spawn(async { fail() }),
-            _ => last.post(|| std::thread::sleep(std::time::Duration::MAX)),
+            "hang" => last.post(|| std::thread::sleep(Duration::MAX)),
+            "stall" => {
+                last.post(|| runtime::spawn(runtime::unblock(wait_for_release)));
+                node.control.pretend_stall();
+            }
+            other => panic!("no drill is called {other}"),
         }
+    }
+}
+
+fn wait_for_release() {
+    while !Path::new("release").exists() {
+        std::thread::sleep(Duration::from_millis(10));
     }
 }

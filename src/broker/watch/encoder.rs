@@ -6,10 +6,14 @@ use prometheus_client::encoding::{
     DescriptorEncoder, EncodeCounterValue, EncodeGaugeValue, EncodeLabelSet, NoLabelSet,
 };
 use prometheus_client::metrics::MetricType;
+use ring::digest::{SHA256, digest};
 
 use super::stats::{BOUNDS_US, Latency};
 use crate::plain;
 use crate::protocol::ErrorCode;
+
+/// A group's name may have 32 KiB, and is repeated for each of its topics.
+const MAX_NAME_BYTES: usize = 255;
 
 /// A counter's name is given without its `_total`.
 pub(super) struct Encoder<'a>(pub DescriptorEncoder<'a>);
@@ -76,9 +80,17 @@ impl Encoder<'_> {
 }
 
 /// The library escapes what would break the format, but passes a terminal's control characters on.
-/// Backslashes are doubled first, so that two names never become one series.
+/// Backslashes are doubled first, and a name that is cut gets a hash, so that two names never become
+/// one series.
 pub(super) fn label(name: &str) -> String {
-    plain::escaped(name.replace('\\', "\\\\"))
+    let start = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+    let mut label = plain::escaped(start.replace('\\', "\\\\"));
+    if start.len() < name.len() {
+        let hash = digest(&SHA256, name.as_bytes());
+        let hash = u64::from_be_bytes(std::array::from_fn(|index| hash.as_ref()[index]));
+        label += &format!("...{hash:016x}");
+    }
+    label
 }
 
 /// As Kafka spells it, such as `NOT_LEADER_OR_FOLLOWER`.

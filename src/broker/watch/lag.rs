@@ -1,6 +1,7 @@
 //! Group lag. A coordinator has the committed offsets, and asks other leaders for their logs' ends.
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::Duration;
@@ -25,7 +26,10 @@ const NOT_A_REPLICA: i32 = -1;
 /// A leader answers one request without giving way.
 const PARTITIONS_PER_REQUEST: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(2);
+/// Clients choose how many pairs of a group and a topic there are.
+const MAX_REPORTED: usize = 10_000;
 
+type Pair<'a> = (&'a str, TopicId);
 type Ends = Vec<(PartitionId, Offset)>;
 
 /// The connections that the last scrape used.
@@ -40,9 +44,20 @@ pub(super) struct Lag {
     pub unknown: usize,
 }
 
+/// Leaves the greatest lags, in their order, and says how many it took away.
+pub(super) fn keep_greatest(lags: &mut Vec<(Pair<'_>, Lag)>) -> usize {
+    let left_out = lags.len().saturating_sub(MAX_REPORTED);
+    if left_out > 0 {
+        lags.sort_by_key(|(_, lag)| Reverse(lag.records));
+        lags.truncate(MAX_REPORTED);
+        lags.sort_unstable_by_key(|(pair, _)| *pair);
+    }
+    left_out
+}
+
 pub(super) fn by_group_and_topic<'a>(
     samples: impl Iterator<Item = &'a Sample> + Clone,
-) -> BTreeMap<(&'a str, TopicId), Lag> {
+) -> Vec<(Pair<'a>, Lag)> {
     let ends = samples.clone().flat_map(|sample| &sample.ends);
     let ends: HashMap<_, _> = ends.copied().collect();
     let mut lags = BTreeMap::<_, Lag>::new();
@@ -55,7 +70,7 @@ pub(super) fn by_group_and_topic<'a>(
             }
         }
     }
-    lags
+    lags.into_iter().collect()
 }
 
 /// The high watermarks that other brokers give in time, for the partitions in `commits`.
@@ -149,4 +164,25 @@ async fn exchange(
         }
     }
     Ok(ends)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_too_many_lags_the_least_are_left_out() {
+        let names = Vec::from_iter((0..MAX_REPORTED + 2).map(|index| format!("{index:05}")));
+        let lag = |records| Lag {
+            records,
+            unknown: 0,
+        };
+        let pairs = names
+            .iter()
+            .map(|name| (name.as_str(), TopicId(uuid::Uuid::nil())));
+        let mut lags = Vec::from_iter(pairs.zip((0..).map(lag)));
+        assert_eq!(keep_greatest(&mut lags), 2);
+        assert_eq!((lags.len(), lags[0].0.0), (MAX_REPORTED, "00002"));
+        assert_eq!(keep_greatest(&mut lags), 0);
+    }
 }

@@ -114,6 +114,9 @@ impl Watch {
             return Err("starting".into());
         };
         self.health(now_ms)?;
+        if node.control.is_stalled() {
+            return Err("a shard or the disk makes no progress".into());
+        }
         let image = node.control.images().borrow().clone();
         if !image.is_active(node.config.node_id) {
             return Err("fenced".into());

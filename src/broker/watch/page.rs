@@ -1,10 +1,12 @@
 //! Every metric, from the shards' samples and the metadata. `docs/metrics.md` lists them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use kafka_protocol::messages::ApiKey;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::registry::Registry;
@@ -15,6 +17,7 @@ use super::stats::{Counts, EVENTS, Traffic};
 use super::{Watch, lag, process};
 use crate::broker::shard::Node;
 use crate::metadata::{ClusterImage, PartitionState, Topic};
+use crate::protocol::ErrorCode;
 use crate::protocol::versions::{SERVED, served};
 use crate::runtime::{self, Counters, steady_ms};
 
@@ -134,8 +137,16 @@ impl Page {
 
     fn groups(&self, out: &mut Encoder<'_>, image: &ClusterImage) -> fmt::Result {
         let fresh = self.shards.iter().filter(|shard| shard.is_fresh);
+        let mut all = lag::by_group_and_topic(fresh.map(|it| &*it.sample));
+        let help =
+            "Pairs of a group and a topic that are not reported, because there are too many.";
+        out.gauge(
+            "hayase_group_lag_left_out",
+            help,
+            lag::keep_greatest(&mut all),
+        )?;
         let mut lags = Vec::new();
-        for ((group, topic), lag) in lag::by_group_and_topic(fresh.map(|it| &*it.sample)) {
+        for ((group, topic), lag) in all {
             if let Some(topic) = image.topic_by_id(topic) {
                 let labels = [("group", label(group)), ("topic", label(&topic.name))];
                 lags.push((labels, lag));
@@ -205,9 +216,14 @@ fn requests(out: &mut Encoder<'_>, counts: &Counts) -> fmt::Result {
         let is_used = latency.buckets.iter().any(|&count| count > 0);
         is_used.then(|| ([("api", format!("{:?}", row.api))], latency))
     });
-    let help = "From a request's arrival until its response is ready to be sent.";
+    let help = "From when a request's turn comes until its response is ready to be sent.";
     out.latencies("hayase_request_duration_seconds", help, latencies)?;
-    let errors = counts.errors.iter().filter_map(|(&(key, code), &count)| {
+    // An alert sees no rise in a series that begins above 0.
+    let storage = ErrorCode::KafkaStorageError.code();
+    let zeroes = [ApiKey::Produce, ApiKey::Fetch].map(|api| ((api as i16, storage), 0));
+    let mut errors = BTreeMap::from(zeroes);
+    errors.extend(&counts.errors);
+    let errors = errors.into_iter().filter_map(|((key, code), count)| {
         let api = format!("{:?}", served(key)?.api);
         Some(([("api", api), ("error", error_name(code))], count))
     });

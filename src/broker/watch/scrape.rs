@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -70,8 +71,7 @@ struct Source {
 impl Source {
     async fn part(&mut self, mailbox: &Mailbox, deadline: Instant) -> ShardPart {
         // What came after its scrape had given up is old by now.
-        let is_late = |owed: &mut oneshot::Receiver<_>| owed.try_recv().is_ok();
-        self.owed.take_if(is_late);
+        (self.owed).take_if(|owed| !matches!(owed.try_recv(), Err(TryRecvError::Empty)));
         let inbox_depth = mailbox.depth();
         let owed = self.owed.get_or_insert_with(|| ask(mailbox));
         let mut is_fresh = false;
@@ -96,4 +96,23 @@ fn ask(mailbox: &Mailbox) -> oneshot::Receiver<Sample> {
         runtime::spawn_background(async move { drop(reply.send(sample::take(&shard).await)) });
     });
     sample
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::{IoMode, ShardThread};
+
+    #[tokio::test]
+    async fn a_sample_that_a_stopping_shard_dropped_is_not_waited_for() {
+        let core = runtime::allowed_cores()[0];
+        let shard = ShardThread::start("shard".into(), core, IoMode::Auto).unwrap();
+        let mailbox = shard.mailbox().clone();
+        drop(shard);
+        let mut source = Source {
+            owed: Some(oneshot::channel().1),
+            ..Source::default()
+        };
+        assert!(!source.part(&mailbox, Instant::now()).await.is_fresh);
+    }
 }

@@ -76,3 +76,13 @@ fn a_hung_shard_holds_up_neither_health_checks_nor_the_rest_of_a_scrape() {
         [up(0), up(1)] == [Some(1.0), Some(0.0)]
     });
 }
+
+#[test]
+fn a_lone_broker_is_not_ready_while_its_files_hang() {
+    let served = logs::Served::start("stall", &["--http", HTTP.1]);
+    let http = Http::in_log(|| served.log());
+    http.wait_for_answer("/readyz", 503, "no progress");
+    assert_eq!(http.get("/healthz").0, 200);
+    served.release();
+    http.wait_for_answer("/readyz", 200, "ok");
+}

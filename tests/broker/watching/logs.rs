@@ -1,7 +1,9 @@
-//! The log's two forms, and panics.
+//! The log's two forms, and the ends of a process.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -35,6 +37,11 @@ impl Served {
 
     pub fn log(&self) -> String {
         fs::read_to_string(self.home.path().join("log")).unwrap()
+    }
+
+    /// Ends the drill `stall`.
+    pub fn release(&self) {
+        fs::write(self.home.path().join("release"), "").unwrap();
     }
 
     /// The whole log of a clean run.
@@ -101,4 +108,35 @@ fn a_panic_anywhere_aborts_the_process_and_says_where() {
         let is_frame = |event: &Value| event["message"].to_string().contains("drill::fail");
         assert!(events(&log).iter().any(is_frame), "{log}");
     }
+}
+
+#[test]
+fn a_client_cannot_flood_the_log_with_bad_requests() {
+    let broker = Broker::start();
+    let refused = produce_request("__consumer_offsets", 0, batch(&["a"])).with_acks(0);
+    for _ in 0..50 {
+        let mut clients = [broker.client(), broker.client()];
+        clients[0].write_raw(&[0, 0, 0, 2, 99, 99]).unwrap();
+        clients[1].send(9, &refused);
+        clients.iter_mut().for_each(Client::assert_closed);
+    }
+    let lines = broker.stderr().matches("closing the connection").count();
+    assert!((2..10).contains(&lines), "{}", broker.stderr());
+}
+
+#[test]
+fn a_hang_up_stops_it_cleanly() {
+    let home = TempDir::new().unwrap();
+    // The tests themselves may run under nohup.
+    let mut command = Command::new("env");
+    command
+        .arg("--default-signal=HUP")
+        .arg(hayase().get_program());
+    command.args(["serve", "--listen=127.0.0.1:0", "--log-level=error"]);
+    command.current_dir(&home).stdout(Stdio::piped());
+    let mut running = Running(command.spawn().unwrap());
+    let mut output = BufReader::new(running.0.stdout.take().unwrap()).lines();
+    assert!(output.next().unwrap().unwrap().contains("ready"));
+    signal(running.0.id(), "HUP");
+    assert!(running.wait_for_exit().success());
 }

@@ -85,6 +85,8 @@ fn the_numbers_are_those_of_what_was_done() {
         (&errors("Fetch", "OFFSET_OUT_OF_RANGE"), 1.0),
         (&errors("ListOffsets", "UNKNOWN_TOPIC_OR_PARTITION"), 1.0),
         (&errors("Heartbeat", "UNKNOWN_MEMBER_ID"), 2.0),
+        (&errors("Produce", "KAFKA_STORAGE_ERROR"), 0.0),
+        ("hayase_group_lag_left_out", 0.0),
         (LAG, 2.0),
         (UNKNOWN, 0.0),
         ("hayase_partitions_led", 3.0),
@@ -136,6 +138,18 @@ fn a_groups_name_stays_one_plain_label() {
         assert_eq!(metrics.sum(&series), Some(3.0), "{}", metrics.page);
     }
     assert!(metrics.page.is_ascii() && !metrics.page.contains(['\r', '\u{1b}']));
+}
+
+#[test]
+fn long_names_are_cut_and_stay_apart() {
+    let (broker, _) = used_broker();
+    for end in ["a", "b"] {
+        commit(&mut broker.client(), &("é".repeat(16_000) + end), 0, 0);
+    }
+    let metrics = Http::of(&broker).scrape();
+    let start = format!("hayase_group_lag_records{{group=\"{}...", "é".repeat(127));
+    assert_eq!(metrics.sum(&start), Some(6.0));
+    assert!(metrics.page.lines().all(|line| line.len() < 400));
 }
 
 #[test]
@@ -224,7 +238,7 @@ fn a_cluster_reports_lag_across_brokers_and_the_loss_of_one() {
     }
     let [here, there] = [coordinator, other].map(|id| Http::of(cluster.node(id)));
     here.wait_for_sum(LAG, 5.0 + 4.0 + 3.0);
-    assert_eq!(there.scrape().sum("hayase_group_lag"), None);
+    assert_eq!(there.scrape().sum("hayase_group_lag_records"), None);
     let replicated = r#"hayase_topic_replicated_bytes_total{topic="u"}"#;
     there.wait_for_sum(replicated, five.len() as f64);
 
