@@ -134,13 +134,15 @@ class Brokers(Cluster):
             *(f"--broker-data-dir={self.data_dir(node)}" for node in self.nodes),
         ]
 
+    def cpu_seconds(self) -> list[float]:
+        # Linux's id for the clock that counts a process's CPU time in nanoseconds.
+        return [time.clock_gettime(~pid << 3 | 2) for pid in self.pids()]
+
     def idle_cpu_percent(self, seconds: float) -> float:
         """Of one core, for the busiest of the brokers."""
-        # Linux's id for the clock that counts a process's CPU time in nanoseconds.
-        clocks = [~pid << 3 | 2 for pid in self.pids()]
-        before = list(map(time.clock_gettime, clocks))
+        before = self.cpu_seconds()
         time.sleep(seconds)
-        after = map(time.clock_gettime, clocks)
+        after = self.cpu_seconds()
         return max(end - start for start, end in zip(before, after, strict=True)) / seconds * 100
 
     def proc(self, name: str) -> Path:

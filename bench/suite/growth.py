@@ -34,7 +34,8 @@ KEYS = 10_000_000
 FILL_BYTES = 2000
 # A new producer has a second connection for a while, so more would need over 20,000 descriptors.
 MOST_PRODUCERS = 5000
-SETTLE_S, IDLE_S = 1, 3
+# The broker frees its buffers within four seconds of a load.
+SETTLE_S, IDLE_S = 5, 3
 
 
 @dataclass

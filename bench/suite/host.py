@@ -29,8 +29,8 @@ class Ballast:
 
     def __init__(self, directory: Path) -> None:
         # All holes and no name: it takes no room on the disk, and goes with this process.
-        self.descriptor, name = tempfile.mkstemp(dir=directory)
-        os.unlink(name)
+        self.file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
+        self.descriptor = self.file.fileno()
         self.position = 0
 
     def fill(self) -> None:
