@@ -15,6 +15,7 @@ use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 const DRAFT: &str = "log-cut.tmp";
 const PENDING: &str = "log-cut.pending";
 const DONE: &str = "log-cut";
+pub(super) const VERSION: i16 = 1;
 const HEADER_BYTES: usize = 43;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,7 +154,7 @@ impl Cut {
                 last_page,
             } => (2, *segment, *position, &last_page[..]),
         };
-        let mut bytes = seal(|out| {
+        let mut bytes = seal(VERSION, |out| {
             out.put_i64(self.end.0);
             out.put_i64(self.stale_through.0);
             out.put_u8(kind);
@@ -172,7 +173,8 @@ impl Cut {
     }
 
     fn parse(bytes: Bytes, needs_page: bool) -> Result<Self, SnapshotError> {
-        let mut body = unseal(bytes.get(..HEADER_BYTES).ok_or(SnapshotError::Length)?)?;
+        let header = bytes.get(..HEADER_BYTES).ok_or(SnapshotError::Length)?;
+        let mut body = unseal(VERSION, header)?;
         let (end, stale_through) = (Offset(body.get_i64()), Offset(body.get_i64()));
         let (kind, segment, position) = (body.get_u8(), Offset(body.get_i64()), body.get_u64());
         let last_page = bytes.slice(HEADER_BYTES..);
@@ -193,5 +195,49 @@ impl Cut {
             stale_through,
             keep,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If this fails, data directories in use no longer open. Mend the code, never the bytes.
+    #[test]
+    fn version_1_keeps_its_bytes() {
+        let part = Keep::Part {
+            segment: Offset(0x103),
+            position: 2 << 20,
+            last_page: Bytes::from_static(b"page"),
+        };
+        for (keep, fields) in [
+            (
+                Keep::Nothing,
+                "0001 21bcde06 0000000000000105 0000000000000207 \
+                 00 0000000000000000 0000000000000000 00000000",
+            ),
+            (
+                Keep::Segments,
+                "0001 2cb6a3eb 0000000000000105 0000000000000207 \
+                 01 0000000000000000 0000000000000000 00000000",
+            ),
+            (
+                part,
+                "0001 1a1ea05f 0000000000000105 0000000000000207 \
+                 02 0000000000000103 0000000000200000 f0263318 70616765",
+            ),
+        ] {
+            let cut = Cut {
+                end: Offset(0x105),
+                stale_through: Offset(0x207),
+                keep,
+            };
+            let bytes = Bytes::from(cut.encode());
+            assert_eq!(format!("{bytes:x}"), fields.replace(' ', ""));
+            // Once it is carried out, the file loses its page.
+            let done = Cut::parse(bytes.slice(..HEADER_BYTES), false).unwrap();
+            assert_eq!((done.end, done.stale_through), (cut.end, cut.stale_through));
+            assert_eq!(Cut::parse(bytes, true), Ok(cut));
+        }
     }
 }

@@ -9,9 +9,9 @@ use uuid::Uuid;
 
 use super::folder::read_file;
 use super::sim::SimDisk;
-use super::snapshot::{parse_snapshot, seal};
+use super::snapshot::{PREFIX_BYTES, RESUME_VERSION, SNAPSHOT_VERSION, parse_snapshot, seal};
 use super::transactions::Aborted;
-use super::{Checkpoint, Log, LogError, checkpoint};
+use super::{Checkpoint, Log, LogError, checkpoint, cut};
 use crate::config::TopicConfig;
 use crate::fuzz::{byte, piece, pieces};
 use crate::protocol::batch::{
@@ -224,8 +224,12 @@ fn forge(name: &str, bytes: &mut Vec<u8>) {
             bytes.extend(format!("crc: {}\n", crc32c::crc32c(bytes)).bytes());
         }
     } else if name.ends_with(".resume") || name.starts_with("log-cut") {
-        let body = bytes.split_off(bytes.len().min(seal(|_| {}).len()));
-        *bytes = seal(|out| out.extend(body));
+        let version = match name.ends_with(".resume") {
+            true => RESUME_VERSION,
+            false => cut::VERSION,
+        };
+        let body = bytes.split_off(bytes.len().min(PREFIX_BYTES));
+        *bytes = seal(version, |out| out.extend(body));
     }
 }
 
@@ -302,7 +306,7 @@ pub fn harms() -> Vec<Vec<u8>> {
 
 /// The files that opening a log does not read: the broker's checkpoints, and Kafka's snapshots.
 pub fn read_lone_files(input: &[u8]) -> bool {
-    let is_snapshot = parse_snapshot(&seal(|out| out.extend(input))).is_ok();
+    let is_snapshot = parse_snapshot(&seal(SNAPSHOT_VERSION, |out| out.extend(input))).is_ok();
     let is_checkpoint = block_on(async {
         let disk = disk_with(&Files::from([("checkpoint".into(), input.into())])).await;
         let path = Path::new(DIR).join("checkpoint");
@@ -320,6 +324,6 @@ pub fn read_lone_files(input: &[u8]) -> bool {
 pub fn lone_files() -> Vec<Vec<u8>> {
     let files = ORIGINALS[1].files.iter();
     let snapshots = files.filter(|(name, _)| name.ends_with(".snapshot"));
-    let bodies = snapshots.map(|(_, bytes)| bytes[seal(|_| {}).len()..].to_vec());
+    let bodies = snapshots.map(|(_, bytes)| bytes[PREFIX_BYTES..].to_vec());
     bodies.chain([b"0\n2\na 0 17\nb.c 3 12\n".into()]).collect()
 }

@@ -15,10 +15,12 @@ use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 pub(super) const SNAPSHOT: &str = "snapshot";
 pub(super) const RESUME: &str = "resume";
 
-const VERSION: i16 = 1;
+/// Kafka's number for its layout, so not ours to raise.
+pub(super) const SNAPSHOT_VERSION: i16 = 1;
+pub(super) const RESUME_VERSION: i16 = 1;
 const NO_OFFSET: Offset = Offset(-1);
-/// The version and the checksum of the rest, with which both files start.
-const PREFIX_BYTES: usize = 6;
+/// The version and the checksum of the rest, with which both files and `log-cut` start.
+pub(super) const PREFIX_BYTES: usize = 6;
 
 /// One producer in a `.snapshot` file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +40,8 @@ pub struct SnapshotEntry {
 pub enum SnapshotError {
     #[error("its length does not fit its contents")]
     Length,
-    #[error("its version is {0}, not {VERSION}")]
-    Version(i16),
+    #[error("its version is {found}, not {expected}")]
+    Version { found: i16, expected: i16 },
     #[error("it does not match its checksum")]
     Checksum,
 }
@@ -50,20 +52,20 @@ impl From<TryGetError> for SnapshotError {
     }
 }
 
-pub(super) fn seal(fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub(super) fn seal(version: i16, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut bytes = vec![0; PREFIX_BYTES];
     fill(&mut bytes);
     let (mut prefix, body) = bytes.split_at_mut(PREFIX_BYTES);
-    prefix.put_i16(VERSION);
+    prefix.put_i16(version);
     prefix.put_u32(crc32c::crc32c(body));
     bytes
 }
 
-pub(super) fn unseal(mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
+pub(super) fn unseal(expected: i16, mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
     match (bytes.try_get_i16()?, bytes.try_get_u32()?) {
-        (VERSION, crc) if crc == crc32c::crc32c(bytes) => Ok(bytes),
-        (VERSION, _) => Err(SnapshotError::Checksum),
-        (version, _) => Err(SnapshotError::Version(version)),
+        (found, _) if found != expected => Err(SnapshotError::Version { found, expected }),
+        (_, crc) if crc != crc32c::crc32c(bytes) => Err(SnapshotError::Checksum),
+        _ => Ok(bytes),
     }
 }
 
@@ -94,7 +96,7 @@ pub(super) fn entries(producers: &Producers) -> Vec<SnapshotEntry> {
 }
 
 pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
-    seal(|out| {
+    seal(SNAPSHOT_VERSION, |out| {
         let entries = entries(producers);
         out.put_u32(entries.len() as u32);
         for entry in entries {
@@ -112,7 +114,7 @@ pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
 
 /// Reads a `.snapshot` file.
 pub fn parse_snapshot(bytes: &[u8]) -> Result<Vec<SnapshotEntry>, SnapshotError> {
-    let mut body = unseal(bytes)?;
+    let mut body = unseal(SNAPSHOT_VERSION, bytes)?;
     let mut entries = Vec::new();
     for _ in 0..body.try_get_u32()? {
         entries.push(SnapshotEntry {
@@ -171,7 +173,7 @@ impl Resume {
         producers: &Producers,
         transactions: &Transactions,
     ) -> Vec<u8> {
-        seal(|out| {
+        seal(RESUME_VERSION, |out| {
             out.put_i64(point.offset.0);
             out.put_i64(point.segment.0);
             out.put_u64(point.position);
@@ -224,7 +226,7 @@ impl Resume {
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let mut body = unseal(bytes)?;
+        let mut body = unseal(RESUME_VERSION, bytes)?;
         let mut resume = Self::default();
         let point = &mut resume.point;
         point.offset = Offset(body.try_get_i64()?);
@@ -299,4 +301,78 @@ fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
         });
     }
     Ok(producer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::storage::transactions::{AbortIndex, Aborted};
+
+    fn kept(name: &str) -> Vec<u8> {
+        let root = env!("CARGO_MANIFEST_DIR");
+        std::fs::read(format!("{root}/tests/formats/1/t-0/{name}")).unwrap()
+    }
+
+    /// Recovery does without a file that it cannot read, so opening the directory does not show this.
+    #[test]
+    fn the_resume_file_of_format_1_is_read_and_written_as_it_was() {
+        let bytes = kept("00000000000000000005.resume");
+        let mut resume = Resume::parse(&bytes).unwrap();
+        let point = resume.point;
+        assert_eq!(
+            (point.offset.0, point.segment.0, point.position),
+            (5, 0, 380)
+        );
+        assert_eq!(resume.epochs.starts, [(LeaderEpoch(0), Offset(0))]);
+
+        let producers = written(&resume.producers).into_iter().map(|(id, it)| {
+            let batches = Vec::from_iter(it.batches.iter().map(|batch| batch.base_offset.0));
+            let marker = it.marker.map(|marker| marker.offset.0);
+            let open_since = it.transaction_start.map(|start| start.0);
+            (
+                id.0,
+                it.epoch,
+                it.next_sequence,
+                batches,
+                marker,
+                open_since,
+            )
+        });
+        let committed = (0, 0, 1, vec![0], Some(1), None);
+        let aborted = (1, 1, 0, vec![], Some(3), None);
+        let open = (2, 0, 1, vec![4], None, Some(4));
+        assert_eq!(Vec::from_iter(producers), [committed, aborted, open]);
+
+        let [(segment @ Offset(0), fingerprint)] = resume.aborts[..] else {
+            panic!("{:?}", resume.aborts);
+        };
+        let file = kept("00000000000000000000.txnindex");
+        let index = AbortIndex::from_prefix(segment, &file, fingerprint).unwrap();
+        let entry = Aborted {
+            producer_id: ProducerId(1),
+            first_offset: Offset(2),
+            last_offset: Offset(3),
+            last_stable_offset: Offset(4),
+        };
+        assert_eq!(index.entries, [entry]);
+
+        resume.transactions.aborted.push_back(index);
+        let (producers, transactions) = (&resume.producers, &resume.transactions);
+        assert_eq!(
+            Resume::encode(&point, &resume.epochs, producers, transactions),
+            bytes
+        );
+        assert_eq!(
+            encode_snapshot(producers),
+            kept("00000000000000000005.snapshot")
+        );
+    }
+
+    #[test]
+    fn a_file_is_held_to_the_version_that_its_reader_names() {
+        let bytes = seal(2, |out| out.push(7));
+        assert_eq!(unseal(2, &bytes), Ok(&[7][..]));
+        let refusal = unseal(1, &bytes).unwrap_err();
+        assert_eq!(refusal.to_string(), "its version is 2, not 1");
+    }
 }

@@ -270,8 +270,13 @@ async fn newest_resume<D: Disk>(
         if offset > usable_through {
             continue;
         }
-        let bytes = folder.read(&file_name(offset, RESUME)).await?;
-        if let Ok(mut resume) = Resume::parse(&bytes.unwrap_or_default())
+        let name = file_name(offset, RESUME);
+        let bytes = folder.read(&name).await?;
+        let parsed = Resume::parse(&bytes.unwrap_or_default()).inspect_err(|fault| {
+            let path = folder.path(&name);
+            warn!("recovering without {}: {fault}", path.display());
+        });
+        if let Ok(mut resume) = parsed
             && resume.point.offset == offset
             && listing.reaches(&resume.point, bounds)
         {
