@@ -9,9 +9,8 @@ use tempfile::NamedTempFile;
 use super::format::Event;
 use super::journal::{FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Journal, checksum, whole_file};
 use super::store::Store;
-use super::types::{Change, SnapshotMeta};
 use crate::fuzz::{Target, byte};
-use crate::metadata::{ClusterImage, record};
+use crate::metadata::ClusterImage;
 
 static EMPTY: LazyLock<ClusterImage> = LazyLock::new(|| ClusterImage::empty(Default::default()));
 
@@ -91,58 +90,14 @@ fn seal(bytes: &mut [u8]) {
     }
 }
 
-/// The file that the tests of format 1 write, each of its frames alone, and the records that it lacks.
+/// The file that the tests of format 1 write, and each of its frames alone.
 fn seeds() -> Vec<Vec<u8>> {
     let hex = include_str!("tests/format-1.hex").replace('\n', "");
     let pair = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
     let fixture: Vec<_> = (0..hex.len()).step_by(2).map(pair).collect();
     let frames = frames_of(&file_of(&[&fixture[..], &[0; 64]].concat()));
     let mut seeds = vec![[&[0], &fixture[..]].concat(), [&[1], &fixture[..]].concat()];
-
-    let Ok(Event::Snapshot(_, known)) = Event::from_frame(&frames[0]) else {
-        panic!("the fixture opens with a snapshot");
-    };
-    let later = [
-        record::Run {
-            node: 1,
-            incarnation: [1; 16],
-            min_isr: Some(2),
-        }
-        .into(),
-        record::User {
-            name: "ann".into(),
-            credentials: vec![record::Scram {
-                mechanism: 1,
-                iterations: 4096,
-                salt: vec![1; 4],
-                stored_key: vec![2; 32],
-                server_key: vec![3; 32],
-            }],
-        }
-        .into(),
-        record::Acl {
-            resource_type: 2,
-            name: "words".into(),
-            pattern_type: 3,
-            principal: "User:ann".into(),
-            host: "127.0.0.1".into(),
-            operation: 3,
-            permission: 3,
-            exists: true,
-        }
-        .into(),
-        record::Quota {
-            entity: vec![("user".into(), Some("ann".into()))],
-            values: vec![("producer_byte_rate".into(), 1e6_f64.to_bits())],
-        }
-        .into(),
-        record::Voters { count: 3 }.into(),
-        record::LeadershipRenewed { node: 1 }.into(),
-        record::Unregistered { node: 1 }.into(),
-    ];
-    let change = Change(known.0.iter().cloned().chain(later).collect());
-    let longer = Event::Snapshot(SnapshotMeta::default(), change).to_frame();
-    for frame in frames.into_iter().chain([longer]) {
+    for frame in frames {
         let (bytes, end) = whole_file(&[frame]);
         seeds.push([&[1], &bytes[..end as usize]].concat());
     }

@@ -9,7 +9,7 @@ use openraft::{BasicNode, EntryPayload, Membership, StoredMembership};
 use tempfile::TempDir;
 
 use super::empty_image;
-use crate::metadata::record::{self, Envelope, Record};
+use crate::metadata::record::{self, DecodeError, Envelope, Record};
 use crate::quorum::format::Event;
 use crate::quorum::journal::{Frame, Journal, OpenError};
 use crate::quorum::store::Store;
@@ -59,7 +59,7 @@ fn every_kind() -> Vec<Event> {
         port: 9092,
         security_protocol: 3,
     };
-    let records: [Record; 9] = [
+    let records: [Record; 15] = [
         record::Founded {
             cluster_id: "MkU3OEVBNTcwNTJENDM2Qk".into(),
         }
@@ -106,6 +106,44 @@ fn every_kind() -> Vec<Event> {
         .into(),
         record::ProducerIds { next: 9000 }.into(),
         record::LeadershipRenewed { node: 1 }.into(),
+        record::Run {
+            node: 1,
+            incarnation: [9; 16],
+            min_isr: Some(2),
+        }
+        .into(),
+        record::Unregistered { node: 1 }.into(),
+        record::Voters { count: 3 }.into(),
+        record::User {
+            name: "ann".into(),
+            credentials: vec![record::Scram {
+                mechanism: 1,
+                iterations: 4096,
+                salt: vec![10; 4],
+                stored_key: vec![11; 32],
+                server_key: vec![12; 32],
+            }],
+        }
+        .into(),
+        record::Acl {
+            resource_type: 2,
+            name: "wor".into(),
+            pattern_type: 4,
+            principal: "User:ann".into(),
+            host: "127.0.0.1".into(),
+            operation: 5,
+            permission: 3,
+            exists: true,
+        }
+        .into(),
+        record::Quota {
+            entity: vec![
+                ("user".into(), Some("ann".into())),
+                ("client-id".into(), None),
+            ],
+            values: vec![("producer_byte_rate".into(), 1e6_f64.to_bits())],
+        }
+        .into(),
     ];
     let id = RaftId::from(6);
     let leader_id = LeaderId {
@@ -115,6 +153,10 @@ fn every_kind() -> Vec<Event> {
     let at = |index| LogId::new(leader_id, index);
     let nodes = BTreeMap::from([(id, BasicNode::new("broker.example:9093"))]);
     let members = Membership::new(vec![BTreeSet::from([id])], nodes).unwrap();
+    // Voter 7 is giving way to 8, and 9 is a learner.
+    let voters = [[6, 7], [6, 8]].map(|set| BTreeSet::from(set.map(RaftId::from)));
+    let nodes = (6..=9_u64).map(|n| (RaftId::from(n), BasicNode::new(format!("n{n}:9093"))));
+    let joint = Membership::new(voters.into(), BTreeMap::from_iter(nodes)).unwrap();
     let meta = SnapshotMeta {
         last_log_id: Some(at(20)),
         last_membership: StoredMembership::new(Some(at(12)), members.clone()),
@@ -132,13 +174,51 @@ fn every_kind() -> Vec<Event> {
             committed: true,
         }),
         entry(21, EntryPayload::Blank),
-        entry(22, EntryPayload::Normal(Change(records[8..].into()))),
+        entry(22, EntryPayload::Normal(Change(records[8..9].into()))),
         entry(23, EntryPayload::Membership(members)),
         Event::Truncation(23),
+        entry(23, EntryPayload::Normal(Change(records[9..].into()))),
+        entry(24, EntryPayload::Membership(joint)),
     ]
 }
 
-/// If this fails, data directories in use no longer open. Mend the code, never the fixture.
+/// The numbers that `decode` does not take for those of a later release.
+fn known_kinds<T>(decode: impl Fn(u16, Vec<u8>) -> Result<T, DecodeError>) -> BTreeSet<u16> {
+    let is_known =
+        |&kind: &u16| !matches!(decode(kind, Vec::new()), Err(DecodeError::UnknownKind(_)));
+    (0..=u16::MAX).filter(is_known).collect()
+}
+
+#[test]
+fn the_fixture_has_every_kind_and_its_records_apply() {
+    let (mut events, mut records) = (BTreeSet::new(), BTreeSet::new());
+    let mut image = empty_image();
+    for event in every_kind() {
+        events.insert(event.to_frame().kind);
+        if let Event::Snapshot(_, change)
+        | Event::Entry(Entry {
+            payload: EntryPayload::Normal(change),
+            ..
+        }) = event
+        {
+            for record in change.0.iter() {
+                records.insert(record.seal().kind);
+                image.apply(record).unwrap();
+            }
+        }
+    }
+    assert_eq!(
+        events,
+        known_kinds(|kind, body| Event::from_frame(&Frame { kind, body }))
+    );
+    assert_eq!(
+        records,
+        known_kinds(|kind, body| Envelope { kind, body }.open())
+    );
+}
+
+/// If this fails, data directories in use no longer open. Mend the code, never the fixture. A new
+/// kind goes in an event at the end, so that the fixture only grows.
 #[test]
 fn format_1_keeps_its_bytes() {
     let dir = TempDir::new().unwrap();
