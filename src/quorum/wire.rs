@@ -13,6 +13,9 @@
 //! The first part is the message in JSON, to which a later release can add fields and calls without
 //! a new version. Any others are log entries or a snapshot, as the journal stores them. A node
 //! answers a version or a call that it does not know with [`Reply::Refused`] in its own version.
+//!
+//! The names of variants and fields are the format, here and in every type that a message holds.
+//! `tests/messages-1.txt` pins them.
 
 use std::io::{self, ErrorKind};
 

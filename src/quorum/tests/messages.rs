@@ -1,18 +1,88 @@
-//! Frames between nodes: what is read back, and what is refused.
+//! Frames between nodes: how they are spelled, what is read back, and what is refused.
 
+use std::collections::BTreeSet;
 use std::io;
 
-use serde_json::json;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
+use crate::config::Edit;
+use crate::metadata::{Command, Election, Outcome, QuotaName, Resource, TopicRef};
+use crate::quorum::ControlError;
 use crate::quorum::journal::Frame;
-use crate::quorum::wire::{self, Call, Request};
+use crate::quorum::wire::{self, Call, Login, Reply, Request};
+use crate::security::acl::{Operation, PatternFilter, PatternType, Permission, ResourceType};
+
+/// Each line is a type's name and one value's JSON. Structs appear inside the variants that hold them.
+const PINNED: &str = include_str!("messages-1.txt");
+
+/// The values pinned for `T`, each of which must be written as it was read.
+fn pinned<T: Serialize + DeserializeOwned>(name: &str) -> Vec<Value> {
+    let lines = PINNED.lines().map(|line| line.split_once(' ').unwrap());
+    let values = lines.filter(|line| line.0 == name).map(|(_, json)| {
+        let read: T = serde_json::from_str(json).unwrap_or_else(|error| panic!("{json}: {error}"));
+        let value: Value = serde_json::from_str(json).unwrap();
+        assert_eq!(serde_json::to_value(read).unwrap(), value, "{name}");
+        value
+    });
+    let values: Vec<_> = values.collect();
+    assert!(!values.is_empty(), "{name} has no line");
+    values
+}
+
+/// Like [`pinned`], and each variant must have a line. Returns how many lines there are.
+fn pinned_variants<T: Serialize + DeserializeOwned>(name: &str) -> usize {
+    let values = pinned::<T>(name);
+    let found = values.iter().map(|value| match value {
+        Value::Object(tagged) => tagged.keys().next().unwrap().as_str(),
+        unit => unit.as_str().unwrap(),
+    });
+    // Serde names every variant, in backticks, when it meets an unknown one.
+    let refusal = serde_json::from_value::<T>(json!("?"))
+        .err()
+        .unwrap()
+        .to_string();
+    let (_, expected) = refusal.split_once("expected").unwrap();
+    let declared = BTreeSet::from_iter(expected.split('`').skip(1).step_by(2));
+    assert_eq!(BTreeSet::from_iter(found), declared, "the lines of {name}");
+    values.len()
+}
+
+/// If this fails, nodes of two releases no longer understand each other. A new variant gets a new
+/// line. A line changes only to gain a field, which needs a `#[serde(default)]`.
+#[test]
+fn version_1_keeps_its_json() {
+    macro_rules! enums {
+        ($($name:ident),*) => { [$(pinned_variants::<$name>(stringify!($name))),*] };
+    }
+    let checked = [
+        &[
+            pinned::<Request>("Request").len(),
+            pinned::<Login>("Login").len(),
+        ][..],
+        &enums!(Call, Reply, ControlError, Command, Outcome),
+        &enums!(TopicRef, Resource, Edit, Election, QuotaName),
+        &enums!(
+            PatternFilter,
+            ResourceType,
+            PatternType,
+            Operation,
+            Permission
+        ),
+    ];
+    assert_eq!(
+        checked.concat().iter().sum::<usize>(),
+        PINNED.lines().count()
+    );
+}
 
 async fn read(mut bytes: &[u8]) -> io::Result<(Request, Vec<Frame>)> {
     wire::read(&mut bytes).await
 }
 
 /// Spelled out, since later releases must go on reading it.
-fn join() -> serde_json::Value {
+fn join() -> Value {
     let from = json!({"node": 4, "directory": vec![7; 16]});
     json!({"cluster": "c", "from": from, "to": null, "call": {"Join": {"address": "h:1", "run": 9}}})
 }
