@@ -40,8 +40,9 @@ pub struct Listener {
     pub name: String,
     pub host: String,
     pub port: u16,
-    /// Room for Kafka's number for the protocol. It is written as 0 and not read: a node takes a
-    /// listener's protocol from its own settings.
+    /// Room for Kafka's number for the protocol. It is written as -1, "not stated", and not read: a
+    /// node takes a listener's protocol from its own settings. Format 1 may also hold 0 for any
+    /// listener, so there 0 does not mean PLAINTEXT.
     pub security_protocol: i16,
 }
 

@@ -226,7 +226,7 @@ fn registration(applicant: &Applicant, epoch: i64, fenced: bool) -> record::Regi
         name,
         host,
         port,
-        security_protocol: 0,
+        security_protocol: -1,
     });
     record::Registration {
         node: applicant.node.0,

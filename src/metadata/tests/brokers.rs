@@ -20,6 +20,20 @@ fn a_lone_brokers_restart_is_one_small_entry_that_takes_effect_at_once() {
 }
 
 #[test]
+fn a_registration_does_not_state_a_listeners_protocol() {
+    let mut cluster = Cluster::of(1);
+    let mut applicant = cluster.applicant(1, Start::Clean);
+    applicant.endpoints = vec![crate::config::Endpoint {
+        name: "SASL_SSL".into(),
+        host: "broker.example".into(),
+        port: 9094,
+    }];
+    cluster.ask(Command::Register(applicant)).unwrap();
+    let stored = &cluster.image.broker(NodeId(1)).unwrap().registration;
+    assert_eq!(stored.listeners[0].security_protocol, -1);
+}
+
+#[test]
 fn a_broker_is_fenced_until_it_has_applied_its_own_registration() {
     let mut cluster = Cluster::of(2);
     let before = cluster.image.version();
