@@ -1,66 +1,21 @@
 //! Who may connect, do what, and how fast: the users, ACLs and quotas of an image.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use rpds::RedBlackTreeMapSync;
-use serde::{Deserialize, Serialize};
 
 use super::image::ClusterImage;
 use super::record::{self, Record};
 use crate::security::acl::{Acl, Acls, Operation, PatternType, Permission, ResourceType};
+use crate::security::quota::{QuotaEntity, QuotaName, QuotaValues, Quotas};
 use crate::security::scram::{Credential, Mechanism};
 
-/// Kafka's names for the parts of a quota's entity.
+/// Kafka's names for the parts of a quota's entity. They are stored, and never change.
 const USER: &str = "user";
 const CLIENT_ID: &str = "client-id";
 
 /// One user's. Never empty.
 pub type Credentials = BTreeMap<Mechanism, Credential>;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum QuotaName {
-    /// Each one that has no quota under its own name.
-    Default,
-    Named(String),
-}
-
-/// Whom a quota is for. At least one part is there.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct QuotaEntity {
-    pub user: Option<QuotaName>,
-    pub client_id: Option<QuotaName>,
-}
-
-/// By Kafka's keys, such as `producer_byte_rate`.
-pub type QuotaValues = BTreeMap<String, f64>;
-
-/// Every entity that has a value. A clone shares everything.
-#[derive(Clone, Debug, Default)]
-pub struct Quotas(Arc<BTreeMap<QuotaEntity, QuotaValues>>);
-
-impl Quotas {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(super) fn count(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn get(&self, entity: &QuotaEntity) -> Option<&QuotaValues> {
-        self.0.get(entity)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&QuotaEntity, &QuotaValues)> {
-        self.0.iter()
-    }
-
-    /// True only if no quota differs. A clone stays the same until either is changed.
-    pub fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Access {
@@ -146,17 +101,10 @@ impl Access {
                 _ => return None,
             }
         }
-        let (entity, quotas) = (
-            QuotaEntity { user, client_id },
-            Arc::make_mut(&mut self.quotas.0),
-        );
-        if quota.values.is_empty() {
-            quotas.remove(&entity);
-        } else {
-            let values = quota.values.iter();
-            let values = values.map(|(key, bits)| (key.clone(), f64::from_bits(*bits)));
-            quotas.insert(entity, values.collect());
-        }
+        let values = quota.values.iter();
+        let values = values.map(|(key, bits)| (key.clone(), f64::from_bits(*bits)));
+        let entity = QuotaEntity { user, client_id };
+        self.quotas.set(entity, values.collect());
         Some(())
     }
 

@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::access::QuotaEntity;
 use super::image::ImageVersion;
 use super::record::Scram;
 use super::report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
@@ -15,6 +14,7 @@ use super::topic::{MIN_ISR_KEY, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::{BrokerConfig, Edit, InvalidConfig, Overrides};
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
 use crate::security::acl::{Acl, Filter};
+use crate::security::quota::QuotaEntity;
 
 /// The items of one command are judged one by one, and committed together.
 #[derive(Clone, Debug, Serialize, Deserialize)]

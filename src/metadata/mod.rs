@@ -14,7 +14,6 @@ mod report;
 mod tests;
 mod topic;
 
-pub use access::{QuotaEntity, QuotaName, QuotaValues, Quotas};
 pub use command::{
     Command, ConfigChange, Election, MorePartitions, NewTopic, Outcome, QuotaChange, Reassignment,
     Refusal, Resource, TopicRef, TopicSummary, UserChange,
@@ -26,3 +25,5 @@ pub use report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
 pub use topic::{
     OFFSETS_TOPIC, PartitionState, TRANSACTIONS_TOPIC, Topic, check_topic_name, is_internal,
 };
+
+pub use crate::security::quota::{QuotaEntity, QuotaName, QuotaValues, Quotas};

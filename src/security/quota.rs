@@ -1,15 +1,70 @@
-//! Byte quotas: which one binds a client, and how long it has to wait. No I/O.
+//! Byte quotas: whom they are for, which one binds a client, and how long it has to wait. No I/O.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::metadata::{QuotaEntity, QuotaName, Quotas};
+use serde::{Deserialize, Serialize};
 
 /// A client can invent ids. Beyond this many, those that are new share one account.
 const MAX_ACCOUNTS: usize = 50_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_THROTTLE: Duration = Duration::from_millis(i32::MAX as u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum QuotaName {
+    /// Each one that has no quota under its own name.
+    Default,
+    Named(String),
+}
+
+/// Whom a quota is for. At least one part is there.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct QuotaEntity {
+    pub user: Option<QuotaName>,
+    pub client_id: Option<QuotaName>,
+}
+
+/// By Kafka's keys, such as `producer_byte_rate`.
+pub type QuotaValues = BTreeMap<String, f64>;
+
+/// Every entity that has a value. A clone shares everything.
+#[derive(Clone, Debug, Default)]
+pub struct Quotas(Arc<BTreeMap<QuotaEntity, QuotaValues>>);
+
+impl Quotas {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn get(&self, entity: &QuotaEntity) -> Option<&QuotaValues> {
+        self.0.get(entity)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&QuotaEntity, &QuotaValues)> {
+        self.0.iter()
+    }
+
+    /// Replaces all of the entity's values. Without any, the entity is gone.
+    pub fn set(&mut self, entity: QuotaEntity, values: QuotaValues) {
+        let quotas = Arc::make_mut(&mut self.0);
+        if values.is_empty() {
+            quotas.remove(&entity);
+        } else {
+            quotas.insert(entity, values);
+        }
+    }
+
+    /// True only if no quota differs. A clone stays the same until either is changed.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
