@@ -62,19 +62,23 @@ impl Layers<'_> {
         }
     };
 
-    /// The values given to `keys` outside the topic, strongest first. A stored value that this
-    /// release does not allow is passed over.
-    fn given<'k>(&self, keys: &'k [&'k Key]) -> impl Iterator<Item = (&'k Key, Given)> {
+    /// The values given to `keys` outside the topic, strongest first.
+    fn given<'k>(
+        &self,
+        setting: &Setting,
+        keys: &'k [&'k Key],
+    ) -> impl Iterator<Item = (&'k Key, Given)> {
         let places = [
             (Source::Broker, Some(self.broker)),
             (Source::Cluster, Some(self.cluster)),
             (Source::StartUp, Some(self.start_up)),
             (Source::Default, None),
         ];
+        let stand_in = stand_in(setting);
         places.into_iter().flat_map(move |(source, place)| {
             keys.iter().filter_map(move |&key| {
                 let value = match place {
-                    Some(place) => key.kind.check(place.get(key.name)?).ok()?,
+                    Some(place) => read(key.kind, place.get(key.name)?, stand_in)?,
                     None => key.default?.to_owned(),
                 };
                 Some((
@@ -89,8 +93,8 @@ impl Layers<'_> {
         })
     }
 
-    fn on_topic(&self, name: &'static str, kind: Kind) -> Option<Given> {
-        let value = kind.check(self.topic.get(name)?).ok()?;
+    fn on_topic(&self, name: &'static str, kind: Kind, stand_in: Option<&str>) -> Option<Given> {
+        let value = read(kind, self.topic.get(name)?, stand_in)?;
         Some(Given {
             name,
             value,
@@ -102,12 +106,12 @@ impl Layers<'_> {
     pub(super) fn value(&self, setting: &Setting) -> String {
         let on_topic = setting
             .topic_key
-            .and_then(|name| self.on_topic(name, setting.key.kind));
+            .and_then(|name| self.on_topic(name, setting.key.kind, stand_in(setting)));
         if let Some(given) = on_topic {
             return given.value;
         }
         let keys: Vec<_> = setting.keys().collect();
-        let strongest = self.given(&keys).next();
+        let strongest = self.given(setting, &keys).next();
         strongest.map_or_else(String::new, |(key, given)| key.scaled(&given.value))
     }
 
@@ -117,8 +121,10 @@ impl Layers<'_> {
             let name = setting.topic_key?;
             // Kafka lists only the first of the broker's keys, even when another gave the value.
             let keys = [&setting.key];
-            let synonyms = self.on_topic(name, setting.key.kind).into_iter();
-            let synonyms = synonyms.chain(self.given(&keys).map(|(_, given)| given));
+            let synonyms = self.on_topic(name, setting.key.kind, stand_in(setting));
+            let synonyms = synonyms
+                .into_iter()
+                .chain(self.given(setting, &keys).map(|(_, given)| given));
             let value = Some(self.value(setting));
             Some(Description::new(
                 name,
@@ -130,7 +136,7 @@ impl Layers<'_> {
         });
         let fixed = FIXED.iter().map(|fixed| {
             let synonyms = self
-                .on_topic(fixed.topic_key, fixed.kind)
+                .on_topic(fixed.topic_key, fixed.kind, None)
                 .into_iter()
                 .collect();
             let value = Some(fixed.value.to_owned());
@@ -142,7 +148,10 @@ impl Layers<'_> {
     /// Every key of a broker, by name. Each shows what was given under that very name.
     pub fn describe_broker(&self) -> Vec<Description> {
         let describe = |setting: &Setting, key: &Key| {
-            let synonyms: Vec<_> = self.given(&[key]).map(|(_, given)| given).collect();
+            let synonyms: Vec<_> = self
+                .given(setting, &[key])
+                .map(|(_, given)| given)
+                .collect();
             let value = synonyms.first().map(|given| given.value.clone());
             Description {
                 read_only: !TOPIC.iter().any(|dynamic| dynamic.key.name == key.name),
@@ -190,6 +199,22 @@ impl Description {
             doc,
             synonyms,
         }
+    }
+}
+
+/// A stored value that this release does not allow gives way to `stand_in`, or is passed over.
+fn read(kind: Kind, stored: &str, stand_in: Option<&str>) -> Option<String> {
+    let checked = kind.check(stored).ok();
+    checked.or_else(|| stand_in.map(str::to_owned))
+}
+
+/// The value that keeps every record, under any of the setting's keys. An inherited one could delete
+/// what the unreadable one was meant to keep.
+fn stand_in(setting: &Setting) -> Option<&'static str> {
+    match setting.topic_key? {
+        "cleanup.policy" => Some(""),
+        "retention.ms" | "retention.bytes" => Some("-1"),
+        _ => None,
     }
 }
 

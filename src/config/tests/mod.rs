@@ -87,3 +87,51 @@ fn a_stored_value_that_is_no_longer_allowed_is_passed_over() {
         5
     );
 }
+
+#[test]
+fn an_unreadable_policy_or_retention_keeps_everything() {
+    let given = |keys: [&str; 3], values: [&str; 3]| {
+        Overrides::from_iter(
+            keys.map(str::to_owned)
+                .into_iter()
+                .zip(values.map(str::to_owned)),
+        )
+    };
+    let later = ["delete,archive", "-2", "1TB"];
+    let topic_keys = ["cleanup.policy", "retention.ms", "retention.bytes"];
+    for time_key in [
+        "log.retention.ms",
+        "log.retention.minutes",
+        "log.retention.hours",
+    ] {
+        let keys = ["log.cleanup.policy", time_key, "log.retention.bytes"];
+        let inherited = Layers {
+            start_up: &given(keys, ["compact,delete", "5", "5"]),
+            ..Layers::NONE
+        };
+        let (topic, stored) = (&given(topic_keys, later), &given(keys, later));
+        for layers in [
+            Layers { topic, ..inherited },
+            Layers {
+                broker: stored,
+                ..inherited
+            },
+            Layers {
+                cluster: stored,
+                ..inherited
+            },
+        ] {
+            let config = TopicConfig::resolve(&layers);
+            assert!(!config.cleanup_policy.delete && !config.cleanup_policy.compact);
+            assert_eq!((config.retention_ms, config.retention_bytes), (-1, -1));
+            let described = layers.describe_topic();
+            let policy = described.iter().find(|it| it.name == "cleanup.policy");
+            assert_eq!(policy.unwrap().value.as_deref(), Some(""));
+
+            let topic = &given(topic_keys, ["delete", "7", "8"]);
+            let config = TopicConfig::resolve(&Layers { topic, ..layers });
+            assert!(config.cleanup_policy.delete, "a stronger place still wins");
+            assert_eq!((config.retention_ms, config.retention_bytes), (7, 8));
+        }
+    }
+}
