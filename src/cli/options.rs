@@ -47,7 +47,7 @@ pub(super) fn configure(
         if !unused.is_empty() {
             let (path, unused) = (path.display(), unused.join(", "));
             remark(format_args!(
-                "warning: {path}: only the connection's settings are used, and not {unused}"
+                "warning: {path}: only the settings of this kind of connection are used, and not {unused}"
             ));
         }
     }

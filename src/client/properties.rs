@@ -17,8 +17,10 @@ impl ConnectionConfig {
     /// and keys are read at once.
     ///
     /// It takes `bootstrap.servers`, `client.id` and `request.timeout.ms`. The security settings
-    /// are replaced as a whole by `security.protocol`, `ssl.*` and `sasl.*`, and one of those that
-    /// cannot be honoured is an error. Other properties are passed over.
+    /// are replaced as a whole by `security.protocol`, `ssl.*` and `sasl.*`, so give them in one
+    /// call. One of those that is not supported, or that comes without `security.protocol`, is an
+    /// error. Other properties are passed over, and so are `ssl.*` under a protocol without TLS and
+    /// `sasl.*` under one without SASL.
     ///
     /// ```no_run
     /// # use hayase::client::ConnectionConfig;
@@ -53,7 +55,7 @@ impl ConnectionConfig {
             self.request_timeout = Duration::from_millis(milliseconds);
         }
         if (properties.keys()).any(|key| ClientSecurity::is_property(key)) {
-            self.security = ClientSecurity::from_properties(&properties).map_err(Error::config)?;
+            self.security = (self.security.replaced_by(&properties)).map_err(Error::config)?;
         }
         Ok(self)
     }
@@ -69,24 +71,24 @@ impl ConnectionConfig {
         let read = || {
             let bytes = std::fs::read(path).map_err(Error::config)?;
             let properties = read_properties(&bytes).map_err(Error::config)?;
+            let pairs = properties.iter().map(|each| (&each.key, &each.value));
+            let config = self.with_properties(pairs)?;
             let unused = (properties.iter())
-                .filter(|property| !is_used(&property.key))
+                .filter(|property| !config.uses(&property.key))
                 // What is no property's name may be a stray piece of a secret.
                 .map(|property| match is_a_name(&property.key) {
                     true => property.key.clone(),
                     false => format!("line {}", property.line),
                 })
                 .collect();
-            let pairs = properties.into_iter().map(|each| (each.key, each.value));
-            Ok((self.with_properties(pairs)?, unused))
+            Ok((config, unused))
         };
         read().map_err(|error: Error| error.about(path.display()))
     }
-}
 
-fn is_used(key: &str) -> bool {
-    [BOOTSTRAP_SERVERS, CLIENT_ID, REQUEST_TIMEOUT].contains(&key)
-        || ClientSecurity::is_property(key)
+    fn uses(&self, key: &str) -> bool {
+        [BOOTSTRAP_SERVERS, CLIENT_ID, REQUEST_TIMEOUT].contains(&key) || self.security.uses(key)
+    }
 }
 
 fn is_a_name(key: &str) -> bool {
@@ -151,5 +153,29 @@ Hunter2\r
         let config = config.with_properties([("client.id", "mine")]).unwrap();
         assert_eq!(config.client_id, "mine");
         assert!(config.security.login.is_some());
+    }
+
+    #[test]
+    fn only_a_later_protocol_turns_security_off() {
+        let (config, _) = read(SAVED_ON_WINDOWS).unwrap();
+        for value in ["", "https"] {
+            let later = [("ssl.endpoint.identification.algorithm", value)];
+            let error = config.clone().with_properties(later).unwrap_err();
+            assert!(error.to_string().contains("as a whole"), "{error}");
+        }
+        let config = config.with_properties([("security.protocol", "PLAINTEXT")]);
+        assert!(config.unwrap().security.login.is_none());
+    }
+
+    #[test]
+    fn what_the_protocol_has_no_use_for_is_named() {
+        let text = "security.protocol=SASL_PLAINTEXT\nssl.ca.location=ca\n\
+                    sasl.mechanism=PLAIN\nsasl.username=al\nsasl.password=p";
+        assert_eq!(read(text).unwrap().1, ["ssl.ca.location"]);
+        let (_, unused) = read(&text.replace("SASL_", "")).unwrap();
+        assert_eq!(
+            unused.join(" "),
+            "ssl.ca.location sasl.mechanism sasl.username sasl.password"
+        );
     }
 }

@@ -8,6 +8,7 @@ use super::tls::{self, Connector};
 use super::{Lookup, Protocol, Secret, SecurityError};
 
 const PROTOCOL: &str = "security.protocol";
+const NEWEST_TLS: &str = "ssl.protocol";
 const MECHANISM: &str = "sasl.mechanism";
 const JAAS: &str = "sasl.jaas.config";
 /// librdkafka's names.
@@ -29,15 +30,41 @@ impl ClientSecurity {
         matches!(key.split_once('.'), Some(("security" | "ssl" | "sasl", _)))
     }
 
+    /// Whether this key is about a kind of protection that is on.
+    pub fn uses(&self, key: &str) -> bool {
+        match key.split_once('.') {
+            Some(("ssl", _)) => self.tls.is_some(),
+            Some(("sasl", _)) => self.login.is_some(),
+            _ => key == PROTOCOL,
+        }
+    }
+
+    /// [`Self::from_properties`], but protection that is on does not end by omission.
+    pub fn replaced_by(
+        &self,
+        properties: &BTreeMap<String, String>,
+    ) -> Result<Self, SecurityError> {
+        if (self.tls.is_some() || self.login.is_some()) && !properties.contains_key(PROTOCOL) {
+            let problem = "security settings are replaced as a whole, so give this and all the \
+                           ssl.* and sasl.* settings together";
+            return Err(SecurityError::new(PROTOCOL, problem));
+        }
+        Self::from_properties(properties)
+    }
+
     /// Reads the PEM files that the properties name, and passes over keys of other subjects.
     pub fn from_properties(properties: &BTreeMap<String, String>) -> Result<Self, SecurityError> {
-        let get = |key: &str| properties.get(key).map(|value| value.trim());
+        // Spaces around a password are part of it, as they are where it is set.
+        let get = |key: &str| {
+            let value = properties.get(key)?.as_str();
+            Some(if key == PASSWORD { value } else { value.trim() })
+        };
         let protocol = get(PROTOCOL).map_or(Some(Protocol::Plaintext), Protocol::parse);
         let protocol = protocol.ok_or_else(|| expected(PROTOCOL, Protocol::NAMES))?;
         let given = properties.iter().filter(|(key, _)| Self::is_property(key));
         for (key, value) in given.filter(|(key, _)| *key != PROTOCOL) {
-            let (is_tls, is_sasl) = (tls::KEYS.contains(&&**key), SASL_KEYS.contains(&&**key));
-            if !is_tls && !is_sasl && is_unsupported(key, value) {
+            let is_tls = tls::KEYS.contains(&&**key) || key == NEWEST_TLS;
+            if !is_tls && !SASL_KEYS.contains(&&**key) && is_unsupported(key, value) {
                 return Err(SecurityError::new(key, "this setting is not supported"));
             }
             // Without the protocol, what was meant to be protected would go out bare.
@@ -46,12 +73,8 @@ impl ClientSecurity {
                 return Err(SecurityError::new(key, problem));
             }
         }
-        let tls = protocol.has_tls().then(|| {
-            let settings = tls::Settings::read(&get)?;
-            settings.load(&settings.read_stores()?)?.connector()
-        });
         Ok(Self {
-            tls: tls.transpose()?,
+            tls: protocol.has_tls().then(|| connector(&get)).transpose()?,
             login: protocol.has_sasl().then(|| login(&get)).transpose()?,
         })
     }
@@ -59,6 +82,16 @@ impl ClientSecurity {
 
 fn expected(key: &str, words: &[&str]) -> SecurityError {
     SecurityError::new(key, format!("expected one of {}", words.join(", ")))
+}
+
+fn connector(get: Lookup<'_>) -> Result<Connector, SecurityError> {
+    let mut settings = tls::Settings::read(get)?;
+    match get(NEWEST_TLS) {
+        None | Some("" | "TLS" | "TLSv1.3") => {}
+        Some("TLSv1.2") => settings.keep_to_tls_1_2(NEWEST_TLS)?,
+        Some(_) => return Err(expected(NEWEST_TLS, &["TLS", "TLSv1.2", "TLSv1.3"])),
+    }
+    settings.load(&settings.read_stores()?)?.connector()
 }
 
 fn login(get: Lookup<'_>) -> Result<Login, SecurityError> {
@@ -109,6 +142,29 @@ mod tests {
     }
 
     #[test]
+    fn ssl_protocol_is_the_newest_version_that_is_offered() {
+        let authority = rcgen::generate_simple_self_signed(["here".to_owned()]).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, authority.cert.pem()).unwrap();
+        let offers_1_3 = |lines: &str| {
+            let path = file.path().display();
+            let security = read(&format!(
+                "security.protocol=SSL\nssl.ca.location={path}\n{lines}"
+            ));
+            let mut session = security.unwrap().tls.unwrap().connect("here").unwrap();
+            let mut hello = Vec::new();
+            session.write_tls(&mut hello).unwrap();
+            let supported_versions = [0, 43, 0, 5, 4, 3, 4, 3, 3];
+            hello.windows(9).any(|bytes| bytes == supported_versions)
+        };
+        assert!(offers_1_3("") && offers_1_3("ssl.protocol=TLSv1.3"));
+        assert!(!offers_1_3("ssl.protocol=TLSv1.2"));
+        assert!(!offers_1_3(
+            "ssl.protocol=TLSv1.2\nssl.enabled.protocols=TLSv1.2,TLSv1.3"
+        ));
+    }
+
+    #[test]
     fn what_would_not_be_honoured_is_refused() {
         for (lines, expected) in [
             (
@@ -117,6 +173,14 @@ mod tests {
             ),
             ("security.protocol=TLS", "expected one of PLAINTEXT"),
             ("security.protocol=SSL\nssl.provider=x", "not supported"),
+            (
+                "security.protocol=SSL\nssl.protocol=TLSv1.1",
+                "one of TLS, TLSv1.2",
+            ),
+            (
+                "security.protocol=SSL\nssl.protocol=TLSv1.2\nssl.enabled.protocols=TLSv1.3",
+                "not among ssl.enabled.protocols",
+            ),
             (
                 "security.protocol=SASL_PLAINTEXT\nsasl.mechanism=GSSAPI",
                 "one of PLAIN",

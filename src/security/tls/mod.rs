@@ -105,6 +105,16 @@ impl Settings {
         })
     }
 
+    /// Gives up TLS 1.3, as the setting `key` asks.
+    pub(super) fn keep_to_tls_1_2(&mut self, key: &str) -> Result<(), SecurityError> {
+        self.versions.retain(|version| **version == TLS12);
+        if self.versions.is_empty() {
+            let problem = format!("TLSv1.2 is not among {PROTOCOLS}");
+            return Err(SecurityError::new(key, problem));
+        }
+        Ok(())
+    }
+
     /// What the stores hold now. It blocks.
     pub fn read_stores(&self) -> Result<Contents, SecurityError> {
         self.stores.contents()
