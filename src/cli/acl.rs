@@ -9,9 +9,10 @@ use serde_json::json;
 use super::options::Managing;
 use super::output::{Output, Stop, json, table};
 use super::{Failure, refuse_arguments};
+use crate::metadata::check_topic_name;
 use crate::plain::lower_words;
 use crate::security::acl::{
-    Acl, CLUSTER, Filter, Operation, PatternFilter, PatternType, Permission, ResourceType,
+    Acl, CLUSTER, Filter, Hosts, Operation, PatternFilter, PatternType, Permission, ResourceType,
 };
 
 const EVERY_HOST: &str = "*";
@@ -53,7 +54,7 @@ pub(super) struct Rules {
     /// Whom to deny, whatever else allows them (repeatable)
     #[arg(long, alias = "deny-principal", group = "principals", value_name = "PRINCIPAL", value_parser = parse_principal)]
     deny: Vec<String>,
-    /// Only from this address (repeatable) [default: *]
+    /// Only from this address, or range such as 10.0.0.0/8 (repeatable) [default: *]
     #[arg(long, value_name = "IP")]
     host: Vec<String>,
     /// all, read, write, create, delete, alter, describe, describe-configs, alter-configs,
@@ -235,6 +236,30 @@ impl Rules {
         Ok(acls.into_iter().collect())
     }
 
+    /// A broker keeps an ACL that nothing can match, so only `remove` may name one.
+    fn additions(&self) -> Result<Vec<Acl>, String> {
+        let acls = self.acls()?;
+        let is_nowhere = |host: &&String| matches!(Hosts::parse(host), None | Some(Hosts::Nowhere));
+        if let Some(host) = self.host.iter().find(is_nowhere) {
+            return Err(format!(
+                "no client can match the host {host:?}: give an IP address, a range such as \
+                 10.0.0.0/8 or *, and repeat --host for several"
+            ));
+        }
+        let can_match = |name: &str| match name {
+            "*" => true,
+            "." | ".." => self.prefixed,
+            _ => check_topic_name(name).is_ok(),
+        };
+        if let Some(name) = self.resources.topic.iter().find(|name| !can_match(name)) {
+            return Err(format!(
+                "no topic can match {name:?}: a name has up to 249 letters, digits, '.', '_' and \
+                 '-'; use --prefixed for the start of a name, and repeat --topic for several"
+            ));
+        }
+        Ok(acls)
+    }
+
     fn removals(&self) -> Result<Vec<Filter>, String> {
         if self.names_operations() {
             let exactly = |acl: Acl| Filter {
@@ -275,12 +300,23 @@ pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
         let mut acls = Vec::new();
         match action {
             Action::Add(rules) => {
-                acls = rules.acls().unwrap_or_else(|why| refuse_arguments(why));
+                acls = rules
+                    .additions()
+                    .unwrap_or_else(|why| refuse_arguments(why));
                 admin.create_acls(&acls)?;
             }
             Action::Remove(rules) => {
                 let filters = rules.removals().unwrap_or_else(|why| refuse_arguments(why));
-                acls = admin.delete_acls(&filters)?;
+                if let Err(error) = admin.delete_acls(&filters, &mut acls) {
+                    if acls.is_empty() {
+                        return Err(error.into());
+                    }
+                    // A closed pipe must not turn the failure into a success.
+                    let _ = print(acls.into_iter().collect(), out, as_json);
+                    let why =
+                        format!("the ACLs shown were removed, but others may remain: {error}");
+                    return Err(Stop::Failed(why));
+                }
                 if acls.is_empty() {
                     let why = "there is no such ACL; `hayase acl list` shows those that there are";
                     return Err(Stop::Failed(why.to_owned()));

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::options::Managing;
-use super::output::{Output, Stop, delete_each, json, table};
+use super::output::{Output, Stop, delete_each, json, remark, table};
 use crate::client::Admin;
 use crate::plain::escaped;
 use crate::security::Secret;
@@ -80,7 +80,15 @@ pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
         }
         Action::SetPassword(new) => {
             let credentials = admin.user(&new.user)?.credentials;
-            new.store(admin, &credentials, "Set the password of", out, as_json)
+            new.store(admin, &credentials, "Set the password of", out, as_json)?;
+            let is_left = |each: &Mechanism| new.mechanism.is_some_and(|only| only != *each);
+            if let Some((left, _)) = credentials.iter().find(|(each, _)| is_left(each)) {
+                remark(format_args!(
+                    "warning: the password for {left} is unchanged, and still works with that and \
+                     with PLAIN; leave out --mechanism to change both"
+                ));
+            }
+            Ok(())
         }
         Action::List => list(admin, out, as_json),
         Action::Delete { users } => {

@@ -2,6 +2,7 @@
 
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
+use kafka_protocol::messages::delete_acls_response::DeleteAclsMatchingAcl;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
 use super::{Admin, Effect, Target, check_change};
@@ -85,20 +86,34 @@ impl Admin {
         })
     }
 
-    /// Returns what it deleted.
-    pub(crate) fn delete_acls(&mut self, filters: &[Filter]) -> Result<Vec<Acl>, Error> {
+    /// Adds to `deleted` what each attempt deleted, even if it then fails.
+    pub(crate) fn delete_acls(
+        &mut self,
+        filters: &[Filter],
+        deleted: &mut Vec<Acl>,
+    ) -> Result<(), Error> {
         let filters = filters.iter().map(|each| to_wire!(DeleteAclsFilter, each));
         let request = DeleteAclsRequest::default().with_filters(filters.collect());
         self.call(Target::Any, Effect::Once, &request, |reply| {
-            let mut deleted = Vec::new();
+            let mut errors = Vec::new();
             for result in &reply.filter_results {
-                check_change(result.error_code, result.error_message.as_deref())?;
+                errors
+                    .extend(check_change(result.error_code, result.error_message.as_deref()).err());
                 for each in &result.matching_acls {
-                    check_change(each.error_code, each.error_message.as_deref())?;
-                    deleted.push(from_wire!(each, each));
+                    match deleted_acl(each) {
+                        Ok(acl) => deleted.push(acl),
+                        Err(error) => errors.push(error),
+                    }
                 }
             }
-            Ok(deleted)
+            // A clear refusal must not hide that another deletion is in doubt.
+            let gravest = errors.into_iter().min_by_key(|it| !it.outcome_unknown());
+            gravest.map_or(Ok(()), Err)
         })
     }
+}
+
+fn deleted_acl(entry: &DeleteAclsMatchingAcl) -> Result<Acl, Error> {
+    check_change(entry.error_code, entry.error_message.as_deref())?;
+    Ok(from_wire!(entry, entry))
 }
