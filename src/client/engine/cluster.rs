@@ -61,6 +61,9 @@ pub(in crate::client) struct Cluster<T> {
     metadata_wanted: bool,
     metadata_in_flight: bool,
     metadata_at: Option<Instant>,
+    /// Why the last look-up was not let in, until another is asked for. Meanwhile none is made
+    /// merely because time passes, or an idle client would try a revoked password for ever.
+    refusal: Option<Error>,
     /// When the core next needs a turn without any event.
     due: Instant,
     created_at: Instant,
@@ -97,6 +100,7 @@ impl<T> Cluster<T> {
             metadata_wanted: true,
             metadata_in_flight: false,
             metadata_at: None,
+            refusal: None,
             due: now,
             created_at: now,
             last_error: None,
@@ -138,10 +142,30 @@ impl<T> Cluster<T> {
 
     /// Returns the metadata version from which on the metadata is newer than this call.
     pub(super) fn refresh_metadata(&mut self) -> u64 {
+        self.refusal = None;
         if !std::mem::replace(&mut self.metadata_wanted, true) {
             self.wake();
         }
         self.metadata_version + 1 + u64::from(self.metadata_in_flight)
+    }
+
+    /// Whether the metadata has reached that version. Asking keeps the look-ups going.
+    pub(super) fn has_metadata(&mut self, version: u64) -> Result<bool, Error> {
+        if self.metadata_version >= version {
+            return Ok(true);
+        }
+        if let Some(refusal) = &self.refusal {
+            return Err(refusal.clone());
+        }
+        self.keep_looking_up();
+        Ok(false)
+    }
+
+    /// For a caller that asks again if the look-up in flight does not bring what it needs.
+    fn keep_looking_up(&mut self) {
+        if !self.metadata_in_flight {
+            self.refresh_metadata();
+        }
     }
 
     /// `None` until the topic is known. Asking keeps the look-ups going.
@@ -332,8 +356,13 @@ impl<T> Cluster<T> {
     }
 
     pub(in crate::client) fn receive(&mut self, poller: &mut Poller, now: Instant) {
+        let mut is_let_in = false;
         for ready in poller.ready(self.seat).drain(..) {
-            self.links[ready.link].on_ready(ready, now, &mut self.replies);
+            is_let_in |= self.links[ready.link].on_ready(ready, now, &mut self.replies);
+        }
+        if is_let_in && self.refusal.is_some() {
+            self.topics.forget_refusals();
+            self.refresh_metadata();
         }
         for link in &mut self.links {
             link.keep_time(now, &mut self.replies);
@@ -378,19 +407,28 @@ impl<T> Cluster<T> {
     ) -> Option<(T, Result<Body, Error>)> {
         loop {
             match self.replies.pop_front()? {
-                (Tag::Caller(tag), outcome) => return Some((tag, outcome)),
+                (Tag::Caller(tag), outcome) => {
+                    // A client at work on older connections must still notice new partitions.
+                    let is_stale = |at| now >= at + METADATA_MAX_AGE;
+                    self.metadata_wanted |= self.refusal.is_some()
+                        && outcome.is_ok()
+                        && self.metadata_at.is_some_and(is_stale);
+                    return Some((tag, outcome));
+                }
                 (Tag::Metadata, outcome) => {
                     self.metadata_in_flight = false;
                     if let Err(error) =
                         outcome.and_then(|body| self.apply(&body.decode::<MetadataRequest>()?, now))
                     {
-                        self.metadata_wanted = true;
                         if !error.is_transient() {
                             self.disconnect(Link::ANY);
                             self.rotate();
                         }
                         if error.kind() == ErrorKind::Authentication {
                             self.topics.fail_unknown(&error);
+                            self.refusal = Some(error.clone());
+                        } else {
+                            self.metadata_wanted = true;
                         }
                         self.last_error = Some(error);
                     }
@@ -414,6 +452,7 @@ impl<T> Cluster<T> {
             .iter()
             .for_each(|topic| self.topics.update(topic));
         self.metadata_version += 1;
+        self.refusal = None;
         self.fruitless = 0;
         Ok(())
     }
@@ -422,6 +461,8 @@ impl<T> Cluster<T> {
     fn look_up_metadata(&mut self, now: Instant) -> Instant {
         let pause = if self.metadata_wanted {
             RETRY_PAUSE
+        } else if self.refusal.is_some() {
+            return now + METADATA_MAX_AGE;
         } else {
             METADATA_MAX_AGE
         };

@@ -106,9 +106,13 @@ impl<T> Connection<T> {
         if let Some(pause) = &self.pause {
             return pause.refusal.is_some();
         }
-        let ready = (self.socket.as_ref()).is_some_and(|socket| socket.greeting.is_done());
+        let ready = self.is_greeted();
         self.wanted = !ready;
         ready
+    }
+
+    fn is_greeted(&self) -> bool {
+        (self.socket.as_ref()).is_some_and(|socket| socket.greeting.is_done())
     }
 
     /// The broker reads nothing for this long, so what was sent already gets as much more time.
@@ -213,13 +217,21 @@ impl<T> Connection<T> {
         });
     }
 
-    pub fn on_ready(&mut self, ready: Readiness, now: Instant, replies: &mut VecDeque<Reply<T>>) {
+    /// Returns whether that completed the greeting.
+    pub fn on_ready(
+        &mut self,
+        ready: Readiness,
+        now: Instant,
+        replies: &mut VecDeque<Reply<T>>,
+    ) -> bool {
+        let was_greeted = self.is_greeted();
         if let Err(error) = self
             .finish_connecting(ready, now)
             .and_then(|()| self.read(ready, now, replies))
         {
             self.fail(error, now, replies);
         }
+        !was_greeted && self.is_greeted()
     }
 
     fn finish_connecting(&mut self, ready: Readiness, now: Instant) -> Result<(), Error> {

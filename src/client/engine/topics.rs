@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use uuid::Uuid;
 
-use crate::client::Error;
+use crate::client::{Error, ErrorKind};
 use crate::protocol::NodeId;
 
 const LONGEST_NAME: usize = 249;
@@ -127,6 +127,13 @@ impl Topics {
         let unknown =
             (self.all.iter_mut()).filter(|topic| topic.valid && topic.available.is_empty());
         unknown.for_each(|topic| topic.error = Some(error.clone()));
+    }
+
+    /// Takes back what [`Self::fail_unknown`] said of a login that now works.
+    pub fn forget_refusals(&mut self) {
+        for topic in &mut self.all {
+            (topic.error).take_if(|error| error.kind() == ErrorKind::Authentication);
+        }
     }
 
     pub fn update(&mut self, reply: &MetadataResponseTopic) {

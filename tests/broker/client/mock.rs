@@ -61,6 +61,8 @@ pub struct State {
     pub throttle_ms: i32,
     /// When each request came.
     pub arrivals: Vec<(ApiKey, Instant)>,
+    /// The replies to DeleteAcls, in turn.
+    pub acl_deletions: VecDeque<DeleteAclsResponse>,
     addresses: Vec<SocketAddr>,
     stopped: bool,
 }
@@ -176,6 +178,7 @@ impl State {
                     (ApiKey::Produce, if throttles { 6 } else { 4 }),
                     (ApiKey::Fetch, if throttles { 8 } else { 5 }),
                     (ApiKey::InitProducerId, 0),
+                    (ApiKey::DeleteAcls, 1),
                 ];
                 let served = served.map(|(key, newest)| {
                     ApiVersion::default()
@@ -193,6 +196,7 @@ impl State {
             }
             ApiKey::Produce => reply!(self.produce(node, decode_body(request).unwrap())?),
             ApiKey::Fetch => reply!(self.fetch(node, &decode_body(request).unwrap())),
+            ApiKey::DeleteAcls => reply!(self.acl_deletions.pop_front()?),
             other => panic!("{other:?} was not advertised"),
         }
         Some(out)

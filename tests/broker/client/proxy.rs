@@ -1,4 +1,4 @@
-//! A broker behind a proxy that cuts every connection after a random number of bytes.
+//! A proxy that counts connections, and can cut each after a random number of bytes.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -8,43 +8,56 @@ use std::thread;
 
 use crate::support::Broker;
 
-pub struct Proxied {
-    pub broker: Broker,
+pub struct Proxy {
     pub address: SocketAddr,
-    cuts: Arc<AtomicUsize>,
-    stopped: Arc<AtomicBool>,
+    shared: Arc<Shared>,
 }
 
-impl Proxied {
-    pub fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = listener.local_addr().unwrap();
-        let broker =
-            Broker::start_with(&[("advertised.listeners", &format!("PLAINTEXT://{address}"))]);
-        let upstream = broker.address();
-        let (cuts, stopped) = (
-            Arc::new(AtomicUsize::new(0)),
-            Arc::new(AtomicBool::new(false)),
+#[derive(Default)]
+struct Shared {
+    connections: AtomicUsize,
+    /// Two for each connection that has ended.
+    ended_ways: AtomicUsize,
+    cuts: AtomicUsize,
+    stopped: AtomicBool,
+}
+
+impl Proxy {
+    /// With a broker that advertises it.
+    pub fn with_broker(cutting: bool) -> (Self, Broker) {
+        let mut broker = Broker::builder().build();
+        let proxy = Self::start(broker.address(), cutting);
+        broker.set(
+            "advertised.listeners",
+            format!("PLAINTEXT://{}", proxy.address),
         );
-        let proxied = Self {
-            broker,
-            address,
-            cuts: cuts.clone(),
-            stopped: stopped.clone(),
+        broker.start_again();
+        (proxy, broker)
+    }
+
+    pub fn start(upstream: SocketAddr, cutting: bool) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let shared = Arc::<Shared>::default();
+        let proxy = Self {
+            address: listener.local_addr().unwrap(),
+            shared: shared.clone(),
         };
         thread::spawn(move || {
             let mut random = fastrand::Rng::with_seed(1);
             for client in listener
                 .incoming()
                 .flatten()
-                .take_while(|_| !stopped.load(Ordering::SeqCst))
+                .take_while(|_| !shared.stopped.load(Ordering::SeqCst))
             {
                 let Ok(broker) = TcpStream::connect(upstream) else {
                     continue;
                 };
+                shared.connections.fetch_add(1, Ordering::SeqCst);
                 // Cutting the way back loses the replies to batches that were written.
-                let (out_bytes, back_bytes) =
-                    (random.usize(2_000..40_000), 300 << random.u32(0..8));
+                let (out_bytes, back_bytes) = match cutting {
+                    true => (random.usize(2_000..40_000), 300 << random.u32(0..8)),
+                    false => (usize::MAX, usize::MAX),
+                };
                 let ways = [
                     (
                         client.try_clone().unwrap(),
@@ -54,18 +67,30 @@ impl Proxied {
                     (broker, client, back_bytes),
                 ];
                 for (from, to, budget_bytes) in ways {
-                    let cuts = cuts.clone();
+                    let shared = shared.clone();
                     thread::spawn(move || {
-                        cuts.fetch_add(forward(from, to, budget_bytes).into(), Ordering::SeqCst)
+                        let is_cut = forward(from, to, budget_bytes);
+                        shared.cuts.fetch_add(is_cut.into(), Ordering::SeqCst);
+                        shared.ended_ways.fetch_add(1, Ordering::SeqCst);
                     });
                 }
             }
         });
-        proxied
+        proxy
+    }
+
+    /// How many there have been.
+    pub fn connections(&self) -> usize {
+        self.shared.connections.load(Ordering::SeqCst)
+    }
+
+    pub fn open_connections(&self) -> usize {
+        let ended = self.shared.ended_ways.load(Ordering::SeqCst) / 2;
+        self.connections() - ended
     }
 
     pub fn cuts(&self) -> usize {
-        self.cuts.load(Ordering::SeqCst)
+        self.shared.cuts.load(Ordering::SeqCst)
     }
 }
 
@@ -83,9 +108,9 @@ fn forward(mut from: TcpStream, mut to: TcpStream, mut budget_bytes: usize) -> b
     budget_bytes == 0
 }
 
-impl Drop for Proxied {
+impl Drop for Proxy {
     fn drop(&mut self) {
-        self.stopped.store(true, Ordering::SeqCst);
+        self.shared.stopped.store(true, Ordering::SeqCst);
         // Ends the wait for the next connection.
         let _ = TcpStream::connect(self.address);
     }

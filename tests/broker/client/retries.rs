@@ -11,7 +11,7 @@ use hayase::protocol::ErrorCode;
 use kafka_protocol::messages::ApiKey;
 
 use super::mock::{Fault, Mock, TOPIC};
-use super::proxy::Proxied;
+use super::proxy::Proxy;
 use super::{create, number_in, reader, start, take};
 use crate::support::wait_for;
 
@@ -163,15 +163,15 @@ fn a_time_out_says_whether_the_record_may_have_been_written() {
 
 #[test]
 fn records_cross_a_proxy_that_keeps_cutting_connections() {
-    let proxied = Proxied::start();
-    proxied.broker.client().create_topic("cut", 2);
-    let address = proxied.address.to_string();
+    let (proxy, broker) = Proxy::with_broker(true);
+    broker.client().create_topic("cut", 2);
+    let address = proxy.address.to_string();
     let mut config = ProducerConfig::new(address.as_str());
     config.batch_records = 20;
     // A cut during the first exchange fails `connect`.
     let producer = wait_for("a producer", || Producer::connect(config.clone()).ok());
     assert_in_place(&send(&producer, "cut", 2, 0..6000), 2);
-    let cuts = proxied.cuts();
+    let cuts = proxy.cuts();
     assert!(cuts >= 2, "{cuts} cuts");
 
     let mut config = ConsumerConfig::new(address);
@@ -182,8 +182,8 @@ fn records_cross_a_proxy_that_keeps_cutting_connections() {
         take(&mut consumer, 3000, number_in),
         (1..6000).step_by(2).collect::<Vec<_>>()
     );
-    assert!(proxied.cuts() > cuts);
-    assert_eq!(proxied.broker.client().end_offset("cut", 1), 3000);
+    assert!(proxy.cuts() > cuts);
+    assert_eq!(broker.client().end_offset("cut", 1), 3000);
 }
 
 #[test]

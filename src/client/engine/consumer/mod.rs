@@ -131,9 +131,9 @@ impl ConsumerCore {
         let topic = self.topic(name);
         let fresh = self.cluster.refresh_metadata();
         self.block_on(poller, "looking a topic up", |core| {
-            let known = &core.cluster.topics[topic];
-            match &known.error {
-                _ if core.cluster.metadata_version < fresh => Ok(None),
+            let is_fresh = core.cluster.has_metadata(fresh)?;
+            match &core.cluster.topics[topic].error {
+                _ if !is_fresh => Ok(None),
                 Some(error) if error.is_unknown_topic() => Err(error.clone()),
                 _ => core.cluster.partition_count(topic),
             }

@@ -48,6 +48,16 @@ impl Member {
     /// Shares the partitions out once the metadata is fresh, and starts a rebalance when a topic
     /// appears or grows.
     pub(super) fn lead(&mut self) -> Result<(), Error> {
+        if let Phase::Assign {
+            metadata_version, ..
+        } = self.phase
+        {
+            let is_fresh = self.cluster.has_metadata(metadata_version);
+            // The whole group waits for its leader, so one that cannot look topics up makes way.
+            if !is_fresh.inspect_err(|_| self.phase = Phase::Leave)? {
+                return Ok(());
+            }
+        }
         let topics = &self.cluster.topics;
         let count = |name: &str| {
             topics
@@ -56,10 +66,8 @@ impl Member {
         };
         match &self.phase {
             Phase::Assign {
-                assignor,
-                members,
-                metadata_version,
-            } if self.cluster.metadata_version >= *metadata_version => {
+                assignor, members, ..
+            } => {
                 let names = members.iter().flat_map(|member| &member.topics);
                 let counts: BTreeMap<_, _> =
                     names.map(|name| (name.clone(), count(name))).collect();
