@@ -175,7 +175,7 @@ impl<T> Cluster<T> {
             return Ok(Some(known.leaders.len() as i32));
         }
         let error = known.error.clone();
-        self.refresh_metadata();
+        self.keep_looking_up();
         match error {
             Some(error) if !error.is_transient() => return Err(error),
             Some(error) => self.last_error = Some(error),
@@ -487,6 +487,20 @@ impl<T> Cluster<T> {
         }
         // Until then the connection's events and time-outs bring the turns.
         now + METADATA_MAX_AGE
+    }
+
+    /// Gives the socket of [`Link::ANY`], if that has nothing to do, to a link that would open a
+    /// second one to the same broker. Returns whether it did, and then another turn is due.
+    pub(super) fn hand_over_control(&mut self, poller: &Poller) -> bool {
+        if self.control_used_at.is_none() || self.metadata_wanted {
+            return false;
+        }
+        let [control, others @ ..] = &mut self.links[..] else {
+            return false;
+        };
+        let is_taken = (others.iter_mut().zip(1..))
+            .any(|(link, index)| link.take_over(control, poller, (self.seat, index)));
+        self.control_used_at.take_if(|_| is_taken).is_some()
     }
 
     /// Ends a turn: connects, writes, and tells the poller when the next is due, which is no later

@@ -354,6 +354,30 @@ impl<T> Connection<T> {
         }
     }
 
+    /// If it is about to connect for the first time, takes instead the socket of an idle
+    /// connection to the same address. Returns whether it did.
+    pub fn take_over(
+        &mut self,
+        other: &mut Self,
+        poller: &Poller,
+        (seat, link): (Seat, usize),
+    ) -> bool {
+        let is_new = self.socket.is_none() && self.pause.is_none() && self.next_correlation_id == 0;
+        let is_idle = other.is_greeted() && other.pending.is_empty() && other.pause.is_none();
+        if !(self.wanted && is_new && is_idle && self.address == other.address) {
+            return false;
+        }
+        self.socket = (other.socket)
+            .take_if(|socket| poller.rewatch(&mut socket.stream.tcp, seat, link).is_ok());
+        if self.socket.is_some() {
+            (self.next_correlation_id, self.has_served) =
+                (other.next_correlation_id, other.has_served);
+            (self.wanted, other.wanted) = (false, false);
+            self.untried.clear();
+        }
+        self.socket.is_some()
+    }
+
     fn open(&mut self, poller: &Poller, seat: Seat, link: usize, now: Instant) -> io::Result<()> {
         if self.untried.is_empty() {
             self.untried.extend(self.address.to_socket_addrs()?);

@@ -17,10 +17,17 @@ const WAKER: Token = Token(usize::MAX);
 const ALARM: Token = Token(usize::MAX - 1);
 /// A token is a core's number above these bits, and one of its links below.
 const LINK_BITS: u32 = 20;
+const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 /// A core's place at its poller.
 #[derive(Clone, Copy)]
 pub(super) struct Seat(usize);
+
+impl Seat {
+    fn token(self, link: usize) -> Token {
+        Token(self.0 << LINK_BITS | link)
+    }
+}
 
 /// What a socket became ready for.
 #[derive(Clone, Copy)]
@@ -120,10 +127,17 @@ impl Poller {
     }
 
     pub(super) fn watch(&self, stream: &mut TcpStream, seat: Seat, link: usize) -> io::Result<()> {
-        let token = Token(seat.0 << LINK_BITS | link);
-        self.poll
-            .registry()
-            .register(stream, token, Interest::READABLE | Interest::WRITABLE)
+        (self.poll.registry()).register(stream, seat.token(link), BOTH_WAYS)
+    }
+
+    /// Gives a socket's events to another link. What it is ready for now is reported again.
+    pub(super) fn rewatch(
+        &self,
+        stream: &mut TcpStream,
+        seat: Seat,
+        link: usize,
+    ) -> io::Result<()> {
+        (self.poll.registry()).reregister(stream, seat.token(link), BOTH_WAYS)
     }
 }
 

@@ -10,6 +10,7 @@ use hayase::client::{
 };
 
 use super::mock::{Mock, TOPIC};
+use super::proxy::Proxy;
 use super::{create, number_in, reader, start, take};
 
 fn connect(address: &str, adjust: impl FnOnce(&mut ProducerConfig)) -> Producer {
@@ -262,4 +263,24 @@ fn neither_sending_nor_polling_allocates_for_each_record() {
         allocation_counter::measure(|| drop(take(&mut consumer, RECORDS as usize, number_in)));
     assert!(sending.count_total < RECORDS / 50, "{sending:?}");
     assert!(polling.count_total < RECORDS / 50, "{polling:?}");
+}
+
+#[test]
+fn a_new_producer_needs_one_connection_to_one_broker() {
+    let (proxy, broker) = Proxy::with_broker(false);
+    for topic in ["first", "second"] {
+        broker.client().create_topic(topic, 1);
+    }
+    let producer = connect(&proxy.address.to_string(), |_| {});
+    let write = |topic| {
+        producer
+            .send(topic, ProducerRecord::new().value("v"))?
+            .wait()
+    };
+    assert_eq!(write("first").unwrap().offset, Some(0));
+    assert_eq!(proxy.connections(), 1);
+    // Metadata gets a connection of its own again, and the leader keeps the one that it took.
+    assert_eq!(write("second").unwrap().offset, Some(0));
+    assert_eq!(write("first").unwrap().offset, Some(1));
+    assert_eq!(proxy.connections(), 2);
 }

@@ -53,6 +53,9 @@ impl ProducerCore {
             .iter_mut()
             .for_each(|forming| forming.lingered = false);
         self.ask_for_identity(now, &mut due);
+        if self.cluster.hand_over_control(poller) {
+            due = Some(now);
+        }
         self.cluster.transmit(poller, now, due);
     }
 
@@ -63,12 +66,21 @@ impl ProducerCore {
         };
         if now < at {
             no_later_than(due, at);
-        } else if self.cluster.demand(Link::ANY) {
+        } else if let Some(link) = self.ready_leader() {
             self.ask_identity_at = None;
             let request = InitProducerIdRequest::default().with_transactional_id(None);
             self.cluster
-                .send(Link::ANY, Sent::Identity, Duration::ZERO, now, |_| request);
+                .send(link, Sent::Identity, Duration::ZERO, now, |_| request);
         }
+    }
+
+    /// Any broker gives out identities, and asking one that has batches waiting saves a connection.
+    fn ready_leader(&mut self) -> Option<Link> {
+        self.listed.iter().find_map(|&index| {
+            let queue = &self.queues[index];
+            let (link, _) = self.cluster.leader(queue.topic, queue.partition)?;
+            self.cluster.demand(link).then_some(link)
+        })
     }
 
     fn on_identity(&mut self, reply: Result<Body, Error>, now: Instant) {
