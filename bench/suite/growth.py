@@ -32,8 +32,6 @@ RATE = 20_000
 KEYS = 10_000_000
 # Twenty records for each partition, so that chance leaves none empty.
 FILL_BYTES = 2000
-# A new producer has a second connection for a while, so more would need over 20,000 descriptors.
-MOST_PRODUCERS = 5000
 # The broker frees its buffers within four seconds of a load.
 SETTLE_S, IDLE_S = 5, 3
 
@@ -106,12 +104,14 @@ def measure_point(session: Session, point: Point, name: str, duration: str) -> l
         broker.create_topic(TOPIC, point.partitions, f"segment.bytes={point.segment_mib * MIB}")
         target = [*broker.flags(), f"--topic={TOPIC}"]
         records = fill(session, point, f"{name}-fill", target)
-        producers = min(point.connections, MOST_PRODUCERS)
-        load = [f"--producers={producers}", f"--rate={point.rate}", f"--duration={duration}"]
+        load = [
+            f"--producers={point.connections}",
+            f"--rate={point.rate}",
+            f"--duration={duration}",
+        ]
         # The generator connects while it warms up.
         load += [f"--keys={KEYS}", f"--warmup={1000 + point.connections * 2 // 3}ms"]
-        with broker.connections(point.connections - producers):
-            report = session.bench(name, workload_file("unbatched"), *target, *load)
+        report = session.bench(name, workload_file("unbatched"), *target, *load)
         records += report["records_acked"]
         with broker.connections(point.connections):
             time.sleep(SETTLE_S)
@@ -135,8 +135,7 @@ def measure(session: Session, arguments: argparse.Namespace) -> str:
                 rows.append([point.name, *map(amount, figures)])
     return (
         f"{table(HEADER, rows)}\nOne run each. The load is a fixed rate of requests with one "
-        f"100-byte record, spread over all partitions and up to {MOST_PRODUCERS:,} connections "
-        "(16 of each unless stated, "
+        "100-byte record, spread over all partitions and connections (16 of each unless stated, "
         "and 4 partitions with a large log).\nMemory, files and idle CPU are from after the load, "
         "with as many connections open. The log's segments are of 32 MiB.\n"
     )
