@@ -72,7 +72,7 @@ def measure_row(session: Session, partitions: int, rounds: int, duration: str) -
     address = f"{HOST}:{free_ports(1)[0]}"
     url = f"http://{address}/metrics"
     with hayase(session, str(partitions)) as broker:
-        broker.nodes[0].command.append(f"--http={address}")
+        broker.nodes[0].command = [*broker.nodes[0].command, f"--http={address}"]
         broker.launch()
         broker.create_topic("scraped", partitions)
 
