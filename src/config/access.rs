@@ -1,8 +1,12 @@
 //! The settings of access control and of the first user.
 
+use std::net::IpAddr;
+
 use super::load::{ConfigError, Entries, Warning};
 use super::table::BrokerConfig;
 use super::values::FromSetting;
+use crate::security::Principal;
+use crate::security::acl::Warden;
 
 pub(super) const AUTHORIZER_KEY: &str = "authorizer.class.name";
 const STANDARD_AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
@@ -42,6 +46,19 @@ impl BrokerConfig {
     pub fn first_user(&self) -> Option<(&str, &str)> {
         let both = self.bootstrap_user.as_ref()?.expose().split_once(':');
         both.filter(|(name, password)| !name.is_empty() && !password.is_empty())
+    }
+}
+
+impl Warden {
+    /// `None` if the client may do everything: there is no authorizer, or it is a super user.
+    #[inline]
+    pub fn of(config: &BrokerConfig, principal: &Principal, host: IpAddr) -> Option<Self> {
+        let applies = config.has_authorizer() && !config.super_users.contains(principal.name());
+        applies.then(|| Self {
+            principal: principal.clone(),
+            host: host.to_canonical(),
+            allows_unlisted: config.allow_everyone_if_no_acl_found,
+        })
     }
 }
 

@@ -130,12 +130,12 @@ impl Listener {
         Ok(self.identity(principal, true))
     }
 
-    /// `is_proven` says that no credential in the metadata had a part in it.
-    pub fn identity(&self, principal: Principal, is_proven: bool) -> Identity {
+    /// `is_configured` says that no credential in the metadata had a part in it.
+    pub fn identity(&self, principal: Principal, is_configured: bool) -> Identity {
         let is_node = match &self.settings.nodes {
             Nodes::Nobody => false,
             Nodes::Everybody => true,
-            Nodes::Proven(_) if !is_proven || principal.is_anonymous() => false,
+            Nodes::Proven(_) if !is_configured || principal.is_anonymous() => false,
             Nodes::Proven(others) => {
                 others.contains(&principal) || self.own_principal().as_ref() == Some(&principal)
             }
@@ -184,8 +184,7 @@ fn load(
     Ok(Loaded {
         server: material.server(settings.client_auth)?,
         connector: settings.dials.then(|| material.connector()).transpose()?,
-        own_principal: own_principal
-            .map_err(|it| SecurityError::new("ssl.keystore.location", it))?,
+        own_principal: own_principal.map_err(|it| SecurityError::new(tls::KEYSTORE, it))?,
         contents,
     })
 }

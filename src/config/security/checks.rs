@@ -77,8 +77,8 @@ pub fn check(
     }
     let for_all = entries.winners.get(CLIENT_AUTH);
     if let Some(entry) = for_all.filter(|entry| entry.value.trim() != "none") {
-        for name in clients.iter().filter(|it| it.protocol == Protocol::SaslSsl) {
-            let name = name.name.as_str();
+        for listener in clients.iter().filter(|it| it.protocol == Protocol::SaslSsl) {
+            let name = listener.name.as_str();
             if Scope::new(config, &[name]).own(CLIENT_AUTH).is_none() {
                 warnings.push(entry.warning(format_args!(
                     "as in Kafka, this does not reach listener {name}, which has SASL; set {}",

@@ -127,8 +127,10 @@ fn the_quorum_takes_after_the_inter_broker_listener_and_only_there_are_nodes() {
     let listeners = config.open_listeners().unwrap();
     let offers = listeners.clients.iter().map(|it| it.offers.len());
     assert_eq!(offers.collect::<Vec<_>>(), [0, 1, 3]);
-    let is_node = |listener: &Listener, user: &str, is_proven| {
-        listener.identity(Principal::user(user), is_proven).is_node
+    let is_node = |listener: &Listener, user: &str, is_configured| {
+        listener
+            .identity(Principal::user(user), is_configured)
+            .is_node
     };
     for inside in [&listeners.inter_broker, &listeners.quorum] {
         let login = inside.settings.login.as_ref().unwrap();

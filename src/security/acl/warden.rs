@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use super::set::Rules;
 use super::{Acl, Acls, Operation, PatternType, Permission, ResourceType};
-use crate::config::BrokerConfig;
 use crate::security::Principal;
 
 /// No ACL can have this name, so only the wildcard takes it in.
@@ -20,17 +19,6 @@ pub struct Warden {
 }
 
 impl Warden {
-    /// `None` if the client may do everything: there is no authorizer, or it is a super user.
-    #[inline]
-    pub fn of(config: &BrokerConfig, principal: &Principal, host: IpAddr) -> Option<Self> {
-        let applies = config.has_authorizer() && !config.super_users.contains(principal.name());
-        applies.then(|| Self {
-            principal: principal.clone(),
-            host: host.to_canonical(),
-            allows_unlisted: config.allow_everyone_if_no_acl_found,
-        })
-    }
-
     /// A denial wins over any number of permissions.
     pub fn allows(&self, acls: &Acls, asked: Operation, kind: ResourceType, name: &str) -> bool {
         let (mut is_listed, mut is_allowed) = (false, false);

@@ -28,7 +28,8 @@ pub use self::pem::is_cut_short;
 pub use self::rules::MappingRules;
 pub use self::session::{MAX_RECORD_BYTES, Session};
 pub use self::stores::Contents;
-use self::stores::{KEYSTORE, Stores, TRUSTSTORE};
+pub(super) use self::stores::KEYSTORE;
+use self::stores::{Stores, TRUSTSTORE};
 use self::verifier::AnyName;
 use super::{Lookup, SecurityError};
 

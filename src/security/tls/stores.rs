@@ -13,7 +13,7 @@ use rustls::{Error, RootCertStore};
 use super::pem::{self, Fault};
 use crate::security::{Lookup, Secret, SecurityError};
 
-pub(super) const KEYSTORE: &str = "ssl.keystore.location";
+pub const KEYSTORE: &str = "ssl.keystore.location";
 pub(super) const TRUSTSTORE: &str = "ssl.truststore.location";
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const SYSTEM_BUNDLES: [&str; 4] = [
