@@ -2,13 +2,14 @@
 
 use super::keys::{self, CLIENT_AUTH, INTER_BROKER_PROTOCOL, JAAS, MAP, PREFIX};
 use super::{Plan, Scope};
+use crate::config::access::AUTHORIZER_KEY;
 use crate::config::listeners::{self, Endpoint};
 use crate::config::load::{ConfigError, Entries, Entry, Warning};
 use crate::config::setting::{Key, Kind};
 use crate::config::table::BrokerConfig;
 use crate::config::unknown;
 use crate::security::sasl::Mechanism;
-use crate::security::{self, ListenerSettings, Protocol, SecurityError, tls};
+use crate::security::{self, ListenerSettings, Principal, Protocol, SecurityError, tls};
 
 /// Keeps a private key out of the messages about a value, and about the lines after it.
 pub fn check_value(row: &Key, entry: &Entry) -> Result<(), ConfigError> {
@@ -75,6 +76,9 @@ pub fn check(
             idle.join(", ")
         )));
     }
+    if let Some(quorum) = &quorum {
+        check_quorum(config, entries, &clients, quorum)?;
+    }
     let for_all = entries.winners.get(CLIENT_AUTH);
     if let Some(entry) = for_all.filter(|entry| entry.value.trim() != "none") {
         for listener in clients.iter().filter(|it| it.protocol == Protocol::SaslSsl) {
@@ -88,6 +92,30 @@ pub fn check(
         }
     }
     Ok(())
+}
+
+/// Kafka asks its ACLs about an anonymous controller. Our quorum has none, so it would be a way
+/// around them. The inter-broker listener needs no such check: there ACLs do bind the anonymous.
+fn check_quorum(
+    config: &BrokerConfig,
+    entries: &Entries,
+    clients: &[ListenerSettings],
+    quorum: &ListenerSettings,
+) -> Result<(), ConfigError> {
+    let anonymous = Principal::anonymous();
+    let is_way_around = config.has_authorizer()
+        && clients.iter().any(ListenerSettings::identifies)
+        && !quorum.identifies()
+        && !config.super_users.contains(anonymous.name());
+    match entries.winners.get(AUTHORIZER_KEY) {
+        Some(entry) if is_way_around => Err(entry.error(format_args!(
+            "the quorum's listener {} has no authentication and no ACL applies there, so whoever \
+             reaches it would control the cluster; give it SASL, or SSL with {CLIENT_AUTH}=required, \
+             in {MAP}, or put {anonymous} in super.users to trust everyone who does not log in",
+            quorum.name
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// `--listen` makes a PLAINTEXT listener, which must not take a secured one's place unnoticed.

@@ -2,6 +2,7 @@
 
 use super::start_up::read;
 use crate::config::Sources;
+use crate::config::security::keys::MAP;
 use crate::security::{Listener, Principal, Protocol};
 
 const CLUSTER: &str = "controller.quorum.voters=1@a:1";
@@ -147,6 +148,44 @@ fn the_quorum_takes_after_the_inter_broker_listener_and_only_there_are_nodes() {
     let file = file.replace("map=", "map=CONTROLLER:PLAINTEXT,");
     let listeners = read(file, &env, &[]).unwrap().0.open_listeners().unwrap();
     assert_eq!(listeners.quorum.settings.protocol, Protocol::Plaintext);
+}
+
+#[test]
+fn a_quorum_that_would_be_a_way_around_the_acls_stops_the_start() {
+    let start = |changes: &[(&str, &str)]| {
+        let file = format!(
+            "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer\n\
+             listeners=SASL_PLAINTEXT://:1\nsasl.jaas.config={JAAS}\n{CLUSTER}\n\
+             {MAP}=CONTROLLER:PLAINTEXT"
+        );
+        read(file, &[], changes).map(drop)
+    };
+    let open_inside = ("listeners", "PLAINTEXT://:2,SASL_PLAINTEXT://:1");
+    let tls = (MAP, "CONTROLLER:SSL");
+    for open in [
+        &[][..],
+        &[tls],
+        &[("allow.everyone.if.no.acl.found", "true")],
+        &[open_inside, (MAP, "PLAINTEXT:PLAINTEXT")],
+    ] {
+        let error = start(open).unwrap_err();
+        let has_cure = error.contains(MAP) && error.contains("User:ANONYMOUS in super.users");
+        assert!(error.starts_with("f line 1: ") && has_cure, "{error}");
+    }
+    let certificates = [
+        tls,
+        ("ssl.client.auth", "required"),
+        ("ssl.truststore.location", "/x"),
+    ];
+    for sound in [
+        &certificates[..],
+        &[open_inside, (MAP, "CONTROLLER:SASL_PLAINTEXT")],
+        &[("super.users", "User:ANONYMOUS")],
+        &[("controller.quorum.voters", "")],
+        &[("authorizer.class.name", "")],
+    ] {
+        assert_eq!(start(sound), Ok(()), "{sound:?}");
+    }
 }
 
 #[test]
