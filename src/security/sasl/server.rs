@@ -74,7 +74,8 @@ pub enum Step {
 pub struct PasswordCheck {
     pub principal: Principal,
     password: Secret,
-    credentials: Vec<(scram::Mechanism, Credential)>,
+    /// One for each mechanism, real or a decoy, so that a failure costs the same for every name.
+    pub(super) credentials: Vec<(scram::Mechanism, Credential)>,
 }
 
 impl PasswordCheck {
@@ -140,18 +141,19 @@ impl<'a> ServerExchange<'a> {
         if !acting_as.is_empty() && acting_as != user {
             return Err(SaslError::Impersonation);
         }
-        let credentials = match self.offer.users.get(user) {
-            Some(own) if own.fits_password(Sha256, password) => return Ok(self.done(user, "")),
-            Some(_) => Vec::new(),
-            None => (scram::Mechanism::ALL.into_iter())
-                .filter_map(|mechanism| Some((mechanism, (stored.find)(user, mechanism)?)))
-                .collect(),
-        };
-        let decoy = || vec![(Sha256, Credential::decoy(Sha256, user, stored.decoy_seed))];
+        let own = self.offer.users.get(user);
+        if own.is_some_and(|own| own.fits_password(Sha256, password)) {
+            return Ok(self.done(user, ""));
+        }
+        let credentials = scram::Mechanism::ALL.map(|mechanism| {
+            let decoy = Credential::decoy(mechanism, user, stored.decoy_seed);
+            let found = (stored.find)(user, mechanism).filter(|_| own.is_none());
+            (mechanism, found.unwrap_or(decoy))
+        });
         Ok(Step::Check(PasswordCheck {
             principal: Principal::user(user),
             password: Secret::new(password),
-            credentials: (Some(credentials).filter(|it| !it.is_empty())).unwrap_or_else(decoy),
+            credentials: credentials.into(),
         }))
     }
 

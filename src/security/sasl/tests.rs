@@ -116,6 +116,27 @@ fn only_the_right_password_of_a_known_user_passes() {
 }
 
 #[test]
+fn a_wrong_plain_password_takes_the_same_hashing_for_every_name() {
+    let offer = offer(Mechanism::Plain);
+    for user in [ODD_NAME, "long", "node", "nobody"] {
+        let token = format!("\0{user}\0wrong");
+        let step = ServerExchange::new(&offer).step(token.as_bytes(), &STORED);
+        let Ok(Step::Check(check)) = step else {
+            panic!("{user} was answered at once");
+        };
+        let work = check
+            .credentials
+            .iter()
+            .map(|(mechanism, it)| (*mechanism, it.iterations));
+        assert_eq!(
+            Vec::from_iter(work),
+            [(Sha256, 4096), (Sha512, 4096)],
+            "{user}"
+        );
+    }
+}
+
+#[test]
 fn an_unknown_user_has_a_steady_salt_of_its_own() {
     let offer = offer(Mechanism::Scram(Sha256));
     let salt = |user: &str| {
