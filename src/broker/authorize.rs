@@ -134,9 +134,14 @@ impl Context {
     }
 
     /// Without an authorizer anyone may set passwords, and must not become a super user that way.
+    /// The nodes' own names count as such, since a change of their password lists them there.
     pub(super) fn authorize_credential(&self, user: &str) -> Result<(), ErrorCode> {
         let config = self.shard.config();
-        match !config.has_authorizer() && config.super_users.contains(user) {
+        let listeners = &self.shard.node.listeners;
+        let own = [&listeners.inter_broker, &listeners.quorum].map(|it| it.own_principal());
+        let is_reserved =
+            config.super_users.contains(user) || own.iter().flatten().any(|it| it.name() == user);
+        match !config.has_authorizer() && is_reserved {
             true => self.authorize_operator(),
             false => Ok(()),
         }

@@ -140,16 +140,19 @@ fn a_new_cluster_logs_in_by_its_settings_and_admits_no_user() {
     assert!(passes_for_a_follower(&cluster, &user("node")));
 
     // With no authorizer he may set passwords, but none that would let him pass.
-    let set_password = |name: &str| {
+    let set_password = |by: &str, name: &str| {
         let salted = Sha256.salt_password("taken", b"salt", 4096);
         let new = message!(ScramCredentialUpsertion; name: text(name), mechanism: 1,
             iterations: 4096, salt: "salt".into(), salted_password: salted.into());
         let request = message!(AlterUserScramCredentialsRequest; upsertions: vec![new]);
-        let mut leader = cluster.leader_client(TOPIC, 0);
-        error_of(leader.call(0, &request).results[0].error_code)
+        let leader = cluster.node(cluster.leader(TOPIC, 0));
+        error_of(leader.client_as(&user(by)).call(0, &request).results[0].error_code)
     };
-    assert_eq!(set_password("admin"), Some(ClusterAuthorizationFailed));
-    assert_eq!(set_password("node"), None);
+    assert_eq!(set_password("bob", "carol"), None);
+    for name in ["admin", "node"] {
+        assert_eq!(set_password("bob", name), Some(ClusterAuthorizationFailed));
+    }
+    assert_eq!(set_password("admin", "node"), None);
     let namesake = ClientSecurity {
         tls: authority.client(None).tls,
         ..login("SCRAM-SHA-256", "node", "taken")
