@@ -30,6 +30,14 @@ fn principals(value: &str) -> impl Iterator<Item = &str> {
     value.split(';').map(str::trim).filter(|it| !it.is_empty())
 }
 
+/// A slip would otherwise be read as a name that nobody has.
+fn is_one_user(principal: &str) -> bool {
+    principal.strip_prefix("User:").is_some_and(|name| {
+        let holds_another = name.contains(",User:") || name.contains(" User:");
+        name.starts_with(|first: char| !first.is_whitespace()) && !holds_another
+    })
+}
+
 impl FromSetting for SuperUsers {
     fn from_setting(value: &str) -> Option<Self> {
         let names = principals(value).filter_map(|it| it.strip_prefix("User:"));
@@ -72,7 +80,7 @@ pub(super) fn check(
         return Err(entry.error("it must have the form NAME:PASSWORD"));
     }
     if let Some(entry) = given("super.users")
-        && principals(&entry.value).any(|it| !it.starts_with("User:") || it.contains(",User:"))
+        && !principals(&entry.value).all(is_one_user)
     {
         return Err(entry.error("it must have the form User:NAME;User:NAME"));
     }

@@ -286,6 +286,9 @@ fn what_cannot_be_honoured_stops_the_start() {
         ),
         ("super.users=admin", "User:NAME;User:NAME"),
         ("super.users=User:a,User:b", "User:NAME;User:NAME"),
+        ("super.users=User:a, User:b", "User:NAME;User:NAME"),
+        ("super.users=User: a", "User:NAME;User:NAME"),
+        ("super.users=User:", "User:NAME;User:NAME"),
         (
             "authorizer.class.nmae=x.StandardAuthorizer",
             "did you mean authorizer.class.name?",
