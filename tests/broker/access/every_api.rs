@@ -48,7 +48,8 @@ fn before_a_login_only_the_way_to_one_is_open() {
 
 #[test]
 fn each_request_needs_its_acls_and_no_others() {
-    let mut secured = Secured::start(&[]);
+    // A member that timed out would look like the work of a refused request.
+    let mut secured = Secured::start(&[("group.consumer.session.timeout.ms", "900000")]);
     let (world, mut failed) = (World::create(&mut secured.admin), Vec::new());
     for row in rows(&world) {
         if catch_unwind(AssertUnwindSafe(|| try_row(&mut secured, &row))).is_err() {
