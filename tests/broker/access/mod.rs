@@ -1,6 +1,7 @@
 //! Users and ACLs, through raw requests. This file holds a broker that has both, and their requests.
 
 mod every_api;
+mod kafka;
 mod replicas;
 mod rows;
 mod topics;

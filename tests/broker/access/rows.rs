@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use hayase::protocol::ErrorCode::*;
+use hayase::protocol::batch::{BatchBuilder, Compression};
 use kafka_protocol::messages::add_partitions_to_txn_request::*;
 use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
 use kafka_protocol::messages::alter_partition_reassignments_request::*;
@@ -102,6 +103,9 @@ impl World {
     pub fn create(admin: &mut Client) -> Self {
         let (topic_id, doomed_id) = (admin.create_topic("t", 1), admin.create_topic("doomed", 1));
         admin.create_topic("spare", 1);
+        wait_until("the topic to have a leader", || {
+            admin.list_offset("t", 0, -1).error_code == 0
+        });
         admin.append("t", 0, batch(&["first", "a secret"]));
         find_coordinators(admin);
         let member = admin.call(3, &join("g")).member_id;
@@ -159,9 +163,36 @@ pub fn marker() -> WriteTxnMarkersRequest {
     message!(WriteTxnMarkersRequest; markers: vec![marker])
 }
 
-fn init(name: Option<&str>) -> InitProducerIdRequest {
+pub fn init(name: Option<&str>) -> InitProducerIdRequest {
     message!(InitProducerIdRequest;
         transactional_id: name.map(|name| text(name).into()), transaction_timeout_ms: 900_000)
+}
+
+fn list_offsets() -> ListOffsetsRequest {
+    let partitions = vec![message!(ListOffsetsPartition; timestamp: -2)];
+    message!(ListOffsetsRequest; replica_id: BrokerId(-1),
+        topics: vec![message!(ListOffsetsTopic; name: t(), partitions: partitions)])
+}
+
+/// For the comparison with Kafka only: a transactional batch with its id and without, and a
+/// question that nodes ask each other.
+pub fn odd_rows(world: &World) -> [Row<'_>; 3] {
+    let produce = |id| {
+        let mut batch = BatchBuilder::new(Compression::None);
+        batch.set_producer(
+            hayase::protocol::ProducerId(world.producer.producer_id.0),
+            0,
+            0,
+        );
+        batch.set_transactional();
+        batch.push(now_ms(), None, None, &[]);
+        produce_request("t", 0, batch.finish()).with_transactional_id(id)
+    };
+    [
+        row(&[(Write, X), (Write, T)], move |_| produce(Some(x()))).only(3..=12),
+        row(&[(Write, T)], move |_| produce(None)).only(3..=11),
+        row(&[(ClusterAction, C)], |_| list_offsets()),
+    ]
 }
 
 pub fn rows(world: &World) -> Vec<Row<'_>> {
@@ -195,9 +226,7 @@ fn records(world: &World) -> Vec<Row<'_>> {
         // Once admitted, it is a follower that the partition does not know.
         row(&[(ClusterAction, C)], move |v| fetch(v).with_replica_state(replica()))
             .only(15..=18).refused_with(Some(TopicAuthorizationFailed)).then(UnknownLeaderEpoch),
-        row(&[(Describe, T)], |_| message!(ListOffsetsRequest; replica_id: BrokerId(-1), topics: vec![
-            message!(ListOffsetsTopic; name: t(), partitions: vec![message!(ListOffsetsPartition; timestamp: -2)])]))
-            .reveals(" offset: 0"),
+        row(&[(Describe, T)], |_| list_offsets()).reveals(" offset: 0"),
         row(&[(Describe, T)], |_| message!(OffsetForLeaderEpochRequest; topics: vec![
             message!(OffsetForLeaderTopic; topic: t(), partitions: vec![OffsetForLeaderPartition::default()])])),
         row(&[(Read, T)], |_| message!(DescribeProducersRequest; topics: vec![
@@ -264,8 +293,8 @@ fn topics(world: &World) -> Vec<Row<'_>> {
         row(&[(Create, C)], move |_| create("other")).only(2..=4).refused_with(Some(TopicAuthorizationFailed)),
         row(&[(Alter, T)], |_| message!(CreatePartitionsRequest; topics: vec![
             message!(CreatePartitionsTopic; name: t(), count: 2, assignments: None)])),
-        row(&[(Delete, topic("spare"))], |_| message!(DeleteTopicsRequest; topic_names: vec![topic_name("spare")])).only(1..=5),
-        row(&[(Delete, topic("doomed"))], |_| message!(DeleteTopicsRequest; topics: vec![
+        row(&[(Delete, topic("spare"))], |_| message!(DeleteTopicsRequest; timeout_ms: 60_000, topic_names: vec![topic_name("spare")])).only(1..=5),
+        row(&[(Delete, topic("doomed"))], |_| message!(DeleteTopicsRequest; timeout_ms: 60_000, topics: vec![
             message!(DeleteTopicState; name: None, topic_id: world.doomed_id)])).only(6..=6),
     ];
     for (resource, kind, name, key) in [(T, 2, "t", "retention.ms"), (C, 4, "", "log.retention.ms")] {
