@@ -70,7 +70,7 @@ def run_placed(session: Session, workload: str, place: str, name: str, load: lis
         topics = [f"{place}-{index}" for index in range(TOPICS)]
         run(session.binary, "topic", "delete", "-b", broker.bootstrap, *topics)
         broker.nodes[0].stop()
-        counted = re.search(r"stopping after .*\bmessages: (\d+)", broker.nodes[0].log.read_text())
+        counted = re.search(r"stopping after .* (\d+) messages", broker.nodes[0].log.read_text())
     if not counted:
         raise Failure("the broker did not log its counters")
     return Cost(cpu_us_per_record(report), rate(report), int(counted[1]))

@@ -309,7 +309,12 @@ impl Broker {
             first.block_on(|| drain::drain(Shard::current()));
         }
         let ending = first.block_on(|| reconcile::stop(Shard::current()));
-        info!("stopping after {:?}", self.sum_counters());
+        let Counters {
+            file_syncs,
+            messages,
+            ..
+        } = self.sum_counters();
+        info!("stopping after {file_syncs} syncs and {messages} messages between threads");
         self.end_threads();
         match ending {
             Ending::Clean => {
