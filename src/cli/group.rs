@@ -119,6 +119,21 @@ struct Progress<'a> {
     owner: Option<&'a str>,
 }
 
+impl Progress<'_> {
+    /// A log that was repaired, or had an unclean election, gives those offsets out again.
+    fn warn_if_beyond_end(&self) {
+        if let Some((committed, end)) = self.committed_offset.zip(self.end_offset)
+            && committed > end
+        {
+            let (topic, partition) = (escaped(self.topic), self.partition);
+            eprintln!(
+                "warning: {topic}-{partition} ends at {end}, before the committed offset {committed}, \
+                 so the group may skip new records; see `hayase group reset`"
+            );
+        }
+    }
+}
+
 fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Result<(), Stop> {
     let group = admin.group(id)?;
     let committed: BTreeMap<_, _> = admin.committed_offsets(id)?.into_iter().collect();
@@ -150,6 +165,7 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
             }
         })
         .collect();
+    progress.iter().for_each(Progress::warn_if_beyond_end);
     let lag: i64 = progress.iter().filter_map(|each| each.lag).sum();
     if as_json {
         let members = group.members.iter().map(|member| {

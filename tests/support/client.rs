@@ -8,12 +8,17 @@ use hayase::protocol::ErrorCode;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::messages::{CreateTopicsRequest, MetadataRequest, ResponseHeader, TopicName};
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::{
+    CreateTopicsRequest, MetadataRequest, OffsetCommitRequest, ResponseHeader, TopicName,
+};
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request, StrBytes};
 use rustls::ClientConnection;
 use uuid::Uuid;
 
-use super::DEADLINE;
+use super::{DEADLINE, wait_until};
 
 pub fn text(string: &str) -> StrBytes {
     string.to_owned().into()
@@ -200,6 +205,23 @@ impl Client {
             created.error_message
         );
         created.topic_id
+    }
+
+    /// From outside the group. It is tried until this broker is the coordinator and takes it.
+    #[track_caller]
+    pub fn commit(&mut self, group: &str, topic: &str, partition: i32, offset: i64) {
+        let partition = OffsetCommitRequestPartition::default()
+            .with_partition_index(partition)
+            .with_committed_offset(offset);
+        let topic = OffsetCommitRequestTopic::default()
+            .with_name(topic_name(topic))
+            .with_partitions(vec![partition]);
+        let request = OffsetCommitRequest::default()
+            .with_group_id(text(group).into())
+            .with_topics(vec![topic]);
+        wait_until("the commit", || {
+            self.call(8, &request).topics[0].partitions[0].error_code == 0
+        });
     }
 
     /// One topic's metadata. The topic is not created.

@@ -155,6 +155,19 @@ fn a_group_resumes_shows_its_lag_and_is_reset_only_on_request() {
 }
 
 #[test]
+fn an_offset_beyond_the_end_gets_a_warning() {
+    let (broker, address) = start();
+    write_numbers(&address, "t", 1, 0..5);
+    let shell = Shell(address);
+    shell.ok("consume t -g g -e");
+    let warnings = || shell.command("group describe g").output().unwrap().stderr;
+    assert_eq!(warnings(), b"");
+    broker.client().commit("g", "t", 0, 9);
+    let warning = String::from_utf8(warnings()).unwrap();
+    assert!(warning.contains("t-0 ends at 5, before the committed offset 9"));
+}
+
+#[test]
 fn a_live_member_is_shown_protected_and_leaves_on_a_signal() {
     let (_broker, address) = start();
     write_numbers(&address, "t", 1, 0..1);

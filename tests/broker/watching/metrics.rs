@@ -2,12 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kafka_protocol::messages::offset_commit_request::{
-    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
-};
-use kafka_protocol::messages::{
-    FindCoordinatorRequest, GroupId, HeartbeatRequest, OffsetCommitRequest,
-};
+use kafka_protocol::messages::{FindCoordinatorRequest, GroupId, HeartbeatRequest};
 use regex::Regex;
 
 use super::*;
@@ -22,17 +17,6 @@ const UNKNOWN: &str = r#"hayase_group_lag_unknown_partitions{group="g",topic="t"
 fn create_offsets_topic(client: &mut Client) {
     let request = FindCoordinatorRequest::default().with_key(text("g"));
     wait_until("a coordinator", || client.call(0, &request).error_code == 0);
-}
-
-fn commit(client: &mut Client, group: &str, partition: i32, offset: i64) {
-    let partition = message!(OffsetCommitRequestPartition; partition_index: partition, committed_offset: offset);
-    let topic =
-        message!(OffsetCommitRequestTopic; name: topic_name("t"), partitions: vec![partition]);
-    let request =
-        message!(OffsetCommitRequest; group_id: GroupId(text(group)), topics: vec![topic]);
-    wait_until("the commit", || {
-        client.call(8, &request).topics[0].partitions[0].error_code == 0
-    });
 }
 
 /// A broker that has seen one of everything. Also gives the size of its one batch.
@@ -53,7 +37,7 @@ fn used_broker() -> (Broker, f64) {
     assert_eq!(client.fetch("t", 0, 9).error_code, 1);
     assert!(client.list_offset("t", 7, -1).error_code != 0);
     create_offsets_topic(&mut client);
-    commit(&mut client, "g", 0, 1);
+    client.commit("g", "t", 0, 1);
     let beat = message!(HeartbeatRequest; group_id: GroupId(text("g")));
     for version in [0, 4] {
         assert_eq!(client.call(version, &beat).error_code, 25);
@@ -115,7 +99,7 @@ fn the_numbers_are_those_of_what_was_done() {
     }
 
     // An offset beyond the end is no negative lag, and a deleted topic leaves nothing behind.
-    commit(&mut client, "g", 1, 50);
+    client.commit("g", "t", 1, 50);
     assert_eq!(http.scrape().sum(LAG), Some(2.0));
     Shell(broker.address().to_string()).ok("topic delete t");
     assert!(!http.scrape().page.contains("topic=\"t\""));
@@ -125,7 +109,7 @@ fn the_numbers_are_those_of_what_was_done() {
 fn a_groups_name_stays_one_plain_label() {
     let (broker, _) = used_broker();
     for group in ["a\n", "a\\n", "\"} 1\nforged{x=\"", "\u{1b}[2J\r\u{202e}"] {
-        commit(&mut broker.client(), group, 0, 0);
+        broker.client().commit(group, "t", 0, 0);
     }
     let metrics = Http::of(&broker).scrape();
     for label in [
@@ -144,7 +128,9 @@ fn a_groups_name_stays_one_plain_label() {
 fn long_names_are_cut_and_stay_apart() {
     let (broker, _) = used_broker();
     for end in ["a", "b"] {
-        commit(&mut broker.client(), &("é".repeat(16_000) + end), 0, 0);
+        broker
+            .client()
+            .commit(&("é".repeat(16_000) + end), "t", 0, 0);
     }
     let metrics = Http::of(&broker).scrape();
     let start = format!("hayase_group_lag_records{{group=\"{}...", "é".repeat(127));
@@ -229,12 +215,9 @@ fn a_cluster_reports_lag_across_brokers_and_the_loss_of_one() {
     for partition in 0..3 {
         let mut leader = cluster.leader_client("t", partition);
         leader.append("t", partition, five.clone());
-        commit(
-            &mut cluster.client(coordinator),
-            "g",
-            partition,
-            partition.into(),
-        );
+        cluster
+            .client(coordinator)
+            .commit("g", "t", partition, partition.into());
     }
     let [here, there] = [coordinator, other].map(|id| Http::of(cluster.node(id)));
     here.wait_for_sum(LAG, 5.0 + 4.0 + 3.0);
