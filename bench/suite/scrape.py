@@ -64,11 +64,11 @@ def scraping(url: str) -> Iterator[None]:
 
 
 def ratios(values: list[float]) -> str:
-    low, middle, high = statistics.quantiles(values, n=4)
+    low, middle, high = statistics.quantiles(values, n=4, method="inclusive")
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
-def measure_row(session: Session, partitions: int, rounds: int, duration: str) -> list[str]:
+def measure_row(session: Session, partitions: int, rounds: int, seconds: int) -> list[str]:
     address = f"{HOST}:{free_ports(1)[0]}"
     url = f"http://{address}/metrics"
     with hayase(session, str(partitions)) as broker:
@@ -76,19 +76,19 @@ def measure_row(session: Session, partitions: int, rounds: int, duration: str) -
         broker.launch()
         broker.create_topic("scraped", partitions)
 
-        def load(name: str, duration: str) -> Report:
-            flags = [*broker.flags(), "--topic=scraped", "--warmup=1s", f"--duration={duration}"]
+        def load(name: str, seconds: int) -> Report:
+            flags = [*broker.flags(), "--topic=scraped", "--warmup=1s", f"--duration={seconds}s"]
             return session.bench(f"{partitions}-{name}", workload_file("unbatched"), *flags)
 
-        load("warm-up", "10s")
+        load("warm-up", 10)
         plain, scraped = [], []
         for number in range(rounds):
             for is_scraped in [False, True][:: 1 if number % 2 else -1]:
                 if is_scraped:
                     with scraping(url):
-                        scraped.append(load(f"scraped-{number}", duration))
+                        scraped.append(load(f"scraped-{number}", seconds))
                 else:
-                    plain.append(load(f"plain-{number}", duration))
+                    plain.append(load(f"plain-{number}", seconds))
         session.sync()
         idle = []
         for _ in range(IDLE_SCRAPES):
@@ -110,7 +110,7 @@ def measure(session: Session, arguments: argparse.Namespace) -> str:
     rows = []
     for partitions in PARTITIONS:
         with session.step(f"{partitions} partitions"):
-            rows.append(measure_row(session, partitions, arguments.rounds, arguments.duration))
+            rows.append(measure_row(session, partitions, arguments.rounds, arguments.seconds))
     return (
         f"{table(HEADER, rows)}\nRatios are the median and the quartiles of {arguments.rounds} "
         f"pairs of runs, with a scrape every {INTERVAL_S} s.\n"
@@ -120,7 +120,7 @@ def measure(session: Session, arguments: argparse.Namespace) -> str:
 if __name__ == "__main__":
     parser = make_parser("scrape", __doc__)
     parser.add_argument("--rounds", type=positive, default=10, metavar="N", help="pairs (10)")
-    parser.add_argument("--duration", default="2s", metavar="TIME", help="of a run (2s)")
+    parser.add_argument("--seconds", type=positive, default=2, metavar="N", help="of a run (2)")
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error("--rounds must be 2 or more")
