@@ -10,7 +10,7 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 
 use super::buffers::Outbox;
-use super::connection::{Connection, Expect, Reply};
+use super::connection::{Connection, Expect, LONGEST_BACKOFF, Reply};
 use super::poller::{Poller, Seat};
 use super::topics::{TopicKey, Topics};
 use super::wire::{self, Body, Call};
@@ -168,13 +168,23 @@ impl<T> Cluster<T> {
         }
     }
 
+    /// Has the caller wait for a new attempt, and not fail with a refusal that may be hours old.
+    fn forget_old_refusal(&mut self) {
+        let is_old = |at: Instant| at.elapsed() > LONGEST_BACKOFF;
+        if self.refusal.is_some() && self.metadata_at.is_some_and(is_old) {
+            self.topics.forget_refusals();
+            self.refresh_metadata();
+        }
+    }
+
     /// `None` until the topic is known. Asking keeps the look-ups going.
     pub(super) fn partition_count(&mut self, topic: TopicKey) -> Result<Option<i32>, Error> {
         let known = &self.topics[topic];
         if known.error.is_none() && !known.leaders.is_empty() {
             return Ok(Some(known.leaders.len() as i32));
         }
-        let error = known.error.clone();
+        self.forget_old_refusal();
+        let error = self.topics[topic].error.clone();
         self.keep_looking_up();
         match error {
             Some(error) if !error.is_transient() => return Err(error),
@@ -214,7 +224,10 @@ impl<T> Cluster<T> {
                 let (_, link) = self.brokers.iter().find(|(broker, _)| *broker == node)?;
                 Some((*link, epoch))
             });
-        self.metadata_wanted |= found.is_none();
+        if found.is_none() {
+            self.forget_old_refusal();
+            self.metadata_wanted = true;
+        }
         found
     }
 

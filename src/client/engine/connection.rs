@@ -20,7 +20,7 @@ use crate::protocol::frame::put_request_header;
 use crate::security::tls;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+pub(super) const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 /// So that an address that swallows packets leaves time to try the others.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 

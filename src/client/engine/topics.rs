@@ -129,7 +129,7 @@ impl Topics {
         unknown.for_each(|topic| topic.error = Some(error.clone()));
     }
 
-    /// Takes back what [`Self::fail_unknown`] said of a login that now works.
+    /// Takes back what [`Self::fail_unknown`] said of a login that may now work.
     pub fn forget_refusals(&mut self) {
         for topic in &mut self.all {
             (topic.error).take_if(|error| error.kind() == ErrorKind::Authentication);

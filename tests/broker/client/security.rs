@@ -293,6 +293,7 @@ fn running_clients_report_a_changed_password_and_go_on_once_it_is_back() {
     write("t").unwrap();
     let mut consumer = Consumer::connect(ConsumerConfig::new(login.clone())).unwrap();
     consumer.assign("t", 0, Position::Offset(1)).unwrap();
+    let mut latecomer = Consumer::connect(ConsumerConfig::new(login.clone())).unwrap();
     let mut member = GroupConsumer::connect(GroupConfig::new(login, "g")).unwrap();
 
     guarded.shell.run("user set-password root", b"new", 0);
@@ -303,6 +304,7 @@ fn running_clients_report_a_changed_password_and_go_on_once_it_is_back() {
         write("unseen").unwrap_err(),
         consumer.poll(DEADLINE).map(|_| ()).unwrap_err(),
         consumer.partition_count("t").unwrap_err(),
+        latecomer.assign("t", 0, Position::Offset(0)).unwrap_err(),
         member.poll(DEADLINE).map(|_| ()).unwrap_err(),
         admin.topics().unwrap_err(),
     ] {
@@ -317,13 +319,15 @@ fn running_clients_report_a_changed_password_and_go_on_once_it_is_back() {
     });
 
     guarded.shell.run("user set-password root", b"old", 0);
+    write("unseen").unwrap();
+    latecomer.assign("t", 0, Position::Offset(0)).unwrap();
+    assert!(latecomer.poll(DEADLINE).unwrap().is_some());
     assert_eq!(wait_for("a write", || write("t").ok()).offset, Some(1));
     wait_until("an answer", || admin.topics().is_ok());
     wait_until("a record", || {
         consumer.seek("t", 0, Position::Offset(1)).unwrap();
         matches!(consumer.poll(DEADLINE), Ok(Some(_)))
     });
-    wait_until("a new topic", || write("unseen").is_ok());
     wait_until("a partition", || {
         member.poll(BRIEFLY).is_ok() && !member.assignment().is_empty()
     });
