@@ -20,7 +20,8 @@ use crate::replication::Acks;
 use crate::runtime::{self, RingDisk, Signal};
 use crate::storage::Log;
 
-/// How long a request waits for loading before its client is told to come again.
+/// For how long after loading began requests wait for it. Later ones are told at once to come again,
+/// since a queue of them would hold every turn to build a large reply.
 const LOAD_WAIT: Duration = Duration::from_secs(5);
 /// How often a write that has timed out is looked at, until it is committed.
 const COMMIT_POLL: Duration = Duration::from_millis(20);
@@ -28,7 +29,8 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 
 enum Phase<M> {
-    Loading,
+    /// With the time at which it began.
+    Loading(Instant),
     Serving(Box<M>, Term),
     /// Another broker leads the partition, or none does.
     Elsewhere,
@@ -72,7 +74,7 @@ impl<M: Machine> Host<M> {
     pub fn start(shard: &Rc<Shard>, partition: Rc<Partition>) -> Rc<Self> {
         let host = Rc::new(Self {
             partition,
-            phase: RefCell::new(Phase::Loading),
+            phase: RefCell::new(Phase::Loading(Instant::now())),
             loads: Cell::new(0),
             changed: Signal::default(),
             origin: Instant::now(),
@@ -88,7 +90,7 @@ impl<M: Machine> Host<M> {
     ) -> Result<T, ErrorCode> {
         // The task may not have seen the latest change of leader yet.
         let is_loading = || match &*self.phase.borrow() {
-            Phase::Loading => self.leads(),
+            Phase::Loading(_) => self.leads(),
             Phase::Serving(_, term) => self.leads() && self.has_ended(term),
             Phase::Elsewhere => self.leads(),
             Phase::Unavailable => false,
@@ -97,7 +99,8 @@ impl<M: Machine> Host<M> {
         let is_cut_off = || self.partition.may_be_deposed(shard);
         if is_loading() && !is_cut_off() {
             let loaded = self.changed.wait_until(|| !is_loading());
-            loaded.or(runtime::sleep(LOAD_WAIT)).await;
+            let left = LOAD_WAIT.saturating_sub(self.loading_since().elapsed());
+            loaded.or(runtime::sleep(left)).await;
         }
         if !self.leads() || is_cut_off() {
             return Err(ErrorCode::NotCoordinator);
@@ -152,12 +155,12 @@ impl<M: Machine> Host<M> {
                 self.enter(match self.partition.log() {
                     _ if !self.leads() => Phase::Elsewhere,
                     Err(ErrorCode::KafkaStorageError) => Phase::Unavailable,
-                    _ => Phase::Loading,
+                    _ => Phase::Loading(self.loading_since()),
                 });
                 self.partition.changed.notified().await;
                 continue;
             };
-            self.enter(Phase::Loading);
+            self.enter(Phase::Loading(self.loading_since()));
             if self.partition.high_watermark() < term.log.log_end() {
                 self.end_of(&term).or(runtime::sleep(COMMIT_POLL)).await;
                 continue;
@@ -216,7 +219,7 @@ impl<M: Machine> Host<M> {
     async fn keep_time(self: &Rc<Self>, shard: &Rc<Shard>) {
         let deadline_ms = || match &*self.phase.borrow() {
             Phase::Serving(coordinator, _) => coordinator.deadline_ms(),
-            Phase::Loading | Phase::Elsewhere | Phase::Unavailable => i64::MAX,
+            Phase::Loading(_) | Phase::Elsewhere | Phase::Unavailable => i64::MAX,
         };
         loop {
             let due_ms = deadline_ms();
@@ -231,6 +234,14 @@ impl<M: Machine> Host<M> {
 
     fn steady_ms(&self) -> i64 {
         self.origin.elapsed().as_millis() as i64
+    }
+
+    /// Now, unless it is loading already.
+    fn loading_since(&self) -> Instant {
+        match *self.phase.borrow() {
+            Phase::Loading(since) => since,
+            _ => Instant::now(),
+        }
     }
 
     fn enter(&self, phase: Phase<M>) {

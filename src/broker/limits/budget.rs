@@ -1,5 +1,6 @@
 //! The memory budget, and how it is divided between the shards and their uses.
 
+use crate::broker::connection::LARGEST_BUFFER_BYTES;
 use crate::config::BrokerConfig;
 
 /// What an idle connection is taken to cost: its task, and the small queues that it keeps.
@@ -14,6 +15,8 @@ const AMPLE_FRAME_BYTES: usize = 384 << 20;
 const AMPLE_BUFFER_BYTES: usize = 64 << 20;
 /// Under any budget there is room for a request with several batches of the default largest size.
 const LEAST_REQUEST_BYTES: usize = 4 << 20;
+/// Two full responses, so that a leader that stalls in the middle of one does not hold up the others.
+const LEAST_FETCHED_BYTES: usize = 2 * LARGEST_BUFFER_BYTES;
 
 /// All but the first field are one shard's.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +51,7 @@ impl Budget {
             frame_bytes: queued.unwrap_or(AMPLE_FRAME_BYTES).min(shard / 4),
             work_bytes: shard / 8,
             send_bytes: shard / 16,
-            fetched_bytes: AMPLE_FRAME_BYTES.min(shard / 8),
+            fetched_bytes: (shard / 8).clamp(LEAST_FETCHED_BYTES, AMPLE_FRAME_BYTES),
             read_ahead_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
             pool_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
             session_bytes: shard / 16,
@@ -64,5 +67,18 @@ impl Budget {
             false => CONNECTION_BYTES,
         };
         self.total_bytes / 4 / each_bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::broker::connection::Buffers;
+
+    #[test]
+    fn the_least_budget_holds_full_responses_from_two_leaders() {
+        let config = BrokerConfig::default();
+        let response = Buffers::size_for(config.replica_fetch_response_max_bytes as usize);
+        assert!(Budget::new(&config, Some(1), 8).fetched_bytes >= 2 * response);
     }
 }

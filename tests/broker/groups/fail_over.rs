@@ -71,11 +71,14 @@ fn a_commit_that_a_replica_lacks_times_out_and_is_not_shown_until_it_has_it() {
     cluster.pause(follower);
     assert_eq!(member.commit(0, 20), Some(NotCoordinator));
     let request = OffsetFetchRequest::default().with_group_id(group_id("g"));
-    let fetched = member.client.call(7, &request.with_topics(None));
-    assert_eq!(
-        error_of(fetched.error_code),
-        Some(CoordinatorLoadInProgress)
-    );
+    let request = request.with_topics(None);
+    // If each had a wait of its own, the last would not be answered within the client's deadline.
+    let mut clients = [(); 200].map(|()| cluster.client(coordinator));
+    let sent = clients.each_mut().map(|it| it.send(7, &request));
+    for (client, id) in clients.iter_mut().zip(sent).rev() {
+        let code = client.receive::<OffsetFetchRequest>(7, id).error_code;
+        assert_eq!(error_of(code), Some(CoordinatorLoadInProgress));
+    }
     cluster.resume(follower);
     assert_eq!(member.offsets(), [(0, 20)]);
 }
