@@ -3,16 +3,16 @@
 //! A core's turn is `receive`, then `next_reply` until there is none, then any `send`s, then
 //! `transmit`. Metadata has a connection of its own, so that it never waits behind a held fetch.
 
+mod look_up;
+
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
-use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
-
+pub(in crate::client) use self::look_up::metadata_request;
 use super::buffers::Outbox;
-use super::connection::{Connection, Expect, LONGEST_BACKOFF, Reply};
+use super::connection::{Connection, Expect, Reply};
 use super::poller::{Poller, Seat};
-use super::topics::{TopicKey, Topics};
+use super::topics::Topics;
 use super::wire::{self, Body, Call};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::NodeId;
@@ -130,79 +130,6 @@ impl<T> Cluster<T> {
         }
     }
 
-    pub(super) fn topic(&mut self, name: &str) -> TopicKey {
-        self.topics.find(name).unwrap_or_else(|| {
-            self.refresh_metadata();
-            self.wake();
-            // A new name need not wait out the pause between look-ups.
-            self.metadata_at = None;
-            self.topics.add(name)
-        })
-    }
-
-    /// Returns the metadata version from which on the metadata is newer than this call.
-    pub(super) fn refresh_metadata(&mut self) -> u64 {
-        self.refusal = None;
-        if !std::mem::replace(&mut self.metadata_wanted, true) {
-            self.wake();
-        }
-        self.metadata_version + 1 + u64::from(self.metadata_in_flight)
-    }
-
-    /// Whether the metadata has reached that version. Asking keeps the look-ups going.
-    pub(super) fn has_metadata(&mut self, version: u64) -> Result<bool, Error> {
-        if self.metadata_version >= version {
-            return Ok(true);
-        }
-        if let Some(refusal) = &self.refusal {
-            return Err(refusal.clone());
-        }
-        self.keep_looking_up();
-        Ok(false)
-    }
-
-    /// For a caller that asks again if the look-up in flight does not bring what it needs.
-    fn keep_looking_up(&mut self) {
-        if !self.metadata_in_flight {
-            self.refresh_metadata();
-        }
-    }
-
-    /// Has the caller wait for a new attempt, and not fail with a refusal that may be hours old.
-    fn forget_old_refusal(&mut self) {
-        let is_old = |at: Instant| at.elapsed() > LONGEST_BACKOFF;
-        if self.refusal.is_some() && self.metadata_at.is_some_and(is_old) {
-            self.topics.forget_refusals();
-            self.refresh_metadata();
-        }
-    }
-
-    /// `None` until the topic is known. Asking keeps the look-ups going.
-    pub(super) fn partition_count(&mut self, topic: TopicKey) -> Result<Option<i32>, Error> {
-        let known = &self.topics[topic];
-        if known.error.is_none() && !known.leaders.is_empty() {
-            return Ok(Some(known.leaders.len() as i32));
-        }
-        self.forget_old_refusal();
-        let error = self.topics[topic].error.clone();
-        self.keep_looking_up();
-        match error {
-            Some(error) if !error.is_transient() => return Err(error),
-            Some(error) => self.last_error = Some(error),
-            None => {}
-        }
-        Ok(None)
-    }
-
-    pub(super) fn no_such_partition(&self, topic: TopicKey, partition: i32) -> Error {
-        let known = &self.topics[topic];
-        let message = format!(
-            "no such partition; the topic has {}, counted from 0",
-            known.leaders.len()
-        );
-        Error::new(ErrorKind::UnknownPartition, message).at(&known.name, partition)
-    }
-
     pub(super) fn has_requests_in_flight(&self) -> bool {
         self.links.iter().any(|link| link.in_flight() > 0)
     }
@@ -214,21 +141,6 @@ impl<T> Cluster<T> {
     /// Records the latest obstacle, or with `None` that there was progress.
     pub(in crate::client) fn note(&mut self, obstacle: Option<&Error>) {
         self.last_error = obstacle.cloned();
-    }
-
-    /// The link to a partition's leader and that leader's epoch. Without one, it asks again.
-    pub(super) fn leader(&mut self, topic: TopicKey, partition: i32) -> Option<(Link, i32)> {
-        let found = self.topics[topic]
-            .leader(partition)
-            .and_then(|(node, epoch)| {
-                let (_, link) = self.brokers.iter().find(|(broker, _)| *broker == node)?;
-                Some((*link, epoch))
-            });
-        if found.is_none() {
-            self.forget_old_refusal();
-            self.metadata_wanted = true;
-        }
-        found
     }
 
     /// The link to a broker that a reply named.
@@ -428,78 +340,9 @@ impl<T> Cluster<T> {
                         && self.metadata_at.is_some_and(is_stale);
                     return Some((tag, outcome));
                 }
-                (Tag::Metadata, outcome) => {
-                    self.metadata_in_flight = false;
-                    if let Err(error) =
-                        outcome.and_then(|body| self.apply(&body.decode::<MetadataRequest>()?, now))
-                    {
-                        if !error.is_transient() {
-                            self.disconnect(Link::ANY);
-                            self.rotate();
-                        }
-                        if error.kind() == ErrorKind::Authentication {
-                            self.topics.fail_unknown(&error);
-                            self.refusal = Some(error.clone());
-                        } else {
-                            self.metadata_wanted = true;
-                        }
-                        self.last_error = Some(error);
-                    }
-                }
+                (Tag::Metadata, outcome) => self.end_look_up(outcome, now),
             }
         }
-    }
-
-    fn apply(&mut self, reply: &MetadataResponse, now: Instant) -> Result<(), Error> {
-        if reply.brokers.is_empty() {
-            self.rotate();
-            return Err(Error::new(ErrorKind::Io, "the cluster has no live broker"));
-        }
-        self.brokers.clear();
-        for broker in &reply.brokers {
-            let link = self.link_to(*broker.node_id, &broker.host, broker.port, now);
-            self.brokers.push((NodeId(*broker.node_id), link));
-        }
-        reply
-            .topics
-            .iter()
-            .for_each(|topic| self.topics.update(topic));
-        self.metadata_version += 1;
-        self.refusal = None;
-        self.fruitless = 0;
-        Ok(())
-    }
-
-    /// Returns when metadata next needs attention.
-    fn look_up_metadata(&mut self, now: Instant) -> Instant {
-        let pause = if self.metadata_wanted {
-            RETRY_PAUSE
-        } else if self.refusal.is_some() {
-            return now + METADATA_MAX_AGE;
-        } else {
-            METADATA_MAX_AGE
-        };
-        let due = self.metadata_at.map_or(now, |at| at + pause);
-        if due > now && !self.metadata_in_flight {
-            return due;
-        }
-        if !self.metadata_in_flight && self.demand(Link::ANY) {
-            let names = self
-                .topics
-                .iter()
-                .filter(|topic| topic.valid)
-                .map(|topic| topic.name.as_str());
-            let request =
-                metadata_request(Some(names)).with_allow_auto_topic_creation(self.create_topics);
-            self.send_tagged(Link::ANY, Tag::Metadata, Duration::ZERO, now, |_| request);
-            (
-                self.metadata_wanted,
-                self.metadata_in_flight,
-                self.metadata_at,
-            ) = (false, true, Some(now));
-        }
-        // Until then the connection's events and time-outs bring the turns.
-        now + METADATA_MAX_AGE
     }
 
     /// Gives the socket of [`Link::ANY`], if that has nothing to do, to a link that would open a
@@ -550,16 +393,6 @@ impl<T> Cluster<T> {
         self.due = wanted_at.map_or(due, |wanted| due.min(wanted));
         poller.wake_by(self.due);
     }
-}
-
-/// Asks about the named topics, or with `None` about all, and creates none.
-pub(in crate::client) fn metadata_request<'a>(
-    names: Option<impl Iterator<Item = &'a str>>,
-) -> MetadataRequest {
-    let topic = |name| MetadataRequestTopic::default().with_name(Some(wire::text(name)));
-    MetadataRequest::default()
-        .with_topics(names.map(|names| names.map(topic).collect()))
-        .with_allow_auto_topic_creation(false)
 }
 
 fn parse_address(entry: &str, security: &ClientSecurity) -> Result<String, Error> {
