@@ -9,7 +9,9 @@ use kafka_protocol::messages::*;
 
 use super::{MAP, get_in};
 use crate::support::*;
+use crate::watching::Http;
 
+const IO_BYTES: &str = "hayase_shard_io_bytes_total";
 const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
 
 /// `stored` is in the metadata, and `given` in the settings.
@@ -178,16 +180,17 @@ fn a_peer_that_gives_up_or_only_asks_for_versions_is_not_kept_until_the_deadline
 
 #[test]
 fn a_login_without_tls_keeps_the_splice() {
-    let mut broker = start(&[("io.mode", "uring")]);
+    let broker = start(&[("io.mode", "uring"), ("http.address", "127.0.0.1:0")]);
     let mut client = broker.client_as(&login("PLAIN", "given", "given-secret"));
     client.create_topic("t", 1);
     let batch = batch(&[vec![7; 500_000]]);
     client.append("t", 0, batch.clone());
     assert_eq!(client.fetch("t", 0, 0).records.unwrap().len(), batch.len());
-    broker.stop();
-    let (log, spliced) = (
-        broker.stderr(),
-        format!("ring_splice_bytes: {},", batch.len()),
-    );
-    assert!(log.contains(&spliced), "{log}");
+    let http = Http::of(&broker);
+    wait_until("the batch to be counted as spliced", || {
+        let metrics = http.scrape();
+        let series = |shard| format!(r#"{IO_BYTES}{{shard="{shard}",path="ring_splice"}}"#);
+        let spliced = (0..).map_while(|shard| metrics.sum(&series(shard)));
+        spliced.sum::<f64>() == batch.len() as f64
+    });
 }
