@@ -148,8 +148,29 @@ class Comparison:
                 for live in LIVE_TRAFFIC.get(workload, [])[::order]:
                     self.measure(kafka, live, "hayase", number)
 
+    def under_kafkas_tools(self, kafka: Kafka, label: str, name: str) -> tuple[float, float]:
+        session, records = self.session, self.arguments.cross_check
+        if label == "kafka":
+            rates = cross_check.measure(session, kafka, records)
+            kafka.settle()
+        else:
+            with hayase(session, name) as ours:
+                ours.launch()
+                rates = cross_check.measure(session, ours, records)
+        session.sync()
+        return rates
+
+    def check_with_kafkas_tools(self, kafka: Kafka) -> None:
+        kafka.set_io_threads(self.profile.io_threads)
+        for number in range(1, self.arguments.rounds + 1):
+            for label in ["kafka", "hayase"][:: 1 if number % 2 else -1]:
+                name = f"cross-check-{label}-{number}"
+                written, read = self.under_kafkas_tools(kafka, label, name)
+                self.session.say(f"{name}: wrote {written:.0f} MiB/s, read {read:.0f}")
+                self.cross_checked.setdefault(label, []).append((written, read))
+
     def compare_alone(self, workloads: list[str]) -> None:
-        session, records = self.session, 0 if self.tls else self.arguments.cross_check
+        session = self.session
         with Kafka(session, self.profile, tls=self.tls) as kafka:
             self.warm_up(kafka, self.profile)
             if "latency" in workloads:
@@ -157,13 +178,8 @@ class Comparison:
                     self.find_half_peak(kafka)
                     workloads.insert(workloads.index("latency") + 1, targets.HALF_PEAK)
             self.interleave(kafka, workloads)
-            if not records:
-                return
-            kafka.set_io_threads(self.profile.io_threads)
-            self.cross_checked["kafka"] = cross_check.measure(session, kafka, records)
-        with hayase(session, "cross-check") as ours:
-            ours.launch()
-            self.cross_checked["hayase"] = cross_check.measure(session, ours, records)
+            if self.arguments.cross_check and not self.tls:
+                self.check_with_kafkas_tools(kafka)
 
     def compare(self, chosen: list[str]) -> None:
         session = self.session
