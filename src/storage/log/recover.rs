@@ -14,7 +14,7 @@ use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::epochs::Epochs;
 use crate::storage::error::{AtPath, Damage, LogError};
 use crate::storage::folder::{Durability, Folder, LOG, file_name};
-use crate::storage::index::{Entry, Fingerprint, Index, Indexes};
+use crate::storage::index::{Entry, Fingerprint, Index, Indexes, OffsetEntry};
 use crate::storage::producers::Producers;
 use crate::storage::scan::{Located, Scanner};
 use crate::storage::segment::Segment;
@@ -152,8 +152,9 @@ impl<D: Disk> Recovery<'_, D> {
         if point.segment == base
             && point.position > 0
             && base >= self.gaps_below
-            && let Some(offsets) = self.read_index(base, point.offsets).await?
+            && let Some(offsets) = self.read_index::<OffsetEntry>(base, point.offsets).await?
             && let Some(times) = self.read_index(base, point.times).await?
+            && (offsets.last()).is_none_or(|last| u64::from(last.position) < point.position)
         {
             progress.indexed_bytes = point.position;
             progress.indexes = Indexes {
@@ -189,13 +190,17 @@ impl<D: Disk> Recovery<'_, D> {
         resume: &mut Resume,
     ) -> Result<(), LogError> {
         let bytes = progress.good_bytes..segment.size_bytes.get();
-        let mut starts_midway = bytes.start > 0;
+        let mut first_entry = progress.indexes.offsets.last().filter(|_| bytes.start > 0);
         let mut scanner = Scanner::new(self.folder, segment.base, file.clone(), bytes);
         while let Some(batch) = scanner.next().await? {
             // The checksum does not cover the base offset.
             let found = batch.header.base_offset;
-            if !std::mem::take(&mut starts_midway) && !self.may_follow(progress.end, found) {
-                let reason = format!("offset {} should come next, not {found}", progress.end);
+            let expected = first_entry.take().map_or(progress.end, |entry| {
+                let last = segment.offset_of(entry.relative_offset);
+                Offset(last.0 - i64::from(batch.header.last_offset_delta))
+            });
+            if !self.may_follow(expected, found) {
+                let reason = format!("offset {expected} should come next, not {found}");
                 return Err(scanner.damage(batch.position, reason));
             }
             let part = if batch.header.is_control() {
@@ -204,6 +209,11 @@ impl<D: Disk> Recovery<'_, D> {
                 scanner.verify(&batch).await?;
                 Part::of(&batch.header, &[])
             };
+            if batch.position < progress.indexed_bytes && !leads_to(&batch, &resume.point) {
+                let (offset, position) = (resume.point.offset, resume.point.position);
+                let reason = format!("it was flushed with offset {offset} at position {position}");
+                return Err(scanner.damage(batch.position, reason));
+            }
             self.accept(&batch, part, progress, resume);
         }
         let end = progress.end;
@@ -283,6 +293,12 @@ impl<D: Disk> Recovery<'_, D> {
         cut.at(|| segment.path())?;
         sync_or_rewrite(segment, file, progress.synced_bytes, identity).await
     }
+}
+
+/// Whether a batch that starts before `point` ends before it or at it, by position and offset alike.
+fn leads_to(batch: &Located, point: &ResumePoint) -> bool {
+    let by_position = batch.end().cmp(&point.position);
+    by_position.is_le() && by_position == (batch.header.last_offset() + 1).cmp(&point.offset)
 }
 
 /// Syncs the oldest waiting segment and lets go of it, to bound a long scan's memory and files.

@@ -6,6 +6,7 @@ use super::model::for_each_seed;
 use super::*;
 use crate::storage::error::Damage;
 use crate::storage::folder::IDENTITY_FILE;
+use crate::storage::snapshot::{PREFIX_BYTES, RESUME_VERSION, seal};
 
 fn damage(result: Result<SimLog, LogError>) -> Damage {
     match result {
@@ -151,6 +152,63 @@ fn a_restart_scans_only_what_was_not_known_to_be_flushed() {
         rig.close(log);
     }
     assert_eq!(rig.offsets("resume"), [157, 265]);
+}
+
+/// No checksum covers a batch's offset, and the scan of a large segment starts at its last index entry.
+#[test]
+fn a_wrong_offset_where_a_scan_starts_midway_is_damage_and_cuts_nothing() {
+    let large = batch(&[item(NOW_MS, "k", Some(&"v".repeat(100_000)))]);
+    let (file, position) = (path(0, "log"), 3 * large.header.size_bytes());
+    for later_batches in [5, 0] {
+        let mut rig = Rig::new(0, |_| {});
+        let log = rig.open();
+        block_on(log.append(vec![large.clone(); 3], LeaderEpoch(0), NOW_MS));
+        fill(&log, 1 + later_batches);
+        rig.close(log);
+        for bit in (0..64).rev() {
+            let flip = |bytes: &mut Vec<u8>| bytes[position + 7 - bit / 8] ^= 1 << (bit % 8);
+            rig.edit(&file, flip);
+            let harmed = rig.bytes(&file);
+            assert_eq!(damage(rig.try_open(NOW_MS)).position, position as u64);
+            assert!(rig.bytes(&file) == harmed, "bit {bit}");
+            rig.edit(&file, flip);
+        }
+        assert_eq!(read_all(&rig.open()).len(), 4 + later_batches);
+    }
+}
+
+#[test]
+fn batches_that_reach_the_resume_point_at_another_position_are_damage() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 8);
+    rig.close(log);
+    // One whole batch takes all eight offsets, and so what follows it looks like a torn tail.
+    let wide = batch(&vec![item(NOW_MS, "k", None); 8]);
+    let other = Rig::small();
+    append(&other.open(), wide).unwrap();
+    let (file, start) = (path(0, "log"), other.bytes(&path(0, "log")));
+    rig.edit(&file, |bytes| bytes[..start.len()].copy_from_slice(&start));
+    assert_eq!(damage(rig.try_open(NOW_MS)).position, 0);
+    assert_eq!(rig.bytes(&file).len(), 800);
+}
+
+#[test]
+fn indexes_that_reach_beyond_their_resume_point_are_rebuilt() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 8);
+    rig.close(log);
+    rig.edit(&path(8, "resume"), |bytes| {
+        let mut body = bytes.split_off(PREFIX_BYTES);
+        let position = 800_u64.to_be_bytes();
+        let at = body.windows(8).position(|it| it == position).unwrap();
+        body[at..at + 8].copy_from_slice(&100_u64.to_be_bytes());
+        *bytes = seal(RESUME_VERSION, |out| out.extend(body));
+    });
+    let log = rig.open();
+    fill(&log, 1);
+    assert_eq!(offsets_of(&log), Vec::from_iter(0..9));
 }
 
 #[test]
