@@ -95,7 +95,7 @@ impl<D: Disk> Log<D> {
         let trusted = |offset| cut.as_ref().map_or(offset, |cut| cut.trusted(offset));
         let resume = newest_resume(&folder, &listing, &bounds).await?;
         let resumed = resume.point;
-        let log_start = trusted(checkpoint.log_start).max(bounds.log_start);
+        let log_start = log_start(&folder, &listing, &bounds, trusted(checkpoint.log_start));
         let flushed = (trusted(checkpoint.recovery_point).max(log_start))
             .max(bounds.gaps_below.max(resumed.offset));
         let segments = listing.of(LOG);
@@ -255,6 +255,25 @@ async fn claim<D: Disk>(
         listing.0.insert((LOG.to_owned(), Offset(0)), 0);
     }
     Ok((listing, Cut::last(folder, &entries).await?))
+}
+
+/// The checkpoint has no checksum, and retention would delete all below it. So it counts only where
+/// retention can have left it: at the start of a segment.
+fn log_start<D: Disk>(
+    folder: &Folder<D>,
+    listing: &Listing,
+    bounds: &Bounds,
+    checkpointed: Offset,
+) -> Offset {
+    let first = listing.of(LOG).next().map_or(Offset(0), |(base, _)| base);
+    if checkpointed <= first.max(bounds.log_start)
+        || listing.size_bytes(checkpointed, LOG).is_some()
+    {
+        return checkpointed.max(bounds.log_start);
+    }
+    let dir = folder.dir.display();
+    warn!("ignoring the checkpointed log start {checkpointed}: nothing in {dir} bears it out");
+    bounds.log_start
 }
 
 /// The newest `.resume` file that is whole and fits the segments and their `.txnindex` files, or the

@@ -191,6 +191,10 @@ impl<D: Disk> Recovery<'_, D> {
     ) -> Result<(), LogError> {
         let bytes = progress.good_bytes..segment.size_bytes.get();
         let mut first_entry = progress.indexes.offsets.last().filter(|_| bytes.start > 0);
+        // Compaction moves batches, but not those of the last segment.
+        let has_point = resume.point.segment == segment.base
+            && (progress.indexed_bytes > 0 || segment.base < self.gaps_below && next.is_none());
+        let point = has_point.then_some(resume.point);
         let mut scanner = Scanner::new(self.folder, segment.base, file.clone(), bytes);
         while let Some(batch) = scanner.next().await? {
             // The checksum does not cover the base offset.
@@ -209,9 +213,7 @@ impl<D: Disk> Recovery<'_, D> {
                 scanner.verify(&batch).await?;
                 Part::of(&batch.header, &[])
             };
-            if batch.position < progress.indexed_bytes && !leads_to(&batch, &resume.point) {
-                let (offset, position) = (resume.point.offset, resume.point.position);
-                let reason = format!("it was flushed with offset {offset} at position {position}");
+            if let Some(reason) = self.misfit(&batch, point) {
                 return Err(scanner.damage(batch.position, reason));
             }
             self.accept(&batch, part, progress, resume);
@@ -234,6 +236,20 @@ impl<D: Disk> Recovery<'_, D> {
 
     fn may_follow(&self, end: Offset, next: Offset) -> bool {
         next == end || (end < next && next <= self.gaps_below)
+    }
+
+    /// Why a whole batch cannot have its offsets, by the batch boundaries that are on record.
+    fn misfit(&self, batch: &Located, point: Option<ResumePoint>) -> Option<String> {
+        let (first, end) = (batch.header.base_offset, batch.header.last_offset() + 1);
+        if first < self.gaps_below && self.gaps_below < end {
+            return Some(format!("no batch spans offset {}", self.gaps_below));
+        }
+        let ResumePoint {
+            offset, position, ..
+        } = point.filter(|point| batch.position < point.position)?;
+        let by_position = batch.end().cmp(&position);
+        (by_position.is_gt() || by_position != end.cmp(&offset))
+            .then(|| format!("it was flushed with offset {offset} at position {position}"))
     }
 
     fn accept(&self, batch: &Located, part: Part, progress: &mut Progress, resume: &mut Resume) {
@@ -293,12 +309,6 @@ impl<D: Disk> Recovery<'_, D> {
         cut.at(|| segment.path())?;
         sync_or_rewrite(segment, file, progress.synced_bytes, identity).await
     }
-}
-
-/// Whether a batch that starts before `point` ends before it or at it, by position and offset alike.
-fn leads_to(batch: &Located, point: &ResumePoint) -> bool {
-    let by_position = batch.end().cmp(&point.position);
-    by_position.is_le() && by_position == (batch.header.last_offset() + 1).cmp(&point.offset)
 }
 
 /// Syncs the oldest waiting segment and lets go of it, to bound a long scan's memory and files.

@@ -128,6 +128,32 @@ fn a_leader_whose_batch_its_followers_refuse_finds_the_damage_and_makes_way() {
 }
 
 #[test]
+fn a_recovered_log_with_an_epoch_that_never_was_is_not_elected_over_whole_ones() {
+    let mut cluster = three(&[]);
+    create(&cluster, &[2, 3, 1], &[]);
+    for value in ["a", "b"] {
+        cluster.client(2).append("t", 0, batch(&[value]));
+    }
+    cluster.kill_all();
+    let file = fs::File::options().write(true).open(segment(&cluster, 2));
+    file.unwrap().write_all_at(&[4], 14).unwrap();
+    let damaged = cluster.stored(2, "t", 0);
+
+    cluster.start_all();
+    cluster.node(2).wait_for_log("has leader epoch 1024");
+    wait_until("the log to be set aside", || {
+        kept_aside(&cluster, 2).is_some()
+    });
+    cluster.wait_for_isr("t", 0, &[1, 2, 3]);
+    cluster.wait_for_identical_logs("t", 0);
+    assert_eq!(kept_aside(&cluster, 2).unwrap(), damaged);
+    assert_eq!(
+        cluster.leader_client("t", 0).read_values("t", 0),
+        ["a", "b"]
+    );
+}
+
+#[test]
 fn a_leader_whose_sync_fails_makes_way_and_comes_back_with_the_record_on_its_disk() {
     let Some(volume) = Volume::thin() else {
         return;

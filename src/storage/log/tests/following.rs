@@ -145,6 +145,31 @@ fn a_truncation_lowers_a_log_start_that_only_the_file_has() {
 }
 
 #[test]
+fn a_wrong_offset_among_gaps_cuts_nothing_and_does_not_move_the_end() {
+    let ten = batch(&vec![item(NOW_MS, "k", None); 10]);
+    let (file, size_bytes) = (path(0, "log"), ten.header.size_bytes());
+    // From 26, one bit makes the first batch end where the gaps do. Only a `.resume` file shows that.
+    for (first, is_closed) in [(32, false), (32, true), (26, true)] {
+        for (victim, bit) in (0..3).flat_map(|victim| (0..8).map(move |bit| (victim, bit))) {
+            let mut rig = Rig::new(0, |_| {});
+            let log = rig.open();
+            let batches = [first, 50, 100].map(|offset| placed(ten.clone(), offset, 0));
+            copy(&log, &batches).unwrap();
+            if is_closed {
+                rig.close(log);
+            }
+            rig.edit(&file, |bytes| bytes[victim * size_bytes + 7] ^= 1 << bit);
+            let (harmed, case) = (rig.bytes(&file), (first, is_closed, victim, bit));
+            match rig.try_open(NOW_MS) {
+                Err(LogError::Damaged(_)) => {}
+                opened => assert_eq!(opened.unwrap().log_end(), Offset(110), "{case:?}"),
+            }
+            assert!(rig.bytes(&file) == harmed, "{case:?}");
+        }
+    }
+}
+
+#[test]
 fn a_truncation_stops_a_compaction_in_progress() {
     let mut rig = Rig::small();
     rig.config.cleanup_policy = COMPACT;
@@ -317,9 +342,7 @@ fn run(seed: u64) {
         // A failed write's bytes could otherwise turn up after the next crash.
         block_on(log.cut_leftovers()).unwrap();
         if !succeeded {
-            let file = log.state.borrow().active.file.clone();
-            file.iter()
-                .for_each(|file| block_on(file.sync_data()).unwrap());
+            sync_active_file(&log);
         }
     }
 }
@@ -344,5 +367,5 @@ pub(super) fn reopen(rig: &Rig, rng: &mut Rng) -> SimLog {
 
 #[test]
 fn a_follower_survives_a_crash_at_any_step_with_any_stale_checkpoint() {
-    for_each_seed(60, run);
+    for_each_seed(100, run);
 }

@@ -195,6 +195,12 @@ fn fill(log: &SimLog, batches: usize) {
     }
 }
 
+/// Syncs it behind the log's back, whether or not the log has a seat and holds it open.
+fn sync_active_file(log: &SimLog) {
+    let segment = log.state.borrow().active.segment.clone();
+    block_on(block_on(segment.file()).unwrap().sync_data()).unwrap();
+}
+
 async fn fetch(log: &SimLog, from: Offset, max_bytes: usize) -> Result<Bytes, ReadError> {
     let Some(range) = log.read(from, END, max_bytes, true).await? else {
         return Ok(Bytes::new());

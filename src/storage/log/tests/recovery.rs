@@ -212,6 +212,24 @@ fn indexes_that_reach_beyond_their_resume_point_are_rebuilt() {
 }
 
 #[test]
+fn a_checkpointed_log_start_that_the_folder_does_not_bear_out_deletes_nothing() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 35);
+    block_on(log.delete_before(Offset(3))).unwrap();
+    rig.close(log);
+    for wrong in [23, 93] {
+        rig.checkpoint.log_start = Offset(wrong);
+        let log = rig.open();
+        assert_eq!(block_on(log.apply_retention(END, NOW_MS)).unwrap(), 0);
+        assert_eq!(offsets_of(&log), Vec::from_iter(3..35));
+    }
+    // Retention had moved the start, and a crash kept it from removing the segment.
+    rig.checkpoint.log_start = Offset(10);
+    assert_eq!(rig.open().log_start(), Offset(10));
+}
+
+#[test]
 fn a_bad_header_costs_one_scan_and_holds_up_neither_earlier_records_nor_retention() {
     // The index has entries for 3, 6 and 9.
     for (victim, keeps_index, lost) in [

@@ -180,9 +180,7 @@ fn run(seed: u64) {
             }
             log = reopen(&rig, &mut rng);
             // What a failed write left could otherwise turn up after the next crash.
-            if let Some(file) = log.state.borrow().active.file.clone() {
-                block_on(file.sync_data()).unwrap();
-            }
+            sync_active_file(&log);
         }
         assert!((committed..=entries.len() as i64).contains(&log.log_end().0));
         entries.truncate(log.log_end().0 as usize);
