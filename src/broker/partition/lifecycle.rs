@@ -217,7 +217,7 @@ impl Partition {
         // A false epoch would win an election, and have the other replicas cut their logs back to it.
         // The metadata is no older than the log: a broker opens none before it has seen its registration.
         if !self.is_only_copy() {
-            log.verify_epochs(self.assignment().leader_epoch).await?;
+            log.verify_epochs(self.leader_epoch()).await?;
         }
         // These records may have been acknowledged, so they must not be held back once the log is served.
         if log.log_end() - log.recovery_point() >= self.config().flush_messages {

@@ -224,8 +224,10 @@ impl<D: Disk> Log<D> {
             let (size_bytes, end) = (segment.size_bytes.get(), state.segment_with(segment.base).1);
             match groups.last_mut() {
                 _ if end > limit => break,
+                // A log start that retention has left counts only while a segment has its name.
                 Some(group)
-                    if group.size_bytes + size_bytes <= state.config.segment_bytes.into()
+                    if segment.base != state.start
+                        && group.size_bytes + size_bytes <= state.config.segment_bytes.into()
                         && end - group.offsets.start <= i32::MAX.into() =>
                 {
                     group.segments.push(segment.clone());

@@ -95,7 +95,9 @@ impl<D: Disk> Log<D> {
         let trusted = |offset| cut.as_ref().map_or(offset, |cut| cut.trusted(offset));
         let resume = newest_resume(&folder, &listing, &bounds).await?;
         let resumed = resume.point;
-        let log_start = log_start(&folder, &listing, &bounds, trusted(checkpoint.log_start));
+        // A start beyond the last cut may be from before it, and then says nothing.
+        let checkpointed = Some(checkpoint.log_start).filter(|&start| trusted(start) == start);
+        let log_start = log_start(&folder, &listing, &bounds, checkpointed.unwrap_or_default());
         let flushed = (trusted(checkpoint.recovery_point).max(log_start))
             .max(bounds.gaps_below.max(resumed.offset));
         let segments = listing.of(LOG);

@@ -226,7 +226,14 @@ fn a_checkpointed_log_start_that_the_folder_does_not_bear_out_deletes_nothing() 
     }
     // Retention had moved the start, and a crash kept it from removing the segment.
     rig.checkpoint.log_start = Offset(10);
-    assert_eq!(rig.open().log_start(), Offset(10));
+    (rig.config.cleanup_policy, rig.config.segment_bytes) = (COMPACT, 1 << 20);
+    block_on(rig.open().compact(END, 1 << 20, NOW_MS, async |_| {})).unwrap();
+    let log = rig.open();
+    assert_eq!(log.log_start(), Offset(10));
+    // A start that a truncation has passed is not taken for the offset of the cut.
+    block_on(log.truncate(Offset(32), NOW_MS)).unwrap();
+    rig.checkpoint.log_start = Offset(34);
+    assert_eq!(rig.open().log_start(), Offset(3));
 }
 
 #[test]
