@@ -54,6 +54,10 @@ impl Listing {
         self.0.range(all).map(|(key, size)| (key.1, *size))
     }
 
+    fn first_base(&self) -> Offset {
+        self.of(LOG).next().map_or(Offset(0), |(base, _)| base)
+    }
+
     fn size_bytes(&self, offset: Offset, suffix: &str) -> Option<u64> {
         self.0.get(&(suffix.to_owned(), offset)).copied()
     }
@@ -267,7 +271,7 @@ fn log_start<D: Disk>(
     bounds: &Bounds,
     checkpointed: Offset,
 ) -> Offset {
-    let first = listing.of(LOG).next().map_or(Offset(0), |(base, _)| base);
+    let first = listing.first_base();
     if checkpointed <= first.max(bounds.log_start)
         || listing.size_bytes(checkpointed, LOG).is_some()
     {
@@ -285,7 +289,7 @@ async fn newest_resume<D: Disk>(
     listing: &Listing,
     bounds: &Bounds,
 ) -> Result<Resume, LogError> {
-    let first = listing.of(LOG).next().map_or(Offset(0), |(base, _)| base);
+    let first = listing.first_base();
     let mut usable_through = Offset(i64::MAX);
     for (offset, _) in listing.of(RESUME).rev() {
         if offset > usable_through {
