@@ -26,9 +26,10 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use kafka_protocol::messages::MetadataRequest;
 use kafka_protocol::protocol::Message;
 
-use crate::support::Broker;
+use crate::support::{Broker, Client, wait_until};
 use run::Run;
 
 /// A fixed time in the past, so that both brokers are sent the same bytes.
@@ -82,6 +83,12 @@ pub fn start_broker() -> Broker {
 }
 
 pub fn run(address: SocketAddr) -> Transcript {
+    // A Kafka that has just started answers before it knows that it is a broker.
+    let mut client = Client::connect(address);
+    wait_until("the broker to list itself", || {
+        let reply = client.call(12, &MetadataRequest::default());
+        !reply.brokers.is_empty()
+    });
     let mut transcript = Transcript::default();
     for &(name, scene) in SCENES.iter().copied().flatten() {
         let mut run = Run::new(address, name, &mut transcript);

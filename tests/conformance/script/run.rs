@@ -74,7 +74,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Creates a topic whose records never expire, and waits until it serves.
+    /// Creates a topic whose records never expire, and waits until all of the broker knows it.
     pub fn topic(&mut self, short: &str, partitions: i32, configs: &[(&str, &str)]) -> Topic {
         let name = self.name(short);
         let configs = [configs, &[("retention.ms", "-1")]].concat();
@@ -85,10 +85,15 @@ impl<'a> Run<'a> {
                 error_of(self.client.list_offset(&name, partition, -1).error_code).is_none()
             });
         }
-        wait_until("a new topic to be listed", || {
-            self.client.topic_metadata(&name).topic_id == id
-        });
+        self.await_listing(&name, id);
+        self.settle();
         Topic { name, id }
+    }
+
+    fn await_listing(&mut self, name: &str, id: Uuid) {
+        wait_until("a new topic to be listed", || {
+            self.client.topic_metadata(name).topic_id == id
+        });
     }
 
     /// A topic that does not exist.
@@ -99,9 +104,19 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Waits for earlier changes of metadata, which Kafka applies in order but after it has answered.
+    /// Waits for earlier changes of metadata, which Kafka applies after it has answered.
+    ///
+    /// It takes them in batches, one after another. Metadata shows a batch at once, but quotas, users,
+    /// ACLs and the group coordinator follow later. The first marker may share a batch with the changes.
+    /// The second cannot, so once it is listed their batch is done.
     pub fn settle(&mut self) {
-        self.topic(&format!("settle{}", self.topics.len()), 1, &[]);
+        for _ in 0..2 {
+            // No scene owns it, so no recorded list has it.
+            let marker = topic_name(&format!("marker-{}{}", self.prefix, self.topics.len()));
+            let id = self.client.create_topic(&marker, 1);
+            self.await_listing(&marker, id);
+            self.topics.push(marker);
+        }
     }
 
     pub fn delete_topics(self) {
