@@ -40,8 +40,8 @@ pub fn raft_config(config: &BrokerConfig) -> openraft::Config {
         enable_pre_vote: Some(true),
         // A lone voter has no one to hear from or to reassure, so it needs no timer.
         enable_tick: !config.is_alone(),
-        // A leader that resumed its old term could give a new entry the id of one that it had
-        // replicated but not yet flushed, and would decide on metadata that it has not replayed.
+        // A former leader would raise the term as it starts, without a trial vote, and so unseat
+        // the one that has taken over.
         enable_leader_restore: Some(false),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
         // A follower that is only a moment behind should not need the snapshot.

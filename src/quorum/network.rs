@@ -6,7 +6,7 @@ use std::time::Duration;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
@@ -18,8 +18,10 @@ use super::store::Snapshot;
 use super::types::{Change, RaftId, Types, Vote};
 use super::wire::{Call, Reply};
 
-/// openraft gives up on heartbeats and votes sooner by itself. Entries wait for the peer's fsync.
+/// Entries and votes wait for the peer's fsync.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// A follower calls an election after six heartbeat intervals of silence.
+const BEAT_INTERVALS: u32 = 3;
 /// The slowest link that a large message is given time for.
 const BYTES_PER_SECOND: usize = 1 << 20;
 
@@ -51,6 +53,14 @@ impl Link {
         reply.map_err(unreachable)
     }
 
+    /// openraft sends no heartbeat while one is out, so a dead connection must not hold this one until
+    /// the peer calls an election.
+    async fn beat(&self, call: Call, interval: Duration) -> Result<Reply, Unreachable<Types>> {
+        let late = || unreachable(CallError::Unanswered("a heartbeat is overdue".into()));
+        let reply = tokio::time::timeout(BEAT_INTERVALS * interval, self.call(call, &[])).await;
+        reply.map_err(|_| late())?
+    }
+
     async fn ask_for_vote(
         &self,
         request: VoteRequest<Types>,
@@ -60,7 +70,7 @@ impl Link {
             vote: (&request.vote).into(),
             last: request.last_log_id.as_ref().map(Into::into),
             is_trial,
-            is_transfer: request.leadership_transfer,
+            transfer_from: request.leadership_transfer_from.as_ref().map(Into::into),
         };
         match self.call(call, &[]).await? {
             Reply::Voted {
@@ -83,8 +93,8 @@ impl RaftNetworkV2<Types> for Link {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        option: RPCOption,
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let call = Call::Append {
             vote: (&request.vote).into(),
             previous: request.prev_log_id.as_ref().map(Into::into),
@@ -92,14 +102,15 @@ impl RaftNetworkV2<Types> for Link {
         };
         let events = request.entries.into_iter().map(Event::Entry);
         let entries: Vec<_> = events.map(|event| event.to_frame()).collect();
-        Ok(match self.call(call, &entries).await? {
-            Reply::Done => AppendEntriesResponse::Success,
-            Reply::AppendedUpTo(last) => {
-                AppendEntriesResponse::PartialSuccess(last.map(Into::into))
-            }
-            Reply::Conflict => AppendEntriesResponse::Conflict,
-            Reply::Vote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
-            other => return Err(unreachable(unexpected(&other)).into()),
+        let reply = match entries[..] {
+            [] => self.beat(call, option.hard_ttl()).await?,
+            _ => self.call(call, &entries).await?,
+        };
+        Ok(match (reply, request.prev_log_id) {
+            (Reply::AppendedUpTo(last), _) => Ok(last.map(Into::into)),
+            (Reply::Conflict, Some(log_id)) => Err(AppendError::Conflict { log_id, hint: None }),
+            (Reply::Vote(vote), _) => Err(AppendError::HigherVote(vote.into())),
+            (other, _) => return Err(unreachable(unexpected(&other)).into()),
         })
     }
 

@@ -8,9 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
-};
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
@@ -170,12 +168,9 @@ async fn answer(
             }
             secure_room(plane, &member, &attached, VOTE_RESERVE_BYTES).await?;
             match raft.append_entries(request).await.map_err(text)? {
-                AppendEntriesResponse::Success => Reply::Done,
-                AppendEntriesResponse::PartialSuccess(last) => {
-                    Reply::AppendedUpTo(last.as_ref().map(Into::into))
-                }
-                AppendEntriesResponse::Conflict => Reply::Conflict,
-                AppendEntriesResponse::HigherVote(vote) => Reply::Vote((&vote).into()),
+                Ok(last) => Reply::AppendedUpTo(last.as_ref().map(Into::into)),
+                Err(AppendError::Conflict { .. }) => Reply::Conflict,
+                Err(AppendError::HigherVote(vote)) => Reply::Vote((&vote).into()),
             }
         }
         Call::Snapshot { vote } => {
@@ -193,12 +188,12 @@ async fn answer(
             vote,
             last,
             is_trial,
-            is_transfer,
+            transfer_from,
         } => {
             let request = VoteRequest {
                 vote: vote.into(),
                 last_log_id: last.map(Into::into),
-                leadership_transfer: is_transfer,
+                leadership_transfer_from: transfer_from.map(Into::into),
             };
             let response = match is_trial {
                 true => raft.pre_vote(request).await,

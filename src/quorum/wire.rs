@@ -84,7 +84,8 @@ pub enum Call {
         vote: StoredVote,
         last: Option<StoredLogId>,
         is_trial: bool,
-        is_transfer: bool,
+        /// The leader that handed over, and so gave up its lease.
+        transfer_from: Option<StoredVote>,
     },
     Transfer {
         vote: StoredVote,

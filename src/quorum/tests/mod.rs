@@ -5,6 +5,7 @@ mod faults;
 mod file;
 mod group;
 mod messages;
+mod network;
 mod raft;
 
 use std::sync::Arc;

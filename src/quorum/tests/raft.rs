@@ -8,7 +8,7 @@ use std::time::Duration;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse,
 };
 use openraft::testing::log::{StoreBuilder, Suite};
 use openraft::{AnyError, BasicNode, Config, RaftNetworkFactory, RaftNetworkV2, StorageError};
@@ -94,7 +94,7 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
         Ok(self
             .peer()?
             .append_entries(request)
@@ -207,20 +207,6 @@ async fn a_restarted_leader_does_not_write_over_an_acknowledged_entry() {
         election_timeout_max: 1600,
         ..raft_config(&BrokerConfig::default())
     };
-    let run =
-        |config| tokio::time::timeout(DEADLINE, restart_a_leader_that_lost_its_last_entry(config));
-    assert_eq!(
-        run(ours.clone()).await.unwrap(),
-        ["first", "second", "third"]
-    );
-
-    let restoring = Config {
-        enable_leader_restore: None,
-        ..ours
-    };
-    assert_eq!(
-        run(restoring).await.unwrap(),
-        ["first", "third"],
-        "openraft's default loses it"
-    );
+    let run = tokio::time::timeout(DEADLINE, restart_a_leader_that_lost_its_last_entry(ours));
+    assert_eq!(run.await.unwrap(), ["first", "second", "third"]);
 }
