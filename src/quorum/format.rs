@@ -24,6 +24,9 @@ const MEMBERSHIP_ENTRY: u16 = 4;
 const TRUNCATION: u16 = 5;
 const SNAPSHOT: u16 = 6;
 
+/// No real term or index gets this far, and openraft panics if counting on from one overflows.
+const MAX_COUNT: u64 = i64::MAX as u64;
+
 /// One step in the history of the Raft state.
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -35,7 +38,9 @@ pub enum Event {
     Snapshot(SnapshotMeta, Change),
 }
 
-#[derive(Archive, Serialize, Deserialize, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Archive, Serialize, Deserialize, Clone, Copy, Debug, serde::Serialize, serde::Deserialize,
+)]
 pub struct StoredId {
     node: i32,
     directory: Id,
@@ -43,15 +48,20 @@ pub struct StoredId {
 
 #[derive(Archive, Serialize, Deserialize, Debug, serde::Serialize, serde::Deserialize)]
 pub struct StoredVote {
+    #[serde(deserialize_with = "count")]
     term: u64,
     leader: StoredId,
     committed: bool,
 }
 
-#[derive(Archive, Serialize, Deserialize, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Archive, Serialize, Deserialize, Clone, Copy, Debug, serde::Serialize, serde::Deserialize,
+)]
 pub struct StoredLogId {
+    #[serde(deserialize_with = "count")]
     term: u64,
     leader: StoredId,
+    #[serde(deserialize_with = "count")]
     index: u64,
 }
 
@@ -119,7 +129,7 @@ impl Event {
                 payload,
             })
         };
-        Ok(match *kind {
+        let event = match *kind {
             VOTE => Self::Vote(decode::<StoredVote>(body)?.into()),
             BLANK_ENTRY => entry(decode(body)?, EntryPayload::Blank),
             CHANGE_ENTRY => {
@@ -148,7 +158,32 @@ impl Event {
                 Self::Snapshot(meta, open(&records)?)
             }
             kind => return Err(DecodeError::UnknownKind(kind)),
-        })
+        };
+        match event.highest_count() {
+            ..=MAX_COUNT => Ok(event),
+            _ => Err(DecodeError::Malformed),
+        }
+    }
+
+    /// Of all its terms and indexes.
+    fn highest_count(&self) -> u64 {
+        let of = |id: &LogId| id.committed_leader_id().term.max(id.index());
+        match self {
+            Self::Vote(vote) => vote.leader_id.term,
+            Self::Entry(entry) => of(&entry.log_id),
+            Self::Truncation(index) => *index,
+            Self::Snapshot(meta, _) => {
+                let ids = meta.last_log_id.iter().chain(meta.last_membership.log_id());
+                ids.map(of).max().unwrap_or(0)
+            }
+        }
+    }
+}
+
+fn count<'de, D: serde::Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    match serde::Deserialize::deserialize(from)? {
+        count @ ..=MAX_COUNT => Ok(count),
+        _ => Err(serde::de::Error::custom("a term or an index is too large")),
     }
 }
 

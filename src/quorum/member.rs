@@ -40,6 +40,7 @@ pub fn raft_config(config: &BrokerConfig) -> openraft::Config {
         enable_pre_vote: Some(true),
         // A lone voter has no one to hear from or to reassure, so it needs no timer.
         enable_tick: !config.is_alone(),
+        enable_elect: !config.is_alone(),
         // A former leader would raise the term as it starts, without a trial vote, and so unseat
         // the one that has taken over.
         enable_leader_restore: Some(false),
@@ -182,7 +183,7 @@ impl Member {
 
     /// Returns once this run can no longer write to the journal.
     pub async fn stop(&self) {
-        if let Err(error) = self.raft.shutdown().await {
+        if let Err(error) = self.raft.try_shutdown().await {
             tracing::error!("the metadata quorum did not stop cleanly: {error}");
         }
         self.store.close().await;

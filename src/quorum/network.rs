@@ -20,8 +20,8 @@ use super::wire::{Call, Reply};
 
 /// Entries and votes wait for the peer's fsync.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// A follower calls an election after six heartbeat intervals of silence.
-const BEAT_INTERVALS: u32 = 3;
+/// The heartbeat after a lost one must still be answered within the lease, of 3.5 intervals.
+const BEAT_INTERVALS: u32 = 2;
 /// The slowest link that a large message is given time for.
 const BYTES_PER_SECOND: usize = 1 << 20;
 
@@ -53,8 +53,7 @@ impl Link {
         reply.map_err(unreachable)
     }
 
-    /// openraft sends no heartbeat while one is out, so a dead connection must not hold this one until
-    /// the peer calls an election.
+    /// openraft sends no heartbeat while one is out, so a dead connection must not hold it for long.
     async fn beat(&self, call: Call, interval: Duration) -> Result<Reply, Unreachable<Types>> {
         let late = || unreachable(CallError::Unanswered("a heartbeat is overdue".into()));
         let reply = tokio::time::timeout(BEAT_INTERVALS * interval, self.call(call, &[])).await;
@@ -100,6 +99,7 @@ impl RaftNetworkV2<Types> for Link {
             previous: request.prev_log_id.as_ref().map(Into::into),
             committed: request.leader_commit.as_ref().map(Into::into),
         };
+        let last = (request.entries.last().map(|entry| entry.log_id)).or(request.prev_log_id);
         let events = request.entries.into_iter().map(Event::Entry);
         let entries: Vec<_> = events.map(|event| event.to_frame()).collect();
         let reply = match entries[..] {
@@ -107,7 +107,7 @@ impl RaftNetworkV2<Types> for Link {
             _ => self.call(call, &entries).await?,
         };
         Ok(match (reply, request.prev_log_id) {
-            (Reply::AppendedUpTo(last), _) => Ok(last.map(Into::into)),
+            (Reply::AppendedUpTo(id), _) if id.map(Into::into) == last => Ok(last),
             (Reply::Conflict, Some(log_id)) => Err(AppendError::Conflict { log_id, hint: None }),
             (Reply::Vote(vote), _) => Err(AppendError::HigherVote(vote.into())),
             (other, _) => return Err(unreachable(unexpected(&other)).into()),

@@ -63,7 +63,7 @@ impl Plane {
 
     async fn change_members(&self, change: ChangeMembers<RaftId, BasicNode>) -> Result<(), String> {
         let (member, _) = self.mandate()?;
-        // A change of voters takes two entries, which must both find room.
+        // A change of voters takes up to two entries, which must all find room.
         let members = member.metrics().membership_config.nodes().count() as u64;
         let room = (member.store).make_room((members + 1) * 1024, self.spare_for_upkeep());
         room.await.map_err(|error| error.to_string())?;

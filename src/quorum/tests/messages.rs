@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
+use openraft::{EntryPayload, StoredMembership};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -10,7 +11,9 @@ use serde_json::{Value, json};
 use crate::config::Edit;
 use crate::metadata::{Command, Election, Outcome, QuotaName, Resource, TopicRef};
 use crate::quorum::ControlError;
+use crate::quorum::format::Event;
 use crate::quorum::journal::Frame;
+use crate::quorum::types::{Change, Entry, LogId, SnapshotMeta, Term, Vote};
 use crate::quorum::wire::{self, Call, Login, Reply, Request};
 use crate::security::acl::{Operation, PatternFilter, PatternType, Permission, ResourceType};
 
@@ -127,5 +130,48 @@ async fn what_cannot_be_understood_is_named() {
     for length in 0..whole.len() {
         let error = read(&whole[..length]).await.unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
+    }
+}
+
+#[test]
+fn a_term_or_an_index_that_could_overflow_is_refused() {
+    let is_read = |line: &str| match line.split_once(' ').unwrap() {
+        ("Call", json) => serde_json::from_str::<Call>(json).is_ok(),
+        (_, json) => serde_json::from_str::<Reply>(json).is_ok(),
+    };
+    let lines = PINNED.lines().filter(|line| line.contains(r#"{"Vote"#));
+    let lines = Vec::from_iter(lines);
+    assert_eq!(lines.len(), 3);
+    for (count, fits) in [(i64::MAX as u64, true), (u64::MAX, false)] {
+        for (line, field) in lines.iter().flat_map(|it| [(it, "term"), (it, "index")]) {
+            let key = format!(r#""{field}":"#);
+            for (at, _) in line.match_indices(&key) {
+                let (head, tail) = line.split_at(at + key.len());
+                let tail = tail.trim_start_matches(char::is_numeric);
+                assert_eq!(is_read(&format!("{head}{count}{tail}")), fits, "{head}");
+            }
+        }
+        let mut events = vec![
+            Event::Vote(Vote::new(count, 1.into())),
+            Event::Truncation(count),
+        ];
+        for (term, index) in [(count, 1), (1, count)] {
+            let node_id = 1.into();
+            let log_id = LogId::new(Term { term, node_id }, index);
+            let payload = EntryPayload::Blank;
+            events.push(Event::Entry(Entry { log_id, payload }));
+            for (last_log_id, since) in [(Some(log_id), None), (None, Some(log_id))] {
+                let last_membership = StoredMembership::new(since, Default::default());
+                let meta = SnapshotMeta {
+                    last_log_id,
+                    last_membership,
+                };
+                events.push(Event::Snapshot(meta, Change([].into())));
+            }
+        }
+        for event in events {
+            let read = Event::from_frame(&event.to_frame());
+            assert_eq!(read.is_ok(), fits, "{event:?}");
+        }
     }
 }
