@@ -134,6 +134,8 @@ impl<W: Write> Dump<'_, W> {
     fn log(&mut self, path: &Path, base: Offset) -> io::Result<String> {
         let (mut batches, mut records, mut next) = (0, 0, base);
         let (mut reader, mut scratch) = (LogReader::new(path), Vec::new());
+        // The position of the batch before, if a gap came before that one.
+        let mut after_gap = None;
         loop {
             let (position, batch) = match reader.next() {
                 Ok(Some(found)) => found,
@@ -146,11 +148,16 @@ impl<W: Write> Dump<'_, W> {
             let header = &batch.header;
             self.detail(format_args!("position: {position} {}", Described(&batch)))?;
             if header.base_offset < next || header.last_offset() < header.base_offset {
-                self.fault(
-                    path,
-                    format!("at position {position}: the offsets go backwards"),
-                )?;
+                // No checksum covers an offset, so either batch may have the wrong one.
+                let reason = match after_gap {
+                    Some(at) => {
+                        format!("at position {at}: the offsets jump, and then go backwards")
+                    }
+                    None => format!("at position {position}: the offsets go backwards"),
+                };
+                self.fault(path, reason)?;
             }
+            after_gap = (header.base_offset > next).then_some(position);
             batches += 1;
             next = Offset(header.last_offset().0.saturating_add(1));
             let mut fault = None;

@@ -25,6 +25,7 @@ mod maintenance;
 mod manual_links;
 mod open_files;
 mod positions;
+mod repair;
 mod security;
 mod settings;
 mod topics;
