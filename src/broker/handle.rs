@@ -181,7 +181,7 @@ impl Broker {
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, BrokerError> {
         let descriptors = Descriptors::new(runtime::raise_open_file_limit(), cores.len());
-        let budget = Budget::new(&config, runtime::memory_limit_bytes(), cores.len());
+        let budget = Budget::new(&config, runtime::default_budget_bytes(), cores.len());
         let listeners = config.open_listeners().map_err(error)?;
         let has_tls = (listeners.clients.iter()).any(|it| it.settings.protocol.has_tls());
         let affordable = budget.connections(has_tls);

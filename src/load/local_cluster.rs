@@ -1,4 +1,4 @@
-//! What makes brokers on this machine a cluster: their ids, ports, voter list and cores.
+//! What makes brokers on this machine a cluster: their ids, ports, voter list, cores and memory.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
@@ -8,9 +8,11 @@ use std::process::{Command, Stdio};
 use socket2::{Domain, Socket, Type};
 
 use super::{Error, cannot};
-use crate::runtime::confine_child;
+use crate::runtime::{confine_child, default_budget_bytes};
 
 const MAX_VOTERS: usize = 3;
+/// The share is given as a variable, so that a flag overrides it.
+const BUDGET_VARIABLE: &str = "HAYASE_MEMORY_BUDGET_BYTES";
 
 /// The addresses of brokers on loopback, whose node ids are their index plus one.
 pub struct LocalCluster {
@@ -84,6 +86,10 @@ impl LocalCluster {
                 "--set=controller.quorum.voters={}",
                 voters.join(",")
             ));
+            if std::env::var_os(BUDGET_VARIABLE).is_none() {
+                let share_bytes = default_budget_bytes() / self.listeners.len();
+                command.env(BUDGET_VARIABLE, share_bytes.to_string());
+            }
         }
         command.stdin(Stdio::null()).process_group(0);
         confine_child(&mut command, share_of(cores, index, self.listeners.len()))

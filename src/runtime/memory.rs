@@ -3,10 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The lowest limit of this process's cgroup and its ancestors, or the machine's memory if that is
-/// less. `None` where `/proc` is hidden.
-pub fn memory_limit_bytes() -> Option<u64> {
-    lowest_limit(|path| fs::read_to_string(path).ok())
+/// Stands for the limit where `/proc` is hidden.
+const ASSUMED_LIMIT_BYTES: u64 = 2 << 30;
+
+/// Half of the lowest limit of this process's cgroup and its ancestors, or of the machine's memory if
+/// that is less. The other half is left to what is stored, to sockets and to the page cache.
+pub fn default_budget_bytes() -> usize {
+    let limit_bytes = lowest_limit(|path| fs::read_to_string(path).ok());
+    (limit_bytes.unwrap_or(ASSUMED_LIMIT_BYTES) / 2) as usize
 }
 
 /// Hands the kernel the pages that the allocator keeps for this thread, which it would otherwise do

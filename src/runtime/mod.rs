@@ -37,7 +37,7 @@ pub use host::*;
 pub use mailbox::{Mailbox, bridge, reply};
 #[cfg(feature = "unstable-internals")]
 pub use memory::MemoryCgroup;
-pub use memory::{memory_limit_bytes, release_free_memory};
+pub use memory::{default_budget_bytes, release_free_memory};
 pub use probe::{StartError, check_host};
 pub use ring::{RingUse, ring_use};
 pub use socket::{Acceptor, Socket, Traffic};

@@ -191,7 +191,7 @@ mod tests {
     const POOL_BYTES: usize = 64 << 20;
 
     fn buffers() -> Buffers {
-        Buffers::new(&Budget::new(&BrokerConfig::default(), Some(1 << 40), 1))
+        Buffers::new(&Budget::new(&BrokerConfig::default(), 1 << 39, 1))
     }
 
     fn held_bytes(buffers: &Buffers) -> usize {

@@ -8,8 +8,6 @@ pub const CONNECTION_BYTES: usize = 8192;
 /// With its keys, and the records that it has read too far.
 const TLS_CONNECTION_BYTES: usize = 48 << 10;
 const LEAST_SHARD_BYTES: usize = 16 << 20;
-/// Stands for the limit where the host does not tell it.
-const ASSUMED_LIMIT_BYTES: u64 = 2 << 30;
 /// More than these would make no shard faster.
 const AMPLE_FRAME_BYTES: usize = 384 << 20;
 const AMPLE_BUFFER_BYTES: usize = 64 << 20;
@@ -39,11 +37,9 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// The other half of `limit_bytes` is left to what is stored, to sockets and to the page cache.
-    pub fn new(config: &BrokerConfig, limit_bytes: Option<u64>, shards: usize) -> Self {
+    pub fn new(config: &BrokerConfig, default_bytes: usize, shards: usize) -> Self {
         let given = |bytes: i64| usize::try_from(bytes).ok().filter(|&bytes| bytes > 0);
-        let half = (limit_bytes.unwrap_or(ASSUMED_LIMIT_BYTES) / 2) as usize;
-        let shard = (given(config.memory_budget_bytes).unwrap_or(half) / shards)
+        let shard = (given(config.memory_budget_bytes).unwrap_or(default_bytes) / shards)
             .clamp(LEAST_SHARD_BYTES, usize::MAX / 2 / shards);
         let queued = given(config.queued_max_request_bytes).map(|bytes| bytes / shards);
         Self {
@@ -79,6 +75,6 @@ mod tests {
     fn the_least_budget_holds_full_responses_from_two_leaders() {
         let config = BrokerConfig::default();
         let response = Buffers::size_for(config.replica_fetch_response_max_bytes as usize);
-        assert!(Budget::new(&config, Some(1), 8).fetched_bytes >= 2 * response);
+        assert!(Budget::new(&config, 1, 8).fetched_bytes >= 2 * response);
     }
 }

@@ -173,8 +173,7 @@ mod tests {
 
     /// 32 MiB for frames of each size, 48 MiB for work, and 24 MiB for sending and for sessions.
     fn memory() -> Rc<Memory> {
-        let limit_bytes = Some(768 << 20);
-        Memory::new(Budget::new(&BrokerConfig::default(), limit_bytes, 1))
+        Memory::new(Budget::new(&BrokerConfig::default(), 384 * MIB, 1))
     }
 
     fn holders<const N: usize>(memory: &Rc<Memory>) -> [Rc<Holder>; N] {

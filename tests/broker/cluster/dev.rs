@@ -120,6 +120,26 @@ fn a_data_directory_is_kept_and_no_broker_outlives_a_kill() {
 }
 
 #[test]
+fn the_brokers_share_one_memory_budget_unless_it_is_set() {
+    let budgets_mib = |arguments| {
+        let dev = Dev::spawn(arguments);
+        dev.shell();
+        let budget = |line: &str| {
+            let (_, rest) = line.split_once("memory.budget.bytes is ")?;
+            rest.split_once(' ')?.0.parse::<u64>().ok()
+        };
+        wait_for("each broker's budget", || {
+            let found = Vec::from_iter(dev.read("log").lines().filter_map(budget));
+            (found.len() == dev.pids().len()).then_some(found)
+        })
+    };
+    let whole = budgets_mib("--port 0 --brokers 1")[0];
+    assert_eq!(budgets_mib("--port 0 --brokers 2"), [whole / 2; 2]);
+    let given = "--port 0 --brokers 2 --set memory.budget.bytes=4294967296";
+    assert_eq!(budgets_mib(given), [4096; 2]);
+}
+
+#[test]
 fn a_start_that_fails_says_why_and_leaves_no_process() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();
