@@ -78,6 +78,8 @@ def member(job):
         auto_commit_interval_ms=200,
     )
     consumer.subscribe([job.topic])
+    # A join that comes before the metadata can stall the client: see docs/compatibility.md.
+    consumer.topics()
     for _ in common.until_terminated():
         poll(consumer)
     consumer.close()
