@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::net::TcpListener;
 
+use hayase::runtime::{allowed_cores, pin_thread};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -133,10 +134,16 @@ fn the_brokers_share_one_memory_budget_unless_it_is_set() {
             (found.len() == dev.pids().len()).then_some(found)
         })
     };
-    let whole = budgets_mib("--port 0 --brokers 1")[0];
-    assert_eq!(budgets_mib("--port 0 --brokers 2"), [whole / 2; 2]);
-    let given = "--port 0 --brokers 2 --set memory.budget.bytes=4294967296";
-    assert_eq!(budgets_mib(given), [4096; 2]);
+    // A budget is rounded down to a multiple of the shards, so each broker is kept to one.
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            pin_thread(allowed_cores()[0]).unwrap();
+            let whole = budgets_mib("--port 0 --brokers 1")[0];
+            assert_eq!(budgets_mib("--port 0 --brokers 2"), [whole / 2; 2]);
+            let given = "--port 0 --brokers 2 --set memory.budget.bytes=4294967296";
+            assert_eq!(budgets_mib(given), [4096; 2]);
+        });
+    });
 }
 
 #[test]
