@@ -215,6 +215,9 @@ class Comparison:
             f"TCP's congestion control was {host.congestion_control()}. Before each run that "
             "writes much, the page cache was filled.",
             f"Kafka ran on JDK {jdk()[1]} with {profile}, after {arguments.jvm_warmup} s of load.",
+            "By their defaults, Hayase and the floor synced every write before acknowledging it, "
+            "and Kafka did not. Kafka synced where a workload sets flush.messages=1, as the "
+            "durable ones do.",
         ]
         if not arguments.tune and any("durable" in workload for workload in workloads):
             threads = max(profiles()[DURABLE_PROFILE].io_threads, self.profile.io_threads)

@@ -66,7 +66,7 @@ def run_placed(session: Session, workload: str, place: str, name: str, load: lis
             shape = [f"--topic={place}", f"--topics={TOPICS}", "--consumers=1", *SHAPES[workload]]
             session.fill_page_cache(workload)
             report = session.bench(name, workload_file(workload), *broker.flags(), *shape, *load)
-        # Deleting spares the stop a sync of all that was written.
+        # Deleting frees the disk for the next run.
         topics = [f"{place}-{index}" for index in range(TOPICS)]
         run(session.binary, "topic", "delete", "-b", broker.bootstrap, *topics)
         broker.nodes[0].stop()

@@ -59,7 +59,7 @@ AXES = {
         Point(
             "1,000 segments, 256 files", partitions=4, log_mib=1000, segment_mib=1, open_files=256
         ),
-        # Most of these sync after each write.
+        # Most of these open and close a file for each write.
         Point("1,000 partitions, 256 files", partitions=1000, open_files=256, rate=500),
     ],
 }

@@ -1,4 +1,4 @@
-# Every write is synced before it is acknowledged.
+# Every write is synced before it is acknowledged: Hayase's default, which Kafka has to be asked for.
 record-size: 1KiB
 batch-size: 16KiB
 request-size: 16KiB

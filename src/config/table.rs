@@ -290,10 +290,10 @@ table! {
         /// The longest that a deleted segment's files stay on disk. They go at once.
         file_delete_delay_ms: i64 = Setting::new("log.segment.delete.delay.ms", Long(0), "60000")
             .topic("file.delete.delay.ms");
-        /// Records between fsyncs. With 1, nothing is acknowledged before it is on disk.
-        flush_messages: i64 = Setting::new("log.flush.interval.messages", Long(1), NEVER)
+        /// Records between fsyncs. With 1, nothing is acknowledged or shown before it is on disk. Internal topics always have 1.
+        flush_messages: i64 = Setting::new("log.flush.interval.messages", Long(1), "1")
             .topic("flush.messages");
-        /// The longest that a record waits for an fsync.
+        /// The longest that a record waits for an fsync, where `flush.messages` is above 1.
         flush_ms: i64 = Setting::unset("log.flush.interval.ms", Long(0))
             .synonyms(const { &[Key::new("log.flush.scheduler.interval.ms", Long(0)).or(NEVER)] })
             .topic("flush.ms");

@@ -1,5 +1,6 @@
 //! A topic and its partitions, as an image holds them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::command::{Refusal, TopicSummary};
@@ -59,6 +60,16 @@ impl Topic {
             overrides: self.overrides.clone(),
         }
     }
+}
+
+/// The topic-level settings that are in effect. An internal topic syncs every write, whatever it or
+/// the broker has been given: a lost commit or transaction state would harm every other topic.
+pub(super) fn effective_overrides<'a>(name: &str, given: &'a Overrides) -> Cow<'a, Overrides> {
+    let mut overrides = Cow::Borrowed(given);
+    if is_internal(name) {
+        (overrides.to_mut()).insert("flush.messages".into(), "1".into());
+    }
+    overrides
 }
 
 /// The minimum ISR where nobody has set one.

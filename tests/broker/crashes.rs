@@ -155,12 +155,11 @@ impl Load {
     }
 }
 
-fn create_topic(broker: &Broker, flush_messages: i64) {
-    let flush_messages = flush_messages.to_string();
-    let configs = [
-        ("segment.bytes", "1048576"),
-        ("flush.messages", &flush_messages),
-    ];
+/// The topic setting with which no write waits for a sync.
+pub const UNSYNCED: (&str, &str) = ("flush.messages", "9223372036854775807");
+
+fn create_topic(broker: &Broker, configs: &[(&str, &str)]) {
+    let configs = [&[("segment.bytes", "1048576")], configs].concat();
     broker
         .client()
         .create_topic_with(TOPIC, PARTITIONS, &configs);
@@ -169,7 +168,7 @@ fn create_topic(broker: &Broker, flush_messages: i64) {
 #[test]
 fn kill_9_under_load_loses_and_duplicates_nothing() {
     let mut broker = Broker::start_with(&[("log.flush.offset.checkpoint.interval.ms", "40")]);
-    create_topic(&broker, i64::MAX);
+    create_topic(&broker, &[UNSYNCED]);
     let mut load = Load::new(&broker);
     for round in 0..rounds() {
         load.interrupt(broker.address(), || broker.kill());
@@ -196,10 +195,10 @@ fn cut_power_under_load(load: &mut Load, broker: &mut Broker, volume: &Volume) {
 }
 
 #[test]
-fn with_flush_messages_1_a_power_cut_loses_and_duplicates_nothing() {
+fn by_default_a_power_cut_loses_and_duplicates_nothing() {
     let Some(volume) = Volume::xfs() else { return };
     let mut broker = broker_on(&volume);
-    create_topic(&broker, 1);
+    create_topic(&broker, &[]);
     let mut load = Load::new(&broker);
     for _ in 0..rounds() {
         cut_power_under_load(&mut load, &mut broker, &volume);
@@ -211,7 +210,7 @@ fn with_flush_messages_1_a_power_cut_loses_and_duplicates_nothing() {
 fn without_flushing_a_power_cut_leaves_a_log_that_opens() {
     let Some(volume) = Volume::xfs() else { return };
     let mut broker = broker_on(&volume);
-    create_topic(&broker, i64::MAX);
+    create_topic(&broker, &[UNSYNCED]);
     let mut lost = 0;
     for _ in 0..rounds() {
         let mut load = Load::new(&broker);
@@ -250,7 +249,7 @@ fn flush_ms_syncs_a_quiet_partition() {
     let mut broker = broker_on(&volume);
     broker
         .client()
-        .create_topic_with(TOPIC, 1, &[("flush.ms", "20")]);
+        .create_topic_with(TOPIC, 1, &[UNSYNCED, ("flush.ms", "20")]);
     broker.client().append(TOPIC, 0, batch(&["a", "b"]));
     let checkpoint = broker.data_dir().join("recovery-point-offset-checkpoint");
     wait_until("a sync", || {
@@ -267,7 +266,7 @@ fn flush_ms_syncs_a_quiet_partition() {
 fn a_full_disk_refuses_writes_serves_reads_and_recovers() {
     for volume in [Volume::tmpfs(), Volume::xfs()].into_iter().flatten() {
         let mut broker = broker_on(&volume);
-        create_topic(&broker, i64::MAX);
+        create_topic(&broker, &[UNSYNCED]);
         let mut load = Load::new(&broker);
         load.interrupt(broker.address(), || volume.fill());
         let refused = |broker: &Broker| {
@@ -315,7 +314,7 @@ fn a_full_disk_refuses_writes_serves_reads_and_recovers() {
 #[test]
 fn steady_syncs_neither_starve_rolled_segments_nor_hide_records_after_a_crash() {
     let mut broker = Broker::start();
-    create_topic(&broker, 1);
+    create_topic(&broker, &[]);
     let mut load = Load::new(&broker);
     let folder = broker.data_dir().join("ledger-0");
     load.interrupt(broker.address(), || {

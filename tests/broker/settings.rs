@@ -130,6 +130,26 @@ fn alter_configs_reverts_what_it_leaves_out() {
 }
 
 #[test]
+fn only_a_users_topic_can_opt_out_of_syncs() {
+    let broker = Broker::start_with(&[("offsets.topic.num.partitions", "1")]);
+    let mut client = broker.client();
+    client.create_topic_with("t", 1, &[("flush.ms", "1000")]);
+    let default = describe(&mut client, TOPIC, "flush.messages");
+    assert_eq!(default, ("1".into(), 5));
+
+    client.set_broker_config(1, "log.flush.interval.messages", Some("7"));
+    assert_eq!(describe(&mut client, TOPIC, "flush.messages").0, "7");
+    for internal in ["__consumer_offsets", "__transaction_state"] {
+        client.create_topic(internal, 1);
+        for given in [None, Some("9")] {
+            client.set_topic_config(internal, "flush.messages", given);
+            let described = describe(&mut client, (2, internal), "flush.messages");
+            assert_eq!(described.0, "1");
+        }
+    }
+}
+
+#[test]
 fn lists_are_edited_and_a_refused_change_changes_nothing() {
     let broker = Broker::start();
     let mut client = broker.client();

@@ -26,7 +26,7 @@ fn each_profile_starts_a_broker_that_acts_on_all_of_it() {
     for (profile, key, value) in [
         ("throughput", "max.message.bytes", "4000000"),
         ("latency", "segment.bytes", "134217728"),
-        ("durability", "flush.messages", "1"),
+        ("durability", "min.insync.replicas", "2"),
     ] {
         let path = file(&format!("{profile}.properties"));
         let broker = Broker::builder().file(path).start();

@@ -110,6 +110,10 @@ pub const ALLOWED: &[Difference] = &[
         lines: &["describe-configs/all v4 *.configs[min.insync.replicas].config_source: 3 -> 5"],
     },
     Difference {
+        why: "Every write is synced by default.",
+        lines: &["*.configs[flush.messages].value: *"],
+    },
+    Difference {
         why: "node.id has a default.",
         lines: &["describe-configs/broker v4 *.configs[node.id].synonyms*"],
     },

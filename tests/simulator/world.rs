@@ -231,8 +231,8 @@ impl World {
     fn create_topic(&mut self) {
         let plan = &self.env.plan;
         let mut configs = vec![("min.insync.replicas", plan.min_isr.to_string())];
-        if plan.regime == Regime::Synced {
-            configs.push(("flush.messages", "1".into()));
+        if plan.regime != Regime::Synced {
+            configs.push(("flush.messages", i64::MAX.to_string()));
         }
         let topics = vec![NewTopic {
             name: "t".into(),

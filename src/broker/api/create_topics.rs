@@ -82,7 +82,7 @@ fn new_topic(asked: CreatableTopic, config: &BrokerConfig) -> NewTopic {
 }
 
 fn configs(image: &ClusterImage, topic: &TopicSummary) -> Vec<CreatableTopicConfigs> {
-    let settings = image.describe_topic(&topic.overrides, topic.replication_factor);
+    let settings = image.describe_topic(&topic.name, &topic.overrides, topic.replication_factor);
     let configs = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(StrBytes::from_static_str(setting.name))

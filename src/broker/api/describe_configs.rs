@@ -56,7 +56,7 @@ fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<Description
     Ok(match resource {
         Resource::Topic(name) => {
             let topic = admin::find_topic(image, name)?;
-            image.describe_topic(&topic.overrides, topic.replication_factor())
+            image.describe_topic(name, &topic.overrides, topic.replication_factor())
         }
         Resource::Broker(_) => image.layers().describe_broker(),
         Resource::Cluster => image.layers().describe_cluster(),

@@ -70,10 +70,10 @@ impl Traffic {
             frames_per_request,
             window: frames_per_request * workload.in_flight,
             max_lag_frames: workload.records_in(workload.max_lag) / records as u64,
-            syncs: workload
-                .topic_config
-                .get("flush.messages")
-                .is_some_and(|count| count == "1"),
+            // As Hayase does, unless the workload opts out.
+            syncs: (workload.topic_config.get("flush.messages"))
+                .or(workload.broker_config.get("log.flush.interval.messages"))
+                .is_none_or(|count| count == "1"),
             acked_frames: 0.into(),
             read_bytes: 0.into(),
             server_cpu_ns: 0.into(),

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::broker::Broker;
 use super::access::Access;
-use super::topic::{MIN_ISR_KEY, PartitionState, Topic, given_min_isr, usual_min_isr};
+use super::topic::{
+    MIN_ISR_KEY, PartitionState, Topic, effective_overrides, given_min_isr, usual_min_isr,
+};
 use crate::config::{BrokerConfig, Description, Layers, Overrides, TopicConfig};
 use crate::protocol::{NodeId, PartitionId, TopicId};
 
@@ -171,10 +173,15 @@ impl ClusterImage {
         }
     }
 
-    /// Every setting of a topic with these overrides and this replication factor.
-    pub fn describe_topic(&self, overrides: &Overrides, factor: usize) -> Vec<Description> {
+    /// Every setting of a topic with this name, these overrides and this replication factor.
+    pub fn describe_topic(
+        &self,
+        name: &str,
+        overrides: &Overrides,
+        factor: usize,
+    ) -> Vec<Description> {
         let layers = Layers {
-            topic: overrides,
+            topic: &effective_overrides(name, overrides),
             ..self.layers()
         };
         let mut settings = layers.describe_topic();

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::{Broker, ClusterImage, lookalike_key};
 use crate::config::{Layers, Overrides, TopicConfig};
 use crate::metadata::record::{self, Id, Record};
-use crate::metadata::topic::{PartitionState, Topic, given_min_isr};
+use crate::metadata::topic::{PartitionState, Topic, effective_overrides, given_min_isr};
 use crate::protocol::{NodeId, TopicId};
 
 /// A folder of a topic that was deleted longer ago than this many deletions is set aside instead
@@ -20,7 +20,8 @@ const REMEMBERED_DELETIONS: usize = 100_000;
 pub struct Misfit(Box<Record>);
 
 impl ClusterImage {
-    fn config_for(&self, overrides: &Overrides) -> Arc<TopicConfig> {
+    fn config_for(&self, name: &str, overrides: &Overrides) -> Arc<TopicConfig> {
+        let overrides = &*effective_overrides(name, overrides);
         if overrides.is_empty() {
             return self.default_config.clone();
         }
@@ -77,7 +78,8 @@ impl ClusterImage {
             Record::TopicRemoved(removed) => self.remove_topic(topic_id(removed.topic)),
             Record::TopicSettings(settings) => {
                 let overrides = settings.values.iter().cloned().collect();
-                let config = self.config_for(&overrides);
+                let name = &self.topic_by_id(topic_id(settings.topic))?.name;
+                let config = self.config_for(name, &overrides);
                 let min_isr = given_min_isr(&overrides).or(self.default_min_isr);
                 let topic = self.topic_mut(topic_id(settings.topic))?;
                 topic.given_min_isr = min_isr;
@@ -89,7 +91,7 @@ impl ClusterImage {
                 self.default_config = Arc::new(TopicConfig::resolve(&self.layers()));
                 let configs = self
                     .topics()
-                    .map(|topic| (topic.id, self.config_for(&topic.overrides)));
+                    .map(|topic| (topic.id, self.config_for(&topic.name, &topic.overrides)));
                 for (id, config) in configs.collect::<Vec<_>>() {
                     self.topic_mut(id)?.config = config;
                 }
@@ -142,7 +144,7 @@ impl ClusterImage {
             self.lookalikes.insert_mut(key, name.clone());
         }
         self.by_name.insert_mut(name.clone(), id);
-        let config = self.default_config.clone();
+        let config = self.config_for(&name, Layers::NONE.topic);
         let topic = Topic {
             id,
             name,

@@ -119,7 +119,7 @@ fn the_minimum_is_two_from_three_replicas_on_and_never_above_the_replicas() {
         assert_eq!(cluster.min_isr(), usual);
         let shown = cluster
             .image
-            .describe_topic(&Default::default(), factor as usize);
+            .describe_topic("t", &Default::default(), factor as usize);
         let shown = shown
             .into_iter()
             .find(|it| it.name == "min.insync.replicas");

@@ -183,10 +183,11 @@ fn a_full_disk_refuses_commits_and_disturbs_nothing_else() {
 }
 
 #[test]
-fn with_flush_messages_1_a_commit_survives_a_power_cut() {
+fn a_commit_survives_a_power_cut_whatever_the_flush_settings() {
     let Some(volume) = Volume::xfs() else { return };
     let builder = Broker::builder().data_dir(volume.path().join("data"));
-    let mut broker = start_from(builder, &[("log.flush.interval.messages", "1")]);
+    let mut broker = start_from(builder, &[("log.flush.interval.messages", "1000")]);
+    (broker.client()).set_topic_config(OFFSETS_TOPIC, "flush.messages", Some("1000"));
     let mut member = Member::new(&broker, "g").settle();
     assert_eq!(member.commit(0, 1), None);
     volume.cut_power();
