@@ -15,6 +15,7 @@ pub mod folder;
 pub(crate) mod fuzz;
 pub mod index;
 mod log;
+pub mod lost;
 mod open_files;
 mod producers;
 mod scan;

@@ -52,7 +52,7 @@ pub struct BatchHeader {
 
 impl BatchHeader {
     /// The header of a batch that has no records and no producer yet.
-    pub(super) const BLANK: Self = Self {
+    pub(crate) const BLANK: Self = Self {
         base_offset: Offset(0),
         length: (HEADER_BYTES - LENGTH_PREFIX_BYTES) as i32,
         leader_epoch: LeaderEpoch(-1),
