@@ -235,6 +235,8 @@ impl Consumers {
         self.raise_epoch(now);
         // The time of this record is when the retention of an empty group's offsets starts.
         if self.is_empty() {
+            // Nobody is left to share a run of the assignor with the next member.
+            self.next_assignment_ms = now.steady_ms;
             self.change(Change::TargetEpoch(Some(TargetEpoch {
                 epoch: self.live.group.epoch,
                 made_ms: now.wall_ms,

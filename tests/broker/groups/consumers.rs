@@ -11,10 +11,10 @@ const AT_ONCE: (&str, &str) = ("group.consumer.assignment.interval.ms", "0");
 
 /// A member of the group `g`. It holds its next heartbeat, which says everything.
 #[derive(Clone)]
-struct Consumer(ConsumerGroupHeartbeatRequest);
+pub struct Consumer(ConsumerGroupHeartbeatRequest);
 
 impl Consumer {
-    fn new(id: &str, regex: &str) -> Self {
+    pub fn new(id: &str, regex: &str) -> Self {
         Self(message!(ConsumerGroupHeartbeatRequest;
             group_id: group_id("g"), member_id: text(id), rebalance_timeout_ms: 300_000,
             subscribed_topic_regex: Some(text(regex)), topic_partitions: Some(vec![])))
@@ -34,7 +34,7 @@ impl Consumer {
     }
 
     #[track_caller]
-    fn await_partitions(&mut self, client: &mut Client, count: usize) {
+    pub fn await_partitions(&mut self, client: &mut Client, count: usize) {
         wait_until("the partitions", || self.beat(client) == Ok(count));
     }
 }
@@ -65,6 +65,16 @@ fn an_assignment_follows_the_topics_and_outlives_a_kill() {
     broker.kill_and_restart();
     a.await_partitions(&mut broker.client(), 5);
     assert_eq!(a.0.member_epoch, epoch);
+}
+
+#[test]
+fn the_first_member_of_a_group_that_was_just_emptied_is_assigned_at_once() {
+    let broker = start(&[("group.consumer.assignment.interval.ms", "15000")]);
+    let (mut client, mut a) = (broker.client(), Consumer::new("a", TOPIC));
+    a.await_partitions(&mut client, 4);
+    let leave = a.0.with_member_epoch(-1);
+    assert_eq!(client.call(1, &leave).error_code, 0);
+    assert_eq!(Consumer::new("b", TOPIC).beat(&mut client), Ok(4));
 }
 
 #[test]
