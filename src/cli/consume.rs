@@ -17,8 +17,8 @@ use super::options::{Cluster, parse_position};
 use super::output::{Output, Stop, json, remark, with_output};
 use super::{Failure, refuse_arguments};
 use crate::client::{
-    Admin, ConnectionConfig, Consumer, ConsumerConfig, Error, GroupConfig, GroupConsumer,
-    IsolationLevel, OffsetReset, Position, Record, TopicPartition,
+    Admin, ConnectionConfig, Consumer, ConsumerConfig, Error, ErrorKind, GroupConfig,
+    GroupConsumer, IsolationLevel, OffsetJump, OffsetReset, Position, Record, TopicPartition,
 };
 use crate::plain::escaped_except;
 
@@ -95,23 +95,32 @@ impl Source {
         }
     }
 
-    /// Whether each partition that it reads has got to its offset in `ends`.
-    fn has_reached(&mut self, ends: &BTreeMap<TopicPartition, i64>) -> Result<bool, Error> {
-        let assignment = match self {
-            Self::Partitions(consumer) => consumer.assignment(),
-            Self::Group(consumer) if consumer.generation().is_some() => consumer.assignment(),
-            Self::Group(_) => return Ok(false),
-        };
-        for each in &assignment {
-            let position = match self {
-                Self::Partitions(consumer) => consumer.position(&each.topic, each.partition)?,
-                Self::Group(consumer) => consumer.position(&each.topic, each.partition)?,
-            };
-            if ends.get(each).is_some_and(|end| position < *end) {
-                return Ok(false);
-            }
+    fn take_jump(&mut self) -> Option<OffsetJump> {
+        match self {
+            Self::Partitions(consumer) => consumer.take_jump(),
+            Self::Group(consumer) => consumer.take_jump(),
         }
-        Ok(true)
+    }
+
+    fn has_ended(&self) -> bool {
+        match self {
+            Self::Partitions(consumer) => consumer.has_ended(),
+            Self::Group(consumer) => consumer.has_ended(),
+        }
+    }
+}
+
+/// An obstacle that has not gone away.
+struct Stall {
+    since: Instant,
+    /// `None` if it is the whole cluster's.
+    partition: Option<TopicPartition>,
+}
+
+impl Stall {
+    fn is_ended_by(&self, record: &Record<'_>) -> bool {
+        (self.partition.as_ref())
+            .is_none_or(|it| it.partition == record.partition() && it.topic == record.topic())
     }
 }
 
@@ -131,18 +140,9 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
             .then(|| admin.offsets_under(args.isolation_level, &partitions, Position::End))
             .transpose()?;
         drop(admin);
-        let mut source = args.open(connection, &partitions)?;
-        let ends: Option<BTreeMap<_, _>> =
-            ends.map(|ends| partitions.into_iter().zip(ends).collect());
-        // It would count as having reached the end before the broker could object.
-        if let Position::Offset(from) = args.from
-            && let Some((partition, end)) = ends.iter().flatten().find(|(_, end)| **end < from)
-        {
-            return Err(Stop::Failed(format!(
-                "{partition}: offset out of range: the end is at {end}"
-            )));
-        }
-        args.print_records(&mut source, ends.as_ref(), timeout, out)?;
+        let ends = ends.map(|ends| partitions.iter().cloned().zip(ends).collect());
+        let mut source = args.open(connection, &partitions, ends)?;
+        args.print_records(&mut source, timeout, out)?;
         out.flush()?;
         Ok(source.commit()?)
     })
@@ -172,24 +172,34 @@ impl Args {
         &self,
         connection: ConnectionConfig,
         partitions: &[TopicPartition],
+        ends: Option<BTreeMap<TopicPartition, i64>>,
     ) -> Result<Source, Error> {
+        let mut config = ConsumerConfig::new(connection.clone());
+        config.isolation_level = self.isolation_level;
+        if ends.is_some() {
+            // All that it wants is there already.
+            config.fetch_max_wait = Duration::from_millis(10);
+        }
         if let Some(group) = &self.group {
-            let mut config = GroupConfig::new(connection, group);
-            // A record may be committed only once it has left the output buffer.
-            config.auto_commit = None;
-            config.consumer.isolation_level = self.isolation_level;
-            config.consumer.reset = if self.from == Position::End {
+            config.reset = if self.from == Position::End {
                 OffsetReset::Latest
             } else {
                 OffsetReset::Earliest
             };
-            let mut consumer = GroupConsumer::connect(config)?;
+            let mut group = GroupConfig::new(connection, group);
+            // A record may be committed only once it has left the output buffer.
+            (group.consumer, group.auto_commit) = (config, None);
+            let mut consumer = GroupConsumer::connect(group)?;
+            if let Some(ends) = ends {
+                consumer.stop_at(ends);
+            }
             consumer.subscribe(&self.topics)?;
             return Ok(Source::Group(consumer));
         }
-        let mut config = ConsumerConfig::new(connection);
-        config.isolation_level = self.isolation_level;
         let mut consumer = Consumer::connect(config)?;
+        if let Some(ends) = ends {
+            consumer.stop_at(ends);
+        }
         for each in partitions {
             consumer.assign(&each.topic, each.partition, self.from)?;
         }
@@ -199,14 +209,13 @@ impl Args {
     fn print_records(
         &self,
         source: &mut Source,
-        ends: Option<&BTreeMap<TopicPartition, i64>>,
         timeout: Duration,
         out: &mut Output,
     ) -> Result<(), Stop> {
         let interrupted = watch_signals()?;
         let is_terminal = io::stdout().is_terminal();
         let (mut printed, mut committed) = (0, 0);
-        let (mut ticked_at, mut stuck_since) = (Instant::now(), None);
+        let (mut ticked_at, mut stall) = (Instant::now(), None::<Stall>);
         while self.count.is_none_or(|count| printed < count) && !interrupted.load(Ordering::Relaxed)
         {
             // Output is flushed before any wait, and otherwise only when its buffer is full.
@@ -215,11 +224,24 @@ impl Args {
             } else {
                 Duration::ZERO
             };
-            if let Some(record) = source.poll(patience)? {
-                self.print(&record, is_terminal, out)?;
-                (printed, stuck_since) = (printed + 1, None);
-            } else {
-                out.flush()?;
+            let outcome = match source.poll(patience) {
+                Ok(Some(record)) => {
+                    self.print(&record, is_terminal, out)?;
+                    stall.take_if(|stall| stall.is_ended_by(&record));
+                    printed += 1;
+                    Ok(())
+                }
+                Ok(None) => Ok(out.flush()?),
+                Err(error) => Err(error),
+            };
+            while let Some(jump) = source.take_jump() {
+                remark(format_args!("warning: {jump}"));
+            }
+            match outcome {
+                Err(error) if error.kind() == ErrorKind::Corrupt => {
+                    remark(format_args!("warning: {error}; fetching it again"));
+                }
+                outcome => outcome?,
             }
             if ticked_at.elapsed() < TICK {
                 continue;
@@ -233,33 +255,36 @@ impl Args {
                     ));
                 }
             }
-            if ends.map(|ends| source.has_reached(ends)).transpose()? == Some(true) {
+            if self.exit_at_end && source.has_ended() {
                 break;
             }
             ticked_at = Instant::now();
-            self.check_obstacle(source.obstacle(), timeout, &mut stuck_since)?;
+            self.check_obstacle(source.obstacle(), timeout, &mut stall)?;
         }
         Ok(())
     }
 
     /// A run that is meant to end gives up on an unreachable cluster. One that follows a topic
-    /// says so and waits.
+    /// says so and waits. Either gives up on damage that is not mended in time.
     fn check_obstacle(
         &self,
         obstacle: Option<Error>,
         timeout: Duration,
-        stuck_since: &mut Option<Instant>,
+        stall: &mut Option<Stall>,
     ) -> Result<(), Stop> {
         let Some(error) = obstacle else {
-            *stuck_since = None;
+            *stall = None;
             return Ok(());
         };
-        if stuck_since.get_or_insert_with(Instant::now).elapsed() >= timeout {
-            if self.exit_at_end || self.count.is_some() {
-                return Err(error.into());
-            }
+        let since = stall.take().map_or_else(Instant::now, |stall| stall.since);
+        if since.elapsed() < timeout {
+            let partition = error.partition().cloned();
+            *stall = Some(Stall { since, partition });
+        } else if self.exit_at_end || self.count.is_some() || error.is_damage() {
+            let timeout = humantime::format_duration(timeout);
+            return Err(Stop::Failed(format!("{error}; gave up after {timeout}")));
+        } else {
             remark(format_args!("warning: still trying: {error}"));
-            *stuck_since = None;
         }
         Ok(())
     }

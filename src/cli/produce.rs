@@ -20,7 +20,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The topic to write to. The broker may create it
+    /// The topic to write to. If the broker has to create it, a note says so
     topic: String,
     /// Write to this partition [default: by key, or each in turn]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(i32).range(0..))]
@@ -93,6 +93,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         let refusal = args.send_lines(&producer, longest_line, &mut tally).err();
         // The tally has the same failure, and knows its line.
         let _ = producer.flush();
+        args.note_creation(&producer);
         tally.take_finished();
         match tally.first_failure.or(refusal) {
             Some(failure) => Err(Stop::Failed(format!(
@@ -135,11 +136,21 @@ impl Args {
             let record = self.record(line.strip_suffix(b"\n").unwrap_or(&line));
             let record = record.ok_or_else(|| format!("line {number} has no key separator"))?;
             let delivery = producer.send(&self.topic, record.headers(&headers));
+            self.note_creation(producer);
             tally
                 .pending
                 .push_back(delivery.map_err(|error| format!("line {number}: {error}"))?);
         }
         Ok(())
+    }
+
+    fn note_creation(&self, producer: &Producer) {
+        if producer.take_creation(&self.topic) {
+            remark(format_args!(
+                "note: topic {} did not exist, and was created with the broker's defaults",
+                self.topic
+            ));
+        }
     }
 
     fn record<'a>(&'a self, line: &'a [u8]) -> Option<ProducerRecord<'a>> {

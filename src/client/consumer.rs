@@ -1,11 +1,12 @@
 //! The blocking low-level consumer: a core that its caller's thread drives.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::background::deadline_after;
 use super::engine::{ConsumerCore, Poller};
-use super::{ConsumerConfig, Error, Position, Record, TopicPartition};
+use super::{ConsumerConfig, Error, OffsetJump, Position, Record, TopicPartition};
 
 /// While buffered records are handed over, sockets are looked at this often, so that the next
 /// reply is there when they run out.
@@ -77,15 +78,33 @@ impl Consumer {
     /// ahead of need, so most calls return at once.
     ///
     /// An error that names a [partition](Error::partition) stops that partition until the next
-    /// [`seek`](Self::seek). The others go on.
+    /// [`seek`](Self::seek). The others go on. A [damaged](super::ErrorKind::Corrupt) batch is
+    /// reported once and then fetched again, so its partition goes on once the broker has mended it.
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
         self.poll_with(timeout, |_, _| Ok(Duration::MAX))
     }
 
-    /// What keeps it from fetching, such as a broker that is down, if the last attempt failed.
-    /// It keeps trying, and meanwhile [`poll`](Self::poll) returns `None`.
+    /// What keeps it from reading some partition, such as a broker that is down or a damaged batch.
+    /// It keeps trying, and meanwhile [`poll`](Self::poll) returns nothing of that partition.
     pub fn obstacle(&self) -> Option<Error> {
-        self.core.last_error().cloned()
+        self.core.obstacle()
+    }
+
+    /// The oldest report, not yet taken, that a position was moved other than by reading or
+    /// [`seek`](Self::seek). It is there before the first record after the jump is returned.
+    /// Each is also logged as a warning through `tracing`.
+    pub fn take_jump(&mut self) -> Option<OffsetJump> {
+        self.core.take_jump()
+    }
+
+    /// Hands over nothing from these ends on. Call it before any partition is assigned.
+    pub(crate) fn stop_at(&mut self, ends: BTreeMap<TopicPartition, i64>) {
+        self.core.stop_at(ends);
+    }
+
+    /// Whether every assigned partition has got to its end.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.core.has_ended()
     }
 
     /// `between` runs before every look for a record, and says how long a wait it allows.

@@ -23,7 +23,7 @@ pub enum ErrorKind {
     Unsupported,
     /// The broker refused. [`Error::code`] says why.
     Broker,
-    /// A fetched batch has a wrong checksum or cannot be read.
+    /// A fetched batch has a wrong checksum, is out of place or cannot be read.
     Corrupt,
     /// A record is larger than the producer's buffer.
     RecordTooLarge,
@@ -138,6 +138,11 @@ impl Error {
 
     pub(crate) fn is_unknown_topic(&self) -> bool {
         self.0.code == Some(ErrorCode::UnknownTopicOrPartition)
+    }
+
+    /// Whether a fetch met damage, in the bytes that it got or on the broker's disk.
+    pub(crate) fn is_damage(&self) -> bool {
+        self.0.kind == ErrorKind::Corrupt || self.0.code == Some(ErrorCode::KafkaStorageError)
     }
 
     /// Whether the same request may succeed later, perhaps at another broker.

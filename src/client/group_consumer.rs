@@ -1,13 +1,14 @@
 //! The blocking high-level consumer: a low-level one on its caller's thread, and a group member on
 //! a thread of its own.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::background::{Background, Driven};
 use super::engine::group::Member;
 use super::engine::{Poller, Wake};
-use super::{Consumer, Error, GroupConfig, Position, Record, TopicPartition};
+use super::{Consumer, Error, GroupConfig, OffsetJump, Position, Record, TopicPartition};
 
 /// Leaving is a courtesy that spares the group a session time-out, and not worth a long wait.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
@@ -82,7 +83,8 @@ impl GroupConsumer {
     /// The next record, or `None` if `timeout` passes without one.
     ///
     /// An error that names a [partition](Error::partition) stops that partition until the next
-    /// [`seek`](Self::seek) or rebalance. After any error, polling can go on.
+    /// [`seek`](Self::seek) or rebalance, except that a damaged batch is fetched again. After any
+    /// error, polling can go on.
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
         self.consumer.poll_with(timeout, |core, now| {
             self.background
@@ -132,6 +134,21 @@ impl GroupConsumer {
         self.background
             .with(|state| state.member.last_error().cloned())
             .or_else(|| self.consumer.obstacle())
+    }
+
+    /// As [`Consumer::take_jump`]. A committed offset that is no longer in the log causes one too.
+    pub fn take_jump(&mut self) -> Option<OffsetJump> {
+        self.consumer.take_jump()
+    }
+
+    /// As [`Consumer::stop_at`]. Call it before the first poll.
+    pub(crate) fn stop_at(&mut self, ends: BTreeMap<TopicPartition, i64>) {
+        self.consumer.stop_at(ends);
+    }
+
+    /// Whether it has its partitions, and each has got to its end.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.generation().is_some() && self.consumer.has_ended()
     }
 
     /// Commits, if commits are automatic, and leaves the group.

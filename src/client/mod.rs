@@ -33,6 +33,7 @@ mod consumer;
 pub(crate) mod engine;
 mod error;
 mod group_consumer;
+mod jump;
 mod partitioner;
 mod producer;
 mod properties;
@@ -50,6 +51,7 @@ pub use config::{
 pub use consumer::Consumer;
 pub use error::{Error, ErrorKind};
 pub use group_consumer::GroupConsumer;
+pub use jump::{JumpCause, OffsetJump};
 pub use partitioner::{Partitioner, Unplaced, partition_for_key};
 pub use producer::{Delivery, Producer, Receipt};
 pub use record::{Header, Position, ProducerRecord, Record, TopicPartition};

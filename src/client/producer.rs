@@ -102,6 +102,12 @@ impl Producer {
         })
     }
 
+    /// Whether the topic was missing and has been created, since the last call.
+    pub(crate) fn take_creation(&self, topic: &str) -> bool {
+        self.background
+            .with(|state| state.core.take_creation(topic))
+    }
+
     /// Sends all that is queued without lingering, and waits for the outcomes. It returns the
     /// first failure of any record since the last flush.
     pub fn flush(&self) -> Result<(), Error> {

@@ -55,6 +55,18 @@ impl Shell {
         self.run(line, b"", 0)
     }
 
+    /// For a command that succeeds with `message` on standard error. Returns standard output.
+    #[track_caller]
+    pub fn warns(&self, line: &str, message: &str) -> String {
+        let output = self.command(line).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success() && errors.contains(message),
+            "{line}: {errors}"
+        );
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     #[track_caller]
     pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.ok(&format!("{line} --json"))).unwrap()

@@ -9,6 +9,7 @@ use crate::client::engine::group::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
 use crate::client::engine::wire::{Call, text};
+use crate::client::engine::{NO_EPOCH, OffsetAndEpoch};
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::ErrorCode;
 
@@ -167,8 +168,11 @@ impl Admin {
     /// The offsets that a group has committed, ordered by partition.
     pub fn committed_offsets(&mut self, group: &str) -> Result<Vec<(TopicPartition, i64)>, Error> {
         let request = offsets_request(group, None);
-        self.ask_coordinator(group, &request, |reply| committed(&reply))
-            .map_err(about(group))
+        let found = self.ask_coordinator(group, &request, |reply| committed(&reply));
+        let found = found.map_err(about(group))?.into_iter();
+        Ok(found
+            .map(|(partition, it)| (partition, it.offset))
+            .collect())
     }
 
     /// Stores offsets for a group that has no members, creating the group if need be. A
@@ -178,7 +182,17 @@ impl Admin {
         group: &str,
         offsets: &[(TopicPartition, i64)],
     ) -> Result<(), Error> {
-        let request = commit_request(group, offsets);
+        let offsets = offsets.iter().cloned().map(|(partition, offset)| {
+            let leader_epoch = NO_EPOCH;
+            (
+                partition,
+                OffsetAndEpoch {
+                    offset,
+                    leader_epoch,
+                },
+            )
+        });
+        let request = commit_request(group, &Vec::from_iter(offsets));
         self.ask_coordinator(group, &request, |reply| check_commit(&reply))
             .map_err(about(group))
     }

@@ -19,6 +19,7 @@ pub(super) mod wire;
 use std::time::Instant;
 
 pub(crate) use consumer::ConsumerCore;
+pub(super) use consumer::{NO_EPOCH, OffsetAndEpoch};
 pub(crate) use group::GroupCore;
 pub(crate) use poller::Poller;
 pub(super) use poller::Wake;

@@ -28,7 +28,7 @@ pub(super) struct Leader {
 
 pub(super) struct Topic {
     pub name: String,
-    id: Uuid,
+    pub id: Uuid,
     /// By partition. Empty until the topic has been seen.
     pub leaders: Vec<Leader>,
     /// The partitions that have a leader.
@@ -37,12 +37,21 @@ pub(super) struct Topic {
     pub error: Option<Error>,
     /// Whether look-ups ask for it. A name that no request could carry is left out.
     pub valid: bool,
+    /// Whether a broker has said that it does not exist, and none has described it since.
+    pub is_missing: bool,
+    /// Set when it is found after having been missing.
+    has_appeared: bool,
 }
 
 impl Topic {
     pub fn leader(&self, partition: i32) -> Option<(NodeId, i32)> {
         let leader = self.leaders.get(usize::try_from(partition).ok()?)?;
         Some((leader.node?, leader.epoch))
+    }
+
+    /// Whether the partition is known, and has no leader.
+    pub fn is_leaderless(&self, partition: i32) -> bool {
+        (0..self.leaders.len() as i32).contains(&partition) && self.leader(partition).is_none()
     }
 
     /// An error that asking again will not mend.
@@ -57,11 +66,13 @@ impl Topic {
         // Epochs start again with a new topic of the same name. Without ids the two cannot be
         // told apart, so then the latest reply is believed.
         let same_topic = !reply.topic_id.is_nil() && reply.topic_id == self.id;
-        if self.error.is_some() {
+        if let Some(error) = &self.error {
+            self.is_missing |= error.is_unknown_topic();
             self.leaders
                 .iter_mut()
                 .for_each(|leader| leader.node = None);
         } else {
+            self.has_appeared |= std::mem::take(&mut self.is_missing);
             if !same_topic {
                 self.leaders.clear();
             }
@@ -114,12 +125,19 @@ impl Topics {
             available: Vec::new(),
             error: (!valid).then(|| Error::config("a topic's name has 1 to 249 characters")),
             valid,
+            is_missing: false,
+            has_appeared: false,
         });
         key
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Topic> {
         self.all.iter()
+    }
+
+    /// Whether the topic has come into being since the last call.
+    pub fn take_appearance(&mut self, name: &str) -> bool {
+        (self.find(name)).is_some_and(|key| std::mem::take(&mut self.all[key.index()].has_appeared))
     }
 
     /// Gives `error` to the topics that wait for a look-up, until one succeeds.

@@ -10,7 +10,7 @@ use super::{BRIEFLY, create, number_in, reader, start, take, write_numbers};
 use crate::support::{DEADLINE, batch, batch_of, edit_header, wait_until};
 
 /// A batch of `count` records from offset `base`, of which compaction has left those at `kept`.
-fn compacted(base: i64, count: usize, kept: &[i64], compression: Compression) -> Bytes {
+pub fn compacted(base: i64, count: usize, kept: &[i64], compression: Compression) -> Bytes {
     let whole = edit_header(&batch_of(compression, 0, &vec!["0"; count]), |header| {
         header.base_offset = Offset(base)
     });
@@ -23,7 +23,7 @@ fn compacted(base: i64, count: usize, kept: &[i64], compression: Compression) ->
     builder.finish()
 }
 
-fn mock_reader(mock: &Mock, offsets: &[i64]) -> Consumer {
+pub fn mock_reader(mock: &Mock, offsets: &[i64]) -> Consumer {
     let mut consumer = Consumer::connect(ConsumerConfig::new(mock.address())).unwrap();
     for (partition, &offset) in (0..).zip(offsets) {
         consumer

@@ -39,11 +39,21 @@ pub enum Fault {
     WriteThenMoveLeader,
 }
 
+/// A bit that is wrong whenever its batch is fetched.
+#[derive(Clone, Copy)]
+pub struct Flip {
+    pub batch: usize,
+    pub bit: usize,
+}
+
 #[derive(Default)]
 pub struct Partition {
     pub leader: Option<usize>,
     epoch: i32,
     pub batches: Vec<Bytes>,
+    pub flip: Option<Flip>,
+    /// The offset of each fetch.
+    pub fetched: Vec<i64>,
     /// The last five batches of each producer.
     producers: HashMap<i64, VecDeque<BatchHeader>>,
 }
@@ -252,9 +262,10 @@ impl State {
         )
     }
 
-    fn fetch(&self, node: usize, request: &FetchRequest) -> FetchResponse {
+    fn fetch(&mut self, node: usize, request: &FetchRequest) -> FetchResponse {
         let partitions = request.topics[0].partitions.iter().map(|asked| {
-            let partition = &self.partitions[asked.partition as usize];
+            let partition = &mut self.partitions[asked.partition as usize];
+            partition.fetched.push(asked.fetch_offset);
             let data = PartitionData::default()
                 .with_partition_index(asked.partition)
                 .with_high_watermark(partition.end());
@@ -265,6 +276,10 @@ impl State {
                 .batches
                 .partition_point(|batch| end_of(batch) <= asked.fetch_offset);
             let mut bytes = partition.batches[first..].concat();
+            if let Some(Flip { batch, bit }) = partition.flip.filter(|flip| flip.batch >= first) {
+                let before: usize = partition.batches[first..batch].iter().map(Bytes::len).sum();
+                bytes[before + bit / 8] ^= 1 << (bit % 8);
+            }
             bytes.truncate(
                 partition.batches.get(first).map_or(0, Bytes::len) + self.fetch_tail_bytes,
             );

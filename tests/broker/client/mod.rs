@@ -2,8 +2,10 @@
 
 mod command_line;
 mod consumer;
+mod damage;
 mod examples;
 mod group;
+mod jumps;
 mod mock;
 mod producer;
 mod proxy;

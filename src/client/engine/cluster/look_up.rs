@@ -131,8 +131,9 @@ impl<T> Cluster<T> {
                 .iter()
                 .filter(|topic| topic.valid)
                 .map(|topic| topic.name.as_str());
-            let request =
-                metadata_request(Some(names)).with_allow_auto_topic_creation(self.create_topics);
+            // A reply does not say that it created a topic, so each is first found to be missing.
+            let creates = self.create_topics && self.topics.iter().any(|topic| topic.is_missing);
+            let request = metadata_request(Some(names)).with_allow_auto_topic_creation(creates);
             self.send_tagged(Link::ANY, Tag::Metadata, Duration::ZERO, now, |_| request);
             (
                 self.metadata_wanted,

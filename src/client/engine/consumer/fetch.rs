@@ -10,17 +10,18 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use super::super::cluster::Link;
 use super::super::wire::{Body, text};
 use super::aborts::Aborts;
+use super::headers::{self, Expected};
 use super::read::Chunk;
-use super::{ConsumerCore, Routed, Sent, State};
-use crate::client::{Error, IsolationLevel, OffsetReset, Position};
+use super::{ConsumerCore, NO_EPOCH, Routed, Sent, State};
+use crate::client::{Error, IsolationLevel};
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::Batches;
 
 /// With fewer partitions a session saves nothing, and would only take a place in the broker's cache.
 const SESSION_FROM_PARTITIONS: usize = 8;
 const SESSION_FROM_VERSION: i16 = 7;
 /// Before this version a broker that throttles has done the waiting by the time it replies.
 const CLIENT_WAITS_FROM_VERSION: i16 = 8;
+const LAST_EPOCH_FROM_VERSION: i16 = 12;
 const NO_SESSION_EPOCH: i32 = -1;
 /// One reply is being read while the next waits.
 const UNREAD_REPLIES: usize = 2;
@@ -30,6 +31,7 @@ const UNREAD_REPLIES: usize = 2;
 struct Asked {
     offset: i64,
     leader_epoch: i32,
+    last_epoch: i32,
     generation: u32,
 }
 
@@ -72,11 +74,9 @@ impl ConsumerCore {
         std::mem::swap(&mut session.asked, &mut session.previous);
         session.asked.clear();
         session.asked.resize(self.slots.len(), None);
+        let version = self.cluster.version_of::<FetchRequest>(link).unwrap_or(0);
         if session.id == 0 {
-            let has_sessions = self
-                .cluster
-                .version_of::<FetchRequest>(link)
-                .is_ok_and(|version| version >= SESSION_FROM_VERSION);
+            let has_sessions = version >= SESSION_FROM_VERSION;
             session.epoch = if has_sessions && routed.len() >= SESSION_FROM_PARTITIONS {
                 0
             } else {
@@ -89,9 +89,14 @@ impl ConsumerCore {
         }
         for &(index, leader_epoch) in routed.iter() {
             let slot = &self.slots[index];
+            // A log is truncated only between leader epochs, so each leader checks the position once.
+            let validates =
+                slot.validated_in != Some(leader_epoch) && version >= LAST_EPOCH_FROM_VERSION;
+            let last_epoch = if validates { slot.last_epoch } else { NO_EPOCH };
             let asked = Some(Asked {
                 offset: slot.fetch_offset,
                 leader_epoch,
+                last_epoch,
                 generation: slot.generation,
             });
             session.asked[index] = asked;
@@ -101,6 +106,7 @@ impl ConsumerCore {
             let partition = FetchPartition::default()
                 .with_partition(slot.partition)
                 .with_current_leader_epoch(leader_epoch)
+                .with_last_fetched_epoch(last_epoch)
                 .with_fetch_offset(slot.fetch_offset)
                 .with_partition_max_bytes(self.config.partition_max_bytes as i32);
             let name = &self.cluster.topics[slot.topic].name;
@@ -153,7 +159,7 @@ impl ConsumerCore {
             Err(error) => {
                 session.id = 0;
                 for index in 0..self.slots.len() {
-                    if self.is_current(link, index) {
+                    if self.current_ask(link, index).is_some() {
                         self.set_back(index, error.clone(), now);
                     }
                 }
@@ -167,16 +173,30 @@ impl ConsumerCore {
         session.id = reply.session_id;
         session.epoch = session.epoch.checked_add(1).unwrap_or(1);
         self.cluster.note(None);
+        if reply.throttle_time_ms > 0 && reply.responses.is_empty() {
+            return;
+        }
         let chunks_before = self.reader.chunks.len();
+        let mut has_had_records = false;
         for topic in reply.responses {
-            let Some(key) = self.cluster.topics.find(&topic.topic) else {
-                continue;
-            };
+            let key = self.cluster.topics.find(&topic.topic);
             for data in topic.partitions {
-                let index = self.slot_of.get(&(key, data.partition_index)).copied();
-                if let Some(index) = index.filter(|&index| self.is_current(link, index)) {
-                    self.on_partition(index, data, now);
+                let has_records = data.records.as_ref().is_some_and(|it| !it.is_empty());
+                let index = key.and_then(|key| self.slot_of.get(&(key, data.partition_index)));
+                if let Some(&index) = index
+                    && let Some(asked) = self.current_ask(link, index)
+                {
+                    self.on_partition(index, asked, data, !has_had_records, now);
                 }
+                has_had_records |= has_records;
+            }
+        }
+        // The leader has accepted each position that it did not object to, named in the reply or not.
+        for (slot, asked) in self.slots.iter_mut().zip(&self.sessions[link.0].asked) {
+            if let Some(asked) = asked.filter(|asked| asked.generation == slot.generation)
+                && slot.retry_at.is_none()
+            {
+                (slot.validated_in, slot.obstacle) = (Some(asked.leader_epoch), None);
             }
         }
         if let Some(last) = self.reader.chunks.range_mut(chunks_before..).next_back() {
@@ -185,49 +205,62 @@ impl ConsumerCore {
         }
     }
 
-    /// Whether the slot still stands where it stood when this broker was asked.
-    fn is_current(&self, link: Link, index: usize) -> bool {
+    /// What this broker was asked, if the slot still stands where it stood then.
+    fn current_ask(&self, link: Link, index: usize) -> Option<Asked> {
         let slot = &self.slots[index];
         let asked = self.sessions[link.0].asked.get(index).copied().flatten();
-        asked.is_some_and(|asked| {
+        asked.filter(|asked| {
             asked.generation == slot.generation && asked.offset == slot.fetch_offset
         })
     }
 
-    fn on_partition(&mut self, index: usize, data: PartitionData, now: Instant) {
+    fn on_partition(
+        &mut self,
+        index: usize,
+        asked: Asked,
+        data: PartitionData,
+        is_first_in_response: bool,
+        now: Instant,
+    ) {
         if let Err(error) = Error::check(data.error_code, None) {
-            let out_of_range = error.refused_with() == Some(ErrorCode::OffsetOutOfRange)
-                && !self.has_unread(index);
-            let slot = &mut self.slots[index];
-            match self.config.reset {
-                OffsetReset::Earliest if out_of_range => slot.seek(Position::Start),
-                OffsetReset::Latest if out_of_range => slot.seek(Position::End),
-                _ => {
-                    let error = error.about(format_args!("fetching offset {}", slot.fetch_offset));
-                    self.set_back(index, error, now);
+            let error = error.about(format_args!("fetching offset {}", asked.offset));
+            return match error.refused_with() {
+                Some(ErrorCode::OffsetOutOfRange) => {
+                    self.on_out_of_range(index, asked.last_epoch, error, now)
                 }
+                _ => self.set_back(index, error, now),
+            };
+        }
+        if data.diverging_epoch.end_offset >= 0 {
+            return self.on_diverged(index, &data.diverging_epoch);
+        }
+        let slot = &mut self.slots[index];
+        slot.high_watermark = Some(data.high_watermark).filter(|offset| *offset >= 0);
+        let mut bytes = data.records.unwrap_or_default();
+        if bytes.is_empty() {
+            // One that waits at the end has read no batch, and all before it is of this epoch or older.
+            if slot.last_epoch == NO_EPOCH && slot.position == slot.high_watermark {
+                slot.last_epoch = asked.leader_epoch;
             }
             return;
         }
-        let slot = &mut self.slots[index];
-        let bytes = data.records.unwrap_or_default();
-        let mut batches = Batches::new(&bytes).peekable();
-        if batches.peek().is_none() {
-            return;
-        }
-        // A header's last offset outlives compaction, so this passes gaps and empty batches. The
-        // reader reports a bad header when it gets there.
-        for batch in batches.flatten() {
-            slot.fetch_offset = slot
-                .fetch_offset
-                .max(batch.header.last_offset().0.saturating_add(1));
-        }
+        let expected = Expected {
+            fetch_offset: asked.offset,
+            is_batch_boundary: asked.offset != slot.sought,
+            high_watermark: slot.high_watermark,
+            is_first_in_response,
+        };
+        let sound = headers::check(&bytes, &expected);
+        bytes.truncate(sound.size_bytes);
+        slot.fetch_offset = sound.next_offset;
         let hides = self.config.isolation_level == IsolationLevel::ReadCommitted;
         let aborted = data.aborted_transactions.filter(|_| hides);
         self.reader.chunks.push_back(Chunk {
             slot: index,
             generation: slot.generation,
+            leader_epoch: asked.leader_epoch,
             bytes,
+            fault: sound.fault,
             aborts: aborted.map(Aborts::new),
             ends_reply_of: None,
         });

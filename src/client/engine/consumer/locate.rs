@@ -23,6 +23,7 @@ impl ConsumerCore {
                 target,
                 end,
                 asked: asked @ false,
+                ..
             } = &mut slot.state
             else {
                 continue;
@@ -90,7 +91,13 @@ impl ConsumerCore {
             });
         for &(index, generation) in asked_for {
             let slot = &mut self.slots[index];
-            let State::Locating { target, end, asked } = &mut slot.state else {
+            let State::Locating {
+                target,
+                end,
+                asked,
+                reset_from,
+            } = &mut slot.state
+            else {
                 continue;
             };
             if slot.generation != generation {
@@ -106,8 +113,14 @@ impl ConsumerCore {
             match (offset, *target, *end) {
                 (Err(error), ..) => self.set_back(index, error, now),
                 (Ok(offset), Position::Time(_), None) => *end = Some(offset),
-                (Ok(..0), _, Some(end)) => slot.seek(Position::Offset(end)),
-                (Ok(offset), ..) => slot.seek(Position::Offset(offset)),
+                (Ok(offset), _, end) => {
+                    let (to, reset_from) =
+                        (end.filter(|_| offset < 0).unwrap_or(offset), *reset_from);
+                    slot.seek(Position::Offset(to));
+                    if let Some((from, cause)) = reset_from {
+                        self.report_jump(index, from, to, cause);
+                    }
+                }
             }
         }
     }

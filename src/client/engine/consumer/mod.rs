@@ -3,69 +3,31 @@
 
 mod aborts;
 mod fetch;
+mod headers;
+mod jumps;
 mod locate;
 mod read;
+mod slot;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use foldhash::HashMap;
 
 use self::fetch::Session;
 use self::read::Reader;
+pub(in crate::client) use self::slot::NO_EPOCH;
+use self::slot::{Slot, State};
 use super::cluster::{Cluster, Link, RETRY_PAUSE};
 use super::{Poller, TopicKey, no_later_than};
-use crate::client::{ConsumerConfig, Error, Position, TopicPartition};
+use crate::client::{ConsumerConfig, Error, ErrorKind, OffsetJump, Position, TopicPartition};
+use crate::protocol::ErrorCode;
 
+/// A position as a group stores it: an offset, and the leader epoch of the batch before it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Unassigned,
-    /// Its offset must be looked up. For a time the end is looked up first, so that no record can
-    /// slip in between finding that there is no match and finding the end.
-    Locating {
-        target: Position,
-        end: Option<i64>,
-        asked: bool,
-    },
-    Fetching,
-    /// An error was reported, and nothing is fetched until the next seek.
-    Stopped,
-}
-
-/// A partition that is, or once was, assigned.
-struct Slot {
-    topic: TopicKey,
-    partition: i32,
-    state: State,
-    /// Rises with every seek, which makes stale all that was asked for before.
-    generation: u32,
-    /// The next offset to hand over.
-    position: Option<i64>,
-    /// The next offset to fetch. It runs ahead of the position by what is buffered.
-    fetch_offset: i64,
-    retry_at: Option<Instant>,
-}
-
-impl Slot {
-    fn enter(&mut self, state: State) {
-        self.state = state;
-        self.generation = self.generation.wrapping_add(1);
-        self.retry_at = None;
-    }
-
-    fn seek(&mut self, target: Position) {
-        if let Position::Offset(offset) = target {
-            self.enter(State::Fetching);
-            (self.position, self.fetch_offset) = (Some(offset), offset);
-        } else {
-            self.enter(State::Locating {
-                target,
-                end: None,
-                asked: false,
-            });
-            self.position = None;
-        }
-    }
+pub(in crate::client) struct OffsetAndEpoch {
+    pub offset: i64,
+    pub leader_epoch: i32,
 }
 
 enum Sent {
@@ -86,6 +48,9 @@ pub(crate) struct ConsumerCore {
     sessions: Vec<Session>,
     reader: Reader,
     errors: VecDeque<Error>,
+    jumps: VecDeque<OffsetJump>,
+    /// Where the partitions end, if reading is to stop.
+    ends: Option<BTreeMap<TopicPartition, i64>>,
     /// Whether to fetch records, or only to look offsets up.
     fetches: bool,
     routed: Vec<Vec<Routed>>,
@@ -102,6 +67,8 @@ impl ConsumerCore {
             sessions: Vec::new(),
             reader: Reader::default(),
             errors: VecDeque::new(),
+            jumps: VecDeque::new(),
+            ends: None,
             fetches: true,
             routed: Vec::new(),
         })
@@ -112,6 +79,21 @@ impl ConsumerCore {
             fetches: false,
             ..self
         }
+    }
+
+    /// Hands over nothing from these offsets on, and nothing of other partitions. The offsets are
+    /// ones that a broker gave as ends. Call it before any partition is assigned.
+    pub(in crate::client) fn stop_at(&mut self, ends: BTreeMap<TopicPartition, i64>) {
+        self.ends = Some(ends);
+    }
+
+    /// Whether every assigned partition has got to where [`Self::stop_at`] said.
+    pub(in crate::client) fn has_ended(&self) -> bool {
+        self.assigned().all(Slot::has_ended)
+    }
+
+    fn assigned(&self) -> impl Iterator<Item = &Slot> + Clone {
+        (self.slots.iter()).filter(|slot| slot.state != State::Unassigned)
     }
 
     pub(in crate::client) fn bootstrap(&mut self, poller: &mut Poller) -> Result<(), Error> {
@@ -176,7 +158,7 @@ impl ConsumerCore {
                 return Ok(value);
             }
             if now >= deadline {
-                return Err(Error::timeout(doing, self.last_error()));
+                return Err(Error::timeout(doing, self.obstacle().as_ref()));
             }
             poller.wait(RETRY_PAUSE.min(deadline - now))?;
         }
@@ -206,6 +188,13 @@ impl ConsumerCore {
         self.cluster.wake();
     }
 
+    /// Starts reading a partition where a group left off, unless the log has been truncated since.
+    pub(super) fn resume(&mut self, topic: &str, partition: i32, committed: OffsetAndEpoch) {
+        self.assign(topic, partition, Position::Offset(committed.offset));
+        let index = self.slot_for(topic, partition);
+        self.slots[index].last_epoch = committed.leader_epoch;
+    }
+
     /// Assigns a partition that cannot be read until a seek, and reports why.
     pub(super) fn assign_stopped(&mut self, topic: &str, partition: i32, reason: Error) {
         let index = self.slot_for(topic, partition);
@@ -213,18 +202,14 @@ impl ConsumerCore {
         self.stop(index, reason);
     }
 
-    fn slot_for(&mut self, topic: &str, partition: i32) -> usize {
-        let topic = self.cluster.topic(topic);
+    fn slot_for(&mut self, name: &str, partition: i32) -> usize {
+        let topic = self.cluster.topic(name);
         *self.slot_of.entry((topic, partition)).or_insert_with(|| {
-            self.slots.push(Slot {
-                topic,
-                partition,
-                state: State::Unassigned,
-                generation: 0,
-                position: None,
-                fetch_offset: 0,
-                retry_at: None,
+            let end = self.ends.as_ref().map_or(i64::MAX, |ends| {
+                let end = ends.get(&TopicPartition::new(name, partition));
+                end.copied().unwrap_or(0)
             });
+            self.slots.push(Slot::new(topic, partition, end));
             self.slots.len() - 1
         })
     }
@@ -249,27 +234,23 @@ impl ConsumerCore {
         topic: &str,
         partition: i32,
     ) -> Result<(), Error> {
-        let refusal = || {
-            Error::new(crate::client::ErrorKind::UnknownPartition, "not assigned")
-                .at(topic, partition)
-        };
+        let refusal =
+            || Error::new(ErrorKind::UnknownPartition, "not assigned").at(topic, partition);
         self.find(topic, partition).map(|_| ()).ok_or_else(refusal)
     }
 
     /// The assigned partitions in order, each with its position if that is known.
-    pub(in crate::client) fn positions(&self) -> Vec<(TopicPartition, Option<i64>)> {
-        let mut positions: Vec<_> = (self
-            .slots
-            .iter()
-            .filter(|slot| slot.state != State::Unassigned))
-        .map(|slot| {
-            (
-                TopicPartition::new(&self.cluster.topics[slot.topic].name, slot.partition),
-                slot.position,
-            )
-        })
-        .collect();
-        positions.sort();
+    pub(in crate::client) fn positions(&self) -> Vec<(TopicPartition, Option<OffsetAndEpoch>)> {
+        let of_slot = |slot: &Slot| {
+            let name = &self.cluster.topics[slot.topic].name;
+            let position = slot.position.map(|offset| OffsetAndEpoch {
+                offset,
+                leader_epoch: slot.last_epoch,
+            });
+            (TopicPartition::new(name, slot.partition), position)
+        };
+        let mut positions: Vec<_> = self.assigned().map(of_slot).collect();
+        positions.sort_by(|a, b| a.0.cmp(&b.0));
         positions
     }
 
@@ -285,9 +266,17 @@ impl ConsumerCore {
         self.slots[self.find(topic, partition)?].position
     }
 
-    /// What stands in the way, if the last attempt at anything failed.
-    pub(crate) fn last_error(&self) -> Option<&Error> {
-        self.cluster.last_error()
+    /// What keeps any partition from being read, even while others are. Damage comes first.
+    pub(in crate::client) fn obstacle(&self) -> Option<Error> {
+        let mut slots = self.assigned().filter(|slot| !slot.has_ended());
+        let of_slot = |slot: &Slot| {
+            let name = &self.cluster.topics[slot.topic].name;
+            let error = slot.obstacle.clone().or_else(|| shortfall(slot))?;
+            Some(error.at(name, slot.partition))
+        };
+        (slots.clone().find_map(Slot::damage).cloned())
+            .or_else(|| slots.find_map(of_slot))
+            .or_else(|| self.cluster.last_error().cloned())
     }
 
     /// Reads what has arrived and asks for more, without blocking.
@@ -314,6 +303,10 @@ impl ConsumerCore {
                 slots.sort_by_key(|&(slot, _)| self.slots[slot].topic);
                 self.locate(link, slots, now);
                 self.fetch(link, slots, now);
+            } else if let Some(error) = self.cluster.last_error() {
+                for &(index, _) in slots.iter() {
+                    self.slots[index].obstacle = Some(error.clone());
+                }
             }
             slots.clear();
         }
@@ -333,23 +326,50 @@ impl ConsumerCore {
             match slot.state {
                 State::Unassigned | State::Stopped => continue,
                 State::Fetching if !self.fetches => continue,
+                State::Fetching if slot.validated_in.is_some() && slot.fetch_offset >= slot.end => {
+                    continue;
+                }
                 _ => {}
             }
             slot.retry_at.take_if(|at| *at <= now);
             if let Some(at) = slot.retry_at {
                 no_later_than(&mut due, at);
             } else if let Some((link, epoch)) = self.cluster.leader(slot.topic, slot.partition) {
-                if slot.state != State::Fetching || self.sessions[link.0].may_fetch() {
+                if slot.state != State::Fetching
+                    || self.sessions[link.0].may_fetch() && self.prepare_fetch(index, epoch)
+                {
                     routed[link.0].push((index, epoch));
                 }
             } else if let Some(error) = self.cluster.topics[slot.topic].error.clone() {
                 self.cluster.note(Some(&error));
+                slot.obstacle = Some(error.clone());
                 if !error.is_transient() {
                     self.stop(index, error);
                 }
+            } else if self.cluster.topics[slot.topic].is_leaderless(slot.partition) {
+                (slot.obstacle)
+                    .get_or_insert_with(|| Error::refusal(ErrorCode::LeaderNotAvailable, None));
             }
         }
         due
+    }
+
+    /// Whether the slot has something to ask a leader of this epoch now.
+    fn prepare_fetch(&mut self, index: usize, leader_epoch: i32) -> bool {
+        let slot = &mut self.slots[index];
+        let topic_id = self.cluster.topics[slot.topic].id;
+        let is_recreated = slot.topic_id != topic_id && !slot.topic_id.is_nil();
+        // What is buffered is read first, so that the broker is asked about the position itself.
+        if slot.has_unread() {
+            return !is_recreated
+                && slot.validated_in == Some(leader_epoch)
+                && slot.damage().is_none();
+        }
+        if is_recreated && !topic_id.is_nil() {
+            self.on_topic_recreated(index);
+        }
+        self.slots[index].topic_id = topic_id;
+        self.slots[index].state != State::Stopped
     }
 
     /// Pauses a slot after an error that may pass, and stops it after any other.
@@ -359,16 +379,11 @@ impl ConsumerCore {
         if error.is_transient() {
             self.cluster.refresh_metadata();
             self.cluster.note(Some(&error));
-        } else if !self.has_unread(index) {
+            slot.obstacle = Some(error);
+        } else if !slot.has_unread() {
+            // An error must wait for the records before it, and comes again when they have been read.
             self.stop(index, error);
         }
-    }
-
-    /// An error must wait for the records before it. It will come again when they have been read.
-    fn has_unread(&self, index: usize) -> bool {
-        let slot = &self.slots[index];
-        slot.position
-            .is_some_and(|position| position < slot.fetch_offset)
     }
 
     fn stop(&mut self, index: usize, error: Error) {
@@ -377,4 +392,17 @@ impl ConsumerCore {
         self.errors
             .push_back(error.at(&self.cluster.topics[slot.topic].name, slot.partition));
     }
+}
+
+/// The obstacle of a slot that has read a whole log which no longer reaches the slot's end.
+fn shortfall(slot: &Slot) -> Option<Error> {
+    let high_watermark = slot.high_watermark?;
+    let is_short = slot.end < i64::MAX && (high_watermark..slot.end).contains(&slot.position?);
+    is_short.then(|| {
+        let words = format!(
+            "the log ended at {}, and now ends at {high_watermark}",
+            slot.end
+        );
+        Error::refusal(ErrorCode::OffsetNotAvailable, Some(&words))
+    })
 }

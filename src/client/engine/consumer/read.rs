@@ -1,21 +1,29 @@
 //! Handing fetched records over, as views of the buffers that they arrived in.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 
 use super::super::cluster::Link;
 use super::aborts::Aborts;
-use super::{ConsumerCore, State};
-use crate::client::{Error, ErrorKind, Record};
-use crate::protocol::batch::{Batch, BatchError, BatchHeader, Compression, HEADER_BYTES, Records};
+use super::headers::end_of;
+use super::{ConsumerCore, Slot};
+use crate::client::{Error, ErrorKind, JumpCause, Record};
+use crate::protocol::batch::{
+    Batch, BatchError, BatchHeader, Compression, HEADER_BYTES, NO_TIMESTAMP, Records,
+};
 
 /// What one reply held for one partition.
 pub(super) struct Chunk {
     pub slot: usize,
     pub generation: u32,
-    /// The batches that have not been opened yet.
+    /// Of the leader that sent it.
+    pub leader_epoch: i32,
+    /// The batches that have not been opened yet. They are whole.
     pub bytes: Bytes,
+    /// What is wrong with the batch that followed them.
+    pub fault: Option<BatchError>,
     pub aborts: Option<Aborts>,
     pub ends_reply_of: Option<Link>,
 }
@@ -49,18 +57,39 @@ pub(super) struct Reader {
     scratch: Vec<u8>,
 }
 
+/// What [`Reader::open_next`] came upon.
+enum Next {
+    Batch,
+    /// The records from this offset to the new position are lost.
+    LostFrom(i64),
+    EndOfChunk,
+}
+
 impl Reader {
-    /// Takes the first batch off the first chunk, and leaves it open if it has records from
-    /// `position` on. If it has none, `position` moves past it. False at the chunk's end.
-    fn open_next(&mut self, position: &mut i64) -> Result<bool, BatchError> {
-        let Chunk { bytes, aborts, .. } = &mut self.chunks[0];
-        let batch = match Batch::parse(bytes) {
-            // The broker cuts a reply at its size limit, and the next fetch starts at this batch.
-            Err(BatchError::Truncated) => return Ok(false),
-            parsed => parsed?,
-        };
+    /// Takes the first batch off the first chunk, and leaves it open if it has records from the
+    /// slot's `position` on. If it has none, the slot moves past it.
+    fn open_next(&mut self, slot: &mut Slot, position: i64) -> Result<Next, BatchError> {
+        let Chunk {
+            leader_epoch,
+            bytes,
+            fault,
+            aborts,
+            ..
+        } = &mut self.chunks[0];
+        if position >= slot.end {
+            return Ok(Next::EndOfChunk);
+        }
+        if bytes.is_empty() {
+            return fault.take().map_or(Ok(Next::EndOfChunk), Err);
+        }
+        let batch = Batch::parse(bytes)?;
         batch.verify_checksum()?;
         let mut header = batch.header;
+        if header.base_offset.0 >= slot.end {
+            // Compaction has removed what lay before the end.
+            slot.position = Some(slot.end);
+            return Ok(Next::EndOfChunk);
+        }
         let mut unread_bytes = 0;
         let is_aborted = aborts.as_mut().is_some_and(|aborts| aborts.hides(&batch));
         if !is_aborted && !header.is_control() && header.record_count > 0 {
@@ -70,15 +99,23 @@ impl Reader {
                 .clone()
                 .next()
                 .transpose()?
-                .is_some_and(|record| record.offset.0 < *position)
+                .is_some_and(|record| record.offset.0 < position)
             {
                 records.next();
                 header.record_count -= 1;
             }
             unread_bytes = records.unread_bytes();
         }
+        // The CRC does not cover a batch's epoch, so one that cannot be right is ignored.
+        if (slot.last_epoch..=*leader_epoch).contains(&header.leader_epoch.0) {
+            slot.last_epoch = header.leader_epoch.0;
+        }
+        let next = match is_lost_range(&batch.header) && position < end_of(&header) {
+            true => Next::LostFrom(header.base_offset.0.max(position)),
+            false => Next::Batch,
+        };
         if unread_bytes == 0 {
-            *position = end_of(&header).max(*position);
+            slot.position = Some(end_of(&header).max(position));
         } else {
             let stored = (header.compression()? == Compression::None)
                 .then(|| bytes.slice(HEADER_BYTES..header.size_bytes()));
@@ -89,23 +126,35 @@ impl Reader {
             });
         }
         bytes.advance(header.size_bytes());
-        Ok(true)
+        Ok(next)
     }
 }
 
-fn end_of(header: &BatchHeader) -> i64 {
-    header.last_offset().0.saturating_add(1)
+/// Whether `hayase repair` wrote the batch. One that compaction emptied keeps its largest timestamp.
+fn is_lost_range(header: &BatchHeader) -> bool {
+    header.record_count == 0
+        && !header.has_producer_id()
+        && (header.base_timestamp_ms, header.max_timestamp_ms) == (NO_TIMESTAMP, NO_TIMESTAMP)
 }
 
-fn corrupt(position: Option<i64>, fault: &BatchError) -> Error {
-    Error::new(
-        ErrorKind::Corrupt,
-        format!("cannot read offset {}: {fault}", position.unwrap_or(-1)),
-    )
+/// Has the slot fetch its position again. Returns the error, and whether it is new.
+fn note_damage(slot: &mut Slot, topic: &str, fault: &BatchError) -> (Error, bool) {
+    let position = slot.position.unwrap_or(slot.fetch_offset);
+    let message = format!("cannot read offset {position}: {fault}");
+    let error = Error::new(ErrorKind::Corrupt, message).at(topic, slot.partition);
+    let is_new = slot.refetch_damaged(position, error.clone(), Instant::now());
+    (error, is_new)
+}
+
+/// For a record inside the open batch.
+fn malformed(slot: &mut Slot, topic: &str, fault: &BatchError) -> Error {
+    let (error, _) = note_damage(slot, topic, fault);
+    slot.sought = slot.fetch_offset;
+    error
 }
 
 impl ConsumerCore {
-    /// Whether there is a record to take. An error is reported once, and stops its partition.
+    /// Whether there is a record to take. An error is reported once.
     pub(in crate::client) fn has_record(&mut self) -> Result<bool, Error> {
         loop {
             if let Some(error) = self.errors.pop_front() {
@@ -118,7 +167,6 @@ impl ConsumerCore {
             let slot = &mut self.slots[index];
             if let Some(position) = slot
                 .position
-                .as_mut()
                 .filter(|_| slot.generation == chunk.generation)
             {
                 if self
@@ -129,12 +177,19 @@ impl ConsumerCore {
                 {
                     return Ok(true);
                 }
-                match self.reader.open_next(position) {
-                    Ok(true) => continue,
-                    Ok(false) => {}
+                match self.reader.open_next(slot, position) {
+                    Ok(Next::Batch) => continue,
+                    Ok(Next::LostFrom(from)) => {
+                        let to = slot.position.unwrap_or(from);
+                        self.report_jump(index, from, to, JumpCause::Lost);
+                        continue;
+                    }
+                    Ok(Next::EndOfChunk) => {}
                     Err(fault) => {
-                        let error = corrupt(slot.position, &fault);
-                        self.stop(index, error);
+                        let topic = &self.cluster.topics[slot.topic].name;
+                        let (error, is_new) = note_damage(slot, topic, &fault);
+                        self.errors.extend(is_new.then_some(error));
+                        self.cluster.wake();
                     }
                 }
             }
@@ -164,10 +219,7 @@ impl ConsumerCore {
         let fields = records
             .next()
             .expect("an open batch has records left")
-            .map_err(|fault| {
-                slot.enter(State::Stopped);
-                corrupt(slot.position, &fault).at(topic, slot.partition)
-            })?;
+            .map_err(|fault| malformed(slot, topic, &fault))?;
         header.record_count -= 1;
         *unread_bytes = records.unread_bytes();
         slot.position = Some(if header.record_count == 0 {
@@ -196,10 +248,7 @@ impl ConsumerCore {
         let partition = slot.partition;
         let topic = self.cluster.topics[slot.topic].name.as_str();
         for fields in OpenBatch::records(header, &stored, &self.reader.scratch, unread_bytes) {
-            let fields = fields.map_err(|fault| {
-                slot.enter(State::Stopped);
-                corrupt(slot.position, &fault).at(topic, partition)
-            })?;
+            let fields = fields.map_err(|fault| malformed(slot, topic, &fault))?;
             slot.position = Some(fields.offset.0.saturating_add(1));
             visit(Record {
                 topic,

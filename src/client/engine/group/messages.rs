@@ -10,6 +10,7 @@ use kafka_protocol::messages::{
     OffsetFetchResponse, consumer_protocol_assignment,
 };
 
+use super::super::OffsetAndEpoch;
 use super::super::wire::text;
 use crate::client::{Error, TopicPartition};
 use crate::protocol::frame::{decode_consumer_payload, encode_consumer_payload};
@@ -62,13 +63,14 @@ pub(in crate::client) fn decode_assignment(payload: Bytes) -> Result<Vec<TopicPa
 /// A commit from outside the group, until a member id and a generation are set.
 pub(in crate::client) fn commit_request(
     group: &str,
-    offsets: &[(TopicPartition, i64)],
+    offsets: &[(TopicPartition, OffsetAndEpoch)],
 ) -> OffsetCommitRequest {
     let topics = offsets.chunk_by(|a, b| a.0.topic == b.0.topic).map(|run| {
-        let partitions = run.iter().map(|(partition, offset)| {
+        let partitions = run.iter().map(|(partition, position)| {
             OffsetCommitRequestPartition::default()
                 .with_partition_index(partition.partition)
-                .with_committed_offset(*offset)
+                .with_committed_offset(position.offset)
+                .with_committed_leader_epoch(position.leader_epoch)
         });
         OffsetCommitRequestTopic::default()
             .with_name(text(&run[0].0.topic))
@@ -106,7 +108,7 @@ pub(in crate::client) fn offsets_request(
 /// The partitions that have a committed offset, in order.
 pub(in crate::client) fn committed(
     reply: &OffsetFetchResponse,
-) -> Result<Vec<(TopicPartition, i64)>, Error> {
+) -> Result<Vec<(TopicPartition, OffsetAndEpoch)>, Error> {
     Error::check(reply.error_code, None)?;
     let mut offsets = Vec::new();
     for topic in &reply.topics {
@@ -116,11 +118,14 @@ pub(in crate::client) fn committed(
             if partition.committed_offset >= 0 {
                 offsets.push((
                     TopicPartition::new(topic.name.as_str(), partition.partition_index),
-                    partition.committed_offset,
+                    OffsetAndEpoch {
+                        offset: partition.committed_offset,
+                        leader_epoch: partition.committed_leader_epoch,
+                    },
                 ));
             }
         }
     }
-    offsets.sort();
+    offsets.sort_by(|a, b| a.0.cmp(&b.0));
     Ok(offsets)
 }

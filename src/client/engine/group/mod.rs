@@ -16,7 +16,7 @@ use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 
 use self::exchange::Step;
 use super::cluster::{Cluster, Link};
-use super::{ConsumerCore, Poller};
+use super::{ConsumerCore, OffsetAndEpoch, Poller};
 use crate::client::assignor::Subscriber;
 use crate::client::{
     Assignor, Error, ErrorKind, GroupConfig, OffsetReset, Position, Record, TopicPartition,
@@ -43,7 +43,7 @@ enum Phase {
 }
 
 struct Commit {
-    offsets: Vec<(TopicPartition, i64)>,
+    offsets: Vec<(TopicPartition, OffsetAndEpoch)>,
     deadline: Instant,
     /// The caller waits for its outcome.
     awaited: bool,
@@ -71,10 +71,10 @@ pub(in crate::client) struct Member {
     auto_commit_at: Instant,
     commits: VecDeque<Commit>,
     /// What this generation has committed or is committing, which need not be sent again.
-    committed: Vec<(TopicPartition, i64)>,
+    committed: Vec<(TopicPartition, OffsetAndEpoch)>,
     commit_outcome: Option<Result<(), Error>>,
     /// New partitions and their committed offsets, until the reader takes them.
-    handover: Option<Vec<(TopicPartition, Option<i64>)>>,
+    handover: Option<Vec<(TopicPartition, Option<OffsetAndEpoch>)>>,
     /// As leader, the partition counts that it shared out.
     shared_out: BTreeMap<String, i32>,
     closing: bool,
@@ -166,12 +166,12 @@ impl Member {
 
     fn hand_over(
         &self,
-        partitions: Vec<(TopicPartition, Option<i64>)>,
+        partitions: Vec<(TopicPartition, Option<OffsetAndEpoch>)>,
         consumer: &mut ConsumerCore,
     ) {
         for (TopicPartition { topic, partition }, committed) in partitions {
             match (committed, self.config.consumer.reset) {
-                (Some(offset), _) => consumer.assign(&topic, partition, Position::Offset(offset)),
+                (Some(committed), _) => consumer.resume(&topic, partition, committed),
                 (None, OffsetReset::Earliest) => {
                     consumer.assign(&topic, partition, Position::Start)
                 }
@@ -202,7 +202,7 @@ impl Member {
     /// [`Self::take_commit_outcome`].
     pub fn commit(&mut self, consumer: &ConsumerCore, awaited: bool, now: Instant) {
         let known =
-            |(partition, position): (TopicPartition, Option<i64>)| Some((partition, position?));
+            |(partition, position): (TopicPartition, Option<_>)| Some((partition, position?));
         let offsets: Vec<_> = consumer.positions().into_iter().filter_map(known).collect();
         if !awaited && offsets == self.committed {
             return;

@@ -390,6 +390,11 @@ impl ProducerCore {
         self.unacknowledged
     }
 
+    /// Whether the topic was missing and has been created, since the last call.
+    pub(in crate::client) fn take_creation(&mut self, topic: &str) -> bool {
+        self.cluster.topics.take_appearance(topic)
+    }
+
     /// What stands in the way, if the last attempt at anything failed.
     pub(crate) fn last_error(&self) -> Option<&Error> {
         self.cluster.last_error()

@@ -1,0 +1,97 @@
+//! Checks the base offsets and lengths in one partition's part of a Fetch response. The CRC covers
+//! neither, and a wrong one would make a consumer drop records or pass over them.
+
+use crate::protocol::batch::{Batch, BatchError, BatchHeader};
+
+/// What is known of a partition's batches from outside them.
+pub(super) struct Expected {
+    pub fetch_offset: i64,
+    /// Whether an earlier batch ended at the fetch offset.
+    pub is_batch_boundary: bool,
+    pub high_watermark: Option<i64>,
+    /// A broker sends the first batch of a response whole, whatever its size (KIP-74).
+    pub is_first_in_response: bool,
+}
+
+/// The leading batches that are whole and in place.
+pub(super) struct Sound {
+    pub size_bytes: usize,
+    /// The offset to fetch next.
+    pub next_offset: i64,
+    /// What is wrong with the batch after them.
+    pub fault: Option<BatchError>,
+}
+
+pub(super) fn end_of(header: &BatchHeader) -> i64 {
+    let offsets = i64::from(header.last_offset_delta) + 1;
+    header.base_offset.0.saturating_add(offsets)
+}
+
+/// A header's last offset outlives compaction, so this passes gaps and empty batches.
+pub(super) fn check(bytes: &[u8], expected: &Expected) -> Sound {
+    let mut sound = Sound {
+        size_bytes: 0,
+        next_offset: expected.fetch_offset,
+        fault: None,
+    };
+    loop {
+        match sound.next_batch(&bytes[sound.size_bytes..], expected) {
+            Ok(Some(header)) => {
+                sound.size_bytes += header.size_bytes();
+                sound.next_offset = sound.next_offset.max(end_of(&header));
+            }
+            outcome => {
+                sound.fault = outcome.err();
+                return sound;
+            }
+        }
+    }
+}
+
+impl Sound {
+    /// `None` if the batch at the start of `rest` is left to the next fetch.
+    fn next_batch(
+        &self,
+        rest: &[u8],
+        expected: &Expected,
+    ) -> Result<Option<BatchHeader>, BatchError> {
+        let is_first = self.size_bytes == 0;
+        let header = match Batch::parse(rest) {
+            // The broker cuts a response at its size limit.
+            Err(BatchError::Truncated) if !(is_first && expected.is_first_in_response) => {
+                return Ok(None);
+            }
+            parsed => parsed?.header,
+        };
+        let (base, end) = (header.base_offset.0, end_of(&header));
+        if base == self.next_offset {
+            return Ok(Some(header));
+        }
+        // A batch whose offset was raised overlaps the next, of which a part is enough to tell.
+        let next_base = rest[header.size_bytes()..].first_chunk();
+        let next_base = next_base.map(|bytes| i64::from_be_bytes(*bytes));
+        let limit = next_base.or(expected.high_watermark).unwrap_or(i64::MAX);
+        let is_in_place = if base > self.next_offset {
+            // At the front of a response, the broker has looked the gap up itself.
+            if next_base.is_none() && end < limit && !is_first {
+                return Ok(None);
+            }
+            end <= limit
+        } else if self.next_offset != expected.fetch_offset {
+            false
+        } else if end <= self.next_offset {
+            // Some brokers start a response early.
+            next_base == Some(end)
+        } else {
+            // The empty batch for a lost range may span several of the batches that it replaces.
+            let may_span = !expected.is_batch_boundary || header.record_count == 0;
+            may_span && next_base.is_none_or(|next_base| end <= next_base)
+        };
+        match is_in_place {
+            true => Ok(Some(header)),
+            false => Err(BatchError::Invalid(
+                "the batch's offsets do not fit those around it",
+            )),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Where the reading of one partition stands.
+
+use std::time::{Duration, Instant};
+
+use uuid::Uuid;
+
+use super::super::TopicKey;
+use super::super::cluster::RETRY_PAUSE;
+use crate::client::{Error, JumpCause, Position};
+
+/// The leader epoch of an offset whose epoch is not known.
+pub(in crate::client) const NO_EPOCH: i32 = -1;
+const LONGEST_DAMAGE_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Unassigned,
+    /// Its offset must be looked up. For a time the end is looked up first, so that no record can
+    /// slip in between finding that there is no match and finding the end.
+    Locating {
+        target: Position,
+        end: Option<i64>,
+        asked: bool,
+        /// For a reset, the position that it gives up, and why.
+        reset_from: Option<(i64, JumpCause)>,
+    },
+    Fetching,
+    /// An error was reported, and nothing is fetched until the next seek.
+    Stopped,
+}
+
+/// A batch that could not be read, and is fetched again until it can.
+struct Damage {
+    position: i64,
+    attempts: u32,
+    error: Error,
+}
+
+/// A partition that is, or once was, assigned.
+pub(super) struct Slot {
+    pub topic: TopicKey,
+    pub partition: i32,
+    /// Of the topic that the position is in. Nil until the first fetch, or if brokers have no ids.
+    pub topic_id: Uuid,
+    pub state: State,
+    /// Rises with every seek, which makes stale all that was asked for before.
+    pub generation: u32,
+    /// The next offset to hand over.
+    pub position: Option<i64>,
+    /// The leader epoch of the batch before the position, by which a leader detects truncation.
+    pub last_epoch: i32,
+    /// The epoch of the last leader that has accepted the position.
+    pub validated_in: Option<i32>,
+    /// The next offset to fetch. It runs ahead of the position by what is buffered.
+    pub fetch_offset: i64,
+    /// The one fetch offset that may lie inside a batch. Any other is where a batch ended.
+    pub sought: i64,
+    /// Nothing is handed over from this offset on.
+    pub end: i64,
+    /// As of the last reply, if it said.
+    pub high_watermark: Option<i64>,
+    pub retry_at: Option<Instant>,
+    /// Why it cannot be fetched, until a fetch of it succeeds.
+    pub obstacle: Option<Error>,
+    damage: Option<Damage>,
+}
+
+impl Slot {
+    pub fn new(topic: TopicKey, partition: i32, end: i64) -> Self {
+        Self {
+            topic,
+            partition,
+            topic_id: Uuid::nil(),
+            state: State::Unassigned,
+            generation: 0,
+            position: None,
+            last_epoch: NO_EPOCH,
+            validated_in: None,
+            fetch_offset: 0,
+            sought: 0,
+            end,
+            high_watermark: None,
+            retry_at: None,
+            obstacle: None,
+            damage: None,
+        }
+    }
+
+    pub fn enter(&mut self, state: State) {
+        self.state = state;
+        self.generation = self.generation.wrapping_add(1);
+        (self.retry_at, self.obstacle, self.damage) = (None, None, None);
+    }
+
+    pub fn seek(&mut self, target: Position) {
+        self.move_to(target, None);
+    }
+
+    /// `reset_from` is kept until `target` has been looked up.
+    pub fn move_to(&mut self, target: Position, reset_from: Option<(i64, JumpCause)>) {
+        (self.topic_id, self.last_epoch) = (Uuid::nil(), NO_EPOCH);
+        (self.validated_in, self.high_watermark) = (None, None);
+        if let Position::Offset(offset) = target {
+            self.enter(State::Fetching);
+            (self.position, self.fetch_offset, self.sought) = (Some(offset), offset, offset);
+        } else {
+            self.enter(State::Locating {
+                target,
+                end: None,
+                asked: false,
+                reset_from,
+            });
+            self.position = None;
+        }
+    }
+
+    pub fn has_unread(&self) -> bool {
+        self.position
+            .is_some_and(|position| position < self.fetch_offset)
+    }
+
+    /// Whether it has got to its end, and a leader has confirmed that the log reaches so far.
+    pub fn has_ended(&self) -> bool {
+        self.validated_in.is_some() && self.position.is_some_and(|position| position >= self.end)
+    }
+
+    pub fn damage(&self) -> Option<&Error> {
+        let damage = self.damage.as_ref()?;
+        (self.position == Some(damage.position)).then_some(&damage.error)
+    }
+
+    /// Drops what is buffered, and fetches the position again after a pause that grows. A Hayase
+    /// broker checks a batch that is asked for repeatedly. Returns whether the damage is new.
+    pub fn refetch_damaged(&mut self, position: i64, error: Error, now: Instant) -> bool {
+        let known = self.damage.take().filter(|it| it.position == position);
+        let attempts = known.map_or(1, |it| it.attempts.saturating_add(1));
+        self.enter(State::Fetching);
+        self.fetch_offset = position;
+        self.retry_at = Some(now + (RETRY_PAUSE * attempts).min(LONGEST_DAMAGE_PAUSE));
+        self.damage = Some(Damage {
+            position,
+            attempts,
+            error,
+        });
+        attempts == 1
+    }
+}
