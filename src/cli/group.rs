@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
+use std::ops::Range;
 
 use serde::Serialize;
 use serde_json::json;
 
 use super::Failure;
 use super::options::{Managing, parse_position};
-use super::output::{Output, Stop, delete_each, json, or_dash, table};
+use super::output::{Output, Stop, delete_each, json, or_dash, remark, table};
 use crate::client::{Admin, Error, GroupInfo, Position, TopicPartition};
+use crate::group::lag_of;
 use crate::plain::escaped;
 use crate::protocol::ErrorCode;
 
@@ -20,6 +22,9 @@ Examples:
   hayase group reset billing --to 2h              show what going back two hours would do
   hayase group reset billing --to 2h --execute    and do it
   hayase group delete billing";
+
+/// The years 2001 to 2099, in seconds after the Unix epoch.
+const PLAUSIBLE_TIMES: Range<i64> = 1_000_000_000..4_100_000_000;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
@@ -65,6 +70,9 @@ pub(super) struct Reset {
         requires = "topic"
     )]
     partition: Vec<i32>,
+    /// Create the group if it does not exist
+    #[arg(long, requires = "topic")]
+    create: bool,
     /// Carry the plan out
     #[arg(long)]
     execute: bool,
@@ -114,22 +122,32 @@ struct Progress<'a> {
     topic: &'a str,
     partition: i32,
     committed_offset: Option<i64>,
+    start_offset: Option<i64>,
     end_offset: Option<i64>,
+    /// `None` if it is unknown.
     lag: Option<i64>,
     owner: Option<&'a str>,
 }
 
 impl Progress<'_> {
-    /// A log that was repaired, or had an unclean election, gives those offsets out again.
-    fn warn_if_beyond_end(&self) {
-        if let Some((committed, end)) = self.committed_offset.zip(self.end_offset)
-            && committed > end
-        {
-            let (topic, partition) = (escaped(self.topic), self.partition);
-            eprintln!(
-                "warning: {topic}-{partition} ends at {end}, before the committed offset {committed}, \
+    fn warn_if_outside_log(&self) {
+        let (Some(committed), Some(start), Some(end)) =
+            (self.committed_offset, self.start_offset, self.end_offset)
+        else {
+            return;
+        };
+        let partition = TopicPartition::new(self.topic, self.partition);
+        if committed > end {
+            // After an unclean election a log gives those offsets out again.
+            remark(format_args!(
+                "warning: {partition} ends at {end}, before the committed offset {committed}, \
                  so the group may skip new records; see `hayase group reset`"
-            );
+            ));
+        } else if committed < start {
+            remark(format_args!(
+                "warning: {partition} starts at {start}, after the committed offset {committed}, \
+                 so the records in between were deleted before the group read them"
+            ));
         }
     }
 }
@@ -146,37 +164,39 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
         })
         .collect();
     let partitions: BTreeSet<_> = committed.keys().chain(owners.keys().copied()).collect();
-    let ends = end_offsets(admin, &partitions)?;
+    let logs = reachable_logs(admin, &partitions)?;
     let progress: Vec<_> = (partitions.into_iter())
         .map(|partition| {
-            let (committed_offset, end_offset) = (
-                committed.get(partition).copied(),
-                ends.get(partition).copied(),
-            );
+            let (committed_offset, log) = (committed.get(partition).copied(), logs.get(partition));
             Progress {
                 topic: &partition.topic,
                 partition: partition.partition,
                 committed_offset,
-                end_offset,
-                lag: end_offset
-                    .zip(committed_offset)
-                    .map(|(end, committed)| end.saturating_sub(committed).max(0)),
+                start_offset: log.map(|log| log.start),
+                end_offset: log.map(|log| log.end),
+                lag: log.and_then(|log| lag_of(committed_offset, log)),
                 owner: owners.get(partition).copied(),
             }
         })
         .collect();
-    progress.iter().for_each(Progress::warn_if_beyond_end);
-    let lag: i64 = progress.iter().filter_map(|each| each.lag).sum();
+    progress.iter().for_each(Progress::warn_if_outside_log);
+    let known_lag: i64 = progress.iter().filter_map(|each| each.lag).sum();
+    let is_known = !progress.is_empty() && progress.iter().all(|each| each.lag.is_some());
+    let lag = is_known.then_some(known_lag);
     if as_json {
         let members = group.members.iter().map(|member| {
             json!({ "id": member.id, "instance_id": member.instance_id, "client_id": member.client_id, "host": member.host })
         });
         let members: Vec<_> = members.collect();
         let assignor = Some(&group.assignor).filter(|name| !name.is_empty());
-        let report = json!({ "id": id, "state": group.state, "assignor": assignor, "lag": lag, "members": members, "partitions": progress });
+        let report = json!({ "id": id, "state": group.state, "assignor": assignor, "lag": lag, "known_lag": known_lag, "members": members, "partitions": progress });
         return Ok(json(out, &report)?);
     }
     let assignor = or_dash(Some(&group.assignor));
+    let lag = match lag {
+        None if known_lag > 0 => format!("unknown (at least {known_lag})"),
+        lag => or_unknown(lag),
+    };
     writeln!(
         out,
         "{}",
@@ -209,7 +229,7 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
             each.partition.to_string(),
             or_dash(each.committed_offset),
             or_dash(each.end_offset),
-            or_dash(each.lag),
+            or_unknown(each.lag),
             or_dash(each.owner),
         ]
     });
@@ -220,11 +240,26 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
     )?)
 }
 
-/// The ends of those of `partitions` that still exist, have a leader and may be described.
-fn end_offsets(
+fn or_unknown(lag: Option<i64>) -> String {
+    lag.map_or_else(|| "unknown".to_owned(), |lag| lag.to_string())
+}
+
+/// The start and the end of each of `partitions`, in their order.
+fn log_ranges(admin: &mut Admin, partitions: &[TopicPartition]) -> Result<Vec<Range<i64>>, Error> {
+    let starts = admin.offsets(partitions, Position::Start)?;
+    let ends = admin.offsets(partitions, Position::End)?;
+    Ok(starts
+        .into_iter()
+        .zip(ends)
+        .map(|(start, end)| start..end)
+        .collect())
+}
+
+/// The ranges of those of `partitions` that still exist, have a leader and may be described.
+fn reachable_logs(
     admin: &mut Admin,
     partitions: &BTreeSet<&TopicPartition>,
-) -> Result<BTreeMap<TopicPartition, i64>, Error> {
+) -> Result<BTreeMap<TopicPartition, Range<i64>>, Error> {
     let mut reachable = Vec::new();
     for name in partitions
         .iter()
@@ -244,8 +279,8 @@ fn end_offsets(
                 .filter(|each| partitions.contains(each)),
         );
     }
-    let ends = admin.offsets(&reachable, Position::End)?;
-    Ok(reachable.into_iter().zip(ends).collect())
+    let logs = log_ranges(admin, &reachable)?;
+    Ok(reachable.into_iter().zip(logs).collect())
 }
 
 /// All partitions of `topics`, or if `numbers` has any, those. In order, and each once.
@@ -274,7 +309,14 @@ pub(super) fn select_partitions(
 
 impl Reset {
     fn run(self, admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
-        let members = find(admin, &self.group)?.map_or(0, |group| group.members.len());
+        let group = find(admin, &self.group)?;
+        if group.is_none() && !self.create {
+            return Err(Stop::Failed(format!(
+                "group {} was not found; to create it, add --create and name a topic with --topic",
+                self.group
+            )));
+        }
+        let members = group.map_or(0, |group| group.members.len());
         if members > 0 {
             return Err(Stop::Failed(format!(
                 "group {} has {members} active member(s); stop them first",
@@ -342,19 +384,58 @@ impl Reset {
                 self.group
             )));
         }
+        let logs = log_ranges(admin, &partitions)?;
         let offsets = match self.to {
-            // An offset outside the log would only make the members reset again, by their own rule.
             Position::Offset(offset) => {
-                let bounds = admin
-                    .offsets(&partitions, Position::Start)?
-                    .into_iter()
-                    .zip(admin.offsets(&partitions, Position::End)?);
-                bounds
-                    .map(|(start, end)| offset.max(start).min(end))
-                    .collect()
+                if logs.iter().all(|log| offset > log.end) {
+                    refuse_timestamp(offset)?;
+                }
+                // One outside the log would only make the members reset again, by their own rule.
+                let within = |log: &Range<i64>| offset.max(log.start).min(log.end);
+                logs.iter().map(within).collect()
             }
-            position => admin.offsets(&partitions, position)?,
+            Position::Start => logs.iter().map(|log| log.start).collect(),
+            Position::End => logs.iter().map(|log| log.end).collect(),
+            time => admin.offsets(&partitions, time)?,
         };
+        for ((partition, log), &new) in partitions.iter().zip(&logs).zip(&offsets) {
+            self.warn_if_outside_log(partition, log, new);
+        }
         Ok(partitions.into_iter().zip(offsets).collect())
     }
+
+    fn warn_if_outside_log(&self, partition: &TopicPartition, log: &Range<i64>, new: i64) {
+        let (reason, bound) = match self.to {
+            Position::Offset(offset) if offset > new => {
+                (format!("offset {offset} is past the end"), "end")
+            }
+            Position::Offset(offset) if offset < new => {
+                (format!("offset {offset} is before the start"), "start")
+            }
+            Position::Time(_) if new >= log.end => {
+                ("no record is from that time or later".to_owned(), "end")
+            }
+            Position::Time(_) if new <= log.start => (
+                "the oldest record kept is from that time or later".to_owned(),
+                "start",
+            ),
+            _ => return,
+        };
+        remark(format_args!(
+            "warning: {partition}: {reason}, so the new offset is the {bound} of the log, {new}"
+        ));
+    }
+}
+
+/// For an offset that no partition has reached. Taken as one, it would skip every unread record.
+fn refuse_timestamp(offset: i64) -> Result<(), Stop> {
+    let per_second = [1, 1_000, 1_000_000, 1_000_000_000];
+    let is_time = |per_second: &i64| PLAUSIBLE_TIMES.contains(&(offset / per_second));
+    let Some(per_second) = per_second.into_iter().find(is_time) else {
+        return Ok(());
+    };
+    let time_ms = i128::from(offset) * 1000 / i128::from(per_second);
+    Err(Stop::Failed(format!(
+        "offset {offset} is past the end, and looks like a timestamp; use --to @{time_ms} for that time, or --to end"
+    )))
 }

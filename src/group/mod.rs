@@ -9,6 +9,7 @@ mod consumer;
 mod coordinator;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
+mod lag;
 mod offsets;
 pub mod record;
 mod settings;
@@ -29,6 +30,7 @@ pub use consumer::Beat;
 #[cfg(feature = "unstable-internals")]
 pub use coordinator::Ticket;
 pub use coordinator::{Coordinator, Request};
+pub use lag::lag_of;
 pub use offsets::{Fetch, commit_response, no_offset, uncommitted};
 pub use settings::Settings;
 pub(crate) use writes::error_for_client;

@@ -1,5 +1,6 @@
 //! The group coordinator in its host, and the ways for requests to reach it.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use foldhash::HashSet;
@@ -106,8 +107,8 @@ pub async fn list(shard: &Rc<Shard>) -> Result<Vec<ListedGroup>, ErrorCode> {
     list_all(shard, |groups: &Coordinator, _| groups.list().collect()).await
 }
 
-/// A group, and its committed offsets.
-pub type Commits = (StrBytes, Vec<(PartitionId, Offset)>);
+/// A group, and its committed offsets. `None` for a partition that it owns and has none for.
+pub type Commits = (StrBytes, BTreeMap<PartitionId, Option<Offset>>);
 
 /// Those of every group that this shard coordinates now. It gives way between groups.
 pub async fn commits(shard: &Rc<Shard>) -> Vec<Commits> {

@@ -137,7 +137,7 @@ impl Page {
 
     fn groups(&self, out: &mut Encoder<'_>, image: &ClusterImage) -> fmt::Result {
         let fresh = self.shards.iter().filter(|shard| shard.is_fresh);
-        let mut all = lag::by_group_and_topic(fresh.map(|it| &*it.sample));
+        let mut all = Vec::from_iter(fresh.flat_map(|it| &it.sample.lags));
         let help =
             "Pairs of a group and a topic that are not reported, because there are too many.";
         out.gauge(
@@ -147,15 +147,19 @@ impl Page {
         )?;
         let mut lags = Vec::new();
         for ((group, topic), lag) in all {
-            if let Some(topic) = image.topic_by_id(topic) {
+            if let Some(topic) = image.topic_by_id(*topic) {
                 let labels = [("group", label(group)), ("topic", label(&topic.name))];
                 lags.push((labels, lag));
             }
         }
         let help = "Records from a group's committed offsets to the high watermarks.";
-        let records = lags.iter().map(|(labels, lag)| (&labels[..], lag.records));
+        // A lag of 0 says that the group has caught up, which is not known while any part is not.
+        let told = lags
+            .iter()
+            .filter(|(_, lag)| lag.records > 0 || lag.unknown == 0);
+        let records = told.map(|(labels, lag)| (&labels[..], lag.records));
         out.gauges("hayase_group_lag_records", help, records)?;
-        let help = "Partitions that the lag leaves out, because no leader gave their ends.";
+        let help = "Partitions whose lag is unknown, and which the group's lag leaves out.";
         let unknown = lags.iter().map(|(labels, lag)| (&labels[..], lag.unknown));
         out.gauges("hayase_group_lag_unknown_partitions", help, unknown)
     }

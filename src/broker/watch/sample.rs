@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::lag;
 use super::stats::Counts;
-use crate::broker::coordinator::{self, Commits};
 use crate::broker::shard::Shard;
 use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::runtime::{self, Counters, RingUse};
@@ -20,9 +19,8 @@ pub(super) struct Sample {
     pub replicas: Vec<Replica>,
     /// How many of its logs are out of service for a fault.
     pub failed_logs: usize,
-    pub commits: Vec<Commits>,
-    /// The high watermarks of the partitions that it leads, and of others' that its groups read.
-    pub ends: Vec<(PartitionId, Offset)>,
+    /// Of the groups that it coordinates.
+    pub lags: Vec<(lag::Pair, lag::Lag)>,
 }
 
 pub(super) struct Replica {
@@ -32,9 +30,7 @@ pub(super) struct Replica {
 }
 
 pub(super) async fn take(shard: &Rc<Shard>) -> Sample {
-    // Commits come first, so that none is ahead of the end that it is compared with.
-    let commits = coordinator::commits(shard).await;
-    let mut ends = lag::remote_ends(shard, &commits).await;
+    let lags = lag::measure(shard).await;
     let (mut replicas, mut failed_logs) = (Vec::new(), 0);
     for partition in shard.partitions() {
         match partition.log() {
@@ -45,7 +41,6 @@ pub(super) async fn take(shard: &Rc<Shard>) -> Sample {
             }),
             Err(code) => failed_logs += usize::from(code == ErrorCode::KafkaStorageError),
         }
-        ends.extend(partition.latest_offset().map(|end| (partition.id, end)));
         runtime::yield_if_needed().await;
     }
     Sample {
@@ -56,7 +51,6 @@ pub(super) async fn take(shard: &Rc<Shard>) -> Sample {
         cpu_time: runtime::thread_cpu_time(),
         replicas,
         failed_logs,
-        commits,
-        ends,
+        lags,
     }
 }

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use kafka_protocol::messages::ConsumerProtocolSubscription;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::{ConsumerProtocolAssignment, ConsumerProtocolSubscription};
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Classic, State};
+use crate::group::Topics;
 use crate::group::offsets::InUse;
+use crate::protocol::PartitionId;
 use crate::protocol::frame::decode_consumer_payload;
 
 impl Classic {
@@ -46,6 +48,24 @@ impl Classic {
             .with_protocol_type(self.protocol_type.clone())
             .with_protocol_data(protocol.cloned().unwrap_or_default())
             .with_members(members.collect())
+    }
+
+    /// The partitions that its members were assigned, if they are consumers. Their leader may have
+    /// written anything, so only those that exist are given.
+    pub fn owned_partitions(&self, topics: &dyn Topics) -> Vec<PartitionId> {
+        let members = self.members.values().filter(|_| self.is_of_consumers());
+        let assignments = members.flat_map(|member| {
+            decode_consumer_payload::<ConsumerProtocolAssignment>(member.assignment.clone())
+        });
+        let mut owned = Vec::new();
+        for assigned in assignments.flat_map(|(_, it)| it.assigned_partitions) {
+            if let Some((topic, count)) = topics.find(&assigned.topic) {
+                let exists = |index: &i32| usize::try_from(*index).is_ok_and(|it| it < count);
+                let indexes = assigned.partitions.into_iter().filter(exists);
+                owned.extend(indexes.map(|index| PartitionId { topic, index }));
+            }
+        }
+        owned
     }
 
     pub fn topics_in_use(&self) -> InUse {

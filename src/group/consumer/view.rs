@@ -14,6 +14,7 @@ use crate::group::classic::CONSUMER;
 use crate::group::offsets::InUse;
 use crate::group::record::consumer::{Partition, Progress};
 use crate::group::{Settings, Topics, by_topic, own};
+use crate::protocol::PartitionId;
 
 impl Consumers {
     fn state_name(&self) -> StrBytes {
@@ -61,6 +62,14 @@ impl Consumers {
             .with_assignment_epoch(self.live.target.epoch)
             .with_assignor_name(self.assignor(settings).name().into())
             .with_members(members.collect())
+    }
+
+    /// The partitions that its members hold.
+    pub fn owned_partitions(&self) -> Vec<PartitionId> {
+        let holdings = self.live.holdings.values();
+        let held = holdings.flat_map(|it| it.assigned.keys().chain(it.revoking.keys()));
+        held.map(|&(topic, index)| PartitionId { topic, index })
+            .collect()
     }
 
     pub fn topics_in_use(&self) -> InUse {

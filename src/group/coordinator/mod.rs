@@ -207,19 +207,26 @@ impl Coordinator {
     }
 
     /// The group after `last`, or the first, with the offsets that it has in partitions that exist.
+    /// A partition that a member owns is there even without an offset.
     pub fn commits_after(
         &self,
         last: Option<&StrBytes>,
         topics: &dyn Topics,
-    ) -> Option<(StrBytes, Vec<(PartitionId, Offset)>)> {
+    ) -> Option<(StrBytes, BTreeMap<PartitionId, Option<Offset>>)> {
         let after = (last.map_or(Unbounded, Excluded), Unbounded);
         let (id, group) = self.groups.range::<StrBytes, _>(after).next()?;
         let offsets = group.offsets.iter().filter_map(|(name, index, committed)| {
             let (topic, _) = topics.find(name)?;
             (committed.belongs_to(Some(topic)) && committed.offset >= 0)
-                .then_some((PartitionId { topic, index }, Offset(committed.offset)))
+                .then_some((PartitionId { topic, index }, Some(Offset(committed.offset))))
         });
-        Some((id.clone(), offsets.collect()))
+        let owned = match &group.consumers {
+            Some(consumers) => consumers.owned_partitions(),
+            None => group.classic.owned_partitions(topics),
+        };
+        let mut all = BTreeMap::from_iter(owned.into_iter().map(|id| (id, None)));
+        all.extend(offsets);
+        Some((id.clone(), all))
     }
 
     /// When to call `tick`, on the steady clock.

@@ -1,13 +1,13 @@
 //! `hayase topic`, `group`, `produce`, `consume` and `completions`, run as a user runs them.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use hayase::client::TopicPartition;
 use serde_json::{Value, json};
 
 use super::{create, start, write_numbers};
-use crate::support::{Running, Shell, hayase, wait_for, wait_until};
+use crate::support::{Running, Shell, batch, hayase, wait_for, wait_until};
 
 #[test]
 fn a_topic_from_creation_to_deletion() {
@@ -152,6 +152,117 @@ fn a_group_resumes_shows_its_lag_and_is_reset_only_on_request() {
 
     assert_eq!(shell.ok("group delete g"), "Deleted group g.\n");
     shell.fails("group describe g", 1, "not found");
+}
+
+#[test]
+fn a_reset_says_when_it_misses_its_target_and_refuses_what_looks_like_a_slip() {
+    let (broker, address) = start();
+    write_numbers(&address, "t", 1, 0..5);
+    broker.client().delete_records("t", 2).unwrap();
+    let shell = Shell(address);
+    shell.fails(
+        "group reset g -t t --to 3 --execute",
+        1,
+        "group g was not found",
+    );
+    assert_eq!(shell.json("group list"), json!([]));
+    shell.ok("group reset g -t t --to 3 --execute --create");
+    for (to, warning) in [
+        (
+            "99",
+            "offset 99 is past the end, so the new offset is the end of the log, 5",
+        ),
+        (
+            "1",
+            "offset 1 is before the start, so the new offset is the start of the log, 2",
+        ),
+        ("2999-01-01T00:00:00Z", "the end of the log, 5"),
+        ("@1798785827", "the start of the log, 2"),
+    ] {
+        shell.warns(&format!("group reset g --to {to}"), warning);
+    }
+    for (to, hint) in [
+        ("1798785827035", "@1798785827035"),
+        ("1798785827", "@1798785827000"),
+    ] {
+        shell.fails(&format!("group reset g --to {to} --execute"), 1, hint);
+    }
+    let exact = shell.command("group reset g --to 5").output().unwrap();
+    assert_eq!(exact.stderr, b"");
+    assert_eq!(shell.json("group describe g")["lag"], 2);
+}
+
+#[test]
+fn exit_at_end_prints_and_commits_nothing_that_came_after_its_start() {
+    let (broker, address) = start();
+    create(&address, "t", 2);
+    let (shell, mut client) = (Shell(address), broker.client());
+    // More than a pipe and a few fetches hold, so the command is still reading when more arrives.
+    let large = "x".repeat(600_000);
+    for _ in 0..8 {
+        client.append("t", 0, batch(&[&large]));
+    }
+    let mut there = 8;
+    for options in ["", " --isolation-level read_committed", " -g g"] {
+        let mut command = shell.command(&format!("consume t -e{options}"));
+        let mut consume = Running(command.spawn().unwrap());
+        let mut lines = BufReader::new(consume.0.stdout.take().unwrap()).lines();
+        lines.next().unwrap().unwrap();
+        for partition in [0, 1] {
+            client.append("t", partition, batch(&["late"]));
+        }
+        assert_eq!(1 + lines.count(), there, "{options}");
+        assert!(consume.wait_for_exit().success());
+        there += 2;
+    }
+    assert_eq!(shell.ok("consume t -e -g g"), "late\nlate\n");
+}
+
+#[test]
+fn a_topic_piped_into_itself_is_copied_once() {
+    let (broker, address) = start();
+    write_numbers(&address, "t", 1, 0..1);
+    let shell = Shell(address);
+    let mut produce = Running(shell.command("produce t --linger 0s").spawn().unwrap());
+    let pipe = produce.0.stdin.take().unwrap();
+    assert!(
+        shell
+            .command("consume t -e")
+            .stdout(pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert!(produce.wait_for_exit().success());
+    assert_eq!(broker.client().read_values("t", 0), ["0", "0"]);
+}
+
+#[test]
+fn produce_says_when_it_creates_a_topic_and_no_other_command_creates_one() {
+    let (_broker, address) = start();
+    let shell = Shell(address);
+    for line in [
+        "consume t -e",
+        "consume t -g g",
+        "topic describe t",
+        "topic alter t -p 2",
+    ] {
+        shell.fails(line, 1, "unknown topic");
+    }
+    shell.run("produce t", b"", 0);
+    assert_eq!(shell.json("topic list"), json!([]));
+    let remarks = |line| {
+        let mut produce = shell.command(line).spawn().unwrap();
+        produce.stdin.take().unwrap().write_all(b"a\nb\n").unwrap();
+        String::from_utf8(produce.wait_with_output().unwrap().stderr).unwrap()
+    };
+    let note = "note: topic t did not exist, and was created with the broker's defaults\n";
+    assert_eq!([remarks("produce t"), remarks("produce t")], [note, ""]);
+    let errors = remarks("produce u -p 7");
+    assert!(
+        errors.contains("was created") && errors.contains("no such partition"),
+        "{errors}"
+    );
 }
 
 #[test]

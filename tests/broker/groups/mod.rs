@@ -3,6 +3,7 @@
 mod consumers;
 mod durability;
 mod fail_over;
+mod lag;
 mod membership;
 mod offsets;
 

@@ -100,7 +100,11 @@ fn the_numbers_are_those_of_what_was_done() {
 
     // An offset beyond the end is no negative lag, and a deleted topic leaves nothing behind.
     client.commit("g", "t", 1, 50);
-    assert_eq!(http.scrape().sum(LAG), Some(2.0));
+    let metrics = http.scrape();
+    assert_eq!(
+        (metrics.sum(LAG), metrics.sum(UNKNOWN)),
+        (Some(2.0), Some(1.0))
+    );
     Shell(broker.address().to_string()).ok("topic delete t");
     assert!(!http.scrape().page.contains("topic=\"t\""));
 }
