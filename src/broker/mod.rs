@@ -4,6 +4,7 @@ mod api;
 mod authorize;
 mod certificates;
 mod checkpoints;
+mod commit_sync;
 mod connection;
 mod coordinator;
 mod denials;

@@ -52,6 +52,8 @@ pub trait LogView {
     fn log_start(&self) -> Offset;
     fn log_end(&self) -> Offset;
     fn recovery_point(&self) -> Offset;
+    /// The end of the last transactional batch or marker.
+    fn transactional_end(&self) -> Offset;
     fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch>;
     /// The largest known epoch up to `epoch`, and the offset at which it ends.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<(LeaderEpoch, Offset)>;
@@ -68,6 +70,10 @@ impl<D: Disk> LogView for Log<D> {
 
     fn recovery_point(&self) -> Offset {
         self.recovery_point()
+    }
+
+    fn transactional_end(&self) -> Offset {
+        self.transactional_end()
     }
 
     fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {

@@ -50,7 +50,7 @@ impl<W> Replica<W> {
         now_ms: i64,
     ) -> Self {
         let mut syncs = Syncs::new(log.recovery_point().min(log.log_end()));
-        syncs.handle_written(log.log_end(), settings.flush, now_ms);
+        syncs.handle_written(log, settings.flush, now_ms);
         let high_watermark = checkpointed_high_watermark.min(syncs.stored_end());
         Self {
             node,
@@ -142,15 +142,15 @@ impl<W> Replica<W> {
         self.committing.fail_from(self.high_watermark, unknown);
     }
 
-    /// An append has ended, as leader or follower, and the log now ends at `log_end`.
-    pub fn handle_written(&mut self, log_end: Offset, now_ms: i64) {
+    /// An append has ended, as leader or follower.
+    pub fn handle_written(&mut self, log: &impl LogView, now_ms: i64) {
         self.write_start = self.syncs.log_end;
         if let Role::Leader(isr) = &mut self.role
-            && log_end > self.write_start
+            && log.log_end() > self.write_start
         {
             isr.handle_growth(self.write_start, now_ms);
         }
-        (self.syncs).handle_written(log_end, self.settings.flush, now_ms);
+        (self.syncs).handle_written(log, self.settings.flush, now_ms);
         self.advance();
     }
 

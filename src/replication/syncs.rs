@@ -2,9 +2,12 @@
 
 use std::collections::VecDeque;
 
+use super::LogView;
 use crate::protocol::Offset;
 
-/// When the log must be synced.
+/// When the log must be synced. Transactional batches and markers wait for a sync under any policy:
+/// a power cut could otherwise take one partition's part of a committed transaction, or the marker
+/// of one that the coordinator has completed.
 #[derive(Clone, Copy, Debug)]
 pub struct FlushPolicy {
     /// The append that brings the unsynced records to this many waits for a sync.
@@ -39,11 +42,13 @@ impl Syncs {
         self.held.front().map_or(self.log_end, |&(start, _)| start)
     }
 
-    pub fn handle_written(&mut self, log_end: Offset, policy: FlushPolicy, now_ms: i64) {
+    pub fn handle_written(&mut self, log: &impl LogView, policy: FlushPolicy, now_ms: i64) {
+        let log_end = log.log_end();
         if log_end == self.log_end {
             return;
         }
-        if log_end - self.counted_from >= policy.messages {
+        if log_end - self.counted_from >= policy.messages || log.transactional_end() > self.log_end
+        {
             self.held.push_back((self.log_end, log_end));
             self.counted_from = log_end;
         }
@@ -58,7 +63,8 @@ impl Syncs {
     }
 
     pub fn due_ms(&self, policy: FlushPolicy) -> Option<i64> {
-        if !self.held.is_empty() {
+        // The count is reached without a write when `flush.messages` is lowered.
+        if !self.held.is_empty() || self.log_end - self.counted_from >= policy.messages {
             return Some(i64::MIN);
         }
         let due_ms = self.unsynced_since_ms?.saturating_add(policy.interval_ms);

@@ -130,6 +130,8 @@ pub(super) struct Transactions {
     pub aborted: VecDeque<AbortIndex>,
     /// False only if every index is in its file. It spares each append a walk over them.
     pub may_be_unwritten: bool,
+    /// The end of the last transactional batch or marker that was appended or recovered.
+    pub written_end: Offset,
 }
 
 impl Transactions {
@@ -148,6 +150,9 @@ impl Transactions {
     /// Takes note of a batch that has been added to `segment`.
     pub fn record(&mut self, segment: Offset, header: &BatchHeader, part: Part) {
         let (producer_id, offset) = (header.producer_id, header.base_offset);
+        if part != Part::None {
+            self.written_end = header.last_offset() + 1;
+        }
         let commit = match part {
             Part::None => return,
             Part::Records => return self.begin(producer_id, offset),

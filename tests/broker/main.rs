@@ -25,6 +25,7 @@ mod maintenance;
 mod manual_links;
 mod open_files;
 mod positions;
+mod power_cuts;
 mod repair;
 mod security;
 mod settings;

@@ -9,7 +9,7 @@ use kafka_protocol::messages::offset_commit_response::{
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
 use super::Context;
-use crate::broker::coordinator;
+use crate::broker::{commit_sync, coordinator};
 use crate::group::{Request, commit_response};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
@@ -23,8 +23,8 @@ pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> Offset
     .await
 }
 
-/// Gives `commit` the topics that the client may commit offsets of, and refuses the others. It may
-/// commit none unless it is `admitted`.
+/// Gives `commit` the topics that the client may commit offsets of, once their records are synced,
+/// and refuses the others. It may commit none unless it is `admitted`.
 pub(super) async fn commit_allowed(
     cx: &Context,
     admitted: Result<(), ErrorCode>,
@@ -38,6 +38,11 @@ pub(super) async fn commit_allowed(
         refused.extend(verdict.err().map(|code| refuse(topic, code)));
         verdict.is_ok()
     });
+    let unsynced = commit_sync::sync_topics(&cx.shard, &request.topics).await;
+    let is_unsynced = |topic: &mut OffsetCommitRequestTopic| unsynced.contains(&topic.name.0);
+    // Every client retries on this code, without looking for another coordinator.
+    let postponed = request.topics.extract_if(.., is_unsynced);
+    refused.extend(postponed.map(|topic| refuse(&topic, ErrorCode::CoordinatorLoadInProgress)));
     if request.topics.is_empty() && (admitted.is_err() || !refused.is_empty()) {
         return OffsetCommitResponse::default().with_topics(refused);
     }

@@ -93,7 +93,7 @@ impl Writer<'_> {
                 .append_fetched(records, asked.leader_epoch, now_ms())
                 .await;
             let now_ms = steady_ms();
-            partition.step(|replica| replica.handle_written(log.log_end(), now_ms));
+            partition.step(|replica| replica.handle_written(log, now_ms));
             // The next fetch has to wait for it anyway.
             if self.sync_due_ms() == Some(i64::MIN) {
                 self.sync_now().await;

@@ -219,10 +219,7 @@ impl Partition {
         if !self.is_only_copy() {
             log.verify_epochs(self.leader_epoch()).await?;
         }
-        // These records may have been acknowledged, so they must not be held back once the log is served.
-        if log.log_end() - log.recovery_point() >= self.config().flush_messages {
-            log.flush().await?;
-        }
+        log.flush_recovered().await?;
         let (settings, high_watermark) = (self.settings(), self.high_watermark());
         let replica = Replica::new(self.node, settings, &log, high_watermark, steady_ms());
         self.replica.replace(Some(replica));

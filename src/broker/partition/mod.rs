@@ -179,7 +179,11 @@ impl Partition {
         let topic = self.metadata.borrow();
         Settings {
             flush: FlushPolicy {
-                messages: topic.config.flush_messages,
+                // A replica that joins the ISR has missed the syncs that offset commits asked for.
+                messages: match self.is_in_sync() {
+                    true => topic.config.flush_messages,
+                    false => 1,
+                },
                 interval_ms: topic.config.flush_ms,
             },
             min_isr: topic.min_isr(&self.assignment()),

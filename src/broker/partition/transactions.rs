@@ -4,14 +4,17 @@
 //! takes a [`Guard`] first, and a marker that is queued from then on voids it. Everything here is
 //! decided when a batch is queued, since the queue's order is the log's.
 
+use std::rc::Rc;
+
 use foldhash::HashMap;
+use tracing::error;
 
 use super::Partition;
 use crate::broker::shard::Shard;
 use crate::protocol::batch::{BatchHeader, Marker};
 use crate::protocol::{ErrorCode, LeaderEpoch, ProducerId};
 use crate::replication::Acks;
-use crate::runtime::{now_ms, steady_ms};
+use crate::runtime::{self, now_ms, steady_ms};
 use crate::storage::Appended;
 
 const MARKER_TIMEOUT_MS: i32 = 30_000;
@@ -136,6 +139,26 @@ impl Partition {
             self.append(marker.to_batch(now_ms()), Acks::All, MARKER_TIMEOUT_MS)
         });
         async move { queued.ok_or(ErrorCode::InvalidRequest)?.await }
+    }
+
+    /// Starts a sync of the log as it is now, in any role. The future waits for it.
+    pub fn sync(self: Rc<Self>) -> impl Future<Output = Result<(), ErrorCode>> {
+        let (done, outcome) = runtime::oneshot();
+        // A flush must not be dropped half-way.
+        runtime::spawn(async move {
+            let flush = async {
+                let flushed = self.log()?.flush().await;
+                flushed.map(drop).map_err(|error| {
+                    if self.log().is_ok_and(|log| log.has_failed()) {
+                        error!("cannot sync {self}: {error}");
+                        self.notice_failure();
+                    }
+                    error.code()
+                })
+            };
+            done.send(flush.await);
+        });
+        async move { outcome.await.unwrap_or(Err(ErrorCode::KafkaStorageError)) }
     }
 }
 

@@ -110,7 +110,7 @@ impl<'a> Writer<'a> {
         partition.wake_followers();
         let mut fault = None;
         partition.step(|replica| {
-            replica.handle_written(log.log_end(), now_ms);
+            replica.handle_written(log, now_ms);
             for (result, (terms, ack, size_bytes)) in results.into_iter().zip(waiters) {
                 let deadline_ms = now_ms + i64::from(terms.timeout_ms);
                 match result {

@@ -39,7 +39,8 @@ pub(super) fn send(shard: &Rc<Shard>, markers: Markers, caller: &dyn Fn() -> Cal
     }
 }
 
-async fn write(
+/// Has the broker `leader` write the marker, whether that is this one or another.
+pub(in crate::broker) async fn write(
     shard: &Rc<Shard>,
     leader: Option<NodeId>,
     marker: Marker,

@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use kafka_protocol::protocol::StrBytes;
 
+pub(super) use self::markers::write as write_marker;
 use self::peers::Lanes;
 use self::verification::Check;
 pub use self::verification::{check_here, verify};

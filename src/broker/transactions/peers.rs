@@ -27,7 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const PARTITIONS_PER_REQUEST: usize = 4096;
 
 /// One for each partition of an errand, in their order.
-pub(super) type Outcomes = Vec<Result<(), ErrorCode>>;
+pub type Outcomes = Vec<Result<(), ErrorCode>>;
 /// The error codes that a response has for one errand.
 pub(super) type Codes = HashMap<(StrBytes, i32), i16>;
 

@@ -39,6 +39,10 @@ impl LogView for FakeLog {
         Offset(self.synced)
     }
 
+    fn transactional_end(&self) -> Offset {
+        Offset(0)
+    }
+
     fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         let epoch = self.records.get(usize::try_from(offset.0).ok()?).copied();
         epoch.or(self.begun).map(LeaderEpoch)
@@ -129,14 +133,14 @@ impl Node {
         let epoch = self.replica.check_write(acks).unwrap();
         let offset = self.log.log_end();
         self.log.records.push(epoch.0);
-        self.replica.handle_written(offset + 1, self.now_ms);
+        self.replica.handle_written(&self.log, self.now_ms);
         let deadline_ms = self.now_ms + DEADLINE_MS;
         self.replica.wait_for(offset, acks, deadline_ms, offset.0);
     }
 
     /// The record at `offset` is sent again.
     fn retry(&mut self, offset: i64, acks: Acks) {
-        self.replica.handle_written(self.log.log_end(), self.now_ms);
+        self.replica.handle_written(&self.log, self.now_ms);
         (self.replica).wait_for(Offset(offset), acks, DEADLINE_MS, offset);
     }
 

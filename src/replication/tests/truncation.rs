@@ -22,7 +22,7 @@ fn round(leader: &mut Node, follower: &mut Node) -> Step {
         Step::Append => {
             let records = &leader.log.records[position.offset.0 as usize..];
             log.records.extend(records);
-            replica.handle_written(log.log_end(), 0);
+            replica.handle_written(log, 0);
         }
         Step::Truncate(offset) | Step::Restart(offset) => {
             log.records.resize(offset.0 as usize, 0);

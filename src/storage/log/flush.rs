@@ -123,6 +123,23 @@ impl<D: Disk> Log<D> {
         Ok(self.recovery_point())
     }
 
+    /// The end of the last transactional batch or marker. It may be 0 if all of those are durable.
+    pub fn transactional_end(&self) -> Offset {
+        self.state.borrow().transactions.written_end
+    }
+
+    /// Syncs a log that has just been opened, if its replica would hold back the unsynced tail. Some
+    /// of those records may have been acknowledged already.
+    pub async fn flush_recovered(&self) -> Result<(), LogError> {
+        let synced = self.recovery_point();
+        if self.log_end() - synced >= self.config().flush_messages
+            || self.transactional_end() > synced
+        {
+            self.flush().await?;
+        }
+        Ok(())
+    }
+
     /// Whether [`Self::flush_rolled`] has work to do. An append or a flush can make it so.
     pub fn has_rolled_segments_to_flush(&self) -> bool {
         let state = self.state.borrow();

@@ -1,5 +1,7 @@
 //! A transactional producer whose requests a test sends one by one, and what a consumer then sees.
 
+use std::collections::HashMap;
+
 use hayase::protocol::ErrorCode::{self, *};
 use hayase::protocol::ProducerId;
 use hayase::protocol::batch::{BatchBuilder, Batches, Compression, Marker};
@@ -17,8 +19,10 @@ pub struct Producer {
     pub protocol: Protocol,
     pub id: i64,
     pub epoch: i16,
-    /// The next for each partition.
-    sequences: [i32; 4],
+    /// Where it writes: [`TOPIC`] at first.
+    pub topic: &'static str,
+    /// The next for each topic and partition.
+    sequences: HashMap<(&'static str, i32), i32>,
 }
 
 /// Repeats a request for as long as a client would, without looking for another broker.
@@ -67,7 +71,8 @@ impl Producer {
             protocol,
             id: reply.producer_id.0,
             epoch: reply.producer_epoch,
-            sequences: [0; 4],
+            topic: TOPIC,
+            sequences: HashMap::new(),
         }
     }
 
@@ -81,7 +86,7 @@ impl Producer {
             v3_and_below_transactional_id: self.name.clone(),
             v3_and_below_producer_id: self.id.into(), v3_and_below_producer_epoch: self.epoch,
             v3_and_below_topics: vec![message!(AddPartitionsToTxnTopic;
-                name: topic_name(TOPIC), partitions: vec![partition])]);
+                name: topic_name(self.topic), partitions: vec![partition])]);
         patiently(|| {
             let topics = coordinator.call(3, &request).results_by_topic_v3_and_below;
             topics[0].results_by_partition[0].partition_error_code
@@ -95,12 +100,12 @@ impl Producer {
         index: i32,
         value: &str,
     ) -> Result<(), ErrorCode> {
-        let sequence = &mut self.sequences[index as usize];
+        let sequence = self.sequences.entry((self.topic, index)).or_default();
         let mut batch = BatchBuilder::new(Compression::None);
         batch.set_producer(ProducerId(self.id), self.epoch, *sequence);
         batch.set_transactional();
         batch.push(now_ms(), None, Some(value.as_bytes()), &[]);
-        let request = produce_request(TOPIC, index, batch.finish());
+        let request = produce_request(self.topic, index, batch.finish());
         let request = request.with_transactional_id(Some(self.name.clone()));
         let version = if self.protocol == First { 10 } else { 12 };
         patiently(|| {
@@ -126,7 +131,7 @@ impl Producer {
             let reply = coordinator.call(if self.protocol == First { 3 } else { 5 }, &request);
             if reply.producer_epoch >= 0 {
                 (self.id, self.epoch) = (reply.producer_id.0, reply.producer_epoch);
-                self.sequences = [0; 4];
+                self.sequences.clear();
             }
             reply.error_code
         })
@@ -147,7 +152,12 @@ impl Producer {
 /// What `read_committed` shows of a small partition, once no transaction is open in it.
 #[track_caller]
 pub fn committed(leader: &mut Client, partition: i32) -> Vec<String> {
-    let request = fetch_request(TOPIC, partition, 0).with_isolation_level(1);
+    committed_in(leader, TOPIC, partition)
+}
+
+#[track_caller]
+pub fn committed_in(leader: &mut Client, topic: &str, partition: i32) -> Vec<String> {
+    let request = fetch_request(topic, partition, 0).with_isolation_level(1);
     let fetched = wait_for("the partition's transactions to end", || {
         let data = leader.call(12, &request).responses[0].partitions.remove(0);
         (data.error_code == 0 && data.last_stable_offset == data.high_watermark).then_some(data)

@@ -56,7 +56,7 @@ impl Partition {
                         false => self.read_back_news(host, "copies to")?,
                     }
                 }
-                self.replica.handle_written(self.log_end(), now_ms);
+                self.replica.handle_written(&self.log, now_ms);
                 let start = self.replica.log_start_to_adopt(&self.log);
                 return start.map_or(Ok(()), |start| self.delete_before(host, start));
             }

@@ -47,7 +47,7 @@ impl Partition {
             Err(code) => return Ok(Err(code)),
         };
         let result = finish(self.log.append(vec![batch], epoch, now_ms)).remove(0);
-        self.replica.handle_written(self.log_end(), now_ms);
+        self.replica.handle_written(&self.log, now_ms);
         let appended = match result {
             Ok(appended) => appended,
             Err(AppendError::Storage(error)) => return Err(Violation::of_storage(error)),

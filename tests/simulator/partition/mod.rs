@@ -133,9 +133,7 @@ impl Partition {
             checkpoint,
             now_ms,
         ))?;
-        if log.log_end() - log.recovery_point() >= topic.config.flush_messages {
-            stored(log.flush())?;
-        }
+        stored(log.flush_recovered())?;
         let settings = settings(host.env, topic, state);
         let mut replica = Replica::new(host.node, settings, &log, marks.high_watermark, now_ms);
         match host.env.plan.omission {
