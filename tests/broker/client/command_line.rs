@@ -221,10 +221,12 @@ fn exit_at_end_prints_and_commits_nothing_that_came_after_its_start() {
 #[test]
 fn a_topic_piped_into_itself_is_copied_once() {
     let (broker, address) = start();
-    write_numbers(&address, "t", 1, 0..1);
+    create(&address, "t", 1);
     let shell = Shell(address);
     let mut produce = Running(shell.command("produce t --linger 0s").spawn().unwrap());
-    let pipe = produce.0.stdin.take().unwrap();
+    let mut pipe = produce.0.stdin.take().unwrap();
+    pipe.write_all(b"0\n").unwrap();
+    wait_until("the record", || broker.client().end_offset("t", 0) == 1);
     assert!(
         shell
             .command("consume t -e")

@@ -35,21 +35,21 @@ fn damaged_mock(damaged: usize, bits: std::ops::Range<usize>) -> Mock {
 
 #[test]
 fn any_flipped_bit_of_an_offset_or_a_length_is_reported_and_read_once_mended() {
-    for damaged in 0..BATCHES.len() {
+    for (from, damaged) in [(0, 0), (0, 1), (0, 2), (3, 1), (4, 1), (6, 2)] {
         let mock = damaged_mock(damaged, 0..UNCHECKED_BITS);
-        let mut consumer = mock_reader(&mock, &[0; UNCHECKED_BITS]);
+        let mut consumer = mock_reader(&mock, &[from.into(); UNCHECKED_BITS]);
         let (mut read, mut reported) = (vec![Vec::new(); UNCHECKED_BITS], BTreeSet::new());
         wait_until("every record", || {
             loop {
                 match consumer.poll(BRIEFLY) {
-                    Ok(None) => return read.iter().all(|numbers| numbers.len() >= 9),
+                    Ok(None) => return read.iter().all(|numbers| numbers.last() == Some(&8)),
                     Ok(Some(record)) => {
                         assert_eq!(record.offset(), i64::from(number_in(&record)));
                         read[record.partition() as usize].push(number_in(&record));
                     }
                     Err(error) => {
                         let bit = error.partition().unwrap().partition as usize;
-                        let place = format!("cannot read offset {}", 3 * damaged);
+                        let place = format!("cannot read offset {}", from.max(3 * damaged as i32));
                         assert_eq!(error.kind(), ErrorKind::Corrupt);
                         assert!(error.to_string().contains(&place), "{error}");
                         assert!(reported.insert(bit), "{error}");
@@ -58,7 +58,7 @@ fn any_flipped_bit_of_an_offset_or_a_length_is_reported_and_read_once_mended() {
                 }
             }
         });
-        assert_eq!(read, vec![Vec::from_iter(0..9); UNCHECKED_BITS]);
+        assert_eq!(read, vec![Vec::from_iter(from..9); UNCHECKED_BITS]);
         assert_eq!(reported.len(), UNCHECKED_BITS);
         assert!(consumer.obstacle().is_none());
     }

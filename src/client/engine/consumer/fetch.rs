@@ -246,13 +246,15 @@ impl ConsumerCore {
         }
         let expected = Expected {
             fetch_offset: asked.offset,
-            is_batch_boundary: asked.offset != slot.sought,
+            is_batch_boundary: slot.is_batch_boundary,
+            log_start: data.log_start_offset.max(0),
             high_watermark: slot.high_watermark,
             is_first_in_response,
         };
         let sound = headers::check(&bytes, &expected);
         bytes.truncate(sound.size_bytes);
         slot.fetch_offset = sound.next_offset;
+        slot.is_batch_boundary |= sound.next_offset > asked.offset;
         let hides = self.config.isolation_level == IsolationLevel::ReadCommitted;
         let aborted = data.aborted_transactions.filter(|_| hides);
         self.reader.chunks.push_back(Chunk {

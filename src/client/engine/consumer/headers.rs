@@ -8,6 +8,7 @@ pub(super) struct Expected {
     pub fetch_offset: i64,
     /// Whether an earlier batch ended at the fetch offset.
     pub is_batch_boundary: bool,
+    pub log_start: i64,
     pub high_watermark: Option<i64>,
     /// A broker sends the first batch of a response whole, whatever its size (KIP-74).
     pub is_first_in_response: bool,
@@ -16,7 +17,7 @@ pub(super) struct Expected {
 /// The leading batches that are whole and in place.
 pub(super) struct Sound {
     pub size_bytes: usize,
-    /// The offset to fetch next.
+    /// The offset to fetch next. It is below the last if a batch has to be checked from its start.
     pub next_offset: i64,
     /// What is wrong with the batch after them.
     pub fault: Option<BatchError>,
@@ -51,7 +52,7 @@ pub(super) fn check(bytes: &[u8], expected: &Expected) -> Sound {
 impl Sound {
     /// `None` if the batch at the start of `rest` is left to the next fetch.
     fn next_batch(
-        &self,
+        &mut self,
         rest: &[u8],
         expected: &Expected,
     ) -> Result<Option<BatchHeader>, BatchError> {
@@ -64,14 +65,15 @@ impl Sound {
             parsed => parsed?.header,
         };
         let (base, end) = (header.base_offset.0, end_of(&header));
-        if base == self.next_offset {
-            return Ok(Some(header));
-        }
         // A batch whose offset was raised overlaps the next, of which a part is enough to tell.
         let next_base = rest[header.size_bytes()..].first_chunk();
         let next_base = next_base.map(|bytes| i64::from_be_bytes(*bytes));
+        let overlaps_next = next_base.is_some_and(|next_base| next_base < end);
         let limit = next_base.or(expected.high_watermark).unwrap_or(i64::MAX);
-        let is_in_place = if base > self.next_offset {
+        let is_in_place = if base == self.next_offset {
+            let follows_a_batch = !is_first || expected.is_batch_boundary;
+            follows_a_batch || base <= expected.log_start || !overlaps_next
+        } else if base > self.next_offset {
             // At the front of a response, the broker has looked the gap up itself.
             if next_base.is_none() && end < limit && !is_first {
                 return Ok(None);
@@ -82,10 +84,15 @@ impl Sound {
         } else if end <= self.next_offset {
             // Some brokers start a response early.
             next_base == Some(end)
-        } else {
+        } else if expected.is_batch_boundary {
             // The empty batch for a lost range may span several of the batches that it replaces.
-            let may_span = !expected.is_batch_boundary || header.record_count == 0;
-            may_span && next_base.is_none_or(|next_base| end <= next_base)
+            header.record_count == 0 && !overlaps_next
+        } else if end < limit && is_first && expected.log_start < self.next_offset {
+            // A gap may follow because its offset was lowered. Its start then lies in another batch.
+            self.next_offset = base.max(expected.log_start);
+            return Ok(None);
+        } else {
+            !overlaps_next
         };
         match is_in_place {
             true => Ok(Some(header)),

@@ -36,7 +36,7 @@ impl ConsumerCore {
     /// Applies the reset policy to a slot that has nothing unread. `error` is for the policy to fail.
     fn reset(&mut self, index: usize, cause: JumpCause, error: Error) {
         let slot = &mut self.slots[index];
-        let reset_from = Some((slot.fetch_offset, cause));
+        let reset_from = Some((slot.next_offset(), cause));
         match self.config.reset {
             OffsetReset::Earliest => slot.move_to(Position::Start, reset_from),
             OffsetReset::Latest => slot.move_to(Position::End, reset_from),
@@ -66,7 +66,7 @@ impl ConsumerCore {
     /// The leader's log agrees with what was read only up to `diverging` (KIP-320).
     pub(super) fn on_diverged(&mut self, index: usize, diverging: &EpochEndOffset) {
         let slot = &mut self.slots[index];
-        let (from, to) = (slot.fetch_offset, diverging.end_offset);
+        let (from, to) = (slot.next_offset(), diverging.end_offset);
         if to >= from {
             slot.last_epoch = diverging.epoch;
         } else if self.config.reset == OffsetReset::Fail {
@@ -80,7 +80,7 @@ impl ConsumerCore {
 
     /// Call when a slot with nothing unread is about to fetch from a topic with another id.
     pub(super) fn on_topic_recreated(&mut self, index: usize) {
-        match self.slots[index].fetch_offset {
+        match self.slots[index].next_offset() {
             0 => self.slots[index].seek(Position::Offset(0)),
             offset => {
                 let error = out_of_range(offset, "the topic was deleted and created again");

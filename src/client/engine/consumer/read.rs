@@ -139,7 +139,7 @@ fn is_lost_range(header: &BatchHeader) -> bool {
 
 /// Has the slot fetch its position again. Returns the error, and whether it is new.
 fn note_damage(slot: &mut Slot, topic: &str, fault: &BatchError) -> (Error, bool) {
-    let position = slot.position.unwrap_or(slot.fetch_offset);
+    let position = slot.next_offset();
     let message = format!("cannot read offset {position}: {fault}");
     let error = Error::new(ErrorKind::Corrupt, message).at(topic, slot.partition);
     let is_new = slot.refetch_damaged(position, error.clone(), Instant::now());
@@ -148,9 +148,8 @@ fn note_damage(slot: &mut Slot, topic: &str, fault: &BatchError) -> (Error, bool
 
 /// For a record inside the open batch.
 fn malformed(slot: &mut Slot, topic: &str, fault: &BatchError) -> Error {
-    let (error, _) = note_damage(slot, topic, fault);
-    slot.sought = slot.fetch_offset;
-    error
+    slot.sought = slot.next_offset();
+    note_damage(slot, topic, fault).0
 }
 
 impl ConsumerCore {
@@ -180,7 +179,7 @@ impl ConsumerCore {
                 match self.reader.open_next(slot, position) {
                     Ok(Next::Batch) => continue,
                     Ok(Next::LostFrom(from)) => {
-                        let to = slot.position.unwrap_or(from);
+                        let to = slot.next_offset();
                         self.report_jump(index, from, to, JumpCause::Lost);
                         continue;
                     }

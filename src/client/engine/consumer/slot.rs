@@ -53,7 +53,9 @@ pub(super) struct Slot {
     pub validated_in: Option<i32>,
     /// The next offset to fetch. It runs ahead of the position by what is buffered.
     pub fetch_offset: i64,
-    /// The one fetch offset that may lie inside a batch. Any other is where a batch ended.
+    /// Whether a batch ended at the fetch offset.
+    pub is_batch_boundary: bool,
+    /// The position from which reading started, which may lie inside a batch.
     pub sought: i64,
     /// Nothing is handed over from this offset on.
     pub end: i64,
@@ -77,6 +79,7 @@ impl Slot {
             last_epoch: NO_EPOCH,
             validated_in: None,
             fetch_offset: 0,
+            is_batch_boundary: false,
             sought: 0,
             end,
             high_watermark: None,
@@ -103,6 +106,7 @@ impl Slot {
         if let Position::Offset(offset) = target {
             self.enter(State::Fetching);
             (self.position, self.fetch_offset, self.sought) = (Some(offset), offset, offset);
+            self.is_batch_boundary = false;
         } else {
             self.enter(State::Locating {
                 target,
@@ -112,6 +116,11 @@ impl Slot {
             });
             self.position = None;
         }
+    }
+
+    /// The position, for a slot that is fetching.
+    pub fn next_offset(&self) -> i64 {
+        self.position.unwrap_or(self.fetch_offset)
     }
 
     pub fn has_unread(&self) -> bool {
@@ -135,7 +144,7 @@ impl Slot {
         let known = self.damage.take().filter(|it| it.position == position);
         let attempts = known.map_or(1, |it| it.attempts.saturating_add(1));
         self.enter(State::Fetching);
-        self.fetch_offset = position;
+        (self.fetch_offset, self.is_batch_boundary) = (position, position != self.sought);
         self.retry_at = Some(now + (RETRY_PAUSE * attempts).min(LONGEST_DAMAGE_PAUSE));
         self.damage = Some(Damage {
             position,
