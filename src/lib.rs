@@ -11,6 +11,7 @@ pub mod client;
 
 #[cfg(not(fuzzing))]
 mod cli;
+mod clock;
 mod plain;
 mod rarely;
 

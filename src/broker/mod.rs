@@ -26,6 +26,7 @@ mod reconcile;
 mod shard;
 mod stream;
 mod throttle;
+mod time;
 mod transactions;
 mod view;
 mod watch;

@@ -36,6 +36,7 @@ impl Topics for OneTopic {
 pub fn moments() -> [Now<'static>; 3] {
     [0, 3_600_000, 30 * 86_400_000].map(|steady_ms| Now {
         wall_ms: 1_700_000_000_000 + steady_ms,
+        expiry_ms: 1_700_000_000_000 + steady_ms,
         steady_ms,
         topics: &OneTopic,
     })

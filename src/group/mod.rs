@@ -80,6 +80,8 @@ impl Topics for ClusterImage {
 pub struct Now<'a> {
     /// Calendar time, for what is stored.
     pub wall_ms: i64,
+    /// Calendar time, for the age of what is stored. It is earlier while the clock is in doubt.
+    pub expiry_ms: i64,
     /// Time that never jumps, for time-outs: setting the clock must not end every session.
     pub steady_ms: i64,
     pub topics: &'a dyn Topics,

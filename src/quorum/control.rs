@@ -19,6 +19,7 @@ use super::plane::Plane;
 use super::session::{self, Session};
 use super::types::RaftId;
 use super::{lock, peers, server};
+use crate::clock::Clock;
 use crate::config::{BrokerConfig, Endpoint};
 use crate::metadata::{Applicant, ClusterImage, Command};
 use crate::protocol::NodeId;
@@ -90,6 +91,7 @@ impl Control {
             if !session.plane.config.is_alone() {
                 tokio::spawn(session.clone().keep());
             }
+            session.plane.start_comparing_clocks().await;
             Ok(session)
         })?;
         Ok(Self { session, thread })
@@ -98,6 +100,10 @@ impl Control {
     /// The latest image. Each is published before the command that led to it is answered.
     pub fn images(&self) -> watch::Receiver<Arc<ClusterImage>> {
         self.session.plane.images.subscribe()
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.session.plane.clock
     }
 
     /// The epoch under which this run is registered.
@@ -239,6 +245,7 @@ impl Thread {
                 _ = must_stop => {}
             }
             plane.stop_member("it is stopping".into()).await;
+            plane.clock.save();
         };
         let builder = std::thread::Builder::new().name("control".into());
         let thread = builder.spawn(move || runtime.block_on(run))?;

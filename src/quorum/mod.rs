@@ -5,12 +5,13 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `join`, `session`, `forward` | Every node: finding the cluster, registration, heartbeats, commands |
+//! | `join`, `session`, `forward`, `clocks` | Every node: finding the cluster, registration, heartbeats, commands, comparing clocks |
 //! | `office`, `roster`, `describe` | Raft's leader: the controller's decisions, and who is a member |
 //! | `wire`, `channel`, `peers`, `network`, `server` | Messages between nodes, and who may send them |
 //! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
 
 mod channel;
+mod clocks;
 mod control;
 mod describe;
 mod error;

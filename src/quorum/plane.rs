@@ -16,6 +16,7 @@ use super::office::Office;
 use super::peers::Peers;
 use super::types::RaftId;
 use super::wire::Greeting;
+use crate::clock::Clock;
 use crate::config::BrokerConfig;
 use crate::metadata::ClusterImage;
 use crate::protocol::NodeId;
@@ -33,6 +34,7 @@ pub struct Plane {
     /// Where the other nodes reach this one. A lone broker's is empty.
     pub address: String,
     pub peers: Arc<Peers>,
+    pub clock: Clock,
     /// The running Raft, or why there is none.
     member: Mutex<Result<Member, String>>,
     /// Never goes back, even when Raft starts again.
@@ -62,6 +64,7 @@ impl Plane {
         Self {
             id,
             run: fastrand::u64(..),
+            clock: Clock::open(path.parent().unwrap_or(&path)),
             path,
             address,
             peers: Arc::new(Peers::new(id, config.clone(), security)),
@@ -116,6 +119,7 @@ impl Plane {
             is_empty: member.store.is_empty(),
             listed,
             leader: self.leader().and_then(located),
+            clock: Some(self.clock.reading()),
         }
     }
 

@@ -28,6 +28,7 @@ use super::error::ControlError;
 use super::format::{StoredLogId, StoredVote};
 use super::journal::Frame;
 use super::types::RaftId;
+use crate::clock::Reading;
 use crate::metadata::{Command, Outcome};
 
 const MAGIC: &[u8; 4] = b"HYSQ";
@@ -132,6 +133,9 @@ pub struct Greeting {
     pub listed: Vec<i32>,
     /// The leader that it knows, and that one's address.
     pub leader: Option<(RaftId, String)>,
+    /// An earlier release sends none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clock: Option<Reading>,
 }
 
 pub fn invalid(problem: impl ToString) -> io::Error {

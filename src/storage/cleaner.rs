@@ -7,6 +7,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashMapExt, HashSet};
 
 use super::transactions::Aborted;
+use crate::clock::Time;
 use crate::protocol::batch::{Batch, BatchBuilder, BatchError, BatchHeader, Record};
 use crate::protocol::{Offset, ProducerId};
 
@@ -111,8 +112,10 @@ pub(super) struct Sieve {
     awaiting_marker: HashSet<ProducerId>,
     /// The keys are those of the dirty records below this offset.
     pub mapped_below: Offset,
+    /// Tombstones and markers with a horizon up to this go.
     now_ms: i64,
-    delete_retention_ms: i64,
+    /// The horizon for those that have none yet.
+    new_horizon_ms: i64,
     /// When the first of the tombstones and markers kept so far may go.
     pub tombstones_due_ms: Option<i64>,
     decompressed: Vec<u8>,
@@ -124,7 +127,7 @@ impl Sieve {
         keys: KeyMap,
         aborts: Aborts,
         mapped_below: Offset,
-        now_ms: i64,
+        now: Time,
         delete_retention_ms: i64,
     ) -> Self {
         Self {
@@ -132,8 +135,8 @@ impl Sieve {
             aborts,
             awaiting_marker: HashSet::default(),
             mapped_below,
-            now_ms,
-            delete_retention_ms,
+            now_ms: now.earliest_ms,
+            new_horizon_ms: now.latest_ms.saturating_add(delete_retention_ms),
             tombstones_due_ms: None,
             decompressed: Vec::new(),
             kept: Vec::new(),
@@ -171,9 +174,8 @@ impl Sieve {
             self.kept.push(stays);
         }
         // A tombstone's time starts only once all older records of its key are gone.
-        let horizon_ms = (has_tombstones && header.last_offset() < self.mapped_below).then(|| {
-            old_horizon_ms.unwrap_or(self.now_ms.saturating_add(self.delete_retention_ms))
-        });
+        let horizon_ms = (has_tombstones && header.last_offset() < self.mapped_below)
+            .then_some(old_horizon_ms.unwrap_or(self.new_horizon_ms));
         self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
 
         if !self.kept.contains(&true) {
@@ -209,8 +211,7 @@ impl Sieve {
                 false => Verdict::Dropped,
             });
         }
-        let horizon_ms =
-            old_horizon_ms.or(Some(self.now_ms.saturating_add(self.delete_retention_ms)));
+        let horizon_ms = old_horizon_ms.or(Some(self.new_horizon_ms));
         self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
         if old_horizon_ms.is_some() {
             return Ok(Verdict::Unchanged);

@@ -17,7 +17,7 @@ const FORMAT: u32 = 1;
 
 const IDENTITY: &str = "hayase.properties";
 const METADATA: &str = "hayase.metadata";
-const FOR_ALL: u32 = 0o666;
+pub const FOR_ALL: u32 = 0o666;
 const CLEAN_SHUTDOWN: &str = ".hayase_cleanshutdown";
 /// Names that only Apache Kafka writes.
 const KAFKAS: [&str; 4] = [

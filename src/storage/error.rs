@@ -123,8 +123,10 @@ pub enum CopyError {
     },
     #[error("a batch at offset {found} cannot follow a log that ends at {end}")]
     Misplaced { found: Offset, end: Offset },
-    #[error("compaction may have removed the marker of the transaction that starts at offset {0}")]
-    MissedMarker(Offset),
+    #[error(
+        "it has been behind for delete.retention.ms, so compaction may have removed tombstones or markers that it needs"
+    )]
+    MissedDeletes,
     #[error(transparent)]
     Storage(#[from] LogError),
 }

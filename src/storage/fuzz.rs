@@ -117,7 +117,7 @@ async fn original(is_reworked: bool, is_closed: bool) -> Original {
     }
     let served = serve(&log).await.unwrap();
     if is_closed {
-        log.close(NOW_MS).await.unwrap();
+        log.close().await.unwrap();
     }
     Original {
         files: files(&disk).await,

@@ -16,6 +16,7 @@ pub(crate) mod fuzz;
 pub mod index;
 mod log;
 pub mod lost;
+pub mod numbers;
 mod open_files;
 mod producers;
 mod scan;

@@ -8,6 +8,7 @@ mod bad_input;
 mod batches;
 mod bench;
 mod client;
+mod clocks;
 mod cluster;
 mod compatibility_page;
 mod crashes;

@@ -7,18 +7,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+pub use crate::support::skip;
 use crate::support::wait_until;
-
-/// Says that a test cannot run here, past the capture of its output. In CI that is a failure.
-pub fn skip(reason: &str) {
-    assert!(std::env::var("CI").as_deref() != Ok("true"), "{reason}");
-    let test = std::thread::current();
-    let _ = writeln!(
-        std::io::stderr(),
-        "skipped {}: {reason}",
-        test.name().unwrap_or_default()
-    );
-}
 
 pub fn is_root() -> bool {
     use std::os::unix::fs::MetadataExt;

@@ -190,7 +190,7 @@ impl Node {
     fn stop(&mut self, env: &mut Env) -> Checked {
         let process = self.process.as_ref().unwrap();
         for slot in &mut self.slots {
-            (slot.open.as_ref()).map_or(Ok(()), |it| it.close(env.now_ms))?;
+            (slot.open.as_ref()).map_or(Ok(()), |it| it.close())?;
             slot.write_checkpoints();
         }
         if process.applied == ImageVersion(0)

@@ -5,6 +5,7 @@
 
 mod admin;
 mod client;
+mod clock;
 mod cluster;
 mod process;
 mod quotas;
@@ -12,9 +13,11 @@ mod records;
 mod security;
 mod shell;
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use client::{Client, error_of, text, topic_name};
+pub use clock::{DAY_SECONDS, FakeClock};
 pub use cluster::{Cluster, Placement};
 pub use process::{Broker, BrokerBuilder, Port, hayase, signal};
 pub use quotas::{QuotaEntity, alter_quotas};
@@ -57,4 +60,15 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
+}
+
+/// Says that a test cannot run here, past the capture of its output. In CI that is a failure.
+pub fn skip(reason: &str) {
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "{reason}");
+    let test = std::thread::current();
+    let _ = writeln!(
+        std::io::stderr(),
+        "skipped {}: {reason}",
+        test.name().unwrap_or_default()
+    );
 }

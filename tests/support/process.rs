@@ -235,6 +235,11 @@ impl Broker {
         self.settings.push((key.to_owned(), value.to_string()));
     }
 
+    /// Sets an environment variable from the next start on.
+    pub fn set_env(&mut self, name: &str, value: &str) {
+        self.env.push((name.to_owned(), value.to_owned()));
+    }
+
     /// Changes `--cores` from the next start on.
     pub fn set_cores(&mut self, cores: impl ToString) {
         self.cores = cores.to_string();

@@ -14,6 +14,7 @@ use super::Machine;
 use super::load::load;
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
+use crate::broker::time;
 use crate::group::{Batch, Now};
 use crate::protocol::{ErrorCode, LeaderEpoch};
 use crate::replication::Acks;
@@ -130,8 +131,10 @@ impl<M: Machine> Host<M> {
             return None;
         };
         let image = shard.image();
+        let time = time::now();
         let now = Now {
-            wall_ms: runtime::now_ms(),
+            wall_ms: time.latest_ms,
+            expiry_ms: time.earliest_ms,
             steady_ms: self.steady_ms(),
             topics: &*image,
         };
@@ -201,7 +204,7 @@ impl<M: Machine> Host<M> {
                 Batch::Marker(marker) => self.partition.write_marker(marker).await,
                 batch => {
                     let timeout_ms = M::write_timeout_ms(shard.config());
-                    let batch = batch.build(runtime::now_ms());
+                    let batch = batch.build(time::stamp_ms());
                     self.partition.append(batch, Acks::All, timeout_ms).await
                 }
             };

@@ -10,8 +10,9 @@ use tracing::info;
 use super::{report, retain};
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
+use crate::broker::time;
 use crate::protocol::PartitionId;
-use crate::runtime::{self, now_ms};
+use crate::runtime;
 use crate::storage::LogError;
 
 /// So that a `log.cleaner.backoff.ms` of 0 does not spin.
@@ -44,7 +45,8 @@ pub(super) async fn run(shard: Rc<Shard>) {
         let mut due = Vec::new();
         for partition in partitions {
             if let Ok(log) = partition.log() {
-                let share = log.compaction_due(partition.last_stable_offset(&log), now_ms());
+                let below = partition.last_stable_offset(&log);
+                let share = log.compaction_due(below, time::now());
                 match share.await {
                     Ok(share) => due.extend(share.map(|share| (share, partition))),
                     Err(fault) => fail(&partition, fault),
@@ -87,7 +89,7 @@ async fn compact(shard: &Shard, partition: &Partition) -> Result<(), LogError> {
         }
     };
     let below = partition.last_stable_offset(&log);
-    let pass = log.compact(below, memory_bytes, now_ms(), pace);
+    let pass = log.compact(below, memory_bytes, time::now(), pace);
     let done = pass.await?;
     info!(
         "compacted {partition} from {} bytes to {} in {:.1?}",

@@ -1,9 +1,10 @@
-//! Each shard's two background tasks, which apply retention and compaction to the logs it owns.
+//! Each shard's background tasks, which apply retention and compaction to the logs it owns.
 //!
-//! They read a topic's settings afresh at every round, so a change needs no restart. Leaders and
-//! followers alike touch nothing at or above their own last stable offset, unless a
-//! transaction hangs.
+//! They read a topic's settings afresh at every round, so a change needs no restart. No replica
+//! touches anything at or above its own last stable offset, unless a transaction hangs. Only the
+//! leader decides what retention deletes.
 
+mod caught_up;
 mod compaction;
 mod retention;
 
@@ -19,6 +20,9 @@ use crate::storage::LogError;
 
 pub(super) fn start(shard: &Rc<Shard>) {
     runtime::spawn_background(retention::run(shard.clone()));
+    if !shard.config().is_alone() {
+        runtime::spawn_background(caught_up::run(shard.clone()));
+    }
     if shard.config().log_cleaner_enable {
         runtime::spawn_background(compaction::run(shard.clone()));
     }

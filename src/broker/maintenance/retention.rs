@@ -8,7 +8,10 @@ use tracing::{info, warn};
 use super::report;
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
-use crate::runtime::{self, now_ms};
+use crate::broker::time;
+use crate::protocol::Offset;
+use crate::runtime::{self, RingDisk};
+use crate::storage::Log;
 
 /// A broker that is restarted more often than the interval must still get to its first check.
 const FIRST_CHECK: Duration = Duration::from_secs(30);
@@ -21,7 +24,7 @@ pub(super) async fn run(shard: Rc<Shard>) {
             let Ok(log) = partition.log() else {
                 continue;
             };
-            log.tidy(now_ms());
+            log.tidy(time::now().earliest_ms);
             // Waiting for a compaction would hold up the others. It ends with a check of its own.
             if !log.is_under_maintenance() {
                 retain(&partition).await;
@@ -38,22 +41,16 @@ pub(in crate::broker) async fn retain(partition: &Partition) {
         return;
     };
     let old_start = log.log_start();
-    let longest_ms = i64::from(Shard::current().config().transaction_max_timeout_ms);
-    let idle = log.transaction_idle_since(now_ms() - longest_ms);
-    // A replica that lags may just not have copied the marker yet.
-    let below = match idle.filter(|_| partition.is_in_sync()) {
-        None => partition.last_stable_offset(&log),
-        // It must not fill the disk.
-        Some((producer, start)) => {
-            warn!(
-                "the transaction of producer {producer} at offset {start} of {partition} has been \
-                 open for longer than transaction.max.timeout.ms; `kafka-transactions.sh abort` ends it"
-            );
-            partition.high_watermark()
+    let (shard, now_ms) = (Shard::current(), time::now().earliest_ms);
+    // A follower that went by its own clock and files could lack records when it comes to lead.
+    let removed = match partition.led_log().is_ok() && !partition.may_be_deposed(&shard) {
+        true => {
+            let below = deletable_below(&shard, partition, &log, now_ms);
+            log.apply_retention(below, now_ms).await
         }
+        false => log.remove_deleted_segments(now_ms).await,
     };
-    let removed = log.apply_retention(below, now_ms());
-    match removed.await {
+    match removed {
         Ok(0) => {}
         Ok(count) => info!(
             "removed {count} segments of {partition}, which now starts at offset {}",
@@ -64,4 +61,22 @@ pub(in crate::broker) async fn retain(partition: &Partition) {
     if log.log_start() != old_start {
         partition.wake_readers();
     }
+}
+
+/// The last stable offset, unless a transaction hangs there, which must not fill the disk.
+fn deletable_below(
+    shard: &Shard,
+    partition: &Partition,
+    log: &Log<RingDisk>,
+    now_ms: i64,
+) -> Offset {
+    let longest_ms = i64::from(shard.config().transaction_max_timeout_ms);
+    let Some((producer, start)) = log.transaction_idle_since(now_ms - longest_ms) else {
+        return partition.last_stable_offset(log);
+    };
+    warn!(
+        "the transaction of producer {producer} at offset {start} of {partition} has been \
+         open for longer than transaction.max.timeout.ms; `kafka-transactions.sh abort` ends it"
+    );
+    partition.high_watermark()
 }

@@ -5,10 +5,11 @@ use tracing::{info, warn};
 
 use super::Partition;
 use super::writer::Writer;
+use crate::broker::time::stamp_ms;
 use crate::metadata::LogSummary;
 use crate::protocol::{ErrorCode, Offset};
 use crate::replication::{Position, Reply, Step};
-use crate::runtime::{self, Sender, now_ms, steady_ms};
+use crate::runtime::{self, Sender, steady_ms};
 use crate::storage::{CopyError, LogError};
 
 pub(super) struct Fetched {
@@ -90,7 +91,7 @@ impl Writer<'_> {
         let Self { partition, log, .. } = *self;
         if !records.is_empty() {
             let appended = log
-                .append_fetched(records, asked.leader_epoch, now_ms())
+                .append_fetched(records, asked.leader_epoch, stamp_ms())
                 .await;
             let now_ms = steady_ms();
             partition.step(|replica| replica.handle_written(log, now_ms));
@@ -99,10 +100,13 @@ impl Writer<'_> {
                 self.sync_now().await;
             }
             self.after_write(now_ms);
+            if partition.is_in_sync() {
+                log.end_first_copy();
+            }
             match appended {
                 Ok(()) => self.wrote(),
                 Err(CopyError::Storage(error)) => return Err(self.failed_to_write(&error)),
-                Err(error @ CopyError::MissedMarker(_)) => {
+                Err(error @ CopyError::MissedDeletes) => {
                     warn!("{partition} is fetched anew: {error}");
                     let cut = Box::pin(self.cut(Offset(0), true)).await;
                     return cut.map_err(|error| self.failed_to_write(&error));
@@ -128,8 +132,8 @@ impl Writer<'_> {
         let Self { partition, log, .. } = *self;
         let (old_end, committed) = (log.log_end(), partition.high_watermark());
         let outcome = match restart {
-            true => log.restart_at(offset, now_ms()).await,
-            false => log.truncate(offset, now_ms()).await,
+            true => log.restart_at(offset, stamp_ms()).await,
+            false => log.truncate(offset, stamp_ms()).await,
         };
         partition.step(|replica| replica.handle_truncated(log));
         self.shard.write_checkpoints_soon();

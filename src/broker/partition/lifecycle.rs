@@ -14,10 +14,11 @@ use super::writer::Writer;
 use super::{Partition, State};
 use crate::broker::folders;
 use crate::broker::shard::Shard;
+use crate::broker::time::stamp_ms;
 use crate::metadata::Topic;
 use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::replication::Replica;
-use crate::runtime::{self, RingDisk, Signal, now_ms, steady_ms};
+use crate::runtime::{self, RingDisk, Signal, steady_ms};
 use crate::storage::{Checkpoint, Log, LogError};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -200,7 +201,7 @@ impl Partition {
             self.id.topic,
             self.config(),
             checkpoint,
-            now_ms(),
+            stamp_ms(),
         );
         let log = match opened.await {
             Err(LogError::OtherTopic(id)) => {
@@ -258,7 +259,7 @@ impl Partition {
         } else if log.has_failed() {
             warn!("{self} will go through recovery");
         } else if self.stop.get() == Some(Stop::Close) {
-            match log.close(now_ms()).await {
+            match log.close().await {
                 Ok(()) => ending = Ending::Clean,
                 Err(error) => error!("cannot close {self}: {error}"),
             }

@@ -11,10 +11,11 @@ use tracing::error;
 
 use super::Partition;
 use crate::broker::shard::Shard;
+use crate::broker::time::stamp_ms;
 use crate::protocol::batch::{BatchHeader, Marker};
 use crate::protocol::{ErrorCode, LeaderEpoch, ProducerId};
 use crate::replication::Acks;
-use crate::runtime::{self, now_ms, steady_ms};
+use crate::runtime::{self, steady_ms};
 use crate::storage::Appended;
 
 const MARKER_TIMEOUT_MS: i32 = 30_000;
@@ -136,7 +137,7 @@ impl Partition {
     ) -> impl Future<Output = Result<Appended, ErrorCode>> + use<> {
         let queued = (marker.producer_id.0 >= 0 && marker.producer_epoch >= 0).then(|| {
             self.gate.borrow_mut().end(&marker, steady_ms());
-            self.append(marker.to_batch(now_ms()), Acks::All, MARKER_TIMEOUT_MS)
+            self.append(marker.to_batch(stamp_ms()), Acks::All, MARKER_TIMEOUT_MS)
         });
         async move { queued.ok_or(ErrorCode::InvalidRequest)?.await }
     }

@@ -15,11 +15,12 @@ use tracing::{error, info, warn};
 use super::faults::Loss;
 use super::{Ack, Machine, Partition, Terms};
 use crate::broker::shard::Shard;
+use crate::broker::time::stamp_ms;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::ValidBatch;
 use crate::rarely::warn_rarely;
 use crate::replication::{Acks, NO_EPOCH};
-use crate::runtime::{self, RingDisk, Signal, now_ms, steady_ms};
+use crate::runtime::{self, RingDisk, Signal, steady_ms};
 use crate::storage::{AppendError, Log, LogError};
 
 /// The pause after background work that found the disk full.
@@ -105,7 +106,7 @@ impl<'a> Writer<'a> {
         };
         let (batches, waiters): (Vec<_>, Vec<_>) = queue.into_iter().map(split).unzip();
         let (old_end, mut new_bytes) = (log.log_end(), 0);
-        let results = log.append(batches, epoch, now_ms()).await;
+        let results = log.append(batches, epoch, stamp_ms()).await;
         let now_ms = steady_ms();
         partition.wake_followers();
         let mut fault = None;

@@ -94,6 +94,16 @@ impl Page {
             help,
             silent_ms as f64 / 1e3,
         )?;
+        let clock = node.control.clock();
+        let help = "Whether the wall clock has jumped, or disagrees with the other nodes'.";
+        out.gauge(
+            "hayase_clock_in_doubt",
+            help,
+            u32::from(clock.is_in_doubt()),
+        )?;
+        let ahead_ms = runtime::now_ms() - clock.now().earliest_ms;
+        let help = "How far the wall clock is ahead of the time by which things expire.";
+        out.gauge("hayase_clock_ahead_seconds", help, ahead_ms as f64 / 1e3)?;
         let brokers = [("unfenced", false), ("fenced", true)].map(|(state, is_fenced)| {
             let brokers = image.brokers().filter(|it| it.is_fenced() == is_fenced);
             ([("state", state)], brokers.count())

@@ -48,7 +48,7 @@ impl Coordinator {
                 None => group.classic.retention_starts_ms(),
             };
             let gone = self.keys_where(&id, group, |topic, committed| {
-                let is_old = |ms| committed.has_expired(ms, retention_ms, now.wall_ms);
+                let is_old = |ms| committed.has_expired(ms, retention_ms, now.expiry_ms);
                 is_orphan(topic, committed, now)
                     || (!in_use.includes(topic) && starts_ms.is_some_and(is_old))
             });

@@ -70,6 +70,7 @@ impl World {
     fn now(&self) -> Now<'_> {
         Now {
             wall_ms: self.steady_ms + self.wall_ahead_ms,
+            expiry_ms: self.steady_ms + self.wall_ahead_ms,
             steady_ms: self.steady_ms,
             topics: self,
         }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::{Log, swap};
+use crate::clock::Time;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, BatchHeader};
 use crate::runtime::{Disk, DiskFile, OpenMode};
@@ -65,23 +66,24 @@ impl<D: Disk> Log<D> {
     pub async fn compaction_due(
         &self,
         below: Offset,
-        now_ms: i64,
+        now: impl Into<Time>,
     ) -> Result<Option<f64>, LogError> {
-        let config = self.config();
+        let (config, now) = (self.config(), now.into());
         if !config.cleanup_policy.compact {
             return Ok(None);
         }
         let _turn = self.maintenance.lock().await;
         self.check_writable()?;
-        let is_overdue =
-            |first_ms: i64| first_ms >= 0 && now_ms - first_ms > config.max_compaction_lag_ms;
+        let is_overdue = |first_ms: i64| {
+            first_ms >= 0 && now.latest_ms - first_ms > config.max_compaction_lag_ms
+        };
         if is_overdue(self.state.borrow().active.first_timestamp_ms) {
             let (active, end) = self.state.borrow().segment_with(self.log_end());
-            self.close_segment(&active, end, now_ms).await?;
+            self.close_segment(&active, end, now.latest_ms).await?;
         }
-        let dirty = self.dirty_offsets(below, now_ms).await?;
+        let dirty = self.dirty_offsets(below, now.earliest_ms).await?;
         let tombstones_due_ms = self.state.borrow().bounds.tombstones_due_ms;
-        let mut is_due = tombstones_due_ms.is_some_and(|due_ms| due_ms <= now_ms);
+        let mut is_due = tombstones_due_ms.is_some_and(|due_ms| due_ms <= now.earliest_ms);
         if dirty.is_empty() {
             return Ok(is_due.then_some(0.0));
         }
@@ -125,15 +127,18 @@ impl<D: Disk> Log<D> {
         &self,
         below: Offset,
         memory_bytes: u64,
-        now_ms: i64,
+        now: impl Into<Time>,
         mut pace: impl AsyncFnMut(usize),
     ) -> Result<Compacted, LogError> {
+        let now = now.into();
         let _turn = self.maintenance.lock().await;
         // A record may only give way to one that a power cut cannot take.
         self.flush_rolled().await?;
         let settled = self.state.borrow().rolled.front().map(|at| at.segment.base);
         let settled = settled.unwrap_or(self.state.borrow().active.segment.base);
-        let dirty = self.dirty_offsets(below.min(settled), now_ms).await?;
+        let dirty = self
+            .dirty_offsets(below.min(settled), now.earliest_ms)
+            .await?;
 
         let mut keys = KeyMap::new((dirty.end - dirty.start) as u64, memory_bytes);
         let aborts = {
@@ -143,7 +148,7 @@ impl<D: Disk> Log<D> {
         };
         let mapped_below = self.map_keys(&mut keys, &aborts, dirty, &mut pace).await?;
         let delete_retention_ms = self.config().delete_retention_ms;
-        let mut sieve = Sieve::new(keys, aborts, mapped_below, now_ms, delete_retention_ms);
+        let mut sieve = Sieve::new(keys, aborts, mapped_below, now, delete_retention_ms);
         let groups = self.groups_below(mapped_below.min(settled), below);
         let end = groups.last().map_or(Offset(0), |last| last.offsets.end);
 

@@ -18,8 +18,6 @@ use crate::storage::transactions::Part;
 
 /// No log gets this far, and sums of offsets below it cannot overflow.
 const LAST_OFFSET: Offset = Offset(i64::MAX / 2);
-/// With a very short `delete.retention.ms`, a follower must still be able to copy a whole log.
-const LEAST_ABSENCE_MS: i64 = 60_000;
 
 impl<D: Disk> Log<D> {
     /// The epoch of the last record.
@@ -37,15 +35,21 @@ impl<D: Disk> Log<D> {
         now_ms: i64,
     ) -> Result<(), CopyError> {
         let end = self.log_end();
-        let (headers, verdict) = check(&records, end, self.log_start() == end, fetched_under);
+        let is_empty = self.log_start() == end;
+        let (headers, verdict) = check(&records, end, is_empty, fetched_under);
         if let Some(first) = headers.first().filter(|first| first.base_offset < end) {
             // DeleteRecords can leave the leader's log start inside a batch.
             self.restart_at(first.base_offset, now_ms).await?;
         }
-        if last_gap(end, headers.iter()).is_some()
-            && let Some(start) = self.outdated_transaction(now_ms)
+        if is_empty {
+            self.begin_first_copy(now_ms);
+        }
+        let is_compacted = self.config().cleanup_policy.compact;
+        let is_thinned = |it: &BatchHeader| is_compacted && it.record_count <= it.last_offset_delta;
+        if (last_gap(end, headers.iter()).is_some() || headers.iter().any(is_thinned))
+            && Box::pin(self.may_have_missed_deletes(now_ms)).await?
         {
-            return Err(CopyError::MissedMarker(start));
+            return Err(CopyError::MissedDeletes);
         }
         let mut rest = &headers[..];
         while !rest.is_empty() {
@@ -56,17 +60,6 @@ impl<D: Disk> Log<D> {
             }
         }
         verdict
-    }
-
-    /// The start of an open transaction whose records the leader may have compacted away so long ago
-    /// that its marker is gone too. The producer's next marker would then be taken for it.
-    fn outdated_transaction(&self, now_ms: i64) -> Option<Offset> {
-        let patience_ms = self.config().delete_retention_ms.max(LEAST_ABSENCE_MS);
-        let idle = self.transaction_idle_since(now_ms.saturating_sub(patience_ms));
-        let state = self.state.borrow();
-        // How long the log was closed is not known.
-        let found = (state.transactions.open()).find(|(_, start)| *start < state.found_end);
-        idle.or(found).map(|(_, start)| start)
     }
 
     /// Writes as many batches as the active segment takes, or else rolls it. Gives how many.

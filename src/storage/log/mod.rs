@@ -8,6 +8,7 @@
 
 mod aborts;
 mod append;
+mod caught_up;
 mod compact;
 mod copy;
 mod flush;
@@ -22,7 +23,7 @@ mod tests;
 mod truncate;
 mod verify;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 
 pub use self::append::Appended;
+use self::caught_up::CaughtUp;
 use self::flush::{Capture, Rolled};
 pub use self::open::Checkpoint;
 pub use self::read::{FileRange, TimedOffset};
@@ -54,6 +56,7 @@ pub struct Log<D: Disk> {
     folder: Rc<Folder<D>>,
     topic: TopicId,
     state: RefCell<State<D>>,
+    caught_up: Cell<CaughtUp>,
     /// Held while segments are removed or replaced.
     maintenance: Mutex<()>,
     /// Held while snapshots and bounds are written.
@@ -81,8 +84,6 @@ struct State<D: Disk> {
     seat: Option<Seat>,
     start: Offset,
     end: Offset,
-    /// Where the log ended when it was opened.
-    found_end: Offset,
     recovery_point: Offset,
     bounds: Bounds,
     epochs: Epochs,
@@ -295,8 +296,8 @@ impl<D: Disk> Log<D> {
 
     /// Flushes everything and saves the state that makes the next open quick. After `Ok`, the
     /// recovery point is the log end. Either way the log is then as after [`Self::abandon`].
-    pub async fn close(&self, now_ms: i64) -> Result<(), LogError> {
-        self.tidy(now_ms);
+    pub async fn close(&self) -> Result<(), LogError> {
+        self.store_caught_up(1).await;
         let result = self.flush_for_close().await;
         self.abandon().await;
         result

@@ -129,7 +129,6 @@ impl<D: Disk> Log<D> {
             seat: Seat::lasting(),
             start,
             end: found.end,
-            found_end: found.end,
             recovery_point: flushed.max(first),
             bounds,
             epochs: found.epochs,
@@ -151,12 +150,12 @@ impl<D: Disk> Log<D> {
             folder,
             topic,
             state: RefCell::new(state),
+            caught_up: Default::default(),
             maintenance: Mutex::new(()),
             upkeep: Mutex::new(()),
             writer: Mutex::new(()),
             flusher: Mutex::new(()),
         };
-        log.tidy(now_ms);
         log.remove_stale_files(&listing).await?;
         log.mend_indexes(&listing).await;
         if log.state.borrow().seat.is_none() {

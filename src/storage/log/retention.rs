@@ -8,17 +8,57 @@ use crate::runtime::Disk;
 use crate::storage::bounds::Bounds;
 use crate::storage::error::{LogError, ReadError};
 use crate::storage::folder::{LOG, file_name};
+use crate::storage::index::newest_record_ms;
 use crate::storage::segment::Segment;
+
+#[derive(Clone, Copy, Default)]
+struct Limits {
+    /// A segment goes if the log has this much without it.
+    size_bytes: Option<u64>,
+    /// A segment goes if all its records are from before this.
+    before_ms: Option<i64>,
+}
+
+/// A damaged file may have any length, and that must not push good segments out.
+fn counted_bytes<D: Disk>(segment: &Segment<D>) -> u64 {
+    match segment.damage() {
+        Some(_) => 0,
+        None => segment.size_bytes.get(),
+    }
+}
 
 impl<D: Disk> Log<D> {
     /// Removes the oldest segments as far as they are past `retention.ms` or `retention.bytes`, or
     /// wholly behind the log start. No record from `below` on goes. Gives how many were removed.
     pub async fn apply_retention(&self, below: Offset, now_ms: i64) -> Result<usize, LogError> {
+        let config = self.config();
+        let limit = |limit: i64| (config.cleanup_policy.delete && limit >= 0).then_some(limit);
+        let limits = Limits {
+            size_bytes: limit(config.retention_bytes).map(|bytes| bytes as u64),
+            before_ms: limit(config.retention_ms).map(|age_ms| now_ms.saturating_sub(age_ms)),
+        };
+        self.remove_expired(limits, below, now_ms).await
+    }
+
+    /// Removes only the segments that are wholly behind the log start. Gives how many.
+    pub async fn remove_deleted_segments(&self, now_ms: i64) -> Result<usize, LogError> {
+        self.remove_expired(Limits::default(), self.log_start(), now_ms)
+            .await
+    }
+
+    async fn remove_expired(
+        &self,
+        limits: Limits,
+        below: Offset,
+        now_ms: i64,
+    ) -> Result<usize, LogError> {
         let _turn = self.maintenance.lock().await;
         self.check_writable()?;
         let mut new_start = Offset(0);
         // What was found expired before a fault still goes, since that may be the cure.
-        let searched = self.find_expired(&mut new_start, below, now_ms).await;
+        let searched = self
+            .find_expired(&mut new_start, limits, below, now_ms)
+            .await;
         let removed = self.remove_segments_before(new_start).await?;
         searched.map(|()| removed)
     }
@@ -32,22 +72,25 @@ impl<D: Disk> Log<D> {
     async fn find_expired(
         &self,
         new_start: &mut Offset,
+        limits: Limits,
         below: Offset,
         now_ms: i64,
     ) -> Result<(), LogError> {
-        let config = self.config();
-        let limit = |limit: i64| (config.cleanup_policy.delete && limit >= 0).then_some(limit);
+        let is_large = |bytes: u64| limits.size_bytes.is_some_and(|limit| bytes >= limit);
         let mut left_bytes = self.size_bytes();
+        if is_large(left_bytes) {
+            left_bytes = self.checked_size_bytes().await;
+        }
         loop {
             let (segment, end) = self.state.borrow().segment_with(*new_start);
             if end > below || end == segment.base {
                 return Ok(());
             }
-            left_bytes = left_bytes.saturating_sub(segment.size_bytes.get());
+            left_bytes = left_bytes.saturating_sub(counted_bytes(&segment));
             let is_expired = end <= self.log_start()
-                || limit(config.retention_bytes).is_some_and(|limit| left_bytes >= limit as u64)
-                || match limit(config.retention_ms) {
-                    Some(limit) => now_ms.saturating_sub(self.newest_ms(&segment).await?) > limit,
+                || is_large(left_bytes)
+                || match limits.before_ms {
+                    Some(before_ms) => self.is_older(&segment, end, before_ms).await?,
                     None => false,
                 };
             if !is_expired || !self.close_segment(&segment, end, now_ms).await? {
@@ -56,6 +99,64 @@ impl<D: Disk> Log<D> {
             *new_start = end;
             self.folder.disk.yield_if_needed().await;
         }
+    }
+
+    /// The size of the segments whose files end in whole batches.
+    async fn checked_size_bytes(&self) -> u64 {
+        let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
+        let mut total_bytes = 0;
+        for segment in segments {
+            // Loading its indexes checks the end of the file, once.
+            if segment.largest(self.interval_bytes()).await.is_ok() {
+                total_bytes += counted_bytes(&segment);
+            }
+        }
+        total_bytes
+    }
+
+    /// Whether all the records that the segment should have are from before `before_ms`. Followers
+    /// delete what their leader does, so a file that was cut short must not pass for an old one.
+    async fn is_older(
+        &self,
+        segment: &Rc<Segment<D>>,
+        end: Offset,
+        before_ms: i64,
+    ) -> Result<bool, LogError> {
+        if self.newest_ms(segment).await? >= before_ms {
+            return Ok(false);
+        }
+        let is_from_this_run = segment.found_bytes.get() == 0 && segment.size_bytes.get() > 0;
+        if is_from_this_run || segment.damage().is_some() {
+            return Ok(true);
+        }
+        let gaps_below = self.state.borrow().bounds.gaps_below;
+        match self.scan_past_time_index(segment).await {
+            Ok((newest_ms, _)) if newest_ms >= before_ms => Ok(false),
+            Ok((_, reached)) if reached.max(gaps_below) >= end => Ok(true),
+            Ok(_) | Err(LogError::Damaged(_)) => {
+                Ok(self.written_before_ms(segment).await? < before_ms)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The newest timestamp from the last entry of the time index on, and where the batches end.
+    async fn scan_past_time_index(
+        &self,
+        segment: &Rc<Segment<D>>,
+    ) -> Result<(i64, Offset), LogError> {
+        let largest = segment.largest(self.interval_bytes()).await?;
+        let from = largest.map_or(segment.base, |it| segment.offset_of(it.relative_offset));
+        let (mut newest_ms, mut reached) = (i64::MIN, segment.base);
+        if let Some((first, mut scanner)) = segment.seek(from, self.interval_bytes()).await? {
+            let mut next = Some(first);
+            while let Some(batch) = next {
+                newest_ms = newest_ms.max(newest_record_ms(&batch.header));
+                reached = batch.header.last_offset() + 1;
+                next = scanner.next().await?;
+            }
+        }
+        Ok((newest_ms, reached))
     }
 
     /// The time of a segment's newest record.

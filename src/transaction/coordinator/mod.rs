@@ -226,7 +226,7 @@ impl Coordinator {
         }
         if self.expiration_check_ms <= now.steady_ms {
             self.expiration_check_ms = now.steady_ms + self.settings.expiration_check_interval_ms;
-            let cutoff_ms = now.wall_ms - self.settings.id_expiration_ms;
+            let cutoff_ms = now.expiry_ms - self.settings.id_expiration_ms;
             self.sweep(now, |stored, _| {
                 let is_open = stored.state == State::Ongoing || stored.state.is_ending();
                 (!is_open && stored.updated_ms <= cutoff_ms).then_some(None)
@@ -397,6 +397,6 @@ impl Coordinator {
 
 /// A clock that was set back, or another broker's, gives a transaction no more than its time-out.
 fn overdue_ms(stored: &Transaction, now: Now<'_>) -> i64 {
-    let age_ms = now.wall_ms.saturating_sub(stored.started_ms).max(0);
+    let age_ms = now.expiry_ms.saturating_sub(stored.started_ms).max(0);
     now.steady_ms + i64::from(stored.timeout_ms).saturating_sub(age_ms).max(0)
 }

@@ -111,6 +111,7 @@ impl Story {
     fn step(&mut self, event: impl FnOnce(&mut Coordinator, Now<'_>)) {
         let now = Now {
             wall_ms: self.wall_ms,
+            expiry_ms: self.wall_ms,
             steady_ms: self.steady_ms,
             topics: &self.topics,
         };

@@ -1,5 +1,6 @@
 //! Tests of several brokers together, one module for each subject.
 
+mod cleaning;
 mod commands;
 mod control;
 mod damage;

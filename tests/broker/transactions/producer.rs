@@ -104,7 +104,9 @@ impl Producer {
         let mut batch = BatchBuilder::new(Compression::None);
         batch.set_producer(ProducerId(self.id), self.epoch, *sequence);
         batch.set_transactional();
-        batch.push(now_ms(), None, Some(value.as_bytes()), &[]);
+        // It is the key too, for compacted topics.
+        let value = Some(value.as_bytes());
+        batch.push(now_ms(), value, value, &[]);
         let request = produce_request(self.topic, index, batch.finish());
         let request = request.with_transactional_id(Some(self.name.clone()));
         let version = if self.protocol == First { 10 } else { 12 };

@@ -55,6 +55,7 @@ macro_rules! either {
 pub fn now(env: &Env) -> Now<'static> {
     Now {
         wall_ms: env.now_ms,
+        expiry_ms: env.now_ms,
         steady_ms: env.now_ms,
         topics: &Catalogue,
     }

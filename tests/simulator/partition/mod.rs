@@ -175,8 +175,8 @@ impl Partition {
         }
     }
 
-    pub fn close(&self, now_ms: i64) -> Checked {
-        stored(self.log.close(now_ms))
+    pub fn close(&self) -> Checked {
+        stored(self.log.close())
     }
 
     /// Shows the oracle the whole log anew.

@@ -70,7 +70,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
     let (shard, warden) = (&connection.shard, connection.warden());
     let (request, decoded) = connection.decode::<ProduceRequest>(&header)?;
     let mut grown = connection.holder.charge(0);
-    let (view, now_ms) = (shard.view(), runtime::now_ms());
+    let (view, now_ms) = (shard.view(), crate::broker::time::stamp_ms());
     let mut response = ProduceResponse::default();
     if let Some(meter) = Meter::of(connection, Direction::Produce, &header.client_id) {
         response.throttle_time_ms = meter.record(header.body.len());

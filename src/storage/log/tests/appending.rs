@@ -215,7 +215,11 @@ fn a_producer_expires_by_the_brokers_clock_across_restarts() {
     let log = rig.open();
     append(&log, from_producer(1, 0, 0, 1)).unwrap();
     rig.close(log);
-    let retry_at = |now_ms| append(&rig.try_open(now_ms).unwrap(), from_producer(1, 0, 0, 1));
+    let retry_at = |now_ms| {
+        let log = rig.try_open(NOW_MS + 5000).unwrap();
+        log.tidy(now_ms);
+        append(&log, from_producer(1, 0, 0, 1))
+    };
     assert_eq!(code(retry_at(NOW_MS + 999)), Ok(0));
     assert_eq!(code(retry_at(NOW_MS + 1000)), Ok(1));
 }

@@ -29,6 +29,22 @@ fn put(log: &SimLog, pairs: &[(&str, Option<&str>)]) {
 }
 
 #[test]
+fn a_time_index_that_was_cut_short_does_not_age_its_segment() {
+    let mut rig = Rig::small();
+    rig.config.retention_ms = 1000;
+    let log = rig.open();
+    for later_ms in [0, 0, 0, 0, 500, 0, 0, 0, 0, 0, 0] {
+        append(&log, one(NOW_MS + later_ms)).unwrap();
+    }
+    assert_eq!(rig.offsets("log").len(), 2);
+    rig.close(log);
+    rig.edit(&path(0, "timeindex"), |bytes| bytes.truncate(12));
+    let log = rig.open();
+    assert_eq!(retain(&log, END, NOW_MS + 1500), 0);
+    assert_eq!(retain(&log, END, NOW_MS + 1501), 11);
+}
+
+#[test]
 fn retention_by_time_takes_the_last_segment_too_and_offsets_go_on() {
     let mut rig = Rig::small();
     rig.config.retention_ms = 1000;

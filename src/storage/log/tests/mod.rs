@@ -88,7 +88,7 @@ impl Rig {
     }
 
     fn close(&mut self, log: SimLog) {
-        block_on(log.close(NOW_MS)).unwrap();
+        block_on(log.close()).unwrap();
         self.note_checkpoint(&log);
         self.checkpoint.clean_shutdown = true;
     }

@@ -313,7 +313,7 @@ impl World {
     /// Stops the log in one of three ways and opens it again, perhaps with a crash in recovery.
     fn restart(&self, rig: &mut Rig, log: SimLog) -> SimLog {
         let now_ms = self.now_ms.get();
-        if self.random(3) == 0 && block_on(log.close(now_ms)).is_ok() {
+        if self.random(3) == 0 && block_on(log.close()).is_ok() {
             assert_eq!(log.recovery_point(), log.log_end());
             rig.note_checkpoint(&log);
             rig.checkpoint.clean_shutdown = true;

@@ -169,7 +169,7 @@ fn run(seed: u64) {
         }
         if !succeeded || log.has_failed() || rng.u8(..10) == 0 {
             if rng.u8(..4) == 0 {
-                let _ = block_on(log.close(now_ms));
+                let _ = block_on(log.close());
             }
             drop(log);
             if let Some(segment) = rng

@@ -170,7 +170,8 @@ fn a_producer_with_an_open_transaction_does_not_expire_and_is_in_the_snapshot() 
         )
     });
     assert_eq!(Vec::from_iter(fields), [(-1, 5, -1), (1, -1, 1)]);
-    let log = rig.try_open(i64::MAX).unwrap();
+    let log = rig.open();
+    log.tidy(i64::MAX);
     assert_eq!((log.producers(), stable(&log)), (vec![entries[1]], 1));
 }
 
@@ -241,19 +242,28 @@ fn a_follower_that_was_away_copies_no_gap_that_may_have_held_a_marker() {
         let batch = placed(part(1, 0, -1, item(NOW_MS, "k", None)), offset, 0);
         block_on(log.append_fetched(wire(&[batch]), LATEST, now_ms))
     };
-    let is_refused = |copied| matches!(copied, Err(CopyError::MissedMarker(Offset(0))));
+    let is_refused = |copied| matches!(copied, Err(CopyError::MissedDeletes));
+    rig.config.cleanup_policy = COMPACT;
+    let retention_ms = rig.config.delete_retention_ms;
     let log = rig.open();
     copy(&log, 0, NOW_MS).unwrap();
     copy(&log, 5, NOW_MS + 1).unwrap();
-    assert!(is_refused(copy(
-        &log,
-        9,
-        NOW_MS + 2 + rig.config.delete_retention_ms
-    )));
+    assert!(is_refused(copy(&log, 9, NOW_MS + 2 + retention_ms)));
+
+    // The time at which it was last in the ISR counts, however old its records are.
+    let left_ms = NOW_MS + 9 * retention_ms;
+    log.note_caught_up(Offset(6), left_ms);
     rig.close(log);
     let log = rig.open();
-    copy(&log, 6, NOW_MS).unwrap();
-    assert!(is_refused(copy(&log, 9, NOW_MS)));
+    copy(&log, 6, left_ms + retention_ms).unwrap();
+    assert!(is_refused(copy(&log, 9, left_ms + retention_ms)));
+    copy(&log, 9, left_ms + retention_ms - 1).unwrap();
+
+    rig.close(log);
+    rig.remove(&Path::new(DIR).join("last-caught-up"));
+    let log = rig.open();
+    assert!(is_refused(copy(&log, 12, NOW_MS + retention_ms)));
+    copy(&log, 12, NOW_MS + retention_ms - 1).unwrap();
 }
 
 #[test]
