@@ -232,6 +232,7 @@ impl Broker {
             admission,
             fetch_sessions: AtomicUsize::new(0),
             throttles: Default::default(),
+            rejected_first_batches: Default::default(),
             listeners,
             passwords,
         });

@@ -155,6 +155,7 @@ async fn apply(first: &Rc<Shard>, image: Arc<ClusterImage>, origins: Origins) {
         let done = reconciler.progress.wait_until(is_done);
         done.or(runtime::sleep(patience)).await;
     }
+    (first.node.rejected_first_batches).forget_deleted_topics(&first.view(), &view);
     first
         .call_all(move |shard| async move {
             let old = shard.view();

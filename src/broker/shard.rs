@@ -22,7 +22,7 @@ use super::fetch::Bells;
 use super::follower::Fetchers;
 use super::liaison::Liaison;
 use super::limits::{Budget, Connections, Memory, SharedLedger};
-use super::partition::{FalseStarts, Partition};
+use super::partition::{Partition, RejectedFirstBatches};
 use super::passwords::Passwords;
 use super::reconcile::Reconciler;
 use super::throttle::Throttles;
@@ -61,6 +61,7 @@ pub struct Node {
     pub ledger: SharedLedger,
     pub fetch_sessions: AtomicUsize,
     pub throttles: Throttles,
+    pub rejected_first_batches: RejectedFirstBatches,
     pub listeners: Listeners,
     pub passwords: Passwords,
 }
@@ -78,7 +79,8 @@ pub struct Shard {
     pub peers: Peers,
     pub producer_ids: ProducerIds,
     pub liaison: Liaison,
-    pub false_starts: FalseStarts,
+    /// Held while a log is searched for the original of a retry.
+    pub retry_searches: Semaphore,
     /// Used on [`ShardId::FIRST`] only.
     pub checkpoints: Checkpoints,
     pub reconciler: Reconciler,
@@ -110,7 +112,7 @@ impl Shard {
             peers: Peers::default(),
             producer_ids: ProducerIds::default(),
             liaison: Liaison::default(),
-            false_starts: FalseStarts::default(),
+            retry_searches: Semaphore::new(1),
             checkpoints: Checkpoints::default(),
             reconciler: Reconciler::default(),
             loads: Semaphore::new(CONCURRENT_LOADS),
@@ -317,16 +319,30 @@ impl Shard {
         F: Future<Output = Result<R, ErrorCode>> + 'static,
         W: Fn(Rc<Partition>, I) -> F + Clone + Send + 'static,
     {
+        self.on_owners(items, move |shard, id, item| {
+            let started = shard.partition(id).map(|partition| work(partition, item));
+            async move { started.ok_or(ErrorCode::NotLeaderOrFollower)?.await }
+        })
+    }
+
+    /// [`Shard::on_partitions`] for work that must also see the items whose partition is not there.
+    pub fn on_owners<I, F, W>(
+        self: &Rc<Self>,
+        items: Vec<(Route, I)>,
+        work: W,
+    ) -> impl Future<Output = Vec<F::Output>> + use<I, F, W>
+    where
+        I: Send + 'static,
+        F: Future<Output: Send> + 'static,
+        W: Fn(&Self, PartitionId, I) -> F + Clone + Send + 'static,
+    {
         let items = items
             .into_iter()
             .map(|((owner, id), item)| (owner, (id, item)));
         self.scatter(
             items.collect(),
             move |shard, items: Vec<(PartitionId, I)>| {
-                let start = |(id, item)| {
-                    let started = shard.partition(id).map(|partition| work(partition, item));
-                    async move { started.ok_or(ErrorCode::NotLeaderOrFollower)?.await }
-                };
+                let start = |(id, item)| work(&shard, id, item);
                 in_order(items.into_iter().map(start).collect())
             },
         )

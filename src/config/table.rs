@@ -316,7 +316,7 @@ table! {
         /// The largest batch, as sent.
         max_message_bytes: u32 = Setting::new("message.max.bytes", Int(0), "1048588")
             .topic("max.message.bytes");
-        /// The most idempotent producers that a partition's leader takes on.
+        /// The most idempotent producers that a partition remembers. Beyond it, the longest idle is forgotten.
         max_producer_ids_per_partition: usize =
             Setting::new("max.producer.ids.per.partition", Int(1), "100000");
         /// How far ahead of the broker's clock a record's own timestamp may be.

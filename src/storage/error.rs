@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::log::PossibleRetry;
 use crate::protocol::batch::BatchError;
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
@@ -79,9 +80,9 @@ impl<T> AtPath<T> for io::Result<T> {
 pub enum AppendError {
     #[error("the batch has sequence number {found}, and {expected} comes next")]
     OutOfOrderSequence { expected: i32, found: i32 },
-    /// A retry, to be answered as one: only once the log is committed up to `below`.
-    #[error("the batch is in the log already, somewhere below offset {below}")]
-    ForgottenOriginal { below: Offset },
+    /// It is a retry only if [`super::Log::find_original`] gives a batch that it repeats.
+    #[error("the batch's sequence numbers have been used")]
+    PossibleRetry(Box<PossibleRetry>),
     #[error("the producer's epoch {found} is older than its current one, {current}")]
     StaleProducerEpoch { current: i16, found: i16 },
     #[error("the coordinator's epoch {found} is older than the last marker's, {current}")]
@@ -90,8 +91,6 @@ pub enum AppendError {
     OutsideTransaction,
     #[error("the batch has {size_bytes} bytes, and segment.bytes is {segment_bytes}")]
     LargerThanSegment { size_bytes: u64, segment_bytes: u32 },
-    #[error("it remembers {0} producers, all that max.producer.ids.per.partition allows")]
-    TooManyProducers(usize),
     #[error(transparent)]
     Storage(#[from] LogError),
 }
@@ -99,13 +98,13 @@ pub enum AppendError {
 impl AppendError {
     pub fn code(&self) -> ErrorCode {
         match self {
-            Self::OutOfOrderSequence { .. } => ErrorCode::OutOfOrderSequenceNumber,
-            Self::ForgottenOriginal { .. } => ErrorCode::DuplicateSequenceNumber,
+            Self::OutOfOrderSequence { .. } | Self::PossibleRetry(_) => {
+                ErrorCode::OutOfOrderSequenceNumber
+            }
             Self::StaleProducerEpoch { .. } => ErrorCode::InvalidProducerEpoch,
             Self::StaleCoordinatorEpoch { .. } => ErrorCode::TransactionCoordinatorFenced,
             Self::OutsideTransaction => ErrorCode::InvalidTxnState,
             Self::LargerThanSegment { .. } => ErrorCode::RecordListTooLarge,
-            Self::TooManyProducers(_) => ErrorCode::PolicyViolation,
             Self::Storage(error) => error.code(),
         }
     }

@@ -31,5 +31,6 @@ pub use data_dir::DataDir;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use error::Damage;
 pub use error::{AppendError, CopyError, LogError, ReadError};
-pub use log::{Appended, Checkpoint, FileRange, Log, TimedOffset};
+pub use log::{Appended, Checkpoint, FileRange, Log, Lookup, PossibleRetry, TimedOffset};
 pub use open_files::{Descriptor, Descriptors, ReadAllowance, limit_open_files};
+pub use producers::sequence_distance;

@@ -1,12 +1,15 @@
 //! What a partition remembers of each idempotent producer, to tell a retry from news and to refuse
 //! a producer or coordinator that has been replaced. No I/O.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::error::AppendError;
 use super::transactions::Part;
-use crate::protocol::batch::BatchHeader;
+use crate::protocol::batch::{BatchHeader, ValidBatch};
 use crate::protocol::{Offset, ProducerId};
 
 /// As many batches as a producer may have in flight.
@@ -15,6 +18,11 @@ pub(super) const REMEMBERED_BATCHES: usize = 5;
 /// Sequence numbers wrap, so one that is further behind than this may as well be ahead.
 const LONGEST_RUN: i32 = 1 << 30;
 
+/// How far `to` is after `from`, or before it if negative. Sequence numbers wrap at 31 bits.
+pub fn sequence_distance(from: i32, to: i32) -> i32 {
+    (to.wrapping_sub(from) << 1) >> 1
+}
+
 /// One appended batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct SeenBatch {
@@ -22,20 +30,68 @@ pub(super) struct SeenBatch {
     pub last_offset_delta: i32,
     pub last_sequence: i32,
     pub max_timestamp_ms: i64,
+    /// Its checksum as it was appended. `None` if compaction had rewritten it when it was first seen.
+    pub crc: Option<u32>,
 }
 
 impl SeenBatch {
     pub fn of(header: &BatchHeader) -> Self {
+        let is_rewritten =
+            header.record_count <= header.last_offset_delta || header.delete_horizon_ms().is_some();
         Self {
             base_offset: header.base_offset,
             last_offset_delta: header.last_offset_delta,
             last_sequence: header.last_sequence(),
             max_timestamp_ms: header.max_timestamp_ms,
+            crc: (!is_rewritten).then_some(header.crc),
         }
+    }
+
+    /// Whether `batch` has this one's checksum, as it is or once it has this one's append time.
+    fn has_checksum_of(&self, batch: &ValidBatch) -> bool {
+        let stamped = || {
+            let mut stamped = batch.clone();
+            stamped.stamp_log_append_time(self.max_timestamp_ms);
+            stamped.header.crc
+        };
+        (self.crc).is_some_and(|crc| crc == batch.header.crc || crc == stamped())
     }
 
     pub fn last_offset(&self) -> Offset {
         self.base_offset + self.last_offset_delta.into()
+    }
+}
+
+/// What a producer's batch is, if it is not refused.
+pub(super) enum Verdict {
+    New,
+    Retry(SeenBatch),
+    /// Its sequence numbers have been used. Only the stored batch can tell whether for these records.
+    PossibleRetry(Original),
+}
+
+/// The batch that used a possible retry's sequence numbers.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Original {
+    /// One of those that are remembered.
+    Recent(SeenBatch),
+    /// An earlier one, which ends below this offset.
+    Older { below: Offset },
+}
+
+/// A search for an [`Original::Older`] that the next retry can go on with.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Search {
+    /// The retry's epoch and last sequence number.
+    wanted: (i16, i32),
+    /// Where the original can end.
+    ends: Range<Offset>,
+}
+
+impl Search {
+    pub fn new(retry: &BatchHeader, ends: Range<Offset>) -> Self {
+        let wanted = (retry.producer_epoch, retry.last_sequence());
+        Self { wanted, ends }
     }
 }
 
@@ -55,11 +111,12 @@ pub(super) struct Producer {
     pub run: i32,
     /// By the broker's clock, so that records with old timestamps do not expire their producer.
     pub active_ms: i64,
-    /// Oldest first. Empty if the producer's first write failed, or its epoch began with a marker.
+    /// Oldest first. Empty if its epoch began with a marker.
     pub batches: SmallVec<[SeenBatch; REMEMBERED_BATCHES]>,
     pub marker: Option<SeenMarker>,
     /// The first offset of its open transaction.
     pub transaction_start: Option<Offset>,
+    pub search: Option<Box<Search>>,
 }
 
 impl Producer {
@@ -72,24 +129,74 @@ impl Producer {
             batches: SmallVec::new(),
             marker: None,
             transaction_start: None,
+            search: None,
         }
     }
 
-    /// The offset below which these records lie, if they came before all the remembered batches.
+    /// The batch that used these sequence numbers, if they can be one batch's.
     ///
     /// While a batch hangs at an old leader, Java's producer has any number of later ones acknowledged
     /// by the new leader. Told that its retry is out of order, it would repeat it until it expires.
-    fn forgotten_below(&self, header: &BatchHeader) -> Option<Offset> {
-        let age = |sequence: i32| self.next_sequence.wrapping_sub(sequence) & i32::MAX;
-        let (oldest, latest) = self.batches.first().zip(self.batches.last())?;
-        // A client that has forgotten the partition numbers new records from 0, under the same epoch.
-        if header.base_sequence == 0 || header.max_timestamp_ms >= latest.max_timestamp_ms {
-            return None;
+    fn original_of(&self, header: &BatchHeader) -> Option<Original> {
+        let last = header.last_sequence();
+        let is_same = |seen: &&SeenBatch| {
+            (seen.last_sequence, seen.last_offset_delta) == (last, header.last_offset_delta)
+        };
+        if let Some(seen) = self.batches.iter().find(is_same) {
+            return Some(Original::Recent(*seen));
         }
-        let oldest_age = age(oldest.last_sequence.wrapping_sub(oldest.last_offset_delta));
-        let first_age = age(header.base_sequence);
-        (first_age <= self.run && first_age - header.last_offset_delta > oldest_age)
-            .then_some(oldest.base_offset)
+        let oldest = self.batches.first()?;
+        let age = sequence_distance(header.base_sequence, self.next_sequence);
+        let since = sequence_distance(last, oldest.last_sequence);
+        ((1..=self.run).contains(&age) && since > oldest.last_offset_delta).then(|| {
+            let below = oldest.last_offset() + (1 - since).into();
+            Original::Older { below }
+        })
+    }
+
+    fn record(&mut self, header: &BatchHeader, part: Part, now_ms: i64) {
+        if self.epoch != header.producer_epoch {
+            self.epoch = header.producer_epoch;
+            (self.next_sequence, self.run) = (0, 0);
+            self.batches.clear();
+        }
+        // What compaction has left of a batch is no sign that its transaction still goes on.
+        if header.record_count > 0 || self.transaction_start.is_none() {
+            self.active_ms = now_ms;
+        }
+        match part {
+            Part::None if header.is_control() => return,
+            Part::None => {}
+            Part::Records => _ = self.transaction_start.get_or_insert(header.base_offset),
+            Part::End {
+                coordinator_epoch, ..
+            } => {
+                self.transaction_start = None;
+                self.marker = Some(SeenMarker {
+                    offset: header.base_offset,
+                    coordinator_epoch,
+                    timestamp_ms: header.max_timestamp_ms,
+                });
+                return;
+            }
+        }
+        if self.batches.len() == REMEMBERED_BATCHES {
+            self.batches.remove(0);
+        }
+        self.batches.push(SeenBatch::of(header));
+        if self.next_sequence != header.base_sequence {
+            self.run = 0;
+        }
+        self.run = (self.run.saturating_add(header.last_offset_delta)).min(LONGEST_RUN) + 1;
+        self.next_sequence = header.last_sequence().wrapping_add(1) & i32::MAX;
+    }
+
+    /// Its place in the order of eviction. A producer with an open transaction has none.
+    fn rank(&self, id: ProducerId) -> Option<Rank> {
+        let last_offset = self.last_write().map(|(offset, _)| offset);
+        self.transaction_start
+            .is_none()
+            .then_some((last_offset, id))
     }
 
     pub fn coordinator_epoch(&self) -> i32 {
@@ -104,22 +211,24 @@ impl Producer {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The offset of a producer's last write. Unlike a time, it is the same on every replica.
+type Rank = (Option<Offset>, ProducerId);
+
+#[derive(Clone, Debug, Default)]
 pub(super) struct Producers {
+    /// Change it directly only before the first [`Self::record`].
     pub by_id: HashMap<ProducerId, Producer>,
+    /// Longest idle first. It is kept from when there are first too many producers.
+    ranks: Option<BTreeSet<Rank>>,
 }
 
 impl Producers {
-    /// Admits the batch, or gives the original if it is a retry. An unknown producer may start at
-    /// any sequence number, as in Kafka, since its state may have expired. A coordinator's batches
-    /// have no sequence numbers.
-    pub fn check(
-        &self,
-        header: &BatchHeader,
-        part: Part,
-    ) -> Result<Option<SeenBatch>, AppendError> {
+    /// An unknown producer may start at any sequence number, as in Kafka, since its state may have
+    /// expired. A coordinator's batches have no sequence numbers.
+    pub fn check(&self, batch: &ValidBatch, part: Part) -> Result<Verdict, AppendError> {
+        let header = &batch.header;
         let Some(producer) = self.by_id.get(&header.producer_id) else {
-            return Ok(None);
+            return Ok(Verdict::New);
         };
         let (current, found) = (producer.epoch, header.producer_epoch);
         if found < current {
@@ -134,89 +243,87 @@ impl Producers {
         {
             return Err(AppendError::StaleCoordinatorEpoch { current, found });
         }
-        if header.base_sequence < 0 {
-            return Ok(None);
+        if !header.has_sequence() {
+            return Ok(Verdict::New);
         }
         let mut expected = 0;
         if found == current {
-            let original = producer.batches.iter().find(|seen| {
-                seen.last_sequence == header.last_sequence()
-                    && seen.last_offset_delta == header.last_offset_delta
-            });
-            if original.is_some() {
-                return Ok(original.copied());
+            match producer.original_of(header) {
+                Some(Original::Recent(seen)) if seen.has_checksum_of(batch) => {
+                    return Ok(Verdict::Retry(seen));
+                }
+                Some(original) => return Ok(Verdict::PossibleRetry(original)),
+                None => expected = producer.next_sequence,
             }
-            if header.base_sequence != producer.next_sequence
-                && let Some(below) = producer.forgotten_below(header)
-            {
-                return Err(AppendError::ForgottenOriginal { below });
-            }
-            expected = producer.next_sequence;
         }
         match header.base_sequence {
             found if found != expected => Err(AppendError::OutOfOrderSequence { expected, found }),
             _ if part == Part::None && producer.transaction_start.is_some() => {
                 Err(AppendError::OutsideTransaction)
             }
-            _ => Ok(None),
+            _ => Ok(Verdict::New),
         }
     }
 
-    /// A producer that counts from 0 again may have more new records in flight, whose numbers are old.
-    pub fn note_refusal(&mut self, header: &BatchHeader) {
-        if let Some(producer) = self.by_id.get_mut(&header.producer_id)
-            && (header.producer_epoch, header.base_sequence) == (producer.epoch, 0)
-        {
-            producer.run = 0;
+    /// Where the original of `retry` can end, if an earlier search for it has narrowed that down.
+    pub fn take_search(&mut self, retry: &BatchHeader) -> Option<Range<Offset>> {
+        let wanted = (retry.producer_epoch, retry.last_sequence());
+        let search = &mut self.by_id.get_mut(&retry.producer_id)?.search;
+        Some(search.take_if(|it| it.wanted == wanted)?.ends)
+    }
+
+    pub fn keep_search(&mut self, id: ProducerId, search: Search) {
+        if let Some(producer) = self.by_id.get_mut(&id) {
+            producer.search = Some(Box::new(search));
         }
     }
 
-    /// What to put back if this batch is recorded and then cannot be written. For an unknown
-    /// producer that is a wait for the same batch, or those in flight behind it would overtake it.
-    pub fn undo_for(&self, header: &BatchHeader, now_ms: i64) -> (ProducerId, Producer) {
-        let known = self.by_id.get(&header.producer_id).cloned();
-        let producer = known.unwrap_or_else(|| Producer::before(header, now_ms));
-        (header.producer_id, producer)
+    /// Puts a producer back as it was before batches that were recorded and then not written.
+    pub fn restore(&mut self, id: ProducerId, producer: Option<Producer>) {
+        let rank = producer.as_ref().and_then(|it| it.rank(id));
+        let undone = match producer {
+            Some(producer) => self.by_id.insert(id, producer),
+            None => self.by_id.remove(&id),
+        };
+        self.move_rank(undone.and_then(|it| it.rank(id)), rank);
     }
 
-    /// Remembers a batch that has a producer id and its offsets.
-    pub fn record(&mut self, header: &BatchHeader, part: Part, now_ms: i64) {
-        let entry = self.by_id.entry(header.producer_id);
-        let producer = entry.or_insert_with(|| Producer::before(header, now_ms));
-        if producer.epoch != header.producer_epoch {
-            producer.epoch = header.producer_epoch;
-            (producer.next_sequence, producer.run) = (0, 0);
-            producer.batches.clear();
-        }
-        // What compaction has left of a batch is no sign that its transaction still goes on.
-        if header.record_count > 0 || producer.transaction_start.is_none() {
-            producer.active_ms = now_ms;
-        }
-        match part {
-            Part::None if header.is_control() => return,
-            Part::None => {}
-            Part::Records => _ = producer.transaction_start.get_or_insert(header.base_offset),
-            Part::End {
-                coordinator_epoch, ..
-            } => {
-                producer.transaction_start = None;
-                producer.marker = Some(SeenMarker {
-                    offset: header.base_offset,
-                    coordinator_epoch,
-                    timestamp_ms: header.max_timestamp_ms,
-                });
-                return;
+    fn move_rank(&mut self, old: Option<Rank>, new: Option<Rank>) {
+        if let Some(ranks) = &mut self.ranks {
+            if let Some(old) = old {
+                ranks.remove(&old);
             }
+            ranks.extend(new);
         }
-        if producer.batches.len() == REMEMBERED_BATCHES {
-            producer.batches.remove(0);
+    }
+
+    /// Remembers a batch that has a producer id and its offsets. Beyond `max_producers`, it forgets
+    /// the longest idle of the others that have no open transaction, and returns them.
+    pub fn record(
+        &mut self,
+        header: &BatchHeader,
+        part: Part,
+        now_ms: i64,
+        max_producers: usize,
+    ) -> Vec<(ProducerId, Producer)> {
+        let id = header.producer_id;
+        let producer = (self.by_id.entry(id)).or_insert_with(|| Producer::before(header, now_ms));
+        let old_rank = producer.rank(id);
+        producer.record(header, part, now_ms);
+        let new_rank = producer.rank(id);
+        self.move_rank(old_rank, new_rank);
+
+        let mut evicted = Vec::new();
+        while self.by_id.len() > max_producers {
+            let all = || self.by_id.iter().filter_map(|(id, it)| it.rank(*id));
+            let ranks = self.ranks.get_or_insert_with(|| all().collect());
+            let Some(&rank) = ranks.iter().find(|rank| rank.1 != id) else {
+                break;
+            };
+            ranks.remove(&rank);
+            evicted.extend(self.by_id.remove_entry(&rank.1));
         }
-        producer.batches.push(SeenBatch::of(header));
-        if producer.next_sequence != header.base_sequence {
-            producer.run = 0;
-        }
-        producer.run = (producer.run.saturating_add(header.last_offset_delta)).min(LONGEST_RUN) + 1;
-        producer.next_sequence = header.last_sequence().wrapping_add(1) & i32::MAX;
+        evicted
     }
 
     /// Whether a replica needs this batch to know its producer's sequence number or epoch.
@@ -237,6 +344,9 @@ impl Producers {
         });
         if self.by_id.len() < before {
             self.by_id.shrink_to_fit();
+            if let Some(ranks) = &mut self.ranks {
+                ranks.retain(|(_, id)| self.by_id.contains_key(id));
+            }
         }
     }
 }

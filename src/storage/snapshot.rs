@@ -17,7 +17,9 @@ pub(super) const RESUME: &str = "resume";
 
 /// Kafka's number for its layout, so not ours to raise.
 pub(super) const SNAPSHOT_VERSION: i16 = 1;
-pub(super) const RESUME_VERSION: i16 = 1;
+pub(super) const RESUME_VERSION: i16 = 2;
+/// It ends before the checksums of the producers' batches.
+const RESUME_VERSION_WITHOUT_CHECKSUMS: i16 = 1;
 const NO_OFFSET: Offset = Offset(-1);
 /// The version and the checksum of the rest, with which both files and `log-cut` start.
 pub(super) const PREFIX_BYTES: usize = 6;
@@ -190,7 +192,7 @@ impl Resume {
             }
             let written = written(producers);
             out.put_u32(written.len() as u32);
-            for (id, producer) in written {
+            for (id, producer) in &written {
                 out.put_i64(id.0);
                 out.put_i16(producer.epoch);
                 out.put_i32(producer.next_sequence);
@@ -222,11 +224,19 @@ impl Resume {
                 out.put_u32(index.fingerprint().entries);
                 out.put_u32(index.fingerprint().crc);
             }
+            for batch in written.iter().flat_map(|(_, producer)| &producer.batches) {
+                out.put_u8(batch.crc.is_some().into());
+                out.put_u32(batch.crc.unwrap_or(0));
+            }
         })
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, SnapshotError> {
-        let mut body = unseal(RESUME_VERSION, bytes)?;
+        let has_checksums = !bytes.starts_with(&RESUME_VERSION_WITHOUT_CHECKSUMS.to_be_bytes());
+        let mut body = match has_checksums {
+            true => unseal(RESUME_VERSION, bytes)?,
+            false => unseal(RESUME_VERSION_WITHOUT_CHECKSUMS, bytes)?,
+        };
         let mut resume = Self::default();
         let point = &mut resume.point;
         point.offset = Offset(body.try_get_i64()?);
@@ -248,12 +258,9 @@ impl Resume {
             );
             resume.epochs.starts.push(start);
         }
+        let mut producers = Vec::new();
         for _ in 0..body.try_get_u32()? {
-            let id = ProducerId(body.try_get_i64()?);
-            resume
-                .producers
-                .by_id
-                .insert(id, parse_producer(&mut body)?);
+            producers.push((ProducerId(body.try_get_i64()?), parse_producer(&mut body)?));
         }
         for _ in 0..body.try_get_u32()? {
             let offsets = Offset(body.try_get_i64()?)..Offset(body.try_get_i64()?);
@@ -264,6 +271,12 @@ impl Resume {
             let (entries, crc) = (body.try_get_u32()?, body.try_get_u32()?);
             resume.aborts.push((segment, Fingerprint { entries, crc }));
         }
+        if has_checksums {
+            for batch in producers.iter_mut().flat_map(|(_, it)| &mut it.batches) {
+                batch.crc = (body.try_get_u8()? != 0).then_some(body.try_get_u32()?);
+            }
+        }
+        resume.producers.by_id.extend(producers);
         body.is_empty()
             .then_some(resume)
             .ok_or(SnapshotError::Length)
@@ -279,6 +292,7 @@ fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
         batches: Default::default(),
         marker: None,
         transaction_start: None,
+        search: None,
     };
     let count = usize::from(body.try_get_u8()?);
     if count > REMEMBERED_BATCHES {
@@ -290,6 +304,7 @@ fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
             last_offset_delta: body.try_get_i32()?,
             last_sequence: body.try_get_i32()?,
             max_timestamp_ms: body.try_get_i64()?,
+            crc: None,
         });
     }
     producer.transaction_start = Some(Offset(body.try_get_i64()?)).filter(|at| *at != NO_OFFSET);
@@ -315,7 +330,7 @@ mod tests {
 
     /// Recovery does without a file that it cannot read, so opening the directory does not show this.
     #[test]
-    fn the_resume_file_of_format_1_is_read_and_written_as_it_was() {
+    fn the_resume_file_of_format_1_is_read_and_written_with_checksums_added() {
         let bytes = kept("00000000000000000005.resume");
         let mut resume = Resume::parse(&bytes).unwrap();
         let point = resume.point;
@@ -357,11 +372,15 @@ mod tests {
         assert_eq!(index.entries, [entry]);
 
         resume.transactions.aborted.push_back(index);
+        let open = resume.producers.by_id.get_mut(&ProducerId(2)).unwrap();
+        assert_eq!(open.batches[0].crc.replace(0x0a0b_0c0d), None);
         let (producers, transactions) = (&resume.producers, &resume.transactions);
-        assert_eq!(
-            Resume::encode(&point, &resume.epochs, producers, transactions),
-            bytes
-        );
+        let encoded = Resume::encode(&point, &resume.epochs, producers, transactions);
+        let checksums = [0, 0, 0, 0, 0, 1, 0x0a, 0x0b, 0x0c, 0x0d];
+        let body = [&bytes[PREFIX_BYTES..], &checksums].concat();
+        assert_eq!(unseal(2, &encoded), Ok(&body[..]));
+        let parsed = Resume::parse(&encoded).unwrap();
+        assert_eq!(parsed.producers.by_id, producers.by_id);
         assert_eq!(
             encode_snapshot(producers),
             kept("00000000000000000005.snapshot")

@@ -21,6 +21,7 @@ mod format_1;
 mod framing;
 mod groups;
 mod host;
+mod idempotence;
 mod limits;
 mod maintenance;
 mod manual_links;

@@ -37,7 +37,10 @@ pub const ALLOWED: &[Difference] = &[
     },
     Difference {
         why: "Told that an old retry is out of order, Java's producer repeats it until it expires.",
-        lines: &["*/old retry, not from zero v12 *.error_code: 45 -> 46"],
+        lines: &[
+            "*/old retry, not from zero v12 *.error_code: 45 -> 46",
+            "*/retry of the sixth last v12 *.error_code: 45 -> 46",
+        ],
     },
     Difference {
         why: "Kafka acknowledges a batch with stray bytes after it, or with misnumbered records.",

@@ -20,8 +20,8 @@ pub struct Terms {
     pub acks: Acks,
     /// How long to wait for followers.
     pub timeout_ms: i32,
-    /// See [`super::FalseStarts`].
-    pub may_follow_false_start: bool,
+    /// Whether the producer's first batch must have sequence number 0.
+    pub starts_at_zero: bool,
 }
 
 /// When a follower last fetched. All the partitions in its fetches share one, so a fetch need not
@@ -110,7 +110,7 @@ impl Partition {
         let terms = Terms {
             acks,
             timeout_ms,
-            may_follow_false_start: false,
+            starts_at_zero: false,
         };
         self.append_on(batch, terms)
     }
@@ -131,7 +131,7 @@ impl Partition {
                 self.work.notify();
             }
             Err(code) => {
-                Shard::current().false_starts.note(&batch.header);
+                self.note_rejection(&batch.header);
                 ack.send(Err(code));
             }
         }

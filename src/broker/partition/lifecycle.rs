@@ -245,10 +245,10 @@ impl Partition {
             State::Offline
         });
         let code = self.log().err().unwrap_or(ErrorCode::KafkaStorageError);
-        self.queue
-            .take()
-            .into_iter()
-            .for_each(|(.., ack)| ack.send(Err(code)));
+        for (batch, _, ack) in self.queue.take() {
+            self.note_rejection(&batch.header);
+            ack.send(Err(code));
+        }
         in_turn(shard, || self.close(&log)).await
     }
 

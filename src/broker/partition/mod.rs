@@ -4,11 +4,12 @@
 //! effect between two writes, and from the moment that it is known nothing is served in the old role.
 //! While the log is not open, every request gets an error.
 
-mod false_starts;
 mod faults;
 mod following;
+mod idempotence;
 mod leading;
 mod lifecycle;
+mod rejected_first_batches;
 mod transactions;
 mod writer;
 
@@ -19,11 +20,11 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-pub use self::false_starts::FalseStarts;
 use self::following::Fetched;
 use self::leading::Link;
 pub use self::leading::{Pulse, Terms};
 pub use self::lifecycle::{Ending, Origin, Stop};
+pub use self::rejected_first_batches::RejectedFirstBatches;
 pub use self::transactions::{Gate, Guard};
 use super::fetch::Watcher;
 use super::shard::Shard;

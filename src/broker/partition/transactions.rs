@@ -10,7 +10,6 @@ use foldhash::HashMap;
 use tracing::error;
 
 use super::Partition;
-use crate::broker::shard::Shard;
 use crate::broker::time::stamp_ms;
 use crate::protocol::batch::{BatchHeader, Marker};
 use crate::protocol::{ErrorCode, LeaderEpoch, ProducerId};
@@ -127,7 +126,7 @@ impl Partition {
             // Markers may have passed unseen. The client sends the batch again.
             false => Err(ErrorCode::NotLeaderOrFollower),
         };
-        admitted.inspect_err(|_| Shard::current().false_starts.note(header))
+        admitted.inspect_err(|_| self.note_rejection(header))
     }
 
     /// Queues the marker now, in order with appends. The future waits until it is committed.

@@ -13,14 +13,14 @@ use futures_lite::{FutureExt, future};
 use tracing::{error, info, warn};
 
 use super::faults::Loss;
+use super::idempotence::FirstBatches;
 use super::{Ack, Machine, Partition, Terms};
 use crate::broker::shard::Shard;
 use crate::broker::time::stamp_ms;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::ValidBatch;
-use crate::rarely::warn_rarely;
 use crate::replication::{Acks, NO_EPOCH};
-use crate::runtime::{self, RingDisk, Signal, steady_ms};
+use crate::runtime::{self, RingDisk, Semaphore, Signal, steady_ms};
 use crate::storage::{AppendError, Log, LogError};
 
 /// The pause after background work that found the disk full.
@@ -34,6 +34,8 @@ pub(super) struct Writer<'a> {
     pub shard: &'a Rc<Shard>,
     pub partition: &'a Partition,
     pub log: &'a Log<RingDisk>,
+    /// Held while the log is searched for the original of a retry.
+    pub search_turn: Semaphore,
     /// Tells the syncing loop to look again.
     sync_wanted: Signal,
     upkeep_wanted: Signal,
@@ -50,6 +52,7 @@ impl<'a> Writer<'a> {
             shard,
             partition,
             log,
+            search_turn: Semaphore::new(1),
             sync_wanted: Signal::default(),
             upkeep_wanted: Signal::default(),
             sync_timed: Cell::new(false),
@@ -93,12 +96,9 @@ impl<'a> Writer<'a> {
         let Self { partition, log, .. } = *self;
         let epoch = partition.ask(|replica| replica.check_write(Acks::Leader));
         let epoch = epoch.and_then(Result::ok).unwrap_or(NO_EPOCH);
-        let is_checked = |(batch, ..): &(ValidBatch, _, _)| batch.header.is_transactional();
-        if partition.is_replicated() || epoch == NO_EPOCH || queue.iter().any(is_checked) {
-            self.refuse_some(&mut queue);
-            if queue.is_empty() {
-                return;
-            }
+        let firsts = self.refuse_some(&mut queue);
+        if queue.is_empty() {
+            return;
         }
         let split = |(batch, terms, ack): (ValidBatch, _, _)| {
             let size_bytes = batch.header.size_bytes() as u64;
@@ -109,7 +109,7 @@ impl<'a> Writer<'a> {
         let results = log.append(batches, epoch, stamp_ms()).await;
         let now_ms = steady_ms();
         partition.wake_followers();
-        let mut fault = None;
+        let (mut fault, mut retries) = (None, Vec::new());
         partition.step(|replica| {
             replica.handle_written(log, now_ms);
             for (result, (terms, ack, size_bytes)) in results.into_iter().zip(waiters) {
@@ -122,51 +122,38 @@ impl<'a> Writer<'a> {
                         new_bytes += if last >= old_end { size_bytes } else { 0 };
                         replica.wait_for(last, terms.acks, deadline_ms, (Ok(appended), ack));
                     }
-                    Err(ref error @ AppendError::ForgottenOriginal { below }) => {
-                        let waiter = (Err(error.code()), ack);
-                        replica.wait_for(below + -1, terms.acks, deadline_ms, waiter);
+                    Err(AppendError::PossibleRetry(retry)) => {
+                        retries.push((retry, (terms.acks, deadline_ms, ack)));
                     }
                     Err(error) => {
                         ack.send(Err(error.code()));
-                        match error {
-                            AppendError::Storage(error) => fault = Some(error),
-                            AppendError::TooManyProducers(_) => {
-                                warn_rarely!("{partition} refused a new producer: {error}");
-                            }
-                            _ => {}
+                        if let AppendError::Storage(error) = error {
+                            fault = Some(error);
                         }
                     }
                 }
             }
         });
+        for (retry, waiter) in retries {
+            self.verify_retry(retry, epoch, waiter);
+        }
         let new_records = (log.log_end() - old_end) as u64;
         (self.shard.stats).appended(partition.id.topic, new_bytes, new_records);
         if let Some(error) = fault {
+            (firsts.values()).for_each(|header| partition.note_rejection(header));
             self.failed_to_write(&error);
         }
         self.after_write(now_ms);
     }
 
     /// Answers the batches that must not be appended, and leaves the rest.
-    fn refuse_some(&self, queue: &mut Queue) {
-        let false_starts = &self.shard.false_starts;
-        let mut started = Vec::new();
+    fn refuse_some(&self, queue: &mut Queue) -> FirstBatches {
+        let mut firsts = FirstBatches::default();
         let mut check = |batch: &ValidBatch, terms: &Terms| {
-            let header = &batch.header;
             let allowed = self.partition.ask(|it| it.check_write(terms.acks));
             let allowed = allowed.unwrap_or(Err(ErrorCode::NotLeaderOrFollower));
-            allowed.inspect_err(|_| false_starts.note(header))?;
-            let is_suspect = terms.may_follow_false_start || false_starts.may_be_behind_one(header);
-            // Markers and a coordinator's batches have no sequence numbers.
-            if is_suspect && header.base_sequence >= 0 {
-                let id = header.producer_id;
-                if header.base_sequence == 0 {
-                    started.push(id);
-                } else if !started.contains(&id) && !self.log.knows_producer(id) {
-                    return Err(ErrorCode::OutOfOrderSequenceNumber);
-                }
-            }
-            Ok(())
+            allowed.inspect_err(|_| self.partition.note_rejection(&batch.header))?;
+            self.check_order(&batch.header, terms, &mut firsts)
         };
         let mut codes = Vec::new();
         let is_refused = |(batch, terms, _): &mut (_, _, _)| {
@@ -178,6 +165,7 @@ impl<'a> Writer<'a> {
         for ((.., ack), code) in refused.into_iter().zip(codes) {
             ack.send(Err(code));
         }
+        firsts
     }
 
     pub(super) fn wrote(&self) {

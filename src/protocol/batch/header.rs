@@ -153,6 +153,11 @@ impl BatchHeader {
         self.producer_id.0 >= 0
     }
 
+    /// False without a producer id, and for markers and a coordinator's batches.
+    pub fn has_sequence(&self) -> bool {
+        self.has_producer_id() && self.base_sequence >= 0
+    }
+
     /// The sequence number of the last offset, or -1. Sequences wrap from `i32::MAX` to 0.
     pub fn last_sequence(&self) -> i32 {
         if self.base_sequence < 0 {

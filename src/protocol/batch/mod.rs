@@ -4,6 +4,7 @@
 //! [`BatchBuilder`] writes new ones. Nothing here trusts a length or a count that it reads.
 
 mod build;
+mod compare;
 mod error;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;

@@ -6,19 +6,22 @@ use std::vec;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{Active, Log, Rolled, State};
+use super::{Active, Log, PossibleRetry, Rolled, State};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
+use crate::rarely::warn_rarely;
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::error::{AppendError, AtPath, LogError};
 use crate::storage::folder::{Durability, IDENTITY_FILE, LOG, file_name, identity_text};
 use crate::storage::index::Indexes;
-use crate::storage::producers::{Producer, SeenBatch};
+use crate::storage::producers::{Producer, SeenBatch, Verdict};
 use crate::storage::segment::{RESERVE_FROM_BYTES, Segment};
 use crate::storage::snapshot::ResumePoint;
 use crate::storage::transactions::Part;
 
 const LARGEST_RESERVE_BYTES: u64 = 64 << 20;
+/// A producer that has been idle for less than this may still send a retry.
+const RETRYING_MS: i64 = 300_000;
 
 /// Where a batch is in the log. For a retry that is where its original is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +29,16 @@ pub struct Appended {
     pub base_offset: Offset,
     pub last_offset: Offset,
     pub log_append_time_ms: Option<i64>,
+}
+
+impl Appended {
+    pub(super) fn of(seen: SeenBatch, has_append_time: bool) -> Self {
+        Self {
+            base_offset: seen.base_offset,
+            last_offset: seen.last_offset(),
+            log_append_time_ms: has_append_time.then_some(seen.max_timestamp_ms),
+        }
+    }
 }
 
 type Queue = Peekable<vec::IntoIter<ValidBatch>>;
@@ -37,7 +50,7 @@ pub(super) struct Run {
     pub batches: SmallVec<[ValidBatch; 2]>,
     pub size_bytes: u64,
     /// The producers as they were before, in the order in which they changed.
-    undo: SmallVec<[(ProducerId, Producer); 1]>,
+    undo: SmallVec<[(ProducerId, Option<Producer>); 1]>,
 }
 
 impl Run {
@@ -96,16 +109,14 @@ impl<D: Disk> Log<D> {
                     *result = Err(error.clone().into());
                 }
             }
-            let producers = &mut self.state.borrow_mut().producers;
-            for batch in queue.by_ref() {
-                if batch.header.has_producer_id() {
-                    let (id, waiting) = producers.undo_for(&batch.header, now_ms);
-                    producers.by_id.insert(id, waiting);
-                }
-                results.push(Err(error.clone().into()));
-            }
+            results.extend(queue.by_ref().map(|_| Err(error.clone().into())));
         }
         results
+    }
+
+    /// The only reason for which [`Self::append`] refuses a batch from an unknown producer.
+    pub fn check_size(&self, header: &BatchHeader) -> Result<(), AppendError> {
+        self.state.borrow().check_size(header)
     }
 
     /// Writes as many batches as the active segment takes, and rolls it if there are more.
@@ -120,8 +131,10 @@ impl<D: Disk> Log<D> {
         let mut run = self.state.borrow_mut().plan(queue, results, epoch, now_ms);
         if !run.batches.is_empty() {
             if let Err(error) = self.write(run.size_bytes, run.take_parts()).await {
-                let producers = &mut self.state.borrow_mut().producers.by_id;
-                producers.extend(run.undo.into_iter().rev());
+                let producers = &mut self.state.borrow_mut().producers;
+                for (id, producer) in run.undo.into_iter().rev() {
+                    producers.restore(id, producer);
+                }
                 return Err(error);
             }
             self.state.borrow_mut().commit(&run, now_ms);
@@ -260,20 +273,24 @@ impl<D: Disk> State<D> {
         now_ms: i64,
     ) -> Run {
         let stamps = self.config.message_timestamp_type == TimestampType::LogAppendTime;
-        let appended = |seen: SeenBatch| Appended {
-            base_offset: seen.base_offset,
-            last_offset: seen.last_offset(),
-            log_append_time_ms: stamps.then_some(seen.max_timestamp_ms),
-        };
         let mut run = Run::default();
         let mut next = self.end;
         while let Some(batch) = queue.peek_mut() {
             let part = Part::of(&batch.header, &batch.records);
-            if let Some(settled) = self.check(&batch.header, part).transpose() {
-                if settled.is_err() {
-                    self.producers.note_refusal(&batch.header);
+            let verdict =
+                (self.check_size(&batch.header)).and_then(|()| self.producers.check(batch, part));
+            let settled = match verdict {
+                Ok(Verdict::New) => None,
+                Ok(Verdict::Retry(seen)) => Some(Ok(Appended::of(seen, stamps))),
+                Ok(Verdict::PossibleRetry(original)) => {
+                    let batch = batch.clone();
+                    let retry = Box::new(PossibleRetry { batch, original });
+                    Some(Err(AppendError::PossibleRetry(retry)))
                 }
-                results.push(settled.map(appended));
+                Err(error) => Some(Err(error)),
+            };
+            if let Some(settled) = settled {
+                results.push(settled);
                 queue.next();
                 continue;
             }
@@ -286,12 +303,9 @@ impl<D: Disk> State<D> {
                 break;
             }
             if header.has_producer_id() {
-                if run.undo.last().is_none_or(|at| at.0 != header.producer_id) {
-                    run.undo.push(self.producers.undo_for(header, now_ms));
-                }
-                self.producers.record(header, part, now_ms);
+                self.record_producer(&mut run, header, part, now_ms);
             }
-            results.push(Ok(appended(SeenBatch::of(header))));
+            results.push(Ok(Appended::of(SeenBatch::of(header), stamps)));
             next = header.last_offset() + 1;
             run.size_bytes += header.size_bytes() as u64;
             run.batches.reserve(queue.len());
@@ -300,8 +314,26 @@ impl<D: Disk> State<D> {
         run
     }
 
-    /// Admits a batch, or gives its original if it is a retry.
-    fn check(&self, header: &BatchHeader, part: Part) -> Result<Option<SeenBatch>, AppendError> {
+    fn record_producer(&mut self, run: &mut Run, header: &BatchHeader, part: Part, now_ms: i64) {
+        let (id, most) = (
+            header.producer_id,
+            self.config.max_producer_ids_per_partition,
+        );
+        if run.undo.last().is_none_or(|at| at.0 != id) {
+            run.undo.push((id, self.producers.by_id.get(&id).cloned()));
+        }
+        for (id, evicted) in self.producers.record(header, part, now_ms, most) {
+            if now_ms.saturating_sub(evicted.active_ms) < RETRYING_MS {
+                warn_rarely!(
+                    "{} forgot a producer that may still retry: max.producer.ids.per.partition is {most}",
+                    self.active.segment.path().display()
+                );
+            }
+            run.undo.push((id, Some(evicted)));
+        }
+    }
+
+    fn check_size(&self, header: &BatchHeader) -> Result<(), AppendError> {
         let (size_bytes, segment_bytes) = (header.size_bytes() as u64, self.config.segment_bytes);
         if size_bytes > segment_bytes.into() {
             return Err(AppendError::LargerThanSegment {
@@ -309,19 +341,7 @@ impl<D: Disk> State<D> {
                 segment_bytes,
             });
         }
-        let (known, most) = (
-            &self.producers.by_id,
-            self.config.max_producer_ids_per_partition,
-        );
-        // Markers and a coordinator's batches have no sequence numbers, and always have room.
-        let is_one_too_many = known.len() >= most
-            && header.base_sequence >= 0
-            && !known.contains_key(&header.producer_id);
-        match header.has_producer_id() {
-            true if is_one_too_many => Err(AppendError::TooManyProducers(most)),
-            true => self.producers.check(header, part),
-            false => Ok(None),
-        }
+        Ok(())
     }
 
     /// Whether the batch cannot follow `run` in the active segment.

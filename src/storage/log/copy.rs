@@ -203,8 +203,8 @@ impl<D: Disk> State<D> {
         self.epochs_file_is_stale |= self.epochs.give_way(first_epoch, self.end);
         for ValidBatch { header, records } in &run.batches {
             if header.has_producer_id() {
-                self.producers
-                    .record(header, Part::of(header, records), now_ms);
+                let max_producers = self.config.max_producer_ids_per_partition;
+                (self.producers).record(header, Part::of(header, records), now_ms, max_producers);
             }
         }
         self.commit(run, now_ms);

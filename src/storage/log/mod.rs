@@ -16,6 +16,7 @@ mod open;
 mod read;
 mod recover;
 mod retention;
+mod retries;
 mod seat;
 mod swap;
 #[cfg(test)]
@@ -35,6 +36,7 @@ use self::caught_up::CaughtUp;
 use self::flush::{Capture, Rolled};
 pub use self::open::Checkpoint;
 pub use self::read::{FileRange, TimedOffset};
+pub use self::retries::{Lookup, PossibleRetry};
 use super::bounds::Bounds;
 use super::epochs::{EPOCHS_FILE, Epochs};
 use super::error::LogError;
@@ -242,6 +244,14 @@ impl<D: Disk> Log<D> {
 
     pub fn knows_producer(&self, id: ProducerId) -> bool {
         self.state.borrow().producers.by_id.contains_key(&id)
+    }
+
+    /// Whether a producer that has written here can be unknown before it expires: it was evicted, or
+    /// its batches were deleted before this replica could copy them.
+    pub fn may_forget_producers_early(&self) -> bool {
+        let state = self.state.borrow();
+        let max_producers = state.config.max_producer_ids_per_partition;
+        state.producers.by_id.len() >= max_producers || state.start > Offset(0)
     }
 
     /// The producers that have written and not expired, by id.

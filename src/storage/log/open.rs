@@ -108,6 +108,7 @@ impl<D: Disk> Log<D> {
         let recovery = Recovery {
             folder: &folder,
             interval_bytes: config.index_interval_bytes,
+            max_producers: config.max_producer_ids_per_partition,
             flushed,
             // With a recovery point, that says more: the log may not have been open at the shutdown.
             nothing_is_torn: checkpoint.clean_shutdown && checkpoint.recovery_point.0 == 0,

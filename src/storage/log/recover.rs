@@ -29,6 +29,7 @@ const WAITING_SEGMENTS: usize = 4;
 pub(super) struct Recovery<'a, D> {
     pub folder: &'a Rc<Folder<D>>,
     pub interval_bytes: u32,
+    pub max_producers: usize,
     /// All below this offset was durable once, so a fault there is damage.
     pub flushed: Offset,
     pub nothing_is_torn: bool,
@@ -263,7 +264,9 @@ impl<D: Disk> Recovery<'_, D> {
             resume.epochs.give_way(header.leader_epoch, end);
             resume.epochs.begin(header.leader_epoch, header.base_offset);
             if header.has_producer_id() {
-                resume.producers.record(header, part, self.now_ms);
+                resume
+                    .producers
+                    .record(header, part, self.now_ms, self.max_producers);
                 resume.transactions.record(progress.base, header, part);
             }
         }

@@ -72,8 +72,8 @@ fn brokers_need_no_acl_and_each_follows_a_change_at_once() {
         );
     }
 
-    // A replicated partition turns a producer away whose first batch was refused and may yet come.
-    // A client that may write nothing must not be able to bring that about.
+    // A partition turns a producer away whose first batch was refused and may yet come. A client
+    // that may not write to it must not be able to bring that about.
     let ann = &mut anns[leader];
     let of = |producer, sequence| {
         edit_header(&batch(&["v"]), |it| {
@@ -81,15 +81,10 @@ fn brokers_need_no_acl_and_each_follows_a_change_at_once() {
             (it.producer_epoch, it.base_sequence) = (0, sequence);
         })
     };
-    for (producer, expected) in [(1, None), (2, Some(OutOfOrderSequenceNumber))] {
-        let mut lost = produce_request("hidden", 0, of(producer, 0));
-        assert_eq!(errors(&ann.call(12, &lost)), [TopicAuthorizationFailed]);
-        lost.topic_data[0].topic_id = uuid::Uuid::max();
-        assert_eq!(errors(&ann.call(13, &lost)), [UnknownTopicId]);
-        assert_eq!(errors(&admin.call(3, &create)), []);
-        assert_eq!(
-            error_of(ann.produce("t", 0, of(producer, 1)).error_code),
-            expected
-        );
-    }
+    assert_eq!(
+        errors(&ann.produce("t", 0, of(1, 0))),
+        [TopicAuthorizationFailed]
+    );
+    assert_eq!(errors(&admin.call(3, &create)), []);
+    assert_eq!(errors(&ann.produce("t", 0, of(1, 1))), []);
 }

@@ -94,11 +94,9 @@ fn a_retry_from_before_the_last_five_batches_is_a_duplicate_once_it_is_committed
     cluster.pause(3);
     let mut client = cluster.client(2);
     let [zeroth, first] = [0, 1].map(|sequence| numbered("v", sequence));
-    let made_ms = now_ms();
     for batch in [&zeroth, &first] {
         assert_eq!(send(&mut client, batch.clone(), 1, 0), None);
     }
-    wait_until("a later time", || now_ms() > made_ms);
     for sequence in 2..8 {
         assert_eq!(send(&mut client, numbered("v", sequence), 1, 0), None);
     }
@@ -107,11 +105,9 @@ fn a_retry_from_before_the_last_five_batches_is_a_duplicate_once_it_is_committed
     cluster.resume(3);
     let duplicate = Some(ErrorCode::DuplicateSequenceNumber);
     assert_eq!(send(&mut client, first.clone(), -1, FOREVER_MS), duplicate);
-    // Behind sequence number 0, not even a batch with old timestamps is taken for a retry.
-    for counted_anew in [numbered("new", 1), zeroth, first.clone()] {
-        let answer = send(&mut client, counted_anew, -1, FOREVER_MS);
-        assert_eq!(answer, Some(ErrorCode::OutOfOrderSequenceNumber));
-    }
+    assert_eq!(send(&mut client, zeroth, -1, FOREVER_MS), duplicate);
+    let counted_anew = send(&mut client, numbered("new", 1), -1, FOREVER_MS);
+    assert_eq!(counted_anew, Some(ErrorCode::OutOfOrderSequenceNumber));
     assert_eq!(client.append("t", 0, numbered("v", 7)), 7);
     cluster.stop(2);
     let mut client = cluster.leader_client("t", 0);

@@ -146,29 +146,3 @@ fn transactional_ids() {
     let mut client = restart_with(&mut broker, KEY, 1);
     assert_eq!(init_all(&mut client), [None, None, Some(PolicyViolation)]);
 }
-
-#[test]
-fn producer_ids() {
-    const KEY: &str = "max.producer.ids.per.partition";
-    let (mut broker, mut client) = start(&[(KEY, "2")]);
-    let write = |client: &mut Client, partition, id, sequence| {
-        let batch = edit_header(&batch(&["v"]), |header| {
-            header.producer_id.0 = id;
-            (header.producer_epoch, header.base_sequence) = (0, sequence);
-        });
-        let answer = client.produce("t", partition, batch);
-        error_of(answer.error_code).map_or(Ok(answer.base_offset), Err)
-    };
-    let expected = [Ok(0), Ok(1), Err(PolicyViolation)];
-    assert_eq!([7, 8, 9].map(|id| write(&mut client, 0, id, 0)), expected);
-    assert_eq!(write(&mut client, 1, 9, 0), Ok(0));
-    assert_eq!(client.append("t", 0, batch(&["no id"])), 2);
-    broker.wait_for_log(KEY);
-
-    // Both are still known, so these are retries.
-    let mut client = restart_with(&mut broker, KEY, 1);
-    assert_eq!([7, 8, 9].map(|id| write(&mut client, 0, id, 0)), expected);
-    assert_eq!(write(&mut client, 0, 8, 1), Ok(3));
-    client.set_broker_config(1, KEY, Some("3"));
-    assert_eq!(write(&mut client, 0, 9, 0), Ok(4));
-}

@@ -17,14 +17,14 @@ use super::{code_for_old_client, redirect};
 use crate::broker::authorize;
 use crate::broker::connection::{Closed, Connection};
 use crate::broker::limits::{Charge, Meter};
-use crate::broker::partition::{Partition, Terms};
+use crate::broker::partition::{Guard, Terms};
 use crate::broker::shard::Shard;
 use crate::broker::view::{HostedTopic, Route, TopicRef, View};
 use crate::config::TopicConfig;
 use crate::metadata::is_internal;
 use crate::protocol::batch::{self, BatchError, BatchHeader, BatchRules, ValidBatch};
 use crate::protocol::frame::{self, FrameError, Request};
-use crate::protocol::{ErrorCode, Offset};
+use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::replication::Acks;
 use crate::runtime;
 use crate::security::acl::{Operation, ResourceType, Warden};
@@ -113,11 +113,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
             let records = partition.records.unwrap_or_default();
             let sent_bytes = records.len();
             let routed = topic.and_then(|topic| Ok((topic, topic.route(partition.index)?)));
-            if routed.is_err_and(|code| may_pass(code, warden.as_ref(), &view))
-                && let Ok(header) = BatchHeader::parse(&records)
-            {
-                shard.false_starts.note(&header);
-            }
+            let sent = BatchHeader::parse(&records);
             let allowed = routed.and_then(|(topic, route)| {
                 check(topic, request.acks)?;
                 Ok((
@@ -141,11 +137,21 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
                     let terms = Terms {
                         acks,
                         timeout_ms: request.timeout_ms,
-                        may_follow_false_start: shard.false_starts.may_be_behind_one(&batch.header),
+                        starts_at_zero: false,
                     };
                     batches.push((route, (batch, terms)));
                 }
-                Err(refusal) => refuse(&mut answer, refusal, MAX_NAMED_RECORDS - named_records),
+                Err(refusal) => {
+                    let key = match topic {
+                        Ok(topic) => Some(TopicRef::Id(topic.topic.id)),
+                        Err(code) => may_pass(code, warden.as_ref(), &view).then(|| name.clone()),
+                    };
+                    if let Some((key, sent)) = key.zip(sent.ok()) {
+                        let rejected = &shard.node.rejected_first_batches;
+                        rejected.note(&key, partition.index, &sent, runtime::steady_ms());
+                    }
+                    refuse(&mut answer, refusal, MAX_NAMED_RECORDS - named_records);
+                }
             }
             named_records += answer.record_errors.len();
             partitions.push(answer);
@@ -202,7 +208,9 @@ async fn queue(
     batches: Vec<Routed>,
 ) -> Appends {
     match transaction {
-        None => Box::pin(shard.on_partitions(batches, append)),
+        None => Box::pin(shard.on_owners(batches, |owner, id, (batch, terms)| {
+            append(owner, id, (batch, terms, None))
+        })),
         Some(id) => Box::pin(transactional::queue(shard, id, version, batches)).await,
     }
 }
@@ -250,12 +258,27 @@ fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal, max_named: us
         .collect();
 }
 
+/// Runs on the partition's owner. A transactional batch comes with its guard.
 fn append(
-    partition: Rc<Partition>,
-    (batch, terms): (ValidBatch, Terms),
-) -> impl Future<Output = Stored> {
-    let appended = partition.append_on(batch, terms);
-    async move { Ok((appended.await?, partition.log_start())) }
+    owner: &Shard,
+    id: PartitionId,
+    (batch, terms, guard): (ValidBatch, Terms, Option<Guard>),
+) -> impl Future<Output = Stored> + use<> {
+    let queue = || {
+        let Some(partition) = owner.partition(id) else {
+            owner.note_rejection(id, &batch.header);
+            return Err(ErrorCode::NotLeaderOrFollower);
+        };
+        if let Some(guard) = guard {
+            partition.admit(&batch.header, guard)?;
+        }
+        Ok((partition.append_on(batch, terms), partition))
+    };
+    let queued = queue();
+    async move {
+        let (appended, partition) = queued?;
+        Ok((appended.await?, partition.log_start()))
+    }
 }
 
 impl Pending {

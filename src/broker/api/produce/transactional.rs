@@ -9,11 +9,10 @@ use std::rc::Rc;
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Appends, Routed};
-use crate::broker::partition::{Guard, Partition, Terms};
+use crate::broker::partition::{Guard, Partition};
 use crate::broker::shard::Shard;
 use crate::broker::transactions;
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::ValidBatch;
 
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 11;
 /// From here on a batch adds its partition to the transaction. Before, the client has to.
@@ -37,13 +36,13 @@ pub(super) async fn queue(
         match *verdict {
             Ok(guard) => {
                 // Each of its transactions has an epoch of its own, and so starts at sequence 0.
-                terms.may_follow_false_start |= adds && guard.is_some();
+                terms.starts_at_zero = adds && guard.is_some();
                 admitted.push((route, (batch, terms, guard)));
             }
-            Err(_) => shard.false_starts.note(&batch.header),
+            Err(_) => shard.note_rejection(route.1, &batch.header),
         }
     }
-    let appends = shard.on_partitions(admitted, append);
+    let appends = shard.on_owners(admitted, super::append);
     Box::pin(async move {
         let mut stored = appends.await.into_iter();
         let merge = |verdict: Verdict| verdict.err().map(Err).or_else(|| stored.next());
@@ -90,15 +89,6 @@ async fn verify(shard: &Rc<Shard>, id: &StrBytes, adds: bool, batches: &[Routed]
         }
     }
     verdicts
-}
-
-fn append(
-    partition: Rc<Partition>,
-    (batch, terms, guard): (ValidBatch, Terms, Option<Guard>),
-) -> impl Future<Output = super::Stored> {
-    let admitted = guard.map_or(Ok(()), |guard| partition.admit(&batch.header, guard));
-    let queued = admitted.map(|()| super::append(partition, (batch, terms)));
-    async move { queued?.await }
 }
 
 /// Producers expect none of a coordinator's codes here. They all retry NOT_ENOUGH_REPLICAS.

@@ -152,44 +152,13 @@ fn the_last_five_batches_are_known_after_any_kind_of_restart() {
                 Ok(sequence.into())
             );
         }
-        let forgotten = append(&log, older(from_producer(1, 0, 18, 2)));
+        let forgotten = idempotence::send(&log, from_producer(1, 0, 18, 2));
         assert_eq!(
-            code(forgotten),
+            forgotten,
             Err(ErrorCode::DuplicateSequenceNumber),
             "{ending}"
         );
         assert_eq!(log.log_end(), Offset(30));
-    }
-}
-
-fn older(mut batch: ValidBatch) -> ValidBatch {
-    batch.header.max_timestamp_ms -= 1;
-    batch
-}
-
-#[test]
-fn an_old_retry_is_a_duplicate_only_if_all_its_records_were_appended() {
-    for first in [10, i32::MAX - 3] {
-        let log = Rig::new(0, |_| {}).open();
-        let at = |step, records| from_producer(1, 0, first.wrapping_add(step) & i32::MAX, records);
-        for step in (0..20).step_by(2) {
-            assert_eq!(code(append(&log, at(step, 2))), Ok(step.into()));
-        }
-        for (step, records) in [(0, 2), (2, 2), (8, 2), (0, 10)] {
-            let retry = append(&log, older(at(step, records)));
-            assert_eq!(code(retry), Err(ErrorCode::DuplicateSequenceNumber));
-            let news = append(&log, at(step, records));
-            assert_eq!(code(news), Err(ErrorCode::OutOfOrderSequenceNumber));
-        }
-        for (step, records) in [(-2, 2), (-1, 2), (9, 2), (8, 20), (21, 1)] {
-            let stray = append(&log, older(at(step, records)));
-            assert_eq!(code(stray), Err(ErrorCode::OutOfOrderSequenceNumber));
-        }
-        for sequence in 0..6 {
-            append(&log, from_producer(1, 1, sequence, 1)).unwrap();
-        }
-        let unsent = append(&log, older(from_producer(1, 1, i32::MAX, 1)));
-        assert_eq!(code(unsent), Err(ErrorCode::OutOfOrderSequenceNumber));
     }
 }
 
@@ -260,8 +229,7 @@ fn a_full_disk_fails_appends_and_nothing_else() {
     );
 
     rig.disk.faults().capacity_bytes = None;
-    let overtaking = append(&log, from_producer(1, 0, 1, 1));
-    assert_eq!(code(overtaking), Err(ErrorCode::OutOfOrderSequenceNumber));
+    assert!(!log.knows_producer(ProducerId(1)));
     assert_eq!(code(append(&log, from_producer(1, 0, 0, 1))), Ok(10));
     block_on(log.flush_rolled()).unwrap();
 }

@@ -3,6 +3,7 @@
 mod appending;
 mod cleaning;
 mod following;
+mod idempotence;
 mod model;
 mod reading;
 mod recovery;

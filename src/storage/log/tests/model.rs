@@ -149,6 +149,11 @@ impl World {
             let offset = match result {
                 Ok(appended) => appended.base_offset.0,
                 Err(AppendError::Storage(_)) => continue,
+                // Recovery has read the original as compaction left it.
+                Err(AppendError::PossibleRetry(_)) if self.profile.compaction => {
+                    assert!(sent.offset.is_some(), "a new batch was taken for a retry");
+                    continue;
+                }
                 Err(error) => panic!("a well-behaved producer was refused: {error}"),
             };
             match sent.offset {

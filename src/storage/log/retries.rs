@@ -1,0 +1,146 @@
+//! Looks in the log for the original of a batch that reuses its producer's sequence numbers.
+//!
+//! A search takes no turn, like any read. It probes backwards from the highest offset that the
+//! original can have, and each batch of the same producer that it meets tells on which side to go on.
+
+use std::ops::Range;
+
+use super::{Appended, Log};
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
+use crate::protocol::{ErrorCode, Offset};
+use crate::runtime::Disk;
+use crate::storage::error::LogError;
+use crate::storage::producers::{Original, Search, SeenBatch, sequence_distance};
+
+/// About how much one request may have read. The producer's next attempt goes on from there.
+const BUDGET_BYTES: usize = 64 << 20;
+/// What it takes to read the header of a large batch, and so to pass it.
+const HOP_BYTES: usize = 4096;
+/// In offsets. The budget is checked between two probes.
+const WIDEST_PROBE: i64 = 8192;
+
+/// A batch whose sequence numbers have been used, and which memory alone does not show to be a retry.
+#[derive(Clone, Debug)]
+pub struct PossibleRetry {
+    pub(super) batch: ValidBatch,
+    pub(super) original: Original,
+}
+
+/// What the log has under the sequence numbers of a [`PossibleRetry`].
+#[derive(Debug)]
+pub enum Lookup {
+    Found(ValidBatch),
+    Absent,
+    /// The budget ran out.
+    Unfinished,
+}
+
+impl PossibleRetry {
+    /// Whether it has the records of `stored`. This decompresses both batches, and cannot give way.
+    pub fn repeats(&self, stored: &ValidBatch) -> bool {
+        let (sent, kept) = (&self.batch.header, &stored.header);
+        let with_timestamps = match self.original {
+            // Some clients stamp their records anew for each attempt.
+            Original::Recent(_) if kept.record_count == sent.record_count => false,
+            // The checksum covered the records that are gone, and did not match.
+            Original::Recent(seen) if seen.crc.is_some() => return false,
+            Original::Recent(_) | Original::Older { .. } => true,
+        };
+        // Of a batch that compaction has emptied, only the header is left to compare.
+        let has_other_time = kept.record_count == 0
+            && kept.timestamp_type() == TimestampType::CreateTime
+            && kept.max_timestamp_ms != sent.max_timestamp_ms;
+        sent.is_transactional() == kept.is_transactional()
+            && !has_other_time
+            && self.batch.has_records_of(stored, with_timestamps)
+    }
+
+    /// What to tell the producer once `stored`, which it repeats, is committed.
+    pub fn answer(&self, stored: &BatchHeader) -> Result<Appended, ErrorCode> {
+        let is_stamped = stored.timestamp_type() == TimestampType::LogAppendTime;
+        match self.original {
+            Original::Recent(_) => Ok(Appended::of(SeenBatch::of(stored), is_stamped)),
+            Original::Older { .. } => Err(ErrorCode::DuplicateSequenceNumber),
+        }
+    }
+}
+
+/// What a probe learns of the original.
+enum Probe {
+    Found(ValidBatch),
+    EndsBelow(Offset),
+    EndsAbove(Offset),
+}
+
+impl<D: Disk> Log<D> {
+    /// The batch that has the producer, the epoch and the sequence numbers of `retry`.
+    pub async fn find_original(&self, retry: &PossibleRetry) -> Result<Lookup, LogError> {
+        let sent = &retry.batch.header;
+        let mut ends = match retry.original {
+            Original::Recent(seen) => seen.last_offset()..seen.last_offset() + 1,
+            Original::Older { below } => {
+                let begun = self.state.borrow_mut().producers.take_search(sent);
+                begun.unwrap_or(Offset(0)..below)
+            }
+        };
+        let (mut width, mut read_bytes) = (1, 0);
+        while read_bytes < BUDGET_BYTES {
+            ends = ends.start.max(self.log_start())..ends.end.min(self.log_end());
+            if ends.is_empty() {
+                return Ok(Lookup::Absent);
+            }
+            let from = (ends.end + -width).max(ends.start + (ends.end - ends.start) / 2);
+            match self.probe(sent, from..ends.end, &mut read_bytes).await? {
+                Probe::Found(stored) => return Ok(Lookup::Found(stored)),
+                Probe::EndsBelow(offset) => ends.end = offset,
+                Probe::EndsAbove(offset) => ends.start = offset + 1,
+            }
+            width = (2 * width).min(WIDEST_PROBE);
+        }
+        let search = Search::new(sent, ends);
+        (self.state.borrow_mut().producers).keep_search(sent.producer_id, search);
+        Ok(Lookup::Unfinished)
+    }
+
+    /// Walks the batches that end in `ends`, as far as the first from the producer of `sent`.
+    async fn probe(
+        &self,
+        sent: &BatchHeader,
+        ends: Range<Offset>,
+        read_bytes: &mut usize,
+    ) -> Result<Probe, LogError> {
+        let (mut next, interval_bytes) = (ends.start, self.interval_bytes());
+        while next < ends.end.min(self.log_end()) {
+            *read_bytes += HOP_BYTES + interval_bytes as usize;
+            let (segment, segment_end) = self.state.borrow().segment_with(next);
+            let Some((first, mut scanner)) = segment.seek(next, interval_bytes).await? else {
+                next = segment_end;
+                continue;
+            };
+            let mut located = Some(first);
+            while let Some(batch) = located.filter(|it| it.header.last_offset() < ends.end) {
+                let header = batch.header;
+                *read_bytes += header.size_bytes().min(HOP_BYTES);
+                if header.producer_id != sent.producer_id || !header.has_sequence() {
+                    located = scanner.next().await?;
+                    continue;
+                }
+                let place = |it: &BatchHeader| (it.base_sequence, it.last_offset_delta);
+                let ahead = sequence_distance(sent.last_sequence(), header.base_sequence);
+                return Ok(match header.producer_epoch == sent.producer_epoch {
+                    true if place(&header) == place(sent) => {
+                        let records = scanner.load(&batch).await?.slice(HEADER_BYTES..);
+                        Probe::Found(ValidBatch { header, records })
+                    }
+                    // Each sequence number in between has an offset of its own.
+                    true if ahead > 0 => {
+                        Probe::EndsBelow(ends.start.min(header.base_offset + (1 - ahead).into()))
+                    }
+                    _ => Probe::EndsAbove(header.last_offset()),
+                });
+            }
+            next = segment_end;
+        }
+        Ok(Probe::EndsBelow(ends.start))
+    }
+}
