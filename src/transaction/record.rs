@@ -104,6 +104,12 @@ pub(super) fn decode(
 }
 
 impl Transaction {
+    /// Whether the id has no open transaction, and has not changed after `time_ms`.
+    pub(super) fn is_idle_since(&self, time_ms: i64) -> bool {
+        let is_open = self.state == State::Ongoing || self.state.is_ending();
+        !is_open && self.updated_ms <= time_ms
+    }
+
     fn encode(&self, out: &mut BytesMut) {
         out.put_i16(VERSION);
         out.put_i64(self.producer.id.0);

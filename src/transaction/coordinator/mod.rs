@@ -5,6 +5,7 @@
 //! Until then, and while its markers are out, its requests are held. Most clients thus never see
 //! CONCURRENT_TRANSACTIONS, on which they would back off for much longer.
 
+pub(super) mod eviction;
 mod markers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -68,6 +69,7 @@ pub struct Coordinator {
     timers: BTreeSet<(i64, StrBytes)>,
     timeout_check_ms: i64,
     expiration_check_ms: i64,
+    next_eviction_ms: i64,
     writes: VecDeque<Write>,
     /// How many at the front of `writes` are in the batch in flight.
     in_flight: usize,
@@ -84,6 +86,7 @@ impl Coordinator {
             timers: BTreeSet::new(),
             timeout_check_ms: i64::MAX,
             expiration_check_ms: i64::MAX,
+            next_eviction_ms: i64::MIN,
             writes: VecDeque::new(),
             in_flight: 0,
             max_batch_bytes: usize::MAX,
@@ -145,7 +148,7 @@ impl Coordinator {
         }
         let most = self.settings.max_ids;
         let is_init = matches!(request, Request::Init { .. });
-        if is_init && self.entries.len() >= most && !self.entries.contains_key(id) {
+        if is_init && !self.entries.contains_key(id) && !self.make_room(now) {
             warn_rarely!(
                 "refused a new transactional id: max.transactional.ids.per.partition is {most}"
             );
@@ -228,8 +231,7 @@ impl Coordinator {
             self.expiration_check_ms = now.steady_ms + self.settings.expiration_check_interval_ms;
             let cutoff_ms = now.expiry_ms - self.settings.id_expiration_ms;
             self.sweep(now, |stored, _| {
-                let is_open = stored.state == State::Ongoing || stored.state.is_ending();
-                (!is_open && stored.updated_ms <= cutoff_ms).then_some(None)
+                stored.is_idle_since(cutoff_ms).then_some(None)
             });
         }
     }

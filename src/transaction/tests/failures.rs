@@ -55,6 +55,38 @@ fn an_idle_id_expires_and_one_with_markers_to_write_does_not() {
 }
 
 #[test]
+fn at_the_limit_the_longest_idle_id_makes_room_unless_all_are_in_use() {
+    let mut story = Story::new();
+    let settings = Settings {
+        max_ids: 3,
+        timeout_check_interval_ms: i64::MAX / 2,
+        id_expiration_ms: i64::MAX / 2,
+        ..SETTINGS
+    };
+    story.coordinator = Coordinator::new(settings, LeaderEpoch(0));
+    story.step(Coordinator::start);
+    let init = |story: &mut Story, id: &'static str| {
+        let (request, (reply, mut pending)) = (story.initing(None), oneshot::channel());
+        story.step(|coordinator, now| coordinator.handle(&id.into(), request, reply, now));
+        story.settle();
+        story.pass(1);
+        pending.try_recv().unwrap().map(drop)
+    };
+    let open = story.init(None).unwrap();
+    story.add(open, &[0]).unwrap();
+    let answers = ["older", "newer", "a"].map(|id| init(&mut story, id));
+    assert_eq!(answers, [Ok(()), Ok(()), Err(PolicyViolation)]);
+
+    story.pass(coordinator::eviction::LEAST_IDLE_MS);
+    for (id, kept) in [("a", ["a", "id", "newer"]), ("b", ["a", "b", "id"])] {
+        assert_eq!(init(&mut story, id), Ok(()));
+        let ids = story.coordinator.list().map(|(id, _)| id.as_str());
+        assert_eq!(Vec::from_iter(ids), kept);
+    }
+    assert_eq!(init(&mut story, "c"), Err(PolicyViolation));
+}
+
+#[test]
 fn a_refused_write_changes_nothing() {
     let (mut story, producer) = Story::begun();
     let before = story.stored().clone();
