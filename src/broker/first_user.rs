@@ -1,10 +1,10 @@
 //! Creates the user of `bootstrap.user` in a cluster that has none.
 
 use futures_lite::future::block_on;
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::config::BrokerConfig;
-use crate::metadata::{Command, Outcome, UserChange, record};
+use crate::metadata::{ClusterImage, Command, Outcome, UserChange, record};
 use crate::quorum::Control;
 use crate::security::scram::{Credential, MIN_ITERATIONS, Mechanism};
 
@@ -16,19 +16,26 @@ pub(super) fn create(config: &BrokerConfig, control: &Control) -> Result<(), Str
     let Some((name, password)) = config.first_user() else {
         return Ok(());
     };
-    if control.images().borrow().has_users() {
-        info!("the cluster has users, so HAYASE_BOOTSTRAP_USER changes nothing");
-        return Ok(());
-    }
-    let credentials = Mechanism::ALL.into_iter().map(|mechanism| {
+    let credential = |mechanism| {
         let credential = Credential::from_password(mechanism, password, MIN_ITERATIONS);
         record::Scram::new(mechanism, credential)
-    });
-    let command = Command::CreateFirstUser(UserChange {
+    };
+    let user = || UserChange {
         name: name.to_owned(),
-        set: credentials.collect(),
+        set: Mechanism::ALL.map(credential).into(),
         remove: Vec::new(),
-    });
+    };
+    let image = control.images().borrow().clone();
+    let command = if !image.has_users() {
+        Command::CreateFirstUser(user())
+    } else if let Some(removal) = unresolved_credentials(config, &image) {
+        warn!("the text of a placeholder in bootstrap.user was stored as a password; replacing it");
+        let is_free = removal.name == name || image.credentials(name).is_none();
+        Command::AlterUsers([removal].into_iter().chain(is_free.then(user)).collect())
+    } else {
+        info!("the cluster has users, so HAYASE_BOOTSTRAP_USER changes nothing");
+        return Ok(());
+    };
     let mut problem = String::new();
     for _ in 0..ATTEMPTS {
         problem = match block_on(control.submit(command.clone())) {
@@ -40,4 +47,19 @@ pub(super) fn create(config: &BrokerConfig, control: &Control) -> Result<(), Str
     Err(format!(
         "cannot create the user of HAYASE_BOOTSTRAP_USER: {problem}"
     ))
+}
+
+/// The removal of the credentials that a release without config providers made from the setting's
+/// text. Whoever can read the settings could log in with them.
+fn unresolved_credentials(config: &BrokerConfig, image: &ClusterImage) -> Option<UserChange> {
+    let written = config.resolved.as_written("bootstrap.user")?;
+    let (name, text) = written.trim().split_once(':')?;
+    let credentials = image.credentials(name)?.iter();
+    let fitting = credentials.filter(|(mechanism, it)| it.fits_password(**mechanism, text));
+    let remove = Vec::from_iter(fitting.map(|(mechanism, _)| mechanism.code()));
+    (!remove.is_empty()).then(|| UserChange {
+        name: name.to_owned(),
+        set: Vec::new(),
+        remove,
+    })
 }

@@ -88,7 +88,11 @@ impl BrokerBuilder {
             .cores
             .resolve(&runtime::allowed_cores())
             .map_err(error)?;
-        Broker::start(Arc::new(config), &cores, self.interrupted)
+        let resolved = config.resolved.clone();
+        Broker::start(Arc::new(config), &cores, self.interrupted).map_err(|error| BrokerError {
+            message: resolved.redact(&error.message),
+            ..error
+        })
     }
 }
 

@@ -85,7 +85,7 @@ fn serve(args: Args) -> Result<(), Failure> {
     builder.cores = args.cores.unwrap_or_default();
     builder.sources.flags = args.set;
     builder.sources.env = std::env::vars_os()
-        .filter_map(|(key, value)| Some((key.into_string().ok()?, value.into_string().ok()?)))
+        .map(|(key, value)| (key.to_string_lossy().into(), value.to_string_lossy().into()))
         .collect();
     if let Some(path) = args.file {
         let name = path.display().to_string();

@@ -11,6 +11,7 @@ use super::Failure;
 use super::options::Managing;
 use super::output::{Output, Stop, delete_each, json, remark, table};
 use crate::client::Admin;
+use crate::config::is_unresolved;
 use crate::plain::escaped;
 use crate::security::Secret;
 use crate::security::scram::{MAX_ITERATIONS, MIN_ITERATIONS, Mechanism};
@@ -176,6 +177,7 @@ fn read_password(source: impl Read) -> io::Result<Secret> {
         _ if is_malformed => "it is not UTF-8",
         "" => "it is empty",
         _ if password.contains(['\r', '\n', '\0']) => "it is not one line of text",
+        _ if is_unresolved(password) => "it is a placeholder, and those are not resolved here",
         _ => return Ok(Secret::new(password)),
     }))
 }

@@ -47,6 +47,10 @@ pub struct ConnectionConfig {
     /// each call of [`Admin`](super::Admin), retries included. Default: 30 s.
     pub request_timeout: Duration,
     pub(super) security: ClientSecurity,
+    /// Whether its properties had `isolation.level=read_committed`.
+    pub(super) needs_read_committed: bool,
+    /// Whether they had a `transactional.id`.
+    pub(super) needs_transactions: bool,
 }
 
 impl ConnectionConfig {
@@ -57,6 +61,8 @@ impl ConnectionConfig {
             client_id: "hayase".to_owned(),
             request_timeout: Duration::from_secs(30),
             security: ClientSecurity::default(),
+            needs_read_committed: false,
+            needs_transactions: false,
         }
     }
 
@@ -222,6 +228,10 @@ impl ProducerConfig {
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
+        require(
+            !self.connection.needs_transactions,
+            "the properties have a transactional.id, and this producer has no transactions",
+        )?;
         if self.idempotent {
             require(
                 self.acks == Acks::All,
@@ -320,6 +330,12 @@ impl ConsumerConfig {
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
+        require(
+            !self.connection.needs_read_committed
+                || self.isolation_level == IsolationLevel::ReadCommitted,
+            "the properties have isolation.level=read_committed, which they cannot set; give it as \
+             --isolation-level, or in ConsumerConfig",
+        )?;
         require_size("fetch_min_bytes", self.fetch_min_bytes)?;
         require_size("fetch_max_bytes", self.fetch_max_bytes)?;
         require_size("partition_max_bytes", self.partition_max_bytes)?;

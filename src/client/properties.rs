@@ -5,12 +5,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::{ConnectionConfig, Error};
-use crate::config::read_properties;
+use crate::config::{Providers, nearest, read_properties};
 use crate::security::ClientSecurity;
 
 const BOOTSTRAP_SERVERS: &str = "bootstrap.servers";
 const CLIENT_ID: &str = "client.id";
 const REQUEST_TIMEOUT: &str = "request.timeout.ms";
+const PROTOCOL: &str = "security.protocol";
+const ISOLATION_LEVEL: &str = "isolation.level";
+const TRANSACTIONAL_ID: &str = "transactional.id";
 
 impl ConnectionConfig {
     /// Applies Kafka's client properties, which is how TLS and SASL are turned on. Certificates
@@ -18,9 +21,11 @@ impl ConnectionConfig {
     ///
     /// It takes `bootstrap.servers`, `client.id` and `request.timeout.ms`. The security settings
     /// are replaced as a whole by `security.protocol`, `ssl.*` and `sasl.*`, so give them in one
-    /// call. One of those that is not supported, or that comes without `security.protocol`, is an
-    /// error. Other properties are passed over, and so are `ssl.*` under a protocol without TLS and
-    /// `sasl.*` under one without SASL.
+    /// call. One of those that is not supported or is misspelt, and a store or a login that
+    /// `security.protocol` has no use for, is an error. Other properties are passed over.
+    ///
+    /// Placeholders such as `${env:PASSWORD}` are resolved by the `config.providers` of the same
+    /// call. One that cannot be resolved is an error.
     ///
     /// ```no_run
     /// # use hayase::client::ConnectionConfig;
@@ -36,9 +41,17 @@ impl ConnectionConfig {
         mut self,
         properties: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Result<Self, Error> {
-        let properties: BTreeMap<String, String> = (properties.into_iter())
+        let mut properties: BTreeMap<String, String> = (properties.into_iter())
             .map(|(key, value)| (key.into(), value.into()))
             .collect();
+        let pairs = properties.iter().map(|(key, value)| (&**key, &**value));
+        let mut providers = Providers::new(pairs).map_err(Error::config)?;
+        for (key, value) in &mut properties {
+            let name = if is_a_name(key) { key } else { "a property" };
+            let resolved = providers.resolve(key, value);
+            *value = resolved.map_err(|problem| Error::config(format!("{name}: {problem}")))?;
+        }
+        refuse_misspelt(&properties)?;
         let value = |key: &str| properties.get(key).map(|value| value.trim());
         if let Some(servers) = value(BOOTSTRAP_SERVERS) {
             servers.clone_into(&mut self.bootstrap_servers);
@@ -55,7 +68,14 @@ impl ConnectionConfig {
             self.request_timeout = Duration::from_millis(milliseconds);
         }
         if (properties.keys()).any(|key| ClientSecurity::is_property(key)) {
-            self.security = (self.security.replaced_by(&properties)).map_err(Error::config)?;
+            let redacted = |error| Error::config(providers.resolved.redact(&format!("{error}")));
+            self.security = self.security.replaced_by(&properties).map_err(redacted)?;
+        }
+        if let Some(level) = value(ISOLATION_LEVEL) {
+            self.needs_read_committed = !level.eq_ignore_ascii_case("read_uncommitted");
+        }
+        if let Some(id) = value(TRANSACTIONAL_ID) {
+            self.needs_transactions = !id.is_empty();
         }
         Ok(self)
     }
@@ -87,8 +107,26 @@ impl ConnectionConfig {
     }
 
     fn uses(&self, key: &str) -> bool {
-        [BOOTSTRAP_SERVERS, CLIENT_ID, REQUEST_TIMEOUT].contains(&key) || self.security.uses(key)
+        [BOOTSTRAP_SERVERS, CLIENT_ID, REQUEST_TIMEOUT].contains(&key)
+            || Providers::is_setting(key)
+            || self.security.uses(key)
     }
+}
+
+/// A key that nearly names a protection must not be passed over like one of another subject.
+fn refuse_misspelt(properties: &BTreeMap<String, String>) -> Result<(), Error> {
+    let known = || ClientSecurity::keys().chain([ISOLATION_LEVEL, TRANSACTIONAL_ID]);
+    for (key, value) in properties {
+        // As in Connect's files, `producer.security.protocol` is for one kind of client.
+        let is_prefixed = key.ends_with(PROTOCOL) && value.trim() != "PLAINTEXT";
+        let is_lost = is_prefixed && !properties.contains_key(PROTOCOL);
+        let meant = nearest(key, known()).or(is_lost.then_some(PROTOCOL));
+        if let Some(meant) = meant.filter(|it| it != key && !ClientSecurity::is_property(key)) {
+            let problem = format!("{key}: no such property; did you mean {meant}?");
+            return Err(Error::config(problem));
+        }
+    }
+    Ok(())
 }
 
 fn is_a_name(key: &str) -> bool {
@@ -168,14 +206,8 @@ Hunter2\r
     }
 
     #[test]
-    fn what_the_protocol_has_no_use_for_is_named() {
-        let text = "security.protocol=SASL_PLAINTEXT\nssl.ca.location=ca\n\
-                    sasl.mechanism=PLAIN\nsasl.username=al\nsasl.password=p";
-        assert_eq!(read(text).unwrap().1, ["ssl.ca.location"]);
-        let (_, unused) = read(&text.replace("SASL_", "")).unwrap();
-        assert_eq!(
-            unused.join(" "),
-            "ssl.ca.location sasl.mechanism sasl.username sasl.password"
-        );
+    fn a_choice_that_the_protocol_has_no_use_for_is_named() {
+        let text = "security.protocol=PLAINTEXT\nssl.protocol=TLSv1.2\nsasl.mechanism=PLAIN";
+        assert_eq!(read(text).unwrap().1, ["ssl.protocol", "sasl.mechanism"]);
     }
 }

@@ -87,12 +87,12 @@ pub(super) fn check(
     let Some(entry) = given(AUTHORIZER_KEY) else {
         let closed = given("allow.everyone.if.no.acl.found");
         let closed = closed.filter(|_| !config.allow_everyone_if_no_acl_found);
-        warnings.extend(closed.map(|entry| {
-            entry.warning(format_args!(
-                "without {AUTHORIZER_KEY}, everyone may do everything"
-            ))
-        }));
-        return Ok(());
+        return closed.map_or(Ok(()), |entry| {
+            Err(entry.error(format_args!(
+                "without {AUTHORIZER_KEY}, everyone may do everything; set that to \
+                 {STANDARD_AUTHORIZER}, or remove this"
+            )))
+        });
     };
     if entry.value.trim() != STANDARD_AUTHORIZER {
         return Err(entry.error(format_args!(

@@ -23,7 +23,10 @@ fn run(input: &[u8]) -> bool {
     };
     let pairs: Vec<_> = (properties.into_iter().map(|it| (it.key, it.value))).collect();
     // These name files, which would be read.
-    if pairs.iter().any(|(key, _)| key.contains("location")) {
+    if pairs
+        .iter()
+        .any(|(key, _)| key.contains("location") || key.contains("providers"))
+    {
         return false;
     }
     pairs.iter().for_each(|(key, value)| as_login(key, value));
@@ -43,6 +46,8 @@ fn run(input: &[u8]) -> bool {
     let is_public = |(key, value): &(String, String)| {
         let is_secret = table::find(key).is_some_and(|(_, key)| key.kind == Kind::Password)
             || key.ends_with("sasl.jaas.config");
+        // An error names the provider or the variable of a placeholder.
+        let is_secret = is_secret && !value.contains("${");
         key.contains(SECRET) || value.contains(SECRET) && !is_secret
     };
     assert!(
@@ -104,7 +109,10 @@ fn as_run_time_setting(key: &str, value: &str) {
 /// Any name and password can be written in a JAAS line.
 fn as_login(user: &str, password: &str) {
     let _ = Jaas::parse(password);
-    let quoted = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"");
+    let quoted = |text: &str| {
+        let text = text.replace('\\', "\\\\").replace('"', "\\\"");
+        text.replace('\n', "\\n").replace('\r', "\\r")
+    };
     let (name, secret) = (quoted(user), quoted(password));
     let line = format!("ScramLoginModule required username=\"{name}\" password=\"{secret}\";");
     match Jaas::parse(&line).map(|jaas| jaas.login.unwrap()) {
@@ -115,6 +123,8 @@ fn as_login(user: &str, password: &str) {
 
 fn seeds() -> Vec<Vec<u8>> {
     let keys = table::all().flat_map(|setting| setting.keys());
+    // Without an authorizer, this one's default is refused.
+    let keys = keys.filter(|key| key.name != "allow.everyone.if.no.acl.found");
     let defaults = keys.filter_map(|key| Some(format!("{}={}\n", key.name, key.default?)));
     let topics = table::all().filter_map(|setting| {
         let value = Layers::NONE.value(setting);

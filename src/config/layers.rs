@@ -180,17 +180,13 @@ impl Description {
         name: &'static str,
         kind: Kind,
         doc: &'static str,
-        mut value: Option<String>,
-        mut synonyms: Vec<Given>,
+        value: Option<String>,
+        synonyms: Vec<Given>,
     ) -> Self {
-        if kind == Kind::Password {
-            value = None;
-            synonyms.iter_mut().for_each(|given| given.value.clear());
-        }
         let source = synonyms
             .first()
             .map_or(Source::Default, |given| given.source);
-        Self {
+        let mut description = Self {
             name,
             value,
             source,
@@ -198,7 +194,17 @@ impl Description {
             kind,
             doc,
             synonyms,
+        };
+        if kind == Kind::Password {
+            description.conceal();
         }
+        description
+    }
+
+    /// Makes it sensitive, and drops its values.
+    pub(super) fn conceal(&mut self) {
+        (self.kind, self.value) = (Kind::Password, None);
+        (self.synonyms.iter_mut()).for_each(|given| given.value.clear());
     }
 }
 
@@ -208,12 +214,16 @@ fn read(kind: Kind, stored: &str, stand_in: Option<&str>) -> Option<String> {
     checked.or_else(|| stand_in.map(str::to_owned))
 }
 
-/// The value that keeps every record, under any of the setting's keys. An inherited one could delete
+/// The value that keeps every record, under any of the setting's keys. An inherited one could lose
 /// what the unreadable one was meant to keep.
 fn stand_in(setting: &Setting) -> Option<&'static str> {
-    match setting.topic_key? {
+    match setting.topic_key.unwrap_or(setting.key.name) {
         "cleanup.policy" => Some(""),
         "retention.ms" | "retention.bytes" => Some("-1"),
+        "delete.retention.ms" | "min.compaction.lag.ms" => Some(table::NEVER),
+        "min.insync.replicas" | "producer.id.expiration.ms" => Some("2147483647"),
+        "flush.messages" => Some("1"),
+        "flush.ms" => Some("0"),
         _ => None,
     }
 }

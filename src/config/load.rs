@@ -5,10 +5,12 @@ use std::fmt;
 
 use super::layers::{Layers, Overrides};
 use super::properties::read_properties;
+use super::providers::{Providers, Resolved};
 use super::security::{self, keys};
+use super::setting::Key;
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
-use super::{access, node};
+use super::{access, node, protective};
 
 const ENV_PREFIX: &str = "HAYASE_";
 
@@ -114,45 +116,90 @@ impl Entries {
             warnings.push(entry.warning(format_args!("replaces the value at {}", earlier.place)));
         }
     }
+
+    /// Replaces the placeholders in every value.
+    fn resolve(&mut self, mut providers: Providers) -> Result<Resolved, ConfigError> {
+        for (name, entry) in &mut self.winners {
+            let is_setting = keys::row_of(name).is_some() || unknown::is_kafkas(name);
+            if is_setting || entry.rank != Rank::Environment {
+                let value = providers.resolve(&entry.key, &entry.value);
+                entry.value = value.map_err(|problem| entry.error(problem))?;
+            }
+        }
+        // The listeners that were replaced are looked at, but need not resolve.
+        if let Some(entry) = self.replaced.get_mut("listeners") {
+            entry.value = (providers.resolve(&entry.key, &entry.value)).unwrap_or_default();
+        }
+        Ok(providers.resolved)
+    }
 }
 
 /// The broker's settings, and what its operator should be told about them.
 pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigError> {
     let mut warnings = Vec::new();
     let mut entries = Entries::default();
-    for entry in read(sources)? {
-        entries.insert(entry, &mut warnings);
+    let given = read(sources)?;
+    let pairs = given.iter().map(|it| (it.key.as_str(), it.value.as_str()));
+    let providers = Providers::new(pairs);
+    // A variable that a placeholder names, such as HAYASE_SASL_PASSWORD, is no misspelt key.
+    let is_named = |entry: &Entry| {
+        let end = format!(":{}}}", entry.place);
+        keys::row_of(&entry.key).is_none() && given.iter().any(|it| it.value.contains(&end))
+    };
+    for entry in given
+        .iter()
+        .filter(|it| it.rank != Rank::Environment || !is_named(it))
+    {
+        entries.insert(entry.clone(), &mut warnings);
     }
+    let providers = providers.map_err(|it| entries.winners[&it.key].error(it.problem))?;
+    let resolved = entries.resolve(providers)?;
+    let config = interpret(&entries, &resolved, &mut warnings);
+    let config = config.map_err(|error| ConfigError(resolved.redact(&error.0)))?;
+    let warnings = warnings.iter().map(|it| Warning(resolved.redact(&it.0)));
+    let warnings = warnings.collect();
+    Ok((BrokerConfig { resolved, ..config }, warnings))
+}
 
+/// The value in its one spelling.
+fn check_value(key: &Key, entry: &Entry, resolved: &Resolved) -> Result<String, ConfigError> {
+    security::check_value(key, entry)?;
+    key.kind.check(&entry.value).map_err(|problem| {
+        let origin = match resolved.has(&entry.key) {
+            true => "from a config provider".to_owned(),
+            false => format!("{:?}", excerpt(&entry.value)),
+        };
+        entry.error(format_args!("bad value {origin}: {problem}"))
+    })
+}
+
+fn interpret(
+    entries: &Entries,
+    resolved: &Resolved,
+    warnings: &mut Vec<Warning>,
+) -> Result<BrokerConfig, ConfigError> {
     let mut start_up = Overrides::new();
     let mut not_acted_on = BTreeSet::new();
     for (name, entry) in &entries.winners {
         if let Some(key) = keys::row_of(name) {
-            security::check_value(key, entry)?;
-            let value = key.kind.check(&entry.value).map_err(|problem| {
-                entry.error(format_args!(
-                    "bad value {:?}: {problem}",
-                    excerpt(&entry.value)
-                ))
-            })?;
-            start_up.insert(name.clone(), value);
+            start_up.insert(name.clone(), check_value(key, entry, resolved)?);
+        } else if Providers::is_setting(name) {
+            continue;
         } else if unknown::is_kafkas(&entry.key) {
-            node::check_policy(&entry.key, entry)?;
+            protective::check_unread(entry)?;
             not_acted_on.insert(entry.key.as_str());
-        } else if let Some(meant) = unknown::nearest_broker_key(&entry.key) {
-            let problem = format!("no such setting; did you mean {meant}?");
-            let protects = keys::protects(meant) || node::check_policy(meant, entry).is_err();
-            if entry.rank == Rank::Flag || protects || meant == access::AUTHORIZER_KEY {
+        } else {
+            let meant = unknown::nearest_broker_key(&entry.key);
+            let hint = meant.map_or_else(String::new, |it| format!("; did you mean {it}?"));
+            let problem = format!("no such setting{hint}");
+            if entry.rank == Rank::Flag || meant.is_some_and(protective::protects) {
                 return Err(entry.error(problem));
             }
-            warnings.push(entry.warning(problem));
-        } else {
-            match entry.rank {
-                // Files are shared with Kafka's plug-ins, which have keys of their own.
-                Rank::File => warnings.push(entry.warning("no such setting")),
-                // The prefix is shared with scripts and with container platforms.
-                Rank::Environment => {}
-                Rank::Flag => return Err(entry.error("no such setting")),
+            protective::check_unread(entry)?;
+            // Files are shared with Kafka's plug-ins, which have keys of their own. The variables'
+            // prefix is shared with scripts and with container platforms.
+            if entry.rank == Rank::File || meant.is_some() {
+                warnings.push(entry.warning(problem));
             }
         }
     }
@@ -162,17 +209,17 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
         ..Layers::NONE
     };
     let mut config = BrokerConfig::resolve(&layers);
-    check_pairs(&config, &TopicConfig::resolve(&layers), &entries)?;
-    node::settle(&mut config, &entries, &mut warnings)?;
-    security::check(&mut config, &entries, &mut warnings)?;
-    access::check(&config, &entries, &mut warnings)?;
+    check_pairs(&config, &TopicConfig::resolve(&layers), entries)?;
+    node::settle(&mut config, entries, warnings)?;
+    security::check(&mut config, entries, warnings)?;
+    access::check(&config, entries, warnings)?;
     if !not_acted_on.is_empty() {
         let keys = Vec::from_iter(not_acted_on).join(", ");
         warnings.push(Warning(format!(
             "Hayase does not act on these Kafka settings: {keys}"
         )));
     }
-    Ok((config, warnings))
+    Ok(config)
 }
 
 /// Every entry, weakest first.

@@ -1,4 +1,4 @@
-//! Kafka's broker and topic settings. No I/O, but for opening the listeners' key stores.
+//! Kafka's broker and topic settings. No I/O, but for key stores and what placeholders name.
 //!
 //! [`table`] has one row per setting. The typed structs, the checks, DescribeConfigs and the
 //! manual all come from those rows.
@@ -12,6 +12,8 @@ mod listeners;
 mod load;
 mod node;
 mod properties;
+mod protective;
+mod providers;
 mod security;
 mod setting;
 mod table;
@@ -27,8 +29,10 @@ pub use layers::{Description, Layers, Overrides};
 pub use listeners::Endpoint;
 pub use load::{Sources, load};
 pub use properties::read_properties;
+pub use providers::{Providers, is_unresolved};
 pub use setting::Kind;
 pub use table::{BrokerConfig, TopicConfig};
+pub use unknown::nearest;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use values::CleanupPolicy;
 pub use values::IoMode;

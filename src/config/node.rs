@@ -5,20 +5,6 @@ use super::load::{ConfigError, Entries, Entry, Warning};
 use super::setting::items;
 use super::table::BrokerConfig;
 
-/// Refuses `entry`, read as `key`, if it names a policy with which Kafka would protect something.
-pub(super) fn check_policy(key: &str, entry: &Entry) -> Result<(), ConfigError> {
-    let is_policy = matches!(
-        key,
-        "create.topic.policy.class.name" | "alter.config.policy.class.name"
-    );
-    if is_policy && !entry.value.trim().is_empty() {
-        return Err(entry.error(
-            "Hayase has no policy plug-ins; remove this setting to run without that protection",
-        ));
-    }
-    Ok(())
-}
-
 /// Leaves in `config` only the listeners that clients use.
 pub(super) fn settle(
     config: &mut BrokerConfig,

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use super::access::SuperUsers;
 use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
+use super::providers::{PROVIDERS_KEY, Resolved};
 use super::security::keys;
 use super::setting::Kind::{
     Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Password, Rate, Ratio, Replicas,
@@ -25,7 +26,7 @@ use crate::security::Secret;
 
 const MINUTE_MS: i64 = 60_000;
 const HOUR_MS: i64 = 60 * MINUTE_MS;
-const NEVER: &str = "9223372036854775807";
+pub(super) const NEVER: &str = "9223372036854775807";
 
 /// Declares a struct with a field per row, the rows themselves, and the way from one to the other.
 macro_rules! table {
@@ -41,6 +42,8 @@ macro_rules! table {
             $(
                 /// The checked values that the broker was started with, by key.
                 pub $given: Overrides,
+                /// What config providers gave for them.
+                pub resolved: Resolved,
             )?
         }
 
@@ -52,7 +55,7 @@ macro_rules! table {
                 Self {
                     $($field: FromSetting::from_setting(&layers.value(&const { $row }))
                         .expect("a row's kind allows only what its field can hold"),)*
-                    $($given: layers.start_up.clone(),)?
+                    $($given: layers.start_up.clone(), resolved: Resolved::default(),)?
                 }
             }
         }
@@ -265,7 +268,7 @@ impl fmt::Debug for BrokerConfig {
         let shown = self
             .start_up
             .iter()
-            .filter(|(key, _)| !keys::is_secret(key));
+            .filter(|(key, _)| !keys::is_secret(key) && !self.resolved.has(key));
         f.debug_map().entries(shown).finish()
     }
 }
@@ -369,7 +372,7 @@ table! {
     }
 }
 
-/// Settings that say what kind of node this is. They are read once, by `node`.
+/// Settings that say what kind of node this is. They are read once, at the start.
 pub(super) const NODE: &[Setting] = &[
     Setting::new(
         "process.roles",
@@ -380,6 +383,8 @@ pub(super) const NODE: &[Setting] = &[
     Setting::new("controller.listener.names", List, "").doc(
         "Listeners that are not for clients. A node of a cluster meets the others on the first.",
     ),
+    Setting::new(PROVIDERS_KEY, List, "")
+        .doc("The names of the providers that resolve placeholders."),
 ];
 
 const fn fixed(
@@ -433,6 +438,10 @@ pub(super) const FIXED: &[Fixed] = &[
 /// Every row that a broker can be started with.
 pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
     BROKER.iter().chain(NODE).chain(keys::ROWS).chain(TOPIC)
+}
+
+pub(super) fn key_names() -> impl Iterator<Item = &'static str> {
+    all().flat_map(Setting::keys).map(|key| key.name)
 }
 
 /// The row that has a broker key of this name, and that key.

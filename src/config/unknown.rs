@@ -25,18 +25,13 @@ pub(super) fn broker_key_for_topic_key(key: &str) -> Option<&'static str> {
 
 /// The broker key that was probably meant.
 pub(super) fn nearest_broker_key(key: &str) -> Option<&'static str> {
-    let ours = table::all()
-        .flat_map(|setting| setting.keys())
-        .map(|key| key.name);
-    broker_key_for_topic_key(key).or_else(|| nearest(key, ours.chain(kafka_keys())))
+    let known = table::key_names().chain(kafka_keys());
+    broker_key_for_topic_key(key).or_else(|| nearest(key, known))
 }
 
 /// The first of the closest candidates, if it is close enough to be a slip.
-pub(super) fn nearest(
-    key: &str,
-    candidates: impl Iterator<Item = &'static str>,
-) -> Option<&'static str> {
-    let key = excerpt(key).to_lowercase().replace(['_', '-'], ".");
+pub fn nearest(key: &str, candidates: impl Iterator<Item = &'static str>) -> Option<&'static str> {
+    let key = normalized(excerpt(key));
     let slips = (key.len() / 5).clamp(1, 4);
     candidates
         .filter(|candidate| candidate.len().abs_diff(key.len()) <= slips)
@@ -44,6 +39,11 @@ pub(super) fn nearest(
         .min_by_key(|&(distance, _)| distance)
         .filter(|&(distance, _)| distance <= slips)
         .map(|(_, candidate)| candidate)
+}
+
+/// In lower case, with dots between the words.
+pub(super) fn normalized(key: &str) -> String {
+    key.to_lowercase().replace(['_', '-'], ".")
 }
 
 /// The start of a text that someone else chose the length of.

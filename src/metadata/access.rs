@@ -1,12 +1,14 @@
 //! Who may connect, do what, and how fast: the users, ACLs and quotas of an image.
 
-use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
 use rpds::RedBlackTreeMapSync;
 
 use super::image::ClusterImage;
 use super::record::{self, Record};
+use crate::protocol::NodeId;
 use crate::security::acl::{Acl, Acls, Operation, PatternType, Permission, ResourceType};
+use crate::security::decoy::{Credentials, Decoys};
 use crate::security::quota::{QuotaEntity, QuotaName, QuotaValues, Quotas};
 use crate::security::scram::{Credential, Mechanism};
 
@@ -14,12 +16,17 @@ use crate::security::scram::{Credential, Mechanism};
 const USER: &str = "user";
 const CLIENT_ID: &str = "client-id";
 
-/// One user's. Never empty.
-pub type Credentials = BTreeMap<Mechanism, Credential>;
+/// The secret of SCRAM's decoys is stored as a run-time setting of a node that cannot exist. No request
+/// can name that node, and a release that does not know the secret keeps it in its snapshots.
+pub(super) const SECRETS_NODE: i32 = i32::MIN;
+pub(super) const DECOY_SECRET_KEY: &str = "scram.decoy.secret";
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Access {
+    /// Each has at least one credential.
     pub users: RedBlackTreeMapSync<String, Credentials>,
+    /// Worked out by the first login after a change to the users.
+    decoys: Arc<OnceLock<Decoys>>,
     pub acls: Acls,
     pub quotas: Quotas,
 }
@@ -38,8 +45,15 @@ impl ClusterImage {
         self.access.users.get(user)
     }
 
-    pub fn credential(&self, user: &str, mechanism: Mechanism) -> Option<&Credential> {
-        self.credentials(user)?.get(&mechanism)
+    pub fn decoys(&self) -> &Decoys {
+        let Access { users, decoys, .. } = &self.access;
+        decoys.get_or_init(|| Decoys::new(users.values()))
+    }
+
+    /// A cluster lacks it until a broker has registered with a controller of this release.
+    pub fn decoy_secret(&self) -> Option<&str> {
+        let secrets = self.broker_settings(Some(NodeId(SECRETS_NODE)));
+        secrets.get(DECOY_SECRET_KEY).map(String::as_str)
     }
 
     /// They are kept with or without an authorizer.
@@ -66,6 +80,7 @@ impl Access {
             Some((Mechanism::from_code(stored.mechanism)?, credential))
         });
         let credentials: Credentials = credentials.collect::<Option<_>>()?;
+        self.decoys = Arc::default();
         if credentials.is_empty() {
             self.users.remove_mut(&user.name);
         } else {

@@ -82,10 +82,18 @@ pub struct TopicSettings {
 }
 
 /// All of the run-time settings of one broker or, without a node, the defaults for every broker.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+#[derive(Archive, Serialize, Deserialize, Clone, PartialEq, Eq)]
 pub struct BrokerSettings {
     pub node: Option<i32>,
     pub values: Vec<(String, String)>,
+}
+
+/// A value may be the secret of SCRAM's decoys.
+impl fmt::Debug for BrokerSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let keys = Vec::from_iter(self.values.iter().map(|(key, _)| key));
+        write!(f, "BrokerSettings({:?}, {keys:?})", self.node)
+    }
 }
 
 /// Every producer id below `next` has been handed to a broker.

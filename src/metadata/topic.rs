@@ -77,9 +77,11 @@ pub(super) fn usual_min_isr(replicas: usize) -> u32 {
     if replicas >= 3 { 2 } else { 1 }
 }
 
-/// The `min.insync.replicas` among these settings of a topic or a broker.
+/// The `min.insync.replicas` among these settings of a topic or a broker. One that cannot be read
+/// asks for every replica.
 pub(super) fn given_min_isr(settings: &Overrides) -> Option<u32> {
-    settings.get(MIN_ISR_KEY)?.trim().parse().ok()
+    let given = settings.get(MIN_ISR_KEY)?.trim().parse().ok();
+    Some(given.filter(|&count| count > 0).unwrap_or(i32::MAX as u32))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

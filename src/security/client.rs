@@ -30,6 +30,11 @@ impl ClientSecurity {
         matches!(key.split_once('.'), Some(("security" | "ssl" | "sasl", _)))
     }
 
+    /// The keys that are read.
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        [PROTOCOL].into_iter().chain(SASL_KEYS).chain(tls::KEYS)
+    }
+
     /// Whether this key is about a kind of protection that is on.
     pub fn uses(&self, key: &str) -> bool {
         match key.split_once('.') {
@@ -57,7 +62,10 @@ impl ClientSecurity {
         // Spaces around a password are part of it, as they are where it is set.
         let get = |key: &str| {
             let value = properties.get(key)?.as_str();
-            Some(if key == PASSWORD { value } else { value.trim() })
+            Some(match key {
+                PASSWORD => value.trim_end_matches(['\r', '\n']),
+                _ => value.trim(),
+            })
         };
         let protocol = get(PROTOCOL).map_or(Some(Protocol::Plaintext), Protocol::parse);
         let protocol = protocol.ok_or_else(|| expected(PROTOCOL, Protocol::NAMES))?;
@@ -70,6 +78,15 @@ impl ClientSecurity {
             // Without the protocol, what was meant to be protected would go out bare.
             if get(PROTOCOL).is_none() && !value.trim().is_empty() {
                 let problem = format!("this has no effect without {PROTOCOL}");
+                return Err(SecurityError::new(key, problem));
+            }
+            let is_store = ["location", "key", "certificates"]
+                .iter()
+                .any(|it| key.ends_with(it));
+            let is_idle = (is_tls && is_store && !protocol.has_tls())
+                || ([JAAS, PASSWORD].contains(&&**key) && !protocol.has_sasl());
+            if is_idle && !value.trim().is_empty() {
+                let problem = format!("this has no effect, since {PROTOCOL} is {protocol}");
                 return Err(SecurityError::new(key, problem));
             }
         }

@@ -46,9 +46,13 @@ static SETUPS: LazyLock<[Setup; 3]> = LazyLock::new(|| {
 
 fn run(mut input: &[u8]) -> bool {
     let setup = &SETUPS[usize::from(byte(&mut input)) % SETUPS.len()];
+    let credentials = scram::Mechanism::ALL
+        .map(|it| (it, setup.credential.clone()))
+        .into();
     let stored = StoredUsers {
-        find: &|user, _| (user != "unknown").then(|| setup.credential.clone()),
-        decoy_seed: b"seed",
+        find: &|user| (user != "unknown").then_some(&credentials),
+        decoys: StoredUsers::none().decoys,
+        decoy_secret: Some("secret"),
     };
     match byte(&mut input) {
         1 if setup.offer.mechanism != Mechanism::Plain => meddler(setup, &stored, input),

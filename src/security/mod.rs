@@ -2,6 +2,7 @@
 
 pub mod acl;
 mod client;
+pub mod decoy;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
 mod listener;

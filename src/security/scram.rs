@@ -10,7 +10,7 @@ use subtle::ConstantTimeEq;
 pub const MIN_ITERATIONS: u32 = 4096;
 pub const MAX_ITERATIONS: u32 = 16384;
 /// Salts and nonces look like those of Kafka's tools: this many letters and digits.
-const WORD_BYTES: usize = 25;
+pub(super) const WORD_BYTES: usize = 25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Mechanism {
@@ -117,12 +117,11 @@ impl Credential {
         Self::from_salted_password(mechanism, &salted, salt, iterations)
     }
 
-    /// Stands in for a user that does not exist. No password fits it, and its salt is the same each
-    /// time, as a real one's is.
-    pub(super) fn decoy(mechanism: Mechanism, user: &str, seed: &[u8]) -> Self {
+    /// No password fits it.
+    pub(super) fn unusable(mechanism: Mechanism, salt: Vec<u8>, iterations: u32) -> Self {
         Self {
-            salt: word(&mechanism.sign(seed, user.as_bytes())).into_bytes(),
-            iterations: MIN_ITERATIONS,
+            salt,
+            iterations,
             stored_key: vec![0; mechanism.key_bytes()],
             server_key: vec![0; mechanism.key_bytes()],
         }
@@ -133,7 +132,7 @@ impl Credential {
     }
 
     /// Takes milliseconds, on purpose.
-    pub(super) fn fits_password(&self, mechanism: Mechanism, password: &str) -> bool {
+    pub fn fits_password(&self, mechanism: Mechanism, password: &str) -> bool {
         let salted = mechanism.salt_password(password, &self.salt, self.iterations);
         self.fits_client_key(mechanism, &mechanism.client_key(&salted))
     }
@@ -160,7 +159,8 @@ pub fn new_salt() -> Vec<u8> {
     random_word().into_bytes()
 }
 
-pub(super) fn random_word() -> String {
+/// About 128 random bits.
+pub fn random_word() -> String {
     let random = rand::generate::<[u8; WORD_BYTES]>(&rand::SystemRandom::new());
     word(&random.expect("the kernel gives random bytes").expose())
 }

@@ -83,17 +83,34 @@ impl fmt::Display for Protocol {
 
 /// Whether a security setting of Kafka's that we do not read asks for more than we do anyway.
 pub fn is_unsupported(key: &str, value: &str) -> bool {
-    !matches!(
-        (key, value.trim()),
-        (_, "")
-            | ("ssl.protocol", "TLS" | "TLSv1.3")
-            | ("ssl.keymanager.algorithm", "SunX509" | "PKIX")
-            | ("ssl.trustmanager.algorithm", "PKIX")
-            | ("ssl.allow.dn.changes" | "ssl.allow.san.changes", "true")
-            | ("connections.max.reauth.ms", "0")
-            | (
-                "principal.builder.class",
-                "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder"
-            )
-    )
+    // These say only when a Kerberos or OAuth login is renewed or tried again.
+    let is_timing = [
+        "sasl.kerberos.min.time.",
+        "sasl.kerberos.ticket.renew.",
+        "sasl.login.connect.",
+        "sasl.login.read.",
+        "sasl.login.refresh.",
+        "sasl.login.retry.",
+        "sasl.oauthbearer.jwks.endpoint.refresh.",
+        "sasl.oauthbearer.jwks.endpoint.retry.",
+    ];
+    !is_timing.iter().any(|start| key.starts_with(start))
+        && !matches!(
+            (key, value.trim()),
+            (_, "")
+                | ("ssl.protocol", "TLS" | "TLSv1.3")
+                | ("ssl.keymanager.algorithm", "SunX509" | "PKIX")
+                | (
+                    "ssl.secure.random.implementation" | "sasl.kerberos.kinit.cmd",
+                    _
+                )
+                | ("sasl.kerberos.principal.to.local.rules", "DEFAULT")
+                | ("ssl.trustmanager.algorithm", "PKIX")
+                | ("ssl.allow.dn.changes" | "ssl.allow.san.changes", "true")
+                | ("connections.max.reauth.ms", "0")
+                | (
+                    "principal.builder.class",
+                    "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder"
+                )
+        )
 }

@@ -15,7 +15,7 @@ use crate::access::*;
 use crate::support::*;
 use crate::transactions::producer::{First, Producer, Second, TOPIC, committed};
 
-const KEPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/1");
+pub const KEPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/1");
 const LONGEST_MS: &str = "2147483647";
 /// Nothing is looked at for its age while a test runs, so the date does not matter.
 const TIMELESS: &[(&str, &str)] = &[
@@ -32,7 +32,7 @@ const TIMELESS: &[(&str, &str)] = &[
 ];
 const WORDS: [(&str, Option<&str>); 3] = [("a", Some("one")), ("b", None), ("c", Some("three"))];
 
-fn copy(from: &Path, to: &Path) {
+pub fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let target = to.join(entry.file_name());

@@ -58,7 +58,7 @@ fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<Description
             let topic = admin::find_topic(image, name)?;
             image.describe_topic(name, &topic.overrides, topic.replication_factor())
         }
-        Resource::Broker(_) => image.layers().describe_broker(),
+        Resource::Broker(_) => (image.local().resolved).conceal(image.layers().describe_broker()),
         Resource::Cluster => image.layers().describe_cluster(),
     })
 }

@@ -159,8 +159,9 @@ impl<'a> Gate<'a> {
         let step = {
             let image = self.shard.image();
             let stored = StoredUsers {
-                find: &|user, mechanism| image.credential(user, mechanism).cloned(),
-                decoy_seed: image.cluster_id().as_bytes(),
+                find: &|user| image.credentials(user),
+                decoys: image.decoys(),
+                decoy_secret: image.decoy_secret(),
             };
             exchange.step(token, &stored)?
         };

@@ -7,14 +7,17 @@ use crate::config::listeners::{self, Endpoint};
 use crate::config::load::{ConfigError, Entries, Entry, Warning};
 use crate::config::setting::{Key, Kind};
 use crate::config::table::BrokerConfig;
-use crate::config::unknown;
 use crate::security::sasl::Mechanism;
-use crate::security::{self, ListenerSettings, Principal, Protocol, SecurityError, tls};
+use crate::security::tls::ClientAuth;
+use crate::security::{ListenerSettings, Principal, Protocol, SecurityError, tls};
 
 /// Keeps a private key out of the messages about a value, and about the lines after it.
 pub fn check_value(row: &Key, entry: &Entry) -> Result<(), ConfigError> {
     if row.kind != Kind::Password && entry.value.contains("-----BEGIN") {
         return Err(entry.error("this setting does not take PEM text"));
+    }
+    if row.kind == Kind::Password && entry.value.contains(char::REPLACEMENT_CHARACTER) {
+        return Err(entry.error("this is not UTF-8"));
     }
     if tls::is_cut_short(&entry.value) {
         return Err(entry.error("the PEM text has no end; put a \\ after each line but its last"));
@@ -43,32 +46,44 @@ pub fn check(
     choose_inter_broker(config).map_err(blame)?;
     let Plan { clients, quorum } = config.plan().map_err(blame)?;
     let all: Vec<_> = clients.iter().chain(&quorum).collect();
-    let is_secured = all.iter().any(|it| it.protocol != Protocol::Plaintext);
     if clients.iter().all(|it| it.protocol == Protocol::Plaintext) {
         check_replaced(config, entries)?;
     }
+    // Kafka would need the keys of a lone broker's controller listener, which we do not open.
+    let controller = config.protocol_of(&config.controller_listener_name());
+    let unopened = controller.map_err(blame)?.filter(|_| quorum.is_none());
     let mut idle = Vec::new();
     for (key, entry) in &entries.winners {
         let Some(row) = keys::row_of(key) else {
-            if is_secured {
-                check_unread(key, entry)?;
-            }
             continue;
         };
         let scope = keys::scope_of(key, row.name);
-        if scope.is_some_and(|scope| is_secured && !is_known(config, scope, row)) {
+        if scope.is_some_and(|scope| !is_known(config, scope, row)) {
             return Err(entry.error("no listener has this name"));
         }
-        let uses_it = |it: &&ListenerSettings| match row.name.split_once('.') {
-            Some(("ssl", _)) => it.protocol.has_tls(),
-            Some(("sasl", _)) => it.protocol.has_sasl(),
+        let uses_it = |protocol: Protocol| match row.name.split_once('.') {
+            _ if row.name == CLIENT_AUTH && scope.is_none() => protocol == Protocol::Ssl,
+            Some(("ssl", _)) => protocol.has_tls(),
+            Some(("sasl", _)) => protocol.has_sasl(),
             _ => true,
         };
-        let is_in_scope =
-            |it: &&ListenerSettings| scope.is_none() || names_listener(key, &it.name, row);
-        if !all.iter().any(|it| is_in_scope(it) && uses_it(it)) {
-            idle.push(entry.key.as_str());
+        let mut in_scope = all.clone();
+        in_scope.retain(|it| scope.is_none() || names_listener(key, &it.name, row));
+        if in_scope.iter().any(|it| uses_it(it.protocol)) {
+            continue;
         }
+        if leaves_open(row, entry, &in_scope) && !(scope.is_none() && unopened.is_some_and(uses_it))
+        {
+            return Err(entry.error(format_args!(
+                "no listener has a protocol that uses this, so it would protect nothing; change \
+                 the protocol in listeners or {MAP}, or remove this{}",
+                match row.name == CLIENT_AUTH && scope.is_none() {
+                    true => format!(". For SASL_SSL, set {PREFIX}NAME.{CLIENT_AUTH}"),
+                    false => String::new(),
+                }
+            )));
+        }
+        idle.push(entry.key.as_str());
     }
     if !idle.is_empty() {
         warnings.push(Warning(format!(
@@ -178,16 +193,18 @@ fn is_known(config: &BrokerConfig, scope: &str, row: &Key) -> bool {
     (names.chain([&controller])).any(|name| names_listener(&key, name, row))
 }
 
-/// For a key without a row, on a node that has security.
-fn check_unread(key: &str, entry: &Entry) -> Result<(), ConfigError> {
-    let is_meant = |name: &&str| key == *name || keys::scope_of(key, name).is_some();
-    match (unknown::kafka_keys().filter(is_meant)).max_by_key(|name| name.len()) {
-        Some(name) if keys::protects(name) && security::is_unsupported(name, &entry.value) => {
-            Err(entry.error("Hayase does not support this; remove it to run without it"))
+/// Whether a setting that none of `listeners` uses was meant to protect one of them.
+fn leaves_open(row: &Key, entry: &Entry, listeners: &[&ListenerSettings]) -> bool {
+    let value = entry.value.trim();
+    let is_plain = |it: &&ListenerSettings| it.protocol == Protocol::Plaintext;
+    match row.name {
+        _ if value.is_empty() || listeners.is_empty() => false,
+        CLIENT_AUTH => {
+            let lacks_it = |it: &&ListenerSettings| it.client_auth != ClientAuth::Required;
+            value == "required" && listeners.iter().all(lacks_it)
         }
-        None if key.starts_with(PREFIX) || keys::protects(key) => {
-            Err(entry.error("no such setting"))
-        }
-        _ => Ok(()),
+        JAAS => listeners.iter().any(|it| !it.authenticates()),
+        "ssl.keystore.location" | "ssl.keystore.key" => listeners.iter().all(is_plain),
+        _ => false,
     }
 }

@@ -121,9 +121,3 @@ pub fn row_of(key: &str) -> Option<&'static Key> {
 pub fn is_secret(key: &str) -> bool {
     row_of(key).is_some_and(|row| row.kind == Kind::Password)
 }
-
-/// Whether a key of Kafka's bears on authentication or encryption.
-pub fn protects(key: &str) -> bool {
-    matches!(key.split_once('.'), Some(("ssl" | "sasl" | "security", _)))
-        || [MAP, "principal.builder.class", "connections.max.reauth.ms"].contains(&key)
-}

@@ -52,11 +52,8 @@ fn every_value_that_a_row_allows_fits_its_field() {
 
 #[test]
 fn few_keys_are_not_kafkas() {
-    let names = table::all()
-        .flat_map(|setting| setting.keys())
-        .map(|key| key.name);
     assert_eq!(
-        names
+        table::key_names()
             .filter(|name| !unknown::is_kafkas(name))
             .collect::<Vec<_>>(),
         [
@@ -134,4 +131,25 @@ fn an_unreadable_policy_or_retention_keeps_everything() {
             assert_eq!((config.retention_ms, config.retention_bytes), (7, 8));
         }
     }
+}
+
+#[test]
+fn other_unreadable_settings_that_guard_records_take_their_safest_value() {
+    let keys = [
+        "delete.retention.ms",
+        "min.compaction.lag.ms",
+        "flush.messages",
+        "min.insync.replicas",
+    ];
+    let topic = &keys.map(|key| (key.to_owned(), "later".to_owned())).into();
+    let cluster = &[("log.flush.interval.messages".to_owned(), "9".to_owned())].into();
+    let config = TopicConfig::resolve(&Layers {
+        topic,
+        cluster,
+        ..Layers::NONE
+    });
+    assert_eq!(config.delete_retention_ms, i64::MAX);
+    assert_eq!(config.min_compaction_lag_ms, i64::MAX);
+    assert_eq!(config.flush_messages, 1);
+    assert_eq!(config.min_insync_replicas, i32::MAX as u32);
 }

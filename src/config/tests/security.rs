@@ -89,11 +89,11 @@ fn a_flag_may_move_a_secured_listener_but_not_strip_it() {
 fn settings_that_protect_nothing_get_a_warning() {
     for (file, expected) in [
         (
-            "ssl.keystore.location=/x",
-            "uses these settings: ssl.keystore.location",
+            "ssl.truststore.location=/x",
+            "uses these settings: ssl.truststore.location",
         ),
         (
-            "listeners=SASL_SSL://:1\nssl.client.auth=required",
+            "listeners=SASL_SSL://:1,SSL://:2\nssl.client.auth=required",
             "set listener.name.sasl_ssl.ssl.client.auth",
         ),
     ] {

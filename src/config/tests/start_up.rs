@@ -231,10 +231,10 @@ fn the_finest_unit_wins_within_one_source() {
 fn doubtful_lines_get_a_warning() {
     for (file, expected) in [
         (
-            "\nlog.retention.huors=1",
-            "f line 2: log.retention.huors: no such setting; did you mean log.retention.hours?",
+            "\nlog.roll.huors=1",
+            "f line 2: log.roll.huors: no such setting; did you mean log.roll.hours?",
         ),
-        ("retention.ms=1", "did you mean log.retention.ms?"),
+        ("segment.ms=1", "did you mean log.roll.ms?"),
         ("Num_Partitions=1", "did you mean num.partitions?"),
         ("num.io.thread=1", "did you mean num.io.threads?"),
         ("vendor.plugin.mode=1", "no such setting"),

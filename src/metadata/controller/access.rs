@@ -1,10 +1,11 @@
 //! Changes users, ACLs and quotas. Their bounds keep the largest snapshot within one message.
 
 use super::draft::Draft;
-use crate::metadata::access::{acl_record, quota_record};
+use crate::metadata::access::{DECOY_SECRET_KEY, SECRETS_NODE, acl_record, quota_record};
 use crate::metadata::{QuotaChange, QuotaName, Refusal, UserChange, record};
 use crate::protocol::ErrorCode;
 use crate::security::acl::{Acl, CLUSTER, Filter, Hosts, ResourceType};
+use crate::security::scram;
 
 const MAX_USERS: usize = 20_000;
 const MAX_ACLS: usize = 100_000;
@@ -19,6 +20,15 @@ const MAX_ACCESS_CHANGES: usize = 10_000;
 const MAX_ACLS_READ: usize = 50 * MAX_ACLS;
 
 impl Draft {
+    pub(super) fn ensure_decoy_secret(&mut self) {
+        if self.image.decoy_secret().is_none() {
+            self.push(record::BrokerSettings {
+                node: Some(SECRETS_NODE),
+                values: vec![(DECOY_SECRET_KEY.to_owned(), scram::random_word())],
+            });
+        }
+    }
+
     pub(super) fn alter_user(&mut self, change: &UserChange) -> Result<(), Refusal> {
         let unacceptable = |problem| Err(Refusal::new(ErrorCode::UnacceptableCredential, problem));
         if !(1..=MAX_NAME_BYTES).contains(&change.name.len()) {

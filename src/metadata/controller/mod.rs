@@ -144,9 +144,11 @@ impl Controller {
                 draft.push(record::ProducerIds { next });
                 Outcome::ProducerIds(first..next)
             }
-            Command::Register(applicant) => Outcome::Registered {
-                broker_epoch: self.register(draft, applicant, now_ms, fresh_id)?,
-            },
+            Command::Register(applicant) => {
+                let broker_epoch = self.register(draft, applicant, now_ms, fresh_id)?;
+                draft.ensure_decoy_secret();
+                Outcome::Registered { broker_epoch }
+            }
             &Command::Heartbeat {
                 node,
                 broker_epoch,

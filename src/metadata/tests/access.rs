@@ -59,11 +59,9 @@ fn a_snapshot_has_what_was_not_removed() {
     let mut rebuilt = Cluster::of(0);
     rebuilt.commit(cluster.image.to_records());
     let image = rebuilt.image;
-    assert_eq!(image.credential("ann", Mechanism::Sha256), None);
-    assert_eq!(
-        image.credential("ann", Mechanism::Sha512).unwrap().salt,
-        [3]
-    );
+    let ann = image.credentials("ann").unwrap();
+    assert_eq!(ann.get(&Mechanism::Sha256), None);
+    assert_eq!(ann[&Mechanism::Sha512].salt, [3]);
     assert_eq!(Vec::from_iter(image.acls().iter()), [&acl(2)]);
     let [(entity, values)] = Vec::from_iter(image.quotas().iter())[..] else {
         panic!("{:?}", image.quotas());
@@ -81,7 +79,11 @@ fn a_first_user_is_made_only_while_there_is_none() {
         cluster.ask(first).unwrap();
     }
     assert_eq!(Vec::from_iter(cluster.image.users()), ["ann"]);
-    let credential = cluster.image.credential("ann", Mechanism::Sha256);
+    let credential = cluster
+        .image
+        .credentials("ann")
+        .unwrap()
+        .get(&Mechanism::Sha256);
     assert_eq!(credential.unwrap().salt, [1]);
 }
 

@@ -12,7 +12,7 @@ use super::{Mechanism, attribute, text};
 use crate::security::Secret;
 use crate::security::scram::{self, Credential, MAX_ITERATIONS, MIN_ITERATIONS};
 
-/// Each node salts the users of its own settings anew.
+/// On the quorum's port each node shows a salt of its own.
 const KEPT_SALTS: usize = 256;
 
 /// A credential, and the client's key for it.
@@ -37,7 +37,7 @@ impl Login {
         }
     }
 
-    fn keys(&self, mechanism: scram::Mechanism, salt: Vec<u8>, iterations: u32) -> Keys {
+    pub(super) fn keys(&self, mechanism: scram::Mechanism, salt: Vec<u8>, iterations: u32) -> Keys {
         let kept = || self.salted.lock().unwrap_or_else(PoisonError::into_inner);
         let is_wanted = |(it, _): &&Keys| it.salt == salt && it.iterations == iterations;
         if let Some(keys) = kept().iter().find(is_wanted) {

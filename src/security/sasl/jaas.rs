@@ -31,9 +31,16 @@ impl Jaas {
         while rest.trim() != ";" {
             let option = word(rest).ok_or(FORM)?;
             *rest = rest.trim_start().strip_prefix('=').ok_or(FORM)?;
+            let before = *rest;
             let value = word(rest).ok_or(FORM)?;
             if value.is_empty() || value.contains('\0') {
                 return Err("a user name or password is empty, or holds a NUL");
+            }
+            if before[..before.len() - rest.len()]
+                .trim_start()
+                .contains(['\n', '\r'])
+            {
+                return Err("a quoted value holds a line break, as when its file ends in one");
             }
             match (option.as_str(), option.strip_prefix("user_")) {
                 ("username", _) => user = Some(value),

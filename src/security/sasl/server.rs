@@ -1,7 +1,8 @@
 //! The side that checks a login.
 //!
 //! A user of the broker's own settings hides a stored one of the same name. For an unknown user the
-//! exchange runs to its end against a decoy, and fails as a wrong password does.
+//! exchange runs to its end against a decoy, and fails as a wrong password does. A user of the
+//! settings is shown the challenge that its name would get anyway, and its password is salted to fit.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -10,49 +11,52 @@ use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use subtle::ConstantTimeEq;
 
 use super::SaslError::{self, Malformed};
-use super::{Mechanism, attribute, text};
+use super::{Login, Mechanism, attribute, text};
+use crate::security::decoy::{Credentials, Decoys};
 use crate::security::scram::Mechanism::Sha256;
-use crate::security::scram::{self, Credential, MIN_ITERATIONS};
+use crate::security::scram::{self, Credential};
 use crate::security::{Principal, Secret};
 
 /// A mechanism that a listener accepts, with the users that the broker's settings give for it.
 pub struct Offer {
     pub mechanism: Mechanism,
-    users: BTreeMap<String, Credential>,
+    users: BTreeMap<String, Login>,
 }
 
 impl Offer {
     pub fn new(mechanism: Mechanism, passwords: &BTreeMap<String, Secret>) -> Self {
-        let salt = |(user, password): (&String, &Secret)| {
-            let credential = match mechanism {
-                // The settings hold the password itself, so a slow hash would protect nothing.
-                Mechanism::Plain => Credential::from_password(Sha256, password.expose(), 1),
-                Mechanism::Scram(mechanism) => {
-                    Credential::from_password(mechanism, password.expose(), MIN_ITERATIONS)
-                }
-            };
-            (user.clone(), credential)
+        let login = |(user, password): (&String, &Secret)| {
+            (user.clone(), Login::new(mechanism, user, password.clone()))
         };
-        let users = passwords.iter().map(salt).collect();
+        let users = passwords.iter().map(login).collect();
         Self { mechanism, users }
     }
 }
 
 /// The users in the metadata.
 pub struct StoredUsers<'a> {
-    pub find: &'a dyn Fn(&str, scram::Mechanism) -> Option<Credential>,
-    /// Unknown to outsiders, and best the same on every node and in every run.
-    pub decoy_seed: &'a [u8],
+    pub find: &'a dyn Fn(&str) -> Option<&'a Credentials>,
+    pub decoys: &'a Decoys,
+    /// The cluster's secret. Without it, decoys come from one that this process alone has.
+    pub decoy_secret: Option<&'a str>,
 }
 
 impl StoredUsers<'_> {
     /// For a listener that knows only the users of the settings.
     pub fn none() -> Self {
-        static SEED: LazyLock<Vec<u8>> = LazyLock::new(scram::new_salt);
+        static DECOYS: LazyLock<Decoys> = LazyLock::new(|| Decoys::new([].into_iter()));
         Self {
-            find: &|_, _| None,
-            decoy_seed: &SEED,
+            find: &|_| None,
+            decoys: &DECOYS,
+            decoy_secret: None,
         }
+    }
+
+    /// The stored credential, or a decoy.
+    fn credential(&self, user: &str, mechanism: scram::Mechanism) -> Credential {
+        static OWN_SECRET: LazyLock<String> = LazyLock::new(scram::random_word);
+        let secret = self.decoy_secret.unwrap_or_else(|| &OWN_SECRET).as_bytes();
+        (self.decoys).credential(secret, user, (self.find)(user), mechanism)
     }
 }
 
@@ -142,13 +146,23 @@ impl<'a> ServerExchange<'a> {
             return Err(SaslError::Impersonation);
         }
         let own = self.offer.users.get(user);
-        if own.is_some_and(|own| own.fits_password(Sha256, password)) {
+        let digest = |password: &str| Sha256.hash(password.as_bytes());
+        if own.is_some_and(|own| {
+            digest(own.password.expose())
+                .ct_eq(&digest(password))
+                .into()
+        }) {
             return Ok(self.done(user, ""));
         }
         let credentials = scram::Mechanism::ALL.map(|mechanism| {
-            let decoy = Credential::decoy(mechanism, user, stored.decoy_seed);
-            let found = (stored.find)(user, mechanism).filter(|_| own.is_none());
-            (mechanism, found.unwrap_or(decoy))
+            let found = stored.credential(user, mechanism);
+            match own {
+                Some(_) => (
+                    mechanism,
+                    Credential::unusable(mechanism, found.salt, found.iterations),
+                ),
+                None => (mechanism, found),
+            }
         });
         Ok(Step::Check(PasswordCheck {
             principal: Principal::user(user),
@@ -174,9 +188,7 @@ impl<'a> ServerExchange<'a> {
             return Err(SaslError::Impersonation);
         }
         let user = unescape(name).ok_or(Malformed("user name"))?;
-        let credential = (self.offer.users.get(&user).cloned())
-            .or_else(|| (stored.find)(&user, mechanism))
-            .unwrap_or_else(|| Credential::decoy(mechanism, &user, stored.decoy_seed));
+        let credential = stored.credential(&user, mechanism);
         let both_nonces = format!("{client_nonce}{}", scram::random_word());
         let (salt, iterations) = (BASE64.encode(&credential.salt), credential.iterations);
         let challenge = format!("r={both_nonces},s={salt},i={iterations}");
@@ -193,7 +205,7 @@ impl<'a> ServerExchange<'a> {
     }
 
     fn take_proof(&self, sent: Challenged, token: &str) -> Result<Step, SaslError> {
-        let (mechanism, credential) = (sent.mechanism, &sent.credential);
+        let (mechanism, mut credential) = (sent.mechanism, sent.credential);
         let (last, proof) = token.rsplit_once(",p=").ok_or(Malformed("proof"))?;
         let proof = BASE64.decode(proof).ok();
         let proof = proof.filter(|proof| proof.len() == mechanism.key_bytes());
@@ -207,6 +219,12 @@ impl<'a> ServerExchange<'a> {
         let is_ours = |nonce: &str| bool::from(nonce.as_bytes().ct_eq(sent.both_nonces.as_bytes()));
         if !is_ours(nonce) && !nonce.strip_prefix(&sent.client_nonce).is_some_and(is_ours) {
             return Err(Malformed("nonce"));
+        }
+        // This takes milliseconds once for each salt, which the delay of a failure hides.
+        if let Some(own) = self.offer.users.get(&sent.user) {
+            credential = own
+                .keys(mechanism, credential.salt, credential.iterations)
+                .0;
         }
         let conversation = format!("{},{last}", sent.conversation);
         let client_key = credential.mask(mechanism, &conversation, &proof);

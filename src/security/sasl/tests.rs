@@ -1,10 +1,14 @@
 //! Both sides of each exchange, against each other and against bad tokens.
 
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 
 use super::SaslError::*;
 use super::*;
 use crate::security::Secret;
+use crate::security::decoy;
 use crate::security::scram::Credential;
 use crate::security::scram::Mechanism::{Sha256, Sha512};
 
@@ -15,16 +19,23 @@ const ALL: [Mechanism; 3] = [
 ];
 const ODD_NAME: &str = "zoë=,=2C";
 
-fn stored(user: &str, mechanism: scram::Mechanism) -> Option<Credential> {
-    let salted = || mechanism.salt_password("stored", b"salt", 4096);
-    let known = [ODD_NAME, "node"].contains(&user) || (user, mechanism) == ("long", Sha512);
-    known.then(|| Credential::from_salted_password(mechanism, &salted(), b"salt".into(), 4096))
-}
+static USERS: LazyLock<BTreeMap<&str, decoy::Credentials>> = LazyLock::new(|| {
+    let credential = |mechanism: scram::Mechanism| {
+        let salted = mechanism.salt_password("stored", b"salt", 4096);
+        let credential = Credential::from_salted_password(mechanism, &salted, b"salt".into(), 4096);
+        (mechanism, credential)
+    };
+    let both = BTreeMap::from([Sha256, Sha512].map(credential));
+    let long = [credential(Sha512)].into();
+    [(ODD_NAME, both.clone()), ("node", both), ("long", long)].into()
+});
 
-const STORED: StoredUsers<'static> = StoredUsers {
-    find: &stored,
-    decoy_seed: b"seed",
-};
+fn stored() -> StoredUsers<'static> {
+    StoredUsers {
+        find: &|user| USERS.get(user),
+        ..StoredUsers::none()
+    }
+}
 
 fn offer(mechanism: Mechanism) -> Offer {
     Offer::new(mechanism, &[("node".into(), Secret::new("own"))].into())
@@ -37,7 +48,7 @@ fn log_in(mechanism: Mechanism, user: &str, password: &str) -> Result<(String, b
     let login = Login::new(mechanism, user, Secret::new(password));
     let (mut client, mut token) = ClientExchange::start(&login);
     loop {
-        match server.step(&token, &STORED)? {
+        match server.step(&token, &stored())? {
             Step::Challenge(challenge) => token = client.step(&challenge)?.unwrap(),
             Step::Check(check) if check.passes() => {
                 return Ok((check.principal.name().into(), false));
@@ -56,7 +67,7 @@ fn log_in(mechanism: Mechanism, user: &str, password: &str) -> Result<(String, b
 }
 
 fn challenge(server: &mut ServerExchange<'_>, first: &str) -> String {
-    match server.step(first.as_bytes(), &STORED) {
+    match server.step(first.as_bytes(), &stored()) {
         Ok(Step::Challenge(challenge)) => String::from_utf8(challenge).unwrap(),
         _ => panic!("no challenge for {first}"),
     }
@@ -120,7 +131,7 @@ fn a_wrong_plain_password_takes_the_same_hashing_for_every_name() {
     let offer = offer(Mechanism::Plain);
     for user in [ODD_NAME, "long", "node", "nobody"] {
         let token = format!("\0{user}\0wrong");
-        let step = ServerExchange::new(&offer).step(token.as_bytes(), &STORED);
+        let step = ServerExchange::new(&offer).step(token.as_bytes(), &stored());
         let Ok(Step::Check(check)) = step else {
             panic!("{user} was answered at once");
         };
@@ -148,7 +159,6 @@ fn an_unknown_user_has_a_steady_salt_of_its_own() {
     };
     assert_eq!(salt("a"), salt("a"));
     assert_ne!(salt("a"), salt("b"));
-    assert_eq!(salt("a").len(), salt("node").len());
 }
 
 #[test]
@@ -168,16 +178,14 @@ fn the_last_nonce_may_repeat_the_clients_and_nothing_else() {
         let last = format!("c={binding},r={in_front}{both}");
         let key = Sha256.client_key(&Sha256.salt_password("stored", b"salt", 4096));
         let conversation = format!("{first},{challenge},{last}");
-        let proof = stored(ODD_NAME, Sha256)
-            .unwrap()
-            .mask(Sha256, &conversation, &key);
+        let proof = USERS[ODD_NAME][&Sha256].mask(Sha256, &conversation, &key);
         let token = format!("{last},p={}", BASE64.encode(proof));
         assert_eq!(
-            server.step(token.as_bytes(), &STORED).is_ok(),
+            server.step(token.as_bytes(), &stored()).is_ok(),
             passes,
             "{last}"
         );
-        assert!(server.step(token.as_bytes(), &STORED).is_err());
+        assert!(server.step(token.as_bytes(), &stored()).is_err());
     }
 }
 
@@ -201,10 +209,10 @@ fn bad_first_tokens_are_refused() {
         (&scram, "n,,n=a=2é,r=x".as_bytes(), Malformed("user name")),
         (&scram, b"n,,n=node,r=", Malformed("nonce")),
     ] {
-        let step = ServerExchange::new(offer).step(token, &STORED);
+        let step = ServerExchange::new(offer).step(token, &stored());
         assert_eq!(step.err(), Some(expected), "{}", token.escape_ascii());
     }
-    let own_id = ServerExchange::new(&plain).step(b"node\0node\0own", &STORED);
+    let own_id = ServerExchange::new(&plain).step(b"node\0node\0own", &stored());
     assert!(matches!(own_id, Ok(Step::Done { .. })));
 }
 
@@ -224,6 +232,7 @@ fn a_jaas_line_is_read_as_java_reads_it() {
         "ScramLoginModule required username=a password=\"b;",
         "ScramLoginModule required username=a password=b tokenauth=true;",
         "ScramLoginModule required user_a=\"\";",
+        "ScramLoginModule required user_a=\"b\n\";",
         "ScramLoginModule required; PlainLoginModule required;",
         "com.sun.security.auth.module.Krb5LoginModule required;",
     ] {

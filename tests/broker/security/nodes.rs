@@ -101,7 +101,11 @@ fn nodes_that_know_each_other_by_certificates_admit_no_user() {
     );
     assert_kept_out(
         &mut cluster,
-        &[(MAP, "PLAINTEXT:PLAINTEXT")],
+        &[
+            (MAP, "PLAINTEXT:PLAINTEXT"),
+            (keys, ""),
+            ("ssl.client.auth", "none"),
+        ],
         "not a message between",
     );
 
@@ -173,7 +177,7 @@ fn a_new_cluster_logs_in_by_its_settings_and_admits_no_user() {
     }
     assert_kept_out(
         &mut cluster,
-        &[(MAP, "PLAINTEXT:SSL")],
+        &[(MAP, "PLAINTEXT:SSL"), ("sasl.jaas.config", "")],
         "this port is for nodes",
     );
     for id in cluster.ids() {

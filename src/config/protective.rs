@@ -1,0 +1,126 @@
+//! Which settings protect access or data. One of those that is not acted on, being misspelt or one
+//! of Kafka's that we lack, stops the start.
+
+use super::load::{ConfigError, Entry, Rank};
+use super::security::keys::{self, PREFIX};
+use super::{table, unknown};
+use crate::security;
+
+/// How the protective keys start, Kafka's and our own.
+const PROTECTIVE: &[&str] = &[
+    // Who gets in.
+    "ssl.",
+    "sasl.",
+    "security.",
+    "listeners",
+    "listener.security.",
+    "inter.broker.listener.",
+    "controller.listener.",
+    "principal.builder.",
+    "connections.max.reauth.",
+    "delegation.token.secret.",
+    "delegation.token.master.",
+    "config.providers",
+    "bootstrap.user",
+    // What they may do.
+    "authorizer.",
+    "super.users",
+    "allow.everyone.",
+    "create.topic.policy.",
+    "alter.config.policy.",
+    "client.quota.callback.",
+    "auto.create.topics.",
+    "delete.topic.",
+    "max.connection",
+    "max.decompressed.",
+    // Where records are kept, in how many copies, and for how long.
+    "log.dirs",
+    "controller.quorum.voters",
+    "default.replication.factor",
+    "min.insync.",
+    "offsets.topic.replication.",
+    "transaction.state.log.replication.",
+    "transaction.state.log.min.isr",
+    "remote.log.storage.system.",
+    "log.flush.interval.",
+    "log.cleanup.",
+    "log.cleaner.enable",
+    "log.cleaner.delete.retention.",
+    "log.cleaner.min.compaction.",
+    "log.cleaner.max.compaction.",
+    "log.message.timestamp.",
+    "log.retention.bytes",
+    "log.retention.hours",
+    "log.retention.minutes",
+    "log.retention.ms",
+    "offsets.retention.minutes",
+    "producer.id.expiration.ms",
+    "transactional.id.expiration.",
+];
+
+/// Words by which the key of a plug-in or of another distribution shows its subject.
+const PROTECTIVE_WORDS: &[&str] = &[
+    "acl",
+    "acls",
+    "auth",
+    "authentication",
+    "authorization",
+    "authorizer",
+    "encryption",
+];
+
+/// Whether this key of Kafka's or of ours protects access or data.
+pub(super) fn protects(key: &str) -> bool {
+    key == "log.dir" || PROTECTIVE.iter().any(|start| key.starts_with(start))
+}
+
+/// Refuses an entry that has no row, if to pass over it would leave something unprotected.
+pub(super) fn check_unread(entry: &Entry) -> Result<(), ConfigError> {
+    let key = keys::canonical(&entry.key);
+    let is_meant = |name: &&str| key == *name || keys::scope_of(&key, name).is_some();
+    let known = (unknown::kafka_keys().chain(table::key_names())).filter(is_meant);
+    match known.max_by_key(|name| name.len()) {
+        Some(name) if !protects(name) || !asks_for_more(name, entry.value.trim()) => Ok(()),
+        Some(name) if table::find(name).is_some() => Err(entry.error(format_args!(
+            "Hayase cannot apply this to one listener; set {name} for all"
+        ))),
+        Some(_) => {
+            Err(entry
+                .error("Hayase does not support this; remove it to run without that protection"))
+        }
+        None if key.starts_with(PREFIX) || looks_protective(entry) => {
+            Err(entry.error("no such setting, and it seems meant to protect something"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Whether this value of a protective key asks for anything that does not happen anyway.
+fn asks_for_more(key: &str, value: &str) -> bool {
+    let is_below = |no_limit: i64| value.parse().ok().is_none_or(|it: i64| it < no_limit);
+    match key {
+        _ if value.is_empty() => false,
+        "max.connections" | "max.connection.creation.rate" => is_below(i32::MAX.into()),
+        // The largest array in Java.
+        "max.decompressed.message.bytes" => is_below(i64::from(i32::MAX) - 8),
+        "log.message.timestamp.difference.max.ms" => is_below(i64::MAX),
+        "remote.log.storage.system.enable" => !value.eq_ignore_ascii_case("false"),
+        // It rules out only the newer version.
+        "ssl.protocol" if value == "TLSv1.2" => false,
+        _ => security::is_unsupported(key, value),
+    }
+}
+
+/// For a key that is neither Kafka's nor ours.
+fn looks_protective(entry: &Entry) -> bool {
+    let key = unknown::normalized(&entry.key);
+    let has = |wanted: &[&str]| key.split('.').any(|word| wanted.contains(&word));
+    let is_off = ["", "false", "none", "plaintext"].contains(&&*entry.value.trim().to_lowercase());
+    // Kubernetes sets HAYASE_SSL_PORT and its like for a service that is named hayase-ssl.
+    if is_off || (entry.rank == Rank::Environment && has(&["port", "service"])) {
+        return false;
+    }
+    let key = key.strip_prefix("kafka.").unwrap_or(&key);
+    let is_for_listener = key.starts_with("listener") && has(&["ssl", "sasl"]);
+    protects(key) || is_for_listener || (entry.rank == Rank::File && has(PROTECTIVE_WORDS))
+}
