@@ -3,8 +3,9 @@
 use std::process::Command;
 
 use hayase::client::{Consumer, ConsumerConfig, JumpCause, OffsetReset, Position};
-use hayase::protocol::Offset;
-use hayase::protocol::batch::{Batch, BatchBuilder, Compression, NO_TIMESTAMP};
+use hayase::protocol::batch::Compression;
+use hayase::protocol::{LeaderEpoch, Offset};
+use hayase::storage::lost;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
@@ -13,7 +14,7 @@ use kafka_protocol::messages::{GroupId, OffsetCommitRequest, OffsetFetchRequest}
 use super::consumer::{compacted, mock_reader};
 use super::mock::{Mock, TOPIC};
 use super::{create, number_in, reader, start, take, write_numbers};
-use crate::support::{DEADLINE, Shell, batch, edit_header, text, topic_name, wait_until};
+use crate::support::{DEADLINE, Shell, batch, text, topic_name, wait_until};
 
 fn resetting_reader(address: &str, from: i64) -> Consumer {
     let mut config = ConsumerConfig::new(address);
@@ -112,18 +113,11 @@ fn a_topic_that_is_created_again_is_not_read_from_the_old_position() {
 
 #[test]
 fn a_lost_range_is_reported_and_what_compaction_removed_is_not() {
-    let original = Batch::parse(&batch(&["0"; 4])).unwrap().header;
-    let lost = edit_header(
-        &BatchBuilder::retaining(&original, None).finish(),
-        |header| {
-            (header.base_offset, header.max_timestamp_ms) = (Offset(3), NO_TIMESTAMP);
-        },
-    );
     let mock = Mock::start(1);
     mock.state().partitions[0].batches = vec![
         batch(&["0"]),
         compacted(1, 2, &[], Compression::None),
-        lost,
+        lost::filler(Offset(3), Offset(6), LeaderEpoch(0)),
         compacted(7, 1, &[7], Compression::None),
     ];
     for (from, first_lost) in [(1, 3), (5, 5)] {
