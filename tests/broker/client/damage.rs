@@ -35,7 +35,17 @@ fn damaged_mock(damaged: usize, bits: std::ops::Range<usize>) -> Mock {
 
 #[test]
 fn any_flipped_bit_of_an_offset_or_a_length_is_reported_and_read_once_mended() {
-    for (from, damaged) in [(0, 0), (0, 1), (0, 2), (3, 1), (4, 1), (6, 2)] {
+    for (from, damaged) in [
+        (0, 0),
+        (0, 1),
+        (0, 2),
+        (3, 1),
+        (3, 2),
+        (4, 1),
+        (6, 2),
+        (7, 2),
+        (8, 2),
+    ] {
         let mock = damaged_mock(damaged, 0..UNCHECKED_BITS);
         let mut consumer = mock_reader(&mock, &[from.into(); UNCHECKED_BITS]);
         let (mut read, mut reported) = (vec![Vec::new(); UNCHECKED_BITS], BTreeSet::new());

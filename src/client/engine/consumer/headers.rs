@@ -1,6 +1,8 @@
 //! Checks the base offsets and lengths in one partition's part of a Fetch response. The CRC covers
 //! neither, and a wrong one would make a consumer drop records or pass over them.
 
+use std::cmp::Ordering;
+
 use crate::protocol::batch::{Batch, BatchError, BatchHeader};
 
 /// What is known of a partition's batches from outside them.
@@ -17,7 +19,7 @@ pub(super) struct Expected {
 /// The leading batches that are whole and in place.
 pub(super) struct Sound {
     pub size_bytes: usize,
-    /// The offset to fetch next. It is below the last if a batch has to be checked from its start.
+    /// The offset to fetch next. It goes back if the first batch has to be checked against earlier ones.
     pub next_offset: i64,
     /// What is wrong with the batch after them.
     pub fault: Option<BatchError>,
@@ -70,9 +72,20 @@ impl Sound {
         let next_base = next_base.map(|bytes| i64::from_be_bytes(*bytes));
         let overlaps_next = next_base.is_some_and(|next_base| next_base < end);
         let limit = next_base.or(expected.high_watermark).unwrap_or(i64::MAX);
+        // After a seek no earlier batch vouches for the first. If that does not fit what follows it
+        // either, a fetch from further back shows which of the two has moved.
+        let is_doubtful = match base.cmp(&self.next_offset) {
+            Ordering::Less => end > self.next_offset && end != limit,
+            Ordering::Equal => end > limit,
+            Ordering::Greater => false,
+        };
+        let follows_a_seek = is_first && !expected.is_batch_boundary;
+        if is_doubtful && follows_a_seek && expected.log_start < self.next_offset {
+            self.next_offset = base.clamp(expected.log_start, self.next_offset - 1);
+            return Ok(None);
+        }
         let is_in_place = if base == self.next_offset {
-            let follows_a_batch = !is_first || expected.is_batch_boundary;
-            follows_a_batch || base <= expected.log_start || !overlaps_next
+            true
         } else if base > self.next_offset {
             // At the front of a response, the broker has looked the gap up itself.
             if next_base.is_none() && end < limit && !is_first {
@@ -84,15 +97,9 @@ impl Sound {
         } else if end <= self.next_offset {
             // Some brokers start a response early.
             next_base == Some(end)
-        } else if expected.is_batch_boundary {
-            // The empty batch for a lost range may span several of the batches that it replaces.
-            header.record_count == 0 && !overlaps_next
-        } else if end < limit && is_first && expected.log_start < self.next_offset {
-            // A gap may follow because its offset was lowered. Its start then lies in another batch.
-            self.next_offset = base.max(expected.log_start);
-            return Ok(None);
         } else {
-            !overlaps_next
+            // The empty batch for a lost range may span several of the batches that it replaces.
+            (!expected.is_batch_boundary || header.record_count == 0) && !overlaps_next
         };
         match is_in_place {
             true => Ok(Some(header)),
