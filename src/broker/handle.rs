@@ -11,6 +11,7 @@ use futures_lite::FutureExt;
 use tracing::{info, warn};
 
 use super::certificates::Reloader;
+use super::client_sockets::ClientSockets;
 use super::limits::{Budget, Connections, SharedLedger};
 use super::partition::Ending;
 use super::passwords::Passwords;
@@ -271,6 +272,17 @@ impl Broker {
         if !is_alone || matches!(self.node.config.http_endpoint(), Ok(Some(_))) {
             self.watchdog = Some(Watchdog::start(self.node.clone()).map_err(error)?);
         }
+        let clients = Arc::<ClientSockets>::default();
+        if !is_alone {
+            // `Acceptor::new` makes each non-blocking, and with it its copy.
+            let copies: io::Result<_> = sockets.iter().map(TcpListener::try_clone).collect();
+            let (control, copies) = (&self.node.control, copies.map_err(error)?);
+            control.spawn(
+                clients
+                    .clone()
+                    .refuse_while(control.refuses_clients(), copies),
+            );
+        }
         self.data_dir.clear_clean_shutdown().map_err(error)?;
         let view = Arc::new(View::unplaced(self.node.control.images().borrow().clone()));
         for (index, thread) in self.shards.iter().enumerate() {
@@ -294,6 +306,7 @@ impl Broker {
                     first.clone(),
                     Acceptor::new(socket)?,
                     name,
+                    clients.clone(),
                 ));
             }
             if !is_alone {

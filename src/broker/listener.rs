@@ -12,6 +12,7 @@ use futures_lite::FutureExt;
 use socket2::{Domain, SockRef, Socket, Type};
 use tracing::warn;
 
+use super::client_sockets::ClientSockets;
 use super::connection;
 use super::limits::CONNECTION_BYTES;
 use super::shard::Shard;
@@ -69,7 +70,12 @@ fn bind_address(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Gives each new connection to the shard that has the fewest, or closes it if it is over a limit.
-pub async fn accept(shard: Rc<Shard>, acceptor: Acceptor, name: Arc<str>) {
+pub async fn accept(
+    shard: Rc<Shard>,
+    acceptor: Acceptor,
+    name: Arc<str>,
+    sockets: Arc<ClientSockets>,
+) {
     let mut failing = false;
     let is_for_peers =
         !shard.config().is_alone() && *name == *shard.config().inter_broker_listener();
@@ -89,6 +95,9 @@ pub async fn accept(shard: Rc<Shard>, acceptor: Acceptor, name: Arc<str>) {
             }
         };
         failing = false;
+        let Some(stream) = sockets.register(stream) else {
+            continue;
+        };
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let pass = match shard.node.admission.admit(peer.ip(), is_for_peers) {
             Ok(pass) => pass,

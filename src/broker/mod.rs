@@ -4,6 +4,7 @@ mod api;
 mod authorize;
 mod certificates;
 mod checkpoints;
+mod client_sockets;
 mod commit_sync;
 mod connection;
 mod coordinator;

@@ -1,10 +1,12 @@
 //! Tells the control thread, which sends the heartbeats and answers `/readyz`, how far the shards have
 //! got and that they and the disk still work.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -12,7 +14,9 @@ use std::time::Duration;
 use super::shard::{Node, Shard};
 use crate::runtime;
 
-const INTERVAL: Duration = Duration::from_secs(3);
+/// In a cluster the probe is what shows that an idle disk works. A lone broker needs it only for `/readyz`.
+const INTERVAL: Duration = Duration::from_millis(500);
+const LONE_INTERVAL: Duration = Duration::from_secs(3);
 
 /// Stops when it is dropped, which must be before the shards do.
 pub struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
@@ -20,11 +24,22 @@ pub struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 impl Watchdog {
     pub fn start(node: Arc<Node>) -> io::Result<Self> {
         let (stop, must_stop) = mpsc::channel();
+        let (syncs, mut interval) = (Arc::<AtomicU64>::default(), LONE_INTERVAL);
+        if !node.config.is_alone() {
+            interval = INTERVAL;
+            for mailbox in &node.mailboxes {
+                let syncs = syncs.clone();
+                mailbox.post(move || runtime::count_finished_syncs_in(syncs));
+            }
+            node.control.watch_disk(syncs.clone());
+        }
         let watch = move || {
-            while must_stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            let mut file = None;
+            while must_stop.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 probe_shards(&node);
                 // A disk that answers with an error is not stuck, and its logs report that themselves.
-                let _ = probe_disk(&node);
+                file = probe_disk(&node, file).ok();
+                syncs.fetch_add(1, Ordering::Relaxed);
                 node.control.note_progress();
             }
         };
@@ -53,10 +68,11 @@ fn probe_shards(node: &Node) {
     let _ = all_dropped.recv();
 }
 
-fn probe_disk(node: &Node) -> io::Result<()> {
-    let file = tempfile::tempfile_in(&node.data_dir)?;
+/// The file is used again, since overwriting it needs no commit of the file system's journal.
+fn probe_disk(node: &Node, file: Option<File>) -> io::Result<File> {
+    let file = file.map_or_else(|| tempfile::tempfile_in(&node.data_dir), Ok)?;
     file.write_all_at(&[0], 0)?;
-    file.sync_data()
+    file.sync_data().map(|()| file)
 }
 
 /// Runs on the first shard, once the logs are open.

@@ -71,6 +71,11 @@ pub(super) struct Managing<A: clap::Subcommand> {
 }
 
 impl<A: clap::Subcommand> Managing<A> {
+    /// For an action that needs no broker: what it is, and whether to print JSON.
+    pub fn offline(&self) -> (&A, bool) {
+        (&self.action, self.json)
+    }
+
     /// Connects, and calls `act`. Its last argument says whether to print JSON.
     pub fn run(
         self,

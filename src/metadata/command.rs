@@ -42,6 +42,11 @@ pub enum Command {
         image_version: ImageVersion,
         wants_shutdown: bool,
     },
+    /// Ends the session of a broker whose disk hangs. Its next heartbeat unfences it.
+    Fence {
+        node: NodeId,
+        broker_epoch: i64,
+    },
     /// How many nodes vote in the quorum, which bounds the default replication factor.
     SetVoterCount(usize),
     AlterPartitions {

@@ -18,7 +18,7 @@ pub use command::{
     Command, ConfigChange, Election, MorePartitions, NewTopic, Outcome, QuotaChange, Reassignment,
     Refusal, Resource, TopicRef, TopicSummary, UserChange,
 };
-pub use controller::{Controller, Decision, MAX_NEW_PARTITIONS};
+pub use controller::{Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, Takeover};
 pub use image::{Broker, ClusterImage, ImageVersion};
 pub use record::Record;
 pub use report::{Applicant, IsrChange, LogSummary, ReplicaFailure};

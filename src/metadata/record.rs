@@ -129,6 +129,26 @@ pub struct Voters {
     pub count: u32,
 }
 
+/// One node has gone on alone after the quorum was lost. Nodes without this record are shut out.
+#[derive(
+    Archive,
+    Serialize,
+    Deserialize,
+    serde::Serialize,
+    serde::Deserialize,
+    Clone,
+    Debug,
+    PartialEq,
+    Eq,
+)]
+pub struct Recovered {
+    /// Counts the cluster's recoveries.
+    pub generation: u32,
+    /// Random, to tell two recoveries of one generation apart.
+    pub id: Id,
+    pub node: i32,
+}
+
 /// All of a user's credentials. Without any, the user is gone.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct User {
@@ -247,6 +267,7 @@ kinds! {
     13 => User,
     14 => Acl,
     15 => Quota,
+    16 => Recovered,
 }
 
 pub fn encode<T>(value: &T) -> Vec<u8>

@@ -1,7 +1,7 @@
 //! The control thread, and the handle through which the rest of the broker reaches it.
 
 use std::net::TcpListener;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -17,8 +17,7 @@ use super::error::{ControlError, StartError};
 use super::office::Answer;
 use super::plane::Plane;
 use super::session::{self, Session};
-use super::types::RaftId;
-use super::{lock, peers, server};
+use super::{lock, peers, server, state_file};
 use crate::clock::Clock;
 use crate::config::{BrokerConfig, Endpoint};
 use crate::metadata::{Applicant, ClusterImage, Command};
@@ -64,7 +63,7 @@ impl Control {
         data_dir: &DataDir,
         start: Start,
     ) -> Result<Self, StartError> {
-        let (node, directory) = (config.node_id, data_dir.id());
+        state_file::check(data_dir, config.is_alone())?;
         let mut address = String::new();
         let mut interrupted = Arc::default();
         if let Some(listener) = &start.listener {
@@ -75,11 +74,9 @@ impl Control {
         }
         let applicant = Applicant {
             clean_shutdown_epoch: data_dir.clean_shutdown_epoch(),
-            ..Applicant::new(&config, directory, Uuid::new_v4(), start.endpoints)
+            ..Applicant::new(&config, data_dir.id(), Uuid::new_v4(), start.endpoints)
         };
-        let id = RaftId { node, directory };
-        let path = data_dir.metadata_path();
-        let plane = Arc::new(Plane::new(id, config, path, address, start.security));
+        let plane = Arc::new(Plane::new(config, data_dir, address, start.security));
         let (thread, has_opened) = Thread::start(plane.clone(), start.listener, interrupted)?;
         if let Some(http) = start.http {
             thread.runtime.spawn(http);
@@ -123,7 +120,7 @@ impl Control {
         (term.unwrap_or_default(), plane.mandate().is_ok())
     }
 
-    #[cfg(feature = "unstable-internals")]
+    /// Runs `task` on the control thread, which no shard and no disk holds up.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.thread.runtime.spawn(task);
     }
@@ -165,9 +162,20 @@ impl Control {
         self.session.note_progress();
     }
 
-    /// Whether [`Self::note_progress`] is overdue.
+    /// Takes this broker out of service whenever `syncs`, a count of finished syncs, stands still.
+    pub fn watch_disk(&self, syncs: Arc<AtomicU64>) {
+        self.spawn(self.session.plane.clone().time_syncs(syncs));
+        self.spawn(self.session.clone().step_down_when_hung());
+    }
+
+    /// Holds while others have taken over from this broker because its disk hangs.
+    pub fn refuses_clients(&self) -> watch::Receiver<bool> {
+        self.session.refuses_clients.subscribe()
+    }
+
+    /// Whether the disk hangs, or [`Self::note_progress`] is overdue.
     pub fn is_stalled(&self) -> bool {
-        self.session.is_stalled()
+        self.session.is_hung()
     }
 
     #[cfg(any(test, feature = "unstable-internals"))]

@@ -9,6 +9,7 @@ use openraft::BasicNode;
 use super::member::Member;
 use super::peers::{address, unexpected};
 use super::plane::Plane;
+use super::recover::{exclusion, generation};
 use super::wire::{Call, Greeting, Reply};
 
 pub const GREETING_PATIENCE: Duration = Duration::from_millis(500);
@@ -30,9 +31,10 @@ impl Plane {
         if self.config.is_alone() {
             return Ok(());
         }
-        let (others, silent) = self.greet_voters().await;
+        let (mut others, silent) = self.greet_voters().await;
         let me = self.greeting(&member);
         self.check_cluster(&member, &me, &others)?;
+        check_recovery(&me, &others)?;
         if me.is_empty && others.iter().all(|other| other.is_empty) {
             return Err(match silent.is_empty() {
                 true => self.found(&member, &me, &others).await,
@@ -42,8 +44,16 @@ impl Plane {
             });
         }
 
-        let is_ours = |other: &&Greeting| me.cluster.is_empty() || other.cluster == me.cluster;
-        let known = others.iter().filter(is_ours).chain([&me]);
+        // An empty node must not join those that a recovery has left out.
+        let generations = others
+            .iter()
+            .map(|other| generation(other.recovery.as_ref()));
+        let latest = generations.max().filter(|_| me.cluster.is_empty());
+        others.retain(|other| match latest {
+            Some(latest) => generation(other.recovery.as_ref()) == latest,
+            None => other.is_with(&me),
+        });
+        let known = others.iter().chain([&me]);
         let claims = known.filter_map(|node| Some((node.id, node.leader.as_ref()?)));
         // A node knows best whether it leads.
         let claim = claims
@@ -75,7 +85,7 @@ impl Plane {
     }
 
     /// What the other listed voters say, and in words which of them say nothing.
-    async fn greet_voters(&self) -> (Vec<Greeting>, String) {
+    pub async fn greet_voters(&self) -> (Vec<Greeting>, String) {
         let voters = self.config.controller_quorum_voters.iter();
         let voters: Vec<_> = voters.filter(|voter| voter.id != self.id.node).collect();
         let greet = |at| self.peers.greet(at, GREETING_PATIENCE);
@@ -152,5 +162,16 @@ impl Plane {
             Ok(()) => Waiting("the first election".into()),
             Err(error) => Waiting(format!("the cluster's founding ({error})")),
         }
+    }
+}
+
+/// Refuses a node that a recovery of its cluster has left out.
+fn check_recovery(me: &Greeting, others: &[Greeting]) -> Result<(), Setback> {
+    let apart = |other: &&Greeting| other.cluster == me.cluster && !other.is_with(me);
+    let mut recoveries = (others.iter().filter(apart)).filter_map(|other| other.recovery.as_ref());
+    // Of two nodes that were each recovered, the one that runs already stays.
+    match recoveries.find(|theirs| theirs.generation >= generation(me.recovery.as_ref())) {
+        Some(recovery) => Err(Refused(exclusion(me.id.node, recovery))),
+        None => Ok(()),
     }
 }

@@ -47,10 +47,16 @@ pub enum OpenError {
     Io(#[from] io::Error),
     #[error("it has format {0}, and this release reads only format {FORMAT}; use a later Hayase")]
     LaterFormat(u32),
-    #[error("it is damaged at byte {0}, and was left as it is; restore it from a backup")]
+    #[error("it is damaged at byte {0}, and was left as it is")]
     Damaged(usize),
     #[error("at byte {0} {1}; it was left as it is")]
     Unreadable(usize, String),
+}
+
+impl OpenError {
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged(_))
+    }
 }
 
 #[derive(Debug)]
@@ -72,7 +78,7 @@ impl Journal {
     /// frame was accepted.
     pub fn open(
         path: &Path,
-        mut replay: impl FnMut(Frame) -> Result<(), String>,
+        replay: impl FnMut(Frame) -> Result<(), String>,
     ) -> Result<Self, OpenError> {
         let mut bytes = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -82,29 +88,7 @@ impl Journal {
             }
             read => read?,
         };
-        match bytes
-            .strip_prefix(MAGIC)
-            .and_then(<[u8]>::first_chunk)
-            .copied()
-            .map(u32::from_le_bytes)
-        {
-            Some(FORMAT) => {}
-            Some(later) if later > FORMAT => return Err(OpenError::LaterFormat(later)),
-            _ => return Err(OpenError::Damaged(0)),
-        }
-
-        let (mut end, mut synced) = (FILE_HEADER_BYTES, FILE_HEADER_BYTES);
-        while let Some(found) = frame_at(&bytes, end) {
-            if found.kind != RECEIPT {
-                let frame = Frame {
-                    kind: found.kind,
-                    body: found.body.to_vec(),
-                };
-                replay(frame).map_err(|problem| OpenError::Unreadable(end, problem))?;
-            }
-            (end, synced) = (end + FRAME_HEADER_BYTES + found.body.len(), found.synced);
-        }
-        let used = check_tail(&bytes, end)?;
+        let Extent { synced, end, used } = scan(&bytes, replay)?;
         if used > end {
             tracing::warn!(
                 "{}: dropped an unfinished write at byte {end}",
@@ -236,6 +220,60 @@ impl Journal {
         }
         Ok(())
     }
+}
+
+/// Where the parts of a file end.
+struct Extent {
+    /// What its last frame knows to be on disk.
+    synced: usize,
+    /// Its good frames.
+    end: usize,
+    /// All but its zeros.
+    used: usize,
+}
+
+fn scan(
+    bytes: &[u8],
+    mut replay: impl FnMut(Frame) -> Result<(), String>,
+) -> Result<Extent, OpenError> {
+    match bytes
+        .strip_prefix(MAGIC)
+        .and_then(<[u8]>::first_chunk)
+        .copied()
+        .map(u32::from_le_bytes)
+    {
+        Some(FORMAT) => {}
+        Some(later) if later > FORMAT => return Err(OpenError::LaterFormat(later)),
+        _ => return Err(OpenError::Damaged(0)),
+    }
+
+    let (mut end, mut synced) = (FILE_HEADER_BYTES, FILE_HEADER_BYTES);
+    while let Some(found) = frame_at(bytes, end) {
+        if found.kind != RECEIPT {
+            let frame = Frame {
+                kind: found.kind,
+                body: found.body.to_vec(),
+            };
+            replay(frame).map_err(|problem| OpenError::Unreadable(end, problem))?;
+        }
+        (end, synced) = (end + FRAME_HEADER_BYTES + found.body.len(), found.synced);
+    }
+    let used = check_tail(bytes, end)?;
+    Ok(Extent { synced, end, used })
+}
+
+/// Hands each frame to `replay`, and writes nothing. A missing file has no frames.
+pub fn read(path: &Path, replay: impl FnMut(Frame) -> Result<(), String>) -> Result<(), OpenError> {
+    match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        bytes => scan(&bytes?, replay).map(drop),
+    }
+}
+
+/// Replaces a file that is not open with one of these frames alone.
+pub fn replace(path: &Path, frames: &[Frame]) -> io::Result<File> {
+    let file = swap_in(path, &whole_file(frames).0, OWNER_ONLY)?;
+    sync_name(path).map(|()| file)
 }
 
 /// A new file's bytes, and where its frames end.

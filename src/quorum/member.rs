@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use openraft::{BasicNode, Instant, Raft, RaftMetrics, SnapshotPolicy};
 use super::error::ControlError;
 use super::format::entry_bytes;
 use super::network::Network;
-use super::peers::Peers;
+use super::plane::Plane;
 use super::store::Store;
 use super::types::{Change, RaftId, Term, Types};
 use crate::config::BrokerConfig;
@@ -44,6 +43,8 @@ pub fn raft_config(config: &BrokerConfig) -> openraft::Config {
         // A former leader would raise the term as it starts, without a trial vote, and so unseat
         // the one that has taken over.
         enable_leader_restore: Some(false),
+        // A follower that was restored from a copy of its whole directory must catch up again.
+        allow_log_reversion: Some(true),
         snapshot_policy: SnapshotPolicy::LogsSinceLast(ENTRIES_PER_SNAPSHOT),
         // A follower that is only a moment behind should not need the snapshot.
         max_in_snapshot_log_to_keep: 32,
@@ -60,16 +61,13 @@ pub struct Member {
 
 impl Member {
     /// If this node is the only voter, returns once it leads and has applied its whole log.
-    pub async fn start(
-        path: &Path,
-        id: RaftId,
-        config: &Arc<BrokerConfig>,
-        peers: &Arc<Peers>,
-    ) -> io::Result<Self> {
-        let (path, empty) = (path.to_owned(), ClusterImage::empty(config.clone()));
+    pub async fn start(plane: &Plane) -> io::Result<Self> {
+        let (id, config, peers) = (plane.id, &plane.config, &plane.peers);
+        let (path, empty) = (plane.path.clone(), ClusterImage::empty(config.clone()));
         let store = tokio::task::spawn_blocking(move || Store::open(&path, empty)).await?;
         let store = store.map_err(io::Error::other)?;
-        peers.set_cluster(store.cluster_id());
+        store.keep_state_file(plane.state_path.clone());
+        peers.set_cluster(store.cluster_id(), store.recovery());
         let (settings, network) = (Arc::new(raft_config(config)), Network(peers.clone()));
         let raft = Raft::new(id, settings, network, store.clone(), store.clone()).await;
         let member = Self {

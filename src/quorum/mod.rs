@@ -6,9 +6,11 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `join`, `session`, `forward`, `clocks` | Every node: finding the cluster, registration, heartbeats, commands, comparing clocks |
+//! | `stall` | Every node: leaving service while its disk hangs |
 //! | `office`, `roster`, `describe` | Raft's leader: the controller's decisions, and who is a member |
 //! | `wire`, `channel`, `peers`, `network`, `server` | Messages between nodes, and who may send them |
 //! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
+//! | `state_file`, `recover` | Refusing an outdated file, and going on after the quorum is lost |
 
 mod channel;
 mod clocks;
@@ -26,9 +28,12 @@ mod network;
 mod office;
 mod peers;
 mod plane;
+mod recover;
 mod roster;
 mod server;
 mod session;
+mod stall;
+mod state_file;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -41,6 +46,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use control::{Control, Start};
 pub use describe::{Description, MemberState};
 pub use error::{ControlError, StartError};
+pub use recover::Recovery;
 
 /// No update here can be left half done by a panic that the process survives.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

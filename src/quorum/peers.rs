@@ -19,6 +19,7 @@ use super::lock;
 use super::types::RaftId;
 use super::wire::{self, Call, Greeting, Reply, Request};
 use crate::config::BrokerConfig;
+use crate::metadata::record::Recovered;
 use crate::security::Listener;
 
 /// After this long without a request, the node that accepted a connection closes it.
@@ -44,7 +45,7 @@ pub struct Peers {
     me: RaftId,
     config: Arc<BrokerConfig>,
     pub security: Arc<Listener>,
-    cluster: Mutex<String>,
+    cluster: Mutex<(String, Option<Recovered>)>,
     /// Where each member says that it is.
     addresses: Mutex<BTreeMap<RaftId, String>>,
     idle: Mutex<HashMap<String, Vec<IdleLink>>>,
@@ -76,11 +77,16 @@ impl Peers {
 
     /// The id of this node's cluster, or nothing while it is not known.
     pub fn cluster(&self) -> String {
-        lock(&self.cluster).clone()
+        lock(&self.cluster).0.clone()
     }
 
-    pub fn set_cluster(&self, id: String) {
-        *lock(&self.cluster) = id;
+    /// The last recovery of this node's cluster.
+    pub fn recovery(&self) -> Option<Recovered> {
+        lock(&self.cluster).1.clone()
+    }
+
+    pub fn set_cluster(&self, id: String, recovery: Option<Recovered>) {
+        *lock(&self.cluster) = (id, recovery);
     }
 
     pub fn set_addresses(&self, addresses: BTreeMap<RaftId, String>) {
@@ -141,6 +147,7 @@ impl Peers {
         self.check_connected().map_err(CallError::NotDone)?;
         let request = Request {
             cluster: self.cluster(),
+            recovery: self.recovery(),
             from: self.me,
             to,
             call,

@@ -14,6 +14,7 @@ use super::lock;
 use super::member::Member;
 use super::office::Office;
 use super::peers::Peers;
+use super::stall::DiskState;
 use super::types::RaftId;
 use super::wire::Greeting;
 use crate::clock::Clock;
@@ -22,6 +23,7 @@ use crate::metadata::ClusterImage;
 use crate::protocol::NodeId;
 use crate::rarely::Pace;
 use crate::security::Listener;
+use crate::storage::DataDir;
 
 /// How long the journal rests after a failed write, before it is opened again.
 const REOPEN_DELAY: Duration = Duration::from_millis(250);
@@ -31,6 +33,7 @@ pub struct Plane {
     pub run: u64,
     pub config: Arc<BrokerConfig>,
     pub path: PathBuf,
+    pub state_path: PathBuf,
     /// Where the other nodes reach this one. A lone broker's is empty.
     pub address: String,
     pub peers: Arc<Peers>,
@@ -50,22 +53,27 @@ pub struct Plane {
     /// Whether the leader's last entries were refused for lack of room.
     pub is_starved: AtomicBool,
     pub is_leaving: AtomicBool,
+    pub disk: watch::Sender<DiskState>,
+    /// Whether this broker has itself fenced because its disk hangs.
+    pub has_stepped_down: AtomicBool,
     refusals: Pace,
 }
 
 impl Plane {
     pub fn new(
-        id: RaftId,
         config: Arc<BrokerConfig>,
-        path: PathBuf,
+        data_dir: &DataDir,
         address: String,
         security: Arc<Listener>,
     ) -> Self {
+        let (node, directory) = (config.node_id, data_dir.id());
+        let id = RaftId { node, directory };
         Self {
             id,
             run: fastrand::u64(..),
-            clock: Clock::open(path.parent().unwrap_or(&path)),
-            path,
+            clock: Clock::open(data_dir.path()),
+            path: data_dir.metadata_path(),
+            state_path: data_dir.quorum_state_path(),
             address,
             peers: Arc::new(Peers::new(id, config.clone(), security)),
             member: Mutex::new(Err("it is starting".into())),
@@ -76,6 +84,8 @@ impl Plane {
             decided: Notify::new(),
             is_starved: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
+            disk: watch::Sender::default(),
+            has_stepped_down: AtomicBool::new(false),
             refusals: Pace::new(),
             config,
         }
@@ -116,15 +126,17 @@ impl Plane {
             id: self.id,
             run: self.run,
             cluster: self.peers.cluster(),
+            recovery: self.peers.recovery(),
             is_empty: member.store.is_empty(),
             listed,
             leader: self.leader().and_then(located),
             clock: Some(self.clock.reading()),
+            is_disk_stalling: self.is_disk_stalling(),
         }
     }
 
     pub async fn start_member(&self) -> std::io::Result<Member> {
-        let started = Member::start(&self.path, self.id, &self.config, &self.peers).await;
+        let started = Member::start(self).await;
         *lock(&self.member) = match &started {
             Ok(member) => Ok(member.clone()),
             Err(error) => Err(format!("{}: {error}", self.path.display())),
@@ -177,7 +189,8 @@ impl Plane {
                 members = Some(metrics.membership_config);
             }
             if member.store.version() > self.images.borrow().version() {
-                self.peers.set_cluster(member.store.cluster_id());
+                self.peers
+                    .set_cluster(member.store.cluster_id(), member.store.recovery());
                 self.images.send_replace(Arc::new(member.store.image()));
             }
             let (leader, term) = (metrics.current_leader, metrics.vote.leader_id);

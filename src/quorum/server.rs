@@ -20,6 +20,7 @@ use super::journal::{Frame, RESERVE_BYTES};
 use super::member::{Member, VOTE_RESERVE_BYTES};
 use super::peers::{IDLE_LIMIT, within};
 use super::plane::Plane;
+use super::recover::generation;
 use super::store::Snapshot;
 use super::types::Types;
 use super::wire::{self, Call, Reply, Request};
@@ -102,8 +103,8 @@ async fn answer(
     #[cfg(test)]
     plane.peers.check_connected()?;
     let (me, from, ours) = (plane.id, request.from, plane.peers.cluster());
-    let theirs = request.cluster;
-    let is_foreign = !ours.is_empty() && !theirs.is_empty() && ours != theirs;
+    let theirs = &request.cluster;
+    let is_foreign = !ours.is_empty() && !theirs.is_empty() && ours != *theirs;
     if is_foreign && !matches!(request.call, Call::Hello) {
         let reason = format!(
             "node {} belongs to cluster {theirs}, and node {} to cluster {ours}",
@@ -113,6 +114,20 @@ async fn answer(
             warn!("refused a message: {reason}");
         }
         return Err(reason);
+    }
+    let recovery = plane.peers.recovery();
+    if !ours.is_empty() && !theirs.is_empty() && !is_foreign && request.recovery != recovery {
+        let known = generation(request.recovery.as_ref());
+        if let Some(later) = recovery.filter(|ours| ours.generation > known) {
+            return Ok(plane.turn_away(&plane.member()?, request, &later));
+        } else if !matches!(request.call, Call::Hello) {
+            return Err(format!("node {} is no part of that recovery", me.node));
+        }
+    }
+    // Each would wait for the disk, and hold a thread and a connection meanwhile.
+    let is_write = matches!(request.call, Call::Append { .. } | Call::Snapshot { .. });
+    if is_write && plane.has_stepped_down.load(Relaxed) {
+        return Err("its disk hangs".into());
     }
     // Whoever took over an address must not answer for the votes and entries of the one before.
     if request.to != Some(me) && !matches!(request.call, Call::Hello) {
@@ -126,6 +141,9 @@ async fn answer(
         Call::CanLead => {
             if plane.is_leaving.load(Relaxed) {
                 return Err("it is stopping".into());
+            }
+            if plane.is_disk_stalling() {
+                return Err("its disk is stalling".into());
             }
             let room = member.store.make_room(0, RESERVE_BYTES).await;
             room.map(|_| Reply::Done).map_err(text)?

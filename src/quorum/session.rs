@@ -13,6 +13,7 @@ use super::error::{ControlError, StartError};
 use super::forward::PATIENCE;
 use super::join::Setback::{self, Refused, Waiting};
 use super::lock;
+use super::member::Member;
 use super::plane::Plane;
 use crate::metadata::{Applicant, ClusterImage, Command, ImageVersion, Outcome};
 use crate::protocol::ErrorCode;
@@ -24,7 +25,7 @@ const NOTICE_DELAY: Duration = Duration::from_secs(1);
 const NOTICE_REPEAT: Duration = Duration::from_secs(15);
 const PROMOTION_PATIENCE: Duration = Duration::from_secs(10);
 /// Heartbeats stop when the broker has not shown progress for this long.
-const STALL_LIMIT: Duration = Duration::from_secs(30);
+pub const STALL_LIMIT: Duration = Duration::from_secs(30);
 const HAND_OVER_PATIENCE: Duration = Duration::from_secs(5);
 const HAND_OVER_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -54,8 +55,9 @@ pub async fn register(plane: &Arc<Plane>, applicant: Applicant) -> Result<i64, S
         at: Instant::now(),
     };
     let mut taken_since = None;
+    let mut unannounced = Some(plane.peers.cluster().is_empty());
     loop {
-        match try_to_register(plane, &applicant, &mut taken_since).await {
+        match try_to_register(plane, &applicant, &mut taken_since, &mut unannounced).await {
             Ok(epoch) => return Ok(epoch),
             Err(Refused(reason)) => return Err(StartError::Refused(reason)),
             Err(Waiting(cause)) if plane.config.is_alone() => {
@@ -68,10 +70,33 @@ pub async fn register(plane: &Arc<Plane>, applicant: Applicant) -> Result<i64, S
     }
 }
 
+/// Says what kind of start this is. It must come before the registration, which makes a node that
+/// joins a voter too.
+fn announce(plane: &Plane, was_empty: bool) {
+    let (node, cluster) = (plane.id.node, plane.peers.cluster());
+    let directory = plane.path.parent().unwrap_or(&plane.path).display();
+    let votes = |member: Member| {
+        let members = member.metrics().membership_config;
+        members.voter_ids().any(|voter| voter == plane.id)
+    };
+    if !was_empty {
+        info!("node {node} restarts with the data of cluster {cluster} in {directory}");
+    } else if plane.member().is_ok_and(votes) {
+        info!(
+            "node {node} is founding a new cluster, because {directory} is empty. If it should \
+             have data, stop the broker and check that the right volume is mounted there"
+        );
+    } else {
+        info!("node {node} joins an existing cluster with the empty data directory {directory}");
+    }
+}
+
+/// `unannounced` holds whether the node started empty, until [`announce`] has been called.
 async fn try_to_register(
     plane: &Arc<Plane>,
     applicant: &Applicant,
     taken_since: &mut Option<Instant>,
+    unannounced: &mut Option<bool>,
 ) -> Result<i64, Setback> {
     plane.join().await?;
     let unreached = || {
@@ -82,6 +107,9 @@ async fn try_to_register(
     };
     if !plane.catch_up(ImageVersion(1), NOTICE_DELAY).await {
         return Err(unreached());
+    }
+    if let Some(was_empty) = unannounced.take() {
+        announce(plane, was_empty);
     }
     let cluster_id = plane.image().cluster_id().to_owned();
     let command = Command::Register(Applicant {
@@ -126,6 +154,8 @@ pub struct Session {
     last_progress: Mutex<Instant>,
     /// When the last heartbeat was sent whose answer the shards had the metadata of.
     pub confirmed_ms: AtomicI64,
+    /// Whether others have taken over because the disk hangs.
+    pub refuses_clients: watch::Sender<bool>,
     /// Brings the next heartbeat forward.
     hurry: Notify,
     /// Why the controller no longer knows this run.
@@ -140,6 +170,7 @@ impl Session {
             applied: watch::Sender::new(None),
             last_progress: Mutex::new(Instant::now()),
             confirmed_ms: AtomicI64::new(i64::MIN),
+            refuses_clients: watch::Sender::new(false),
             hurry: Notify::new(),
             dismissal: watch::Sender::new(None),
         }
@@ -209,13 +240,16 @@ impl Session {
             was_stalled = is_stalled;
             // A broker that cannot store metadata would never hear of the partitions that it is given.
             let is_starved = plane.is_starved.load(Relaxed) && plane.leader() != Some(plane.id);
-            if !is_stalled && !is_starved {
+            if !is_stalled && !is_starved && !plane.has_stepped_down.load(Relaxed) {
                 match self.heartbeat(plane.session_timeout()).await {
                     Ok((Outcome::Refused(refusal), _)) => {
-                        let reason = format!(
-                            "node {} was unregistered, or another process has taken its id: {}",
-                            plane.id.node, refusal.message
-                        );
+                        let reason = match refusal.code {
+                            ErrorCode::InconsistentClusterId => refusal.message,
+                            _ => format!(
+                                "node {} was unregistered, or another process has taken its id: {}",
+                                plane.id.node, refusal.message
+                            ),
+                        };
                         error!("{reason}");
                         self.dismissal.send_replace(Some(reason));
                         return;

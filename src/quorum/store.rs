@@ -10,18 +10,23 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
 use std::ops::RangeBounds;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::type_config::alias::{SnapshotOf, StoredMembershipOf};
-use openraft::{EntryPayload, LogIdOptionExt, LogState, RaftLogReader, RaftSnapshotBuilder};
+use openraft::{
+    BasicNode, EntryPayload, LogIdOptionExt, LogState, Membership, RaftLogReader,
+    RaftSnapshotBuilder,
+};
 
 use super::format::Event;
-use super::journal::{Journal, OpenError};
+use super::journal::{self, Journal, OpenError};
 use super::lock;
-use super::types::{Change, Entry, LogId, SnapshotMeta, Types, Vote};
+use super::state_file::{Position, StateFile};
+use super::types::{Change, Entry, LogId, RaftId, SnapshotMeta, Types, Vote};
+use crate::metadata::record::Recovered;
 use crate::metadata::{ClusterImage, ImageVersion, Record};
 
 /// About how many records one message to a follower holds, unless its first entry has more.
@@ -36,6 +41,7 @@ pub struct Store(Arc<Shared>);
 struct Shared {
     /// Held for the whole of a write, and only on a blocking thread.
     journal: Mutex<Journal>,
+    state_file: Mutex<Option<StateFile>>,
     /// Never held while the disk works.
     log: Mutex<Log>,
     applied: Mutex<Applied>,
@@ -44,7 +50,7 @@ struct Shared {
 
 /// What the journal's events add up to.
 #[derive(Default)]
-struct Log {
+pub struct Log {
     vote: Option<Vote>,
     entries: BTreeMap<u64, Entry>,
     purged: Option<LogId>,
@@ -68,6 +74,69 @@ struct Applied {
 }
 
 impl Log {
+    /// Reads the journal at `path`, and writes nothing. This blocks.
+    pub fn read(path: &Path) -> Result<Self, OpenError> {
+        let mut log = Self::default();
+        journal::read(path, |frame| {
+            log.record(Event::from_frame(&frame).map_err(|error| error.to_string())?);
+            Ok(())
+        })?;
+        log.purge(log.snapshot.as_ref().and_then(|it| it.meta.last_log_id));
+        Ok(log)
+    }
+
+    /// Whether this node has neither voted nor stored anything.
+    pub fn is_empty(&self) -> bool {
+        self.vote.is_none() && self.entries.is_empty() && self.snapshot.is_none()
+    }
+
+    fn last_entry(&self) -> Option<LogId> {
+        self.entries.values().next_back().map(|entry| entry.log_id)
+    }
+
+    pub fn end(&self) -> u64 {
+        self.last_entry().or(self.purged).next_index()
+    }
+
+    pub fn position(&self) -> Position {
+        self.position_at(self.last_entry().or(self.purged))
+    }
+
+    fn position_at(&self, last: Option<LogId>) -> Position {
+        let position = |Vote { leader_id, .. }| Position {
+            term: leader_id.term,
+            voted_for: leader_id.node_id,
+            log_end: (last.filter(|last| *last.committed_leader_id() == leader_id)).next_index(),
+        };
+        self.vote.map(position).unwrap_or_default()
+    }
+
+    /// The metadata and the members as they are if every entry is committed.
+    pub fn apply_all(
+        &self,
+        empty: ClusterImage,
+    ) -> io::Result<(ClusterImage, Membership<RaftId, BasicNode>)> {
+        let mut applied = match &self.snapshot {
+            Some(snapshot) => Applied::restore(&empty, snapshot)?,
+            None => Applied::new(empty),
+        };
+        for entry in self.entries.values() {
+            applied.apply(entry.clone())?;
+        }
+        let members = applied.meta.last_membership.membership().clone();
+        Ok((applied.image, members))
+    }
+
+    /// The records of the last decision since the snapshot, if there is one.
+    pub fn last_change(&self) -> Arc<[Record]> {
+        let mut latest_first = self.entries.values().rev();
+        let change = latest_first.find_map(|entry| match &entry.payload {
+            EntryPayload::Normal(change) => Some(change.0.clone()),
+            _ => None,
+        });
+        change.unwrap_or_default()
+    }
+
     fn record(&mut self, event: Event) {
         match event {
             Event::Vote(vote) => self.vote = Some(vote),
@@ -89,6 +158,23 @@ impl Log {
 }
 
 impl Applied {
+    fn new(image: ClusterImage) -> Self {
+        let meta = SnapshotMeta::default();
+        Self { meta, image }
+    }
+
+    fn apply(&mut self, Entry { log_id, payload }: Entry) -> io::Result<()> {
+        let change = match payload {
+            EntryPayload::Blank => None,
+            EntryPayload::Normal(change) => Some(change),
+            EntryPayload::Membership(members) => {
+                self.meta.last_membership = StoredMembershipOf::<Types>::new(Some(log_id), members);
+                None
+            }
+        };
+        self.advance(Some(log_id), change.as_ref())
+    }
+
     fn restore(empty: &ClusterImage, snapshot: &Snapshot) -> io::Result<Self> {
         let mut applied = Self {
             meta: snapshot.meta.clone(),
@@ -111,13 +197,21 @@ impl Applied {
 impl Shared {
     /// Writes all that is queued with one fsync. Once that has failed, so does every later call.
     fn flush(&self, journal: &mut Journal) -> io::Result<()> {
-        let Unwritten { events, waiting } = std::mem::take(&mut lock(&self.log).unwritten);
+        let (Unwritten { events, waiting }, position) = {
+            let mut log = lock(&self.log);
+            // A snapshot does not count, since memory has it before the journal does.
+            let position = log.position_at(log.last_entry());
+            (std::mem::take(&mut log.unwritten), position)
+        };
         let frames: Vec<_> = events.iter().map(Event::to_frame).collect();
         let written = match frames.is_empty() {
             true => journal.check_usable(),
             // Memory is now ahead of the file, in which later events would follow a gap.
             false => journal.append(&frames).inspect_err(|_| journal.close()),
         };
+        if let (Ok(()), Some(state_file)) = (&written, &mut *lock(&self.state_file)) {
+            state_file.advance(position);
+        }
         for flushed in waiting {
             let copy = |error: &io::Error| io::Error::new(error.kind(), error.to_string());
             flushed.io_completed(written.as_ref().map_err(copy).copied());
@@ -130,10 +224,7 @@ impl Store {
     /// Reads the journal at `path`, which is created if it is missing. This blocks.
     pub fn open(path: &Path, empty: ClusterImage) -> Result<Self, OpenError> {
         let mut log = Log::default();
-        let mut applied = Applied {
-            meta: SnapshotMeta::default(),
-            image: empty.clone(),
-        };
+        let mut applied = Applied::new(empty.clone());
         let journal = Journal::open(path, |frame| {
             let event = Event::from_frame(&frame).map_err(|error| error.to_string())?;
             let is_snapshot = matches!(event, Event::Snapshot(..));
@@ -150,10 +241,16 @@ impl Store {
         let (journal, log, applied) = (Mutex::new(journal), Mutex::new(log), Mutex::new(applied));
         Ok(Self(Arc::new(Shared {
             journal,
+            state_file: Mutex::default(),
             log,
             applied,
             empty,
         })))
+    }
+
+    /// From now on each write to the journal is noted in the [`StateFile`] at `path`.
+    pub fn keep_state_file(&self, path: PathBuf) {
+        *lock(&self.0.state_file) = Some(StateFile::new(path));
     }
 
     /// The metadata as of the last entry applied.
@@ -165,10 +262,13 @@ impl Store {
         lock(&self.0.applied).image.version()
     }
 
-    /// Whether this node has neither voted nor stored anything.
     pub fn is_empty(&self) -> bool {
-        let log = lock(&self.0.log);
-        log.vote.is_none() && log.entries.is_empty() && log.snapshot.is_none()
+        lock(&self.0.log).is_empty()
+    }
+
+    /// The cluster's last recovery. It is always in a snapshot, and so applied from the start.
+    pub fn recovery(&self) -> Option<Recovered> {
+        lock(&self.0.applied).image.recovery().cloned()
     }
 
     /// The cluster's id, or nothing. After a restart it is in the log long before it is applied.
@@ -301,10 +401,9 @@ impl RaftLogStorage<Types> for Store {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let log = lock(&self.0.log);
-        let last = log.entries.values().next_back().map(|entry| entry.log_id);
         Ok(LogState {
             last_purged_log_id: log.purged,
-            last_log_id: last.or(log.purged),
+            last_log_id: log.last_entry().or(log.purged),
         })
     }
 
@@ -354,18 +453,8 @@ impl RaftStateMachine<Types> for Store {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        while let Some((Entry { log_id, payload }, responder)) = entries.try_next().await? {
-            let mut applied = lock(&self.0.applied);
-            let change = match payload {
-                EntryPayload::Blank => None,
-                EntryPayload::Normal(change) => Some(change),
-                EntryPayload::Membership(members) => {
-                    applied.meta.last_membership =
-                        StoredMembershipOf::<Types>::new(Some(log_id), members);
-                    None
-                }
-            };
-            applied.advance(Some(log_id), change.as_ref())?;
+        while let Some((entry, responder)) = entries.try_next().await? {
+            lock(&self.0.applied).apply(entry)?;
             if let Some(responder) = responder {
                 responder.send(());
             }

@@ -29,6 +29,7 @@ use super::format::{StoredLogId, StoredVote};
 use super::journal::Frame;
 use super::types::RaftId;
 use crate::clock::Reading;
+use crate::metadata::record::Recovered;
 use crate::metadata::{Command, Outcome};
 
 const MAGIC: &[u8; 4] = b"HYSQ";
@@ -42,6 +43,8 @@ const JSON: u16 = 0;
 pub struct Request {
     /// Empty until the sender has learned it.
     pub cluster: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Recovered>,
     pub from: RaftId,
     /// The one member that may act on this, whoever has its address by now.
     pub to: Option<RaftId>,
@@ -101,7 +104,7 @@ pub enum Reply {
     /// Nothing was done, for this reason.
     Refused(String),
     Hello(Greeting),
-    /// Another running node has the id of the one that asked to join.
+    /// The node that asked to join must stop: another has its id, or a recovery has left it out.
     Taken(String),
     Decided {
         outcome: Outcome,
@@ -127,6 +130,8 @@ pub struct Greeting {
     /// Tells two processes apart that were started on copies of one data directory.
     pub run: u64,
     pub cluster: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Recovered>,
     /// Whether it has neither voted nor stored an entry.
     pub is_empty: bool,
     /// The node ids in its voter list, in ascending order.
@@ -136,6 +141,19 @@ pub struct Greeting {
     /// An earlier release sends none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub clock: Option<Reading>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_disk_stalling: bool,
+}
+
+impl Greeting {
+    /// Whether both are in one cluster, and on the same side of each of its recoveries.
+    pub fn is_with(&self, other: &Self) -> bool {
+        self.cluster == other.cluster && self.recovery == other.recovery
+    }
+
+    pub fn claims_to_lead(&self) -> bool {
+        (self.leader.as_ref()).is_some_and(|(leader, _)| *leader == self.id)
+    }
 }
 
 pub fn invalid(problem: impl ToString) -> io::Error {

@@ -160,6 +160,7 @@ impl SharedFile {
         // SAFETY: the operation holds the file, and points to no memory.
         let (result, _) = unsafe { ring::submit(entry, self.clone()) }.await;
         self.0.syncs_in_flight.fetch_sub(1, Ordering::Relaxed);
+        super::counters::count_finished_sync();
         result.map(drop)
     }
 

@@ -27,7 +27,7 @@ mod timer;
 pub use alarm::Alarm;
 pub use blocking::{compute, unblock};
 pub use cores::CoreSelection;
-pub use counters::{Counters, count, counters};
+pub use counters::{Counters, count, count_finished_syncs_in, counters};
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use executor::run_on_shard;

@@ -7,6 +7,7 @@ use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::ready;
 use std::time::Duration;
 
@@ -62,7 +63,7 @@ pub struct Traffic {
 pub struct Socket {
     // Declared first, so that it is dropped before the descriptor is closed.
     watch: Watch,
-    pub(super) stream: Rc<TcpStream>,
+    pub(super) stream: Arc<TcpStream>,
     /// False once a read has emptied the kernel's queue, which saves the read that would say so.
     maybe_readable: Cell<bool>,
     hung_up: Cell<bool>,
@@ -72,13 +73,14 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
+    pub fn new(stream: impl Into<Arc<TcpStream>>) -> io::Result<Self> {
+        let stream = stream.into();
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
-        SockRef::from(&stream).set_keepalive(true)?;
+        SockRef::from(&*stream).set_keepalive(true)?;
         Ok(Self {
             watch: Watch::new(stream.as_raw_fd()),
-            stream: Rc::new(stream),
+            stream,
             maybe_readable: Cell::new(false),
             hung_up: Cell::new(false),
             low_water_bytes: Cell::new(1),
@@ -104,7 +106,7 @@ impl Socket {
 
     async fn connect_to(address: SocketAddr) -> io::Result<Self> {
         let raw = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        let socket = Self::new(raw.into())?;
+        let socket = Self::new(TcpStream::from(raw))?;
         let stream = &*socket.stream;
         match SockRef::from(stream).connect(&address.into()) {
             Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {}

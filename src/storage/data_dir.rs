@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use uuid::Uuid;
 
+use super::folder::{self, FolderName, IDENTITY_FILE, LOG};
 use crate::config::read_properties;
 use crate::protocol::{NodeId, TopicId};
 
@@ -17,6 +18,7 @@ const FORMAT: u32 = 1;
 
 const IDENTITY: &str = "hayase.properties";
 const METADATA: &str = "hayase.metadata";
+const QUORUM_STATE: &str = "quorum-state";
 pub const FOR_ALL: u32 = 0o666;
 const CLEAN_SHUTDOWN: &str = ".hayase_cleanshutdown";
 /// Names that only Apache Kafka writes.
@@ -54,6 +56,14 @@ enum Reason {
     BadIdentity(&'static str),
     #[error("it holds {METADATA} but no {IDENTITY}; restore that file from a backup")]
     NoIdentity,
+    #[error(
+        "{METADATA} is missing beside existing data ({0}), and nothing was changed. Put the file \
+         back. If it is lost, restore a single broker's whole directory from a backup, or move the \
+         directory away and start empty: a node of a cluster then copies from the others"
+    )]
+    NoMetadata(String),
+    #[error("it holds no {METADATA}; name the data directory of a stopped broker")]
+    NotOurs,
     #[error("{0}; it must be a directory that this user can write to, on a disk with room")]
     Io(#[from] io::Error),
 }
@@ -64,23 +74,37 @@ pub struct DataDir {
     path: PathBuf,
     /// The lock is on the directory itself, so taking it creates nothing.
     locked: File,
+    node: NodeId,
     id: Uuid,
+    has_data: bool,
     clean_shutdown_epoch: Option<i64>,
 }
 
 impl DataDir {
     /// Locks the directory, which is created and given an identity if it has none.
     pub fn open(path: impl AsRef<Path>, node: NodeId) -> Result<Self, DataDirError> {
-        let path = path.as_ref();
+        Self::open_as(path.as_ref(), Some(node))
+    }
+
+    /// Locks the directory of a stopped broker, whichever node that is, and writes nothing.
+    pub fn open_existing(path: impl AsRef<Path>) -> Result<Self, DataDirError> {
+        Self::open_as(path.as_ref(), None)
+    }
+
+    fn open_as(path: &Path, node: Option<NodeId>) -> Result<Self, DataDirError> {
         Self::try_open(path, node).map_err(|reason| DataDirError {
             path: path.into(),
             reason,
         })
     }
 
-    fn try_open(path: &Path, node: NodeId) -> Result<Self, Reason> {
+    fn try_open(path: &Path, node: Option<NodeId>) -> Result<Self, Reason> {
         let path = std::path::absolute(path)?;
-        create_durably(&path)?;
+        match node {
+            Some(_) => create_durably(&path)?,
+            None if !path.try_exists()? => return Err(Reason::NotOurs),
+            None => {}
+        }
         let locked = lock(&path)?;
         for name in KAFKAS {
             if path.join(name).try_exists()? {
@@ -92,16 +116,20 @@ impl DataDir {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             Err(error) => return Err(error.into()),
         };
-        let id = match (known, path.join(METADATA).try_exists()?) {
-            (Some(id), true) => id,
-            (None, true) => return Err(Reason::NoIdentity),
+        let data = find_data(&path)?;
+        let has_data = data.is_some();
+        let (node, id) = match (known, path.join(METADATA).try_exists()?, data) {
+            (Some(identity), true, _) => identity,
+            (None, true, _) => return Err(Reason::NoIdentity),
+            (_, false, Some(name)) => return Err(Reason::NoMetadata(name)),
             // Without its metadata a node has forgotten its votes, so it must come back as another.
-            (_, false) => {
+            (_, false, None) => {
+                let node = node.ok_or(Reason::NotOurs)?;
                 // A directory's id has the same form as a topic's.
                 let id = TopicId::random();
                 let text = format!("format.version={FORMAT}\nnode.id={node}\ndirectory.id={id}\n");
                 replace_file(&path.join(IDENTITY), text.as_bytes())?;
-                id.0
+                (node, id.0)
             }
         };
         let clean_shutdown_epoch = match fs::read(path.join(CLEAN_SHUTDOWN)) {
@@ -112,13 +140,19 @@ impl DataDir {
         Ok(Self {
             path,
             locked,
+            node,
             id,
+            has_data,
             clean_shutdown_epoch,
         })
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.node
     }
 
     /// Tells this directory from any other that the same node has had.
@@ -129,6 +163,35 @@ impl DataDir {
     /// The file that holds the cluster's metadata.
     pub fn metadata_path(&self) -> PathBuf {
         self.path.join(METADATA)
+    }
+
+    /// The file that says how far the metadata had got.
+    pub fn quorum_state_path(&self) -> PathBuf {
+        self.path.join(QUORUM_STATE)
+    }
+
+    /// Whether it held anything that is written only once there is metadata. As of `open`.
+    pub fn has_data(&self) -> bool {
+        self.has_data
+    }
+
+    /// The topic and index of each partition folder, in order.
+    pub fn partitions(&self) -> io::Result<Vec<(String, i32)>> {
+        let mut partitions = Vec::new();
+        for name in names_in(&self.path)? {
+            if let FolderName::Partition { topic, index } = FolderName::parse(&name) {
+                partitions.push((topic.to_owned(), index));
+            }
+        }
+        partitions.sort_unstable();
+        Ok(partitions)
+    }
+
+    /// Whether this partition has a folder that does not name another topic id.
+    pub fn has_partition(&self, topic: &str, index: i32, id: TopicId) -> bool {
+        let path = self.path.join(folder::partition_name(topic, index));
+        let identity = fs::read(path.join(IDENTITY_FILE)).unwrap_or_default();
+        path.is_dir() && folder::parse_topic_id(&identity).is_none_or(|found| found == id)
     }
 
     /// The broker epoch of the last run, if it had flushed everything when it ended. As of `open`.
@@ -149,6 +212,25 @@ impl DataDir {
         let text = format!("broker.epoch={broker_epoch}\n");
         replace_file(&self.path.join(CLEAN_SHUTDOWN), text.as_bytes())
     }
+}
+
+fn names_in(directory: &Path) -> io::Result<Vec<String>> {
+    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    (fs::read_dir(directory)?.map(|entry| entry.map(name))).collect()
+}
+
+/// The name of something in `directory` that a broker writes only once it has metadata.
+fn find_data(directory: &Path) -> io::Result<Option<String>> {
+    let is_of_log = |name: &String| {
+        name == IDENTITY_FILE || folder::parse_file_name(name).is_some_and(|(_, end)| end == LOG)
+    };
+    let is_data = |name: &String| match FolderName::parse(name) {
+        FolderName::Partition { .. } | FolderName::Stray => {
+            names_in(&directory.join(name)).is_ok_and(|names| names.iter().any(is_of_log))
+        }
+        _ => name == QUORUM_STATE || name == CLEAN_SHUTDOWN || name.ends_with("-offset-checkpoint"),
+    };
+    Ok(names_in(directory)?.into_iter().find(is_data))
 }
 
 /// Creates what is missing of an absolute path, so that a power cut cannot take it away again.
@@ -183,8 +265,8 @@ fn last_value(bytes: &[u8], key: &str) -> String {
     property.map_or_else(String::new, |property| property.value.trim().to_owned())
 }
 
-/// The directory's id, if this release may open it as `wanted`.
-fn read_identity(bytes: &[u8], wanted: NodeId) -> Result<Uuid, Reason> {
+/// The directory's node and id, if this release may open it as `wanted`.
+fn read_identity(bytes: &[u8], wanted: Option<NodeId>) -> Result<(NodeId, Uuid), Reason> {
     let value = |key| last_value(bytes, key);
     // The version comes first: a later format may have other keys.
     match value("format.version").parse() {
@@ -197,11 +279,11 @@ fn read_identity(bytes: &[u8], wanted: NodeId) -> Result<Uuid, Reason> {
             .parse()
             .map_err(|_| Reason::BadIdentity("node.id"))?,
     );
-    if found != wanted {
+    if let Some(wanted) = wanted.filter(|wanted| *wanted != found) {
         return Err(Reason::OtherNode { found, wanted });
     }
     let id = TopicId::parse(&value("directory.id")).ok_or(Reason::BadIdentity("directory.id"))?;
-    Ok(id.0)
+    Ok((found, id.0))
 }
 
 /// Puts `bytes` at `path`, so that after any crash the file is either the old one or the new.

@@ -72,10 +72,12 @@ fn unique_name(topic: &str, index: i32, state: &str) -> String {
 /// during its creation.
 pub async fn read_topic_id<D: Disk>(disk: &D, dir: &Path) -> Result<Option<TopicId>, LogError> {
     let bytes = read_file(disk, &dir.join(IDENTITY_FILE)).await?;
-    Ok(bytes.and_then(|bytes| {
-        let text = str::from_utf8(&bytes).ok()?;
-        TopicId::parse(text.strip_prefix("version: 0\ntopic_id: ")?.trim_end())
-    }))
+    Ok(bytes.and_then(|bytes| parse_topic_id(&bytes)))
+}
+
+pub(super) fn parse_topic_id(identity: &[u8]) -> Option<TopicId> {
+    let text = str::from_utf8(identity).ok()?;
+    TopicId::parse(text.strip_prefix("version: 0\ntopic_id: ")?.trim_end())
 }
 
 pub(super) fn identity_text(topic: TopicId) -> String {

@@ -185,6 +185,14 @@ impl Cluster {
         self.paused.remove(&id);
     }
 
+    /// A node that is not reachable is left out of [`Self::live`], like one that is paused.
+    pub fn set_reachable(&mut self, id: i32, is_reachable: bool) {
+        match is_reachable {
+            true => self.paused.remove(&id),
+            false => self.paused.insert(id),
+        };
+    }
+
     /// Removes the data directory of a node that is down.
     #[track_caller]
     pub fn wipe(&mut self, id: i32) {

@@ -116,7 +116,7 @@ pub struct Connection {
 /// Serves a connection until it ends.
 pub async fn serve(
     shard: Rc<Shard>,
-    stream: TcpStream,
+    stream: Arc<TcpStream>,
     peer: SocketAddr,
     listener: Arc<str>,
     pass: &Pass,

@@ -3,6 +3,7 @@
 mod describe;
 mod plan;
 mod rebalance;
+mod recover;
 mod tree;
 
 use std::io::Write;
@@ -11,7 +12,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::options::Managing;
-use super::output::{Output, Stop, counted, json};
+use super::output::{Output, Stop, counted, json, with_output};
 use crate::client::Admin;
 
 pub(super) const EXAMPLES: &str = "\
@@ -19,7 +20,8 @@ Examples:
   hayase cluster describe
   hayase cluster tree /brokers/topics/orders
   hayase cluster rebalance --remove 4 --throttle 50MiB --execute
-  hayase cluster unregister 4";
+  hayase cluster unregister 4
+  hayase cluster recover --data-dir /srv/hayase";
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
@@ -50,14 +52,21 @@ pub(super) enum Action {
         #[arg(long)]
         force: bool,
     },
+    /// Show what a stopped node keeps of a cluster that has lost most voters, and with --execute go on with it
+    #[command(after_help = "Example:\n  hayase cluster recover --data-dir /srv/hayase --execute")]
+    Recover(recover::Args),
 }
 
 pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+    if let (Action::Recover(recover), as_json) = args.offline() {
+        return with_output(|out| recover.run(out, as_json));
+    }
     args.run(|action, admin, out, as_json| match action {
         Action::Describe { check } => describe::run(admin, check, out, as_json),
         Action::Tree { path } => tree::run(admin, &path, out, as_json),
         Action::Rebalance(rebalance) => rebalance.run(admin, out, as_json),
         Action::Unregister { id, force } => unregister(admin, id, force, out, as_json),
+        Action::Recover(_) => unreachable!("it needs no broker"),
     })
 }
 

@@ -156,27 +156,31 @@ impl Controller {
     }
 
     pub(super) fn fence_silent(&self, draft: &mut Draft, now_ms: i64) {
-        let silent: Vec<_> = draft
-            .image
-            .brokers()
-            .filter(|broker| !broker.is_fenced() && !self.sessions.is_live(broker.id, now_ms))
-            .map(|broker| broker.id)
-            .collect();
-        for &node in &silent {
-            tracing::warn!("fencing broker {node}: no heartbeat in broker.session.timeout.ms");
-            draft.push(record::Registration {
-                fenced: true,
-                ..draft.registration(node)
-            });
-        }
-        if !silent.is_empty() {
-            // In one step, so that none is elected on the way and all may enter the ELR.
-            draft.change_all(|change| silent.iter().for_each(|&node| change.leave_isr(node)));
-        }
+        let brokers = draft.image.brokers().map(|broker| broker.id);
+        let silent: Vec<_> =
+            (brokers.filter(|&node| !self.sessions.is_live(node, now_ms))).collect();
+        draft.fence(&silent, "no heartbeat in broker.session.timeout.ms");
     }
 }
 
 impl Draft {
+    /// Fences those of `nodes` that are not fenced yet.
+    pub(super) fn fence(&mut self, nodes: &[NodeId], reason: &str) {
+        let mut nodes = nodes.to_vec();
+        nodes.retain(|&node| self.image.broker(node).is_some_and(|it| !it.is_fenced()));
+        for &node in &nodes {
+            tracing::warn!("fencing broker {node}: {reason}");
+            self.push(record::Registration {
+                fenced: true,
+                ..self.registration(node)
+            });
+        }
+        if !nodes.is_empty() {
+            // In one step, so that none is elected on the way and all may enter the ELR.
+            self.change_all(|change| nodes.iter().for_each(|&node| change.leave_isr(node)));
+        }
+    }
+
     /// Refuses a message from any run of `node` but the registered one.
     pub(super) fn check_sender(&self, node: NodeId, broker_epoch: i64) -> Result<(), Refusal> {
         if self.registered(node)?.epoch() != broker_epoch {

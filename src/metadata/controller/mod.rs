@@ -13,6 +13,7 @@ mod placement;
 mod reassignment;
 mod recovery;
 mod sessions;
+mod takeover;
 mod topics;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ use self::access::check_size;
 use self::draft::Draft;
 use self::recovery::Recoveries;
 use self::sessions::Sessions;
+pub use self::takeover::{LocalCopy, Takeover};
 pub use self::topics::MAX_NEW_PARTITIONS;
 use super::command::{Command, Election, Outcome, Refusal};
 use super::image::ClusterImage;
@@ -158,6 +160,12 @@ impl Controller {
                 draft.check_sender(node, broker_epoch)?;
                 self.sessions.renew(node, image_version, now_ms);
                 self.heartbeat(draft, node, image_version, wants_shutdown)
+            }
+            &Command::Fence { node, broker_epoch } => {
+                draft.check_sender(node, broker_epoch)?;
+                self.sessions.end(node);
+                draft.fence(&[node], "its disk hangs");
+                Outcome::Done
             }
             Command::AskProgress => Outcome::Applied(self.sessions.applied_by_all(&draft.image)),
             &Command::SetVoterCount(count) => {

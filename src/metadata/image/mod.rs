@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::broker::Broker;
 use super::access::Access;
+use super::record::Recovered;
 use super::topic::{
     MIN_ISR_KEY, PartitionState, Topic, effective_overrides, given_min_isr, usual_min_isr,
 };
@@ -30,6 +31,7 @@ pub struct ImageVersion(pub u64);
 pub struct ClusterImage {
     version: ImageVersion,
     cluster_id: Arc<str>,
+    recovery: Option<Recovered>,
     brokers: Arc<BTreeMap<NodeId, Broker>>,
     by_id: Map<TopicId, Arc<Topic>>,
     by_name: Map<Arc<str>, TopicId>,
@@ -59,6 +61,7 @@ impl ClusterImage {
         Self {
             version: ImageVersion::default(),
             cluster_id: Arc::default(),
+            recovery: None,
             brokers: Arc::default(),
             by_id: Map::default(),
             by_name: Map::default(),
@@ -85,6 +88,11 @@ impl ClusterImage {
 
     pub fn cluster_id(&self) -> &str {
         &self.cluster_id
+    }
+
+    /// The last time that one node went on alone.
+    pub fn recovery(&self) -> Option<&Recovered> {
+        self.recovery.as_ref()
     }
 
     /// Every registered broker, by id.

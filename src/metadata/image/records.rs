@@ -40,6 +40,7 @@ impl ClusterImage {
     fn try_apply(&mut self, record: &Record) -> Option<()> {
         match record {
             Record::Founded(founded) => self.cluster_id = founded.cluster_id.as_str().into(),
+            Record::Recovered(recovered) => self.recovery = Some(recovered.clone()),
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
                 let run = self.broker(id).and_then(|old| old.run.clone());
@@ -188,6 +189,7 @@ impl ClusterImage {
             }
             .into(),
         ];
+        records.extend(self.recovery.clone().map(Record::from));
         if self.voter_count != 1 {
             let count = self.voter_count;
             records.push(record::Voters { count }.into());

@@ -167,6 +167,11 @@ fn every_kind() -> Vec<Event> {
             payload,
         })
     };
+    let recovered = record::Recovered {
+        generation: 2,
+        id: [5; 16],
+        node: 7,
+    };
     vec![
         Event::Snapshot(meta, Change(records[..8].into())),
         Event::Vote(Vote {
@@ -179,6 +184,7 @@ fn every_kind() -> Vec<Event> {
         Event::Truncation(23),
         entry(23, EntryPayload::Normal(Change(records[9..].into()))),
         entry(24, EntryPayload::Membership(joint)),
+        entry(25, EntryPayload::Normal(Change([recovered.into()].into()))),
     ]
 }
 

@@ -6,5 +6,7 @@ mod control;
 mod damage;
 mod dev;
 mod following;
+mod hung_disk;
 mod quorum;
+mod recover;
 mod replication;

@@ -11,16 +11,17 @@ use kafka_protocol::messages::{
 };
 use uuid::Uuid;
 
+use crate::data_directory::contents;
 use crate::support::*;
 
-fn cluster_id(broker: &Broker) -> String {
+pub(super) fn cluster_id(broker: &Broker) -> String {
     let described = broker.client().call(1, &DescribeClusterRequest::default());
     described.cluster_id.to_string()
 }
 
 /// Waits until the quorum has these voters and observers, and returns the voters' directory ids.
 #[track_caller]
-fn wait_for_members(cluster: &Cluster, voters: &[i32], observers: &[i32]) -> Vec<Uuid> {
+pub(super) fn wait_for_members(cluster: &Cluster, voters: &[i32], observers: &[i32]) -> Vec<Uuid> {
     let topic = TopicData::default()
         .with_topic_name(topic_name("__cluster_metadata"))
         .with_partitions(vec![PartitionData::default()]);
@@ -37,7 +38,7 @@ fn wait_for_members(cluster: &Cluster, voters: &[i32], observers: &[i32]) -> Vec
 }
 
 #[track_caller]
-fn assert_refused(broker: &mut Broker, expected: &str) {
+pub(super) fn assert_refused(broker: &mut Broker, expected: &str) {
     assert_eq!(broker.try_start_again().unwrap_err().code(), Some(1));
     assert!(broker.stderr().contains(expected), "{}", broker.stderr());
 }
@@ -63,6 +64,10 @@ fn founding_waits_for_every_voter_and_plain_brokers_join() {
     cluster.create_topic_on("words", &[&[plain]], &[]);
     for id in cluster.ids() {
         assert_eq!(cluster_id(cluster.node(id)), cluster_id(cluster.node(1)));
+        let log = cluster.node(id).stderr();
+        let starts = ["founding a new cluster", "joins an existing", "restarts"];
+        let expected = if id == plain { [0, 1, 1] } else { [1, 0, 0] };
+        assert_eq!(starts.map(|it| log.matches(it).count()), expected, "{log}");
     }
 }
 
@@ -115,17 +120,65 @@ fn a_voter_that_comes_back_empty_replaces_its_old_self() {
     cluster.wipe(2);
     cluster.start_node(2);
     wait_for_members(&cluster, &[1, 2, 3], &[]);
-    // Losing the metadata alone is as bad: the node has forgotten its votes.
-    cluster.stop(3);
-    fs::remove_file(cluster.node(3).data_dir().join("hayase.metadata")).unwrap();
-    cluster.start_node(3);
     let after = wait_for_members(&cluster, &[1, 2, 3], &[]);
     let is_same: Vec<_> = before.iter().zip(&after).map(|(a, b)| a == b).collect();
-    assert_eq!(is_same, [true, false, false]);
+    assert_eq!(is_same, [true, false, true]);
 
     cluster.kill(1);
     cluster.create_topic_on("later", &[&[2]], &[]);
     assert_eq!(cluster.placement("words", 0).replicas, [1]);
+}
+
+#[test]
+fn a_voter_that_has_lost_votes_or_entries_is_refused_untouched() {
+    let mut cluster = Cluster::start(3);
+    let dir = cluster.node(2).data_dir().to_owned();
+    let path = dir.join("hayase.metadata");
+    let older = fs::read(&path).unwrap();
+    // Only nodes 1 and 2 have this change, and node 3 would make a majority with the older copy.
+    cluster.stop(3);
+    cluster.create_topic_on("words", &[&[2]], &[]);
+    cluster.client(2).append("words", 0, batch(&["kept"]));
+    cluster.kill_all();
+    cluster.node_mut(3).spawn();
+    let latest = fs::read(&path).unwrap();
+
+    fs::write(&path, older).unwrap();
+    let before = contents(&dir);
+    assert_refused(cluster.node_mut(2), "older than the other files");
+    assert!(cluster.node(2).stderr().contains("start this node empty"));
+    assert!(contents(&dir) == before);
+    fs::remove_file(&path).unwrap();
+    assert_refused(cluster.node_mut(2), "hayase.metadata is missing");
+
+    fs::write(&path, latest).unwrap();
+    cluster.start_node(2);
+    cluster.node_mut(3).wait_until_ready().unwrap();
+    let values = cluster.leader_client("words", 0).read_values("words", 0);
+    assert_eq!(values, ["kept"]);
+}
+
+#[test]
+fn a_voter_whose_whole_directory_went_back_catches_up() {
+    let mut cluster = Cluster::start(3);
+    let id = cluster.controller() % 3 + 1;
+    cluster.stop(id);
+    let copy = contents(cluster.node(id).data_dir());
+    cluster.start_node(id);
+    cluster.create_topic("words", 1, &[]);
+    cluster
+        .leader_client("words", 0)
+        .append("words", 0, batch(&["kept"]));
+    cluster.kill(id);
+    cluster.wipe(id);
+    fs::create_dir(cluster.node(id).data_dir()).unwrap();
+    for (path, bytes) in copy {
+        fs::write(path, bytes.unwrap()).unwrap();
+    }
+    cluster.start_node(id);
+    cluster.wait_for_identical_logs("words", 0);
+    let values = cluster.leader_client("words", 0).read_values("words", 0);
+    assert_eq!(values, ["kept"]);
 }
 
 #[test]

@@ -1,0 +1,202 @@
+//! `hayase cluster recover`: going on with one stopped node after the quorum is lost for good.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use crate::cli::output::{Output, Stop, counted, ids, json, table};
+use crate::metadata::{LocalCopy, Record};
+use crate::quorum::Recovery;
+use crate::storage::DataDir;
+
+/// Each kind of copy, with its key in JSON and its text.
+const OUTCOMES: [(LocalCopy, &str, &str); 3] = [
+    (LocalCopy::InSync, "in_sync", "kept: in sync"),
+    (
+        LocalCopy::OutOfSync,
+        "out_of_sync",
+        "kept, but out of sync: the latest records may be lost",
+    ),
+    (LocalCopy::Absent, "lost", "lost: no replica here"),
+];
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Args {
+    /// The data directory of the surviving node, which must be stopped
+    #[arg(long, value_name = "DIR")]
+    data_dir: PathBuf,
+    /// Make this node the only voter, and shut all others out for good
+    #[arg(long)]
+    execute: bool,
+}
+
+impl Args {
+    pub(super) fn run(&self, out: &mut Output, as_json: bool) -> Result<(), Stop> {
+        let data_dir = DataDir::open_existing(&self.data_dir);
+        let data_dir = data_dir.map_err(|error| Stop::Failed(error.to_string()))?;
+        let path = data_dir.metadata_path();
+        let failed = |error| Stop::Failed(format!("metadata file {}: {error}", path.display()));
+        let recovery = Recovery::plan(&data_dir).map_err(failed)?;
+        let report = Report {
+            node: data_dir.node().0,
+            unlisted: unlisted_folders(&data_dir, &recovery).map_err(failed)?,
+            is_executed: self.execute && recovery.is_needed,
+            recovery: &recovery,
+        };
+        // Before any output, whose reader may go away.
+        if report.is_executed {
+            recovery.execute().map_err(failed)?;
+        }
+        Ok(match as_json {
+            true => report.print_json(out),
+            false => report.print(out),
+        }?)
+    }
+}
+
+/// The partition folders that the metadata does not list.
+fn unlisted_folders(data_dir: &DataDir, recovery: &Recovery<'_>) -> io::Result<Vec<String>> {
+    let mut folders = data_dir.partitions()?;
+    folders.retain(|(name, index)| {
+        recovery.before.topic(name).is_none_or(|topic| {
+            *index as usize >= topic.partitions.len()
+                || !data_dir.has_partition(name, *index, topic.id)
+        })
+    });
+    let names = folders
+        .iter()
+        .map(|(name, index)| format!("{name}-{index}"));
+    Ok(names.collect())
+}
+
+struct Report<'a> {
+    recovery: &'a Recovery<'a>,
+    node: i32,
+    unlisted: Vec<String>,
+    is_executed: bool,
+}
+
+impl Report<'_> {
+    fn voters(&self) -> Vec<i32> {
+        self.recovery.voters.iter().map(|node| node.0).collect()
+    }
+
+    fn other_brokers(&self) -> Vec<i32> {
+        let brokers = self.recovery.before.brokers().map(|broker| broker.id.0);
+        brokers.filter(|id| *id != self.node).collect()
+    }
+
+    /// The topics that have partitions with this kind of copy, with those partitions.
+    fn topics(&self, wanted: LocalCopy) -> impl Iterator<Item = (&str, Vec<i32>)> {
+        let topics = self.recovery.takeover.copies.iter();
+        topics.filter_map(move |(name, copies)| {
+            let matching = (0..).zip(copies).filter(|(_, copy)| **copy == wanted);
+            let indexes: Vec<_> = matching.map(|(index, _)| index).collect();
+            (!indexes.is_empty()).then_some((&**name, indexes))
+        })
+    }
+
+    fn last_change(&self) -> Option<String> {
+        Some(match self.recovery.last_change.first()? {
+            Record::TopicAdded(added) => format!("the creation of topic {}", added.name),
+            Record::TopicRemoved(_) => "the deletion of a topic".to_owned(),
+            Record::TopicSettings(_) | Record::BrokerSettings(_) => "new settings".to_owned(),
+            Record::User(_) | Record::Acl(_) | Record::Quota(_) => "to access rules".to_owned(),
+            _ => "to brokers, leaders, ISRs or producer ids".to_owned(),
+        })
+    }
+
+    fn print_json(&self, out: &mut Output) -> io::Result<()> {
+        let recovery = self.recovery;
+        let mut report = json!({
+            "cluster_id": recovery.before.cluster_id(),
+            "node": self.node,
+            "voters": self.voters(),
+            "removed_brokers": self.other_brokers(),
+            "metadata_entries": recovery.before.version().0,
+            "last_change": self.last_change(),
+            "metadata_is_outdated": recovery.is_outdated,
+            "unlisted_folders": self.unlisted,
+            "needed": recovery.is_needed,
+            "executed": self.is_executed,
+        });
+        for (copy, key, _) in OUTCOMES {
+            let topics = self.topics(copy).map(|(name, of)| (name, json!(of)));
+            report[key] = topics.collect();
+        }
+        json(out, &report)
+    }
+
+    fn print(&self, out: &mut Output) -> io::Result<()> {
+        let (recovery, node) = (self.recovery, self.node);
+        let (cluster, voters) = (recovery.before.cluster_id(), self.voters());
+        writeln!(
+            out,
+            "Cluster {cluster}, node {node}, voters {}\n",
+            ids(&voters)
+        )?;
+        if !recovery.is_needed {
+            let state = "is the only voter and the only broker already";
+            return writeln!(out, "Node {node} {state}. Nothing was changed: start it.");
+        }
+        let rows = OUTCOMES.iter().flat_map(|&(copy, _, outcome)| {
+            let row =
+                move |(name, of): (&str, Vec<i32>)| [name.into(), ranges(&of), outcome.into()];
+            self.topics(copy).map(row)
+        });
+        table(out, ["TOPIC", "PARTITIONS", "RECORDS"], rows)?;
+        let [whole, partial, lost] =
+            OUTCOMES.map(|(copy, ..)| self.topics(copy).map(|(_, of)| of.len()).sum::<usize>());
+        writeln!(
+            out,
+            "\n{} kept, {partial} of them out of sync, and {lost} lost. A lost partition stays offline.",
+            counted(whole + partial, "partition")
+        )?;
+        writeln!(
+            out,
+            "The metadata is kept up to entry {}. Later changes, which only other nodes had, are lost:\n\
+             if this node was down or cut off before they were, so are the records written since.",
+            recovery.before.version().0
+        )?;
+        if let Some(change) = self.last_change() {
+            let doubt = "may not have been committed, and is kept";
+            writeln!(out, "Its last change ({change}) {doubt}.")?;
+        }
+        if recovery.is_outdated {
+            let loss = "Topics, settings, users and ACLs go back to what it has";
+            writeln!(out, "The metadata file is an older copy. {loss}.")?;
+        }
+        if !self.unlisted.is_empty() {
+            writeln!(
+                out,
+                "Folders that it does not list are renamed to end in -stray, or deleted if their topic was: {}",
+                self.unlisted.join(", ")
+            )?;
+        }
+        if let others @ [_, ..] = &self.other_brokers()[..] {
+            let fate = "are removed, and can return only with empty data directories";
+            writeln!(out, "The other brokers ({}) {fate}.", ids(others))?;
+        }
+        if !voters.contains(&node) {
+            let step = "Add it to controller.quorum.voters on every node before any starts";
+            writeln!(out, "Node {node} was not a voter. {step}.")?;
+        }
+        match self.is_executed {
+            true => writeln!(out, "\nNode {node} is now the only voter. Start it."),
+            false => writeln!(
+                out,
+                "\nNothing was changed. If a majority of the voters is gone for good, add --execute."
+            ),
+        }
+    }
+}
+
+/// As in `0-3,7`.
+fn ranges(indexes: &[i32]) -> String {
+    let runs = indexes.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => ids(run),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,149 @@
+//! Makes a stopped node the only voter of its cluster, and shuts out the nodes that it had before.
+//!
+//! The cluster keeps its id. A [`Recovered`] record tells it from its former self, and every message
+//! between nodes carries the sender's latest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::sync::Arc;
+
+use openraft::{BasicNode, Membership, StoredMembership};
+use tracing::warn;
+
+use super::format::Event;
+use super::journal;
+use super::member::Member;
+use super::plane::Plane;
+use super::state_file::{self, Position};
+use super::store::Log;
+use super::types::{Change, LogId, RaftId, SnapshotMeta, Term, Vote};
+use super::wire::{Call, Greeting, Reply, Request};
+use crate::metadata::record::Recovered;
+use crate::metadata::{ClusterImage, Outcome, Record, Refusal, Takeover};
+use crate::protocol::{ErrorCode, NodeId};
+use crate::storage::DataDir;
+
+/// What a recovery would do to a data directory.
+pub struct Recovery<'a> {
+    data_dir: &'a DataDir,
+    /// The metadata as the directory has it, committed or not.
+    pub before: ClusterImage,
+    pub takeover: Takeover,
+    pub voters: BTreeSet<NodeId>,
+    /// The records of the last change, the only one that may not have been committed.
+    pub last_change: Arc<[Record]>,
+    /// Whether the directory once had later metadata.
+    pub is_outdated: bool,
+    /// False for a single broker, or a recovered one, that starts as it is.
+    pub is_needed: bool,
+    /// The snapshot's, which is past all that the directory has had.
+    last: LogId,
+}
+
+impl<'a> Recovery<'a> {
+    /// Writes nothing.
+    pub fn plan(data_dir: &'a DataDir) -> io::Result<Self> {
+        let log = Log::read(&data_dir.metadata_path()).map_err(io::Error::other)?;
+        let (before, members) = log.apply_all(ClusterImage::empty(Arc::default()))?;
+        if before.cluster_id().is_empty() {
+            return Err(io::Error::other(
+                "it belongs to no cluster yet; recover from another node",
+            ));
+        }
+        let node_id = RaftId {
+            node: data_dir.node(),
+            directory: data_dir.id(),
+        };
+        let reached = Position::read(&data_dir.quorum_state_path());
+        let term = log.position().term.max(reached.term) + 1;
+        let broker_epoch = data_dir.clean_shutdown_epoch().unwrap_or(0).unsigned_abs();
+        let index = log.end().max(reached.log_end).max(broker_epoch);
+        let is_outdated = state_file::is_outdated(&log, data_dir);
+        let has_others = members.nodes().any(|(id, _)| *id != node_id);
+        Ok(Self {
+            takeover: Takeover::plan(&before, node_id.node, |topic, index| {
+                data_dir.has_partition(&topic.name, index, topic.id)
+            }),
+            voters: members.voter_ids().map(|id| id.node).collect(),
+            last_change: log.last_change(),
+            is_needed: is_outdated || has_others || before.has_several_brokers(),
+            last: LogId::new(Term { term, node_id }, index),
+            data_dir,
+            before,
+            is_outdated,
+        })
+    }
+
+    /// Replaces the journal with one rename, so that a crash leaves all done or nothing.
+    pub fn execute(&self) -> io::Result<()> {
+        let leader_id = *self.last.committed_leader_id();
+        let nodes = BTreeMap::from([(leader_id.node_id, BasicNode::new(""))]);
+        let voters = vec![BTreeSet::from([leader_id.node_id])];
+        let members = Membership::new(voters, nodes).map_err(io::Error::other)?;
+        let meta = SnapshotMeta {
+            last_log_id: Some(self.last),
+            last_membership: StoredMembership::new(Some(self.last), members),
+        };
+        let events = [
+            Event::Snapshot(meta, Change(self.takeover.image.to_records().into())),
+            Event::Vote(Vote {
+                leader_id,
+                committed: true,
+            }),
+        ];
+        let path = self.data_dir.metadata_path();
+        let old = path.metadata()?;
+        let file = journal::replace(&path, &events.each_ref().map(Event::to_frame))?;
+        // The command may be run by root, and only its owner can read the file.
+        fchown(&file, Some(old.uid()), Some(old.gid()))?;
+        file.sync_all()
+    }
+}
+
+/// How many recoveries a node knows of.
+pub fn generation(recovery: Option<&Recovered>) -> u32 {
+    recovery.map_or(0, |recovery| recovery.generation)
+}
+
+/// Why `node` has no place in the cluster after `recovery`.
+pub fn exclusion(node: NodeId, recovery: &Recovered) -> String {
+    format!(
+        "the cluster was recovered on node {} with `hayase cluster recover`, and the data directory \
+         of node {node} is no part of that; move it away, and start the node with an empty one",
+        recovery.node
+    )
+}
+
+impl Plane {
+    /// Answers a node that was left out of `recovery`, so that it stops with the reason.
+    ///
+    /// Such nodes may have a majority among themselves, and would ignore a mere refusal. So this node
+    /// poses as their controller, which makes them join it or send it their heartbeats.
+    pub fn turn_away(&self, member: &Member, request: Request, recovery: &Recovered) -> Reply {
+        let reason = exclusion(request.from.node, recovery);
+        if self.may_log_refusal() {
+            warn!("refused node {}: {reason}", request.from.node);
+        }
+        match (request.call, request.to) {
+            (Call::Hello, _) => Reply::Hello(Greeting {
+                leader: Some((self.id, self.address.clone())),
+                ..self.greeting(member)
+            }),
+            (Call::Join { .. }, _) => Reply::Taken(reason),
+            (Call::Append { vote, .. }, Some(node_id)) => {
+                let term = Vote::from(vote).leader_id.term + 1;
+                let higher = Vote {
+                    leader_id: Term { term, node_id },
+                    committed: true,
+                };
+                Reply::Vote((&higher).into())
+            }
+            (Call::Submit { .. }, _) => Reply::Decided {
+                outcome: Outcome::Refused(Refusal::new(ErrorCode::InconsistentClusterId, reason)),
+                version: 0,
+            },
+            _ => Reply::Refused(reason),
+        }
+    }
+}

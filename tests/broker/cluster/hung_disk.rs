@@ -1,0 +1,119 @@
+//! Volumes that are frozen: one for long, one briefly, or all at once.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use hayase::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use kafka_protocol::messages::{ApiVersionsRequest, FindCoordinatorRequest, ProduceRequest};
+
+use crate::support::*;
+use crate::transactions::producer::{Producer, Second, TOPIC, committed, find_coordinator};
+use crate::volume::Volume;
+
+/// With the session below, a disk counts as hung after 4 s.
+const PAST_THE_LIMIT: Duration = Duration::from_millis(4500);
+const STEPPED_DOWN: &str = "hands its partitions over";
+
+/// Three nodes, each on a volume of its own.
+fn start() -> Option<(Cluster, [Volume; 3])> {
+    let volumes = [Volume::xfs()?, Volume::xfs()?, Volume::xfs()?];
+    let settings = [
+        ("broker.session.timeout.ms", "3000"),
+        ("offsets.topic.num.partitions", "1"),
+        ("transaction.state.log.num.partitions", "1"),
+        ("leader.imbalance.check.interval.seconds", "1"),
+    ];
+    let mut cluster = Cluster::new(3, &settings);
+    for (id, volume) in (1..).zip(&volumes) {
+        cluster
+            .node_mut(id)
+            .set_data_dir(volume.path().join("data"));
+    }
+    cluster.start_all();
+    Some((cluster, volumes))
+}
+
+#[test]
+fn the_others_take_over_from_a_hung_node_which_rejoins_after_the_thaw() {
+    let Some((mut cluster, volumes)) = start() else {
+        return;
+    };
+    cluster.create_topic_on(TOPIC, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]], &[]);
+    find_coordinator(&mut cluster.any_client(), "p");
+    let find = FindCoordinatorRequest::default().with_key(text("g"));
+    wait_until("a group coordinator", || {
+        cluster.any_client().call(0, &find).error_code == 0
+    });
+
+    for (round, value) in ["controller", "follower"].into_iter().enumerate() {
+        cluster.wait_for_whole_isrs();
+        let hung = [cluster.controller(), cluster.controller() % 3 + 1][round];
+        wait_until("the node to lead its partition", || {
+            cluster.leader(TOPIC, hung - 1) == hung
+        });
+        let mut stuck = cluster.client(hung);
+        let frozen = volumes[hung as usize - 1].freeze();
+        let unanswered = stuck.send(12, &produce_request(TOPIC, hung - 1, batch(&["stuck"])));
+        let closed = stuck.try_receive::<ProduceRequest>(12, unanswered);
+        assert_ne!(closed.unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+        let refused = cluster
+            .client(hung)
+            .try_call(0, &ApiVersionsRequest::default());
+        assert_ne!(refused.unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+
+        cluster.set_reachable(hung, false);
+        let fenced = format!("fencing broker {hung}: its disk hangs");
+        cluster.node(cluster.controller()).wait_for_log(&fenced);
+        let coordinator = &mut cluster.leader_client(TRANSACTIONS_TOPIC, 0);
+        let mut producer = Producer::start(coordinator, "p", Second, 60_000);
+        for partition in 0..3 {
+            let leader = &mut cluster.leader_client(TOPIC, partition);
+            producer.produce(leader, partition, value).unwrap();
+        }
+        producer.end(coordinator, true).unwrap();
+        let leader = &mut cluster.leader_client(TOPIC, hung - 1);
+        assert_eq!(committed(leader, hung - 1).last().unwrap(), value);
+        (cluster.leader_client(OFFSETS_TOPIC, 0)).commit("g", TOPIC, 0, 1);
+
+        drop(frozen);
+        cluster.set_reachable(hung, true);
+    }
+    cluster.wait_for_whole_isrs();
+    for partition in 0..3 {
+        wait_until("the preferred leader", || {
+            cluster.leader(TOPIC, partition) == partition + 1
+        });
+        cluster.wait_for_identical_logs(TOPIC, partition);
+        let leader = &mut cluster.leader_client(TOPIC, partition);
+        // Two records and their markers.
+        assert_eq!(leader.end_offset(TOPIC, partition), 4);
+    }
+}
+
+#[test]
+fn no_node_steps_down_for_a_sole_copy_a_slow_disk_or_a_stall_of_all() {
+    let Some((cluster, volumes)) = start() else {
+        return;
+    };
+    let write_through = |id: i32, topic: &str, frozen: &[Volume], stall: Duration| {
+        let mut client = cluster.client(id);
+        let frozen: Vec<_> = frozen.iter().map(Volume::freeze).collect();
+        let sent = client.send(12, &produce_request(topic, 0, batch(&["waits"])));
+        sleep(stall);
+        drop(frozen);
+        let answer = client.receive::<ProduceRequest>(12, sent);
+        assert_eq!(answer.responses[0].partition_responses[0].error_code, 0);
+    };
+    let id = cluster.controller() % 3 + 1;
+    let own = &volumes[id as usize - 1..][..1];
+    cluster.create_topic_on("sole", &[&[id]], &[]);
+    write_through(id, "sole", own, PAST_THE_LIMIT);
+
+    cluster.create_topic_on(TOPIC, &[&[id, id % 3 + 1, (id + 1) % 3 + 1]], &[]);
+    write_through(id, TOPIC, own, Duration::from_secs(2));
+    write_through(id, TOPIC, &volumes, PAST_THE_LIMIT);
+    for id in cluster.ids() {
+        let log = cluster.node(id).stderr();
+        assert!(!log.contains(STEPPED_DOWN), "{log}");
+    }
+}
