@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::shard::{Node, Shard};
-use crate::runtime;
+use crate::runtime::{self, BlockDevice};
 
 /// In a cluster the probe is what shows that an idle disk works. A lone broker needs it only for `/readyz`.
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -31,7 +31,11 @@ impl Watchdog {
                 let syncs = syncs.clone();
                 mailbox.post(move || runtime::count_finished_syncs_in(syncs));
             }
-            node.control.watch_disk(syncs.clone());
+            // One sync of a large backlog can hold up all others, while the device writes on.
+            let (device, syncs) = (BlockDevice::under(&node.data_dir)?, syncs.clone());
+            node.control.watch_disk(move || {
+                syncs.load(Ordering::Relaxed) + device.written_sectors().unwrap_or(0)
+            });
         }
         let watch = move || {
             let mut file = None;

@@ -1,7 +1,7 @@
 //! The control thread, and the handle through which the rest of the broker reaches it.
 
 use std::net::TcpListener;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -162,9 +162,9 @@ impl Control {
         self.session.note_progress();
     }
 
-    /// Takes this broker out of service whenever `syncs`, a count of finished syncs, stands still.
-    pub fn watch_disk(&self, syncs: Arc<AtomicU64>) {
-        self.spawn(self.session.plane.clone().time_syncs(syncs));
+    /// Takes this broker out of service whenever `progress`, a count of the disk's work, stands still.
+    pub fn watch_disk(&self, progress: impl Fn() -> u64 + Send + 'static) {
+        self.spawn(self.session.plane.clone().time_disk(progress));
         self.spawn(self.session.clone().step_down_when_hung());
     }
 

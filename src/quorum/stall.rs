@@ -1,11 +1,10 @@
 //! Takes a broker out of service while its disk hangs, and puts it back afterwards.
 //!
-//! The disk counts as hung when no sync at all has finished for a while, so a backlog that moves does
-//! not. The broker then resigns as controller, has itself fenced, and has its clients disconnected.
+//! The disk counts as hung when it has finished no sync and written nothing for a while. The broker
+//! then resigns as controller, has itself fenced, and has its clients disconnected.
 //! It does so only if a majority of the voters can commit that without it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -26,7 +25,7 @@ const LONGEST_TICK: Duration = Duration::from_millis(250);
 const SHORTEST_LIMIT: Duration = Duration::from_secs(3);
 /// Disks that stop together reach their limits within this time of each other.
 const MARGIN: Duration = Duration::from_secs(1);
-/// Syncs that finish within this time of each other are quick. As long a run of them ends a slow spell.
+/// A shorter gap is quick, and this long a run of quick ones ends a slow spell.
 const QUICK: Duration = Duration::from_secs(1);
 const FENCE_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -39,7 +38,7 @@ pub enum DiskState {
     Hung,
 }
 
-/// Judges the disk by the gaps between finished syncs. No I/O.
+/// Judges the disk by the gaps in its progress. No I/O.
 #[derive(Default)]
 struct StallTimer {
     limit: Duration,
@@ -58,9 +57,9 @@ impl StallTimer {
         }
     }
 
-    fn advance(&mut self, elapsed: Duration, has_synced: bool) -> DiskState {
+    fn advance(&mut self, elapsed: Duration, has_progressed: bool) -> DiskState {
         self.gap += elapsed.min(LONGEST_TICK);
-        if has_synced {
+        if has_progressed {
             match std::mem::take(&mut self.gap) {
                 gap if gap < QUICK => self.quick_for += gap,
                 gap => (self.slowest, self.quick_for) = (self.slowest.max(gap), Duration::ZERO),
@@ -79,13 +78,13 @@ impl StallTimer {
 }
 
 impl Plane {
-    /// Keeps `disk` up to date. `syncs` counts the finished syncs in the data directory.
-    pub async fn time_syncs(self: Arc<Self>, syncs: Arc<AtomicU64>) {
+    /// Keeps `disk` up to date. `progress` changes whenever the disk gets something done.
+    pub async fn time_disk(self: Arc<Self>, progress: impl Fn() -> u64) {
         let mut timer = StallTimer::new(self.session_timeout());
         let (mut last_count, mut last_tick) = (0, Instant::now());
         loop {
             sleep(2 * TICK).await;
-            let (count, now) = (syncs.load(Relaxed), Instant::now());
+            let (count, now) = (progress(), Instant::now());
             let state = timer.advance(now - last_tick, count != last_count);
             (last_count, last_tick) = (count, now);
             // A candidacy would wait for the disk, and unseat the controller once that answers.

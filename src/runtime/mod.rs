@@ -1,13 +1,14 @@
 //! Cores, mailboxes, the ring, sockets, files and timers.
 //!
 //! Only this module names glommio, io_uring or libc, and only it holds `unsafe` code. Apart from
-//! `host`, `memory`, `probe` and a [`Mailbox`]'s sending side, everything here must be used on a shard.
+//! `device`, `host`, `memory`, `probe` and a [`Mailbox`]'s sending side, everything here must be used on a shard.
 #![allow(unsafe_code)]
 
 mod alarm;
 mod blocking;
 mod cores;
 mod counters;
+mod device;
 mod disk;
 mod executor;
 mod file;
@@ -28,6 +29,7 @@ pub use alarm::Alarm;
 pub use blocking::{compute, unblock};
 pub use cores::CoreSelection;
 pub use counters::{Counters, count, count_finished_syncs_in, counters};
+pub use device::BlockDevice;
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use executor::run_on_shard;

@@ -1,5 +1,8 @@
-//! Volumes that are frozen: one for long, one briefly, or all at once.
+//! Volumes that are frozen, one for long, one briefly or all at once, and one that is throttled.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -8,7 +11,7 @@ use kafka_protocol::messages::{ApiVersionsRequest, FindCoordinatorRequest, Produ
 
 use crate::support::*;
 use crate::transactions::producer::{Producer, Second, TOPIC, committed, find_coordinator};
-use crate::volume::Volume;
+use crate::volume::{Volume, skip};
 
 /// With the session below, a disk counts as hung after 4 s.
 const PAST_THE_LIMIT: Duration = Duration::from_millis(4500);
@@ -116,4 +119,36 @@ fn no_node_steps_down_for_a_sole_copy_a_slow_disk_or_a_stall_of_all() {
         let log = cluster.node(id).stderr();
         assert!(!log.contains(STEPPED_DOWN), "{log}");
     }
+}
+
+#[test]
+fn one_long_sync_on_a_device_that_writes_on_is_no_hang() {
+    // Declared first, since it can be removed only once the brokers have ended.
+    struct Cgroup(std::path::PathBuf);
+    impl Drop for Cgroup {
+        fn drop(&mut self) {
+            wait_until("the cgroup to be empty", || fs::remove_dir(&self.0).is_ok());
+        }
+    }
+    let path = Path::new("/sys/fs/cgroup/blkio").join(format!("hayase-{}", std::process::id()));
+    if let Err(error) = fs::create_dir(&path) {
+        return skip(&format!("it needs root and the blkio controller ({error})"));
+    }
+    let cgroup = Cgroup(path);
+    let Some((cluster, volumes)) = start() else {
+        return;
+    };
+    cluster.create_topic_on(TOPIC, &[&[1, 2, 3]], &[("max.message.bytes", "8000000")]);
+    let device = volumes[0].path().metadata().unwrap().dev();
+    let (major, minor) = (device >> 8 & 0xfff, device & 0xff | device >> 12 & !0xff);
+    let set = |name: &str, value: String| fs::write(cgroup.0.join(name), value).unwrap();
+    set(
+        "blkio.throttle.write_bps_device",
+        format!("{major}:{minor} 1200000"),
+    );
+    set("cgroup.procs", cluster.node(1).pid().to_string());
+    cluster
+        .client(1)
+        .append(TOPIC, 0, batch(&[vec![7; 7_000_000]]));
+    assert!(!cluster.node(1).stderr().contains(STEPPED_DOWN));
 }
