@@ -6,12 +6,13 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::shard::{Node, Shard};
+use crate::quorum::DiskSample;
 use crate::runtime::{self, BlockDevice};
 
 /// In a cluster the probe is what shows that an idle disk works. A lone broker needs it only for `/readyz`.
@@ -25,6 +26,7 @@ impl Watchdog {
     pub fn start(node: Arc<Node>) -> io::Result<Self> {
         let (stop, must_stop) = mpsc::channel();
         let (syncs, mut interval) = (Arc::<AtomicU64>::default(), LONE_INTERVAL);
+        let is_syncing = Arc::<AtomicBool>::default();
         if !node.config.is_alone() {
             interval = INTERVAL;
             for mailbox in &node.mailboxes {
@@ -32,9 +34,11 @@ impl Watchdog {
                 mailbox.post(move || runtime::count_finished_syncs_in(syncs));
             }
             // One sync of a large backlog can hold up all others, while the device writes on.
-            let (device, syncs) = (BlockDevice::under(&node.data_dir)?, syncs.clone());
-            node.control.watch_disk(move || {
-                syncs.load(Ordering::Relaxed) + device.written_sectors().unwrap_or(0)
+            let device = BlockDevice::under(&node.data_dir)?;
+            let (syncs, is_syncing) = (syncs.clone(), is_syncing.clone());
+            node.control.watch_disk(move || DiskSample {
+                progress: syncs.load(Ordering::Relaxed) + device.written_sectors().unwrap_or(0),
+                is_syncing: is_syncing.load(Ordering::Relaxed),
             });
         }
         let watch = move || {
@@ -42,8 +46,9 @@ impl Watchdog {
             while must_stop.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 probe_shards(&node);
                 // A disk that answers with an error is not stuck, and its logs report that themselves.
-                file = probe_disk(&node, file).ok();
+                file = probe_disk(&node, file, &is_syncing).ok();
                 syncs.fetch_add(1, Ordering::Relaxed);
+                is_syncing.store(false, Ordering::Relaxed);
                 node.control.note_progress();
             }
         };
@@ -73,9 +78,10 @@ fn probe_shards(node: &Node) {
 }
 
 /// The file is used again, since overwriting it needs no commit of the file system's journal.
-fn probe_disk(node: &Node, file: Option<File>) -> io::Result<File> {
+fn probe_disk(node: &Node, file: Option<File>, is_syncing: &AtomicBool) -> io::Result<File> {
     let file = file.map_or_else(|| tempfile::tempfile_in(&node.data_dir), Ok)?;
     file.write_all_at(&[0], 0)?;
+    is_syncing.store(true, Ordering::Relaxed);
     file.sync_data().map(|()| file)
 }
 

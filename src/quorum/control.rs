@@ -17,6 +17,7 @@ use super::error::{ControlError, StartError};
 use super::office::Answer;
 use super::plane::Plane;
 use super::session::{self, Session};
+use super::stall::DiskSample;
 use super::{lock, peers, server, state_file};
 use crate::clock::Clock;
 use crate::config::{BrokerConfig, Endpoint};
@@ -162,9 +163,9 @@ impl Control {
         self.session.note_progress();
     }
 
-    /// Takes this broker out of service whenever `progress`, a count of the disk's work, stands still.
-    pub fn watch_disk(&self, progress: impl Fn() -> u64 + Send + 'static) {
-        self.spawn(self.session.plane.clone().time_disk(progress));
+    /// Takes this broker out of service whenever `sample` shows that its disk hangs.
+    pub fn watch_disk(&self, sample: impl Fn() -> DiskSample + Send + 'static) {
+        self.spawn(self.session.plane.clone().time_disk(sample));
         self.spawn(self.session.clone().step_down_when_hung());
     }
 

@@ -47,6 +47,7 @@ pub use control::{Control, Start};
 pub use describe::{Description, MemberState};
 pub use error::{ControlError, StartError};
 pub use recover::Recovery;
+pub use stall::DiskSample;
 
 /// No update here can be left half done by a panic that the process survives.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

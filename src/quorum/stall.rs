@@ -25,8 +25,8 @@ const LONGEST_TICK: Duration = Duration::from_millis(250);
 const SHORTEST_LIMIT: Duration = Duration::from_secs(3);
 /// Disks that stop together reach their limits within this time of each other.
 const MARGIN: Duration = Duration::from_secs(1);
-/// A shorter gap is quick, and this long a run of quick ones ends a slow spell.
-const QUICK: Duration = Duration::from_secs(1);
+/// How long a slow sync is remembered.
+const SLOW_SPELL: Duration = Duration::from_secs(60);
 const FENCE_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,15 +38,24 @@ pub enum DiskState {
     Hung,
 }
 
+/// What the watchdog sees of the disk.
+#[derive(Clone, Copy, Default)]
+pub struct DiskSample {
+    /// Changes whenever the disk gets something done.
+    pub progress: u64,
+    /// Whether the probe waits in its fsync, as on a slow device. A frozen file system stops it earlier.
+    pub is_syncing: bool,
+}
+
 /// Judges the disk by the gaps in its progress. No I/O.
 #[derive(Default)]
 struct StallTimer {
     limit: Duration,
+    last: DiskSample,
     gap: Duration,
-    /// The longest gap of the present slow spell. It raises the limit, so that a disk whose syncs all
-    /// take longer than the limit is not fenced for each.
-    slowest: Duration,
-    quick_for: Duration,
+    /// The limit for fsyncs after slow ones, so that a slow device is not fenced for each.
+    raised_limit: Duration,
+    since_slow_sync: Duration,
 }
 
 impl StallTimer {
@@ -57,18 +66,23 @@ impl StallTimer {
         }
     }
 
-    fn advance(&mut self, elapsed: Duration, has_progressed: bool) -> DiskState {
+    fn advance(&mut self, elapsed: Duration, sample: DiskSample) -> DiskState {
+        let last = std::mem::replace(&mut self.last, sample);
         self.gap += elapsed.min(LONGEST_TICK);
-        if has_progressed {
-            match std::mem::take(&mut self.gap) {
-                gap if gap < QUICK => self.quick_for += gap,
-                gap => (self.slowest, self.quick_for) = (self.slowest.max(gap), Duration::ZERO),
-            }
-            if self.quick_for >= QUICK {
-                self.slowest = Duration::ZERO;
+        self.since_slow_sync += elapsed;
+        if sample.progress != last.progress {
+            let needed = (2 * std::mem::take(&mut self.gap)).min(STALL_LIMIT);
+            if last.is_syncing && needed > self.limit {
+                self.raised_limit = self.raised_limit.max(needed);
+                self.since_slow_sync = Duration::ZERO;
+            } else if self.since_slow_sync > SLOW_SPELL {
+                self.raised_limit = Duration::ZERO;
             }
         }
-        let limit = (self.slowest * 3 / 2).min(STALL_LIMIT).max(self.limit);
+        let limit = match sample.is_syncing {
+            true => self.limit.max(self.raised_limit),
+            false => self.limit,
+        };
         match self.gap {
             gap if gap >= limit => DiskState::Hung,
             gap if gap + MARGIN >= self.limit => DiskState::Stalling,
@@ -78,15 +92,13 @@ impl StallTimer {
 }
 
 impl Plane {
-    /// Keeps `disk` up to date. `progress` changes whenever the disk gets something done.
-    pub async fn time_disk(self: Arc<Self>, progress: impl Fn() -> u64) {
-        let mut timer = StallTimer::new(self.session_timeout());
-        let (mut last_count, mut last_tick) = (0, Instant::now());
+    /// Keeps `disk` up to date.
+    pub async fn time_disk(self: Arc<Self>, sample: impl Fn() -> DiskSample) {
+        let (mut timer, mut last_tick) = (StallTimer::new(self.session_timeout()), Instant::now());
         loop {
             sleep(2 * TICK).await;
-            let (count, now) = (progress(), Instant::now());
-            let state = timer.advance(now - last_tick, count != last_count);
-            (last_count, last_tick) = (count, now);
+            let state = timer.advance(last_tick.elapsed(), sample());
+            last_tick = Instant::now();
             // A candidacy would wait for the disk, and unseat the controller once that answers.
             if self.disk.send_replace(state) != state
                 && let Ok(member) = self.member()
@@ -206,30 +218,44 @@ fn has_only_sole_copies(image: &ClusterImage, node: NodeId) -> bool {
 mod tests {
     use super::*;
 
-    /// For each gap between two syncs, whether the disk counted as hung during it.
-    fn hangs<const N: usize>(gaps_ms: [u64; N]) -> [bool; N] {
-        let mut timer = StallTimer::new(Duration::from_secs(2));
+    /// For each gap in the disk's progress, whether it counted as hung by the end of that.
+    fn hangs<const N: usize>(
+        timer: &mut StallTimer,
+        is_syncing: bool,
+        gaps_ms: [u64; N],
+    ) -> [bool; N] {
         gaps_ms.map(|gap_ms| {
-            let states = (1..gap_ms / 50).map(|_| timer.advance(TICK, false));
-            let has_hung = states.last() == Some(DiskState::Hung);
-            assert_eq!(timer.advance(TICK, true), DiskState::Working);
-            has_hung
+            let progress = timer.last.progress;
+            let mut tick = |progress| {
+                timer.advance(
+                    TICK,
+                    DiskSample {
+                        progress,
+                        is_syncing,
+                    },
+                )
+            };
+            let state = (1..gap_ms / 50).fold(DiskState::Working, |_, _| tick(progress));
+            assert_eq!(tick(progress + 1), DiskState::Working);
+            state == DiskState::Hung
         })
     }
 
     #[test]
-    fn a_slow_disk_hangs_once_at_most_and_a_quick_one_gets_its_limit_back() {
-        assert_eq!(hangs([500, 2500, 100, 2500, 2900]), [false; 5]);
-        let slow = hangs([4000, 100, 100, 4000, 5000, 9000]);
-        assert_eq!(slow, [true, false, false, false, false, true]);
-        let twice = hangs([20_000, 500, 500, 3100]);
-        assert_eq!(twice, [true, false, false, true]);
+    fn slow_syncs_raise_the_limit_for_syncs_alone_and_for_a_while() {
+        let timer = &mut StallTimer::new(Duration::from_secs(2));
+        assert_eq!(hangs(timer, false, [2900, 9000, 3100]), [false, true, true]);
+        let slow = hangs(timer, true, [4000, 100, 4000, 7000, 15_000]);
+        assert_eq!(slow, [true, false, false, false, true]);
+        assert_eq!(hangs(timer, false, [3100]), [true]);
+        assert_eq!(hangs(timer, true, [500; 120]), [false; 120]);
+        assert_eq!(hangs(timer, true, [3100]), [true]);
     }
 
     #[test]
     fn a_pause_of_the_process_is_no_stall() {
         let mut timer = StallTimer::new(Duration::from_secs(2));
-        let state = timer.advance(Duration::from_secs(60), false);
+        let state = timer.advance(Duration::from_secs(60), DiskSample::default());
         assert_eq!(state, DiskState::Working);
     }
 }

@@ -1,8 +1,9 @@
 //! Volumes that are frozen, one for long, one briefly or all at once, and one that is throttled.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -122,7 +123,7 @@ fn no_node_steps_down_for_a_sole_copy_a_slow_disk_or_a_stall_of_all() {
 }
 
 #[test]
-fn one_long_sync_on_a_device_that_writes_on_is_no_hang() {
+fn waiting_behind_a_backlog_that_the_device_works_off_is_no_hang() {
     // Declared first, since it can be removed only once the brokers have ended.
     struct Cgroup(std::path::PathBuf);
     impl Drop for Cgroup {
@@ -138,7 +139,7 @@ fn one_long_sync_on_a_device_that_writes_on_is_no_hang() {
     let Some((cluster, volumes)) = start() else {
         return;
     };
-    cluster.create_topic_on(TOPIC, &[&[1, 2, 3]], &[("max.message.bytes", "8000000")]);
+    cluster.create_topic_on(TOPIC, &[&[1, 2, 3]], &[]);
     let device = volumes[0].path().metadata().unwrap().dev();
     let (major, minor) = (device >> 8 & 0xfff, device & 0xff | device >> 12 & !0xff);
     let set = |name: &str, value: String| fs::write(cgroup.0.join(name), value).unwrap();
@@ -147,8 +148,16 @@ fn one_long_sync_on_a_device_that_writes_on_is_no_hang() {
         format!("{major}:{minor} 1200000"),
     );
     set("cgroup.procs", cluster.node(1).pid().to_string());
-    cluster
-        .client(1)
-        .append(TOPIC, 0, batch(&[vec![7; 7_000_000]]));
+
+    // Six seconds' worth of writes. The holes keep them apart, so that they finish one by one.
+    let path = volumes[0].path().join("backlog");
+    let backlog = fs::File::create(&path).unwrap();
+    for piece in 0..110 {
+        backlog.write_all_at(&[7; 1 << 16], piece << 17).unwrap();
+    }
+    let mut sync = Command::new("sh");
+    sync.args(["-c", r#"echo $$ > "$0/cgroup.procs" && exec sync -d "$1""#]);
+    assert!(sync.arg(&cgroup.0).arg(path).status().unwrap().success());
+    cluster.client(1).append(TOPIC, 0, batch(&["after"]));
     assert!(!cluster.node(1).stderr().contains(STEPPED_DOWN));
 }
