@@ -23,7 +23,7 @@ const TICK: Duration = Duration::from_millis(50);
 /// A longer gap between two ticks is a pause of the process, which is not the disk's fault.
 const LONGEST_TICK: Duration = Duration::from_millis(250);
 const SHORTEST_LIMIT: Duration = Duration::from_secs(3);
-/// Disks that stop together reach their limits within this time of each other.
+/// Disks that stall together stop, and start again, within this time of each other.
 const MARGIN: Duration = Duration::from_secs(1);
 /// How long a slow sync is remembered.
 const SLOW_SPELL: Duration = Duration::from_secs(60);
@@ -129,10 +129,16 @@ impl Session {
 
     pub async fn step_down_when_hung(self: Arc<Self>) {
         let plane = &self.plane;
-        let mut resignation = None;
+        let (mut resignation, mut not_before) = (None, Instant::now());
         loop {
             sleep(2 * TICK).await;
-            if !self.is_hung() || plane.working_majority().await.is_none() || !self.is_hung() {
+            if !plane.is_disk_stalling() && !self.is_hung() {
+                continue;
+            }
+            if plane.working_majority().await.is_none() {
+                not_before = Instant::now() + MARGIN;
+            }
+            if Instant::now() < not_before || !self.is_hung() {
                 continue;
             }
             self.resign(&mut resignation);
