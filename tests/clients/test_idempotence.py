@@ -1,7 +1,6 @@
 """Idempotent producers whose topic is deleted and created again."""
 
 from confluent_kafka import KafkaError, Message, Producer
-
 from harness.brokers import Cluster
 from harness.system import DEADLINE_S, wait_for
 
