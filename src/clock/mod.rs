@@ -7,15 +7,15 @@ mod trust;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, UNIX_EPOCH};
 
 use tracing::{info, warn};
 
+use self::trust::{LONGEST_GAP_MS, Step, TOLERANCE_MS, Trust};
 pub use self::trust::{Reading, Time};
-use self::trust::{Step, TOLERANCE_MS, Trust};
 use crate::rarely::warn_rarely;
 use crate::runtime::{now_ms, steady_ms};
 use crate::storage::data_dir::{FOR_ALL, swap_in};
@@ -33,6 +33,8 @@ pub struct Clock {
     /// The bounds of [`Time`] less the monotonic clock.
     earliest_offset_ms: AtomicI64,
     latest_offset_ms: AtomicI64,
+    /// On the monotonic clock.
+    updated_ms: AtomicI64,
     has_updated: AtomicBool,
     is_in_doubt: AtomicBool,
     /// Locked while the file is written.
@@ -51,6 +53,7 @@ impl Clock {
             trust: Mutex::new(Trust::resume(trusted_ms, step, steady_ms)),
             earliest_offset_ms: AtomicI64::new(trusted_ms - steady_ms),
             latest_offset_ms: AtomicI64::new(trusted_ms - steady_ms),
+            updated_ms: AtomicI64::new(steady_ms),
             has_updated: AtomicBool::new(false),
             is_in_doubt: AtomicBool::new(false),
             path: Mutex::new(path),
@@ -60,13 +63,15 @@ impl Clock {
     /// Each bound is the wall clock itself, as long as that agrees with it.
     pub fn now(&self) -> Time {
         let (wall_ms, steady_ms) = (now_ms(), steady_ms());
-        let bound = |offset_ms: &AtomicI64| match steady_ms + offset_ms.load(Relaxed) {
-            bound_ms if (bound_ms - wall_ms).abs() <= TOLERANCE_MS => wall_ms,
-            bound_ms => bound_ms,
-        };
+        let vouched_ms = steady_ms.min(self.updated_ms.load(Acquire) + LONGEST_GAP_MS);
+        let bound =
+            |steady_ms: i64, offset_ms: &AtomicI64| match steady_ms + offset_ms.load(Relaxed) {
+                bound_ms if (bound_ms - wall_ms).abs() <= TOLERANCE_MS => wall_ms,
+                bound_ms => bound_ms,
+            };
         Time {
-            earliest_ms: bound(&self.earliest_offset_ms),
-            latest_ms: bound(&self.latest_offset_ms),
+            earliest_ms: bound(vouched_ms, &self.earliest_offset_ms),
+            latest_ms: bound(steady_ms, &self.latest_offset_ms),
         }
     }
 
@@ -89,6 +94,7 @@ impl Clock {
         let time = lock(&self.trust).update(wall_ms, steady_ms, &peers);
         (self.earliest_offset_ms).store(time.earliest_ms - steady_ms, Relaxed);
         (self.latest_offset_ms).store(time.latest_ms - steady_ms, Relaxed);
+        self.updated_ms.store(steady_ms, Release);
 
         let errors = [time.earliest_ms, time.latest_ms].map(|bound_ms| wall_ms - bound_ms);
         let ahead_ms = std::cmp::max_by_key(errors[0], errors[1], |it| it.abs());

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 pub const TOLERANCE_MS: i64 = 2_000;
 /// A step is believed once it has lasted as long as it is large, or for this long.
 const LONGEST_WAIT_MS: i64 = 3_600_000;
+/// The most that the trusted time advances between two updates. A virtual machine's monotonic clock
+/// can jump too, so the rest of a longer gap counts as a step.
+pub const LONGEST_GAP_MS: i64 = 10_000;
 
 /// The bounds of the present, in milliseconds since 1970. They are equal unless a clock is in doubt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,20 +67,25 @@ impl Trust {
         }
     }
 
+    fn elapsed_ms(&self, steady_ms: i64) -> i64 {
+        (steady_ms - self.steady_ms).clamp(0, LONGEST_GAP_MS)
+    }
+
     pub fn to_store(self, steady_ms: i64) -> (i64, Step) {
-        (self.agreed_ms + (steady_ms - self.steady_ms), self.step)
+        (self.agreed_ms + self.elapsed_ms(steady_ms), self.step)
     }
 
     pub fn reading(&self, wall_ms: i64, steady_ms: i64) -> Reading {
         Reading {
             wall_ms,
-            trusted_ms: self.trusted_ms + (steady_ms - self.steady_ms),
+            trusted_ms: self.trusted_ms + self.elapsed_ms(steady_ms),
         }
     }
 
     /// `peers` are the readings of the other nodes that have just answered.
     pub fn update(&mut self, wall_ms: i64, steady_ms: i64, peers: &[Reading]) -> Time {
-        let elapsed_ms = steady_ms - std::mem::replace(&mut self.steady_ms, steady_ms);
+        let elapsed_ms = self.elapsed_ms(steady_ms);
+        self.steady_ms = steady_ms;
         self.trusted_ms += elapsed_ms;
         self.agreed_ms += elapsed_ms;
         match peers {
@@ -189,6 +197,13 @@ mod tests {
             assert_eq!(lone.run(wait, &[size]), in_doubt);
             assert_eq!(lone.run(SECOND, &[size]), [(size, size)]);
         }
+    }
+
+    #[test]
+    fn a_jump_of_the_monotonic_clock_bears_nothing_out() {
+        let mut lone = Nodes::trusting(&[0]);
+        lone.now_ms += DAY;
+        assert_eq!(lone.run(SECOND, &[0]), [(LONGEST_GAP_MS - SECOND - DAY, 0)]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 
 use super::error::LogError;
 use super::folder::{Folder, replace_file};
+use super::numbers::NumbersFile;
 use crate::protocol::Offset;
 use crate::runtime::Disk;
 
@@ -21,6 +22,17 @@ pub(super) struct Bounds {
     /// When the first of the tombstones and markers that compaction has kept may go.
     pub tombstones_due_ms: Option<i64>,
 }
+
+const FORMAT: NumbersFile<5> = NumbersFile {
+    name: BOUNDS_FILE,
+    keys: [
+        "log_start",
+        "gaps_below",
+        "first_dirty",
+        "aborts_from",
+        "tombstones_due_ms",
+    ],
+};
 
 impl Bounds {
     pub async fn read<D: Disk>(folder: &Folder<D>) -> Result<Self, LogError> {
@@ -42,29 +54,23 @@ impl Bounds {
     }
 
     fn to_text(self) -> String {
-        let text = format!(
-            "version: 0\nlog_start: {}\ngaps_below: {}\nfirst_dirty: {}\naborts_from: {}\n\
-             tombstones_due_ms: {}\n",
-            self.log_start,
-            self.gaps_below,
-            self.first_dirty,
-            self.aborts_from,
+        FORMAT.to_text([
+            self.log_start.0,
+            self.gaps_below.0,
+            self.first_dirty.0,
+            self.aborts_from.0,
             self.tombstones_due_ms.unwrap_or(-1),
-        );
-        format!("{text}crc: {}\n", crc32c::crc32c(text.as_bytes()))
+        ])
     }
 
     fn parse(bytes: &[u8]) -> Option<Self> {
-        let text = str::from_utf8(bytes).ok()?;
-        let mut lines = text.lines().skip(1);
-        let mut number = || lines.next()?.split_once(": ")?.1.parse::<i64>().ok();
-        let bounds = Self {
-            log_start: Offset(number()?),
-            gaps_below: Offset(number()?),
-            first_dirty: Offset(number()?),
-            aborts_from: Offset(number()?),
-            tombstones_due_ms: Some(number()?).filter(|due_ms| *due_ms != -1),
-        };
-        (bounds.to_text() == text).then_some(bounds)
+        let [log_start, gaps_below, first_dirty, aborts_from, due_ms] = FORMAT.parse(bytes)?;
+        Some(Self {
+            log_start: Offset(log_start),
+            gaps_below: Offset(gaps_below),
+            first_dirty: Offset(first_dirty),
+            aborts_from: Offset(aborts_from),
+            tombstones_due_ms: Some(due_ms).filter(|due_ms| *due_ms != -1),
+        })
     }
 }

@@ -48,7 +48,7 @@ pub(in crate::broker) async fn retain(partition: &Partition) {
             let below = deletable_below(&shard, partition, &log, now_ms);
             log.apply_retention(below, now_ms).await
         }
-        false => log.remove_deleted_segments(now_ms).await,
+        false => log.remove_segments_up_to(old_start, now_ms).await,
     };
     match removed {
         Ok(0) => {}

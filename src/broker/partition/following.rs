@@ -105,7 +105,11 @@ impl Writer<'_> {
             }
             match appended {
                 Ok(()) => self.wrote(),
-                Err(CopyError::Storage(error)) => return Err(self.failed_to_write(&error)),
+                Err(CopyError::Storage(error)) => {
+                    let start = partition.ask(|it| it.log_start_to_adopt(log)).flatten();
+                    self.make_room(&error, start).await;
+                    return Err(self.failed_to_write(&error));
+                }
                 Err(error @ CopyError::MissedDeletes) => {
                     warn!("{partition} is fetched anew: {error}");
                     let cut = Box::pin(self.cut(Offset(0), true)).await;
@@ -128,6 +132,14 @@ impl Writer<'_> {
         Ok(())
     }
 
+    /// A follower has no retention of its own, so on a full disk it must still follow its leader's.
+    async fn make_room(&self, error: &LogError, start: Option<Offset>) {
+        if let Some(start) = start.filter(|_| error.is_disk_full()) {
+            // The write that failed is tried again, and reports any fault that remains.
+            let _ = Box::pin(self.log.remove_segments_up_to(start, stamp_ms())).await;
+        }
+    }
+
     async fn cut(&self, offset: Offset, restart: bool) -> Result<(), LogError> {
         let Self { partition, log, .. } = *self;
         let (old_end, committed) = (log.log_end(), partition.high_watermark());
@@ -135,6 +147,9 @@ impl Writer<'_> {
             true => log.restart_at(offset, stamp_ms()).await,
             false => log.truncate(offset, stamp_ms()).await,
         };
+        if let Err(error) = &outcome {
+            self.make_room(error, restart.then_some(old_end)).await;
+        }
         partition.step(|replica| replica.handle_truncated(log));
         self.shard.write_checkpoints_soon();
         // A log that is fetched anew from 0 gets its records back.

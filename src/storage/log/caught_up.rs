@@ -15,9 +15,9 @@ use crate::storage::folder::Durability;
 use crate::storage::numbers::NumbersFile;
 use crate::storage::segment::Segment;
 
-const FILE: NumbersFile<2> = NumbersFile {
+const FILE: NumbersFile<3> = NumbersFile {
     name: "last-caught-up",
-    keys: ["time_ms", "high_watermark"],
+    keys: ["time_ms", "high_watermark", "delete_retention_ms"],
 };
 /// With a very short `delete.retention.ms`, a follower must still be able to copy a whole log.
 const LEAST_PAUSE_MS: i64 = 60_000;
@@ -25,11 +25,21 @@ const LEAST_PAUSE_MS: i64 = 60_000;
 const WRITES_PER_RETENTION: i64 = 16;
 const LEAST_WRITE_INTERVAL_MS: i64 = 5_000;
 
+/// A time at which the log held every committed record.
+#[derive(Clone, Copy)]
+struct Note {
+    time_ms: i64,
+    /// The note does not hold for a log that has become shorter than this.
+    high_watermark: Offset,
+    /// As it was then. Raising it does not bring back what is gone.
+    delete_retention_ms: i64,
+}
+
 /// It outlasts a truncation, unlike the log's other state.
 #[derive(Clone, Copy, Default)]
 pub(super) struct CaughtUp {
-    /// The time, and a log end below which it does not hold. `None` until this run has noted one.
-    last: Option<(i64, Offset)>,
+    /// `None` until this run has made or read one.
+    last: Option<Note>,
     /// The time in the file, if this run wrote it.
     stored_ms: Option<i64>,
     /// The log was empty, and has not caught up since.
@@ -37,10 +47,18 @@ pub(super) struct CaughtUp {
 }
 
 impl<D: Disk> Log<D> {
+    fn note(&self, high_watermark: Offset, time_ms: i64) -> Note {
+        Note {
+            time_ms,
+            high_watermark,
+            delete_retention_ms: self.config().delete_retention_ms,
+        }
+    }
+
     /// Notes that at `time_ms` this replica was in the ISR.
     pub fn note_caught_up(&self, high_watermark: Offset, time_ms: i64) {
         self.caught_up.update(|it| CaughtUp {
-            last: Some((time_ms, high_watermark)),
+            last: Some(self.note(high_watermark, time_ms)),
             is_first_copy: false,
             ..it
         });
@@ -49,7 +67,7 @@ impl<D: Disk> Log<D> {
     /// An empty log holds nothing that a missed tombstone or marker could concern.
     pub(super) fn begin_first_copy(&self, now_ms: i64) {
         self.caught_up.set(CaughtUp {
-            last: Some((now_ms, self.log_end())),
+            last: Some(self.note(self.log_end(), now_ms)),
             stored_ms: None,
             is_first_copy: true,
         });
@@ -72,7 +90,7 @@ impl<D: Disk> Log<D> {
     /// Writes the file of a compacted log, if that lags by `lag_ms` or more.
     pub(super) async fn store_caught_up(&self, lag_ms: i64) {
         let noted = self.caught_up.get();
-        let Some((time_ms, high_watermark)) = noted.last else {
+        let Some(note @ Note { time_ms, .. }) = noted.last else {
             return;
         };
         let is_due =
@@ -84,7 +102,7 @@ impl<D: Disk> Log<D> {
         if self.check_writable().is_ok() {
             let stored_ms = Some(time_ms);
             self.caught_up.update(|it| CaughtUp { stored_ms, ..it });
-            let text = FILE.to_text([time_ms, high_watermark.0]);
+            let text = FILE.to_text([time_ms, note.high_watermark.0, note.delete_retention_ms]);
             // A file that is old or lost costs at most a needless copy.
             let _ = self.folder.write(FILE.name, text, Durability::Cached).await;
         }
@@ -94,7 +112,9 @@ impl<D: Disk> Log<D> {
     pub(super) async fn may_have_missed_deletes(&self, now_ms: i64) -> Result<bool, LogError> {
         let retention_ms = self.config().delete_retention_ms;
         if !self.caught_up.get().is_first_copy {
-            return Ok(now_ms.saturating_sub(self.caught_up_ms(now_ms).await?) >= retention_ms);
+            let note = self.last_note(now_ms).await?;
+            let absent_ms = now_ms.saturating_sub(note.time_ms);
+            return Ok(absent_ms >= retention_ms.min(note.delete_retention_ms));
         }
         // A first copy may take any time, as long as it goes on and its transactions end.
         let since_ms = now_ms.saturating_sub(retention_ms.max(LEAST_PAUSE_MS));
@@ -104,26 +124,30 @@ impl<D: Disk> Log<D> {
     }
 
     /// Without a note that fits the log, the time of its newest records stands in.
-    async fn caught_up_ms(&self, now_ms: i64) -> Result<i64, LogError> {
+    async fn last_note(&self, now_ms: i64) -> Result<Note, LogError> {
         let mut last = self.caught_up.get().last;
         if last.is_none() {
             let bytes = self.folder.read(FILE.name).await?.unwrap_or_default();
-            last = (FILE.parse(&bytes)).map(|[time_ms, offset]| (time_ms, Offset(offset)));
+            last = (FILE.parse(&bytes)).map(|[time_ms, offset, delete_retention_ms]| Note {
+                time_ms,
+                high_watermark: Offset(offset),
+                delete_retention_ms,
+            });
         }
-        let time_ms = match last.filter(|(_, offset)| *offset <= self.log_end()) {
-            Some((time_ms, _)) => time_ms,
+        let note = match last.filter(|note| note.high_watermark <= self.log_end()) {
+            Some(note) => note,
             None => {
                 let has_batches = |it: &&Rc<Segment<D>>| it.size_bytes.get() > 0;
                 let newest = (self.state.borrow().segments().filter(has_batches).last()).cloned();
-                match newest {
+                let time_ms = match newest {
                     Some(segment) => self.newest_ms(&segment).await?,
                     None => now_ms,
-                }
+                };
+                self.note(self.log_end(), time_ms)
             }
         };
-        // What is copied from here on must not make the absence look shorter.
-        let last = Some((time_ms, self.log_end()));
+        let last = Some(note);
         self.caught_up.update(|it| CaughtUp { last, ..it });
-        Ok(time_ms)
+        Ok(note)
     }
 }

@@ -13,6 +13,8 @@ use crate::storage::segment::Segment;
 
 #[derive(Clone, Copy, Default)]
 struct Limits {
+    /// A segment goes if it ends by this offset, or by the log start.
+    start: Offset,
     /// A segment goes if the log has this much without it.
     size_bytes: Option<u64>,
     /// A segment goes if all its records are from before this.
@@ -34,16 +36,24 @@ impl<D: Disk> Log<D> {
         let config = self.config();
         let limit = |limit: i64| (config.cleanup_policy.delete && limit >= 0).then_some(limit);
         let limits = Limits {
+            start: Offset(0),
             size_bytes: limit(config.retention_bytes).map(|bytes| bytes as u64),
             before_ms: limit(config.retention_ms).map(|age_ms| now_ms.saturating_sub(age_ms)),
         };
         self.remove_expired(limits, below, now_ms).await
     }
 
-    /// Removes only the segments that are wholly behind the log start. Gives how many.
-    pub async fn remove_deleted_segments(&self, now_ms: i64) -> Result<usize, LogError> {
-        self.remove_expired(Limits::default(), self.log_start(), now_ms)
-            .await
+    /// Removes the segments that end by `start`, and no others. It works on a full disk.
+    pub async fn remove_segments_up_to(
+        &self,
+        start: Offset,
+        now_ms: i64,
+    ) -> Result<usize, LogError> {
+        let limits = Limits {
+            start,
+            ..Limits::default()
+        };
+        self.remove_expired(limits, start, now_ms).await
     }
 
     async fn remove_expired(
@@ -87,7 +97,7 @@ impl<D: Disk> Log<D> {
                 return Ok(());
             }
             left_bytes = left_bytes.saturating_sub(counted_bytes(&segment));
-            let is_expired = end <= self.log_start()
+            let is_expired = end <= self.log_start().max(limits.start)
                 || is_large(left_bytes)
                 || match limits.before_ms {
                     Some(before_ms) => self.is_older(&segment, end, before_ms).await?,

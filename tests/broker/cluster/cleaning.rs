@@ -6,6 +6,7 @@ use hayase::protocol::batch::Compression;
 
 use crate::support::*;
 use crate::transactions::producer::{Producer, Second, TOPIC, find_coordinator};
+use crate::volume::Volume;
 
 const EAGER: &[(&str, &str)] = &[
     ("log.retention.check.interval.ms", "20"),
@@ -48,6 +49,31 @@ fn a_follower_deletes_only_what_its_leader_has() {
     wait_until("the follower to delete", || {
         cluster.stored(2, TOPIC, 0).is_empty()
     });
+}
+
+#[test]
+fn a_follower_with_a_full_disk_gets_room_from_its_leaders_retention() {
+    let Some(volume) = Volume::tmpfs() else {
+        return;
+    };
+    let mut cluster = Cluster::new(3, EAGER);
+    cluster.node_mut(3).set_data_dir(volume.path().join("data"));
+    cluster.start_all();
+    cluster.create_topic_on(TOPIC, &[&[1, 2, 3]], &[("segment.bytes", "1048576")]);
+    let (mut leader, large) = (cluster.client(1), batch(&[vec![b'x'; 500_000]]));
+    // The leader's start moves to within the follower's log, and then beyond its end.
+    for (batches, kept_bytes) in [(7, "1200000"), (2, "0")] {
+        leader.set_topic_config(TOPIC, "retention.bytes", None);
+        for _ in 0..batches {
+            leader.append(TOPIC, 0, large.clone());
+        }
+        volume.fill();
+        leader.append(TOPIC, 0, large.clone());
+        cluster.wait_for_isr(TOPIC, 0, &[1, 2]);
+        leader.set_topic_config(TOPIC, "retention.bytes", Some(kept_bytes));
+        cluster.wait_for_isr(TOPIC, 0, &[1, 2, 3]);
+        volume.make_room();
+    }
 }
 
 #[test]
@@ -109,6 +135,7 @@ fn a_follower_that_has_missed_a_tombstone_does_not_keep_the_key() {
     cluster.stop(3);
     leader.append(TOPIC, 0, keyed_batch(&[("a", None), ("b", Some("1"))]));
     wait_until("the tombstone to go", || stored_keys(&cluster, 1) == ["b"]);
+    leader.set_topic_config(TOPIC, "delete.retention.ms", None);
     cluster.start_node(3);
     cluster.wait_for_isr(TOPIC, 0, &[1, 2, 3]);
     assert_eq!(stored_keys(&cluster, 3), ["b"]);
