@@ -15,17 +15,10 @@ use tracing::warn;
 use super::shard::{Shard, ShardId};
 use crate::protocol::Offset;
 use crate::runtime::{self, RingDisk, Semaphore, Signal};
+use crate::storage::checkpoint::{FILES, HIGH_WATERMARKS, LOG_STARTS, RECOVERY_POINTS};
 use crate::storage::{Checkpoint, LogError, checkpoint};
 
-const RECOVERY_POINTS: usize = 0;
-const LOG_STARTS: usize = 1;
-const HIGH_WATERMARKS: usize = 2;
-const FILES: [&str; 3] = [
-    "recovery-point-offset-checkpoint",
-    "log-start-offset-checkpoint",
-    "replication-offset-checkpoint",
-];
-/// Segments that roll close together share one write.
+/// The least time between two writes that are asked for.
 const GATHERING: Duration = Duration::from_millis(500);
 
 /// A topic's name and a partition's index.
@@ -33,7 +26,7 @@ type Name = (String, i32);
 
 #[derive(Default)]
 struct File {
-    /// Offsets of 0 are left out.
+    /// A partition gets its entry once its offset is not 0.
     entries: BTreeMap<Name, Offset>,
     unwritten: bool,
 }
@@ -85,6 +78,18 @@ impl Checkpoints {
             log_start: offset(LOG_STARTS).unwrap_or_default(),
         };
         (checkpoint, offset(HIGH_WATERMARKS).unwrap_or_default())
+    }
+
+    /// Whether the partition is known to have had a folder here.
+    pub(super) fn knows(&self, name: &Name) -> bool {
+        (self.files.borrow().iter()).any(|file| file.entries.contains_key(name))
+    }
+
+    /// Makes [`Self::knows`] true, also after the next start.
+    pub(super) fn note(&self, name: &Name) {
+        let file = &mut self.files.borrow_mut()[RECOVERY_POINTS];
+        file.entries.entry(name.clone()).or_default();
+        file.unwritten = true;
     }
 
     /// Forgets the partitions that `keep` refuses. No shard may still have them.
@@ -170,18 +175,13 @@ pub(super) async fn keep(shard: Rc<Shard>) {
     let checkpoints = &shard.checkpoints;
     let interval = Duration::from_millis(shard.config().log_flush_offset_checkpoint_interval_ms);
     loop {
-        let asked = async {
-            checkpoints
-                .signal
-                .wait_until(|| checkpoints.wanted.get())
-                .await;
-            runtime::sleep(GATHERING).await;
-        };
+        let asked = checkpoints.signal.wait_until(|| checkpoints.wanted.get());
         asked.or(runtime::sleep(interval)).await;
         checkpoints.wanted.set(false);
         if let Err(error) = checkpoints.write(&shard).await {
             warn!("cannot write the checkpoint files: {error}");
         }
+        runtime::sleep(GATHERING.min(interval)).await;
     }
 }
 

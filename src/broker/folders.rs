@@ -64,7 +64,7 @@ pub async fn set_aside_damaged(data_dir: &Path, topic: &str, index: i32) -> io::
         .rename(&data_dir.join(&name), &data_dir.join(&new_name))
         .await
     {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         Err(error) => return Err(error),
         Ok(()) => {
             warn!("{name} starts afresh; the damaged log is kept as {new_name}")

@@ -24,6 +24,7 @@ use super::{checkpoints, coordinator, folders};
 use crate::metadata::{ClusterImage, ImageVersion};
 use crate::protocol::{Offset, PartitionId};
 use crate::runtime::{self, Semaphore, Signal};
+use crate::storage::Checkpoint;
 
 /// How long a view waits for its folders, in a cluster and on a lone broker.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -113,7 +114,7 @@ async fn survey(
     let (checkpoints, node) = (&shard.checkpoints, shard.node_id());
     checkpoints.load(shard).await?;
     let found = folders::survey(&shard.node.data_dir, image, node).await?;
-    let mut origins = HashMap::default();
+    let (mut origins, mut lost) = (HashMap::default(), HashSet::default());
     for topic in image.topics() {
         let states = (0..).zip(&topic.partitions);
         for (index, state) in states.filter(|(_, state)| state.replicas.contains(&node)) {
@@ -123,16 +124,27 @@ async fn survey(
                 origins.insert(name, Origin::Stored(checkpoint, high_watermark));
                 continue;
             }
-            if checkpoint.recovery_point > Offset(0) {
-                let topic = &topic.name;
-                warn!("the folder {topic}-{index} is missing; the partition starts again, empty");
-            }
-            if state.has_standing(node) {
-                origins.insert(name, Origin::Missing);
-            }
+            // A clean shutdown leaves no replica of a lone broker without its folder.
+            let is_alone = shard.config().is_alone();
+            let had_folder = checkpoints.knows(&name) || clean_shutdown && is_alone;
+            let origin = if !had_folder && state.has_standing(node) {
+                Origin::Missing
+            } else if state.isr.iter().any(|other| *other != node) {
+                Origin::Lost(Checkpoint::default(), Offset(0))
+            } else {
+                // The checkpoints are all that is left of it.
+                checkpoints.note(&name);
+                lost.insert(name.clone());
+                Origin::Lost(checkpoint, high_watermark)
+            };
+            origins.insert(name, origin);
         }
     }
-    checkpoints.retain(|name| found.contains(name)).await;
+    let is_kept = |name: &Name| found.contains(name) || lost.contains(name);
+    checkpoints.retain(is_kept).await;
+    if !lost.is_empty() {
+        shard.write_checkpoints_soon();
+    }
     Ok(origins)
 }
 

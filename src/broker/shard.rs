@@ -39,6 +39,7 @@ use crate::storage;
 
 /// How many logs one shard opens or closes at a time.
 const CONCURRENT_LOADS: usize = 8;
+const CONCURRENT_MENDS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ShardId(pub usize);
@@ -85,6 +86,8 @@ pub struct Shard {
     pub checkpoints: Checkpoints,
     pub reconciler: Reconciler,
     pub loads: Semaphore,
+    /// Held while a damaged log is read through, or filled from its peers.
+    pub mends: Semaphore,
     /// Notified when a new view has been published.
     pub view_changed: Signal,
     view: RefCell<Arc<View>>,
@@ -116,6 +119,7 @@ impl Shard {
             checkpoints: Checkpoints::default(),
             reconciler: Reconciler::default(),
             loads: Semaphore::new(CONCURRENT_LOADS),
+            mends: Semaphore::new(CONCURRENT_MENDS),
             view_changed: Signal::default(),
             view: RefCell::new(view),
             partitions: RefCell::default(),

@@ -12,6 +12,7 @@ mod logging;
 mod options;
 mod output;
 mod produce;
+mod repair;
 mod serve;
 mod topic;
 mod tune;
@@ -61,6 +62,7 @@ enum Command {
     Completions(completions::Args),
     /// Print and verify log segments, their indexes and producer snapshots
     DumpLog(dump_log::Args),
+    Repair(repair::Args),
     Tune(tune::Args),
 }
 
@@ -94,6 +96,7 @@ pub fn run() -> ExitCode {
         Command::Acl(args) => acl::run(args),
         Command::Completions(args) => completions::run(args),
         Command::DumpLog(args) => dump_log::run(args),
+        Command::Repair(args) => repair::run(args),
         Command::Tune(args) => tune::run(args),
     };
     match result {

@@ -174,6 +174,10 @@ table! {
         /// How often retention looks for segments to delete.
         log_retention_check_interval_ms: u64 =
             Setting::new("log.retention.check.interval.ms", Long(1), "300000");
+        /// How fast the broker reads its logs to check them for damage; 0 turns that off.
+        log_scrub_bytes_per_second: u64 = Setting::new("log.scrub.bytes.per.second", Long(0), "8388608");
+        /// The longest rest between two such passes. A broker with little data rests for less.
+        log_scrub_interval_ms: u64 = Setting::new("log.scrub.interval.ms", Long(1), "86400000");
         /// Whether compaction runs.
         log_cleaner_enable: bool = Setting::new("log.cleaner.enable", Bool, "true");
         /// How long compaction rests when it finds nothing to do.

@@ -21,3 +21,7 @@ pub use kafka_protocol::ResponseError as ErrorCode;
 /// Opens the message of a REQUEST_TIMED_OUT whose change is certain never to be made. The code alone
 /// cannot say that.
 pub const NOTHING_CHANGED: &str = "nothing was changed";
+
+/// Hayase's own tagged field on a directory in DescribeLogDirs: a line of `TOPIC-PARTITION` for each
+/// replica there that is damaged or offline. Other clients pass over it.
+pub const DAMAGED_REPLICAS_TAG: i32 = 10_000;

@@ -37,6 +37,9 @@ pub trait Disk: Clone + 'static {
     /// that page, also for a socket that still holds it.
     const LARGEST_PAGE_BYTES: u64 = 2 << 20;
 
+    /// The unit that a crash leaves either written or not.
+    const SECTOR_BYTES: u64 = 512;
+
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
 
     /// Succeeds if the directory is already there.
@@ -46,6 +49,9 @@ pub trait Disk: Clone + 'static {
     async fn list_dir(&self, path: &Path) -> io::Result<Vec<DirEntry>>;
 
     async fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+
+    /// Gives a file a second name.
+    async fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
 
     /// Whoever holds the file open can go on reading it.
     async fn remove_file(&self, path: &Path) -> io::Result<()>;

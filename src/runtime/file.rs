@@ -83,6 +83,11 @@ impl Disk for RingDisk {
         unblock(move || fs::rename(from, to)).await
     }
 
+    async fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let (from, to) = (from.to_owned(), to.to_owned());
+        unblock(move || fs::hard_link(from, to)).await
+    }
+
     async fn remove_file(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
         blocking::run(Lane::Freeing, move || fs::remove_file(path)).await

@@ -7,7 +7,7 @@ use super::numbers::NumbersFile;
 use crate::protocol::Offset;
 use crate::runtime::Disk;
 
-const BOUNDS_FILE: &str = "log-bounds";
+pub(super) const BOUNDS_FILE: &str = "log-bounds";
 
 /// The log was flushed up to each of these offsets before it was stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

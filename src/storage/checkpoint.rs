@@ -8,6 +8,16 @@ use super::folder::{read_file, replace_file};
 use crate::protocol::Offset;
 use crate::runtime::Disk;
 
+/// Places in [`FILES`].
+pub const RECOVERY_POINTS: usize = 0;
+pub const LOG_STARTS: usize = 1;
+pub const HIGH_WATERMARKS: usize = 2;
+pub const FILES: [&str; 3] = [
+    "recovery-point-offset-checkpoint",
+    "log-start-offset-checkpoint",
+    "replication-offset-checkpoint",
+];
+
 /// A topic's name, a partition's index and an offset.
 pub type Entry = (String, i32, Offset);
 

@@ -13,7 +13,7 @@ use crate::protocol::Offset;
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
 const DRAFT: &str = "log-cut.tmp";
-const PENDING: &str = "log-cut.pending";
+pub(super) const PENDING: &str = "log-cut.pending";
 const DONE: &str = "log-cut";
 pub(super) const VERSION: i16 = 1;
 const HEADER_BYTES: usize = 43;

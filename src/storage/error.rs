@@ -29,6 +29,8 @@ pub enum LogError {
     Damaged(#[from] Damage),
     #[error("the folder belongs to the topic with id {0}")]
     OtherTopic(TopicId),
+    #[error("a crash has cut a compaction or a truncation short; one start of the broker ends it")]
+    Unfinished,
     #[error("the log takes no writes until it has been recovered")]
     Failed,
     #[error("the log is closed")]
@@ -42,6 +44,12 @@ impl LogError {
             position,
             reason: reason.to_string(),
         })
+    }
+
+    /// Whether the device, or the file system's own checksums, could not give the bytes.
+    pub fn is_unreadable(&self) -> bool {
+        const EIO: i32 = 5;
+        matches!(self, Self::Io { cause, .. } if cause.raw_os_error() == Some(EIO))
     }
 
     pub(super) fn is_not_found(&self) -> bool {

@@ -10,27 +10,32 @@ mod cut;
 pub mod data_dir;
 mod epochs;
 mod error;
+mod extent;
 pub mod folder;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
 pub mod index;
+mod listing;
 mod log;
 pub mod lost;
+pub mod mend;
 pub mod numbers;
 mod open_files;
 mod producers;
+pub mod repair;
 mod scan;
 mod segment;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod sim;
 pub mod snapshot;
+mod survey;
 mod tail;
 pub mod transactions;
+mod walk;
 
 pub use data_dir::DataDir;
-#[cfg(any(test, feature = "unstable-internals"))]
-pub use error::Damage;
-pub use error::{AppendError, CopyError, LogError, ReadError};
-pub use log::{Appended, Checkpoint, FileRange, Log, Lookup, PossibleRetry, TimedOffset};
+pub use error::{AppendError, CopyError, Damage, LogError, ReadError};
+pub use log::{Appended, Checkpoint, FileRange, Log, Lookup, PossibleRetry, TimedOffset, Verified};
 pub use open_files::{Descriptor, Descriptors, ReadAllowance, limit_open_files};
 pub use producers::sequence_distance;
+pub use survey::Survey;

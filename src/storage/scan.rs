@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::error::{AtPath, LogError};
+use super::error::{AtPath, Damage, LogError};
 use super::folder::{Folder, LOG, file_name};
 use crate::protocol::Offset;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
@@ -29,7 +29,7 @@ impl Located {
 
 pub(super) struct Scanner<'a, D: Disk> {
     folder: &'a Folder<D>,
-    base: Offset,
+    pub base: Offset,
     file: D::File,
     /// What is still to be walked. Its start is a batch boundary.
     pub rest: Range<u64>,
@@ -54,31 +54,52 @@ impl<'a, D: Disk> Scanner<'a, D> {
         }
     }
 
+    pub fn fault(&self, position: u64, reason: impl ToString) -> Damage {
+        Damage {
+            file: self.folder.path(&file_name(self.base, LOG)),
+            position,
+            reason: reason.to_string(),
+        }
+    }
+
     pub fn damage(&self, position: u64, reason: impl ToString) -> LogError {
-        let file = self.folder.path(&file_name(self.base, LOG));
-        LogError::damaged(file, position, reason)
+        self.fault(position, reason).into()
+    }
+
+    /// Lets the shard's other work run if its turn has come.
+    pub async fn pause(&self) {
+        self.folder.disk.yield_if_needed().await;
+    }
+
+    /// The batch at `position`, with only its framing checked.
+    pub async fn batch_at(&mut self, position: u64) -> Result<Located, LogError> {
+        if position + HEADER_BYTES as u64 > self.rest.end {
+            return Err(self.damage(position, "the file ends inside a batch header"));
+        }
+        self.pause().await;
+        let bytes = self.read(position, HEADER_BYTES).await?;
+        let header = BatchHeader::parse(&bytes).map_err(|error| self.damage(position, error))?;
+        let batch = Located { position, header };
+        match batch.end() > self.rest.end {
+            true => Err(self.damage(position, "the file ends inside a batch")),
+            false => Ok(batch),
+        }
+    }
+
+    /// Whether this segment's indexes can count the batch's offsets.
+    pub fn has_room_for(&self, header: &BatchHeader) -> bool {
+        header.base_offset >= self.base
+            && header.last_offset_delta >= 0
+            && header.base_offset - self.base <= i64::from(i32::MAX - header.last_offset_delta)
     }
 
     /// The next batch, with its framing and offsets checked but not its checksum.
     pub async fn next(&mut self) -> Result<Option<Located>, LogError> {
-        let position = self.rest.start;
         if self.rest.is_empty() {
             return Ok(None);
         }
-        if position + HEADER_BYTES as u64 > self.rest.end {
-            return Err(self.damage(position, "the file ends inside a batch header"));
-        }
-        self.folder.disk.yield_if_needed().await;
-        let bytes = self.read(position, HEADER_BYTES).await?;
-        let header = BatchHeader::parse(&bytes).map_err(|error| self.damage(position, error))?;
-        let batch = Located { position, header };
-        if batch.end() > self.rest.end {
-            return Err(self.damage(position, "the file ends inside a batch"));
-        }
-        let in_order = header.base_offset >= self.next_offset
-            && header.last_offset_delta >= 0
-            && header.base_offset - self.base <= i64::from(i32::MAX - header.last_offset_delta);
-        if !in_order {
+        let batch @ Located { position, header } = self.batch_at(self.rest.start).await?;
+        if header.base_offset < self.next_offset || !self.has_room_for(&header) {
             let reason = format!("a batch at offset {} is out of place", header.base_offset);
             return Err(self.damage(position, reason));
         }
@@ -124,7 +145,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
         })
     }
 
-    async fn read(&mut self, position: u64, length: usize) -> Result<Bytes, LogError> {
+    pub async fn read(&mut self, position: u64, length: usize) -> Result<Bytes, LogError> {
         if self.buffered_from(position) < length {
             // Reads grow while the walk is dense, and stay small while it hops over large batches.
             let buffer_end = self.buffer_at + self.buffer.len() as u64;

@@ -91,10 +91,12 @@ impl Inode {
             match change {
                 whole if rng.f64() < luck => whole.apply(&mut self.durable),
                 Change::Write(at, bytes) if rng.bool() => {
-                    for (number, sector) in bytes.chunks(SECTOR_BYTES).enumerate() {
+                    let end = at + bytes.len();
+                    for sector in (at - at % SECTOR_BYTES..end).step_by(SECTOR_BYTES) {
+                        let part = sector.max(at)..end.min(sector + SECTOR_BYTES);
                         if rng.bool() {
-                            Change::Write(at + number * SECTOR_BYTES, sector.to_vec())
-                                .apply(&mut self.durable);
+                            let written = bytes[part.start - at..part.end - at].to_vec();
+                            Change::Write(part.start, written).apply(&mut self.durable);
                         }
                     }
                 }
@@ -286,6 +288,7 @@ impl Disk for SimDisk {
     type File = SimFile;
 
     const LARGEST_PAGE_BYTES: u64 = 256;
+    const SECTOR_BYTES: u64 = SECTOR_BYTES as u64;
 
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SimFile> {
         let operation = self.begin().await?;
@@ -350,6 +353,14 @@ impl Disk for SimDisk {
         }
         let renaming = vec![(old, None), (new, Some(node.ok_or(ErrorKind::NotFound)?))];
         dir.borrow_mut().change(operation, renaming);
+        Ok(())
+    }
+
+    async fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let operation = self.begin_change().await?;
+        let ((.., node), (dir, name, _)) = (self.find(from)?, self.find(to)?);
+        let linked = vec![(name, Some(node.ok_or(ErrorKind::NotFound)?))];
+        dir.borrow_mut().change(operation, linked);
         Ok(())
     }
 

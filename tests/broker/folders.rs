@@ -112,7 +112,8 @@ fn a_folder_that_the_metadata_does_not_know_is_set_aside() {
     }
     broker.start_again();
     broker.restart();
-    assert_eq!(broker.client().end_offset("t", 0), 0);
+    let refusal = error_of(broker.client().fetch("t", 0, 0).error_code);
+    assert_eq!(refusal, Some(ErrorCode::KafkaStorageError));
     let [stray] = &folders(broker.data_dir(), "t-0.")[..] else {
         panic!("one stray")
     };

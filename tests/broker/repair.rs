@@ -1,82 +1,304 @@
-//! The steps under "Repairing damage" in docs/storage.md, followed to the letter.
+//! A single broker whose only copy is damaged or gone, and `hayase repair`.
 
-use std::fs::{self, File};
+use std::collections::BTreeMap;
+use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use hayase::protocol::ErrorCode;
+use kafka_protocol::messages::FindCoordinatorRequest;
 
 use crate::support::*;
 
 const BATCHES: usize = 8;
 
-/// The file and position in a line such as `... FILE: at position 7: ...`.
-fn place(text: &str, folder: &Path) -> Option<(PathBuf, u64)> {
-    text.lines().find_map(|line| {
-        let (file, rest) = line[line.find(folder.to_str()?)?..].split_once(".log")?;
-        let (position, _) = rest.split_once("at position ")?.1.split_once(':')?;
-        Some((format!("{file}.log").into(), position.parse().ok()?))
+pub(crate) fn flip(path: &Path, position: usize) {
+    let byte = fs::read(path).unwrap()[position];
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.write_all_at(&[byte ^ 0x40], position as u64).unwrap();
+}
+
+/// The `.log` files of a folder, oldest first.
+pub(crate) fn segments(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+    let mut logs: Vec<_> = (paths.filter(|it| it.extension() == Some("log".as_ref()))).collect();
+    logs.sort();
+    logs
+}
+
+/// Values of which three fill a segment of 1 MiB.
+pub(crate) fn large_values(count: usize) -> Vec<String> {
+    Vec::from_iter((0..count).map(|number| format!("{number:03}").repeat(100_000)))
+}
+
+fn snapshot(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(dir).unwrap().map(|it| it.unwrap().path());
+    let files = paths.flat_map(|path| match path.is_dir() {
+        true => snapshot(&path),
+        false => BTreeMap::from([(path.clone(), fs::read(path).unwrap())]),
+    });
+    files.collect()
+}
+
+/// The exit code, and all that was printed.
+fn run(args: &[&str]) -> (Option<i32>, String) {
+    let output = hayase().args(args).output().unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (output.status.code(), text)
+}
+
+/// Shows the loss, which must change nothing, and accepts it.
+pub(crate) fn repair(data_dir: &Path, more: &[&str]) -> String {
+    let args = [&["repair", "--data-dir", data_dir.to_str().unwrap()], more].concat();
+    let before = snapshot(data_dir);
+    let (code, shown) = run(&args);
+    assert_eq!(code, Some(0), "{shown}");
+    assert!(
+        snapshot(data_dir) == before && shown.contains("--execute"),
+        "{shown}"
+    );
+    let (code, done) = run(&[&args[..], &["--execute"]].concat());
+    assert_eq!(code, Some(0), "{done}");
+    let (_, again) = run(&args);
+    assert!(again.contains("no loss to accept"), "{again}");
+    shown
+}
+
+fn check(broker: &Broker) -> (Option<i32>, String) {
+    run(&[
+        "cluster",
+        "describe",
+        "--check",
+        "-b",
+        &broker.address().to_string(),
+    ])
+}
+
+fn filled(values: &[String]) -> (Broker, PathBuf) {
+    let broker = Broker::start();
+    let mut client = broker.client();
+    client.create_topic_with("t", 1, &[("segment.bytes", "1048576")]);
+    for value in values {
+        client.append("t", 0, batch(&[value]));
+    }
+    let folder = broker.data_dir().join("t-0");
+    (broker, folder)
+}
+
+fn commit(broker: &Broker, offset: i64) {
+    let find = FindCoordinatorRequest::default().with_key(text("readers"));
+    let mut client = broker.client();
+    wait_until("a coordinator", || client.call(0, &find).error_code == 0);
+    client.commit("readers", "t", 0, offset);
+}
+
+fn assert_offline(broker: &Broker) {
+    let refusal = broker.client().produce("t", 0, batch(&["refused"]));
+    assert_eq!(
+        error_of(refusal.error_code),
+        Some(ErrorCode::KafkaStorageError)
+    );
+    wait_until("the partition to have no leader", || {
+        broker.client().topic_metadata("t").partitions[0]
+            .leader_id
+            .0
+            < 0
+    });
+    let (code, text) = check(broker);
+    assert!(
+        code == Some(1) && text.contains("t-0 on broker 1"),
+        "{text}"
+    );
+}
+
+/// Starts the broker, and gives the offset of a new record.
+fn go_on(broker: &mut Broker) -> i64 {
+    broker.start_again();
+    wait_until("a healthy cluster", || check(broker).0 == Some(0));
+    wait_for("a write", || {
+        let answer = broker.client().produce("t", 0, batch(&["after"]));
+        (answer.error_code == 0).then_some(answer.base_offset)
     })
 }
 
-fn repair(broker: &mut Broker, folder: &Path) {
-    broker.stop();
-    let verify = hayase().args(["dump-log", "--verify"]).arg(folder).output();
-    let faults = String::from_utf8(verify.unwrap().stdout).unwrap();
-    let places = [faults, broker.stderr()].map(|text| place(&text, folder));
-    assert!(places[0].is_none() || places[0] == places[1], "{places:?}");
-    let (file, position) = places[1].clone().expect("the broker names no damage");
-    let log = File::options().write(true).open(file).unwrap();
-    log.set_len(position).unwrap();
-    let checkpoint = broker.data_dir().join("recovery-point-offset-checkpoint");
-    let (text, line) = (
-        fs::read_to_string(&checkpoint).unwrap(),
-        format!("\nt 0 {BATCHES}\n"),
-    );
-    assert!(text.contains(&line), "{text}");
-    fs::write(checkpoint, text.replace(&line, "\nt 0 0\n")).unwrap();
-    broker.start_again();
-}
-
-/// Flips a bit in the byte `at` of the batch with offset `damaged`, in a log that was stopped cleanly.
-fn damage_and_repair(value_bytes: usize, damaged: usize, at: usize) {
-    let mut broker = Broker::start();
-    let values = Vec::from_iter((0..BATCHES).map(|n| n.to_string().repeat(value_bytes)));
-    let mut client = broker.client();
-    client.create_topic("t", 1);
-    for value in &values {
-        client.append("t", 0, batch(&[value]));
-    }
-    broker.stop();
-    let folder = broker.data_dir().join("t-0");
-    let path = folder.join("00000000000000000000.log");
-    let bytes = fs::read(&path).unwrap();
-    let position = bytes.len() / BATCHES * damaged + at;
-    let log = File::options().write(true).open(path).unwrap();
-    log.write_all_at(&[bytes[position] ^ 0x40], position as u64)
-        .unwrap();
-
-    let case = format!("byte {at} of batch {damaged}, of {value_bytes} bytes");
-    broker.start_again();
-    let refusal = broker.client().produce("t", 0, batch(&["refused"]));
-    let refusal = error_of(refusal.error_code);
-    assert_eq!(refusal, Some(ErrorCode::KafkaStorageError), "{case}");
-    repair(&mut broker, &folder);
-    let offset = broker.client().append("t", 0, batch(&["after"]));
-    assert_eq!(offset, damaged as i64, "{case}");
-    broker.restart();
-    let expected = [&values[..damaged], &["after".to_owned()]].concat();
-    assert!(broker.client().read_values("t", 0) == expected, "{case}");
+fn assert_holds(broker: &Broker, parts: &[&[String]]) {
+    let expected = [&parts.concat()[..], &["after".to_owned()]].concat();
+    assert!(broker.client().read_values("t", 0) == expected);
 }
 
 #[test]
-fn a_repair_keeps_every_record_before_the_damage() {
+fn a_repair_gives_up_only_the_damaged_batch_and_keeps_its_bytes() {
     let (offset, length, magic, record) = (7, 10, 16, 70);
-    for at in [offset, length, magic, record] {
-        damage_and_repair(100, 0, at);
-        damage_and_repair(100, 3, at);
-        damage_and_repair(100, BATCHES - 1, at);
-        // A start scans a large segment only from its last index entry.
-        damage_and_repair(50_000, BATCHES - 1, at);
+    let values = Vec::from_iter((0..BATCHES).map(|n| n.to_string().repeat(100)));
+    let cases = [
+        (offset, 0),
+        (length, 3),
+        (magic, 7),
+        (record, 0),
+        (record, 3),
+        (record, 7),
+    ];
+    for (at, victim) in cases {
+        let (mut broker, folder) = filled(&values);
+        broker.stop();
+        let path = segments(&folder).remove(0);
+        flip(
+            &path,
+            fs::read(&path).unwrap().len() / BATCHES * victim + at,
+        );
+        let damaged = fs::read(&path).unwrap();
+        broker.start_again();
+        assert_offline(&broker);
+        broker.stop();
+
+        let shown = repair(broker.data_dir(), &[]);
+        // What the checksum does not cover can be worked out.
+        let lost = usize::from(at == record);
+        let line = format!("lost: 1 offset, {victim} to {victim}");
+        assert_eq!(shown.contains(&line), lost == 1, "{shown}");
+        assert!(snapshot(&folder).values().any(|bytes| *bytes == damaged));
+        assert_eq!(go_on(&mut broker), BATCHES as i64, "{shown}");
+        broker.kill_and_restart();
+        assert_holds(&broker, &[&values[..victim], &values[victim + lost..]]);
     }
+}
+
+#[test]
+fn a_missing_folder_stays_offline_until_it_is_back_or_its_loss_is_accepted() {
+    let values = ["a", "b", "c"].map(String::from);
+    let (mut broker, folder) = filled(&values);
+    let checkpoint = broker.data_dir().join("recovery-point-offset-checkpoint");
+    wait_until("the first checkpoint", || checkpoint.exists());
+    broker.kill();
+    let aside = broker.data_dir().join("aside");
+    fs::rename(&folder, &aside).unwrap();
+    for _ in 0..2 {
+        broker.start_again();
+        assert_offline(&broker);
+        broker.stop();
+        assert!(!folder.exists());
+    }
+    fs::rename(&aside, &folder).unwrap();
+    assert_eq!(go_on(&mut broker), 3);
+    assert_holds(&broker, &[&values]);
+
+    // Only the group knows how far the log had come.
+    commit(&broker, 4);
+    broker.stop();
+    fs::remove_dir_all(&folder).unwrap();
+    for file in ["recovery-point", "replication"] {
+        fs::remove_file(broker.data_dir().join(format!("{file}-offset-checkpoint"))).unwrap();
+    }
+    broker.start_again();
+    assert_offline(&broker);
+    broker.kill_and_restart();
+    assert_offline(&broker);
+    broker.stop();
+    assert!(repair(broker.data_dir(), &[]).contains("lost: 4 offsets, 0 to 3"));
+    assert_eq!(go_on(&mut broker), 4);
+    assert_holds(&broker, &[]);
+}
+
+#[test]
+fn lost_segments_at_either_end_take_the_only_copy_offline() {
+    let values = large_values(10);
+    for (gone, lost) in [(0..2, 0..6), (3..4, 9..10)] {
+        let (mut broker, folder) = filled(&values);
+        let last = folder.join("00000000000000000009.resume");
+        wait_until("the last roll to be on record", || last.exists());
+        commit(&broker, 10);
+        broker.kill();
+        segments(&folder)[gone]
+            .iter()
+            .for_each(|it| fs::remove_file(it).unwrap());
+        broker.start_again();
+        assert_offline(&broker);
+        broker.stop();
+        repair(broker.data_dir(), &["t-0"]);
+        assert_eq!(go_on(&mut broker), 10);
+        assert_holds(&broker, &[&values[..lost.start], &values[lost.end..]]);
+    }
+}
+
+#[test]
+fn the_scrub_finds_rot_in_the_only_copy_which_serves_all_but_that_batch() {
+    let values = large_values(10);
+    let (mut broker, folder) = filled(&values);
+    broker.stop();
+    flip(&segments(&folder)[1], 400_000);
+    broker.start_again();
+    wait_until(
+        "the check to fail",
+        || matches!(check(&broker), (Some(1), text) if text.contains("t-0 on broker 1")),
+    );
+    let mut client = broker.client();
+    for offset in 0..10 {
+        let fetched = client.fetch("t", 0, offset);
+        if offset == 4 {
+            assert_eq!(
+                error_of(fetched.error_code),
+                Some(ErrorCode::KafkaStorageError)
+            );
+        } else {
+            let records = stored_records(&fetched.records.unwrap());
+            assert!(records[0].offset == offset && records.iter().all(|it| it.offset != 4));
+        }
+    }
+    broker.stop();
+    assert!(repair(broker.data_dir(), &[]).contains("lost: 1 offset, 4 to 4"));
+    assert_eq!(go_on(&mut broker), 10);
+    assert_holds(&broker, &[&values[..4], &values[5..]]);
+}
+
+#[test]
+fn the_scrub_goes_on_after_a_restart_where_it_had_come_to() {
+    let (mut broker, folder) = filled(&large_values(30));
+    broker.set("log.scrub.bytes.per.second", 1 << 20);
+    broker.restart();
+    let cursor = broker.data_dir().join("scrub-offset-checkpoint");
+    let reached = wait_for("the scrub to note its place", || {
+        let text = fs::read_to_string(&cursor).ok()?;
+        text.trim_end().rsplit_once("t 0 ")?.1.parse::<usize>().ok()
+    });
+    broker.stop();
+    let logs = segments(&folder);
+    assert!((3..27).contains(&reached), "{reached}");
+    flip(&logs[0], 1000);
+    flip(&logs[8], 1000);
+    broker.set("log.scrub.bytes.per.second", 1 << 30);
+    broker.start_again();
+    let [earlier, later] = [0, 8].map(|at| format!("{} is damaged", logs[at].display()));
+    broker.wait_for_log(&earlier);
+    let said = broker.stderr();
+    assert!(said.find(&later).unwrap() < said.find(&earlier).unwrap());
+}
+
+#[test]
+fn rot_behind_the_recovery_point_is_not_cut_as_a_torn_tail() {
+    let values = Vec::from_iter((0..BATCHES).map(|n| n.to_string().repeat(100)));
+    let (mut broker, folder) = filled(&values);
+    broker.kill();
+    let _ = fs::remove_file(broker.data_dir().join("recovery-point-offset-checkpoint"));
+    let path = segments(&folder).remove(0);
+    flip(&path, fs::read(&path).unwrap().len() / BATCHES * 2 + 100);
+    broker.start_again();
+    assert_offline(&broker);
+    broker.stop();
+    repair(broker.data_dir(), &[]);
+    assert_eq!(go_on(&mut broker), BATCHES as i64);
+    assert_holds(&broker, &[&values[..2], &values[3..]]);
+}
+
+#[test]
+fn a_running_broker_and_an_unknown_partition_are_refused() {
+    let (mut broker, _) = filled(&[]);
+    let dir = broker.data_dir().to_str().unwrap().to_owned();
+    let (code, text) = run(&["repair", "--data-dir", &dir, "--execute"]);
+    assert!(code == Some(1) && text.contains("in use"), "{text}");
+    broker.stop();
+    let (code, text) = run(&["repair", "--data-dir", &dir, "t-1"]);
+    assert!(
+        code == Some(1) && text.contains("no replica of t-1"),
+        "{text}"
+    );
 }

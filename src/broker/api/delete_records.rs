@@ -77,7 +77,7 @@ async fn delete(partition: Rc<Partition>, offset: Offset) -> Result<Offset, Erro
         partition.wake_readers();
         if let Err(ReadError::Storage(fault)) = &deleted {
             error!("cannot delete records of {partition}: {fault}");
-            partition.notice_failure();
+            partition.notice_fault(fault);
         }
         reply.send(deleted.map_err(|error| error.code()));
         partition.free_deleted_records(&Shard::current());

@@ -9,9 +9,11 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 
 use super::Context;
+use crate::protocol::DAMAGED_REPLICAS_TAG;
 use crate::runtime;
 use crate::security::acl::Operation;
 
+const FIRST_FLEXIBLE_VERSION: i16 = 2;
 const FIRST_VERSION_WITH_ERROR_CODE: i16 = 3;
 const UNKNOWN_BYTES: i64 = -1;
 
@@ -64,11 +66,21 @@ pub(super) async fn handle(
             .with_partitions(partitions.collect())
     });
 
+    let damaged = cx.shard.call_all(|shard| async move {
+        let partitions = shard.partitions().into_iter();
+        let damaged = partitions.filter(|partition| partition.is_impaired());
+        damaged.map(|it| format!("{it}\n")).collect::<String>()
+    });
+    let damaged = damaged.await.concat();
+
     let dir = &cx.shard.node.data_dir;
     let dir = std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
-    let result = DescribeLogDirsResult::default()
+    let mut result = DescribeLogDirsResult::default()
         .with_log_dir(dir.display().to_string().into())
         .with_topics(topics.collect());
+    if !damaged.is_empty() && cx.version >= FIRST_FLEXIBLE_VERSION {
+        (result.unknown_tagged_fields).insert(DAMAGED_REPLICAS_TAG, damaged.into());
+    }
     let space = runtime::unblock(move || runtime::disk_space(&dir))
         .await
         .ok();

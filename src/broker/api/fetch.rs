@@ -8,7 +8,7 @@ use kafka_protocol::messages::fetch_response::{
 };
 use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse};
 
-use super::{Context, code_for_old_client, redirect};
+use super::{Context, code_for_old_client, peer_read, redirect};
 use crate::broker::LogRange;
 use crate::broker::connection::Connection;
 use crate::broker::fetch::{Limits, Mismatch, Outcome, READ_COMMITTED, Readers, follower_of};
@@ -30,6 +30,10 @@ pub(super) async fn answer(
 ) -> Result<(), FrameError> {
     let began = Instant::now();
     let (request, mut charge) = connection.decode::<FetchRequest>(&header)?;
+    if peer_read::is_meant(cx, &request) {
+        let (response, ranges) = Box::pin(peer_read::read(cx, &request)).await;
+        return send(cx, connection, header.correlation_id, &response, ranges);
+    }
     // A follower reads what is not committed, and its fetches commit.
     let chosen = match follower_of(&request) {
         Some(_) if *cx.listener != *cx.shard.config().inter_broker_listener() => {
@@ -85,13 +89,22 @@ pub(super) async fn answer(
         (*readers, response.session_id) = (Readers::default(), 0);
     }
     (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
+    send(cx, connection, id, &response, ranges)
+}
+
+fn send(
+    cx: &Context,
+    connection: &Connection,
+    id: i32,
+    response: &FetchResponse,
+    ranges: Vec<Option<LogRange>>,
+) -> Result<(), FrameError> {
     let output = &mut *connection.output.borrow_mut();
     let lengths = ranges
         .iter()
         .map(|range| range.as_ref().map_or(0, |range| range.length));
 
-    let holes =
-        frame::encode_fetch_response(&mut output.bytes, id, cx.version, &response, lengths)?;
+    let holes = frame::encode_fetch_response(&mut output.bytes, id, cx.version, response, lengths)?;
     output
         .ranges
         .extend(holes.into_iter().zip(ranges.into_iter().flatten()));

@@ -47,6 +47,7 @@ mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
 mod offset_for_leader_epoch;
+mod peer_read;
 mod produce;
 mod reachable;
 mod redirect;

@@ -179,8 +179,8 @@ impl<M: Machine> Host<M> {
                 }
                 Err(error) => {
                     error!("cannot load the coordinator of {}: {error}", self.partition);
-                    if error.is_damage() {
-                        self.partition.notice_damage();
+                    if let Some(fault) = error.in_log() {
+                        self.partition.notice_fault(fault);
                     }
                     self.enter(Phase::Unavailable);
                     self.end_of(&term).or(runtime::sleep(pause)).await;

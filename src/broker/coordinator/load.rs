@@ -7,11 +7,11 @@ use std::error::Error;
 
 use super::Machine;
 use crate::protocol::Offset;
-use crate::protocol::batch::{Batch, BatchError, Batches};
+use crate::protocol::batch::{Batch, Batches};
 use crate::runtime::{self, DiskFile, RingDisk};
-use crate::storage::{Log, LogError, ReadError};
+use crate::storage::{Log, LogError, ReadError, Verified};
 
-const READ_BYTES: usize = 1 << 20;
+const READ_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("at offset {offset}: {cause}")]
@@ -21,11 +21,12 @@ pub(super) struct LoadError {
 }
 
 impl LoadError {
-    /// Whether the fault is in this replica's bytes, so that another replica may do better.
-    pub fn is_damage(&self) -> bool {
-        let read = self.cause.downcast_ref::<ReadError>();
-        matches!(read, Some(ReadError::Storage(LogError::Damaged(_))))
-            || self.cause.is::<BatchError>()
+    /// The fault, if it is in this replica's files.
+    pub fn in_log(&self) -> Option<&LogError> {
+        match self.cause.downcast_ref()? {
+            ReadError::Storage(fault) => Some(fault),
+            ReadError::OutOfRange => None,
+        }
     }
 }
 
@@ -47,17 +48,13 @@ async fn replay(
     coordinator: &mut impl Machine,
 ) -> Result<(), Box<dyn Error>> {
     let mut scratch = Vec::new();
-    while let Some(range) = log.read(*next, log.log_end(), READ_BYTES, true).await? {
+    while let Some(Verified { range, .. }) = log.verify(*next, READ_BYTES).await? {
         let bytes = range.file.read_at(range.position, range.length).await?;
-        // Only a later batch may be cut short. This keeps damage from making the loop endless.
+        // This keeps a file that has just been cut from making the loop endless.
         Batch::parse(&bytes)?;
         for batch in Batches::new(&bytes) {
             let batch = batch?;
-            batch.verify_checksum()?;
             coordinator.replay_batch(&batch, &mut scratch)?;
-            if batch.header.last_offset() < *next {
-                return Err("the offsets go backwards".into());
-            }
             *next = batch.header.last_offset() + 1;
             runtime::yield_if_needed().await;
         }

@@ -3,18 +3,17 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tracing::error;
-
 use super::{Limits, Watcher};
 use crate::broker::LogRange;
 use crate::broker::partition::{Partition, Pulse};
 use crate::broker::shard::Shard;
 use crate::broker::throttle::Side;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
+use crate::rarely::warn_rarely;
 use crate::replication::{Fetch, Position, Reply, Standing};
 use crate::runtime::{self, RingDisk};
 use crate::storage::transactions::Aborted;
-use crate::storage::{Log, LogError, ReadAllowance, ReadError};
+use crate::storage::{Log, ReadAllowance, ReadError};
 
 /// The isolation level at which a consumer sees no further than the last stable offset.
 pub const READ_COMMITTED: i8 = 1;
@@ -171,8 +170,11 @@ async fn read(
                 let range = log.read(wanted.offset, end, max_bytes, is_first);
                 found.range = range.await.map_err(refuse)?;
             }
-            if let Some((range, _)) = found.range.as_ref().zip(follower) {
-                Side::Leader.charge(partition, is_content, range.length);
+            if let Some(range) = &found.range {
+                partition.notice_read(wanted.offset);
+                if follower.is_some() {
+                    Side::Leader.charge(partition, is_content, range.length);
+                }
             }
         }
         // A change during the read rang no bell of ours, so it has to be looked at now. After a change
@@ -241,10 +243,10 @@ fn check_follower(
 
 fn refuse(partition: &Partition, error: &ReadError) -> ErrorCode {
     if error.code() == ErrorCode::KafkaStorageError {
-        error!("cannot read {partition}: {error}");
+        warn_rarely!("cannot read {partition}: {error}");
     }
-    if let ReadError::Storage(LogError::Damaged(_)) = error {
-        partition.notice_damage();
+    if let ReadError::Storage(fault) = error {
+        partition.notice_fault(fault);
     }
     error.code()
 }

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
 use futures_lite::FutureExt;
 use tracing::info;
 
@@ -11,21 +10,17 @@ use super::{report, retain};
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
 use crate::broker::time;
-use crate::protocol::PartitionId;
 use crate::runtime;
 use crate::storage::LogError;
 
 /// So that a `log.cleaner.backoff.ms` of 0 does not spin.
 const LEAST_BACKOFF: Duration = Duration::from_millis(10);
-/// Damage does not heal, and finding it again can take a whole pass.
-const BACKOFF_AFTER_DAMAGE: Duration = Duration::from_secs(3600);
 /// A shorter pause is saved up, since it would cost more than it is worth.
 const LEAST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(86_400);
 
 pub(super) async fn run(shard: Rc<Shard>) {
     let backoff = Duration::from_millis(shard.config().log_cleaner_backoff_ms).max(LEAST_BACKOFF);
-    let mut damaged: HashMap<PartitionId, Instant> = HashMap::default();
     loop {
         let mut partitions = shard.partitions();
         partitions.retain(|partition| partition.config().cleanup_policy.compact);
@@ -33,14 +28,9 @@ pub(super) async fn run(shard: Rc<Shard>) {
             shard.view_changed.notified().await;
             continue;
         }
-        damaged.retain(|_, found| found.elapsed() < BACKOFF_AFTER_DAMAGE);
-        partitions.retain(|partition| !damaged.contains_key(&partition.id));
-        let mut fail = |partition: &Partition, fault: LogError| {
-            if let LogError::Damaged(_) = fault {
-                damaged.insert(partition.id, Instant::now());
-            }
-            report(partition, "compact", &fault);
-        };
+        // Finding the damage again could take a whole pass.
+        partitions.retain(|partition| !partition.is_impaired());
+        let fail = |partition: &Partition, fault| report(partition, "compact", &fault);
 
         let mut due = Vec::new();
         for partition in partitions {

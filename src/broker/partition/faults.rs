@@ -1,100 +1,44 @@
-//! What a replica does when its log may lack records that it has acknowledged.
+//! What a replica does when its log will not open, or is gone.
 //!
-//! It has the controller take it out of the ISR before it leads or fetches again. A damaged log is set
-//! aside, and fetched anew, only once another replica leads, or an unclean election has chosen it.
+//! It has the controller take it out of the ISR before it leads or fetches again. It then fills its
+//! holes from its peers. Failing that, its log is set aside and fetched anew once another replica
+//! leads. It never reports an empty log in the place of one that it has lost, so without a whole copy
+//! the partition has no leader until an operator accepts the loss.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use tracing::{error, warn};
+use tracing::{error, info, warn};
 
 use super::Partition;
+use super::damage::{FIRST_RETRY, LAST_RETRY};
 use crate::broker::shard::Shard;
+use crate::broker::time::stamp_ms;
+use crate::broker::watch::Event;
 use crate::broker::{folders, maintenance};
 use crate::metadata::ReplicaFailure;
-use crate::protocol::{NodeId, Offset};
-use crate::runtime;
-use crate::storage::{Checkpoint, LogError};
+use crate::protocol::{LeaderEpoch, NodeId, Offset};
+use crate::runtime::{self, RingDisk};
+use crate::storage::mend::{Mending, Obstacle};
+use crate::storage::repair::{Known, Repair};
+use crate::storage::{Log, LogError, Survey};
 
-/// The pause before a replica that the controller had to keep asks again.
+/// The pause before a step that has failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 /// The pause after a report that did not get through.
 const RESEND: Duration = Duration::from_millis(100);
-/// A fetch that waits or is cut short also asks for the same offset a few times.
-const HARMLESS_ASKS: u32 = 7;
-
-/// For each follower, the offset that it last asked for, and how often in a row.
-#[derive(Default)]
-pub(super) struct Asks(RefCell<Vec<(NodeId, Offset, u32)>>);
-
-impl Asks {
-    fn count(&self, follower: NodeId, offset: Offset) -> u32 {
-        let mut asks = self.0.borrow_mut();
-        let Some(last) = asks.iter_mut().find(|last| last.0 == follower) else {
-            asks.push((follower, offset, 1));
-            return 1;
-        };
-        let before = if last.1 == offset { last.2 } else { 0 };
-        *last = (follower, offset, before.wrapping_add(1));
-        last.2
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Loss {
     /// At most what was not synced. The log may still be the best there is.
     Tail,
-    /// Anything, by damage. What is left may still be the best there is.
+    /// Parts that may yet be mended, so a recovery is to wait for it.
+    Holes,
     Whole,
-    Folder,
 }
 
 impl Partition {
-    /// Call after an error from the log, so that a log that has failed is recovered at once.
-    pub fn notice_failure(&self) {
-        self.work.notify();
-    }
-
-    /// Call when an open log turns out to be damaged. It is served for as long as no other is whole.
-    pub fn notice_damage(&self) {
-        let shard = Shard::current();
-        if let (false, Some(partition)) = (self.is_damaged.replace(true), shard.partition(self.id))
-        {
-            runtime::spawn(async move { partition.make_way(&shard).await });
-        }
-        self.work.notify();
-    }
-
-    /// Call when a follower asks for a batch that the log has. The leader sends it unchecked, so one
-    /// that is asked for again and again is checked now, ever more rarely.
-    pub(super) fn notice_ask(&self, follower: NodeId, offset: Offset) {
-        let count = self.asks.count(follower, offset);
-        if count <= HARMLESS_ASKS || !count.is_power_of_two() || self.is_damaged.get() {
-            return;
-        }
-        if let (Ok(log), Some(partition)) = (self.log(), Shard::current().partition(self.id)) {
-            runtime::spawn(async move {
-                if let Err(error @ LogError::Damaged(_)) = log.verify_batch(offset).await {
-                    error!("node {follower} cannot copy {partition}: {error}");
-                    partition.notice_damage();
-                }
-            });
-        }
-    }
-
-    async fn make_way(&self, shard: &Shard) {
-        while self.is_damaged.get() && !self.is_stopped() {
-            if self.is_trusted() && self.has_whole_peer() {
-                self.confess(shard, Loss::Whole).await;
-                runtime::sleep(RETRY).await;
-            } else {
-                self.changed.notified().await;
-            }
-        }
-    }
-
     /// Call when the log's start has moved.
     pub fn free_deleted_records(&self, shard: &Shard) {
         if let Some(partition) = shard.partition(self.id) {
@@ -107,8 +51,10 @@ impl Partition {
         self.assignment().isr.iter().any(|&node| node != self.node)
     }
 
-    pub(super) fn must_give_up_log(&self) -> bool {
-        self.is_damaged.get() && !self.is_trusted() && self.has_whole_peer()
+    fn has_trusted_peer(&self) -> bool {
+        let state = self.assignment();
+        let is_trusted_peer = |&node: &NodeId| node != self.node && state.has_standing(node);
+        state.replicas.iter().any(is_trusted_peer)
     }
 
     /// Whether every other replica is still being added, and has never caught up. Such a one must not
@@ -120,7 +66,7 @@ impl Partition {
     }
 
     /// Whether the controller counts on this replica for the committed records.
-    fn is_trusted(&self) -> bool {
+    pub(super) fn is_trusted(&self) -> bool {
         self.assignment().has_standing(self.node)
     }
 
@@ -128,16 +74,21 @@ impl Partition {
         ReplicaFailure {
             partition: self.id,
             partition_epoch: self.assignment().partition_epoch,
-            is_lost: loss != Loss::Tail,
+            is_lost: loss == Loss::Whole || loss == Loss::Holes && !self.has_trusted_peer(),
         }
     }
 
     /// Returns once the controller knows that this log is not whole and its answer has been taken
-    /// on. False if there is no other copy, or the partition is stopped first.
+    /// on. False if that would be of no use, or the partition is stopped first.
     pub(super) async fn confess(&self, shard: &Shard, loss: Loss) -> bool {
         let told = async {
             let version = loop {
-                if !self.is_replicated() || loss == Loss::Whole && self.is_only_copy() {
+                let is_useful = match loss {
+                    Loss::Tail => self.is_replicated(),
+                    // A controller of format 1 would elect a replica that is being added.
+                    _ => !(self.is_replicated() && self.is_only_copy()),
+                };
+                if !is_useful {
                     return false;
                 }
                 match shard.liaison.report_failure(self.failure(loss)).await {
@@ -156,48 +107,159 @@ impl Partition {
         told.or(stopped).await
     }
 
-    /// After [`Self::confess`], whose result is `is_known`: waits until a whole replica leads and this
-    /// one is not counted on, and then moves the folder out of the way. So it does if it is elected
-    /// in spite of what the controller knows, which only an unclean election can do. Returns early if
-    /// the partition is stopped.
-    pub(super) async fn set_damaged_log_aside(&self, shard: &Rc<Shard>, mut is_known: bool) {
-        while !self.is_stopped() {
-            let can_act = || {
-                // An only replica is elected whatever it has.
-                is_known &= !self.is_only_copy();
-                self.has_whole_peer() || self.is_trusted() && !self.is_only_copy()
-            };
-            self.changed.wait_until(can_act).or(self.stopped()).await;
-            if self.is_stopped() {
-                break;
-            } else if !self.is_trusted() || is_known && self.leads() {
-                if self.start_afresh(shard).await {
-                    return;
+    /// After [`Self::confess`], whose result is `is_known`. Returns when the log is worth opening
+    /// again, or the partition is stopped.
+    pub(super) async fn recover_log(&self, shard: &Rc<Shard>, loss: Loss, mut is_known: bool) {
+        // A controller of format 1 leaves an only replica in office, whatever it has.
+        is_known &= !self.leads();
+        let is_mendable = loss == Loss::Holes && !self.is_only_copy();
+        let survey = match is_mendable {
+            true => self.survey(shard).await,
+            false => None,
+        };
+        self.faults.set_survey(survey.clone());
+        let mut mending = survey.as_deref().and_then(Mending::of);
+        let is_mended = match &mut mending {
+            Some(mending) => self.mend_closed_log(shard, mending).await,
+            None => false,
+        };
+        if !is_mended {
+            self.replace_log(shard, mending, is_known).await;
+        }
+        self.faults.set_survey(None);
+    }
+
+    async fn survey(&self, shard: &Shard) -> Option<Rc<Survey<RingDisk>>> {
+        let survey = async {
+            let _turn = shard.mends.acquire(1).await;
+            let (checkpoint, epoch) = (self.checkpoint.get(), self.leader_epoch());
+            let survey = Survey::take(RingDisk, self.folder(shard), checkpoint, epoch).await;
+            survey
+                .inspect_err(|error| warn!("cannot mend {self}: {error}"))
+                .ok()
+        };
+        let stopped = async {
+            self.stopped().await;
+            None
+        };
+        survey.or(stopped).await.map(Rc::new)
+    }
+
+    /// Tries until it has worked, or a whole peer has shown that it will not.
+    async fn mend_closed_log(&self, shard: &Shard, mending: &mut Mending<'_, RingDisk>) -> bool {
+        let mut pause = FIRST_RETRY;
+        while !self.is_stopped() && !self.leads() {
+            let turn = shard.mends.acquire(1).await;
+            match mending
+                .mend(&mut self.peers(shard), self.config().segment_bytes)
+                .await
+            {
+                // Opening the log again would only fail again.
+                Ok(()) if self.was_just_mended.replace(true) => return false,
+                Ok(()) => {
+                    Event::Mended.count();
+                    return true;
                 }
-            } else if is_known {
-                // A recovery waits for this replica. One attempt only: a later one could undo an election.
-                drop(shard.liaison.report_failure(self.failure(Loss::Whole)));
+                Err(Obstacle::Unavailable) => {}
+                Err(obstacle) => {
+                    warn!("cannot mend {self}: {obstacle}");
+                    return false;
+                }
+            }
+            drop(turn);
+            let changed = self.changed.notified().or(self.stopped());
+            changed.or(runtime::sleep(pause)).await;
+            pause = (pause * 2).min(LAST_RETRY);
+        }
+        false
+    }
+
+    /// Waits until a whole replica leads and this one is not counted on, and then makes room for that
+    /// one's records. If this one is elected in spite of what the controller knows, which only an
+    /// unclean election can do, it goes on with what it has.
+    async fn replace_log(
+        &self,
+        shard: &Rc<Shard>,
+        mending: Option<Mending<'_, RingDisk>>,
+        mut is_known: bool,
+    ) {
+        while !self.is_stopped() {
+            let result = if is_known && self.leads() {
+                self.accept_loss(shard).await
+            } else if !self.is_trusted() && self.has_whole_peer() {
+                match mending.as_ref().filter(|it| it.lacks_only_its_tail()) {
+                    Some(mending) if !self.was_just_mended.replace(true) => {
+                        info!("{self} gives up its damaged end, and fetches that again");
+                        mending.cut_tail().await.map_err(|error| error.to_string())
+                    }
+                    _ => self.start_afresh(shard).await,
+                }
+            } else if self.is_trusted() && self.has_trusted_peer() {
+                match is_known {
+                    // One attempt only: a later one could undo an election.
+                    true => drop(shard.liaison.report_failure(self.failure(Loss::Whole))),
+                    false => is_known = self.confess(shard, Loss::Whole).await,
+                }
+                let is_released = self.changed.wait_until(|| !self.is_trusted());
+                (is_released.or(self.stopped()).or(runtime::sleep(RETRY))).await;
+                continue;
             } else {
-                is_known = self.confess(shard, Loss::Whole).await;
+                self.changed.notified().or(self.stopped()).await;
+                continue;
+            };
+            match result {
+                Ok(()) => return,
+                Err(error) => warn!("cannot replace the log of {self}: {error}"),
             }
             self.stopped().or(runtime::sleep(RETRY)).await;
         }
     }
 
-    async fn start_afresh(&self, shard: &Rc<Shard>) -> bool {
+    async fn start_afresh(&self, shard: &Rc<Shard>) -> Result<(), String> {
         // The folder goes first: without its checkpoints a damaged log could pass for a torn one.
         let moved = folders::set_aside_damaged(&shard.node.data_dir, &self.topic, self.id.index);
-        if let Err(error) = moved.await {
-            warn!("cannot set the folder {self} aside: {error}");
-            return false;
-        }
-        self.checkpoint.set(Checkpoint::default());
+        moved.await.map_err(|error| error.to_string())?;
         self.high_watermark.set(Offset(0));
-        if let Err(error) = shard.write_checkpoints().await {
-            warn!("cannot start {self} afresh: {error}");
-            return false;
+        let old = self.checkpoint.take();
+        if old.recovery_point.max(old.log_start) > Offset(0)
+            && let Err(error) = shard.write_checkpoints().await
+        {
+            self.checkpoint.set(old);
+            return Err(error.to_string());
         }
-        self.is_damaged.set(false);
-        true
+        Ok(())
+    }
+
+    /// Before the first write in a role, after a repair has given up the end of the log.
+    pub(super) async fn settle_lost_tail(&self, log: &Log<RingDisk>, epoch: Option<LeaderEpoch>) {
+        match log.settle_lost_tail(epoch, stamp_ms()).await {
+            Ok(()) => _ = self.step(|replica| replica.handle_truncated(log)),
+            Err(error) => error!("cannot go on above the offsets that {self} has lost: {error}"),
+        }
+    }
+
+    /// What `hayase repair` does.
+    async fn accept_loss(&self, shard: &Rc<Shard>) -> Result<(), String> {
+        let known = Known {
+            topic: self.id.topic,
+            is_compacted: self.config().cleanup_policy.compact,
+            leader_epoch: self.leader_epoch(),
+            checkpoint: self.checkpoint.get(),
+            given_out: self.high_watermark(),
+            least_next_offset: Offset(0),
+        };
+        let repair = async {
+            let repair = Repair::plan(RingDisk, self.folder(shard), known).await?;
+            repair.execute(stamp_ms()).await?;
+            Ok::<_, LogError>(repair)
+        };
+        let repair = repair.await.map_err(|error| error.to_string())?;
+        for lost in repair.findings().into_iter().map(|it| it.lost) {
+            if !lost.is_empty() {
+                let (first, last) = (lost.start, lost.end + -1);
+                error!("by an unclean election, {self} has lost offsets {first} to {last}");
+            }
+        }
+        Ok(())
     }
 }

@@ -54,13 +54,19 @@ impl Link {
 impl Partition {
     /// The log, if this node leads in [`Self::leader_epoch`].
     pub fn led_log(&self) -> Result<Rc<Log<RingDisk>>, ErrorCode> {
-        if !self.leads() {
-            return Err(ErrorCode::NotLeaderOrFollower);
-        }
-        let log = self.log()?;
+        let log = self.open_leader_log()?;
         match self.role_is_stale.get() {
             true => Err(ErrorCode::NotLeaderOrFollower),
             false => Ok(log),
+        }
+    }
+
+    /// A partition that has no leader because this log is offline says so.
+    fn open_leader_log(&self) -> Result<Rc<Log<RingDisk>>, ErrorCode> {
+        match self.leader() {
+            Some(leader) if leader == self.node => self.log(),
+            Some(_) => Err(ErrorCode::NotLeaderOrFollower),
+            None => self.log().and(Err(ErrorCode::NotLeaderOrFollower)),
         }
     }
 
@@ -121,12 +127,8 @@ impl Partition {
         terms: Terms,
     ) -> impl Future<Output = Result<Appended, ErrorCode>> + use<> {
         let (ack, answer) = runtime::oneshot();
-        let open = match self.leads() {
-            true => self.log().map(drop),
-            false => Err(ErrorCode::NotLeaderOrFollower),
-        };
-        match open {
-            Ok(()) => {
+        match self.open_leader_log() {
+            Ok(_) => {
                 self.queue.borrow_mut().push((batch, terms, ack));
                 self.work.notify();
             }
@@ -153,9 +155,6 @@ impl Partition {
             self.step(|replica| replica.handle_fetch(fetch, standing, &*log, steady_ms()));
         let reply = handled.unwrap_or(Err(ErrorCode::NotLeaderOrFollower))?;
         let (follower, log_start) = (fetch.follower, fetch.position.log_start);
-        if matches!(reply, Reply::Records { .. }) && fetch.position.offset < log.log_end() {
-            self.notice_ask(follower, fetch.position.offset);
-        }
         let mut links = self.links.borrow_mut();
         let is_same = |link: &Link| {
             (link.watcher, link.log_start) == (watcher, log_start)

@@ -15,6 +15,7 @@ use super::{Partition, State};
 use crate::broker::folders;
 use crate::broker::shard::Shard;
 use crate::broker::time::stamp_ms;
+use crate::broker::watch::Event;
 use crate::metadata::Topic;
 use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::replication::Replica;
@@ -30,8 +31,10 @@ pub enum Origin {
     New,
     /// Its folder was there when the broker started. With its last known high watermark.
     Stored(Checkpoint, Offset),
-    /// Its folder was not there, although the cluster counts on this replica.
+    /// Its folder was not there, and is not known to have had a record. The cluster counts on it.
     Missing,
+    /// Its folder was not there, and may have had records.
+    Lost(Checkpoint, Offset),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +63,8 @@ impl Partition {
         origin: Origin,
     ) -> Rc<Self> {
         let (checkpoint, high_watermark) = match origin {
-            Origin::Stored(checkpoint, high_watermark) => (checkpoint, high_watermark),
+            Origin::Stored(checkpoint, high_watermark)
+            | Origin::Lost(checkpoint, high_watermark) => (checkpoint, high_watermark),
             Origin::New | Origin::Missing => Default::default(),
         };
         let partition = Rc::new(Self {
@@ -83,8 +87,8 @@ impl Partition {
             timer_wanted: Signal::default(),
             timer_ms: Cell::new(i64::MAX),
             may_open: Cell::new(false),
-            is_damaged: Cell::new(false),
-            asks: Default::default(),
+            faults: Default::default(),
+            was_just_mended: Cell::new(false),
             stop: Cell::new(None),
             watchers: RefCell::default(),
             links: RefCell::default(),
@@ -129,33 +133,50 @@ impl Partition {
         self.work.wait_until(|| self.is_stopped()).await;
     }
 
-    fn folder(&self, shard: &Shard) -> PathBuf {
+    pub(super) fn folder(&self, shard: &Shard) -> PathBuf {
         shard.node.data_dir.join(self.to_string())
     }
 
     async fn run(self: Rc<Self>, shard: Rc<Shard>, origin: Origin) {
         let may_open = self.work.wait_until(|| self.may_open.get());
         may_open.or(self.stopped()).await;
-        if let Origin::Missing = origin {
-            Box::pin(self.confess(&shard, Loss::Folder)).await;
+        let mut ending = Ending::NeedsRecovery;
+        match origin {
+            Origin::Missing if self.is_replicated() => {
+                Box::pin(self.confess(&shard, Loss::Whole)).await;
+            }
+            Origin::Lost(..) => {
+                if !self.has_whole_peer() {
+                    error!(
+                        "the folder {self} is missing, and no other replica is in sync. Restore it, \
+                         or accept the loss with `hayase repair`"
+                    );
+                }
+                Box::pin(self.go_offline(&shard, Loss::Whole, &mut ending)).await;
+            }
+            Origin::New | Origin::Stored(..) | Origin::Missing => {}
         }
         let is_new = !matches!(origin, Origin::Stored(..));
         let mut pause = FIRST_RETRY;
-        let mut ending = Ending::NeedsRecovery;
         let mut has_confessed = false;
         while !self.is_stopped() {
             let loss = match in_turn(&shard, || self.open(&shard, is_new)).await {
                 Ok(log) => {
                     (pause, has_confessed) = (FIRST_RETRY, false);
+                    self.was_just_mended.set(false);
                     ending = self.serve(&shard, Rc::new(log)).await;
-                    match self.must_give_up_log() {
-                        true => Loss::Whole,
-                        false => Loss::Tail,
-                    }
+                    let is_given_up = self.must_give_up_log();
+                    self.faults.forget();
+                    if is_given_up { Loss::Whole } else { Loss::Tail }
                 }
                 Err(error @ LogError::Damaged(_)) => {
-                    error!("{self} is offline, and its files are left as they are: {error}");
-                    Loss::Whole
+                    Event::DamageFound.count();
+                    let cure = match self.is_only_copy() {
+                        true => "Restore its files, or accept the loss with `hayase repair`",
+                        false => "It will be mended from another replica",
+                    };
+                    error!("{self} is offline: {error}. {cure}");
+                    Loss::Holes
                 }
                 Err(error) => {
                     error!("cannot open {self}, and will try again: {error}");
@@ -166,22 +187,34 @@ impl Partition {
             if self.is_stopped() {
                 break;
             }
-            // At the start this comes before the broker is unfenced, so it is not elected meanwhile.
-            let is_news = !std::mem::replace(&mut has_confessed, true) || loss == Loss::Whole;
-            let is_known = is_news && Box::pin(self.confess(&shard, loss)).await;
-            self.set_state(State::Offline);
-            if loss == Loss::Whole {
-                // Nobody counts on this log, so it need not cost the others their clean shutdown.
-                if ending == Ending::NeedsRecovery && (is_known || self.is_only_copy()) {
-                    ending = Ending::Clean;
-                }
-                Box::pin(self.set_damaged_log_aside(&shard, is_known)).await;
-            } else {
-                self.stopped().or(runtime::sleep(pause)).await;
-                pause = (pause * 2).min(LAST_RETRY);
+            if loss != Loss::Tail {
+                Box::pin(self.go_offline(&shard, loss, &mut ending)).await;
+                continue;
             }
+            if !std::mem::replace(&mut has_confessed, true) {
+                Box::pin(self.confess(&shard, loss)).await;
+            }
+            self.set_state(State::Offline);
+            self.stopped().or(runtime::sleep(pause)).await;
+            pause = (pause * 2).min(LAST_RETRY);
         }
         self.set_state(State::Stopped(ending));
+    }
+
+    /// Returns when the log is worth opening again, or the partition is stopped.
+    async fn go_offline(&self, shard: &Rc<Shard>, loss: Loss, ending: &mut Ending) {
+        // At the start the controller hears of it before the broker is unfenced, so that the replica
+        // is not elected meanwhile. An only replica has no rival, and does not hold the start up.
+        if !self.is_replicated() {
+            self.set_state(State::Offline);
+        }
+        let is_known = !self.is_trusted() || self.confess(shard, loss).await;
+        self.set_state(State::Offline);
+        // Nobody counts on this log, so it need not cost the others their clean shutdown.
+        if *ending == Ending::NeedsRecovery && (is_known || self.is_only_copy()) {
+            *ending = Ending::Clean;
+        }
+        self.recover_log(shard, loss, is_known).await;
     }
 
     async fn open(&self, shard: &Rc<Shard>, is_new: bool) -> Result<Log<RingDisk>, LogError> {

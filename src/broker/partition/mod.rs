@@ -4,11 +4,13 @@
 //! effect between two writes, and from the moment that it is known nothing is served in the old role.
 //! While the log is not open, every request gets an error.
 
+mod damage;
 mod faults;
 mod following;
 mod idempotence;
 mod leading;
 mod lifecycle;
+mod peers;
 mod rejected_first_batches;
 mod transactions;
 mod writer;
@@ -24,6 +26,7 @@ use self::following::Fetched;
 use self::leading::Link;
 pub use self::leading::{Pulse, Terms};
 pub use self::lifecycle::{Ending, Origin, Stop};
+pub use self::peers::ANY_REPLICA;
 pub use self::rejected_first_batches::RejectedFirstBatches;
 pub use self::transactions::{Gate, Guard};
 use super::fetch::Watcher;
@@ -77,8 +80,9 @@ pub struct Partition {
     timer_ms: Cell<i64>,
     /// Whether the folder's name is free of its earlier owner.
     may_open: Cell<bool>,
-    is_damaged: Cell<bool>,
-    asks: faults::Asks,
+    faults: damage::Faults,
+    /// Since the log was last open.
+    was_just_mended: Cell<bool>,
     stop: Cell<Option<Stop>>,
     watchers: RefCell<HashSet<Watcher>>,
     links: RefCell<Vec<Link>>,
@@ -198,15 +202,21 @@ impl Partition {
 
     /// Brings the replica's role up to date. Only the partition's task calls it, between writes.
     async fn take_role(&self, log: &Log<RingDisk>) {
-        while self.role_is_stale.replace(false) {
+        while self.role_is_stale.get() && !log.has_failed() {
+            let epoch = self.leader_epoch();
             let begins = self.ask(|replica| replica.epoch_to_begin(&self.assignment()));
+            let has_leader = self.leader().is_some();
             if let Some(epoch) = begins.flatten() {
-                self.role_is_stale.set(true);
                 log.begin_epoch(epoch).await;
-                self.role_is_stale.set(self.leader_epoch() != epoch);
             }
+            if has_leader && log.has_lost_tail() {
+                Box::pin(self.settle_lost_tail(log, begins.flatten())).await;
+            }
+            (self.role_is_stale).set(self.leader_epoch() != epoch || log.has_failed());
         }
-        self.apply_metadata();
+        if !self.role_is_stale.get() {
+            self.apply_metadata();
+        }
     }
 
     fn ask<T>(&self, question: impl FnOnce(&Machine) -> T) -> Option<T> {

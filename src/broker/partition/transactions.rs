@@ -151,7 +151,7 @@ impl Partition {
                 flushed.map(drop).map_err(|error| {
                     if self.log().is_ok_and(|log| log.has_failed()) {
                         error!("cannot sync {self}: {error}");
-                        self.notice_failure();
+                        self.notice_fault(&error);
                     }
                     error.code()
                 })

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::lag;
 use super::stats::Counts;
 use crate::broker::shard::Shard;
-use crate::protocol::{ErrorCode, Offset, PartitionId};
+use crate::protocol::{Offset, PartitionId};
 use crate::runtime::{self, Counters, RingUse};
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub(super) struct Sample {
     pub ring: RingUse,
     pub cpu_time: Duration,
     pub replicas: Vec<Replica>,
-    /// How many of its logs are out of service for a fault.
+    /// How many of its logs are damaged, or out of service for a fault.
     pub failed_logs: usize,
     /// Of the groups that it coordinates.
     pub lags: Vec<(lag::Pair, lag::Lag)>,
@@ -33,14 +33,12 @@ pub(super) async fn take(shard: &Rc<Shard>) -> Sample {
     let lags = lag::measure(shard).await;
     let (mut replicas, mut failed_logs) = (Vec::new(), 0);
     for partition in shard.partitions() {
-        match partition.log() {
-            Ok(log) => replicas.push(Replica {
-                id: partition.id,
-                size_bytes: log.size_bytes(),
-                high_watermark: partition.high_watermark(),
-            }),
-            Err(code) => failed_logs += usize::from(code == ErrorCode::KafkaStorageError),
-        }
+        failed_logs += usize::from(partition.is_impaired());
+        replicas.extend(partition.log().map(|log| Replica {
+            id: partition.id,
+            size_bytes: log.size_bytes(),
+            high_watermark: partition.high_watermark(),
+        }));
         runtime::yield_if_needed().await;
     }
     Sample {

@@ -41,6 +41,12 @@ events! {
     IsrShrank => "hayase_isr_shrinks",
     /// Times that a partition led here gained in-sync replicas.
     IsrExpanded => "hayase_isr_expands",
+    /// Times that a log turned out to be damaged.
+    DamageFound => "hayase_log_damage_found",
+    /// Times that a damaged log was mended from other replicas.
+    Mended => "hayase_log_mends",
+    /// Passes of the scrub that have come to their end.
+    Scrubbed => "hayase_scrub_passes",
     /// Connections that got through a TLS handshake or a SASL login.
     Admitted => "hayase_handshakes",
     /// Connections that failed one, or took too long.

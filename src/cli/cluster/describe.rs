@@ -17,6 +17,17 @@ struct Description {
     leaderless: Vec<Partition>,
     /// Those that have a leader.
     under_replicated: Vec<Partition>,
+    /// Replicas whose logs are damaged, missing, or cannot be opened.
+    damaged: Vec<Replica>,
+    /// Live brokers that did not say how their logs are.
+    silent: Vec<i32>,
+}
+
+#[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Replica {
+    topic: String,
+    partition: i32,
+    broker: i32,
 }
 
 #[derive(Serialize)]
@@ -74,6 +85,20 @@ impl Description {
                 in_sync: each.in_sync,
             }));
         }
+        let (mut damaged, mut silent) = (Vec::new(), Vec::new());
+        let live = roster.brokers.iter().filter(|broker| !broker.is_fenced);
+        // Without a controller nobody is fenced, and the dead would each have to be waited for.
+        for broker in live.filter(|_| quorum.is_some()).map(|it| it.info.id) {
+            match admin.damaged_replicas(broker) {
+                Ok(replicas) => damaged.extend(replicas.into_iter().map(|each| Replica {
+                    topic: each.topic.to_string(),
+                    partition: each.partition,
+                    broker,
+                })),
+                Err(_) => silent.push(broker),
+            }
+        }
+        damaged.sort_unstable();
         let brokers = roster.brokers.into_iter().map(|broker| {
             let id = broker.info.id;
             Broker {
@@ -99,6 +124,8 @@ impl Description {
             partitions,
             leaderless,
             under_replicated,
+            damaged,
+            silent,
         })
     }
 
@@ -108,12 +135,24 @@ impl Description {
             (fenced, "fenced broker"),
             (self.leaderless.len(), "leaderless partition"),
             (self.under_replicated.len(), "under-replicated partition"),
+            (self.damaged.len(), "damaged replica"),
+            (self.silent.len(), "silent broker"),
         ];
         let counts = counts.into_iter().filter(|(count, _)| *count > 0);
         let headless = self.controller.is_none().then(|| "no controller".into());
         (headless.into_iter())
             .chain(counts.map(|(count, noun)| counted(count, noun)))
+            .chain(self.first_damaged())
             .collect()
+    }
+
+    fn first_damaged(&self) -> Option<String> {
+        let Replica {
+            topic,
+            partition,
+            broker,
+        } = self.damaged.first()?;
+        Some(format!("see {topic}-{partition} on broker {broker}"))
     }
 
     fn print(&self, out: &mut Output) -> std::io::Result<()> {
@@ -155,9 +194,38 @@ impl Description {
             out,
             "\n{partitions}: {leaderless} leaderless, {short} under-replicated"
         )?;
-        if leaderless + short == 0 {
-            return Ok(());
+        if leaderless + short > 0 {
+            self.print_troubled(out)?;
         }
+        if !self.damaged.is_empty() {
+            writeln!(
+                out,
+                "\nDamaged or offline replicas, for which the brokers' logs say why:\n"
+            )?;
+            let row = |it: &Replica| {
+                [
+                    it.topic.clone(),
+                    it.partition.to_string(),
+                    it.broker.to_string(),
+                ]
+            };
+            table(
+                out,
+                ["TOPIC", "PARTITION", "BROKER"],
+                self.damaged.iter().map(row),
+            )?;
+        }
+        if !self.silent.is_empty() {
+            writeln!(
+                out,
+                "\nNo word on the logs of these brokers: {}",
+                ids(&self.silent)
+            )?;
+        }
+        Ok(())
+    }
+
+    fn print_troubled(&self, out: &mut Output) -> std::io::Result<()> {
         writeln!(out)?;
         let troubled = self.leaderless.iter().chain(&self.under_replicated);
         let rows = troubled.map(|each| {

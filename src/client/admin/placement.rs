@@ -1,5 +1,7 @@
 //! Brokers, the metadata quorum, and moving replicas. Only the command line uses these.
 
+use std::time::{Duration, Instant};
+
 use kafka_protocol::messages::alter_partition_reassignments_request::{
     ReassignablePartition, ReassignableTopic,
 };
@@ -7,16 +9,18 @@ use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData
 use kafka_protocol::messages::describe_quorum_response::ReplicaState;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::{
-    AlterPartitionReassignmentsRequest, BrokerId, DescribeClusterRequest, DescribeQuorumRequest,
-    ElectLeadersRequest, ListPartitionReassignmentsRequest, UnregisterBrokerRequest,
+    AlterPartitionReassignmentsRequest, BrokerId, DescribeClusterRequest, DescribeLogDirsRequest,
+    DescribeQuorumRequest, ElectLeadersRequest, ListPartitionReassignmentsRequest,
+    UnregisterBrokerRequest,
 };
 
 use super::{Admin, BrokerInfo, Effect, Target, check_change, ids, only};
 use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
-use crate::protocol::ErrorCode;
+use crate::protocol::{DAMAGED_REPLICAS_TAG, ErrorCode};
 
 const BROKER_RESOURCE: i8 = 4;
+const LIVE_BROKER_PATIENCE: Duration = Duration::from_secs(5);
 const PARTITIONS_PER_REQUEST: usize = 1000;
 
 /// Every registered broker, whether or not it is live.
@@ -93,6 +97,24 @@ impl Admin {
                 voters,
             }))
         })
+    }
+
+    /// The replicas on one live broker that are damaged or offline. Only Hayase tells.
+    pub(crate) fn damaged_replicas(&mut self, id: i32) -> Result<Vec<TopicPartition>, Error> {
+        let request = DescribeLogDirsRequest::default().with_topics(Some(Vec::new()));
+        // One attempt: a broker that has died a moment ago still counts as live.
+        let deadline = Instant::now() + self.config.request_timeout.min(LIVE_BROKER_PATIENCE);
+        let link = self.route(Target::Broker(id), deadline)?;
+        let reply = self.exchange(link, Effect::Repeatable, &request, deadline)?;
+        Error::check(reply.error_code, None)?;
+        let lists = (reply.results.iter())
+            .filter_map(|directory| directory.unknown_tagged_fields.get(&DAMAGED_REPLICAS_TAG));
+        let names = lists.flat_map(|list| str::from_utf8(list).unwrap_or_default().lines());
+        let parse = |name: &str| {
+            let (topic, index) = name.rsplit_once('-')?;
+            Some(TopicPartition::new(topic, index.parse().ok()?))
+        };
+        Ok(names.filter_map(parse).collect())
     }
 
     /// The moves in progress, in order. Only the controller is sure to know the latest.

@@ -25,6 +25,7 @@ macro_rules! spoken {
 spoken! {
     ApiVersionsRequest: 0 to 0,
     SaslHandshakeRequest: 1 to 1,
+    DescribeLogDirsRequest: 1 to 4,
     SaslAuthenticateRequest: 0 to 2,
     MetadataRequest: 4 to 12,
     ProduceRequest: 3 to 8,

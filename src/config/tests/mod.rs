@@ -62,6 +62,8 @@ fn few_keys_are_not_kafkas() {
             "memory.budget.bytes",
             "max.partitions",
             "bootstrap.user",
+            "log.scrub.bytes.per.second",
+            "log.scrub.interval.ms",
             "group.max.pending.members",
             "max.groups.per.partition",
             "max.transactional.ids.per.partition",

@@ -70,7 +70,12 @@ impl Controller {
             // There is no other log to prefer. A crash may have cut these, though, and the same
             // offsets must not be written twice under one epoch.
             draft.push(record::LeadershipRenewed { node: node.0 });
-            draft.change_all(|_| {});
+            // A log that was lost may have been restored. If not, the broker says so again.
+            draft.change_all(|change| {
+                if change.old.replicas == [node] && change.old.needs_recovery() {
+                    change.start_over_with(node);
+                }
+            });
         } else {
             let logs = match same {
                 None => Logs::Gone,

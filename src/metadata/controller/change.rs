@@ -81,23 +81,8 @@ impl<'a> Change<'a> {
 
     /// `node` may have lost anything, so no recovery waits for it.
     pub fn lose_log(&mut self, node: NodeId) {
-        if !self.new.has_standing(node) {
-            return;
-        }
-        self.strip(node);
-        if self.new.needs_recovery() && self.new.last_known_elr.is_empty() {
-            // What is left of the partition is on the others. Were they not waited for, an empty
-            // log could be elected, and they would truncate theirs to match.
-            let others = self.new.replicas.iter().copied();
-            let (adding, original): (Vec<_>, Vec<_>) = others
-                .filter(|&other| other != node && self.image.broker(other).is_some())
-                .partition(|other| self.new.adding.contains(other));
-            // One that is being added may have nothing, and must not outlast damaged originals.
-            self.edit().last_known_elr = if original.is_empty() {
-                adding
-            } else {
-                original
-            };
+        if self.new.has_standing(node) {
+            self.strip(node);
         }
     }
 
@@ -173,7 +158,9 @@ impl<'a> Change<'a> {
             self.edit().leader = Some(node);
         } else if let Some(node) = first_active(&state.elr) {
             self.start_over_with(node);
-        } else if let (&[only], Some(_)) = (&state.replicas[..], first_active(&state.replicas)) {
+        } else if let (&[only], Some(_)) =
+            (&state.replicas[..], first_active(&state.last_known_elr))
+        {
             self.warn_of_loss(only, "it is the only replica, and did not stop cleanly");
             self.start_over_with(only);
         } else if state.leader.is_some() {

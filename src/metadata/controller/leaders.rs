@@ -50,9 +50,11 @@ impl Draft {
             // One of the last known ELR counts: it may have just what this log has lost.
             let is_peer = |&other: &NodeId| other != node && old.has_standing(other);
             let has_peer = old.replicas.iter().any(is_peer);
-            if failure.is_lost && old.replicas.len() > 1 {
+            // The last to have had every record is waited for, until it is mended or repaired. An
+            // only replica would be elected again at once, and is waited for in any case.
+            if failure.is_lost && (has_peer || old.replicas.len() == 1) {
                 change.lose_log(node);
-            } else if has_peer || old.leader != Some(node) {
+            } else if failure.is_lost || has_peer || old.leader != Some(node) {
                 change.lose_tail(node);
             }
             // The log may have shrunk under an unchanged broker epoch. So nothing from before may

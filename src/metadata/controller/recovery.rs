@@ -68,7 +68,7 @@ impl Recovery {
         is_live: impl Fn(NodeId) -> bool,
         now_ms: i64,
     ) -> Option<NodeId> {
-        let (members, image) = (&change.old.last_known_elr, change.image);
+        let (members, image) = (&awaited(change), change.image);
         if members.iter().any(|&node| self.log(change, node).is_none()) {
             self.heard_ms = None;
             return None;
@@ -87,6 +87,24 @@ impl Recovery {
             image.is_active(node) && floor.is_none_or(|(_, floor)| log.contains(floor))
         });
         best.map(|(node, _)| node)
+    }
+}
+
+/// The replicas that a recovery must hear. If none is known to have had every record, that is all of
+/// them: one that has lost its log reports none until an operator has accepted the loss.
+fn awaited(change: &Change<'_>) -> Vec<NodeId> {
+    let state = change.old;
+    if !state.last_known_elr.is_empty() {
+        return state.last_known_elr.clone();
+    }
+    let registered = (state.replicas.iter()).filter(|node| change.image.broker(**node).is_some());
+    let (adding, original): (Vec<_>, Vec<_>) =
+        registered.partition(|node| state.adding.contains(node));
+    // One that is being added may have nothing, and must not outlast damaged originals.
+    if original.is_empty() {
+        adding
+    } else {
+        original
     }
 }
 
@@ -121,8 +139,7 @@ impl Controller {
         })
     }
 
-    /// A recovery that loses its last candidate waits for the other replicas. If all are damaged,
-    /// they would pass that place round for ever, so then a repeated report changes nothing.
+    /// A recovery notes who has lost its log, so that an unclean election prefers the others.
     pub(super) fn report_failure(
         &mut self,
         draft: &mut Draft,
@@ -131,22 +148,9 @@ impl Controller {
         failure: &ReplicaFailure,
     ) -> Result<(), Refusal> {
         let id = failure.partition;
-        let leaderless = |image: &ClusterImage| {
-            let state = image.partition(id).map(|(_, state)| state);
-            state
-                .filter(|state| failure.is_lost && state.needs_recovery())
-                .cloned()
-        };
-        if let Some((state, recovery)) = leaderless(&draft.image).zip(self.recoveries.0.get(&id))
-            && (state.replicas.iter()).all(|&other| {
-                recovery.is_lost(&draft.image, other)
-                    || other != node && state.adding.contains(&other)
-            })
-        {
-            return Ok(());
-        }
         draft.fail_replica(node, failure)?;
-        if leaderless(&draft.image).is_some() {
+        let state = draft.image.partition(id);
+        if failure.is_lost && state.is_some_and(|(_, state)| state.needs_recovery()) {
             let recovery = self.recoveries.0.entry(id).or_default();
             recovery.lost.insert(node, broker_epoch);
         }

@@ -125,24 +125,19 @@ fn the_losers_are_waited_for_again_if_the_winner_crashes_before_they_catch_up() 
 }
 
 #[test]
-fn when_every_log_is_damaged_the_first_that_opens_again_is_elected() {
+fn when_every_log_is_damaged_the_last_that_was_whole_is_waited_for() {
     let mut cluster = Cluster::of(2);
     cluster.assign(&[1, 2]);
-    for node in [1, 2, 1] {
+    for node in [1, 2, 1, 2] {
         cluster.fail(node, true);
     }
-    let epoch = cluster.state().partition_epoch;
-    cluster.fail(2, true);
-    assert_eq!(cluster.state().partition_epoch, epoch);
     cluster.assert_standings(&[], &[], &[2]);
-
-    cluster.report(1, &[]);
-    cluster.fail(2, true);
-    cluster.assert_standings(&[], &[], &[1]);
-    cluster.report(1, &[]);
+    cluster.report(1, &[(0, 3)]);
     cluster.pass(5000);
-    cluster.report(1, &[]);
-    assert_eq!(cluster.leader(), Some(1));
+    cluster.report(1, &[(0, 3)]);
+    assert_eq!(cluster.leader(), None);
+    cluster.report(2, &[(0, 5)]);
+    assert_eq!(cluster.leader(), Some(2));
 }
 
 #[test]
@@ -156,7 +151,7 @@ fn an_unclean_election_prefers_a_replica_that_is_not_known_to_be_damaged() {
     cluster.start(2, Start::Clean);
     cluster.fail(1, true);
     cluster.fail(3, true);
-    cluster.assert_standings(&[], &[], &[1, 2]);
+    cluster.assert_standings(&[], &[], &[2]);
     cluster.elect(Election::Unclean).unwrap();
     assert_eq!(cluster.leader(), Some(2));
 }
@@ -190,12 +185,17 @@ fn an_empty_disk_is_not_elected_while_another_replica_may_have_records() {
 }
 
 #[test]
-fn an_only_replica_leads_again_under_a_new_epoch_whatever_befell_it() {
+fn an_only_replica_leads_again_under_a_new_epoch_unless_its_log_is_gone() {
     for start in [Start::Clean, Start::Unclean, Start::Wiped] {
         let mut cluster = Cluster::of(2);
         cluster.assign(&[2]);
         cluster.silence(&[2]);
+        let is_wiped = matches!(start, Start::Wiped);
         cluster.start(2, start);
+        if is_wiped {
+            assert_eq!(cluster.leader(), None);
+            cluster.report(2, &[]);
+        }
         cluster.assert_standings(&[2], &[], &[]);
         assert_eq!(cluster.state().leader_epoch, LeaderEpoch(2));
     }

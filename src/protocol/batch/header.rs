@@ -76,8 +76,26 @@ impl BatchHeader {
         {
             return Err(BatchError::Magic(magic as i8));
         }
-        let mut fields = bytes.get(..HEADER_BYTES).ok_or(BatchError::Truncated)?;
-        let header = Self {
+        let header = Self::read_fields(bytes).ok_or(BatchError::Truncated)?;
+        if header.length < Self::BLANK.length {
+            return Err(BatchError::Length(header.length));
+        }
+        Ok(header)
+    }
+
+    /// For a header that may be damaged: it gets the right format, and at least the least length.
+    pub(crate) fn parse_unchecked(bytes: &[u8]) -> Option<Self> {
+        Self::read_fields(bytes).map(|header| Self {
+            magic: MAGIC,
+            length: header.length.max(Self::BLANK.length),
+            ..header
+        })
+    }
+
+    #[inline]
+    fn read_fields(bytes: &[u8]) -> Option<Self> {
+        let mut fields = bytes.get(..HEADER_BYTES)?;
+        Some(Self {
             base_offset: Offset(fields.get_i64()),
             length: fields.get_i32(),
             leader_epoch: LeaderEpoch(fields.get_i32()),
@@ -91,11 +109,7 @@ impl BatchHeader {
             producer_epoch: fields.get_i16(),
             base_sequence: fields.get_i32(),
             record_count: fields.get_i32(),
-        };
-        if header.length < Self::BLANK.length {
-            return Err(BatchError::Length(header.length));
-        }
-        Ok(header)
+        })
     }
 
     pub fn encode(&self) -> [u8; HEADER_BYTES] {

@@ -14,6 +14,7 @@ use crate::protocol::batch::{Batch, BatchHeader};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::cleaner::{Aborts, KeyMap, Sieve, Verdict};
 use crate::storage::error::{AtPath, LogError};
+use crate::storage::extent;
 use crate::storage::folder::{Durability, file_name};
 use crate::storage::index::Indexes;
 use crate::storage::segment::Segment;
@@ -179,6 +180,7 @@ impl<D: Disk> Log<D> {
             bounds.tombstones_due_ms = sieve.tombstones_due_ms;
         })
         .await?;
+        self.record_compacted().await;
         Ok(total)
     }
 
@@ -229,10 +231,8 @@ impl<D: Disk> Log<D> {
             let (size_bytes, end) = (segment.size_bytes.get(), state.segment_with(segment.base).1);
             match groups.last_mut() {
                 _ if end > limit => break,
-                // A log start that retention has left counts only while a segment has its name.
                 Some(group)
-                    if segment.base != state.start
-                        && group.size_bytes + size_bytes <= state.config.segment_bytes.into()
+                    if group.size_bytes + size_bytes <= state.config.segment_bytes.into()
                         && end - group.offsets.start <= i32::MAX.into() =>
                 {
                     group.segments.push(segment.clone());
@@ -325,6 +325,8 @@ impl<D: Disk> Log<D> {
         group: &Group<D>,
         mut output: Output<D>,
     ) -> Result<u64, LogError> {
+        extent::forget_compacted(&self.folder).await?;
+        self.folder.sync().await.map_err(|error| self.fail(error))?;
         // Readers change over first. The new segment needs no name while its file is held.
         let segment = output.segment;
         output.indexes.note_largest();

@@ -12,6 +12,8 @@ mod caught_up;
 mod compact;
 mod copy;
 mod flush;
+mod lost_tail;
+mod mend;
 mod open;
 mod read;
 mod recover;
@@ -35,8 +37,11 @@ pub use self::append::Appended;
 use self::caught_up::CaughtUp;
 use self::flush::{Capture, Rolled};
 pub use self::open::Checkpoint;
+pub(super) use self::open::has_unfinished_work;
 pub use self::read::{FileRange, TimedOffset};
 pub use self::retries::{Lookup, PossibleRetry};
+pub(super) use self::swap::CLEANED;
+pub use self::verify::Verified;
 use super::bounds::Bounds;
 use super::epochs::{EPOCHS_FILE, Epochs};
 use super::error::LogError;
@@ -85,7 +90,10 @@ struct State<D: Disk> {
     active: Active<D>,
     seat: Option<Seat>,
     start: Offset,
+    /// What the name of the `log-start` file says.
+    recorded_start: Option<Offset>,
     end: Offset,
+    has_lost_tail: bool,
     recovery_point: Offset,
     bounds: Bounds,
     epochs: Epochs,

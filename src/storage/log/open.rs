@@ -1,7 +1,6 @@
 //! Opens a log: claims the folder, finds the point from which to recover, and mends what is derived.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,13 +14,14 @@ use crate::config::TopicConfig;
 use crate::protocol::{Offset, TopicId};
 use crate::runtime::{DirEntry, Disk, OpenMode};
 use crate::storage::bounds::Bounds;
-use crate::storage::cut::Cut;
+use crate::storage::cut::{self, Cut};
 use crate::storage::error::{AtPath, LogError};
+use crate::storage::extent::{self, Extent};
 use crate::storage::folder::{
-    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, parse_file_name,
-    read_topic_id,
+    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, read_topic_id,
 };
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::listing::Listing;
 use crate::storage::open_files::Seat;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT};
@@ -37,31 +37,7 @@ pub struct Checkpoint {
     pub log_start: Offset,
 }
 
-/// The sizes of a folder's files that are named after an offset.
-struct Listing(BTreeMap<(String, Offset), u64>);
-
 impl Listing {
-    fn new(entries: &[DirEntry]) -> Self {
-        let files = entries.iter().filter_map(|entry| {
-            let (offset, suffix) = parse_file_name(&entry.name)?;
-            Some(((suffix.to_owned(), offset), entry.size_bytes))
-        });
-        Self(files.collect())
-    }
-
-    fn of(&self, suffix: &str) -> impl DoubleEndedIterator<Item = (Offset, u64)> {
-        let all = (suffix.to_owned(), Offset(0))..=(suffix.to_owned(), Offset(i64::MAX));
-        self.0.range(all).map(|(key, size)| (key.1, *size))
-    }
-
-    fn first_base(&self) -> Offset {
-        self.of(LOG).next().map_or(Offset(0), |(base, _)| base)
-    }
-
-    fn size_bytes(&self, offset: Offset, suffix: &str) -> Option<u64> {
-        self.0.get(&(suffix.to_owned(), offset)).copied()
-    }
-
     fn has_whole_entries<E: Entry>(&self, base: Offset) -> bool {
         let size_bytes = self.size_bytes(base, E::SUFFIX);
         size_bytes.is_some_and(|size_bytes| size_bytes.is_multiple_of(E::BYTES as u64))
@@ -96,14 +72,23 @@ impl<D: Disk> Log<D> {
             // The recovery point is about to rest on this file, and a crash may have cut its sync short.
             folder.sync().await?;
         }
-        let trusted = |offset| cut.as_ref().map_or(offset, |cut| cut.trusted(offset));
+        let extent = Extent::read(&folder, &listing, &bounds, cut.as_ref(), checkpoint).await?;
+        if let Err(damage) = extent.check(&folder, &listing) {
+            // In a log of format 1 the start is known only until the shutdown's marker is gone.
+            if let (None, Some(start)) = (listing.recorded_start, extent.start) {
+                extent::record_start(&folder, None, start).await?;
+            }
+            return Err(damage);
+        }
         let resume = newest_resume(&folder, &listing, &bounds).await?;
         let resumed = resume.point;
-        // A start beyond the last cut may be from before it, and then says nothing.
-        let checkpointed = Some(checkpoint.log_start).filter(|&start| trusted(start) == start);
-        let log_start = log_start(&folder, &listing, &bounds, checkpointed.unwrap_or_default());
-        let flushed = (trusted(checkpoint.recovery_point).max(log_start))
-            .max(bounds.gaps_below.max(resumed.offset));
+        let unreached = extent::newest_resume_after(&folder, &listing, resumed.offset).await?;
+        let newest = unreached.map_or(resumed, |it| it.point);
+        if listing.of(LOG).all(|(base, _)| base < newest.segment) {
+            let file = folder.path(&file_name(newest.segment, LOG));
+            return Err(LogError::damaged(file, 0, "the file is missing"));
+        }
+        let flushed = extent.flushed.max(newest.offset);
         let segments = listing.of(LOG);
         let recovery = Recovery {
             folder: &folder,
@@ -120,7 +105,8 @@ impl<D: Disk> Log<D> {
         let mut found = recovery.run(segments.collect(), resume).await?;
 
         let first = found.closed.front().unwrap_or(&found.active.segment).base;
-        let start = log_start.max(first);
+        let start = bounds.log_start.max(first);
+        let recorded_start = extent::record_start(&folder, listing.recorded_start, first).await?;
         found.epochs.trim(start);
         let state = State {
             config,
@@ -129,7 +115,9 @@ impl<D: Disk> Log<D> {
             active: found.active,
             seat: Seat::lasting(),
             start,
+            recorded_start,
             end: found.end,
+            has_lost_tail: listing.has_lost_tail,
             recovery_point: flushed.max(first),
             bounds,
             epochs: found.epochs,
@@ -159,16 +147,32 @@ impl<D: Disk> Log<D> {
         };
         log.remove_stale_files(&listing).await?;
         log.mend_indexes(&listing).await;
+        if extent.compacted.is_none() {
+            log.record_compacted().await;
+        }
         if log.state.borrow().seat.is_none() {
             log.leave_seat().await?;
         }
         Ok(log)
     }
 
+    /// Notes which segments compaction has left, so that the loss of one does not pass for a gap.
+    pub(super) async fn record_compacted(&self) {
+        let (first_dirty, segments) = {
+            let state = self.state.borrow();
+            let first_dirty = state.bounds.first_dirty;
+            let is_clean = |at: &&Rc<Segment<D>>| state.segment_with(at.base).1 <= first_dirty;
+            let clean = state.closed.iter().take_while(is_clean);
+            let sizes = clean.map(|segment| (segment.base, segment.size_bytes.get()));
+            (first_dirty, sizes.collect())
+        };
+        extent::record_compacted(&self.folder, first_dirty, segments).await;
+    }
+
     /// Removes the indexes of segments that are gone, and snapshots that recovery would not use.
     async fn remove_stale_files(&self, listing: &Listing) -> Result<(), LogError> {
         let mut removed = false;
-        for (suffix, offset) in listing.0.keys() {
+        for (suffix, offset) in listing.sizes.keys() {
             let is_stale = {
                 let state = &mut *self.state.borrow_mut();
                 let starts_segment = state.segment_with(*offset).0.base == *offset;
@@ -258,28 +262,14 @@ async fn claim<D: Disk>(
     }
     if !has_segment {
         folder.open(&first, OpenMode::Replace).await?;
-        listing.0.insert((LOG.to_owned(), Offset(0)), 0);
+        listing.sizes.insert((LOG.to_owned(), Offset(0)), 0);
     }
     Ok((listing, Cut::last(folder, &entries).await?))
 }
 
-/// The checkpoint has no checksum, and retention would delete all below it. So it counts only where
-/// retention can have left it: at the start of a segment.
-fn log_start<D: Disk>(
-    folder: &Folder<D>,
-    listing: &Listing,
-    bounds: &Bounds,
-    checkpointed: Offset,
-) -> Offset {
-    let first = listing.first_base();
-    if checkpointed <= first.max(bounds.log_start)
-        || listing.size_bytes(checkpointed, LOG).is_some()
-    {
-        return checkpointed.max(bounds.log_start);
-    }
-    let dir = folder.dir.display();
-    warn!("ignoring the checkpointed log start {checkpointed}: nothing in {dir} bears it out");
-    bounds.log_start
+/// Whether opening the log would first complete a compaction or a truncation.
+pub fn has_unfinished_work(entries: &[DirEntry]) -> bool {
+    (entries.iter()).any(|entry| entry.name == cut::PENDING || swap::is_decided(&entry.name))
 }
 
 /// The newest `.resume` file that is whole and fits the segments and their `.txnindex` files, or the

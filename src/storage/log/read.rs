@@ -61,7 +61,7 @@ impl<D: Disk> Log<D> {
         Ok(range.filter(|range| range.length > 0))
     }
 
-    fn check_in_range(&self, offset: Offset) -> Result<(), ReadError> {
+    pub(super) fn check_in_range(&self, offset: Offset) -> Result<(), ReadError> {
         let state = self.state.borrow();
         // The active segment is retired while the log is being cut.
         if state.health == Health::Closed || state.active.segment.is_retired() {
@@ -83,6 +83,9 @@ impl<D: Disk> Log<D> {
     ) -> Option<FileRange<D::File>> {
         let end = self.known_position(below)?;
         let active = &mut self.state.borrow_mut().active;
+        if active.segment.has_holes() {
+            return None;
+        }
         let base = active.segment.base;
         let (position, length, min_length) = match active.tail.batch_with(from - base) {
             Some(first) => {
@@ -155,12 +158,10 @@ impl<D: Disk> Log<D> {
             _ => None,
         };
         let interval_bytes = self.interval_bytes();
-        let found = segment.seek(offsets.start, interval_bytes).await?;
-        let first = found.map(|(batch, _)| batch);
-        let reached = first.map_or(segment_end, |batch| batch.header.base_offset);
-        let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
-        self.check_gap(segment, position, offsets.start..reached)?;
-        let Some(first) = first else {
+        let Some((first, _)) = self
+            .seek_checked(segment, offsets.start, segment_end)
+            .await?
+        else {
             return Ok(None);
         };
         let end = match known_end {
@@ -182,6 +183,26 @@ impl<D: Disk> Log<D> {
             length: limit(first.header.size_bytes() as u64, available) as usize,
             min_length: first.header.size_bytes(),
         }))
+    }
+
+    /// [`Segment::seek`], which fails where it would pass over offsets that should be there.
+    pub(super) async fn seek_checked<'a>(
+        &self,
+        segment: &'a Rc<Segment<D>>,
+        offset: Offset,
+        segment_end: Offset,
+    ) -> Result<Option<(Located, Scanner<'a, D>)>, LogError> {
+        let found = match segment.seek(offset, self.interval_bytes()).await {
+            Err(error) if error.is_not_found() && !segment.is_retired() => {
+                return Err(segment.note_missing(segment_end).into());
+            }
+            found => found?,
+        };
+        let first = found.as_ref().map(|(batch, _)| batch);
+        let reached = first.map_or(segment_end, |batch| batch.header.base_offset);
+        let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
+        self.check_gap(segment, position, offset..reached)?;
+        Ok(found)
     }
 
     /// Offsets that no batch has are damage, unless compaction or deletion may have taken them.

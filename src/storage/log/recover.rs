@@ -20,6 +20,7 @@ use crate::storage::scan::{Located, Scanner};
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{Resume, ResumePoint};
 use crate::storage::transactions::{Part, Transactions};
+use crate::storage::walk::{Found, Rules, Walk};
 
 /// A segment up to this size is checked from its start, since one read fetches it all.
 const CHECK_WHOLE_BYTES: u64 = 256 << 10;
@@ -103,7 +104,10 @@ impl<D: Disk> Recovery<'_, D> {
                 .await
             {
                 Ok(()) => {}
-                Err(LogError::Damaged(fault)) if self.is_torn(&progress, next) => {
+                Err(LogError::Damaged(fault))
+                    if self.is_torn(&progress, next)
+                        && !self.has_rotted(&segment, &progress, &file).await? =>
+                {
                     self.cut(&segment, &file, &progress, &fault, &mut later)
                         .await?;
                 }
@@ -280,6 +284,35 @@ impl<D: Disk> Recovery<'_, D> {
     fn is_torn(&self, progress: &Progress, next: Option<Offset>) -> bool {
         let first_lost = next.map_or(progress.end, |next| next.min(progress.end));
         !self.nothing_is_torn && first_lost >= self.flushed
+    }
+
+    /// Whether the bad stretch was once whole. A write that a crash tears leaves the file short, or
+    /// leaves sectors of zeros. Other bytes, with good batches behind them, were synced and have
+    /// changed since: the recovery point lags behind the syncs.
+    async fn has_rotted(
+        &self,
+        segment: &Segment<D>,
+        progress: &Progress,
+        file: &D::File,
+    ) -> Result<bool, LogError> {
+        let rest = progress.good_bytes..segment.size_bytes.get();
+        let scanner = || Scanner::new(self.folder, segment.base, file.clone(), rest.clone());
+        // A follower writes batches with gaps before it records that they may have them.
+        let rules = Rules::loose();
+        let mut walk = Walk::new(scanner(), progress.end, &segment.size_bytes, &rules);
+        let Some(Found::Hole(hole)) = walk.next().await? else {
+            return Ok(false);
+        };
+        let (mut position, mut scanner) = (hole.bytes.start, scanner());
+        while !hole.is_open_ended && position < hole.bytes.end {
+            let end = (position + 1).next_multiple_of(D::SECTOR_BYTES);
+            let length = (end.min(hole.bytes.end) - position) as usize;
+            if (scanner.read(position, length).await?.iter()).all(|byte| *byte == 0) {
+                return Ok(false);
+            }
+            position = end;
+        }
+        Ok(!hole.is_open_ended)
     }
 
     /// Cuts durably, so that no old batch can turn up again behind a new one.

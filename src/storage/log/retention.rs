@@ -4,9 +4,11 @@ use std::rc::Rc;
 
 use super::Log;
 use crate::protocol::Offset;
+use crate::protocol::batch::HEADER_BYTES;
 use crate::runtime::Disk;
 use crate::storage::bounds::Bounds;
 use crate::storage::error::{LogError, ReadError};
+use crate::storage::extent;
 use crate::storage::folder::{LOG, file_name};
 use crate::storage::index::newest_record_ms;
 use crate::storage::segment::Segment;
@@ -184,11 +186,14 @@ impl<D: Disk> Log<D> {
         }
         // A batch that compaction has emptied still has its time.
         let first_ms = segment.first_timestamp_ms().await?;
-        Ok(if first_ms < 0 {
-            segment.written_ms.get()
-        } else {
-            first_ms
-        })
+        match first_ms {
+            0.. => Ok(first_ms),
+            // It is one batch that stands for lost offsets.
+            _ if segment.size_bytes.get() == HEADER_BYTES as u64 => {
+                self.written_before_ms(segment).await
+            }
+            _ => Ok(segment.written_ms.get()),
+        }
     }
 
     /// Dates records that cannot be read: by the batch after their segment, or else by its last write.
@@ -243,6 +248,13 @@ impl<D: Disk> Log<D> {
             settled => settled,
         };
         self.sync_rolled().await?;
+        let (recorded, first_kept) = {
+            let state = self.state.borrow();
+            (state.recorded_start, state.segment_with(offset).0.base)
+        };
+        let recorded = extent::record_start(&self.folder, recorded, first_kept).await;
+        self.state.borrow_mut().recorded_start = recorded.map_err(|error| self.fail(error))?;
+        self.folder.sync().await.map_err(|error| self.fail(error))?;
         let mut removed = 0;
         while let Some((segment, end)) = oldest() {
             self.check_writable()?;

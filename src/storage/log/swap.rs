@@ -12,7 +12,7 @@ use crate::storage::folder::{Folder, LOG, file_name, parse_file_name};
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
 use crate::storage::transactions::TXNINDEX;
 
-pub(super) const CLEANED: &str = "log.cleaned";
+pub const CLEANED: &str = "log.cleaned";
 const SWAP: &str = "swap";
 
 fn swap_name(offsets: &Range<Offset>) -> String {
@@ -41,6 +41,11 @@ async fn finish<D: Disk>(folder: &Folder<D>, offsets: Range<Offset>) -> Result<(
     let log = file_name(offsets.start, LOG);
     folder.rename(&swap_name(&offsets), &log).await?;
     folder.sync().await
+}
+
+pub(super) fn is_decided(name: &str) -> bool {
+    name.strip_suffix(SWAP)
+        .is_some_and(|rest| parse_file_name(rest).is_some())
 }
 
 /// Clears up after a compaction that a crash cut short. True if any name changed.

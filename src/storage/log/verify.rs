@@ -1,9 +1,21 @@
-//! Checks stored batches as a follower would, since reads pass them on unchecked.
+//! Checks stored batches, since fetches pass them on unchecked, and maps the holes that it finds.
 
-use super::Log;
+use std::rc::Rc;
+
+use super::{FileRange, Log};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
-use crate::storage::error::LogError;
+use crate::storage::error::{Damage, LogError, ReadError};
+use crate::storage::folder::LOG;
+use crate::storage::listing::Listing;
+use crate::storage::segment::Segment;
+use crate::storage::walk::Rules;
+
+/// Batches in a row that have been checked.
+pub struct Verified<F> {
+    pub range: FileRange<F>,
+    pub end: Offset,
+}
 
 impl<D: Disk> Log<D> {
     /// Checks that recovery found no epoch beyond the partition's `current` one, since no checksum
@@ -20,37 +32,134 @@ impl<D: Disk> Log<D> {
         Err(LogError::damaged(segment.path(), position, reason))
     }
 
-    /// Checks the first batch that ends at or after `offset`, if the log has one.
-    pub async fn verify_batch(&self, mut offset: Offset) -> Result<(), LogError> {
-        while (self.log_start()..self.log_end()).contains(&offset) {
-            let (segment, end) = self.state.borrow().segment_with(offset);
-            let has_batch = async {
-                let found = segment.seek(offset, self.interval_bytes()).await?;
-                let reached = found.as_ref().map_or(end, |it| it.0.header.base_offset);
-                let position =
-                    (found.as_ref()).map_or(segment.size_bytes.get(), |it| it.0.position);
-                self.check_gap(&segment, position, offset..reached)?;
-                let Some((batch, mut scanner)) = found else {
-                    return Ok(false);
-                };
-                scanner.verify(&batch).await?;
-                // The checksum does not cover the epoch.
-                let (found, known) = (batch.header.leader_epoch, self.epoch_at(reached));
-                match known.filter(|known| *known < found) {
-                    Some(known) => {
-                        let reason = format!("a batch has leader epoch {found}, not {known}");
-                        Err(scanner.damage(position, reason))
-                    }
-                    None => Ok(true),
-                }
-            };
-            match has_batch.await {
-                // It was cut, compacted or deleted meanwhile.
-                _ if segment.is_retired() => break,
-                Ok(false) => offset = end,
-                checked => return checked.map(drop),
+    /// Checks the first batch that ends at or after `from`, and those behind it in its segment until
+    /// they make `enough_bytes`. It stops before a bad one, and fails if that is the first.
+    pub async fn verify(
+        &self,
+        from: Offset,
+        enough_bytes: u64,
+    ) -> Result<Option<Verified<D::File>>, ReadError> {
+        let mut next = from;
+        while self.check_in_range(from).map(|()| next < self.log_end())? {
+            let (segment, end) = self.state.borrow().segment_with(next);
+            match self.verify_in(&segment, next, end, enough_bytes).await {
+                _ if segment.is_retired() => next = from,
+                Ok(None) => next = end,
+                checked => return Ok(checked?),
             }
         }
-        Ok(())
+        Ok(None)
+    }
+
+    async fn verify_in(
+        &self,
+        segment: &Rc<Segment<D>>,
+        from: Offset,
+        segment_end: Offset,
+        enough_bytes: u64,
+    ) -> Result<Option<Verified<D::File>>, LogError> {
+        let Some((first, mut scanner)) = self.seek_checked(segment, from, segment_end).await?
+        else {
+            return Ok(None);
+        };
+        let rules = self.rules();
+        let (mut next, mut good) = (Some(first), None);
+        while let Some(batch) = next {
+            let checked = scanner.verify(&batch).await.and_then(|()| {
+                let epoch = rules.check_epoch(&batch.header);
+                epoch.map_err(|reason| scanner.damage(batch.position, reason))
+            });
+            match checked {
+                Err(error) if good.is_none() => return Err(error),
+                Err(_) => break,
+                Ok(()) => good = Some(batch),
+            }
+            if batch.end() - first.position >= enough_bytes {
+                break;
+            }
+            let end = batch.header.last_offset() + 1;
+            next = scanner.next().await.ok().flatten();
+            next = next.filter(|next| rules.may_follow(end, next.header.base_offset));
+        }
+        let last = good.unwrap_or(first);
+        if last.header.last_offset() >= segment_end.max(self.segment_end(segment)) {
+            let reason = format!(
+                "a batch at offset {} is out of place",
+                last.header.base_offset
+            );
+            return Err(scanner.damage(last.position, reason));
+        }
+        let length = (last.end() - first.position) as usize;
+        let range = FileRange {
+            file: segment.file().await?,
+            position: first.position,
+            length,
+            min_length: length,
+        };
+        let end = last.header.last_offset() + 1;
+        Ok(Some(Verified { range, end }))
+    }
+
+    pub(super) fn segment_end(&self, segment: &Segment<D>) -> Offset {
+        self.state.borrow().segment_with(segment.base).1
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        let state = self.state.borrow();
+        Rules {
+            gaps_below: state.bounds.gaps_below,
+            epochs: state.epochs.clone(),
+            epochs_below: state.end,
+            ..Rules::loose()
+        }
+    }
+
+    /// Looks for segments whose files have been removed, which an open file would hide. Without its
+    /// active segment the log fails, so that it acknowledges nothing more.
+    pub async fn verify_names(&self) -> Result<(), LogError> {
+        let Ok(_turn) = self.maintenance.try_lock() else {
+            return Ok(());
+        };
+        self.check_writable()?;
+        let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
+        let listing = match self.folder.list().await {
+            Err(error) if error.is_not_found() => Listing::new(&[]),
+            listed => Listing::new(&listed?),
+        };
+        let mut outcome = Ok(());
+        for (number, segment) in segments.iter().enumerate() {
+            if listing.size_bytes(segment.base, LOG).is_none() {
+                let fault = LogError::from(segment.note_missing(self.segment_end(segment)));
+                if number + 1 == segments.len() {
+                    return Err(self.fail(fault));
+                }
+                outcome = outcome.and(Err(fault));
+            }
+        }
+        outcome
+    }
+
+    /// Goes through the whole segment in which a read has met `damage`, unless that is known. From
+    /// then on the holes in it are refused to readers, and the rest is served.
+    pub async fn examine(&self, damage: &Damage) -> Result<(), LogError> {
+        let is_named = |segment: &&Rc<Segment<D>>| segment.path() == damage.file;
+        let segment = self.state.borrow().segments().find(is_named).cloned();
+        match segment.filter(|segment| !segment.has_examined(damage.position)) {
+            Some(segment) => self.examine_segment(&segment).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn examine_segment(&self, segment: &Rc<Segment<D>>) -> Result<(), LogError> {
+        let (rules, end) = (self.rules(), || self.segment_end(segment));
+        segment.examine(self.interval_bytes(), &rules, end).await
+    }
+
+    /// Where the first known hole at or after `offset` ends.
+    pub fn end_of_hole(&self, offset: Offset) -> Option<Offset> {
+        let state = self.state.borrow();
+        let offset = offset.max(state.start);
+        let mut ends = state.segments().filter_map(|at| at.end_of_hole(offset));
+        ends.next()
     }
 }

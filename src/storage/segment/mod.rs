@@ -156,6 +156,7 @@ impl<D: Disk> Segment<D> {
         offset: Offset,
         interval_bytes: u32,
     ) -> Result<Option<(Located, Scanner<'_, D>)>, LogError> {
+        self.check_readable(offset)?;
         self.load(interval_bytes).await?;
         let was_surveyed = self.harm.borrow().is_some();
         match self.seek_by_index(offset).await {
@@ -172,7 +173,15 @@ impl<D: Disk> Segment<D> {
     ) -> Result<Option<(Located, Scanner<'_, D>)>, LogError> {
         let is_low = |entry: &OffsetEntry| self.offset_of(entry.relative_offset) <= offset;
         let entry = self.floor(|both| &mut both.offsets, is_low).await?;
-        let (mut next, mut scanner) = self.scan_at(entry).await?;
+        self.check_readable(offset)?;
+        let indexed = entry.map_or(0, |entry| entry.position.into());
+        let (mut next, mut scanner) = match self.last_hole_below(offset) {
+            Some(behind) if behind > indexed => {
+                let mut scanner = self.scan_from(behind).await?;
+                (scanner.next().await?, scanner)
+            }
+            _ => self.scan_at(entry).await?,
+        };
         while let Some(batch) = next {
             if batch.header.last_offset() >= offset {
                 return Ok(Some((batch, scanner)));

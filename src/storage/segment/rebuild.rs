@@ -1,6 +1,7 @@
 //! Rebuilds a segment's indexes from its log. If it is the log that is wrong, the segment remembers
 //! where, and indexes what can still be read.
 
+use std::cell::Ref;
 use std::rc::Rc;
 
 use tracing::{error, warn};
@@ -9,15 +10,16 @@ use super::Segment;
 use crate::protocol::Offset;
 use crate::runtime::Disk;
 use crate::storage::error::{Damage, LogError};
-use crate::storage::folder::{Durability, file_name};
-use crate::storage::index::{Entry, Indexes, OffsetEntry};
-use crate::storage::scan::Located;
+use crate::storage::folder::Durability;
+use crate::storage::index::Indexes;
+use crate::storage::walk::{Found, Hole, Rules, Walk};
 
 /// What a rebuild found wrong with the log file.
 pub(super) struct Harm {
-    first: Damage,
-    /// Where each bad stretch starts, in order.
-    positions: Vec<u64>,
+    /// In order, and at least one.
+    holes: Vec<Hole>,
+    /// Whether the log has said which offsets and epochs the segment must have.
+    is_examined: bool,
 }
 
 impl<D: Disk> Segment<D> {
@@ -43,121 +45,121 @@ impl<D: Disk> Segment<D> {
         matches!(fault, LogError::Damaged(damage) if damage.file == self.path())
     }
 
+    fn known_holes(&self) -> Ref<'_, [Hole]> {
+        Ref::map(self.harm.borrow(), |harm| {
+            harm.as_ref().map_or(&[][..], |harm| &harm.holes)
+        })
+    }
+
+    pub fn has_holes(&self) -> bool {
+        self.harm.borrow().is_some()
+    }
+
+    pub fn holes(&self) -> Vec<Hole> {
+        self.known_holes().to_vec()
+    }
+
     /// The first damage in the log file, if a rebuild has met any.
     pub fn damage(&self) -> Option<Damage> {
-        self.harm.borrow().as_ref().map(|harm| harm.first.clone())
+        self.known_holes().first().map(|hole| hole.damage.clone())
     }
 
     /// Where the first known damage after `position` starts.
     pub fn damage_after(&self, position: u64) -> Option<u64> {
-        let harm = self.harm.borrow();
-        let positions = &harm.as_ref()?.positions;
-        positions
-            .get(positions.partition_point(|at| *at <= position))
-            .copied()
+        let holes = self.known_holes();
+        let next = holes.get(holes.partition_point(|hole| hole.bytes.start <= position));
+        next.map(|hole| hole.bytes.start)
     }
 
-    /// Where the old offset index says that batches start.
-    async fn landmarks(&self) -> Result<Vec<OffsetEntry>, LogError> {
-        let stored = self
-            .folder
-            .read(&file_name(self.base, OffsetEntry::SUFFIX))
-            .await?;
-        let recent = self
-            .indexes
-            .borrow()
-            .as_ref()
-            .map(|both| both.offsets.unstored().1);
-        let parts = stored.iter().chain(&recent);
-        let entries = parts.flat_map(|bytes| bytes.chunks_exact(OffsetEntry::BYTES));
-        Ok(entries.map(OffsetEntry::parse).collect())
+    /// How many of the known holes lie wholly below `offset`.
+    fn holes_below(&self, offset: Offset) -> usize {
+        (self.known_holes()).partition_point(|hole| hole.offsets.end <= offset)
     }
 
-    /// The first of `landmarks` behind `position` that is a batch from offset `from` on.
-    async fn find_footing(
-        self: &Rc<Self>,
-        landmarks: &mut impl Iterator<Item = OffsetEntry>,
-        position: u64,
-        from: Offset,
-    ) -> Result<Option<Located>, LogError> {
-        for entry in landmarks.filter(|entry| u64::from(entry.position) > position) {
-            match self.scan_at(Some(entry)).await {
-                Ok((Some(batch), _)) if batch.header.base_offset >= from => return Ok(Some(batch)),
-                Ok(_) | Err(LogError::Damaged(_)) => {}
-                Err(error) => return Err(error),
-            }
+    pub fn end_of_hole(&self, offset: Offset) -> Option<Offset> {
+        let next = self.holes_below(offset);
+        self.known_holes().get(next).map(|hole| hole.offsets.end)
+    }
+
+    /// The position behind the last known hole below `offset`.
+    pub(super) fn last_hole_below(&self, offset: Offset) -> Option<u64> {
+        let last = self.holes_below(offset).checked_sub(1)?;
+        Some(self.known_holes()[last].bytes.end)
+    }
+
+    pub(super) fn check_readable(&self, offset: Offset) -> Result<(), LogError> {
+        match self.known_holes().get(self.holes_below(offset)) {
+            Some(hole) if hole.offsets.start <= offset => Err(hole.damage.clone().into()),
+            _ => Ok(()),
         }
-        Ok(None)
     }
 
-    /// Indexes the good batches. Behind a bad header it goes on where the old index knows a batch.
-    async fn index_log(
+    /// Whether [`Self::examine`] has found damage at this position.
+    pub fn has_examined(&self, position: u64) -> bool {
+        let starts_here = |hole: &Hole| hole.damage.position == position;
+        (self.harm.borrow().as_ref())
+            .is_some_and(|harm| harm.is_examined && harm.holes.iter().any(starts_here))
+    }
+
+    /// Takes the whole segment, which ends at `end`, for a hole.
+    pub fn note_missing(&self, end: Offset) -> Damage {
+        let damage = Damage {
+            file: self.path(),
+            position: 0,
+            reason: "the file is missing".to_owned(),
+        };
+        let hole = Hole::whole(damage.clone(), self.base..end, self.size_bytes.get());
+        self.indexes.borrow_mut().get_or_insert_default();
+        self.harm.replace(Some(Box::new(Harm {
+            holes: vec![hole],
+            is_examined: true,
+        })));
+        damage
+    }
+
+    /// A rebuild that also knows the log's rules, and where the segment ends.
+    pub async fn examine(
         self: &Rc<Self>,
         interval_bytes: u32,
-    ) -> Result<(Indexes, Option<Box<Harm>>), LogError> {
-        let (mut indexes, mut harm) = (Indexes::default(), None::<Box<Harm>>);
-        let mut note = |damage: Damage| match &mut harm {
-            Some(harm) => harm.positions.push(damage.position),
-            None => {
-                let positions = vec![damage.position];
-                harm = Some(Box::new(Harm {
-                    first: damage,
-                    positions,
-                }));
-            }
-        };
-        let mut landmarks = self.landmarks().await?.into_iter();
-        let mut scanner = self.scan_from(0).await?;
-        // No checksum covers a batch's offset, so it waits until the next batch bears it out.
-        let mut waiting: Option<(Located, u32)> = None;
-        let (mut indexed_below, mut spacing_bytes) = (self.base, interval_bytes);
-        loop {
-            // The active segment grows meanwhile.
-            scanner.rest.end = self.size_bytes.get();
-            let next = match scanner.next().await {
-                Err(LogError::Damaged(damage)) => {
-                    let position = damage.position;
-                    note(damage);
-                    let footing = self
-                        .find_footing(&mut landmarks, position, indexed_below)
-                        .await?;
-                    if let Some(batch) = footing {
-                        scanner = self.scan_from(batch.position).await?;
-                        // Only an entry of its own leads a reader past the damage.
-                        spacing_bytes = 0;
-                        continue;
-                    }
-                    None
-                }
-                next => next?,
-            };
-            if let Some((batch, spacing_bytes)) = waiting.take()
-                && next.is_none_or(|next| next.header.base_offset > batch.header.last_offset())
-            {
-                indexes.add(self.base, batch.position, &batch.header, spacing_bytes);
-                indexed_below = batch.header.last_offset() + 1;
-            }
-            let Some(batch) = next else {
-                indexes.note_largest();
-                return Ok((indexes, harm));
-            };
-            match scanner.verify(&batch).await {
-                Ok(()) => {
-                    waiting = Some((batch, std::mem::replace(&mut spacing_bytes, interval_bytes)))
-                }
-                Err(LogError::Damaged(damage)) => note(damage),
-                Err(error) => return Err(error),
-            }
-        }
+        rules: &Rules,
+        end: impl Fn() -> Offset,
+    ) -> Result<(), LogError> {
+        let _guard = self.index_files.lock().await;
+        Box::pin(self.index_log(interval_bytes, rules, || Some(end()))).await
     }
 
     pub(super) async fn rebuild_locked(
         self: &Rc<Self>,
         interval_bytes: u32,
     ) -> Result<(), LogError> {
+        (self.index_log(interval_bytes, &Rules::loose(), || None)).await
+    }
+
+    /// Indexes the good batches, and notes the holes between them.
+    async fn index_log(
+        self: &Rc<Self>,
+        interval_bytes: u32,
+        rules: &Rules,
+        end: impl Fn() -> Option<Offset>,
+    ) -> Result<(), LogError> {
         self.check_live()?;
-        let (indexes, harm) = self.index_log(interval_bytes).await?;
+        let (mut indexes, mut holes) = (Indexes::default(), Vec::new());
+        let scanner = self.scan_from(0).await?;
+        let mut walk = Walk::new(scanner, self.base, &self.size_bytes, rules);
+        while let Some(found) = walk.next().await? {
+            match found {
+                Found::Batch(at) => indexes.add(self.base, at.position, &at.header, interval_bytes),
+                Found::Hole(hole) => holes.push(hole),
+            }
+        }
+        self.check_live()?;
+        let end = end();
+        // Without the segment's end, a hole that reaches it has all later offsets.
+        walk.close(&mut holes, end.unwrap_or(Offset(i64::MAX)));
+        indexes.note_largest();
         self.indexes.replace(Some(Box::new(indexes)));
+        let is_examined = end.is_some();
+        let harm = (!holes.is_empty()).then(|| Box::new(Harm { holes, is_examined }));
         self.harm.replace(harm);
         if let Some(damage) = self.damage() {
             // The old index files stay, since they fit the log once it has been restored.

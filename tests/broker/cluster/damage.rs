@@ -35,7 +35,7 @@ fn metadata_entries(cluster: &Cluster) -> i64 {
 }
 
 #[test]
-fn with_every_log_damaged_the_metadata_rests_until_an_unclean_election_starts_afresh() {
+fn with_every_log_damaged_the_metadata_rests_until_an_unclean_election_accepts_the_loss() {
     let mut cluster = three(&[]);
     create(&cluster, &[2, 3], &[]);
     cluster.client(2).append("t", 0, batch(&["gone"]));
@@ -46,7 +46,6 @@ fn with_every_log_damaged_the_metadata_rests_until_an_unclean_election_starts_af
     // An empty replica that is being added must not be elected by itself.
     assert_eq!(reassign(&cluster, Some(&[2, 3, 1])), None);
     cluster.start_all();
-    // Each replica repeats its report every second.
     wait_until("the metadata to rest", || {
         let before = metadata_entries(&cluster);
         std::thread::sleep(std::time::Duration::from_millis(2200));
@@ -59,10 +58,11 @@ fn with_every_log_damaged_the_metadata_rests_until_an_unclean_election_starts_af
     assert_eq!(elect(&cluster, UNCLEAN), None);
     cluster.wait_for_isr("t", 0, &[2, 3]);
     let mut client = cluster.leader_client("t", 0);
-    assert_eq!(client.append("t", 0, batch(&["new"])), 0);
-    for id in [2, 3] {
-        assert_eq!(kept_aside(&cluster, id).unwrap(), b"damaged");
-    }
+    assert_eq!(client.append("t", 0, batch(&["new"])), 1);
+    assert_eq!(client.read_values("t", 0), ["new"]);
+    let folder = cluster.node(cluster.leader("t", 0)).data_dir().join("t-0");
+    let mut files = fs::read_dir(folder).unwrap().flatten();
+    assert!(files.any(|file| fs::read(file.path()).unwrap() == b"damaged"));
 }
 
 #[test]
@@ -107,21 +107,20 @@ fn a_damaged_log_does_not_cost_its_brokers_other_partitions_their_standing() {
 }
 
 #[test]
-fn a_leader_whose_batch_its_followers_refuse_finds_the_damage_and_makes_way() {
+fn a_leader_whose_batch_its_followers_refuse_finds_the_damage_and_mends_it() {
     // In a record, in the leader epoch, and in the length.
     for position in [70, 13, 10] {
-        let cluster = three(&[]);
+        let cluster = three(&[("log.scrub.bytes.per.second", "0")]);
         create(&cluster, &[2, 1], &[]);
         let mut client = cluster.client(2);
         client.append("t", 0, batch(&["a value"]));
         let file = fs::File::options().write(true).open(segment(&cluster, 2));
         file.unwrap().write_all_at(&[0x7f], position).unwrap();
-        let damaged = cluster.stored(2, "t", 0);
 
         assert_eq!(reassign(&cluster, Some(&[2, 1, 3])), None);
         cluster.wait_for_isr("t", 0, &[1, 2, 3]);
         cluster.wait_for_identical_logs("t", 0);
-        assert_eq!(kept_aside(&cluster, 2).unwrap(), damaged);
+        assert_eq!(kept_aside(&cluster, 2), None);
         let values = cluster.leader_client("t", 0).read_values("t", 0);
         assert_eq!(values, ["a value"]);
     }
@@ -137,20 +136,29 @@ fn a_recovered_log_with_an_epoch_that_never_was_is_not_elected_over_whole_ones()
     cluster.kill_all();
     let file = fs::File::options().write(true).open(segment(&cluster, 2));
     file.unwrap().write_all_at(&[4], 14).unwrap();
-    let damaged = cluster.stored(2, "t", 0);
 
     cluster.start_all();
-    cluster.node(2).wait_for_log("has leader epoch 1024");
-    wait_until("the log to be set aside", || {
-        kept_aside(&cluster, 2).is_some()
-    });
+    cluster.node(2).wait_for_log("leader epoch 1024");
     cluster.wait_for_isr("t", 0, &[1, 2, 3]);
     cluster.wait_for_identical_logs("t", 0);
-    assert_eq!(kept_aside(&cluster, 2).unwrap(), damaged);
     assert_eq!(
         cluster.leader_client("t", 0).read_values("t", 0),
         ["a", "b"]
     );
+}
+
+#[test]
+fn a_replica_that_cannot_be_mended_is_set_aside_and_copied_anew() {
+    let mut cluster = three(&[]);
+    create(&cluster, &[2, 3, 1], &[]);
+    cluster.client(2).append("t", 0, batch(&["a"]));
+    cluster.stop(2);
+    let whole = cluster.stored(2, "t", 0);
+    fs::write(segment(&cluster, 2).with_file_name("log-bounds"), "damaged").unwrap();
+    cluster.start_node(2);
+    cluster.wait_for_isr("t", 0, &[1, 2, 3]);
+    assert_eq!(kept_aside(&cluster, 2).unwrap(), whole);
+    assert_eq!(cluster.stored(2, "t", 0), whole);
 }
 
 #[test]

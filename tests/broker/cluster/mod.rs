@@ -7,6 +7,7 @@ mod damage;
 mod dev;
 mod following;
 mod hung_disk;
+mod mending;
 mod quorum;
 mod recover;
 mod replication;

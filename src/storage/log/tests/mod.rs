@@ -2,6 +2,7 @@
 
 mod appending;
 mod cleaning;
+mod damage;
 mod following;
 mod idempotence;
 mod model;

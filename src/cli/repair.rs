@@ -1,0 +1,318 @@
+//! `hayase repair`: shows what is lost from a stopped broker's logs, and on request accepts that.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Failure;
+use super::output::{Output, Stop, counted, ids, with_output};
+use crate::group::record::Record;
+use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
+use crate::plain::escaped;
+use crate::protocol::batch::Batch;
+use crate::protocol::{NodeId, Offset, TopicId};
+use crate::quorum::Recovery;
+use crate::runtime::{self, IoMode, RingDisk, ShardThread, now_ms};
+use crate::storage::folder::{FolderName, partition_name};
+use crate::storage::repair::{Finding, Known, Repair};
+use crate::storage::{Checkpoint, DataDir, LogError, Survey, checkpoint};
+
+/// A committed offset that is further beyond a log than this was never given out.
+const FURTHEST_COMMIT: i64 = 1 << 40;
+
+/// Show what is damaged or missing in a stopped broker's logs, and accept the loss
+///
+/// It reads every batch, and changes nothing without --execute. With it, all good batches stay at
+/// their offsets, each damaged segment is kept under another name, and new records go above every
+/// offset that is known to have been given out.
+#[derive(clap::Args)]
+#[command(after_help = "\
+A partition that has other replicas is repaired only if it is named, since the broker mends it from them.
+
+Examples:
+  hayase repair --data-dir hayase-data
+  hayase repair --data-dir hayase-data orders-0 --execute")]
+pub(super) struct Args {
+    /// The broker's data directory
+    #[arg(long, value_name = "DIR", default_value = "./hayase-data")]
+    data_dir: PathBuf,
+    /// The partitions to look at; by default all
+    #[arg(value_name = "TOPIC-PARTITION")]
+    partitions: Vec<String>,
+    /// Accept the loss
+    #[arg(long)]
+    execute: bool,
+    /// Give no new record of the named partitions a lower offset, as when a group has read that far
+    #[arg(long, value_name = "OFFSET", requires = "partitions")]
+    #[arg(value_parser = clap::value_parser!(i64).range(0..1 << 50))]
+    next_offset: Option<i64>,
+}
+
+/// A topic's name and a partition's index.
+type Name = (String, i32);
+
+struct Replica {
+    name: String,
+    known: Known,
+    peers: Vec<i32>,
+}
+
+struct Report {
+    findings: Vec<Finding>,
+    next_offset: Offset,
+    kept: Vec<PathBuf>,
+}
+
+pub(super) fn run(args: Args) -> Result<(), Failure> {
+    let data_dir = DataDir::open_existing(&args.data_dir).map_err(Failure::new)?;
+    let unreadable = |error| Failure::new(format!("cannot read the metadata: {error}"));
+    let image = Arc::new(Recovery::plan(&data_dir).map_err(unreadable)?.before);
+    let wanted = wanted(&args, &image, data_dir.node())?;
+    if args.execute {
+        check_owner(&data_dir.metadata_path())?;
+    }
+    let core = runtime::allowed_cores()[0];
+    let shard = ShardThread::start("repair".into(), core, IoMode::Auto).map_err(Failure::new)?;
+    let (dir, node) = (data_dir.path().to_owned(), data_dir.node());
+    let is_clean = data_dir.clean_shutdown_epoch().is_some();
+    let gather = move || async move { gather(&dir, &image, node, is_clean, wanted).await };
+    let replicas = shard.block_on(gather).map_err(Failure::new)?;
+    with_output(|out| {
+        let (mut to_accept, mut failed, count) = (0, 0, replicas.len());
+        for mut replica in replicas {
+            let known = &mut replica.known;
+            known.least_next_offset = Offset(args.next_offset.unwrap_or(0));
+            let is_ours = replica.peers.is_empty() || !args.partitions.is_empty();
+            let executes = args.execute && is_ours;
+            if executes && !replica.peers.is_empty() {
+                // Its peers must not take this log for a whole one.
+                let cleared = data_dir.clear_clean_shutdown();
+                cleared.map_err(|error| Stop::Failed(error.to_string()))?;
+            }
+            let (folder, known) = (data_dir.path().join(&replica.name), replica.known);
+            match shard.block_on(move || repair(folder, known, executes)) {
+                Ok(None) => {}
+                Ok(Some(report)) => {
+                    to_accept += usize::from(is_ours);
+                    print(out, &replica, &report, is_ours)?;
+                }
+                Err(error) => {
+                    failed += 1;
+                    writeln!(
+                        out,
+                        "{}: cannot be repaired: {}\n",
+                        replica.name,
+                        escaped(error)
+                    )?;
+                }
+            }
+            out.flush()?;
+        }
+        let (read, damaged) = (counted(count, "partition"), counted(to_accept, "partition"));
+        match (to_accept, args.execute) {
+            (0, _) => writeln!(out, "Read {read}, and found no loss to accept.")?,
+            (_, true) => writeln!(out, "Repaired {damaged}. Start the broker.")?,
+            (_, false) => writeln!(
+                out,
+                "Nothing was changed. Restore the files if you can, or add --execute to repair {damaged}."
+            )?,
+        }
+        match failed {
+            0 => Ok(()),
+            _ => Err(Stop::Failed(format!(
+                "{} failed",
+                counted(failed, "partition")
+            ))),
+        }
+    })
+}
+
+/// The broker could not write to the files that another user makes.
+fn check_owner(file: &Path) -> Result<(), Failure> {
+    let owner = |path: &Path| path.metadata().map(|it| it.uid()).map_err(Failure::new);
+    match owner(file)? {
+        uid if uid == owner(Path::new("/proc/self"))? => Ok(()),
+        uid => Err(Failure::new(format!(
+            "the data belongs to user {uid}; run this as that user, with `sudo -u '#{uid}'`"
+        ))),
+    }
+}
+
+fn wanted(args: &Args, image: &ClusterImage, node: NodeId) -> Result<Vec<Name>, Failure> {
+    let mut all = Vec::new();
+    for topic in image.topics_by_name() {
+        let here = (0..)
+            .zip(&topic.partitions)
+            .filter(|at| at.1.replicas.contains(&node));
+        all.extend(here.map(|(index, _)| (topic.name.to_string(), index)));
+    }
+    let find = |given: &String| match FolderName::parse(given.trim_end_matches('/')) {
+        FolderName::Partition { topic, index }
+            if all.binary_search(&(topic.into(), index)).is_ok() =>
+        {
+            Ok((topic.to_owned(), index))
+        }
+        _ => Err(Failure::new(format!(
+            "node {node} has no replica of {given}; name one as TOPIC-PARTITION, such as orders-0"
+        ))),
+    };
+    match args.partitions.is_empty() {
+        true => Ok(all),
+        false => args.partitions.iter().map(find).collect(),
+    }
+}
+
+/// What the metadata, the checkpoints and the groups say of each partition.
+async fn gather(
+    dir: &Path,
+    image: &ClusterImage,
+    node: NodeId,
+    clean_shutdown: bool,
+    wanted: Vec<Name>,
+) -> Result<Vec<Replica>, LogError> {
+    let mut files = Vec::new();
+    for name in checkpoint::FILES {
+        let entries = checkpoint::read(&RingDisk, &dir.join(name)).await?;
+        let entries = entries
+            .into_iter()
+            .map(|(topic, index, at)| ((topic, index), at));
+        files.push(entries.collect::<BTreeMap<Name, Offset>>());
+    }
+    let commits = commits(dir, image).await;
+    let replica = |name: Name| {
+        let topic = image.topic(&name.0)?;
+        let state = topic.partitions.get(name.1 as usize)?;
+        let offset = |file: usize| files[file].get(&name).copied().unwrap_or_default();
+        let checkpoint = Checkpoint {
+            clean_shutdown,
+            recovery_point: offset(checkpoint::RECOVERY_POINTS),
+            log_start: offset(checkpoint::LOG_STARTS),
+        };
+        let committed = commits.get(&name).into_iter().flat_map(BTreeMap::values);
+        let committed = committed.filter(|(offset, id)| {
+            id.is_none_or(|id| id == topic.id)
+                && *offset < checkpoint.recovery_point + FURTHEST_COMMIT
+        });
+        let given_out = committed.map(|(offset, _)| *offset);
+        let peers = state.replicas.iter().filter(|other| **other != node);
+        Some(Replica {
+            name: partition_name(&name.0, name.1),
+            known: Known {
+                topic: topic.id,
+                is_compacted: topic.config.cleanup_policy.compact,
+                leader_epoch: state.leader_epoch,
+                checkpoint,
+                given_out: given_out.fold(offset(checkpoint::HIGH_WATERMARKS), Offset::max),
+                least_next_offset: Offset(0),
+            },
+            peers: peers.map(|peer| peer.0).collect(),
+        })
+    };
+    Ok(wanted.into_iter().filter_map(replica).collect())
+}
+
+/// Each group's highest commit for each partition, with the topic's id if that was stored.
+type Commits = BTreeMap<Name, BTreeMap<String, (Offset, Option<TopicId>)>>;
+
+/// From what can be read of this node's part of the groups' topic.
+async fn commits(dir: &Path, image: &ClusterImage) -> Commits {
+    let (mut commits, mut scratch) = (Commits::new(), Vec::new());
+    let mut note = |batch: &Batch<'_>| {
+        let records = batch.records(&mut scratch).into_iter().flatten().flatten();
+        for record in records.filter(|_| !batch.header.is_control()) {
+            let decoded = Record::decode(record.key.unwrap_or_default(), record.value);
+            let Ok((
+                group,
+                Record::Offset {
+                    topic,
+                    partition,
+                    value,
+                },
+            )) = decoded
+            else {
+                continue;
+            };
+            let groups = commits.entry((topic.to_string(), partition)).or_default();
+            let (group, commit) = (group.to_string(), value);
+            match commit.map(|it| (Offset(it.offset), it.topic_id)) {
+                None => _ = groups.remove(&group),
+                Some(new) => {
+                    let known = groups.entry(group).or_insert(new);
+                    *known = if known.1 == new.1 {
+                        new.max(*known)
+                    } else {
+                        new
+                    };
+                }
+            }
+        }
+    };
+    let states = image
+        .topic(OFFSETS_TOPIC)
+        .map_or(&[][..], |it| &it.partitions);
+    for (index, state) in (0..).zip(states) {
+        let folder = dir.join(partition_name(OFFSETS_TOPIC, index));
+        let survey = Survey::take(RingDisk, folder, Checkpoint::default(), state.leader_epoch);
+        if let Ok(survey) = survey.await {
+            let _ = survey.for_each_batch(&mut note).await;
+        }
+    }
+    commits
+}
+
+/// `None` if nothing is wrong.
+async fn repair(folder: PathBuf, known: Known, executes: bool) -> Result<Option<Report>, LogError> {
+    let repair = Repair::plan(RingDisk, folder, known).await?;
+    if repair.is_needless() {
+        return Ok(None);
+    }
+    let kept = match executes {
+        true => repair.execute(now_ms()).await?,
+        false => Vec::new(),
+    };
+    Ok(Some(Report {
+        findings: repair.findings(),
+        next_offset: repair.next_offset,
+        kept,
+    }))
+}
+
+fn print(out: &mut Output, replica: &Replica, report: &Report, is_ours: bool) -> Result<(), Stop> {
+    writeln!(out, "{}", replica.name)?;
+    for Finding { damage, lost } in &report.findings {
+        writeln!(out, "  {}", escaped(damage))?;
+        match *lost {
+            Range { start, end } if start < end => {
+                let count = counted((end - start) as usize, "offset");
+                writeln!(out, "    lost: {count}, {start} to {}", end + -1)?;
+            }
+            _ => writeln!(out, "    no record is known to be lost")?,
+        }
+    }
+    writeln!(out, "  The next record gets offset {}.", report.next_offset)?;
+    for kept in &report.kept {
+        writeln!(
+            out,
+            "  The damaged segment is kept as {}.",
+            escaped(kept.display())
+        )?;
+    }
+    if !replica.peers.is_empty() {
+        let peers = ids(&replica.peers);
+        writeln!(
+            out,
+            "  The broker mends it by itself if one of these nodes has the records: {peers}."
+        )?;
+    }
+    if !is_ours {
+        writeln!(
+            out,
+            "  If none has, name {} to accept the loss.",
+            replica.name
+        )?;
+    }
+    Ok(writeln!(out)?)
+}

@@ -1,0 +1,171 @@
+//! Which segments a log must have, by the records that it keeps of them. Without those, a lost first
+//! segment would look like retention's work, and a lost compacted one like a gap.
+
+use std::collections::BTreeMap;
+
+use bytes::{Buf, BufMut};
+
+use super::bounds::Bounds;
+use super::cut::{Cut, Keep};
+use super::error::LogError;
+use super::folder::{Durability, Folder, LOG, file_name};
+use super::listing::Listing;
+use super::log::Checkpoint;
+use super::snapshot::{RESUME, Resume, seal, unseal};
+use crate::protocol::Offset;
+use crate::runtime::{Disk, OpenMode};
+
+/// The offset is in the name of an empty file, so that retention can move it on a full disk.
+const START_PREFIX: &str = "log-start.";
+const SEGMENTS_FILE: &str = "log-segments";
+const SEGMENTS_VERSION: i16 = 1;
+
+fn start_name(offset: Offset) -> String {
+    format!("{START_PREFIX}{:020}", offset.0)
+}
+
+pub(super) fn parse_start_name(name: &str) -> Option<Offset> {
+    let offset = Offset(name.strip_prefix(START_PREFIX)?.parse().ok()?);
+    (start_name(offset) == name).then_some(offset)
+}
+
+/// Records that the segments before `start` may be gone, and gives what is on record now. A disk that
+/// is too full for that is left with no record. The caller syncs the folder.
+pub(super) async fn record_start<D: Disk>(
+    folder: &Folder<D>,
+    recorded: Option<Offset>,
+    start: Offset,
+) -> Result<Option<Offset>, LogError> {
+    let new = start_name(start);
+    let (result, old) = match recorded.map(start_name) {
+        Some(old) if old == new => return Ok(recorded),
+        Some(old) => (folder.rename(&old, &new).await, old),
+        None => (folder.open(&new, OpenMode::Replace).await.map(drop), new),
+    };
+    match result {
+        Ok(()) => Ok(Some(start)),
+        Err(_) => folder.remove(&old).await.map(|()| None),
+    }
+}
+
+/// Records the bases and sizes of the segments below `first_dirty`. It holds for as long as
+/// `log-bounds` has that offset. A file that is lost or torn only goes unused.
+pub(super) async fn record_compacted<D: Disk>(
+    folder: &Folder<D>,
+    first_dirty: Offset,
+    segments: Vec<(Offset, u64)>,
+) {
+    let bytes = seal(SEGMENTS_VERSION, |out| {
+        out.put_i64(first_dirty.0);
+        for (base, size_bytes) in segments {
+            out.put_i64(base.0);
+            out.put_u64(size_bytes);
+        }
+    });
+    let _ = folder.write(SEGMENTS_FILE, bytes, Durability::Cached).await;
+}
+
+/// Must come, with a sync of the folder, before any of those segments changes.
+pub(super) async fn forget_compacted<D: Disk>(folder: &Folder<D>) -> Result<(), LogError> {
+    folder.remove(SEGMENTS_FILE).await
+}
+
+async fn read_compacted<D: Disk>(
+    folder: &Folder<D>,
+    first_dirty: Offset,
+) -> Result<Option<BTreeMap<Offset, u64>>, LogError> {
+    if first_dirty.0 == 0 {
+        return Ok(Some(BTreeMap::new()));
+    }
+    let bytes = folder.read(SEGMENTS_FILE).await?.unwrap_or_default();
+    let mut body = unseal(SEGMENTS_VERSION, &bytes).unwrap_or_default();
+    if body.try_get_i64() != Ok(first_dirty.0) {
+        return Ok(None);
+    }
+    let entry = |mut entry: &[u8]| (Offset(entry.get_i64()), entry.get_u64());
+    Ok(Some(body.chunks_exact(16).map(entry).collect()))
+}
+
+/// The newest `.resume` file beyond `offset` that is whole, whether or not the log still reaches it.
+pub(super) async fn newest_resume_after<D: Disk>(
+    folder: &Folder<D>,
+    listing: &Listing,
+    offset: Offset,
+) -> Result<Option<Resume>, LogError> {
+    for (at, _) in listing.of(RESUME).rev().take_while(|(at, _)| *at > offset) {
+        let bytes = folder.read(&file_name(at, RESUME)).await?;
+        let parsed = Resume::parse(&bytes.unwrap_or_default());
+        if let Some(resume) = parsed.ok().filter(|resume| resume.point.offset == at) {
+            return Ok(Some(resume));
+        }
+    }
+    Ok(None)
+}
+
+pub(super) struct Extent {
+    /// The first segment starts here or earlier. `None` for a log of format 1 after a crash.
+    pub start: Option<Offset>,
+    /// All below this offset was durable once. A `.resume` file may know of more.
+    pub flushed: Offset,
+    /// The sizes of the compacted segments, by base. `None` if there is no record of them.
+    pub compacted: Option<BTreeMap<Offset, u64>>,
+}
+
+impl Extent {
+    pub async fn read<D: Disk>(
+        folder: &Folder<D>,
+        listing: &Listing,
+        bounds: &Bounds,
+        cut: Option<&Cut>,
+        checkpoint: Checkpoint,
+    ) -> Result<Self, LogError> {
+        let trusted = |offset| cut.map_or(offset, |cut| cut.trusted(offset));
+        let restarted = cut.filter(|cut| cut.keep == Keep::Nothing);
+        // The checkpoint has no checksum. It can excuse a missing segment, but never moves the start.
+        let checkpointed = Some(checkpoint.log_start).filter(|&start| trusted(start) == start);
+        let is_exact = checkpoint.clean_shutdown && checkpoint.recovery_point.0 > 0;
+        let first_kept = (listing.recorded_start.max(restarted.map(|cut| cut.end)))
+            .max(checkpointed)
+            .unwrap_or_default();
+        let is_known = listing.recorded_start.is_some() || is_exact;
+        let mut compacted = read_compacted(folder, bounds.first_dirty).await?;
+        if let Some(compacted) = &mut compacted {
+            let kept_from = if is_known {
+                first_kept
+            } else {
+                Offset(i64::MAX)
+            };
+            *compacted = compacted.split_off(&kept_from.min(listing.first_base()));
+        }
+        Ok(Self {
+            start: is_known.then(|| first_kept.max(bounds.log_start)),
+            flushed: (trusted(checkpoint.recovery_point).max(bounds.log_start))
+                .max(bounds.gaps_below),
+            compacted,
+        })
+    }
+
+    /// Fails if a segment that is on record is missing, or has another size.
+    pub fn check<D: Disk>(&self, folder: &Folder<D>, listing: &Listing) -> Result<(), LogError> {
+        let damaged = |base, position, reason: String| {
+            let file = folder.path(&file_name(base, LOG));
+            Err(LogError::damaged(file, position, reason))
+        };
+        let first = listing.first_base();
+        if let Some(start) = self.start.filter(|start| *start < first) {
+            let reason = format!("the log should start at offset {start}, and starts at {first}");
+            return damaged(start, 0, reason);
+        }
+        for (&base, &recorded) in self.compacted.iter().flatten() {
+            match listing.size_bytes(base, LOG) {
+                Some(found) if found == recorded => {}
+                Some(found) => {
+                    let reason = format!("it has {found} bytes, and compaction left {recorded}");
+                    return damaged(base, found.min(recorded), reason);
+                }
+                None => return damaged(base, 0, "the file is missing".to_owned()),
+            }
+        }
+        Ok(())
+    }
+}

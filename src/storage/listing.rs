@@ -1,0 +1,44 @@
+//! The files that a partition's folder holds.
+
+use std::collections::BTreeMap;
+
+use super::folder::{LOG, parse_file_name};
+use super::{extent, lost};
+use crate::protocol::Offset;
+use crate::runtime::DirEntry;
+
+pub(super) struct Listing {
+    /// The sizes of the files that are named after an offset, by suffix and offset.
+    pub sizes: BTreeMap<(String, Offset), u64>,
+    /// The offset in the name of the `log-start` file.
+    pub recorded_start: Option<Offset>,
+    pub has_lost_tail: bool,
+}
+
+impl Listing {
+    pub fn new(entries: &[DirEntry]) -> Self {
+        let sizes = entries.iter().filter_map(|entry| {
+            let (offset, suffix) = parse_file_name(&entry.name)?;
+            Some(((suffix.to_owned(), offset), entry.size_bytes))
+        });
+        let names = || entries.iter().map(|entry| entry.name.as_str());
+        Self {
+            sizes: sizes.collect(),
+            recorded_start: names().filter_map(extent::parse_start_name).max(),
+            has_lost_tail: names().any(|name| name == lost::TAIL_FILE),
+        }
+    }
+
+    pub fn of(&self, suffix: &str) -> impl DoubleEndedIterator<Item = (Offset, u64)> + use<'_> {
+        let all = (suffix.to_owned(), Offset(0))..=(suffix.to_owned(), Offset(i64::MAX));
+        self.sizes.range(all).map(|(key, size)| (key.1, *size))
+    }
+
+    pub fn first_base(&self) -> Offset {
+        self.of(LOG).next().map_or(Offset(0), |(base, _)| base)
+    }
+
+    pub fn size_bytes(&self, offset: Offset, suffix: &str) -> Option<u64> {
+        self.sizes.get(&(suffix.to_owned(), offset)).copied()
+    }
+}

@@ -1,0 +1,50 @@
+//! Takes up the offsets that a repair has found to be lost from the log's end.
+
+use super::Log;
+use crate::protocol::LeaderEpoch;
+use crate::protocol::batch::Batches;
+use crate::runtime::Disk;
+use crate::storage::error::{CopyError, LogError};
+use crate::storage::lost::{self, TAIL_FILE};
+
+impl<D: Disk> Log<D> {
+    pub fn has_lost_tail(&self) -> bool {
+        self.state.borrow().has_lost_tail
+    }
+
+    /// As the leader of `epoch`, appends and syncs the batches that stand for those offsets. A follower
+    /// gives `None`, and has them from its leader. After an error the log has failed.
+    pub async fn settle_lost_tail(
+        &self,
+        epoch: Option<LeaderEpoch>,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
+        let settle = async {
+            if let Some(epoch) = epoch {
+                self.append_lost_tail(epoch, now_ms).await?;
+            }
+            self.folder.remove(TAIL_FILE).await?;
+            self.folder.sync().await
+        };
+        settle.await.map_err(|error| self.fail(error))?;
+        self.state.borrow_mut().has_lost_tail = false;
+        Ok(())
+    }
+
+    async fn append_lost_tail(&self, epoch: LeaderEpoch, now_ms: i64) -> Result<(), LogError> {
+        let tail = lost::read_tail(&self.folder).await?;
+        for batch in Batches::new(&tail).flatten() {
+            let offset = batch.header.base_offset;
+            // A crash may have come after the first few.
+            if offset >= self.log_end() {
+                let (_, bytes) = lost::stamp(batch.bytes(), offset, epoch);
+                let appended = self.append_fetched(bytes, epoch, now_ms).await;
+                appended.map_err(|error| match error {
+                    CopyError::Storage(error) => error,
+                    refusal => LogError::damaged(self.folder.path(TAIL_FILE), 0, refusal),
+                })?;
+            }
+        }
+        self.flush().await.map(drop)
+    }
+}

@@ -1,0 +1,92 @@
+//! Fills the known holes of an open log from its peers. Reads and appends go on meanwhile.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use super::Log;
+use crate::runtime::Disk;
+use crate::storage::error::LogError;
+use crate::storage::folder::LOG;
+use crate::storage::listing::Listing;
+use crate::storage::mend::{Mender, Obstacle, Peer};
+use crate::storage::segment::Segment;
+
+impl<D: Disk> Log<D> {
+    pub async fn mend(&self, peers: &mut [impl Peer]) -> Result<(), Obstacle> {
+        let _turn = self.maintenance.lock().await;
+        let has_holes = |at: &&Rc<Segment<D>>| at.end_of_hole(self.log_start()).is_some();
+        let segments: Vec<_> =
+            (self.state.borrow().segments().filter(has_holes).cloned()).collect();
+        let mut outcome = Ok(());
+        for segment in segments {
+            match self.mend_segment(&segment, peers).await {
+                Ok(()) => {}
+                Err(Obstacle::Unavailable) if outcome.is_err() => {}
+                failed => outcome = failed,
+            }
+        }
+        outcome
+    }
+
+    async fn mend_segment(
+        &self,
+        segment: &Rc<Segment<D>>,
+        peers: &mut [impl Peer],
+    ) -> Result<(), Obstacle> {
+        let is_active = Rc::ptr_eq(segment, &self.state.borrow().active.segment);
+        self.check_writable()?;
+        if !is_active {
+            self.flush_rolled().await?;
+        }
+        let (rules, start) = (self.rules(), self.log_start());
+        let mut holes = segment.holes();
+        holes.retain(|hole| hole.offsets.end > start);
+        for hole in &mut holes {
+            // Only an old segment can have been shorter than it should be when the log was opened.
+            hole.is_open_ended &= !is_active && hole.offsets.start >= rules.gaps_below;
+        }
+        let mender = Mender {
+            folder: &self.folder,
+            rules: &rules,
+            segment_bases: &BTreeSet::new(),
+            segment_bytes: self.config().segment_bytes,
+        };
+        let before = holes.clone();
+        let mended = mender.mend(&mut holes, peers).await;
+        if holes == before {
+            return mended;
+        }
+        let segments = match is_active {
+            true => vec![segment.clone()],
+            false => self.reload(segment).await?,
+        };
+        for segment in &segments {
+            self.examine_segment(segment).await?;
+        }
+        match segments.iter().any(|at| at.end_of_hole(start).is_some()) {
+            true => mended.and(Err(Obstacle::Differs)),
+            false => Ok(()),
+        }
+    }
+
+    /// Takes the files that now hold a closed segment's offsets in its place.
+    async fn reload(&self, old: &Rc<Segment<D>>) -> Result<Vec<Rc<Segment<D>>>, LogError> {
+        let listing = Listing::new(&self.folder.list().await?);
+        let offsets = old.base..self.segment_end(old);
+        let files = listing.of(LOG).filter(|(base, _)| offsets.contains(base));
+        let new = |(base, size)| Segment::new(&self.folder, base, size, old.written_ms.get());
+        let segments: Vec<_> = files.map(new).collect();
+        if segments.is_empty() {
+            return Err(old.note_missing(offsets.end).into());
+        }
+        {
+            let closed = &mut self.state.borrow_mut().closed;
+            let mut later = closed.split_off(closed.partition_point(|at| at.base < old.base));
+            later.pop_front();
+            closed.extend(segments.iter().cloned().chain(later));
+        }
+        old.retire().await;
+        old.let_go();
+        Ok(segments)
+    }
+}

@@ -1,0 +1,295 @@
+//! Holes in a log: found by a survey, filled from a peer, or given up by a repair.
+
+use std::fmt;
+
+use fastrand::Rng;
+
+use super::model::for_each_seed;
+use super::*;
+use crate::protocol::batch::Marker;
+use crate::storage::Survey;
+use crate::storage::mend::{Mending, Obstacle, Peer};
+use crate::storage::repair::{Known, Repair};
+
+const LATEST: LeaderEpoch = LeaderEpoch(9);
+
+struct Other(SimLog);
+
+impl fmt::Display for Other {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the peer")
+    }
+}
+
+impl Peer for Other {
+    async fn read(&mut self, offset: Offset) -> Result<Bytes, Obstacle> {
+        match self.0.verify(offset, 250).await {
+            Ok(Some(Verified { range, .. })) => Ok(range
+                .file
+                .read_at(range.position, range.length)
+                .await
+                .unwrap()),
+            Ok(None) | Err(ReadError::OutOfRange) => Ok(Bytes::new()),
+            Err(_) => Err(Obstacle::Unavailable),
+        }
+    }
+
+    fn is_whole(&self) -> bool {
+        true
+    }
+}
+
+/// Batches of one to three records, in epochs 1, 3, 5 and so on, and a clean shutdown.
+fn written(seed: u64) -> Rig {
+    let (mut rig, mut rng) = (Rig::small(), Rng::with_seed(seed));
+    let log = rig.open();
+    for number in 0..45 {
+        let items = vec![item(NOW_MS + number, "k", Some("a value")); rng.usize(1..=3)];
+        let epoch = LeaderEpoch(1 + number as i32 / 12 * 2);
+        block_on(log.append(vec![batch(&items)], epoch, NOW_MS));
+    }
+    rig.close(log);
+    rig
+}
+
+fn joined(rig: &Rig) -> Vec<u8> {
+    let each = |base| rig.bytes(&path(base, "log"));
+    rig.offsets("log").into_iter().flat_map(each).collect()
+}
+
+/// True if no more than one bit was harmed.
+fn harm(rig: &Rig, rng: &mut Rng) -> bool {
+    let file = path(rng.choice(rig.offsets("log")).unwrap(), "log");
+    let at = rng.usize(..rig.bytes(&file).len().max(1));
+    let kind = rng.u8(..6);
+    match kind {
+        0 => rig.remove(&file),
+        1 => rig.edit(&file, |bytes| bytes.truncate(at)),
+        2 => rig.edit(&file, |bytes| {
+            bytes
+                .iter_mut()
+                .skip(at)
+                .take(200)
+                .for_each(|it| *it = 0xa5)
+        }),
+        _ => rig.edit(&file, |bytes| {
+            bytes
+                .iter_mut()
+                .skip(at)
+                .take(1)
+                .for_each(|it| *it ^= 1 << rng.u8(..8))
+        }),
+    }
+    kind > 2
+}
+
+fn survey(rig: &Rig) -> Survey<SimDisk> {
+    block_on(Survey::take(
+        rig.disk.clone(),
+        DIR.into(),
+        rig.checkpoint,
+        LATEST,
+    ))
+    .unwrap()
+}
+
+fn plan(rig: &Rig) -> Repair<SimDisk> {
+    let known = Known {
+        topic: TOPIC,
+        is_compacted: rig.config.cleanup_policy.compact,
+        leader_epoch: LATEST,
+        checkpoint: rig.checkpoint,
+        given_out: Offset(0),
+        least_next_offset: Offset(0),
+    };
+    block_on(Repair::plan(rig.disk.clone(), DIR.into(), known)).unwrap()
+}
+
+fn repaired(rig: &Rig) -> SimLog {
+    block_on(plan(rig).execute(NOW_MS)).unwrap();
+    assert!(plan(rig).is_needless(), "{:?}", plan(rig).findings());
+    let log = rig.open();
+    block_on(log.settle_lost_tail(Some(LATEST), NOW_MS)).unwrap();
+    log
+}
+
+/// As the broker's scrub does.
+fn scrub(log: &SimLog) {
+    if let Err(LogError::Damaged(_)) = block_on(log.verify_names()) {
+        assert!(log.end_of_hole(Offset(0)).is_some());
+    }
+    let mut next = Some(log.log_start());
+    while let Some(from) = next {
+        next = match block_on(log.verify(from, 300)) {
+            Ok(verified) => verified.map(|it| it.end),
+            Err(ReadError::Storage(LogError::Damaged(damage))) => {
+                block_on(log.examine(&damage)).unwrap();
+                Some(log.end_of_hole(from).expect("the damage is a hole"))
+            }
+            Err(error) => panic!("{error}"),
+        };
+    }
+}
+
+#[test]
+fn any_harm_is_found_and_a_peer_restores_the_very_bytes() {
+    for_each_seed(400, |seed| {
+        let (rig, mut rng) = (written(seed), Rng::with_seed(seed));
+        let (whole, peers) = (joined(&rig), &mut [Other(written(seed).open())]);
+        assert!(Mending::of(&survey(&rig)).is_none());
+        for _ in 0..rng.u8(1..=2) {
+            harm(&rig, &mut rng);
+        }
+        let survey = survey(&rig);
+        let mut mending = Mending::of(&survey).expect("the harm is found");
+        block_on(mending.mend(peers, 1000)).unwrap();
+        assert!(joined(&rig) == whole);
+        assert_eq!(read_all(&rig.open()), read_all(&peers[0].0));
+    });
+}
+
+#[test]
+fn an_open_log_is_mended_in_place() {
+    for_each_seed(400, |seed| {
+        let (rig, mut rng) = (written(seed), Rng::with_seed(seed));
+        let (whole, peers) = (joined(&rig), &mut [Other(written(seed).open())]);
+        let is_open = rng.bool().then(|| rig.open());
+        harm(&rig, &mut rng);
+        let Some(log) = is_open.or_else(|| rig.try_open(NOW_MS).ok()) else {
+            return;
+        };
+        if block_on(log.verify_names()).is_err() && log.has_failed() {
+            return;
+        }
+        scrub(&log);
+        assert!(log.end_of_hole(Offset(0)).is_some());
+        block_on(log.mend(peers)).unwrap();
+        scrub(&log);
+        assert_eq!(log.end_of_hole(Offset(0)), None);
+        assert!(joined(&rig) == whole);
+        assert_eq!(read_all(&log), read_all(&peers[0].0));
+    });
+}
+
+#[test]
+fn a_repair_keeps_every_record_that_it_does_not_report_as_lost() {
+    for_each_seed(400, |seed| {
+        let (rig, mut rng) = (written(seed), Rng::with_seed(seed));
+        let whole = written(seed).open();
+        let is_one_bit = harm(&rig, &mut rng);
+        let lost: Vec<_> = plan(&rig)
+            .findings()
+            .into_iter()
+            .map(|it| it.lost)
+            .collect();
+        let count: i64 = lost.iter().map(|lost| lost.end - lost.start).sum();
+        assert!(!is_one_bit || count <= 3, "{lost:?}");
+        let log = repaired(&rig);
+        let mut kept = read_all(&whole);
+        kept.retain(|record| !lost.iter().any(|lost| lost.contains(&Offset(record.0))));
+        assert_eq!((read_all(&log), log.log_end()), (kept, whole.log_end()));
+        scrub(&log);
+        assert_eq!(log.end_of_hole(Offset(0)), None);
+    });
+}
+
+#[test]
+fn a_peer_with_other_records_at_those_offsets_mends_nothing() {
+    let write = |epochs: [i32; 3]| {
+        let rig = Rig::small();
+        let log = rig.open();
+        for epoch in epochs {
+            block_on(log.append(
+                vec![one(NOW_MS + i64::from(epoch))],
+                LeaderEpoch(epoch),
+                NOW_MS,
+            ));
+        }
+        block_on(log.flush()).unwrap();
+        (rig, log)
+    };
+    // The peer led in epoch 1, and wrote what was never committed.
+    let ((rig, _), (_, deposed)) = (write([1, 2, 2]), write([1, 1, 1]));
+    rig.edit(&path(0, "log"), |bytes| bytes[190] ^= 1);
+    let (harmed, survey) = (joined(&rig), survey(&rig));
+    let mended = block_on(
+        Mending::of(&survey)
+            .unwrap()
+            .mend(&mut [Other(deposed)], 1000),
+    );
+    assert!(matches!(mended, Err(Obstacle::Differs)) && joined(&rig) == harmed);
+}
+
+fn compacted(passes: usize) -> Rig {
+    let mut rig = Rig::small();
+    rig.config.cleanup_policy = COMPACT;
+    let log = rig.open();
+    for number in 0..75 {
+        let key = if number % 5 == 0 { 0 } else { number };
+        append(
+            &log,
+            batch(&[item(NOW_MS, &format!("{key:02}"), Some(&"v".repeat(30)))]),
+        )
+        .unwrap();
+    }
+    for _ in 0..passes {
+        block_on(log.compact(END, 1 << 20, NOW_MS, async |_| {})).unwrap();
+    }
+    rig.close(log);
+    rig
+}
+
+#[test]
+fn a_lost_compacted_segment_is_no_gap_and_only_an_equally_compacted_peer_replaces_it() {
+    let rig = compacted(1);
+    let (whole, base) = (joined(&rig), rig.offsets("log")[2]);
+    for suffix in ["log", "index", "timeindex"] {
+        rig.remove(&path(base, suffix));
+    }
+    assert!(matches!(rig.try_open(NOW_MS), Err(LogError::Damaged(_))));
+    let survey = survey(&rig);
+    let mend = |passes| {
+        block_on(
+            Mending::of(&survey)
+                .unwrap()
+                .mend(&mut [Other(compacted(passes).open())], 1000),
+        )
+    };
+    assert!(matches!(mend(0), Err(Obstacle::Differs)));
+    mend(1).unwrap();
+    assert!(joined(&rig) == whole);
+}
+
+#[test]
+fn a_repair_without_the_bounds_of_a_compacted_log_loses_nothing() {
+    let rig = compacted(1);
+    rig.remove(&Path::new(DIR).join("log-bounds"));
+    assert_eq!(read_all(&repaired(&rig)), read_all(&compacted(1).open()));
+}
+
+#[test]
+fn a_marker_that_is_lost_still_ends_its_transaction_as_it_did() {
+    for commit in [true, false] {
+        let mut rig = Rig::small();
+        let log = rig.open();
+        let mut records = builder_of(&[item(NOW_MS, "k", Some("v"))], Compression::None);
+        records.set_producer(ProducerId(1), 0, 0);
+        records.set_transactional();
+        append(&log, records.finish_valid()).unwrap();
+        let marker_at = log.size_bytes() as usize;
+        let marker = Marker {
+            producer_id: ProducerId(1),
+            producer_epoch: 0,
+            coordinator_epoch: 0,
+            commit,
+        };
+        append(&log, marker.to_batch(NOW_MS)).unwrap();
+        fill(&log, 1);
+        rig.close(log);
+        rig.edit(&path(0, "log"), |bytes| bytes[marker_at + 65] ^= 1);
+        let log = repaired(&rig);
+        assert_eq!(log.last_stable_offset(Offset(3)), Offset(3));
+        let read = block_on(log.read_committed(Offset(0)..Offset(3), 999, true));
+        assert_eq!(read.unwrap().unwrap().1.is_empty(), commit);
+    }
+}

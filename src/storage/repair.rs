@@ -1,0 +1,389 @@
+//! Makes a damaged log whole by giving up what cannot be read. Every good batch keeps its offset, and
+//! every changed segment is kept as it was, under another name.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+
+use super::bounds::{BOUNDS_FILE, Bounds};
+use super::cut::Cut;
+use super::error::{AtPath, Damage, LogError};
+use super::folder::{
+    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, parent_of, read_topic_id,
+};
+use super::index::{Entry, OffsetEntry};
+use super::listing::Listing;
+use super::log::{CLEANED, Checkpoint};
+use super::lost::{self, Markers};
+use super::mend::remove_indexes;
+use super::snapshot::{RESUME, SNAPSHOT};
+use super::survey::Survey;
+use super::walk::{Hole, readable};
+use super::{extent, log};
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
+use crate::protocol::{LeaderEpoch, Offset, TopicId};
+use crate::runtime::{Disk, DiskFile, OpenMode};
+
+const COPY_BYTES: u64 = 1 << 20;
+/// A longer stretch is not one or two batches with a wrong header.
+const LARGEST_RESTORED_BYTES: u64 = 64 << 20;
+
+/// What the broker's other files say of a partition.
+#[derive(Clone, Copy, Debug)]
+pub struct Known {
+    pub topic: TopicId,
+    pub is_compacted: bool,
+    pub leader_epoch: LeaderEpoch,
+    pub checkpoint: Checkpoint,
+    /// Offsets below this have been given out.
+    pub given_out: Offset,
+    /// The operator wants no new record below this, whether or not the log's end is lost.
+    pub least_next_offset: Offset,
+}
+
+/// One fault, and what a repair does about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub damage: Damage,
+    /// Empty if no record is lost by it.
+    pub lost: Range<Offset>,
+}
+
+pub struct Repair<D> {
+    survey: Survey<D>,
+    known: Known,
+    bounds: Bounds,
+    /// The files that say what the log is, and are wrong or missing.
+    bad_files: Vec<Damage>,
+    /// For each hole that is only a matter of headers, its batches as they should be.
+    restored: BTreeMap<usize, Bytes>,
+    /// Where the batches that stay end.
+    end: Offset,
+    skips_offsets: bool,
+    /// The offset that the next record will get.
+    pub next_offset: Offset,
+}
+
+impl<D: Disk> Repair<D> {
+    /// Reads the whole log, and changes nothing.
+    pub async fn plan(disk: D, dir: PathBuf, known: Known) -> Result<Self, LogError> {
+        let folder = Folder { disk, dir };
+        let mut bad_files = Vec::new();
+        let entries = match folder.list().await {
+            Err(error) if error.is_not_found() => Vec::new(),
+            listed => listed?,
+        };
+        if log::has_unfinished_work(&entries) {
+            return Err(LogError::Unfinished);
+        }
+        let listing = Listing::new(&entries);
+        match read_topic_id(&folder.disk, &folder.dir).await? {
+            Some(owner) if owner != known.topic => return Err(LogError::OtherTopic(owner)),
+            None if listing.of(LOG).any(|(base, size)| base.0 > 0 || size > 0) => {
+                bad_files.push(bad_file(&folder, IDENTITY_FILE, "it names no topic id"));
+            }
+            _ => {}
+        }
+        let cut = noted(Cut::last(&folder, &entries).await, &mut bad_files)?.flatten();
+        let stored = noted(Bounds::read(&folder).await, &mut bad_files)?;
+        let survey = async |bounds| {
+            let (disk, dir) = (folder.disk.clone(), folder.dir.clone());
+            let (folder, listing) = (Folder { disk, dir }, Listing::new(&entries));
+            let (checkpoint, epoch) = (known.checkpoint, known.leader_epoch);
+            Survey::given(folder, listing, bounds, cut.clone(), checkpoint, epoch).await
+        };
+        let mut bounds = stored.unwrap_or_default();
+        let mut found = survey(bounds).await?;
+        if known.is_compacted && bounds == Bounds::default() && !found.holes.is_empty() {
+            let guess = Bounds {
+                gaps_below: listing.of(LOG).next_back().unwrap_or_default().0,
+                ..bounds
+            };
+            let with_gaps = survey(guess).await?;
+            if with_gaps.holes.len() < found.holes.len() {
+                let reason = "without it, missing offsets cannot be told from compaction's gaps";
+                bad_files.push(bad_file(&folder, BOUNDS_FILE, reason));
+                (bounds, found) = (guess, with_gaps);
+            }
+        }
+        let mut repair = Self {
+            end: found.good_end,
+            next_offset: Offset(0),
+            skips_offsets: false,
+            survey: found,
+            known,
+            bounds,
+            bad_files,
+            restored: BTreeMap::new(),
+        };
+        repair.assess().await?;
+        Ok(repair)
+    }
+
+    async fn assess(&mut self) -> Result<(), LogError> {
+        let survey = &self.survey;
+        let mut given_out = lost::tail_end(&survey.folder).await?;
+        for (number, hole) in survey.holes.iter().enumerate() {
+            let is_tail = survey.is_tail(hole);
+            let bytes = read_hole(&survey.folder, hole).await?;
+            match restore(hole, &bytes, is_tail, survey) {
+                Some((bytes, end)) => {
+                    self.restored.insert(number, bytes);
+                    self.end = self.end.max(end);
+                }
+                None if is_tail => given_out = given_out.max(claimed_end(hole, &bytes)),
+                None => {}
+            }
+            if is_tail {
+                let known = self.known.given_out.max(survey.flushed);
+                given_out = given_out.max(known).max(indexed_end(survey).await?);
+            }
+        }
+        self.skips_offsets = self.known.least_next_offset > given_out.max(self.end);
+        self.next_offset = given_out.max(self.end).max(self.known.least_next_offset);
+        Ok(())
+    }
+
+    /// Whether the broker serves all of this log as it is.
+    pub fn is_needless(&self) -> bool {
+        let survey = &self.survey;
+        let is_torn = |hole: &Hole| {
+            let is_synced =
+                hole.offsets.start < survey.flushed || self.known.checkpoint.clean_shutdown;
+            survey.is_tail(hole) && !is_synced
+        };
+        let has_segment = survey.listing.of(LOG).next().is_some();
+        has_segment
+            && !self.skips_offsets
+            && self.bad_files.is_empty()
+            && survey.holes.iter().all(is_torn)
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        let files = self.bad_files.iter().map(|damage| Finding {
+            damage: damage.clone(),
+            lost: self.end..self.end,
+        });
+        let holes = self
+            .survey
+            .holes
+            .iter()
+            .enumerate()
+            .map(|(number, hole)| Finding {
+                damage: hole.damage.clone(),
+                lost: match self.restored.contains_key(&number) {
+                    _ if self.survey.is_tail(hole) => self.end..self.next_offset,
+                    true => hole.offsets.end..hole.offsets.end,
+                    false => hole.offsets.clone(),
+                },
+            });
+        files.chain(holes).collect()
+    }
+
+    /// Gives the files in which the damaged segments are kept. After a crash it can be run again.
+    pub async fn execute(&self, now_ms: i64) -> Result<Vec<PathBuf>, LogError> {
+        let (survey, folder) = (&self.survey, &self.survey.folder);
+        let (dir, parent) = (&folder.dir, parent_of(&folder.dir));
+        folder.disk.create_dir(dir).await.at(|| dir)?;
+        folder.disk.sync_dir(parent).await.at(|| parent)?;
+        let identity = identity_text(self.known.topic);
+        folder
+            .write(IDENTITY_FILE, identity, Durability::Synced)
+            .await?;
+        let markers = Markers::on_record(folder, &survey.listing).await?;
+        lost::write_tail(folder, &markers, self.end..self.next_offset, now_ms).await?;
+        extent::forget_compacted(folder).await?;
+        if (self.bad_files.iter()).any(|bad| bad.file.ends_with(BOUNDS_FILE)) {
+            self.bounds.write(folder).await?;
+        }
+        let mut kept = Vec::new();
+        let holes: Vec<_> = survey.holes.iter().enumerate().collect();
+        for holes in holes.chunk_by(|a, b| a.1.segment == b.1.segment) {
+            kept.extend(self.rewrite(holes, &markers, now_ms).await?);
+        }
+        survey.end_at(self.end).await?;
+        Ok(kept)
+    }
+
+    /// Replaces one segment.
+    async fn rewrite(
+        &self,
+        holes: &[(usize, &Hole)],
+        markers: &Markers,
+        now_ms: i64,
+    ) -> Result<Option<PathBuf>, LogError> {
+        let (survey, folder, base) = (&self.survey, &self.survey.folder, holes[0].1.segment);
+        let (name, new_name) = (file_name(base, LOG), file_name(base, CLEANED));
+        let old_bytes = survey.listing.size_bytes(base, LOG);
+        let mut output = Output::create(folder, &new_name).await?;
+        let mut copied = 0;
+        for &(number, hole) in holes {
+            output.copy(&name, copied..hole.bytes.start).await?;
+            copied = hole.bytes.end;
+            if let Some(restored) = self.restored.get(&number) {
+                output.push(restored.clone()).await?;
+            } else if !survey.is_tail(hole) {
+                // Each leader epoch must still end where it does on the other replicas.
+                let starts = survey.rules.epochs.starts.iter().map(|start| start.1);
+                let ends = starts.filter(|start| hole.offsets.contains(start));
+                let mut next = hole.offsets.start;
+                let parts = ends.chain([hole.offsets.end]);
+                let fill = |end| markers.fill(std::mem::replace(&mut next, end)..end, now_ms);
+                for (first, batch) in parts.flat_map(fill) {
+                    let epoch = epoch_in(hole, first, survey);
+                    let (header, batch) = lost::stamp(&batch, first, epoch);
+                    if header.last_offset() - base <= i32::MAX.into() {
+                        output.push(batch).await?;
+                    } else {
+                        let name = file_name(first, LOG);
+                        folder.write(&name, batch, Durability::Synced).await?;
+                    }
+                }
+            }
+        }
+        output.copy(&name, copied..old_bytes.unwrap_or(0)).await?;
+        output.file.sync_data().await.at(|| &output.path)?;
+
+        let kept = old_bytes.map(|_| folder.path(&format!("damaged.{:020}.{now_ms}", base.0)));
+        if let Some(kept) = &kept {
+            let linked = folder.disk.link(&folder.path(&name), kept).await;
+            linked.at(|| kept)?;
+        }
+        // Their positions are of the old file.
+        remove_indexes(folder, base).await?;
+        let next = (survey.listing.of(LOG)).find(|(next, _)| *next > base);
+        let is_inside = |at| at > base && next.is_none_or(|(next, _)| at < next);
+        (folder.remove_where(|at, suffix| is_inside(at) && [RESUME, SNAPSHOT].contains(&suffix)))
+            .await?;
+        folder.sync().await?;
+        folder.rename(&new_name, &name).await?;
+        folder.sync().await?;
+        Ok(kept)
+    }
+}
+
+struct Output<'a, D: Disk> {
+    folder: &'a Folder<D>,
+    path: PathBuf,
+    file: D::File,
+    size_bytes: u64,
+}
+
+impl<'a, D: Disk> Output<'a, D> {
+    async fn create(folder: &'a Folder<D>, name: &str) -> Result<Self, LogError> {
+        Ok(Self {
+            folder,
+            path: folder.path(name),
+            file: folder.open(name, OpenMode::Replace).await?,
+            size_bytes: 0,
+        })
+    }
+
+    async fn push(&mut self, bytes: Bytes) -> Result<(), LogError> {
+        let position = self.size_bytes;
+        self.size_bytes += bytes.len() as u64;
+        let written = self.file.write_at(position, vec![bytes]).await;
+        written.at(|| &self.path)
+    }
+
+    async fn copy(&mut self, from: &str, bytes: Range<u64>) -> Result<(), LogError> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let source = self.folder.open(from, OpenMode::Existing).await?;
+        for position in bytes.clone().step_by(COPY_BYTES as usize) {
+            let length = COPY_BYTES.min(bytes.end - position) as usize;
+            let read = source.read_at(position, length).await;
+            self.push(read.at(|| self.folder.path(from))?).await?;
+        }
+        Ok(())
+    }
+}
+
+fn bad_file<D: Disk>(folder: &Folder<D>, name: &str, reason: &str) -> Damage {
+    Damage {
+        file: folder.path(name),
+        position: 0,
+        reason: reason.to_owned(),
+    }
+}
+
+/// [`readable`], which also notes the damage.
+fn noted<T>(result: Result<T, LogError>, all: &mut Vec<Damage>) -> Result<Option<T>, LogError> {
+    if let Err(LogError::Damaged(damage)) = &result {
+        all.push(damage.clone());
+    }
+    readable(result)
+}
+
+/// How far the names of the log's other files, and its last offset index, say that it went.
+async fn indexed_end<D: Disk>(survey: &Survey<D>) -> Result<Offset, LogError> {
+    let Some((base, _)) = survey.listing.of(OffsetEntry::SUFFIX).next_back() else {
+        return Ok(Offset(0));
+    };
+    let name = file_name(base, OffsetEntry::SUFFIX);
+    let bytes = survey.folder.read(&name).await?.unwrap_or_default();
+    let last = bytes.chunks_exact(OffsetEntry::BYTES).next_back();
+    Ok(base
+        + last.map_or(0, |last| {
+            i64::from(OffsetEntry::parse(last).relative_offset) + 1
+        }))
+}
+
+async fn read_hole<D: Disk>(folder: &Folder<D>, hole: &Hole) -> Result<Bytes, LogError> {
+    let (name, length) = (
+        file_name(hole.segment, LOG),
+        hole.bytes.end - hole.bytes.start,
+    );
+    let file = match folder.open(&name, OpenMode::Existing).await {
+        Err(error) if error.is_not_found() => return Ok(Bytes::new()),
+        opened => opened?,
+    };
+    let length = length.min(LARGEST_RESTORED_BYTES) as usize;
+    let read = file.read_at(hole.bytes.start, length).await;
+    read.at(|| folder.path(&name))
+}
+
+/// Where the headers that can still be read in the log's last hole say that it ends.
+fn claimed_end(hole: &Hole, mut bytes: &[u8]) -> Offset {
+    let mut end = hole.offsets.start;
+    while let Ok(header) = BatchHeader::parse(bytes)
+        && header.base_offset == end
+        && i64::from(header.record_count) == i64::from(header.last_offset_delta) + 1
+    {
+        end = end.max(header.last_offset() + 1);
+        bytes = bytes.get(header.size_bytes()..).unwrap_or_default();
+    }
+    end
+}
+
+fn epoch_in<D>(hole: &Hole, offset: Offset, survey: &Survey<D>) -> LeaderEpoch {
+    let known = survey.rules.known_epoch(offset);
+    (known.or(hole.epoch_before).or(hole.epoch_after)).unwrap_or_default()
+}
+
+/// The hole's batches and their end, if all that is wrong lies in the fields that no checksum covers.
+fn restore<D>(
+    hole: &Hole,
+    mut bytes: &[u8],
+    is_tail: bool,
+    survey: &Survey<D>,
+) -> Option<(Bytes, Offset)> {
+    let is_complete = bytes.len() as u64 == hole.bytes.end - hole.bytes.start;
+    let (mut restored, mut next) = (Vec::new(), hole.offsets.start);
+    while !bytes.is_empty() {
+        let mut header = BatchHeader::parse_unchecked(bytes)?;
+        let lengths = [header.size_bytes(), bytes.len()];
+        let mut candidates = (lengths.iter()).filter_map(|end| bytes.get(HEADER_BYTES..*end));
+        let records = candidates.find(|records| header.checksum(records) == header.crc)?;
+        header.seal(records);
+        (header.base_offset, header.leader_epoch) = (next, epoch_in(hole, next, survey));
+        next = header.last_offset() + 1;
+        restored.extend(header.encode().iter().chain(records));
+        bytes = &bytes[HEADER_BYTES + records.len()..];
+    }
+    let adds_up = next == hole.offsets.end || is_tail && !restored.is_empty();
+    (is_complete && adds_up).then(|| (restored.into(), next))
+}

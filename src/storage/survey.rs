@@ -1,0 +1,238 @@
+//! Reads the whole of a log that will not open, and maps its good batches and its holes. It changes
+//! nothing.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use super::bounds::Bounds;
+use super::cut::Cut;
+use super::error::{AtPath, Damage, LogError};
+use super::extent::{Extent, newest_resume_after};
+use super::folder::{Folder, LOG, file_name};
+use super::index::{Entry, OffsetEntry, TimeEntry};
+use super::listing::Listing;
+use super::log::{Checkpoint, FileRange};
+use super::scan::Scanner;
+use super::transactions::TXNINDEX;
+use super::walk::{Found, Hole, Rules, Walk};
+use crate::protocol::batch::{Batch, Batches};
+use crate::protocol::{LeaderEpoch, Offset};
+use crate::runtime::{Disk, DiskFile, OpenMode};
+
+const RUN_BYTES: u64 = 1 << 20;
+
+/// Good batches in a row.
+struct Run {
+    segment: Offset,
+    bytes: Range<u64>,
+    offsets: Range<Offset>,
+}
+
+pub struct Survey<D> {
+    pub(super) folder: Folder<D>,
+    pub(super) listing: Listing,
+    pub(super) rules: Rules,
+    pub(super) holes: Vec<Hole>,
+    runs: Vec<Run>,
+    pub(super) start: Offset,
+    pub(super) flushed: Offset,
+    last_base: Offset,
+    /// Of the last segment's good batches.
+    pub(super) good_end: Offset,
+    pub(super) stale_through: Offset,
+    /// Where other files say that segments start.
+    pub(super) segment_bases: BTreeSet<Offset>,
+}
+
+impl<D: Disk> Survey<D> {
+    /// `latest_epoch` is the partition's.
+    pub async fn take(
+        disk: D,
+        dir: PathBuf,
+        checkpoint: Checkpoint,
+        latest_epoch: LeaderEpoch,
+    ) -> Result<Self, LogError> {
+        let folder = Folder { disk, dir };
+        let entries = folder.list().await?;
+        let bounds = Bounds::read(&folder).await?;
+        let cut = Cut::last(&folder, &entries).await?;
+        let listing = Listing::new(&entries);
+        Self::given(folder, listing, bounds, cut, checkpoint, latest_epoch).await
+    }
+
+    pub(super) async fn given(
+        folder: Folder<D>,
+        listing: Listing,
+        bounds: Bounds,
+        cut: Option<Cut>,
+        checkpoint: Checkpoint,
+        latest_epoch: LeaderEpoch,
+    ) -> Result<Self, LogError> {
+        let extent = Extent::read(&folder, &listing, &bounds, cut.as_ref(), checkpoint).await?;
+        let resume = newest_resume_after(&folder, &listing, Offset(0)).await?;
+        let resume = resume.unwrap_or_default();
+        let compacted = extent.compacted.unwrap_or_default();
+        let mut bases: BTreeSet<_> = listing.of(LOG).map(|(base, _)| base).collect();
+        bases.extend(compacted.keys());
+        let start = extent.start.or(bases.first().copied());
+        let start = start.unwrap_or(checkpoint.log_start);
+        if bases.first().is_none_or(|first| start < *first) {
+            bases.insert(start);
+        }
+        if bases
+            .last()
+            .is_some_and(|last| *last < resume.point.segment)
+        {
+            bases.insert(resume.point.segment);
+        }
+        let derived = [OffsetEntry::SUFFIX, TimeEntry::SUFFIX, TXNINDEX];
+        let segment_bases = derived.iter().flat_map(|suffix| listing.of(suffix));
+        let mut survey = Self {
+            segment_bases: segment_bases.map(|(base, _)| base).collect(),
+            flushed: extent.flushed.max(resume.point.offset),
+            rules: Rules {
+                gaps_below: bounds.gaps_below,
+                epochs: resume.epochs,
+                epochs_below: resume.point.offset,
+                latest_epoch,
+            },
+            folder,
+            listing,
+            holes: Vec::new(),
+            runs: Vec::new(),
+            start,
+            last_base: bases.last().copied().unwrap_or(start),
+            good_end: start,
+            stale_through: cut.map_or(Offset(0), |cut| cut.stale_through),
+        };
+        survey.walk_all(bases, &compacted).await?;
+        Ok(survey)
+    }
+
+    async fn walk_all(
+        &mut self,
+        bases: BTreeSet<Offset>,
+        compacted: &BTreeMap<Offset, u64>,
+    ) -> Result<(), LogError> {
+        let mut epoch = None;
+        let mut bases = bases.into_iter().peekable();
+        while let Some(base) = bases.next() {
+            let end = bases.peek().copied().unwrap_or(self.flushed.max(base));
+            let (first_hole, epoch_before) = (self.holes.len(), epoch);
+            let recorded_bytes = compacted.get(&base).copied();
+            match self.listing.size_bytes(base, LOG) {
+                Some(found) => {
+                    let size_bytes = Cell::new(found.max(recorded_bytes.unwrap_or(0)));
+                    self.walk(base..end, &size_bytes, &mut epoch).await?;
+                }
+                None => {
+                    let damage = Damage {
+                        file: self.folder.path(&file_name(base, LOG)),
+                        position: 0,
+                        reason: "the file is missing".to_owned(),
+                    };
+                    self.holes.push(Hole::whole(damage, base..end, 0));
+                    self.good_end = base;
+                }
+            }
+            for hole in &mut self.holes[first_hole..] {
+                hole.epoch_before = hole.epoch_before.or(epoch_before);
+                if let Some(recorded) = recorded_bytes.filter(|_| hole.is_open_ended)
+                    && hole.bytes.end <= recorded
+                {
+                    (hole.bytes.end, hole.is_open_ended) = (recorded, false);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn walk(
+        &mut self,
+        offsets: Range<Offset>,
+        size_bytes: &Cell<u64>,
+        epoch: &mut Option<LeaderEpoch>,
+    ) -> Result<(), LogError> {
+        let (segment, name) = (offsets.start, file_name(offsets.start, LOG));
+        let file = self.folder.open(&name, OpenMode::Existing).await?;
+        let scanner = Scanner::new(&self.folder, segment, file, 0..size_bytes.get());
+        let mut walk = Walk::new(scanner, segment, size_bytes, &self.rules);
+        while let Some(found) = walk.next().await? {
+            let batch = match found {
+                Found::Batch(batch) => batch,
+                Found::Hole(hole) => {
+                    self.holes.push(hole);
+                    continue;
+                }
+            };
+            let (first, end) = (batch.header.base_offset, batch.header.last_offset() + 1);
+            *epoch = Some(batch.header.leader_epoch);
+            if let Some(hole) = self.holes.last_mut().filter(|it| it.offsets.end == first) {
+                hole.epoch_after = *epoch;
+            }
+            let goes_on = |run: &&mut Run| {
+                (run.segment, run.bytes.end) == (segment, batch.position)
+                    && self.rules.may_follow(run.offsets.end, first)
+                    && batch.end() - run.bytes.start <= RUN_BYTES
+            };
+            match self.runs.last_mut().filter(goes_on) {
+                Some(run) => (run.bytes.end, run.offsets.end) = (batch.end(), end),
+                None => self.runs.push(Run {
+                    segment,
+                    bytes: batch.position..batch.end(),
+                    offsets: first..end,
+                }),
+            }
+        }
+        walk.close(&mut self.holes, offsets.end);
+        self.good_end = walk.good_end();
+        Ok(())
+    }
+
+    /// Whether the hole has nothing good behind it.
+    pub(super) fn is_tail(&self, hole: &Hole) -> bool {
+        hole.is_open_ended && hole.segment >= self.last_base
+    }
+
+    /// Shows `visit` every good batch, in order.
+    pub async fn for_each_batch(&self, mut visit: impl FnMut(&Batch<'_>)) -> Result<(), LogError> {
+        for run in &self.runs {
+            let range = self.range_of(run).await?;
+            let bytes = range.file.read_at(range.position, range.length).await;
+            let bytes = bytes.at(|| self.folder.path(&file_name(run.segment, LOG)))?;
+            Batches::new(&bytes)
+                .flatten()
+                .for_each(|batch| visit(&batch));
+        }
+        Ok(())
+    }
+
+    /// Good batches, among them the first that ends at or after `offset`. `None` past the last.
+    pub async fn read(&self, offset: Offset) -> Result<Option<FileRange<D::File>>, LogError> {
+        let run = (self.runs).get(self.runs.partition_point(|run| run.offsets.end <= offset));
+        let holes = &self.holes;
+        let hole = holes.get(holes.partition_point(|hole| hole.offsets.end <= offset));
+        let comes_first =
+            |hole: &&Hole| run.is_none_or(|run| hole.offsets.start < run.offsets.start);
+        if let Some(hole) = hole.filter(comes_first) {
+            return Err(hole.damage.clone().into());
+        }
+        match run {
+            Some(run) => self.range_of(run).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn range_of(&self, run: &Run) -> Result<FileRange<D::File>, LogError> {
+        let name = file_name(run.segment, LOG);
+        let length = (run.bytes.end - run.bytes.start) as usize;
+        Ok(FileRange {
+            file: self.folder.open(&name, OpenMode::Existing).await?,
+            position: run.bytes.start,
+            length,
+            min_length: length,
+        })
+    }
+}
