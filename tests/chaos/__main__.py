@@ -2,14 +2,17 @@
 
 The faults are shared between four runs, each on a new cluster:
   defaults       default settings
-  synced         flush.messages=1, with power cuts on all three nodes at once
+  unsynced       a topic that opts out of syncs, and so no power cut on all nodes at once
   grown          a single broker that grows to three under load
   transactions   exactly-once copiers, which are also killed, frozen and have requests delayed
 """
 
 import argparse
 import contextlib
+import functools
 import itertools
+import multiprocessing
+import os
 import random
 import shutil
 import signal
@@ -22,15 +25,20 @@ from pathlib import Path
 
 from . import faults
 from .faults import Fault
-from .load import INTERVAL_MS
+from .load import INTERVAL_MS, java_driver
 from .machine import make_switch
 from .pipeline import CLIENT_FAULTS, CarelessPipeline, Pipeline
 from .stage import Options, Stage
 from .system import Failure, now_ms
-from .writers import Writers
+from .writers import UnsyncedWriters, Writers
 
-RUNS = ["defaults", "synced", "grown", "transactions"]
-STAGES: dict[str, type[Stage]] = {"transactions": Pipeline, "careless": CarelessPipeline}
+# The slowest comes first.
+RUNS = ["transactions", "defaults", "unsynced", "grown"]
+STAGES: dict[str, type[Stage]] = {
+    "transactions": Pipeline,
+    "careless": CarelessPipeline,
+    "unsynced": UnsyncedWriters,
+}
 # A run that breaks promises on purpose, its fault, and what the checker must find.
 PROOFS: list[tuple[str, Fault, set[str]]] = [
     ("unsynced", faults.cut_all_power, {"lost"}),
@@ -47,7 +55,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=random.randrange(10**6), help="repeats the choice of faults")
     add("--run", choices=RUNS, action="append", help="only this run (repeatable)")
     add("--interval", type=int, default=INTERVAL_MS, metavar="MS", help="between a client's sends")
-    kinds = [fault.__name__ for fault in faults.SURVIVED_BY_DEFAULT + CLIENT_FAULTS]
+    cores = len(os.sched_getaffinity(0))
+    add("--jobs", type=int, default=cores, metavar="N", help="runs at a time (default: one a core)")
+    kinds = [fault.__name__ for fault in faults.BROKER_FAULTS + CLIENT_FAULTS]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
         "--prove-checker",
@@ -56,8 +66,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--binaries", type=Path, required=True, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if min(arguments.faults, arguments.interval) < 1:
-        parser.error("--faults and --interval must be at least 1")
+    if min(arguments.faults, arguments.interval, arguments.jobs) < 1:
+        parser.error("--faults, --interval and --jobs must be at least 1")
     return arguments
 
 
@@ -71,19 +81,27 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
     def deck(kinds: list[Fault]) -> Iterator[Fault]:
         return (kind for _ in itertools.count() for kind in shuffler.sample(kinds, len(kinds)))
 
-    for_brokers, for_clients = wanted(faults.SURVIVED_BY_DEFAULT), wanted(CLIENT_FAULTS)
+    for_brokers, for_clients = wanted(faults.BROKER_FAULTS), wanted(CLIENT_FAULTS)
     broker_deck, client_deck = deck(for_brokers), deck(for_clients)
-    runs = arguments.run or (RUNS if for_brokers else ["transactions"])
-    if not for_brokers and set(runs) != {"transactions"}:
-        raise Failure("only the run `transactions` has faults of clients")
+    for_unsynced = [kind for kind in for_brokers if kind is not faults.cut_all_power]
+    kinds = {"transactions": for_brokers + for_clients, "unsynced": for_unsynced}
+    runs = arguments.run or [name for name in RUNS if kinds.get(name, for_brokers)]
     for index, name in enumerate(runs[: arguments.faults]):
+        if not kinds.get(name, for_brokers):
+            raise Failure(f"the run `{name}` has none of these faults")
         hand: list[Fault] = []
         for turn in range(len(range(index, arguments.faults, len(runs)))):
-            if name == "synced" and turn % 5 == 0:
-                hand.append(faults.cut_all_power)
-            elif name == "grown" and turn == 0:
+            if name == "grown" and turn == 0:
                 hand.append(faults.grow)
-            elif name == "transactions" and for_clients and (turn % 3 < 2 or not for_brokers):
+            elif name == "unsynced":
+                hand.append(next(kind for kind in broker_deck if kind in for_unsynced))
+            elif name == "transactions" and turn % 10 == 2 and wanted([faults.cut_all_power]):
+                hand.append(faults.cut_all_power)
+            elif (
+                name == "transactions"
+                and for_clients
+                and (turn % 5 in (0, 1, 3) or not for_brokers)
+            ):
                 hand.append(next(client_deck))
             else:
                 hand.append(next(broker_deck))
@@ -91,15 +109,16 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
 
 
 def perform(
-    name: str, hand: list[Fault], arguments: argparse.Namespace, home: Path
+    arguments: argparse.Namespace, home: Path, run: tuple[str, list[Fault]]
 ) -> tuple[int, Counter[str]]:
     """Returns how many records were acknowledged, and the broken promises by kind."""
-    print(f"== {name}")
-    home.mkdir()
-    settings = {"log.flush.interval.messages": "1"} if name == "synced" else {}
+    name, hand = run
+    make_switch()
+    (home / name).mkdir()
     with contextlib.ExitStack() as stack:
-        options = Options(arguments.binaries, arguments.interval, settings)
-        stage = STAGES.get(name, Writers)(options, home, stack)
+        options = Options(arguments.binaries, arguments.interval)
+        stage = STAGES.get(name, Writers)(options, home / name, stack)
+        step = f"{name}, at its start"
         try:
             stage.start(is_lone=name == "grown")
             for turn, fault in enumerate(hand, 1):
@@ -109,39 +128,65 @@ def perform(
                     stage.cluster.elect_preferred_leaders()
                 stage.linger(0.2)
                 began_ms, before = now_ms(), stage.acknowledged()
-                print(f"{turn:3} at {began_ms} ms {fault.__name__}: ", end="", flush=True)
-                print(fault(stage), end="", flush=True)
+                step = f"{name} {turn} at {began_ms} ms {fault.__name__}"
+                step += f": {fault(stage)}"
                 stage.settle()
                 seconds, acknowledged = (now_ms() - began_ms) / 1000, stage.acknowledged() - before
-                print(f"; whole after {seconds:.1f} s, {acknowledged} acknowledged", flush=True)
+                print(
+                    f"{step}; whole after {seconds:.1f} s, {acknowledged} acknowledged", flush=True
+                )
+            step = f"{name}, at its end"
             stage.finish()
             if broken := stage.verdict():
                 stage.keep_evidence(Failure(dict(broken)))
             return stage.acknowledged(), broken
         except Failure as failure:
             stage.keep_evidence(failure)
-            raise
+            raise Failure(f"{step}: {failure}") from None
+
+
+def leave_signals_to_parent() -> None:
+    """A worker ends at its first SIGTERM, and no later signal cuts its cleaning up short."""
+
+    def end(*_: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        sys.exit(1)
+
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, end)
+
+
+def perform_all(
+    arguments: argparse.Namespace, home: Path, runs: list[tuple[str, list[Fault]]]
+) -> Iterator[tuple[int, Counter[str]]]:
+    """In worker processes, since each run moves to a new network namespace."""
+    java_driver()
+    with multiprocessing.get_context("fork").Pool(
+        min(arguments.jobs, len(runs)), leave_signals_to_parent
+    ) as pool:
+        yield from pool.imap_unordered(functools.partial(perform, arguments, home), runs)
+        pool.close()
+        pool.join()
 
 
 def main(arguments: argparse.Namespace, home: Path) -> str:
-    make_switch()
     if arguments.prove_checker:
         for name, fault, kinds in PROOFS:
-            _, broken = perform(name, [fault], arguments, home / name)
+            [(_, broken)] = perform_all(arguments, home, [(name, [fault])])
             if missed := kinds - broken.keys():
                 raise Failure(f"the checker found nothing that is {' or '.join(sorted(missed))}")
         return "the checker found what it should"
-    began, total, done = time.monotonic(), 0, Counter[str]()
-    for name, hand in plan(arguments):
-        acknowledged, broken = perform(name, hand, arguments, home / name)
+    began, total, runs = time.monotonic(), 0, list(plan(arguments))
+    for acknowledged, broken in perform_all(arguments, home, runs):
         if broken:
             raise Failure(f"broken promises: {dict(broken)}")
         total += acknowledged
-        done.update(fault.__name__ for fault in hand)
+    done = Counter(fault.__name__ for _, hand in runs for fault in hand)
     print(", ".join(f"{count} {kind}" for kind, count in sorted(done.items())))
     return (
         f"{done.total()} faults in {time.monotonic() - began:.0f} s. Of {total} acknowledged"
-        " records none was lost, duplicated or reordered, and the replicas are identical"
+        " records none was lost, duplicated or reordered, no commit was lost, and the replicas are"
+        " identical and undamaged"
     )
 
 
@@ -149,7 +194,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     arguments = parse_arguments()
     home = Path(tempfile.mkdtemp(prefix="hayase-chaos-"))
-    print(f"ci/chaos: seed {arguments.seed}, working in {home}")
+    print(f"ci/chaos: seed {arguments.seed}, working in {home}", flush=True)
     try:
         print(f"ci/chaos: passed: {main(arguments, home)}")
     except (Failure, KeyboardInterrupt) as failure:

@@ -11,13 +11,58 @@ from .load import History
 from .wire import Reader
 
 BATCH_HEADER_BYTES = 61
+CHECKSUMMED_FROM = 21
+CRC32C_POLYNOMIAL = 0x82F63B78
 TRANSACTIONAL, CONTROL = 1 << 4, 1 << 5
 COMMIT_KEY = struct.pack(">hh", 0, 1)
 
 
+def segments(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.log"))
+
+
 def stored_bytes(folder: Path) -> bytes:
     """Replicas may roll their segments at different offsets, so these are joined."""
-    return b"".join(file.read_bytes() for file in sorted(folder.glob("*.log")))
+    return b"".join(file.read_bytes() for file in segments(folder))
+
+
+def crc_of_byte(crc: int) -> int:
+    for _ in range(8):
+        crc = crc >> 1 ^ CRC32C_POLYNOMIAL * (crc & 1)
+    return crc
+
+
+CRC_TABLE = [crc_of_byte(byte) for byte in range(256)]
+
+
+def crc32c(data: bytes) -> int:
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = CRC_TABLE[crc & 255 ^ byte] ^ crc >> 8
+    return crc ^ 0xFFFFFFFF
+
+
+def intact_bytes(log: bytes) -> int:
+    """How many bytes come before the first batch that is cut short or fails its checksum."""
+    position = 0
+    while position + BATCH_HEADER_BYTES <= len(log):
+        length, crc = struct.unpack_from(">8xI5xI", log, position)
+        end = position + 12 + length
+        is_whole = position + BATCH_HEADER_BYTES <= end <= len(log)
+        if not is_whole or crc != crc32c(log[position + CHECKSUMMED_FROM : end]):
+            break
+        position = end
+    return position
+
+
+def check_replicas(logs: Sequence[bytes]) -> tuple[list[str], list[bytes]]:
+    """The faults in one partition's files, and the readable part of each distinct log."""
+    intact = {log: intact_bytes(log) for log in dict.fromkeys(logs)}
+    faults = list(compare_replicas(logs))
+    for node, log in enumerate(logs, 1):
+        if intact[log] < len(log):
+            faults.append(f"damaged: node {node} has a bad batch at byte {intact[log]}")
+    return faults, [log[:size] for log, size in intact.items()]
 
 
 class Record(NamedTuple):
@@ -95,8 +140,8 @@ def check_log(
 def check_partition(
     partition: int, logs: Sequence[bytes], histories: Sequence[History]
 ) -> list[str]:
-    faults = list(compare_replicas(logs))
-    for log in dict.fromkeys(logs):
+    faults, readable = check_replicas(logs)
+    for log in readable:
         faults += check_log(partition, [(r.offset, r.value) for r in records(log)], histories)
     return faults
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import wire
-from .system import Failure, now_ms, run, spawn, wait_for
+from .system import DEADLINE_S, Failure, now_ms, run, spawn, wait_for
 
 T = TypeVar("T")
 Partitions = dict[tuple[str, int], wire.Partition]
@@ -86,7 +86,7 @@ class Cluster:
     def running(self) -> list[Node]:
         return [node for node in self.nodes if node.process]
 
-    def wait_for(self, what: str, probe: Callable[[], T | None]) -> T:
+    def wait_for(self, what: str, probe: Callable[[], T | None], within_s: int = DEADLINE_S) -> T:
         """Tries again when a broker does not answer, and fails at once when one has ended."""
 
         def attempt() -> T | None:
@@ -96,7 +96,7 @@ class Cluster:
                 return probe()
             return None
 
-        return wait_for(what, attempt)
+        return wait_for(what, attempt, within_s)
 
     def start(self, nodes: Iterable[Node]) -> None:
         for node in nodes:

@@ -1,13 +1,14 @@
 """The faults. Each begins on a whole cluster, undoes itself, and returns what it did.
 
-All stay within the promise: without `flush.messages=1`, one node at a time loses data.
+All stay within the promise: each record keeps a good copy, and most clocks are right.
 """
 
 import shutil
 import signal
+import time
 from collections.abc import Callable
 
-from . import wire
+from . import damage, wire
 from .load import PARTITIONS, TOPIC
 from .machine import CLIENTS
 from .stage import BROKER_PORT, QUORUM_PORT, Machine, Stage
@@ -15,6 +16,8 @@ from .stage import BROKER_PORT, QUORUM_PORT, Machine, Stage
 Fault = Callable[[Stage], str]
 # A little more than `broker.session.timeout.ms`, so that some faults end as the node is fenced.
 LONGEST_S = 2.8
+# Three times what is promised, so that a busy machine passes.
+HUNG_DISK_S = 15
 
 
 def leader(stage: Stage) -> Machine:
@@ -150,6 +153,38 @@ def fill_disk(stage: Stage) -> str:
     return str(node)
 
 
+def freeze_disk(stage: Stage) -> str:
+    node = victim(stage)
+    witness = others(stage, node)[0]
+
+    def is_left_behind() -> bool:
+        return all(node.id not in p.isr for p in wire.metadata(witness.address).values())
+
+    with node.volume.frozen():
+        if stage.random.random() < 1 / 3:
+            stage.linger(LONGEST_S)
+            return str(node)
+        stage.cluster.wait_for(f"the frozen {node} to leave the ISRs", is_left_behind, HUNG_DISK_S)
+        stage.wait_for_writes()
+    return f"{node}, until writes resumed"
+
+
+def move_clock(stage: Stage) -> str:
+    """Further than any default retention. Half the time, nodes also restart while it is wrong."""
+    node = stage.random.choice(stage.nodes)
+    days = stage.random.choice([8, 8, 400, -8])
+    node.clock.set(days)
+    # Every check for expiry comes round in this time.
+    time.sleep(1)
+    beside = ""
+    if stage.random.random() < 0.5:
+        fault = stage.random.choice([kill_leader, kill_all, roll])
+        beside = f", with {fault.__name__}: {fault(stage)}"
+    stage.settle()
+    node.clock.set(0)
+    return f"{node} by {days:+} days{beside}"
+
+
 def wipe_disk(stage: Stage) -> str:
     node = victim(stage)
     node.kill()
@@ -219,7 +254,7 @@ def grow(stage: Stage) -> str:
     return order
 
 
-SURVIVED_BY_DEFAULT: list[Fault] = [
+BROKER_FAULTS: list[Fault] = [
     kill_leader,
     kill_controller,
     kill_two,
@@ -232,4 +267,9 @@ SURVIVED_BY_DEFAULT: list[Fault] = [
     roll,
     cut_power,
     cut_power_beside_pause,
+    cut_all_power,
+    freeze_disk,
+    move_clock,
+    damage.remove_segments,
+    damage.flip_bits,
 ]

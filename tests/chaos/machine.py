@@ -1,23 +1,26 @@
-"""What a broker runs on: a network namespace and an XFS volume of its own. These need root.
+"""What a broker runs on: a network namespace, an XFS volume and a clock. These need root.
 
-`ci/chaos` starts this process in an empty network namespace, so the switch and the addresses
-below exist nowhere else, and the kernel removes them all when the run's processes end.
+A process that performs runs moves to an empty network namespace first, so the switch and the
+addresses below exist nowhere else, and the kernel removes them all when the run's processes end.
 """
 
 import contextlib
+import ctypes
 import os
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from .system import Failure, run, spawn, wait_for
 
 CLIENTS = "10.0.0.100"
-VOLUME_BYTES = 1 << 30
+VOLUME_BYTES = 512 << 20
+CLONE_NEWNET = 0x40000000
 
 
 def make_switch() -> None:
-    if [line.split()[1] for line in run("ip", "-o", "link", "show", "up").splitlines()]:
-        raise Failure("this needs a network namespace of its own: start it through ci/chaos")
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
+        raise Failure(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
     steps = ["link add switch type bridge", f"address add {CLIENTS}/24 dev switch"]
     # A bridge otherwise takes the address of one of its ports, and these come and go.
     steps += ["link set switch address 02:00:00:00:00:64 up", "link set lo up"]
@@ -52,14 +55,41 @@ class Network:
         run(*self.enter, "nft", "flush", "ruleset")
 
 
+class Clock:
+    """The wall clock alone, through libfaketime."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.set(0)
+        if not (library := next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)):
+            raise Failure("this needs libfaketime")
+        switches = ["FAKETIME_NO_CACHE", "FAKETIME_DONT_FAKE_MONOTONIC", "NO_FAKE_STAT"]
+        self.enter = ["env", f"LD_PRELOAD={library}", f"FAKETIME_TIMESTAMP_FILE={path}"]
+        self.enter += [f"{switch}=1" for switch in switches]
+
+    def set(self, ahead_days: int) -> None:
+        draft = self.path.with_suffix(".draft")
+        draft.write_text(f"{ahead_days:+}d\n")
+        draft.rename(self.path)
+
+    def clean_up_after(self, pid: int) -> None:
+        """libfaketime leaves these behind, and they would stop the next process with that id."""
+        for name in (f"faketime_shm_{pid}", f"sem.faketime_sem_{pid}"):
+            Path("/dev/shm", name).unlink(missing_ok=True)
+
+
 class Volume:
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
-        self.path, self.image = path, path.with_suffix(".image")
+        backing = path.with_suffix(".backing")
+        self.path, self.image = path, backing / "image"
         self.data, self.ballast = path / "data", path / "ballast"
-        path.mkdir()
-        stack.callback(path.rmdir)
+        for folder in (path, backing):
+            folder.mkdir()
+            stack.callback(folder.rmdir)
+        # In memory, so that the brokers' syncs do not queue for the host's one disk.
+        run("mount", "-t", "tmpfs", "-o", f"size={VOLUME_BYTES}", "tmpfs", backing)
+        stack.callback(subprocess.call, ["umount", "--lazy", "--quiet", backing])
         self.image.touch()
-        stack.callback(self.image.unlink)
         os.truncate(self.image, VOLUME_BYTES)
         run("mkfs.xfs", "-q", self.image)
         self.mount()
@@ -81,6 +111,15 @@ class Volume:
     def cut_power(self) -> None:
         """From now on nothing reaches the disk, and what was not synced is gone."""
         run("xfs_io", "-x", "-c", "shutdown", self.path)
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Every write hangs meanwhile."""
+        try:
+            run("fsfreeze", "--freeze", self.path)
+            yield
+        finally:
+            run("fsfreeze", "--unfreeze", self.path)
 
     def fill(self) -> None:
         with self.ballast.open("ab", buffering=0) as ballast:

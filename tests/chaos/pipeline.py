@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from . import faults, wire
-from .check import check_copies, compare_replicas, records, settle_transactions
+from .check import check_copies, check_replicas, intact_bytes, records, settle_transactions
 from .load import Transcript, java
 from .machine import CLIENTS
 from .proxy import END_TXN, PRODUCE, Proxy, Trap
@@ -31,6 +31,10 @@ SIZE, LAST_SIZE = 6, 300
 # Kafka's copier ends at the offset that was the last when it began. This lasts it a minute.
 BACKLOG = 1500
 LIBRDKAFKA: list[object] = [CACHE / "venv/bin/python", Path(__file__).parent / "drivers/copier.py"]
+
+
+def is_longer(first: list[str], second: list[str]) -> bool:
+    return len(first) > len(second)
 
 
 class Copier:
@@ -87,6 +91,7 @@ class Copier:
 
 
 class Pipeline(Stage):
+    topic = OUTPUT
     isolation = "read_committed"
 
     def front(self, node: Machine) -> wire.Address:
@@ -162,6 +167,13 @@ class Pipeline(Stage):
             self.wait_for_commit(copier)
         self.wait_for("the consumer to get more", lambda: self.acknowledged() > before)
 
+    def wait_for_reads(self) -> None:
+        for index, reads in enumerate(self.reads):
+            stored = min(self.stored(OUTPUT, index), key=len)
+            committed, _ = settle_transactions(records(stored[: intact_bytes(stored)]))
+            # A later record is past the aborted ones and the markers too.
+            self.wait_for("the consumer", functools.partial(is_longer, reads, committed))
+
     def acknowledged(self) -> int:
         return self.read_counts.total()
 
@@ -202,8 +214,10 @@ class Pipeline(Stage):
         yield from self.unstable
         for partition in range(PARTITIONS):
             logs, inputs = self.stored(OUTPUT, partition), self.expected(partition)
-            committed, hanging = settle_transactions(records(logs[0]))
-            stored = [*compare_replicas(logs), *hanging, *check_copies(committed, inputs)]
+            stored, readable = check_replicas(logs)
+            for log in readable:
+                committed, hanging = settle_transactions(records(log))
+                stored += [*hanging, *check_copies(committed, inputs)]
             yield from (f"{fault} (in the log of partition {partition})" for fault in stored)
             read = check_copies(self.reads[partition], inputs)
             yield from (f"{fault} (as read from partition {partition})" for fault in read)

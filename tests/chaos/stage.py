@@ -6,38 +6,55 @@ import random
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .check import stored_bytes
+from .check import compare_replicas, stored_bytes
 from .cluster import Cluster, Node, serve_command
-from .machine import Network, Volume
+from .commits import Committer
+from .machine import Clock, Network, Volume
 from .system import Failure
 
 BROKER_PORT, QUORUM_PORT = 9092, 9093
 BROKER_SETTINGS = {
-    # These two only save time.
+    # These three only save time.
     "offsets.topic.num.partitions": "3",
     "group.initial.rebalance.delay.ms": "0",
+    "log.scrub.interval.ms": "1000",
+    # A clock that is moved for a second meets every check for expiry.
+    "log.retention.check.interval.ms": "200",
+    "offsets.retention.check.interval.ms": "200",
+    "transaction.remove.expired.transaction.cleanup.interval.ms": "200",
+    # Replicas compact at different times, and could then not be compared.
+    "log.cleaner.enable": "false",
 }
 
 
 class Options(NamedTuple):
     binaries: Path
     interval_ms: int
-    settings: dict[str, str]
 
 
 class Machine(Node):
     def __init__(self, id: int, home: Path, stack: contextlib.ExitStack) -> None:
         self.network = Network(id, stack)
         self.volume = Volume(home / f"volume-{id}", stack)
+        self.clock = Clock(home / f"clock-{id}")
         super().__init__(id, (self.network.host, BROKER_PORT), home / f"node-{id}.log")
         stack.callback(self.kill)
 
+    def kill(self) -> None:
+        process = self.process
+        super().kill()
+        if process:
+            self.clock.clean_up_after(process.pid)
+
 
 class Stage(abc.ABC):
+    topic: str
+    """The one that the load writes to."""
+
     def __init__(self, options: Options, home: Path, stack: contextlib.ExitStack) -> None:
         self.options, self.home, self.stack = options, home, stack
         self.nodes = [Machine(id, home, stack) for id in (1, 2, 3)]
@@ -52,6 +69,10 @@ class Stage(abc.ABC):
         """Until each client has got something new through."""
 
     @abc.abstractmethod
+    def wait_for_reads(self) -> None:
+        """Until the consumer has all that is in the topic now."""
+
+    @abc.abstractmethod
     def acknowledged(self) -> int:
         """How many records have got through."""
 
@@ -64,7 +85,7 @@ class Stage(abc.ABC):
         """Each as "KIND: details". The brokers have ended."""
 
     def settings(self, node: Machine) -> dict[str, str]:
-        return BROKER_SETTINGS | self.options.settings
+        return BROKER_SETTINGS
 
     def configure(self, is_lone: bool) -> None:
         voters = ",".join(f"{node.id}@{node.network.host}:{QUORUM_PORT}" for node in self.nodes)
@@ -73,17 +94,22 @@ class Stage(abc.ABC):
                 {} if is_lone else {"controller.quorum.voters": voters}
             )
             serve = serve_command(self.cluster.hayase, node, node.volume.data, settings)
-            node.command = [*node.network.enter, *serve]
+            node.command = [*node.network.enter, *node.clock.enter, *serve]
 
     def start(self, is_lone: bool) -> None:
         self.configure(is_lone)
         self.cluster.start(self.nodes[:1] if is_lone else self.nodes)
         self.start_load()
+        self.committer = Committer(self.cluster, self.topic)
+        self.stack.callback(self.committer.stop)
         self.settle()
 
     def create_topic(self, topic: str, partitions: int) -> None:
-        # Segments roll often, so that faults meet rolls, and truncations cross them.
-        self.cluster.create_topic(topic, partitions, "segment.ms=10000")
+        # Segments roll often, so that faults meet rolls, truncations cross them, and some are old.
+        self.cluster.create_topic(topic, partitions, "segment.ms=2000")
+
+    def wait_for(self, what: str, condition: Callable[[], object]) -> None:
+        self.cluster.wait_for(what, condition)
 
     def settle(self) -> None:
         self.cluster.wait_until_whole()
@@ -97,8 +123,15 @@ class Stage(abc.ABC):
 
     def verdict(self) -> Counter[str]:
         """Ends the brokers, prints the first few of each kind of broken promise, and counts all."""
+        faults = list(self.committer.broken_promises())
+        others = sorted(key for key in self.cluster.wait_until_whole() if key[0] != self.topic)
         self.cluster.kill()
-        faults = list(self.broken_promises())
+        faults += self.broken_promises()
+        for topic, index in others:
+            logs = self.stored(topic, index)
+            # A coordinator may have been writing.
+            shared = [log[: min(map(len, logs))] for log in logs]
+            faults += [f"{fault} ({topic}-{index})" for fault in compare_replicas(shared)]
         for node in self.nodes:
             lines = node.log.read_text(errors="replace").splitlines()
             faults += [f"panic: {node}: {line}" for line in lines if "panicked at" in line]
@@ -106,7 +139,7 @@ class Stage(abc.ABC):
         for fault in faults:
             kinds[kind := fault.split(":")[0]] += 1
             if kinds[kind] <= 5:
-                print(f"  {fault}")
+                print(f"{self.home.name}: {fault}", flush=True)
         return kinds
 
     def keep_evidence(self, failure: Failure) -> None:

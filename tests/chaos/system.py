@@ -23,12 +23,12 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-def wait_for(what: str, probe: Callable[[], T | None]) -> T:
+def wait_for(what: str, probe: Callable[[], T | None], within_s: int = DEADLINE_S) -> T:
     """Returns the probe's first true value."""
-    deadline = time.monotonic() + DEADLINE_S
+    deadline = time.monotonic() + within_s
     while not (value := probe()):
         if time.monotonic() > deadline:
-            raise Failure(f"timed out waiting for {what}")
+            raise Failure(f"waited {within_s} s in vain for {what}")
         time.sleep(0.05)
     return value
 

@@ -1,5 +1,6 @@
 """The checker finds each kind of broken promise."""
 
+import struct
 import unittest
 
 from .check import (
@@ -9,7 +10,9 @@ from .check import (
     Record,
     check_copies,
     check_log,
+    check_replicas,
     compare_replicas,
+    crc32c,
     settle_transactions,
 )
 from .load import History
@@ -56,6 +59,16 @@ class Checker(unittest.TestCase):
         self.assertEqual(list(compare_replicas([b"abc"] * 3)), [])
         for other in [b"abd", b"ab", b""]:
             self.assertEqual(len(list(compare_replicas([b"abc", b"abc", other]))), 1)
+
+    def test_damage_is_found_even_if_every_replica_has_it(self) -> None:
+        self.assertEqual(crc32c(b"123456789"), 0xE3069283)
+        body = bytes(range(50))
+        batch = struct.pack(">qiibI", 0, 9 + len(body), 0, 2, crc32c(body)) + body
+        self.assertEqual(check_replicas([batch * 2] * 3), ([], [batch * 2]))
+        for second in [batch[:-1], batch[:-1] + b"x", batch[:8] + bytes(4) + batch[12:]]:
+            faults, readable = check_replicas([batch + second] * 3)
+            self.assertEqual([fault.split(":")[0] for fault in faults], ["damaged"] * 3)
+            self.assertEqual(readable, [batch])
 
     def test_an_acknowledgement_without_an_offset_needs_its_record_somewhere(self) -> None:
         self.assertEqual(kinds(LOG, "acked 0 0 -1 1 2"), set())

@@ -58,6 +58,10 @@ class Reader:
         return tuple(self.number(4) for _ in range(self.number(4)))
 
 
+def string(text: str) -> bytes:
+    return len(text).to_bytes(2) + text.encode()
+
+
 def compact(items: list[bytes]) -> bytes:
     """An array of fewer than 127 items."""
     return bytes([len(items) + 1]) + b"".join(items)
@@ -128,11 +132,42 @@ def reassign(address: Address, topic: str, replicas: list[list[int]]) -> None:
     call(address, 45, 0, TIMEOUT_MS.to_bytes(4) + topics + NO_TAGS, flexible=True)
 
 
+def check(error: int, request: str) -> None:
+    if error:
+        raise OSError(f"{request} got error {error}")
+
+
 def end_offset(address: Address, topic: str, partition: int, is_stable: bool) -> int:
     """The last stable offset or the high watermark. Raises OSError if the broker refuses."""
-    name = len(topic).to_bytes(2) + topic.encode()
-    body = struct.pack(">i?i", -1, is_stable, 1) + name + struct.pack(">iiq", 1, partition, -1)
+    body = struct.pack(">i?i", -1, is_stable, 1) + string(topic)
+    body += struct.pack(">iiq", 1, partition, -1)
     error, _time, offset = struct.unpack(">hqq", call(address, 2, 2, body).data[-18:])
-    if error:
-        raise OSError(f"ListOffsets got error {error}")
+    check(error, "ListOffsets")
     return int(offset)
+
+
+def coordinator(address: Address, group: str) -> int:
+    answer = call(address, 10, 0, string(group))
+    check(answer.number(2), "FindCoordinator")
+    return answer.number(4)
+
+
+def first_partition(topic: str) -> bytes:
+    """A list of one topic, up to the index of its one partition."""
+    return struct.pack(">i", 1) + string(topic) + struct.pack(">ii", 1, 0)
+
+
+def commit(address: Address, group: str, topic: str, offset: int) -> None:
+    """For partition 0, from outside the group."""
+    no_member = struct.pack(">i", -1) + string("")
+    body = string(group) + no_member + first_partition(topic) + offset.to_bytes(8) + string("")
+    check(int.from_bytes(call(address, 8, 5, body).data[-2:]), "OffsetCommit")
+
+
+def committed(address: Address, group: str, topic: str) -> int:
+    answer = call(address, 9, 2, string(group) + first_partition(topic))
+    check(int.from_bytes(answer.data[-2:]), "OffsetFetch")
+    answer.take(len(first_partition(topic)))
+    offset, _metadata = answer.number(8), answer.string()
+    check(answer.number(2), "OffsetFetch")
+    return offset

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .check import check_partition
 from .load import PARTITIONS, TOPIC, Driver, java_driver
-from .stage import Stage
+from .stage import Machine, Stage
 from .system import now_ms
 
 # Requests time out within a fault and are sent again. No record is ever given up.
@@ -21,17 +21,20 @@ JAVA_SETTINGS = [
     "socket.connection.setup.timeout.max.ms=1000",
     "group.id=readers",
     "auto.offset.reset=earliest",
-    "auto.commit.interval.ms=200",
     "session.timeout.ms=10000",
     "heartbeat.interval.ms=1000",
 ]
 
 
 class Writers(Stage):
+    topic = TOPIC
+    commit_interval_ms = 200
+
     def start_load(self) -> None:
         self.create_topic(TOPIC, PARTITIONS)
         shared = self.cluster.bootstrap, self.home, self.options.interval_ms
-        self.reader = Driver("java", java_driver(), *shared, JAVA_SETTINGS)
+        settings = [*JAVA_SETTINGS, f"auto.commit.interval.ms={self.commit_interval_ms}"]
+        self.reader = Driver("java", java_driver(), *shared, settings)
         self.stack.callback(self.reader.kill)
         self.cluster.wait_for("the first read", lambda: any(self.reader.poll().reads))
         writer = self.options.binaries / "examples/chaos-writer"
@@ -55,8 +58,13 @@ class Writers(Stage):
             driver.stop_writing()
         for driver in self.drivers:
             self.cluster.wait_for("the outcome of every send", driver.is_done)
+        self.wait_for_reads()
+        self.cluster.wait_until_whole()
+
+    def wait_for_reads(self) -> None:
+        histories = [driver.poll() for driver in self.drivers]
         ends = [
-            max(ack.offset for driver in self.drivers for ack in driver.history.acks[partition])
+            max(ack.offset for history in histories for ack in history.acks[partition])
             for partition in range(PARTITIONS)
         ]
 
@@ -65,7 +73,6 @@ class Writers(Stage):
             return all(read and read[-1][0] >= end for read, end in reads)
 
         self.cluster.wait_for("the consumer to reach the end", has_read_all)
-        self.cluster.wait_until_whole()
 
     def broken_promises(self) -> Iterator[str]:
         histories = [driver.history for driver in self.drivers]
@@ -73,3 +80,13 @@ class Writers(Stage):
         for partition in range(PARTITIONS):
             found = check_partition(partition, self.stored(TOPIC, partition), histories)
             yield from (f"{fault} (partition {partition})" for fault in found)
+
+
+class UnsyncedWriters(Writers):
+    """The topic opts out of syncs, by the brokers' default."""
+
+    # Each commit syncs the partitions that it names.
+    commit_interval_ms = 3000
+
+    def settings(self, node: Machine) -> dict[str, str]:
+        return super().settings(node) | {"log.flush.interval.messages": str(2**63 - 1)}
