@@ -1,11 +1,13 @@
-//! The data directory's three checkpoint files, which the first shard keeps for all partitions.
+//! The data directory's three checkpoint files, which the first shard keeps for all partitions, and
+//! each shard's record of the syncs since.
 //!
-//! They name partitions by topic name, not id. So an entry must be off the disk before a new log of
+//! The files name partitions by topic name, not id. So an entry must be off the disk before a new log of
 //! the same name is created, or a restart would take that log for one that has lost its records.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,12 +15,15 @@ use futures_lite::FutureExt;
 use tracing::warn;
 
 use super::shard::{Shard, ShardId};
-use crate::protocol::Offset;
+use crate::metadata::ClusterImage;
+use crate::protocol::{Offset, PartitionId};
+use crate::rarely::warn_rarely;
 use crate::runtime::{self, RingDisk, Semaphore, Signal};
 use crate::storage::checkpoint::{FILES, HIGH_WATERMARKS, LOG_STARTS, RECOVERY_POINTS};
+use crate::storage::synced::{EarlierRun, SyncedOffsets};
 use crate::storage::{Checkpoint, LogError, checkpoint};
 
-/// The least time between two writes that are asked for.
+/// The least time between two writes that are asked for, and between two syncs of a shard's record.
 const GATHERING: Duration = Duration::from_millis(500);
 
 /// A topic's name and a partition's index.
@@ -40,6 +45,26 @@ pub struct Checkpoints {
     turn: Semaphore,
 }
 
+pub(super) struct Loaded {
+    /// Every start writes the recovery points, so without that file any folder may have had records.
+    pub is_missing: bool,
+    earlier: EarlierRun<RingDisk>,
+}
+
+pub struct Synced {
+    offsets: SyncedOffsets<RingDisk>,
+    sync_is_due: Cell<bool>,
+}
+
+impl Synced {
+    pub(super) fn new(data_dir: &Path, shard: ShardId) -> Self {
+        Self {
+            offsets: SyncedOffsets::new(RingDisk, data_dir, shard.0),
+            sync_is_due: Cell::new(false),
+        }
+    }
+}
+
 impl Default for Checkpoints {
     fn default() -> Self {
         Self {
@@ -54,9 +79,11 @@ impl Default for Checkpoints {
 
 impl Checkpoints {
     /// Reads the files. Guessing at a damaged one could cut records or bring deleted ones back.
-    pub(super) async fn load(&self, shard: &Shard) -> io::Result<()> {
+    pub(super) async fn load(&self, shard: &Shard, image: &ClusterImage) -> io::Result<Loaded> {
+        let data_dir = &shard.node.data_dir;
+        let is_missing = !std::fs::exists(data_dir.join(FILES[RECOVERY_POINTS]))?;
         for (index, name) in FILES.into_iter().enumerate() {
-            let path = shard.node.data_dir.join(name);
+            let path = data_dir.join(name);
             let entries = checkpoint::read(&RingDisk, &path).await.map_err(|error| {
                 let advice = "restore it, or remove it to have the logs scanned from their start";
                 io::Error::other(format!("{error}; {advice}"))
@@ -66,7 +93,33 @@ impl Checkpoints {
                 .map(|(topic, index, offset)| ((topic, index), offset));
             self.files.borrow_mut()[index].entries = entries.collect();
         }
-        Ok(())
+        let earlier = EarlierRun::read(RingDisk, data_dir).await;
+        let earlier = earlier.map_err(io::Error::other)?;
+        let file = &mut self.files.borrow_mut()[RECOVERY_POINTS];
+        file.unwritten = is_missing;
+        for (&id, &synced) in &earlier.offsets {
+            if let Some((topic, _)) = image.partition(id) {
+                let name = (topic.name.to_string(), id.index);
+                let known = file.entries.entry(name).or_default();
+                file.unwritten |= synced > *known;
+                *known = synced.max(*known);
+            }
+        }
+        Ok(Loaded {
+            is_missing,
+            earlier,
+        })
+    }
+
+    /// Writes down what the start has learnt, before any log opens. A full disk must not stop that.
+    pub(super) async fn settle(&self, shard: &Shard, loaded: Loaded) {
+        let settle = async {
+            self.write_file(shard, RECOVERY_POINTS).await?;
+            loaded.earlier.remove().await
+        };
+        if let Err(error) = settle.await {
+            warn!("cannot write the checkpoint files: {error}");
+        }
     }
 
     /// What to open a log with, and its last known high watermark.
@@ -190,6 +243,34 @@ impl Shard {
     pub async fn write_checkpoints(self: &Rc<Self>) -> Result<(), LogError> {
         let write = |first: Rc<Self>| async move { first.checkpoints.write(&first).await };
         self.call(ShardId::FIRST, write).await
+    }
+
+    /// Call after each sync of a log, before anything is acknowledged on the strength of it.
+    pub async fn record_sync(self: &Rc<Self>, id: PartitionId, synced: Offset) {
+        self.after_record(self.synced.offsets.record(id, synced).await);
+    }
+
+    /// Call when a partition's folder is given up.
+    pub async fn forget_syncs(self: &Rc<Self>, id: PartitionId) {
+        self.after_record(self.synced.offsets.forget(id).await);
+    }
+
+    /// The records are safe either way, so a failure only weakens the next recovery's checks.
+    fn after_record(self: &Rc<Self>, written: Result<(), LogError>) {
+        let report = |result: Result<(), LogError>| {
+            if let Err(error) = result {
+                warn_rarely!("cannot note how far a log is synced: {error}");
+            }
+        };
+        report(written);
+        if !self.synced.sync_is_due.replace(true) {
+            let shard = self.clone();
+            runtime::spawn(async move {
+                runtime::sleep(GATHERING).await;
+                shard.synced.sync_is_due.set(false);
+                report(shard.synced.offsets.sync().await);
+            });
+        }
     }
 
     pub fn write_checkpoints_soon(&self) {

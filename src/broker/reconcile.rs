@@ -112,7 +112,7 @@ async fn survey(
     clean_shutdown: bool,
 ) -> io::Result<HashMap<Name, Origin>> {
     let (checkpoints, node) = (&shard.checkpoints, shard.node_id());
-    checkpoints.load(shard).await?;
+    let loaded = checkpoints.load(shard, image).await?;
     let found = folders::survey(&shard.node.data_dir, image, node).await?;
     let (mut origins, mut lost) = (HashMap::default(), HashSet::default());
     for topic in image.topics() {
@@ -124,9 +124,7 @@ async fn survey(
                 origins.insert(name, Origin::Stored(checkpoint, high_watermark));
                 continue;
             }
-            // A clean shutdown leaves no replica of a lone broker without its folder.
-            let is_alone = shard.config().is_alone();
-            let had_folder = checkpoints.knows(&name) || clean_shutdown && is_alone;
+            let had_folder = checkpoints.knows(&name) || loaded.is_missing;
             let origin = if !had_folder && state.has_standing(node) {
                 Origin::Missing
             } else if state.isr.iter().any(|other| *other != node) {
@@ -142,9 +140,7 @@ async fn survey(
     }
     let is_kept = |name: &Name| found.contains(name) || lost.contains(name);
     checkpoints.retain(is_kept).await;
-    if !lost.is_empty() {
-        shard.write_checkpoints_soon();
-    }
+    checkpoints.settle(shard, loaded).await;
     Ok(origins)
 }
 
@@ -224,6 +220,7 @@ async fn turn_over(first: Rc<Shard>, view: Arc<View>) {
     let gone: HashSet<Name> = gone.into_iter().flatten().collect();
     if !gone.is_empty() {
         first.checkpoints.retain(|name| !gone.contains(name)).await;
+        first.write_checkpoints_soon();
     }
     (reconciler.unsettled.borrow_mut()).insert(version, Stage::Opening);
     reconciler.progress.notify();
@@ -249,6 +246,7 @@ async fn clear(shard: Rc<Shard>, view: Arc<View>) -> Vec<Name> {
     for partition in leaving.into_iter().flatten() {
         partition.clone().stop(Stop::Discard).await;
         let (id, data_dir) = (partition.id, &shard.node.data_dir);
+        shard.forget_syncs(id).await;
         let released = folders::is_released(&view.image, id, shard.node_id());
         let cleared = folders::clear_away(data_dir, &partition.topic, id.index, released);
         if let Err(error) = cleared.await {

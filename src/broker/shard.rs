@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::api::ProducerIds;
-use super::checkpoints::Checkpoints;
+use super::checkpoints::{Checkpoints, Synced};
 use super::connection::Buffers;
 use super::coordinator::Coordinators;
 use super::drain::Requests;
@@ -84,6 +84,7 @@ pub struct Shard {
     pub retry_searches: Semaphore,
     /// Used on [`ShardId::FIRST`] only.
     pub checkpoints: Checkpoints,
+    pub synced: Synced,
     pub reconciler: Reconciler,
     pub loads: Semaphore,
     /// Held while a damaged log is read through, or filled from its peers.
@@ -106,6 +107,7 @@ impl Shard {
             id,
             buffers: Buffers::new(&node.budget),
             memory: Memory::new(node.budget),
+            synced: Synced::new(&node.data_dir, id),
             node,
             bells: Bells::default(),
             requests: Requests::default(),

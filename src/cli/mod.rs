@@ -9,6 +9,7 @@ mod dev;
 mod dump_log;
 mod group;
 mod logging;
+mod offline;
 mod options;
 mod output;
 mod produce;

@@ -1,27 +1,21 @@
 //! `hayase repair`: shows what is lost from a stopped broker's logs, and on request accepts that.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::Failure;
+use super::offline::{self, Name, Replica};
 use super::output::{Output, Stop, counted, ids, with_output};
-use crate::group::record::Record;
-use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
+use crate::metadata::ClusterImage;
 use crate::plain::escaped;
-use crate::protocol::batch::Batch;
-use crate::protocol::{NodeId, Offset, TopicId};
+use crate::protocol::{NodeId, Offset};
 use crate::quorum::Recovery;
-use crate::runtime::{self, IoMode, RingDisk, ShardThread, now_ms};
-use crate::storage::folder::{FolderName, partition_name};
+use crate::runtime::{RingDisk, now_ms};
+use crate::storage::folder::FolderName;
 use crate::storage::repair::{Finding, Known, Repair};
-use crate::storage::{Checkpoint, DataDir, LogError, Survey, checkpoint};
-
-/// A committed offset that is further beyond a log than this was never given out.
-const FURTHEST_COMMIT: i64 = 1 << 40;
+use crate::storage::{DataDir, LogError};
 
 /// Show what is damaged or missing in a stopped broker's logs, and accept the loss
 ///
@@ -51,15 +45,6 @@ pub(super) struct Args {
     next_offset: Option<i64>,
 }
 
-/// A topic's name and a partition's index.
-type Name = (String, i32);
-
-struct Replica {
-    name: String,
-    known: Known,
-    peers: Vec<i32>,
-}
-
 struct Report {
     findings: Vec<Finding>,
     next_offset: Offset,
@@ -69,17 +54,12 @@ struct Report {
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     let data_dir = DataDir::open_existing(&args.data_dir).map_err(Failure::new)?;
     let unreadable = |error| Failure::new(format!("cannot read the metadata: {error}"));
-    let image = Arc::new(Recovery::plan(&data_dir).map_err(unreadable)?.before);
+    let image = Recovery::plan(&data_dir).map_err(unreadable)?.before;
     let wanted = wanted(&args, &image, data_dir.node())?;
     if args.execute {
         check_owner(&data_dir.metadata_path())?;
     }
-    let core = runtime::allowed_cores()[0];
-    let shard = ShardThread::start("repair".into(), core, IoMode::Auto).map_err(Failure::new)?;
-    let (dir, node) = (data_dir.path().to_owned(), data_dir.node());
-    let is_clean = data_dir.clean_shutdown_epoch().is_some();
-    let gather = move || async move { gather(&dir, &image, node, is_clean, wanted).await };
-    let replicas = shard.block_on(gather).map_err(Failure::new)?;
+    let (shard, replicas) = offline::inspect(&data_dir, image, wanted).map_err(Failure::new)?;
     with_output(|out| {
         let (mut to_accept, mut failed, count) = (0, 0, replicas.len());
         for mut replica in replicas {
@@ -163,104 +143,6 @@ fn wanted(args: &Args, image: &ClusterImage, node: NodeId) -> Result<Vec<Name>, 
         true => Ok(all),
         false => args.partitions.iter().map(find).collect(),
     }
-}
-
-/// What the metadata, the checkpoints and the groups say of each partition.
-async fn gather(
-    dir: &Path,
-    image: &ClusterImage,
-    node: NodeId,
-    clean_shutdown: bool,
-    wanted: Vec<Name>,
-) -> Result<Vec<Replica>, LogError> {
-    let mut files = Vec::new();
-    for name in checkpoint::FILES {
-        let entries = checkpoint::read(&RingDisk, &dir.join(name)).await?;
-        let entries = entries
-            .into_iter()
-            .map(|(topic, index, at)| ((topic, index), at));
-        files.push(entries.collect::<BTreeMap<Name, Offset>>());
-    }
-    let commits = commits(dir, image).await;
-    let replica = |name: Name| {
-        let topic = image.topic(&name.0)?;
-        let state = topic.partitions.get(name.1 as usize)?;
-        let offset = |file: usize| files[file].get(&name).copied().unwrap_or_default();
-        let checkpoint = Checkpoint {
-            clean_shutdown,
-            recovery_point: offset(checkpoint::RECOVERY_POINTS),
-            log_start: offset(checkpoint::LOG_STARTS),
-        };
-        let committed = commits.get(&name).into_iter().flat_map(BTreeMap::values);
-        let committed = committed.filter(|(offset, id)| {
-            id.is_none_or(|id| id == topic.id)
-                && *offset < checkpoint.recovery_point + FURTHEST_COMMIT
-        });
-        let given_out = committed.map(|(offset, _)| *offset);
-        let peers = state.replicas.iter().filter(|other| **other != node);
-        Some(Replica {
-            name: partition_name(&name.0, name.1),
-            known: Known {
-                topic: topic.id,
-                is_compacted: topic.config.cleanup_policy.compact,
-                leader_epoch: state.leader_epoch,
-                checkpoint,
-                given_out: given_out.fold(offset(checkpoint::HIGH_WATERMARKS), Offset::max),
-                least_next_offset: Offset(0),
-            },
-            peers: peers.map(|peer| peer.0).collect(),
-        })
-    };
-    Ok(wanted.into_iter().filter_map(replica).collect())
-}
-
-/// Each group's highest commit for each partition, with the topic's id if that was stored.
-type Commits = BTreeMap<Name, BTreeMap<String, (Offset, Option<TopicId>)>>;
-
-/// From what can be read of this node's part of the groups' topic.
-async fn commits(dir: &Path, image: &ClusterImage) -> Commits {
-    let (mut commits, mut scratch) = (Commits::new(), Vec::new());
-    let mut note = |batch: &Batch<'_>| {
-        let records = batch.records(&mut scratch).into_iter().flatten().flatten();
-        for record in records.filter(|_| !batch.header.is_control()) {
-            let decoded = Record::decode(record.key.unwrap_or_default(), record.value);
-            let Ok((
-                group,
-                Record::Offset {
-                    topic,
-                    partition,
-                    value,
-                },
-            )) = decoded
-            else {
-                continue;
-            };
-            let groups = commits.entry((topic.to_string(), partition)).or_default();
-            let (group, commit) = (group.to_string(), value);
-            match commit.map(|it| (Offset(it.offset), it.topic_id)) {
-                None => _ = groups.remove(&group),
-                Some(new) => {
-                    let known = groups.entry(group).or_insert(new);
-                    *known = if known.1 == new.1 {
-                        new.max(*known)
-                    } else {
-                        new
-                    };
-                }
-            }
-        }
-    };
-    let states = image
-        .topic(OFFSETS_TOPIC)
-        .map_or(&[][..], |it| &it.partitions);
-    for (index, state) in (0..).zip(states) {
-        let folder = dir.join(partition_name(OFFSETS_TOPIC, index));
-        let survey = Survey::take(RingDisk, folder, Checkpoint::default(), state.leader_epoch);
-        if let Ok(survey) = survey.await {
-            let _ = survey.for_each_batch(&mut note).await;
-        }
-    }
-    commits
 }
 
 /// `None` if nothing is wrong.

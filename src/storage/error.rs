@@ -8,6 +8,8 @@ use super::log::PossibleRetry;
 use crate::protocol::batch::BatchError;
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
+pub(super) const EIO: i32 = 5;
+
 /// Bytes that were once flushed and are no longer right. They are left as they are.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{} is damaged at position {position}: {reason}", file.display())]
@@ -48,11 +50,10 @@ impl LogError {
 
     /// Whether the device, or the file system's own checksums, could not give the bytes.
     pub fn is_unreadable(&self) -> bool {
-        const EIO: i32 = 5;
         matches!(self, Self::Io { cause, .. } if cause.raw_os_error() == Some(EIO))
     }
 
-    pub(super) fn is_not_found(&self) -> bool {
+    pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }
 

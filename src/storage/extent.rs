@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut};
 
-use super::bounds::Bounds;
+use super::bounds::{BOUNDS_FILE, Bounds};
 use super::cut::{Cut, Keep};
-use super::error::LogError;
+use super::error::{Damage, LogError};
 use super::folder::{Durability, Folder, LOG, file_name};
 use super::listing::Listing;
 use super::log::Checkpoint;
@@ -109,6 +109,8 @@ pub(super) struct Extent {
     pub flushed: Offset,
     /// The sizes of the compacted segments, by base. `None` if there is no record of them.
     pub compacted: Option<BTreeMap<Offset, u64>>,
+    /// The start that DeleteRecords had set, if `log-bounds` is gone and only the checkpoint has it.
+    pub forgotten_start: Option<Offset>,
 }
 
 impl Extent {
@@ -142,14 +144,25 @@ impl Extent {
             flushed: (trusted(checkpoint.recovery_point).max(bounds.log_start))
                 .max(bounds.gaps_below),
             compacted,
+            // Retention moves the start to a segment's base, and a cut may have moved it back.
+            forgotten_start: checkpointed.filter(|&start| {
+                *bounds == Bounds::default()
+                    && cut.is_none()
+                    && (listing.first_base() + 1..=checkpoint.recovery_point).contains(&start)
+                    && listing.size_bytes(start, LOG).is_none()
+            }),
         })
     }
 
     /// Fails if a segment that is on record is missing, or has another size.
-    pub fn check<D: Disk>(&self, folder: &Folder<D>, listing: &Listing) -> Result<(), LogError> {
+    pub fn check<D: Disk>(&self, folder: &Folder<D>, listing: &Listing) -> Result<(), Damage> {
         let damaged = |base, position, reason: String| {
             let file = folder.path(&file_name(base, LOG));
-            Err(LogError::damaged(file, position, reason))
+            Err(Damage {
+                file,
+                position,
+                reason,
+            })
         };
         let first = listing.first_base();
         if let Some(start) = self.start.filter(|start| *start < first) {
@@ -166,6 +179,14 @@ impl Extent {
                 None => return damaged(base, 0, "the file is missing".to_owned()),
             }
         }
-        Ok(())
+        self.forgotten_start.map_or(Ok(()), |start| {
+            Err(Damage {
+                file: folder.path(BOUNDS_FILE),
+                position: 0,
+                reason: format!(
+                    "it is missing, and the records before offset {start} were deleted"
+                ),
+            })
+        })
     }
 }

@@ -178,6 +178,13 @@ impl<D: Disk> Folder<D> {
         self.disk.open(&path, mode).await.at(|| &path)
     }
 
+    pub async fn open_or_create(&self, name: &str) -> Result<D::File, LogError> {
+        match self.open(name, OpenMode::Existing).await {
+            Err(error) if error.is_not_found() => self.open(name, OpenMode::Replace).await,
+            opened => opened,
+        }
+    }
+
     pub async fn list(&self) -> Result<Vec<DirEntry>, LogError> {
         self.disk.list_dir(&self.dir).await.at(|| &self.dir)
     }

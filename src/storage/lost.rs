@@ -6,11 +6,10 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::error::LogError;
-use super::folder::{Folder, file_name, replace_file};
+use super::folder::{Folder, LOG, file_name, replace_file};
 use super::listing::Listing;
 use super::snapshot::{RESUME, Resume, seal, unseal};
 use super::transactions::{Aborted, TXNINDEX};
-use super::walk::readable;
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES, Marker};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
@@ -53,6 +52,16 @@ impl Markers {
         for (offset, _) in listing.of(RESUME) {
             let bytes = folder.read(&file_name(offset, RESUME)).await?;
             let resume = Resume::parse(&bytes.unwrap_or_default()).unwrap_or_default();
+            // A marker in a segment that had aborts, and has lost its list of them, may be one.
+            let may_be_abort = |offset: Offset| {
+                let bases = listing.of(LOG).map(|(base, _)| base);
+                let with_aborts = resume.aborts.iter().map(|(base, _)| *base);
+                let segment = bases.chain(with_aborts.clone()).filter(|it| *it <= offset);
+                segment.max().is_some_and(|segment| {
+                    with_aborts.clone().any(|base| base == segment)
+                        && listing.size_bytes(segment, TXNINDEX).is_none()
+                })
+            };
             for (&producer_id, producer) in &resume.producers.by_id {
                 epochs.insert(producer_id, producer.epoch);
                 markers.extend(producer.marker.map(|seen| {
@@ -60,7 +69,7 @@ impl Markers {
                         producer_id,
                         producer_epoch: producer.epoch,
                         coordinator_epoch: seen.coordinator_epoch,
-                        commit: true,
+                        commit: !may_be_abort(seen.offset),
                     };
                     (seen.offset, marker)
                 }));
@@ -134,7 +143,7 @@ pub(super) async fn read_tail<D: Disk>(folder: &Folder<D>) -> Result<Bytes, LogE
 
 /// Where the log will end once its lost tail has been appended, or 0.
 pub(super) async fn tail_end<D: Disk>(folder: &Folder<D>) -> Result<Offset, LogError> {
-    let tail = readable(read_tail(folder).await)?.unwrap_or_default();
+    let tail = read_tail(folder).await?;
     let last = Batches::new(&tail).flatten().last();
     Ok(last.map_or(Offset(0), |last| last.header.last_offset() + 1))
 }

@@ -8,6 +8,7 @@
 #![allow(async_fn_in_trait)]
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use bytes::Bytes;
 use tracing::info;
@@ -19,7 +20,7 @@ use super::index::{Entry, OffsetEntry, TimeEntry};
 use super::survey::Survey;
 use super::walk::{Hole, Rules};
 use crate::protocol::Offset;
-use crate::protocol::batch::{BatchHeader, Batches};
+use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
 /// Another replica of the partition.
@@ -139,10 +140,11 @@ impl<D: Disk> Mender<'_, D> {
                         || bytes.len() as u64 <= rest.bytes.end - rest.bytes.start)
                     && rest.epoch_before <= Some(header.leader_epoch)
                     && self.rules.check_epoch(&header).is_ok();
-                if fits && !has_next_batch && !self.is_own(&header, &rest) {
+                let is_own = self.is_own(&header, &rest);
+                if fits && !has_next_batch && !is_own {
                     has_next_batch = self::has_next_batch(peer, &rest).await?;
                 }
-                if !fits || !(has_next_batch || self.is_own(&header, &rest)) {
+                if !fits || !(has_next_batch || is_own || self.was_there(&header, &rest).await?) {
                     match parts.is_empty() {
                         true => return Err(Obstacle::Differs),
                         false => break,
@@ -178,6 +180,16 @@ impl<D: Disk> Mender<'_, D> {
         [known, hole.epoch_after].contains(&Some(header.leader_epoch))
     }
 
+    /// Whether the damaged bytes still show the batch: by its offset and epoch, or by its checksum.
+    async fn was_there(&self, header: &BatchHeader, hole: &Hole) -> Result<bool, LogError> {
+        let bytes = hole.bytes.start..hole.bytes.start + HEADER_BYTES as u64;
+        let stored = read_damaged(self.folder, hole.segment, bytes).await?;
+        Ok(BatchHeader::parse_unchecked(&stored).is_some_and(|stored| {
+            let place = |it: &BatchHeader| (it.base_offset, it.leader_epoch);
+            place(&stored) == place(header) || stored.crc == header.crc
+        }))
+    }
+
     fn starts_segment(&self, header: &BatchHeader, hole: &Hole) -> bool {
         let is_full = hole.bytes.start + header.size_bytes() as u64 > self.segment_bytes.into()
             || header.last_offset() - hole.segment > i32::MAX.into();
@@ -188,7 +200,7 @@ impl<D: Disk> Mender<'_, D> {
 
     async fn write(&self, hole: &Hole, parts: Vec<Bytes>) -> Result<(), LogError> {
         let name = file_name(hole.segment, LOG);
-        let file = open_or_create(self.folder, &name).await?;
+        let file = self.folder.open_or_create(&name).await?;
         let write = async {
             file.write_at(hole.bytes.start, parts).await?;
             file.sync_data().await
@@ -231,6 +243,19 @@ async fn whole_batches(
     }
 }
 
+/// Reads `offsets` from the peer, and leaves in them what it has not got to. False if the peer has a
+/// hole there, or does not answer.
+pub async fn has_no_hole(peer: &mut impl Peer, offsets: &mut Range<Offset>) -> bool {
+    while !offsets.is_empty() {
+        match whole_batches(peer, offsets.start).await {
+            Ok(batches) => offsets.start = batches[batches.len() - 1].0.last_offset() + 1,
+            Err(Obstacle::Differs) => break,
+            Err(_) => return false,
+        }
+    }
+    true
+}
+
 /// Whether the peer has the good batch that follows the hole.
 async fn has_next_batch(peer: &mut impl Peer, hole: &Hole) -> Result<bool, Obstacle> {
     let Some(epoch) = hole.epoch_after else {
@@ -240,10 +265,21 @@ async fn has_next_batch(peer: &mut impl Peer, hole: &Hole) -> Result<bool, Obsta
     Ok((next.base_offset, next.leader_epoch) == (hole.offsets.end, epoch))
 }
 
-async fn open_or_create<D: Disk>(folder: &Folder<D>, name: &str) -> Result<D::File, LogError> {
-    match folder.open(name, OpenMode::Existing).await {
-        Err(error) if error.is_not_found() => folder.open(name, OpenMode::Replace).await,
-        opened => opened,
+/// As much of the range as is left of the file.
+pub(super) async fn read_damaged<D: Disk>(
+    folder: &Folder<D>,
+    segment: Offset,
+    bytes: Range<u64>,
+) -> Result<Bytes, LogError> {
+    let (name, length) = (file_name(segment, LOG), (bytes.end - bytes.start) as usize);
+    let read = async {
+        let file = folder.open(&name, OpenMode::Existing).await?;
+        let read = file.read_at(bytes.start, length).await;
+        read.at(|| folder.path(&name))
+    };
+    match read.await {
+        Err(error) if error.is_not_found() || error.is_unreadable() => Ok(Bytes::new()),
+        read => read,
     }
 }
 
@@ -255,7 +291,7 @@ async fn end_segment<D: Disk>(
 ) -> Result<(), LogError> {
     remove_indexes(folder, base).await?;
     let name = file_name(base, LOG);
-    let file = open_or_create(folder, &name).await?;
+    let file = folder.open_or_create(&name).await?;
     let cut = async {
         file.truncate(size_bytes).await?;
         file.sync_data().await

@@ -29,6 +29,7 @@ mod segment;
 pub mod sim;
 pub mod snapshot;
 mod survey;
+pub mod synced;
 mod tail;
 pub mod transactions;
 mod walk;

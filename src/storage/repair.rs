@@ -17,7 +17,7 @@ use super::index::{Entry, OffsetEntry};
 use super::listing::Listing;
 use super::log::{CLEANED, Checkpoint};
 use super::lost::{self, Markers};
-use super::mend::remove_indexes;
+use super::mend::{read_damaged, remove_indexes};
 use super::snapshot::{RESUME, SNAPSHOT};
 use super::survey::Survey;
 use super::walk::{Hole, readable};
@@ -108,6 +108,13 @@ impl<D: Disk> Repair<D> {
                 (bounds, found) = (guess, with_gaps);
             }
         }
+        bounds.log_start = found.forgotten_start.unwrap_or(bounds.log_start);
+        let is_explained = |misfit: &Damage| {
+            let holes = found.holes.iter().map(|hole| &hole.damage);
+            (holes.chain(&bad_files)).any(|known| known.file == misfit.file)
+        };
+        let unexplained = found.misfit.clone().filter(|it| !is_explained(it));
+        bad_files.extend(unexplained);
         let mut repair = Self {
             end: found.good_end,
             next_offset: Offset(0),
@@ -124,10 +131,14 @@ impl<D: Disk> Repair<D> {
 
     async fn assess(&mut self) -> Result<(), LogError> {
         let survey = &self.survey;
-        let mut given_out = lost::tail_end(&survey.folder).await?;
+        let known = self.known.given_out.max(survey.flushed);
+        let tail_end = noted(lost::tail_end(&survey.folder).await, &mut self.bad_files)?;
+        let mut given_out = tail_end.unwrap_or(known);
         for (number, hole) in survey.holes.iter().enumerate() {
             let is_tail = survey.is_tail(hole);
-            let bytes = read_hole(&survey.folder, hole).await?;
+            let Range { start, end } = hole.bytes;
+            let bytes = start..end.min(start + LARGEST_RESTORED_BYTES);
+            let bytes = read_damaged(&survey.folder, hole.segment, bytes).await?;
             match restore(hole, &bytes, is_tail, survey) {
                 Some((bytes, end)) => {
                     self.restored.insert(number, bytes);
@@ -137,7 +148,6 @@ impl<D: Disk> Repair<D> {
                 None => {}
             }
             if is_tail {
-                let known = self.known.given_out.max(survey.flushed);
                 given_out = given_out.max(known).max(indexed_end(survey).await?);
             }
         }
@@ -174,7 +184,7 @@ impl<D: Disk> Repair<D> {
             .map(|(number, hole)| Finding {
                 damage: hole.damage.clone(),
                 lost: match self.restored.contains_key(&number) {
-                    _ if self.survey.is_tail(hole) => self.end..self.next_offset,
+                    _ if self.survey.is_tail(hole) => self.lost_tail(),
                     true => hole.offsets.end..hole.offsets.end,
                     false => hole.offsets.clone(),
                 },
@@ -192,10 +202,10 @@ impl<D: Disk> Repair<D> {
         folder
             .write(IDENTITY_FILE, identity, Durability::Synced)
             .await?;
-        let markers = Markers::on_record(folder, &survey.listing).await?;
-        lost::write_tail(folder, &markers, self.end..self.next_offset, now_ms).await?;
+        let markers = self.write_tail(now_ms).await?;
         extent::forget_compacted(folder).await?;
-        if (self.bad_files.iter()).any(|bad| bad.file.ends_with(BOUNDS_FILE)) {
+        let is_bounds = |bad: &Damage| bad.file.ends_with(BOUNDS_FILE);
+        if self.bad_files.iter().any(is_bounds) || survey.forgotten_start.is_some() {
             self.bounds.write(folder).await?;
         }
         let mut kept = Vec::new();
@@ -205,6 +215,23 @@ impl<D: Disk> Repair<D> {
         }
         survey.end_at(self.end).await?;
         Ok(kept)
+    }
+
+    /// The offsets between the log's last good record and its next.
+    pub fn lost_tail(&self) -> Range<Offset> {
+        self.end..self.next_offset
+    }
+
+    /// Keeps new records off those offsets, and leaves any damage as it is.
+    pub async fn skip_lost_tail(&self, now_ms: i64) -> Result<(), LogError> {
+        self.write_tail(now_ms).await.map(drop)
+    }
+
+    async fn write_tail(&self, now_ms: i64) -> Result<Markers, LogError> {
+        let folder = &self.survey.folder;
+        let markers = Markers::on_record(folder, &self.survey.listing).await?;
+        lost::write_tail(folder, &markers, self.lost_tail(), now_ms).await?;
+        Ok(markers)
     }
 
     /// Replaces one segment.
@@ -330,20 +357,6 @@ async fn indexed_end<D: Disk>(survey: &Survey<D>) -> Result<Offset, LogError> {
         + last.map_or(0, |last| {
             i64::from(OffsetEntry::parse(last).relative_offset) + 1
         }))
-}
-
-async fn read_hole<D: Disk>(folder: &Folder<D>, hole: &Hole) -> Result<Bytes, LogError> {
-    let (name, length) = (
-        file_name(hole.segment, LOG),
-        hole.bytes.end - hole.bytes.start,
-    );
-    let file = match folder.open(&name, OpenMode::Existing).await {
-        Err(error) if error.is_not_found() => return Ok(Bytes::new()),
-        opened => opened?,
-    };
-    let length = length.min(LARGEST_RESTORED_BYTES) as usize;
-    let read = file.read_at(hole.bytes.start, length).await;
-    read.at(|| folder.path(&name))
 }
 
 /// Where the headers that can still be read in the log's last hole say that it ends.

@@ -13,6 +13,8 @@ use crate::runtime::{Disk, DiskFile};
 /// Enough to get from one index entry to the next at the default interval.
 const FIRST_READ_BYTES: usize = 4096 + 2 * HEADER_BYTES;
 const LARGEST_READ_BYTES: usize = 256 << 10;
+/// A sector that cannot be read takes the rest of its page with it.
+pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// A batch and where it starts in its file.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +40,8 @@ pub(super) struct Scanner<'a, D: Disk> {
     buffer: Bytes,
     buffer_at: u64,
     read_bytes: usize,
+    /// Whether what the disk cannot read counts as damage. It must never pass for a torn write.
+    pub blames_the_file: bool,
 }
 
 impl<'a, D: Disk> Scanner<'a, D> {
@@ -51,6 +55,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
             buffer: Bytes::new(),
             buffer_at: 0,
             read_bytes: FIRST_READ_BYTES,
+            blames_the_file: false,
         }
     }
 
@@ -155,8 +160,10 @@ impl<'a, D: Disk> Scanner<'a, D> {
                 false => FIRST_READ_BYTES,
             };
             let ahead = self.read_bytes.min((self.rest.end - position) as usize);
-            let read = self.file.read_at(position, ahead.max(length)).await;
-            self.buffer = read.at(|| self.folder.path(&file_name(self.base, LOG)))?;
+            self.buffer = match self.read_file(position, ahead.max(length)).await {
+                Err(LogError::Damaged(_)) => self.read_file(position, length).await?,
+                read => read?,
+            };
             self.buffer_at = position;
             if self.buffer.len() < length {
                 return Err(self.damage(position, "the file has become shorter"));
@@ -164,5 +171,27 @@ impl<'a, D: Disk> Scanner<'a, D> {
         }
         let skipped = (position - self.buffer_at) as usize;
         Ok(self.buffer.slice(skipped..skipped + length))
+    }
+
+    /// As much of the range as can be read, in steps of a page.
+    pub async fn read_some(&mut self, position: u64, length: usize) -> Result<Bytes, LogError> {
+        let in_page = (position + 1).next_multiple_of(PAGE_BYTES) - position;
+        for length in [length, length.min(in_page as usize)] {
+            match self.read(position, length).await {
+                Err(LogError::Damaged(_)) => {}
+                read => return read,
+            }
+        }
+        Ok(Bytes::new())
+    }
+
+    async fn read_file(&self, position: u64, length: usize) -> Result<Bytes, LogError> {
+        let read = self.file.read_at(position, length).await;
+        match read.at(|| self.folder.path(&file_name(self.base, LOG))) {
+            Err(error) if self.blames_the_file && error.is_unreadable() => {
+                Err(self.damage(position, "the disk cannot read it"))
+            }
+            read => read,
+        }
     }
 }

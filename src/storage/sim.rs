@@ -14,6 +14,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use futures_lite::future::yield_now;
 
+use super::error::EIO;
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
 /// The unit in which a write tears. Far below a real sector, so that small batches tear too.
@@ -29,6 +30,8 @@ pub struct Faults {
     pub capacity_bytes: Option<u64>,
     /// After so many more operations, all fail until the next power cut or restart.
     pub operations_left: Option<u64>,
+    /// Reads that cover this byte get EIO, in any file of this size.
+    pub bad_sector: Option<(u64, u64)>,
 }
 
 /// What the disk has been asked to do.
@@ -407,6 +410,12 @@ impl DiskFile for SimFile {
     async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
         self.disk.begin().await?;
         let inode = self.inode.borrow();
+        if let Some((at, size_bytes)) = self.disk.faults().bad_sector
+            && inode.cached.len() as u64 == size_bytes
+            && (position..position + length as u64).contains(&at)
+        {
+            return Err(io::Error::from_raw_os_error(EIO));
+        }
         let rest = inode.cached.get(position as usize..).unwrap_or_default();
         let bytes = Bytes::copy_from_slice(&rest[..length.min(rest.len())]);
         let counts = &mut self.disk.0.borrow_mut().counts;

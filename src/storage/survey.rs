@@ -16,7 +16,7 @@ use super::listing::Listing;
 use super::log::{Checkpoint, FileRange};
 use super::scan::Scanner;
 use super::transactions::TXNINDEX;
-use super::walk::{Found, Hole, Rules, Walk};
+use super::walk::{Found, Hole, Rules, Walk, readable};
 use crate::protocol::batch::{Batch, Batches};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
@@ -35,6 +35,9 @@ pub struct Survey<D> {
     pub(super) listing: Listing,
     pub(super) rules: Rules,
     pub(super) holes: Vec<Hole>,
+    /// How the files differ from the records of them, which the holes need not explain.
+    pub(super) misfit: Option<Damage>,
+    pub(super) forgotten_start: Option<Offset>,
     runs: Vec<Run>,
     pub(super) start: Offset,
     pub(super) flushed: Offset,
@@ -56,8 +59,9 @@ impl<D: Disk> Survey<D> {
     ) -> Result<Self, LogError> {
         let folder = Folder { disk, dir };
         let entries = folder.list().await?;
-        let bounds = Bounds::read(&folder).await?;
-        let cut = Cut::last(&folder, &entries).await?;
+        // Without these the good batches can still mend other replicas.
+        let bounds = readable(Bounds::read(&folder).await)?.unwrap_or_default();
+        let cut = readable(Cut::last(&folder, &entries).await)?.flatten();
         let listing = Listing::new(&entries);
         Self::given(folder, listing, bounds, cut, checkpoint, latest_epoch).await
     }
@@ -73,6 +77,7 @@ impl<D: Disk> Survey<D> {
         let extent = Extent::read(&folder, &listing, &bounds, cut.as_ref(), checkpoint).await?;
         let resume = newest_resume_after(&folder, &listing, Offset(0)).await?;
         let resume = resume.unwrap_or_default();
+        let misfit = extent.check(&folder, &listing).err();
         let compacted = extent.compacted.unwrap_or_default();
         let mut bases: BTreeSet<_> = listing.of(LOG).map(|(base, _)| base).collect();
         bases.extend(compacted.keys());
@@ -97,7 +102,10 @@ impl<D: Disk> Survey<D> {
                 epochs: resume.epochs,
                 epochs_below: resume.point.offset,
                 latest_epoch,
+                ..Rules::loose()
             },
+            misfit,
+            forgotten_start: extent.forgotten_start,
             folder,
             listing,
             holes: Vec::new(),
@@ -157,8 +165,13 @@ impl<D: Disk> Survey<D> {
     ) -> Result<(), LogError> {
         let (segment, name) = (offsets.start, file_name(offsets.start, LOG));
         let file = self.folder.open(&name, OpenMode::Existing).await?;
-        let scanner = Scanner::new(&self.folder, segment, file, 0..size_bytes.get());
-        let mut walk = Walk::new(scanner, segment, size_bytes, &self.rules);
+        let mut scanner = Scanner::new(&self.folder, segment, file, 0..size_bytes.get());
+        scanner.blames_the_file = true;
+        let mut rules = self.rules.clone();
+        if segment < self.last_base {
+            rules.segment_end = offsets.end;
+        }
+        let mut walk = Walk::new(scanner, segment, size_bytes, &rules);
         while let Some(found) = walk.next().await? {
             let batch = match found {
                 Found::Batch(batch) => batch,
@@ -189,6 +202,14 @@ impl<D: Disk> Survey<D> {
         walk.close(&mut self.holes, offsets.end);
         self.good_end = walk.good_end();
         Ok(())
+    }
+
+    /// From the first good batch to the end of the last.
+    pub fn good_offsets(&self) -> Range<Offset> {
+        let ends = self.runs.first().zip(self.runs.last());
+        ends.map_or(self.start..self.start, |(first, last)| {
+            first.offsets.start..last.offsets.end
+        })
     }
 
     /// Whether the hole has nothing good behind it.

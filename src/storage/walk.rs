@@ -5,12 +5,10 @@ use std::ops::Range;
 
 use super::epochs::Epochs;
 use super::error::{Damage, LogError};
-use super::scan::{Located, Scanner};
+use super::scan::{Located, PAGE_BYTES, Scanner};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
-
-const SEARCH_BYTES: u64 = 64 << 10;
 
 /// What a batch's offset and leader epoch must be, since its checksum covers neither.
 #[derive(Clone, Debug)]
@@ -21,6 +19,8 @@ pub(super) struct Rules {
     /// `epochs` says nothing from here on.
     pub epochs_below: Offset,
     pub latest_epoch: LeaderEpoch,
+    /// Where the next segment starts.
+    pub segment_end: Offset,
 }
 
 impl Rules {
@@ -31,6 +31,7 @@ impl Rules {
             epochs: Epochs::default(),
             epochs_below: Offset(0),
             latest_epoch: LeaderEpoch(i32::MAX),
+            segment_end: Offset(i64::MAX),
         }
     }
 
@@ -201,9 +202,13 @@ impl<'a, D: Disk> Walk<'a, D> {
         Ok(batch)
     }
 
+    fn fits_segment(&self, header: &BatchHeader) -> bool {
+        self.scanner.has_room_for(header) && header.last_offset() < self.rules.segment_end
+    }
+
     fn check_place(&self, header: &BatchHeader) -> Result<(), String> {
         let (expected, found) = (self.mark.offset, header.base_offset);
-        if !self.rules.may_follow(expected, found) || !self.scanner.has_room_for(header) {
+        if !self.rules.may_follow(expected, found) || !self.fits_segment(header) {
             return Err(format!("offset {expected} should come next, not {found}"));
         }
         match self.mark.epoch {
@@ -293,10 +298,11 @@ impl<'a, D: Disk> Walk<'a, D> {
         let mut position = start + 1;
         while position + HEADER_BYTES as u64 <= self.size_bytes.get() {
             self.scanner.rest.end = self.size_bytes.get();
-            let length = SEARCH_BYTES.min(self.scanner.rest.end - position) as usize;
-            let Some(bytes) = readable(self.scanner.read(position, length).await)? else {
-                break;
-            };
+            let length = PAGE_BYTES.min(self.scanner.rest.end - position) as usize;
+            let bytes = self.scanner.read_some(position, length).await?;
+            if bytes.len() < HEADER_BYTES {
+                position = (position + HEADER_BYTES as u64).next_multiple_of(PAGE_BYTES);
+            }
             for window in bytes.windows(HEADER_BYTES) {
                 if let Ok(header) = BatchHeader::parse(window)
                     && let candidate = (Located { position, header })
@@ -316,7 +322,7 @@ impl<'a, D: Disk> Walk<'a, D> {
     async fn is_good(&mut self, batch: &Located, needs_witness: bool) -> Result<bool, LogError> {
         let header = &batch.header;
         let is_plausible = header.base_offset >= self.mark.offset
-            && self.scanner.has_room_for(header)
+            && self.fits_segment(header)
             && batch.end() <= self.size_bytes.get()
             && self.mark.epoch <= Some(header.leader_epoch)
             && self.rules.check_epoch(header).is_ok();

@@ -36,13 +36,12 @@ fn a_torn_tail_is_cut_and_writing_goes_on() {
     let mut broker = Broker::start();
     broker.client().create_topic("t", 1);
     broker.client().append("t", 0, batch(&["kept"]));
-    broker.client().append("t", 0, batch(&["torn"]));
     broker.kill();
-    let file = fs::File::options()
-        .write(true)
-        .open(first_segment(&broker, "t-0"))
-        .unwrap();
-    file.set_len(file.metadata().unwrap().len() - 3).unwrap();
+    let path = first_segment(&broker, "t-0");
+    let whole = fs::read(&path).unwrap();
+    let mut torn = whole[..whole.len() - 3].to_vec();
+    torn[7] = 1;
+    fs::write(path, [whole, torn].concat()).unwrap();
     broker.start_again();
     assert_eq!(broker.client().append("t", 0, batch(&["next"])), 1);
     assert_eq!(broker.client().read_values("t", 0), ["kept", "next"]);

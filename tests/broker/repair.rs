@@ -167,8 +167,6 @@ fn a_repair_gives_up_only_the_damaged_batch_and_keeps_its_bytes() {
 fn a_missing_folder_stays_offline_until_it_is_back_or_its_loss_is_accepted() {
     let values = ["a", "b", "c"].map(String::from);
     let (mut broker, folder) = filled(&values);
-    let checkpoint = broker.data_dir().join("recovery-point-offset-checkpoint");
-    wait_until("the first checkpoint", || checkpoint.exists());
     broker.kill();
     let aside = broker.data_dir().join("aside");
     fs::rename(&folder, &aside).unwrap();
@@ -186,8 +184,10 @@ fn a_missing_folder_stays_offline_until_it_is_back_or_its_loss_is_accepted() {
     commit(&broker, 4);
     broker.stop();
     fs::remove_dir_all(&folder).unwrap();
-    for file in ["recovery-point", "replication"] {
-        fs::remove_file(broker.data_dir().join(format!("{file}-offset-checkpoint"))).unwrap();
+    for entry in fs::read_dir(broker.data_dir()).unwrap().flatten() {
+        if entry.file_name().to_str().unwrap().contains("-offset") {
+            fs::remove_file(entry.path()).unwrap();
+        }
     }
     broker.start_again();
     assert_offline(&broker);
@@ -197,6 +197,45 @@ fn a_missing_folder_stays_offline_until_it_is_back_or_its_loss_is_accepted() {
     assert!(repair(broker.data_dir(), &[]).contains("lost: 4 offsets, 0 to 3"));
     assert_eq!(go_on(&mut broker), 4);
     assert_holds(&broker, &[]);
+}
+
+#[test]
+fn what_was_acknowledged_just_before_a_crash_never_passes_for_a_torn_write() {
+    let values = Vec::from_iter((0..BATCHES).map(|n| format!("{n}{}", "\0".repeat(1100))));
+    let cut_at = |path: &Path, size: usize| {
+        let file = fs::File::options().write(true).open(path).unwrap();
+        file.set_len(size as u64).unwrap();
+    };
+    // Each with the size of a batch, and the offsets that it loses.
+    let faults: [(&dyn Fn(&Path, usize), _); 5] = [
+        (&|path, size| flip(path, 2 * size + 70), 2..3),
+        (&|path, size| flip(path, 7 * size + 70), 7..8),
+        (&|path, size| flip(path, 2 * size + 14), 0..0),
+        (&|path, size| flip(path, 7 * size + 14), 0..0),
+        (&|path, size| cut_at(path, 4 * size), 4..8),
+    ];
+    for (fault, lost) in faults {
+        let (mut broker, folder) = filled(&values);
+        broker.kill();
+        let path = segments(&folder).remove(0);
+        fault(&path, fs::read(&path).unwrap().len() / BATCHES);
+        broker.start_again();
+        assert_offline(&broker);
+        broker.stop();
+        repair(broker.data_dir(), &[]);
+        assert_eq!(go_on(&mut broker), BATCHES as i64);
+        broker.kill_and_restart();
+        assert_holds(&broker, &[&values[..lost.start], &values[lost.end..]]);
+    }
+}
+
+#[test]
+fn a_folder_that_never_had_a_record_is_made_anew() {
+    // So is one that a crash or a stop has kept from being made.
+    let (mut broker, folder) = filled(&[]);
+    broker.stop();
+    fs::remove_dir_all(folder).unwrap();
+    assert_eq!(go_on(&mut broker), 0);
 }
 
 #[test]

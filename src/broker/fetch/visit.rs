@@ -170,6 +170,12 @@ async fn read(
                 let range = log.read(wanted.offset, end, max_bytes, is_first);
                 found.range = range.await.map_err(refuse)?;
             }
+            if let Some(range) = found.range.as_mut().filter(|_| !is_content) {
+                // A follower cannot check offsets and epochs, and one that catches up reads old bytes.
+                let verified = Box::pin(log.verify(wanted.offset, range.length as u64)).await;
+                let good_bytes = verified.map_err(refuse)?.map_or(0, |it| it.range.length);
+                range.length = range.length.min(good_bytes.max(range.min_length));
+            }
             if let Some(range) = &found.range {
                 partition.notice_read(wanted.offset);
                 if follower.is_some() {

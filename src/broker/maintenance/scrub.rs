@@ -166,7 +166,10 @@ async fn step(partition: Rc<Partition>, from: Offset, is_first: bool) -> Result<
                 warn!("cannot scrub {partition}: {fault}");
             }
             partition.notice_fault(&fault);
-            (STEP_BYTES, log.end_of_hole(from))
+            (
+                STEP_BYTES,
+                Some(log.end_of_fault(from)).filter(|next| *next > from),
+            )
         }
     };
     Ok(Step {

@@ -5,6 +5,7 @@
 //! leads. It never reports an empty log in the place of one that it has lost, so without a whole copy
 //! the partition has no leader until an operator accepts the loss.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use crate::broker::{folders, maintenance};
 use crate::metadata::ReplicaFailure;
 use crate::protocol::{LeaderEpoch, NodeId, Offset};
 use crate::runtime::{self, RingDisk};
-use crate::storage::mend::{Mending, Obstacle};
+use crate::storage::mend::{Mending, Obstacle, has_no_hole};
 use crate::storage::repair::{Known, Repair};
 use crate::storage::{Log, LogError, Survey};
 
@@ -112,13 +113,13 @@ impl Partition {
     pub(super) async fn recover_log(&self, shard: &Rc<Shard>, loss: Loss, mut is_known: bool) {
         // A controller of format 1 leaves an only replica in office, whatever it has.
         is_known &= !self.leads();
-        let is_mendable = loss == Loss::Holes && !self.is_only_copy();
-        let survey = match is_mendable {
-            true => self.survey(shard).await,
-            false => None,
+        let survey = match self.is_only_copy() {
+            true => None,
+            false => self.survey(shard).await,
         };
         self.faults.set_survey(survey.clone());
-        let mut mending = survey.as_deref().and_then(Mending::of);
+        let mendable = survey.as_deref().filter(|_| loss == Loss::Holes);
+        let mut mending = mendable.and_then(Mending::of);
         let is_mended = match &mut mending {
             Some(mending) => self.mend_closed_log(shard, mending).await,
             None => false,
@@ -134,9 +135,10 @@ impl Partition {
             let _turn = shard.mends.acquire(1).await;
             let (checkpoint, epoch) = (self.checkpoint.get(), self.leader_epoch());
             let survey = Survey::take(RingDisk, self.folder(shard), checkpoint, epoch).await;
-            survey
-                .inspect_err(|error| warn!("cannot mend {self}: {error}"))
-                .ok()
+            if let Some(error) = survey.as_ref().err().filter(|it| !it.is_not_found()) {
+                warn!("cannot mend {self}: {error}");
+            }
+            survey.ok()
         };
         let stopped = async {
             self.stopped().await;
@@ -183,6 +185,8 @@ impl Partition {
         mending: Option<Mending<'_, RingDisk>>,
         mut is_known: bool,
     ) {
+        let survey = self.faults.survey();
+        let mut at_stake = survey.map_or(Offset(0)..Offset(0), |it| it.good_offsets());
         while !self.is_stopped() {
             let result = if is_known && self.leads() {
                 self.accept_loss(shard).await
@@ -192,7 +196,13 @@ impl Partition {
                         info!("{self} gives up its damaged end, and fetches that again");
                         mending.cut_tail().await.map_err(|error| error.to_string())
                     }
-                    _ => self.start_afresh(shard).await,
+                    _ if self.leader_has(shard, &mut at_stake).await => {
+                        self.start_afresh(shard).await
+                    }
+                    _ => {
+                        self.stopped().or(runtime::sleep(RETRY)).await;
+                        continue;
+                    }
                 }
             } else if self.is_trusted() && self.has_trusted_peer() {
                 match is_known {
@@ -215,10 +225,18 @@ impl Partition {
         }
     }
 
+    /// Being in sync does not show that the leader is undamaged, and this log may have the only good
+    /// copy of a batch. Asking for that batch makes the leader find its hole, and mend it from here.
+    async fn leader_has(&self, shard: &Shard, offsets: &mut Range<Offset>) -> bool {
+        let has_all = has_no_hole(&mut self.peers(shard)[0], offsets).await;
+        has_all && !self.is_trusted() && self.has_whole_peer()
+    }
+
     async fn start_afresh(&self, shard: &Rc<Shard>) -> Result<(), String> {
         // The folder goes first: without its checkpoints a damaged log could pass for a torn one.
         let moved = folders::set_aside_damaged(&shard.node.data_dir, &self.topic, self.id.index);
         moved.await.map_err(|error| error.to_string())?;
+        shard.forget_syncs(self.id).await;
         self.high_watermark.set(Offset(0));
         let old = self.checkpoint.take();
         if old.recovery_point.max(old.log_start) > Offset(0)

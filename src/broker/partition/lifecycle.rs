@@ -169,7 +169,7 @@ impl Partition {
                     self.faults.forget();
                     if is_given_up { Loss::Whole } else { Loss::Tail }
                 }
-                Err(error @ LogError::Damaged(_)) => {
+                Err(error) if self.counts_as_damage(&error) => {
                     Event::DamageFound.count();
                     let cure = match self.is_only_copy() {
                         true => "Restore its files, or accept the loss with `hayase repair`",
@@ -199,6 +199,11 @@ impl Partition {
             pause = (pause * 2).min(LAST_RETRY);
         }
         self.set_state(State::Stopped(ending));
+    }
+
+    /// A disk that cannot read may recover, which is worth waiting for if no peer has the records.
+    fn counts_as_damage(&self, error: &LogError) -> bool {
+        matches!(error, LogError::Damaged(_)) || error.is_unreadable() && self.has_whole_peer()
     }
 
     /// Returns when the log is worth opening again, or the partition is stopped.
@@ -250,9 +255,7 @@ impl Partition {
         };
         // A false epoch would win an election, and have the other replicas cut their logs back to it.
         // The metadata is no older than the log: a broker opens none before it has seen its registration.
-        if !self.is_only_copy() {
-            log.verify_epochs(self.leader_epoch()).await?;
-        }
+        log.verify_epochs(self.leader_epoch()).await?;
         log.flush_recovered().await?;
         let (settings, high_watermark) = (self.settings(), self.high_watermark());
         let replica = Replica::new(self.node, settings, &log, high_watermark, steady_ms());

@@ -61,7 +61,10 @@ impl Partition {
             let range = survey.read(offset).await;
             return Ok((range.map_err(|_| ErrorCode::KafkaStorageError)?, None));
         };
-        match log.verify(offset, READ_BYTES as u64).await {
+        match log
+            .verify(offset.max(log.log_start()), READ_BYTES as u64)
+            .await
+        {
             Ok(verified) => Ok((verified.map(|it| it.range), Some(self.high_watermark()))),
             Err(ReadError::OutOfRange) => Err(ErrorCode::OffsetOutOfRange),
             Err(ReadError::Storage(error)) => {

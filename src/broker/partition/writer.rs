@@ -212,14 +212,12 @@ impl<'a> Writer<'a> {
     pub(super) async fn sync_now(&self) -> bool {
         let Self { partition, log, .. } = *self;
         partition.step(Machine::handle_sync_started);
-        let is_first = log.recovery_point().0 == 0;
         let synced = Box::pin(log.flush()).await;
-        if is_first {
-            // From now on a missing folder is a loss.
-            self.shard.write_checkpoints_soon();
-        }
         match &synced {
-            Ok(synced) => _ = partition.step(|replica| replica.handle_synced(*synced)),
+            Ok(synced) => {
+                Box::pin(self.shard.record_sync(partition.id, *synced)).await;
+                partition.step(|replica| replica.handle_synced(*synced));
+            }
             Err(error) => error!("cannot sync {partition}: {error}"),
         }
         self.ask_for_upkeep();

@@ -1,14 +1,19 @@
 //! `hayase cluster recover`: going on with one stopped node after the quorum is lost for good.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde_json::json;
 
-use crate::cli::output::{Output, Stop, counted, ids, json, table};
+use crate::cli::offline;
+use crate::cli::output::{Output, Stop, counted, ids, json, remark, table};
 use crate::metadata::{LocalCopy, Record};
+use crate::protocol::Offset;
 use crate::quorum::Recovery;
-use crate::storage::DataDir;
+use crate::runtime::{RingDisk, now_ms};
+use crate::storage::repair::{Known, Repair};
+use crate::storage::{DataDir, LogError};
 
 /// Each kind of copy, with its key in JSON and its text.
 const OUTCOMES: [(LocalCopy, &str, &str); 3] = [
@@ -38,10 +43,13 @@ impl Args {
         let path = data_dir.metadata_path();
         let failed = |error| Stop::Failed(format!("metadata file {}: {error}", path.display()));
         let recovery = Recovery::plan(&data_dir).map_err(failed)?;
+        let is_executed = self.execute && recovery.is_needed;
+        let skipped = skip_committed(&data_dir, &recovery, is_executed);
         let report = Report {
+            skipped: skipped.map_err(|error| Stop::Failed(error.to_string()))?,
             node: data_dir.node().0,
             unlisted: unlisted_folders(&data_dir, &recovery).map_err(failed)?,
-            is_executed: self.execute && recovery.is_needed,
+            is_executed,
             recovery: &recovery,
         };
         // Before any output, whose reader may go away.
@@ -53,6 +61,49 @@ impl Args {
             false => report.print(out),
         }?)
     }
+}
+
+/// Where a group has committed an offset beyond the survivor's log, new records must go above it, or
+/// the group would skip them. Gives each such partition with its lost offsets.
+fn skip_committed(
+    data_dir: &DataDir,
+    recovery: &Recovery<'_>,
+    executes: bool,
+) -> io::Result<Vec<(String, Range<Offset>)>> {
+    let stored = recovery.takeover.copies.iter().flat_map(|(name, copies)| {
+        let stored = (0..).zip(copies).filter(|it| *it.1 != LocalCopy::Absent);
+        stored.map(|(index, _)| (name.to_string(), index))
+    });
+    let image = recovery.before.clone();
+    let (shard, replicas) = offline::inspect(data_dir, image, stored.collect())?;
+    let mut skipped = Vec::new();
+    for replica in replicas {
+        if replica.committed <= replica.known.checkpoint.recovery_point {
+            continue;
+        }
+        let folder = data_dir.path().join(&replica.name);
+        let known = Known {
+            least_next_offset: replica.committed,
+            ..replica.known
+        };
+        let skip = move || async move {
+            let repair = Repair::plan(RingDisk, folder, known).await?;
+            if executes {
+                repair.skip_lost_tail(now_ms()).await?;
+            }
+            Ok::<_, LogError>(repair.lost_tail())
+        };
+        match shard.block_on(skip) {
+            Ok(lost) if lost.is_empty() => {}
+            Ok(lost) => skipped.push((replica.name, lost)),
+            // One log must not keep the cluster down.
+            Err(error) => remark(format_args!(
+                "{} may end before offset {}, which a group has committed: {error}",
+                replica.name, replica.committed
+            )),
+        }
+    }
+    Ok(skipped)
 }
 
 /// The partition folders that the metadata does not list.
@@ -74,6 +125,7 @@ struct Report<'a> {
     recovery: &'a Recovery<'a>,
     node: i32,
     unlisted: Vec<String>,
+    skipped: Vec<(String, Range<Offset>)>,
     is_executed: bool,
 }
 
@@ -121,6 +173,8 @@ impl Report<'_> {
             "needed": recovery.is_needed,
             "executed": self.is_executed,
         });
+        let skipped = self.skipped.iter();
+        report["next_offsets"] = skipped.map(|(name, lost)| (name, lost.end.0)).collect();
         for (copy, key, _) in OUTCOMES {
             let topics = self.topics(copy).map(|(name, of)| (name, json!(of)));
             report[key] = topics.collect();
@@ -153,6 +207,10 @@ impl Report<'_> {
             "\n{} kept, {partial} of them out of sync, and {lost} lost. A lost partition stays offline.",
             counted(whole + partial, "partition")
         )?;
+        for (name, Range { start, end }) in &self.skipped {
+            let why = "A group has read further, so new records start at";
+            writeln!(out, "{name} ends at offset {start}. {why} {end}.")?;
+        }
         writeln!(
             out,
             "The metadata is kept up to entry {}. Later changes, which only other nodes had, are lost:\n\

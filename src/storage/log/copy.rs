@@ -30,7 +30,7 @@ impl<D: Disk> Log<D> {
     /// offsets and epochs. One call at a time, and none beside [`Self::append`].
     pub async fn append_fetched(
         &self,
-        mut records: Bytes,
+        records: Bytes,
         fetched_under: LeaderEpoch,
         now_ms: i64,
     ) -> Result<(), CopyError> {
@@ -51,7 +51,17 @@ impl<D: Disk> Log<D> {
         {
             return Err(CopyError::MissedDeletes);
         }
-        let mut rest = &headers[..];
+        self.copy(&headers, records, now_ms).await?;
+        verdict
+    }
+
+    /// Appends checked batches as they are.
+    pub(super) async fn copy(
+        &self,
+        mut rest: &[BatchHeader],
+        mut records: Bytes,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
         while !rest.is_empty() {
             let copied = self.copy_run(rest, &mut records, now_ms).await?;
             rest = &rest[copied..];
@@ -59,7 +69,7 @@ impl<D: Disk> Log<D> {
                 Box::pin(self.catch_up()).await;
             }
         }
-        verdict
+        Ok(())
     }
 
     /// Writes as many batches as the active segment takes, or else rolls it. Gives how many.
@@ -218,7 +228,8 @@ fn check(
     is_empty: bool,
     fetched_under: LeaderEpoch,
 ) -> (Vec<BatchHeader>, Result<(), CopyError>) {
-    let mut headers = Vec::new();
+    let mut headers: Vec<BatchHeader> = Vec::new();
+    let log_end = end;
     let verdict = Batches::new(records).try_for_each(|batch| {
         let batch = batch?;
         batch.verify_checksum()?;
@@ -241,6 +252,16 @@ fn check(
         headers.push(header);
         Ok(())
     });
+    // No checksum covers an offset, so a batch behind a gap must be borne out by the next. The leader
+    // has done that for the first batch of a response.
+    let is_behind_gap = match &headers[..] {
+        [.., before, last] => last.base_offset > before.last_offset() + 1,
+        [only] => only.base_offset > log_end && matches!(verdict, Err(CopyError::Misplaced { .. })),
+        [] => false,
+    };
+    if is_behind_gap {
+        headers.pop();
+    }
     (headers, verdict)
 }
 

@@ -4,7 +4,7 @@ use super::Log;
 use crate::protocol::LeaderEpoch;
 use crate::protocol::batch::Batches;
 use crate::runtime::Disk;
-use crate::storage::error::{CopyError, LogError};
+use crate::storage::error::LogError;
 use crate::storage::lost::{self, TAIL_FILE};
 
 impl<D: Disk> Log<D> {
@@ -37,12 +37,8 @@ impl<D: Disk> Log<D> {
             let offset = batch.header.base_offset;
             // A crash may have come after the first few.
             if offset >= self.log_end() {
-                let (_, bytes) = lost::stamp(batch.bytes(), offset, epoch);
-                let appended = self.append_fetched(bytes, epoch, now_ms).await;
-                appended.map_err(|error| match error {
-                    CopyError::Storage(error) => error,
-                    refusal => LogError::damaged(self.folder.path(TAIL_FILE), 0, refusal),
-                })?;
+                let (header, bytes) = lost::stamp(batch.bytes(), offset, epoch);
+                self.copy(&[header], bytes, now_ms).await?;
             }
         }
         self.flush().await.map(drop)

@@ -10,6 +10,7 @@ use crate::storage::folder::LOG;
 use crate::storage::listing::Listing;
 use crate::storage::mend::{Mender, Obstacle, Peer};
 use crate::storage::segment::Segment;
+use crate::storage::walk::{Hole, Rules};
 
 impl<D: Disk> Log<D> {
     pub async fn mend(&self, peers: &mut [impl Peer]) -> Result<(), Obstacle> {
@@ -53,7 +54,7 @@ impl<D: Disk> Log<D> {
         };
         let before = holes.clone();
         let mended = mender.mend(&mut holes, peers).await;
-        if holes == before {
+        if holes == before && !starts_well(segment, holes.first(), &rules).await {
             return mended;
         }
         let segments = match is_active {
@@ -89,4 +90,21 @@ impl<D: Disk> Log<D> {
         old.let_go();
         Ok(segments)
     }
+}
+
+/// Whether the hole's first batch is good by now, as after a read that went wrong only once.
+async fn starts_well<D: Disk>(
+    segment: &Rc<Segment<D>>,
+    hole: Option<&Hole>,
+    rules: &Rules,
+) -> bool {
+    let check = async {
+        let hole = hole?;
+        let mut scanner = segment.scan_from(hole.bytes.start).await.ok()?;
+        let batch = scanner.next().await.ok()??;
+        scanner.verify(&batch).await.ok()?;
+        rules.check_epoch(&batch.header).ok()?;
+        Some(batch.header.base_offset == hole.offsets.start)
+    };
+    check.await == Some(true)
 }

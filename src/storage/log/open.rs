@@ -22,6 +22,7 @@ use crate::storage::folder::{
 };
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
 use crate::storage::listing::Listing;
+use crate::storage::lost;
 use crate::storage::open_files::Seat;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT};
@@ -78,7 +79,10 @@ impl<D: Disk> Log<D> {
             if let (None, Some(start)) = (listing.recorded_start, extent.start) {
                 extent::record_start(&folder, None, start).await?;
             }
-            return Err(damage);
+            return Err(damage.into());
+        }
+        if listing.has_lost_tail {
+            lost::read_tail(&folder).await?;
         }
         let resume = newest_resume(&folder, &listing, &bounds).await?;
         let resumed = resume.point;

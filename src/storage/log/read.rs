@@ -13,6 +13,7 @@ use crate::storage::error::{LogError, ReadError};
 use crate::storage::index::TimeEntry;
 use crate::storage::scan::{Located, Scanner};
 use crate::storage::segment::Segment;
+use crate::storage::walk::readable;
 
 /// Bytes of a segment, from the start of a batch. They never change, and stay readable when the
 /// segment is deleted. The last batch may be cut short.
@@ -192,7 +193,7 @@ impl<D: Disk> Log<D> {
         offset: Offset,
         segment_end: Offset,
     ) -> Result<Option<(Located, Scanner<'a, D>)>, LogError> {
-        let found = match segment.seek(offset, self.interval_bytes()).await {
+        let mut found = match segment.seek(offset, self.interval_bytes()).await {
             Err(error) if error.is_not_found() && !segment.is_retired() => {
                 return Err(segment.note_missing(segment_end).into());
             }
@@ -202,7 +203,29 @@ impl<D: Disk> Log<D> {
         let reached = first.map_or(segment_end, |batch| batch.header.base_offset);
         let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
         self.check_gap(segment, position, offset..reached)?;
+        if let Some((batch, scanner)) = found.as_mut().filter(|_| reached > offset) {
+            self.check_behind_gap(segment, scanner, batch).await?;
+        }
         Ok(found)
+    }
+
+    /// Fails if the batch reaches into the offsets of what follows it: then its own offset has moved,
+    /// and the gap before it is none of compaction's.
+    pub(super) async fn check_behind_gap(
+        &self,
+        segment: &Segment<D>,
+        scanner: &mut Scanner<'_, D>,
+        batch: &Located,
+    ) -> Result<(), LogError> {
+        let is_next_known_bad = segment.damage_after(batch.position) == Some(batch.end());
+        let next = readable(scanner.batch_at(batch.end()).await)?.filter(|_| !is_next_known_bad);
+        let limit = next.map_or(self.segment_end(segment), |next| next.header.base_offset);
+        if batch.header.last_offset() < limit {
+            return Ok(());
+        }
+        let offset = batch.header.base_offset;
+        let reason = format!("a batch at offset {offset} is out of place");
+        Err(scanner.damage(batch.position, reason))
     }
 
     /// Offsets that no batch has are damage, unless compaction or deletion may have taken them.

@@ -8,8 +8,8 @@ use tracing::warn;
 
 use super::flush::sync_or_rewrite;
 use super::{Active, Capture, Rolled};
-use crate::protocol::Offset;
 use crate::protocol::batch::HEADER_BYTES;
+use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::epochs::Epochs;
 use crate::storage::error::{AtPath, Damage, LogError};
@@ -60,6 +60,10 @@ struct Progress {
     good_bytes: u64,
     end: Offset,
     synced_bytes: u64,
+    /// Of the last good batch.
+    epoch: Option<LeaderEpoch>,
+    /// The scan has stopped at a fault that no torn write can cause.
+    has_rotted: bool,
 }
 
 impl<D: Disk> Recovery<'_, D> {
@@ -85,6 +89,7 @@ impl<D: Disk> Recovery<'_, D> {
         let mut closed = VecDeque::from(segments);
         let mut later = closed.split_off(begun.saturating_sub(1));
         let mut rolled: VecDeque<Rolled<D>> = VecDeque::new();
+        let mut epoch = None;
         while let Some(segment) = later.pop_front() {
             if let Some(before) = rolled.back_mut().filter(|_| later.is_empty()) {
                 let point = ResumePoint::segment_start(segment.base);
@@ -98,6 +103,7 @@ impl<D: Disk> Recovery<'_, D> {
             let name = file_name(segment.base, LOG);
             let file = self.folder.open(&name, OpenMode::Existing).await?;
             let mut progress = self.start(&segment, &resume.point).await?;
+            progress.epoch = epoch;
             let next = later.front().map(|next| next.base);
             match self
                 .scan(&segment, &file, next, &mut progress, &mut resume)
@@ -113,6 +119,7 @@ impl<D: Disk> Recovery<'_, D> {
                 }
                 Err(fault) => return Err(fault),
             }
+            epoch = progress.epoch;
             segment.hold(file.clone(), progress.indexes);
             let Some(next) = later.front() else {
                 let mut active = Active::new(segment, file, self.now_ms);
@@ -153,6 +160,8 @@ impl<D: Disk> Recovery<'_, D> {
             good_bytes: 0,
             end: base,
             synced_bytes: 0,
+            epoch: None,
+            has_rotted: false,
         };
         if point.segment == base
             && point.position > 0
@@ -221,6 +230,12 @@ impl<D: Disk> Recovery<'_, D> {
             if let Some(reason) = self.misfit(&batch, point) {
                 return Err(scanner.damage(batch.position, reason));
             }
+            let epoch = batch.header.leader_epoch;
+            if let Some(before) = progress.epoch.replace(epoch).filter(|it| *it > epoch) {
+                progress.has_rotted = true;
+                let reason = format!("a batch has leader epoch {epoch}, after one with {before}");
+                return Err(scanner.damage(batch.position, reason));
+            }
             self.accept(&batch, part, progress, resume);
         }
         let end = progress.end;
@@ -283,12 +298,12 @@ impl<D: Disk> Recovery<'_, D> {
     /// Whether cutting the log after the last good batch loses nothing that was flushed.
     fn is_torn(&self, progress: &Progress, next: Option<Offset>) -> bool {
         let first_lost = next.map_or(progress.end, |next| next.min(progress.end));
-        !self.nothing_is_torn && first_lost >= self.flushed
+        !self.nothing_is_torn && !progress.has_rotted && first_lost >= self.flushed
     }
 
     /// Whether the bad stretch was once whole. A write that a crash tears leaves the file short, or
     /// leaves sectors of zeros. Other bytes, with good batches behind them, were synced and have
-    /// changed since: the recovery point lags behind the syncs.
+    /// changed since: after a power cut the recovery point may lag behind the syncs.
     async fn has_rotted(
         &self,
         segment: &Segment<D>,

@@ -80,15 +80,12 @@ impl<D: Disk> Log<D> {
             let end = batch.header.last_offset() + 1;
             next = scanner.next().await.ok().flatten();
             next = next.filter(|next| rules.may_follow(end, next.header.base_offset));
+            if let Some(behind_gap) = next.filter(|next| next.header.base_offset > end) {
+                let checked = self.check_behind_gap(segment, &mut scanner, &behind_gap);
+                next = checked.await.ok().and(next);
+            }
         }
         let last = good.unwrap_or(first);
-        if last.header.last_offset() >= segment_end.max(self.segment_end(segment)) {
-            let reason = format!(
-                "a batch at offset {} is out of place",
-                last.header.base_offset
-            );
-            return Err(scanner.damage(last.position, reason));
-        }
         let length = (last.end() - first.position) as usize;
         let range = FileRange {
             file: segment.file().await?,
@@ -151,8 +148,17 @@ impl<D: Disk> Log<D> {
     }
 
     pub(super) async fn examine_segment(&self, segment: &Rc<Segment<D>>) -> Result<(), LogError> {
-        let (rules, end) = (self.rules(), || self.segment_end(segment));
+        let (mut rules, end) = (self.rules(), || self.segment_end(segment));
+        if !Rc::ptr_eq(segment, &self.state.borrow().active.segment) {
+            rules.segment_end = end();
+        }
         segment.examine(self.interval_bytes(), &rules, end).await
+    }
+
+    /// Where to go on after [`Self::verify`] has failed at `offset`.
+    pub fn end_of_fault(&self, offset: Offset) -> Offset {
+        let (segment, end) = self.state.borrow().segment_with(offset);
+        segment.end_of_hole(offset).map_or(end, |it| it.min(end))
     }
 
     /// Where the first known hole at or after `offset` ends.

@@ -138,7 +138,7 @@ fn a_recovered_log_with_an_epoch_that_never_was_is_not_elected_over_whole_ones()
     file.unwrap().write_all_at(&[4], 14).unwrap();
 
     cluster.start_all();
-    cluster.node(2).wait_for_log("leader epoch 1024");
+    cluster.node(2).wait_for_log("one with 1024");
     cluster.wait_for_isr("t", 0, &[1, 2, 3]);
     cluster.wait_for_identical_logs("t", 0);
     assert_eq!(

@@ -146,7 +146,7 @@ fn a_batch_that_fails_its_checksum_is_not_copied_and_holds_up_no_other_partition
     file.write_all_at(b"E", position).unwrap();
 
     cluster.start_node(2);
-    cluster.node(2).wait_for_log("t-0 refuses what node 1 sent");
+    cluster.node(1).wait_for_log("t-0 is damaged");
     for partition in 1..4 {
         cluster.wait_for_isr("t", partition, &[1, 2]);
         client.append("t", partition, batch(&["more"]));

@@ -189,3 +189,36 @@ fn a_checkpoint_that_names_a_later_start_deletes_nothing() {
     assert_eq!(cluster.client(1).start_offset("t", 0), 0);
     assert_mended(&cluster, &whole, &values);
 }
+
+#[test]
+fn a_follower_that_catches_up_copies_no_wrong_header_from_its_leader() {
+    let mut cluster = Cluster::start_with(3, &[("log.scrub.bytes.per.second", "0")]);
+    cluster.create_topic_on("t", &[&[1, 2, 3]], &[]);
+    cluster.wait_for_whole_isrs();
+    cluster.stop(3);
+    let values = Vec::from_iter((10..40).map(|number| number.to_string()));
+    for value in &values {
+        cluster.client(1).append("t", 0, batch(&[value]));
+    }
+    let (whole, path) = (cluster.stored(1, "t", 0), segments(&folder(&cluster, 1)));
+    let size = whole.len() / values.len();
+    // An offset, and a leader epoch.
+    flip(&path[0], 5 * size + 6);
+    flip(&path[0], 20 * size + 15);
+    cluster.start_node(3);
+    assert_mended(&cluster, &whole, &values);
+}
+
+#[test]
+fn a_replica_keeps_a_log_that_it_cannot_open_until_its_leader_has_every_record() {
+    let (mut cluster, values) = filled(&[1, 2], &[("log.scrub.bytes.per.second", "0")]);
+    let whole = cluster.stored(1, "t", 0);
+    cluster.stop(2);
+    flip(&segments(&folder(&cluster, 1))[1], 1000);
+    fs::remove_file(folder(&cluster, 2).join("partition.metadata")).unwrap();
+    cluster.start_node(2);
+    cluster.node(2).wait_for_log("starts afresh");
+    cluster.wait_for_whole_isrs();
+    assert!([1, 2].iter().all(|id| cluster.stored(*id, "t", 0) == whole));
+    assert!(cluster.leader_client("t", 0).read_values("t", 0) == values);
+}

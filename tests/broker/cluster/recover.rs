@@ -157,3 +157,29 @@ fn a_single_broker_goes_on_with_older_metadata_only_after_a_recovery() {
     assert_eq!(broker.client().read_values("early", 0), ["kept"]);
     assert!(new_producer_id(&mut broker.client()) > old_producer);
 }
+
+#[test]
+fn new_records_go_above_what_a_group_has_read_on_the_lost_nodes() {
+    let mut cluster = Cluster::start_with(3, &[("offsets.topic.num.partitions", "1")]);
+    cluster.create_topic_on("t", &[&[1, 2, 3]], &[]);
+    cluster.wait_for_whole_isrs();
+    cluster.client(1).append("t", 0, batch(&["before"]));
+    let find = FindCoordinatorRequest::default().with_key(text("g"));
+    wait_until("a coordinator", || {
+        cluster.client(1).call(0, &find).error_code == 0
+    });
+    cluster.wait_for_whole_isrs();
+    let mut coordinator = cluster.leader_client(OFFSETS_TOPIC, 0);
+    coordinator.commit("g", "t", 0, 1000);
+    cluster.kill_all();
+
+    let before = contents(cluster.node(3).data_dir());
+    let plan = recover(cluster.node(3), &[]).unwrap();
+    assert!(plan.contains("t-0 ends at offset 1. A group"), "{plan}");
+    assert!(contents(cluster.node(3).data_dir()) == before);
+    recover(cluster.node(3), &["--execute"]).unwrap();
+    cluster.start_node(3);
+    let mut leader = cluster.leader_client("t", 0);
+    assert_eq!(leader.append("t", 0, batch(&["after"])), 1000);
+    assert_eq!(leader.read_values("t", 0), ["before", "after"]);
+}

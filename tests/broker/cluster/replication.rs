@@ -243,7 +243,7 @@ fn a_former_leader_cuts_what_the_new_one_lacks_and_producers_carry_on() {
 }
 
 #[test]
-fn a_replica_that_has_lost_records_does_not_lead_and_is_fetched_anew() {
+fn a_replica_that_has_lost_records_does_not_lead_and_gets_them_back() {
     let mut cluster = three(&[]);
     cluster.create_topic_on("t", &[&[2, 3], &[2, 3]], &[("min.insync.replicas", "2")]);
     cluster.wait_for_whole_isrs();
@@ -267,10 +267,6 @@ fn a_replica_that_has_lost_records_does_not_lead_and_is_fetched_anew() {
         assert_eq!(client.read_values("t", partition), ["a", "b"]);
         cluster.wait_for_identical_logs("t", partition);
     }
-    let mut folders = fs::read_dir(&data_dir).unwrap().flatten();
-    let kept = folders.find(|it| it.file_name().to_string_lossy().ends_with("-stray"));
-    let kept = kept.unwrap().path().join("00000000000000000000.log");
-    assert_eq!(fs::read(kept).unwrap(), b"damaged");
 }
 
 #[test]

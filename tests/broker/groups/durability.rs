@@ -146,7 +146,7 @@ fn a_damaged_offsets_partition_gives_errors_and_never_a_missing_offset() {
     let request = OffsetFetchRequest::default().with_group_id(group_id("b"));
     wait_until("the refusal", || {
         let error = error_of(broker.client().call(7, &request).error_code);
-        error.expect("an answer from a damaged log") == CoordinatorNotAvailable
+        error.expect("an answer from a damaged log") == NotCoordinator
     });
     broker.wait_for_log("__consumer_offsets-0");
 }

@@ -269,7 +269,7 @@ fn a_repair_without_the_bounds_of_a_compacted_log_loses_nothing() {
 
 #[test]
 fn a_marker_that_is_lost_still_ends_its_transaction_as_it_did() {
-    for commit in [true, false] {
+    for (commit, loses_index) in [(true, false), (false, false), (false, true)] {
         let mut rig = Rig::small();
         let log = rig.open();
         let mut records = builder_of(&[item(NOW_MS, "k", Some("v"))], Compression::None);
@@ -287,9 +287,122 @@ fn a_marker_that_is_lost_still_ends_its_transaction_as_it_did() {
         fill(&log, 1);
         rig.close(log);
         rig.edit(&path(0, "log"), |bytes| bytes[marker_at + 65] ^= 1);
+        if loses_index {
+            rig.remove(&path(0, "txnindex"));
+        }
         let log = repaired(&rig);
         assert_eq!(log.last_stable_offset(Offset(3)), Offset(3));
         let read = block_on(log.read_committed(Offset(0)..Offset(3), 999, true));
         assert_eq!(read.unwrap().unwrap().1.is_empty(), commit);
     }
+}
+
+#[test]
+fn a_moved_offset_in_a_compacted_log_is_no_gap() {
+    let whole = joined(&compacted(1));
+    for victim in [3, usize::MAX] {
+        let rig = compacted(1);
+        let file = path(rig.offsets("log")[1], "log");
+        let stored = rig.bytes(&file);
+        let batches: Vec<_> = Batches::new(&stored).flatten().collect();
+        let (before, victim) = batches.split_at(victim.min(batches.len() - 1));
+        let position: usize = before.iter().map(|it| it.bytes().len()).sum();
+        rig.edit(&file, |bytes| bytes[position + 7] ^= 32);
+        let log = rig.open();
+        let read = block_on(log.read(victim[0].header.base_offset, END, 1, true));
+        assert!(matches!(read, Err(ReadError::Storage(_))));
+        scrub(&log);
+        block_on(log.mend(&mut [Other(compacted(1).open())])).unwrap();
+        assert!(joined(&rig) == whole);
+    }
+}
+
+#[test]
+fn a_follower_takes_no_batch_whose_offset_has_moved() {
+    for victim in 0..5 {
+        let mut records = joined(&written(1))[..600].to_vec();
+        let batches: Vec<_> = Batches::new(&records).flatten().take(5).collect();
+        let offset = batches[victim].header.base_offset;
+        let size = |count| batches[..count].iter().map(|it| it.bytes().len()).sum();
+        let (position, end): (usize, usize) = (size(victim), size(5));
+        records.truncate(end);
+        records[position + 6] ^= 1;
+        let log = Rig::small().open();
+        let _ = block_on(log.append_fetched(records.into(), LATEST, NOW_MS));
+        assert_eq!(log.log_end(), offset);
+    }
+}
+
+#[test]
+fn a_raised_epoch_after_a_crash_is_damage_and_costs_no_record() {
+    let rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 5);
+    block_on(log.flush()).unwrap();
+    let whole = read_all(&log);
+    rig.edit(&path(0, "log"), |bytes| {
+        bytes[2 * ONE_BYTES as usize + 15] ^= 8
+    });
+    assert!(matches!(rig.try_open(NOW_MS), Err(LogError::Damaged(_))));
+    let log = repaired(&rig);
+    assert_eq!(read_all(&log), whole);
+    scrub(&log);
+    assert_eq!(log.end_of_hole(Offset(0)), None);
+}
+
+#[test]
+fn a_compacted_log_goes_on_above_its_lost_end_however_old_it_is() {
+    let mut rig = compacted(1);
+    rig.config.delete_retention_ms = 0;
+    rig.remove(&path(*rig.offsets("log").last().unwrap(), "log"));
+    assert_eq!(repaired(&rig).log_end(), Offset(75));
+}
+
+#[test]
+fn every_fault_that_keeps_a_log_closed_can_be_repaired() {
+    let restore_an_older_segment = |rig: &mut Rig| {
+        let older = compacted(0).bytes(&path(0, "log"));
+        rig.edit(&path(0, "log"), |bytes| *bytes = older);
+    };
+    let spoil_the_lost_tail = |rig: &mut Rig| {
+        rig.remove(&path(*rig.offsets("log").last().unwrap(), "log"));
+        block_on(plan(rig).execute(NOW_MS)).unwrap();
+        rig.edit(&Path::new(DIR).join("log-lost-tail"), |it| it[20] ^= 1);
+    };
+    let faults: [fn(&mut Rig); 2] = [restore_an_older_segment, spoil_the_lost_tail];
+    for fault in faults {
+        let mut rig = compacted(1);
+        fault(&mut rig);
+        assert!(matches!(rig.try_open(NOW_MS), Err(LogError::Damaged(_))));
+        assert!(!plan(&rig).is_needless());
+        assert!(read_all(&repaired(&rig)).len() > 50);
+    }
+}
+
+#[test]
+fn deleted_records_do_not_come_back_without_the_bounds() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 8);
+    block_on(log.delete_before(Offset(5))).unwrap();
+    rig.close(log);
+    rig.remove(&Path::new(DIR).join("log-bounds"));
+    assert!(matches!(rig.try_open(NOW_MS), Err(LogError::Damaged(_))));
+    let log = repaired(&rig);
+    assert_eq!((log.log_start(), log.log_end()), (Offset(5), Offset(8)));
+}
+
+#[test]
+fn a_repair_gives_up_only_the_page_that_the_disk_cannot_read() {
+    let mut rig = Rig::new(0, |_| {});
+    let log = rig.open();
+    fill(&log, 300);
+    let size_bytes = log.size_bytes();
+    rig.close(log);
+    rig.disk.faults().bad_sector = Some((10_000, size_bytes));
+    let lost = plan(&rig).findings().remove(0).lost;
+    assert!(lost.contains(&Offset(10_000 / ONE_BYTES as i64)));
+    assert!(lost.end - lost.start <= 4096 / ONE_BYTES as i64 + 2);
+    let log = repaired(&rig);
+    assert_eq!(read_all(&log).len() as i64, 300 - (lost.end - lost.start));
 }

@@ -25,7 +25,19 @@ pub(super) fn wire(batches: &[ValidBatch]) -> Bytes {
 }
 
 fn copy(log: &SimLog, batches: &[ValidBatch]) -> Result<(), CopyError> {
-    block_on(log.append_fetched(wire(batches), LATEST, NOW_MS))
+    block_on(copy_all(log, batches))
+}
+
+/// A last batch behind a gap takes a second fetch.
+async fn copy_all(log: &SimLog, batches: &[ValidBatch]) -> Result<(), CopyError> {
+    log.append_fetched(wire(batches), LATEST, NOW_MS).await?;
+    match batches {
+        [.., _, last] if last.header.last_offset() >= log.log_end() => {
+            let again = wire(std::slice::from_ref(last));
+            log.append_fetched(again, LATEST, NOW_MS).await
+        }
+        _ => Ok(()),
+    }
 }
 
 fn ones(offsets: impl IntoIterator<Item = i64>, epoch: i32) -> Vec<ValidBatch> {
@@ -301,7 +313,7 @@ fn run(seed: u64) {
                         next_batches(&mut rng, replica.end, epoch, seed.is_multiple_of(2));
                     replica.end = batches[4].header.last_offset().0 + 1;
                     replica.batches.extend(batches.clone());
-                    let copied = log.append_fetched(wire(&batches), LATEST, NOW_MS).await;
+                    let copied = copy_all(&log, &batches).await;
                     assert!(matches!(copied, Ok(()) | Err(CopyError::Storage(_))));
                     copied.is_ok()
                 }

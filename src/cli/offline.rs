@@ -1,0 +1,149 @@
+//! What a stopped broker's metadata, checkpoints and groups say of its partitions, for the commands
+//! that work on its data directory.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use crate::group::record::Record;
+use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
+use crate::protocol::batch::Batch;
+use crate::protocol::{NodeId, Offset, PartitionId, TopicId};
+use crate::runtime::{self, IoMode, RingDisk, ShardThread};
+use crate::storage::folder::partition_name;
+use crate::storage::repair::Known;
+use crate::storage::synced::EarlierRun;
+use crate::storage::{Checkpoint, DataDir, LogError, Survey, checkpoint};
+
+/// A committed offset that is further beyond a log than this was never given out.
+const FURTHEST_COMMIT: i64 = 1 << 40;
+
+/// A topic's name and a partition's index.
+pub(super) type Name = (String, i32);
+
+pub(super) struct Replica {
+    pub name: String,
+    pub known: Known,
+    pub peers: Vec<i32>,
+    /// The highest offset that a group on this node has committed.
+    pub committed: Offset,
+}
+
+/// Also gives a thread on which the logs can be read.
+pub(super) fn inspect(
+    data_dir: &DataDir,
+    image: ClusterImage,
+    wanted: Vec<Name>,
+) -> io::Result<(ShardThread, Vec<Replica>)> {
+    let core = runtime::allowed_cores()[0];
+    let shard = ShardThread::start("logs".into(), core, IoMode::Auto).map_err(io::Error::other)?;
+    let (dir, node) = (data_dir.path().to_owned(), data_dir.node());
+    let is_clean = data_dir.clean_shutdown_epoch().is_some();
+    let gather = move || async move { gather(&dir, &image, node, is_clean, wanted).await };
+    let replicas = shard.block_on(gather).map_err(io::Error::other)?;
+    Ok((shard, replicas))
+}
+
+async fn gather(
+    dir: &Path,
+    image: &ClusterImage,
+    node: NodeId,
+    clean_shutdown: bool,
+    wanted: Vec<Name>,
+) -> Result<Vec<Replica>, LogError> {
+    let mut files = Vec::new();
+    for name in checkpoint::FILES {
+        let entries = checkpoint::read(&RingDisk, &dir.join(name)).await?;
+        let entries = entries
+            .into_iter()
+            .map(|(topic, index, at)| ((topic, index), at));
+        files.push(entries.collect::<BTreeMap<Name, Offset>>());
+    }
+    let synced = EarlierRun::read(RingDisk, dir).await?.offsets;
+    let commits = commits(dir, image).await;
+    let replica = |name: Name| {
+        let topic = image.topic(&name.0)?;
+        let state = topic.partitions.get(name.1 as usize)?;
+        let offset = |file: usize| files[file].get(&name).copied().unwrap_or_default();
+        let id = PartitionId {
+            topic: topic.id,
+            index: name.1,
+        };
+        let synced = synced.get(&id).copied().unwrap_or_default();
+        let checkpoint = Checkpoint {
+            clean_shutdown,
+            recovery_point: offset(checkpoint::RECOVERY_POINTS).max(synced),
+            log_start: offset(checkpoint::LOG_STARTS),
+        };
+        let committed = commits.get(&name).into_iter().flat_map(BTreeMap::values);
+        let committed = committed.filter(|(offset, id)| {
+            id.is_none_or(|id| id == topic.id)
+                && *offset < checkpoint.recovery_point + FURTHEST_COMMIT
+        });
+        let committed = committed.map(|it| it.0).fold(Offset(0), Offset::max);
+        let peers = state.replicas.iter().filter(|other| **other != node);
+        Some(Replica {
+            name: partition_name(&name.0, name.1),
+            known: Known {
+                topic: topic.id,
+                is_compacted: topic.config.cleanup_policy.compact,
+                leader_epoch: state.leader_epoch,
+                checkpoint,
+                given_out: committed.max(offset(checkpoint::HIGH_WATERMARKS)),
+                least_next_offset: Offset(0),
+            },
+            committed,
+            peers: peers.map(|peer| peer.0).collect(),
+        })
+    };
+    Ok(wanted.into_iter().filter_map(replica).collect())
+}
+
+/// Each group's highest commit for each partition, with the topic's id if that was stored.
+type Commits = BTreeMap<Name, BTreeMap<String, (Offset, Option<TopicId>)>>;
+
+/// From what can be read of this node's part of the groups' topic.
+async fn commits(dir: &Path, image: &ClusterImage) -> Commits {
+    let (mut commits, mut scratch) = (Commits::new(), Vec::new());
+    let mut note = |batch: &Batch<'_>| {
+        let records = batch.records(&mut scratch).into_iter().flatten().flatten();
+        for record in records.filter(|_| !batch.header.is_control()) {
+            let decoded = Record::decode(record.key.unwrap_or_default(), record.value);
+            let Ok((
+                group,
+                Record::Offset {
+                    topic,
+                    partition,
+                    value,
+                },
+            )) = decoded
+            else {
+                continue;
+            };
+            let groups = commits.entry((topic.to_string(), partition)).or_default();
+            let (group, commit) = (group.to_string(), value);
+            match commit.map(|it| (Offset(it.offset), it.topic_id)) {
+                None => _ = groups.remove(&group),
+                Some(new) => {
+                    let known = groups.entry(group).or_insert(new);
+                    *known = if known.1 == new.1 {
+                        new.max(*known)
+                    } else {
+                        new
+                    };
+                }
+            }
+        }
+    };
+    let states = image
+        .topic(OFFSETS_TOPIC)
+        .map_or(&[][..], |it| &it.partitions);
+    for (index, state) in (0..).zip(states) {
+        let folder = dir.join(partition_name(OFFSETS_TOPIC, index));
+        let survey = Survey::take(RingDisk, folder, Checkpoint::default(), state.leader_epoch);
+        if let Ok(survey) = survey.await {
+            let _ = survey.for_each_batch(&mut note).await;
+        }
+    }
+    commits
+}

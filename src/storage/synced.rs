@@ -1,0 +1,143 @@
+//! How far each log has been synced, as of its last sync and not of the last checkpoint.
+//!
+//! Without it, records that are lost or damaged after a crash would pass for a torn write, and a
+//! removed folder for one that was never made. Each shard has a file with a slot for each partition.
+//! A slot is written after the sync and before the acknowledgement, so it never says too much.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use bytes::{Buf, BufMut, Bytes};
+use foldhash::HashMap;
+use tokio::sync::OnceCell;
+use uuid::Uuid;
+
+use super::error::{AtPath, LogError};
+use super::folder::Folder;
+use super::snapshot::{seal, unseal};
+use crate::protocol::{Offset, PartitionId, TopicId};
+use crate::runtime::{Disk, DiskFile};
+
+const PREFIX: &str = "synced-offsets.";
+const VERSION: i16 = 1;
+/// It divides a sector, so that a power cut tears no slot.
+const SLOT_BYTES: usize = 64;
+const PADDING_BYTES: usize = 30;
+
+/// One shard's file.
+pub struct SyncedOffsets<D: Disk> {
+    data_dir: Folder<D>,
+    name: String,
+    file: OnceCell<D::File>,
+    positions: RefCell<HashMap<PartitionId, u64>>,
+    free: RefCell<Vec<u64>>,
+    end: Cell<u64>,
+}
+
+impl<D: Disk> SyncedOffsets<D> {
+    pub fn new(disk: D, data_dir: &Path, shard: usize) -> Self {
+        let dir = data_dir.to_owned();
+        Self {
+            data_dir: Folder { disk, dir },
+            name: format!("{PREFIX}{shard}"),
+            file: OnceCell::new(),
+            positions: RefCell::default(),
+            free: RefCell::default(),
+            end: Cell::new(0),
+        }
+    }
+
+    /// It outlasts the process at once, and a power cut after [`Self::sync`].
+    pub async fn record(&self, id: PartitionId, synced: Offset) -> Result<(), LogError> {
+        self.file.get_or_try_init(|| self.open()).await?;
+        let new = || self.end.replace(self.end.get() + SLOT_BYTES as u64);
+        let position = *(self.positions.borrow_mut().entry(id))
+            .or_insert_with(|| self.free.borrow_mut().pop().unwrap_or_else(new));
+        let slot = seal(VERSION, |out| {
+            out.put_u128(id.topic.0.as_u128());
+            out.put_i32(id.index);
+            out.put_i64(synced.0);
+            out.put_bytes(0, PADDING_BYTES);
+        });
+        self.write(position, slot.into()).await
+    }
+
+    /// Call when the partition's folder is given up.
+    pub async fn forget(&self, id: PartitionId) -> Result<(), LogError> {
+        let Some(position) = self.positions.borrow_mut().remove(&id) else {
+            return Ok(());
+        };
+        let written = self.write(position, vec![0; SLOT_BYTES].into()).await;
+        self.free.borrow_mut().push(position);
+        written
+    }
+
+    pub async fn sync(&self) -> Result<(), LogError> {
+        let Some(file) = self.file.get() else {
+            return Ok(());
+        };
+        file.sync_data().await.at(|| self.data_dir.path(&self.name))
+    }
+
+    /// The slots of an earlier run stay, since a full disk may have kept them out of the checkpoint.
+    async fn open(&self) -> Result<D::File, LogError> {
+        let file = self.data_dir.open_or_create(&self.name).await?;
+        let size_bytes = file.size_bytes().await;
+        let size_bytes = size_bytes.at(|| self.data_dir.path(&self.name))?;
+        self.end.set(size_bytes.next_multiple_of(SLOT_BYTES as u64));
+        self.data_dir.sync().await?;
+        Ok(file)
+    }
+
+    async fn write(&self, position: u64, slot: Bytes) -> Result<(), LogError> {
+        let file = self
+            .file
+            .get()
+            .expect("it is opened before a slot is taken");
+        let written = file.write_at(position, vec![slot]).await;
+        written.at(|| self.data_dir.path(&self.name))
+    }
+}
+
+/// What the shards of an earlier run have left.
+pub struct EarlierRun<D> {
+    data_dir: Folder<D>,
+    names: Vec<String>,
+    pub offsets: BTreeMap<PartitionId, Offset>,
+}
+
+impl<D: Disk> EarlierRun<D> {
+    /// Slots that fail their checksum are passed over.
+    pub async fn read(disk: D, data_dir: &Path) -> Result<Self, LogError> {
+        let dir = data_dir.to_owned();
+        let (data_dir, mut offsets) = (Folder { disk, dir }, BTreeMap::new());
+        let names = data_dir.list().await?.into_iter().map(|entry| entry.name);
+        let names: Vec<_> = names.filter(|name| name.starts_with(PREFIX)).collect();
+        for name in &names {
+            let bytes = data_dir.read(name).await?.unwrap_or_default();
+            let slots = bytes.chunks_exact(SLOT_BYTES);
+            for mut slot in slots.filter_map(|slot| unseal(VERSION, slot).ok()) {
+                let id = PartitionId {
+                    topic: TopicId(Uuid::from_u128(slot.get_u128())),
+                    index: slot.get_i32(),
+                };
+                let known: &mut Offset = offsets.entry(id).or_default();
+                *known = Offset(slot.get_i64()).max(*known);
+            }
+        }
+        Ok(Self {
+            data_dir,
+            names,
+            offsets,
+        })
+    }
+
+    /// Call once the offsets are in the checkpoint file.
+    pub async fn remove(self) -> Result<(), LogError> {
+        for name in &self.names {
+            self.data_dir.remove(name).await?;
+        }
+        Ok(())
+    }
+}
