@@ -22,11 +22,10 @@ fn run(input: &[u8]) -> bool {
         return false;
     };
     let pairs: Vec<_> = (properties.into_iter().map(|it| (it.key, it.value))).collect();
-    // These name files, which would be read.
-    if pairs
-        .iter()
-        .any(|(key, _)| key.contains("location") || key.contains("providers"))
-    {
+    // A store's location names a file, which would be read, and so may a provider that has a class.
+    let reads_files =
+        |key: &str| key.contains("location") || key.contains("providers") && key.ends_with("class");
+    if pairs.iter().any(|(key, _)| reads_files(key)) {
         return false;
     }
     pairs.iter().for_each(|(key, value)| as_login(key, value));
@@ -40,7 +39,9 @@ fn run(input: &[u8]) -> bool {
             || is_kafkas(key)
     };
     if pairs.iter().all(|(key, _)| is_known(key)) || crc32c::crc32c(input) < u32::MAX / 32 {
-        (pairs.iter()).for_each(|(key, value)| as_run_time_setting(key, value));
+        for (key, value) in &pairs {
+            is_accepted |= as_run_time_setting(key, value);
+        }
         is_accepted |= as_broker(input, &mut said);
     }
     let is_public = |(key, value): &(String, String)| {
@@ -84,7 +85,9 @@ fn as_broker(input: &[u8], said: &mut String) -> bool {
     true
 }
 
-fn as_run_time_setting(key: &str, value: &str) {
+/// Whether a topic or a broker takes it.
+fn as_run_time_setting(key: &str, value: &str) -> bool {
+    let mut is_accepted = false;
     for scope in [Scope::Topic, Scope::Broker] {
         let mut overrides = Overrides::new();
         for edit in [Edit::Set, Edit::Append, Edit::Subtract] {
@@ -93,6 +96,7 @@ fn as_run_time_setting(key: &str, value: &str) {
                 assert_eq!(overrides, before);
                 break;
             }
+            is_accepted = true;
             // What is described can be set again, and then stays as it is.
             let (kept, same) = (overrides.clone(), Edit::Set(overrides[key].clone()));
             (scope.edit(&mut overrides, key, &same, &Layers::NONE)).unwrap();
@@ -104,6 +108,7 @@ fn as_run_time_setting(key: &str, value: &str) {
             });
         }
     }
+    is_accepted
 }
 
 /// Any name and password can be written in a JAAS line.
@@ -123,8 +128,9 @@ fn as_login(user: &str, password: &str) {
 
 fn seeds() -> Vec<Vec<u8>> {
     let keys = table::all().flat_map(|setting| setting.keys());
-    // Without an authorizer, this one's default is refused.
-    let keys = keys.filter(|key| key.name != "allow.everyone.if.no.acl.found");
+    // Without an authorizer or a SASL listener, these defaults are refused.
+    let refused = ["allow.everyone.if.no.acl.found", "sasl.enabled.mechanisms"];
+    let keys = keys.filter(|key| !refused.contains(&key.name));
     let defaults = keys.filter_map(|key| Some(format!("{}={}\n", key.name, key.default?)));
     let topics = table::all().filter_map(|setting| {
         let value = Layers::NONE.value(setting);
