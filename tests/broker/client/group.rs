@@ -8,6 +8,7 @@ use hayase::client::{
 
 use super::{BRIEFLY, create, number_in, start, write_numbers};
 use crate::support::{DEADLINE, wait_until};
+use crate::transactions::producer::{Producer, Second, TOPIC};
 
 fn join(address: &str, adjust: impl FnOnce(&mut GroupConfig)) -> GroupConsumer {
     let mut config = GroupConfig::new(address, "g");
@@ -107,6 +108,27 @@ fn a_commit_covers_exactly_what_was_polled_and_a_drop_commits_nothing() {
     wait_until("an automatic commit", || {
         automatic.poll(BRIEFLY).is_ok() && committed(&mut admin) == [10]
     });
+}
+
+#[test]
+fn a_member_waits_for_the_offsets_of_an_open_transaction() {
+    let (broker, address) = start();
+    let mut admin = create(&address, TOPIC, 1);
+    write_numbers(&address, TOPIC, 1, 0..10);
+    assert_eq!(committed(&mut admin), [0; 0]);
+    let mut client = broker.client();
+    let mut producer = Producer::start(&mut client, "p", Second, 900_000);
+    producer.write_offset(&mut client, 7);
+
+    let mut member = join(&address, |_| {});
+    wait_until("the member to be assigned", || {
+        assert!(member.poll(BRIEFLY).unwrap().is_none());
+        admin.group("g").is_ok_and(|group| group.state == "Stable")
+    });
+    assert!(member.poll(20 * BRIEFLY).unwrap().is_none());
+    assert_eq!(committed(&mut admin), [0; 0], "an admin does not wait");
+    producer.end(&mut client, true).unwrap();
+    assert_eq!(next(&mut member), 7);
 }
 
 #[test]

@@ -23,6 +23,8 @@ use crate::protocol::frame::encode_consumer_payload;
 const FIND_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// The pause after an error that was reported, so that a caller who keeps polling does not spin.
 const FAILURE_PAUSE: Duration = Duration::from_secs(1);
+/// The first version of OffsetFetch that has `require_stable`.
+const REQUIRE_STABLE_SINCE: i16 = 7;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Step {
@@ -158,6 +160,16 @@ impl Member {
     }
 
     fn send<R: Call>(&mut self, step: Step, link: Link, now: Instant, request: R) {
+        self.send_by_version(step, link, now, |_| request);
+    }
+
+    fn send_by_version<R: Call>(
+        &mut self,
+        step: Step,
+        link: Link,
+        now: Instant,
+        build: impl FnOnce(i16) -> R,
+    ) {
         // A rebalance lasts until the slowest member has polled.
         let held = if matches!(step, Step::Join | Step::Sync) {
             self.config.max_poll_interval
@@ -165,7 +177,7 @@ impl Member {
             Duration::ZERO
         };
         self.in_flight = Some((step, link));
-        self.cluster.send(link, step, held, now, |_| request);
+        self.cluster.send(link, step, held, now, build);
     }
 
     fn send_step(&mut self, step: Step, link: Link, now: Instant) -> Result<(), Error> {
@@ -209,12 +221,11 @@ impl Member {
                 );
             }
             (_, Phase::Offsets(partitions)) => {
-                self.send(
-                    step,
-                    link,
-                    now,
-                    offsets_request(&self.config.group_id, Some(partitions)),
-                );
+                // Without this, a member would read again what an open transaction is committing.
+                let request = offsets_request(&self.config.group_id, Some(partitions));
+                self.send_by_version(step, link, now, |version| {
+                    request.with_require_stable(version >= REQUIRE_STABLE_SINCE)
+                });
             }
             _ => self.send(
                 step,
@@ -341,7 +352,10 @@ impl Member {
 
     fn on_failure(&mut self, step: Step, error: Error, now: Instant) {
         if error.is_transient() && !error.is_unknown_topic() {
-            self.coordinator = None;
+            // While a transaction has offsets pending, the coordinator is still the right one.
+            if error.refused_with() != Some(ErrorCode::UnstableOffsetCommit) {
+                self.coordinator = None;
+            }
             self.paused_until = now + RETRY_PAUSE;
             self.cluster.note(Some(&error));
             if let Phase::Sync(_) = self.phase {
