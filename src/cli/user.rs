@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::options::Managing;
-use super::output::{Output, Stop, delete_each, json, remark, table};
+use super::output::{Output, Stop, delete_each, json, table};
 use crate::client::Admin;
 use crate::config::is_unresolved;
 use crate::plain::escaped;
@@ -38,7 +38,7 @@ pub(super) enum Action {
     /// List the users
     #[command(after_help = "Example:\n  hayase user list --json | jq -r '.[].name'")]
     List,
-    /// Delete users. Their ACLs stay, and their open connections go on
+    /// Delete users. Their connections are closed, and their ACLs stay
     #[command(after_help = "Example:\n  hayase user delete alice bob")]
     Delete {
         /// The users' names
@@ -54,7 +54,7 @@ pub(super) struct NewPassword {
     /// Read the password from this file
     #[arg(long, value_name = "FILE")]
     password_file: Option<PathBuf>,
-    /// Only for SCRAM-SHA-256 or SCRAM-SHA-512 [default: both, or those that the user has]
+    /// SCRAM-SHA-256 or SCRAM-SHA-512: a new user's only mechanism, or one to add [default: both, or those that the user has]
     #[arg(long, value_parser = parse_mechanism)]
     mechanism: Option<Mechanism>,
     /// How often the password is hashed [default: 4096, or as before]
@@ -76,20 +76,14 @@ pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
                     new.user
                 )));
             }
-            let credentials = Mechanism::ALL.map(|mechanism| (mechanism, 0));
+            let is_wanted = |each: &Mechanism| new.mechanism.is_none_or(|only| only == *each);
+            let wanted = Mechanism::ALL.into_iter().filter(is_wanted);
+            let credentials = Vec::from_iter(wanted.map(|mechanism| (mechanism, 0)));
             new.store(admin, &credentials, "Created", out, as_json)
         }
         Action::SetPassword(new) => {
             let credentials = admin.user(&new.user)?.credentials;
-            new.store(admin, &credentials, "Set the password of", out, as_json)?;
-            let is_left = |each: &Mechanism| new.mechanism.is_some_and(|only| only != *each);
-            if let Some((left, _)) = credentials.iter().find(|(each, _)| is_left(each)) {
-                remark(format_args!(
-                    "warning: the password for {left} is unchanged, and still works with that and \
-                     with PLAIN; leave out --mechanism to change both"
-                ));
-            }
-            Ok(())
+            new.store(admin, &credentials, "Set the password of", out, as_json)
         }
         Action::List => list(admin, out, as_json),
         Action::Delete { users } => {
@@ -99,7 +93,8 @@ pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
 }
 
 impl NewPassword {
-    /// `usual` has the mechanisms and iterations that apply where no flag names others.
+    /// Sets every mechanism of `usual`, so that no old password goes on working, and that of
+    /// `--mechanism`. The iterations of `usual` apply without `--iterations`.
     fn store(
         &self,
         admin: &mut Admin,
@@ -113,7 +108,7 @@ impl NewPassword {
         let mut stored = Vec::new();
         for mechanism in Mechanism::ALL {
             let before = usual.iter().find(|(each, _)| *each == mechanism);
-            if !(self.mechanism).map_or(before.is_some(), |only| only == mechanism) {
+            if before.is_none() && self.mechanism != Some(mechanism) {
                 continue;
             }
             let before = before.map_or(0, |(_, iterations)| *iterations as u32);
@@ -177,7 +172,7 @@ fn read_password(source: impl Read) -> io::Result<Secret> {
         _ if is_malformed => "it is not UTF-8",
         "" => "it is empty",
         _ if password.contains(['\r', '\n', '\0']) => "it is not one line of text",
-        _ if is_unresolved(password) => "it is a placeholder, and those are not resolved here",
+        _ if is_unresolved(password) => "it holds a placeholder, and those are not resolved here",
         _ => return Ok(Secret::new(password)),
     }))
 }

@@ -81,7 +81,7 @@ fn outputs(shell: &Shell, line: &str) -> (Option<i32>, String, String) {
 }
 
 #[test]
-fn a_password_keeps_its_spaces_and_one_that_is_left_working_is_warned_of() {
+fn a_password_keeps_its_spaces_and_a_new_one_replaces_it_for_every_mechanism() {
     let guarded = Guarded::start();
     let file = tempfile::NamedTempFile::new().unwrap();
     guarded.shell.run("user create alice", b" old \n", 0);
@@ -92,11 +92,20 @@ fn a_password_keeps_its_spaces_and_one_that_is_left_working_is_warned_of() {
         "user set-password alice --password-file {}",
         file.path().display()
     );
-    let (code, _, errors) = outputs(&guarded.shell, &format!("{line} --mechanism SCRAM-SHA-512"));
-    assert_eq!(code, Some(0));
-    assert!(errors.contains("SCRAM-SHA-256 is unchanged"), "{errors}");
-    assert!(guarded.admits("alice", " old "));
-    assert_eq!(outputs(&guarded.shell, &line).2, "");
+    guarded
+        .shell
+        .ok(&format!("{line} --mechanism SCRAM-SHA-512"));
+    assert!(guarded.admits("alice", "new") && !guarded.admits("alice", " old "));
+
+    guarded
+        .shell
+        .run("user create bob --mechanism SCRAM-SHA-512", b"old", 0);
+    assert_eq!(
+        guarded
+            .shell
+            .run("user set-password bob --mechanism SCRAM-SHA-256", b"new", 0),
+        "Set the password of user bob, for SCRAM-SHA-256 and SCRAM-SHA-512.\n"
+    );
 }
 
 #[test]
