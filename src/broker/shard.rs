@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::api::ProducerIds;
 use super::checkpoints::{Checkpoints, Synced};
-use super::connection::Buffers;
+use super::connection::{Buffers, Logins};
 use super::coordinator::Coordinators;
 use super::drain::Requests;
 use super::fetch::Bells;
@@ -73,6 +73,7 @@ pub struct Shard {
     pub buffers: Buffers,
     pub memory: Rc<Memory>,
     pub bells: Bells,
+    pub logins: Logins,
     pub requests: Requests,
     pub stats: Stats,
     pub coordinators: Coordinators,
@@ -110,6 +111,7 @@ impl Shard {
             synced: Synced::new(&node.data_dir, id),
             node,
             bells: Bells::default(),
+            logins: Logins::default(),
             requests: Requests::default(),
             stats: Stats::default(),
             coordinators: Coordinators::default(),
@@ -180,6 +182,7 @@ impl Shard {
 
     pub(super) fn publish(&self, view: Arc<View>) {
         self.stats.forget_deleted_topics(&view.image);
+        self.logins.end_those_of_deleted_users(&view.image);
         self.view.replace(view);
         self.view_changed.notify();
     }

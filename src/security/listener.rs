@@ -63,6 +63,8 @@ impl ListenerSettings {
 pub struct Identity {
     pub principal: Principal,
     pub is_node: bool,
+    /// Whether it logged in with a credential in the metadata.
+    pub is_stored_user: bool,
 }
 
 /// What was made of the stores when they were last read.
@@ -140,7 +142,11 @@ impl Listener {
                 others.contains(&principal) || self.own_principal().as_ref() == Some(&principal)
             }
         };
-        Identity { principal, is_node }
+        Identity {
+            principal,
+            is_node,
+            is_stored_user: self.settings.protocol.has_sasl() && !is_configured,
+        }
     }
 
     /// What other nodes know this one as.

@@ -8,6 +8,7 @@
 mod buffers;
 mod gate;
 mod input;
+mod logins;
 mod output;
 
 use std::cell::{Cell, RefCell};
@@ -24,10 +25,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_lite::FutureExt;
 use kafka_protocol::messages::ApiKey;
-use tracing::debug;
+use tracing::{debug, info};
 
 pub use self::buffers::{Buffer, Buffers, LARGEST_BUFFER_BYTES, SMALL_FRAME_BYTES};
 use self::input::{Frame, Input};
+pub use self::logins::Logins;
 pub use self::output::Output;
 use super::api::{self, Context, PendingProduce};
 use super::drain::Unanswered;
@@ -60,6 +62,8 @@ const GATHERING: [ApiKey; 10] = [
     ApiKey::ListTransactions,
     ApiKey::OffsetFetch,
 ];
+/// How long a user that has deleted itself has to read the response.
+const SELF_DELETION_GRACE: Duration = Duration::from_secs(5);
 /// What brokers call themselves to each other.
 pub const PEER_CLIENT_ID: &str = "hayase-broker";
 
@@ -83,6 +87,8 @@ pub enum Closed {
     },
     #[error("it held a part of memory.budget.bytes that others waited for, and made no progress")]
     Evicted,
+    #[error("its user was deleted")]
+    UserDeleted,
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(transparent)]
@@ -108,6 +114,9 @@ pub struct Connection {
     /// Counts the one being completed, too.
     produces_in_flight: Cell<usize>,
     has_read_ahead: Cell<bool>,
+    /// Whether the latest request was AlterUserScramCredentials.
+    alters_users: Cell<bool>,
+    is_user_deleted: Cell<bool>,
     /// Tells the reading loop that the later loops have got further.
     progress: Signal,
     last_active: Cell<Instant>,
@@ -142,10 +151,13 @@ pub async fn serve(
         produces: RefCell::default(),
         produces_in_flight: Cell::new(0),
         has_read_ahead: Cell::new(false),
+        alters_users: Cell::new(false),
+        is_user_deleted: Cell::new(false),
         progress: Signal::default(),
         last_active: Cell::new(Instant::now()),
     };
-    let closed = (connection.read_requests(pass))
+    let closed = (connection.user_deleted())
+        .or(connection.read_requests(pass))
         .or(connection.complete_produces())
         .or(connection.send_responses())
         .or(connection.idle_too_long())
@@ -160,6 +172,7 @@ pub async fn serve(
             warn_rarely!("closing the connection from {peer}: {error}");
         }
         reason @ (Closed::Io(_) | Closed::Idle) => debug!("{peer} is gone: {reason}"),
+        reason @ Closed::UserDeleted => info!("closing the connection from {peer}: {reason}"),
         Closed::Refused(refusal) => refusal.log(peer.ip()),
         // One arm for each cause, so that a flood against one does not hide the others.
         reason @ Closed::Evicted => warn_rarely!("closing the connection from {peer}: {reason}"),
@@ -253,6 +266,10 @@ impl Connection {
                 Ok(frame) => frame,
                 Err(reason) => break reason,
             };
+            if self.is_user_deleted.get() {
+                break Closed::UserDeleted;
+            }
+            (self.alters_users).set(frame.is(ApiKey::AlterUserScramCredentials));
             if let Some(Err(reason)) = pass.take().map(|it| self.identify(&frame, it)) {
                 break reason;
             }
@@ -372,6 +389,22 @@ impl Connection {
             self.holder.is_sending.set(false);
             self.progress.notify();
         }
+    }
+
+    async fn user_deleted(&self) -> Closed {
+        if !self.identity.is_stored_user {
+            return pending().await;
+        }
+        let user = self.principal();
+        // It may have been deleted while its password was checked.
+        if self.shard.image().credentials(user.name()).is_some() {
+            self.shard.logins.user_deleted(self.number, user).await;
+        }
+        self.is_user_deleted.set(true);
+        if self.alters_users.get() {
+            runtime::sleep(SELF_DELETION_GRACE).await;
+        }
+        Closed::UserDeleted
     }
 
     async fn idle_too_long(&self) -> Closed {

@@ -4,10 +4,12 @@ use std::net::Shutdown;
 
 use hayase::protocol::ErrorCode::*;
 use hayase::security::sasl::ClientExchange;
+use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialDeletion;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::*;
 
 use super::{MAP, get_in};
+use crate::access::{errors, set_password};
 use crate::support::*;
 use crate::watching::Http;
 
@@ -151,6 +153,48 @@ fn before_its_login_a_peer_gets_only_what_a_login_needs() {
             client.try_receive::<MetadataRequest>(12, second).is_ok(),
             passes
         );
+    }
+}
+
+#[test]
+fn deleting_a_user_closes_its_connections_and_no_others() {
+    let broker = start(&[]);
+    let connect =
+        |mechanism, user| broker.client_as(&login(mechanism, user, &format!("{user}-secret")));
+    let deletion = |user, mechanism| {
+        let deletion = message!(ScramCredentialDeletion; name: text(user), mechanism: mechanism);
+        message!(AlterUserScramCredentialsRequest; deletions: vec![deletion])
+    };
+    let mut deleter = connect("PLAIN", "stored");
+    deleter.create_topic("t", 1);
+    for user in ["ann", "given"] {
+        assert_eq!(
+            errors(&deleter.call(0, &set_password(user, "ann-secret"))),
+            []
+        );
+    }
+    let [mut ann, mut given] = ["ann", "given"].map(|user| connect("PLAIN", user));
+    let mut idle = MECHANISMS.map(|mechanism| connect(mechanism, "stored"));
+    let mut fetching = connect("PLAIN", "stored");
+    let endless = fetch_request("t", 0, 0)
+        .with_min_bytes(1)
+        .with_max_wait_ms(600_000);
+    fetching.send(12, &endless);
+
+    for (user, mechanism) in [("given", 1), ("stored", 2)] {
+        assert_eq!(errors(&deleter.call(0, &deletion(user, mechanism))), []);
+    }
+    for client in &mut idle {
+        assert!(client.try_call(12, &MetadataRequest::default()).is_ok());
+    }
+    // A user that deletes itself gets that answer, and no other.
+    assert_eq!(errors(&deleter.call(0, &deletion("stored", 1))), []);
+    assert!(deleter.try_call(12, &MetadataRequest::default()).is_err());
+    for client in idle.iter_mut().chain([&mut fetching]) {
+        client.assert_closed();
+    }
+    for client in [&mut ann, &mut given] {
+        assert!(client.try_call(12, &MetadataRequest::default()).is_ok());
     }
 }
 
