@@ -49,17 +49,18 @@ pub(super) fn create(config: &BrokerConfig, control: &Control) -> Result<(), Str
     ))
 }
 
-/// The removal of the credentials that a release without config providers made from the setting's
+/// The removal of the credentials that a release without config providers made from a placeholder's
 /// text. Whoever can read the settings could log in with them.
 fn unresolved_credentials(config: &BrokerConfig, image: &ClusterImage) -> Option<UserChange> {
-    let written = config.resolved.as_written("bootstrap.user")?;
-    let (name, text) = written.trim().split_once(':')?;
-    let credentials = image.credentials(name)?.iter();
-    let fitting = credentials.filter(|(mechanism, it)| it.fits_password(**mechanism, text));
-    let remove = Vec::from_iter(fitting.map(|(mechanism, _)| mechanism.code()));
-    (!remove.is_empty()).then(|| UserChange {
-        name: name.to_owned(),
-        set: Vec::new(),
-        remove,
+    let mut suspects = config.unresolved_first_users().into_iter();
+    suspects.find_map(|(name, text)| {
+        let credentials = image.credentials(&name)?.iter();
+        let fitting = credentials.filter(|(mechanism, it)| it.fits_password(**mechanism, &text));
+        let remove = Vec::from_iter(fitting.map(|(mechanism, _)| mechanism.code()));
+        (!remove.is_empty()).then(|| UserChange {
+            name,
+            set: Vec::new(),
+            remove,
+        })
     })
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::{ConnectionConfig, Error};
-use crate::config::{Providers, nearest, read_properties};
-use crate::security::ClientSecurity;
+use crate::config::{Providers, nearest, read_properties, unprefixed};
+use crate::security::{ClientSecurity, Protocol};
 
 const BOOTSTRAP_SERVERS: &str = "bootstrap.servers";
 const CLIENT_ID: &str = "client.id";
@@ -71,11 +71,16 @@ impl ConnectionConfig {
             let redacted = |error| Error::config(providers.resolved.redact(&format!("{error}")));
             self.security = self.security.replaced_by(&properties).map_err(redacted)?;
         }
-        if let Some(level) = value(ISOLATION_LEVEL) {
-            self.needs_read_committed = !level.eq_ignore_ascii_case("read_uncommitted");
+        let asks = |name, default: &str| {
+            let given = properties.iter().filter(|(key, _)| ends_as(key, name));
+            let asks = given.map(|(_, value)| !value.trim().eq_ignore_ascii_case(default));
+            asks.reduce(|one, other| one || other)
+        };
+        if let Some(needs) = asks(ISOLATION_LEVEL, "read_uncommitted") {
+            self.needs_read_committed = needs;
         }
-        if let Some(id) = value(TRANSACTIONAL_ID) {
-            self.needs_transactions = !id.is_empty();
+        if let Some(needs) = asks(TRANSACTIONAL_ID, "") {
+            self.needs_transactions = needs;
         }
         Ok(self)
     }
@@ -116,17 +121,34 @@ impl ConnectionConfig {
 /// A key that nearly names a protection must not be passed over like one of another subject.
 fn refuse_misspelt(properties: &BTreeMap<String, String>) -> Result<(), Error> {
     let known = || ClientSecurity::keys().chain([ISOLATION_LEVEL, TRANSACTIONAL_ID]);
+    let own = properties.get(PROTOCOL);
+    let own = own.map_or(Some(Protocol::Plaintext), |it| Protocol::parse(it.trim()));
+    let is_stronger = |value: &str| match (Protocol::parse(value), own) {
+        (Some(it), Some(own)) => it.has_tls() && !own.has_tls() || it.has_sasl() && !own.has_sasl(),
+        (_, own) => own == Some(Protocol::Plaintext),
+    };
     for (key, value) in properties {
-        // As in Connect's files, `producer.security.protocol` is for one kind of client.
-        let is_prefixed = key.ends_with(PROTOCOL) && value.trim() != "PLAINTEXT";
-        let is_lost = is_prefixed && !properties.contains_key(PROTOCOL);
-        let meant = nearest(key, known()).or(is_lost.then_some(PROTOCOL));
+        let (bare, value) = (unprefixed(key), value.trim());
+        let is_lost = |name: &&str| match *name {
+            _ if value.is_empty() => false,
+            PROTOCOL => ends_as(key, PROTOCOL) && is_stronger(value),
+            _ => bare == *name && !properties.contains_key(*name),
+        };
+        let meant = nearest(key, known()).or_else(|| ClientSecurity::keys().find(is_lost));
         if let Some(meant) = meant.filter(|it| it != key && !ClientSecurity::is_property(key)) {
             let problem = format!("{key}: no such property; did you mean {meant}?");
             return Err(Error::config(problem));
         }
     }
     Ok(())
+}
+
+/// Whether `key` is `name` after any prefix, as Connect's `consumer.isolation.level` and a variable's
+/// `KAFKA_ISOLATION_LEVEL` are.
+fn ends_as(key: &str, name: &str) -> bool {
+    let key = unprefixed(key);
+    let prefix = key.strip_suffix(name);
+    prefix.is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('.'))
 }
 
 fn is_a_name(key: &str) -> bool {

@@ -1,8 +1,10 @@
 //! The settings of access control and of the first user.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::load::{ConfigError, Entries, Warning};
+use super::providers::{SPELLINGS, respelt};
 use super::table::BrokerConfig;
 use super::values::FromSetting;
 use crate::security::Principal;
@@ -55,6 +57,24 @@ impl BrokerConfig {
         let both = self.bootstrap_user.as_ref()?.expose().split_once(':');
         both.filter(|(name, password)| !name.is_empty() && !password.is_empty())
     }
+
+    /// The names and passwords that a release without config providers may have stored for
+    /// `bootstrap.user`: its own text, and that text with the variable written in other ways.
+    pub fn unresolved_first_users(&self) -> BTreeSet<(String, String)> {
+        let Some((name, password)) = self.first_user() else {
+            return BTreeSet::new();
+        };
+        let written = self.resolved.as_written("bootstrap.user");
+        let mut texts = Vec::from_iter(written.map(str::to_owned));
+        for spell in SPELLINGS {
+            texts.extend(written.map(|written| respelt(written, spell)));
+            let variables = self.resolved.first_password_variables.iter();
+            texts.extend(variables.map(|variable| format!("{name}:{}", spell(variable))));
+        }
+        let users = texts.iter().filter_map(|text| text.trim().split_once(':'));
+        let others = users.filter(|user| *user != (name, password));
+        (others.map(|(name, text)| (name.to_owned(), text.to_owned()))).collect()
+    }
 }
 
 impl Warden {
@@ -78,6 +98,11 @@ pub(super) fn check(
     let given = |key| (entries.winners.get(key)).filter(|entry| !entry.value.trim().is_empty());
     if let Some(entry) = given("bootstrap.user").filter(|_| config.first_user().is_none()) {
         return Err(entry.error("it must have the form NAME:PASSWORD"));
+    }
+    if let Some(entry) = given("bootstrap.user")
+        && entry.value.trim().contains(['\r', '\n'])
+    {
+        return Err(entry.error("it holds a line break, as when the file of its name ends in one"));
     }
     if let Some(entry) = given("super.users")
         && !principals(&entry.value).all(is_one_user)

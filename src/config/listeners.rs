@@ -23,6 +23,13 @@ impl Endpoint {
         self.host.is_empty() || address.is_ok_and(|address| address.to_canonical().is_unspecified())
     }
 
+    /// Whether only this machine can reach it. No name but `localhost` is looked into.
+    pub(super) fn is_loopback(&self) -> bool {
+        let address = self.host.parse::<IpAddr>();
+        self.host.eq_ignore_ascii_case("localhost")
+            || address.is_ok_and(|address| address.to_canonical().is_loopback())
+    }
+
     pub(super) fn parse(text: &str) -> Option<Self> {
         let (name, address) = text.split_once("://")?;
         let (host, port) = address.rsplit_once(':')?;

@@ -10,7 +10,7 @@ use super::security::{self, keys};
 use super::setting::Key;
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
-use super::{access, node, protective};
+use super::{access, kafka_variables, key_of_kafka_variable, node, protective};
 
 const ENV_PREFIX: &str = "HAYASE_";
 
@@ -19,7 +19,7 @@ const ENV_PREFIX: &str = "HAYASE_";
 pub struct Sources {
     /// A properties file's name and contents.
     pub file: Option<(String, Vec<u8>)>,
-    /// Environment variables. Only `HAYASE_*` are looked at.
+    /// Environment variables. Only `HAYASE_*` give settings.
     pub env: Vec<(String, String)>,
     /// Keys and values from the command line.
     pub flags: Vec<(String, String)>,
@@ -61,7 +61,7 @@ pub(super) struct Entry {
     pub key: String,
     pub value: String,
     pub rank: Rank,
-    place: String,
+    pub place: String,
 }
 
 impl Entry {
@@ -138,24 +138,34 @@ impl Entries {
 pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigError> {
     let mut warnings = Vec::new();
     let mut entries = Entries::default();
-    let given = read(sources)?;
+    let given = read(&sources)?;
     let pairs = given.iter().map(|it| (it.key.as_str(), it.value.as_str()));
-    let providers = Providers::new(pairs);
+    let providers = Providers::new(pairs).map_err(|error| {
+        match given.iter().rfind(|entry| entry.key == error.key) {
+            Some(entry) => entry.error(error.problem),
+            None => ConfigError(error.to_string()),
+        }
+    })?;
     // A variable that a placeholder names, such as HAYASE_SASL_PASSWORD, is no misspelt key.
-    let is_named = |entry: &Entry| {
-        let end = format!(":{}}}", entry.place);
-        keys::row_of(&entry.key).is_none() && given.iter().any(|it| it.value.contains(&end))
+    let is_named = |variable: &Entry| {
+        let end = format!(":{}}}", variable.place);
+        given.iter().any(|it| it.value.contains(&end))
     };
-    for entry in given
-        .iter()
-        .filter(|it| it.rank != Rank::Environment || !is_named(it))
-    {
-        entries.insert(entry.clone(), &mut warnings);
+    for entry in &given {
+        if entry.rank != Rank::Environment || keys::row_of(&entry.key).is_some() || !is_named(entry)
+        {
+            entries.insert(entry.clone(), &mut warnings);
+        }
     }
-    let providers = providers.map_err(|it| entries.winners[&it.key].error(it.problem))?;
-    let resolved = entries.resolve(providers)?;
+    let mut resolved = entries.resolve(providers)?;
     let config = interpret(&entries, &resolved, &mut warnings);
     let config = config.map_err(|error| ConfigError(resolved.redact(&error.0)))?;
+    let of_kafka = variables(&sources, key_of_kafka_variable).filter(|it| !is_named(it));
+    kafka_variables::check(&config, &Vec::from_iter(of_kafka), &mut warnings)?;
+    if let Some((_, password)) = config.first_user() {
+        let holders = (sources.env.iter()).filter(|(_, value)| value.trim() == password);
+        resolved.first_password_variables = holders.map(|(name, _)| name.clone()).collect();
+    }
     let warnings = warnings.iter().map(|it| Warning(resolved.redact(&it.0)));
     let warnings = warnings.collect();
     Ok((BrokerConfig { resolved, ..config }, warnings))
@@ -223,11 +233,11 @@ fn interpret(
 }
 
 /// Every entry, weakest first.
-fn read(sources: Sources) -> Result<Vec<Entry>, ConfigError> {
+fn read(sources: &Sources) -> Result<Vec<Entry>, ConfigError> {
     let mut entries = Vec::new();
-    if let Some((name, bytes)) = sources.file {
+    if let Some((name, bytes)) = &sources.file {
         let properties =
-            read_properties(&bytes).map_err(|error| ConfigError(format!("{name} {error}")))?;
+            read_properties(bytes).map_err(|error| ConfigError(format!("{name} {error}")))?;
         for property in properties {
             let place = format!("{name} line {}", property.line);
             if property.key.contains('\0') {
@@ -243,18 +253,11 @@ fn read(sources: Sources) -> Result<Vec<Entry>, ConfigError> {
             });
         }
     }
-    for (place, value) in sources.env {
-        if let Some(name) = place.strip_prefix(ENV_PREFIX) {
-            let key = name.to_ascii_lowercase().replace('_', ".");
-            entries.push(Entry {
-                key,
-                value,
-                rank: Rank::Environment,
-                place,
-            });
-        }
-    }
-    for (key, value) in sources.flags {
+    entries.extend(variables(sources, |variable| {
+        let name = variable.strip_prefix(ENV_PREFIX)?;
+        Some(name.to_ascii_lowercase().replace('_', "."))
+    }));
+    for (key, value) in sources.flags.iter().cloned() {
         let (key, place) = (key.trim().to_owned(), "command line".to_owned());
         entries.push(Entry {
             key,
@@ -264,6 +267,18 @@ fn read(sources: Sources) -> Result<Vec<Entry>, ConfigError> {
         });
     }
     Ok(entries)
+}
+
+/// The environment variables for which `key_of` gives a key.
+fn variables(sources: &Sources, key_of: fn(&str) -> Option<String>) -> impl Iterator<Item = Entry> {
+    sources.env.iter().filter_map(move |(name, value)| {
+        Some(Entry {
+            key: key_of(name)?,
+            value: value.clone(),
+            rank: Rank::Environment,
+            place: name.clone(),
+        })
+    })
 }
 
 /// Checks the settings that must agree with another.

@@ -7,6 +7,7 @@ mod access;
 mod dynamic;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
+mod kafka_variables;
 mod layers;
 mod listeners;
 mod load;
@@ -25,14 +26,15 @@ mod values;
 mod voters;
 
 pub use dynamic::{Edit, InvalidConfig, Scope};
+pub use kafka_variables::key_of_kafka_variable;
 pub use layers::{Description, Layers, Overrides};
 pub use listeners::Endpoint;
 pub use load::{Sources, load};
 pub use properties::read_properties;
-pub use providers::{Providers, is_unresolved};
+pub use providers::{Providers, is_unresolved, is_wholly_unresolved};
 pub use setting::Kind;
 pub use table::{BrokerConfig, TopicConfig};
-pub use unknown::nearest;
+pub use unknown::{nearest, unprefixed};
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use values::CleanupPolicy;
 pub use values::IoMode;

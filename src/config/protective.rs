@@ -58,6 +58,27 @@ const PROTECTIVE: &[&str] = &[
     "transactional.id.expiration.",
 ];
 
+/// How a key that nobody has may start when it is meant to keep records, as `log.retention.weeks` is.
+const PROTECTIVE_SUBJECTS: &[&str] = &[
+    "log.retention",
+    "offsets.retention",
+    "retention",
+    "log.cleanup",
+    "cleanup",
+    "log.flush",
+    "flush",
+    "replication.factor",
+    "min.isr",
+];
+
+/// How the keys start whose protective value is `false`.
+const PROTECTIVE_IF_FALSE: &[&str] = &[
+    "allow.everyone.",
+    "auto.create.topics.",
+    "delete.topic.",
+    "log.cleaner.enable",
+];
+
 /// Words by which the key of a plug-in or of another distribution shows its subject.
 const PROTECTIVE_WORDS: &[&str] = &[
     "acl",
@@ -77,9 +98,7 @@ pub(super) fn protects(key: &str) -> bool {
 /// Refuses an entry that has no row, if to pass over it would leave something unprotected.
 pub(super) fn check_unread(entry: &Entry) -> Result<(), ConfigError> {
     let key = keys::canonical(&entry.key);
-    let is_meant = |name: &&str| key == *name || keys::scope_of(&key, name).is_some();
-    let known = (unknown::kafka_keys().chain(table::key_names())).filter(is_meant);
-    match known.max_by_key(|name| name.len()) {
+    match unknown::known_name(&key) {
         Some(name) if !protects(name) || !asks_for_more(name, entry.value.trim()) => Ok(()),
         Some(name) if table::find(name).is_some() => Err(entry.error(format_args!(
             "Hayase cannot apply this to one listener; set {name} for all"
@@ -113,14 +132,21 @@ fn asks_for_more(key: &str, value: &str) -> bool {
 
 /// For a key that is neither Kafka's nor ours.
 fn looks_protective(entry: &Entry) -> bool {
-    let key = unknown::normalized(&entry.key);
+    let key = unknown::unprefixed(&entry.key);
     let has = |wanted: &[&str]| key.split('.').any(|word| wanted.contains(&word));
-    let is_off = ["", "false", "none", "plaintext"].contains(&&*entry.value.trim().to_lowercase());
+    let starts_as = |starts: &[&str]| starts.iter().any(|start| key.starts_with(start));
+    let is_off = match &*entry.value.trim().to_lowercase() {
+        "false" => !starts_as(PROTECTIVE_IF_FALSE),
+        value => ["", "none", "plaintext"].contains(&value),
+    };
     // Kubernetes sets HAYASE_SSL_PORT and its like for a service that is named hayase-ssl.
     if is_off || (entry.rank == Rank::Environment && has(&["port", "service"])) {
         return false;
     }
-    let key = key.strip_prefix("kafka.").unwrap_or(&key);
     let is_for_listener = key.starts_with("listener") && has(&["ssl", "sasl"]);
-    protects(key) || is_for_listener || (entry.rank == Rank::File && has(PROTECTIVE_WORDS))
+    let keeps_records = starts_as(PROTECTIVE_SUBJECTS) && !has(&["check", "checkpoint"]);
+    protects(&key)
+        || is_for_listener
+        || keeps_records
+        || (entry.rank == Rank::File && has(PROTECTIVE_WORDS))
 }

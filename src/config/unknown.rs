@@ -1,5 +1,6 @@
 //! Keys that have no row: those of Kafka's that we do not act on, and misspellings.
 
+use super::security::keys;
 use super::table::{self, TOPIC};
 
 /// The broker keys of Kafka 4.4, and those of earlier releases that still linger in files.
@@ -8,12 +9,19 @@ const KAFKA_KEYS: &str = include_str!("kafka_keys.txt");
 /// Longer than any key, and than any value that is worth repeating in a message.
 const EXCERPT_BYTES: usize = 120;
 
-pub(super) fn kafka_keys() -> impl Iterator<Item = &'static str> {
+fn kafka_keys() -> impl Iterator<Item = &'static str> {
     KAFKA_KEYS.lines()
 }
 
 pub(super) fn is_kafkas(key: &str) -> bool {
     key.starts_with("listener.name.") || kafka_keys().any(|known| known == key)
+}
+
+/// The key of Kafka's or of ours that a canonical `key` is, for all listeners or for one.
+pub(super) fn known_name(key: &str) -> Option<&'static str> {
+    let is_meant = |name: &&str| key == *name || keys::scope_of(key, name).is_some();
+    let known = kafka_keys().chain(table::key_names()).filter(is_meant);
+    known.max_by_key(|name| name.len())
 }
 
 pub(super) fn broker_key_for_topic_key(key: &str) -> Option<&'static str> {
@@ -25,8 +33,11 @@ pub(super) fn broker_key_for_topic_key(key: &str) -> Option<&'static str> {
 
 /// The broker key that was probably meant.
 pub(super) fn nearest_broker_key(key: &str) -> Option<&'static str> {
-    let known = table::key_names().chain(kafka_keys());
-    broker_key_for_topic_key(key).or_else(|| nearest(key, known))
+    let known = || table::key_names().chain(kafka_keys());
+    let bare = unprefixed(key);
+    (broker_key_for_topic_key(&bare))
+        .or_else(|| known().find(|name| *name == bare))
+        .or_else(|| nearest(key, known()))
 }
 
 /// The first of the closest candidates, if it is close enough to be a slip.
@@ -44,6 +55,15 @@ pub fn nearest(key: &str, candidates: impl Iterator<Item = &'static str>) -> Opt
 /// In lower case, with dots between the words.
 pub(super) fn normalized(key: &str) -> String {
     key.to_lowercase().replace(['_', '-'], ".")
+}
+
+/// [`normalized`], and without the prefix that variables and frameworks put in front of a key.
+pub fn unprefixed(key: &str) -> String {
+    let key = normalized(key);
+    let words = Vec::from_iter(key.split('.').filter(|word| !word.is_empty()));
+    match &words[..] {
+        ["kafka", "cfg", rest @ ..] | ["kafka" | "hayase", rest @ ..] | rest => rest.join("."),
+    }
 }
 
 /// The start of a text that someone else chose the length of.

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use socket2::{Domain, Socket, Type};
 
 use super::{Error, cannot};
+use crate::config::key_of_kafka_variable;
 use crate::runtime::{confine_child, default_budget_bytes};
 
 const MAX_VOTERS: usize = 3;
@@ -89,6 +90,12 @@ impl LocalCluster {
             if std::env::var_os(BUDGET_VARIABLE).is_none() {
                 let share_bytes = default_budget_bytes() / self.listeners.len();
                 command.env(BUDGET_VARIABLE, share_bytes.to_string());
+            }
+        }
+        // These are meant for some other broker, and could stop the start.
+        for (name, _) in std::env::vars_os() {
+            if key_of_kafka_variable(&name.to_string_lossy()).is_some() {
+                command.env_remove(name);
             }
         }
         command.stdin(Stdio::null()).process_group(0);

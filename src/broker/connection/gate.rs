@@ -21,6 +21,7 @@ use crate::broker::api;
 use crate::broker::shard::Shard;
 use crate::broker::stream::{self, Stream};
 use crate::broker::watch::Event;
+use crate::config::is_wholly_unresolved;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::{self, FrameError, LENGTH_BYTES, Request};
 use crate::runtime::{self, Socket};
@@ -173,7 +174,14 @@ impl<'a> Gate<'a> {
                 is_configured,
             } => (reply, principal, is_configured),
             Step::Check(check) => {
-                let principal = check.principal.clone();
+                let (principal, password) = (check.principal.clone(), check.password.expose());
+                // An earlier release may have stored it, and whoever reads the settings knows it.
+                // Only a provider can give `bootstrap.user` such a password, and that is on purpose.
+                if is_wholly_unresolved(password)
+                    && self.shard.config().first_user() != Some((principal.name(), password))
+                {
+                    return Err(SaslError::Placeholder);
+                }
                 if !self.shard.node.passwords.check(self.peer.ip(), check).await {
                     return Err(SaslError::Credentials);
                 }

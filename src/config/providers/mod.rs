@@ -4,15 +4,21 @@
 //! Kafka leaves a placeholder that it cannot resolve in the value, where it may become a password.
 //! Here that is an error.
 
+mod placeholder;
 mod provider;
 mod redact;
 
 use std::collections::BTreeMap;
 
+use self::placeholder::{Placeholder, is_name, split_at_placeholder};
+pub(super) use self::placeholder::{SPELLINGS, respelt};
+pub use self::placeholder::{is_unresolved, is_wholly_unresolved};
 use self::provider::{ALLOW_LIST_KEYS, Provider};
 pub use self::redact::Resolved;
+use super::protective::protects;
+use super::security::keys;
 use super::setting::items;
-use super::unknown::{excerpt, normalized};
+use super::unknown::{excerpt, known_name, normalized};
 use crate::security::SecurityError;
 
 /// Lists the providers' names. The keys that configure each start with it too.
@@ -27,47 +33,16 @@ pub struct Providers {
     pub resolved: Resolved,
 }
 
-/// The parts of a placeholder, split as Kafka splits it.
-struct Placeholder<'a> {
-    /// From `${` to `}`.
-    text: &'a str,
-    provider: &'a str,
-    path: &'a str,
-    key: &'a str,
+/// Whether the value of this key, a broker's or a client's, is or contains a password.
+fn holds_password(key: &str) -> bool {
+    keys::is_secret(&keys::canonical(key)) || key.ends_with("password") || key.ends_with(keys::JAAS)
 }
 
-/// The text before the first placeholder, that placeholder, and the text after it.
-fn split_at_placeholder(text: &str) -> Option<(&str, Placeholder<'_>, &str)> {
-    let mut searched = 0;
-    loop {
-        let start = searched + text[searched..].find("${")?;
-        searched = start + text[start..].find('}')? + 1;
-        if let Some((provider, rest)) = text[start + 2..searched - 1].split_once(':') {
-            let (path, key) = rest.split_once(':').unwrap_or(("", rest));
-            let placeholder = Placeholder {
-                text: &text[start..searched],
-                provider,
-                path,
-                key,
-            };
-            return Some((&text[..start], placeholder, &text[searched..]));
-        }
-    }
-}
-
-/// Whether a password is more likely a placeholder, or a shell's `${NAME}`, that nothing replaced.
-pub fn is_unresolved(password: &str) -> bool {
-    split_at_placeholder(password).is_some() || is_variable(password)
-}
-
-fn is_variable(text: &str) -> bool {
-    let name = text.strip_prefix("${").and_then(|it| it.strip_suffix('}'));
-    name.is_some_and(is_name)
-}
-
-fn is_name(text: &str) -> bool {
-    let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    !text.is_empty() && text.bytes().all(fits)
+/// Whether an empty value of this key takes a protection away, or leaves a default in its place.
+fn must_not_be_empty(key: &str) -> bool {
+    let key = keys::canonical(key);
+    let name = known_name(&key).unwrap_or(&key);
+    protects(name) && !["super.users", "bootstrap.user"].contains(&name)
 }
 
 /// Whether `given` is `key`, as a file or as an environment variable spells it.
@@ -108,8 +83,12 @@ impl Providers {
         // A provider that has a class and is not listed is off. Any other key may be an allow-list.
         let is_read = |given: &str| read.iter().any(|key| spells(given, key));
         let classes = settings.iter().filter(|(key, _)| !is_read(key));
-        let off = Vec::from_iter(classes.filter_map(|(key, _)| key.strip_suffix("class")));
-        let is_off = |key: &str| off.iter().any(|prefix| key.starts_with(prefix));
+        let off = classes.filter_map(|(key, _)| key.strip_suffix(".class"));
+        let off = Vec::from_iter(off.filter(|prefix| *prefix != PROVIDERS_KEY));
+        let is_off = |key: &str| {
+            let mut rests = off.iter().filter_map(|prefix| key.strip_prefix(prefix));
+            rests.any(|rest| rest == ".class" || rest.starts_with(".param."))
+        };
         if let Some((key, _)) = (settings.iter()).find(|(key, _)| !is_read(key) && !is_off(key)) {
             let problem = "no provider has this setting; one for variables takes \
                            config.providers.NAME.param.allowlist.pattern, and one for files \
@@ -128,18 +107,32 @@ impl Providers {
         if Self::is_setting(key) {
             return Ok(value.to_owned());
         }
-        self.refuse_slips(key, value)?;
+        self.refuse_unclosed(value)?;
         let (mut resolved, mut rest) = (String::new(), value);
         while let Some((before, placeholder, after)) = split_at_placeholder(rest) {
+            refuse_variables(key, before)?;
             let given = self.look_up(&placeholder)?;
+            // A whole JAAS line or PEM text may have spaces around it.
+            if key.ends_with("password") || holds_password(key) && value.trim() != placeholder.text
+            {
+                refuse_padding(&placeholder, &given)?;
+            }
             self.resolved.note(key, placeholder.text, &given);
             resolved.extend([before, &given]);
             rest = after;
         }
+        refuse_variables(key, rest)?;
+        resolved.push_str(rest);
         if rest.len() < value.len() {
+            if resolved.trim().is_empty() && must_not_be_empty(key) {
+                return Err(format!(
+                    "{} is empty; give it a value, or remove this setting to run without it",
+                    excerpt(value.trim()).escape_debug()
+                ));
+            }
             (self.resolved.written).insert(key.to_owned(), value.to_owned());
         }
-        Ok(resolved + rest)
+        Ok(resolved)
     }
 
     fn look_up(&mut self, placeholder: &Placeholder<'_>) -> Result<String, String> {
@@ -162,17 +155,36 @@ impl Providers {
     }
 
     /// Refuses what was meant as a placeholder but is plain text to Kafka.
-    fn refuse_slips(&self, key: &str, value: &str) -> Result<(), String> {
+    fn refuse_unclosed(&self, value: &str) -> Result<(), String> {
         let unclosed = value.rsplit('}').next().unwrap_or_default();
         let mut names = self.by_name.keys().map(String::as_str).chain(USUAL_NAMES);
         if let Some(name) = names.find(|name| unclosed.contains(&format!("${{{name}:"))) {
             return Err(format!("a placeholder of {name} has no closing }}"));
         }
-        let has_password = ["password", "jaas.config", "bootstrap.user"];
-        let mut words = value.split(['"', '\'', '=', ';', ':', ' ']);
-        if has_password.iter().any(|end| key.ends_with(end)) && words.any(is_variable) {
-            return Err("${NAME} names no provider; a variable is written ${env:NAME}".to_owned());
-        }
         Ok(())
+    }
+}
+
+/// `literal` is a part of the value of `key` that no provider gave.
+fn refuse_variables(key: &str, literal: &str) -> Result<(), &'static str> {
+    match is_unresolved(literal) && holds_password(key) {
+        true => Err(
+            "${NAME} or $(NAME) names no provider; a variable is written ${env:NAME}, and a \
+             password that really looks like this must come from a provider",
+        ),
+        false => Ok(()),
+    }
+}
+
+/// Some readers of a password keep such spaces and some trim them, so logins would fail unexplained.
+fn refuse_padding(placeholder: &Placeholder<'_>, given: &str) -> Result<(), String> {
+    let line = given.trim_end_matches(['\r', '\n']);
+    match line == line.trim() {
+        true => Ok(()),
+        false => Err(format!(
+            "the value of {} starts or ends with white space, which would be part of the \
+             password; remove it",
+            excerpt(placeholder.text).escape_debug()
+        )),
     }
 }

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use encoding_rs::UTF_8;
 use regex::bytes::{Regex, RegexBuilder};
 
 use crate::config::read_properties;
@@ -92,8 +93,12 @@ impl Provider {
                 Err("the key must be the name of a file in the directory itself".into())
             }
             Self::Directory(allowed) => {
-                String::from_utf8(allowed.read(&Path::new(path).join(key))?)
-                    .map_err(|_| "the file is not UTF-8".into())
+                let bytes = allowed.read(&Path::new(path).join(key))?;
+                // This obeys a byte-order mark and drops it.
+                match UTF_8.decode(&bytes) {
+                    (text, _, false) => Ok(text.into_owned()),
+                    (.., true) => Err("the file is not UTF-8".into()),
+                }
             }
         }
     }

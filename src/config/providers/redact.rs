@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
+use super::holds_password;
 use crate::config::layers::Description;
-use crate::config::security::keys;
 use crate::config::setting::{Kind, items};
 
 /// Shorter text would match by chance, and is no secret.
@@ -17,12 +17,14 @@ pub struct Resolved {
     pub(super) written: BTreeMap<String, String>,
     /// Each text as a message may have it, and its placeholder.
     texts: Vec<(String, String)>,
+    /// The environment variables whose value is the password in `bootstrap.user`.
+    pub(in crate::config) first_password_variables: Vec<String>,
 }
 
 impl Resolved {
     pub(super) fn note(&mut self, key: &str, placeholder: &str, value: &str) {
         // No message repeats a password. To replace a word that equals one would give it away.
-        if keys::is_secret(&keys::canonical(key)) || key.ends_with("password") {
+        if holds_password(key) {
             return;
         }
         for text in items(value).chain([value.trim()]) {
@@ -40,7 +42,7 @@ impl Resolved {
     }
 
     /// The value with its placeholders, if it has any.
-    pub fn as_written(&self, key: &str) -> Option<&str> {
+    pub(in crate::config) fn as_written(&self, key: &str) -> Option<&str> {
         self.written.get(key).map(String::as_str)
     }
 

@@ -1,6 +1,9 @@
 //! Refuses security settings that would not be honoured, and warns of those that protect nothing.
 
-use super::keys::{self, CLIENT_AUTH, INTER_BROKER_PROTOCOL, JAAS, MAP, PREFIX};
+use super::keys::{
+    self, CLIENT_AUTH, CONTROLLER_MECHANISM, INTER_BROKER_MECHANISM, INTER_BROKER_PROTOCOL, JAAS,
+    MAP, MECHANISMS, PREFIX, RULES,
+};
 use super::{Plan, Scope};
 use crate::config::access::AUTHORIZER_KEY;
 use crate::config::listeners::{self, Endpoint};
@@ -109,8 +112,9 @@ pub fn check(
     Ok(())
 }
 
-/// Kafka asks its ACLs about an anonymous controller. Our quorum has none, so it would be a way
-/// around them. The inter-broker listener needs no such check: there ACLs do bind the anonymous.
+/// Whoever gets into the quorum controls the cluster and is sent the stored credentials, so it must
+/// not be a way around the ACLs or the clients' logins. Kafka asks its ACLs about an anonymous
+/// controller, and our quorum has none. On the inter-broker listener ACLs do bind the anonymous.
 fn check_quorum(
     config: &BrokerConfig,
     entries: &Entries,
@@ -118,11 +122,22 @@ fn check_quorum(
     quorum: &ListenerSettings,
 ) -> Result<(), ConfigError> {
     let anonymous = Principal::anonymous();
-    let is_way_around = config.has_authorizer()
-        && clients.iter().any(ListenerSettings::identifies)
-        && !quorum.identifies()
-        && !config.super_users.contains(anonymous.name());
-    match entries.winners.get(AUTHORIZER_KEY) {
+    if quorum.identifies() || config.super_users.contains(anonymous.name()) {
+        return Ok(());
+    }
+    let is_way_around = match config.has_authorizer() {
+        true => clients.iter().any(ListenerSettings::identifies),
+        // Without ACLs, an open listener lets other machines do everything in any case.
+        false => {
+            let mut listeners = clients.iter().zip(&config.listeners);
+            clients.iter().any(ListenerSettings::authenticates)
+                && listeners.all(|(it, endpoint)| it.authenticates() || endpoint.is_loopback())
+                && (config.controller_listener()).is_some_and(|it| !it.is_loopback())
+        }
+    };
+    let mut causes = [AUTHORIZER_KEY, MAP, "listeners"].into_iter();
+    let cause = causes.find_map(|key| entries.winners.get(key).filter(|it| !it.value.is_empty()));
+    match cause {
         Some(entry) if is_way_around => Err(entry.error(format_args!(
             "the quorum's listener {} has no authentication and no ACL applies there, so whoever \
              reaches it would control the cluster; give it SASL, or SSL with {CLIENT_AUTH}=required, \
@@ -203,8 +218,13 @@ fn leaves_open(row: &Key, entry: &Entry, listeners: &[&ListenerSettings]) -> boo
             let lacks_it = |it: &&ListenerSettings| it.client_auth != ClientAuth::Required;
             value == "required" && listeners.iter().all(lacks_it)
         }
-        JAAS => listeners.iter().any(|it| !it.authenticates()),
+        JAAS | MECHANISMS | INTER_BROKER_MECHANISM | CONTROLLER_MECHANISM => {
+            listeners.iter().any(|it| !it.authenticates())
+        }
         "ssl.keystore.location" | "ssl.keystore.key" => listeners.iter().all(is_plain),
+        "ssl.enabled.protocols" | "ssl.cipher.suites" | RULES => {
+            row.default != Some(value) && listeners.iter().all(is_plain)
+        }
         _ => false,
     }
 }

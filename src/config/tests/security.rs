@@ -182,9 +182,42 @@ fn a_quorum_that_would_be_a_way_around_the_acls_stops_the_start() {
         &[open_inside, (MAP, "CONTROLLER:SASL_PLAINTEXT")],
         &[("super.users", "User:ANONYMOUS")],
         &[("controller.quorum.voters", "")],
-        &[("authorizer.class.name", "")],
     ] {
         assert_eq!(start(sound), Ok(()), "{sound:?}");
+    }
+}
+
+#[test]
+fn without_acls_a_quorum_must_not_be_the_only_open_way_in_from_other_machines() {
+    let start = |changes: &[(&str, &str)]| {
+        let file = format!(
+            "{MAP}=CONTROLLER:PLAINTEXT\nlisteners=SASL_PLAINTEXT://:1\n\
+             sasl.jaas.config={JAAS}\n{CLUSTER}"
+        );
+        read(file, &[], changes).map(drop)
+    };
+    let voters = "controller.quorum.voters";
+    for open in [
+        &[][..],
+        &[("listeners", "SASL_PLAINTEXT://:1,PLAINTEXT://127.0.0.1:2")],
+        &[
+            (voters, "1@localhost:3"),
+            ("controller.listener.names", "CONTROLLER"),
+            ("listeners", "SASL_PLAINTEXT://:1,CONTROLLER://:3"),
+        ],
+    ] {
+        let error = start(open).unwrap_err();
+        let is_clear = error.starts_with("f line 1: ") && error.contains("no authentication");
+        assert!(is_clear, "{error}");
+    }
+    for sound in [
+        (voters, "1@localhost:3"),
+        (voters, "1@[::1]:3"),
+        (MAP, "CONTROLLER:SASL_PLAINTEXT"),
+        ("super.users", "User:ANONYMOUS"),
+        ("listeners", "SASL_PLAINTEXT://:1,PLAINTEXT://:2"),
+    ] {
+        assert_eq!(start(&[sound]), Ok(()), "{sound:?}");
     }
 }
 

@@ -50,6 +50,8 @@ pub enum SaslError {
     /// An unknown user and a wrong password alike.
     #[error("invalid user name or password")]
     Credentials,
+    #[error("the password is an unresolved placeholder")]
+    Placeholder,
     #[error("the authorization id is not the user's own name")]
     Impersonation,
     #[error("the SASL message has no valid {0}")]

@@ -77,7 +77,7 @@ pub enum Step {
 /// A PLAIN password that is still to be compared with a user's stored credentials.
 pub struct PasswordCheck {
     pub principal: Principal,
-    password: Secret,
+    pub password: Secret,
     /// One for each mechanism, real or a decoy, so that a failure costs the same for every name.
     pub(super) credentials: Vec<(scram::Mechanism, Credential)>,
 }

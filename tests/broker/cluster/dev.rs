@@ -23,6 +23,8 @@ impl Dev {
             .args(["dev", "--set", "broker.session.timeout.ms=6000"])
             .args(arguments.split(' '))
             .env("TMPDIR", dir.path())
+            // It would stop `hayase serve`.
+            .env("KAFKA_SSL_CLIENT_AUTH", "required")
             .stdout(stdout)
             .stderr(stderr)
             .spawn();

@@ -26,10 +26,22 @@ fn each_stops_the_start_of_a_plain_broker() {
         "listener.name.plaintxt.ssl.client.auth=required",
         "ssl.keystore.location=/node.pem",
         &users,
+        "sasl.enabled.mechanisms=SCRAM-SHA-512",
+        "listener.name.plaintext.sasl.enabled.mechanisms=SCRAM-SHA-512",
+        "sasl.mechanism.inter.broker.protocol=PLAIN",
+        "ssl.enabled.protocols=TLSv1.3",
         "allow.everyone.if.no.acl.found=false",
         // Misspelt, or meant for a topic, a client or a plug-in.
         "log.retention.hour=-1",
         "retention.ms=-1",
+        "kafka.retention.ms=-1",
+        "log.retention=-1",
+        "log.retention.weeks=52",
+        "offsets.retention.days=30",
+        "kafka.delete.topic.enable=false",
+        "kafka.delete.topic.enabled=false",
+        "KAFKA_ALLOW_EVERYONE_IF_NO_ACL_FOUND=false",
+        "HAYASE_AUTO_CREATE_TOPICS_ENABLE=false",
         "log.cleanup.polcy=compact",
         "min.insync.replica=2",
         "delete.topic.enabled=false",
@@ -58,7 +70,7 @@ fn harmless_ones_do_not() {
         connections.max.reauth.ms=0\ncreate.topic.policy.class.name=\n\
         max.connection.creation.rate=2147483647\nremote.log.storage.system.enable=false\n\
         ssl.client.auth=none\nssl.protocol=TLSv1.2\nssl.secure.random.implementation=SHA1PRNG\n\
-        sasl.login.refresh.window.factor=0.8\nsasl.enabled.mechanisms=PLAIN\n\
+        sasl.login.refresh.window.factor=0.8\nlog.retention.check.seconds=5\n\
         listener.name.plaintext.num.network.threads=2\nallow.everyone.if.no.acl.found=true\n\
         listener.name.controller.ssl.client.auth=required\n\
         cruise.control.metrics.reporter.ssl.truststore.location=/ca.pem\n\
@@ -74,6 +86,53 @@ fn harmless_ones_do_not() {
             .start())
         .stop();
     }
+}
+
+#[test]
+fn a_variable_of_kafkas_image_stops_the_start_if_its_protection_is_not_in_effect() {
+    for (name, value) in [
+        ("AUTHORIZER_CLASS_NAME", "StandardAuthorizer"),
+        ("SSL_CLIENT_AUTH", "required"),
+        ("LOG_RETENTION_MS", "-1"),
+        ("ALLOW_EVERYONE_IF_NO_ACL_FOUND", "false"),
+        ("DEFAULT_REPLICATION_FACTOR", "3"),
+        ("LISTENER_NAME_PLAINTEXT_PLAIN_SASL_JAAS_CONFIG", "a-secret"),
+    ] {
+        for prefix in ["KAFKA_", "KAFKA_CFG_"] {
+            let said = refusal(
+                Broker::builder().env(&format!("{prefix}{name}"), value),
+                name,
+            );
+            let is_clear = said.contains(prefix) && said.contains(&format!("to HAYASE_{name},"));
+            assert!(is_clear && !said.contains("a-secret"), "{said}");
+        }
+    }
+    let lacking = Broker::builder().env("KAFKA_CONNECTIONS_MAX_REAUTH_MS", "1000");
+    assert!(refusal(lacking, "a key that we lack").contains("does not support"));
+}
+
+#[test]
+fn other_kafka_variables_do_not() {
+    let variables = [
+        ("KAFKA_OPTS", "-Djava.security.auth.login.config=/jaas"),
+        ("KAFKA_HEAP_OPTS", "-Xmx1g"),
+        ("KAFKA_PORT", "tcp://service:9092"),
+        ("KAFKA_SSL_SERVICE_PORT", "9093"),
+        ("KAFKA_SECURITY_PROTOCOL", "SASL_SSL"),
+        ("KAFKA_SASL_MECHANISM", "PLAIN"),
+        ("KAFKA_SASL_JAAS_CONFIG", "a client's"),
+        ("KAFKA_SSL_TRUSTSTORE_LOCATION", "/ca.pem"),
+        ("KAFKA_LOG_RETENTION_HOURS", "1"),
+        ("KAFKA_DELETE_TOPIC_ENABLE", "TRUE"),
+        ("KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR", "1"),
+        ("KAFKA_TRANSACTION_STATE_LOG_MIN_ISR", "1"),
+        ("KAFKA_AUTHORIZER_CLASS_NAME", ""),
+        ("KAFKA_NUM_PARTITIONS", "7"),
+    ];
+    let builder = Broker::builder().set("log.retention.ms", 3_600_000);
+    let with = |builder: BrokerBuilder, (name, value)| builder.env(name, value);
+    let broker = variables.into_iter().fold(builder, with).start();
+    broker.wait_for_log("does not act on these: KAFKA_NUM_PARTITIONS\n");
 }
 
 #[test]
@@ -111,10 +170,38 @@ fn each_stops_a_client() {
             "--isolation-level",
         ),
         ("produce t", "transactional.id=mine", "transactional.id"),
+        (
+            "produce t",
+            "producer.transactional.id=mine",
+            "transactional.id",
+        ),
+        (
+            "topic list",
+            "KAFKA_SECURITY_PROTOCOL=SSL",
+            "security.protocol",
+        ),
+        (
+            "topic list",
+            "security.protocol=PLAINTEXT\nconsumer.security.protocol=SSL",
+            "security.protocol",
+        ),
+        ("topic list", "KAFKA_SASL_PASSWORD=hers", "sasl.password"),
+        (
+            "consume t -e",
+            "consumer.isolation.level=read_committed",
+            "--isolation-level",
+        ),
+        (
+            "consume t -e",
+            "KAFKA_ISOLATION_LEVEL=read_committed",
+            "--isolation-level",
+        ),
     ] {
         shell.fails(&with(command, lines), 1, key);
     }
-    let shared = "acks=all\nisolation.level=read_committed\ntransactional.id=mine\n\
+    let shared = "acks=all\nproducer.security.protocol=PLAINTEXT\n\
+                  consumer.isolation.level=read_committed\n\
+                  isolation.level=read_committed\ntransactional.id=mine\n\
                   security.protocol=PLAINTEXT\nssl.endpoint.identification.algorithm=https";
     shell.ok(&with("topic list", shared));
     shell.ok(&with(

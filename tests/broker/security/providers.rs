@@ -27,8 +27,14 @@ const SASL: &str = "listener.security.protocol.map=PLAINTEXT:SASL_PLAINTEXT\n";
 fn secrets() -> Files {
     let files = Files::new();
     for directory in ["open", "open-not"] {
-        files.write(&format!("{directory}/users"), "bob=x\nbob = file-secret\n");
-        files.write(&format!("{directory}/data/carol"), "directory-secret");
+        files.write(
+            &format!("{directory}/users"),
+            "bob=x\npadded=file-secret \nbob = file-secret\n",
+        );
+        files.write(
+            &format!("{directory}/data/carol"),
+            "\u{feff}directory-secret",
+        );
     }
     let root = files.0.path();
     symlink("data/carol", root.join("open/carol")).unwrap();
@@ -47,7 +53,7 @@ fn a_broker_resolves_placeholders_from_every_source_and_shows_no_secret() {
         ("ann", "${env:APP_ANN}"),
         ("bob", "${vault_file:@/open/users:bob}"),
         ("carol", "${Dir:@/open:carol}"),
-        ("dan", "a${b}$${env:APP_ANN}${env:APP_ZONE}"),
+        ("dan", "a$b$${env:APP_ANN}${env:APP_ZONE}"),
         ("eve", "${env:APP_EVE}"),
     ]);
     let settings =
@@ -64,7 +70,7 @@ fn a_broker_resolves_placeholders_from_every_source_and_shows_no_secret() {
         ("ann", "env-secret"),
         ("bob", "file-secret"),
         ("carol", "directory-secret"),
-        ("dan", "a${b}$env-secret1a"),
+        ("dan", "a$b$env-secret1a"),
         ("eve", "${env:APP_ANN}"),
         ("first", "env-secret"),
     ] {
@@ -105,13 +111,18 @@ fn a_broker_resolves_placeholders_from_every_source_and_shows_no_secret() {
 }
 
 /// Placeholders that [`PROVIDERS`] cannot resolve, each with the cause that is given.
-const UNRESOLVABLE: [(&str, &str); 15] = [
+const UNRESOLVABLE: [(&str, &str); 20] = [
     ("${env:APP_UNSET}", "is not set"),
     ("${env:NOT_APP_ANN}", "allowlist.pattern"),
     ("${env:APP_ANN_TOO}", "allowlist.pattern"),
     ("${env:APP_ANN:-default}", "no path"),
     ("${env:APP_ANN", "no closing"),
     ("${APP_ANN}", "names no provider"),
+    ("${APP_ANN}${APP_ANN}", "names no provider"),
+    ("${APP_ANN}_x", "names no provider"),
+    ("$(APP_ANN)", "names no provider"),
+    ("${env:APP_ANN}$(APP_ANN)", "names no provider"),
+    ("${vault_file:@/open/users:padded}", "white space"),
     ("${other:typed-secret}", "no such provider"),
     ("${vault_file:@/open/users:nobody}", "no such key"),
     ("${vault_file:@/open/missing:bob}", "cannot read"),
@@ -141,10 +152,11 @@ fn a_placeholder_that_cannot_be_resolved_stops_the_start() {
     let files = secrets();
     let refused = |settings: String| {
         let with = |builder: BrokerBuilder, name| builder.env(name, "env-secret");
-        refusal(
-            VARIABLES.into_iter().fold(files.broker(&settings), with),
-            &settings,
-        )
+        let builder = files
+            .broker(&settings)
+            .env("APP_EMPTY", "")
+            .env("APP_LINE", "first\n");
+        refusal(VARIABLES.into_iter().fold(builder, with), &settings)
     };
     let with_password =
         |password| format!("{SASL}sasl.jaas.config={}", accepting(&[("ann", password)]));
@@ -158,6 +170,32 @@ fn a_placeholder_that_cannot_be_resolved_stops_the_start() {
     for (key, value, cause) in [
         ("num.io.threads", "${env:APP_UNSET}", "is not set"),
         ("num.partitions", "${env:APP_ANN}", "bad value"),
+        ("authorizer.class.name", "${env:APP_EMPTY}", "is empty"),
+        ("log.cleanup.policy", "${env:APP_EMPTY}", "is empty"),
+        ("bootstrap.user", "first:${PW}\t", "names no provider"),
+        ("bootstrap.user", "first:${PW}\\r", "names no provider"),
+        ("bootstrap.user", "first:$(PW)", "names no provider"),
+        (
+            "bootstrap.user",
+            "first:${vault_file:@/open/users:padded}",
+            "white space",
+        ),
+        (
+            "bootstrap.user",
+            "${env:APP_LINE}:${env:APP_ANN}",
+            "line break",
+        ),
+        (
+            "listener.name.APPS.config.providers.file.param.allowed.paths",
+            "/",
+            "no provider has",
+        ),
+        ("config.providers.class", "x", "no provider has"),
+        (
+            "config.providers.env.param.allowlist",
+            "A\nconfig.providers.env.param.class=x",
+            "no provider has",
+        ),
         ("advertised.listeners", "${env:APP_ANN}", "NAME://HOST:PORT"),
         (
             "advertised.listeners",
@@ -225,27 +263,60 @@ fn providers_can_be_set_up_by_variables_alone() {
     );
 }
 
+fn admits_by_scram(broker: &Broker, user: &str, password: &str) -> bool {
+    get_in(broker.address(), &login("SCRAM-SHA-256", user, password)).is_ok()
+}
+
 #[test]
 fn a_first_user_that_was_stored_with_a_placeholders_text_gets_its_password() {
     let files = secrets();
     let mut broker = (files.broker(&format!("{PROVIDERS}{SASL}")))
-        .set("bootstrap.user", "first:${env:APP_ANN}")
+        .set("bootstrap.user", "first:env-secret")
         .env("APP_ANN", "env-secret")
         .start();
-    let mut client = broker.client_as(&login("PLAIN", "first", "env-secret"));
-    assert_eq!(
-        errors(&client.call(0, &set_password("first", "${env:APP_ANN}"))),
-        []
-    );
-    broker.restart();
-    assert!(!admits(&broker, "first", "${env:APP_ANN}"));
-    assert!(
-        get_in(
-            broker.address(),
-            &login("SCRAM-SHA-256", "first", "env-secret")
-        )
-        .is_ok()
-    );
+    let mut password = "env-secret";
+    for (stored, setting, expected) in [
+        ("${env:APP_ANN}", "${env:APP_ANN}", "env-secret"),
+        ("${APP_ANN}", "${env:APP_ANN}", "env-secret"),
+        ("$APP_ANN", "${env:APP_ANN}", "env-secret"),
+        ("$(APP_ANN)", "env-secret", "env-secret"),
+        ("${APP_ANN}_x", "${env:APP_ANN}_x", "env-secret_x"),
+        ("${bob}", "${vault_file:@/open/users:bob}", "file-secret"),
+        ("chosen later", "${env:APP_ANN}", "chosen later"),
+    ] {
+        let mut client = broker.client_as(&login("SCRAM-SHA-256", "first", password));
+        assert_eq!(errors(&client.call(0, &set_password("first", stored))), []);
+        let setting = setting.replace('@', files.0.path().to_str().unwrap());
+        broker.set("bootstrap.user", format!("first:{setting}"));
+        broker.restart();
+        assert!(admits_by_scram(&broker, "first", expected), "{stored}");
+        assert_eq!(
+            admits_by_scram(&broker, "first", stored),
+            stored == expected
+        );
+        password = expected;
+    }
+}
+
+#[test]
+fn plain_refuses_a_stored_password_that_is_only_a_placeholder() {
+    let files = secrets();
+    let broker = (files.broker(&format!("{PROVIDERS}{SASL}")))
+        .set("bootstrap.user", "first:${env:APP_ANN}")
+        .env("APP_ANN", "${MEANT}")
+        .start();
+    let mut client = broker.client_as(&login("PLAIN", "first", "${MEANT}"));
+    for (password, is_real) in [
+        ("${PW}", false),
+        ("$(PW)", false),
+        ("${env:PW}", false),
+        ("$PW", true),
+        ("k7$(x)Q", true),
+    ] {
+        assert_eq!(errors(&client.call(0, &set_password("ann", password))), []);
+        assert_eq!(admits(&broker, "ann", password), is_real, "{password}");
+    }
+    broker.wait_for_log("the password is an unresolved placeholder");
 }
 
 #[test]
@@ -290,7 +361,7 @@ fn a_client_resolves_placeholders_or_says_why_not() {
     let config = ConnectionConfig::new(&shell.0).with_properties_file(&path);
     hayase::client::Admin::connect(config.unwrap()).unwrap();
 
-    for text in ["${env:APP_ANN}", "${APP_ANN}"] {
+    for text in ["${env:APP_ANN}", "${APP_ANN}_x", "$(APP_ANN)"] {
         let line = format!("user create dan --command-config {path}");
         assert!(shell.run(&line, text.as_bytes(), 1).contains("placeholder"));
     }
