@@ -207,7 +207,8 @@ fn what_was_acknowledged_just_before_a_crash_never_passes_for_a_torn_write() {
         file.set_len(size as u64).unwrap();
     };
     // Each with the size of a batch, and the offsets that it loses.
-    let faults: [(&dyn Fn(&Path, usize), _); 5] = [
+    type Fault<'a> = &'a dyn Fn(&Path, usize);
+    let faults: [(Fault<'_>, _); 5] = [
         (&|path, size| flip(path, 2 * size + 70), 2..3),
         (&|path, size| flip(path, 7 * size + 70), 7..8),
         (&|path, size| flip(path, 2 * size + 14), 0..0),
