@@ -21,9 +21,9 @@ use crate::runtime::{now_ms, steady_ms};
 use crate::storage::data_dir::{FOR_ALL, swap_in};
 use crate::storage::numbers::NumbersFile;
 
-const FILE: NumbersFile<3> = NumbersFile {
+const FILE: NumbersFile<4> = NumbersFile {
     name: "hayase.clock",
-    keys: ["trusted_ms", "step_ms", "step_lasted_ms"],
+    keys: ["trusted_ms", "step_ms", "step_lasted_ms", "step_is_jump"],
 };
 /// Without [`FILE`], the last run is dated by the newest of these.
 const WRITTEN_BY_EVERY_RUN: [&str; 2] = ["hayase.metadata", "recovery-point-offset-checkpoint"];
@@ -46,9 +46,14 @@ impl Clock {
     pub fn open(data_dir: &Path) -> Self {
         let path = data_dir.join(FILE.name);
         let stored = fs::read(&path).ok().and_then(|bytes| FILE.parse(&bytes));
-        let [trusted_ms, size_ms, lasted_ms] =
-            stored.unwrap_or_else(|| [last_write_ms(data_dir).unwrap_or_else(now_ms), 0, 0]);
-        let (step, steady_ms) = (Step { size_ms, lasted_ms }, steady_ms());
+        let [trusted_ms, size_ms, lasted_ms, is_jump] =
+            stored.unwrap_or_else(|| [last_write_ms(data_dir).unwrap_or_else(now_ms), 0, 0, 0]);
+        let step = Step {
+            size_ms,
+            lasted_ms,
+            is_jump: is_jump != 0,
+        };
+        let steady_ms = steady_ms();
         Self {
             trust: Mutex::new(Trust::resume(trusted_ms, step, steady_ms)),
             earliest_offset_ms: AtomicI64::new(trusted_ms - steady_ms),
@@ -89,6 +94,7 @@ impl Clock {
         let current = |(reading, came_ms): (Reading, i64)| Reading {
             wall_ms: reading.wall_ms.saturating_add(steady_ms - came_ms),
             trusted_ms: reading.trusted_ms.saturating_add(steady_ms - came_ms),
+            ..reading
         };
         let peers: Vec<_> = peers.map(current).collect();
         let time = lock(&self.trust).update(wall_ms, steady_ms, &peers);
@@ -119,12 +125,12 @@ impl Clock {
         } else if is_start && ahead_ms > 0 {
             info!(
                 "by the clock, this node was stopped for {size}. Expiry counts that time once \
-                 the node has run for as long, or for an hour"
+                 the node has run for as long, or for an hour, unless the clock has jumped lately"
             );
         } else {
             warn!(
                 "the clock is in doubt: it is {size} {side} the time last trusted. Expiry goes \
-                 by the earlier of the two until that has lasted as long, or for an hour"
+                 by the earlier of the two until that has lasted, which takes up to seven days"
             );
         }
     }
@@ -136,7 +142,12 @@ impl Clock {
         }
         let path = lock(&self.path);
         let (trusted_ms, step) = lock(&self.trust).to_store(steady_ms());
-        let text = FILE.to_text([trusted_ms, step.size_ms, step.lasted_ms]);
+        let text = FILE.to_text([
+            trusted_ms,
+            step.size_ms,
+            step.lasted_ms,
+            step.is_jump.into(),
+        ]);
         // An older file, which a power cut may bring back, only delays expiry.
         if let Err(error) = swap_in(&path, text.as_bytes(), FOR_ALL) {
             warn_rarely!("cannot write {}: {error}", path.display());

@@ -237,6 +237,60 @@ fn with_one_node_down_a_jump_expires_nothing_and_a_long_stop_is_believed() {
 }
 
 #[test]
+fn after_a_long_stop_one_wrong_clock_of_two_refuses_nothing_and_ages_nothing() {
+    for wrong_seconds in [0, 2 * FAR_SECONDS] {
+        let Some(mut rig) = Rig::start(&[0; 3]) else {
+            return;
+        };
+        let limit = [("message.timestamp.before.max.ms", "3600000")];
+        (rig.cluster).create_topic_on("created", &[&[1], &[2]], &limit);
+        (rig.cluster).create_topic_on(TOPIC, &[&[1], &[2]], &[STAMPED]);
+        rig.group_coordinator().commit("g", TOPIC, 0, 0);
+        rig.cluster.wait_for_whole_isrs();
+        (1..=3).rev().for_each(|id| rig.cluster.stop(id));
+        for (id, ahead_seconds) in [(1, FAR_SECONDS), (2, wrong_seconds)] {
+            rig.set_clock(id, ahead_seconds);
+            rig.cluster.node_mut(id).spawn();
+        }
+        (1..=2).for_each(|id| rig.cluster.node_mut(id).wait_until_ready().unwrap());
+        (1..=2).for_each(|id| rig.wait_for_doubt(id, true));
+
+        let true_ms = now_ms() + FAR_SECONDS * 1000;
+        for (topic, partition) in [("created", 0), ("created", 1), (TOPIC, 0), (TOPIC, 1)] {
+            let fresh = batch_of(Compression::None, true_ms, &["fresh"]);
+            (rig.cluster.leader_client(topic, partition)).append(topic, partition, fresh);
+        }
+        rig.group_coordinator().commit("g", TOPIC, 0, 1);
+
+        rig.set_clock(3, FAR_SECONDS);
+        rig.cluster.start_node(3);
+        rig.wait_for_doubt(1, false);
+        (1..=3).for_each(|id| rig.wait_for_checks(id));
+        for partition in 0..2 {
+            let mut leader = rig.cluster.leader_client(TOPIC, partition);
+            assert_eq!(leader.read_values(TOPIC, partition), ["fresh"]);
+        }
+        assert_eq!(offsets::stable(&mut rig.group_coordinator()), 1);
+    }
+}
+
+#[test]
+fn a_lone_broker_whose_clock_is_in_doubt_takes_correct_timestamps() {
+    let Some(rig) = Rig::start(&[0]) else { return };
+    let limit = [("message.timestamp.before.max.ms", "3600000")];
+    rig.cluster.create_topic(TOPIC, 1, &limit);
+    for error in [FAR_SECONDS, -FAR_SECONDS] {
+        rig.set_clock(1, error);
+        rig.wait_for_doubt(1, true);
+        let fresh = batch_of(Compression::None, now_ms(), &["fresh"]);
+        rig.cluster.client(1).append(TOPIC, 0, fresh);
+        rig.set_clock(1, 0);
+        rig.wait_for_doubt(1, false);
+    }
+    assert_eq!(rig.cluster.client(1).end_offset(TOPIC, 0), 2);
+}
+
+#[test]
 fn a_leader_whose_clock_was_never_right_loses_nothing_beside_one_other_node() {
     for (error, timestamps) in [(FAR_SECONDS, &[][..]), (-FAR_SECONDS, &[STAMPED])] {
         let Some(rig) = Rig::start(&[error, 0]) else {

@@ -20,6 +20,7 @@ use crate::broker::limits::{Charge, Meter};
 use crate::broker::partition::{Guard, Terms};
 use crate::broker::shard::Shard;
 use crate::broker::view::{HostedTopic, Route, TopicRef, View};
+use crate::clock::Time;
 use crate::config::TopicConfig;
 use crate::metadata::is_internal;
 use crate::protocol::batch::{self, BatchError, BatchHeader, BatchRules, ValidBatch};
@@ -70,7 +71,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
     let (shard, warden) = (&connection.shard, connection.warden());
     let (request, decoded) = connection.decode::<ProduceRequest>(&header)?;
     let mut grown = connection.holder.charge(0);
-    let (view, now_ms) = (shard.view(), crate::broker::time::stamp_ms());
+    let (view, now) = (shard.view(), crate::broker::time::now());
     let mut response = ProduceResponse::default();
     if let Some(meter) = Meter::of(connection, Direction::Produce, &header.client_id) {
         response.throttle_time_ms = meter.record(header.body.len());
@@ -118,11 +119,11 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
                 check(topic, request.acks)?;
                 Ok((
                     route,
-                    rules(&topic.topic.config, header.version, sent_bytes),
+                    rules(&topic.topic.config, header.version, sent_bytes, now),
                 ))
             });
             let checked = match allowed {
-                Ok((route, rules)) => (dense::validate(shard, records, rules, now_ms).await)
+                Ok((route, rules)) => (dense::validate(shard, records, rules, now.latest_ms).await)
                     .map(|batch| (route, batch))
                     .map_err(Refusal::Batch),
                 Err(code) => Err(Refusal::Code(code)),
@@ -225,12 +226,14 @@ fn check(topic: &HostedTopic, acks: i16) -> Result<(), ErrorCode> {
     Ok(())
 }
 
-fn rules(config: &TopicConfig, version: i16, batch_bytes: usize) -> BatchRules {
+/// The limits on timestamps count from `now.latest_ms`, and leave room for any time within `now`.
+fn rules(config: &TopicConfig, version: i16, batch_bytes: usize, now: Time) -> BatchRules {
+    let doubt_ms = now.latest_ms - now.earliest_ms;
     BatchRules {
         max_bytes: config.max_message_bytes as usize,
         max_decompressed_bytes: dense::allowance_bytes(batch_bytes),
         timestamp_type: config.message_timestamp_type,
-        timestamp_before_max_ms: config.message_timestamp_before_max_ms,
+        timestamp_before_max_ms: (config.message_timestamp_before_max_ms).saturating_add(doubt_ms),
         timestamp_after_max_ms: config.message_timestamp_after_max_ms,
         require_keys: config.cleanup_policy.compact,
         allow_zstd: version >= FIRST_VERSION_WITH_ZSTD,
