@@ -72,6 +72,7 @@ struct Change {
 #[derive(Debug)]
 pub(super) struct Isr {
     pub epoch_start: Offset,
+    pub epoch_start_ms: i64,
     leader: NodeId,
     leader_epoch: LeaderEpoch,
     partition_epoch: i32,
@@ -85,6 +86,7 @@ impl Isr {
     pub fn new(leader: NodeId, state: &PartitionState, log_end: Offset, now_ms: i64) -> Self {
         let mut isr = Self {
             epoch_start: log_end,
+            epoch_start_ms: now_ms,
             leader,
             leader_epoch: state.leader_epoch,
             partition_epoch: state.partition_epoch,

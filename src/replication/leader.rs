@@ -53,6 +53,11 @@ impl<W> Replica<W> {
         }
     }
 
+    /// When this replica began to lead in the present epoch.
+    pub fn epoch_start_ms(&self) -> Option<i64> {
+        Some(self.isr().ok()?.epoch_start_ms)
+    }
+
     /// The lowest log start among the followers that `counts` picks, if there is one.
     pub fn lowest_follower_start(&self, counts: impl Fn(NodeId) -> bool) -> Option<Offset> {
         self.isr().ok()?.lowest_start(counts)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use futures_lite::FutureExt;
 
-use super::rejected_first_batches::Target;
+use super::rejected_first_batches::{Elsewhere, Target};
 use super::writer::Writer;
 use super::{Ack, Partition, Terms};
 use crate::broker::shard::Shard;
@@ -21,6 +21,8 @@ use crate::storage::{Appended, Log, LogError, Lookup, PossibleRetry};
 
 /// How long a retry waits for the searches before it.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// Clients' default `request.timeout.ms`, for which a batch can hang at an old leader.
+const REQUEST_TIMEOUT_MS: i64 = 30_000;
 
 /// Of the batches in one write, the first from each producer that the log does not know.
 pub(super) type FirstBatches = HashMap<ProducerId, BatchHeader>;
@@ -69,10 +71,23 @@ impl Writer<'_> {
             index: partition.id.index,
             expiration_ms: log.config().producer_id_expiration_ms,
             forgets_early: log.may_forget_producers_early(),
+            elsewhere: self.elsewhere(),
         };
         (self.shard.node.rejected_first_batches).admit(&target, header, steady_ms())?;
         firsts.insert(id, *header);
         Ok(())
+    }
+
+    fn elsewhere(&self) -> Elsewhere {
+        let began_ms = self.partition.ask(|it| it.epoch_start_ms()).flatten();
+        let is_new = began_ms.is_some_and(|began_ms| steady_ms() - began_ms < REQUEST_TIMEOUT_MS);
+        if self.shard.config().is_alone() {
+            Elsewhere::Nowhere
+        } else if is_new && self.partition.leader_epoch() > LeaderEpoch(0) {
+            Elsewhere::OldLeader
+        } else {
+            Elsewhere::NonLeader
+        }
     }
 
     /// Answers the batch from a background task, so that writes go on meanwhile.

@@ -1,7 +1,8 @@
 //! The batches that this broker has rejected from producers that their partition's log does not know.
 //!
 //! A log lets an unknown producer start at any sequence number, since its state may have expired. So
-//! if the first batch is rejected, those in flight behind it would overtake it. All shards share this
+//! if the first batch is rejected, those in flight behind it would overtake it. In a cluster it may
+//! have been rejected by another broker, so any later start is held for a moment. All shards share this
 //! table, but take its lock only to reject a batch, or to admit an unknown producer's.
 
 use std::collections::BTreeMap;
@@ -23,6 +24,11 @@ const OVERFLOW_BUCKETS: u64 = 1 << 16;
 const OVERFLOW_MS: i64 = 600_000;
 /// How long a producer is told to retry if it may not have the missing batch any more.
 const HOLD_MS: i64 = 5000;
+/// The same if nothing suggests that a batch is missing. Producers that have expired wait this long.
+const SHORT_HOLD_MS: i64 = 1000;
+/// The lowest held batch is waited for this long after it was last sent. It may have been given up,
+/// or stored by another leader.
+const LOWEST_TIMEOUT_MS: i64 = 60_000;
 
 /// The hash of a topic's id, or of its name while it has no id, a partition's index, and a producer.
 type Key = (u64, i32, ProducerId);
@@ -32,11 +38,29 @@ type Key = (u64, i32, ProducerId);
 struct Rejection {
     epoch: i16,
     sequence: i32,
-    /// False if the entry stands in for one that may have overflowed.
+    /// False if the entry stands in for one that may have overflowed, or be on another broker.
     was_seen: bool,
     rejected_ms: i64,
-    /// Since when later batches have been told to retry, and the lowest sequence number among them.
-    held: Option<(i64, i32)>,
+    held: Option<Held>,
+}
+
+/// The later batches that have been told to retry.
+#[derive(Clone, Copy)]
+struct Held {
+    since_ms: i64,
+    lowest_sequence: i32,
+    lowest_sent_ms: i64,
+}
+
+/// Where a first batch can be that this broker has never seen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Elsewhere {
+    /// There is no other broker.
+    Nowhere,
+    /// At a broker that rejects it at once, to which stale metadata has sent it.
+    NonLeader,
+    /// It may also hang at the last leader.
+    OldLeader,
 }
 
 #[derive(Default)]
@@ -56,6 +80,7 @@ pub(super) struct Target {
     pub expiration_ms: i64,
     /// Whether the log may have lost track of a producer sooner than that.
     pub forgets_early: bool,
+    pub elsewhere: Elsewhere,
 }
 
 #[derive(Default)]
@@ -83,7 +108,7 @@ impl RejectedFirstBatches {
         table.put(key, lowest);
     }
 
-    /// Refuses the batch if it would overtake a rejected one. Otherwise that one is forgotten, so the
+    /// Refuses the batch if it may overtake a rejected one. Otherwise that one is forgotten, so the
     /// caller must [`Self::note`] this batch if it is not stored after all.
     pub(super) fn admit(
         &self,
@@ -109,15 +134,18 @@ impl RejectedFirstBatches {
             let dropped_ms = table.overflowed.get(&bucket(key));
             dropped_ms.is_some_and(|dropped_ms| now_ms - dropped_ms < OVERFLOW_MS)
         };
-        let stand_in = keys.iter().any(has_overflowed).then(|| Rejection {
+        let may_be_unseen =
+            target.elsewhere != Elsewhere::Nowhere || keys.iter().any(has_overflowed);
+        let stand_in = may_be_unseen.then(|| Rejection {
             sequence: 0,
             was_seen: false,
             ..Rejection::of(header, now_ms)
         });
-        let Some(mut missing) = lowest.or(stand_in).filter(|it| it.precedes(header)) else {
+        let mut candidates = lowest.into_iter().chain(stand_in);
+        let Some(mut missing) = candidates.find(|it| it.precedes(header)) else {
             return Ok(());
         };
-        let code = missing.hold(header.base_sequence, target.forgets_early, now_ms);
+        let code = missing.hold(header.base_sequence, target, now_ms);
         code.map_or(Ok(()), |code| {
             table.put(keys[0], missing);
             Err(code)
@@ -157,16 +185,28 @@ impl Rejection {
     ///
     /// OUT_OF_ORDER_SEQUENCE_NUMBER is fatal to librdkafka if it has nothing earlier to send. So where
     /// another leader may have stored the missing batch, the error is one that all clients retry.
-    fn hold(&mut self, sequence: i32, forgets_early: bool, now_ms: i64) -> Option<ErrorCode> {
-        if self.was_seen && self.sequence == 0 && !forgets_early {
+    fn hold(&mut self, sequence: i32, target: &Target, now_ms: i64) -> Option<ErrorCode> {
+        if self.was_seen && self.sequence == 0 && !target.forgets_early {
             return Some(ErrorCode::OutOfOrderSequenceNumber);
         }
-        let (since_ms, lowest) = self.held.get_or_insert((now_ms, sequence));
-        let is_lowest = sequence_distance(*lowest, sequence) <= 0;
-        if is_lowest {
-            *lowest = sequence;
+        let held = self.held.get_or_insert(Held {
+            since_ms: now_ms,
+            lowest_sequence: sequence,
+            lowest_sent_ms: now_ms,
+        });
+        let is_lowest = sequence_distance(held.lowest_sequence, sequence) <= 0;
+        if !is_lowest && now_ms - held.lowest_sent_ms >= LOWEST_TIMEOUT_MS {
+            self.held = None;
+            return self.hold(sequence, target, now_ms);
         }
-        let has_waited = now_ms - *since_ms >= HOLD_MS;
+        if is_lowest {
+            (held.lowest_sequence, held.lowest_sent_ms) = (sequence, now_ms);
+        }
+        let hold_ms = match self.was_seen || target.elsewhere == Elsewhere::OldLeader {
+            true => HOLD_MS,
+            false => SHORT_HOLD_MS,
+        };
+        let has_waited = now_ms - held.since_ms >= hold_ms;
         (!is_lowest || !has_waited).then_some(ErrorCode::NotEnoughReplicas)
     }
 }
@@ -216,6 +256,7 @@ mod tests {
             index,
             expiration_ms: DAY_MS,
             forgets_early: false,
+            elsewhere: Elsewhere::Nowhere,
         }
     }
 
@@ -243,6 +284,40 @@ mod tests {
             let answers = answers.map(|(step, now_ms)| send(step, now_ms));
             assert_eq!(answers, [RETRY, RETRY, RETRY, Ok(())]);
         }
+    }
+
+    #[test]
+    fn a_first_batch_that_may_be_at_another_broker_is_waited_for_briefly() {
+        for (elsewhere, hold_ms) in [
+            (Elsewhere::NonLeader, SHORT_HOLD_MS),
+            (Elsewhere::OldLeader, HOLD_MS),
+        ] {
+            let rejected = RejectedFirstBatches::default();
+            let target = Target {
+                elsewhere,
+                ..target(0)
+            };
+            // That this broker has rejected the second batch says nothing of the first.
+            rejected.note(&target.topic[0], 0, &header(7, 1), 0);
+            let steps = [(1, 0), (1, hold_ms - 1), (2, hold_ms), (1, hold_ms)];
+            let answers = steps.map(|(it, ms)| rejected.admit(&target, &header(7, it), ms));
+            assert_eq!(answers, [RETRY, RETRY, RETRY, Ok(())]);
+        }
+    }
+
+    #[test]
+    fn a_held_batch_that_never_comes_again_locks_nobody_out() {
+        let (rejected, mut target) = (RejectedFirstBatches::default(), target(0));
+        target.elsewhere = Elsewhere::NonLeader;
+        let late_ms = LOWEST_TIMEOUT_MS;
+        let steps = [
+            (1, 0),
+            (9, late_ms - 1),
+            (9, late_ms),
+            (9, late_ms + SHORT_HOLD_MS),
+        ];
+        let answers = steps.map(|(it, ms)| rejected.admit(&target, &header(7, it), ms));
+        assert_eq!(answers, [RETRY, RETRY, RETRY, Ok(())]);
     }
 
     #[test]

@@ -38,7 +38,7 @@ fn every_replica_forgets_the_same_producers_also_after_a_restart() {
     // One that is known has its retry recognised, and one that was forgotten goes on.
     let mut client = cluster.leader_client("t", 0);
     assert_eq!(send(&mut client, &batches[3]), Ok(3));
-    assert_eq!(write(&mut client, 0, 8, 1), Ok(6));
+    assert_eq!(write_through_hold(&mut client, 0, 8, 1), Ok(6));
     for id in 1..=3 {
         assert_eq!(producers(&mut cluster.client(id)), [5, 6, 8]);
     }

@@ -82,6 +82,36 @@ fn the_order_holds_when_a_follower_takes_over() {
 }
 
 #[test]
+fn the_order_holds_when_another_broker_rejects_the_first_batch() {
+    let cluster = Cluster::start(3);
+    cluster.create_topic_on("t", &[&[1, 2, 3]], &[]);
+    cluster.wait_for_whole_isrs();
+    let (mut leader, record) = (cluster.client(1), batch(&["v"]));
+    let from_all = |sequence| Vec::from_iter((0..1000).map(|id| numbered(&record, id, sequence)));
+    let misled = send_all(&mut cluster.client(2), 0, &from_all(0));
+    assert_eq!(misled, [Err(NotLeaderOrFollower); 1000]);
+    assert_eq!(send_all(&mut leader, 0, &from_all(1)), [RETRY; 1000]);
+    let in_order = send_all(&mut leader, 0, &[from_all(0), from_all(1)].concat());
+    assert!(in_order.into_iter().eq((0..2000).map(Ok)));
+}
+
+#[test]
+fn the_order_holds_while_the_first_batch_hangs_at_the_old_leader() {
+    let mut cluster = Cluster::start(3);
+    cluster.create_topic_on("t", &[&[2, 3, 1]], &[]);
+    cluster.wait_for_whole_isrs();
+    let mut hung = cluster.client(2);
+    cluster.pause(2);
+    hung.send(12, &produce_request("t", 0, numbered(&batch(&["v"]), 7, 0)));
+    wait_until("a new leader", || cluster.leader("t", 0) != 2);
+    let mut leader = cluster.leader_client("t", 0);
+    let answers = [1, 2, 0, 1, 2].map(|sequence| write(&mut leader, 0, 7, sequence));
+    assert_eq!(answers, [RETRY, RETRY, Ok(0), Ok(1), Ok(2)]);
+    assert_eq!(write_through_hold(&mut leader, 0, 8, 40), Ok(3));
+    cluster.resume(2);
+}
+
+#[test]
 fn a_rejection_is_held_against_no_other_partition_and_no_later_topic() {
     let cluster = Cluster::start(3);
     let mut client = cluster.client(1);
@@ -104,7 +134,7 @@ fn a_rejection_is_held_against_no_other_partition_and_no_later_topic() {
     delete(&mut client);
     assert_eq!(write(&mut client, 1, 7, 0), Err(UnknownTopicOrPartition));
     create(&mut client, 1);
-    assert_eq!(write(&mut client, 0, 7, 1), Ok(0));
+    assert_eq!(write_through_hold(&mut client, 0, 7, 1), Ok(0));
     assert_eq!(write(&mut client, 1, 7, 1), OUT_OF_ORDER);
 }
 
@@ -118,5 +148,5 @@ fn the_order_holds_for_a_producer_that_goes_on_in_a_topic_that_was_created_again
     assert_eq!(write(&mut client, 0, 7, 1), Err(UnknownTopicOrPartition));
     client.create_topic("t", 1);
     let answers = [2, 1, 2].map(|sequence| write(&mut client, 0, 7, sequence));
-    assert_eq!(answers, [Err(NotEnoughReplicas), Ok(0), Ok(1)]);
+    assert_eq!(answers, [RETRY, Ok(0), Ok(1)]);
 }

@@ -14,6 +14,7 @@ use crate::support::*;
 type Answer = Result<i64, ErrorCode>;
 
 const OUT_OF_ORDER: Answer = Err(ErrorCode::OutOfOrderSequenceNumber);
+const RETRY: Answer = Err(ErrorCode::NotEnoughReplicas);
 
 fn numbered(batch: &[u8], id: i64, sequence: i32) -> Bytes {
     edit_header(batch, |header| {
@@ -40,4 +41,11 @@ fn send(client: &mut Client, batch: &Bytes) -> Answer {
 /// Sends one record from producer `id`.
 fn write(client: &mut Client, partition: i32, id: i64, sequence: i32) -> Answer {
     send_all(client, partition, &[numbered(&batch(&["v"]), id, sequence)])[0]
+}
+
+/// As [`write`], and retries for as long as the broker holds the batch back.
+fn write_through_hold(client: &mut Client, partition: i32, id: i64, sequence: i32) -> Answer {
+    wait_for("the end of the hold", || {
+        Some(write(client, partition, id, sequence)).filter(|answer| *answer != RETRY)
+    })
 }
