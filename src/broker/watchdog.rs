@@ -6,14 +6,14 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::shard::{Node, Shard};
 use crate::quorum::DiskSample;
-use crate::runtime::{self, BlockDevice};
+use crate::runtime::{self, BlockDevice, DiskActivity, InFlight};
 
 /// In a cluster the probe is what shows that an idle disk works. A lone broker needs it only for `/readyz`.
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -25,31 +25,35 @@ pub struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 impl Watchdog {
     pub fn start(node: Arc<Node>) -> io::Result<Self> {
         let (stop, must_stop) = mpsc::channel();
-        let (syncs, mut interval) = (Arc::<AtomicU64>::default(), LONE_INTERVAL);
-        let is_syncing = Arc::<AtomicBool>::default();
+        // The shards, and after them the watchdog's own thread.
+        let activity = DiskActivity::new(node.mailboxes.len() + 1);
+        for (index, mailbox) in node.mailboxes.iter().enumerate() {
+            let activity = activity.clone();
+            mailbox.post(move || activity.attach(index));
+        }
+        let (is_syncing, mut interval) = (Arc::<AtomicBool>::default(), LONE_INTERVAL);
         if !node.config.is_alone() {
             interval = INTERVAL;
-            for mailbox in &node.mailboxes {
-                let syncs = syncs.clone();
-                mailbox.post(move || runtime::count_finished_syncs_in(syncs));
-            }
             // One sync of a large backlog can hold up all others, while the device writes on.
             let device = BlockDevice::under(&node.data_dir)?;
-            let (syncs, is_syncing) = (syncs.clone(), is_syncing.clone());
+            let (activity, is_syncing) = (activity.clone(), is_syncing.clone());
             node.control.watch_disk(move || DiskSample {
-                progress: syncs.load(Ordering::Relaxed) + device.written_sectors().unwrap_or(0),
-                is_syncing: is_syncing.load(Ordering::Relaxed),
+                is_syncing: is_syncing.load(Ordering::Acquire),
+                progress: activity.finished_syncs() + device.written_sectors().unwrap_or(0),
+                overtaken: activity.overtaken(),
             });
         }
         let watch = move || {
+            activity.attach(node.mailboxes.len());
             let mut file = None;
             while must_stop.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 probe_shards(&node);
+                let in_flight = InFlight::begin(0);
                 // A disk that answers with an error is not stuck, and its logs report that themselves.
                 file = probe_disk(&node, file, &is_syncing).ok();
-                syncs.fetch_add(1, Ordering::Relaxed);
-                is_syncing.store(false, Ordering::Relaxed);
-                node.control.note_progress();
+                in_flight.end_sync();
+                is_syncing.store(false, Ordering::Release);
+                node.control.note_progress(activity.overtaken());
             }
         };
         let builder = std::thread::Builder::new().name("watchdog".into());

@@ -17,7 +17,7 @@ use super::error::{ControlError, StartError};
 use super::office::Answer;
 use super::plane::Plane;
 use super::session::{self, Session};
-use super::stall::DiskSample;
+use super::stall_timer::DiskSample;
 use super::{lock, peers, server, state_file};
 use crate::clock::Clock;
 use crate::config::{BrokerConfig, Endpoint};
@@ -158,9 +158,9 @@ impl Control {
         (self.session.confirmed_ms).load(std::sync::atomic::Ordering::Relaxed)
     }
 
-    /// Says that every shard and the disk still work. Heartbeats stop when this is overdue.
-    pub fn note_progress(&self) {
-        self.session.note_progress();
+    /// Says that every shard and the disk still worked `age` ago. Heartbeats stop when this is overdue.
+    pub fn note_progress(&self, age: Duration) {
+        self.session.note_progress(age);
     }
 
     /// Takes this broker out of service whenever `sample` shows that its disk hangs.

@@ -33,6 +33,7 @@ mod roster;
 mod server;
 mod session;
 mod stall;
+mod stall_timer;
 mod state_file;
 mod store;
 #[cfg(test)]
@@ -47,7 +48,7 @@ pub use control::{Control, Start};
 pub use describe::{Description, MemberState};
 pub use error::{ControlError, StartError};
 pub use recover::Recovery;
-pub use stall::DiskSample;
+pub use stall_timer::DiskSample;
 
 /// No update here can be left half done by a panic that the process survives.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -14,7 +14,7 @@ use super::lock;
 use super::member::Member;
 use super::office::Office;
 use super::peers::Peers;
-use super::stall::DiskState;
+use super::stall_timer::DiskState;
 use super::types::RaftId;
 use super::wire::Greeting;
 use crate::clock::Clock;

@@ -182,8 +182,8 @@ impl Session {
         self.hurry.notify_one();
     }
 
-    pub fn note_progress(&self) {
-        *lock(&self.last_progress) = Instant::now();
+    pub fn note_progress(&self, age: Duration) {
+        *lock(&self.last_progress) = Instant::now() - age.min(STALL_LIMIT);
     }
 
     pub fn is_stalled(&self) -> bool {

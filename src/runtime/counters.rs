@@ -2,8 +2,6 @@
 
 use std::cell::RefCell;
 use std::ops::Add;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 /// What one shard, or the sum of several, has done since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,16 +43,6 @@ impl Add for Counters {
 
 thread_local! {
     static COUNTERS: RefCell<Counters> = RefCell::default();
-    static FINISHED_SYNCS: RefCell<Arc<AtomicU64>> = RefCell::default();
-}
-
-/// Has this shard add to `total` whenever one of its syncs ends, for another thread to watch.
-pub fn count_finished_syncs_in(total: Arc<AtomicU64>) {
-    FINISHED_SYNCS.set(total);
-}
-
-pub(super) fn count_finished_sync() {
-    FINISHED_SYNCS.with_borrow(|total| total.fetch_add(1, Ordering::Relaxed));
 }
 
 /// Updates this shard's counters.

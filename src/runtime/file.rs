@@ -12,7 +12,9 @@ use io_uring::opcode;
 use io_uring::types::{Fd, FsyncFlags};
 
 use super::blocking::{self, Lane, unblock};
-use super::{DirEntry, Disk, DiskFile, IoMode, OpenMode, count, host, io_mode, ring, steady_ms};
+use super::{
+    DirEntry, Disk, DiskFile, InFlight, IoMode, OpenMode, count, host, io_mode, ring, steady_ms,
+};
 
 /// A buffered write on the ring costs two switches to a kernel worker, which below this size is
 /// more than the write itself.
@@ -35,6 +37,8 @@ struct OpenFile {
     /// `None` only while it is dropped.
     file: Option<File>,
     syncs_in_flight: AtomicU32,
+    /// Written since the last sync began.
+    unsynced_bytes: AtomicU64,
     /// Every byte from this position on was written at `fresh_since_ms` or later.
     fresh_from: AtomicU64,
     fresh_since_ms: AtomicI64,
@@ -132,6 +136,7 @@ impl SharedFile {
         Self(Arc::new(OpenFile {
             file: Some(file),
             syncs_in_flight: AtomicU32::new(0),
+            unsynced_bytes: AtomicU64::new(0),
             fresh_from: AtomicU64::new(u64::MAX),
             fresh_since_ms: AtomicI64::new(-FRESH_MS),
         }))
@@ -162,10 +167,11 @@ impl SharedFile {
     async fn sync(&self, flags: FsyncFlags) -> io::Result<()> {
         let entry = opcode::Fsync::new(Fd(self.fd())).flags(flags).build();
         self.0.syncs_in_flight.fetch_add(1, Ordering::Relaxed);
+        let in_flight = InFlight::begin(self.0.unsynced_bytes.swap(0, Ordering::Relaxed));
         // SAFETY: the operation holds the file, and points to no memory.
         let (result, _) = unsafe { ring::submit(entry, self.clone()) }.await;
         self.0.syncs_in_flight.fetch_sub(1, Ordering::Relaxed);
-        super::counters::count_finished_sync();
+        in_flight.end_sync();
         result.map(drop)
     }
 
@@ -268,7 +274,10 @@ impl DiskFile for SharedFile {
     async fn write_at(&self, mut position: u64, mut parts: Vec<Bytes>) -> io::Result<()> {
         parts.retain(|part| !part.is_empty());
         self.note_append(position);
-        let on_ring = self.writes_on_ring(parts.iter().map(Bytes::len).sum());
+        let size_bytes = parts.iter().map(Bytes::len).sum();
+        let on_ring = self.writes_on_ring(size_bytes);
+        let _in_flight = InFlight::begin(size_bytes as u64);
+        (self.0.unsynced_bytes).fetch_add(size_bytes as u64, Ordering::Relaxed);
         while !parts.is_empty() {
             let result = if on_ring {
                 self.write_on_ring(position, &mut parts).await
@@ -306,6 +315,7 @@ impl DiskFile for SharedFile {
             .offset(position)
             .mode(libc::FALLOC_FL_KEEP_SIZE)
             .build();
+        let _in_flight = InFlight::begin(0);
         // SAFETY: the operation holds the file, and points to no memory.
         unsafe { ring::submit(entry, self.clone()) }
             .await

@@ -1,7 +1,8 @@
 //! Cores, mailboxes, the ring, sockets, files and timers.
 //!
 //! Only this module names glommio, io_uring or libc, and only it holds `unsafe` code. Apart from
-//! `device`, `host`, `memory`, `probe` and a [`Mailbox`]'s sending side, everything here must be used on a shard.
+//! `device`, `host`, `in_flight`, `memory`, `probe` and a [`Mailbox`]'s sending side, everything here
+//! must be used on a shard.
 #![allow(unsafe_code)]
 
 mod alarm;
@@ -13,6 +14,7 @@ mod disk;
 mod executor;
 mod file;
 mod host;
+mod in_flight;
 mod mailbox;
 mod memory;
 mod probe;
@@ -28,7 +30,7 @@ mod timer;
 pub use alarm::Alarm;
 pub use blocking::{compute, unblock};
 pub use cores::CoreSelection;
-pub use counters::{Counters, count, count_finished_syncs_in, counters};
+pub use counters::{Counters, count, counters};
 pub use device::BlockDevice;
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
 #[cfg(any(test, feature = "unstable-internals"))]
@@ -36,6 +38,7 @@ pub use executor::run_on_shard;
 pub use executor::{IoMode, ShardThread, io_mode};
 pub use file::{RingDisk, SharedFile};
 pub use host::*;
+pub use in_flight::{DiskActivity, InFlight};
 pub use mailbox::{Mailbox, bridge, reply};
 #[cfg(feature = "unstable-internals")]
 pub use memory::MemoryCgroup;

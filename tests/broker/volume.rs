@@ -51,8 +51,24 @@ impl Volume {
         Some(volume)
     }
 
+    /// Its device is a file on [`Self::backing`]. While that is frozen, writes still reach the page
+    /// cache, and syncs hang.
+    pub fn stacked() -> Option<Self> {
+        let backing = Self::xfs()?;
+        let image = backing.path().join("image");
+        let image = image.display();
+        let mut volume = Self::mount(&format!(
+            "truncate -s 128M {image} && mkfs.ext4 -q -b 4096 -O ^has_journal {image} \
+             && mount -o loop {image} mount"
+        ))?;
+        volume.backing = Some(Box::new(backing));
+        Some(volume)
+    }
+
     pub fn backing(&self) -> &Self {
-        self.backing.as_ref().expect("the volume is thin")
+        self.backing
+            .as_ref()
+            .expect("the volume is thin or stacked")
     }
 
     fn mount(script: &str) -> Option<Self> {

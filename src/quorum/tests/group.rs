@@ -165,7 +165,7 @@ impl Group {
         wait_until("a broker's standing", || {
             for (node, other) in self.nodes.iter().zip(1..) {
                 if let Some(control) = node.control.as_ref().filter(|_| other != id || !is_fenced) {
-                    control.note_progress();
+                    control.note_progress(Duration::ZERO);
                 }
             }
             self.image(asked).is_active(NodeId(id as i32)) != is_fenced
@@ -174,7 +174,7 @@ impl Group {
 
     fn try_create(&self, at: usize, name: &str, partitions: i32) -> Result<(), ControlError> {
         let running = self.nodes.iter().filter_map(|node| node.control.as_ref());
-        running.for_each(Control::note_progress);
+        running.for_each(|control| control.note_progress(Duration::ZERO));
         let topic = NewTopic {
             partitions,
             replication_factor: 1,
@@ -307,7 +307,7 @@ fn a_node_that_is_far_behind_gets_a_snapshot() {
     let others: Vec<_> = (1..=3).filter(|id| *id != behind).collect();
     while others.iter().any(|&id| purged(id).is_none()) {
         let _ = block_on(group.control(leader).submit(Command::AllocateProducerIds));
-        group.control(leader).note_progress();
+        group.control(leader).note_progress(Duration::ZERO);
     }
     group.start_nodes(&[behind, 4]);
     for id in [behind, 4] {
@@ -332,7 +332,7 @@ fn a_full_disk_costs_its_node_the_lead_and_its_session_until_there_is_room() {
     group.create(second, "large", 5000);
     assert_ne!(group.roles()[0], full);
     wait_until("the fence", || {
-        (1..=3).for_each(|id| group.control(id).note_progress());
+        (1..=3).for_each(|id| group.control(id).note_progress(Duration::ZERO));
         group.plane(full).is_starved.load(Relaxed)
             && !group.image(second).is_active(NodeId(full as i32))
     });

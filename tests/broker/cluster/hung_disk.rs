@@ -1,4 +1,4 @@
-//! Volumes that are frozen, one for long, one briefly or all at once, and one that is throttled.
+//! Volumes that are frozen, one for long, one briefly, one in part or all at once, and one that is throttled.
 
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -92,6 +92,53 @@ fn the_others_take_over_from_a_hung_node_which_rejoins_after_the_thaw() {
         // Two records and their markers.
         assert_eq!(leader.end_offset(TOPIC, partition), 4);
     }
+}
+
+#[test]
+fn a_log_sync_that_hangs_while_the_rest_of_the_disk_works_is_a_hang() {
+    let Some(volume) = Volume::stacked() else {
+        return;
+    };
+    let settings = [
+        ("broker.session.timeout.ms", "3000"),
+        ("leader.imbalance.check.interval.seconds", "1"),
+    ];
+    let mut cluster = Cluster::start_with(3, &settings);
+    cluster.create_topic_on(TOPIC, &[&[1, 2, 3]], &[]);
+    cluster.client(1).append(TOPIC, 0, batch(&["before"]));
+    cluster.stop(1);
+    let folder = cluster.node(1).data_dir().join(format!("{TOPIC}-0"));
+    let moved = volume.path().join("log");
+    assert!(
+        Command::new("mv")
+            .arg(&folder)
+            .arg(&moved)
+            .status()
+            .unwrap()
+            .success()
+    );
+    std::os::unix::fs::symlink(moved, folder).unwrap();
+    cluster.start_node(1);
+    wait_until("node 1 to lead", || cluster.leader(TOPIC, 0) == 1);
+    let mut stuck = cluster.client(1);
+    wait_until("node 1 to know it", || {
+        stuck.fetch(TOPIC, 0, 0).error_code == 0
+    });
+    stuck.append(TOPIC, 0, batch(&["moved"]));
+
+    let frozen = volume.backing().freeze();
+    let unanswered = stuck.send(12, &produce_request(TOPIC, 0, batch(&["stuck"])));
+    let closed = stuck.try_receive::<ProduceRequest>(12, unanswered);
+    assert_ne!(closed.unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    cluster.node(1).wait_for_log(STEPPED_DOWN);
+    cluster.set_reachable(1, false);
+    (cluster.leader_client(TOPIC, 0)).append(TOPIC, 0, batch(&["after"]));
+
+    drop(frozen);
+    cluster.set_reachable(1, true);
+    cluster.wait_for_whole_isrs();
+    cluster.wait_for_identical_logs(TOPIC, 0);
+    assert_eq!(cluster.node(1).stderr().matches(STEPPED_DOWN).count(), 1);
 }
 
 #[test]
