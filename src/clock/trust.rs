@@ -40,7 +40,7 @@ pub struct Reading {
     pub trusted_ms: i64,
     /// Whether most clocks have shown the trusted time, and it has run on unbroken since. A time that
     /// was only read from a file is behind by the length of the stop.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_confirmed: bool,
 }
 
