@@ -114,7 +114,7 @@ impl Checkpoints {
     /// Writes down what the start has learnt, before any log opens. A full disk must not stop that.
     pub(super) async fn settle(&self, shard: &Shard, loaded: Loaded) {
         let settle = async {
-            self.write_file(shard, RECOVERY_POINTS).await?;
+            self.write_files(shard).await?;
             loaded.earlier.remove().await
         };
         if let Err(error) = settle.await {
@@ -161,6 +161,10 @@ impl Checkpoints {
     async fn write(&self, shard: &Rc<Shard>) -> Result<(), LogError> {
         let _turn = self.turn.acquire(1).await;
         self.gather(shard).await;
+        self.write_files(shard).await
+    }
+
+    async fn write_files(&self, shard: &Shard) -> Result<(), LogError> {
         for file in 0..FILES.len() {
             self.write_file(shard, file).await?;
         }

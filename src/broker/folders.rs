@@ -32,10 +32,13 @@ pub async fn survey(
             _ => continue,
         };
         // Where the id cannot be read, opening the log finds out why.
-        let id = folder::read_topic_id(&RingDisk, &path).await.ok().flatten();
-        let topic = image
-            .topic(name)
-            .filter(|topic| id.is_none_or(|id| id == topic.id));
+        let topic = image.topic(name);
+        let id = match topic {
+            Some(topic) => folder::read_owner(&RingDisk, &path, topic.id).await,
+            None => folder::read_topic_id(&RingDisk, &path).await,
+        };
+        let id = id.ok().flatten();
+        let topic = topic.filter(|topic| id.is_none_or(|id| id == topic.id));
         let state = topic.and_then(|topic| topic.partitions.get(index as usize));
         if state.is_some_and(|state| state.replicas.contains(&node)) {
             known.insert((name.to_owned(), index));

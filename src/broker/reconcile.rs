@@ -220,7 +220,10 @@ async fn turn_over(first: Rc<Shard>, view: Arc<View>) {
     let gone: HashSet<Name> = gone.into_iter().flatten().collect();
     if !gone.is_empty() {
         first.checkpoints.retain(|name| !gone.contains(name)).await;
-        first.write_checkpoints_soon();
+        // Or a crash just after a new topic has got the name would make that one look lost.
+        if let Err(error) = first.erase_stale_checkpoints().await {
+            warn!("cannot write the checkpoint files: {error}");
+        }
     }
     (reconciler.unsettled.borrow_mut()).insert(version, Stage::Opening);
     reconciler.progress.notify();

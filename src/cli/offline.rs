@@ -91,6 +91,7 @@ async fn gather(
                 checkpoint,
                 given_out: committed.max(offset(checkpoint::HIGH_WATERMARKS)),
                 least_next_offset: Offset(0),
+                commits_in_doubt: false,
             },
             committed,
             peers: peers.map(|peer| peer.0).collect(),

@@ -43,10 +43,14 @@ pub(super) struct Args {
     #[arg(long, value_name = "OFFSET", requires = "partitions")]
     #[arg(value_parser = clap::value_parser!(i64).range(0..1 << 50))]
     next_offset: Option<i64>,
+    /// Commit the transactions of the named partitions that may have lost their markers, instead of aborting them
+    #[arg(long, requires = "partitions")]
+    commit_in_doubt: bool,
 }
 
 struct Report {
     findings: Vec<Finding>,
+    in_doubt: Vec<String>,
     next_offset: Offset,
     kept: Vec<PathBuf>,
 }
@@ -65,6 +69,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         for mut replica in replicas {
             let known = &mut replica.known;
             known.least_next_offset = Offset(args.next_offset.unwrap_or(0));
+            known.commits_in_doubt = args.commit_in_doubt;
             let is_ours = replica.peers.is_empty() || !args.partitions.is_empty();
             let executes = args.execute && is_ours;
             if executes && !replica.peers.is_empty() {
@@ -157,6 +162,12 @@ async fn repair(folder: PathBuf, known: Known, executes: bool) -> Result<Option<
     };
     Ok(Some(Report {
         findings: repair.findings(),
+        in_doubt: Vec::from_iter(
+            repair
+                .transactions_in_doubt()
+                .iter()
+                .map(ToString::to_string),
+        ),
         next_offset: repair.next_offset,
         kept,
     }))
@@ -173,6 +184,9 @@ fn print(out: &mut Output, replica: &Replica, report: &Report, is_ours: bool) ->
             }
             _ => writeln!(out, "    no record is known to be lost")?,
         }
+    }
+    for transaction in &report.in_doubt {
+        writeln!(out, "  {transaction}")?;
     }
     writeln!(out, "  The next record gets offset {}.", report.next_offset)?;
     for kept in &report.kept {

@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut};
 use super::bounds::{BOUNDS_FILE, Bounds};
 use super::cut::{Cut, Keep};
 use super::error::{Damage, LogError};
-use super::folder::{Durability, Folder, LOG, file_name};
+use super::folder::{Durability, Folder, FolderName, LOG, file_name, parse_file_name};
 use super::listing::Listing;
 use super::log::Checkpoint;
 use super::snapshot::{RESUME, Resume, seal, unseal};
@@ -20,13 +20,22 @@ const START_PREFIX: &str = "log-start.";
 const SEGMENTS_FILE: &str = "log-segments";
 const SEGMENTS_VERSION: i16 = 1;
 
-fn start_name(offset: Offset) -> String {
-    format!("{START_PREFIX}{:020}", offset.0)
+/// It also has the partition's index, which no file of Kafka's has.
+fn start_name<D>(folder: &Folder<D>, offset: Offset) -> String {
+    format!("{START_PREFIX}{:020}.{}", offset.0, partition_of(folder))
 }
 
-pub(super) fn parse_start_name(name: &str) -> Option<Offset> {
-    let offset = Offset(name.strip_prefix(START_PREFIX)?.parse().ok()?);
-    (start_name(offset) == name).then_some(offset)
+fn partition_of<D>(folder: &Folder<D>) -> i32 {
+    let name = folder.dir.file_name().unwrap_or_default().to_string_lossy();
+    match FolderName::parse(&name) {
+        FolderName::Partition { index, .. } => index,
+        _ => 0,
+    }
+}
+
+pub(super) fn parse_start_name(name: &str) -> Option<(Offset, i32)> {
+    let (offset, partition) = parse_file_name(name.strip_prefix(START_PREFIX)?)?;
+    Some((offset, partition.parse().ok()?))
 }
 
 /// Records that the segments before `start` may be gone, and gives what is on record now. A disk that
@@ -36,8 +45,8 @@ pub(super) async fn record_start<D: Disk>(
     recorded: Option<Offset>,
     start: Offset,
 ) -> Result<Option<Offset>, LogError> {
-    let new = start_name(start);
-    let (result, old) = match recorded.map(start_name) {
+    let new = start_name(folder, start);
+    let (result, old) = match recorded.map(|old| start_name(folder, old)) {
         Some(old) if old == new => return Ok(recorded),
         Some(old) => (folder.rename(&old, &new).await, old),
         None => (folder.open(&new, OpenMode::Replace).await.map(drop), new),
@@ -121,6 +130,10 @@ impl Extent {
         cut: Option<&Cut>,
         checkpoint: Checkpoint,
     ) -> Result<Self, LogError> {
+        if let Some(other) = (listing.recorded_partition).filter(|it| *it != partition_of(folder)) {
+            let reason = format!("it is the folder of partition {other}; put it back there");
+            return Err(LogError::damaged(folder.dir.clone(), 0, reason));
+        }
         let trusted = |offset| cut.map_or(offset, |cut| cut.trusted(offset));
         let restarted = cut.filter(|cut| cut.keep == Keep::Nothing);
         // The checkpoint has no checksum. It can excuse a missing segment, but never moves the start.

@@ -14,6 +14,8 @@ pub(super) const LOG: &str = "log";
 pub(super) const IDENTITY_FILE: &str = "partition.metadata";
 
 const MAX_NAME_BYTES: usize = 255;
+/// Two characters of a topic id.
+const GARBLED_BITS: u32 = 12;
 
 /// What a directory's name says of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +75,18 @@ fn unique_name(topic: &str, index: i32, state: &str) -> String {
 pub async fn read_topic_id<D: Disk>(disk: &D, dir: &Path) -> Result<Option<TopicId>, LogError> {
     let bytes = read_file(disk, &dir.join(IDENTITY_FILE)).await?;
     Ok(bytes.and_then(|bytes| parse_topic_id(&bytes)))
+}
+
+/// [`read_topic_id`], which takes a slight variant of `expected` for a damaged file. The random ids of
+/// two topics differ in about 60 bits.
+pub async fn read_owner<D: Disk>(
+    disk: &D,
+    dir: &Path,
+    expected: TopicId,
+) -> Result<Option<TopicId>, LogError> {
+    let differing_bits = |id: &TopicId| (id.0.as_u128() ^ expected.0.as_u128()).count_ones();
+    let id = read_topic_id(disk, dir).await?;
+    Ok(id.filter(|id| !(1..=GARBLED_BITS).contains(&differing_bits(id))))
 }
 
 pub(super) fn parse_topic_id(identity: &[u8]) -> Option<TopicId> {

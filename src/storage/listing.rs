@@ -12,6 +12,8 @@ pub(super) struct Listing {
     pub sizes: BTreeMap<(String, Offset), u64>,
     /// The offset in the name of the `log-start` file.
     pub recorded_start: Option<Offset>,
+    /// And the partition's index in that name.
+    pub recorded_partition: Option<i32>,
     pub has_lost_tail: bool,
 }
 
@@ -22,9 +24,11 @@ impl Listing {
             Some(((suffix.to_owned(), offset), entry.size_bytes))
         });
         let names = || entries.iter().map(|entry| entry.name.as_str());
+        let start = names().filter_map(extent::parse_start_name).max();
         Self {
             sizes: sizes.collect(),
-            recorded_start: names().filter_map(extent::parse_start_name).max(),
+            recorded_start: start.map(|(offset, _)| offset),
+            recorded_partition: start.map(|(_, partition)| partition),
             has_lost_tail: names().any(|name| name == lost::TAIL_FILE),
         }
     }

@@ -1,16 +1,14 @@
 //! Offsets whose records are lost for good. They stay taken, so that no other record gets them.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
 
 use super::error::LogError;
-use super::folder::{Folder, LOG, file_name, replace_file};
-use super::listing::Listing;
-use super::snapshot::{RESUME, Resume, seal, unseal};
-use super::transactions::{Aborted, TXNINDEX};
-use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES, Marker};
+use super::folder::{Folder, replace_file};
+use super::markers::Markers;
+use super::snapshot::{seal, unseal};
+use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 
@@ -37,80 +35,6 @@ pub(super) fn stamp(batch: &[u8], offset: Offset, epoch: LeaderEpoch) -> (BatchH
     (header.base_offset, header.leader_epoch) = (offset, epoch);
     let bytes = [&header.encode(), &batch[HEADER_BYTES..]].concat();
     (header, bytes.into())
-}
-
-/// The transaction markers that a log's other files know of. One that was lost with its batch is
-/// written again, or its transaction would stay open, or end as the producer's next one does.
-pub(super) struct Markers(BTreeMap<Offset, Marker>);
-
-impl Markers {
-    pub async fn on_record<D: Disk>(
-        folder: &Folder<D>,
-        listing: &Listing,
-    ) -> Result<Self, LogError> {
-        let (mut markers, mut epochs) = (BTreeMap::new(), BTreeMap::new());
-        for (offset, _) in listing.of(RESUME) {
-            let bytes = folder.read(&file_name(offset, RESUME)).await?;
-            let resume = Resume::parse(&bytes.unwrap_or_default()).unwrap_or_default();
-            // A marker in a segment that had aborts, and has lost its list of them, may be one.
-            let may_be_abort = |offset: Offset| {
-                let bases = listing.of(LOG).map(|(base, _)| base);
-                let with_aborts = resume.aborts.iter().map(|(base, _)| *base);
-                let segment = bases.chain(with_aborts.clone()).filter(|it| *it <= offset);
-                segment.max().is_some_and(|segment| {
-                    with_aborts.clone().any(|base| base == segment)
-                        && listing.size_bytes(segment, TXNINDEX).is_none()
-                })
-            };
-            for (&producer_id, producer) in &resume.producers.by_id {
-                epochs.insert(producer_id, producer.epoch);
-                markers.extend(producer.marker.map(|seen| {
-                    let marker = Marker {
-                        producer_id,
-                        producer_epoch: producer.epoch,
-                        coordinator_epoch: seen.coordinator_epoch,
-                        commit: !may_be_abort(seen.offset),
-                    };
-                    (seen.offset, marker)
-                }));
-            }
-        }
-        for (segment, _) in listing.of(TXNINDEX) {
-            let bytes = folder.read(&file_name(segment, TXNINDEX)).await?;
-            let bytes = bytes.unwrap_or_default();
-            for aborted in bytes.chunks(Aborted::BYTES).filter_map(Aborted::parse) {
-                let marker = markers.entry(aborted.last_offset).or_insert(Marker {
-                    producer_id: aborted.producer_id,
-                    producer_epoch: epochs.get(&aborted.producer_id).copied().unwrap_or(0),
-                    coordinator_epoch: 0,
-                    commit: false,
-                });
-                marker.commit = false;
-            }
-        }
-        Ok(Self(markers))
-    }
-
-    /// The batches that stand for `offsets`, each with its first offset, and still to be stamped.
-    pub fn fill(&self, offsets: Range<Offset>, now_ms: i64) -> Vec<(Offset, Bytes)> {
-        let (mut batches, mut next) = (Vec::new(), offsets.start);
-        while next < offsets.end {
-            let (batch, end) = match self.0.range(next..offsets.end).next() {
-                Some((&at, marker)) if at == next => {
-                    let batch = marker.to_batch(now_ms);
-                    let bytes = [&batch.header.encode(), &batch.records[..]].concat();
-                    (bytes.into(), next + 1)
-                }
-                later => {
-                    let end = later.map_or(offsets.end, |(at, _)| *at);
-                    let end = end.min(next + i32::MAX.into());
-                    (filler(next, end + -1, LeaderEpoch(0)), end)
-                }
-            };
-            batches.push((std::mem::replace(&mut next, end), batch));
-        }
-        batches
-    }
 }
 
 /// Leaves the batches for lost offsets at the log's end to its next leader epoch. Under an old epoch

@@ -18,6 +18,7 @@ pub mod index;
 mod listing;
 mod log;
 pub mod lost;
+mod markers;
 pub mod mend;
 pub mod numbers;
 mod open_files;

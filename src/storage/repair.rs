@@ -11,18 +11,19 @@ use super::bounds::{BOUNDS_FILE, Bounds};
 use super::cut::Cut;
 use super::error::{AtPath, Damage, LogError};
 use super::folder::{
-    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, parent_of, read_topic_id,
+    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, parent_of, read_owner,
 };
 use super::index::{Entry, OffsetEntry};
 use super::listing::Listing;
 use super::log::{CLEANED, Checkpoint};
-use super::lost::{self, Markers};
+use super::lost;
+use super::markers::{InDoubt, Markers, unflipped_marker};
 use super::mend::{read_damaged, remove_indexes};
 use super::snapshot::{RESUME, SNAPSHOT};
 use super::survey::Survey;
 use super::walk::{Hole, readable};
 use super::{extent, log};
-use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
+use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset, TopicId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
@@ -41,6 +42,8 @@ pub struct Known {
     pub given_out: Offset,
     /// The operator wants no new record below this, whether or not the log's end is lost.
     pub least_next_offset: Offset,
+    /// The operator knows that the transactions in doubt were committed.
+    pub commits_in_doubt: bool,
 }
 
 /// One fault, and what a repair does about it.
@@ -59,6 +62,7 @@ pub struct Repair<D> {
     bad_files: Vec<Damage>,
     /// For each hole that is only a matter of headers, its batches as they should be.
     restored: BTreeMap<usize, Bytes>,
+    markers: Markers,
     /// Where the batches that stay end.
     end: Offset,
     skips_offsets: bool,
@@ -79,7 +83,7 @@ impl<D: Disk> Repair<D> {
             return Err(LogError::Unfinished);
         }
         let listing = Listing::new(&entries);
-        match read_topic_id(&folder.disk, &folder.dir).await? {
+        match read_owner(&folder.disk, &folder.dir, known.topic).await? {
             Some(owner) if owner != known.topic => return Err(LogError::OtherTopic(owner)),
             None if listing.of(LOG).any(|(base, size)| base.0 > 0 || size > 0) => {
                 bad_files.push(bad_file(&folder, IDENTITY_FILE, "it names no topic id"));
@@ -124,12 +128,18 @@ impl<D: Disk> Repair<D> {
             bounds,
             bad_files,
             restored: BTreeMap::new(),
+            markers: Markers::default(),
         };
-        repair.assess().await?;
+        let without_markers = repair.assess().await?;
+        if !repair.is_needless() || !repair.lost_tail().is_empty() {
+            repair.markers = repair.plan_markers(&without_markers).await?;
+        }
         Ok(repair)
     }
 
-    async fn assess(&mut self) -> Result<(), LogError> {
+    /// Gives, for each hole, up to which offset its headers show that it had no marker.
+    async fn assess(&mut self) -> Result<Vec<Offset>, LogError> {
+        let mut without_markers = Vec::new();
         let survey = &self.survey;
         let known = self.known.given_out.max(survey.flushed);
         let tail_end = noted(lost::tail_end(&survey.folder).await, &mut self.bad_files)?;
@@ -139,12 +149,16 @@ impl<D: Disk> Repair<D> {
             let Range { start, end } = hole.bytes;
             let bytes = start..end.min(start + LARGEST_RESTORED_BYTES);
             let bytes = read_damaged(&survey.folder, hole.segment, bytes).await?;
+            let plain = claimed_headers(hole, &bytes).take_while(|it| !it.is_control());
+            without_markers.push(end_of(hole, plain));
             match restore(hole, &bytes, is_tail, survey) {
                 Some((bytes, end)) => {
                     self.restored.insert(number, bytes);
                     self.end = self.end.max(end);
                 }
-                None if is_tail => given_out = given_out.max(claimed_end(hole, &bytes)),
+                None if is_tail => {
+                    given_out = given_out.max(end_of(hole, claimed_headers(hole, &bytes)))
+                }
                 None => {}
             }
             if is_tail {
@@ -153,7 +167,42 @@ impl<D: Disk> Repair<D> {
         }
         self.skips_offsets = self.known.least_next_offset > given_out.max(self.end);
         self.next_offset = given_out.max(self.end).max(self.known.least_next_offset);
-        Ok(())
+        Ok(without_markers)
+    }
+
+    async fn plan_markers(&self, without_markers: &[Offset]) -> Result<Markers, LogError> {
+        let (survey, listing) = (&self.survey, &self.survey.listing);
+        let aborts_from = (listing.first_base().min(survey.start)).max(self.bounds.aborts_from);
+        let commits = self.known.commits_in_doubt;
+        let mut markers = Markers::on_record(&survey.folder, listing, aborts_from, commits).await?;
+        let mut holes = survey.holes.iter().enumerate().peekable();
+        let mut pass_holes = |markers: &mut Markers, below: Offset| {
+            while let Some((number, hole)) = holes.next_if(|it| it.1.offsets.end <= below) {
+                if let Some(restored) = self.restored.get(&number) {
+                    let batches = Batches::new(restored).flatten();
+                    batches.for_each(|batch| markers.note_batch(&batch.header));
+                } else if !survey.is_tail(hole) && without_markers[number] < hole.offsets.end {
+                    markers.note_loss(&(without_markers[number]..hole.offsets.end));
+                }
+            }
+        };
+        let visit = survey.for_each_batch(|batch| {
+            pass_holes(&mut markers, batch.header.base_offset);
+            markers.note_batch(&batch.header);
+        });
+        visit.await?;
+        pass_holes(&mut markers, Offset(i64::MAX));
+        let plain_end = without_markers.last().copied().unwrap_or_default();
+        let tail = self.end.max(plain_end)..self.next_offset;
+        if !tail.is_empty() {
+            markers.note_loss(&tail);
+        }
+        markers.finish();
+        Ok(markers)
+    }
+
+    pub fn transactions_in_doubt(&self) -> &[InDoubt] {
+        &self.markers.in_doubt
     }
 
     /// Whether the broker serves all of this log as it is.
@@ -202,7 +251,7 @@ impl<D: Disk> Repair<D> {
         folder
             .write(IDENTITY_FILE, identity, Durability::Synced)
             .await?;
-        let markers = self.write_tail(now_ms).await?;
+        self.skip_lost_tail(now_ms).await?;
         extent::forget_compacted(folder).await?;
         let is_bounds = |bad: &Damage| bad.file.ends_with(BOUNDS_FILE);
         if self.bad_files.iter().any(is_bounds) || survey.forgotten_start.is_some() {
@@ -211,7 +260,7 @@ impl<D: Disk> Repair<D> {
         let mut kept = Vec::new();
         let holes: Vec<_> = survey.holes.iter().enumerate().collect();
         for holes in holes.chunk_by(|a, b| a.1.segment == b.1.segment) {
-            kept.extend(self.rewrite(holes, &markers, now_ms).await?);
+            kept.extend(self.rewrite(holes, now_ms).await?);
         }
         survey.end_at(self.end).await?;
         Ok(kept)
@@ -224,21 +273,13 @@ impl<D: Disk> Repair<D> {
 
     /// Keeps new records off those offsets, and leaves any damage as it is.
     pub async fn skip_lost_tail(&self, now_ms: i64) -> Result<(), LogError> {
-        self.write_tail(now_ms).await.map(drop)
-    }
-
-    async fn write_tail(&self, now_ms: i64) -> Result<Markers, LogError> {
-        let folder = &self.survey.folder;
-        let markers = Markers::on_record(folder, &self.survey.listing).await?;
-        lost::write_tail(folder, &markers, self.lost_tail(), now_ms).await?;
-        Ok(markers)
+        lost::write_tail(&self.survey.folder, &self.markers, self.lost_tail(), now_ms).await
     }
 
     /// Replaces one segment.
     async fn rewrite(
         &self,
         holes: &[(usize, &Hole)],
-        markers: &Markers,
         now_ms: i64,
     ) -> Result<Option<PathBuf>, LogError> {
         let (survey, folder, base) = (&self.survey, &self.survey.folder, holes[0].1.segment);
@@ -257,7 +298,8 @@ impl<D: Disk> Repair<D> {
                 let ends = starts.filter(|start| hole.offsets.contains(start));
                 let mut next = hole.offsets.start;
                 let parts = ends.chain([hole.offsets.end]);
-                let fill = |end| markers.fill(std::mem::replace(&mut next, end)..end, now_ms);
+                let fill =
+                    |end| (self.markers).fill(std::mem::replace(&mut next, end)..end, now_ms);
                 for (first, batch) in parts.flat_map(fill) {
                     let epoch = epoch_in(hole, first, survey);
                     let (header, batch) = lost::stamp(&batch, first, epoch);
@@ -359,17 +401,22 @@ async fn indexed_end<D: Disk>(survey: &Survey<D>) -> Result<Offset, LogError> {
         }))
 }
 
-/// Where the headers that can still be read in the log's last hole say that it ends.
-fn claimed_end(hole: &Hole, mut bytes: &[u8]) -> Offset {
+/// The headers that can still be read at the start of a hole, for as long as their offsets add up.
+fn claimed_headers(hole: &Hole, mut bytes: &[u8]) -> impl Iterator<Item = BatchHeader> {
     let mut end = hole.offsets.start;
-    while let Ok(header) = BatchHeader::parse(bytes)
-        && header.base_offset == end
-        && i64::from(header.record_count) == i64::from(header.last_offset_delta) + 1
-    {
-        end = end.max(header.last_offset() + 1);
+    std::iter::from_fn(move || {
+        let header = BatchHeader::parse(bytes).ok().filter(|header| {
+            let span = i64::from(header.last_offset_delta) + 1;
+            header.base_offset == end && span > 0 && i64::from(header.record_count) == span
+        })?;
+        end = header.last_offset() + 1;
         bytes = bytes.get(header.size_bytes()..).unwrap_or_default();
-    }
-    end
+        Some(header)
+    })
+}
+
+fn end_of(hole: &Hole, headers: impl Iterator<Item = BatchHeader>) -> Offset {
+    (headers.last()).map_or(hole.offsets.start, |last| last.last_offset() + 1)
 }
 
 fn epoch_in<D>(hole: &Hole, offset: Offset, survey: &Survey<D>) -> LeaderEpoch {
@@ -377,7 +424,8 @@ fn epoch_in<D>(hole: &Hole, offset: Offset, survey: &Survey<D>) -> LeaderEpoch {
     (known.or(hole.epoch_before).or(hole.epoch_after)).unwrap_or_default()
 }
 
-/// The hole's batches and their end, if all that is wrong lies in the fields that no checksum covers.
+/// The hole's batches and their end, if all that is wrong lies in the fields that no checksum covers, or
+/// is one bit of a marker.
 fn restore<D>(
     hole: &Hole,
     mut bytes: &[u8],
@@ -386,11 +434,21 @@ fn restore<D>(
 ) -> Option<(Bytes, Offset)> {
     let is_complete = bytes.len() as u64 == hole.bytes.end - hole.bytes.start;
     let (mut restored, mut next) = (Vec::new(), hole.offsets.start);
+    let mut has_moved_one = false;
     while !bytes.is_empty() {
-        let mut header = BatchHeader::parse_unchecked(bytes)?;
-        let lengths = [header.size_bytes(), bytes.len()];
-        let mut candidates = (lengths.iter()).filter_map(|end| bytes.get(HEADER_BYTES..*end));
-        let records = candidates.find(|records| header.checksum(records) == header.crc)?;
+        let marker = whole_batch(bytes)
+            .is_none()
+            .then(|| unflipped_marker(bytes));
+        let marker = marker.flatten();
+        let (mut header, records) = whole_batch(marker.as_deref().unwrap_or(bytes))?;
+        if header.base_offset != next {
+            // Those of a file under the wrong name have the right offsets.
+            let starts_file = hole.bytes.start == 0 && restored.is_empty();
+            let names_a_file = survey.listing.size_bytes(header.base_offset, LOG).is_some();
+            if std::mem::replace(&mut has_moved_one, true) || starts_file && names_a_file {
+                return None;
+            }
+        }
         header.seal(records);
         (header.base_offset, header.leader_epoch) = (next, epoch_in(hole, next, survey));
         next = header.last_offset() + 1;
@@ -399,4 +457,13 @@ fn restore<D>(
     }
     let adds_up = next == hole.offsets.end || is_tail && !restored.is_empty();
     (is_complete && adds_up).then(|| (restored.into(), next))
+}
+
+/// The first batch, if its checksum holds for its own length or for all of `bytes`.
+fn whole_batch(bytes: &[u8]) -> Option<(BatchHeader, &[u8])> {
+    let header = BatchHeader::parse_unchecked(bytes)?;
+    let lengths = [header.size_bytes(), bytes.len()];
+    let mut candidates = (lengths.iter()).filter_map(|end| bytes.get(HEADER_BYTES..*end));
+    let records = candidates.find(|records| header.checksum(records) == header.crc)?;
+    Some((header, records))
 }

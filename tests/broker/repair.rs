@@ -6,9 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use hayase::protocol::ErrorCode;
-use kafka_protocol::messages::FindCoordinatorRequest;
+use kafka_protocol::messages::{DeleteTopicsRequest, FindCoordinatorRequest};
 
 use crate::support::*;
+use crate::transactions::producer::{First, Producer, committed_in};
 
 const BATCHES: usize = 8;
 
@@ -237,6 +238,53 @@ fn a_folder_that_never_had_a_record_is_made_anew() {
     broker.stop();
     fs::remove_dir_all(folder).unwrap();
     assert_eq!(go_on(&mut broker), 0);
+}
+
+#[test]
+fn a_flipped_bit_in_the_topic_id_costs_no_record() {
+    let values = ["a", "b"].map(String::from);
+    let (mut broker, folder) = filled(&values);
+    broker.stop();
+    let path = folder.join("partition.metadata");
+    let mut text = fs::read(&path).unwrap();
+    text[30] = if text[30] == b'B' { b'C' } else { b'B' };
+    fs::write(path, text).unwrap();
+    broker.start_again();
+    assert_offline(&broker);
+    broker.stop();
+    assert!(repair(broker.data_dir(), &[]).contains("no record is known to be lost"));
+    assert_eq!(go_on(&mut broker), 2);
+    assert_holds(&broker, &[&values]);
+}
+
+#[test]
+fn a_deleted_topic_leaves_nothing_that_would_make_its_successor_look_lost() {
+    let (mut broker, _) = filled(&["a".to_owned()]);
+    broker.restart();
+    let request = DeleteTopicsRequest::default().with_topic_names(vec![topic_name("t")]);
+    assert_eq!(broker.client().call(4, &request).responses[0].error_code, 0);
+    broker.kill();
+    let path = broker.data_dir().join("recovery-point-offset-checkpoint");
+    assert_eq!(fs::read_to_string(path).unwrap(), "0\n0\n");
+}
+
+#[test]
+fn a_transaction_in_doubt_is_named_and_can_be_committed() {
+    let (mut broker, folder) = filled(&[]);
+    let mut client = broker.client();
+    let mut producer = Producer::start(&mut client, "p", First, 60_000);
+    producer.write(&mut client, 0, "debit");
+    let path = segments(&folder).remove(0);
+    let before_marker = fs::read(&path).unwrap();
+    producer.end(&mut client, true).unwrap();
+    assert_eq!(committed_in(&mut client, "t", 0), ["debit"]);
+    broker.kill();
+    fs::write(path, before_marker).unwrap();
+    let (_, plan) = run(&["repair", "--data-dir", broker.data_dir().to_str().unwrap()]);
+    assert!(plan.contains("lost its marker: it is aborted"), "{plan}");
+    repair(broker.data_dir(), &["t-0", "--commit-in-doubt"]);
+    assert_eq!(go_on(&mut broker), 2);
+    assert_eq!(committed_in(&mut broker.client(), "t", 0)[..1], ["debit"]);
 }
 
 #[test]

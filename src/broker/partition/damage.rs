@@ -14,7 +14,7 @@ use crate::broker::shard::Shard;
 use crate::broker::watch::Event;
 use crate::protocol::{ErrorCode, Offset};
 use crate::runtime::{self, RingDisk, Signal, steady_ms};
-use crate::storage::mend::Obstacle;
+use crate::storage::mend::{Obstacle, has_no_hole};
 use crate::storage::{Damage, Log, LogError, ReadError, Survey};
 
 pub(super) const FIRST_RETRY: Duration = Duration::from_millis(250);
@@ -145,11 +145,11 @@ impl Partition {
     /// Runs for as long as the open log has damage.
     async fn heal(&self, shard: &Shard) {
         let (faults, mut pause) = (&self.faults, FIRST_RETRY);
-        let mut retry_ms = 0;
+        let (mut retry_ms, mut checked) = (0, Offset(0));
         while let Ok(log) = self.log() {
             let has_news = self.examine(&log).await;
             if faults.condition.get() == Condition::BeyondMending {
-                if self.is_trusted() && self.has_whole_peer() {
+                if self.is_trusted() && self.can_be_spared(shard, &log, &mut checked).await {
                     self.confess(shard, Loss::Whole).await;
                 }
                 self.work.notify();
@@ -171,6 +171,23 @@ impl Partition {
             reported.or(runtime::sleep(pause)).await;
         }
         faults.reports.take();
+    }
+
+    /// Two compacted logs may both have holes that neither can fill for the other. Leaving the ISR
+    /// would then stop the writes, and mend nothing. The peer has no hole below `checked`.
+    async fn can_be_spared(
+        &self,
+        shard: &Shard,
+        log: &Log<RingDisk>,
+        checked: &mut Offset,
+    ) -> bool {
+        if !self.has_whole_peer() || !self.config().cleanup_policy.compact {
+            return self.has_whole_peer();
+        }
+        let mut rest = log.log_start().max(*checked)..self.high_watermark();
+        let is_whole = has_no_hole(&mut self.peers(shard)[0], &mut rest).await;
+        *checked = rest.start;
+        is_whole && self.has_whole_peer()
     }
 
     /// Goes through the segments that have been reported. True if the log has turned out to be damaged.
@@ -217,7 +234,7 @@ impl Partition {
                 warn!("cannot mend {self}: {fault}")
             }
             Obstacle::Differs | Obstacle::Storage(_) => {
-                warn!("{self} cannot be mended, and will be copied anew: {obstacle}");
+                warn!("{self} cannot be mended, and waits for a whole copy: {obstacle}");
                 self.faults.condition.set(Condition::BeyondMending);
                 return true;
             }

@@ -265,6 +265,7 @@ impl Partition {
             checkpoint: self.checkpoint.get(),
             given_out: self.high_watermark(),
             least_next_offset: Offset(0),
+            commits_in_doubt: false,
         };
         let repair = async {
             let repair = Repair::plan(RingDisk, self.folder(shard), known).await?;
@@ -277,6 +278,9 @@ impl Partition {
                 let (first, last) = (lost.start, lost.end + -1);
                 error!("by an unclean election, {self} has lost offsets {first} to {last}");
             }
+        }
+        for transaction in repair.transactions_in_doubt() {
+            error!("in {self}, {transaction}");
         }
         Ok(())
     }

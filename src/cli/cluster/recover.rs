@@ -82,12 +82,16 @@ fn skip_committed(
             continue;
         }
         let folder = data_dir.path().join(&replica.name);
+        let name = replica.name.clone();
         let known = Known {
             least_next_offset: replica.committed,
             ..replica.known
         };
         let skip = move || async move {
             let repair = Repair::plan(RingDisk, folder, known).await?;
+            for transaction in repair.transactions_in_doubt() {
+                remark(format_args!("in {name}, {transaction}"));
+            }
             if executes {
                 repair.skip_lost_tail(now_ms()).await?;
             }

@@ -18,7 +18,7 @@ use crate::storage::cut::{self, Cut};
 use crate::storage::error::{AtPath, LogError};
 use crate::storage::extent::{self, Extent};
 use crate::storage::folder::{
-    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, read_topic_id,
+    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, read_owner,
 };
 use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
 use crate::storage::listing::Listing;
@@ -235,7 +235,7 @@ async fn claim<D: Disk>(
     let expected = checkpoint.recovery_point.max(checkpoint.log_start);
     let (mut entries, owner) = match folder.list().await {
         Err(fault) if fault.is_not_found() => (Vec::new(), None),
-        listed => (listed?, read_topic_id(&folder.disk, &folder.dir).await?),
+        listed => (listed?, read_owner(&folder.disk, &folder.dir, topic).await?),
     };
     let mut listing = Listing::new(&entries);
     match owner {

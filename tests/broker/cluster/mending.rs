@@ -222,3 +222,61 @@ fn a_replica_keeps_a_log_that_it_cannot_open_until_its_leader_has_every_record()
     assert!([1, 2].iter().all(|id| cluster.stored(*id, "t", 0) == whole));
     assert!(cluster.leader_client("t", 0).read_values("t", 0) == values);
 }
+
+#[test]
+fn the_folder_of_another_partition_is_not_served() {
+    let mut cluster = Cluster::start(3);
+    cluster.create_topic_on("t", &[&[1, 2, 3], &[1, 2, 3]], &[]);
+    cluster.wait_for_whole_isrs();
+    for (partition, value) in [(0, "zero"), (1, "one")] {
+        cluster.client(1).append("t", partition, batch(&[value]));
+    }
+    cluster.stop(1);
+    let path = |name| cluster.node(1).data_dir().join(name);
+    for (from, to) in [("t-0", "aside"), ("t-1", "t-0"), ("aside", "t-1")] {
+        fs::rename(path(from), path(to)).unwrap();
+    }
+    cluster.start_node(1);
+    cluster.node(1).wait_for_log("the folder of partition 1");
+    cluster.wait_for_whole_isrs();
+    for partition in 0..2 {
+        assert!(cluster.stored(1, "t", partition) == cluster.stored(2, "t", partition));
+    }
+}
+
+#[test]
+fn compacted_replicas_that_cannot_mend_each_other_go_on_taking_writes() {
+    let quick = [
+        ("log.cleaner.backoff.ms", "20"),
+        ("log.scrub.interval.ms", "200"),
+    ];
+    let mut cluster = Cluster::new(3, &quick);
+    cluster.node_mut(2).set("log.cleaner.enable", false);
+    cluster.start_all();
+    let compacted = [
+        ("cleanup.policy", "compact"),
+        ("min.cleanable.dirty.ratio", "0"),
+        ("min.insync.replicas", "2"),
+    ];
+    cluster.create_topic_on("t", &[&[1, 2]], &[CONFIGS, &compacted].concat());
+    cluster.wait_for_whole_isrs();
+    for (number, value) in large_values(7).iter().enumerate() {
+        let key = number.to_string();
+        let records = [("shared", Some("superseded")), (&key, Some(value))];
+        cluster.client(1).append("t", 0, keyed_batch(&records));
+    }
+    wait_until("both old segments to be compacted", || {
+        stored_records(&cluster.stored(1, "t", 0)).len() == 9
+    });
+    for id in [1, 2] {
+        flip(&segments(&folder(&cluster, id))[id as usize - 1], 1000);
+    }
+    for id in [1, 2] {
+        cluster.node(id).wait_for_log("t-0 cannot be mended");
+    }
+    // Long enough for a replica to leave.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert_eq!(cluster.placement("t", 0).isr, [1, 2]);
+    let more = keyed_batch(&[("shared", Some("more"))]);
+    assert_eq!(cluster.client(1).append("t", 0, more), 14);
+}

@@ -101,6 +101,7 @@ fn plan(rig: &Rig) -> Repair<SimDisk> {
         checkpoint: rig.checkpoint,
         given_out: Offset(0),
         least_next_offset: Offset(0),
+        commits_in_doubt: false,
     };
     block_on(Repair::plan(rig.disk.clone(), DIR.into(), known)).unwrap()
 }
@@ -267,34 +268,98 @@ fn a_repair_without_the_bounds_of_a_compacted_log_loses_nothing() {
     assert_eq!(read_all(&repaired(&rig)), read_all(&compacted(1).open()));
 }
 
-#[test]
-fn a_marker_that_is_lost_still_ends_its_transaction_as_it_did() {
-    for (commit, loses_index) in [(true, false), (false, false), (false, true)] {
-        let mut rig = Rig::small();
-        let log = rig.open();
+/// One producer's transactions of one record each, and one plain record. Gives where the first marker is.
+fn transactions(log: &SimLog, commits: &[bool]) -> usize {
+    let mut positions = Vec::new();
+    for (producer_epoch, &commit) in (0..).zip(commits) {
         let mut records = builder_of(&[item(NOW_MS, "k", Some("v"))], Compression::None);
-        records.set_producer(ProducerId(1), 0, 0);
+        records.set_producer(ProducerId(1), producer_epoch, 0);
         records.set_transactional();
-        append(&log, records.finish_valid()).unwrap();
-        let marker_at = log.size_bytes() as usize;
+        append(log, records.finish_valid()).unwrap();
+        positions.push(log.size_bytes() as usize);
         let marker = Marker {
             producer_id: ProducerId(1),
-            producer_epoch: 0,
+            producer_epoch,
             coordinator_epoch: 0,
             commit,
         };
-        append(&log, marker.to_batch(NOW_MS)).unwrap();
-        fill(&log, 1);
+        append(log, marker.to_batch(NOW_MS)).unwrap();
+    }
+    fill(log, 1);
+    positions[0]
+}
+
+/// The first offsets of the aborted transactions, by the batches alone. None may be open.
+fn aborted_after_repair(rig: &Rig) -> Vec<i64> {
+    drop(repaired(rig));
+    for offset in rig.offsets("resume") {
+        rig.remove(&path(offset, "resume"));
+    }
+    let log = rig.open();
+    assert_eq!(log.last_stable_offset(log.log_end()), log.log_end());
+    let read = block_on(log.read_committed(Offset(0)..END, 999, true));
+    Vec::from_iter(read.unwrap().unwrap().1.iter().map(|it| it.first_offset.0))
+}
+
+#[test]
+fn a_marker_that_is_lost_still_ends_its_transaction_as_it_did() {
+    let cases: [(&[bool], _, &[i64]); 5] = [
+        (&[true], false, &[]),
+        (&[false], false, &[0]),
+        (&[false], true, &[0]),
+        (&[true, false], false, &[2]),
+        (&[false, true], false, &[0]),
+    ];
+    for (commits, loses_index, aborted) in cases {
+        let mut rig = Rig::small();
+        let log = rig.open();
+        let at = transactions(&log, commits);
         rig.close(log);
-        rig.edit(&path(0, "log"), |bytes| bytes[marker_at + 65] ^= 1);
+        rig.edit(&path(0, "log"), |bytes| bytes[at..at + 70].fill(0xa5));
         if loses_index {
             rig.remove(&path(0, "txnindex"));
         }
-        let log = repaired(&rig);
-        assert_eq!(log.last_stable_offset(Offset(3)), Offset(3));
-        let read = block_on(log.read_committed(Offset(0)..Offset(3), 999, true));
-        assert_eq!(read.unwrap().unwrap().1.is_empty(), commit);
+        assert_eq!(aborted_after_repair(&rig), aborted, "{commits:?}");
     }
+}
+
+#[test]
+fn a_marker_of_which_no_file_knows_is_put_right_or_named_as_in_doubt() {
+    let crashed = |commits| {
+        let mut rig = Rig::small();
+        let log = rig.open();
+        let at = transactions(&log, commits);
+        block_on(log.flush()).unwrap();
+        rig.note_checkpoint(&log);
+        (rig, at)
+    };
+    for bit in 0..78 * 8 {
+        let (rig, at) = crashed(&[true, false]);
+        rig.edit(&path(0, "log"), |it| it[at + bit / 8] ^= 1 << (bit % 8));
+        assert!(plan(&rig).transactions_in_doubt().is_empty(), "{bit}");
+        assert_eq!(aborted_after_repair(&rig), [2], "{bit}");
+    }
+    for commits in [&[true][..], &[true, true]] {
+        let (rig, at) = crashed(commits);
+        rig.edit(&path(0, "log"), |bytes| bytes[at..at + 70].fill(0xa5));
+        let doubt = plan(&rig).transactions_in_doubt()[0].to_string();
+        assert!(doubt.contains("from offset 0") && doubt.contains("aborted"));
+        assert_eq!(aborted_after_repair(&rig), [0]);
+    }
+}
+
+#[test]
+fn a_repair_does_not_renumber_segments_that_have_changed_places() {
+    let mut rig = Rig::small();
+    let log = rig.open();
+    fill(&log, 30);
+    rig.close(log);
+    let [first, last] = [0, 20].map(|base| rig.bytes(&path(base, "log")));
+    rig.edit(&path(0, "log"), |bytes| *bytes = last);
+    rig.edit(&path(20, "log"), |bytes| *bytes = first);
+    let lost = plan(&rig).findings().into_iter();
+    let lost: Vec<_> = lost.map(|it| it.lost.start.0..it.lost.end.0).collect();
+    assert_eq!(lost, [0..10, 20..30]);
 }
 
 #[test]

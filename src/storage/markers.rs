@@ -1,0 +1,251 @@
+//! The transaction markers that a repair writes among lost offsets. Without its marker a transaction
+//! would stay open for good, or end as its producer's next one does.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::error::LogError;
+use super::folder::{Folder, LOG, file_name};
+use super::listing::Listing;
+use super::lost::filler;
+use super::snapshot::{RESUME, Resume};
+use super::transactions::{AbortIndex, Aborted, TXNINDEX};
+use crate::protocol::batch::{Batch, BatchHeader, Marker};
+use crate::protocol::{LeaderEpoch, Offset, ProducerId};
+use crate::runtime::Disk;
+
+/// A marker is smaller than this.
+const MARKER_BYTES: usize = 128;
+
+/// A transaction that may have lost its marker, and of whose end no file knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InDoubt {
+    producer_id: ProducerId,
+    first_offset: Offset,
+    /// Whether it is committed. `None` if it is left to its producer's next marker.
+    commit: Option<bool>,
+}
+
+impl fmt::Display for InDoubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (id, first) = (self.producer_id.0, self.first_offset);
+        let outcome = match self.commit {
+            Some(true) => "it is committed",
+            Some(false) => "it is aborted, which hides its records from read_committed",
+            None => "it ends with that producer's next marker",
+        };
+        write!(
+            f,
+            "the transaction of producer {id} from offset {first} may have lost its marker: {outcome}"
+        )
+    }
+}
+
+/// A transaction whose marker has not been met yet.
+struct Open {
+    first_offset: Offset,
+    epoch: i16,
+    /// The lost offsets among which it may have ended.
+    doubt: Option<Range<Offset>>,
+}
+
+/// It is shown the log's good batches and its lost ranges, in order.
+#[derive(Default)]
+pub(super) struct Markers {
+    by_offset: BTreeMap<Offset, Marker>,
+    /// The first offset of each aborted transaction, by its producer and its marker's offset.
+    aborted: BTreeMap<(ProducerId, Offset), Offset>,
+    /// The newest resume point, if every abort before it is on record.
+    resume: Option<Resume>,
+    open: BTreeMap<ProducerId, Open>,
+    commits_in_doubt: bool,
+    pub in_doubt: Vec<InDoubt>,
+}
+
+impl Markers {
+    /// Starts with those that the log's other files know of. Segments from `aborts_from` on must
+    /// have their lists of aborts.
+    pub async fn on_record<D: Disk>(
+        folder: &Folder<D>,
+        listing: &Listing,
+        aborts_from: Offset,
+        commits_in_doubt: bool,
+    ) -> Result<Self, LogError> {
+        let mut markers = Self {
+            commits_in_doubt,
+            ..Self::default()
+        };
+        let mut epochs = BTreeMap::new();
+        for (offset, _) in listing.of(RESUME) {
+            let bytes = folder.read(&file_name(offset, RESUME)).await?;
+            let Ok(resume) = Resume::parse(&bytes.unwrap_or_default()) else {
+                continue;
+            };
+            for (&producer_id, producer) in &resume.producers.by_id {
+                epochs.insert(producer_id, producer.epoch);
+                markers.by_offset.extend(producer.marker.map(|seen| {
+                    let marker = Marker {
+                        producer_id,
+                        producer_epoch: producer.epoch,
+                        coordinator_epoch: seen.coordinator_epoch,
+                        commit: !may_be_abort(seen.offset, &resume, listing),
+                    };
+                    (seen.offset, marker)
+                }));
+            }
+            markers.resume = Some(resume);
+        }
+        let listed = markers.resume.iter().flat_map(|resume| &resume.aborts);
+        let listed = listed.filter(|(segment, _)| *segment >= aborts_from);
+        let mut unseen: BTreeMap<_, _> = listed.copied().collect();
+        for (segment, _) in listing.of(TXNINDEX) {
+            let bytes = folder.read(&file_name(segment, TXNINDEX)).await?;
+            let bytes = bytes.unwrap_or_default();
+            let is_whole = |sum: &_| AbortIndex::from_prefix(segment, &bytes, *sum).is_some();
+            if unseen.get(&segment).is_some_and(is_whole) {
+                unseen.remove(&segment);
+            }
+            for aborted in bytes.chunks(Aborted::BYTES).filter_map(Aborted::parse) {
+                let (producer_id, offset) = (aborted.producer_id, aborted.last_offset);
+                (markers.aborted).insert((producer_id, offset), aborted.first_offset);
+                let marker = markers.by_offset.entry(offset).or_insert(Marker {
+                    producer_id,
+                    producer_epoch: epochs.get(&producer_id).copied().unwrap_or(0),
+                    coordinator_epoch: 0,
+                    commit: false,
+                });
+                marker.commit = false;
+            }
+        }
+        markers.resume.take_if(|_| !unseen.is_empty());
+        Ok(markers)
+    }
+
+    pub fn note_batch(&mut self, header: &BatchHeader) {
+        let (id, epoch) = (header.producer_id, header.producer_epoch);
+        if header.is_control() {
+            self.open.remove(&id);
+        } else if header.is_transactional() && header.record_count > 0 {
+            if self.open.get(&id).is_some_and(|open| open.doubt.is_some())
+                && let Some(earlier) = self.open.remove(&id)
+            {
+                // Under the same epoch it may be the same transaction.
+                self.resolve(id, &earlier, earlier.epoch < epoch);
+            }
+            self.open.entry(id).or_insert(Open {
+                first_offset: header.base_offset,
+                epoch,
+                doubt: None,
+            });
+        }
+    }
+
+    /// For lost offsets that may have had markers.
+    pub fn note_loss(&mut self, lost: &Range<Offset>) {
+        for (id, mut open) in std::mem::take(&mut self.open) {
+            let first = open.first_offset;
+            let mut aborts = self.aborted.range((id, first)..=(id, Offset(i64::MAX)));
+            let abort = aborts.next().filter(|(_, start)| **start <= first);
+            let mut on_record = self.by_offset.range(lost.clone()).map(|it| it.1);
+            let next_marker = on_record.find(|marker| marker.producer_id == id);
+            let resume = (self.resume.as_ref()).filter(|it| it.point.offset >= lost.end);
+            let has_ended = match (abort, resume) {
+                (Some(((_, marker), _)), _) => *marker < lost.end,
+                _ if next_marker.is_some_and(|marker| marker.commit) => true,
+                (None, Some(resume)) => {
+                    let producer = resume.producers.by_id.get(&id);
+                    let open_since = producer.and_then(|it| it.transaction_start);
+                    open_since.is_none_or(|it| it > first) && self.place(id, &open, lost, true)
+                }
+                (None, None) => {
+                    open.doubt.get_or_insert(lost.clone());
+                    false
+                }
+            };
+            if !has_ended {
+                self.open.insert(id, open);
+            }
+        }
+    }
+
+    /// Call at the log's end.
+    pub fn finish(&mut self) {
+        for (id, open) in std::mem::take(&mut self.open) {
+            self.resolve(id, &open, true);
+        }
+    }
+
+    fn resolve(&mut self, producer_id: ProducerId, open: &Open, needs_marker: bool) {
+        let Some(lost) = &open.doubt else {
+            return;
+        };
+        let commit = self.commits_in_doubt;
+        let is_placed = needs_marker && self.place(producer_id, open, lost, commit);
+        self.in_doubt.push(InDoubt {
+            producer_id,
+            first_offset: open.first_offset,
+            commit: is_placed.then_some(commit),
+        });
+    }
+
+    /// False if no offset is free.
+    fn place(&mut self, id: ProducerId, open: &Open, lost: &Range<Offset>, commit: bool) -> bool {
+        let mut offsets = (lost.start.0..lost.end.0).map(Offset);
+        let free = offsets.find(|offset| !self.by_offset.contains_key(offset));
+        let marker = Marker {
+            producer_id: id,
+            producer_epoch: open.epoch,
+            coordinator_epoch: 0,
+            commit,
+        };
+        self.by_offset.extend(free.map(|offset| (offset, marker)));
+        free.is_some()
+    }
+
+    /// The batches that stand for `offsets`, each with its first offset, and still to be stamped.
+    pub fn fill(&self, offsets: Range<Offset>, now_ms: i64) -> Vec<(Offset, Bytes)> {
+        let (mut batches, mut next) = (Vec::new(), offsets.start);
+        while next < offsets.end {
+            let (batch, end) = match self.by_offset.range(next..offsets.end).next() {
+                Some((&at, marker)) if at == next => {
+                    let batch = marker.to_batch(now_ms);
+                    let bytes = [&batch.header.encode(), &batch.records[..]].concat();
+                    (bytes.into(), next + 1)
+                }
+                later => {
+                    let end = later.map_or(offsets.end, |(at, _)| *at);
+                    let end = end.min(next + i32::MAX.into());
+                    (filler(next, end + -1, LeaderEpoch(0)), end)
+                }
+            };
+            batches.push((std::mem::replace(&mut next, end), batch));
+        }
+        batches
+    }
+}
+
+/// Whether the marker at `offset` lies in a segment that had aborts, and has lost its list of them.
+fn may_be_abort(offset: Offset, resume: &Resume, listing: &Listing) -> bool {
+    let with_aborts = || resume.aborts.iter().map(|(base, _)| *base);
+    let bases = listing.of(LOG).map(|(base, _)| base).chain(with_aborts());
+    let segment = bases.filter(|base| *base <= offset).max();
+    segment.is_some_and(|segment| {
+        with_aborts().any(|base| base == segment) && listing.size_bytes(segment, TXNINDEX).is_none()
+    })
+}
+
+/// The marker at the start of `bytes`, if one flipped bit is all that keeps it from its checksum. In so
+/// few bytes, CRC-32C tells which bit.
+pub(super) fn unflipped_marker(bytes: &[u8]) -> Option<Vec<u8>> {
+    let start = &bytes[..bytes.len().min(MARKER_BYTES)];
+    (0..start.len() * 8).find_map(|bit| {
+        let mut candidate = start.to_vec();
+        candidate[bit / 8] ^= 1 << (bit % 8);
+        let batch = Batch::parse(&candidate).ok()?;
+        Marker::read(&batch).filter(|_| batch.verify_checksum().is_ok())?;
+        Some(batch.bytes().to_vec())
+    })
+}
