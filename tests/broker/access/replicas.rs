@@ -86,5 +86,8 @@ fn brokers_need_no_acl_and_each_follows_a_change_at_once() {
         [TopicAuthorizationFailed]
     );
     assert_eq!(errors(&admin.call(3, &create)), []);
-    assert_eq!(errors(&ann.produce("t", 0, of(1, 1))), []);
+    let answer = wait_for("the wait for an unknown producer to end", || {
+        Some(errors(&ann.produce("t", 0, of(1, 1)))).filter(|it| *it != [NotEnoughReplicas])
+    });
+    assert_eq!(answer, []);
 }

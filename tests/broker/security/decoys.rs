@@ -131,7 +131,8 @@ fn decoys_do_not_follow_from_the_cluster_id() {
             .build();
         crate::format_1::copy(crate::format_1::KEPT.as_ref(), broker.data_dir());
         broker.start_again();
-        challenges(&broker, "nobody")
+        // Some of them take after two users who share a salt.
+        of_strangers(&broker, 40)
     });
     assert_ne!(first, second);
 }
