@@ -75,7 +75,7 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
     }
     let brokers = image
         .brokers()
-        .filter(|broker| !broker.is_fenced())
+        .filter(|broker| reachable.is_listed(cx, broker.id))
         .filter_map(|broker| {
             let endpoint = broker.endpoint(&cx.listener)?;
             let described = MetadataResponseBroker::default()

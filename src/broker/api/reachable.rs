@@ -17,6 +17,12 @@ impl Reachable {
         Self(brokers.map(|broker| broker.id).collect())
     }
 
+    /// While every broker is fenced, this one stands in. Given an empty list, librdkafka drops every
+    /// address that it has, and never connects again.
+    pub fn is_listed(&self, cx: &Context, node: NodeId) -> bool {
+        self.0.contains(&node) || self.0.is_empty() && node == cx.shard.node_id()
+    }
+
     /// Clients send admin requests there. Any broker takes them, so during an election another
     /// stands in, and a client gets an answer instead of waiting for a controller.
     pub fn controller(&self, cx: &Context) -> BrokerId {

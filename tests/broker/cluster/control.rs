@@ -1,5 +1,7 @@
 //! What the controller decides, as clients of a real cluster see it.
 
+use std::time::Instant;
+
 use hayase::metadata::OFFSETS_TOPIC;
 use hayase::protocol::ErrorCode;
 use kafka_protocol::messages::alter_partition_reassignments_request::{
@@ -10,7 +12,9 @@ use kafka_protocol::messages::describe_topic_partitions_request::TopicRequest;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::*;
 
-use crate::support::{Cluster, batch, error_of, message, text, topic_name, wait_for, wait_until};
+use crate::support::{
+    Client, Cluster, DEADLINE, batch, error_of, message, text, topic_name, wait_for, wait_until,
+};
 
 const PREFERRED: i8 = 0;
 pub(super) const UNCLEAN: i8 = 1;
@@ -220,4 +224,32 @@ fn the_offsets_topic_grows_with_the_cluster() {
         cluster.wait_for_isr(OFFSETS_TOPIC, partition, &[1, 2, 3]);
     }
     wait_until("the growth to end", || moves(&cluster).is_empty());
+}
+
+#[test]
+fn no_answer_lists_no_broker_while_a_whole_cluster_starts() {
+    let mut cluster = Cluster::start(3);
+    let addresses = [1, 2, 3].map(|id| cluster.node(id).address());
+    // Without a pause, since all are fenced for only a moment.
+    let ask_until_all_are_listed = |address| {
+        let mut client = Client::try_connect(address)?;
+        let began = Instant::now();
+        loop {
+            let listed = client.try_call(12, &MetadataRequest::default())?.brokers;
+            assert!(!listed.is_empty() && began.elapsed() < DEADLINE);
+            if listed.len() == 3 {
+                return std::io::Result::Ok(());
+            }
+        }
+    };
+    let watch = |address| wait_for("an answer", || ask_until_all_are_listed(address).ok());
+    for _ in 0..5 {
+        cluster.kill_all();
+        std::thread::scope(|scope| {
+            for address in addresses {
+                scope.spawn(move || watch(address));
+            }
+            cluster.start_all();
+        });
+    }
 }
