@@ -68,7 +68,9 @@ fn bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
         assert!(many.0 <= few.0 + 4 && many.1 < 64 * 1024);
     }
     let sent = (2 * ROUNDS * batch(&vec![[7; 90]; 10_000]).len()) as u64;
-    assert_eq!(ring_write_bytes - between.ring_write_bytes, sent);
+    // The 64 bytes that note a sync take the ring too, while their own file is being synced.
+    let notes = 2 * ROUNDS as u64 * 64;
+    assert!((sent..=sent + notes).contains(&(ring_write_bytes - between.ring_write_bytes)));
     assert_eq!(ring_splice_bytes - between.ring_splice_bytes, sent);
     assert_eq!(broker.counters().sendfile_bytes, between.sendfile_bytes);
     assert_eq!(broker.counters().gathered_bytes, 0);
