@@ -117,7 +117,7 @@ fn as_plain(request: TxnOffsetCommitRequest) -> OffsetCommitRequest {
     });
     OffsetCommitRequest::default()
         .with_group_id(request.group_id)
-        .with_generation_id_or_member_epoch(request.generation_id)
+        .with_generation_id_or_member_epoch(request.generation_id_or_member_epoch)
         .with_member_id(request.member_id)
         .with_group_instance_id(request.group_instance_id)
         .with_topics(topics.collect())

@@ -28,7 +28,7 @@ fn committing(
     message!(TxnOffsetCommitRequest;
         transactional_id: by.name.clone(), producer_id: by.id, producer_epoch: by.epoch,
         group_id: member.group.clone(), member_id: member.id.clone(),
-        generation_id: member.generation, group_instance_id: member.instance.clone(),
+        generation_id_or_member_epoch: member.generation, group_instance_id: member.instance.clone(),
         topics: vec![message!(TxnOffsetCommitRequestTopic; name: topic.clone(), partitions: partitions.into())])
 }
 
