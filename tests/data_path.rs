@@ -105,10 +105,22 @@ fn waiting_batches_share_a_sync(broker: &hayase::Broker) {
     assert!((1..50).contains(&(broker.counters().file_syncs - one_by_one)));
 }
 
+/// Waits for the shards' threads first: glommio does not join its helper, which holds an eventfd.
+fn open_files() -> usize {
+    let process = procfs::process::Process::myself().unwrap();
+    wait_for("the shards' threads to end", || {
+        let mut threads = process
+            .tasks()
+            .unwrap()
+            .filter_map(|task| task.ok()?.stat().ok());
+        (!threads.any(|thread| thread.comm.starts_with("hayase-shard"))).then_some(())
+    });
+    process.fd_count().unwrap()
+}
+
 #[test]
 fn the_data_path_is_the_tuned_one() {
     let directory = tempfile::tempdir().unwrap();
-    let open_files = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     let cores = hayase::runtime::allowed_cores().len().min(2);
     let start = || {
         let builder = hayase::Broker::builder()
@@ -128,9 +140,5 @@ fn the_data_path_is_the_tuned_one() {
     broker.stop().unwrap();
     client.assert_closed();
     drop(client);
-    assert_eq!(
-        open_files(),
-        before + cores,
-        "only glommio's eventfds stay open"
-    );
+    assert_eq!(open_files(), before, "a descriptor has leaked");
 }

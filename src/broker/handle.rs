@@ -98,7 +98,6 @@ impl BrokerBuilder {
 }
 
 /// A broker that runs inside this process, on threads of its own. Dropping it stops it.
-/// One file descriptor per core stays open afterwards, because glommio does not close it.
 ///
 /// ```
 /// # fn main() -> Result<(), Box<dyn std::error::Error>> {

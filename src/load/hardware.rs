@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use procfs::{CpuInfo, Current, Meminfo};
 use serde::{Deserialize, Serialize};
+
+use crate::runtime::BlockDevice;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
@@ -18,45 +20,19 @@ pub struct Hardware {
     pub file_system: Option<String>,
 }
 
-/// The value of the first `name: value` line in a file.
-pub(super) fn proc_field(path: &str, name: &str) -> Option<String> {
-    let text = fs::read_to_string(path).ok()?;
-    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    fields
-        .find(|(key, _)| key.trim() == name)
-        .map(|(_, value)| value.trim().to_owned())
-}
-
-/// The `major:minor` of the device that holds `path`.
-pub(super) fn device_of(path: &Path) -> Option<String> {
-    let device = fs::metadata(path).ok()?.dev();
-    let (major, minor) = (device >> 8 & 0xfff, device & 0xff | device >> 12 & 0xf_ff00);
-    Some(format!("{major}:{minor}"))
-}
-
-fn file_system_of(path: &Path) -> Option<String> {
-    let device = device_of(path)?;
-    let mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
-    let mount = mounts
-        .lines()
-        .find(|line| line.split(' ').nth(2) == Some(&device))?;
-    Some(mount.split_once(" - ")?.1.split(' ').next()?.to_owned())
-}
-
 impl Hardware {
     pub(super) fn detect(data_dir: Option<&Path>) -> Self {
-        let memory_kib = proc_field("/proc/meminfo", "MemTotal")
-            .and_then(|size| size.strip_suffix(" kB")?.parse::<u64>().ok());
+        let cpus = CpuInfo::current().ok();
+        let cpu = cpus.as_ref().and_then(|cpus| cpus.model_name(0));
         Self {
-            cpu: proc_field("/proc/cpuinfo", "model name")
-                .unwrap_or_else(|| std::env::consts::ARCH.to_owned()),
+            cpu: cpu.unwrap_or(std::env::consts::ARCH).to_owned(),
             cores: crate::runtime::allowed_cores().len(),
-            memory_bytes: memory_kib.unwrap_or(0) << 10,
+            memory_bytes: Meminfo::current().map_or(0, |memory| memory.mem_total),
             kernel: fs::read_to_string("/proc/sys/kernel/osrelease")
                 .unwrap_or_default()
                 .trim()
                 .to_owned(),
-            file_system: data_dir.and_then(file_system_of),
+            file_system: data_dir.and_then(|dir| BlockDevice::under(dir).ok()?.file_system()),
         }
     }
 }

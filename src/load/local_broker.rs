@@ -1,6 +1,6 @@
 //! Brokers on this machine: starting them, and what can be seen of them from outside.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -8,11 +8,12 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use procfs::FromRead;
+use procfs::process::Status;
 use tempfile::TempDir;
 
-use super::hardware::proc_field;
 use super::{Error, LocalCluster, cannot};
-use crate::runtime::{CoreSelection, disk_space, evict_from_page_cache, process_cpu_time};
+use crate::runtime::{disk_space, evict_from_page_cache, process_cpu_time};
 
 const START_PATIENCE: Duration = Duration::from_secs(120);
 
@@ -24,8 +25,8 @@ pub struct LocalBroker {
     pub data_dirs: Vec<PathBuf>,
 }
 
-fn status(pid: u32, field: &str) -> Option<String> {
-    proc_field(&format!("/proc/{pid}/status"), field)
+fn status(pid: u32) -> Option<Status> {
+    Status::from_file(format!("/proc/{pid}/status")).ok()
 }
 
 fn has_exited(pid: u32, state: Option<String>) -> bool {
@@ -46,7 +47,7 @@ impl LocalBroker {
     /// A process that is not running.
     pub(super) fn exited(&self) -> Option<u32> {
         let mut pids = self.pids.iter().copied();
-        pids.find(|&pid| has_exited(pid, status(pid, "State")))
+        pids.find(|&pid| has_exited(pid, status(pid).map(|status| status.state)))
     }
 
     pub(super) fn cpu_time(&self) -> Option<Duration> {
@@ -55,22 +56,16 @@ impl LocalBroker {
 
     /// Since the broker started.
     pub(super) fn peak_rss_bytes(&self) -> Option<u64> {
-        let kib = |pid| {
-            status(pid, "VmHWM")?
-                .strip_suffix(" kB")?
-                .parse::<u64>()
-                .ok()
-        };
-        Some(self.of_each(kib)?.iter().sum::<u64>() << 10)
+        let peaks_kib = self.of_each(|pid| status(pid)?.vmhwm)?;
+        Some(peaks_kib.iter().sum::<u64>() << 10)
     }
 
     pub fn cores(&self) -> Option<Vec<usize>> {
-        let lists = self.of_each(|pid| status(pid, "Cpus_allowed_list"))?;
-        // Repeating a core changes nothing, and keeps a single one from being read as a count.
-        match [&lists[..], &lists[..1]].concat().join(",").parse().ok()? {
-            CoreSelection::List(cores) => Some(cores),
-            _ => None,
-        }
+        let ranges = self.of_each(|pid| status(pid)?.cpus_allowed_list)?.concat();
+        let cores = ranges
+            .into_iter()
+            .flat_map(|(first, last)| first as usize..=last as usize);
+        Some(Vec::from_iter(BTreeSet::from_iter(cores)))
     }
 
     /// The one whose disk is watched.

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use procfs::{Current, FromReadSI, IoPressure, KernelStats};
 use serde::{Deserialize, Serialize};
 
-use super::hardware::device_of;
 use super::report::{BrokerUse, GeneratorUse, Report};
 use super::{GIB, MIB, Workload};
+use crate::runtime::BlockDevice;
 
 /// A resource that is busy for this share of the time is taken to be exhausted.
 const SATURATED: f64 = 0.9;
@@ -53,25 +54,13 @@ impl Limit {
 /// How long the disk under `dir` has had requests in hand. Where it has no statistics, how long
 /// any task has waited for I/O.
 pub(super) fn disk_busy_time(dir: &Path) -> Option<Duration> {
-    let of_device = || {
-        let stat = fs::read_to_string(format!("/sys/dev/block/{}/stat", device_of(dir)?)).ok()?;
-        stat.split_whitespace()
-            .nth(9)?
-            .parse()
-            .ok()
-            .map(Duration::from_millis)
+    let of_device = || BlockDevice::under(dir).ok()?.busy_time();
+    let of_tasks = || {
+        Some(Duration::from_micros(
+            IoPressure::current().ok()?.some.total,
+        ))
     };
-    of_device().or_else(|| {
-        let pressure = fs::read_to_string("/proc/pressure/io").ok()?;
-        pressure
-            .lines()
-            .next()?
-            .rsplit_once("total=")?
-            .1
-            .parse()
-            .ok()
-            .map(Duration::from_micros)
-    })
+    of_device().or_else(of_tasks)
 }
 
 /// How long the host has kept this virtual machine's cores from running, summed over them.
@@ -80,8 +69,8 @@ pub(super) fn stolen_time() -> Option<Duration> {
 }
 
 fn stolen_in(stat: &str) -> Option<Duration> {
-    let hundredths: u64 = stat.split_whitespace().nth(8)?.parse().ok()?;
-    Some(Duration::from_millis(10 * hundredths))
+    let stats = KernelStats::from_read(stat.as_bytes(), procfs::current_system_info());
+    stats.ok()?.total.steal_duration()
 }
 
 /// The running totals at one moment.
@@ -191,7 +180,8 @@ mod tests {
 
     #[test]
     fn stolen_time_is_the_eighth_figure_of_all_cores() {
-        let stat = "cpu  1 2 3 4 5 6 7 812 9 10\ncpu0 1 2 3 4 5 6 7 400 9 10\n";
+        let stat = "cpu  1 2 3 4 5 6 7 812 9 10\ncpu0 1 2 3 4 5 6 7 400 9 10\n\
+                    ctxt 1\nbtime 1\nprocesses 1\n";
         assert_eq!(stolen_in(stat), Some(Duration::from_millis(8120)));
     }
 

@@ -38,8 +38,13 @@ fn check(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
+#[cfg(target_env = "gnu")]
+type RlimitResource = libc::__rlimit_resource_t;
+#[cfg(not(target_env = "gnu"))]
+type RlimitResource = libc::c_int;
+
 /// Raises a soft limit as far as an ordinary user may, and returns it.
-fn raise_limit(resource: libc::__rlimit_resource_t) -> u64 {
+fn raise_limit(resource: RlimitResource) -> u64 {
     let mut limit = libc::rlimit {
         rlim_cur: 0,
         rlim_max: 0,

@@ -3,13 +3,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use procfs::process::MountInfos;
+use procfs::{Current, FromBufRead, Meminfo, ProcessCGroups};
+
 /// Stands for the limit where `/proc` is hidden.
 const ASSUMED_LIMIT_BYTES: u64 = 2 << 30;
 
 /// Half of the lowest limit of this process's cgroup and its ancestors, or of the machine's memory if
 /// that is less. The other half is left to what is stored, to sockets and to the page cache.
 pub fn default_budget_bytes() -> usize {
-    let limit_bytes = lowest_limit(|path| fs::read_to_string(path).ok());
+    let machine_bytes = Meminfo::current().ok().map(|memory| memory.mem_total);
+    let limit_bytes = lowest_limit(machine_bytes, |path| fs::read_to_string(path).ok());
     (limit_bytes.unwrap_or(ASSUMED_LIMIT_BYTES) / 2) as usize
 }
 
@@ -35,36 +39,31 @@ impl MemoryCgroup {
         Self::find(&|path| fs::read_to_string(path).ok())
     }
 
-    /// Where both versions are mounted, the controller belongs to the first.
+    /// Where cgroup v1 and v2 are both mounted, a v1 memory controller is the one in force.
     fn find(read: &impl Fn(&Path) -> Option<String>) -> Option<Self> {
-        let memberships = read("/proc/self/cgroup".as_ref())?;
+        let cgroups = read("/proc/self/cgroup".as_ref())?;
+        let cgroups = ProcessCGroups::from_buf_read(cgroups.as_bytes()).ok()?;
         let mounts = read("/proc/self/mountinfo".as_ref())?;
-        let has_memory = |list: &str| list.split(',').any(|item| item == "memory");
-        let of_version = |is_first: bool| {
-            let own = memberships.lines().find_map(|line| {
-                let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-                let fits = match is_first {
-                    true => has_memory(controllers),
-                    false => controllers.is_empty(),
-                };
-                fits.then_some(Path::new(path))
+        let mounts = MountInfos::from_buf_read(mounts.as_bytes()).ok()?;
+        let of_version = |is_v1: bool| {
+            let own = cgroups.0.iter().find(|cgroup| match is_v1 {
+                true => cgroup.controllers.iter().any(|name| name == "memory"),
+                false => cgroup.controllers.is_empty(),
             })?;
-            mounts.lines().find_map(|line| {
-                let (place, source) = line.split_once(" - ")?;
-                let limit_files: &[_] = match source.split(' ').collect::<Vec<_>>()[..] {
-                    ["cgroup", _, options] if is_first && has_memory(options) => {
+            mounts.iter().find_map(|mount| {
+                let limit_files: &[_] = match mount.fs_type.as_str() {
+                    "cgroup" if is_v1 && mount.super_options.contains_key("memory") => {
                         &["memory.limit_in_bytes"]
                     }
-                    ["cgroup2", ..] if !is_first => &["memory.max", "memory.high"],
+                    "cgroup2" if !is_v1 => &["memory.max", "memory.high"],
                     _ => return None,
                 };
-                // In a container, what is mounted may be only a branch of the hierarchy.
-                let mut place = place.split(' ').skip(3);
-                let (branch, mount_point) = (place.next()?, PathBuf::from(place.next()?));
+                // A container may have only a subtree of the hierarchy mounted.
+                let below_root = Path::new(&own.pathname).strip_prefix(&mount.root).ok()?;
                 Some(Self {
-                    directory: mount_point.join(own.strip_prefix(branch).ok()?),
+                    directory: mount.mount_point.join(below_root),
                     limit_files,
-                    mount_point,
+                    mount_point: mount.mount_point.clone(),
                 })
             })
         };
@@ -72,12 +71,8 @@ impl MemoryCgroup {
     }
 }
 
-fn lowest_limit(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
-    let machine = read("/proc/meminfo".as_ref()).and_then(|text| {
-        let total = text.lines().find_map(|it| it.strip_prefix("MemTotal:"))?;
-        Some(total.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
-    });
-    let mut limits = Vec::from_iter(machine);
+fn lowest_limit(machine_bytes: Option<u64>, read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
+    let mut limits = Vec::from_iter(machine_bytes);
     if let Some(cgroup) = MemoryCgroup::find(&read) {
         let levels = cgroup.directory.ancestors();
         for level in levels.take_while(|level| level.starts_with(&cgroup.mount_point)) {
@@ -92,17 +87,17 @@ fn lowest_limit(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
 mod tests {
     use super::*;
 
+    const ROOT: &str = "1 0 8:1 / / rw - ext4 /dev/sda1 rw";
     const V1: &str = "7 1 0:6 /pod /cg/memory rw - cgroup cgroup rw,memory";
     const V2: &str = "8 1 0:7 / /cg/all rw shared:4 - cgroup2 cgroup2 rw";
 
     fn limit(memberships: &str, mounts: &[&str], files: &[(&str, &str)]) -> Option<u64> {
-        let mounts = mounts.join("\n");
+        let mounts = [&[ROOT], mounts].concat().join("\n");
         let proc = [
             ("/proc/self/cgroup", memberships),
             ("/proc/self/mountinfo", &mounts),
-            ("/proc/meminfo", "MemTotal:    8 kB\nMemFree:    1 kB"),
         ];
-        lowest_limit(|path| {
+        lowest_limit(Some(8192), |path| {
             let mut all = proc.iter().chain(files);
             let (_, text) = all.find(|(name, _)| Path::new(name) == path)?;
             Some(format!("{text}\n"))
@@ -119,11 +114,11 @@ mod tests {
         assert_eq!(limit("0::/a/b", &[V2], &[own, parent]), Some(5000));
         assert_eq!(limit("0::/a/b", &[V2], &[own, parent, high]), Some(4000));
         assert_eq!(limit("0::/a/b", &[], &[parent]), Some(8192));
-        assert_eq!(lowest_limit(|_| None), None);
+        assert_eq!(lowest_limit(None, |_| None), None);
     }
 
     #[test]
-    fn the_first_version_is_found_beside_the_second_and_under_a_mounted_branch() {
+    fn a_v1_controller_is_found_beside_v2_and_under_a_mounted_subtree() {
         let files = [
             ("/cg/memory/b/memory.limit_in_bytes", "9223372036854771712"),
             ("/cg/memory/memory.limit_in_bytes", "3000"),

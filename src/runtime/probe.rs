@@ -1,5 +1,5 @@
-//! Finds out before glommio does, which panics, whether this host lets a shard start, and says what
-//! to change if it does not.
+//! Checks that this host lets a shard start, and says what to change if it does not. glommio makes a
+//! similar check, but drops the error number and keeps its verdict for the life of the process.
 
 use std::io;
 

@@ -1,7 +1,4 @@
 //! Tasks on the shard's glommio executor: starting them, sharing the core between them, ending them.
-//!
-//! glommio counts a task's wakers in 16 bits, so one task must not wait for tens of thousands of
-//! things at once.
 
 use std::cell::{Cell, RefCell};
 use std::future::{Future, poll_fn};

@@ -16,8 +16,22 @@ const SWAPPINESS: &str = "proc/sys/vm/swappiness";
 const JOURNAL: &str = "run/hayase-tune.json";
 const LIMITS: &str = "\
 Limit                     Soft Limit           Hard Limit           Units
+Max cpu time              unlimited            unlimited            seconds
+Max file size             unlimited            unlimited            bytes
+Max data size             unlimited            unlimited            bytes
+Max stack size            unlimited            unlimited            bytes
+Max core file size        unlimited            unlimited            bytes
+Max resident set          unlimited            unlimited            bytes
+Max processes             unlimited            unlimited            processes
 Max open files            1024                 4096                 files
 Max locked memory         65536                unlimited            bytes
+Max address space         unlimited            unlimited            bytes
+Max file locks            unlimited            unlimited            locks
+Max pending signals       unlimited            unlimited            signals
+Max msgqueue size         unlimited            unlimited            bytes
+Max nice priority         unlimited            unlimited
+Max realtime priority     unlimited            unlimited
+Max realtime timeout      unlimited            unlimited            us
 ";
 const MOUNTS: &str = "\
 /dev/vda / ext4 rw,relatime 0 0

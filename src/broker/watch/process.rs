@@ -2,6 +2,9 @@
 
 use std::{fmt, fs};
 
+use procfs::FromRead;
+use procfs::process::{LimitValue, Limits, Status};
+
 use super::encoder::Encoder;
 use crate::runtime;
 
@@ -13,21 +16,17 @@ pub(super) fn encode(out: &mut Encoder<'_>, started_ms: i64) -> fmt::Result {
         let help = "CPU time, with that of io_uring's workers.";
         out.counter("process_cpu_seconds", help, time.as_secs_f64())?;
     }
-    if let Some(kib) = number_after("/proc/self/status", "VmRSS:") {
+    if let Ok(Some(kib)) = Status::from_file("/proc/self/status").map(|status| status.vmrss) {
         let help = "Resident memory, without the page cache.";
         out.gauge("process_resident_memory_bytes", help, kib << 10)?;
     }
     if let Ok(open) = fs::read_dir("/proc/self/fd") {
         out.gauge("process_open_fds", "Open file descriptors.", open.count())?;
     }
-    if let Some(limit) = number_after("/proc/self/limits", "Max open files") {
+    if let Ok(limits) = Limits::from_file("/proc/self/limits")
+        && let LimitValue::Value(limit) = limits.max_open_files.soft_limit
+    {
         out.gauge("process_max_fds", "The limit on file descriptors.", limit)?;
     }
     Ok(())
-}
-
-fn number_after(path: &str, heading: &str) -> Option<i64> {
-    let text = fs::read_to_string(path).ok()?;
-    let rest = text.lines().find_map(|line| line.strip_prefix(heading))?;
-    rest.split_whitespace().next()?.parse().ok()
 }

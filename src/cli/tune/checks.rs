@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use procfs::MountEntry;
+use procfs::process::{Limit, LimitValue, Limits};
+
 use super::host::{Change, Host};
 use super::{Finding, Verdict, sysctls};
 use crate::runtime;
@@ -67,12 +70,11 @@ fn io_uring(host: &Host) -> Seen {
 }
 
 /// The broker raises its soft limits to the hard ones by itself.
-fn hard_limit(host: &Host, name: &str, least: u64, advice: String) -> Seen {
-    let limits = host.text("proc/self/limits")?;
-    let columns = limits.lines().find_map(|line| line.strip_prefix(name))?;
-    let mut columns = columns.split_whitespace().skip(1);
-    let (limit, unit) = (columns.next()?, columns.next()?);
-    let is_enough = limit == "unlimited" || limit.parse::<u64>().ok()? >= least;
+fn hard_limit(limit: Limit, unit: &str, least: u64, advice: String) -> Seen {
+    let (limit, is_enough) = match limit.hard_limit {
+        LimitValue::Unlimited => ("unlimited".to_owned(), true),
+        LimitValue::Value(value) => (value.to_string(), value >= least),
+    };
     Some((
         format!("{limit} {unit} for this process"),
         good_if(is_enough, advice),
@@ -84,7 +86,8 @@ fn open_files(host: &Host) -> Seen {
         "Each partition and each connection takes one. Allow {ENOUGH_OPEN_FILES} or more: \
          LimitNOFILE= in systemd, --ulimit nofile= in Docker, or nofile in /etc/security/limits.conf."
     );
-    hard_limit(host, "Max open files", ENOUGH_OPEN_FILES, advice)
+    let limits: Limits = host.parse("proc/self/limits")?;
+    hard_limit(limits.max_open_files, "files", ENOUGH_OPEN_FILES, advice)
 }
 
 fn locked_memory(host: &Host) -> Seen {
@@ -93,7 +96,8 @@ fn locked_memory(host: &Host) -> Seen {
         "The shards' rings count against it. Allow {mib} MiB or more: LimitMEMLOCK= in systemd, \
          --ulimit memlock= in Docker, or memlock in /etc/security/limits.conf."
     );
-    hard_limit(host, "Max locked memory", mib << 20, advice)
+    let limits: Limits = host.parse("proc/self/limits")?;
+    hard_limit(limits.max_locked_memory, "bytes", mib << 20, advice)
 }
 
 fn governor(host: &Host) -> Seen {
@@ -183,19 +187,18 @@ fn resolved(path: &Path) -> Option<PathBuf> {
 }
 
 fn file_system(host: &Host, data_dir: &Path) -> Seen {
-    let (data_dir, mounts) = (resolved(data_dir)?, host.text("proc/self/mounts")?);
-    let holding = mounts.lines().filter_map(|line| {
-        let [_, point, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let point = point.replace("\\040", " ");
-        data_dir
-            .starts_with(&point)
-            .then_some((point, kind, options))
+    let data_dir = resolved(data_dir)?;
+    let mounts: Vec<MountEntry> = host.parse("proc/self/mounts")?;
+    let holding = mounts.iter().filter_map(|mount| {
+        // procfs undoes every escape but that of a space.
+        let point = mount.fs_file.replace("\\040", " ");
+        data_dir.starts_with(&point).then_some((point, mount))
     });
     // Of two mounts on one point, the later hides the earlier.
-    let (point, kind, options) = holding.max_by_key(|(point, ..)| point.len())?;
-    let has = |option| options.split(',').any(|given| given == option);
+    let (point, mount) = holding.max_by_key(|(point, _)| point.len())?;
+    let (kind, options) = (mount.fs_vfstype.as_str(), &mount.fs_mntops);
+    let has = |option: &str| options.contains_key(option);
+    let is_set_to = |option: &str, value: &str| options.get(option) == Some(&Some(value.into()));
     let advice = match kind {
         "tmpfs" | "ramfs" => "It is in memory, and gone after a boot. Use ext4 or XFS.",
         "overlay" => "It goes with its container. Mount a volume of ext4 or XFS there.",
@@ -204,10 +207,10 @@ fn file_system(host: &Host, data_dir: &Path) -> Seen {
         }
         _ if !matches!(kind, "ext4" | "xfs") => "Hayase is tested on ext4 and XFS only.",
         _ if has("ro") => "It is read-only. Choose another --data-dir, or remount it with rw.",
-        _ if has("nobarrier") || has("barrier=0") => {
+        _ if has("nobarrier") || is_set_to("barrier", "0") => {
             "A sync does not empty the disk's cache. Remount it with barrier."
         }
-        _ if has("sync") || has("data=journal") => {
+        _ if has("sync") || is_set_to("data", "journal") => {
             "Each append waits for the disk, or is written twice. Mount it without sync and data=journal."
         }
         _ => "",

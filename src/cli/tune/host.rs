@@ -41,6 +41,11 @@ impl Host {
         Some(String::from_utf8_lossy(&fs::read(self.path(file)).ok()?).into_owned())
     }
 
+    /// One of the tables in `/proc`.
+    pub fn parse<T: procfs::FromRead>(&self, file: &str) -> Option<T> {
+        T::from_read(self.text(file)?.as_bytes()).ok()
+    }
+
     /// A setting, with single spaces between its words.
     pub fn value(&self, file: &str) -> Option<String> {
         let words = self.text(file)?;
