@@ -11,7 +11,6 @@ pub mod client;
 
 #[cfg(not(fuzzing))]
 mod cli;
-mod clock;
 mod plain;
 mod rarely;
 
@@ -21,6 +20,12 @@ mod rarely;
 pub mod broker;
 #[cfg(not(feature = "unstable-internals"))]
 mod broker;
+
+#[cfg(feature = "unstable-internals")]
+#[doc(hidden)]
+pub mod clock;
+#[cfg(not(feature = "unstable-internals"))]
+mod clock;
 
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]

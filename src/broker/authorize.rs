@@ -11,20 +11,26 @@ use crate::group::{Coordinator, Now, Reply, Request};
 use crate::metadata::ClusterImage;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation::{self, *};
-use crate::security::acl::{CLUSTER, ResourceType, Warden};
+use crate::security::acl::{Authorizer, CLUSTER, ResourceType};
 
 /// Logs a denial.
 pub(super) fn check(
-    warden: &Warden,
+    authorizer: &Authorizer,
     image: &ClusterImage,
     operation: Operation,
     kind: ResourceType,
     name: &str,
 ) -> Result<(), ErrorCode> {
-    if warden.allows(image.acls(), operation, kind, name) {
+    if authorizer.allows(image.acls(), operation, kind, name) {
         return Ok(());
     }
-    denials::note(&warden.principal, warden.host, operation, kind, name);
+    denials::note(
+        &authorizer.principal,
+        authorizer.host,
+        operation,
+        kind,
+        name,
+    );
     Err(match kind {
         ResourceType::Topic => ErrorCode::TopicAuthorizationFailed,
         ResourceType::Group => ErrorCode::GroupAuthorizationFailed,
@@ -38,17 +44,23 @@ impl View {
     #[inline]
     pub fn topic_for(
         &self,
-        warden: Option<&Warden>,
+        authorizer: Option<&Authorizer>,
         operation: Operation,
         topic: &TopicRef,
     ) -> Result<&HostedTopic, ErrorCode> {
         let found = self.topic(topic);
-        if let Some(warden) = warden {
+        if let Some(authorizer) = authorizer {
             let name = match topic {
                 TopicRef::Name(name) => name.as_str(),
                 TopicRef::Id(_) => &*found?.topic.name,
             };
-            check(warden, &self.image, operation, ResourceType::Topic, name)?;
+            check(
+                authorizer,
+                &self.image,
+                operation,
+                ResourceType::Topic,
+                name,
+            )?;
         }
         found
     }
@@ -56,13 +68,16 @@ impl View {
 
 impl Context {
     /// `None` if the client may do everything.
-    pub(super) fn warden(&self) -> Option<Warden> {
-        Warden::of(self.shard.config(), &self.principal, self.peer.ip())
+    pub(super) fn authorizer(&self) -> Option<Authorizer> {
+        self.shard
+            .config()
+            .authorizer(&self.principal, self.peer.ip())
     }
 
     /// For filtering a list, or where there is another way in. A denial is not logged.
     pub(super) fn may(&self, operation: Operation, kind: ResourceType, name: &str) -> bool {
-        (self.warden()).is_none_or(|it| it.allows(self.shard.image().acls(), operation, kind, name))
+        (self.authorizer())
+            .is_none_or(|it| it.allows(self.shard.image().acls(), operation, kind, name))
     }
 
     pub(super) fn may_on_cluster(&self, operation: Operation) -> bool {
@@ -74,7 +89,7 @@ impl Context {
     }
 
     fn authorize(&self, asked: Operation, kind: ResourceType, name: &str) -> Result<(), ErrorCode> {
-        (self.warden()).map_or(Ok(()), |it| {
+        (self.authorizer()).map_or(Ok(()), |it| {
             check(&it, &self.shard.image(), asked, kind, name)
         })
     }
@@ -110,7 +125,7 @@ impl Context {
     /// An idempotent producer gets its id if there is any topic that it could write to.
     pub(super) fn authorize_idempotence(&self) -> Result<(), ErrorCode> {
         let image = self.shard.image();
-        match self.warden() {
+        match self.authorizer() {
             Some(it) if !it.allows_on_some(image.acls(), Write, ResourceType::Topic) => {
                 self.authorize_cluster(IdempotentWrite)
             }
@@ -121,14 +136,14 @@ impl Context {
     /// For what only brokers ask of each other. Unlike in Kafka, a user does not get this for
     /// lack of an authorizer or of an ACL, and a node that has proved itself needs no ACL.
     fn may_act_as_node(&self) -> bool {
-        match self.warden() {
+        match self.authorizer() {
             // A follower's fetches commit records. Without an authorizer not even a super user may.
             None => self.is_node || self.shard.config().has_authorizer(),
             Some(_) if self.is_node && !self.principal.is_anonymous() => true,
-            Some(mut warden) => {
-                warden.allows_unlisted &= self.is_node;
+            Some(mut authorizer) => {
+                authorizer.allows_unlisted &= self.is_node;
                 let image = self.shard.image();
-                warden.allows(image.acls(), ClusterAction, ResourceType::Cluster, CLUSTER)
+                authorizer.allows(image.acls(), ClusterAction, ResourceType::Cluster, CLUSTER)
             }
         }
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
-use crate::security::tls::Contents;
+use crate::security::tls::StoreContents;
 use crate::security::{Listener, Listeners, SecurityError};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ impl Reloader {
 
 struct Watched {
     listener: Arc<Listener>,
-    seen: Option<Result<Contents, SecurityError>>,
+    seen: Option<Result<StoreContents, SecurityError>>,
     is_dealt_with: bool,
 }
 

@@ -21,7 +21,7 @@ use super::watch::{self, Watch};
 use super::watchdog::{self, Watchdog};
 use super::{drain, exposure, first_user, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
-use crate::quorum::{Control, Start, StartError};
+use crate::quorum::{Control, ControlOptions, QuorumStartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
 use crate::storage::{DataDir, Descriptors};
 
@@ -40,9 +40,9 @@ fn error(cause: impl ToString) -> BrokerError {
     }
 }
 
-fn not_started(cause: StartError) -> BrokerError {
+fn not_started(cause: QuorumStartError) -> BrokerError {
     BrokerError {
-        was_interrupted: matches!(cause, StartError::Interrupted),
+        was_interrupted: matches!(cause, QuorumStartError::Interrupted),
         ..error(cause)
     }
 }
@@ -146,8 +146,8 @@ impl Broker {
     /// After an error the broker has stopped all the same, and its next start runs recovery.
     pub fn stop(mut self) -> Result<(), BrokerError> {
         self.shut_down()?;
-        let dismissal = self.node.control.dismissal();
-        dismissal.map_or(Ok(()), |reason| Err(error(reason)))
+        let deregistration_reason = self.node.control.deregistration_reason();
+        deregistration_reason.map_or(Ok(()), |reason| Err(error(reason)))
     }
 
     /// The sums over all shards.
@@ -165,8 +165,8 @@ impl Broker {
     }
 
     /// Calls `act` if the cluster stops knowing this broker. [`Broker::stop`] then says why.
-    pub(crate) fn on_dismissal(&self, act: impl FnOnce() + Send + 'static) {
-        self.node.control.on_dismissal(act);
+    pub(crate) fn on_deregistration(&self, act: impl FnOnce() + Send + 'static) {
+        self.node.control.on_deregistration(act);
     }
 
     pub(crate) fn summary(&self) -> String {
@@ -214,7 +214,7 @@ impl Broker {
 
         let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
         let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
-        let start = Start {
+        let start = ControlOptions {
             endpoints,
             listener: quorum_socket,
             security: listeners.quorum.clone(),
@@ -322,7 +322,7 @@ impl Broker {
         };
         self.watch.note_stopping();
         if !self.node.config.is_alone() {
-            self.node.control.hand_over();
+            self.node.control.controlled_shutdown();
             first.block_on(|| drain::drain(Shard::current()));
         }
         let ending = first.block_on(|| reconcile::stop(Shard::current()));

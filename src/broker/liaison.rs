@@ -15,7 +15,7 @@ use super::partition::Partition;
 use super::shard::Shard;
 use crate::metadata::{Command, ImageVersion, IsrChange, Outcome, ReplicaFailure};
 use crate::protocol::PartitionId;
-use crate::replication::{Proposal, Verdict};
+use crate::replication::{IsrProposal, ProposalOutcome};
 use crate::runtime::{self, Receiver, Sender, Signal};
 
 /// A controller forgets reports when it is replaced, so they are repeated until there is a leader.
@@ -50,14 +50,14 @@ impl<T> Outbox<T> {
 
 #[derive(Default)]
 pub struct Liaison {
-    proposals: Outbox<(PartitionId, Proposal)>,
+    proposals: Outbox<(PartitionId, IsrProposal)>,
     failures: Outbox<(ReplicaFailure, Sender<ImageVersion>)>,
     leaderless: Outbox<PartitionId>,
 }
 
 impl Liaison {
-    /// The verdict goes to [`Partition::handle_verdict`].
-    pub fn propose(&self, partition: &Partition, proposal: Proposal) {
+    /// The verdict goes to [`Partition::handle_proposal_outcome`].
+    pub fn propose(&self, partition: &Partition, proposal: IsrProposal) {
         let isr: Vec<_> = proposal.isr.iter().map(|(node, _)| node.0).collect();
         debug!("proposing the ISR {isr:?} for {partition}");
         self.proposals.push((partition.id, proposal));
@@ -83,19 +83,23 @@ pub(super) fn start(shard: &Rc<Shard>) {
 }
 
 /// Gives a verdict for each of the command's `count` items.
-async fn submit(shard: &Shard, command: Command, count: usize) -> (Vec<Verdict>, ImageVersion) {
-    let for_all = |verdict| (vec![verdict; count], ImageVersion::default());
+async fn submit(
+    shard: &Shard,
+    command: Command,
+    count: usize,
+) -> (Vec<ProposalOutcome>, ImageVersion) {
+    let for_all = |outcome| (vec![outcome; count], ImageVersion::default());
     match runtime::bridge(shard.node.control.submit(command)).await {
         Ok((Outcome::Partitions(results), version)) if results.len() == count => {
-            let verdicts = results.into_iter().map(|result| match result {
-                Ok(()) => Verdict::Committed,
-                Err(refusal) => Verdict::Refused(refusal.code),
+            let outcomes = results.into_iter().map(|result| match result {
+                Ok(()) => ProposalOutcome::Committed,
+                Err(refusal) => ProposalOutcome::Refused(refusal.code),
             });
-            (verdicts.collect(), version)
+            (outcomes.collect(), version)
         }
-        Ok((Outcome::Refused(refusal), _)) => for_all(Verdict::Refused(refusal.code)),
-        Err(error) if error.was_not_attempted() => for_all(Verdict::NotAttempted),
-        _ => for_all(Verdict::Unknown),
+        Ok((Outcome::Refused(refusal), _)) => for_all(ProposalOutcome::Refused(refusal.code)),
+        Err(error) if error.was_not_attempted() => for_all(ProposalOutcome::NotAttempted),
+        _ => for_all(ProposalOutcome::Unknown),
     }
 }
 
@@ -113,16 +117,16 @@ async fn send_proposals(shard: Rc<Shard>) {
             broker_epoch: shard.node.control.broker_epoch(),
             changes: changes.collect(),
         };
-        let (verdicts, _) = submit(&shard, command, proposals.len()).await;
-        for ((id, proposal), verdict) in proposals.into_iter().zip(verdicts) {
+        let (outcomes, _) = submit(&shard, command, proposals.len()).await;
+        for ((id, proposal), outcome) in proposals.into_iter().zip(outcomes) {
             let Some(partition) = shard.partition(id) else {
                 continue;
             };
-            if verdict == Verdict::Committed {
+            if outcome == ProposalOutcome::Committed {
                 let isr: Vec<_> = proposal.isr.iter().map(|(node, _)| node.0).collect();
                 info!("the ISR of {partition} is now {isr:?}");
             }
-            partition.handle_verdict(&proposal, verdict);
+            partition.handle_proposal_outcome(&proposal, outcome);
         }
     }
 }
@@ -136,9 +140,9 @@ async fn send_failures(shard: Rc<Shard>) {
             broker_epoch: shard.node.control.broker_epoch(),
             failures,
         };
-        let (verdicts, version) = submit(&shard, command, senders.len()).await;
-        for (sender, verdict) in senders.into_iter().zip(verdicts) {
-            if verdict == Verdict::Committed {
+        let (outcomes, version) = submit(&shard, command, senders.len()).await;
+        for (sender, outcome) in senders.into_iter().zip(outcomes) {
+            if outcome == ProposalOutcome::Committed {
                 sender.send(version);
             }
         }

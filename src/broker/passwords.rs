@@ -39,7 +39,8 @@ pub struct Passwords {
 impl Passwords {
     pub fn start(listeners: &Listeners) -> io::Result<Self> {
         let ((jobs, queue), passed) = (mpsc::channel(), Arc::<Passed>::default());
-        if (listeners.clients.iter()).any(|listener| listener.offer("PLAIN").is_some()) {
+        if (listeners.clients.iter()).any(|listener| listener.enabled_mechanism("PLAIN").is_some())
+        {
             let passed = passed.clone();
             let thread = std::thread::Builder::new().name("hayase-logins".into());
             thread.spawn(move || work(&queue, &passed))?;

@@ -125,7 +125,7 @@ async fn survey(
                 continue;
             }
             let had_folder = checkpoints.knows(&name) || loaded.is_missing;
-            let origin = if !had_folder && state.has_standing(node) {
+            let origin = if !had_folder && state.in_isr_or_elr(node) {
                 Origin::Missing
             } else if state.isr.iter().any(|other| *other != node) {
                 Origin::Lost(Checkpoint::default(), Offset(0))

@@ -14,7 +14,7 @@ use rustls::pki_types::CertificateDer;
 
 use crate::runtime::{self, Socket};
 use crate::security::Listener;
-use crate::security::tls::{MAX_RECORD_BYTES, Session};
+use crate::security::tls::{MAX_RECORD_BYTES, TlsSession};
 
 /// Whole records, and few enough to stay in the CPU's cache between the copy and the cipher.
 const CHUNK_BYTES: usize = 128 * 1024;
@@ -34,7 +34,7 @@ pub struct Stream {
 }
 
 struct Tls {
-    session: Session,
+    session: TlsSession,
     /// Decrypted, and more than the last read had asked for.
     surplus: BytesMut,
     /// Set for good by a send that was given up, or failed, part of the way.
@@ -44,7 +44,7 @@ struct Tls {
 impl Stream {
     /// Takes the listener's part in the handshake, if it has TLS.
     pub async fn accept(socket: Socket, listener: &Listener) -> io::Result<Self> {
-        let session = listener.tls_server().map(Session::server).transpose()?;
+        let session = listener.tls_server().map(TlsSession::server).transpose()?;
         Self::start(socket, session).await
     }
 
@@ -53,7 +53,7 @@ impl Stream {
         let session = listener.tls_connector().map(|it| it.session(host));
         let stream = Self::start(socket, session.transpose()?).await?;
         let shown = stream.peer_certificate();
-        (listener.check_dialled(shown.as_ref())).map_err(io::Error::other)?;
+        (listener.check_server_is_node(shown.as_ref())).map_err(io::Error::other)?;
         Ok(stream)
     }
 
@@ -61,7 +61,7 @@ impl Stream {
         Self { socket, tls: None }
     }
 
-    async fn start(socket: Socket, session: Option<Session>) -> io::Result<Self> {
+    async fn start(socket: Socket, session: Option<TlsSession>) -> io::Result<Self> {
         let Some(session) = session else {
             return Ok(Self::without_tls(socket));
         };
@@ -176,7 +176,7 @@ impl Stream {
     pub async fn say_farewell(&self) {
         let mut record = [0; 128];
         let tls = self.tls.as_ref().filter(|tls| !tls.borrow().is_sending);
-        let sealed = tls.map(|tls| tls.borrow_mut().session.seal_farewell(&mut record));
+        let sealed = tls.map(|tls| tls.borrow_mut().session.seal_close_notify(&mut record));
         if let Some(Ok(length)) = sealed {
             let record = record[..length].to_vec();
             future::poll_once(self.socket.send(&record, false)).await;

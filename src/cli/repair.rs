@@ -11,7 +11,7 @@ use super::output::{Output, Stop, counted, ids, with_output};
 use crate::metadata::ClusterImage;
 use crate::plain::escaped;
 use crate::protocol::{NodeId, Offset};
-use crate::quorum::Recovery;
+use crate::quorum::QuorumRecovery;
 use crate::runtime::{RingDisk, now_ms};
 use crate::storage::folder::FolderName;
 use crate::storage::repair::{Finding, Known, Repair};
@@ -58,7 +58,7 @@ struct Report {
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     let data_dir = DataDir::open_existing(&args.data_dir).map_err(Failure::new)?;
     let unreadable = |error| Failure::new(format!("cannot read the metadata: {error}"));
-    let image = Recovery::plan(&data_dir).map_err(unreadable)?.before;
+    let image = QuorumRecovery::plan(&data_dir).map_err(unreadable)?.before;
     let wanted = wanted(&args, &image, data_dir.node())?;
     if args.execute {
         check_owner(&data_dir.metadata_path())?;

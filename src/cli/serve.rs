@@ -114,7 +114,7 @@ fn serve(args: Args) -> Result<(), Failure> {
         started => started.map_err(Failure::new)?,
     };
     let waiting = signals.handle();
-    broker.on_dismissal(move || waiting.close());
+    broker.on_deregistration(move || waiting.close());
     let addresses: Vec<_> = broker.addresses.iter().map(ToString::to_string).collect();
     // A broker whose output nobody reads goes on serving.
     let _ = writeln!(

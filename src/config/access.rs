@@ -8,7 +8,7 @@ use super::providers::{SPELLINGS, respelt};
 use super::table::BrokerConfig;
 use super::values::FromSetting;
 use crate::security::Principal;
-use crate::security::acl::Warden;
+use crate::security::acl::Authorizer;
 
 pub(super) const AUTHORIZER_KEY: &str = "authorizer.class.name";
 const STANDARD_AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
@@ -75,17 +75,15 @@ impl BrokerConfig {
         let others = users.filter(|user| *user != (name, password));
         (others.map(|(name, text)| (name.to_owned(), text.to_owned()))).collect()
     }
-}
 
-impl Warden {
     /// `None` if the client may do everything: there is no authorizer, or it is a super user.
     #[inline]
-    pub fn of(config: &BrokerConfig, principal: &Principal, host: IpAddr) -> Option<Self> {
-        let applies = config.has_authorizer() && !config.super_users.contains(principal.name());
-        applies.then(|| Self {
+    pub fn authorizer(&self, principal: &Principal, host: IpAddr) -> Option<Authorizer> {
+        let applies = self.has_authorizer() && !self.super_users.contains(principal.name());
+        applies.then(|| Authorizer {
             principal: principal.clone(),
             host: host.to_canonical(),
-            allows_unlisted: config.allow_everyone_if_no_acl_found,
+            allows_unlisted: self.allow_everyone_if_no_acl_found,
         })
     }
 }

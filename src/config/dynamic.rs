@@ -2,7 +2,7 @@
 
 use super::layers::{Layers, Overrides};
 use super::security::keys;
-use super::setting::{Fixed, Kind, items};
+use super::setting::{Fixed, ValueType, items};
 use super::table::{self, FIXED, TOPIC, TopicConfig};
 use super::unknown::{self, excerpt};
 
@@ -80,7 +80,7 @@ impl Scope {
         self,
         key: &str,
         inherited: &Layers<'_>,
-    ) -> Result<(Kind, String, Option<&'static Fixed>), InvalidConfig> {
+    ) -> Result<(ValueType, String, Option<&'static Fixed>), InvalidConfig> {
         let names = TOPIC.iter().filter_map(|setting| match self {
             Self::Topic => Some((setting.topic_key?, setting)),
             Self::Broker => Some((setting.keys().next()?.name, setting)),

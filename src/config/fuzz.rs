@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::unknown::is_kafkas;
-use super::{Edit, Kind, Layers, Overrides, Scope, Sources, TopicConfig};
+use super::{Edit, Layers, Overrides, Scope, Sources, TopicConfig, ValueType};
 use super::{load, read_properties, table};
 use crate::fuzz::Target;
 use crate::security::ClientSecurity;
@@ -45,7 +45,7 @@ fn run(input: &[u8]) -> bool {
         is_accepted |= as_broker(input, &mut said);
     }
     let is_public = |(key, value): &(String, String)| {
-        let is_secret = table::find(key).is_some_and(|(_, key)| key.kind == Kind::Password)
+        let is_secret = table::find(key).is_some_and(|(_, key)| key.kind == ValueType::Password)
             || key.ends_with("sasl.jaas.config");
         // An error names the provider or the variable of a placeholder.
         let is_secret = is_secret && !value.contains("${");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::setting::{Key, Kind, Setting};
+use super::setting::{Key, Setting, ValueType};
 use super::table::{self, FIXED, TOPIC};
 
 /// Values by key, as one place gives them.
@@ -39,12 +39,12 @@ pub struct Given {
 
 /// One setting as DescribeConfigs reports it.
 #[derive(Clone, Debug)]
-pub struct Description {
+pub struct ConfigDescription {
     pub name: &'static str,
     pub value: Option<String>,
     pub source: Source,
     pub read_only: bool,
-    pub kind: Kind,
+    pub kind: ValueType,
     pub doc: &'static str,
     /// Every value that bears on it, strongest first.
     pub synonyms: Vec<Given>,
@@ -93,7 +93,12 @@ impl Layers<'_> {
         })
     }
 
-    fn on_topic(&self, name: &'static str, kind: Kind, stand_in: Option<&str>) -> Option<Given> {
+    fn on_topic(
+        &self,
+        name: &'static str,
+        kind: ValueType,
+        stand_in: Option<&str>,
+    ) -> Option<Given> {
         let value = read(kind, self.topic.get(name)?, stand_in)?;
         Some(Given {
             name,
@@ -116,7 +121,7 @@ impl Layers<'_> {
     }
 
     /// Every setting of a topic, by name.
-    pub fn describe_topic(&self) -> Vec<Description> {
+    pub fn describe_topic(&self) -> Vec<ConfigDescription> {
         let acted_on = TOPIC.iter().filter_map(|setting| {
             let name = setting.topic_key?;
             // Kafka lists only the first of the broker's keys, even when another gave the value.
@@ -126,7 +131,7 @@ impl Layers<'_> {
                 .into_iter()
                 .chain(self.given(setting, &keys).map(|(_, given)| given));
             let value = Some(self.value(setting));
-            Some(Description::new(
+            Some(ConfigDescription::new(
                 name,
                 setting.key.kind,
                 setting.doc,
@@ -140,22 +145,22 @@ impl Layers<'_> {
                 .into_iter()
                 .collect();
             let value = Some(fixed.value.to_owned());
-            Description::new(fixed.topic_key, fixed.kind, fixed.reason, value, synonyms)
+            ConfigDescription::new(fixed.topic_key, fixed.kind, fixed.reason, value, synonyms)
         });
         by_name(acted_on.chain(fixed))
     }
 
     /// Every key of a broker, by name. Each shows what was given under that very name.
-    pub fn describe_broker(&self) -> Vec<Description> {
+    pub fn describe_broker(&self) -> Vec<ConfigDescription> {
         let describe = |setting: &Setting, key: &Key| {
             let synonyms: Vec<_> = self
                 .given(setting, &[key])
                 .map(|(_, given)| given)
                 .collect();
             let value = synonyms.first().map(|given| given.value.clone());
-            Description {
+            ConfigDescription {
                 read_only: !TOPIC.iter().any(|dynamic| dynamic.key.name == key.name),
-                ..Description::new(key.name, key.kind, setting.doc, value, synonyms)
+                ..ConfigDescription::new(key.name, key.kind, setting.doc, value, synonyms)
             }
         };
         by_name(
@@ -164,7 +169,7 @@ impl Layers<'_> {
     }
 
     /// The keys that were set at run time for all brokers.
-    pub fn describe_cluster(&self) -> Vec<Description> {
+    pub fn describe_cluster(&self) -> Vec<ConfigDescription> {
         let mut all = Layers {
             cluster: self.cluster,
             ..Layers::NONE
@@ -175,10 +180,10 @@ impl Layers<'_> {
     }
 }
 
-impl Description {
+impl ConfigDescription {
     fn new(
         name: &'static str,
-        kind: Kind,
+        kind: ValueType,
         doc: &'static str,
         value: Option<String>,
         synonyms: Vec<Given>,
@@ -195,7 +200,7 @@ impl Description {
             doc,
             synonyms,
         };
-        if kind == Kind::Password {
+        if kind == ValueType::Password {
             description.conceal();
         }
         description
@@ -203,13 +208,13 @@ impl Description {
 
     /// Makes it sensitive, and drops its values.
     pub(super) fn conceal(&mut self) {
-        (self.kind, self.value) = (Kind::Password, None);
+        (self.kind, self.value) = (ValueType::Password, None);
         (self.synonyms.iter_mut()).for_each(|given| given.value.clear());
     }
 }
 
 /// A stored value that this release does not allow gives way to `stand_in`, or is passed over.
-fn read(kind: Kind, stored: &str, stand_in: Option<&str>) -> Option<String> {
+fn read(kind: ValueType, stored: &str, stand_in: Option<&str>) -> Option<String> {
     let checked = kind.check(stored).ok();
     checked.or_else(|| stand_in.map(str::to_owned))
 }
@@ -228,7 +233,7 @@ fn stand_in(setting: &Setting) -> Option<&'static str> {
     }
 }
 
-fn by_name(descriptions: impl Iterator<Item = Description>) -> Vec<Description> {
+fn by_name(descriptions: impl Iterator<Item = ConfigDescription>) -> Vec<ConfigDescription> {
     let mut descriptions: Vec<_> = descriptions.collect();
     descriptions.sort_unstable_by_key(|description| description.name);
     descriptions

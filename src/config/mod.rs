@@ -27,12 +27,12 @@ mod voters;
 
 pub use dynamic::{Edit, InvalidConfig, Scope};
 pub use kafka_variables::key_of_kafka_variable;
-pub use layers::{Description, Layers, Overrides};
+pub use layers::{ConfigDescription, Layers, Overrides};
 pub use listeners::Endpoint;
 pub use load::{Sources, load};
 pub use properties::read_properties;
 pub use providers::{Providers, is_unresolved, is_wholly_unresolved};
-pub use setting::Kind;
+pub use setting::ValueType;
 pub use table::{BrokerConfig, TopicConfig};
 pub use unknown::{nearest, unprefixed};
 #[cfg(any(test, feature = "unstable-internals"))]

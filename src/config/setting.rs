@@ -5,7 +5,7 @@ use super::{listeners, voters};
 
 /// A setting's type, with the values that it allows.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum ValueType {
     Bool,
     /// The integer types carry their least value.
     Short(i64),
@@ -27,7 +27,7 @@ pub enum Kind {
     Replicas,
 }
 
-impl Kind {
+impl ValueType {
     pub(super) fn is_list(self) -> bool {
         matches!(
             self,
@@ -138,14 +138,14 @@ pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Key {
     pub name: &'static str,
-    pub kind: Kind,
+    pub kind: ValueType,
     pub default: Option<&'static str>,
     /// How many of the setting's own units one of this key's is.
     pub scale: i64,
 }
 
 impl Key {
-    pub const fn new(name: &'static str, kind: Kind) -> Self {
+    pub const fn new(name: &'static str, kind: ValueType) -> Self {
         Self {
             name,
             kind,
@@ -185,13 +185,13 @@ pub(super) struct Setting {
 }
 
 impl Setting {
-    pub const fn new(name: &'static str, kind: Kind, default: &'static str) -> Self {
+    pub const fn new(name: &'static str, kind: ValueType, default: &'static str) -> Self {
         let mut setting = Self::unset(name, kind);
         setting.key.default = Some(default);
         setting
     }
 
-    pub const fn unset(name: &'static str, kind: Kind) -> Self {
+    pub const fn unset(name: &'static str, kind: ValueType) -> Self {
         Self {
             key: Key::new(name, kind),
             synonyms: &[],
@@ -211,7 +211,7 @@ impl Setting {
     }
 
     /// A setting that only a topic can give.
-    pub const fn of_topic(name: &'static str, kind: Kind) -> Self {
+    pub const fn of_topic(name: &'static str, kind: ValueType) -> Self {
         Self::unset("", kind).topic(name)
     }
 
@@ -231,7 +231,7 @@ impl Setting {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Fixed {
     pub topic_key: &'static str,
-    pub kind: Kind,
+    pub kind: ValueType,
     pub value: &'static str,
     pub reason: &'static str,
 }

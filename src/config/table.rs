@@ -12,11 +12,11 @@ use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
 use super::providers::{PROVIDERS_KEY, Resolved};
 use super::security::keys;
-use super::setting::Kind::{
+use super::setting::ValueType::{
     Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Password, Rate, Ratio, Replicas,
     Short, Text, Voters,
 };
-use super::setting::{Fixed, Key, Kind, Setting};
+use super::setting::{Fixed, Key, Setting, ValueType};
 use super::throttled::ThrottledReplicas;
 use super::values::{CleanupPolicy, FromSetting, IoMode};
 use super::voters::Voter;
@@ -393,7 +393,7 @@ pub(super) const NODE: &[Setting] = &[
 
 const fn fixed(
     topic_key: &'static str,
-    kind: Kind,
+    kind: ValueType,
     value: &'static str,
     reason: &'static str,
 ) -> Fixed {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::image::ImageVersion;
 use super::record::Scram;
-use super::report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
+use super::report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};
 use super::topic::{MIN_ISR_KEY, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::config::{BrokerConfig, Edit, InvalidConfig, Overrides};
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
@@ -34,7 +34,7 @@ pub enum Command {
     },
     /// Reserves a block of producer ids that no other broker or run will get.
     AllocateProducerIds,
-    Register(Applicant),
+    Register(RegistrationRequest),
     Heartbeat {
         node: NodeId,
         broker_epoch: i64,
@@ -112,8 +112,8 @@ pub enum Outcome {
     Registered {
         broker_epoch: i64,
     },
-    /// The answer to a heartbeat.
-    Standing {
+    #[serde(rename = "Standing")]
+    Heartbeat {
         is_fenced: bool,
         may_shut_down: bool,
     },

@@ -18,10 +18,10 @@ pub use command::{
     Command, ConfigChange, Election, MorePartitions, NewTopic, Outcome, QuotaChange, Reassignment,
     Refusal, Resource, TopicRef, TopicSummary, UserChange,
 };
-pub use controller::{Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, Takeover};
-pub use image::{Broker, ClusterImage, ImageVersion};
+pub use controller::{Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, RecoveredMetadata};
+pub use image::{ClusterImage, ImageVersion, RegisteredBroker};
 pub use record::Record;
-pub use report::{Applicant, IsrChange, LogSummary, ReplicaFailure};
+pub use report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};
 pub use topic::{
     OFFSETS_TOPIC, PartitionState, TRANSACTIONS_TOPIC, Topic, check_topic_name, is_internal,
 };

@@ -19,7 +19,7 @@ pub type Id = [u8; 16];
 
 /// The first record of every cluster.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Founded {
+pub struct ClusterCreated {
     pub cluster_id: String,
 }
 
@@ -111,7 +111,7 @@ pub struct LeadershipRenewed {
 
 /// More about the run that the broker's last [`Registration`] with a new epoch began.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Run {
+pub struct BrokerIncarnation {
     pub node: i32,
     pub incarnation: Id,
     /// The `min.insync.replicas` that the broker was started with.
@@ -252,7 +252,7 @@ macro_rules! kinds {
 }
 
 kinds! {
-    1 => Founded,
+    1 => ClusterCreated,
     2 => Registration,
     3 => TopicAdded,
     4 => Partition,
@@ -261,7 +261,7 @@ kinds! {
     7 => BrokerSettings,
     8 => ProducerIds,
     9 => LeadershipRenewed,
-    10 => Run,
+    10 => BrokerIncarnation,
     11 => Unregistered,
     12 => Voters,
     13 => User,

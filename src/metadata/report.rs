@@ -13,7 +13,7 @@ const MAX_EARLIER_EPOCHS: usize = 16;
 
 /// One run of a broker that asks to be registered.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Applicant {
+pub struct RegistrationRequest {
     pub node: NodeId,
     pub directory: Id,
     /// Random for each run, so that a repeated request is not taken for a restart.
@@ -30,7 +30,7 @@ pub struct Applicant {
     pub min_isr: Option<u32>,
 }
 
-impl Applicant {
+impl RegistrationRequest {
     /// An applicant that knows no cluster and did not shut down cleanly.
     pub fn new(
         config: &BrokerConfig,

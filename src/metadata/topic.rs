@@ -109,7 +109,7 @@ impl PartitionState {
     }
 
     /// Whether `node` is in the ISR, the ELR or the last known ELR.
-    pub fn has_standing(&self, node: NodeId) -> bool {
+    pub fn in_isr_or_elr(&self, node: NodeId) -> bool {
         let lists = [&self.isr, &self.elr, &self.last_known_elr];
         lists.iter().any(|list| list.contains(&node))
     }

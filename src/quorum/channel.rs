@@ -13,7 +13,9 @@ use tokio_rustls::TlsAcceptor;
 use super::journal::Frame;
 use super::peers::within;
 use super::wire::{self, Login, Reply, invalid};
-use crate::security::sasl::{self, ClientExchange, SaslError, ServerExchange, Step, StoredUsers};
+use crate::security::sasl::{
+    self, ClientExchange, SaslError, ServerExchange, ServerStep, StoredUsers,
+};
 use crate::security::{Identity, Listener, tls};
 
 /// The kind of the part that holds a SASL token.
@@ -55,7 +57,7 @@ pub async fn dial(stream: TcpStream, address: &str, listener: &Listener) -> io::
             let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
             let stream = connector.connect_over(host, stream)?.await?;
             let shown = stream.get_ref().1.peer_certificates();
-            (listener.check_dialled(shown.and_then(<[_]>::first))).map_err(invalid)?;
+            (listener.check_server_is_node(shown.and_then(<[_]>::first))).map_err(invalid)?;
             channel(stream)
         }
     };
@@ -104,7 +106,7 @@ pub async fn admit(stream: TcpStream, listener: &Listener) -> io::Result<Channel
 }
 
 fn deadline(listener: &Listener) -> Instant {
-    Instant::now() + listener.settings.setup_limit
+    Instant::now() + listener.settings.setup_timeout
 }
 
 /// `known` is what the peer's certificate says, where no login follows.
@@ -140,14 +142,14 @@ async fn take_login(channel: &mut Channel, listener: &Listener) -> io::Result<()
             io::ErrorKind::InvalidData => invalid("this port is for nodes, which log in by SASL"),
             _ => error,
         })?;
-        let offer = listener.offer(&mechanism);
+        let offer = listener.enabled_mechanism(&mechanism);
         let offer = offer.ok_or_else(|| invalid("its SASL mechanism is not enabled here"))?;
         let exchange = exchange.get_or_insert_with(|| ServerExchange::new(offer));
         let not_before = Instant::now() + listener.settings.failure_delay;
         let step = exchange.step(token(&attached), &StoredUsers::none());
         let (reply, is_last) = match step {
-            Ok(Step::Challenge(challenge)) => (challenge, false),
-            Ok(Step::Done {
+            Ok(ServerStep::Challenge(challenge)) => (challenge, false),
+            Ok(ServerStep::Done {
                 reply,
                 principal,
                 is_configured,

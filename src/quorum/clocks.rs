@@ -7,16 +7,14 @@ use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::join::GREETING_PATIENCE;
 use super::plane::Plane;
 use super::types::RaftId;
-use crate::clock::Reading;
+use crate::clock::{ClockSample, SAMPLE_TIMEOUT_MS, UPDATE_INTERVAL_MS, peers_to_sample};
 use crate::runtime::steady_ms;
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_millis(UPDATE_INTERVAL_MS);
+const SAMPLE_TIMEOUT: Duration = Duration::from_millis(SAMPLE_TIMEOUT_MS);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
-/// Enough for a sound median, and a bound on the traffic in a large cluster.
-const MOST_PEERS: usize = 6;
 
 impl Plane {
     /// Compares the clocks once, and then goes on doing so in the background.
@@ -26,7 +24,10 @@ impl Plane {
         tokio::spawn(async move {
             loop {
                 let owner = plane.clone();
-                let (saving, began) = (spawn_blocking(move || owner.clock.save()), Instant::now());
+                let (saving, began) = (
+                    spawn_blocking(move || owner.clock_file.save(&owner.clock)),
+                    Instant::now(),
+                );
                 // A hung disk must not stop the comparisons.
                 while began.elapsed() < SAVE_INTERVAL || !saving.is_finished() {
                     sleep(INTERVAL).await;
@@ -38,31 +39,31 @@ impl Plane {
 
     async fn compare_clocks(&self) {
         let peers = self.clock_peers().into_iter();
-        let readings = join_all(peers.map(|peer| self.read_clock(peer))).await;
-        self.clock.update(readings.into_iter().flatten());
+        let samples = join_all(peers.map(|peer| self.sample_clock(peer))).await;
+        (self.clock).update(&Vec::from_iter(samples.into_iter().flatten()));
     }
 
-    /// One member for each other node. Unfenced brokers come first, since they are likely to answer.
     fn clock_peers(&self) -> Vec<RaftId> {
         let Ok(member) = self.member() else {
             return Vec::new();
         };
-        let (members, image) = (member.metrics().membership_config, self.image());
-        let mut peers: Vec<_> = members.nodes().map(|(id, _)| *id).collect();
-        peers.retain(|peer| peer.node != self.id.node);
-        peers.sort_by_key(|peer| (!image.is_active(peer.node), peer.node));
-        peers.dedup_by_key(|peer| peer.node);
-        peers.truncate(MOST_PEERS);
-        peers
+        let (membership, image) = (member.metrics().membership_config, self.image());
+        let members = || membership.nodes().map(|(id, _)| *id);
+        let is_active = |node| image.is_active(node);
+        let nodes = peers_to_sample(self.id.node, members().map(|id| id.node), is_active);
+        let member_of = |node| members().find(|id| id.node == node);
+        nodes.into_iter().filter_map(member_of).collect()
     }
 
-    /// The reading, and when it came on the monotonic clock.
-    async fn read_clock(&self, peer: RaftId) -> Option<(Reading, i64)> {
-        let (address, asked) = (self.peers.address_of(peer)?, Instant::now());
-        let greeting = self.peers.greet(address, GREETING_PATIENCE).await.ok()?;
-        // If this process was paused meanwhile, the reading is of unknown age.
-        let is_fresh = asked.elapsed() <= 2 * GREETING_PATIENCE;
-        let reading = greeting.clock?;
-        (is_fresh && greeting.id.node == peer.node).then(|| (reading, steady_ms()))
+    async fn sample_clock(&self, peer: RaftId) -> Option<ClockSample> {
+        let (address, sent_ms) = (self.peers.address_of(peer)?, steady_ms());
+        let greeting = self.peers.greet(address, SAMPLE_TIMEOUT).await.ok()?;
+        // Another node may have taken over the address.
+        let reading = greeting.clock.filter(|_| greeting.id.node == peer.node)?;
+        Some(ClockSample {
+            reading,
+            sent_ms,
+            received_ms: steady_ms(),
+        })
     }
 }

@@ -12,8 +12,8 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
-use super::describe::Description;
-use super::error::{ControlError, StartError};
+use super::describe::QuorumDescription;
+use super::error::{ControlError, QuorumStartError};
 use super::office::Answer;
 use super::plane::Plane;
 use super::session::{self, Session};
@@ -21,7 +21,7 @@ use super::stall_timer::DiskSample;
 use super::{lock, peers, server, state_file};
 use crate::clock::Clock;
 use crate::config::{BrokerConfig, Endpoint};
-use crate::metadata::{Applicant, ClusterImage, Command};
+use crate::metadata::{ClusterImage, Command, RegistrationRequest};
 use crate::protocol::NodeId;
 use crate::security::Listener;
 use crate::storage::DataDir;
@@ -31,7 +31,7 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What a node brings to its start, beside its settings and its data directory.
 #[derive(Default)]
-pub struct Start {
+pub struct ControlOptions {
     /// What clients are told.
     pub endpoints: Vec<Endpoint>,
     /// Bound to the controller listener. A lone broker has none.
@@ -62,8 +62,8 @@ impl Control {
     pub fn start(
         config: Arc<BrokerConfig>,
         data_dir: &DataDir,
-        start: Start,
-    ) -> Result<Self, StartError> {
+        start: ControlOptions,
+    ) -> Result<Self, QuorumStartError> {
         state_file::check(data_dir, config.is_alone())?;
         let mut address = String::new();
         let mut interrupted = Arc::default();
@@ -73,9 +73,9 @@ impl Control {
             let (host, port) = config.controller_address(bound_port, &start.endpoints);
             (address, interrupted) = (peers::address(&host, port), start.interrupted);
         }
-        let applicant = Applicant {
+        let applicant = RegistrationRequest {
             clean_shutdown_epoch: data_dir.clean_shutdown_epoch(),
-            ..Applicant::new(&config, data_dir.id(), Uuid::new_v4(), start.endpoints)
+            ..RegistrationRequest::new(&config, data_dir.id(), Uuid::new_v4(), start.endpoints)
         };
         let plane = Arc::new(Plane::new(config, data_dir, address, start.security));
         let (thread, has_opened) = Thread::start(plane.clone(), start.listener, interrupted)?;
@@ -83,7 +83,9 @@ impl Control {
             thread.runtime.spawn(http);
         }
         let session = thread.wait_for(async move {
-            has_opened.await.unwrap_or(Err(StartError::Interrupted))?;
+            has_opened
+                .await
+                .unwrap_or(Err(QuorumStartError::Interrupted))?;
             let broker_epoch = session::register(&plane, applicant).await?;
             let session = Arc::new(Session::new(plane, broker_epoch));
             if !session.plane.config.is_alone() {
@@ -135,7 +137,7 @@ impl Control {
     /// The controller's view of the quorum.
     pub fn describe(
         &self,
-    ) -> impl Future<Output = Result<Description, ControlError>> + Send + use<> {
+    ) -> impl Future<Output = Result<QuorumDescription, ControlError>> + Send + use<> {
         self.ask(self.session.plane.clone().describe())
     }
 
@@ -185,24 +187,27 @@ impl Control {
     }
 
     /// Blocks until this broker is unfenced, and votes if it is to.
-    pub fn wait_until_ready(&self) -> Result<(), StartError> {
+    pub fn wait_until_ready(&self) -> Result<(), QuorumStartError> {
         self.thread.wait_for(self.session.clone().ready())
     }
 
     /// Why the controller no longer knows this run, after which the broker can only stop.
-    pub fn dismissal(&self) -> Option<String> {
-        self.session.dismissal()
+    pub fn deregistration_reason(&self) -> Option<String> {
+        self.session.deregistration_reason()
     }
 
-    /// Calls `act` on the control thread once there is a [`Control::dismissal`].
-    pub fn on_dismissal(&self, act: impl FnOnce() + Send + 'static) {
+    /// Calls `act` on the control thread once there is a [`Control::deregistration_reason`].
+    pub fn on_deregistration(&self, act: impl FnOnce() + Send + 'static) {
         let session = self.session.clone();
-        (self.thread.runtime).spawn(session.after_dismissal(Box::new(act)));
+        (self.thread.runtime).spawn(session.after_deregistration(Box::new(act)));
     }
 
     /// Blocks, for a few seconds at most, until other nodes lead this one's partitions and the quorum.
-    pub fn hand_over(&self) {
-        let task = self.thread.runtime.spawn(self.session.clone().hand_over());
+    pub fn controlled_shutdown(&self) {
+        let task = self
+            .thread
+            .runtime
+            .spawn(self.session.clone().controlled_shutdown());
         // It fails only if the thread has ended, and then there is nothing to hand over.
         let _ = futures_lite::future::block_on(task);
     }
@@ -213,14 +218,14 @@ impl Control {
     }
 }
 
-type HasOpened = oneshot::Receiver<Result<(), StartError>>;
+type HasOpened = oneshot::Receiver<Result<(), QuorumStartError>>;
 
 impl Thread {
     fn start(
         plane: Arc<Plane>,
         listener: Option<TcpListener>,
         interrupted: Arc<AtomicBool>,
-    ) -> Result<(Self, HasOpened), StartError> {
+    ) -> Result<(Self, HasOpened), QuorumStartError> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
         if listener.is_some() || plane.config.http_address.is_some() {
             builder.enable_io();
@@ -238,7 +243,7 @@ impl Thread {
                 Ok(member) => member,
                 Err(cause) => {
                     let path = plane.path.clone();
-                    let _ = opened.send(Err(StartError::Metadata { path, cause }));
+                    let _ = opened.send(Err(QuorumStartError::Metadata { path, cause }));
                     // The runtime must live until that has been read.
                     return drop(must_stop.await);
                 }
@@ -254,7 +259,7 @@ impl Thread {
                 _ = must_stop => {}
             }
             plane.stop_member("it is stopping".into()).await;
-            plane.clock.save();
+            plane.clock_file.save(&plane.clock);
         };
         let builder = std::thread::Builder::new().name("control".into());
         let thread = builder.spawn(move || runtime.block_on(run))?;
@@ -269,15 +274,15 @@ impl Thread {
     /// Runs a step of the start on the thread.
     fn wait_for<T: Send + 'static>(
         &self,
-        step: impl Future<Output = Result<T, StartError>> + Send + 'static,
-    ) -> Result<T, StartError> {
+        step: impl Future<Output = Result<T, QuorumStartError>> + Send + 'static,
+    ) -> Result<T, QuorumStartError> {
         let (done, result) = mpsc::channel();
         (self.runtime).spawn(async move { drop(done.send(step.await)) });
         loop {
             match result.recv_timeout(INTERRUPT_INTERVAL) {
                 Ok(result) => return result,
                 Err(RecvTimeoutError::Timeout) if !self.interrupted.load(Ordering::Relaxed) => {}
-                Err(RecvTimeoutError::Timeout) => return Err(StartError::Interrupted),
+                Err(RecvTimeoutError::Timeout) => return Err(QuorumStartError::Interrupted),
                 Err(error) => return Err(std::io::Error::other(error).into()),
             }
         }

@@ -7,7 +7,7 @@ use super::plane::Plane;
 use super::types::RaftId;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Description {
+pub struct QuorumDescription {
     pub leader: RaftId,
     pub term: u64,
     /// How many entries are committed.
@@ -29,7 +29,7 @@ pub struct MemberState {
 
 impl Plane {
     /// Only the controller has one.
-    pub fn description(&self) -> Result<Description, String> {
+    pub fn description(&self) -> Result<QuorumDescription, String> {
         let (member, term) = self.mandate()?;
         let metrics = member.metrics();
         let members = &metrics.membership_config;
@@ -52,7 +52,7 @@ impl Plane {
                 silent_ms,
             }
         };
-        Ok(Description {
+        Ok(QuorumDescription {
             leader: self.id,
             term: term.term,
             committed: metrics.last_applied.next_index(),

@@ -38,7 +38,7 @@ impl ControlError {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum StartError {
+pub enum QuorumStartError {
     #[error("metadata file {}: {cause}", path.display())]
     Metadata { path: PathBuf, cause: io::Error },
     #[error("this node cannot join the cluster: {0}")]

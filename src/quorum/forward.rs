@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::describe::Description;
+use super::describe::QuorumDescription;
 use super::error::ControlError::{self, NoController, NotWritten, Unknown};
 use super::office::Answer;
 use super::peers::{CallError, unexpected};
@@ -70,7 +70,7 @@ impl Plane {
     }
 
     /// The controller's view of the quorum.
-    pub async fn describe(self: Arc<Self>) -> Result<Description, ControlError> {
+    pub async fn describe(self: Arc<Self>) -> Result<QuorumDescription, ControlError> {
         let plane = &self;
         let attempt = |leader| async move {
             if leader == plane.id {

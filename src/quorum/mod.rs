@@ -13,6 +13,7 @@
 //! | `state_file`, `recover` | Refusing an outdated file, and going on after the quorum is lost |
 
 mod channel;
+mod clock_file;
 mod clocks;
 mod control;
 mod describe;
@@ -44,10 +45,10 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(not(fuzzing))]
-pub use control::{Control, Start};
-pub use describe::{Description, MemberState};
-pub use error::{ControlError, StartError};
-pub use recover::Recovery;
+pub use control::{Control, ControlOptions};
+pub use describe::{MemberState, QuorumDescription};
+pub use error::{ControlError, QuorumStartError};
+pub use recover::QuorumRecovery;
 pub use stall_timer::DiskSample;
 
 /// No update here can be left half done by a panic that the process survives.

@@ -10,6 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::clock_file::ClockFile;
 use super::lock;
 use super::member::Member;
 use super::office::Office;
@@ -38,6 +39,7 @@ pub struct Plane {
     pub address: String,
     pub peers: Arc<Peers>,
     pub clock: Clock,
+    pub clock_file: ClockFile,
     /// The running Raft, or why there is none.
     member: Mutex<Result<Member, String>>,
     /// Never goes back, even when Raft starts again.
@@ -68,10 +70,12 @@ impl Plane {
     ) -> Self {
         let (node, directory) = (config.node_id, data_dir.id());
         let id = RaftId { node, directory };
+        let (clock_file, checkpoint) = ClockFile::open(data_dir.path());
         Self {
             id,
             run: fastrand::u64(..),
-            clock: Clock::open(data_dir.path()),
+            clock: Clock::resume(checkpoint),
+            clock_file,
             path: data_dir.metadata_path(),
             state_path: data_dir.quorum_state_path(),
             address,

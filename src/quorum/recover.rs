@@ -20,16 +20,16 @@ use super::store::Log;
 use super::types::{Change, LogId, RaftId, SnapshotMeta, Term, Vote};
 use super::wire::{Call, Greeting, Reply, Request};
 use crate::metadata::record::Recovered;
-use crate::metadata::{ClusterImage, Outcome, Record, Refusal, Takeover};
+use crate::metadata::{ClusterImage, Outcome, Record, RecoveredMetadata, Refusal};
 use crate::protocol::{ErrorCode, NodeId};
 use crate::storage::DataDir;
 
 /// What a recovery would do to a data directory.
-pub struct Recovery<'a> {
+pub struct QuorumRecovery<'a> {
     data_dir: &'a DataDir,
     /// The metadata as the directory has it, committed or not.
     pub before: ClusterImage,
-    pub takeover: Takeover,
+    pub after: RecoveredMetadata,
     pub voters: BTreeSet<NodeId>,
     /// The records of the last change, the only one that may not have been committed.
     pub last_change: Arc<[Record]>,
@@ -41,7 +41,7 @@ pub struct Recovery<'a> {
     last: LogId,
 }
 
-impl<'a> Recovery<'a> {
+impl<'a> QuorumRecovery<'a> {
     /// Writes nothing.
     pub fn plan(data_dir: &'a DataDir) -> io::Result<Self> {
         let log = Log::read(&data_dir.metadata_path()).map_err(io::Error::other)?;
@@ -62,7 +62,7 @@ impl<'a> Recovery<'a> {
         let is_outdated = state_file::is_outdated(&log, data_dir);
         let has_others = members.nodes().any(|(id, _)| *id != node_id);
         Ok(Self {
-            takeover: Takeover::plan(&before, node_id.node, |topic, index| {
+            after: RecoveredMetadata::plan(&before, node_id.node, |topic, index| {
                 data_dir.has_partition(&topic.name, index, topic.id)
             }),
             voters: members.voter_ids().map(|id| id.node).collect(),
@@ -86,7 +86,7 @@ impl<'a> Recovery<'a> {
             last_membership: StoredMembership::new(Some(self.last), members),
         };
         let events = [
-            Event::Snapshot(meta, Change(self.takeover.image.to_records().into())),
+            Event::Snapshot(meta, Change(self.after.image.to_records().into())),
             Event::Vote(Vote {
                 leader_id,
                 committed: true,

@@ -13,7 +13,7 @@ use openraft::{BasicNode, ChangeMembers};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
-use super::describe::{Description, MemberState};
+use super::describe::{MemberState, QuorumDescription};
 use super::join::GREETING_PATIENCE;
 use super::plane::Plane;
 use super::types::RaftId;
@@ -184,7 +184,7 @@ impl Plane {
 /// place of its node's old id at once. Nodes are added and dropped only when every listed one is
 /// there, so that a group of one never depends on two.
 fn wanted_voters(
-    quorum: &Description,
+    quorum: &QuorumDescription,
     listed: &[NodeId],
     is_ready: impl Fn(&MemberState) -> bool,
 ) -> BTreeSet<RaftId> {

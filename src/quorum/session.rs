@@ -9,13 +9,13 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info, warn};
 
-use super::error::{ControlError, StartError};
+use super::error::{ControlError, QuorumStartError};
 use super::forward::PATIENCE;
 use super::join::Setback::{self, Refused, Waiting};
 use super::lock;
 use super::member::Member;
 use super::plane::Plane;
-use crate::metadata::{Applicant, ClusterImage, Command, ImageVersion, Outcome};
+use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome, RegistrationRequest};
 use crate::protocol::ErrorCode;
 use crate::runtime::steady_ms;
 
@@ -49,7 +49,10 @@ impl Notice {
 }
 
 /// Joins the cluster and registers. Returns the broker epoch, once the image has the registration.
-pub async fn register(plane: &Arc<Plane>, applicant: Applicant) -> Result<i64, StartError> {
+pub async fn register(
+    plane: &Arc<Plane>,
+    applicant: RegistrationRequest,
+) -> Result<i64, QuorumStartError> {
     let mut notice = Notice {
         said: String::new(),
         at: Instant::now(),
@@ -59,10 +62,10 @@ pub async fn register(plane: &Arc<Plane>, applicant: Applicant) -> Result<i64, S
     loop {
         match try_to_register(plane, &applicant, &mut taken_since, &mut unannounced).await {
             Ok(epoch) => return Ok(epoch),
-            Err(Refused(reason)) => return Err(StartError::Refused(reason)),
+            Err(Refused(reason)) => return Err(QuorumStartError::Refused(reason)),
             Err(Waiting(cause)) if plane.config.is_alone() => {
                 let (path, cause) = (plane.path.clone(), std::io::Error::other(cause));
-                return Err(StartError::Metadata { path, cause });
+                return Err(QuorumStartError::Metadata { path, cause });
             }
             Err(Waiting(awaited)) => notice.say(awaited),
         }
@@ -94,7 +97,7 @@ fn announce(plane: &Plane, was_empty: bool) {
 /// `unannounced` holds whether the node started empty, until [`announce`] has been called.
 async fn try_to_register(
     plane: &Arc<Plane>,
-    applicant: &Applicant,
+    applicant: &RegistrationRequest,
     taken_since: &mut Option<Instant>,
     unannounced: &mut Option<bool>,
 ) -> Result<i64, Setback> {
@@ -112,7 +115,7 @@ async fn try_to_register(
         announce(plane, was_empty);
     }
     let cluster_id = plane.image().cluster_id().to_owned();
-    let command = Command::Register(Applicant {
+    let command = Command::Register(RegistrationRequest {
         cluster_id: Some(cluster_id).filter(|id| !id.is_empty()),
         ..applicant.clone()
     });
@@ -159,7 +162,7 @@ pub struct Session {
     /// Brings the next heartbeat forward.
     hurry: Notify,
     /// Why the controller no longer knows this run.
-    dismissal: watch::Sender<Option<String>>,
+    deregistration_reason: watch::Sender<Option<String>>,
 }
 
 impl Session {
@@ -172,7 +175,7 @@ impl Session {
             confirmed_ms: AtomicI64::new(i64::MIN),
             refuses_clients: watch::Sender::new(false),
             hurry: Notify::new(),
-            dismissal: watch::Sender::new(None),
+            deregistration_reason: watch::Sender::new(None),
         }
     }
 
@@ -195,12 +198,16 @@ impl Session {
         *lock(&self.last_progress) -= STALL_LIMIT;
     }
 
-    pub fn dismissal(&self) -> Option<String> {
-        self.dismissal.borrow().clone()
+    pub fn deregistration_reason(&self) -> Option<String> {
+        self.deregistration_reason.borrow().clone()
     }
 
-    pub async fn after_dismissal(self: Arc<Self>, act: Dismissed) {
-        let _ = self.dismissal.subscribe().wait_for(Option::is_some).await;
+    pub async fn after_deregistration(self: Arc<Self>, act: Dismissed) {
+        let _ = self
+            .deregistration_reason
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await;
         act();
     }
 
@@ -214,7 +221,7 @@ impl Session {
         };
         let (deadline, sent_ms) = (Instant::now() + patience, steady_ms());
         let answer = self.plane.forward(&command, deadline).await;
-        if matches!(answer, Ok((Outcome::Standing { .. }, version)) if Some(version) <= applied) {
+        if matches!(answer, Ok((Outcome::Heartbeat { .. }, version)) if Some(version) <= applied) {
             self.confirmed_ms.fetch_max(sent_ms, Relaxed);
         }
         answer
@@ -251,7 +258,7 @@ impl Session {
                             ),
                         };
                         error!("{reason}");
-                        self.dismissal.send_replace(Some(reason));
+                        self.deregistration_reason.send_replace(Some(reason));
                         return;
                     }
                     Ok(_) => {
@@ -267,7 +274,7 @@ impl Session {
                         // The leader may have lost track of this node, or dropped it.
                         if let Err(Refused(reason)) = plane.join().await {
                             error!("{reason}");
-                            self.dismissal.send_replace(Some(reason));
+                            self.deregistration_reason.send_replace(Some(reason));
                             return;
                         }
                     }
@@ -279,7 +286,7 @@ impl Session {
     }
 
     /// Returns once the shards know this broker as unfenced, and it has the vote that it is due.
-    pub async fn ready(self: Arc<Self>) -> Result<(), StartError> {
+    pub async fn ready(self: Arc<Self>) -> Result<(), QuorumStartError> {
         let node = self.plane.id.node;
         let mut notice = Notice {
             said: String::new(),
@@ -287,8 +294,8 @@ impl Session {
         };
         let (mut applied, began) = (self.applied.subscribe(), Instant::now());
         loop {
-            if let Some(reason) = self.dismissal() {
-                return Err(StartError::Refused(reason));
+            if let Some(reason) = self.deregistration_reason() {
+                return Err(QuorumStartError::Refused(reason));
             }
             let image = applied.borrow_and_update().clone();
             match image.filter(|image| image.is_active(node)) {
@@ -322,10 +329,10 @@ impl Session {
     }
 
     /// Gives this broker's partitions to others, and then the controller's role.
-    pub async fn hand_over(self: Arc<Self>) {
+    pub async fn controlled_shutdown(self: Arc<Self>) {
         let plane = &self.plane;
         plane.is_leaving.store(true, Relaxed);
-        if plane.config.controlled_shutdown_enable && self.dismissal().is_none() {
+        if plane.config.controlled_shutdown_enable && self.deregistration_reason().is_none() {
             let late = |_| Err(format!("that took more than {HAND_OVER_PATIENCE:?}"));
             let handed = timeout(HAND_OVER_PATIENCE, self.give_up_partitions()).await;
             if let Err(reason) = handed.unwrap_or_else(late) {
@@ -343,7 +350,7 @@ impl Session {
         let version = loop {
             match self.heartbeat(one_election).await {
                 Ok((
-                    Outcome::Standing {
+                    Outcome::Heartbeat {
                         may_shut_down: true,
                         ..
                     },

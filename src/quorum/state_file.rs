@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use uuid::Uuid;
 
-use super::error::StartError;
+use super::error::QuorumStartError;
 use super::store::Log;
 use super::types::RaftId;
 use crate::protocol::NodeId;
@@ -92,7 +92,7 @@ pub fn is_outdated(log: &Log, data_dir: &DataDir) -> bool {
 
 /// Refuses a journal that is damaged or outdated, and writes nothing. A voter that ran on an outdated
 /// one could vote twice in a term, or elect a controller that lacks committed entries.
-pub fn check(data_dir: &DataDir, is_alone: bool) -> Result<(), StartError> {
+pub fn check(data_dir: &DataDir, is_alone: bool) -> Result<(), QuorumStartError> {
     let path = data_dir.metadata_path();
     let (problem, may_accept) = match Log::read(&path) {
         Ok(log) if !is_outdated(&log, data_dir) => return Ok(()),
@@ -104,7 +104,7 @@ pub fn check(data_dir: &DataDir, is_alone: bool) -> Result<(), StartError> {
         Err(error) if error.is_damage() => (error.to_string(), false),
         Err(error) => {
             let cause = io::Error::other(error);
-            return Err(StartError::Metadata { path, cause });
+            return Err(QuorumStartError::Metadata { path, cause });
         }
     };
     let otherwise = match (is_alone, may_accept) {
@@ -117,5 +117,5 @@ pub fn check(data_dir: &DataDir, is_alone: bool) -> Result<(), StartError> {
     let cause = io::Error::other(format!(
         "{problem}. Put the latest copy back, or {otherwise}"
     ));
-    Err(StartError::Metadata { path, cause })
+    Err(QuorumStartError::Metadata { path, cause })
 }

@@ -280,7 +280,7 @@ impl Store {
         let log = lock(&self.0.log);
         let founding = log.entries.values().find_map(|entry| match &entry.payload {
             EntryPayload::Normal(change) => change.0.iter().find_map(|record| match record {
-                Record::Founded(founded) => Some(founded.cluster_id.clone()),
+                Record::ClusterCreated(founded) => Some(founded.cluster_id.clone()),
                 _ => None,
             }),
             _ => None,

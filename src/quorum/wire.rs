@@ -23,12 +23,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::describe::Description;
+use super::describe::QuorumDescription;
 use super::error::ControlError;
 use super::format::{StoredLogId, StoredVote};
 use super::journal::Frame;
 use super::types::RaftId;
-use crate::clock::Reading;
+use crate::clock::ClockReading;
 use crate::metadata::record::Recovered;
 use crate::metadata::{Command, Outcome};
 
@@ -111,7 +111,7 @@ pub enum Reply {
         version: u64,
     },
     Failed(ControlError),
-    Described(Description),
+    Described(QuorumDescription),
     AppendedUpTo(Option<StoredLogId>),
     Conflict,
     /// The receiver's vote: after a snapshot, or one that outranks an append's.
@@ -140,7 +140,7 @@ pub struct Greeting {
     pub leader: Option<(RaftId, String)>,
     /// An earlier release sends none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub clock: Option<Reading>,
+    pub clock: Option<ClockReading>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_disk_stalling: bool,
 }

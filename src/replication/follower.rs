@@ -1,7 +1,7 @@
 //! What only a follower does: say what to fetch, and make its log a prefix of the leader's.
 
 use super::replica::{Replica, Role};
-use super::{LogView, NO_EPOCH, Position, Reply, Rule, Step};
+use super::{FetchPosition, FetchReply, FollowerAction, LogView, NO_EPOCH, SafetyRule};
 use crate::protocol::{NodeId, Offset};
 
 /// What the leader of this epoch has said since the two logs were found to agree.
@@ -24,14 +24,14 @@ impl Following {
 
 impl<W> Replica<W> {
     /// `None` unless this is a follower that can vouch for its whole log, as its fetch would.
-    pub fn next_fetch(&self, log: &impl LogView) -> Option<Position> {
+    pub fn next_fetch(&self, log: &impl LogView) -> Option<FetchPosition> {
         let Role::Follower(following) = &self.role else {
             return None;
         };
         let (log_start, offset) = (log.log_start(), log.log_end());
-        let compares = offset > log_start && self.obeys(Rule::TruncationByEpoch);
+        let compares = offset > log_start && self.obeys(SafetyRule::TruncationByEpoch);
         let last_epoch = compares.then(|| log.epoch_at(offset + -1)).flatten();
-        (self.syncs.stored_end() == offset).then_some(Position {
+        (self.syncs.stored_end() == offset).then_some(FetchPosition {
             leader: following.leader,
             leader_epoch: self.leader_epoch,
             offset,
@@ -41,35 +41,40 @@ impl<W> Replica<W> {
     }
 
     /// The leader's reply to a fetch from `asked`. The step must be done before the next reply.
-    pub fn handle_reply(&mut self, asked: &Position, reply: Reply, log: &impl LogView) -> Step {
-        let question = |it: &Position| (it.leader, it.leader_epoch, it.offset, it.last_epoch);
+    pub fn handle_reply(
+        &mut self,
+        asked: &FetchPosition,
+        reply: FetchReply,
+        log: &impl LogView,
+    ) -> FollowerAction {
+        let question = |it: &FetchPosition| (it.leader, it.leader_epoch, it.offset, it.last_epoch);
         let stands = self.next_fetch(log).as_ref().map(question) == Some(question(asked));
         let (true, Role::Follower(following)) = (stands, &mut self.role) else {
-            return Step::Ignore;
+            return FollowerAction::Ignore;
         };
         match reply {
-            Reply::Records {
+            FetchReply::Records {
                 high_watermark,
                 log_start,
             } => {
                 following.high_watermark = following.high_watermark.max(high_watermark);
                 following.log_start = following.log_start.max(log_start);
                 self.advance();
-                Step::Append
+                FollowerAction::Append
             }
             // If this log lacks that epoch, the next fetch compares an earlier one.
-            Reply::Diverging { epoch, end } => {
+            FetchReply::Diverging { epoch, end } => {
                 let own_end = log.end_of_epoch(epoch).map_or(asked.offset, |own| own.1);
                 match end.min(own_end).min(asked.offset) {
-                    offset if offset < log.log_start() => Step::Restart(offset),
-                    offset => Step::Truncate(offset),
+                    offset if offset < log.log_start() => FollowerAction::Restart(offset),
+                    offset => FollowerAction::Truncate(offset),
                 }
             }
-            Reply::OutOfRange { log_start } => Step::Restart(log_start),
+            FetchReply::OutOfRange { log_start } => FollowerAction::Restart(log_start),
         }
     }
 
-    /// A [`Step::Truncate`] or a [`Step::Restart`] has ended.
+    /// A [`FollowerAction::Truncate`] or a [`FollowerAction::Restart`] has ended.
     pub fn handle_truncated(&mut self, log: &impl LogView) {
         let log_end = log.log_end();
         self.syncs.handle_truncated(log_end, log.recovery_point());

@@ -3,7 +3,7 @@
 //! Only the controller changes the ISR. Until the metadata shows what became of a proposal, the high
 //! watermark waits for every replica that might be in it: the *maximal* ISR.
 
-use super::{Fetch, Proposal, Standing, Verdict};
+use super::{BrokerStatus, FollowerFetch, IsrProposal, ProposalOutcome};
 use crate::metadata::PartitionState;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
@@ -63,7 +63,7 @@ enum Stage {
 
 #[derive(Debug)]
 struct Change {
-    proposal: Proposal,
+    proposal: IsrProposal,
     stage: Stage,
     /// Whether anything has reached the controller, or may yet, under this partition epoch.
     has_left: bool,
@@ -162,11 +162,15 @@ impl Isr {
         }
     }
 
-    pub fn check_follower(&mut self, fetch: &Fetch, standing: Standing) -> Result<(), ErrorCode> {
+    pub fn check_follower(
+        &mut self,
+        fetch: &FollowerFetch,
+        broker_status: BrokerStatus,
+    ) -> Result<(), ErrorCode> {
         // It may have heard of a reassignment first. This code makes it try again.
         let follower = (self.follower(fetch.follower)).ok_or(ErrorCode::UnknownLeaderEpoch)?;
         // What an earlier run of that broker had, the present one may have lost.
-        if fetch.broker_epoch < follower.broker_epoch.max(standing.broker_epoch) {
+        if fetch.broker_epoch < follower.broker_epoch.max(broker_status.broker_epoch) {
             return Err(ErrorCode::StaleBrokerEpoch);
         }
         follower.broker_epoch = fetch.broker_epoch;
@@ -176,8 +180,8 @@ impl Isr {
     /// A checked fetch from a log that agrees with the leader's.
     pub fn handle_fetch(
         &mut self,
-        fetch: &Fetch,
-        standing: Standing,
+        fetch: &FollowerFetch,
+        broker_status: BrokerStatus,
         (high_watermark, log_end): (Offset, Offset),
         now_ms: i64,
     ) {
@@ -194,7 +198,8 @@ impl Isr {
         if let Some((then_ms, end_then)) = kept_up {
             follower.had_all_at(end_then, then_ms);
         }
-        let is_eligible = standing.may_join && standing.broker_epoch == fetch.broker_epoch;
+        let is_eligible =
+            broker_status.is_active && broker_status.broker_epoch == fetch.broker_epoch;
         if follower.in_sync || !is_eligible || !may_propose || offset < epoch_start {
             return;
         }
@@ -212,17 +217,17 @@ impl Isr {
     }
 
     /// The committed ISR, without the followers that `stays` refuses.
-    fn proposal_of(&self, stays: impl Fn(&Follower) -> bool) -> Proposal {
+    fn proposal_of(&self, stays: impl Fn(&Follower) -> bool) -> IsrProposal {
         let staying = self.in_sync().filter(|it| stays(it)).map(|it| it.node);
         let members = [self.leader].into_iter().chain(staying);
-        Proposal {
+        IsrProposal {
             leader_epoch: self.leader_epoch,
             partition_epoch: self.partition_epoch,
             isr: members.map(|node| (node, NO_BROKER_EPOCH)).collect(),
         }
     }
 
-    fn propose(&mut self, proposal: Proposal) {
+    fn propose(&mut self, proposal: IsrProposal) {
         self.change = Some(Box::new(Change {
             proposal,
             stage: Stage::Unsent,
@@ -258,7 +263,7 @@ impl Isr {
         }
     }
 
-    pub fn poll_proposal(&mut self) -> Option<Proposal> {
+    pub fn poll_proposal(&mut self) -> Option<IsrProposal> {
         let change = self.change.as_mut()?;
         (change.stage == Stage::Unsent).then(|| {
             change.stage = Stage::Sent;
@@ -266,14 +271,19 @@ impl Isr {
         })
     }
 
-    pub fn handle_verdict(&mut self, proposal: &Proposal, verdict: Verdict, now_ms: i64) {
+    pub fn handle_proposal_outcome(
+        &mut self,
+        proposal: &IsrProposal,
+        outcome: ProposalOutcome,
+        now_ms: i64,
+    ) {
         let unchanged = self.proposal_of(|_| true);
         let change = self.change.as_mut();
         let Some(change) = change.filter(|it| it.stage == Stage::Sent && it.proposal == *proposal)
         else {
             return;
         };
-        if verdict == Verdict::NotAttempted && !change.has_left {
+        if outcome == ProposalOutcome::NotAttempted && !change.has_left {
             self.change = None;
             self.quiet_until_ms = now_ms + RETRY_MS;
             for follower in &mut self.followers {
@@ -282,11 +292,11 @@ impl Isr {
             return;
         }
         change.has_left = true;
-        change.stage = match verdict {
-            Verdict::Committed => Stage::Committed,
+        change.stage = match outcome {
+            ProposalOutcome::Committed => Stage::Committed,
             // A copy of the proposal may still be on its way, and find the replica eligible again. So
             // it is rolled back by having the old ISR committed anew, under the next partition epoch.
-            Verdict::Refused(ErrorCode::IneligibleReplica) if *proposal != unchanged => {
+            ProposalOutcome::Refused(ErrorCode::IneligibleReplica) if *proposal != unchanged => {
                 change.proposal = unchanged;
                 self.quiet_until_ms = now_ms + RETRY_MS;
                 Stage::Unsent

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::isr::Isr;
 use super::replica::{Replica, Role};
-use super::{Acks, Fetch, LogView, Proposal, Reply, Standing, Verdict};
+use super::{Acks, BrokerStatus, FetchReply, FollowerFetch, IsrProposal, LogView, ProposalOutcome};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
 impl<W> Replica<W> {
@@ -66,11 +66,11 @@ impl<W> Replica<W> {
     /// A follower's fetch, which acknowledges all before its offset if the logs agree that far.
     pub fn handle_fetch(
         &mut self,
-        fetch: &Fetch,
-        standing: Standing,
+        fetch: &FollowerFetch,
+        broker_status: BrokerStatus,
         log: &impl LogView,
         now_ms: i64,
-    ) -> Result<Reply, ErrorCode> {
+    ) -> Result<FetchReply, ErrorCode> {
         let position = fetch.position;
         match position.leader_epoch.cmp(&self.leader_epoch) {
             Ordering::Less => return Err(ErrorCode::FencedLeaderEpoch),
@@ -80,28 +80,28 @@ impl<W> Replica<W> {
         let Role::Leader(isr) = &mut self.role else {
             return Err(ErrorCode::NotLeaderOrFollower);
         };
-        isr.check_follower(fetch, standing)?;
+        isr.check_follower(fetch, broker_status)?;
         let log_start = log.log_start();
         if position.last_epoch.0 >= 0 {
             // Where its last epoch ended was deleted with the records, and its last batches may
             // be others than the ones that were here. The first one kept may even overlap them.
             if log_start > Offset(0) && log.epoch_at(log_start) > Some(position.last_epoch) {
-                return Ok(Reply::OutOfRange { log_start });
+                return Ok(FetchReply::OutOfRange { log_start });
             }
             // A follower cannot have a record from a later epoch than the one it fetches under.
             let end = log.end_of_epoch(position.last_epoch);
             let (epoch, end) = end.ok_or(ErrorCode::UnknownLeaderEpoch)?;
             if epoch < position.last_epoch || end < position.offset {
-                return Ok(Reply::Diverging { epoch, end });
+                return Ok(FetchReply::Diverging { epoch, end });
             }
         }
         if !(log_start..=log.log_end()).contains(&position.offset) {
-            return Ok(Reply::OutOfRange { log_start });
+            return Ok(FetchReply::OutOfRange { log_start });
         }
         let ends = (self.high_watermark, self.syncs.log_end);
-        isr.handle_fetch(fetch, standing, ends, now_ms);
+        isr.handle_fetch(fetch, broker_status, ends, now_ms);
         self.advance();
-        Ok(Reply::Records {
+        Ok(FetchReply::Records {
             high_watermark: self.high_watermark,
             log_start,
         })
@@ -114,17 +114,22 @@ impl<W> Replica<W> {
         }
     }
 
-    /// A change to send to the controller. Exactly one [`Self::handle_verdict`] must follow.
-    pub fn poll_proposal(&mut self) -> Option<Proposal> {
+    /// A change to send to the controller. Exactly one [`Self::handle_proposal_outcome`] must follow.
+    pub fn poll_proposal(&mut self) -> Option<IsrProposal> {
         match &mut self.role {
             Role::Leader(isr) => isr.poll_proposal(),
             _ => None,
         }
     }
 
-    pub fn handle_verdict(&mut self, proposal: &Proposal, verdict: Verdict, now_ms: i64) {
+    pub fn handle_proposal_outcome(
+        &mut self,
+        proposal: &IsrProposal,
+        outcome: ProposalOutcome,
+        now_ms: i64,
+    ) {
         if let Role::Leader(isr) = &mut self.role {
-            isr.handle_verdict(proposal, verdict, now_ms);
+            isr.handle_proposal_outcome(proposal, outcome, now_ms);
         }
         self.advance();
     }

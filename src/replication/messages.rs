@@ -5,7 +5,7 @@ use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
 /// Where a follower stands, and whom it asks for more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Position {
+pub struct FetchPosition {
     pub leader: NodeId,
     pub leader_epoch: LeaderEpoch,
     /// The follower's log end. Asking for it acknowledges all before it.
@@ -16,33 +16,33 @@ pub struct Position {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Fetch {
+pub struct FollowerFetch {
     pub follower: NodeId,
     pub broker_epoch: i64,
-    pub position: Position,
+    pub position: FetchPosition,
 }
 
 /// What the leader's metadata says of a follower's broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Standing {
+pub struct BrokerStatus {
     pub broker_epoch: i64,
     /// It is neither fenced nor shutting down.
-    pub may_join: bool,
+    pub is_active: bool,
 }
 
-impl Standing {
+impl BrokerStatus {
     pub fn of(image: &ClusterImage, follower: NodeId) -> Self {
         let broker = image.broker(follower);
         Self {
             broker_epoch: broker.map_or(-1, |broker| broker.epoch()),
-            may_join: image.is_active(follower),
+            is_active: image.is_active(follower),
         }
     }
 }
 
-/// A leader's answer to a [`Fetch`].
+/// A leader's answer to a [`FollowerFetch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
+pub enum FetchReply {
     /// The logs agree so far. Any records from the follower's offset on come with this.
     Records {
         high_watermark: Offset,
@@ -54,9 +54,9 @@ pub enum Reply {
     OutOfRange { log_start: Offset },
 }
 
-/// What a follower is to do with its log after a [`Reply`].
+/// What a follower is to do with its log after a [`FetchReply`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum FollowerAction {
     /// The reply is to a question that no longer stands.
     Ignore,
     Append,
@@ -67,16 +67,16 @@ pub enum Step {
 
 /// An ISR that a leader asks the controller to commit.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Proposal {
+pub struct IsrProposal {
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: i32,
     /// A replica that joins has the broker epoch under which it caught up. Those that stay have -1.
     pub isr: Vec<(NodeId, i64)>,
 }
 
-/// What became of a [`Proposal`]. The new ISR itself comes with the metadata.
+/// What became of a [`IsrProposal`]. The new ISR itself comes with the metadata.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum ProposalOutcome {
     Committed,
     Refused(ErrorCode),
     /// It never left this node.

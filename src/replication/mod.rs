@@ -14,7 +14,10 @@ mod syncs;
 mod tests;
 mod waiters;
 
-pub use self::messages::{Fetch, LogReport, Position, Proposal, Reply, Standing, Step, Verdict};
+pub use self::messages::{
+    BrokerStatus, FetchPosition, FetchReply, FollowerAction, FollowerFetch, IsrProposal, LogReport,
+    ProposalOutcome,
+};
 pub use self::replica::Replica;
 pub use self::syncs::FlushPolicy;
 use crate::protocol::{LeaderEpoch, Offset};
@@ -25,7 +28,7 @@ use crate::storage::Log;
 pub const NO_EPOCH: LeaderEpoch = LeaderEpoch(-1);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Settings {
+pub struct ReplicaSettings {
     pub flush: FlushPolicy,
     /// As in effect for this partition, so never more than its replicas.
     pub min_isr: usize,
@@ -42,7 +45,7 @@ pub enum Acks {
 
 /// A safety rule that a test can take out, to show that its checks notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rule {
+pub enum SafetyRule {
     TruncationByEpoch,
     MaximalIsr,
 }

@@ -4,7 +4,7 @@ use super::follower::Following;
 use super::isr::Isr;
 use super::syncs::Syncs;
 use super::waiters::Waiters;
-use super::{LogReport, LogView, NO_EPOCH, Rule, Settings};
+use super::{LogReport, LogView, NO_EPOCH, ReplicaSettings, SafetyRule};
 use crate::metadata::PartitionState;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
@@ -24,7 +24,7 @@ pub(super) enum Role {
 #[derive(Debug)]
 pub struct Replica<W> {
     pub(super) node: NodeId,
-    pub(super) settings: Settings,
+    pub(super) settings: ReplicaSettings,
     pub(super) leader_epoch: LeaderEpoch,
     partition_epoch: i32,
     pub(super) role: Role,
@@ -36,7 +36,7 @@ pub struct Replica<W> {
     pub(super) storing: Waiters<W>,
     /// Those who wait for the high watermark.
     pub(super) committing: Waiters<W>,
-    taken_out: Option<Rule>,
+    taken_out: Option<SafetyRule>,
 }
 
 impl<W> Replica<W> {
@@ -44,7 +44,7 @@ impl<W> Replica<W> {
     /// write, so that nothing vouches for it before its sync.
     pub fn new(
         node: NodeId,
-        settings: Settings,
+        settings: ReplicaSettings,
         log: &impl LogView,
         checkpointed_high_watermark: Offset,
         now_ms: i64,
@@ -68,11 +68,11 @@ impl<W> Replica<W> {
     }
 
     #[cfg(any(test, feature = "unstable-internals"))]
-    pub fn take_out(&mut self, rule: Rule) {
+    pub fn take_out(&mut self, rule: SafetyRule) {
         self.taken_out = Some(rule);
     }
 
-    pub(super) fn obeys(&self, rule: Rule) -> bool {
+    pub(super) fn obeys(&self, rule: SafetyRule) -> bool {
         !cfg!(any(test, feature = "unstable-internals")) || self.taken_out != Some(rule)
     }
 
@@ -98,7 +98,7 @@ impl<W> Replica<W> {
     }
 
     /// Takes on the metadata. If the leader or its epoch changes, no write may be in flight.
-    pub fn handle_state(&mut self, state: &PartitionState, settings: Settings, now_ms: i64) {
+    pub fn handle_state(&mut self, state: &PartitionState, settings: ReplicaSettings, now_ms: i64) {
         if state.partition_epoch < self.partition_epoch {
             return;
         }
@@ -216,7 +216,7 @@ impl<W> Replica<W> {
     pub(super) fn advance(&mut self) {
         let reach = match &self.role {
             Role::Leader(isr) if isr.len() >= self.settings.min_isr => {
-                isr.replicated_end(self.syncs.stored_end(), self.obeys(Rule::MaximalIsr))
+                isr.replicated_end(self.syncs.stored_end(), self.obeys(SafetyRule::MaximalIsr))
             }
             Role::Follower(following) => following.high_watermark.min(self.syncs.log_end),
             Role::Leader(_) | Role::Idle { .. } => return,

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use super::Secret;
-use super::sasl::{ClientExchange, Login, Mechanism, Offer, ServerExchange, Step, StoredUsers};
+use super::sasl::{
+    ClientExchange, EnabledMechanism, Login, Mechanism, ServerExchange, ServerStep, StoredUsers,
+};
 use super::scram::{self, Credential, MIN_ITERATIONS};
 use crate::fuzz::{Target, byte, piece, pieces};
 
@@ -22,7 +24,7 @@ pub const SASL: Target = Target {
 
 /// One mechanism. Every user has the one password.
 struct Setup {
-    offer: Offer,
+    offer: EnabledMechanism,
     login: Login,
     credential: Credential,
 }
@@ -30,7 +32,7 @@ struct Setup {
 static SETUPS: LazyLock<[Setup; 3]> = LazyLock::new(|| {
     let [sha256, sha512] = scram::Mechanism::ALL;
     let setup = |mechanism, hash, iterations| Setup {
-        offer: Offer::new(
+        offer: EnabledMechanism::new(
             mechanism,
             &BTreeMap::from([(OWN_USER.into(), Secret::new(PASSWORD))]),
         ),
@@ -68,19 +70,19 @@ fn stranger(setup: &Setup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
         let parts: Vec<_> = piece(&mut input).split(|&byte| byte == NONCE).collect();
         let token = parts.join(&nonce[..]);
         let principal = match server.step(&token, stored) {
-            Ok(Step::Challenge(challenge)) => {
+            Ok(ServerStep::Challenge(challenge)) => {
                 let first = challenge.split(|&byte| byte == b',').next().unwrap();
                 (nonce, was_heard) = (first.strip_prefix(b"r=").unwrap().to_vec(), true);
                 continue;
             }
-            Ok(Step::Done { principal, .. }) => principal,
+            Ok(ServerStep::Done { principal, .. }) => principal,
             // The others have a decoy, whose check is slow.
-            Ok(Step::Check(check))
+            Ok(ServerStep::Check(check))
                 if ![OWN_USER, "unknown"].contains(&check.principal.name()) && check.passes() =>
             {
                 check.principal
             }
-            Ok(Step::Check(_)) | Err(_) => continue,
+            Ok(ServerStep::Check(_)) | Err(_) => continue,
         };
         assert_eq!(setup.offer.mechanism, Mechanism::Plain);
         let name = principal.name();
@@ -109,14 +111,14 @@ fn meddler(setup: &Setup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
         }
         let answer = match number % 2 {
             0 => server.step(&message, stored).map(|step| match step {
-                Step::Challenge(challenge) => Some(challenge),
-                Step::Done {
+                ServerStep::Challenge(challenge) => Some(challenge),
+                ServerStep::Done {
                     reply, principal, ..
                 } => {
                     assert!(!is_changed && principal.name() == login.user);
                     Some(reply)
                 }
-                Step::Check(_) => panic!("SCRAM sends no password"),
+                ServerStep::Check(_) => panic!("SCRAM sends no password"),
             }),
             _ => client.step(&message),
         };

@@ -8,8 +8,8 @@ use std::time::Duration;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 
-use super::sasl::{self, Login, Offer};
-use super::tls::{self, ClientAuth, Connector, Contents, MappingRules};
+use super::sasl::{self, EnabledMechanism, Login};
+use super::tls::{self, ClientAuth, Connector, MappingRules, StoreContents};
 use super::{Principal, Protocol, Secret, SecurityError};
 
 /// Who may act as a node on a listener.
@@ -41,7 +41,7 @@ pub struct ListenerSettings {
     /// The largest frame from a peer that has not logged in.
     pub max_login_bytes: usize,
     /// For the handshake and the login together.
-    pub setup_limit: Duration,
+    pub setup_timeout: Duration,
     /// How long after its last token a failed login is told so.
     pub failure_delay: Duration,
 }
@@ -69,7 +69,7 @@ pub struct Identity {
 
 /// What was made of the stores when they were last read.
 struct Loaded {
-    contents: Contents,
+    contents: StoreContents,
     server: Arc<ServerConfig>,
     connector: Option<Connector>,
     own_principal: Option<Principal>,
@@ -78,7 +78,7 @@ struct Loaded {
 #[derive(Default)]
 pub struct Listener {
     pub settings: ListenerSettings,
-    pub offers: Vec<Offer>,
+    pub enabled_mechanisms: Vec<EnabledMechanism>,
     /// Locked only to start a connection.
     loaded: Option<Mutex<Loaded>>,
 }
@@ -87,10 +87,11 @@ impl Listener {
     /// Reads its stores.
     pub fn new(settings: ListenerSettings) -> Result<Self, SecurityError> {
         let load = |tls: &tls::Settings| load(&settings, tls, tls.read_stores()?);
-        let offer = |(mechanism, users): &(_, _)| Offer::new(*mechanism, users);
+        let enabled_mechanism =
+            |(mechanism, users): &(_, _)| EnabledMechanism::new(*mechanism, users);
         Ok(Self {
             loaded: settings.tls.as_ref().map(load).transpose()?.map(Mutex::new),
-            offers: settings.mechanisms.iter().map(offer).collect(),
+            enabled_mechanisms: settings.mechanisms.iter().map(enabled_mechanism).collect(),
             settings,
         })
     }
@@ -101,7 +102,7 @@ impl Listener {
     }
 
     /// Has new connections use `contents`, and says whether that is a change.
-    pub fn reload(&self, contents: Contents) -> Result<bool, SecurityError> {
+    pub fn reload(&self, contents: StoreContents) -> Result<bool, SecurityError> {
         let is_new = self.loaded().is_some_and(|it| it.contents != contents);
         let Some(tls) = self.settings.tls.as_ref().filter(|_| is_new) else {
             return Ok(false);
@@ -121,8 +122,9 @@ impl Listener {
         self.loaded()?.connector.clone()
     }
 
-    pub fn offer(&self, mechanism: &str) -> Option<&Offer> {
-        (self.offers.iter()).find(|offer| offer.mechanism.name() == mechanism)
+    pub fn enabled_mechanism(&self, mechanism: &str) -> Option<&EnabledMechanism> {
+        (self.enabled_mechanisms.iter())
+            .find(|enabled_mechanism| enabled_mechanism.mechanism.name() == mechanism)
     }
 
     /// Who a peer is on a listener without SASL, where it has shown this certificate or none.
@@ -158,7 +160,10 @@ impl Listener {
     }
 
     /// Where nodes know each other by certificates, the one that was dialled must show a node's too.
-    pub fn check_dialled(&self, certificate: Option<&CertificateDer<'_>>) -> Result<(), String> {
+    pub fn check_server_is_node(
+        &self,
+        certificate: Option<&CertificateDer<'_>>,
+    ) -> Result<(), String> {
         if self.settings.protocol.has_sasl() || !self.settings.identifies() {
             return Ok(());
         }
@@ -181,7 +186,7 @@ impl Identity {
 fn load(
     settings: &ListenerSettings,
     tls: &tls::Settings,
-    contents: Contents,
+    contents: StoreContents,
 ) -> Result<Loaded, SecurityError> {
     let material = tls.load(&contents)?;
     let is_known_by_it = settings.dials && settings.identifies() && settings.login.is_none();

@@ -93,7 +93,7 @@ pub struct Quota {
 }
 
 /// What one broker's clients have used of their quotas.
-pub struct Ledger {
+pub struct QuotaTracker {
     /// A client that has been quiet may use this much of its rate at once.
     pub burst: Duration,
     hasher: RandomState,
@@ -117,7 +117,7 @@ impl Account {
     }
 }
 
-impl Ledger {
+impl QuotaTracker {
     pub fn new(burst: Duration) -> Self {
         Self {
             burst,
@@ -200,7 +200,7 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn record(ledger: &mut Ledger, account: usize, bytes: usize, now: Instant) -> u64 {
+    fn record(ledger: &mut QuotaTracker, account: usize, bytes: usize, now: Instant) -> u64 {
         let quota = Quota {
             bytes_per_second: 100.0,
             account: account as u64,
@@ -211,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_burst_is_free_what_follows_waits_and_idle_time_is_not_saved_up() {
-        let (mut ledger, start) = (Ledger::new(Duration::from_secs(10)), Instant::now());
+        let (mut ledger, start) = (QuotaTracker::new(Duration::from_secs(10)), Instant::now());
         let steps = [(0, 1000), (0, 500), (3, 0), (5, 100), (3600, 1200)];
         let throttles = steps.map(|(seconds, bytes)| {
             record(&mut ledger, 0, bytes, start + Duration::from_secs(seconds))
@@ -221,7 +221,7 @@ mod tests {
 
     #[test]
     fn invented_ids_share_one_account_and_no_debt_is_forgotten_for_them() {
-        let (mut ledger, start) = (Ledger::new(Duration::ZERO), Instant::now());
+        let (mut ledger, start) = (QuotaTracker::new(Duration::ZERO), Instant::now());
         record(&mut ledger, 0, 10_000, start);
         (1..MAX_ACCOUNTS).for_each(|id| _ = record(&mut ledger, id, 100, start));
         let invented = [1, 2].map(|id| record(&mut ledger, MAX_ACCOUNTS + id, 100, start));

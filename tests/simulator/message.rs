@@ -7,7 +7,7 @@ use bytes::Bytes;
 use hayase::metadata::{ClusterImage, Command, Outcome, PartitionState};
 use hayase::protocol::batch::ValidBatch;
 use hayase::protocol::{ErrorCode, NodeId, Offset};
-use hayase::replication::{Acks, Fetch, Reply};
+use hayase::replication::{Acks, FetchReply, FollowerFetch};
 
 use crate::coordinators::{self, Call};
 use crate::records::Value;
@@ -44,13 +44,13 @@ pub enum Message {
     Fetch {
         partition: usize,
         id: u64,
-        fetch: Fetch,
+        fetch: FollowerFetch,
     },
     Fetched {
         partition: usize,
         id: u64,
-        fetch: Fetch,
-        reply: Result<Reply, ErrorCode>,
+        fetch: FollowerFetch,
+        reply: Result<FetchReply, ErrorCode>,
         records: Bytes,
     },
     Produce {

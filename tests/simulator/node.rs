@@ -4,9 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use hayase::config::BrokerConfig;
-use hayase::metadata::{Applicant, ClusterImage, Command, ImageVersion, Outcome};
+use hayase::metadata::{ClusterImage, Command, ImageVersion, Outcome, RegistrationRequest};
 use hayase::protocol::{ErrorCode, NodeId};
-use hayase::replication::Verdict;
+use hayase::replication::ProposalOutcome;
 use hayase::storage::sim::SimDisk;
 use uuid::Uuid;
 
@@ -48,7 +48,7 @@ pub struct Node {
 }
 
 struct Process {
-    applicant: Applicant,
+    applicant: RegistrationRequest,
     broker_epoch: Option<i64>,
     /// The newest that has arrived. It is used once it shows this run's registration.
     image: Option<Rc<ClusterImage>>,
@@ -117,7 +117,8 @@ impl Node {
         }
         trace!(env, "n{} starts", self.id);
         let incarnation = Uuid::from_u128(env.rng.u128(..));
-        let mut applicant = Applicant::new(&self.config, self.directory, incarnation, Vec::new());
+        let mut applicant =
+            RegistrationRequest::new(&self.config, self.directory, incarnation, Vec::new());
         applicant.cluster_id = Some("simulated".into());
         applicant.clean_shutdown_epoch = self.clean_shutdown_epoch.take();
         let alarm_ms = env.within(20);
@@ -391,7 +392,7 @@ impl Process {
             }
             (
                 Some(Purpose::Standing),
-                Outcome::Standing {
+                Outcome::Heartbeat {
                     may_shut_down: true,
                     ..
                 },
@@ -402,11 +403,18 @@ impl Process {
                 self.is_evicted |= refusal.code == ErrorCode::StaleBrokerEpoch;
             }
             (Some(purpose), Outcome::Refused(refusal)) => {
-                pass_verdict(slots, purpose, Verdict::Refused(refusal.code), env.now_ms);
+                pass_verdict(
+                    slots,
+                    purpose,
+                    ProposalOutcome::Refused(refusal.code),
+                    env.now_ms,
+                );
             }
             (Some(purpose), Outcome::Partitions(results)) => {
                 let refusal = results[0].as_ref().err();
-                let verdict = refusal.map_or(Verdict::Committed, |it| Verdict::Refused(it.code));
+                let verdict = refusal.map_or(ProposalOutcome::Committed, |it| {
+                    ProposalOutcome::Refused(it.code)
+                });
                 pass_verdict(slots, purpose, verdict, env.now_ms);
             }
             _ => {}
@@ -414,11 +422,13 @@ impl Process {
     }
 }
 
-fn pass_verdict(slots: &mut [Slot], purpose: Purpose, verdict: Verdict, now_ms: i64) {
+fn pass_verdict(slots: &mut [Slot], purpose: Purpose, verdict: ProposalOutcome, now_ms: i64) {
     match purpose {
         Purpose::Proposal(index, proposal) => {
             if let Some(partition) = &mut slots[index].open {
-                partition.replica.handle_verdict(&proposal, verdict, now_ms);
+                partition
+                    .replica
+                    .handle_proposal_outcome(&proposal, verdict, now_ms);
             }
         }
         Purpose::Failure(index, epoch) => {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use hayase::metadata::Command;
 use hayase::protocol::NodeId;
-use hayase::replication::{Proposal, Verdict};
+use hayase::replication::{IsrProposal, ProposalOutcome};
 
 use crate::env::Env;
 use crate::message::{Message, Party};
@@ -14,7 +14,7 @@ const TIMEOUT_MS: i64 = 700;
 pub enum Purpose {
     /// A registration or a heartbeat.
     Standing,
-    Proposal(usize, Proposal),
+    Proposal(usize, IsrProposal),
     /// A partition, and the partition epoch that the report of its failure names.
     Failure(usize, i32),
     Report,
@@ -25,7 +25,7 @@ struct Call {
     purpose: Purpose,
     deadline_ms: i64,
     /// What the caller is told at the deadline.
-    failure: Verdict,
+    failure: ProposalOutcome,
 }
 
 pub struct Uplink {
@@ -52,9 +52,9 @@ impl Uplink {
                     command: Rc::new(command),
                 };
                 env.send(Party::Node(self.node), Party::Node(controller), message);
-                (env.now_ms + TIMEOUT_MS, Verdict::Unknown)
+                (env.now_ms + TIMEOUT_MS, ProposalOutcome::Unknown)
             }
-            None => (env.within(TIMEOUT_MS), Verdict::NotAttempted),
+            None => (env.within(TIMEOUT_MS), ProposalOutcome::NotAttempted),
         };
         self.calls.push(Call {
             id,
@@ -70,7 +70,7 @@ impl Uplink {
         Some(self.calls.remove(place).purpose)
     }
 
-    pub fn poll_failure(&mut self, now_ms: i64) -> Option<(Purpose, Verdict)> {
+    pub fn poll_failure(&mut self, now_ms: i64) -> Option<(Purpose, ProposalOutcome)> {
         let place = self.calls.iter().position(|it| it.deadline_ms <= now_ms)?;
         let call = self.calls.remove(place);
         Some((call.purpose, call.failure))

@@ -5,8 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use hayase::security::ClientSecurity;
-use hayase::security::sasl::{ClientExchange, Login};
-use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
+use hayase::security::sasl::{ClientLogin, Login, LoginError, LoginRequest};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair,
 };
@@ -121,23 +120,29 @@ impl Client {
 
     /// With this version of SaslAuthenticate.
     pub fn log_in(&mut self, login: &Login, version: i16) -> io::Result<()> {
-        let request = SaslHandshakeRequest::default().with_mechanism(login.mechanism.name().into());
-        if let Some(code) = error_of(self.try_call(1, &request)?.error_code) {
-            return Err(io::Error::other(format!("{code:?}")));
-        }
-        let (mut exchange, first) = ClientExchange::start(login);
+        let (mut state, first) = ClientLogin::start(login);
         let mut next = Some(first);
-        while let Some(token) = next {
-            let request = SaslAuthenticateRequest::default().with_auth_bytes(token.into());
-            let answer = self.try_call(version, &request)?;
-            if let Some(code) = error_of(answer.error_code) {
-                let message = answer.error_message.unwrap_or_default();
-                return Err(io::Error::other(format!("{code:?}: {message}")));
-            }
-            next = exchange
-                .step(&answer.auth_bytes)
-                .map_err(io::Error::other)?;
+        while let Some(request) = next {
+            let progress = match request {
+                LoginRequest::Handshake(it) => state.handle_handshake(self.try_call(1, &it)?),
+                LoginRequest::Authenticate(it) => {
+                    state.handle_authenticate(self.try_call(version, &it)?)
+                }
+            };
+            next = progress.map_err(with_error_code)?;
         }
         Ok(())
     }
+}
+
+fn with_error_code(error: LoginError) -> io::Error {
+    let name = |code| format!("{:?}", error_of(code).unwrap());
+    io::Error::other(match error {
+        LoginError::Handshake { error_code, .. } => name(error_code),
+        LoginError::Authenticate {
+            error_code,
+            message,
+        } => format!("{}: {}", name(error_code), message.unwrap_or_default()),
+        LoginError::Exchange(error) => error.to_string(),
+    })
 }

@@ -29,7 +29,7 @@ pub(super) async fn handle(
         client_id: cx.client_id.clone(),
         client_host: cx.client_host(),
         connection: cx.connection,
-        warden: cx.warden(),
+        authorizer: cx.authorizer(),
     };
     coordinator::ask(&cx.shard, &group, |reply| {
         Request::ConsumerHeartbeat(beat, reply)

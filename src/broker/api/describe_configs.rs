@@ -11,7 +11,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
 use super::admin::{self, string};
-use crate::config::{Description, Kind};
+use crate::config::{ConfigDescription, ValueType};
 use crate::metadata::{ClusterImage, Refusal, Resource};
 use crate::runtime;
 use crate::security::acl::Operation;
@@ -52,7 +52,7 @@ pub(super) async fn handle(
     DescribeConfigsResponse::default().with_results(results)
 }
 
-fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<Description>, Refusal> {
+fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<ConfigDescription>, Refusal> {
     Ok(match resource {
         Resource::Topic(name) => {
             let topic = admin::find_topic(image, name)?;
@@ -64,16 +64,16 @@ fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<Description
 }
 
 /// An empty list asks for every key, as a null one does.
-fn is_wanted(asked: &DescribeConfigsResource, setting: &Description) -> bool {
+fn is_wanted(asked: &DescribeConfigsResource, setting: &ConfigDescription) -> bool {
     let keys = asked.configuration_keys.as_deref().unwrap_or_default();
     keys.is_empty() || keys.iter().any(|key| key.as_str() == setting.name)
 }
 
 fn to_wire(
-    setting: Description,
+    setting: ConfigDescription,
     request: &DescribeConfigsRequest,
 ) -> DescribeConfigsResourceResult {
-    let is_secret = setting.kind == Kind::Password;
+    let is_secret = setting.kind == ValueType::Password;
     let synonyms = setting
         .synonyms
         .into_iter()
@@ -85,19 +85,19 @@ fn to_wire(
                 .with_source(given.source as i8)
         });
     let config_type = match setting.kind {
-        Kind::Bool => 1,
-        Kind::Text | Kind::OneOf(_) => 2,
-        Kind::Int(_) => 3,
-        Kind::Short(_) => 4,
-        Kind::Long(_) => 5,
-        Kind::Ratio | Kind::Rate => 6,
-        Kind::Directory
-        | Kind::List
-        | Kind::ListOf(_)
-        | Kind::Endpoints
-        | Kind::Voters
-        | Kind::Replicas => 7,
-        Kind::Password => 9,
+        ValueType::Bool => 1,
+        ValueType::Text | ValueType::OneOf(_) => 2,
+        ValueType::Int(_) => 3,
+        ValueType::Short(_) => 4,
+        ValueType::Long(_) => 5,
+        ValueType::Ratio | ValueType::Rate => 6,
+        ValueType::Directory
+        | ValueType::List
+        | ValueType::ListOf(_)
+        | ValueType::Endpoints
+        | ValueType::Voters
+        | ValueType::Replicas => 7,
+        ValueType::Password => 9,
     };
     DescribeConfigsResourceResult::default()
         .with_name(StrBytes::from_static_str(setting.name))

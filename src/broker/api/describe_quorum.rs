@@ -8,7 +8,7 @@ use kafka_protocol::messages::{BrokerId, DescribeQuorumRequest, DescribeQuorumRe
 use super::Context;
 use super::admin::string;
 use crate::protocol::ErrorCode;
-use crate::quorum::{Description, MemberState};
+use crate::quorum::{MemberState, QuorumDescription};
 use crate::runtime;
 use crate::security::acl::Operation;
 
@@ -65,7 +65,7 @@ fn unknown(topic: kafka_protocol::messages::describe_quorum_request::TopicData) 
         .with_topic_name(topic.topic_name)
 }
 
-fn partition(quorum: &Description, version: i16) -> PartitionData {
+fn partition(quorum: &QuorumDescription, version: i16) -> PartitionData {
     let now_ms = runtime::now_ms();
     let state = |member: &MemberState| {
         let heard_ms = (member.silent_ms).map_or(-1, |silence| now_ms - silence.cast_signed());

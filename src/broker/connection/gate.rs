@@ -25,7 +25,7 @@ use crate::config::is_wholly_unresolved;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::{self, FrameError, LENGTH_BYTES, Request};
 use crate::runtime::{self, Socket};
-use crate::security::sasl::{Offer, SaslError, ServerExchange, Step, StoredUsers};
+use crate::security::sasl::{EnabledMechanism, SaslError, ServerExchange, ServerStep, StoredUsers};
 use crate::security::{Identity, Listener, Principal, Protocol};
 
 /// Memory is taken in steps of this size, as the bytes arrive.
@@ -71,7 +71,7 @@ pub async fn admit(
         };
         Ok((stream, identity))
     };
-    let passed = Box::pin(stream::within(settings.setup_limit, pass)).await;
+    let passed = Box::pin(stream::within(settings.setup_timeout, pass)).await;
     match &passed {
         Ok(_) => Event::Admitted.count(),
         Err(error) => report(peer, &settings.name, error),
@@ -167,13 +167,13 @@ impl<'a> Gate<'a> {
             exchange.step(token, &stored)?
         };
         let (reply, principal, is_configured) = match step {
-            Step::Challenge(challenge) => return Ok((challenge, None)),
-            Step::Done {
+            ServerStep::Challenge(challenge) => return Ok((challenge, None)),
+            ServerStep::Done {
                 reply,
                 principal,
                 is_configured,
             } => (reply, principal, is_configured),
-            Step::Check(check) => {
+            ServerStep::Check(check) => {
                 let (principal, password) = (check.principal.clone(), check.password.expose());
                 // An earlier release may have stored it, and whoever reads the settings knows it.
                 // Only a provider can give `bootstrap.user` such a password, and that is on purpose.
@@ -195,11 +195,11 @@ impl<'a> Gate<'a> {
     }
 
     /// Also says whether the tokens come inside requests. After version 0 they come bare.
-    async fn agree_on_mechanism(&self) -> io::Result<(&'a Offer, bool)> {
+    async fn agree_on_mechanism(&self) -> io::Result<(&'a EnabledMechanism, bool)> {
         let request = self.next_request(ApiKey::SaslHandshake).await?;
         let asked = frame::decode_body::<SaslHandshakeRequest>(&request).map_err(refusal)?;
-        let offer = self.listener.offer(&asked.mechanism);
-        let offered = self.listener.offers.iter();
+        let offer = self.listener.enabled_mechanism(&asked.mechanism);
+        let offered = self.listener.enabled_mechanisms.iter();
         let offered = offered.map(|offer| offer.mechanism.name().into());
         let response = SaslHandshakeResponse::default()
             .with_error_code(offer.map_or(ErrorCode::UnsupportedSaslMechanism.code(), |_| 0))

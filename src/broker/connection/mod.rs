@@ -43,7 +43,7 @@ use crate::protocol::Guarded;
 use crate::protocol::frame::{self, FrameError, Request};
 use crate::rarely::warn_rarely;
 use crate::runtime::{self, Permit, Signal, Socket};
-use crate::security::acl::Warden;
+use crate::security::acl::Authorizer;
 use crate::security::{Identity, Principal};
 
 const MAX_PRODUCES_IN_FLIGHT: usize = 256;
@@ -200,12 +200,10 @@ impl Connection {
 
     /// `None` if the client may do everything.
     #[inline]
-    pub fn warden(&self) -> Option<Warden> {
-        Warden::of(
-            self.shard.config(),
-            &self.identity.principal,
-            self.peer.ip(),
-        )
+    pub fn authorizer(&self) -> Option<Authorizer> {
+        self.shard
+            .config()
+            .authorizer(&self.identity.principal, self.peer.ip())
     }
 
     fn note_activity(&self) {

@@ -16,7 +16,7 @@ use crate::broker::view::TopicRef;
 use crate::metadata::ImageVersion;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime;
-use crate::security::acl::{Operation, Warden};
+use crate::security::acl::{Authorizer, Operation};
 
 /// How long news of a high watermark waits for records to go to a follower with. Sent at once, it
 /// would cost every acknowledged write a second round trip, in the way of the next write.
@@ -66,7 +66,7 @@ pub struct Reader {
     name_bytes: usize,
     follower: Option<Follower>,
     /// Of a consumer that ACLs apply to.
-    warden: Option<Warden>,
+    authorizer: Option<Authorizer>,
     /// The image whose ACLs allow every entry that is not due.
     authorized: ImageVersion,
 }
@@ -84,7 +84,7 @@ impl Reader {
             next_order: 0,
             name_bytes: 0,
             follower: None,
-            warden: None,
+            authorizer: None,
             authorized: ImageVersion::default(),
         }
     }
@@ -221,7 +221,7 @@ impl Reader {
         full: bool,
         connection: &Connection,
     ) -> Vec<Outcome> {
-        self.warden = connection.warden().filter(|_| self.follower.is_none());
+        self.authorizer = connection.authorizer().filter(|_| self.follower.is_none());
         if self.due.len() < self.entries.len() {
             // The bell for a write that the client knows about may still be in the inbox.
             runtime::yield_now().await;
@@ -269,7 +269,7 @@ impl Reader {
             self.mark_due(slot);
         }
         let view = self.shard.view();
-        if self.warden.is_some() && self.authorized != view.image.version() {
+        if self.authorizer.is_some() && self.authorized != view.image.version() {
             self.authorized = view.image.version();
             self.mark_all_due();
         }
@@ -284,7 +284,7 @@ impl Reader {
                 visited.push(slot);
             }
             let route = view
-                .topic_for(self.warden.as_ref(), Operation::Read, &entry.topic)
+                .topic_for(self.authorizer.as_ref(), Operation::Read, &entry.topic)
                 .and_then(|topic| topic.route(entry.index));
             match route {
                 Ok((owner, partition)) => {

@@ -10,7 +10,7 @@ use crate::broker::shard::Shard;
 use crate::broker::throttle::Side;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use crate::rarely::warn_rarely;
-use crate::replication::{Fetch, Position, Reply, Standing};
+use crate::replication::{BrokerStatus, FetchPosition, FetchReply, FollowerFetch};
 use crate::runtime::{self, RingDisk};
 use crate::storage::transactions::Aborted;
 use crate::storage::{Log, ReadAllowance, ReadError};
@@ -80,7 +80,7 @@ pub(super) async fn visit_all(
     limits: Limits,
     follower: Option<Follower>,
 ) -> Vec<Result<Found, ErrorCode>> {
-    let follower = (follower.as_ref()).map(|it| (it, Standing::of(&shard.image(), it.node)));
+    let follower = (follower.as_ref()).map(|it| (it, BrokerStatus::of(&shard.image(), it.node)));
     let mut results = Vec::with_capacity(visits.len());
     let (mut found_bytes, allowance) = (0, ReadAllowance::default());
     for visit in visits {
@@ -108,7 +108,7 @@ async fn read(
     Visit {
         wanted, watcher, ..
     }: Visit,
-    follower: Option<(&Follower, Standing)>,
+    follower: Option<(&Follower, BrokerStatus)>,
     limits: Limits,
     found_bytes: usize,
 ) -> Result<Found, ErrorCode> {
@@ -117,8 +117,8 @@ async fn read(
         partition.check_epoch(wanted.current_leader_epoch)?;
         let log = partition.led_log()?;
         let mismatch = match follower {
-            Some((follower, standing)) => {
-                check_follower(partition, wanted, watcher, follower, standing)?
+            Some((follower, broker_status)) => {
+                check_follower(partition, wanted, watcher, follower, broker_status)?
             }
             None => check_consumer(&log, wanted)?,
         };
@@ -226,12 +226,12 @@ fn check_follower(
     wanted: Wanted,
     watcher: Watcher,
     follower: &Follower,
-    standing: Standing,
+    broker_status: BrokerStatus,
 ) -> Result<Option<Mismatch>, ErrorCode> {
-    let fetch = Fetch {
+    let fetch = FollowerFetch {
         follower: follower.node,
         broker_epoch: follower.broker_epoch,
-        position: Position {
+        position: FetchPosition {
             leader: partition.leader().ok_or(ErrorCode::NotLeaderOrFollower)?,
             leader_epoch: wanted.current_leader_epoch,
             offset: wanted.offset,
@@ -239,11 +239,11 @@ fn check_follower(
             log_start: wanted.log_start,
         },
     };
-    let reply = partition.serve_follower(&fetch, standing, (watcher, &follower.pulse))?;
+    let reply = partition.serve_follower(&fetch, broker_status, (watcher, &follower.pulse))?;
     Ok(match reply {
-        Reply::Records { .. } => None,
-        Reply::Diverging { epoch, end } => Some(Mismatch::Diverging(epoch, end)),
-        Reply::OutOfRange { .. } => Some(Mismatch::OutOfRange),
+        FetchReply::Records { .. } => None,
+        FetchReply::Diverging { epoch, end } => Some(Mismatch::Diverging(epoch, end)),
+        FetchReply::OutOfRange { .. } => Some(Mismatch::OutOfRange),
     })
 }
 

@@ -22,7 +22,7 @@ use crate::broker::shard::Shard;
 use crate::broker::throttle::Side;
 use crate::config::Endpoint;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, PartitionId, TopicId};
-use crate::replication::{Position, Reply};
+use crate::replication::{FetchPosition, FetchReply};
 use crate::runtime::{self, Permit, Signal};
 
 /// A follower often hears of a new leader just before that leader does.
@@ -194,7 +194,7 @@ impl Fetcher {
         written.or(others_have_waited).await;
     }
 
-    fn wanted(&self, shard: &Shard, id: PartitionId) -> Option<(Rc<Partition>, Position)> {
+    fn wanted(&self, shard: &Shard, id: PartitionId) -> Option<(Rc<Partition>, FetchPosition)> {
         let activity = self.entries.borrow().get(&id)?.activity;
         let partition = shard.partition(id)?;
         let position = partition.next_fetch()?;
@@ -267,8 +267,8 @@ impl Fetcher {
         &self,
         shard: &Rc<Shard>,
         partition: &Partition,
-        asked: Position,
-        reply: Result<(Reply, Bytes), ErrorCode>,
+        asked: FetchPosition,
+        reply: Result<(FetchReply, Bytes), ErrorCode>,
         permit: Rc<Permit>,
     ) {
         let (id, side) = (partition.id, Side::Follower);

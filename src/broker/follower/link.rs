@@ -3,15 +3,12 @@
 //! A leader answers a follower's parked Fetch as soon as the next request begins to arrive. So to get
 //! a new partition in, the follower sends that request's first byte ahead, which is always 0.
 
-use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::FutureExt;
-use kafka_protocol::messages::{
-    FetchRequest, FetchResponse, SaslAuthenticateRequest, SaslHandshakeRequest,
-};
+use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use kafka_protocol::protocol::Request;
 
 use crate::broker::connection::{Buffer, Buffers, PEER_CLIENT_ID};
@@ -21,7 +18,7 @@ use crate::config::Endpoint;
 use crate::protocol::Guarded;
 use crate::protocol::frame::{self, LENGTH_BYTES};
 use crate::runtime::{self, Permit, Socket};
-use crate::security::sasl::{ClientExchange, Login};
+use crate::security::sasl::{ClientLogin, Login, LoginRequest};
 
 /// The first version with the follower's broker epoch.
 const VERSION: i16 = 15;
@@ -66,30 +63,22 @@ impl Link {
             link.max_response_bytes = usize::MAX;
             Ok(link)
         };
-        Box::pin(stream::within(listener.settings.setup_limit, set_up)).await
+        Box::pin(stream::within(listener.settings.setup_timeout, set_up)).await
     }
 
     async fn log_in(&mut self, login: &Login, buffers: &Buffers) -> io::Result<()> {
-        let refused = |reason: &dyn Display| io::Error::other(format!("cannot log in: {reason}"));
-        let request = SaslHandshakeRequest::default().with_mechanism(login.mechanism.name().into());
-        let answer = self.call(&request, 1, buffers).await?;
-        if answer.error_code != 0 {
-            return Err(refused(&format_args!(
-                "it does not offer {}",
-                login.mechanism
-            )));
-        }
-        let (mut exchange, first) = ClientExchange::start(login);
+        let (mut state, first) = ClientLogin::start(login);
         let mut next = Some(first);
-        while let Some(token) = next {
-            let request = SaslAuthenticateRequest::default().with_auth_bytes(token.into());
-            let answer = self.call(&request, 2, buffers).await?;
-            if answer.error_code != 0 {
-                return Err(refused(
-                    &answer.error_message.unwrap_or_default().escape_debug(),
-                ));
-            }
-            next = (exchange.step(&answer.auth_bytes)).map_err(|error| refused(&error))?;
+        while let Some(request) = next {
+            let progress = match request {
+                LoginRequest::Handshake(it) => {
+                    state.handle_handshake(self.call(&it, 1, buffers).await?)
+                }
+                LoginRequest::Authenticate(it) => {
+                    state.handle_authenticate(self.call(&it, 2, buffers).await?)
+                }
+            };
+            next = progress.map_err(|error| io::Error::other(format!("cannot log in: {error}")))?;
         }
         Ok(())
     }

@@ -8,21 +8,21 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, Forgot
 use kafka_protocol::messages::fetch_response::PartitionData;
 
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
-use crate::replication::{Position, Reply};
+use crate::replication::{FetchPosition, FetchReply};
 
 /// What to ask of one partition, and for how many bytes. `None` takes it out of the session.
-pub(super) type Change = (PartitionId, Option<(Position, i32)>);
+pub(super) type Change = (PartitionId, Option<(FetchPosition, i32)>);
 
 #[derive(Default)]
 pub(super) struct Session {
     /// Both are 0 until the leader has opened the session.
     id: i32,
     epoch: i32,
-    asked: HashMap<PartitionId, Position>,
+    asked: HashMap<PartitionId, FetchPosition>,
 }
 
 impl Session {
-    pub fn asked(&self, id: PartitionId) -> Option<Position> {
+    pub fn asked(&self, id: PartitionId) -> Option<FetchPosition> {
         self.asked.get(&id).copied()
     }
 
@@ -86,16 +86,18 @@ impl Session {
 }
 
 /// What the leader has said of one partition.
-pub(super) fn reply_in(data: PartitionData) -> Result<(Reply, Bytes), ErrorCode> {
+pub(super) fn reply_in(data: PartitionData) -> Result<(FetchReply, Bytes), ErrorCode> {
     let log_start = Offset(data.log_start_offset);
     let reply = match ErrorCode::try_from_code(data.error_code) {
-        Some(ErrorCode::OffsetOutOfRange) if log_start.0 >= 0 => Reply::OutOfRange { log_start },
+        Some(ErrorCode::OffsetOutOfRange) if log_start.0 >= 0 => {
+            FetchReply::OutOfRange { log_start }
+        }
         Some(code) => return Err(code),
-        None if data.diverging_epoch.end_offset >= 0 => Reply::Diverging {
+        None if data.diverging_epoch.end_offset >= 0 => FetchReply::Diverging {
             epoch: LeaderEpoch(data.diverging_epoch.epoch),
             end: Offset(data.diverging_epoch.end_offset),
         },
-        None => Reply::Records {
+        None => FetchReply::Records {
             high_watermark: Offset(data.high_watermark),
             log_start,
         },
@@ -111,7 +113,7 @@ mod tests {
     use crate::protocol::{NodeId, TopicId};
 
     fn change(index: i32, offset: Option<i64>) -> Change {
-        let position = |offset| Position {
+        let position = |offset| FetchPosition {
             leader: NodeId(1),
             leader_epoch: LeaderEpoch(0),
             offset: Offset(offset),

@@ -13,18 +13,18 @@ use crate::broker::watch::Event;
 use crate::config::BrokerConfig;
 use crate::metadata::Quotas;
 use crate::runtime;
-use crate::security::quota::{Direction, Ledger, Quota};
+use crate::security::quota::{Direction, Quota, QuotaTracker};
 
-pub struct SharedLedger(Mutex<Ledger>);
+pub struct SharedLedger(Mutex<QuotaTracker>);
 
 impl SharedLedger {
     pub fn new(config: &BrokerConfig) -> Self {
         // Kafka averages over that many windows, of which the last has only just begun.
         let seconds = (config.quota_window_num - 1).max(1) * config.quota_window_size_seconds;
-        Self(Mutex::new(Ledger::new(Duration::from_secs(seconds))))
+        Self(Mutex::new(QuotaTracker::new(Duration::from_secs(seconds))))
     }
 
-    fn lock(&self) -> MutexGuard<'_, Ledger> {
+    fn lock(&self) -> MutexGuard<'_, QuotaTracker> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

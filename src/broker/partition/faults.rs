@@ -54,7 +54,7 @@ impl Partition {
 
     fn has_trusted_peer(&self) -> bool {
         let state = self.assignment();
-        let is_trusted_peer = |&node: &NodeId| node != self.node && state.has_standing(node);
+        let is_trusted_peer = |&node: &NodeId| node != self.node && state.in_isr_or_elr(node);
         state.replicas.iter().any(is_trusted_peer)
     }
 
@@ -62,13 +62,13 @@ impl Partition {
     /// take over from a damaged log, which could be mended.
     pub(super) fn is_only_copy(&self) -> bool {
         let state = self.assignment();
-        let is_copy = |node| !state.adding.contains(&node) || state.has_standing(node);
+        let is_copy = |node| !state.adding.contains(&node) || state.in_isr_or_elr(node);
         (state.replicas.iter()).all(|&node| node == self.node || !is_copy(node))
     }
 
     /// Whether the controller counts on this replica for the committed records.
     pub(super) fn is_trusted(&self) -> bool {
-        self.assignment().has_standing(self.node)
+        self.assignment().in_isr_or_elr(self.node)
     }
 
     pub(super) fn failure(&self, loss: Loss) -> ReplicaFailure {

@@ -8,20 +8,20 @@ use super::writer::Writer;
 use crate::broker::time::stamp_ms;
 use crate::metadata::LogSummary;
 use crate::protocol::{ErrorCode, Offset};
-use crate::replication::{Position, Reply, Step};
+use crate::replication::{FetchPosition, FetchReply, FollowerAction};
 use crate::runtime::{self, Sender, steady_ms};
 use crate::storage::{CopyError, LogError};
 
 pub(super) struct Fetched {
-    asked: Position,
-    reply: Reply,
+    asked: FetchPosition,
+    reply: FetchReply,
     records: Bytes,
     done: Sender<Result<(), ErrorCode>>,
 }
 
 impl Partition {
     /// `None` unless this is a follower whose log is open and not being changed.
-    pub fn next_fetch(&self) -> Option<Position> {
+    pub fn next_fetch(&self) -> Option<FetchPosition> {
         if self.role_is_stale.get() || !self.fetched.borrow().is_empty() {
             return None;
         }
@@ -33,8 +33,8 @@ impl Partition {
     /// sync that `flush.messages` asks for.
     pub fn handle_fetched(
         &self,
-        asked: Position,
-        reply: Reply,
+        asked: FetchPosition,
+        reply: FetchReply,
         records: Bytes,
     ) -> impl Future<Output = Result<(), ErrorCode>> + use<> {
         let (done, outcome) = runtime::oneshot();
@@ -74,11 +74,11 @@ impl Writer<'_> {
             return false;
         };
         let step = partition.step(|replica| replica.handle_reply(&asked, reply, log));
-        let outcome = match step.unwrap_or(Step::Ignore) {
-            Step::Ignore => Ok(()),
-            Step::Append => self.append_fetched(records, &asked).await,
-            step @ (Step::Truncate(offset) | Step::Restart(offset)) => {
-                let cut = Box::pin(self.cut(offset, step == Step::Restart(offset))).await;
+        let outcome = match step.unwrap_or(FollowerAction::Ignore) {
+            FollowerAction::Ignore => Ok(()),
+            FollowerAction::Append => self.append_fetched(records, &asked).await,
+            step @ (FollowerAction::Truncate(offset) | FollowerAction::Restart(offset)) => {
+                let cut = Box::pin(self.cut(offset, step == FollowerAction::Restart(offset))).await;
                 cut.map_err(|error| self.failed_to_write(&error))
             }
         };
@@ -87,7 +87,7 @@ impl Writer<'_> {
         true
     }
 
-    async fn append_fetched(&self, records: Bytes, asked: &Position) -> Result<(), ErrorCode> {
+    async fn append_fetched(&self, records: Bytes, asked: &FetchPosition) -> Result<(), ErrorCode> {
         let Self { partition, log, .. } = *self;
         if !records.is_empty() {
             let appended = log

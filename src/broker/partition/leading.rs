@@ -10,7 +10,9 @@ use crate::broker::fetch::Watcher;
 use crate::broker::shard::Shard;
 use crate::protocol::batch::ValidBatch;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
-use crate::replication::{Acks, Fetch, Proposal, Reply, Standing, Verdict};
+use crate::replication::{
+    Acks, BrokerStatus, FetchReply, FollowerFetch, IsrProposal, ProposalOutcome,
+};
 use crate::runtime::{self, RingDisk, steady_ms};
 use crate::storage::{Appended, Log};
 
@@ -144,15 +146,15 @@ impl Partition {
     /// Handles a follower's fetch, which came through the reader of `watcher`.
     pub fn serve_follower(
         &self,
-        fetch: &Fetch,
-        standing: Standing,
+        fetch: &FollowerFetch,
+        broker_status: BrokerStatus,
         (watcher, pulse): (Watcher, &Pulse),
-    ) -> Result<Reply, ErrorCode> {
+    ) -> Result<FetchReply, ErrorCode> {
         let log = self.led_log()?;
         // Its own fetch may move the high watermark, which it is about to be told anyway.
         self.set_waiting(watcher, false);
         let handled =
-            self.step(|replica| replica.handle_fetch(fetch, standing, &*log, steady_ms()));
+            self.step(|replica| replica.handle_fetch(fetch, broker_status, &*log, steady_ms()));
         let reply = handled.unwrap_or(Err(ErrorCode::NotLeaderOrFollower))?;
         let (follower, log_start) = (fetch.follower, fetch.position.log_start);
         let mut links = self.links.borrow_mut();
@@ -206,8 +208,12 @@ impl Partition {
         });
     }
 
-    pub(in crate::broker) fn handle_verdict(&self, proposal: &Proposal, verdict: Verdict) {
-        self.step(|replica| replica.handle_verdict(proposal, verdict, steady_ms()));
+    pub(in crate::broker) fn handle_proposal_outcome(
+        &self,
+        proposal: &IsrProposal,
+        outcome: ProposalOutcome,
+    ) {
+        self.step(|replica| replica.handle_proposal_outcome(proposal, outcome, steady_ms()));
     }
 
     /// The lowest log start of this replica and of the followers whose brokers are not fenced.

@@ -36,7 +36,7 @@ use crate::config::TopicConfig;
 use crate::metadata::{PartitionState, Topic};
 use crate::protocol::batch::ValidBatch;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
-use crate::replication::{FlushPolicy, Replica, Settings};
+use crate::replication::{FlushPolicy, Replica, ReplicaSettings};
 use crate::runtime::{RingDisk, Sender, Signal, steady_ms};
 use crate::storage::{Appended, Checkpoint, Log};
 
@@ -180,9 +180,9 @@ impl Partition {
         self.announce();
     }
 
-    fn settings(&self) -> Settings {
+    fn settings(&self) -> ReplicaSettings {
         let topic = self.metadata.borrow();
-        Settings {
+        ReplicaSettings {
             flush: FlushPolicy {
                 // A replica that joins the ISR has missed the syncs that offset commits asked for.
                 messages: match self.is_in_sync() {

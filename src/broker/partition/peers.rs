@@ -128,7 +128,7 @@ impl Peer for Replica<'_> {
     }
 
     fn is_whole(&self) -> bool {
-        self.has_open_log && self.partition.assignment().has_standing(self.node)
+        self.has_open_log && self.partition.assignment().in_isr_or_elr(self.node)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::cli::offline;
 use crate::cli::output::{Output, Stop, counted, ids, json, remark, table};
 use crate::metadata::{LocalCopy, Record};
 use crate::protocol::Offset;
-use crate::quorum::Recovery;
+use crate::quorum::QuorumRecovery;
 use crate::runtime::{RingDisk, now_ms};
 use crate::storage::repair::{Known, Repair};
 use crate::storage::{DataDir, LogError};
@@ -42,7 +42,7 @@ impl Args {
         let data_dir = data_dir.map_err(|error| Stop::Failed(error.to_string()))?;
         let path = data_dir.metadata_path();
         let failed = |error| Stop::Failed(format!("metadata file {}: {error}", path.display()));
-        let recovery = Recovery::plan(&data_dir).map_err(failed)?;
+        let recovery = QuorumRecovery::plan(&data_dir).map_err(failed)?;
         let is_executed = self.execute && recovery.is_needed;
         let skipped = skip_committed(&data_dir, &recovery, is_executed);
         let report = Report {
@@ -67,10 +67,10 @@ impl Args {
 /// the group would skip them. Gives each such partition with its lost offsets.
 fn skip_committed(
     data_dir: &DataDir,
-    recovery: &Recovery<'_>,
+    recovery: &QuorumRecovery<'_>,
     executes: bool,
 ) -> io::Result<Vec<(String, Range<Offset>)>> {
-    let stored = recovery.takeover.copies.iter().flat_map(|(name, copies)| {
+    let stored = recovery.after.copies.iter().flat_map(|(name, copies)| {
         let stored = (0..).zip(copies).filter(|it| *it.1 != LocalCopy::Absent);
         stored.map(|(index, _)| (name.to_string(), index))
     });
@@ -111,7 +111,7 @@ fn skip_committed(
 }
 
 /// The partition folders that the metadata does not list.
-fn unlisted_folders(data_dir: &DataDir, recovery: &Recovery<'_>) -> io::Result<Vec<String>> {
+fn unlisted_folders(data_dir: &DataDir, recovery: &QuorumRecovery<'_>) -> io::Result<Vec<String>> {
     let mut folders = data_dir.partitions()?;
     folders.retain(|(name, index)| {
         recovery.before.topic(name).is_none_or(|topic| {
@@ -126,7 +126,7 @@ fn unlisted_folders(data_dir: &DataDir, recovery: &Recovery<'_>) -> io::Result<V
 }
 
 struct Report<'a> {
-    recovery: &'a Recovery<'a>,
+    recovery: &'a QuorumRecovery<'a>,
     node: i32,
     unlisted: Vec<String>,
     skipped: Vec<(String, Range<Offset>)>,
@@ -145,7 +145,7 @@ impl Report<'_> {
 
     /// The topics that have partitions with this kind of copy, with those partitions.
     fn topics(&self, wanted: LocalCopy) -> impl Iterator<Item = (&str, Vec<i32>)> {
-        let topics = self.recovery.takeover.copies.iter();
+        let topics = self.recovery.after.copies.iter();
         topics.filter_map(move |(name, copies)| {
             let matching = (0..).zip(copies).filter(|(_, copy)| **copy == wanted);
             let indexes: Vec<_> = matching.map(|(index, _)| index).collect();

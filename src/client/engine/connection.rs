@@ -11,12 +11,13 @@ use kafka_protocol::messages::ApiVersionsRequest;
 use mio::net::TcpStream;
 
 use super::buffers::{Inbox, Outbox};
-use super::greeting::{Greeting, Say};
+use super::greeting::Greeting;
 use super::poller::{Poller, Readiness, Seat};
 use super::stream::Stream;
 use super::wire::{self, Body, Call};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::frame::put_request_header;
+use crate::security::sasl::LoginRequest;
 use crate::security::tls;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
@@ -158,10 +159,10 @@ impl<T> Connection<T> {
         }
     }
 
-    fn say(&mut self, next: Say, now: Instant) -> Result<(), Error> {
+    fn say(&mut self, next: LoginRequest, now: Instant) -> Result<(), Error> {
         match next {
-            Say::Mechanism(request) => self.enqueue_own(&request, now),
-            Say::Token(request) => self.enqueue_own(&request, now),
+            LoginRequest::Handshake(request) => self.enqueue_own(&request, now),
+            LoginRequest::Authenticate(request) => self.enqueue_own(&request, now),
         }
     }
 

@@ -2,31 +2,24 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
 };
+use kafka_protocol::protocol::StrBytes;
 
-use super::wire::{Body, Call, text};
+use super::wire::{Body, Call};
 use crate::client::{Error, ErrorKind};
 use crate::protocol::ErrorCode;
-use crate::security::sasl::{ClientExchange, Login};
+use crate::security::sasl::{ClientLogin, Login, LoginError, LoginRequest};
 
 /// The share of a session's lifetime after which it is renewed.
 const RENEW_AFTER: f64 = 0.8;
-
-/// A request of the connection's own.
-pub(super) enum Say {
-    Mechanism(SaslHandshakeRequest),
-    Token(SaslAuthenticateRequest),
-}
 
 #[derive(Default)]
 enum Stage {
     #[default]
     Versions,
-    Mechanism,
-    Tokens(Box<ClientExchange>),
+    LoggingIn(Box<ClientLogin>),
     Ready {
         renew_at: Option<Instant>,
     },
@@ -73,27 +66,24 @@ impl Greeting {
         body: Body,
         login: Option<&Login>,
         now: Instant,
-    ) -> Result<Option<Say>, Error> {
+    ) -> Result<Option<LoginRequest>, Error> {
         match (&mut self.stage, login) {
-            (Stage::Mechanism, Some(login)) => {
-                check_mechanism(body, login)?;
-                let (exchange, token) = ClientExchange::start(login);
-                self.stage = Stage::Tokens(Box::new(exchange));
-                Ok(Some(say_token(token)))
+            (Stage::LoggingIn(state), Some(login)) if state.awaits_handshake() => {
+                let reply = body.decode::<SaslHandshakeRequest>()?;
+                (state.handle_handshake(reply)).map_err(|error| cannot_log_in(login, error))
             }
-            (Stage::Tokens(exchange), Some(login)) => {
+            (Stage::LoggingIn(state), Some(login)) => {
                 let reply = body.decode::<SaslAuthenticateRequest>()?;
-                let next = Error::check(reply.error_code, reply.error_message.as_deref())
-                    .and_then(|()| exchange.step(&reply.auth_bytes).map_err(Error::protocol))
+                // The bound keeps the sum within the clock's range.
+                let lifetime_ms = reply.session_lifetime_ms.clamp(0, u32::MAX.into());
+                let next = (state.handle_authenticate(reply))
                     .map_err(|error| cannot_log_in(login, error))?;
                 if next.is_none() {
-                    // The bound keeps the sum within the clock's range.
-                    let lifetime_ms = reply.session_lifetime_ms.clamp(0, u32::MAX.into());
                     let lifetime = Duration::from_millis(lifetime_ms as u64);
                     let renew_at = (lifetime_ms > 0).then(|| now + lifetime.mul_f64(RENEW_AFTER));
                     self.stage = Stage::Ready { renew_at };
                 }
-                Ok(next.map(say_token))
+                Ok(next)
             }
             _ => {
                 let reply = body.decode::<ApiVersionsRequest>()?;
@@ -108,41 +98,49 @@ impl Greeting {
     }
 
     /// Starts another session if this one is about to end. `is_idle` says that no reply is due.
-    pub fn renew(&mut self, login: &Login, is_idle: bool, now: Instant) -> Option<Say> {
+    pub fn renew(&mut self, login: &Login, is_idle: bool, now: Instant) -> Option<LoginRequest> {
         if matches!(self.stage, Stage::Ready { renew_at: Some(at) } if at <= now) {
             self.stage = Stage::Expiring;
         }
         (is_idle && matches!(self.stage, Stage::Expiring)).then(|| self.log_in(login))
     }
 
-    fn log_in(&mut self, login: &Login) -> Say {
-        self.stage = Stage::Mechanism;
-        let name = text(login.mechanism.name());
-        Say::Mechanism(SaslHandshakeRequest::default().with_mechanism(name))
+    fn log_in(&mut self, login: &Login) -> LoginRequest {
+        let (state, request) = ClientLogin::start(login);
+        self.stage = Stage::LoggingIn(Box::new(state));
+        request
     }
 }
 
-fn say_token(token: Vec<u8>) -> Say {
-    Say::Token(SaslAuthenticateRequest::default().with_auth_bytes(Bytes::from(token)))
-}
-
-fn check_mechanism(body: Body, login: &Login) -> Result<(), Error> {
-    let reply = body.decode::<SaslHandshakeRequest>()?;
-    let offered: Vec<_> = reply.mechanisms.iter().map(|name| name.as_str()).collect();
-    let explanation = match ErrorCode::try_from_code(reply.error_code) {
-        Some(ErrorCode::IllegalSaslState) => {
-            "this listener has no SASL; set security.protocol to PLAINTEXT or SSL".to_owned()
-        }
-        _ => format!("set sasl.mechanism to one of: {}", offered.join(", ")),
+fn cannot_log_in(login: &Login, error: LoginError) -> Error {
+    let refusal = |code, explanation: Option<&str>| {
+        let code = ErrorCode::try_from_code(code).unwrap_or(ErrorCode::UnknownServerError);
+        Error::refusal(code, explanation)
     };
-    Error::check(reply.error_code, Some(&explanation)).map_err(|error| cannot_log_in(login, error))
-}
-
-fn cannot_log_in(login: &Login, cause: Error) -> Error {
+    let cause = match &error {
+        LoginError::Handshake {
+            error_code,
+            enabled,
+            ..
+        } => refusal(*error_code, Some(&handshake_advice(*error_code, enabled))),
+        LoginError::Authenticate {
+            error_code,
+            message,
+        } => refusal(*error_code, message.as_deref()),
+        LoginError::Exchange(error) => Error::protocol(error),
+    };
     let Login {
         user, mechanism, ..
     } = login;
     cause
         .about(format_args!("cannot log in as {user} with {mechanism}"))
         .of_kind(ErrorKind::Authentication)
+}
+
+fn handshake_advice(error_code: i16, enabled: &[StrBytes]) -> String {
+    if error_code == ErrorCode::IllegalSaslState.code() {
+        return "this listener has no SASL; set security.protocol to PLAINTEXT or SSL".to_owned();
+    }
+    let enabled: Vec<_> = enabled.iter().map(|name| name.as_str()).collect();
+    format!("set sasl.mechanism to one of: {}", enabled.join(", "))
 }

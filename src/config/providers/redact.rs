@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use super::holds_password;
-use crate::config::layers::Description;
-use crate::config::setting::{Kind, items};
+use crate::config::layers::ConfigDescription;
+use crate::config::setting::{ValueType, items};
 
 /// Shorter text would match by chance, and is no secret.
 const SHORTEST_HIDDEN_BYTES: usize = 4;
@@ -70,9 +70,9 @@ impl Resolved {
     }
 
     /// Makes free text from a provider sensitive. Every client is told the rack in any case.
-    pub fn conceal(&self, mut descriptions: Vec<Description>) -> Vec<Description> {
+    pub fn conceal(&self, mut descriptions: Vec<ConfigDescription>) -> Vec<ConfigDescription> {
         for description in &mut descriptions {
-            let is_free_text = matches!(description.kind, Kind::Text | Kind::List);
+            let is_free_text = matches!(description.kind, ValueType::Text | ValueType::List);
             if is_free_text && self.has(description.name) && description.name != "broker.rack" {
                 description.conceal();
             }

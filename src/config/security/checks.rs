@@ -8,7 +8,7 @@ use super::{Plan, Scope};
 use crate::config::access::AUTHORIZER_KEY;
 use crate::config::listeners::{self, Endpoint};
 use crate::config::load::{ConfigError, Entries, Entry, Warning};
-use crate::config::setting::{Key, Kind};
+use crate::config::setting::{Key, ValueType};
 use crate::config::table::BrokerConfig;
 use crate::security::sasl::Mechanism;
 use crate::security::tls::ClientAuth;
@@ -16,10 +16,10 @@ use crate::security::{ListenerSettings, Principal, Protocol, SecurityError, tls}
 
 /// Keeps a private key out of the messages about a value, and about the lines after it.
 pub fn check_value(row: &Key, entry: &Entry) -> Result<(), ConfigError> {
-    if row.kind != Kind::Password && entry.value.contains("-----BEGIN") {
+    if row.kind != ValueType::Password && entry.value.contains("-----BEGIN") {
         return Err(entry.error("this setting does not take PEM text"));
     }
-    if row.kind == Kind::Password && entry.value.contains(char::REPLACEMENT_CHARACTER) {
+    if row.kind == ValueType::Password && entry.value.contains(char::REPLACEMENT_CHARACTER) {
         return Err(entry.error("this is not UTF-8"));
     }
     if tls::is_cut_short(&entry.value) {

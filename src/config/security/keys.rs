@@ -3,7 +3,7 @@
 //! `listener.name.NAME.` in front of a key gives it for that listener alone. In such a key `_` and `-`
 //! count as dots, so that an environment variable can spell it.
 
-use crate::config::setting::Kind::{self, Int, List, ListOf, Long, OneOf, Password, Text};
+use crate::config::setting::ValueType::{self, Int, List, ListOf, Long, OneOf, Password, Text};
 use crate::config::setting::{Key, Setting};
 use crate::config::table;
 use crate::security::Protocol;
@@ -19,7 +19,7 @@ pub const JAAS: &str = "sasl.jaas.config";
 pub const MAX_LOGIN_BYTES: &str = "sasl.server.max.receive.size";
 pub const CLIENT_AUTH: &str = "ssl.client.auth";
 pub const RULES: &str = "ssl.principal.mapping.rules";
-pub const SETUP_LIMIT: &str = "socket.connection.setup.timeout.ms";
+pub const SETUP_TIMEOUT: &str = "socket.connection.setup.timeout.ms";
 pub const FAILURE_DELAY: &str = "connection.failed.authentication.delay.ms";
 
 const ONLY_PEM: &str = "Only PEM is read. For JKS and PKCS12 the start shows how to convert.";
@@ -44,7 +44,7 @@ pub const ROWS: &[Setting] = &[
         .doc("This node's own `username` and `password`, and any `user_NAME` that it accepts."),
     Setting::new(MAX_LOGIN_BYTES, Int(512), "16384")
         .doc("The largest request from a peer that has not logged in yet."),
-    Setting::new(SETUP_LIMIT, Long(1), "10000")
+    Setting::new(SETUP_TIMEOUT, Long(1), "10000")
         .doc("How long a connection's TLS handshake and SASL login may take together."),
     Setting::new(FAILURE_DELAY, Int(0), "100").doc("How long a failed login waits for its answer."),
     Setting::unset("ssl.keystore.location", Text).doc(
@@ -119,5 +119,5 @@ pub fn row_of(key: &str) -> Option<&'static Key> {
 }
 
 pub fn is_secret(key: &str) -> bool {
-    row_of(key).is_some_and(|row| row.kind == Kind::Password)
+    row_of(key).is_some_and(|row| row.kind == ValueType::Password)
 }

@@ -150,7 +150,7 @@ impl<'a> Scope<'a> {
             protocol,
             dials: dials.is_some(),
             max_login_bytes: self.number(MAX_LOGIN_BYTES) as usize,
-            setup_limit: Duration::from_millis(self.number(SETUP_LIMIT).min(i32::MAX as u64)),
+            setup_timeout: Duration::from_millis(self.number(SETUP_TIMEOUT).min(i32::MAX as u64)),
             failure_delay: Duration::from_millis(self.number(FAILURE_DELAY)),
             ..ListenerSettings::default()
         };

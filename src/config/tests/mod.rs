@@ -4,7 +4,7 @@ mod manual;
 mod security;
 mod start_up;
 
-use super::setting::Kind;
+use super::setting::ValueType;
 use super::table::{self, FIXED};
 use super::*;
 
@@ -12,15 +12,21 @@ use super::*;
 fn every_value_that_a_row_allows_fits_its_field() {
     for key in table::all().flat_map(|setting| setting.keys()) {
         let values: Vec<String> = match key.kind {
-            Kind::Short(least) => vec![least.to_string(), i16::MAX.to_string()],
-            Kind::Int(least) => vec![least.to_string(), i32::MAX.to_string()],
-            Kind::Long(least) => vec![least.to_string(), i64::MAX.to_string()],
-            Kind::OneOf(words) | Kind::ListOf(words) => words.iter().map(|&w| w.into()).collect(),
-            Kind::Voters => vec!["1@a:1,2@[::1]:2".into()],
-            Kind::Replicas => vec!["*".into(), "0:1".into()],
-            Kind::Bool => vec!["TRUE".into(), "false".into()],
-            Kind::Ratio | Kind::Rate => vec!["1e-300".into(), "1".into()],
-            Kind::Text | Kind::Password | Kind::Directory | Kind::List | Kind::Endpoints => {
+            ValueType::Short(least) => vec![least.to_string(), i16::MAX.to_string()],
+            ValueType::Int(least) => vec![least.to_string(), i32::MAX.to_string()],
+            ValueType::Long(least) => vec![least.to_string(), i64::MAX.to_string()],
+            ValueType::OneOf(words) | ValueType::ListOf(words) => {
+                words.iter().map(|&w| w.into()).collect()
+            }
+            ValueType::Voters => vec!["1@a:1,2@[::1]:2".into()],
+            ValueType::Replicas => vec!["*".into(), "0:1".into()],
+            ValueType::Bool => vec!["TRUE".into(), "false".into()],
+            ValueType::Ratio | ValueType::Rate => vec!["1e-300".into(), "1".into()],
+            ValueType::Text
+            | ValueType::Password
+            | ValueType::Directory
+            | ValueType::List
+            | ValueType::Endpoints => {
                 vec!["A://b:1".into()]
             }
         };

@@ -126,7 +126,10 @@ fn the_quorum_takes_after_the_inter_broker_listener_and_only_there_are_nodes() {
     assert_eq!(warnings, [""; 0]);
     assert!(!format!("{config:?}").contains("hunter2"));
     let listeners = config.open_listeners().unwrap();
-    let offers = listeners.clients.iter().map(|it| it.offers.len());
+    let offers = listeners
+        .clients
+        .iter()
+        .map(|it| it.enabled_mechanisms.len());
     assert_eq!(offers.collect::<Vec<_>>(), [0, 1, 3]);
     let is_node = |listener: &Listener, user: &str, is_configured| {
         listener

@@ -14,7 +14,7 @@ use crate::group::{Now, Settings, by_topic, own};
 use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, TopicId};
 use crate::rarely::warn_rarely;
-use crate::security::acl::Warden;
+use crate::security::acl::Authorizer;
 
 const JOIN: i32 = 0;
 const LEAVE: i32 = -1;
@@ -33,7 +33,7 @@ pub struct Beat {
     /// Higher for a connection that was opened later.
     pub connection: u64,
     /// `None` if the sender may see every topic.
-    pub warden: Option<Warden>,
+    pub authorizer: Option<Authorizer>,
 }
 
 /// An error, with words for whoever reads the client's log.
@@ -170,7 +170,7 @@ impl Consumers {
         if let Some(old) = replaced {
             self.replace(&old, &id);
         }
-        self.learn_sight(&id, &beat.warden, now);
+        self.learn_sight(&id, &beat.authorizer, now);
         let before = self.live.holding(&id);
         let old = self.live.profiles.get(&id).cloned().unwrap_or_default();
         let has_lost_topics = self.set_profile(&id, beat.profile(&old), now);

@@ -14,7 +14,7 @@ use super::assignor::Topic;
 use crate::group::{Now, Topics};
 use crate::protocol::TopicId;
 use crate::protocol::pattern::Pattern;
-use crate::security::acl::{Operation, ResourceType, Warden};
+use crate::security::acl::{Authorizer, Operation, ResourceType};
 
 /// Which topics a member may see.
 #[derive(Default, PartialEq)]
@@ -22,7 +22,7 @@ pub(super) enum Sight {
     #[default]
     Unknown,
     All,
-    Limited(Warden),
+    Limited(Authorizer),
 }
 
 pub(super) struct Matcher {
@@ -36,7 +36,7 @@ pub(super) struct Matcher {
 /// The subscribers of one expression.
 #[derive(Default)]
 struct Audience {
-    wardens: BTreeSet<Warden>,
+    authorizers: BTreeSet<Authorizer>,
     /// The topics in their targets, if the sight of any is unknown.
     targeted: Option<HashSet<TopicId>>,
 }
@@ -61,34 +61,42 @@ impl Matcher {
     /// A subscriber who joins costs only the checks of its own.
     fn resolve(&mut self, topics: &dyn Topics, audience: Audience) {
         let mut before = std::mem::replace(&mut self.audience, audience);
-        let Audience { wardens, targeted } = &self.audience;
-        if before.targeted.is_some() || !before.wardens.is_subset(wardens) {
+        let Audience {
+            authorizers,
+            targeted,
+        } = &self.audience;
+        if before.targeted.is_some() || !before.authorizers.is_subset(authorizers) {
             self.matched = None;
         }
         let matched = self.matched.get_or_insert_with(|| {
-            before.wardens.clear();
+            before.authorizers.clear();
             let matched = topics.all().filter(|(name, _)| self.pattern.matches(name));
             matched.map(|(_, topic)| topic).collect()
         });
         let Some(acls) = topics.acls_in_force() else {
             return;
         };
-        let newcomers: Vec<_> = wardens.difference(&before.wardens).collect();
+        let newcomers: Vec<_> = authorizers.difference(&before.authorizers).collect();
         matched.retain(|(id, _)| {
             let name = topics.name_of(*id).unwrap_or_default();
             let sees =
-                |it: &&Warden| it.allows(acls, Operation::Describe, ResourceType::Topic, name);
+                |it: &&Authorizer| it.allows(acls, Operation::Describe, ResourceType::Topic, name);
             targeted.as_ref().is_none_or(|it| it.contains(id)) && newcomers.iter().all(sees)
         });
     }
 }
 
 impl Consumers {
-    pub(super) fn learn_sight(&mut self, id: &StrBytes, warden: &Option<Warden>, now: Now<'_>) {
+    pub(super) fn learn_sight(
+        &mut self,
+        id: &StrBytes,
+        authorizer: &Option<Authorizer>,
+        now: Now<'_>,
+    ) {
         if now.topics.acls_in_force().is_none() {
             return;
         }
-        let sight = warden.clone().map_or(Sight::All, Sight::Limited);
+        let sight = authorizer.clone().map_or(Sight::All, Sight::Limited);
         let contact = self.contacts.entry(id.clone()).or_default();
         if contact.sight != sight {
             contact.sight = sight;
@@ -108,11 +116,11 @@ impl Consumers {
     fn audience_of(&self, regex: &StrBytes) -> Audience {
         let subscribers = self.index.subscribers.iter();
         let ids = (subscribers.filter(|(it, _)| it.regex == *regex)).flat_map(|(_, ids)| ids);
-        let (mut wardens, mut knows_all) = (BTreeSet::new(), true);
+        let (mut authorizers, mut knows_all) = (BTreeSet::new(), true);
         for id in ids.clone() {
             match self.contacts.get(id).map(|contact| &contact.sight) {
                 Some(Sight::All) => {}
-                Some(Sight::Limited(warden)) => wardens.extend([warden.clone()]),
+                Some(Sight::Limited(authorizer)) => authorizers.extend([authorizer.clone()]),
                 _ => knows_all = false,
             }
         }
@@ -122,6 +130,9 @@ impl Consumers {
                 .flat_map(|it| it.iter().map(|(topic, _)| *topic))
                 .collect()
         });
-        Audience { wardens, targeted }
+        Audience {
+            authorizers,
+            targeted,
+        }
     }
 }

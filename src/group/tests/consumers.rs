@@ -77,7 +77,7 @@ impl Peer {
             client_id: "client".into(),
             client_host: "/127.0.0.1".into(),
             connection: self.connection,
-            warden: None,
+            authorizer: None,
         }
     }
 

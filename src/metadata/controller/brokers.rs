@@ -4,7 +4,9 @@
 use super::Controller;
 use super::draft::Draft;
 use crate::config::Endpoint;
-use crate::metadata::{Applicant, Broker, ImageVersion, Outcome, Refusal, record};
+use crate::metadata::{
+    ImageVersion, Outcome, Refusal, RegisteredBroker, RegistrationRequest, record,
+};
 use crate::protocol::{ErrorCode, NodeId, TopicId};
 
 /// What a broker's logs have been through since its last run.
@@ -19,7 +21,7 @@ impl Controller {
     pub(super) fn register(
         &mut self,
         draft: &mut Draft,
-        applicant: &Applicant,
+        applicant: &RegistrationRequest,
         now_ms: i64,
         mut fresh_id: impl FnMut() -> TopicId,
     ) -> Result<i64, Refusal> {
@@ -52,14 +54,14 @@ impl Controller {
             // A cluster's id has the same form as a topic's.
             let known = applicant.cluster_id.clone();
             let cluster_id = known.unwrap_or_else(|| fresh_id().to_string());
-            draft.push(record::Founded { cluster_id });
+            draft.push(record::ClusterCreated { cluster_id });
             draft.set_voter_count(applicant.listed_voters);
         }
         let is_alone = before.brokers().all(|broker| broker.id == node);
         let version = before.version().0.cast_signed();
         let epoch = previous.map_or(version, |old| version.max(old.epoch() + 1));
         draft.push(registration(applicant, epoch, !is_alone));
-        draft.push(record::Run {
+        draft.push(record::BrokerIncarnation {
             node: node.0,
             incarnation: applicant.incarnation,
             min_isr: applicant.min_isr,
@@ -93,7 +95,11 @@ impl Controller {
     }
 
     /// A marker of any run but the last says nothing about what that one left unsynced.
-    fn stopped_cleanly(&self, applicant: &Applicant, last_run: &Broker) -> bool {
+    fn stopped_cleanly(
+        &self,
+        applicant: &RegistrationRequest,
+        last_run: &RegisteredBroker,
+    ) -> bool {
         #[cfg(any(test, feature = "unstable-internals"))]
         if self.trusts_every_restart {
             return true;
@@ -121,8 +127,11 @@ impl Controller {
             draft.change_all(|_| {});
             draft.grow_internal_topics();
         }
-        Outcome::Standing {
-            is_fenced: draft.image.broker(node).is_none_or(Broker::is_fenced),
+        Outcome::Heartbeat {
+            is_fenced: draft
+                .image
+                .broker(node)
+                .is_none_or(RegisteredBroker::is_fenced),
             may_shut_down,
         }
     }
@@ -195,7 +204,7 @@ impl Draft {
         Ok(())
     }
 
-    fn registered(&self, node: NodeId) -> Result<&Broker, Refusal> {
+    fn registered(&self, node: NodeId) -> Result<&RegisteredBroker, Refusal> {
         self.image.broker(node).ok_or_else(|| {
             let problem = format!("Broker {node} is not registered.");
             Refusal::new(ErrorCode::BrokerIdNotRegistered, problem)
@@ -229,7 +238,7 @@ impl Draft {
     }
 }
 
-fn registration(applicant: &Applicant, epoch: i64, fenced: bool) -> record::Registration {
+fn registration(applicant: &RegistrationRequest, epoch: i64, fenced: bool) -> record::Registration {
     let endpoints = applicant.endpoints.iter().cloned();
     let listeners = endpoints.map(|Endpoint { name, host, port }| record::Listener {
         name,

@@ -73,7 +73,7 @@ impl<'a> Change<'a> {
 
     /// `node` may have lost what it had not synced.
     pub fn lose_tail(&mut self, node: NodeId) {
-        if self.new.has_standing(node) {
+        if self.new.in_isr_or_elr(node) {
             self.strip(node);
             self.edit().last_known_elr.push(node);
         }
@@ -81,7 +81,7 @@ impl<'a> Change<'a> {
 
     /// `node` may have lost anything, so no recovery waits for it.
     pub fn lose_log(&mut self, node: NodeId) {
-        if self.new.has_standing(node) {
+        if self.new.in_isr_or_elr(node) {
             self.strip(node);
         }
     }

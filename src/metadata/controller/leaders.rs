@@ -48,7 +48,7 @@ impl Draft {
             check_partition_epoch(old, failure.partition_epoch)?;
             check_replica(old, node)?;
             // One of the last known ELR counts: it may have just what this log has lost.
-            let is_peer = |&other: &NodeId| other != node && old.has_standing(other);
+            let is_peer = |&other: &NodeId| other != node && old.in_isr_or_elr(other);
             let has_peer = old.replicas.iter().any(is_peer);
             // The last to have had every record is waited for, until it is mended or repaired. An
             // only replica would be elected again at once, and is waited for in any case.

@@ -10,19 +10,19 @@ mod change;
 mod draft;
 mod leaders;
 mod placement;
+mod quorum_loss;
 mod reassignment;
 mod recovery;
 mod sessions;
-mod takeover;
 mod topics;
 
 use std::collections::BTreeMap;
 
 use self::access::check_size;
 use self::draft::Draft;
+pub use self::quorum_loss::{LocalCopy, RecoveredMetadata};
 use self::recovery::Recoveries;
 use self::sessions::Sessions;
-pub use self::takeover::{LocalCopy, Takeover};
 pub use self::topics::MAX_NEW_PARTITIONS;
 use super::command::{Command, Election, Outcome, Refusal};
 use super::image::ClusterImage;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::draft::Draft;
-use crate::metadata::{Broker, ClusterImage, OFFSETS_TOPIC, Refusal, TRANSACTIONS_TOPIC};
+use crate::metadata::{ClusterImage, OFFSETS_TOPIC, Refusal, RegisteredBroker, TRANSACTIONS_TOPIC};
 use crate::protocol::{ErrorCode, NodeId};
 
 /// The replication factor by default, if there are as many voters.
@@ -72,7 +72,12 @@ impl Placer<'_> {
 
     /// Adds followers from the brokers that `admits` lets in, until there are `factor` replicas
     /// or no more brokers.
-    fn fill(&mut self, replicas: &mut Vec<NodeId>, factor: usize, admits: fn(&Broker) -> bool) {
+    fn fill(
+        &mut self,
+        replicas: &mut Vec<NodeId>,
+        factor: usize,
+        admits: fn(&RegisteredBroker) -> bool,
+    ) {
         let (image, leader, given) = (self.image, replicas[0], replicas.len());
         while replicas.len() < factor {
             let free = image
@@ -80,7 +85,7 @@ impl Placer<'_> {
                 .filter(|broker| admits(broker) && !replicas.contains(&broker.id));
             let best = free.min_by_key(|broker| {
                 let shares_rack = |node: &&NodeId| {
-                    let rack = image.broker(**node).and_then(Broker::rack);
+                    let rack = image.broker(**node).and_then(RegisteredBroker::rack);
                     rack.is_some() && rack == broker.rack()
                 };
                 (
@@ -165,7 +170,7 @@ impl Draft {
     pub(super) fn widen(&mut self, placement: &mut [Vec<NodeId>], factor: usize) {
         let mut placer = self.placer(Load::of(placement.iter()));
         for replicas in placement {
-            placer.fill(replicas, factor, Broker::is_active);
+            placer.fill(replicas, factor, RegisteredBroker::is_active);
         }
     }
 }

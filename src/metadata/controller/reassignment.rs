@@ -39,7 +39,7 @@ impl Draft {
                 return Err(Refusal::new(ErrorCode::NoReassignmentInProgress, problem));
             }
             let staying = without(&old.isr, &old.adding).len();
-            if old.adding.iter().any(|&node| old.has_standing(node))
+            if old.adding.iter().any(|&node| old.in_isr_or_elr(node))
                 && staying < change.topic.min_isr(old)
             {
                 return Err(bad_assignment(
@@ -93,7 +93,7 @@ fn aim_at(change: &mut Change<'_>, target: &[NodeId]) {
     let old = change.old;
     // A replica that an earlier move was adding goes at once, unless the partition counts on it.
     let mut abandoned = without(&old.adding, target);
-    abandoned.retain(|&node| !old.has_standing(node));
+    abandoned.retain(|&node| !old.in_isr_or_elr(node));
     change.drop_replicas(&abandoned);
 
     let state = change.edit();

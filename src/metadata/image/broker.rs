@@ -7,13 +7,13 @@ use crate::metadata::record::{self, Id};
 use crate::protocol::NodeId;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Broker {
+pub struct RegisteredBroker {
     pub id: NodeId,
     pub(in crate::metadata) registration: record::Registration,
-    pub(super) run: Option<record::Run>,
+    pub(super) run: Option<record::BrokerIncarnation>,
 }
 
-impl Broker {
+impl RegisteredBroker {
     /// Rises each time that the broker registers.
     pub fn epoch(&self) -> i64 {
         self.registration.epoch

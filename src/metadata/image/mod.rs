@@ -9,13 +9,13 @@ use std::sync::Arc;
 use rpds::{HashTrieMapSync, HashTrieSetSync, QueueSync};
 use serde::{Deserialize, Serialize};
 
-pub use self::broker::Broker;
+pub use self::broker::RegisteredBroker;
 use super::access::Access;
 use super::record::Recovered;
 use super::topic::{
     MIN_ISR_KEY, PartitionState, Topic, effective_overrides, given_min_isr, usual_min_isr,
 };
-use crate::config::{BrokerConfig, Description, Layers, Overrides, TopicConfig};
+use crate::config::{BrokerConfig, ConfigDescription, Layers, Overrides, TopicConfig};
 use crate::protocol::{NodeId, PartitionId, TopicId};
 
 /// Every Produce and Fetch looks its topics up, so the hasher is a fast one.
@@ -32,7 +32,7 @@ pub struct ClusterImage {
     version: ImageVersion,
     cluster_id: Arc<str>,
     recovery: Option<Recovered>,
-    brokers: Arc<BTreeMap<NodeId, Broker>>,
+    brokers: Arc<BTreeMap<NodeId, RegisteredBroker>>,
     by_id: Map<TopicId, Arc<Topic>>,
     by_name: Map<Arc<str>, TopicId>,
     /// The names that hold `.` or `_`, by [`lookalike_key`].
@@ -96,17 +96,17 @@ impl ClusterImage {
     }
 
     /// Every registered broker, by id.
-    pub fn brokers(&self) -> impl Iterator<Item = &Broker> {
+    pub fn brokers(&self) -> impl Iterator<Item = &RegisteredBroker> {
         self.brokers.values()
     }
 
-    pub fn broker(&self, id: NodeId) -> Option<&Broker> {
+    pub fn broker(&self, id: NodeId) -> Option<&RegisteredBroker> {
         self.brokers.get(&id)
     }
 
-    /// See [`Broker::is_active`].
+    /// See [`RegisteredBroker::is_active`].
     pub fn is_active(&self, id: NodeId) -> bool {
-        self.broker(id).is_some_and(Broker::is_active)
+        self.broker(id).is_some_and(RegisteredBroker::is_active)
     }
 
     pub fn has_several_brokers(&self) -> bool {
@@ -187,7 +187,7 @@ impl ClusterImage {
         name: &str,
         overrides: &Overrides,
         factor: usize,
-    ) -> Vec<Description> {
+    ) -> Vec<ConfigDescription> {
         let layers = Layers {
             topic: &effective_overrides(name, overrides),
             ..self.layers()

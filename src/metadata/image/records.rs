@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{Broker, ClusterImage, lookalike_key};
+use super::{ClusterImage, RegisteredBroker, lookalike_key};
 use crate::config::{Layers, Overrides, TopicConfig};
 use crate::metadata::record::{self, Id, Record};
 use crate::metadata::topic::{PartitionState, Topic, effective_overrides, given_min_isr};
@@ -39,21 +39,21 @@ impl ClusterImage {
 
     fn try_apply(&mut self, record: &Record) -> Option<()> {
         match record {
-            Record::Founded(founded) => self.cluster_id = founded.cluster_id.as_str().into(),
+            Record::ClusterCreated(founded) => self.cluster_id = founded.cluster_id.as_str().into(),
             Record::Recovered(recovered) => self.recovery = Some(recovered.clone()),
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
                 let run = self.broker(id).and_then(|old| old.run.clone());
                 Arc::make_mut(&mut self.brokers).insert(
                     id,
-                    Broker {
+                    RegisteredBroker {
                         id,
                         registration,
                         run,
                     },
                 );
             }
-            Record::Run(run) => {
+            Record::BrokerIncarnation(run) => {
                 let broker = Arc::make_mut(&mut self.brokers).get_mut(&NodeId(run.node))?;
                 broker.run = Some(run.clone());
                 self.resolve_min_isr();
@@ -117,7 +117,7 @@ impl ClusterImage {
     }
 
     fn resolve_min_isr(&mut self) {
-        let of_broker = |broker: &Broker| {
+        let of_broker = |broker: &RegisteredBroker| {
             given_min_isr(self.broker_settings(Some(broker.id)))
                 .or(given_min_isr(self.broker_settings(None)))
                 .or(broker.run.as_ref().and_then(|run| run.min_isr))
@@ -180,7 +180,7 @@ impl ClusterImage {
     /// Records that rebuild this image from an empty one. Equal images give equal records.
     pub fn to_records(&self) -> Vec<Record> {
         let mut records: Vec<Record> = vec![
-            record::Founded {
+            record::ClusterCreated {
                 cluster_id: self.cluster_id.to_string(),
             }
             .into(),

@@ -47,7 +47,7 @@ fn a_stopping_broker_is_not_elected() {
 
 #[test]
 fn only_a_clean_shutdown_of_the_last_run_keeps_a_replica_eligible() {
-    let restart = |edit: fn(&mut Applicant, &mut Controller)| {
+    let restart = |edit: fn(&mut RegistrationRequest, &mut Controller)| {
         let mut cluster = Cluster::with_partition();
         cluster.silence(&[1, 2, 3]);
         let mut applicant = cluster.applicant(2, Start::Clean);

@@ -20,7 +20,7 @@ fn a_change_leaves_earlier_images_alone_and_shares_the_rest() {
 #[test]
 fn a_snapshots_records_rebuild_the_image() {
     let mut cluster = Cluster::of(3);
-    let applicant = Applicant {
+    let applicant = RegistrationRequest {
         min_isr: Some(2),
         ..cluster.applicant(4, Start::Wiped)
     };

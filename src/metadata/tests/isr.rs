@@ -133,7 +133,7 @@ fn the_minimum_is_two_from_three_replicas_on_and_never_above_the_replicas() {
 fn the_highest_minimum_that_any_broker_is_given_holds_on_every_node() {
     let mut cluster = Cluster::with_partition();
     for (node, given, minimum) in [(2, 1, 1), (3, 3, 3), (2, 2, 3)] {
-        cluster.start_as(Applicant {
+        cluster.start_as(RegistrationRequest {
             min_isr: Some(given),
             ..cluster.applicant(node, Start::Clean)
         });

@@ -124,12 +124,13 @@ impl Cluster {
         self.image.broker(NodeId(node)).unwrap().is_fenced()
     }
 
-    fn applicant(&self, node: i32, start: Start) -> Applicant {
+    fn applicant(&self, node: i32, start: Start) -> RegistrationRequest {
         let config = BrokerConfig {
             node_id: NodeId(node),
             ..BrokerConfig::default()
         };
-        let mut applicant = Applicant::new(&config, Uuid::new_v4(), Uuid::new_v4(), Vec::new());
+        let mut applicant =
+            RegistrationRequest::new(&config, Uuid::new_v4(), Uuid::new_v4(), Vec::new());
         if let Start::Clean | Start::Unclean = start {
             applicant.directory = self
                 .image
@@ -148,7 +149,7 @@ impl Cluster {
         self.start_as(self.applicant(node, start));
     }
 
-    fn start_as(&mut self, applicant: Applicant) {
+    fn start_as(&mut self, applicant: RegistrationRequest) {
         let node = applicant.node.0;
         self.ask(Command::Register(applicant)).unwrap();
         self.resume(node);
@@ -168,7 +169,7 @@ impl Cluster {
             wants_shutdown,
         });
         match outcome {
-            Outcome::Standing { may_shut_down, .. } => may_shut_down,
+            Outcome::Heartbeat { may_shut_down, .. } => may_shut_down,
             other => panic!("{other:?}"),
         }
     }

@@ -48,7 +48,7 @@ fn a_failed_brokers_partitions_are_shared_among_the_rest() {
 fn replicas_are_on_different_racks() {
     let (mut cluster, racks) = (Cluster::of(0), ["a", "a", "a", "b", "b", "c"]);
     for (node, rack) in (1..).zip(racks) {
-        cluster.start_as(Applicant {
+        cluster.start_as(RegistrationRequest {
             rack: Some(rack.into()),
             ..cluster.applicant(node, Start::Wiped)
         });
@@ -88,7 +88,7 @@ fn the_default_factor_is_three_or_the_voters_if_fewer() {
 #[test]
 fn the_offsets_topic_is_never_created_below_its_factor() {
     let mut cluster = Cluster::of(0);
-    cluster.start_as(Applicant {
+    cluster.start_as(RegistrationRequest {
         listed_voters: 3,
         ..cluster.applicant(1, Start::Wiped)
     });

@@ -10,7 +10,7 @@ use crate::config::{BrokerConfig, Edit};
 use crate::metadata::{ClusterImage, Command, ConfigChange, NewTopic, Outcome, Resource, TopicRef};
 use crate::protocol::{LeaderEpoch, NodeId};
 use crate::quorum::journal::Journal;
-use crate::quorum::{Control, ControlError, Start};
+use crate::quorum::{Control, ControlError, ControlOptions};
 use crate::storage::DataDir;
 
 struct Node {
@@ -28,7 +28,7 @@ impl Node {
     }
 
     fn start(&self) -> Control {
-        Control::start(Arc::default(), &self.data, Start::default()).unwrap()
+        Control::start(Arc::default(), &self.data, ControlOptions::default()).unwrap()
     }
 
     fn faults(&self) -> Faults {
@@ -186,7 +186,7 @@ fn the_metadata_of_another_directory_is_refused() {
     let (one, other) = (Node::new(), Node::new());
     one.start();
     std::fs::copy(one.data.metadata_path(), other.data.metadata_path()).unwrap();
-    let started = Control::start(Arc::default(), &other.data, Start::default());
+    let started = Control::start(Arc::default(), &other.data, ControlOptions::default());
     let error = started.err().unwrap();
     assert!(
         error.to_string().contains("another data directory"),

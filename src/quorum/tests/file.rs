@@ -60,7 +60,7 @@ fn every_kind() -> Vec<Event> {
         security_protocol: 3,
     };
     let records: [Record; 15] = [
-        record::Founded {
+        record::ClusterCreated {
             cluster_id: "MkU3OEVBNTcwNTJENDM2Qk".into(),
         }
         .into(),
@@ -106,7 +106,7 @@ fn every_kind() -> Vec<Event> {
         .into(),
         record::ProducerIds { next: 9000 }.into(),
         record::LeadershipRenewed { node: 1 }.into(),
-        record::Run {
+        record::BrokerIncarnation {
             node: 1,
             incarnation: [9; 16],
             min_isr: Some(2),

@@ -14,7 +14,7 @@ use crate::config::{self, Sources};
 use crate::metadata::{ClusterImage, Command, NewTopic, Outcome};
 use crate::protocol::{ErrorCode, NodeId};
 use crate::quorum::plane::Plane;
-use crate::quorum::{Control, ControlError, Start};
+use crate::quorum::{Control, ControlError, ControlOptions};
 use crate::storage::DataDir;
 
 /// However busy the machine, the lead moves only when it is handed over.
@@ -104,10 +104,10 @@ impl Group {
             let node = &self.nodes[id - 1];
             let socket = bind(node.address);
             socket.listen(128).unwrap();
-            let start = Start {
+            let start = ControlOptions {
                 endpoints: config.listeners.clone(),
                 listener: Some(TcpListener::from(socket)),
-                ..Start::default()
+                ..ControlOptions::default()
             };
             let control = Control::start(config, &node.data, start).unwrap();
             control.note_applied(control.images().borrow().clone());
@@ -393,7 +393,7 @@ fn a_hand_over_moves_the_lead_and_fences_the_broker() {
     // Each attempt is bounded in time, which a busy machine may exceed.
     wait_until("the fence and another controller", || {
         std::thread::scope(|scope| {
-            let handing = scope.spawn(|| group.control(leaving).hand_over());
+            let handing = scope.spawn(|| group.control(leaving).controlled_shutdown());
             wait_until("the hand-over", || {
                 (1..=3).for_each(report);
                 handing.is_finished()

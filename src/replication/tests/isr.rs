@@ -3,7 +3,7 @@
 use super::super::isr::{JOIN_WAIT_MS, RETRY_MS};
 use super::*;
 
-fn members(proposal: &Proposal) -> Vec<i32> {
+fn members(proposal: &IsrProposal) -> Vec<i32> {
     proposal.isr.iter().map(|(node, _)| node.0).collect()
 }
 
@@ -12,13 +12,14 @@ impl Node {
         self.replica.poll_proposal().as_ref().map(members)
     }
 
-    fn judge(&mut self, proposal: &Proposal, verdict: Verdict) {
-        self.replica.handle_verdict(proposal, verdict, self.now_ms);
+    fn judge(&mut self, proposal: &IsrProposal, outcome: ProposalOutcome) {
+        self.replica
+            .handle_proposal_outcome(proposal, outcome, self.now_ms);
     }
 }
 
 /// A leader that has proposed to add 3, and then taken a record that only 2 has fetched.
-fn expanding() -> (Node, Proposal) {
+fn expanding() -> (Node, IsrProposal) {
     let mut node = Node::leading(&[1, 2]);
     node.fetched(3, 0);
     let proposal = node.replica.poll_proposal().unwrap();
@@ -33,7 +34,7 @@ fn a_proposed_addition_counts_at_once() {
     let isr = [(1, -1), (2, -1), (3, BROKER_EPOCH)];
     assert_eq!(proposal.isr, isr.map(|(id, epoch)| (NodeId(id), epoch)));
     assert_eq!(node.high_watermark(), 0);
-    node.replica.take_out(Rule::MaximalIsr);
+    node.replica.take_out(SafetyRule::MaximalIsr);
     node.fetched(2, 1);
     assert_eq!(node.high_watermark(), 1);
 }
@@ -49,7 +50,7 @@ fn a_laggard_is_dropped_on_time_but_counts_until_that_is_committed() {
     node.wait_until(LAG_MS + 1);
     let proposal = node.replica.poll_proposal().unwrap();
     assert_eq!(members(&proposal), [1, 2]);
-    node.judge(&proposal, Verdict::Committed);
+    node.judge(&proposal, ProposalOutcome::Committed);
     assert_eq!(node.high_watermark(), 0);
     node.tell(1, 1, &[1, 2]);
     assert_eq!(node.high_watermark(), 1);
@@ -112,17 +113,17 @@ fn one_change_is_in_flight_at_a_time() {
 #[test]
 fn a_proposal_that_never_left_is_rolled_back() {
     let (mut node, proposal) = expanding();
-    node.judge(&proposal, Verdict::NotAttempted);
+    node.judge(&proposal, ProposalOutcome::NotAttempted);
     assert_eq!(node.high_watermark(), 1);
 }
 
 #[test]
 fn a_proposal_that_may_have_been_applied_is_kept_and_sent_again() {
-    let stale = Verdict::Refused(ErrorCode::InvalidUpdateVersion);
-    for first in [Verdict::Unknown, stale] {
+    let stale = ProposalOutcome::Refused(ErrorCode::InvalidUpdateVersion);
+    for first in [ProposalOutcome::Unknown, stale] {
         let (mut node, proposal) = expanding();
-        for verdict in [first, Verdict::NotAttempted] {
-            node.judge(&proposal, verdict);
+        for outcome in [first, ProposalOutcome::NotAttempted] {
+            node.judge(&proposal, outcome);
             node.wait_until(node.now_ms + RETRY_MS);
             assert_eq!(node.replica.poll_proposal().as_ref(), Some(&proposal));
             assert_eq!(node.high_watermark(), 0);
@@ -133,7 +134,10 @@ fn a_proposal_that_may_have_been_applied_is_kept_and_sent_again() {
 #[test]
 fn a_refused_addition_counts_until_no_copy_of_it_can_succeed() {
     let (mut node, proposal) = expanding();
-    node.judge(&proposal, Verdict::Refused(ErrorCode::IneligibleReplica));
+    node.judge(
+        &proposal,
+        ProposalOutcome::Refused(ErrorCode::IneligibleReplica),
+    );
     assert_eq!(
         (node.proposed(), node.high_watermark()),
         (Some(vec![1, 2]), 0)
@@ -186,12 +190,12 @@ fn the_high_watermark_waits_a_moment_for_a_follower_that_keeps_up() {
 #[test]
 fn a_fenced_broker_or_one_whose_epoch_is_not_known_yet_does_not_join() {
     let mut node = Node::leading(&[1, 2]);
-    for (broker_epoch, may_join) in [(BROKER_EPOCH, false), (BROKER_EPOCH - 1, true)] {
-        let standing = Standing {
+    for (broker_epoch, is_active) in [(BROKER_EPOCH, false), (BROKER_EPOCH - 1, true)] {
+        let broker_status = BrokerStatus {
             broker_epoch,
-            may_join,
+            is_active,
         };
-        node.serve(node.fetch_of(3, 0), standing).unwrap();
+        node.serve(node.fetch_of(3, 0), broker_status).unwrap();
         assert_eq!(node.proposed(), None);
     }
 }
@@ -205,9 +209,9 @@ fn a_fetch_from_an_earlier_run_of_a_broker_acknowledges_nothing() {
     let stale = Err(ErrorCode::StaleBrokerEpoch);
     assert_eq!(node.serve(fetch, IN_GOOD_STANDING), stale);
     node.fetched(2, 0);
-    let outdated = Standing {
+    let outdated = BrokerStatus {
         broker_epoch: fetch.broker_epoch,
-        may_join: true,
+        is_active: true,
     };
     assert_eq!(node.serve(fetch, outdated), stale);
     assert_eq!(node.high_watermark(), 0);

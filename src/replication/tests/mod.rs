@@ -11,9 +11,9 @@ use crate::protocol::{ErrorCode, NodeId};
 const LAG_MS: i64 = 10_000;
 const DEADLINE_MS: i64 = 5_000;
 const BROKER_EPOCH: i64 = 7;
-const IN_GOOD_STANDING: Standing = Standing {
+const IN_GOOD_STANDING: BrokerStatus = BrokerStatus {
     broker_epoch: BROKER_EPOCH,
-    may_join: true,
+    is_active: true,
 };
 
 #[derive(Default)]
@@ -61,7 +61,7 @@ impl LogView for FakeLog {
 struct Node {
     replica: Replica<i64>,
     log: FakeLog,
-    settings: Settings,
+    settings: ReplicaSettings,
     partition_epoch: i32,
     now_ms: i64,
 }
@@ -86,7 +86,7 @@ impl Node {
     }
 
     fn flushing(id: i32, records: &[i32], messages: i64, interval_ms: i64) -> Self {
-        let settings = Settings {
+        let settings = ReplicaSettings {
             flush: FlushPolicy {
                 messages,
                 interval_ms,
@@ -151,12 +151,12 @@ impl Node {
     }
 
     /// The fetch of a follower whose log is this one's, up to `offset`.
-    fn fetch_of(&self, follower: i32, offset: i64) -> Fetch {
+    fn fetch_of(&self, follower: i32, offset: i64) -> FollowerFetch {
         let last_epoch = self.log.epoch_at(Offset(offset - 1));
-        Fetch {
+        FollowerFetch {
             follower: NodeId(follower),
             broker_epoch: BROKER_EPOCH,
-            position: Position {
+            position: FetchPosition {
                 leader: NodeId(1),
                 leader_epoch: self.replica.leader_epoch(),
                 offset: Offset(offset),
@@ -166,13 +166,17 @@ impl Node {
         }
     }
 
-    fn serve(&mut self, fetch: Fetch, standing: Standing) -> Result<Reply, ErrorCode> {
-        (self.replica).handle_fetch(&fetch, standing, &self.log, self.now_ms)
+    fn serve(
+        &mut self,
+        fetch: FollowerFetch,
+        broker_status: BrokerStatus,
+    ) -> Result<FetchReply, ErrorCode> {
+        (self.replica).handle_fetch(&fetch, broker_status, &self.log, self.now_ms)
     }
 
     fn fetched(&mut self, follower: i32, offset: i64) {
         let reply = self.serve(self.fetch_of(follower, offset), IN_GOOD_STANDING);
-        assert!(matches!(reply, Ok(Reply::Records { .. })), "{reply:?}");
+        assert!(matches!(reply, Ok(FetchReply::Records { .. })), "{reply:?}");
     }
 
     /// Lets time pass, ticking only when the replica asks for it.

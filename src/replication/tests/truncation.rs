@@ -8,9 +8,9 @@ fn pair(leader: &[i32], follower: &[i32]) -> (Node, Node) {
 }
 
 /// One fetch of node 2, and all that follows from its reply.
-fn round(leader: &mut Node, follower: &mut Node) -> Step {
+fn round(leader: &mut Node, follower: &mut Node) -> FollowerAction {
     let position = follower.replica.next_fetch(&follower.log).unwrap();
-    let fetch = Fetch {
+    let fetch = FollowerFetch {
         position,
         ..leader.fetch_of(2, 0)
     };
@@ -18,15 +18,15 @@ fn round(leader: &mut Node, follower: &mut Node) -> Step {
     let Node { replica, log, .. } = follower;
     let step = replica.handle_reply(&position, reply, log);
     match step {
-        Step::Ignore => {}
-        Step::Append => {
+        FollowerAction::Ignore => {}
+        FollowerAction::Append => {
             let records = &leader.log.records[position.offset.0 as usize..];
             log.records.extend(records);
             replica.handle_written(log, 0);
         }
-        Step::Truncate(offset) | Step::Restart(offset) => {
+        FollowerAction::Truncate(offset) | FollowerAction::Restart(offset) => {
             log.records.resize(offset.0 as usize, 0);
-            if step == Step::Restart(offset) {
+            if step == FollowerAction::Restart(offset) {
                 log.start = offset.0;
             }
             replica.handle_truncated(log);
@@ -52,7 +52,7 @@ fn a_leader_notes_its_epoch_once_and_before_any_write() {
 fn a_follower_keeps_what_agrees_whatever_its_high_watermark() {
     let (mut leader, mut follower) = pair(&[1, 1, 2], &[1, 1]);
     assert_eq!(follower.high_watermark(), 0);
-    assert_eq!(round(&mut leader, &mut follower), Step::Append);
+    assert_eq!(round(&mut leader, &mut follower), FollowerAction::Append);
     assert_eq!(follower.log.records, [1, 1, 2]);
 }
 
@@ -60,21 +60,24 @@ fn a_follower_keeps_what_agrees_whatever_its_high_watermark() {
 fn a_follower_cuts_until_the_epochs_agree() {
     let (mut leader, mut follower) = pair(&[1, 3, 3, 5, 5], &[1, 1, 2, 4, 4]);
     let steps = [(); 3].map(|()| round(&mut leader, &mut follower));
-    let cut = |offset| Step::Truncate(Offset(offset));
-    assert_eq!(steps, [cut(3), cut(1), Step::Append]);
+    let cut = |offset| FollowerAction::Truncate(Offset(offset));
+    assert_eq!(steps, [cut(3), cut(1), FollowerAction::Append]);
     assert_eq!(follower.log.records, leader.log.records);
 }
 
 #[test]
 fn an_epoch_that_the_leader_never_had_is_cut_although_the_leaders_log_is_longer() {
     let (mut leader, mut follower) = pair(&[1, 1, 1, 3], &[1, 2, 2]);
-    assert_eq!(round(&mut leader, &mut follower), Step::Truncate(Offset(1)));
+    assert_eq!(
+        round(&mut leader, &mut follower),
+        FollowerAction::Truncate(Offset(1))
+    );
 }
 
 #[test]
 fn without_truncation_by_epoch_the_logs_stay_apart() {
     let (mut leader, mut follower) = pair(&[1, 3, 3], &[1, 2]);
-    follower.replica.take_out(Rule::TruncationByEpoch);
+    follower.replica.take_out(SafetyRule::TruncationByEpoch);
     round(&mut leader, &mut follower);
     assert_eq!(follower.log.records, [1, 2, 3]);
 }
@@ -90,7 +93,7 @@ fn a_fetch_from_a_log_that_disagrees_acknowledges_nothing() {
 fn a_followers_high_watermark_never_passes_its_log_end() {
     let (_, mut follower) = pair(&[], &[1, 1]);
     let Node { replica, log, .. } = &mut follower;
-    let reply = Reply::Records {
+    let reply = FetchReply::Records {
         high_watermark: Offset(7),
         log_start: Offset(5),
     };
@@ -108,8 +111,11 @@ fn a_followers_high_watermark_never_passes_its_log_end() {
 fn a_follower_that_is_behind_the_leaders_start_begins_again_there() {
     let (mut leader, mut follower) = pair(&[1, 1, 1, 1], &[1]);
     leader.log.start = 3;
-    assert_eq!(round(&mut leader, &mut follower), Step::Restart(Offset(3)));
-    assert_eq!(round(&mut leader, &mut follower), Step::Append);
+    assert_eq!(
+        round(&mut leader, &mut follower),
+        FollowerAction::Restart(Offset(3))
+    );
+    assert_eq!(round(&mut leader, &mut follower), FollowerAction::Append);
     assert_eq!(follower.log.log_end(), Offset(4));
 }
 
@@ -118,8 +124,11 @@ fn a_follower_whose_last_epoch_the_leader_has_deleted_begins_again() {
     for records in [&[1, 1, 1][..], &[1, 1, 1, 1, 1]] {
         let (mut leader, mut follower) = pair(&[1, 1, 2, 2], records);
         leader.log.start = 3;
-        assert_eq!(round(&mut leader, &mut follower), Step::Restart(Offset(3)));
-        assert_eq!(round(&mut leader, &mut follower), Step::Append);
+        assert_eq!(
+            round(&mut leader, &mut follower),
+            FollowerAction::Restart(Offset(3))
+        );
+        assert_eq!(round(&mut leader, &mut follower), FollowerAction::Append);
     }
 }
 
@@ -142,11 +151,11 @@ fn a_reply_from_an_earlier_epoch_is_ignored() {
     let (_, mut follower) = pair(&[], &[1, 1]);
     let asked = follower.replica.next_fetch(&follower.log).unwrap();
     follower.tell(1, 10, &[1, 2]);
-    let reply = Reply::OutOfRange {
+    let reply = FetchReply::OutOfRange {
         log_start: Offset(0),
     };
     let step = follower.replica.handle_reply(&asked, reply, &follower.log);
-    assert_eq!(step, Step::Ignore);
+    assert_eq!(step, FollowerAction::Ignore);
 }
 
 #[test]

@@ -1,21 +1,21 @@
 //! Access control lists, with the meaning that Kafka's `StandardAuthorizer` gives them. No I/O.
 //!
 //! An [`Acl`] allows or denies one operation on some resources to a principal on some hosts. [`Acls`]
-//! holds the cluster's, and a [`Warden`] judges one client by them.
+//! holds the cluster's, and a [`Authorizer`] judges one client by them.
 
+mod authorizer;
 mod filter;
 mod hosts;
 mod set;
 #[cfg(test)]
 mod tests;
-mod warden;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::authorizer::Authorizer;
 pub use self::filter::{Filter, PatternFilter};
 pub use self::hosts::Hosts;
 pub use self::set::Acls;
-pub use self::warden::Warden;
 
 /// The one resource of type [`ResourceType::Cluster`].
 pub const CLUSTER: &str = "kafka-cluster";

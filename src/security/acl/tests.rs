@@ -31,8 +31,8 @@ fn set(rules: &[(&str, Operation, &str)]) -> Acls {
     acls
 }
 
-fn client(user: &str, host: &str) -> Warden {
-    Warden {
+fn client(user: &str, host: &str) -> Authorizer {
+    Authorizer {
         principal: Principal::user(user),
         host: host.parse().unwrap(),
         allows_unlisted: false,

@@ -1,6 +1,7 @@
 //! The SASL exchanges, as state machines that take a token and give the next.
 
 mod client;
+mod client_login;
 mod jaas;
 mod server;
 #[cfg(test)]
@@ -9,8 +10,9 @@ mod tests;
 use std::fmt;
 
 pub use client::{ClientExchange, Login};
+pub use client_login::{ClientLogin, LoginError, LoginRequest};
 pub use jaas::Jaas;
-pub use server::{Offer, PasswordCheck, ServerExchange, Step, StoredUsers};
+pub use server::{EnabledMechanism, PasswordCheck, ServerExchange, ServerStep, StoredUsers};
 
 use super::scram;
 

@@ -18,12 +18,12 @@ use crate::security::scram::{self, Credential};
 use crate::security::{Principal, Secret};
 
 /// A mechanism that a listener accepts, with the users that the broker's settings give for it.
-pub struct Offer {
+pub struct EnabledMechanism {
     pub mechanism: Mechanism,
     users: BTreeMap<String, Login>,
 }
 
-impl Offer {
+impl EnabledMechanism {
     pub fn new(mechanism: Mechanism, passwords: &BTreeMap<String, Secret>) -> Self {
         let login = |(user, password): (&String, &Secret)| {
             (user.clone(), Login::new(mechanism, user, password.clone()))
@@ -60,7 +60,7 @@ impl StoredUsers<'_> {
     }
 }
 
-pub enum Step {
+pub enum ServerStep {
     /// Send this, and expect another token.
     Challenge(Vec<u8>),
     /// The user is logged in, once `reply` is sent.
@@ -98,7 +98,7 @@ impl PasswordCheck {
 }
 
 pub struct ServerExchange<'a> {
-    offer: &'a Offer,
+    offer: &'a EnabledMechanism,
     state: State,
 }
 
@@ -120,12 +120,16 @@ struct Challenged {
 }
 
 impl<'a> ServerExchange<'a> {
-    pub fn new(offer: &'a Offer) -> Self {
+    pub fn new(offer: &'a EnabledMechanism) -> Self {
         let state = State::New;
         Self { offer, state }
     }
 
-    pub fn step(&mut self, token: &[u8], stored: &StoredUsers<'_>) -> Result<Step, SaslError> {
+    pub fn step(
+        &mut self,
+        token: &[u8],
+        stored: &StoredUsers<'_>,
+    ) -> Result<ServerStep, SaslError> {
         let state = std::mem::replace(&mut self.state, State::Over);
         match (state, self.offer.mechanism) {
             (State::New, Mechanism::Plain) => self.take_password(text(token)?, stored),
@@ -135,7 +139,11 @@ impl<'a> ServerExchange<'a> {
         }
     }
 
-    fn take_password(&self, token: &str, stored: &StoredUsers<'_>) -> Result<Step, SaslError> {
+    fn take_password(
+        &self,
+        token: &str,
+        stored: &StoredUsers<'_>,
+    ) -> Result<ServerStep, SaslError> {
         let [acting_as, user, password] = token.splitn(4, '\0').collect::<Vec<_>>()[..] else {
             return Err(Malformed("user name and password"));
         };
@@ -164,7 +172,7 @@ impl<'a> ServerExchange<'a> {
                 None => (mechanism, found),
             }
         });
-        Ok(Step::Check(PasswordCheck {
+        Ok(ServerStep::Check(PasswordCheck {
             principal: Principal::user(user),
             password: Secret::new(password),
             credentials: credentials.into(),
@@ -176,7 +184,7 @@ impl<'a> ServerExchange<'a> {
         mechanism: scram::Mechanism,
         token: &str,
         stored: &StoredUsers<'_>,
-    ) -> Result<Step, SaslError> {
+    ) -> Result<ServerStep, SaslError> {
         // "y" says that the client could bind the exchange to its TLS channel, but was not asked to.
         let ["n" | "y", acting_as, first] = token.splitn(3, ',').collect::<Vec<_>>()[..] else {
             return Err(Malformed("header"));
@@ -201,10 +209,10 @@ impl<'a> ServerExchange<'a> {
             both_nonces,
             conversation: format!("{first},{challenge}"),
         }));
-        Ok(Step::Challenge(challenge.into_bytes()))
+        Ok(ServerStep::Challenge(challenge.into_bytes()))
     }
 
-    fn take_proof(&self, sent: Challenged, token: &str) -> Result<Step, SaslError> {
+    fn take_proof(&self, sent: Challenged, token: &str) -> Result<ServerStep, SaslError> {
         let (mechanism, mut credential) = (sent.mechanism, sent.credential);
         let (last, proof) = token.rsplit_once(",p=").ok_or(Malformed("proof"))?;
         let proof = BASE64.decode(proof).ok();
@@ -235,8 +243,8 @@ impl<'a> ServerExchange<'a> {
         Ok(self.done(&sent.user, &format!("v={signature}")))
     }
 
-    fn done(&self, user: &str, reply: &str) -> Step {
-        Step::Done {
+    fn done(&self, user: &str, reply: &str) -> ServerStep {
+        ServerStep::Done {
             reply: reply.into(),
             principal: Principal::user(user),
             is_configured: self.offer.users.contains_key(user),

@@ -37,8 +37,8 @@ fn stored() -> StoredUsers<'static> {
     }
 }
 
-fn offer(mechanism: Mechanism) -> Offer {
-    Offer::new(mechanism, &[("node".into(), Secret::new("own"))].into())
+fn offer(mechanism: Mechanism) -> EnabledMechanism {
+    EnabledMechanism::new(mechanism, &[("node".into(), Secret::new("own"))].into())
 }
 
 /// The user's name, and whether it is one of the settings.
@@ -49,12 +49,12 @@ fn log_in(mechanism: Mechanism, user: &str, password: &str) -> Result<(String, b
     let (mut client, mut token) = ClientExchange::start(&login);
     loop {
         match server.step(&token, &stored())? {
-            Step::Challenge(challenge) => token = client.step(&challenge)?.unwrap(),
-            Step::Check(check) if check.passes() => {
+            ServerStep::Challenge(challenge) => token = client.step(&challenge)?.unwrap(),
+            ServerStep::Check(check) if check.passes() => {
                 return Ok((check.principal.name().into(), false));
             }
-            Step::Check(_) => return Err(Credentials),
-            Step::Done {
+            ServerStep::Check(_) => return Err(Credentials),
+            ServerStep::Done {
                 reply,
                 principal,
                 is_configured,
@@ -68,7 +68,7 @@ fn log_in(mechanism: Mechanism, user: &str, password: &str) -> Result<(String, b
 
 fn challenge(server: &mut ServerExchange<'_>, first: &str) -> String {
     match server.step(first.as_bytes(), &stored()) {
-        Ok(Step::Challenge(challenge)) => String::from_utf8(challenge).unwrap(),
+        Ok(ServerStep::Challenge(challenge)) => String::from_utf8(challenge).unwrap(),
         _ => panic!("no challenge for {first}"),
     }
 }
@@ -132,7 +132,7 @@ fn a_wrong_plain_password_takes_the_same_hashing_for_every_name() {
     for user in [ODD_NAME, "long", "node", "nobody"] {
         let token = format!("\0{user}\0wrong");
         let step = ServerExchange::new(&offer).step(token.as_bytes(), &stored());
-        let Ok(Step::Check(check)) = step else {
+        let Ok(ServerStep::Check(check)) = step else {
             panic!("{user} was answered at once");
         };
         let work = check
@@ -213,7 +213,7 @@ fn bad_first_tokens_are_refused() {
         assert_eq!(step.err(), Some(expected), "{}", token.escape_ascii());
     }
     let own_id = ServerExchange::new(&plain).step(b"node\0node\0own", &stored());
-    assert!(matches!(own_id, Ok(Step::Done { .. })));
+    assert!(matches!(own_id, Ok(ServerStep::Done { .. })));
 }
 
 #[test]

@@ -26,9 +26,9 @@ use rustls::{
 pub use self::explain::explain;
 pub use self::pem::is_cut_short;
 pub use self::rules::MappingRules;
-pub use self::session::{MAX_RECORD_BYTES, Session};
-pub use self::stores::Contents;
+pub use self::session::{MAX_RECORD_BYTES, TlsSession};
 pub(super) use self::stores::KEYSTORE;
+pub use self::stores::StoreContents;
 use self::stores::{Stores, TRUSTSTORE};
 use self::verifier::AnyName;
 use super::{Lookup, SecurityError};
@@ -117,11 +117,11 @@ impl Settings {
     }
 
     /// What the stores hold now. It blocks.
-    pub fn read_stores(&self) -> Result<Contents, SecurityError> {
+    pub fn read_stores(&self) -> Result<StoreContents, SecurityError> {
         self.stores.contents()
     }
 
-    pub fn load(&self, contents: &Contents) -> Result<Material<'_>, SecurityError> {
+    pub fn load(&self, contents: &StoreContents) -> Result<Material<'_>, SecurityError> {
         Ok(Material {
             settings: self,
             own: (self.stores.certified_key(contents, &self.provider)?).map(Arc::new),
@@ -230,9 +230,9 @@ impl Connector {
     }
 
     /// For a shard, which brings its own buffers.
-    pub fn session(&self, host: &str) -> io::Result<Session> {
+    pub fn session(&self, host: &str) -> io::Result<TlsSession> {
         let connection = UnbufferedClientConnection::new(self.0.clone(), server_name(host)?);
-        Ok(Session::client(connection.map_err(io::Error::other)?))
+        Ok(TlsSession::client(connection.map_err(io::Error::other)?))
     }
 
     /// For the control thread.

@@ -41,7 +41,7 @@ impl Side for UnbufferedServerConnection {
     }
 }
 
-pub struct Session {
+pub struct TlsSession {
     connection: Connection,
     progress: Progress,
     /// Received, and not yet a whole record or a whole handshake message.
@@ -63,7 +63,7 @@ enum Seal<'a> {
     Farewell(&'a mut [u8]),
 }
 
-impl Session {
+impl TlsSession {
     pub fn server(config: Arc<ServerConfig>) -> io::Result<Self> {
         let connection = UnbufferedServerConnection::new(config).map_err(io::Error::other)?;
         Ok(Self::new(Connection::Server(connection)))
@@ -128,7 +128,7 @@ impl Session {
     }
 
     /// Like [`Self::seal`], for the record that says that no more will come.
-    pub fn seal_farewell(&mut self, out: &mut [u8]) -> io::Result<usize> {
+    pub fn seal_close_notify(&mut self, out: &mut [u8]) -> io::Result<usize> {
         self.finish(Seal::Farewell(out))
     }
 

@@ -45,7 +45,7 @@ pub(super) struct Stores {
 
 /// The bytes of each source at one time.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Contents {
+pub struct StoreContents {
     own: Vec<Vec<u8>>,
     trusted: Vec<Vec<u8>>,
 }
@@ -95,9 +95,9 @@ impl Stores {
         })
     }
 
-    pub fn contents(&self) -> Result<Contents, SecurityError> {
+    pub fn contents(&self) -> Result<StoreContents, SecurityError> {
         let read = |sources: &[Source]| sources.iter().map(Source::bytes).collect::<Result<_, _>>();
-        Ok(Contents {
+        Ok(StoreContents {
             own: read(&self.own)?,
             trusted: read(&self.trusted)?,
         })
@@ -105,7 +105,7 @@ impl Stores {
 
     pub fn certified_key(
         &self,
-        contents: &Contents,
+        contents: &StoreContents,
         provider: &CryptoProvider,
     ) -> Result<Option<CertifiedKey>, SecurityError> {
         let Some(first) = self.own.first() else {
@@ -128,7 +128,7 @@ impl Stores {
     }
 
     /// Call it after [`Self::certified_key`].
-    pub fn roots(&self, contents: &Contents) -> Result<Option<RootCertStore>, SecurityError> {
+    pub fn roots(&self, contents: &StoreContents) -> Result<Option<RootCertStore>, SecurityError> {
         let (certificates, _) = parse(&self.trusted, &contents.trusted)?;
         if let Some(leftover) = &self.leftover {
             return Err(leftover.clone());

@@ -152,7 +152,7 @@ fn a_store_that_cannot_be_used_says_what_to_do() {
 }
 
 /// Feeds `bytes` in pieces, and returns the data in them.
-fn carry(to: &mut Session, bytes: &[u8], piece: usize) -> io::Result<Vec<u8>> {
+fn carry(to: &mut TlsSession, bytes: &[u8], piece: usize) -> io::Result<Vec<u8>> {
     let mut data = Vec::new();
     for piece in bytes.chunks(piece) {
         let mut input = [to.held(), piece].concat();
@@ -170,7 +170,7 @@ fn a_stranger_cannot_make_a_session_hold_a_large_handshake_message() {
         ("ssl.truststore.certificates", &certificate),
     ])
     .unwrap();
-    let mut server = Session::server(config).unwrap();
+    let mut server = TlsSession::server(config).unwrap();
     // A record of 12 KiB, whose first bytes can be read as the start of a hello of 60 KiB.
     let record = [&[22, 3, 3, 0x30, 0, 1, 0, 0xf0, 0][..], &[0; 0x3000 - 4]].concat();
     let accepted = (0..4).take_while(|_| carry(&mut server, &record, record.len()).is_ok());
@@ -193,7 +193,7 @@ fn a_session_survives_any_cuts_and_no_change() {
             (PROTOCOLS, version),
         ])
         .unwrap();
-        let mut server = Session::server(config).unwrap();
+        let mut server = TlsSession::server(config).unwrap();
         let mut client = connector.session("here").unwrap();
         client.open(&mut [], &mut |_| {}).unwrap();
         for _ in 0..2 {
@@ -202,7 +202,7 @@ fn a_session_survives_any_cuts_and_no_change() {
         }
         assert!(!client.is_handshaking() && server.peer_certificate().is_some());
 
-        let seal = |from: &mut Session| {
+        let seal = |from: &mut TlsSession| {
             let mut out = vec![0; message.len() + MAX_RECORD_BYTES];
             let length = from.seal(&message, &mut out).unwrap();
             out[..length].to_vec()

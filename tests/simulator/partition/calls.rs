@@ -142,7 +142,7 @@ impl Desk {
                     client_id: "c".into(),
                     client_host: "h".into(),
                     connection,
-                    warden: None,
+                    authorizer: None,
                 };
                 group::Request::ConsumerHeartbeat(
                     beat,

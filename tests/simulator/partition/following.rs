@@ -1,7 +1,7 @@
 //! A follower's fetches, and what it does with the replies.
 
 use bytes::Bytes;
-use hayase::replication::{self, Fetch, Position, Reply};
+use hayase::replication::{self, FetchPosition, FetchReply, FollowerFetch};
 
 use super::{FETCH_WAIT_MS, Host, Partition, stored};
 use crate::message::{Message, Party};
@@ -21,7 +21,7 @@ impl Partition {
         }
         let (id, again_ms) = (host.env.new_id(), host.env.now_ms + FETCH_TIMEOUT_MS);
         self.asked = Some((id, position, again_ms));
-        let fetch = Fetch {
+        let fetch = FollowerFetch {
             follower: host.node,
             broker_epoch: host.broker_epoch,
             position,
@@ -40,14 +40,14 @@ impl Partition {
     pub(super) fn follow(
         &mut self,
         host: &mut Host<'_>,
-        asked: Position,
-        reply: Reply,
+        asked: FetchPosition,
+        reply: FetchReply,
         records: Bytes,
     ) -> Checked {
         let now_ms = host.env.now_ms;
         let (step, verb) = match self.replica.handle_reply(&asked, reply, &self.log) {
-            replication::Step::Ignore => return Ok(()),
-            replication::Step::Append => {
+            replication::FollowerAction::Ignore => return Ok(()),
+            replication::FollowerAction::Append => {
                 if !records.is_empty() {
                     stored(self.log.append_fetched(records, asked.leader_epoch, now_ms))?;
                     // An empty log starts anew where the leader's first batch does.
@@ -60,11 +60,11 @@ impl Partition {
                 let start = self.replica.log_start_to_adopt(&self.log);
                 return start.map_or(Ok(()), |start| self.delete_before(host, start));
             }
-            replication::Step::Truncate(offset) => {
+            replication::FollowerAction::Truncate(offset) => {
                 stored(self.log.truncate(offset, now_ms))?;
                 (Step::Truncation, "truncates")
             }
-            replication::Step::Restart(offset) => {
+            replication::FollowerAction::Restart(offset) => {
                 stored(self.log.restart_at(offset, now_ms))?;
                 (Step::RestartAtOffset, "empties")
             }

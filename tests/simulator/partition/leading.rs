@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use hayase::protocol::batch::ValidBatch;
 use hayase::protocol::{ErrorCode, Offset};
-use hayase::replication::{Acks, Reply, Standing};
+use hayase::replication::{Acks, BrokerStatus, FetchReply};
 use hayase::storage::AppendError;
 
 use super::{Host, Parked, Partition, Waiter};
@@ -83,12 +83,15 @@ impl Partition {
             fetch,
             until_ms,
         } = request;
-        let (standing, now_ms) = (Standing::of(host.image, fetch.follower), host.env.now_ms);
+        let (standing, now_ms) = (
+            BrokerStatus::of(host.image, fetch.follower),
+            host.env.now_ms,
+        );
         let reply = self
             .replica
             .handle_fetch(&fetch, standing, &self.log, now_ms);
         let mut records = Bytes::new();
-        if let Ok(Reply::Records { .. }) = reply {
+        if let Ok(FetchReply::Records { .. }) = reply {
             let offsets = fetch.position.offset..self.log_end();
             if offsets.is_empty() && now_ms < until_ms {
                 self.parked.push(request);

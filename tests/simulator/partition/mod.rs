@@ -13,7 +13,9 @@ use std::sync::Arc;
 use hayase::config::TopicConfig;
 use hayase::metadata::{ClusterImage, Command, IsrChange, LogSummary, PartitionState, Topic};
 use hayase::protocol::{LeaderEpoch, NodeId, Offset};
-use hayase::replication::{Fetch, FlushPolicy, Position, Replica, Rule, Settings};
+use hayase::replication::{
+    FetchPosition, FlushPolicy, FollowerFetch, Replica, ReplicaSettings, SafetyRule,
+};
 use hayase::storage::sim::SimDisk;
 use hayase::storage::{Checkpoint, Log};
 
@@ -66,7 +68,7 @@ pub enum Waiter {
 /// A fetch that the leader has nothing for yet.
 struct Parked {
     id: u64,
-    fetch: Fetch,
+    fetch: FollowerFetch,
     until_ms: i64,
 }
 
@@ -76,7 +78,7 @@ pub struct Partition {
     pub replica: Replica<Waiter>,
     parked: Vec<Parked>,
     /// The latest fetch, and when to send another from the same position.
-    asked: Option<(u64, Position, i64)>,
+    asked: Option<(u64, FetchPosition, i64)>,
     /// When the disk gets round to the syncs that are wanted.
     sync_ms: Option<i64>,
     report_ms: i64,
@@ -86,8 +88,8 @@ pub struct Partition {
     desk: Option<Box<Desk>>,
 }
 
-fn settings(env: &Env, topic: &Topic, state: &PartitionState) -> Settings {
-    Settings {
+fn settings(env: &Env, topic: &Topic, state: &PartitionState) -> ReplicaSettings {
+    ReplicaSettings {
         flush: FlushPolicy {
             messages: topic.config.flush_messages,
             interval_ms: topic.config.flush_ms,
@@ -137,8 +139,8 @@ impl Partition {
         let settings = settings(host.env, topic, state);
         let mut replica = Replica::new(host.node, settings, &log, marks.high_watermark, now_ms);
         match host.env.plan.omission {
-            Some(Omission::TruncationByEpoch) => replica.take_out(Rule::TruncationByEpoch),
-            Some(Omission::MaximalIsr) => replica.take_out(Rule::MaximalIsr),
+            Some(Omission::TruncationByEpoch) => replica.take_out(SafetyRule::TruncationByEpoch),
+            Some(Omission::MaximalIsr) => replica.take_out(SafetyRule::MaximalIsr),
             _ => {}
         }
         let mut partition = Self {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use hayase::metadata::{Command, ReplicaFailure};
 use hayase::protocol::{NodeId, Offset};
-use hayase::replication::Verdict;
+use hayase::replication::ProposalOutcome;
 use hayase::runtime::Disk;
 use hayase::storage::sim::SimDisk;
 
@@ -138,14 +138,19 @@ impl Slot {
         self.open.as_mut().map_or(Ok(i64::MAX), |it| it.work(host))
     }
 
-    pub fn handle_failure_verdict(&mut self, partition_epoch: i32, verdict: Verdict, now_ms: i64) {
+    pub fn handle_failure_verdict(
+        &mut self,
+        partition_epoch: i32,
+        verdict: ProposalOutcome,
+        now_ms: i64,
+    ) {
         if let Some((_, report)) = self
             .failure
             .as_mut()
             .filter(|it| it.1 == Report::Sent(partition_epoch))
         {
             *report = match verdict {
-                Verdict::Committed => Report::Accepted(partition_epoch),
+                ProposalOutcome::Committed => Report::Accepted(partition_epoch),
                 _ => Report::DueAt(now_ms + 100),
             };
         }

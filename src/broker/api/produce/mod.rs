@@ -28,7 +28,7 @@ use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::replication::Acks;
 use crate::runtime;
-use crate::security::acl::{Operation, ResourceType, Warden};
+use crate::security::acl::{Authorizer, Operation, ResourceType};
 use crate::security::quota::Direction;
 use crate::storage::Appended;
 
@@ -68,7 +68,7 @@ enum Refusal {
 
 pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, FrameError> {
     let began = Instant::now();
-    let (shard, warden) = (&connection.shard, connection.warden());
+    let (shard, authorizer) = (&connection.shard, connection.authorizer());
     let (request, decoded) = connection.decode::<ProduceRequest>(&header)?;
     let mut grown = connection.holder.charge(0);
     let (view, now) = (shard.view(), crate::broker::time::now());
@@ -83,12 +83,12 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
         _ => Acks::Leader,
     };
     let transaction = request.transactional_id.as_ref();
-    let admitted = warden
+    let admitted = authorizer
         .as_ref()
         .zip(transaction)
-        .map_or(Ok(()), |(warden, id)| {
+        .map_or(Ok(()), |(authorizer, id)| {
             authorize::check(
-                warden,
+                authorizer,
                 &view.image,
                 Operation::Write,
                 ResourceType::TransactionalId,
@@ -102,7 +102,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
             header.version >= FIRST_VERSION_WITH_IDS,
         );
         let topic =
-            admitted.and_then(|()| view.topic_for(warden.as_ref(), Operation::Write, &name));
+            admitted.and_then(|()| view.topic_for(authorizer.as_ref(), Operation::Write, &name));
         let mut partitions = Vec::with_capacity(data.partition_data.len());
         for partition in data.partition_data {
             if !partitions.is_empty() || !response.responses.is_empty() {
@@ -145,7 +145,9 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
                 Err(refusal) => {
                     let key = match topic {
                         Ok(topic) => Some(TopicRef::Id(topic.topic.id)),
-                        Err(code) => may_pass(code, warden.as_ref(), &view).then(|| name.clone()),
+                        Err(code) => {
+                            may_pass(code, authorizer.as_ref(), &view).then(|| name.clone())
+                        }
                     };
                     if let Some((key, sent)) = key.zip(sent.ok()) {
                         let rejected = &shard.node.rejected_first_batches;
@@ -189,12 +191,12 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
 
 /// Whether a batch that was refused with `code` may come again and be taken. A client that may write
 /// nothing must not speak for another's producer id.
-fn may_pass(code: ErrorCode, warden: Option<&Warden>, view: &View) -> bool {
+fn may_pass(code: ErrorCode, authorizer: Option<&Authorizer>, view: &View) -> bool {
     match code {
         ErrorCode::TopicAuthorizationFailed | ErrorCode::TransactionalIdAuthorizationFailed => {
             false
         }
-        ErrorCode::UnknownTopicId => warden.is_none_or(|it| {
+        ErrorCode::UnknownTopicId => authorizer.is_none_or(|it| {
             it.allows_on_some(view.image.acls(), Operation::Write, ResourceType::Topic)
         }),
         _ => true,

@@ -11,14 +11,14 @@ const ANY_NAME: &str = "";
 
 /// A client that ACLs apply to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Warden {
+pub struct Authorizer {
     pub principal: Principal,
     pub host: IpAddr,
     /// Whether a resource that no ACL names is open to all.
     pub allows_unlisted: bool,
 }
 
-impl Warden {
+impl Authorizer {
     /// A denial wins over any number of permissions.
     pub fn allows(&self, acls: &Acls, asked: Operation, kind: ResourceType, name: &str) -> bool {
         let (mut is_listed, mut is_allowed) = (false, false);

@@ -21,13 +21,13 @@ pub enum LocalCopy {
     Absent,
 }
 
-pub struct Takeover {
+pub struct RecoveredMetadata {
     pub image: ClusterImage,
     /// Every topic by name, with each of its partitions in order.
     pub copies: Vec<(Arc<str>, Vec<LocalCopy>)>,
 }
 
-impl Takeover {
+impl RecoveredMetadata {
     /// `survivor` becomes the only broker, and the only replica of each partition that it has. That
     /// also lowers their minimum ISR to 1. The other partitions are left without a leader.
     pub fn plan(
