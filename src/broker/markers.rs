@@ -20,6 +20,7 @@ pub const SYNC_ONLY: Marker = Marker {
     producer_epoch: -1,
     coordinator_epoch: -1,
     commit: false,
+    bumps_epoch: false,
 };
 
 /// Gives one result for each topic, partition and marker, once that is committed or has failed.

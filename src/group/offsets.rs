@@ -14,6 +14,7 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
 
 use super::record::{Committed, Record};
 use super::{Now, Settings, Topics, own};
@@ -168,15 +169,16 @@ impl Offsets {
                 let id = current_id(topics, name);
                 let indexes = partitions.keys();
                 fetched_topic(name, indexes.filter_map(|&it| one_partition(name, id, it)))
+                    .with_topic_id(id.map(|id| id.0).unwrap_or_default())
             });
             return all.filter(|topic| !topic.partitions.is_empty()).collect();
         };
         let one_topic = |topic: &OffsetFetchRequestTopics| {
-            let id = current_id(topics, &topic.name);
+            let id = current_id(topics, &topic.name).filter(|&id| is_meant(topic.topic_id, id));
             let partitions = topic.partition_indexes.iter().map(|&index| {
                 one_partition(&topic.name, id, index).unwrap_or_else(|| no_offset(index))
             });
-            fetched_topic(&topic.name, partitions)
+            fetched_topic(&topic.name, partitions).with_topic_id(topic.topic_id)
         };
         wanted.iter().map(one_topic).collect()
     }
@@ -197,6 +199,11 @@ impl Committed {
 
 pub(super) fn current_id(topics: &dyn Topics, name: &str) -> Option<TopicId> {
     topics.find(name).map(|(id, _)| id)
+}
+
+/// False if a request gave a topic id, and the topic was re-created after that id was resolved.
+fn is_meant(requested: Uuid, current: TopicId) -> bool {
+    requested.is_nil() || requested == current.0
 }
 
 pub(super) fn has_partition(topic: Option<(TopicId, usize)>, partition: i32) -> bool {
@@ -250,6 +257,7 @@ pub fn commit_response(
         let found = topics.find(&topic.name);
         let partitions = topic.partitions.iter().map(|partition| {
             let outcome = match found {
+                Some((id, _)) if !is_meant(topic.topic_id, id) => Err(ErrorCode::UnknownTopicId),
                 Some((id, _)) if has_partition(found, partition.partition_index) => {
                     judge(&topic.name, id, partition)
                 }
@@ -261,6 +269,7 @@ pub fn commit_response(
         });
         OffsetCommitResponseTopic::default()
             .with_name(topic.name.clone())
+            .with_topic_id(topic.topic_id)
             .with_partitions(partitions.collect())
     });
     OffsetCommitResponse::default().with_topics(answers.collect())

@@ -87,6 +87,7 @@ async fn write_round(log: &Log<SimDisk>, round: u8) {
         producer_epoch: 0,
         coordinator_epoch: 1,
         commit: round % 2 == 1,
+        bumps_epoch: false,
     };
     let of = |id| batch(round, Some((id, 2 * i32::from(round))));
     let batches = vec![of(2), batch(round, None), of(1), marker.to_batch(NOW_MS)];

@@ -92,6 +92,7 @@ impl Markers {
                         producer_epoch: producer.epoch,
                         coordinator_epoch: seen.coordinator_epoch,
                         commit: !may_be_abort(seen.offset, &resume, listing),
+                        bumps_epoch: false,
                     };
                     (seen.offset, marker)
                 }));
@@ -116,6 +117,7 @@ impl Markers {
                     producer_epoch: epochs.get(&producer_id).copied().unwrap_or(0),
                     coordinator_epoch: 0,
                     commit: false,
+                    bumps_epoch: false,
                 });
                 marker.commit = false;
             }
@@ -200,6 +202,7 @@ impl Markers {
             producer_epoch: open.epoch,
             coordinator_epoch: 0,
             commit,
+            bumps_epoch: false,
         };
         self.by_offset.extend(free.map(|offset| (offset, marker)));
         free.is_some()

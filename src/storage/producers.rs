@@ -231,7 +231,13 @@ impl Producers {
             return Ok(Verdict::New);
         };
         let (current, found) = (producer.epoch, header.producer_epoch);
-        if found < current {
+        // A marker that should have raised the epoch, and has the open transaction's own, is a late
+        // copy of the marker before (KIP-1228). The last epoch cannot be raised.
+        let is_late_marker = batch.bumps_epoch
+            && found == current
+            && found < i16::MAX
+            && producer.transaction_start.is_some();
+        if found < current || is_late_marker {
             return Err(AppendError::StaleProducerEpoch { current, found });
         }
         if let Part::End {

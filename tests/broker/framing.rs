@@ -35,8 +35,30 @@ fn a_newer_api_versions_is_refused_in_the_oldest_layout_and_the_connection_lives
         .iter()
         .map(|k| (k.api_key, k.min_version, k.max_version))
         .collect();
-    assert_eq!(ranges, [(18, 0, 4)]);
+    assert_eq!(ranges, [(18, 0, 5)]);
     assert_eq!(client.call(0, &ApiVersionsRequest::default()).error_code, 0);
+}
+
+#[test]
+fn a_client_that_meant_another_broker_is_told_to_bootstrap_again() {
+    let broker = Broker::start_with(&[("node.id", "7")]);
+    let mut client = broker.client();
+    let ours = client.call(12, &MetadataRequest::default()).cluster_id;
+    for (cluster_id, node_id, error) in [
+        (None, -1, None),
+        (ours.clone(), 7, None),
+        (ours.clone(), 8, Some(ErrorCode::RebootstrapRequired)),
+        (Some(text("other")), 7, Some(ErrorCode::RebootstrapRequired)),
+        (ours, -1, Some(ErrorCode::InvalidRequest)),
+        (None, 7, Some(ErrorCode::InvalidRequest)),
+    ] {
+        let request = message!(ApiVersionsRequest;
+            client_software_name: text("a"), client_software_version: text("1"),
+            cluster_id: cluster_id, node_id: node_id);
+        let reply = client.call(5, &request);
+        assert_eq!(error_of(reply.error_code), error, "{request:?}");
+        assert_eq!(reply.api_keys.is_empty(), error.is_some());
+    }
 }
 
 #[test]

@@ -215,7 +215,8 @@ fn log_dirs_give_the_size_of_each_partition_that_is_asked_for() {
     let records = batch(&["a"]);
     client.append("t", 1, records.clone());
     let mut sizes = |topics| {
-        let mut response = client.call(4, &DescribeLogDirsRequest::default().with_topics(topics));
+        let mut response = client.call(5, &DescribeLogDirsRequest::default().with_topics(topics));
+        assert!(!response.results[0].is_cordoned);
         let dir = response.results.remove(0);
         assert_eq!(dir.log_dir.as_str(), broker.data_dir().to_str().unwrap());
         assert!(0 < dir.usable_bytes && dir.usable_bytes < dir.total_bytes);

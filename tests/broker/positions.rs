@@ -2,10 +2,13 @@
 
 use hayase::protocol::batch::Compression;
 use hayase::protocol::{ErrorCode, ProducerId};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
-use kafka_protocol::messages::{InitProducerIdRequest, OffsetForLeaderEpochRequest};
+use kafka_protocol::messages::{
+    InitProducerIdRequest, ListOffsetsRequest, OffsetForLeaderEpochRequest,
+};
 
 use crate::support::*;
 
@@ -35,6 +38,21 @@ fn a_time_finds_the_first_record_at_or_after_it() {
             [(5, -1), (0, -1), (2, base + 900)]
         );
         broker.kill_and_restart();
+    }
+}
+
+#[test]
+fn no_offset_is_pending_upload_and_only_version_11_may_ask() {
+    let broker = Broker::start();
+    let mut client = broker.client();
+    client.create_topic("t", 1);
+    client.append("t", 0, batch(&["a"]));
+    let partitions = vec![message!(ListOffsetsPartition; timestamp: -6)];
+    let topic = message!(ListOffsetsTopic; name: topic_name("t"), partitions: partitions);
+    let request = message!(ListOffsetsRequest; replica_id: (-1).into(), topics: vec![topic]);
+    for (version, error) in [(11, None), (10, Some(ErrorCode::UnsupportedVersion))] {
+        let found = &client.call(version, &request).topics[0].partitions[0];
+        assert_eq!((error_of(found.error_code), found.offset), (error, -1));
     }
 }
 

@@ -8,23 +8,10 @@ pub struct Difference {
 
 pub const ALLOWED: &[Difference] = &[
     Difference {
-        why: "The codec has Kafka 4.1's versions.",
-        lines: &[
-            "api-versions/list v* .api_keys[2].max_version: 11 -> 10",
-            "api-versions/list v* .api_keys[8].max_version: 10 -> 9",
-            "api-versions/list v* .api_keys[9].max_version: 10 -> 9",
-            "api-versions/list v* .api_keys[18].max_version: 5 -> 4",
-            "api-versions/list v* .api_keys[27].max_version: 2 -> 1",
-            "api-versions/list v* .api_keys[28].max_version: 6 -> 5",
-            "api-versions/list v* .api_keys[35].max_version: 5 -> 4",
-            "api-versions/list v* .api_keys[42].max_version: 3 -> 2",
-        ],
-    },
-    Difference {
         why: "The features that Hayase has cannot be lowered. Version 3 has no room for Kafka's 0.",
         lines: &[
             "api-versions/list v3 .supported_features*",
-            "api-versions/list v4 .supported_features[*].min_version: 0 -> *",
+            "api-versions/* .supported_features[*].min_version: 0 -> *",
         ],
     },
     Difference {

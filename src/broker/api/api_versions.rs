@@ -7,23 +7,23 @@ use super::Context;
 use crate::protocol::{ErrorCode, versions};
 
 const FIRST_VERSION_WITH_SOFTWARE: i16 = 3;
+const NO_NODE: i32 = -1;
 /// Clients pick their protocols by these levels. None can be changed.
 const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("transaction.version", 2)];
 /// Clients take the features with the highest epoch, so this rises when they change.
 const FEATURES_EPOCH: i64 = 1;
 
 pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
+    if is_valid(cx.version, &request) && is_misrouted(cx, &request) {
+        return error_response(ErrorCode::RebootstrapRequired);
+    }
     respond(cx.version, request)
 }
 
-/// Also for a peer that has not logged in.
+/// The response before a SASL login too. As in Kafka, the ids are not compared until after it.
 pub fn respond(version: i16, request: ApiVersionsRequest) -> ApiVersionsResponse {
-    let software = [
-        request.client_software_name,
-        request.client_software_version,
-    ];
-    if version >= FIRST_VERSION_WITH_SOFTWARE && !software.iter().all(|text| is_label(text)) {
-        return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
+    if !is_valid(version, &request) {
+        return error_response(ErrorCode::InvalidRequest);
     }
     let served = versions::SERVED.iter().map(|row| row.advertised());
     let response = ApiVersionsResponse::default().with_api_keys(served.collect());
@@ -46,6 +46,24 @@ pub fn respond(version: i16, request: ApiVersionsRequest) -> ApiVersionsResponse
         .with_supported_features(supported.collect())
         .with_finalized_features(finalized.collect())
         .with_finalized_features_epoch(FEATURES_EPOCH)
+}
+
+fn error_response(error: ErrorCode) -> ApiVersionsResponse {
+    ApiVersionsResponse::default().with_error_code(error.code())
+}
+
+fn is_valid(version: i16, request: &ApiVersionsRequest) -> bool {
+    let has_both_ids_or_neither = request.cluster_id.is_none() == (request.node_id == NO_NODE);
+    let names_software =
+        is_label(&request.client_software_name) && is_label(&request.client_software_version);
+    has_both_ids_or_neither && (version < FIRST_VERSION_WITH_SOFTWARE || names_software)
+}
+
+/// Whether the client meant to reach another broker, whose address this one has taken (KIP-1242).
+fn is_misrouted(cx: &Context, request: &ApiVersionsRequest) -> bool {
+    request.cluster_id.as_deref().is_some_and(|cluster_id| {
+        cluster_id != cx.shard.image().cluster_id() || request.node_id != cx.shard.node_id().0
+    })
 }
 
 /// Letters and digits, with dots and dashes between them.

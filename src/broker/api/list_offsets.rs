@@ -20,6 +20,7 @@ const EARLIEST: i64 = -2;
 const LARGEST_TIMESTAMP: i64 = -3;
 const EARLIEST_LOCAL: i64 = -4;
 const LATEST_TIERED: i64 = -5;
+const EARLIEST_PENDING_UPLOAD: i64 = -6;
 const FIRST_VERSION_WITH_EPOCHS: i16 = 4;
 const FIRST_VERSION_WITH_OFFSET_NOT_AVAILABLE: i16 = 5;
 
@@ -96,6 +97,7 @@ fn is_known(timestamp: i64, version: i16) -> bool {
         LARGEST_TIMESTAMP => version >= 7,
         EARLIEST_LOCAL => version >= 8,
         LATEST_TIERED => version >= 9,
+        EARLIEST_PENDING_UPLOAD => version >= 11,
         _ => false,
     }
 }
@@ -126,7 +128,8 @@ async fn look_up(
             let epoch = log.epoch_at(log.log_start());
             untimed(log.log_start(), epoch.unwrap_or(LeaderEpoch(-1)))
         }
-        LATEST_TIERED => Ok(None),
+        // There is no tiered storage.
+        LATEST_TIERED | EARLIEST_PENDING_UPLOAD => Ok(None),
         LARGEST_TIMESTAMP => log.largest_timestamp(latest?).await,
         _ => log.offset_for_time(timestamp, end).await,
     };

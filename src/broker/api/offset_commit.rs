@@ -6,16 +6,20 @@ use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestTopic;
 use kafka_protocol::messages::offset_commit_response::{
     OffsetCommitResponsePartition, OffsetCommitResponseTopic,
 };
-use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
+use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse, TopicName};
+use uuid::Uuid;
 
 use super::Context;
 use crate::broker::{commit_sync, coordinator};
 use crate::group::{Request, commit_response};
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::Operation;
 
+const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 10;
+
 pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> OffsetCommitResponse {
-    commit_allowed(cx, Ok(()), request, async |request| {
+    let has_topic_ids = cx.version >= FIRST_VERSION_WITH_TOPIC_IDS;
+    commit_allowed(cx, Ok(()), request, has_topic_ids, async |request| {
         let (sent, version) = (request.clone(), cx.version);
         let commit = move |reply| Request::Commit(sent, version, reply);
         coordinator::ask(&cx.shard, &request.group_id, commit).await
@@ -29,12 +33,18 @@ pub(super) async fn commit_allowed(
     cx: &Context,
     admitted: Result<(), ErrorCode>,
     mut request: OffsetCommitRequest,
+    has_topic_ids: bool,
     commit: impl AsyncFnOnce(Arc<OffsetCommitRequest>) -> Result<OffsetCommitResponse, ErrorCode>,
 ) -> OffsetCommitResponse {
     let admitted = admitted.and_then(|()| cx.authorize_group(Operation::Read, &request.group_id));
     let mut refused = Vec::new();
-    request.topics.retain(|topic| {
-        let verdict = admitted.and_then(|()| cx.authorize_topic(Operation::Read, &topic.name));
+    request.topics.retain_mut(|topic| {
+        let verdict = admitted.and_then(|()| {
+            if has_topic_ids {
+                topic.name = topic_name(cx, topic.topic_id).ok_or(ErrorCode::UnknownTopicId)?;
+            }
+            cx.authorize_topic(Operation::Read, &topic.name)
+        });
         refused.extend(verdict.err().map(|code| refuse(topic, code)));
         verdict.is_ok()
     });
@@ -53,6 +63,12 @@ pub(super) async fn commit_allowed(
     response
 }
 
+pub(super) fn topic_name(cx: &Context, id: Uuid) -> Option<TopicName> {
+    let image = cx.shard.image();
+    let topic = image.topic_by_id(TopicId(id))?;
+    Some(TopicName(topic.name.to_string().into()))
+}
+
 fn refuse(topic: &OffsetCommitRequestTopic, code: ErrorCode) -> OffsetCommitResponseTopic {
     let partitions = topic.partitions.iter().map(|partition| {
         OffsetCommitResponsePartition::default()
@@ -61,5 +77,6 @@ fn refuse(topic: &OffsetCommitRequestTopic, code: ErrorCode) -> OffsetCommitResp
     });
     OffsetCommitResponseTopic::default()
         .with_name(topic.name.clone())
+        .with_topic_id(topic.topic_id)
         .with_partitions(partitions.collect())
 }

@@ -11,14 +11,25 @@ use kafka_protocol::messages::offset_fetch_response::{
 use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse};
 
 use super::Context;
+use super::offset_commit::topic_name;
 use crate::broker::coordinator;
 use crate::group::{Fetch, no_offset, uncommitted};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
-pub(super) async fn handle(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
-    if cx.version < 8 {
+const FIRST_VERSION_WITH_GROUPS: i16 = 8;
+const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 10;
+
+pub(super) async fn handle(cx: &Context, mut request: OffsetFetchRequest) -> OffsetFetchResponse {
+    if cx.version < FIRST_VERSION_WITH_GROUPS {
         return one_group(cx, request).await;
+    }
+    if cx.version >= FIRST_VERSION_WITH_TOPIC_IDS {
+        let groups = request.groups.iter_mut();
+        for topic in groups.flat_map(|group| group.topics.iter_mut().flatten()) {
+            // An unknown id keeps the empty name, which no topic has.
+            topic.name = topic_name(cx, topic.topic_id).unwrap_or_default();
+        }
     }
     let answers =
         without_repeats(request.groups, request.require_stable).map(async |(group, wanted)| {
@@ -87,7 +98,11 @@ async fn fetch(
         return Ok(topics);
     }
     for topic in &mut topics {
-        if let Err(code) = cx.authorize_topic(Operation::Describe, &topic.name) {
+        let verdict = match cx.version >= FIRST_VERSION_WITH_TOPIC_IDS && topic.name.is_empty() {
+            true => Err(ErrorCode::UnknownTopicId),
+            false => cx.authorize_topic(Operation::Describe, &topic.name),
+        };
+        if let Err(code) = verdict {
             for partition in &mut topic.partitions {
                 *partition = no_offset(partition.partition_index).with_error_code(code.code());
             }
@@ -114,7 +129,12 @@ fn without_repeats(
             return seen.insert((id.clone(), None)).then_some((id, fetch));
         };
         for topic in &mut topics {
-            let key = |index| (id.clone(), Some((topic.name.clone(), index)));
+            let key = |index| {
+                (
+                    id.clone(),
+                    Some((topic.name.clone(), topic.topic_id, index)),
+                )
+            };
             topic
                 .partition_indexes
                 .retain(|&index| seen.insert(key(index)));

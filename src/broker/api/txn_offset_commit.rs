@@ -24,6 +24,8 @@ use crate::security::acl::Operation;
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 4;
 /// From here on the client sends no AddOffsetsToTxn.
 const FIRST_VERSION_THAT_ADDS: i16 = 5;
+/// It also brought GROUP_ID_NOT_FOUND and STALE_MEMBER_EPOCH.
+const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 6;
 /// The marker of the transaction before often lands during the first check, which then counts for nothing.
 const CHECKS: usize = 3;
 
@@ -34,19 +36,30 @@ pub(super) async fn handle(
     let transaction = request.transactional_id.0.clone();
     let producer = producer(request.producer_id, request.producer_epoch);
     let admitted = cx.authorize_transaction(Operation::Write, &transaction);
-    let response = commit_allowed(cx, admitted, as_plain(request), async |request| {
+    let has_topic_ids = cx.version >= FIRST_VERSION_WITH_TOPIC_IDS;
+    let request = as_plain(request);
+    let response = commit_allowed(cx, admitted, request, has_topic_ids, async |request| {
         let outcome = commit(cx, &transaction, producer, &request).await;
         outcome.map_err(|error| for_client(error, cx.version))
     })
     .await;
     let topics = response.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.into_iter().map(|partition| {
+            let error_code = match ErrorCode::try_from_code(partition.error_code) {
+                Some(ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch)
+                    if !has_topic_ids =>
+                {
+                    ErrorCode::IllegalGeneration.code()
+                }
+                _ => partition.error_code,
+            };
             TxnOffsetCommitResponsePartition::default()
                 .with_partition_index(partition.partition_index)
-                .with_error_code(partition.error_code)
+                .with_error_code(error_code)
         });
         TxnOffsetCommitResponseTopic::default()
             .with_name(topic.name)
+            .with_topic_id(topic.topic_id)
             .with_partitions(partitions.collect())
     });
     TxnOffsetCommitResponse::default().with_topics(topics.collect())
@@ -113,6 +126,7 @@ fn as_plain(request: TxnOffsetCommitRequest) -> OffsetCommitRequest {
         });
         OffsetCommitRequestTopic::default()
             .with_name(topic.name)
+            .with_topic_id(topic.topic_id)
             .with_partitions(partitions.collect())
     });
     OffsetCommitRequest::default()

@@ -23,6 +23,7 @@ pub(super) async fn handle(
             producer_epoch: wire.producer_epoch,
             coordinator_epoch: wire.coordinator_epoch,
             commit: wire.transaction_result,
+            bumps_epoch: wire.transaction_version >= 2,
         };
         for topic in &wire.topics {
             let indexes = topic.partition_indexes.iter();

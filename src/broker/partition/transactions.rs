@@ -174,6 +174,7 @@ mod tests {
             producer_epoch,
             coordinator_epoch: 0,
             commit: false,
+            bumps_epoch: false,
         }
     }
 

@@ -107,7 +107,7 @@ impl Consumers {
         if epoch >= 0 && (epoch == holding.epoch || (epoch < holding.epoch && has_held_all())) {
             Ok(())
         } else {
-            Err(stale(is_classic || version.is_none()))
+            Err(stale(is_classic))
         }
     }
 

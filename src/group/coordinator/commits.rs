@@ -175,7 +175,7 @@ impl Coordinator {
                 None => (group.classic).admit_commit(request, version.is_none(), now),
             },
             None if request.generation_id_or_member_epoch < 0 => self.check_room(id),
-            None if version >= Some(9) => Err(ErrorCode::GroupIdNotFound),
+            None if version.is_none_or(|version| version >= 9) => Err(ErrorCode::GroupIdNotFound),
             None => Err(ErrorCode::IllegalGeneration),
         }
     }

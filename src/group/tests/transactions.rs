@@ -34,6 +34,7 @@ impl Rig {
             producer_epoch: producer(by).epoch,
             coordinator_epoch: 0,
             commit,
+            bumps_epoch: false,
         };
         let (reply, pending) = oneshot::channel();
         self.coordinator.write_marker(marker, reply);
@@ -132,7 +133,7 @@ fn a_classic_group_fences_by_generation_member_and_instance() {
     };
     assert_eq!(
         rig.txn_commit_and_store(1, &absent, 1),
-        Err(IllegalGeneration)
+        Err(GroupIdNotFound)
     );
     let [a] = rig.form([Who::instance("i")]);
     let old = Who {
@@ -176,7 +177,7 @@ fn a_consumer_group_fences_by_member_and_epoch() {
     let stranger = Peer::new("b").who();
     assert_eq!(
         [&old, &stranger, &a.who(), &Who::nobody()].map(|who| rig.txn_commit_and_store(1, who, 1)),
-        [Err(IllegalGeneration), Err(UnknownMemberId), Ok(()), Ok(())]
+        [Err(StaleMemberEpoch), Err(UnknownMemberId), Ok(()), Ok(())]
     );
 }
 

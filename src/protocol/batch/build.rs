@@ -183,7 +183,7 @@ impl BatchBuilder {
     pub fn finish_valid(self) -> ValidBatch {
         let (header, bytes) = self.seal(drop);
         let records = bytes.slice(HEADER_BYTES..);
-        ValidBatch { header, records }
+        ValidBatch::new(header, records)
     }
 
     fn seal(self, recycle: impl FnOnce(Vec<u8>)) -> (BatchHeader, Bytes) {

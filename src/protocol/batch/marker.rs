@@ -14,6 +14,10 @@ pub struct Marker {
     pub producer_epoch: i16,
     pub coordinator_epoch: i32,
     pub commit: bool,
+    /// Set if the sender says that the marker is of transaction version 2, where ending a transaction
+    /// raises the producer epoch (KIP-1228). It is not stored. Our coordinator leaves it unset, and
+    /// fences its late markers by raising the coordinator epoch.
+    pub bumps_epoch: bool,
 }
 
 impl Marker {
@@ -26,7 +30,10 @@ impl Marker {
         builder.set_producer(self.producer_id, self.producer_epoch, -1);
         builder.set_control();
         builder.push(now_ms, Some(&key), Some(&value), &[]);
-        builder.finish_valid()
+        ValidBatch {
+            bumps_epoch: self.bumps_epoch,
+            ..builder.finish_valid()
+        }
     }
 
     /// `None` for any other batch, and for a marker that Kafka's compaction has emptied.
@@ -51,6 +58,7 @@ impl Marker {
             producer_epoch: header.producer_epoch,
             coordinator_epoch: value.try_get_i32().ok()?,
             commit,
+            bumps_epoch: false,
         })
     }
 }

@@ -51,9 +51,20 @@ pub struct ValidBatch {
     pub header: BatchHeader,
     /// The bytes after the header: a slice of the receive buffer, unless they were recompressed.
     pub records: Bytes,
+    /// A marker's [`bumps_epoch`](super::Marker::bumps_epoch). False for any other batch.
+    pub bumps_epoch: bool,
 }
 
 impl ValidBatch {
+    /// The caller vouches for the header's length and checksum.
+    pub fn new(header: BatchHeader, records: Bytes) -> Self {
+        Self {
+            header,
+            records,
+            bumps_epoch: false,
+        }
+    }
+
     /// Gives every record the broker's time.
     pub fn stamp_log_append_time(&mut self, now_ms: i64) {
         self.header.set_timestamp_type(TimestampType::LogAppendTime);
@@ -112,7 +123,7 @@ pub fn validate(
     if header != as_sent {
         header.seal(&records);
     }
-    Ok(ValidBatch { header, records })
+    Ok(ValidBatch::new(header, records))
 }
 
 fn check_size(size_bytes: usize, rules: &BatchRules) -> Result<(), BatchError> {

@@ -49,7 +49,7 @@ shapes! {
         group_id: string, generation_id_or_member_epoch: i32, member_id: string,
         group_instance_id: string = 7.., retention_time_ms: i64 = 0..=4,
         topics: [{
-            name: string,
+            name: string = 0..=9, topic_id: uuid = 10..,
             partitions: [{
                 partition_index: i32, committed_offset: i64, committed_leader_epoch: i32 = 6..,
                 committed_metadata: string,
@@ -60,7 +60,7 @@ shapes! {
         group_id: string = 0..=7, topics: [{ name: string, partition_indexes: [i32] }] = 0..=7,
         groups: [{
             group_id: string, member_id: string = 9.., member_epoch: i32 = 9..,
-            topics: [{ name: string, partition_indexes: [i32] }],
+            topics: [{ name: string = 0..=9, topic_id: uuid = 10.., partition_indexes: [i32] }],
         }] = 8..,
         require_stable: bool = 7..,
     }
@@ -86,9 +86,10 @@ shapes! {
     }
     TxnOffsetCommitRequest {
         transactional_id: string, group_id: string, producer_id: i64, producer_epoch: i16,
-        generation_id: i32 = 3.., member_id: string = 3.., group_instance_id: string = 3..,
+        generation_id_or_member_epoch: i32 = 3.., member_id: string = 3..,
+        group_instance_id: string = 3..,
         topics: [{
-            name: string,
+            name: string = 0..=5, topic_id: uuid = 6..,
             partitions: [{
                 partition_index: i32, committed_offset: i64, committed_leader_epoch: i32 = 2..,
                 committed_metadata: string,
@@ -118,6 +119,7 @@ shapes! {
     }
     ApiVersionsRequest {
         client_software_name: string = 3.., client_software_version: string = 3..,
+        cluster_id: string = 5.., node_id: i32 = 5..,
     }
     CreateTopicsRequest {
         topics: [{
@@ -172,6 +174,7 @@ shapes! {
         markers: [{
             producer_id: i64, producer_epoch: i16, transaction_result: bool,
             topics: [{ name: string, partition_indexes: [i32] }], coordinator_epoch: i32,
+            transaction_version: i8 = 2..,
         }],
     }
     DescribeAclsRequest {

@@ -116,7 +116,10 @@ shapes! {
     }
     TxnOffsetCommitResponse {
         throttle_time_ms: i32,
-        topics: [{ name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+        topics: [{
+            name: string = 0..=5, topic_id: uuid = 6..,
+            partitions: [{ partition_index: i32, error_code: i16 }],
+        }],
     }
     ConsumerGroupHeartbeatResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string,
@@ -299,14 +302,15 @@ shapes! {
                     partition_index: i32, partition_size: i64, offset_lag: i64, is_future_key: bool,
                 }],
             }],
-            total_bytes: i64 = 4.., usable_bytes: i64 = 4..,
+            total_bytes: i64 = 4.., usable_bytes: i64 = 4.., is_cordoned: bool = 5..,
         }],
     }
     CreatePartitionsResponse {
         throttle_time_ms: i32, results: [{ name: string, error_code: i16, error_message: string }],
     }
     DeleteGroupsResponse {
-        throttle_time_ms: i32, results: [{ group_id: string, error_code: i16 }],
+        throttle_time_ms: i32,
+        results: [{ group_id: string, error_code: i16, error_message: string = 3.. }],
     }
     ElectLeadersResponse {
         throttle_time_ms: i32, error_code: i16 = 1..,

@@ -379,7 +379,10 @@ impl<D: Disk> State<D> {
         let segment = &active.segment;
         let mut indexes = segment.indexes();
         let mut position = segment.size_bytes.get();
-        for ValidBatch { header, records } in &run.batches {
+        for ValidBatch {
+            header, records, ..
+        } in &run.batches
+        {
             (self.transactions).record(segment.base, header, Part::of(header, records));
             if position == 0 {
                 active.first_timestamp_ms = header.max_timestamp_ms;

@@ -203,6 +203,7 @@ impl<D: Disk> State<D> {
                     true => records.slice(position + HEADER_BYTES..run.size_bytes as usize),
                     false => Bytes::new(),
                 },
+                bumps_epoch: false,
             });
         }
         run
@@ -211,7 +212,10 @@ impl<D: Disk> State<D> {
     fn commit_copy(&mut self, run: &Run, now_ms: i64) {
         let first_epoch = run.batches[0].header.leader_epoch;
         self.epochs_file_is_stale |= self.epochs.give_way(first_epoch, self.end);
-        for ValidBatch { header, records } in &run.batches {
+        for ValidBatch {
+            header, records, ..
+        } in &run.batches
+        {
             if header.has_producer_id() {
                 let max_producers = self.config.max_producer_ids_per_partition;
                 (self.producers).record(header, Part::of(header, records), now_ms, max_producers);

@@ -130,7 +130,7 @@ impl<D: Disk> Log<D> {
                 return Ok(match header.producer_epoch == sent.producer_epoch {
                     true if place(&header) == place(sent) => {
                         let records = scanner.load(&batch).await?.slice(HEADER_BYTES..);
-                        Probe::Found(ValidBatch { header, records })
+                        Probe::Found(ValidBatch::new(header, records))
                     }
                     // Each sequence number in between has an offset of its own.
                     true if ahead > 0 => {

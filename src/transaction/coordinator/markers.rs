@@ -143,6 +143,7 @@ impl Coordinator {
                     producer_epoch: stored.producer.epoch,
                     coordinator_epoch: stored.marker_epoch,
                     commit: stored.state == State::PrepareCommit,
+                    bumps_epoch: false,
                 },
                 partitions: std::mem::take(&mut marking.unsent),
             });

@@ -121,7 +121,9 @@ impl Story {
     fn load(&mut self, leader_epoch: i32) {
         self.coordinator = Coordinator::new(SETTINGS, LeaderEpoch(leader_epoch));
         for batch in &self.log {
-            let ValidBatch { header, records } = batch.clone().build(0);
+            let ValidBatch {
+                header, records, ..
+            } = batch.clone().build(0);
             let bytes = [&header.encode()[..], &records].concat();
             let batch = Batch::parse(&bytes).unwrap();
             (self.coordinator.replay_batch(&batch, &mut Vec::new())).unwrap();

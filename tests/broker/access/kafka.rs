@@ -19,7 +19,7 @@ const DIFFERENCES: &[&str] = &[
     // A transactional batch without an id.
     "Produce 3..=11 with none of Write t: [TransactionalIdAuthorizationFailed] -> [TopicAuthorizationFailed]",
     "Produce 3..=11 with all but #1 of Write t: [TransactionalIdAuthorizationFailed] -> [TopicAuthorizationFailed]",
-    "ListOffsets 1..=10 with all of ClusterAction kafka-cluster: [TopicAuthorizationFailed] -> []",
+    "ListOffsets 1..=11 with all of ClusterAction kafka-cluster: [TopicAuthorizationFailed] -> []",
 ];
 
 const DENIALS: [ErrorCode; 4] = [

@@ -255,12 +255,16 @@ fn groups(world: &World) -> Vec<Row<'_>> {
             ..3 => message!(LeaveGroupRequest; group_id: id("g"), member_id: member()),
             _ => message!(LeaveGroupRequest; group_id: id("g"), members: vec![message!(MemberIdentity; member_id: member())]),
         }),
-        row(&[(Read, IDLE), (Read, T)], |_| commit(77)),
+        row(&[(Read, IDLE), (Read, T)], |_| {
+            let mut request = commit(77);
+            request.topics[0].topic_id = world.topic_id;
+            request
+        }),
         row(&[(Describe, IDLE), (Describe, T)], |v| match v {
             ..8 => message!(OffsetFetchRequest; group_id: id("idle"), topics: Some(vec![
                 message!(OffsetFetchRequestTopic; name: t(), partition_indexes: vec![0])])),
             _ => message!(OffsetFetchRequest; groups: vec![message!(OffsetFetchRequestGroup; group_id: id("idle"),
-                topics: Some(vec![message!(OffsetFetchRequestTopics; name: t(), partition_indexes: vec![0])]))]),
+                topics: Some(vec![message!(OffsetFetchRequestTopics; name: t(), topic_id: world.topic_id, partition_indexes: vec![0])]))]),
         }).reveals("offset: 77"),
         row(&[(Delete, IDLE), (Read, T)], |_| message!(OffsetDeleteRequest; group_id: id("idle"), topics: vec![
             message!(OffsetDeleteRequestTopic; name: t(), partitions: vec![OffsetDeleteRequestPartition::default()])])),
@@ -365,7 +369,7 @@ fn transactions(world: &World) -> Vec<Row<'_>> {
             transactional_id: x(), producer_id: producer, producer_epoch: epoch, group_id: id("idle"))),
         row(&[(Write, X), (Read, IDLE), (Read, T)], move |_| message!(TxnOffsetCommitRequest;
             transactional_id: x(), producer_id: producer, producer_epoch: epoch, group_id: id("idle"), topics: vec![
-                message!(TxnOffsetCommitRequestTopic; name: t(), partitions: vec![Default::default()])])),
+                message!(TxnOffsetCommitRequestTopic; name: t(), topic_id: world.topic_id, partitions: vec![Default::default()])])),
         row(&[(Describe, X)], |_| message!(DescribeTransactionsRequest; transactional_ids: vec![x()])).reveals("Ongoing"),
         row(&[(Describe, X)], |_| ListTransactionsRequest::default()).refused_with(None).reveals("Ongoing"),
         row(&[(ClusterAction, C)], |_| marker()),

@@ -177,3 +177,26 @@ fn the_longest_ids_do_not_break_a_group() {
         Some(InvalidGroupId)
     );
 }
+
+#[test]
+fn delete_groups_says_why_it_refuses_from_version_3() {
+    let broker = start(&[]);
+    let _member = Member::new(&broker, "busy").settle();
+    let mut client = broker.client();
+    client.commit("idle", TOPIC, 0, 1);
+    let groups = ["busy", "absent", "idle"].map(group_id);
+    let reply = client.call(
+        3,
+        &message!(DeleteGroupsRequest; groups_names: groups.into()),
+    );
+    let results = reply.results.iter();
+    let results = results.map(|it| (error_of(it.error_code), it.error_message.is_some()));
+    assert_eq!(
+        Vec::from_iter(results),
+        [
+            (Some(NonEmptyGroup), true),
+            (Some(GroupIdNotFound), true),
+            (None, false)
+        ]
+    );
+}

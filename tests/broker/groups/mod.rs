@@ -6,6 +6,7 @@ mod fail_over;
 mod lag;
 mod membership;
 mod offsets;
+mod topic_ids;
 
 use bytes::Bytes;
 use hayase::metadata::OFFSETS_TOPIC;

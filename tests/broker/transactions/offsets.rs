@@ -102,6 +102,43 @@ fn transactions_back_to_back_leave_the_last_committed_offset_and_late_commits_no
 }
 
 #[test]
+fn version_6_names_topics_by_id_and_has_errors_of_its_own() {
+    let (broker, mut client) = start();
+    let id = client.topic_metadata(TOPIC).topic_id;
+    let mut producer = Producer::start(&mut client, "p", Second, NEVER_MS);
+    let mut commit = |version, topic_id, member: &str, member_epoch| {
+        let partitions = vec![message!(TxnOffsetCommitRequestPartition; committed_offset: 5)];
+        let topic = message!(TxnOffsetCommitRequestTopic;
+            name: topic_name(TOPIC), topic_id: topic_id, partitions: partitions);
+        let request = message!(TxnOffsetCommitRequest;
+            transactional_id: producer.name.clone(), producer_id: producer.id.into(),
+            producer_epoch: producer.epoch, group_id: group(), member_id: text(member),
+            generation_id_or_member_epoch: member_epoch, topics: vec![topic]);
+        patiently(|| {
+            let topic = client.call(version, &request).topics.remove(0);
+            assert!(version < 6 || topic.topic_id == topic_id);
+            topic.partitions[0].error_code
+        })
+    };
+    assert_eq!(
+        commit(6, uuid::Uuid::from_u128(7), "", -1),
+        Err(UnknownTopicId)
+    );
+    assert_eq!(commit(6, id, "a", 1), Err(GroupIdNotFound));
+    assert_eq!(commit(5, id, "a", 1), Err(IllegalGeneration));
+
+    let join = message!(ConsumerGroupHeartbeatRequest;
+        group_id: group(), member_id: text("a"), rebalance_timeout_ms: NEVER_MS,
+        subscribed_topic_names: Some(vec![topic_name(TOPIC)]), topic_partitions: Some(vec![]));
+    let epoch = broker.client().call(1, &join).member_epoch;
+    assert_eq!(commit(6, id, "a", epoch + 1), Err(StaleMemberEpoch));
+    assert_eq!(commit(5, id, "a", epoch + 1), Err(IllegalGeneration));
+    assert_eq!(commit(6, id, "a", epoch), Ok(()));
+    producer.end(&mut client, true).unwrap();
+    assert_eq!(stable(&mut client), 5);
+}
+
+#[test]
 fn open_and_aborted_offsets_stay_hidden_through_compaction_and_a_kill() {
     let (mut broker, mut client) = start();
     client.set_topic_config(OFFSETS_TOPIC, "segment.ms", Some("1"));

@@ -5,6 +5,7 @@ use hayase::protocol::ErrorCode::*;
 use hayase::protocol::ProducerId;
 use hayase::protocol::batch::{BatchBuilder, Compression};
 use kafka_protocol::messages::describe_producers_request::TopicRequest;
+use kafka_protocol::messages::write_txn_markers_request::*;
 use kafka_protocol::messages::{
     DescribeProducersRequest, FetchRequest, ProduceRequest, ProduceResponse,
 };
@@ -78,6 +79,34 @@ fn requests_keep_their_order_behind_one_that_waits_for_the_coordinator() {
             let response = client.receive::<ProduceRequest>(12, id);
             assert_eq!(outcomes(response), [(None, offset)]);
         }
+    }
+}
+
+#[test]
+fn a_late_marker_of_transaction_version_2_does_not_end_the_next_transaction() {
+    let (_broker, mut client, mut producer) = start(Second, &[]);
+    producer.write(&mut client, 0, "first");
+    producer.end(&mut client, true).unwrap();
+    producer.write(&mut client, 0, "second");
+    let mark = |client: &mut Client, epoch| {
+        let topic =
+            message!(WritableTxnMarkerTopic; name: topic_name(TOPIC), partition_indexes: vec![0]);
+        let marker = message!(WritableTxnMarker;
+            producer_id: producer.id.into(), producer_epoch: epoch, coordinator_epoch: i32::MAX,
+            transaction_result: true, transaction_version: 2, topics: vec![topic]);
+        let reply = client.call(2, &message!(WriteTxnMarkersRequest; markers: vec![marker]));
+        error_of(reply.markers[0].topics[0].partitions[0].error_code)
+    };
+    // The first transaction's marker had the epoch that the second transaction has.
+    assert_eq!(
+        mark(&mut client, producer.epoch),
+        Some(InvalidProducerEpoch)
+    );
+    assert_eq!(open_transactions(&mut client), [2]);
+    // The second transaction's own marker is accepted, and so is a retry of it.
+    for _ in 0..2 {
+        assert_eq!(mark(&mut client, producer.epoch + 1), None);
+        assert_eq!(open_transactions(&mut client), [-1]);
     }
 }
 

@@ -52,8 +52,8 @@ fn api_versions(run: &mut Run) {
         message!(ApiVersionsRequest;
         client_software_name: text(name), client_software_version: text("1.0"))
     };
-    for version in versions::<ApiVersionsRequest>() {
-        run.ask_then("list", version, &request("tests"), |_, reply| {
+    let ask = |run: &mut Run, step: &str, version, request: &ApiVersionsRequest| {
+        run.ask_then(step, version, request, |_, reply| {
             reply
                 .api_keys
                 .retain(|key| hayase::protocol::versions::served(key.api_key).is_some());
@@ -62,8 +62,22 @@ fn api_versions(run: &mut Run) {
             reply.finalized_features.retain(|it| is_ours(&it.name));
             reply.finalized_features_epoch = reply.finalized_features_epoch.signum();
         });
+    };
+    for version in versions::<ApiVersionsRequest>() {
+        ask(run, "list", version, &request("tests"));
     }
     run.ask("bad software name", 3, &request("not a name!"));
+    let cluster = run.client.call(12, &MetadataRequest::default()).cluster_id;
+    for (step, cluster_id, node_id) in [
+        ("this broker", cluster.clone(), 1),
+        ("another node", cluster.clone(), 2),
+        ("another cluster", Some(text("other")), 1),
+        ("only a cluster", cluster, -1),
+        ("only a node", None, 1),
+    ] {
+        let request = request("tests").with_cluster_id(cluster_id);
+        ask(run, step, 5, &request.with_node_id(node_id));
+    }
 }
 
 fn login_without_sasl(run: &mut Run) {

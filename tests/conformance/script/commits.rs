@@ -6,10 +6,15 @@ use kafka_protocol::messages::offset_fetch_request::*;
 use kafka_protocol::messages::*;
 
 use super::groups::{Member, describing, ready_group};
+use super::run::Topic;
 use super::{Run, Scene, oldest_and_newest, versions};
 use crate::support::{message, text};
 
-pub const SCENES: &[Scene] = &[("commits", commits), ("delete-offsets", delete)];
+pub const SCENES: &[Scene] = &[
+    ("commits", commits),
+    ("commits-by-id", commits_by_id),
+    ("delete-offsets", delete),
+];
 
 /// Each entry is a partition, its offset and its metadata.
 pub fn committing(
@@ -45,13 +50,33 @@ pub fn fetching(version: i16, group: &GroupId, topic: Option<&TopicName>) -> Off
         groups: vec![message!(OffsetFetchRequestGroup; group_id: group.clone(), topics: topics)])
 }
 
+/// [`committing`] for any version: the encoder keeps either the name or the id.
+fn committing_to(
+    member: &Member,
+    topic: &Topic,
+    offsets: &[(i32, i64, Option<&str>)],
+) -> OffsetCommitRequest {
+    let mut request = committing(member, &topic.name, offsets);
+    request.topics[0].topic_id = topic.id;
+    request
+}
+
+/// [`fetching`] for any version.
+fn fetching_from(version: i16, group: &GroupId, topic: &Topic) -> OffsetFetchRequest {
+    let mut request = fetching(version, group, Some(&topic.name));
+    for group in &mut request.groups {
+        group.topics.as_mut().unwrap()[0].topic_id = topic.id;
+    }
+    request
+}
+
 fn commits(run: &mut Run) {
-    let (topic, missing) = (run.topic("t", 2, &[]).name, run.missing_topic().name);
+    let (topic, missing) = (run.topic("t", 2, &[]), run.missing_topic().name);
     let simple = Member::new(&ready_group(run, "simple"));
     let unknown = ready_group(run, "unknown");
     for version in versions::<OffsetCommitRequest>() {
         let offsets = [(0, version.into(), Some("note")), (2, 1, None)];
-        run.ask("commit", version, &committing(&simple, &topic, &offsets));
+        run.ask("commit", version, &committing_to(&simple, &topic, &offsets));
         let stored = fetching(9, &simple.group, None);
         run.ask(&format!("stored by commit {version}"), 9, &stored);
         let absent = Member {
@@ -62,19 +87,19 @@ fn commits(run: &mut Run) {
         run.ask(
             "member of no group",
             version,
-            &committing(&absent, &topic, &[(0, 1, None)]),
+            &committing_to(&absent, &topic, &[(0, 1, None)]),
         );
     }
     for version in versions::<OffsetFetchRequest>() {
         run.ask(
             "fetch",
             version,
-            &fetching(version, &simple.group, Some(&topic)),
+            &fetching_from(version, &simple.group, &topic),
         );
         run.ask(
             "fetch from no group",
             version,
-            &fetching(version, &unknown, Some(&topic)),
+            &fetching_from(version, &unknown, &topic),
         );
         if version >= 2 {
             run.ask(
@@ -91,7 +116,7 @@ fn commits(run: &mut Run) {
 
     let (long, too_long) = ("x".repeat(4096), "x".repeat(4097));
     let notes = [(0, 1, Some(&*long)), (1, 1, Some(&*too_long))];
-    run.ask("long metadata", 9, &committing(&simple, &topic, &notes));
+    run.ask("long metadata", 9, &committing_to(&simple, &topic, &notes));
     run.ask(
         "missing topic",
         9,
@@ -100,7 +125,7 @@ fn commits(run: &mut Run) {
     run.ask(
         "odd offsets",
         9,
-        &committing(&simple, &topic, &[(0, -5, None), (1, i64::MAX, None)]),
+        &committing_to(&simple, &topic, &[(0, -5, None), (1, i64::MAX, None)]),
     );
     run.ask("fetch odd offsets", 9, &fetching(9, &simple.group, None));
 
@@ -117,9 +142,50 @@ fn commits(run: &mut Run) {
             ("outsider", &outsider),
             ("stranger", &stranger),
         ] {
-            run.ask(who, version, &committing(member, &topic, &[(0, 1, None)]));
+            run.ask(
+                who,
+                version,
+                &committing_to(member, &topic, &[(0, 1, None)]),
+            );
         }
     }
+}
+
+fn commits_by_id(run: &mut Run) {
+    let (old, missing) = (run.topic("t", 2, &[]), run.missing_topic());
+    let nil = Topic {
+        id: Default::default(),
+        ..missing.clone()
+    };
+    let member = Member::new(&ready_group(run, "g"));
+    let group = &member.group;
+    let mut commit = committing_to(&member, &old, &[(0, 5, None)]);
+    let mut fetch = fetching_from(10, group, &old);
+    for topic in [&missing, &nil] {
+        let more = committing_to(&member, topic, &[(0, 6, None)]);
+        commit.topics.extend(more.topics);
+        let more = fetching_from(10, group, topic).groups.remove(0).topics;
+        fetch.groups[0]
+            .topics
+            .as_mut()
+            .unwrap()
+            .extend(more.unwrap());
+    }
+    run.ask("commit to known and unknown", 10, &commit);
+    run.ask("fetch known and unknown", 10, &fetch);
+
+    let names = vec![old.name.clone()];
+    let delete = message!(DeleteTopicsRequest; topic_names: names, timeout_ms: 60_000);
+    run.client.call(5, &delete);
+    run.settle();
+    let new = run.topic("t", 2, &[]);
+    for (which, topic) in [("old", &old), ("new", &new)] {
+        let step = |what| format!("{what} by the {which} id");
+        run.ask(&step("fetch"), 10, &fetching_from(10, group, topic));
+        let commit = committing_to(&member, topic, &[(1, 7, None)]);
+        run.ask(&step("commit"), 10, &commit);
+    }
+    run.ask("fetch all", 10, &fetching(10, group, None));
 }
 
 fn delete(run: &mut Run) {

@@ -15,6 +15,7 @@ pub const SCENES: &[Scene] = &[
     ("transactional-produce", producing),
     ("read-committed", reading),
     ("markers", marking),
+    ("versioned-markers", marking_with_version),
 ];
 
 fn write(producer: &Producer, topic: &Topic, partition: i32, sequence: i32) -> ProduceRequest {
@@ -158,4 +159,24 @@ fn marking(run: &mut Run) {
     describe(run, "afterwards", &topic, &[0, 1]);
     let request = fetch::request(&[(&topic, 0, 0)]).with_isolation_level(1);
     read(run, "afterwards", 12, &request);
+}
+
+/// A marker of transaction version 2 must have a later epoch than the transaction that it ends.
+fn marking_with_version(run: &mut Run) {
+    let topic = run.topic("t", 1, &[]);
+    for transaction_version in 0..=2 {
+        let producer = Producer::new(run, &format!("p{transaction_version}")).restarted(run);
+        producer.begin(run, &topic.name);
+        run.client.call(11, &write(&producer, &topic, 0, 0));
+        for (step, bump) in [("older", -1), ("same", 0), ("next", 1), ("next again", 1)] {
+            let topics = vec![message!(WritableTxnMarkerTopic;
+                name: topic.name.clone(), partition_indexes: vec![0])];
+            let marker = message!(WritableTxnMarker;
+                producer_id: producer.id, producer_epoch: producer.epoch + bump,
+                transaction_version: transaction_version, topics: topics);
+            let request = message!(WriteTxnMarkersRequest; markers: vec![marker]);
+            let step = format!("{step} epoch, transaction version {transaction_version}");
+            run.ask(&step, 2, &request);
+        }
+    }
 }

@@ -176,16 +176,16 @@ fn life(run: &mut Run) {
         run.ask(&step("heartbeat"), version.min(4), &member.beating());
         run.ask(&step("describe"), version.min(6), &describing(&group));
         let deleting = message!(DeleteGroupsRequest; groups_names: vec![group.clone()]);
-        run.ask(&step("delete in use"), version.min(2), &deleting);
+        run.ask(&step("delete in use"), version.min(3), &deleting);
         run.ask(&step("leave"), version.min(5), &member.leaving(version));
         run.ask(&step("describe empty"), version.min(6), &describing(&group));
-        run.ask(&step("delete"), version.min(2), &deleting);
+        run.ask(&step("delete"), version.min(3), &deleting);
         run.ask(
             &step("describe deleted"),
             version.min(6),
             &describing(&group),
         );
-        run.ask(&step("delete again"), version.min(2), &deleting);
+        run.ask(&step("delete again"), version.min(3), &deleting);
     }
 }
 

@@ -44,7 +44,7 @@ pub fn list(topic: &Topic, partitions: &[i32], timestamp: i64) -> ListOffsetsReq
 fn list_offsets(run: &mut Run) {
     let (topic, missing) = (filled(run), run.missing_topic());
     for version in versions::<ListOffsetsRequest>() {
-        for sentinel in -5..=-1 {
+        for sentinel in -6..=-1 {
             run.ask(
                 &format!("sentinel {sentinel}"),
                 version,

@@ -6,6 +6,7 @@ use kafka_protocol::messages::*;
 use super::commits::fetching;
 use super::consumer_groups::Consumer;
 use super::groups::{Member, ready_group};
+use super::run::Topic;
 use super::transactional_ids::Producer;
 use super::{Run, Scene, versions};
 use crate::support::{message, text};
@@ -19,7 +20,7 @@ pub const SCENES: &[Scene] = &[
 fn committing(
     by: &Producer,
     member: &Member,
-    topic: &TopicName,
+    topic: &Topic,
     offset: i64,
 ) -> TxnOffsetCommitRequest {
     let partitions = [0, 2].map(|index| {
@@ -29,7 +30,8 @@ fn committing(
         transactional_id: by.name.clone(), producer_id: by.id, producer_epoch: by.epoch,
         group_id: member.group.clone(), member_id: member.id.clone(),
         generation_id_or_member_epoch: member.generation, group_instance_id: member.instance.clone(),
-        topics: vec![message!(TxnOffsetCommitRequestTopic; name: topic.clone(), partitions: partitions.into())])
+        topics: vec![message!(TxnOffsetCommitRequestTopic;
+            name: topic.name.clone(), topic_id: topic.id, partitions: partitions.into())])
 }
 
 fn add(run: &mut Run, producer: &Producer, group: &GroupId) {
@@ -40,7 +42,7 @@ fn add(run: &mut Run, producer: &Producer, group: &GroupId) {
 }
 
 fn offsets(run: &mut Run) {
-    let topic = run.topic("t", 2, &[]).name;
+    let (topic, missing) = (run.topic("t", 2, &[]), run.missing_topic());
     let nobody = Member::new(&ready_group(run, "g"));
     for version in versions::<TxnOffsetCommitRequest>() {
         let producer = Producer::new(run, &format!("p{version}")).restarted(run);
@@ -56,8 +58,12 @@ fn offsets(run: &mut Run) {
             &commit(&producer.at(producer.epoch - 1)),
         );
         run.ask("other id", version, &commit(&producer.with_other_id()));
+        let elsewhere = committing(&producer, &nobody, &missing, 1);
+        run.ask("missing topic", version, &elsewhere);
         let fetch = |run: &mut Run, step: &str| {
-            for (fetch_version, named) in [(7, Some(&topic)), (7, None), (9, Some(&topic))] {
+            for (fetch_version, named) in
+                [(7, Some(&topic.name)), (7, None), (9, Some(&topic.name))]
+            {
                 for stable in [false, true] {
                     let request =
                         fetching(fetch_version, &nobody.group, named).with_require_stable(stable);
@@ -108,11 +114,10 @@ fn members(run: &mut Run) {
             ("nobody", Member::new(&member.group)),
         ];
         for (step, sender) in senders {
-            run.ask(
-                &format!("{kind}, {step}"),
-                3,
-                &committing(&producer, &sender, &topic.name, 1),
-            );
+            let request = committing(&producer, &sender, &topic, 1);
+            for version in [3, 5, 6] {
+                run.ask(&format!("{kind}, {step}"), version, &request);
+            }
         }
     }
     producer.ask(run, "abort", 3, &producer.end(false));

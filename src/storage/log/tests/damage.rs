@@ -282,6 +282,7 @@ fn transactions(log: &SimLog, commits: &[bool]) -> usize {
             producer_epoch,
             coordinator_epoch: 0,
             commit,
+            bumps_epoch: false,
         };
         append(log, marker.to_batch(NOW_MS)).unwrap();
     }

@@ -24,6 +24,7 @@ pub(super) fn marker(id: i64, producer_epoch: i16, commit: bool) -> Marker {
         producer_epoch,
         coordinator_epoch: 5,
         commit,
+        bumps_epoch: false,
     }
 }
 
