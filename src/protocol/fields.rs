@@ -1,10 +1,10 @@
-//! The fields that the internal topics' records are made of, in Kafka's two encodings: the old one with
-//! lengths of fixed size, and the flexible one with varints and tagged fields.
+//! Readers and writers for the fields of records in the internal topics, in Kafka's two encodings:
+//! classic, with fixed-size lengths, and flexible, with varints and tagged fields.
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::protocol::StrBytes;
 
-/// A record as the log holds it.
+/// A record's encoded key and value. No value means a tombstone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Encoded {
     pub key: Bytes,
@@ -12,7 +12,7 @@ pub struct Encoded {
 }
 
 impl Encoded {
-    /// No less than it takes in a batch.
+    /// An upper bound on the record's size in a batch.
     pub fn bound_bytes(&self) -> usize {
         const FRAMING_BYTES: usize = 24;
         FRAMING_BYTES + self.key.len() + self.value.as_ref().map_or(0, Bytes::len)
@@ -65,14 +65,14 @@ pub fn put_compact_bytes(out: &mut BytesMut, bytes: &[u8]) {
 pub fn put_compact_string(out: &mut BytesMut, text: Option<&str>) -> Result<(), FormatError> {
     match text {
         None => out.put_u8(0),
-        // Kafka's readers hold compact strings to the same limit as the others.
+        // Kafka's readers limit compact strings to 32,767 bytes too.
         Some(text) if text.len() > i16::MAX as usize => return Err(FormatError::TooLong),
         Some(text) => put_compact_bytes(out, text.as_bytes()),
     }
     Ok(())
 }
 
-/// Ends a flexible struct, with the field tagged 0 or without.
+/// Ends a flexible struct, with `field` as tag 0 if there is one.
 pub fn put_tagged_field(out: &mut BytesMut, field: Option<&[u8]>) {
     out.put_u8(field.is_some().into());
     if let Some(field) = field {
@@ -82,7 +82,7 @@ pub fn put_tagged_field(out: &mut BytesMut, field: Option<&[u8]>) {
     }
 }
 
-/// Reads fields in either of Kafka's two encodings. Allocates only for bytes that are there.
+/// Reads fields in either of Kafka's two encodings. Never allocates from a length alone.
 pub struct Reader<'a> {
     rest: &'a [u8],
     flexible: bool,
@@ -134,6 +134,7 @@ impl<'a> Reader<'a> {
         self.fixed().map(i64::from_be_bytes)
     }
 
+    /// A timestamp in milliseconds, with -1 as `None`.
     pub fn time(&mut self) -> Result<Option<i64>, FormatError> {
         Ok(Some(self.i64()?).filter(|&ms| ms != -1))
     }
@@ -187,7 +188,7 @@ impl<'a> Reader<'a> {
         (0..self.length()?).map(|_| element(self)).collect()
     }
 
-    /// Shows `visit` each of a struct's tagged fields.
+    /// Calls `visit` with each of a struct's tagged fields.
     pub fn tags(
         &mut self,
         mut visit: impl FnMut(usize, Reader<'a>) -> Result<(), FormatError>,
@@ -201,7 +202,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Passes over a struct's tagged fields, and gives the one tagged 0.
+    /// Skips a struct's tagged fields, and returns the one with tag 0.
     pub fn tagged_field(&mut self) -> Result<Option<&'a [u8]>, FormatError> {
         let mut found = None;
         self.tags(|tag, field| {

@@ -1,4 +1,4 @@
-//! The identifiers of Kafka's vocabulary, as types that cannot be mixed up.
+//! Kafka's identifiers as distinct types, so that the compiler rejects a mix-up.
 
 use std::fmt;
 use std::ops::{Add, Sub};
@@ -24,11 +24,11 @@ macro_rules! number {
 }
 
 number! {
-    /// A record's place in its partition.
+    /// A record's position in its partition.
     Offset(i64)
 }
 number! {
-    /// Counts a partition's leaderships. It never goes backwards under one topic id.
+    /// Rises with each leader election of a partition. It never decreases for one topic id.
     LeaderEpoch(i32)
 }
 number! {
@@ -36,7 +36,7 @@ number! {
     NodeId(i32)
 }
 number! {
-    /// Names an idempotent producer.
+    /// Identifies an idempotent producer.
     ProducerId(i64)
 }
 
@@ -56,7 +56,7 @@ impl Sub for Offset {
     }
 }
 
-/// Tells a topic from an earlier one of the same name. Shown as Kafka shows it, in URL-safe base64.
+/// Distinguishes a topic from a deleted one of the same name. Displayed in URL-safe base64, as in Kafka.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicId(pub Uuid);
 
@@ -96,7 +96,7 @@ impl<'de> Deserialize<'de> for TopicId {
     }
 }
 
-/// One partition of one incarnation of a topic.
+/// A topic id and a partition index: Kafka's `TopicIdPartition`, without the name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PartitionId {
     pub topic: TopicId,

@@ -1,14 +1,14 @@
-//! Kafka's wire protocol: framing, the frame guard, the version table, record batches and codecs.
-//! No I/O.
+//! Kafka's wire protocol: framing, the frame guard, the version table, record batches and
+//! compression. It does no I/O.
 
 pub mod batch;
 pub mod codec;
 pub mod fields;
 pub mod frame;
+mod frame_error;
 mod guard;
 mod ids;
 pub mod pattern;
-mod splice;
 pub mod versions;
 
 pub use guard::Guarded;
@@ -18,10 +18,10 @@ pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
 /// Kafka's error codes. `code()` gives the number on the wire.
 pub use kafka_protocol::ResponseError as ErrorCode;
 
-/// Opens the message of a REQUEST_TIMED_OUT whose change is certain never to be made. The code alone
-/// cannot say that.
+/// The prefix of a REQUEST_TIMED_OUT message when the change is certain not to be applied. The error
+/// code alone leaves the outcome unknown.
 pub const NOTHING_CHANGED: &str = "nothing was changed";
 
 /// Hayase's own tagged field on a directory in DescribeLogDirs: a line of `TOPIC-PARTITION` for each
-/// replica there that is damaged or offline. Other clients pass over it.
+/// replica there that is damaged or offline. Other clients ignore it.
 pub const DAMAGED_REPLICAS_TAG: i32 = 10_000;

@@ -1,20 +1,20 @@
 //! A client's regular expression, in RE2's syntax, which has to match a whole name.
 //!
-//! Matching takes time linear in the name, and the compiled form is bounded. It goes byte by byte, so
-//! the Unicode tables are left out.
+//! Matching takes time linear in the name, and the compiled form is bounded. Patterns match
+//! bytes, so the Unicode tables are left out of the binary.
 
 use std::fmt::Display;
 
 use regex::bytes::{Regex, RegexBuilder};
 
-/// For the compiled expression, and again for what is cached while matching.
+/// The limit on the compiled expression, and separately on the DFA cache.
 const MAX_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Pattern(Regex);
 
 impl Pattern {
-    /// The error is in words for the client.
+    /// The error is a message for the client.
     pub fn new(text: &str) -> Result<Self, String> {
         let refuse = |why: &dyn Display| {
             // The library's message repeats the whole expression before its last line.
@@ -55,7 +55,7 @@ fn translate(text: &str) -> Result<String, &'static str> {
         match token {
             "[" => translate_class(&mut rest, &mut out)?,
             "(" => depth += 1,
-            // It would close the group that we put round the whole.
+            // An unmatched parenthesis would close the anchoring group that `new` adds.
             ")" => depth = depth.checked_sub(1).ok_or("unopened group")?,
             _ => {}
         }
@@ -63,7 +63,7 @@ fn translate(text: &str) -> Result<String, &'static str> {
     Ok(out)
 }
 
-/// From after the opening bracket to after the closing one.
+/// Translates a character class. `rest` starts after its opening bracket.
 fn translate_class(rest: &mut &str, out: &mut String) -> Result<(), &'static str> {
     if rest.starts_with('^') {
         *out += take_token(rest);

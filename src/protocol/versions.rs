@@ -3,20 +3,20 @@
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 
-/// The versions of one API, from Kafka 4's oldest to the newest that the codec has.
+/// The served versions of one API: the same range as in Kafka 4.4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Served {
+pub struct ServedApi {
     pub api: ApiKey,
     pub min: i16,
     pub max: i16,
 }
 
-const fn row(api: ApiKey, min: i16, max: i16) -> Served {
-    Served { api, min, max }
+const fn row(api: ApiKey, min: i16, max: i16) -> ServedApi {
+    ServedApi { api, min, max }
 }
 
-/// In the order of the keys.
-pub const SERVED: &[Served] = &[
+/// Sorted by API key.
+pub const SERVED: &[ServedApi] = &[
     row(ApiKey::Produce, 3, 13),
     row(ApiKey::Fetch, 4, 18),
     row(ApiKey::ListOffsets, 1, 11),
@@ -71,12 +71,12 @@ pub const SERVED: &[Served] = &[
     row(ApiKey::DescribeTopicPartitions, 0, 0),
 ];
 
-/// The row for a key on the wire.
-pub fn served(key: i16) -> Option<Served> {
+/// The row for an API key, if that API is served.
+pub fn served(key: i16) -> Option<ServedApi> {
     SERVED.iter().copied().find(|row| row.api as i16 == key)
 }
 
-impl Served {
+impl ServedApi {
     pub fn contains(self, version: i16) -> bool {
         (self.min..=self.max).contains(&version)
     }

@@ -1,4 +1,4 @@
-//! Writes batches: new ones for producers and coordinators, and thinned ones for compaction.
+//! Writes batches: new ones for producers and coordinators, and filtered copies for compaction.
 
 use bytes::Bytes;
 
@@ -8,7 +8,7 @@ use super::{
 use crate::protocol::ProducerId;
 use crate::protocol::codec::Encoder;
 
-/// Gathers records uncompressed, and compresses them once at the end.
+/// Buffers records uncompressed, and compresses them once at the end.
 #[derive(Clone, Debug)]
 pub struct BatchBuilder {
     header: BatchHeader,
@@ -30,7 +30,7 @@ impl BatchBuilder {
         )
     }
 
-    /// Builds in the memory of an earlier batch.
+    /// Reuses an earlier batch's buffer.
     pub fn in_buffer(compression: Compression, mut buffer: Vec<u8>) -> Self {
         buffer.clear();
         buffer.resize(HEADER_BYTES, 0);
@@ -179,7 +179,7 @@ impl BatchBuilder {
         self.seal(recycle).1
     }
 
-    /// The finished batch, as a log takes it.
+    /// The finished batch, ready to append to a log.
     pub fn finish_valid(self) -> ValidBatch {
         let (header, bytes) = self.seal(drop);
         let records = bytes.slice(HEADER_BYTES..);

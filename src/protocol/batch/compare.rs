@@ -1,25 +1,25 @@
-//! Compares the records of two batches, whatever their codecs, through the decoders' windows.
+//! Compares the records of two batches, whatever their codecs, without decompressing either in full.
 
 use super::ValidBatch;
-use super::walk::Source;
+use super::walk::RecordInput;
 use crate::protocol::codec::Decoder;
 
 /// A batch's records, decompressed as they are read.
-struct Stream<'a> {
+struct RecordStream<'a> {
     decoder: Decoder<'a>,
     base_timestamp_ms: i64,
     taken_bytes: usize,
 }
 
-/// A record up to its key.
-struct Head {
+/// A record's fields before its key.
+struct RecordPrefix {
     timestamp_ms: i64,
     offset_delta: i64,
     /// The size of its key, value and headers.
     rest_bytes: usize,
 }
 
-impl<'a> Stream<'a> {
+impl<'a> RecordStream<'a> {
     fn new(batch: &'a ValidBatch) -> Option<Self> {
         Some(Self {
             decoder: Decoder::new(batch.header.compression().ok()?, &batch.records),
@@ -28,28 +28,32 @@ impl<'a> Stream<'a> {
         })
     }
 
-    /// Takes at least one byte, and at most `max_bytes`, and shows them to `look`.
-    fn take<T>(&mut self, max_bytes: usize, look: impl FnOnce(&[u8]) -> T) -> Option<(usize, T)> {
+    /// Takes at least one byte, and at most `max_bytes`, and passes them to `inspect`.
+    fn take<T>(
+        &mut self,
+        max_bytes: usize,
+        inspect: impl FnOnce(&[u8]) -> T,
+    ) -> Option<(usize, T)> {
         let window = self.decoder.fill().ok().filter(|it| !it.is_empty())?;
         let count = window.len().min(max_bytes);
-        let seen = look(&window[..count]);
+        let seen = inspect(&window[..count]);
         self.decoder.consume(count);
         self.taken_bytes += count;
         Some((count, seen))
     }
 
-    fn head(&mut self) -> Option<Head> {
+    fn prefix(&mut self) -> Option<RecordPrefix> {
         let size_bytes = self.size()?;
         let end = self.taken_bytes + size_bytes;
         self.byte()?;
-        Some(Head {
+        Some(RecordPrefix {
             timestamp_ms: self.signed::<64>()?.wrapping_add(self.base_timestamp_ms),
             offset_delta: self.signed::<32>()?,
             rest_bytes: end.checked_sub(self.taken_bytes)?,
         })
     }
 
-    /// Passes these bytes, if they come next.
+    /// Consumes `bytes`. `None` if the stream continues differently.
     fn expect(&mut self, mut bytes: &[u8]) -> Option<()> {
         while !bytes.is_empty() {
             let (count, is_same) = self.take(bytes.len(), |own| bytes.starts_with(own))?;
@@ -59,7 +63,7 @@ impl<'a> Stream<'a> {
     }
 }
 
-impl Source for Stream<'_> {
+impl RecordInput for RecordStream<'_> {
     fn byte(&mut self) -> Option<u8> {
         Some(self.take(1, |bytes| bytes[0])?.1)
     }
@@ -73,16 +77,17 @@ impl Source for Stream<'_> {
 }
 
 impl ValidBatch {
-    /// Whether each record of `stored`, which compaction may have thinned out, is in this batch too:
-    /// in the same place, with the same key, value and headers, and if asked the same create time.
+    /// Whether each record of `stored`, from which compaction may have removed some, is in this batch
+    /// too: at the same offset delta, with the same key, value and headers, and with
+    /// `with_timestamps` the same create time.
     pub fn has_records_of(&self, stored: &Self, with_timestamps: bool) -> bool {
         let compare = || {
-            let (mut own, mut other) = (Stream::new(self)?, Stream::new(stored)?);
+            let (mut own, mut other) = (RecordStream::new(self)?, RecordStream::new(stored)?);
             for _ in 0..stored.header.record_count {
-                let (mut found, wanted) = (own.head()?, other.head()?);
+                let (mut found, wanted) = (own.prefix()?, other.prefix()?);
                 while found.offset_delta < wanted.offset_delta {
                     own.skip(found.rest_bytes)?;
-                    found = own.head()?;
+                    found = own.prefix()?;
                 }
                 if (found.offset_delta, found.rest_bytes)
                     != (wanted.offset_delta, wanted.rest_bytes)

@@ -1,4 +1,4 @@
-//! What can be wrong with a batch, and Kafka's error code for each fault.
+//! What can be wrong with a batch, and Kafka's error code for each case.
 
 use crate::protocol::ErrorCode;
 use crate::protocol::codec::CodecError;
@@ -24,20 +24,20 @@ pub enum BatchError {
     Invalid(&'static str),
     #[error("record {index} of the batch is malformed")]
     MalformedRecord { index: i32 },
-    /// Well-formed records that break a rule of the topic. A long list is cut short.
+    /// Well-formed records that break a rule of the topic. The list is capped.
     #[error("one or more records were refused")]
     Records(Vec<RecordError>),
 }
 
 impl BatchError {
-    /// The code that answers a producer.
+    /// The error code for the Produce response.
     pub fn code(&self) -> ErrorCode {
         match self {
             Self::Magic(0 | 1) => ErrorCode::InvalidRecord,
             Self::Length(_) | Self::Magic(_) | Self::Checksum { .. } => ErrorCode::CorruptMessage,
             Self::TooLarge { .. } | Self::Codec(CodecError::TooLarge) => ErrorCode::MessageTooLarge,
             Self::ZstdNotAllowed => ErrorCode::UnsupportedCompressionType,
-            Self::Records(errors) if errors.iter().any(|e| e.fault.is_of_time()) => {
+            Self::Records(errors) if errors.iter().any(|e| e.fault.is_timestamp_error()) => {
                 ErrorCode::InvalidTimestamp
             }
             Self::Truncated
@@ -57,7 +57,7 @@ impl BatchError {
     }
 }
 
-/// One refused record, by its place in the batch.
+/// One refused record, by its index in the batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordError {
     pub index: i32,
@@ -80,7 +80,7 @@ pub enum RecordFault {
 }
 
 impl RecordFault {
-    fn is_of_time(self) -> bool {
+    fn is_timestamp_error(self) -> bool {
         self != Self::MissingKey
     }
 }

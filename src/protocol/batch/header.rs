@@ -6,7 +6,7 @@ use super::{BatchError, Compression};
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
 pub const HEADER_BYTES: usize = 61;
-/// The base offset and the length, which the length does not count.
+/// The base offset and the length field, which the length excludes.
 const LENGTH_PREFIX_BYTES: usize = 12;
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;
@@ -68,9 +68,9 @@ impl BatchHeader {
         record_count: 0,
     };
 
-    /// Reads the header at the start of `bytes`, checking only its format and its least length.
+    /// Reads the header at the start of `bytes`, checking only its magic and its minimum length.
     pub fn parse(bytes: &[u8]) -> Result<Self, BatchError> {
-        // An older format can be shorter than this header, and still deserves its own error.
+        // A message of magic 0 or 1 can be shorter than this header, so the magic is checked first.
         if let Some(&magic) = bytes.get(MAGIC_AT)
             && magic as i8 != MAGIC
         {
@@ -83,7 +83,7 @@ impl BatchHeader {
         Ok(header)
     }
 
-    /// For a header that may be damaged: it gets the right format, and at least the least length.
+    /// Reads a header that may be corrupt, forcing the magic to 2 and the length to at least the minimum.
     pub(crate) fn parse_unchecked(bytes: &[u8]) -> Option<Self> {
         Self::read_fields(bytes).map(|header| Self {
             magic: MAGIC,
@@ -136,7 +136,7 @@ impl BatchHeader {
         crc32c::crc32c_append(crc32c::crc32c(&self.encode()[CHECKED_FROM..]), records)
     }
 
-    /// Makes the length and the checksum true of `records`, after any other field has changed.
+    /// Recomputes the length and the checksum for `records`. Call after changing any other field.
     pub fn seal(&mut self, records: &[u8]) {
         self.length = Self::BLANK.length + records.len() as i32;
         self.crc = self.checksum(records);
@@ -215,7 +215,7 @@ impl BatchHeader {
         self.attributes & CONTROL != 0
     }
 
-    /// When compaction may drop this batch's tombstones, once it has decided so.
+    /// When compaction may drop this batch's tombstones. Compaction sets it on its first pass.
     pub fn delete_horizon_ms(&self) -> Option<i64> {
         (self.attributes & DELETE_HORIZON != 0).then_some(self.base_timestamp_ms)
     }

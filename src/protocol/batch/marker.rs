@@ -1,4 +1,4 @@
-//! The control batch that ends a transaction in one partition.
+//! Transaction markers: the control batch that commits or aborts a transaction in one partition.
 
 use bytes::Buf;
 
@@ -8,6 +8,7 @@ use crate::protocol::ProducerId;
 const ABORT: i16 = 0;
 const COMMIT: i16 = 1;
 
+/// The contents of a transaction marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Marker {
     pub producer_id: ProducerId,

@@ -1,6 +1,6 @@
-//! Record batches of format 2, the same on the wire and on disk.
+//! Record batches of magic 2, which are the same on the wire and on disk.
 //!
-//! [`validate`] admits a producer's batch, [`Batches`] reads stored ones through borrowed views, and
+//! [`validate`] checks a producer's batch, [`Batches`] reads stored ones through borrowed views, and
 //! [`BatchBuilder`] writes new ones. Nothing here trusts a length or a count that it reads.
 
 mod build;

@@ -1,15 +1,15 @@
 //! Borrowed views of batches and records, for bytes from a log or a Fetch response.
 
 use super::header::CHECKED_FROM;
-use super::walk::{Source, split_record, walk};
+use super::walk::{RecordInput, split_record, walk};
 use super::{BatchError, BatchHeader, Compression, HEADER_BYTES};
 use crate::protocol::Offset;
 use crate::protocol::codec::{MAX_DECOMPRESSED_BYTES, decompress};
 
 /// The whole batches at the start of some bytes.
 ///
-/// A last batch that is cut short ends the iteration quietly, since a Fetch response may end so.
-/// Any other fault is yielded once, and ends it too.
+/// A last batch that is cut short ends the iteration without an error, since a Fetch response may end
+/// in a partial batch. Any other error is yielded once, and ends the iteration.
 #[derive(Clone)]
 pub struct Batches<'a> {
     rest: &'a [u8],
@@ -97,7 +97,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// The records of one batch. A fault is yielded once, and ends the iteration.
+/// The records of one batch. An error is yielded once, and ends the iteration.
 #[derive(Clone)]
 pub struct Records<'a> {
     header: BatchHeader,

@@ -59,7 +59,7 @@ fn read(bytes: &[u8]) -> Result<Vec<(Offset, Owned)>, BatchError> {
 
 fn any_record() -> impl Strategy<Value = Owned> {
     let small = || vec(any::<u8>(), 0..20);
-    // Large values make records straddle the decoder's window.
+    // Large values make records span the end of the decoder's window.
     let value = prop_oneof![3 => small(), 1 => (0..70_000usize).prop_map(|n| vec![7; n])];
     let headers = vec((small(), option::of(small())), 0..3);
     (0..NOW_MS, option::of(small()), option::of(value), headers)
@@ -141,7 +141,7 @@ fn the_layout_is_kafkas() {
 }
 
 #[test]
-fn a_record_may_straddle_the_window_at_any_byte() {
+fn a_record_may_span_the_end_of_the_window_at_any_byte() {
     let small = (
         NOW_MS,
         Some(vec![1; 3]),
@@ -156,7 +156,7 @@ fn a_record_may_straddle_the_window_at_any_byte() {
 }
 
 #[test]
-fn admission_neither_copies_nor_allocates() {
+fn validation_neither_copies_nor_allocates() {
     for compression in Compression::ALL {
         let batch = batch_at(compression, &[NOW_MS; 10_000]);
         // The first batch on a thread sets up its decoder.
@@ -170,7 +170,7 @@ fn admission_neither_copies_nor_allocates() {
 }
 
 #[test]
-fn each_fault_gets_kafkas_code() {
+fn each_error_gets_kafkas_code() {
     let good = batch_at(Compression::None, &[NOW_MS; 2]);
     let with_byte = |at: usize, byte: u8| {
         let mut bytes = good.to_vec();
@@ -214,7 +214,7 @@ fn each_fault_gets_kafkas_code() {
 }
 
 #[test]
-fn the_size_limit_binds_before_and_after_recompression() {
+fn the_size_limit_applies_before_and_after_recompression() {
     let batch = batch_at(Compression::Zstd, &[NOW_MS; 1000]);
     let code = |max_bytes, target_compression| {
         let rules = BatchRules {
@@ -285,7 +285,7 @@ fn the_largest_timestamp_is_recomputed_or_stamped() {
 }
 
 #[test]
-fn a_thinned_batch_keeps_its_bounds_and_its_records_their_places() {
+fn a_compacted_batch_keeps_its_offset_range_and_record_offsets() {
     let original = resealed(&batch_at(Compression::Snappy, &[5, 6, 9]), |h, _| {
         (h.base_offset, h.leader_epoch) = (Offset(100), LeaderEpoch(3));
         (h.producer_id, h.base_sequence) = (ProducerId(8), i32::MAX);
@@ -320,7 +320,7 @@ fn a_thinned_batch_keeps_its_bounds_and_its_records_their_places() {
 }
 
 #[test]
-fn a_partial_last_batch_ends_a_fetch_quietly() {
+fn a_partial_last_batch_ends_a_fetch_without_an_error() {
     let two = batch_at(Compression::None, &[1]).repeat(2);
     for cut in two.len() / 2..two.len() {
         assert_eq!(Batches::new(&two[..cut]).map(Result::unwrap).count(), 1);

@@ -1,4 +1,4 @@
-//! Admission of a producer's batch: what Kafka checks before an append, in the same order.
+//! Validation of a producer's batch: what Kafka checks before an append, in the same order.
 
 use bytes::{Buf, Bytes};
 
@@ -10,13 +10,13 @@ use super::{
 use crate::protocol::Offset;
 use crate::protocol::codec::{Decoder, Encoder, MAX_DECOMPRESSED_BYTES};
 
-/// Each refused record costs a message in the reply, so a long list would dwarf the request.
+/// Each refused record costs a message in the reply, so a long list could be far larger than the request.
 const MAX_RECORD_ERRORS: usize = 32;
 
 /// What the topic and the request's version allow. The defaults are Kafka's.
 #[derive(Clone, Copy, Debug)]
 pub struct BatchRules {
-    /// `max.message.bytes`. It binds the batch as sent, and again after recompression.
+    /// `max.message.bytes`. It applies to the batch as sent, and again after recompression.
     pub max_bytes: usize,
     pub max_decompressed_bytes: usize,
     pub timestamp_type: TimestampType,
@@ -45,7 +45,7 @@ impl Default for BatchRules {
     }
 }
 
-/// A batch that may be appended. Its length and checksum are true of its records.
+/// A batch that may be appended. Its length and checksum match its records.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ValidBatch {
     pub header: BatchHeader,
@@ -159,8 +159,8 @@ fn check_records(
     rules: &BatchRules,
     now_ms: i64,
 ) -> Result<i64, BatchError> {
-    // This is the broker's hottest loop, so it only gathers extremes, without branching. A second
-    // walk finds the records to blame.
+    // This is the broker's hottest loop, so it only tracks minima and maxima, without branching.
+    // On failure a second walk finds the offending records.
     let base_ms = header.base_timestamp_ms;
     let (mut smallest_ms, mut largest_ms) = (i64::MAX, NO_TIMESTAMP);
     let mut misplaced = 0;

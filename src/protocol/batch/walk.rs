@@ -1,4 +1,4 @@
-//! The record format, and the walk that checks it without keeping any record.
+//! The record format, and a streaming pass over a batch that checks it without keeping any record.
 //!
 //! A record is: length, attributes, timestamp delta, offset delta, key, value, headers. Numbers and
 //! lengths are zigzag varints, and a length of -1 means null.
@@ -6,16 +6,16 @@
 use super::{BatchError, BatchHeader, Compression};
 use crate::protocol::codec::{CodecError, Decoder};
 
-/// What the walk learns of one record.
+/// The fields of a record that validation needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Outline {
+pub(super) struct RecordSummary {
     pub timestamp_delta_ms: i64,
     pub offset_delta: i32,
     pub has_key: bool,
 }
 
-/// Bytes to walk over. `None` means that they ran out or made no sense.
-pub(super) trait Source {
+/// Encoded records to read from. `None` means that the input is truncated or malformed.
+pub(super) trait RecordInput {
     fn byte(&mut self) -> Option<u8>;
     fn skip(&mut self, count: usize) -> Option<()>;
 
@@ -57,7 +57,7 @@ pub(super) trait Source {
         (zigzag & 1 == 0).then_some((zigzag >> 1) as usize)
     }
 
-    /// Passes a key or a value, and says whether there was one.
+    /// Skips a key or a value. Returns false if it is null.
     #[inline(always)]
     fn skip_nullable(&mut self) -> Option<bool> {
         let zigzag = self.zigzag::<32>()?;
@@ -68,7 +68,7 @@ pub(super) trait Source {
         }
     }
 
-    /// Passes a header count and that many headers.
+    /// Skips a header count and that many headers.
     #[inline(always)]
     fn skip_headers(&mut self) -> Option<()> {
         for _ in 0..self.size()? {
@@ -79,16 +79,16 @@ pub(super) trait Source {
         Some(())
     }
 
-    /// Passes a record from just after its length.
+    /// Reads one record, starting after its length.
     #[inline(always)]
-    fn outline(&mut self) -> Option<Outline> {
+    fn summary(&mut self) -> Option<RecordSummary> {
         self.byte()?;
         let timestamp_delta_ms = self.signed::<64>()?;
         let offset_delta = self.signed::<32>()? as i32;
         let has_key = self.skip_nullable()?;
         self.skip_nullable()?;
         self.skip_headers()?;
-        Some(Outline {
+        Some(RecordSummary {
             timestamp_delta_ms,
             offset_delta,
             has_key,
@@ -96,7 +96,7 @@ pub(super) trait Source {
     }
 }
 
-impl Source for &[u8] {
+impl RecordInput for &[u8] {
     #[inline(always)]
     fn byte(&mut self) -> Option<u8> {
         self.split_off_first().copied()
@@ -109,14 +109,14 @@ impl Source for &[u8] {
     }
 }
 
-/// One record that straddles the end of the decoder's window.
-struct Straddler<'a, 'b> {
+/// Reads a record that spans the end of the decoder's window.
+struct SplitRecord<'a, 'b> {
     decoder: &'a mut Decoder<'b>,
     left_bytes: usize,
     failure: Option<CodecError>,
 }
 
-impl Straddler<'_, '_> {
+impl SplitRecord<'_, '_> {
     fn window(&mut self) -> Option<&[u8]> {
         match self.decoder.fill() {
             Ok(window) => (!window.is_empty()).then_some(window),
@@ -127,13 +127,13 @@ impl Straddler<'_, '_> {
         }
     }
 
-    fn record(&mut self) -> Option<Outline> {
+    fn record(&mut self) -> Option<RecordSummary> {
         self.left_bytes = self.size()?;
-        self.outline().filter(|_| self.left_bytes == 0)
+        self.summary().filter(|_| self.left_bytes == 0)
     }
 }
 
-impl Source for Straddler<'_, '_> {
+impl RecordInput for SplitRecord<'_, '_> {
     fn byte(&mut self) -> Option<u8> {
         self.left_bytes = self.left_bytes.checked_sub(1)?;
         let byte = self.window()?[0];
@@ -165,11 +165,11 @@ pub(super) fn split_record<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
 /// Four varints of three bytes, the attributes, and the longest key whose length takes one byte.
 const HEAD_BYTES: usize = 4 * 3 + 1 + 1 + 63;
 
-/// The outline and the size of the record at the start of `bytes`, if it is of the usual kind: short
-/// numbers, a short key, a value and no headers. Reading from a `head` of known size spares the check
-/// before each byte. `None` says nothing against the record.
+/// The fast path: the summary and size of the record at the start of `bytes`, if it has short varints,
+/// a short key, a value and no headers. The fixed size of `head` removes the bounds check on each
+/// byte. `None` means that the record needs the general path, not that it is malformed.
 #[inline(always)]
-fn usual_record(head: &[u8; HEAD_BYTES], bytes: &[u8]) -> Option<(Outline, usize)> {
+fn summarize_fast(head: &[u8; HEAD_BYTES], bytes: &[u8]) -> Option<(RecordSummary, usize)> {
     let short = |at: usize| {
         let part = |index: usize| usize::from(head[at + index]);
         if part(0) < 0x80 {
@@ -190,15 +190,15 @@ fn usual_record(head: &[u8; HEAD_BYTES], bytes: &[u8]) -> Option<(Outline, usize
     }
     let (value, at) = short(at + 1 + (key >> 1))?;
     let end = start + (length >> 1);
-    let is_usual = (length | offset | value) & 1 == 0
+    let is_simple = (length | offset | value) & 1 == 0
         && at + (value >> 1) + 1 == end
         && bytes.get(end - 1) == Some(&0);
-    let outline = Outline {
+    let summary = RecordSummary {
         timestamp_delta_ms: (timestamp >> 1) as i64 ^ -((timestamp & 1) as i64),
         offset_delta: (offset >> 1) as i32,
         has_key: key != 1,
     };
-    is_usual.then_some((outline, end))
+    is_simple.then_some((summary, end))
 }
 
 /// Visits the whole records at the start of `bytes`, and returns how many bytes they took.
@@ -206,23 +206,24 @@ fn usual_record(head: &[u8; HEAD_BYTES], bytes: &[u8]) -> Option<(Outline, usize
 fn walk_whole_records(
     bytes: &[u8],
     next_index: &mut i32,
-    visit: &mut impl FnMut(i32, Outline),
+    visit: &mut impl FnMut(i32, RecordSummary),
 ) -> Result<usize, BatchError> {
     let mut rest = bytes;
     let mut index = *next_index;
     loop {
-        while let Some((outline, size_bytes)) =
-            rest.first_chunk().and_then(|head| usual_record(head, rest))
+        while let Some((summary, size_bytes)) = rest
+            .first_chunk()
+            .and_then(|head| summarize_fast(head, rest))
         {
-            visit(index, outline);
+            visit(index, summary);
             rest = &rest[size_bytes..];
             index += 1;
         }
         let Some(mut record) = split_record(&mut rest) else {
             break;
         };
-        match record.outline() {
-            Some(outline) if record.is_empty() => visit(index, outline),
+        match record.summary() {
+            Some(summary) if record.is_empty() => visit(index, summary),
             _ => return Err(BatchError::MalformedRecord { index }),
         }
         index += 1;
@@ -238,7 +239,7 @@ pub(super) fn walk(
     header: &BatchHeader,
     records: &[u8],
     max_decompressed_bytes: usize,
-    mut visit: impl FnMut(i32, Outline),
+    mut visit: impl FnMut(i32, RecordSummary),
 ) -> Result<(), BatchError> {
     let mut index = 0;
     match header.compression()? {
@@ -252,10 +253,10 @@ pub(super) fn walk(
             decoder.limit(max_decompressed_bytes);
             while let window @ [_, ..] = decoder.fill()? {
                 let taken = walk_whole_records(window, &mut index, &mut visit)?;
-                let straddles = taken < window.len();
+                let is_split = taken < window.len();
                 decoder.consume(taken);
-                if straddles {
-                    visit(index, walk_straddler(&mut decoder, index)?);
+                if is_split {
+                    visit(index, walk_split_record(&mut decoder, index)?);
                     index += 1;
                 }
             }
@@ -269,8 +270,8 @@ pub(super) fn walk(
     Ok(())
 }
 
-fn walk_straddler(decoder: &mut Decoder<'_>, index: i32) -> Result<Outline, BatchError> {
-    let mut source = Straddler {
+fn walk_split_record(decoder: &mut Decoder<'_>, index: i32) -> Result<RecordSummary, BatchError> {
+    let mut source = SplitRecord {
         decoder,
         left_bytes: usize::MAX,
         failure: None,
@@ -286,7 +287,7 @@ mod tests {
     use super::*;
     use crate::protocol::fields::put_varint;
 
-    /// A record with numbers of one to four bytes, and then bytes that belong to others.
+    /// A record with numbers of one to four bytes, followed by padding.
     fn random_record(rng: &mut fastrand::Rng) -> Vec<u8> {
         let (mut body, mut record) = (bytes::BytesMut::from(&[0][..]), bytes::BytesMut::new());
         for _ in 0..2 {
@@ -304,7 +305,7 @@ mod tests {
     }
 
     #[test]
-    fn the_short_cut_accepts_only_what_the_full_walk_does() {
+    fn the_fast_path_accepts_only_what_the_general_path_does() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut accepted = 0;
         for _ in 0..50_000 {
@@ -313,12 +314,12 @@ mod tests {
                 let near = if rng.bool() { 12 } else { bytes.len() };
                 bytes[rng.usize(..near)] ^= 1 << rng.u8(..8);
             }
-            let Some(quick) = usual_record(bytes.first_chunk().unwrap(), &bytes) else {
+            let Some(fast) = summarize_fast(bytes.first_chunk().unwrap(), &bytes) else {
                 continue;
             };
             let mut rest = &bytes[..];
             let mut record = split_record(&mut rest).unwrap();
-            assert_eq!(quick, (record.outline().unwrap(), bytes.len() - rest.len()));
+            assert_eq!(fast, (record.summary().unwrap(), bytes.len() - rest.len()));
             assert!(record.is_empty());
             accepted += 1;
         }

@@ -29,13 +29,13 @@ const ZSTD_ONE_STEP_BYTES: usize = 2 << 20;
 const ZSTD_MAX_HISTORY_LOG: u32 = 23;
 
 #[derive(Default)]
-struct State {
+struct DecoderState {
     window: Vec<u8>,
     inflate: Option<Decompress>,
     zstd: Option<DCtx<'static>>,
 }
 
-impl State {
+impl DecoderState {
     fn window(window: &mut Vec<u8>, size_bytes: usize) -> &mut [u8] {
         if window.len() < size_bytes {
             *window = vec![0; size_bytes];
@@ -45,11 +45,11 @@ impl State {
 }
 
 thread_local! {
-    static SPARE: Cell<State> = Cell::default();
+    static CACHED_STATE: Cell<DecoderState> = Cell::default();
 }
 
 /// Where the decoder is in its input.
-enum Stage {
+enum DecodeStage {
     Start,
     Plain,
     GzipMember(Crc),
@@ -57,7 +57,7 @@ enum Stage {
     Lz4Blocks(Lz4Frame),
     ZstdFrame,
     /// After a gzip member or a zstd frame, which another may follow.
-    Between,
+    BetweenFrames,
     End,
 }
 
@@ -72,8 +72,8 @@ struct Lz4Frame {
 pub struct Decoder<'a> {
     compression: Compression,
     input: &'a [u8],
-    stage: Stage,
-    state: State,
+    stage: DecodeStage,
+    state: DecoderState,
     /// The part of the window that is yet to be consumed.
     start: usize,
     end: usize,
@@ -86,8 +86,8 @@ impl<'a> Decoder<'a> {
         Self {
             compression,
             input,
-            stage: Stage::Start,
-            state: SPARE.take(),
+            stage: DecodeStage::Start,
+            state: CACHED_STATE.take(),
             start: 0,
             end: 0,
             total_bytes: 0,
@@ -95,7 +95,7 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// Has it fail with [`CodecError::TooLarge`] sooner than it otherwise would.
+    /// Lowers the decompressed size at which the decoder fails with [`CodecError::TooLarge`].
     pub fn limit(&mut self, max_bytes: usize) {
         self.max_bytes = max_bytes;
     }
@@ -116,7 +116,7 @@ impl<'a> Decoder<'a> {
 
     fn refill(&mut self) -> Result<(), CodecError> {
         (self.start, self.end) = (0, 0);
-        while self.end == 0 && !matches!(self.stage, Stage::End) {
+        while self.end == 0 && !matches!(self.stage, DecodeStage::End) {
             let produced = self.step();
             self.total_bytes += produced.unwrap_or(0);
             if self.total_bytes > self.max_bytes {
@@ -127,36 +127,38 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    /// Moves on in the input. Returns the bytes put in the window, or `None` if the input is corrupt.
+    /// Advances through the input. Returns the bytes put in the window, or `None` if the input is corrupt.
     fn step(&mut self) -> Option<usize> {
         match self.stage {
-            Stage::Between if self.input.is_empty() => self.enter(Stage::End),
-            Stage::Start | Stage::Between => match self.compression {
-                Compression::None => self.enter(Stage::Plain),
+            DecodeStage::BetweenFrames if self.input.is_empty() => self.enter(DecodeStage::End),
+            DecodeStage::Start | DecodeStage::BetweenFrames => match self.compression {
+                Compression::None => self.enter(DecodeStage::Plain),
                 Compression::Gzip => self.open_gzip(),
                 Compression::Snappy => self.open_snappy(),
                 Compression::Lz4 => self.open_lz4(),
                 Compression::Zstd => self.open_zstd(),
             },
-            Stage::Plain | Stage::XerialBlocks if self.input.is_empty() => self.enter(Stage::End),
-            Stage::Plain => {
+            DecodeStage::Plain | DecodeStage::XerialBlocks if self.input.is_empty() => {
+                self.enter(DecodeStage::End)
+            }
+            DecodeStage::Plain => {
                 let piece = self.take(self.input.len().min(WINDOW_BYTES))?;
-                State::window(&mut self.state.window, piece.len()).copy_from_slice(piece);
+                DecoderState::window(&mut self.state.window, piece.len()).copy_from_slice(piece);
                 Some(piece.len())
             }
-            Stage::GzipMember(_) => self.inflate(),
-            Stage::XerialBlocks => {
+            DecodeStage::GzipMember(_) => self.inflate(),
+            DecodeStage::XerialBlocks => {
                 let length = u32::from_be_bytes(self.take_array()?);
                 let block = self.take(length as usize)?;
                 self.snappy_block(block)
             }
-            Stage::Lz4Blocks(_) => self.lz4_block(),
-            Stage::ZstdFrame => self.zstd_window(),
-            Stage::End => Some(0),
+            DecodeStage::Lz4Blocks(_) => self.lz4_block(),
+            DecodeStage::ZstdFrame => self.zstd_window(),
+            DecodeStage::End => Some(0),
         }
     }
 
-    fn enter(&mut self, stage: Stage) -> Option<usize> {
+    fn enter(&mut self, stage: DecodeStage) -> Option<usize> {
         self.stage = stage;
         Some(0)
     }
@@ -198,15 +200,16 @@ impl<'a> Decoder<'a> {
         inflate
             .get_or_insert_with(|| Decompress::new(false))
             .reset(false);
-        self.enter(Stage::GzipMember(Crc::new()))
+        self.enter(DecodeStage::GzipMember(Crc::new()))
     }
 
     fn inflate(&mut self) -> Option<usize> {
-        let (Stage::GzipMember(crc), Some(inflate)) = (&mut self.stage, &mut self.state.inflate)
+        let (DecodeStage::GzipMember(crc), Some(inflate)) =
+            (&mut self.stage, &mut self.state.inflate)
         else {
             return None;
         };
-        let window = State::window(&mut self.state.window, WINDOW_BYTES);
+        let window = DecoderState::window(&mut self.state.window, WINDOW_BYTES);
         let (read_before, written_before) = (inflate.total_in(), inflate.total_out());
         let status = inflate
             .decompress(self.input, window, FlushDecompress::None)
@@ -219,16 +222,16 @@ impl<'a> Decoder<'a> {
             return (read + written > 0).then_some(written);
         }
         let trailer = u64::from(crc.sum()) | u64::from(crc.amount()) << 32;
-        self.stage = Stage::Between;
+        self.stage = DecodeStage::BetweenFrames;
         (u64::from_le_bytes(self.take_array()?) == trailer).then_some(written)
     }
 
     fn open_snappy(&mut self) -> Option<usize> {
         if self.input.starts_with(XERIAL_MAGIC) {
             self.take(XERIAL_MAGIC.len() + 8)?;
-            return self.enter(Stage::XerialBlocks);
+            return self.enter(DecodeStage::XerialBlocks);
         }
-        self.stage = Stage::End;
+        self.stage = DecodeStage::End;
         self.snappy_block(self.input)
     }
 
@@ -238,10 +241,10 @@ impl<'a> Decoder<'a> {
             return None;
         }
         if claimed_bytes > self.max_bytes {
-            // The caller refuses this many before it looks at the window.
+            // `refill` fails on this size before it reads the window.
             return Some(claimed_bytes);
         }
-        let window = State::window(&mut self.state.window, claimed_bytes);
+        let window = DecoderState::window(&mut self.state.window, claimed_bytes);
         snap::raw::Decoder::new().decompress(block, window).ok()
     }
 
@@ -269,7 +272,7 @@ impl<'a> Decoder<'a> {
         if self.take_array()? != [lz4_descriptor_checksum(descriptor)] {
             return None;
         }
-        self.enter(Stage::Lz4Blocks(Lz4Frame {
+        self.enter(DecodeStage::Lz4Blocks(Lz4Frame {
             max_block_bytes: 1 << (8 + 2 * (block_size >> 4)),
             block_checksums: flags & BLOCK_CHECKSUMS != 0,
             // The reference decoder takes a size of 0 to mean unknown.
@@ -281,7 +284,7 @@ impl<'a> Decoder<'a> {
     fn lz4_block(&mut self) -> Option<usize> {
         let word = u32::from_le_bytes(self.take_array()?);
         let block = self.take((word & !LZ4_STORED) as usize)?;
-        let Stage::Lz4Blocks(frame) = &mut self.stage else {
+        let DecodeStage::Lz4Blocks(frame) = &mut self.stage else {
             return None;
         };
         if block.is_empty() {
@@ -289,12 +292,12 @@ impl<'a> Decoder<'a> {
                 .content_hash
                 .as_ref()
                 .map(|h| h.finish_32().to_le_bytes());
-            let sound = self.input == checksum.as_ref().map_or(&[][..], |bytes| bytes)
+            let is_valid = self.input == checksum.as_ref().map_or(&[][..], |bytes| bytes)
                 && frame
                     .content_bytes
                     .is_none_or(|n| n == self.total_bytes as u64);
-            self.stage = Stage::End;
-            return sound.then_some(0);
+            self.stage = DecodeStage::End;
+            return is_valid.then_some(0);
         }
         if block.len() > frame.max_block_bytes
             || frame.block_checksums
@@ -302,11 +305,11 @@ impl<'a> Decoder<'a> {
         {
             return None;
         }
-        let room = frame.max_block_bytes.min(block.len() * LZ4_MAX_RATIO);
-        let window = State::window(&mut self.state.window, room);
+        let capacity_bytes = frame.max_block_bytes.min(block.len() * LZ4_MAX_RATIO);
+        let window = DecoderState::window(&mut self.state.window, capacity_bytes);
         let written = if word & LZ4_STORED == 0 {
             check_lz4_offsets(block)?;
-            lz4::block::decompress_to_buffer(block, Some(room as i32), window).ok()?
+            lz4::block::decompress_to_buffer(block, Some(capacity_bytes as i32), window).ok()?
         } else {
             window[..block.len()].copy_from_slice(block);
             block.len()
@@ -324,37 +327,38 @@ impl<'a> Decoder<'a> {
             .set_parameter(DParameter::WindowLogMax(ZSTD_MAX_HISTORY_LOG))
             .ok()?;
         if !zstd_asks_for_long_history(self.input) {
-            // Most batches fit, and one step spares the copy out of the stream's history.
-            if matches!(self.stage, Stage::Start)
+            // Most batches fit, and one step avoids the copy out of the stream's history.
+            if matches!(self.stage, DecodeStage::Start)
                 && self.input.len() <= ZSTD_ONE_STEP_BYTES / 2
                 && find_frame_compressed_size(self.input) == Ok(self.input.len())
             {
-                let window = State::window(&mut self.state.window, ZSTD_ONE_STEP_BYTES);
+                let window = DecoderState::window(&mut self.state.window, ZSTD_ONE_STEP_BYTES);
                 if let Ok(written) = context.decompress(window, self.input) {
-                    self.stage = Stage::End;
+                    self.stage = DecodeStage::End;
                     return Some(written);
                 }
                 context.reset(ResetDirective::SessionOnly).ok()?;
             }
-            return self.enter(Stage::ZstdFrame);
+            return self.enter(DecodeStage::ZstdFrame);
         }
         // Levels above 19 ask for up to 128 MiB of history however little they hold. Decoded in one
         // step, a frame needs only room for its contents.
-        let room = (self.input.len() * SNAPPY_MAX_RATIO)
+        let capacity_bytes = (self.input.len() * SNAPPY_MAX_RATIO)
             .clamp(1 << ZSTD_MAX_HISTORY_LOG, MAX_DECOMPRESSED_BYTES);
-        self.stage = Stage::End;
-        let window = State::window(&mut self.state.window, room);
+        self.stage = DecodeStage::End;
+        let window = DecoderState::window(&mut self.state.window, capacity_bytes);
         context.decompress(window, self.input).ok()
     }
 
     fn zstd_window(&mut self) -> Option<usize> {
         let context = self.state.zstd.as_mut()?;
         let mut input = InBuffer::around(self.input);
-        let mut output = OutBuffer::around(State::window(&mut self.state.window, WINDOW_BYTES));
+        let mut output =
+            OutBuffer::around(DecoderState::window(&mut self.state.window, WINDOW_BYTES));
         let more = context.decompress_stream(&mut output, &mut input).ok()?;
         self.input = &self.input[input.pos()..];
         if more == 0 {
-            self.stage = Stage::Between;
+            self.stage = DecodeStage::BetweenFrames;
         }
         (input.pos() + output.pos() > 0).then_some(output.pos())
     }
@@ -365,20 +369,20 @@ impl Drop for Decoder<'_> {
         if self.state.window.len() > KEPT_WINDOW_BYTES {
             self.state.window = Vec::new();
         }
-        SPARE.set(std::mem::take(&mut self.state));
+        CACHED_STATE.set(std::mem::take(&mut self.state));
     }
 }
 
 /// The format forbids a match at offset 0. liblz4 fills it with zeros, but other decoders refuse it,
-/// so such a block would stop their consumers.
+/// so such a block would stall consumers that use them.
 fn check_lz4_offsets(mut block: &[u8]) -> Option<()> {
     fn length(nibble: u8, block: &mut &[u8]) -> Option<usize> {
         let mut length = usize::from(nibble);
-        let mut goes_on = nibble == 15;
-        while goes_on {
+        let mut continues = nibble == 15;
+        while continues {
             let byte = *block.split_off_first()?;
             length += usize::from(byte);
-            goes_on = byte == 255;
+            continues = byte == 255;
         }
         Some(length)
     }

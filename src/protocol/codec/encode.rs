@@ -16,7 +16,7 @@ const LZ4_DESCRIPTOR: [u8; 2] = [0x60, 0x40];
 const INFALLIBLE: &str = "a compressor with room for its output does not fail";
 
 #[derive(Default)]
-struct State {
+struct EncoderState {
     block: Vec<u8>,
     deflate: Option<Compress>,
     snappy: Option<Box<snap::raw::Encoder>>,
@@ -24,13 +24,13 @@ struct State {
 }
 
 thread_local! {
-    static SPARE: Cell<State> = Cell::default();
+    static CACHED_STATE: Cell<EncoderState> = Cell::default();
 }
 
 /// Compresses the records of one batch, given in pieces of any size.
 pub struct Encoder {
     compression: Compression,
-    state: State,
+    state: EncoderState,
     gzip_crc: Crc,
     out: Vec<u8>,
 }
@@ -38,7 +38,7 @@ pub struct Encoder {
 impl Encoder {
     /// The compressed bytes will be appended to `out`.
     pub fn new(compression: Compression, mut out: Vec<u8>) -> Self {
-        let mut state = SPARE.take();
+        let mut state = CACHED_STATE.take();
         // Snappy's worst case for a block is the largest of any codec's.
         state
             .block
@@ -86,7 +86,7 @@ impl Encoder {
         }
     }
 
-    /// The length of the output so far. The codec may still hold some back.
+    /// The length of the output so far. The compressor may still buffer more.
     pub fn written_bytes(&self) -> usize {
         self.out.len()
     }
@@ -102,13 +102,13 @@ impl Encoder {
             Compression::Lz4 => self.out.extend([0; 4]),
             Compression::Zstd => self.zstd(&[], true),
         }
-        SPARE.set(self.state);
+        CACHED_STATE.set(self.state);
         self.out
     }
 
     fn deflate(&mut self, mut plain: &[u8], last: bool) {
         self.gzip_crc.update(plain);
-        let State { deflate, block, .. } = &mut self.state;
+        let EncoderState { deflate, block, .. } = &mut self.state;
         let deflate = deflate.get_or_insert_with(|| Compress::new(Default::default(), false));
         let flush = if last {
             FlushCompress::Finish
@@ -128,7 +128,7 @@ impl Encoder {
     }
 
     fn snappy_block(&mut self, plain: &[u8]) {
-        let State { snappy, block, .. } = &mut self.state;
+        let EncoderState { snappy, block, .. } = &mut self.state;
         let snappy = snappy.get_or_insert_with(|| Box::new(snap::raw::Encoder::new()));
         let written = snappy.compress(plain, block).expect(INFALLIBLE);
         self.out.extend((written as u32).to_be_bytes());
@@ -136,10 +136,10 @@ impl Encoder {
     }
 
     fn lz4_block(&mut self, plain: &[u8]) {
-        let room = &mut self.state.block;
-        let written = lz4::block::compress_to_buffer(plain, None, false, room).expect(INFALLIBLE);
+        let output = &mut self.state.block;
+        let written = lz4::block::compress_to_buffer(plain, None, false, output).expect(INFALLIBLE);
         let (stored, flag) = if written < plain.len() {
-            (&room[..written], 0)
+            (&output[..written], 0)
         } else {
             (plain, LZ4_STORED)
         };
@@ -148,7 +148,7 @@ impl Encoder {
     }
 
     fn zstd(&mut self, plain: &[u8], last: bool) {
-        let State { zstd, block, .. } = &mut self.state;
+        let EncoderState { zstd, block, .. } = &mut self.state;
         let context = zstd.get_or_insert_with(CCtx::create);
         let directive = if last {
             ZSTD_EndDirective::ZSTD_e_end
@@ -158,11 +158,11 @@ impl Encoder {
         let mut input = InBuffer::around(plain);
         loop {
             let mut output = OutBuffer::around(&mut block[..]);
-            let held_back = context
+            let buffered_bytes = context
                 .compress_stream2(&mut output, &mut input, directive)
                 .expect(INFALLIBLE);
             self.out.extend_from_slice(output.as_slice());
-            if input.pos() == plain.len() && (!last || held_back == 0) {
+            if input.pos() == plain.len() && (!last || buffered_bytes == 0) {
                 return;
             }
         }

@@ -1,4 +1,4 @@
-//! Kafka's four codecs, in the framings that its clients use.
+//! Kafka's four compression codecs, in the framings that its clients use.
 //!
 //! A decoder yields its output a window at a time and trusts no claimed size, so a small input cannot
 //! cost much memory. Each thread keeps its codec state from one batch to the next.
@@ -13,13 +13,13 @@ use std::fmt;
 pub use decode::{Decoder, decompress};
 pub use encode::Encoder;
 
-/// The most that one batch may decompress to. It bounds the time that a batch can take.
+/// The most that one batch may decompress to. It bounds the CPU time of validating a batch.
 pub const MAX_DECOMPRESSED_BYTES: usize = 128 << 20;
 
-/// Opens Java's snappy framing. Two version numbers follow, then blocks with their lengths.
+/// The first bytes of Java's snappy framing. Two version numbers follow, then blocks with their lengths.
 const XERIAL_MAGIC: &[u8; 8] = b"\x82SNAPPY\0";
 const LZ4_MAGIC: [u8; 4] = 0x184d_2204_u32.to_le_bytes();
-/// Set in an lz4 block's length when the block is stored as it is.
+/// Set in an lz4 block's length when the block is stored uncompressed.
 const LZ4_STORED: u32 = 1 << 31;
 
 /// The checksum byte that ends an lz4 frame's descriptor.

@@ -1,4 +1,4 @@
-//! Our framings against each library's own, and against input made to cost memory.
+//! Our framings against each library's own, and against decompression bombs.
 
 use std::io::{Read, Write};
 
@@ -135,7 +135,7 @@ fn zstd_may_ask_for_a_long_history_only_if_it_holds_little() {
 }
 
 #[test]
-fn cut_or_padded_input_is_corrupt_and_leaves_the_thread_fit_for_the_next() {
+fn cut_or_padded_input_is_corrupt_and_leaves_the_cached_state_usable() {
     let sample = sample(600);
     for compression in &Compression::ALL[1..] {
         let whole = compress(*compression, &sample);

@@ -1,8 +1,11 @@
-//! The frame guard, which every message passes before `kafka-protocol` decodes it.
+//! The frame guard: bounds the memory that decoding a message can allocate, before it is decoded.
 //!
-//! That crate reserves whatever an array's count claims, so four bytes could abort the process. The
-//! guard walks a message's shape without allocating. It checks each length against the bytes left,
-//! and the size of the decoded form against a budget that follows from the message's size.
+//! `kafka-protocol` checks each count against the bytes left, but one byte on the wire can still
+//! allocate a structure of over 200 bytes. So the guard scans the message by its schema, without
+//! allocating, and computes an upper bound on the decoded size. It rejects a message whose bound is
+//! out of proportion to its length, and a request's bound is charged to the broker's memory budget.
+//!
+//! A new API needs its schemas in `requests.rs` and `responses.rs`, and an entry in `samples.rs`.
 
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
@@ -10,22 +13,22 @@ mod requests;
 mod responses;
 #[cfg(any(test, feature = "unstable-internals"))]
 mod samples;
-mod shape;
+mod schema;
 #[cfg(test)]
 mod tests;
 
 use bytes::Bytes;
 use kafka_protocol::protocol::{Decodable, Message};
 
-use super::frame::FrameError;
-use shape::Kind;
-pub use shape::{Field, Role};
+use super::frame_error::FrameError;
+use schema::FieldType;
+pub use schema::{FieldSchema, MessageKind};
 
-/// The decoded form may take this much, plus a multiple of the message's size, up to a ceiling.
+/// The decoded message may allocate this much, plus `BUDGET_PER_BYTE` for each byte on the wire.
 const BUDGET_FLOOR_BYTES: usize = 1 << 20;
 const BUDGET_PER_BYTE: usize = 16;
 const REQUEST_BUDGET_CEILING_BYTES: usize = 64 << 20;
-/// Even a bare partition number in a request is answered with a whole structure.
+/// The minimum charge for an array element: even a bare partition index needs a structure in the response.
 const REQUEST_ELEMENT_MIN_BYTES: usize = 64;
 /// An unknown tagged field can cost a whole node of a B-tree.
 const UNKNOWN_TAG_BYTES: usize = 512;
@@ -33,13 +36,13 @@ const UNKNOWN_TAG_BYTES: usize = 512;
 /// no valid topic name reaches, each of those elements is charged for it.
 const FREE_NAME_BYTES: usize = 255;
 
-/// A message whose shape the guard knows.
+/// A message whose schema the guard knows.
 pub trait Guarded: Decodable + Message {
-    const ROLE: Role;
-    const FIELDS: &'static [Field];
+    const KIND: MessageKind;
+    const FIELDS: &'static [FieldSchema];
 }
 
-/// Decodes one message from the front of `bytes`. As in Kafka, what follows it is not looked at.
+/// Decodes one message from the front of `bytes`. As in Kafka, trailing bytes are ignored.
 pub(super) fn decode<M: Guarded>(
     bytes: &mut Bytes,
     version: i16,
@@ -48,7 +51,7 @@ pub(super) fn decode<M: Guarded>(
     decode_within(bytes, version, flexible, usize::MAX).map(|(message, _)| message)
 }
 
-/// Refuses a decoded form above `max_bytes` too, and also returns the most that it takes.
+/// Also rejects a message whose decoded size could exceed `max_bytes`, and returns the bound on that size.
 pub(super) fn decode_within<M: Guarded>(
     bytes: &mut Bytes,
     version: i16,
@@ -70,7 +73,7 @@ fn check<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> Result<usize
     measure::<M>(bytes, version, flexible).map(|(length, _)| length)
 }
 
-/// Returns the length of the message at the front of `bytes`, and the size of its decoded form.
+/// Returns the length of the message at the front of `bytes`, and an upper bound on its decoded size.
 fn measure<M: Guarded>(
     bytes: &[u8],
     version: i16,
@@ -80,50 +83,43 @@ fn measure<M: Guarded>(
         return Err(FrameError::Malformed("version"));
     }
     let budget_bytes = BUDGET_FLOOR_BYTES + BUDGET_PER_BYTE * bytes.len();
-    let (budget_bytes, element_min_bytes) = match M::ROLE {
-        Role::Response => (budget_bytes, 1),
-        Role::Request | Role::Payload => (
+    let (budget_bytes, element_min_bytes) = match M::KIND {
+        MessageKind::Response => (budget_bytes, 1),
+        MessageKind::Request | MessageKind::Payload => (
             budget_bytes.min(REQUEST_BUDGET_CEILING_BYTES),
             REQUEST_ELEMENT_MIN_BYTES,
         ),
     };
-    let mut walk = Walk {
-        rest: bytes,
-        version,
-        flexible,
+    let mut scanner = Scanner {
         budget_bytes,
         element_min_bytes,
-        names_repeat: !matches!(M::ROLE, Role::Response),
-        name_bytes: 0,
-        error_code: None,
+        charges_names: !matches!(M::KIND, MessageKind::Response),
+        ..Scanner::unlimited(bytes, version, flexible)
     };
-    match walk.structure(M::FIELDS) {
+    match scanner.structure(M::FIELDS) {
         Ok(()) => Ok((
-            bytes.len() - walk.rest.len(),
-            budget_bytes - walk.budget_bytes,
+            bytes.len() - scanner.rest.len(),
+            budget_bytes - scanner.budget_bytes,
         )),
-        Err(Stop::Malformed(field)) => Err(FrameError::Malformed(field.unwrap_or("tagged fields"))),
-        Err(Stop::OverBudget) => Err(FrameError::TooManyElements),
+        Err(ScanError::Malformed(field)) => {
+            Err(FrameError::Malformed(field.unwrap_or("tagged fields")))
+        }
+        Err(ScanError::OverBudget) => Err(FrameError::TooManyElements),
     }
 }
 
-/// Finds it by the fields' names, so that no API needs code of its own for this. 0 if there is none.
+/// The first non-zero error code in an encoded response, or 0. Error codes are recognised by their
+/// field names, so that no API needs code of its own for the error metrics.
 pub(super) fn first_error_code<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> i16 {
-    let mut walk = Walk {
-        rest: bytes,
-        version,
-        flexible,
-        budget_bytes: usize::MAX,
-        element_min_bytes: 0,
-        names_repeat: false,
-        name_bytes: 0,
+    let mut scanner = Scanner {
         error_code: Some(0),
+        ..Scanner::unlimited(bytes, version, flexible)
     };
-    let _ = walk.structure(M::FIELDS);
-    walk.error_code.unwrap_or_default()
+    let _ = scanner.structure(M::FIELDS);
+    scanner.error_code.unwrap_or_default()
 }
 
-/// Passes a header's tagged fields, none of which means anything to us.
+/// Skips a header's tagged fields. Kafka defines none.
 pub(super) fn skip_tagged_fields(bytes: &mut &[u8]) -> Option<()> {
     for _ in 0..varint(bytes)? {
         varint(bytes)?;
@@ -145,29 +141,43 @@ fn varint(bytes: &mut &[u8]) -> Option<u32> {
     None
 }
 
-enum Stop {
+enum ScanError {
     /// Holds the innermost field's name, once that is known.
     Malformed(Option<&'static str>),
     OverBudget,
 }
 
-const MALFORMED: Stop = Stop::Malformed(None);
+const MALFORMED: ScanError = ScanError::Malformed(None);
 
-struct Walk<'a> {
+struct Scanner<'a> {
     rest: &'a [u8],
     version: i16,
     flexible: bool,
     budget_bytes: usize,
     element_min_bytes: usize,
-    names_repeat: bool,
-    /// The long strings so far in the structures around this place.
+    /// Whether array elements are charged for long names: see [`FREE_NAME_BYTES`].
+    charges_names: bool,
+    /// The total length of the long names read so far in the enclosing structures.
     name_bytes: usize,
-    /// If it is looked for, the first that is not 0.
+    /// `None` unless error codes are being collected. Then the first non-zero one, or 0.
     error_code: Option<i16>,
 }
 
-impl<'a> Walk<'a> {
-    fn structure(&mut self, fields: &[Field]) -> Result<(), Stop> {
+impl<'a> Scanner<'a> {
+    fn unlimited(rest: &'a [u8], version: i16, flexible: bool) -> Self {
+        Self {
+            rest,
+            version,
+            flexible,
+            budget_bytes: usize::MAX,
+            element_min_bytes: 1,
+            charges_names: false,
+            name_bytes: 0,
+            error_code: None,
+        }
+    }
+
+    fn structure(&mut self, fields: &[FieldSchema]) -> Result<(), ScanError> {
         for field in fields {
             if field.tag.is_none() && field.is_in(self.version) {
                 self.field(field)?;
@@ -178,46 +188,47 @@ impl<'a> Walk<'a> {
         }
         for _ in 0..self.varint()? {
             let tag = self.varint()?;
-            // The decoder would make it negative, and the encoder then count it and leave it out.
+            // The decoder would store this tag as a negative number. The encoder would then
+            // include it in the count but omit it, which makes a malformed message.
             if tag > i32::MAX as u32 {
                 return Err(MALFORMED);
             }
             let size = self.varint()? as usize;
             let Some(field) = fields.iter().find(|field| field.tag == Some(tag)) else {
                 self.take(size)?;
-                self.spend(UNKNOWN_TAG_BYTES)?;
+                self.charge(UNKNOWN_TAG_BYTES)?;
                 continue;
             };
-            // The decoder ignores the size of a tag that it knows. Were the size allowed to be
-            // wrong, the decoder would go on from a place that the guard never saw.
+            // The decoder ignores the size of a known tag. With a wrong size, the guard and the
+            // decoder could disagree on where the next field starts.
             let before = self.rest.len();
             self.field(field)?;
             if !field.is_in(self.version) || before - self.rest.len() != size {
-                return Err(Stop::Malformed(Some(field.name)));
+                return Err(ScanError::Malformed(Some(field.name)));
             }
         }
         Ok(())
     }
 
-    fn field(&mut self, field: &Field) -> Result<(), Stop> {
+    fn field(&mut self, field: &FieldSchema) -> Result<(), ScanError> {
         if self.error_code == Some(0) && field.name.ends_with("error_code") {
             self.error_code = self.rest.first_chunk().copied().map(i16::from_be_bytes);
         }
         self.value(&field.kind).map_err(|stop| match stop {
-            Stop::Malformed(None) => Stop::Malformed(Some(field.name)),
+            ScanError::Malformed(None) => ScanError::Malformed(Some(field.name)),
             named => named,
         })
     }
 
-    fn value(&mut self, kind: &Kind) -> Result<(), Stop> {
+    fn value(&mut self, kind: &FieldType) -> Result<(), ScanError> {
         let skipped_bytes = match kind {
-            Kind::Bool => 1,
-            Kind::Fixed(bytes) => *bytes,
-            Kind::String => self.string_length()?,
-            Kind::Bytes => self.length(4)?,
-            Kind::Struct(fields) => return self.structure(fields),
-            Kind::Array(element) => return self.array(element),
-            Kind::Nullable(inner) => match self.take(1)? {
+            FieldType::Bool => 1,
+            FieldType::Fixed(bytes) => *bytes,
+            FieldType::String => self.string_length()?,
+            FieldType::Bytes => self.length(4)?,
+            FieldType::Struct(fields) => return self.structure(fields),
+            FieldType::Array(element) => return self.array(element),
+            FieldType::Nullable(inner) => match self.take(1)? {
                 [1] => return self.value(inner),
                 _ => 0,
             },
@@ -225,11 +236,11 @@ impl<'a> Walk<'a> {
         self.take(skipped_bytes).map(drop)
     }
 
-    fn array(&mut self, element: &Kind) -> Result<(), Stop> {
+    fn array(&mut self, element: &FieldType) -> Result<(), ScanError> {
         let count = self.length(4)?;
         if count > 0 {
             let each_bytes = element.inline_bytes().max(self.element_min_bytes) + self.name_bytes;
-            self.spend(count * each_bytes)?;
+            self.charge(count * each_bytes)?;
         }
         let name_bytes = self.name_bytes;
         (0..count).try_for_each(|_| {
@@ -239,20 +250,20 @@ impl<'a> Walk<'a> {
         })
     }
 
-    fn string_length(&mut self) -> Result<usize, Stop> {
+    fn string_length(&mut self) -> Result<usize, ScanError> {
         let length = self.length(2)?;
-        // As in Kafka, though the flexible form could say more.
+        // Kafka's limit, although a varint length could be larger. The decoder has no limit.
         if length > i16::MAX as usize {
             return Err(MALFORMED);
         }
-        if self.names_repeat && length > FREE_NAME_BYTES {
+        if self.charges_names && length > FREE_NAME_BYTES {
             self.name_bytes += length;
         }
         Ok(length)
     }
 
     /// A length or count, with null as 0. Before flexible versions it takes `classic_bytes`.
-    fn length(&mut self, classic_bytes: usize) -> Result<usize, Stop> {
+    fn length(&mut self, classic_bytes: usize) -> Result<usize, ScanError> {
         let length = if self.flexible {
             i64::from(self.varint()?) - 1
         } else {
@@ -268,19 +279,19 @@ impl<'a> Walk<'a> {
         Ok(length.max(0) as usize)
     }
 
-    fn varint(&mut self) -> Result<u32, Stop> {
+    fn varint(&mut self) -> Result<u32, ScanError> {
         varint(&mut self.rest).ok_or(MALFORMED)
     }
 
-    fn take(&mut self, count: usize) -> Result<&'a [u8], Stop> {
+    fn take(&mut self, count: usize) -> Result<&'a [u8], ScanError> {
         self.rest.split_off(..count).ok_or(MALFORMED)
     }
 
-    fn spend(&mut self, bytes: usize) -> Result<(), Stop> {
+    fn charge(&mut self, bytes: usize) -> Result<(), ScanError> {
         self.budget_bytes = self
             .budget_bytes
             .checked_sub(bytes)
-            .ok_or(Stop::OverBudget)?;
+            .ok_or(ScanError::OverBudget)?;
         Ok(())
     }
 }

@@ -1,10 +1,10 @@
-//! The shapes of the requests that a broker reads, and of the consumer protocol's payloads.
+//! The schemas of the requests that a broker reads, and of the consumer protocol's payloads.
 
 use kafka_protocol::messages::*;
 
-use super::shape::shapes;
+use super::schema::schemas;
 
-shapes! {
+schemas! {
     for Request;
     ProduceRequest {
         transactional_id: string, acks: i16, timeout_ms: i32,
@@ -266,16 +266,13 @@ shapes! {
     UnregisterBrokerRequest {
         broker_id: i32,
     }
-    ListConfigResourcesRequest {
-        resource_types: [i8] = 1..,
-    }
     DescribeTopicPartitionsRequest {
         topics: [{ name: string }], response_partition_limit: i32,
         cursor: ({ topic_name: string, partition_index: i32 }),
     }
 }
 
-shapes! {
+schemas! {
     for Payload;
     ConsumerProtocolSubscription {
         topics: [string], user_data: bytes,

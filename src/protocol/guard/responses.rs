@@ -1,10 +1,10 @@
-//! The shapes of the responses that a client reads.
+//! The schemas of the responses that a client reads.
 
 use kafka_protocol::messages::*;
 
-use super::shape::shapes;
+use super::schema::schemas;
 
-shapes! {
+schemas! {
     for Response;
     ProduceResponse {
         responses: [{
@@ -411,10 +411,6 @@ shapes! {
     }
     UnregisterBrokerResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string,
-    }
-    ListConfigResourcesResponse {
-        throttle_time_ms: i32, error_code: i16,
-        config_resources: [{ resource_name: string, resource_type: i8 = 1.. }],
     }
     DescribeTopicPartitionsResponse {
         throttle_time_ms: i32,

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Encodable, Request};
 
-use super::{Field, FrameError, Guarded, Kind, check};
+use super::{FieldSchema, FieldType, FrameError, Guarded, check};
 use crate::protocol::fields::put_varint;
 use crate::protocol::versions::SERVED;
 
@@ -17,7 +17,7 @@ type RoundTrip = fn(Bytes, i16) -> Option<(usize, Vec<u8>)>;
 /// One message type at one version.
 pub struct Case {
     pub name: &'static str,
-    pub fields: &'static [Field],
+    pub fields: &'static [FieldSchema],
     pub version: i16,
     pub flexible: bool,
     pub check: fn(&[u8], i16, bool) -> Result<usize, FrameError>,
@@ -81,7 +81,7 @@ pub fn cases() -> Vec<Case> {
         InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
         DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest ListPartitionReassignmentsRequest
-        OffsetDeleteRequest DescribeClusterRequest ListConfigResourcesRequest DescribeQuorumRequest
+        OffsetDeleteRequest DescribeClusterRequest DescribeQuorumRequest
         DescribeTopicPartitionsRequest ElectLeadersRequest AlterPartitionReassignmentsRequest
         UnregisterBrokerRequest WriteTxnMarkersRequest DescribeProducersRequest
         TxnOffsetCommitRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
@@ -91,7 +91,7 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
-/// Writes random messages from the tables alone.
+/// Writes random messages from the schemas alone.
 pub struct Generator {
     pub rng: Rng,
     pub version: i16,
@@ -112,7 +112,7 @@ impl Generator {
         out.freeze()
     }
 
-    pub fn structure(&mut self, fields: &[Field], out: &mut BytesMut) {
+    pub fn structure(&mut self, fields: &[FieldSchema], out: &mut BytesMut) {
         let mut tagged = Vec::new();
         for field in fields {
             match field.tag {
@@ -131,7 +131,7 @@ impl Generator {
             return;
         }
         if self.unknown_tags && self.rng.bool() {
-            // Just above the known tags, to catch one that the decoder knows and the table lacks.
+            // Just above the known tags, to catch one that the decoder knows and the schema lacks.
             let first_unknown = fields
                 .iter()
                 .filter_map(|f| f.tag)
@@ -147,23 +147,23 @@ impl Generator {
         }
     }
 
-    fn value(&mut self, kind: &Kind, out: &mut BytesMut, min_length: usize) {
+    fn value(&mut self, kind: &FieldType, out: &mut BytesMut, min_length: usize) {
         match kind {
-            Kind::Bool => out.put_u8(self.rng.u8(min_length as u8..2)),
-            Kind::Fixed(bytes) => out.extend((0..*bytes).map(|_| self.rng.u8(..))),
-            Kind::String | Kind::Bytes => {
+            FieldType::Bool => out.put_u8(self.rng.u8(min_length as u8..2)),
+            FieldType::Fixed(bytes) => out.extend((0..*bytes).map(|_| self.rng.u8(..))),
+            FieldType::String | FieldType::Bytes => {
                 let length = [min_length, 1, 5, 9, 130][self.rng.usize(..5)];
-                self.length(length, matches!(kind, Kind::String), out);
+                self.length(length, matches!(kind, FieldType::String), out);
                 out.extend((0..length).map(|_| self.rng.alphanumeric() as u8));
             }
-            Kind::Array(element) => {
+            FieldType::Array(element) => {
                 let count = self.rng.usize(min_length..4);
                 self.length(count, false, out);
                 (0..count).for_each(|_| self.value(element, out, 0));
             }
-            Kind::Struct(fields) => self.structure(fields, out),
-            Kind::Nullable(_) if self.rng.bool() => out.put_i8(-1),
-            Kind::Nullable(inner) => {
+            FieldType::Struct(fields) => self.structure(fields, out),
+            FieldType::Nullable(_) if self.rng.bool() => out.put_i8(-1),
+            FieldType::Nullable(inner) => {
                 out.put_i8(1);
                 self.value(inner, out, 0);
             }

@@ -1,4 +1,4 @@
-//! Holds the tables to `kafka-protocol`: random messages of every shape and version must survive its
+//! Checks the schemas against `kafka-protocol`: random messages of every type and version must survive its
 //! decoder and encoder unchanged, and whatever passes the guard must be cheap to decode.
 
 use bytes::{BufMut, BytesMut};
@@ -12,7 +12,7 @@ use crate::protocol::fields::put_varint;
 use crate::protocol::frame::{encode_fetch_response, encode_response};
 
 #[test]
-fn every_shape_agrees_with_the_codec_at_every_version() {
+fn every_schema_agrees_with_the_codec_at_every_version() {
     for case in cases() {
         for seed in 0..24 {
             let at = format!("{} v{} seed {seed}", case.name, case.version);
@@ -86,22 +86,13 @@ fn the_guard_allocates_nothing_and_never_underestimates_the_decoder() {
     for case in cases() {
         for seed in 0..8 {
             let message = Generator::message(&case, seed);
-            let mut walk = Walk {
-                rest: &message,
-                version: case.version,
-                flexible: case.flexible,
-                budget_bytes: usize::MAX,
-                element_min_bytes: 1,
-                names_repeat: false,
-                name_bytes: 0,
-                error_code: None,
-            };
+            let mut scanner = Scanner::unlimited(&message, case.version, case.flexible);
             let guarding =
-                allocation_counter::measure(|| assert!(walk.structure(case.fields).is_ok()));
+                allocation_counter::measure(|| assert!(scanner.structure(case.fields).is_ok()));
             assert_eq!(guarding.count_total, 0);
             let shared = message.clone();
             let decoding = allocation_counter::measure(|| _ = (case.decode)(shared, case.version));
-            let estimate = (usize::MAX - walk.budget_bytes) as u64;
+            let estimate = (usize::MAX - scanner.budget_bytes) as u64;
             assert!(
                 decoding.bytes_max <= estimate,
                 "{} v{}",
@@ -123,6 +114,25 @@ fn a_count_beyond_the_frame_is_refused() {
         check::<MetadataRequest>(&[0xff, 0xff, 0xff, 0xff, 7], 12, true),
         refusal
     );
+}
+
+/// The reason for the guard. If this fails, the decoder has a tighter bound than one element a byte.
+#[test]
+fn the_decoder_alone_allocates_a_hundred_times_the_frame() {
+    const COUNT: usize = 1 << 20;
+    fn assert_amplified<M: Guarded>(prefix: &[u8], version: i16, ratio: usize) {
+        let count = (COUNT as i32).to_be_bytes();
+        let mut frame = Bytes::from([prefix, &count, &vec![0; COUNT]].concat());
+        assert_eq!(
+            check::<M>(&frame, version, false),
+            Err(FrameError::TooManyElements)
+        );
+        let used = allocation_counter::measure(|| _ = M::decode(&mut frame, version));
+        assert!(used.bytes_max >= (ratio * COUNT) as u64, "{used:?}");
+    }
+    // Each prefix ends just before an array's count.
+    assert_amplified::<CreateTopicsRequest>(&[], 2, 100);
+    assert_amplified::<FetchResponse>(&[0, 0, 0, 0, 0, 0, 0, 1, 0, 0], 4, 200);
 }
 
 #[test]

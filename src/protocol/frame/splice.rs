@@ -1,16 +1,17 @@
-//! A Fetch response with holes where the records go, so that they can be sent straight from files.
+//! Encodes a Fetch response without its records, leaving holes that the connection fills by splicing
+//! from segment files.
 
 use bytes::{BufMut, BytesMut};
 use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::protocol::Encodable;
 
-use super::fields::put_varint;
-use super::frame::{FrameError, encode_frame, put_response_header};
+use super::{FrameError, encode_frame, put_response_header};
+use crate::protocol::fields::put_varint;
 
-const FIRST_FLEXIBLE: i16 = 12;
+const FIRST_FLEXIBLE_VERSION: i16 = 12;
 
-/// Appends a Fetch response frame, but for the records that will be spliced into it.
+/// Appends a Fetch response frame, except for the records that will be spliced into it.
 ///
 /// `spliced_bytes` has one length for each partition, in the response's order. Where that is 0 the
 /// partition's own `records` are encoded. Otherwise they must be empty, and the result has an entry:
@@ -22,11 +23,11 @@ pub fn encode_fetch_response(
     response: &FetchResponse,
     spliced_bytes: impl IntoIterator<Item = usize>,
 ) -> Result<Vec<usize>, FrameError> {
-    let flexible = version >= FIRST_FLEXIBLE;
+    let flexible = version >= FIRST_FLEXIBLE_VERSION;
     let mut lengths = spliced_bytes.into_iter();
     let mut holes = Vec::new();
     encode_frame(out, |out| {
-        let mut absent_bytes = 0;
+        let mut total_spliced_bytes = 0;
         put_response_header::<FetchResponse>(out, correlation_id, version);
         out.put_i32(response.throttle_time_ms);
         if version >= 7 {
@@ -52,7 +53,7 @@ pub fn encode_fetch_response(
                     .map_err(FrameError::unencodable)?;
                 if let Some(length @ 1..) = lengths.next() {
                     holes.push(open_hole(out, start, partition, version, length)?);
-                    absent_bytes += length;
+                    total_spliced_bytes += length;
                 }
             }
             if flexible {
@@ -62,13 +63,13 @@ pub fn encode_fetch_response(
         if flexible {
             put_tagged_fields(out, response, version)?;
         }
-        Ok(absent_bytes)
+        Ok(total_spliced_bytes)
     })?;
     Ok(holes)
 }
 
-/// Rewrites the length of the empty records in the partition that ends `out`. Returns the hole's
-/// place.
+/// Sets the records length of the partition at the end of `out`, which was encoded with no records.
+/// Returns the index in `out` where the records belong.
 fn open_hole(
     out: &mut BytesMut,
     start: usize,
@@ -79,7 +80,7 @@ fn open_hole(
     if partition.records.as_ref().is_some_and(|r| !r.is_empty()) {
         return Err(FrameError::unencodable("a spliced partition has records"));
     }
-    if version < FIRST_FLEXIBLE {
+    if version < FIRST_FLEXIBLE_VERSION {
         out.truncate(out.len() - size_of::<i32>());
         put_length(out, length, false);
         return Ok(out.len());

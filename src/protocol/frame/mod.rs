@@ -1,7 +1,10 @@
-//! Frames: a length, a header and a body. Every body is decoded behind the guard.
+//! Encodes and decodes frames: a length prefix, a header and a body. Every body passes the frame guard
+//! before it is decoded.
 //!
-//! Decoded strings and bytes are slices of the frame. Copy whatever is kept beyond the request, or it
-//! holds the whole receive buffer.
+//! Decoded strings and bytes are slices of the frame. Copy any that outlive the request, or they keep
+//! the whole receive buffer allocated.
+
+mod splice;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
@@ -10,36 +13,11 @@ use kafka_protocol::protocol::{self, Encodable, HeaderVersion, StrBytes};
 use super::guard::{self, Guarded};
 use super::{ErrorCode, versions};
 
-pub use super::splice::encode_fetch_response;
+pub use super::frame_error::FrameError;
+pub use splice::encode_fetch_response;
 
-/// The length in front of every frame, which does not count itself.
+/// The size of a frame's length prefix. The length excludes the prefix.
 pub const LENGTH_BYTES: usize = 4;
-
-/// Why a frame could not be read or written. All but `NewerApiVersions` end the connection.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum FrameError {
-    #[error("malformed frame, at its {0}")]
-    Malformed(&'static str),
-    #[error("the frame has too many elements for its size")]
-    TooManyElements,
-    #[error("malformed frame: {0}")]
-    Undecodable(String),
-    #[error("API {0} is not supported")]
-    UnknownApi(i16),
-    #[error("version {version} of {api:?} is not supported")]
-    UnsupportedVersion { api: ApiKey, version: i16 },
-    /// How a newer client starts. Answer with [`encode_newer_api_versions`] and carry on.
-    #[error("this version of ApiVersions is not supported")]
-    NewerApiVersions { correlation_id: i32 },
-    #[error("the message cannot be encoded: {0}")]
-    Unencodable(String),
-}
-
-impl FrameError {
-    pub(super) fn unencodable(error: impl ToString) -> Self {
-        Self::Unencodable(error.to_string())
-    }
-}
 
 /// A request at a version that we serve, with its body still encoded.
 #[derive(Clone, Debug)]
@@ -52,7 +30,7 @@ pub struct Request {
     pub body: Bytes,
 }
 
-/// Reads the header of a frame that has lost its length.
+/// Parses the request header. `frame` starts after the length prefix.
 pub fn parse_request(mut frame: Bytes) -> Result<Request, FrameError> {
     const MALFORMED: FrameError = FrameError::Malformed("header");
     let mut rest = &frame[..];
@@ -66,7 +44,7 @@ pub fn parse_request(mut frame: Bytes) -> Result<Request, FrameError> {
             _ => FrameError::UnsupportedVersion { api, version },
         });
     }
-    // The client id keeps its classic form in flexible headers too.
+    // The client id has an INT16 length in flexible headers too.
     let id_bytes = rest.try_get_i16().map_err(|_| MALFORMED)?.max(0) as usize;
     let id = rest.split_off(..id_bytes).ok_or(MALFORMED)?;
     let client_id = StrBytes::from_utf8(frame.slice_ref(id))
@@ -93,7 +71,8 @@ pub fn decode_body<R: protocol::Request + Guarded>(request: &Request) -> Result<
     decode_body_within(request, usize::MAX).map(|(body, _)| body)
 }
 
-/// [`decode_body`] for a decoded form of at most `max_bytes`. Also returns the most that it takes.
+/// Like [`decode_body`], but rejects a request that could allocate more than `max_bytes` when decoded.
+/// Also returns the upper bound on its allocations, to charge to the memory budget.
 pub fn decode_body_within<R: protocol::Request + Guarded>(
     request: &Request,
     max_bytes: usize,
@@ -127,7 +106,7 @@ pub fn first_error_code<R: Guarded + HeaderVersion>(frame: &[u8], request: &Requ
     guard::first_error_code::<R>(&frame[LENGTH_BYTES + header_bytes..], version, flexible)
 }
 
-/// Appends the answer to [`FrameError::NewerApiVersions`], in the layout that every client knows.
+/// Appends the answer to [`FrameError::NewerApiVersions`], as version 0, which every client can read.
 pub fn encode_newer_api_versions(
     out: &mut BytesMut,
     correlation_id: i32,
@@ -139,7 +118,7 @@ pub fn encode_newer_api_versions(
     encode_response(out, correlation_id, 0, &response)
 }
 
-/// Appends what follows a request's length. The client id must be shorter than 32 KiB.
+/// Appends a request header, without the length prefix. The client id must be shorter than 32 KiB.
 pub fn put_request_header<R: protocol::Request>(
     out: &mut impl BufMut,
     correlation_id: i32,
@@ -173,8 +152,7 @@ pub fn encode_request<R: protocol::Request>(
     })
 }
 
-/// Decodes the response to an `R` from a frame that has lost its length. Also returns the
-/// correlation id.
+/// Returns the correlation id and the response to an `R`. `frame` starts after the length prefix.
 pub fn decode_response<R>(mut frame: Bytes, version: i16) -> Result<(i32, R::Response), FrameError>
 where
     R: protocol::Request<Response: Guarded>,
@@ -185,7 +163,7 @@ where
     if R::Response::header_version(version) >= 1 {
         guard::skip_tagged_fields(&mut rest).ok_or(MALFORMED)?;
     }
-    // A broker that lacks this version of ApiVersions says so in the layout of version 0.
+    // A broker that lacks this version of ApiVersions sends the error as version 0.
     let refused = R::KEY == ApiKey::ApiVersions as i16
         && rest.starts_with(&ErrorCode::UnsupportedVersion.code().to_be_bytes());
     let version = if refused { 0 } else { version };
@@ -204,7 +182,7 @@ pub fn decode_consumer_payload<P: Guarded>(mut payload: Bytes) -> Result<(i16, P
     Ok((version, guard::decode(&mut payload, version, false)?))
 }
 
-/// Encodes a consumer's subscription or assignment behind its version.
+/// Encodes a consumer's subscription or assignment, prefixed with its version.
 pub fn encode_consumer_payload(
     version: i16,
     payload: &impl Encodable,
@@ -217,27 +195,23 @@ pub fn encode_consumer_payload(
     Ok(out.freeze())
 }
 
-pub(super) fn put_response_header<R: HeaderVersion>(
-    out: &mut BytesMut,
-    correlation_id: i32,
-    version: i16,
-) {
+fn put_response_header<R: HeaderVersion>(out: &mut BytesMut, correlation_id: i32, version: i16) {
     out.put_i32(correlation_id);
     if R::header_version(version) >= 1 {
         out.put_u8(0);
     }
 }
 
-/// Puts the length in front of what `write` appends. `write` returns how many further bytes belong
-/// to the frame without being in the buffer.
-pub(super) fn encode_frame(
+/// Puts the length prefix in front of what `write` appends. `write` returns the number of bytes that
+/// will be spliced into the frame from files.
+fn encode_frame(
     out: &mut BytesMut,
     write: impl FnOnce(&mut BytesMut) -> Result<usize, FrameError>,
 ) -> Result<(), FrameError> {
     let start = out.len();
     out.put_i32(0);
-    let length = write(out).and_then(|absent_bytes| {
-        i32::try_from(out.len() - start - LENGTH_BYTES + absent_bytes)
+    let length = write(out).and_then(|spliced_bytes| {
+        i32::try_from(out.len() - start - LENGTH_BYTES + spliced_bytes)
             .map_err(|_| FrameError::unencodable("it is larger than 2 GiB"))
     });
     match length {
@@ -272,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn a_client_reads_the_refusal_of_its_api_versions() {
+    fn a_client_reads_unsupported_version_as_api_versions_0() {
         let mut out = BytesMut::new();
         encode_newer_api_versions(&mut out, 3).unwrap();
         let frame = out.freeze().slice(LENGTH_BYTES..);

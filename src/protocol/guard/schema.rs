@@ -1,12 +1,12 @@
-//! The notation of the guard's tables.
+//! The `schemas!` macro, in which the guard's message schemas are written.
 //!
 //! A field is `name: type`, then `= versions` unless it is in all of them. `name(3)` is a tagged
 //! field. A type is a scalar, `[scalar]`, a structure `{..}`, an array of them `[{..}]`, or a nullable
 //! one `({..})`.
 
-/// Who sent a message, which decides its header and its limits.
+/// Decides which limits apply to a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum MessageKind {
     Request,
     Response,
     /// Carried as bytes inside a group request or response.
@@ -14,34 +14,34 @@ pub enum Role {
 }
 
 #[derive(Debug)]
-pub struct Field {
+pub struct FieldSchema {
     pub(super) name: &'static str,
-    pub(super) kind: Kind,
+    pub(super) kind: FieldType,
     pub(super) tag: Option<u32>,
     /// One bit for each version that has the field.
     pub(super) versions: u32,
 }
 
-impl Field {
+impl FieldSchema {
     pub(super) fn is_in(&self, version: i16) -> bool {
         self.versions >> version & 1 != 0
     }
 }
 
 #[derive(Debug)]
-pub(super) enum Kind {
+pub(super) enum FieldType {
     Bool,
     /// A number or a UUID of this many bytes.
     Fixed(usize),
     String,
     Bytes,
-    Array(&'static Kind),
-    Struct(&'static [Field]),
-    Nullable(&'static Kind),
+    Array(&'static FieldType),
+    Struct(&'static [FieldSchema]),
+    Nullable(&'static FieldType),
 }
 
-impl Kind {
-    /// At least the size of the decoded value, without what it points to.
+impl FieldType {
+    /// An upper bound on the size of the decoded value, without its heap allocations.
     pub(super) fn inline_bytes(&self) -> usize {
         // Every structure has a map of unknown tags. It may also have padding, and an id that
         // only a later version uses.
@@ -59,19 +59,19 @@ impl Kind {
     }
 }
 
-macro_rules! shapes {
+macro_rules! schemas {
     (for $role:ident; $($message:ident { $($fields:tt)* })*) => {
         $(impl super::Guarded for $message {
-            const ROLE: super::Role = super::Role::$role;
-            const FIELDS: &'static [super::Field] = shapes!(@fields $($fields)*);
+            const KIND: super::MessageKind = super::MessageKind::$role;
+            const FIELDS: &'static [super::FieldSchema] = schemas!(@fields $($fields)*);
         })*
     };
     (@fields $($name:ident $(($tag:literal))?: $kind:tt $(= $versions:pat)?),* $(,)?) => {
-        &[$(super::Field {
+        &[$(super::FieldSchema {
             name: stringify!($name),
-            kind: shapes!(@kind $kind),
-            tag: shapes!(@tag $($tag)?),
-            versions: shapes!(@versions $($versions)?),
+            kind: schemas!(@kind $kind),
+            tag: schemas!(@tag $($tag)?),
+            versions: schemas!(@versions $($versions)?),
         }),*]
     };
     (@tag) => { None };
@@ -85,19 +85,19 @@ macro_rules! shapes {
         }
         bits
     }};
-    (@kind bool) => { super::Kind::Bool };
-    (@kind i8) => { super::Kind::Fixed(1) };
-    (@kind i16) => { super::Kind::Fixed(2) };
-    (@kind u16) => { super::Kind::Fixed(2) };
-    (@kind i32) => { super::Kind::Fixed(4) };
-    (@kind i64) => { super::Kind::Fixed(8) };
-    (@kind f64) => { super::Kind::Fixed(8) };
-    (@kind uuid) => { super::Kind::Fixed(16) };
-    (@kind string) => { super::Kind::String };
-    (@kind bytes) => { super::Kind::Bytes };
-    (@kind [$element:tt]) => { super::Kind::Array(&shapes!(@kind $element)) };
-    (@kind ($inner:tt)) => { super::Kind::Nullable(&shapes!(@kind $inner)) };
-    (@kind { $($fields:tt)* }) => { super::Kind::Struct(shapes!(@fields $($fields)*)) };
+    (@kind bool) => { super::FieldType::Bool };
+    (@kind i8) => { super::FieldType::Fixed(1) };
+    (@kind i16) => { super::FieldType::Fixed(2) };
+    (@kind u16) => { super::FieldType::Fixed(2) };
+    (@kind i32) => { super::FieldType::Fixed(4) };
+    (@kind i64) => { super::FieldType::Fixed(8) };
+    (@kind f64) => { super::FieldType::Fixed(8) };
+    (@kind uuid) => { super::FieldType::Fixed(16) };
+    (@kind string) => { super::FieldType::String };
+    (@kind bytes) => { super::FieldType::Bytes };
+    (@kind [$element:tt]) => { super::FieldType::Array(&schemas!(@kind $element)) };
+    (@kind ($inner:tt)) => { super::FieldType::Nullable(&schemas!(@kind $inner)) };
+    (@kind { $($fields:tt)* }) => { super::FieldType::Struct(schemas!(@fields $($fields)*)) };
 }
 
-pub(super) use shapes;
+pub(super) use schemas;
