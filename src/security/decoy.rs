@@ -50,7 +50,7 @@ impl SaltForm {
         let fits = |alphabet: &&str| salt.iter().all(|it| alphabet.as_bytes().contains(it));
         if let Some(alphabet) = ALPHABETS.into_iter().find(fits) {
             return match salt {
-                [b'1', ..=b'o', ..] if length == 26 && alphabet == BASE_36 => Self::LongBase36,
+                [b'1', 0..=b'o', ..] if length == 26 && alphabet == BASE_36 => Self::LongBase36,
                 _ => Self::Text(alphabet, length),
             };
         }
