@@ -11,92 +11,64 @@ pub mod client;
 
 #[cfg(not(fuzzing))]
 mod cli;
-mod plain;
-mod rarely;
-
-#[cfg(not(fuzzing))]
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod broker;
-#[cfg(not(feature = "unstable-internals"))]
-mod broker;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod clock;
-#[cfg(not(feature = "unstable-internals"))]
-mod clock;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod config;
-#[cfg(not(feature = "unstable-internals"))]
-mod config;
+mod escape;
+mod log_throttle;
 
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]
 pub mod fuzz;
-
 #[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod group;
-#[cfg(not(feature = "unstable-internals"))]
-mod group;
+mod fuzz_input;
 
-#[cfg(not(fuzzing))]
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod load;
-#[cfg(not(feature = "unstable-internals"))]
-mod load;
+/// Declares modules that are public only under `unstable-internals`.
+macro_rules! internal {
+    ($($(#[$attribute:meta])* mod $name:ident;)*) => {$(
+        $(#[$attribute])*
+        #[cfg(feature = "unstable-internals")]
+        #[doc(hidden)]
+        pub mod $name;
+        $(#[$attribute])*
+        #[cfg(not(feature = "unstable-internals"))]
+        mod $name;
+    )*};
+}
 
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod metadata;
-#[cfg(not(feature = "unstable-internals"))]
-mod metadata;
+internal! {
+    #[cfg(not(fuzzing))]
+    mod broker;
+    mod clock;
+    mod config;
+    mod group;
+    #[cfg(not(fuzzing))]
+    mod load;
+    mod metadata;
+    mod protocol;
+    mod quorum;
+    mod replication;
+    mod runtime;
+    mod security;
+    mod storage;
+    mod transaction;
+}
 
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod protocol;
-#[cfg(not(feature = "unstable-internals"))]
-mod protocol;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod quorum;
-#[cfg(not(feature = "unstable-internals"))]
-mod quorum;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod replication;
-#[cfg(not(feature = "unstable-internals"))]
-mod replication;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod runtime;
-#[cfg(not(feature = "unstable-internals"))]
-mod runtime;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod security;
-#[cfg(not(feature = "unstable-internals"))]
-mod security;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod storage;
-#[cfg(not(feature = "unstable-internals"))]
-mod storage;
-
-#[cfg(feature = "unstable-internals")]
-#[doc(hidden)]
-pub mod transaction;
-#[cfg(not(feature = "unstable-internals"))]
-mod transaction;
+// Never compiled. rustfmt does not expand macros, and would skip a module that is not also here.
+#[cfg(false)]
+#[path = "."]
+mod formatted {
+    mod broker;
+    mod clock;
+    mod config;
+    mod group;
+    mod load;
+    mod metadata;
+    mod protocol;
+    mod quorum;
+    mod replication;
+    mod runtime;
+    mod security;
+    mod storage;
+    mod transaction;
+}
 
 #[cfg(not(fuzzing))]
 pub use broker::{Broker, BrokerBuilder, BrokerError};

@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use bytes::Bytes;
 use criterion::{Criterion, criterion_group, criterion_main};
-use hayase::storage::index::{Entry, Floor, Index, OffsetEntry};
+use hayase::storage::index::{Floor, Index, IndexEntry, OffsetEntry};
 
 const ENTRIES: u32 = (1 << 30) / 4096;
 const RECORDS_PER_ENTRY: u32 = 40;

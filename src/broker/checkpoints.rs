@@ -15,12 +15,12 @@ use futures_lite::FutureExt;
 use tracing::warn;
 
 use super::shard::{Shard, ShardId};
+use crate::log_throttle::warn_throttled;
 use crate::metadata::ClusterImage;
 use crate::protocol::{Offset, PartitionId};
-use crate::rarely::warn_rarely;
 use crate::runtime::{self, RingDisk, Semaphore, Signal};
 use crate::storage::checkpoint::{FILES, HIGH_WATERMARKS, LOG_STARTS, RECOVERY_POINTS};
-use crate::storage::synced::{EarlierRun, SyncedOffsets};
+use crate::storage::synced::{PreviousSyncedOffsets, SyncedOffsets};
 use crate::storage::{Checkpoint, LogError, checkpoint};
 
 /// The least time between two writes that are asked for, and between two syncs of a shard's record.
@@ -48,7 +48,7 @@ pub struct Checkpoints {
 pub(super) struct Loaded {
     /// Every start writes the recovery points, so without that file any folder may have had records.
     pub is_missing: bool,
-    earlier: EarlierRun<RingDisk>,
+    earlier: PreviousSyncedOffsets<RingDisk>,
 }
 
 pub struct Synced {
@@ -93,7 +93,7 @@ impl Checkpoints {
                 .map(|(topic, index, offset)| ((topic, index), offset));
             self.files.borrow_mut()[index].entries = entries.collect();
         }
-        let earlier = EarlierRun::read(RingDisk, data_dir).await;
+        let earlier = PreviousSyncedOffsets::read(RingDisk, data_dir).await;
         let earlier = earlier.map_err(io::Error::other)?;
         let file = &mut self.files.borrow_mut()[RECOVERY_POINTS];
         file.unwritten = is_missing;
@@ -263,7 +263,7 @@ impl Shard {
     fn after_record(self: &Rc<Self>, written: Result<(), LogError>) {
         let report = |result: Result<(), LogError>| {
             if let Err(error) = result {
-                warn_rarely!("cannot note how far a log is synced: {error}");
+                warn_throttled!("cannot note how far a log is synced: {error}");
             }
         };
         report(written);

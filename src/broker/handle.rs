@@ -23,7 +23,7 @@ use super::{drain, exposure, first_user, listener, maintenance, reconcile};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
 use crate::quorum::{Control, ControlOptions, QuorumStartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
-use crate::storage::{DataDir, Descriptors};
+use crate::storage::{DataDir, DescriptorPool};
 
 /// Why a broker could not start, or could not stop cleanly. The text says what to do about it.
 #[derive(Debug, thiserror::Error)]
@@ -184,7 +184,7 @@ impl Broker {
         cores: &[usize],
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, BrokerError> {
-        let descriptors = Descriptors::new(runtime::raise_open_file_limit(), cores.len());
+        let descriptors = DescriptorPool::new(runtime::raise_open_file_limit(), cores.len());
         let budget = Budget::new(&config, runtime::default_budget_bytes(), cores.len());
         let listeners = config.open_listeners().map_err(error)?;
         let has_tls = (listeners.clients.iter()).any(|it| it.settings.protocol.has_tls());

@@ -9,8 +9,8 @@ use serde_json::json;
 use super::options::Managing;
 use super::output::{Output, Stop, json, table};
 use super::{Failure, refuse_arguments};
+use crate::escape::lower_words;
 use crate::metadata::check_topic_name;
-use crate::plain::lower_words;
 use crate::security::acl::{
     Acl, CLUSTER, Filter, Hosts, Operation, PatternFilter, PatternType, Permission, ResourceType,
 };

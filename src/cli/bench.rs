@@ -9,10 +9,10 @@ use super::Failure;
 use super::options::configure;
 use super::output::with_output;
 use crate::client::ConnectionConfig;
+use crate::escape::escaped;
 use crate::load::{
     self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload,
 };
-use crate::plain::escaped;
 use crate::runtime::{CoreSelection, allowed_cores, stop_signals};
 
 /// Measure this or any Kafka-compatible broker, and check every record

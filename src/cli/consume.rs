@@ -20,7 +20,7 @@ use crate::client::{
     Admin, ConnectionConfig, Consumer, ConsumerConfig, Error, ErrorKind, GroupConfig,
     GroupConsumer, IsolationLevel, OffsetJump, OffsetReset, Position, Record, TopicPartition,
 };
-use crate::plain::escaped_except;
+use crate::escape::escaped_except;
 
 /// How often it commits, and looks for signals and for the end.
 const TICK: Duration = Duration::from_millis(100);

@@ -8,13 +8,13 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use super::Failure;
-use crate::plain::escaped;
+use crate::escape::escaped;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker, Record};
 use crate::storage::folder::parse_file_name;
-use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::index::{IndexEntry, OffsetEntry, TimeEntry};
 use crate::storage::snapshot::parse_snapshot;
-use crate::storage::transactions::{Aborted, TXNINDEX};
+use crate::storage::transactions::{AbortedTxn, TXNINDEX};
 
 const SUFFIXES: [&str; 5] = ["log", "index", "timeindex", TXNINDEX, "snapshot"];
 
@@ -260,8 +260,8 @@ impl<W: Write> Dump<'_, W> {
     fn aborts(&mut self, path: &Path, bytes: &[u8]) -> io::Result<String> {
         let log = path.with_extension("log");
         let mut reader = log.exists().then(|| LogReader::new(&log));
-        let entries = bytes.chunks(Aborted::BYTES).map(Aborted::parse);
-        for (position, entry) in (0..).step_by(Aborted::BYTES).zip(entries) {
+        let entries = bytes.chunks(AbortedTxn::BYTES).map(AbortedTxn::parse);
+        for (position, entry) in (0..).step_by(AbortedTxn::BYTES).zip(entries) {
             let Some(entry) = entry else {
                 let reason = "the entry is cut short or of an unknown version";
                 self.fault(path, format!("at position {position}: {reason}"))?;
@@ -276,7 +276,7 @@ impl<W: Write> Dump<'_, W> {
                 self.fault(path, format!("at position {position}: {reason}"))?;
             }
         }
-        Ok(format!("{} entries", bytes.len() / Aborted::BYTES))
+        Ok(format!("{} entries", bytes.len() / AbortedTxn::BYTES))
     }
 
     fn snapshot(&mut self, path: &Path, bytes: &[u8]) -> io::Result<String> {
@@ -343,7 +343,7 @@ impl LogReader {
         Ok(Some((position, batch)))
     }
 
-    fn reaches_marker_of(&mut self, aborted: &Aborted) -> bool {
+    fn reaches_marker_of(&mut self, aborted: &AbortedTxn) -> bool {
         while let Ok(Some((_, batch))) = self.next() {
             if batch.header.base_offset >= aborted.last_offset {
                 let marker = Marker::read(&batch).map(|it| (it.producer_id, it.commit));
@@ -356,7 +356,7 @@ impl LogReader {
 }
 
 /// An index entry that can be held against the batch that it names.
-trait Checked: Entry {
+trait Checked: IndexEntry {
     fn relative_offset(&self) -> u32;
 
     fn detail(&self) -> String;

@@ -11,7 +11,7 @@ use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 
 use super::output::escaped_json;
-use crate::plain::escaped;
+use crate::escape::escaped;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Format {

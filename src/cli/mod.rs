@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::options::Managing;
-use crate::plain::escaped_except;
+use crate::escape::escaped_except;
 
 #[derive(Parser)]
 #[command(name = "hayase", version, about)]

@@ -11,9 +11,9 @@ use crate::protocol::batch::Batch;
 use crate::protocol::{NodeId, Offset, PartitionId, TopicId};
 use crate::runtime::{self, IoMode, RingDisk, ShardThread};
 use crate::storage::folder::partition_name;
-use crate::storage::repair::Known;
-use crate::storage::synced::EarlierRun;
-use crate::storage::{Checkpoint, DataDir, LogError, Survey, checkpoint};
+use crate::storage::repair::RepairInput;
+use crate::storage::synced::PreviousSyncedOffsets;
+use crate::storage::{Checkpoint, DamageMap, DataDir, LogError, checkpoint};
 
 /// A committed offset that is further beyond a log than this was never given out.
 const FURTHEST_COMMIT: i64 = 1 << 40;
@@ -23,7 +23,7 @@ pub(super) type Name = (String, i32);
 
 pub(super) struct Replica {
     pub name: String,
-    pub known: Known,
+    pub known: RepairInput,
     pub peers: Vec<i32>,
     /// The highest offset that a group on this node has committed.
     pub committed: Offset,
@@ -59,7 +59,7 @@ async fn gather(
             .map(|(topic, index, at)| ((topic, index), at));
         files.push(entries.collect::<BTreeMap<Name, Offset>>());
     }
-    let synced = EarlierRun::read(RingDisk, dir).await?.offsets;
+    let synced = PreviousSyncedOffsets::read(RingDisk, dir).await?.offsets;
     let commits = commits(dir, image).await;
     let replica = |name: Name| {
         let topic = image.topic(&name.0)?;
@@ -84,12 +84,12 @@ async fn gather(
         let peers = state.replicas.iter().filter(|other| **other != node);
         Some(Replica {
             name: partition_name(&name.0, name.1),
-            known: Known {
+            known: RepairInput {
                 topic: topic.id,
                 is_compacted: topic.config.cleanup_policy.compact,
                 leader_epoch: state.leader_epoch,
                 checkpoint,
-                given_out: committed.max(offset(checkpoint::HIGH_WATERMARKS)),
+                assigned_end: committed.max(offset(checkpoint::HIGH_WATERMARKS)),
                 least_next_offset: Offset(0),
                 commits_in_doubt: false,
             },
@@ -141,7 +141,7 @@ async fn commits(dir: &Path, image: &ClusterImage) -> Commits {
         .map_or(&[][..], |it| &it.partitions);
     for (index, state) in (0..).zip(states) {
         let folder = dir.join(partition_name(OFFSETS_TOPIC, index));
-        let survey = Survey::take(RingDisk, folder, Checkpoint::default(), state.leader_epoch);
+        let survey = DamageMap::scan(RingDisk, folder, Checkpoint::default(), state.leader_epoch);
         if let Ok(survey) = survey.await {
             let _ = survey.for_each_batch(&mut note).await;
         }

@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 
 use super::Failure;
 use crate::client;
-use crate::plain::{escaped, is_unsafe};
+use crate::escape::{escaped, is_unsafe};
 
 /// Why a subcommand ended early.
 pub(super) enum Stop {

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use super::Failure;
 use super::offline::{self, Name, Replica};
 use super::output::{Output, Stop, counted, ids, with_output};
+use crate::escape::escaped;
 use crate::metadata::ClusterImage;
-use crate::plain::escaped;
 use crate::protocol::{NodeId, Offset};
 use crate::quorum::QuorumRecovery;
 use crate::runtime::{RingDisk, now_ms};
 use crate::storage::folder::FolderName;
-use crate::storage::repair::{Finding, Known, Repair};
+use crate::storage::repair::{Repair, RepairFinding, RepairInput};
 use crate::storage::{DataDir, LogError};
 
 /// Show what is damaged or missing in a stopped broker's logs, and accept the loss
@@ -49,7 +49,7 @@ pub(super) struct Args {
 }
 
 struct Report {
-    findings: Vec<Finding>,
+    findings: Vec<RepairFinding>,
     in_doubt: Vec<String>,
     next_offset: Offset,
     kept: Vec<PathBuf>,
@@ -151,9 +151,13 @@ fn wanted(args: &Args, image: &ClusterImage, node: NodeId) -> Result<Vec<Name>, 
 }
 
 /// `None` if nothing is wrong.
-async fn repair(folder: PathBuf, known: Known, executes: bool) -> Result<Option<Report>, LogError> {
+async fn repair(
+    folder: PathBuf,
+    known: RepairInput,
+    executes: bool,
+) -> Result<Option<Report>, LogError> {
     let repair = Repair::plan(RingDisk, folder, known).await?;
-    if repair.is_needless() {
+    if repair.is_unnecessary() {
         return Ok(None);
     }
     let kept = match executes {
@@ -175,7 +179,7 @@ async fn repair(folder: PathBuf, known: Known, executes: bool) -> Result<Option<
 
 fn print(out: &mut Output, replica: &Replica, report: &Report, is_ours: bool) -> Result<(), Stop> {
     writeln!(out, "{}", replica.name)?;
-    for Finding { damage, lost } in &report.findings {
+    for RepairFinding { damage, lost } in &report.findings {
         writeln!(out, "  {}", escaped(damage))?;
         match *lost {
             Range { start, end } if start < end => {

@@ -8,7 +8,7 @@ use super::Failure;
 use super::options::{Managing, parse_pair};
 use super::output::{Output, Stop, delete_each, ids, json, or_dash, table};
 use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
-use crate::plain::escaped;
+use crate::escape::escaped;
 use crate::protocol::ErrorCode;
 
 pub(super) const EXAMPLES: &str = "\

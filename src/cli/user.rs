@@ -12,7 +12,7 @@ use super::options::Managing;
 use super::output::{Output, Stop, delete_each, json, table};
 use crate::client::Admin;
 use crate::config::is_unresolved;
-use crate::plain::escaped;
+use crate::escape::escaped;
 use crate::security::Secret;
 use crate::security::scram::{MAX_ITERATIONS, MIN_ITERATIONS, Mechanism};
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::TopicPartition;
-use crate::plain::{escaped, lower_words};
+use crate::escape::{escaped, lower_words};
 use crate::protocol::ErrorCode;
 
 /// The broad cause of an [`Error`].

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::TopicPartition;
-use crate::plain::escaped;
+use crate::escape::escaped;
 
 /// A move of a consumer's position that its caller did not ask for. It may have passed over records,
 /// or may read offsets again.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::unknown::is_kafkas;
 use super::{Edit, Layers, Overrides, Scope, Sources, TopicConfig, ValueType};
 use super::{load, read_properties, table};
-use crate::fuzz::Target;
+use crate::fuzz_input::Target;
 use crate::security::ClientSecurity;
 use crate::security::sasl::Jaas;
 

@@ -11,7 +11,7 @@ use super::record::consumer::{
 use super::record::{Committed, Protocol, Record, StoredGroup, StoredMember};
 use super::{Coordinator, Now, Topics};
 use crate::config::BrokerConfig;
-use crate::fuzz::{Stored, from_records};
+use crate::fuzz_input::{Stored, pieces};
 use crate::protocol::TopicId;
 
 const TOPIC: (TopicId, usize) = (TopicId(Uuid::from_u128(7)), 3);
@@ -30,6 +30,12 @@ impl Topics for OneTopic {
     fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
         Box::new([("t", TOPIC)].into_iter())
     }
+}
+
+/// The fuzz input that encodes these records.
+pub fn from_records(records: &[crate::protocol::fields::Encoded]) -> Vec<u8> {
+    let both = records.iter();
+    pieces(both.flat_map(|it| [&it.key[..], it.value.as_deref().unwrap_or_default()]))
 }
 
 /// A coordinator's start, and then times at which sessions, and at last offsets, have run out.

@@ -11,10 +11,10 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::offsets::Key;
 use super::record::{Encoded, Record};
+use crate::log_throttle::warn_throttled;
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::batch::{BatchBuilder, Compression, HEADER_BYTES, Marker, ValidBatch};
 use crate::protocol::{ErrorCode, ProducerId};
-use crate::rarely::warn_rarely;
 
 /// The coordinator writes a producer's offsets for it, and never writes them twice.
 const NO_SEQUENCE: i32 = -1;
@@ -112,7 +112,7 @@ impl<T> Writes<T> {
     pub fn push(&mut self, write: Write<T>) -> Option<Write<T>> {
         let Some((encoded, size_bytes)) = self.encode(&write) else {
             let group = &write.group;
-            warn_rarely!(%group, "refused a write larger than max.message.bytes of {OFFSETS_TOPIC}");
+            warn_throttled!(%group, "refused a write larger than max.message.bytes of {OFFSETS_TOPIC}");
             return Some(write);
         };
         *self.counts.entry(write.group.clone()).or_default() += 1;

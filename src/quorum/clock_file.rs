@@ -7,9 +7,9 @@ use std::time::UNIX_EPOCH;
 
 use super::lock;
 use crate::clock::{Clock, ClockCheckpoint, PendingStep};
-use crate::rarely::warn_rarely;
+use crate::log_throttle::warn_throttled;
 use crate::runtime::now_ms;
-use crate::storage::data_dir::{FOR_ALL, swap_in};
+use crate::storage::data_dir::{DEFAULT_FILE_MODE, write_and_rename};
 use crate::storage::numbers::NumbersFile;
 
 const FILE: NumbersFile<4> = NumbersFile {
@@ -55,8 +55,8 @@ impl ClockFile {
             step.is_jump.into(),
         ]);
         // A power cut may bring back an older file, which only delays expiry.
-        if let Err(error) = swap_in(&path, text.as_bytes(), FOR_ALL) {
-            warn_rarely!("cannot write {}: {error}", path.display());
+        if let Err(error) = write_and_rename(&path, text.as_bytes(), DEFAULT_FILE_MODE) {
+            warn_throttled!("cannot write {}: {error}", path.display());
         }
     }
 }

@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 use super::format::Event;
 use super::journal::{FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Journal, checksum, whole_file};
 use super::store::Store;
-use crate::fuzz::{Target, byte};
+use crate::fuzz_input::{Target, byte};
 use crate::metadata::ClusterImage;
 
 static EMPTY: LazyLock<ClusterImage> = LazyLock::new(|| ClusterImage::empty(Default::default()));

@@ -20,7 +20,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use crate::storage::data_dir::{swap_in, sync_name};
+use crate::storage::data_dir::{sync_parent_dir, write_and_rename};
 
 const MAGIC: &[u8; 8] = b"HAYASEMD";
 const FORMAT: u32 = 1;
@@ -83,7 +83,7 @@ impl Journal {
         let mut bytes = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let (bytes, _) = whole_file(&[]);
-                swap_in(path, &bytes, OWNER_ONLY)?;
+                write_and_rename(path, &bytes, OWNER_ONLY)?;
                 bytes
             }
             read => read?,
@@ -109,7 +109,7 @@ impl Journal {
         }
         file.write_all_at(&bytes[synced..used], synced as u64)?;
         file.sync_data()?;
-        sync_name(path)?;
+        sync_parent_dir(path)?;
         Ok(Self {
             path: path.to_owned(),
             file,
@@ -204,9 +204,9 @@ impl Journal {
         #[cfg(test)]
         self.faults.allocate()?;
         let (bytes, end) = whole_file(frames);
-        self.file = swap_in(&self.path, &bytes, OWNER_ONLY)?;
+        self.file = write_and_rename(&self.path, &bytes, OWNER_ONLY)?;
         (self.end, self.synced, self.length) = (end, end, bytes.len() as u64);
-        sync_name(&self.path).inspect_err(|_| self.unusable = true)
+        sync_parent_dir(&self.path).inspect_err(|_| self.unusable = true)
     }
 
     /// Refuses all further writes, so that the file can be opened again.
@@ -272,8 +272,8 @@ pub fn read(path: &Path, replay: impl FnMut(Frame) -> Result<(), String>) -> Res
 
 /// Replaces a file that is not open with one of these frames alone.
 pub fn replace(path: &Path, frames: &[Frame]) -> io::Result<File> {
-    let file = swap_in(path, &whole_file(frames).0, OWNER_ONLY)?;
-    sync_name(path).map(|()| file)
+    let file = write_and_rename(path, &whole_file(frames).0, OWNER_ONLY)?;
+    sync_parent_dir(path).map(|()| file)
 }
 
 /// A new file's bytes, and where its frames end.

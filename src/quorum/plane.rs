@@ -20,9 +20,9 @@ use super::types::RaftId;
 use super::wire::Greeting;
 use crate::clock::Clock;
 use crate::config::BrokerConfig;
+use crate::log_throttle::LogThrottle;
 use crate::metadata::ClusterImage;
 use crate::protocol::NodeId;
-use crate::rarely::Pace;
 use crate::security::Listener;
 use crate::storage::DataDir;
 
@@ -58,7 +58,7 @@ pub struct Plane {
     pub disk: watch::Sender<DiskState>,
     /// Whether this broker has itself fenced because its disk hangs.
     pub has_stepped_down: AtomicBool,
-    refusals: Pace,
+    refusals: LogThrottle,
 }
 
 impl Plane {
@@ -90,7 +90,7 @@ impl Plane {
             is_leaving: AtomicBool::new(false),
             disk: watch::Sender::default(),
             has_stepped_down: AtomicBool::new(false),
-            refusals: Pace::new(),
+            refusals: LogThrottle::new(),
             config,
         }
     }

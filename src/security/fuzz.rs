@@ -8,7 +8,7 @@ use super::sasl::{
     ClientExchange, EnabledMechanism, Login, Mechanism, ServerExchange, ServerStep, StoredUsers,
 };
 use super::scram::{self, Credential, MIN_ITERATIONS};
-use crate::fuzz::{Target, byte, piece, pieces};
+use crate::fuzz_input::{Target, byte, piece, pieces};
 
 const PASSWORD: &str = "hunter2";
 const OWN_USER: &str = "node";

@@ -8,6 +8,16 @@ use super::folder::{read_file, replace_file};
 use crate::protocol::Offset;
 use crate::runtime::Disk;
 
+/// What the broker's own files say of a log. The default says nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Checkpoint {
+    pub clean_shutdown: bool,
+    /// A value that [`super::Log::recovery_point`] had, for this topic id.
+    pub recovery_point: Offset,
+    /// A value that [`super::Log::log_start`] had, for this topic id.
+    pub log_start: Offset,
+}
+
 /// Places in [`FILES`].
 pub const RECOVERY_POINTS: usize = 0;
 pub const LOG_STARTS: usize = 1;
@@ -19,10 +29,10 @@ pub const FILES: [&str; 3] = [
 ];
 
 /// A topic's name, a partition's index and an offset.
-pub type Entry = (String, i32, Offset);
+pub type CheckpointEntry = (String, i32, Offset);
 
 /// The entries of a checkpoint file. A missing file has none.
-pub async fn read<D: Disk>(disk: &D, path: &Path) -> Result<Vec<Entry>, LogError> {
+pub async fn read<D: Disk>(disk: &D, path: &Path) -> Result<Vec<CheckpointEntry>, LogError> {
     let Some(bytes) = read_file(disk, path).await? else {
         return Ok(Vec::new());
     };
@@ -43,12 +53,12 @@ pub async fn write<D: Disk>(
     replace_file(disk, path, format!("0\n{count}\n{lines}").into()).await
 }
 
-fn parse(bytes: &[u8]) -> Option<Vec<Entry>> {
+fn parse(bytes: &[u8]) -> Option<Vec<CheckpointEntry>> {
     // Without its last newline the file may have been cut in the middle of a number.
     let text = str::from_utf8(bytes).ok()?.strip_suffix('\n')?;
     let mut lines = text.strip_prefix("0\n")?.lines();
     let count: usize = lines.next()?.parse().ok()?;
-    let entries: Vec<Entry> = lines
+    let entries: Vec<CheckpointEntry> = lines
         .map(|line| {
             let (topic, numbers) = line.split_once(' ')?;
             let (index, offset) = numbers.split_once(' ')?;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use foldhash::{HashMap, HashMapExt, HashSet};
 
-use super::transactions::Aborted;
+use super::transactions::AbortedTxn;
 use crate::clock::Time;
 use crate::protocol::batch::{Batch, BatchBuilder, BatchError, BatchHeader, Record};
 use crate::protocol::{Offset, ProducerId};
@@ -18,13 +18,13 @@ const SLOT_BYTES: u64 = 25;
 ///
 /// Keys are known by 128 bits of SipHash under a secret that is drawn anew for each map, so nobody
 /// can make two of them collide.
-pub(super) struct KeyMap {
+pub(super) struct OffsetMap {
     secret: RandomState,
     latest: HashMap<[u64; 2], Offset>,
     capacity: usize,
 }
 
-impl KeyMap {
+impl OffsetMap {
     /// Room for `records` keys, or for as many as fit in `budget_bytes`, and for one at least.
     pub fn new(records: u64, budget_bytes: u64) -> Self {
         // The table has a power of two of slots and fills seven in eight. It is made at its final
@@ -66,15 +66,15 @@ impl KeyMap {
 }
 
 /// The aborted transactions that a log knew of when a pass began.
-pub(super) struct Aborts {
+pub(super) struct AbortedRanges {
     /// From first offset to marker, in order.
     by_producer: HashMap<ProducerId, Vec<Range<Offset>>>,
     /// Fetches no longer list those whose markers are below this.
     listed_from: Offset,
 }
 
-impl Aborts {
-    pub fn new<'a>(aborted: impl Iterator<Item = &'a Aborted>, listed_from: Offset) -> Self {
+impl AbortedRanges {
+    pub fn new<'a>(aborted: impl Iterator<Item = &'a AbortedTxn>, listed_from: Offset) -> Self {
         let mut by_producer: HashMap<_, Vec<_>> = HashMap::new();
         for at in aborted {
             let own = by_producer.entry(at.producer_id).or_default();
@@ -98,16 +98,16 @@ impl Aborts {
 }
 
 /// What becomes of a batch.
-pub(super) enum Verdict {
+pub(super) enum CleanedBatch {
     Unchanged,
     Rewritten(Bytes),
     Dropped,
 }
 
 /// One pass of compaction over a log, batch by batch in order.
-pub(super) struct Sieve {
-    keys: KeyMap,
-    aborts: Aborts,
+pub(super) struct Cleaner {
+    keys: OffsetMap,
+    aborts: AbortedRanges,
     /// The producers of whose current transaction a record has been kept.
     awaiting_marker: HashSet<ProducerId>,
     /// The keys are those of the dirty records below this offset.
@@ -122,10 +122,10 @@ pub(super) struct Sieve {
     kept: Vec<bool>,
 }
 
-impl Sieve {
+impl Cleaner {
     pub fn new(
-        keys: KeyMap,
-        aborts: Aborts,
+        keys: OffsetMap,
+        aborts: AbortedRanges,
         mapped_below: Offset,
         now: Time,
         delete_retention_ms: i64,
@@ -144,16 +144,20 @@ impl Sieve {
     }
 
     /// With `keep_bounds` the batch stays even if none of its records does.
-    pub fn sift(&mut self, batch: &Batch<'_>, keep_bounds: bool) -> Result<Verdict, BatchError> {
+    pub fn clean_batch(
+        &mut self,
+        batch: &Batch<'_>,
+        keep_bounds: bool,
+    ) -> Result<CleanedBatch, BatchError> {
         let header = &batch.header;
         if self.aborts.covers(header) {
             return Ok(emptied(header, keep_bounds));
         }
         if header.base_offset >= self.mapped_below {
-            return Ok(Verdict::Unchanged);
+            return Ok(CleanedBatch::Unchanged);
         }
         if header.is_control() {
-            return self.sift_marker(batch, keep_bounds);
+            return self.clean_marker(batch, keep_bounds);
         }
         let old_horizon_ms = header.delete_horizon_ms();
         let tombstones_go = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
@@ -185,7 +189,7 @@ impl Sieve {
             self.awaiting_marker.insert(header.producer_id);
         }
         if !self.kept.contains(&false) && (old_horizon_ms.is_some() || horizon_ms.is_none()) {
-            return Ok(Verdict::Unchanged);
+            return Ok(CleanedBatch::Unchanged);
         }
         let mut builder = BatchBuilder::retaining(header, horizon_ms);
         for (record, stays) in records.zip(&self.kept) {
@@ -193,43 +197,47 @@ impl Sieve {
                 builder.keep(&record?);
             }
         }
-        Ok(Verdict::Rewritten(builder.finish()))
+        Ok(CleanedBatch::Rewritten(builder.finish()))
     }
 
     /// A marker stays as long as a record of its transaction does, and then ages like a tombstone.
-    fn sift_marker(&mut self, batch: &Batch<'_>, keep_bounds: bool) -> Result<Verdict, BatchError> {
+    fn clean_marker(
+        &mut self,
+        batch: &Batch<'_>,
+        keep_bounds: bool,
+    ) -> Result<CleanedBatch, BatchError> {
         let header = &batch.header;
         if self.awaiting_marker.remove(&header.producer_id) {
-            return Ok(Verdict::Unchanged);
+            return Ok(CleanedBatch::Unchanged);
         }
         let old_horizon_ms = header.delete_horizon_ms();
         let is_due = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
         if is_due && header.base_offset < self.aborts.listed_from {
             // Never emptied: a replica that lags may need to know how the transaction ended.
             return Ok(match keep_bounds {
-                true => Verdict::Unchanged,
-                false => Verdict::Dropped,
+                true => CleanedBatch::Unchanged,
+                false => CleanedBatch::Dropped,
             });
         }
         let horizon_ms = old_horizon_ms.or(Some(self.new_horizon_ms));
         self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
         if old_horizon_ms.is_some() {
-            return Ok(Verdict::Unchanged);
+            return Ok(CleanedBatch::Unchanged);
         }
         let mut builder = BatchBuilder::retaining(header, horizon_ms);
         for record in batch.records(&mut self.decompressed)? {
             builder.keep(&record?);
         }
-        Ok(Verdict::Rewritten(builder.finish()))
+        Ok(CleanedBatch::Rewritten(builder.finish()))
     }
 }
 
 /// For a batch of which no record stays.
-fn emptied(header: &BatchHeader, keep_bounds: bool) -> Verdict {
+fn emptied(header: &BatchHeader, keep_bounds: bool) -> CleanedBatch {
     match (keep_bounds, header.record_count) {
-        (false, _) => Verdict::Dropped,
-        (true, 0) => Verdict::Unchanged,
-        (true, _) => Verdict::Rewritten(BatchBuilder::retaining(header, None).finish()),
+        (false, _) => CleanedBatch::Dropped,
+        (true, 0) => CleanedBatch::Unchanged,
+        (true, _) => CleanedBatch::Rewritten(BatchBuilder::retaining(header, None).finish()),
     }
 }
 
@@ -241,7 +249,7 @@ mod tests {
     fn the_key_map_stays_within_its_budget_and_still_takes_known_keys_when_full() {
         const BUDGET_BYTES: u64 = 100_000;
         let usage = allocation_counter::measure(|| {
-            let mut keys = KeyMap::new(u64::MAX, BUDGET_BYTES);
+            let mut keys = OffsetMap::new(u64::MAX, BUDGET_BYTES);
             let fitted = (0_i64..).take_while(|n| keys.insert(&n.to_be_bytes(), Offset(*n)));
             assert!(fitted.count() > 1500);
             assert!(keys.insert(&7_i64.to_be_bytes(), Offset(9000)));
@@ -253,7 +261,7 @@ mod tests {
 
     #[test]
     fn a_digest_cannot_be_known_in_advance() {
-        let digest = || KeyMap::new(1, 0).digest(b"key");
+        let digest = || OffsetMap::new(1, 0).digest(b"key");
         assert_ne!(digest(), digest());
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use uuid::Uuid;
 
-use super::folder::{self, FolderName, IDENTITY_FILE, LOG};
+use super::folder::{self, FolderName, LOG, PARTITION_METADATA_FILE};
 use crate::config::read_properties;
 use crate::protocol::{NodeId, TopicId};
 
@@ -19,17 +19,17 @@ const FORMAT: u32 = 1;
 const IDENTITY: &str = "hayase.properties";
 const METADATA: &str = "hayase.metadata";
 const QUORUM_STATE: &str = "quorum-state";
-pub const FOR_ALL: u32 = 0o666;
+pub const DEFAULT_FILE_MODE: u32 = 0o666;
 const CLEAN_SHUTDOWN: &str = ".hayase_cleanshutdown";
 /// Names that only Apache Kafka writes.
-const KAFKAS: [&str; 4] = [
+const KAFKA_FILES: [&str; 4] = [
     "meta.properties",
     "__cluster_metadata-0",
     "bootstrap.checkpoint",
     ".kafka_cleanshutdown",
 ];
 /// A broker that was just killed keeps its lock until the kernel has taken it apart.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a data directory cannot be used. Except after `Io`, nothing in it was changed.
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +49,7 @@ enum Reason {
         "it was written by Apache Kafka (it holds {0}), whose metadata Hayase cannot read; \
          choose an empty directory with --data-dir"
     )]
-    Kafkas(&'static str),
+    WrittenByKafka(&'static str),
     #[error("it belongs to node {found}, not node {wanted}; start with --set node.id={found}")]
     OtherNode { found: NodeId, wanted: NodeId },
     #[error("{IDENTITY} has no valid {0}; restore that file from a backup")]
@@ -63,7 +63,7 @@ enum Reason {
     )]
     NoMetadata(String),
     #[error("it holds no {METADATA}; name the data directory of a stopped broker")]
-    NotOurs,
+    NotADataDir,
     #[error("{0}; it must be a directory that this user can write to, on a disk with room")]
     Io(#[from] io::Error),
 }
@@ -102,13 +102,13 @@ impl DataDir {
         let path = std::path::absolute(path)?;
         match node {
             Some(_) => create_durably(&path)?,
-            None if !path.try_exists()? => return Err(Reason::NotOurs),
+            None if !path.try_exists()? => return Err(Reason::NotADataDir),
             None => {}
         }
         let locked = lock(&path)?;
-        for name in KAFKAS {
+        for name in KAFKA_FILES {
             if path.join(name).try_exists()? {
-                return Err(Reason::Kafkas(name));
+                return Err(Reason::WrittenByKafka(name));
             }
         }
         let known = match fs::read(path.join(IDENTITY)) {
@@ -124,7 +124,7 @@ impl DataDir {
             (_, false, Some(name)) => return Err(Reason::NoMetadata(name)),
             // Without its metadata a node has forgotten its votes, so it must come back as another.
             (_, false, None) => {
-                let node = node.ok_or(Reason::NotOurs)?;
+                let node = node.ok_or(Reason::NotADataDir)?;
                 // A directory's id has the same form as a topic's.
                 let id = TopicId::random();
                 let text = format!("format.version={FORMAT}\nnode.id={node}\ndirectory.id={id}\n");
@@ -190,7 +190,7 @@ impl DataDir {
     /// Whether this partition has a folder that does not name another topic id.
     pub fn has_partition(&self, topic: &str, index: i32, id: TopicId) -> bool {
         let path = self.path.join(folder::partition_name(topic, index));
-        let identity = fs::read(path.join(IDENTITY_FILE)).unwrap_or_default();
+        let identity = fs::read(path.join(PARTITION_METADATA_FILE)).unwrap_or_default();
         path.is_dir() && folder::parse_topic_id(&identity).is_none_or(|found| found == id)
     }
 
@@ -222,7 +222,8 @@ fn names_in(directory: &Path) -> io::Result<Vec<String>> {
 /// The name of something in `directory` that a broker writes only once it has metadata.
 fn find_data(directory: &Path) -> io::Result<Option<String>> {
     let is_of_log = |name: &String| {
-        name == IDENTITY_FILE || folder::parse_file_name(name).is_some_and(|(_, end)| end == LOG)
+        name == PARTITION_METADATA_FILE
+            || folder::parse_file_name(name).is_some_and(|(_, end)| end == LOG)
     };
     let is_data = |name: &String| match FolderName::parse(name) {
         FolderName::Partition { .. } | FolderName::Stray => {
@@ -240,12 +241,12 @@ fn create_durably(path: &Path) -> io::Result<()> {
         return Err(ErrorKind::NotADirectory.into());
     }
     fs::create_dir_all(path)?;
-    missing.into_iter().try_for_each(sync_name)
+    missing.into_iter().try_for_each(sync_parent_dir)
 }
 
 fn lock(path: &Path) -> Result<File, Reason> {
     let directory = File::open(path)?;
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match directory.try_lock() {
             Ok(()) => return Ok(directory),
@@ -288,13 +289,13 @@ fn read_identity(bytes: &[u8], wanted: Option<NodeId>) -> Result<(NodeId, Uuid),
 
 /// Puts `bytes` at `path`, so that after any crash the file is either the old one or the new.
 fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    swap_in(path, bytes, FOR_ALL)?;
-    sync_name(path)
+    write_and_rename(path, bytes, DEFAULT_FILE_MODE)?;
+    sync_parent_dir(path)
 }
 
 /// Writes and syncs a new file and renames it to `path`. After an error `path` is as it was.
-/// The rename itself lasts only after [`sync_name`]. The umask applies to `mode`.
-pub fn swap_in(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
+/// The rename itself lasts only after [`sync_parent_dir`]. The umask applies to `mode`.
+pub fn write_and_rename(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
     let temporary = path.with_added_extension("tmp");
     // One that a crash left would keep its own mode.
     let _ = fs::remove_file(&temporary);
@@ -314,7 +315,7 @@ pub fn swap_in(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
 }
 
 /// Makes the directory entry of `path` durable.
-pub fn sync_name(path: &Path) -> io::Result<()> {
+pub fn sync_parent_dir(path: &Path) -> io::Result<()> {
     path.parent()
         .map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }

@@ -8,11 +8,11 @@ pub(super) const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
 
 /// Both the epochs and their offsets rise.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Epochs {
+pub(super) struct LeaderEpochCache {
     pub starts: Vec<(LeaderEpoch, Offset)>,
 }
 
-impl Epochs {
+impl LeaderEpochCache {
     /// Notes that `epoch` starts at `offset`, unless it has started already. True if that is news.
     pub fn begin(&mut self, epoch: LeaderEpoch, offset: Offset) -> bool {
         if epoch.0 < 0 || self.starts.last().is_some_and(|last| last.0 >= epoch) {
@@ -25,19 +25,19 @@ impl Epochs {
     }
 
     /// Forgets the epochs that start at `offset` or later. True if there were any.
-    pub fn cut(&mut self, offset: Offset) -> bool {
+    pub fn truncate_from_end(&mut self, offset: Offset) -> bool {
         let before = self.starts.len();
         self.starts.retain(|start| start.1 < offset);
         self.starts.len() < before
     }
 
     /// A leader that wrote nothing may go on to copy batches of an earlier `epoch` than its own.
-    pub fn give_way(&mut self, epoch: LeaderEpoch, log_end: Offset) -> bool {
-        self.starts.last().is_some_and(|last| last.0 > epoch) && self.cut(log_end)
+    pub fn drop_unwritten_after(&mut self, epoch: LeaderEpoch, log_end: Offset) -> bool {
+        self.starts.last().is_some_and(|last| last.0 > epoch) && self.truncate_from_end(log_end)
     }
 
     /// Forgets what lies before `log_start`. True if anything changed.
-    pub fn trim(&mut self, log_start: Offset) -> bool {
+    pub fn truncate_from_start(&mut self, log_start: Offset) -> bool {
         let begun = self.starts.partition_point(|start| start.1 <= log_start);
         if begun == 0 || self.starts[0].1 == log_start {
             return false;
@@ -82,8 +82,8 @@ impl Epochs {
 mod tests {
     use super::*;
 
-    fn epochs(starts: &[(i32, i64)]) -> Epochs {
-        let mut epochs = Epochs::default();
+    fn epochs(starts: &[(i32, i64)]) -> LeaderEpochCache {
+        let mut epochs = LeaderEpochCache::default();
         for &(epoch, offset) in starts {
             epochs.begin(LeaderEpoch(epoch), Offset(offset));
         }
@@ -107,8 +107,8 @@ mod tests {
     #[test]
     fn the_epoch_that_holds_the_log_start_moves_up_to_it() {
         let mut epochs = epochs(&[(0, 0), (1, 10), (2, 20)]);
-        assert!(epochs.trim(Offset(15)));
-        assert!(!epochs.trim(Offset(15)));
+        assert!(epochs.truncate_from_start(Offset(15)));
+        assert!(!epochs.truncate_from_start(Offset(15)));
         assert_eq!(epochs.to_text(), "0\n2\n1 15\n2 20\n");
         assert_eq!(epochs.at(Offset(14)), None);
         assert_eq!(epochs.at(Offset(19)), Some(LeaderEpoch(1)));

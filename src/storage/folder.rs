@@ -3,15 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use uuid::Uuid;
 
 use super::error::{AtPath, LogError};
-use super::open_files::brief_use;
+use super::open_files::small_file_permit;
 use crate::protocol::{Offset, TopicId};
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
 pub(super) const LOG: &str = "log";
-pub(super) const IDENTITY_FILE: &str = "partition.metadata";
+pub(super) const PARTITION_METADATA_FILE: &str = "partition.metadata";
 
 const MAX_NAME_BYTES: usize = 255;
 /// Two characters of a topic id.
@@ -65,7 +64,9 @@ pub fn deleted_name(topic: &str, index: i32) -> String {
 }
 
 fn unique_name(topic: &str, index: i32, state: &str) -> String {
-    let suffix = format!("-{index}.{}-{state}", Uuid::new_v4().simple());
+    // `fastrand` can be seeded, so that a simulation replays with the same names.
+    let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_be_bytes()).into_uuid();
+    let suffix = format!("-{index}.{}-{state}", id.simple());
     let kept = topic.floor_char_boundary(MAX_NAME_BYTES - suffix.len());
     format!("{}{suffix}", &topic[..kept])
 }
@@ -73,7 +74,7 @@ fn unique_name(topic: &str, index: i32, state: &str) -> String {
 /// The topic that a partition's folder belongs to. `None` if it does not say, as after a crash
 /// during its creation.
 pub async fn read_topic_id<D: Disk>(disk: &D, dir: &Path) -> Result<Option<TopicId>, LogError> {
-    let bytes = read_file(disk, &dir.join(IDENTITY_FILE)).await?;
+    let bytes = read_file(disk, &dir.join(PARTITION_METADATA_FILE)).await?;
     Ok(bytes.and_then(|bytes| parse_topic_id(&bytes)))
 }
 
@@ -94,7 +95,7 @@ pub(super) fn parse_topic_id(identity: &[u8]) -> Option<TopicId> {
     TopicId::parse(text.strip_prefix("version: 0\ntopic_id: ")?.trim_end())
 }
 
-pub(super) fn identity_text(topic: TopicId) -> String {
+pub(super) fn partition_metadata_text(topic: TopicId) -> String {
     format!("version: 0\ntopic_id: {topic}")
 }
 
@@ -134,7 +135,7 @@ pub(super) enum Durability {
 }
 
 impl Durability {
-    async fn settle(self, file: &impl DiskFile) -> std::io::Result<()> {
+    async fn apply(self, file: &impl DiskFile) -> std::io::Result<()> {
         match self {
             Self::Synced => file.sync_data().await,
             Self::Cached => Ok(()),
@@ -151,7 +152,7 @@ async fn write_file<D: Disk>(
     let write = async {
         let file = disk.open(path, OpenMode::Replace).await?;
         file.write_at(0, vec![bytes]).await?;
-        durability.settle(&file).await
+        durability.apply(&file).await
     };
     write.await.at(|| path)
 }
@@ -213,7 +214,7 @@ impl<D: Disk> Folder<D> {
         bytes: impl Into<Bytes>,
         durability: Durability,
     ) -> Result<(), LogError> {
-        let _use = brief_use().await;
+        let _permit = small_file_permit().await;
         write_file(&self.disk, &self.path(name), bytes.into(), durability).await
     }
 
@@ -224,7 +225,7 @@ impl<D: Disk> Folder<D> {
         name: &str,
         position: u64,
         bytes: Bytes,
-        has_leftovers: bool,
+        has_trailing_bytes: bool,
         durability: Durability,
     ) -> Result<(), LogError> {
         let mode = match position {
@@ -233,13 +234,13 @@ impl<D: Disk> Folder<D> {
         };
         let file = self.open(name, mode).await?;
         let write = async {
-            if has_leftovers {
+            if has_trailing_bytes {
                 file.truncate(position).await?;
             }
             if !bytes.is_empty() {
                 file.write_at(position, vec![bytes]).await?;
             }
-            durability.settle(&file).await
+            durability.apply(&file).await
         };
         write.await.at(|| self.path(name))
     }
@@ -261,10 +262,12 @@ impl<D: Disk> Folder<D> {
     /// Removes the files named after an offset that `doomed` picks by offset and suffix.
     pub async fn remove_where(
         &self,
-        doomed: impl Fn(Offset, &str) -> bool,
+        should_remove: impl Fn(Offset, &str) -> bool,
     ) -> Result<(), LogError> {
         for entry in self.list().await? {
-            if parse_file_name(&entry.name).is_some_and(|(offset, suffix)| doomed(offset, suffix)) {
+            if parse_file_name(&entry.name)
+                .is_some_and(|(offset, suffix)| should_remove(offset, suffix))
+            {
                 self.remove(&entry.name).await?;
             }
         }
@@ -272,7 +275,7 @@ impl<D: Disk> Folder<D> {
     }
 
     pub async fn sync(&self) -> Result<(), LogError> {
-        let _use = brief_use().await;
+        let _permit = small_file_permit().await;
         self.disk.sync_dir(&self.dir).await.at(|| &self.dir)
     }
 }

@@ -9,11 +9,13 @@ use uuid::Uuid;
 
 use super::folder::read_file;
 use super::sim::SimDisk;
-use super::snapshot::{PREFIX_BYTES, RESUME_VERSION, SNAPSHOT_VERSION, parse_snapshot, seal};
-use super::transactions::Aborted;
-use super::{Checkpoint, Log, LogError, checkpoint, cut};
+use super::snapshot::{
+    PREFIX_BYTES, RESUME_VERSION, SNAPSHOT_VERSION, encode_checksummed, parse_snapshot,
+};
+use super::transactions::AbortedTxn;
+use super::{Checkpoint, Log, LogError, checkpoint, truncation};
 use crate::config::TopicConfig;
-use crate::fuzz::{byte, piece, pieces};
+use crate::fuzz_input::{byte, piece, pieces};
 use crate::protocol::batch::{
     BatchBuilder, BatchHeader, Batches, Compression, HEADER_BYTES, Marker, ValidBatch,
 };
@@ -47,7 +49,7 @@ struct Original {
 #[derive(Debug, Default, PartialEq)]
 struct Served {
     batches: BTreeMap<Offset, Vec<u8>>,
-    aborted: BTreeMap<Offset, Aborted>,
+    aborted: BTreeMap<Offset, AbortedTxn>,
 }
 
 static ORIGINALS: LazyLock<[Original; 4]> = LazyLock::new(|| {
@@ -227,10 +229,10 @@ fn forge(name: &str, bytes: &mut Vec<u8>) {
     } else if name.ends_with(".resume") || name.starts_with("log-cut") {
         let version = match name.ends_with(".resume") {
             true => RESUME_VERSION,
-            false => cut::VERSION,
+            false => truncation::VERSION,
         };
         let body = bytes.split_off(bytes.len().min(PREFIX_BYTES));
-        *bytes = seal(version, |out| out.extend(body));
+        *bytes = encode_checksummed(version, |out| out.extend(body));
     }
 }
 
@@ -307,7 +309,10 @@ pub fn harms() -> Vec<Vec<u8>> {
 
 /// The files that opening a log does not read: the broker's checkpoints, and Kafka's snapshots.
 pub fn read_lone_files(input: &[u8]) -> bool {
-    let is_snapshot = parse_snapshot(&seal(SNAPSHOT_VERSION, |out| out.extend(input))).is_ok();
+    let is_snapshot = parse_snapshot(&encode_checksummed(SNAPSHOT_VERSION, |out| {
+        out.extend(input)
+    }))
+    .is_ok();
     let is_checkpoint = block_on(async {
         let disk = disk_with(&Files::from([("checkpoint".into(), input.into())])).await;
         let path = Path::new(DIR).join("checkpoint");

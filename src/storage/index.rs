@@ -11,7 +11,7 @@ use crate::protocol::batch::BatchHeader;
 const PAGE_ENTRIES: usize = 512;
 
 /// One entry of either index.
-pub trait Entry: Copy + PartialEq + 'static {
+pub trait IndexEntry: Copy + PartialEq + 'static {
     const BYTES: usize;
     const SUFFIX: &'static str;
 
@@ -31,7 +31,7 @@ pub struct OffsetEntry {
     pub position: u32,
 }
 
-impl Entry for OffsetEntry {
+impl IndexEntry for OffsetEntry {
     const BYTES: usize = 8;
     const SUFFIX: &'static str = "index";
 
@@ -59,7 +59,7 @@ pub struct TimeEntry {
     pub relative_offset: u32,
 }
 
-impl Entry for TimeEntry {
+impl IndexEntry for TimeEntry {
     const BYTES: usize = 12;
     const SUFFIX: &'static str = "timeindex";
 
@@ -101,7 +101,7 @@ pub struct Fingerprint {
 #[derive(Debug)]
 pub struct Index<E> {
     /// The first entry of each stored page.
-    fences: Vec<E>,
+    page_starts: Vec<E>,
     stored: Fingerprint,
     recent: Vec<E>,
     last: Option<E>,
@@ -114,7 +114,7 @@ pub struct Index<E> {
 impl<E> Default for Index<E> {
     fn default() -> Self {
         Self {
-            fences: Vec::new(),
+            page_starts: Vec::new(),
             stored: Fingerprint::default(),
             recent: Vec::new(),
             last: None,
@@ -124,7 +124,7 @@ impl<E> Default for Index<E> {
     }
 }
 
-impl<E: Entry> Index<E> {
+impl<E: IndexEntry> Index<E> {
     /// The index whose file holds `bytes`, unless they are out of order.
     pub fn from_file(bytes: &[u8]) -> Option<Self> {
         if !bytes.len().is_multiple_of(E::BYTES) {
@@ -136,7 +136,7 @@ impl<E: Entry> Index<E> {
                 return None;
             }
             if number % PAGE_ENTRIES == 0 {
-                index.fences.push(entry);
+                index.page_starts.push(entry);
             }
             index.last = Some(entry);
         }
@@ -181,7 +181,7 @@ impl<E: Entry> Index<E> {
         if let Some(at) = self.recent.partition_point(&is_low).checked_sub(1) {
             return Floor::Found(Some(self.recent[at]));
         }
-        let Some(page) = self.fences.partition_point(&is_low).checked_sub(1) else {
+        let Some(page) = self.page_starts.partition_point(&is_low).checked_sub(1) else {
             return Floor::Found(None);
         };
         let first = page * PAGE_ENTRIES;
@@ -225,7 +225,7 @@ impl<E: Entry> Index<E> {
     pub(super) fn mark_stored(&mut self, bytes: &[u8]) {
         for entry in self.recent.drain(..bytes.len() / E::BYTES) {
             if (self.stored.entries as usize).is_multiple_of(PAGE_ENTRIES) {
-                self.fences.push(entry);
+                self.page_starts.push(entry);
             }
             self.stored.entries += 1;
         }
@@ -242,7 +242,7 @@ impl<E: Entry> Index<E> {
     }
 }
 
-fn search<E: Entry>(page: &[u8], is_low: impl Fn(&E) -> bool) -> Option<E> {
+fn search<E: IndexEntry>(page: &[u8], is_low: impl Fn(&E) -> bool) -> Option<E> {
     let entry = |at: usize| E::parse(&page[at * E::BYTES..][..E::BYTES]);
     let (mut low, mut high) = (0, page.len() / E::BYTES);
     while low < high {

@@ -3,9 +3,17 @@
 use std::collections::BTreeMap;
 
 use super::folder::{LOG, parse_file_name};
-use super::{extent, lost};
+use super::lost;
 use crate::protocol::Offset;
 use crate::runtime::DirEntry;
+
+/// The offset is in the name of an empty file, so that retention can move it on a full disk.
+pub(super) const START_PREFIX: &str = "log-start.";
+
+fn parse_start_name(name: &str) -> Option<(Offset, i32)> {
+    let (offset, partition) = parse_file_name(name.strip_prefix(START_PREFIX)?)?;
+    Some((offset, partition.parse().ok()?))
+}
 
 pub(super) struct Listing {
     /// The sizes of the files that are named after an offset, by suffix and offset.
@@ -24,12 +32,12 @@ impl Listing {
             Some(((suffix.to_owned(), offset), entry.size_bytes))
         });
         let names = || entries.iter().map(|entry| entry.name.as_str());
-        let start = names().filter_map(extent::parse_start_name).max();
+        let start = names().filter_map(parse_start_name).max();
         Self {
             sizes: sizes.collect(),
             recorded_start: start.map(|(offset, _)| offset),
             recorded_partition: start.map(|(_, partition)| partition),
-            has_lost_tail: names().any(|name| name == lost::TAIL_FILE),
+            has_lost_tail: names().any(|name| name == lost::LOST_TAIL_FILE),
         }
     }
 

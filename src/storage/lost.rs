@@ -1,18 +1,15 @@
 //! Offsets whose records are lost for good. They stay taken, so that no other record gets them.
 
-use std::ops::Range;
-
 use bytes::Bytes;
 
 use super::error::LogError;
 use super::folder::{Folder, replace_file};
-use super::markers::Markers;
-use super::snapshot::{seal, unseal};
+use super::snapshot::{decode_checksummed, encode_checksummed};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 
-pub(super) const TAIL_FILE: &str = "log-lost-tail";
+pub(super) const LOST_TAIL_FILE: &str = "log-lost-tail";
 const TAIL_VERSION: i16 = 1;
 
 /// An empty batch that spans lost offsets, at most 2^31 of them. Every Kafka client passes over it,
@@ -30,7 +27,11 @@ pub fn filler(base_offset: Offset, last_offset: Offset, leader_epoch: LeaderEpoc
 }
 
 /// The batch at another offset and epoch, which its checksum does not cover.
-pub(super) fn stamp(batch: &[u8], offset: Offset, epoch: LeaderEpoch) -> (BatchHeader, Bytes) {
+pub(super) fn with_offset_and_epoch(
+    batch: &[u8],
+    offset: Offset,
+    epoch: LeaderEpoch,
+) -> (BatchHeader, Bytes) {
     let mut header = BatchHeader::parse(batch).expect("it was built here, or has been parsed");
     (header.base_offset, header.leader_epoch) = (offset, epoch);
     let bytes = [&header.encode(), &batch[HEADER_BYTES..]].concat();
@@ -41,27 +42,26 @@ pub(super) fn stamp(batch: &[u8], offset: Offset, epoch: LeaderEpoch) -> (BatchH
 /// they would pass for the records that another replica may still have there.
 pub(super) async fn write_tail<D: Disk>(
     folder: &Folder<D>,
-    markers: &Markers,
-    offsets: Range<Offset>,
-    now_ms: i64,
+    batches: Vec<(Offset, Bytes)>,
 ) -> Result<(), LogError> {
-    if offsets.is_empty() {
-        return folder.remove(TAIL_FILE).await;
+    if batches.is_empty() {
+        return folder.remove(LOST_TAIL_FILE).await;
     }
-    let bytes = seal(TAIL_VERSION, |out| {
-        for (offset, batch) in markers.fill(offsets, now_ms) {
-            out.extend(stamp(&batch, offset, LeaderEpoch(0)).1);
+    let bytes = encode_checksummed(TAIL_VERSION, |out| {
+        for (offset, batch) in batches {
+            out.extend(with_offset_and_epoch(&batch, offset, LeaderEpoch(0)).1);
         }
     });
-    replace_file(&folder.disk, &folder.path(TAIL_FILE), bytes.into()).await
+    replace_file(&folder.disk, &folder.path(LOST_TAIL_FILE), bytes.into()).await
 }
 
 pub(super) async fn read_tail<D: Disk>(folder: &Folder<D>) -> Result<Bytes, LogError> {
-    let Some(bytes) = folder.read(TAIL_FILE).await? else {
+    let Some(bytes) = folder.read(LOST_TAIL_FILE).await? else {
         return Ok(Bytes::new());
     };
-    let batches = unseal(TAIL_VERSION, &bytes);
-    let batches = batches.map_err(|error| LogError::damaged(folder.path(TAIL_FILE), 0, error))?;
+    let batches = decode_checksummed(TAIL_VERSION, &bytes);
+    let batches =
+        batches.map_err(|error| LogError::damaged(folder.path(LOST_TAIL_FILE), 0, error))?;
     Ok(bytes.slice_ref(batches))
 }
 

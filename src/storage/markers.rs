@@ -12,7 +12,7 @@ use super::folder::{Folder, LOG, file_name};
 use super::listing::Listing;
 use super::lost::filler;
 use super::snapshot::{RESUME, Resume};
-use super::transactions::{AbortIndex, Aborted, TXNINDEX};
+use super::transactions::{AbortIndex, AbortedTxn, TXNINDEX};
 use crate::protocol::batch::{Batch, BatchHeader, Marker};
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 use crate::runtime::Disk;
@@ -22,14 +22,14 @@ const MARKER_BYTES: usize = 128;
 
 /// A transaction that may have lost its marker, and of whose end no file knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct InDoubt {
+pub struct InDoubtTransaction {
     producer_id: ProducerId,
     first_offset: Offset,
     /// Whether it is committed. `None` if it is left to its producer's next marker.
     commit: Option<bool>,
 }
 
-impl fmt::Display for InDoubt {
+impl fmt::Display for InDoubtTransaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (id, first) = (self.producer_id.0, self.first_offset);
         let outcome = match self.commit {
@@ -45,7 +45,7 @@ impl fmt::Display for InDoubt {
 }
 
 /// A transaction whose marker has not been met yet.
-struct Open {
+struct OpenTransaction {
     first_offset: Offset,
     epoch: i16,
     /// The lost offsets among which it may have ended.
@@ -54,21 +54,21 @@ struct Open {
 
 /// It is shown the log's good batches and its lost ranges, in order.
 #[derive(Default)]
-pub(super) struct Markers {
+pub(super) struct RepairMarkers {
     by_offset: BTreeMap<Offset, Marker>,
     /// The first offset of each aborted transaction, by its producer and its marker's offset.
     aborted: BTreeMap<(ProducerId, Offset), Offset>,
     /// The newest resume point, if every abort before it is on record.
     resume: Option<Resume>,
-    open: BTreeMap<ProducerId, Open>,
+    open: BTreeMap<ProducerId, OpenTransaction>,
     commits_in_doubt: bool,
-    pub in_doubt: Vec<InDoubt>,
+    pub in_doubt: Vec<InDoubtTransaction>,
 }
 
-impl Markers {
+impl RepairMarkers {
     /// Starts with those that the log's other files know of. Segments from `aborts_from` on must
     /// have their lists of aborts.
-    pub async fn on_record<D: Disk>(
+    pub async fn load<D: Disk>(
         folder: &Folder<D>,
         listing: &Listing,
         aborts_from: Offset,
@@ -109,7 +109,10 @@ impl Markers {
             if unseen.get(&segment).is_some_and(is_whole) {
                 unseen.remove(&segment);
             }
-            for aborted in bytes.chunks(Aborted::BYTES).filter_map(Aborted::parse) {
+            for aborted in bytes
+                .chunks(AbortedTxn::BYTES)
+                .filter_map(AbortedTxn::parse)
+            {
                 let (producer_id, offset) = (aborted.producer_id, aborted.last_offset);
                 (markers.aborted).insert((producer_id, offset), aborted.first_offset);
                 let marker = markers.by_offset.entry(offset).or_insert(Marker {
@@ -137,7 +140,7 @@ impl Markers {
                 // Under the same epoch it may be the same transaction.
                 self.resolve(id, &earlier, earlier.epoch < epoch);
             }
-            self.open.entry(id).or_insert(Open {
+            self.open.entry(id).or_insert(OpenTransaction {
                 first_offset: header.base_offset,
                 epoch,
                 doubt: None,
@@ -180,13 +183,13 @@ impl Markers {
         }
     }
 
-    fn resolve(&mut self, producer_id: ProducerId, open: &Open, needs_marker: bool) {
+    fn resolve(&mut self, producer_id: ProducerId, open: &OpenTransaction, needs_marker: bool) {
         let Some(lost) = &open.doubt else {
             return;
         };
         let commit = self.commits_in_doubt;
         let is_placed = needs_marker && self.place(producer_id, open, lost, commit);
-        self.in_doubt.push(InDoubt {
+        self.in_doubt.push(InDoubtTransaction {
             producer_id,
             first_offset: open.first_offset,
             commit: is_placed.then_some(commit),
@@ -194,7 +197,13 @@ impl Markers {
     }
 
     /// False if no offset is free.
-    fn place(&mut self, id: ProducerId, open: &Open, lost: &Range<Offset>, commit: bool) -> bool {
+    fn place(
+        &mut self,
+        id: ProducerId,
+        open: &OpenTransaction,
+        lost: &Range<Offset>,
+        commit: bool,
+    ) -> bool {
         let mut offsets = (lost.start.0..lost.end.0).map(Offset);
         let free = offsets.find(|offset| !self.by_offset.contains_key(offset));
         let marker = Marker {

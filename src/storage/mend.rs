@@ -13,40 +13,40 @@ use std::ops::Range;
 use bytes::Bytes;
 use tracing::info;
 
-use super::cut::{Cut, Keep};
+use super::damage_map::DamageMap;
 use super::error::{AtPath, LogError};
 use super::folder::{Folder, LOG, file_name};
-use super::index::{Entry, OffsetEntry, TimeEntry};
-use super::survey::Survey;
-use super::walk::{Hole, Rules};
+use super::index::{IndexEntry, OffsetEntry, TimeEntry};
+use super::truncation::{Keep, Truncation};
+use super::validator::{BatchExpectations, Hole};
 use crate::protocol::Offset;
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
 /// Another replica of the partition.
-pub trait Peer: std::fmt::Display {
+pub trait PeerReplica: std::fmt::Display {
     /// Stored batches, among them the first that ends at or after `offset`. Empty past its log's end.
-    async fn read(&mut self, offset: Offset) -> Result<Bytes, Obstacle>;
+    async fn read(&mut self, offset: Offset) -> Result<Bytes, MendError>;
 
     /// Whether it had every committed record, and an open log, when it last answered.
-    fn is_whole(&self) -> bool;
+    fn is_complete(&self) -> bool;
 }
 
 /// Why a hole is still there.
 #[derive(Debug, thiserror::Error)]
-pub enum Obstacle {
+pub enum MendError {
     #[error("no other replica can give those records now")]
     Unavailable,
     /// Its log is another there: compacted, truncated or of other epochs.
     #[error("the other replicas do not hold the same batches")]
-    Differs,
+    Mismatch,
     #[error(transparent)]
     Storage(#[from] LogError),
 }
 
 pub(super) struct Mender<'a, D> {
     pub folder: &'a Folder<D>,
-    pub rules: &'a Rules,
+    pub expectations: &'a BatchExpectations,
     /// Lost segments are divided at these offsets, and by this size.
     pub segment_bases: &'a BTreeSet<Offset>,
     pub segment_bytes: u32,
@@ -54,17 +54,17 @@ pub(super) struct Mender<'a, D> {
 
 impl<D: Disk> Mender<'_, D> {
     /// Removes the holes that it fills, and shrinks those that it fills in part. The error is
-    /// [`Obstacle::Differs`] only if a whole peer has something else.
+    /// [`MendError::Mismatch`] only if a whole peer has something else.
     pub async fn mend(
         &self,
         holes: &mut Vec<Hole>,
-        peers: &mut [impl Peer],
-    ) -> Result<(), Obstacle> {
+        peers: &mut [impl PeerReplica],
+    ) -> Result<(), MendError> {
         let mut outcome = Ok(());
         for mut hole in std::mem::take(holes) {
             match self.mend_one(&mut hole, peers).await {
                 Ok(()) => continue,
-                Err(Obstacle::Unavailable) if outcome.is_err() => {}
+                Err(MendError::Unavailable) if outcome.is_err() => {}
                 failed => outcome = failed,
             }
             holes.push(hole);
@@ -72,10 +72,14 @@ impl<D: Disk> Mender<'_, D> {
         outcome
     }
 
-    async fn mend_one(&self, hole: &mut Hole, peers: &mut [impl Peer]) -> Result<(), Obstacle> {
+    async fn mend_one(
+        &self,
+        hole: &mut Hole,
+        peers: &mut [impl PeerReplica],
+    ) -> Result<(), MendError> {
         let (offsets, dir) = (hole.offsets.clone(), self.folder.dir.display());
         loop {
-            let (before, mut obstacle) = (hole.offsets.start, Obstacle::Unavailable);
+            let (before, mut error) = (hole.offsets.start, MendError::Unavailable);
             for peer in peers.iter_mut() {
                 match self.mend_from(hole, peer).await {
                     Ok(()) => {
@@ -83,42 +87,49 @@ impl<D: Disk> Mender<'_, D> {
                         info!("mended offsets {first}..{end} of {dir} from {peer}");
                         return Ok(());
                     }
-                    Err(Obstacle::Differs) if peer.is_whole() => obstacle = Obstacle::Differs,
-                    Err(Obstacle::Differs | Obstacle::Unavailable) => {}
+                    Err(MendError::Mismatch) if peer.is_complete() => error = MendError::Mismatch,
+                    Err(MendError::Mismatch | MendError::Unavailable) => {}
                     Err(error) => return Err(error),
                 }
             }
             // One peer may have the part that follows another's.
             if hole.offsets.start == before {
-                return Err(obstacle);
+                return Err(error);
             }
         }
     }
 
-    async fn mend_from(&self, hole: &mut Hole, peer: &mut impl Peer) -> Result<(), Obstacle> {
-        if hole.offsets.start >= self.rules.gaps_below {
-            return self.copy(hole, peer, Pass::Write).await;
+    async fn mend_from(
+        &self,
+        hole: &mut Hole,
+        peer: &mut impl PeerReplica,
+    ) -> Result<(), MendError> {
+        if hole.offsets.start >= self.expectations.gaps_below {
+            return self.copy(hole, peer, CopyPass::Write).await;
         }
         // Replicas compact each on their own. Batches from another state than this log's could bring
         // back a deleted key or an aborted record, so they count only if they fit to the byte.
         if hole.is_open_ended {
             peer.read(hole.offsets.start).await?;
-            return Err(Obstacle::Differs);
+            return Err(MendError::Mismatch);
         }
-        self.copy(&mut hole.clone(), peer, Pass::Measure).await?;
-        self.copy(&mut hole.clone(), peer, Pass::Write).await
+        self.copy(&mut hole.clone(), peer, CopyPass::Measure)
+            .await?;
+        self.copy(&mut hole.clone(), peer, CopyPass::Write).await
     }
 
     async fn copy(
         &self,
         hole: &mut Hole,
-        peer: &mut impl Peer,
-        pass: Pass,
-    ) -> Result<(), Obstacle> {
-        let has_gaps = hole.offsets.start < self.rules.gaps_below;
+        peer: &mut impl PeerReplica,
+        pass: CopyPass,
+    ) -> Result<(), MendError> {
+        let has_gaps = hole.offsets.start < self.expectations.gaps_below;
         let mut has_next_batch = false;
         while !hole.offsets.is_empty() {
-            let mut batches = whole_batches(peer, hole.offsets.start).await?.into_iter();
+            let mut batches = read_valid_batches(peer, hole.offsets.start)
+                .await?
+                .into_iter();
             let mut parts = Vec::new();
             let mut rest = hole.clone();
             while let Some((header, bytes)) = batches.next().filter(|_| !rest.offsets.is_empty()) {
@@ -139,14 +150,18 @@ impl<D: Disk> Mender<'_, D> {
                     && (rest.is_open_ended
                         || bytes.len() as u64 <= rest.bytes.end - rest.bytes.start)
                     && rest.epoch_before <= Some(header.leader_epoch)
-                    && self.rules.check_epoch(&header).is_ok();
-                let is_own = self.is_own(&header, &rest);
-                if fits && !has_next_batch && !is_own {
+                    && self.expectations.check_epoch(&header).is_ok();
+                let is_confirmed_by_epoch = self.is_confirmed_by_epoch(&header, &rest);
+                if fits && !has_next_batch && !is_confirmed_by_epoch {
                     has_next_batch = self::has_next_batch(peer, &rest).await?;
                 }
-                if !fits || !(has_next_batch || is_own || self.was_there(&header, &rest).await?) {
+                if !fits
+                    || !(has_next_batch
+                        || is_confirmed_by_epoch
+                        || self.matches_damaged_header(&header, &rest).await?)
+                {
                     match parts.is_empty() {
-                        true => return Err(Obstacle::Differs),
+                        true => return Err(MendError::Mismatch),
                         false => break,
                     }
                 }
@@ -162,26 +177,30 @@ impl<D: Disk> Mender<'_, D> {
                 (rest.offsets.start, rest.epoch_before) = (end, Some(header.leader_epoch));
                 parts.push(bytes);
             }
-            if pass == Pass::Write && !parts.is_empty() {
+            if pass == CopyPass::Write && !parts.is_empty() {
                 self.write(hole, parts).await?;
             }
             *hole = rest;
         }
         match (hole.is_open_ended, hole.bytes.is_empty(), pass) {
-            (false, false, _) => Err(Obstacle::Differs),
-            (_, _, Pass::Measure) => Ok(()),
-            (_, _, Pass::Write) => Ok(self.finish(hole).await?),
+            (false, false, _) => Err(MendError::Mismatch),
+            (_, _, CopyPass::Measure) => Ok(()),
+            (_, _, CopyPass::Write) => Ok(self.finish(hole).await?),
         }
     }
 
     /// Whether this log is known to have had a record of the batch's epoch at or behind its offset.
-    fn is_own(&self, header: &BatchHeader, hole: &Hole) -> bool {
-        let known = self.rules.known_epoch(header.last_offset());
+    fn is_confirmed_by_epoch(&self, header: &BatchHeader, hole: &Hole) -> bool {
+        let known = self.expectations.known_epoch(header.last_offset());
         [known, hole.epoch_after].contains(&Some(header.leader_epoch))
     }
 
     /// Whether the damaged bytes still show the batch: by its offset and epoch, or by its checksum.
-    async fn was_there(&self, header: &BatchHeader, hole: &Hole) -> Result<bool, LogError> {
+    async fn matches_damaged_header(
+        &self,
+        header: &BatchHeader,
+        hole: &Hole,
+    ) -> Result<bool, LogError> {
         let bytes = hole.bytes.start..hole.bytes.start + HEADER_BYTES as u64;
         let stored = read_damaged(self.folder, hole.segment, bytes).await?;
         Ok(BatchHeader::parse_unchecked(&stored).is_some_and(|stored| {
@@ -218,19 +237,19 @@ impl<D: Disk> Mender<'_, D> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Pass {
+enum CopyPass {
     Measure,
     Write,
 }
 
 /// At least one of the peer's batches from `offset` on, each with the right checksum.
-async fn whole_batches(
-    peer: &mut impl Peer,
+async fn read_valid_batches(
+    peer: &mut impl PeerReplica,
     offset: Offset,
-) -> Result<Vec<(BatchHeader, Bytes)>, Obstacle> {
+) -> Result<Vec<(BatchHeader, Bytes)>, MendError> {
     let records = peer.read(offset).await?;
     if records.is_empty() {
-        return Err(Obstacle::Differs);
+        return Err(MendError::Mismatch);
     }
     let whole = Batches::new(&records).map_while(|batch| {
         let batch = batch.ok().filter(|batch| batch.verify_checksum().is_ok())?;
@@ -238,18 +257,18 @@ async fn whole_batches(
     });
     let wanted: Vec<_> = whole.skip_while(|at| at.0.last_offset() < offset).collect();
     match wanted.is_empty() {
-        true => Err(Obstacle::Unavailable),
+        true => Err(MendError::Unavailable),
         false => Ok(wanted),
     }
 }
 
 /// Reads `offsets` from the peer, and leaves in them what it has not got to. False if the peer has a
 /// hole there, or does not answer.
-pub async fn has_no_hole(peer: &mut impl Peer, offsets: &mut Range<Offset>) -> bool {
+pub async fn has_no_hole(peer: &mut impl PeerReplica, offsets: &mut Range<Offset>) -> bool {
     while !offsets.is_empty() {
-        match whole_batches(peer, offsets.start).await {
+        match read_valid_batches(peer, offsets.start).await {
             Ok(batches) => offsets.start = batches[batches.len() - 1].0.last_offset() + 1,
-            Err(Obstacle::Differs) => break,
+            Err(MendError::Mismatch) => break,
             Err(_) => return false,
         }
     }
@@ -257,11 +276,11 @@ pub async fn has_no_hole(peer: &mut impl Peer, offsets: &mut Range<Offset>) -> b
 }
 
 /// Whether the peer has the good batch that follows the hole.
-async fn has_next_batch(peer: &mut impl Peer, hole: &Hole) -> Result<bool, Obstacle> {
+async fn has_next_batch(peer: &mut impl PeerReplica, hole: &Hole) -> Result<bool, MendError> {
     let Some(epoch) = hole.epoch_after else {
         return Ok(false);
     };
-    let (next, _) = whole_batches(peer, hole.offsets.end).await?[0];
+    let (next, _) = read_valid_batches(peer, hole.offsets.end).await?[0];
     Ok((next.base_offset, next.leader_epoch) == (hole.offsets.end, epoch))
 }
 
@@ -292,11 +311,11 @@ async fn end_segment<D: Disk>(
     remove_indexes(folder, base).await?;
     let name = file_name(base, LOG);
     let file = folder.open_or_create(&name).await?;
-    let cut = async {
+    let truncate = async {
         file.truncate(size_bytes).await?;
         file.sync_data().await
     };
-    cut.await.at(|| folder.path(&name))
+    truncate.await.at(|| folder.path(&name))
 }
 
 pub(super) async fn remove_indexes<D: Disk>(
@@ -308,35 +327,36 @@ pub(super) async fn remove_indexes<D: Disk>(
 }
 
 /// What is left to do for a log that will not open.
-pub struct Mending<'a, D> {
-    survey: &'a Survey<D>,
+pub struct MendPlan<'a, D> {
+    damage_map: &'a DamageMap<D>,
     holes: Vec<Hole>,
 }
 
-impl<'a, D: Disk> Mending<'a, D> {
+impl<'a, D: Disk> MendPlan<'a, D> {
     /// `None` if the survey does not explain why the log will not open.
-    pub fn of(survey: &'a Survey<D>) -> Option<Self> {
-        let is_needed = |hole: &&Hole| hole.offsets.end > survey.start || survey.is_tail(hole);
-        let holes: Vec<_> = survey.holes.iter().filter(is_needed).cloned().collect();
-        (!holes.is_empty()).then_some(Self { survey, holes })
+    pub fn of(damage_map: &'a DamageMap<D>) -> Option<Self> {
+        let is_needed =
+            |hole: &&Hole| hole.offsets.end > damage_map.start || damage_map.is_tail(hole);
+        let holes: Vec<_> = damage_map.holes.iter().filter(is_needed).cloned().collect();
+        (!holes.is_empty()).then_some(Self { damage_map, holes })
     }
 
     pub async fn mend(
         &mut self,
-        peers: &mut [impl Peer],
+        peers: &mut [impl PeerReplica],
         segment_bytes: u32,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), MendError> {
         let mender = Mender {
-            folder: &self.survey.folder,
-            rules: &self.survey.rules,
-            segment_bases: &self.survey.segment_bases,
+            folder: &self.damage_map.folder,
+            expectations: &self.damage_map.expectations,
+            segment_bases: &self.damage_map.segment_bases,
             segment_bytes,
         };
         mender.mend(&mut self.holes, peers).await
     }
 
     pub fn lacks_only_its_tail(&self) -> bool {
-        matches!(&self.holes[..], [only] if self.survey.is_tail(only))
+        matches!(&self.holes[..], [only] if self.damage_map.is_tail(only))
     }
 
     /// Ends the log before its last hole, for a follower that will fetch the rest.
@@ -344,22 +364,22 @@ impl<'a, D: Disk> Mending<'a, D> {
         let Some(tail) = self.holes.last() else {
             return Ok(());
         };
-        end_segment(&self.survey.folder, tail.segment, tail.bytes.start).await?;
-        self.survey.end_at(tail.offsets.start).await
+        end_segment(&self.damage_map.folder, tail.segment, tail.bytes.start).await?;
+        self.damage_map.end_at(tail.offsets.start).await
     }
 }
 
-impl<D: Disk> Survey<D> {
+impl<D: Disk> DamageMap<D> {
     /// Overrules all that says that the log once went beyond `end`, where its files now end.
     pub(super) async fn end_at(&self, end: Offset) -> Result<(), LogError> {
-        let cut = Cut {
+        let truncation = Truncation {
             end,
             stale_through: self.stale_through.max(self.flushed),
             keep: Keep::Segments,
         };
-        cut.draft(&self.folder).await?;
-        Cut::decide(&self.folder).await?;
+        truncation.write_plan(&self.folder).await?;
+        Truncation::commit(&self.folder).await?;
         let entries = self.folder.list().await?;
-        Cut::recover(&self.folder, &entries).await.map(drop)
+        Truncation::recover(&self.folder, &entries).await.map(drop)
     }
 }

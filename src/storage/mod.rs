@@ -6,11 +6,12 @@
 mod bounds;
 pub mod checkpoint;
 mod cleaner;
-mod cut;
+mod damage_map;
 pub mod data_dir;
 mod epochs;
 mod error;
-mod extent;
+mod expected_segments;
+mod file_range;
 pub mod folder;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
@@ -23,21 +24,23 @@ pub mod mend;
 pub mod numbers;
 mod open_files;
 mod producers;
+mod recent_batches;
 pub mod repair;
 mod scan;
 mod segment;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod sim;
 pub mod snapshot;
-mod survey;
 pub mod synced;
-mod tail;
 pub mod transactions;
-mod walk;
+mod truncation;
+mod validator;
 
+pub use checkpoint::Checkpoint;
+pub use damage_map::DamageMap;
 pub use data_dir::DataDir;
 pub use error::{AppendError, CopyError, Damage, LogError, ReadError};
-pub use log::{Appended, Checkpoint, FileRange, Log, Lookup, PossibleRetry, TimedOffset, Verified};
-pub use open_files::{Descriptor, Descriptors, ReadAllowance, limit_open_files};
+pub use file_range::FileRange;
+pub use log::{Appended, Log, Lookup, PossibleRetry, TimedOffset, VerifiedRange};
+pub use open_files::{DescriptorPermit, DescriptorPool, SegmentOpenBudget, limit_open_files};
 pub use producers::sequence_distance;
-pub use survey::Survey;

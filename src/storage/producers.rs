@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::error::AppendError;
-use super::transactions::Part;
+use super::transactions::TxnRole;
 use crate::protocol::batch::{BatchHeader, ValidBatch};
 use crate::protocol::{Offset, ProducerId};
 
@@ -154,7 +154,7 @@ impl Producer {
         })
     }
 
-    fn record(&mut self, header: &BatchHeader, part: Part, now_ms: i64) {
+    fn record(&mut self, header: &BatchHeader, part: TxnRole, now_ms: i64) {
         if self.epoch != header.producer_epoch {
             self.epoch = header.producer_epoch;
             (self.next_sequence, self.run) = (0, 0);
@@ -165,10 +165,10 @@ impl Producer {
             self.active_ms = now_ms;
         }
         match part {
-            Part::None if header.is_control() => return,
-            Part::None => {}
-            Part::Records => _ = self.transaction_start.get_or_insert(header.base_offset),
-            Part::End {
+            TxnRole::None if header.is_control() => return,
+            TxnRole::None => {}
+            TxnRole::Records => _ = self.transaction_start.get_or_insert(header.base_offset),
+            TxnRole::End {
                 coordinator_epoch, ..
             } => {
                 self.transaction_start = None;
@@ -225,7 +225,7 @@ pub(super) struct Producers {
 impl Producers {
     /// An unknown producer may start at any sequence number, as in Kafka, since its state may have
     /// expired. A coordinator's batches have no sequence numbers.
-    pub fn check(&self, batch: &ValidBatch, part: Part) -> Result<Verdict, AppendError> {
+    pub fn check(&self, batch: &ValidBatch, part: TxnRole) -> Result<Verdict, AppendError> {
         let header = &batch.header;
         let Some(producer) = self.by_id.get(&header.producer_id) else {
             return Ok(Verdict::New);
@@ -240,7 +240,7 @@ impl Producers {
         if found < current || is_late_marker {
             return Err(AppendError::StaleProducerEpoch { current, found });
         }
-        if let Part::End {
+        if let TxnRole::End {
             coordinator_epoch: found,
             ..
         } = part
@@ -264,7 +264,7 @@ impl Producers {
         }
         match header.base_sequence {
             found if found != expected => Err(AppendError::OutOfOrderSequence { expected, found }),
-            _ if part == Part::None && producer.transaction_start.is_some() => {
+            _ if part == TxnRole::None && producer.transaction_start.is_some() => {
                 Err(AppendError::OutsideTransaction)
             }
             _ => Ok(Verdict::New),
@@ -308,7 +308,7 @@ impl Producers {
     pub fn record(
         &mut self,
         header: &BatchHeader,
-        part: Part,
+        part: TxnRole,
         now_ms: i64,
         max_producers: usize,
     ) -> Vec<(ProducerId, Producer)> {

@@ -8,38 +8,40 @@ use std::path::PathBuf;
 use bytes::Bytes;
 
 use super::bounds::{BOUNDS_FILE, Bounds};
-use super::cut::Cut;
+use super::checkpoint::Checkpoint;
+use super::damage_map::DamageMap;
 use super::error::{AtPath, Damage, LogError};
 use super::folder::{
-    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, parent_of, read_owner,
+    Durability, Folder, LOG, PARTITION_METADATA_FILE, file_name, parent_of,
+    partition_metadata_text, read_owner,
 };
-use super::index::{Entry, OffsetEntry};
+use super::index::{IndexEntry, OffsetEntry};
 use super::listing::Listing;
-use super::log::{CLEANED, Checkpoint};
+use super::log::CLEANED;
 use super::lost;
-use super::markers::{InDoubt, Markers, unflipped_marker};
+use super::markers::{InDoubtTransaction, RepairMarkers, unflipped_marker};
 use super::mend::{read_damaged, remove_indexes};
 use super::snapshot::{RESUME, SNAPSHOT};
-use super::survey::Survey;
-use super::walk::{Hole, readable};
-use super::{extent, log};
+use super::truncation::Truncation;
+use super::validator::{Hole, none_if_damaged};
+use super::{expected_segments, log};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset, TopicId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
 const COPY_BYTES: u64 = 1 << 20;
 /// A longer stretch is not one or two batches with a wrong header.
-const LARGEST_RESTORED_BYTES: u64 = 64 << 20;
+const MAX_RESTORED_BYTES: u64 = 64 << 20;
 
 /// What the broker's other files say of a partition.
 #[derive(Clone, Copy, Debug)]
-pub struct Known {
+pub struct RepairInput {
     pub topic: TopicId,
     pub is_compacted: bool,
     pub leader_epoch: LeaderEpoch,
     pub checkpoint: Checkpoint,
     /// Offsets below this have been given out.
-    pub given_out: Offset,
+    pub assigned_end: Offset,
     /// The operator wants no new record below this, whether or not the log's end is lost.
     pub least_next_offset: Offset,
     /// The operator knows that the transactions in doubt were committed.
@@ -48,21 +50,21 @@ pub struct Known {
 
 /// One fault, and what a repair does about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
+pub struct RepairFinding {
     pub damage: Damage,
     /// Empty if no record is lost by it.
     pub lost: Range<Offset>,
 }
 
 pub struct Repair<D> {
-    survey: Survey<D>,
-    known: Known,
+    damage_map: DamageMap<D>,
+    input: RepairInput,
     bounds: Bounds,
     /// The files that say what the log is, and are wrong or missing.
     bad_files: Vec<Damage>,
     /// For each hole that is only a matter of headers, its batches as they should be.
     restored: BTreeMap<usize, Bytes>,
-    markers: Markers,
+    markers: RepairMarkers,
     /// Where the batches that stay end.
     end: Offset,
     skips_offsets: bool,
@@ -72,7 +74,7 @@ pub struct Repair<D> {
 
 impl<D: Disk> Repair<D> {
     /// Reads the whole log, and changes nothing.
-    pub async fn plan(disk: D, dir: PathBuf, known: Known) -> Result<Self, LogError> {
+    pub async fn plan(disk: D, dir: PathBuf, input: RepairInput) -> Result<Self, LogError> {
         let folder = Folder { disk, dir };
         let mut bad_files = Vec::new();
         let entries = match folder.list().await {
@@ -83,29 +85,42 @@ impl<D: Disk> Repair<D> {
             return Err(LogError::Unfinished);
         }
         let listing = Listing::new(&entries);
-        match read_owner(&folder.disk, &folder.dir, known.topic).await? {
-            Some(owner) if owner != known.topic => return Err(LogError::OtherTopic(owner)),
+        match read_owner(&folder.disk, &folder.dir, input.topic).await? {
+            Some(owner) if owner != input.topic => return Err(LogError::OtherTopic(owner)),
             None if listing.of(LOG).any(|(base, size)| base.0 > 0 || size > 0) => {
-                bad_files.push(bad_file(&folder, IDENTITY_FILE, "it names no topic id"));
+                bad_files.push(bad_file(
+                    &folder,
+                    PARTITION_METADATA_FILE,
+                    "it names no topic id",
+                ));
             }
             _ => {}
         }
-        let cut = noted(Cut::last(&folder, &entries).await, &mut bad_files)?.flatten();
-        let stored = noted(Bounds::read(&folder).await, &mut bad_files)?;
-        let survey = async |bounds| {
+        let truncation =
+            collect_damage(Truncation::last(&folder, &entries).await, &mut bad_files)?.flatten();
+        let stored = collect_damage(Bounds::read(&folder).await, &mut bad_files)?;
+        let damage_map = async |bounds| {
             let (disk, dir) = (folder.disk.clone(), folder.dir.clone());
             let (folder, listing) = (Folder { disk, dir }, Listing::new(&entries));
-            let (checkpoint, epoch) = (known.checkpoint, known.leader_epoch);
-            Survey::given(folder, listing, bounds, cut.clone(), checkpoint, epoch).await
+            let (checkpoint, epoch) = (input.checkpoint, input.leader_epoch);
+            DamageMap::scan_with(
+                folder,
+                listing,
+                bounds,
+                truncation.clone(),
+                checkpoint,
+                epoch,
+            )
+            .await
         };
         let mut bounds = stored.unwrap_or_default();
-        let mut found = survey(bounds).await?;
-        if known.is_compacted && bounds == Bounds::default() && !found.holes.is_empty() {
+        let mut found = damage_map(bounds).await?;
+        if input.is_compacted && bounds == Bounds::default() && !found.holes.is_empty() {
             let guess = Bounds {
                 gaps_below: listing.of(LOG).next_back().unwrap_or_default().0,
                 ..bounds
             };
-            let with_gaps = survey(guess).await?;
+            let with_gaps = damage_map(guess).await?;
             if with_gaps.holes.len() < found.holes.len() {
                 let reason = "without it, missing offsets cannot be told from compaction's gaps";
                 bad_files.push(bad_file(&folder, BOUNDS_FILE, reason));
@@ -113,25 +128,25 @@ impl<D: Disk> Repair<D> {
             }
         }
         bounds.log_start = found.forgotten_start.unwrap_or(bounds.log_start);
-        let is_explained = |misfit: &Damage| {
+        let is_explained = |mismatch: &Damage| {
             let holes = found.holes.iter().map(|hole| &hole.damage);
-            (holes.chain(&bad_files)).any(|known| known.file == misfit.file)
+            (holes.chain(&bad_files)).any(|it| it.file == mismatch.file)
         };
-        let unexplained = found.misfit.clone().filter(|it| !is_explained(it));
+        let unexplained = found.mismatch.clone().filter(|it| !is_explained(it));
         bad_files.extend(unexplained);
         let mut repair = Self {
             end: found.good_end,
             next_offset: Offset(0),
             skips_offsets: false,
-            survey: found,
-            known,
+            damage_map: found,
+            input,
             bounds,
             bad_files,
             restored: BTreeMap::new(),
-            markers: Markers::default(),
+            markers: RepairMarkers::default(),
         };
         let without_markers = repair.assess().await?;
-        if !repair.is_needless() || !repair.lost_tail().is_empty() {
+        if !repair.is_unnecessary() || !repair.lost_tail().is_empty() {
             repair.markers = repair.plan_markers(&without_markers).await?;
         }
         Ok(repair)
@@ -140,53 +155,59 @@ impl<D: Disk> Repair<D> {
     /// Gives, for each hole, up to which offset its headers show that it had no marker.
     async fn assess(&mut self) -> Result<Vec<Offset>, LogError> {
         let mut without_markers = Vec::new();
-        let survey = &self.survey;
-        let known = self.known.given_out.max(survey.flushed);
-        let tail_end = noted(lost::tail_end(&survey.folder).await, &mut self.bad_files)?;
-        let mut given_out = tail_end.unwrap_or(known);
-        for (number, hole) in survey.holes.iter().enumerate() {
-            let is_tail = survey.is_tail(hole);
+        let damage_map = &self.damage_map;
+        let known_end = self.input.assigned_end.max(damage_map.flushed);
+        let tail_end = collect_damage(
+            lost::tail_end(&damage_map.folder).await,
+            &mut self.bad_files,
+        )?;
+        let mut assigned_end = tail_end.unwrap_or(known_end);
+        for (number, hole) in damage_map.holes.iter().enumerate() {
+            let is_tail = damage_map.is_tail(hole);
             let Range { start, end } = hole.bytes;
-            let bytes = start..end.min(start + LARGEST_RESTORED_BYTES);
-            let bytes = read_damaged(&survey.folder, hole.segment, bytes).await?;
+            let bytes = start..end.min(start + MAX_RESTORED_BYTES);
+            let bytes = read_damaged(&damage_map.folder, hole.segment, bytes).await?;
             let plain = claimed_headers(hole, &bytes).take_while(|it| !it.is_control());
             without_markers.push(end_of(hole, plain));
-            match restore(hole, &bytes, is_tail, survey) {
+            match restore(hole, &bytes, is_tail, damage_map) {
                 Some((bytes, end)) => {
                     self.restored.insert(number, bytes);
                     self.end = self.end.max(end);
                 }
                 None if is_tail => {
-                    given_out = given_out.max(end_of(hole, claimed_headers(hole, &bytes)))
+                    assigned_end = assigned_end.max(end_of(hole, claimed_headers(hole, &bytes)))
                 }
                 None => {}
             }
             if is_tail {
-                given_out = given_out.max(known).max(indexed_end(survey).await?);
+                assigned_end = assigned_end
+                    .max(known_end)
+                    .max(indexed_end(damage_map).await?);
             }
         }
-        self.skips_offsets = self.known.least_next_offset > given_out.max(self.end);
-        self.next_offset = given_out.max(self.end).max(self.known.least_next_offset);
+        self.skips_offsets = self.input.least_next_offset > assigned_end.max(self.end);
+        self.next_offset = assigned_end.max(self.end).max(self.input.least_next_offset);
         Ok(without_markers)
     }
 
-    async fn plan_markers(&self, without_markers: &[Offset]) -> Result<Markers, LogError> {
-        let (survey, listing) = (&self.survey, &self.survey.listing);
-        let aborts_from = (listing.first_base().min(survey.start)).max(self.bounds.aborts_from);
-        let commits = self.known.commits_in_doubt;
-        let mut markers = Markers::on_record(&survey.folder, listing, aborts_from, commits).await?;
-        let mut holes = survey.holes.iter().enumerate().peekable();
-        let mut pass_holes = |markers: &mut Markers, below: Offset| {
+    async fn plan_markers(&self, without_markers: &[Offset]) -> Result<RepairMarkers, LogError> {
+        let (damage_map, listing) = (&self.damage_map, &self.damage_map.listing);
+        let aborts_from = (listing.first_base().min(damage_map.start)).max(self.bounds.aborts_from);
+        let commits = self.input.commits_in_doubt;
+        let mut markers =
+            RepairMarkers::load(&damage_map.folder, listing, aborts_from, commits).await?;
+        let mut holes = damage_map.holes.iter().enumerate().peekable();
+        let mut pass_holes = |markers: &mut RepairMarkers, below: Offset| {
             while let Some((number, hole)) = holes.next_if(|it| it.1.offsets.end <= below) {
                 if let Some(restored) = self.restored.get(&number) {
                     let batches = Batches::new(restored).flatten();
                     batches.for_each(|batch| markers.note_batch(&batch.header));
-                } else if !survey.is_tail(hole) && without_markers[number] < hole.offsets.end {
+                } else if !damage_map.is_tail(hole) && without_markers[number] < hole.offsets.end {
                     markers.note_loss(&(without_markers[number]..hole.offsets.end));
                 }
             }
         };
-        let visit = survey.for_each_batch(|batch| {
+        let visit = damage_map.for_each_batch(|batch| {
             pass_holes(&mut markers, batch.header.base_offset);
             markers.note_batch(&batch.header);
         });
@@ -201,39 +222,39 @@ impl<D: Disk> Repair<D> {
         Ok(markers)
     }
 
-    pub fn transactions_in_doubt(&self) -> &[InDoubt] {
+    pub fn transactions_in_doubt(&self) -> &[InDoubtTransaction] {
         &self.markers.in_doubt
     }
 
     /// Whether the broker serves all of this log as it is.
-    pub fn is_needless(&self) -> bool {
-        let survey = &self.survey;
+    pub fn is_unnecessary(&self) -> bool {
+        let damage_map = &self.damage_map;
         let is_torn = |hole: &Hole| {
             let is_synced =
-                hole.offsets.start < survey.flushed || self.known.checkpoint.clean_shutdown;
-            survey.is_tail(hole) && !is_synced
+                hole.offsets.start < damage_map.flushed || self.input.checkpoint.clean_shutdown;
+            damage_map.is_tail(hole) && !is_synced
         };
-        let has_segment = survey.listing.of(LOG).next().is_some();
+        let has_segment = damage_map.listing.of(LOG).next().is_some();
         has_segment
             && !self.skips_offsets
             && self.bad_files.is_empty()
-            && survey.holes.iter().all(is_torn)
+            && damage_map.holes.iter().all(is_torn)
     }
 
-    pub fn findings(&self) -> Vec<Finding> {
-        let files = self.bad_files.iter().map(|damage| Finding {
+    pub fn findings(&self) -> Vec<RepairFinding> {
+        let files = self.bad_files.iter().map(|damage| RepairFinding {
             damage: damage.clone(),
             lost: self.end..self.end,
         });
         let holes = self
-            .survey
+            .damage_map
             .holes
             .iter()
             .enumerate()
-            .map(|(number, hole)| Finding {
+            .map(|(number, hole)| RepairFinding {
                 damage: hole.damage.clone(),
                 lost: match self.restored.contains_key(&number) {
-                    _ if self.survey.is_tail(hole) => self.lost_tail(),
+                    _ if self.damage_map.is_tail(hole) => self.lost_tail(),
                     true => hole.offsets.end..hole.offsets.end,
                     false => hole.offsets.clone(),
                 },
@@ -243,26 +264,26 @@ impl<D: Disk> Repair<D> {
 
     /// Gives the files in which the damaged segments are kept. After a crash it can be run again.
     pub async fn execute(&self, now_ms: i64) -> Result<Vec<PathBuf>, LogError> {
-        let (survey, folder) = (&self.survey, &self.survey.folder);
+        let (damage_map, folder) = (&self.damage_map, &self.damage_map.folder);
         let (dir, parent) = (&folder.dir, parent_of(&folder.dir));
         folder.disk.create_dir(dir).await.at(|| dir)?;
         folder.disk.sync_dir(parent).await.at(|| parent)?;
-        let identity = identity_text(self.known.topic);
+        let identity = partition_metadata_text(self.input.topic);
         folder
-            .write(IDENTITY_FILE, identity, Durability::Synced)
+            .write(PARTITION_METADATA_FILE, identity, Durability::Synced)
             .await?;
         self.skip_lost_tail(now_ms).await?;
-        extent::forget_compacted(folder).await?;
+        expected_segments::forget_compacted(folder).await?;
         let is_bounds = |bad: &Damage| bad.file.ends_with(BOUNDS_FILE);
-        if self.bad_files.iter().any(is_bounds) || survey.forgotten_start.is_some() {
+        if self.bad_files.iter().any(is_bounds) || damage_map.forgotten_start.is_some() {
             self.bounds.write(folder).await?;
         }
         let mut kept = Vec::new();
-        let holes: Vec<_> = survey.holes.iter().enumerate().collect();
+        let holes: Vec<_> = damage_map.holes.iter().enumerate().collect();
         for holes in holes.chunk_by(|a, b| a.1.segment == b.1.segment) {
             kept.extend(self.rewrite(holes, now_ms).await?);
         }
-        survey.end_at(self.end).await?;
+        damage_map.end_at(self.end).await?;
         Ok(kept)
     }
 
@@ -273,7 +294,8 @@ impl<D: Disk> Repair<D> {
 
     /// Keeps new records off those offsets, and leaves any damage as it is.
     pub async fn skip_lost_tail(&self, now_ms: i64) -> Result<(), LogError> {
-        lost::write_tail(&self.survey.folder, &self.markers, self.lost_tail(), now_ms).await
+        let batches = self.markers.fill(self.lost_tail(), now_ms);
+        lost::write_tail(&self.damage_map.folder, batches).await
     }
 
     /// Replaces one segment.
@@ -282,27 +304,36 @@ impl<D: Disk> Repair<D> {
         holes: &[(usize, &Hole)],
         now_ms: i64,
     ) -> Result<Option<PathBuf>, LogError> {
-        let (survey, folder, base) = (&self.survey, &self.survey.folder, holes[0].1.segment);
+        let (damage_map, folder, base) = (
+            &self.damage_map,
+            &self.damage_map.folder,
+            holes[0].1.segment,
+        );
         let (name, new_name) = (file_name(base, LOG), file_name(base, CLEANED));
-        let old_bytes = survey.listing.size_bytes(base, LOG);
-        let mut output = Output::create(folder, &new_name).await?;
+        let old_bytes = damage_map.listing.size_bytes(base, LOG);
+        let mut output = SegmentWriter::create(folder, &new_name).await?;
         let mut copied = 0;
         for &(number, hole) in holes {
             output.copy(&name, copied..hole.bytes.start).await?;
             copied = hole.bytes.end;
             if let Some(restored) = self.restored.get(&number) {
                 output.push(restored.clone()).await?;
-            } else if !survey.is_tail(hole) {
+            } else if !damage_map.is_tail(hole) {
                 // Each leader epoch must still end where it does on the other replicas.
-                let starts = survey.rules.epochs.starts.iter().map(|start| start.1);
+                let starts = damage_map
+                    .expectations
+                    .epochs
+                    .starts
+                    .iter()
+                    .map(|start| start.1);
                 let ends = starts.filter(|start| hole.offsets.contains(start));
                 let mut next = hole.offsets.start;
                 let parts = ends.chain([hole.offsets.end]);
                 let fill =
                     |end| (self.markers).fill(std::mem::replace(&mut next, end)..end, now_ms);
                 for (first, batch) in parts.flat_map(fill) {
-                    let epoch = epoch_in(hole, first, survey);
-                    let (header, batch) = lost::stamp(&batch, first, epoch);
+                    let epoch = epoch_in(hole, first, damage_map);
+                    let (header, batch) = lost::with_offset_and_epoch(&batch, first, epoch);
                     if header.last_offset() - base <= i32::MAX.into() {
                         output.push(batch).await?;
                     } else {
@@ -322,7 +353,7 @@ impl<D: Disk> Repair<D> {
         }
         // Their positions are of the old file.
         remove_indexes(folder, base).await?;
-        let next = (survey.listing.of(LOG)).find(|(next, _)| *next > base);
+        let next = (damage_map.listing.of(LOG)).find(|(next, _)| *next > base);
         let is_inside = |at| at > base && next.is_none_or(|(next, _)| at < next);
         (folder.remove_where(|at, suffix| is_inside(at) && [RESUME, SNAPSHOT].contains(&suffix)))
             .await?;
@@ -333,14 +364,14 @@ impl<D: Disk> Repair<D> {
     }
 }
 
-struct Output<'a, D: Disk> {
+struct SegmentWriter<'a, D: Disk> {
     folder: &'a Folder<D>,
     path: PathBuf,
     file: D::File,
     size_bytes: u64,
 }
 
-impl<'a, D: Disk> Output<'a, D> {
+impl<'a, D: Disk> SegmentWriter<'a, D> {
     async fn create(folder: &'a Folder<D>, name: &str) -> Result<Self, LogError> {
         Ok(Self {
             folder,
@@ -379,21 +410,24 @@ fn bad_file<D: Disk>(folder: &Folder<D>, name: &str, reason: &str) -> Damage {
     }
 }
 
-/// [`readable`], which also notes the damage.
-fn noted<T>(result: Result<T, LogError>, all: &mut Vec<Damage>) -> Result<Option<T>, LogError> {
+/// [`none_if_damaged`], which also notes the damage.
+fn collect_damage<T>(
+    result: Result<T, LogError>,
+    all: &mut Vec<Damage>,
+) -> Result<Option<T>, LogError> {
     if let Err(LogError::Damaged(damage)) = &result {
         all.push(damage.clone());
     }
-    readable(result)
+    none_if_damaged(result)
 }
 
 /// How far the names of the log's other files, and its last offset index, say that it went.
-async fn indexed_end<D: Disk>(survey: &Survey<D>) -> Result<Offset, LogError> {
-    let Some((base, _)) = survey.listing.of(OffsetEntry::SUFFIX).next_back() else {
+async fn indexed_end<D: Disk>(damage_map: &DamageMap<D>) -> Result<Offset, LogError> {
+    let Some((base, _)) = damage_map.listing.of(OffsetEntry::SUFFIX).next_back() else {
         return Ok(Offset(0));
     };
     let name = file_name(base, OffsetEntry::SUFFIX);
-    let bytes = survey.folder.read(&name).await?.unwrap_or_default();
+    let bytes = damage_map.folder.read(&name).await?.unwrap_or_default();
     let last = bytes.chunks_exact(OffsetEntry::BYTES).next_back();
     Ok(base
         + last.map_or(0, |last| {
@@ -419,8 +453,8 @@ fn end_of(hole: &Hole, headers: impl Iterator<Item = BatchHeader>) -> Offset {
     (headers.last()).map_or(hole.offsets.start, |last| last.last_offset() + 1)
 }
 
-fn epoch_in<D>(hole: &Hole, offset: Offset, survey: &Survey<D>) -> LeaderEpoch {
-    let known = survey.rules.known_epoch(offset);
+fn epoch_in<D>(hole: &Hole, offset: Offset, damage_map: &DamageMap<D>) -> LeaderEpoch {
+    let known = damage_map.expectations.known_epoch(offset);
     (known.or(hole.epoch_before).or(hole.epoch_after)).unwrap_or_default()
 }
 
@@ -430,7 +464,7 @@ fn restore<D>(
     hole: &Hole,
     mut bytes: &[u8],
     is_tail: bool,
-    survey: &Survey<D>,
+    damage_map: &DamageMap<D>,
 ) -> Option<(Bytes, Offset)> {
     let is_complete = bytes.len() as u64 == hole.bytes.end - hole.bytes.start;
     let (mut restored, mut next) = (Vec::new(), hole.offsets.start);
@@ -444,13 +478,16 @@ fn restore<D>(
         if header.base_offset != next {
             // Those of a file under the wrong name have the right offsets.
             let starts_file = hole.bytes.start == 0 && restored.is_empty();
-            let names_a_file = survey.listing.size_bytes(header.base_offset, LOG).is_some();
+            let names_a_file = damage_map
+                .listing
+                .size_bytes(header.base_offset, LOG)
+                .is_some();
             if std::mem::replace(&mut has_moved_one, true) || starts_file && names_a_file {
                 return None;
             }
         }
         header.seal(records);
-        (header.base_offset, header.leader_epoch) = (next, epoch_in(hole, next, survey));
+        (header.base_offset, header.leader_epoch) = (next, epoch_in(hole, next, damage_map));
         next = header.last_offset() + 1;
         restored.extend(header.encode().iter().chain(records));
         bytes = &bytes[HEADER_BYTES + records.len()..];

@@ -12,18 +12,18 @@ use crate::runtime::{Disk, DiskFile};
 
 /// Enough to get from one index entry to the next at the default interval.
 const FIRST_READ_BYTES: usize = 4096 + 2 * HEADER_BYTES;
-const LARGEST_READ_BYTES: usize = 256 << 10;
+const MAX_READ_BYTES: usize = 256 << 10;
 /// A sector that cannot be read takes the rest of its page with it.
 pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// A batch and where it starts in its file.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Located {
+pub(super) struct LocatedBatch {
     pub position: u64,
     pub header: BatchHeader,
 }
 
-impl Located {
+impl LocatedBatch {
     pub fn end(&self) -> u64 {
         self.position + self.header.size_bytes() as u64
     }
@@ -41,7 +41,7 @@ pub(super) struct Scanner<'a, D: Disk> {
     buffer_at: u64,
     read_bytes: usize,
     /// Whether what the disk cannot read counts as damage. It must never pass for a torn write.
-    pub blames_the_file: bool,
+    pub treats_eio_as_damage: bool,
 }
 
 impl<'a, D: Disk> Scanner<'a, D> {
@@ -55,7 +55,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
             buffer: Bytes::new(),
             buffer_at: 0,
             read_bytes: FIRST_READ_BYTES,
-            blames_the_file: false,
+            treats_eio_as_damage: false,
         }
     }
 
@@ -77,14 +77,14 @@ impl<'a, D: Disk> Scanner<'a, D> {
     }
 
     /// The batch at `position`, with only its framing checked.
-    pub async fn batch_at(&mut self, position: u64) -> Result<Located, LogError> {
+    pub async fn batch_at(&mut self, position: u64) -> Result<LocatedBatch, LogError> {
         if position + HEADER_BYTES as u64 > self.rest.end {
             return Err(self.damage(position, "the file ends inside a batch header"));
         }
         self.pause().await;
         let bytes = self.read(position, HEADER_BYTES).await?;
         let header = BatchHeader::parse(&bytes).map_err(|error| self.damage(position, error))?;
-        let batch = Located { position, header };
+        let batch = LocatedBatch { position, header };
         match batch.end() > self.rest.end {
             true => Err(self.damage(position, "the file ends inside a batch")),
             false => Ok(batch),
@@ -99,11 +99,11 @@ impl<'a, D: Disk> Scanner<'a, D> {
     }
 
     /// The next batch, with its framing and offsets checked but not its checksum.
-    pub async fn next(&mut self) -> Result<Option<Located>, LogError> {
+    pub async fn next(&mut self) -> Result<Option<LocatedBatch>, LogError> {
         if self.rest.is_empty() {
             return Ok(None);
         }
-        let batch @ Located { position, header } = self.batch_at(self.rest.start).await?;
+        let batch @ LocatedBatch { position, header } = self.batch_at(self.rest.start).await?;
         if header.base_offset < self.next_offset || !self.has_room_for(&header) {
             let reason = format!("a batch at offset {} is out of place", header.base_offset);
             return Err(self.damage(position, reason));
@@ -114,13 +114,13 @@ impl<'a, D: Disk> Scanner<'a, D> {
     }
 
     /// Checks the batch's checksum, in pieces, since a damaged length can be huge.
-    pub async fn verify(&mut self, batch: &Located) -> Result<(), LogError> {
+    pub async fn verify(&mut self, batch: &LocatedBatch) -> Result<(), LogError> {
         let mut crc = batch.header.checksum(&[]);
         let mut position = batch.position + HEADER_BYTES as u64;
         while position < batch.end() {
             let wanted = (batch.end() - position) as usize;
             let length = match self.buffered_from(position) {
-                0 => wanted.min(LARGEST_READ_BYTES),
+                0 => wanted.min(MAX_READ_BYTES),
                 buffered => wanted.min(buffered),
             };
             crc = crc32c::crc32c_append(crc, &self.read(position, length).await?);
@@ -133,9 +133,9 @@ impl<'a, D: Disk> Scanner<'a, D> {
     }
 
     /// The whole batch, verified.
-    pub async fn load(&mut self, batch: &Located) -> Result<Bytes, LogError> {
+    pub async fn load(&mut self, batch: &LocatedBatch) -> Result<Bytes, LogError> {
         let size_bytes = batch.header.size_bytes();
-        if size_bytes > 16 * LARGEST_READ_BYTES {
+        if size_bytes > 16 * MAX_READ_BYTES {
             self.verify(batch).await?;
             return self.read(batch.position, size_bytes).await;
         }
@@ -156,7 +156,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
             let buffer_end = self.buffer_at + self.buffer.len() as u64;
             let dense = !self.buffer.is_empty() && position <= buffer_end + FIRST_READ_BYTES as u64;
             self.read_bytes = match dense {
-                true => (self.read_bytes * 4).min(LARGEST_READ_BYTES),
+                true => (self.read_bytes * 4).min(MAX_READ_BYTES),
                 false => FIRST_READ_BYTES,
             };
             let ahead = self.read_bytes.min((self.rest.end - position) as usize);
@@ -188,7 +188,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
     async fn read_file(&self, position: u64, length: usize) -> Result<Bytes, LogError> {
         let read = self.file.read_at(position, length).await;
         match read.at(|| self.folder.path(&file_name(self.base, LOG))) {
-            Err(error) if self.blames_the_file && error.is_unreadable() => {
+            Err(error) if self.treats_eio_as_damage && error.is_unreadable() => {
                 Err(self.damage(position, "the disk cannot read it"))
             }
             read => read,

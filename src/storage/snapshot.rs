@@ -6,7 +6,7 @@
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use super::epochs::Epochs;
+use super::epochs::LeaderEpochCache;
 use super::index::{Fingerprint, TimeEntry};
 use super::producers::{Producer, Producers, REMEMBERED_BATCHES, SeenBatch, SeenMarker};
 use super::transactions::Transactions;
@@ -54,7 +54,7 @@ impl From<TryGetError> for SnapshotError {
     }
 }
 
-pub(super) fn seal(version: i16, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub(super) fn encode_checksummed(version: i16, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut bytes = vec![0; PREFIX_BYTES];
     fill(&mut bytes);
     let (mut prefix, body) = bytes.split_at_mut(PREFIX_BYTES);
@@ -63,7 +63,7 @@ pub(super) fn seal(version: i16, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     bytes
 }
 
-pub(super) fn unseal(expected: i16, mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
+pub(super) fn decode_checksummed(expected: i16, mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
     match (bytes.try_get_i16()?, bytes.try_get_u32()?) {
         (found, _) if found != expected => Err(SnapshotError::Version { found, expected }),
         (_, crc) if crc != crc32c::crc32c(bytes) => Err(SnapshotError::Checksum),
@@ -98,7 +98,7 @@ pub(super) fn entries(producers: &Producers) -> Vec<SnapshotEntry> {
 }
 
 pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
-    seal(SNAPSHOT_VERSION, |out| {
+    encode_checksummed(SNAPSHOT_VERSION, |out| {
         let entries = entries(producers);
         out.put_u32(entries.len() as u32);
         for entry in entries {
@@ -116,7 +116,7 @@ pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
 
 /// Reads a `.snapshot` file.
 pub fn parse_snapshot(bytes: &[u8]) -> Result<Vec<SnapshotEntry>, SnapshotError> {
-    let mut body = unseal(SNAPSHOT_VERSION, bytes)?;
+    let mut body = decode_checksummed(SNAPSHOT_VERSION, bytes)?;
     let mut entries = Vec::new();
     for _ in 0..body.try_get_u32()? {
         entries.push(SnapshotEntry {
@@ -160,7 +160,7 @@ impl ResumePoint {
 #[derive(Debug, Default)]
 pub(super) struct Resume {
     pub point: ResumePoint,
-    pub epochs: Epochs,
+    pub epochs: LeaderEpochCache,
     pub producers: Producers,
     /// Parsing leaves out the open ones, which `producers` has, and the aborted ones.
     pub transactions: Transactions,
@@ -171,11 +171,11 @@ pub(super) struct Resume {
 impl Resume {
     pub fn encode(
         point: &ResumePoint,
-        epochs: &Epochs,
+        epochs: &LeaderEpochCache,
         producers: &Producers,
         transactions: &Transactions,
     ) -> Vec<u8> {
-        seal(RESUME_VERSION, |out| {
+        encode_checksummed(RESUME_VERSION, |out| {
             out.put_i64(point.offset.0);
             out.put_i64(point.segment.0);
             out.put_u64(point.position);
@@ -213,8 +213,8 @@ impl Resume {
                     out.put_i64(marker.timestamp_ms);
                 }
             }
-            out.put_u32(transactions.ending.len() as u32);
-            for offsets in &transactions.ending {
+            out.put_u32(transactions.unreplicated.len() as u32);
+            for offsets in &transactions.unreplicated {
                 out.put_i64(offsets.start.0);
                 out.put_i64(offsets.end.0);
             }
@@ -234,8 +234,8 @@ impl Resume {
     pub fn parse(bytes: &[u8]) -> Result<Self, SnapshotError> {
         let has_checksums = !bytes.starts_with(&RESUME_VERSION_WITHOUT_CHECKSUMS.to_be_bytes());
         let mut body = match has_checksums {
-            true => unseal(RESUME_VERSION, bytes)?,
-            false => unseal(RESUME_VERSION_WITHOUT_CHECKSUMS, bytes)?,
+            true => decode_checksummed(RESUME_VERSION, bytes)?,
+            false => decode_checksummed(RESUME_VERSION_WITHOUT_CHECKSUMS, bytes)?,
         };
         let mut resume = Self::default();
         let point = &mut resume.point;
@@ -264,7 +264,7 @@ impl Resume {
         }
         for _ in 0..body.try_get_u32()? {
             let offsets = Offset(body.try_get_i64()?)..Offset(body.try_get_i64()?);
-            resume.transactions.ending.push_back(offsets);
+            resume.transactions.unreplicated.push_back(offsets);
         }
         for _ in 0..body.try_get_u32()? {
             let segment = Offset(body.try_get_i64()?);
@@ -321,7 +321,7 @@ fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::storage::transactions::{AbortIndex, Aborted};
+    use crate::storage::transactions::{AbortIndex, AbortedTxn};
 
     fn kept(name: &str) -> Vec<u8> {
         let root = env!("CARGO_MANIFEST_DIR");
@@ -363,7 +363,7 @@ mod tests {
         };
         let file = kept("00000000000000000000.txnindex");
         let index = AbortIndex::from_prefix(segment, &file, fingerprint).unwrap();
-        let entry = Aborted {
+        let entry = AbortedTxn {
             producer_id: ProducerId(1),
             first_offset: Offset(2),
             last_offset: Offset(3),
@@ -378,7 +378,7 @@ mod tests {
         let encoded = Resume::encode(&point, &resume.epochs, producers, transactions);
         let checksums = [0, 0, 0, 0, 0, 1, 0x0a, 0x0b, 0x0c, 0x0d];
         let body = [&bytes[PREFIX_BYTES..], &checksums].concat();
-        assert_eq!(unseal(2, &encoded), Ok(&body[..]));
+        assert_eq!(decode_checksummed(2, &encoded), Ok(&body[..]));
         let parsed = Resume::parse(&encoded).unwrap();
         assert_eq!(parsed.producers.by_id, producers.by_id);
         assert_eq!(
@@ -389,9 +389,9 @@ mod tests {
 
     #[test]
     fn a_file_is_held_to_the_version_that_its_reader_names() {
-        let bytes = seal(2, |out| out.push(7));
-        assert_eq!(unseal(2, &bytes), Ok(&[7][..]));
-        let refusal = unseal(1, &bytes).unwrap_err();
+        let bytes = encode_checksummed(2, |out| out.push(7));
+        assert_eq!(decode_checksummed(2, &bytes), Ok(&[7][..]));
+        let refusal = decode_checksummed(1, &bytes).unwrap_err();
         assert_eq!(refusal.to_string(), "its version is 2, not 1");
     }
 }

@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use super::error::{AtPath, LogError};
 use super::folder::Folder;
-use super::snapshot::{seal, unseal};
+use super::snapshot::{decode_checksummed, encode_checksummed};
 use crate::protocol::{Offset, PartitionId, TopicId};
 use crate::runtime::{Disk, DiskFile};
 
@@ -54,7 +54,7 @@ impl<D: Disk> SyncedOffsets<D> {
         let new = || self.end.replace(self.end.get() + SLOT_BYTES as u64);
         let position = *(self.positions.borrow_mut().entry(id))
             .or_insert_with(|| self.free.borrow_mut().pop().unwrap_or_else(new));
-        let slot = seal(VERSION, |out| {
+        let slot = encode_checksummed(VERSION, |out| {
             out.put_u128(id.topic.0.as_u128());
             out.put_i32(id.index);
             out.put_i64(synced.0);
@@ -101,13 +101,13 @@ impl<D: Disk> SyncedOffsets<D> {
 }
 
 /// What the shards of an earlier run have left.
-pub struct EarlierRun<D> {
+pub struct PreviousSyncedOffsets<D> {
     data_dir: Folder<D>,
     names: Vec<String>,
     pub offsets: BTreeMap<PartitionId, Offset>,
 }
 
-impl<D: Disk> EarlierRun<D> {
+impl<D: Disk> PreviousSyncedOffsets<D> {
     /// Slots that fail their checksum are passed over.
     pub async fn read(disk: D, data_dir: &Path) -> Result<Self, LogError> {
         let dir = data_dir.to_owned();
@@ -117,7 +117,7 @@ impl<D: Disk> EarlierRun<D> {
         for name in &names {
             let bytes = data_dir.read(name).await?.unwrap_or_default();
             let slots = bytes.chunks_exact(SLOT_BYTES);
-            for mut slot in slots.filter_map(|slot| unseal(VERSION, slot).ok()) {
+            for mut slot in slots.filter_map(|slot| decode_checksummed(VERSION, slot).ok()) {
                 let id = PartitionId {
                     topic: TopicId(Uuid::from_u128(slot.get_u128())),
                     index: slot.get_i32(),

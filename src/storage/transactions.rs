@@ -15,7 +15,7 @@ pub const TXNINDEX: &str = "txnindex";
 
 /// What a batch means for its producer's transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Part {
+pub(super) enum TxnRole {
     /// It is outside any, or is one that compaction has emptied.
     None,
     Records,
@@ -25,7 +25,7 @@ pub(super) enum Part {
     },
 }
 
-impl Part {
+impl TxnRole {
     /// `records` are looked at in a control batch only.
     pub fn of(header: &BatchHeader, records: &[u8]) -> Self {
         if !header.is_transactional() || !header.has_producer_id() || header.record_count == 0 {
@@ -43,7 +43,7 @@ impl Part {
 
 /// An entry of a `.txnindex` file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Aborted {
+pub struct AbortedTxn {
     pub producer_id: ProducerId,
     pub first_offset: Offset,
     /// The marker's.
@@ -52,7 +52,7 @@ pub struct Aborted {
     pub last_stable_offset: Offset,
 }
 
-impl Aborted {
+impl AbortedTxn {
     pub const BYTES: usize = 34;
     const VERSION: i16 = 0;
 
@@ -82,28 +82,28 @@ impl Aborted {
 #[derive(Debug)]
 pub(super) struct AbortIndex {
     pub segment: Offset,
-    pub entries: Vec<Aborted>,
+    pub entries: Vec<AbortedTxn>,
     crc: u32,
     /// So many entries are in the file, and so many of those are durable.
     pub written: usize,
     pub synced: usize,
     /// The file may have more than `written`.
-    pub has_leftovers: bool,
+    pub has_trailing_bytes: bool,
 }
 
 impl AbortIndex {
     /// The first entries of a file, if they are the durable ones that `fingerprint` was taken of.
     pub fn from_prefix(segment: Offset, file: &[u8], fingerprint: Fingerprint) -> Option<Self> {
         let count = fingerprint.entries as usize;
-        let bytes = file.get(..count * Aborted::BYTES)?;
-        let entries = bytes.chunks(Aborted::BYTES).map(Aborted::parse);
+        let bytes = file.get(..count * AbortedTxn::BYTES)?;
+        let entries = bytes.chunks(AbortedTxn::BYTES).map(AbortedTxn::parse);
         (crc32c::crc32c(bytes) == fingerprint.crc).then_some(Self {
             segment,
             entries: entries.collect::<Option<_>>()?,
             crc: fingerprint.crc,
             written: count,
             synced: count,
-            has_leftovers: file.len() > bytes.len(),
+            has_trailing_bytes: file.len() > bytes.len(),
         })
     }
 
@@ -115,7 +115,7 @@ impl AbortIndex {
     }
 
     pub fn is_written(&self) -> bool {
-        self.written == self.entries.len() && !self.has_leftovers
+        self.written == self.entries.len() && !self.has_trailing_bytes
     }
 }
 
@@ -125,7 +125,7 @@ pub(super) struct Transactions {
     open_starts: BTreeSet<Offset>,
     /// From first offset to marker, for those whose marker may not be committed. Both bounds rise:
     /// one that lies within a later one holds nothing back, and is left out.
-    pub ending: VecDeque<Range<Offset>>,
+    pub unreplicated: VecDeque<Range<Offset>>,
     /// By segment.
     pub aborted: VecDeque<AbortIndex>,
     /// False only if every index is in its file. It spares each append a walk over them.
@@ -148,25 +148,29 @@ impl Transactions {
     }
 
     /// Takes note of a batch that has been added to `segment`.
-    pub fn record(&mut self, segment: Offset, header: &BatchHeader, part: Part) {
+    pub fn record(&mut self, segment: Offset, header: &BatchHeader, role: TxnRole) {
         let (producer_id, offset) = (header.producer_id, header.base_offset);
-        if part != Part::None {
+        if role != TxnRole::None {
             self.written_end = header.last_offset() + 1;
         }
-        let commit = match part {
-            Part::None => return,
-            Part::Records => return self.begin(producer_id, offset),
-            Part::End { commit, .. } => commit,
+        let commit = match role {
+            TxnRole::None => return,
+            TxnRole::Records => return self.begin(producer_id, offset),
+            TxnRole::End { commit, .. } => commit,
         };
         let Some(first_offset) = self.open.remove(&producer_id) else {
             return;
         };
         self.open_starts.remove(&first_offset);
-        while (self.ending.pop_back_if(|last| last.start > first_offset)).is_some() {}
-        self.ending.push_back(first_offset..offset);
+        while (self
+            .unreplicated
+            .pop_back_if(|last| last.start > first_offset))
+        .is_some()
+        {}
+        self.unreplicated.push_back(first_offset..offset);
         if !commit {
             let earliest_open = self.open_starts.first().copied();
-            let aborted = Aborted {
+            let aborted = AbortedTxn {
                 producer_id,
                 first_offset,
                 last_offset: offset,
@@ -176,7 +180,7 @@ impl Transactions {
         }
     }
 
-    fn push_aborted(&mut self, segment: Offset, aborted: Aborted) {
+    fn push_aborted(&mut self, segment: Offset, aborted: AbortedTxn) {
         let last = self.aborted.pop_back_if(|last| last.segment == segment);
         let mut index = last.unwrap_or(AbortIndex {
             segment,
@@ -184,7 +188,7 @@ impl Transactions {
             crc: 0,
             written: 0,
             synced: 0,
-            has_leftovers: false,
+            has_trailing_bytes: false,
         });
         index.crc = crc32c::crc32c_append(index.crc, &aborted.encode());
         index.entries.push(aborted);
@@ -195,15 +199,19 @@ impl Transactions {
     /// The first offset of a transaction that is open or whose marker is not committed, or else the
     /// high watermark.
     pub fn last_stable_offset(&mut self, high_watermark: Offset) -> Offset {
-        while (self.ending.pop_front_if(|first| first.end < high_watermark)).is_some() {}
-        let ending = self.ending.front().map(|first| &first.start);
-        let unstable = ending.into_iter().chain(self.open_starts.first());
+        while (self
+            .unreplicated
+            .pop_front_if(|first| first.end < high_watermark))
+        .is_some()
+        {}
+        let unreplicated = self.unreplicated.front().map(|first| &first.start);
+        let unstable = unreplicated.into_iter().chain(self.open_starts.first());
         unstable.fold(high_watermark, |lowest, start| lowest.min(*start))
     }
 
     /// The aborted transactions whose markers are at `offset` or later, in the markers' order.
-    pub fn aborted_from(&self, offset: Offset) -> impl Iterator<Item = &Aborted> {
-        let is_early = move |aborted: &Aborted| aborted.last_offset < offset;
+    pub fn aborted_from(&self, offset: Offset) -> impl Iterator<Item = &AbortedTxn> {
+        let is_early = move |aborted: &AbortedTxn| aborted.last_offset < offset;
         let first = (self.aborted).partition_point(|at| at.entries.last().is_none_or(is_early));
         let indexes = self.aborted.range(first..);
         indexes.flat_map(move |at| &at.entries[at.entries.partition_point(is_early)..])

@@ -2,8 +2,8 @@
 
 use super::record::{decode, encode};
 use super::{Coordinator, Producer, Protocol, Settings, State, Transaction};
-use crate::fuzz::{Stored, from_records};
-use crate::group::fuzz::moments;
+use crate::fuzz_input::Stored;
+use crate::group::fuzz::{from_records, moments};
 use crate::protocol::batch::{Batch, BatchBuilder, Compression};
 use crate::protocol::{LeaderEpoch, ProducerId};
 

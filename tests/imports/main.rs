@@ -20,7 +20,7 @@ const LAYERS: &[Layer] = &[
     ("protocol", "fuzz_input"),
     ("security", "fuzz_input"),
     ("config", "fuzz_input protocol security"),
-    ("clock", "log_throttle runtime"),
+    ("clock", "log_throttle runtime protocol"),
     ("storage", "log_throttle fuzz_input runtime protocol config clock"),
     ("metadata", "log_throttle protocol security config"),
     ("replication", "runtime protocol storage metadata"),
@@ -128,7 +128,12 @@ fn a_parent_is_in_a_cycle_only_through_items_of_its_own() {
             ("a/x.rs", "use super::Y; pub struct X;"),
             ("a/y.rs", &format!("pub struct Y; {y}")),
         ]));
-        Vec::from_iter(found.iter().flat_map(|it| it.lines().next()).map(String::from))
+        Vec::from_iter(
+            found
+                .iter()
+                .flat_map(|it| it.lines().next())
+                .map(String::from),
+        )
     };
     assert_none(with_parent("struct P;", "use super::P;"));
     let through_re_export = with_parent("", "use super::X;");
@@ -139,7 +144,8 @@ fn a_parent_is_in_a_cycle_only_through_items_of_its_own() {
 
 #[test]
 fn a_layer_can_allow_part_of_a_module() {
-    let low = "mod disk { pub struct Disk; } mod net { pub fn dial() {} } pub use {disk::*, net::*};";
+    let low =
+        "mod disk { pub struct Disk; } mod net { pub fn dial() {} } pub use {disk::*, net::*};";
     let high = "use crate::low::{self, Disk}; fn f() { low::dial() }";
     let tree = made_up(&[
         ("lib.rs", "mod low; mod high; mod new {}"),

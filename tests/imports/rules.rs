@@ -47,9 +47,12 @@ pub fn cycles(tree: &Tree) -> Vec<String> {
 pub fn forbidden_imports(tree: &Tree, layers: &[Layer]) -> BTreeSet<String> {
     let layers: BTreeMap<_, _> = layers.iter().copied().collect();
     let unlisted = (tree.top_level_modules()).filter(|name| !layers.contains_key(name));
-    let mut reports: BTreeSet<_> = unlisted.map(|name| format!("{name} has no layer")).collect();
+    let mut reports: BTreeSet<_> = unlisted
+        .map(|name| format!("{name} has no layer"))
+        .collect();
     for import in tree.imports() {
-        let Some((from, allowed)) = (import.from.first()).and_then(|it| layers.get_key_value(&**it))
+        let Some((from, allowed)) =
+            (import.from.first()).and_then(|it| layers.get_key_value(&**it))
         else {
             continue;
         };

@@ -17,7 +17,7 @@ use crate::broker::view::TopicRef;
 use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::quota::Direction;
-use crate::storage::transactions::Aborted;
+use crate::storage::transactions::AbortedTxn;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
 const FIRST_VERSION_WITH_LEADERS: i16 = 16;
@@ -221,7 +221,7 @@ fn fill(
     ranges
 }
 
-fn to_wire(aborted: &Aborted) -> AbortedTransaction {
+fn to_wire(aborted: &AbortedTxn) -> AbortedTransaction {
     AbortedTransaction::default()
         .with_producer_id(aborted.producer_id.0.into())
         .with_first_offset(aborted.first_offset.0)

@@ -10,11 +10,11 @@ use super::Context;
 use super::admin::denied;
 use crate::config::BrokerConfig;
 use crate::group::partition_of;
+use crate::log_throttle::warn_throttled;
 use crate::metadata::{
     Command, NewTopic, OFFSETS_TOPIC, Outcome, Refusal, TRANSACTIONS_TOPIC, Topic,
 };
 use crate::protocol::ErrorCode;
-use crate::rarely::warn_rarely;
 use crate::security::acl::Operation;
 
 const FIRST_VERSION_WITH_MANY_KEYS: i16 = 4;
@@ -87,7 +87,7 @@ pub(super) async fn internal_topic(
         Err(error) => Some(error.to_string()),
     };
     let message = format!("Cannot create {name}. {}", reason.unwrap_or_default());
-    warn_rarely!("{message}");
+    warn_throttled!("{message}");
     Err(Refusal::new(ErrorCode::CoordinatorNotAvailable, message))
 }
 

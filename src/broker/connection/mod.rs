@@ -38,10 +38,10 @@ use super::limits::{Charge, Holder, Pass, QuotaState, Refusal};
 use super::shard::Shard;
 use super::stream::Stream;
 use super::watch::Event;
+use crate::log_throttle::warn_throttled;
 use crate::protocol::ErrorCode;
 use crate::protocol::Guarded;
 use crate::protocol::frame::{self, FrameError, Request};
-use crate::rarely::warn_rarely;
 use crate::runtime::{self, Permit, Signal, Socket};
 use crate::security::acl::Authorizer;
 use crate::security::{Identity, Principal};
@@ -169,20 +169,22 @@ pub async fn serve(
         .await;
     match closed {
         Closed::Io(error) if matches!(error.kind(), Other | InvalidData) => {
-            warn_rarely!("closing the connection from {peer}: {error}");
+            warn_throttled!("closing the connection from {peer}: {error}");
         }
         reason @ (Closed::Io(_) | Closed::Idle) => debug!("{peer} is gone: {reason}"),
         reason @ Closed::UserDeleted => info!("closing the connection from {peer}: {reason}"),
         Closed::Refused(refusal) => refusal.log(peer.ip()),
         // One arm for each cause, so that a flood against one does not hide the others.
-        reason @ Closed::Evicted => warn_rarely!("closing the connection from {peer}: {reason}"),
-        reason @ Closed::Stalled => warn_rarely!("closing the connection from {peer}: {reason}"),
+        reason @ Closed::Evicted => warn_throttled!("closing the connection from {peer}: {reason}"),
+        reason @ Closed::Stalled => warn_throttled!("closing the connection from {peer}: {reason}"),
         reason @ Closed::BadLength { .. } => {
-            warn_rarely!("closing the connection from {peer}: {reason}");
+            warn_throttled!("closing the connection from {peer}: {reason}");
         }
-        reason @ Closed::Frame(_) => warn_rarely!("closing the connection from {peer}: {reason}"),
+        reason @ Closed::Frame(_) => {
+            warn_throttled!("closing the connection from {peer}: {reason}")
+        }
         reason @ Closed::Unacknowledged(_) => {
-            warn_rarely!("closing the connection from {peer}: {reason}");
+            warn_throttled!("closing the connection from {peer}: {reason}");
         }
     }
     connection.socket.say_farewell().await;

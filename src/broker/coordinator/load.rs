@@ -9,7 +9,7 @@ use super::Machine;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, Batches};
 use crate::runtime::{self, DiskFile, RingDisk};
-use crate::storage::{Log, LogError, ReadError, Verified};
+use crate::storage::{Log, LogError, ReadError, VerifiedRange};
 
 const READ_BYTES: u64 = 1 << 20;
 
@@ -48,7 +48,7 @@ async fn replay(
     coordinator: &mut impl Machine,
 ) -> Result<(), Box<dyn Error>> {
     let mut scratch = Vec::new();
-    while let Some(Verified { range, .. }) = log.verify(*next, READ_BYTES).await? {
+    while let Some(VerifiedRange { range, .. }) = log.verify(*next, READ_BYTES).await? {
         let bytes = range.file.read_at(range.position, range.length).await?;
         // This keeps a file that has just been cut from making the loop endless.
         Batch::parse(&bytes)?;

@@ -8,12 +8,12 @@ use crate::broker::LogRange;
 use crate::broker::partition::{Partition, Pulse};
 use crate::broker::shard::Shard;
 use crate::broker::throttle::Side;
+use crate::log_throttle::warn_throttled;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
-use crate::rarely::warn_rarely;
 use crate::replication::{BrokerStatus, FetchPosition, FetchReply, FollowerFetch};
 use crate::runtime::{self, RingDisk};
-use crate::storage::transactions::Aborted;
-use crate::storage::{Log, ReadAllowance, ReadError};
+use crate::storage::transactions::AbortedTxn;
+use crate::storage::{Log, ReadError, SegmentOpenBudget};
 
 /// The isolation level at which a consumer sees no further than the last stable offset.
 pub const READ_COMMITTED: i8 = 1;
@@ -49,7 +49,7 @@ pub struct Found {
     pub bounds: Bounds,
     pub range: Option<LogRange>,
     /// For a reader of committed records, the aborted transactions that may have some in `range`.
-    pub aborted: Vec<Aborted>,
+    pub aborted: Vec<AbortedTxn>,
     pub mismatch: Option<Mismatch>,
     /// Whether another visit, with the same question, is needless until the bell rings.
     pub is_idle: bool,
@@ -82,7 +82,7 @@ pub(super) async fn visit_all(
 ) -> Vec<Result<Found, ErrorCode>> {
     let follower = (follower.as_ref()).map(|it| (it, BrokerStatus::of(&shard.image(), it.node)));
     let mut results = Vec::with_capacity(visits.len());
-    let (mut found_bytes, allowance) = (0, ReadAllowance::default());
+    let (mut found_bytes, allowance) = (0, SegmentOpenBudget::default());
     for visit in visits {
         let result = match shard.partition(visit.partition) {
             Some(partition) => read(&partition, visit, follower, limits, found_bytes).await,
@@ -249,7 +249,7 @@ fn check_follower(
 
 fn refuse(partition: &Partition, error: &ReadError) -> ErrorCode {
     if error.code() == ErrorCode::KafkaStorageError {
-        warn_rarely!("cannot read {partition}: {error}");
+        warn_throttled!("cannot read {partition}: {error}");
     }
     if let ReadError::Storage(fault) = error {
         partition.notice_fault(fault);

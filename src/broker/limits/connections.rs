@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use crate::broker::watch::Event;
 use crate::config::BrokerConfig;
-use crate::rarely::warn_rarely;
+use crate::log_throttle::warn_throttled;
 use crate::runtime;
-use crate::storage::{Descriptor, Descriptors};
+use crate::storage::{DescriptorPermit, DescriptorPool};
 
 const MOST_ON_TRIAL: usize = 16;
 const TRIAL: Duration = Duration::from_secs(2);
@@ -40,9 +40,9 @@ impl Refusal {
     pub fn log(self, address: IpAddr) {
         Event::Refused.count();
         match self {
-            Self::Total(_) => warn_rarely!("refused a connection from {address}: {self}"),
-            Self::Address(_) => warn_rarely!("refused a connection from {address}: {self}"),
-            Self::OpenFiles => warn_rarely!("refused a connection from {address}: {self}"),
+            Self::Total(_) => warn_throttled!("refused a connection from {address}: {self}"),
+            Self::Address(_) => warn_throttled!("refused a connection from {address}: {self}"),
+            Self::OpenFiles => warn_throttled!("refused a connection from {address}: {self}"),
         }
     }
 }
@@ -52,7 +52,7 @@ pub struct Connections {
     pub most: usize,
     most_per_address: usize,
     overrides: HashMap<IpAddr, usize>,
-    pub descriptors: Descriptors,
+    pub descriptors: DescriptorPool,
     counts: Mutex<Counts>,
 }
 
@@ -77,7 +77,7 @@ pub struct Pass {
     connections: Arc<Connections>,
     address: IpAddr,
     standing: Cell<Standing>,
-    _descriptor: Option<Descriptor>,
+    _descriptor: Option<DescriptorPermit>,
 }
 
 impl Connections {
@@ -85,7 +85,7 @@ impl Connections {
     pub fn new(
         config: &BrokerConfig,
         affordable: usize,
-        descriptors: Descriptors,
+        descriptors: DescriptorPool,
     ) -> Result<Arc<Self>, String> {
         let overrides = config.max_connections_per_ip_overrides.as_deref();
         let overrides = read_overrides(overrides.unwrap_or_default())
@@ -221,7 +221,7 @@ mod tests {
             max_connections: 1,
             ..BrokerConfig::default()
         };
-        let connections = Connections::new(&config, 100, Descriptors::new(1024, 1)).unwrap();
+        let connections = Connections::new(&config, 100, DescriptorPool::new(1024, 1)).unwrap();
         let admit = || connections.admit(ADDRESS, true);
         let passes: Vec<_> = std::iter::from_fn(|| admit().ok()).collect();
         assert_eq!(passes.len(), 1 + MOST_ON_TRIAL);

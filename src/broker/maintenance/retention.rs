@@ -24,7 +24,7 @@ pub(super) async fn run(shard: Rc<Shard>) {
             let Ok(log) = partition.log() else {
                 continue;
             };
-            log.tidy(time::now().earliest_ms);
+            log.expire_idle_state(time::now().earliest_ms);
             // Waiting for a compaction would hold up the others. It ends with a check of its own.
             if !log.is_under_maintenance() {
                 retain(&partition).await;

@@ -151,7 +151,7 @@ impl<'a> Pass<'a> {
 
 async fn step(partition: Rc<Partition>, from: Offset, is_first: bool) -> Result<Step, ErrorCode> {
     let log = partition.log()?;
-    if is_first && let Err(fault) = log.verify_names().await {
+    if is_first && let Err(fault) = log.verify_files_exist().await {
         partition.notice_fault(&fault);
     }
     let from = from.max(log.log_start());
@@ -161,7 +161,7 @@ async fn step(partition: Rc<Partition>, from: Offset, is_first: bool) -> Result<
         Err(ReadError::Storage(fault)) => {
             // The scrub goes on behind the hole, so it has to know where that ends.
             if let LogError::Damaged(damage) = &fault {
-                let _ = log.examine(damage).await;
+                let _ = log.map_holes(damage).await;
             } else if !matches!(fault, LogError::Closed) {
                 warn!("cannot scrub {partition}: {fault}");
             }

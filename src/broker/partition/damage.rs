@@ -14,8 +14,8 @@ use crate::broker::shard::Shard;
 use crate::broker::watch::Event;
 use crate::protocol::{ErrorCode, Offset};
 use crate::runtime::{self, RingDisk, Signal, steady_ms};
-use crate::storage::mend::{Obstacle, has_no_hole};
-use crate::storage::{Damage, Log, LogError, ReadError, Survey};
+use crate::storage::mend::{MendError, has_no_hole};
+use crate::storage::{Damage, DamageMap, Log, LogError, ReadError};
 
 pub(super) const FIRST_RETRY: Duration = Duration::from_millis(250);
 pub(super) const LAST_RETRY: Duration = Duration::from_secs(5);
@@ -47,15 +47,15 @@ pub(super) struct Faults {
     asks: RefCell<[(Offset, u32); REMEMBERED_ASKS]>,
     next_check_ms: Cell<i64>,
     /// Of a log that will not open. Its good parts can still mend other replicas.
-    survey: RefCell<Option<Rc<Survey<RingDisk>>>>,
+    survey: RefCell<Option<Rc<DamageMap<RingDisk>>>>,
 }
 
 impl Faults {
-    pub fn survey(&self) -> Option<Rc<Survey<RingDisk>>> {
+    pub fn survey(&self) -> Option<Rc<DamageMap<RingDisk>>> {
         self.survey.borrow().clone()
     }
 
-    pub fn set_survey(&self, survey: Option<Rc<Survey<RingDisk>>>) {
+    pub fn set_survey(&self, survey: Option<Rc<DamageMap<RingDisk>>>) {
         self.survey.replace(survey);
     }
 
@@ -195,7 +195,7 @@ impl Partition {
         let faults = &self.faults;
         let first = || faults.reports.borrow().front().cloned();
         while let Some(damage) = first() {
-            match log.examine(&damage).await {
+            match log.map_holes(&damage).await {
                 Ok(()) | Err(LogError::Closed) => {}
                 Err(fault) => {
                     error!("cannot examine {self}: {fault}");
@@ -223,17 +223,17 @@ impl Partition {
             Err(obstacle) => obstacle,
         };
         match obstacle {
-            Obstacle::Storage(LogError::Closed | LogError::Failed) => {}
-            Obstacle::Unavailable if pause > FIRST_RETRY => {}
-            Obstacle::Unavailable => error!(
+            MendError::Storage(LogError::Closed | LogError::Failed) => {}
+            MendError::Unavailable if pause > FIRST_RETRY => {}
+            MendError::Unavailable => error!(
                 "{self} is damaged, and {obstacle}. The rest of it is served. If no copy is left, \
                  `hayase repair` accepts the loss"
             ),
             // The whole log would not fit either.
-            Obstacle::Storage(fault) if fault.is_disk_full() => {
+            MendError::Storage(fault) if fault.is_disk_full() => {
                 warn!("cannot mend {self}: {fault}")
             }
-            Obstacle::Differs | Obstacle::Storage(_) => {
+            MendError::Mismatch | MendError::Storage(_) => {
                 warn!("{self} cannot be mended, and waits for a whole copy: {obstacle}");
                 self.faults.condition.set(Condition::BeyondMending);
                 return true;

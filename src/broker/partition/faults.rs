@@ -21,9 +21,9 @@ use crate::broker::{folders, maintenance};
 use crate::metadata::ReplicaFailure;
 use crate::protocol::{LeaderEpoch, NodeId, Offset};
 use crate::runtime::{self, RingDisk};
-use crate::storage::mend::{Mending, Obstacle, has_no_hole};
-use crate::storage::repair::{Known, Repair};
-use crate::storage::{Log, LogError, Survey};
+use crate::storage::mend::{MendError, MendPlan, has_no_hole};
+use crate::storage::repair::{Repair, RepairInput};
+use crate::storage::{DamageMap, Log, LogError};
 
 /// The pause before a step that has failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -119,7 +119,7 @@ impl Partition {
         };
         self.faults.set_survey(survey.clone());
         let mendable = survey.as_deref().filter(|_| loss == Loss::Holes);
-        let mut mending = mendable.and_then(Mending::of);
+        let mut mending = mendable.and_then(MendPlan::of);
         let is_mended = match &mut mending {
             Some(mending) => self.mend_closed_log(shard, mending).await,
             None => false,
@@ -130,11 +130,11 @@ impl Partition {
         self.faults.set_survey(None);
     }
 
-    async fn survey(&self, shard: &Shard) -> Option<Rc<Survey<RingDisk>>> {
+    async fn survey(&self, shard: &Shard) -> Option<Rc<DamageMap<RingDisk>>> {
         let survey = async {
             let _turn = shard.mends.acquire(1).await;
             let (checkpoint, epoch) = (self.checkpoint.get(), self.leader_epoch());
-            let survey = Survey::take(RingDisk, self.folder(shard), checkpoint, epoch).await;
+            let survey = DamageMap::scan(RingDisk, self.folder(shard), checkpoint, epoch).await;
             if let Some(error) = survey.as_ref().err().filter(|it| !it.is_not_found()) {
                 warn!("cannot mend {self}: {error}");
             }
@@ -148,7 +148,7 @@ impl Partition {
     }
 
     /// Tries until it has worked, or a whole peer has shown that it will not.
-    async fn mend_closed_log(&self, shard: &Shard, mending: &mut Mending<'_, RingDisk>) -> bool {
+    async fn mend_closed_log(&self, shard: &Shard, mending: &mut MendPlan<'_, RingDisk>) -> bool {
         let mut pause = FIRST_RETRY;
         while !self.is_stopped() && !self.leads() {
             let turn = shard.mends.acquire(1).await;
@@ -162,7 +162,7 @@ impl Partition {
                     Event::Mended.count();
                     return true;
                 }
-                Err(Obstacle::Unavailable) => {}
+                Err(MendError::Unavailable) => {}
                 Err(obstacle) => {
                     warn!("cannot mend {self}: {obstacle}");
                     return false;
@@ -182,7 +182,7 @@ impl Partition {
     async fn replace_log(
         &self,
         shard: &Rc<Shard>,
-        mending: Option<Mending<'_, RingDisk>>,
+        mending: Option<MendPlan<'_, RingDisk>>,
         mut is_known: bool,
     ) {
         let survey = self.faults.survey();
@@ -249,8 +249,8 @@ impl Partition {
     }
 
     /// Before the first write in a role, after a repair has given up the end of the log.
-    pub(super) async fn settle_lost_tail(&self, log: &Log<RingDisk>, epoch: Option<LeaderEpoch>) {
-        match log.settle_lost_tail(epoch, stamp_ms()).await {
+    pub(super) async fn resolve_lost_tail(&self, log: &Log<RingDisk>, epoch: Option<LeaderEpoch>) {
+        match log.resolve_lost_tail(epoch, stamp_ms()).await {
             Ok(()) => _ = self.step(|replica| replica.handle_truncated(log)),
             Err(error) => error!("cannot go on above the offsets that {self} has lost: {error}"),
         }
@@ -258,12 +258,12 @@ impl Partition {
 
     /// What `hayase repair` does.
     async fn accept_loss(&self, shard: &Rc<Shard>) -> Result<(), String> {
-        let known = Known {
+        let known = RepairInput {
             topic: self.id.topic,
             is_compacted: self.config().cleanup_policy.compact,
             leader_epoch: self.leader_epoch(),
             checkpoint: self.checkpoint.get(),
-            given_out: self.high_watermark(),
+            assigned_end: self.high_watermark(),
             least_next_offset: Offset(0),
             commits_in_doubt: false,
         };

@@ -12,9 +12,9 @@ use super::writer::Writer;
 use super::{Ack, Partition, Terms};
 use crate::broker::shard::Shard;
 use crate::broker::view::TopicRef;
+use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId, ProducerId};
-use crate::rarely::warn_rarely;
 use crate::replication::Acks;
 use crate::runtime::{self, RingDisk, Semaphore, steady_ms};
 use crate::storage::{Appended, Log, LogError, Lookup, PossibleRetry};
@@ -141,7 +141,7 @@ async fn verify(
         // The second means that a segment was replaced. Clients retry on this code.
         Ok(Lookup::Unfinished) | Err(LogError::Closed) => return Err(ErrorCode::RequestTimedOut),
         Err(error) => {
-            warn_rarely!("cannot verify a producer's retry: {error}");
+            warn_throttled!("cannot verify a producer's retry: {error}");
             return Err(error.code());
         }
     };

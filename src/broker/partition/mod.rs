@@ -210,7 +210,7 @@ impl Partition {
                 log.begin_epoch(epoch).await;
             }
             if has_leader && log.has_lost_tail() {
-                Box::pin(self.settle_lost_tail(log, begins.flatten())).await;
+                Box::pin(self.resolve_lost_tail(log, begins.flatten())).await;
             }
             (self.role_is_stale).set(self.leader_epoch() != epoch || log.has_failed());
         }

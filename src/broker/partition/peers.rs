@@ -18,7 +18,7 @@ use crate::broker::LogRange;
 use crate::broker::follower::Link;
 use crate::broker::shard::Shard;
 use crate::protocol::{ErrorCode, NodeId, Offset};
-use crate::storage::mend::{Obstacle, Peer};
+use crate::storage::mend::{MendError, PeerReplica};
 use crate::storage::{LogError, ReadError};
 
 pub const ANY_REPLICA: BrokerId = BrokerId(-2);
@@ -107,27 +107,27 @@ impl Replica<'_> {
     }
 }
 
-impl Peer for Replica<'_> {
-    async fn read(&mut self, offset: Offset) -> Result<Bytes, Obstacle> {
+impl PeerReplica for Replica<'_> {
+    async fn read(&mut self, offset: Offset) -> Result<Bytes, MendError> {
         if self.partition.is_stopped() {
             return Err(LogError::Closed.into());
         }
         let data = self.fetch(offset).await.map_err(|error| {
             debug!("cannot read {} from {self}: {error}", self.partition);
-            Obstacle::Unavailable
+            MendError::Unavailable
         })?;
         let code = ErrorCode::try_from_code(data.error_code);
         self.has_open_log = code.is_some() || data.high_watermark >= 0;
         match code {
             None => Ok(data.records.unwrap_or_default()),
             Some(ErrorCode::KafkaStorageError | ErrorCode::UnknownTopicId) => {
-                Err(Obstacle::Unavailable)
+                Err(MendError::Unavailable)
             }
-            Some(_) => Err(Obstacle::Differs),
+            Some(_) => Err(MendError::Mismatch),
         }
     }
 
-    fn is_whole(&self) -> bool {
+    fn is_complete(&self) -> bool {
         self.has_open_log && self.partition.assignment().in_isr_or_elr(self.node)
     }
 }

@@ -9,7 +9,7 @@ use prometheus_client::metrics::MetricType;
 use ring::digest::{SHA256, digest};
 
 use super::stats::{BOUNDS_US, Latency};
-use crate::plain;
+use crate::escape;
 use crate::protocol::ErrorCode;
 
 /// A group's name may have 32 KiB, and is repeated for each of its topics.
@@ -84,7 +84,7 @@ impl Encoder<'_> {
 /// one series.
 pub(super) fn label(name: &str) -> String {
     let start = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
-    let mut label = plain::escaped(start.replace('\\', "\\\\"));
+    let mut label = escape::escaped(start.replace('\\', "\\\\"));
     if start.len() < name.len() {
         let hash = digest(&SHA256, name.as_bytes());
         let hash = u64::from_be_bytes(std::array::from_fn(|index| hash.as_ref()[index]));
@@ -96,5 +96,5 @@ pub(super) fn label(name: &str) -> String {
 /// As Kafka spells it, such as `NOT_LEADER_OR_FOLLOWER`.
 pub(super) fn error_name(code: i16) -> String {
     let camel = ErrorCode::try_from_code(code).map_or_else(String::new, |it| format!("{it:?}"));
-    plain::lower_words(&camel, '_').to_ascii_uppercase()
+    escape::lower_words(&camel, '_').to_ascii_uppercase()
 }

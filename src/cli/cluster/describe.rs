@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::cli::output::{Output, Stop, counted, ids, json, or_dash, table};
 use crate::client::Admin;
-use crate::plain::escaped;
+use crate::escape::escaped;
 
 #[derive(Serialize)]
 struct Description {

@@ -12,7 +12,7 @@ use crate::metadata::{LocalCopy, Record};
 use crate::protocol::Offset;
 use crate::quorum::QuorumRecovery;
 use crate::runtime::{RingDisk, now_ms};
-use crate::storage::repair::{Known, Repair};
+use crate::storage::repair::{Repair, RepairInput};
 use crate::storage::{DataDir, LogError};
 
 /// Each kind of copy, with its key in JSON and its text.
@@ -83,7 +83,7 @@ fn skip_committed(
         }
         let folder = data_dir.path().join(&replica.name);
         let name = replica.name.clone();
-        let known = Known {
+        let known = RepairInput {
             least_next_offset: replica.committed,
             ..replica.known
         };

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::cli::output::{Output, Stop, json, remark};
 use crate::client::{Admin, Error, TopicInfo};
-use crate::plain::escaped;
+use crate::escape::escaped;
 use crate::protocol::ErrorCode;
 
 /// One step of a path. Numbers sort by their value.

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use self::host::{Change, Host};
 use super::Failure;
 use super::output::{Output, Stop, counted, with_output};
-use crate::plain::escaped;
+use crate::escape::escaped;
 
 /// Inspect this host's settings, and print a fix for each that stands in a broker's way
 #[derive(clap::Args)]

@@ -11,8 +11,8 @@ use super::member::{Member, Profile, vote};
 use super::{Classic, Gathering, Proposal, State};
 use crate::group::record::Protocol;
 use crate::group::{Now, Reply, Settings, answer, own, own_bytes};
+use crate::log_throttle::warn_throttled;
 use crate::protocol::ErrorCode;
-use crate::rarely::warn_rarely;
 
 /// How long a new member's first JoinGroup may stay parked. Kafka's figure.
 const PROBATION_MS: i64 = 5 * 60 * 1000;
@@ -90,7 +90,7 @@ impl Classic {
         let seat = holder.as_ref().filter(|_| is_unnamed);
         if !self.has_room_for(seat.unwrap_or(&request.member_id), settings) {
             let (error, most) = (ErrorCode::GroupMaxSizeReached, settings.max_members);
-            warn_rarely!("refused a group's new member: group.max.size is {most}");
+            warn_throttled!("refused a group's new member: group.max.size is {most}");
             let members_before = self.members.len();
             self.invited.remove(&request.member_id);
             self.remove(&request.member_id, error);
@@ -121,7 +121,9 @@ impl Classic {
         } else if instance_id.is_none() && join.version >= 4 {
             let most = settings.max_pending_members;
             if self.invited.len() >= most {
-                warn_rarely!("put off a group's new member: group.max.pending.members is {most}");
+                warn_throttled!(
+                    "put off a group's new member: group.max.pending.members is {most}"
+                );
                 // Clients try again after this one, and ids lapse or are used meanwhile.
                 return answer(reply, Err(ErrorCode::CoordinatorLoadInProgress));
             }

@@ -11,9 +11,9 @@ use super::Consumers;
 use super::matcher::Matcher;
 use crate::group::record::consumer::{Change, Held, Holding, Partitions, Profile, Subscription};
 use crate::group::{Now, Settings, by_topic, own};
+use crate::log_throttle::warn_throttled;
 use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, TopicId};
-use crate::rarely::warn_rarely;
 use crate::security::acl::Authorizer;
 
 const JOIN: i32 = 0;
@@ -259,7 +259,7 @@ impl Consumers {
         let instance_id = beat.request.instance_id.as_ref();
         if !self.has_room_for(&id, instance_id, settings) {
             let most = settings.consumer.max_members;
-            warn_rarely!("refused a group's new member: group.consumer.max.size is {most}");
+            warn_throttled!("refused a group's new member: group.consumer.max.size is {most}");
             let words = format!("The group has {most} members, as group.consumer.max.size allows.");
             return Err(Refusal(ErrorCode::GroupMaxSizeReached, words));
         }

@@ -34,8 +34,8 @@ use super::record::consumer::Change;
 use super::record::{Record, StoredGroup};
 use super::writes::{Batch, Kind, Write, Writes, error_for_client};
 use super::{Now, Reply, Settings, Topics, answer, own};
+use crate::log_throttle::warn_throttled;
 use crate::protocol::{ErrorCode, Offset, PartitionId};
-use crate::rarely::warn_rarely;
 
 pub use commits::Ticket;
 
@@ -296,7 +296,7 @@ impl Coordinator {
         if self.groups.len() < most || self.groups.contains_key(id) {
             return Ok(());
         }
-        warn_rarely!("refused a new group: max.groups.per.partition is {most}");
+        warn_throttled!("refused a new group: max.groups.per.partition is {most}");
         Err(ErrorCode::PolicyViolation)
     }
 

@@ -1,6 +1,6 @@
 //! One table, written as text, Markdown or HTML. Names from files and brokers stay plain text.
 
-use crate::plain::escaped;
+use crate::escape::escaped;
 
 /// What starts emphasis, code, a link, a tag, an entity or another cell.
 const MARKDOWN_SIGNS: &str = "\\`*_~[]<>&|$";

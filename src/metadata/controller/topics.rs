@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::draft::Draft;
 use super::placement::{bad_assignment, check_replicas};
 use crate::config::{Edit, Layers, Overrides, Scope, TopicConfig};
+use crate::log_throttle::warn_throttled;
 use crate::metadata::{
     ConfigChange, MorePartitions, NewTopic, Refusal, Resource, Topic, TopicRef, TopicSummary,
     check_topic_name, is_internal, record,
 };
 use crate::protocol::{ErrorCode, NodeId, TopicId};
-use crate::rarely::warn_rarely;
 
 /// The most partitions that one command may create, as in Kafka.
 pub const MAX_NEW_PARTITIONS: usize = 10_000;
@@ -89,7 +89,7 @@ impl Draft {
             return Ok(());
         }
         let problem = format!("The cluster has {now} partitions, and max.partitions is {most}.");
-        warn_rarely!("refused {added} more partition(s). {problem}");
+        warn_throttled!("refused {added} more partition(s). {problem}");
         Err(Refusal::new(ErrorCode::PolicyViolation, problem))
     }
 

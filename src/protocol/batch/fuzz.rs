@@ -4,7 +4,7 @@ use super::{
     Batch, BatchBuilder, BatchError, BatchHeader, BatchRules, Compression, HEADER_BYTES, Header,
     NO_TIMESTAMP, Record, TimestampType, validate,
 };
-use crate::fuzz::{Target, byte};
+use crate::fuzz_input::{Target, byte};
 use crate::protocol::codec::{Decoder, Encoder};
 use crate::protocol::{Offset, ProducerId};
 

@@ -10,7 +10,7 @@ use kafka_protocol::protocol::Encodable;
 
 use super::Guarded;
 use super::samples::{Case, Generator, cases};
-use crate::fuzz::{Target, byte};
+use crate::fuzz_input::{Target, byte};
 use crate::protocol::{frame, versions};
 
 static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases);

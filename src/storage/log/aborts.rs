@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{FileRange, Log};
+use super::Log;
 use crate::protocol::{Offset, ProducerId};
 use crate::runtime::Disk;
 use crate::storage::error::{LogError, ReadError};
+use crate::storage::file_range::FileRange;
 use crate::storage::folder::{Durability, Folder, file_name};
 use crate::storage::index::Fingerprint;
-use crate::storage::transactions::{AbortIndex, Aborted, TXNINDEX};
+use crate::storage::transactions::{AbortIndex, AbortedTxn, TXNINDEX};
 
 /// A read ends where it would need a longer list than about this. Where its bytes end is not known
 /// without looking at them, so the list may go further.
@@ -31,7 +32,8 @@ impl<D: Disk> Log<D> {
         let state = self.state.borrow();
         let is_idle =
             |id| (state.producers.by_id.get(&id)).is_some_and(|it| it.active_ms < time_ms);
-        state.transactions.open().find(|&(id, _)| is_idle(id))
+        let idle = state.transactions.open().filter(|&(id, _)| is_idle(id));
+        idle.min_by_key(|&(id, first_offset)| (first_offset, id))
     }
 
     /// [`Self::read`] below the last stable offset, along with the aborted transactions that may have
@@ -41,7 +43,7 @@ impl<D: Disk> Log<D> {
         offsets: Range<Offset>,
         max_bytes: usize,
         at_least_one: bool,
-    ) -> Result<Option<(FileRange<D::File>, Vec<Aborted>)>, ReadError> {
+    ) -> Result<Option<(FileRange<D::File>, Vec<AbortedTxn>)>, ReadError> {
         loop {
             let cleaned_below = self.state.borrow().bounds.aborts_from;
             let (below, aborted) = self.list_aborted(offsets.clone());
@@ -55,7 +57,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// The aborted transactions that overlap the first part of `offsets`, and where that part ends.
-    fn list_aborted(&self, offsets: Range<Offset>) -> (Offset, Vec<Aborted>) {
+    fn list_aborted(&self, offsets: Range<Offset>) -> (Offset, Vec<AbortedTxn>) {
         let state = self.state.borrow();
         // A read that ends within compaction's gaps might hold no batch.
         let least = offsets.start.max(state.bounds.gaps_below);
@@ -107,25 +109,30 @@ impl<D: Disk> Log<D> {
         segment: Offset,
         durability: Durability,
     ) -> Result<(), LogError> {
-        let (first, count, bytes, has_leftovers) = {
+        let (first, count, bytes, has_trailing_bytes) = {
             let transactions = &mut self.state.borrow_mut().transactions;
             let Some(index) = transactions.index_of(segment) else {
                 return Ok(());
             };
             let unwritten = index.entries[index.written..].iter();
-            let bytes: Vec<u8> = unwritten.flat_map(Aborted::encode).collect();
+            let bytes: Vec<u8> = unwritten.flat_map(AbortedTxn::encode).collect();
             let count = index.entries.len();
-            (index.written, count, bytes, index.has_leftovers)
+            (index.written, count, bytes, index.has_trailing_bytes)
         };
         let (name, position) = (
             file_name(segment, TXNINDEX),
-            (first * Aborted::BYTES) as u64,
+            (first * AbortedTxn::BYTES) as u64,
         );
-        let write =
-            (self.folder).write_from(&name, position, bytes.into(), has_leftovers, durability);
+        let write = (self.folder).write_from(
+            &name,
+            position,
+            bytes.into(),
+            has_trailing_bytes,
+            durability,
+        );
         let written = write.await;
         if let Some(index) = self.state.borrow_mut().transactions.index_of(segment) {
-            index.has_leftovers = written.is_err();
+            index.has_trailing_bytes = written.is_err();
             (index.written, index.synced) = match (&written, durability) {
                 (Ok(()), Durability::Synced) => (count, count),
                 (Ok(()), Durability::Cached) => (count, index.synced),
@@ -141,7 +148,7 @@ impl<D: Disk> Log<D> {
     pub(super) async fn forget_aborts_below(&self, offset: Offset) -> Result<(), LogError> {
         self.change_bounds(|bounds| bounds.aborts_from = bounds.aborts_from.max(offset))
             .await?;
-        let _turn = self.upkeep.lock().await;
+        let _guard = self.snapshotter.lock().await;
         (self.state.borrow_mut().transactions).forget_aborts_before(offset);
         let is_spent = |at, suffix: &str| at < offset && suffix == TXNINDEX;
         self.folder.remove_where(is_spent).await

@@ -6,20 +6,22 @@ use std::vec;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{Active, Log, PossibleRetry, Rolled, State};
+use super::{ActiveSegment, Log, LogState, PossibleRetry, RolledSegment};
+use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
-use crate::rarely::warn_rarely;
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::error::{AppendError, AtPath, LogError};
-use crate::storage::folder::{Durability, IDENTITY_FILE, LOG, file_name, identity_text};
+use crate::storage::folder::{
+    Durability, LOG, PARTITION_METADATA_FILE, file_name, partition_metadata_text,
+};
 use crate::storage::index::Indexes;
 use crate::storage::producers::{Producer, SeenBatch, Verdict};
 use crate::storage::segment::{RESERVE_FROM_BYTES, Segment};
 use crate::storage::snapshot::ResumePoint;
-use crate::storage::transactions::Part;
+use crate::storage::transactions::TxnRole;
 
-const LARGEST_RESERVE_BYTES: u64 = 64 << 20;
+const MAX_RESERVE_BYTES: u64 = 64 << 20;
 /// A producer that has been idle for less than this may still send a retry.
 const RETRYING_MS: i64 = 300_000;
 
@@ -97,7 +99,7 @@ impl<D: Disk> Log<D> {
                 if queue.len() > 0 && self.has_too_many_rolled() {
                     // The upkeep turn comes before the writer's.
                     drop(turn);
-                    Box::pin(self.catch_up()).await;
+                    Box::pin(self.flush_rolled_inline()).await;
                     turn = self.writer.lock().await;
                 }
                 continue;
@@ -146,17 +148,17 @@ impl<D: Disk> Log<D> {
     }
 
     pub(super) async fn write(&self, size_bytes: u64, parts: Vec<Bytes>) -> Result<(), LogError> {
-        if self.state.borrow().seat.is_none() {
-            Box::pin(self.take_seat()).await?;
+        if self.state.borrow().file_permit.is_none() {
+            Box::pin(self.open_active_file()).await?;
         }
-        if self.state.borrow().unsynced.identity {
-            Box::pin(self.sync_identity()).await?;
+        if self.state.borrow().unsynced.partition_metadata {
+            Box::pin(self.sync_partition_metadata()).await?;
         }
-        self.cut_leftovers().await?;
+        self.truncate_trailing_bytes().await?;
         let (file, position, reserve_bytes) = {
             let state = &mut *self.state.borrow_mut();
             // Only an open file is trimmed.
-            let reserves = !state.has_lent_seat();
+            let reserves = !state.has_temporary_permit();
             let (active, limit) = (&mut state.active, state.config.segment_bytes);
             let reserve_bytes = match reserves {
                 true => active.take_reservation(size_bytes, limit.into()),
@@ -174,36 +176,36 @@ impl<D: Disk> Log<D> {
             .at(|| self.state.borrow().active.segment.path())
             .and_then(|()| self.check_writable());
         if written.is_err() {
-            self.state.borrow_mut().active.has_leftovers = true;
+            self.state.borrow_mut().active.has_trailing_bytes = true;
             // If this fails too, it is tried again before the next write.
-            let _ = self.cut_leftovers().await;
+            let _ = self.truncate_trailing_bytes().await;
         }
         written
     }
 
     /// A folder with records in it must say whose they are, even after a power cut. Waiting for the
     /// first write makes creating a partition free of syncs.
-    pub(super) async fn sync_identity(&self) -> Result<(), LogError> {
-        let text = identity_text(self.topic);
+    pub(super) async fn sync_partition_metadata(&self) -> Result<(), LogError> {
+        let text = partition_metadata_text(self.topic);
         let folder = &self.folder;
         folder
-            .write(IDENTITY_FILE, text, Durability::Synced)
+            .write(PARTITION_METADATA_FILE, text, Durability::Synced)
             .await?;
         folder.sync().await.map_err(|error| self.fail(error))?;
         let unsynced = &mut self.state.borrow_mut().unsynced;
-        (unsynced.identity, unsynced.names) = (false, false);
+        (unsynced.partition_metadata, unsynced.dir_entries) = (false, false);
         Ok(())
     }
 
     /// Removes what a failed write left behind the log end. No reader has seen those bytes.
-    pub(super) async fn cut_leftovers(&self) -> Result<(), LogError> {
+    pub(super) async fn truncate_trailing_bytes(&self) -> Result<(), LogError> {
         let (file, segment) = match &self.state.borrow().active {
-            active if active.has_leftovers => (active.open_file(), active.segment.clone()),
+            active if active.has_trailing_bytes => (active.open_file(), active.segment.clone()),
             _ => return Ok(()),
         };
         let cut = file.truncate(segment.size_bytes.get()).await;
         cut.at(|| segment.path())?;
-        self.state.borrow_mut().active.has_leftovers = false;
+        self.state.borrow_mut().active.has_trailing_bytes = false;
         Ok(())
     }
 
@@ -211,7 +213,7 @@ impl<D: Disk> Log<D> {
     /// active segment's first offset.
     pub(super) async fn roll(&self, now_ms: i64) -> Result<(), LogError> {
         self.check_writable()?;
-        self.cut_leftovers().await?;
+        self.truncate_trailing_bytes().await?;
         let (old_file, old_segment) = {
             let active = &self.state.borrow().active;
             (active.file.clone(), active.segment.clone())
@@ -225,31 +227,31 @@ impl<D: Disk> Log<D> {
         let name = file_name(base, LOG);
         let file = self.folder.open(&name, OpenMode::Replace).await?;
         let segment = Segment::new(&self.folder, base, 0, now_ms);
-        segment.hold(file.clone(), Indexes::default());
+        segment.attach(file.clone(), Indexes::default());
         // Only the names are at stake, and the next attempt makes them.
         let _ = segment.store_indexes(Durability::Cached).await;
 
         let state = &mut *self.state.borrow_mut();
-        let old = std::mem::replace(&mut state.active, Active::new(segment, file, now_ms));
-        if state.seat.is_none() {
+        let old = std::mem::replace(&mut state.active, ActiveSegment::new(segment, file, now_ms));
+        if state.file_permit.is_none() {
             state.active.close_file();
         }
         old.segment.indexes().note_largest();
         let point = ResumePoint::segment_start(base);
         let capture = Some(state.capture_at(point));
-        state.rolled.push_back(Rolled {
+        state.rolled.push_back(RolledSegment {
             segment: old.segment.clone(),
             unsynced: Some((old_file, old.synced_bytes)),
             end: base,
             capture,
         });
         state.closed.push_back(old.segment);
-        state.unsynced.names = true;
+        state.unsynced.dir_entries = true;
         Ok(())
     }
 }
 
-impl<D: Disk> Active<D> {
+impl<D: Disk> ActiveSegment<D> {
     /// How much to reserve from the end of the file before `write_bytes` are written there.
     fn take_reservation(&mut self, write_bytes: u64, segment_bytes: u64) -> u64 {
         let size_bytes = self.size_bytes();
@@ -257,13 +259,13 @@ impl<D: Disk> Active<D> {
         if size_bytes < RESERVE_FROM_BYTES || needed <= self.reserved_bytes {
             return 0;
         }
-        let ahead = (needed / 2).min(LARGEST_RESERVE_BYTES);
+        let ahead = (needed / 2).min(MAX_RESERVE_BYTES);
         self.reserved_bytes = (needed + ahead).min(segment_bytes).max(needed);
         self.reserved_bytes - size_bytes
     }
 }
 
-impl<D: Disk> State<D> {
+impl<D: Disk> LogState<D> {
     /// Takes batches off the queue until one needs a new segment.
     fn plan(
         &mut self,
@@ -276,7 +278,7 @@ impl<D: Disk> State<D> {
         let mut run = Run::default();
         let mut next = self.end;
         while let Some(batch) = queue.peek_mut() {
-            let part = Part::of(&batch.header, &batch.records);
+            let part = TxnRole::of(&batch.header, &batch.records);
             let verdict =
                 (self.check_size(&batch.header)).and_then(|()| self.producers.check(batch, part));
             let settled = match verdict {
@@ -314,7 +316,7 @@ impl<D: Disk> State<D> {
         run
     }
 
-    fn record_producer(&mut self, run: &mut Run, header: &BatchHeader, part: Part, now_ms: i64) {
+    fn record_producer(&mut self, run: &mut Run, header: &BatchHeader, part: TxnRole, now_ms: i64) {
         let (id, most) = (
             header.producer_id,
             self.config.max_producer_ids_per_partition,
@@ -324,7 +326,7 @@ impl<D: Disk> State<D> {
         }
         for (id, evicted) in self.producers.record(header, part, now_ms, most) {
             if now_ms.saturating_sub(evicted.active_ms) < RETRYING_MS {
-                warn_rarely!(
+                warn_throttled!(
                     "{} forgot a producer that may still retry: max.producer.ids.per.partition is {most}",
                     self.active.segment.path().display()
                 );
@@ -383,7 +385,7 @@ impl<D: Disk> State<D> {
             header, records, ..
         } in &run.batches
         {
-            (self.transactions).record(segment.base, header, Part::of(header, records));
+            (self.transactions).record(segment.base, header, TxnRole::of(header, records));
             if position == 0 {
                 active.first_timestamp_ms = header.max_timestamp_ms;
             }
@@ -394,7 +396,7 @@ impl<D: Disk> State<D> {
             let bytes = position..position + header.size_bytes() as u64;
             position = bytes.end;
             let offsets = header.base_offset - segment.base..self.end - segment.base;
-            active.tail.push(offsets, bytes);
+            active.recent.push(offsets, bytes);
         }
         segment.size_bytes.set(position);
         segment.written_ms.set(now_ms);

@@ -20,14 +20,14 @@ const FILE: NumbersFile<3> = NumbersFile {
     keys: ["time_ms", "high_watermark", "delete_retention_ms"],
 };
 /// With a very short `delete.retention.ms`, a follower must still be able to copy a whole log.
-const LEAST_PAUSE_MS: i64 = 60_000;
+const MIN_PAUSE_MS: i64 = 60_000;
 /// The file lags by at most this fraction of `delete.retention.ms`, unless that is very short.
 const WRITES_PER_RETENTION: i64 = 16;
-const LEAST_WRITE_INTERVAL_MS: i64 = 5_000;
+const MIN_WRITE_INTERVAL_MS: i64 = 5_000;
 
 /// A time at which the log held every committed record.
 #[derive(Clone, Copy)]
-struct Note {
+struct CaughtUpRecord {
     time_ms: i64,
     /// The note does not hold for a log that has become shorter than this.
     high_watermark: Offset,
@@ -39,7 +39,7 @@ struct Note {
 #[derive(Clone, Copy, Default)]
 pub(super) struct CaughtUp {
     /// `None` until this run has made or read one.
-    last: Option<Note>,
+    last: Option<CaughtUpRecord>,
     /// The time in the file, if this run wrote it.
     stored_ms: Option<i64>,
     /// The log was empty, and has not caught up since.
@@ -47,8 +47,8 @@ pub(super) struct CaughtUp {
 }
 
 impl<D: Disk> Log<D> {
-    fn note(&self, high_watermark: Offset, time_ms: i64) -> Note {
-        Note {
+    fn record(&self, high_watermark: Offset, time_ms: i64) -> CaughtUpRecord {
+        CaughtUpRecord {
             time_ms,
             high_watermark,
             delete_retention_ms: self.config().delete_retention_ms,
@@ -58,7 +58,7 @@ impl<D: Disk> Log<D> {
     /// Notes that at `time_ms` this replica was in the ISR.
     pub fn note_caught_up(&self, high_watermark: Offset, time_ms: i64) {
         self.caught_up.update(|it| CaughtUp {
-            last: Some(self.note(high_watermark, time_ms)),
+            last: Some(self.record(high_watermark, time_ms)),
             is_first_copy: false,
             ..it
         });
@@ -67,7 +67,7 @@ impl<D: Disk> Log<D> {
     /// An empty log holds nothing that a missed tombstone or marker could concern.
     pub(super) fn begin_first_copy(&self, now_ms: i64) {
         self.caught_up.set(CaughtUp {
-            last: Some(self.note(self.log_end(), now_ms)),
+            last: Some(self.record(self.log_end(), now_ms)),
             stored_ms: None,
             is_first_copy: true,
         });
@@ -83,26 +83,26 @@ impl<D: Disk> Log<D> {
 
     pub async fn store_caught_up_if_due(&self) {
         let interval_ms = self.config().delete_retention_ms / WRITES_PER_RETENTION;
-        self.store_caught_up(interval_ms.max(LEAST_WRITE_INTERVAL_MS))
+        self.store_caught_up(interval_ms.max(MIN_WRITE_INTERVAL_MS))
             .await;
     }
 
     /// Writes the file of a compacted log, if that lags by `lag_ms` or more.
     pub(super) async fn store_caught_up(&self, lag_ms: i64) {
-        let noted = self.caught_up.get();
-        let Some(note @ Note { time_ms, .. }) = noted.last else {
+        let current = self.caught_up.get();
+        let Some(record @ CaughtUpRecord { time_ms, .. }) = current.last else {
             return;
         };
         let is_due =
-            (noted.stored_ms).is_none_or(|stored_ms| (time_ms - stored_ms).abs() >= lag_ms);
+            (current.stored_ms).is_none_or(|stored_ms| (time_ms - stored_ms).abs() >= lag_ms);
         if !is_due || !self.config().cleanup_policy.compact {
             return;
         }
-        let _turn = self.upkeep.lock().await;
+        let _guard = self.snapshotter.lock().await;
         if self.check_writable().is_ok() {
             let stored_ms = Some(time_ms);
             self.caught_up.update(|it| CaughtUp { stored_ms, ..it });
-            let text = FILE.to_text([time_ms, note.high_watermark.0, note.delete_retention_ms]);
+            let text = FILE.to_text([time_ms, record.high_watermark.0, record.delete_retention_ms]);
             // A file that is old or lost costs at most a needless copy.
             let _ = self.folder.write(FILE.name, text, Durability::Cached).await;
         }
@@ -112,30 +112,31 @@ impl<D: Disk> Log<D> {
     pub(super) async fn may_have_missed_deletes(&self, now_ms: i64) -> Result<bool, LogError> {
         let retention_ms = self.config().delete_retention_ms;
         if !self.caught_up.get().is_first_copy {
-            let note = self.last_note(now_ms).await?;
-            let absent_ms = now_ms.saturating_sub(note.time_ms);
-            return Ok(absent_ms >= retention_ms.min(note.delete_retention_ms));
+            let record = self.last_record(now_ms).await?;
+            let absent_ms = now_ms.saturating_sub(record.time_ms);
+            return Ok(absent_ms >= retention_ms.min(record.delete_retention_ms));
         }
         // A first copy may take any time, as long as it goes on and its transactions end.
-        let since_ms = now_ms.saturating_sub(retention_ms.max(LEAST_PAUSE_MS));
+        let since_ms = now_ms.saturating_sub(retention_ms.max(MIN_PAUSE_MS));
         let written_ms = self.state.borrow().active.segment.written_ms.get();
         let has_paused = written_ms < since_ms && self.log_start() < self.log_end();
         Ok(has_paused || self.transaction_idle_since(since_ms).is_some())
     }
 
     /// Without a note that fits the log, the time of its newest records stands in.
-    async fn last_note(&self, now_ms: i64) -> Result<Note, LogError> {
+    async fn last_record(&self, now_ms: i64) -> Result<CaughtUpRecord, LogError> {
         let mut last = self.caught_up.get().last;
         if last.is_none() {
             let bytes = self.folder.read(FILE.name).await?.unwrap_or_default();
-            last = (FILE.parse(&bytes)).map(|[time_ms, offset, delete_retention_ms]| Note {
-                time_ms,
-                high_watermark: Offset(offset),
-                delete_retention_ms,
-            });
+            last =
+                (FILE.parse(&bytes)).map(|[time_ms, offset, delete_retention_ms]| CaughtUpRecord {
+                    time_ms,
+                    high_watermark: Offset(offset),
+                    delete_retention_ms,
+                });
         }
-        let note = match last.filter(|note| note.high_watermark <= self.log_end()) {
-            Some(note) => note,
+        let record = match last.filter(|record| record.high_watermark <= self.log_end()) {
+            Some(record) => record,
             None => {
                 let has_batches = |it: &&Rc<Segment<D>>| it.size_bytes.get() > 0;
                 let newest = (self.state.borrow().segments().filter(has_batches).last()).cloned();
@@ -143,11 +144,11 @@ impl<D: Disk> Log<D> {
                     Some(segment) => self.newest_ms(&segment).await?,
                     None => now_ms,
                 };
-                self.note(self.log_end(), time_ms)
+                self.record(self.log_end(), time_ms)
             }
         };
-        let last = Some(note);
+        let last = Some(record);
         self.caught_up.update(|it| CaughtUp { last, ..it });
-        Ok(note)
+        Ok(record)
     }
 }

@@ -12,9 +12,9 @@ use crate::clock::Time;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, BatchHeader};
 use crate::runtime::{Disk, DiskFile, OpenMode};
-use crate::storage::cleaner::{Aborts, KeyMap, Sieve, Verdict};
+use crate::storage::cleaner::{AbortedRanges, CleanedBatch, Cleaner, OffsetMap};
 use crate::storage::error::{AtPath, LogError};
-use crate::storage::extent;
+use crate::storage::expected_segments;
 use crate::storage::folder::{Durability, file_name};
 use crate::storage::index::Indexes;
 use crate::storage::segment::Segment;
@@ -29,21 +29,21 @@ pub struct Compacted {
 }
 
 /// Segments that become one.
-struct Group<D: Disk> {
+struct SegmentGroup<D: Disk> {
     segments: Vec<Rc<Segment<D>>>,
     offsets: Range<Offset>,
     size_bytes: u64,
 }
 
 /// The file that takes a group's place.
-struct Output<D: Disk> {
+struct CleanedSegment<D: Disk> {
     segment: Rc<Segment<D>>,
     file: D::File,
     indexes: Indexes,
     unwritten: Vec<u8>,
 }
 
-impl<D: Disk> Output<D> {
+impl<D: Disk> CleanedSegment<D> {
     fn push(&mut self, header: &BatchHeader, bytes: &[u8], interval_bytes: u32) {
         let position = self.segment.size_bytes.get() + self.unwritten.len() as u64;
         let base = self.segment.base;
@@ -73,7 +73,7 @@ impl<D: Disk> Log<D> {
         if !config.cleanup_policy.compact {
             return Ok(None);
         }
-        let _turn = self.maintenance.lock().await;
+        let _guard = self.maintenance.lock().await;
         self.check_writable()?;
         let is_overdue = |first_ms: i64| {
             first_ms >= 0 && now.latest_ms - first_ms > config.max_compaction_lag_ms
@@ -129,28 +129,30 @@ impl<D: Disk> Log<D> {
         below: Offset,
         memory_bytes: u64,
         now: impl Into<Time>,
-        mut pace: impl AsyncFnMut(usize),
+        mut throttle: impl AsyncFnMut(usize),
     ) -> Result<Compacted, LogError> {
         let now = now.into();
-        let _turn = self.maintenance.lock().await;
+        let _guard = self.maintenance.lock().await;
         // A record may only give way to one that a power cut cannot take.
         self.flush_rolled().await?;
-        let settled = self.state.borrow().rolled.front().map(|at| at.segment.base);
-        let settled = settled.unwrap_or(self.state.borrow().active.segment.base);
+        let flushed_end = self.state.borrow().rolled.front().map(|at| at.segment.base);
+        let flushed_end = flushed_end.unwrap_or(self.state.borrow().active.segment.base);
         let dirty = self
-            .dirty_offsets(below.min(settled), now.earliest_ms)
+            .dirty_offsets(below.min(flushed_end), now.earliest_ms)
             .await?;
 
-        let mut keys = KeyMap::new((dirty.end - dirty.start) as u64, memory_bytes);
+        let mut keys = OffsetMap::new((dirty.end - dirty.start) as u64, memory_bytes);
         let aborts = {
             let state = self.state.borrow();
             let aborted = state.transactions.aborted_from(Offset(0));
-            Aborts::new(aborted, state.bounds.aborts_from)
+            AbortedRanges::new(aborted, state.bounds.aborts_from)
         };
-        let mapped_below = self.map_keys(&mut keys, &aborts, dirty, &mut pace).await?;
+        let mapped_below = self
+            .map_keys(&mut keys, &aborts, dirty, &mut throttle)
+            .await?;
         let delete_retention_ms = self.config().delete_retention_ms;
-        let mut sieve = Sieve::new(keys, aborts, mapped_below, now, delete_retention_ms);
-        let groups = self.groups_below(mapped_below.min(settled), below);
+        let mut cleaner = Cleaner::new(keys, aborts, mapped_below, now, delete_retention_ms);
+        let groups = self.groups_below(mapped_below.min(flushed_end), below);
         let end = groups.last().map_or(Offset(0), |last| last.offsets.end);
 
         let mut total = Compacted::default();
@@ -159,9 +161,9 @@ impl<D: Disk> Log<D> {
                 return Ok(total);
             }
             let name = file_name(group.offsets.start, swap::CLEANED);
-            let sifted = self.sift_group(&group, &name, end, &mut sieve, &mut pace);
+            let cleaned = self.clean_group(&group, &name, end, &mut cleaner, &mut throttle);
             total.before_bytes += group.size_bytes;
-            total.after_bytes += match sifted.await {
+            total.after_bytes += match cleaned.await {
                 Ok(Some(output)) => self.replace_group(&group, output).await?,
                 unused => {
                     self.folder.remove(&name).await?;
@@ -177,7 +179,7 @@ impl<D: Disk> Log<D> {
             bounds.gaps_below = bounds.gaps_below.max(end);
             bounds.first_dirty = bounds.first_dirty.max(mapped_below.min(end));
             bounds.aborts_from = bounds.aborts_from.max(end);
-            bounds.tombstones_due_ms = sieve.tombstones_due_ms;
+            bounds.tombstones_due_ms = cleaner.tombstones_due_ms;
         })
         .await?;
         self.record_compacted().await;
@@ -187,10 +189,10 @@ impl<D: Disk> Log<D> {
     /// Notes the keys of `dirty` until the map is full, and gives the offset that it reached.
     async fn map_keys(
         &self,
-        keys: &mut KeyMap,
-        aborts: &Aborts,
+        keys: &mut OffsetMap,
+        aborts: &AbortedRanges,
         dirty: Range<Offset>,
-        pace: &mut impl AsyncFnMut(usize),
+        throttle: &mut impl AsyncFnMut(usize),
     ) -> Result<Offset, LogError> {
         let mut decompressed = Vec::new();
         let mut next = dirty.start;
@@ -216,7 +218,7 @@ impl<D: Disk> Log<D> {
                         return Ok(record.offset);
                     }
                 }
-                pace(bytes.len()).await;
+                throttle(bytes.len()).await;
             }
             next = end;
         }
@@ -224,9 +226,9 @@ impl<D: Disk> Log<D> {
     }
 
     /// The closed segments that start below `offset` and end by `limit`, in runs that fit one segment.
-    fn groups_below(&self, offset: Offset, limit: Offset) -> Vec<Group<D>> {
+    fn groups_below(&self, offset: Offset, limit: Offset) -> Vec<SegmentGroup<D>> {
         let state = self.state.borrow();
-        let mut groups: Vec<Group<D>> = Vec::new();
+        let mut groups: Vec<SegmentGroup<D>> = Vec::new();
         for segment in state.closed.iter().take_while(|at| at.base < offset) {
             let (size_bytes, end) = (segment.size_bytes.get(), state.segment_with(segment.base).1);
             match groups.last_mut() {
@@ -239,7 +241,7 @@ impl<D: Disk> Log<D> {
                     group.offsets.end = end;
                     group.size_bytes += size_bytes;
                 }
-                _ => groups.push(Group {
+                _ => groups.push(SegmentGroup {
                     segments: vec![segment.clone()],
                     offsets: segment.base..end,
                     size_bytes,
@@ -251,16 +253,16 @@ impl<D: Disk> Log<D> {
 
     /// Writes and syncs what stays of a group. `None` if that is the one segment as it was.
     /// Gaps are allowed in the group only once it has been seen to lack nothing.
-    async fn sift_group(
+    async fn clean_group(
         &self,
-        group: &Group<D>,
+        group: &SegmentGroup<D>,
         name: &str,
         pass_end: Offset,
-        sieve: &mut Sieve,
-        pace: &mut impl AsyncFnMut(usize),
-    ) -> Result<Option<Output<D>>, LogError> {
+        cleaner: &mut Cleaner,
+        throttle: &mut impl AsyncFnMut(usize),
+    ) -> Result<Option<CleanedSegment<D>>, LogError> {
         let written_ms = group.segments.iter().map(|at| at.written_ms.get()).max();
-        let mut output = Output {
+        let mut output = CleanedSegment {
             segment: Segment::new(
                 &self.folder,
                 group.offsets.start,
@@ -286,12 +288,12 @@ impl<D: Disk> Log<D> {
                 // producer's last batch a replica would not know its sequence number.
                 let keep_bounds = batch.header.last_offset() + 1 >= pass_end
                     || self.state.borrow().producers.is_last_batch(&batch.header);
-                let verdict = sieve.sift(&batch, keep_bounds).map_err(damaged)?;
-                changed |= !matches!(verdict, Verdict::Unchanged);
-                let kept = match &verdict {
-                    Verdict::Unchanged => Some(batch),
-                    Verdict::Rewritten(bytes) => Some(Batch::parse(bytes).map_err(damaged)?),
-                    Verdict::Dropped => None,
+                let cleaned = cleaner.clean_batch(&batch, keep_bounds).map_err(damaged)?;
+                changed |= !matches!(cleaned, CleanedBatch::Unchanged);
+                let kept = match &cleaned {
+                    CleanedBatch::Unchanged => Some(batch),
+                    CleanedBatch::Rewritten(bytes) => Some(Batch::parse(bytes).map_err(damaged)?),
+                    CleanedBatch::Dropped => None,
                 };
                 if let Some(kept) = kept {
                     output.push(&kept.header, kept.bytes(), self.interval_bytes());
@@ -299,7 +301,7 @@ impl<D: Disk> Log<D> {
                 if output.unwritten.len() >= WRITE_BYTES {
                     output.write().await.at(|| self.folder.path(name))?;
                 }
-                pace(bytes.len() + kept.map_or(0, |kept| kept.bytes().len())).await;
+                throttle(bytes.len() + kept.map_or(0, |kept| kept.bytes().len())).await;
             }
             let end = self.state.borrow().segment_with(segment.base).1;
             self.check_gap(segment, segment.size_bytes.get(), next..end)?;
@@ -322,15 +324,15 @@ impl<D: Disk> Log<D> {
     /// Gives the new segment's size.
     async fn replace_group(
         &self,
-        group: &Group<D>,
-        mut output: Output<D>,
+        group: &SegmentGroup<D>,
+        mut output: CleanedSegment<D>,
     ) -> Result<u64, LogError> {
-        extent::forget_compacted(&self.folder).await?;
+        expected_segments::forget_compacted(&self.folder).await?;
         self.folder.sync().await.map_err(|error| self.fail(error))?;
         // Readers change over first. The new segment needs no name while its file is held.
         let segment = output.segment;
         output.indexes.note_largest();
-        segment.hold(output.file, output.indexes);
+        segment.attach(output.file, output.indexes);
         {
             let closed = &mut self.state.borrow_mut().closed;
             let first = closed.partition_point(|at| at.base < segment.base);
@@ -339,11 +341,11 @@ impl<D: Disk> Log<D> {
         }
         for old in &group.segments {
             old.retire().await;
-            old.let_go();
+            old.close_file();
         }
         let committed = swap::commit(&self.folder, group.offsets.clone()).await;
         committed.map_err(|error| self.fail(error))?;
-        segment.let_go();
+        segment.close_file();
         segment.store_indexes(Durability::Synced).await?;
         Ok(segment.size_bytes.get())
     }

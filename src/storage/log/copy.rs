@@ -6,15 +6,15 @@
 use bytes::Bytes;
 
 use super::append::Run;
-use super::{Log, State};
+use super::{Log, LogState};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES, ValidBatch};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::bounds::Bounds;
 use crate::storage::error::{AtPath, CopyError, LogError};
 use crate::storage::folder::{LOG, file_name, parent_of};
-use crate::storage::tail::Tail;
-use crate::storage::transactions::Part;
+use crate::storage::recent_batches::RecentBatches;
+use crate::storage::transactions::TxnRole;
 
 /// No log gets this far, and sums of offsets below it cannot overflow.
 const LAST_OFFSET: Offset = Offset(i64::MAX / 2);
@@ -45,8 +45,9 @@ impl<D: Disk> Log<D> {
             self.begin_first_copy(now_ms);
         }
         let is_compacted = self.config().cleanup_policy.compact;
-        let is_thinned = |it: &BatchHeader| is_compacted && it.record_count <= it.last_offset_delta;
-        if (last_gap(end, headers.iter()).is_some() || headers.iter().any(is_thinned))
+        let has_removed_records =
+            |it: &BatchHeader| is_compacted && it.record_count <= it.last_offset_delta;
+        if (last_gap(end, headers.iter()).is_some() || headers.iter().any(has_removed_records))
             && Box::pin(self.may_have_missed_deletes(now_ms)).await?
         {
             return Err(CopyError::MissedDeletes);
@@ -66,7 +67,7 @@ impl<D: Disk> Log<D> {
             let copied = self.copy_run(rest, &mut records, now_ms).await?;
             rest = &rest[copied..];
             if !rest.is_empty() && self.has_too_many_rolled() {
-                Box::pin(self.catch_up()).await;
+                Box::pin(self.flush_rolled_inline()).await;
             }
         }
         Ok(())
@@ -79,8 +80,8 @@ impl<D: Disk> Log<D> {
         records: &mut Bytes,
         now_ms: i64,
     ) -> Result<usize, LogError> {
-        let _upkeep = match last_gap(self.log_end(), headers.iter()) {
-            Some(_) => Some(self.upkeep.lock().await),
+        let _snapshotter = match last_gap(self.log_end(), headers.iter()) {
+            Some(_) => Some(self.snapshotter.lock().await),
             None => None,
         };
         let _writer = self.writer.lock().await;
@@ -114,7 +115,7 @@ impl<D: Disk> Log<D> {
     ) -> Result<(), LogError> {
         self.flush().await?;
         let _flusher = self.flusher.lock().await;
-        self.sync_names().await?;
+        self.sync_metadata().await?;
         self.write(run.size_bytes, vec![bytes]).await?;
         let (file, segment) = {
             let active = &self.state.borrow().active;
@@ -122,14 +123,14 @@ impl<D: Disk> Log<D> {
         };
         if let Err(error) = file.sync_data().await.at(|| segment.path()) {
             // Recovery would read these bytes from memory, and take them for synced.
-            self.state.borrow_mut().active.has_leftovers = true;
-            let _ = self.cut_leftovers().await;
+            self.state.borrow_mut().active.has_trailing_bytes = true;
+            let _ = self.truncate_trailing_bytes().await;
             return Err(self.fail(error));
         }
         self.allow_gaps_below(gap_end).await?;
         let state = &mut *self.state.borrow_mut();
         state.commit_copy(run, now_ms);
-        state.active.tail = Tail::default();
+        state.active.recent = RecentBatches::default();
         state.active.synced_bytes = state.active.size_bytes();
         state.recovery_point = state.end;
         Ok(())
@@ -139,8 +140,8 @@ impl<D: Disk> Log<D> {
     async fn skip_to(&self, base: Offset, now_ms: i64) -> Result<(), LogError> {
         self.flush().await?;
         let _flusher = self.flusher.lock().await;
-        self.sync_names().await?;
-        self.cut_leftovers().await?;
+        self.sync_metadata().await?;
+        self.truncate_trailing_bytes().await?;
         let skip = async {
             let name = file_name(base, LOG);
             self.folder.open(&name, OpenMode::Replace).await?;
@@ -166,13 +167,13 @@ impl<D: Disk> Log<D> {
     }
 
     /// Makes the folder, its identity and its names durable. The caller is writer and flusher.
-    pub(super) async fn sync_names(&self) -> Result<(), LogError> {
+    pub(super) async fn sync_metadata(&self) -> Result<(), LogError> {
         self.check_writable()?;
-        if self.state.borrow().unsynced.identity {
-            self.sync_identity().await?;
+        if self.state.borrow().unsynced.partition_metadata {
+            self.sync_partition_metadata().await?;
         }
         let unsynced = self.state.borrow().unsynced;
-        if unsynced.names {
+        if unsynced.dir_entries {
             self.folder.sync().await.map_err(|error| self.fail(error))?;
         }
         if unsynced.folder {
@@ -181,12 +182,12 @@ impl<D: Disk> Log<D> {
             synced.map_err(|error| self.fail(error))?;
         }
         let unsynced = &mut self.state.borrow_mut().unsynced;
-        (unsynced.names, unsynced.folder) = (false, false);
+        (unsynced.dir_entries, unsynced.folder) = (false, false);
         Ok(())
     }
 }
 
-impl<D: Disk> State<D> {
+impl<D: Disk> LogState<D> {
     /// The first of the batches, as far as they fit the active segment. Only markers get their records.
     fn plan_copy(&self, headers: &[BatchHeader], records: &Bytes, now_ms: i64) -> Run {
         let mut run = Run::default();
@@ -211,14 +212,19 @@ impl<D: Disk> State<D> {
 
     fn commit_copy(&mut self, run: &Run, now_ms: i64) {
         let first_epoch = run.batches[0].header.leader_epoch;
-        self.epochs_file_is_stale |= self.epochs.give_way(first_epoch, self.end);
+        self.epochs_file_is_stale |= self.epochs.drop_unwritten_after(first_epoch, self.end);
         for ValidBatch {
             header, records, ..
         } in &run.batches
         {
             if header.has_producer_id() {
                 let max_producers = self.config.max_producer_ids_per_partition;
-                (self.producers).record(header, Part::of(header, records), now_ms, max_producers);
+                (self.producers).record(
+                    header,
+                    TxnRole::of(header, records),
+                    now_ms,
+                    max_producers,
+                );
             }
         }
         self.commit(run, now_ms);

@@ -6,13 +6,13 @@ use std::rc::Rc;
 use bytes::Bytes;
 use tracing::warn;
 
-use super::{Health, Log, State};
+use super::{Log, LogState, LogStatus};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile};
-use crate::storage::epochs::Epochs;
+use crate::storage::epochs::LeaderEpochCache;
 use crate::storage::error::{AtPath, LogError};
 use crate::storage::folder::{Durability, file_name, parent_of};
-use crate::storage::open_files::brief_use;
+use crate::storage::open_files::small_file_permit;
 use crate::storage::producers::Producers;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT, encode_snapshot};
@@ -26,29 +26,29 @@ const RESUME_STEP_BYTES: u64 = 1 << 20;
 const RESUME_STEP_MS: i64 = 30_000;
 const REWRITE_BYTES: u64 = 1 << 20;
 /// So many rolled segments may wait for the background, each with a file and a copy of the producers.
-pub(super) const MOST_ROLLED: usize = 8;
+pub(super) const MAX_PENDING_ROLLED: usize = 8;
 
 /// A closed segment that still needs work.
-pub(super) struct Rolled<D: Disk> {
+pub(super) struct RolledSegment<D: Disk> {
     pub segment: Rc<Segment<D>>,
     /// Its file and how much of it is durable, until all is.
     pub unsynced: Option<(D::File, u64)>,
     pub end: Offset,
-    pub capture: Option<Capture>,
+    pub capture: Option<CapturedState>,
 }
 
 /// The log's state at one offset, waiting for the log to be flushed that far.
 #[derive(Clone)]
-pub(super) struct Capture {
+pub(super) struct CapturedState {
     point: ResumePoint,
     snapshot: Bytes,
     resume: Bytes,
 }
 
-impl Capture {
+impl CapturedState {
     pub fn new(
         point: ResumePoint,
-        epochs: &Epochs,
+        epochs: &LeaderEpochCache,
         producers: &Producers,
         transactions: &Transactions,
     ) -> Self {
@@ -61,12 +61,12 @@ impl Capture {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Reach {
+enum SyncScope {
     RolledSegments,
     LogEnd,
 }
 
-impl<D: Disk> State<D> {
+impl<D: Disk> LogState<D> {
     fn index_step_is_due(&self) -> bool {
         self.active.segment.indexes().offsets.unstored_entries() >= INDEX_STEP_ENTRIES
     }
@@ -96,7 +96,7 @@ impl<D: Disk> State<D> {
     }
 
     /// The state at the log end. The caller is the writer.
-    fn capture(&self) -> Capture {
+    fn capture(&self) -> CapturedState {
         let segment = &self.active.segment;
         let indexes = segment.indexes();
         let point = ResumePoint {
@@ -110,8 +110,8 @@ impl<D: Disk> State<D> {
         self.capture_at(point)
     }
 
-    pub(super) fn capture_at(&self, point: ResumePoint) -> Capture {
-        Capture::new(point, &self.epochs, &self.producers, &self.transactions)
+    pub(super) fn capture_at(&self, point: ResumePoint) -> CapturedState {
+        CapturedState::new(point, &self.epochs, &self.producers, &self.transactions)
     }
 }
 
@@ -119,7 +119,7 @@ impl<D: Disk> Log<D> {
     /// Makes durable all that was appended before the call, and gives the new recovery point.
     /// After a failure the log takes no more writes.
     pub async fn flush(&self) -> Result<Offset, LogError> {
-        self.sync(Reach::LogEnd).await?;
+        self.sync(SyncScope::LogEnd).await?;
         Ok(self.recovery_point())
     }
 
@@ -143,9 +143,9 @@ impl<D: Disk> Log<D> {
     /// Whether [`Self::flush_rolled`] has work to do. An append or a flush can make it so.
     pub fn has_rolled_segments_to_flush(&self) -> bool {
         let state = self.state.borrow();
-        state.health == Health::Open
+        state.status == LogStatus::Open
             && (!state.rolled.is_empty()
-                || state.has_lent_seat()
+                || state.has_temporary_permit()
                 || state.transactions.may_be_unwritten
                 || state.index_step_is_due()
                 || state.resume_step_is_due())
@@ -155,11 +155,11 @@ impl<D: Disk> Log<D> {
     /// and writes indexes and snapshots. After an error that has not failed the log, such as a full
     /// disk, the rest of the work waits for another call.
     pub async fn flush_rolled(&self) -> Result<(), LogError> {
-        let _turn = self.upkeep.lock().await;
-        if self.state.borrow().has_lent_seat() {
-            self.leave_seat().await?;
+        let _guard = self.snapshotter.lock().await;
+        if self.state.borrow().has_temporary_permit() {
+            self.close_active_file().await?;
         }
-        self.settle_rolled().await?;
+        self.finish_rolled().await?;
         if self.state.borrow().resume_step_is_due() {
             let (capture, segment) = {
                 let _writer = self.writer.lock().await;
@@ -168,7 +168,7 @@ impl<D: Disk> Log<D> {
             };
             self.flush().await?;
             // A roll may have come first, and its segment must be whole below this point.
-            self.settle_rolled().await?;
+            self.finish_rolled().await?;
             if capture.point.offset > self.state.borrow().resume.offset {
                 segment.store_indexes(Durability::Synced).await?;
                 self.save(capture, Durability::Synced).await?;
@@ -185,16 +185,16 @@ impl<D: Disk> Log<D> {
     }
 
     pub(super) fn has_too_many_rolled(&self) -> bool {
-        self.state.borrow().rolled.len() > MOST_ROLLED
+        self.state.borrow().rolled.len() > MAX_PENDING_ROLLED
     }
 
     /// Finishes with the rolled segments for an append that has outrun the background.
-    pub(super) async fn catch_up(&self) {
-        let _turn = self.upkeep.lock().await;
+    pub(super) async fn flush_rolled_inline(&self) {
+        let _guard = self.snapshotter.lock().await;
         // A failed sync has failed the log. After any other error, such as a full disk, the files
         // are synced and closed, and the background reports it and tries again. The append goes on,
         // and the newest snapshot stands in for the others.
-        if self.settle_rolled().await.is_err() {
+        if self.finish_rolled().await.is_err() {
             for rolled in self.state.borrow_mut().rolled.iter_mut().rev().skip(1) {
                 rolled.capture = None;
             }
@@ -203,11 +203,11 @@ impl<D: Disk> Log<D> {
 
     /// Makes the closed segments durable, and the name of the one after them.
     pub(super) async fn sync_rolled(&self) -> Result<(), LogError> {
-        self.sync(Reach::RolledSegments).await
+        self.sync(SyncScope::RolledSegments).await
     }
 
     /// Finishes with the rolled segments. The caller holds the upkeep turn.
-    async fn settle_rolled(&self) -> Result<(), LogError> {
+    async fn finish_rolled(&self) -> Result<(), LogError> {
         self.check_writable()?;
         while !self.state.borrow().rolled.is_empty() {
             self.sync_rolled().await?;
@@ -225,7 +225,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// Writes the snapshots of a point up to which the log and its indexes are durable.
-    async fn save(&self, capture: Capture, durability: Durability) -> Result<(), LogError> {
+    async fn save(&self, capture: CapturedState, durability: Durability) -> Result<(), LogError> {
         // Always synced, so that what the next start finds true of them needs no other sync.
         self.store_aborts(Durability::Synced).await?;
         let offset = capture.point.offset;
@@ -257,32 +257,32 @@ impl<D: Disk> Log<D> {
         self.state.borrow().segment_with(offset).0.base == offset
     }
 
-    async fn sync(&self, reach: Reach) -> Result<(), LogError> {
-        let _turn = self.flusher.lock().await;
-        self.state.borrow().check_health()?;
-        let synced = self.sync_in_turn(reach).await;
+    async fn sync(&self, scope: SyncScope) -> Result<(), LogError> {
+        let _guard = self.flusher.lock().await;
+        self.state.borrow().check_status()?;
+        let synced = self.sync_locked(scope).await;
         synced.map_err(|error| self.fail(error))
     }
 
-    async fn sync_in_turn(&self, reach: Reach) -> Result<(), LogError> {
+    async fn sync_locked(&self, scope: SyncScope) -> Result<(), LogError> {
         let (rolled, active, end, unsynced) = {
             let state = &mut *self.state.borrow_mut();
             let rolled: Vec<_> = (state.rolled.iter())
                 .filter_map(|at| Some((at.segment.clone(), at.unsynced.clone()?, at.end)))
                 .collect();
             let active = &state.active;
-            let active = (reach == Reach::LogEnd && active.synced_bytes < active.size_bytes())
+            let active = (scope == SyncScope::LogEnd && active.synced_bytes < active.size_bytes())
                 .then(|| {
                     let bytes = active.synced_bytes..active.size_bytes();
                     (active.segment.clone(), active.open_file(), bytes)
                 });
-            let end = match (reach, rolled.last()) {
-                (Reach::LogEnd, _) if active.is_some() => state.end,
+            let end = match (scope, rolled.last()) {
+                (SyncScope::LogEnd, _) if active.is_some() => state.end,
                 (_, Some((.., end))) => *end,
                 _ => return Ok(()),
             };
             let unsynced = state.unsynced;
-            (state.unsynced.names, state.unsynced.folder) = (false, false);
+            (state.unsynced.dir_entries, state.unsynced.folder) = (false, false);
             (rolled, active, end, unsynced)
         };
         for (segment, (file, synced_bytes), _) in &rolled {
@@ -292,11 +292,11 @@ impl<D: Disk> Log<D> {
         if let Some((segment, file, bytes)) = &active {
             sync_or_rewrite(segment, file, bytes.start, |error| self.fail(error)).await?;
         }
-        if unsynced.names {
+        if unsynced.dir_entries {
             self.folder.sync().await?;
         }
         if unsynced.folder {
-            let _use = brief_use().await;
+            let _permit = small_file_permit().await;
             let parent = parent_of(&self.folder.dir);
             self.folder.disk.sync_dir(parent).await.at(|| parent)?;
         }
@@ -305,7 +305,7 @@ impl<D: Disk> Log<D> {
         let last_rolled = rolled.last().map(|(.., end)| *end);
         for done in state.rolled.iter_mut() {
             if Some(done.end) <= last_rolled && done.unsynced.take().is_some() {
-                done.segment.let_go();
+                done.segment.close_file();
             }
         }
         if let Some((segment, _, bytes)) = active {
@@ -316,9 +316,9 @@ impl<D: Disk> Log<D> {
     }
 
     pub(super) async fn flush_for_close(&self) -> Result<(), LogError> {
-        let _turns = (self.upkeep.lock().await, self.writer.lock().await);
+        let _guards = (self.snapshotter.lock().await, self.writer.lock().await);
         self.check_writable()?;
-        self.cut_leftovers().await?;
+        self.truncate_trailing_bytes().await?;
         let (segment, file) = {
             let active = &self.state.borrow().active;
             (active.segment.clone(), active.file.clone())
@@ -329,8 +329,8 @@ impl<D: Disk> Log<D> {
         self.flush().await?;
         // The records are safe. The rest only spares the next start a scan, so it needs no sync,
         // and a full disk must not make the shutdown unclean.
-        let spare_a_scan = async {
-            self.settle_rolled().await?;
+        let save_resume_point = async {
+            self.finish_rolled().await?;
             if self.state.borrow().resume.offset < self.log_end() {
                 segment.indexes().note_largest();
                 let capture = self.state.borrow().capture();
@@ -339,12 +339,12 @@ impl<D: Disk> Log<D> {
             }
             Ok::<_, LogError>(())
         };
-        if let Err(error) = spare_a_scan.await {
+        if let Err(error) = save_resume_point.await {
             warn!("the next start will have to scan this log: {error}");
         }
         self.write_epochs_file().await;
         // A write that waits for its turn would otherwise come after the last flush.
-        self.state.borrow_mut().health = Health::Closed;
+        self.state.borrow_mut().status = LogStatus::Closed;
         Ok(())
     }
 }
@@ -380,7 +380,7 @@ async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_
     };
     if let Err(error) = rewrite.await {
         // The checkpoint lags, so what recovery found behind it may be durable and acknowledged.
-        let kept_bytes = synced_bytes.max(segment.found_bytes.get());
+        let kept_bytes = synced_bytes.max(segment.size_at_open_bytes.get());
         let path = segment.path();
         warn!(
             "cutting {} at position {kept_bytes}, after which it cannot be written: {error}",

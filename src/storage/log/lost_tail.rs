@@ -5,7 +5,7 @@ use crate::protocol::LeaderEpoch;
 use crate::protocol::batch::Batches;
 use crate::runtime::Disk;
 use crate::storage::error::LogError;
-use crate::storage::lost::{self, TAIL_FILE};
+use crate::storage::lost::{self, LOST_TAIL_FILE};
 
 impl<D: Disk> Log<D> {
     pub fn has_lost_tail(&self) -> bool {
@@ -14,19 +14,19 @@ impl<D: Disk> Log<D> {
 
     /// As the leader of `epoch`, appends and syncs the batches that stand for those offsets. A follower
     /// gives `None`, and has them from its leader. After an error the log has failed.
-    pub async fn settle_lost_tail(
+    pub async fn resolve_lost_tail(
         &self,
         epoch: Option<LeaderEpoch>,
         now_ms: i64,
     ) -> Result<(), LogError> {
-        let settle = async {
+        let resolve = async {
             if let Some(epoch) = epoch {
                 self.append_lost_tail(epoch, now_ms).await?;
             }
-            self.folder.remove(TAIL_FILE).await?;
+            self.folder.remove(LOST_TAIL_FILE).await?;
             self.folder.sync().await
         };
-        settle.await.map_err(|error| self.fail(error))?;
+        resolve.await.map_err(|error| self.fail(error))?;
         self.state.borrow_mut().has_lost_tail = false;
         Ok(())
     }
@@ -37,7 +37,7 @@ impl<D: Disk> Log<D> {
             let offset = batch.header.base_offset;
             // A crash may have come after the first few.
             if offset >= self.log_end() {
-                let (header, bytes) = lost::stamp(batch.bytes(), offset, epoch);
+                let (header, bytes) = lost::with_offset_and_epoch(batch.bytes(), offset, epoch);
                 self.copy(&[header], bytes, now_ms).await?;
             }
         }

@@ -8,13 +8,13 @@ use crate::runtime::Disk;
 use crate::storage::error::LogError;
 use crate::storage::folder::LOG;
 use crate::storage::listing::Listing;
-use crate::storage::mend::{Mender, Obstacle, Peer};
+use crate::storage::mend::{MendError, Mender, PeerReplica};
 use crate::storage::segment::Segment;
-use crate::storage::walk::{Hole, Rules};
+use crate::storage::validator::{BatchExpectations, Hole};
 
 impl<D: Disk> Log<D> {
-    pub async fn mend(&self, peers: &mut [impl Peer]) -> Result<(), Obstacle> {
-        let _turn = self.maintenance.lock().await;
+    pub async fn mend(&self, peers: &mut [impl PeerReplica]) -> Result<(), MendError> {
+        let _guard = self.maintenance.lock().await;
         let has_holes = |at: &&Rc<Segment<D>>| at.end_of_hole(self.log_start()).is_some();
         let segments: Vec<_> =
             (self.state.borrow().segments().filter(has_holes).cloned()).collect();
@@ -22,7 +22,7 @@ impl<D: Disk> Log<D> {
         for segment in segments {
             match self.mend_segment(&segment, peers).await {
                 Ok(()) => {}
-                Err(Obstacle::Unavailable) if outcome.is_err() => {}
+                Err(MendError::Unavailable) if outcome.is_err() => {}
                 failed => outcome = failed,
             }
         }
@@ -32,29 +32,29 @@ impl<D: Disk> Log<D> {
     async fn mend_segment(
         &self,
         segment: &Rc<Segment<D>>,
-        peers: &mut [impl Peer],
-    ) -> Result<(), Obstacle> {
+        peers: &mut [impl PeerReplica],
+    ) -> Result<(), MendError> {
         let is_active = Rc::ptr_eq(segment, &self.state.borrow().active.segment);
         self.check_writable()?;
         if !is_active {
             self.flush_rolled().await?;
         }
-        let (rules, start) = (self.rules(), self.log_start());
+        let (expectations, start) = (self.expectations(), self.log_start());
         let mut holes = segment.holes();
         holes.retain(|hole| hole.offsets.end > start);
         for hole in &mut holes {
             // Only an old segment can have been shorter than it should be when the log was opened.
-            hole.is_open_ended &= !is_active && hole.offsets.start >= rules.gaps_below;
+            hole.is_open_ended &= !is_active && hole.offsets.start >= expectations.gaps_below;
         }
         let mender = Mender {
             folder: &self.folder,
-            rules: &rules,
+            expectations: &expectations,
             segment_bases: &BTreeSet::new(),
             segment_bytes: self.config().segment_bytes,
         };
         let before = holes.clone();
         let mended = mender.mend(&mut holes, peers).await;
-        if holes == before && !starts_well(segment, holes.first(), &rules).await {
+        if holes == before && !starts_well(segment, holes.first(), &expectations).await {
             return mended;
         }
         let segments = match is_active {
@@ -62,10 +62,10 @@ impl<D: Disk> Log<D> {
             false => self.reload(segment).await?,
         };
         for segment in &segments {
-            self.examine_segment(segment).await?;
+            self.map_segment_holes(segment).await?;
         }
         match segments.iter().any(|at| at.end_of_hole(start).is_some()) {
-            true => mended.and(Err(Obstacle::Differs)),
+            true => mended.and(Err(MendError::Mismatch)),
             false => Ok(()),
         }
     }
@@ -87,7 +87,7 @@ impl<D: Disk> Log<D> {
             closed.extend(segments.iter().cloned().chain(later));
         }
         old.retire().await;
-        old.let_go();
+        old.close_file();
         Ok(segments)
     }
 }
@@ -96,14 +96,14 @@ impl<D: Disk> Log<D> {
 async fn starts_well<D: Disk>(
     segment: &Rc<Segment<D>>,
     hole: Option<&Hole>,
-    rules: &Rules,
+    expectations: &BatchExpectations,
 ) -> bool {
     let check = async {
         let hole = hole?;
         let mut scanner = segment.scan_from(hole.bytes.start).await.ok()?;
         let batch = scanner.next().await.ok()??;
         scanner.verify(&batch).await.ok()?;
-        rules.check_epoch(&batch.header).ok()?;
+        expectations.check_epoch(&batch.header).ok()?;
         Some(batch.header.base_offset == hole.offsets.start)
     };
     check.await == Some(true)

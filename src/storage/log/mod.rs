@@ -7,6 +7,7 @@
 //! The turns are taken in this order: `maintenance`, `upkeep`, `writer`, `flusher`. Reads take none.
 
 mod aborts;
+mod active_file;
 mod append;
 mod caught_up;
 mod compact;
@@ -19,7 +20,6 @@ mod read;
 mod recover;
 mod retention;
 mod retries;
-mod seat;
 mod swap;
 #[cfg(test)]
 mod tests;
@@ -35,22 +35,21 @@ use tokio::sync::Mutex;
 
 pub use self::append::Appended;
 use self::caught_up::CaughtUp;
-use self::flush::{Capture, Rolled};
-pub use self::open::Checkpoint;
+use self::flush::{CapturedState, RolledSegment};
 pub(super) use self::open::has_unfinished_work;
-pub use self::read::{FileRange, TimedOffset};
+pub use self::read::TimedOffset;
 pub use self::retries::{Lookup, PossibleRetry};
 pub(super) use self::swap::CLEANED;
-pub use self::verify::Verified;
+pub use self::verify::VerifiedRange;
 use super::bounds::Bounds;
-use super::epochs::{EPOCHS_FILE, Epochs};
+use super::epochs::{EPOCHS_FILE, LeaderEpochCache};
 use super::error::LogError;
 use super::folder::{Durability, Folder};
-use super::open_files::Seat;
+use super::open_files::OpenFilePermit;
 use super::producers::Producers;
+use super::recent_batches::RecentBatches;
 use super::segment::Segment;
 use super::snapshot::{self, ResumePoint, SnapshotEntry};
-use super::tail::Tail;
 use super::transactions::Transactions;
 use crate::config::TopicConfig;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId, TopicId};
@@ -62,12 +61,12 @@ const IDLE_AFTER_MS: i64 = 60_000;
 pub struct Log<D: Disk> {
     folder: Rc<Folder<D>>,
     topic: TopicId,
-    state: RefCell<State<D>>,
+    state: RefCell<LogState<D>>,
     caught_up: Cell<CaughtUp>,
     /// Held while segments are removed or replaced.
     maintenance: Mutex<()>,
     /// Held while snapshots and bounds are written.
-    upkeep: Mutex<()>,
+    snapshotter: Mutex<()>,
     /// Held by an append or a roll. The producer state runs ahead of the log end meanwhile.
     writer: Mutex<()>,
     /// Held while the log is synced. Of two syncs side by side, only one would see an error.
@@ -75,20 +74,20 @@ pub struct Log<D: Disk> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Health {
+enum LogStatus {
     Open,
     /// Serves reads only.
     Failed,
     Closed,
 }
 
-struct State<D: Disk> {
+struct LogState<D: Disk> {
     config: Arc<TopicConfig>,
-    health: Health,
+    status: LogStatus,
     /// The segments before the active one, oldest first.
     closed: VecDeque<Rc<Segment<D>>>,
-    active: Active<D>,
-    seat: Option<Seat>,
+    active: ActiveSegment<D>,
+    file_permit: Option<OpenFilePermit>,
     start: Offset,
     /// What the name of the `log-start` file says.
     recorded_start: Option<Offset>,
@@ -96,15 +95,15 @@ struct State<D: Disk> {
     has_lost_tail: bool,
     recovery_point: Offset,
     bounds: Bounds,
-    epochs: Epochs,
+    epochs: LeaderEpochCache,
     producers: Producers,
     transactions: Transactions,
     /// Closed segments whose bytes, indexes or snapshots are not yet durable, oldest first.
-    rolled: VecDeque<Rolled<D>>,
+    rolled: VecDeque<RolledSegment<D>>,
     /// Where recovery would start.
     resume: ResumePoint,
     resume_ms: i64,
-    unsynced: Unsynced,
+    unsynced: UnsyncedMetadata,
     epochs_file_is_stale: bool,
     /// Checkpoints up to this offset may be from before a truncation.
     stale_through: Offset,
@@ -114,21 +113,21 @@ struct State<D: Disk> {
 
 /// What may not be durable yet, apart from the segments' bytes.
 #[derive(Clone, Copy, Debug)]
-struct Unsynced {
+struct UnsyncedMetadata {
     /// `partition.metadata`.
-    identity: bool,
+    partition_metadata: bool,
     /// The names of the segments.
-    names: bool,
+    dir_entries: bool,
     /// The folder's own name.
     folder: bool,
 }
 
 /// The segment that takes the appends.
-struct Active<D: Disk> {
+struct ActiveSegment<D: Disk> {
     segment: Rc<Segment<D>>,
     /// `None` while the log has no seat.
     file: Option<D::File>,
-    tail: Tail,
+    recent: RecentBatches,
     synced_bytes: u64,
     reserved_bytes: u64,
     /// The largest timestamp of the first batch, or -1. The segment's age counts from it.
@@ -137,23 +136,23 @@ struct Active<D: Disk> {
     /// The share of `segment.jitter.ms` by which this segment rolls early.
     jitter: f64,
     /// A failed write may have left bytes behind the end.
-    has_leftovers: bool,
+    has_trailing_bytes: bool,
     /// A failed roll may have left the next segment's file, so this one must not grow.
     must_roll: bool,
 }
 
-impl<D: Disk> Active<D> {
+impl<D: Disk> ActiveSegment<D> {
     fn new(segment: Rc<Segment<D>>, file: D::File, now_ms: i64) -> Self {
         Self {
             segment,
             file: Some(file),
-            tail: Tail::default(),
+            recent: RecentBatches::default(),
             synced_bytes: 0,
             reserved_bytes: 0,
             first_timestamp_ms: -1,
             created_ms: now_ms,
             jitter: fastrand::f64(),
-            has_leftovers: false,
+            has_trailing_bytes: false,
             must_roll: false,
         }
     }
@@ -163,20 +162,20 @@ impl<D: Disk> Active<D> {
     }
 }
 
-impl<D: Disk> State<D> {
+impl<D: Disk> LogState<D> {
     fn check_writable(&self) -> Result<(), LogError> {
-        self.check_health()?;
+        self.check_status()?;
         match self.stops_maintenance {
             true => Err(LogError::Closed),
             false => Ok(()),
         }
     }
 
-    fn check_health(&self) -> Result<(), LogError> {
-        match self.health {
-            Health::Open => Ok(()),
-            Health::Failed => Err(LogError::Failed),
-            Health::Closed => Err(LogError::Closed),
+    fn check_status(&self) -> Result<(), LogError> {
+        match self.status {
+            LogStatus::Open => Ok(()),
+            LogStatus::Failed => Err(LogError::Failed),
+            LogStatus::Closed => Err(LogError::Closed),
         }
     }
 
@@ -227,12 +226,12 @@ impl<D: Disk> Log<D> {
 
     /// Whether a sync has failed. The log then takes no writes, and must be opened anew.
     pub fn has_failed(&self) -> bool {
-        self.state.borrow().health == Health::Failed
+        self.state.borrow().status == LogStatus::Failed
     }
 
     /// Notes that `epoch` starts at the log end.
     pub async fn begin_epoch(&self, epoch: LeaderEpoch) {
-        let _turn = self.writer.lock().await;
+        let _guard = self.writer.lock().await;
         {
             let state = &mut *self.state.borrow_mut();
             state.epochs_file_is_stale |= state.epochs.begin(epoch, state.end);
@@ -268,12 +267,12 @@ impl<D: Disk> Log<D> {
     }
 
     /// Forgets expired producers, and frees the caches of an idle log.
-    pub fn tidy(&self, now_ms: i64) {
+    pub fn expire_idle_state(&self, now_ms: i64) {
         let state = &mut *self.state.borrow_mut();
         let expiration_ms = state.config.producer_id_expiration_ms;
         state.producers.expire(now_ms, expiration_ms);
         if now_ms - state.active.segment.written_ms.get() >= IDLE_AFTER_MS {
-            state.active.tail = Tail::default();
+            state.active.recent = RecentBatches::default();
             state.active.segment.drop_pages();
         }
     }
@@ -283,7 +282,7 @@ impl<D: Disk> Log<D> {
     async fn write_epochs_file(&self) {
         let text = {
             let state = self.state.borrow();
-            if !state.epochs_file_is_stale || state.health == Health::Closed {
+            if !state.epochs_file_is_stale || state.status == LogStatus::Closed {
                 return;
             }
             state.epochs.to_text()
@@ -305,9 +304,9 @@ impl<D: Disk> Log<D> {
 
     /// Refuses writes from now on, because the disk's state is no longer known.
     fn fail(&self, error: LogError) -> LogError {
-        let health = &mut self.state.borrow_mut().health;
-        if *health == Health::Open {
-            *health = Health::Failed;
+        let status = &mut self.state.borrow_mut().status;
+        if *status == LogStatus::Open {
+            *status = LogStatus::Failed;
         }
         error
     }
@@ -324,18 +323,18 @@ impl<D: Disk> Log<D> {
     /// Stops using the folder, without flushing. It waits for the changes in progress, so the
     /// folder can then be renamed or opened again. Ranges that were handed out stay readable.
     pub async fn abandon(&self) {
-        self.state.borrow_mut().health = Health::Closed;
-        let _turns = (
+        self.state.borrow_mut().status = LogStatus::Closed;
+        let _guards = (
             self.maintenance.lock().await,
-            self.upkeep.lock().await,
+            self.snapshotter.lock().await,
             self.writer.lock().await,
             self.flusher.lock().await,
         );
         let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
         for segment in segments {
             segment.retire().await;
-            segment.let_go();
+            segment.close_file();
         }
-        self.state.borrow_mut().seat = None;
+        self.state.borrow_mut().file_permit = None;
     }
 }

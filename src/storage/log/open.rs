@@ -9,37 +9,29 @@ use tokio::sync::Mutex;
 use tracing::{error, warn};
 
 use super::recover::Recovery;
-use super::{Health, Log, State, Unsynced, aborts, swap};
+use super::{Log, LogState, LogStatus, UnsyncedMetadata, aborts, swap};
 use crate::config::TopicConfig;
 use crate::protocol::{Offset, TopicId};
 use crate::runtime::{DirEntry, Disk, OpenMode};
 use crate::storage::bounds::Bounds;
-use crate::storage::cut::{self, Cut};
+use crate::storage::checkpoint::Checkpoint;
 use crate::storage::error::{AtPath, LogError};
-use crate::storage::extent::{self, Extent};
+use crate::storage::expected_segments::{self, ExpectedSegments};
 use crate::storage::folder::{
-    Durability, Folder, IDENTITY_FILE, LOG, file_name, identity_text, read_owner,
+    Durability, Folder, LOG, PARTITION_METADATA_FILE, file_name, partition_metadata_text,
+    read_owner,
 };
-use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::index::{IndexEntry, OffsetEntry, TimeEntry};
 use crate::storage::listing::Listing;
 use crate::storage::lost;
-use crate::storage::open_files::Seat;
+use crate::storage::open_files::OpenFilePermit;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT};
 use crate::storage::transactions::TXNINDEX;
-
-/// What the broker's own files say of a log. The default says nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Checkpoint {
-    pub clean_shutdown: bool,
-    /// A value that [`Log::recovery_point`] had, for this topic id.
-    pub recovery_point: Offset,
-    /// A value that [`Log::log_start`] had, for this topic id.
-    pub log_start: Offset,
-}
+use crate::storage::truncation::{self, Truncation};
 
 impl Listing {
-    fn has_whole_entries<E: Entry>(&self, base: Offset) -> bool {
+    fn has_whole_entries<E: IndexEntry>(&self, base: Offset) -> bool {
         let size_bytes = self.size_bytes(base, E::SUFFIX);
         size_bytes.is_some_and(|size_bytes| size_bytes.is_multiple_of(E::BYTES as u64))
     }
@@ -67,17 +59,19 @@ impl<D: Disk> Log<D> {
         now_ms: i64,
     ) -> Result<Self, LogError> {
         let folder = Rc::new(Folder { disk, dir });
-        let (listing, cut) = claim(&folder, topic, checkpoint).await?;
+        let (listing, truncation) = prepare_folder(&folder, topic, checkpoint).await?;
         let bounds = Bounds::read(&folder).await?;
         if bounds.gaps_below > checkpoint.recovery_point {
             // The recovery point is about to rest on this file, and a crash may have cut its sync short.
             folder.sync().await?;
         }
-        let extent = Extent::read(&folder, &listing, &bounds, cut.as_ref(), checkpoint).await?;
-        if let Err(damage) = extent.check(&folder, &listing) {
+        let expected =
+            ExpectedSegments::read(&folder, &listing, &bounds, truncation.as_ref(), checkpoint)
+                .await?;
+        if let Err(damage) = expected.check(&folder, &listing) {
             // In a log of format 1 the start is known only until the shutdown's marker is gone.
-            if let (None, Some(start)) = (listing.recorded_start, extent.start) {
-                extent::record_start(&folder, None, start).await?;
+            if let (None, Some(start)) = (listing.recorded_start, expected.start) {
+                expected_segments::record_start(&folder, None, start).await?;
             }
             return Err(damage.into());
         }
@@ -86,13 +80,14 @@ impl<D: Disk> Log<D> {
         }
         let resume = newest_resume(&folder, &listing, &bounds).await?;
         let resumed = resume.point;
-        let unreached = extent::newest_resume_after(&folder, &listing, resumed.offset).await?;
+        let unreached =
+            expected_segments::newest_resume_after(&folder, &listing, resumed.offset).await?;
         let newest = unreached.map_or(resumed, |it| it.point);
         if listing.of(LOG).all(|(base, _)| base < newest.segment) {
             let file = folder.path(&file_name(newest.segment, LOG));
             return Err(LogError::damaged(file, 0, "the file is missing"));
         }
-        let flushed = extent.flushed.max(newest.offset);
+        let flushed = expected.flushed.max(newest.offset);
         let segments = listing.of(LOG);
         let recovery = Recovery {
             folder: &folder,
@@ -110,14 +105,15 @@ impl<D: Disk> Log<D> {
 
         let first = found.closed.front().unwrap_or(&found.active.segment).base;
         let start = bounds.log_start.max(first);
-        let recorded_start = extent::record_start(&folder, listing.recorded_start, first).await?;
-        found.epochs.trim(start);
-        let state = State {
+        let recorded_start =
+            expected_segments::record_start(&folder, listing.recorded_start, first).await?;
+        found.epochs.truncate_from_start(start);
+        let state = LogState {
             config,
-            health: Health::Open,
+            status: LogStatus::Open,
             closed: found.closed,
             active: found.active,
-            seat: Seat::lasting(),
+            file_permit: OpenFilePermit::try_long_lived(),
             start,
             recorded_start,
             end: found.end,
@@ -130,13 +126,13 @@ impl<D: Disk> Log<D> {
             rolled: found.rolled,
             resume: resumed,
             resume_ms: now_ms,
-            unsynced: Unsynced {
-                identity: found.end.0 == 0,
-                names: true,
+            unsynced: UnsyncedMetadata {
+                partition_metadata: found.end.0 == 0,
+                dir_entries: true,
                 folder: flushed.0 == 0,
             },
             epochs_file_is_stale: true,
-            stale_through: cut.map_or(Offset(0), |cut| cut.stale_through),
+            stale_through: truncation.map_or(Offset(0), |truncation| truncation.stale_through),
             stops_maintenance: false,
         };
         let log = Self {
@@ -145,17 +141,17 @@ impl<D: Disk> Log<D> {
             state: RefCell::new(state),
             caught_up: Default::default(),
             maintenance: Mutex::new(()),
-            upkeep: Mutex::new(()),
+            snapshotter: Mutex::new(()),
             writer: Mutex::new(()),
             flusher: Mutex::new(()),
         };
         log.remove_stale_files(&listing).await?;
-        log.mend_indexes(&listing).await;
-        if extent.compacted.is_none() {
+        log.rebuild_unusable_indexes(&listing).await;
+        if expected.compacted.is_none() {
             log.record_compacted().await;
         }
-        if log.state.borrow().seat.is_none() {
-            log.leave_seat().await?;
+        if log.state.borrow().file_permit.is_none() {
+            log.close_active_file().await?;
         }
         Ok(log)
     }
@@ -170,7 +166,7 @@ impl<D: Disk> Log<D> {
             let sizes = clean.map(|segment| (segment.base, segment.size_bytes.get()));
             (first_dirty, sizes.collect())
         };
-        extent::record_compacted(&self.folder, first_dirty, segments).await;
+        expected_segments::record_compacted(&self.folder, first_dirty, segments).await;
     }
 
     /// Removes the indexes of segments that are gone, and snapshots that recovery would not use.
@@ -202,7 +198,7 @@ impl<D: Disk> Log<D> {
 
     /// Rebuilds the indexes that are plainly unusable. The others are checked on first use, so that
     /// opening a log does not take longer the larger it is.
-    async fn mend_indexes(&self, listing: &Listing) {
+    async fn rebuild_unusable_indexes(&self, listing: &Listing) {
         let (unusable, active) = {
             let state = self.state.borrow();
             let unusable = state.closed.iter().filter(|segment| {
@@ -218,7 +214,7 @@ impl<D: Disk> Log<D> {
             if let Err(fault) = segment.rebuild(self.interval_bytes()).await {
                 error!("{fault}");
             }
-            segment.let_go();
+            segment.close_file();
         }
         if let Err(fault) = active.store_indexes(Durability::Cached).await {
             warn!("keeping indexes in memory: {fault}");
@@ -227,11 +223,11 @@ impl<D: Disk> Log<D> {
 }
 
 /// Makes sure that the folder is there, is this topic's, and has a segment. Gives its last cut.
-async fn claim<D: Disk>(
+async fn prepare_folder<D: Disk>(
     folder: &Folder<D>,
     topic: TopicId,
     checkpoint: Checkpoint,
-) -> Result<(Listing, Option<Cut>), LogError> {
+) -> Result<(Listing, Option<Truncation>), LogError> {
     let expected = checkpoint.recovery_point.max(checkpoint.log_start);
     let (mut entries, owner) = match folder.list().await {
         Err(fault) if fault.is_not_found() => (Vec::new(), None),
@@ -242,12 +238,16 @@ async fn claim<D: Disk>(
         Some(owner) if owner != topic => return Err(LogError::OtherTopic(owner)),
         None if listing.of(LOG).any(|(base, size)| base.0 > 0 || size > 0) => {
             let reason = "it is missing or names no topic id";
-            return Err(LogError::damaged(folder.path(IDENTITY_FILE), 0, reason));
+            return Err(LogError::damaged(
+                folder.path(PARTITION_METADATA_FILE),
+                0,
+                reason,
+            ));
         }
         _ => {}
     }
     let swapped = swap::recover(folder, &entries).await?;
-    if Cut::recover(folder, &entries).await? || swapped {
+    if Truncation::recover(folder, &entries).await? || swapped {
         entries = folder.list().await?;
         listing = Listing::new(&entries);
     }
@@ -261,19 +261,23 @@ async fn claim<D: Disk>(
         let created = folder.disk.create_dir(&folder.dir).await;
         created.at(|| &folder.dir)?;
         // The first append writes it again, durably, so a full disk need not keep the log closed.
-        let identity = folder.write(IDENTITY_FILE, identity_text(topic), Durability::Cached);
-        let _ = identity.await;
+        let write_metadata = folder.write(
+            PARTITION_METADATA_FILE,
+            partition_metadata_text(topic),
+            Durability::Cached,
+        );
+        let _ = write_metadata.await;
     }
     if !has_segment {
         folder.open(&first, OpenMode::Replace).await?;
         listing.sizes.insert((LOG.to_owned(), Offset(0)), 0);
     }
-    Ok((listing, Cut::last(folder, &entries).await?))
+    Ok((listing, Truncation::last(folder, &entries).await?))
 }
 
 /// Whether opening the log would first complete a compaction or a truncation.
 pub fn has_unfinished_work(entries: &[DirEntry]) -> bool {
-    (entries.iter()).any(|entry| entry.name == cut::PENDING || swap::is_decided(&entry.name))
+    (entries.iter()).any(|entry| entry.name == truncation::PENDING || swap::is_decided(&entry.name))
 }
 
 /// The newest `.resume` file that is whole and fits the segments and their `.txnindex` files, or the

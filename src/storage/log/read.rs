@@ -5,26 +5,16 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::{Health, Log};
+use super::{Log, LogStatus};
 use crate::protocol::batch::Batch;
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 use crate::storage::error::{LogError, ReadError};
+use crate::storage::file_range::FileRange;
 use crate::storage::index::TimeEntry;
-use crate::storage::scan::{Located, Scanner};
+use crate::storage::scan::{LocatedBatch, Scanner};
 use crate::storage::segment::Segment;
-use crate::storage::walk::readable;
-
-/// Bytes of a segment, from the start of a batch. They never change, and stay readable when the
-/// segment is deleted. The last batch may be cut short.
-#[derive(Clone, Debug)]
-pub struct FileRange<F> {
-    pub file: F,
-    pub position: u64,
-    pub length: usize,
-    /// Cut to less than this, the range may hold no whole batch.
-    pub min_length: usize,
-}
+use crate::storage::validator::none_if_damaged;
 
 /// A record that was found by its time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +45,7 @@ impl<D: Disk> Log<D> {
         if from >= below || max_bytes == 0 && !at_least_one {
             return Ok(None);
         }
-        let range = match self.read_tail(from, below, max_bytes as u64, limit) {
+        let range = match self.read_recent(from, below, max_bytes as u64, limit) {
             Some(range) => Some(range),
             None => Box::pin(self.read_by_index(from, below, limit)).await?,
         };
@@ -65,7 +55,7 @@ impl<D: Disk> Log<D> {
     pub(super) fn check_in_range(&self, offset: Offset) -> Result<(), ReadError> {
         let state = self.state.borrow();
         // The active segment is retired while the log is being cut.
-        if state.health == Health::Closed || state.active.segment.is_retired() {
+        if state.status == LogStatus::Closed || state.active.segment.is_retired() {
             return Err(LogError::Closed.into());
         }
         match (state.start..=state.end).contains(&offset) {
@@ -75,7 +65,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// Answers from memory, if it has the positions.
-    fn read_tail(
+    fn read_recent(
         &self,
         from: Offset,
         below: Offset,
@@ -88,7 +78,7 @@ impl<D: Disk> Log<D> {
             return None;
         }
         let base = active.segment.base;
-        let (position, length, min_length) = match active.tail.batch_with(from - base) {
+        let (position, length, min_length) = match active.recent.batch_with(from - base) {
             Some(first) => {
                 let first_bytes = first.end - first.start;
                 (
@@ -98,13 +88,13 @@ impl<D: Disk> Log<D> {
                 )
             }
             None => {
-                let position = active.tail.stop_at(from - base)?;
+                let position = active.recent.read_end_at(from - base)?;
                 let all = Some(end - position).filter(|all| *all <= max_bytes)?;
                 (position, all, all)
             }
         };
         if position + length == end {
-            active.tail.note_stop(below - base, end);
+            active.recent.note_read_end(below - base, end);
         }
         Some(FileRange {
             file: active.file.clone()?,
@@ -121,7 +111,7 @@ impl<D: Disk> Log<D> {
             return Some(state.active.size_bytes());
         }
         let relative_offset = offset - state.active.segment.base;
-        Some(state.active.tail.batch_with(relative_offset)?.start)
+        Some(state.active.recent.batch_with(relative_offset)?.start)
     }
 
     async fn read_by_index(
@@ -192,7 +182,7 @@ impl<D: Disk> Log<D> {
         segment: &'a Rc<Segment<D>>,
         offset: Offset,
         segment_end: Offset,
-    ) -> Result<Option<(Located, Scanner<'a, D>)>, LogError> {
+    ) -> Result<Option<(LocatedBatch, Scanner<'a, D>)>, LogError> {
         let mut found = match segment.seek(offset, self.interval_bytes()).await {
             Err(error) if error.is_not_found() && !segment.is_retired() => {
                 return Err(segment.note_missing(segment_end).into());
@@ -215,10 +205,11 @@ impl<D: Disk> Log<D> {
         &self,
         segment: &Segment<D>,
         scanner: &mut Scanner<'_, D>,
-        batch: &Located,
+        batch: &LocatedBatch,
     ) -> Result<(), LogError> {
         let is_next_known_bad = segment.damage_after(batch.position) == Some(batch.end());
-        let next = readable(scanner.batch_at(batch.end()).await)?.filter(|_| !is_next_known_bad);
+        let next =
+            none_if_damaged(scanner.batch_at(batch.end()).await)?.filter(|_| !is_next_known_bad);
         let limit = next.map_or(self.segment_end(segment), |next| next.header.base_offset);
         if batch.header.last_offset() < limit {
             return Ok(());
@@ -356,7 +347,7 @@ impl<D: Disk> Log<D> {
         segment: &Rc<Segment<D>>,
         offsets: Range<Offset>,
         is_low: impl Fn(&TimeEntry) -> bool + Copy,
-        least_ms: i64,
+        min_ms: i64,
         mut visit: impl FnMut(TimedOffset) -> Option<i64>,
     ) -> Result<(), LogError> {
         let interval_bytes = self.interval_bytes();
@@ -365,12 +356,12 @@ impl<D: Disk> Log<D> {
         let Some((first, mut scanner)) = first.await? else {
             return Ok(());
         };
-        let (mut next, mut wanted_ms) = (Some(first), Some(least_ms));
+        let (mut next, mut wanted_ms) = (Some(first), Some(min_ms));
         while let Some(batch) = next.filter(|batch| batch.header.base_offset < offsets.end) {
-            if wanted_ms.is_some_and(|least_ms| batch.header.max_timestamp_ms >= least_ms) {
+            if wanted_ms.is_some_and(|min_ms| batch.header.max_timestamp_ms >= min_ms) {
                 each_timestamp(&mut scanner, &batch, |record| {
                     if offsets.contains(&record.offset)
-                        && wanted_ms.is_some_and(|least_ms| record.timestamp_ms >= least_ms)
+                        && wanted_ms.is_some_and(|min_ms| record.timestamp_ms >= min_ms)
                     {
                         wanted_ms = visit(record);
                     }
@@ -388,7 +379,7 @@ impl<D: Disk> Log<D> {
 
 async fn each_timestamp<D: Disk>(
     scanner: &mut Scanner<'_, D>,
-    batch: &Located,
+    batch: &LocatedBatch,
     mut visit: impl FnMut(TimedOffset),
 ) -> Result<(), LogError> {
     let bytes = scanner.load(batch).await?;

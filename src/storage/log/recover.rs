@@ -7,20 +7,20 @@ use std::rc::Rc;
 use tracing::warn;
 
 use super::flush::sync_or_rewrite;
-use super::{Active, Capture, Rolled};
+use super::{ActiveSegment, CapturedState, RolledSegment};
 use crate::protocol::batch::HEADER_BYTES;
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
-use crate::storage::epochs::Epochs;
+use crate::storage::epochs::LeaderEpochCache;
 use crate::storage::error::{AtPath, Damage, LogError};
 use crate::storage::folder::{Durability, Folder, LOG, file_name};
-use crate::storage::index::{Entry, Fingerprint, Index, Indexes, OffsetEntry};
+use crate::storage::index::{Fingerprint, Index, IndexEntry, Indexes, OffsetEntry};
 use crate::storage::producers::Producers;
-use crate::storage::scan::{Located, Scanner};
+use crate::storage::scan::{LocatedBatch, Scanner};
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{Resume, ResumePoint};
-use crate::storage::transactions::{Part, Transactions};
-use crate::storage::walk::{Found, Rules, Walk};
+use crate::storage::transactions::{Transactions, TxnRole};
+use crate::storage::validator::{BatchExpectations, Checked, SegmentValidator};
 
 /// A segment up to this size is checked from its start, since one read fetches it all.
 const CHECK_WHOLE_BYTES: u64 = 256 << 10;
@@ -42,16 +42,16 @@ pub(super) struct Recovery<'a, D> {
 
 pub(super) struct Recovered<D: Disk> {
     pub closed: VecDeque<Rc<Segment<D>>>,
-    pub rolled: VecDeque<Rolled<D>>,
-    pub active: Active<D>,
+    pub rolled: VecDeque<RolledSegment<D>>,
+    pub active: ActiveSegment<D>,
     pub end: Offset,
-    pub epochs: Epochs,
+    pub epochs: LeaderEpochCache,
     pub producers: Producers,
     pub transactions: Transactions,
 }
 
 /// What is known of one segment so far.
-struct Progress {
+struct SegmentProgress {
     base: Offset,
     indexes: Indexes,
     /// The indexes were loaded for the batches before this position.
@@ -63,7 +63,7 @@ struct Progress {
     /// Of the last good batch.
     epoch: Option<LeaderEpoch>,
     /// The scan has stopped at a fault that no torn write can cause.
-    has_rotted: bool,
+    is_corrupt: bool,
 }
 
 impl<D: Disk> Recovery<'_, D> {
@@ -88,12 +88,12 @@ impl<D: Disk> Recovery<'_, D> {
         let begun = segments.partition_point(|at| at.base <= resume.point.segment);
         let mut closed = VecDeque::from(segments);
         let mut later = closed.split_off(begun.saturating_sub(1));
-        let mut rolled: VecDeque<Rolled<D>> = VecDeque::new();
+        let mut rolled: VecDeque<RolledSegment<D>> = VecDeque::new();
         let mut epoch = None;
         while let Some(segment) = later.pop_front() {
             if let Some(before) = rolled.back_mut().filter(|_| later.is_empty()) {
                 let point = ResumePoint::segment_start(segment.base);
-                before.capture = Some(Capture::new(
+                before.capture = Some(CapturedState::new(
                     point,
                     &resume.epochs,
                     &resume.producers,
@@ -112,17 +112,17 @@ impl<D: Disk> Recovery<'_, D> {
                 Ok(()) => {}
                 Err(LogError::Damaged(fault))
                     if self.is_torn(&progress, next)
-                        && !self.has_rotted(&segment, &progress, &file).await? =>
+                        && !self.is_corrupt(&segment, &progress, &file).await? =>
                 {
-                    self.cut(&segment, &file, &progress, &fault, &mut later)
+                    self.truncate_torn_tail(&segment, &file, &progress, &fault, &mut later)
                         .await?;
                 }
                 Err(fault) => return Err(fault),
             }
             epoch = progress.epoch;
-            segment.hold(file.clone(), progress.indexes);
+            segment.attach(file.clone(), progress.indexes);
             let Some(next) = later.front() else {
-                let mut active = Active::new(segment, file, self.now_ms);
+                let mut active = ActiveSegment::new(segment, file, self.now_ms);
                 active.synced_bytes = progress.synced_bytes;
                 active.first_timestamp_ms = active.segment.first_timestamp_ms().await?;
                 return Ok(Recovered {
@@ -137,23 +137,27 @@ impl<D: Disk> Recovery<'_, D> {
             };
             segment.indexes().note_largest();
             closed.push_back(segment.clone());
-            rolled.push_back(Rolled {
+            rolled.push_back(RolledSegment {
                 segment,
                 unsynced: Some((file, progress.synced_bytes)),
                 end: next.base,
                 capture: None,
             });
             if rolled.len() > WAITING_SEGMENTS {
-                settle_early(&mut rolled).await?;
+                flush_oldest_rolled(&mut rolled).await?;
             }
         }
         unreachable!("a log has a segment, and the last one ends the loop")
     }
 
     /// Where to start in a segment: near the resume point if the index files are as they were then.
-    async fn start(&self, segment: &Segment<D>, point: &ResumePoint) -> Result<Progress, LogError> {
+    async fn start(
+        &self,
+        segment: &Segment<D>,
+        point: &ResumePoint,
+    ) -> Result<SegmentProgress, LogError> {
         let base = segment.base;
-        let mut progress = Progress {
+        let mut progress = SegmentProgress {
             base,
             indexes: Indexes::default(),
             indexed_bytes: 0,
@@ -161,7 +165,7 @@ impl<D: Disk> Recovery<'_, D> {
             end: base,
             synced_bytes: 0,
             epoch: None,
-            has_rotted: false,
+            is_corrupt: false,
         };
         if point.segment == base
             && point.position > 0
@@ -185,7 +189,7 @@ impl<D: Disk> Recovery<'_, D> {
         Ok(progress)
     }
 
-    async fn read_index<E: Entry>(
+    async fn read_index<E: IndexEntry>(
         &self,
         base: Offset,
         fingerprint: Fingerprint,
@@ -200,7 +204,7 @@ impl<D: Disk> Recovery<'_, D> {
         segment: &Segment<D>,
         file: &D::File,
         next: Option<Offset>,
-        progress: &mut Progress,
+        progress: &mut SegmentProgress,
         resume: &mut Resume,
     ) -> Result<(), LogError> {
         let bytes = progress.good_bytes..segment.size_bytes.get();
@@ -221,22 +225,22 @@ impl<D: Disk> Recovery<'_, D> {
                 let reason = format!("offset {expected} should come next, not {found}");
                 return Err(scanner.damage(batch.position, reason));
             }
-            let part = if batch.header.is_control() {
-                Part::of(&batch.header, &scanner.load(&batch).await?[HEADER_BYTES..])
+            let role = if batch.header.is_control() {
+                TxnRole::of(&batch.header, &scanner.load(&batch).await?[HEADER_BYTES..])
             } else {
                 scanner.verify(&batch).await?;
-                Part::of(&batch.header, &[])
+                TxnRole::of(&batch.header, &[])
             };
-            if let Some(reason) = self.misfit(&batch, point) {
+            if let Some(reason) = self.mismatch(&batch, point) {
                 return Err(scanner.damage(batch.position, reason));
             }
             let epoch = batch.header.leader_epoch;
             if let Some(before) = progress.epoch.replace(epoch).filter(|it| *it > epoch) {
-                progress.has_rotted = true;
+                progress.is_corrupt = true;
                 let reason = format!("a batch has leader epoch {epoch}, after one with {before}");
                 return Err(scanner.damage(batch.position, reason));
             }
-            self.accept(&batch, part, progress, resume);
+            self.accept(&batch, role, progress, resume);
         }
         let end = progress.end;
         let reason = match next {
@@ -259,7 +263,7 @@ impl<D: Disk> Recovery<'_, D> {
     }
 
     /// Why a whole batch cannot have its offsets, by the batch boundaries that are on record.
-    fn misfit(&self, batch: &Located, point: Option<ResumePoint>) -> Option<String> {
+    fn mismatch(&self, batch: &LocatedBatch, point: Option<ResumePoint>) -> Option<String> {
         let (first, end) = (batch.header.base_offset, batch.header.last_offset() + 1);
         if first < self.gaps_below && self.gaps_below < end {
             return Some(format!("no batch spans offset {}", self.gaps_below));
@@ -272,7 +276,13 @@ impl<D: Disk> Recovery<'_, D> {
             .then(|| format!("it was flushed with offset {offset} at position {position}"))
     }
 
-    fn accept(&self, batch: &Located, part: Part, progress: &mut Progress, resume: &mut Resume) {
+    fn accept(
+        &self,
+        batch: &LocatedBatch,
+        role: TxnRole,
+        progress: &mut SegmentProgress,
+        resume: &mut Resume,
+    ) {
         let header = &batch.header;
         if batch.position >= progress.indexed_bytes {
             let indexes = &mut progress.indexes;
@@ -280,13 +290,13 @@ impl<D: Disk> Recovery<'_, D> {
         }
         if header.base_offset >= resume.point.offset {
             let end = progress.end.max(resume.point.offset);
-            resume.epochs.give_way(header.leader_epoch, end);
+            resume.epochs.drop_unwritten_after(header.leader_epoch, end);
             resume.epochs.begin(header.leader_epoch, header.base_offset);
             if header.has_producer_id() {
                 resume
                     .producers
-                    .record(header, part, self.now_ms, self.max_producers);
-                resume.transactions.record(progress.base, header, part);
+                    .record(header, role, self.now_ms, self.max_producers);
+                resume.transactions.record(progress.base, header, role);
             }
         }
         (progress.good_bytes, progress.end) = (batch.end(), header.last_offset() + 1);
@@ -296,26 +306,27 @@ impl<D: Disk> Recovery<'_, D> {
     }
 
     /// Whether cutting the log after the last good batch loses nothing that was flushed.
-    fn is_torn(&self, progress: &Progress, next: Option<Offset>) -> bool {
+    fn is_torn(&self, progress: &SegmentProgress, next: Option<Offset>) -> bool {
         let first_lost = next.map_or(progress.end, |next| next.min(progress.end));
-        !self.nothing_is_torn && !progress.has_rotted && first_lost >= self.flushed
+        !self.nothing_is_torn && !progress.is_corrupt && first_lost >= self.flushed
     }
 
     /// Whether the bad stretch was once whole. A write that a crash tears leaves the file short, or
     /// leaves sectors of zeros. Other bytes, with good batches behind them, were synced and have
     /// changed since: after a power cut the recovery point may lag behind the syncs.
-    async fn has_rotted(
+    async fn is_corrupt(
         &self,
         segment: &Segment<D>,
-        progress: &Progress,
+        progress: &SegmentProgress,
         file: &D::File,
     ) -> Result<bool, LogError> {
         let rest = progress.good_bytes..segment.size_bytes.get();
         let scanner = || Scanner::new(self.folder, segment.base, file.clone(), rest.clone());
         // A follower writes batches with gaps before it records that they may have them.
-        let rules = Rules::loose();
-        let mut walk = Walk::new(scanner(), progress.end, &segment.size_bytes, &rules);
-        let Some(Found::Hole(hole)) = walk.next().await? else {
+        let expectations = BatchExpectations::permissive();
+        let mut validator =
+            SegmentValidator::new(scanner(), progress.end, &segment.size_bytes, &expectations);
+        let Some(Checked::Hole(hole)) = validator.next().await? else {
             return Ok(false);
         };
         let (mut position, mut scanner) = (hole.bytes.start, scanner());
@@ -331,11 +342,11 @@ impl<D: Disk> Recovery<'_, D> {
     }
 
     /// Cuts durably, so that no old batch can turn up again behind a new one.
-    async fn cut(
+    async fn truncate_torn_tail(
         &self,
         segment: &Segment<D>,
         file: &D::File,
-        progress: &Progress,
+        progress: &SegmentProgress,
         fault: &Damage,
         later: &mut VecDeque<Rc<Segment<D>>>,
     ) -> Result<(), LogError> {
@@ -355,24 +366,26 @@ impl<D: Disk> Recovery<'_, D> {
             self.folder.sync().await?;
         }
         segment.size_bytes.set(progress.good_bytes);
-        segment.found_bytes.set(progress.good_bytes);
-        let cut = file.truncate(progress.good_bytes).await;
-        cut.at(|| segment.path())?;
+        segment.size_at_open_bytes.set(progress.good_bytes);
+        let truncated = file.truncate(progress.good_bytes).await;
+        truncated.at(|| segment.path())?;
         sync_or_rewrite(segment, file, progress.synced_bytes, identity).await
     }
 }
 
 /// Syncs the oldest waiting segment and lets go of it, to bound a long scan's memory and files.
-async fn settle_early<D: Disk>(rolled: &mut VecDeque<Rolled<D>>) -> Result<(), LogError> {
+async fn flush_oldest_rolled<D: Disk>(
+    rolled: &mut VecDeque<RolledSegment<D>>,
+) -> Result<(), LogError> {
     let oldest = rolled.len() - WAITING_SEGMENTS - 1;
-    let Rolled {
+    let RolledSegment {
         segment, unsynced, ..
     } = &mut rolled[oldest];
     if let Some((file, synced_bytes)) = unsynced.take() {
         segment.trim(&file).await;
         sync_or_rewrite(segment, &file, synced_bytes, identity).await?;
     }
-    segment.let_go();
+    segment.close_file();
     // On a full disk the indexes stay in memory, and the background tries again.
     if segment.store_indexes(Durability::Synced).await.is_ok() {
         rolled.remove(oldest);

@@ -8,13 +8,13 @@ use crate::protocol::batch::HEADER_BYTES;
 use crate::runtime::Disk;
 use crate::storage::bounds::Bounds;
 use crate::storage::error::{LogError, ReadError};
-use crate::storage::extent;
+use crate::storage::expected_segments;
 use crate::storage::folder::{LOG, file_name};
 use crate::storage::index::newest_record_ms;
 use crate::storage::segment::Segment;
 
 #[derive(Clone, Copy, Default)]
-struct Limits {
+struct RetentionLimits {
     /// A segment goes if it ends by this offset, or by the log start.
     start: Offset,
     /// A segment goes if the log has this much without it.
@@ -37,7 +37,7 @@ impl<D: Disk> Log<D> {
     pub async fn apply_retention(&self, below: Offset, now_ms: i64) -> Result<usize, LogError> {
         let config = self.config();
         let limit = |limit: i64| (config.cleanup_policy.delete && limit >= 0).then_some(limit);
-        let limits = Limits {
+        let limits = RetentionLimits {
             start: Offset(0),
             size_bytes: limit(config.retention_bytes).map(|bytes| bytes as u64),
             before_ms: limit(config.retention_ms).map(|age_ms| now_ms.saturating_sub(age_ms)),
@@ -51,20 +51,20 @@ impl<D: Disk> Log<D> {
         start: Offset,
         now_ms: i64,
     ) -> Result<usize, LogError> {
-        let limits = Limits {
+        let limits = RetentionLimits {
             start,
-            ..Limits::default()
+            ..RetentionLimits::default()
         };
         self.remove_expired(limits, start, now_ms).await
     }
 
     async fn remove_expired(
         &self,
-        limits: Limits,
+        limits: RetentionLimits,
         below: Offset,
         now_ms: i64,
     ) -> Result<usize, LogError> {
-        let _turn = self.maintenance.lock().await;
+        let _guard = self.maintenance.lock().await;
         self.check_writable()?;
         let mut new_start = Offset(0);
         // What was found expired before a fault still goes, since that may be the cure.
@@ -84,7 +84,7 @@ impl<D: Disk> Log<D> {
     async fn find_expired(
         &self,
         new_start: &mut Offset,
-        limits: Limits,
+        limits: RetentionLimits,
         below: Offset,
         now_ms: i64,
     ) -> Result<(), LogError> {
@@ -137,7 +137,8 @@ impl<D: Disk> Log<D> {
         if self.newest_ms(segment).await? >= before_ms {
             return Ok(false);
         }
-        let is_from_this_run = segment.found_bytes.get() == 0 && segment.size_bytes.get() > 0;
+        let is_from_this_run =
+            segment.size_at_open_bytes.get() == 0 && segment.size_bytes.get() > 0;
         if is_from_this_run || segment.damage().is_some() {
             return Ok(true);
         }
@@ -243,16 +244,16 @@ impl<D: Disk> Log<D> {
         }
         // The log start must not pass what is durable, and the producers must outlive their records.
         // A disk too full for the snapshots must not stop the very thing that makes room.
-        let settled = match self.flush_rolled().await {
+        let flushed = match self.flush_rolled().await {
             Err(error) if !error.is_disk_full() => return Err(error),
-            settled => settled,
+            flushed => flushed,
         };
         self.sync_rolled().await?;
         let (recorded, first_kept) = {
             let state = self.state.borrow();
             (state.recorded_start, state.segment_with(offset).0.base)
         };
-        let recorded = extent::record_start(&self.folder, recorded, first_kept).await;
+        let recorded = expected_segments::record_start(&self.folder, recorded, first_kept).await;
         self.state.borrow_mut().recorded_start = recorded.map_err(|error| self.fail(error))?;
         self.folder.sync().await.map_err(|error| self.fail(error))?;
         let mut removed = 0;
@@ -262,7 +263,7 @@ impl<D: Disk> Log<D> {
             self.move_start(end);
             segment.retire().await;
             // It may still be among the rolled, and an open file keeps its space.
-            segment.let_go();
+            segment.close_file();
             // One at a time, so that a power cut cannot leave a hole in the log.
             let remove = async {
                 self.folder.remove(&file_name(segment.base, LOG)).await?;
@@ -273,7 +274,7 @@ impl<D: Disk> Log<D> {
         }
         let first = self.state.borrow().segment_with(Offset(0)).0.base;
         (self.state.borrow_mut().transactions).forget_aborts_before(first);
-        if settled.is_err() {
+        if flushed.is_err() {
             self.flush_rolled().await?;
         }
         self.folder.remove_where(|at, _| at < first).await?;
@@ -285,7 +286,7 @@ impl<D: Disk> Log<D> {
     fn move_start(&self, offset: Offset) {
         let state = &mut *self.state.borrow_mut();
         state.start = state.start.max(offset);
-        state.epochs_file_is_stale |= state.epochs.trim(state.start);
+        state.epochs_file_is_stale |= state.epochs.truncate_from_start(state.start);
     }
 
     /// Makes the records before `offset` unreadable for good, and gives the new log start. It is
@@ -301,7 +302,7 @@ impl<D: Disk> Log<D> {
         let raise = |bounds: &mut Bounds| bounds.log_start = bounds.log_start.max(offset);
         if self.change_bounds(raise).await.is_err() {
             // The disk may be full, which is a good reason to delete records.
-            let _turn = self.maintenance.lock().await;
+            let _guard = self.maintenance.lock().await;
             self.remove_segments_before(offset).await?;
             self.change_bounds(raise).await?;
         }
@@ -313,7 +314,7 @@ impl<D: Disk> Log<D> {
         &self,
         change: impl FnOnce(&mut Bounds),
     ) -> Result<(), LogError> {
-        let _turn = self.upkeep.lock().await;
+        let _guard = self.snapshotter.lock().await;
         self.check_writable()?;
         let mut bounds = self.state.borrow().bounds;
         change(&mut bounds);

@@ -9,7 +9,7 @@ use crate::protocol::Offset;
 use crate::runtime::{DirEntry, Disk};
 use crate::storage::error::LogError;
 use crate::storage::folder::{Folder, LOG, file_name, parse_file_name};
-use crate::storage::index::{Entry, OffsetEntry, TimeEntry};
+use crate::storage::index::{IndexEntry, OffsetEntry, TimeEntry};
 use crate::storage::transactions::TXNINDEX;
 
 pub const CLEANED: &str = "log.cleaned";

@@ -3,11 +3,12 @@
 //! The cut is written down and the log is opened anew, so a cut takes the same path with a crash as
 //! without one, and recovery rebuilds the producers and the epochs.
 
-use super::{Checkpoint, Health, Log};
+use super::{Log, LogStatus};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile};
-use crate::storage::cut::{Cut, Keep};
+use crate::storage::checkpoint::Checkpoint;
 use crate::storage::error::{AtPath, LogError};
+use crate::storage::truncation::{Keep, Truncation};
 
 impl<D: Disk> Log<D> {
     /// Removes every batch that reaches `offset` or beyond, and the epochs that start there or later.
@@ -19,36 +20,41 @@ impl<D: Disk> Log<D> {
         if offset >= self.log_end() {
             let _writer = self.writer.lock().await;
             let state = &mut *self.state.borrow_mut();
-            state.epochs_file_is_stale |= state.epochs.cut(offset);
+            state.epochs_file_is_stale |= state.epochs.truncate_from_end(offset);
             return state.check_writable();
         }
-        Box::pin(self.cut(offset, false, now_ms)).await
+        Box::pin(self.truncate_and_reopen(offset, false, now_ms)).await
     }
 
     /// Removes everything, and goes on at `offset`. It is as safe as [`Self::truncate`].
     pub async fn restart_at(&self, offset: Offset, now_ms: i64) -> Result<(), LogError> {
-        Box::pin(self.cut(offset, true, now_ms)).await
+        Box::pin(self.truncate_and_reopen(offset, true, now_ms)).await
     }
 
-    async fn cut(&self, offset: Offset, restarts: bool, now_ms: i64) -> Result<(), LogError> {
+    async fn truncate_and_reopen(
+        &self,
+        offset: Offset,
+        restarts: bool,
+        now_ms: i64,
+    ) -> Result<(), LogError> {
         // A pass of compaction may last for minutes.
         self.state.borrow_mut().stops_maintenance = true;
         let _maintenance = self.maintenance.lock().await;
         self.state.borrow_mut().stops_maintenance = false;
-        let _turns = (self.upkeep.lock().await, self.writer.lock().await);
+        let _guards = (self.snapshotter.lock().await, self.writer.lock().await);
         self.check_writable()?;
 
         let offset = offset.max(Offset(0));
         let (end, keep) = match restarts || offset < self.log_start() {
             true => (offset, Keep::Nothing),
-            false => self.find_cut(offset).await?,
+            false => self.plan_truncation(offset).await?,
         };
         if keep != Keep::Nothing {
-            self.cut_leftovers().await?;
+            self.truncate_trailing_bytes().await?;
             self.flush().await?;
         }
         let _flusher = self.flusher.lock().await;
-        self.sync_names().await?;
+        self.sync_metadata().await?;
         let (start, stale_through) = {
             let state = self.state.borrow();
             (state.start, state.stale_through.max(state.recovery_point))
@@ -58,18 +64,18 @@ impl<D: Disk> Log<D> {
             recovery_point: end,
             log_start: if keep == Keep::Nothing { end } else { start },
         };
-        let cut = Cut {
+        let truncation = Truncation {
             end,
             stale_through,
             keep,
         };
-        cut.draft(&self.folder).await?;
-        let reopened = self.reopen_cut(checkpoint, now_ms).await;
+        truncation.write_plan(&self.folder).await?;
+        let reopened = self.commit_and_reopen(checkpoint, now_ms).await;
         let mut fresh = (reopened.map_err(|error| self.fail(error))?.state).into_inner();
-        fresh.epochs.cut(end);
+        fresh.epochs.truncate_from_end(end);
         {
             let state = &mut *self.state.borrow_mut();
-            (fresh.config, fresh.health) = (state.config.clone(), state.health);
+            (fresh.config, fresh.status) = (state.config.clone(), state.status);
             *state = fresh;
         }
         self.write_epochs_file().await;
@@ -77,7 +83,7 @@ impl<D: Disk> Log<D> {
     }
 
     /// The end of the log without the batches that reach `offset`, and what is left of its files.
-    async fn find_cut(&self, offset: Offset) -> Result<(Offset, Keep), LogError> {
+    async fn plan_truncation(&self, offset: Offset) -> Result<(Offset, Keep), LogError> {
         let (segment, _) = self.state.borrow().segment_with(offset);
         let found = segment.seek(offset, self.interval_bytes()).await?;
         let first_lost = found.map(|(batch, _)| batch);
@@ -95,7 +101,7 @@ impl<D: Disk> Log<D> {
             let reason = "the file has become shorter";
             return Err(LogError::damaged(segment.path(), position, reason));
         }
-        let keep = Keep::Part {
+        let keep = Keep::Partial {
             segment: segment.base,
             position,
             last_page,
@@ -103,17 +109,21 @@ impl<D: Disk> Log<D> {
         Ok((end, keep))
     }
 
-    async fn reopen_cut(&self, checkpoint: Checkpoint, now_ms: i64) -> Result<Self, LogError> {
-        if self.state.borrow().health != Health::Open {
+    async fn commit_and_reopen(
+        &self,
+        checkpoint: Checkpoint,
+        now_ms: i64,
+    ) -> Result<Self, LogError> {
+        if self.state.borrow().status != LogStatus::Open {
             return Err(LogError::Closed);
         }
         // The active one goes first, which turns readers away.
         let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
         for segment in segments.iter().rev() {
             segment.retire().await;
-            segment.let_go();
+            segment.close_file();
         }
-        Cut::decide(&self.folder).await?;
+        Truncation::commit(&self.folder).await?;
         let (disk, dir) = (self.folder.disk.clone(), self.folder.dir.clone());
         Self::open(disk, dir, self.topic, self.config(), checkpoint, now_ms).await
     }

@@ -2,17 +2,18 @@
 
 use std::rc::Rc;
 
-use super::{FileRange, Log};
+use super::Log;
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 use crate::storage::error::{Damage, LogError, ReadError};
+use crate::storage::file_range::FileRange;
 use crate::storage::folder::LOG;
 use crate::storage::listing::Listing;
 use crate::storage::segment::Segment;
-use crate::storage::walk::Rules;
+use crate::storage::validator::BatchExpectations;
 
 /// Batches in a row that have been checked.
-pub struct Verified<F> {
+pub struct VerifiedRange<F> {
     pub range: FileRange<F>,
     pub end: Offset,
 }
@@ -38,7 +39,7 @@ impl<D: Disk> Log<D> {
         &self,
         from: Offset,
         enough_bytes: u64,
-    ) -> Result<Option<Verified<D::File>>, ReadError> {
+    ) -> Result<Option<VerifiedRange<D::File>>, ReadError> {
         let mut next = from;
         while self.check_in_range(from).map(|()| next < self.log_end())? {
             let (segment, end) = self.state.borrow().segment_with(next);
@@ -57,16 +58,16 @@ impl<D: Disk> Log<D> {
         from: Offset,
         segment_end: Offset,
         enough_bytes: u64,
-    ) -> Result<Option<Verified<D::File>>, LogError> {
+    ) -> Result<Option<VerifiedRange<D::File>>, LogError> {
         let Some((first, mut scanner)) = self.seek_checked(segment, from, segment_end).await?
         else {
             return Ok(None);
         };
-        let rules = self.rules();
+        let expectations = self.expectations();
         let (mut next, mut good) = (Some(first), None);
         while let Some(batch) = next {
             let checked = scanner.verify(&batch).await.and_then(|()| {
-                let epoch = rules.check_epoch(&batch.header);
+                let epoch = expectations.check_epoch(&batch.header);
                 epoch.map_err(|reason| scanner.damage(batch.position, reason))
             });
             match checked {
@@ -79,7 +80,7 @@ impl<D: Disk> Log<D> {
             }
             let end = batch.header.last_offset() + 1;
             next = scanner.next().await.ok().flatten();
-            next = next.filter(|next| rules.may_follow(end, next.header.base_offset));
+            next = next.filter(|next| expectations.may_follow(end, next.header.base_offset));
             if let Some(behind_gap) = next.filter(|next| next.header.base_offset > end) {
                 let checked = self.check_behind_gap(segment, &mut scanner, &behind_gap);
                 next = checked.await.ok().and(next);
@@ -94,27 +95,27 @@ impl<D: Disk> Log<D> {
             min_length: length,
         };
         let end = last.header.last_offset() + 1;
-        Ok(Some(Verified { range, end }))
+        Ok(Some(VerifiedRange { range, end }))
     }
 
     pub(super) fn segment_end(&self, segment: &Segment<D>) -> Offset {
         self.state.borrow().segment_with(segment.base).1
     }
 
-    pub(super) fn rules(&self) -> Rules {
+    pub(super) fn expectations(&self) -> BatchExpectations {
         let state = self.state.borrow();
-        Rules {
+        BatchExpectations {
             gaps_below: state.bounds.gaps_below,
             epochs: state.epochs.clone(),
             epochs_below: state.end,
-            ..Rules::loose()
+            ..BatchExpectations::permissive()
         }
     }
 
     /// Looks for segments whose files have been removed, which an open file would hide. Without its
     /// active segment the log fails, so that it acknowledges nothing more.
-    pub async fn verify_names(&self) -> Result<(), LogError> {
-        let Ok(_turn) = self.maintenance.try_lock() else {
+    pub async fn verify_files_exist(&self) -> Result<(), LogError> {
+        let Ok(_guard) = self.maintenance.try_lock() else {
             return Ok(());
         };
         self.check_writable()?;
@@ -138,21 +139,23 @@ impl<D: Disk> Log<D> {
 
     /// Goes through the whole segment in which a read has met `damage`, unless that is known. From
     /// then on the holes in it are refused to readers, and the rest is served.
-    pub async fn examine(&self, damage: &Damage) -> Result<(), LogError> {
+    pub async fn map_holes(&self, damage: &Damage) -> Result<(), LogError> {
         let is_named = |segment: &&Rc<Segment<D>>| segment.path() == damage.file;
         let segment = self.state.borrow().segments().find(is_named).cloned();
-        match segment.filter(|segment| !segment.has_examined(damage.position)) {
-            Some(segment) => self.examine_segment(&segment).await,
+        match segment.filter(|segment| !segment.has_mapped(damage.position)) {
+            Some(segment) => self.map_segment_holes(&segment).await,
             None => Ok(()),
         }
     }
 
-    pub(super) async fn examine_segment(&self, segment: &Rc<Segment<D>>) -> Result<(), LogError> {
-        let (mut rules, end) = (self.rules(), || self.segment_end(segment));
+    pub(super) async fn map_segment_holes(&self, segment: &Rc<Segment<D>>) -> Result<(), LogError> {
+        let (mut expectations, end) = (self.expectations(), || self.segment_end(segment));
         if !Rc::ptr_eq(segment, &self.state.borrow().active.segment) {
-            rules.segment_end = end();
+            expectations.segment_end = end();
         }
-        segment.examine(self.interval_bytes(), &rules, end).await
+        segment
+            .map_holes(self.interval_bytes(), &expectations, end)
+            .await
     }
 
     /// Where to go on after [`Self::verify`] has failed at `offset`.

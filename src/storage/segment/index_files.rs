@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use super::{Pick, Segment};
+use super::{IndexSelector, Segment};
 use crate::runtime::Disk;
 use crate::storage::error::LogError;
 use crate::storage::folder::{Durability, file_name};
-use crate::storage::index::{Entry, Index, Indexes, TimeEntry, newest_record_ms};
+use crate::storage::index::{Index, IndexEntry, Indexes, TimeEntry, newest_record_ms};
 use crate::storage::open_files;
 
 impl<D: Disk> Segment<D> {
@@ -41,7 +41,7 @@ impl<D: Disk> Segment<D> {
             times,
             largest,
         };
-        self.hold(file, indexes);
+        self.attach(file, indexes);
         // Retention goes by the last time entry, so it must be true, and not be short of the end.
         self.check_time_entry(largest).await?;
         let (mut next, mut scanner) = self.scan_at(last).await?;
@@ -54,7 +54,7 @@ impl<D: Disk> Segment<D> {
         Ok(())
     }
 
-    async fn read_index<E: Entry>(&self) -> Result<Index<E>, LogError> {
+    async fn read_index<E: IndexEntry>(&self) -> Result<Index<E>, LogError> {
         let bytes = self.folder.read(&file_name(self.base, E::SUFFIX)).await?;
         let index = bytes.and_then(|bytes| Index::from_file(&bytes));
         index.ok_or_else(|| self.bad_index::<E>())
@@ -74,7 +74,11 @@ impl<D: Disk> Segment<D> {
         self.store(|both| &mut both.times, durability).await
     }
 
-    async fn store<E: Entry>(&self, pick: Pick<E>, durability: Durability) -> Result<(), LogError> {
+    async fn store<E: IndexEntry>(
+        &self,
+        pick: IndexSelector<E>,
+        durability: Durability,
+    ) -> Result<(), LogError> {
         let (position, bytes) = pick(&mut self.indexes()).unstored();
         let was_exact = pick(&mut self.indexes()).file_is_exact;
         if was_exact && bytes.is_empty() && durability == Durability::Cached {
@@ -82,10 +86,16 @@ impl<D: Disk> Segment<D> {
         }
         pick(&mut self.indexes()).file_is_exact = false;
         let name = file_name(self.base, E::SUFFIX);
-        let has_leftovers = !was_exact && position > 0;
-        let _use = open_files::brief_use().await;
+        let has_trailing_bytes = !was_exact && position > 0;
+        let _permit = open_files::small_file_permit().await;
         (self.folder)
-            .write_from(&name, position, bytes.clone(), has_leftovers, durability)
+            .write_from(
+                &name,
+                position,
+                bytes.clone(),
+                has_trailing_bytes,
+                durability,
+            )
             .await?;
         pick(&mut self.indexes()).mark_stored(&bytes);
         Ok(())

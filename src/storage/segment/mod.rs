@@ -12,19 +12,19 @@ use std::rc::Rc;
 
 use tokio::sync::Mutex;
 
-use self::rebuild::Harm;
+use self::rebuild::KnownHoles;
 use super::error::{AtPath, LogError};
 use super::folder::{Folder, LOG, file_name};
-use super::index::{Entry, Floor, Index, Indexes, OffsetEntry, TimeEntry};
-use super::open_files::{self, Release};
-use super::scan::{Located, Scanner};
+use super::index::{Floor, Index, IndexEntry, Indexes, OffsetEntry, TimeEntry};
+use super::open_files::{self, CachedFile};
+use super::scan::{LocatedBatch, Scanner};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
 /// A smaller segment gets no space reserved, and its file needs no trimming.
 pub(super) const RESERVE_FROM_BYTES: u64 = 1 << 20;
 
-type Pick<E> = fn(&mut Indexes) -> &mut Index<E>;
+type IndexSelector<E> = fn(&mut Indexes) -> &mut Index<E>;
 
 pub(super) struct Segment<D: Disk> {
     folder: Rc<Folder<D>>,
@@ -32,7 +32,7 @@ pub(super) struct Segment<D: Disk> {
     /// The readable bytes. The file is longer while a write is in flight.
     pub size_bytes: Cell<u64>,
     /// How many of them were there when the log was opened.
-    pub found_bytes: Cell<u64>,
+    pub size_at_open_bytes: Cell<u64>,
     /// When the segment last took a write, or a later time. It dates records without timestamps.
     pub written_ms: Cell<i64>,
     file: RefCell<Option<D::File>>,
@@ -40,12 +40,12 @@ pub(super) struct Segment<D: Disk> {
     /// Set once the segment's file names are gone, or may mean other files.
     retired: Cell<bool>,
     indexes: RefCell<Option<Box<Indexes>>>,
-    harm: RefCell<Option<Box<Harm>>>,
+    holes: RefCell<Option<Box<KnownHoles>>>,
     /// Held while the index files are loaded, rebuilt or written.
     index_files: Mutex<()>,
 }
 
-impl<D: Disk> Release for Segment<D> {
+impl<D: Disk> CachedFile for Segment<D> {
     fn take_used(&self) -> bool {
         self.used.take()
     }
@@ -63,25 +63,25 @@ impl<D: Disk> Segment<D> {
             folder: folder.clone(),
             base,
             size_bytes: Cell::new(size_bytes),
-            found_bytes: Cell::new(size_bytes),
+            size_at_open_bytes: Cell::new(size_bytes),
             written_ms: Cell::new(now_ms),
             file: RefCell::new(None),
             used: Cell::new(false),
             retired: Cell::new(false),
             indexes: RefCell::new(None),
-            harm: RefCell::new(None),
+            holes: RefCell::new(None),
             index_files: Mutex::new(()),
         })
     }
 
-    /// Keeps `file` open until [`Self::let_go`], and takes `indexes` for true.
-    pub fn hold(&self, file: D::File, indexes: Indexes) {
+    /// Keeps `file` open until [`Self::close_file`], and takes `indexes` for true.
+    pub fn attach(&self, file: D::File, indexes: Indexes) {
         self.file.replace(Some(file));
         self.indexes.replace(Some(Box::new(indexes)));
     }
 
     /// Closes the file, which is opened again on demand.
-    pub fn let_go(&self) {
+    pub fn close_file(&self) {
         self.release();
     }
 
@@ -131,7 +131,7 @@ impl<D: Disk> Segment<D> {
         }
         let file = self.open(LOG).await?;
         if self.file.replace(Some(file.clone())).is_none() {
-            open_files::admit(Rc::<Self>::downgrade(self));
+            open_files::cache_file(Rc::<Self>::downgrade(self));
         }
         Ok(file)
     }
@@ -155,14 +155,14 @@ impl<D: Disk> Segment<D> {
         self: &Rc<Self>,
         offset: Offset,
         interval_bytes: u32,
-    ) -> Result<Option<(Located, Scanner<'_, D>)>, LogError> {
+    ) -> Result<Option<(LocatedBatch, Scanner<'_, D>)>, LogError> {
         self.check_readable(offset)?;
         self.load(interval_bytes).await?;
-        let was_surveyed = self.harm.borrow().is_some();
+        let had_holes = self.holes.borrow().is_some();
         match self.seek_by_index(offset).await {
             Ok(found) => return Ok(found),
-            Err(fault) if was_surveyed && self.is_in_log(&fault) => return Err(fault),
-            Err(fault) => self.mend(fault, interval_bytes).await?,
+            Err(fault) if had_holes && self.is_in_log(&fault) => return Err(fault),
+            Err(fault) => self.rebuild_after(fault, interval_bytes).await?,
         }
         self.seek_by_index(offset).await
     }
@@ -170,7 +170,7 @@ impl<D: Disk> Segment<D> {
     async fn seek_by_index(
         self: &Rc<Self>,
         offset: Offset,
-    ) -> Result<Option<(Located, Scanner<'_, D>)>, LogError> {
+    ) -> Result<Option<(LocatedBatch, Scanner<'_, D>)>, LogError> {
         let is_low = |entry: &OffsetEntry| self.offset_of(entry.relative_offset) <= offset;
         let entry = self.floor(|both| &mut both.offsets, is_low).await?;
         self.check_readable(offset)?;
@@ -195,7 +195,7 @@ impl<D: Disk> Segment<D> {
     async fn scan_at(
         self: &Rc<Self>,
         entry: Option<OffsetEntry>,
-    ) -> Result<(Option<Located>, Scanner<'_, D>), LogError> {
+    ) -> Result<(Option<LocatedBatch>, Scanner<'_, D>), LogError> {
         let position = entry.map_or(0, |entry| entry.position.into());
         let mut scanner = self.scan_from(position).await?;
         let first = scanner.next().await?;
@@ -219,7 +219,7 @@ impl<D: Disk> Segment<D> {
         };
         match checked().await {
             Ok(offset) => return Ok(offset),
-            Err(fault) => self.mend(fault, interval_bytes).await?,
+            Err(fault) => self.rebuild_after(fault, interval_bytes).await?,
         }
         checked().await
     }
@@ -242,14 +242,14 @@ impl<D: Disk> Segment<D> {
         }
     }
 
-    fn bad_index<E: Entry>(&self) -> LogError {
+    fn bad_index<E: IndexEntry>(&self) -> LogError {
         let file = self.folder.path(&file_name(self.base, E::SUFFIX));
         LogError::damaged(file, 0, "it does not match its log")
     }
 
-    async fn floor<E: Entry>(
+    async fn floor<E: IndexEntry>(
         &self,
-        pick: Pick<E>,
+        pick: IndexSelector<E>,
         is_low: impl Fn(&E) -> bool,
     ) -> Result<Option<E>, LogError> {
         let floor = pick(&mut self.indexes()).floor(&is_low);

@@ -12,14 +12,14 @@ use crate::runtime::Disk;
 use crate::storage::error::{Damage, LogError};
 use crate::storage::folder::Durability;
 use crate::storage::index::Indexes;
-use crate::storage::walk::{Found, Hole, Rules, Walk};
+use crate::storage::validator::{BatchExpectations, Checked, Hole, SegmentValidator};
 
 /// What a rebuild found wrong with the log file.
-pub(super) struct Harm {
+pub(super) struct KnownHoles {
     /// In order, and at least one.
     holes: Vec<Hole>,
     /// Whether the log has said which offsets and epochs the segment must have.
-    is_examined: bool,
+    is_mapped: bool,
 }
 
 impl<D: Disk> Segment<D> {
@@ -29,13 +29,13 @@ impl<D: Disk> Segment<D> {
     }
 
     /// Rebuilds the indexes after `fault`, unless the log is already known to be the cause.
-    pub(super) async fn mend(
+    pub(super) async fn rebuild_after(
         self: &Rc<Self>,
         fault: LogError,
         interval_bytes: u32,
     ) -> Result<(), LogError> {
         let _guard = self.index_files.lock().await;
-        if self.is_in_log(&fault) && self.harm.borrow().is_some() {
+        if self.is_in_log(&fault) && self.holes.borrow().is_some() {
             return Ok(());
         }
         Box::pin(self.rebuild_locked(interval_bytes)).await
@@ -46,13 +46,13 @@ impl<D: Disk> Segment<D> {
     }
 
     fn known_holes(&self) -> Ref<'_, [Hole]> {
-        Ref::map(self.harm.borrow(), |harm| {
-            harm.as_ref().map_or(&[][..], |harm| &harm.holes)
+        Ref::map(self.holes.borrow(), |known| {
+            known.as_ref().map_or(&[][..], |known| &known.holes)
         })
     }
 
     pub fn has_holes(&self) -> bool {
-        self.harm.borrow().is_some()
+        self.holes.borrow().is_some()
     }
 
     pub fn holes(&self) -> Vec<Hole> {
@@ -94,11 +94,11 @@ impl<D: Disk> Segment<D> {
         }
     }
 
-    /// Whether [`Self::examine`] has found damage at this position.
-    pub fn has_examined(&self, position: u64) -> bool {
+    /// Whether [`Self::map_holes`] has found damage at this position.
+    pub fn has_mapped(&self, position: u64) -> bool {
         let starts_here = |hole: &Hole| hole.damage.position == position;
-        (self.harm.borrow().as_ref())
-            .is_some_and(|harm| harm.is_examined && harm.holes.iter().any(starts_here))
+        (self.holes.borrow().as_ref())
+            .is_some_and(|known| known.is_mapped && known.holes.iter().any(starts_here))
     }
 
     /// Takes the whole segment, which ends at `end`, for a hole.
@@ -110,57 +110,60 @@ impl<D: Disk> Segment<D> {
         };
         let hole = Hole::whole(damage.clone(), self.base..end, self.size_bytes.get());
         self.indexes.borrow_mut().get_or_insert_default();
-        self.harm.replace(Some(Box::new(Harm {
+        self.holes.replace(Some(Box::new(KnownHoles {
             holes: vec![hole],
-            is_examined: true,
+            is_mapped: true,
         })));
         damage
     }
 
     /// A rebuild that also knows the log's rules, and where the segment ends.
-    pub async fn examine(
+    pub async fn map_holes(
         self: &Rc<Self>,
         interval_bytes: u32,
-        rules: &Rules,
+        expectations: &BatchExpectations,
         end: impl Fn() -> Offset,
     ) -> Result<(), LogError> {
         let _guard = self.index_files.lock().await;
-        Box::pin(self.index_log(interval_bytes, rules, || Some(end()))).await
+        Box::pin(self.index_log(interval_bytes, expectations, || Some(end()))).await
     }
 
     pub(super) async fn rebuild_locked(
         self: &Rc<Self>,
         interval_bytes: u32,
     ) -> Result<(), LogError> {
-        (self.index_log(interval_bytes, &Rules::loose(), || None)).await
+        (self.index_log(interval_bytes, &BatchExpectations::permissive(), || None)).await
     }
 
     /// Indexes the good batches, and notes the holes between them.
     async fn index_log(
         self: &Rc<Self>,
         interval_bytes: u32,
-        rules: &Rules,
+        expectations: &BatchExpectations,
         end: impl Fn() -> Option<Offset>,
     ) -> Result<(), LogError> {
         self.check_live()?;
         let (mut indexes, mut holes) = (Indexes::default(), Vec::new());
         let scanner = self.scan_from(0).await?;
-        let mut walk = Walk::new(scanner, self.base, &self.size_bytes, rules);
-        while let Some(found) = walk.next().await? {
+        let mut validator =
+            SegmentValidator::new(scanner, self.base, &self.size_bytes, expectations);
+        while let Some(found) = validator.next().await? {
             match found {
-                Found::Batch(at) => indexes.add(self.base, at.position, &at.header, interval_bytes),
-                Found::Hole(hole) => holes.push(hole),
+                Checked::Batch(at) => {
+                    indexes.add(self.base, at.position, &at.header, interval_bytes)
+                }
+                Checked::Hole(hole) => holes.push(hole),
             }
         }
         self.check_live()?;
         let end = end();
         // Without the segment's end, a hole that reaches it has all later offsets.
-        walk.close(&mut holes, end.unwrap_or(Offset(i64::MAX)));
+        validator.close(&mut holes, end.unwrap_or(Offset(i64::MAX)));
         indexes.note_largest();
         self.indexes.replace(Some(Box::new(indexes)));
-        let is_examined = end.is_some();
-        let harm = (!holes.is_empty()).then(|| Box::new(Harm { holes, is_examined }));
-        self.harm.replace(harm);
+        let is_mapped = end.is_some();
+        let known = (!holes.is_empty()).then(|| Box::new(KnownHoles { holes, is_mapped }));
+        self.holes.replace(known);
         if let Some(damage) = self.damage() {
             // The old index files stay, since they fit the log once it has been restored.
             error!("{damage}");

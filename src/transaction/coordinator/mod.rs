@@ -19,10 +19,10 @@ use super::record::{self, State, Transaction};
 use super::rules::{self, Step};
 use super::{Partitions, Producer, ProducerReply, Request, Settings};
 use crate::group::{self, Now, Reply, answer, error_for_client, own};
+use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::{Batch, HEADER_BYTES};
 use crate::protocol::fields::Encoded;
 use crate::protocol::{ErrorCode, LeaderEpoch};
-use crate::rarely::warn_rarely;
 
 /// How long a request is held. Others may be waiting behind it on its connection.
 pub(super) const HOLD_MS: i64 = 250;
@@ -149,7 +149,7 @@ impl Coordinator {
         let most = self.settings.max_ids;
         let is_init = matches!(request, Request::Init { .. });
         if is_init && !self.entries.contains_key(id) && !self.make_room(now) {
-            warn_rarely!(
+            warn_throttled!(
                 "refused a new transactional id: max.transactional.ids.per.partition is {most}"
             );
             return answer(reply, Err(ErrorCode::PolicyViolation));

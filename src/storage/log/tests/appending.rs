@@ -186,7 +186,7 @@ fn a_producer_expires_by_the_brokers_clock_across_restarts() {
     rig.close(log);
     let retry_at = |now_ms| {
         let log = rig.try_open(NOW_MS + 5000).unwrap();
-        log.tidy(now_ms);
+        log.expire_idle_state(now_ms);
         append(&log, from_producer(1, 0, 0, 1))
     };
     assert_eq!(code(retry_at(NOW_MS + 999)), Ok(0));

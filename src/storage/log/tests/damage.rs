@@ -7,9 +7,9 @@ use fastrand::Rng;
 use super::model::for_each_seed;
 use super::*;
 use crate::protocol::batch::Marker;
-use crate::storage::Survey;
-use crate::storage::mend::{Mending, Obstacle, Peer};
-use crate::storage::repair::{Known, Repair};
+use crate::storage::DamageMap;
+use crate::storage::mend::{MendError, MendPlan, PeerReplica};
+use crate::storage::repair::{Repair, RepairInput};
 
 const LATEST: LeaderEpoch = LeaderEpoch(9);
 
@@ -21,20 +21,20 @@ impl fmt::Display for Other {
     }
 }
 
-impl Peer for Other {
-    async fn read(&mut self, offset: Offset) -> Result<Bytes, Obstacle> {
+impl PeerReplica for Other {
+    async fn read(&mut self, offset: Offset) -> Result<Bytes, MendError> {
         match self.0.verify(offset, 250).await {
-            Ok(Some(Verified { range, .. })) => Ok(range
+            Ok(Some(VerifiedRange { range, .. })) => Ok(range
                 .file
                 .read_at(range.position, range.length)
                 .await
                 .unwrap()),
             Ok(None) | Err(ReadError::OutOfRange) => Ok(Bytes::new()),
-            Err(_) => Err(Obstacle::Unavailable),
+            Err(_) => Err(MendError::Unavailable),
         }
     }
 
-    fn is_whole(&self) -> bool {
+    fn is_complete(&self) -> bool {
         true
     }
 }
@@ -83,8 +83,8 @@ fn harm(rig: &Rig, rng: &mut Rng) -> bool {
     kind > 2
 }
 
-fn survey(rig: &Rig) -> Survey<SimDisk> {
-    block_on(Survey::take(
+fn survey(rig: &Rig) -> DamageMap<SimDisk> {
+    block_on(DamageMap::scan(
         rig.disk.clone(),
         DIR.into(),
         rig.checkpoint,
@@ -94,12 +94,12 @@ fn survey(rig: &Rig) -> Survey<SimDisk> {
 }
 
 fn plan(rig: &Rig) -> Repair<SimDisk> {
-    let known = Known {
+    let known = RepairInput {
         topic: TOPIC,
         is_compacted: rig.config.cleanup_policy.compact,
         leader_epoch: LATEST,
         checkpoint: rig.checkpoint,
-        given_out: Offset(0),
+        assigned_end: Offset(0),
         least_next_offset: Offset(0),
         commits_in_doubt: false,
     };
@@ -108,15 +108,15 @@ fn plan(rig: &Rig) -> Repair<SimDisk> {
 
 fn repaired(rig: &Rig) -> SimLog {
     block_on(plan(rig).execute(NOW_MS)).unwrap();
-    assert!(plan(rig).is_needless(), "{:?}", plan(rig).findings());
+    assert!(plan(rig).is_unnecessary(), "{:?}", plan(rig).findings());
     let log = rig.open();
-    block_on(log.settle_lost_tail(Some(LATEST), NOW_MS)).unwrap();
+    block_on(log.resolve_lost_tail(Some(LATEST), NOW_MS)).unwrap();
     log
 }
 
 /// As the broker's scrub does.
 fn scrub(log: &SimLog) {
-    if let Err(LogError::Damaged(_)) = block_on(log.verify_names()) {
+    if let Err(LogError::Damaged(_)) = block_on(log.verify_files_exist()) {
         assert!(log.end_of_hole(Offset(0)).is_some());
     }
     let mut next = Some(log.log_start());
@@ -124,7 +124,7 @@ fn scrub(log: &SimLog) {
         next = match block_on(log.verify(from, 300)) {
             Ok(verified) => verified.map(|it| it.end),
             Err(ReadError::Storage(LogError::Damaged(damage))) => {
-                block_on(log.examine(&damage)).unwrap();
+                block_on(log.map_holes(&damage)).unwrap();
                 Some(log.end_of_hole(from).expect("the damage is a hole"))
             }
             Err(error) => panic!("{error}"),
@@ -137,12 +137,12 @@ fn any_harm_is_found_and_a_peer_restores_the_very_bytes() {
     for_each_seed(400, |seed| {
         let (rig, mut rng) = (written(seed), Rng::with_seed(seed));
         let (whole, peers) = (joined(&rig), &mut [Other(written(seed).open())]);
-        assert!(Mending::of(&survey(&rig)).is_none());
+        assert!(MendPlan::of(&survey(&rig)).is_none());
         for _ in 0..rng.u8(1..=2) {
             harm(&rig, &mut rng);
         }
         let survey = survey(&rig);
-        let mut mending = Mending::of(&survey).expect("the harm is found");
+        let mut mending = MendPlan::of(&survey).expect("the harm is found");
         block_on(mending.mend(peers, 1000)).unwrap();
         assert!(joined(&rig) == whole);
         assert_eq!(read_all(&rig.open()), read_all(&peers[0].0));
@@ -159,7 +159,7 @@ fn an_open_log_is_mended_in_place() {
         let Some(log) = is_open.or_else(|| rig.try_open(NOW_MS).ok()) else {
             return;
         };
-        if block_on(log.verify_names()).is_err() && log.has_failed() {
+        if block_on(log.verify_files_exist()).is_err() && log.has_failed() {
             return;
         }
         scrub(&log);
@@ -214,11 +214,11 @@ fn a_peer_with_other_records_at_those_offsets_mends_nothing() {
     rig.edit(&path(0, "log"), |bytes| bytes[190] ^= 1);
     let (harmed, survey) = (joined(&rig), survey(&rig));
     let mended = block_on(
-        Mending::of(&survey)
+        MendPlan::of(&survey)
             .unwrap()
             .mend(&mut [Other(deposed)], 1000),
     );
-    assert!(matches!(mended, Err(Obstacle::Differs)) && joined(&rig) == harmed);
+    assert!(matches!(mended, Err(MendError::Mismatch)) && joined(&rig) == harmed);
 }
 
 fn compacted(passes: usize) -> Rig {
@@ -251,12 +251,12 @@ fn a_lost_compacted_segment_is_no_gap_and_only_an_equally_compacted_peer_replace
     let survey = survey(&rig);
     let mend = |passes| {
         block_on(
-            Mending::of(&survey)
+            MendPlan::of(&survey)
                 .unwrap()
                 .mend(&mut [Other(compacted(passes).open())], 1000),
         )
     };
-    assert!(matches!(mend(0), Err(Obstacle::Differs)));
+    assert!(matches!(mend(0), Err(MendError::Mismatch)));
     mend(1).unwrap();
     assert!(joined(&rig) == whole);
 }
@@ -440,7 +440,7 @@ fn every_fault_that_keeps_a_log_closed_can_be_repaired() {
         let mut rig = compacted(1);
         fault(&mut rig);
         assert!(matches!(rig.try_open(NOW_MS), Err(LogError::Damaged(_))));
-        assert!(!plan(&rig).is_needless());
+        assert!(!plan(&rig).is_unnecessary());
         assert!(read_all(&repaired(&rig)).len() > 50);
     }
 }

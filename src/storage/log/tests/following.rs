@@ -352,7 +352,7 @@ fn run(seed: u64) {
         assert!(replica.is_like(&log), "the log has other batches");
         replica.check_state(&log);
         // A failed write's bytes could otherwise turn up after the next crash.
-        block_on(log.cut_leftovers()).unwrap();
+        block_on(log.truncate_trailing_bytes()).unwrap();
         if !succeeded {
             sync_active_file(&log);
         }

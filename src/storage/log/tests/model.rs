@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 
 use super::*;
 use crate::storage::sim::Faults;
-use crate::storage::{Descriptors, limit_open_files};
+use crate::storage::{DescriptorPool, limit_open_files};
 
 const STEPS: usize = 120;
 const PRODUCERS: usize = 3;
@@ -33,9 +33,9 @@ pub(super) fn for_each_seed(default_count: u64, run: impl Fn(u64)) {
         let _named = Named(seed);
         fastrand::seed(seed);
         // With every third seed, the logs have to borrow their seats.
-        limit_open_files(Descriptors::new(1024, 1));
+        limit_open_files(DescriptorPool::new(1024, 1));
         if seed % 3 == 2 {
-            std::iter::from_fn(Seat::lasting).for_each(std::mem::forget);
+            std::iter::from_fn(OpenFilePermit::try_long_lived).for_each(std::mem::forget);
         }
         run(seed);
     }

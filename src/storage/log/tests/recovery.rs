@@ -5,8 +5,8 @@ use fastrand::Rng;
 use super::model::for_each_seed;
 use super::*;
 use crate::storage::error::Damage;
-use crate::storage::folder::IDENTITY_FILE;
-use crate::storage::snapshot::{PREFIX_BYTES, RESUME_VERSION, seal};
+use crate::storage::folder::PARTITION_METADATA_FILE;
+use crate::storage::snapshot::{PREFIX_BYTES, RESUME_VERSION, encode_checksummed};
 
 fn damage(result: Result<SimLog, LogError>) -> Damage {
     match result {
@@ -118,7 +118,10 @@ fn a_folder_is_opened_only_for_its_own_topic() {
     let log = rig.open();
     fill(&log, 1);
     rig.close(log);
-    let (identity, other) = (Path::new(DIR).join(IDENTITY_FILE), TopicId::random());
+    let (identity, other) = (
+        Path::new(DIR).join(PARTITION_METADATA_FILE),
+        TopicId::random(),
+    );
     rig.edit(&identity, |text| {
         *text = format!("version: 0\ntopic_id: {other}").into()
     });
@@ -216,7 +219,7 @@ fn indexes_that_reach_beyond_their_resume_point_are_rebuilt() {
         let position = 800_u64.to_be_bytes();
         let at = body.windows(8).position(|it| it == position).unwrap();
         body[at..at + 8].copy_from_slice(&100_u64.to_be_bytes());
-        *bytes = seal(RESUME_VERSION, |out| out.extend(body));
+        *bytes = encode_checksummed(RESUME_VERSION, |out| out.extend(body));
     });
     let log = rig.open();
     fill(&log, 1);

@@ -4,7 +4,7 @@ use futures_lite::future::{yield_now, zip};
 
 use super::model::for_each_seed;
 use super::*;
-use crate::storage::log::flush::MOST_ROLLED;
+use crate::storage::log::flush::MAX_PENDING_ROLLED;
 use crate::storage::sim::Faults;
 
 /// Lets other tasks take so many steps before `future` starts.
@@ -96,9 +96,9 @@ fn a_roll_for_every_batch_holds_few_files_with_or_without_the_background() {
         };
         let watching = async {
             while log.log_end() < Offset(40) {
-                assert!(log.state.borrow().rolled.len() <= MOST_ROLLED + 1);
+                assert!(log.state.borrow().rolled.len() <= MAX_PENDING_ROLLED + 1);
                 // Beside those: the active segment, and an index or snapshot for each task.
-                assert!(rig.disk.open_files() <= MOST_ROLLED + 4);
+                assert!(rig.disk.open_files() <= MAX_PENDING_ROLLED + 4);
                 yield_now().await;
             }
         };
@@ -122,8 +122,8 @@ fn rolls_on_a_full_disk_hold_few_files_and_writes_resume() {
         rig.disk.faults().capacity_bytes = Some(rig.disk.used_bytes() + ONE_BYTES);
         fill(&log, 1);
         let rolled = &log.state.borrow().rolled;
-        assert!(rolled.iter().filter(|at| at.capture.is_some()).count() <= MOST_ROLLED);
-        assert!(rig.disk.open_files() <= MOST_ROLLED + 1);
+        assert!(rolled.iter().filter(|at| at.capture.is_some()).count() <= MAX_PENDING_ROLLED);
+        assert!(rig.disk.open_files() <= MAX_PENDING_ROLLED + 1);
     }
     rig.disk.faults().capacity_bytes = None;
     fill(&log, 1);

@@ -15,18 +15,18 @@ use crate::storage::sim::Faults;
 use crate::storage::transactions::TXNINDEX;
 
 #[derive(Clone, Copy)]
-enum Entry {
+enum IndexEntry {
     Plain { key: u8 },
-    Part { producer: i64, key: u8 },
+    TxnRole { producer: i64, key: u8 },
     End { producer: i64, commit: bool },
 }
 
-impl Entry {
+impl IndexEntry {
     fn random(rng: &mut Rng) -> Self {
         let (producer, key, commit) = (rng.i64(0..3), rng.u8(..8), rng.bool());
         match rng.u8(..8) {
             0 => Self::Plain { key },
-            1..5 => Self::Part { producer, key },
+            1..5 => Self::TxnRole { producer, key },
             _ => Self::End { producer, commit },
         }
     }
@@ -35,7 +35,7 @@ impl Entry {
         let record = |key: u8| item(now_ms, &key.to_string(), Some("v"));
         match self {
             Self::Plain { key } => batch(&[record(key)]),
-            Self::Part { producer, key } => part(producer, 0, -1, record(key)),
+            Self::TxnRole { producer, key } => part(producer, 0, -1, record(key)),
             Self::End { producer, commit } => marker(producer, 0, commit).to_batch(now_ms),
         }
     }
@@ -51,15 +51,15 @@ struct Expected {
 }
 
 impl Expected {
-    fn of(entries: &[Entry]) -> Self {
+    fn of(entries: &[IndexEntry]) -> Self {
         let mut all = Self::default();
         for (offset, entry) in (0..).zip(entries) {
             match *entry {
-                Entry::Plain { key } => _ = all.visible.insert(offset, key),
-                Entry::Part { producer, key } => {
+                IndexEntry::Plain { key } => _ = all.visible.insert(offset, key),
+                IndexEntry::TxnRole { producer, key } => {
                     all.open.entry(producer).or_default().insert(offset, key);
                 }
-                Entry::End { producer, commit } => {
+                IndexEntry::End { producer, commit } => {
                     let records = all.open.remove(&producer).filter(|_| commit);
                     all.visible.extend(records.into_iter().flatten());
                 }
@@ -96,9 +96,14 @@ impl Expected {
 }
 
 /// Appends as a leader or as a follower. The entries are added whether that works or not.
-async fn append_some(log: &SimLog, entries: &mut Vec<Entry>, rng: &mut Rng, now_ms: i64) -> bool {
+async fn append_some(
+    log: &SimLog,
+    entries: &mut Vec<IndexEntry>,
+    rng: &mut Rng,
+    now_ms: i64,
+) -> bool {
     let first = entries.len();
-    entries.extend((0..rng.u8(1..6)).map(|_| Entry::random(rng)));
+    entries.extend((0..rng.u8(1..6)).map(|_| IndexEntry::random(rng)));
     let place = |offset: usize| placed(entries[offset].to_batch(now_ms), offset as i64, 0);
     let batches: Vec<_> = (first..entries.len()).map(place).collect();
     if rng.bool() {

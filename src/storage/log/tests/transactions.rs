@@ -8,7 +8,7 @@ use crate::storage::error::CopyError;
 use crate::storage::log::aborts::LISTED_ABORTS;
 use crate::storage::sim::Faults;
 use crate::storage::snapshot::parse_snapshot;
-use crate::storage::transactions::{Aborted, TXNINDEX};
+use crate::storage::transactions::{AbortedTxn, TXNINDEX};
 
 /// One record of a transaction. With a sequence of -1 it is as a coordinator writes it.
 pub(super) fn part(id: i64, epoch: i16, sequence: i32, item: Item) -> ValidBatch {
@@ -73,9 +73,9 @@ fn shown(log: &SimLog) -> Vec<i64> {
 fn aborts(rig: &Rig, segment: i64) -> Vec<[i64; 4]> {
     let bytes = rig.bytes(&path(segment, TXNINDEX));
     let entries = bytes
-        .chunks(Aborted::BYTES)
-        .map(|at| Aborted::parse(at).unwrap());
-    let fields = |at: Aborted| {
+        .chunks(AbortedTxn::BYTES)
+        .map(|at| AbortedTxn::parse(at).unwrap());
+    let fields = |at: AbortedTxn| {
         let (first, last) = (at.first_offset.0, at.last_offset.0);
         [at.producer_id.0, first, last, at.last_stable_offset.0]
     };
@@ -172,7 +172,7 @@ fn a_producer_with_an_open_transaction_does_not_expire_and_is_in_the_snapshot() 
     });
     assert_eq!(Vec::from_iter(fields), [(-1, 5, -1), (1, -1, 1)]);
     let log = rig.open();
-    log.tidy(i64::MAX);
+    log.expire_idle_state(i64::MAX);
     assert_eq!((log.producers(), stable(&log)), (vec![entries[1]], 1));
 }
 
@@ -180,7 +180,7 @@ fn a_producer_with_an_open_transaction_does_not_expire_and_is_in_the_snapshot() 
 fn a_lost_or_wrong_index_of_aborts_is_rebuilt() {
     let harms: [fn(&Rig, &Path); 4] = [
         |rig, path| rig.remove(path),
-        |rig, path| rig.edit(path, |bytes| bytes.truncate(Aborted::BYTES)),
+        |rig, path| rig.edit(path, |bytes| bytes.truncate(AbortedTxn::BYTES)),
         |rig, path| rig.edit(path, |bytes| bytes[17] ^= 1),
         |rig, path| rig.edit(path, |bytes| bytes.extend_from_within(..)),
     ];

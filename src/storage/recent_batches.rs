@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 const BATCHES: usize = 1024;
-const STOPS: usize = 8;
+const READ_ENDS: usize = 8;
 
 /// A batch starts at `position`, with `relative_offset`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,16 +15,16 @@ struct Boundary {
 
 /// Offsets are relative to the segment. Only batches without gaps between them belong here.
 #[derive(Debug, Default)]
-pub(super) struct Tail {
+pub(super) struct RecentBatches {
     /// The start of each of the last batches, and the end of the last.
     boundaries: VecDeque<Boundary>,
     /// Where the last reads ended. Their readers come back for that place, however many small
     /// batches have arrived since.
-    stops: [Boundary; STOPS],
-    next_stop: usize,
+    read_ends: [Boundary; READ_ENDS],
+    next_read_end: usize,
 }
 
-impl Tail {
+impl RecentBatches {
     /// Notes a batch that follows the last one noted.
     pub fn push(&mut self, offsets: Range<i64>, bytes: Range<u64>) {
         if self.boundaries.len() == BATCHES {
@@ -44,18 +44,18 @@ impl Tail {
         Some(all.get(next.checked_sub(1)?)?.position.into()..all.get(next)?.position.into())
     }
 
-    pub fn note_stop(&mut self, relative_offset: i64, position: u64) {
-        if self.stop_at(relative_offset).is_none() {
-            self.stops[self.next_stop] = boundary(relative_offset, position);
-            self.next_stop = (self.next_stop + 1) % STOPS;
+    pub fn note_read_end(&mut self, relative_offset: i64, position: u64) {
+        if self.read_end_at(relative_offset).is_none() {
+            self.read_ends[self.next_read_end] = boundary(relative_offset, position);
+            self.next_read_end = (self.next_read_end + 1) % READ_ENDS;
         }
     }
 
     /// Where the batch that holds the offset starts, if a read ended there.
-    pub fn stop_at(&self, relative_offset: i64) -> Option<u64> {
-        let mut stops = self.stops.iter();
-        let stop = stops.find(|stop| i64::from(stop.relative_offset) == relative_offset)?;
-        Some(stop.position.into())
+    pub fn read_end_at(&self, relative_offset: i64) -> Option<u64> {
+        let mut read_ends = self.read_ends.iter();
+        let end = read_ends.find(|end| i64::from(end.relative_offset) == relative_offset)?;
+        Some(end.position.into())
     }
 }
 

@@ -7,16 +7,17 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use super::bounds::Bounds;
-use super::cut::Cut;
+use super::checkpoint::Checkpoint;
 use super::error::{AtPath, Damage, LogError};
-use super::extent::{Extent, newest_resume_after};
+use super::expected_segments::{ExpectedSegments, newest_resume_after};
+use super::file_range::FileRange;
 use super::folder::{Folder, LOG, file_name};
-use super::index::{Entry, OffsetEntry, TimeEntry};
+use super::index::{IndexEntry, OffsetEntry, TimeEntry};
 use super::listing::Listing;
-use super::log::{Checkpoint, FileRange};
 use super::scan::Scanner;
 use super::transactions::TXNINDEX;
-use super::walk::{Found, Hole, Rules, Walk, readable};
+use super::truncation::Truncation;
+use super::validator::{BatchExpectations, Checked, Hole, SegmentValidator, none_if_damaged};
 use crate::protocol::batch::{Batch, Batches};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
@@ -24,21 +25,21 @@ use crate::runtime::{Disk, DiskFile, OpenMode};
 const RUN_BYTES: u64 = 1 << 20;
 
 /// Good batches in a row.
-struct Run {
+struct GoodRun {
     segment: Offset,
     bytes: Range<u64>,
     offsets: Range<Offset>,
 }
 
-pub struct Survey<D> {
+pub struct DamageMap<D> {
     pub(super) folder: Folder<D>,
     pub(super) listing: Listing,
-    pub(super) rules: Rules,
+    pub(super) expectations: BatchExpectations,
     pub(super) holes: Vec<Hole>,
     /// How the files differ from the records of them, which the holes need not explain.
-    pub(super) misfit: Option<Damage>,
+    pub(super) mismatch: Option<Damage>,
     pub(super) forgotten_start: Option<Offset>,
-    runs: Vec<Run>,
+    runs: Vec<GoodRun>,
     pub(super) start: Offset,
     pub(super) flushed: Offset,
     last_base: Offset,
@@ -49,9 +50,9 @@ pub struct Survey<D> {
     pub(super) segment_bases: BTreeSet<Offset>,
 }
 
-impl<D: Disk> Survey<D> {
+impl<D: Disk> DamageMap<D> {
     /// `latest_epoch` is the partition's.
-    pub async fn take(
+    pub async fn scan(
         disk: D,
         dir: PathBuf,
         checkpoint: Checkpoint,
@@ -60,28 +61,38 @@ impl<D: Disk> Survey<D> {
         let folder = Folder { disk, dir };
         let entries = folder.list().await?;
         // Without these the good batches can still mend other replicas.
-        let bounds = readable(Bounds::read(&folder).await)?.unwrap_or_default();
-        let cut = readable(Cut::last(&folder, &entries).await)?.flatten();
+        let bounds = none_if_damaged(Bounds::read(&folder).await)?.unwrap_or_default();
+        let truncation = none_if_damaged(Truncation::last(&folder, &entries).await)?.flatten();
         let listing = Listing::new(&entries);
-        Self::given(folder, listing, bounds, cut, checkpoint, latest_epoch).await
+        Self::scan_with(
+            folder,
+            listing,
+            bounds,
+            truncation,
+            checkpoint,
+            latest_epoch,
+        )
+        .await
     }
 
-    pub(super) async fn given(
+    pub(super) async fn scan_with(
         folder: Folder<D>,
         listing: Listing,
         bounds: Bounds,
-        cut: Option<Cut>,
+        truncation: Option<Truncation>,
         checkpoint: Checkpoint,
         latest_epoch: LeaderEpoch,
     ) -> Result<Self, LogError> {
-        let extent = Extent::read(&folder, &listing, &bounds, cut.as_ref(), checkpoint).await?;
+        let expected =
+            ExpectedSegments::read(&folder, &listing, &bounds, truncation.as_ref(), checkpoint)
+                .await?;
         let resume = newest_resume_after(&folder, &listing, Offset(0)).await?;
         let resume = resume.unwrap_or_default();
-        let misfit = extent.check(&folder, &listing).err();
-        let compacted = extent.compacted.unwrap_or_default();
+        let mismatch = expected.check(&folder, &listing).err();
+        let compacted = expected.compacted.unwrap_or_default();
         let mut bases: BTreeSet<_> = listing.of(LOG).map(|(base, _)| base).collect();
         bases.extend(compacted.keys());
-        let start = extent.start.or(bases.first().copied());
+        let start = expected.start.or(bases.first().copied());
         let start = start.unwrap_or(checkpoint.log_start);
         if bases.first().is_none_or(|first| start < *first) {
             bases.insert(start);
@@ -94,18 +105,18 @@ impl<D: Disk> Survey<D> {
         }
         let derived = [OffsetEntry::SUFFIX, TimeEntry::SUFFIX, TXNINDEX];
         let segment_bases = derived.iter().flat_map(|suffix| listing.of(suffix));
-        let mut survey = Self {
+        let mut damage_map = Self {
             segment_bases: segment_bases.map(|(base, _)| base).collect(),
-            flushed: extent.flushed.max(resume.point.offset),
-            rules: Rules {
+            flushed: expected.flushed.max(resume.point.offset),
+            expectations: BatchExpectations {
                 gaps_below: bounds.gaps_below,
                 epochs: resume.epochs,
                 epochs_below: resume.point.offset,
                 latest_epoch,
-                ..Rules::loose()
+                ..BatchExpectations::permissive()
             },
-            misfit,
-            forgotten_start: extent.forgotten_start,
+            mismatch,
+            forgotten_start: expected.forgotten_start,
             folder,
             listing,
             holes: Vec::new(),
@@ -113,13 +124,13 @@ impl<D: Disk> Survey<D> {
             start,
             last_base: bases.last().copied().unwrap_or(start),
             good_end: start,
-            stale_through: cut.map_or(Offset(0), |cut| cut.stale_through),
+            stale_through: truncation.map_or(Offset(0), |truncation| truncation.stale_through),
         };
-        survey.walk_all(bases, &compacted).await?;
-        Ok(survey)
+        damage_map.validate_all(bases, &compacted).await?;
+        Ok(damage_map)
     }
 
-    async fn walk_all(
+    async fn validate_all(
         &mut self,
         bases: BTreeSet<Offset>,
         compacted: &BTreeMap<Offset, u64>,
@@ -133,7 +144,7 @@ impl<D: Disk> Survey<D> {
             match self.listing.size_bytes(base, LOG) {
                 Some(found) => {
                     let size_bytes = Cell::new(found.max(recorded_bytes.unwrap_or(0)));
-                    self.walk(base..end, &size_bytes, &mut epoch).await?;
+                    self.validate(base..end, &size_bytes, &mut epoch).await?;
                 }
                 None => {
                     let damage = Damage {
@@ -157,7 +168,7 @@ impl<D: Disk> Survey<D> {
         Ok(())
     }
 
-    async fn walk(
+    async fn validate(
         &mut self,
         offsets: Range<Offset>,
         size_bytes: &Cell<u64>,
@@ -166,16 +177,16 @@ impl<D: Disk> Survey<D> {
         let (segment, name) = (offsets.start, file_name(offsets.start, LOG));
         let file = self.folder.open(&name, OpenMode::Existing).await?;
         let mut scanner = Scanner::new(&self.folder, segment, file, 0..size_bytes.get());
-        scanner.blames_the_file = true;
-        let mut rules = self.rules.clone();
+        scanner.treats_eio_as_damage = true;
+        let mut expectations = self.expectations.clone();
         if segment < self.last_base {
-            rules.segment_end = offsets.end;
+            expectations.segment_end = offsets.end;
         }
-        let mut walk = Walk::new(scanner, segment, size_bytes, &rules);
-        while let Some(found) = walk.next().await? {
+        let mut validator = SegmentValidator::new(scanner, segment, size_bytes, &expectations);
+        while let Some(found) = validator.next().await? {
             let batch = match found {
-                Found::Batch(batch) => batch,
-                Found::Hole(hole) => {
+                Checked::Batch(batch) => batch,
+                Checked::Hole(hole) => {
                     self.holes.push(hole);
                     continue;
                 }
@@ -185,22 +196,22 @@ impl<D: Disk> Survey<D> {
             if let Some(hole) = self.holes.last_mut().filter(|it| it.offsets.end == first) {
                 hole.epoch_after = *epoch;
             }
-            let goes_on = |run: &&mut Run| {
+            let continues = |run: &&mut GoodRun| {
                 (run.segment, run.bytes.end) == (segment, batch.position)
-                    && self.rules.may_follow(run.offsets.end, first)
+                    && self.expectations.may_follow(run.offsets.end, first)
                     && batch.end() - run.bytes.start <= RUN_BYTES
             };
-            match self.runs.last_mut().filter(goes_on) {
+            match self.runs.last_mut().filter(continues) {
                 Some(run) => (run.bytes.end, run.offsets.end) = (batch.end(), end),
-                None => self.runs.push(Run {
+                None => self.runs.push(GoodRun {
                     segment,
                     bytes: batch.position..batch.end(),
                     offsets: first..end,
                 }),
             }
         }
-        walk.close(&mut self.holes, offsets.end);
-        self.good_end = walk.good_end();
+        validator.close(&mut self.holes, offsets.end);
+        self.good_end = validator.good_end();
         Ok(())
     }
 
@@ -246,7 +257,7 @@ impl<D: Disk> Survey<D> {
         }
     }
 
-    async fn range_of(&self, run: &Run) -> Result<FileRange<D::File>, LogError> {
+    async fn range_of(&self, run: &GoodRun) -> Result<FileRange<D::File>, LogError> {
         let name = file_name(run.segment, LOG);
         let length = (run.bytes.end - run.bytes.start) as usize;
         Ok(FileRange {

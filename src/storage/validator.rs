@@ -3,19 +3,19 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::epochs::Epochs;
+use super::epochs::LeaderEpochCache;
 use super::error::{Damage, LogError};
-use super::scan::{Located, PAGE_BYTES, Scanner};
+use super::scan::{LocatedBatch, PAGE_BYTES, Scanner};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 
 /// What a batch's offset and leader epoch must be, since its checksum covers neither.
 #[derive(Clone, Debug)]
-pub(super) struct Rules {
+pub(super) struct BatchExpectations {
     /// Compaction may have removed offsets below this.
     pub gaps_below: Offset,
-    pub epochs: Epochs,
+    pub epochs: LeaderEpochCache,
     /// `epochs` says nothing from here on.
     pub epochs_below: Offset,
     pub latest_epoch: LeaderEpoch,
@@ -23,12 +23,12 @@ pub(super) struct Rules {
     pub segment_end: Offset,
 }
 
-impl Rules {
+impl BatchExpectations {
     /// Offsets and epochs only have to rise.
-    pub fn loose() -> Self {
+    pub fn permissive() -> Self {
         Self {
             gaps_below: Offset(i64::MAX),
-            epochs: Epochs::default(),
+            epochs: LeaderEpochCache::default(),
             epochs_below: Offset(0),
             latest_epoch: LeaderEpoch(i32::MAX),
             segment_end: Offset(i64::MAX),
@@ -90,21 +90,21 @@ impl Hole {
     }
 }
 
-pub(super) enum Found {
-    Batch(Located),
+pub(super) enum Checked {
+    Batch(LocatedBatch),
     Hole(Hole),
 }
 
 /// Where the good batches so far end.
 #[derive(Clone, Copy)]
-struct Mark {
+struct Cursor {
     position: u64,
     offset: Offset,
     epoch: Option<LeaderEpoch>,
 }
 
-impl Mark {
-    fn after(batch: &Located) -> Self {
+impl Cursor {
+    fn after(batch: &LocatedBatch) -> Self {
         Self {
             position: batch.end(),
             offset: batch.header.last_offset() + 1,
@@ -113,74 +113,77 @@ impl Mark {
     }
 }
 
-pub(super) struct Walk<'a, D: Disk> {
+pub(super) struct SegmentValidator<'a, D: Disk> {
     scanner: Scanner<'a, D>,
-    rules: &'a Rules,
+    expectations: &'a BatchExpectations,
     base: Offset,
     /// The active segment grows meanwhile.
     size_bytes: &'a Cell<u64>,
-    mark: Mark,
+    cursor: Cursor,
     /// The last good batch, and the mark before it. It is held until the next one bears it out.
-    held: Option<(Located, Mark)>,
-    ready: Option<Hole>,
+    unconfirmed: Option<(LocatedBatch, Cursor)>,
+    pending_hole: Option<Hole>,
 }
 
-impl<'a, D: Disk> Walk<'a, D> {
+impl<'a, D: Disk> SegmentValidator<'a, D> {
     /// Starts at the scanner's position, where `offset` comes next.
     pub fn new(
         scanner: Scanner<'a, D>,
         offset: Offset,
         size_bytes: &'a Cell<u64>,
-        rules: &'a Rules,
+        expectations: &'a BatchExpectations,
     ) -> Self {
         Self {
-            mark: Mark {
+            cursor: Cursor {
                 position: scanner.rest.start,
                 offset,
                 epoch: None,
             },
             base: scanner.base,
             scanner,
-            rules,
+            expectations,
             size_bytes,
-            held: None,
-            ready: None,
+            unconfirmed: None,
+            pending_hole: None,
         }
     }
 
     /// A hole that reaches the end of the file has no offsets yet: see [`Self::close`].
-    pub async fn next(&mut self) -> Result<Option<Found>, LogError> {
-        while self.ready.is_none() && self.mark.position < self.size_bytes.get() {
-            let position = self.mark.position;
+    pub async fn next(&mut self) -> Result<Option<Checked>, LogError> {
+        while self.pending_hole.is_none() && self.cursor.position < self.size_bytes.get() {
+            let position = self.cursor.position;
             let damage = match self.whole_batch_at(position).await {
                 Ok(batch) => match self.check_place(&batch.header) {
                     Ok(()) => {
-                        let before = std::mem::replace(&mut self.mark, Mark::after(&batch));
-                        match self.held.replace((batch, before)) {
-                            Some((earlier, _)) => return Ok(Some(Found::Batch(earlier))),
+                        let before = std::mem::replace(&mut self.cursor, Cursor::after(&batch));
+                        match self.unconfirmed.replace((batch, before)) {
+                            Some((earlier, _)) => return Ok(Some(Checked::Batch(earlier))),
                             None => continue,
                         }
                     }
-                    Err(reason) => self.blame(&batch, reason),
+                    Err(reason) => self.locate_fault(&batch, reason),
                 },
                 Err(LogError::Damaged(damage)) => damage,
                 Err(error) => return Err(error),
             };
-            self.ready = Some(self.pass_over(damage).await?);
+            self.pending_hole = Some(self.skip_hole(damage).await?);
         }
-        let batch = self.held.take().map(|(batch, _)| Found::Batch(batch));
-        Ok(batch.or_else(|| self.ready.take().map(Found::Hole)))
+        let batch = self
+            .unconfirmed
+            .take()
+            .map(|(batch, _)| Checked::Batch(batch));
+        Ok(batch.or_else(|| self.pending_hole.take().map(Checked::Hole)))
     }
 
     /// After the last [`Self::next`]: makes `holes` account for all offsets below `end`.
     pub fn close(&self, holes: &mut Vec<Hole>, end: Offset) {
-        let Mark {
+        let Cursor {
             position, offset, ..
-        } = self.mark;
+        } = self.cursor;
         let last = holes.last_mut();
         match last.filter(|last| last.segment == self.base && last.is_open_ended) {
             Some(last) => last.offsets.end = end.max(offset),
-            None if offset >= end || self.rules.may_follow(offset, end) => {}
+            None if offset >= end || self.expectations.may_follow(offset, end) => {}
             None => {
                 let reason = format!("offsets {offset} to {} are missing", end + -1);
                 let mut hole = self.hole_to(self.scanner.fault(position, reason), None);
@@ -192,10 +195,10 @@ impl<'a, D: Disk> Walk<'a, D> {
 
     /// The offset after the last good batch.
     pub fn good_end(&self) -> Offset {
-        self.mark.offset
+        self.cursor.offset
     }
 
-    async fn whole_batch_at(&mut self, position: u64) -> Result<Located, LogError> {
+    async fn whole_batch_at(&mut self, position: u64) -> Result<LocatedBatch, LogError> {
         self.scanner.rest.end = self.size_bytes.get();
         let batch = self.scanner.batch_at(position).await?;
         self.scanner.verify(&batch).await?;
@@ -203,59 +206,59 @@ impl<'a, D: Disk> Walk<'a, D> {
     }
 
     fn fits_segment(&self, header: &BatchHeader) -> bool {
-        self.scanner.has_room_for(header) && header.last_offset() < self.rules.segment_end
+        self.scanner.has_room_for(header) && header.last_offset() < self.expectations.segment_end
     }
 
     fn check_place(&self, header: &BatchHeader) -> Result<(), String> {
-        let (expected, found) = (self.mark.offset, header.base_offset);
-        if !self.rules.may_follow(expected, found) || !self.fits_segment(header) {
+        let (expected, found) = (self.cursor.offset, header.base_offset);
+        if !self.expectations.may_follow(expected, found) || !self.fits_segment(header) {
             return Err(format!("offset {expected} should come next, not {found}"));
         }
-        match self.mark.epoch {
+        match self.cursor.epoch {
             Some(before) if header.leader_epoch < before => Err(format!(
                 "a batch has leader epoch {}, after one with {before}",
                 header.leader_epoch
             )),
-            _ => self.rules.check_epoch(header),
+            _ => self.expectations.check_epoch(header),
         }
     }
 
     /// Of two whole batches that disagree, the first is wrong if it jumped ahead of its own forerunner.
-    fn blame(&mut self, second: &Located, reason: String) -> Damage {
+    fn locate_fault(&mut self, second: &LocatedBatch, reason: String) -> Damage {
         let header = &second.header;
-        let jumped = |(first, before): &mut (Located, Mark)| {
+        let jumped = |(first, before): &mut (LocatedBatch, Cursor)| {
             let first = &first.header;
             let by_offset = first.base_offset > before.offset
                 && (before.offset + 1..=first.last_offset()).contains(&header.base_offset);
-            let by_epoch = self.rules.known_epoch(first.last_offset()).is_none()
+            let by_epoch = self.expectations.known_epoch(first.last_offset()).is_none()
                 && header.leader_epoch < first.leader_epoch
                 && before.epoch <= Some(header.leader_epoch);
             by_offset || by_epoch
         };
-        let Some((first, before)) = self.held.take_if(jumped) else {
+        let Some((first, before)) = self.unconfirmed.take_if(jumped) else {
             return self.scanner.fault(second.position, reason);
         };
-        self.mark = before;
+        self.cursor = before;
         let (offset, epoch) = (first.header.base_offset, first.header.leader_epoch);
         let reason =
             format!("a batch with offset {offset} and leader epoch {epoch} is out of place");
         self.scanner.fault(first.position, reason)
     }
 
-    async fn pass_over(&mut self, mut damage: Damage) -> Result<Hole, LogError> {
-        damage.position = self.mark.position;
+    async fn skip_hole(&mut self, mut damage: Damage) -> Result<Hole, LogError> {
+        damage.position = self.cursor.position;
         let next = self.find_next_good().await?;
         let hole = self.hole_to(damage, next);
-        (self.mark.position, self.mark.offset) = (hole.bytes.end, hole.offsets.end);
+        (self.cursor.position, self.cursor.offset) = (hole.bytes.end, hole.offsets.end);
         Ok(hole)
     }
 
-    fn hole_to(&self, damage: Damage, next: Option<Located>) -> Hole {
-        let Mark {
+    fn hole_to(&self, damage: Damage, next: Option<LocatedBatch>) -> Hole {
+        let Cursor {
             position,
             offset,
             epoch,
-        } = self.mark;
+        } = self.cursor;
         Hole {
             damage,
             segment: self.base,
@@ -269,23 +272,23 @@ impl<'a, D: Disk> Walk<'a, D> {
 
     /// Goes by the lengths for as long as they lead anywhere, since a record's value may itself look
     /// like a batch. Failing that it tries every position.
-    async fn find_next_good(&mut self) -> Result<Option<Located>, LogError> {
-        let start = self.mark.position;
+    async fn find_next_good(&mut self) -> Result<Option<LocatedBatch>, LogError> {
+        let start = self.cursor.position;
         // Batches may be gone without a trace, and the one that is here be right.
-        if let Some(here) = readable(self.scanner.batch_at(start).await)?
-            && here.header.base_offset > self.mark.offset
+        if let Some(here) = none_if_damaged(self.scanner.batch_at(start).await)?
+            && here.header.base_offset > self.cursor.offset
             && self.is_good(&here, true).await?
         {
             return Ok(Some(here));
         }
         let mut position = start;
-        while let Some(bad) = readable(self.scanner.batch_at(position).await)? {
+        while let Some(bad) = none_if_damaged(self.scanner.batch_at(position).await)? {
             // A wrong length can reach over good batches, so the next header must fit this one.
             let span = i64::from(bad.header.last_offset_delta) + 1;
-            let next = readable(self.scanner.batch_at(bad.end()).await)?;
-            let follows = |next: &Located| {
+            let next = none_if_damaged(self.scanner.batch_at(bad.end()).await)?;
+            let follows = |next: &LocatedBatch| {
                 let (first, next) = (bad.header.base_offset.0, next.header.base_offset);
-                next.0 == first.wrapping_add(span) || next == self.mark.offset + span
+                next.0 == first.wrapping_add(span) || next == self.cursor.offset + span
             };
             let Some(next) = next.filter(follows) else {
                 break;
@@ -305,7 +308,7 @@ impl<'a, D: Disk> Walk<'a, D> {
             }
             for window in bytes.windows(HEADER_BYTES) {
                 if let Ok(header) = BatchHeader::parse(window)
-                    && let candidate = (Located { position, header })
+                    && let candidate = (LocatedBatch { position, header })
                     && self.is_good(&candidate, false).await?
                 {
                     return Ok(Some(candidate));
@@ -319,28 +322,32 @@ impl<'a, D: Disk> Walk<'a, D> {
 
     /// Whether the walk can go on from this batch. The header after it must not contradict it, and
     /// with `needs_witness` must continue it.
-    async fn is_good(&mut self, batch: &Located, needs_witness: bool) -> Result<bool, LogError> {
+    async fn is_good(
+        &mut self,
+        batch: &LocatedBatch,
+        needs_successor: bool,
+    ) -> Result<bool, LogError> {
         let header = &batch.header;
-        let is_plausible = header.base_offset >= self.mark.offset
+        let is_plausible = header.base_offset >= self.cursor.offset
             && self.fits_segment(header)
             && batch.end() <= self.size_bytes.get()
-            && self.mark.epoch <= Some(header.leader_epoch)
-            && self.rules.check_epoch(header).is_ok();
+            && self.cursor.epoch <= Some(header.leader_epoch)
+            && self.expectations.check_epoch(header).is_ok();
         if !is_plausible {
             return Ok(false);
         }
         let end = header.last_offset() + 1;
-        let is_borne_out = match readable(self.scanner.batch_at(batch.end()).await)? {
-            Some(next) if needs_witness => next.header.base_offset == end,
-            Some(next) => self.rules.may_follow(end, next.header.base_offset),
-            None => !needs_witness && batch.end() == self.size_bytes.get(),
+        let is_confirmed = match none_if_damaged(self.scanner.batch_at(batch.end()).await)? {
+            Some(next) if needs_successor => next.header.base_offset == end,
+            Some(next) => self.expectations.may_follow(end, next.header.base_offset),
+            None => !needs_successor && batch.end() == self.size_bytes.get(),
         };
-        Ok(is_borne_out && readable(self.scanner.verify(batch).await)?.is_some())
+        Ok(is_confirmed && none_if_damaged(self.scanner.verify(batch).await)?.is_some())
     }
 }
 
 /// `None` for damage. Any other error stays one.
-pub(super) fn readable<T>(result: Result<T, LogError>) -> Result<Option<T>, LogError> {
+pub(super) fn none_if_damaged<T>(result: Result<T, LogError>) -> Result<Option<T>, LogError> {
     match result {
         Ok(value) => Ok(Some(value)),
         Err(LogError::Damaged(_)) => Ok(None),

@@ -6,17 +6,15 @@ use std::collections::BTreeMap;
 use bytes::{Buf, BufMut};
 
 use super::bounds::{BOUNDS_FILE, Bounds};
-use super::cut::{Cut, Keep};
+use super::checkpoint::Checkpoint;
 use super::error::{Damage, LogError};
-use super::folder::{Durability, Folder, FolderName, LOG, file_name, parse_file_name};
-use super::listing::Listing;
-use super::log::Checkpoint;
-use super::snapshot::{RESUME, Resume, seal, unseal};
+use super::folder::{Durability, Folder, FolderName, LOG, file_name};
+use super::listing::{Listing, START_PREFIX};
+use super::snapshot::{RESUME, Resume, decode_checksummed, encode_checksummed};
+use super::truncation::{Keep, Truncation};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, OpenMode};
 
-/// The offset is in the name of an empty file, so that retention can move it on a full disk.
-const START_PREFIX: &str = "log-start.";
 const SEGMENTS_FILE: &str = "log-segments";
 const SEGMENTS_VERSION: i16 = 1;
 
@@ -31,11 +29,6 @@ fn partition_of<D>(folder: &Folder<D>) -> i32 {
         FolderName::Partition { index, .. } => index,
         _ => 0,
     }
-}
-
-pub(super) fn parse_start_name(name: &str) -> Option<(Offset, i32)> {
-    let (offset, partition) = parse_file_name(name.strip_prefix(START_PREFIX)?)?;
-    Some((offset, partition.parse().ok()?))
 }
 
 /// Records that the segments before `start` may be gone, and gives what is on record now. A disk that
@@ -64,7 +57,7 @@ pub(super) async fn record_compacted<D: Disk>(
     first_dirty: Offset,
     segments: Vec<(Offset, u64)>,
 ) {
-    let bytes = seal(SEGMENTS_VERSION, |out| {
+    let bytes = encode_checksummed(SEGMENTS_VERSION, |out| {
         out.put_i64(first_dirty.0);
         for (base, size_bytes) in segments {
             out.put_i64(base.0);
@@ -87,7 +80,7 @@ async fn read_compacted<D: Disk>(
         return Ok(Some(BTreeMap::new()));
     }
     let bytes = folder.read(SEGMENTS_FILE).await?.unwrap_or_default();
-    let mut body = unseal(SEGMENTS_VERSION, &bytes).unwrap_or_default();
+    let mut body = decode_checksummed(SEGMENTS_VERSION, &bytes).unwrap_or_default();
     if body.try_get_i64() != Ok(first_dirty.0) {
         return Ok(None);
     }
@@ -111,7 +104,7 @@ pub(super) async fn newest_resume_after<D: Disk>(
     Ok(None)
 }
 
-pub(super) struct Extent {
+pub(super) struct ExpectedSegments {
     /// The first segment starts here or earlier. `None` for a log of format 1 after a crash.
     pub start: Option<Offset>,
     /// All below this offset was durable once. A `.resume` file may know of more.
@@ -122,26 +115,29 @@ pub(super) struct Extent {
     pub forgotten_start: Option<Offset>,
 }
 
-impl Extent {
+impl ExpectedSegments {
     pub async fn read<D: Disk>(
         folder: &Folder<D>,
         listing: &Listing,
         bounds: &Bounds,
-        cut: Option<&Cut>,
+        truncation: Option<&Truncation>,
         checkpoint: Checkpoint,
     ) -> Result<Self, LogError> {
         if let Some(other) = (listing.recorded_partition).filter(|it| *it != partition_of(folder)) {
             let reason = format!("it is the folder of partition {other}; put it back there");
             return Err(LogError::damaged(folder.dir.clone(), 0, reason));
         }
-        let trusted = |offset| cut.map_or(offset, |cut| cut.trusted(offset));
-        let restarted = cut.filter(|cut| cut.keep == Keep::Nothing);
+        let trusted =
+            |offset| truncation.map_or(offset, |truncation| truncation.clamp_checkpoint(offset));
+        let restarted = truncation.filter(|truncation| truncation.keep == Keep::Nothing);
         // The checkpoint has no checksum. It can excuse a missing segment, but never moves the start.
         let checkpointed = Some(checkpoint.log_start).filter(|&start| trusted(start) == start);
         let is_exact = checkpoint.clean_shutdown && checkpoint.recovery_point.0 > 0;
-        let first_kept = (listing.recorded_start.max(restarted.map(|cut| cut.end)))
-            .max(checkpointed)
-            .unwrap_or_default();
+        let first_kept = (listing
+            .recorded_start
+            .max(restarted.map(|truncation| truncation.end)))
+        .max(checkpointed)
+        .unwrap_or_default();
         let is_known = listing.recorded_start.is_some() || is_exact;
         let mut compacted = read_compacted(folder, bounds.first_dirty).await?;
         if let Some(compacted) = &mut compacted {
@@ -160,7 +156,7 @@ impl Extent {
             // Retention moves the start to a segment's base, and a cut may have moved it back.
             forgotten_start: checkpointed.filter(|&start| {
                 *bounds == Bounds::default()
-                    && cut.is_none()
+                    && truncation.is_none()
                     && (listing.first_base() + 1..=checkpoint.recovery_point).contains(&start)
                     && listing.size_bytes(start, LOG).is_none()
             }),

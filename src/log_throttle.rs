@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 const INTERVAL: Duration = Duration::from_secs(10);
 
 /// When one warning was last logged, and how often it has been left out since.
-pub struct Pace(Mutex<Option<(Instant, u64)>>);
+pub struct LogThrottle(Mutex<Option<(Instant, u64)>>);
 
-impl Pace {
+impl LogThrottle {
     pub const fn new() -> Self {
         Self(Mutex::new(None))
     }
@@ -26,17 +26,17 @@ impl Pace {
 }
 
 /// Like `warn!`, at most once in ten seconds for each place that uses it.
-macro_rules! warn_rarely {
+macro_rules! warn_throttled {
     ($($message:tt)*) => {{
-        static PACE: $crate::rarely::Pace = $crate::rarely::Pace::new();
-        match PACE.admit(std::time::Instant::now()) {
+        static THROTTLE: $crate::log_throttle::LogThrottle = $crate::log_throttle::LogThrottle::new();
+        match THROTTLE.admit(std::time::Instant::now()) {
             Some(0) => tracing::warn!($($message)*),
             Some(left_out) => tracing::warn!(left_out, $($message)*),
             None => {}
         }
     }};
 }
-pub(crate) use warn_rarely;
+pub(crate) use warn_throttled;
 
 #[cfg(test)]
 mod tests {
@@ -44,8 +44,8 @@ mod tests {
 
     #[test]
     fn repeats_are_counted_and_left_out_for_an_interval() {
-        let (pace, start) = (Pace::new(), Instant::now());
-        let at = |seconds| pace.admit(start + Duration::from_secs(seconds));
+        let (throttle, start) = (LogThrottle::new(), Instant::now());
+        let at = |seconds| throttle.admit(start + Duration::from_secs(seconds));
         let admitted = [0, 1, 9, 10, 11, 60].map(at);
         assert_eq!(admitted, [Some(0), None, None, Some(2), None, Some(1)]);
     }

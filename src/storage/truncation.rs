@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut, Bytes};
 use super::bounds::Bounds;
 use super::error::{AtPath, LogError};
 use super::folder::{Durability, Folder, LOG, file_name};
-use super::snapshot::{RESUME, SNAPSHOT, SnapshotError, seal, unseal};
+use super::snapshot::{RESUME, SNAPSHOT, SnapshotError, decode_checksummed, encode_checksummed};
 use crate::protocol::Offset;
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
@@ -19,7 +19,7 @@ pub(super) const VERSION: i16 = 1;
 const HEADER_BYTES: usize = 43;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Cut {
+pub(super) struct Truncation {
     /// The new log end, where a new segment starts. All that stays is durable.
     pub end: Offset,
     /// No checkpoint from before the cut is above this.
@@ -36,16 +36,16 @@ pub(super) enum Keep {
     ///
     /// Shortening a file zeroes the rest of its last page in memory, and a socket may hold that page
     /// by reference. So the file is cut between two pages, and what stays of that one is written anew.
-    Part {
+    Partial {
         segment: Offset,
         position: u64,
         last_page: Bytes,
     },
 }
 
-impl Cut {
+impl Truncation {
     /// What a checkpointed offset is still good for.
-    pub fn trusted(&self, checkpointed: Offset) -> Offset {
+    pub fn clamp_checkpoint(&self, checkpointed: Offset) -> Offset {
         match checkpointed <= self.stale_through {
             true => checkpointed.min(self.end),
             false => checkpointed,
@@ -53,7 +53,7 @@ impl Cut {
     }
 
     /// Writes the plan, which has no effect yet.
-    pub async fn draft<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
+    pub async fn write_plan<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
         let written = folder.write(DRAFT, self.encode(), Durability::Synced).await;
         if written.is_err() {
             let _ = folder.remove(DRAFT).await;
@@ -62,7 +62,7 @@ impl Cut {
     }
 
     /// Leaves the drafted plan to the next opening of the log.
-    pub async fn decide<D: Disk>(folder: &Folder<D>) -> Result<(), LogError> {
+    pub async fn commit<D: Disk>(folder: &Folder<D>) -> Result<(), LogError> {
         folder.rename(DRAFT, PENDING).await
     }
 
@@ -79,7 +79,7 @@ impl Cut {
             return Ok(false);
         }
         folder.sync().await?;
-        Self::read(folder, PENDING).await?.carry_out(folder).await?;
+        Self::read(folder, PENDING).await?.apply(folder).await?;
         folder.rename(PENDING, DONE).await?;
         folder.sync().await?;
         // A failure costs space and nothing else.
@@ -100,15 +100,15 @@ impl Cut {
         }
     }
 
-    async fn carry_out<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
+    async fn apply<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
         let keeps_nothing = self.keep == Keep::Nothing;
-        let is_doomed = |offset, suffix: &str| match suffix {
+        let should_remove = |offset, suffix: &str| match suffix {
             _ if keeps_nothing => true,
             RESUME | SNAPSHOT => offset > self.end,
             _ => offset >= self.end,
         };
-        folder.remove_where(is_doomed).await?;
-        if let Keep::Part {
+        folder.remove_where(should_remove).await?;
+        if let Keep::Partial {
             segment,
             position,
             last_page,
@@ -148,13 +148,13 @@ impl Cut {
         let (kind, segment, position, page) = match &self.keep {
             Keep::Nothing => (0, Offset(0), 0, &[][..]),
             Keep::Segments => (1, Offset(0), 0, &[][..]),
-            Keep::Part {
+            Keep::Partial {
                 segment,
                 position,
                 last_page,
             } => (2, *segment, *position, &last_page[..]),
         };
-        let mut bytes = seal(VERSION, |out| {
+        let mut bytes = encode_checksummed(VERSION, |out| {
             out.put_i64(self.end.0);
             out.put_i64(self.stale_through.0);
             out.put_u8(kind);
@@ -174,7 +174,7 @@ impl Cut {
 
     fn parse(bytes: Bytes, needs_page: bool) -> Result<Self, SnapshotError> {
         let header = bytes.get(..HEADER_BYTES).ok_or(SnapshotError::Length)?;
-        let mut body = unseal(VERSION, header)?;
+        let mut body = decode_checksummed(VERSION, header)?;
         let (end, stale_through) = (Offset(body.get_i64()), Offset(body.get_i64()));
         let (kind, segment, position) = (body.get_u8(), Offset(body.get_i64()), body.get_u64());
         let last_page = bytes.slice(HEADER_BYTES..);
@@ -184,7 +184,7 @@ impl Cut {
         let keep = match kind {
             0 => Keep::Nothing,
             1 => Keep::Segments,
-            _ => Keep::Part {
+            _ => Keep::Partial {
                 segment,
                 position,
                 last_page,
@@ -205,7 +205,7 @@ mod tests {
     /// If this fails, data directories in use no longer open. Mend the code, never the bytes.
     #[test]
     fn version_1_keeps_its_bytes() {
-        let part = Keep::Part {
+        let part = Keep::Partial {
             segment: Offset(0x103),
             position: 2 << 20,
             last_page: Bytes::from_static(b"page"),
@@ -227,17 +227,20 @@ mod tests {
                  02 0000000000000103 0000000000200000 f0263318 70616765",
             ),
         ] {
-            let cut = Cut {
+            let truncation = Truncation {
                 end: Offset(0x105),
                 stale_through: Offset(0x207),
                 keep,
             };
-            let bytes = Bytes::from(cut.encode());
+            let bytes = Bytes::from(truncation.encode());
             assert_eq!(format!("{bytes:x}"), fields.replace(' ', ""));
             // Once it is carried out, the file loses its page.
-            let done = Cut::parse(bytes.slice(..HEADER_BYTES), false).unwrap();
-            assert_eq!((done.end, done.stale_through), (cut.end, cut.stale_through));
-            assert_eq!(Cut::parse(bytes, true), Ok(cut));
+            let done = Truncation::parse(bytes.slice(..HEADER_BYTES), false).unwrap();
+            assert_eq!(
+                (done.end, done.stale_through),
+                (truncation.end, truncation.stale_through)
+            );
+            assert_eq!(Truncation::parse(bytes, true), Ok(truncation));
         }
     }
 }
