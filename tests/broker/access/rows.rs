@@ -326,7 +326,7 @@ fn cluster() -> Vec<Row<'static>> {
         row(&[(Describe, C)], |_| message!(DescribeClusterRequest; include_cluster_authorized_operations: true))
             .refused_with(None).reveals("operations: 256"),
         row(&[(Describe, C)], log_dirs).only(1..=2).refused_with(None).reveals("\"t\""),
-        row(&[(Describe, C)], log_dirs).only(3..=4).reveals("\"t\""),
+        row(&[(Describe, C)], log_dirs).only(3..=5).reveals("\"t\""),
         row(&[(Describe, C)], |_| message!(DescribeQuorumRequest; topics: vec![
             message!(describe_quorum_request::TopicData; topic_name: topic_name("__cluster_metadata"),
                 partitions: vec![Default::default()])])).reveals("current_voters"),
