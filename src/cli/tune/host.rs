@@ -43,7 +43,11 @@ impl Host {
 
     /// One of the tables in `/proc`.
     pub fn parse<T: procfs::FromRead>(&self, file: &str) -> Option<T> {
-        T::from_read(self.text(file)?.as_bytes()).ok()
+        let text = self.text(file)?;
+        // procfs panics on a line of `limits` that is blank or as short as this.
+        let is_row = |line: &&str| line.split_whitespace().count() >= 3;
+        let rows: String = text.split_inclusive('\n').filter(is_row).collect();
+        T::from_read(rows.as_bytes()).ok()
     }
 
     /// A setting, with single spaces between its words.
