@@ -18,19 +18,17 @@ import time
 from pathlib import Path
 
 from chaos import wire
-from chaos.cluster import Cluster, Node, serve_command
+from chaos.cluster import Cluster
 from chaos.load import PARTITIONS, TOPIC, Driver, java_driver
-from chaos.system import CACHE, ROOT, Failure, now_ms, spawn
-from suite.brokers import HOST, free_ports
+from launcher.node import KafkaNode, Node, hayase_command, kafka_command
+from launcher.system import HOST, Failure, free_port, now_ms, spawn
 from suite.kafka import new_cluster_id
 from suite.session import build_release
 
 Results = dict[str, str]
 
 
-class KafkaNode(Node):
-    clean_exit = 143
-
+class AnsweringKafkaNode(KafkaNode):
     def is_ready(self) -> bool:
         # Until it is ready it refuses connections, or leaves them unanswered.
         wire.metadata(self.address)
@@ -38,21 +36,19 @@ class KafkaNode(Node):
 
 
 def make_cluster(broker: str, hayase: Path, home: Path) -> Cluster:
-    ports = free_ports(6)
-    voters = ",".join(f"{id}@{HOST}:{ports[id + 2]}" for id in (1, 2, 3))
+    controller_ports = {id: free_port() for id in (1, 2, 3)}
+    voters = ",".join(f"{id}@{HOST}:{port}" for id, port in controller_ports.items())
     kafka_id = new_cluster_id()
     nodes = []
-    for id in (1, 2, 3):
-        data, port = home / f"data-{id}", ports[id - 1]
-        node = (KafkaNode if broker == "kafka" else Node)(id, (HOST, port), home / f"node-{id}.log")
+    for id, controller_port in controller_ports.items():
+        data, port = home / f"data-{id}", free_port()
+        kind = AnsweringKafkaNode if broker == "kafka" else Node
+        node = kind(id, (HOST, port), home / f"node-{id}.log")
+        settings = {"node.id": id, "controller.quorum.voters": voters}
         if broker == "kafka":
-            node.command = [
-                *["env", f"HAYASE_CACHE={CACHE}", f"KAFKA_CLUSTER_ID={kafka_id}"],
-                *[ROOT / "ci/kafka", "serve", data, port, ports[id + 2]],
-                *[f"node.id={id}", f"controller.quorum.voters={voters}"],
-            ]
+            node.command = kafka_command(kafka_id, data, port, controller_port, settings)
         else:
-            node.command = serve_command(hayase, node, data, {"controller.quorum.voters": voters})
+            node.command = hayase_command(hayase, node.address, data, settings, cores=2)
         nodes.append(node)
     return Cluster(hayase, nodes)
 

@@ -10,26 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from chaos import wire
-from chaos.cluster import Cluster, Node
-from chaos.system import Failure
+from chaos.cluster import Cluster
+from launcher.node import Node, Settings, hayase_command
+from launcher.system import HOST, Failure, free_port
 
 from .host import MIB
 from .session import Session
 from .tls import Tls
 
-HOST = "127.0.0.1"
 START_PATIENCE_S = 300
-# Bound but not listening, so that nothing else takes a port while its broker is down.
-RESERVATIONS: list[socket.socket] = []
-
-
-def free_ports(count: int) -> list[int]:
-    """They stay reserved until this process ends."""
-    for _ in range(count):
-        RESERVATIONS.append(reservation := socket.socket())
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((HOST, 0))
-    return [reservation.getsockname()[1] for reservation in RESERVATIONS[-count:]]
 
 
 def sockets_on(port: int) -> list[tuple[str, str]]:
@@ -75,19 +64,19 @@ class Brokers(Cluster):
     """
 
     def __init__(self, session: Session, name: str, count: int, tls: Tls | None = None) -> None:
-        ports, ids = free_ports(2 * count), range(1, count + 1)
-        nodes = [Node(id, (HOST, ports.pop()), session.out / f"{name}-{id}.log") for id in ids]
+        ids = range(1, count + 1)
+        nodes = [Node(id, (HOST, free_port()), session.out / f"{name}-{id}.log") for id in ids]
         super().__init__(session.binary, nodes)
         self.session, self.home = session, session.data / name
-        self.controller_ports = dict(zip(ids, ports, strict=True))
+        self.controller_ports = {id: free_port() for id in ids}
         self.voters = ",".join(f"{id}@{HOST}:{port}" for id, port in self.controller_ports.items())
         self.tls = tls
-        self.tls_ports = dict(zip(ids, free_ports(count), strict=True)) if tls else {}
+        self.tls_ports = {id: free_port() for id in ids} if tls else {}
 
-    def listener_settings(self, node: Node, *others: str) -> list[str]:
+    def listener_settings(self, node: Node, *others: str) -> Settings:
         listeners = ["PLAINTEXT://{}:{}".format(*node.address), *others]
         listeners += [f"SSL://{HOST}:{self.tls_ports[node.id]}"] if self.tls else []
-        return [f"listeners={','.join(listeners)}", *(self.tls.broker_settings if self.tls else [])]
+        return {"listeners": ",".join(listeners), **(self.tls.broker_settings if self.tls else {})}
 
     def __enter__(self) -> "Brokers":
         return self
@@ -176,11 +165,9 @@ def hayase(
     brokers = Brokers(session, name, count, tls)
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cores or [session.broker_core]))]
     limited = ["prlimit", f"--nofile={open_files}"] if open_files else []
-    voters = [f"--set=controller.quorum.voters={brokers.voters}"] if count > 1 else []
+    voters = {"controller.quorum.voters": brokers.voters} if count > 1 else {}
     for node in brokers.nodes:
-        node.command = [
-            *[*pinned, *limited, session.binary, "serve", f"--set=node.id={node.id}", *voters],
-            f"--data-dir={brokers.data_dir(node)}",
-            *(f"--set={setting}" for setting in brokers.listener_settings(node)),
-        ]
+        settings = {"node.id": node.id, **voters, **brokers.listener_settings(node)}
+        serve = hayase_command(session.binary, node.address, brokers.data_dir(node), settings)
+        node.command = [*pinned, *limited, *serve]
     return brokers

@@ -12,7 +12,7 @@ import json
 import statistics
 from pathlib import Path
 
-from chaos.system import ROOT, Failure, run
+from launcher.system import ROOT, Failure, run
 
 from . import chart, cross_check, footprint, host, stalls, targets
 from .brokers import hayase

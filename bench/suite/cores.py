@@ -12,7 +12,7 @@ import re
 import statistics
 from typing import NamedTuple
 
-from chaos.system import Failure, run, wait_for
+from launcher.system import Failure, run, wait_for
 
 from .brokers import Brokers, hayase, sockets_on
 from .session import (

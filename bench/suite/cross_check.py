@@ -5,10 +5,10 @@ import random
 import re
 import statistics
 
-from chaos.system import Failure, run
+from launcher.system import ROOT, Failure, run
 
 from .brokers import Brokers
-from .kafka import script
+from .kafka import java_on
 from .session import Session, table
 
 Rates = dict[str, list[tuple[float, float]]]
@@ -20,7 +20,7 @@ def measure(session: Session, brokers: Brokers, records: int) -> tuple[float, fl
     """The MiB/s of writing, and then of reading."""
 
     def tool(name: str, *arguments: object) -> str:
-        java = script(session.load_core, "-Xms1g -Xmx1g -XX:+UseSerialGC")
+        java = [*java_on(session.load_core, "-Xms1g -Xmx1g -XX:+UseSerialGC"), ROOT / "ci/kafka"]
         target = ["--bootstrap-server", brokers.bootstrap, "--topic", TOPIC]
         return run(
             "timeout", 300, *java, "run", f"org.apache.kafka.tools.{name}", *target, *arguments

@@ -4,7 +4,7 @@ import shutil
 import statistics
 import time
 
-from chaos.system import Failure
+from launcher.system import Failure
 
 from .brokers import Brokers, hayase
 from .host import MIB

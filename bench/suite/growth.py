@@ -12,7 +12,7 @@ import resource
 import time
 from dataclasses import dataclass
 
-from chaos.system import Failure, run
+from launcher.system import Failure, run
 
 from .brokers import Brokers, hayase
 from .host import MIB

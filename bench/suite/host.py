@@ -6,7 +6,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from chaos.system import Failure, run
+from launcher.system import Failure, run
 
 MIB = 1 << 20
 CLONE_NEWNET = 0x4000_0000

@@ -11,23 +11,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chaos import wire
-from chaos.system import CACHE, ROOT, Failure, run
+from launcher.node import Node, kafka_command
+from launcher.system import CACHE, HOST, ROOT, Failure, run
 
-from .brokers import HOST, Brokers
+from .brokers import Brokers
 from .session import Session
 from .tls import Tls
 
-SETTINGS = [
-    "listener.security.protocol.map=PLAINTEXT:PLAINTEXT,SSL:SSL,CONTROLLER:PLAINTEXT",
+SETTINGS = {
+    "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SSL:SSL,CONTROLLER:PLAINTEXT",
     # Socket buffers are left to the kernel, as Hayase's are.
-    "socket.send.buffer.bytes=-1",
-    "socket.receive.buffer.bytes=-1",
-    "replica.socket.receive.buffer.bytes=-1",
+    "socket.send.buffer.bytes": -1,
+    "socket.receive.buffer.bytes": -1,
+    "replica.socket.receive.buffer.bytes": -1,
     # The default delays would keep deleted data for a minute.
-    "log.segment.delete.delay.ms=100",
-    "log.initial.task.delay.ms=100",
-    "log.retention.check.interval.ms=500",
-]
+    "log.segment.delete.delay.ms": 100,
+    "log.initial.task.delay.ms": 100,
+    "log.retention.check.interval.ms": 500,
+}
 
 
 class Profile(NamedTuple):
@@ -62,11 +63,11 @@ def jdk() -> tuple[Path, str]:
     return max(found, key=lambda one: [int(part) for part in re.findall(r"\d+", one[1])])
 
 
-def script(core: int, jvm_options: str, *variables: str) -> list[object]:
-    """The start of a command that runs ci/kafka on one core."""
+def java_on(core: int, jvm_options: str) -> list[object]:
+    """What goes before ci/kafka in a command, to run its JVM on one core."""
     return [
-        *["env", f"HAYASE_CACHE={CACHE}", f"JAVA_HOME={jdk()[0]}", *variables],
-        *[f"KAFKA_JAVA_OPTS={jvm_options}", "taskset", "--cpu-list", core, ROOT / "ci/kafka"],
+        *["env", f"HAYASE_CACHE={CACHE}", f"JAVA_HOME={jdk()[0]}"],
+        *[f"KAFKA_JAVA_OPTS={jvm_options}", "taskset", "--cpu-list", core],
     ]
 
 
@@ -83,29 +84,29 @@ class Kafka(Brokers):
         self.io_threads = profile.io_threads
         # Larger heaps would take the page cache from a cluster.
         options = profile.jvm_options + " -Xms1g -Xmx1g" * (count > 1)
-        self.script = script(session.broker_core, options, f"KAFKA_CLUSTER_ID={new_cluster_id()}")
-        self.arguments = {
-            node.id: [
-                *[self.data_dir(node).parent, node.address[1], self.controller_ports[node.id]],
-                *[f"node.id={node.id}", f"controller.quorum.voters={self.voters}", *SETTINGS],
-                *self.listener_settings(
-                    node, f"CONTROLLER://{HOST}:{self.controller_ports[node.id]}"
-                ),
-                f"num.network.threads={profile.network_threads}",
-                f"num.io.threads={profile.io_threads}",
-            ]
-            for node in self.nodes
+        self.java = java_on(session.broker_core, options)
+        self.cluster_id = new_cluster_id()
+        self.settings = SETTINGS | {
+            "controller.quorum.voters": self.voters,
+            "num.network.threads": profile.network_threads,
+            "num.io.threads": profile.io_threads,
         }
         for node in self.nodes:
-            node.command = [*self.script, "serve", *self.arguments[node.id]]
+            node.command = self.command(node, "serve")
+
+    def command(self, node: Node, action: str) -> list[object]:
+        home, ports = self.data_dir(node).parent, (node.address[1], self.controller_ports[node.id])
+        listeners = self.listener_settings(node, f"CONTROLLER://{HOST}:{ports[1]}")
+        settings = {"node.id": node.id, **self.settings, **listeners}
+        return [*self.java, *kafka_command(self.cluster_id, home, *ports, settings, action)]
 
     def __enter__(self) -> "Kafka":
         return self
 
     def format(self) -> None:
         """A start does this by itself, unless it has been done."""
-        for arguments in self.arguments.values():
-            run(*self.script, "format", *arguments)
+        for node in self.nodes:
+            run(*self.command(node, "format"))
 
     def settle(self) -> None:
         """Kafka deletes a topic after it has answered. That must not fall into the next run."""

@@ -12,9 +12,9 @@ import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from chaos.system import Failure
+from launcher.system import HOST, Failure, free_port
 
-from .brokers import HOST, free_ports, hayase
+from .brokers import hayase
 from .session import (
     Report,
     Session,
@@ -69,7 +69,7 @@ def ratios(values: list[float]) -> str:
 
 
 def measure_row(session: Session, partitions: int, rounds: int, seconds: int) -> list[str]:
-    address = f"{HOST}:{free_ports(1)[0]}"
+    address = f"{HOST}:{free_port()}"
     url = f"http://{address}/metrics"
     with hayase(session, str(partitions)) as broker:
         broker.nodes[0].command = [*broker.nodes[0].command, f"--http={address}"]

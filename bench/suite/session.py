@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from chaos.system import ROOT, Failure, run, spawn
+from launcher.system import ROOT, Failure, run, spawn
 
 from .host import Ballast
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from chaos.system import run
+from launcher.system import run
 
 VERSION, CIPHER = "TLSv1.3", "TLS_AES_256_GCM_SHA384"
 
@@ -17,7 +17,7 @@ class Tls:
             *["-keyout", key, "-out", certificate],
         )
         keystore.write_text(key.read_text() + certificate.read_text())
-        self.broker_settings = ["ssl.keystore.type=PEM", f"ssl.keystore.location={keystore}"]
+        self.broker_settings = {"ssl.keystore.type": "PEM", "ssl.keystore.location": keystore}
         # The client offers one version and one cipher, so no broker can choose another.
         self.client_file = home / "client.properties"
         self.client_file.write_text(

@@ -98,9 +98,9 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     let program = program.map_err(Failure::new)?;
     for index in 0..args.brokers.into() {
         let data_dir = dir.join(format!("node-{}", index + 1));
-        let mut command =
-            (cluster.command(index, &program, &data_dir, &cores)).map_err(Failure::new)?;
-        command.args((args.set.iter()).map(|(key, value)| format!("--set={key}={value}")));
+        let settings = args.set.iter().map(|(key, value)| (key, value));
+        let command = cluster.command(index, &program, &data_dir, &cores, settings);
+        let mut command = command.map_err(Failure::new)?;
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         nodes.nodes.push(Node {
             command,

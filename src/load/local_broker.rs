@@ -12,6 +12,7 @@ use procfs::FromRead;
 use procfs::process::Status;
 use tempfile::TempDir;
 
+use super::launcher::reports_ready;
 use super::{Error, LocalCluster, cannot};
 use crate::runtime::{disk_space, evict_from_page_cache, process_cpu_time};
 
@@ -145,10 +146,7 @@ impl OwnBroker {
                 .create(true)
                 .append(true)
                 .open(own.dir.path().join("log"));
-            let mut command = own.cluster.command(index, binary, &data_dir, cores)?;
-            for (key, value) in settings {
-                command.arg("--set").arg(format!("{key}={value}"));
-            }
+            let mut command = (own.cluster).command(index, binary, &data_dir, cores, settings)?;
             let mut child = command
                 .stdout(Stdio::piped())
                 .stderr(log.map_err(cannot("create the broker's log"))?)
@@ -162,7 +160,7 @@ impl OwnBroker {
             own.children.push(child);
             own.data_dirs.push(data_dir);
         }
-        let is_ready = |line: Option<String>| line.is_some_and(|line| line.contains("ready"));
+        let is_ready = |line: Option<String>| line.is_some_and(|line| reports_ready(&line));
         if !(0..count).all(|_| first_lines.recv_timeout(START_PATIENCE).is_ok_and(is_ready)) {
             let words = own.last_words();
             return Err(Error(format!("the broker did not start:\n{words}")));

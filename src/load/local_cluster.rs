@@ -1,14 +1,13 @@
 //! What makes brokers on this machine a cluster: their ids, ports, voter list, cores and memory.
 
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use socket2::{Domain, Socket, Type};
-
+use super::launcher::{ReservedPort, ServeCommand};
 use super::{Error, cannot};
-use crate::config::key_of_kafka_variable;
 use crate::runtime::{confine_child, default_budget_bytes};
 
 const MAX_VOTERS: usize = 3;
@@ -20,8 +19,7 @@ pub struct LocalCluster {
     listeners: Vec<SocketAddr>,
     /// Empty for a lone broker.
     voters: Vec<SocketAddr>,
-    /// Bound but not listening, so that a port stays free while its broker is down.
-    reservations: Vec<Socket>,
+    reservations: Vec<ReservedPort>,
 }
 
 impl LocalCluster {
@@ -51,15 +49,8 @@ impl LocalCluster {
     }
 
     fn reserve(&mut self) -> Result<SocketAddr, Error> {
-        let mut attempt = || {
-            let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-            socket.set_reuse_address(true)?;
-            socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
-            let address = socket.local_addr()?.as_socket();
-            self.reservations.push(socket);
-            address.ok_or(std::io::Error::from(std::io::ErrorKind::AddrNotAvailable))
-        };
-        attempt().map_err(cannot("find a free port"))
+        let port = ReservedPort::new().map_err(cannot("find a free port"))?;
+        Ok(self.reservations.push_mut(port).address())
     }
 
     pub fn bootstrap_servers(&self) -> String {
@@ -75,30 +66,23 @@ impl LocalCluster {
         binary: &Path,
         data_dir: &Path,
         cores: &[usize],
+        settings: impl IntoIterator<Item = (impl Display, impl Display)>,
     ) -> Result<Command, Error> {
-        let mut command = Command::new(binary);
-        command.arg("serve").arg("--data-dir").arg(data_dir);
-        command.arg(format!("--listen={}", self.listeners[index]));
+        let mut serve = ServeCommand::new(binary, data_dir).listen(self.listeners[index]);
         if !self.voters.is_empty() {
             let entry = |(address, id)| format!("{id}@{address}");
             let voters: Vec<_> = self.voters.iter().zip(1..).map(entry).collect();
-            command.arg(format!("--set=node.id={}", index + 1));
-            command.arg(format!(
-                "--set=controller.quorum.voters={}",
-                voters.join(",")
-            ));
-            if std::env::var_os(BUDGET_VARIABLE).is_none() {
-                let share_bytes = default_budget_bytes() / self.listeners.len();
-                command.env(BUDGET_VARIABLE, share_bytes.to_string());
-            }
+            serve = serve.settings([
+                ("node.id", (index + 1).to_string()),
+                ("controller.quorum.voters", voters.join(",")),
+            ]);
         }
-        // These are meant for some other broker, and could stop the start.
-        for (name, _) in std::env::vars_os() {
-            if key_of_kafka_variable(&name.to_string_lossy()).is_some() {
-                command.env_remove(name);
-            }
+        let mut command = serve.settings(settings).build();
+        if !self.voters.is_empty() && std::env::var_os(BUDGET_VARIABLE).is_none() {
+            let share_bytes = default_budget_bytes() / self.listeners.len();
+            command.env(BUDGET_VARIABLE, share_bytes.to_string());
         }
-        command.stdin(Stdio::null()).process_group(0);
+        command.process_group(0);
         confine_child(&mut command, share_of(cores, index, self.listeners.len()))
             .map_err(cannot("choose a broker's cores"))?;
         Ok(command)

@@ -7,6 +7,7 @@ mod checker;
 mod floor;
 mod generator;
 mod hardware;
+mod launcher;
 mod local_broker;
 mod local_cluster;
 mod payload;
@@ -18,6 +19,8 @@ mod usage;
 mod workload;
 
 pub use floor::measure_floor;
+#[cfg(feature = "unstable-internals")]
+pub use launcher::{ReservedPort, ServeCommand, reports_ready};
 pub use local_broker::{LocalBroker, OwnBroker};
 pub use local_cluster::LocalCluster;
 pub use report::{Comparison, Format, Report};

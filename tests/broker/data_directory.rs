@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use crate::support::*;
 
@@ -20,32 +19,16 @@ pub fn contents(dir: &Path) -> Vec<(PathBuf, Option<Vec<u8>>)> {
 #[track_caller]
 fn assert_refused(dir: &Path, setting: &str, expected: &str) {
     let before = contents(dir);
-    let mut serve = hayase();
-    serve.args([
-        "serve",
-        "--listen",
-        "127.0.0.1:0",
-        "--cores",
-        "1",
-        "--set",
-        setting,
-        "--data-dir",
-    ]);
-    let mut child = serve
-        .arg(dir)
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    // A broker that wrongly starts says so on its standard output, and must not be left running.
-    let mut started = [0];
-    let said = std::io::Read::read(child.stdout.as_mut().unwrap(), &mut started).unwrap();
-    if said > 0 {
-        child.kill().unwrap();
-    }
-    let output = child.wait_with_output().unwrap();
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(output.status.code(), Some(1), "{message}");
+    let (key, value) = setting.split_once('=').unwrap();
+    let mut broker = Broker::builder()
+        .cores(1)
+        .data_dir(dir)
+        .set(key, value)
+        .build();
+    let status = broker.try_start_again().expect_err("the broker started");
+    let message = broker.stderr();
+    assert_eq!(status.code(), Some(1), "{message}");
+    assert_eq!(broker.stdout(), "");
     assert!(message.contains(expected), "{message}");
     assert!(contents(dir) == before, "the directory was changed");
 }

@@ -7,9 +7,10 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use hayase::load::ServeCommand;
 use hayase::runtime::{allowed_cores, pin_thread};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
@@ -19,18 +20,6 @@ use crate::volume::{is_root, skip};
 const IO_URING_CALLS: [i64; 3] = [425, 426, 427];
 const EPERM: u32 = 1;
 const NOBODY: u32 = 65_534;
-
-/// `hayase serve` from a shell, after `prelude`.
-fn serve_after(prelude: &str, binary: &Path, data_dir: &Path) -> Command {
-    let mut shell = Command::new("sh");
-    let script = format!("{prelude} && exec \"$0\" serve --listen 127.0.0.1:0 --data-dir \"$1\"");
-    shell.args(["-c", &script]).arg(binary).arg(data_dir);
-    shell
-}
-
-fn binary() -> &'static Path {
-    Path::new(env!("CARGO_BIN_EXE_hayase"))
-}
 
 /// Checks that the start fails with one line that has `advice`.
 fn assert_refused(mut command: Command, advice: &str) {
@@ -68,7 +57,7 @@ fn a_seccomp_filter_is_named_and_no_directory_is_made() {
     let data_dir = directory.path().join("data");
     for call in IO_URING_CALLS {
         without_call(call, || {
-            assert_refused(serve_after("true", binary(), &data_dir), "seccomp")
+            assert_refused(serve_command(&[], &data_dir), "seccomp")
         });
     }
     assert!(!data_dir.exists());
@@ -84,10 +73,16 @@ fn the_sysctl_is_named_when_it_is_set() {
     let directory = tempfile::tempdir().unwrap();
     let setting = directory.path().join("setting");
     fs::write(&setting, "2\n").unwrap();
-    let prelude = format!("mount --bind {} {SYSCTL}", setting.display());
-    let serve = serve_after(&prelude, binary(), &directory.path().join("data"));
-    let mut unshare = Command::new("unshare");
-    unshare.args(["--mount", "sh"]).args(serve.get_args());
+    let script = format!(r#"mount --bind "$0" {SYSCTL} && exec "$@""#);
+    let wrapper = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        &script,
+        setting.to_str().unwrap(),
+    ];
+    let unshare = serve_command(&wrapper, &directory.path().join("data"));
     without_call(IO_URING_CALLS[0], || {
         assert_refused(unshare, "kernel.io_uring_disabled=0")
     });
@@ -97,7 +92,7 @@ fn the_sysctl_is_named_when_it_is_set() {
 fn too_little_locked_memory_is_named() {
     let directory = tempfile::tempdir().unwrap();
     assert_refused(
-        serve_after("ulimit -l 64", binary(), directory.path()),
+        serve_command(&["prlimit", "--memlock=65536"], directory.path()),
         "ulimit -l",
     );
 }
@@ -106,23 +101,11 @@ fn too_little_locked_memory_is_named() {
 fn a_port_in_use_is_named() {
     let directory = tempfile::tempdir().unwrap();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut serve = hayase();
-    serve.args([
-        "serve",
+    let serve = ServeCommand::new(hayase().get_program().as_ref(), directory.path());
+    assert_refused(
+        serve.listen(taken.local_addr().unwrap()).build(),
         "--listen",
-        &taken.local_addr().unwrap().to_string(),
-        "--data-dir",
-    ]);
-    serve.arg(directory.path());
-    assert_refused(serve, "--listen");
-}
-
-struct Killed(Child);
-
-impl Drop for Killed {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
+    );
 }
 
 /// One field of `/proc/PID/task/*/status` for each thread whose name starts with `prefix`.
@@ -160,21 +143,22 @@ fn an_ordinary_user_with_default_limits_serves_on_the_one_core_allowed() {
     let copy = directory.path().join("hayase");
     assert!(
         Command::new("cp")
-            .arg(binary())
+            .arg(hayase().get_program())
             .arg(&copy)
             .status()
             .unwrap()
             .success()
     );
-    let limits = "ulimit -l 8192 && ulimit -n 1024";
-    let mut serve = serve_after(limits, &copy, &directory.path().join("data"));
+    let serve = ServeCommand::new(&copy, &directory.path().join("data")).listen(ANY_PORT);
+    let limits = ["prlimit", "--memlock=8388608", "--nofile=1024"];
+    let mut serve = serve.wrapped_in(&limits).build();
     if is_root() {
         serve.uid(NOBODY).gid(NOBODY);
     }
     let core = *allowed_cores().last().unwrap();
     let spawn = move || {
         pin_thread(core).unwrap();
-        Killed(serve.stdout(Stdio::piped()).spawn().unwrap())
+        Running(serve.stdout(Stdio::piped()).spawn().unwrap())
     };
     let mut broker = std::thread::spawn(spawn).join().unwrap();
     let mut ready = String::new();

@@ -23,13 +23,14 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from launcher.system import Failure, now_ms
+
 from . import faults
 from .faults import Fault
 from .load import INTERVAL_MS, java_driver
 from .machine import make_switch
 from .pipeline import CLIENT_FAULTS, CarelessPipeline, Pipeline
 from .stage import Options, Stage
-from .system import Failure, now_ms
 from .writers import UnsyncedWriters, Writers
 
 # The slowest comes first.

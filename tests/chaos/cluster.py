@@ -1,81 +1,17 @@
-"""Broker processes, and what they say of their cluster."""
+"""Several brokers, and what they say of their cluster."""
 
 import contextlib
-import signal
-import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from launcher.node import Node
+from launcher.system import DEADLINE_S, run, wait_for
+
 from . import wire
-from .system import DEADLINE_S, Failure, now_ms, run, spawn, wait_for
 
 T = TypeVar("T")
 Partitions = dict[tuple[str, int], wire.Partition]
-
-
-class Node:
-    """`hayase serve`, or another broker's `command`. All its runs write to one log."""
-
-    clean_exit = 0
-
-    def __init__(self, id: int, address: wire.Address, log: Path) -> None:
-        self.id, self.address, self.log = id, address, log
-        self.command: Sequence[object] = []
-        self.process: subprocess.Popen[bytes] | None = None
-        self.log_start = 0
-
-    def __str__(self) -> str:
-        return f"node {self.id}"
-
-    def start(self) -> None:
-        with self.log.open("ab") as log:
-            log.write(f"=== started at {now_ms()} ms\n".encode())
-            log.flush()
-            self.log_start = log.tell()
-            self.process = spawn(self.command, log, log)
-
-    def is_ready(self) -> bool:
-        return self.has_logged("hayase ready on", self.log_start)
-
-    def has_logged(self, text: str, position: int) -> bool:
-        with self.log.open("rb") as log:
-            log.seek(position)
-            return text.encode() in log.read()
-
-    def check_alive(self) -> None:
-        if self.process and (status := self.process.poll()) is not None:
-            raise Failure(f"{self} ended by itself, with {status}")
-
-    def signal(self, number: signal.Signals) -> None:
-        self.check_alive()
-        assert self.process
-        self.process.send_signal(number)
-
-    def stop(self) -> None:
-        self.signal(signal.SIGTERM)
-        process, self.process = self.process, None
-        assert process
-        try:
-            wait_for(f"{self} to stop", lambda: process.poll() is not None)
-        finally:
-            process.kill()
-        if process.returncode != self.clean_exit:
-            raise Failure(f"{self} stopped with {process.returncode}")
-
-    def kill(self) -> None:
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-            self.process = None
-
-
-def serve_command(hayase: Path, node: Node, data: Path, settings: dict[str, str]) -> list[object]:
-    host, port = node.address
-    flags = [f"--set={key}={value}" for key, value in {"node.id": node.id, **settings}.items()]
-    if "listeners" not in settings:
-        flags.append(f"--listen={host}:{port}")
-    return [hayase, "serve", f"--data-dir={data}", "--cores=2", *flags]
 
 
 class Cluster:

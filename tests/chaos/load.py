@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from .system import CACHE, ROOT, Failure, run, spawn
+from launcher.system import CACHE, ROOT, Failure, run, spawn
 
 TOPIC = "numbers"
 PARTITIONS = 6

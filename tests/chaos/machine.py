@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from .system import Failure, run, spawn, wait_for
+from launcher.system import Failure, run, spawn, wait_for
 
 CLIENTS = "10.0.0.100"
 VOLUME_BYTES = 512 << 20

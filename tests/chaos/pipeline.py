@@ -13,13 +13,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from launcher.system import CACHE, Failure, run
+
 from . import faults, wire
 from .check import check_copies, check_replicas, intact_bytes, records, settle_transactions
 from .load import Transcript, java
 from .machine import CLIENTS
 from .proxy import END_TXN, PRODUCE, Proxy, Trap
 from .stage import BROKER_PORT, Machine, Stage
-from .system import CACHE, Failure, run
 
 INPUT, OUTPUT = "input", "output"
 PARTITIONS = 3

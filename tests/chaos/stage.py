@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from launcher.node import Node, hayase_command
+from launcher.system import Failure
+
 from .check import compare_replicas, stored_bytes
-from .cluster import Cluster, Node, serve_command
+from .cluster import Cluster
 from .commits import Committer
 from .machine import Clock, Network, Volume
-from .system import Failure
 
 BROKER_PORT, QUORUM_PORT = 9092, 9093
 BROKER_SETTINGS = {
@@ -93,7 +95,9 @@ class Stage(abc.ABC):
             settings = self.settings(node) | (
                 {} if is_lone else {"controller.quorum.voters": voters}
             )
-            serve = serve_command(self.cluster.hayase, node, node.volume.data, settings)
+            settings = {"node.id": str(node.id), **settings}
+            hayase, data = self.cluster.hayase, node.volume.data
+            serve = hayase_command(hayase, node.address, data, settings, cores=2)
             node.command = [*node.network.enter, *node.clock.enter, *serve]
 
     def start(self, is_lone: bool) -> None:

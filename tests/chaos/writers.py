@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Iterator
 
+from launcher.system import now_ms
+
 from .check import check_partition
 from .load import PARTITIONS, TOPIC, Driver, java_driver
 from .stage import Machine, Stage
-from .system import now_ms
 
 # Requests time out within a fault and are sent again. No record is ever given up.
 JAVA_SETTINGS = [

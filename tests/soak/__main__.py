@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import itertools
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -15,10 +14,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from launcher.node import Node, hayase_command
+from launcher.system import HOST, ROOT, free_port
+
 from soak.check import DISK_LIMIT_BYTES, MIB, Sample, faults, trend
 from soak.load import PATIENCE_S, Load
 
-ROOT = Path(__file__).resolve().parents[2]
 # Whatever a broker keeps for days is kept for a minute or less, so that it levels off early.
 SETTINGS = {
     "log.retention.check.interval.ms": 1000,
@@ -91,30 +92,24 @@ def soak(pid: int, data: Path, load: Load, seconds: float) -> list[Sample]:
 
 
 def run(binary: Path, seconds: float, home: Path) -> list[Sample]:
-    command = [str(binary), "serve", "--data-dir", str(home / "data")]
-    command += ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
-    command += [f"--set={key}={value}" for key, value in SETTINGS.items()]
-    log = home / "log"
-    with log.open("w") as errors:
-        broker = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True)
+    broker, metrics = Node(1, (HOST, free_port()), home / "log"), f"{HOST}:{free_port()}"
+    serve = hayase_command(binary, broker.address, home / "data", SETTINGS)
+    broker.command = [*serve, f"--http={metrics}"]
+    broker.start()
     try:
-        assert broker.stdout is not None
-        ready = re.search(r"127\.0\.0\.1:(\d+)", broker.stdout.readline())
-        url = re.search(r"http://\S+", log.read_text())
-        if not ready or not url:
-            raise RuntimeError("the broker did not start")
-        load = Load(binary, ("127.0.0.1", int(ready[1])), url[0])
-        samples = soak(broker.pid, home / "data", load, seconds)
-        broker.terminate()
-        if broker.wait(PATIENCE_S) != 0 or " ERROR " in log.read_text():
-            raise RuntimeError("the broker logged an error, or did not stop cleanly")
+        broker.wait_until_ready()
+        assert broker.process
+        load = Load(binary, broker.address, f"http://{metrics}/metrics")
+        samples = soak(broker.process.pid, home / "data", load, seconds)
+        broker.stop(PATIENCE_S)
+        if broker.has_logged(" ERROR ", 0):
+            raise RuntimeError("the broker logged an error")
         return samples
     except Exception:
-        print(log.read_text()[-5000:], file=sys.stderr)
+        print(broker.log.read_text()[-5000:], file=sys.stderr)
         raise
     finally:
         broker.kill()
-        broker.wait()
 
 
 def main() -> int:

@@ -13,7 +13,9 @@ use kafka_protocol::messages::metadata_response::MetadataResponsePartition;
 use kafka_protocol::messages::{BrokerId, CreateTopicsRequest, MetadataRequest, MetadataResponse};
 use uuid::Uuid;
 
-use super::{Broker, Client, Port, error_of, text, topic_name, wait_for, wait_until};
+use super::{
+    Broker, Client, ReservedPort, error_of, free_port, text, topic_name, wait_for, wait_until,
+};
 
 const VOTERS: &str = "controller.quorum.voters";
 
@@ -45,7 +47,7 @@ pub struct Cluster {
     nodes: Vec<Broker>,
     paused: BTreeSet<i32>,
     settings: Vec<(String, String)>,
-    quorum_ports: Vec<Port>,
+    quorum_ports: Vec<ReservedPort>,
 }
 
 /// Starting and stopping.
@@ -98,9 +100,8 @@ impl Cluster {
         if voters == 0 {
             return;
         }
-        self.quorum_ports
-            .resize_with(voters as usize, Port::reserve);
-        let entry = |(port, id): (&Port, i32)| format!("{id}@{}", port.address());
+        self.quorum_ports.resize_with(voters as usize, free_port);
+        let entry = |(port, id): (&ReservedPort, i32)| format!("{id}@{}", port.address());
         let entries: Vec<_> = self.quorum_ports.iter().zip(1..).map(entry).collect();
         let list = entries.join(",");
         for node in &mut self.nodes {

@@ -1,17 +1,18 @@
 //! `hayase serve` as a child process, on a directory and a port of its own.
 
 use std::fs::{self, File};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
+use hayase::load::{ReservedPort, ServeCommand, reports_ready};
 use hayase::security::ClientSecurity;
-use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 use super::{Client, wait_for, wait_until};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_hayase");
+pub const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 /// The binary under test, without the `HAYASE_*` variables of whoever runs the tests.
 pub fn hayase() -> Command {
@@ -36,21 +37,15 @@ pub fn signal(pid: u32, name: &str) {
     assert!(status.unwrap().success());
 }
 
-/// A loopback port, bound but not listening, which keeps other tests off it while its broker is down.
-pub struct Port(Socket);
+pub fn free_port() -> ReservedPort {
+    ReservedPort::new().unwrap()
+}
 
-impl Port {
-    pub fn reserve() -> Self {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        socket.set_reuse_address(true).unwrap();
-        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        socket.bind(&any_port.into()).unwrap();
-        Self(socket)
-    }
-
-    pub fn address(&self) -> SocketAddr {
-        self.0.local_addr().unwrap().as_socket().unwrap()
-    }
+/// The command of a broker on a port of the kernel's choosing, for a test that must run the process
+/// itself. `wrapper` is a program that execs its last arguments, or empty.
+pub fn serve_command(wrapper: &[&str], data_dir: &Path) -> Command {
+    let serve = ServeCommand::new(BINARY.as_ref(), data_dir).listen(ANY_PORT);
+    without_settings(serve.wrapped_in(wrapper).build())
 }
 
 /// How to start a broker. By default it has two shards and a fresh directory.
@@ -118,7 +113,7 @@ impl BrokerBuilder {
     pub fn build(self) -> Broker {
         let scratch = TempDir::with_prefix("hayase-test-").unwrap();
         Broker {
-            port: Port::reserve(),
+            port: free_port(),
             data_dir: self.data_dir.unwrap_or_else(|| scratch.path().join("data")),
             cores: self.cores.unwrap_or_else(|| "2".to_owned()),
             file: self.file,
@@ -135,7 +130,7 @@ impl BrokerBuilder {
 
 /// A broker that is killed when dropped. If it panicked or ended by itself, the test then fails.
 pub struct Broker {
-    port: Port,
+    port: ReservedPort,
     data_dir: PathBuf,
     cores: String,
     open_files: Option<u32>,
@@ -317,28 +312,20 @@ impl Broker {
     #[track_caller]
     pub fn spawn(&mut self) {
         assert!(self.child.is_none(), "the broker is still running");
-        let mut command = hayase();
+        let mut serve = ServeCommand::new(BINARY.as_ref(), &self.data_dir);
+        if self.settings.iter().all(|(key, _)| key != "listeners") {
+            serve = serve.listen(self.address());
+        }
         if let Some(limit) = self.open_files {
-            command = without_settings(Command::new("prlimit"));
-            command.arg(format!("--nofile={limit}")).arg(BINARY);
+            serve = serve.wrapped_in(&["prlimit", &format!("--nofile={limit}")]);
         }
         if let Some(cgroup) = &self.cgroup {
-            let inner = std::mem::replace(&mut command, without_settings(Command::new("sh")));
-            command.args(["-c", r#"echo $$ > "$0/cgroup.procs" && exec "$@""#]);
-            command
-                .arg(cgroup)
-                .arg(inner.get_program())
-                .args(inner.get_args());
+            let script = r#"echo $$ > "$0/cgroup.procs" && exec "$@""#;
+            serve = serve.wrapped_in(&["sh", "-c", script, cgroup.to_str().unwrap()]);
         }
-        command.arg("serve").arg("--data-dir").arg(&self.data_dir);
-        command.args(&self.file).envs(self.env.iter().cloned());
-        if self.settings.iter().all(|(key, _)| key != "listeners") {
-            command.args(["--listen", &self.address().to_string()]);
-        }
-        command.args(["--cores", &self.cores]);
-        for (key, value) in &self.settings {
-            command.args(["--set", &format!("{key}={value}")]);
-        }
+        let mut command = without_settings(serve.settings(self.settings.clone()).build());
+        command.args(["--cores", &self.cores]).args(&self.file);
+        command.envs(self.env.iter().cloned());
         let log = self.scratch.path().join("stderr");
         command.stderr(File::options().create(true).append(true).open(log).unwrap());
         command.stdout(File::create(self.scratch.path().join("stdout")).unwrap());
@@ -349,7 +336,7 @@ impl Broker {
     #[track_caller]
     pub fn wait_until_ready(&mut self) -> Result<(), ExitStatus> {
         wait_for("the broker to be ready", || {
-            if self.stdout().contains("ready") {
+            if reports_ready(&self.stdout()) {
                 return Some(Ok(()));
             }
             let status = self.child.as_mut()?.try_wait().unwrap()?;

@@ -16,7 +16,9 @@ use serde_json::json;
 use super::BRIEFLY;
 use super::mock::Mock;
 use super::proxy::Proxy;
-use crate::support::{Broker, DEADLINE, Port, Shell, text, wait_for, wait_until};
+use crate::support::{
+    Broker, DEADLINE, ReservedPort, Shell, free_port, text, wait_for, wait_until,
+};
 
 const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
 
@@ -26,12 +28,12 @@ struct Guarded {
     shell: Shell,
     /// Leads to the SASL listener.
     proxy: Proxy,
-    _sasl: Port,
+    _sasl: ReservedPort,
 }
 
 impl Guarded {
     fn start() -> Self {
-        let sasl = Port::reserve();
+        let sasl = free_port();
         let mut broker = Broker::builder()
             .set("sasl.enabled.mechanisms", "PLAIN,SCRAM-SHA-256")
             .set("authorizer.class.name", AUTHORIZER)

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -24,10 +24,8 @@ impl Served {
     pub fn start(drill: &str, args: &[&str]) -> Self {
         let home = TempDir::new().unwrap();
         fs::write(home.path().join(HOSTILE), "no.such.key.at.all=1").unwrap();
-        let mut command = hayase();
-        command
-            .args(["serve", "--listen", "127.0.0.1:0"])
-            .args(args);
+        let mut command = serve_command(&[], &home.path().join("data"));
+        command.args(args);
         command.envs((!drill.is_empty()).then_some(("HAYASE_TEST_DRILL", drill)));
         command.stdout(File::create(home.path().join("out")).unwrap());
         command.stderr(File::create(home.path().join("log")).unwrap());
@@ -128,12 +126,8 @@ fn a_client_cannot_flood_the_log_with_bad_requests() {
 fn a_hang_up_stops_it_cleanly() {
     let home = TempDir::new().unwrap();
     // The tests themselves may run under nohup.
-    let mut command = Command::new("env");
-    command
-        .arg("--default-signal=HUP")
-        .arg(hayase().get_program());
-    command.args(["serve", "--listen=127.0.0.1:0", "--log-level=error"]);
-    command.current_dir(&home).stdout(Stdio::piped());
+    let mut command = serve_command(&["env", "--default-signal=HUP"], home.path());
+    command.arg("--log-level=error").stdout(Stdio::piped());
     let mut running = Running(command.spawn().unwrap());
     let mut output = BufReader::new(running.0.stdout.take().unwrap()).lines();
     assert!(output.next().unwrap().unwrap().contains("ready"));

@@ -2,11 +2,12 @@
 
 import contextlib
 import shutil
-import socket
 
 from confluent_kafka.admin import AdminClient, NewTopic
+from launcher.node import KafkaNode, Node, hayase_command, kafka_command
+from launcher.system import HOST
 
-from .system import DEADLINE_S, HAYASE, ROOT, Process, free_port, kafka_classpath, wait_for
+from .system import DEADLINE_S, HAYASE, free_port, kafka_classpath, wait_for
 
 
 class Broker:
@@ -15,44 +16,47 @@ class Broker:
         self.data = home / "data"
         self.port = free_port()
         self.controller_port = free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        self.settings = [f"{key}={value}" for key, value in settings.items()]
-        self.process = None
+        self.address = f"{HOST}:{self.port}"
+        self.settings = dict(settings)
+        self.node = self.node_type(settings.get("node.id", 1), (HOST, self.port), home / "stdout")
+        # pytest shows standard error on a failure.
+        self.node.logs_stderr = False
 
     def __enter__(self):
         try:
             self.start()
         except BaseException:
-            if self.process:
-                self.process.kill()
+            self.kill()
             raise
         return self
 
     def __exit__(self, *_):
         try:
-            if self.process:
-                self.process.assert_running()
-                self.kill()
+            self.node.check_alive()
         finally:
+            self.kill()
             shutil.rmtree(self.data, ignore_errors=True)
+
+    @property
+    def process(self):
+        return self.node.process
 
     def start(self):
         self.spawn()
         self.wait_until_ready()
 
     def spawn(self):
-        self.process = Process(self.command(), self.home / "stdout")
+        self.node.command = self.command()
+        self.node.start()
 
     def wait_until_ready(self):
-        wait_for("the broker", lambda: self.process.assert_running() or self.is_ready())
+        self.node.wait_until_ready()
 
     def kill(self):
-        self.process.kill()
-        self.process = None
+        self.node.kill()
 
     def stop(self):
-        assert self.process.terminate() == self.clean_exit
-        self.process = None
+        self.node.stop()
 
     def admin(self):
         return AdminClient({"bootstrap.servers": self.address, "log_level": 2})
@@ -65,34 +69,26 @@ class Broker:
 
 
 class Hayase(Broker):
-    clean_exit = 0
+    node_type = Node
 
     def command(self):
-        command = [HAYASE, "serve", "--data-dir", self.data, "--cores", "2"]
-        if not any(setting.startswith("listeners=") for setting in self.settings):
-            command += ["--listen", self.address]
-        return command + [f"--set={setting}" for setting in self.settings]
-
-    def is_ready(self):
-        return any("ready" in line for line in self.process.lines())
+        return hayase_command(HAYASE, self.node.address, self.data, self.settings, cores=2)
 
 
 class Kafka(Broker):
-    clean_exit = 143
+    node_type = KafkaNode
 
     def __init__(self, home, settings):
         super().__init__(home, settings)
         kafka_classpath()
 
     def command(self):
-        ports = [self.port, self.controller_port]
-        same_cluster = ["env", "KAFKA_CLUSTER_ID=AAAAAAAAAAAAAAAAAAAAQA"]
-        return [*same_cluster, ROOT / "ci/kafka", "serve", self.home, *ports, *self.settings]
+        ports = self.port, self.controller_port
+        return kafka_command("AAAAAAAAAAAAAAAAAAAAQA", self.home, *ports, self.settings)
 
-    def is_ready(self):
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return self.admin().list_topics(timeout=DEADLINE_S).brokers
-        return False
+    def wait_until_ready(self):
+        super().wait_until_ready()
+        wait_for("Kafka's metadata", lambda: self.admin().list_topics(timeout=DEADLINE_S).brokers)
 
 
 class Cluster:
@@ -108,7 +104,7 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             for node in self.nodes.values():
                 node.home.mkdir()
-                node.settings.append(f"controller.quorum.voters={self.voters}")
+                node.settings["controller.quorum.voters"] = self.voters
                 stack.push(node).spawn()
             for node in self.nodes.values():
                 node.wait_until_ready()

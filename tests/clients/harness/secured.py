@@ -89,7 +89,7 @@ class Secured:
                 users = f' user_alice="{PASSWORDS["alice"]}"' * (mechanism == "PLAIN")
                 key = f"listener.name.sasl_ssl.{mechanism.lower()}.sasl.jaas.config"
                 settings[key] = f"{module} required{users};"
-        self.broker.settings = [f"{key}={value}" for key, value in settings.items()]
+        self.broker.settings = settings
 
     def manage(self, line, stdin=""):
         return run(HAYASE, *line.split(), "-b", self.broker.address, stdin=stdin)

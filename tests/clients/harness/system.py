@@ -4,19 +4,13 @@ import functools
 import os
 import shutil
 import signal
-import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
+from launcher.system import CACHE, DEADLINE_S, ROOT, free_port, now_ms, wait_for  # noqa: F401
 
-ROOT = Path(__file__).resolve().parents[3]
-CACHE = Path(os.environ.get("HAYASE_CACHE", ROOT / ".cache")).resolve()
 HAYASE = Path(os.environ.get("HAYASE_TEST_BINARY", ROOT / "target/debug/hayase")).resolve()
-# Only a failing test waits this long.
-DEADLINE_S = int(os.environ.get("HAYASE_TEST_DEADLINE_S", 90))
-RESERVATIONS = []
 
 
 def require(*programs):
@@ -24,27 +18,6 @@ def require(*programs):
         if not shutil.which(program):
             outcome = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
             outcome(f"{program} is not installed")
-
-
-def now_ms():
-    return time.time_ns() // 1_000_000
-
-
-def wait_for(what, condition):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + DEADLINE_S
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
-    return value
-
-
-def free_port():
-    """It stays bound but not listening, so that nothing else takes it while its broker is down."""
-    RESERVATIONS.append(reservation := socket.socket())
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind(("127.0.0.1", 0))
-    return reservation.getsockname()[1]
 
 
 def run_to_end(command, stdin, timeout_s):

@@ -1,6 +1,7 @@
-"""Paths, child processes and waiting."""
+"""Paths, ports, child processes and waiting."""
 
 import os
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("HAYASE_CACHE", ROOT / ".cache")).resolve()
 # Only a failing run waits this long.
 DEADLINE_S = int(os.environ.get("HAYASE_TEST_DEADLINE_S", 90))
+HOST = "127.0.0.1"
+RESERVATIONS: list[socket.socket] = []
 
 T = TypeVar("T")
 
@@ -31,6 +34,14 @@ def wait_for(what: str, probe: Callable[[], T | None], within_s: int = DEADLINE_
             raise Failure(f"waited {within_s} s in vain for {what}")
         time.sleep(0.05)
     return value
+
+
+def free_port() -> int:
+    """It stays bound but not listening, so that nothing else takes it while its broker is down."""
+    RESERVATIONS.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((HOST, 0))
+    return int(reservation.getsockname()[1])
 
 
 def run(*command: object, stdin: str = "") -> str:
