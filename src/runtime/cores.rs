@@ -1,4 +1,4 @@
-//! The cores that an operator asks for.
+//! Parses `--cores`, and checks it against the cores that the process may use.
 
 use std::str::FromStr;
 

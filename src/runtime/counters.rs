@@ -1,4 +1,4 @@
-//! Per-shard counts of which way the bytes went.
+//! Per-shard I/O counters: bytes by the path that they took, fsyncs, and mailbox messages.
 
 use std::cell::RefCell;
 use std::ops::Add;
@@ -20,7 +20,7 @@ pub struct Counters {
     pub copied_bytes: u64,
     /// `fdatasync` calls on files.
     pub file_syncs: u64,
-    /// Messages taken from the inbox.
+    /// Messages taken from the mailbox.
     pub messages: u64,
 }
 

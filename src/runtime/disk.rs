@@ -1,7 +1,7 @@
-//! What storage needs from a disk. The real one goes through the ring; the simulated one drops,
-//! tears and fails writes.
+//! The file system interface that storage is written against. The real implementation uses io_uring;
+//! the simulated one drops, tears and fails writes.
 //!
-//! Nothing is durable until it is synced: a file's bytes and length by [`DiskFile::sync_data`], and
+//! Nothing is durable until it is fsynced: a file's bytes and length by [`DiskFile::sync_data`], and
 //! a name that was created, renamed or removed by [`Disk::sync_dir`] on its directory.
 
 // The futures stay on the shard that made them, so they need no `Send` bound.
@@ -12,7 +12,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 
-/// How [`Disk::open`] treats the file. It is always open for reading and writing.
+/// How [`Disk::open`] treats the file. The file is always open for reading and writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OpenMode {
     /// Fails with `NotFound` if the file is missing.
@@ -33,11 +33,11 @@ pub struct DirEntry {
 pub trait Disk: Clone + 'static {
     type File: DiskFile;
 
-    /// The largest page in which a file is cached. Truncating a file inside a page zeroes the rest of
-    /// that page, also for a socket that still holds it.
+    /// The largest page (folio) of the page cache. Truncating a file inside a page zeroes the rest of
+    /// that page, even if it has been spliced to a socket and is not yet sent.
     const LARGEST_PAGE_BYTES: u64 = 2 << 20;
 
-    /// The unit that a crash leaves either written or not.
+    /// The unit of atomic writes: a crash leaves a sector either written or unchanged.
     const SECTOR_BYTES: u64 = 512;
 
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
@@ -50,17 +50,17 @@ pub trait Disk: Clone + 'static {
 
     async fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
 
-    /// Gives a file a second name.
+    /// Creates a hard link.
     async fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
 
-    /// Whoever holds the file open can go on reading it.
+    /// Unlinks the file. Open handles can still read it.
     async fn remove_file(&self, path: &Path) -> io::Result<()>;
 
     async fn remove_dir_all(&self, path: &Path) -> io::Result<()>;
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()>;
 
-    /// Lets the shard's other work run if its turn has come. Long loops call this often.
+    /// Yields if the calling task has used up its time slice. Long loops must call this often.
     async fn yield_if_needed(&self);
 }
 
@@ -75,7 +75,7 @@ pub trait DiskFile: Clone + 'static {
     /// may be in the file.
     async fn write_at(&self, position: u64, parts: Vec<Bytes>) -> io::Result<()>;
 
-    /// `fdatasync`. After an error the unsynced bytes may be gone, whatever a second call says.
+    /// `fdatasync`. After an error the unsynced bytes may be gone, even if a retry succeeds.
     async fn sync_data(&self) -> io::Result<()>;
 
     /// Also frees the space reserved past `size_bytes`.

@@ -1,9 +1,11 @@
-//! A shard's thread: a pinned glommio executor, and the driver that feeds it events.
+//! A shard's thread: a pinned glommio executor, and the event loop that feeds it.
 //!
-//! glommio schedules the tasks. The driver is one of them, and when no other is ready it sleeps in
-//! the shard's own ring, which carries the sockets, the files, the inbox's doorbell and the next
-//! timer. glommio's reactor is left idle: each of its sleeps costs a process-wide memory barrier and
-//! work on three rings, and it has no vectored write or splice.
+//! glommio schedules the tasks. The event loop is one of them. When no other task is ready it sleeps in
+//! the shard's own io_uring, until a socket, a file operation, the mailbox's eventfd or the next timer
+//! wakes it. One iteration of the loop is called a turn.
+//!
+//! glommio's reactor is left idle: each of its sleeps costs a process-wide memory barrier and work on
+//! three rings, and it has no vectored write. It still creates those rings, and one idle thread.
 
 use std::cell::Cell;
 use std::future::Future;
@@ -14,32 +16,13 @@ use std::time::Duration;
 
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 
+use super::io_mode::{IoMode, set_io_mode};
 use super::mailbox::{self, Mailbox};
 use super::probe::{self, StartError};
-use super::ring::{self, Wait, Watch};
+use super::ring::{self, PollWatch, RingWait};
 use super::{blocking, host, splice, task, timer};
 
-/// Which way bulk reads and writes go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum IoMode {
-    /// The ring, but a plain syscall where the transfer is so small that this is cheaper.
-    #[default]
-    Auto,
-    Uring,
-    /// `pwritev` and `sendfile`, which can block the shard. For benchmarks.
-    Syscall,
-}
-
-thread_local! {
-    static IO_MODE: Cell<IoMode> = const { Cell::new(IoMode::Auto) };
-}
-
-/// This shard's mode.
-pub fn io_mode() -> IoMode {
-    IO_MODE.get()
-}
-
-/// A running shard, as seen from outside. Dropping it ends its tasks and waits for its thread.
+/// The handle of a running shard. Dropping it drops the shard's tasks and joins its thread.
 pub struct ShardThread {
     mailbox: Mailbox,
     thread: Option<JoinHandle<()>>,
@@ -50,14 +33,14 @@ impl ShardThread {
     pub fn start(name: String, core: usize, mode: IoMode) -> Result<Self, StartError> {
         probe::check_host()?;
         let mailbox = Mailbox::new()?;
-        let inbox = mailbox.clone();
+        let own_mailbox = mailbox.clone();
         let (report, started) = mpsc::channel();
         let thread = thread::Builder::new().name(name).spawn(move || {
             let _abort = AbortOnPanic;
-            match set_up(core, mode, &inbox) {
+            match set_up(core, mode, &own_mailbox) {
                 Ok(executor) => {
                     let _ = report.send(Ok(()));
-                    executor.run(drive(inbox));
+                    executor.run(run_event_loop(own_mailbox));
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
@@ -73,7 +56,7 @@ impl ShardThread {
         &self.mailbox
     }
 
-    /// Runs a task on the shard, and blocks the calling thread until it gives its result.
+    /// Runs a task on the shard, and blocks the calling thread until the task returns.
     pub fn block_on<T, F>(&self, make: impl FnOnce() -> F + Send + 'static) -> T
     where
         T: Send + 'static,
@@ -101,7 +84,7 @@ thread_local! {
     static STOP: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The other shards would wait for ever on one that has died.
+/// Aborts the process if the shard panics, since the other shards would wait for it for ever.
 struct AbortOnPanic;
 
 impl Drop for AbortOnPanic {
@@ -112,51 +95,51 @@ impl Drop for AbortOnPanic {
     }
 }
 
-fn set_up(core: usize, mode: IoMode, inbox: &Mailbox) -> Result<LocalExecutor, StartError> {
+fn set_up(core: usize, mode: IoMode, mailbox: &Mailbox) -> Result<LocalExecutor, StartError> {
     // Pinned here, not by glommio, which reads the topology from /sys and fails where that is hidden.
     host::pin_thread(core)?;
-    IO_MODE.set(mode);
-    ring::install(core).map_err(probe::explain)?;
+    set_io_mode(mode);
+    ring::install(core).map_err(probe::diagnose)?;
     let executor = LocalExecutorBuilder::new(Placement::Unbound)
-        // Tasks give way by `yield_if_needed`, so glommio's own timer would only cost wake-ups.
+        // Tasks yield by `yield_if_needed`, so glommio's preemption timer would only cost wake-ups.
         .preempt_timer(Duration::from_secs(3600))
         .ring_depth(16)
         .io_memory(0)
         .make()
-        .map_err(|error| probe::explain(error.into()))?;
+        .map_err(|error| probe::diagnose(error.into()))?;
     blocking::install()?;
-    mailbox::install(inbox.clone());
+    mailbox::install(mailbox.clone());
     Ok(executor)
 }
 
-async fn drive(inbox: Mailbox) {
-    let doorbell = Watch::new(inbox.doorbell());
+async fn run_event_loop(mailbox: Mailbox) {
+    let wake_ups = PollWatch::new(mailbox.eventfd());
     while !STOP.get() {
-        // The doorbell only has to end the sleep. Taking its events keeps it armed.
-        while doorbell
+        // The eventfd only has to end the sleep below, so no waker is needed. Polling re-arms it.
+        while wake_ups
             .poll_events(&Context::from_waker(Waker::noop()))
             .is_ready()
         {}
         let any_ran = task::run_others().await;
         mailbox::end_turn();
-        if any_ran || !inbox.announce_sleep() {
-            ring::turn(Wait::No);
+        if any_ran || !mailbox.announce_sleep() {
+            ring::turn(RingWait::None);
         } else {
-            ring::turn(timer::until_next().map_or(Wait::Forever, Wait::For));
-            inbox.announce_awake();
+            ring::turn(timer::until_next().map_or(RingWait::Forever, RingWait::For));
+            mailbox.announce_awake();
         }
         timer::fire_due();
-        inbox.drain();
+        mailbox.drain();
     }
-    task::end_all().await;
-    drop(doorbell);
+    task::drop_all().await;
+    drop(wake_ups);
     splice::close_pipes();
     ring::uninstall();
     mailbox::end_turn();
     blocking::uninstall();
 }
 
-/// Runs one task on a shard of its own, and passes its panic on.
+/// Runs one task on a shard of its own, and propagates its panic.
 #[cfg(any(test, feature = "unstable-internals"))]
 pub fn run_on_shard<T, F>(mode: IoMode, make: impl FnOnce() -> F + Send + 'static) -> T
 where

@@ -1,4 +1,5 @@
-//! The real disk. Bytes go through the ring; names go through the shard's blocking threads.
+//! The [`Disk`] of a real file system. Reads, writes and fsyncs go through the ring. Operations on
+//! paths, such as open and rename, go to the shard's blocking threads.
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
@@ -11,20 +12,21 @@ use bytes::{Buf, Bytes, BytesMut};
 use io_uring::opcode;
 use io_uring::types::{Fd, FsyncFlags};
 
-use super::blocking::{self, Lane, unblock};
+use super::blocking::{self, WorkerKind, unblock};
 use super::{
-    DirEntry, Disk, DiskFile, InFlight, IoMode, OpenMode, count, host, io_mode, ring, steady_ms,
+    DirEntry, Disk, DiskFile, InFlight, IoMode, OpenMode, count, io_mode, ring, steady_ms,
+    write_vectored_at,
 };
 
-/// A buffered write on the ring costs two switches to a kernel worker, which below this size is
-/// more than the write itself.
+/// A buffered write on the ring costs two context switches to a kernel worker. Below this size
+/// they cost more than the write itself.
 const RING_WRITE_MIN_BYTES: usize = 32 * 1024;
-/// Bytes written this recently are taken to be in the page cache.
-const FRESH_MS: i64 = 1000;
+/// Bytes written this recently are assumed to be in the page cache.
+const ASSUMED_CACHED_MS: i64 = 1000;
 /// `IOV_MAX`.
 const PARTS_PER_WRITE: usize = 1024;
 
-/// The host's file system, as seen from a shard.
+/// The host's file system, for use on a shard.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RingDisk;
 
@@ -37,18 +39,18 @@ struct OpenFile {
     /// `None` only while it is dropped.
     file: Option<File>,
     syncs_in_flight: AtomicU32,
-    /// Written since the last sync began.
+    /// Bytes written since the last fsync began.
     unsynced_bytes: AtomicU64,
-    /// Every byte from this position on was written at `fresh_since_ms` or later.
-    fresh_from: AtomicU64,
-    fresh_since_ms: AtomicI64,
+    /// Every byte from this position on was written at `cached_since_ms` or later.
+    cached_from: AtomicU64,
+    cached_since_ms: AtomicI64,
 }
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        // Closing a deleted file frees its blocks.
+        // Closing a deleted file frees its blocks, which can take long enough to stall the shard.
         let file = self.file.take();
-        blocking::detach(Lane::Freeing, move || drop(file));
+        blocking::detach(WorkerKind::Delete, move || drop(file));
     }
 }
 
@@ -94,12 +96,12 @@ impl Disk for RingDisk {
 
     async fn remove_file(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        blocking::run(Lane::Freeing, move || fs::remove_file(path)).await
+        blocking::run(WorkerKind::Delete, move || fs::remove_file(path)).await
     }
 
     async fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        blocking::run(Lane::Freeing, move || fs::remove_dir_all(path)).await
+        blocking::run(WorkerKind::Delete, move || fs::remove_dir_all(path)).await
     }
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()> {
@@ -117,7 +119,7 @@ fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
     let mut entries = Vec::new();
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
-        // Follows links, so that a partition's folder may live on another disk.
+        // Follows symlinks, so that a partition's folder may live on another disk.
         match fs::metadata(entry.path()) {
             Ok(metadata) => entries.push(DirEntry {
                 name: entry.file_name().to_string_lossy().into_owned(),
@@ -137,8 +139,8 @@ impl SharedFile {
             file: Some(file),
             syncs_in_flight: AtomicU32::new(0),
             unsynced_bytes: AtomicU64::new(0),
-            fresh_from: AtomicU64::new(u64::MAX),
-            fresh_since_ms: AtomicI64::new(-FRESH_MS),
+            cached_from: AtomicU64::new(u64::MAX),
+            cached_since_ms: AtomicI64::new(-ASSUMED_CACHED_MS),
         }))
     }
 
@@ -150,17 +152,18 @@ impl SharedFile {
         self.std().as_raw_fd()
     }
 
-    /// Whether a read from `position` on can be expected not to wait for the disk.
-    pub(super) fn is_fresh(&self, position: u64) -> bool {
-        let since_ms = self.0.fresh_since_ms.load(Ordering::Acquire);
-        position >= self.0.fresh_from.load(Ordering::Relaxed) && steady_ms() - since_ms < FRESH_MS
+    /// Whether the bytes from `position` on are recent enough to be in the page cache.
+    pub(super) fn is_likely_cached(&self, position: u64) -> bool {
+        let since_ms = self.0.cached_since_ms.load(Ordering::Acquire);
+        position >= self.0.cached_from.load(Ordering::Relaxed)
+            && steady_ms() - since_ms < ASSUMED_CACHED_MS
     }
 
     fn note_append(&self, position: u64) {
         let now_ms = steady_ms();
-        if now_ms - self.0.fresh_since_ms.load(Ordering::Relaxed) >= FRESH_MS / 2 {
-            self.0.fresh_from.store(position, Ordering::Relaxed);
-            self.0.fresh_since_ms.store(now_ms, Ordering::Release);
+        if now_ms - self.0.cached_since_ms.load(Ordering::Relaxed) >= ASSUMED_CACHED_MS / 2 {
+            self.0.cached_from.store(position, Ordering::Relaxed);
+            self.0.cached_since_ms.store(now_ms, Ordering::Release);
         }
     }
 
@@ -175,8 +178,8 @@ impl SharedFile {
         result.map(drop)
     }
 
-    /// Appends the range to `buffer`, and returns how much of it the file has. Cached bytes are
-    /// read at once, and the rest through the ring.
+    /// Appends the range to `buffer`, and returns the bytes read, fewer only at the end of the file.
+    /// Bytes in the page cache are read with `RWF_NOWAIT`, and the rest through the ring.
     pub async fn read_into(
         &self,
         buffer: &mut BytesMut,
@@ -225,7 +228,7 @@ impl SharedFile {
         match io_mode() {
             IoMode::Uring => true,
             IoMode::Syscall => false,
-            // A write can wait tens of milliseconds for a sync of the same file.
+            // `pwritev` can block for tens of milliseconds behind an fsync of the same file.
             IoMode::Auto => {
                 size_bytes >= RING_WRITE_MIN_BYTES
                     || self.0.syncs_in_flight.load(Ordering::Relaxed) > 0
@@ -250,18 +253,18 @@ impl SharedFile {
         result.inspect(|&written| count(|counters| counters.ring_write_bytes += written as u64))
     }
 
-    fn write_now(&self, position: u64, parts: &[Bytes]) -> io::Result<usize> {
+    fn write_by_syscall(&self, position: u64, parts: &[Bytes]) -> io::Result<usize> {
         let slices: smallvec::SmallVec<[_; 16]> = (parts.iter().take(PARTS_PER_WRITE))
             .map(|part| IoSlice::new(part))
             .collect();
-        host::write_vectored_at(self.std(), &slices, position)
+        write_vectored_at(self.std(), &slices, position)
             .inspect(|&written| count(|counters| counters.syscall_write_bytes += written as u64))
     }
 }
 
 impl DiskFile for SharedFile {
     async fn size_bytes(&self) -> io::Result<u64> {
-        // The inode of an open file is in memory.
+        // The inode of an open file is in memory, so this does not block.
         Ok(self.std().metadata()?.len())
     }
 
@@ -282,7 +285,7 @@ impl DiskFile for SharedFile {
             let result = if on_ring {
                 self.write_on_ring(position, &mut parts).await
             } else {
-                self.write_now(position, &parts)
+                self.write_by_syscall(position, &parts)
             };
             let mut written = match result {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),

@@ -1,7 +1,8 @@
-//! The writes and syncs that the shards have in flight, for other threads to watch.
+//! Tracks the shards' writes and fsyncs in flight, so that another thread can detect a hung disk.
 //!
-//! A slow disk finishes its work roughly in order. One that hangs in part, such as a striped volume
-//! with a dead member, finishes syncs that began long after the operation that is stuck.
+//! A slow disk completes operations roughly in order. A disk that hangs in part, such as a striped
+//! volume with a dead member, completes fsyncs that began long after the operation that is stuck.
+//! That operation is then "overtaken".
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,22 +13,22 @@ use std::time::Duration;
 
 use super::steady_ms;
 
-/// An operation is given the time to move its bytes at this rate, 10 MB/s.
+/// 10 MB/s. An operation is not due before it could have moved its bytes at this rate.
 const SLOWEST_BYTES_PER_MS: u64 = 10_000;
 const IDLE: i64 = i64::MAX;
 
-/// What one thread has published. It has a cache line to itself.
+/// What one thread publishes to the others. Aligned to avoid false sharing.
 #[repr(align(128))]
-struct Published {
+struct ThreadActivity {
     finished_syncs: AtomicU64,
-    /// When the most recently begun of those began.
+    /// The latest start time among the finished fsyncs.
     newest_sync_ms: AtomicI64,
-    /// When the oldest operation in flight became the oldest, plus the time for its bytes. So the
-    /// wait in a queue that moves does not count.
+    /// When the oldest operation in flight became the oldest, plus the time allowed for its bytes.
+    /// Time spent in a queue that makes progress thus does not count.
     due_ms: AtomicI64,
 }
 
-impl Default for Published {
+impl Default for ThreadActivity {
     fn default() -> Self {
         Self {
             finished_syncs: AtomicU64::new(0),
@@ -38,14 +39,14 @@ impl Default for Published {
 }
 
 #[derive(Default)]
-struct Operations {
-    published: Arc<Published>,
+struct InFlightTable {
+    published: Arc<ThreadActivity>,
     next_id: u64,
-    /// The size of each, by id.
+    /// Each operation's size in bytes, by id.
     in_flight: BTreeMap<u64, u64>,
 }
 
-impl Operations {
+impl InFlightTable {
     fn begin(&mut self, size_bytes: u64, now_ms: i64) -> u64 {
         self.next_id += 1;
         self.in_flight.insert(self.next_id, size_bytes);
@@ -75,10 +76,10 @@ impl Operations {
 }
 
 thread_local! {
-    static OPERATIONS: RefCell<Operations> = RefCell::default();
+    static IN_FLIGHT: RefCell<InFlightTable> = RefCell::default();
 }
 
-/// A write or sync of this thread's. It is in flight until this is dropped.
+/// Marks a write or fsync of the calling thread as in flight, until it is dropped.
 pub struct InFlight {
     id: u64,
     began_ms: i64,
@@ -87,34 +88,34 @@ pub struct InFlight {
 impl InFlight {
     pub fn begin(size_bytes: u64) -> Self {
         let began_ms = steady_ms();
-        let id = OPERATIONS.with_borrow_mut(|all| all.begin(size_bytes, began_ms));
+        let id = IN_FLIGHT.with_borrow_mut(|all| all.begin(size_bytes, began_ms));
         Self { id, began_ms }
     }
 
-    /// Ends a sync, which unlike a write shows that the device works.
+    /// Ends an fsync. Unlike a buffered write, a finished fsync shows that the device works.
     pub fn end_sync(self) {
-        OPERATIONS.with_borrow(|all| all.note_sync(self.began_ms));
+        IN_FLIGHT.with_borrow(|all| all.note_sync(self.began_ms));
     }
 }
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        let _ = OPERATIONS.try_with(|all| all.borrow_mut().end(self.id, steady_ms));
+        let _ = IN_FLIGHT.try_with(|all| all.borrow_mut().end(self.id, steady_ms));
     }
 }
 
 /// A view of several threads' operations. It works on any thread.
 #[derive(Clone)]
-pub struct DiskActivity(Arc<[Arc<Published>]>);
+pub struct DiskActivity(Arc<[Arc<ThreadActivity>]>);
 
 impl DiskActivity {
     pub fn new(threads: usize) -> Self {
         Self((0..threads).map(|_| Arc::default()).collect())
     }
 
-    /// Makes the calling thread the one with this index.
+    /// Publishes the calling thread's operations under `index`.
     pub fn attach(&self, index: usize) {
-        OPERATIONS.with_borrow_mut(|all| {
+        IN_FLIGHT.with_borrow_mut(|all| {
             all.published = self.0[index].clone();
             all.publish_oldest(steady_ms);
         });
@@ -127,7 +128,8 @@ impl DiskActivity {
             .sum()
     }
 
-    /// How long after an operation in flight was due a sync began that has already finished.
+    /// The time from when the oldest operation in flight was due to the start of the newest finished
+    /// fsync, or zero.
     pub fn overtaken(&self) -> Duration {
         let newest_ms = self
             .0
@@ -147,9 +149,9 @@ mod tests {
     #[test]
     fn an_operation_is_overtaken_from_when_it_is_the_oldest_and_has_had_time_for_its_bytes() {
         let activity = DiskActivity::new(2);
-        let [mut shard, probe] = [0, 1].map(|index| Operations {
+        let [mut shard, probe] = [0, 1].map(|index| InFlightTable {
             published: activity.0[index].clone(),
-            ..Operations::default()
+            ..InFlightTable::default()
         });
         let overtaken_ms = |sync_began_ms| {
             probe.note_sync(sync_began_ms);

@@ -1,4 +1,4 @@
-//! How much memory this process may use, and giving back what it has freed.
+//! The process's memory limit, from its cgroup and the machine, and returning freed memory to the kernel.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,19 +6,19 @@ use std::path::{Path, PathBuf};
 use procfs::process::MountInfos;
 use procfs::{Current, FromBufRead, Meminfo, ProcessCGroups};
 
-/// Stands for the limit where `/proc` is hidden.
+/// The limit assumed where `/proc` is hidden.
 const ASSUMED_LIMIT_BYTES: u64 = 2 << 30;
 
 /// Half of the lowest limit of this process's cgroup and its ancestors, or of the machine's memory if
-/// that is less. The other half is left to what is stored, to sockets and to the page cache.
+/// that is less. The other half is left to stored state, to socket buffers and to the page cache.
 pub fn default_budget_bytes() -> usize {
     let machine_bytes = Meminfo::current().ok().map(|memory| memory.mem_total);
     let limit_bytes = lowest_limit(machine_bytes, |path| fs::read_to_string(path).ok());
     (limit_bytes.unwrap_or(ASSUMED_LIMIT_BYTES) / 2) as usize
 }
 
-/// Hands the kernel the pages that the allocator keeps for this thread, which it would otherwise do
-/// only in the course of later allocations.
+/// Returns the free pages of this thread's heap to the kernel. mimalloc would otherwise do so only
+/// during later allocations.
 pub fn release_free_memory() {
     // SAFETY: the call takes no pointer, and may be made on any thread at any time.
     unsafe { mimalloc::sys::mi_collect(true) };
@@ -33,7 +33,7 @@ pub struct MemoryCgroup {
 }
 
 impl MemoryCgroup {
-    /// This process's own.
+    /// The cgroup of this process.
     #[cfg(feature = "unstable-internals")]
     pub fn own() -> Option<Self> {
         Self::find(&|path| fs::read_to_string(path).ok())

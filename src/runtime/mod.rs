@@ -1,20 +1,27 @@
-//! Cores, mailboxes, the ring, sockets, files and timers.
+//! Shards and their I/O: the executor, mailboxes between shards, io_uring, sockets, files and timers.
 //!
-//! Only this module names glommio, io_uring or libc, and only it holds `unsafe` code. Apart from
-//! `device`, `host`, `in_flight`, `memory`, `probe` and a [`Mailbox`]'s sending side, everything here
-//! must be used on a shard.
+//! A shard is one thread pinned to one core. Only this module names glommio, io_uring or libc, and
+//! only it holds `unsafe` code.
+//!
+//! Most items use the calling shard's thread-local state, and must be used on a shard. These need not:
+//! - [`Signal`], [`Semaphore`], [`oneshot`] and the [`Disk`] traits work on any single-threaded executor.
+//! - `child`, `cores`, `device`, `file_syscalls`, `host`, `in_flight`, `memory`, `probe` and a
+//!   [`Mailbox`]'s sending side work on any thread.
 #![allow(unsafe_code)]
 
 mod alarm;
 mod blocking;
+mod child;
 mod cores;
 mod counters;
 mod device;
 mod disk;
 mod executor;
 mod file;
+mod file_syscalls;
 mod host;
 mod in_flight;
+mod io_mode;
 mod mailbox;
 mod memory;
 mod probe;
@@ -29,16 +36,19 @@ mod timer;
 
 pub use alarm::Alarm;
 pub use blocking::{compute, unblock};
+pub use child::{confine_child, stop_signals, terminate_child};
 pub use cores::CoreSelection;
 pub use counters::{Counters, count, counters};
 pub use device::BlockDevice;
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
+pub use executor::ShardThread;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use executor::run_on_shard;
-pub use executor::{IoMode, ShardThread, io_mode};
 pub use file::{RingDisk, SharedFile};
+pub use file_syscalls::*;
 pub use host::*;
 pub use in_flight::{DiskActivity, InFlight};
+pub use io_mode::{IoMode, io_mode};
 pub use mailbox::{Mailbox, bridge, reply};
 #[cfg(feature = "unstable-internals")]
 pub use memory::MemoryCgroup;

@@ -38,26 +38,28 @@ pub enum StartError {
 
 pub fn check_host() -> Result<(), StartError> {
     if super::host::locked_memory_limit() < MIN_LOCKED_BYTES {
-        return Err(short_of_locked_memory());
+        return Err(locked_memory_error());
     }
-    // A filter may block any one of the three calls.
-    let ring = IoUring::new(2).map_err(explain)?;
-    ring.submit().map_err(explain)?;
+    // A seccomp filter may block any one of io_uring's three system calls, so each is tried.
+    let ring = IoUring::new(2).map_err(diagnose)?;
+    ring.submit().map_err(diagnose)?;
     let mut probe = io_uring::Probe::new();
-    ring.submitter().register_probe(&mut probe).map_err(explain)
+    ring.submitter()
+        .register_probe(&mut probe)
+        .map_err(diagnose)
 }
 
-pub(super) fn explain(error: io::Error) -> StartError {
+pub(super) fn diagnose(error: io::Error) -> StartError {
     match error.raw_os_error() {
         Some(libc::EPERM) if disabled_by_sysctl() => StartError::DisabledBySysctl,
         Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => StartError::Blocked(error),
         Some(libc::EINVAL) => StartError::OldKernel(error),
-        Some(libc::ENOMEM) => short_of_locked_memory(),
+        Some(libc::ENOMEM) => locked_memory_error(),
         _ => StartError::Other(error),
     }
 }
 
-fn short_of_locked_memory() -> StartError {
+fn locked_memory_error() -> StartError {
     StartError::LockedMemory {
         limit_kib: super::host::locked_memory_limit() / 1024,
     }

@@ -1,5 +1,5 @@
-//! The shard's own io_uring: submits operations, wakes the tasks that wait for them, and keeps each
-//! operation's memory and descriptors alive until the kernel has finished with them.
+//! The shard's own io_uring, called "the ring". It submits operations, wakes the tasks that wait for
+//! them, and keeps each operation's memory and descriptors alive until the operation completes.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -13,33 +13,34 @@ use std::time::Duration;
 use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
+use smallvec::SmallVec;
 
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 2048;
-/// Buffered writes, splices and fsyncs share the kernel's workers. Its default of four per CPU would
-/// let a burst of fsyncs hold up the rest.
+/// Buffered writes, splices and fsyncs share io_uring's worker threads. The kernel's default of four
+/// per CPU would let a burst of fsyncs delay the other operations.
 const KERNEL_WORKERS: u32 = 64;
 /// The `user_data` of cancellations, whose own results do not matter.
 const IGNORED: u64 = u64::MAX;
 
-enum Slot {
+enum OpState {
     Waiting(Option<Waker>),
     Done(i32),
-    /// A repeating poll. `events` gathers what happened since its owner last looked.
-    Watch {
+    /// A multishot poll. `events` accumulates until the [`PollWatch`] takes them.
+    Multishot {
         events: u32,
         armed: bool,
-        waker: Option<Waker>,
+        wakers: SmallVec<[Waker; 1]>,
     },
-    /// The future was dropped. What the kernel may still touch stays here until it completes.
+    /// The future was dropped. This keeps the operation's buffers and descriptors until it completes.
     Orphan(#[expect(dead_code, reason = "held only to be dropped")] Box<dyn Any>),
 }
 
 struct Ring {
     ring: IoUring,
-    slots: Slab<Slot>,
+    slots: Slab<OpState>,
     /// Dropped only once the ring is no longer borrowed, since a destructor may use it.
-    finished_orphans: Vec<Slot>,
+    finished_orphans: Vec<OpState>,
     submitted: u64,
 }
 
@@ -51,11 +52,11 @@ fn with_ring<T>(use_ring: impl FnOnce(&mut Ring) -> T) -> T {
     RING.with_borrow_mut(|ring| use_ring(ring.as_mut().expect("ring I/O runs on a shard")))
 }
 
-/// Gives this thread its ring, with the kernel's workers on `core`.
+/// Creates this thread's ring, with its kernel workers pinned to `core`.
 pub(super) fn install(core: usize) -> io::Result<()> {
     let mut plain = IoUring::builder();
     plain.setup_cqsize(COMPLETION_ENTRIES);
-    // From Linux 6.1, completions are processed when we ask, instead of interrupting the shard.
+    // From Linux 6.1, completions run inside `io_uring_enter` instead of interrupting the shard.
     let ring = plain
         .clone()
         .setup_single_issuer()
@@ -75,10 +76,14 @@ pub(super) fn install(core: usize) -> io::Result<()> {
     Ok(())
 }
 
-/// Waits until the kernel has let go of every orphan, then closes the ring. All tasks have ended.
+/// Waits until every orphan has completed, then closes the ring. All tasks must have ended.
 pub(super) fn uninstall() {
-    while with_ring(|ring| ring.slots.iter().any(|(_, s)| matches!(s, Slot::Orphan(_)))) {
-        turn(Wait::Forever);
+    while with_ring(|ring| {
+        ring.slots
+            .iter()
+            .any(|(_, s)| matches!(s, OpState::Orphan(_)))
+    }) {
+        turn(RingWait::Forever);
     }
     RING.take();
 }
@@ -87,13 +92,13 @@ pub(super) fn uninstall() {
 pub struct RingUse {
     /// Entries queued since the shard started.
     pub submitted: u64,
-    /// Operations that a task waits for. The polls of sockets are not among them.
+    /// Operations that a task waits for. Multishot polls are not counted.
     pub in_flight: u64,
 }
 
-/// This shard's.
+/// The statistics of the calling shard's ring.
 pub fn ring_use() -> RingUse {
-    let is_waiting = |(_, slot): &(_, &Slot)| matches!(slot, Slot::Waiting(_));
+    let is_waiting = |(_, slot): &(_, &OpState)| matches!(slot, OpState::Waiting(_));
     with_ring(|ring| RingUse {
         submitted: ring.submitted,
         in_flight: ring.slots.iter().filter(is_waiting).count() as u64,
@@ -102,14 +107,14 @@ pub fn ring_use() -> RingUse {
 
 /// How long [`turn`] may sleep when nothing has completed.
 #[derive(Clone, Copy)]
-pub(super) enum Wait {
-    No,
+pub(super) enum RingWait {
+    None,
     For(Duration),
     Forever,
 }
 
 /// Submits what is queued and wakes the tasks whose operations have completed.
-pub(super) fn turn(wait: Wait) {
+pub(super) fn turn(wait: RingWait) {
     let orphans = with_ring(|ring| {
         ring.enter(wait);
         ring.reap();
@@ -119,25 +124,25 @@ pub(super) fn turn(wait: Wait) {
 }
 
 impl Ring {
-    fn enter(&mut self, wait: Wait) {
+    fn enter(&mut self, wait: RingWait) {
         let queue = self.ring.submission();
         let queued = queue.len() as u32;
         let kernel_has_work = queue.taskrun() || queue.cq_overflow();
         drop(queue);
         let submitter = self.ring.submitter();
         let result = match wait {
-            Wait::No if queued == 0 && !kernel_has_work => return,
+            RingWait::None if queued == 0 && !kernel_has_work => return,
             // SAFETY: there is no argument, and every queued entry was vouched for by `push`'s caller.
-            Wait::No => unsafe {
+            RingWait::None => unsafe {
                 submitter.enter::<libc::sigset_t>(queued, 0, EnterFlags::GETEVENTS.bits(), None)
             },
-            Wait::For(limit) => {
+            RingWait::For(limit) => {
                 submitter.submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(limit)))
             }
-            Wait::Forever => submitter.submit_and_wait(1),
+            RingWait::Forever => submitter.submit_and_wait(1),
         };
         if let Err(error) = result {
-            let passing = [
+            let transient = [
                 libc::ETIME,
                 libc::EINTR,
                 libc::EBUSY,
@@ -145,7 +150,7 @@ impl Ring {
                 libc::ENOMEM,
             ];
             let code = error.raw_os_error().unwrap_or_default();
-            assert!(passing.contains(&code), "io_uring_enter failed: {error}");
+            assert!(transient.contains(&code), "io_uring_enter failed: {error}");
         }
     }
 
@@ -157,27 +162,28 @@ impl Ring {
             let key = completion.user_data() as usize;
             let more = cqueue::more(completion.flags());
             let waker = match &mut self.slots[key] {
-                Slot::Waiting(waker) => {
+                OpState::Waiting(waker) => {
                     let waker = waker.take();
-                    self.slots[key] = Slot::Done(completion.result());
+                    self.slots[key] = OpState::Done(completion.result());
                     waker
                 }
-                Slot::Watch {
+                OpState::Multishot {
                     events,
                     armed,
-                    waker,
+                    wakers,
                 } => {
-                    // A poll that failed counts as readable: the read finds out what is wrong.
+                    // A failed poll counts as readable, so that the read reports the error.
                     *events |= u32::try_from(completion.result()).unwrap_or(libc::POLLIN as u32);
                     *armed = more;
-                    waker.take()
+                    wakers.drain(..).for_each(Waker::wake);
+                    None
                 }
-                Slot::Orphan(_) if more => None,
-                Slot::Orphan(_) => {
+                OpState::Orphan(_) if more => None,
+                OpState::Orphan(_) => {
                     self.finished_orphans.push(self.slots.remove(key));
                     None
                 }
-                Slot::Done(_) => unreachable!("an operation completes once"),
+                OpState::Done(_) => unreachable!("an operation completes once"),
             };
             if let Some(waker) = waker {
                 waker.wake();
@@ -185,30 +191,30 @@ impl Ring {
         }
     }
 
-    /// Queues `entries` so that they reach the kernel in one submission, as a link needs.
+    /// Queues `entries` so that they reach the kernel in one submission, as linked entries must.
     ///
     /// # Safety
     /// What the entries point to must stay valid until they complete.
     unsafe fn push(&mut self, entries: &[squeue::Entry]) {
         self.submitted += entries.len() as u64;
-        // SAFETY: passed on from the caller.
+        // SAFETY: the caller guarantees that what the entries point to stays valid.
         while unsafe { self.ring.submission().push_multiple(entries) }.is_err() {
-            self.enter(Wait::No);
+            self.enter(RingWait::None);
             self.reap();
         }
     }
 
-    fn abandon(&mut self, key: usize, keep: Box<dyn Any>) {
-        self.slots[key] = Slot::Orphan(keep);
-        let cancel = opcode::AsyncCancel::new(key as u64).build();
+    fn cancel(&mut self, key: usize, keep: Box<dyn Any>) {
+        self.slots[key] = OpState::Orphan(keep);
+        let entry = opcode::AsyncCancel::new(key as u64).build();
         // SAFETY: a cancellation points to nothing.
-        unsafe { self.push(&[cancel.user_data(IGNORED)]) };
+        unsafe { self.push(&[entry.user_data(IGNORED)]) };
         // Submitted at once, so that a poll that is still queued finds its descriptor open.
-        self.enter(Wait::No);
+        self.enter(RingWait::None);
     }
 }
 
-/// An operation in flight. It gives the kernel's result, and `K` back.
+/// An operation in flight. It resolves to the kernel's result and the resources `K` that it kept alive.
 pub(super) struct Op<K: 'static> {
     key: usize,
     keep: Option<K>,
@@ -221,7 +227,7 @@ pub(super) struct Op<K: 'static> {
 /// memory must not move when `keep` does.
 pub(super) unsafe fn submit<K>(entry: squeue::Entry, keep: K) -> Op<K> {
     with_ring(|ring| {
-        let key = ring.slots.insert(Slot::Waiting(None));
+        let key = ring.slots.insert(OpState::Waiting(None));
         // SAFETY: the `Op`, or its orphan slot, holds `keep` until the entry completes.
         unsafe { ring.push(&[entry.user_data(key as u64)]) };
         Op {
@@ -231,7 +237,7 @@ pub(super) unsafe fn submit<K>(entry: squeue::Entry, keep: K) -> Op<K> {
     })
 }
 
-/// Starts `second` once `first` has done all of its work. If not, `second` gives `ECANCELED`.
+/// Starts `second` once `first` has completed in full. Otherwise `second` fails with `ECANCELED`.
 ///
 /// # Safety
 /// As for [`submit`], for both entries.
@@ -241,7 +247,7 @@ pub(super) unsafe fn submit_linked<K: Clone>(
     keep: K,
 ) -> [Op<K>; 2] {
     with_ring(|ring| {
-        let keys = [(); 2].map(|()| ring.slots.insert(Slot::Waiting(None)));
+        let keys = [(); 2].map(|()| ring.slots.insert(OpState::Waiting(None)));
         let first = first.flags(squeue::Flags::IO_LINK);
         let entries = [
             first.user_data(keys[0] as u64),
@@ -263,11 +269,11 @@ impl<K: Unpin> Future for Op<K> {
         assert!(self.keep.is_some(), "polled after it completed");
         let key = self.key;
         let result = with_ring(|ring| match &mut ring.slots[key] {
-            Slot::Waiting(waker) => {
+            OpState::Waiting(waker) => {
                 *waker = Some(cx.waker().clone());
                 None
             }
-            &mut Slot::Done(result) => {
+            &mut OpState::Done(result) => {
                 ring.slots.remove(key);
                 Some(result)
             }
@@ -286,40 +292,41 @@ impl<K: Unpin> Future for Op<K> {
 impl<K> Drop for Op<K> {
     fn drop(&mut self) {
         let Some(keep) = self.keep.take() else { return };
-        if with_ring(|ring| matches!(ring.slots[self.key], Slot::Done(_))) {
+        if with_ring(|ring| matches!(ring.slots[self.key], OpState::Done(_))) {
             with_ring(|ring| ring.slots.remove(self.key));
         } else {
-            with_ring(|ring| ring.abandon(self.key, Box::new(keep)));
+            with_ring(|ring| ring.cancel(self.key, Box::new(keep)));
         }
     }
 }
 
-/// Reports each time that a descriptor becomes readable or its peer hangs up.
+/// A multishot poll, which reports each time that a descriptor becomes readable or its peer hangs up.
 ///
 /// Its owner must drop it before closing the descriptor.
-pub(super) struct Watch {
+pub(super) struct PollWatch {
     key: usize,
     fd: RawFd,
 }
 
-impl Watch {
+impl PollWatch {
     pub(super) fn new(fd: RawFd) -> Self {
-        let slot = Slot::Watch {
+        let slot = OpState::Multishot {
             events: 0,
             armed: false,
-            waker: None,
+            wakers: SmallVec::new(),
         };
         let key = with_ring(|ring| ring.slots.insert(slot));
         Self { key, fd }
     }
 
-    /// Takes the `poll(2)` events seen since the last call. One task at a time may wait.
+    /// Takes the `poll(2)` events seen since the last call. An event wakes every waiter, and the first
+    /// to poll takes it.
     pub(super) fn poll_events(&self, cx: &Context<'_>) -> Poll<u32> {
         with_ring(|ring| {
-            let Slot::Watch {
+            let OpState::Multishot {
                 events,
                 armed,
-                waker,
+                wakers,
             } = &mut ring.slots[self.key]
             else {
                 unreachable!("the slot belongs to this watch");
@@ -327,7 +334,11 @@ impl Watch {
             if *events != 0 {
                 return Poll::Ready(std::mem::take(events));
             }
-            *waker = Some(cx.waker().clone());
+            // Not `will_wake`, which may deny that two wakers are the same, and so grow the list.
+            match wakers.iter_mut().find(|it| it.data() == cx.waker().data()) {
+                Some(waker) => waker.clone_from(cx.waker()),
+                None => wakers.push(cx.waker().clone()),
+            }
             if !std::mem::replace(armed, true) {
                 let interest = (libc::POLLIN | libc::POLLRDHUP) as u32;
                 let poll = opcode::PollAdd::new(Fd(self.fd), interest).multi(true);
@@ -340,11 +351,11 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for PollWatch {
     fn drop(&mut self) {
         with_ring(|ring| {
-            if matches!(ring.slots[self.key], Slot::Watch { armed: true, .. }) {
-                ring.abandon(self.key, Box::new(()));
+            if matches!(ring.slots[self.key], OpState::Multishot { armed: true, .. }) {
+                ring.cancel(self.key, Box::new(()));
             } else {
                 ring.slots.remove(self.key);
             }

@@ -1,5 +1,5 @@
-//! TCP sockets. The ring says when one is ready, and a plain non-blocking call moves the bytes, so an
-//! idle connection holds no buffer.
+//! TCP sockets. The ring reports readiness and a non-blocking system call moves the bytes, so an idle
+//! connection holds no buffer.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -17,18 +17,19 @@ use io_uring::opcode;
 use io_uring::types::Fd;
 use socket2::{Domain, SockRef, Type};
 
-use super::ring::{self, Watch};
+use super::ring::{self, PollWatch};
 
-/// With less than this still to come, two more system calls cost what the saved wake-ups would.
+/// With less than this still to come, setting and resetting `SO_RCVLOWAT` costs more than the
+/// wake-ups that it saves.
 const LOW_WATER_MIN_BYTES: usize = 128 * 1024;
 const LOW_WATER_MAX_BYTES: usize = 1 << 20;
-/// After this, whatever has arrived is taken, so that a slow sender is seen to make progress.
-const LOW_WATER_PATIENCE: Duration = Duration::from_millis(20);
+/// After this, whatever has arrived is read, so that a slow sender is seen to make progress.
+const LOW_WATER_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// A listening socket.
 pub struct Acceptor {
     // Declared first, so that it is dropped before the descriptor is closed.
-    watch: Watch,
+    watch: PollWatch,
     listener: TcpListener,
 }
 
@@ -36,7 +37,7 @@ impl Acceptor {
     pub fn new(listener: TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self {
-            watch: Watch::new(listener.as_raw_fd()),
+            watch: PollWatch::new(listener.as_raw_fd()),
             listener,
         })
     }
@@ -52,7 +53,7 @@ impl Acceptor {
     }
 }
 
-/// What a socket has moved so far, for another task to watch.
+/// A socket's byte counts, which another task can read.
 #[derive(Default)]
 pub struct Traffic {
     pub received_bytes: Cell<u64>,
@@ -62,12 +63,12 @@ pub struct Traffic {
 /// A connection. One task reads it and writes it.
 pub struct Socket {
     // Declared first, so that it is dropped before the descriptor is closed.
-    watch: Watch,
+    watch: PollWatch,
     pub(super) stream: Arc<TcpStream>,
-    /// False once a read has emptied the kernel's queue, which saves the read that would say so.
+    /// False after a short read has emptied the receive queue. This saves a read that gets `EAGAIN`.
     maybe_readable: Cell<bool>,
     hung_up: Cell<bool>,
-    /// `SO_RCVLOWAT`: the kernel reports nothing until it has this much.
+    /// `SO_RCVLOWAT`: the kernel reports no readiness until this much has arrived.
     low_water_bytes: Cell<usize>,
     pub traffic: Rc<Traffic>,
 }
@@ -79,7 +80,7 @@ impl Socket {
         stream.set_nodelay(true)?;
         SockRef::from(&*stream).set_keepalive(true)?;
         Ok(Self {
-            watch: Watch::new(stream.as_raw_fd()),
+            watch: PollWatch::new(stream.as_raw_fd()),
             stream,
             maybe_readable: Cell::new(false),
             hung_up: Cell::new(false),
@@ -88,15 +89,15 @@ impl Socket {
         })
     }
 
-    /// Tries the host's addresses in turn, each for at most `limit`.
-    pub async fn connect(host: &str, port: u16, limit: Duration) -> io::Result<Self> {
+    /// Tries the host's addresses in turn, each for at most `timeout`.
+    pub async fn connect(host: &str, port: u16, timeout: Duration) -> io::Result<Self> {
         let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
         for address in resolve(host, port).await? {
-            let too_late = async {
-                super::sleep(limit).await;
+            let timed_out = async {
+                super::sleep(timeout).await;
                 Err(io::ErrorKind::TimedOut.into())
             };
-            result = Self::connect_to(address).or(too_late).await;
+            result = Self::connect_to(address).or(timed_out).await;
             if result.is_ok() {
                 break;
             }
@@ -116,7 +117,7 @@ impl Socket {
         if let Some(error) = stream.take_error()? {
             return Err(error);
         }
-        // With nobody listening on a local port, TCP can pick that very port for this end.
+        // TCP self-connect: with no listener on a local port, the kernel can pick it as the source port.
         if stream.local_addr()? == address {
             SockRef::from(stream).set_linger(Some(Duration::ZERO))?;
             return Err(io::ErrorKind::ConnectionRefused.into());
@@ -137,30 +138,30 @@ impl Socket {
         .await;
     }
 
-    /// Completes when [`Socket::try_receive`] is worth calling.
+    /// Completes when [`Socket::try_receive`] may return bytes or the end of the stream.
     pub async fn readable(&self) {
-        if !self.is_worth_reading() {
+        if !self.may_have_input() {
             self.set_low_water(1);
-            self.wait_until(|| self.is_worth_reading()).await;
+            self.wait_until(|| self.may_have_input()).await;
         }
     }
 
-    /// As [`Socket::readable`], when the peer has announced `missing_bytes` more. The shard is then
-    /// woken once for many packets, and not for each.
+    /// As [`Socket::readable`], when `missing_bytes` of a frame are still to come. It raises
+    /// `SO_RCVLOWAT`, so that the shard is woken once for many packets.
     pub async fn readable_for(&self, missing_bytes: usize) {
-        if missing_bytes >= LOW_WATER_MIN_BYTES && !self.is_worth_reading() {
+        if missing_bytes >= LOW_WATER_MIN_BYTES && !self.may_have_input() {
             self.set_low_water(missing_bytes.min(LOW_WATER_MAX_BYTES));
-            let arrived = self.wait_until(|| self.is_worth_reading());
-            arrived.or(super::sleep(LOW_WATER_PATIENCE)).await;
+            let arrived = self.wait_until(|| self.may_have_input());
+            arrived.or(super::sleep(LOW_WATER_TIMEOUT)).await;
         }
         self.readable().await;
     }
 
-    fn is_worth_reading(&self) -> bool {
+    fn may_have_input(&self) -> bool {
         self.maybe_readable.get() || self.hung_up.get()
     }
 
-    /// If that much is there already, the kernel reports it at once.
+    /// If that much has already arrived, the kernel reports readiness at once.
     fn set_low_water(&self, bytes: usize) {
         if self.low_water_bytes.get() == bytes {
             return;
@@ -173,7 +174,7 @@ impl Socket {
         }
     }
 
-    /// Completes when there really is something to receive, or the stream has ended.
+    /// As [`Socket::readable`], but confirmed by a peek, so never spurious.
     pub async fn has_input(&self) {
         loop {
             self.readable().await;
@@ -186,12 +187,12 @@ impl Socket {
         }
     }
 
-    /// Completes when the peer has said that it will send no more.
+    /// Completes when the peer has closed its sending side, or the connection has failed.
     pub async fn hung_up(&self) {
         self.wait_until(|| self.hung_up.get()).await;
     }
 
-    /// Appends at most `limit` bytes to `buffer`, within its capacity, and says how many: none if
+    /// Appends at most `limit` bytes to `buffer`, within its capacity, and returns how many: zero if
     /// none have arrived. The end of the stream is `UnexpectedEof`.
     pub fn try_receive(&self, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
         let spare = &mut buffer.spare_capacity_mut()[..limit];
@@ -207,7 +208,7 @@ impl Socket {
         Ok(received)
     }
 
-    /// Sends all of `bytes`. With `more`, the kernel waits for what follows to fill its packet.
+    /// Sends all of `bytes`. `more` sets `MSG_MORE`, so the kernel holds back a partial packet.
     pub async fn send(&self, mut bytes: &[u8], more: bool) -> io::Result<()> {
         let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
         while !bytes.is_empty() {
@@ -230,7 +231,7 @@ impl Socket {
         let events = unsafe { ring::submit(entry, self.stream.clone()) }
             .await
             .0?;
-        // The ring ends every poll of a half-closed socket at once, whatever it asked for.
+        // io_uring completes any poll of a half-closed socket at once. The sleep avoids a busy loop.
         if events & (libc::POLLOUT | libc::POLLERR | libc::POLLHUP) as usize == 0 {
             super::sleep(Duration::from_millis(10)).await;
         }
@@ -238,7 +239,7 @@ impl Socket {
     }
 }
 
-/// A name is looked up on a thread of its own, since that can take many seconds.
+/// A DNS look-up gets a thread of its own, since it can take many seconds.
 async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     if let Ok(address) = host.parse() {
         return Ok(vec![SocketAddr::new(address, port)]);

@@ -1,7 +1,7 @@
-//! Sends a range of a file to a socket with no copy: file to pipe to socket, on the ring.
+//! Zero-copy sends from a file to a socket: file to pipe to socket, by `splice` on the ring.
 //!
-//! A shard has a bounded pool of pipes. At most half of them may wait on a full socket; past that, a
-//! sender closes its pipe and splices the unsent bytes again later. So slow readers cannot starve
+//! A shard has a bounded pool of pipes. At most half of them may wait on a full socket. Past that, a
+//! sender closes its pipe and later splices the unsent bytes again, so slow readers cannot starve
 //! the others.
 
 use std::cell::{Cell, RefCell};
@@ -14,14 +14,14 @@ use io_uring::opcode::Splice;
 use io_uring::types::Fd;
 
 use super::socket::would_block;
-use super::{IoMode, Permit, Semaphore, SharedFile, Socket, count, host, io_mode, ring};
+use super::{IoMode, Permit, Semaphore, SharedFile, Socket, count, io_mode, ring, sendfile};
 
 const PIPES_PER_SHARD: usize = 16;
-/// The most that an ordinary user may ask for, by default.
+/// The default of `fs.pipe-max-size`, the most that an unprivileged process may ask for.
 const PIPE_BYTES: libc::c_int = 1 << 20;
 const PAGE_BYTES: u64 = 4096;
-/// Below this, the trip to a kernel worker is a large part of the cost. A range that cannot wait for
-/// the disk then goes by `sendfile`.
+/// Below this, the switch to a kernel worker is a large part of the cost. A range that is in the page
+/// cache then goes by `sendfile`.
 const RING_MIN_BYTES: u64 = 256 * 1024;
 /// The offset that `Splice` wants for a pipe or a socket.
 const NO_OFFSET: i64 = -1;
@@ -34,7 +34,7 @@ struct Pipe {
 
 thread_local! {
     static EMPTY_PIPES: RefCell<Vec<Rc<Pipe>>> = const { RefCell::new(Vec::new()) };
-    static POOL: Semaphore = Semaphore::new(PIPES_PER_SHARD);
+    static PIPE_PERMITS: Semaphore = Semaphore::new(PIPES_PER_SHARD);
     static WAITING_PIPES: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -43,7 +43,7 @@ pub(super) fn close_pipes() {
 }
 
 async fn take_pipe() -> io::Result<(Rc<Pipe>, Permit)> {
-    let permit = POOL.with(Semaphore::clone).acquire(1).await;
+    let permit = PIPE_PERMITS.with(Semaphore::clone).acquire(1).await;
     if let Some(pipe) = EMPTY_PIPES.with_borrow_mut(Vec::pop) {
         return Ok((pipe, permit));
     }
@@ -61,10 +61,10 @@ async fn take_pipe() -> io::Result<(Rc<Pipe>, Permit)> {
     Ok((Rc::new(pipe), permit))
 }
 
-/// Counts a pipe as waiting on a full socket for as long as it lives.
-struct Waiting;
+/// Counts a pipe as waiting on a full socket until it is dropped.
+struct WaitingPipe;
 
-impl Waiting {
+impl WaitingPipe {
     fn begin() -> Option<Self> {
         (WAITING_PIPES.get() < PIPES_PER_SHARD / 2).then(|| {
             WAITING_PIPES.set(WAITING_PIPES.get() + 1);
@@ -73,13 +73,13 @@ impl Waiting {
     }
 }
 
-impl Drop for Waiting {
+impl Drop for WaitingPipe {
     fn drop(&mut self) {
         WAITING_PIPES.set(WAITING_PIPES.get() - 1);
     }
 }
 
-fn file_was_cut() -> io::Error {
+fn truncated_file_error() -> io::Error {
     io::Error::other("the file ends inside the range being sent")
 }
 
@@ -98,7 +98,7 @@ impl Socket {
             let on_ring = match io_mode() {
                 IoMode::Uring => true,
                 IoMode::Syscall => false,
-                IoMode::Auto => !(is_small && file.is_fresh(position)),
+                IoMode::Auto => !(is_small && file.is_likely_cached(position)),
             };
             let (sent, socket_is_full) = match on_ring {
                 true => self.splice_some(file, position..end, more).await?,
@@ -119,8 +119,8 @@ impl Socket {
         position: u64,
         length: u64,
     ) -> io::Result<(u64, bool)> {
-        match host::sendfile(&*self.stream, file.std(), position, length as usize) {
-            Ok(0) => Err(file_was_cut()),
+        match sendfile(&*self.stream, file.std(), position, length as usize) {
+            Ok(0) => Err(truncated_file_error()),
             Ok(sent) => {
                 count(|counters| counters.sendfile_bytes += sent as u64);
                 self.traffic.sent_bytes.update(|sum| sum + sent as u64);
@@ -131,7 +131,7 @@ impl Socket {
         }
     }
 
-    /// Fills a pipe once and drains it. Returns what was sent, and whether it gave up on a full socket.
+    /// Fills a pipe once and drains it. Returns the bytes sent, and whether it gave up on a full socket.
     async fn splice_some(
         &self,
         file: &SharedFile,
@@ -160,7 +160,7 @@ impl Socket {
         let [filling, draining] = unsafe { ring::submit_linked(fill, drain(wanted), keep.clone()) };
         let mut drained = draining.await.0;
         let filled = match filling.await.0? {
-            0 => return Err(file_was_cut()),
+            0 => return Err(truncated_file_error()),
             filled => filled as u32,
         };
         let mut sent = 0;
@@ -174,7 +174,7 @@ impl Socket {
                     true
                 }
                 Err(error) if would_block(&error) => true,
-                // A short fill breaks the link.
+                // After a short fill, io_uring cancels the linked drain.
                 Err(error) if error.raw_os_error() == Some(libc::ECANCELED) => false,
                 Err(error) => return Err(error),
             };
@@ -183,12 +183,12 @@ impl Socket {
                 return Ok((sent.into(), false));
             }
             if socket_is_full {
-                let Some(_waiting) = Waiting::begin() else {
+                let Some(_waiting) = WaitingPipe::begin() else {
                     return Ok((sent.into(), true));
                 };
                 self.writable().await?;
             }
-            // SAFETY: as above.
+            // SAFETY: the operation holds all three descriptors, and points to no memory.
             drained = unsafe { ring::submit(drain(filled - sent), keep.clone()) }
                 .await
                 .0;

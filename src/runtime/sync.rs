@@ -1,4 +1,5 @@
-//! Ways for the tasks of one shard to wait for each other. None of them takes a lock.
+//! Synchronization between the tasks of one thread: a condition signal, a one-shot channel and a
+//! semaphore. They take no lock and use only wakers, so they work on any executor.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -9,8 +10,8 @@ use std::task::{Context, Poll, Waker};
 
 use smallvec::SmallVec;
 
-/// Tells waiting tasks that something has changed. It remembers nothing, so check the condition and
-/// wait with no `await` between them, as [`Signal::wait_until`] does.
+/// A condition variable for tasks. A notification without a waiter is lost, so there must be no
+/// `await` between checking the condition and starting to wait, as in [`Signal::wait_until`].
 #[derive(Default)]
 pub struct Signal {
     generation: Cell<u64>,
@@ -48,19 +49,19 @@ impl Signal {
     }
 }
 
-struct Shared<T> {
+struct OneshotState<T> {
     value: Cell<Option<T>>,
     waker: Cell<Option<Waker>>,
 }
 
 /// Sends one value to a task of the same shard.
-pub struct Sender<T>(Rc<Shared<T>>);
+pub struct Sender<T>(Rc<OneshotState<T>>);
 
-/// Gives the value, or `None` if the sender was dropped.
-pub struct Receiver<T>(Rc<Shared<T>>);
+/// Resolves to the value, or to `None` if the sender was dropped.
+pub struct Receiver<T>(Rc<OneshotState<T>>);
 
 pub fn oneshot<T>() -> (Sender<T>, Receiver<T>) {
-    let shared = Rc::new(Shared {
+    let shared = Rc::new(OneshotState {
         value: Cell::new(None),
         waker: Cell::new(None),
     });
@@ -93,26 +94,26 @@ impl<T> Future for Receiver<T> {
     }
 }
 
-/// A budget that is handed out first come, first served. Clones share it.
+/// A counting semaphore that serves its waiters in FIFO order. Clones share it.
 #[derive(Clone)]
-pub struct Semaphore(Rc<Budget>);
+pub struct Semaphore(Rc<SemaphoreState>);
 
-struct Budget {
+struct SemaphoreState {
     total: usize,
     free: Cell<usize>,
     queue: RefCell<VecDeque<(usize, Sender<Permit>)>>,
     granting: Cell<bool>,
 }
 
-/// A part of a [`Semaphore`]'s budget, given back on drop.
+/// An amount acquired from a [`Semaphore`], released on drop.
 pub struct Permit {
-    budget: Rc<Budget>,
+    state: Rc<SemaphoreState>,
     amount: usize,
 }
 
 impl Semaphore {
     pub fn new(total: usize) -> Self {
-        Self(Rc::new(Budget {
+        Self(Rc::new(SemaphoreState {
             total: total.max(1),
             free: Cell::new(total.max(1)),
             queue: RefCell::default(),
@@ -122,30 +123,29 @@ impl Semaphore {
 
     /// Takes `amount` if that needs no wait.
     pub fn try_acquire(&self, amount: usize) -> Option<Permit> {
-        let budget = &self.0;
-        let amount = amount.min(budget.total);
-        (budget.queue.borrow().is_empty() && budget.free.get() >= amount)
-            .then(|| budget.take(amount))
+        let state = &self.0;
+        let amount = amount.min(state.total);
+        (state.queue.borrow().is_empty() && state.free.get() >= amount).then(|| state.take(amount))
     }
 
-    /// Waits for `amount`. More than the total means all of it, so that nobody waits for ever.
+    /// Waits for `amount`. It is capped at the total, since more could never be granted.
     pub async fn acquire(&self, amount: usize) -> Permit {
         if let Some(permit) = self.try_acquire(amount) {
             return permit;
         }
-        let budget = &self.0;
-        let amount = amount.min(budget.total);
+        let state = &self.0;
+        let amount = amount.min(state.total);
         let (sender, receiver) = oneshot();
-        budget.queue.borrow_mut().push_back((amount, sender));
+        state.queue.borrow_mut().push_back((amount, sender));
         receiver.await.expect("the queue outlives its waiters")
     }
 }
 
-impl Budget {
+impl SemaphoreState {
     fn take(self: &Rc<Self>, amount: usize) -> Permit {
         self.free.set(self.free.get() - amount);
         Permit {
-            budget: self.clone(),
+            state: self.clone(),
             amount,
         }
     }
@@ -153,19 +153,19 @@ impl Budget {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let budget = &self.budget;
-        budget.free.set(budget.free.get() + self.amount);
-        // A permit sent to a waiter that has gone is dropped in the loop below, and ends up here.
-        if budget.granting.replace(true) {
+        let state = &self.state;
+        state.free.set(state.free.get() + self.amount);
+        // Prevents recursion: the loop below drops any permit that it sends to a cancelled waiter.
+        if state.granting.replace(true) {
             return;
         }
         loop {
-            let fits = |(amount, _): &mut (usize, _)| *amount <= budget.free.get();
-            let Some((amount, sender)) = budget.queue.borrow_mut().pop_front_if(fits) else {
+            let fits = |(amount, _): &mut (usize, _)| *amount <= state.free.get();
+            let Some((amount, sender)) = state.queue.borrow_mut().pop_front_if(fits) else {
                 break;
             };
-            sender.send(budget.take(amount));
+            sender.send(state.take(amount));
         }
-        budget.granting.set(false);
+        state.granting.set(false);
     }
 }

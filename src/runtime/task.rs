@@ -1,4 +1,4 @@
-//! Tasks on the shard's glommio executor: starting them, sharing the core between them, ending them.
+//! Tasks on the shard's glommio executor: spawning, cooperative yielding, and shutdown.
 
 use std::cell::{Cell, RefCell};
 use std::future::{Future, poll_fn};
@@ -9,21 +9,22 @@ use slab::Slab;
 
 pub use futures_lite::future::yield_now;
 
-/// How long a task may run before [`yield_if_needed`] gives way.
-const SLICE: Duration = Duration::from_micros(250);
-/// How long a background task then stays away if other tasks had work: a fifth of a busy core.
+/// How long a task may run before [`yield_if_needed`] yields.
+const TIME_SLICE: Duration = Duration::from_micros(250);
+/// How long a background task sleeps after its time slice if other tasks had work. This limits it to
+/// a fifth of a busy core.
 const BACKGROUND_PAUSE: Duration = Duration::from_millis(1);
 
 thread_local! {
     /// A waker for every live task, once it has run.
     static TASKS: RefCell<Slab<Option<Waker>>> = const { RefCell::new(Slab::new()) };
-    static ENDING: Cell<bool> = const { Cell::new(false) };
+    static SHUTTING_DOWN: Cell<bool> = const { Cell::new(false) };
     static POLLS: Cell<u64> = const { Cell::new(0) };
     static IN_BACKGROUND: Cell<bool> = const { Cell::new(false) };
     static SLICE_START: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// Starts a task behind those that are ready to run. It is dropped when the shard stops.
+/// Spawns a task at the back of the run queue. The task is dropped when the shard stops.
 pub fn spawn(future: impl Future<Output = ()> + 'static) {
     start(future, false);
 }
@@ -43,7 +44,7 @@ fn start(future: impl Future<Output = ()> + 'static, background: bool) {
         TASKS.with_borrow_mut(|tasks| tasks[key] = Some(waker));
         poll_fn(|cx| {
             POLLS.set(POLLS.get() + 1);
-            if ENDING.get() {
+            if SHUTTING_DOWN.get() {
                 return Poll::Ready(());
             }
             IN_BACKGROUND.set(background);
@@ -54,7 +55,7 @@ fn start(future: impl Future<Output = ()> + 'static, background: bool) {
         drop(future);
         TASKS.with_borrow_mut(|tasks| tasks.remove(key));
     };
-    // `spawn_local` would run the task at once, inside whatever its caller has borrowed.
+    // `spawn_local` would poll the task at once, while the caller may hold a `RefCell` borrow.
     glommio::spawn_local_into(task, glommio::TaskQueueHandle::default())
         .expect("the default task queue exists")
         .detach();
@@ -62,24 +63,24 @@ fn start(future: impl Future<Output = ()> + 'static, background: bool) {
 
 /// Lets every task that is ready run once, and says whether there was any.
 ///
-/// There is one queue, first in first out. So if no task ran while the caller went round it, none
-/// is ready, and none can become so until the ring, a timer or the inbox wakes it.
+/// The run queue is FIFO. So if no task ran while the caller yielded, none is ready, and none can
+/// become ready until the ring, a timer or the mailbox wakes it.
 pub(super) async fn run_others() -> bool {
     let before = POLLS.get();
     yield_now().await;
     POLLS.get() != before
 }
 
-/// Gives way if this task has had its turn. Long loops call it often.
+/// Yields if this task has used up its time slice. Long loops must call it often.
 pub async fn yield_if_needed() {
     let now = Instant::now();
     let Some(start) = SLICE_START.get() else {
         return SLICE_START.set(Some(now));
     };
-    if now - start < SLICE {
+    if now - start < TIME_SLICE {
         return;
     }
-    // Twice: the first round lets the driver wake tasks, and the second lets them run.
+    // Twice: the first yield lets the event loop wake tasks, and the second lets them run.
     let before = POLLS.get();
     yield_now().await;
     yield_now().await;
@@ -91,8 +92,8 @@ pub async fn yield_if_needed() {
 }
 
 /// Drops every task, along with any that their destructors start.
-pub(super) async fn end_all() {
-    ENDING.set(true);
+pub(super) async fn drop_all() {
+    SHUTTING_DOWN.set(true);
     TASKS.with_borrow(|tasks| {
         let wakers = tasks.iter().filter_map(|(_, waker)| waker.as_ref());
         wakers.for_each(Waker::wake_by_ref);

@@ -105,7 +105,7 @@ fn only_a_small_range_that_was_just_written_bypasses_the_ring() {
         std::fs::write(&path, pattern(1000)).unwrap();
         let file = RingDisk.open(&path, OpenMode::Existing).await.unwrap();
         let mut end = 1000;
-        // A busy machine can let the bytes grow old before they are sent.
+        // A busy machine can delay the send until the bytes no longer count as cached.
         while counters().sendfile_bytes == 0 {
             assert!(end < 100_000, "fresh bytes never went by sendfile");
             file.write_at(end, vec![pattern(1000)]).await.unwrap();
@@ -130,13 +130,13 @@ fn only_a_small_range_that_was_just_written_bypasses_the_ring() {
 }
 
 #[test]
-fn a_trickle_is_seen_while_much_is_awaited_and_so_is_a_single_byte_afterwards() {
+fn bytes_below_the_low_water_mark_are_read_after_its_timeout() {
     let (mut client, server) = connected_pair();
     run_on_shard(IoMode::Auto, || async move {
         let socket = Socket::new(server).unwrap();
         let mut buffer = bytes::BytesMut::with_capacity(1 << 20);
         for (sent, announced) in [(10, 1 << 20), (1, 1), (50_000, 1 << 20), (1, 1)] {
-            // The mark is up before the bytes arrive.
+            // Raises `SO_RCVLOWAT` before the bytes arrive.
             poll_once(socket.readable_for(1 << 20)).await;
             client.write_all(&pattern(sent)).unwrap();
             buffer.clear();
@@ -146,6 +146,28 @@ fn a_trickle_is_seen_while_much_is_awaited_and_so_is_a_single_byte_afterwards() 
             }
             assert_eq!(buffer, pattern(sent));
         }
+    });
+}
+
+#[test]
+fn every_task_that_waits_on_a_socket_is_woken() {
+    let (mut client, server) = connected_pair();
+    run_on_shard(IoMode::Auto, || async move {
+        let socket = std::rc::Rc::new(Socket::new(server).unwrap());
+        let (reader, (sender, receiver)) = (socket.clone(), oneshot());
+        spawn(async move {
+            reader.readable().await;
+            sender.send(());
+        });
+        // Registers after the reader, and waits for an event that does not come.
+        spawn(async move { socket.hung_up().await });
+        yield_now().await;
+        client.write_all(b"x").unwrap();
+        let timeout = async {
+            sleep(Duration::from_secs(30)).await;
+            None
+        };
+        assert_eq!(futures_lite::future::or(receiver, timeout).await, Some(()));
     });
 }
 
@@ -200,15 +222,15 @@ fn a_timer_fires_beside_a_task_that_never_sleeps() {
 }
 
 #[test]
-fn a_waiter_that_gives_up_passes_its_permit_on() {
+fn a_cancelled_waiter_passes_its_permit_on() {
     run_on_shard(IoMode::Auto, || async {
         let semaphore = Semaphore::new(4);
         let held = semaphore.acquire(100).await;
         assert!(poll_once(semaphore.acquire(3)).await.is_none());
-        let mut patient = Box::pin(semaphore.acquire(4));
-        assert!(poll_once(&mut patient).await.is_none());
+        let mut second = Box::pin(semaphore.acquire(4));
+        assert!(poll_once(&mut second).await.is_none());
         drop(held);
-        assert!(poll_once(patient).await.is_some());
+        assert!(poll_once(second).await.is_some());
     });
 }
 

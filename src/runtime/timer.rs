@@ -1,4 +1,4 @@
-//! The shard's timers. The driver sleeps no longer than until the first of them.
+//! Clocks, and the shard's timers. The event loop sleeps no longer than until the earliest deadline.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-/// Longer sleeps are cut to this, so that "never" cannot overflow a clock.
-const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+/// Longer sleeps are capped at this, so that "never" cannot overflow a clock.
+const MAX_SLEEP: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 thread_local! {
     static TIMERS: RefCell<BTreeMap<(Instant, u64), Waker>> = const { RefCell::new(BTreeMap::new()) };
@@ -23,19 +23,19 @@ pub fn now_ms() -> i64 {
     since.map_or(0, |since| since.as_millis() as i64)
 }
 
-/// Milliseconds on a clock that never jumps, and is the same on every thread.
+/// The monotonic clock, in milliseconds from an origin that all threads share.
 pub fn steady_ms() -> i64 {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
     ORIGIN.elapsed().as_millis() as i64
 }
 
-/// When the shard last looked at its timers, which is a little before now. It reads no clock.
+/// When the current turn of the event loop began. It is cached, so the call reads no clock.
 pub fn turn_began() -> Instant {
     TURN_BEGAN.get()
 }
 
 pub fn sleep(duration: Duration) -> Sleep {
-    sleep_until(Instant::now() + duration.min(LONGEST))
+    sleep_until(Instant::now() + duration.min(MAX_SLEEP))
 }
 
 pub fn sleep_until(deadline: Instant) -> Sleep {
@@ -48,7 +48,7 @@ pub fn sleep_until(deadline: Instant) -> Sleep {
 /// Completes once its deadline has passed, and never on its first poll.
 pub struct Sleep {
     key: (Instant, u64),
-    /// Of the waker in `TIMERS`, which keeps another from getting that address.
+    /// The address of the registered waker. `TIMERS` holds a clone, so the address cannot be reused.
     waker_address: Option<usize>,
 }
 
@@ -58,7 +58,8 @@ impl Future for Sleep {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let address = Some(cx.waker().data().addr());
         let before = std::mem::replace(&mut self.waker_address, address);
-        // A connection's time limits are polled with every request, and this spares them the search.
+        // This waker is registered and has not fired. A connection's timeouts are polled with every
+        // request, so skipping the look-up matters.
         if before == address && turn_began() < self.key.0 {
             return Poll::Pending;
         }
