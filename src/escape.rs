@@ -1,9 +1,9 @@
-//! Makes text plain for people. What comes from other programs can then neither steer a terminal
-//! nor start a line.
+//! Prepares text for terminals, logs and metric labels. Escaped text from another program can
+//! neither send terminal control sequences nor forge a log line.
 
 use std::fmt::Display;
 
-/// Control characters, line separators, and marks that change the direction of what follows them.
+/// Control characters, line separators, and bidirectional text controls.
 pub fn is_unsafe(letter: char) -> bool {
     letter.is_control()
         || matches!(
@@ -12,12 +12,12 @@ pub fn is_unsafe(letter: char) -> bool {
         )
 }
 
-/// Writes each unsafe character as Rust would. A second pass changes nothing.
+/// Replaces each unsafe character with its Rust escape sequence. This is idempotent.
 pub fn escaped(text: impl Display) -> String {
     escaped_except(&text.to_string(), &[])
 }
 
-/// For text whose line breaks or tabs are meant.
+/// Like [`escaped`], but leaves `kept` alone, such as intended line breaks or tabs.
 pub fn escaped_except(text: &str, kept: &[char]) -> String {
     let mut safe = String::with_capacity(text.len());
     for letter in text.chars() {
@@ -47,7 +47,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nothing_that_a_terminal_obeys_is_left() {
+    fn control_characters_are_escaped() {
         let safe = escaped("早瀬\u{1b}]0;x\u{7}\r\n\u{7f}\u{9b}\u{200f}\u{2028}\u{202e}");
         let expected = r"早瀬\u{1b}]0;x\u{7}\r\n\u{7f}\u{9b}\u{200f}\u{2028}\u{202e}";
         assert_eq!(safe, expected);

@@ -1,11 +1,11 @@
-//! Warnings that a client can cause at will, and so must not flood the log.
+//! Rate-limits warnings that a client can trigger at will, so that they cannot flood the log.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 const INTERVAL: Duration = Duration::from_secs(10);
 
-/// When one warning was last logged, and how often it has been left out since.
+/// When one warning was last logged, and how many repeats have been suppressed since.
 pub struct LogThrottle(Mutex<Option<(Instant, u64)>>);
 
 impl LogThrottle {
@@ -13,7 +13,7 @@ impl LogThrottle {
         Self(Mutex::new(None))
     }
 
-    /// How many were left out before this one, or `None` to leave it out too.
+    /// The number suppressed since the last warning, or `None` if this one must be suppressed too.
     pub fn admit(&self, now: Instant) -> Option<u64> {
         match &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
             Some((logged, left_out)) if now < *logged + INTERVAL => {
@@ -25,7 +25,7 @@ impl LogThrottle {
     }
 }
 
-/// Like `warn!`, at most once in ten seconds for each place that uses it.
+/// Like `warn!`, at most once in ten seconds for each call site.
 macro_rules! warn_throttled {
     ($($message:tt)*) => {{
         static THROTTLE: $crate::log_throttle::LogThrottle = $crate::log_throttle::LogThrottle::new();
@@ -43,7 +43,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn repeats_are_counted_and_left_out_for_an_interval() {
+    fn repeats_are_counted_and_suppressed_for_an_interval() {
         let (throttle, start) = (LogThrottle::new(), Instant::now());
         let at = |seconds| throttle.admit(start + Duration::from_secs(seconds));
         let admitted = [0, 1, 9, 10, 11, 60].map(at);

@@ -1,5 +1,5 @@
-//! The `log-bounds` file: what DeleteRecords and compaction have done to a log. A log that neither
-//! has touched has none.
+//! The `log-bounds` file, which records how far DeleteRecords and compaction have advanced. A log
+//! has the file only once one of them has run.
 
 use super::error::LogError;
 use super::folder::{Folder, replace_file};
@@ -9,17 +9,18 @@ use crate::runtime::Disk;
 
 pub(super) const BOUNDS_FILE: &str = "log-bounds";
 
-/// The log was flushed up to each of these offsets before it was stored.
+/// The log is always flushed up to each of these offsets before the offset is stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Bounds {
     pub log_start: Offset,
-    /// Below this, missing offsets are compaction's work. From here on they are a fault.
+    /// Missing offsets below this are compaction gaps. At or above it they are damage.
     pub gaps_below: Offset,
-    /// No key occurs twice below this.
+    /// The first uncompacted offset. No key occurs twice below it.
     pub first_dirty: Offset,
-    /// No aborted record is left below this, so the aborts of earlier segments need no index.
+    /// Compaction has removed all aborted records below this, so earlier segments need no
+    /// `.txnindex`.
     pub aborts_from: Offset,
-    /// When the first of the tombstones and markers that compaction has kept may go.
+    /// The earliest delete horizon among the tombstones and markers that compaction has kept.
     pub tombstones_due_ms: Option<i64>,
 }
 

@@ -1,4 +1,5 @@
-//! Kafka's offset checkpoint files: a version, a count, and a line of `topic partition offset` each.
+//! Kafka's offset checkpoint files: a version, a count, and one `topic partition offset` line for
+//! each partition.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -8,17 +9,18 @@ use super::folder::{read_file, replace_file};
 use crate::protocol::Offset;
 use crate::runtime::Disk;
 
-/// What the broker's own files say of a log. The default says nothing.
+/// What the data directory's checkpoint files and shutdown marker record about one log. The default
+/// stands for no record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Checkpoint {
     pub clean_shutdown: bool,
-    /// A value that [`super::Log::recovery_point`] had, for this topic id.
+    /// An earlier value of [`super::Log::recovery_point`], for the same topic id.
     pub recovery_point: Offset,
-    /// A value that [`super::Log::log_start`] had, for this topic id.
+    /// An earlier value of [`super::Log::log_start`], for the same topic id.
     pub log_start: Offset,
 }
 
-/// Places in [`FILES`].
+/// Indexes into [`FILES`].
 pub const RECOVERY_POINTS: usize = 0;
 pub const LOG_STARTS: usize = 1;
 pub const HIGH_WATERMARKS: usize = 2;
@@ -54,7 +56,7 @@ pub async fn write<D: Disk>(
 }
 
 fn parse(bytes: &[u8]) -> Option<Vec<CheckpointEntry>> {
-    // Without its last newline the file may have been cut in the middle of a number.
+    // A file without its final newline may have been truncated in the middle of a number.
     let text = str::from_utf8(bytes).ok()?.strip_suffix('\n')?;
     let mut lines = text.strip_prefix("0\n")?.lines();
     let count: usize = lines.next()?.parse().ok()?;

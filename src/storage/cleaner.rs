@@ -1,4 +1,5 @@
-//! Compaction's decisions: which record is the latest of its key, and what is left of a batch. No I/O.
+//! The log cleaner's decisions: which record is the latest for its key, and what remains of a
+//! batch. No I/O; `log/compact.rs` reads and writes the segments.
 
 use std::hash::{BuildHasher, Hasher, RandomState};
 use std::ops::Range;
@@ -16,8 +17,8 @@ const SLOT_BYTES: u64 = 25;
 
 /// The latest offset of each key, in bounded memory.
 ///
-/// Keys are known by 128 bits of SipHash under a secret that is drawn anew for each map, so nobody
-/// can make two of them collide.
+/// Keys are stored as 128 bits of SipHash under a random secret for each map, so a client cannot
+/// construct a collision.
 pub(super) struct OffsetMap {
     secret: RandomState,
     latest: HashMap<[u64; 2], Offset>,
@@ -25,10 +26,10 @@ pub(super) struct OffsetMap {
 }
 
 impl OffsetMap {
-    /// Room for `records` keys, or for as many as fit in `budget_bytes`, and for one at least.
+    /// Sized for `records` keys, or for as many as fit in `budget_bytes`, and at least one.
     pub fn new(records: u64, budget_bytes: u64) -> Self {
-        // The table has a power of two of slots and fills seven in eight. It is made at its final
-        // size, because growing it would stall the shard and need the memory twice.
+        // The table has a power-of-two number of slots and a load factor of 7/8. It is allocated at
+        // its final size, because a resize would stall the shard and need both tables in memory.
         let slots = 1 << (budget_bytes / SLOT_BYTES).max(1).ilog2();
         let capacity = records.min(slots * 7 / 8).max(1) as usize;
         Self {
@@ -46,7 +47,7 @@ impl OffsetMap {
         [first, hasher.finish()]
     }
 
-    /// False if the key is new and there is no room for it.
+    /// Returns false if the key is new and the map is full.
     pub fn insert(&mut self, key: &[u8], offset: Offset) -> bool {
         let digest = self.digest(key);
         if let Some(latest) = self.latest.get_mut(&digest) {
@@ -65,11 +66,11 @@ impl OffsetMap {
     }
 }
 
-/// The aborted transactions that a log knew of when a pass began.
+/// The offset ranges of the log's aborted transactions, as of the start of a compaction pass.
 pub(super) struct AbortedRanges {
-    /// From first offset to marker, in order.
+    /// Each range runs from a transaction's first offset to its marker. They are in offset order.
     by_producer: HashMap<ProducerId, Vec<Range<Offset>>>,
-    /// Fetches no longer list those whose markers are below this.
+    /// Fetch responses no longer list aborted transactions whose markers are below this.
     listed_from: Offset,
 }
 
@@ -97,26 +98,26 @@ impl AbortedRanges {
     }
 }
 
-/// What becomes of a batch.
+/// The result of cleaning one batch.
 pub(super) enum CleanedBatch {
     Unchanged,
     Rewritten(Bytes),
     Dropped,
 }
 
-/// One pass of compaction over a log, batch by batch in order.
+/// One compaction pass over a log. It must be given the batches in offset order.
 pub(super) struct Cleaner {
     keys: OffsetMap,
     aborts: AbortedRanges,
-    /// The producers of whose current transaction a record has been kept.
+    /// The producers whose current transaction has a retained record, and so needs its marker.
     awaiting_marker: HashSet<ProducerId>,
-    /// The keys are those of the dirty records below this offset.
+    /// `keys` covers the dirty records below this offset.
     pub mapped_below: Offset,
-    /// Tombstones and markers with a horizon up to this go.
+    /// Tombstones and markers whose delete horizon is at or before this are removed.
     now_ms: i64,
-    /// The horizon for those that have none yet.
+    /// The delete horizon for tombstones and markers that have none yet.
     new_horizon_ms: i64,
-    /// When the first of the tombstones and markers kept so far may go.
+    /// The earliest delete horizon among the tombstones and markers retained so far.
     pub tombstones_due_ms: Option<i64>,
     decompressed: Vec<u8>,
     kept: Vec<bool>,
@@ -143,7 +144,7 @@ impl Cleaner {
         }
     }
 
-    /// With `keep_bounds` the batch stays even if none of its records does.
+    /// With `keep_bounds`, a batch that loses all its records is retained as an empty batch.
     pub fn clean_batch(
         &mut self,
         batch: &Batch<'_>,
@@ -177,7 +178,7 @@ impl Cleaner {
             has_tombstones |= stays && record.value.is_none();
             self.kept.push(stays);
         }
-        // A tombstone's time starts only once all older records of its key are gone.
+        // A tombstone gets its delete horizon only once all older records of its key are removed.
         let horizon_ms = (has_tombstones && header.last_offset() < self.mapped_below)
             .then_some(old_horizon_ms.unwrap_or(self.new_horizon_ms));
         self.tombstones_due_ms = self.tombstones_due_ms.into_iter().chain(horizon_ms).min();
@@ -200,7 +201,8 @@ impl Cleaner {
         Ok(CleanedBatch::Rewritten(builder.finish()))
     }
 
-    /// A marker stays as long as a record of its transaction does, and then ages like a tombstone.
+    /// A marker is retained while any record of its transaction is, and then expires like a
+    /// tombstone.
     fn clean_marker(
         &mut self,
         batch: &Batch<'_>,
@@ -213,7 +215,7 @@ impl Cleaner {
         let old_horizon_ms = header.delete_horizon_ms();
         let is_due = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
         if is_due && header.base_offset < self.aborts.listed_from {
-            // Never emptied: a replica that lags may need to know how the transaction ended.
+            // A marker is never emptied: a lagging replica may need the transaction's outcome.
             return Ok(match keep_bounds {
                 true => CleanedBatch::Unchanged,
                 false => CleanedBatch::Dropped,
@@ -232,7 +234,7 @@ impl Cleaner {
     }
 }
 
-/// For a batch of which no record stays.
+/// The result for a batch that retains no record.
 fn emptied(header: &BatchHeader, keep_bounds: bool) -> CleanedBatch {
     match (keep_bounds, header.record_count) {
         (false, _) => CleanedBatch::Dropped,

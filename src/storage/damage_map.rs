@@ -1,5 +1,5 @@
-//! Reads the whole of a log that will not open, and maps its good batches and its holes. It changes
-//! nothing.
+//! Scans the whole of a log that fails to open, and maps its good batches and its holes. Mending
+//! and repair both start from this map. Nothing here writes.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,7 +24,7 @@ use crate::runtime::{Disk, DiskFile, OpenMode};
 
 const RUN_BYTES: u64 = 1 << 20;
 
-/// Good batches in a row.
+/// Consecutive good batches in one segment.
 struct GoodRun {
     segment: Offset,
     bytes: Range<u64>,
@@ -36,22 +36,22 @@ pub struct DamageMap<D> {
     pub(super) listing: Listing,
     pub(super) expectations: BatchExpectations,
     pub(super) holes: Vec<Hole>,
-    /// How the files differ from the records of them, which the holes need not explain.
+    /// How the segment files differ from [`ExpectedSegments`]. The holes may not account for it.
     pub(super) mismatch: Option<Damage>,
     pub(super) forgotten_start: Option<Offset>,
     runs: Vec<GoodRun>,
     pub(super) start: Offset,
     pub(super) flushed: Offset,
     last_base: Offset,
-    /// Of the last segment's good batches.
+    /// The offset after the last segment's good batches.
     pub(super) good_end: Offset,
     pub(super) stale_through: Offset,
-    /// Where other files say that segments start.
+    /// The base offsets in the names of the index files.
     pub(super) segment_bases: BTreeSet<Offset>,
 }
 
 impl<D: Disk> DamageMap<D> {
-    /// `latest_epoch` is the partition's.
+    /// `latest_epoch` is the partition's current leader epoch.
     pub async fn scan(
         disk: D,
         dir: PathBuf,
@@ -60,7 +60,7 @@ impl<D: Disk> DamageMap<D> {
     ) -> Result<Self, LogError> {
         let folder = Folder { disk, dir };
         let entries = folder.list().await?;
-        // Without these the good batches can still mend other replicas.
+        // Damage in these files is ignored, since the good batches can still mend other replicas.
         let bounds = none_if_damaged(Bounds::read(&folder).await)?.unwrap_or_default();
         let truncation = none_if_damaged(Truncation::last(&folder, &entries).await)?.flatten();
         let listing = Listing::new(&entries);
@@ -223,12 +223,12 @@ impl<D: Disk> DamageMap<D> {
         })
     }
 
-    /// Whether the hole has nothing good behind it.
+    /// Whether no good batch follows the hole.
     pub(super) fn is_tail(&self, hole: &Hole) -> bool {
         hole.is_open_ended && hole.segment >= self.last_base
     }
 
-    /// Shows `visit` every good batch, in order.
+    /// Calls `visit` for every good batch, in offset order.
     pub async fn for_each_batch(&self, mut visit: impl FnMut(&Batch<'_>)) -> Result<(), LogError> {
         for run in &self.runs {
             let range = self.range_of(run).await?;
@@ -241,7 +241,8 @@ impl<D: Disk> DamageMap<D> {
         Ok(())
     }
 
-    /// Good batches, among them the first that ends at or after `offset`. `None` past the last.
+    /// A range of good batches that includes the first batch ending at or after `offset`. `None`
+    /// after the last good batch.
     pub async fn read(&self, offset: Offset) -> Result<Option<FileRange<D::File>>, LogError> {
         let run = (self.runs).get(self.runs.partition_point(|run| run.offsets.end <= offset));
         let holes = &self.holes;

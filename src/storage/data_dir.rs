@@ -1,5 +1,5 @@
-//! The data directory as a whole: who may use it, its format and identity, and whether its last
-//! user stopped cleanly. Everything here blocks, and runs only at start-up and shutdown.
+//! The data directory as a whole: its lock, its format version and identity, and the clean shutdown
+//! marker. Everything here blocks, and runs only at start-up and shutdown.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -28,10 +28,10 @@ const KAFKA_FILES: [&str; 4] = [
     "bootstrap.checkpoint",
     ".kafka_cleanshutdown",
 ];
-/// A broker that was just killed keeps its lock until the kernel has taken it apart.
+/// A broker that was just killed holds its lock until the kernel has torn the process down.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Why a data directory cannot be used. Except after `Io`, nothing in it was changed.
+/// Why a data directory cannot be used. Unless the reason is `Io`, the directory is unchanged.
 #[derive(Debug, thiserror::Error)]
 #[error("data directory {}: {reason}", path.display())]
 pub struct DataDirError {
@@ -68,11 +68,11 @@ enum Reason {
     Io(#[from] io::Error),
 }
 
-/// A data directory that this process alone uses, until this is dropped.
+/// A data directory, locked for this process until the value is dropped.
 #[derive(Debug)]
 pub struct DataDir {
     path: PathBuf,
-    /// The lock is on the directory itself, so taking it creates nothing.
+    /// The lock is on the directory itself, so locking creates no file.
     locked: File,
     node: NodeId,
     id: Uuid,
@@ -86,7 +86,7 @@ impl DataDir {
         Self::open_as(path.as_ref(), Some(node))
     }
 
-    /// Locks the directory of a stopped broker, whichever node that is, and writes nothing.
+    /// Locks the directory of a stopped broker with any node id, and writes nothing.
     pub fn open_existing(path: impl AsRef<Path>) -> Result<Self, DataDirError> {
         Self::open_as(path.as_ref(), None)
     }
@@ -122,7 +122,8 @@ impl DataDir {
             (Some(identity), true, _) => identity,
             (None, true, _) => return Err(Reason::NoIdentity),
             (_, false, Some(name)) => return Err(Reason::NoMetadata(name)),
-            // Without its metadata a node has forgotten its votes, so it must come back as another.
+            // A node without its metadata has lost its Raft votes, so it must rejoin under a new
+            // directory id.
             (_, false, None) => {
                 let node = node.ok_or(Reason::NotADataDir)?;
                 // A directory's id has the same form as a topic's.
@@ -155,7 +156,7 @@ impl DataDir {
         self.node
     }
 
-    /// Tells this directory from any other that the same node has had.
+    /// The directory id, which tells this directory from earlier ones of the same node.
     pub fn id(&self) -> Uuid {
         self.id
     }
@@ -165,12 +166,12 @@ impl DataDir {
         self.path.join(METADATA)
     }
 
-    /// The file that says how far the metadata had got.
+    /// The file that records how far the metadata log had advanced.
     pub fn quorum_state_path(&self) -> PathBuf {
         self.path.join(QUORUM_STATE)
     }
 
-    /// Whether it held anything that is written only once there is metadata. As of `open`.
+    /// Whether `open` found any file that a broker writes only after it has metadata.
     pub fn has_data(&self) -> bool {
         self.has_data
     }
@@ -187,19 +188,19 @@ impl DataDir {
         Ok(partitions)
     }
 
-    /// Whether this partition has a folder that does not name another topic id.
+    /// Whether the partition has a folder, and that folder does not belong to another topic id.
     pub fn has_partition(&self, topic: &str, index: i32, id: TopicId) -> bool {
         let path = self.path.join(folder::partition_name(topic, index));
         let identity = fs::read(path.join(PARTITION_METADATA_FILE)).unwrap_or_default();
         path.is_dir() && folder::parse_topic_id(&identity).is_none_or(|found| found == id)
     }
 
-    /// The broker epoch of the last run, if it had flushed everything when it ended. As of `open`.
+    /// The broker epoch of the previous run, if `open` found its clean shutdown marker.
     pub fn clean_shutdown_epoch(&self) -> Option<i64> {
         self.clean_shutdown_epoch
     }
 
-    /// Removes the marker for good. This must come before the run's first write to a log.
+    /// Durably removes the clean shutdown marker. Call before the run's first write to a log.
     pub fn clear_clean_shutdown(&self) -> io::Result<()> {
         match fs::remove_file(self.path.join(CLEAN_SHUTDOWN)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
@@ -207,7 +208,7 @@ impl DataDir {
         }
     }
 
-    /// Writes the marker. This must come after every log has been flushed.
+    /// Writes the clean shutdown marker. Call after every log has been flushed.
     pub fn mark_clean_shutdown(&self, broker_epoch: i64) -> io::Result<()> {
         let text = format!("broker.epoch={broker_epoch}\n");
         replace_file(&self.path.join(CLEAN_SHUTDOWN), text.as_bytes())
@@ -219,7 +220,7 @@ fn names_in(directory: &Path) -> io::Result<Vec<String>> {
     (fs::read_dir(directory)?.map(|entry| entry.map(name))).collect()
 }
 
-/// The name of something in `directory` that a broker writes only once it has metadata.
+/// The name of any entry in `directory` that a broker writes only after it has metadata.
 fn find_data(directory: &Path) -> io::Result<Option<String>> {
     let is_of_log = |name: &String| {
         name == PARTITION_METADATA_FILE
@@ -234,7 +235,7 @@ fn find_data(directory: &Path) -> io::Result<Option<String>> {
     Ok(names_in(directory)?.into_iter().find(is_data))
 }
 
-/// Creates what is missing of an absolute path, so that a power cut cannot take it away again.
+/// Creates the missing directories of an absolute path, and fsyncs their parents.
 fn create_durably(path: &Path) -> io::Result<()> {
     let missing: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
     if missing.is_empty() && !path.is_dir() {
@@ -259,14 +260,14 @@ fn lock(path: &Path) -> Result<File, Reason> {
     }
 }
 
-/// The value of `key` in a properties file, or nothing.
+/// The last value of `key` in a properties file, or an empty string.
 fn last_value(bytes: &[u8], key: &str) -> String {
     let properties = read_properties(bytes).unwrap_or_default();
     let property = properties.iter().rfind(|property| property.key == key);
     property.map_or_else(String::new, |property| property.value.trim().to_owned())
 }
 
-/// The directory's node and id, if this release may open it as `wanted`.
+/// The node id and directory id, if this release can open the directory as node `wanted`.
 fn read_identity(bytes: &[u8], wanted: Option<NodeId>) -> Result<(NodeId, Uuid), Reason> {
     let value = |key| last_value(bytes, key);
     // The version comes first: a later format may have other keys.
@@ -287,17 +288,17 @@ fn read_identity(bytes: &[u8], wanted: Option<NodeId>) -> Result<(NodeId, Uuid),
     Ok((found, id.0))
 }
 
-/// Puts `bytes` at `path`, so that after any crash the file is either the old one or the new.
+/// Replaces the file atomically and durably.
 fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     write_and_rename(path, bytes, DEFAULT_FILE_MODE)?;
     sync_parent_dir(path)
 }
 
-/// Writes and syncs a new file and renames it to `path`. After an error `path` is as it was.
-/// The rename itself lasts only after [`sync_parent_dir`]. The umask applies to `mode`.
+/// Writes and fsyncs a temporary file, and renames it to `path`. After an error `path` is
+/// unchanged. The rename is durable only after [`sync_parent_dir`]. The umask applies to `mode`.
 pub fn write_and_rename(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
     let temporary = path.with_added_extension("tmp");
-    // One that a crash left would keep its own mode.
+    // A temporary file left by a crash would keep its old mode.
     let _ = fs::remove_file(&temporary);
     let mut options = File::options();
     options.write(true).create_new(true).mode(mode);
@@ -308,7 +309,7 @@ pub fn write_and_rename(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File
         Ok(file)
     });
     if written.is_err() {
-        // On a full disk the part that was written would only take more room.
+        // On a full disk the partial file would only take up space.
         let _ = fs::remove_file(&temporary);
     }
     written

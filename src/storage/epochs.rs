@@ -1,4 +1,4 @@
-//! The first offset of each leader epoch. No I/O.
+//! The leader epoch cache: the first offset of each leader epoch. No I/O.
 
 use std::fmt::Write;
 
@@ -6,37 +6,39 @@ use crate::protocol::{LeaderEpoch, Offset};
 
 pub(super) const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
 
-/// Both the epochs and their offsets rise.
+/// Both the epochs and their offsets are strictly ascending.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct LeaderEpochCache {
     pub starts: Vec<(LeaderEpoch, Offset)>,
 }
 
 impl LeaderEpochCache {
-    /// Notes that `epoch` starts at `offset`, unless it has started already. True if that is news.
+    /// Records that `epoch` starts at `offset`, unless it or a later epoch has started. Returns
+    /// whether the cache changed.
     pub fn begin(&mut self, epoch: LeaderEpoch, offset: Offset) -> bool {
         if epoch.0 < 0 || self.starts.last().is_some_and(|last| last.0 >= epoch) {
             return false;
         }
-        // An epoch in which nothing was written gives way, as in Kafka.
+        // An epoch without records is replaced, as in Kafka.
         self.starts.retain(|start| start.1 < offset);
         self.starts.push((epoch, offset));
         true
     }
 
-    /// Forgets the epochs that start at `offset` or later. True if there were any.
+    /// Removes the epochs that start at or after `offset`. Returns whether the cache changed.
     pub fn truncate_from_end(&mut self, offset: Offset) -> bool {
         let before = self.starts.len();
         self.starts.retain(|start| start.1 < offset);
         self.starts.len() < before
     }
 
-    /// A leader that wrote nothing may go on to copy batches of an earlier `epoch` than its own.
+    /// Removes an epoch without records if it is later than `epoch`. A leader that wrote nothing
+    /// may become a follower and fetch batches of an earlier epoch than its own.
     pub fn drop_unwritten_after(&mut self, epoch: LeaderEpoch, log_end: Offset) -> bool {
         self.starts.last().is_some_and(|last| last.0 > epoch) && self.truncate_from_end(log_end)
     }
 
-    /// Forgets what lies before `log_start`. True if anything changed.
+    /// Removes the part before `log_start`. Returns whether the cache changed.
     pub fn truncate_from_start(&mut self, log_start: Offset) -> bool {
         let begun = self.starts.partition_point(|start| start.1 <= log_start);
         if begun == 0 || self.starts[0].1 == log_start {

@@ -1,4 +1,4 @@
-//! What can go wrong in a log, and the Kafka error code of each.
+//! The errors of a log, and the Kafka error code of each.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::protocol::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
 pub(super) const EIO: i32 = 5;
 
-/// Bytes that were once flushed and are no longer right. They are left as they are.
+/// Corruption or loss of bytes that were once durable. Recovery leaves the file as it is.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{} is damaged at position {position}: {reason}", file.display())]
 pub struct Damage {
@@ -19,7 +19,7 @@ pub struct Damage {
     pub reason: String,
 }
 
-/// A fault of the disk or of what is on it.
+/// An I/O error, damage, or a log that cannot take the operation in its present state.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum LogError {
     #[error("{}: {cause}", path.display())]
@@ -48,7 +48,7 @@ impl LogError {
         })
     }
 
-    /// Whether the device, or the file system's own checksums, could not give the bytes.
+    /// Whether this is EIO: the device failed the read, or the file system's own checksum did.
     pub fn is_unreadable(&self) -> bool {
         matches!(self, Self::Io { cause, .. } if cause.raw_os_error() == Some(EIO))
     }
@@ -70,7 +70,7 @@ impl LogError {
     }
 }
 
-/// Names the file in an I/O error. The path is built only if there is one.
+/// Adds the file's path to an I/O error. The path is built only on failure.
 pub(super) trait AtPath<T> {
     fn at<P: AsRef<Path>>(self, path: impl FnOnce() -> P) -> Result<T, LogError>;
 }

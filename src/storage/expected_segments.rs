@@ -1,5 +1,6 @@
-//! Which segments a log must have, by the records that it keeps of them. Without those, a lost first
-//! segment would look like retention's work, and a lost compacted one like a gap.
+//! Which segments a log must have, according to its `log-start` and `log-segments` files. Without
+//! those files a lost first segment would look like retention, and a lost compacted segment like a
+//! compaction gap.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ use crate::runtime::{Disk, OpenMode};
 const SEGMENTS_FILE: &str = "log-segments";
 const SEGMENTS_VERSION: i16 = 1;
 
-/// It also has the partition's index, which no file of Kafka's has.
+/// The name includes the partition's index, which none of Kafka's files records.
 fn start_name<D>(folder: &Folder<D>, offset: Offset) -> String {
     format!("{START_PREFIX}{:020}.{}", offset.0, partition_of(folder))
 }
@@ -31,8 +32,8 @@ fn partition_of<D>(folder: &Folder<D>) -> i32 {
     }
 }
 
-/// Records that the segments before `start` may be gone, and gives what is on record now. A disk that
-/// is too full for that is left with no record. The caller syncs the folder.
+/// Records that the segments before `start` may have been deleted, and returns the recorded start.
+/// If the disk is too full, the record is removed instead. The caller fsyncs the folder.
 pub(super) async fn record_start<D: Disk>(
     folder: &Folder<D>,
     recorded: Option<Offset>,
@@ -50,8 +51,9 @@ pub(super) async fn record_start<D: Disk>(
     }
 }
 
-/// Records the bases and sizes of the segments below `first_dirty`. It holds for as long as
-/// `log-bounds` has that offset. A file that is lost or torn only goes unused.
+/// Records the base offsets and sizes of the segments below `first_dirty`. The record is valid
+/// while `log-bounds` has the same `first_dirty`. A lost or torn file is ignored, so it needs no
+/// fsync.
 pub(super) async fn record_compacted<D: Disk>(
     folder: &Folder<D>,
     first_dirty: Offset,
@@ -67,7 +69,7 @@ pub(super) async fn record_compacted<D: Disk>(
     let _ = folder.write(SEGMENTS_FILE, bytes, Durability::Cached).await;
 }
 
-/// Must come, with a sync of the folder, before any of those segments changes.
+/// Call this, and fsync the folder, before changing any of the recorded segments.
 pub(super) async fn forget_compacted<D: Disk>(folder: &Folder<D>) -> Result<(), LogError> {
     folder.remove(SEGMENTS_FILE).await
 }
@@ -88,7 +90,7 @@ async fn read_compacted<D: Disk>(
     Ok(Some(body.chunks_exact(16).map(entry).collect()))
 }
 
-/// The newest `.resume` file beyond `offset` that is whole, whether or not the log still reaches it.
+/// The newest valid `.resume` file after `offset`, even if the segments no longer reach it.
 pub(super) async fn newest_resume_after<D: Disk>(
     folder: &Folder<D>,
     listing: &Listing,
@@ -105,13 +107,13 @@ pub(super) async fn newest_resume_after<D: Disk>(
 }
 
 pub(super) struct ExpectedSegments {
-    /// The first segment starts here or earlier. `None` for a log of format 1 after a crash.
+    /// The first segment must start at or before this. `None` for a format 1 log after a crash.
     pub start: Option<Offset>,
-    /// All below this offset was durable once. A `.resume` file may know of more.
+    /// Everything below this offset was once durable. A `.resume` file may prove a higher offset.
     pub flushed: Offset,
-    /// The sizes of the compacted segments, by base. `None` if there is no record of them.
+    /// The sizes of the compacted segments, by base offset. `None` if they are not recorded.
     pub compacted: Option<BTreeMap<Offset, u64>>,
-    /// The start that DeleteRecords had set, if `log-bounds` is gone and only the checkpoint has it.
+    /// The log start set by DeleteRecords, if `log-bounds` is lost and only the checkpoint has it.
     pub forgotten_start: Option<Offset>,
 }
 
@@ -130,7 +132,8 @@ impl ExpectedSegments {
         let trusted =
             |offset| truncation.map_or(offset, |truncation| truncation.clamp_checkpoint(offset));
         let restarted = truncation.filter(|truncation| truncation.keep == Keep::Nothing);
-        // The checkpoint has no checksum. It can excuse a missing segment, but never moves the start.
+        // The checkpoint has no checksum. It can explain a missing segment, but never moves the log
+        // start.
         let checkpointed = Some(checkpoint.log_start).filter(|&start| trusted(start) == start);
         let is_exact = checkpoint.clean_shutdown && checkpoint.recovery_point.0 > 0;
         let first_kept = (listing
@@ -153,7 +156,8 @@ impl ExpectedSegments {
             flushed: (trusted(checkpoint.recovery_point).max(bounds.log_start))
                 .max(bounds.gaps_below),
             compacted,
-            // Retention moves the start to a segment's base, and a cut may have moved it back.
+            // Retention moves the log start only to a base offset, and a truncation may have
+            // lowered it.
             forgotten_start: checkpointed.filter(|&start| {
                 *bounds == Bounds::default()
                     && truncation.is_none()
@@ -163,7 +167,7 @@ impl ExpectedSegments {
         })
     }
 
-    /// Fails if a segment that is on record is missing, or has another size.
+    /// Fails if a recorded segment is missing or has another size.
     pub fn check<D: Disk>(&self, folder: &Folder<D>, listing: &Listing) -> Result<(), Damage> {
         let damaged = |base, position, reason: String| {
             let file = folder.path(&file_name(base, LOG));

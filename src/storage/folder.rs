@@ -1,4 +1,4 @@
-//! A partition's folder: Kafka's names for it and for the files in it, and whole-file I/O.
+//! A partition's folder: Kafka's names for the folder and its files, and whole-file I/O.
 
 use std::path::{Path, PathBuf};
 
@@ -13,17 +13,17 @@ pub(super) const LOG: &str = "log";
 pub(super) const PARTITION_METADATA_FILE: &str = "partition.metadata";
 
 const MAX_NAME_BYTES: usize = 255;
-/// Two characters of a topic id.
+/// The bits in two base64 characters of a topic id.
 const GARBLED_BITS: u32 = 12;
 
-/// What a directory's name says of it.
+/// The kind of a folder in the data directory, by its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FolderName<'a> {
     Partition {
         topic: &'a str,
         index: i32,
     },
-    /// Set aside because the metadata did not know it.
+    /// Renamed because the cluster metadata has no such replica.
     Stray,
     /// Waiting to be removed.
     Deleted,
@@ -53,12 +53,12 @@ pub fn partition_name(topic: &str, index: i32) -> String {
     format!("{topic}-{index}")
 }
 
-/// A fresh name under which a partition's folder is set aside.
+/// A unique name for a folder that the cluster metadata does not account for.
 pub fn stray_name(topic: &str, index: i32) -> String {
     unique_name(topic, index, "stray")
 }
 
-/// A fresh name under which a partition's folder waits to be removed.
+/// A unique name for a folder that is waiting to be removed.
 pub fn deleted_name(topic: &str, index: i32) -> String {
     unique_name(topic, index, "delete")
 }
@@ -71,15 +71,15 @@ fn unique_name(topic: &str, index: i32, state: &str) -> String {
     format!("{}{suffix}", &topic[..kept])
 }
 
-/// The topic that a partition's folder belongs to. `None` if it does not say, as after a crash
-/// during its creation.
+/// The topic id in the folder's `partition.metadata`. `None` if there is none, as after a crash
+/// while the folder was being created.
 pub async fn read_topic_id<D: Disk>(disk: &D, dir: &Path) -> Result<Option<TopicId>, LogError> {
     let bytes = read_file(disk, &dir.join(PARTITION_METADATA_FILE)).await?;
     Ok(bytes.and_then(|bytes| parse_topic_id(&bytes)))
 }
 
-/// [`read_topic_id`], which takes a slight variant of `expected` for a damaged file. The random ids of
-/// two topics differ in about 60 bits.
+/// Like [`read_topic_id`], but an id that differs from `expected` in only a few bits counts as a
+/// damaged file and gives `None`. Two random topic ids differ in about 60 bits.
 pub async fn read_owner<D: Disk>(
     disk: &D,
     dir: &Path,
@@ -127,7 +127,7 @@ pub(super) async fn read_file<D: Disk>(disk: &D, path: &Path) -> Result<Option<B
     }
 }
 
-/// Whether a write must reach the disk before it returns. The file's name is not covered.
+/// Whether a write is followed by an fsync of the file. The directory entry needs its own fsync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Durability {
     Synced,
@@ -218,8 +218,8 @@ impl<D: Disk> Folder<D> {
         write_file(&self.disk, &self.path(name), bytes.into(), durability).await
     }
 
-    /// Keeps the file up to `position`, and goes on with `bytes`. `has_leftovers` says that the file
-    /// may be longer than that.
+    /// Writes `bytes` at `position`, keeping what is before it. With `has_trailing_bytes` the file
+    /// may be longer than `position`, and is truncated first.
     pub async fn write_from(
         &self,
         name: &str,
@@ -259,7 +259,7 @@ impl<D: Disk> Folder<D> {
         }
     }
 
-    /// Removes the files named after an offset that `doomed` picks by offset and suffix.
+    /// Removes those files named `OFFSET.SUFFIX` that `should_remove` selects.
     pub async fn remove_where(
         &self,
         should_remove: impl Fn(Offset, &str) -> bool,

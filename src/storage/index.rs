@@ -1,7 +1,7 @@
-//! The entries of `.index` and `.timeindex` files, and what is held of them in memory. No I/O.
+//! The entries of `.index` and `.timeindex` files, and their in-memory form. No I/O.
 //!
-//! An index is a stored part, of which memory holds one entry per page, followed by a recent part
-//! that is in memory only. Appends touch the recent part alone.
+//! An index has a stored part, of which memory holds the first entry of each page, followed by a
+//! recent part that is only in memory. Appends change only the recent part.
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -20,7 +20,7 @@ pub trait IndexEntry: Copy + PartialEq + 'static {
 
     fn encode(&self, out: &mut Vec<u8>);
 
-    /// Whether this may come after `earlier` in one index.
+    /// Whether this entry may come after `earlier` in one index.
     fn follows(&self, earlier: &Self) -> bool;
 }
 
@@ -52,7 +52,8 @@ impl IndexEntry for OffsetEntry {
     }
 }
 
-/// The batch that ends at `relative_offset` has this timestamp, and all before it have earlier ones.
+/// The batch that ends at `relative_offset` has this timestamp, and all earlier batches have
+/// smaller ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimeEntry {
     pub timestamp_ms: i64,
@@ -91,7 +92,7 @@ pub enum Floor<E> {
     },
 }
 
-/// The length and checksum of an index, by which its file can be recognised later.
+/// The entry count and checksum of an index, by which recovery recognises its file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fingerprint {
     pub entries: u32,
@@ -105,7 +106,7 @@ pub struct Index<E> {
     stored: Fingerprint,
     recent: Vec<E>,
     last: Option<E>,
-    /// The page read last, by its position, which a sequential reader asks for again.
+    /// The last page read, and its position. A sequential reader needs the same page again.
     page: Option<(u64, Bytes)>,
     /// Whether the file is known to hold the stored entries and nothing else.
     pub(super) file_is_exact: bool,
@@ -125,7 +126,7 @@ impl<E> Default for Index<E> {
 }
 
 impl<E: IndexEntry> Index<E> {
-    /// The index whose file holds `bytes`, unless they are out of order.
+    /// Parses an index file. `None` if its entries are incomplete or out of order.
     pub fn from_file(bytes: &[u8]) -> Option<Self> {
         if !bytes.len().is_multiple_of(E::BYTES) {
             return None;
@@ -148,7 +149,7 @@ impl<E: IndexEntry> Index<E> {
         Some(index)
     }
 
-    /// The index that had this fingerprint, if `bytes` start with it.
+    /// Parses the prefix of a file that `fingerprint` describes. `None` if the prefix differs.
     pub(super) fn from_prefix(bytes: &[u8], fingerprint: Fingerprint) -> Option<Self> {
         let prefix = bytes.get(..fingerprint.entries as usize * E::BYTES)?;
         let mut index = Self::from_file(prefix)?;
@@ -173,7 +174,7 @@ impl<E: IndexEntry> Index<E> {
         self.last = Some(entry);
     }
 
-    /// The last entry that `is_low` accepts. It must accept a prefix of the entries.
+    /// The last entry that `is_low` accepts. `is_low` must hold for a prefix of the entries.
     pub fn floor(&self, is_low: impl Fn(&E) -> bool) -> Floor<E> {
         if self.last.as_ref().is_none_or(&is_low) {
             return Floor::Found(self.last);
@@ -195,7 +196,7 @@ impl<E: IndexEntry> Index<E> {
         }
     }
 
-    /// Finishes a search with the page that [`Self::floor`] asked for, and keeps the page.
+    /// Finishes a search with the page that [`Self::floor`] asked for, and caches the page.
     pub fn floor_in_page(
         &mut self,
         position: u64,
@@ -211,7 +212,7 @@ impl<E: IndexEntry> Index<E> {
         self.page = None;
     }
 
-    /// Where the recent entries belong in the file, and their bytes.
+    /// The file position and the encoding of the recent entries.
     pub(super) fn unstored(&self) -> (u64, Bytes) {
         let mut bytes = Vec::with_capacity(self.recent.len() * E::BYTES);
         self.recent
@@ -221,7 +222,7 @@ impl<E: IndexEntry> Index<E> {
         (position, bytes.into())
     }
 
-    /// Notes that the file now ends with what [`Self::unstored`] gave.
+    /// Records that the bytes from [`Self::unstored`] have been written.
     pub(super) fn mark_stored(&mut self, bytes: &[u8]) {
         for entry in self.recent.drain(..bytes.len() / E::BYTES) {
             if (self.stored.entries as usize).is_multiple_of(PAGE_ENTRIES) {
@@ -256,7 +257,8 @@ fn search<E: IndexEntry>(page: &[u8], is_low: impl Fn(&E) -> bool) -> Option<E> 
     low.checked_sub(1).map(entry)
 }
 
-/// -1 for a batch that compaction has emptied, whose header keeps the time of a record that is gone.
+/// The batch's max timestamp, or -1 if compaction has emptied it: its header then still has the
+/// timestamp of a removed record.
 pub(super) fn newest_record_ms(header: &BatchHeader) -> i64 {
     match header.record_count {
         0 => -1,
@@ -274,7 +276,7 @@ pub(super) struct Indexes {
 }
 
 impl Indexes {
-    /// Takes note of the next batch of the segment that starts at `base`.
+    /// Indexes the next batch of the segment that starts at `base`.
     pub fn add(&mut self, base: Offset, position: u64, header: &BatchHeader, interval_bytes: u32) {
         let relative_offset = (header.last_offset() - base) as u32;
         let timestamp_ms = newest_record_ms(header);
@@ -294,7 +296,7 @@ impl Indexes {
         }
     }
 
-    /// Ends the time index with the largest timestamp, as it must end in a closed segment.
+    /// Appends the largest timestamp to the time index. A closed segment's index must end with it.
     pub fn note_largest(&mut self) {
         if let Some(largest) = self.largest
             && self.times.last != self.largest

@@ -1,4 +1,4 @@
-//! The files that a partition's folder holds.
+//! A parsed directory listing of a partition's folder.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,8 @@ use super::lost;
 use crate::protocol::Offset;
 use crate::runtime::DirEntry;
 
-/// The offset is in the name of an empty file, so that retention can move it on a full disk.
+/// The log start is recorded in the name of an empty file, so that retention can advance it on a
+/// full disk.
 pub(super) const START_PREFIX: &str = "log-start.";
 
 fn parse_start_name(name: &str) -> Option<(Offset, i32)> {
@@ -20,7 +21,7 @@ pub(super) struct Listing {
     pub sizes: BTreeMap<(String, Offset), u64>,
     /// The offset in the name of the `log-start` file.
     pub recorded_start: Option<Offset>,
-    /// And the partition's index in that name.
+    /// The partition index in the same name.
     pub recorded_partition: Option<i32>,
     pub has_lost_tail: bool,
 }

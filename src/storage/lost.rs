@@ -1,4 +1,5 @@
-//! Offsets whose records are lost for good. They stay taken, so that no other record gets them.
+//! Filler batches for offsets whose records are lost for good, and the `log-lost-tail` file. The
+//! offsets stay occupied, so that they are never assigned to other records.
 
 use bytes::Bytes;
 
@@ -12,8 +13,8 @@ use crate::runtime::Disk;
 pub(super) const LOST_TAIL_FILE: &str = "log-lost-tail";
 const TAIL_VERSION: i16 = 1;
 
-/// An empty batch that spans lost offsets, at most 2^31 of them. Every Kafka client passes over it,
-/// as over one that compaction has emptied. Unlike those it has no timestamp.
+/// An empty batch that spans at most 2^31 lost offsets. Every Kafka client skips it, like a batch
+/// that compaction has emptied. Unlike such a batch, it has no timestamp.
 pub fn filler(base_offset: Offset, last_offset: Offset, leader_epoch: LeaderEpoch) -> Bytes {
     let last_offset_delta = i32::try_from(last_offset - base_offset);
     let mut header = BatchHeader {
@@ -26,7 +27,7 @@ pub fn filler(base_offset: Offset, last_offset: Offset, leader_epoch: LeaderEpoc
     Bytes::copy_from_slice(&header.encode())
 }
 
-/// The batch at another offset and epoch, which its checksum does not cover.
+/// Copies the batch with another base offset and leader epoch. The CRC covers neither.
 pub(super) fn with_offset_and_epoch(
     batch: &[u8],
     offset: Offset,
@@ -38,8 +39,8 @@ pub(super) fn with_offset_and_epoch(
     (header, bytes.into())
 }
 
-/// Leaves the batches for lost offsets at the log's end to its next leader epoch. Under an old epoch
-/// they would pass for the records that another replica may still have there.
+/// Stores the batches for lost offsets at the log end, to be appended in the next leader epoch.
+/// Under an old epoch they would be mistaken for the records that another replica may still have.
 pub(super) async fn write_tail<D: Disk>(
     folder: &Folder<D>,
     batches: Vec<(Offset, Bytes)>,
@@ -65,7 +66,7 @@ pub(super) async fn read_tail<D: Disk>(folder: &Folder<D>) -> Result<Bytes, LogE
     Ok(bytes.slice_ref(batches))
 }
 
-/// Where the log will end once its lost tail has been appended, or 0.
+/// The log end offset once the lost tail has been appended, or 0 if there is none.
 pub(super) async fn tail_end<D: Disk>(folder: &Folder<D>) -> Result<Offset, LogError> {
     let tail = read_tail(folder).await?;
     let last = Batches::new(&tail).flatten().last();

@@ -1,5 +1,5 @@
-//! The transaction markers that a repair writes among lost offsets. Without its marker a transaction
-//! would stay open for good, or end as its producer's next one does.
+//! Chooses the transaction markers that a repair writes at lost offsets. A transaction that has
+//! lost its marker would stay open forever, or take the outcome of its producer's next transaction.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,15 +17,15 @@ use crate::protocol::batch::{Batch, BatchHeader, Marker};
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 use crate::runtime::Disk;
 
-/// A marker is smaller than this.
+/// An upper bound on the size of a marker's batch.
 const MARKER_BYTES: usize = 128;
 
-/// A transaction that may have lost its marker, and of whose end no file knows.
+/// A transaction that may have lost its marker, and whose outcome no file records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InDoubtTransaction {
     producer_id: ProducerId,
     first_offset: Offset,
-    /// Whether it is committed. `None` if it is left to its producer's next marker.
+    /// The outcome that the repair gives it. `None` if the producer's next marker decides.
     commit: Option<bool>,
 }
 
@@ -44,21 +44,21 @@ impl fmt::Display for InDoubtTransaction {
     }
 }
 
-/// A transaction whose marker has not been met yet.
+/// A transaction whose marker the scan has not reached.
 struct OpenTransaction {
     first_offset: Offset,
     epoch: i16,
-    /// The lost offsets among which it may have ended.
+    /// The lost offsets that may have held its marker.
     doubt: Option<Range<Offset>>,
 }
 
-/// It is shown the log's good batches and its lost ranges, in order.
+/// The markers to restore. It must be given the log's good batches and lost ranges in offset order.
 #[derive(Default)]
 pub(super) struct RepairMarkers {
     by_offset: BTreeMap<Offset, Marker>,
     /// The first offset of each aborted transaction, by its producer and its marker's offset.
     aborted: BTreeMap<(ProducerId, Offset), Offset>,
-    /// The newest resume point, if every abort before it is on record.
+    /// The newest `.resume` file, if all the `.txnindex` files that it lists are intact.
     resume: Option<Resume>,
     open: BTreeMap<ProducerId, OpenTransaction>,
     commits_in_doubt: bool,
@@ -66,8 +66,8 @@ pub(super) struct RepairMarkers {
 }
 
 impl RepairMarkers {
-    /// Starts with those that the log's other files know of. Segments from `aborts_from` on must
-    /// have their lists of aborts.
+    /// Loads the markers that the `.resume` and `.txnindex` files record. Segments from
+    /// `aborts_from` on are expected to have their `.txnindex` files.
     pub async fn load<D: Disk>(
         folder: &Folder<D>,
         listing: &Listing,
@@ -137,7 +137,7 @@ impl RepairMarkers {
             if self.open.get(&id).is_some_and(|open| open.doubt.is_some())
                 && let Some(earlier) = self.open.remove(&id)
             {
-                // Under the same epoch it may be the same transaction.
+                // Under the same producer epoch, this batch may continue the earlier transaction.
                 self.resolve(id, &earlier, earlier.epoch < epoch);
             }
             self.open.entry(id).or_insert(OpenTransaction {
@@ -148,7 +148,7 @@ impl RepairMarkers {
         }
     }
 
-    /// For lost offsets that may have had markers.
+    /// Handles a range of lost offsets that may have held markers.
     pub fn note_loss(&mut self, lost: &Range<Offset>) {
         for (id, mut open) in std::mem::take(&mut self.open) {
             let first = open.first_offset;
@@ -176,7 +176,7 @@ impl RepairMarkers {
         }
     }
 
-    /// Call at the log's end.
+    /// Resolves the transactions that are still in doubt. Call after the log's last batch.
     pub fn finish(&mut self) {
         for (id, open) in std::mem::take(&mut self.open) {
             self.resolve(id, &open, true);
@@ -196,7 +196,7 @@ impl RepairMarkers {
         });
     }
 
-    /// False if no offset is free.
+    /// Puts a marker at the first free offset in `lost`. Returns false if there is none.
     fn place(
         &mut self,
         id: ProducerId,
@@ -217,7 +217,8 @@ impl RepairMarkers {
         free.is_some()
     }
 
-    /// The batches that stand for `offsets`, each with its first offset, and still to be stamped.
+    /// The markers and fillers that replace `offsets`, each with its base offset. The caller writes
+    /// that offset and the leader epoch into each batch.
     pub fn fill(&self, offsets: Range<Offset>, now_ms: i64) -> Vec<(Offset, Bytes)> {
         let (mut batches, mut next) = (Vec::new(), offsets.start);
         while next < offsets.end {
@@ -239,7 +240,7 @@ impl RepairMarkers {
     }
 }
 
-/// Whether the marker at `offset` lies in a segment that had aborts, and has lost its list of them.
+/// Whether the marker at `offset` is in a segment that had aborts and has lost its `.txnindex`.
 fn may_be_abort(offset: Offset, resume: &Resume, listing: &Listing) -> bool {
     let with_aborts = || resume.aborts.iter().map(|(base, _)| *base);
     let bases = listing.of(LOG).map(|(base, _)| base).chain(with_aborts());
@@ -249,8 +250,8 @@ fn may_be_abort(offset: Offset, resume: &Resume, listing: &Listing) -> bool {
     })
 }
 
-/// The marker at the start of `bytes`, if one flipped bit is all that keeps it from its checksum. In so
-/// few bytes, CRC-32C tells which bit.
+/// Corrects a single flipped bit in the marker at the start of `bytes`. In so few bytes, CRC-32C
+/// identifies the bit.
 pub(super) fn unflipped_marker(bytes: &[u8]) -> Option<Vec<u8>> {
     let start = &bytes[..bytes.len().min(MARKER_BYTES)];
     (0..start.len() * 8).find_map(|bit| {

@@ -1,10 +1,11 @@
-//! Fills the holes of a log with the same batches from other replicas, in place.
+//! Mending: fills the holes of a log in place, with the original batches from other replicas.
+//! Unlike a repair, it loses nothing.
 //!
-//! Two logs that have a record with the same offset and leader epoch agree up to that record, so
-//! such a record at or behind a batch shows that a peer's batch is the one that was lost. A crash in
-//! the middle leaves a smaller hole.
+//! Two logs that have a record with the same offset and leader epoch are identical up to that
+//! record. Such a record in or after a peer's batch therefore proves that the batch is the lost
+//! one. A crash while mending leaves a smaller hole.
 
-// The futures stay on the shard that made them.
+// The futures never leave their shard, so they need no `Send` bound.
 #![allow(async_fn_in_trait)]
 
 use std::collections::BTreeSet;
@@ -25,19 +26,20 @@ use crate::runtime::{Disk, DiskFile, OpenMode};
 
 /// Another replica of the partition.
 pub trait PeerReplica: std::fmt::Display {
-    /// Stored batches, among them the first that ends at or after `offset`. Empty past its log's end.
+    /// Stored batches, including the first that ends at or after `offset`. Empty beyond the peer's
+    /// log end.
     async fn read(&mut self, offset: Offset) -> Result<Bytes, MendError>;
 
-    /// Whether it had every committed record, and an open log, when it last answered.
+    /// Whether the peer had an open log with every committed record when it last answered.
     fn is_complete(&self) -> bool;
 }
 
-/// Why a hole is still there.
+/// Why a hole could not be filled.
 #[derive(Debug, thiserror::Error)]
 pub enum MendError {
     #[error("no other replica can give those records now")]
     Unavailable,
-    /// Its log is another there: compacted, truncated or of other epochs.
+    /// The peer's log differs at those offsets: it is compacted, truncated or of other epochs.
     #[error("the other replicas do not hold the same batches")]
     Mismatch,
     #[error(transparent)]
@@ -47,14 +49,15 @@ pub enum MendError {
 pub(super) struct Mender<'a, D> {
     pub folder: &'a Folder<D>,
     pub expectations: &'a BatchExpectations,
-    /// Lost segments are divided at these offsets, and by this size.
+    /// When whole segments are restored, a new one starts at each of these offsets, and at
+    /// `segment_bytes`.
     pub segment_bases: &'a BTreeSet<Offset>,
     pub segment_bytes: u32,
 }
 
 impl<D: Disk> Mender<'_, D> {
-    /// Removes the holes that it fills, and shrinks those that it fills in part. The error is
-    /// [`MendError::Mismatch`] only if a whole peer has something else.
+    /// Removes the filled holes from `holes`, and shrinks those filled in part. The error is
+    /// [`MendError::Mismatch`] only if a complete peer has other batches.
     pub async fn mend(
         &self,
         holes: &mut Vec<Hole>,
@@ -92,7 +95,7 @@ impl<D: Disk> Mender<'_, D> {
                     Err(error) => return Err(error),
                 }
             }
-            // One peer may have the part that follows another's.
+            // Repeat while there is progress, since each peer may have a different part.
             if hole.offsets.start == before {
                 return Err(error);
             }
@@ -107,8 +110,9 @@ impl<D: Disk> Mender<'_, D> {
         if hole.offsets.start >= self.expectations.gaps_below {
             return self.copy(hole, peer, CopyPass::Write).await;
         }
-        // Replicas compact each on their own. Batches from another state than this log's could bring
-        // back a deleted key or an aborted record, so they count only if they fit to the byte.
+        // Replicas compact independently. Batches from a differently compacted log could bring back
+        // a deleted key or an aborted record, so they are accepted only if they fill the hole
+        // exactly.
         if hole.is_open_ended {
             peer.read(hole.offsets.start).await?;
             return Err(MendError::Mismatch);
@@ -189,13 +193,14 @@ impl<D: Disk> Mender<'_, D> {
         }
     }
 
-    /// Whether this log is known to have had a record of the batch's epoch at or behind its offset.
+    /// Whether this log is known to have had a record of the batch's epoch at or after its last
+    /// offset.
     fn is_confirmed_by_epoch(&self, header: &BatchHeader, hole: &Hole) -> bool {
         let known = self.expectations.known_epoch(header.last_offset());
         [known, hole.epoch_after].contains(&Some(header.leader_epoch))
     }
 
-    /// Whether the damaged bytes still show the batch: by its offset and epoch, or by its checksum.
+    /// Whether the damaged bytes still identify the batch, by its offset and epoch or by its CRC.
     async fn matches_damaged_header(
         &self,
         header: &BatchHeader,
@@ -227,7 +232,7 @@ impl<D: Disk> Mender<'_, D> {
         write.await.at(|| self.folder.path(&name))
     }
 
-    /// Ends the work on the hole's present file.
+    /// Completes the hole's current segment file, and fsyncs the folder.
     async fn finish(&self, hole: &Hole) -> Result<(), LogError> {
         if hole.is_open_ended {
             end_segment(self.folder, hole.segment, hole.bytes.start).await?;
@@ -242,7 +247,7 @@ enum CopyPass {
     Write,
 }
 
-/// At least one of the peer's batches from `offset` on, each with the right checksum.
+/// One or more of the peer's batches from `offset` on, each with a valid CRC.
 async fn read_valid_batches(
     peer: &mut impl PeerReplica,
     offset: Offset,
@@ -262,8 +267,8 @@ async fn read_valid_batches(
     }
 }
 
-/// Reads `offsets` from the peer, and leaves in them what it has not got to. False if the peer has a
-/// hole there, or does not answer.
+/// Reads `offsets` from the peer, advancing the range's start as it goes. Returns false if the peer
+/// has a hole there or does not answer.
 pub async fn has_no_hole(peer: &mut impl PeerReplica, offsets: &mut Range<Offset>) -> bool {
     while !offsets.is_empty() {
         match read_valid_batches(peer, offsets.start).await {
@@ -284,7 +289,7 @@ async fn has_next_batch(peer: &mut impl PeerReplica, hole: &Hole) -> Result<bool
     Ok((next.base_offset, next.leader_epoch) == (hole.offsets.end, epoch))
 }
 
-/// As much of the range as is left of the file.
+/// Reads as much of the range as the file still has. A missing or unreadable file gives no bytes.
 pub(super) async fn read_damaged<D: Disk>(
     folder: &Folder<D>,
     segment: Offset,
@@ -302,7 +307,7 @@ pub(super) async fn read_damaged<D: Disk>(
     }
 }
 
-/// Cuts a segment's file at `size_bytes`. Its indexes will be rebuilt.
+/// Truncates a segment's file to `size_bytes`, and removes its indexes so that they are rebuilt.
 async fn end_segment<D: Disk>(
     folder: &Folder<D>,
     base: Offset,
@@ -326,14 +331,14 @@ pub(super) async fn remove_indexes<D: Disk>(
     folder.remove(&file_name(base, TimeEntry::SUFFIX)).await
 }
 
-/// What is left to do for a log that will not open.
+/// The holes that remain to be filled in a log that fails to open.
 pub struct MendPlan<'a, D> {
     damage_map: &'a DamageMap<D>,
     holes: Vec<Hole>,
 }
 
 impl<'a, D: Disk> MendPlan<'a, D> {
-    /// `None` if the survey does not explain why the log will not open.
+    /// `None` if the map has no hole that explains why the log fails to open.
     pub fn of(damage_map: &'a DamageMap<D>) -> Option<Self> {
         let is_needed =
             |hole: &&Hole| hole.offsets.end > damage_map.start || damage_map.is_tail(hole);
@@ -359,7 +364,7 @@ impl<'a, D: Disk> MendPlan<'a, D> {
         matches!(&self.holes[..], [only] if self.damage_map.is_tail(only))
     }
 
-    /// Ends the log before its last hole, for a follower that will fetch the rest.
+    /// Truncates the log before its last hole, for a follower that will fetch the rest.
     pub async fn cut_tail(&self) -> Result<(), LogError> {
         let Some(tail) = self.holes.last() else {
             return Ok(());
@@ -370,7 +375,8 @@ impl<'a, D: Disk> MendPlan<'a, D> {
 }
 
 impl<D: Disk> DamageMap<D> {
-    /// Overrules all that says that the log once went beyond `end`, where its files now end.
+    /// Records a truncation to `end`, where the segment files now end. That overrides every
+    /// checkpoint and snapshot with a higher offset.
     pub(super) async fn end_at(&self, end: Offset) -> Result<(), LogError> {
         let truncation = Truncation {
             end,

@@ -1,7 +1,12 @@
-//! Partition logs in Kafka's file format. `docs/storage.md` describes the files and the promises.
+//! Partition logs in Kafka's file format. `docs/storage.md` describes the files and the guarantees.
 //!
-//! All I/O of a [`Log`] goes through [`crate::runtime::Disk`], so the same code runs on the
-//! simulated disk.
+//! [`Log`] is one open log: appends, reads, flushes, recovery, retention and compaction. It knows
+//! nothing of replication, and is given the high watermark where it needs one. All its I/O goes
+//! through [`crate::runtime::Disk`], so the same code runs on the simulated disk.
+//!
+//! [`Damage`] is corruption or loss of bytes that were once durable, unlike a torn tail, which
+//! recovery truncates. The unreadable offsets are a hole. [`mend`] fills a hole from other
+//! replicas, and [`repair`] gives up its records.
 
 mod bounds;
 pub mod checkpoint;

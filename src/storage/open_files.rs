@@ -1,8 +1,8 @@
-//! Shares out the files that one shard may have open, across all of its logs.
+//! Keeps all the logs of one shard within its share of the limit on open files.
 //!
-//! A log with a [`OpenFilePermit`] holds its active segment open. When the lasting seats are all taken, a log
-//! borrows one to write, and gives it back once that is synced: a file that is closed with unsynced
-//! bytes could lose the error of their write-back. Every other segment is opened on demand.
+//! A log needs an [`OpenFilePermit`] to keep its active segment open. When the long-lived permits
+//! run out, a log takes a temporary one for a write, and returns it after the fsync: closing a file
+//! with dirty pages could lose a writeback error. Other segments are opened on demand, and cached.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -13,13 +13,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::warn;
 
 pub(super) const OPEN_SEGMENTS_PER_SHARD: usize = 128;
-/// For a shard's rings and pipes, and its first connections.
+/// Reserved for a shard's rings and pipes, and for its first connections.
 const RESERVED_FILES: usize = 100;
-/// The part of that which is not for connections.
+/// The part of [`RESERVED_FILES`] that is not for connections.
 const RUNTIME_FILES: usize = 80;
 
-/// What the limit on open files leaves for lasting seats and connections, which share it. Clients
-/// cannot take the last eighth, so new partitions still find seats.
+/// The file descriptors that long-lived permits and connections share, across all shards. Clients
+/// cannot take the last eighth, so that new partitions still get permits.
 #[derive(Clone)]
 pub struct DescriptorPool {
     free: Arc<Semaphore>,
@@ -65,7 +65,7 @@ fn on_demand(files: usize) -> usize {
     (files / 16).max(2)
 }
 
-/// Holds a file that it can open again.
+/// An entry in the cache of open files. It can open its file again after `release`.
 pub(super) trait CachedFile {
     /// Whether the file was used since the last call.
     fn take_used(&self) -> bool;
@@ -80,7 +80,7 @@ struct ShardFileBudget {
     temporary_permits: Arc<Semaphore>,
     small_file_permits: Arc<Semaphore>,
     has_warned: bool,
-    /// The segments that were opened on demand, and how many ever were.
+    /// The segments opened on demand, in eviction order. `opened` counts all that ever were.
     cached: VecDeque<Weak<dyn CachedFile>>,
     opened: u64,
 }
@@ -112,12 +112,12 @@ thread_local! {
     static BUDGET: RefCell<ShardFileBudget> = RefCell::new(ShardFileBudget::new(DescriptorPool::new(u64::MAX, 1)));
 }
 
-/// Gives this thread's logs their part of the limit on open files. It comes before any is opened.
+/// Sets this thread's share of the limit on open files. Call before any log is opened.
 pub fn limit_open_files(descriptors: DescriptorPool) {
     BUDGET.set(ShardFileBudget::new(descriptors));
 }
 
-/// The right to hold an active segment open.
+/// Allows one log to keep its active segment open.
 pub(super) struct OpenFilePermit {
     pub is_temporary: bool,
     _permit: OwnedSemaphorePermit,
@@ -146,7 +146,7 @@ impl OpenFilePermit {
         })
     }
 
-    /// A lasting seat if one has come free, and otherwise the next that can be borrowed.
+    /// A long-lived permit if one is free. Otherwise waits for a temporary one.
     pub async fn acquire() -> Self {
         match Self::try_long_lived() {
             Some(permit) => permit,
@@ -164,13 +164,13 @@ async fn wait_for(pick: fn(&ShardFileBudget) -> &Arc<Semaphore>) -> OwnedSemapho
     semaphore.acquire_owned().await.expect("it is never closed")
 }
 
-/// Held while a small file or a folder is open to be written or synced, which every log may want at
-/// once. Its holder must not wait for another.
+/// Held while a small file or a folder is open for a write or an fsync, which all logs may need at
+/// once. The holder must not wait for a second permit, or it could deadlock.
 pub(super) async fn small_file_permit() -> OwnedSemaphorePermit {
     wait_for(|budget| &budget.small_file_permits).await
 }
 
-/// Counts `holder` in, and has one that was not used lately let go if there are too many.
+/// Adds `file` to the cache. A full cache evicts by the clock (second chance) algorithm.
 pub(super) fn cache_file(file: Weak<dyn CachedFile>) {
     BUDGET.with_borrow_mut(|budget| {
         let capacity = budget.on_demand().min(OPEN_SEGMENTS_PER_SHARD);
@@ -190,7 +190,7 @@ pub(super) fn cache_file(file: Weak<dyn CachedFile>) {
     });
 }
 
-/// A range holds its file until it is sent, so one fetch may have only so many segments opened.
+/// Limits how many segments one fetch opens, since each range keeps its file open until it is sent.
 pub struct SegmentOpenBudget {
     max_opened: u64,
 }

@@ -1,4 +1,5 @@
-//! Batch boundaries near the end of the active segment, so that its readers need no index. No I/O.
+//! The positions of the newest batches in the active segment, so that readers near the log end need
+//! no index look-up. No I/O.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,19 +14,19 @@ struct Boundary {
     position: u32,
 }
 
-/// Offsets are relative to the segment. Only batches without gaps between them belong here.
+/// Offsets are relative to the segment's base. The batches must have no offset gaps between them.
 #[derive(Debug, Default)]
 pub(super) struct RecentBatches {
-    /// The start of each of the last batches, and the end of the last.
+    /// The start of each recent batch, and the end of the last.
     boundaries: VecDeque<Boundary>,
-    /// Where the last reads ended. Their readers come back for that place, however many small
-    /// batches have arrived since.
+    /// Where the latest reads ended. Those readers fetch from there next, even if so many small
+    /// batches have arrived that `boundaries` no longer reaches back to it.
     read_ends: [Boundary; READ_ENDS],
     next_read_end: usize,
 }
 
 impl RecentBatches {
-    /// Notes a batch that follows the last one noted.
+    /// Adds the batch that follows the last one added.
     pub fn push(&mut self, offsets: Range<i64>, bytes: Range<u64>) {
         if self.boundaries.len() == BATCHES {
             self.boundaries.pop_front();

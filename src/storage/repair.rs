@@ -1,5 +1,5 @@
-//! Makes a damaged log whole by giving up what cannot be read. Every good batch keeps its offset, and
-//! every changed segment is kept as it was, under another name.
+//! Repair: makes a damaged log usable by giving up the records that cannot be read. Every good
+//! batch keeps its offset, and the original of every changed segment is kept under another name.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -30,29 +30,29 @@ use crate::protocol::{LeaderEpoch, Offset, TopicId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
 const COPY_BYTES: u64 = 1 << 20;
-/// A longer stretch is not one or two batches with a wrong header.
+/// A longer hole cannot be just one or two batches with a damaged header.
 const MAX_RESTORED_BYTES: u64 = 64 << 20;
 
-/// What the broker's other files say of a partition.
+/// What a repair is told about the partition, by the broker's other files and by the operator.
 #[derive(Clone, Copy, Debug)]
 pub struct RepairInput {
     pub topic: TopicId,
     pub is_compacted: bool,
     pub leader_epoch: LeaderEpoch,
     pub checkpoint: Checkpoint,
-    /// Offsets below this have been given out.
+    /// Offsets below this are known to have been assigned to records.
     pub assigned_end: Offset,
-    /// The operator wants no new record below this, whether or not the log's end is lost.
+    /// The operator's minimum for the next record's offset, whether or not the log's tail is lost.
     pub least_next_offset: Offset,
-    /// The operator knows that the transactions in doubt were committed.
+    /// The operator states that the transactions in doubt were committed.
     pub commits_in_doubt: bool,
 }
 
-/// One fault, and what a repair does about it.
+/// One piece of damage, and the offsets that the repair gives up for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepairFinding {
     pub damage: Damage,
-    /// Empty if no record is lost by it.
+    /// Empty if no record is lost.
     pub lost: Range<Offset>,
 }
 
@@ -60,12 +60,12 @@ pub struct Repair<D> {
     damage_map: DamageMap<D>,
     input: RepairInput,
     bounds: Bounds,
-    /// The files that say what the log is, and are wrong or missing.
+    /// Damage in the log's metadata files, as opposed to its segments.
     bad_files: Vec<Damage>,
-    /// For each hole that is only a matter of headers, its batches as they should be.
+    /// The corrected batches of each hole that [`restore`] can correct, by the hole's index.
     restored: BTreeMap<usize, Bytes>,
     markers: RepairMarkers,
-    /// Where the batches that stay end.
+    /// The offset after the last batch that is kept.
     end: Offset,
     skips_offsets: bool,
     /// The offset that the next record will get.
@@ -152,7 +152,8 @@ impl<D: Disk> Repair<D> {
         Ok(repair)
     }
 
-    /// Gives, for each hole, up to which offset its headers show that it had no marker.
+    /// Restores what it can and chooses the next offset. For each hole, returns the offset up to
+    /// which the surviving headers prove that it held no marker.
     async fn assess(&mut self) -> Result<Vec<Offset>, LogError> {
         let mut without_markers = Vec::new();
         let damage_map = &self.damage_map;
@@ -226,7 +227,7 @@ impl<D: Disk> Repair<D> {
         &self.markers.in_doubt
     }
 
-    /// Whether the broker serves all of this log as it is.
+    /// Whether the broker can serve the whole log without a repair.
     pub fn is_unnecessary(&self) -> bool {
         let damage_map = &self.damage_map;
         let is_torn = |hole: &Hole| {
@@ -262,7 +263,8 @@ impl<D: Disk> Repair<D> {
         files.chain(holes).collect()
     }
 
-    /// Gives the files in which the damaged segments are kept. After a crash it can be run again.
+    /// Applies the repair, and returns the paths of the damaged originals. It is safe to repeat
+    /// after a crash.
     pub async fn execute(&self, now_ms: i64) -> Result<Vec<PathBuf>, LogError> {
         let (damage_map, folder) = (&self.damage_map, &self.damage_map.folder);
         let (dir, parent) = (&folder.dir, parent_of(&folder.dir));
@@ -287,18 +289,18 @@ impl<D: Disk> Repair<D> {
         Ok(kept)
     }
 
-    /// The offsets between the log's last good record and its next.
+    /// The offsets between the log's last good record and its next record.
     pub fn lost_tail(&self) -> Range<Offset> {
         self.end..self.next_offset
     }
 
-    /// Keeps new records off those offsets, and leaves any damage as it is.
+    /// Keeps new records out of [`Self::lost_tail`], without repairing any damage.
     pub async fn skip_lost_tail(&self, now_ms: i64) -> Result<(), LogError> {
         let batches = self.markers.fill(self.lost_tail(), now_ms);
         lost::write_tail(&self.damage_map.folder, batches).await
     }
 
-    /// Replaces one segment.
+    /// Rewrites one segment, with each of its holes restored or filled.
     async fn rewrite(
         &self,
         holes: &[(usize, &Hole)],
@@ -351,7 +353,7 @@ impl<D: Disk> Repair<D> {
             let linked = folder.disk.link(&folder.path(&name), kept).await;
             linked.at(|| kept)?;
         }
-        // Their positions are of the old file.
+        // The indexes hold positions in the old file.
         remove_indexes(folder, base).await?;
         let next = (damage_map.listing.of(LOG)).find(|(next, _)| *next > base);
         let is_inside = |at| at > base && next.is_none_or(|(next, _)| at < next);
@@ -410,7 +412,7 @@ fn bad_file<D: Disk>(folder: &Folder<D>, name: &str, reason: &str) -> Damage {
     }
 }
 
-/// [`none_if_damaged`], which also notes the damage.
+/// Like [`none_if_damaged`], and adds the damage to `all`.
 fn collect_damage<T>(
     result: Result<T, LogError>,
     all: &mut Vec<Damage>,
@@ -421,7 +423,7 @@ fn collect_damage<T>(
     none_if_damaged(result)
 }
 
-/// How far the names of the log's other files, and its last offset index, say that it went.
+/// A lower bound on the old log end, from the name and the last entry of the newest offset index.
 async fn indexed_end<D: Disk>(damage_map: &DamageMap<D>) -> Result<Offset, LogError> {
     let Some((base, _)) = damage_map.listing.of(OffsetEntry::SUFFIX).next_back() else {
         return Ok(Offset(0));
@@ -435,7 +437,7 @@ async fn indexed_end<D: Disk>(damage_map: &DamageMap<D>) -> Result<Offset, LogEr
         }))
 }
 
-/// The headers that can still be read at the start of a hole, for as long as their offsets add up.
+/// The headers that still parse at the start of a hole, while their offsets are consecutive.
 fn claimed_headers(hole: &Hole, mut bytes: &[u8]) -> impl Iterator<Item = BatchHeader> {
     let mut end = hole.offsets.start;
     std::iter::from_fn(move || {
@@ -458,8 +460,8 @@ fn epoch_in<D>(hole: &Hole, offset: Offset, damage_map: &DamageMap<D>) -> Leader
     (known.or(hole.epoch_before).or(hole.epoch_after)).unwrap_or_default()
 }
 
-/// The hole's batches and their end, if all that is wrong lies in the fields that no checksum covers, or
-/// is one bit of a marker.
+/// The hole's corrected batches and their end offset, if the damage is confined to header fields
+/// outside the CRC, or is one flipped bit in a marker.
 fn restore<D>(
     hole: &Hole,
     mut bytes: &[u8],
@@ -476,7 +478,7 @@ fn restore<D>(
         let marker = marker.flatten();
         let (mut header, records) = whole_batch(marker.as_deref().unwrap_or(bytes))?;
         if header.base_offset != next {
-            // Those of a file under the wrong name have the right offsets.
+            // In a segment file with the wrong name, the batches' own offsets are the right ones.
             let starts_file = hole.bytes.start == 0 && restored.is_empty();
             let names_a_file = damage_map
                 .listing
@@ -496,7 +498,7 @@ fn restore<D>(
     (is_complete && adds_up).then(|| (restored.into(), next))
 }
 
-/// The first batch, if its checksum holds for its own length or for all of `bytes`.
+/// The first batch, if its CRC matches for the length in its header or for all of `bytes`.
 fn whole_batch(bytes: &[u8]) -> Option<(BatchHeader, &[u8])> {
     let header = BatchHeader::parse_unchecked(bytes)?;
     let lengths = [header.size_bytes(), bytes.len()];

@@ -1,4 +1,5 @@
-//! Walks the batches of a segment file through a bounded buffer, trusting nothing that it reads.
+//! Iterates over the batches of a segment file through a bounded buffer. It treats the file's
+//! contents as untrusted, and stops at the first damage.
 
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ use crate::runtime::{Disk, DiskFile};
 /// Enough to get from one index entry to the next at the default interval.
 const FIRST_READ_BYTES: usize = 4096 + 2 * HEADER_BYTES;
 const MAX_READ_BYTES: usize = 256 << 10;
-/// A sector that cannot be read takes the rest of its page with it.
+/// An unreadable sector makes its whole page unreadable.
 pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// A batch and where it starts in its file.
@@ -33,14 +34,15 @@ pub(super) struct Scanner<'a, D: Disk> {
     folder: &'a Folder<D>,
     pub base: Offset,
     file: D::File,
-    /// What is still to be walked. Its start is a batch boundary.
+    /// The bytes still to be scanned. The range starts at a batch boundary.
     pub rest: Range<u64>,
     /// The next batch may not start below this.
     next_offset: Offset,
     buffer: Bytes,
     buffer_at: u64,
     read_bytes: usize,
-    /// Whether what the disk cannot read counts as damage. It must never pass for a torn write.
+    /// Whether EIO on a read counts as damage. Recovery leaves this off, because EIO must never be
+    /// mistaken for a torn write.
     pub treats_eio_as_damage: bool,
 }
 
@@ -71,7 +73,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
         self.fault(position, reason).into()
     }
 
-    /// Lets the shard's other work run if its turn has come.
+    /// Yields to the shard's other tasks if the time slice is used up.
     pub async fn pause(&self) {
         self.folder.disk.yield_if_needed().await;
     }
@@ -91,7 +93,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
         }
     }
 
-    /// Whether this segment's indexes can count the batch's offsets.
+    /// Whether the batch's offsets, relative to this segment's base, fit an index entry.
     pub fn has_room_for(&self, header: &BatchHeader) -> bool {
         header.base_offset >= self.base
             && header.last_offset_delta >= 0
@@ -113,7 +115,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
         Ok(Some(batch))
     }
 
-    /// Checks the batch's checksum, in pieces, since a damaged length can be huge.
+    /// Verifies the batch's CRC in chunks, since a damaged length field can be huge.
     pub async fn verify(&mut self, batch: &LocatedBatch) -> Result<(), LogError> {
         let mut crc = batch.header.checksum(&[]);
         let mut position = batch.position + HEADER_BYTES as u64;
@@ -152,7 +154,8 @@ impl<'a, D: Disk> Scanner<'a, D> {
 
     pub async fn read(&mut self, position: u64, length: usize) -> Result<Bytes, LogError> {
         if self.buffered_from(position) < length {
-            // Reads grow while the walk is dense, and stay small while it hops over large batches.
+            // Read-ahead grows while the scan is sequential, and stays small while it skips large
+            // batches.
             let buffer_end = self.buffer_at + self.buffer.len() as u64;
             let dense = !self.buffer.is_empty() && position <= buffer_end + FIRST_READ_BYTES as u64;
             self.read_bytes = match dense {
@@ -173,7 +176,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
         Ok(self.buffer.slice(skipped..skipped + length))
     }
 
-    /// As much of the range as can be read, in steps of a page.
+    /// Reads the range, or else the part within its first page, or else nothing.
     pub async fn read_some(&mut self, position: u64, length: usize) -> Result<Bytes, LogError> {
         let in_page = (position + 1).next_multiple_of(PAGE_BYTES) - position;
         for length in [length, length.min(in_page as usize)] {

@@ -1,8 +1,8 @@
-//! What a log's state was at one offset, as two files named after that offset. No I/O.
+//! The two files that save a log's state at one offset, and are named after it. No I/O.
 //!
-//! `.snapshot` is Kafka's, with one batch per producer. `.resume` is the one that recovery reads:
-//! it adds the other four batches, the leader epochs, the transactions, and where to go on in the
-//! segment.
+//! `.snapshot` is Kafka's producer snapshot, with one batch for each producer. Recovery reads only
+//! `.resume`, which adds each producer's other four batches, the leader epochs, the transactions,
+//! and the position in the segment.
 
 use bytes::{Buf, BufMut, TryGetError};
 
@@ -15,13 +15,13 @@ use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 pub(super) const SNAPSHOT: &str = "snapshot";
 pub(super) const RESUME: &str = "resume";
 
-/// Kafka's number for its layout, so not ours to raise.
+/// Kafka defines this version, so it must not be raised here.
 pub(super) const SNAPSHOT_VERSION: i16 = 1;
 pub(super) const RESUME_VERSION: i16 = 2;
-/// It ends before the checksums of the producers' batches.
+/// This version lacks the final section, the CRCs of the producers' batches.
 const RESUME_VERSION_WITHOUT_CHECKSUMS: i16 = 1;
 const NO_OFFSET: Offset = Offset(-1);
-/// The version and the checksum of the rest, with which both files and `log-cut` start.
+/// The size of the prefix that [`encode_checksummed`] writes: a version, and a CRC of the rest.
 pub(super) const PREFIX_BYTES: usize = 6;
 
 /// One producer in a `.snapshot` file.
@@ -71,7 +71,8 @@ pub(super) fn decode_checksummed(expected: i16, mut bytes: &[u8]) -> Result<&[u8
     }
 }
 
-/// By id, so that equal states give equal files, and a seeded test of torn ones replays.
+/// The producers that have written, sorted by id so that equal states give equal files and seeded
+/// tests of torn files replay.
 fn written(producers: &Producers) -> Vec<(ProducerId, &Producer)> {
     let all = producers.by_id.iter().map(|(id, producer)| (*id, producer));
     let mut all: Vec<_> = all.filter(|at| at.1.last_write().is_some()).collect();
@@ -79,7 +80,7 @@ fn written(producers: &Producers) -> Vec<(ProducerId, &Producer)> {
     all
 }
 
-/// The producers that have written, as Kafka describes them.
+/// The producers that have written, in the form of Kafka's snapshot.
 pub(super) fn entries(producers: &Producers) -> Vec<SnapshotEntry> {
     let describe = |(producer_id, producer): (ProducerId, &Producer)| {
         let last = producer.batches.last();
@@ -135,7 +136,7 @@ pub fn parse_snapshot(bytes: &[u8]) -> Result<Vec<SnapshotEntry>, SnapshotError>
         .ok_or(SnapshotError::Length)
 }
 
-/// A batch boundary in a segment, with the state of the segment's indexes there.
+/// A batch boundary from which recovery can start, with the state of the segment's indexes there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct ResumePoint {
     pub offset: Offset,
@@ -162,9 +163,10 @@ pub(super) struct Resume {
     pub point: ResumePoint,
     pub epochs: LeaderEpochCache,
     pub producers: Producers,
-    /// Parsing leaves out the open ones, which `producers` has, and the aborted ones.
+    /// After parsing, this lacks the open transactions (see `producers`) and the aborted ones (see
+    /// `aborts`).
     pub transactions: Transactions,
-    /// What each segment's `.txnindex` starts with, for those that have one.
+    /// The fingerprint of each `.txnindex` file at this point, by its segment's base offset.
     pub aborts: Vec<(Offset, Fingerprint)>,
 }
 
@@ -328,7 +330,8 @@ mod tests {
         std::fs::read(format!("{root}/tests/formats/1/t-0/{name}")).unwrap()
     }
 
-    /// Recovery does without a file that it cannot read, so opening the directory does not show this.
+    /// Recovery skips a `.resume` file that it cannot parse, so opening an old data directory would
+    /// not catch a break in this format.
     #[test]
     fn the_resume_file_of_format_1_is_read_and_written_with_checksums_added() {
         let bytes = kept("00000000000000000005.resume");

@@ -1,8 +1,10 @@
-//! How far each log has been synced, as of its last sync and not of the last checkpoint.
+//! The `synced-offsets` files, which hold each log's recovery point as of its last fsync. The
+//! checkpoint file lags behind them.
 //!
-//! Without it, records that are lost or damaged after a crash would pass for a torn write, and a
-//! removed folder for one that was never made. Each shard has a file with a slot for each partition.
-//! A slot is written after the sync and before the acknowledgement, so it never says too much.
+//! Without these files, synced records that are lost or damaged after a crash would look like a
+//! torn write, and a removed folder like one that was never created. Each shard has a file with one
+//! slot for each partition. A slot is written after the fsync and before the acknowledgement, so it
+//! never overstates what is durable.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -21,7 +23,7 @@ use crate::runtime::{Disk, DiskFile};
 
 const PREFIX: &str = "synced-offsets.";
 const VERSION: i16 = 1;
-/// It divides a sector, so that a power cut tears no slot.
+/// A divisor of the sector size, so that a power cut cannot tear a slot.
 const SLOT_BYTES: usize = 64;
 const PADDING_BYTES: usize = 30;
 
@@ -48,7 +50,7 @@ impl<D: Disk> SyncedOffsets<D> {
         }
     }
 
-    /// It outlasts the process at once, and a power cut after [`Self::sync`].
+    /// The offset survives a process crash at once, and a power cut after [`Self::sync`].
     pub async fn record(&self, id: PartitionId, synced: Offset) -> Result<(), LogError> {
         self.file.get_or_try_init(|| self.open()).await?;
         let new = || self.end.replace(self.end.get() + SLOT_BYTES as u64);
@@ -63,7 +65,7 @@ impl<D: Disk> SyncedOffsets<D> {
         self.write(position, slot.into()).await
     }
 
-    /// Call when the partition's folder is given up.
+    /// Frees the slot. Call when the partition's folder is deleted or set aside.
     pub async fn forget(&self, id: PartitionId) -> Result<(), LogError> {
         let Some(position) = self.positions.borrow_mut().remove(&id) else {
             return Ok(());
@@ -80,7 +82,7 @@ impl<D: Disk> SyncedOffsets<D> {
         file.sync_data().await.at(|| self.data_dir.path(&self.name))
     }
 
-    /// The slots of an earlier run stay, since a full disk may have kept them out of the checkpoint.
+    /// Keeps the previous run's slots, since a full disk may have kept them out of the checkpoint.
     async fn open(&self) -> Result<D::File, LogError> {
         let file = self.data_dir.open_or_create(&self.name).await?;
         let size_bytes = file.size_bytes().await;
@@ -100,7 +102,7 @@ impl<D: Disk> SyncedOffsets<D> {
     }
 }
 
-/// What the shards of an earlier run have left.
+/// The synced offsets that the shards of previous runs left.
 pub struct PreviousSyncedOffsets<D> {
     data_dir: Folder<D>,
     names: Vec<String>,
@@ -108,7 +110,7 @@ pub struct PreviousSyncedOffsets<D> {
 }
 
 impl<D: Disk> PreviousSyncedOffsets<D> {
-    /// Slots that fail their checksum are passed over.
+    /// Skips slots that fail their checksum.
     pub async fn read(disk: D, data_dir: &Path) -> Result<Self, LogError> {
         let dir = data_dir.to_owned();
         let (data_dir, mut offsets) = (Folder { disk, dir }, BTreeMap::new());
@@ -133,7 +135,7 @@ impl<D: Disk> PreviousSyncedOffsets<D> {
         })
     }
 
-    /// Call once the offsets are in the checkpoint file.
+    /// Removes the files. Call once their offsets are in the checkpoint file.
     pub async fn remove(self) -> Result<(), LogError> {
         for name in &self.names {
             self.data_dir.remove(name).await?;

@@ -1,5 +1,6 @@
-//! The transactions in a log: which are open, which wait for the high watermark, and which were
-//! aborted. No I/O. Unlike the producer state, this never runs ahead of the log end.
+//! The transactions in a log: open, ended but above the high watermark, and aborted. No I/O. Unlike
+//! the producer state, this state is updated only after a write, so it is never ahead of the log
+//! end.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -13,10 +14,10 @@ use crate::protocol::{Offset, ProducerId};
 
 pub const TXNINDEX: &str = "txnindex";
 
-/// What a batch means for its producer's transaction.
+/// A batch's role in its producer's transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum TxnRole {
-    /// It is outside any, or is one that compaction has emptied.
+    /// The batch is not transactional, or compaction has emptied it.
     None,
     Records,
     End {
@@ -26,7 +27,7 @@ pub(super) enum TxnRole {
 }
 
 impl TxnRole {
-    /// `records` are looked at in a control batch only.
+    /// `records` is read only for a control batch.
     pub fn of(header: &BatchHeader, records: &[u8]) -> Self {
         if !header.is_transactional() || !header.has_producer_id() || header.record_count == 0 {
             return Self::None;
@@ -46,7 +47,7 @@ impl TxnRole {
 pub struct AbortedTxn {
     pub producer_id: ProducerId,
     pub first_offset: Offset,
-    /// The marker's.
+    /// The offset of the abort marker.
     pub last_offset: Offset,
     /// No transaction that ends later starts below this.
     pub last_stable_offset: Offset,
@@ -84,15 +85,15 @@ pub(super) struct AbortIndex {
     pub segment: Offset,
     pub entries: Vec<AbortedTxn>,
     crc: u32,
-    /// So many entries are in the file, and so many of those are durable.
+    /// How many entries are in the file. `synced` is how many of those are durable.
     pub written: usize,
     pub synced: usize,
-    /// The file may have more than `written`.
+    /// The file may have bytes after the `written` entries.
     pub has_trailing_bytes: bool,
 }
 
 impl AbortIndex {
-    /// The first entries of a file, if they are the durable ones that `fingerprint` was taken of.
+    /// Parses the prefix of a file that `fingerprint` describes. `None` if the prefix differs.
     pub fn from_prefix(segment: Offset, file: &[u8], fingerprint: Fingerprint) -> Option<Self> {
         let count = fingerprint.entries as usize;
         let bytes = file.get(..count * AbortedTxn::BYTES)?;
@@ -123,12 +124,13 @@ impl AbortIndex {
 pub(super) struct Transactions {
     open: HashMap<ProducerId, Offset>,
     open_starts: BTreeSet<Offset>,
-    /// From first offset to marker, for those whose marker may not be committed. Both bounds rise:
-    /// one that lies within a later one holds nothing back, and is left out.
+    /// Ended transactions whose markers may be above the high watermark, each from first offset to
+    /// marker. Both bounds ascend: a range inside a later one cannot lower the last stable offset,
+    /// and is dropped.
     pub unreplicated: VecDeque<Range<Offset>>,
-    /// By segment.
+    /// In segment order.
     pub aborted: VecDeque<AbortIndex>,
-    /// False only if every index is in its file. It spares each append a walk over them.
+    /// False only if every index is fully written. It saves each append a pass over the indexes.
     pub may_be_unwritten: bool,
     /// The end of the last transactional batch or marker that was appended or recovered.
     pub written_end: Offset,
@@ -147,7 +149,7 @@ impl Transactions {
         self.open.iter().map(|(id, start)| (*id, *start))
     }
 
-    /// Takes note of a batch that has been added to `segment`.
+    /// Applies a batch that has been appended to `segment`.
     pub fn record(&mut self, segment: Offset, header: &BatchHeader, role: TxnRole) {
         let (producer_id, offset) = (header.producer_id, header.base_offset);
         if role != TxnRole::None {
@@ -196,8 +198,8 @@ impl Transactions {
         self.may_be_unwritten = true;
     }
 
-    /// The first offset of a transaction that is open or whose marker is not committed, or else the
-    /// high watermark.
+    /// The lowest first offset of a transaction that is open or whose marker is not below the high
+    /// watermark. Without one, the high watermark.
     pub fn last_stable_offset(&mut self, high_watermark: Offset) -> Offset {
         while (self
             .unreplicated
@@ -222,7 +224,7 @@ impl Transactions {
         self.aborted.get_mut(found.ok()?)
     }
 
-    /// Forgets the aborts in the segments before `segment`, whose records are gone for good.
+    /// Drops the aborts of the segments before `segment`, whose aborted records have been removed.
     pub fn forget_aborts_before(&mut self, segment: Offset) {
         while (self.aborted.pop_front_if(|first| first.segment < segment)).is_some() {}
     }

@@ -1,7 +1,8 @@
-//! The `log-cut` file: a truncation, decided in one rename and carried out from there.
+//! The `log-cut` file: the plan of a truncation, committed by one rename.
 //!
-//! While it is named `log-cut.pending`, opening the log does the work, from any step on. Afterwards
-//! it stays, to say which values in the broker's checkpoint files may be from before the cut.
+//! While the file is named `log-cut.pending`, opening the log applies the plan, and every step can
+//! be repeated. The file then stays as `log-cut`, to identify checkpointed offsets that may predate
+//! the truncation.
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -20,9 +21,9 @@ const HEADER_BYTES: usize = 43;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Truncation {
-    /// The new log end, where a new segment starts. All that stays is durable.
+    /// The new log end, where a new segment starts. Everything that is kept is durable.
     pub end: Offset,
-    /// No checkpoint from before the cut is above this.
+    /// No checkpoint from before the truncation is above this.
     pub stale_through: Offset,
     pub keep: Keep,
 }
@@ -30,12 +31,13 @@ pub(super) struct Truncation {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Keep {
     Nothing,
-    /// The segments before the new end, as they are.
+    /// The segments before the new end, unchanged.
     Segments,
-    /// The same, but the last one ends with `last_page` at `position`.
+    /// The segments before the new end, the last of which now ends with `last_page` at `position`.
     ///
-    /// Shortening a file zeroes the rest of its last page in memory, and a socket may hold that page
-    /// by reference. So the file is cut between two pages, and what stays of that one is written anew.
+    /// Truncating a file zeroes the rest of its last page in the page cache, and a socket may still
+    /// reference that page. So the file is truncated at a page boundary, and the kept part of the
+    /// page is written again.
     Partial {
         segment: Offset,
         position: u64,
@@ -44,7 +46,7 @@ pub(super) enum Keep {
 }
 
 impl Truncation {
-    /// What a checkpointed offset is still good for.
+    /// Lowers a checkpointed offset to the new end, if it may predate the truncation.
     pub fn clamp_checkpoint(&self, checkpointed: Offset) -> Offset {
         match checkpointed <= self.stale_through {
             true => checkpointed.min(self.end),
@@ -52,7 +54,7 @@ impl Truncation {
         }
     }
 
-    /// Writes the plan, which has no effect yet.
+    /// Writes the plan to a temporary file, which has no effect until [`Self::commit`].
     pub async fn write_plan<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
         let written = folder.write(DRAFT, self.encode(), Durability::Synced).await;
         if written.is_err() {
@@ -61,12 +63,12 @@ impl Truncation {
         written
     }
 
-    /// Leaves the drafted plan to the next opening of the log.
+    /// Commits the written plan. The next [`Self::recover`] applies it.
     pub async fn commit<D: Disk>(folder: &Folder<D>) -> Result<(), LogError> {
         folder.rename(DRAFT, PENDING).await
     }
 
-    /// Carries out a pending cut. True if there was one.
+    /// Applies a pending truncation. Returns whether there was one.
     pub async fn recover<D: Disk>(
         folder: &Folder<D>,
         entries: &[DirEntry],
@@ -82,14 +84,14 @@ impl Truncation {
         Self::read(folder, PENDING).await?.apply(folder).await?;
         folder.rename(PENDING, DONE).await?;
         folder.sync().await?;
-        // A failure costs space and nothing else.
+        // The saved page is no longer needed. A failure only wastes space.
         if let Ok(done) = folder.open(DONE, OpenMode::Existing).await {
             let _ = done.truncate(HEADER_BYTES as u64).await;
         }
         Ok(true)
     }
 
-    /// The last cut that was carried out.
+    /// The last truncation that was applied.
     pub async fn last<D: Disk>(
         folder: &Folder<D>,
         entries: &[DirEntry],
@@ -127,7 +129,7 @@ impl Truncation {
         let bounds = match keeps_nothing {
             true => Bounds::default(),
             false => Bounds {
-                // A deletion that failed may still have reached the file.
+                // A failed DeleteRecords may still have raised the offset in the file.
                 log_start: old.log_start.min(self.end),
                 gaps_below: old.gaps_below.min(self.end),
                 first_dirty: old.first_dirty.min(self.end),
@@ -138,7 +140,8 @@ impl Truncation {
         if bounds != old {
             bounds.write(folder).await?;
         }
-        // A new file, so that a range which was handed out ends short and never shows other records.
+        // Always a new file, so that a `FileRange` in flight ends short and never reads other
+        // records.
         let name = file_name(self.end, LOG);
         folder.open(&name, OpenMode::Replace).await?;
         folder.sync().await
@@ -202,7 +205,7 @@ impl Truncation {
 mod tests {
     use super::*;
 
-    /// If this fails, data directories in use no longer open. Mend the code, never the bytes.
+    /// If this fails, existing data directories no longer open. Fix the code, never the bytes.
     #[test]
     fn version_1_keeps_its_bytes() {
         let part = Keep::Partial {
@@ -234,7 +237,7 @@ mod tests {
             };
             let bytes = Bytes::from(truncation.encode());
             assert_eq!(format!("{bytes:x}"), fields.replace(' ', ""));
-            // Once it is carried out, the file loses its page.
+            // Once the truncation is applied, the file no longer has its page.
             let done = Truncation::parse(bytes.slice(..HEADER_BYTES), false).unwrap();
             assert_eq!(
                 (done.end, done.stale_through),

@@ -1,4 +1,5 @@
-//! Checks every batch of a segment file. Behind a bad stretch it finds the next good batch, and goes on.
+//! Validates every batch of a segment file. After damage it searches for the next good batch,
+//! reports the hole, and continues.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -10,13 +11,13 @@ use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
 
-/// What a batch's offset and leader epoch must be, since its checksum covers neither.
+/// The offsets and leader epochs that batches may have. The CRC covers neither field.
 #[derive(Clone, Debug)]
 pub(super) struct BatchExpectations {
     /// Compaction may have removed offsets below this.
     pub gaps_below: Offset,
     pub epochs: LeaderEpochCache,
-    /// `epochs` says nothing from here on.
+    /// `epochs` is authoritative only below this offset.
     pub epochs_below: Offset,
     pub latest_epoch: LeaderEpoch,
     /// Where the next segment starts.
@@ -24,7 +25,7 @@ pub(super) struct BatchExpectations {
 }
 
 impl BatchExpectations {
-    /// Offsets and epochs only have to rise.
+    /// Requires only that offsets and epochs ascend.
     pub fn permissive() -> Self {
         Self {
             gaps_below: Offset(i64::MAX),
@@ -45,7 +46,7 @@ impl BatchExpectations {
         next == end || end < next && next <= self.gaps_below
     }
 
-    /// Why the batch cannot have its epoch.
+    /// Fails with the reason if the batch's leader epoch is not the expected one.
     pub fn check_epoch(&self, header: &BatchHeader) -> Result<(), String> {
         let (found, latest) = (header.leader_epoch, self.latest_epoch);
         match self.known_epoch(header.last_offset()) {
@@ -60,7 +61,7 @@ impl BatchExpectations {
     }
 }
 
-/// A stretch of a log that cannot be read, between good batches.
+/// An unreadable range of a log, between good batches.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Hole {
     pub damage: Damage,
@@ -68,10 +69,10 @@ pub(super) struct Hole {
     /// Empty where a file is missing or too short.
     pub bytes: Range<u64>,
     pub offsets: Range<Offset>,
-    /// Of the good batches on either side.
+    /// The leader epochs of the good batches before and after the hole.
     pub epoch_before: Option<LeaderEpoch>,
     pub epoch_after: Option<LeaderEpoch>,
-    /// Nothing good follows in its file, and how long that file was is not known.
+    /// No good batch follows in the file, and the file's original length is unknown.
     pub is_open_ended: bool,
 }
 
@@ -95,7 +96,7 @@ pub(super) enum Checked {
     Hole(Hole),
 }
 
-/// Where the good batches so far end.
+/// The end of the last good batch.
 #[derive(Clone, Copy)]
 struct Cursor {
     position: u64,
@@ -117,16 +118,17 @@ pub(super) struct SegmentValidator<'a, D: Disk> {
     scanner: Scanner<'a, D>,
     expectations: &'a BatchExpectations,
     base: Offset,
-    /// The active segment grows meanwhile.
+    /// A cell, because the active segment grows during validation.
     size_bytes: &'a Cell<u64>,
     cursor: Cursor,
-    /// The last good batch, and the mark before it. It is held until the next one bears it out.
+    /// The last good batch and the cursor before it, held back until the next batch confirms its
+    /// offset and epoch.
     unconfirmed: Option<(LocatedBatch, Cursor)>,
     pending_hole: Option<Hole>,
 }
 
 impl<'a, D: Disk> SegmentValidator<'a, D> {
-    /// Starts at the scanner's position, where `offset` comes next.
+    /// Starts at the scanner's position, where `offset` is expected.
     pub fn new(
         scanner: Scanner<'a, D>,
         offset: Offset,
@@ -148,7 +150,7 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
         }
     }
 
-    /// A hole that reaches the end of the file has no offsets yet: see [`Self::close`].
+    /// A hole that reaches the end of the file gets its end offset only from [`Self::close`].
     pub async fn next(&mut self) -> Result<Option<Checked>, LogError> {
         while self.pending_hole.is_none() && self.cursor.position < self.size_bytes.get() {
             let position = self.cursor.position;
@@ -175,7 +177,8 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
         Ok(batch.or_else(|| self.pending_hole.take().map(Checked::Hole)))
     }
 
-    /// After the last [`Self::next`]: makes `holes` account for all offsets below `end`.
+    /// Extends `holes` to cover all missing offsets below `end`. Call after the last
+    /// [`Self::next`].
     pub fn close(&self, holes: &mut Vec<Hole>, end: Offset) {
         let Cursor {
             position, offset, ..
@@ -223,7 +226,8 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
         }
     }
 
-    /// Of two whole batches that disagree, the first is wrong if it jumped ahead of its own forerunner.
+    /// Decides which of two batches with valid CRCs but conflicting headers is damaged. It is the
+    /// first if that one's offset or epoch jumped ahead of its predecessor's.
     fn locate_fault(&mut self, second: &LocatedBatch, reason: String) -> Damage {
         let header = &second.header;
         let jumped = |(first, before): &mut (LocatedBatch, Cursor)| {
@@ -270,11 +274,11 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
         }
     }
 
-    /// Goes by the lengths for as long as they lead anywhere, since a record's value may itself look
-    /// like a batch. Failing that it tries every position.
+    /// Follows the length fields while they are plausible, since a record's value may itself look
+    /// like a batch. Then falls back to trying every byte position.
     async fn find_next_good(&mut self) -> Result<Option<LocatedBatch>, LogError> {
         let start = self.cursor.position;
-        // Batches may be gone without a trace, and the one that is here be right.
+        // Whole batches may be missing, in which case the batch at this position is intact.
         if let Some(here) = none_if_damaged(self.scanner.batch_at(start).await)?
             && here.header.base_offset > self.cursor.offset
             && self.is_good(&here, true).await?
@@ -283,7 +287,7 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
         }
         let mut position = start;
         while let Some(bad) = none_if_damaged(self.scanner.batch_at(position).await)? {
-            // A wrong length can reach over good batches, so the next header must fit this one.
+            // A damaged length can skip good batches, so the next header must continue this one.
             let span = i64::from(bad.header.last_offset_delta) + 1;
             let next = none_if_damaged(self.scanner.batch_at(bad.end()).await)?;
             let follows = |next: &LocatedBatch| {
@@ -320,8 +324,8 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
         Ok(None)
     }
 
-    /// Whether the walk can go on from this batch. The header after it must not contradict it, and
-    /// with `needs_witness` must continue it.
+    /// Whether validation can resume at this batch. The next header must not contradict it, and
+    /// with `needs_successor` must follow it without a gap.
     async fn is_good(
         &mut self,
         batch: &LocatedBatch,
@@ -346,7 +350,7 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
     }
 }
 
-/// `None` for damage. Any other error stays one.
+/// Turns [`LogError::Damaged`] into `None`, and passes other errors on.
 pub(super) fn none_if_damaged<T>(result: Result<T, LogError>) -> Result<Option<T>, LogError> {
     match result {
         Ok(value) => Ok(Some(value)),

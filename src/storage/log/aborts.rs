@@ -1,7 +1,8 @@
-//! What readers of committed records need from a log, and the `.txnindex` files behind it.
+//! `read_committed` reads, the last stable offset, and the `.txnindex` files.
 //!
-//! Readers are served from memory. Kafka's format has no checksum, and a lost file looks like a
-//! segment without aborts. So each `.resume` file has the fingerprints of the files it rests on.
+//! Aborted transactions are served from memory. Kafka's `.txnindex` has no checksum, and a lost
+//! file looks like a segment without aborts, so each `.resume` file holds the fingerprints of the
+//! `.txnindex` files.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -15,8 +16,8 @@ use crate::storage::folder::{Durability, Folder, file_name};
 use crate::storage::index::Fingerprint;
 use crate::storage::transactions::{AbortIndex, AbortedTxn, TXNINDEX};
 
-/// A read ends where it would need a longer list than about this. Where its bytes end is not known
-/// without looking at them, so the list may go further.
+/// A read is shortened so that it lists about this many aborted transactions at most. The list can
+/// cover more than is read, since the last offset in a byte range is unknown without a scan.
 pub(super) const LISTED_ABORTS: usize = 512;
 
 impl<D: Disk> Log<D> {
@@ -27,7 +28,7 @@ impl<D: Disk> Log<D> {
         stable.max(state.start.min(high_watermark))
     }
 
-    /// The producer and the first offset of an open transaction that has had no write since then.
+    /// The producer and first offset of the oldest open transaction with no write since `time_ms`.
     pub fn transaction_idle_since(&self, time_ms: i64) -> Option<(ProducerId, Offset)> {
         let state = self.state.borrow();
         let is_idle =
@@ -36,8 +37,8 @@ impl<D: Disk> Log<D> {
         idle.min_by_key(|&(id, first_offset)| (first_offset, id))
     }
 
-    /// [`Self::read`] below the last stable offset, along with the aborted transactions that may have
-    /// records in the range, by their first offsets.
+    /// Like [`Self::read`] for `offsets` below the last stable offset. Also returns the aborted
+    /// transactions that may have records in the range, sorted by first offset.
     pub async fn read_committed(
         &self,
         offsets: Range<Offset>,
@@ -49,21 +50,22 @@ impl<D: Disk> Log<D> {
             let (below, aborted) = self.list_aborted(offsets.clone());
             let range = self.read(offsets.start, below, max_bytes, at_least_one);
             let range = range.await?;
-            // A client that is told of an abort drops the producer's records until it sees the marker.
+            // Retry if compaction ran meanwhile, since it may have removed a listed marker. A
+            // client drops an aborted producer's records until it sees the marker.
             if cleaned_below == self.state.borrow().bounds.aborts_from {
                 return Ok(range.map(|range| (range, aborted)));
             }
         }
     }
 
-    /// The aborted transactions that overlap the first part of `offsets`, and where that part ends.
+    /// The aborted transactions that overlap a prefix of `offsets`, and the end of that prefix.
     fn list_aborted(&self, offsets: Range<Offset>) -> (Offset, Vec<AbortedTxn>) {
         let state = self.state.borrow();
-        // A read that ends within compaction's gaps might hold no batch.
+        // A read that ends inside the compacted range might contain no batch.
         let least = offsets.start.max(state.bounds.gaps_below);
         let (mut below, mut listed) = (offsets.end, Vec::new());
         if offsets.start == least {
-            // No read goes beyond its first batch's segment.
+            // A read never crosses a segment boundary.
             below = below.min(state.segment_with(least).1);
         }
         for aborted in state.transactions.aborted_from(offsets.start) {
@@ -82,7 +84,7 @@ impl<D: Disk> Log<D> {
         (below, listed)
     }
 
-    /// Brings the `.txnindex` files up to date. The caller holds the upkeep turn.
+    /// Writes the new entries of the `.txnindex` files. The caller holds `snapshotter`.
     pub(super) async fn store_aborts(&self, durability: Durability) -> Result<(), LogError> {
         let due: Vec<_> = {
             let transactions = &mut self.state.borrow_mut().transactions;
@@ -137,14 +139,15 @@ impl<D: Disk> Log<D> {
                 (Ok(()), Durability::Synced) => (count, count),
                 (Ok(()), Durability::Cached) => (count, index.synced),
                 (Err(error), _) if error.is_not_found() => (0, 0),
-                // After a failed sync, only writing the bytes again makes them dirty.
+                // After a failed fsync the pages count as clean, so the entries must be written
+                // again.
                 (Err(_), _) => (index.synced, index.synced),
             };
         }
         written
     }
 
-    /// Records that compaction has left no aborted record below `offset`, where a segment starts.
+    /// Records that compaction has removed all aborted records below `offset`, a segment's base.
     pub(super) async fn forget_aborts_below(&self, offset: Offset) -> Result<(), LogError> {
         self.change_bounds(|bounds| bounds.aborts_from = bounds.aborts_from.max(offset))
             .await?;
@@ -155,7 +158,8 @@ impl<D: Disk> Log<D> {
     }
 }
 
-/// Reads the files that have these fingerprints, or gives the segment of the first that differs.
+/// Loads the `.txnindex` files with these fingerprints. The inner error is the base offset of the
+/// first segment whose file does not match.
 pub(super) async fn load<D: Disk>(
     folder: &Folder<D>,
     fingerprints: impl Iterator<Item = &(Offset, Fingerprint)>,

@@ -1,6 +1,7 @@
-//! Opens and closes the active segment's file, for a log that has no lasting seat.
+//! Opens and closes the active segment's file, for a log without a long-lived [`OpenFilePermit`].
 //!
-//! The file is open exactly while the log has a seat. Without one, all of the segment is durable.
+//! The file is open exactly while the log has a permit. While it has none, the whole segment is
+//! durable.
 
 use super::{ActiveSegment, Log, LogState};
 use crate::runtime::Disk;
@@ -8,7 +9,7 @@ use crate::storage::error::LogError;
 use crate::storage::open_files::OpenFilePermit;
 
 impl<D: Disk> ActiveSegment<D> {
-    /// For a segment that is being written, or has bytes to sync or to cut.
+    /// Panics unless the segment is being written, or has bytes to fsync or to truncate.
     pub(super) fn open_file(&self) -> D::File {
         self.file
             .clone()
@@ -30,7 +31,7 @@ impl<D: Disk> LogState<D> {
 }
 
 impl<D: Disk> Log<D> {
-    /// The caller is the writer. If the seat is lent, [`Self::flush_rolled`] gives it back.
+    /// The caller holds `writer`. [`Self::flush_rolled`] returns a temporary permit.
     pub(super) async fn open_active_file(&self) -> Result<(), LogError> {
         let file_permit = OpenFilePermit::acquire().await;
         let segment = self.state.borrow().active.segment.clone();
@@ -40,7 +41,8 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Syncs the active segment and closes its file. The caller holds the upkeep turn, or is alone.
+    /// Flushes the active segment, closes its file and returns the permit. The caller holds
+    /// `snapshotter`, or is still opening the log.
     pub(super) async fn close_active_file(&self) -> Result<(), LogError> {
         let _writer = self.writer.lock().await;
         self.truncate_trailing_bytes().await?;

@@ -1,9 +1,10 @@
-//! Decides whether a follower that was away can still catch up with a compacted leader.
+//! Decides whether a follower that has lagged can safely resume fetching from a compacted leader.
 //!
-//! Compaction touches only committed records, and keeps a tombstone or a marker for
-//! `delete.retention.ms` from the first pass that sees it. So for that long after a log last held
-//! every committed record, none that it lacks can be gone. Later, the follower could keep a deleted
-//! key, or take a producer's next marker for the end of an earlier transaction.
+//! Compaction changes only committed records, and retains a tombstone or a marker for
+//! `delete.retention.ms` after the first pass that sees it. So for that long after a replica last
+//! had every committed record, the leader still has each tombstone and marker that the replica
+//! lacks. After that, the follower could keep a deleted key, or apply a producer's next marker to
+//! an earlier transaction.
 
 use std::rc::Rc;
 
@@ -19,7 +20,8 @@ const FILE: NumbersFile<3> = NumbersFile {
     name: "last-caught-up",
     keys: ["time_ms", "high_watermark", "delete_retention_ms"],
 };
-/// With a very short `delete.retention.ms`, a follower must still be able to copy a whole log.
+/// The pause always allowed in a first copy, so that it can finish under a very short
+/// `delete.retention.ms`.
 const MIN_PAUSE_MS: i64 = 60_000;
 /// The file lags by at most this fraction of `delete.retention.ms`, unless that is very short.
 const WRITES_PER_RETENTION: i64 = 16;
@@ -29,20 +31,20 @@ const MIN_WRITE_INTERVAL_MS: i64 = 5_000;
 #[derive(Clone, Copy)]
 struct CaughtUpRecord {
     time_ms: i64,
-    /// The note does not hold for a log that has become shorter than this.
+    /// The record is invalid if the log has since been truncated below this.
     high_watermark: Offset,
-    /// As it was then. Raising it does not bring back what is gone.
+    /// The setting at that time. Raising it later does not bring back removed tombstones.
     delete_retention_ms: i64,
 }
 
-/// It outlasts a truncation, unlike the log's other state.
+/// Kept outside `LogState`, which a truncation replaces.
 #[derive(Clone, Copy, Default)]
 pub(super) struct CaughtUp {
-    /// `None` until this run has made or read one.
+    /// `None` until this run has created or loaded a record.
     last: Option<CaughtUpRecord>,
     /// The time in the file, if this run wrote it.
     stored_ms: Option<i64>,
-    /// The log was empty, and has not caught up since.
+    /// The log started empty, and has not caught up since.
     is_first_copy: bool,
 }
 
@@ -55,7 +57,7 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Notes that at `time_ms` this replica was in the ISR.
+    /// Records that this replica was in the ISR at `time_ms`.
     pub fn note_caught_up(&self, high_watermark: Offset, time_ms: i64) {
         self.caught_up.update(|it| CaughtUp {
             last: Some(self.record(high_watermark, time_ms)),
@@ -64,7 +66,7 @@ impl<D: Disk> Log<D> {
         });
     }
 
-    /// An empty log holds nothing that a missed tombstone or marker could concern.
+    /// An empty log has no record that a missed tombstone or marker could apply to.
     pub(super) fn begin_first_copy(&self, now_ms: i64) {
         self.caught_up.set(CaughtUp {
             last: Some(self.record(self.log_end(), now_ms)),
@@ -73,7 +75,7 @@ impl<D: Disk> Log<D> {
         });
     }
 
-    /// Notes that the replica has reached the ISR, at a time that is not known.
+    /// Records that the replica has joined the ISR, at an unknown time.
     pub fn end_first_copy(&self) {
         self.caught_up.update(|it| CaughtUp {
             is_first_copy: false,
@@ -87,7 +89,7 @@ impl<D: Disk> Log<D> {
             .await;
     }
 
-    /// Writes the file of a compacted log, if that lags by `lag_ms` or more.
+    /// Writes `last-caught-up` for a compacted log, if the file lags by `lag_ms` or more.
     pub(super) async fn store_caught_up(&self, lag_ms: i64) {
         let current = self.caught_up.get();
         let Some(record @ CaughtUpRecord { time_ms, .. }) = current.last else {
@@ -103,7 +105,7 @@ impl<D: Disk> Log<D> {
             let stored_ms = Some(time_ms);
             self.caught_up.update(|it| CaughtUp { stored_ms, ..it });
             let text = FILE.to_text([time_ms, record.high_watermark.0, record.delete_retention_ms]);
-            // A file that is old or lost costs at most a needless copy.
+            // A stale or lost file at worst makes the follower fetch the whole log again.
             let _ = self.folder.write(FILE.name, text, Durability::Cached).await;
         }
     }
@@ -116,14 +118,15 @@ impl<D: Disk> Log<D> {
             let absent_ms = now_ms.saturating_sub(record.time_ms);
             return Ok(absent_ms >= retention_ms.min(record.delete_retention_ms));
         }
-        // A first copy may take any time, as long as it goes on and its transactions end.
+        // A first copy may take any time, provided that it does not pause and no transaction in it
+        // stays idle.
         let since_ms = now_ms.saturating_sub(retention_ms.max(MIN_PAUSE_MS));
         let written_ms = self.state.borrow().active.segment.written_ms.get();
         let has_paused = written_ms < since_ms && self.log_start() < self.log_end();
         Ok(has_paused || self.transaction_idle_since(since_ms).is_some())
     }
 
-    /// Without a note that fits the log, the time of its newest records stands in.
+    /// If there is no valid record, falls back to the timestamp of the log's newest batch.
     async fn last_record(&self, now_ms: i64) -> Result<CaughtUpRecord, LogError> {
         let mut last = self.caught_up.get().last;
         if last.is_none() {

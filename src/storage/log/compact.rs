@@ -1,8 +1,9 @@
-//! Compacts a log: maps the keys of its dirty part, then rewrites its closed segments oldest first.
+//! Compaction: builds the offset map of the dirty range, then rewrites the closed segments, oldest
+//! first.
 //!
-//! Each group of segments is replaced on its own, and the order matters: whenever a crash comes, a
-//! key's older records are gone before its tombstone starts to age, and so are a transaction's
-//! before its marker does.
+//! Each group of segments is replaced separately, and the order matters for crashes. A key's older
+//! records must be removed before its tombstone gets a delete horizon, and a transaction's records
+//! before its marker gets one.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -21,21 +22,21 @@ use crate::storage::segment::Segment;
 
 const WRITE_BYTES: usize = 1 << 20;
 
-/// The size of the segments that a pass went over.
+/// The total size of the segments that a pass covered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Compacted {
     pub before_bytes: u64,
     pub after_bytes: u64,
 }
 
-/// Segments that become one.
+/// Consecutive segments that are cleaned into one.
 struct SegmentGroup<D: Disk> {
     segments: Vec<Rc<Segment<D>>>,
     offsets: Range<Offset>,
     size_bytes: u64,
 }
 
-/// The file that takes a group's place.
+/// The segment that replaces a group, while it is being written.
 struct CleanedSegment<D: Disk> {
     segment: Rc<Segment<D>>,
     file: D::File,
@@ -62,8 +63,9 @@ impl<D: Disk> CleanedSegment<D> {
 }
 
 impl<D: Disk> Log<D> {
-    /// The share of the log that is dirty, if compaction is due: by that share, by
-    /// `max.compaction.lag.ms`, or because tombstones may go. It rolls an overdue active segment.
+    /// The log's dirty ratio, if compaction is due: by that ratio, by `max.compaction.lag.ms`, or
+    /// because a delete horizon has passed. Rolls an active segment that is older than the maximum
+    /// lag.
     pub async fn compaction_due(
         &self,
         below: Offset,
@@ -103,7 +105,8 @@ impl<D: Disk> Log<D> {
         Ok(is_due.then_some(share))
     }
 
-    /// The offsets that are not compacted yet and may be: closed, committed, and old enough.
+    /// The cleanable dirty range: in closed segments, below `below`, and older than
+    /// `min.compaction.lag.ms`.
     async fn dirty_offsets(&self, below: Offset, now_ms: i64) -> Result<Range<Offset>, LogError> {
         let start = self.state.borrow().bounds.first_dirty.max(self.log_start());
         let min_lag_ms = self.config().min_compaction_lag_ms;
@@ -121,9 +124,9 @@ impl<D: Disk> Log<D> {
         Ok(dirty)
     }
 
-    /// One pass, over as many dirty keys as fit in `memory_bytes`. Records from `below` on are not
-    /// looked at, and it is at most the last stable offset. `pace` is told of the bytes read and
-    /// written, and may take its time.
+    /// Runs one pass, over as many dirty keys as fit in `memory_bytes`. Records at or above
+    /// `below`, which must not exceed the last stable offset, are ignored. `throttle` is called
+    /// with the bytes read and written, and may sleep.
     pub async fn compact(
         &self,
         below: Offset,
@@ -133,7 +136,7 @@ impl<D: Disk> Log<D> {
     ) -> Result<Compacted, LogError> {
         let now = now.into();
         let _guard = self.maintenance.lock().await;
-        // A record may only give way to one that a power cut cannot take.
+        // Only a durable record may supersede another, or a power cut could lose both.
         self.flush_rolled().await?;
         let flushed_end = self.state.borrow().rolled.front().map(|at| at.segment.base);
         let flushed_end = flushed_end.unwrap_or(self.state.borrow().active.segment.base);
@@ -186,7 +189,7 @@ impl<D: Disk> Log<D> {
         Ok(total)
     }
 
-    /// Notes the keys of `dirty` until the map is full, and gives the offset that it reached.
+    /// Adds the keys of `dirty` until the map is full, and returns the offset reached.
     async fn map_keys(
         &self,
         keys: &mut OffsetMap,
@@ -225,7 +228,8 @@ impl<D: Disk> Log<D> {
         Ok(dirty.end)
     }
 
-    /// The closed segments that start below `offset` and end by `limit`, in runs that fit one segment.
+    /// The closed segments that start below `offset` and end by `limit`, in groups that each fit
+    /// one segment.
     fn groups_below(&self, offset: Offset, limit: Offset) -> Vec<SegmentGroup<D>> {
         let state = self.state.borrow();
         let mut groups: Vec<SegmentGroup<D>> = Vec::new();
@@ -251,8 +255,9 @@ impl<D: Disk> Log<D> {
         groups
     }
 
-    /// Writes and syncs what stays of a group. `None` if that is the one segment as it was.
-    /// Gaps are allowed in the group only once it has been seen to lack nothing.
+    /// Writes and fsyncs a group's retained batches. `None` if the group is one segment and
+    /// unchanged. `gaps_below` is raised only after the scan has shown that the group lacks no
+    /// offsets.
     async fn clean_group(
         &self,
         group: &SegmentGroup<D>,
@@ -284,8 +289,8 @@ impl<D: Disk> Log<D> {
                 let bytes = scanner.load(&located).await?;
                 let damaged = |error| scanner.damage(located.position, error);
                 let batch = Batch::parse(&bytes).map_err(damaged)?;
-                // Without the last batch a consumer would never reach the end, and without a
-                // producer's last batch a replica would not know its sequence number.
+                // Without the last batch a consumer would never reach the end. Without a producer's
+                // last batch a replica would not know its sequence number.
                 let keep_bounds = batch.header.last_offset() + 1 >= pass_end
                     || self.state.borrow().producers.is_last_batch(&batch.header);
                 let cleaned = cleaner.clean_batch(&batch, keep_bounds).map_err(damaged)?;
@@ -321,7 +326,7 @@ impl<D: Disk> Log<D> {
         Ok(Some(output))
     }
 
-    /// Gives the new segment's size.
+    /// Swaps the cleaned segment in for the group, and returns its size.
     async fn replace_group(
         &self,
         group: &SegmentGroup<D>,
@@ -329,7 +334,8 @@ impl<D: Disk> Log<D> {
     ) -> Result<u64, LogError> {
         expected_segments::forget_compacted(&self.folder).await?;
         self.folder.sync().await.map_err(|error| self.fail(error))?;
-        // Readers change over first. The new segment needs no name while its file is held.
+        // Readers switch before the rename. They use the open file, so its name does not matter
+        // yet.
         let segment = output.segment;
         output.indexes.note_largest();
         segment.attach(output.file, output.indexes);

@@ -1,7 +1,9 @@
-//! A follower's appends: the leader's batches as they are, straight from the receive buffer.
+//! A follower's appends: the leader's batches are written unchanged, straight from the receive
+//! buffer.
 //!
-//! Recovery takes missing offsets for a torn tail, unless `log-bounds` allows them. So the batches of
-//! a compacted leader are written, synced and allowed there, in that order, before they count.
+//! Recovery treats missing offsets as a torn tail unless `log-bounds` allows gaps there. So batches
+//! with compaction gaps are written, then fsynced, then allowed in `log-bounds`, and only then does
+//! the log end move.
 
 use bytes::Bytes;
 
@@ -16,7 +18,7 @@ use crate::storage::folder::{LOG, file_name, parent_of};
 use crate::storage::recent_batches::RecentBatches;
 use crate::storage::transactions::TxnRole;
 
-/// No log gets this far, and sums of offsets below it cannot overflow.
+/// No real log reaches this offset, and sums of offsets below it cannot overflow.
 const LAST_OFFSET: Offset = Offset(i64::MAX / 2);
 
 impl<D: Disk> Log<D> {
@@ -26,8 +28,8 @@ impl<D: Disk> Log<D> {
         self.epoch_at(self.log_end() + -1)
     }
 
-    /// Appends the whole batches of a Fetch response, up to the first that is refused. They keep their
-    /// offsets and epochs. One call at a time, and none beside [`Self::append`].
+    /// Appends the complete batches of a Fetch response, up to the first invalid one. They keep
+    /// their offsets and epochs. Calls must not overlap each other or [`Self::append`].
     pub async fn append_fetched(
         &self,
         records: Bytes,
@@ -56,7 +58,7 @@ impl<D: Disk> Log<D> {
         verdict
     }
 
-    /// Appends checked batches as they are.
+    /// Appends validated batches unchanged.
     pub(super) async fn copy(
         &self,
         mut rest: &[BatchHeader],
@@ -73,7 +75,8 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Writes as many batches as the active segment takes, or else rolls it. Gives how many.
+    /// Writes as many batches as fit the active segment, and returns the count. If none fits, it
+    /// rolls.
     async fn copy_run(
         &self,
         headers: &[BatchHeader],
@@ -122,7 +125,8 @@ impl<D: Disk> Log<D> {
             (active.open_file(), active.segment.clone())
         };
         if let Err(error) = file.sync_data().await.at(|| segment.path()) {
-            // Recovery would read these bytes from memory, and take them for synced.
+            // Recovery would read these bytes from the page cache, and assume that they are
+            // durable.
             self.state.borrow_mut().active.has_trailing_bytes = true;
             let _ = self.truncate_trailing_bytes().await;
             return Err(self.fail(error));
@@ -136,7 +140,7 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Starts a segment at `base`, behind a gap that is wider than a segment's index can count.
+    /// Starts a segment at `base`, after a gap too wide for an index entry's relative offset.
     async fn skip_to(&self, base: Offset, now_ms: i64) -> Result<(), LogError> {
         self.flush().await?;
         let _flusher = self.flusher.lock().await;
@@ -153,20 +157,21 @@ impl<D: Disk> Log<D> {
         skip.await.map_err(|error| self.fail(error))
     }
 
-    /// The log is durable up to `offset`. The caller holds the upkeep turn.
+    /// The log must be durable up to `offset`. The caller holds `snapshotter`.
     async fn allow_gaps_below(&self, offset: Offset) -> Result<(), LogError> {
         let bounds = Bounds {
             gaps_below: offset,
             ..self.state.borrow().bounds
         };
-        // After an error the file may say either, and only recovery can tell which.
+        // After an error the file may hold the old or the new value, so the log needs recovery.
         let written = bounds.write(&self.folder).await;
         written.map_err(|error| self.fail(error))?;
         self.state.borrow_mut().bounds = bounds;
         Ok(())
     }
 
-    /// Makes the folder, its identity and its names durable. The caller is writer and flusher.
+    /// Makes `partition.metadata`, the folder's entries and the folder itself durable. The caller
+    /// holds `writer` and `flusher`.
     pub(super) async fn sync_metadata(&self) -> Result<(), LogError> {
         self.check_writable()?;
         if self.state.borrow().unsynced.partition_metadata {
@@ -188,7 +193,8 @@ impl<D: Disk> Log<D> {
 }
 
 impl<D: Disk> LogState<D> {
-    /// The first of the batches, as far as they fit the active segment. Only markers get their records.
+    /// The prefix of the batches that fits the active segment. Only control batches carry their
+    /// records.
     fn plan_copy(&self, headers: &[BatchHeader], records: &Bytes, now_ms: i64) -> Run {
         let mut run = Run::default();
         for header in headers {
@@ -231,7 +237,8 @@ impl<D: Disk> LogState<D> {
     }
 }
 
-/// The headers of the batches that may follow a log that ends at `end`, and why the next may not.
+/// The headers of the batches that may follow a log that ends at `end`, and the error that stopped
+/// at the next batch.
 fn check(
     records: &[u8],
     mut end: Offset,
@@ -262,8 +269,8 @@ fn check(
         headers.push(header);
         Ok(())
     });
-    // No checksum covers an offset, so a batch behind a gap must be borne out by the next. The leader
-    // has done that for the first batch of a response.
+    // The CRC does not cover the base offset, so a batch after a gap is accepted only if the next
+    // batch confirms it. The leader has already checked the first batch of a response.
     let is_behind_gap = match &headers[..] {
         [.., before, last] => last.base_offset > before.last_offset() + 1,
         [only] => only.base_offset > log_end && matches!(verdict, Err(CopyError::Misplaced { .. })),
@@ -275,7 +282,7 @@ fn check(
     (headers, verdict)
 }
 
-/// Where the last gap ends, if these batches leave any behind a log that ends at `end`.
+/// The end of the last offset gap, if appending these batches at `end` would leave any.
 fn last_gap<'a>(mut end: Offset, headers: impl Iterator<Item = &'a BatchHeader>) -> Option<Offset> {
     let mut gap_end = None;
     for header in headers {

@@ -1,5 +1,5 @@
-//! Makes a log durable: the syncs that move the recovery point, and behind them the indexes and
-//! snapshots that let recovery skip what is flushed.
+//! Flushing: the fsyncs that advance the recovery point, followed by the indexes and snapshots that
+//! let recovery skip the flushed part.
 
 use std::rc::Rc;
 
@@ -18,26 +18,28 @@ use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT, encode_snapshot};
 use crate::storage::transactions::Transactions;
 
-/// The active offset index is written out once memory holds this many of its entries.
+/// The active segment's indexes are written once this many offset entries are only in memory.
 const INDEX_STEP_ENTRIES: usize = 1024;
-/// A resume point is saved inside the active segment once this much has been flushed since the last,
+/// A resume point inside the active segment is due after this many flushed bytes and
+/// [`RESUME_STEP_MS`].
 const RESUME_STEP_BYTES: u64 = 1 << 20;
-/// and this much time has passed.
+/// The minimum time between two resume points inside the active segment.
 const RESUME_STEP_MS: i64 = 30_000;
 const REWRITE_BYTES: u64 = 1 << 20;
-/// So many rolled segments may wait for the background, each with a file and a copy of the producers.
+/// How many rolled segments may await the background flush before appends get backpressure. Each
+/// holds an open file and a copy of the producer state.
 pub(super) const MAX_PENDING_ROLLED: usize = 8;
 
-/// A closed segment that still needs work.
+/// A closed segment whose bytes, indexes or snapshots are not yet durable.
 pub(super) struct RolledSegment<D: Disk> {
     pub segment: Rc<Segment<D>>,
-    /// Its file and how much of it is durable, until all is.
+    /// The open file and its durable length. `None` once the whole file is fsynced.
     pub unsynced: Option<(D::File, u64)>,
     pub end: Offset,
     pub capture: Option<CapturedState>,
 }
 
-/// The log's state at one offset, waiting for the log to be flushed that far.
+/// The encoded snapshots for one offset, to be written once the log is flushed that far.
 #[derive(Clone)]
 pub(super) struct CapturedState {
     point: ResumePoint,
@@ -81,7 +83,7 @@ impl<D: Disk> LogState<D> {
             && segment.written_ms.get() - self.resume_ms >= RESUME_STEP_MS
     }
 
-    /// The segment was the active one when its sync began, and may have rolled since.
+    /// `segment` was active when its fsync began, and may have rolled since.
     fn note_synced(&mut self, segment: &Rc<Segment<D>>, bytes: u64) {
         if Rc::ptr_eq(segment, &self.active.segment) {
             self.active.synced_bytes = bytes;
@@ -95,7 +97,7 @@ impl<D: Disk> LogState<D> {
         }
     }
 
-    /// The state at the log end. The caller is the writer.
+    /// Captures the state at the log end. The caller holds `writer`.
     fn capture(&self) -> CapturedState {
         let segment = &self.active.segment;
         let indexes = segment.indexes();
@@ -116,8 +118,8 @@ impl<D: Disk> LogState<D> {
 }
 
 impl<D: Disk> Log<D> {
-    /// Makes durable all that was appended before the call, and gives the new recovery point.
-    /// After a failure the log takes no more writes.
+    /// Fsyncs everything appended before the call, and returns the new recovery point. After a
+    /// failure the log takes no more writes.
     pub async fn flush(&self) -> Result<Offset, LogError> {
         self.sync(SyncScope::LogEnd).await?;
         Ok(self.recovery_point())
@@ -128,8 +130,8 @@ impl<D: Disk> Log<D> {
         self.state.borrow().transactions.written_end
     }
 
-    /// Syncs a log that has just been opened, if its replica would hold back the unsynced tail. Some
-    /// of those records may have been acknowledged already.
+    /// Flushes a newly opened log whose unsynced tail would hold back the replica's high watermark.
+    /// Some of those records may already have been acknowledged.
     pub async fn flush_recovered(&self) -> Result<(), LogError> {
         let synced = self.recovery_point();
         if self.log_end() - synced >= self.config().flush_messages
@@ -140,7 +142,7 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Whether [`Self::flush_rolled`] has work to do. An append or a flush can make it so.
+    /// Whether [`Self::flush_rolled`] has work to do. Check after each append and each flush.
     pub fn has_rolled_segments_to_flush(&self) -> bool {
         let state = self.state.borrow();
         state.status == LogStatus::Open
@@ -151,9 +153,9 @@ impl<D: Disk> Log<D> {
                 || state.resume_step_is_due())
     }
 
-    /// The background work behind appends: syncs rolled segments, which moves the recovery point,
-    /// and writes indexes and snapshots. After an error that has not failed the log, such as a full
-    /// disk, the rest of the work waits for another call.
+    /// The background work after appends: fsyncs rolled segments, which advances the recovery
+    /// point, and writes indexes and snapshots. After an error that does not fail the log, such as
+    /// a full disk, the next call continues the work.
     pub async fn flush_rolled(&self) -> Result<(), LogError> {
         let _guard = self.snapshotter.lock().await;
         if self.state.borrow().has_temporary_permit() {
@@ -167,7 +169,8 @@ impl<D: Disk> Log<D> {
                 (state.capture(), state.active.segment.clone())
             };
             self.flush().await?;
-            // A roll may have come first, and its segment must be whole below this point.
+            // A segment may have rolled before the capture, and must be finished before a later
+            // point is saved.
             self.finish_rolled().await?;
             if capture.point.offset > self.state.borrow().resume.offset {
                 segment.store_indexes(Durability::Synced).await?;
@@ -188,12 +191,12 @@ impl<D: Disk> Log<D> {
         self.state.borrow().rolled.len() > MAX_PENDING_ROLLED
     }
 
-    /// Finishes with the rolled segments for an append that has outrun the background.
+    /// Backpressure: an append that has outrun the background flush does that work itself.
     pub(super) async fn flush_rolled_inline(&self) {
         let _guard = self.snapshotter.lock().await;
-        // A failed sync has failed the log. After any other error, such as a full disk, the files
-        // are synced and closed, and the background reports it and tries again. The append goes on,
-        // and the newest snapshot stands in for the others.
+        // A failed fsync has already failed the log. After any other error, such as a full disk,
+        // the files are fsynced and closed, and the background flush reports the error and retries.
+        // The append continues, and only the newest snapshot is kept, to bound memory.
         if self.finish_rolled().await.is_err() {
             for rolled in self.state.borrow_mut().rolled.iter_mut().rev().skip(1) {
                 rolled.capture = None;
@@ -201,12 +204,13 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Makes the closed segments durable, and the name of the one after them.
+    /// Fsyncs the rolled segments, and the directory entry of the segment after them.
     pub(super) async fn sync_rolled(&self) -> Result<(), LogError> {
         self.sync(SyncScope::RolledSegments).await
     }
 
-    /// Finishes with the rolled segments. The caller holds the upkeep turn.
+    /// Fsyncs the rolled segments, and writes their indexes and snapshots. The caller holds
+    /// `snapshotter`.
     async fn finish_rolled(&self) -> Result<(), LogError> {
         self.check_writable()?;
         while !self.state.borrow().rolled.is_empty() {
@@ -224,9 +228,10 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Writes the snapshots of a point up to which the log and its indexes are durable.
+    /// Writes the `.snapshot` and `.resume` files. The log and its indexes are durable up to their
+    /// offset.
     async fn save(&self, capture: CapturedState, durability: Durability) -> Result<(), LogError> {
-        // Always synced, so that what the next start finds true of them needs no other sync.
+        // Always fsynced, so that recovery can treat a matching `.txnindex` file as durable.
         self.store_aborts(Durability::Synced).await?;
         let offset = capture.point.offset;
         for (suffix, bytes) in [(SNAPSHOT, capture.snapshot), (RESUME, capture.resume)] {
@@ -244,7 +249,7 @@ impl<D: Disk> Log<D> {
             state.resume_ms = state.active.segment.written_ms.get();
             std::mem::replace(&mut state.resume, capture.point)
         };
-        // Those at the start of a segment stay as long as it does, as Kafka's do.
+        // A snapshot at a segment's base offset is kept as long as the segment, as in Kafka.
         if old.position > 0 && old.offset < offset && !self.starts_segment(old.offset) {
             for suffix in [RESUME, SNAPSHOT] {
                 self.folder.remove(&file_name(old.offset, suffix)).await?;
@@ -327,8 +332,8 @@ impl<D: Disk> Log<D> {
             segment.trim(&file).await;
         }
         self.flush().await?;
-        // The records are safe. The rest only spares the next start a scan, so it needs no sync,
-        // and a full disk must not make the shutdown unclean.
+        // The records are now durable. The rest only saves the next start a scan, so it needs no
+        // fsync, and a full disk must not make the shutdown unclean.
         let save_resume_point = async {
             self.finish_rolled().await?;
             if self.state.borrow().resume.offset < self.log_end() {
@@ -343,14 +348,14 @@ impl<D: Disk> Log<D> {
             warn!("the next start will have to scan this log: {error}");
         }
         self.write_epochs_file().await;
-        // A write that waits for its turn would otherwise come after the last flush.
+        // Set while `writer` is held, or a waiting append could write after the last flush.
         self.state.borrow_mut().status = LogStatus::Closed;
         Ok(())
     }
 }
 
-/// Syncs a segment of which `synced_bytes` are durable already. `fail` hears of an error at once,
-/// since the rewrite may take long.
+/// Fsyncs a segment whose first `synced_bytes` are already durable. On an error, `fail` is called
+/// before [`rewrite_unsynced`], which may take long.
 pub(super) async fn sync_or_rewrite<D: Disk>(
     segment: &Segment<D>,
     file: &D::File,
@@ -364,9 +369,9 @@ pub(super) async fn sync_or_rewrite<D: Disk>(
     synced
 }
 
-/// After a failed sync Linux keeps the pages that it could not write, and calls them clean. Recovery
-/// would read them back, and the next sync would pass over a hole. Writing the same bytes again makes
-/// them dirty; if that fails, they have to go.
+/// After a failed fsync, Linux keeps the unwritten pages and marks them clean. Recovery would read
+/// them from the page cache, and the next fsync would skip them. Rewriting the bytes makes the
+/// pages dirty again. If that fails too, the bytes are truncated.
 async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_bytes: u64) {
     let rewrite = async {
         let mut position = synced_bytes;
@@ -379,7 +384,8 @@ async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_
         Ok::<_, std::io::Error>(())
     };
     if let Err(error) = rewrite.await {
-        // The checkpoint lags, so what recovery found behind it may be durable and acknowledged.
+        // The checkpoint lags, so bytes that recovery found above it may be durable and
+        // acknowledged.
         let kept_bytes = synced_bytes.max(segment.size_at_open_bytes.get());
         let path = segment.path();
         warn!(

@@ -1,4 +1,4 @@
-//! Takes up the offsets that a repair has found to be lost from the log's end.
+//! Appends the filler batches for offsets that a repair found to be lost from the log end.
 
 use super::Log;
 use crate::protocol::LeaderEpoch;
@@ -12,8 +12,9 @@ impl<D: Disk> Log<D> {
         self.state.borrow().has_lost_tail
     }
 
-    /// As the leader of `epoch`, appends and syncs the batches that stand for those offsets. A follower
-    /// gives `None`, and has them from its leader. After an error the log has failed.
+    /// A leader passes its `epoch`, and this appends and flushes the batches in `log-lost-tail`. A
+    /// follower passes `None`, and will fetch them from its leader. Both remove the file. An error
+    /// fails the log.
     pub async fn resolve_lost_tail(
         &self,
         epoch: Option<LeaderEpoch>,
@@ -35,7 +36,7 @@ impl<D: Disk> Log<D> {
         let tail = lost::read_tail(&self.folder).await?;
         for batch in Batches::new(&tail).flatten() {
             let offset = batch.header.base_offset;
-            // A crash may have come after the first few.
+            // A crash may have interrupted an earlier attempt.
             if offset >= self.log_end() {
                 let (header, bytes) = lost::with_offset_and_epoch(batch.bytes(), offset, epoch);
                 self.copy(&[header], bytes, now_ms).await?;

@@ -1,4 +1,4 @@
-//! Fills the known holes of an open log from its peers. Reads and appends go on meanwhile.
+//! Fills the known holes of an open log from other replicas. Reads and appends continue meanwhile.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -43,7 +43,7 @@ impl<D: Disk> Log<D> {
         let mut holes = segment.holes();
         holes.retain(|hole| hole.offsets.end > start);
         for hole in &mut holes {
-            // Only an old segment can have been shorter than it should be when the log was opened.
+            // Only a closed segment can already have been too short when the log was opened.
             hole.is_open_ended &= !is_active && hole.offsets.start >= expectations.gaps_below;
         }
         let mender = Mender {
@@ -70,7 +70,7 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Takes the files that now hold a closed segment's offsets in its place.
+    /// Replaces a closed segment with the segment files that now cover its offsets.
     async fn reload(&self, old: &Rc<Segment<D>>) -> Result<Vec<Rc<Segment<D>>>, LogError> {
         let listing = Listing::new(&self.folder.list().await?);
         let offsets = old.base..self.segment_end(old);
@@ -92,7 +92,7 @@ impl<D: Disk> Log<D> {
     }
 }
 
-/// Whether the hole's first batch is good by now, as after a read that went wrong only once.
+/// Whether the hole's first batch is now valid, as it is after a transient read error.
 async fn starts_well<D: Disk>(
     segment: &Rc<Segment<D>>,
     hole: Option<&Hole>,

@@ -1,10 +1,10 @@
 //! One partition's log.
 //!
-//! A log lives on one shard. Its methods take `&self` and order their own changes, so reads, an
-//! append, a flush and maintenance may be in progress together. A future that changes the log must
-//! be polled to its end.
+//! A log belongs to one shard. Its methods take `&self` and lock internally, so reads, an append, a
+//! flush and maintenance may all be in progress at once. A future that changes the log is not
+//! cancellation-safe: it must be polled to completion.
 //!
-//! The turns are taken in this order: `maintenance`, `upkeep`, `writer`, `flusher`. Reads take none.
+//! The lock order is `maintenance`, `snapshotter`, `writer`, `flusher`. Reads take no lock.
 
 mod aborts;
 mod active_file;
@@ -55,7 +55,7 @@ use crate::config::TopicConfig;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId, TopicId};
 use crate::runtime::Disk;
 
-/// A partition's log that has taken no write for this long gives up its caches.
+/// A log with no write for this long frees its caches.
 const IDLE_AFTER_MS: i64 = 60_000;
 
 pub struct Log<D: Disk> {
@@ -65,11 +65,11 @@ pub struct Log<D: Disk> {
     caught_up: Cell<CaughtUp>,
     /// Held while segments are removed or replaced.
     maintenance: Mutex<()>,
-    /// Held while snapshots and bounds are written.
+    /// Held while snapshots, `.txnindex` files and `log-bounds` are written.
     snapshotter: Mutex<()>,
-    /// Held by an append or a roll. The producer state runs ahead of the log end meanwhile.
+    /// Held by an append or a roll. Meanwhile the producer state may be ahead of the log end.
     writer: Mutex<()>,
-    /// Held while the log is synced. Of two syncs side by side, only one would see an error.
+    /// Held during an fsync. Of two concurrent fsyncs, only one would be told of a writeback error.
     flusher: Mutex<()>,
 }
 
@@ -89,7 +89,7 @@ struct LogState<D: Disk> {
     active: ActiveSegment<D>,
     file_permit: Option<OpenFilePermit>,
     start: Offset,
-    /// What the name of the `log-start` file says.
+    /// The offset in the name of the `log-start` file.
     recorded_start: Option<Offset>,
     end: Offset,
     has_lost_tail: bool,
@@ -107,25 +107,25 @@ struct LogState<D: Disk> {
     epochs_file_is_stale: bool,
     /// Checkpoints up to this offset may be from before a truncation.
     stale_through: Offset,
-    /// A truncation waits for the maintenance turn.
+    /// Set while a truncation waits for `maintenance`, so that a compaction pass aborts.
     stops_maintenance: bool,
 }
 
-/// What may not be durable yet, apart from the segments' bytes.
+/// Which of the log's metadata may still need an fsync.
 #[derive(Clone, Copy, Debug)]
 struct UnsyncedMetadata {
-    /// `partition.metadata`.
+    /// The contents of `partition.metadata`.
     partition_metadata: bool,
-    /// The names of the segments.
+    /// The directory entries of the segments.
     dir_entries: bool,
-    /// The folder's own name.
+    /// The folder's own entry in the data directory.
     folder: bool,
 }
 
 /// The segment that takes the appends.
 struct ActiveSegment<D: Disk> {
     segment: Rc<Segment<D>>,
-    /// `None` while the log has no seat.
+    /// `None` while the log has no [`OpenFilePermit`].
     file: Option<D::File>,
     recent: RecentBatches,
     synced_bytes: u64,
@@ -133,11 +133,11 @@ struct ActiveSegment<D: Disk> {
     /// The largest timestamp of the first batch, or -1. The segment's age counts from it.
     first_timestamp_ms: i64,
     created_ms: i64,
-    /// The share of `segment.jitter.ms` by which this segment rolls early.
+    /// The fraction of `segment.jitter.ms` by which this segment rolls early.
     jitter: f64,
-    /// A failed write may have left bytes behind the end.
+    /// A failed write may have left bytes after the log end.
     has_trailing_bytes: bool,
-    /// A failed roll may have left the next segment's file, so this one must not grow.
+    /// A failed roll may have created the next segment's file, so this segment must not grow.
     must_roll: bool,
 }
 
@@ -183,7 +183,8 @@ impl<D: Disk> LogState<D> {
         self.closed.iter().chain([&self.active.segment])
     }
 
-    /// The segment whose range holds `offset`, or the first, and the offset at which it ends.
+    /// The segment that covers `offset`, and its end offset. An offset below all segments gives the
+    /// first.
     fn segment_with(&self, offset: Offset) -> (Rc<Segment<D>>, Offset) {
         let active = &self.active.segment;
         if offset >= active.base || self.closed.is_empty() {
@@ -224,12 +225,13 @@ impl<D: Disk> Log<D> {
         state.segments().map(|at| at.size_bytes.get()).sum()
     }
 
-    /// Whether a sync has failed. The log then takes no writes, and must be opened anew.
+    /// Whether an I/O error has left the files in an unknown state. The log then takes no writes
+    /// until it is opened again.
     pub fn has_failed(&self) -> bool {
         self.state.borrow().status == LogStatus::Failed
     }
 
-    /// Notes that `epoch` starts at the log end.
+    /// Records that leader epoch `epoch` starts at the log end.
     pub async fn begin_epoch(&self, epoch: LeaderEpoch) {
         let _guard = self.writer.lock().await;
         {
@@ -253,8 +255,8 @@ impl<D: Disk> Log<D> {
         self.state.borrow().producers.by_id.contains_key(&id)
     }
 
-    /// Whether a producer that has written here can be unknown before it expires: it was evicted, or
-    /// its batches were deleted before this replica could copy them.
+    /// Whether a producer's state can be missing before it expires: because it was evicted, or
+    /// because its batches were deleted before this replica fetched them.
     pub fn may_forget_producers_early(&self) -> bool {
         let state = self.state.borrow();
         let max_producers = state.config.max_producer_ids_per_partition;
@@ -266,7 +268,7 @@ impl<D: Disk> Log<D> {
         snapshot::entries(&self.state.borrow().producers)
     }
 
-    /// Forgets expired producers, and frees the caches of an idle log.
+    /// Expires producers, and frees the caches of an idle log.
     pub fn expire_idle_state(&self, now_ms: i64) {
         let state = &mut *self.state.borrow_mut();
         let expiration_ms = state.config.producer_id_expiration_ms;
@@ -277,8 +279,8 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// The file is for Kafka's tools. Recovery takes the epochs from `.resume` and the batches, so
-    /// it needs no sync, and a failure waits for the next attempt. The caller is the writer.
+    /// Only Kafka's tools read this file. Recovery takes the epochs from `.resume` and the batches,
+    /// so the file needs no fsync, and a failed write is retried later. The caller holds `writer`.
     async fn write_epochs_file(&self) {
         let text = {
             let state = self.state.borrow();
@@ -302,7 +304,7 @@ impl<D: Disk> Log<D> {
         self.state.borrow().check_writable()
     }
 
-    /// Refuses writes from now on, because the disk's state is no longer known.
+    /// Marks the log as failed, because the state of its files is no longer known.
     fn fail(&self, error: LogError) -> LogError {
         let status = &mut self.state.borrow_mut().status;
         if *status == LogStatus::Open {
@@ -311,8 +313,9 @@ impl<D: Disk> Log<D> {
         error
     }
 
-    /// Flushes everything and saves the state that makes the next open quick. After `Ok`, the
-    /// recovery point is the log end. Either way the log is then as after [`Self::abandon`].
+    /// Flushes everything and saves a resume point, so that the next open needs no scan. After `Ok`
+    /// the recovery point is the log end. Whatever the result, the log is then as after
+    /// [`Self::abandon`].
     pub async fn close(&self) -> Result<(), LogError> {
         self.store_caught_up(1).await;
         let result = self.flush_for_close().await;
@@ -320,8 +323,8 @@ impl<D: Disk> Log<D> {
         result
     }
 
-    /// Stops using the folder, without flushing. It waits for the changes in progress, so the
-    /// folder can then be renamed or opened again. Ranges that were handed out stay readable.
+    /// Closes the log without flushing. Waits for the changes in progress, so that the folder can
+    /// then be renamed or opened again. Each `FileRange` already returned stays readable.
     pub async fn abandon(&self) {
         self.state.borrow_mut().status = LogStatus::Closed;
         let _guards = (

@@ -1,4 +1,5 @@
-//! Opens a log: claims the folder, finds the point from which to recover, and mends what is derived.
+//! Opens a log: checks the folder's topic id, finds the resume point, runs recovery, and cleans up
+//! the indexes and snapshots.
 
 use std::cell::RefCell;
 use std::path::PathBuf;
@@ -48,8 +49,8 @@ impl Listing {
 }
 
 impl<D: Disk> Log<D> {
-    /// Creates the log, or recovers it. A torn tail is cut. Damage below the recovery point is an
-    /// error, and its bytes stay as they are.
+    /// Creates the log, or recovers it. A torn tail is truncated. Damage below the recovery point
+    /// is an error, and the damaged bytes are left unchanged.
     pub async fn open(
         disk: D,
         dir: PathBuf,
@@ -62,14 +63,16 @@ impl<D: Disk> Log<D> {
         let (listing, truncation) = prepare_folder(&folder, topic, checkpoint).await?;
         let bounds = Bounds::read(&folder).await?;
         if bounds.gaps_below > checkpoint.recovery_point {
-            // The recovery point is about to rest on this file, and a crash may have cut its sync short.
+            // The recovery point will now rely on `log-bounds`, whose rename a crash may have left
+            // unsynced.
             folder.sync().await?;
         }
         let expected =
             ExpectedSegments::read(&folder, &listing, &bounds, truncation.as_ref(), checkpoint)
                 .await?;
         if let Err(damage) = expected.check(&folder, &listing) {
-            // In a log of format 1 the start is known only until the shutdown's marker is gone.
+            // A format 1 log's start is known only while the clean shutdown marker exists, so
+            // record it now.
             if let (None, Some(start)) = (listing.recorded_start, expected.start) {
                 expected_segments::record_start(&folder, None, start).await?;
             }
@@ -94,7 +97,8 @@ impl<D: Disk> Log<D> {
             interval_bytes: config.index_interval_bytes,
             max_producers: config.max_producer_ids_per_partition,
             flushed,
-            // With a recovery point, that says more: the log may not have been open at the shutdown.
+            // A checkpointed recovery point is better evidence than the marker, since this log may
+            // not have been open at the shutdown.
             nothing_is_torn: checkpoint.clean_shutdown && checkpoint.recovery_point.0 == 0,
             gaps_below: bounds.gaps_below,
             aborts_from: bounds.aborts_from,
@@ -156,7 +160,7 @@ impl<D: Disk> Log<D> {
         Ok(log)
     }
 
-    /// Notes which segments compaction has left, so that the loss of one does not pass for a gap.
+    /// Records the compacted segments, so that losing one is not mistaken for a compaction gap.
     pub(super) async fn record_compacted(&self) {
         let (first_dirty, segments) = {
             let state = self.state.borrow();
@@ -189,15 +193,16 @@ impl<D: Disk> Log<D> {
                 removed = true;
             }
         }
-        // A snapshot beyond the end must not come back once other records have its offsets.
+        // A snapshot beyond the log end must not reappear after a power cut, once its offsets are
+        // reused.
         if removed {
             self.folder.sync().await?;
         }
         Ok(())
     }
 
-    /// Rebuilds the indexes that are plainly unusable. The others are checked on first use, so that
-    /// opening a log does not take longer the larger it is.
+    /// Rebuilds the indexes that are missing or end inside an entry. The rest are validated on
+    /// first use, so that the time to open a log does not grow with its size.
     async fn rebuild_unusable_indexes(&self, listing: &Listing) {
         let (unusable, active) = {
             let state = self.state.borrow();
@@ -210,7 +215,7 @@ impl<D: Disk> Log<D> {
             (unusable, state.active.segment.clone())
         };
         for segment in unusable {
-            // The other segments are still served, and a read of this one tries again.
+            // The other segments are still served, and a read of this one retries the rebuild.
             if let Err(fault) = segment.rebuild(self.interval_bytes()).await {
                 error!("{fault}");
             }
@@ -222,7 +227,8 @@ impl<D: Disk> Log<D> {
     }
 }
 
-/// Makes sure that the folder is there, is this topic's, and has a segment. Gives its last cut.
+/// Ensures that the folder exists, belongs to `topic` and has a segment, and completes an
+/// interrupted compaction or truncation. Returns the listing and the last truncation.
 async fn prepare_folder<D: Disk>(
     folder: &Folder<D>,
     topic: TopicId,
@@ -260,7 +266,8 @@ async fn prepare_folder<D: Disk>(
     if owner.is_none() {
         let created = folder.disk.create_dir(&folder.dir).await;
         created.at(|| &folder.dir)?;
-        // The first append writes it again, durably, so a full disk need not keep the log closed.
+        // The first append rewrites the file durably, so a full disk need not stop the log from
+        // opening.
         let write_metadata = folder.write(
             PARTITION_METADATA_FILE,
             partition_metadata_text(topic),
@@ -280,8 +287,8 @@ pub fn has_unfinished_work(entries: &[DirEntry]) -> bool {
     (entries.iter()).any(|entry| entry.name == truncation::PENDING || swap::is_decided(&entry.name))
 }
 
-/// The newest `.resume` file that is whole and fits the segments and their `.txnindex` files, or the
-/// state of an empty log.
+/// The newest valid `.resume` file that matches the segments and their `.txnindex` files, or else
+/// the state of an empty log.
 async fn newest_resume<D: Disk>(
     folder: &Folder<D>,
     listing: &Listing,

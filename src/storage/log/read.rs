@@ -1,6 +1,6 @@
-//! Finds file ranges by offset, and offsets by time.
+//! Reads: finds file ranges by offset, and offsets by timestamp.
 //!
-//! Reads take no turn. A read whose segment is removed or replaced under it starts again.
+//! Reads take no lock. A read restarts if its segment is removed or replaced meanwhile.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ use crate::storage::scan::{LocatedBatch, Scanner};
 use crate::storage::segment::Segment;
 use crate::storage::validator::none_if_damaged;
 
-/// A record that was found by its time.
+/// The result of a look-up by timestamp.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedOffset {
     pub offset: Offset,
@@ -25,9 +25,9 @@ pub struct TimedOffset {
 }
 
 impl<D: Disk> Log<D> {
-    /// Up to `max_bytes` from the first batch that ends at or after `from`, within one segment, and
-    /// with no batch that reaches `below`. If the first batch alone is too large there is nothing,
-    /// unless `at_least_one` asks for it.
+    /// Up to `max_bytes` of one segment, starting with the first batch that ends at or after
+    /// `from`, and excluding every batch that reaches `below`. If the first batch alone exceeds
+    /// `max_bytes`, it is returned only with `at_least_one`.
     pub async fn read(
         &self,
         from: Offset,
@@ -54,7 +54,7 @@ impl<D: Disk> Log<D> {
 
     pub(super) fn check_in_range(&self, offset: Offset) -> Result<(), ReadError> {
         let state = self.state.borrow();
-        // The active segment is retired while the log is being cut.
+        // The active segment is retired while a truncation is in progress.
         if state.status == LogStatus::Closed || state.active.segment.is_retired() {
             return Err(LogError::Closed.into());
         }
@@ -64,7 +64,7 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Answers from memory, if it has the positions.
+    /// Serves the read without an index look-up, if the positions are in memory.
     fn read_recent(
         &self,
         from: Offset,
@@ -104,7 +104,8 @@ impl<D: Disk> Log<D> {
         })
     }
 
-    /// Where in the active segment the batch with `offset` starts or will start, if memory knows.
+    /// The position in the active segment of the batch with `offset`, or of the log end, if it is
+    /// in memory.
     fn known_position(&self, offset: Offset) -> Option<u64> {
         let state = self.state.borrow();
         if offset == state.end {
@@ -176,7 +177,7 @@ impl<D: Disk> Log<D> {
         }))
     }
 
-    /// [`Segment::seek`], which fails where it would pass over offsets that should be there.
+    /// Like [`Segment::seek`], but fails instead of skipping offsets that should exist.
     pub(super) async fn seek_checked<'a>(
         &self,
         segment: &'a Rc<Segment<D>>,
@@ -199,8 +200,8 @@ impl<D: Disk> Log<D> {
         Ok(found)
     }
 
-    /// Fails if the batch reaches into the offsets of what follows it: then its own offset has moved,
-    /// and the gap before it is none of compaction's.
+    /// Fails if the batch overlaps the offsets of whatever follows it. Its base offset is then
+    /// damaged, and the gap before it is not from compaction.
     pub(super) async fn check_behind_gap(
         &self,
         segment: &Segment<D>,
@@ -219,7 +220,7 @@ impl<D: Disk> Log<D> {
         Err(scanner.damage(batch.position, reason))
     }
 
-    /// Offsets that no batch has are damage, unless compaction or deletion may have taken them.
+    /// Missing offsets are damage, unless compaction or deletion can explain them.
     pub(super) fn check_gap(
         &self,
         segment: &Segment<D>,
@@ -265,7 +266,7 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Visits the segments in order, each with its part of the readable offsets, until told to stop.
+    /// Calls `visit` with each segment and its readable offsets, in order, until it returns true.
     async fn search_segments(
         &self,
         below: Offset,
@@ -327,7 +328,8 @@ impl<D: Disk> Log<D> {
         if is_whole && segment.offset_of(largest.relative_offset) < offsets.end {
             return Ok(largest.timestamp_ms);
         }
-        // Deleted records may have hidden the largest of the rest from the time index.
+        // If the segment's first records are deleted, the time index may lack the maximum of the
+        // rest.
         let below = offsets.end;
         let is_low =
             |entry: &TimeEntry| is_whole && segment.offset_of(entry.relative_offset) < below;
@@ -340,8 +342,8 @@ impl<D: Disk> Log<D> {
         Ok(largest_ms)
     }
 
-    /// Shows `visit` the records from `least_ms` on, starting at the last time entry that `is_low`.
-    /// It answers with the least time that it wants next, or `None` when it has seen enough.
+    /// Calls `visit` for the records with a timestamp of at least `min_ms`, starting at the last
+    /// time index entry that `is_low` accepts. `visit` returns the new minimum, or `None` to stop.
     async fn walk_times(
         &self,
         segment: &Rc<Segment<D>>,

@@ -1,4 +1,5 @@
-//! Scans a log from its resume point to its end, and tells a torn tail from damage.
+//! Recovery: scans a log from its resume point to its end, and distinguishes a torn tail from
+//! damage.
 
 use std::collections::VecDeque;
 use std::convert::identity;
@@ -24,18 +25,19 @@ use crate::storage::validator::{BatchExpectations, Checked, SegmentValidator};
 
 /// A segment up to this size is checked from its start, since one read fetches it all.
 const CHECK_WHOLE_BYTES: u64 = 256 << 10;
-/// So many scanned segments may wait, open and with their indexes in memory, for the background.
+/// How many scanned segments may await the background flush, each with an open file and its indexes
+/// in memory.
 const WAITING_SEGMENTS: usize = 4;
 
 pub(super) struct Recovery<'a, D> {
     pub folder: &'a Rc<Folder<D>>,
     pub interval_bytes: u32,
     pub max_producers: usize,
-    /// All below this offset was durable once, so a fault there is damage.
+    /// Everything below this offset was once durable, so a bad batch there is damage.
     pub flushed: Offset,
     pub nothing_is_torn: bool,
     pub gaps_below: Offset,
-    /// Compaction may have removed markers below this offset, and has removed all aborted records.
+    /// Below this offset, compaction has removed all aborted records and may have removed markers.
     pub aborts_from: Offset,
     pub now_ms: i64,
 }
@@ -50,7 +52,7 @@ pub(super) struct Recovered<D: Disk> {
     pub transactions: Transactions,
 }
 
-/// What is known of one segment so far.
+/// The state of the scan of one segment.
 struct SegmentProgress {
     base: Offset,
     indexes: Indexes,
@@ -60,26 +62,27 @@ struct SegmentProgress {
     good_bytes: u64,
     end: Offset,
     synced_bytes: u64,
-    /// Of the last good batch.
+    /// The leader epoch of the last good batch.
     epoch: Option<LeaderEpoch>,
     /// The scan has stopped at a fault that no torn write can cause.
     is_corrupt: bool,
 }
 
 impl<D: Disk> Recovery<'_, D> {
-    /// `segments` are all that the folder has, in order, and at least one.
+    /// `segments` are all of the folder's segments, in order. There is at least one.
     pub async fn run(
         &self,
         segments: Vec<Rc<Segment<D>>>,
         mut resume: Resume,
     ) -> Result<Recovered<D>, LogError> {
         if segments[0].base > resume.point.offset {
-            // Retention on a full disk went ahead of the snapshots. A producer's next batch would
-            // look like a gap.
+            // On a full disk, retention deleted segments beyond the newest snapshot. With the stale
+            // producer state, a producer's next batch would look out of order.
             resume.producers = Producers::default();
         }
         for (id, producer) in &mut resume.producers.by_id {
-            // Its marker may be gone. If it has later records, the scan opens it again.
+            // Compaction may have removed the transaction's marker. If the transaction has later
+            // records, the scan reopens it.
             (producer.transaction_start).take_if(|_| resume.point.offset < self.aborts_from);
             if let Some(start) = producer.transaction_start {
                 resume.transactions.begin(*id, start);
@@ -150,7 +153,8 @@ impl<D: Disk> Recovery<'_, D> {
         unreachable!("a log has a segment, and the last one ends the loop")
     }
 
-    /// Where to start in a segment: near the resume point if the index files are as they were then.
+    /// Chooses where to start scanning: near the resume point if the index files match its
+    /// fingerprints, and otherwise at the start of the segment.
     async fn start(
         &self,
         segment: &Segment<D>,
@@ -198,7 +202,7 @@ impl<D: Disk> Recovery<'_, D> {
         Ok(bytes.and_then(|bytes| Index::from_prefix(&bytes, fingerprint)))
     }
 
-    /// Checks the rest of a segment, up to the `next` one's first offset.
+    /// Validates the rest of a segment. `next` is the base offset of the following segment.
     async fn scan(
         &self,
         segment: &Segment<D>,
@@ -209,7 +213,7 @@ impl<D: Disk> Recovery<'_, D> {
     ) -> Result<(), LogError> {
         let bytes = progress.good_bytes..segment.size_bytes.get();
         let mut first_entry = progress.indexes.offsets.last().filter(|_| bytes.start > 0);
-        // Compaction moves batches, but not those of the last segment.
+        // Compaction changes the positions of batches, but never in the last segment.
         let has_point = resume.point.segment == segment.base
             && (progress.indexed_bytes > 0 || segment.base < self.gaps_below && next.is_none());
         let point = has_point.then_some(resume.point);
@@ -262,7 +266,7 @@ impl<D: Disk> Recovery<'_, D> {
         next == end || (end < next && next <= self.gaps_below)
     }
 
-    /// Why a whole batch cannot have its offsets, by the batch boundaries that are on record.
+    /// Why a batch with a valid CRC cannot have its offsets, given the recorded batch boundaries.
     fn mismatch(&self, batch: &LocatedBatch, point: Option<ResumePoint>) -> Option<String> {
         let (first, end) = (batch.header.base_offset, batch.header.last_offset() + 1);
         if first < self.gaps_below && self.gaps_below < end {
@@ -305,15 +309,16 @@ impl<D: Disk> Recovery<'_, D> {
         }
     }
 
-    /// Whether cutting the log after the last good batch loses nothing that was flushed.
+    /// Whether truncating after the last good batch would lose nothing that was flushed.
     fn is_torn(&self, progress: &SegmentProgress, next: Option<Offset>) -> bool {
         let first_lost = next.map_or(progress.end, |next| next.min(progress.end));
         !self.nothing_is_torn && !progress.is_corrupt && first_lost >= self.flushed
     }
 
-    /// Whether the bad stretch was once whole. A write that a crash tears leaves the file short, or
-    /// leaves sectors of zeros. Other bytes, with good batches behind them, were synced and have
-    /// changed since: after a power cut the recovery point may lag behind the syncs.
+    /// Whether the bad range is corruption rather than a torn write. A torn write leaves a short
+    /// file or sectors of zeros. Any other bytes that are followed by good batches were once
+    /// fsynced and have changed since. The recovery point alone cannot tell, since it may lag after
+    /// a power cut.
     async fn is_corrupt(
         &self,
         segment: &Segment<D>,
@@ -322,7 +327,7 @@ impl<D: Disk> Recovery<'_, D> {
     ) -> Result<bool, LogError> {
         let rest = progress.good_bytes..segment.size_bytes.get();
         let scanner = || Scanner::new(self.folder, segment.base, file.clone(), rest.clone());
-        // A follower writes batches with gaps before it records that they may have them.
+        // A follower writes batches with gaps before it allows the gaps in `log-bounds`.
         let expectations = BatchExpectations::permissive();
         let mut validator =
             SegmentValidator::new(scanner(), progress.end, &segment.size_bytes, &expectations);
@@ -341,7 +346,7 @@ impl<D: Disk> Recovery<'_, D> {
         Ok(!hole.is_open_ended)
     }
 
-    /// Cuts durably, so that no old batch can turn up again behind a new one.
+    /// Truncates durably, so that no old batch can reappear after a new one.
     async fn truncate_torn_tail(
         &self,
         segment: &Segment<D>,
@@ -373,7 +378,7 @@ impl<D: Disk> Recovery<'_, D> {
     }
 }
 
-/// Syncs the oldest waiting segment and lets go of it, to bound a long scan's memory and files.
+/// Fsyncs and closes the oldest waiting segment, to bound the memory and open files of a long scan.
 async fn flush_oldest_rolled<D: Disk>(
     rolled: &mut VecDeque<RolledSegment<D>>,
 ) -> Result<(), LogError> {
@@ -386,7 +391,7 @@ async fn flush_oldest_rolled<D: Disk>(
         sync_or_rewrite(segment, &file, synced_bytes, identity).await?;
     }
     segment.close_file();
-    // On a full disk the indexes stay in memory, and the background tries again.
+    // On a full disk the indexes stay in memory, and the background flush retries.
     if segment.store_indexes(Durability::Synced).await.is_ok() {
         rolled.remove(oldest);
     }

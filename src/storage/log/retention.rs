@@ -1,4 +1,4 @@
-//! Moves the log start, and removes the segments that fall behind it.
+//! Retention and DeleteRecords: advances the log start, and deletes the segments below it.
 
 use std::rc::Rc;
 
@@ -15,15 +15,16 @@ use crate::storage::segment::Segment;
 
 #[derive(Clone, Copy, Default)]
 struct RetentionLimits {
-    /// A segment goes if it ends by this offset, or by the log start.
+    /// A segment expires if it ends at or before this offset or the log start.
     start: Offset,
-    /// A segment goes if the log has this much without it.
+    /// A segment expires if the log is at least this large without it.
     size_bytes: Option<u64>,
-    /// A segment goes if all its records are from before this.
+    /// A segment expires if all its records are older than this.
     before_ms: Option<i64>,
 }
 
-/// A damaged file may have any length, and that must not push good segments out.
+/// A damaged segment counts as empty: its length may be anything, and must not expire good
+/// segments.
 fn counted_bytes<D: Disk>(segment: &Segment<D>) -> u64 {
     match segment.damage() {
         Some(_) => 0,
@@ -32,8 +33,9 @@ fn counted_bytes<D: Disk>(segment: &Segment<D>) -> u64 {
 }
 
 impl<D: Disk> Log<D> {
-    /// Removes the oldest segments as far as they are past `retention.ms` or `retention.bytes`, or
-    /// wholly behind the log start. No record from `below` on goes. Gives how many were removed.
+    /// Deletes the oldest segments while they exceed `retention.ms` or `retention.bytes`, or lie
+    /// wholly below the log start. Records at or above `below` are kept. Returns the number
+    /// deleted.
     pub async fn apply_retention(&self, below: Offset, now_ms: i64) -> Result<usize, LogError> {
         let config = self.config();
         let limit = |limit: i64| (config.cleanup_policy.delete && limit >= 0).then_some(limit);
@@ -45,7 +47,7 @@ impl<D: Disk> Log<D> {
         self.remove_expired(limits, below, now_ms).await
     }
 
-    /// Removes the segments that end by `start`, and no others. It works on a full disk.
+    /// Deletes exactly the segments that end at or before `start`. This works on a full disk.
     pub async fn remove_segments_up_to(
         &self,
         start: Offset,
@@ -67,7 +69,8 @@ impl<D: Disk> Log<D> {
         let _guard = self.maintenance.lock().await;
         self.check_writable()?;
         let mut new_start = Offset(0);
-        // What was found expired before a fault still goes, since that may be the cure.
+        // Segments found expired before an error are still deleted, since freeing space may cure
+        // the error.
         let searched = self
             .find_expired(&mut new_start, limits, below, now_ms)
             .await;
@@ -75,12 +78,14 @@ impl<D: Disk> Log<D> {
         searched.map(|()| removed)
     }
 
-    /// Whether retention or compaction is at work, and another call would have to wait.
+    /// Whether retention, compaction, mending or a truncation is running, so that another would
+    /// wait.
     pub fn is_under_maintenance(&self) -> bool {
         self.maintenance.try_lock().is_err()
     }
 
-    /// Moves `new_start` over the expired segments, and rolls the active one if it is among them.
+    /// Advances `new_start` past the expired segments, and rolls the active segment if it has
+    /// expired.
     async fn find_expired(
         &self,
         new_start: &mut Offset,
@@ -113,12 +118,12 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// The size of the segments whose files end in whole batches.
+    /// The total size of the segments whose files end with a complete batch.
     async fn checked_size_bytes(&self) -> u64 {
         let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
         let mut total_bytes = 0;
         for segment in segments {
-            // Loading its indexes checks the end of the file, once.
+            // Loading the indexes validates the end of the file, once.
             if segment.largest(self.interval_bytes()).await.is_ok() {
                 total_bytes += counted_bytes(&segment);
             }
@@ -126,8 +131,8 @@ impl<D: Disk> Log<D> {
         total_bytes
     }
 
-    /// Whether all the records that the segment should have are from before `before_ms`. Followers
-    /// delete what their leader does, so a file that was cut short must not pass for an old one.
+    /// Whether all the records that the segment should have are older than `before_ms`. Followers
+    /// delete whatever their leader deletes, so a file that has lost its end must not look old.
     async fn is_older(
         &self,
         segment: &Rc<Segment<D>>,
@@ -153,7 +158,7 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// The newest timestamp from the last entry of the time index on, and where the batches end.
+    /// The newest timestamp from the last time index entry on, and the offset after the last batch.
     async fn scan_past_time_index(
         &self,
         segment: &Rc<Segment<D>>,
@@ -172,7 +177,7 @@ impl<D: Disk> Log<D> {
         Ok((newest_ms, reached))
     }
 
-    /// The time of a segment's newest record.
+    /// The timestamp of a segment's newest record.
     pub(super) async fn newest_ms(&self, segment: &Rc<Segment<D>>) -> Result<i64, LogError> {
         let largest = segment.largest(self.interval_bytes()).await?;
         if segment.damage().is_some() {
@@ -185,11 +190,11 @@ impl<D: Disk> Log<D> {
         if segment.size_bytes.get() == 0 {
             return Ok(i64::MIN);
         }
-        // A batch that compaction has emptied still has its time.
+        // A batch that compaction has emptied still has its timestamp.
         let first_ms = segment.first_timestamp_ms().await?;
         match first_ms {
             0.. => Ok(first_ms),
-            // It is one batch that stands for lost offsets.
+            // The segment is a single filler batch for lost offsets.
             _ if segment.size_bytes.get() == HEADER_BYTES as u64 => {
                 self.written_before_ms(segment).await
             }
@@ -197,7 +202,8 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Dates records that cannot be read: by the batch after their segment, or else by its last write.
+    /// Estimates the age of unreadable records from the next segment's first batch, or else from
+    /// the segment's last write.
     async fn written_before_ms(&self, segment: &Rc<Segment<D>>) -> Result<i64, LogError> {
         let next = {
             let state = self.state.borrow();
@@ -213,7 +219,7 @@ impl<D: Disk> Log<D> {
         Ok(segment.written_ms.get())
     }
 
-    /// Rolls the segment if it is the active one. False if it no longer ends at `end`.
+    /// Rolls the segment if it is active. Returns false if it no longer ends at `end`.
     pub(super) async fn close_segment(
         &self,
         segment: &Rc<Segment<D>>,
@@ -230,9 +236,10 @@ impl<D: Disk> Log<D> {
         Ok(!is_active() && self.state.borrow().segment_with(segment.base).1 == end)
     }
 
-    /// The caller holds the maintenance turn.
+    /// The caller holds `maintenance`.
     async fn remove_segments_before(&self, offset: Offset) -> Result<usize, LogError> {
-        // One that rolls from here on is not covered by the sync below, and holds its file.
+        // A segment that rolls after this point is not covered by the fsync below, and keeps its
+        // file open.
         let offset = offset.min(self.state.borrow().active.segment.base);
         let oldest = || {
             let state = self.state.borrow();
@@ -242,8 +249,9 @@ impl<D: Disk> Log<D> {
         if oldest().is_none() {
             return Ok(0);
         }
-        // The log start must not pass what is durable, and the producers must outlive their records.
-        // A disk too full for the snapshots must not stop the very thing that makes room.
+        // The log start must not pass the recovery point, and producer state must be saved before
+        // its records are deleted. But a disk too full for snapshots must not block the deletion
+        // that frees space.
         let flushed = match self.flush_rolled().await {
             Err(error) if !error.is_disk_full() => return Err(error),
             flushed => flushed,
@@ -262,9 +270,9 @@ impl<D: Disk> Log<D> {
             self.state.borrow_mut().closed.pop_front();
             self.move_start(end);
             segment.retire().await;
-            // It may still be among the rolled, and an open file keeps its space.
+            // The segment may still be in `rolled`, and an open file keeps its disk space.
             segment.close_file();
-            // One at a time, so that a power cut cannot leave a hole in the log.
+            // One fsync for each segment, so that a power cut cannot leave a hole in the log.
             let remove = async {
                 self.folder.remove(&file_name(segment.base, LOG)).await?;
                 self.folder.sync().await
@@ -289,8 +297,8 @@ impl<D: Disk> Log<D> {
         state.epochs_file_is_stale |= state.epochs.truncate_from_start(state.start);
     }
 
-    /// Makes the records before `offset` unreadable for good, and gives the new log start. It is
-    /// durable on return. [`Self::apply_retention`] then frees the space.
+    /// DeleteRecords: durably raises the log start to `offset`, and returns the new log start.
+    /// [`Self::apply_retention`] then frees the space.
     pub async fn delete_before(&self, offset: Offset) -> Result<Offset, ReadError> {
         self.check_writable()?;
         if offset.0 < 0 || offset > self.log_end() {
@@ -301,7 +309,7 @@ impl<D: Disk> Log<D> {
         }
         let raise = |bounds: &mut Bounds| bounds.log_start = bounds.log_start.max(offset);
         if self.change_bounds(raise).await.is_err() {
-            // The disk may be full, which is a good reason to delete records.
+            // The disk may be full. Deleting whole segments first makes room for `log-bounds`.
             let _guard = self.maintenance.lock().await;
             self.remove_segments_before(offset).await?;
             self.change_bounds(raise).await?;

@@ -1,7 +1,7 @@
-//! Puts a compacted file in the place of the segments it was made from, safely against a crash.
+//! Replaces segments with their compacted file, in a crash-safe way.
 //!
-//! The file is written as `BASE.log.cleaned`. Renaming it to `BASE.END.swap` decides the matter:
-//! recovery deletes a `.cleaned` file, and carries a `.swap` file's work through.
+//! The file is written as `BASE.log.cleaned`, and the rename to `BASE.END.swap` is the commit
+//! point. Recovery deletes a `.cleaned` file, and completes the replacement for a `.swap` file.
 
 use std::ops::Range;
 
@@ -19,8 +19,8 @@ fn swap_name(offsets: &Range<Offset>) -> String {
     file_name(offsets.start, &file_name(offsets.end, SWAP))
 }
 
-/// Replaces the segments that start within `offsets` by the synced `.cleaned` file of the first.
-/// The new segment is left without index files.
+/// Replaces the segments that start within `offsets` with the first one's `.cleaned` file, which
+/// must be fsynced. The new segment has no index files afterwards.
 pub(super) async fn commit<D: Disk>(
     folder: &Folder<D>,
     offsets: Range<Offset>,
@@ -48,7 +48,7 @@ pub(super) fn is_decided(name: &str) -> bool {
         .is_some_and(|rest| parse_file_name(rest).is_some())
 }
 
-/// Clears up after a compaction that a crash cut short. True if any name changed.
+/// Completes or discards a swap that a crash interrupted. Returns whether the folder changed.
 pub(super) async fn recover<D: Disk>(
     folder: &Folder<D>,
     entries: &[DirEntry],

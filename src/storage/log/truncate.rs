@@ -1,7 +1,8 @@
-//! Takes a follower's log back to where it agrees with its leader's, or starts it afresh.
+//! Truncates a follower's log to where it diverges from its leader's, or restarts it at a new
+//! offset.
 //!
-//! The cut is written down and the log is opened anew, so a cut takes the same path with a crash as
-//! without one, and recovery rebuilds the producers and the epochs.
+//! A truncation writes its plan and then reopens the log. So it takes the same code path with or
+//! without a crash, and recovery rebuilds the producer state and the leader epochs.
 
 use super::{Log, LogStatus};
 use crate::protocol::Offset;
@@ -11,11 +12,11 @@ use crate::storage::error::{AtPath, LogError};
 use crate::storage::truncation::{Keep, Truncation};
 
 impl<D: Disk> Log<D> {
-    /// Removes every batch that reaches `offset` or beyond, and the epochs that start there or later.
-    /// Below the log start, this is [`Self::restart_at`].
+    /// Removes every batch that reaches `offset` or beyond, and the epochs that start there or
+    /// later. Below the log start, this is [`Self::restart_at`].
     ///
-    /// What stays of a log that was cut is durable on return. After an error the log is as it was,
-    /// unless it has failed: then it is either that or cut when it is opened again.
+    /// If batches were removed, the rest is durable on return. After an error the log is unchanged,
+    /// unless it has failed: then the next open finds it either unchanged or truncated.
     pub async fn truncate(&self, offset: Offset, now_ms: i64) -> Result<(), LogError> {
         if offset >= self.log_end() {
             let _writer = self.writer.lock().await;
@@ -26,7 +27,7 @@ impl<D: Disk> Log<D> {
         Box::pin(self.truncate_and_reopen(offset, false, now_ms)).await
     }
 
-    /// Removes everything, and goes on at `offset`. It is as safe as [`Self::truncate`].
+    /// Removes everything and continues at `offset`, with the guarantees of [`Self::truncate`].
     pub async fn restart_at(&self, offset: Offset, now_ms: i64) -> Result<(), LogError> {
         Box::pin(self.truncate_and_reopen(offset, true, now_ms)).await
     }
@@ -37,7 +38,7 @@ impl<D: Disk> Log<D> {
         restarts: bool,
         now_ms: i64,
     ) -> Result<(), LogError> {
-        // A pass of compaction may last for minutes.
+        // A compaction pass can take minutes, so abort it instead of waiting.
         self.state.borrow_mut().stops_maintenance = true;
         let _maintenance = self.maintenance.lock().await;
         self.state.borrow_mut().stops_maintenance = false;
@@ -82,7 +83,7 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// The end of the log without the batches that reach `offset`, and what is left of its files.
+    /// The log end without the batches that reach `offset`, and which files are kept.
     async fn plan_truncation(&self, offset: Offset) -> Result<(Offset, Keep), LogError> {
         let (segment, _) = self.state.borrow().segment_with(offset);
         let found = segment.seek(offset, self.interval_bytes()).await?;
@@ -117,7 +118,7 @@ impl<D: Disk> Log<D> {
         if self.state.borrow().status != LogStatus::Open {
             return Err(LogError::Closed);
         }
-        // The active one goes first, which turns readers away.
+        // The active segment is retired first, which makes new reads fail.
         let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
         for segment in segments.iter().rev() {
             segment.retire().await;

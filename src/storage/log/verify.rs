@@ -1,4 +1,5 @@
-//! Checks stored batches, since fetches pass them on unchecked, and maps the holes that it finds.
+//! Verifies stored batches for the scrub and for lagging followers, since a plain fetch checks no
+//! CRC. Also maps the holes around any damage found.
 
 use std::rc::Rc;
 
@@ -12,15 +13,15 @@ use crate::storage::listing::Listing;
 use crate::storage::segment::Segment;
 use crate::storage::validator::BatchExpectations;
 
-/// Batches in a row that have been checked.
+/// Consecutive batches that have been verified.
 pub struct VerifiedRange<F> {
     pub range: FileRange<F>,
     pub end: Offset,
 }
 
 impl<D: Disk> Log<D> {
-    /// Checks that recovery found no epoch beyond the partition's `current` one, since no checksum
-    /// covers a batch's epoch.
+    /// Fails if recovery found a leader epoch above the partition's `current` one. The CRC does not
+    /// cover a batch's epoch.
     pub async fn verify_epochs(&self, current: LeaderEpoch) -> Result<(), LogError> {
         let last = self.state.borrow().epochs.starts.last().copied();
         let Some((found, offset)) = last.filter(|(found, _)| *found > current) else {
@@ -33,8 +34,8 @@ impl<D: Disk> Log<D> {
         Err(LogError::damaged(segment.path(), position, reason))
     }
 
-    /// Checks the first batch that ends at or after `from`, and those behind it in its segment until
-    /// they make `enough_bytes`. It stops before a bad one, and fails if that is the first.
+    /// Verifies batches of one segment, from the first that ends at or after `from`, until they add
+    /// up to `enough_bytes`. Stops before a damaged batch, and fails if the first batch is damaged.
     pub async fn verify(
         &self,
         from: Offset,
@@ -112,8 +113,8 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// Looks for segments whose files have been removed, which an open file would hide. Without its
-    /// active segment the log fails, so that it acknowledges nothing more.
+    /// Detects segment files that have been unlinked, which open handles would hide. If the active
+    /// segment is missing, the log fails, so that it acknowledges no more writes.
     pub async fn verify_files_exist(&self) -> Result<(), LogError> {
         let Ok(_guard) = self.maintenance.try_lock() else {
             return Ok(());
@@ -137,8 +138,8 @@ impl<D: Disk> Log<D> {
         outcome
     }
 
-    /// Goes through the whole segment in which a read has met `damage`, unless that is known. From
-    /// then on the holes in it are refused to readers, and the rest is served.
+    /// Scans the whole segment in which a read found `damage`, unless the damage is already mapped.
+    /// Afterwards reads of the holes fail, and the rest of the segment is served.
     pub async fn map_holes(&self, damage: &Damage) -> Result<(), LogError> {
         let is_named = |segment: &&Rc<Segment<D>>| segment.path() == damage.file;
         let segment = self.state.borrow().segments().find(is_named).cloned();
@@ -158,7 +159,7 @@ impl<D: Disk> Log<D> {
             .await
     }
 
-    /// Where to go on after [`Self::verify`] has failed at `offset`.
+    /// The offset at which to continue after [`Self::verify`] has failed at `offset`.
     pub fn end_of_fault(&self, offset: Offset) -> Offset {
         let (segment, end) = self.state.borrow().segment_with(offset);
         segment.end_of_hole(offset).map_or(end, |it| it.min(end))

@@ -1,4 +1,4 @@
-//! Loads a segment's index files, with the checks that they need, and brings them up to date.
+//! Loads, validates and writes a segment's index files.
 
 use std::rc::Rc;
 
@@ -10,7 +10,7 @@ use crate::storage::index::{Index, IndexEntry, Indexes, TimeEntry, newest_record
 use crate::storage::open_files;
 
 impl<D: Disk> Segment<D> {
-    /// Reads and checks the index files of a closed segment, the first time.
+    /// Reads and validates the index files of a closed segment, unless they are loaded already.
     pub(super) async fn load(self: &Rc<Self>, interval_bytes: u32) -> Result<(), LogError> {
         if self.indexes.borrow().is_some() {
             return Ok(());
@@ -20,7 +20,7 @@ impl<D: Disk> Segment<D> {
             if self.indexes.borrow().is_some() {
                 return Ok(());
             }
-            // The checks use a segment of their own, so that no reader sees unchecked indexes.
+            // Validation uses a scratch segment, so that no reader sees unvalidated indexes.
             let trial = Self::new(&self.folder, self.base, self.size_bytes.get(), 0);
             match trial.adopt_index_files(self.file().await?).await {
                 Ok(()) => {
@@ -42,7 +42,8 @@ impl<D: Disk> Segment<D> {
             largest,
         };
         self.attach(file, indexes);
-        // Retention goes by the last time entry, so it must be true, and not be short of the end.
+        // Retention relies on the last time index entry, so it must match its batch, and no later
+        // batch may be newer.
         self.check_time_entry(largest).await?;
         let (mut next, mut scanner) = self.scan_at(last).await?;
         while let Some(batch) = next {
@@ -60,7 +61,7 @@ impl<D: Disk> Segment<D> {
         index.ok_or_else(|| self.bad_index::<E>())
     }
 
-    /// Brings the index files up to date.
+    /// Writes the index entries that are only in memory.
     pub async fn store_indexes(&self, durability: Durability) -> Result<(), LogError> {
         let _guard = self.index_files.lock().await;
         self.store_locked(durability).await

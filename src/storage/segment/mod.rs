@@ -1,7 +1,7 @@
-//! One segment: its log file and its two indexes, opened and checked when first needed.
+//! One segment: its log file and its two indexes, opened and validated on first use.
 //!
-//! An index is only a hint. Each entry is checked against the log when it is used, and an index
-//! that turns out wrong is rebuilt from the log.
+//! An index is only a hint. Each entry is checked against the log file when it is used, and a wrong
+//! index is rebuilt from the log file.
 
 mod index_files;
 mod rebuild;
@@ -21,7 +21,7 @@ use super::scan::{LocatedBatch, Scanner};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
-/// A smaller segment gets no space reserved, and its file needs no trimming.
+/// A smaller segment gets no preallocation, so its file needs no trimming.
 pub(super) const RESERVE_FROM_BYTES: u64 = 1 << 20;
 
 type IndexSelector<E> = fn(&mut Indexes) -> &mut Index<E>;
@@ -31,13 +31,13 @@ pub(super) struct Segment<D: Disk> {
     pub base: Offset,
     /// The readable bytes. The file is longer while a write is in flight.
     pub size_bytes: Cell<u64>,
-    /// How many of them were there when the log was opened.
+    /// The size when the log was opened. 0 for a segment created since.
     pub size_at_open_bytes: Cell<u64>,
-    /// When the segment last took a write, or a later time. It dates records without timestamps.
+    /// The time of the last write, or later. Retention uses it for records without timestamps.
     pub written_ms: Cell<i64>,
     file: RefCell<Option<D::File>>,
     used: Cell<bool>,
-    /// Set once the segment's file names are gone, or may mean other files.
+    /// Set once the segment's file names have been removed, or may refer to other files.
     retired: Cell<bool>,
     indexes: RefCell<Option<Box<Indexes>>>,
     holes: RefCell<Option<Box<KnownHoles>>>,
@@ -74,7 +74,7 @@ impl<D: Disk> Segment<D> {
         })
     }
 
-    /// Keeps `file` open until [`Self::close_file`], and takes `indexes` for true.
+    /// Keeps `file` open until [`Self::close_file`], and adopts `indexes` without validation.
     pub fn attach(&self, file: D::File, indexes: Indexes) {
         self.file.replace(Some(file));
         self.indexes.replace(Some(Box::new(indexes)));
@@ -92,7 +92,8 @@ impl<D: Disk> Segment<D> {
         }
     }
 
-    /// After this the segment touches no file by name. Whoever has its file can go on reading.
+    /// Stops all access to files by name, and waits for any index write. Open handles stay
+    /// readable.
     pub async fn retire(&self) {
         self.retired.set(true);
         drop(self.index_files.lock().await);
@@ -117,7 +118,7 @@ impl<D: Disk> Segment<D> {
         self.base + relative_offset.into()
     }
 
-    /// The indexes, once they are held or loaded.
+    /// Panics unless the indexes have been attached or loaded.
     pub fn indexes(&self) -> RefMut<'_, Indexes> {
         RefMut::map(self.indexes.borrow_mut(), |indexes| {
             &mut **indexes.as_mut().expect("the indexes are loaded first")
@@ -150,7 +151,7 @@ impl<D: Disk> Segment<D> {
         Ok(Scanner::new(&self.folder, self.base, file, rest))
     }
 
-    /// The first batch that ends at or after `offset`, and a scanner that goes on behind it.
+    /// The first batch that ends at or after `offset`, and a scanner positioned after that batch.
     pub async fn seek(
         self: &Rc<Self>,
         offset: Offset,
@@ -206,7 +207,8 @@ impl<D: Disk> Segment<D> {
         Ok((first, scanner))
     }
 
-    /// The offset of the last entry of the time index that `is_low` accepts, or else the base.
+    /// The base offset of the batch for the last time index entry that `is_low` accepts, or else
+    /// the segment's base offset.
     pub async fn time_floor(
         self: &Rc<Self>,
         is_low: impl Fn(&TimeEntry) -> bool + Copy,
@@ -282,10 +284,10 @@ impl<D: Disk> Segment<D> {
         Ok(self.indexes().largest)
     }
 
-    /// Gives back the space reserved behind a segment that takes no more writes.
+    /// Frees the preallocated space of a segment that takes no more writes.
     pub async fn trim(&self, file: &D::File) {
         if self.size_bytes.get() >= RESERVE_FROM_BYTES {
-            // A failure costs space and nothing else.
+            // A failure only wastes space.
             let _ = file.truncate(self.size_bytes.get()).await;
         }
     }

@@ -1,5 +1,5 @@
-//! Rebuilds a segment's indexes from its log. If it is the log that is wrong, the segment remembers
-//! where, and indexes what can still be read.
+//! Rebuilds a segment's indexes from its log file. If the log file itself is damaged, the segment
+//! remembers the holes and indexes the good batches.
 
 use std::cell::Ref;
 use std::rc::Rc;
@@ -14,11 +14,12 @@ use crate::storage::folder::Durability;
 use crate::storage::index::Indexes;
 use crate::storage::validator::{BatchExpectations, Checked, Hole, SegmentValidator};
 
-/// What a rebuild found wrong with the log file.
+/// The holes that a rebuild found in the log file.
 pub(super) struct KnownHoles {
     /// In order, and at least one.
     holes: Vec<Hole>,
-    /// Whether the log has said which offsets and epochs the segment must have.
+    /// Whether the rebuild knew the segment's end offset and leader epochs: see
+    /// [`Segment::map_holes`].
     is_mapped: bool,
 }
 
@@ -28,7 +29,7 @@ impl<D: Disk> Segment<D> {
         Box::pin(self.rebuild_locked(interval_bytes)).await
     }
 
-    /// Rebuilds the indexes after `fault`, unless the log is already known to be the cause.
+    /// Rebuilds the indexes after `fault`, unless it is damage in a log file with known holes.
     pub(super) async fn rebuild_after(
         self: &Rc<Self>,
         fault: LogError,
@@ -59,7 +60,7 @@ impl<D: Disk> Segment<D> {
         self.known_holes().to_vec()
     }
 
-    /// The first damage in the log file, if a rebuild has met any.
+    /// The first damage that a rebuild has found in the log file.
     pub fn damage(&self) -> Option<Damage> {
         self.known_holes().first().map(|hole| hole.damage.clone())
     }
@@ -81,7 +82,7 @@ impl<D: Disk> Segment<D> {
         self.known_holes().get(next).map(|hole| hole.offsets.end)
     }
 
-    /// The position behind the last known hole below `offset`.
+    /// The position after the last known hole below `offset`.
     pub(super) fn last_hole_below(&self, offset: Offset) -> Option<u64> {
         let last = self.holes_below(offset).checked_sub(1)?;
         Some(self.known_holes()[last].bytes.end)
@@ -101,7 +102,7 @@ impl<D: Disk> Segment<D> {
             .is_some_and(|known| known.is_mapped && known.holes.iter().any(starts_here))
     }
 
-    /// Takes the whole segment, which ends at `end`, for a hole.
+    /// Marks the whole segment, which ends at `end`, as a hole.
     pub fn note_missing(&self, end: Offset) -> Damage {
         let damage = Damage {
             file: self.path(),
@@ -117,7 +118,7 @@ impl<D: Disk> Segment<D> {
         damage
     }
 
-    /// A rebuild that also knows the log's rules, and where the segment ends.
+    /// Rebuilds the indexes, and also checks offsets and epochs against `expectations` and `end`.
     pub async fn map_holes(
         self: &Rc<Self>,
         interval_bytes: u32,
@@ -135,7 +136,7 @@ impl<D: Disk> Segment<D> {
         (self.index_log(interval_bytes, &BatchExpectations::permissive(), || None)).await
     }
 
-    /// Indexes the good batches, and notes the holes between them.
+    /// Indexes the good batches, and records the holes between them.
     async fn index_log(
         self: &Rc<Self>,
         interval_bytes: u32,
@@ -157,7 +158,7 @@ impl<D: Disk> Segment<D> {
         }
         self.check_live()?;
         let end = end();
-        // Without the segment's end, a hole that reaches it has all later offsets.
+        // If the segment's end is unknown, a hole at the end of the file covers all later offsets.
         validator.close(&mut holes, end.unwrap_or(Offset(i64::MAX)));
         indexes.note_largest();
         self.indexes.replace(Some(Box::new(indexes)));
@@ -165,7 +166,8 @@ impl<D: Disk> Segment<D> {
         let known = (!holes.is_empty()).then(|| Box::new(KnownHoles { holes, is_mapped }));
         self.holes.replace(known);
         if let Some(damage) = self.damage() {
-            // The old index files stay, since they fit the log once it has been restored.
+            // The old index files are kept, since they will match again once the log file is
+            // mended.
             error!("{damage}");
             return Ok(());
         }
