@@ -1,37 +1,21 @@
-//! What only a follower does: say what to fetch, and make its log a prefix of the leader's.
+//! The follower's side of a [`Replica`]: what to fetch, and how to make the log a prefix of the
+//! leader's.
 
-use super::replica::{Replica, Role};
+use super::replica::{Replica, ReplicaRole};
 use super::{FetchPosition, FetchReply, FollowerAction, LogView, NO_EPOCH, SafetyRule};
-use crate::protocol::{NodeId, Offset};
-
-/// What the leader of this epoch has said since the two logs were found to agree.
-#[derive(Debug)]
-pub(super) struct Following {
-    pub leader: NodeId,
-    pub high_watermark: Offset,
-    log_start: Offset,
-}
-
-impl Following {
-    pub fn new(leader: NodeId) -> Self {
-        Self {
-            leader,
-            high_watermark: Offset(0),
-            log_start: Offset(0),
-        }
-    }
-}
+use crate::protocol::Offset;
 
 impl<W> Replica<W> {
-    /// `None` unless this is a follower that can vouch for its whole log, as its fetch would.
+    /// `None` unless this is a follower with no write waiting for an fsync, since a fetch
+    /// acknowledges the whole log.
     pub fn next_fetch(&self, log: &impl LogView) -> Option<FetchPosition> {
-        let Role::Follower(following) = &self.role else {
+        let ReplicaRole::Follower(following) = &self.role else {
             return None;
         };
         let (log_start, offset) = (log.log_start(), log.log_end());
-        let compares = offset > log_start && self.obeys(SafetyRule::TruncationByEpoch);
+        let compares = offset > log_start && self.is_enabled(SafetyRule::TruncationByEpoch);
         let last_epoch = compares.then(|| log.epoch_at(offset + -1)).flatten();
-        (self.syncs.stored_end() == offset).then_some(FetchPosition {
+        (self.syncs.ackable_end() == offset).then_some(FetchPosition {
             leader: following.leader,
             leader_epoch: self.leader_epoch,
             offset,
@@ -40,16 +24,17 @@ impl<W> Replica<W> {
         })
     }
 
-    /// The leader's reply to a fetch from `asked`. The step must be done before the next reply.
+    /// Handles the leader's reply to the fetch of `asked`. Carry out the action before the next
+    /// reply.
     pub fn handle_reply(
         &mut self,
         asked: &FetchPosition,
         reply: FetchReply,
         log: &impl LogView,
     ) -> FollowerAction {
-        let question = |it: &FetchPosition| (it.leader, it.leader_epoch, it.offset, it.last_epoch);
-        let stands = self.next_fetch(log).as_ref().map(question) == Some(question(asked));
-        let (true, Role::Follower(following)) = (stands, &mut self.role) else {
+        let fetch_key = |it: &FetchPosition| (it.leader, it.leader_epoch, it.offset, it.last_epoch);
+        let is_current = self.next_fetch(log).as_ref().map(fetch_key) == Some(fetch_key(asked));
+        let (true, ReplicaRole::Follower(following)) = (is_current, &mut self.role) else {
             return FollowerAction::Ignore;
         };
         match reply {
@@ -59,7 +44,7 @@ impl<W> Replica<W> {
             } => {
                 following.high_watermark = following.high_watermark.max(high_watermark);
                 following.log_start = following.log_start.max(log_start);
-                self.advance();
+                self.advance_high_watermark();
                 FollowerAction::Append
             }
             // If this log lacks that epoch, the next fetch compares an earlier one.
@@ -74,17 +59,23 @@ impl<W> Replica<W> {
         }
     }
 
-    /// A [`FollowerAction::Truncate`] or a [`FollowerAction::Restart`] has ended.
+    /// A [`FollowerAction::Truncate`] or a [`FollowerAction::Restart`] has finished. A leader calls
+    /// this only when its log has grown by other means than a write.
     pub fn handle_truncated(&mut self, log: &impl LogView) {
         let log_end = log.log_end();
+        assert!(
+            !self.is_leader() || log_end >= self.syncs.log_end,
+            "a leader never truncates its log"
+        );
         self.syncs.handle_truncated(log_end, log.recovery_point());
         self.write_start = log_end;
-        self.high_watermark = self.high_watermark.min(log_end).max(log.log_start());
+        self.high_watermark = self.high_watermark.max(log.log_start()).min(log_end);
+        self.assert_invariants();
     }
 
-    /// Where the log should now start, if the leader has dropped records that it still has.
+    /// The new log start offset, if the leader has deleted records that this log still has.
     pub fn log_start_to_adopt(&self, log: &impl LogView) -> Option<Offset> {
-        let Role::Follower(following) = &self.role else {
+        let ReplicaRole::Follower(following) = &self.role else {
             return None;
         };
         Some(following.log_start.min(self.high_watermark)).filter(|&it| it > log.log_start())

@@ -1,21 +1,21 @@
-//! What only a leader does: take writes and serve followers.
+//! The leader's side of a [`Replica`]: accepting writes, serving follower fetches, proposing ISRs.
 
 use std::cmp::Ordering;
 
-use super::isr::Isr;
-use super::replica::{Replica, Role};
+use super::isr::IsrTracker;
+use super::replica::{Replica, ReplicaRole};
 use super::{Acks, BrokerStatus, FetchReply, FollowerFetch, IsrProposal, LogView, ProposalOutcome};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
 impl<W> Replica<W> {
-    fn isr(&self) -> Result<&Isr, ErrorCode> {
+    fn isr(&self) -> Result<&IsrTracker, ErrorCode> {
         match &self.role {
-            Role::Leader(isr) => Ok(isr),
+            ReplicaRole::Leader(isr) => Ok(isr),
             _ => Err(ErrorCode::NotLeaderOrFollower),
         }
     }
 
-    /// The epoch to stamp a write with, or why it must not be appended.
+    /// The leader epoch for a write, or the error with which to reject the write.
     pub fn check_write(&self, acks: Acks) -> Result<LeaderEpoch, ErrorCode> {
         match self.isr()?.len() < self.settings.min_isr && acks == Acks::All {
             true => Err(ErrorCode::NotEnoughReplicas),
@@ -23,29 +23,33 @@ impl<W> Replica<W> {
         }
     }
 
-    /// Holds `waiter` until the record at `last_offset`, from the write that has just been handled or
-    /// the original of a retry in it, is as safe as `acks` asks. The deadline limits only the wait for
-    /// followers.
+    /// Delays `waiter` until the record at `last_offset` is as durable as `acks` requires. The
+    /// record is from the write that was just handled or, for a retry, from the original batch. The
+    /// deadline limits only the wait for followers.
+    ///
+    /// Only a leader may call this.
     pub fn wait_for(&mut self, last_offset: Offset, acks: Acks, deadline_ms: i64, waiter: W) {
+        // A follower's high watermark may pass `last_offset` with another leader's records.
+        assert!(self.is_leader(), "only a leader acknowledges writes");
         let is_retry = last_offset < self.write_start;
-        if self.isr().is_ok_and(Isr::is_alone) {
-            self.committing.add(last_offset, i64::MAX, waiter);
+        if self.isr().is_ok_and(IsrTracker::has_no_followers) {
+            self.commit_waiters.add(last_offset, i64::MAX, waiter);
         } else if acks == Acks::All || is_retry {
-            self.committing.add(last_offset, deadline_ms, waiter);
+            self.commit_waiters.add(last_offset, deadline_ms, waiter);
             self.fail_if_below_min_isr();
         } else {
-            self.storing.add(last_offset, i64::MAX, waiter);
+            self.sync_waiters.add(last_offset, i64::MAX, waiter);
         }
     }
 
     pub(super) fn fail_if_below_min_isr(&mut self) {
         if self.check_write(Acks::All) == Err(ErrorCode::NotEnoughReplicas) {
             let code = ErrorCode::NotEnoughReplicasAfterAppend;
-            self.committing.fail_from(self.high_watermark, code);
+            self.commit_waiters.fail_from(self.high_watermark, code);
         }
     }
 
-    /// The high watermark, once it is sure to be no lower than an earlier leader's.
+    /// The high watermark, once it is certain to be no lower than any earlier leader's.
     pub fn latest_offset(&self) -> Result<Offset, ErrorCode> {
         match self.high_watermark < self.isr()?.epoch_start {
             true => Err(ErrorCode::OffsetNotAvailable),
@@ -58,12 +62,13 @@ impl<W> Replica<W> {
         Some(self.isr().ok()?.epoch_start_ms)
     }
 
-    /// The lowest log start among the followers that `counts` picks, if there is one.
+    /// The lowest log start offset among the followers for which `counts` is true.
     pub fn lowest_follower_start(&self, counts: impl Fn(NodeId) -> bool) -> Option<Offset> {
         self.isr().ok()?.lowest_start(counts)
     }
 
-    /// A follower's fetch, which acknowledges all before its offset if the logs agree that far.
+    /// Handles a follower's fetch. If the logs match, it acknowledges every record before its
+    /// offset.
     pub fn handle_fetch(
         &mut self,
         fetch: &FollowerFetch,
@@ -77,14 +82,15 @@ impl<W> Replica<W> {
             Ordering::Greater => return Err(ErrorCode::UnknownLeaderEpoch),
             Ordering::Equal => {}
         }
-        let Role::Leader(isr) = &mut self.role else {
+        let ReplicaRole::Leader(isr) = &mut self.role else {
             return Err(ErrorCode::NotLeaderOrFollower);
         };
         isr.check_follower(fetch, broker_status)?;
         let log_start = log.log_start();
         if position.last_epoch.0 >= 0 {
-            // Where its last epoch ended was deleted with the records, and its last batches may
-            // be others than the ones that were here. The first one kept may even overlap them.
+            // The end offset of the follower's last epoch was deleted with the records, so
+            // divergence cannot be ruled out. The follower's last batch may even overlap the first
+            // one kept here.
             if log_start > Offset(0) && log.epoch_at(log_start) > Some(position.last_epoch) {
                 return Ok(FetchReply::OutOfRange { log_start });
             }
@@ -100,24 +106,25 @@ impl<W> Replica<W> {
         }
         let ends = (self.high_watermark, self.syncs.log_end);
         isr.handle_fetch(fetch, broker_status, ends, now_ms);
-        self.advance();
+        self.advance_high_watermark();
         Ok(FetchReply::Records {
             high_watermark: self.high_watermark,
             log_start,
         })
     }
 
-    /// At `at_ms`, `follower` was still asking for the offset of its last [`Self::handle_fetch`].
+    /// At `at_ms`, `follower` was still fetching the offset of its last [`Self::handle_fetch`].
     pub fn handle_still_fetching(&mut self, follower: NodeId, at_ms: i64) {
-        if let Role::Leader(isr) = &mut self.role {
+        if let ReplicaRole::Leader(isr) = &mut self.role {
             isr.handle_still_fetching(follower, self.syncs.log_end, at_ms);
         }
     }
 
-    /// A change to send to the controller. Exactly one [`Self::handle_proposal_outcome`] must follow.
+    /// An ISR change to send to the controller. Exactly one [`Self::handle_proposal_outcome`] must
+    /// follow.
     pub fn poll_proposal(&mut self) -> Option<IsrProposal> {
         match &mut self.role {
-            Role::Leader(isr) => isr.poll_proposal(),
+            ReplicaRole::Leader(isr) => isr.poll_proposal(),
             _ => None,
         }
     }
@@ -128,9 +135,9 @@ impl<W> Replica<W> {
         outcome: ProposalOutcome,
         now_ms: i64,
     ) {
-        if let Role::Leader(isr) = &mut self.role {
+        if let ReplicaRole::Leader(isr) = &mut self.role {
             isr.handle_proposal_outcome(proposal, outcome, now_ms);
         }
-        self.advance();
+        self.advance_high_watermark();
     }
 }

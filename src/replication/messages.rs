@@ -1,20 +1,21 @@
-//! What replicas tell each other and the controller.
+//! The messages between a follower, its leader and the controller.
 
 use crate::metadata::ClusterImage;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
-/// Where a follower stands, and whom it asks for more.
+/// What a follower fetches next, and from which leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FetchPosition {
     pub leader: NodeId,
     pub leader_epoch: LeaderEpoch,
-    /// The follower's log end. Asking for it acknowledges all before it.
+    /// The follower's log end offset. Fetching it acknowledges every record before it.
     pub offset: Offset,
-    /// The epoch of the follower's last record.
+    /// The leader epoch of the follower's last record.
     pub last_epoch: LeaderEpoch,
     pub log_start: Offset,
 }
 
+/// One partition of a follower's Fetch request, as the leader receives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FollowerFetch {
     pub follower: NodeId,
@@ -22,11 +23,11 @@ pub struct FollowerFetch {
     pub position: FetchPosition,
 }
 
-/// What the leader's metadata says of a follower's broker.
+/// The registration of a follower's broker, according to the leader's metadata.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BrokerStatus {
     pub broker_epoch: i64,
-    /// It is neither fenced nor shutting down.
+    /// Whether the broker is neither fenced nor shutting down, and so may join the ISR.
     pub is_active: bool,
 }
 
@@ -43,25 +44,25 @@ impl BrokerStatus {
 /// A leader's answer to a [`FollowerFetch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FetchReply {
-    /// The logs agree so far. Any records from the follower's offset on come with this.
+    /// The logs match up to the fetch offset. The reply carries any records from that offset on.
     Records {
         high_watermark: Offset,
         log_start: Offset,
     },
-    /// The leader's largest epoch that is not above the follower's last, and where it ends.
+    /// The leader's largest epoch that is not above the follower's last epoch, and its end offset.
     Diverging { epoch: LeaderEpoch, end: Offset },
     /// The logs have no offset in common.
     OutOfRange { log_start: Offset },
 }
 
-/// What a follower is to do with its log after a [`FetchReply`].
+/// What a follower must do with its log after a [`FetchReply`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FollowerAction {
-    /// The reply is to a question that no longer stands.
+    /// The reply is stale: the leader, the epoch or the log has changed since the fetch.
     Ignore,
     Append,
     Truncate(Offset),
-    /// Drop every record, and go on from this offset.
+    /// Delete every record, and continue from this offset.
     Restart(Offset),
 }
 
@@ -70,24 +71,26 @@ pub enum FollowerAction {
 pub struct IsrProposal {
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: i32,
-    /// A replica that joins has the broker epoch under which it caught up. Those that stay have -1.
+    /// Each member with a broker epoch: for a new member the epoch under which it caught up, and
+    /// for the others -1.
     pub isr: Vec<(NodeId, i64)>,
 }
 
-/// What became of a [`IsrProposal`]. The new ISR itself comes with the metadata.
+/// The result of sending an [`IsrProposal`]. The new ISR itself arrives with the metadata.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProposalOutcome {
     Committed,
     Refused(ErrorCode),
-    /// It never left this node.
+    /// The request was certainly not acted on by any controller.
     NotAttempted,
+    /// The controller may have committed the proposal, or may still do so.
     Unknown,
 }
 
-/// How far a log reaches, for a controller that has to pick the best of them.
+/// The end of a replica's log, for the controller's unclean recovery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogReport {
-    /// The partition's leader epoch, under which the log no longer changes.
+    /// The partition's leader epoch. It has no leader, so the log cannot change during it.
     pub leader_epoch: LeaderEpoch,
     pub last_epoch: LeaderEpoch,
     pub log_end: Offset,

@@ -1,11 +1,12 @@
-//! Producers that wait for the log to be safe past their records.
+//! Producers whose acknowledgements wait for an offset, such as the high watermark, to pass their
+//! records.
 
 use std::collections::VecDeque;
 
 use crate::protocol::{ErrorCode, Offset};
 
 #[derive(Debug)]
-struct Waiting<W> {
+struct PendingAck<W> {
     last_offset: Offset,
     deadline_ms: i64,
     waiter: W,
@@ -13,10 +14,10 @@ struct Waiting<W> {
 
 #[derive(Debug)]
 pub(super) struct Waiters<W> {
-    /// By offset.
-    waiting: VecDeque<Waiting<W>>,
+    /// Sorted by offset.
+    waiting: VecDeque<PendingAck<W>>,
     failed: VecDeque<(W, ErrorCode)>,
-    /// No deadline is before this. It is made exact only when it has passed.
+    /// A lower bound on the deadlines. It is recomputed only when it has passed.
     earliest_ms: i64,
 }
 
@@ -30,7 +31,7 @@ impl<W> Waiters<W> {
     }
 
     pub fn add(&mut self, last_offset: Offset, deadline_ms: i64, waiter: W) {
-        let waiting = Waiting {
+        let waiting = PendingAck {
             last_offset,
             deadline_ms,
             waiter,
@@ -39,7 +40,7 @@ impl<W> Waiters<W> {
             true => deadline_ms,
             false => self.earliest_ms.min(deadline_ms),
         };
-        let is_before = |other: &Waiting<W>| other.last_offset <= last_offset;
+        let is_before = |other: &PendingAck<W>| other.last_offset <= last_offset;
         if self.waiting.back().is_none_or(is_before) {
             self.waiting.push_back(waiting);
         } else {
@@ -48,7 +49,7 @@ impl<W> Waiters<W> {
         }
     }
 
-    /// The next that has failed, or whose records lie below `safe_end`.
+    /// The next waiter whose records lie below `safe_end`, or that has failed.
     pub fn poll(&mut self, safe_end: Offset) -> Option<(W, Result<(), ErrorCode>)> {
         match self.waiting.pop_front_if(|it| it.last_offset < safe_end) {
             Some(safe) => Some((safe.waiter, Ok(()))),
@@ -56,7 +57,7 @@ impl<W> Waiters<W> {
         }
     }
 
-    /// Fails all whose records do not lie below `safe_end`.
+    /// Fails every waiter whose last record is at or above `safe_end`.
     pub fn fail_from(&mut self, safe_end: Offset, code: ErrorCode) {
         let safe = (self.waiting).partition_point(|it| it.last_offset < safe_end);
         let failed = self.waiting.drain(safe..).map(|it| (it.waiter, code));

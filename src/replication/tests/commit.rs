@@ -84,7 +84,7 @@ fn acks_all_waits_for_the_whole_isr_and_acks_one_does_not() {
 
 #[test]
 fn the_leaders_own_sync_counts_too() {
-    let mut node = Node::flushing(1, &[], 1, i64::MAX).told(1, 1, &[1, 2]);
+    let mut node = Node::flushing(1, &[], 1, i64::MAX).with_metadata(1, 1, &[1, 2]);
     node.write(Acks::All);
     node.write(Acks::Leader);
     node.fetched(2, 2);
@@ -124,7 +124,7 @@ fn each_write_times_out_at_its_own_deadline() {
 fn below_min_isr_the_high_watermark_is_frozen_and_acks_all_is_refused() {
     let mut node = Node::leading(&[1, 2]);
     node.write(Acks::All);
-    node.tell(1, 1, &[1]);
+    node.set_metadata(1, 1, &[1]);
     let after_append = Err(ErrorCode::NotEnoughReplicasAfterAppend);
     assert_eq!(node.answers(), [(0, after_append)]);
     let refused = node.replica.check_write(Acks::All);
@@ -136,7 +136,7 @@ fn below_min_isr_the_high_watermark_is_frozen_and_acks_all_is_refused() {
     );
     node.fetched(2, 2);
     assert_eq!(node.high_watermark(), 0, "a proposed member is not enough");
-    node.tell(1, 1, &[1, 2]);
+    node.set_metadata(1, 1, &[1, 2]);
     assert_eq!(node.high_watermark(), 2);
 }
 
@@ -146,7 +146,7 @@ fn a_deposed_leader_does_not_claim_that_a_write_was_refused() {
     node.write(Acks::All);
     node.write(Acks::All);
     node.fetched(2, 1);
-    node.tell(2, 2, &[1, 2]);
+    node.set_metadata(2, 2, &[1, 2]);
     let unknown = Err(ErrorCode::RequestTimedOut);
     assert_eq!(node.answers(), [(0, Ok(())), (1, unknown)]);
     let refused = node.replica.check_write(Acks::Leader);
@@ -155,7 +155,7 @@ fn a_deposed_leader_does_not_claim_that_a_write_was_refused() {
 
 #[test]
 fn a_new_leader_withholds_the_latest_offset_until_it_reaches_its_epoch() {
-    let mut node = Node::new(1, &[1, 1, 1]).told(1, 2, &[1, 2]);
+    let mut node = Node::new(1, &[1, 1, 1]).with_metadata(1, 2, &[1, 2]);
     node.fetched(2, 2);
     let withheld = Err(ErrorCode::OffsetNotAvailable);
     assert_eq!(node.replica.latest_offset(), withheld);
@@ -168,7 +168,7 @@ fn what_a_follower_had_in_an_earlier_epoch_does_not_count() {
     let mut node = Node::leading(&[1, 2, 3]);
     node.write(Acks::All);
     node.fetched(2, 1);
-    node.tell(1, 3, &[1, 2]);
+    node.set_metadata(1, 3, &[1, 2]);
     assert_eq!(node.answers(), []);
     node.fetched(2, 1);
     assert_eq!(node.answers(), [(0, Ok(()))]);

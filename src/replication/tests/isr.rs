@@ -1,6 +1,6 @@
 //! How the ISR shrinks and grows.
 
-use super::super::isr::{JOIN_WAIT_MS, RETRY_MS};
+use super::super::isr::{JOIN_WAIT_MS, RETRY_BACKOFF_MS};
 use super::*;
 
 fn members(proposal: &IsrProposal) -> Vec<i32> {
@@ -12,7 +12,7 @@ impl Node {
         self.replica.poll_proposal().as_ref().map(members)
     }
 
-    fn judge(&mut self, proposal: &IsrProposal, outcome: ProposalOutcome) {
+    fn answer_proposal(&mut self, proposal: &IsrProposal, outcome: ProposalOutcome) {
         self.replica
             .handle_proposal_outcome(proposal, outcome, self.now_ms);
     }
@@ -40,7 +40,7 @@ fn a_proposed_addition_counts_at_once() {
 }
 
 #[test]
-fn a_laggard_is_dropped_on_time_but_counts_until_that_is_committed() {
+fn a_lagging_follower_is_dropped_on_time_but_counts_until_that_is_committed() {
     let mut node = Node::leading(&[1, 2, 3]);
     node.write(Acks::Leader);
     node.wait_until(LAG_MS);
@@ -50,9 +50,9 @@ fn a_laggard_is_dropped_on_time_but_counts_until_that_is_committed() {
     node.wait_until(LAG_MS + 1);
     let proposal = node.replica.poll_proposal().unwrap();
     assert_eq!(members(&proposal), [1, 2]);
-    node.judge(&proposal, ProposalOutcome::Committed);
+    node.answer_proposal(&proposal, ProposalOutcome::Committed);
     assert_eq!(node.high_watermark(), 0);
-    node.tell(1, 1, &[1, 2]);
+    node.set_metadata(1, 1, &[1, 2]);
     assert_eq!(node.high_watermark(), 1);
 }
 
@@ -103,7 +103,7 @@ fn one_change_is_in_flight_at_a_time() {
     node.fetched(2, 0);
     node.fetched(3, 0);
     assert_eq!((node.proposed(), node.proposed()), (Some(vec![1, 2]), None));
-    node.tell(1, 1, &[1, 2]);
+    node.set_metadata(1, 1, &[1, 2]);
     node.fetched(3, 0);
     let proposal = node.replica.poll_proposal().unwrap();
     assert_eq!(members(&proposal), [1, 2, 3]);
@@ -111,9 +111,9 @@ fn one_change_is_in_flight_at_a_time() {
 }
 
 #[test]
-fn a_proposal_that_never_left_is_rolled_back() {
+fn a_proposal_that_was_never_sent_is_rolled_back() {
     let (mut node, proposal) = expanding();
-    node.judge(&proposal, ProposalOutcome::NotAttempted);
+    node.answer_proposal(&proposal, ProposalOutcome::NotAttempted);
     assert_eq!(node.high_watermark(), 1);
 }
 
@@ -123,8 +123,8 @@ fn a_proposal_that_may_have_been_applied_is_kept_and_sent_again() {
     for first in [ProposalOutcome::Unknown, stale] {
         let (mut node, proposal) = expanding();
         for outcome in [first, ProposalOutcome::NotAttempted] {
-            node.judge(&proposal, outcome);
-            node.wait_until(node.now_ms + RETRY_MS);
+            node.answer_proposal(&proposal, outcome);
+            node.wait_until(node.now_ms + RETRY_BACKOFF_MS);
             assert_eq!(node.replica.poll_proposal().as_ref(), Some(&proposal));
             assert_eq!(node.high_watermark(), 0);
         }
@@ -134,7 +134,7 @@ fn a_proposal_that_may_have_been_applied_is_kept_and_sent_again() {
 #[test]
 fn a_refused_addition_counts_until_no_copy_of_it_can_succeed() {
     let (mut node, proposal) = expanding();
-    node.judge(
+    node.answer_proposal(
         &proposal,
         ProposalOutcome::Refused(ErrorCode::IneligibleReplica),
     );
@@ -142,7 +142,7 @@ fn a_refused_addition_counts_until_no_copy_of_it_can_succeed() {
         (node.proposed(), node.high_watermark()),
         (Some(vec![1, 2]), 0)
     );
-    node.tell(1, 1, &[1, 2]);
+    node.set_metadata(1, 1, &[1, 2]);
     assert_eq!(node.high_watermark(), 1);
 }
 
@@ -157,7 +157,7 @@ fn a_state_that_is_not_newer_is_ignored() {
 
 #[test]
 fn a_follower_joins_only_at_the_epochs_start_and_the_high_watermark() {
-    let mut node = Node::new(1, &[1, 1]).told(1, 2, &[1, 2]);
+    let mut node = Node::new(1, &[1, 1]).with_metadata(1, 2, &[1, 2]);
     node.fetched(3, 1);
     assert_eq!((node.high_watermark(), node.proposed()), (0, None));
     node.write(Acks::Leader);
@@ -172,7 +172,7 @@ fn a_follower_joins_only_at_the_epochs_start_and_the_high_watermark() {
 fn the_high_watermark_waits_a_moment_for_a_follower_that_keeps_up() {
     let mut node = Node::new(1, &[]);
     node.settings.min_isr = 1;
-    node.tell(1, 1, &[1]);
+    node.set_metadata(1, 1, &[1]);
     for offset in 0..2 {
         node.write(Acks::All);
         node.fetched(2, offset);
@@ -201,13 +201,13 @@ fn a_fenced_broker_or_one_whose_epoch_is_not_known_yet_does_not_join() {
 }
 
 #[test]
-fn a_fetch_from_an_earlier_run_of_a_broker_acknowledges_nothing() {
+fn a_fetch_with_a_stale_broker_epoch_acknowledges_nothing() {
     let mut node = Node::leading(&[1, 2]);
     node.write(Acks::All);
     let mut fetch = node.fetch_of(2, 1);
     fetch.broker_epoch -= 1;
     let stale = Err(ErrorCode::StaleBrokerEpoch);
-    assert_eq!(node.serve(fetch, IN_GOOD_STANDING), stale);
+    assert_eq!(node.serve(fetch, ACTIVE_BROKER), stale);
     node.fetched(2, 0);
     let outdated = BrokerStatus {
         broker_epoch: fetch.broker_epoch,

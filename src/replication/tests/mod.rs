@@ -6,12 +6,12 @@ mod truncation;
 
 use super::*;
 use crate::metadata::PartitionState;
-use crate::protocol::{ErrorCode, NodeId};
+use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
 
 const LAG_MS: i64 = 10_000;
 const DEADLINE_MS: i64 = 5_000;
 const BROKER_EPOCH: i64 = 7;
-const IN_GOOD_STANDING: BrokerStatus = BrokerStatus {
+const ACTIVE_BROKER: BrokerStatus = BrokerStatus {
     broker_epoch: BROKER_EPOCH,
     is_active: true,
 };
@@ -57,7 +57,7 @@ impl LogView for FakeLog {
     }
 }
 
-/// One of the replicas 1, 2 and 3, whose waiters are their records' offsets.
+/// One of the replicas 1, 2 and 3. Each waiter is the offset of its record.
 struct Node {
     replica: Replica<i64>,
     log: FakeLog,
@@ -109,15 +109,15 @@ impl Node {
 
     /// Node 1, leading an empty log in epoch 1.
     fn leading(isr: &[i32]) -> Self {
-        Self::new(1, &[]).told(1, 1, isr)
+        Self::new(1, &[]).with_metadata(1, 1, isr)
     }
 
-    fn told(mut self, leader: i32, epoch: i32, isr: &[i32]) -> Self {
-        self.tell(leader, epoch, isr);
+    fn with_metadata(mut self, leader: i32, epoch: i32, isr: &[i32]) -> Self {
+        self.set_metadata(leader, epoch, isr);
         self
     }
 
-    fn tell(&mut self, leader: i32, epoch: i32, isr: &[i32]) {
+    fn set_metadata(&mut self, leader: i32, epoch: i32, isr: &[i32]) {
         self.partition_epoch += 1;
         self.apply(&state(Some(leader), epoch, self.partition_epoch, isr));
     }
@@ -175,7 +175,7 @@ impl Node {
     }
 
     fn fetched(&mut self, follower: i32, offset: i64) {
-        let reply = self.serve(self.fetch_of(follower, offset), IN_GOOD_STANDING);
+        let reply = self.serve(self.fetch_of(follower, offset), ACTIVE_BROKER);
         assert!(matches!(reply, Ok(FetchReply::Records { .. })), "{reply:?}");
     }
 
