@@ -1,7 +1,7 @@
-//! What can be asked of the controller, and what it answers.
+//! The controller's commands and their outcomes.
 //!
-//! None of this is stored, but it passes between nodes that may run different releases. Rename
-//! nothing, and give a field that is added a `#[serde(default)]`.
+//! These types are not stored, but their JSON passes between nodes that may run different releases.
+//! Keep the serialized names, and give every new field a `#[serde(default)]`.
 
 use std::ops::Range;
 
@@ -9,14 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use super::image::ImageVersion;
 use super::record::Scram;
+use super::refusal::Refusal;
 use super::report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};
-use super::topic::{MIN_ISR_KEY, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
-use crate::config::{BrokerConfig, Edit, InvalidConfig, Overrides};
-use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
+use super::topic::{MIN_ISR_KEY, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicSummary};
+use crate::config::{BrokerConfig, Edit};
+use crate::protocol::{NodeId, PartitionId, TopicId};
 use crate::security::acl::{Acl, Filter};
 use crate::security::quota::QuotaEntity;
 
-/// The items of one command are judged one by one, and committed together.
+/// A request to the controller. Its items are validated one by one, and committed together.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     CreateTopics {
@@ -32,13 +33,13 @@ pub enum Command {
         changes: Vec<ConfigChange>,
         validate_only: bool,
     },
-    /// Reserves a block of producer ids that no other broker or run will get.
+    /// Reserves a block of producer ids that is never given out again.
     AllocateProducerIds,
     Register(RegistrationRequest),
     Heartbeat {
         node: NodeId,
         broker_epoch: i64,
-        /// The image that the broker's shards have applied; 0 until its logs are open.
+        /// The image that the broker's shards have applied, or 0 until its logs are open.
         image_version: ImageVersion,
         wants_shutdown: bool,
     },
@@ -47,14 +48,14 @@ pub enum Command {
         node: NodeId,
         broker_epoch: i64,
     },
-    /// How many nodes vote in the quorum, which bounds the default replication factor.
+    /// Records the number of voters in the quorum, which bounds the default replication factor.
     SetVoterCount(usize),
     AlterPartitions {
         node: NodeId,
         broker_epoch: i64,
         changes: Vec<IsrChange>,
     },
-    /// To be repeated for as long as a partition needs recovery.
+    /// Brokers repeat this for as long as a partition needs an unclean recovery.
     ReportLogs {
         node: NodeId,
         broker_epoch: i64,
@@ -74,7 +75,7 @@ pub enum Command {
         may_change_factor: bool,
     },
     Unregister(NodeId),
-    /// Changes nothing, and tells how far the brokers have followed the metadata.
+    /// Changes nothing. The outcome is [`Outcome::Applied`].
     AskProgress,
     AlterUsers(Vec<UserChange>),
     /// Does nothing in a cluster that has a user.
@@ -88,7 +89,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub(super) fn is_only_a_check(&self) -> bool {
+    pub(super) fn is_validate_only(&self) -> bool {
         match self {
             Self::CreateTopics { validate_only, .. }
             | Self::CreatePartitions { validate_only, .. }
@@ -104,9 +105,9 @@ impl Command {
 pub enum Outcome {
     /// The topics as created, as grown, or as they were before their deletion.
     Topics(Vec<Result<TopicSummary, Refusal>>),
-    /// Of changes to settings, users and quotas, and of new ACLs.
+    /// For changes to configs, users and quotas, and for new ACLs.
     Configs(Vec<Result<(), Refusal>>),
-    /// What each filter selected.
+    /// The ACLs that each filter matched.
     DeletedAcls(Vec<Result<Vec<Acl>, Refusal>>),
     ProducerIds(Range<i64>),
     Registered {
@@ -121,17 +122,8 @@ pub enum Outcome {
     /// The newest image that every active broker has applied.
     Applied(ImageVersion),
     Done,
-    /// Of a command that has no items.
+    /// A command without items was refused.
     Refused(Refusal),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TopicSummary {
-    pub id: TopicId,
-    pub name: String,
-    pub partitions: usize,
-    pub replication_factor: usize,
-    pub overrides: Overrides,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,7 +153,7 @@ pub struct NewTopic {
     pub configs: Vec<(String, Option<String>)>,
 }
 
-/// The settings of an internal topic.
+/// The configs of an internal topic.
 fn compacted(compression: &str, segment_bytes: u32) -> Vec<(String, Option<String>)> {
     let configs = [
         ("cleanup.policy", "compact".to_owned()),
@@ -230,7 +222,7 @@ pub struct MorePartitions {
     pub assignments: Option<Vec<Vec<NodeId>>>,
 }
 
-/// Something that has settings.
+/// A resource that has dynamic configs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Resource {
     Topic(String),
@@ -251,7 +243,7 @@ pub struct ConfigChange {
 pub struct UserChange {
     pub name: String,
     pub set: Vec<Scram>,
-    /// Mechanisms by Kafka's numbers. The user must have a credential for each.
+    /// Kafka's numbers of the mechanisms to remove. The user must have a credential for each.
     pub remove: Vec<i8>,
 }
 
@@ -260,60 +252,4 @@ pub struct QuotaChange {
     pub entity: QuotaEntity,
     /// `None` removes the key. Values must be finite, since commands travel as JSON.
     pub edits: Vec<(String, Option<f64>)>,
-}
-
-/// Why one item was not done, as its client is told.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Refusal {
-    #[serde(with = "by_number")]
-    pub code: ErrorCode,
-    pub message: String,
-}
-
-impl Refusal {
-    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self {
-            code,
-            message: message.into(),
-        }
-    }
-
-    pub fn unknown_partition() -> Self {
-        Self::new(
-            ErrorCode::UnknownTopicOrPartition,
-            "The partition does not exist.",
-        )
-    }
-
-    pub fn unknown_topic_id() -> Self {
-        Self::new(ErrorCode::UnknownTopicId, "No topic has this id.")
-    }
-
-    pub fn unknown_topic() -> Self {
-        Self::new(
-            ErrorCode::UnknownTopicOrPartition,
-            "The topic does not exist.",
-        )
-    }
-}
-
-impl From<InvalidConfig> for Refusal {
-    fn from(error: InvalidConfig) -> Self {
-        Self::new(ErrorCode::InvalidConfig, error.to_string())
-    }
-}
-
-mod by_number {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    use crate::protocol::ErrorCode;
-
-    pub fn serialize<S: Serializer>(code: &ErrorCode, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_i16(code.code())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<ErrorCode, D::Error> {
-        let code = ErrorCode::try_from_code(i16::deserialize(from)?);
-        Ok(code.unwrap_or(ErrorCode::UnknownServerError))
-    }
 }

@@ -1,8 +1,8 @@
 //! The records that the metadata log and its snapshots are made of.
 //!
 //! **A kind's struct is frozen once released**: rkyv's layout depends on every field. To store
-//! something new, add a kind with a new number. A reader that meets a number that it does not know
-//! stops, rather than go on with part of the truth.
+//! something new, add a kind with a new number. A reader fails on a number that it does not know,
+//! since it would otherwise run on incomplete metadata.
 
 use std::fmt;
 
@@ -40,13 +40,13 @@ pub struct Listener {
     pub name: String,
     pub host: String,
     pub port: u16,
-    /// Room for Kafka's number for the protocol. It is written as -1, "not stated", and not read: a
-    /// node takes a listener's protocol from its own settings. Format 1 may also hold 0 for any
-    /// listener, so there 0 does not mean PLAINTEXT.
+    /// Reserved for Kafka's number of the security protocol. It is written as -1, "not stated", and
+    /// never read: a node takes a listener's protocol from its own settings. Format 1 may also hold
+    /// 0 for any listener, so 0 does not mean PLAINTEXT there.
     pub security_protocol: i16,
 }
 
-/// A topic, as yet without partitions.
+/// Adds a topic. Its partitions follow in [`Partition`] records.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct TopicAdded {
     pub topic: Id,
@@ -81,14 +81,14 @@ pub struct TopicSettings {
     pub values: Vec<(String, String)>,
 }
 
-/// All of the run-time settings of one broker or, without a node, the defaults for every broker.
+/// All dynamic configs of one broker or, without a node, the defaults for every broker.
 #[derive(Archive, Serialize, Deserialize, Clone, PartialEq, Eq)]
 pub struct BrokerSettings {
     pub node: Option<i32>,
     pub values: Vec<(String, String)>,
 }
 
-/// A value may be the secret of SCRAM's decoys.
+/// Hides the values, one of which may be the secret for SCRAM decoys.
 impl fmt::Debug for BrokerSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let keys = Vec::from_iter(self.values.iter().map(|(key, _)| key));
@@ -102,14 +102,15 @@ pub struct ProducerIds {
     pub next: i64,
 }
 
-/// Raises the leader epoch and the partition epoch of every partition that `node` leads. Its size
-/// does not depend on their number, so a restart fits in the space kept for a full disk.
+/// Bumps the leader epoch and the partition epoch of every partition that `node` leads. The
+/// record's size does not depend on their number, so a restart fits in the space that the metadata
+/// file reserves for a full disk.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct LeadershipRenewed {
     pub node: i32,
 }
 
-/// More about the run that the broker's last [`Registration`] with a new epoch began.
+/// Identifies the broker process that made the last [`Registration`] with a new broker epoch.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct BrokerIncarnation {
     pub node: i32,
@@ -129,7 +130,8 @@ pub struct Voters {
     pub count: u32,
 }
 
-/// One node has gone on alone after the quorum was lost. Nodes without this record are shut out.
+/// `hayase cluster recover` made `node` the only voter after the quorum was lost. Nodes that lack
+/// this record are rejected.
 #[derive(
     Archive,
     Serialize,
@@ -149,7 +151,7 @@ pub struct Recovered {
     pub node: i32,
 }
 
-/// All of a user's credentials. Without any, the user is gone.
+/// All of a user's credentials. An empty list deletes the user.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct User {
     pub name: String,
@@ -160,7 +162,7 @@ pub struct User {
     Archive, Serialize, Deserialize, serde::Serialize, serde::Deserialize, Clone, PartialEq, Eq,
 )]
 pub struct Scram {
-    /// Kafka's number for it.
+    /// Kafka's number for the mechanism.
     pub mechanism: i8,
     pub iterations: u32,
     pub salt: Vec<u8>,
@@ -187,10 +189,10 @@ pub struct Acl {
     pub exists: bool,
 }
 
-/// All of an entity's quotas. Without any, the entity is gone.
+/// All of an entity's quotas. An empty list deletes the entity.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Quota {
-    /// Each part's type, in Kafka's words, and its name unless it is the default.
+    /// Each component's Kafka entity type, and its name unless it is the default.
     pub entity: Vec<(String, Option<String>)>,
     /// Each key, and the bits of its `f64`.
     pub values: Vec<(String, u64)>,
@@ -203,10 +205,10 @@ pub struct Envelope {
     pub body: Vec<u8>,
 }
 
-/// The bytes may be a credential's.
+/// Shows the decoded record, since the raw bytes may hold a credential.
 impl fmt::Debug for Envelope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.open().fmt(f)
+        self.to_record().fmt(f)
     }
 }
 
@@ -220,7 +222,7 @@ pub enum DecodeError {
 
 macro_rules! kinds {
     ($($number:literal => $kind:ident,)*) => {
-        /// One fact about the cluster.
+        /// One change to the cluster's metadata.
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum Record {
             $($kind($kind),)*
@@ -233,7 +235,7 @@ macro_rules! kinds {
         })*
 
         impl Record {
-            pub fn seal(&self) -> Envelope {
+            pub fn to_envelope(&self) -> Envelope {
                 match self {
                     $(Self::$kind(record) => Envelope { kind: $number, body: encode(record) },)*
                 }
@@ -241,7 +243,7 @@ macro_rules! kinds {
         }
 
         impl Envelope {
-            pub fn open(&self) -> Result<Record, DecodeError> {
+            pub fn to_record(&self) -> Result<Record, DecodeError> {
                 match self.kind {
                     $($number => decode(&self.body).map(Record::$kind),)*
                     kind => Err(DecodeError::UnknownKind(kind)),

@@ -1,22 +1,22 @@
-//! What a broker tells the controller about itself and its replicas.
+//! What a broker reports to the controller about itself and its replicas.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::record::Id;
-use super::topic::given_min_isr;
+use super::topic::configured_min_isr;
 use crate::config::{BrokerConfig, Endpoint};
 use crate::protocol::{LeaderEpoch, NodeId, Offset, PartitionId};
 
 /// Bounds a [`LogSummary`]. A log that lags by more epochs is taken to have diverged.
 const MAX_EARLIER_EPOCHS: usize = 16;
 
-/// One run of a broker that asks to be registered.
+/// A broker process's request to be registered.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RegistrationRequest {
     pub node: NodeId,
     pub directory: Id,
-    /// Random for each run, so that a repeated request is not taken for a restart.
+    /// Random for each process, so that a retried request is not mistaken for a restart.
     pub incarnation: Id,
     /// The cluster that the data directory belongs to, if it belongs to one yet.
     pub cluster_id: Option<String>,
@@ -24,14 +24,14 @@ pub struct RegistrationRequest {
     pub endpoints: Vec<Endpoint>,
     /// The broker epoch in the clean-shutdown marker.
     pub clean_shutdown_epoch: Option<i64>,
-    /// The voter count of a cluster that this registration founds.
+    /// The cluster's voter count, if this is its first registration.
     pub listed_voters: usize,
     /// The `min.insync.replicas` that the broker was started with.
     pub min_isr: Option<u32>,
 }
 
 impl RegistrationRequest {
-    /// An applicant that knows no cluster and did not shut down cleanly.
+    /// A request without a cluster id or a clean shutdown.
     pub fn new(
         config: &BrokerConfig,
         directory: Uuid,
@@ -47,12 +47,12 @@ impl RegistrationRequest {
             endpoints,
             clean_shutdown_epoch: None,
             listed_voters: config.voter_count(),
-            min_isr: given_min_isr(&config.start_up),
+            min_isr: configured_min_isr(&config.start_up),
         }
     }
 }
 
-/// A leader's proposal, made against the state with these epochs.
+/// A leader's ISR proposal. It is valid only for the partition state with these epochs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IsrChange {
     pub partition: PartitionId,
@@ -62,26 +62,27 @@ pub struct IsrChange {
     pub isr: Vec<(NodeId, i64)>,
 }
 
-/// A replica that cannot do its work.
+/// A replica whose log has failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplicaFailure {
     pub partition: PartitionId,
     /// Keeps a late copy of this report from removing a replica that has recovered since.
     pub partition_epoch: i32,
-    /// The log is damaged, is gone or will not open. Otherwise it lacks at most its unsynced tail.
+    /// Whether the log is damaged, missing or cannot be opened. Otherwise it lacks at most its
+    /// unsynced tail.
     pub is_lost: bool,
 }
 
-/// How far a replica's log goes, for a partition that needs recovery.
+/// The epochs and end offset of a replica's log, for an unclean recovery.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogSummary {
     pub partition: PartitionId,
-    /// The partition's, in the state that has no leader. No log grows during that epoch.
+    /// The leader epoch of the leaderless partition. No log grows during that epoch.
     pub leader_epoch: LeaderEpoch,
-    /// Negative for a log that has none.
+    /// The epoch of the last record. Negative for a log that has none.
     pub last_epoch: LeaderEpoch,
     pub log_end: Offset,
-    /// The epochs before the last with their ends, the latest first.
+    /// The epochs before the last one, with their end offsets, latest first.
     pub earlier_epochs: Vec<(LeaderEpoch, Offset)>,
 }
 
@@ -108,7 +109,7 @@ impl LogSummary {
         }
     }
 
-    /// Orders logs: the highest epoch, then the highest offset.
+    /// Orders logs by last epoch, then by end offset.
     pub(super) fn rank(&self) -> (LeaderEpoch, Offset) {
         (self.last_epoch, self.log_end)
     }

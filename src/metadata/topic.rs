@@ -3,20 +3,22 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::command::{Refusal, TopicSummary};
+use serde::{Deserialize, Serialize};
+
 use super::record;
+use super::refusal::Refusal;
 use crate::config::{Overrides, TopicConfig};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, TopicId};
 
-/// Where groups keep their state and their committed offsets.
+/// The topic that stores group state and committed offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
-/// Where transactional ids keep their state.
+/// The topic that stores the state of transactional ids.
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
-/// The key of both topics and brokers.
+/// Topics and brokers use the same key.
 pub(super) const MIN_ISR_KEY: &str = "min.insync.replicas";
 
-/// With `-` and five digits, this fills a file name.
+/// With `-` and a five-digit partition index, this reaches the limit on a file name.
 const MAX_NAME_BYTES: usize = 249;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,28 +26,29 @@ pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
     pub partitions: Vec<PartitionState>,
-    /// The settings given to this topic itself.
+    /// The configs set on this topic itself.
     pub overrides: Overrides,
     /// The settings in effect on this node. Topics without overrides share one.
     pub config: Arc<TopicConfig>,
-    /// `min.insync.replicas` where someone has set it. Unlike `config`, the same on every node:
-    /// the ELR is sound only if the controller and the leader go by one number.
-    pub(super) given_min_isr: Option<u32>,
+    /// `min.insync.replicas`, if it is set on the topic or on any broker. Unlike `config`, it is
+    /// the same on every node: the ELR is sound only if the controller and the leader use the same
+    /// value.
+    pub(super) configured_min_isr: Option<u32>,
 }
 
 impl Topic {
-    /// The fewest in-sync replicas with which this partition commits anything.
+    /// The smallest ISR with which this partition's high watermark advances.
     pub fn min_isr(&self, state: &PartitionState) -> usize {
         self.min_isr_of(state.replicas.len() - state.adding.len())
     }
 
-    /// The same for a partition with so many replicas, none of them still being added.
+    /// [`Self::min_isr`] for this many replicas, not counting those that a reassignment is adding.
     pub(super) fn min_isr_of(&self, replicas: usize) -> usize {
-        let wanted = self.given_min_isr.unwrap_or(usual_min_isr(replicas)) as usize;
+        let wanted = self.configured_min_isr.unwrap_or(default_min_isr(replicas)) as usize;
         wanted.min(replicas).max(1)
     }
 
-    /// That of the first partition, once any reassignment is complete.
+    /// The number of replicas of the first partition, once any reassignment is complete.
     pub fn replication_factor(&self) -> usize {
         let first = self.partitions.first();
         first.map_or(1, |state| state.replicas.len() - state.removing.len())
@@ -62,8 +65,18 @@ impl Topic {
     }
 }
 
-/// The topic-level settings that are in effect. An internal topic syncs every write, whatever it or
-/// the broker has been given: a lost commit or transaction state would harm every other topic.
+/// A topic as a command's outcome describes it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TopicSummary {
+    pub id: TopicId,
+    pub name: String,
+    pub partitions: usize,
+    pub replication_factor: usize,
+    pub overrides: Overrides,
+}
+
+/// The topic-level configs in effect. An internal topic fsyncs every write regardless of its
+/// configs: a lost offset commit or transaction state would harm every other topic.
 pub(super) fn effective_overrides<'a>(name: &str, given: &'a Overrides) -> Cow<'a, Overrides> {
     let mut overrides = Cow::Borrowed(given);
     if is_internal(name) {
@@ -72,14 +85,14 @@ pub(super) fn effective_overrides<'a>(name: &str, given: &'a Overrides) -> Cow<'
     overrides
 }
 
-/// The minimum ISR where nobody has set one.
-pub(super) fn usual_min_isr(replicas: usize) -> u32 {
+/// The default of `min.insync.replicas`.
+pub(super) fn default_min_isr(replicas: usize) -> u32 {
     if replicas >= 3 { 2 } else { 1 }
 }
 
-/// The `min.insync.replicas` among these settings of a topic or a broker. One that cannot be read
-/// asks for every replica.
-pub(super) fn given_min_isr(settings: &Overrides) -> Option<u32> {
+/// The `min.insync.replicas` in these configs of a topic or a broker. An unreadable value requires
+/// every replica, which is the safe choice.
+pub(super) fn configured_min_isr(settings: &Overrides) -> Option<u32> {
     let given = settings.get(MIN_ISR_KEY)?.trim().parse().ok();
     Some(given.filter(|&count| count > 0).unwrap_or(i32::MAX as u32))
 }
@@ -88,14 +101,14 @@ pub(super) fn given_min_isr(settings: &Overrides) -> Option<u32> {
 pub struct PartitionState {
     pub leader: Option<NodeId>,
     pub leader_epoch: LeaderEpoch,
-    /// Rises with every change to this state.
+    /// Increases with every change to this state.
     pub partition_epoch: i32,
     /// The preferred leader comes first.
     pub replicas: Vec<NodeId>,
     pub isr: Vec<NodeId>,
-    /// Replicas outside the ISR that are known to have every committed record.
+    /// The eligible leader replicas: outside the ISR, but known to have every committed record.
     pub elr: Vec<NodeId>,
-    /// Replicas that had every committed record, and may have lost those that they had not synced.
+    /// Replicas that had every committed record, but may have lost unsynced records since.
     pub last_known_elr: Vec<NodeId>,
     /// The replicas that a reassignment is adding and removing.
     pub adding: Vec<NodeId>,
@@ -103,7 +116,8 @@ pub struct PartitionState {
 }
 
 impl PartitionState {
-    /// Whether no replica is known to be whole, so that a leader is found by comparing logs.
+    /// Whether no replica is known to have every committed record, so that an unclean recovery must
+    /// find the leader by comparing logs.
     pub fn needs_recovery(&self) -> bool {
         self.leader.is_none() && self.isr.is_empty() && self.elr.is_empty()
     }
@@ -160,7 +174,7 @@ impl PartitionState {
     }
 }
 
-/// Whether Kafka keeps this name for a topic of the broker's own.
+/// Whether Kafka reserves this name for an internal topic.
 pub fn is_internal(name: &str) -> bool {
     matches!(
         name,

@@ -202,13 +202,13 @@ pub fn entry_bytes(change: &Change) -> u64 {
 }
 
 fn seal(change: &Change) -> Vec<Envelope> {
-    change.0.iter().map(Record::seal).collect()
+    change.0.iter().map(Record::to_envelope).collect()
 }
 
 fn open(envelopes: &[Envelope]) -> Result<Change, DecodeError> {
     envelopes
         .iter()
-        .map(Envelope::open)
+        .map(Envelope::to_record)
         .collect::<Result<_, _>>()
         .map(Change)
 }

@@ -1,7 +1,8 @@
-//! Changes users, ACLs and quotas. Their bounds keep the largest snapshot within one message.
+//! Changes users, ACLs and quotas. The limits on them keep the largest snapshot within one message
+//! between nodes.
 
 use super::draft::Draft;
-use crate::metadata::access::{DECOY_SECRET_KEY, SECRETS_NODE, acl_record, quota_record};
+use crate::metadata::image::access::{DECOY_SECRET_KEY, SECRETS_NODE, acl_record, quota_record};
 use crate::metadata::{QuotaChange, QuotaName, Refusal, UserChange, record};
 use crate::protocol::ErrorCode;
 use crate::security::acl::{Acl, CLUSTER, Filter, Hosts, ResourceType};
@@ -16,7 +17,7 @@ const MAX_HOST_BYTES: usize = 128;
 const MAX_SALT_BYTES: usize = 256;
 /// The most users, ACLs or quotas that one command may change, as in Kafka.
 const MAX_ACCESS_CHANGES: usize = 10_000;
-/// How many ACLs the filters of one command may read. Heartbeats wait meanwhile.
+/// How many ACLs the filters of one command may scan. Heartbeats are blocked during the scan.
 const MAX_ACLS_READ: usize = 50 * MAX_ACLS;
 
 impl Draft {
@@ -47,7 +48,7 @@ impl Draft {
             return Err(Refusal::new(ErrorCode::ResourceNotFound, problem));
         }
         if known.is_none() {
-            check_room(self.image.access.users.size(), MAX_USERS, "users")?;
+            check_limit(self.image.access.users.size(), MAX_USERS, "users")?;
         }
         credentials.retain(|old| {
             !change.remove.contains(&old.mechanism)
@@ -60,17 +61,18 @@ impl Draft {
     }
 
     pub(super) fn create_acl(&mut self, acl: &Acl) -> Result<(), Refusal> {
-        if let Some(problem) = fault_of(acl) {
+        if let Some(problem) = acl_problem(acl) {
             return Err(Refusal::new(ErrorCode::InvalidRequest, problem));
         }
         if !self.image.acls().contains(acl) {
-            check_room(self.image.acls().count(), MAX_ACLS, "ACLs")?;
+            check_limit(self.image.acls().count(), MAX_ACLS, "ACLs")?;
             self.push(acl_record(acl, true));
         }
         Ok(())
     }
 
-    /// Each filter sees the ACLs as they were before the command, and deletes all of its own or none.
+    /// Each filter sees the ACLs as they were before the command, and deletes all of its matches or
+    /// none.
     pub(super) fn delete_acls(&mut self, filters: &[Filter]) -> Vec<Result<Vec<Acl>, Refusal>> {
         let before = self.image.acls().clone();
         let (mut read, mut deleted) = (0, 0);
@@ -115,7 +117,7 @@ impl Draft {
         match known {
             Some(known) if *known == values => return Ok(()),
             None if values.is_empty() => return Ok(()),
-            None => check_room(self.image.quotas().count(), MAX_QUOTA_ENTITIES, "quotas")?,
+            None => check_limit(self.image.quotas().count(), MAX_QUOTA_ENTITIES, "quotas")?,
             Some(_) => {}
         }
         self.push(quota_record(entity, &values));
@@ -123,7 +125,7 @@ impl Draft {
     }
 }
 
-/// Kafka refuses such a request whole.
+/// As in Kafka, a request with too many items is refused as a whole.
 pub(super) fn check_size<T>(items: &[T]) -> Result<&[T], Refusal> {
     if items.len() > MAX_ACCESS_CHANGES {
         let problem = format!("One request may make at most {MAX_ACCESS_CHANGES} changes.");
@@ -132,15 +134,15 @@ pub(super) fn check_size<T>(items: &[T]) -> Result<&[T], Refusal> {
     Ok(items)
 }
 
-fn check_room(count: usize, most: usize, things: &str) -> Result<(), Refusal> {
-    if count >= most {
-        let problem = format!("A cluster has at most {most} {things}.");
+fn check_limit(count: usize, limit: usize, things: &str) -> Result<(), Refusal> {
+    if count >= limit {
+        let problem = format!("A cluster has at most {limit} {things}.");
         return Err(Refusal::new(ErrorCode::PolicyViolation, problem));
     }
     Ok(())
 }
 
-fn fault_of(acl: &Acl) -> Option<String> {
+fn acl_problem(acl: &Acl) -> Option<String> {
     Some(
         if acl.resource_type == ResourceType::Cluster && acl.name != CLUSTER {
             format!("The cluster's name in an ACL is {CLUSTER}.")

@@ -1,5 +1,5 @@
-//! A broker's life: registered and fenced, unfenced once it has caught up, fenced again when it
-//! goes silent or shuts down, and unregistered on request.
+//! A broker's life cycle: registered and fenced, unfenced once it has caught up, fenced again when
+//! its session expires or it shuts down, and unregistered on request.
 
 use super::Controller;
 use super::draft::Draft;
@@ -9,26 +9,26 @@ use crate::metadata::{
 };
 use crate::protocol::{ErrorCode, NodeId, TopicId};
 
-/// What a broker's logs have been through since its last run.
-enum Logs {
+/// What may have happened to a broker's logs since its previous registration.
+enum LogCondition {
     Intact,
-    MayLackTheirTails,
+    MayLackUnsyncedRecords,
     Gone,
 }
 
 impl Controller {
-    /// Returns the broker epoch of the applicant's run.
+    /// Returns the broker epoch. A retry from the same process gets the same epoch.
     pub(super) fn register(
         &mut self,
         draft: &mut Draft,
-        applicant: &RegistrationRequest,
+        request: &RegistrationRequest,
         now_ms: i64,
         mut fresh_id: impl FnMut() -> TopicId,
     ) -> Result<i64, Refusal> {
-        let (node, before) = (applicant.node, draft.image.clone());
+        let (node, before) = (request.node, draft.image.clone());
         let previous = before.broker(node);
         let cluster_id = before.cluster_id();
-        if let Some(other) = &applicant.cluster_id
+        if let Some(other) = &request.cluster_id
             && !cluster_id.is_empty()
             && other != cluster_id
         {
@@ -37,11 +37,12 @@ impl Controller {
             );
             return Err(Refusal::new(ErrorCode::InconsistentClusterId, problem));
         }
-        if let Some(broker) = previous.filter(|old| old.is_run(applicant.incarnation)) {
+        if let Some(broker) = previous.filter(|old| old.has_incarnation(request.incarnation)) {
             return Ok(broker.epoch());
         }
-        // A directory is locked while in use, so the run that had this one is over.
-        let same = previous.filter(|old| old.registration.directory == applicant.directory);
+        // A data directory is locked while in use, so the process that last registered it has
+        // ended.
+        let same = previous.filter(|old| old.registration.directory == request.directory);
         if previous.is_some() && same.is_none() && self.sessions.is_live(node, now_ms) {
             let problem = format!("A live broker with another data directory has node.id {node}.");
             return Err(Refusal::new(
@@ -52,59 +53,56 @@ impl Controller {
 
         if cluster_id.is_empty() {
             // A cluster's id has the same form as a topic's.
-            let known = applicant.cluster_id.clone();
+            let known = request.cluster_id.clone();
             let cluster_id = known.unwrap_or_else(|| fresh_id().to_string());
             draft.push(record::ClusterCreated { cluster_id });
-            draft.set_voter_count(applicant.listed_voters);
+            draft.set_voter_count(request.listed_voters);
         }
         let is_alone = before.brokers().all(|broker| broker.id == node);
         let version = before.version().0.cast_signed();
         let epoch = previous.map_or(version, |old| version.max(old.epoch() + 1));
-        draft.push(registration(applicant, epoch, !is_alone));
+        draft.push(registration(request, epoch, !is_alone));
         draft.push(record::BrokerIncarnation {
             node: node.0,
-            incarnation: applicant.incarnation,
-            min_isr: applicant.min_isr,
+            incarnation: request.incarnation,
+            min_isr: request.min_isr,
         });
         self.sessions.begin(node, now_ms);
 
         if is_alone {
-            // There is no other log to prefer. A crash may have cut these, though, and the same
-            // offsets must not be written twice under one epoch.
+            // No other replica can be preferred. But a crash may have truncated these logs, and an
+            // offset must not be written twice under one leader epoch.
             draft.push(record::LeadershipRenewed { node: node.0 });
-            // A log that was lost may have been restored. If not, the broker says so again.
+            // A lost log may have been restored. If not, the broker reports the failure again.
             draft.change_all(|change| {
                 if change.old.replicas == [node] && change.old.needs_recovery() {
-                    change.start_over_with(node);
+                    change.elect_outside_isr(node);
                 }
             });
         } else {
             let logs = match same {
-                None => Logs::Gone,
-                Some(old) if self.stopped_cleanly(applicant, old) => Logs::Intact,
-                Some(_) => Logs::MayLackTheirTails,
+                None => LogCondition::Gone,
+                Some(old) if self.stopped_cleanly(request, old) => LogCondition::Intact,
+                Some(_) => LogCondition::MayLackUnsyncedRecords,
             };
             draft.change_all(|change| match logs {
-                Logs::Intact => change.leave_isr(node),
-                Logs::MayLackTheirTails => change.lose_tail(node),
-                Logs::Gone => change.lose_log(node),
+                LogCondition::Intact => change.leave_isr(node),
+                LogCondition::MayLackUnsyncedRecords => change.lose_tail(node),
+                LogCondition::Gone => change.lose_log(node),
             });
         }
-        draft.follow_min_isr(&before);
+        draft.handle_min_isr_change(&before);
         Ok(epoch)
     }
 
-    /// A marker of any run but the last says nothing about what that one left unsynced.
-    fn stopped_cleanly(
-        &self,
-        applicant: &RegistrationRequest,
-        last_run: &RegisteredBroker,
-    ) -> bool {
+    /// A clean-shutdown marker from an older broker epoch says nothing about what the last process
+    /// left unsynced.
+    fn stopped_cleanly(&self, request: &RegistrationRequest, previous: &RegisteredBroker) -> bool {
         #[cfg(any(test, feature = "unstable-internals"))]
         if self.trusts_every_restart {
             return true;
         }
-        applicant.clean_shutdown_epoch == Some(last_run.epoch())
+        request.clean_shutdown_epoch == Some(previous.epoch())
     }
 
     pub(super) fn heartbeat(
@@ -136,7 +134,7 @@ impl Controller {
         }
     }
 
-    /// Takes the next step of a controlled shutdown, and says whether that was the last.
+    /// Takes the next step of a controlled shutdown. Returns whether the broker may now stop.
     fn shut_down(&mut self, draft: &mut Draft, broker: record::Registration) -> bool {
         let node = NodeId(broker.node);
         if !draft.image.has_several_brokers() {
@@ -154,10 +152,10 @@ impl Controller {
         }
         let broker = draft.registration(node);
         if !broker.fenced {
-            // Until then some broker would send clients to this one.
+            // Until then, some broker would still direct clients to this one.
             if !self
                 .sessions
-                .all_know_of_handover(&draft.image, node, version)
+                .all_know_of_shutdown(&draft.image, node, version)
             {
                 return false;
             }
@@ -169,11 +167,11 @@ impl Controller {
         true
     }
 
-    pub(super) fn fence_silent(&self, draft: &mut Draft, now_ms: i64) {
+    pub(super) fn fence_expired(&self, draft: &mut Draft, now_ms: i64) {
         let brokers = draft.image.brokers().map(|broker| broker.id);
-        let silent: Vec<_> =
+        let expired: Vec<_> =
             (brokers.filter(|&node| !self.sessions.is_live(node, now_ms))).collect();
-        draft.fence(&silent, "no heartbeat in broker.session.timeout.ms");
+        draft.fence(&expired, "no heartbeat in broker.session.timeout.ms");
     }
 }
 
@@ -190,12 +188,13 @@ impl Draft {
             });
         }
         if !nodes.is_empty() {
-            // In one step, so that none is elected on the way and all may enter the ELR.
+            // All in one step, so that none of them is elected in between and all can enter the
+            // ELR.
             self.change_all(|change| nodes.iter().for_each(|&node| change.leave_isr(node)));
         }
     }
 
-    /// Refuses a message from any run of `node` but the registered one.
+    /// Refuses a command whose broker epoch is not that of `node`'s current registration.
     pub(super) fn check_sender(&self, node: NodeId, broker_epoch: i64) -> Result<(), Refusal> {
         if self.registered(node)?.epoch() != broker_epoch {
             let problem = format!("Another run of broker {node} has registered.");
@@ -216,7 +215,7 @@ impl Draft {
         broker.registration.clone()
     }
 
-    /// Gives up on a broker and on the logs that it holds.
+    /// Removes a fenced broker, and treats its logs as lost.
     pub(super) fn unregister(&mut self, node: NodeId) -> Result<(), Refusal> {
         if !self.registered(node)?.is_fenced() {
             let problem = format!("Broker {node} is running. Stop it first.");
@@ -225,7 +224,7 @@ impl Draft {
         let before = self.image.clone();
         self.push(record::Unregistered { node: node.0 });
         self.change_all(|change| change.lose_log(node));
-        self.follow_min_isr(&before);
+        self.handle_min_isr_change(&before);
         Ok(())
     }
 
@@ -238,8 +237,8 @@ impl Draft {
     }
 }
 
-fn registration(applicant: &RegistrationRequest, epoch: i64, fenced: bool) -> record::Registration {
-    let endpoints = applicant.endpoints.iter().cloned();
+fn registration(request: &RegistrationRequest, epoch: i64, fenced: bool) -> record::Registration {
+    let endpoints = request.endpoints.iter().cloned();
     let listeners = endpoints.map(|Endpoint { name, host, port }| record::Listener {
         name,
         host,
@@ -247,10 +246,10 @@ fn registration(applicant: &RegistrationRequest, epoch: i64, fenced: bool) -> re
         security_protocol: -1,
     });
     record::Registration {
-        node: applicant.node.0,
+        node: request.node.0,
         epoch,
-        directory: applicant.directory,
-        rack: applicant.rack.clone(),
+        directory: request.directory,
+        rack: request.rack.clone(),
         listeners: listeners.collect(),
         fenced,
         shutting_down: false,

@@ -1,7 +1,7 @@
-//! One step of one partition's state. Every change goes through [`Change::finish`], which alone
-//! elects from the ISR and the ELR, completes reassignments and raises epochs.
+//! One change to one partition's state. Every change ends in [`PartitionChange::finish`], which alone elects
+//! from the ISR and the ELR, completes reassignments and bumps epochs.
 //!
-//! A replica has at most one of three standings:
+//! A replica is in at most one of three sets:
 //! - In the ISR it has every committed record, and its broker is active.
 //! - In the ELR it has them too. It left an ISR that fell below the minimum, and nothing is
 //!   committed until that has recovered.
@@ -12,16 +12,16 @@ use std::borrow::Cow;
 use crate::metadata::{ClusterImage, PartitionState, Topic, record};
 use crate::protocol::{NodeId, PartitionId};
 
-pub(super) struct Change<'a> {
+pub(super) struct PartitionChange<'a> {
     pub image: &'a ClusterImage,
     pub topic: &'a Topic,
     pub index: i32,
     pub old: &'a PartitionState,
-    /// Most partitions are untouched by a pass over all of them, and are not copied.
+    /// Copied on write, since a pass over all partitions leaves most of them unchanged.
     new: Cow<'a, PartitionState>,
 }
 
-impl<'a> Change<'a> {
+impl<'a> PartitionChange<'a> {
     pub fn new(
         image: &'a ClusterImage,
         topic: &'a Topic,
@@ -52,17 +52,17 @@ impl<'a> Change<'a> {
         self.new.to_mut()
     }
 
-    /// Raises the partition epoch even if nothing else changes.
-    pub fn touch(&mut self) {
+    /// Bumps the partition epoch even if nothing else changes.
+    pub fn bump_partition_epoch(&mut self) {
         self.edit().partition_epoch = self.old.partition_epoch + 1;
     }
 
-    /// Raises the leader epoch even if the leader stays.
-    pub fn renew_leadership(&mut self) {
+    /// Bumps the leader epoch even if the leader stays.
+    pub fn bump_leader_epoch(&mut self) {
         self.edit().leader_epoch.0 = self.old.leader_epoch.0 + 1;
     }
 
-    /// `node` is out of sync or out of service, with its log intact.
+    /// Moves `node`, which lags or is offline but has an intact log, from the ISR to the ELR.
     pub fn leave_isr(&mut self, node: NodeId) {
         if self.new.isr.contains(&node) {
             let state = self.edit();
@@ -71,44 +71,46 @@ impl<'a> Change<'a> {
         }
     }
 
-    /// `node` may have lost what it had not synced.
+    /// Moves `node`, which may have lost its unsynced records, to the last known ELR.
     pub fn lose_tail(&mut self, node: NodeId) {
         if self.new.in_isr_or_elr(node) {
-            self.strip(node);
+            self.remove_from_isr_and_elrs(node);
             self.edit().last_known_elr.push(node);
         }
     }
 
-    /// `node` may have lost anything, so no recovery waits for it.
+    /// Removes `node`, which may have lost any record, from all three sets. No unclean recovery
+    /// waits for it.
     pub fn lose_log(&mut self, node: NodeId) {
         if self.new.in_isr_or_elr(node) {
-            self.strip(node);
+            self.remove_from_isr_and_elrs(node);
         }
     }
 
-    /// The ELR was earned under another minimum. With no leader nothing is committed under the
-    /// new one either, so there it stays, and spares the partition an unclean recovery.
-    pub fn distrust_elr(&mut self) {
+    /// Moves the ELR to the last known ELR, since `min.insync.replicas` has changed. A leaderless
+    /// partition commits nothing under the new value, so it keeps its ELR and avoids an unclean
+    /// recovery.
+    pub fn demote_elr(&mut self) {
         if self.new.leader.is_some() && !self.new.elr.is_empty() {
             let state = self.edit();
             state.last_known_elr.append(&mut state.elr);
         }
     }
 
-    /// Takes `nodes` out of the partition altogether.
+    /// Removes `nodes` from the partition's assignment.
     pub fn drop_replicas(&mut self, nodes: &[NodeId]) {
         for &node in nodes {
-            self.strip(node);
+            self.remove_from_isr_and_elrs(node);
             let state = self.edit();
             for list in [&mut state.replicas, &mut state.adding, &mut state.removing] {
                 list.retain(|&other| other != node);
             }
-            // Its log will be deleted, so the leader must forget how far it had come.
-            self.renew_leadership();
+            // The replica's log will be deleted, so the leader must forget its progress.
+            self.bump_leader_epoch();
         }
     }
 
-    fn strip(&mut self, node: NodeId) {
+    fn remove_from_isr_and_elrs(&mut self, node: NodeId) {
         let state = self.edit();
         for list in [&mut state.isr, &mut state.elr, &mut state.last_known_elr] {
             list.retain(|&other| other != node);
@@ -117,12 +119,12 @@ impl<'a> Change<'a> {
     }
 
     /// Makes `node`, from outside the ISR, the leader and the whole ISR.
-    pub fn start_over_with(&mut self, node: NodeId) {
+    pub fn elect_outside_isr(&mut self, node: NodeId) {
         let state = self.edit();
         (state.leader, state.isr) = (Some(node), vec![node]);
     }
 
-    /// The record of the new state, unless that is the old one.
+    /// The record of the new state, or `None` if nothing has changed.
     pub fn finish(mut self) -> Option<record::Partition> {
         self.elect();
         if self.complete_reassignment() {
@@ -136,13 +138,34 @@ impl<'a> Change<'a> {
             }
         }
         if self.new.leader != self.old.leader {
-            self.renew_leadership();
+            self.bump_leader_epoch();
         }
         if *self.new == *self.old {
             return None;
         }
-        self.touch();
+        self.bump_partition_epoch();
+        self.assert_invariants();
         Some(self.new.to_record(self.topic.id, self.index as u32))
+    }
+
+    /// What [`Self::finish`] guarantees, whatever the old state and the command were.
+    fn assert_invariants(&self) {
+        let (old, new) = (self.old, self.state());
+        assert!(
+            new.leader.is_none_or(|leader| new.isr.contains(&leader)),
+            "the leader is in the ISR: {new:?}"
+        );
+        let mut eligible = new.elr.iter().chain(&new.last_known_elr);
+        assert!(
+            eligible.all(|node| !new.isr.contains(node)),
+            "no member of the ISR is in an ELR: {new:?}"
+        );
+        // The old epoch comes from the disk, and may be anywhere in its range.
+        let epoch_bump = new.leader_epoch.0.wrapping_sub(old.leader_epoch.0);
+        assert!(
+            epoch_bump == 1 || (epoch_bump == 0 && new.leader == old.leader),
+            "a leader epoch has one leader and never goes back: {old:?} to {new:?}"
+        );
     }
 
     fn elect(&mut self) {
@@ -157,12 +180,12 @@ impl<'a> Change<'a> {
         if let Some(node) = first_active(&state.isr) {
             self.edit().leader = Some(node);
         } else if let Some(node) = first_active(&state.elr) {
-            self.start_over_with(node);
+            self.elect_outside_isr(node);
         } else if let (&[only], Some(_)) =
             (&state.replicas[..], first_active(&state.last_known_elr))
         {
             self.warn_of_loss(only, "it is the only replica, and did not stop cleanly");
-            self.start_over_with(only);
+            self.elect_outside_isr(only);
         } else if state.leader.is_some() {
             self.edit().leader = None;
         }
@@ -190,7 +213,7 @@ impl<'a> Change<'a> {
             let removed = state.removing.clone();
             self.drop_replicas(&removed);
             self.edit().adding.clear();
-            self.renew_leadership();
+            self.bump_leader_epoch();
         }
         is_done
     }

@@ -1,7 +1,7 @@
-//! A decision in the making: its records so far, and the image that they lead to.
+//! A decision under construction: its records so far, and the image with those records applied.
 
-use super::change::Change;
-use super::placement::Load;
+use super::change::PartitionChange;
+use super::placement::BrokerLoad;
 use crate::metadata::{ClusterImage, Record, Refusal};
 use crate::protocol::PartitionId;
 
@@ -10,10 +10,10 @@ pub(super) struct Draft {
     pub image: ClusterImage,
     pub records: Vec<Record>,
     pub new_partitions: usize,
-    /// Counted when this decision is first asked for more.
+    /// The cluster's partition count before this decision, computed on first use.
     pub old_partitions: Option<usize>,
-    /// Counted when this decision first places a replica.
-    pub load: Option<Load>,
+    /// Each broker's replica counts, computed on first use.
+    pub load: Option<BrokerLoad>,
 }
 
 impl Draft {
@@ -35,11 +35,11 @@ impl Draft {
         self.records.push(record);
     }
 
-    /// Lets `edit` change one partition, or refuse to.
+    /// Applies `edit` to one partition, unless `edit` returns an error.
     pub fn change(
         &mut self,
         id: PartitionId,
-        edit: impl FnOnce(&mut Change<'_>) -> Result<(), Refusal>,
+        edit: impl FnOnce(&mut PartitionChange<'_>) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let Some((topic, state)) = self.image.partition(id) else {
             return Err(match self.image.topic_by_id(id.topic) {
@@ -47,7 +47,7 @@ impl Draft {
                 None => Refusal::unknown_topic_id(),
             });
         };
-        let mut change = Change::new(&self.image, topic, id.index, state);
+        let mut change = PartitionChange::new(&self.image, topic, id.index, state);
         edit(&mut change)?;
         if let Some(record) = change.finish() {
             self.push(record);
@@ -55,13 +55,13 @@ impl Draft {
         Ok(())
     }
 
-    /// Lets `edit` change every partition. Those that it leaves alone still get a leader if they
-    /// can have one by now.
-    pub fn change_all(&mut self, mut edit: impl FnMut(&mut Change<'_>)) {
+    /// Applies `edit` to every partition. Leaderless partitions get a leader if one is now
+    /// available, even if `edit` leaves them unchanged.
+    pub fn change_all(&mut self, mut edit: impl FnMut(&mut PartitionChange<'_>)) {
         let mut records = Vec::new();
         for topic in self.image.topics_by_name() {
             for (index, state) in (0..).zip(&topic.partitions) {
-                let mut change = Change::new(&self.image, topic, index, state);
+                let mut change = PartitionChange::new(&self.image, topic, index, state);
                 edit(&mut change);
                 records.extend(change.finish());
             }
@@ -72,15 +72,15 @@ impl Draft {
     }
 
     /// Empties the ELRs of the topics whose `min.insync.replicas` differs from that in `before`.
-    pub fn follow_min_isr(&mut self, before: &ClusterImage) {
+    pub fn handle_min_isr_change(&mut self, before: &ClusterImage) {
         let differs = |topic: &crate::metadata::Topic| {
             let old = before.topic_by_id(topic.id);
-            old.is_some_and(|old| old.given_min_isr != topic.given_min_isr)
+            old.is_some_and(|old| old.configured_min_isr != topic.configured_min_isr)
         };
         if self.image.topics().any(|topic| differs(topic)) {
             self.change_all(|change| {
                 if differs(change.topic) {
-                    change.distrust_elr();
+                    change.demote_elr();
                 }
             });
         }

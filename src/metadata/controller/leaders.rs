@@ -1,8 +1,8 @@
-//! What a partition's own replicas ask for, and elections of preferred leaders.
+//! ISR changes and failure reports from replicas, and preferred leader elections.
 
 use std::cmp::Ordering;
 
-use super::change::Change;
+use super::change::PartitionChange;
 use super::draft::Draft;
 use crate::metadata::{IsrChange, PartitionState, Refusal, ReplicaFailure};
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
@@ -21,7 +21,7 @@ impl Draft {
                 return Err(Refusal::new(ErrorCode::InvalidRequest, problem));
             }
             for &(node, epoch) in asked.isr.iter().filter(|(node, _)| !old.isr.contains(node)) {
-                // What an earlier run of the broker had fetched may be gone.
+                // A restarted broker may have lost what it had fetched.
                 let broker = change.image.broker(node);
                 if !broker.is_some_and(|broker| broker.is_active() && broker.epoch() == epoch) {
                     let problem = format!("Broker {node} is fenced, stopping or restarted.");
@@ -32,8 +32,9 @@ impl Draft {
                 change.leave_isr(node);
             }
             change.edit().isr = isr;
-            // Even with the same ISR: this is how a leader voids a proposal of unknown fate.
-            change.touch();
+            // Even for an unchanged ISR: that is how a leader fences a proposal whose outcome is
+            // unknown.
+            change.bump_partition_epoch();
             Ok(())
         })
     }
@@ -47,19 +48,22 @@ impl Draft {
             let old = change.old;
             check_partition_epoch(old, failure.partition_epoch)?;
             check_replica(old, node)?;
-            // One of the last known ELR counts: it may have just what this log has lost.
+            // A member of the last known ELR counts: it may have exactly the records that this log
+            // has lost.
             let is_peer = |&other: &NodeId| other != node && old.in_isr_or_elr(other);
             let has_peer = old.replicas.iter().any(is_peer);
-            // The last to have had every record is waited for, until it is mended or repaired. An
-            // only replica would be elected again at once, and is waited for in any case.
+            // The last replica that had every record stays in the last known ELR, so that recovery
+            // waits for its repair. A sole replica does not: it would be re-elected at once, and
+            // recovery waits for it in any case.
             if failure.is_lost && (has_peer || old.replicas.len() == 1) {
                 change.lose_log(node);
             } else if failure.is_lost || has_peer || old.leader != Some(node) {
                 change.lose_tail(node);
             }
-            // The log may have shrunk under an unchanged broker epoch. So nothing from before may
-            // count: not a leader's offsets, a report, a proposal, or a fetch that is still parked.
-            change.renew_leadership();
+            // The log may have shrunk under an unchanged broker epoch. A new leader epoch
+            // invalidates everything from before: the leader's record of its offsets, log reports,
+            // proposals and delayed fetches.
+            change.bump_leader_epoch();
             Ok(())
         })
     }
@@ -78,12 +82,15 @@ impl Draft {
         })
     }
 
-    pub(super) fn return_to_preferred(&mut self, is_trusted: impl Fn(PartitionId, NodeId) -> bool) {
+    pub(super) fn return_to_preferred(
+        &mut self,
+        is_electable: impl Fn(PartitionId, NodeId) -> bool,
+    ) {
         self.change_all(|change| {
             if let Some(preferred) = electable_preferred(change)
                 && change.old.leader != Some(preferred)
                 && !change.old.is_reassigning()
-                && is_trusted(change.id(), preferred)
+                && is_electable(change.id(), preferred)
             {
                 change.edit().leader = Some(preferred);
             }
@@ -91,7 +98,7 @@ impl Draft {
     }
 }
 
-fn electable_preferred(change: &Change<'_>) -> Option<NodeId> {
+fn electable_preferred(change: &PartitionChange<'_>) -> Option<NodeId> {
     let preferred = *change.old.replicas.first()?;
     (change.old.isr.contains(&preferred) && change.image.is_active(preferred)).then_some(preferred)
 }

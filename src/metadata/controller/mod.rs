@@ -1,8 +1,8 @@
-//! The controller: which records, if any, a command or the passing of time leads to.
+//! The controller, which turns commands and timeouts into metadata records.
 //!
-//! Whatever safety depends on is in the image. The controller itself holds only what brokers tell
-//! it again and again, so a new one starts empty, and a decision that is never committed does no
-//! harm.
+//! Everything that safety depends on is in the image. The controller itself holds only soft state
+//! that brokers resend. So a new controller starts empty, and a decision that is never committed
+//! does no harm.
 
 mod access;
 mod brokers;
@@ -21,33 +21,35 @@ use std::collections::BTreeMap;
 use self::access::check_size;
 use self::draft::Draft;
 pub use self::quorum_loss::{LocalCopy, RecoveredMetadata};
-use self::recovery::Recoveries;
-use self::sessions::Sessions;
+use self::recovery::UncleanRecoveries;
+use self::sessions::BrokerSessions;
 pub use self::topics::MAX_NEW_PARTITIONS;
-use super::command::{Command, Election, Outcome, Refusal};
+use super::command::{Command, Election, Outcome};
 use super::image::ClusterImage;
 use super::record::{self, Record};
+use super::refusal::Refusal;
 use crate::protocol::{NodeId, PartitionId, TopicId};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
-/// For this long after a replica's failure, leadership does not return to it by itself. An idle
-/// replica on a full disk rejoins the ISR, and would fail the next write again.
-const DISTRUST_MS: i64 = 60_000;
+/// For this long after a replica's failure, automatic preferred elections skip it. An idle replica
+/// on a full disk rejoins the ISR, and would fail the next write again.
+const PREFERRED_ELECTION_BACKOFF_MS: i64 = 60_000;
 
-/// The answer to a command. It holds only once the records are committed, as one entry.
+/// The result of a command. The outcome is valid only once the records are committed, as one Raft
+/// entry.
 #[derive(Debug)]
 pub struct Decision {
     pub records: Vec<Record>,
     pub outcome: Outcome,
 }
 
-/// Lives as long as its node leads the quorum. Each image that it is given must reflect every
-/// earlier decision that was committed, and the time must come from a steady clock.
+/// Exists while its node leads the quorum. Each image passed in must reflect every earlier
+/// committed decision, and times must come from a monotonic clock.
 #[derive(Debug)]
 pub struct Controller {
-    sessions: Sessions,
-    recoveries: Recoveries,
-    /// When each replica that failed lately did so.
+    sessions: BrokerSessions,
+    recoveries: UncleanRecoveries,
+    /// The time of each recent replica failure.
     failures: BTreeMap<(PartitionId, NodeId), i64>,
     ticked_ms: i64,
     balanced_ms: i64,
@@ -56,11 +58,12 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Gives every unfenced broker a whole session in which to find this controller.
+    /// Starts a full session for every unfenced broker, so that it has time to find this
+    /// controller.
     pub fn new(image: &ClusterImage, now_ms: i64) -> Self {
         Self {
-            sessions: Sessions::new(image, now_ms),
-            recoveries: Recoveries::default(),
+            sessions: BrokerSessions::new(image, now_ms),
+            recoveries: UncleanRecoveries::default(),
             failures: BTreeMap::new(),
             ticked_ms: now_ms,
             balanced_ms: now_ms,
@@ -69,12 +72,14 @@ impl Controller {
         }
     }
 
-    /// Leaves half a session to `node`, the last controller, whose silence caused the election.
+    /// Cuts the session of `node` to half the timeout. It is the previous controller, whose silence
+    /// caused the election.
     pub fn suspect(&mut self, node: NodeId, now_ms: i64) {
         self.sessions.shorten(node, now_ms);
     }
 
-    /// Makes the controller wrong on purpose, to show that the simulator notices.
+    /// Treats every restart as a clean one, so that the simulator can show that it catches the
+    /// resulting fault.
     #[cfg(any(test, feature = "unstable-internals"))]
     pub fn take_out_clean_shutdown_rule(&mut self) {
         self.trusts_every_restart = true;
@@ -90,16 +95,16 @@ impl Controller {
         self.sessions.advance(image, now_ms);
         let mut draft = Draft::new(image);
         let outcome = self
-            .draw_up(&mut draft, command, now_ms, fresh_id)
+            .execute(&mut draft, command, now_ms, fresh_id)
             .unwrap_or_else(Outcome::Refused);
         let mut records = draft.records;
-        if command.is_only_a_check() {
+        if command.is_validate_only() {
             records.clear();
         }
         Decision { records, outcome }
     }
 
-    fn draw_up(
+    fn execute(
         &mut self,
         draft: &mut Draft,
         command: &Command,
@@ -119,7 +124,7 @@ impl Controller {
             Command::AlterConfigs { changes, .. } => {
                 let before = draft.image.clone();
                 let results = each(changes, |change| draft.alter_config(change));
-                draft.follow_min_isr(&before);
+                draft.handle_min_isr_change(&before);
                 Outcome::Configs(results)
             }
             Command::AlterUsers(changes) => {
@@ -146,8 +151,8 @@ impl Controller {
                 draft.push(record::ProducerIds { next });
                 Outcome::ProducerIds(first..next)
             }
-            Command::Register(applicant) => {
-                let broker_epoch = self.register(draft, applicant, now_ms, fresh_id)?;
+            Command::Register(request) => {
+                let broker_epoch = self.register(draft, request, now_ms, fresh_id)?;
                 draft.ensure_decoy_secret();
                 Outcome::Registered { broker_epoch }
             }
@@ -220,7 +225,7 @@ impl Controller {
         })
     }
 
-    /// Fences the brokers that have gone silent, and gives leadership back to preferred replicas.
+    /// Fences the brokers whose sessions have expired, and runs preferred leader elections.
     pub fn tick(&mut self, image: &ClusterImage, now_ms: i64) -> Vec<Record> {
         if !image.has_several_brokers() {
             return Vec::new();
@@ -229,10 +234,10 @@ impl Controller {
         self.ticked_ms = now_ms;
         self.recoveries.forget_finished(image);
         self.failures
-            .retain(|_, failed_ms| now_ms - *failed_ms < DISTRUST_MS);
+            .retain(|_, failed_ms| now_ms - *failed_ms < PREFERRED_ELECTION_BACKOFF_MS);
 
         let mut draft = Draft::new(image);
-        self.fence_silent(&mut draft, now_ms);
+        self.fence_expired(&mut draft, now_ms);
         if self.balance_due_ms(image).is_some_and(|due| due <= now_ms) {
             self.balanced_ms = now_ms;
             draft.return_to_preferred(|id, node| !self.failures.contains_key(&(id, node)));
@@ -240,7 +245,7 @@ impl Controller {
         draft.records
     }
 
-    /// When to call [`tick`](Self::tick) next. A lone broker has nobody to watch.
+    /// When to call [`tick`](Self::tick) next. A cluster of one broker needs no ticks.
     pub fn next_deadline_ms(&self, image: &ClusterImage) -> Option<i64> {
         image.has_several_brokers().then(|| {
             let balance_ms = self.balance_due_ms(image).unwrap_or(i64::MAX);

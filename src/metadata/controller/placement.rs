@@ -7,21 +7,21 @@ use super::draft::Draft;
 use crate::metadata::{ClusterImage, OFFSETS_TOPIC, Refusal, RegisteredBroker, TRANSACTIONS_TOPIC};
 use crate::protocol::{ErrorCode, NodeId};
 
-/// The replication factor by default, if there are as many voters.
-const USUAL_FACTOR: usize = 3;
+/// The default replication factor, unless there are fewer voters.
+const DEFAULT_REPLICATION_FACTOR: usize = 3;
 
-/// What each broker holds of some set of partitions.
+/// Each broker's replica counts over some set of partitions.
 #[derive(Default)]
-pub(super) struct Load(BTreeMap<NodeId, Share>);
+pub(super) struct BrokerLoad(BTreeMap<NodeId, ReplicaCounts>);
 
 #[derive(Clone, Copy, Default)]
-struct Share {
-    /// As the preferred leader.
+struct ReplicaCounts {
+    /// The partitions of which the broker is the preferred leader.
     leads: usize,
     replicas: usize,
 }
 
-impl Load {
+impl BrokerLoad {
     fn of<'a>(placement: impl Iterator<Item = &'a Vec<NodeId>>) -> Self {
         let mut load = Self::default();
         for (position, &node) in placement.flat_map(|replicas| replicas.iter().enumerate()) {
@@ -31,23 +31,23 @@ impl Load {
     }
 
     fn add(&mut self, node: NodeId, leads: bool) {
-        let share = self.0.entry(node).or_default();
-        share.leads += usize::from(leads);
-        share.replicas += 1;
+        let counts = self.0.entry(node).or_default();
+        counts.leads += usize::from(leads);
+        counts.replicas += 1;
     }
 
-    fn share(&self, node: NodeId) -> Share {
+    fn counts(&self, node: NodeId) -> ReplicaCounts {
         self.0.get(&node).copied().unwrap_or_default()
     }
 }
 
 struct Placer<'a> {
     image: &'a ClusterImage,
-    cluster: &'a mut Load,
-    topic: Load,
-    /// How often the second follows the first directly. Spreading these spreads the partitions
-    /// that a failed broker leaves behind.
-    heirs: BTreeMap<(NodeId, NodeId), usize>,
+    cluster: &'a mut BrokerLoad,
+    topic: BrokerLoad,
+    /// For each pair of brokers, in how many assignments they are the first two replicas. Balancing
+    /// these counts spreads a failed broker's leaderships over the others.
+    first_pairs: BTreeMap<(NodeId, NodeId), usize>,
 }
 
 impl Placer<'_> {
@@ -59,9 +59,9 @@ impl Placer<'_> {
     fn next_leader(&mut self) -> Option<NodeId> {
         let active = self.image.brokers().filter(|broker| broker.is_active());
         let leader = active.map(|broker| broker.id).min_by_key(|&node| {
-            let cluster = self.cluster.share(node);
+            let cluster = self.cluster.counts(node);
             (
-                self.topic.share(node).leads,
+                self.topic.counts(node).leads,
                 cluster.leads,
                 cluster.replicas,
             )
@@ -70,8 +70,8 @@ impl Placer<'_> {
         Some(leader)
     }
 
-    /// Adds followers from the brokers that `admits` lets in, until there are `factor` replicas
-    /// or no more brokers.
+    /// Adds followers from the brokers for which `admits` is true, until there are `factor`
+    /// replicas or no more brokers.
     fn fill(
         &mut self,
         replicas: &mut Vec<NodeId>,
@@ -91,9 +91,9 @@ impl Placer<'_> {
                 (
                     replicas.iter().filter(shares_rack).count(),
                     !broker.is_active(),
-                    self.topic.share(broker.id).replicas,
-                    self.cluster.share(broker.id).replicas,
-                    self.heirs.get(&(leader, broker.id)),
+                    self.topic.counts(broker.id).replicas,
+                    self.cluster.counts(broker.id).replicas,
+                    self.first_pairs.get(&(leader, broker.id)),
                 )
             });
             let Some(node) = best.map(|broker| broker.id) else {
@@ -103,18 +103,18 @@ impl Placer<'_> {
             replicas.push(node);
         }
         if given == 1 && replicas.len() > 1 {
-            replicas[1..].sort_by_key(|&node| self.heirs.get(&(leader, node)).copied());
-            *self.heirs.entry((leader, replicas[1])).or_default() += 1;
+            replicas[1..].sort_by_key(|&node| self.first_pairs.get(&(leader, node)).copied());
+            *self.first_pairs.entry((leader, replicas[1])).or_default() += 1;
         }
     }
 }
 
 impl Draft {
     pub(super) fn default_factor(&self) -> usize {
-        USUAL_FACTOR.min(self.image.voter_count())
+        DEFAULT_REPLICATION_FACTOR.min(self.image.voter_count())
     }
 
-    /// The fewest replicas that an internal topic is to have.
+    /// The minimum replication factor of an internal topic.
     pub(super) fn internal_factor(&self, name: &str) -> usize {
         let given = match name {
             OFFSETS_TOPIC => self.image.local().offsets_topic_replication_factor,
@@ -124,23 +124,24 @@ impl Draft {
         given.map_or(self.default_factor(), |factor| factor as usize)
     }
 
-    fn placer(&mut self, topic: Load) -> Placer<'_> {
+    fn placer(&mut self, topic: BrokerLoad) -> Placer<'_> {
         let image = &self.image;
         let cluster = self.load.get_or_insert_with(|| {
             let topics = image.topics().filter(|_| image.has_several_brokers());
             let partitions = topics.flat_map(|topic| &topic.partitions);
-            Load::of(partitions.map(|state| &state.replicas))
+            BrokerLoad::of(partitions.map(|state| &state.replicas))
         });
         Placer {
             image,
             cluster,
             topic,
-            heirs: BTreeMap::new(),
+            first_pairs: BTreeMap::new(),
         }
     }
 
-    /// The replicas of `count` more partitions of a topic that has `existing`. Each is led by an
-    /// active broker. A fenced one is used only for want of another, or of another rack.
+    /// Assigns `count` more partitions of a topic whose assignment so far is `existing`. Each gets
+    /// an active leader. A fenced broker is used only if no other broker, or no other rack, is
+    /// left.
     pub(super) fn place<'a>(
         &mut self,
         existing: impl Iterator<Item = &'a Vec<NodeId>>,
@@ -154,7 +155,7 @@ impl Draft {
                 "A replication factor of {factor} cannot be reached with {brokers} broker(s)."
             )));
         }
-        let mut placer = self.placer(Load::of(existing));
+        let mut placer = self.placer(BrokerLoad::of(existing));
         // All leaders first, so that followers are chosen knowing every broker's final share.
         let leaders = (0..count).map(|_| Some(vec![placer.next_leader()?]));
         let mut placement: Vec<_> = leaders
@@ -167,15 +168,15 @@ impl Draft {
     }
 
     /// Brings a topic's partitions as near to `factor` replicas as the active brokers allow.
-    pub(super) fn widen(&mut self, placement: &mut [Vec<NodeId>], factor: usize) {
-        let mut placer = self.placer(Load::of(placement.iter()));
+    pub(super) fn add_replicas(&mut self, placement: &mut [Vec<NodeId>], factor: usize) {
+        let mut placer = self.placer(BrokerLoad::of(placement.iter()));
         for replicas in placement {
             placer.fill(replicas, factor, RegisteredBroker::is_active);
         }
     }
 }
 
-/// Checks one partition's replicas as a client chose them.
+/// Validates a manual assignment of one partition.
 pub(super) fn check_replicas(image: &ClusterImage, replicas: &[NodeId]) -> Result<(), Refusal> {
     if replicas.is_empty() {
         return Err(bad_assignment("A partition needs at least one replica."));

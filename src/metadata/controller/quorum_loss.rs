@@ -1,4 +1,4 @@
-//! The metadata with which one surviving broker goes on after the quorum is lost for good.
+//! The metadata with which one surviving broker continues after the quorum is lost for good.
 
 use std::sync::Arc;
 
@@ -8,12 +8,13 @@ use super::draft::Draft;
 use crate::metadata::{ClusterImage, PartitionState, Topic, record};
 use crate::protocol::NodeId;
 
-/// The lost nodes may have gone on without the survivor. Clients ignore a leader whose epoch is below
-/// one that they have seen, and two producers must not share an id. So both skip far ahead.
+/// The lost nodes may have continued without the survivor. Clients ignore a leader whose epoch is
+/// below one that they have seen, and two producers must not share an id. So epochs and producer
+/// ids skip far ahead.
 const EPOCH_GAP: i32 = 1_000_000;
 const PRODUCER_ID_GAP: i64 = 1_000_000_000;
 
-/// What the survivor has of a partition, by its own metadata.
+/// The state of the survivor's replica of a partition, according to its own metadata.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LocalCopy {
     InSync,
@@ -28,7 +29,7 @@ pub struct RecoveredMetadata {
 }
 
 impl RecoveredMetadata {
-    /// `survivor` becomes the only broker, and the only replica of each partition that it has. That
+    /// Makes `survivor` the only broker, and the only replica of each partition that it has. That
     /// also lowers their minimum ISR to 1. The other partitions are left without a leader.
     pub fn plan(
         before: &ClusterImage,

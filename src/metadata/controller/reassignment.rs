@@ -1,9 +1,9 @@
-//! Starts and cancels moves of a partition's replicas. [`Change::finish`] completes them.
+//! Starts and cancels partition reassignments. [`PartitionChange::finish`] completes them.
 //!
-//! Meanwhile `replicas` holds the target followed by `removing`, and the replicas from before the
-//! move are those that are not in `adding`.
+//! During a reassignment, `replicas` holds the target followed by `removing`. The original replicas
+//! are those that are not in `adding`.
 
-use super::change::Change;
+use super::change::PartitionChange;
 use super::draft::Draft;
 use super::placement::{bad_assignment, check_replicas};
 use crate::metadata::{Refusal, is_internal};
@@ -26,7 +26,7 @@ impl Draft {
                 );
                 return Err(Refusal::new(ErrorCode::InvalidReplicationFactor, problem));
             }
-            aim_at(change, target);
+            set_target_replicas(change, target);
             Ok(())
         })
     }
@@ -52,7 +52,8 @@ impl Draft {
         })
     }
 
-    /// Adds active brokers to the partitions of internal topics that are below their factor.
+    /// Adds active brokers to those partitions of internal topics that are below their replication
+    /// factor.
     pub(super) fn grow_internal_topics(&mut self) {
         let topics = self.image.topics().filter(|topic| is_internal(&topic.name));
         let mut topics: Vec<_> = topics.cloned().collect();
@@ -73,14 +74,14 @@ impl Draft {
             if short.is_empty() || active < 2 {
                 continue;
             }
-            self.widen(&mut placement, factor);
+            self.add_replicas(&mut placement, factor);
             for index in short {
                 let id = PartitionId {
                     topic: topic.id,
                     index,
                 };
                 let grown = self.change(id, |change| {
-                    aim_at(change, &placement[index as usize]);
+                    set_target_replicas(change, &placement[index as usize]);
                     Ok(())
                 });
                 grown.expect("the partition was just seen");
@@ -89,9 +90,10 @@ impl Draft {
     }
 }
 
-fn aim_at(change: &mut Change<'_>, target: &[NodeId]) {
+fn set_target_replicas(change: &mut PartitionChange<'_>, target: &[NodeId]) {
     let old = change.old;
-    // A replica that an earlier move was adding goes at once, unless the partition counts on it.
+    // A replica that a superseded reassignment was adding is dropped at once, unless it is in the
+    // ISR or an ELR.
     let mut abandoned = without(&old.adding, target);
     abandoned.retain(|&node| !old.in_isr_or_elr(node));
     change.drop_replicas(&abandoned);

@@ -1,31 +1,32 @@
-//! Finds a leader for a partition of which no replica is known to be whole, by comparing logs.
+//! Unclean recovery: elects a leader for a partition with an empty ISR and ELR, by comparing the
+//! logs that its replicas report.
 
 use std::collections::BTreeMap;
 
 use super::Controller;
-use super::change::Change;
+use super::change::PartitionChange;
 use super::draft::Draft;
 use super::leaders::{check_leader_epoch, check_replica, not_needed};
 use crate::metadata::{ClusterImage, LogSummary, Refusal, ReplicaFailure};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 
-/// How long a recovery that has heard the whole last known ELR waits for other live replicas.
+/// How long a recovery waits for other live replicas once the whole last known ELR has reported.
 const GRACE_MS: i64 = 5000;
 
 #[derive(Debug, Default)]
-pub(super) struct Recoveries(BTreeMap<PartitionId, Recovery>);
+pub(super) struct UncleanRecoveries(BTreeMap<PartitionId, UncleanRecovery>);
 
 #[derive(Debug, Default)]
-struct Recovery {
-    /// Each with the broker epoch of its sender.
+struct UncleanRecovery {
+    /// Each replica's report, with the broker epoch of its sender.
     reports: BTreeMap<NodeId, (i64, LogSummary)>,
-    /// The replicas that have said that their logs are lost, each with its broker epoch.
+    /// The replicas that have reported a lost log, each with its broker epoch.
     lost: BTreeMap<NodeId, i64>,
-    /// Since when the whole last known ELR has been heard.
-    heard_ms: Option<i64>,
+    /// When the reports of the last known ELR became complete.
+    all_reported_ms: Option<i64>,
 }
 
-impl Recoveries {
+impl UncleanRecoveries {
     pub fn forget_finished(&mut self, image: &ClusterImage) {
         self.0.retain(|&id, _| {
             let partition = image.partition(id);
@@ -34,9 +35,9 @@ impl Recoveries {
     }
 }
 
-impl Recovery {
+impl UncleanRecovery {
     /// The report of `node`, unless its log may have changed since.
-    fn log(&self, change: &Change<'_>, node: NodeId) -> Option<&LogSummary> {
+    fn log(&self, change: &PartitionChange<'_>, node: NodeId) -> Option<&LogSummary> {
         let (broker_epoch, log) = self.reports.get(&node)?;
         let is_current = log.leader_epoch == change.old.leader_epoch
             && change.image.broker(node)?.epoch() == *broker_epoch;
@@ -48,10 +49,11 @@ impl Recovery {
         broker.is_none_or(|broker| self.lost.get(&node) == Some(&broker.epoch()))
     }
 
-    /// The best log that `admits` lets in. Among equals an active broker wins, then the preferred.
+    /// The best log for which `admits` is true. Ties go to an active broker, then to the earlier
+    /// replica in the assignment.
     fn best(
         &self,
-        change: &Change<'_>,
+        change: &PartitionChange<'_>,
         admits: impl Fn(NodeId, &LogSummary) -> bool,
     ) -> Option<(NodeId, &LogSummary)> {
         let replicas = change.old.replicas.iter().rev();
@@ -61,38 +63,41 @@ impl Recovery {
             .max_by_key(|&(node, log)| (log.rank(), change.image.is_active(node)))
     }
 
-    /// The replica to elect, if the time has come.
+    /// The replica to elect, or `None` while the recovery must wait.
     fn winner(
         &mut self,
-        change: &Change<'_>,
+        change: &PartitionChange<'_>,
         is_live: impl Fn(NodeId) -> bool,
         now_ms: i64,
     ) -> Option<NodeId> {
         let (members, image) = (&awaited(change), change.image);
         if members.iter().any(|&node| self.log(change, node).is_none()) {
-            self.heard_ms = None;
+            self.all_reported_ms = None;
             return None;
         }
-        let is_patient = now_ms - *self.heard_ms.get_or_insert(now_ms) < GRACE_MS;
+        let in_grace_period = now_ms - *self.all_reported_ms.get_or_insert(now_ms) < GRACE_MS;
         let is_ready = |node| image.is_active(node) && self.log(change, node).is_some();
         let mut replicas = change.old.replicas.iter();
-        if is_patient && replicas.any(|&node| is_live(node) && !is_ready(node)) {
+        if in_grace_period && replicas.any(|&node| is_live(node) && !is_ready(node)) {
             return None;
         }
-        // If any member kept its log, the best member's has every committed record. An outsider
-        // can rank higher and still lack some, with a record from a leader that was deposed before
-        // it committed anything. So it wins only with all that the best member has.
-        let floor = self.best(change, |node, _| members.contains(&node));
+        // If any awaited replica kept its log, the best of their logs has every committed record.
+        // Another replica can rank higher and still lack some, with a record from a leader that was
+        // deposed before it committed anything. So such a replica wins only if it contains that
+        // best log.
+        let best_awaited = self.best(change, |node, _| members.contains(&node));
         let best = self.best(change, |node, log| {
-            image.is_active(node) && floor.is_none_or(|(_, floor)| log.contains(floor))
+            image.is_active(node)
+                && best_awaited.is_none_or(|(_, best_awaited)| log.contains(best_awaited))
         });
         best.map(|(node, _)| node)
     }
 }
 
-/// The replicas that a recovery must hear. If none is known to have had every record, that is all of
-/// them: one that has lost its log reports none until an operator has accepted the loss.
-fn awaited(change: &Change<'_>) -> Vec<NodeId> {
+/// The replicas whose reports a recovery waits for: the last known ELR or, if that is empty, all
+/// replicas. A replica that has lost its log sends no report until an operator has accepted the
+/// loss.
+fn awaited(change: &PartitionChange<'_>) -> Vec<NodeId> {
     let state = change.old;
     if !state.last_known_elr.is_empty() {
         return state.last_known_elr.clone();
@@ -100,7 +105,8 @@ fn awaited(change: &Change<'_>) -> Vec<NodeId> {
     let registered = (state.replicas.iter()).filter(|node| change.image.broker(**node).is_some());
     let (adding, original): (Vec<_>, Vec<_>) =
         registered.partition(|node| state.adding.contains(node));
-    // One that is being added may have nothing, and must not outlast damaged originals.
+    // A replica that is being added may be empty, and must not win while the original replicas are
+    // damaged.
     if original.is_empty() {
         adding
     } else {
@@ -109,7 +115,8 @@ fn awaited(change: &Change<'_>) -> Vec<NodeId> {
 }
 
 impl Controller {
-    /// Brokers repeat their reports, so a recovery needs no timer and outlives a controller.
+    /// Brokers repeat their reports, so a recovery needs no timer and survives a change of
+    /// controller.
     pub(super) fn report_log(
         &mut self,
         draft: &mut Draft,
@@ -133,13 +140,13 @@ impl Controller {
                 change.warn_of_loss(winner, why);
                 // The others stay in the last known ELR: the winner may crash again before they
                 // have caught up, and lose what only its page cache held.
-                change.start_over_with(winner);
+                change.elect_outside_isr(winner);
             }
             Ok(())
         })
     }
 
-    /// A recovery notes who has lost its log, so that an unclean election prefers the others.
+    /// Also records a lost log in the recovery, so that an unclean election prefers other replicas.
     pub(super) fn report_failure(
         &mut self,
         draft: &mut Draft,
@@ -157,7 +164,7 @@ impl Controller {
         Ok(())
     }
 
-    /// Elects a live replica without waiting for those that may have more.
+    /// Elects a live replica without waiting for those that may have more records.
     pub(super) fn elect_unclean(&self, draft: &mut Draft, id: PartitionId) -> Result<(), Refusal> {
         draft.change(id, |change| {
             let (old, image) = (change.old, change.image);
@@ -177,8 +184,8 @@ impl Controller {
                     Refusal::new(ErrorCode::EligibleLeadersNotAvailable, problem)
                 })?;
             change.warn_of_loss(winner, "an unclean election was asked for");
-            change.start_over_with(winner);
-            // What they hold beyond the winner's log is no longer part of the partition.
+            change.elect_outside_isr(winner);
+            // Their records beyond the winner's log are no longer part of the partition.
             change.edit().elr.clear();
             change.edit().last_known_elr.clear();
             Ok(())

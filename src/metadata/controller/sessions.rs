@@ -1,4 +1,4 @@
-//! Which brokers the controller has heard from lately, and how much metadata they have applied.
+//! Broker sessions: when each expires without a heartbeat, and which image the broker has applied.
 
 use std::collections::BTreeMap;
 
@@ -6,27 +6,27 @@ use crate::metadata::{ClusterImage, ImageVersion};
 use crate::protocol::NodeId;
 
 #[derive(Debug, Default)]
-struct Session {
+struct BrokerSession {
     expires_ms: i64,
     applied: ImageVersion,
     /// The first image in which this broker, which is shutting down, leads nothing.
-    handed_over: Option<ImageVersion>,
+    shutdown_version: Option<ImageVersion>,
 }
 
 #[derive(Debug)]
-pub(super) struct Sessions {
-    by_node: BTreeMap<NodeId, Session>,
+pub(super) struct BrokerSessions {
+    by_node: BTreeMap<NodeId, BrokerSession>,
     timeout_ms: i64,
-    /// When the controller last ran.
-    awake_ms: i64,
+    /// When the controller last handled a command or a tick.
+    last_active_ms: i64,
 }
 
-impl Sessions {
+impl BrokerSessions {
     pub fn new(image: &ClusterImage, now_ms: i64) -> Self {
         let mut sessions = Self {
             by_node: BTreeMap::new(),
             timeout_ms: image.local().broker_session_timeout_ms,
-            awake_ms: now_ms,
+            last_active_ms: now_ms,
         };
         for broker in image.brokers().filter(|broker| !broker.is_fenced()) {
             sessions.begin(broker.id, now_ms);
@@ -34,12 +34,12 @@ impl Sessions {
         sessions
     }
 
-    /// A controller that was paused, or stuck in a sync, could hear nobody. That time counts
-    /// against no broker. The quorum's clock cuts long steps short as well, so in a broker this
-    /// matters only for very short sessions. The simulator's clock does not.
+    /// Extends the sessions by any time in which the controller was paused or blocked in an fsync,
+    /// and so received no heartbeats. The quorum's clock also caps long steps, so in a broker this
+    /// matters only for very short sessions. The simulator's clock has no such cap.
     pub fn advance(&mut self, image: &ClusterImage, now_ms: i64) {
-        let (then_ms, gap_ms) = (self.awake_ms, now_ms - self.awake_ms);
-        self.awake_ms = now_ms;
+        let (then_ms, gap_ms) = (self.last_active_ms, now_ms - self.last_active_ms);
+        self.last_active_ms = now_ms;
         if gap_ms > self.timeout_ms / 2 && image.has_several_brokers() {
             let sessions = self.by_node.values_mut();
             for session in sessions.filter(|session| session.expires_ms > then_ms) {
@@ -48,12 +48,13 @@ impl Sessions {
         }
     }
 
-    /// The next expiry, or sooner: only by running often can the controller tell that it did not.
+    /// The next session expiry, or sooner: the controller can detect its own pauses only if it
+    /// ticks often.
     pub fn next_deadline_ms(&self, image: &ClusterImage, ticked_ms: i64) -> i64 {
         let unfenced = image.brokers().filter(|broker| !broker.is_fenced());
         unfenced
             .filter_map(|broker| Some(self.by_node.get(&broker.id)?.expires_ms))
-            // If a fencing could not be committed, it is tried again at the usual pace.
+            // A fencing that could not be committed is retried at the normal tick interval.
             .filter(|&expires_ms| expires_ms > ticked_ms)
             .fold(ticked_ms + (self.timeout_ms / 8).max(1), i64::min)
     }
@@ -84,16 +85,16 @@ impl Sessions {
         session.is_some_and(|session| session.expires_ms > now_ms)
     }
 
-    /// Whether `node` and every active broker have applied the image in which `node` handed over.
-    /// That is `version`, unless an earlier call named one.
-    pub fn all_know_of_handover(
+    /// Whether `node` and every active broker have applied the first image in which `node` leads
+    /// nothing. That image is `version`, unless an earlier call gave one.
+    pub fn all_know_of_shutdown(
         &mut self,
         image: &ClusterImage,
         node: NodeId,
         version: ImageVersion,
     ) -> bool {
         let session = self.by_node.entry(node).or_default();
-        let version = *session.handed_over.get_or_insert(version);
+        let version = *session.shutdown_version.get_or_insert(version);
         session.applied >= version && self.applied_by_all(image) >= version
     }
 

@@ -15,7 +15,7 @@ use crate::protocol::{ErrorCode, NodeId, TopicId};
 
 /// The most partitions that one command may create, as in Kafka.
 pub const MAX_NEW_PARTITIONS: usize = 10_000;
-/// Five digits are what the longest topic name leaves of a folder's name.
+/// The longest topic name leaves five digits for the index in a folder's name.
 const MAX_PARTITIONS_PER_TOPIC: usize = 100_000;
 /// A folder of this topic would make the data directory look like Apache Kafka's.
 const KAFKA_METADATA_TOPIC: &str = "__cluster_metadata";
@@ -26,7 +26,7 @@ impl Draft {
         topics: &[NewTopic],
         mut fresh_id: impl FnMut() -> TopicId,
     ) -> Vec<Result<TopicSummary, Refusal>> {
-        // Kafka refuses such a request whole.
+        // As in Kafka, a request for too many partitions is refused as a whole.
         let sizes = topics.iter().map(NewTopic::size);
         let fits = check_size(sizes.fold(0, usize::saturating_add));
         let create = |topic| {
@@ -55,9 +55,9 @@ impl Draft {
         });
         let edits = edits.collect::<Result<Vec<_>, _>>()?;
         let overrides = self.edit_topic(Overrides::new(), &edits)?;
-        // Groups and transactions must work in a cluster that is full.
+        // Groups and transactions must work even at `max.partitions`.
         if !is_internal(name) {
-            self.check_room(new.size())?;
+            self.check_limit(new.size())?;
         }
         let placement = if new.assignments.is_empty() {
             self.place_new_topic(new)?
@@ -80,15 +80,15 @@ impl Draft {
         Ok(self.topic(name)?.summary())
     }
 
-    fn check_room(&mut self, added: usize) -> Result<(), Refusal> {
+    fn check_limit(&mut self, added: usize) -> Result<(), Refusal> {
         let (image, new) = (&self.image, self.new_partitions);
         let count = || image.topics().map(|it| it.partitions.len()).sum::<usize>() - new;
         let now = *self.old_partitions.get_or_insert_with(count) + new;
-        let most = image.local().max_partitions;
-        if now + added <= most {
+        let limit = image.local().max_partitions;
+        if now + added <= limit {
             return Ok(());
         }
-        let problem = format!("The cluster has {now} partitions, and max.partitions is {most}.");
+        let problem = format!("The cluster has {now} partitions, and max.partitions is {limit}.");
         warn_throttled!("refused {added} more partition(s). {problem}");
         Err(Refusal::new(ErrorCode::PolicyViolation, problem))
     }
@@ -99,7 +99,7 @@ impl Draft {
             (ErrorCode::InvalidRequest, "is reserved".to_owned())
         } else if self.image.topic(name).is_some() {
             (ErrorCode::TopicAlreadyExists, "already exists".to_owned())
-        } else if let Some(other) = self.image.lookalike(name) {
+        } else if let Some(other) = self.image.colliding_name(name) {
             (
                 ErrorCode::InvalidTopicException,
                 format!("collides with existing topic '{other}'"),
@@ -124,11 +124,11 @@ impl Draft {
             let problem = "The number of partitions must be above 0, or -1 for the default.";
             return Err(Refusal::new(ErrorCode::InvalidPartitions, problem));
         };
-        let factor = factor.max(self.least_factor(&new.name));
+        let factor = factor.max(self.min_factor(&new.name));
         self.place(std::iter::empty(), count, factor)
     }
 
-    fn least_factor(&self, name: &str) -> usize {
+    fn min_factor(&self, name: &str) -> usize {
         if is_internal(name) {
             self.internal_factor(name)
         } else {
@@ -152,7 +152,7 @@ impl Draft {
             ));
         }
         let placement: Vec<_> = by_index.into_values().collect();
-        let factor = placement[0].len().max(self.least_factor(&new.name));
+        let factor = placement[0].len().max(self.min_factor(&new.name));
         self.check_placement(&placement, factor)?;
         Ok(placement)
     }
@@ -234,7 +234,7 @@ impl Draft {
                 "A topic has at most {MAX_PARTITIONS_PER_TOPIC} partitions."
             ));
         }
-        self.check_room(wanted - now)?;
+        self.check_limit(wanted - now)?;
         let factor = topic.replication_factor();
         let existing = topic.partitions.iter().map(|state| &state.replicas);
         let placement = match &more.assignments {
@@ -286,7 +286,7 @@ impl Draft {
             layers.cluster = Layers::NONE.cluster;
         }
         for (key, edit) in &change.edits {
-            // For a broker's key Kafka has this code instead of INVALID_CONFIG.
+            // For a broker config, Kafka returns this code instead of INVALID_CONFIG.
             let edited = Scope::Broker.edit(&mut overrides, key, edit, &layers);
             edited.map_err(|error| Refusal::new(ErrorCode::InvalidRequest, error.to_string()))?;
         }

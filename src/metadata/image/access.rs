@@ -1,31 +1,31 @@
-//! Who may connect, do what, and how fast: the users, ACLs and quotas of an image.
+//! The SCRAM users, ACLs and client quotas of an image.
 
 use std::sync::{Arc, OnceLock};
 
 use rpds::RedBlackTreeMapSync;
 
-use super::image::ClusterImage;
-use super::record::{self, Record};
+use super::ClusterImage;
+use crate::metadata::record::{self, Record};
 use crate::protocol::NodeId;
 use crate::security::acl::{Acl, Acls, Operation, PatternType, Permission, ResourceType};
 use crate::security::decoy::{Credentials, Decoys};
 use crate::security::quota::{QuotaEntity, QuotaName, QuotaValues, Quotas};
 use crate::security::scram::{Credential, Mechanism};
 
-/// Kafka's names for the parts of a quota's entity. They are stored, and never change.
+/// Kafka's entity types for quotas. They are stored, and never change.
 const USER: &str = "user";
 const CLIENT_ID: &str = "client-id";
 
-/// The secret of SCRAM's decoys is stored as a run-time setting of a node that cannot exist. No request
-/// can name that node, and a release that does not know the secret keeps it in its snapshots.
-pub(super) const SECRETS_NODE: i32 = i32::MIN;
-pub(super) const DECOY_SECRET_KEY: &str = "scram.decoy.secret";
+/// The secret for SCRAM decoys is stored as a dynamic config of this impossible node id. No request
+/// can name that node, and an older release still keeps the value in its snapshots.
+pub(in crate::metadata) const SECRETS_NODE: i32 = i32::MIN;
+pub(in crate::metadata) const DECOY_SECRET_KEY: &str = "scram.decoy.secret";
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Access {
-    /// Each has at least one credential.
+pub(in crate::metadata) struct AccessControl {
+    /// Each user has at least one credential.
     pub users: RedBlackTreeMapSync<String, Credentials>,
-    /// Worked out by the first login after a change to the users.
+    /// Computed by the first login after a change to the users.
     decoys: Arc<OnceLock<Decoys>>,
     pub acls: Acls,
     pub quotas: Quotas,
@@ -36,7 +36,7 @@ impl ClusterImage {
         !self.access.users.is_empty()
     }
 
-    /// In the order of their names.
+    /// Sorted by name.
     pub fn users(&self) -> impl Iterator<Item = &String> {
         self.access.users.keys()
     }
@@ -46,17 +46,17 @@ impl ClusterImage {
     }
 
     pub fn decoys(&self) -> &Decoys {
-        let Access { users, decoys, .. } = &self.access;
+        let AccessControl { users, decoys, .. } = &self.access;
         decoys.get_or_init(|| Decoys::new(users.values()))
     }
 
-    /// A cluster lacks it until a broker has registered with a controller of this release.
+    /// `None` until a broker has registered with a controller of a release that has decoys.
     pub fn decoy_secret(&self) -> Option<&str> {
         let secrets = self.broker_settings(Some(NodeId(SECRETS_NODE)));
         secrets.get(DECOY_SECRET_KEY).map(String::as_str)
     }
 
-    /// They are kept with or without an authorizer.
+    /// ACLs are stored with or without an authorizer.
     pub fn acls(&self) -> &Acls {
         &self.access.acls
     }
@@ -66,9 +66,9 @@ impl ClusterImage {
     }
 }
 
-/// Each change gives `None`, and does nothing, for a record with a code or a word that it does not
-/// know. To pass over a denial would open what was meant to be closed.
-impl Access {
+/// Each setter returns `None`, and changes nothing, for a record with an unknown code or entity
+/// type. Skipping such a record could drop a DENY, and so grant access.
+impl AccessControl {
     pub fn set_user(&mut self, user: &record::User) -> Option<()> {
         let credentials = user.credentials.iter().map(|stored| {
             let credential = Credential {
@@ -148,7 +148,7 @@ impl record::Scram {
     }
 }
 
-pub(super) fn acl_record(acl: &Acl, exists: bool) -> Record {
+pub(in crate::metadata) fn acl_record(acl: &Acl, exists: bool) -> Record {
     Record::Acl(record::Acl {
         resource_type: acl.resource_type as i8,
         name: acl.name.clone(),
@@ -161,7 +161,7 @@ pub(super) fn acl_record(acl: &Acl, exists: bool) -> Record {
     })
 }
 
-pub(super) fn quota_record(entity: &QuotaEntity, values: &QuotaValues) -> Record {
+pub(in crate::metadata) fn quota_record(entity: &QuotaEntity, values: &QuotaValues) -> Record {
     let parts = [(USER, &entity.user), (CLIENT_ID, &entity.client_id)].into_iter();
     let parts = parts.filter_map(|(part, name)| match name.as_ref()? {
         QuotaName::Default => Some((part.to_owned(), None)),

@@ -10,11 +10,11 @@ use crate::protocol::NodeId;
 pub struct RegisteredBroker {
     pub id: NodeId,
     pub(in crate::metadata) registration: record::Registration,
-    pub(super) run: Option<record::BrokerIncarnation>,
+    pub(super) incarnation: Option<record::BrokerIncarnation>,
 }
 
 impl RegisteredBroker {
-    /// Rises each time that the broker registers.
+    /// The broker epoch, which increases with each registration.
     pub fn epoch(&self) -> i64 {
         self.registration.epoch
     }
@@ -40,12 +40,11 @@ impl RegisteredBroker {
         Uuid::from_bytes(self.registration.directory)
     }
 
-    pub(in crate::metadata) fn is_run(&self, incarnation: Id) -> bool {
-        let run = self.run.as_ref();
-        run.is_some_and(|run| run.incarnation == incarnation)
+    pub(in crate::metadata) fn has_incarnation(&self, incarnation: Id) -> bool {
+        (self.incarnation.as_ref()).is_some_and(|it| it.incarnation == incarnation)
     }
 
-    /// The address for clients that came in through the listener of this name.
+    /// The address to advertise to clients of the listener with this name.
     pub fn endpoint(&self, listener: &str) -> Option<Endpoint> {
         let found = self
             .registration

@@ -1,5 +1,6 @@
 //! The cluster's metadata at one point of its log.
 
+pub(super) mod access;
 mod broker;
 mod records;
 
@@ -9,17 +10,17 @@ use std::sync::Arc;
 use rpds::{HashTrieMapSync, HashTrieSetSync, QueueSync};
 use serde::{Deserialize, Serialize};
 
+use self::access::AccessControl;
 pub use self::broker::RegisteredBroker;
-use super::access::Access;
 use super::record::Recovered;
 use super::topic::{
-    MIN_ISR_KEY, PartitionState, Topic, effective_overrides, given_min_isr, usual_min_isr,
+    MIN_ISR_KEY, PartitionState, Topic, configured_min_isr, default_min_isr, effective_overrides,
 };
 use crate::config::{BrokerConfig, ConfigDescription, Layers, Overrides, TopicConfig};
 use crate::protocol::{NodeId, PartitionId, TopicId};
 
 /// Every Produce and Fetch looks its topics up, so the hasher is a fast one.
-type Map<K, V> = HashTrieMapSync<K, V, foldhash::quality::RandomState>;
+type TopicMap<K, V> = HashTrieMapSync<K, V, foldhash::quality::RandomState>;
 
 /// Counts the log entries that an image reflects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -33,20 +34,21 @@ pub struct ClusterImage {
     cluster_id: Arc<str>,
     recovery: Option<Recovered>,
     brokers: Arc<BTreeMap<NodeId, RegisteredBroker>>,
-    by_id: Map<TopicId, Arc<Topic>>,
-    by_name: Map<Arc<str>, TopicId>,
-    /// The names that hold `.` or `_`, by [`lookalike_key`].
-    lookalikes: Map<String, Arc<str>>,
+    by_id: TopicMap<TopicId, Arc<Topic>>,
+    by_name: TopicMap<Arc<str>, TopicId>,
+    /// The topic names that contain `.` or `_`, by [`collision_key`].
+    by_collision_key: TopicMap<String, Arc<str>>,
     deleted: HashTrieSetSync<TopicId>,
     deletion_order: QueueSync<TopicId>,
     /// The key `None` holds the defaults for every broker.
     broker_settings: Arc<BTreeMap<Option<NodeId>, Overrides>>,
-    pub(super) access: Access,
+    pub(super) access: AccessControl,
     next_producer_id: i64,
     voter_count: u32,
-    /// The highest `min.insync.replicas` that any broker has been given.
-    default_min_isr: Option<u32>,
-    /// This node's own settings, which are not replicated but shape each topic's `config`.
+    /// The highest `min.insync.replicas` that is configured on any broker.
+    broker_min_isr: Option<u32>,
+    /// This node's static settings. They are not replicated, but are inherited by each topic's
+    /// `config`.
     local: Arc<BrokerConfig>,
     default_config: Arc<TopicConfig>,
 }
@@ -63,16 +65,16 @@ impl ClusterImage {
             cluster_id: Arc::default(),
             recovery: None,
             brokers: Arc::default(),
-            by_id: Map::default(),
-            by_name: Map::default(),
-            lookalikes: Map::default(),
+            by_id: TopicMap::default(),
+            by_name: TopicMap::default(),
+            by_collision_key: TopicMap::default(),
             deleted: HashTrieSetSync::new_sync(),
             deletion_order: QueueSync::new_sync(),
             broker_settings: Arc::default(),
-            access: Access::default(),
+            access: AccessControl::default(),
             next_producer_id: 0,
             voter_count: 1,
-            default_min_isr: None,
+            broker_min_isr: None,
             default_config: Arc::new(TopicConfig::resolve(&layers)),
             local,
         }
@@ -90,7 +92,7 @@ impl ClusterImage {
         &self.cluster_id
     }
 
-    /// The last time that one node went on alone.
+    /// The last recovery from a lost quorum.
     pub fn recovery(&self) -> Option<&Recovered> {
         self.recovery.as_ref()
     }
@@ -148,14 +150,15 @@ impl ClusterImage {
         self.by_id.get(&id)
     }
 
-    /// The topic whose name is `name` but for `.` against `_`. Kafka allows only one of the two.
-    pub(super) fn lookalike(&self, name: &str) -> Option<&str> {
-        self.lookalikes
-            .get(&lookalike_key(name)?)
+    /// The topic whose name differs from `name` at most in `.` against `_`. Kafka allows only one
+    /// of the two.
+    pub(super) fn colliding_name(&self, name: &str) -> Option<&str> {
+        self.by_collision_key
+            .get(&collision_key(name)?)
             .map(|name| &**name)
     }
 
-    /// Whether this topic's deletion is on record, which alone permits removing its folders.
+    /// Whether this topic's deletion is recorded. Only then may its folders be removed.
     pub fn was_deleted(&self, id: TopicId) -> bool {
         self.deleted.contains(&id)
     }
@@ -164,7 +167,7 @@ impl ClusterImage {
         self.next_producer_id
     }
 
-    /// The run-time settings of one broker, or with `None` the defaults for all.
+    /// The dynamic configs of one broker or, with `None`, the defaults for all brokers.
     pub(super) fn broker_settings(&self, node: Option<NodeId>) -> &Overrides {
         self.broker_settings
             .get(&node)
@@ -193,14 +196,14 @@ impl ClusterImage {
             ..self.layers()
         };
         let mut settings = layers.describe_topic();
-        let min_isr = given_min_isr(overrides).or(self.default_min_isr);
+        let min_isr = configured_min_isr(overrides).or(self.broker_min_isr);
         for setting in settings.iter_mut().filter(|it| it.name == MIN_ISR_KEY) {
-            setting.value = Some(min_isr.unwrap_or(usual_min_isr(factor)).to_string());
+            setting.value = Some(min_isr.unwrap_or(default_min_isr(factor)).to_string());
         }
         settings
     }
 }
 
-fn lookalike_key(name: &str) -> Option<String> {
+fn collision_key(name: &str) -> Option<String> {
     name.contains(['.', '_']).then(|| name.replace('.', "_"))
 }

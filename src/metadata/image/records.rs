@@ -1,23 +1,23 @@
-//! From records to an image, and from an image back to the records of a snapshot.
+//! Applies records to an image, and turns an image back into the records of a snapshot.
 
 use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{ClusterImage, RegisteredBroker, lookalike_key};
+use super::{ClusterImage, RegisteredBroker, collision_key};
 use crate::config::{Layers, Overrides, TopicConfig};
 use crate::metadata::record::{self, Id, Record};
-use crate::metadata::topic::{PartitionState, Topic, effective_overrides, given_min_isr};
+use crate::metadata::topic::{PartitionState, Topic, configured_min_isr, effective_overrides};
 use crate::protocol::{NodeId, TopicId};
 
-/// A folder of a topic that was deleted longer ago than this many deletions is set aside instead
-/// of removed.
+/// How many topic deletions the image remembers. The folder of a topic whose deletion is forgotten
+/// is set aside instead of removed.
 const REMEMBERED_DELETIONS: usize = 100_000;
 
-/// A record that cannot follow those before it.
+/// A record that contradicts the image, such as a partition of an unknown topic.
 #[derive(Debug, thiserror::Error)]
 #[error("a record does not fit the metadata before it: {0:?}")]
-pub struct Misfit(Box<Record>);
+pub struct InapplicableRecord(Box<Record>);
 
 impl ClusterImage {
     fn config_for(&self, name: &str, overrides: &Overrides) -> Arc<TopicConfig> {
@@ -31,10 +31,10 @@ impl ClusterImage {
         }))
     }
 
-    /// Applies one record. After a misfit the image is as it was.
-    pub fn apply(&mut self, record: &Record) -> Result<(), Misfit> {
+    /// Applies one record. After an error the image is unchanged.
+    pub fn apply(&mut self, record: &Record) -> Result<(), InapplicableRecord> {
         self.try_apply(record)
-            .ok_or_else(|| Misfit(Box::new(record.clone())))
+            .ok_or_else(|| InapplicableRecord(Box::new(record.clone())))
     }
 
     fn try_apply(&mut self, record: &Record) -> Option<()> {
@@ -43,19 +43,19 @@ impl ClusterImage {
             Record::Recovered(recovered) => self.recovery = Some(recovered.clone()),
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
-                let run = self.broker(id).and_then(|old| old.run.clone());
+                let incarnation = self.broker(id).and_then(|old| old.incarnation.clone());
                 Arc::make_mut(&mut self.brokers).insert(
                     id,
                     RegisteredBroker {
                         id,
                         registration,
-                        run,
+                        incarnation,
                     },
                 );
             }
-            Record::BrokerIncarnation(run) => {
-                let broker = Arc::make_mut(&mut self.brokers).get_mut(&NodeId(run.node))?;
-                broker.run = Some(run.clone());
+            Record::BrokerIncarnation(incarnation) => {
+                let broker = Arc::make_mut(&mut self.brokers).get_mut(&NodeId(incarnation.node))?;
+                broker.incarnation = Some(incarnation.clone());
                 self.resolve_min_isr();
             }
             Record::Unregistered(gone) => {
@@ -81,9 +81,9 @@ impl ClusterImage {
                 let overrides = settings.values.iter().cloned().collect();
                 let name = &self.topic_by_id(topic_id(settings.topic))?.name;
                 let config = self.config_for(name, &overrides);
-                let min_isr = given_min_isr(&overrides).or(self.default_min_isr);
+                let min_isr = configured_min_isr(&overrides).or(self.broker_min_isr);
                 let topic = self.topic_mut(topic_id(settings.topic))?;
-                topic.given_min_isr = min_isr;
+                topic.configured_min_isr = min_isr;
                 (topic.overrides, topic.config) = (overrides, config);
             }
             Record::BrokerSettings(settings) => {
@@ -118,15 +118,18 @@ impl ClusterImage {
 
     fn resolve_min_isr(&mut self) {
         let of_broker = |broker: &RegisteredBroker| {
-            given_min_isr(self.broker_settings(Some(broker.id)))
-                .or(given_min_isr(self.broker_settings(None)))
-                .or(broker.run.as_ref().and_then(|run| run.min_isr))
+            configured_min_isr(self.broker_settings(Some(broker.id)))
+                .or(configured_min_isr(self.broker_settings(None)))
+                .or(broker
+                    .incarnation
+                    .as_ref()
+                    .and_then(|incarnation| incarnation.min_isr))
         };
         let default = self.brokers().filter_map(of_broker).max();
-        if default != std::mem::replace(&mut self.default_min_isr, default) {
+        if default != std::mem::replace(&mut self.broker_min_isr, default) {
             for id in self.by_id.keys().copied().collect::<Vec<_>>() {
                 if let Some(topic) = self.topic_mut(id) {
-                    topic.given_min_isr = given_min_isr(&topic.overrides).or(default);
+                    topic.configured_min_isr = configured_min_isr(&topic.overrides).or(default);
                 }
             }
         }
@@ -141,8 +144,8 @@ impl ClusterImage {
             return None;
         }
         let name: Arc<str> = name.into();
-        if let Some(key) = lookalike_key(&name) {
-            self.lookalikes.insert_mut(key, name.clone());
+        if let Some(key) = collision_key(&name) {
+            self.by_collision_key.insert_mut(key, name.clone());
         }
         self.by_name.insert_mut(name.clone(), id);
         let config = self.config_for(&name, Layers::NONE.topic);
@@ -152,19 +155,19 @@ impl ClusterImage {
             partitions: Vec::new(),
             overrides: Overrides::new(),
             config,
-            given_min_isr: self.default_min_isr,
+            configured_min_isr: self.broker_min_isr,
         };
         self.by_id.insert_mut(id, Arc::new(topic));
         Some(())
     }
 
-    /// The topic need not exist: that is how a snapshot carries past deletions.
+    /// The topic need not exist, which lets a snapshot carry past deletions.
     fn remove_topic(&mut self, id: TopicId) {
         if let Some(name) = self.topic_by_id(id).map(|topic| topic.name.clone()) {
             self.by_id.remove_mut(&id);
             self.by_name.remove_mut(&name);
-            if let Some(key) = lookalike_key(&name) {
-                self.lookalikes.remove_mut(&key);
+            if let Some(key) = collision_key(&name) {
+                self.by_collision_key.remove_mut(&key);
             }
         }
         self.deleted.insert_mut(id);
@@ -196,7 +199,7 @@ impl ClusterImage {
         }
         for broker in self.brokers() {
             records.push(broker.registration.clone().into());
-            records.extend(broker.run.clone().map(Record::from));
+            records.extend(broker.incarnation.clone().map(Record::from));
         }
         for (node, values) in self.broker_settings.iter() {
             let (node, values) = (node.map(|node| node.0), Vec::from_iter(values.clone()));

@@ -92,7 +92,7 @@ fn no_debug_text_shows_a_credential() {
     let change = user("ann", Mechanism::Sha256, 211);
     let (name, credentials) = (change.name.clone(), change.set.clone());
     let record = Record::from(record::User { name, credentials });
-    let text = format!("{change:?} {record:?} {:?}", record.seal());
+    let text = format!("{change:?} {record:?} {:?}", record.to_envelope());
     assert!(text.contains("ann") && !text.contains("211"), "{text}");
 }
 

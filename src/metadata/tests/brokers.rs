@@ -7,8 +7,8 @@ fn a_lone_brokers_restart_is_one_small_entry_that_takes_effect_at_once() {
     let mut cluster = Cluster::of(1);
     cluster.create("t", 1000, -1).unwrap();
     assert!(cluster.heartbeat(1, true));
-    let applicant = cluster.applicant(1, Start::Unclean);
-    cluster.ask(Command::Register(applicant)).unwrap();
+    let request = cluster.registration_request(1, StartKind::Unclean);
+    cluster.ask(Command::Register(request)).unwrap();
 
     assert_eq!(cluster.records.len(), 3);
     assert!(!cluster.is_fenced(1));
@@ -22,13 +22,13 @@ fn a_lone_brokers_restart_is_one_small_entry_that_takes_effect_at_once() {
 #[test]
 fn a_registration_does_not_state_a_listeners_protocol() {
     let mut cluster = Cluster::of(1);
-    let mut applicant = cluster.applicant(1, Start::Clean);
-    applicant.endpoints = vec![crate::config::Endpoint {
+    let mut request = cluster.registration_request(1, StartKind::Clean);
+    request.endpoints = vec![crate::config::Endpoint {
         name: "SASL_SSL".into(),
         host: "broker.example".into(),
         port: 9094,
     }];
-    cluster.ask(Command::Register(applicant)).unwrap();
+    cluster.ask(Command::Register(request)).unwrap();
     let stored = &cluster.image.broker(NodeId(1)).unwrap().registration;
     assert_eq!(stored.listeners[0].security_protocol, -1);
 }
@@ -37,8 +37,8 @@ fn a_registration_does_not_state_a_listeners_protocol() {
 fn a_broker_is_fenced_until_it_has_applied_its_own_registration() {
     let mut cluster = Cluster::of(2);
     let before = cluster.image.version();
-    let applicant = cluster.applicant(3, Start::Wiped);
-    cluster.ask(Command::Register(applicant)).unwrap();
+    let request = cluster.registration_request(3, StartKind::Wiped);
+    cluster.ask(Command::Register(request)).unwrap();
     cluster.run(Command::Heartbeat {
         node: NodeId(3),
         broker_epoch: cluster.epoch(3),
@@ -53,11 +53,11 @@ fn a_broker_is_fenced_until_it_has_applied_its_own_registration() {
 #[test]
 fn a_repeated_registration_changes_nothing_even_under_a_new_controller() {
     let mut cluster = Cluster::of(3);
-    let applicant = cluster.applicant(2, Start::Clean);
-    cluster.start_as(applicant.clone());
+    let request = cluster.registration_request(2, StartKind::Clean);
+    cluster.start_as(request.clone());
     cluster.replace_controller();
     let (version, epoch) = (cluster.image.version(), cluster.epoch(2));
-    let outcome = cluster.run(Command::Register(applicant));
+    let outcome = cluster.run(Command::Register(request));
     assert!(matches!(outcome, Outcome::Registered { broker_epoch } if broker_epoch == epoch));
     assert_eq!(cluster.image.version(), version);
 }
@@ -65,12 +65,15 @@ fn a_repeated_registration_changes_nothing_even_under_a_new_controller() {
 #[test]
 fn a_live_id_is_refused_to_another_directory_but_not_to_its_own() {
     let mut cluster = Cluster::of(3);
-    let (stranger, old_epoch) = (cluster.applicant(2, Start::Wiped), cluster.epoch(2));
+    let (other_directory, old_epoch) = (
+        cluster.registration_request(2, StartKind::Wiped),
+        cluster.epoch(2),
+    );
     cluster.replace_controller();
-    let refused = cluster.ask(Command::Register(stranger.clone()));
+    let refused = cluster.ask(Command::Register(other_directory.clone()));
     assert_eq!(refused, Err(ErrorCode::DuplicateBrokerRegistration));
 
-    cluster.start(2, Start::Unclean);
+    cluster.start(2, StartKind::Unclean);
     let late = cluster.ask(Command::Heartbeat {
         node: NodeId(2),
         broker_epoch: old_epoch,
@@ -79,19 +82,19 @@ fn a_live_id_is_refused_to_another_directory_but_not_to_its_own() {
     });
     assert_eq!(late, Err(ErrorCode::StaleBrokerEpoch));
 
-    cluster.silence(&[2]);
-    cluster.start_as(stranger);
+    cluster.expire_sessions(&[2]);
+    cluster.start_as(other_directory);
 }
 
 #[test]
 fn a_node_of_another_cluster_is_refused() {
     let mut cluster = Cluster::of(2);
-    let mut applicant = cluster.applicant(3, Start::Wiped);
-    applicant.cluster_id = Some("another".into());
-    let refused = cluster.ask(Command::Register(applicant.clone()));
+    let mut request = cluster.registration_request(3, StartKind::Wiped);
+    request.cluster_id = Some("another".into());
+    let refused = cluster.ask(Command::Register(request.clone()));
     assert_eq!(refused, Err(ErrorCode::InconsistentClusterId));
-    applicant.cluster_id = Some(cluster.image.cluster_id().into());
-    cluster.start_as(applicant);
+    request.cluster_id = Some(cluster.image.cluster_id().into());
+    cluster.start_as(request);
 }
 
 #[test]
@@ -120,7 +123,7 @@ fn a_new_controller_gives_a_whole_session_and_half_of_one_to_its_predecessor() {
 }
 
 #[test]
-fn a_controller_that_was_paused_blames_nobody_for_that_time() {
+fn a_pause_of_the_controller_expires_no_session() {
     let mut cluster = Cluster::of(3);
     cluster.running.remove(&3);
     cluster.now_ms += 60_000;
@@ -131,17 +134,17 @@ fn a_controller_that_was_paused_blames_nobody_for_that_time() {
 }
 
 #[test]
-fn a_broker_may_stop_once_all_know_that_it_has_handed_over() {
+fn a_broker_may_stop_once_all_know_that_it_leads_nothing() {
     let mut cluster = Cluster::with_partition();
     assert!(!cluster.heartbeat(1, true));
     assert_eq!(cluster.leader(), Some(2));
-    cluster.assert_standings(&[2, 3], &[], &[]);
+    cluster.assert_isr_and_elrs(&[2, 3], &[], &[]);
     cluster.heartbeat(2, false);
     assert!(!cluster.heartbeat(1, true) && !cluster.is_fenced(1));
     cluster.heartbeat(3, false);
     assert!(cluster.heartbeat(1, true) && cluster.is_fenced(1));
 
-    // One that was delayed on its way.
+    // A heartbeat from before the shutdown arrives late.
     cluster.heartbeat(1, false);
     assert!(cluster.is_fenced(1));
 }
@@ -149,7 +152,7 @@ fn a_broker_may_stop_once_all_know_that_it_has_handed_over() {
 #[test]
 fn progress_is_that_of_the_slowest_active_broker() {
     let mut cluster = Cluster::of(3);
-    cluster.silence(&[3]);
+    cluster.expire_sessions(&[3]);
     cluster.create("t", 1, 1).unwrap();
     let version = cluster.image.version();
     for (node, is_everywhere) in [(1, false), (2, true)] {
@@ -169,8 +172,8 @@ fn only_a_stopped_broker_is_unregistered_and_then_nothing_waits_for_it() {
     let unknown = cluster.ask(unregister(9));
     assert_eq!(unknown, Err(ErrorCode::BrokerIdNotRegistered));
 
-    cluster.silence(&[1, 2, 3]);
+    cluster.expire_sessions(&[1, 2, 3]);
     cluster.ask(unregister(1)).unwrap();
     assert!(cluster.image.broker(NodeId(1)).is_none());
-    cluster.assert_standings(&[], &[2, 3], &[]);
+    cluster.assert_isr_and_elrs(&[], &[2, 3], &[]);
 }

@@ -11,14 +11,14 @@ fn the_isr_is_elected_from_and_then_the_unfenced_elr_each_under_a_new_epoch() {
         let before = std::mem::replace(&mut epoch, cluster.state().leader_epoch);
         assert!(before < cluster.state().leader_epoch);
     };
-    cluster.silence(&[1]);
+    cluster.expire_sessions(&[1]);
     assert_elected(&cluster, Some(2));
     cluster.propose(&[2]).unwrap();
-    cluster.silence(&[2]);
+    cluster.expire_sessions(&[2]);
     assert_elected(&cluster, Some(3));
-    cluster.assert_standings(&[3], &[2], &[]);
+    cluster.assert_isr_and_elrs(&[3], &[2], &[]);
 
-    cluster.silence(&[3]);
+    cluster.expire_sessions(&[3]);
     assert_elected(&cluster, None);
     cluster.resume(1);
     assert_eq!(cluster.leader(), None);
@@ -31,7 +31,7 @@ fn a_member_of_the_isr_goes_before_a_more_preferred_one_of_the_elr() {
     let mut cluster = Cluster::with_partition();
     cluster.set_min_isr("3");
     cluster.propose(&[1, 3]).unwrap();
-    cluster.silence(&[1]);
+    cluster.expire_sessions(&[1]);
     assert_eq!(cluster.leader(), Some(3));
 }
 
@@ -41,7 +41,7 @@ fn a_stopping_broker_is_not_elected() {
     cluster.propose(&[1, 2]).unwrap();
     cluster.heartbeat(2, true);
     cluster.heartbeat(1, true);
-    cluster.assert_standings(&[], &[1, 2], &[]);
+    cluster.assert_isr_and_elrs(&[], &[1, 2], &[]);
     assert_eq!(cluster.leader(), None);
 }
 
@@ -49,19 +49,19 @@ fn a_stopping_broker_is_not_elected() {
 fn only_a_clean_shutdown_of_the_last_run_keeps_a_replica_eligible() {
     let restart = |edit: fn(&mut RegistrationRequest, &mut Controller)| {
         let mut cluster = Cluster::with_partition();
-        cluster.silence(&[1, 2, 3]);
-        let mut applicant = cluster.applicant(2, Start::Clean);
-        edit(&mut applicant, &mut cluster.controller);
-        cluster.start_as(applicant);
+        cluster.expire_sessions(&[1, 2, 3]);
+        let mut request = cluster.registration_request(2, StartKind::Clean);
+        edit(&mut request, &mut cluster.controller);
+        cluster.start_as(request);
         cluster
     };
-    restart(|_, _| {}).assert_standings(&[2], &[1, 3], &[]);
-    restart(|it, _| it.clean_shutdown_epoch = None).assert_standings(&[], &[1, 3], &[2]);
-    restart(|it, _| it.clean_shutdown_epoch = Some(0)).assert_standings(&[], &[1, 3], &[2]);
-    restart(|it, _| it.directory = [7; 16]).assert_standings(&[], &[1, 3], &[]);
+    restart(|_, _| {}).assert_isr_and_elrs(&[2], &[1, 3], &[]);
+    restart(|it, _| it.clean_shutdown_epoch = None).assert_isr_and_elrs(&[], &[1, 3], &[2]);
+    restart(|it, _| it.clean_shutdown_epoch = Some(0)).assert_isr_and_elrs(&[], &[1, 3], &[2]);
+    restart(|it, _| it.directory = [7; 16]).assert_isr_and_elrs(&[], &[1, 3], &[]);
 
-    let without_the_rule = restart(|applicant, controller| {
-        applicant.clean_shutdown_epoch = None;
+    let without_the_rule = restart(|request, controller| {
+        request.clean_shutdown_epoch = None;
         controller.take_out_clean_shutdown_rule();
     });
     assert_eq!(without_the_rule.leader(), Some(2));
@@ -70,20 +70,20 @@ fn only_a_clean_shutdown_of_the_last_run_keeps_a_replica_eligible() {
 #[test]
 fn a_leader_that_restarts_within_its_session_leaves_the_isr() {
     let mut cluster = Cluster::with_partition();
-    cluster.start(1, Start::Unclean);
+    cluster.start(1, StartKind::Unclean);
     assert_eq!(cluster.leader(), Some(2));
-    cluster.assert_standings(&[2, 3], &[], &[]);
+    cluster.assert_isr_and_elrs(&[2, 3], &[], &[]);
 }
 
 #[test]
-fn a_failed_replica_gives_way_while_a_whole_one_exists() {
+fn a_failed_leader_is_replaced_while_an_intact_replica_exists() {
     let mut cluster = Cluster::with_partition();
     cluster.fail(1, false);
     assert_eq!(cluster.leader(), Some(2));
-    cluster.silence(&[3]);
+    cluster.expire_sessions(&[3]);
     cluster.fail(2, true);
     assert_eq!(cluster.leader(), None);
-    cluster.assert_standings(&[], &[3], &[]);
+    cluster.assert_isr_and_elrs(&[], &[3], &[]);
 
     cluster.resume(3);
     let before = cluster.state().leader_epoch;
@@ -97,10 +97,10 @@ fn a_failed_leader_has_its_log_compared_with_the_last_known_elr() {
     let mut cluster = Cluster::with_partition();
     cluster.fail(2, false);
     cluster.fail(3, false);
-    cluster.assert_standings(&[1], &[], &[3]);
+    cluster.assert_isr_and_elrs(&[1], &[], &[3]);
     cluster.fail(1, false);
     assert_eq!(cluster.leader(), None);
-    cluster.assert_standings(&[], &[], &[1, 3]);
+    cluster.assert_isr_and_elrs(&[], &[], &[1, 3]);
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn a_preferred_election_needs_the_first_replica_in_sync() {
     let mut cluster = Cluster::with_partition();
     let idle = cluster.elect(Election::Preferred);
     assert_eq!(idle, Err(ErrorCode::ElectionNotNeeded));
-    cluster.start(1, Start::Clean);
+    cluster.start(1, StartKind::Clean);
     let early = cluster.elect(Election::Preferred);
     assert_eq!(early, Err(ErrorCode::PreferredLeaderNotAvailable));
     cluster.propose(&[1, 2, 3]).unwrap();
@@ -141,7 +141,7 @@ fn a_preferred_election_needs_the_first_replica_in_sync() {
 #[test]
 fn leadership_returns_by_itself_but_not_soon_to_a_replica_that_failed() {
     let mut cluster = Cluster::with_partition();
-    cluster.start(1, Start::Clean);
+    cluster.start(1, StartKind::Clean);
     cluster.pass(10_000);
     assert_eq!(cluster.leader(), Some(2));
     cluster.propose(&[1, 2, 3]).unwrap();

@@ -20,11 +20,11 @@ fn a_change_leaves_earlier_images_alone_and_shares_the_rest() {
 #[test]
 fn a_snapshots_records_rebuild_the_image() {
     let mut cluster = Cluster::of(3);
-    let applicant = RegistrationRequest {
+    let request = RegistrationRequest {
         min_isr: Some(2),
-        ..cluster.applicant(4, Start::Wiped)
+        ..cluster.registration_request(4, StartKind::Wiped)
     };
-    cluster.start_as(applicant.clone());
+    cluster.start_as(request.clone());
     for (name, partitions, factor) in [("a", 4, 2), ("b", 1, 3), ("c", 1, 1)] {
         cluster.create(name, partitions, factor).unwrap();
     }
@@ -34,7 +34,7 @@ fn a_snapshots_records_rebuild_the_image() {
     let deleted = cluster.image.topic("c").unwrap().id;
     cluster.run(Command::DeleteTopics(vec![TopicRef::Id(deleted)]));
     cluster.run(Command::AllocateProducerIds);
-    cluster.silence(&[2, 3]);
+    cluster.expire_sessions(&[2, 3]);
 
     let (image, mut rebuilt) = (cluster.image, Cluster::of(0));
     rebuilt.commit(image.to_records());
@@ -45,7 +45,7 @@ fn a_snapshots_records_rebuild_the_image() {
     assert_eq!(rebuilt.next_producer_id(), 1000);
     assert_eq!(rebuilt.voter_count(), 3);
     let broker = rebuilt.broker(NodeId(4)).unwrap();
-    assert!(broker.is_run(applicant.incarnation));
+    assert!(broker.has_incarnation(request.incarnation));
     let topic = rebuilt.topic("a").unwrap();
     assert_eq!((topic.config.retention_ms, topic.config.segment_ms), (7, 8));
     assert!(topic.config.cleanup_policy.compact);
@@ -53,7 +53,7 @@ fn a_snapshots_records_rebuild_the_image() {
 }
 
 #[test]
-fn a_deleted_topic_frees_its_name_and_its_lookalikes() {
+fn a_deleted_topic_frees_its_name_and_the_colliding_names() {
     let mut cluster = Cluster::of(1);
     cluster.create("a.b", 1, 1).unwrap();
     let id = cluster.image.topic("a.b").unwrap().id;
@@ -72,7 +72,7 @@ fn a_record_that_does_not_fit_changes_nothing() {
     cluster.create("t", 1, 1).unwrap();
     let mut image = cluster.image;
     let (topic, before) = (image.topic("t").unwrap().clone(), image.to_records());
-    for misfit in [
+    for record in [
         topic.partitions[0].to_record(topic.id, 2).into(),
         topic.partitions[0].to_record(TopicId::random(), 0).into(),
         record::TopicAdded {
@@ -82,7 +82,7 @@ fn a_record_that_does_not_fit_changes_nothing() {
         .into(),
         record::Unregistered { node: 9 }.into(),
     ] {
-        assert!(image.apply(&misfit).is_err());
+        assert!(image.apply(&record).is_err());
         assert_eq!(image.to_records(), before);
     }
 }

@@ -1,11 +1,11 @@
-//! Changes of the ISR, and the minimum that it is held to.
+//! ISR changes, and `min.insync.replicas`.
 
 use super::*;
 
 #[test]
 fn a_proposal_needs_the_current_leader_partition_and_broker_epochs() {
     let mut cluster = Cluster::with_partition();
-    cluster.start(1, Start::Clean);
+    cluster.start(1, StartKind::Clean);
     let (good, epoch) = (cluster.proposal(&[2]), cluster.epoch(2));
     let with = |edit: fn(&mut IsrChange)| {
         let mut change = good.clone();
@@ -44,9 +44,9 @@ fn a_proposal_needs_the_current_leader_partition_and_broker_epochs() {
     }
     let stale = cluster.propose_as(2, epoch - 1, good.clone());
     assert_eq!(stale, Err(ErrorCode::StaleBrokerEpoch));
-    let usurper = cluster.propose_as(3, cluster.epoch(3), cluster.proposal(&[3]));
-    assert_eq!(usurper, Err(ErrorCode::InvalidRequest));
-    cluster.assert_standings(&[2, 3], &[], &[]);
+    let from_follower = cluster.propose_as(3, cluster.epoch(3), cluster.proposal(&[3]));
+    assert_eq!(from_follower, Err(ErrorCode::InvalidRequest));
+    cluster.assert_isr_and_elrs(&[2, 3], &[], &[]);
 
     cluster.propose_as(2, epoch, good.clone()).unwrap();
     assert_eq!(cluster.state().leader_epoch, good.leader_epoch);
@@ -65,7 +65,7 @@ fn proposing_the_same_isr_voids_a_proposal_that_is_still_on_its_way() {
 #[test]
 fn a_fenced_or_stopping_broker_does_not_join_under_any_controller() {
     let mut cluster = Cluster::with_partition();
-    cluster.silence(&[3]);
+    cluster.expire_sessions(&[3]);
     cluster.heartbeat(2, true);
     cluster.replace_controller();
     for isr in [[1, 2], [1, 3]] {
@@ -79,9 +79,9 @@ fn a_fenced_or_stopping_broker_does_not_join_under_any_controller() {
 fn a_replica_does_not_join_on_what_its_last_run_fetched() {
     let mut cluster = Cluster::with_partition();
     cluster.propose(&[1, 2]).unwrap();
-    let earned_before = cluster.proposal(&[1, 2, 3]);
-    cluster.start(3, Start::Unclean);
-    let refused = cluster.propose_as(1, cluster.epoch(1), earned_before);
+    let stale_proposal = cluster.proposal(&[1, 2, 3]);
+    cluster.start(3, StartKind::Unclean);
+    let refused = cluster.propose_as(1, cluster.epoch(1), stale_proposal);
     assert_eq!(refused, Err(ErrorCode::IneligibleReplica));
     cluster.propose(&[1, 2, 3]).unwrap();
 }
@@ -90,11 +90,11 @@ fn a_replica_does_not_join_on_what_its_last_run_fetched() {
 fn the_elr_takes_those_that_leave_below_the_minimum_until_the_isr_recovers() {
     let mut cluster = Cluster::with_partition();
     cluster.propose(&[1, 2]).unwrap();
-    cluster.assert_standings(&[1, 2], &[], &[]);
+    cluster.assert_isr_and_elrs(&[1, 2], &[], &[]);
     cluster.propose(&[1]).unwrap();
-    cluster.assert_standings(&[1], &[2], &[]);
+    cluster.assert_isr_and_elrs(&[1], &[2], &[]);
     cluster.propose(&[1, 3]).unwrap();
-    cluster.assert_standings(&[1, 3], &[], &[]);
+    cluster.assert_isr_and_elrs(&[1, 3], &[], &[]);
 }
 
 #[test]
@@ -104,9 +104,9 @@ fn a_change_of_the_minimum_empties_the_elr() {
             let mut cluster = Cluster::with_partition();
             cluster.propose(&[1]).unwrap();
             cluster.set(resource.clone(), "compression.type", "lz4");
-            cluster.assert_standings(&[1], &[2, 3], &[]);
+            cluster.assert_isr_and_elrs(&[1], &[2, 3], &[]);
             cluster.set(resource.clone(), "min.insync.replicas", minimum);
-            cluster.assert_standings(&[1], &[], last_known);
+            cluster.assert_isr_and_elrs(&[1], &[], last_known);
         }
     }
 }
@@ -135,7 +135,7 @@ fn the_highest_minimum_that_any_broker_is_given_holds_on_every_node() {
     for (node, given, minimum) in [(2, 1, 1), (3, 3, 3), (2, 2, 3)] {
         cluster.start_as(RegistrationRequest {
             min_isr: Some(given),
-            ..cluster.applicant(node, Start::Clean)
+            ..cluster.registration_request(node, StartKind::Clean)
         });
         assert_eq!(cluster.min_isr(), minimum);
     }

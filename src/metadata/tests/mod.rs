@@ -21,7 +21,7 @@ use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId, Topic
 const SESSION_MS: i64 = 2000;
 const HEARTBEAT_MS: i64 = 250;
 
-type Verdict = Result<(), ErrorCode>;
+type CodeResult = Result<(), ErrorCode>;
 
 struct Cluster {
     image: ClusterImage,
@@ -29,12 +29,12 @@ struct Cluster {
     now_ms: i64,
     /// The brokers that send heartbeats while time passes.
     running: BTreeSet<i32>,
-    /// Those of the last entry.
+    /// The records of the last committed decision.
     records: Vec<Record>,
 }
 
 #[derive(Clone, Copy)]
-enum Start {
+enum StartKind {
     Clean,
     Unclean,
     Wiped,
@@ -49,12 +49,12 @@ fn sorted(nodes: &[NodeId]) -> Vec<i32> {
     ids.into_iter().collect()
 }
 
-/// As between nodes.
+/// A round trip through JSON, as between nodes.
 fn sent<T: serde::Serialize + serde::de::DeserializeOwned>(message: &T) -> T {
     serde_json::from_slice(&serde_json::to_vec(message).unwrap()).unwrap()
 }
 
-fn verdict(outcome: Outcome) -> Verdict {
+fn first_result(outcome: Outcome) -> CodeResult {
     let result = match outcome {
         Outcome::Topics(mut results) => results.remove(0).map(drop),
         Outcome::Configs(mut results) | Outcome::Partitions(mut results) => results.remove(0),
@@ -66,7 +66,7 @@ fn verdict(outcome: Outcome) -> Verdict {
 
 /// Brokers.
 impl Cluster {
-    /// So many voters, all running.
+    /// A cluster of `voters` running brokers.
     fn of(voters: i32) -> Self {
         let image = ClusterImage::empty(Arc::default());
         let mut cluster = Self {
@@ -77,7 +77,7 @@ impl Cluster {
             records: Vec::new(),
         };
         for node in 1..=voters {
-            cluster.start(node, Start::Wiped);
+            cluster.start(node, StartKind::Wiped);
         }
         cluster.run(Command::SetVoterCount(voters as usize));
         cluster
@@ -92,7 +92,9 @@ impl Cluster {
 
     fn commit(&mut self, records: Vec<Record>) {
         for record in &records {
-            self.image.apply(&record.seal().open().unwrap()).unwrap();
+            self.image
+                .apply(&record.to_envelope().to_record().unwrap())
+                .unwrap();
         }
         if !records.is_empty() {
             let version = self.image.version();
@@ -108,8 +110,8 @@ impl Cluster {
         sent(&decision.outcome)
     }
 
-    fn ask(&mut self, command: Command) -> Verdict {
-        verdict(self.run(command))
+    fn ask(&mut self, command: Command) -> CodeResult {
+        first_result(self.run(command))
     }
 
     fn replace_controller(&mut self) {
@@ -124,34 +126,34 @@ impl Cluster {
         self.image.broker(NodeId(node)).unwrap().is_fenced()
     }
 
-    fn applicant(&self, node: i32, start: Start) -> RegistrationRequest {
+    fn registration_request(&self, node: i32, start: StartKind) -> RegistrationRequest {
         let config = BrokerConfig {
             node_id: NodeId(node),
             ..BrokerConfig::default()
         };
-        let mut applicant =
+        let mut request =
             RegistrationRequest::new(&config, Uuid::new_v4(), Uuid::new_v4(), Vec::new());
-        if let Start::Clean | Start::Unclean = start {
-            applicant.directory = self
+        if let StartKind::Clean | StartKind::Unclean = start {
+            request.directory = self
                 .image
                 .broker(NodeId(node))
                 .unwrap()
                 .registration
                 .directory;
         }
-        if let Start::Clean = start {
-            applicant.clean_shutdown_epoch = Some(self.epoch(node));
+        if let StartKind::Clean = start {
+            request.clean_shutdown_epoch = Some(self.epoch(node));
         }
-        applicant
+        request
     }
 
-    fn start(&mut self, node: i32, start: Start) {
-        self.start_as(self.applicant(node, start));
+    fn start(&mut self, node: i32, start: StartKind) {
+        self.start_as(self.registration_request(node, start));
     }
 
-    fn start_as(&mut self, applicant: RegistrationRequest) {
-        let node = applicant.node.0;
-        self.ask(Command::Register(applicant)).unwrap();
+    fn start_as(&mut self, request: RegistrationRequest) {
+        let node = request.node.0;
+        self.ask(Command::Register(request)).unwrap();
         self.resume(node);
     }
 
@@ -189,8 +191,8 @@ impl Cluster {
         }
     }
 
-    /// These brokers go silent together, and are fenced.
-    fn silence(&mut self, nodes: &[i32]) {
+    /// Stops these brokers' heartbeats together, and waits until they are fenced.
+    fn expire_sessions(&mut self, nodes: &[i32]) {
         self.running.retain(|node| !nodes.contains(node));
         self.pass(SESSION_MS);
         assert!(nodes.iter().all(|&node| self.is_fenced(node)));
@@ -199,14 +201,14 @@ impl Cluster {
 
 /// Topics, and the first partition of `t`.
 impl Cluster {
-    fn create_as(&mut self, topic: NewTopic) -> Verdict {
+    fn create_as(&mut self, topic: NewTopic) -> CodeResult {
         self.ask(Command::CreateTopics {
             topics: vec![topic],
             validate_only: false,
         })
     }
 
-    fn create(&mut self, name: &str, partitions: i32, replication_factor: i16) -> Verdict {
+    fn create(&mut self, name: &str, partitions: i32, replication_factor: i16) -> CodeResult {
         self.create_as(NewTopic {
             partitions,
             replication_factor,
@@ -259,7 +261,7 @@ impl Cluster {
 
     /// The ISR, the ELR and the last known ELR.
     #[track_caller]
-    fn assert_standings(&self, isr: &[i32], elr: &[i32], last_known_elr: &[i32]) {
+    fn assert_isr_and_elrs(&self, isr: &[i32], elr: &[i32], last_known_elr: &[i32]) {
         let state = self.state();
         let found = [&state.isr, &state.elr, &state.last_known_elr].map(|list| sorted(list));
         assert_eq!(found, [isr, elr, last_known_elr]);
@@ -275,7 +277,7 @@ impl Cluster {
         }
     }
 
-    fn propose_as(&mut self, node: i32, broker_epoch: i64, change: IsrChange) -> Verdict {
+    fn propose_as(&mut self, node: i32, broker_epoch: i64, change: IsrChange) -> CodeResult {
         self.ask(Command::AlterPartitions {
             node: NodeId(node),
             broker_epoch,
@@ -283,7 +285,7 @@ impl Cluster {
         })
     }
 
-    fn propose(&mut self, isr: &[i32]) -> Verdict {
+    fn propose(&mut self, isr: &[i32]) -> CodeResult {
         let leader = self.leader().unwrap();
         self.propose_as(leader, self.epoch(leader), self.proposal(isr))
     }
@@ -328,14 +330,14 @@ impl Cluster {
         self.ask(self.failure(node, is_lost)).unwrap();
     }
 
-    fn elect(&mut self, election: Election) -> Verdict {
+    fn elect(&mut self, election: Election) -> CodeResult {
         self.ask(Command::ElectLeaders {
             election,
             partitions: vec![self.id()],
         })
     }
 
-    fn reassign(&mut self, replicas: Option<&[i32]>) -> Verdict {
+    fn reassign(&mut self, replicas: Option<&[i32]>) -> CodeResult {
         let (partition, replicas) = (self.id(), replicas.map(nodes));
         self.ask(Command::Reassign {
             moves: vec![Reassignment {

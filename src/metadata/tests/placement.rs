@@ -39,7 +39,7 @@ fn leaders_and_replicas_are_even_in_one_topic_and_over_many() {
 fn a_failed_brokers_partitions_are_shared_among_the_rest() {
     let mut cluster = Cluster::of(3);
     cluster.create("t", 12, 3).unwrap();
-    cluster.silence(&[3]);
+    cluster.expire_sessions(&[3]);
     let partitions = &cluster.image.topic("t").unwrap().partitions;
     assert_eq!(spread(2, partitions.iter().map(|it| it.leader.unwrap())), 0);
 }
@@ -50,7 +50,7 @@ fn replicas_are_on_different_racks() {
     for (node, rack) in (1..).zip(racks) {
         cluster.start_as(RegistrationRequest {
             rack: Some(rack.into()),
-            ..cluster.applicant(node, Start::Wiped)
+            ..cluster.registration_request(node, StartKind::Wiped)
         });
     }
     for factor in 2..=4 {
@@ -65,12 +65,12 @@ fn replicas_are_on_different_racks() {
 #[test]
 fn a_fenced_broker_is_used_only_when_needed_and_starts_outside_the_isr() {
     let mut cluster = Cluster::of(3);
-    cluster.silence(&[1]);
+    cluster.expire_sessions(&[1]);
     cluster.create("two", 6, 2).unwrap();
     assert_eq!(sorted(&placements(&cluster).concat()), [2, 3]);
     cluster.create("t", 1, -1).unwrap();
     assert_eq!(sorted(&cluster.state().replicas), [1, 2, 3]);
-    cluster.assert_standings(&[2, 3], &[], &[]);
+    cluster.assert_isr_and_elrs(&[2, 3], &[], &[]);
     let too_many = cluster.create("four", 1, 4);
     assert_eq!(too_many, Err(ErrorCode::InvalidReplicationFactor));
 }
@@ -79,7 +79,7 @@ fn a_fenced_broker_is_used_only_when_needed_and_starts_outside_the_isr() {
 fn the_default_factor_is_three_or_the_voters_if_fewer() {
     for (voters, factor) in [(1, 1), (2, 2), (3, 3), (5, 3)] {
         let mut cluster = Cluster::of(voters);
-        cluster.start(9, Start::Wiped);
+        cluster.start(9, StartKind::Wiped);
         cluster.create("t", 1, -1).unwrap();
         assert_eq!(cluster.state().replicas.len(), factor);
     }
@@ -90,12 +90,12 @@ fn the_offsets_topic_is_never_created_below_its_factor() {
     let mut cluster = Cluster::of(0);
     cluster.start_as(RegistrationRequest {
         listed_voters: 3,
-        ..cluster.applicant(1, Start::Wiped)
+        ..cluster.registration_request(1, StartKind::Wiped)
     });
-    cluster.start(2, Start::Wiped);
+    cluster.start(2, StartKind::Wiped);
     let early = cluster.create(OFFSETS_TOPIC, 1, -1);
     assert_eq!(early, Err(ErrorCode::InvalidReplicationFactor));
-    cluster.start(3, Start::Wiped);
+    cluster.start(3, StartKind::Wiped);
     cluster.create(OFFSETS_TOPIC, 1, 1).unwrap();
     assert_eq!(placements(&cluster)[0].len(), 3);
 }
@@ -110,11 +110,11 @@ fn only_internal_topics_grow_with_the_voters() {
             assert_eq!(sorted(&state.adding), adding);
         }
     };
-    cluster.start(2, Start::Wiped);
+    cluster.start(2, StartKind::Wiped);
     assert_adding(&cluster, &[]);
     cluster.run(Command::SetVoterCount(3));
     assert_adding(&cluster, &[2]);
-    cluster.start(3, Start::Wiped);
+    cluster.start(3, StartKind::Wiped);
     assert_adding(&cluster, &[2, 3]);
     assert_eq!(cluster.state().replicas, nodes(&[1]));
 }

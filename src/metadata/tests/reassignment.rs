@@ -25,7 +25,7 @@ fn a_move_completes_when_every_added_replica_is_in_sync() {
     assert_eq!(cluster.leader(), Some(1));
     cluster.propose(&[1, 2, 3, 4, 5]).unwrap();
     assert_replicas(&cluster, &[5, 4, 3], &[], &[]);
-    cluster.assert_standings(&[3, 4, 5], &[], &[]);
+    cluster.assert_isr_and_elrs(&[3, 4, 5], &[], &[]);
     assert_eq!(cluster.leader(), Some(5));
 }
 

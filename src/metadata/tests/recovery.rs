@@ -1,4 +1,4 @@
-//! Partitions of which no replica is known to be whole.
+//! Unclean recovery of partitions with an empty ISR and ELR.
 
 use super::*;
 
@@ -6,9 +6,9 @@ use super::*;
 fn crashed() -> Cluster {
     let mut cluster = Cluster::with_partition();
     for node in 1..=3 {
-        cluster.start(node, Start::Unclean);
+        cluster.start(node, StartKind::Unclean);
     }
-    cluster.assert_standings(&[], &[], &[2, 3]);
+    cluster.assert_isr_and_elrs(&[], &[], &[2, 3]);
     cluster
 }
 
@@ -30,18 +30,19 @@ fn the_highest_epoch_wins_and_then_the_highest_offset() {
 }
 
 #[test]
-fn an_outsider_wins_only_with_all_that_the_best_member_has() {
+fn a_replica_outside_the_last_known_elr_wins_only_if_it_contains_the_best_members_log() {
     assert_eq!(winner_of([&[(0, 9)], &[], &[]]), 1);
     assert_eq!(winner_of([&[(0, 9)], &[(0, 4)], &[]]), 1);
     assert_eq!(winner_of([&[(0, 5), (1, 7), (2, 9)], &[(0, 5)], &[]]), 1);
-    // Offset 5 may have been committed from epoch 0 after broker 1 had led in vain.
+    // Offset 5 may have been committed in epoch 0 after broker 1 had led without committing
+    // anything.
     assert_eq!(winner_of([&[(0, 5), (1, 9)], &[(0, 6)], &[]]), 2);
 }
 
 #[test]
 fn every_member_is_waited_for_however_long_unless_an_unclean_election_is_asked_for() {
     let mut cluster = crashed();
-    cluster.silence(&[3]);
+    cluster.expire_sessions(&[3]);
     for _ in 0..20 {
         cluster.report(1, &[(0, 7)]);
         cluster.report(2, &[(0, 5)]);
@@ -49,7 +50,7 @@ fn every_member_is_waited_for_however_long_unless_an_unclean_election_is_asked_f
     }
     assert_eq!(cluster.leader(), None);
     cluster.elect(Election::Unclean).unwrap();
-    cluster.assert_standings(&[1], &[], &[]);
+    cluster.assert_isr_and_elrs(&[1], &[], &[]);
     let again = cluster.elect(Election::Unclean);
     assert_eq!(again, Err(ErrorCode::ElectionNotNeeded));
 }
@@ -57,23 +58,23 @@ fn every_member_is_waited_for_however_long_unless_an_unclean_election_is_asked_f
 #[test]
 fn an_unclean_election_passes_over_the_elr_but_needs_a_live_replica() {
     let mut cluster = Cluster::with_partition();
-    cluster.silence(&[3]);
-    cluster.silence(&[1, 2]);
+    cluster.expire_sessions(&[3]);
+    cluster.expire_sessions(&[1, 2]);
     let nobody = cluster.elect(Election::Unclean);
     assert_eq!(nobody, Err(ErrorCode::EligibleLeadersNotAvailable));
     cluster.resume(3);
     cluster.pass(20_000);
     assert_eq!(cluster.leader(), None);
     cluster.elect(Election::Unclean).unwrap();
-    cluster.assert_standings(&[3], &[], &[]);
+    cluster.assert_isr_and_elrs(&[3], &[], &[]);
 }
 
 #[test]
-fn an_outsider_is_waited_for_briefly_and_only_while_it_lives() {
+fn a_live_replica_outside_the_last_known_elr_is_waited_for_briefly() {
     for (is_live, wait_ms) in [(false, 0), (true, 5000)] {
         let mut cluster = crashed();
         if !is_live {
-            cluster.silence(&[1]);
+            cluster.expire_sessions(&[1]);
         }
         let since_ms = cluster.now_ms;
         cluster.report(2, &[(0, 5)]);
@@ -88,7 +89,8 @@ fn an_outsider_is_waited_for_briefly_and_only_while_it_lives() {
 
 #[test]
 fn a_report_does_not_outlive_its_run_or_a_failure_of_its_log() {
-    let events: [fn(&mut Cluster); 2] = [|it| it.start(2, Start::Unclean), |it| it.fail(2, false)];
+    let events: [fn(&mut Cluster); 2] =
+        [|it| it.start(2, StartKind::Unclean), |it| it.fail(2, false)];
     for event in events {
         let mut cluster = crashed();
         cluster.report(2, &[(0, 9)]);
@@ -105,7 +107,7 @@ fn a_report_does_not_outlive_its_run_or_a_failure_of_its_log() {
 fn a_best_log_on_a_fenced_broker_is_waited_for() {
     let mut cluster = crashed();
     cluster.report(2, &[(0, 9)]);
-    cluster.silence(&[1, 2]);
+    cluster.expire_sessions(&[1, 2]);
     cluster.report(3, &[(0, 5)]);
     assert_eq!(cluster.leader(), None);
     cluster.resume(2);
@@ -119,19 +121,19 @@ fn the_losers_are_waited_for_again_if_the_winner_crashes_before_they_catch_up() 
     for (node, end) in [(1, 1), (2, 9), (3, 8)] {
         cluster.report(node, &[(0, end)]);
     }
-    cluster.assert_standings(&[2], &[], &[3]);
-    cluster.start(2, Start::Unclean);
-    cluster.assert_standings(&[], &[], &[2, 3]);
+    cluster.assert_isr_and_elrs(&[2], &[], &[3]);
+    cluster.start(2, StartKind::Unclean);
+    cluster.assert_isr_and_elrs(&[], &[], &[2, 3]);
 }
 
 #[test]
-fn when_every_log_is_damaged_the_last_that_was_whole_is_waited_for() {
+fn when_every_log_is_damaged_the_last_intact_one_is_waited_for() {
     let mut cluster = Cluster::of(2);
     cluster.assign(&[1, 2]);
     for node in [1, 2, 1, 2] {
         cluster.fail(node, true);
     }
-    cluster.assert_standings(&[], &[], &[2]);
+    cluster.assert_isr_and_elrs(&[], &[], &[2]);
     cluster.report(1, &[(0, 3)]);
     cluster.pass(5000);
     cluster.report(1, &[(0, 3)]);
@@ -143,15 +145,15 @@ fn when_every_log_is_damaged_the_last_that_was_whole_is_waited_for() {
 #[test]
 fn an_unclean_election_prefers_a_replica_that_is_not_known_to_be_damaged() {
     let mut cluster = Cluster::with_partition();
-    cluster.silence(&[1, 2]);
+    cluster.expire_sessions(&[1, 2]);
     cluster.fail(3, true);
     cluster.fail(1, true);
     cluster.fail(2, true);
     cluster.resume(1);
-    cluster.start(2, Start::Clean);
+    cluster.start(2, StartKind::Clean);
     cluster.fail(1, true);
     cluster.fail(3, true);
-    cluster.assert_standings(&[], &[], &[2]);
+    cluster.assert_isr_and_elrs(&[], &[], &[2]);
     cluster.elect(Election::Unclean).unwrap();
     assert_eq!(cluster.leader(), Some(2));
 }
@@ -159,12 +161,12 @@ fn an_unclean_election_prefers_a_replica_that_is_not_known_to_be_damaged() {
 #[test]
 fn a_wiped_or_lost_log_is_not_waited_for() {
     let mut wiped = crashed();
-    wiped.silence(&[2]);
-    wiped.start(2, Start::Wiped);
+    wiped.expire_sessions(&[2]);
+    wiped.start(2, StartKind::Wiped);
     let mut damaged = crashed();
     damaged.fail(2, true);
     for mut cluster in [wiped, damaged] {
-        cluster.silence(&[1, 2]);
+        cluster.expire_sessions(&[1, 2]);
         cluster.report(3, &[(0, 5)]);
         assert_eq!(cluster.leader(), Some(3));
     }
@@ -174,29 +176,29 @@ fn a_wiped_or_lost_log_is_not_waited_for() {
 fn an_empty_disk_is_not_elected_while_another_replica_may_have_records() {
     let mut cluster = Cluster::of(2);
     cluster.assign(&[1, 2]);
-    cluster.silence(&[2]);
-    cluster.silence(&[1]);
-    cluster.start(1, Start::Wiped);
+    cluster.expire_sessions(&[2]);
+    cluster.expire_sessions(&[1]);
+    cluster.start(1, StartKind::Wiped);
     cluster.report(1, &[]);
     assert_eq!(cluster.leader(), None);
-    cluster.start(2, Start::Clean);
+    cluster.start(2, StartKind::Clean);
     cluster.report(2, &[(0, 5)]);
     assert_eq!(cluster.leader(), Some(2));
 }
 
 #[test]
 fn an_only_replica_leads_again_under_a_new_epoch_unless_its_log_is_gone() {
-    for start in [Start::Clean, Start::Unclean, Start::Wiped] {
+    for start in [StartKind::Clean, StartKind::Unclean, StartKind::Wiped] {
         let mut cluster = Cluster::of(2);
         cluster.assign(&[2]);
-        cluster.silence(&[2]);
-        let is_wiped = matches!(start, Start::Wiped);
+        cluster.expire_sessions(&[2]);
+        let is_wiped = matches!(start, StartKind::Wiped);
         cluster.start(2, start);
         if is_wiped {
             assert_eq!(cluster.leader(), None);
             cluster.report(2, &[]);
         }
-        cluster.assert_standings(&[2], &[], &[]);
+        cluster.assert_isr_and_elrs(&[2], &[], &[]);
         assert_eq!(cluster.state().leader_epoch, LeaderEpoch(2));
     }
 }

@@ -208,7 +208,7 @@ fn the_fixture_has_every_kind_and_its_records_apply() {
         }) = event
         {
             for record in change.0.iter() {
-                records.insert(record.seal().kind);
+                records.insert(record.to_envelope().kind);
                 image.apply(record).unwrap();
             }
         }
@@ -219,7 +219,7 @@ fn the_fixture_has_every_kind_and_its_records_apply() {
     );
     assert_eq!(
         records,
-        known_kinds(|kind, body| Envelope { kind, body }.open())
+        known_kinds(|kind, body| Envelope { kind, body }.to_record())
     );
 }
 
@@ -333,7 +333,7 @@ fn kinds_of_a_later_release_are_refused() {
         kind: 999,
         body: vec![1, 2, 3],
     }
-    .open()
+    .to_record()
     .unwrap_err();
     assert!(unknown.to_string().contains("later release"), "{unknown}");
 
