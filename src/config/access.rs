@@ -3,49 +3,15 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::load::{ConfigError, Entries, Warning};
-use super::providers::{SPELLINGS, respelt};
+use super::entries::{ConfigEntries, ConfigError, Warning};
+use super::providers::{SPELLINGS, with_variable_syntax};
+use super::super_users::{is_one_user, principals};
 use super::table::BrokerConfig;
-use super::values::FromSetting;
 use crate::security::Principal;
 use crate::security::acl::Authorizer;
 
 pub(super) const AUTHORIZER_KEY: &str = "authorizer.class.name";
 const STANDARD_AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
-
-/// The names of the users whom no ACL binds.
-#[derive(Clone, Debug)]
-pub struct SuperUsers(Vec<String>);
-
-impl SuperUsers {
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(String::as_str)
-    }
-
-    pub fn contains(&self, user: &str) -> bool {
-        self.names().any(|name| name == user)
-    }
-}
-
-/// Commas belong to certificates' names, so principals are parted by semicolons.
-fn principals(value: &str) -> impl Iterator<Item = &str> {
-    value.split(';').map(str::trim).filter(|it| !it.is_empty())
-}
-
-/// A slip would otherwise be read as a name that nobody has.
-fn is_one_user(principal: &str) -> bool {
-    principal.strip_prefix("User:").is_some_and(|name| {
-        let holds_another = name.contains(",User:") || name.contains(" User:");
-        name.starts_with(|first: char| !first.is_whitespace()) && !holds_another
-    })
-}
-
-impl FromSetting for SuperUsers {
-    fn from_setting(value: &str) -> Option<Self> {
-        let names = principals(value).filter_map(|it| it.strip_prefix("User:"));
-        Some(Self(names.map(str::to_owned).collect()))
-    }
-}
 
 impl BrokerConfig {
     pub fn has_authorizer(&self) -> bool {
@@ -67,7 +33,7 @@ impl BrokerConfig {
         let written = self.resolved.as_written("bootstrap.user");
         let mut texts = Vec::from_iter(written.map(str::to_owned));
         for spell in SPELLINGS {
-            texts.extend(written.map(|written| respelt(written, spell)));
+            texts.extend(written.map(|written| with_variable_syntax(written, spell)));
             let variables = self.resolved.first_password_variables.iter();
             texts.extend(variables.map(|variable| format!("{name}:{}", spell(variable))));
         }
@@ -90,10 +56,10 @@ impl BrokerConfig {
 
 pub(super) fn check(
     config: &BrokerConfig,
-    entries: &Entries,
+    entries: &ConfigEntries,
     warnings: &mut Vec<Warning>,
 ) -> Result<(), ConfigError> {
-    let given = |key| (entries.winners.get(key)).filter(|entry| !entry.value.trim().is_empty());
+    let given = |key| (entries.effective.get(key)).filter(|entry| !entry.value.trim().is_empty());
     if let Some(entry) = given("bootstrap.user").filter(|_| config.first_user().is_none()) {
         return Err(entry.error("it must have the form NAME:PASSWORD"));
     }
@@ -122,7 +88,7 @@ pub(super) fn check(
             "Hayase runs no plug-ins; its own ACLs are switched on by {STANDARD_AUTHORIZER}"
         )));
     }
-    if config.super_users.0.is_empty() && !config.allow_everyone_if_no_acl_found {
+    if config.super_users.names().next().is_none() && !config.allow_everyone_if_no_acl_found {
         warnings.push(entry.warning("super.users is empty, so nobody can create a first ACL"));
     }
     Ok(())

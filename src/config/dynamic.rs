@@ -1,12 +1,13 @@
-//! Checks the settings that clients give to topics and brokers at run time.
+//! Validates the dynamic configs that clients set on topics and brokers.
 
 use super::layers::{Layers, Overrides};
-use super::security::keys;
-use super::setting::{Fixed, ValueType, items};
+use super::list::items;
+use super::security_keys;
+use super::setting::{FixedSetting, ValueType};
 use super::table::{self, FIXED, TOPIC, TopicConfig};
 use super::unknown::{self, excerpt};
 
-/// Why a setting was refused, in words for the client.
+/// Why a setting was refused, as a message for the client.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct InvalidConfig(String);
@@ -20,15 +21,15 @@ pub enum Edit {
     Subtract(String),
 }
 
-/// Whose keys are meant.
+/// Whether keys are topic configs or broker configs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum ConfigScope {
     Topic,
     /// One broker, or the default for all.
     Broker,
 }
 
-impl Scope {
+impl ConfigScope {
     /// Applies `edit` to `overrides`. A list that is not set there starts from its value in
     /// `inherited`.
     pub fn edit(
@@ -67,7 +68,7 @@ impl Scope {
         };
         let checked = kind.check(&value).map_err(invalid)?;
         if let Some(fixed) = fixed.filter(|fixed| fixed.value != checked) {
-            let Fixed { value, reason, .. } = fixed;
+            let FixedSetting { value, reason, .. } = fixed;
             return Err(invalid(format!(
                 "Hayase supports only {value:?}, because {reason}"
             )));
@@ -80,7 +81,7 @@ impl Scope {
         self,
         key: &str,
         inherited: &Layers<'_>,
-    ) -> Result<(ValueType, String, Option<&'static Fixed>), InvalidConfig> {
+    ) -> Result<(ValueType, String, Option<&'static FixedSetting>), InvalidConfig> {
         let names = TOPIC.iter().filter_map(|setting| match self {
             Self::Topic => Some((setting.topic_key?, setting)),
             Self::Broker => Some((setting.keys().next()?.name, setting)),
@@ -98,7 +99,7 @@ impl Scope {
                     table::find(key).and_then(|(setting, _)| setting.topic_key),
                 )
             }
-            Self::Broker if keys::row_of(&keys::canonical(key)).is_some() => {
+            Self::Broker if table::row_of(&security_keys::canonical(key)).is_some() => {
                 return Err(InvalidConfig(format!(
                     "{key} cannot be changed while the broker runs; set it at start-up"
                 )));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::unknown::is_kafkas;
-use super::{Edit, Layers, Overrides, Scope, Sources, TopicConfig, ValueType};
+use super::{ConfigScope, Edit, Layers, Overrides, Sources, TopicConfig, ValueType};
 use super::{load, read_properties, table};
 use crate::fuzz_input::Target;
 use crate::security::ClientSecurity;
@@ -31,8 +31,8 @@ fn run(input: &[u8]) -> bool {
     pairs.iter().for_each(|(key, value)| as_login(key, value));
     let client = ClientSecurity::from_properties(&BTreeMap::from_iter(pairs.clone()));
     let mut is_accepted = client.as_ref().is_ok_and(|client| client.login.is_some());
-    let mut said = String::from_iter(client.err().map(|error| error.to_string()));
-    // Looking for the key that was meant costs more than all the rest, and most changes hit a key.
+    let mut shown = String::from_iter(client.err().map(|error| error.to_string()));
+    // Searching for the intended key costs more than all the rest, and most mutations hit a key.
     let is_known = |key: &str| {
         table::find(key).is_some()
             || table::all().any(|setting| setting.topic_key == Some(key))
@@ -42,7 +42,7 @@ fn run(input: &[u8]) -> bool {
         for (key, value) in &pairs {
             is_accepted |= as_run_time_setting(key, value);
         }
-        is_accepted |= as_broker(input, &mut said);
+        is_accepted |= as_broker(input, &mut shown);
     }
     let is_public = |(key, value): &(String, String)| {
         let is_secret = table::find(key).is_some_and(|(_, key)| key.kind == ValueType::Password)
@@ -52,14 +52,15 @@ fn run(input: &[u8]) -> bool {
         key.contains(SECRET) || value.contains(SECRET) && !is_secret
     };
     assert!(
-        !said.contains(SECRET) || pairs.iter().any(is_public),
-        "{said}"
+        !shown.contains(SECRET) || pairs.iter().any(is_public),
+        "{shown}"
     );
     is_accepted
 }
 
-/// Adds all that an operator or a client could be shown to `said`.
-fn as_broker(input: &[u8], said: &mut String) -> bool {
+/// Loads the broker's settings, and adds all that an operator or a client could be shown to
+/// `shown`.
+fn as_broker(input: &[u8], shown: &mut String) -> bool {
     let sources = Sources {
         file: Some(("file".into(), input.to_vec())),
         ..Sources::default()
@@ -67,7 +68,7 @@ fn as_broker(input: &[u8], said: &mut String) -> bool {
     let (config, warnings) = match load(sources) {
         Ok(loaded) => loaded,
         Err(error) => {
-            said.push_str(&error.to_string());
+            shown.push_str(&error.to_string());
             return false;
         }
     };
@@ -80,7 +81,7 @@ fn as_broker(input: &[u8], said: &mut String) -> bool {
         start_up: &config.start_up,
         ..Layers::NONE
     };
-    said.push_str(&format!("{warnings:?} {:?}", layers.describe_broker()));
+    shown.push_str(&format!("{warnings:?} {:?}", layers.describe_broker()));
     let _ = config.http_endpoint();
     true
 }
@@ -88,7 +89,7 @@ fn as_broker(input: &[u8], said: &mut String) -> bool {
 /// Whether a topic or a broker takes it.
 fn as_run_time_setting(key: &str, value: &str) -> bool {
     let mut is_accepted = false;
-    for scope in [Scope::Topic, Scope::Broker] {
+    for scope in [ConfigScope::Topic, ConfigScope::Broker] {
         let mut overrides = Overrides::new();
         for edit in [Edit::Set, Edit::Append, Edit::Subtract] {
             let (before, edit) = (overrides.clone(), edit(value.to_owned()));

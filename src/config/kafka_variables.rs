@@ -1,19 +1,18 @@
-//! The `KAFKA_*` variables by which Kafka's container images take settings. Hayase does not apply
-//! them, so one that asks for a protection that is not in effect stops the start.
+//! The `KAFKA_*` variables that configure Kafka's container images. Hayase does not apply them, so
+//! start-up fails if one of them sets a protective value that is not in effect.
 
+use super::entries::{ConfigEntry, ConfigError, Warning};
 use super::layers::Layers;
-use super::load::{ConfigError, Entry, Warning};
-use super::security::keys;
-use super::setting::Key;
+use super::setting::SettingKey;
 use super::table::{self, BrokerConfig};
 use super::{protective, unknown};
 
 const KAFKA_ENV_PREFIX: &str = "KAFKA_";
 
-/// How the keys start that clients have too. A developer's shell may hold those for a client.
-const OF_CLIENTS: &[&str] = &["ssl.", "sasl.", "security.", "config.providers"];
-/// The exceptions among them.
-const ONLY_OF_BROKERS: &[&str] = &[
+/// The prefixes of keys that clients have too. A developer's shell may set those for a client.
+const CLIENT_PREFIXES: &[&str] = &["ssl.", "sasl.", "security.", "config.providers"];
+/// The prefixes among those that only brokers have.
+const BROKER_ONLY_PREFIXES: &[&str] = &[
     "ssl.client.auth",
     "ssl.principal.",
     "sasl.enabled.",
@@ -22,13 +21,13 @@ const ONLY_OF_BROKERS: &[&str] = &[
     "security.inter.broker.",
 ];
 
-/// The broker's key that a variable spells. JVM options such as `KAFKA_OPTS`, and what Kubernetes
-/// sets for a service, such as `KAFKA_PORT`, spell none.
+/// The broker key that a variable stands for. JVM options such as `KAFKA_OPTS`, and Kubernetes
+/// service variables such as `KAFKA_PORT`, stand for none.
 pub fn key_of_kafka_variable(variable: &str) -> Option<String> {
     variable.strip_prefix(KAFKA_ENV_PREFIX)?;
     let key = unknown::unprefixed(variable);
     let starts_as = |starts: &[&str]| starts.iter().any(|start| key.starts_with(start));
-    let may_be_a_clients = starts_as(OF_CLIENTS) && !starts_as(ONLY_OF_BROKERS);
+    let may_be_a_clients = starts_as(CLIENT_PREFIXES) && !starts_as(BROKER_ONLY_PREFIXES);
     // Kafka once had this key.
     let is_injected = key == "port";
     (unknown::known_name(&key).is_some() && !may_be_a_clients && !is_injected).then_some(key)
@@ -36,12 +35,12 @@ pub fn key_of_kafka_variable(variable: &str) -> Option<String> {
 
 pub(super) fn check(
     config: &BrokerConfig,
-    variables: &[Entry],
+    variables: &[ConfigEntry],
     warnings: &mut Vec<Warning>,
 ) -> Result<(), ConfigError> {
     let mut ignored = Vec::new();
     for entry in variables.iter().filter(|it| !it.value.trim().is_empty()) {
-        match keys::row_of(&entry.key) {
+        match table::row_of(&entry.key) {
             Some(row) if is_in_effect(config, entry, row) => continue,
             Some(row) if protective::protects(row.name) => {
                 return Err(entry.error(format_args!(
@@ -53,7 +52,7 @@ pub(super) fn check(
             Some(_) => {}
             None => protective::check_unread(entry)?,
         }
-        ignored.push(entry.place.as_str());
+        ignored.push(entry.location.as_str());
     }
     if !ignored.is_empty() {
         warnings.push(Warning(format!(
@@ -64,7 +63,7 @@ pub(super) fn check(
     Ok(())
 }
 
-fn is_in_effect(config: &BrokerConfig, entry: &Entry, row: &Key) -> bool {
+fn is_in_effect(config: &BrokerConfig, entry: &ConfigEntry, row: &SettingKey) -> bool {
     let Ok(wanted) = row.kind.check(&entry.value) else {
         return false;
     };

@@ -1,10 +1,9 @@
-//! Listener addresses: where the broker binds, and what it tells clients.
+//! The syntax of `listeners` and `advertised.listeners`.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr};
 
-use super::setting::items;
-use super::table::BrokerConfig;
+use super::list::items;
 
 /// A named address, as in `PLAINTEXT://localhost:9092`.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -23,7 +22,7 @@ impl Endpoint {
         self.host.is_empty() || address.is_ok_and(|address| address.to_canonical().is_unspecified())
     }
 
-    /// Whether only this machine can reach it. No name but `localhost` is looked into.
+    /// Whether only this machine can reach the host. No name but `localhost` is recognized.
     pub(super) fn is_loopback(&self) -> bool {
         let address = self.host.parse::<IpAddr>();
         self.host.eq_ignore_ascii_case("localhost")
@@ -82,38 +81,4 @@ pub(super) fn parse(list: &str) -> Result<Vec<Endpoint>, String> {
         endpoints.push(endpoint);
     }
     Ok(endpoints)
-}
-
-impl BrokerConfig {
-    pub fn http_endpoint(&self) -> Result<Option<Endpoint>, String> {
-        let parse = |address| {
-            Endpoint::parse(&format!("HTTP://{address}")).ok_or_else(|| {
-                format!("--http or `http.address`: {address:?} is not of the form HOST:PORT")
-            })
-        };
-        self.http_address.as_ref().map(parse).transpose()
-    }
-
-    /// What clients are told, for each of `listeners` in order.
-    ///
-    /// `bound` has the addresses that those listeners got, in the same order. `host_name` is this
-    /// machine's, and stands in for a host that means every interface.
-    pub fn advertised_endpoints(&self, bound: &[SocketAddr], host_name: &str) -> Vec<Endpoint> {
-        let advertise = |(listener, bound): (&Endpoint, &SocketAddr)| {
-            let chosen = self
-                .advertised_listeners
-                .iter()
-                .find(|other| other.name == listener.name);
-            let mut endpoint = chosen.unwrap_or(listener).clone();
-            if endpoint.port == 0 {
-                endpoint.port = bound.port();
-            }
-            // A name such as `0` turns out to mean every interface only once it is bound.
-            if endpoint.is_wildcard() || (chosen.is_none() && bound.ip().is_unspecified()) {
-                endpoint.host = host_name.to_owned();
-            }
-            endpoint
-        };
-        self.listeners.iter().zip(bound).map(advertise).collect()
-    }
 }

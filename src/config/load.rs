@@ -1,20 +1,22 @@
 //! Gathers the start-up settings from the file, the environment and the flags.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
 
+use super::entries::{ConfigEntries, ConfigEntry, ConfigError, Precedence, Warning};
 use super::layers::{Layers, Overrides};
 use super::properties::read_properties;
-use super::providers::{Providers, Resolved};
-use super::security::{self, keys};
-use super::setting::Key;
+use super::providers::Providers;
+use super::resolved::ResolvedPlaceholders;
+use super::setting::SettingKey;
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
 use super::{access, kafka_variables, key_of_kafka_variable, node, protective};
+use super::{security, security_keys};
 
 const ENV_PREFIX: &str = "HAYASE_";
 
-/// Where settings come from, weakest first.
+/// Where static settings come from, lowest precedence first.
 #[derive(Clone, Default)]
 pub struct Sources {
     /// A properties file's name and contents.
@@ -33,100 +35,46 @@ impl fmt::Debug for Sources {
     }
 }
 
-/// A reason not to start, with the place to mend.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(pub(super) String);
-
-/// Something that the operator should know but that does not stop the start.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Warning(pub(super) String);
-
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
-    File,
-    Environment,
-    Flag,
-}
-
-/// One `key=value` as the operator wrote it.
-#[derive(Clone)]
-pub(super) struct Entry {
-    pub key: String,
-    pub value: String,
-    pub rank: Rank,
-    pub place: String,
-}
-
-impl Entry {
-    pub fn error(&self, problem: impl fmt::Display) -> ConfigError {
-        ConfigError(self.about(problem))
-    }
-
-    pub fn warning(&self, problem: impl fmt::Display) -> Warning {
-        Warning(self.about(problem))
-    }
-
-    fn about(&self, problem: impl fmt::Display) -> String {
-        format!(
-            "{}: {}: {problem}",
-            self.place,
-            excerpt(&self.key).escape_debug()
-        )
-    }
-}
-
-/// The entries that count, by key, and those that a stronger source replaced.
-#[derive(Default)]
-pub(super) struct Entries {
-    pub winners: BTreeMap<String, Entry>,
-    pub replaced: BTreeMap<String, Entry>,
-}
-
-impl Entries {
-    fn insert(&mut self, entry: Entry, warnings: &mut Vec<Warning>) {
-        // A stronger source wins under any of a setting's names.
+impl ConfigEntries {
+    fn insert(&mut self, entry: ConfigEntry, warnings: &mut Vec<Warning>) {
+        // A source of higher precedence wins under any of a setting's synonyms.
         let synonyms = table::find(&entry.key)
             .into_iter()
             .flat_map(|(setting, _)| setting.keys());
         for key in synonyms.filter(|key| key.name != entry.key) {
             if self
-                .winners
+                .effective
                 .get(key.name)
-                .is_some_and(|other| other.rank < entry.rank)
+                .is_some_and(|other| other.precedence < entry.precedence)
             {
-                self.winners.remove(key.name);
+                self.effective.remove(key.name);
             }
         }
         let Some(earlier) = self
-            .winners
-            .insert(keys::canonical(&entry.key), entry.clone())
+            .effective
+            .insert(security_keys::canonical(&entry.key), entry.clone())
         else {
             return;
         };
-        if earlier.rank < entry.rank {
+        if earlier.precedence < entry.precedence {
             self.replaced.insert(entry.key, earlier);
-        } else if entry.rank == Rank::File && earlier.value.trim() != entry.value.trim() {
-            warnings.push(entry.warning(format_args!("replaces the value at {}", earlier.place)));
+        } else if entry.precedence == Precedence::File && earlier.value.trim() != entry.value.trim()
+        {
+            warnings
+                .push(entry.warning(format_args!("replaces the value at {}", earlier.location)));
         }
     }
 
     /// Replaces the placeholders in every value.
-    fn resolve(&mut self, mut providers: Providers) -> Result<Resolved, ConfigError> {
-        for (name, entry) in &mut self.winners {
-            let is_setting = keys::row_of(name).is_some() || unknown::is_kafkas(name);
-            if is_setting || entry.rank != Rank::Environment {
+    fn resolve(&mut self, mut providers: Providers) -> Result<ResolvedPlaceholders, ConfigError> {
+        for (name, entry) in &mut self.effective {
+            let is_setting = table::row_of(name).is_some() || unknown::is_kafkas(name);
+            if is_setting || entry.precedence != Precedence::Environment {
                 let value = providers.resolve(&entry.key, &entry.value);
                 entry.value = value.map_err(|problem| entry.error(problem))?;
             }
         }
-        // The listeners that were replaced are looked at, but need not resolve.
+        // The replaced `listeners` are inspected later, but need not resolve.
         if let Some(entry) = self.replaced.get_mut("listeners") {
             entry.value = (providers.resolve(&entry.key, &entry.value)).unwrap_or_default();
         }
@@ -137,7 +85,7 @@ impl Entries {
 /// The broker's settings, and what its operator should be told about them.
 pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigError> {
     let mut warnings = Vec::new();
-    let mut entries = Entries::default();
+    let mut entries = ConfigEntries::default();
     let given = read(&sources)?;
     let pairs = given.iter().map(|it| (it.key.as_str(), it.value.as_str()));
     let providers = Providers::new(pairs).map_err(|error| {
@@ -147,12 +95,14 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
         }
     })?;
     // A variable that a placeholder names, such as HAYASE_SASL_PASSWORD, is no misspelt key.
-    let is_named = |variable: &Entry| {
-        let end = format!(":{}}}", variable.place);
+    let is_named = |variable: &ConfigEntry| {
+        let end = format!(":{}}}", variable.location);
         given.iter().any(|it| it.value.contains(&end))
     };
     for entry in &given {
-        if entry.rank != Rank::Environment || keys::row_of(&entry.key).is_some() || !is_named(entry)
+        if entry.precedence != Precedence::Environment
+            || table::row_of(&entry.key).is_some()
+            || !is_named(entry)
         {
             entries.insert(entry.clone(), &mut warnings);
         }
@@ -171,8 +121,12 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
     Ok((BrokerConfig { resolved, ..config }, warnings))
 }
 
-/// The value in its one spelling.
-fn check_value(key: &Key, entry: &Entry, resolved: &Resolved) -> Result<String, ConfigError> {
+/// The value in canonical form.
+fn check_value(
+    key: &SettingKey,
+    entry: &ConfigEntry,
+    resolved: &ResolvedPlaceholders,
+) -> Result<String, ConfigError> {
     security::check_value(key, entry)?;
     key.kind.check(&entry.value).map_err(|problem| {
         let origin = match resolved.has(&entry.key) {
@@ -184,14 +138,14 @@ fn check_value(key: &Key, entry: &Entry, resolved: &Resolved) -> Result<String, 
 }
 
 fn interpret(
-    entries: &Entries,
-    resolved: &Resolved,
+    entries: &ConfigEntries,
+    resolved: &ResolvedPlaceholders,
     warnings: &mut Vec<Warning>,
 ) -> Result<BrokerConfig, ConfigError> {
     let mut start_up = Overrides::new();
     let mut not_acted_on = BTreeSet::new();
-    for (name, entry) in &entries.winners {
-        if let Some(key) = keys::row_of(name) {
+    for (name, entry) in &entries.effective {
+        if let Some(key) = table::row_of(name) {
             start_up.insert(name.clone(), check_value(key, entry, resolved)?);
         } else if Providers::is_setting(name) {
             continue;
@@ -202,13 +156,13 @@ fn interpret(
             let meant = unknown::nearest_broker_key(&entry.key);
             let hint = meant.map_or_else(String::new, |it| format!("; did you mean {it}?"));
             let problem = format!("no such setting{hint}");
-            if entry.rank == Rank::Flag || meant.is_some_and(protective::protects) {
+            if entry.precedence == Precedence::Flag || meant.is_some_and(protective::protects) {
                 return Err(entry.error(problem));
             }
             protective::check_unread(entry)?;
-            // Files are shared with Kafka's plug-ins, which have keys of their own. The variables'
-            // prefix is shared with scripts and with container platforms.
-            if entry.rank == Rank::File || meant.is_some() {
+            // Not an error: files are shared with Kafka's plug-ins, which have keys of their own,
+            // and scripts and container platforms also set `HAYASE_*` variables.
+            if entry.precedence == Precedence::File || meant.is_some() {
                 warnings.push(entry.warning(problem));
             }
         }
@@ -220,7 +174,7 @@ fn interpret(
     };
     let mut config = BrokerConfig::resolve(&layers);
     check_pairs(&config, &TopicConfig::resolve(&layers), entries)?;
-    node::settle(&mut config, entries, warnings)?;
+    node::apply(&mut config, entries, warnings)?;
     security::check(&mut config, entries, warnings)?;
     access::check(&config, entries, warnings)?;
     if !not_acted_on.is_empty() {
@@ -232,24 +186,24 @@ fn interpret(
     Ok(config)
 }
 
-/// Every entry, weakest first.
-fn read(sources: &Sources) -> Result<Vec<Entry>, ConfigError> {
+/// Every entry, lowest precedence first.
+fn read(sources: &Sources) -> Result<Vec<ConfigEntry>, ConfigError> {
     let mut entries = Vec::new();
     if let Some((name, bytes)) = &sources.file {
         let properties =
             read_properties(bytes).map_err(|error| ConfigError(format!("{name} {error}")))?;
         for property in properties {
-            let place = format!("{name} line {}", property.line);
+            let location = format!("{name} line {}", property.line);
             if property.key.contains('\0') {
                 return Err(ConfigError(format!(
-                    "{place}: this is not text; save it as UTF-8"
+                    "{location}: this is not text; save it as UTF-8"
                 )));
             }
-            entries.push(Entry {
+            entries.push(ConfigEntry {
                 key: property.key,
                 value: property.value,
-                rank: Rank::File,
-                place,
+                precedence: Precedence::File,
+                location,
             });
         }
     }
@@ -258,25 +212,28 @@ fn read(sources: &Sources) -> Result<Vec<Entry>, ConfigError> {
         Some(name.to_ascii_lowercase().replace('_', "."))
     }));
     for (key, value) in sources.flags.iter().cloned() {
-        let (key, place) = (key.trim().to_owned(), "command line".to_owned());
-        entries.push(Entry {
+        let (key, location) = (key.trim().to_owned(), "command line".to_owned());
+        entries.push(ConfigEntry {
             key,
             value,
-            rank: Rank::Flag,
-            place,
+            precedence: Precedence::Flag,
+            location,
         });
     }
     Ok(entries)
 }
 
 /// The environment variables for which `key_of` gives a key.
-fn variables(sources: &Sources, key_of: fn(&str) -> Option<String>) -> impl Iterator<Item = Entry> {
+fn variables(
+    sources: &Sources,
+    key_of: fn(&str) -> Option<String>,
+) -> impl Iterator<Item = ConfigEntry> {
     sources.env.iter().filter_map(move |(name, value)| {
-        Some(Entry {
+        Some(ConfigEntry {
             key: key_of(name)?,
             value: value.clone(),
-            rank: Rank::Environment,
-            place: name.clone(),
+            precedence: Precedence::Environment,
+            location: name.clone(),
         })
     })
 }
@@ -285,7 +242,7 @@ fn variables(sources: &Sources, key_of: fn(&str) -> Option<String>) -> impl Iter
 fn check_pairs(
     config: &BrokerConfig,
     topic: &TopicConfig,
-    entries: &Entries,
+    entries: &ConfigEntries,
 ) -> Result<(), ConfigError> {
     let broker_id = config.start_up.get("broker.id");
     let pairs = [
@@ -331,7 +288,7 @@ fn check_pairs(
         ),
     ];
     for (keys @ [first, second], rule, holds) in pairs {
-        let entry = keys.iter().find_map(|&key| entries.winners.get(key));
+        let entry = keys.iter().find_map(|&key| entries.effective.get(key));
         if let Some(entry) = entry.filter(|_| !holds) {
             return Err(entry.error(format_args!("{first} {rule} {second}")));
         }

@@ -1,22 +1,31 @@
-//! Kafka's broker and topic settings. No I/O, but for key stores and what placeholders name.
+//! Kafka's broker and topic settings. The only I/O is reading key stores and the files that
+//! placeholders name.
 //!
-//! [`table`] has one row per setting. The typed structs, the checks, DescribeConfigs and the
-//! manual all come from those rows.
+//! [`table`] has one row per setting. The typed structs, the validation, DescribeConfigs and the
+//! manual's tables are all generated from those rows. [`load`](load::load) reads the static
+//! settings, `dynamic` validates changes at run time, and `layers` decides which value wins.
 
 mod access;
+mod addresses;
+mod describe;
 mod dynamic;
+mod entries;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
 mod kafka_variables;
 mod layers;
+mod list;
 mod listeners;
 mod load;
 mod node;
 mod properties;
 mod protective;
 mod providers;
+mod resolved;
 mod security;
+mod security_keys;
 mod setting;
+mod super_users;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -25,9 +34,10 @@ mod unknown;
 mod values;
 mod voters;
 
-pub use dynamic::{Edit, InvalidConfig, Scope};
+pub use describe::ConfigDescription;
+pub use dynamic::{ConfigScope, Edit, InvalidConfig};
 pub use kafka_variables::key_of_kafka_variable;
-pub use layers::{ConfigDescription, Layers, Overrides};
+pub use layers::{Layers, Overrides};
 pub use listeners::Endpoint;
 pub use load::{Sources, load};
 pub use properties::read_properties;

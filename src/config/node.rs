@@ -1,18 +1,19 @@
-//! Fits Kafka's settings for roles, quorums and listeners to a Hayase node, or says why they do not fit.
+//! Applies Kafka's settings for roles, quorums and listeners to a Hayase node, or says why they do
+//! not apply.
 
+use super::entries::{ConfigEntries, ConfigEntry, ConfigError, Warning};
+use super::list::items;
 use super::listeners::{self, Endpoint};
-use super::load::{ConfigError, Entries, Entry, Warning};
-use super::setting::items;
 use super::table::BrokerConfig;
 
-/// Leaves in `config` only the listeners that clients use.
-pub(super) fn settle(
+/// Validates those settings, and removes the controller listeners from `config`'s lists.
+pub(super) fn apply(
     config: &mut BrokerConfig,
-    entries: &Entries,
+    entries: &ConfigEntries,
     warnings: &mut Vec<Warning>,
 ) -> Result<(), ConfigError> {
     check_quorum(config, entries)?;
-    let controllers = entries.winners.get("controller.listener.names");
+    let controllers = entries.effective.get("controller.listener.names");
     let is_controller = |endpoint: &Endpoint| {
         let mut names = controllers
             .into_iter()
@@ -23,18 +24,21 @@ pub(super) fn settle(
     config
         .advertised_listeners
         .retain(|listener| !is_controller(listener));
-    let blamed = entries.winners.get("listeners").or(controllers);
-    if let Some(entry) = blamed.filter(|_| config.listeners.is_empty()) {
+    let cause = entries.effective.get("listeners").or(controllers);
+    if let Some(entry) = cause.filter(|_| config.listeners.is_empty()) {
         return Err(entry.error("this leaves no listener for clients"));
     }
-    settle_advertised(config, entries, warnings)?;
-    settle_inter_broker(config, entries)
+    apply_advertised(config, entries, warnings)?;
+    apply_inter_broker(config, entries)
 }
 
-fn settle_inter_broker(config: &mut BrokerConfig, entries: &Entries) -> Result<(), ConfigError> {
+fn apply_inter_broker(
+    config: &mut BrokerConfig,
+    entries: &ConfigEntries,
+) -> Result<(), ConfigError> {
     let (Some(name), Some(entry)) = (
         &mut config.inter_broker_listener_name,
-        entries.winners.get("inter.broker.listener.name"),
+        entries.effective.get("inter.broker.listener.name"),
     ) else {
         return Ok(());
     };
@@ -51,10 +55,10 @@ fn settle_inter_broker(config: &mut BrokerConfig, entries: &Entries) -> Result<(
     }
 }
 
-fn check_quorum(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigError> {
+fn check_quorum(config: &BrokerConfig, entries: &ConfigEntries) -> Result<(), ConfigError> {
     let listed = |key| {
         entries
-            .winners
+            .effective
             .get(key)
             .filter(|entry| items(&entry.value).count() > 0)
     };
@@ -65,7 +69,8 @@ fn check_quorum(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigEr
     }
     if config.is_alone() {
         // Kafka's stock file names its own node here, and means a single broker.
-        let needs_others = |entry: &&Entry| items(&entry.value).count() > 1 || !has("controller");
+        let needs_others =
+            |entry: &&ConfigEntry| items(&entry.value).count() > 1 || !has("controller");
         return match listed("controller.quorum.bootstrap.servers").filter(needs_others) {
             Some(entry) => Err(entry.error(
                 "Hayase finds its cluster by controller.quorum.voters; list the voters there, \
@@ -86,19 +91,19 @@ fn check_quorum(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigEr
     }
 }
 
-fn settle_advertised(
+fn apply_advertised(
     config: &mut BrokerConfig,
-    entries: &Entries,
+    entries: &ConfigEntries,
     warnings: &mut Vec<Warning>,
 ) -> Result<(), ConfigError> {
-    let Some(entry) = entries.winners.get("advertised.listeners") else {
+    let Some(entry) = entries.effective.get("advertised.listeners") else {
         return Ok(());
     };
     // With `server.properties --listen ...`, the file's addresses describe listeners that are gone.
     let moved = entries
-        .winners
+        .effective
         .get("listeners")
-        .is_some_and(|other| other.rank > entry.rank);
+        .is_some_and(|other| other.precedence > entry.precedence);
     let before = entries.replaced.get("listeners").filter(|_| moved);
     let before = before
         .and_then(|entry| listeners::parse(&entry.value).ok())

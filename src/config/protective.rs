@@ -1,12 +1,12 @@
-//! Which settings protect access or data. One of those that is not acted on, being misspelt or one
-//! of Kafka's that we lack, stops the start.
+//! Which settings protect access or data. Start-up fails if such a setting would be ignored,
+//! because it is misspelt or is one of Kafka's that we lack.
 
-use super::load::{ConfigError, Entry, Rank};
-use super::security::keys::{self, PREFIX};
+use super::entries::{ConfigEntry, ConfigError, Precedence};
+use super::security_keys::{self, PREFIX};
 use super::{table, unknown};
 use crate::security;
 
-/// How the protective keys start, Kafka's and our own.
+/// The prefixes of the protective keys, Kafka's and our own.
 const PROTECTIVE: &[&str] = &[
     // Who gets in.
     "ssl.",
@@ -58,7 +58,7 @@ const PROTECTIVE: &[&str] = &[
     "transactional.id.expiration.",
 ];
 
-/// How a key that nobody has may start when it is meant to keep records, as `log.retention.weeks` is.
+/// Prefixes that mark an unknown key as meant to keep records, such as `log.retention.weeks`.
 const PROTECTIVE_SUBJECTS: &[&str] = &[
     "log.retention",
     "offsets.retention",
@@ -71,7 +71,7 @@ const PROTECTIVE_SUBJECTS: &[&str] = &[
     "min.isr",
 ];
 
-/// How the keys start whose protective value is `false`.
+/// The prefixes of the keys whose protective value is `false`.
 const PROTECTIVE_IF_FALSE: &[&str] = &[
     "allow.everyone.",
     "auto.create.topics.",
@@ -79,7 +79,7 @@ const PROTECTIVE_IF_FALSE: &[&str] = &[
     "log.cleaner.enable",
 ];
 
-/// Words by which the key of a plug-in or of another distribution shows its subject.
+/// Words that mark the key of a plug-in, or of another distribution, as security-related.
 const PROTECTIVE_WORDS: &[&str] = &[
     "acl",
     "acls",
@@ -95,9 +95,9 @@ pub(super) fn protects(key: &str) -> bool {
     key == "log.dir" || PROTECTIVE.iter().any(|start| key.starts_with(start))
 }
 
-/// Refuses an entry that has no row, if to pass over it would leave something unprotected.
-pub(super) fn check_unread(entry: &Entry) -> Result<(), ConfigError> {
-    let key = keys::canonical(&entry.key);
+/// Refuses an entry that has no row, if ignoring it would leave something unprotected.
+pub(super) fn check_unread(entry: &ConfigEntry) -> Result<(), ConfigError> {
+    let key = security_keys::canonical(&entry.key);
     match unknown::known_name(&key) {
         Some(name) if !protects(name) || !asks_for_more(name, entry.value.trim()) => Ok(()),
         Some(name) if table::find(name).is_some() => Err(entry.error(format_args!(
@@ -114,7 +114,7 @@ pub(super) fn check_unread(entry: &Entry) -> Result<(), ConfigError> {
     }
 }
 
-/// Whether this value of a protective key asks for anything that does not happen anyway.
+/// Whether this value of a protective key differs from what Hayase does anyway.
 fn asks_for_more(key: &str, value: &str) -> bool {
     let is_below = |no_limit: i64| value.parse().ok().is_none_or(|it: i64| it < no_limit);
     match key {
@@ -124,14 +124,14 @@ fn asks_for_more(key: &str, value: &str) -> bool {
         "max.decompressed.message.bytes" => is_below(i64::from(i32::MAX) - 8),
         "log.message.timestamp.difference.max.ms" => is_below(i64::MAX),
         "remote.log.storage.system.enable" => !value.eq_ignore_ascii_case("false"),
-        // It rules out only the newer version.
+        // This only disables the newer TLS version.
         "ssl.protocol" if value == "TLSv1.2" => false,
         _ => security::is_unsupported(key, value),
     }
 }
 
 /// For a key that is neither Kafka's nor ours.
-fn looks_protective(entry: &Entry) -> bool {
+fn looks_protective(entry: &ConfigEntry) -> bool {
     let key = unknown::unprefixed(&entry.key);
     let has = |wanted: &[&str]| key.split('.').any(|word| wanted.contains(&word));
     let starts_as = |starts: &[&str]| starts.iter().any(|start| key.starts_with(start));
@@ -140,7 +140,7 @@ fn looks_protective(entry: &Entry) -> bool {
         value => ["", "none", "plaintext"].contains(&value),
     };
     // Kubernetes sets HAYASE_SSL_PORT and its like for a service that is named hayase-ssl.
-    if is_off || (entry.rank == Rank::Environment && has(&["port", "service"])) {
+    if is_off || (entry.precedence == Precedence::Environment && has(&["port", "service"])) {
         return false;
     }
     let is_for_listener = key.starts_with("listener") && has(&["ssl", "sasl"]);
@@ -148,5 +148,5 @@ fn looks_protective(entry: &Entry) -> bool {
     protects(&key)
         || is_for_listener
         || keeps_records
-        || (entry.rank == Rank::File && has(PROTECTIVE_WORDS))
+        || (entry.precedence == Precedence::File && has(PROTECTIVE_WORDS))
 }

@@ -1,7 +1,11 @@
-//! What a row of the table says, and how a value is checked against it.
+//! The types that describe a row of the table, and the validation of a value against a row.
 
+use super::list::items;
 use super::throttled::ThrottledReplicas;
 use super::{listeners, voters};
+
+/// `i64::MAX`, which means "never" or "no limit".
+pub(super) const NEVER: &str = "9223372036854775807";
 
 /// A setting's type, with the values that it allows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +39,7 @@ impl ValueType {
         )
     }
 
-    /// The value in its one spelling, or what is wrong with it.
+    /// The value in canonical form, or what is wrong with it.
     pub(super) fn check(self, value: &str) -> Result<String, String> {
         let value = value.trim();
         let within = |least: i64, most: i64| {
@@ -112,7 +116,8 @@ impl ValueType {
     }
 }
 
-/// Refuses what a properties file keeps as part of a value though its writer did not mean it to.
+/// Refuses quotes, trailing comments and the like, which a properties file keeps as part of the
+/// value.
 fn plain_text(value: &str) -> Result<&str, String> {
     if value.starts_with(['"', '\'', '“', '‘']) {
         Err("quotes would be part of the value; leave them out".into())
@@ -127,24 +132,17 @@ fn plain_text(value: &str) -> Result<&str, String> {
     }
 }
 
-/// The items of a comma-separated list.
-pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',')
-        .map(str::trim)
-        .filter(|item| !item.is_empty())
-}
-
-/// One name under which a broker takes a setting.
+/// One key under which a broker accepts a setting.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Key {
+pub(super) struct SettingKey {
     pub name: &'static str,
     pub kind: ValueType,
     pub default: Option<&'static str>,
-    /// How many of the setting's own units one of this key's is.
+    /// The factor from this key's unit to the setting's unit, such as hours to milliseconds.
     pub scale: i64,
 }
 
-impl Key {
+impl SettingKey {
     pub const fn new(name: &'static str, kind: ValueType) -> Self {
         Self {
             name,
@@ -176,9 +174,9 @@ impl Key {
 /// One row of the table.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Setting {
-    pub key: Key,
+    pub key: SettingKey,
     /// Other keys that give this setting, each used only when those before it are absent.
-    pub synonyms: &'static [Key],
+    pub synonyms: &'static [SettingKey],
     /// The name under which a topic overrides it.
     pub topic_key: Option<&'static str>,
     pub doc: &'static str,
@@ -193,14 +191,14 @@ impl Setting {
 
     pub const fn unset(name: &'static str, kind: ValueType) -> Self {
         Self {
-            key: Key::new(name, kind),
+            key: SettingKey::new(name, kind),
             synonyms: &[],
             topic_key: None,
             doc: "",
         }
     }
 
-    pub const fn synonyms(mut self, synonyms: &'static [Key]) -> Self {
+    pub const fn synonyms(mut self, synonyms: &'static [SettingKey]) -> Self {
         self.synonyms = synonyms;
         self
     }
@@ -220,8 +218,8 @@ impl Setting {
         self
     }
 
-    /// The names under which a broker takes it.
-    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+    /// The keys under which a broker accepts the setting.
+    pub fn keys(&self) -> impl Iterator<Item = &SettingKey> {
         let keys = std::iter::once(&self.key).chain(self.synonyms);
         keys.filter(|key| !key.name.is_empty())
     }
@@ -229,7 +227,7 @@ impl Setting {
 
 /// A topic setting of Kafka's for which we have one behaviour, so only that value is accepted.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Fixed {
+pub(super) struct FixedSetting {
     pub topic_key: &'static str,
     pub kind: ValueType,
     pub value: &'static str,

@@ -1,4 +1,4 @@
-//! Every setting that Hayase acts on, one row each. Those of TLS and SASL are in `security::keys`.
+//! Every setting that Hayase acts on, one row each. Those of TLS and SASL are in `security_keys`.
 //!
 //! A row's one-line comment is also its text in DescribeConfigs and in `docs/configuration.md`.
 //! After changing a row, run `HAYASE_UPDATE_DOCS=1 cargo test --lib config::` to bring that page
@@ -7,16 +7,16 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::access::SuperUsers;
 use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
-use super::providers::{PROVIDERS_KEY, Resolved};
-use super::security::keys;
+use super::resolved::ResolvedPlaceholders;
+use super::security_keys;
 use super::setting::ValueType::{
     Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Password, Rate, Ratio, Replicas,
     Short, Text, Voters,
 };
-use super::setting::{Fixed, Key, Setting, ValueType};
+use super::setting::{FixedSetting, NEVER, Setting, SettingKey, ValueType};
+use super::super_users::SuperUsers;
 use super::throttled::ThrottledReplicas;
 use super::values::{CleanupPolicy, FromSetting, IoMode};
 use super::voters::Voter;
@@ -26,7 +26,8 @@ use crate::security::Secret;
 
 const MINUTE_MS: i64 = 60_000;
 const HOUR_MS: i64 = 60 * MINUTE_MS;
-pub(super) const NEVER: &str = "9223372036854775807";
+/// The key that lists the providers' names. It is also the prefix of each provider's own keys.
+pub(super) const PROVIDERS_KEY: &str = "config.providers";
 
 /// Declares a struct with a field per row, the rows themselves, and the way from one to the other.
 macro_rules! table {
@@ -43,7 +44,7 @@ macro_rules! table {
                 /// The checked values that the broker was started with, by key.
                 pub $given: Overrides,
                 /// What config providers gave for them.
-                pub resolved: Resolved,
+                pub resolved: ResolvedPlaceholders,
             )?
         }
 
@@ -55,7 +56,7 @@ macro_rules! table {
                 Self {
                     $($field: FromSetting::from_setting(&layers.value(&const { $row }))
                         .expect("a row's kind allows only what its field can hold"),)*
-                    $($given: layers.start_up.clone(), resolved: Resolved::default(),)?
+                    $($given: layers.start_up.clone(), resolved: ResolvedPlaceholders::default(),)?
                 }
             }
         }
@@ -74,12 +75,12 @@ table! {
     struct BrokerConfig from BROKER keeping start_up {
         /// This broker's id. A data directory keeps the id that it was first started with.
         node_id: NodeId = Setting::new("node.id", Int(0), "1")
-            .synonyms(const { &[Key::new("broker.id", Int(0))] });
+            .synonyms(const { &[SettingKey::new("broker.id", Int(0))] });
         /// The rack that clients are told this broker is in.
         broker_rack: Option<String> = Setting::unset("broker.rack", Text);
         /// The data directory.
         data_dir: PathBuf = Setting::new("log.dirs", Directory, "./hayase-data")
-            .synonyms(const { &[Key::new("log.dir", Directory)] });
+            .synonyms(const { &[SettingKey::new("log.dir", Directory)] });
         /// Where to accept clients. An empty host means every interface, and port 0 a free port.
         listeners: Vec<Endpoint> = Setting::new("listeners", Endpoints, "PLAINTEXT://127.0.0.1:9092");
         /// The addresses that clients are told to use, where they differ from the listeners' own.
@@ -272,7 +273,7 @@ impl fmt::Debug for BrokerConfig {
         let shown = self
             .start_up
             .iter()
-            .filter(|(key, _)| !keys::is_secret(key) && !self.resolved.has(key));
+            .filter(|(key, _)| !is_secret(key) && !self.resolved.has(key));
         f.debug_map().entries(shown).finish()
     }
 }
@@ -302,7 +303,7 @@ table! {
             .topic("flush.messages");
         /// The longest that a record waits for an fsync, where `flush.messages` is above 1.
         flush_ms: i64 = Setting::unset("log.flush.interval.ms", Long(0))
-            .synonyms(const { &[Key::new("log.flush.scheduler.interval.ms", Long(0)).or(NEVER)] })
+            .synonyms(const { &[SettingKey::new("log.flush.scheduler.interval.ms", Long(0)).or(NEVER)] })
             .topic("flush.ms");
         /// The bytes a second that a broker fetches for its throttled replicas.
         follower_throttled_rate: i64 = Setting::new("follower.replication.throttled.rate", Long(1), NEVER);
@@ -355,8 +356,8 @@ table! {
         /// The age at which a segment is deleted; -1 means no limit.
         retention_ms: i64 = Setting::unset("log.retention.ms", Long(-1))
             .synonyms(const { &[
-                Key::new("log.retention.minutes", Int(-1)).times(MINUTE_MS),
-                Key::new("log.retention.hours", Int(-1)).times(HOUR_MS).or("168"),
+                SettingKey::new("log.retention.minutes", Int(-1)).times(MINUTE_MS),
+                SettingKey::new("log.retention.hours", Int(-1)).times(HOUR_MS).or("168"),
             ] })
             .topic("retention.ms");
         /// The size at which a new segment starts.
@@ -367,11 +368,11 @@ table! {
             .topic("segment.index.bytes");
         /// The most that is taken off `segment.ms` at random, so that partitions roll apart.
         segment_jitter_ms: i64 = Setting::unset("log.roll.jitter.ms", Long(0))
-            .synonyms(const { &[Key::new("log.roll.jitter.hours", Int(0)).times(HOUR_MS).or("0")] })
+            .synonyms(const { &[SettingKey::new("log.roll.jitter.hours", Int(0)).times(HOUR_MS).or("0")] })
             .topic("segment.jitter.ms");
         /// The age at which a new segment starts.
         segment_ms: i64 = Setting::unset("log.roll.ms", Long(1))
-            .synonyms(const { &[Key::new("log.roll.hours", Int(1)).times(HOUR_MS).or("168")] })
+            .synonyms(const { &[SettingKey::new("log.roll.hours", Int(1)).times(HOUR_MS).or("168")] })
             .topic("segment.ms");
     }
 }
@@ -396,8 +397,8 @@ const fn fixed(
     kind: ValueType,
     value: &'static str,
     reason: &'static str,
-) -> Fixed {
-    Fixed {
+) -> FixedSetting {
+    FixedSetting {
         topic_key,
         kind,
         value,
@@ -408,7 +409,7 @@ const fn fixed(
 const ONE_LEVEL: &str = "each codec has one level";
 const NO_TIERS: &str = "there is no tiered storage";
 
-pub(super) const FIXED: &[Fixed] = &[
+pub(super) const FIXED: &[FixedSetting] = &[
     fixed("compression.gzip.level", Int(-1), "-1", ONE_LEVEL),
     fixed("compression.lz4.level", Int(1), "9", ONE_LEVEL),
     fixed("compression.zstd.level", Int(-131_072), "3", ONE_LEVEL),
@@ -441,7 +442,11 @@ pub(super) const FIXED: &[Fixed] = &[
 
 /// Every row that a broker can be started with.
 pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
-    BROKER.iter().chain(NODE).chain(keys::ROWS).chain(TOPIC)
+    BROKER
+        .iter()
+        .chain(NODE)
+        .chain(security_keys::ROWS)
+        .chain(TOPIC)
 }
 
 pub(super) fn key_names() -> impl Iterator<Item = &'static str> {
@@ -449,6 +454,15 @@ pub(super) fn key_names() -> impl Iterator<Item = &'static str> {
 }
 
 /// The row that has a broker key of this name, and that key.
-pub(super) fn find(name: &str) -> Option<(&'static Setting, &'static Key)> {
+pub(super) fn find(name: &str) -> Option<(&'static Setting, &'static SettingKey)> {
     all().find_map(|setting| Some((setting, setting.keys().find(|key| key.name == name)?)))
+}
+
+/// The row of any key that a broker acts on.
+pub(super) fn row_of(key: &str) -> Option<&'static SettingKey> {
+    (find(key).map(|(_, row)| row)).or_else(|| security_keys::overridden(key))
+}
+
+pub(super) fn is_secret(key: &str) -> bool {
+    row_of(key).is_some_and(|row| row.kind == ValueType::Password)
 }

@@ -1,6 +1,6 @@
 //! The replicas of a topic that a replication throttle covers.
 
-use super::setting::items;
+use super::list::items;
 use crate::protocol::NodeId;
 
 /// `*`, or a list of `PARTITION:BROKER`.

@@ -1,6 +1,6 @@
 //! Keys that have no row: those of Kafka's that we do not act on, and misspellings.
 
-use super::security::keys;
+use super::security_keys;
 use super::table::{self, TOPIC};
 
 /// The broker keys of Kafka 4.4, and those of earlier releases that still linger in files.
@@ -17,9 +17,9 @@ pub(super) fn is_kafkas(key: &str) -> bool {
     key.starts_with("listener.name.") || kafka_keys().any(|known| known == key)
 }
 
-/// The key of Kafka's or of ours that a canonical `key` is, for all listeners or for one.
+/// The known key, Kafka's or ours, that a canonical `key` names, with or without a listener prefix.
 pub(super) fn known_name(key: &str) -> Option<&'static str> {
-    let is_meant = |name: &&str| key == *name || keys::scope_of(key, name).is_some();
+    let is_meant = |name: &&str| key == *name || security_keys::scope_of(key, name).is_some();
     let known = kafka_keys().chain(table::key_names()).filter(is_meant);
     known.max_by_key(|name| name.len())
 }
@@ -40,15 +40,15 @@ pub(super) fn nearest_broker_key(key: &str) -> Option<&'static str> {
         .or_else(|| nearest(key, known()))
 }
 
-/// The first of the closest candidates, if it is close enough to be a slip.
+/// The first of the closest candidates, if it is close enough to be a typo.
 pub fn nearest(key: &str, candidates: impl Iterator<Item = &'static str>) -> Option<&'static str> {
     let key = normalized(excerpt(key));
-    let slips = (key.len() / 5).clamp(1, 4);
+    let max_distance = (key.len() / 5).clamp(1, 4);
     candidates
-        .filter(|candidate| candidate.len().abs_diff(key.len()) <= slips)
+        .filter(|candidate| candidate.len().abs_diff(key.len()) <= max_distance)
         .map(|candidate| (strsim::osa_distance(&key, candidate), candidate))
         .min_by_key(|&(distance, _)| distance)
-        .filter(|&(distance, _)| distance <= slips)
+        .filter(|&(distance, _)| distance <= max_distance)
         .map(|(_, candidate)| candidate)
 }
 
@@ -66,7 +66,7 @@ pub fn unprefixed(key: &str) -> String {
     }
 }
 
-/// The start of a text that someone else chose the length of.
+/// A bounded prefix of untrusted text, for a message.
 pub(super) fn excerpt(text: &str) -> &str {
     &text[..text.floor_char_boundary(EXCERPT_BYTES)]
 }

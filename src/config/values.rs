@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use super::list::items;
 use super::listeners::{self, Endpoint};
-use super::setting::items;
 use super::throttled::ThrottledReplicas;
 use super::voters::{self, Voter};
 use crate::protocol::NodeId;
@@ -17,10 +17,10 @@ pub struct CleanupPolicy {
     pub compact: bool,
 }
 
-/// Which way appends and fetches reach the kernel.
+/// Which system interface appends and fetches use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IoMode {
-    /// The ring for bulk, and plain system calls where they are cheaper.
+    /// io_uring for large transfers, and plain system calls where they are cheaper.
     Auto,
     Uring,
     Syscall,

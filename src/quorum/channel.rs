@@ -1,24 +1,23 @@
-//! Secures a connection between nodes, and lets only nodes in.
+//! TLS and SASL for connections between nodes, which only nodes may use.
 //!
-//! The quorum must stand before there is any metadata, and it carries the stored credentials. So a
-//! peer proves itself here only by its certificate, or as a user of this node's own settings.
+//! The quorum must work before there is any metadata, and it carries the stored credentials. So a
+//! peer authenticates here only by its certificate, or as a user in this node's static settings.
 
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
-use super::journal::Frame;
-use super::peers::within;
-use super::wire::{self, Login, Reply, invalid};
+use super::journal::JournalFrame;
+use super::wire::{self, QuorumLogin, QuorumReply, invalid};
 use crate::security::sasl::{
     self, ClientExchange, SaslError, ServerExchange, ServerStep, StoredUsers,
 };
 use crate::security::{Identity, Listener, tls};
 
-/// The kind of the part that holds a SASL token.
+/// The frame kind of a SASL token.
 const TOKEN: u16 = u16::MAX;
 
 pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -35,22 +34,23 @@ pub async fn write(channel: &mut Channel, message: &[u8]) -> io::Result<()> {
     channel.flush().await
 }
 
-/// The error in words, with advice if it is one of TLS.
+/// The error's message, with advice if it is a TLS error.
 pub fn describe(error: &io::Error) -> String {
     let of_tls = error.get_ref().and_then(|inner| inner.downcast_ref());
     of_tls.map_or_else(|| error.to_string(), tls::explain)
 }
 
-fn attach(body: Vec<u8>) -> [Frame; 1] {
-    [Frame { kind: TOKEN, body }]
+fn attach(body: Vec<u8>) -> [JournalFrame; 1] {
+    [JournalFrame { kind: TOKEN, body }]
 }
 
-fn token(attached: &[Frame]) -> &[u8] {
+fn token(attached: &[JournalFrame]) -> &[u8] {
     attached.first().map_or(&[], |frame| &frame.body)
 }
 
-/// `address` is the `HOST:PORT` that `stream` is connected to.
-pub async fn dial(stream: TcpStream, address: &str, listener: &Listener) -> io::Result<Channel> {
+/// The client's side: TLS handshake and login. `address` is the `HOST:PORT` that `stream` is
+/// connected to.
+pub async fn connect(stream: TcpStream, address: &str, listener: &Listener) -> io::Result<Channel> {
     let mut channel = match listener.tls_connector() {
         None => channel(stream),
         Some(connector) => {
@@ -68,15 +68,18 @@ pub async fn dial(stream: TcpStream, address: &str, listener: &Listener) -> io::
     Ok(channel)
 }
 
+/// This protocol has its own framing and no SaslHandshake, so it drives the token exchange
+/// directly.
 async fn log_in(channel: &mut Channel, login: &sasl::Login, max_bytes: usize) -> io::Result<()> {
     let mechanism = login.mechanism.name().to_owned();
-    let (message, (mut exchange, first)) = (Login { mechanism }, ClientExchange::start(login));
+    let (message, (mut exchange, first)) =
+        (QuorumLogin { mechanism }, ClientExchange::start(login));
     let mut next = Some(first);
     while let Some(ours) = next {
         write(channel, &wire::encode(&message, &attach(ours))?).await?;
         next = match wire::read_at_most(channel, max_bytes).await? {
-            (Reply::Done, theirs) => exchange.step(token(&theirs)).map_err(invalid)?,
-            (Reply::Refused(reason), _) => {
+            (QuorumReply::Done, theirs) => exchange.step(token(&theirs)).map_err(invalid)?,
+            (QuorumReply::Refused(reason), _) => {
                 return Err(invalid(format!("cannot log in: {}", reason.escape_debug())));
             }
             _ => return Err(invalid("cannot log in: the reply does not fit")),
@@ -85,13 +88,20 @@ async fn log_in(channel: &mut Channel, login: &sasl::Login, max_bytes: usize) ->
     Ok(())
 }
 
-/// `InvalidData` says why the peer was refused.
-pub async fn admit(stream: TcpStream, listener: &Listener) -> io::Result<Channel> {
+/// The server's side: TLS handshake and authentication. An `InvalidData` error says why the peer
+/// was refused.
+pub async fn accept(stream: TcpStream, listener: &Listener) -> io::Result<Channel> {
     stream.set_nodelay(true)?;
     let settings = &listener.settings;
     let Some(config) = listener.tls_server() else {
         return match settings.protocol.has_sasl() {
-            true => within(deadline(listener), check(channel(stream), None, listener)).await,
+            true => {
+                within(
+                    deadline(listener),
+                    authenticate(channel(stream), None, listener),
+                )
+                .await
+            }
             false => Ok(channel(stream)),
         };
     };
@@ -100,7 +110,7 @@ pub async fn admit(stream: TcpStream, listener: &Listener) -> io::Result<Channel
         let shown = stream.get_ref().1.peer_certificates();
         let by_certificate = || listener.identify(shown.and_then(<[_]>::first));
         let known = (!settings.protocol.has_sasl()).then(by_certificate);
-        check(channel(stream), known, listener).await
+        authenticate(channel(stream), known, listener).await
     };
     within(deadline(listener), secure).await
 }
@@ -109,17 +119,18 @@ fn deadline(listener: &Listener) -> Instant {
     Instant::now() + listener.settings.setup_timeout
 }
 
-/// `known` is what the peer's certificate says, where no login follows.
-async fn check(
+/// `known` is the identity from the peer's certificate, on a listener without SASL.
+async fn authenticate(
     mut channel: Channel,
     known: Option<Result<Identity, String>>,
     listener: &Listener,
 ) -> io::Result<Channel> {
     let checked = match known.map(|identity| identity?.require_node()) {
-        None => take_login(&mut channel, listener).await,
+        None => serve_login(&mut channel, listener).await,
         Some(Ok(())) => Ok(()),
         Some(Err(reason)) => {
-            // With its request unread, closing would reset the connection and lose the reason.
+            // Closing with the request unread would reset the connection, and the peer would never
+            // see the reason.
             let max_bytes = listener.settings.max_login_bytes;
             let _ = wire::read_at_most::<serde::de::IgnoredAny>(&mut channel, max_bytes).await;
             Err(invalid(reason))
@@ -128,17 +139,18 @@ async fn check(
     if let Err(error) = &checked
         && error.kind() == io::ErrorKind::InvalidData
     {
-        let refusal = wire::encode(&Reply::Refused(error.to_string()), &[])?;
+        let refusal = wire::encode(&QuorumReply::Refused(error.to_string()), &[])?;
         let _ = write(&mut channel, &refusal).await;
     }
     checked.map(|()| channel)
 }
 
-async fn take_login(channel: &mut Channel, listener: &Listener) -> io::Result<()> {
+async fn serve_login(channel: &mut Channel, listener: &Listener) -> io::Result<()> {
     let mut exchange = None;
     loop {
-        let read = wire::read_at_most::<Login>(channel, listener.settings.max_login_bytes).await;
-        let (Login { mechanism }, attached) = read.map_err(|error| match error.kind() {
+        let read =
+            wire::read_at_most::<QuorumLogin>(channel, listener.settings.max_login_bytes).await;
+        let (QuorumLogin { mechanism }, attached) = read.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => invalid("this port is for nodes, which log in by SASL"),
             _ => error,
         })?;
@@ -164,9 +176,17 @@ async fn take_login(channel: &mut Channel, listener: &Listener) -> io::Result<()
                 return Err(invalid(error));
             }
         };
-        write(channel, &wire::encode(&Reply::Done, &attach(reply))?).await?;
+        write(channel, &wire::encode(&QuorumReply::Done, &attach(reply))?).await?;
         if is_last {
             return Ok(());
         }
     }
+}
+
+pub async fn within<T>(
+    deadline: Instant,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let late = || io::Error::new(io::ErrorKind::TimedOut, "no answer in time");
+    (timeout_at(deadline, work).await).unwrap_or_else(|_| Err(late()))
 }

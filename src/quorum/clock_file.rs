@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::UNIX_EPOCH;
 
-use super::lock;
+use super::lock::lock;
 use crate::clock::{Clock, ClockCheckpoint, PendingStep};
 use crate::log_throttle::warn_throttled;
 use crate::runtime::now_ms;

@@ -12,13 +12,14 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
-use super::describe::QuorumDescription;
+use super::decisions::CommandResult;
+use super::description::QuorumDescription;
 use super::error::{ControlError, QuorumStartError};
-use super::office::Answer;
-use super::plane::Plane;
-use super::session::{self, Session};
+use super::lifecycle::{self, BrokerLifecycle};
+use super::lock::lock;
 use super::stall_timer::DiskSample;
-use super::{lock, peers, server, state_file};
+use super::state::QuorumState;
+use super::{journal_check, peers, server};
 use crate::clock::Clock;
 use crate::config::{BrokerConfig, Endpoint};
 use crate::metadata::{ClusterImage, Command, RegistrationRequest};
@@ -26,31 +27,33 @@ use crate::protocol::NodeId;
 use crate::security::Listener;
 use crate::storage::DataDir;
 
-/// How often a start that waits for other nodes looks whether it was interrupted.
+/// How often a start that waits for other nodes checks `interrupted`.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
-/// What a node brings to its start, beside its settings and its data directory.
+/// What the control thread needs besides the settings and the data directory.
 #[derive(Default)]
 pub struct ControlOptions {
-    /// What clients are told.
+    /// The advertised listeners.
     pub endpoints: Vec<Endpoint>,
     /// Bound to the controller listener. A lone broker has none.
     pub listener: Option<TcpListener>,
-    /// What that listener demands, and how to get in at those of the other nodes.
+    /// The security settings of that listener, for accepting other nodes and for connecting to
+    /// them.
     pub security: Arc<Listener>,
     /// Set to give up waiting for other nodes.
     pub interrupted: Arc<AtomicBool>,
-    /// Runs on the control thread for as long as that does, and so also while the node is joining.
+    /// The HTTP server. It runs for the whole life of the control thread, so it also answers while
+    /// the node is joining.
     pub http: Option<Boxed<()>>,
 }
 
 /// The handle of the control thread. Dropping it stops the thread.
 pub struct Control {
-    pub(super) session: Arc<Session>,
-    thread: Thread,
+    pub(super) lifecycle: Arc<BrokerLifecycle>,
+    thread: ControlThread,
 }
 
-struct Thread {
+struct ControlThread {
     runtime: Handle,
     running: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
     /// A lone broker waits for nothing but its disk, and so is never interrupted.
@@ -58,87 +61,93 @@ struct Thread {
 }
 
 impl Control {
-    /// Blocks until this run of the broker is registered, and the image has the registration.
+    /// Blocks until this broker is registered, and its image has the registration.
     pub fn start(
         config: Arc<BrokerConfig>,
         data_dir: &DataDir,
-        start: ControlOptions,
+        options: ControlOptions,
     ) -> Result<Self, QuorumStartError> {
-        state_file::check(data_dir, config.is_alone())?;
+        journal_check::check(data_dir, config.is_alone())?;
         let mut address = String::new();
         let mut interrupted = Arc::default();
-        if let Some(listener) = &start.listener {
+        if let Some(listener) = &options.listener {
             listener.set_nonblocking(true)?;
             let bound_port = listener.local_addr()?.port();
-            let (host, port) = config.controller_address(bound_port, &start.endpoints);
-            (address, interrupted) = (peers::address(&host, port), start.interrupted);
+            let (host, port) = config.controller_address(bound_port, &options.endpoints);
+            (address, interrupted) = (peers::address(&host, port), options.interrupted);
         }
-        let applicant = RegistrationRequest {
+        let request = RegistrationRequest {
             clean_shutdown_epoch: data_dir.clean_shutdown_epoch(),
-            ..RegistrationRequest::new(&config, data_dir.id(), Uuid::new_v4(), start.endpoints)
+            ..RegistrationRequest::new(&config, data_dir.id(), Uuid::new_v4(), options.endpoints)
         };
-        let plane = Arc::new(Plane::new(config, data_dir, address, start.security));
-        let (thread, has_opened) = Thread::start(plane.clone(), start.listener, interrupted)?;
-        if let Some(http) = start.http {
+        let quorum = Arc::new(QuorumState::new(
+            config,
+            data_dir,
+            address,
+            options.security,
+        ));
+        let (thread, has_opened) =
+            ControlThread::start(quorum.clone(), options.listener, interrupted)?;
+        if let Some(http) = options.http {
             thread.runtime.spawn(http);
         }
-        let session = thread.wait_for(async move {
+        let lifecycle = thread.wait_for(async move {
             has_opened
                 .await
                 .unwrap_or(Err(QuorumStartError::Interrupted))?;
-            let broker_epoch = session::register(&plane, applicant).await?;
-            let session = Arc::new(Session::new(plane, broker_epoch));
-            if !session.plane.config.is_alone() {
-                tokio::spawn(session.clone().keep());
+            let broker_epoch = lifecycle::register(&quorum, request).await?;
+            let lifecycle = Arc::new(BrokerLifecycle::new(quorum, broker_epoch));
+            if !lifecycle.quorum.config.is_alone() {
+                tokio::spawn(lifecycle.clone().run_heartbeats());
             }
-            session.plane.start_comparing_clocks().await;
-            Ok(session)
+            lifecycle.quorum.start_comparing_clocks().await;
+            Ok(lifecycle)
         })?;
-        Ok(Self { session, thread })
+        Ok(Self { lifecycle, thread })
     }
 
     /// The latest image. Each is published before the command that led to it is answered.
     pub fn images(&self) -> watch::Receiver<Arc<ClusterImage>> {
-        self.session.plane.images.subscribe()
+        self.lifecycle.quorum.images.subscribe()
     }
 
     pub fn clock(&self) -> &Clock {
-        &self.session.plane.clock
+        &self.lifecycle.quorum.clock
     }
 
-    /// The epoch under which this run is registered.
+    /// The broker epoch of this process's registration.
     pub fn broker_epoch(&self) -> i64 {
-        self.session.broker_epoch
+        self.lifecycle.broker_epoch
     }
 
     /// The last controller that this node has heard of.
     pub fn controller(&self) -> Option<NodeId> {
-        self.session.plane.leader().map(|leader| leader.node)
+        self.lifecycle.quorum.leader().map(|leader| leader.node)
     }
 
     /// Raft's term, or 0 while Raft is not running, and whether this node is the controller in it.
     pub fn term(&self) -> (u64, bool) {
-        let plane = &self.session.plane;
-        let term = plane.member().map(|it| it.metrics().vote.leader_id.term);
-        (term.unwrap_or_default(), plane.mandate().is_ok())
+        let quorum = &self.lifecycle.quorum;
+        let term = quorum.member().map(|it| it.metrics().vote.leader_id.term);
+        (term.unwrap_or_default(), quorum.leader_lease().is_ok())
     }
 
-    /// Runs `task` on the control thread, which no shard and no disk holds up.
+    /// Runs `task` on the control thread, which never blocks on a shard or on the disk.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.thread.runtime.spawn(task);
     }
 
-    /// Sends `command` on its way at once. The answer comes when a majority has its effect on disk,
-    /// with the version of an image that has it. Any executor can wait for it.
-    pub fn submit(&self, command: Command) -> impl Future<Output = Answer> + Send + use<> {
-        self.ask(self.session.plane.clone().submit(command))
+    /// Sends `command` to the controller at once. The future completes when the change is
+    /// committed, and gives the version of an image that has it. Any executor can poll it.
+    pub fn submit(&self, command: Command) -> impl Future<Output = CommandResult> + Send + use<> {
+        self.ask(self.lifecycle.quorum.clone().submit(command))
     }
 
     /// The controller's view of the quorum.
     pub fn describe(
         &self,
     ) -> impl Future<Output = Result<QuorumDescription, ControlError>> + Send + use<> {
-        self.ask(self.session.plane.clone().describe())
+        self.ask(self.lifecycle.quorum.clone().describe())
     }
 
     fn ask<T, F>(&self, work: F) -> impl Future<Output = F::Output> + Send + use<T, F>
@@ -150,65 +159,69 @@ impl Control {
         async { task.await.unwrap_or(Err(ControlError::Stopped)) }
     }
 
-    /// Says that the shards have applied `image`. The first call lets this broker be unfenced.
+    /// Records that the shards have applied `image`. The first call lets this broker be unfenced.
     pub fn note_applied(&self, image: Arc<ClusterImage>) {
-        self.session.note_applied(image);
+        self.lifecycle.note_applied(image);
     }
 
-    /// When, on the steady clock, the shards' metadata was last known to be the controller's.
+    /// The last time, on the monotonic clock, at which the shards' metadata was known to be up to
+    /// date with the controller's.
     pub fn confirmed_ms(&self) -> i64 {
-        (self.session.confirmed_ms).load(std::sync::atomic::Ordering::Relaxed)
+        (self.lifecycle.confirmed_ms).load(std::sync::atomic::Ordering::Relaxed)
     }
 
-    /// Says that every shard and the disk still worked `age` ago. Heartbeats stop when this is overdue.
+    /// Records that every shard and the disk still worked `age` ago. Heartbeats stop when this call
+    /// is overdue.
     pub fn note_progress(&self, age: Duration) {
-        self.session.note_progress(age);
+        self.lifecycle.note_progress(age);
     }
 
-    /// Takes this broker out of service whenever `sample` shows that its disk hangs.
+    /// Has this broker fenced whenever `sample` shows that its disk hangs.
     pub fn watch_disk(&self, sample: impl Fn() -> DiskSample + Send + 'static) {
-        self.spawn(self.session.plane.clone().time_disk(sample));
-        self.spawn(self.session.clone().step_down_when_hung());
+        self.spawn(self.lifecycle.quorum.clone().time_disk(sample));
+        self.spawn(self.lifecycle.clone().fence_self_when_hung());
     }
 
-    /// Holds while others have taken over from this broker because its disk hangs.
+    /// True while this broker is fenced because its disk hangs, and so must disconnect its clients.
     pub fn refuses_clients(&self) -> watch::Receiver<bool> {
-        self.session.refuses_clients.subscribe()
+        self.lifecycle.refuses_clients.subscribe()
     }
 
     /// Whether the disk hangs, or [`Self::note_progress`] is overdue.
     pub fn is_stalled(&self) -> bool {
-        self.session.is_hung()
+        self.lifecycle.is_hung()
     }
 
     #[cfg(any(test, feature = "unstable-internals"))]
     pub fn pretend_stall(&self) {
-        self.session.pretend_stall();
+        self.lifecycle.pretend_stall();
     }
 
-    /// Blocks until this broker is unfenced, and votes if it is to.
+    /// Blocks until this broker is unfenced and, if it is a listed voter, votes.
     pub fn wait_until_ready(&self) -> Result<(), QuorumStartError> {
-        self.thread.wait_for(self.session.clone().ready())
+        self.thread.wait_for(self.lifecycle.clone().ready())
     }
 
-    /// Why the controller no longer knows this run, after which the broker can only stop.
+    /// Why the controller no longer accepts this registration, after which the broker can only
+    /// stop.
     pub fn deregistration_reason(&self) -> Option<String> {
-        self.session.deregistration_reason()
+        self.lifecycle.deregistration_reason()
     }
 
     /// Calls `act` on the control thread once there is a [`Control::deregistration_reason`].
     pub fn on_deregistration(&self, act: impl FnOnce() + Send + 'static) {
-        let session = self.session.clone();
-        (self.thread.runtime).spawn(session.after_deregistration(Box::new(act)));
+        let lifecycle = self.lifecycle.clone();
+        (self.thread.runtime).spawn(lifecycle.after_deregistration(Box::new(act)));
     }
 
-    /// Blocks, for a few seconds at most, until other nodes lead this one's partitions and the quorum.
+    /// Moves the leadership of this node's partitions, and of the quorum, to other nodes. Blocks
+    /// for a few seconds at most.
     pub fn controlled_shutdown(&self) {
         let task = self
             .thread
             .runtime
-            .spawn(self.session.clone().controlled_shutdown());
-        // It fails only if the thread has ended, and then there is nothing to hand over.
+            .spawn(self.lifecycle.clone().controlled_shutdown());
+        // The task fails only if the thread has ended, and then there is nothing to shut down.
         let _ = futures_lite::future::block_on(task);
     }
 
@@ -220,14 +233,14 @@ impl Control {
 
 type HasOpened = oneshot::Receiver<Result<(), QuorumStartError>>;
 
-impl Thread {
+impl ControlThread {
     fn start(
-        plane: Arc<Plane>,
+        quorum: Arc<QuorumState>,
         listener: Option<TcpListener>,
         interrupted: Arc<AtomicBool>,
     ) -> Result<(Self, HasOpened), QuorumStartError> {
         let mut builder = tokio::runtime::Builder::new_current_thread();
-        if listener.is_some() || plane.config.http_address.is_some() {
+        if listener.is_some() || quorum.config.http_address.is_some() {
             builder.enable_io();
         }
         let runtime = builder.enable_time().build()?;
@@ -239,27 +252,27 @@ impl Thread {
         let handle = runtime.handle().clone();
         let ((stop, must_stop), (opened, has_opened)) = (oneshot::channel(), oneshot::channel());
         let run = async move {
-            let member = match plane.start_member().await {
+            let member = match quorum.start_member().await {
                 Ok(member) => member,
                 Err(cause) => {
-                    let path = plane.path.clone();
+                    let path = quorum.path.clone();
                     let _ = opened.send(Err(QuorumStartError::Metadata { path, cause }));
-                    // The runtime must live until that has been read.
+                    // The runtime must stay alive until the error has been received.
                     return drop(must_stop.await);
                 }
             };
             let _ = opened.send(Ok(()));
-            tokio::spawn(plane.clone().govern());
+            tokio::spawn(quorum.clone().run_timers());
             if let Some(listener) = listener {
-                tokio::spawn(server::serve(plane.clone(), listener));
-                tokio::spawn(plane.clone().keep_roster());
+                tokio::spawn(server::serve(quorum.clone(), listener));
+                tokio::spawn(quorum.clone().manage_membership());
             }
             tokio::select! {
-                () = plane.supervise(member) => {}
+                () = quorum.supervise(member) => {}
                 _ = must_stop => {}
             }
-            plane.stop_member("it is stopping".into()).await;
-            plane.clock_file.save(&plane.clock);
+            quorum.stop_member("it is stopping".into()).await;
+            quorum.clock_file.save(&quorum.clock);
         };
         let builder = std::thread::Builder::new().name("control".into());
         let thread = builder.spawn(move || runtime.block_on(run))?;
@@ -271,7 +284,8 @@ impl Thread {
         Ok((thread, has_opened))
     }
 
-    /// Runs a step of the start on the thread.
+    /// Runs a step of the start on the control thread, and blocks until it ends or the start is
+    /// interrupted.
     fn wait_for<T: Send + 'static>(
         &self,
         step: impl Future<Output = Result<T, QuorumStartError>> + Send + 'static,
@@ -300,7 +314,7 @@ impl Thread {
 }
 
 /// The data directory must not be unlocked while the thread may still write.
-impl Drop for Thread {
+impl Drop for ControlThread {
     fn drop(&mut self) {
         self.stop();
     }

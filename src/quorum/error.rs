@@ -21,11 +21,12 @@ pub enum ControlError {
 }
 
 impl ControlError {
-    /// Every one of these tells a client that it may try again.
+    /// Each of these codes is retriable.
     pub fn code(&self) -> ErrorCode {
         match self {
             Self::NotWritten(_) => ErrorCode::KafkaStorageError,
-            // Given NOT_CONTROLLER, clients would go from broker to broker and never show the reason.
+            // With NOT_CONTROLLER, clients would retry on broker after broker and never show the
+            // reason.
             Self::NoController(_) | Self::Unknown(_) => ErrorCode::RequestTimedOut,
             Self::Stopped => ErrorCode::NotController,
         }

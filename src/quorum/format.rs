@@ -9,13 +9,11 @@ use std::collections::BTreeMap;
 use openraft::vote::leader_id_adv::LeaderId;
 use openraft::{BasicNode, EntryPayload, Membership, StoredMembership};
 use rkyv::{Archive, Deserialize, Serialize};
-use uuid::Uuid;
 
-use super::journal::Frame;
-use super::types::{Change, Entry, LogId, RaftId, SnapshotMeta, Vote};
+use super::journal::JournalFrame;
+use super::types::{Entry, LogId, MetadataBatch, RaftId, SnapshotMeta, StoredId, Vote};
 use crate::metadata::Record;
-use crate::metadata::record::{DecodeError, Envelope, Id, decode, encode};
-use crate::protocol::NodeId;
+use crate::metadata::record::{DecodeError, Envelope, decode, encode};
 
 const VOTE: u16 = 1;
 const BLANK_ENTRY: u16 = 2;
@@ -24,26 +22,18 @@ const MEMBERSHIP_ENTRY: u16 = 4;
 const TRUNCATION: u16 = 5;
 const SNAPSHOT: u16 = 6;
 
-/// No real term or index gets this far, and openraft panics if counting on from one overflows.
+/// No real term or index gets this high, and openraft panics if incrementing one overflows.
 const MAX_COUNT: u64 = i64::MAX as u64;
 
-/// One step in the history of the Raft state.
+/// One change to the persistent Raft state.
 #[derive(Clone, Debug)]
-pub enum Event {
+pub enum JournalEvent {
     Vote(Vote),
     Entry(Entry),
     /// Entries from this index on are dropped.
     Truncation(u64),
-    /// Stands for every entry up to its own last.
-    Snapshot(SnapshotMeta, Change),
-}
-
-#[derive(
-    Archive, Serialize, Deserialize, Clone, Copy, Debug, serde::Serialize, serde::Deserialize,
-)]
-pub struct StoredId {
-    node: i32,
-    directory: Id,
+    /// Replaces every entry up to its last log id.
+    Snapshot(SnapshotMeta, MetadataBatch),
 }
 
 #[derive(Archive, Serialize, Deserialize, Debug, serde::Serialize, serde::Deserialize)]
@@ -67,7 +57,7 @@ pub struct StoredLogId {
 
 #[derive(Archive, Serialize, Deserialize)]
 struct StoredMembers {
-    /// One set of voters, or two while the group is changing.
+    /// One set of voters, or two in a joint configuration.
     voters: Vec<Vec<StoredId>>,
     /// Voters and learners, each with its address for Raft. A lone voter's is empty.
     addresses: Vec<(StoredId, String)>,
@@ -87,8 +77,8 @@ struct StoredSnapshot {
     records: Vec<Envelope>,
 }
 
-impl Event {
-    pub fn to_frame(&self) -> Frame {
+impl JournalEvent {
+    pub fn to_frame(&self) -> JournalFrame {
         let (kind, body) = match self {
             Self::Vote(vote) => (VOTE, encode(&StoredVote::from(vote))),
             Self::Entry(entry) => {
@@ -99,7 +89,7 @@ impl Event {
                         CHANGE_ENTRY,
                         encode(&StoredEntry {
                             id,
-                            payload: seal(change),
+                            payload: to_envelopes(change),
                         }),
                     ),
                     EntryPayload::Membership(members) => {
@@ -114,15 +104,15 @@ impl Event {
                     last: meta.last_log_id.as_ref().map(Into::into),
                     members_since: meta.last_membership.log_id().as_ref().map(Into::into),
                     members: meta.last_membership.membership().into(),
-                    records: seal(change),
+                    records: to_envelopes(change),
                 };
                 (SNAPSHOT, encode(&snapshot))
             }
         };
-        Frame { kind, body }
+        JournalFrame { kind, body }
     }
 
-    pub fn from_frame(Frame { kind, body }: &Frame) -> Result<Self, DecodeError> {
+    pub fn from_frame(JournalFrame { kind, body }: &JournalFrame) -> Result<Self, DecodeError> {
         let entry = |id: StoredLogId, payload| {
             Self::Entry(Entry {
                 log_id: id.into(),
@@ -134,7 +124,7 @@ impl Event {
             BLANK_ENTRY => entry(decode(body)?, EntryPayload::Blank),
             CHANGE_ENTRY => {
                 let StoredEntry::<Vec<Envelope>> { id, payload } = decode(body)?;
-                entry(id, EntryPayload::Normal(open(&payload)?))
+                entry(id, EntryPayload::Normal(from_envelopes(&payload)?))
             }
             MEMBERSHIP_ENTRY => {
                 let StoredEntry::<StoredMembers> { id, payload } = decode(body)?;
@@ -155,7 +145,7 @@ impl Event {
                         members.try_into()?,
                     ),
                 };
-                Self::Snapshot(meta, open(&records)?)
+                Self::Snapshot(meta, from_envelopes(&records)?)
             }
             kind => return Err(DecodeError::UnknownKind(kind)),
         };
@@ -165,7 +155,7 @@ impl Event {
         }
     }
 
-    /// Of all its terms and indexes.
+    /// The largest of the event's terms and indexes.
     fn highest_count(&self) -> u64 {
         let of = |id: &LogId| id.committed_leader_id().term.max(id.index());
         match self {
@@ -188,7 +178,7 @@ fn count<'de, D: serde::Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
 }
 
 /// How many bytes the entry for `change` takes in a frame's body.
-pub fn entry_bytes(change: &Change) -> u64 {
+pub fn entry_bytes(change: &MetadataBatch) -> u64 {
     let id = StoredLogId {
         term: 0,
         leader: (&RaftId::default()).into(),
@@ -196,36 +186,21 @@ pub fn entry_bytes(change: &Change) -> u64 {
     };
     encode(&StoredEntry {
         id,
-        payload: seal(change),
+        payload: to_envelopes(change),
     })
     .len() as u64
 }
 
-fn seal(change: &Change) -> Vec<Envelope> {
+fn to_envelopes(change: &MetadataBatch) -> Vec<Envelope> {
     change.0.iter().map(Record::to_envelope).collect()
 }
 
-fn open(envelopes: &[Envelope]) -> Result<Change, DecodeError> {
+fn from_envelopes(envelopes: &[Envelope]) -> Result<MetadataBatch, DecodeError> {
     envelopes
         .iter()
         .map(Envelope::to_record)
         .collect::<Result<_, _>>()
-        .map(Change)
-}
-
-impl From<&RaftId> for StoredId {
-    fn from(id: &RaftId) -> Self {
-        Self {
-            node: id.node.0,
-            directory: id.directory.into_bytes(),
-        }
-    }
-}
-
-impl From<RaftId> for StoredId {
-    fn from(id: RaftId) -> Self {
-        Self::from(&id)
-    }
+        .map(MetadataBatch)
 }
 
 impl From<&Vote> for StoredVote {
@@ -246,15 +221,6 @@ impl From<StoredVote> for Vote {
                 node_id: vote.leader.into(),
             },
             committed: vote.committed,
-        }
-    }
-}
-
-impl From<StoredId> for RaftId {
-    fn from(id: StoredId) -> Self {
-        Self {
-            node: NodeId(id.node),
-            directory: Uuid::from_bytes(id.directory),
         }
     }
 }

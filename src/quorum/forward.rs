@@ -1,37 +1,38 @@
-//! Takes a command to the controller, wherever that is.
+//! Forwards a command to the active controller, on this node or another.
 //!
-//! A command is sent again only while it is certain that no controller has acted on it. Once one may
-//! have, the caller is told just that, and never the refusal that a second attempt would earn.
+//! A command is retried only while it is certain that no controller has acted on it. Otherwise the
+//! caller gets [`ControlError::Unknown`], and never the error of a second attempt, such as "already
+//! exists".
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::describe::QuorumDescription;
+use super::decisions::CommandResult;
+use super::description::QuorumDescription;
 use super::error::ControlError::{self, NoController, NotWritten, Unknown};
-use super::office::Answer;
 use super::peers::{CallError, unexpected};
-use super::plane::Plane;
+use super::state::QuorumState;
 use super::types::RaftId;
-use super::wire::{Call, Reply};
+use super::wire::{QuorumCall, QuorumReply};
 use crate::metadata::{Command, ImageVersion};
 
 /// Long enough for an election or two.
-pub const PATIENCE: Duration = Duration::from_secs(4);
+pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(4);
 /// A lone broker has only its disk to wait for.
-const LONE_PATIENCE: Duration = Duration::from_secs(3600);
+const LONE_BROKER_TIMEOUT: Duration = Duration::from_secs(3600);
 const RETRY_DELAY: Duration = Duration::from_millis(50);
-/// The time allowed for the controller's reply to travel.
+/// The allowance for the network latency of the controller's reply.
 const REPLY_TIME: Duration = Duration::from_millis(250);
 
-impl Plane {
+impl QuorumState {
     /// Has the controller carry out `command`, and waits until this node's image has the change.
-    pub async fn submit(self: Arc<Self>, command: Command) -> Answer {
-        let deadline = Instant::now() + PATIENCE;
+    pub async fn submit(self: Arc<Self>, command: Command) -> CommandResult {
+        let deadline = Instant::now() + COMMAND_TIMEOUT;
         let (outcome, version) = loop {
             match self.forward(&command, deadline).await {
-                // A block of ids that nobody was told of is only wasted.
+                // Safe to retry: a block of producer ids that nobody received is only wasted.
                 Err(Unknown(_))
                     if matches!(command, Command::AllocateProducerIds)
                         && Instant::now() < deadline =>
@@ -41,7 +42,7 @@ impl Plane {
                 answer => break answer?,
             }
         };
-        match self.catch_up(version, PATIENCE).await {
+        match self.catch_up(version, COMMAND_TIMEOUT).await {
             true => Ok((outcome, version)),
             false => Err(Unknown(
                 "the controller has answered, but this broker does not get its metadata".into(),
@@ -49,19 +50,19 @@ impl Plane {
         }
     }
 
-    pub async fn catch_up(&self, version: ImageVersion, patience: Duration) -> bool {
+    pub async fn catch_up(&self, version: ImageVersion, max_wait: Duration) -> bool {
         let mut images = self.images.subscribe();
         let caught_up = images.wait_for(|image| image.version() >= version);
-        timeout(patience, caught_up).await.is_ok()
+        timeout(max_wait, caught_up).await.is_ok()
     }
 
-    pub async fn forward(self: &Arc<Self>, command: &Command, deadline: Instant) -> Answer {
+    pub async fn forward(self: &Arc<Self>, command: &Command, deadline: Instant) -> CommandResult {
         let attempt = |leader| async move {
             if leader != self.id {
                 return self.send(leader, command, deadline).await;
             }
             let deadline = match self.config.is_alone() {
-                true => deadline + LONE_PATIENCE,
+                true => deadline + LONE_BROKER_TIMEOUT,
                 false => deadline,
             };
             self.decide(command, deadline).await
@@ -71,19 +72,22 @@ impl Plane {
 
     /// The controller's view of the quorum.
     pub async fn describe(self: Arc<Self>) -> Result<QuorumDescription, ControlError> {
-        let plane = &self;
+        let quorum = &self;
         let attempt = |leader| async move {
-            if leader == plane.id {
-                return plane.description().map_err(NoController);
+            if leader == quorum.id {
+                return quorum.description().map_err(NoController);
             }
-            let reply = plane.peers.call(leader, Call::Describe, &[], PATIENCE / 4);
+            let reply = quorum
+                .peers
+                .call(leader, QuorumCall::Describe, &[], COMMAND_TIMEOUT / 4);
             match reply.await {
-                Ok(Reply::Described(description)) => Ok(description),
+                Ok(QuorumReply::Described(description)) => Ok(description),
                 Ok(other) => Err(NoController(unexpected(&other).to_string())),
                 Err(error) => Err(NoController(error.to_string())),
             }
         };
-        self.with_leader(Instant::now() + PATIENCE, attempt).await
+        self.with_leader(Instant::now() + COMMAND_TIMEOUT, attempt)
+            .await
     }
 
     /// Repeats `attempt` for as long as it finds no controller.
@@ -114,13 +118,13 @@ impl Plane {
         }
     }
 
-    async fn send(&self, leader: RaftId, command: &Command, deadline: Instant) -> Answer {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        let call = Call::Submit {
+    async fn send(&self, leader: RaftId, command: &Command, deadline: Instant) -> CommandResult {
+        let max_wait = deadline.saturating_duration_since(Instant::now());
+        let call = QuorumCall::Submit {
             command: command.clone(),
-            patience_ms: patience.as_millis() as u64,
+            timeout_ms: max_wait.as_millis() as u64,
         };
-        // A leader that is frozen or cut off never answers, and its successor should not have to wait.
+        // A frozen or partitioned leader never answers, so stop waiting once another is elected.
         let mut changes = self.leader.subscribe();
         let replaced = async {
             let is_other = |now: &Option<RaftId>| now.is_some_and(|now| now != leader);
@@ -128,15 +132,15 @@ impl Plane {
             sleep(REPLY_TIME).await;
         };
         let reply = tokio::select! {
-            reply = self.peers.call(leader, call, &[], patience + REPLY_TIME) => reply,
+            reply = self.peers.call(leader, call, &[], max_wait + REPLY_TIME) => reply,
             () = replaced => return Err(Unknown("the controller changed meanwhile".into())),
         };
         match reply {
-            Ok(Reply::Decided { outcome, version }) => Ok((outcome, ImageVersion(version))),
-            Ok(Reply::Failed(ControlError::Stopped)) => {
+            Ok(QuorumReply::Decided { outcome, version }) => Ok((outcome, ImageVersion(version))),
+            Ok(QuorumReply::Failed(ControlError::Stopped)) => {
                 Err(Unknown("the controller stopped".into()))
             }
-            Ok(Reply::Failed(error)) => Err(error),
+            Ok(QuorumReply::Failed(error)) => Err(error),
             Ok(other) => Err(Unknown(unexpected(&other).to_string())),
             Err(CallError::NotDone(reason)) => Err(NoController(reason)),
             Err(CallError::Unanswered(reason)) => Err(Unknown(reason)),

@@ -6,15 +6,17 @@ use std::sync::LazyLock;
 use openraft::EntryPayload;
 use tempfile::NamedTempFile;
 
-use super::format::Event;
-use super::journal::{FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Journal, checksum, whole_file};
-use super::store::Store;
+use super::format::JournalEvent;
+use super::journal::{
+    FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Journal, JournalFrame, checksum, whole_file,
+};
+use super::store::RaftStore;
 use crate::fuzz_input::{Target, byte};
 use crate::metadata::ClusterImage;
 
 static EMPTY: LazyLock<ClusterImage> = LazyLock::new(|| ClusterImage::empty(Default::default()));
 
-/// A byte that says whether checksums are made true, and the file up to its zeros.
+/// A byte that says whether to fix the checksums, and then the file up to its trailing zeros.
 pub const METADATA: Target = Target {
     run,
     seeds,
@@ -22,27 +24,30 @@ pub const METADATA: Target = Target {
 };
 
 fn run(mut input: &[u8]) -> bool {
-    let is_sealed = byte(&mut input) != 0;
+    let fixes_checksums = byte(&mut input) != 0;
     let mut bytes = [input, &[0; 4 * FRAME_HEADER_BYTES]].concat();
-    if is_sealed {
-        seal(&mut bytes);
+    if fixes_checksums {
+        fix_checksums(&mut bytes);
     }
     let file = file_of(&bytes);
-    let Ok(store) = Store::open(file.path(), EMPTY.clone()) else {
+    let Ok(store) = RaftStore::open(file.path(), EMPTY.clone()) else {
         assert!(fs::read(file.path()).unwrap() == bytes, "it was changed");
         return false;
     };
     let (restored, mut image) = (store.image().to_records(), EMPTY.clone());
     for frame in frames_of(&file) {
-        let event = Event::from_frame(&frame).unwrap();
+        let event = JournalEvent::from_frame(&frame).unwrap();
         let written = event.to_frame();
-        assert_eq!(Event::from_frame(&written).unwrap().to_frame(), written);
+        assert_eq!(
+            JournalEvent::from_frame(&written).unwrap().to_frame(),
+            written
+        );
         let change = match event {
-            Event::Snapshot(_, change) => {
+            JournalEvent::Snapshot(_, change) => {
                 image = EMPTY.clone();
                 change
             }
-            Event::Entry(entry) => match entry.payload {
+            JournalEvent::Entry(entry) => match entry.payload {
                 EntryPayload::Normal(change) => change,
                 _ => continue,
             },
@@ -50,7 +55,7 @@ fn run(mut input: &[u8]) -> bool {
         };
         change.0.iter().for_each(|record| drop(image.apply(record)));
     }
-    // A snapshot must stand for the entries that it replaces.
+    // A snapshot must rebuild the same image as the entries that it replaces.
     for records in [restored, image.to_records()] {
         let mut rebuilt = EMPTY.clone();
         (records.iter()).for_each(|record| rebuilt.apply(record).unwrap());
@@ -59,7 +64,7 @@ fn run(mut input: &[u8]) -> bool {
     true
 }
 
-/// In memory where that can be had, since every opening syncs.
+/// On tmpfs where possible, since every open fsyncs.
 fn file_of(bytes: &[u8]) -> NamedTempFile {
     let file = NamedTempFile::new_in("/dev/shm").or_else(|_| NamedTempFile::new());
     let file = file.unwrap();
@@ -67,7 +72,7 @@ fn file_of(bytes: &[u8]) -> NamedTempFile {
     file
 }
 
-fn frames_of(file: &NamedTempFile) -> Vec<Frame> {
+fn frames_of(file: &NamedTempFile) -> Vec<JournalFrame> {
     let mut frames = Vec::new();
     let opened = Journal::open(file.path(), |frame| {
         frames.push(frame);
@@ -77,7 +82,7 @@ fn frames_of(file: &NamedTempFile) -> Vec<Frame> {
     frames
 }
 
-fn seal(bytes: &mut [u8]) {
+fn fix_checksums(bytes: &mut [u8]) {
     let mut at = FILE_HEADER_BYTES;
     while let Some(&length) = bytes.get(at + 4..).and_then(<[u8]>::first_chunk)
         && let end = at + FRAME_HEADER_BYTES + u32::from_le_bytes(length) as usize

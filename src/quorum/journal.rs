@@ -7,13 +7,12 @@
 //! | `u32` | CRC-32C of the rest of the frame, seeded with the frame's position |
 //! | `u32` | the body's length |
 //! | `u64` | how much of the file was on disk before this frame was written |
-//! | `u16` | the body's kind; 0 is a receipt, which has no body |
+//! | `u16` | the body's kind; 0 is a sync mark, which has no body |
 //!
-//! The zeros are disk space that is already ours, so writing frames into them cannot fail for lack
-//! of room.
+//! The zeros are preallocated space, so writing frames into them cannot fail on a full disk.
 //!
-//! A receipt follows every fsync. A bad frame is therefore damage if a later frame says that it had
-//! reached the disk, and otherwise the torn end of a write that nobody was told had succeeded.
+//! A sync mark follows every fsync. A bad frame is therefore corruption if a later frame records it
+//! as synced. Otherwise it is the torn end of a write that was never acknowledged.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -26,17 +25,18 @@ const MAGIC: &[u8; 8] = b"HAYASEMD";
 const FORMAT: u32 = 1;
 pub(super) const FILE_HEADER_BYTES: usize = 12;
 pub(super) const FRAME_HEADER_BYTES: usize = 18;
-const RECEIPT: u16 = 0;
+const SYNC_MARK: u16 = 0;
 /// The file holds the users' credentials.
 const OWNER_ONLY: u32 = 0o600;
 
-/// The zeros that ordinary changes leave unused, for the ones that must work on a full disk.
+/// The preallocated space that ordinary changes leave unused, for changes that must work on a full
+/// disk.
 pub const RESERVE_BYTES: u64 = 256 << 10;
 /// The file grows by this much more than it needs, so that most writes do not grow it.
 const GROWTH_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Frame {
+pub struct JournalFrame {
     pub kind: u16,
     pub body: Vec<u8>,
 }
@@ -78,7 +78,7 @@ impl Journal {
     /// frame was accepted.
     pub fn open(
         path: &Path,
-        replay: impl FnMut(Frame) -> Result<(), String>,
+        replay: impl FnMut(JournalFrame) -> Result<(), String>,
     ) -> Result<Self, OpenError> {
         let mut bytes = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -88,7 +88,7 @@ impl Journal {
             }
             read => read?,
         };
-        let Extent { synced, end, used } = scan(&bytes, replay)?;
+        let FileLayout { synced, end, used } = scan(&bytes, replay)?;
         if used > end {
             tracing::warn!(
                 "{}: dropped an unfinished write at byte {end}",
@@ -97,10 +97,11 @@ impl Journal {
             bytes[end..used].fill(0);
         }
 
-        // What was read past the last receipt may exist only in the page cache, even as pages that
-        // a failed fsync has marked clean. Writing it again makes the next fsync cover it.
+        // The bytes past the last sync mark may exist only in the page cache, even in pages that a
+        // failed fsync has marked clean. Rewriting them makes the next fsync cover them.
         let file = File::options().write(true).open(path)?;
-        // A copy from a backup may have come with a wider mode. Some file systems have none to set.
+        // A file restored from a backup may have a wider mode. Some file systems do not support
+        // modes.
         if let Err(error) = file.set_permissions(PermissionsExt::from_mode(OWNER_ONLY)) {
             tracing::warn!(
                 "{}: cannot keep it from other users: {error}",
@@ -122,16 +123,16 @@ impl Journal {
         })
     }
 
-    /// The bytes that frames take.
+    /// The size of the file without its preallocated zeros.
     pub fn used_bytes(&self) -> u64 {
         self.end
     }
 
     /// Makes sure that a body of `body_bytes` can be appended with `spare_bytes` of zeros left. The
-    /// whole reserve is topped up whenever the disk allows. A lack of room leaves the journal
-    /// usable.
-    pub fn make_room(&mut self, body_bytes: u64, spare_bytes: u64) -> io::Result<()> {
-        // Beside the frame itself: its receipt, and the zeros by which `check_tail` knows the end.
+    /// whole reserve is refilled whenever the disk allows. A full disk leaves the journal usable.
+    pub fn reserve(&mut self, body_bytes: u64, spare_bytes: u64) -> io::Result<()> {
+        // Besides the frame itself: its sync mark, and the zeros by which `check_tail` detects the
+        // end.
         let needed = self.end + body_bytes + 3 * FRAME_HEADER_BYTES as u64;
         if needed + RESERVE_BYTES <= self.length {
             return Ok(());
@@ -149,7 +150,7 @@ impl Journal {
         let grown = self
             .file
             .write_all_at(&zeros, self.length)
-            .and_then(|()| self.sync().inspect_err(|_| self.write_receipt_again()));
+            .and_then(|()| self.sync().inspect_err(|_| self.rewrite_sync_mark()));
         match grown {
             Ok(()) => self.length = length,
             Err(_) => self.file.set_len(self.length)?,
@@ -163,43 +164,43 @@ impl Journal {
         self.file.sync_data()
     }
 
-    /// Gives the receipt's end.
-    fn write_receipt(&self) -> io::Result<u64> {
+    /// Returns the position after the sync mark.
+    fn write_sync_mark(&self) -> io::Result<u64> {
         let mut bytes = Vec::new();
-        put_frame(&mut bytes, self.synced, self.synced, RECEIPT, &[]);
+        put_frame(&mut bytes, self.synced, self.synced, SYNC_MARK, &[]);
         self.file.write_all_at(&bytes, self.synced)?;
         Ok(self.synced + bytes.len() as u64)
     }
 
-    /// A failed fsync may have dropped the last receipt and marked its page clean, which would leave
-    /// a hole before the next frame. Some disks report that they are full only at an fsync, so the
-    /// journal stays usable if it can.
-    fn write_receipt_again(&mut self) {
-        self.unusable |= self.end > self.synced && self.write_receipt().is_err();
+    /// A failed fsync may have dropped the last sync mark and marked its page clean, which would
+    /// leave a hole before the next frame. Some disks report ENOSPC only at an fsync, so the
+    /// journal stays usable if the mark can be rewritten.
+    fn rewrite_sync_mark(&mut self) {
+        self.unusable |= self.end > self.synced && self.write_sync_mark().is_err();
     }
 
     /// Returns once the frames are on disk.
-    pub fn append(&mut self, frames: &[Frame]) -> io::Result<()> {
+    pub fn append(&mut self, frames: &[JournalFrame]) -> io::Result<()> {
         self.check_usable()?;
         let mut bytes = Vec::new();
-        for Frame { kind, body } in frames {
+        for JournalFrame { kind, body } in frames {
             put_frame(&mut bytes, self.end, self.synced, *kind, body);
         }
-        self.make_room(bytes.len() as u64, 0)?;
+        self.reserve(bytes.len() as u64, 0)?;
         self.check_usable()?;
 
         self.unusable = true;
         self.file.write_all_at(&bytes, self.end)?;
         self.sync()?;
         self.synced = self.end + bytes.len() as u64;
-        self.end = self.write_receipt()?;
+        self.end = self.write_sync_mark()?;
         self.unusable = false;
         Ok(())
     }
 
-    /// Replaces the file with one of these frames alone. If there is no room for it, the old one
+    /// Replaces the file with one that holds only these frames. If the disk is full, the old file
     /// stays in use.
-    pub fn rewrite(&mut self, frames: &[Frame]) -> io::Result<()> {
+    pub fn rewrite(&mut self, frames: &[JournalFrame]) -> io::Result<()> {
         self.check_usable()?;
         #[cfg(test)]
         self.faults.allocate()?;
@@ -223,19 +224,19 @@ impl Journal {
 }
 
 /// Where the parts of a file end.
-struct Extent {
-    /// What its last frame knows to be on disk.
+struct FileLayout {
+    /// The end of the bytes that the last frame records as synced.
     synced: usize,
-    /// Its good frames.
+    /// The end of the valid frames.
     end: usize,
-    /// All but its zeros.
+    /// The start of the trailing zeros.
     used: usize,
 }
 
 fn scan(
     bytes: &[u8],
-    mut replay: impl FnMut(Frame) -> Result<(), String>,
-) -> Result<Extent, OpenError> {
+    mut replay: impl FnMut(JournalFrame) -> Result<(), String>,
+) -> Result<FileLayout, OpenError> {
     match bytes
         .strip_prefix(MAGIC)
         .and_then(<[u8]>::first_chunk)
@@ -249,8 +250,8 @@ fn scan(
 
     let (mut end, mut synced) = (FILE_HEADER_BYTES, FILE_HEADER_BYTES);
     while let Some(found) = frame_at(bytes, end) {
-        if found.kind != RECEIPT {
-            let frame = Frame {
+        if found.kind != SYNC_MARK {
+            let frame = JournalFrame {
                 kind: found.kind,
                 body: found.body.to_vec(),
             };
@@ -259,32 +260,35 @@ fn scan(
         (end, synced) = (end + FRAME_HEADER_BYTES + found.body.len(), found.synced);
     }
     let used = check_tail(bytes, end)?;
-    Ok(Extent { synced, end, used })
+    Ok(FileLayout { synced, end, used })
 }
 
 /// Hands each frame to `replay`, and writes nothing. A missing file has no frames.
-pub fn read(path: &Path, replay: impl FnMut(Frame) -> Result<(), String>) -> Result<(), OpenError> {
+pub fn read(
+    path: &Path,
+    replay: impl FnMut(JournalFrame) -> Result<(), String>,
+) -> Result<(), OpenError> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         bytes => scan(&bytes?, replay).map(drop),
     }
 }
 
-/// Replaces a file that is not open with one of these frames alone.
-pub fn replace(path: &Path, frames: &[Frame]) -> io::Result<File> {
+/// Replaces a file that is not open with one that holds only these frames.
+pub fn replace(path: &Path, frames: &[JournalFrame]) -> io::Result<File> {
     let file = write_and_rename(path, &whole_file(frames).0, OWNER_ONLY)?;
     sync_parent_dir(path).map(|()| file)
 }
 
 /// A new file's bytes, and where its frames end.
-pub(super) fn whole_file(frames: &[Frame]) -> (Vec<u8>, u64) {
+pub(super) fn whole_file(frames: &[JournalFrame]) -> (Vec<u8>, u64) {
     let mut bytes = [&MAGIC[..], &FORMAT.to_le_bytes()].concat();
-    for Frame { kind, body } in frames {
+    for JournalFrame { kind, body } in frames {
         put_frame(&mut bytes, 0, FILE_HEADER_BYTES as u64, *kind, body);
     }
-    // The file gets its name only after an fsync, so its receipt can be written at once.
+    // The file is renamed into place only after an fsync, so its sync mark can be written at once.
     let synced = bytes.len() as u64;
-    put_frame(&mut bytes, 0, synced, RECEIPT, &[]);
+    put_frame(&mut bytes, 0, synced, SYNC_MARK, &[]);
     let end = bytes.len() as u64;
     bytes.resize((end + RESERVE_BYTES + GROWTH_BYTES) as usize, 0);
     (bytes, end)
@@ -302,18 +306,18 @@ fn put_frame(bytes: &mut Vec<u8>, start: u64, synced: u64, kind: u16, body: &[u8
     bytes[at..at + 4].copy_from_slice(&checksum.to_le_bytes());
 }
 
-/// The position is part of it, so a copy of a frame in another place is no frame.
+/// Includes the position, so that a copy of a frame at another position is invalid.
 pub(super) fn checksum(position: u64, bytes: &[u8]) -> u32 {
     crc32c::crc32c_append(crc32c::crc32c(&position.to_le_bytes()), bytes)
 }
 
-struct Found<'a> {
+struct ParsedFrame<'a> {
     synced: usize,
     kind: u16,
     body: &'a [u8],
 }
 
-fn frame_at(bytes: &[u8], position: usize) -> Option<Found<'_>> {
+fn frame_at(bytes: &[u8], position: usize) -> Option<ParsedFrame<'_>> {
     let (stored, checked) = bytes.get(position..)?.split_first_chunk()?;
     let (length, rest) = checked.split_first_chunk()?;
     let (synced, rest) = rest.split_first_chunk()?;
@@ -324,7 +328,7 @@ fn frame_at(bytes: &[u8], position: usize) -> Option<Found<'_>> {
     }
     let body = rest.get(..u32::from_le_bytes(*length) as usize)?;
     let checked = &checked[..FRAME_HEADER_BYTES - 4 + body.len()];
-    let found = Found {
+    let found = ParsedFrame {
         synced,
         kind: u16::from_le_bytes(*kind),
         body,
@@ -332,24 +336,26 @@ fn frame_at(bytes: &[u8], position: usize) -> Option<Found<'_>> {
     (checksum(position as u64, checked) == u32::from_le_bytes(*stored)).then_some(found)
 }
 
-/// Judges what follows the last good frame, and returns where the zeros start.
+/// Checks that what follows the last valid frame is a torn write and not corruption. Returns where
+/// the zeros start.
 fn check_tail(bytes: &[u8], end: usize) -> Result<usize, OpenError> {
     let used = bytes[end..]
         .iter()
         .rposition(|&byte| byte != 0)
         .map_or(end, |last| end + last + 1);
-    // Frames go only into zeros that are on disk, and never into the last of them.
+    // Frames are written only into synced zeros, and never up to the end of the file. So a file
+    // that ends too soon was truncated.
     let claimed = bytes
         .get(end + 4..)
         .and_then(<[u8]>::first_chunk)
         .copied()
         .map(u32::from_le_bytes);
-    let was_cut = used + FRAME_HEADER_BYTES > bytes.len()
+    let is_truncated = used + FRAME_HEADER_BYTES > bytes.len()
         || claimed.is_some_and(|length| end + FRAME_HEADER_BYTES + length as usize > bytes.len());
     let was_on_disk = (end..used)
         .filter_map(|at| frame_at(bytes, at))
         .any(|later| later.synced > end);
-    if was_cut || was_on_disk {
+    if is_truncated || was_on_disk {
         return Err(OpenError::Damaged(end));
     }
     Ok(used)

@@ -1,7 +1,8 @@
-//! One run of openraft on this node's journal.
+//! One running instance of openraft on this node's journal.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,20 +13,21 @@ use openraft::{BasicNode, Instant, Raft, RaftMetrics, SnapshotPolicy};
 
 use super::error::ControlError;
 use super::format::entry_bytes;
-use super::network::Network;
-use super::plane::Plane;
-use super::store::Store;
-use super::types::{Change, RaftId, Term, Types};
+use super::network::RaftClientFactory;
+use super::peers::QuorumPeers;
+use super::store::RaftStore;
+use super::types::{MetadataBatch, RaftId, RaftTypes, Term};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, ImageVersion, Record};
 
 /// A start replays at most about this many entries, or bytes of them, on top of a snapshot.
 const ENTRIES_PER_SNAPSHOT: u64 = 512;
 const BYTES_PER_SNAPSHOT: u64 = 4 << 20;
-/// The part of the journal's reserve that a cluster's entries leave for about a hundred votes.
+/// The part of the journal's reserve that entries leave unused in a cluster. It holds about a
+/// hundred votes.
 pub const VOTE_RESERVE_BYTES: u64 = 12 << 10;
 
-pub type Metrics = RaftMetrics<Types>;
+pub type Metrics = RaftMetrics<RaftTypes>;
 
 pub fn raft_config(config: &BrokerConfig) -> openraft::Config {
     // A follower waits for the leader's lease, which is the longest election timeout, and then for
@@ -35,13 +37,14 @@ pub fn raft_config(config: &BrokerConfig) -> openraft::Config {
         election_timeout_min: silence_ms * 5 / 14,
         election_timeout_max: silence_ms / 2,
         heartbeat_interval: silence_ms / 7,
-        // A node that was cut off or paused must not unseat a leader that the others still hear.
+        // A node that was partitioned or paused must not depose a leader that the others still
+        // hear.
         enable_pre_vote: Some(true),
-        // A lone voter has no one to hear from or to reassure, so it needs no timer.
+        // A lone voter sends no heartbeats and needs no election timeout.
         enable_tick: !config.is_alone(),
         enable_elect: !config.is_alone(),
-        // A former leader would raise the term as it starts, without a trial vote, and so unseat
-        // the one that has taken over.
+        // A former leader would raise the term as it starts, without a pre-vote, and so depose its
+        // successor.
         enable_leader_restore: Some(false),
         // A follower that was restored from a copy of its whole directory must catch up again.
         allow_log_reversion: Some(true),
@@ -52,23 +55,32 @@ pub fn raft_config(config: &BrokerConfig) -> openraft::Config {
     }
 }
 
-/// A handle; clones share the run.
+/// This node's member of the Raft group. Clones share the instance.
 #[derive(Clone)]
-pub struct Member {
-    pub raft: Raft<Types, Store>,
-    pub store: Store,
+pub struct LocalMember {
+    pub raft: Raft<RaftTypes, RaftStore>,
+    pub store: RaftStore,
 }
 
-impl Member {
+impl LocalMember {
     /// If this node is the only voter, returns once it leads and has applied its whole log.
-    pub async fn start(plane: &Plane) -> io::Result<Self> {
-        let (id, config, peers) = (plane.id, &plane.config, &plane.peers);
-        let (path, empty) = (plane.path.clone(), ClusterImage::empty(config.clone()));
-        let store = tokio::task::spawn_blocking(move || Store::open(&path, empty)).await?;
+    pub async fn start(
+        id: RaftId,
+        config: &Arc<BrokerConfig>,
+        peers: &Arc<QuorumPeers>,
+        journal_path: PathBuf,
+        state_path: PathBuf,
+    ) -> io::Result<Self> {
+        let empty = ClusterImage::empty(config.clone());
+        let store =
+            tokio::task::spawn_blocking(move || RaftStore::open(&journal_path, empty)).await?;
         let store = store.map_err(io::Error::other)?;
-        store.keep_state_file(plane.state_path.clone());
+        store.keep_state_file(state_path);
         peers.set_cluster(store.cluster_id(), store.recovery());
-        let (settings, network) = (Arc::new(raft_config(config)), Network(peers.clone()));
+        let (settings, network) = (
+            Arc::new(raft_config(config)),
+            RaftClientFactory(peers.clone()),
+        );
         let raft = Raft::new(id, settings, network, store.clone(), store.clone()).await;
         let member = Self {
             raft: raft.map_err(io::Error::other)?,
@@ -101,15 +113,15 @@ impl Member {
                 );
             }
             [] if is_alone => {
-                let founder = BTreeMap::from([(id, BasicNode::new(""))]);
-                self.raft.initialize(founder).await?;
+                let only_voter = BTreeMap::from([(id, BasicNode::new(""))]);
+                self.raft.initialize(only_voter).await?;
             }
             [only] if only == id => self.raft.trigger().elect(false).await?,
             _ if is_alone => return Err("it belongs to another data directory".into()),
             _ => return Ok(()),
         }
         let has_replayed = |metrics: &Metrics| {
-            metrics.running_state.is_err() || self.mandate_by(metrics).is_some()
+            metrics.running_state.is_err() || self.leader_lease_by(metrics).is_some()
         };
         let replayed = self.raft.wait(None).metrics(has_replayed, "replay").await?;
         Ok(replayed.running_state?)
@@ -119,38 +131,36 @@ impl Member {
         self.raft.metrics().borrow_watched().clone()
     }
 
-    /// The term in which this node may act as the controller: it leads, has applied all that earlier
-    /// leaders wrote, and has heard from a majority so lately that no other can have been elected.
-    pub fn mandate(&self) -> Option<Term> {
-        self.mandate_by(&self.metrics())
+    /// The term in which this node may act as the controller: it leads, has applied all entries of
+    /// earlier leaders, and has heard from a majority so recently that no other node can have been
+    /// elected.
+    pub fn leader_lease(&self) -> Option<Term> {
+        self.leader_lease_by(&self.metrics())
     }
 
-    fn mandate_by(&self, metrics: &Metrics) -> Option<Term> {
+    fn leader_lease_by(&self, metrics: &Metrics) -> Option<Term> {
         let term = metrics.vote.leader_id;
         let lease = Duration::from_millis(self.raft.config().election_timeout_max);
-        let is_backed = (metrics.membership_config.voter_ids()).all(|voter| voter == metrics.id)
+        let has_majority = (metrics.membership_config.voter_ids()).all(|voter| voter == metrics.id)
             || (metrics.last_quorum_acked).is_some_and(|at| at.into_inner().elapsed() < lease);
         // A new leader's first entry commits all that came before it.
         let has_replayed =
             (metrics.last_applied).is_some_and(|last| *last.committed_leader_id() == term);
         let leads = metrics.running_state.is_ok() && metrics.state.is_leader();
-        (leads && is_backed && has_replayed).then_some(term)
+        (leads && has_majority && has_replayed).then_some(term)
     }
 
-    /// Commits and applies `records`, provided that it is still `term` and that this leaves
-    /// `spare_bytes` of the journal's reserve. The room is secured first, because openraft does not
-    /// survive a failed write. Without a majority this waits until the entry's fate is known.
+    /// Commits and applies `records`, if the term is still `term` and `spare_bytes` of the
+    /// journal's reserve remain. The space is allocated first, because openraft does not survive a
+    /// failed write. Without a majority, this waits until the entry is committed or lost.
     pub async fn commit(
         &self,
         term: Term,
         records: Vec<Record>,
         spare_bytes: u64,
     ) -> Result<ImageVersion, ControlError> {
-        let change = Change(records.into());
-        let room = self
-            .store
-            .make_room(entry_bytes(&change), spare_bytes)
-            .await;
+        let change = MetadataBatch(records.into());
+        let room = self.store.reserve(entry_bytes(&change), spare_bytes).await;
         let used = room.map_err(|error| ControlError::NotWritten(error.to_string()))?;
         let (responder, written) = ProgressResponder::complete_only();
         let write = self.raft.write(change).with_leader(term);
@@ -170,7 +180,8 @@ impl Member {
         }
     }
 
-    /// Waiting for half of the file to be new keeps the cost of snapshots in step with the writes.
+    /// Waiting until half of the file is new keeps the cost of snapshots proportional to the
+    /// writes.
     async fn snapshot_if_due(&self, used_bytes: u64) {
         let base_bytes = self.store.snapshot_bytes();
         if used_bytes > base_bytes + BYTES_PER_SNAPSHOT.max(base_bytes) {
@@ -179,7 +190,7 @@ impl Member {
         }
     }
 
-    /// Returns once this run can no longer write to the journal.
+    /// Returns once this instance can no longer write to the journal.
     pub async fn stop(&self) {
         if let Err(error) = self.raft.try_shutdown().await {
             tracing::error!("the metadata quorum did not stop cleanly: {error}");

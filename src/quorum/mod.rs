@@ -1,22 +1,28 @@
 //! The Raft group that keeps the metadata, on a thread of its own.
 //!
-//! [`Control`] is all that the rest of the broker sees. Behind it, the tasks of the thread share a
-//! `plane`:
+//! [`Control`] is the only handle that the rest of the broker uses. The thread's tasks share one
+//! `QuorumState`, and each module adds the methods for its job:
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `join`, `session`, `forward`, `clocks` | Every node: finding the cluster, registration, heartbeats, commands, comparing clocks |
-//! | `stall` | Every node: leaving service while its disk hangs |
-//! | `office`, `roster`, `describe` | Raft's leader: the controller's decisions, and who is a member |
+//! | `control`, `state` | Starting and stopping the thread, and the shared state |
+//! | `join`, `lifecycle`, `forward` | Every node: finding the cluster, registration, heartbeats, commands |
+//! | `clock_sampling`, `clock_file` | Every node: feeding and storing the trusted time |
+//! | `stall`, `stall_timer` | Every node: being fenced while its disk hangs |
+//! | `decisions`, `active_controller` | The Raft leader: running the controller |
+//! | `membership`, `description` | The Raft leader: voters, learners and leadership transfer |
 //! | `wire`, `channel`, `peers`, `network`, `server` | Messages between nodes, and who may send them |
 //! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
-//! | `state_file`, `recover` | Refusing an outdated file, and going on after the quorum is lost |
+//! | `state_file`, `journal_check` | Refusing an outdated journal |
+//! | `recover` | Continuing after the quorum is lost |
 
+mod active_controller;
 mod channel;
 mod clock_file;
-mod clocks;
+mod clock_sampling;
 mod control;
-mod describe;
+mod decisions;
+mod description;
 mod error;
 mod format;
 mod forward;
@@ -24,17 +30,18 @@ mod forward;
 pub(crate) mod fuzz;
 mod join;
 mod journal;
+mod journal_check;
+mod lifecycle;
+mod lock;
 mod member;
+mod membership;
 mod network;
-mod office;
 mod peers;
-mod plane;
 mod recover;
-mod roster;
 mod server;
-mod session;
 mod stall;
 mod stall_timer;
+mod state;
 mod state_file;
 mod store;
 #[cfg(test)]
@@ -42,16 +49,9 @@ mod tests;
 mod types;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 #[cfg(not(fuzzing))]
 pub use control::{Control, ControlOptions};
-pub use describe::{MemberState, QuorumDescription};
+pub use description::{MemberState, QuorumDescription};
 pub use error::{ControlError, QuorumStartError};
 pub use recover::QuorumRecovery;
 pub use stall_timer::DiskSample;
-
-/// No update here can be left half done by a panic that the process survives.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

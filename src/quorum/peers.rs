@@ -1,6 +1,6 @@
 //! Calls to other nodes: their addresses, and a pool of connections to each.
 //!
-//! A call has a connection to itself, so a large snapshot or a slow commit delays no heartbeat.
+//! Each call has a connection to itself, so a large snapshot or a slow commit delays no heartbeat.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, ErrorKind};
@@ -11,45 +11,46 @@ use futures_util::FutureExt;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::task::coop::unconstrained;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use super::channel::{self, Channel};
-use super::journal::Frame;
-use super::lock;
+use super::channel::{self, Channel, within};
+use super::journal::JournalFrame;
+use super::lock::lock;
 use super::types::RaftId;
-use super::wire::{self, Call, Greeting, Reply, Request};
+use super::wire::{self, NodeStatus, QuorumCall, QuorumReply, QuorumRequest};
 use crate::config::BrokerConfig;
 use crate::metadata::record::Recovered;
 use crate::security::Listener;
 
 /// After this long without a request, the node that accepted a connection closes it.
-pub const IDLE_LIMIT: Duration = Duration::from_secs(120);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_IDLE_PER_PEER: usize = 8;
-/// TCP would wait a second, and then ever longer, to repeat a first packet that was lost.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+/// TCP would wait a second, and then ever longer, to retransmit a lost SYN.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Why a call got no reply that says what was done.
+/// Why a call failed.
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {
-    /// The peer never got it, or refused it.
+    /// The peer never received the call, or refused it.
     #[error("{0}")]
     NotDone(String),
+    /// The peer may have acted on the call.
     #[error("{0}")]
     Unanswered(String),
 }
 
 /// A connection that is kept for the next call, and when it was last used.
-type IdleLink = (Channel, Instant);
+type IdleConnection = (Channel, Instant);
 
-pub struct Peers {
+pub struct QuorumPeers {
     me: RaftId,
     config: Arc<BrokerConfig>,
     pub security: Arc<Listener>,
     cluster: Mutex<(String, Option<Recovered>)>,
-    /// Where each member says that it is.
+    /// The addresses in the Raft membership.
     addresses: Mutex<BTreeMap<RaftId, String>>,
-    idle: Mutex<HashMap<String, Vec<IdleLink>>>,
-    /// Whether nothing gets in or out.
+    idle: Mutex<HashMap<String, Vec<IdleConnection>>>,
+    /// Simulates a network partition.
     #[cfg(test)]
     pub is_cut_off: std::sync::atomic::AtomicBool,
 }
@@ -61,7 +62,7 @@ pub fn address(host: &str, port: u16) -> String {
     }
 }
 
-impl Peers {
+impl QuorumPeers {
     pub fn new(me: RaftId, config: Arc<BrokerConfig>, security: Arc<Listener>) -> Self {
         Self {
             me,
@@ -75,7 +76,7 @@ impl Peers {
         }
     }
 
-    /// The id of this node's cluster, or nothing while it is not known.
+    /// The cluster id, or an empty string while it is not known.
     pub fn cluster(&self) -> String {
         lock(&self.cluster).0.clone()
     }
@@ -93,7 +94,8 @@ impl Peers {
         *lock(&self.addresses) = addresses;
     }
 
-    /// This node's voter list wins over the log, so that a voter can move while there is no majority.
+    /// `controller.quorum.voters` overrides the Raft membership, so that a voter can change its
+    /// address while there is no majority.
     pub fn address_of(&self, id: RaftId) -> Option<String> {
         match self.config.voter(id.node) {
             Some(voter) => Some(address(&voter.host, voter.port)),
@@ -112,25 +114,25 @@ impl Peers {
     pub async fn call(
         self: &Arc<Self>,
         to: RaftId,
-        call: Call,
-        attached: &[Frame],
-        patience: Duration,
-    ) -> Result<Reply, CallError> {
+        call: QuorumCall,
+        attached: &[JournalFrame],
+        max_wait: Duration,
+    ) -> Result<QuorumReply, CallError> {
         let unknown = || CallError::NotDone(format!("node {} has no known address", to.node));
         let address = self.address_of(to).ok_or_else(unknown)?;
-        self.call_at(address, Some(to), call, attached, patience)
+        self.call_at(address, Some(to), call, attached, max_wait)
             .await
     }
 
-    /// Asks whoever is at `address` who it is.
-    pub async fn greet(
+    /// Asks the node at `address` for its status.
+    pub async fn fetch_status(
         self: &Arc<Self>,
         address: String,
-        patience: Duration,
-    ) -> Result<Greeting, CallError> {
-        let reply = self.call_at(address, None, Call::Hello, &[], patience);
+        max_wait: Duration,
+    ) -> Result<NodeStatus, CallError> {
+        let reply = self.call_at(address, None, QuorumCall::Hello, &[], max_wait);
         match reply.await? {
-            Reply::Hello(greeting) => Ok(greeting),
+            QuorumReply::Hello(status) => Ok(status),
             other => Err(unexpected(&other)),
         }
     }
@@ -139,13 +141,13 @@ impl Peers {
         self: &Arc<Self>,
         address: String,
         to: Option<RaftId>,
-        call: Call,
-        attached: &[Frame],
-        patience: Duration,
-    ) -> Result<Reply, CallError> {
+        call: QuorumCall,
+        attached: &[JournalFrame],
+        max_wait: Duration,
+    ) -> Result<QuorumReply, CallError> {
         #[cfg(test)]
         self.check_connected().map_err(CallError::NotDone)?;
-        let request = Request {
+        let request = QuorumRequest {
             cluster: self.cluster(),
             recovery: self.recovery(),
             from: self.me,
@@ -155,10 +157,10 @@ impl Peers {
         let bytes = wire::encode(&request, attached)
             .map_err(|error| CallError::NotDone(error.to_string()))?;
         // The exchange outlives a caller that gives up, so a late reply does not cost the connection.
-        let (peers, deadline) = (self.clone(), Instant::now() + patience);
+        let (peers, deadline) = (self.clone(), Instant::now() + max_wait);
         let exchange = async move { peers.exchange(&address, &bytes, deadline).await };
         match tokio::spawn(exchange).await {
-            Ok(Ok(Reply::Refused(reason))) => Err(CallError::NotDone(reason)),
+            Ok(Ok(QuorumReply::Refused(reason))) => Err(CallError::NotDone(reason)),
             Ok(result) => result,
             Err(error) => Err(CallError::Unanswered(error.to_string())),
         }
@@ -169,15 +171,14 @@ impl Peers {
         address: &str,
         request: &[u8],
         deadline: Instant,
-    ) -> Result<Reply, CallError> {
+    ) -> Result<QuorumReply, CallError> {
         let about = |error: io::Error| format!("{address}: {}", channel::describe(&error));
         let mut stream = match self.take_idle(address) {
             Some(stream) => stream,
             None => {
                 let dial = async {
-                    let stream =
-                        within(Instant::now() + CONNECT_PATIENCE, connect(address)).await?;
-                    channel::dial(stream, address, &self.security).await
+                    let stream = within(Instant::now() + CONNECT_TIMEOUT, connect(address)).await?;
+                    channel::connect(stream, address, &self.security).await
                 };
                 let connected = within(deadline, dial).await;
                 connected.map_err(|error| CallError::NotDone(about(error)))?
@@ -205,14 +206,14 @@ impl Peers {
         }
     }
 
-    /// A connection that is known to be closed is passed over: a command sent on it would have to
-    /// count as one that may have been carried out.
+    /// Skips connections that are known to be closed: a command sent on one would have an unknown
+    /// outcome.
     fn take_idle(&self, address: &str) -> Option<Channel> {
         let mut idle = lock(&self.idle);
         idle.retain(|_, pool| {
             pool.retain_mut(|(stream, since)| {
                 let is_quiet = unconstrained(stream.read_u8()).now_or_never().is_none();
-                since.elapsed() < IDLE_LIMIT / 2 && is_quiet
+                since.elapsed() < IDLE_TIMEOUT / 2 && is_quiet
             });
             !pool.is_empty()
         });
@@ -220,25 +221,17 @@ impl Peers {
     }
 }
 
-pub fn unexpected(reply: &Reply) -> CallError {
+pub fn unexpected(reply: &QuorumReply) -> CallError {
     CallError::Unanswered(format!("the reply does not fit the call: {reply:?}"))
 }
 
 async fn connect(address: &str) -> io::Result<TcpStream> {
     let stream = TcpStream::connect(address).await?;
-    // Dialling a free port of this machine can connect a socket to itself, and so take that port.
+    // Connecting to a free local port can connect a socket to itself, which would occupy that port.
     if stream.local_addr()? == stream.peer_addr()? {
         socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
         return Err(ErrorKind::ConnectionRefused.into());
     }
     stream.set_nodelay(true)?;
     Ok(stream)
-}
-
-pub async fn within<T>(
-    deadline: Instant,
-    work: impl Future<Output = io::Result<T>>,
-) -> io::Result<T> {
-    let late = || io::Error::new(ErrorKind::TimedOut, "no answer in time");
-    (timeout_at(deadline, work).await).unwrap_or_else(|_| Err(late()))
 }

@@ -1,7 +1,8 @@
-//! Makes a stopped node the only voter of its cluster, and shuts out the nodes that it had before.
+//! `hayase cluster recover`: makes a stopped node the only voter of its cluster, and excludes the
+//! cluster's other nodes.
 //!
-//! The cluster keeps its id. A [`Recovered`] record tells it from its former self, and every message
-//! between nodes carries the sender's latest.
+//! The cluster keeps its id. A [`Recovered`] record distinguishes it from the cluster before the
+//! recovery, and every message between nodes carries the sender's latest such record.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,14 +12,15 @@ use std::sync::Arc;
 use openraft::{BasicNode, Membership, StoredMembership};
 use tracing::warn;
 
-use super::format::Event;
+use super::format::JournalEvent;
 use super::journal;
-use super::member::Member;
-use super::plane::Plane;
-use super::state_file::{self, Position};
-use super::store::Log;
-use super::types::{Change, LogId, RaftId, SnapshotMeta, Term, Vote};
-use super::wire::{Call, Greeting, Reply, Request};
+use super::journal_check;
+use super::member::LocalMember;
+use super::state::QuorumState;
+use super::state_file::JournalPosition;
+use super::store::RaftLog;
+use super::types::{LogId, MetadataBatch, RaftId, SnapshotMeta, Term, Vote};
+use super::wire::{NodeStatus, QuorumCall, QuorumReply, QuorumRequest};
 use crate::metadata::record::Recovered;
 use crate::metadata::{ClusterImage, Outcome, Record, RecoveredMetadata, Refusal};
 use crate::protocol::{ErrorCode, NodeId};
@@ -35,16 +37,16 @@ pub struct QuorumRecovery<'a> {
     pub last_change: Arc<[Record]>,
     /// Whether the directory once had later metadata.
     pub is_outdated: bool,
-    /// False for a single broker, or a recovered one, that starts as it is.
+    /// False for a single broker, or an already recovered one, that can start without a recovery.
     pub is_needed: bool,
-    /// The snapshot's, which is past all that the directory has had.
+    /// The new snapshot's log id, which is above any that the directory has had.
     last: LogId,
 }
 
 impl<'a> QuorumRecovery<'a> {
     /// Writes nothing.
     pub fn plan(data_dir: &'a DataDir) -> io::Result<Self> {
-        let log = Log::read(&data_dir.metadata_path()).map_err(io::Error::other)?;
+        let log = RaftLog::read(&data_dir.metadata_path()).map_err(io::Error::other)?;
         let (before, members) = log.apply_all(ClusterImage::empty(Arc::default()))?;
         if before.cluster_id().is_empty() {
             return Err(io::Error::other(
@@ -55,11 +57,11 @@ impl<'a> QuorumRecovery<'a> {
             node: data_dir.node(),
             directory: data_dir.id(),
         };
-        let reached = Position::read(&data_dir.quorum_state_path());
+        let reached = JournalPosition::read(&data_dir.quorum_state_path());
         let term = log.position().term.max(reached.term) + 1;
         let broker_epoch = data_dir.clean_shutdown_epoch().unwrap_or(0).unsigned_abs();
         let index = log.end().max(reached.log_end).max(broker_epoch);
-        let is_outdated = state_file::is_outdated(&log, data_dir);
+        let is_outdated = journal_check::is_outdated(&log, data_dir);
         let has_others = members.nodes().any(|(id, _)| *id != node_id);
         Ok(Self {
             after: RecoveredMetadata::plan(&before, node_id.node, |topic, index| {
@@ -75,7 +77,7 @@ impl<'a> QuorumRecovery<'a> {
         })
     }
 
-    /// Replaces the journal with one rename, so that a crash leaves all done or nothing.
+    /// Replaces the journal with one rename, so that the recovery is atomic.
     pub fn execute(&self) -> io::Result<()> {
         let leader_id = *self.last.committed_leader_id();
         let nodes = BTreeMap::from([(leader_id.node_id, BasicNode::new(""))]);
@@ -86,16 +88,16 @@ impl<'a> QuorumRecovery<'a> {
             last_membership: StoredMembership::new(Some(self.last), members),
         };
         let events = [
-            Event::Snapshot(meta, Change(self.after.image.to_records().into())),
-            Event::Vote(Vote {
+            JournalEvent::Snapshot(meta, MetadataBatch(self.after.image.to_records().into())),
+            JournalEvent::Vote(Vote {
                 leader_id,
                 committed: true,
             }),
         ];
         let path = self.data_dir.metadata_path();
         let old = path.metadata()?;
-        let file = journal::replace(&path, &events.each_ref().map(Event::to_frame))?;
-        // The command may be run by root, and only its owner can read the file.
+        let file = journal::replace(&path, &events.each_ref().map(JournalEvent::to_frame))?;
+        // The command may run as root, and only the file's owner can read it.
         fchown(&file, Some(old.uid()), Some(old.gid()))?;
         file.sync_all()
     }
@@ -106,7 +108,7 @@ pub fn generation(recovery: Option<&Recovered>) -> u32 {
     recovery.map_or(0, |recovery| recovery.generation)
 }
 
-/// Why `node` has no place in the cluster after `recovery`.
+/// The message for a `node` that `recovery` has excluded.
 pub fn exclusion(node: NodeId, recovery: &Recovered) -> String {
     format!(
         "the cluster was recovered on node {} with `hayase cluster recover`, and the data directory \
@@ -115,35 +117,40 @@ pub fn exclusion(node: NodeId, recovery: &Recovered) -> String {
     )
 }
 
-impl Plane {
-    /// Answers a node that was left out of `recovery`, so that it stops with the reason.
+impl QuorumState {
+    /// Answers a node that `recovery` has excluded, so that the node stops with the reason.
     ///
-    /// Such nodes may have a majority among themselves, and would ignore a mere refusal. So this node
-    /// poses as their controller, which makes them join it or send it their heartbeats.
-    pub fn turn_away(&self, member: &Member, request: Request, recovery: &Recovered) -> Reply {
+    /// Such nodes may have a majority among themselves, and would ignore a plain refusal. So this
+    /// node claims to be their controller, which makes them join it or send it their heartbeats.
+    pub fn reject_excluded_node(
+        &self,
+        member: &LocalMember,
+        request: QuorumRequest,
+        recovery: &Recovered,
+    ) -> QuorumReply {
         let reason = exclusion(request.from.node, recovery);
         if self.may_log_refusal() {
             warn!("refused node {}: {reason}", request.from.node);
         }
         match (request.call, request.to) {
-            (Call::Hello, _) => Reply::Hello(Greeting {
+            (QuorumCall::Hello, _) => QuorumReply::Hello(NodeStatus {
                 leader: Some((self.id, self.address.clone())),
-                ..self.greeting(member)
+                ..self.status(member)
             }),
-            (Call::Join { .. }, _) => Reply::Taken(reason),
-            (Call::Append { vote, .. }, Some(node_id)) => {
+            (QuorumCall::Join { .. }, _) => QuorumReply::MustStop(reason),
+            (QuorumCall::Append { vote, .. }, Some(node_id)) => {
                 let term = Vote::from(vote).leader_id.term + 1;
                 let higher = Vote {
                     leader_id: Term { term, node_id },
                     committed: true,
                 };
-                Reply::Vote((&higher).into())
+                QuorumReply::Vote((&higher).into())
             }
-            (Call::Submit { .. }, _) => Reply::Decided {
+            (QuorumCall::Submit { .. }, _) => QuorumReply::Decided {
                 outcome: Outcome::Refused(Refusal::new(ErrorCode::InconsistentClusterId, reason)),
                 version: 0,
             },
-            _ => Reply::Refused(reason),
+            _ => QuorumReply::Refused(reason),
         }
     }
 }

@@ -1,37 +1,37 @@
-//! Tells a disk that hangs from one that is slow. No I/O.
+//! Distinguishes a hung disk from a slow one. No I/O.
 //!
-//! A disk hangs if it gets nothing done for a while, or leaves one operation undone while it finishes
-//! later ones. Slow syncs raise the limit for a minute, but a single hang does not.
+//! A disk counts as hung if it completes nothing for a while, or leaves one operation pending while
+//! it completes later ones. Slow fsyncs raise the timeout for a minute, but a single hang does not.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::session::STALL_LIMIT;
-
+/// Heartbeats stop when the broker has not shown progress for this long.
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A longer gap between two ticks is a pause of the process, which is not the disk's fault.
 const LONGEST_TICK: Duration = Duration::from_millis(250);
 const SHORTEST_LIMIT: Duration = Duration::from_secs(3);
 /// Disks that stall together stop, and start again, within this time of each other.
 pub const MARGIN: Duration = Duration::from_secs(1);
 /// How long a slow sync is remembered.
-const SLOW_SPELL: Duration = Duration::from_secs(60);
+const SLOW_SYNC_WINDOW: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DiskState {
     #[default]
     Working,
-    /// Close to the limit, and so unfit to take over from another node.
+    /// Close to the timeout, and so unfit to take over from another node.
     Stalling,
     Hung,
-    /// A sync has hung, and the next ones have yet to show whether the disk is merely slow. A node
-    /// that has stepped down stays down, so that it is not fenced again for the second slow sync.
+    /// An fsync has hung, and the next ones have yet to show whether the disk is only slow. A node
+    /// that had itself fenced stays fenced, so that a second slow fsync does not fence it again.
     Recovering,
 }
 
 /// What the watchdog sees of the disk.
 #[derive(Clone, Copy, Default)]
 pub struct DiskSample {
-    /// Changes whenever the disk gets something done.
+    /// Changes whenever the disk completes an operation.
     pub progress: u64,
     /// Whether the probe waits in its fsync, as on a slow device. A frozen file system stops it earlier.
     pub is_syncing: bool,
@@ -50,13 +50,13 @@ pub struct StallTimer {
     limit: Duration,
     now: Duration,
     progress: u64,
-    /// Since the disk last got something done.
+    /// The time since the disk last completed an operation.
     gap: Duration,
-    /// How long the probe's sync, or an operation that others have overtaken, has been waited for.
+    /// The age of the probe's pending fsync, or of an operation that later ones have overtaken.
     wait: Duration,
-    /// Whether that has counted as a hang.
+    /// Whether `wait` has counted as a hang.
     has_hung: bool,
-    /// Those of the last [`SLOW_SPELL`], oldest first.
+    /// The slow fsyncs of the last [`SLOW_SYNC_WINDOW`], oldest first.
     slow_syncs: VecDeque<SlowSync>,
     recovering_until: Option<Duration>,
 }
@@ -76,7 +76,7 @@ impl StallTimer {
         if std::mem::replace(&mut self.progress, sample.progress) != sample.progress {
             self.gap = Duration::ZERO;
         }
-        (self.slow_syncs).retain(|sync| self.now - sync.ended <= SLOW_SPELL);
+        (self.slow_syncs).retain(|sync| self.now - sync.ended <= SLOW_SYNC_WINDOW);
         let sync_gap = if sample.is_syncing {
             self.gap
         } else {
@@ -86,7 +86,8 @@ impl StallTimer {
         if wait < self.wait {
             self.end_wait();
         }
-        // After a thaw or a pause, operations end in any order. Being overtaken then does not last.
+        // After a file system is unfrozen or the process resumes, operations complete in any order.
+        // Capping the growth of `wait` ignores such brief overtaking.
         self.wait = wait.min(self.wait + 2 * tick);
         self.has_hung |= self.wait >= self.sync_limit();
 
@@ -124,7 +125,7 @@ impl StallTimer {
         let outlier = hangs.max_by_key(|sync| sync.length).map(|sync| sync.ended);
         let others = (self.slow_syncs.iter()).filter(|sync| Some(sync.ended) != outlier);
         let slowest = others.map(|sync| sync.length).max().unwrap_or_default();
-        self.limit.max(STALL_LIMIT.min(2 * slowest))
+        self.limit.max(STALL_TIMEOUT.min(2 * slowest))
     }
 }
 

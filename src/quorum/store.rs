@@ -1,9 +1,9 @@
-//! openraft's log and state machine. Both live in memory, and one journal makes them last.
+//! openraft's log and state machine. Both are held in memory, and persisted in one journal.
 //!
 //! A snapshot rewrites the journal as that snapshot, the vote and the later entries. So purging
 //! entries needs no write, and a snapshot for which the disk has no room loses nothing.
 //!
-//! An append returns at once and is synced behind openraft's back, so that a slow disk delays commits
+//! An append returns at once and is synced in the background, so that a slow disk delays commits
 //! but no heartbeat.
 
 use std::collections::BTreeMap;
@@ -21,64 +21,64 @@ use openraft::{
     RaftSnapshotBuilder,
 };
 
-use super::format::Event;
+use super::format::JournalEvent;
 use super::journal::{self, Journal, OpenError};
-use super::lock;
-use super::state_file::{Position, StateFile};
-use super::types::{Change, Entry, LogId, RaftId, SnapshotMeta, Types, Vote};
+use super::lock::lock;
+use super::state_file::{JournalPosition, StateFile};
+use super::types::{Entry, LogId, MetadataBatch, RaftId, RaftTypes, SnapshotMeta, Vote};
 use crate::metadata::record::Recovered;
 use crate::metadata::{ClusterImage, ImageVersion, Record};
 
 /// About how many records one message to a follower holds, unless its first entry has more.
 const RECORDS_PER_MESSAGE: usize = 10_000;
 
-pub type Snapshot = SnapshotOf<Types, Change>;
+pub type Snapshot = SnapshotOf<RaftTypes, MetadataBatch>;
 
 /// A handle; clones share the state.
 #[derive(Clone)]
-pub struct Store(Arc<Shared>);
+pub struct RaftStore(Arc<StoreState>);
 
-struct Shared {
+struct StoreState {
     /// Held for the whole of a write, and only on a blocking thread.
     journal: Mutex<Journal>,
     state_file: Mutex<Option<StateFile>>,
-    /// Never held while the disk works.
-    log: Mutex<Log>,
-    applied: Mutex<Applied>,
+    /// Never held during disk I/O.
+    log: Mutex<RaftLog>,
+    applied: Mutex<AppliedState>,
     empty: ClusterImage,
 }
 
-/// What the journal's events add up to.
+/// The Raft state that results from replaying the journal's events.
 #[derive(Default)]
-pub struct Log {
+pub struct RaftLog {
     vote: Option<Vote>,
     entries: BTreeMap<u64, Entry>,
     purged: Option<LogId>,
     snapshot: Option<Snapshot>,
-    /// The size of the journal when the last snapshot had been saved, or had found no room.
+    /// The size of the journal after the last attempt to save a snapshot.
     snapshot_bytes: u64,
     unwritten: Unwritten,
 }
 
-/// The events that are in memory and on their way to the journal, in order.
+/// The events that are applied in memory and queued for the journal, in order.
 #[derive(Default)]
 struct Unwritten {
-    events: Vec<Event>,
-    waiting: Vec<IOFlushed<Types>>,
+    events: Vec<JournalEvent>,
+    waiting: Vec<IOFlushed<RaftTypes>>,
 }
 
 #[derive(Clone)]
-struct Applied {
+struct AppliedState {
     meta: SnapshotMeta,
     image: ClusterImage,
 }
 
-impl Log {
+impl RaftLog {
     /// Reads the journal at `path`, and writes nothing. This blocks.
     pub fn read(path: &Path) -> Result<Self, OpenError> {
         let mut log = Self::default();
         journal::read(path, |frame| {
-            log.record(Event::from_frame(&frame).map_err(|error| error.to_string())?);
+            log.record(JournalEvent::from_frame(&frame).map_err(|error| error.to_string())?);
             Ok(())
         })?;
         log.purge(log.snapshot.as_ref().and_then(|it| it.meta.last_log_id));
@@ -98,12 +98,12 @@ impl Log {
         self.last_entry().or(self.purged).next_index()
     }
 
-    pub fn position(&self) -> Position {
+    pub fn position(&self) -> JournalPosition {
         self.position_at(self.last_entry().or(self.purged))
     }
 
-    fn position_at(&self, last: Option<LogId>) -> Position {
-        let position = |Vote { leader_id, .. }| Position {
+    fn position_at(&self, last: Option<LogId>) -> JournalPosition {
+        let position = |Vote { leader_id, .. }| JournalPosition {
             term: leader_id.term,
             voted_for: leader_id.node_id,
             log_end: (last.filter(|last| *last.committed_leader_id() == leader_id)).next_index(),
@@ -117,8 +117,8 @@ impl Log {
         empty: ClusterImage,
     ) -> io::Result<(ClusterImage, Membership<RaftId, BasicNode>)> {
         let mut applied = match &self.snapshot {
-            Some(snapshot) => Applied::restore(&empty, snapshot)?,
-            None => Applied::new(empty),
+            Some(snapshot) => AppliedState::restore(&empty, snapshot)?,
+            None => AppliedState::new(empty),
         };
         for entry in self.entries.values() {
             applied.apply(entry.clone())?;
@@ -137,16 +137,18 @@ impl Log {
         change.unwrap_or_default()
     }
 
-    fn record(&mut self, event: Event) {
+    fn record(&mut self, event: JournalEvent) {
         match event {
-            Event::Vote(vote) => self.vote = Some(vote),
-            Event::Entry(entry) => drop(self.entries.insert(entry.log_id.index(), entry)),
-            Event::Truncation(index) => drop(self.entries.split_off(&index)),
-            Event::Snapshot(meta, snapshot) => self.snapshot = Some(Snapshot { meta, snapshot }),
+            JournalEvent::Vote(vote) => self.vote = Some(vote),
+            JournalEvent::Entry(entry) => drop(self.entries.insert(entry.log_id.index(), entry)),
+            JournalEvent::Truncation(index) => drop(self.entries.split_off(&index)),
+            JournalEvent::Snapshot(meta, snapshot) => {
+                self.snapshot = Some(Snapshot { meta, snapshot })
+            }
         }
     }
 
-    fn queue(&mut self, event: Event) {
+    fn queue(&mut self, event: JournalEvent) {
         self.unwritten.events.push(event.clone());
         self.record(event);
     }
@@ -157,7 +159,7 @@ impl Log {
     }
 }
 
-impl Applied {
+impl AppliedState {
     fn new(image: ClusterImage) -> Self {
         let meta = SnapshotMeta::default();
         Self { meta, image }
@@ -168,7 +170,8 @@ impl Applied {
             EntryPayload::Blank => None,
             EntryPayload::Normal(change) => Some(change),
             EntryPayload::Membership(members) => {
-                self.meta.last_membership = StoredMembershipOf::<Types>::new(Some(log_id), members);
+                self.meta.last_membership =
+                    StoredMembershipOf::<RaftTypes>::new(Some(log_id), members);
                 None
             }
         };
@@ -184,7 +187,7 @@ impl Applied {
         Ok(applied)
     }
 
-    fn advance(&mut self, to: Option<LogId>, change: Option<&Change>) -> io::Result<()> {
+    fn advance(&mut self, to: Option<LogId>, change: Option<&MetadataBatch>) -> io::Result<()> {
         for record in change.iter().flat_map(|change| change.0.iter()) {
             self.image.apply(record).map_err(io::Error::other)?;
         }
@@ -194,19 +197,19 @@ impl Applied {
     }
 }
 
-impl Shared {
+impl StoreState {
     /// Writes all that is queued with one fsync. Once that has failed, so does every later call.
     fn flush(&self, journal: &mut Journal) -> io::Result<()> {
         let (Unwritten { events, waiting }, position) = {
             let mut log = lock(&self.log);
-            // A snapshot does not count, since memory has it before the journal does.
+            // The snapshot is left out, since it is in memory before it is in the journal.
             let position = log.position_at(log.last_entry());
             (std::mem::take(&mut log.unwritten), position)
         };
-        let frames: Vec<_> = events.iter().map(Event::to_frame).collect();
+        let frames: Vec<_> = events.iter().map(JournalEvent::to_frame).collect();
         let written = match frames.is_empty() {
             true => journal.check_usable(),
-            // Memory is now ahead of the file, in which later events would follow a gap.
+            // Memory is now ahead of the file, so later events would be written after a gap.
             false => journal.append(&frames).inspect_err(|_| journal.close()),
         };
         if let (Ok(()), Some(state_file)) = (&written, &mut *lock(&self.state_file)) {
@@ -220,26 +223,27 @@ impl Shared {
     }
 }
 
-impl Store {
+impl RaftStore {
     /// Reads the journal at `path`, which is created if it is missing. This blocks.
     pub fn open(path: &Path, empty: ClusterImage) -> Result<Self, OpenError> {
-        let mut log = Log::default();
-        let mut applied = Applied::new(empty.clone());
+        let mut log = RaftLog::default();
+        let mut applied = AppliedState::new(empty.clone());
         let journal = Journal::open(path, |frame| {
-            let event = Event::from_frame(&frame).map_err(|error| error.to_string())?;
-            let is_snapshot = matches!(event, Event::Snapshot(..));
+            let event = JournalEvent::from_frame(&frame).map_err(|error| error.to_string())?;
+            let is_snapshot = matches!(event, JournalEvent::Snapshot(..));
             log.record(event);
             if is_snapshot {
                 log.snapshot_bytes = frame.body.len() as u64;
             }
             if let Some(snapshot) = log.snapshot.as_ref().filter(|_| is_snapshot) {
-                applied = Applied::restore(&empty, snapshot).map_err(|error| error.to_string())?;
+                applied =
+                    AppliedState::restore(&empty, snapshot).map_err(|error| error.to_string())?;
             }
             Ok(())
         })?;
         log.purge(applied.meta.last_log_id);
         let (journal, log, applied) = (Mutex::new(journal), Mutex::new(log), Mutex::new(applied));
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(StoreState {
             journal,
             state_file: Mutex::default(),
             log,
@@ -266,37 +270,39 @@ impl Store {
         lock(&self.0.log).is_empty()
     }
 
-    /// The cluster's last recovery. It is always in a snapshot, and so applied from the start.
+    /// The cluster's last quorum recovery. That record is always in a snapshot, and so is applied
+    /// from the start.
     pub fn recovery(&self) -> Option<Recovered> {
         lock(&self.0.applied).image.recovery().cloned()
     }
 
-    /// The cluster's id, or nothing. After a restart it is in the log long before it is applied.
+    /// The cluster id, or an empty string. After a restart it is in the log long before it is
+    /// applied.
     pub fn cluster_id(&self) -> String {
         let applied = lock(&self.0.applied).image.cluster_id().to_owned();
         if !applied.is_empty() {
             return applied;
         }
         let log = lock(&self.0.log);
-        let founding = log.entries.values().find_map(|entry| match &entry.payload {
+        let in_log = log.entries.values().find_map(|entry| match &entry.payload {
             EntryPayload::Normal(change) => change.0.iter().find_map(|record| match record {
-                Record::ClusterCreated(founded) => Some(founded.cluster_id.clone()),
+                Record::ClusterCreated(created) => Some(created.cluster_id.clone()),
                 _ => None,
             }),
             _ => None,
         });
-        founding.unwrap_or_default()
+        in_log.unwrap_or_default()
     }
 
     pub fn snapshot_bytes(&self) -> u64 {
         lock(&self.0.log).snapshot_bytes
     }
 
-    /// See [`Journal::make_room`]. Returns the bytes that the journal's frames take so far.
-    pub async fn make_room(&self, body_bytes: u64, spare_bytes: u64) -> io::Result<u64> {
+    /// See [`Journal::reserve`]. Returns the bytes that the journal's frames take so far.
+    pub async fn reserve(&self, body_bytes: u64, spare_bytes: u64) -> io::Result<u64> {
         self.with_journal(move |journal, shared| {
             shared.flush(journal)?;
-            journal.make_room(body_bytes, spare_bytes)?;
+            journal.reserve(body_bytes, spare_bytes)?;
             Ok(journal.used_bytes())
         })
         .await
@@ -315,7 +321,7 @@ impl Store {
 
     async fn with_journal<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Journal, &Shared) -> io::Result<T> + Send + 'static,
+        work: impl FnOnce(&mut Journal, &StoreState) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let shared = self.0.clone();
         tokio::task::spawn_blocking(move || work(&mut lock(&shared.journal), &shared)).await?
@@ -327,17 +333,17 @@ impl Store {
             .await
     }
 
-    async fn write(&self, event: Event) -> io::Result<()> {
+    async fn write(&self, event: JournalEvent) -> io::Result<()> {
         lock(&self.0.log).queue(event);
         self.flush().await
     }
 
-    /// Makes `snapshot` the current one, and starts the journal afresh from it.
+    /// Makes `snapshot` the current one, and rewrites the journal from it.
     async fn save(&self, Snapshot { meta, snapshot }: Snapshot) -> io::Result<()> {
         self.with_journal(move |journal, shared| {
             shared.flush(journal)?;
             let last = meta.last_log_id;
-            let mut events = vec![Event::Snapshot(meta, snapshot)];
+            let mut events = vec![JournalEvent::Snapshot(meta, snapshot)];
             {
                 let mut log = lock(&shared.log);
                 if log
@@ -348,16 +354,21 @@ impl Store {
                     return Ok(());
                 }
                 log.record(events[0].clone());
-                events.extend(log.vote.map(Event::Vote));
+                events.extend(log.vote.map(JournalEvent::Vote));
                 let later = log
                     .entries
                     .range(last.next_index()..)
                     .map(|(_, entry)| entry);
-                // An entry of an older term is from a history that the snapshot has overruled.
+                // An entry of an older term belongs to a history that the snapshot has replaced.
                 let later = later.filter(|entry| Some(entry.log_id) > last);
-                events.extend(later.cloned().map(Event::Entry));
+                events.extend(later.cloned().map(JournalEvent::Entry));
             }
-            let saved = journal.rewrite(&events.iter().map(Event::to_frame).collect::<Vec<_>>());
+            let saved = journal.rewrite(
+                &events
+                    .iter()
+                    .map(JournalEvent::to_frame)
+                    .collect::<Vec<_>>(),
+            );
             lock(&shared.log).snapshot_bytes = journal.used_bytes();
             saved
         })
@@ -365,7 +376,7 @@ impl Store {
     }
 }
 
-impl RaftLogReader<Types> for Store {
+impl RaftLogReader<RaftTypes> for RaftStore {
     async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
@@ -396,10 +407,10 @@ impl RaftLogReader<Types> for Store {
     }
 }
 
-impl RaftLogStorage<Types> for Store {
+impl RaftLogStorage<RaftTypes> for RaftStore {
     type LogReader = Self;
 
-    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+    async fn get_log_state(&mut self) -> io::Result<LogState<RaftTypes>> {
         let log = lock(&self.0.log);
         Ok(LogState {
             last_purged_log_id: log.purged,
@@ -412,16 +423,16 @@ impl RaftLogStorage<Types> for Store {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.write(Event::Vote(*vote)).await
+        self.write(JournalEvent::Vote(*vote)).await
     }
 
-    async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
+    async fn append<I>(&mut self, entries: I, flushed: IOFlushed<RaftTypes>) -> io::Result<()>
     where
         I: IntoIterator<Item = Entry> + Send,
     {
         let mut log = lock(&self.0.log);
         for entry in entries {
-            log.queue(Event::Entry(entry));
+            log.queue(JournalEvent::Entry(entry));
         }
         log.unwritten.waiting.push(flushed);
         let shared = self.0.clone();
@@ -431,7 +442,8 @@ impl RaftLogStorage<Types> for Store {
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        self.write(Event::Truncation(last.next_index())).await
+        self.write(JournalEvent::Truncation(last.next_index()))
+            .await
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
@@ -440,18 +452,20 @@ impl RaftLogStorage<Types> for Store {
     }
 }
 
-impl RaftStateMachine<Types> for Store {
-    type SnapshotData = Change;
+impl RaftStateMachine<RaftTypes> for RaftStore {
+    type SnapshotData = MetadataBatch;
     type SnapshotBuilder = Self;
 
-    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+    async fn applied_state(
+        &mut self,
+    ) -> io::Result<(Option<LogId>, StoredMembershipOf<RaftTypes>)> {
         let meta = lock(&self.0.applied).meta.clone();
         Ok((meta.last_log_id, meta.last_membership))
     }
 
     async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
     where
-        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+        S: Stream<Item = io::Result<EntryResponder<RaftTypes>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
             lock(&self.0.applied).apply(entry)?;
@@ -466,12 +480,16 @@ impl RaftStateMachine<Types> for Store {
         self.clone()
     }
 
-    async fn install_snapshot(&mut self, meta: &SnapshotMeta, snapshot: Change) -> io::Result<()> {
+    async fn install_snapshot(
+        &mut self,
+        meta: &SnapshotMeta,
+        snapshot: MetadataBatch,
+    ) -> io::Result<()> {
         let snapshot = Snapshot {
             meta: meta.clone(),
             snapshot,
         };
-        let applied = Applied::restore(&self.0.empty, &snapshot)?;
+        let applied = AppliedState::restore(&self.0.empty, &snapshot)?;
         self.save(snapshot).await?;
         *lock(&self.0.applied) = applied;
         Ok(())
@@ -482,17 +500,17 @@ impl RaftStateMachine<Types> for Store {
     }
 }
 
-impl RaftSnapshotBuilder<Types> for Store {
-    type SnapshotData = Change;
+impl RaftSnapshotBuilder<RaftTypes> for RaftStore {
+    type SnapshotData = MetadataBatch;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let Applied { meta, image } = lock(&self.0.applied).clone();
+        let AppliedState { meta, image } = lock(&self.0.applied).clone();
         let records = tokio::task::spawn_blocking(move || image.to_records()).await?;
         let snapshot = Snapshot {
             meta,
-            snapshot: Change(records.into()),
+            snapshot: MetadataBatch(records.into()),
         };
-        // An error would stop Raft, and the old journal still has all that the snapshot stands for.
+        // An error would stop Raft, and the old journal still has every entry in the snapshot.
         if let Err(error) = self.save(snapshot.clone()).await {
             tracing::warn!("the metadata file could not be compacted: {error}");
         }

@@ -1,6 +1,7 @@
 //! The messages between nodes, and their frames.
 //!
-//! A connection carries one [`Request`] and then its [`Reply`], again and again. Each is, little-endian:
+//! A connection carries one [`QuorumRequest`] and then its [`QuorumReply`] at a time. Each message is,
+//! little-endian:
 //!
 //! | Field | |
 //! |---|---|
@@ -12,10 +13,10 @@
 //!
 //! The first part is the message in JSON, to which a later release can add fields and calls without
 //! a new version. Any others are log entries or a snapshot, as the journal stores them. A node
-//! answers a version or a call that it does not know with [`Reply::Refused`] in its own version.
+//! answers a version or a call that it does not know with [`QuorumReply::Refused`] in its own version.
 //!
-//! The names of variants and fields are the format, here and in every type that a message holds.
-//! `tests/messages-1.txt` pins them.
+//! The serialized names of variants and fields are the format, here and in every type that a
+//! message holds. `tests/messages-1.txt` pins them.
 
 use std::io::{self, ErrorKind};
 
@@ -23,10 +24,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::describe::QuorumDescription;
+use super::description::QuorumDescription;
 use super::error::ControlError;
 use super::format::{StoredLogId, StoredVote};
-use super::journal::Frame;
+use super::journal::JournalFrame;
 use super::types::RaftId;
 use crate::clock::ClockReading;
 use crate::metadata::record::Recovered;
@@ -40,38 +41,40 @@ const MAX_MESSAGE_BYTES: usize = 256 << 20;
 const JSON: u16 = 0;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Request {
-    /// Empty until the sender has learned it.
+pub struct QuorumRequest {
+    /// The cluster id. Empty until the sender has learned it.
     pub cluster: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovery: Option<Recovered>,
     pub from: RaftId,
-    /// The one member that may act on this, whoever has its address by now.
+    /// The only member that may act on this request. Another node may have taken over its address.
     pub to: Option<RaftId>,
-    pub call: Call,
+    pub call: QuorumCall,
 }
 
-/// Comes before any request where the listener has SASL. Each token is attached to one, and the
-/// token that answers it to a [`Reply::Done`].
+/// Precedes all requests on a listener with SASL. Each client token is attached to one of these,
+/// and each server token to a [`QuorumReply::Done`].
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Login {
+pub struct QuorumLogin {
     pub mechanism: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Call {
-    /// Answered for a node of any cluster.
+pub enum QuorumCall {
+    /// Asks for the receiver's [`NodeStatus`]. Answered for a node of any cluster.
     Hello,
-    /// Asks the leader to send its log to `address`.
+    /// Asks the leader to add the sender as a learner at `address`.
     Join {
         address: String,
-        run: u64,
+        #[serde(rename = "run")]
+        process_id: u64,
     },
     /// Asks whether the node could take over as leader.
     CanLead,
     Submit {
         command: Command,
-        patience_ms: u64,
+        #[serde(rename = "patience_ms")]
+        timeout_ms: u64,
     },
     Describe,
     /// Followed by the entries.
@@ -87,8 +90,9 @@ pub enum Call {
     Vote {
         vote: StoredVote,
         last: Option<StoredLogId>,
-        is_trial: bool,
-        /// The leader that handed over, and so gave up its lease.
+        #[serde(rename = "is_trial")]
+        is_pre_vote: bool,
+        /// The vote of the leader that transferred its leadership, and so gave up its lease.
         transfer_from: Option<StoredVote>,
     },
     Transfer {
@@ -99,13 +103,15 @@ pub enum Call {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
+pub enum QuorumReply {
     Done,
     /// Nothing was done, for this reason.
     Refused(String),
-    Hello(Greeting),
-    /// The node that asked to join must stop: another has its id, or a recovery has left it out.
-    Taken(String),
+    Hello(NodeStatus),
+    /// The node that asked to join must stop: another process has its node id, or a quorum recovery
+    /// has excluded it.
+    #[serde(rename = "Taken")]
+    MustStop(String),
     Decided {
         outcome: Outcome,
         version: u64,
@@ -114,7 +120,7 @@ pub enum Reply {
     Described(QuorumDescription),
     AppendedUpTo(Option<StoredLogId>),
     Conflict,
-    /// The receiver's vote: after a snapshot, or one that outranks an append's.
+    /// The receiver's vote: in reply to a snapshot, or to an append with a lower vote.
     Vote(StoredVote),
     Voted {
         vote: StoredVote,
@@ -123,20 +129,21 @@ pub enum Reply {
     },
 }
 
-/// What a node says of itself.
+/// A node's reply to [`QuorumCall::Hello`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Greeting {
+pub struct NodeStatus {
     pub id: RaftId,
-    /// Tells two processes apart that were started on copies of one data directory.
-    pub run: u64,
+    /// Random, to distinguish two processes that were started on copies of one data directory.
+    #[serde(rename = "run")]
+    pub process_id: u64,
     pub cluster: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovery: Option<Recovered>,
-    /// Whether it has neither voted nor stored an entry.
+    /// Whether the node has neither voted nor stored an entry.
     pub is_empty: bool,
-    /// The node ids in its voter list, in ascending order.
+    /// The node ids in its `controller.quorum.voters`, in ascending order.
     pub listed: Vec<i32>,
-    /// The leader that it knows, and that one's address.
+    /// The leader that the node knows of, and that leader's address.
     pub leader: Option<(RaftId, String)>,
     /// An earlier release sends none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -145,9 +152,9 @@ pub struct Greeting {
     pub is_disk_stalling: bool,
 }
 
-impl Greeting {
-    /// Whether both are in one cluster, and on the same side of each of its recoveries.
-    pub fn is_with(&self, other: &Self) -> bool {
+impl NodeStatus {
+    /// Whether both nodes are in the same cluster, and have the same last quorum recovery.
+    pub fn is_in_same_cluster(&self, other: &Self) -> bool {
         self.cluster == other.cluster && self.recovery == other.recovery
     }
 
@@ -160,7 +167,7 @@ pub fn invalid(problem: impl ToString) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, problem.to_string())
 }
 
-pub fn encode(message: &impl Serialize, attached: &[Frame]) -> io::Result<Vec<u8>> {
+pub fn encode(message: &impl Serialize, attached: &[JournalFrame]) -> io::Result<Vec<u8>> {
     let json = serde_json::to_vec(message).map_err(invalid)?;
     let attached = attached.iter().map(|frame| (frame.kind, &frame.body));
     let mut bytes = vec![0; HEADER_BYTES];
@@ -187,17 +194,18 @@ fn check_length(bytes: usize, max_bytes: usize) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads one message. `InvalidData` says, in words for the sender, why it cannot be understood.
+/// Reads one message. An `InvalidData` error has a text for the sender on why the message is
+/// invalid.
 pub async fn read<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
-) -> io::Result<(T, Vec<Frame>)> {
+) -> io::Result<(T, Vec<JournalFrame>)> {
     read_at_most(stream, MAX_MESSAGE_BYTES).await
 }
 
 pub async fn read_at_most<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
     max_bytes: usize,
-) -> io::Result<(T, Vec<Frame>)> {
+) -> io::Result<(T, Vec<JournalFrame>)> {
     if stream.read_u32().await?.to_be_bytes() != *MAGIC {
         return Err(invalid(
             "this is not a message between Hayase nodes; clients use another port",
@@ -207,7 +215,7 @@ pub async fn read_at_most<T: DeserializeOwned>(
     let length = stream.read_u32_le().await?;
     let checksum = stream.read_u32_le().await?;
     check_length(length as usize, max_bytes)?;
-    // Memory is taken as the bytes arrive, not as they are announced.
+    // Allocate as the bytes arrive, not by the announced length.
     let mut bytes = Vec::new();
     if stream.take(length.into()).read_to_end(&mut bytes).await? < length as usize {
         return Err(ErrorKind::UnexpectedEof.into());
@@ -233,7 +241,7 @@ pub async fn read_at_most<T: DeserializeOwned>(
     };
     let message = serde_json::from_slice(json)
         .map_err(|error| invalid(format_args!("this release cannot read a message: {error}")))?;
-    let attached = std::iter::from_fn(next).map(|(kind, body)| Frame {
+    let attached = std::iter::from_fn(next).map(|(kind, body)| JournalFrame {
         kind,
         body: body.to_vec(),
     });

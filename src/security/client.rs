@@ -1,11 +1,11 @@
-//! How a client protects its connections, from Kafka's client properties.
+//! A client's TLS and SASL settings, from Kafka's client properties.
 
 use std::collections::BTreeMap;
 
 use super::sasl::{Jaas, Login, Mechanism};
 use super::settings::is_unsupported;
 use super::tls::{self, Connector};
-use super::{Lookup, Protocol, Secret, SecurityError};
+use super::{Protocol, Secret, SecurityError, SettingLookup};
 
 const PROTOCOL: &str = "security.protocol";
 const NEWEST_TLS: &str = "ssl.protocol";
@@ -25,7 +25,7 @@ pub struct ClientSecurity {
 }
 
 impl ClientSecurity {
-    /// Whether [`Self::from_properties`] answers for this key.
+    /// Whether [`Self::from_properties`] is responsible for this key.
     pub fn is_property(key: &str) -> bool {
         matches!(key.split_once('.'), Some(("security" | "ssl" | "sasl", _)))
     }
@@ -35,7 +35,7 @@ impl ClientSecurity {
         [PROTOCOL].into_iter().chain(SASL_KEYS).chain(tls::KEYS)
     }
 
-    /// Whether this key is about a kind of protection that is on.
+    /// Whether this key belongs to a feature, TLS or SASL, that is enabled.
     pub fn uses(&self, key: &str) -> bool {
         match key.split_once('.') {
             Some(("ssl", _)) => self.tls.is_some(),
@@ -44,7 +44,8 @@ impl ClientSecurity {
         }
     }
 
-    /// [`Self::from_properties`], but protection that is on does not end by omission.
+    /// Like [`Self::from_properties`], but refuses to turn TLS or SASL off by omitting
+    /// `security.protocol`.
     pub fn replaced_by(
         &self,
         properties: &BTreeMap<String, String>,
@@ -57,7 +58,7 @@ impl ClientSecurity {
         Self::from_properties(properties)
     }
 
-    /// Reads the PEM files that the properties name, and passes over keys of other subjects.
+    /// Reads the PEM files that the properties name. Keys unrelated to security are ignored.
     pub fn from_properties(properties: &BTreeMap<String, String>) -> Result<Self, SecurityError> {
         // Spaces around a password are part of it, as they are where it is set.
         let get = |key: &str| {
@@ -75,7 +76,7 @@ impl ClientSecurity {
             if !is_tls && !SASL_KEYS.contains(&&**key) && is_unsupported(key, value) {
                 return Err(SecurityError::new(key, "this setting is not supported"));
             }
-            // Without the protocol, what was meant to be protected would go out bare.
+            // Without the protocol, the connection would silently be PLAINTEXT.
             if get(PROTOCOL).is_none() && !value.trim().is_empty() {
                 let problem = format!("this has no effect without {PROTOCOL}");
                 return Err(SecurityError::new(key, problem));
@@ -101,8 +102,8 @@ fn expected(key: &str, words: &[&str]) -> SecurityError {
     SecurityError::new(key, format!("expected one of {}", words.join(", ")))
 }
 
-fn connector(get: Lookup<'_>) -> Result<Connector, SecurityError> {
-    let mut settings = tls::Settings::read(get)?;
+fn connector(get: SettingLookup<'_>) -> Result<Connector, SecurityError> {
+    let mut settings = tls::TlsSettings::read(get)?;
     match get(NEWEST_TLS) {
         None | Some("" | "TLS" | "TLSv1.3") => {}
         Some("TLSv1.2") => settings.keep_to_tls_1_2(NEWEST_TLS)?,
@@ -111,7 +112,7 @@ fn connector(get: Lookup<'_>) -> Result<Connector, SecurityError> {
     settings.load(&settings.read_stores()?)?.connector()
 }
 
-fn login(get: Lookup<'_>) -> Result<Login, SecurityError> {
+fn login(get: SettingLookup<'_>) -> Result<Login, SecurityError> {
     let mechanism = get(MECHANISM).or(get(MECHANISMS));
     let mechanism = mechanism.and_then(|name| Mechanism::from_name(&name.to_ascii_uppercase()));
     let mechanism = mechanism.ok_or_else(|| expected(MECHANISM, Mechanism::NAMES))?;

@@ -1,10 +1,10 @@
 //! Decoy credentials, which keep SCRAM's challenge from showing whether a user exists.
 //!
 //! A challenge must show the salt and the iteration count of a real credential, and the client that
-//! stored it chose both. So each unknown name takes after the stored users: a keyed hash of the name
-//! picks one of the distinct profiles among them, and fills in salts of that form. The pick is by
-//! rendezvous hashing. A change to the users moves no name unless a profile appears or disappears,
-//! and then only to or from that profile.
+//! stored the credential chose both. So a decoy imitates the stored users: a keyed hash of the
+//! unknown name picks one of their distinct profiles, and generates salts of that form. The pick is
+//! by rendezvous hashing, so a change to the users moves no name unless a profile appears or
+//! disappears, and then only to or from that profile.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -27,7 +27,7 @@ const ALPHABETS: [&str; 7] = [
     "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ-_",
 ];
 
-/// What can be told about the way in which a salt was made.
+/// What a salt reveals about how it was generated.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum SaltForm {
     /// Any bytes, as librdkafka makes them.
@@ -40,7 +40,7 @@ enum SaltForm {
     Uuid,
     /// Kafka's tools write 130 bits in base 36. With 26 digits, the first two are `10` to `1o`.
     LongBase36,
-    /// Several users have this very salt.
+    /// Several users have exactly this salt.
     Shared(Vec<u8>),
 }
 
@@ -89,15 +89,15 @@ impl SaltForm {
 
 /// What one user's challenges show, in both mechanisms.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Profile {
+struct CredentialProfile {
     /// The salt's form and the iteration count, in the order of [`Mechanism::ALL`].
     forms: [(SaltForm, u32); 2],
     /// Whether both mechanisms have the same salt.
     has_one_salt: bool,
 }
 
-impl Profile {
-    /// That of `hayase user` and of `bootstrap.user`.
+impl CredentialProfile {
+    /// The profile of users made by `hayase user` and by `bootstrap.user`.
     fn usual() -> Self {
         Self {
             forms: Mechanism::ALL.map(|_| (SaltForm::Text(BASE_36, WORD_BYTES), MIN_ITERATIONS)),
@@ -135,7 +135,7 @@ pub type Credentials = BTreeMap<Mechanism, Credential>;
 /// The distinct profiles of the stored users, each with its id.
 #[derive(Debug)]
 pub struct Decoys {
-    profiles: Vec<(u32, Profile)>,
+    profiles: Vec<(u32, CredentialProfile)>,
     shared_salts: BTreeSet<Vec<u8>>,
 }
 
@@ -155,28 +155,28 @@ impl Decoys {
         };
         let mut profiles = BTreeSet::from_iter(users.iter().filter_map(|it| decoys.profile_of(it)));
         if profiles.is_empty() {
-            profiles.insert(Profile::usual());
+            profiles.insert(CredentialProfile::usual());
         }
         decoys.profiles = profiles.into_iter().map(|it| (it.id(), it)).collect();
         decoys
     }
 
-    /// A mechanism that the user lacks takes the form of the one that it has.
-    fn profile_of(&self, user: &Credentials) -> Option<Profile> {
+    /// For a mechanism that the user lacks, the form of the user's other credential is used.
+    fn profile_of(&self, user: &Credentials) -> Option<CredentialProfile> {
         let any = user.values().next()?;
         let [first, second] = Mechanism::ALL.map(|mechanism| user.get(&mechanism).unwrap_or(any));
         let form = |it: &Credential| match self.shared_salts.contains(&it.salt) {
             true => (SaltForm::Shared(it.salt.clone()), it.iterations),
             false => (SaltForm::of(&it.salt), it.iterations),
         };
-        Some(Profile {
+        Some(CredentialProfile {
             forms: [form(first), form(second)],
             has_one_salt: user.len() > 1 && first.salt == second.salt,
         })
     }
 
-    /// The user's `stored` credential for `mechanism`, or else a decoy that no password fits. The
-    /// decoy is made in either case, so that the time does not tell.
+    /// The user's `stored` credential for `mechanism`, or else a decoy that no password matches.
+    /// The decoy is computed in either case, so that timing does not reveal which.
     pub(super) fn credential(
         &self,
         secret: &[u8],
@@ -185,7 +185,7 @@ impl Decoys {
         mechanism: Mechanism,
     ) -> Credential {
         let name_key = Sha256.sign(secret, user.as_bytes());
-        let score = |(id, _): &&(u32, Profile)| XxHash32::oneshot(*id, &name_key);
+        let score = |(id, _): &&(u32, CredentialProfile)| XxHash32::oneshot(*id, &name_key);
         let picked = self.profiles.iter().max_by_key(score);
         let picked = picked.expect("there is always a profile");
         let own = stored.and_then(|it| self.profile_of(it));
@@ -205,7 +205,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_decoy_has_the_form_of_the_salt_that_it_takes_after() {
+    fn a_decoy_has_the_form_of_the_salt_that_it_imitates() {
         for salt in [
             &b"\x00\xff binary as librdkafka's"[..],
             b"31415926535897932384",

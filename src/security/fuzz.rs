@@ -12,7 +12,7 @@ use crate::fuzz_input::{Target, byte, piece, pieces};
 
 const PASSWORD: &str = "hunter2";
 const OWN_USER: &str = "node";
-/// In a stranger's token it stands for the nonce that the server chose.
+/// In a forged token, this byte stands for the nonce that the server chose.
 const NONCE: u8 = 0xff;
 
 /// A byte that chooses the mechanism, one that chooses the attack, and the attack's pieces.
@@ -23,16 +23,16 @@ pub const SASL: Target = Target {
 };
 
 /// One mechanism. Every user has the one password.
-struct Setup {
-    offer: EnabledMechanism,
+struct MechanismSetup {
+    enabled: EnabledMechanism,
     login: Login,
     credential: Credential,
 }
 
-static SETUPS: LazyLock<[Setup; 3]> = LazyLock::new(|| {
+static SETUPS: LazyLock<[MechanismSetup; 3]> = LazyLock::new(|| {
     let [sha256, sha512] = scram::Mechanism::ALL;
-    let setup = |mechanism, hash, iterations| Setup {
-        offer: EnabledMechanism::new(
+    let setup = |mechanism, hash, iterations| MechanismSetup {
+        enabled: EnabledMechanism::new(
             mechanism,
             &BTreeMap::from([(OWN_USER.into(), Secret::new(PASSWORD))]),
         ),
@@ -57,22 +57,24 @@ fn run(mut input: &[u8]) -> bool {
         decoy_secret: Some("secret"),
     };
     match byte(&mut input) {
-        1 if setup.offer.mechanism != Mechanism::Plain => meddler(setup, &stored, input),
-        _ => stranger(setup, &stored, input),
+        1 if setup.enabled.mechanism != Mechanism::Plain => {
+            man_in_the_middle(setup, &stored, input)
+        }
+        _ => forged_client(setup, &stored, input),
     }
 }
 
-/// Sends the server tokens of its own making.
-fn stranger(setup: &Setup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
-    let (mut server, mut nonce) = (ServerExchange::new(&setup.offer), Vec::new());
-    let mut was_heard = false;
+/// Sends the server forged tokens.
+fn forged_client(setup: &MechanismSetup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
+    let (mut server, mut nonce) = (ServerExchange::new(&setup.enabled), Vec::new());
+    let mut made_progress = false;
     while !input.is_empty() {
         let parts: Vec<_> = piece(&mut input).split(|&byte| byte == NONCE).collect();
         let token = parts.join(&nonce[..]);
         let principal = match server.step(&token, stored) {
             Ok(ServerStep::Challenge(challenge)) => {
                 let first = challenge.split(|&byte| byte == b',').next().unwrap();
-                (nonce, was_heard) = (first.strip_prefix(b"r=").unwrap().to_vec(), true);
+                (nonce, made_progress) = (first.strip_prefix(b"r=").unwrap().to_vec(), true);
                 continue;
             }
             Ok(ServerStep::Done { principal, .. }) => principal,
@@ -84,26 +86,26 @@ fn stranger(setup: &Setup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
             }
             Ok(ServerStep::Check(_)) | Err(_) => continue,
         };
-        assert_eq!(setup.offer.mechanism, Mechanism::Plain);
+        assert_eq!(setup.enabled.mechanism, Mechanism::Plain);
         let name = principal.name();
         let honest = ["", name].map(|acting_as| format!("{acting_as}\0{name}\0{PASSWORD}"));
         assert!(honest.iter().any(|honest| honest.as_bytes() == token));
-        was_heard = true;
+        made_progress = true;
     }
-    was_heard
+    made_progress
 }
 
 /// Sits between a real client and the server, and changes one of their four messages.
-fn meddler(setup: &Setup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
+fn man_in_the_middle(setup: &MechanismSetup, stored: &StoredUsers<'_>, mut input: &[u8]) -> bool {
     let mut login = setup.login.clone();
     login.user = String::from_utf8_lossy(piece(&mut input)).into_owned();
-    let (victim, at, cut) = (byte(&mut input), byte(&mut input), byte(&mut input));
+    let (altered, at, cut) = (byte(&mut input), byte(&mut input), byte(&mut input));
     let (mut client, mut message) = ClientExchange::start(&login);
-    let mut server = ServerExchange::new(&setup.offer);
+    let mut server = ServerExchange::new(&setup.enabled);
     let mut is_changed = false;
     for number in 0..4 {
         let sent = message.clone();
-        if number == victim {
+        if number == altered {
             let at = usize::from(at).min(sent.len());
             let end = sent.len().min(at + usize::from(cut));
             message.splice(at..end, input.iter().copied());
@@ -148,9 +150,9 @@ fn seeds() -> Vec<Vec<u8>> {
             let proof = "A".repeat([0, 43, 86][usize::from(index)]) + &"=".repeat(index.into());
             let last = [&b"c=biws,r=\xff,p="[..], proof.as_bytes()].concat();
             seeds.push([&[index, 0], &pieces([&first[..], &last[..]])[..]].concat());
-            for victim in (0..4).filter(|_| index > 0) {
+            for altered in (0..4).filter(|_| index > 0) {
                 let user = pieces([user.as_bytes()]);
-                seeds.push([&[index, 1], &user[..], &[victim, 9, 0]].concat());
+                seeds.push([&[index, 1], &user[..], &[altered, 9, 0]].concat());
             }
         }
     }

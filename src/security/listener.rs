@@ -1,5 +1,5 @@
-//! What each listener demands of a peer, whom it takes for a node, and how this node gets in at the
-//! same listener of another.
+//! A listener's security: how peers authenticate, which of them count as nodes of the cluster, and
+//! how this node authenticates to the same listener on other nodes.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,12 +14,13 @@ use super::{Principal, Protocol, Secret, SecurityError};
 
 /// Who may act as a node on a listener.
 #[derive(Default)]
-pub enum Nodes {
+pub enum NodeAccess {
     Nobody,
     #[default]
     Everybody,
-    /// Whoever proves this node's own principal or one of these, by a certificate or as a user of
-    /// the broker's settings. A stored credential never counts, since a client may have written it.
+    /// A peer that authenticates as this node's own principal or as one of these, by a certificate
+    /// or as a user in the static settings. A stored credential never counts, since a client may
+    /// have created it.
     Proven(Vec<Principal>),
 }
 
@@ -28,31 +29,31 @@ pub enum Nodes {
 pub struct ListenerSettings {
     pub name: String,
     pub protocol: Protocol,
-    pub tls: Option<tls::Settings>,
+    pub tls: Option<tls::TlsSettings>,
     pub client_auth: ClientAuth,
     pub rules: MappingRules,
-    /// Each with the users and passwords that the settings give for it.
+    /// The enabled mechanisms, each with its static users and their passwords.
     pub mechanisms: Vec<(sasl::Mechanism, BTreeMap<String, Secret>)>,
-    /// Whether this node connects to the same listener of others.
-    pub dials: bool,
-    /// How it logs in there.
+    /// Whether this node connects to the same listener on other nodes.
+    pub connects_to_nodes: bool,
+    /// This node's SASL login for those connections.
     pub login: Option<Login>,
-    pub nodes: Nodes,
+    pub nodes: NodeAccess,
     /// The largest frame from a peer that has not logged in.
     pub max_login_bytes: usize,
-    /// For the handshake and the login together.
+    /// The timeout for the TLS handshake and the login together.
     pub setup_timeout: Duration,
-    /// How long after its last token a failed login is told so.
+    /// How long after the last token the reply to a failed login is sent.
     pub failure_delay: Duration,
 }
 
 impl ListenerSettings {
-    /// Whether a peer can prove who it is.
+    /// Whether a peer can authenticate.
     pub fn identifies(&self) -> bool {
         self.protocol.has_sasl() || self.client_auth != ClientAuth::None
     }
 
-    /// Whether a peer must.
+    /// Whether a peer must authenticate.
     pub fn authenticates(&self) -> bool {
         self.protocol.has_sasl() || self.client_auth == ClientAuth::Required
     }
@@ -63,12 +64,12 @@ impl ListenerSettings {
 pub struct Identity {
     pub principal: Principal,
     pub is_node: bool,
-    /// Whether it logged in with a credential in the metadata.
+    /// Whether the peer logged in with a credential in the metadata.
     pub is_stored_user: bool,
 }
 
-/// What was made of the stores when they were last read.
-struct Loaded {
+/// The TLS configuration built from the stores when they were last read.
+struct LoadedTls {
     contents: StoreContents,
     server: Arc<ServerConfig>,
     connector: Option<Connector>,
@@ -80,13 +81,13 @@ pub struct Listener {
     pub settings: ListenerSettings,
     pub enabled_mechanisms: Vec<EnabledMechanism>,
     /// Locked only to start a connection.
-    loaded: Option<Mutex<Loaded>>,
+    loaded: Option<Mutex<LoadedTls>>,
 }
 
 impl Listener {
-    /// Reads its stores.
+    /// Reads the key store and the trust store.
     pub fn new(settings: ListenerSettings) -> Result<Self, SecurityError> {
-        let load = |tls: &tls::Settings| load(&settings, tls, tls.read_stores()?);
+        let load = |tls: &tls::TlsSettings| load(&settings, tls, tls.read_stores()?);
         let enabled_mechanism =
             |(mechanism, users): &(_, _)| EnabledMechanism::new(*mechanism, users);
         Ok(Self {
@@ -96,12 +97,12 @@ impl Listener {
         })
     }
 
-    fn loaded(&self) -> Option<MutexGuard<'_, Loaded>> {
+    fn loaded(&self) -> Option<MutexGuard<'_, LoadedTls>> {
         let locked = self.loaded.as_ref()?.lock();
         Some(locked.unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Has new connections use `contents`, and says whether that is a change.
+    /// Makes new connections use `contents`. Returns whether the contents have changed.
     pub fn reload(&self, contents: StoreContents) -> Result<bool, SecurityError> {
         let is_new = self.loaded().is_some_and(|it| it.contents != contents);
         let Some(tls) = self.settings.tls.as_ref().filter(|_| is_new) else {
@@ -127,20 +128,21 @@ impl Listener {
             .find(|enabled_mechanism| enabled_mechanism.mechanism.name() == mechanism)
     }
 
-    /// Who a peer is on a listener without SASL, where it has shown this certificate or none.
+    /// The identity of a peer on a listener without SASL, from its certificate if it has presented
+    /// one.
     pub fn identify(&self, certificate: Option<&CertificateDer<'_>>) -> Result<Identity, String> {
         let principal = certificate.map(|it| self.settings.rules.principal(it));
         let principal = principal.transpose()?.unwrap_or_else(Principal::anonymous);
         Ok(self.identity(principal, true))
     }
 
-    /// `is_configured` says that no credential in the metadata had a part in it.
+    /// `is_configured` means that the peer authenticated without a credential from the metadata.
     pub fn identity(&self, principal: Principal, is_configured: bool) -> Identity {
         let is_node = match &self.settings.nodes {
-            Nodes::Nobody => false,
-            Nodes::Everybody => true,
-            Nodes::Proven(_) if !is_configured || principal.is_anonymous() => false,
-            Nodes::Proven(others) => {
+            NodeAccess::Nobody => false,
+            NodeAccess::Everybody => true,
+            NodeAccess::Proven(_) if !is_configured || principal.is_anonymous() => false,
+            NodeAccess::Proven(others) => {
                 others.contains(&principal) || self.own_principal().as_ref() == Some(&principal)
             }
         };
@@ -151,7 +153,7 @@ impl Listener {
         }
     }
 
-    /// What other nodes know this one as.
+    /// The principal as which this node authenticates to other nodes.
     pub fn own_principal(&self) -> Option<Principal> {
         match &self.settings.login {
             Some(login) => Some(Principal::user(login.user.as_str())),
@@ -159,7 +161,8 @@ impl Listener {
         }
     }
 
-    /// Where nodes know each other by certificates, the one that was dialled must show a node's too.
+    /// If nodes authenticate by certificate, the server of an outgoing connection must present a
+    /// node's certificate too.
     pub fn check_server_is_node(
         &self,
         certificate: Option<&CertificateDer<'_>>,
@@ -185,16 +188,20 @@ impl Identity {
 
 fn load(
     settings: &ListenerSettings,
-    tls: &tls::Settings,
+    tls: &tls::TlsSettings,
     contents: StoreContents,
-) -> Result<Loaded, SecurityError> {
+) -> Result<LoadedTls, SecurityError> {
     let material = tls.load(&contents)?;
-    let is_known_by_it = settings.dials && settings.identifies() && settings.login.is_none();
+    let is_known_by_it =
+        settings.connects_to_nodes && settings.identifies() && settings.login.is_none();
     let own = material.certificate().filter(|_| is_known_by_it);
     let own_principal = own.map(|it| settings.rules.principal(it)).transpose();
-    Ok(Loaded {
+    Ok(LoadedTls {
         server: material.server(settings.client_auth)?,
-        connector: settings.dials.then(|| material.connector()).transpose()?,
+        connector: settings
+            .connects_to_nodes
+            .then(|| material.connector())
+            .transpose()?,
         own_principal: own_principal.map_err(|it| SecurityError::new(tls::KEYSTORE, it))?,
         contents,
     })
@@ -202,11 +209,11 @@ fn load(
 
 /// All of a node's listeners.
 pub struct Listeners {
-    /// Those for clients, in the order of `listeners`.
+    /// The client listeners, in the order of `listeners`.
     pub clients: Vec<Arc<Listener>>,
-    /// The one of them that followers use.
+    /// The client listener that followers use.
     pub inter_broker: Arc<Listener>,
-    /// A lone broker's is never used.
+    /// The controller listener. Unused on a lone broker.
     pub quorum: Arc<Listener>,
 }
 

@@ -1,4 +1,5 @@
-//! Who a peer is, and what it may do. Nothing here touches a socket, and only [`tls`] reads files.
+//! Authentication, authorization and quotas. Nothing here touches a socket, and only [`tls`] reads
+//! files.
 
 pub mod acl;
 mod client;
@@ -14,6 +15,6 @@ mod settings;
 pub mod tls;
 
 pub use client::ClientSecurity;
-pub use listener::{Identity, Listener, ListenerSettings, Listeners, Nodes};
+pub use listener::{Identity, Listener, ListenerSettings, Listeners, NodeAccess};
 pub use principal::Principal;
-pub use settings::{Lookup, Protocol, Secret, SecurityError, is_unsupported};
+pub use settings::{Protocol, Secret, SecurityError, SettingLookup, is_unsupported};

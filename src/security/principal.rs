@@ -1,4 +1,4 @@
-//! The name under which a peer acts.
+//! The authenticated name of a peer.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 const ANONYMOUS: &str = "ANONYMOUS";
 
 /// A user, as ACLs and quotas know it.
-// The anonymous one holds no counter that the shards would share.
+// The anonymous principal is `None`, so that shards share no reference count for it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Principal(Option<Arc<str>>);
 

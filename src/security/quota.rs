@@ -1,4 +1,5 @@
-//! Byte quotas: whom they are for, which one binds a client, and how long it has to wait. No I/O.
+//! Client byte-rate quotas: their entities, which quota applies to a client, and the throttle time.
+//! No I/O.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
@@ -7,26 +8,26 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-/// A client can invent ids. Beyond this many, those that are new share one account.
-const MAX_ACCOUNTS: usize = 50_000;
+/// A client can invent client ids. Beyond this many buckets, new ids share one bucket.
+const MAX_BUCKETS: usize = 50_000;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_THROTTLE: Duration = Duration::from_millis(i32::MAX as u64);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum QuotaName {
-    /// Each one that has no quota under its own name.
+    /// Every user or client id that has no quota under its own name.
     Default,
     Named(String),
 }
 
-/// Whom a quota is for. At least one part is there.
+/// Whom a quota applies to. At least one field is set.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct QuotaEntity {
     pub user: Option<QuotaName>,
     pub client_id: Option<QuotaName>,
 }
 
-/// By Kafka's keys, such as `producer_byte_rate`.
+/// The values by Kafka's keys, such as `producer_byte_rate`.
 pub type QuotaValues = BTreeMap<String, f64>;
 
 /// Every entity that has a value. A clone shares everything.
@@ -50,7 +51,7 @@ impl Quotas {
         self.0.iter()
     }
 
-    /// Replaces all of the entity's values. Without any, the entity is gone.
+    /// Replaces all of the entity's values. An empty map deletes the entity.
     pub fn set(&mut self, entity: QuotaEntity, values: QuotaValues) {
         let quotas = Arc::make_mut(&mut self.0);
         if values.is_empty() {
@@ -60,7 +61,8 @@ impl Quotas {
         }
     }
 
-    /// True only if no quota differs. A clone stays the same until either is changed.
+    /// A pointer comparison: true only if no quota differs. A clone compares equal until either is
+    /// changed.
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -84,33 +86,34 @@ impl Direction {
     }
 }
 
-/// The quota that binds a client.
+/// The quota that applies to a client.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quota {
     pub bytes_per_second: f64,
-    /// The same for all who share the quota. A keyed hash, so that long names take no room.
-    account: u64,
+    /// Identifies the bucket of all clients that share the quota. A keyed hash, so that long names
+    /// take no memory.
+    bucket: u64,
 }
 
-/// What one broker's clients have used of their quotas.
+/// One broker's record of how much of their quotas its clients have used.
 pub struct QuotaTracker {
-    /// A client that has been quiet may use this much of its rate at once.
+    /// An idle client may use this much time's worth of its rate at once.
     pub burst: Duration,
     hasher: RandomState,
-    accounts: HashMap<u64, Account>,
-    overflow: [Account; 2],
+    buckets: HashMap<u64, LeakyBucket>,
+    overflow: [LeakyBucket; 2],
     swept: Option<Instant>,
 }
 
-/// Bytes that drain away at the quota's rate.
+/// A leaky bucket of bytes, which drains at the quota's rate.
 #[derive(Clone, Copy, Default)]
-struct Account {
+struct LeakyBucket {
     bytes: f64,
     bytes_per_second: f64,
     since: Option<Instant>,
 }
 
-impl Account {
+impl LeakyBucket {
     fn bytes_at(&self, now: Instant) -> f64 {
         let elapsed = now - self.since.unwrap_or(now);
         (self.bytes - self.bytes_per_second * elapsed.as_secs_f64()).max(0.0)
@@ -122,7 +125,7 @@ impl QuotaTracker {
         Self {
             burst,
             hasher: RandomState::new(),
-            accounts: HashMap::new(),
+            buckets: HashMap::new(),
             overflow: Default::default(),
             swept: None,
         }
@@ -154,7 +157,7 @@ impl QuotaTracker {
                 if let Some(&rate) = quotas.get(&entity).and_then(|it| it.get(direction.key())) {
                     return Some(Quota {
                         bytes_per_second: rate,
-                        account: self.hasher.hash_one((direction, sharers)),
+                        bucket: self.hasher.hash_one((direction, sharers)),
                     });
                 }
             }
@@ -162,7 +165,8 @@ impl QuotaTracker {
         None
     }
 
-    /// Counts `bytes`, and says how long until the client is within its quota again.
+    /// Records `bytes`, and returns the throttle time after which the client is within its quota
+    /// again.
     pub fn record(
         &mut self,
         direction: Direction,
@@ -171,28 +175,28 @@ impl QuotaTracker {
         now: Instant,
     ) -> Duration {
         let (burst, rate) = (self.burst, quota.bytes_per_second);
-        let account = match self.has_room_for(quota.account, now) {
-            true => self.accounts.entry(quota.account).or_default(),
+        let bucket = match self.has_room_for(quota.bucket, now) {
+            true => self.buckets.entry(quota.bucket).or_default(),
             false => &mut self.overflow[direction as usize],
         };
-        *account = Account {
-            bytes: account.bytes_at(now) + bytes as f64,
+        *bucket = LeakyBucket {
+            bytes: bucket.bytes_at(now) + bytes as f64,
             bytes_per_second: rate,
             since: Some(now),
         };
-        let to_drain = Duration::try_from_secs_f64(account.bytes / rate).unwrap_or(Duration::MAX);
+        let to_drain = Duration::try_from_secs_f64(bucket.bytes / rate).unwrap_or(Duration::MAX);
         to_drain.saturating_sub(burst).min(LONGEST_THROTTLE)
     }
 
-    fn has_room_for(&mut self, account: u64, now: Instant) -> bool {
-        if self.accounts.len() < MAX_ACCOUNTS || self.accounts.contains_key(&account) {
+    fn has_room_for(&mut self, bucket: u64, now: Instant) -> bool {
+        if self.buckets.len() < MAX_BUCKETS || self.buckets.contains_key(&bucket) {
             return true;
         }
         if self.swept.is_none_or(|swept| now >= swept + SWEEP_INTERVAL) {
             self.swept = Some(now);
-            self.accounts.retain(|_, it| it.bytes_at(now) > 0.0);
+            self.buckets.retain(|_, it| it.bytes_at(now) > 0.0);
         }
-        self.accounts.len() < MAX_ACCOUNTS
+        self.buckets.len() < MAX_BUCKETS
     }
 }
 
@@ -200,36 +204,36 @@ impl QuotaTracker {
 mod tests {
     use super::*;
 
-    fn record(ledger: &mut QuotaTracker, account: usize, bytes: usize, now: Instant) -> u64 {
+    fn record(tracker: &mut QuotaTracker, bucket: usize, bytes: usize, now: Instant) -> u64 {
         let quota = Quota {
             bytes_per_second: 100.0,
-            account: account as u64,
+            bucket: bucket as u64,
         };
-        let throttle = ledger.record(Direction::Produce, quota, bytes, now);
+        let throttle = tracker.record(Direction::Produce, quota, bytes, now);
         throttle.as_secs()
     }
 
     #[test]
     fn a_burst_is_free_what_follows_waits_and_idle_time_is_not_saved_up() {
-        let (mut ledger, start) = (QuotaTracker::new(Duration::from_secs(10)), Instant::now());
+        let (mut tracker, start) = (QuotaTracker::new(Duration::from_secs(10)), Instant::now());
         let steps = [(0, 1000), (0, 500), (3, 0), (5, 100), (3600, 1200)];
         let throttles = steps.map(|(seconds, bytes)| {
-            record(&mut ledger, 0, bytes, start + Duration::from_secs(seconds))
+            record(&mut tracker, 0, bytes, start + Duration::from_secs(seconds))
         });
         assert_eq!(throttles, [0, 5, 2, 1, 2]);
     }
 
     #[test]
-    fn invented_ids_share_one_account_and_no_debt_is_forgotten_for_them() {
-        let (mut ledger, start) = (QuotaTracker::new(Duration::ZERO), Instant::now());
-        record(&mut ledger, 0, 10_000, start);
-        (1..MAX_ACCOUNTS).for_each(|id| _ = record(&mut ledger, id, 100, start));
-        let invented = [1, 2].map(|id| record(&mut ledger, MAX_ACCOUNTS + id, 100, start));
-        assert_eq!((invented, ledger.accounts.len()), ([1, 2], MAX_ACCOUNTS));
+    fn invented_ids_share_one_bucket_and_evict_no_bucket_in_use() {
+        let (mut tracker, start) = (QuotaTracker::new(Duration::ZERO), Instant::now());
+        record(&mut tracker, 0, 10_000, start);
+        (1..MAX_BUCKETS).for_each(|id| _ = record(&mut tracker, id, 100, start));
+        let invented = [1, 2].map(|id| record(&mut tracker, MAX_BUCKETS + id, 100, start));
+        assert_eq!((invented, tracker.buckets.len()), ([1, 2], MAX_BUCKETS));
 
         let later = start + Duration::from_secs(10);
-        record(&mut ledger, MAX_ACCOUNTS, 100, later);
-        assert_eq!(ledger.accounts.len(), 2);
-        assert_eq!(record(&mut ledger, 0, 0, later), 90);
+        record(&mut tracker, MAX_BUCKETS, 100, later);
+        assert_eq!(tracker.buckets.len(), 2);
+        assert_eq!(record(&mut tracker, 0, 0, later), 90);
     }
 }

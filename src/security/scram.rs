@@ -32,7 +32,7 @@ impl Mechanism {
         Self::ALL.into_iter().find(|it| it.name() == name)
     }
 
-    /// Its number in Kafka's credential APIs.
+    /// The mechanism's number in Kafka's credential APIs.
     pub fn code(self) -> i8 {
         self as i8
     }
@@ -117,7 +117,7 @@ impl Credential {
         Self::from_salted_password(mechanism, &salted, salt, iterations)
     }
 
-    /// No password fits it.
+    /// A credential that no password matches.
     pub(super) fn unusable(mechanism: Mechanism, salt: Vec<u8>, iterations: u32) -> Self {
         Self {
             salt,
@@ -137,15 +137,21 @@ impl Credential {
         self.fits_client_key(mechanism, &mechanism.client_key(&salted))
     }
 
-    /// Turns the client's key into its proof for one conversation, and that proof back into the key.
-    pub(super) fn mask(&self, mechanism: Mechanism, conversation: &str, bytes: &[u8]) -> Vec<u8> {
-        let signature = mechanism.sign(&self.stored_key, conversation.as_bytes());
+    /// XORs `bytes` with SCRAM's ClientSignature. That turns the ClientKey into the ClientProof,
+    /// and back.
+    pub(super) fn xor_client_signature(
+        &self,
+        mechanism: Mechanism,
+        auth_message: &str,
+        bytes: &[u8],
+    ) -> Vec<u8> {
+        let signature = mechanism.sign(&self.stored_key, auth_message.as_bytes());
         signature.iter().zip(bytes).map(|(a, b)| a ^ b).collect()
     }
 
-    /// Shows the client that the server has this credential.
-    pub(super) fn server_signature(&self, mechanism: Mechanism, conversation: &str) -> Vec<u8> {
-        mechanism.sign(&self.server_key, conversation.as_bytes())
+    /// SCRAM's ServerSignature, which proves to the client that the server has this credential.
+    pub(super) fn server_signature(&self, mechanism: Mechanism, auth_message: &str) -> Vec<u8> {
+        mechanism.sign(&self.server_key, auth_message.as_bytes())
     }
 }
 

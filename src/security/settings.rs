@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-/// Gives a setting's value by its name.
-pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<&'a str>;
+/// Looks up a setting's value by its key.
+pub type SettingLookup<'a> = &'a dyn Fn(&str) -> Option<&'a str>;
 
 /// Text that must reach no log and no message.
 #[derive(Clone, PartialEq, Eq)]
@@ -81,9 +81,10 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// Whether a security setting of Kafka's that we do not read asks for more than we do anyway.
+/// Whether this value of a Kafka security setting that we do not read asks for behaviour that we
+/// lack.
 pub fn is_unsupported(key: &str, value: &str) -> bool {
-    // These say only when a Kerberos or OAuth login is renewed or tried again.
+    // These only set when a Kerberos or OAuth login is refreshed or retried.
     let is_timing = [
         "sasl.kerberos.min.time.",
         "sasl.kerberos.ticket.renew.",

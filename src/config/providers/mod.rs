@@ -6,41 +6,42 @@
 
 mod placeholder;
 mod provider;
-mod redact;
 
 use std::collections::BTreeMap;
 
 use self::placeholder::{Placeholder, is_name, split_at_placeholder};
-pub(super) use self::placeholder::{SPELLINGS, respelt};
+pub(super) use self::placeholder::{SPELLINGS, with_variable_syntax};
 pub use self::placeholder::{is_unresolved, is_wholly_unresolved};
 use self::provider::{ALLOW_LIST_KEYS, Provider};
-pub use self::redact::Resolved;
+use super::list::items;
 use super::protective::protects;
-use super::security::keys;
-use super::setting::items;
+use super::resolved::ResolvedPlaceholders;
+use super::security_keys;
+use super::table::{self, PROVIDERS_KEY};
 use super::unknown::{excerpt, known_name, normalized};
 use crate::security::SecurityError;
 
-/// Lists the providers' names. The keys that configure each start with it too.
-pub const PROVIDERS_KEY: &str = "config.providers";
-/// What people call Kafka's providers. Text after any other name may be part of a password.
+/// The customary names of Kafka's providers. Errors quote only these, since text after any other
+/// name may be part of a password.
 const USUAL_NAMES: [&str; 4] = ["env", "file", "dir", "directory"];
 
 /// The providers of one broker or client, by name.
 pub struct Providers {
     by_name: BTreeMap<String, Provider>,
-    /// What they have given so far.
-    pub resolved: Resolved,
+    /// What the providers have resolved so far.
+    pub resolved: ResolvedPlaceholders,
 }
 
 /// Whether the value of this key, a broker's or a client's, is or contains a password.
 fn holds_password(key: &str) -> bool {
-    keys::is_secret(&keys::canonical(key)) || key.ends_with("password") || key.ends_with(keys::JAAS)
+    table::is_secret(&security_keys::canonical(key))
+        || key.ends_with("password")
+        || key.ends_with(security_keys::JAAS)
 }
 
-/// Whether an empty value of this key takes a protection away, or leaves a default in its place.
+/// Whether an empty value of this key would disable a protection, or fall back to a default.
 fn must_not_be_empty(key: &str) -> bool {
-    let key = keys::canonical(key);
+    let key = security_keys::canonical(key);
     let name = known_name(&key).unwrap_or(&key);
     protects(name) && !["super.users", "bootstrap.user"].contains(&name)
 }
@@ -51,7 +52,8 @@ fn spells(given: &str, key: &str) -> bool {
 }
 
 impl Providers {
-    /// Whether [`Self::new`] answers for this key. It does for an allow-list with a misspelt prefix.
+    /// Whether [`Self::new`] is responsible for this key. That includes an allow-list with a
+    /// misspelt prefix.
     pub fn is_setting(key: &str) -> bool {
         let rest = key.strip_prefix(PROVIDERS_KEY);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
@@ -60,7 +62,7 @@ impl Providers {
                 .any(|list| key.ends_with(&format!(".param.{list}")))
     }
 
-    /// From all of the keys and values, weakest first.
+    /// Builds the providers from all keys and values, lowest precedence first.
     pub fn new<'a>(
         settings: impl Iterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, SecurityError> {
@@ -80,7 +82,8 @@ impl Providers {
             by_name.insert(name.to_owned(), provider);
             read.extend([class_key, list_key]);
         }
-        // A provider that has a class and is not listed is off. Any other key may be an allow-list.
+        // A provider that has a class but is not listed is disabled. Any other unread key may be a
+        // misspelt allow-list, and so is an error.
         let is_read = |given: &str| read.iter().any(|key| spells(given, key));
         let classes = settings.iter().filter(|(key, _)| !is_read(key));
         let off = classes.filter_map(|(key, _)| key.strip_suffix(".class"));
@@ -97,12 +100,12 @@ impl Providers {
         }
         Ok(Self {
             by_name,
-            resolved: Resolved::default(),
+            resolved: ResolvedPlaceholders::default(),
         })
     }
 
-    /// The value of the setting `key` without placeholders. As in Kafka, what a provider gives is
-    /// not searched for more. An error shows no provider's value.
+    /// The value of the setting `key` with its placeholders resolved. As in Kafka, a provider's
+    /// value is not searched for more placeholders. Errors never show a provider's value.
     pub fn resolve(&mut self, key: &str, value: &str) -> Result<String, String> {
         if Self::is_setting(key) {
             return Ok(value.to_owned());
@@ -117,7 +120,10 @@ impl Providers {
             {
                 refuse_padding(&placeholder, &given)?;
             }
-            self.resolved.note(key, placeholder.text, &given);
+            // No message quotes a password. Redacting a word that happens to equal one would reveal it.
+            if !holds_password(key) {
+                self.resolved.note(placeholder.text, &given);
+            }
             resolved.extend([before, &given]);
             rest = after;
         }
@@ -165,7 +171,8 @@ impl Providers {
     }
 }
 
-/// `literal` is a part of the value of `key` that no provider gave.
+/// Refuses a shell-style variable in a password. `literal` is a part of the value of `key` that
+/// came from no provider.
 fn refuse_variables(key: &str, literal: &str) -> Result<(), &'static str> {
     match is_unresolved(literal) && holds_password(key) {
         true => Err(
@@ -176,7 +183,8 @@ fn refuse_variables(key: &str, literal: &str) -> Result<(), &'static str> {
     }
 }
 
-/// Some readers of a password keep such spaces and some trim them, so logins would fail unexplained.
+/// Refuses white space around a password. Some clients keep it and some trim it, so logins would
+/// fail without explanation.
 fn refuse_padding(placeholder: &Placeholder<'_>, given: &str) -> Result<(), String> {
     let line = given.trim_end_matches(['\r', '\n']);
     match line == line.trim() {

@@ -34,8 +34,8 @@ pub(super) fn is_name(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(fits)
 }
 
-/// What follows the placeholder of any kind that `text` starts with. A bare `$NAME` is none, since
-/// real passwords look like that.
+/// The text after the placeholder, of any syntax, that `text` starts with. A bare `$NAME` does not
+/// count, since real passwords look like that.
 fn strip_placeholder(text: &str) -> Option<&str> {
     if let Some(rest) = text.strip_prefix("$(") {
         let (name, after) = rest.split_once(')')?;
@@ -45,7 +45,7 @@ fn strip_placeholder(text: &str) -> Option<&str> {
     (is_name(inside) || inside.contains(':')).then_some(after)
 }
 
-/// Whether a password has a placeholder anywhere in it. Such a one is refused where it is set.
+/// Whether a password contains a placeholder anywhere. Such a password is refused where it is set.
 pub fn is_unresolved(password: &str) -> bool {
     let mut starts = password.match_indices('$');
     starts.any(|(at, _)| strip_placeholder(&password[at..]).is_some())
@@ -59,7 +59,7 @@ pub fn is_wholly_unresolved(password: &str) -> bool {
     rests.last() == Some("")
 }
 
-/// The ways in which people write a variable.
+/// The common syntaxes for a variable.
 pub(in crate::config) const SPELLINGS: [fn(&str) -> String; 4] = [
     |name| format!("${{{name}}}"),
     |name| format!("$({name})"),
@@ -68,7 +68,10 @@ pub(in crate::config) const SPELLINGS: [fn(&str) -> String; 4] = [
 ];
 
 /// `written`, with each provider's placeholder as a variable that has the name of its key.
-pub(in crate::config) fn respelt(mut written: &str, spell: fn(&str) -> String) -> String {
+pub(in crate::config) fn with_variable_syntax(
+    mut written: &str,
+    spell: fn(&str) -> String,
+) -> String {
     let mut text = String::new();
     while let Some((before, placeholder, after)) = split_at_placeholder(written) {
         text.extend([before, &spell(placeholder.key)]);

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use encoding_rs::UTF_8;
 use regex::bytes::{Regex, RegexBuilder};
 
+use crate::config::list::items;
 use crate::config::read_properties;
-use crate::config::setting::items;
 
 const PACKAGE: &str = "org.apache.kafka.common.config.provider.";
 pub(super) const ALLOW_LIST_KEYS: [&str; 2] = ["allowlist.pattern", "allowed.paths"];
@@ -38,7 +38,7 @@ impl Provider {
         }
     }
 
-    /// The name of its only parameter.
+    /// The name of the provider's only parameter.
     pub fn allow_list_key(&self) -> &'static str {
         let [of_variables, of_files] = ALLOW_LIST_KEYS;
         match self {
@@ -51,7 +51,8 @@ impl Provider {
         match self {
             Self::Env(pattern) => {
                 let build = |pattern: &str| RegexBuilder::new(pattern).unicode(false).build();
-                // It is built alone first, so that a stray `)` cannot undo the anchors.
+                // The pattern is compiled alone first, so that a stray `)` cannot escape the
+                // anchors.
                 let whole = build(allow_list).and_then(|_| build(&format!("^(?:{allow_list})$")));
                 let problem = "this is not a pattern, or it looks around or refers back";
                 *pattern = Some(whole.map_err(|_| problem)?);
@@ -104,7 +105,8 @@ impl Provider {
     }
 }
 
-/// The files and directories that may be read, with links resolved. Without any, all may.
+/// The files and directories that may be read, with symlinks resolved. If empty, any file may be
+/// read.
 #[derive(Default)]
 pub(super) struct AllowedPaths(Vec<PathBuf>);
 
@@ -117,7 +119,7 @@ impl AllowedPaths {
         items(list).map(real).collect::<Result<_, _>>().map(Self)
     }
 
-    /// The path is judged by where it leads, so neither `..` nor a link gets out.
+    /// The path is canonicalized first, so neither `..` nor a symlink escapes the list.
     fn read(&self, path: &Path) -> Result<Vec<u8>, String> {
         let unreadable = |error: io::Error| format!("cannot read the file: {error}");
         let mut path = path.to_owned();

@@ -1,21 +1,21 @@
 //! Refuses security settings that would not be honoured, and warns of those that protect nothing.
 
-use super::keys::{
+use super::{ListenerPlan, ListenerScope};
+use crate::config::access::AUTHORIZER_KEY;
+use crate::config::entries::{ConfigEntries, ConfigEntry, ConfigError, Warning};
+use crate::config::listeners::{self, Endpoint};
+use crate::config::security_keys::{
     self, CLIENT_AUTH, CONTROLLER_MECHANISM, INTER_BROKER_MECHANISM, INTER_BROKER_PROTOCOL, JAAS,
     MAP, MECHANISMS, PREFIX, RULES,
 };
-use super::{Plan, Scope};
-use crate::config::access::AUTHORIZER_KEY;
-use crate::config::listeners::{self, Endpoint};
-use crate::config::load::{ConfigError, Entries, Entry, Warning};
-use crate::config::setting::{Key, ValueType};
-use crate::config::table::BrokerConfig;
+use crate::config::setting::{SettingKey, ValueType};
+use crate::config::table::{self, BrokerConfig};
 use crate::security::sasl::Mechanism;
 use crate::security::tls::ClientAuth;
 use crate::security::{ListenerSettings, Principal, Protocol, SecurityError, tls};
 
 /// Keeps a private key out of the messages about a value, and about the lines after it.
-pub fn check_value(row: &Key, entry: &Entry) -> Result<(), ConfigError> {
+pub fn check_value(row: &SettingKey, entry: &ConfigEntry) -> Result<(), ConfigError> {
     if row.kind != ValueType::Password && entry.value.contains("-----BEGIN") {
         return Err(entry.error("this setting does not take PEM text"));
     }
@@ -31,36 +31,36 @@ pub fn check_value(row: &Key, entry: &Entry) -> Result<(), ConfigError> {
 /// Also chooses the inter-broker listener, if a protocol is to decide that.
 pub fn check(
     config: &mut BrokerConfig,
-    entries: &Entries,
+    entries: &ConfigEntries,
     warnings: &mut Vec<Warning>,
 ) -> Result<(), ConfigError> {
-    let blame = |error: SecurityError| {
+    let locate = |error: SecurityError| {
         let cause = || {
             ["listeners", MAP]
                 .iter()
-                .find_map(|key| entries.winners.get(*key))
+                .find_map(|key| entries.effective.get(*key))
         };
-        match (entries.winners.get(&error.key), cause()) {
+        match (entries.effective.get(&error.key), cause()) {
             (Some(entry), _) => entry.error(error.problem),
             (None, Some(entry)) => entry.error(error),
             (None, None) => ConfigError(error.to_string()),
         }
     };
-    choose_inter_broker(config).map_err(blame)?;
-    let Plan { clients, quorum } = config.plan().map_err(blame)?;
+    choose_inter_broker(config).map_err(locate)?;
+    let ListenerPlan { clients, quorum } = config.plan().map_err(locate)?;
     let all: Vec<_> = clients.iter().chain(&quorum).collect();
     if clients.iter().all(|it| it.protocol == Protocol::Plaintext) {
         check_replaced(config, entries)?;
     }
     // Kafka would need the keys of a lone broker's controller listener, which we do not open.
     let controller = config.protocol_of(&config.controller_listener_name());
-    let unopened = controller.map_err(blame)?.filter(|_| quorum.is_none());
+    let unopened = controller.map_err(locate)?.filter(|_| quorum.is_none());
     let mut idle = Vec::new();
-    for (key, entry) in &entries.winners {
-        let Some(row) = keys::row_of(key) else {
+    for (key, entry) in &entries.effective {
+        let Some(row) = table::row_of(key) else {
             continue;
         };
-        let scope = keys::scope_of(key, row.name);
+        let scope = security_keys::scope_of(key, row.name);
         if scope.is_some_and(|scope| !is_known(config, scope, row)) {
             return Err(entry.error("no listener has this name"));
         }
@@ -97,11 +97,14 @@ pub fn check(
     if let Some(quorum) = &quorum {
         check_quorum(config, entries, &clients, quorum)?;
     }
-    let for_all = entries.winners.get(CLIENT_AUTH);
+    let for_all = entries.effective.get(CLIENT_AUTH);
     if let Some(entry) = for_all.filter(|entry| entry.value.trim() != "none") {
         for listener in clients.iter().filter(|it| it.protocol == Protocol::SaslSsl) {
             let name = listener.name.as_str();
-            if Scope::new(config, &[name]).own(CLIENT_AUTH).is_none() {
+            if ListenerScope::new(config, &[name])
+                .own(CLIENT_AUTH)
+                .is_none()
+            {
                 warnings.push(entry.warning(format_args!(
                     "as in Kafka, this does not reach listener {name}, which has SASL; set {}",
                     format_args!("{PREFIX}{}.{CLIENT_AUTH}", name.to_ascii_lowercase())
@@ -112,12 +115,13 @@ pub fn check(
     Ok(())
 }
 
-/// Whoever gets into the quorum controls the cluster and is sent the stored credentials, so it must
-/// not be a way around the ACLs or the clients' logins. Kafka asks its ACLs about an anonymous
-/// controller, and our quorum has none. On the inter-broker listener ACLs do bind the anonymous.
+/// Whoever can connect to the quorum controls the cluster and is sent the stored credentials, so
+/// the quorum must not be a way around the ACLs or the clients' logins. Kafka checks an anonymous
+/// controller against its ACLs, but our quorum has none. On the inter-broker listener, ACLs do
+/// apply to anonymous peers.
 fn check_quorum(
     config: &BrokerConfig,
-    entries: &Entries,
+    entries: &ConfigEntries,
     clients: &[ListenerSettings],
     quorum: &ListenerSettings,
 ) -> Result<(), ConfigError> {
@@ -136,7 +140,7 @@ fn check_quorum(
         }
     };
     let mut causes = [AUTHORIZER_KEY, MAP, "listeners"].into_iter();
-    let cause = causes.find_map(|key| entries.winners.get(key).filter(|it| !it.value.is_empty()));
+    let cause = causes.find_map(|key| entries.effective.get(key).filter(|it| !it.value.is_empty()));
     match cause {
         Some(entry) if is_way_around => Err(entry.error(format_args!(
             "the quorum's listener {} has no authentication and no ACL applies there, so whoever \
@@ -149,7 +153,7 @@ fn check_quorum(
 }
 
 /// `--listen` makes a PLAINTEXT listener, which must not take a secured one's place unnoticed.
-fn check_replaced(config: &BrokerConfig, entries: &Entries) -> Result<(), ConfigError> {
+fn check_replaced(config: &BrokerConfig, entries: &ConfigEntries) -> Result<(), ConfigError> {
     let Some(old) = entries.replaced.get("listeners") else {
         return Ok(());
     };
@@ -193,15 +197,16 @@ fn choose_inter_broker(config: &mut BrokerConfig) -> Result<(), SecurityError> {
 }
 
 /// Whether `key` is `row` for this listener, or for a mechanism of it.
-fn names_listener(key: &str, listener: &str, row: &Key) -> bool {
-    let for_mechanism = |name: &&str| key == keys::scoped(&format!("{listener}.{name}"), JAAS);
-    key == keys::scoped(listener, row.name) || Mechanism::NAMES.iter().any(for_mechanism)
+fn names_listener(key: &str, listener: &str, row: &SettingKey) -> bool {
+    let for_mechanism =
+        |name: &&str| key == security_keys::scoped(&format!("{listener}.{name}"), JAAS);
+    key == security_keys::scoped(listener, row.name) || Mechanism::NAMES.iter().any(for_mechanism)
 }
 
-/// A slip in a listener's name would leave that listener without what was meant for it.
-fn is_known(config: &BrokerConfig, scope: &str, row: &Key) -> bool {
+/// Whether `scope` names a listener. A typo there would leave the listener without the setting.
+fn is_known(config: &BrokerConfig, scope: &str, row: &SettingKey) -> bool {
     let (key, controller) = (
-        keys::scoped(scope, row.name),
+        security_keys::scoped(scope, row.name),
         config.controller_listener_name(),
     );
     let names = config.listeners.iter().map(|listener| &listener.name);
@@ -209,7 +214,7 @@ fn is_known(config: &BrokerConfig, scope: &str, row: &Key) -> bool {
 }
 
 /// Whether a setting that none of `listeners` uses was meant to protect one of them.
-fn leaves_open(row: &Key, entry: &Entry, listeners: &[&ListenerSettings]) -> bool {
+fn leaves_open(row: &SettingKey, entry: &ConfigEntry, listeners: &[&ListenerSettings]) -> bool {
     let value = entry.value.trim();
     let is_plain = |it: &&ListenerSettings| it.protocol == Protocol::Plaintext;
     match row.name {

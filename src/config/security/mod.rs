@@ -1,24 +1,24 @@
-//! Works out from Kafka's settings what each listener demands, and how this node gets in at others.
+//! Builds each listener's security settings, for incoming and for outgoing connections, from
+//! Kafka's keys.
 
 mod checks;
-pub(super) mod keys;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use self::checks::{check, check_value};
-use self::keys::*;
-use super::setting::items;
+use super::list::items;
+use super::security_keys::*;
 use super::table::BrokerConfig;
 use crate::security::sasl::{Jaas, Login, Mechanism};
 use crate::security::tls::{self, ClientAuth, MappingRules};
 use crate::security::{
-    Listener, ListenerSettings, Listeners, Nodes, Principal, Protocol, SecurityError,
+    Listener, ListenerSettings, Listeners, NodeAccess, Principal, Protocol, SecurityError,
 };
 
 /// The settings of every listener. No file has been read for them.
-struct Plan {
+struct ListenerPlan {
     clients: Vec<ListenerSettings>,
     quorum: Option<ListenerSettings>,
 }
@@ -26,11 +26,11 @@ struct Plan {
 impl BrokerConfig {
     /// Reads the key stores and the trust stores.
     pub fn open_listeners(&self) -> Result<Listeners, SecurityError> {
-        let Plan { clients, quorum } = self.plan()?;
+        let ListenerPlan { clients, quorum } = self.plan()?;
         let open = |settings: ListenerSettings| {
             let name = settings.name.clone();
             let opened = Listener::new(settings).map(Arc::new);
-            opened.map_err(|error| Scope::new(self, &[&name]).locate(error))
+            opened.map_err(|error| ListenerScope::new(self, &[&name]).locate(error))
         };
         let clients = clients.into_iter().map(open);
         let clients = clients.collect::<Result<Vec<_>, _>>()?;
@@ -42,7 +42,7 @@ impl BrokerConfig {
         })
     }
 
-    /// By the map, or by the listener's name.
+    /// A listener's protocol, from `listener.security.protocol.map` or else from its name.
     pub(super) fn protocol_of(&self, listener: &str) -> Result<Option<Protocol>, SecurityError> {
         let mut protocol = Protocol::parse(listener);
         for item in self.start_up.get(MAP).into_iter().flat_map(|it| items(it)) {
@@ -62,7 +62,7 @@ impl BrokerConfig {
         Ok(protocol)
     }
 
-    fn plan(&self) -> Result<Plan, SecurityError> {
+    fn plan(&self) -> Result<ListenerPlan, SecurityError> {
         let protocol = |name: &str| {
             let problem = format!("listener {name} has no protocol; add {name}:PLAINTEXT to {MAP}");
             (self.protocol_of(name)?).ok_or_else(|| SecurityError::new("listeners", problem))
@@ -70,13 +70,13 @@ impl BrokerConfig {
         let inter_broker = self.inter_broker_listener();
         let mut clients = Vec::new();
         for name in self.listeners.iter().map(|it| it.name.as_str()) {
-            let dials = name == inter_broker && !self.is_alone();
-            let mechanism = dials.then_some(&[INTER_BROKER_MECHANISM][..]);
-            clients.push(Scope::new(self, &[name]).settings(protocol(name)?, mechanism)?);
+            let connects_to_nodes = name == inter_broker && !self.is_alone();
+            let mechanism = connects_to_nodes.then_some(&[INTER_BROKER_MECHANISM][..]);
+            clients.push(ListenerScope::new(self, &[name]).settings(protocol(name)?, mechanism)?);
         }
         if clients.iter().any(ListenerSettings::identifies) {
             for other in clients.iter_mut().filter(|it| it.name != inter_broker) {
-                other.nodes = Nodes::Nobody;
+                other.nodes = NodeAccess::Nobody;
             }
         }
         let quorum = (!self.is_alone()).then(|| {
@@ -84,13 +84,13 @@ impl BrokerConfig {
             let mechanism = Some(&[CONTROLLER_MECHANISM, INTER_BROKER_MECHANISM][..]);
             // Unless it is given a protocol, the quorum is as well protected as replication is.
             match self.protocol_of(&name)? {
-                Some(own) => Scope::new(self, &[&name]).settings(own, mechanism),
-                None => Scope::new(self, &[&name, inter_broker])
+                Some(own) => ListenerScope::new(self, &[&name]).settings(own, mechanism),
+                None => ListenerScope::new(self, &[&name, inter_broker])
                     .settings(protocol(inter_broker)?, mechanism),
             }
         });
         let quorum = quorum.transpose()?;
-        Ok(Plan { clients, quorum })
+        Ok(ListenerPlan { clients, quorum })
     }
 
     fn node_principals(&self) -> Vec<Principal> {
@@ -99,18 +99,18 @@ impl BrokerConfig {
 }
 
 /// The settings as one listener sees them.
-struct Scope<'a> {
+struct ListenerScope<'a> {
     config: &'a BrokerConfig,
-    /// Its own name, and then that of any listener that it takes after.
+    /// The listener's name, and then that of any listener whose settings it inherits.
     names: &'a [&'a str],
 }
 
-impl<'a> Scope<'a> {
+impl<'a> ListenerScope<'a> {
     fn new(config: &'a BrokerConfig, names: &'a [&'a str]) -> Self {
         Self { config, names }
     }
 
-    /// The key and the value, if it is given for this very listener.
+    /// The key and the value, if the setting has a listener prefix for one of `names`.
     fn own(&self, key: &str) -> Option<(&'a String, &'a String)> {
         let given = |name: &&str| self.config.start_up.get_key_value(&scoped(name, key));
         self.names.iter().find_map(given)
@@ -130,7 +130,7 @@ impl<'a> Scope<'a> {
         number.expect("the row has a default, and allows only such numbers")
     }
 
-    /// Names the key as the operator gave it.
+    /// Rewrites the error to name the key as the operator wrote it.
     fn locate(&self, error: SecurityError) -> SecurityError {
         let key = self.own(&error.key).map_or(&error.key, |(key, _)| key);
         SecurityError::new(
@@ -139,16 +139,17 @@ impl<'a> Scope<'a> {
         )
     }
 
-    /// If this node connects to others by this listener, `dials` has the keys for its mechanism.
+    /// If this node connects to other nodes on this listener, `mechanism_keys` has the keys that choose the
+    /// SASL mechanism.
     fn settings(
         &self,
         protocol: Protocol,
-        dials: Option<&[&str]>,
+        mechanism_keys: Option<&[&str]>,
     ) -> Result<ListenerSettings, SecurityError> {
         let mut settings = ListenerSettings {
             name: self.names[0].to_owned(),
             protocol,
-            dials: dials.is_some(),
+            connects_to_nodes: mechanism_keys.is_some(),
             max_login_bytes: self.number(MAX_LOGIN_BYTES) as usize,
             setup_timeout: Duration::from_millis(self.number(SETUP_TIMEOUT).min(i32::MAX as u64)),
             failure_delay: Duration::from_millis(self.number(FAILURE_DELAY)),
@@ -158,16 +159,16 @@ impl<'a> Scope<'a> {
             (self.add_tls(&mut settings)).map_err(|error| self.locate(error))?;
         }
         if protocol.has_sasl() {
-            (self.add_sasl(&mut settings, dials)).map_err(|error| self.locate(error))?;
+            (self.add_sasl(&mut settings, mechanism_keys)).map_err(|error| self.locate(error))?;
         }
         if settings.identifies() {
-            settings.nodes = Nodes::Proven(self.config.node_principals());
+            settings.nodes = NodeAccess::Proven(self.config.node_principals());
         }
         Ok(settings)
     }
 
     fn add_tls(&self, settings: &mut ListenerSettings) -> Result<(), SecurityError> {
-        settings.tls = Some(tls::Settings::read(&|key| self.get(key))?);
+        settings.tls = Some(tls::TlsSettings::read(&|key| self.get(key))?);
         let rules = MappingRules::parse(self.get(RULES).unwrap_or_default());
         settings.rules = rules.map_err(|problem| SecurityError::new(RULES, problem))?;
         // As in Kafka, the setting for all listeners does not reach those with SASL.
@@ -186,7 +187,7 @@ impl<'a> Scope<'a> {
     fn add_sasl(
         &self,
         settings: &mut ListenerSettings,
-        dials: Option<&[&str]>,
+        mechanism_keys: Option<&[&str]>,
     ) -> Result<(), SecurityError> {
         let enabled = items(self.get(MECHANISMS).unwrap_or_default());
         let mut logins = BTreeMap::new();
@@ -199,8 +200,10 @@ impl<'a> Scope<'a> {
         if settings.mechanisms.is_empty() {
             return Err(SecurityError::new(MECHANISMS, "it needs a mechanism"));
         }
-        let Some(keys) = dials else { return Ok(()) };
-        // By their names, the stronger mechanisms come later.
+        let Some(keys) = mechanism_keys else {
+            return Ok(());
+        };
+        // Sorted by name, the stronger mechanisms come last.
         let login = match keys.iter().find_map(|key| self.get(key)) {
             Some(chosen) => logins.remove(chosen),
             None => logins.into_values().next_back(),

@@ -1,6 +1,6 @@
 //! Keeps the tables of `docs/configuration.md` true to the rows.
 
-use crate::config::security::keys;
+use crate::config::security_keys;
 use crate::config::setting::Setting;
 use crate::config::table::{BROKER, FIXED, NODE, TOPIC};
 
@@ -39,7 +39,7 @@ fn the_manuals_tables_are_the_codes() {
     let broker = BROKER
         .iter()
         .chain(NODE)
-        .chain(keys::ROWS)
+        .chain(security_keys::ROWS)
         .map(|setting| format!("| {}", cells(setting)));
     let topic = TOPIC.iter().map(|setting| {
         format!(

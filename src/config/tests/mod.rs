@@ -79,7 +79,7 @@ fn few_keys_are_not_kafkas() {
 }
 
 #[test]
-fn a_stored_value_that_is_no_longer_allowed_is_passed_over() {
+fn a_stored_value_that_is_no_longer_allowed_is_ignored() {
     let topic = &[("segment.ms".to_owned(), "soon".to_owned())].into();
     let cluster = &[("log.roll.ms".to_owned(), "5".to_owned())].into();
     assert_eq!(

@@ -2,7 +2,7 @@
 
 use super::start_up::read;
 use crate::config::Sources;
-use crate::config::security::keys::MAP;
+use crate::config::security_keys::MAP;
 use crate::security::{Listener, Principal, Protocol};
 
 const CLUSTER: &str = "controller.quorum.voters=1@a:1";
@@ -106,7 +106,7 @@ fn settings_that_protect_nothing_get_a_warning() {
 }
 
 #[test]
-fn the_quorum_takes_after_the_inter_broker_listener_and_only_there_are_nodes() {
+fn the_quorum_inherits_from_the_inter_broker_listener_and_only_those_two_accept_nodes() {
     let file = format!(
         "listeners=OPEN://:1,IN_SIDE://:2,SASL_PLAINTEXT://:3\n{CLUSTER}\n\
          listener.security.protocol.map=OPEN:PLAINTEXT,IN_SIDE:SASL_PLAINTEXT\n\

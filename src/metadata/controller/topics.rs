@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::draft::Draft;
 use super::placement::{bad_assignment, check_replicas};
-use crate::config::{Edit, Layers, Overrides, Scope, TopicConfig};
+use crate::config::{ConfigScope, Edit, Layers, Overrides, TopicConfig};
 use crate::log_throttle::warn_throttled;
 use crate::metadata::{
     ConfigChange, MorePartitions, NewTopic, Refusal, Resource, Topic, TopicRef, TopicSummary,
@@ -287,7 +287,7 @@ impl Draft {
         }
         for (key, edit) in &change.edits {
             // For a broker config, Kafka returns this code instead of INVALID_CONFIG.
-            let edited = Scope::Broker.edit(&mut overrides, key, edit, &layers);
+            let edited = ConfigScope::Broker.edit(&mut overrides, key, edit, &layers);
             edited.map_err(|error| Refusal::new(ErrorCode::InvalidRequest, error.to_string()))?;
         }
         TopicConfig::resolve(&Layers {
@@ -309,7 +309,7 @@ impl Draft {
     ) -> Result<Overrides, Refusal> {
         let layers = self.image.layers();
         for (key, edit) in edits {
-            Scope::Topic.edit(&mut overrides, key, edit, &layers)?;
+            ConfigScope::Topic.edit(&mut overrides, key, edit, &layers)?;
         }
         if !overrides.is_empty() {
             TopicConfig::resolve(&Layers {

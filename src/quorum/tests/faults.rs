@@ -26,7 +26,8 @@ impl Drop for Held {
 }
 
 impl Faults {
-    /// The switches of the journal at `path`. They outlive it, as a disk's troubles would.
+    /// The fault switches of the journal at `path`. They outlive the journal, as a disk's faults
+    /// would.
     pub fn of(path: &Path) -> Self {
         static ALL: Mutex<BTreeMap<PathBuf, Faults>> = Mutex::new(BTreeMap::new());
         ALL.lock()

@@ -1,4 +1,4 @@
-//! The metadata file: its bytes, and what opening it makes of tears and damage.
+//! The metadata file: its bytes, and how opening it handles torn writes and corruption.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,16 +10,16 @@ use tempfile::TempDir;
 
 use super::empty_image;
 use crate::metadata::record::{self, DecodeError, Envelope, Record};
-use crate::quorum::format::Event;
-use crate::quorum::journal::{Frame, Journal, OpenError};
-use crate::quorum::store::Store;
-use crate::quorum::types::{Change, Entry, LogId, RaftId, SnapshotMeta, Vote};
+use crate::quorum::format::JournalEvent;
+use crate::quorum::journal::{Journal, JournalFrame, OpenError};
+use crate::quorum::store::RaftStore;
+use crate::quorum::types::{Entry, LogId, MetadataBatch, RaftId, SnapshotMeta, Vote};
 
-const RECEIPT_BYTES: usize = 18;
+const SYNC_MARK_BYTES: usize = 18;
 /// Enough of the reserve to keep a test's file valid, and quick to read.
 const ZEROS: usize = 4096;
 
-fn open(path: &Path) -> Result<(Journal, Vec<Frame>), OpenError> {
+fn open(path: &Path) -> Result<(Journal, Vec<JournalFrame>), OpenError> {
     let mut frames = Vec::new();
     let journal = Journal::open(path, |frame| {
         frames.push(frame);
@@ -29,7 +29,7 @@ fn open(path: &Path) -> Result<(Journal, Vec<Frame>), OpenError> {
 }
 
 /// Appends each frame by itself. Returns the file, and where its frames ended before each.
-fn write(path: &Path, frames: &[Frame]) -> (Vec<u8>, Vec<usize>) {
+fn write(path: &Path, frames: &[JournalFrame]) -> (Vec<u8>, Vec<usize>) {
     let (mut journal, _) = open(path).unwrap();
     let mut ends = vec![journal.used_bytes() as usize];
     for frame in frames {
@@ -41,15 +41,15 @@ fn write(path: &Path, frames: &[Frame]) -> (Vec<u8>, Vec<usize>) {
     (bytes, ends)
 }
 
-fn some_frames() -> [Frame; 3] {
-    [1, 2, 3].map(|kind| Frame {
+fn some_frames() -> [JournalFrame; 3] {
+    [1, 2, 3].map(|kind| JournalFrame {
         kind,
         body: vec![0xa0 + kind as u8; 20],
     })
 }
 
 /// Every kind of event and of record, with a value of its own in every field.
-fn every_kind() -> Vec<Event> {
+fn every_kind() -> Vec<JournalEvent> {
     let (topic, pairs) = ([7; 16], |key: &str| {
         vec![(key.to_owned(), "86400000".to_owned())]
     });
@@ -162,7 +162,7 @@ fn every_kind() -> Vec<Event> {
         last_membership: StoredMembership::new(Some(at(12)), members.clone()),
     };
     let entry = |index, payload| {
-        Event::Entry(Entry {
+        JournalEvent::Entry(Entry {
             log_id: at(index),
             payload,
         })
@@ -173,18 +173,24 @@ fn every_kind() -> Vec<Event> {
         node: 7,
     };
     vec![
-        Event::Snapshot(meta, Change(records[..8].into())),
-        Event::Vote(Vote {
+        JournalEvent::Snapshot(meta, MetadataBatch(records[..8].into())),
+        JournalEvent::Vote(Vote {
             leader_id,
             committed: true,
         }),
         entry(21, EntryPayload::Blank),
-        entry(22, EntryPayload::Normal(Change(records[8..9].into()))),
+        entry(
+            22,
+            EntryPayload::Normal(MetadataBatch(records[8..9].into())),
+        ),
         entry(23, EntryPayload::Membership(members)),
-        Event::Truncation(23),
-        entry(23, EntryPayload::Normal(Change(records[9..].into()))),
+        JournalEvent::Truncation(23),
+        entry(23, EntryPayload::Normal(MetadataBatch(records[9..].into()))),
         entry(24, EntryPayload::Membership(joint)),
-        entry(25, EntryPayload::Normal(Change([recovered.into()].into()))),
+        entry(
+            25,
+            EntryPayload::Normal(MetadataBatch([recovered.into()].into())),
+        ),
     ]
 }
 
@@ -201,8 +207,8 @@ fn the_fixture_has_every_kind_and_its_records_apply() {
     let mut image = empty_image();
     for event in every_kind() {
         events.insert(event.to_frame().kind);
-        if let Event::Snapshot(_, change)
-        | Event::Entry(Entry {
+        if let JournalEvent::Snapshot(_, change)
+        | JournalEvent::Entry(Entry {
             payload: EntryPayload::Normal(change),
             ..
         }) = event
@@ -215,7 +221,7 @@ fn the_fixture_has_every_kind_and_its_records_apply() {
     }
     assert_eq!(
         events,
-        known_kinds(|kind, body| Event::from_frame(&Frame { kind, body }))
+        known_kinds(|kind, body| JournalEvent::from_frame(&JournalFrame { kind, body }))
     );
     assert_eq!(
         records,
@@ -223,7 +229,7 @@ fn the_fixture_has_every_kind_and_its_records_apply() {
     );
 }
 
-/// If this fails, data directories in use no longer open. Mend the code, never the fixture. A new
+/// If this fails, existing data directories no longer open. Fix the code, never the fixture. A new
 /// kind goes in an event at the end, so that the fixture only grows.
 #[test]
 fn format_1_keeps_its_bytes() {
@@ -232,7 +238,10 @@ fn format_1_keeps_its_bytes() {
     let events = every_kind();
     let (bytes, _) = write(
         &path,
-        &events.iter().map(Event::to_frame).collect::<Vec<_>>(),
+        &events
+            .iter()
+            .map(JournalEvent::to_frame)
+            .collect::<Vec<_>>(),
     );
     let hex = |line: &[u8]| {
         line.iter()
@@ -249,10 +258,10 @@ fn format_1_keeps_its_bytes() {
     let read = open(&path).unwrap().1;
     let read: Vec<_> = read
         .iter()
-        .map(|frame| Event::from_frame(frame).unwrap())
+        .map(|frame| JournalEvent::from_frame(frame).unwrap())
         .collect();
     assert_eq!(format!("{read:?}"), format!("{events:?}"));
-    let image = Store::open(&path, empty_image()).unwrap().image();
+    let image = RaftStore::open(&path, empty_image()).unwrap().image();
     assert_eq!(
         image.topic("words").unwrap().config.retention_ms,
         86_400_000
@@ -264,8 +273,9 @@ fn any_part_of_an_unfinished_write_is_dropped() {
     let dir = TempDir::new().unwrap();
     let (path, frames) = (dir.path().join("metadata"), some_frames());
     let (mut bytes, ends) = write(&path, &frames);
-    // In flight were the receipt before the last frame, and that frame. Its own was never written.
-    let (start, end) = (ends[2] - RECEIPT_BYTES, ends[3] - RECEIPT_BYTES);
+    // The last frame and the sync mark before it were in flight. The last frame's own mark was
+    // never written.
+    let (start, end) = (ends[2] - SYNC_MARK_BYTES, ends[3] - SYNC_MARK_BYTES);
     bytes[end..].fill(0);
     for cut in start + 1..end {
         for lost in [cut..end, start..cut] {
@@ -279,7 +289,7 @@ fn any_part_of_an_unfinished_write_is_dropped() {
                 "{lost:?} lost"
             );
 
-            let next = Frame {
+            let next = JournalFrame {
                 kind: 9,
                 body: vec![1],
             };
@@ -295,12 +305,12 @@ fn a_failed_fsync_while_the_file_grows_leaves_no_hole() {
     let (path, frames) = (dir.path().join("metadata"), some_frames());
     let (mut journal, _) = open(&path).unwrap();
     journal.append(&frames[..1]).unwrap();
-    // What the disk has if the fsync drops the receipt.
+    // The disk's contents if the failed fsync drops the sync mark.
     let (mut bytes, end) = (fs::read(&path).unwrap(), journal.used_bytes() as usize);
-    bytes[end - RECEIPT_BYTES..end].fill(0);
+    bytes[end - SYNC_MARK_BYTES..end].fill(0);
     fs::write(&path, bytes).unwrap();
     journal.faults.fail_next_sync();
-    assert!(journal.make_room(1 << 20, 0).is_err());
+    assert!(journal.reserve(1 << 20, 0).is_err());
 
     journal.append(&frames[1..]).unwrap();
     assert_eq!(open(&path).unwrap().1, frames);
@@ -311,7 +321,7 @@ fn damage_to_anything_acknowledged_is_refused_and_kept() {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("metadata");
     let (bytes, ends) = write(&path, &some_frames());
-    let acknowledged = ends[3] - RECEIPT_BYTES;
+    let acknowledged = ends[3] - SYNC_MARK_BYTES;
     for at in 0..acknowledged {
         let mut flipped = bytes.clone();
         flipped[at] ^= 0x10;
@@ -341,12 +351,15 @@ fn kinds_of_a_later_release_are_refused() {
     let path = dir.path().join("metadata");
     write(
         &path,
-        &[Frame {
+        &[JournalFrame {
             kind: 999,
             body: vec![1, 2, 3],
         }],
     );
-    let error = Store::open(&path, empty_image()).err().unwrap().to_string();
+    let error = RaftStore::open(&path, empty_image())
+        .err()
+        .unwrap()
+        .to_string();
     assert!(
         error.contains("at byte 30") && error.contains("later release"),
         "{error}"

@@ -13,11 +13,11 @@ use super::{Faults, topic_names};
 use crate::config::{self, Sources};
 use crate::metadata::{ClusterImage, Command, NewTopic, Outcome};
 use crate::protocol::{ErrorCode, NodeId};
-use crate::quorum::plane::Plane;
+use crate::quorum::state::QuorumState;
 use crate::quorum::{Control, ControlError, ControlOptions};
 use crate::storage::DataDir;
 
-/// However busy the machine, the lead moves only when it is handed over.
+/// However busy the machine is, the leader changes only by a transfer.
 const NO_ELECTIONS: (&str, &str) = ("controller.quorum.fetch.timeout.ms", "140000");
 const NO_FENCING: (&str, &str) = ("broker.session.timeout.ms", "600000");
 
@@ -137,12 +137,12 @@ impl Group {
         self.nodes[id - 1].control.as_ref().unwrap()
     }
 
-    fn plane(&self, id: usize) -> &Plane {
-        &self.control(id).session.plane
+    fn quorum(&self, id: usize) -> &QuorumState {
+        &self.control(id).lifecycle.quorum
     }
 
     fn image(&self, id: usize) -> Arc<ClusterImage> {
-        self.plane(id).image()
+        self.quorum(id).image()
     }
 
     fn faults(&self, id: usize) -> Faults {
@@ -150,19 +150,19 @@ impl Group {
     }
 
     fn cut_off(&self, id: usize, is_cut_off: bool) {
-        self.plane(id).peers.is_cut_off.store(is_cut_off, Relaxed);
+        self.quorum(id).peers.is_cut_off.store(is_cut_off, Relaxed);
     }
 
     /// The controller, and then the other two of the first three nodes.
     fn roles(&self) -> [usize; 3] {
-        let leads = |id: &usize| self.plane(*id).mandate().is_ok();
+        let leads = |id: &usize| self.quorum(*id).leader_lease().is_ok();
         let leader = wait_for("a controller", || (1..=3).find(leads));
         [leader, leader % 3 + 1, (leader + 1) % 3 + 1]
     }
 
-    /// Stands in for the watchdog of every node but a stalled `id`.
+    /// Meanwhile reports progress, as the watchdog would, for every node but a stalled `id`.
     fn wait_until_fenced(&self, asked: usize, id: usize, is_fenced: bool) {
-        wait_until("a broker's standing", || {
+        wait_until("a change of fencing", || {
             for (node, other) in self.nodes.iter().zip(1..) {
                 if let Some(control) = node.control.as_ref().filter(|_| other != id || !is_fenced) {
                     control.note_progress(Duration::ZERO);
@@ -178,7 +178,7 @@ impl Group {
         let topic = NewTopic {
             partitions,
             replication_factor: 1,
-            ..NewTopic::with_defaults(name, &self.plane(at).config)
+            ..NewTopic::with_defaults(name, &self.quorum(at).config)
         };
         let command = Command::CreateTopics {
             topics: vec![topic],
@@ -207,7 +207,8 @@ impl Group {
 
     fn wait_for_voters(&self, at: usize, voters: &[i32]) {
         wait_until("the voters", || {
-            let members = block_on(self.control(at).describe()).map(|quorum| quorum.members);
+            let members =
+                block_on(self.control(at).describe()).map(|description| description.members);
             let now = members.iter().flatten().filter(|member| member.is_voter);
             now.map(|member| member.id.node.0)
                 .eq(voters.iter().copied())
@@ -239,8 +240,8 @@ fn a_leader_that_is_cut_off_stops_acting_and_a_follower_raises_no_term() {
     let group = Group::start(&[]);
     let [old, second, third] = group.roles();
     group.cut_off(old, true);
-    wait_until("the mandate to lapse", || {
-        group.plane(old).mandate().is_err()
+    wait_until("the leader lease to expire", || {
+        group.quorum(old).leader_lease().is_err()
     });
     let error = group.try_create(old, "never", 1).unwrap_err();
     assert!(error.was_not_attempted(), "{error}");
@@ -255,7 +256,7 @@ fn a_leader_that_is_cut_off_stops_acting_and_a_follower_raises_no_term() {
     group.wait_until_fenced(leader, follower, true);
     let term = || {
         group
-            .plane(follower)
+            .quorum(follower)
             .member()
             .unwrap()
             .metrics()
@@ -268,7 +269,7 @@ fn a_leader_that_is_cut_off_stops_acting_and_a_follower_raises_no_term() {
 }
 
 #[test]
-fn a_write_that_loses_its_majority_is_doubtful_and_holds_up_the_next() {
+fn a_write_that_loses_its_majority_has_an_unknown_outcome_and_blocks_the_next() {
     let group = Group::start(&[NO_ELECTIONS, NO_FENCING]);
     let [leader, second, third] = group.roles();
     let hold = |id| group.faults(id).hold_syncs();
@@ -286,7 +287,9 @@ fn a_write_that_loses_its_majority_is_doubtful_and_holds_up_the_next() {
 fn a_leader_whose_disk_hangs_goes_on_committing_through_its_followers() {
     let group = Group::start(&[NO_ELECTIONS, NO_FENCING]);
     let [leader, second, _] = group.roles();
-    let (member, term) = wait_for("a mandate", || group.plane(leader).mandate().ok());
+    let (member, term) = wait_for("a leader lease", || {
+        group.quorum(leader).leader_lease().ok()
+    });
     let held = group.faults(leader).hold_syncs();
     let write = member
         .raft
@@ -303,7 +306,7 @@ fn a_node_that_is_far_behind_gets_a_snapshot() {
     let [leader, behind, _] = group.roles();
     group.stop(behind);
     group.create(leader, "missed", 3);
-    let purged = |id| group.plane(id).member().unwrap().metrics().purged;
+    let purged = |id| group.quorum(id).member().unwrap().metrics().purged;
     let others: Vec<_> = (1..=3).filter(|id| *id != behind).collect();
     while others.iter().any(|&id| purged(id).is_none()) {
         let _ = block_on(group.control(leader).submit(Command::AllocateProducerIds));
@@ -314,7 +317,7 @@ fn a_node_that_is_far_behind_gets_a_snapshot() {
         assert_eq!(topic_names(&group.image(id)), ["missed"]);
         assert!(
             group
-                .plane(id)
+                .quorum(id)
                 .member()
                 .unwrap()
                 .metrics()
@@ -325,7 +328,7 @@ fn a_node_that_is_far_behind_gets_a_snapshot() {
 }
 
 #[test]
-fn a_full_disk_costs_its_node_the_lead_and_its_session_until_there_is_room() {
+fn a_node_with_a_full_disk_resigns_and_is_fenced_until_there_is_space() {
     let group = Group::start(&[NO_ELECTIONS]);
     let [full, second, third] = group.roles();
     group.faults(full).set_full(true);
@@ -333,7 +336,7 @@ fn a_full_disk_costs_its_node_the_lead_and_its_session_until_there_is_room() {
     assert_ne!(group.roles()[0], full);
     wait_until("the fence", || {
         (1..=3).for_each(|id| group.control(id).note_progress(Duration::ZERO));
-        group.plane(full).is_starved.load(Relaxed)
+        group.quorum(full).is_out_of_space.load(Relaxed)
             && !group.image(second).is_active(NodeId(full as i32))
     });
     group.create(third, "small", 1);
@@ -357,7 +360,7 @@ fn a_follower_whose_fsync_fails_starts_again_from_its_file() {
 #[test]
 fn a_broker_without_progress_is_fenced_until_it_makes_some() {
     let group = Group::start(&[]);
-    group.control(2).session.pretend_stall();
+    group.control(2).lifecycle.pretend_stall();
     group.wait_until_fenced(1, 2, true);
     group.wait_until_fenced(1, 2, false);
 }
@@ -376,7 +379,12 @@ fn a_voter_is_replaced_by_changing_the_list() {
     group.start_nodes(&[4]);
     group.wait_for_voters(1, &[1, 2, 4]);
     wait_until("node 2 to know", || {
-        let members = group.plane(2).member().unwrap().metrics().membership_config;
+        let members = group
+            .quorum(2)
+            .member()
+            .unwrap()
+            .metrics()
+            .membership_config;
         members.voter_ids().all(|id| id.node != NodeId(3))
     });
     group.stop(1);
@@ -385,7 +393,7 @@ fn a_voter_is_replaced_by_changing_the_list() {
 }
 
 #[test]
-fn a_hand_over_moves_the_lead_and_fences_the_broker() {
+fn a_controlled_shutdown_moves_the_leadership_and_fences_the_broker() {
     let group = Group::start(&[NO_ELECTIONS, NO_FENCING]);
     let [leaving, second, _] = group.roles();
     // In a broker the shards report each image.
@@ -394,7 +402,7 @@ fn a_hand_over_moves_the_lead_and_fences_the_broker() {
     wait_until("the fence and another controller", || {
         std::thread::scope(|scope| {
             let handing = scope.spawn(|| group.control(leaving).controlled_shutdown());
-            wait_until("the hand-over", || {
+            wait_until("the controlled shutdown", || {
                 (1..=3).for_each(report);
                 handing.is_finished()
             });

@@ -11,10 +11,10 @@ use serde_json::{Value, json};
 use crate::config::Edit;
 use crate::metadata::{Command, Election, Outcome, QuotaName, Resource, TopicRef};
 use crate::quorum::ControlError;
-use crate::quorum::format::Event;
-use crate::quorum::journal::Frame;
-use crate::quorum::types::{Change, Entry, LogId, SnapshotMeta, Term, Vote};
-use crate::quorum::wire::{self, Call, Login, Reply, Request};
+use crate::quorum::format::JournalEvent;
+use crate::quorum::journal::JournalFrame;
+use crate::quorum::types::{Entry, LogId, MetadataBatch, SnapshotMeta, Term, Vote};
+use crate::quorum::wire::{self, QuorumCall, QuorumLogin, QuorumReply, QuorumRequest};
 use crate::security::acl::{Operation, PatternFilter, PatternType, Permission, ResourceType};
 
 /// Each line is a type's name and one value's JSON. Structs appear inside the variants that hold them.
@@ -61,10 +61,14 @@ fn version_1_keeps_its_json() {
     }
     let checked = [
         &[
-            pinned::<Request>("Request").len(),
-            pinned::<Login>("Login").len(),
+            pinned::<QuorumRequest>("Request").len(),
+            pinned::<QuorumLogin>("Login").len(),
         ][..],
-        &enums!(Call, Reply, ControlError, Command, Outcome),
+        &[
+            pinned_variants::<QuorumCall>("Call"),
+            pinned_variants::<QuorumReply>("Reply"),
+        ],
+        &enums!(ControlError, Command, Outcome),
         &enums!(TopicRef, Resource, Edit, Election, QuotaName),
         &enums!(
             PatternFilter,
@@ -80,7 +84,7 @@ fn version_1_keeps_its_json() {
     );
 }
 
-async fn read(mut bytes: &[u8]) -> io::Result<(Request, Vec<Frame>)> {
+async fn read(mut bytes: &[u8]) -> io::Result<(QuorumRequest, Vec<JournalFrame>)> {
     wire::read(&mut bytes).await
 }
 
@@ -92,7 +96,7 @@ fn join() -> Value {
 
 #[tokio::test]
 async fn a_message_comes_back_with_its_parts_and_may_have_more_fields() {
-    let parts = [1, 70_000].map(|length| Frame {
+    let parts = [1, 70_000].map(|length| JournalFrame {
         kind: 3,
         body: vec![5; length],
     });
@@ -104,7 +108,10 @@ async fn a_message_comes_back_with_its_parts_and_may_have_more_fields() {
         .unwrap();
     assert_eq!(attached, parts);
     assert_eq!(request.from.node.0, 4);
-    assert!(matches!(request.call, Call::Join { run: 9, .. }));
+    assert!(matches!(
+        request.call,
+        QuorumCall::Join { process_id: 9, .. }
+    ));
 }
 
 #[tokio::test]
@@ -136,8 +143,8 @@ async fn what_cannot_be_understood_is_named() {
 #[test]
 fn a_term_or_an_index_that_could_overflow_is_refused() {
     let is_read = |line: &str| match line.split_once(' ').unwrap() {
-        ("Call", json) => serde_json::from_str::<Call>(json).is_ok(),
-        (_, json) => serde_json::from_str::<Reply>(json).is_ok(),
+        ("Call", json) => serde_json::from_str::<QuorumCall>(json).is_ok(),
+        (_, json) => serde_json::from_str::<QuorumReply>(json).is_ok(),
     };
     let lines = PINNED.lines().filter(|line| line.contains(r#"{"Vote"#));
     let lines = Vec::from_iter(lines);
@@ -152,25 +159,25 @@ fn a_term_or_an_index_that_could_overflow_is_refused() {
             }
         }
         let mut events = vec![
-            Event::Vote(Vote::new(count, 1.into())),
-            Event::Truncation(count),
+            JournalEvent::Vote(Vote::new(count, 1.into())),
+            JournalEvent::Truncation(count),
         ];
         for (term, index) in [(count, 1), (1, count)] {
             let node_id = 1.into();
             let log_id = LogId::new(Term { term, node_id }, index);
             let payload = EntryPayload::Blank;
-            events.push(Event::Entry(Entry { log_id, payload }));
+            events.push(JournalEvent::Entry(Entry { log_id, payload }));
             for (last_log_id, since) in [(Some(log_id), None), (None, Some(log_id))] {
                 let last_membership = StoredMembership::new(since, Default::default());
                 let meta = SnapshotMeta {
                     last_log_id,
                     last_membership,
                 };
-                events.push(Event::Snapshot(meta, Change([].into())));
+                events.push(JournalEvent::Snapshot(meta, MetadataBatch([].into())));
             }
         }
         for event in events {
-            let read = Event::from_frame(&event.to_frame());
+            let read = JournalEvent::from_frame(&event.to_frame());
             assert_eq!(read.is_ok(), fits, "{event:?}");
         }
     }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use faults::Faults;
 use uuid::Uuid;
 
-use super::types::{Change, RaftId};
+use super::types::{MetadataBatch, RaftId};
 use crate::metadata::{ClusterImage, record};
 use crate::protocol::NodeId;
 
@@ -31,9 +31,9 @@ fn empty_image() -> ClusterImage {
     ClusterImage::empty(Arc::default())
 }
 
-fn add_topic(name: &str) -> Change {
+fn add_topic(name: &str) -> MetadataBatch {
     let topic = Uuid::new_v4().into_bytes();
-    Change(
+    MetadataBatch(
         [record::TopicAdded {
             topic,
             name: name.into(),

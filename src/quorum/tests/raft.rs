@@ -17,19 +17,19 @@ use tempfile::TempDir;
 use super::{add_topic, empty_image, topic_names};
 use crate::config::BrokerConfig;
 use crate::quorum::member::raft_config;
-use crate::quorum::store::{Snapshot, Store};
-use crate::quorum::types::{Change, RaftId, Types, Vote};
+use crate::quorum::store::{RaftStore, Snapshot};
+use crate::quorum::types::{MetadataBatch, RaftId, RaftTypes, Vote};
 
-type Raft = openraft::Raft<Types, Store>;
+type Raft = openraft::Raft<RaftTypes, RaftStore>;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
 struct FreshStore;
 
-impl StoreBuilder<Types, Store, Store, TempDir> for FreshStore {
-    async fn build(&self) -> Result<(TempDir, Store, Store), StorageError<Types>> {
+impl StoreBuilder<RaftTypes, RaftStore, RaftStore, TempDir> for FreshStore {
+    async fn build(&self) -> Result<(TempDir, RaftStore, RaftStore), StorageError<RaftTypes>> {
         let dir = TempDir::new().unwrap();
-        let store = Store::open(&dir.path().join("metadata"), empty_image()).unwrap();
+        let store = RaftStore::open(&dir.path().join("metadata"), empty_image()).unwrap();
         Ok((dir, store.clone(), store))
     }
 }
@@ -41,13 +41,13 @@ async fn the_store_passes_openrafts_suite() {
 
 /// The running members, which reach each other by calls.
 #[derive(Clone, Default)]
-struct Group(Arc<Mutex<BTreeMap<RaftId, (Raft, Store)>>>);
+struct Group(Arc<Mutex<BTreeMap<RaftId, (Raft, RaftStore)>>>);
 
 struct Link(Group, RaftId);
 
 impl Group {
     async fn start(&self, number: u64, dir: &Path, config: &Config) -> Raft {
-        let store = Store::open(&dir.join(number.to_string()), empty_image()).unwrap();
+        let store = RaftStore::open(&dir.join(number.to_string()), empty_image()).unwrap();
         let (id, config) = (RaftId::from(number), Arc::new(config.clone()));
         let raft = Raft::new(id, config, self.clone(), store.clone(), store.clone())
             .await
@@ -68,18 +68,18 @@ impl Group {
 }
 
 impl Link {
-    fn peer(&self) -> Result<Raft, Unreachable<Types>> {
+    fn peer(&self) -> Result<Raft, Unreachable<RaftTypes>> {
         let members = self.0.0.lock().unwrap();
         let raft = members.get(&self.1).map(|(raft, _)| raft.clone());
         raft.ok_or_else(|| unreachable(AnyError::error("stopped")))
     }
 }
 
-fn unreachable(error: impl std::error::Error + 'static) -> Unreachable<Types> {
+fn unreachable(error: impl std::error::Error + 'static) -> Unreachable<RaftTypes> {
     Unreachable::new(&error)
 }
 
-impl RaftNetworkFactory<Types> for Group {
+impl RaftNetworkFactory<RaftTypes> for Group {
     type Network = Link;
 
     async fn new_client(&mut self, target: RaftId, _: &BasicNode) -> Link {
@@ -87,14 +87,14 @@ impl RaftNetworkFactory<Types> for Group {
     }
 }
 
-impl RaftNetworkV2<Types> for Link {
-    type SnapshotData = Change;
+impl RaftNetworkV2<RaftTypes> for Link {
+    type SnapshotData = MetadataBatch;
 
     async fn append_entries(
         &mut self,
-        request: AppendEntriesRequest<Types>,
+        request: AppendEntriesRequest<RaftTypes>,
         _: RPCOption,
-    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+    ) -> Result<AppendResult<RaftTypes>, RPCError<RaftTypes>> {
         Ok(self
             .peer()?
             .append_entries(request)
@@ -104,9 +104,9 @@ impl RaftNetworkV2<Types> for Link {
 
     async fn vote(
         &mut self,
-        request: VoteRequest<Types>,
+        request: VoteRequest<RaftTypes>,
         _: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+    ) -> Result<VoteResponse<RaftTypes>, RPCError<RaftTypes>> {
         Ok(self.peer()?.vote(request).await.map_err(unreachable)?)
     }
 
@@ -116,7 +116,7 @@ impl RaftNetworkV2<Types> for Link {
         snapshot: Snapshot,
         _: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
-    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+    ) -> Result<SnapshotResponse<RaftTypes>, StreamingError<RaftTypes>> {
         Ok(self
             .peer()?
             .install_full_snapshot(vote, snapshot)

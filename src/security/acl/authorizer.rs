@@ -2,29 +2,29 @@
 
 use std::net::IpAddr;
 
-use super::set::Rules;
+use super::set::AclsByUser;
 use super::{Acl, Acls, Operation, PatternType, Permission, ResourceType};
 use crate::security::Principal;
 
-/// No ACL can have this name, so only the wildcard takes it in.
+/// No ACL can have this name, so only the wildcard matches it.
 const ANY_NAME: &str = "";
 
-/// A client that ACLs apply to.
+/// Authorizes the operations of one client that is subject to ACLs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Authorizer {
     pub principal: Principal,
     pub host: IpAddr,
-    /// Whether a resource that no ACL names is open to all.
+    /// `allow.everyone.if.no.acl.found`.
     pub allows_unlisted: bool,
 }
 
 impl Authorizer {
-    /// A denial wins over any number of permissions.
+    /// A DENY overrides any number of ALLOWs.
     pub fn allows(&self, acls: &Acls, asked: Operation, kind: ResourceType, name: &str) -> bool {
         let (mut is_listed, mut is_allowed) = (false, false);
         for rules in acls.covering(kind, name) {
             is_listed = true;
-            for acl in self.own(rules).filter(|acl| acl.concerns(asked)) {
+            for acl in self.own(rules).filter(|acl| acl.applies_to(asked)) {
                 match acl.permission {
                     Permission::Allow => is_allowed = true,
                     Permission::Deny => return false,
@@ -39,11 +39,11 @@ impl Authorizer {
         let is_overruled = |granted: &Acl| {
             let near = acls.covering(kind, &granted.name);
             near.flat_map(|rules| self.own(rules)).any(|acl| {
-                // A literal denial takes only one name away from a prefix.
-                let leaves_room = granted.pattern_type == PatternType::Prefixed
+                // A literal DENY removes only one name from a prefix.
+                let is_partial = granted.pattern_type == PatternType::Prefixed
                     && acl.pattern_type == PatternType::Literal
                     && !acl.covers(ANY_NAME);
-                acl.permission == Permission::Deny && acl.concerns(asked) && !leaves_room
+                acl.permission == Permission::Deny && acl.applies_to(asked) && !is_partial
             })
         };
         self.allows(acls, asked, kind, ANY_NAME)
@@ -51,11 +51,11 @@ impl Authorizer {
                 .granted(kind)
                 .into_iter()
                 .flat_map(|rules| self.own(rules)))
-            .filter(|acl| acl.concerns(asked))
+            .filter(|acl| acl.applies_to(asked))
             .any(|acl| !is_overruled(acl))
     }
 
-    fn own<'a>(&'a self, rules: &'a Rules) -> impl Iterator<Item = &'a Acl> {
+    fn own<'a>(&'a self, rules: &'a AclsByUser) -> impl Iterator<Item = &'a Acl> {
         let of_user = rules.for_user(self.principal.name());
         of_user.filter_map(|(acl, hosts)| hosts.contains(self.host).then_some(&**acl))
     }

@@ -1,4 +1,4 @@
-//! What DescribeAcls and DeleteAcls select ACLs by.
+//! The filters of DescribeAcls and DeleteAcls.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,12 +9,13 @@ pub enum PatternFilter {
     /// Patterns of either type that have exactly the filter's name.
     #[default]
     Any,
-    /// Every pattern that takes in a resource of the filter's name, the wildcard and prefixes too.
+    /// Every pattern that matches a resource of the filter's name, including the wildcard and
+    /// prefixes.
     Match,
     Only(PatternType),
 }
 
-/// A field that is `None` lets every ACL pass. A wildcard in another is text like any.
+/// A field that is `None` matches every ACL. In any other field, `*` is compared literally.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Filter {
     pub resource_type: Option<ResourceType>,

@@ -18,7 +18,7 @@ pub enum Hosts {
 }
 
 impl Hosts {
-    /// `None` for what is meant as a range and is not one.
+    /// `None` for text that has a `/` but is not a valid CIDR range.
     pub fn parse(text: &str) -> Option<Self> {
         if text == WILDCARD {
             return Some(Self::All);

@@ -1,7 +1,7 @@
 //! Access control lists, with the meaning that Kafka's `StandardAuthorizer` gives them. No I/O.
 //!
-//! An [`Acl`] allows or denies one operation on some resources to a principal on some hosts. [`Acls`]
-//! holds the cluster's, and a [`Authorizer`] judges one client by them.
+//! An [`Acl`] allows or denies one operation on some resources to a principal on some hosts.
+//! [`Acls`] holds the cluster's ACLs, and an [`Authorizer`] checks one client against them.
 
 mod authorizer;
 mod filter;
@@ -19,7 +19,7 @@ pub use self::set::Acls;
 
 /// The one resource of type [`ResourceType::Cluster`].
 pub const CLUSTER: &str = "kafka-cluster";
-/// As a literal resource name, a user's name or a host, this stands for all.
+/// As a literal resource name, a user name or a host, this matches all.
 const WILDCARD: &str = "*";
 
 /// Declares an enum whose variants have Kafka's numbers, on the wire and on disk.
@@ -43,7 +43,8 @@ macro_rules! coded {
 }
 
 coded! {
-    /// Nothing asks about tokens and users here, but tools that copy ACLs between clusters bring them.
+    /// No request here checks DelegationToken or User, but tools that copy ACLs between clusters
+    /// create them.
     enum ResourceType {
         Topic = 2,
         Group = 3,
@@ -102,7 +103,7 @@ pub struct Acl {
 }
 
 impl Acl {
-    /// Whether the pattern takes in the resource of this name.
+    /// Whether the pattern matches the resource of this name.
     fn covers(&self, name: &str) -> bool {
         match self.pattern_type {
             PatternType::Literal => self.name == name || self.name == WILDCARD,
@@ -110,8 +111,9 @@ impl Acl {
         }
     }
 
-    /// Leave to use or change something includes leave to describe it. A denial includes nothing.
-    fn concerns(&self, asked: Operation) -> bool {
+    /// Whether this ACL applies to the operation `asked`. An ALLOW to use or alter a resource
+    /// implies describing it. A DENY implies nothing.
+    fn applies_to(&self, asked: Operation) -> bool {
         use Operation::*;
         let is_implied = matches!(
             (self.operation, asked),

@@ -8,14 +8,14 @@ use rpds::{HashTrieMapSync, RedBlackTreeSetSync};
 
 use super::{Acl, Filter, Hosts, Operation, PatternType, Permission, ResourceType, WILDCARD};
 
-type Map<V> = HashTrieMapSync<String, V, foldhash::quality::RandomState>;
+type NameMap<V> = HashTrieMapSync<String, V, foldhash::quality::RandomState>;
 
-/// Some ACLs, by [`user_key`].
+/// A set of ACLs, indexed by [`user_key`].
 #[derive(Clone, Debug, Default)]
-pub(super) struct Rules(Map<BTreeMap<Arc<Acl>, Hosts>>);
+pub(super) struct AclsByUser(NameMap<BTreeMap<Arc<Acl>, Hosts>>);
 
-impl Rules {
-    /// Those for `user` and for every user.
+impl AclsByUser {
+    /// The ACLs for `user` and those for the wildcard user.
     pub fn for_user(&self, user: &str) -> impl Iterator<Item = (&Arc<Acl>, &Hosts)> {
         let keys = [user, WILDCARD].into_iter();
         let found = keys.filter_map(|key| self.0.get(key)).flatten();
@@ -43,16 +43,16 @@ fn user_key(acl: &Acl) -> &str {
 /// The patterns of one type of resource.
 #[derive(Clone, Debug, Default)]
 struct Patterns {
-    literal: Map<Rules>,
-    prefixed: Map<Rules>,
+    literal: NameMap<AclsByUser>,
+    prefixed: NameMap<AclsByUser>,
     /// How many prefixed ACLs have a prefix of each length.
     prefix_lengths: BTreeMap<usize, usize>,
     /// The ACLs of all these patterns that allow something.
-    granted: Rules,
+    granted: AclsByUser,
 }
 
 impl Patterns {
-    fn of_type(&mut self, pattern_type: PatternType) -> &mut Map<Rules> {
+    fn of_type(&mut self, pattern_type: PatternType) -> &mut NameMap<AclsByUser> {
         match pattern_type {
             PatternType::Literal => &mut self.literal,
             PatternType::Prefixed => &mut self.prefixed,
@@ -76,7 +76,8 @@ impl Acls {
         self.all.contains(acl)
     }
 
-    /// True only if no ACL differs. A clone stays the same until either is changed.
+    /// A pointer comparison: true only if no ACL differs. A clone compares equal until either is
+    /// changed.
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.by_type, &other.by_type)
     }
@@ -154,8 +155,12 @@ impl Acls {
         }
     }
 
-    /// The rules of every pattern that takes in this resource.
-    pub(super) fn covering(&self, kind: ResourceType, name: &str) -> impl Iterator<Item = &Rules> {
+    /// The ACLs of every pattern that matches this resource.
+    pub(super) fn covering(
+        &self,
+        kind: ResourceType,
+        name: &str,
+    ) -> impl Iterator<Item = &AclsByUser> {
         self.by_type
             .get(&kind)
             .into_iter()
@@ -168,13 +173,13 @@ impl Acls {
             })
     }
 
-    /// All that allow something on this type of resource.
-    pub(super) fn granted(&self, kind: ResourceType) -> Option<&Rules> {
+    /// All ALLOW ACLs for this type of resource.
+    pub(super) fn granted(&self, kind: ResourceType) -> Option<&AclsByUser> {
         Some(&self.by_type.get(&kind)?.granted)
     }
 }
 
-fn or_default<'a, V: Clone + Default>(map: &'a mut Map<V>, key: &str) -> &'a mut V {
+fn or_default<'a, V: Clone + Default>(map: &'a mut NameMap<V>, key: &str) -> &'a mut V {
     if !map.contains_key(key) {
         map.insert_mut(key.to_owned(), V::default());
     }

@@ -45,7 +45,7 @@ fn ann_may(acls: &Acls, operation: Operation, topic: &str) -> bool {
 
 #[test]
 fn a_pattern_is_a_name_a_prefix_or_the_wildcard() {
-    for (pattern, taken_in, left_out) in [
+    for (pattern, matched, unmatched) in [
         ("orders", &["orders"][..], &["order", "orders2", "*"][..]),
         ("or..", &["or", "orders"], &["o", "for"]),
         ("é..", &["éa"], &["e", "aé", "€"]),
@@ -54,14 +54,14 @@ fn a_pattern_is_a_name_a_prefix_or_the_wildcard() {
     ] {
         let acls = set(&[("+ann", Read, pattern)]);
         assert!(
-            taken_in.iter().all(|it| ann_may(&acls, Read, it)),
+            matched.iter().all(|it| ann_may(&acls, Read, it)),
             "{pattern}"
         );
         assert!(
-            !left_out.iter().any(|it| ann_may(&acls, Read, it)),
+            !unmatched.iter().any(|it| ann_may(&acls, Read, it)),
             "{pattern}"
         );
-        assert!(!client("ann", "::1").allows(&acls, Read, Group, taken_in[0]));
+        assert!(!client("ann", "::1").allows(&acls, Read, Group, matched[0]));
     }
 }
 
@@ -126,7 +126,7 @@ fn a_host_is_an_address_in_any_spelling_or_a_range() {
 }
 
 #[test]
-fn anybodys_acl_closes_a_resource_that_was_open_to_all() {
+fn any_acl_closes_a_resource_that_was_open_to_all() {
     let mut ann = client("ann", "::1");
     ann.allows_unlisted = true;
     for pattern in ["ab", "a..", "*"] {

@@ -1,4 +1,4 @@
-//! The side that logs in.
+//! The client's side of PLAIN and SCRAM: the tokens, whatever framing carries them.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -12,19 +12,19 @@ use super::{Mechanism, attribute, text};
 use crate::security::Secret;
 use crate::security::scram::{self, Credential, MAX_ITERATIONS, MIN_ITERATIONS};
 
-/// On the quorum's port each node shows a salt of its own.
-const KEPT_SALTS: usize = 256;
+/// On the controller listener, each node presents a different salt.
+const MAX_CACHED_SALTS: usize = 256;
 
-/// A credential, and the client's key for it.
-type Keys = (Credential, Vec<u8>);
+/// A credential, and SCRAM's ClientKey for it.
+type ScramKeys = (Credential, Vec<u8>);
 
-/// A user and its password. Clones share the work of salting it.
+/// A user and its password. Clones share a cache of salted passwords.
 #[derive(Clone)]
 pub struct Login {
     pub mechanism: Mechanism,
     pub user: String,
     pub password: Secret,
-    salted: Arc<Mutex<VecDeque<Keys>>>,
+    salted: Arc<Mutex<VecDeque<ScramKeys>>>,
 }
 
 impl Login {
@@ -37,17 +37,22 @@ impl Login {
         }
     }
 
-    pub(super) fn keys(&self, mechanism: scram::Mechanism, salt: Vec<u8>, iterations: u32) -> Keys {
-        let kept = || self.salted.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_wanted = |(it, _): &&Keys| it.salt == salt && it.iterations == iterations;
-        if let Some(keys) = kept().iter().find(is_wanted) {
+    pub(super) fn keys(
+        &self,
+        mechanism: scram::Mechanism,
+        salt: Vec<u8>,
+        iterations: u32,
+    ) -> ScramKeys {
+        let cache = || self.salted.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_wanted = |(it, _): &&ScramKeys| it.salt == salt && it.iterations == iterations;
+        if let Some(keys) = cache().iter().find(is_wanted) {
             return keys.clone();
         }
         let salted = mechanism.salt_password(self.password.expose(), &salt, iterations);
         let credential = Credential::from_salted_password(mechanism, &salted, salt, iterations);
-        let (keys, mut kept) = ((credential, mechanism.client_key(&salted)), kept());
-        kept.push_front(keys.clone());
-        kept.truncate(KEPT_SALTS);
+        let (keys, mut cache) = ((credential, mechanism.client_key(&salted)), cache());
+        cache.push_front(keys.clone());
+        cache.truncate(MAX_CACHED_SALTS);
         keys
     }
 }
@@ -58,9 +63,9 @@ impl fmt::Debug for Login {
     }
 }
 
-pub struct ClientExchange(State);
+pub struct ClientExchange(ClientState);
 
-enum State {
+enum ClientState {
     SentPassword,
     SentName {
         login: Login,
@@ -75,7 +80,7 @@ enum State {
 }
 
 impl ClientExchange {
-    /// Also gives the first token.
+    /// Also returns the first token.
     pub fn start(login: &Login) -> (Self, Vec<u8>) {
         Self::start_with_nonce(login, scram::random_word())
     }
@@ -83,12 +88,12 @@ impl ClientExchange {
     pub(super) fn start_with_nonce(login: &Login, nonce: String) -> (Self, Vec<u8>) {
         let Mechanism::Scram(mechanism) = login.mechanism else {
             let token = format!("\0{}\0{}", login.user, login.password.expose());
-            return (Self(State::SentPassword), token.into_bytes());
+            return (Self(ClientState::SentPassword), token.into_bytes());
         };
         let name = login.user.replace('=', "=3D").replace(',', "=2C");
         let first = format!("n={name},r={nonce}");
         let token = format!("n,,{first}").into_bytes();
-        let state = State::SentName {
+        let state = ClientState::SentName {
             login: login.clone(),
             mechanism,
             nonce,
@@ -97,13 +102,13 @@ impl ClientExchange {
         (Self(state), token)
     }
 
-    /// Takes the server's answer. Gives the next token, or `None` once the user is logged in.
+    /// Takes the server's token. Returns the next token, or `None` once the user is logged in.
     pub fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, SaslError> {
         let challenge = text(challenge)?;
         let attributes = &mut challenge.split(',');
-        match std::mem::replace(&mut self.0, State::Over) {
-            State::SentPassword => Ok(None),
-            State::SentName {
+        match std::mem::replace(&mut self.0, ClientState::Over) {
+            ClientState::SentPassword => Ok(None),
+            ClientState::SentName {
                 login,
                 mechanism,
                 nonce,
@@ -121,20 +126,26 @@ impl ClientExchange {
                     .ok_or(Malformed("iteration count"))?;
                 let (credential, client_key) = login.keys(mechanism, salt, iterations);
                 let last = format!("c=biws,r={both}");
-                let conversation = format!("{first},{challenge},{last}");
-                let proof = BASE64.encode(credential.mask(mechanism, &conversation, &client_key));
-                let server_signature = credential.server_signature(mechanism, &conversation);
-                self.0 = State::SentProof { server_signature };
+                let auth_message = format!("{first},{challenge},{last}");
+                let proof = BASE64.encode(credential.xor_client_signature(
+                    mechanism,
+                    &auth_message,
+                    &client_key,
+                ));
+                let server_signature = credential.server_signature(mechanism, &auth_message);
+                self.0 = ClientState::SentProof { server_signature };
                 Ok(Some(format!("{last},p={proof}").into_bytes()))
             }
-            State::SentProof { .. } if challenge.starts_with("e=") => Err(SaslError::Credentials),
-            State::SentProof { server_signature } => {
+            ClientState::SentProof { .. } if challenge.starts_with("e=") => {
+                Err(SaslError::Credentials)
+            }
+            ClientState::SentProof { server_signature } => {
                 match BASE64.decode(attribute(attributes, "v=", "signature")?) {
                     Ok(given) if bool::from(given.ct_eq(&server_signature)) => Ok(None),
                     _ => Err(SaslError::UnprovenServer),
                 }
             }
-            State::Over => Err(Malformed("place in the exchange")),
+            ClientState::Over => Err(Malformed("place in the exchange")),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Reads `sasl.jaas.config`. Any part of it may be a password, so no message repeats one.
+//! Parses `sasl.jaas.config`. Any part of it may be a password, so no error message quotes it.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +11,9 @@ const FORM: &str = "expected org.apache.kafka.common.security.scram.ScramLoginMo
 
 #[derive(Debug, Default)]
 pub struct Jaas {
-    /// Its `username` and `password`.
+    /// The `username` and `password` options.
     pub login: Option<(String, Secret)>,
-    /// Its `user_NAME="PASSWORD"` options.
+    /// The `user_NAME="PASSWORD"` options.
     pub users: BTreeMap<String, Secret>,
 }
 

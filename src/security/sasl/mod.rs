@@ -1,4 +1,7 @@
-//! The SASL exchanges, as state machines that take a token and give the next.
+//! SASL, as state machines without I/O.
+//!
+//! [`ClientExchange`] and [`ServerExchange`] take a mechanism's token and return the next.
+//! [`ClientLogin`] wraps the client's side in Kafka's requests.
 
 mod client;
 mod client_login;
@@ -46,10 +49,10 @@ impl fmt::Display for Mechanism {
     }
 }
 
-/// Why an exchange failed. It repeats nothing that the peer sent.
+/// Why an exchange failed. The message never includes anything that the peer sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SaslError {
-    /// An unknown user and a wrong password alike.
+    /// An unknown user or a wrong password. The two are deliberately not distinguished.
     #[error("invalid user name or password")]
     Credentials,
     #[error("the password is an unresolved placeholder")]

@@ -1,8 +1,9 @@
-//! The side that checks a login.
+//! The server's side of PLAIN and SCRAM.
 //!
-//! A user of the broker's own settings hides a stored one of the same name. For an unknown user the
-//! exchange runs to its end against a decoy, and fails as a wrong password does. A user of the
-//! settings is shown the challenge that its name would get anyway, and its password is salted to fit.
+//! A user in the broker's static settings shadows a stored user of the same name. For an unknown
+//! user, the exchange runs to its end against a decoy credential, and fails like a wrong password.
+//! A static user gets the challenge that its name would get anyway, and its password is salted to
+//! match.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -17,7 +18,8 @@ use crate::security::scram::Mechanism::Sha256;
 use crate::security::scram::{self, Credential};
 use crate::security::{Principal, Secret};
 
-/// A mechanism that a listener accepts, with the users that the broker's settings give for it.
+/// A mechanism that a listener accepts, with the users that the broker's static settings define for
+/// it.
 pub struct EnabledMechanism {
     pub mechanism: Mechanism,
     users: BTreeMap<String, Login>,
@@ -37,12 +39,12 @@ impl EnabledMechanism {
 pub struct StoredUsers<'a> {
     pub find: &'a dyn Fn(&str) -> Option<&'a Credentials>,
     pub decoys: &'a Decoys,
-    /// The cluster's secret. Without it, decoys come from one that this process alone has.
+    /// The cluster's secret for decoys. Without it, a random secret of this process is used.
     pub decoy_secret: Option<&'a str>,
 }
 
 impl StoredUsers<'_> {
-    /// For a listener that knows only the users of the settings.
+    /// For a listener that knows only static users.
     pub fn none() -> Self {
         static DECOYS: LazyLock<Decoys> = LazyLock::new(|| Decoys::new([].into_iter()));
         Self {
@@ -67,10 +69,10 @@ pub enum ServerStep {
     Done {
         reply: Vec<u8>,
         principal: Principal,
-        /// Whether the user is one of the broker's own settings.
+        /// Whether the user comes from the broker's static settings.
         is_configured: bool,
     },
-    /// The user is logged in, with an empty reply, if this passes.
+    /// The user is logged in, with an empty reply, if this check passes.
     Check(PasswordCheck),
 }
 
@@ -83,13 +85,14 @@ pub struct PasswordCheck {
 }
 
 impl PasswordCheck {
-    /// Takes milliseconds, so it is not for a shard.
+    /// Takes milliseconds, so do not call it on a shard.
     pub fn passes(&self) -> bool {
         let mut credentials = self.credentials.iter();
         credentials.any(|(mechanism, it)| it.fits_password(*mechanism, self.password.expose()))
     }
 
-    /// The same under one `key` only for the same password against the same credentials.
+    /// A keyed hash of the password and the credentials, for caching the result of
+    /// [`Self::passes`].
     pub fn fingerprint(&self, key: &[u8]) -> Vec<u8> {
         let chain = |key: Vec<u8>, (_, it): &(_, Credential)| Sha256.sign(&key, &it.stored_key);
         let key = self.credentials.iter().fold(key.to_vec(), chain);
@@ -98,11 +101,11 @@ impl PasswordCheck {
 }
 
 pub struct ServerExchange<'a> {
-    offer: &'a EnabledMechanism,
-    state: State,
+    enabled: &'a EnabledMechanism,
+    state: ServerState,
 }
 
-enum State {
+enum ServerState {
     New,
     Challenged(Box<Challenged>),
     Over,
@@ -112,17 +115,18 @@ struct Challenged {
     mechanism: scram::Mechanism,
     user: String,
     credential: Credential,
-    /// The start of the client's first message, as its last must repeat it.
+    /// The GS2 header of the client's first message, in Base64, which its final message must
+    /// repeat.
     binding: String,
     client_nonce: String,
     both_nonces: String,
-    conversation: String,
+    auth_message: String,
 }
 
 impl<'a> ServerExchange<'a> {
-    pub fn new(offer: &'a EnabledMechanism) -> Self {
-        let state = State::New;
-        Self { offer, state }
+    pub fn new(enabled: &'a EnabledMechanism) -> Self {
+        let state = ServerState::New;
+        Self { enabled, state }
     }
 
     pub fn step(
@@ -130,12 +134,12 @@ impl<'a> ServerExchange<'a> {
         token: &[u8],
         stored: &StoredUsers<'_>,
     ) -> Result<ServerStep, SaslError> {
-        let state = std::mem::replace(&mut self.state, State::Over);
-        match (state, self.offer.mechanism) {
-            (State::New, Mechanism::Plain) => self.take_password(text(token)?, stored),
-            (State::New, Mechanism::Scram(it)) => self.challenge(it, text(token)?, stored),
-            (State::Challenged(challenged), _) => self.take_proof(*challenged, text(token)?),
-            (State::Over, _) => Err(Malformed("place in the exchange")),
+        let state = std::mem::replace(&mut self.state, ServerState::Over);
+        match (state, self.enabled.mechanism) {
+            (ServerState::New, Mechanism::Plain) => self.take_password(text(token)?, stored),
+            (ServerState::New, Mechanism::Scram(it)) => self.challenge(it, text(token)?, stored),
+            (ServerState::Challenged(challenged), _) => self.take_proof(*challenged, text(token)?),
+            (ServerState::Over, _) => Err(Malformed("place in the exchange")),
         }
     }
 
@@ -153,7 +157,7 @@ impl<'a> ServerExchange<'a> {
         if !acting_as.is_empty() && acting_as != user {
             return Err(SaslError::Impersonation);
         }
-        let own = self.offer.users.get(user);
+        let own = self.enabled.users.get(user);
         let digest = |password: &str| Sha256.hash(password.as_bytes());
         if own.is_some_and(|own| {
             digest(own.password.expose())
@@ -185,7 +189,8 @@ impl<'a> ServerExchange<'a> {
         token: &str,
         stored: &StoredUsers<'_>,
     ) -> Result<ServerStep, SaslError> {
-        // "y" says that the client could bind the exchange to its TLS channel, but was not asked to.
+        // "y" means that the client supports channel binding, but believes that the server does
+        // not.
         let ["n" | "y", acting_as, first] = token.splitn(3, ',').collect::<Vec<_>>()[..] else {
             return Err(Malformed("header"));
         };
@@ -200,14 +205,14 @@ impl<'a> ServerExchange<'a> {
         let both_nonces = format!("{client_nonce}{}", scram::random_word());
         let (salt, iterations) = (BASE64.encode(&credential.salt), credential.iterations);
         let challenge = format!("r={both_nonces},s={salt},i={iterations}");
-        self.state = State::Challenged(Box::new(Challenged {
+        self.state = ServerState::Challenged(Box::new(Challenged {
             mechanism,
             user,
             credential,
             binding: BASE64.encode(&token[..token.len() - first.len()]),
             client_nonce: client_nonce.to_owned(),
             both_nonces,
-            conversation: format!("{first},{challenge}"),
+            auth_message: format!("{first},{challenge}"),
         }));
         Ok(ServerStep::Challenge(challenge.into_bytes()))
     }
@@ -222,24 +227,25 @@ impl<'a> ServerExchange<'a> {
         if attribute(attributes, "c=", "channel binding")? != sent.binding {
             return Err(Malformed("channel binding"));
         }
-        // librdkafka before 2.6.1 puts its own nonce in front once more.
+        // librdkafka before 2.6.1 prepends its own nonce a second time.
         let nonce = attribute(attributes, "r=", "nonce")?;
         let is_ours = |nonce: &str| bool::from(nonce.as_bytes().ct_eq(sent.both_nonces.as_bytes()));
         if !is_ours(nonce) && !nonce.strip_prefix(&sent.client_nonce).is_some_and(is_ours) {
             return Err(Malformed("nonce"));
         }
-        // This takes milliseconds once for each salt, which the delay of a failure hides.
-        if let Some(own) = self.offer.users.get(&sent.user) {
+        // Salting takes milliseconds, once for each salt. The delay of a failed login hides that
+        // time.
+        if let Some(own) = self.enabled.users.get(&sent.user) {
             credential = own
                 .keys(mechanism, credential.salt, credential.iterations)
                 .0;
         }
-        let conversation = format!("{},{last}", sent.conversation);
-        let client_key = credential.mask(mechanism, &conversation, &proof);
+        let auth_message = format!("{},{last}", sent.auth_message);
+        let client_key = credential.xor_client_signature(mechanism, &auth_message, &proof);
         if !credential.fits_client_key(mechanism, &client_key) {
             return Err(SaslError::Credentials);
         }
-        let signature = BASE64.encode(credential.server_signature(mechanism, &conversation));
+        let signature = BASE64.encode(credential.server_signature(mechanism, &auth_message));
         Ok(self.done(&sent.user, &format!("v={signature}")))
     }
 
@@ -247,7 +253,7 @@ impl<'a> ServerExchange<'a> {
         ServerStep::Done {
             reply: reply.into(),
             principal: Principal::user(user),
-            is_configured: self.offer.users.contains_key(user),
+            is_configured: self.enabled.users.contains_key(user),
         }
     }
 }

@@ -37,14 +37,14 @@ fn stored() -> StoredUsers<'static> {
     }
 }
 
-fn offer(mechanism: Mechanism) -> EnabledMechanism {
+fn enabled(mechanism: Mechanism) -> EnabledMechanism {
     EnabledMechanism::new(mechanism, &[("node".into(), Secret::new("own"))].into())
 }
 
-/// The user's name, and whether it is one of the settings.
+/// The user's name, and whether it is a static user.
 fn log_in(mechanism: Mechanism, user: &str, password: &str) -> Result<(String, bool), SaslError> {
-    let offer = offer(mechanism);
-    let mut server = ServerExchange::new(&offer);
+    let enabled = enabled(mechanism);
+    let mut server = ServerExchange::new(&enabled);
     let login = Login::new(mechanism, user, Secret::new(password));
     let (mut client, mut token) = ClientExchange::start(&login);
     loop {
@@ -128,10 +128,10 @@ fn only_the_right_password_of_a_known_user_passes() {
 
 #[test]
 fn a_wrong_plain_password_takes_the_same_hashing_for_every_name() {
-    let offer = offer(Mechanism::Plain);
+    let enabled = enabled(Mechanism::Plain);
     for user in [ODD_NAME, "long", "node", "nobody"] {
         let token = format!("\0{user}\0wrong");
-        let step = ServerExchange::new(&offer).step(token.as_bytes(), &stored());
+        let step = ServerExchange::new(&enabled).step(token.as_bytes(), &stored());
         let Ok(ServerStep::Check(check)) = step else {
             panic!("{user} was answered at once");
         };
@@ -149,10 +149,10 @@ fn a_wrong_plain_password_takes_the_same_hashing_for_every_name() {
 
 #[test]
 fn an_unknown_user_has_a_steady_salt_of_its_own() {
-    let offer = offer(Mechanism::Scram(Sha256));
+    let enabled = enabled(Mechanism::Scram(Sha256));
     let salt = |user: &str| {
         let challenge = challenge(
-            &mut ServerExchange::new(&offer),
+            &mut ServerExchange::new(&enabled),
             &format!("n,,n={user},r=x"),
         );
         challenge.split_once(',').unwrap().1.to_owned()
@@ -163,7 +163,7 @@ fn an_unknown_user_has_a_steady_salt_of_its_own() {
 
 #[test]
 fn the_last_nonce_may_repeat_the_clients_and_nothing_else() {
-    let offer = offer(Mechanism::Scram(Sha256));
+    let enabled = enabled(Mechanism::Scram(Sha256));
     for (binding, in_front, passes) in [
         ("biws", "", true),
         ("biws", "abc", true),
@@ -171,14 +171,14 @@ fn the_last_nonce_may_repeat_the_clients_and_nothing_else() {
         ("biws", "x", false),
         ("eSws", "", false),
     ] {
-        let mut server = ServerExchange::new(&offer);
+        let mut server = ServerExchange::new(&enabled);
         let first = "n=zoë=3D=2C=3D2C,r=abc";
         let challenge = challenge(&mut server, &format!("n,,{first}"));
         let both = &challenge[2..challenge.find(',').unwrap()];
         let last = format!("c={binding},r={in_front}{both}");
         let key = Sha256.client_key(&Sha256.salt_password("stored", b"salt", 4096));
-        let conversation = format!("{first},{challenge},{last}");
-        let proof = USERS[ODD_NAME][&Sha256].mask(Sha256, &conversation, &key);
+        let auth_message = format!("{first},{challenge},{last}");
+        let proof = USERS[ODD_NAME][&Sha256].xor_client_signature(Sha256, &auth_message, &key);
         let token = format!("{last},p={}", BASE64.encode(proof));
         assert_eq!(
             server.step(token.as_bytes(), &stored()).is_ok(),
@@ -191,8 +191,8 @@ fn the_last_nonce_may_repeat_the_clients_and_nothing_else() {
 
 #[test]
 fn bad_first_tokens_are_refused() {
-    let [plain, scram, _] = ALL.map(offer);
-    for (offer, token, expected) in [
+    let [plain, scram, _] = ALL.map(enabled);
+    for (enabled, token, expected) in [
         (&plain, &b""[..], Malformed("user name and password")),
         (
             &plain,
@@ -209,7 +209,7 @@ fn bad_first_tokens_are_refused() {
         (&scram, "n,,n=a=2é,r=x".as_bytes(), Malformed("user name")),
         (&scram, b"n,,n=node,r=", Malformed("nonce")),
     ] {
-        let step = ServerExchange::new(offer).step(token, &stored());
+        let step = ServerExchange::new(enabled).step(token, &stored());
         assert_eq!(step.err(), Some(expected), "{}", token.escape_ascii());
     }
     let own_id = ServerExchange::new(&plain).step(b"node\0node\0own", &stored());

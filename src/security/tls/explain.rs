@@ -1,4 +1,4 @@
-//! TLS failures in an operator's words.
+//! Error messages for TLS failures, with advice for the operator.
 
 use rustls::{AlertDescription as Alert, CertificateError as Bad, Error};
 

@@ -31,13 +31,13 @@ pub(super) use self::stores::KEYSTORE;
 pub use self::stores::StoreContents;
 use self::stores::{Stores, TRUSTSTORE};
 use self::verifier::AnyName;
-use super::{Lookup, SecurityError};
+use super::{SecurityError, SettingLookup};
 
 const PROTOCOLS: &str = "ssl.enabled.protocols";
 const SUITES: &str = "ssl.cipher.suites";
 const IDENTIFICATION: &str = "ssl.endpoint.identification.algorithm";
 
-/// What [`Settings::read`] looks at. The last three are librdkafka's.
+/// What [`TlsSettings::read`] looks at. The last three are librdkafka's.
 pub(super) const KEYS: [&str; 16] = [
     PROTOCOLS,
     SUITES,
@@ -67,15 +67,15 @@ pub enum ClientAuth {
 }
 
 /// The `ssl.*` settings of a listener or a client. No file has been read for them yet.
-pub struct Settings {
+pub struct TlsSettings {
     stores: Stores,
     versions: Vec<&'static SupportedProtocolVersion>,
     provider: Arc<CryptoProvider>,
     checks_host_name: bool,
 }
 
-impl Settings {
-    pub fn read(get: Lookup<'_>) -> Result<Self, SecurityError> {
+impl TlsSettings {
+    pub fn read(get: SettingLookup<'_>) -> Result<Self, SecurityError> {
         let version = |name| match name {
             "TLSv1.2" => Ok(&TLS12),
             "TLSv1.3" => Ok(&TLS13),
@@ -85,7 +85,8 @@ impl Settings {
         if versions.is_empty() {
             versions = vec![&TLS13, &TLS12];
         }
-        // rustls discourages ring for lacking post-quantum key exchange, which the manual says.
+        // rustls deprecates ring for lacking post-quantum key exchange. The manual mentions that
+        // limit.
         #[allow(deprecated)]
         let mut provider = rustls::crypto::ring::default_provider();
         let suite = |name| find_suite(&provider.cipher_suites, name);
@@ -106,7 +107,7 @@ impl Settings {
         })
     }
 
-    /// Gives up TLS 1.3, as the setting `key` asks.
+    /// Disables TLS 1.3, as the setting `key` requires.
     pub(super) fn keep_to_tls_1_2(&mut self, key: &str) -> Result<(), SecurityError> {
         self.versions.retain(|version| **version == TLS12);
         if self.versions.is_empty() {
@@ -116,13 +117,13 @@ impl Settings {
         Ok(())
     }
 
-    /// What the stores hold now. It blocks.
+    /// Reads the stores' current contents. This blocks.
     pub fn read_stores(&self) -> Result<StoreContents, SecurityError> {
         self.stores.contents()
     }
 
-    pub fn load(&self, contents: &StoreContents) -> Result<Material<'_>, SecurityError> {
-        Ok(Material {
+    pub fn load(&self, contents: &StoreContents) -> Result<KeyMaterial<'_>, SecurityError> {
+        Ok(KeyMaterial {
             settings: self,
             own: (self.stores.certified_key(contents, &self.provider)?).map(Arc::new),
             trusted: self.stores.roots(contents)?.map(Arc::new),
@@ -135,7 +136,7 @@ fn items(list: Option<&str>) -> impl Iterator<Item = &str> {
     items.filter(|item| !item.is_empty())
 }
 
-/// By its standard name, which is also Java's.
+/// Finds a cipher suite by its IANA name, which is also Java's.
 fn find_suite(
     suites: &[SupportedCipherSuite],
     wanted: &str,
@@ -153,14 +154,14 @@ fn no_common_suite(_: rustls::Error) -> SecurityError {
     SecurityError::new(SUITES, format!("none of these fits {PROTOCOLS}"))
 }
 
-/// The keys and certificates of some [`Settings`], checked.
-pub struct Material<'a> {
-    settings: &'a Settings,
+/// The keys and certificates of some [`TlsSettings`], checked.
+pub struct KeyMaterial<'a> {
+    settings: &'a TlsSettings,
     own: Option<Arc<CertifiedKey>>,
     trusted: Option<Arc<RootCertStore>>,
 }
 
-impl Material<'_> {
+impl KeyMaterial<'_> {
     pub fn certificate(&self) -> Option<&CertificateDer<'static>> {
         self.own.as_ref()?.cert.first()
     }
@@ -172,7 +173,7 @@ impl Material<'_> {
         let own = own.ok_or_else(|| SecurityError::new(KEYSTORE, missing))?;
         let verifier = match (client_auth, self.trusted.clone()) {
             (ClientAuth::None, _) => WebPkiClientVerifier::no_client_auth(),
-            // The system's authorities would vouch for anybody.
+            // The system's CAs would accept anybody's certificate.
             (_, None) => {
                 let missing = "ssl.client.auth needs the authorities that sign the clients";
                 return Err(SecurityError::new(TRUSTSTORE, missing));
@@ -191,7 +192,8 @@ impl Material<'_> {
             .map_err(no_common_suite)?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
-        // Connections last long. Without resumption each is checked anew, and shards share no cache.
+        // Connections are long-lived. Without session resumption each one is verified in full, and
+        // shards share no cache.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config))
@@ -229,7 +231,7 @@ impl Connector {
         ClientConnection::new(self.0.clone(), server_name(host)?).map_err(io::Error::other)
     }
 
-    /// For a shard, which brings its own buffers.
+    /// For a shard, which supplies its own buffers.
     pub fn session(&self, host: &str) -> io::Result<TlsSession> {
         let connection = UnbufferedClientConnection::new(self.0.clone(), server_name(host)?);
         Ok(TlsSession::client(connection.map_err(io::Error::other)?))

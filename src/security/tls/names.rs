@@ -6,7 +6,7 @@ use x509_cert::attr::AttributeTypeAndValue;
 use x509_cert::der::{Decode, Encode, Tag, Tagged};
 use x509_cert::name::Name;
 
-/// Any other attribute is written as numbers, e-mail addresses too.
+/// Any other attribute, including an e-mail address, is written as its OID and hex.
 const KEYWORDS: [(&str, &str); 9] = [
     ("2.5.4.3", "CN"),
     ("2.5.4.6", "C"),
@@ -20,7 +20,7 @@ const KEYWORDS: [(&str, &str); 9] = [
 ];
 
 pub(super) fn subject(certificate: &CertificateDer<'_>) -> Option<String> {
-    // This finds the subject with the parser that has checked the signature.
+    // This extracts the subject with the same parser that has checked the signature.
     let mut store = RootCertStore::empty();
     store.add(certificate.clone()).ok()?;
     let name = Name::from_der(store.subjects().first()?.as_ref()).ok()?;

@@ -9,7 +9,7 @@ use crate::security::Principal;
 const FORM: &str = "expected a list of RULE:PATTERN/REPLACEMENT/, each with an optional L or U \
                     after it, and DEFAULT";
 
-enum Rule {
+enum MappingRule {
     /// The subject as it is.
     Default,
     Rewrite {
@@ -20,11 +20,11 @@ enum Rule {
 }
 
 /// The first rule that matches decides.
-pub struct MappingRules(Vec<Rule>);
+pub struct MappingRules(Vec<MappingRule>);
 
 impl Default for MappingRules {
     fn default() -> Self {
-        Self(vec![Rule::Default])
+        Self(vec![MappingRule::Default])
     }
 }
 
@@ -36,7 +36,7 @@ impl MappingRules {
             rules.push(match list.strip_prefix("DEFAULT") {
                 Some(rest) => {
                     list = rest;
-                    Rule::Default
+                    MappingRule::Default
                 }
                 None => rewrite(&mut list)?,
             });
@@ -47,7 +47,7 @@ impl MappingRules {
         }
     }
 
-    /// The error says why the certificate names nobody.
+    /// The error says why the certificate maps to no principal.
     pub fn principal(&self, certificate: &CertificateDer<'_>) -> Result<Principal, String> {
         let subject = names::subject(certificate).ok_or("its subject cannot be read")?;
         // Certificates without a subject would all be the same user.
@@ -61,7 +61,7 @@ impl MappingRules {
 
     pub(super) fn apply(&self, subject: &str) -> Option<String> {
         self.0.iter().find_map(|rule| {
-            let Rule::Rewrite {
+            let MappingRule::Rewrite {
                 pattern,
                 replacement,
                 case,
@@ -78,7 +78,7 @@ impl MappingRules {
 }
 
 /// Takes one `RULE:` off the front.
-fn rewrite(list: &mut &str) -> Result<Rule, String> {
+fn rewrite(list: &mut &str) -> Result<MappingRule, String> {
     let rest = list.strip_prefix("RULE:").ok_or(FORM)?;
     let (pattern, rest) = until_slash(rest).ok_or(FORM)?;
     let (replacement, rest) = until_slash(rest).ok_or(FORM)?;
@@ -93,7 +93,7 @@ fn rewrite(list: &mut &str) -> Result<Rule, String> {
     let pattern = (builder.unicode(false).build())
         .map_err(|_| format!("{pattern:?} is not a pattern, or it looks around or refers back"))?;
     let replacement = translate(replacement, pattern.captures_len());
-    Ok(Rule::Rewrite {
+    Ok(MappingRule::Rewrite {
         pattern,
         replacement,
         case,

@@ -16,25 +16,25 @@ pub const MAX_RECORD_BYTES: usize = (16 << 10) + 256 + 5;
 /// A handshake message may span records. Java has the same limit for one.
 const MAX_HELD_BYTES: usize = 32 << 10;
 
-enum Connection {
+enum TlsConnection {
     Client(UnbufferedClientConnection),
     Server(UnbufferedServerConnection),
 }
 
 /// rustls has the same method on both kinds of connection, but no trait for it.
-trait Side: std::ops::Deref<Target: std::ops::Deref<Target = CommonState>> {
+trait UnbufferedConnection: std::ops::Deref<Target: std::ops::Deref<Target = CommonState>> {
     type Data;
     fn process<'c, 'i>(&'c mut self, bytes: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data>;
 }
 
-impl Side for UnbufferedClientConnection {
+impl UnbufferedConnection for UnbufferedClientConnection {
     type Data = ClientConnectionData;
     fn process<'c, 'i>(&'c mut self, bytes: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data> {
         self.process_tls_records(bytes)
     }
 }
 
-impl Side for UnbufferedServerConnection {
+impl UnbufferedConnection for UnbufferedServerConnection {
     type Data = ServerConnectionData;
     fn process<'c, 'i>(&'c mut self, bytes: &'i mut [u8]) -> UnbufferedStatus<'c, 'i, Self::Data> {
         self.process_tls_records(bytes)
@@ -42,49 +42,49 @@ impl Side for UnbufferedServerConnection {
 }
 
 pub struct TlsSession {
-    connection: Connection,
-    progress: Progress,
-    /// Received, and not yet a whole record or a whole handshake message.
+    connection: TlsConnection,
+    processor: RecordProcessor,
+    /// Received bytes that do not yet form a whole record or a whole handshake message.
     held: Vec<u8>,
 }
 
 #[derive(Default)]
-struct Progress {
-    /// Records of TLS's own, which must go out before the next that are sealed.
+struct RecordProcessor {
+    /// Handshake and alert records, which must be sent before any further data.
     to_send: Vec<u8>,
     has_ended: bool,
     has_failed: bool,
 }
 
-/// What to seal once all input has been dealt with.
+/// What to encrypt once all input has been processed.
 enum Seal<'a> {
     Nothing,
     Data(&'a [u8], &'a mut [u8]),
-    Farewell(&'a mut [u8]),
+    CloseNotify(&'a mut [u8]),
 }
 
 impl TlsSession {
     pub fn server(config: Arc<ServerConfig>) -> io::Result<Self> {
         let connection = UnbufferedServerConnection::new(config).map_err(io::Error::other)?;
-        Ok(Self::new(Connection::Server(connection)))
+        Ok(Self::new(TlsConnection::Server(connection)))
     }
 
     pub(super) fn client(connection: UnbufferedClientConnection) -> Self {
-        Self::new(Connection::Client(connection))
+        Self::new(TlsConnection::Client(connection))
     }
 
-    fn new(connection: Connection) -> Self {
+    fn new(connection: TlsConnection) -> Self {
         Self {
             connection,
-            progress: Progress::default(),
+            processor: RecordProcessor::default(),
             held: Vec::new(),
         }
     }
 
     fn common(&self) -> &CommonState {
         match &self.connection {
-            Connection::Client(connection) => connection,
-            Connection::Server(connection) => connection,
+            TlsConnection::Client(connection) => connection,
+            TlsConnection::Server(connection) => connection,
         }
     }
 
@@ -92,9 +92,9 @@ impl TlsSession {
         self.common().is_handshaking()
     }
 
-    /// Whether the peer has said that it will send no more.
+    /// Whether the peer has sent close_notify.
     pub fn has_ended(&self) -> bool {
-        self.progress.has_ended
+        self.processor.has_ended
     }
 
     pub fn peer_certificate(&self) -> Option<CertificateDer<'static>> {
@@ -103,10 +103,10 @@ impl TlsSession {
 
     /// The handshake's next flight, or after a failure the alert that says why.
     pub fn take_output(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.progress.to_send)
+        std::mem::take(&mut self.processor.to_send)
     }
 
-    /// The bytes that must stand in front of the new ones that [`Self::open`] is given.
+    /// The bytes that the caller must put in front of new input for [`Self::open`].
     pub fn held(&self) -> &[u8] {
         &self.held
     }
@@ -115,25 +115,27 @@ impl TlsSession {
     pub fn open(&mut self, bytes: &mut [u8], deliver: &mut dyn FnMut(&[u8])) -> io::Result<()> {
         let (used, _) = self.run(bytes, deliver, Seal::Nothing)?;
         self.held = bytes[used..].to_vec();
-        if self.held.len() + self.progress.to_send.len() > MAX_HELD_BYTES {
-            self.progress.has_failed = true;
+        if self.held.len() + self.processor.to_send.len() > MAX_HELD_BYTES {
+            self.processor.has_failed = true;
             return Err(failure("TLS failed: a handshake message is too large"));
         }
         Ok(())
     }
 
-    /// Encrypts `data` into `out`, which needs a record's room to spare, and says how much it filled.
+    /// Encrypts `data` into `out`, which needs one record's size to spare. Returns the bytes
+    /// written.
     pub fn seal(&mut self, data: &[u8], out: &mut [u8]) -> io::Result<usize> {
         self.finish(Seal::Data(data, out))
     }
 
-    /// Like [`Self::seal`], for the record that says that no more will come.
+    /// Like [`Self::seal`], for the close_notify alert.
     pub fn seal_close_notify(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        self.finish(Seal::Farewell(out))
+        self.finish(Seal::CloseNotify(out))
     }
 
     fn finish(&mut self, seal: Seal<'_>) -> io::Result<usize> {
-        // rustls lets us write only after it has looked at the input again, where nothing is whole.
+        // rustls allows a write only after it has processed the input again, which holds no whole
+        // record.
         let mut held = std::mem::take(&mut self.held);
         let (used, filled) = self.run(&mut held, &mut |_| {}, seal)?;
         held.drain(..used);
@@ -147,23 +149,24 @@ impl TlsSession {
         deliver: &mut dyn FnMut(&[u8]),
         seal: Seal<'_>,
     ) -> io::Result<(usize, usize)> {
-        if self.progress.has_failed {
+        if self.processor.has_failed {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         let result = match &mut self.connection {
-            Connection::Client(side) => self.progress.run(side, bytes, deliver, seal),
-            Connection::Server(side) => self.progress.run(side, bytes, deliver, seal),
+            TlsConnection::Client(side) => self.processor.run(side, bytes, deliver, seal),
+            TlsConnection::Server(side) => self.processor.run(side, bytes, deliver, seal),
         };
-        self.progress.has_failed = result.is_err();
+        self.processor.has_failed = result.is_err();
         result
     }
 }
 
-impl Progress {
-    /// Returns how much of `bytes` is used up, and how much was sealed.
+impl RecordProcessor {
+    /// Returns how many of `bytes` were consumed, and how many bytes were encrypted into the
+    /// output.
     fn run(
         &mut self,
-        side: &mut impl Side,
+        side: &mut impl UnbufferedConnection,
         bytes: &mut [u8],
         deliver: &mut dyn FnMut(&[u8]),
         seal: Seal<'_>,
@@ -187,7 +190,7 @@ impl Progress {
                     let (data, out) = match seal {
                         Seal::Nothing => return Ok((used, 0)),
                         Seal::Data(data, out) => (Some(data), out),
-                        Seal::Farewell(out) => (None, out),
+                        Seal::CloseNotify(out) => (None, out),
                     };
                     let first = std::mem::take(&mut self.to_send);
                     let split = out.split_at_mut_checked(first.len());

@@ -1,4 +1,4 @@
-//! The key store and the trust store: where they are, what they hold, and how to make PEM of them.
+//! Reads the key store and the trust store, and explains how to convert Java's stores to PEM.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -10,8 +10,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use rustls::{Error, RootCertStore};
 
-use super::pem::{self, Fault};
-use crate::security::{Lookup, Secret, SecurityError};
+use super::pem::{self, PemError};
+use crate::security::{Secret, SecurityError, SettingLookup};
 
 pub const KEYSTORE: &str = "ssl.keystore.location";
 pub(super) const TRUSTSTORE: &str = "ssl.truststore.location";
@@ -23,24 +23,25 @@ const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/cert.pem",
 ];
 
-enum Place {
+enum PemLocation {
     File(PathBuf),
     Inline(Secret),
 }
 
 /// A setting that gives PEM text.
-struct Source {
+struct PemSource {
     key: &'static str,
-    place: Place,
+    location: PemLocation,
 }
 
 pub(super) struct Stores {
-    /// Together they hold one private key and its chain, or there are none.
-    own: Vec<Source>,
-    /// At most one.
-    trusted: Vec<Source>,
-    /// A setting that belongs to Java's stores. It is reported last, since the files tell more.
-    leftover: Option<SecurityError>,
+    /// The sources of one private key and its certificate chain. May be empty.
+    own: Vec<PemSource>,
+    /// The source of the trusted CAs. At most one.
+    trusted: Vec<PemSource>,
+    /// The error for a setting that only Java's stores need. It is reported last, since errors
+    /// about the files are more helpful.
+    java_store_error: Option<SecurityError>,
 }
 
 /// The bytes of each source at one time.
@@ -51,15 +52,15 @@ pub struct StoreContents {
 }
 
 impl Stores {
-    pub fn read(get: Lookup<'_>) -> Result<Self, SecurityError> {
+    pub fn read(get: SettingLookup<'_>) -> Result<Self, SecurityError> {
         let given = |key: &str| get(key).filter(|value| !value.is_empty());
         let sources = |keys: &[&'static str]| {
             let source = |&key: &&'static str| {
-                let place = match key.ends_with(".location") {
-                    true => Place::File(given(key)?.into()),
-                    false => Place::Inline(Secret::new(given(key)?)),
+                let location = match key.ends_with(".location") {
+                    true => PemLocation::File(given(key)?.into()),
+                    false => PemLocation::Inline(Secret::new(given(key)?)),
                 };
-                Some(Source { key, place })
+                Some(PemSource { key, location })
             };
             keys.iter().filter_map(source).collect::<Vec<_>>()
         };
@@ -91,12 +92,17 @@ impl Stores {
         Ok(Self {
             own,
             trusted,
-            leftover: wrong_type.or(password),
+            java_store_error: wrong_type.or(password),
         })
     }
 
     pub fn contents(&self) -> Result<StoreContents, SecurityError> {
-        let read = |sources: &[Source]| sources.iter().map(Source::bytes).collect::<Result<_, _>>();
+        let read = |sources: &[PemSource]| {
+            sources
+                .iter()
+                .map(PemSource::bytes)
+                .collect::<Result<_, _>>()
+        };
         Ok(StoreContents {
             own: read(&self.own)?,
             trusted: read(&self.trusted)?,
@@ -130,8 +136,8 @@ impl Stores {
     /// Call it after [`Self::certified_key`].
     pub fn roots(&self, contents: &StoreContents) -> Result<Option<RootCertStore>, SecurityError> {
         let (certificates, _) = parse(&self.trusted, &contents.trusted)?;
-        if let Some(leftover) = &self.leftover {
-            return Err(leftover.clone());
+        if let Some(java_store_error) = &self.java_store_error {
+            return Err(java_store_error.clone());
         }
         let roots = self.trusted.first().map(|source| {
             let mut roots = RootCertStore::empty();
@@ -148,14 +154,14 @@ impl Stores {
     }
 }
 
-/// The authorities that this machine trusts.
+/// The system's CA bundle.
 pub(super) fn system_roots() -> Result<RootCertStore, SecurityError> {
     let missing = "this machine has no bundle of authorities, so name a PEM file here";
     let usual = || SYSTEM_BUNDLES.iter().find(|path| Path::new(path).exists());
     let bundle = std::env::var_os("SSL_CERT_FILE").or_else(|| usual().map(Into::into));
     let bundle = bundle.ok_or_else(|| SecurityError::new(TRUSTSTORE, missing))?;
-    let (key, place) = (TRUSTSTORE, Place::File(bundle.into()));
-    let source = Source { key, place };
+    let (key, location) = (TRUSTSTORE, PemLocation::File(bundle.into()));
+    let source = PemSource { key, location };
     let bytes = source.bytes()?;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(parse(&[source], &[bytes])?.0);
@@ -164,12 +170,12 @@ pub(super) fn system_roots() -> Result<RootCertStore, SecurityError> {
 
 type Parsed = (Vec<CertificateDer<'static>>, Vec<PrivateKeyDer<'static>>);
 
-fn parse(sources: &[Source], contents: &[Vec<u8>]) -> Result<Parsed, SecurityError> {
+fn parse(sources: &[PemSource], contents: &[Vec<u8>]) -> Result<Parsed, SecurityError> {
     let (mut certificates, mut keys) = (Vec::new(), Vec::new());
     for (source, bytes) in sources.iter().zip(contents) {
         source.refuse_java_store(bytes)?;
         let text = String::from_utf8_lossy(bytes);
-        for (label, der) in pem::sections(&text).map_err(|fault| source.unreadable(fault))? {
+        for (label, der) in pem::sections(&text).map_err(|error| source.unreadable(error))? {
             match label {
                 "CERTIFICATE" => certificates.push(der.into()),
                 "PRIVATE KEY" => keys.push(PrivateKeyDer::Pkcs8(der.into())),
@@ -182,24 +188,24 @@ fn parse(sources: &[Source], contents: &[Vec<u8>]) -> Result<Parsed, SecurityErr
     Ok((certificates, keys))
 }
 
-impl Source {
+impl PemSource {
     fn error(&self, problem: impl Display) -> SecurityError {
-        match &self.place {
-            Place::File(path) => SecurityError::new(self.key, format!("{path:?}: {problem}")),
-            Place::Inline(_) => SecurityError::new(self.key, problem),
+        match &self.location {
+            PemLocation::File(path) => SecurityError::new(self.key, format!("{path:?}: {problem}")),
+            PemLocation::Inline(_) => SecurityError::new(self.key, problem),
         }
     }
 
     fn bytes(&self) -> Result<Vec<u8>, SecurityError> {
-        let path = match &self.place {
-            Place::Inline(text) => return Ok(text.expose().into()),
-            Place::File(path) if path.to_string_lossy().contains("-----BEGIN") => {
+        let path = match &self.location {
+            PemLocation::Inline(text) => return Ok(text.expose().into()),
+            PemLocation::File(path) if path.to_string_lossy().contains("-----BEGIN") => {
                 return Err(SecurityError::new(
                     self.key,
                     "expected a file's name, not PEM",
                 ));
             }
-            Place::File(path) => path,
+            PemLocation::File(path) => path,
         };
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
@@ -209,9 +215,9 @@ impl Source {
 
     /// The file's name as one word for a shell, with `suffix` added.
     fn quoted(&self, suffix: &str) -> String {
-        let name = match &self.place {
-            Place::File(path) => path.to_string_lossy(),
-            Place::Inline(_) => "key".into(),
+        let name = match &self.location {
+            PemLocation::File(path) => path.to_string_lossy(),
+            PemLocation::Inline(_) => "key".into(),
         };
         format!("'{}{suffix}'", name.replace('\'', r"'\''"))
     }
@@ -245,11 +251,11 @@ impl Source {
         Err(self.conversion(&format!("this is a {kind} store"), command))
     }
 
-    fn unreadable(&self, fault: Fault) -> SecurityError {
+    fn unreadable(&self, error: PemError) -> SecurityError {
         let (old, new) = (self.quoted(""), self.quoted(".pem"));
-        match fault {
-            Fault::Damaged => self.error("a PEM section is damaged or cut short"),
-            Fault::Encrypted => self.conversion(
+        match error {
+            PemError::Damaged => self.error("a PEM section is damaged or cut short"),
+            PemError::Encrypted => self.conversion(
                 "the private key is encrypted",
                 format!(
                     "openssl pkey -in {old} -out {new} && \

@@ -23,7 +23,7 @@ fn any_certificate() -> (String, String) {
 
 fn both_sides(pairs: &[(&str, &str)]) -> Result<(Arc<ServerConfig>, Connector), SecurityError> {
     let pairs = BTreeMap::from_iter(pairs.iter().copied());
-    let settings = Settings::read(&|key| pairs.get(key).copied())?;
+    let settings = TlsSettings::read(&|key| pairs.get(key).copied())?;
     let material = settings.load(&settings.read_stores()?)?;
     Ok((
         material.server(ClientAuth::Required)?,
@@ -151,8 +151,8 @@ fn a_store_that_cannot_be_used_says_what_to_do() {
     }
 }
 
-/// Feeds `bytes` in pieces, and returns the data in them.
-fn carry(to: &mut TlsSession, bytes: &[u8], piece: usize) -> io::Result<Vec<u8>> {
+/// Feeds `bytes` to `to` in pieces, and returns the decrypted data.
+fn feed(to: &mut TlsSession, bytes: &[u8], piece: usize) -> io::Result<Vec<u8>> {
     let mut data = Vec::new();
     for piece in bytes.chunks(piece) {
         let mut input = [to.held(), piece].concat();
@@ -162,7 +162,7 @@ fn carry(to: &mut TlsSession, bytes: &[u8], piece: usize) -> io::Result<Vec<u8>>
 }
 
 #[test]
-fn a_stranger_cannot_make_a_session_hold_a_large_handshake_message() {
+fn a_peer_cannot_make_a_session_buffer_a_large_handshake_message() {
     let (certificate, key) = any_certificate();
     let (config, _) = both_sides(&[
         ("ssl.keystore.key", &key),
@@ -173,12 +173,12 @@ fn a_stranger_cannot_make_a_session_hold_a_large_handshake_message() {
     let mut server = TlsSession::server(config).unwrap();
     // A record of 12 KiB, whose first bytes can be read as the start of a hello of 60 KiB.
     let record = [&[22, 3, 3, 0x30, 0, 1, 0, 0xf0, 0][..], &[0; 0x3000 - 4]].concat();
-    let accepted = (0..4).take_while(|_| carry(&mut server, &record, record.len()).is_ok());
+    let accepted = (0..4).take_while(|_| feed(&mut server, &record, record.len()).is_ok());
     assert_eq!(accepted.count(), 2);
 }
 
 #[test]
-fn a_session_survives_any_cuts_and_no_change() {
+fn a_session_accepts_any_fragmentation_and_no_tampering() {
     let (certificate, key) = any_certificate();
     let message: Vec<u8> = (0..40_000_u32).map(|i| i as u8).collect();
     for (version, piece) in [("TLSv1.3", 7), ("TLSv1.2", 7), ("TLSv1.3", 20_000)] {
@@ -197,8 +197,8 @@ fn a_session_survives_any_cuts_and_no_change() {
         let mut client = connector.session("here").unwrap();
         client.open(&mut [], &mut |_| {}).unwrap();
         for _ in 0..2 {
-            carry(&mut server, &client.take_output(), piece).unwrap();
-            carry(&mut client, &server.take_output(), piece).unwrap();
+            feed(&mut server, &client.take_output(), piece).unwrap();
+            feed(&mut client, &server.take_output(), piece).unwrap();
         }
         assert!(!client.is_handshaking() && server.peer_certificate().is_some());
 
@@ -208,13 +208,13 @@ fn a_session_survives_any_cuts_and_no_change() {
             out[..length].to_vec()
         };
         let request = seal(&mut client);
-        let mut opened = carry(&mut server, &request[..30_000], piece).unwrap();
+        let mut opened = feed(&mut server, &request[..30_000], piece).unwrap();
         // The server writes while it holds half a record.
         let mut response = seal(&mut server);
-        opened.extend(carry(&mut server, &request[30_000..], piece).unwrap());
+        opened.extend(feed(&mut server, &request[30_000..], piece).unwrap());
         assert!(opened == message && server.held().is_empty());
         response[100] ^= 1;
-        assert!(carry(&mut client, &response, piece).is_err());
+        assert!(feed(&mut client, &response, piece).is_err());
         assert!(client.seal(b"x", &mut [0; 100]).is_err());
     }
 }

@@ -1,32 +1,27 @@
-//! Keeps what providers gave out of messages and of DescribeConfigs. A placeholder under the wrong
-//! key puts a secret where nothing else would take it for one.
+//! Keeps resolved placeholder values out of messages and DescribeConfigs. A placeholder under the
+//! wrong key puts a secret in a setting that is not otherwise treated as one.
 
 use std::collections::BTreeMap;
 
-use super::holds_password;
-use crate::config::layers::ConfigDescription;
-use crate::config::setting::{ValueType, items};
+use super::list::items;
 
 /// Shorter text would match by chance, and is no secret.
 const SHORTEST_HIDDEN_BYTES: usize = 4;
 
-/// What config providers have given.
+/// The values that config providers have resolved.
 #[derive(Clone, Default)]
-pub struct Resolved {
+pub struct ResolvedPlaceholders {
     /// The settings that have placeholders, as they were written.
     pub(super) written: BTreeMap<String, String>,
-    /// Each text as a message may have it, and its placeholder.
+    /// Each resolved text, in the forms that a message may quote, with its placeholder.
     texts: Vec<(String, String)>,
     /// The environment variables whose value is the password in `bootstrap.user`.
-    pub(in crate::config) first_password_variables: Vec<String>,
+    pub(super) first_password_variables: Vec<String>,
 }
 
-impl Resolved {
-    pub(super) fn note(&mut self, key: &str, placeholder: &str, value: &str) {
-        // No message repeats a password. To replace a word that equals one would give it away.
-        if holds_password(key) {
-            return;
-        }
+impl ResolvedPlaceholders {
+    /// Makes [`Self::redact`] replace `value` with `placeholder`.
+    pub(super) fn note(&mut self, placeholder: &str, value: &str) {
         for text in items(value).chain([value.trim()]) {
             if text.len() >= SHORTEST_HIDDEN_BYTES {
                 let quoted = format!("{text:?}");
@@ -36,13 +31,13 @@ impl Resolved {
         }
     }
 
-    /// Whether a provider gave any part of this setting.
+    /// Whether any part of this setting came from a provider.
     pub fn has(&self, key: &str) -> bool {
         self.written.contains_key(key)
     }
 
     /// The value with its placeholders, if it has any.
-    pub(in crate::config) fn as_written(&self, key: &str) -> Option<&str> {
+    pub(super) fn as_written(&self, key: &str) -> Option<&str> {
         self.written.get(key).map(String::as_str)
     }
 
@@ -67,16 +62,5 @@ impl Resolved {
             rest = &rest[length..];
         }
         redacted
-    }
-
-    /// Makes free text from a provider sensitive. Every client is told the rack in any case.
-    pub fn conceal(&self, mut descriptions: Vec<ConfigDescription>) -> Vec<ConfigDescription> {
-        for description in &mut descriptions {
-            let is_free_text = matches!(description.kind, ValueType::Text | ValueType::List);
-            if is_free_text && self.has(description.name) && description.name != "broker.rack" {
-                description.conceal();
-            }
-        }
-        descriptions
     }
 }

@@ -1,4 +1,5 @@
-//! What the tasks of the control thread share, and the one that keeps Raft running under them.
+//! [`QuorumState`], which the control thread's tasks share, and the task that restarts Raft after a
+//! failed write.
 
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
@@ -10,14 +11,14 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::active_controller::ActiveController;
 use super::clock_file::ClockFile;
-use super::lock;
-use super::member::Member;
-use super::office::Office;
-use super::peers::Peers;
+use super::lock::lock;
+use super::member::LocalMember;
+use super::peers::QuorumPeers;
 use super::stall_timer::DiskState;
 use super::types::RaftId;
-use super::wire::Greeting;
+use super::wire::NodeStatus;
 use crate::clock::Clock;
 use crate::config::BrokerConfig;
 use crate::log_throttle::LogThrottle;
@@ -26,42 +27,43 @@ use crate::protocol::NodeId;
 use crate::security::Listener;
 use crate::storage::DataDir;
 
-/// How long the journal rests after a failed write, before it is opened again.
+/// The first backoff before the journal is reopened after a failed write.
 const REOPEN_DELAY: Duration = Duration::from_millis(250);
 
-pub struct Plane {
+pub struct QuorumState {
     pub id: RaftId,
-    pub run: u64,
+    /// See [`NodeStatus::process_id`].
+    pub process_id: u64,
     pub config: Arc<BrokerConfig>,
     pub path: PathBuf,
     pub state_path: PathBuf,
     /// Where the other nodes reach this one. A lone broker's is empty.
     pub address: String,
-    pub peers: Arc<Peers>,
+    pub peers: Arc<QuorumPeers>,
     pub clock: Clock,
     pub clock_file: ClockFile,
     /// The running Raft, or why there is none.
-    member: Mutex<Result<Member, String>>,
-    /// Never goes back, even when Raft starts again.
+    member: Mutex<Result<LocalMember, String>>,
+    /// The version never decreases, even when Raft restarts.
     pub images: watch::Sender<Arc<ClusterImage>>,
-    /// The last leader heard of, which may have died since.
+    /// The last known leader, which may have died since.
     pub leader: watch::Sender<Option<RaftId>>,
     /// The last other node to lead, until this one takes over from it.
     pub predecessor: Mutex<Option<NodeId>>,
     /// Held from a decision until its records are applied or known to be lost.
-    pub office: Arc<tokio::sync::Mutex<Office>>,
+    pub active_controller: Arc<tokio::sync::Mutex<ActiveController>>,
     /// Notified after each decision, which may have given the controller a deadline.
     pub decided: Notify,
-    /// Whether the leader's last entries were refused for lack of room.
-    pub is_starved: AtomicBool,
-    pub is_leaving: AtomicBool,
+    /// Whether the leader's last entries were refused because the disk is full.
+    pub is_out_of_space: AtomicBool,
+    pub is_shutting_down: AtomicBool,
     pub disk: watch::Sender<DiskState>,
-    /// Whether this broker has itself fenced because its disk hangs.
-    pub has_stepped_down: AtomicBool,
+    /// Whether this broker is asking to be fenced because its disk hangs.
+    pub is_self_fenced: AtomicBool,
     refusals: LogThrottle,
 }
 
-impl Plane {
+impl QuorumState {
     pub fn new(
         config: Arc<BrokerConfig>,
         data_dir: &DataDir,
@@ -73,34 +75,34 @@ impl Plane {
         let (clock_file, checkpoint) = ClockFile::open(data_dir.path());
         Self {
             id,
-            run: fastrand::u64(..),
+            process_id: fastrand::u64(..),
             clock: Clock::resume(checkpoint),
             clock_file,
             path: data_dir.metadata_path(),
             state_path: data_dir.quorum_state_path(),
             address,
-            peers: Arc::new(Peers::new(id, config.clone(), security)),
+            peers: Arc::new(QuorumPeers::new(id, config.clone(), security)),
             member: Mutex::new(Err("it is starting".into())),
             images: watch::Sender::new(Arc::new(ClusterImage::empty(config.clone()))),
             leader: watch::Sender::new(None),
             predecessor: Mutex::default(),
-            office: Arc::default(),
+            active_controller: Arc::default(),
             decided: Notify::new(),
-            is_starved: AtomicBool::new(false),
-            is_leaving: AtomicBool::new(false),
+            is_out_of_space: AtomicBool::new(false),
+            is_shutting_down: AtomicBool::new(false),
             disk: watch::Sender::default(),
-            has_stepped_down: AtomicBool::new(false),
+            is_self_fenced: AtomicBool::new(false),
             refusals: LogThrottle::new(),
             config,
         }
     }
 
-    /// Refusals could be logged many times a second. All kinds share one pace.
+    /// Refusals can occur many times a second. All kinds share one log throttle.
     pub fn may_log_refusal(&self) -> bool {
         self.refusals.admit(Instant::now()).is_some()
     }
 
-    pub fn member(&self) -> Result<Member, String> {
+    pub fn member(&self) -> Result<LocalMember, String> {
         lock(&self.member).clone()
     }
 
@@ -117,18 +119,18 @@ impl Plane {
     }
 
     /// How long a silent leader is waited for, at most.
-    pub fn election_time(&self) -> Duration {
+    pub fn election_timeout(&self) -> Duration {
         Duration::from_millis(self.config.controller_quorum_fetch_timeout_ms)
     }
 
-    pub fn greeting(&self, member: &Member) -> Greeting {
+    pub fn status(&self, member: &LocalMember) -> NodeStatus {
         let listed = self.config.controller_quorum_voters.iter();
         let mut listed: Vec<_> = listed.map(|voter| voter.id.0).collect();
         listed.sort_unstable();
         let located = |leader| Some((leader, self.peers.address_of(leader)?));
-        Greeting {
+        NodeStatus {
             id: self.id,
-            run: self.run,
+            process_id: self.process_id,
             cluster: self.peers.cluster(),
             recovery: self.peers.recovery(),
             is_empty: member.store.is_empty(),
@@ -139,8 +141,10 @@ impl Plane {
         }
     }
 
-    pub async fn start_member(&self) -> std::io::Result<Member> {
-        let started = Member::start(self).await;
+    pub async fn start_member(&self) -> std::io::Result<LocalMember> {
+        let (path, state_path) = (self.path.clone(), self.state_path.clone());
+        let started =
+            LocalMember::start(self.id, &self.config, &self.peers, path, state_path).await;
         *lock(&self.member) = match &started {
             Ok(member) => Ok(member.clone()),
             Err(error) => Err(format!("{}: {error}", self.path.display())),
@@ -160,8 +164,9 @@ impl Plane {
         self.leader.send_replace(None);
     }
 
-    /// Publishes what Raft learns. A failed write stops Raft, which then starts again from the file.
-    pub async fn supervise(&self, mut member: Member) {
+    /// Publishes Raft's leader, members and images. A failed write stops Raft, which is then
+    /// restarted from the journal.
+    pub async fn supervise(&self, mut member: LocalMember) {
         loop {
             let reason = format!("{}: {}", self.path.display(), self.follow(&member).await);
             warn!("{reason}; it will be opened again");
@@ -178,7 +183,7 @@ impl Plane {
     }
 
     /// Returns why Raft stopped.
-    async fn follow(&self, member: &Member) -> String {
+    async fn follow(&self, member: &LocalMember) -> String {
         let mut changes = member.raft.metrics();
         let (mut members, mut announced) = (None, None);
         loop {
@@ -204,7 +209,8 @@ impl Plane {
             if self.leader() != leader {
                 self.leader.send_replace(leader);
             }
-            // The vote that was read from the file names a leader that may be long gone.
+            // The vote in the journal may name a leader that is long gone. So announce a leader
+            // only once one of its entries is applied.
             let is_at_work =
                 (metrics.last_applied).is_some_and(|last| *last.committed_leader_id() == term);
             if is_at_work && announced.replace(term) != Some(term) && !self.config.is_alone() {

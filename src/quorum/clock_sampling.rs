@@ -1,4 +1,4 @@
-//! Compares this node's clock with the other members', whose greetings carry their readings.
+//! Samples the other members' clocks for this node's trusted time, and checkpoints that time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::plane::Plane;
+use super::state::QuorumState;
 use super::types::RaftId;
 use crate::clock::{ClockSample, SAMPLE_TIMEOUT_MS, UPDATE_INTERVAL_MS, peers_to_sample};
 use crate::runtime::steady_ms;
@@ -16,14 +16,14 @@ const INTERVAL: Duration = Duration::from_millis(UPDATE_INTERVAL_MS);
 const SAMPLE_TIMEOUT: Duration = Duration::from_millis(SAMPLE_TIMEOUT_MS);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
-impl Plane {
+impl QuorumState {
     /// Compares the clocks once, and then goes on doing so in the background.
     pub async fn start_comparing_clocks(self: &Arc<Self>) {
         self.compare_clocks().await;
-        let plane = self.clone();
+        let quorum = self.clone();
         tokio::spawn(async move {
             loop {
-                let owner = plane.clone();
+                let owner = quorum.clone();
                 let (saving, began) = (
                     spawn_blocking(move || owner.clock_file.save(&owner.clock)),
                     Instant::now(),
@@ -31,7 +31,7 @@ impl Plane {
                 // A hung disk must not stop the comparisons.
                 while began.elapsed() < SAVE_INTERVAL || !saving.is_finished() {
                     sleep(INTERVAL).await;
-                    plane.compare_clocks().await;
+                    quorum.compare_clocks().await;
                 }
             }
         });
@@ -57,9 +57,13 @@ impl Plane {
 
     async fn sample_clock(&self, peer: RaftId) -> Option<ClockSample> {
         let (address, sent_ms) = (self.peers.address_of(peer)?, steady_ms());
-        let greeting = self.peers.greet(address, SAMPLE_TIMEOUT).await.ok()?;
+        let status = self
+            .peers
+            .fetch_status(address, SAMPLE_TIMEOUT)
+            .await
+            .ok()?;
         // Another node may have taken over the address.
-        let reading = greeting.clock.filter(|_| greeting.id.node == peer.node)?;
+        let reading = status.clock.filter(|_| status.id.node == peer.node)?;
         Some(ClockSample {
             reading,
             sent_ms,

@@ -1,4 +1,5 @@
-//! This run of the broker as the controller knows it: registration, heartbeats and the hand-over.
+//! The broker's life cycle towards the controller: registration, heartbeats and controlled
+//! shutdown.
 
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,81 +11,88 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::error::{ControlError, QuorumStartError};
-use super::forward::PATIENCE;
-use super::join::Setback::{self, Refused, Waiting};
-use super::lock;
-use super::member::Member;
-use super::plane::Plane;
+use super::forward::COMMAND_TIMEOUT;
+use super::join::JoinError::{self, Refused, Waiting};
+use super::lock::lock;
+use super::member::LocalMember;
+use super::stall_timer::STALL_TIMEOUT;
+use super::state::QuorumState;
 use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome, RegistrationRequest};
 use crate::protocol::ErrorCode;
 use crate::runtime::steady_ms;
 
 const RETRY_DELAY: Duration = Duration::from_millis(50);
-/// A start says what it waits for after this long, and then whenever that changes or grows old.
-const NOTICE_DELAY: Duration = Duration::from_secs(1);
-const NOTICE_REPEAT: Duration = Duration::from_secs(15);
-const PROMOTION_PATIENCE: Duration = Duration::from_secs(10);
-/// Heartbeats stop when the broker has not shown progress for this long.
-pub const STALL_LIMIT: Duration = Duration::from_secs(30);
-const HAND_OVER_PATIENCE: Duration = Duration::from_secs(5);
-const HAND_OVER_INTERVAL: Duration = Duration::from_millis(20);
+/// A start logs what it waits for after this long, and again when that changes or after
+/// [`WAIT_LOG_INTERVAL`].
+const WAIT_LOG_DELAY: Duration = Duration::from_secs(1);
+const WAIT_LOG_INTERVAL: Duration = Duration::from_secs(15);
+const PROMOTION_TIMEOUT: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+const SHUTDOWN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Logs what a start is waiting for.
-struct Notice {
-    said: String,
+struct WaitLogger {
+    last_message: String,
     at: Instant,
 }
 
-impl Notice {
-    fn say(&mut self, awaited: String) {
-        let delay = match awaited == self.said {
-            true => NOTICE_REPEAT,
-            false => NOTICE_DELAY,
+impl WaitLogger {
+    fn log(&mut self, awaited: String) {
+        let delay = match awaited == self.last_message {
+            true => WAIT_LOG_INTERVAL,
+            false => WAIT_LOG_DELAY,
         };
         if self.at.elapsed() >= delay {
             info!("waiting for {awaited}");
-            (self.said, self.at) = (awaited, Instant::now());
+            (self.last_message, self.at) = (awaited, Instant::now());
         }
     }
 }
 
 /// Joins the cluster and registers. Returns the broker epoch, once the image has the registration.
 pub async fn register(
-    plane: &Arc<Plane>,
-    applicant: RegistrationRequest,
+    quorum: &Arc<QuorumState>,
+    request: RegistrationRequest,
 ) -> Result<i64, QuorumStartError> {
-    let mut notice = Notice {
-        said: String::new(),
+    let mut wait_logger = WaitLogger {
+        last_message: String::new(),
         at: Instant::now(),
     };
-    let mut taken_since = None;
-    let mut unannounced = Some(plane.peers.cluster().is_empty());
+    let mut duplicate_since = None;
+    let mut unlogged_was_empty = Some(quorum.peers.cluster().is_empty());
     loop {
-        match try_to_register(plane, &applicant, &mut taken_since, &mut unannounced).await {
+        match try_to_register(
+            quorum,
+            &request,
+            &mut duplicate_since,
+            &mut unlogged_was_empty,
+        )
+        .await
+        {
             Ok(epoch) => return Ok(epoch),
             Err(Refused(reason)) => return Err(QuorumStartError::Refused(reason)),
-            Err(Waiting(cause)) if plane.config.is_alone() => {
-                let (path, cause) = (plane.path.clone(), std::io::Error::other(cause));
+            Err(Waiting(cause)) if quorum.config.is_alone() => {
+                let (path, cause) = (quorum.path.clone(), std::io::Error::other(cause));
                 return Err(QuorumStartError::Metadata { path, cause });
             }
-            Err(Waiting(awaited)) => notice.say(awaited),
+            Err(Waiting(awaited)) => wait_logger.log(awaited),
         }
         sleep(RETRY_DELAY).await;
     }
 }
 
-/// Says what kind of start this is. It must come before the registration, which makes a node that
-/// joins a voter too.
-fn announce(plane: &Plane, was_empty: bool) {
-    let (node, cluster) = (plane.id.node, plane.peers.cluster());
-    let directory = plane.path.parent().unwrap_or(&plane.path).display();
-    let votes = |member: Member| {
+/// Logs whether this node restarts, bootstraps a cluster or joins one. Call it before the
+/// registration, after which a joining node becomes a voter too.
+fn log_start_kind(quorum: &QuorumState, was_empty: bool) {
+    let (node, cluster) = (quorum.id.node, quorum.peers.cluster());
+    let directory = quorum.path.parent().unwrap_or(&quorum.path).display();
+    let votes = |member: LocalMember| {
         let members = member.metrics().membership_config;
-        members.voter_ids().any(|voter| voter == plane.id)
+        members.voter_ids().any(|voter| voter == quorum.id)
     };
     if !was_empty {
         info!("node {node} restarts with the data of cluster {cluster} in {directory}");
-    } else if plane.member().is_ok_and(votes) {
+    } else if quorum.member().is_ok_and(votes) {
         info!(
             "node {node} is founding a new cluster, because {directory} is empty. If it should \
              have data, stop the broker and check that the right volume is mounted there"
@@ -94,87 +102,91 @@ fn announce(plane: &Plane, was_empty: bool) {
     }
 }
 
-/// `unannounced` holds whether the node started empty, until [`announce`] has been called.
+/// `unlogged_was_empty` holds whether the node started empty, until [`log_start_kind`] has been called.
 async fn try_to_register(
-    plane: &Arc<Plane>,
-    applicant: &RegistrationRequest,
-    taken_since: &mut Option<Instant>,
-    unannounced: &mut Option<bool>,
-) -> Result<i64, Setback> {
-    plane.join().await?;
+    quorum: &Arc<QuorumState>,
+    request: &RegistrationRequest,
+    duplicate_since: &mut Option<Instant>,
+    unlogged_was_empty: &mut Option<bool>,
+) -> Result<i64, JoinError> {
+    quorum.join().await?;
     let unreached = || {
-        Waiting(match plane.is_starved.load(Relaxed) {
-            true => format!("room for {}", plane.path.display()),
-            false => format!("the controller to send its log to {}", plane.address),
+        Waiting(match quorum.is_out_of_space.load(Relaxed) {
+            true => format!("room for {}", quorum.path.display()),
+            false => format!("the controller to send its log to {}", quorum.address),
         })
     };
-    if !plane.catch_up(ImageVersion(1), NOTICE_DELAY).await {
+    if !quorum.catch_up(ImageVersion(1), WAIT_LOG_DELAY).await {
         return Err(unreached());
     }
-    if let Some(was_empty) = unannounced.take() {
-        announce(plane, was_empty);
+    if let Some(was_empty) = unlogged_was_empty.take() {
+        log_start_kind(quorum, was_empty);
     }
-    let cluster_id = plane.image().cluster_id().to_owned();
+    let cluster_id = quorum.image().cluster_id().to_owned();
     let command = Command::Register(RegistrationRequest {
         cluster_id: Some(cluster_id).filter(|id| !id.is_empty()),
-        ..applicant.clone()
+        ..request.clone()
     });
-    let answer = plane.forward(&command, Instant::now() + NOTICE_DELAY).await;
+    let answer = quorum
+        .forward(&command, Instant::now() + WAIT_LOG_DELAY)
+        .await;
     match answer {
         Ok((Outcome::Registered { broker_epoch }, version)) => {
-            let caught_up = plane.catch_up(version, PATIENCE).await;
+            let caught_up = quorum.catch_up(version, COMMAND_TIMEOUT).await;
             caught_up.then_some(broker_epoch).ok_or_else(unreached)
         }
         Ok((Outcome::Refused(refusal), _)) => {
-            // The session of a node that has just died, and come back empty, has yet to run out.
-            let since = *taken_since.get_or_insert_with(Instant::now);
+            // A node that has just died and restarted empty must wait for its old session to
+            // expire.
+            let since = *duplicate_since.get_or_insert_with(Instant::now);
             let may_pass = refusal.code == ErrorCode::DuplicateBrokerRegistration
-                && since.elapsed() < 3 * plane.session_timeout() + PATIENCE;
+                && since.elapsed() < 3 * quorum.session_timeout() + COMMAND_TIMEOUT;
             Err(match may_pass {
                 true => Waiting(format!(
                     "the session of the last node {} to end",
-                    plane.id.node
+                    quorum.id.node
                 )),
                 false => Refused(refusal.message),
             })
         }
         Ok((other, _)) => Err(Refused(format!("the controller answered {other:?}"))),
-        Err(error) if plane.config.is_alone() => Err(Waiting(error.to_string())),
+        Err(error) if quorum.config.is_alone() => Err(Waiting(error.to_string())),
         Err(error) => {
-            *taken_since = None;
+            *duplicate_since = None;
             Err(Waiting(format!("this node's registration ({error})")))
         }
     }
 }
 
-type Dismissed = Box<dyn FnOnce() + Send>;
+type Callback = Box<dyn FnOnce() + Send>;
 
-pub struct Session {
-    pub plane: Arc<Plane>,
+pub struct BrokerLifecycle {
+    pub quorum: Arc<QuorumState>,
     pub broker_epoch: i64,
     /// The image that the shards have applied, once the logs are open.
     applied: watch::Sender<Option<Arc<ClusterImage>>>,
     last_progress: Mutex<Instant>,
-    /// When the last heartbeat was sent whose answer the shards had the metadata of.
+    /// The send time of the last heartbeat whose reply had a metadata version that the shards had
+    /// applied.
     pub confirmed_ms: AtomicI64,
-    /// Whether others have taken over because the disk hangs.
+    /// See [`Control::refuses_clients`](super::Control::refuses_clients).
     pub refuses_clients: watch::Sender<bool>,
-    /// Brings the next heartbeat forward.
-    hurry: Notify,
-    /// Why the controller no longer knows this run.
+    /// Triggers a heartbeat at once.
+    heartbeat_now: Notify,
+    /// Why the controller no longer accepts this registration.
     deregistration_reason: watch::Sender<Option<String>>,
 }
 
-impl Session {
-    pub fn new(plane: Arc<Plane>, broker_epoch: i64) -> Self {
+impl BrokerLifecycle {
+    pub fn new(quorum: Arc<QuorumState>, broker_epoch: i64) -> Self {
         Self {
-            plane,
+            quorum,
             broker_epoch,
             applied: watch::Sender::new(None),
             last_progress: Mutex::new(Instant::now()),
             confirmed_ms: AtomicI64::new(i64::MIN),
             refuses_clients: watch::Sender::new(false),
-            hurry: Notify::new(),
+            heartbeat_now: Notify::new(),
             deregistration_reason: watch::Sender::new(None),
         }
     }
@@ -182,27 +194,27 @@ impl Session {
     pub fn note_applied(&self, image: Arc<ClusterImage>) {
         self.applied.send_replace(Some(image));
         // Admin requests, and brokers that are stopping, wait until every broker has reported it.
-        self.hurry.notify_one();
+        self.heartbeat_now.notify_one();
     }
 
     pub fn note_progress(&self, age: Duration) {
-        *lock(&self.last_progress) = Instant::now() - age.min(STALL_LIMIT);
+        *lock(&self.last_progress) = Instant::now() - age.min(STALL_TIMEOUT);
     }
 
     pub fn is_stalled(&self) -> bool {
-        lock(&self.last_progress).elapsed() >= STALL_LIMIT
+        lock(&self.last_progress).elapsed() >= STALL_TIMEOUT
     }
 
     #[cfg(any(test, feature = "unstable-internals"))]
     pub fn pretend_stall(&self) {
-        *lock(&self.last_progress) -= STALL_LIMIT;
+        *lock(&self.last_progress) -= STALL_TIMEOUT;
     }
 
     pub fn deregistration_reason(&self) -> Option<String> {
         self.deregistration_reason.borrow().clone()
     }
 
-    pub async fn after_deregistration(self: Arc<Self>, act: Dismissed) {
+    pub async fn after_deregistration(self: Arc<Self>, act: Callback) {
         let _ = self
             .deregistration_reason
             .subscribe()
@@ -211,50 +223,52 @@ impl Session {
         act();
     }
 
-    async fn heartbeat(&self, patience: Duration) -> super::office::Answer {
+    async fn heartbeat(&self, max_wait: Duration) -> super::decisions::CommandResult {
         let applied = self.applied.borrow().as_ref().map(|image| image.version());
         let command = Command::Heartbeat {
-            node: self.plane.id.node,
+            node: self.quorum.id.node,
             broker_epoch: self.broker_epoch,
             image_version: applied.unwrap_or_default(),
-            wants_shutdown: self.plane.is_leaving.load(Relaxed),
+            wants_shutdown: self.quorum.is_shutting_down.load(Relaxed),
         };
-        let (deadline, sent_ms) = (Instant::now() + patience, steady_ms());
-        let answer = self.plane.forward(&command, deadline).await;
+        let (deadline, sent_ms) = (Instant::now() + max_wait, steady_ms());
+        let answer = self.quorum.forward(&command, deadline).await;
         if matches!(answer, Ok((Outcome::Heartbeat { .. }, version)) if Some(version) <= applied) {
             self.confirmed_ms.fetch_max(sent_ms, Relaxed);
         }
         answer
     }
 
-    /// Sends heartbeats for as long as this broker is fit to lead.
-    pub async fn keep(self: Arc<Self>) {
-        let plane = &self.plane;
-        let interval = Duration::from_millis(plane.config.broker_heartbeat_interval_ms);
-        let (mut was_stalled, mut was_unheard) = (false, false);
+    /// Sends heartbeats whenever this broker is able to lead partitions.
+    pub async fn run_heartbeats(self: Arc<Self>) {
+        let quorum = &self.quorum;
+        let interval = Duration::from_millis(quorum.config.broker_heartbeat_interval_ms);
+        let (mut was_stalled, mut were_failing) = (false, false);
         let mut last_answer = Instant::now();
-        while !plane.is_leaving.load(Relaxed) {
+        while !quorum.is_shutting_down.load(Relaxed) {
             let next = Instant::now() + interval;
             let is_stalled = self.is_stalled();
             if is_stalled && !was_stalled {
                 warn!(
-                    "a shard or the disk has made no progress for {STALL_LIMIT:?}; this broker \
+                    "a shard or the disk has made no progress for {STALL_TIMEOUT:?}; this broker \
                      stops its heartbeats, so that others take over its partitions"
                 );
             } else if was_stalled && !is_stalled {
                 info!("the shards and the disk make progress again");
             }
             was_stalled = is_stalled;
-            // A broker that cannot store metadata would never hear of the partitions that it is given.
-            let is_starved = plane.is_starved.load(Relaxed) && plane.leader() != Some(plane.id);
-            if !is_stalled && !is_starved && !plane.has_stepped_down.load(Relaxed) {
-                match self.heartbeat(plane.session_timeout()).await {
+            // A broker that cannot store metadata would never learn of the partitions that it is
+            // given.
+            let is_out_of_space =
+                quorum.is_out_of_space.load(Relaxed) && quorum.leader() != Some(quorum.id);
+            if !is_stalled && !is_out_of_space && !quorum.is_self_fenced.load(Relaxed) {
+                match self.heartbeat(quorum.session_timeout()).await {
                     Ok((Outcome::Refused(refusal), _)) => {
                         let reason = match refusal.code {
                             ErrorCode::InconsistentClusterId => refusal.message,
                             _ => format!(
                                 "node {} was unregistered, or another process has taken its id: {}",
-                                plane.id.node, refusal.message
+                                quorum.id.node, refusal.message
                             ),
                         };
                         error!("{reason}");
@@ -262,17 +276,17 @@ impl Session {
                         return;
                     }
                     Ok(_) => {
-                        if std::mem::take(&mut was_unheard) {
+                        if std::mem::take(&mut were_failing) {
                             info!("the controller hears this broker again");
                         }
                         last_answer = Instant::now();
                     }
-                    Err(error) if last_answer.elapsed() > PATIENCE => {
-                        if !std::mem::replace(&mut was_unheard, true) {
+                    Err(error) if last_answer.elapsed() > COMMAND_TIMEOUT => {
+                        if !std::mem::replace(&mut were_failing, true) {
                             warn!("heartbeats fail, so no leader or ISR can change: {error}");
                         }
                         // The leader may have lost track of this node, or dropped it.
-                        if let Err(Refused(reason)) = plane.join().await {
+                        if let Err(Refused(reason)) = quorum.join().await {
                             error!("{reason}");
                             self.deregistration_reason.send_replace(Some(reason));
                             return;
@@ -281,15 +295,16 @@ impl Session {
                     Err(_) => {}
                 }
             }
-            let _ = tokio::time::timeout_at(next, self.hurry.notified()).await;
+            let _ = tokio::time::timeout_at(next, self.heartbeat_now.notified()).await;
         }
     }
 
-    /// Returns once the shards know this broker as unfenced, and it has the vote that it is due.
+    /// Returns once the shards' image has this broker as unfenced, and any pending promotion to
+    /// voter is done or has timed out.
     pub async fn ready(self: Arc<Self>) -> Result<(), QuorumStartError> {
-        let node = self.plane.id.node;
-        let mut notice = Notice {
-            said: String::new(),
+        let node = self.quorum.id.node;
+        let mut wait_logger = WaitLogger {
+            last_message: String::new(),
             at: Instant::now(),
         };
         let (mut applied, began) = (self.applied.subscribe(), Instant::now());
@@ -299,22 +314,23 @@ impl Session {
             }
             let image = applied.borrow_and_update().clone();
             match image.filter(|image| image.is_active(node)) {
-                None => notice.say("the controller to unfence this broker".into()),
+                None => wait_logger.log("the controller to unfence this broker".into()),
                 Some(image)
-                    if self.is_due_a_vote(&image) && began.elapsed() < PROMOTION_PATIENCE =>
+                    if self.awaits_promotion(&image) && began.elapsed() < PROMOTION_TIMEOUT =>
                 {
-                    notice.say("the controller to make this node a voter".into());
+                    wait_logger.log("the controller to make this node a voter".into());
                 }
                 Some(_) => return Ok(()),
             }
-            let _ = timeout(NOTICE_DELAY, applied.changed()).await;
+            let _ = timeout(WAIT_LOG_DELAY, applied.changed()).await;
         }
     }
 
-    /// Until then, stopping one more voter would cost the majority that the operator counts on.
-    fn is_due_a_vote(&self, image: &ClusterImage) -> bool {
-        let (config, me) = (&self.plane.config, self.plane.id);
-        let (Some(_), Ok(member)) = (config.voter(me.node), self.plane.member()) else {
+    /// Whether this node is about to become a voter. Until it is one, stopping one more voter would
+    /// lose the majority that the operator counts on.
+    fn awaits_promotion(&self, image: &ClusterImage) -> bool {
+        let (config, me) = (&self.quorum.config, self.quorum.id);
+        let (Some(_), Ok(member)) = (config.voter(me.node), self.quorum.member()) else {
             return false;
         };
         let members = member.metrics().committed_membership_config;
@@ -328,25 +344,25 @@ impl Session {
                 || listed.all(|voter| image.broker(voter.id).is_some()))
     }
 
-    /// Gives this broker's partitions to others, and then the controller's role.
+    /// Moves this broker's partition leaderships to other brokers, and then the controller role.
     pub async fn controlled_shutdown(self: Arc<Self>) {
-        let plane = &self.plane;
-        plane.is_leaving.store(true, Relaxed);
-        if plane.config.controlled_shutdown_enable && self.deregistration_reason().is_none() {
-            let late = |_| Err(format!("that took more than {HAND_OVER_PATIENCE:?}"));
-            let handed = timeout(HAND_OVER_PATIENCE, self.give_up_partitions()).await;
-            if let Err(reason) = handed.unwrap_or_else(late) {
+        let quorum = &self.quorum;
+        quorum.is_shutting_down.store(true, Relaxed);
+        if quorum.config.controlled_shutdown_enable && self.deregistration_reason().is_none() {
+            let late = |_| Err(format!("that took more than {SHUTDOWN_TIMEOUT:?}"));
+            let moved = timeout(SHUTDOWN_TIMEOUT, self.move_leaderships()).await;
+            if let Err(reason) = moved.unwrap_or_else(late) {
                 warn!("stopping before the partitions are known to be handed over: {reason}");
             }
         }
-        if let Ok(member) = plane.member() {
+        if let Ok(member) = quorum.member() {
             member.raft.runtime_config().elect(false);
         }
-        plane.abdicate().await;
+        quorum.resign().await;
     }
 
-    async fn give_up_partitions(&self) -> Result<(), String> {
-        let one_election = self.plane.election_time() + 6 * RETRY_DELAY;
+    async fn move_leaderships(&self) -> Result<(), String> {
+        let one_election = self.quorum.election_timeout() + 6 * RETRY_DELAY;
         let version = loop {
             match self.heartbeat(one_election).await {
                 Ok((
@@ -357,7 +373,7 @@ impl Session {
                     version,
                 )) => break version,
                 Ok((Outcome::Refused(refusal), _)) => return Err(refusal.message),
-                Ok(_) | Err(ControlError::Unknown(_)) => sleep(HAND_OVER_INTERVAL).await,
+                Ok(_) | Err(ControlError::Unknown(_)) => sleep(SHUTDOWN_POLL_INTERVAL).await,
                 Err(error) => return Err(error.to_string()),
             }
         };

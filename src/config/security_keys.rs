@@ -3,9 +3,8 @@
 //! `listener.name.NAME.` in front of a key gives it for that listener alone. In such a key `_` and `-`
 //! count as dots, so that an environment variable can spell it.
 
-use crate::config::setting::ValueType::{self, Int, List, ListOf, Long, OneOf, Password, Text};
-use crate::config::setting::{Key, Setting};
-use crate::config::table;
+use super::setting::ValueType::{Int, List, ListOf, Long, OneOf, Password, Text};
+use super::setting::{Setting, SettingKey};
 use crate::security::Protocol;
 use crate::security::sasl::Mechanism;
 
@@ -25,7 +24,7 @@ pub const FAILURE_DELAY: &str = "connection.failed.authentication.delay.ms";
 const ONLY_PEM: &str = "Only PEM is read. For JKS and PKCS12 the start shows how to convert.";
 const NO_PASSWORD: &str = "Refused: stores are unencrypted PEM.";
 
-/// They are read once, by `security`.
+/// These rows have no struct fields. `config::security` reads them once, at start-up.
 pub const ROWS: &[Setting] = &[
     Setting::new(MAP, List, "").doc("`NAME:PROTOCOL` for each listener with a name of its own."),
     Setting::unset(INTER_BROKER_PROTOCOL, OneOf(Protocol::NAMES))
@@ -81,7 +80,7 @@ pub const ROWS: &[Setting] = &[
         .doc("Empty if this node is not to check the host name in another's certificate."),
 ];
 
-/// The one spelling of a key.
+/// The canonical spelling of a key.
 pub fn canonical(key: &str) -> String {
     match key.starts_with(PREFIX) {
         true => key.to_ascii_lowercase().replace(['_', '-'], "."),
@@ -102,7 +101,7 @@ pub fn scope_of<'a>(key: &'a str, name: &str) -> Option<&'a str> {
 }
 
 /// The row that a key for one listener overrides.
-pub fn overridden(key: &str) -> Option<&'static Key> {
+pub fn overridden(key: &str) -> Option<&'static SettingKey> {
     let for_all = [
         MAP,
         INTER_BROKER_PROTOCOL,
@@ -111,13 +110,4 @@ pub fn overridden(key: &str) -> Option<&'static Key> {
     ];
     let mut keys = ROWS.iter().map(|row| &row.key);
     keys.find(|row| !for_all.contains(&row.name) && scope_of(key, row.name).is_some())
-}
-
-/// The row of any key that a broker acts on.
-pub fn row_of(key: &str) -> Option<&'static Key> {
-    (table::find(key).map(|(_, row)| row)).or_else(|| overridden(key))
-}
-
-pub fn is_secret(key: &str) -> bool {
-    row_of(key).is_some_and(|row| row.kind == ValueType::Password)
 }

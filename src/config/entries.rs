@@ -1,0 +1,62 @@
+//! The start-up settings as the operator wrote them, and the errors and warnings that point at them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::unknown::excerpt;
+
+/// A reason not to start, with the location of the setting to fix.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub(super) String);
+
+/// Something that the operator should know but that does not stop the start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning(pub(super) String);
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Precedence {
+    File,
+    Environment,
+    Flag,
+}
+
+/// One `key=value` as the operator wrote it.
+#[derive(Clone)]
+pub(super) struct ConfigEntry {
+    pub key: String,
+    pub value: String,
+    pub precedence: Precedence,
+    pub location: String,
+}
+
+impl ConfigEntry {
+    pub fn error(&self, problem: impl fmt::Display) -> ConfigError {
+        ConfigError(self.about(problem))
+    }
+
+    pub fn warning(&self, problem: impl fmt::Display) -> Warning {
+        Warning(self.about(problem))
+    }
+
+    fn about(&self, problem: impl fmt::Display) -> String {
+        format!(
+            "{}: {}: {problem}",
+            self.location,
+            excerpt(&self.key).escape_debug()
+        )
+    }
+}
+
+/// The effective entries by key, and those that a source of higher precedence has replaced.
+#[derive(Default)]
+pub(super) struct ConfigEntries {
+    pub effective: BTreeMap<String, ConfigEntry>,
+    pub replaced: BTreeMap<String, ConfigEntry>,
+}
