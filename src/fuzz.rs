@@ -8,8 +8,9 @@ pub use crate::protocol::batch::fuzz::BATCHES;
 pub use crate::quorum::fuzz::METADATA;
 pub use crate::security::fuzz::SASL;
 
+use crate::coordinator::{group, transaction};
 use crate::fuzz_input::{Stored, byte, piece};
-use crate::{group, storage, transaction};
+use crate::storage;
 
 /// Everything that is read back from a partition. The first byte selects the parser.
 pub const RECOVERY: Target = Target {

@@ -38,7 +38,7 @@ internal! {
     mod broker;
     mod clock;
     mod config;
-    mod group;
+    mod coordinator;
     #[cfg(not(fuzzing))]
     mod load;
     mod metadata;
@@ -48,7 +48,6 @@ internal! {
     mod runtime;
     mod security;
     mod storage;
-    mod transaction;
 }
 
 // Never compiled. rustfmt does not expand macros, and would skip a module that is not also here.
@@ -58,7 +57,7 @@ mod formatted {
     mod broker;
     mod clock;
     mod config;
-    mod group;
+    mod coordinator;
     mod load;
     mod metadata;
     mod protocol;
@@ -67,7 +66,6 @@ mod formatted {
     mod runtime;
     mod security;
     mod storage;
-    mod transaction;
 }
 
 #[cfg(not(fuzzing))]

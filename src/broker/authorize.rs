@@ -7,7 +7,8 @@ use kafka_protocol::protocol::StrBytes;
 use super::api::Context;
 use super::view::{HostedTopic, TopicRef, View};
 use super::{coordinator, denials};
-use crate::group::{Coordinator, Now, Reply, Request};
+use crate::coordinator::group::{GroupCoordinator, GroupRequest};
+use crate::coordinator::{Now, ReplySender};
 use crate::metadata::ClusterImage;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation::{self, *};
@@ -202,7 +203,7 @@ impl Context {
         &self,
         operation: Operation,
         group: &StrBytes,
-        request: impl FnOnce(Reply<T>) -> Request + Send + 'static,
+        request: impl FnOnce(ReplySender<T>) -> GroupRequest + Send + 'static,
     ) -> Result<T, ErrorCode> {
         self.authorize_group(operation, group)?;
         coordinator::ask(&self.shard, group, request).await
@@ -213,7 +214,7 @@ impl Context {
         &self,
         operation: Operation,
         group: &StrBytes,
-        work: impl FnOnce(&mut Coordinator, Now<'_>) -> T + Send + 'static,
+        work: impl FnOnce(&mut GroupCoordinator, Now<'_>) -> T + Send + 'static,
     ) -> Result<T, ErrorCode> {
         self.authorize_group(operation, group)?;
         coordinator::visit(&self.shard, group, work).await

@@ -16,10 +16,10 @@ use super::coordinator::gather;
 use super::markers::SYNC_ONLY;
 use super::shard::Shard;
 use super::transactions::write_marker;
-use crate::group::own;
+use crate::coordinator::own;
+use crate::coordinator::transaction::TopicPartitionSet;
 use crate::protocol::{ErrorCode, NodeId};
 use crate::runtime;
-use crate::transaction::Partitions;
 
 /// Returns the topics of which some partition could not be synced.
 pub async fn sync_topics(
@@ -28,7 +28,7 @@ pub async fn sync_topics(
 ) -> BTreeSet<StrBytes> {
     let image = shard.image();
     let mut unsynced = BTreeSet::new();
-    let mut by_replica: BTreeMap<NodeId, Partitions> = BTreeMap::new();
+    let mut by_replica: BTreeMap<NodeId, TopicPartitionSet> = BTreeMap::new();
     for asked in topics {
         let topic = image.topic(&asked.name);
         let Some(topic) = topic.filter(|topic| topic.config.flush_messages > 1) else {
@@ -54,7 +54,7 @@ pub async fn sync_topics(
 }
 
 /// Returns the topic of each partition that `node` has not synced in time.
-async fn sync_on(shard: &Rc<Shard>, node: NodeId, partitions: Partitions) -> Vec<StrBytes> {
+async fn sync_on(shard: &Rc<Shard>, node: NodeId, partitions: TopicPartitionSet) -> Vec<StrBytes> {
     let timed_out = async {
         let timeout_ms = shard.config().offsets_commit_timeout_ms;
         runtime::sleep(Duration::from_millis(timeout_ms as u64)).await;

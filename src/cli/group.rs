@@ -11,8 +11,8 @@ use super::Failure;
 use super::options::{Managing, parse_position};
 use super::output::{Output, Stop, delete_each, json, or_dash, remark, table};
 use crate::client::{Admin, Error, GroupInfo, Position, TopicPartition};
+use crate::coordinator::group::lag_of;
 use crate::escape::escaped;
-use crate::group::lag_of;
 use crate::protocol::ErrorCode;
 
 pub(super) const EXAMPLES: &str = "\

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use crate::group::record::Record;
+use crate::coordinator::group::record::GroupRecord;
 use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
 use crate::protocol::batch::Batch;
 use crate::protocol::{NodeId, Offset, PartitionId, TopicId};
@@ -109,10 +109,10 @@ async fn commits(dir: &Path, image: &ClusterImage) -> Commits {
     let mut note = |batch: &Batch<'_>| {
         let records = batch.records(&mut scratch).into_iter().flatten().flatten();
         for record in records.filter(|_| !batch.header.is_control()) {
-            let decoded = Record::decode(record.key.unwrap_or_default(), record.value);
+            let decoded = GroupRecord::decode(record.key.unwrap_or_default(), record.value);
             let Ok((
                 group,
-                Record::Offset {
+                GroupRecord::Offset {
                     topic,
                     partition,
                     value,

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{DescribeProducersRequest, FindCoordinatorRequest}
 
 use crate::support::*;
 use crate::transactions::offsets;
-use crate::transactions::producer::{Producer, Second, TOPIC, find_coordinator};
+use crate::transactions::producer::{Producer, TOPIC, V2, find_coordinator};
 use crate::watching::Http;
 
 /// More than any default retention.
@@ -95,7 +95,7 @@ impl Rig {
         let cluster = &self.cluster;
         cluster.create_topic(TOPIC, 1, &[STAMPED]);
         let mut coordinator = self.transaction_coordinator();
-        let mut producer = Producer::start(&mut coordinator, "p", Second, 900_000);
+        let mut producer = Producer::start(&mut coordinator, "p", V2, 900_000);
         let mut leader = cluster.leader_client(TOPIC, 0);
         producer.produce(&mut leader, 0, "kept").unwrap();
         producer.end(&mut coordinator, true).unwrap();

@@ -13,7 +13,7 @@ use kafka_protocol::messages::*;
 
 use crate::access::*;
 use crate::support::*;
-use crate::transactions::producer::{First, Producer, Second, TOPIC, committed};
+use crate::transactions::producer::{Producer, TOPIC, V1, V2, committed};
 
 pub const KEPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/1");
 const LONGEST_MS: &str = "2147483647";
@@ -101,9 +101,9 @@ fn write_a_directory() {
     );
 
     for (name, protocol, outcome) in [
-        ("committed", First, Some(true)),
-        ("aborted", Second, Some(false)),
-        ("open", Second, None),
+        ("committed", V1, Some(true)),
+        ("aborted", V2, Some(false)),
+        ("open", V2, None),
     ] {
         let mut producer = Producer::start(admin, name, protocol, 900_000);
         producer.write(admin, 0, name);
@@ -314,6 +314,6 @@ fn find_transactions(admin: &mut Client) {
     assert_eq!(errors(&admin.call(5, &end)), []);
     assert_eq!(committed(admin, 0), ["committed", "open"]);
     assert_eq!(stable(admin), "open".len() as i64);
-    let next = Producer::start(admin, "new", Second, 900_000);
+    let next = Producer::start(admin, "new", V2, 900_000);
     assert!(found.iter().all(|it| it.producer_id.0 < next.id));
 }

@@ -93,12 +93,7 @@ impl Rack {
     }
 
     fn producer(&self, timeout_ms: i32) -> Producer {
-        Producer::start(
-            &mut self.leader(TRANSACTIONS_TOPIC),
-            "p",
-            Second,
-            timeout_ms,
-        )
+        Producer::start(&mut self.leader(TRANSACTIONS_TOPIC), "p", V2, timeout_ms)
     }
 
     /// Commits `count` transactions, each with a record in both topics.

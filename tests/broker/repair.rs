@@ -9,7 +9,7 @@ use hayase::protocol::ErrorCode;
 use kafka_protocol::messages::{DeleteTopicsRequest, FindCoordinatorRequest};
 
 use crate::support::*;
-use crate::transactions::producer::{First, Producer, committed_in};
+use crate::transactions::producer::{Producer, V1, committed_in};
 
 const BATCHES: usize = 8;
 
@@ -272,7 +272,7 @@ fn a_deleted_topic_leaves_nothing_that_would_make_its_successor_look_lost() {
 fn a_transaction_in_doubt_is_named_and_can_be_committed() {
     let (mut broker, folder) = filled(&[]);
     let mut client = broker.client();
-    let mut producer = Producer::start(&mut client, "p", First, 60_000);
+    let mut producer = Producer::start(&mut client, "p", V1, 60_000);
     producer.write(&mut client, 0, "debit");
     let path = segments(&folder).remove(0);
     let before_marker = fs::read(&path).unwrap();

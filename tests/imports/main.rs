@@ -25,19 +25,17 @@ const LAYERS: &[Layer] = &[
     ("metadata", "log_throttle protocol security config"),
     ("replication", "runtime protocol storage metadata"),
     ("quorum", "log_throttle fuzz_input runtime protocol security config clock storage metadata"),
-    ("group", "log_throttle fuzz_input protocol security config metadata"),
-    ("transaction", "log_throttle fuzz_input protocol metadata group"),
     ("coordinator", "log_throttle fuzz_input protocol security config metadata"),
     // The simulator runs `partition`, so it may use no socket, shard, ring or timer of `runtime`.
     ("partition", "log_throttle runtime::disk protocol config clock storage metadata replication \
                    coordinator"),
     ("broker", "escape log_throttle runtime protocol security config clock storage metadata \
-                replication quorum group transaction coordinator partition"),
+                replication quorum coordinator partition"),
     ("client", "escape runtime protocol security config"),
     ("load", "escape runtime protocol config client"),
-    ("cli", "escape runtime protocol security config storage metadata quorum group coordinator \
+    ("cli", "escape runtime protocol security config storage metadata quorum coordinator \
              broker client load"),
-    ("fuzz", "fuzz_input protocol security config storage quorum group transaction coordinator"),
+    ("fuzz", "fuzz_input protocol security config storage quorum coordinator"),
 ];
 
 fn source() -> Tree {

@@ -4,12 +4,12 @@ use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
+use hayase::coordinator::ProducerIdAndEpoch;
 use hayase::protocol::batch::{BatchBuilder, Batches, Compression, ValidBatch};
 use hayase::protocol::{LeaderEpoch, Offset, ProducerId};
 use hayase::runtime::DiskFile;
 use hayase::storage::Log;
 use hayase::storage::sim::SimDisk;
-use hayase::transaction::Producer;
 
 use crate::env::finish;
 use crate::oracle::Violation;
@@ -75,7 +75,12 @@ pub fn batch(producer: u32, numbers: Range<u32>, is_idempotent: bool, now_ms: i6
     builder.finish_valid()
 }
 
-pub fn transactional(producer: Producer, sequence: i32, value: Value, now_ms: i64) -> ValidBatch {
+pub fn transactional(
+    producer: ProducerIdAndEpoch,
+    sequence: i32,
+    value: Value,
+    now_ms: i64,
+) -> ValidBatch {
     let mut builder = BatchBuilder::with_capacity(Compression::None, 128);
     builder.set_producer(producer.id, producer.epoch, sequence);
     builder.set_transactional();

@@ -5,10 +5,10 @@ use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 use super::find_coordinator::internal_topic;
 use super::{Context, code_of, fencing_for, producer};
 use crate::broker::transactions;
-use crate::group::partition_of;
+use crate::coordinator::partition_of;
+use crate::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use crate::metadata::{NewTopic, OFFSETS_TOPIC};
 use crate::security::acl::Operation;
-use crate::transaction::{Protocol, Request};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
 
@@ -22,10 +22,10 @@ pub(super) async fn handle(
         // Clients ask this before they look for the group's coordinator.
         let topic = internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await;
         let count = topic.map_err(|refusal| refusal.code)?.partitions.len();
-        let add = Request::Add {
+        let add = TransactionRequest::Add {
             producer: producer(request.producer_id, request.producer_epoch),
             partitions: [(OFFSETS_TOPIC.into(), partition_of(&request.group_id, count))].into(),
-            protocol: Protocol::First,
+            protocol: TransactionProtocol::V1,
         };
         transactions::ask(&cx.shard, &request.transactional_id, add).await
     };

@@ -10,11 +10,11 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{Context, code_of, fencing_for, producer};
 use crate::broker::{coordinator, transactions};
-use crate::group::own;
+use crate::coordinator::transaction::{TopicPartitionSet, TransactionProtocol, TransactionRequest};
+use crate::coordinator::{by_topic, own};
 use crate::metadata::is_internal;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::transaction::{Partitions, Protocol, Request, by_topic};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
 const FIRST_VERSION_FOR_BROKERS: i16 = 4;
@@ -52,7 +52,7 @@ async fn add(
         cx.version < FIRST_VERSION_FOR_BROKERS,
     );
     let producer = producer(asked.producer_id, asked.producer_epoch);
-    let mut partitions = Partitions::new();
+    let mut partitions = TopicPartitionSet::new();
     for topic in &asked.topics {
         let name = own(&topic.name);
         partitions.extend(topic.partitions.iter().map(|index| (name.clone(), *index)));
@@ -77,10 +77,10 @@ async fn add(
         partitions.iter().map(code).collect()
     } else if is_client {
         let count = partitions.len();
-        let request = Request::Add {
+        let request = TransactionRequest::Add {
             producer,
             partitions,
-            protocol: Protocol::First,
+            protocol: TransactionProtocol::V1,
         };
         let outcome = transactions::ask(&cx.shard, id, request).await.map(drop);
         vec![outcome.map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED)); count]

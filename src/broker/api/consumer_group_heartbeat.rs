@@ -5,7 +5,7 @@ use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeart
 
 use super::Context;
 use crate::broker::coordinator;
-use crate::group::{Beat, Request};
+use crate::coordinator::group::{ConsumerHeartbeat, GroupRequest};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
@@ -23,7 +23,7 @@ pub(super) async fn handle(
     if let Err(code) = admitted {
         return refused(code);
     }
-    let beat = Beat {
+    let beat = ConsumerHeartbeat {
         request,
         version: cx.version,
         client_id: cx.client_id.clone(),
@@ -32,7 +32,7 @@ pub(super) async fn handle(
         authorizer: cx.authorizer(),
     };
     coordinator::ask(&cx.shard, &group, |reply| {
-        Request::ConsumerHeartbeat(beat, reply)
+        GroupRequest::ConsumerHeartbeat(beat, reply)
     })
     .await
     .unwrap_or_else(refused)

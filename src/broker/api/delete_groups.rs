@@ -6,14 +6,14 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{Context, code_of};
 use crate::broker::coordinator;
-use crate::group::Request;
+use crate::coordinator::group::GroupRequest;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
     let results = coordinator::distinct(request.groups_names).map(async |group| {
         let outcome = cx
-            .ask_group(Operation::Delete, &group, Request::DeleteGroup)
+            .ask_group(Operation::Delete, &group, GroupRequest::DeleteGroup)
             .await;
         DeletableGroupResult::default()
             .with_group_id(group)

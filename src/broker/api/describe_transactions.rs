@@ -8,9 +8,10 @@ use kafka_protocol::messages::{
 
 use super::Context;
 use crate::broker::coordinator;
+use crate::coordinator::by_topic;
+use crate::coordinator::transaction::{TransactionCoordinator, TransactionMetadata};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::transaction::{Coordinator, Transaction, by_topic};
 
 pub(super) async fn handle(
     cx: &Context,
@@ -33,7 +34,7 @@ async fn describe(cx: &Context, id: &TransactionalId) -> Result<TransactionState
         return Err(ErrorCode::InvalidRequest);
     }
     let key = id.clone();
-    let found = coordinator::visit_for(&cx.shard, id, move |it: &mut Coordinator, _| {
+    let found = coordinator::visit_for(&cx.shard, id, move |it: &mut TransactionCoordinator, _| {
         it.describe(&key).map(described)
     });
     let mut state = found.await?.ok_or(ErrorCode::TransactionalIdNotFound)?;
@@ -41,7 +42,7 @@ async fn describe(cx: &Context, id: &TransactionalId) -> Result<TransactionState
     Ok(state)
 }
 
-fn described(transaction: &Transaction) -> TransactionState {
+fn described(transaction: &TransactionMetadata) -> TransactionState {
     let topics = by_topic(&transaction.partitions).into_iter();
     let topics = topics.map(|(name, indexes)| {
         TopicData::default()

@@ -5,8 +5,8 @@ use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 use super::init_producer_id::next_id;
 use super::{Context, fencing_for, producer};
 use crate::broker::transactions;
+use crate::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use crate::security::acl::Operation;
-use crate::transaction::{Protocol, Request};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
 const FIRST_VERSION_OF_SECOND_PROTOCOL: i16 = 5;
@@ -18,22 +18,22 @@ pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnRespon
     }
     let producer = producer(request.producer_id, request.producer_epoch);
     let protocol = match cx.version {
-        FIRST_VERSION_OF_SECOND_PROTOCOL.. => Protocol::Second,
-        _ => Protocol::First,
+        FIRST_VERSION_OF_SECOND_PROTOCOL.. => TransactionProtocol::V2,
+        _ => TransactionProtocol::V1,
     };
-    let spare = match protocol == Protocol::Second && !producer.has_epochs_left() {
+    let unused_id = match protocol == TransactionProtocol::V2 && !producer.has_epochs_left() {
         true => next_id(&cx.shard).await.ok(),
         false => None,
     };
-    let end = Request::End {
+    let end = TransactionRequest::End {
         producer,
         commit: request.committed,
         protocol,
-        spare,
+        unused_id,
     };
     let outcome = transactions::ask(&cx.shard, &request.transactional_id, end).await;
     match outcome.map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED)) {
-        Ok(next) if protocol == Protocol::Second => response
+        Ok(next) if protocol == TransactionProtocol::V2 => response
             .with_producer_id(next.id.0.into())
             .with_producer_epoch(next.epoch),
         Ok(_) => response,

@@ -9,7 +9,7 @@ use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinator
 use super::Context;
 use super::admin::denied;
 use crate::config::BrokerConfig;
-use crate::group::partition_of;
+use crate::coordinator::partition_of;
 use crate::log_throttle::warn_throttled;
 use crate::metadata::{
     Command, NewTopic, OFFSETS_TOPIC, Outcome, Refusal, TRANSACTIONS_TOPIC, Topic,

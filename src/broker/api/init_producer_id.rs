@@ -11,11 +11,12 @@ use tracing::warn;
 use super::{Context, fencing_for, producer};
 use crate::broker::shard::Shard;
 use crate::broker::transactions;
+use crate::coordinator::ProducerIdAndEpoch;
+use crate::coordinator::transaction::TransactionRequest;
 use crate::metadata::{Command, Outcome};
 use crate::protocol::{ErrorCode, ProducerId};
 use crate::runtime::Semaphore;
 use crate::security::acl::Operation;
-use crate::transaction::{Producer, Request};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 4;
 
@@ -46,7 +47,10 @@ pub(super) async fn handle(cx: &Context, request: InitProducerIdRequest) -> Init
     }
 }
 
-async fn init(cx: &Context, request: InitProducerIdRequest) -> Result<Producer, ErrorCode> {
+async fn init(
+    cx: &Context,
+    request: InitProducerIdRequest,
+) -> Result<ProducerIdAndEpoch, ErrorCode> {
     match &request.transactional_id {
         Some(name) => cx.authorize_transaction(Operation::Write, name)?,
         None => cx.authorize_idempotence()?,
@@ -58,13 +62,13 @@ async fn init(cx: &Context, request: InitProducerIdRequest) -> Result<Producer, 
     };
     let id = next_id(&cx.shard).await?;
     match request.transactional_id {
-        None => Ok(Producer { id, epoch: 0 }),
+        None => Ok(ProducerIdAndEpoch { id, epoch: 0 }),
         Some(name) if name.is_empty() => Err(ErrorCode::InvalidRequest),
         Some(name) => {
-            let init = Request::Init {
+            let init = TransactionRequest::Init {
                 timeout_ms: request.transaction_timeout_ms,
                 current,
-                spare: id,
+                unused_id: id,
             };
             transactions::ask(&cx.shard, &name, init).await
         }

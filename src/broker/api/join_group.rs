@@ -4,20 +4,22 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
-use crate::group::{Join, Request};
+use crate::coordinator::group::{ClassicJoin, GroupRequest};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
     let (group, member_id) = (request.group_id.0.clone(), request.member_id.clone());
-    let join = Join {
+    let join = ClassicJoin {
         request,
         version: cx.version,
         client_id: cx.client_id.clone(),
         client_host: cx.client_host(),
     };
     let outcome = cx
-        .ask_group(Operation::Read, &group, |reply| Request::Join(join, reply))
+        .ask_group(Operation::Read, &group, |reply| {
+            GroupRequest::Join(join, reply)
+        })
         .await;
     let mut response = outcome.unwrap_or_else(|error| {
         JoinGroupResponse::default()

@@ -5,7 +5,7 @@ use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
 use super::{Context, code_of};
-use crate::group::Request;
+use crate::coordinator::group::GroupRequest;
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {
@@ -15,7 +15,7 @@ pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGro
         false => vec![MemberIdentity::default().with_member_id(request.member_id)],
     };
     let named = leavers.clone();
-    let leave = |reply| Request::Leave(named, reply);
+    let leave = |reply| GroupRequest::Leave(named, reply);
     let response = LeaveGroupResponse::default();
     match cx
         .ask_group(Operation::Read, &request.group_id, leave)

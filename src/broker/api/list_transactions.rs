@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use kafka_protocol::messages::list_transactions_response::TransactionState;
+use kafka_protocol::messages::list_transactions_response::TransactionState as ListedTransaction;
 use kafka_protocol::messages::{ListTransactionsRequest, ListTransactionsResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::Context;
 use crate::broker::coordinator;
+use crate::coordinator::transaction::{TransactionCoordinator, TransactionState};
 use crate::protocol::ErrorCode;
 use crate::protocol::pattern::Pattern;
 use crate::runtime;
 use crate::security::acl::{Operation, ResourceType};
-use crate::transaction::{Coordinator, State};
 
 /// Kafka has these too, for moments that leave no record.
 const PASSING_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];
@@ -24,8 +24,8 @@ pub(super) async fn handle(
 ) -> ListTransactionsResponse {
     let response = ListTransactionsResponse::default();
     let is_unknown = |name: &&StrBytes| {
-        let mut known = State::ALL
-            .map(State::name)
+        let mut known = TransactionState::ALL
+            .map(TransactionState::name)
             .into_iter()
             .chain(PASSING_STATES);
         !known.any(|known| known == name.as_str())
@@ -42,30 +42,33 @@ pub(super) async fn handle(
 async fn list(
     cx: &Context,
     request: &ListTransactionsRequest,
-) -> Result<Vec<TransactionState>, ErrorCode> {
+) -> Result<Vec<ListedTransaction>, ErrorCode> {
     let pattern = (request.transactional_id_pattern.as_ref()).filter(|it| !it.is_empty());
     let pattern = pattern.map(|it| Pattern::new(it)).transpose();
     let pattern = pattern.map_err(|_| ErrorCode::InvalidRegularExpression)?;
     let names = &request.state_filters;
-    let states = State::ALL
+    let states = TransactionState::ALL
         .map(|state| names.is_empty() || names.iter().any(|name| name.as_str() == state.name()));
     let producers = request.producer_id_filters.iter().map(|id| id.0);
     let producers = Arc::new(producers.collect::<HashSet<_>>());
     let least_ms = request.duration_filter;
-    let listed = coordinator::list_all(&cx.shard, move |coordinator: &Coordinator, now| {
-        let wanted = coordinator.list().filter(|(_, it)| {
-            states[it.state as usize]
-                && (producers.is_empty() || producers.contains(&it.producer.id.0))
-                && (least_ms < 0 || now.wall_ms.saturating_sub(it.started_ms) > least_ms)
-        });
-        let listed = wanted.map(|(id, it)| {
-            TransactionState::default()
-                .with_transactional_id(id.clone().into())
-                .with_producer_id(it.producer.id.0.into())
-                .with_transaction_state(it.state.name().into())
-        });
-        listed.collect()
-    });
+    let listed = coordinator::list_all(
+        &cx.shard,
+        move |coordinator: &TransactionCoordinator, now| {
+            let wanted = coordinator.list().filter(|(_, it)| {
+                states[it.state as usize]
+                    && (producers.is_empty() || producers.contains(&it.producer.id.0))
+                    && (least_ms < 0 || now.wall_ms.saturating_sub(it.started_ms) > least_ms)
+            });
+            let listed = wanted.map(|(id, it)| {
+                ListedTransaction::default()
+                    .with_transactional_id(id.clone().into())
+                    .with_producer_id(it.producer.id.0.into())
+                    .with_transaction_state(it.state.name().into())
+            });
+            listed.collect()
+        },
+    );
     let mut matching = Vec::new();
     for state in listed.await? {
         let id = state.transactional_id.as_str();

@@ -72,10 +72,10 @@ pub use self::produce::{Pending as PendingProduce, begin as begin_produce};
 use super::connection::Connection;
 use super::fetch::Readers;
 use super::shard::Shard;
+use crate::coordinator::ProducerIdAndEpoch;
 use crate::protocol::frame::{self, FrameError, Request};
 use crate::protocol::{ErrorCode, Guarded, ProducerId};
 use crate::security::Principal;
-use crate::transaction::Producer;
 
 /// Who asks, and where.
 pub struct Context {
@@ -209,7 +209,7 @@ fn fencing_for(cx: &Context, first_version: i16) -> impl Fn(ErrorCode) -> ErrorC
     }
 }
 
-fn producer(id: kafka_protocol::messages::ProducerId, epoch: i16) -> Producer {
+fn producer(id: kafka_protocol::messages::ProducerId, epoch: i16) -> ProducerIdAndEpoch {
     let id = ProducerId(id.0);
-    Producer { id, epoch }
+    ProducerIdAndEpoch { id, epoch }
 }

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::Context;
 use crate::broker::{commit_sync, coordinator};
-use crate::group::{Request, commit_response};
+use crate::coordinator::group::{GroupRequest, commit_response};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::Operation;
 
@@ -21,7 +21,7 @@ pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> Offset
     let has_topic_ids = cx.version >= FIRST_VERSION_WITH_TOPIC_IDS;
     commit_allowed(cx, Ok(()), request, has_topic_ids, async |request| {
         let (sent, version) = (request.clone(), cx.version);
-        let commit = move |reply| Request::Commit(sent, version, reply);
+        let commit = move |reply| GroupRequest::Commit(sent, version, reply);
         coordinator::ask(&cx.shard, &request.group_id, commit).await
     })
     .await

@@ -7,7 +7,7 @@ use kafka_protocol::messages::offset_delete_response::{
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
 use super::Context;
-use crate::group::Request;
+use crate::coordinator::group::GroupRequest;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
@@ -18,7 +18,7 @@ pub(super) async fn handle(cx: &Context, mut request: OffsetDeleteRequest) -> Of
         refused.extend(denial.map(|code| refuse(topic, code)));
         denial.is_none()
     });
-    let delete = |reply| Request::DeleteOffsets(request, reply);
+    let delete = |reply| GroupRequest::DeleteOffsets(request, reply);
     match cx.ask_group(Operation::Delete, &group, delete).await {
         Ok(mut response) => {
             response.topics.extend(refused);

@@ -13,7 +13,7 @@ use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse}
 use super::Context;
 use super::offset_commit::topic_name;
 use crate::broker::coordinator;
-use crate::group::{Fetch, no_offset, uncommitted};
+use crate::coordinator::group::{OffsetQuery, no_offset, uncommitted};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
@@ -86,7 +86,7 @@ async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResp
 async fn fetch(
     cx: &Context,
     group: &GroupId,
-    wanted: Fetch,
+    wanted: OffsetQuery,
 ) -> Result<Vec<OffsetFetchResponseTopics>, ErrorCode> {
     let (id, is_for_all) = (group.0.clone(), wanted.topics.is_none());
     let found = cx.visit_group(Operation::Describe, group, move |groups, now| {
@@ -115,11 +115,11 @@ async fn fetch(
 fn without_repeats(
     groups: Vec<OffsetFetchRequestGroup>,
     require_stable: bool,
-) -> impl Iterator<Item = (GroupId, Fetch)> {
+) -> impl Iterator<Item = (GroupId, OffsetQuery)> {
     let mut seen = HashSet::default();
     groups.into_iter().filter_map(move |group| {
         let id = group.group_id;
-        let mut fetch = Fetch {
+        let mut fetch = OffsetQuery {
             topics: None,
             member_id: group.member_id,
             member_epoch: group.member_epoch,

@@ -3,7 +3,7 @@
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
 use super::Context;
-use crate::group::Request;
+use crate::coordinator::group::GroupRequest;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
@@ -14,7 +14,7 @@ pub(super) async fn handle(cx: &Context, request: SyncGroupRequest) -> SyncGroup
     }
     let group = request.group_id.0.clone();
     cx.ask_group(Operation::Read, &group, |reply| {
-        Request::Sync(request, reply)
+        GroupRequest::Sync(request, reply)
     })
     .await
     .unwrap_or_else(|error| SyncGroupResponse::default().with_error_code(error.code()))

@@ -16,7 +16,8 @@ use kafka_protocol::protocol::StrBytes;
 use super::offset_commit::commit_allowed;
 use super::{Context, producer};
 use crate::broker::{coordinator, transactions};
-use crate::group::{Producer, Request, partition_of};
+use crate::coordinator::group::GroupRequest;
+use crate::coordinator::{ProducerIdAndEpoch, partition_of};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
@@ -68,7 +69,7 @@ pub(super) async fn handle(
 async fn commit(
     cx: &Context,
     transaction: &StrBytes,
-    producer: Producer,
+    producer: ProducerIdAndEpoch,
     request: &Arc<OffsetCommitRequest>,
 ) -> Result<OffsetCommitResponse, ErrorCode> {
     let (shard, group) = (&cx.shard, &request.group_id.0);
@@ -82,14 +83,17 @@ async fn commit(
     let index = partition_of(group, count.ok_or(ErrorCode::NotCoordinator)?);
     let adds = cx.version >= FIRST_VERSION_THAT_ADDS;
     for _ in 0..CHECKS {
-        let ticket = coordinator::visit(shard, group, move |groups, _| groups.ticket(producer));
+        let ticket = coordinator::visit(shard, group, move |groups, _| {
+            groups.txn_commit_guard(producer)
+        });
         let ticket = ticket.await?;
-        let (Producer { id, epoch }, partition) = (producer, vec![(OFFSETS_TOPIC.into(), index)]);
+        let (ProducerIdAndEpoch { id, epoch }, partition) =
+            (producer, vec![(OFFSETS_TOPIC.into(), index)]);
         let verdicts = transactions::verify(shard, transaction, id, epoch, partition, adds).await;
         verdicts.into_iter().collect::<Result<(), _>>()?;
         let request = request.clone();
         match coordinator::ask(shard, group, |reply| {
-            Request::TxnCommit(request, ticket, reply)
+            GroupRequest::TxnCommit(request, ticket, reply)
         })
         .await
         {

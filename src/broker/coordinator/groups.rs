@@ -11,30 +11,17 @@ use kafka_protocol::protocol::StrBytes;
 use super::{Hosts, Machine, ask_at, ask_for, list_all, visit_for};
 use crate::broker::shard::Shard;
 use crate::broker::view::{HostedTopic, View};
-use crate::config::BrokerConfig;
-use crate::group::{Coordinator, Now, Reply, Request};
+use crate::coordinator::group::{GroupCoordinator, GroupRequest};
+use crate::coordinator::{Now, ReplySender};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::batch::Marker;
-use crate::protocol::{ErrorCode, LeaderEpoch, Offset, PartitionId};
+use crate::protocol::{ErrorCode, Offset, PartitionId};
 use crate::runtime;
 
-impl Machine for Coordinator {
-    const TOPIC: &str = OFFSETS_TOPIC;
-
+impl Machine for GroupCoordinator {
     fn hosts(shard: &Shard) -> &Hosts<Self> {
         &shard.coordinators.groups
     }
-
-    fn new(config: &BrokerConfig, _: LeaderEpoch) -> Self {
-        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-        Self::new(config.into(), high ^ low)
-    }
-
-    fn write_timeout_ms(config: &BrokerConfig) -> i32 {
-        config.offsets_commit_timeout_ms
-    }
-
-    super::forward_to_inherent_methods!();
 }
 
 /// Tells this shard's coordinators of the topics that have changed since `old`.
@@ -69,7 +56,7 @@ pub(super) fn follow(shard: &Rc<Shard>, old: &View) {
 pub async fn write_marker(shard: &Rc<Shard>, index: i32, marker: Marker) -> Result<(), ErrorCode> {
     let route = shard.view().route(OFFSETS_TOPIC, index)?;
     let write =
-        move |groups: &mut Coordinator, reply, _: Now<'_>| groups.write_marker(marker, reply);
+        move |groups: &mut GroupCoordinator, reply, _: Now<'_>| groups.write_marker(marker, reply);
     ask_at(shard, route, write)
         .await
         .map_err(|error| match error {
@@ -84,12 +71,16 @@ pub async fn write_marker(shard: &Rc<Shard>, index: i32, marker: Marker) -> Resu
 pub async fn ask<T: Send + 'static>(
     shard: &Rc<Shard>,
     group: &StrBytes,
-    request: impl FnOnce(Reply<T>) -> Request + Send + 'static,
+    request: impl FnOnce(ReplySender<T>) -> GroupRequest + Send + 'static,
 ) -> Result<T, ErrorCode> {
     let id = group.clone();
-    ask_for(shard, group, move |groups: &mut Coordinator, reply, now| {
-        groups.handle(&id, request(reply), now);
-    })
+    ask_for(
+        shard,
+        group,
+        move |groups: &mut GroupCoordinator, reply, now| {
+            groups.handle(&id, request(reply), now);
+        },
+    )
     .await
 }
 
@@ -97,14 +88,17 @@ pub async fn ask<T: Send + 'static>(
 pub async fn visit<T: Send + 'static>(
     shard: &Rc<Shard>,
     group: &StrBytes,
-    work: impl FnOnce(&mut Coordinator, Now<'_>) -> T + Send + 'static,
+    work: impl FnOnce(&mut GroupCoordinator, Now<'_>) -> T + Send + 'static,
 ) -> Result<T, ErrorCode> {
     visit_for(shard, group, work).await
 }
 
 /// Every group that this broker coordinates.
 pub async fn list(shard: &Rc<Shard>) -> Result<Vec<ListedGroup>, ErrorCode> {
-    list_all(shard, |groups: &Coordinator, _| groups.list().collect()).await
+    list_all(shard, |groups: &GroupCoordinator, _| {
+        groups.list().collect()
+    })
+    .await
 }
 
 /// A group, and its committed offsets. `None` for a partition that it owns and has none for.

@@ -15,7 +15,7 @@ use super::load::load;
 use crate::broker::partition::Partition;
 use crate::broker::shard::Shard;
 use crate::broker::time;
-use crate::group::{Batch, Now};
+use crate::coordinator::{Now, WriteBatch};
 use crate::protocol::{ErrorCode, LeaderEpoch};
 use crate::replication::Acks;
 use crate::runtime::{self, RingDisk, Signal};
@@ -135,7 +135,7 @@ impl<M: Machine> Host<M> {
         let now = Now {
             wall_ms: time.latest_ms,
             expiry_ms: time.earliest_ms,
-            steady_ms: self.steady_ms(),
+            monotonic_ms: self.steady_ms(),
             topics: &*image,
         };
         coordinator.set_max_batch_bytes(self.partition.config().max_message_bytes as usize);
@@ -168,7 +168,9 @@ impl<M: Machine> Host<M> {
                 self.end_of(&term).or(runtime::sleep(COMMIT_POLL)).await;
                 continue;
             }
-            match Box::pin(load(&term.log, M::new(shard.config(), term.epoch))).await {
+            let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+            let empty = M::new(shard.config(), term.epoch, high ^ low);
+            match Box::pin(load(&term.log, empty)).await {
                 _ if self.has_ended(&term) => {}
                 Ok(coordinator) => {
                     pause = FIRST_RETRY;
@@ -201,7 +203,7 @@ impl<M: Machine> Host<M> {
             };
             let end_before = term.log.log_end();
             let outcome = match batch {
-                Batch::Marker(marker) => self.partition.write_marker(marker).await,
+                WriteBatch::Marker(marker) => self.partition.write_marker(marker).await,
                 batch => {
                     let timeout_ms = M::write_timeout_ms(shard.config());
                     let batch = batch.build(time::stamp_ms());

@@ -5,7 +5,7 @@
 
 use std::error::Error;
 
-use super::Machine;
+use crate::coordinator::StateMachine;
 use crate::protocol::Offset;
 use crate::protocol::batch::{Batch, Batches};
 use crate::runtime::{self, DiskFile, RingDisk};
@@ -30,7 +30,7 @@ impl LoadError {
     }
 }
 
-pub(super) async fn load<M: Machine>(
+pub(super) async fn load<M: StateMachine>(
     log: &Log<RingDisk>,
     mut coordinator: M,
 ) -> Result<M, LoadError> {
@@ -45,7 +45,7 @@ pub(super) async fn load<M: Machine>(
 async fn replay(
     log: &Log<RingDisk>,
     next: &mut Offset,
-    coordinator: &mut impl Machine,
+    coordinator: &mut impl StateMachine,
 ) -> Result<(), Box<dyn Error>> {
     let mut scratch = Vec::new();
     while let Some(VerifiedRange { range, .. }) = log.verify(*next, READ_BYTES).await? {

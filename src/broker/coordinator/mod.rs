@@ -6,7 +6,6 @@ mod host;
 mod load;
 
 use std::cell::RefCell;
-use std::error::Error;
 use std::future::ready;
 use std::rc::Rc;
 
@@ -19,78 +18,26 @@ pub use self::host::Caller;
 use self::host::Host;
 use super::shard::Shard;
 use super::view::{Route, View};
-use crate::config::BrokerConfig;
-use crate::group::{self, Now, Reply, partition_of};
-use crate::protocol::batch::Batch;
-use crate::protocol::{ErrorCode, LeaderEpoch, PartitionId};
-use crate::transaction;
+use crate::coordinator::group::GroupCoordinator;
+use crate::coordinator::transaction::TransactionCoordinator;
+use crate::coordinator::{Now, ReplySender, StateMachine, partition_of};
+use crate::protocol::{ErrorCode, PartitionId};
 
 /// How many of one request's groups or transactions are on their way to their coordinators at a time.
 const KEYS_IN_FLIGHT: usize = 64;
 
-pub type Replayed = Result<(), Box<dyn Error>>;
-
-/// The state machine of one partition of an internal topic, as its host sees it.
-pub trait Machine: Sized + 'static {
-    const TOPIC: &str;
-
+/// What a coordinator needs of the shard that hosts it.
+pub trait Machine: StateMachine {
     fn hosts(shard: &Shard) -> &Hosts<Self>;
-    fn new(config: &BrokerConfig, epoch: LeaderEpoch) -> Self;
-    /// How long a write waits for the in-sync replicas.
-    fn write_timeout_ms(config: &BrokerConfig) -> i32;
     /// Follows every event, to start what the machine wants done in other partitions.
     fn send(&mut self, _shard: &Rc<Shard>, _caller: &dyn Fn() -> Caller<Self>) {}
-
-    fn replay_batch(&mut self, batch: &Batch<'_>, scratch: &mut Vec<u8>) -> Replayed;
-    fn set_max_batch_bytes(&mut self, max_batch_bytes: usize);
-    fn start(&mut self, now: Now<'_>);
-    fn deadline_ms(&self) -> i64;
-    fn tick(&mut self, now: Now<'_>);
-    fn has_batch(&self) -> bool;
-    fn take_batch(&mut self) -> Option<group::Batch>;
-    fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>);
 }
-
-/// The second half of [`Machine`], which both coordinators have under the same names.
-macro_rules! forward_to_inherent_methods {
-    () => {
-        fn replay_batch(
-            &mut self,
-            batch: &$crate::protocol::batch::Batch<'_>,
-            scratch: &mut Vec<u8>,
-        ) -> $crate::broker::coordinator::Replayed {
-            self.replay_batch(batch, scratch)
-        }
-        fn set_max_batch_bytes(&mut self, max_batch_bytes: usize) {
-            self.set_max_batch_bytes(max_batch_bytes);
-        }
-        fn start(&mut self, now: Now<'_>) {
-            self.start(now);
-        }
-        fn deadline_ms(&self) -> i64 {
-            self.deadline_ms()
-        }
-        fn tick(&mut self, now: Now<'_>) {
-            self.tick(now);
-        }
-        fn has_batch(&self) -> bool {
-            self.has_batch()
-        }
-        fn take_batch(&mut self) -> Option<$crate::group::Batch> {
-            self.take_batch()
-        }
-        fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>) {
-            self.batch_ended(outcome, now);
-        }
-    };
-}
-pub(super) use forward_to_inherent_methods;
 
 /// The coordinators of one shard.
 #[derive(Default)]
 pub struct Coordinators {
-    groups: Hosts<group::Coordinator>,
-    pub transactions: Hosts<transaction::Coordinator>,
+    groups: Hosts<GroupCoordinator>,
+    pub transactions: Hosts<TransactionCoordinator>,
 }
 
 /// Those of one kind.
@@ -133,7 +80,7 @@ pub(super) fn follow(shard: &Rc<Shard>, old: &View) {
 pub async fn ask_for<M: Machine, T: Send + 'static>(
     shard: &Rc<Shard>,
     key: &str,
-    request: impl FnOnce(&mut M, Reply<T>, Now<'_>) + Send + 'static,
+    request: impl FnOnce(&mut M, ReplySender<T>, Now<'_>) + Send + 'static,
 ) -> Result<T, ErrorCode> {
     ask_at(shard, route::<M>(shard, key)?, request).await
 }
@@ -141,7 +88,7 @@ pub async fn ask_for<M: Machine, T: Send + 'static>(
 async fn ask_at<M: Machine, T: Send + 'static>(
     shard: &Rc<Shard>,
     route: Route,
-    request: impl FnOnce(&mut M, Reply<T>, Now<'_>) + Send + 'static,
+    request: impl FnOnce(&mut M, ReplySender<T>, Now<'_>) + Send + 'static,
 ) -> Result<T, ErrorCode> {
     let work = move |coordinator: &mut M, now: Now<'_>| {
         let (reply, answer) = oneshot::channel();

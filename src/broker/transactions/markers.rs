@@ -13,14 +13,19 @@ use super::peers::{Codes, Errand, Outcomes};
 use crate::broker::coordinator::Caller;
 use crate::broker::markers::write_local;
 use crate::broker::shard::Shard;
+use crate::coordinator::by_topic;
+use crate::coordinator::transaction::{PendingMarkers, TopicPartitionSet, TransactionCoordinator};
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId};
 use crate::runtime;
-use crate::transaction::{Coordinator, Markers, Partitions, by_topic};
 
-pub(super) fn send(shard: &Rc<Shard>, markers: Markers, caller: &dyn Fn() -> Caller<Coordinator>) {
+pub(super) fn send(
+    shard: &Rc<Shard>,
+    markers: PendingMarkers,
+    caller: &dyn Fn() -> Caller<TransactionCoordinator>,
+) {
     let image = shard.image();
-    let mut by_leader: BTreeMap<Option<NodeId>, Partitions> = BTreeMap::new();
+    let mut by_leader: BTreeMap<Option<NodeId>, TopicPartitionSet> = BTreeMap::new();
     for (topic, index) in markers.partitions {
         let state = (image.topic(&topic)).and_then(|it| it.partitions.get(index as usize));
         let led = by_leader.entry(state.and_then(|it| it.leader));
@@ -44,7 +49,7 @@ pub(in crate::broker) async fn write(
     shard: &Rc<Shard>,
     leader: Option<NodeId>,
     marker: Marker,
-    partitions: &Partitions,
+    partitions: &TopicPartitionSet,
 ) -> Outcomes {
     match leader {
         None => vec![Err(ErrorCode::LeaderNotAvailable); partitions.len()],
@@ -63,7 +68,9 @@ impl Errand for Marker {
     type Request = WriteTxnMarkersRequest;
     const VERSION: i16 = 1;
 
-    fn request<'a>(errands: impl Iterator<Item = (&'a Self, &'a Partitions)>) -> Self::Request {
+    fn request<'a>(
+        errands: impl Iterator<Item = (&'a Self, &'a TopicPartitionSet)>,
+    ) -> Self::Request {
         let topic = |(name, indexes)| {
             WritableTxnMarkerTopic::default()
                 .with_name(TopicName(name))

@@ -17,9 +17,9 @@ use tracing::debug;
 
 use crate::broker::follower::Link;
 use crate::broker::shard::Shard;
+use crate::coordinator::transaction::TopicPartitionSet;
 use crate::protocol::{ErrorCode, Guarded, NodeId};
 use crate::runtime::{self, Sender, Signal};
-use crate::transaction::Partitions;
 
 const LANES_PER_PEER: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -36,14 +36,16 @@ pub(super) trait Errand: Sized + 'static {
     type Request: Request<Response: Guarded>;
     const VERSION: i16;
 
-    fn request<'a>(errands: impl Iterator<Item = (&'a Self, &'a Partitions)>) -> Self::Request;
+    fn request<'a>(
+        errands: impl Iterator<Item = (&'a Self, &'a TopicPartitionSet)>,
+    ) -> Self::Request;
     /// In the order of the request.
     fn codes(response: <Self::Request as Request>::Response) -> Vec<Codes>;
 }
 
 struct Queued<E> {
     errand: E,
-    partitions: Partitions,
+    partitions: TopicPartitionSet,
     reply: Sender<Outcomes>,
 }
 
@@ -70,7 +72,7 @@ impl<E: Errand> Lanes<E> {
         shard: &Rc<Shard>,
         node: NodeId,
         errand: E,
-        partitions: Partitions,
+        partitions: TopicPartitionSet,
     ) -> Outcomes {
         let new_peer = || Peer {
             node,

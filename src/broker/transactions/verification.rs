@@ -13,14 +13,16 @@ use kafka_protocol::protocol::StrBytes;
 use super::peers::{Codes, Errand, Outcomes};
 use crate::broker::coordinator;
 use crate::broker::shard::Shard;
-use crate::group::{own, partition_of};
+use crate::coordinator::transaction::{
+    TopicPartitionSet, TransactionCoordinator, TransactionProtocol, TransactionRequest,
+};
+use crate::coordinator::{ProducerIdAndEpoch, by_topic, own, partition_of};
 use crate::metadata::TRANSACTIONS_TOPIC;
 use crate::protocol::{ErrorCode, ProducerId};
-use crate::transaction::{Coordinator, Partitions, Producer, Protocol, Request, by_topic};
 
 pub(super) struct Check {
     id: StrBytes,
-    producer: Producer,
+    producer: ProducerIdAndEpoch,
     add: bool,
 }
 
@@ -34,12 +36,12 @@ pub async fn verify(
     partitions: Vec<(StrBytes, i32)>,
     add: bool,
 ) -> Outcomes {
-    let producer = Producer {
+    let producer = ProducerIdAndEpoch {
         id: producer_id,
         epoch,
     };
     let asked: Vec<_> = (partitions.iter().map(|(name, index)| (own(name), *index))).collect();
-    let distinct: Partitions = asked.iter().cloned().collect();
+    let distinct: TopicPartitionSet = asked.iter().cloned().collect();
     let image = shard.image();
     let coordinator = image.topic(TRANSACTIONS_TOPIC).and_then(|topic| {
         let index = partition_of(transactional_id, topic.partitions.len());
@@ -77,23 +79,27 @@ pub async fn verify(
 pub async fn check_here(
     shard: &Rc<Shard>,
     id: &StrBytes,
-    producer: Producer,
-    partitions: Partitions,
+    producer: ProducerIdAndEpoch,
+    partitions: TopicPartitionSet,
     add: bool,
 ) -> Outcomes {
     let count = partitions.len();
     if add {
-        let request = Request::Add {
+        let request = TransactionRequest::Add {
             producer,
             partitions,
-            protocol: Protocol::Second,
+            protocol: TransactionProtocol::V2,
         };
         return vec![super::ask(shard, id, request).await.map(drop); count];
     }
     let key = id.clone();
-    let found = coordinator::ask_for(shard, id, move |it: &mut Coordinator, reply, _| {
-        it.verify(&key, producer, &partitions, reply);
-    });
+    let found = coordinator::ask_for(
+        shard,
+        id,
+        move |it: &mut TransactionCoordinator, reply, _| {
+            it.verify(&key, producer, &partitions, reply);
+        },
+    );
     let outcome = |is_in: bool| is_in.then_some(()).ok_or(ErrorCode::TransactionAbortable);
     match found.await {
         Ok(found) => found.into_iter().map(outcome).collect(),
@@ -105,7 +111,9 @@ impl Errand for Check {
     type Request = AddPartitionsToTxnRequest;
     const VERSION: i16 = 5;
 
-    fn request<'a>(errands: impl Iterator<Item = (&'a Self, &'a Partitions)>) -> Self::Request {
+    fn request<'a>(
+        errands: impl Iterator<Item = (&'a Self, &'a TopicPartitionSet)>,
+    ) -> Self::Request {
         let topic = |(name, indexes)| {
             AddPartitionsToTxnTopic::default()
                 .with_name(TopicName(name))

@@ -19,7 +19,7 @@ use crate::broker::coordinator::{self, Commits};
 use crate::broker::follower::Link;
 use crate::broker::shard::Shard;
 use crate::broker::stream::within;
-use crate::group::lag_of;
+use crate::coordinator::group::lag_of;
 use crate::metadata::ClusterImage;
 use crate::protocol::{NodeId, PartitionId, TopicId};
 use crate::runtime;

@@ -8,7 +8,7 @@ use hayase::client::{
 
 use super::{BRIEFLY, create, number_in, start, write_numbers};
 use crate::support::{DEADLINE, wait_until};
-use crate::transactions::producer::{Producer, Second, TOPIC};
+use crate::transactions::producer::{Producer, TOPIC, V2};
 
 fn join(address: &str, adjust: impl FnOnce(&mut GroupConfig)) -> GroupConsumer {
     let mut config = GroupConfig::new(address, "g");
@@ -117,7 +117,7 @@ fn a_member_waits_for_the_offsets_of_an_open_transaction() {
     write_numbers(&address, TOPIC, 1, 0..10);
     assert_eq!(committed(&mut admin), [0; 0]);
     let mut client = broker.client();
-    let mut producer = Producer::start(&mut client, "p", Second, 900_000);
+    let mut producer = Producer::start(&mut client, "p", V2, 900_000);
     producer.write_offset(&mut client, 7);
 
     let mut member = join(&address, |_| {});

@@ -5,7 +5,7 @@ use std::fs::File;
 use hayase::protocol::batch::Compression;
 
 use crate::support::*;
-use crate::transactions::producer::{Producer, Second, TOPIC, find_coordinator};
+use crate::transactions::producer::{Producer, TOPIC, V2, find_coordinator};
 use crate::volume::Volume;
 
 const EAGER: &[(&str, &str)] = &[
@@ -108,7 +108,7 @@ fn a_follower_that_was_briefly_down_catches_up_across_compacted_transactions() {
     let (follower, other) = (coordinator % 3 + 1, (coordinator + 1) % 3 + 1);
     cluster.create_topic_on(TOPIC, &[&[coordinator, follower, other]], &COMPACTED);
     let mut client = cluster.client(coordinator);
-    let mut producer = Producer::start(&mut client, "p", Second, 900_000);
+    let mut producer = Producer::start(&mut client, "p", V2, 900_000);
     for leave in [Cluster::stop, Cluster::kill] {
         producer.write(&mut client, 0, "a");
         leave(&mut cluster, follower);

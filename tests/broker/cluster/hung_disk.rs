@@ -11,7 +11,7 @@ use hayase::metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use kafka_protocol::messages::{ApiVersionsRequest, FindCoordinatorRequest, ProduceRequest};
 
 use crate::support::*;
-use crate::transactions::producer::{Producer, Second, TOPIC, committed, find_coordinator};
+use crate::transactions::producer::{Producer, TOPIC, V2, committed, find_coordinator};
 use crate::volume::{Volume, skip};
 
 /// With the session below, a disk counts as hung after 4 s.
@@ -69,7 +69,7 @@ fn the_others_take_over_from_a_hung_node_which_rejoins_after_the_thaw() {
         let fenced = format!("fencing broker {hung}: its disk hangs");
         cluster.node(cluster.controller()).wait_for_log(&fenced);
         let coordinator = &mut cluster.leader_client(TRANSACTIONS_TOPIC, 0);
-        let mut producer = Producer::start(coordinator, "p", Second, 60_000);
+        let mut producer = Producer::start(coordinator, "p", V2, 60_000);
         for partition in 0..3 {
             let leader = &mut cluster.leader_client(TOPIC, partition);
             producer.produce(leader, partition, value).unwrap();

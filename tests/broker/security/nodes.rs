@@ -23,7 +23,7 @@ fn replicate_a_transaction(cluster: &Cluster) {
     cluster.create_topic_on(TOPIC, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]], &[]);
     find_coordinator(&mut cluster.any_client(), "p");
     let mut coordinator = cluster.leader_client(TRANSACTIONS_TOPIC, 0);
-    let mut producer = Producer::start(&mut coordinator, "p", Second, 900_000);
+    let mut producer = Producer::start(&mut coordinator, "p", V2, 900_000);
     let value = "v".repeat(300_000);
     for partition in 0..3 {
         let leader = &mut cluster.leader_client(TOPIC, partition);

@@ -24,7 +24,7 @@ fn start(settings: &[(&str, &str)]) -> (Broker, Client) {
 
 #[test]
 fn transactions_back_to_back_are_each_shown_whole_or_not_at_all() {
-    for protocol in [First, Second] {
+    for protocol in [V1, V2] {
         let (_broker, mut client) = start(&[]);
         let mut producer = Producer::start(&mut client, "p", protocol, NEVER_MS);
         for number in 0..30 {
@@ -32,7 +32,7 @@ fn transactions_back_to_back_are_each_shown_whole_or_not_at_all() {
                 .for_each(|partition| producer.write(&mut client, partition, &number.to_string()));
             producer.end(&mut client, number % 3 != 0).unwrap();
         }
-        assert_eq!(producer.epoch, if protocol == First { 0 } else { 30 });
+        assert_eq!(producer.epoch, if protocol == V1 { 0 } else { 30 });
         let expected = (0..30).filter(|it| it % 3 != 0).map(|it| it.to_string());
         let expected: Vec<_> = expected.collect();
         assert_eq!(committed(&mut client, 0), expected);
@@ -43,7 +43,7 @@ fn transactions_back_to_back_are_each_shown_whole_or_not_at_all() {
 #[test]
 fn late_requests_hang_nothing_in_the_first_protocol() {
     let (_broker, mut client) = start(&[]);
-    let mut producer = Producer::start(&mut client, "p", First, NEVER_MS);
+    let mut producer = Producer::start(&mut client, "p", V1, NEVER_MS);
     producer.write(&mut client, 0, "aborted");
     producer.add(&mut client, 1).unwrap();
     producer.end(&mut client, false).unwrap();
@@ -67,7 +67,7 @@ fn late_requests_hang_nothing_in_the_first_protocol() {
 #[test]
 fn late_requests_neither_begin_nor_enter_a_transaction_in_the_second_protocol() {
     let (_broker, mut client) = start(&[]);
-    let mut producer = Producer::start(&mut client, "p", Second, NEVER_MS);
+    let mut producer = Producer::start(&mut client, "p", V2, NEVER_MS);
     producer.write(&mut client, 0, "aborted");
     let mut late = producer.clone();
     producer.end(&mut client, false).unwrap();
@@ -89,7 +89,7 @@ fn late_requests_neither_begin_nor_enter_a_transaction_in_the_second_protocol() 
 #[test]
 fn a_second_instance_aborts_and_fences_the_first() {
     let (_broker, mut client) = start(&[]);
-    for (partition, protocol) in [(0, First), (1, Second)] {
+    for (partition, protocol) in [(0, V1), (1, V2)] {
         let mut old = Producer::start(&mut client, "p", protocol, NEVER_MS);
         old.write(&mut client, partition, "old");
         let mut new = Producer::start(&mut client, "p", protocol, NEVER_MS);
@@ -105,7 +105,7 @@ fn a_second_instance_aborts_and_fences_the_first() {
 
 #[test]
 fn a_restart_keeps_one_transaction_open_and_lets_another_time_out() {
-    for protocol in [First, Second] {
+    for protocol in [V1, V2] {
         let checks = "transaction.abort.timed.out.transaction.cleanup.interval.ms";
         let (mut broker, mut client) = start(&[(checks, "900000")]);
         let mut hasty = Producer::start(&mut client, "hasty", protocol, 1);
@@ -121,7 +121,7 @@ fn a_restart_keeps_one_transaction_open_and_lets_another_time_out() {
         let produced = hasty.produce(&mut client, 0, "late");
         assert_eq!(produced, Err(InvalidProducerEpoch));
         assert_eq!(hasty.end(&mut client, true), Err(ProducerFenced));
-        if protocol == Second {
+        if protocol == V2 {
             assert_eq!(hasty.end(&mut client, false), Ok(()));
             assert_eq!(hasty.epoch, 1);
         }
@@ -137,16 +137,16 @@ fn an_idle_id_is_forgotten() {
             "20",
         ),
     ]);
-    let idle = Producer::start(&mut client, "p", First, NEVER_MS);
+    let idle = Producer::start(&mut client, "p", V1, NEVER_MS);
     wait_until("the id expires", || idle.state(&mut client).is_empty());
     assert_eq!(idle.add(&mut client, 0), Err(InvalidProducerIdMapping));
-    assert_ne!(Producer::start(&mut client, "p", First, 1).id, idle.id);
+    assert_ne!(Producer::start(&mut client, "p", V1, 1).id, idle.id);
 }
 
 #[test]
 fn a_transaction_outlives_one_of_its_topics() {
     let (_broker, mut client) = start(&[]);
-    let mut producer = Producer::start(&mut client, "p", Second, NEVER_MS);
+    let mut producer = Producer::start(&mut client, "p", V2, NEVER_MS);
     producer.write(&mut client, 3, "gone");
     let request = message!(kafka_protocol::messages::DeleteTopicsRequest;
         topic_names: vec![topic_name(TOPIC)]);

@@ -28,7 +28,7 @@ fn a_new_coordinator_writes_the_markers_that_the_old_one_could_not() {
     let other = cluster.followers(TRANSACTIONS_TOPIC, 0)[0];
     cluster.create_topic_on(TOPIC, &[&[lone], &[other]], &[]);
     let mut coordinator = cluster.client(first);
-    let mut producers = [(First, "first"), (Second, "second")].map(|(protocol, name)| {
+    let mut producers = [(V1, "first"), (V2, "second")].map(|(protocol, name)| {
         let mut producer = Producer::start(&mut coordinator, name, protocol, NEVER_MS);
         for partition in [0, 1] {
             let leader = &mut cluster.leader_client(TOPIC, partition);
@@ -61,7 +61,7 @@ fn an_open_transaction_goes_on_without_its_coordinator_which_can_no_longer_end_i
     let others = cluster.followers(TRANSACTIONS_TOPIC, 0);
     cluster.create_topic_on(TOPIC, &[&others[..1], &others[1..]], &[]);
     let mut old = cluster.client(first);
-    let mut producer = Producer::start(&mut old, "p", Second, NEVER_MS);
+    let mut producer = Producer::start(&mut old, "p", V2, NEVER_MS);
     assert_eq!(
         producer.end(&mut cluster.client(others[0]), false),
         Err(NotCoordinator)
@@ -82,7 +82,7 @@ fn an_open_transaction_goes_on_without_its_coordinator_which_can_no_longer_end_i
 fn a_coordinator_that_hears_from_nobody_stops_answering() {
     let (mut cluster, coordinator) = start(&[]);
     let mut client = cluster.client(coordinator);
-    let producer = Producer::start(&mut client, "p", First, NEVER_MS);
+    let producer = Producer::start(&mut client, "p", V1, NEVER_MS);
     let others = cluster.followers(TRANSACTIONS_TOPIC, 0);
     others.iter().for_each(|&node| cluster.pause(node));
     wait_until("it doubts", || producer.state(&mut client).is_empty());
@@ -101,7 +101,7 @@ fn checks_and_markers_pass_when_parked_writes_hold_the_whole_budget() {
     ]);
     cluster.create_topic_on(TOPIC, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]], &[]);
     let run = |number: usize| {
-        let (name, protocol) = (number.to_string(), [First, Second][number % 2]);
+        let (name, protocol) = (number.to_string(), [V1, V2][number % 2]);
         let mut coordinator = cluster.client(coordinator);
         let mut leaders = [1, 2, 3].map(|node| cluster.client(node));
         let mut producer = Producer::start(&mut coordinator, &name, protocol, NEVER_MS);

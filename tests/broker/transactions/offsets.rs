@@ -32,7 +32,7 @@ impl Producer {
         let request = message!(AddOffsetsToTxnRequest;
             transactional_id: self.name.clone(), producer_id: self.id.into(),
             producer_epoch: self.epoch, group_id: group());
-        if self.protocol == First {
+        if self.protocol == V1 {
             patiently(|| coordinator.call(0, &request).error_code).unwrap();
         }
     }
@@ -44,7 +44,7 @@ impl Producer {
             transactional_id: self.name.clone(), producer_id: self.id.into(),
             producer_epoch: self.epoch, group_id: group(),
             topics: vec![message!(TxnOffsetCommitRequestTopic; name: topic_name(TOPIC), partitions: vec![partition])]);
-        let version = if self.protocol == First { 3 } else { 5 };
+        let version = if self.protocol == V1 { 3 } else { 5 };
         patiently(|| groups.call(version, &request).topics[0].partitions[0].error_code)
     }
 
@@ -84,10 +84,7 @@ fn start() -> (Broker, Client) {
 #[test]
 fn transactions_back_to_back_leave_the_last_committed_offset_and_late_commits_nothing() {
     let (_broker, mut client) = start();
-    for (protocol, late, base) in [
-        (First, InvalidTxnState, 0),
-        (Second, InvalidProducerEpoch, 100),
-    ] {
+    for (protocol, late, base) in [(V1, InvalidTxnState, 0), (V2, InvalidProducerEpoch, 100)] {
         let mut producer = Producer::start(&mut client, "p", protocol, NEVER_MS);
         let mut before = producer.clone();
         for offset in 1..=20 {
@@ -105,7 +102,7 @@ fn transactions_back_to_back_leave_the_last_committed_offset_and_late_commits_no
 fn version_6_names_topics_by_id_and_has_errors_of_its_own() {
     let (broker, mut client) = start();
     let id = client.topic_metadata(TOPIC).topic_id;
-    let mut producer = Producer::start(&mut client, "p", Second, NEVER_MS);
+    let mut producer = Producer::start(&mut client, "p", V2, NEVER_MS);
     let mut commit = |version, topic_id, member: &str, member_epoch| {
         let partitions = vec![message!(TxnOffsetCommitRequestPartition; committed_offset: 5)];
         let topic = message!(TxnOffsetCommitRequestTopic;
@@ -143,7 +140,7 @@ fn open_and_aborted_offsets_stay_hidden_through_compaction_and_a_kill() {
     let (mut broker, mut client) = start();
     client.set_topic_config(OFFSETS_TOPIC, "segment.ms", Some("1"));
     client.set_topic_config(OFFSETS_TOPIC, "min.cleanable.dirty.ratio", Some("0"));
-    let mut producer = Producer::start(&mut client, "p", Second, NEVER_MS);
+    let mut producer = Producer::start(&mut client, "p", V2, NEVER_MS);
     for (offset, commit) in [(1, true), (2, true), (3, false)] {
         producer.write_offset(&mut client, offset);
         producer.end(&mut client, commit).unwrap();
@@ -170,7 +167,7 @@ fn open_and_aborted_offsets_stay_hidden_through_compaction_and_a_kill() {
         (Ok(2), Err(UnstableOffsetCommit))
     );
     // A new instance of the producer aborts what the old one left open.
-    Producer::start(&mut client, "p", Second, NEVER_MS);
+    Producer::start(&mut client, "p", V2, NEVER_MS);
     assert_eq!(stable(&mut client), 2);
 }
 
@@ -182,7 +179,7 @@ fn a_new_group_coordinator_finishes_an_open_transaction() {
     find_coordinator(&mut cluster.any_client(), "p");
     cluster.wait_for_whole_isrs();
     let transactions = |cluster: &Cluster| cluster.leader_client(TRANSACTIONS_TOPIC, 0);
-    let mut producer = Producer::start(&mut transactions(&cluster), "p", Second, NEVER_MS);
+    let mut producer = Producer::start(&mut transactions(&cluster), "p", V2, NEVER_MS);
     let first = cluster.leader(OFFSETS_TOPIC, 0);
     producer
         .commit_offset(&mut cluster.client(first), 7)

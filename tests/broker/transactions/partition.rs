@@ -23,7 +23,7 @@ const SETTINGS: [(&str, &str); 5] = [
     ("log.cleaner.backoff.ms", "20"),
 ];
 
-fn start(protocol: Protocol, configs: &[(&str, &str)]) -> (Broker, Client, Producer) {
+fn start(protocol: TransactionProtocol, configs: &[(&str, &str)]) -> (Broker, Client, Producer) {
     let broker = Broker::start_with(&SETTINGS);
     let mut client = broker.client();
     client.create_topic_with(TOPIC, 4, configs);
@@ -64,7 +64,7 @@ fn open_transactions(replica: &mut Client) -> Vec<i64> {
 
 #[test]
 fn requests_keep_their_order_behind_one_that_waits_for_the_coordinator() {
-    let (_broker, mut client, producer) = start(Second, &[]);
+    let (_broker, mut client, producer) = start(V2, &[]);
     // Some of the partitions are on the connection's shard, and some on the other.
     for partition in 0..4 {
         let requests = [
@@ -84,7 +84,7 @@ fn requests_keep_their_order_behind_one_that_waits_for_the_coordinator() {
 
 #[test]
 fn a_late_marker_of_transaction_version_2_does_not_end_the_next_transaction() {
-    let (_broker, mut client, mut producer) = start(Second, &[]);
+    let (_broker, mut client, mut producer) = start(V2, &[]);
     producer.write(&mut client, 0, "first");
     producer.end(&mut client, true).unwrap();
     producer.write(&mut client, 0, "second");
@@ -112,7 +112,7 @@ fn a_late_marker_of_transaction_version_2_does_not_end_the_next_transaction() {
 
 #[test]
 fn each_partition_of_a_request_is_judged_on_its_own() {
-    let (_broker, mut client, producer) = start(First, &[]);
+    let (_broker, mut client, producer) = start(V1, &[]);
     let mut stranger = producer.clone();
     stranger.id += 1;
     producer.add(&mut client, 1).unwrap();
@@ -137,7 +137,7 @@ fn each_partition_of_a_request_is_judged_on_its_own() {
 
 #[test]
 fn a_batch_cannot_overtake_one_that_the_coordinator_turned_away() {
-    let (_broker, mut client, producer) = start(First, &[]);
+    let (_broker, mut client, producer) = start(V1, &[]);
     let [first, second] = [0, 1].map(|sequence| request(&producer, 0, sequence, "v"));
     assert_eq!(
         outcomes(client.call(10, &first)),
@@ -153,7 +153,7 @@ fn a_batch_cannot_overtake_one_that_the_coordinator_turned_away() {
 
 #[test]
 fn a_parked_session_is_woken_by_the_end_of_a_transaction_and_not_before() {
-    let (broker, mut client, mut producer) = start(Second, &[]);
+    let (broker, mut client, mut producer) = start(V2, &[]);
     for (partition, commit) in [(0, true), (1, false)] {
         producer.write(&mut client, partition, "held");
         let mut reader = broker.client();
@@ -183,7 +183,7 @@ fn a_parked_session_is_woken_by_the_end_of_a_transaction_and_not_before() {
 
 #[test]
 fn aborted_and_open_transactions_outlast_a_crash_a_shutdown_and_the_loss_of_their_index() {
-    let (mut broker, mut client, mut producer) = start(Second, &[]);
+    let (mut broker, mut client, mut producer) = start(V2, &[]);
     producer.write(&mut client, 0, "aborted");
     producer.end(&mut client, false).unwrap();
     producer.write(&mut client, 0, "open");
@@ -226,7 +226,7 @@ fn a_follower_that_takes_over_knows_what_is_open_and_what_was_aborted() {
     cluster.create_topic_on(TOPIC, &[&[first, second, node]], &[]);
     cluster.wait_for_whole_isrs();
     let (mut coordinator, mut leader) = (cluster.client(node), cluster.client(first));
-    let mut producer = Producer::start(&mut coordinator, NAME, Second, NEVER_MS);
+    let mut producer = Producer::start(&mut coordinator, NAME, V2, NEVER_MS);
     producer.produce(&mut leader, 0, "aborted").unwrap();
     producer.end(&mut coordinator, false).unwrap();
     producer.produce(&mut leader, 0, "open").unwrap();
@@ -242,7 +242,7 @@ fn a_follower_that_takes_over_knows_what_is_open_and_what_was_aborted() {
 
 #[test]
 fn retention_waits_for_an_open_transaction() {
-    let (_broker, mut client, mut producer) = start(Second, &[("retention.ms", "1")]);
+    let (_broker, mut client, mut producer) = start(V2, &[("retention.ms", "1")]);
     producer.write(&mut client, 0, "open");
     // Each of these takes a round of retention on the partition's shard.
     for partition in [1, 2, 3, 1, 2, 3] {
@@ -256,7 +256,7 @@ fn retention_waits_for_an_open_transaction() {
 
 #[test]
 fn retention_passes_a_transaction_that_hangs_and_the_log_names_it() {
-    let (mut broker, mut client, mut producer) = start(Second, &[("retention.ms", "1")]);
+    let (mut broker, mut client, mut producer) = start(V2, &[("retention.ms", "1")]);
     producer.write(&mut client, 0, "open");
     broker.set("transaction.max.timeout.ms", 1);
     broker.restart();
@@ -280,7 +280,7 @@ fn a_follower_that_has_missed_a_marker_for_good_fetches_the_partition_anew() {
     cluster.create_topic_on(TOPIC, &[&[leader, follower]], &configs);
     cluster.wait_for_whole_isrs();
     let mut client = cluster.client(leader);
-    let mut producer = Producer::start(&mut client, NAME, First, NEVER_MS);
+    let mut producer = Producer::start(&mut client, NAME, V1, NEVER_MS);
     for (sequence, value, commit) in [(0, "aborted", false), (1, "committed", true)] {
         producer.add(&mut client, 0).unwrap();
         let written = client.call(10, &request(&producer, 0, sequence, value));
@@ -305,7 +305,7 @@ fn compaction_lets_neither_an_open_nor_an_aborted_record_displace_a_committed_on
         ("cleanup.policy", "compact"),
         ("max.compaction.lag.ms", "1"),
     ];
-    let (_broker, mut client, mut producer) = start(Second, &configs);
+    let (_broker, mut client, mut producer) = start(V2, &configs);
     client.append(TOPIC, 0, keyed_batch(&[("k", Some("kept"))]));
     let written = client.call(12, &request(&producer, 0, 0, "aborted"));
     assert_eq!(outcomes(written), [(None, 1)]);
@@ -326,8 +326,8 @@ fn compaction_lets_neither_an_open_nor_an_aborted_record_displace_a_committed_on
 
 #[test]
 fn both_of_our_consumers_can_read_committed() {
-    let (broker, mut client, mut producer) = start(Second, &[]);
-    let mut other = Producer::start(&mut client, "other", First, NEVER_MS);
+    let (broker, mut client, mut producer) = start(V2, &[]);
+    let mut other = Producer::start(&mut client, "other", V1, NEVER_MS);
     other.write(&mut client, 0, "around");
     for (value, commit) in [("a", false), ("b", true), ("c", false), ("d", true)] {
         producer.write(&mut client, 0, value);

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
+pub use hayase::coordinator::transaction::TransactionProtocol::{self, V1, V2};
 use hayase::protocol::ErrorCode::{self, *};
 use hayase::protocol::ProducerId;
 use hayase::protocol::batch::{BatchBuilder, Batches, Compression, Marker};
-pub use hayase::transaction::Protocol::{self, First, Second};
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::*;
 
@@ -16,7 +16,7 @@ pub const TOPIC: &str = "t";
 #[derive(Clone)]
 pub struct Producer {
     pub name: TransactionalId,
-    pub protocol: Protocol,
+    pub protocol: TransactionProtocol,
     pub id: i64,
     pub epoch: i16,
     /// Where it writes: [`TOPIC`] at first.
@@ -53,7 +53,7 @@ impl Producer {
     pub fn start(
         coordinator: &mut Client,
         name: &str,
-        protocol: Protocol,
+        protocol: TransactionProtocol,
         timeout_ms: i32,
     ) -> Self {
         find_coordinator(coordinator, name);
@@ -79,7 +79,7 @@ impl Producer {
     /// What the first protocol needs before a partition's first batch.
     #[track_caller]
     pub fn add(&self, coordinator: &mut Client, partition: i32) -> Result<(), ErrorCode> {
-        if self.protocol == Second {
+        if self.protocol == V2 {
             return Ok(());
         }
         let request = message!(AddPartitionsToTxnRequest;
@@ -109,7 +109,7 @@ impl Producer {
         batch.push(now_ms(), value, value, &[]);
         let request = produce_request(self.topic, index, batch.finish());
         let request = request.with_transactional_id(Some(self.name.clone()));
-        let version = if self.protocol == First { 10 } else { 12 };
+        let version = if self.protocol == V1 { 10 } else { 12 };
         patiently(|| {
             leader.call(version, &request).responses[0].partition_responses[0].error_code
         })?;
@@ -130,7 +130,7 @@ impl Producer {
             transactional_id: self.name.clone(), producer_id: self.id.into(),
             producer_epoch: self.epoch, committed: commit);
         patiently(|| {
-            let reply = coordinator.call(if self.protocol == First { 3 } else { 5 }, &request);
+            let reply = coordinator.call(if self.protocol == V1 { 3 } else { 5 }, &request);
             if reply.producer_epoch >= 0 {
                 (self.id, self.epoch) = (reply.producer_id.0, reply.producer_epoch);
                 self.sequences.clear();

@@ -11,10 +11,10 @@ mod producer;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use hayase::group::Topics;
+use hayase::coordinator::transaction::{TransactionProtocol, TransactionRequest};
+use hayase::coordinator::{ProducerIdAndEpoch, TopicLookup};
 use hayase::protocol::batch::Marker;
 use hayase::protocol::{ErrorCode, TopicId};
-use hayase::transaction::{Producer, Protocol, Request};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
@@ -46,7 +46,7 @@ pub const NOTES: Listing = ("notes", TopicId(Uuid::from_u128(9)), 1 << 20);
 /// The topics as the coordinators see them.
 pub struct Catalogue;
 
-impl Topics for Catalogue {
+impl TopicLookup for Catalogue {
     fn find(&self, name: &str) -> Option<(TopicId, usize)> {
         self.all().find(|it| it.0 == name).map(|it| it.1)
     }
@@ -65,14 +65,14 @@ impl Topics for Catalogue {
 #[derive(Clone, Debug)]
 pub struct Author {
     pub id: StrBytes,
-    pub producer: Producer,
-    pub protocol: Protocol,
+    pub producer: ProducerIdAndEpoch,
+    pub protocol: TransactionProtocol,
 }
 
 /// A request to a partition's leader, or to the coordinator there.
 #[derive(Clone, Debug)]
 pub enum Call {
-    Transaction(StrBytes, Request),
+    Transaction(StrBytes, TransactionRequest),
     Verify(Author, usize),
     Marker(Marker),
     /// With its sequence number.
@@ -89,7 +89,7 @@ pub enum Call {
 #[derive(Clone, Debug)]
 pub enum Answer {
     Done,
-    Producer(Producer),
+    Producer(ProducerIdAndEpoch),
     Joined(JoinGroupResponse),
     Synced(Bytes),
     Beat(ConsumerGroupHeartbeatResponse),

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use hayase::coordinator::ProducerIdAndEpoch;
+use hayase::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use hayase::protocol::{ErrorCode, ProducerId};
-use hayase::transaction::{Producer, Protocol, Request};
 
 use super::ledger::Fate;
 use super::line::Line;
@@ -59,13 +60,13 @@ impl Transactor {
     pub fn new(env: &mut Env, place: usize, habit: Habit) -> Self {
         let author = Author {
             id: format!("k{place}").into(),
-            producer: Producer {
+            producer: ProducerIdAndEpoch {
                 id: ProducerId(-1),
                 epoch: -1,
             },
             protocol: match habit {
-                Habit::Second => Protocol::Second,
-                _ => Protocol::First,
+                Habit::Second => TransactionProtocol::V2,
+                _ => TransactionProtocol::V1,
             },
         };
         Self {
@@ -119,7 +120,7 @@ impl Transactor {
         self.number = env.oracle.ledger.begin(partitions, is_checked);
         self.began_in_calm = env.is_calm;
         for (number, &partition) in (0..).zip(partitions) {
-            if self.author.protocol == Protocol::First {
+            if self.author.protocol == TransactionProtocol::V1 {
                 self.tasks.push_back(Task::Add(partition));
             }
             let producer = self.number;
@@ -132,7 +133,7 @@ impl Transactor {
     fn call(&self, env: &mut Env) -> (usize, Call) {
         let author = self.author.clone();
         let (producer, protocol) = (author.producer, author.protocol);
-        let spare = ProducerId(env.new_id() as i64);
+        let unused_id = ProducerId(env.new_id() as i64);
         let request = match self.tasks[0] {
             Task::Write(OFFSETS, _) => {
                 let request = Arc::new(committing(self.number));
@@ -141,13 +142,13 @@ impl Transactor {
             Task::Write(index, value) => {
                 return (index, Call::Produce(author, self.sequences[index], value));
             }
-            Task::Init { is_same } => Request::Init {
+            Task::Init { is_same } => TransactionRequest::Init {
                 timeout_ms: TRANSACTION_TIMEOUT_MS,
                 current: is_same.then_some(producer),
-                spare,
+                unused_id,
             },
             Task::Retire => unreachable!("it takes no request"),
-            Task::Add(index) => Request::Add {
+            Task::Add(index) => TransactionRequest::Add {
                 producer,
                 partitions: [(REPLICATED.0.into(), index as i32)].into(),
                 protocol,
@@ -156,11 +157,11 @@ impl Transactor {
                 if commit {
                     env.oracle.ledger.decide(self.number, Fate::MayCommit);
                 }
-                Request::End {
+                TransactionRequest::End {
                     producer,
                     commit,
                     protocol,
-                    spare: Some(spare),
+                    unused_id: Some(unused_id),
                 }
             }
         };

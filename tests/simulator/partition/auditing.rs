@@ -1,10 +1,10 @@
 //! Shows the ledger what a `read_committed` consumer, or one that fetches offsets, would get.
 
-use hayase::group::Fetch;
+use hayase::coordinator::group::OffsetQuery;
+use hayase::coordinator::transaction::TransactionState;
 use hayase::protocol::batch::{Batches, Marker};
 use hayase::protocol::{ErrorCode, Offset};
 use hayase::runtime::DiskFile;
-use hayase::transaction::State;
 use kafka_protocol::messages::TopicName;
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopics;
 
@@ -26,7 +26,9 @@ impl Partition {
                 Some(Machine::Transactions(coordinator)) => coordinator.list().all(|(_, it)| {
                     matches!(
                         it.state,
-                        State::Empty | State::CompleteCommit | State::CompleteAbort
+                        TransactionState::Empty
+                            | TransactionState::CompleteCommit
+                            | TransactionState::CompleteAbort
                     )
                 }),
             }
@@ -79,7 +81,7 @@ impl Partition {
         let notes = OffsetFetchRequestTopics::default()
             .with_name(TopicName(NOTES.0.into()))
             .with_partition_indexes((0..env.oracle.ledger.count() as i32).collect());
-        let fetch = Fetch {
+        let fetch = OffsetQuery {
             topics: Some([notes].into()),
             member_id: None,
             member_epoch: -1,

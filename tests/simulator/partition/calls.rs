@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hayase::broker::{Gate, Guard};
-use hayase::group::{self, Beat, Join, Reply, Ticket};
+use hayase::coordinator::ReplySender;
+use hayase::coordinator::group::{self, ClassicJoin, ConsumerHeartbeat, TxnCommitGuard};
+use hayase::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use hayase::protocol::batch::ValidBatch;
 use hayase::protocol::{ErrorCode, LeaderEpoch};
 use hayase::replication::Acks;
-use hayase::transaction::{Protocol, Request};
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use kafka_protocol::protocol::StrBytes;
@@ -31,7 +32,7 @@ const PATIENCE_MS: i64 = 400;
 pub enum Awaited {
     Marker(StrBytes, (StrBytes, i32)),
     Produce(Caller, (Author, i32, Value), Guard),
-    Commit(Caller, Arc<OffsetCommitRequest>, Ticket),
+    Commit(Caller, Arc<OffsetCommitRequest>, TxnCommitGuard),
 }
 
 /// Gives a coordinator's answer, once there is one.
@@ -57,7 +58,7 @@ fn reply<T: 'static>(
     replies: &mut Vec<(Caller, Pending)>,
     caller: Caller,
     answer: fn(T) -> Outcome,
-) -> Reply<T> {
+) -> ReplySender<T> {
     let (reply, mut receiver) = oneshot::channel::<Result<T, ErrorCode>>();
     let pending = move || match receiver.try_recv() {
         Ok(outcome) => Some(outcome.and_then(answer)),
@@ -114,29 +115,29 @@ impl Desk {
                 return None;
             }
             Call::Commit(_, request) => {
-                group::Request::Commit(request, 9, reply(replies, caller, committed))
+                group::GroupRequest::Commit(request, 9, reply(replies, caller, committed))
             }
             Call::Join(request) => {
-                let join = Join {
+                let join = ClassicJoin {
                     request,
                     version: 5,
                     client_id: "c".into(),
                     client_host: "h".into(),
                 };
-                group::Request::Join(join, reply(replies, caller, |it| Ok(Answer::Joined(it))))
+                group::GroupRequest::Join(join, reply(replies, caller, |it| Ok(Answer::Joined(it))))
             }
-            Call::Sync(request) => group::Request::Sync(
+            Call::Sync(request) => group::GroupRequest::Sync(
                 request,
                 reply(replies, caller, |it| {
                     checked(it.error_code, Answer::Synced(it.assignment))
                 }),
             ),
-            Call::Leave(id) => group::Request::Leave(
+            Call::Leave(id) => group::GroupRequest::Leave(
                 vec![MemberIdentity::default().with_member_id(id)],
                 reply(replies, caller, |_| Ok(Answer::Done)),
             ),
             Call::ConsumerHeartbeat(request, connection) => {
-                let beat = Beat {
+                let beat = ConsumerHeartbeat {
                     request,
                     version: 1,
                     client_id: "c".into(),
@@ -144,7 +145,7 @@ impl Desk {
                     connection,
                     authorizer: None,
                 };
-                group::Request::ConsumerHeartbeat(
+                group::GroupRequest::ConsumerHeartbeat(
                     beat,
                     reply(replies, caller, |it| {
                         checked(it.error_code, Answer::Beat(it))
@@ -207,7 +208,7 @@ impl Partition {
             (Call::Produce(author, sequence, value), _) => {
                 let producer = author.producer;
                 let guard = (desk.gate).guard(producer.id, producer.epoch, desk.epoch, now_ms);
-                let is_trusted = author.protocol == Protocol::First
+                let is_trusted = author.protocol == TransactionProtocol::V1
                     && host.env.plan.omission == Some(Omission::Verification);
                 let awaited = Awaited::Produce(caller, (author.clone(), sequence, value), guard);
                 if !guard.needs_check || is_trusted {
@@ -216,7 +217,7 @@ impl Partition {
                 self.verify(host, author, awaited);
             }
             (Call::Commit(Some(author), request), Some(Machine::Groups(groups))) => {
-                let ticket = groups.ticket(author.producer);
+                let ticket = groups.txn_commit_guard(author.producer);
                 self.verify(host, author, Awaited::Commit(caller, request, ticket));
             }
             (call, _) => {
@@ -229,14 +230,14 @@ impl Partition {
     }
 
     fn verify(&mut self, host: &mut Host<'_>, author: Author, awaited: Awaited) {
-        let add = Request::Add {
+        let add = TransactionRequest::Add {
             producer: author.producer,
             partitions: [(REPLICATED.0.into(), self.index as i32)].into(),
-            protocol: Protocol::Second,
+            protocol: TransactionProtocol::V2,
         };
         let call = match author.protocol {
-            Protocol::First => Call::Verify(author, self.index),
-            Protocol::Second => Call::Transaction(author.id, add),
+            TransactionProtocol::V1 => Call::Verify(author, self.index),
+            TransactionProtocol::V2 => Call::Transaction(author.id, add),
         };
         self.call(host, TRANSACTIONS, call, awaited);
     }
@@ -324,7 +325,7 @@ impl Partition {
             }
             (Awaited::Commit(caller, request, ticket), Some(Machine::Groups(groups)), Ok(())) => {
                 let reply = reply(&mut desk.replies, caller, committed);
-                let request = group::Request::TxnCommit(request, ticket, reply);
+                let request = group::GroupRequest::TxnCommit(request, ticket, reply);
                 groups.handle(&GROUP, request, now);
             }
             (Awaited::Commit(caller, ..), _, _) => {

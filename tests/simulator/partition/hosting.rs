@@ -3,11 +3,10 @@
 use std::sync::LazyLock;
 
 use hayase::config::BrokerConfig;
-use hayase::group::{self, Now};
+use hayase::coordinator::{Now, StateMachine, group, transaction};
 use hayase::protocol::batch::{Batch, Batches};
 use hayase::protocol::{ErrorCode, Offset};
 use hayase::replication::Acks;
-use hayase::transaction;
 
 use super::calls::{Awaited, Desk};
 use super::{Host, Partition, Waiter};
@@ -20,7 +19,7 @@ use crate::records;
 
 const AUDIT_MS: i64 = 1_000;
 
-const TRANSACTION_SETTINGS: transaction::Settings = transaction::Settings {
+const TRANSACTION_SETTINGS: transaction::TransactionSettings = transaction::TransactionSettings {
     max_ids: usize::MAX,
     max_timeout_ms: i32::MAX,
     timeout_check_interval_ms: 400,
@@ -28,8 +27,8 @@ const TRANSACTION_SETTINGS: transaction::Settings = transaction::Settings {
     expiration_check_interval_ms: 1_000,
 };
 
-static GROUP_SETTINGS: LazyLock<group::Settings> = LazyLock::new(|| {
-    let mut settings = group::Settings::from(&BrokerConfig::default());
+static GROUP_SETTINGS: LazyLock<group::GroupSettings> = LazyLock::new(|| {
+    let mut settings = group::GroupSettings::from(&BrokerConfig::default());
     settings.min_session_timeout_ms = 0;
     settings.initial_rebalance_delay_ms = 100;
     settings.consumer.session_timeout_ms = SESSION_MS;
@@ -38,8 +37,8 @@ static GROUP_SETTINGS: LazyLock<group::Settings> = LazyLock::new(|| {
 });
 
 pub enum Machine {
-    Transactions(Box<transaction::Coordinator>),
-    Groups(Box<group::Coordinator>),
+    Transactions(Box<transaction::TransactionCoordinator>),
+    Groups(Box<group::GroupCoordinator>),
 }
 
 /// Calls a method that both coordinators have.
@@ -56,7 +55,7 @@ pub fn now(env: &Env) -> Now<'static> {
     Now {
         wall_ms: env.now_ms,
         expiry_ms: env.now_ms,
-        steady_ms: env.now_ms,
+        monotonic_ms: env.now_ms,
         topics: &Catalogue,
     }
 }
@@ -102,11 +101,15 @@ impl Partition {
         let mut machine = match self.index {
             OFFSETS => {
                 let seed = host.env.rng.u64(..);
-                Machine::Groups(Box::new(group::Coordinator::new(*GROUP_SETTINGS, seed)))
+                Machine::Groups(Box::new(group::GroupCoordinator::with_settings(
+                    *GROUP_SETTINGS,
+                    seed,
+                )))
             }
             _ => {
                 let epoch = self.replica.leader_epoch();
-                let coordinator = transaction::Coordinator::new(TRANSACTION_SETTINGS, epoch);
+                let coordinator =
+                    transaction::TransactionCoordinator::with_settings(TRANSACTION_SETTINGS, epoch);
                 Machine::Transactions(Box::new(coordinator))
             }
         };
@@ -142,7 +145,7 @@ impl Partition {
         let Some(machine) = &mut self.desk().machine else {
             return Ok(());
         };
-        if either!(&machine, deadline_ms()) <= now.steady_ms {
+        if either!(&machine, deadline_ms()) <= now.monotonic_ms {
             either!(machine, tick(now));
         }
         let acks = match host.env.plan.omission {

@@ -1,0 +1,246 @@
+//! Members that speak the classic protocol inside a consumer group.
+//!
+//! Such a member's generation is its member epoch, and it never leads. Its heartbeat tells it to
+//! join again whenever it has a step to take, JoinGroup takes the step, and SyncGroup tells it the result.
+
+use std::iter;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use kafka_protocol::messages::consumer_protocol_assignment::TopicPartition;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
+use kafka_protocol::messages::{
+    ConsumerProtocolAssignment, ConsumerProtocolSubscription, HeartbeatRequest, JoinGroupResponse,
+    SyncGroupRequest, SyncGroupResponse, TopicName,
+};
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
+
+use super::Consumers;
+use crate::coordinator::group::GroupSettings;
+use crate::coordinator::group::classic::{self, CONSUMER, ClassicJoin, vote};
+use crate::coordinator::group::offsets::has_partition;
+use crate::coordinator::group::record::Protocol;
+use crate::coordinator::group::record::consumer::{
+    ClassicProfile, Partitions, Profile, Progress, Subscription,
+};
+use crate::coordinator::{Now, TopicLookup, by_topic, own};
+use crate::protocol::ErrorCode;
+use crate::protocol::frame::{decode_consumer_payload, encode_consumer_payload};
+
+impl Consumers {
+    /// `unique` goes into the member id, if the sender needs one.
+    pub fn classic_join(
+        &mut self,
+        join: &ClassicJoin,
+        unique: Uuid,
+        settings: &GroupSettings,
+        now: Now<'_>,
+    ) -> Result<JoinGroupResponse, ErrorCode> {
+        let request = &join.request;
+        let instance_id = request.group_instance_id.as_ref();
+        let is_unnamed = request.member_id.is_empty();
+        let id = match is_unnamed {
+            true => join.new_member_id(unique),
+            false => own(&request.member_id),
+        };
+        if !self.has_room_for(&id, instance_id, settings) {
+            return Err(ErrorCode::GroupMaxSizeReached);
+        }
+        let migration = settings.consumer.migration;
+        let is_welcome = migration.up || migration.down || self.live.profiles.contains_key(&id);
+        let offer = join.profile();
+        let offers = iter::once(&offer.protocols[..]).chain(self.classic_offers());
+        let fits = vote(offers, None).is_some() && is_welcome && request.protocol_type == CONSUMER;
+        let protocol = offer.protocols.first().map(|it| it.name.clone());
+        let (profile, owned) = (translate(&offer, now.topics).filter(|_| fits))
+            .ok_or(ErrorCode::InconsistentGroupProtocol)?;
+        match instance_id.map(|instance| self.index.instances.get(instance).cloned()) {
+            None if is_unnamed && join.version >= 4 => return Ok(classic::invitation(id)),
+            Some(Some(holder)) if is_unnamed => self.replace(&holder, &id),
+            Some(_) if !is_unnamed => drop(self.member(&id, instance_id)?),
+            _ => {}
+        }
+        self.set_profile(&id, profile, now);
+        self.hear(&id, settings, now);
+        self.update_targets(settings, now);
+        self.reconcile(&id, 0, Some(&owned), true);
+        self.note_action(&id);
+        self.expect_action(&id, now);
+        Ok(JoinGroupResponse::default()
+            .with_generation_id(self.live.holding(&id).epoch)
+            .with_protocol_type(Some(CONSUMER))
+            .with_protocol_name(protocol)
+            .with_member_id(id))
+    }
+
+    pub fn classic_sync(
+        &mut self,
+        request: &SyncGroupRequest,
+        settings: &GroupSettings,
+        now: Now<'_>,
+    ) -> Result<SyncGroupResponse, ErrorCode> {
+        let instance_id = request.group_instance_id.as_ref();
+        let (id, profile) =
+            self.classic_member(&request.member_id, instance_id, request.generation_id)?;
+        // We name its first choice, but it may have joined while this was a classic group.
+        let mut offered = profile.classic.iter().flat_map(|it| &it.protocols);
+        let named = request.protocol_name.as_ref();
+        let protocol = offered.find(|it| named.is_none_or(|name| *name == it.name));
+        let protocol = protocol.ok_or(ErrorCode::InconsistentGroupProtocol)?;
+        let response = SyncGroupResponse::default()
+            .with_protocol_type(Some(CONSUMER))
+            .with_protocol_name(Some(protocol.name.clone()));
+        if !classic::agrees(request, &response) {
+            return Err(ErrorCode::InconsistentGroupProtocol);
+        }
+        self.hear(&id, settings, now);
+        let holding = self.live.holding(&id);
+        // One that has partitions to give up must first learn which.
+        if holding.epoch < self.live.target.epoch && holding.progress != Progress::Revoking {
+            self.expect_action(&id, now);
+            return Err(ErrorCode::RebalanceInProgress);
+        }
+        self.note_action(&id);
+        Ok(response.with_assignment(self.classic_assignment(&id, protocol, now.topics)))
+    }
+
+    /// With `may_change` false it only keeps the session.
+    pub fn classic_heartbeat(
+        &mut self,
+        request: &HeartbeatRequest,
+        may_change: bool,
+        settings: &GroupSettings,
+        now: Now<'_>,
+    ) -> Result<(), ErrorCode> {
+        let instance_id = request.group_instance_id.as_ref();
+        let (id, _) =
+            self.classic_member(&request.member_id, instance_id, request.generation_id)?;
+        self.hear(&id, settings, now);
+        if may_change {
+            self.update_targets(settings, now);
+        }
+        let holding = self.live.holding(&id);
+        let has_step = match holding.progress {
+            _ if holding.epoch < self.live.target.epoch => true,
+            Progress::Stable => false,
+            Progress::Revoking => true,
+            // Each join may cost it all of its partitions, so it comes once for all that it lacks.
+            Progress::Waiting => (self.live.target_of(&id).iter())
+                .all(|it| holding.assigned.contains_key(it) || !self.index.is_held(it)),
+        };
+        if has_step {
+            self.expect_action(&id, now);
+            return Err(ErrorCode::RebalanceInProgress);
+        }
+        Ok(())
+    }
+
+    /// An administrator removes members of either protocol this way.
+    pub fn classic_leave(
+        &mut self,
+        leavers: &[MemberIdentity],
+        now: Now<'_>,
+    ) -> Vec<Result<(), ErrorCode>> {
+        let outcomes = leavers.iter().map(|who| {
+            let instance_id = who.group_instance_id.as_ref();
+            let id = match instance_id.and_then(|instance| self.index.instances.get(instance)) {
+                Some(id) if who.member_id.is_empty() => id,
+                _ => &who.member_id,
+            };
+            let (id, _) = self.member(id, instance_id)?;
+            self.remove(&id);
+            Ok(())
+        });
+        let outcomes: Vec<_> = outcomes.collect();
+        if outcomes.contains(&Ok(())) {
+            self.after_departures(now);
+        }
+        outcomes
+    }
+
+    pub(super) fn classic_offers(&self) -> impl Iterator<Item = &[Protocol]> + Clone {
+        let profiles = self.live.profiles.values();
+        profiles.filter_map(|it| Some(&it.classic.as_ref()?.protocols[..]))
+    }
+
+    /// In the version of the member's own subscription.
+    pub(super) fn classic_assignment(
+        &self,
+        id: &StrBytes,
+        protocol: &Protocol,
+        topics: &dyn TopicLookup,
+    ) -> Bytes {
+        let assigned = by_topic(self.live.holding(id).assigned.keys());
+        let assigned = assigned.into_iter().filter_map(|(id, indexes)| {
+            let topic = TopicPartition::default().with_topic(TopicName(own(topics.name_of(id)?)));
+            Some(topic.with_partitions(indexes))
+        });
+        let assignment = ConsumerProtocolAssignment::default()
+            .with_assigned_partitions(assigned.collect())
+            .with_user_data(None);
+        let version = subscription_of(protocol).map_or(0, |(version, _)| version);
+        encode_consumer_payload(version, &assignment).unwrap_or_default()
+    }
+
+    fn classic_member(
+        &self,
+        id: &StrBytes,
+        instance_id: Option<&StrBytes>,
+        generation: i32,
+    ) -> Result<(StrBytes, Arc<Profile>), ErrorCode> {
+        let (id, profile) = self.member(id, instance_id)?;
+        profile.classic.as_ref().ok_or(ErrorCode::UnknownMemberId)?;
+        match self.live.holding(&id).epoch == generation {
+            true => Ok((id, profile)),
+            false => Err(ErrorCode::IllegalGeneration),
+        }
+    }
+}
+
+fn subscription_of(protocol: &Protocol) -> Option<(i16, ConsumerProtocolSubscription)> {
+    decode_consumer_payload(protocol.metadata.clone()).ok()
+}
+
+/// A classic member's profile in a consumer group, and the partitions that it said it had when it
+/// joined. `None` if its metadata is not a consumer's.
+pub(super) fn translate(
+    offer: &classic::Profile,
+    topics: &dyn TopicLookup,
+) -> Option<(Profile, Partitions)> {
+    let (_, subscription) = subscription_of(offer.protocols.first()?)?;
+    let profile = Profile {
+        instance_id: offer.instance_id.clone(),
+        rack_id: subscription.rack_id.filter(|rack| !rack.is_empty()),
+        client_id: offer.client_id.clone(),
+        client_host: offer.client_host.clone(),
+        subscription: Arc::new(Subscription {
+            names: subscription.topics.into_iter().collect(),
+            regex: StrBytes::default(),
+        }),
+        rebalance_timeout_ms: offer.rebalance_timeout_ms,
+        assignor: None,
+        classic: Some(ClassicProfile {
+            session_timeout_ms: offer.session_timeout_ms,
+            protocols: offer.protocols.clone(),
+        }),
+    };
+    let owned = subscription.owned_partitions.iter();
+    let owned = by_id(owned.map(|it| (&it.topic, &it.partitions)), topics);
+    Some((profile, owned))
+}
+
+/// Leaves out the partitions that do not exist.
+pub(super) fn by_id<'a>(
+    named: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>,
+    topics: &dyn TopicLookup,
+) -> Partitions {
+    let mut partitions = Partitions::new();
+    for (name, indexes) in named {
+        if let found @ Some((id, _)) = topics.find(name) {
+            let indexes = indexes.iter().filter(|&&it| has_partition(found, it));
+            partitions.extend(indexes.map(|&index| (id, index)));
+        }
+    }
+    partitions
+}

@@ -1,0 +1,328 @@
+//! One group's offsets, committed or in open transactions, as far as the log has acknowledged them,
+//! and the rules for committing and reading them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
+use kafka_protocol::messages::offset_commit_response::{
+    OffsetCommitResponsePartition, OffsetCommitResponseTopic,
+};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopics;
+use kafka_protocol::messages::offset_fetch_response::{
+    OffsetFetchResponsePartitions, OffsetFetchResponseTopics,
+};
+use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse, TopicName};
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
+
+use super::GroupSettings;
+use super::record::{Committed, GroupRecord};
+use crate::coordinator::{Now, TopicLookup, own};
+use crate::protocol::pattern::Pattern;
+use crate::protocol::{ErrorCode, ProducerId, TopicId};
+
+/// A topic and a partition.
+pub(super) type Key = (StrBytes, i32);
+
+/// What an OffsetFetch asks of one group.
+#[derive(Clone)]
+pub struct OffsetQuery {
+    /// `None` asks for every offset that the group has.
+    pub topics: Option<Arc<[OffsetFetchRequestTopics]>>,
+    /// A member of a consumer group says who it is. Others give `None` and -1.
+    pub member_id: Option<StrBytes>,
+    pub member_epoch: i32,
+    /// Refuses a partition whose offset an open transaction may yet replace.
+    pub require_stable: bool,
+}
+
+/// The topics whose offsets a group's members may be using.
+pub(super) enum InUse {
+    Topics(BTreeSet<StrBytes>, Vec<Pattern>),
+    /// Consumers whose subscriptions are not settled, or cannot be read.
+    AnyTopic,
+    /// Members that are not consumers.
+    Unknown,
+}
+
+impl InUse {
+    pub fn includes(&self, topic: &StrBytes) -> bool {
+        match self {
+            Self::Topics(names, patterns) => {
+                names.contains(topic) || patterns.iter().any(|pattern| pattern.matches(topic))
+            }
+            Self::AnyTopic | Self::Unknown => true,
+        }
+    }
+}
+
+/// Of a partition's records, the last in the log that is not aborted counts, whenever its
+/// transaction ends. That is the one which compaction keeps.
+#[derive(Default)]
+pub(super) struct Offsets {
+    topics: BTreeMap<StrBytes, BTreeMap<i32, Committed>>,
+    /// The offsets of open transactions, in log order.
+    pending: BTreeMap<Key, Vec<Pending>>,
+}
+
+struct Pending {
+    producer: ProducerId,
+    value: Committed,
+    /// A later record has taken effect.
+    is_overtaken: bool,
+}
+
+impl Offsets {
+    pub const NONE: &Self = &Self {
+        topics: BTreeMap::new(),
+        pending: BTreeMap::new(),
+    };
+
+    /// Takes a record outside any transaction.
+    pub fn set(&mut self, key: Key, value: Option<Committed>) {
+        if let Some(committed) = value {
+            for earlier in self.pending.get_mut(&key).into_iter().flatten() {
+                earlier.is_overtaken = true;
+            }
+            let partitions = self.topics.entry(key.0).or_default();
+            partitions.insert(key.1, committed);
+            return;
+        }
+        self.pending.remove(&key);
+        if let Some(partitions) = self.topics.get_mut(&key.0) {
+            partitions.remove(&key.1);
+            if partitions.is_empty() {
+                self.topics.remove(&key.0);
+            }
+        }
+    }
+
+    pub fn set_pending(&mut self, producer: ProducerId, key: Key, value: Committed) {
+        let pending = self.pending.entry(key).or_default();
+        pending.retain(|earlier| earlier.producer != producer);
+        pending.push(Pending {
+            producer,
+            value,
+            is_overtaken: false,
+        });
+    }
+
+    /// Takes the producer's marker. `keys` are all that it has written in this transaction.
+    pub fn end_transaction(&mut self, producer: ProducerId, keys: BTreeSet<Key>, commit: bool) {
+        for key in keys {
+            let Some(pending) = self.pending.get_mut(&key) else {
+                continue;
+            };
+            if let Some(place) = pending.iter().position(|it| it.producer == producer)
+                && let ended = pending.remove(place)
+                && commit
+                && !ended.is_overtaken
+            {
+                pending[..place]
+                    .iter_mut()
+                    .for_each(|it| it.is_overtaken = true);
+                let partitions = self.topics.entry(key.0.clone()).or_default();
+                partitions.insert(key.1, ended.value);
+            }
+            if pending.is_empty() {
+                self.pending.remove(&key);
+            }
+        }
+    }
+
+    pub fn get(&self, topic: &StrBytes, partition: i32) -> Option<&Committed> {
+        self.topics.get(topic)?.get(&partition)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, i32, &Committed)> {
+        self.topics.iter().flat_map(|(topic, partitions)| {
+            partitions
+                .iter()
+                .map(move |(&partition, committed)| (topic, partition, committed))
+        })
+    }
+
+    pub fn pending_keys(&self) -> impl Iterator<Item = &Key> {
+        self.pending.keys()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.topics.is_empty() && self.pending.is_empty()
+    }
+
+    /// The offsets of a deleted topic are gone at once, whether or not their tombstones are written yet.
+    pub fn fetch(
+        &self,
+        fetch: &OffsetQuery,
+        topics: &dyn TopicLookup,
+    ) -> Vec<OffsetFetchResponseTopics> {
+        let one_partition = |name: &StrBytes, id, index| {
+            let is_unstable =
+                |pending: &Vec<Pending>| pending.iter().any(|pending| pending.value.belongs_to(id));
+            if fetch.require_stable
+                && (self.pending.get(&(name.clone(), index))).is_some_and(is_unstable)
+            {
+                let error = ErrorCode::UnstableOffsetCommit;
+                return Some(no_offset(index).with_error_code(error.code()));
+            }
+            let committed = self.get(name, index).filter(|it| it.belongs_to(id));
+            committed.map(|committed| fetched(index, committed))
+        };
+        let Some(wanted) = &fetch.topics else {
+            let all = self.topics.iter().map(|(name, partitions)| {
+                let id = current_id(topics, name);
+                let indexes = partitions.keys();
+                fetched_topic(name, indexes.filter_map(|&it| one_partition(name, id, it)))
+                    .with_topic_id(id.map(|id| id.0).unwrap_or_default())
+            });
+            return all.filter(|topic| !topic.partitions.is_empty()).collect();
+        };
+        let one_topic = |topic: &OffsetFetchRequestTopics| {
+            let id = current_id(topics, &topic.name).filter(|&id| is_meant(topic.topic_id, id));
+            let partitions = topic.partition_indexes.iter().map(|&index| {
+                one_partition(&topic.name, id, index).unwrap_or_else(|| no_offset(index))
+            });
+            fetched_topic(&topic.name, partitions).with_topic_id(topic.topic_id)
+        };
+        wanted.iter().map(one_topic).collect()
+    }
+}
+
+impl Committed {
+    /// Whether this was committed for the topic that bears the name now.
+    pub(super) fn belongs_to(&self, current: Option<TopicId>) -> bool {
+        current.is_some() && self.topic_id.is_none_or(|id| Some(id) == current)
+    }
+
+    /// Retention runs from the commit, or from `idle_since_ms` if that is later.
+    pub(super) fn has_expired(&self, idle_since_ms: i64, retention_ms: i64, now_ms: i64) -> bool {
+        let since_ms = self.commit_ms.max(idle_since_ms);
+        now_ms >= (self.expire_ms).unwrap_or(since_ms.saturating_add(retention_ms))
+    }
+}
+
+pub(super) fn current_id(topics: &dyn TopicLookup, name: &str) -> Option<TopicId> {
+    topics.find(name).map(|(id, _)| id)
+}
+
+/// False if a request gave a topic id, and the topic was re-created after that id was resolved.
+fn is_meant(requested: Uuid, current: TopicId) -> bool {
+    requested.is_nil() || requested == current.0
+}
+
+pub(super) fn has_partition(topic: Option<(TopicId, usize)>, partition: i32) -> bool {
+    topic.is_some_and(|(_, count)| usize::try_from(partition).is_ok_and(|index| index < count))
+}
+
+/// OffsetFetch's answer from a group with no offsets.
+pub fn uncommitted(wanted: &[OffsetFetchRequestTopics]) -> Vec<OffsetFetchResponseTopics> {
+    let one_topic = |topic: &OffsetFetchRequestTopics| {
+        fetched_topic(
+            &topic.name,
+            topic.partition_indexes.iter().copied().map(no_offset),
+        )
+    };
+    wanted.iter().map(one_topic).collect()
+}
+
+pub fn no_offset(partition: i32) -> OffsetFetchResponsePartitions {
+    OffsetFetchResponsePartitions::default()
+        .with_partition_index(partition)
+        .with_committed_offset(-1)
+        .with_committed_leader_epoch(-1)
+        .with_metadata(Some(StrBytes::default()))
+}
+
+fn fetched(partition: i32, committed: &Committed) -> OffsetFetchResponsePartitions {
+    OffsetFetchResponsePartitions::default()
+        .with_partition_index(partition)
+        .with_committed_offset(committed.offset)
+        .with_committed_leader_epoch(committed.leader_epoch)
+        .with_metadata(Some(committed.metadata.clone()))
+}
+
+fn fetched_topic(
+    name: &StrBytes,
+    partitions: impl Iterator<Item = OffsetFetchResponsePartitions>,
+) -> OffsetFetchResponseTopics {
+    OffsetFetchResponseTopics::default()
+        .with_name(TopicName(name.clone()))
+        .with_partitions(partitions.collect())
+}
+
+/// Answers every partition of a commit. One that does not exist says so whatever else is wrong,
+/// and `judge` decides the others.
+pub fn commit_response(
+    request: &OffsetCommitRequest,
+    topics: &dyn TopicLookup,
+    mut judge: impl FnMut(&StrBytes, TopicId, &OffsetCommitRequestPartition) -> Result<(), ErrorCode>,
+) -> OffsetCommitResponse {
+    let answers = request.topics.iter().map(|topic| {
+        let found = topics.find(&topic.name);
+        let partitions = topic.partitions.iter().map(|partition| {
+            let outcome = match found {
+                Some((id, _)) if !is_meant(topic.topic_id, id) => Err(ErrorCode::UnknownTopicId),
+                Some((id, _)) if has_partition(found, partition.partition_index) => {
+                    judge(&topic.name, id, partition)
+                }
+                _ => Err(ErrorCode::UnknownTopicOrPartition),
+            };
+            OffsetCommitResponsePartition::default()
+                .with_partition_index(partition.partition_index)
+                .with_error_code(outcome.err().map_or(0, |error| error.code()))
+        });
+        OffsetCommitResponseTopic::default()
+            .with_name(topic.name.clone())
+            .with_topic_id(topic.topic_id)
+            .with_partitions(partitions.collect())
+    });
+    OffsetCommitResponse::default().with_topics(answers.collect())
+}
+
+/// The records of a commit, and its response for when they are stored. `allowed` is the group's
+/// verdict on the sender.
+pub(super) fn plan_commit(
+    request: &OffsetCommitRequest,
+    allowed: Result<(), ErrorCode>,
+    settings: &GroupSettings,
+    now: Now<'_>,
+) -> (Vec<GroupRecord>, OffsetCommitResponse) {
+    let expire_ms = (request.retention_time_ms != -1)
+        .then(|| now.wall_ms.saturating_add(request.retention_time_ms).max(0));
+    let mut records = Vec::new();
+    let mut topic = StrBytes::default();
+    let response = commit_response(request, now.topics, |name, id, partition| {
+        allowed?;
+        let metadata = partition.committed_metadata.as_deref().unwrap_or_default();
+        // Kafka counts as Java does, in UTF-16 units.
+        if metadata.encode_utf16().count() > settings.max_offset_metadata_bytes {
+            return Err(ErrorCode::OffsetMetadataTooLarge);
+        }
+        if topic != *name {
+            topic = own(name);
+        }
+        records.push(GroupRecord::Offset {
+            topic: topic.clone(),
+            partition: partition.partition_index,
+            value: Some(Committed {
+                offset: partition.committed_offset,
+                leader_epoch: partition.committed_leader_epoch.max(-1),
+                metadata: own(metadata),
+                commit_ms: now.wall_ms,
+                expire_ms,
+                topic_id: expire_ms.is_none().then_some(id),
+            }),
+        });
+        Ok(())
+    });
+    (records, response)
+}
+
+/// Turns the successes of a planned commit into `error`.
+pub(super) fn fail_commit(response: &mut OffsetCommitResponse, error: ErrorCode) {
+    let partitions = response.topics.iter_mut().flat_map(|t| &mut t.partitions);
+    for partition in partitions.filter(|partition| partition.error_code == 0) {
+        partition.error_code = error.code();
+    }
+}

@@ -1,0 +1,70 @@
+//! The `group.*` and `offsets.*` settings that the state machine acts on.
+
+use super::consumer::assignor::Assignor::{self, Range, Uniform};
+use crate::config::BrokerConfig;
+
+#[derive(Clone, Copy, Debug)]
+pub struct GroupSettings {
+    pub min_session_timeout_ms: i64,
+    pub max_session_timeout_ms: i64,
+    pub initial_rebalance_delay_ms: i64,
+    pub max_members: usize,
+    pub max_pending_members: usize,
+    pub max_groups: usize,
+    pub max_offset_metadata_bytes: usize,
+    pub offsets_retention_ms: i64,
+    pub retention_check_interval_ms: i64,
+    pub consumer: ConsumerSettings,
+}
+
+/// Those under `group.consumer.`.
+#[derive(Clone, Copy, Debug)]
+pub struct ConsumerSettings {
+    pub session_timeout_ms: i64,
+    pub heartbeat_interval_ms: i32,
+    pub assignment_interval_ms: i64,
+    pub max_members: usize,
+    /// The first is the default.
+    pub assignors: &'static [Assignor],
+    pub migration: Migration,
+}
+
+/// Which ways a group that has members may change its protocol. Up is away from the classic one.
+#[derive(Clone, Copy, Debug)]
+pub struct Migration {
+    pub up: bool,
+    pub down: bool,
+}
+
+impl From<&BrokerConfig> for GroupSettings {
+    fn from(config: &BrokerConfig) -> Self {
+        let policy = config.group_consumer_migration_policy.as_deref();
+        Self {
+            min_session_timeout_ms: config.group_min_session_timeout_ms,
+            max_session_timeout_ms: config.group_max_session_timeout_ms,
+            initial_rebalance_delay_ms: config.group_initial_rebalance_delay_ms,
+            max_members: config.group_max_size,
+            max_pending_members: config.group_max_pending_members,
+            max_groups: config.max_groups_per_partition,
+            max_offset_metadata_bytes: config.offset_metadata_max_bytes,
+            offsets_retention_ms: config.offsets_retention_minutes * 60_000,
+            retention_check_interval_ms: config.offsets_retention_check_interval_ms,
+            consumer: ConsumerSettings {
+                session_timeout_ms: config.group_consumer_session_timeout_ms,
+                heartbeat_interval_ms: config.group_consumer_heartbeat_interval_ms,
+                assignment_interval_ms: config.group_consumer_assignment_interval_ms,
+                max_members: config.group_consumer_max_size,
+                assignors: match config.group_consumer_assignors.as_deref() {
+                    Some("uniform") => &[Uniform],
+                    Some("range") => &[Range],
+                    Some("range,uniform") => &[Range, Uniform],
+                    _ => &[Uniform, Range],
+                },
+                migration: Migration {
+                    up: matches!(policy, Some("bidirectional" | "upgrade")),
+                    down: matches!(policy, Some("bidirectional" | "downgrade")),
+                },
+            },
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The writes that a coordinator has decided on and the log has not yet acknowledged.
+//!
+//! One batch is in flight at a time, and plain writes that gather meanwhile share the next one. So
+//! writes and markers end in log order, and a write's records are stored all together or not at all.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use bytes::BytesMut;
+use foldhash::HashMap;
+use kafka_protocol::protocol::StrBytes;
+
+use super::offsets::Key;
+use super::record::{Encoded, GroupRecord};
+use crate::coordinator::{ProducerIdAndEpoch, WriteBatch};
+use crate::log_throttle::warn_throttled;
+use crate::metadata::OFFSETS_TOPIC;
+use crate::protocol::batch::{HEADER_BYTES, Marker};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Plain,
+    Transactional(ProducerIdAndEpoch),
+    /// It has no records, and belongs to no group.
+    Marker(Marker),
+}
+
+/// Records of one group, and what follows once they are stored or have failed.
+pub(super) struct Write<T> {
+    pub group: StrBytes,
+    pub kind: Kind,
+    pub records: Vec<GroupRecord>,
+    pub then: T,
+}
+
+impl<T> Write<T> {
+    pub fn new(group: &StrBytes, kind: Kind, records: Vec<GroupRecord>, then: T) -> Self {
+        Self {
+            group: group.clone(),
+            kind,
+            records,
+            then,
+        }
+    }
+}
+
+struct Queued<T> {
+    write: Write<T>,
+    encoded: Vec<Encoded>,
+    size_bytes: usize,
+}
+
+pub(super) struct Writes<T> {
+    queue: VecDeque<Queued<T>>,
+    /// How many at the front of the queue are in the batch in flight.
+    in_flight: usize,
+    /// How many writes each group has in the queue. A pass over all groups asks after each.
+    counts: HashMap<StrBytes, usize>,
+    buffer: BytesMut,
+    pub max_batch_bytes: usize,
+}
+
+impl<T> Writes<T> {
+    pub fn new() -> Self {
+        Self {
+            queue: VecDeque::new(),
+            in_flight: 0,
+            counts: HashMap::default(),
+            buffer: BytesMut::new(),
+            max_batch_bytes: usize::MAX,
+        }
+    }
+
+    /// Gives back a write that is too large.
+    #[must_use]
+    pub fn push(&mut self, write: Write<T>) -> Option<Write<T>> {
+        let Some((encoded, size_bytes)) = self.encode(&write) else {
+            let group = &write.group;
+            warn_throttled!(%group, "refused a write larger than max.message.bytes of {OFFSETS_TOPIC}");
+            return Some(write);
+        };
+        *self.counts.entry(write.group.clone()).or_default() += 1;
+        self.queue.push_back(Queued {
+            write,
+            encoded,
+            size_bytes,
+        });
+        None
+    }
+
+    /// A write must fit a batch. Tombstones are exempt, or a group could grow too large to delete.
+    /// A consumer group's records count one by one, or it could grow too large to assign.
+    fn encode(&mut self, write: &Write<T>) -> Option<(Vec<Encoded>, usize)> {
+        let mut all = Vec::with_capacity(write.records.len());
+        let (mut total_bytes, mut counted_bytes) = (0, 0);
+        for record in &write.records {
+            let encoded = record.encode(&write.group, &mut self.buffer).ok()?;
+            let size_bytes = encoded.bound_bytes();
+            total_bytes += size_bytes;
+            if encoded.value.is_some() {
+                counted_bytes = match record {
+                    GroupRecord::Consumer(_) => size_bytes,
+                    GroupRecord::Offset { .. } | GroupRecord::Group(_) => {
+                        counted_bytes + size_bytes
+                    }
+                };
+                if HEADER_BYTES + counted_bytes > self.max_batch_bytes {
+                    return None;
+                }
+            }
+            all.push(encoded);
+        }
+        Some((all, total_bytes))
+    }
+
+    pub fn has_batch(&self) -> bool {
+        self.in_flight == 0 && !self.queue.is_empty()
+    }
+
+    pub fn take_batch(&mut self) -> Option<WriteBatch> {
+        let kind = self.queue.front().filter(|_| self.has_batch())?.write.kind;
+        let mut records = Vec::new();
+        let mut size_bytes = HEADER_BYTES;
+        for queued in &mut self.queue {
+            size_bytes += queued.size_bytes;
+            let fits = queued.write.kind == kind && size_bytes <= self.max_batch_bytes;
+            if self.in_flight > 0 && !fits {
+                break;
+            }
+            records.append(&mut queued.encoded);
+            self.in_flight += 1;
+        }
+        Some(match kind {
+            Kind::Plain => WriteBatch::Plain(records),
+            Kind::Transactional(producer) => WriteBatch::Transactional(producer, records),
+            Kind::Marker(marker) => WriteBatch::Marker(marker),
+        })
+    }
+
+    /// The next write of the batch that has just ended. The rest still count as unacknowledged.
+    pub fn pop_ended(&mut self) -> Option<Write<T>> {
+        self.in_flight = self.in_flight.checked_sub(1)?;
+        let write = self.queue.pop_front()?.write;
+        match self.counts.get_mut(&write.group) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(self.counts.remove(&write.group)),
+        }
+        Some(write)
+    }
+
+    /// Takes back every write of `groups`. No batch may be in flight.
+    pub fn cancel(&mut self, groups: &BTreeSet<StrBytes>) -> Vec<Write<T>> {
+        let queue = std::mem::take(&mut self.queue).into_iter();
+        let cancelled: VecDeque<_>;
+        (cancelled, self.queue) = queue.partition(|queued| groups.contains(&queued.write.group));
+        self.counts.retain(|group, _| !groups.contains(group));
+        cancelled.into_iter().map(|queued| queued.write).collect()
+    }
+
+    /// The records that `group` has on their way, in order.
+    pub fn records_of(&self, group: &StrBytes) -> impl Iterator<Item = &GroupRecord> {
+        let writes = self.queue.iter().map(|queued| &queued.write);
+        (writes.filter(move |write| write.group == *group))
+            .take(self.counts.get(group).copied().unwrap_or(0))
+            .flat_map(|write| &write.records)
+    }
+
+    /// The partitions for which `group` has a commit on its way.
+    pub fn commits_of(&self, group: &StrBytes) -> BTreeSet<Key> {
+        let commits = self.records_of(group).filter_map(|record| match record {
+            GroupRecord::Offset {
+                topic,
+                partition,
+                value: Some(_),
+            } => Some((topic.clone(), *partition)),
+            _ => None,
+        });
+        commits.collect()
+    }
+}

@@ -1,0 +1,54 @@
+//! The coordinators' view of the cluster's topics.
+
+use crate::metadata::ClusterImage;
+use crate::protocol::TopicId;
+use crate::security::acl::Acls;
+
+/// What the coordinator needs to know of the cluster's topics.
+pub trait TopicLookup {
+    /// The id and the partition count of the topic that bears `name` now.
+    fn find(&self, name: &str) -> Option<(TopicId, usize)>;
+
+    fn name_of(&self, id: TopicId) -> Option<&str>;
+
+    /// Each topic's name, with what `find` gives for it.
+    fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_>;
+
+    /// `None` if there is no authorizer.
+    fn acls_in_force(&self) -> Option<&Acls> {
+        None
+    }
+}
+
+impl TopicLookup for ClusterImage {
+    fn find(&self, name: &str) -> Option<(TopicId, usize)> {
+        let topic = self.topic(name)?;
+        Some((topic.id, topic.partitions.len()))
+    }
+
+    fn name_of(&self, id: TopicId) -> Option<&str> {
+        Some(&self.topic_by_id(id)?.name)
+    }
+
+    fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
+        Box::new((self.topics()).map(|topic| (&*topic.name, (topic.id, topic.partitions.len()))))
+    }
+
+    fn acls_in_force(&self) -> Option<&Acls> {
+        self.local().has_authorizer().then(|| self.acls())
+    }
+}
+
+/// Each topic with the indexes of its partitions, which come in order.
+pub fn by_topic<'a, T: Clone + PartialEq + 'a>(
+    sorted: impl IntoIterator<Item = &'a (T, i32)>,
+) -> Vec<(T, Vec<i32>)> {
+    let mut topics: Vec<(T, Vec<i32>)> = Vec::new();
+    for (topic, index) in sorted {
+        match topics.last_mut() {
+            Some((last, indexes)) if last == topic => indexes.push(*index),
+            _ => topics.push((topic.clone(), vec![*index])),
+        }
+    }
+    topics
+}
