@@ -36,6 +36,12 @@ macro_rules! internal {
 internal! {
     #[cfg(not(fuzzing))]
     mod broker;
+    #[cfg(not(fuzzing))]
+    mod http;
+    mod partition;
+    mod safety_rule;
+    #[cfg(not(fuzzing))]
+    mod server;
     mod clock;
     mod config;
     mod coordinator;
@@ -58,13 +64,17 @@ mod formatted {
     mod clock;
     mod config;
     mod coordinator;
+    mod http;
     mod load;
     mod metadata;
+    mod partition;
     mod protocol;
     mod quorum;
     mod replication;
     mod runtime;
+    mod safety_rule;
     mod security;
+    mod server;
     mod storage;
 }
 

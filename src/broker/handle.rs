@@ -10,19 +10,20 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use futures_lite::FutureExt;
 use tracing::{info, warn};
 
-use super::certificates::Reloader;
-use super::client_sockets::ClientSockets;
-use super::limits::{Budget, Connections, SharedLedger};
-use super::partition::Ending;
-use super::passwords::Passwords;
-use super::shard::{Node, Shard, ShardId};
-use super::view::View;
-use super::watch::{self, Watch};
 use super::watchdog::{self, Watchdog};
-use super::{drain, exposure, first_user, listener, maintenance, reconcile};
+use super::{exposure, first_user};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
+use crate::http::{self, Watch};
+use crate::partition::{self, CloseOutcome};
 use crate::quorum::{Control, ControlOptions, QuorumStartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
+use crate::server::certificates::Reloader;
+use crate::server::client_sockets::ClientSockets;
+use crate::server::limits::{Budget, Connections, SharedLedger};
+use crate::server::passwords::Passwords;
+use crate::server::shard::{Node, Shard, ShardId};
+use crate::server::view::View;
+use crate::server::{drain, listener};
 use crate::storage::{DataDir, DescriptorPool};
 
 /// Why a broker could not start, or could not stop cleanly. The text says what to do about it.
@@ -210,7 +211,7 @@ impl Broker {
         let endpoints = config.advertised_endpoints(&addresses, &host_name());
         let mailboxes: Vec<_> = shards.iter().map(|shard| shard.mailbox().clone()).collect();
         let watch = Watch::new(mailboxes.clone());
-        let http = bind_http(&config)?.map(|socket| watch::serve(watch.clone(), socket).boxed());
+        let http = bind_http(&config)?.map(|socket| http::serve(watch.clone(), socket).boxed());
 
         let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
         let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
@@ -235,8 +236,7 @@ impl Broker {
             budget,
             admission,
             fetch_sessions: AtomicUsize::new(0),
-            throttles: Default::default(),
-            rejected_first_batches: Default::default(),
+            replicas: Arc::default(),
             listeners,
             passwords,
         });
@@ -292,10 +292,7 @@ impl Broker {
         self.watch.note_installed(self.node.clone());
         let open = move || async move {
             let first = Shard::current();
-            reconcile::start(first.clone(), clean_shutdown).await?;
-            first
-                .call_all(|shard| async move { maintenance::start(&shard) })
-                .await;
+            partition::start(first.replicas.clone(), clean_shutdown).await?;
             for (socket, endpoint) in sockets.into_iter().zip(&first.config().listeners) {
                 let name = endpoint.name.as_str().into();
                 listener::listen(&socket).map_err(|cause| {
@@ -325,7 +322,7 @@ impl Broker {
             self.node.control.controlled_shutdown();
             first.block_on(|| drain::drain(Shard::current()));
         }
-        let ending = first.block_on(|| reconcile::stop(Shard::current()));
+        let outcome = first.block_on(|| partition::stop(Shard::current().replicas.clone()));
         let Counters {
             file_syncs,
             messages,
@@ -333,8 +330,8 @@ impl Broker {
         } = self.sum_counters();
         info!("stopping after {file_syncs} syncs and {messages} messages between threads");
         self.end_threads();
-        match ending {
-            Ending::Clean => {
+        match outcome {
+            CloseOutcome::Clean => {
                 let marked = self
                     .data_dir
                     .mark_clean_shutdown(self.node.control.broker_epoch());
@@ -343,8 +340,8 @@ impl Broker {
                 }
                 Ok(())
             }
-            Ending::NeedsRecovery => Ok(()),
-            Ending::NotSynced => Err(error(
+            CloseOutcome::NeedsRecovery => Ok(()),
+            CloseOutcome::NotSynced => Err(error(
                 "not every log could be synced; the next start will recover them",
             )),
         }

@@ -11,9 +11,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::shard::{Node, Shard};
 use crate::quorum::DiskSample;
 use crate::runtime::{self, BlockDevice, DiskActivity, InFlight};
+use crate::server::shard::{Node, Shard};
 
 /// In a cluster the probe is what shows that an idle disk works. A lone broker needs it only for `/readyz`.
 const INTERVAL: Duration = Duration::from_millis(500);

@@ -1,5 +1,6 @@
 //! The present as a lower and an upper bound, and how both advance between updates.
 
+use crate::safety_rule::SafetyRule;
 /// Clocks that differ by no more than this agree.
 pub const TOLERANCE_MS: i64 = 2_000;
 /// The most that the trusted time advances between two updates. A virtual machine's monotonic clock
@@ -44,6 +45,9 @@ impl TimeOffsets {
 
     /// A bound that agrees with the wall clock is replaced by the wall clock itself.
     pub fn time_at(self, wall_ms: i64, steady_ms: i64) -> Time {
+        if !SafetyRule::TrustedTime.holds() {
+            return Time::from(wall_ms);
+        }
         let snap_to_wall = |bound_ms: i64| match (bound_ms - wall_ms).abs() <= TOLERANCE_MS {
             true => wall_ms,
             false => bound_ms,

@@ -2,8 +2,9 @@
 //! leader's.
 
 use super::replica::{Replica, ReplicaRole};
-use super::{FetchPosition, FetchReply, FollowerAction, LogView, NO_EPOCH, SafetyRule};
+use super::{FetchPosition, FetchReply, FollowerAction, LogView, NO_EPOCH};
 use crate::protocol::Offset;
+use crate::safety_rule::SafetyRule;
 
 impl<W> Replica<W> {
     /// `None` unless this is a follower with no write waiting for an fsync, since a fetch

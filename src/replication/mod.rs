@@ -25,4 +25,4 @@ pub use self::messages::{
     ProposalOutcome,
 };
 pub use self::replica::Replica;
-pub use self::settings::{Acks, FlushPolicy, ReplicaSettings, SafetyRule};
+pub use self::settings::{Acks, FlushPolicy, ReplicaSettings};

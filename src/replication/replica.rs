@@ -4,9 +4,10 @@
 use super::isr::IsrTracker;
 use super::syncs::SyncTracker;
 use super::waiters::Waiters;
-use super::{LogReport, LogView, NO_EPOCH, ReplicaSettings, SafetyRule};
+use super::{LogReport, LogView, NO_EPOCH, ReplicaSettings};
 use crate::metadata::PartitionState;
 use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, Offset};
+use crate::safety_rule::SafetyRule;
 
 #[derive(Debug)]
 pub(super) enum ReplicaRole {

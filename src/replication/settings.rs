@@ -26,10 +26,3 @@ pub enum Acks {
     Leader,
     All,
 }
-
-/// A safety rule that a test can disable, to show that its checks catch the resulting fault.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SafetyRule {
-    TruncationByEpoch,
-    MaximalIsr,
-}

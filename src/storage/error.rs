@@ -4,7 +4,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::log::PossibleRetry;
 use crate::protocol::batch::BatchError;
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
@@ -81,41 +80,6 @@ impl<T> AtPath<T> for io::Result<T> {
             path: path().as_ref().to_owned(),
             cause: Arc::new(cause),
         })
-    }
-}
-
-/// Why a batch was not appended.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum AppendError {
-    #[error("the batch has sequence number {found}, and {expected} comes next")]
-    OutOfOrderSequence { expected: i32, found: i32 },
-    /// It is a retry only if [`super::Log::find_original`] gives a batch that it repeats.
-    #[error("the batch's sequence numbers have been used")]
-    PossibleRetry(Box<PossibleRetry>),
-    #[error("the producer's epoch {found} is older than its current one, {current}")]
-    StaleProducerEpoch { current: i16, found: i16 },
-    #[error("the coordinator's epoch {found} is older than the last marker's, {current}")]
-    StaleCoordinatorEpoch { current: i32, found: i32 },
-    #[error("the producer has an open transaction, and the batch is not part of it")]
-    OutsideTransaction,
-    #[error("the batch has {size_bytes} bytes, and segment.bytes is {segment_bytes}")]
-    LargerThanSegment { size_bytes: u64, segment_bytes: u32 },
-    #[error(transparent)]
-    Storage(#[from] LogError),
-}
-
-impl AppendError {
-    pub fn code(&self) -> ErrorCode {
-        match self {
-            Self::OutOfOrderSequence { .. } | Self::PossibleRetry(_) => {
-                ErrorCode::OutOfOrderSequenceNumber
-            }
-            Self::StaleProducerEpoch { .. } => ErrorCode::InvalidProducerEpoch,
-            Self::StaleCoordinatorEpoch { .. } => ErrorCode::TransactionCoordinatorFenced,
-            Self::OutsideTransaction => ErrorCode::InvalidTxnState,
-            Self::LargerThanSegment { .. } => ErrorCode::RecordListTooLarge,
-            Self::Storage(error) => error.code(),
-        }
     }
 }
 

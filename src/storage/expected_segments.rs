@@ -15,6 +15,7 @@ use super::snapshot::{RESUME, Resume, decode_checksummed, encode_checksummed};
 use super::truncation::{Keep, Truncation};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, OpenMode};
+use crate::safety_rule::SafetyRule;
 
 const SEGMENTS_FILE: &str = "log-segments";
 const SEGMENTS_VERSION: i16 = 1;
@@ -178,7 +179,10 @@ impl ExpectedSegments {
             })
         };
         let first = listing.first_base();
-        if let Some(start) = self.start.filter(|start| *start < first) {
+        if let Some(start) = self
+            .start
+            .filter(|start| *start < first && SafetyRule::RecordedLogStart.holds())
+        {
             let reason = format!("the log should start at offset {start}, and starts at {first}");
             return damaged(start, 0, reason);
         }

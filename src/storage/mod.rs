@@ -8,6 +8,7 @@
 //! recovery truncates. The unreadable offsets are a hole. [`mend`] fills a hole from other
 //! replicas, and [`repair`] gives up its records.
 
+mod appended;
 mod bounds;
 pub mod checkpoint;
 mod cleaner;
@@ -33,6 +34,7 @@ mod recent_batches;
 pub mod repair;
 mod scan;
 mod segment;
+pub mod sequences;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod sim;
 pub mod snapshot;
@@ -41,11 +43,12 @@ pub mod transactions;
 mod truncation;
 mod validator;
 
+pub use appended::Appended;
 pub use checkpoint::Checkpoint;
 pub use damage_map::DamageMap;
 pub use data_dir::DataDir;
-pub use error::{AppendError, CopyError, Damage, LogError, ReadError};
+pub use error::{CopyError, Damage, LogError, ReadError};
 pub use file_range::FileRange;
-pub use log::{Appended, Log, Lookup, PossibleRetry, TimedOffset, VerifiedRange};
+pub use log::{AppendError, Log, Lookup, TimedOffset, VerifiedRange};
 pub use open_files::{DescriptorPermit, DescriptorPool, SegmentOpenBudget, limit_open_files};
-pub use producers::sequence_distance;
+pub use sequences::PossibleRetry;

@@ -1,5 +1,5 @@
-//! What a partition remembers of each idempotent producer, to tell a retry from news and to refuse
-//! a producer or coordinator that has been replaced. No I/O.
+//! The producer state of a partition: the last batches, marker and open transaction of each producer.
+//! [`super::sequences`] has the rules that use it. No I/O.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,9 +7,8 @@ use std::ops::Range;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::error::AppendError;
 use super::transactions::TxnRole;
-use crate::protocol::batch::{BatchHeader, ValidBatch};
+use crate::protocol::batch::BatchHeader;
 use crate::protocol::{Offset, ProducerId};
 
 /// As many batches as a producer may have in flight.
@@ -17,11 +16,6 @@ pub(super) const REMEMBERED_BATCHES: usize = 5;
 
 /// Sequence numbers wrap, so one that is further behind than this may as well be ahead.
 const LONGEST_RUN: i32 = 1 << 30;
-
-/// How far `to` is after `from`, or before it if negative. Sequence numbers wrap at 31 bits.
-pub fn sequence_distance(from: i32, to: i32) -> i32 {
-    (to.wrapping_sub(from) << 1) >> 1
-}
 
 /// One appended batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,39 +41,12 @@ impl SeenBatch {
         }
     }
 
-    /// Whether `batch` has this one's checksum, as it is or once it has this one's append time.
-    fn has_checksum_of(&self, batch: &ValidBatch) -> bool {
-        let stamped = || {
-            let mut stamped = batch.clone();
-            stamped.stamp_log_append_time(self.max_timestamp_ms);
-            stamped.header.crc
-        };
-        (self.crc).is_some_and(|crc| crc == batch.header.crc || crc == stamped())
-    }
-
     pub fn last_offset(&self) -> Offset {
         self.base_offset + self.last_offset_delta.into()
     }
 }
 
-/// What a producer's batch is, if it is not refused.
-pub(super) enum Verdict {
-    New,
-    Retry(SeenBatch),
-    /// Its sequence numbers have been used. Only the stored batch can tell whether for these records.
-    PossibleRetry(Original),
-}
-
-/// The batch that used a possible retry's sequence numbers.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Original {
-    /// One of those that are remembered.
-    Recent(SeenBatch),
-    /// An earlier one, which ends below this offset.
-    Older { below: Offset },
-}
-
-/// A search for an [`Original::Older`] that the next retry can go on with.
+/// A search for the original of an old retry, which the next retry can go on with.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Search {
     /// The retry's epoch and last sequence number.
@@ -131,27 +98,6 @@ impl Producer {
             transaction_start: None,
             search: None,
         }
-    }
-
-    /// The batch that used these sequence numbers, if they can be one batch's.
-    ///
-    /// While a batch hangs at an old leader, Java's producer has any number of later ones acknowledged
-    /// by the new leader. Told that its retry is out of order, it would repeat it until it expires.
-    fn original_of(&self, header: &BatchHeader) -> Option<Original> {
-        let last = header.last_sequence();
-        let is_same = |seen: &&SeenBatch| {
-            (seen.last_sequence, seen.last_offset_delta) == (last, header.last_offset_delta)
-        };
-        if let Some(seen) = self.batches.iter().find(is_same) {
-            return Some(Original::Recent(*seen));
-        }
-        let oldest = self.batches.first()?;
-        let age = sequence_distance(header.base_sequence, self.next_sequence);
-        let since = sequence_distance(last, oldest.last_sequence);
-        ((1..=self.run).contains(&age) && since > oldest.last_offset_delta).then(|| {
-            let below = oldest.last_offset() + (1 - since).into();
-            Original::Older { below }
-        })
     }
 
     fn record(&mut self, header: &BatchHeader, part: TxnRole, now_ms: i64) {
@@ -223,54 +169,6 @@ pub(super) struct Producers {
 }
 
 impl Producers {
-    /// An unknown producer may start at any sequence number, as in Kafka, since its state may have
-    /// expired. A coordinator's batches have no sequence numbers.
-    pub fn check(&self, batch: &ValidBatch, part: TxnRole) -> Result<Verdict, AppendError> {
-        let header = &batch.header;
-        let Some(producer) = self.by_id.get(&header.producer_id) else {
-            return Ok(Verdict::New);
-        };
-        let (current, found) = (producer.epoch, header.producer_epoch);
-        // A marker that should have raised the epoch, and has the open transaction's own, is a late
-        // copy of the marker before (KIP-1228). The last epoch cannot be raised.
-        let is_late_marker = batch.bumps_epoch
-            && found == current
-            && found < i16::MAX
-            && producer.transaction_start.is_some();
-        if found < current || is_late_marker {
-            return Err(AppendError::StaleProducerEpoch { current, found });
-        }
-        if let TxnRole::End {
-            coordinator_epoch: found,
-            ..
-        } = part
-            && let current = producer.coordinator_epoch()
-            && found < current
-        {
-            return Err(AppendError::StaleCoordinatorEpoch { current, found });
-        }
-        if !header.has_sequence() {
-            return Ok(Verdict::New);
-        }
-        let mut expected = 0;
-        if found == current {
-            match producer.original_of(header) {
-                Some(Original::Recent(seen)) if seen.has_checksum_of(batch) => {
-                    return Ok(Verdict::Retry(seen));
-                }
-                Some(original) => return Ok(Verdict::PossibleRetry(original)),
-                None => expected = producer.next_sequence,
-            }
-        }
-        match header.base_sequence {
-            found if found != expected => Err(AppendError::OutOfOrderSequence { expected, found }),
-            _ if part == TxnRole::None && producer.transaction_start.is_some() => {
-                Err(AppendError::OutsideTransaction)
-            }
-            _ => Ok(Verdict::New),
-        }
-    }
-
     /// Where the original of `retry` can end, if an earlier search for it has narrowed that down.
     pub fn take_search(&mut self, retry: &BatchHeader) -> Option<Range<Offset>> {
         let wanted = (retry.producer_epoch, retry.last_sequence());

@@ -16,21 +16,24 @@ const LAYERS: &[Layer] = &[
     ("escape", ""),
     ("log_throttle", ""),
     ("fuzz_input", ""),
+    ("safety_rule", ""),
     ("runtime", ""),
     ("protocol", "fuzz_input"),
     ("security", "fuzz_input"),
     ("config", "fuzz_input protocol security"),
-    ("clock", "log_throttle runtime protocol"),
-    ("storage", "log_throttle fuzz_input runtime protocol config clock"),
-    ("metadata", "log_throttle protocol security config"),
-    ("replication", "runtime protocol storage metadata"),
+    ("clock", "safety_rule log_throttle runtime protocol"),
+    ("storage", "safety_rule log_throttle fuzz_input runtime protocol config clock"),
+    ("metadata", "safety_rule log_throttle protocol security config"),
+    ("replication", "safety_rule runtime protocol storage metadata"),
     ("quorum", "log_throttle fuzz_input runtime protocol security config clock storage metadata"),
-    ("coordinator", "log_throttle fuzz_input protocol security config metadata"),
+    ("coordinator", "safety_rule log_throttle fuzz_input protocol security config metadata"),
     // The simulator runs `partition`, so it may use no socket, shard, ring or timer of `runtime`.
-    ("partition", "log_throttle runtime::disk protocol config clock storage metadata replication \
-                   coordinator"),
-    ("broker", "escape log_throttle runtime protocol security config clock storage metadata \
+    ("partition", "safety_rule log_throttle runtime::disk runtime::sync protocol config clock storage \
+                   metadata replication coordinator"),
+    ("server", "escape log_throttle runtime protocol security config clock storage metadata \
                 replication quorum coordinator partition"),
+    ("http", "escape log_throttle runtime protocol config clock metadata quorum coordinator partition server"),
+    ("broker", "runtime protocol security config storage metadata quorum partition server http"),
     ("client", "escape runtime protocol security config"),
     ("load", "escape runtime protocol config client"),
     ("cli", "escape runtime protocol security config storage metadata quorum coordinator \

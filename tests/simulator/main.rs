@@ -18,6 +18,7 @@ mod world;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use hayase::safety_rule::SafetyRule;
 use oracle::{Invariant, Violation};
 use plan::{Load, Omission};
 use progress::{Progress, Step};
@@ -27,6 +28,12 @@ use world::{Report, World};
 const LOSS: &[Invariant] = &[Invariant::Durability, Invariant::Agreement];
 
 fn run(seed: u64, load: Load, omission: Option<Omission>, traced: bool) -> Report {
+    SafetyRule::take_out(match omission {
+        Some(Omission::TruncationByEpoch) => Some(SafetyRule::TruncationByEpoch),
+        Some(Omission::MaximalIsr) => Some(SafetyRule::MaximalIsr),
+        Some(Omission::CleanShutdown) => Some(SafetyRule::CleanShutdown),
+        _ => None,
+    });
     let mut world = World::new(seed, load, omission, traced);
     let verdict = catch_unwind(AssertUnwindSafe(|| world.run())).unwrap_or_else(|_| {
         Err(Violation {

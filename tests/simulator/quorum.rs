@@ -14,7 +14,6 @@ use crate::env::{Env, Event, node_at, place_of, trace};
 use crate::message::{Message, Party, describe};
 use crate::node::Node;
 use crate::oracle::Checked;
-use crate::plan::Omission;
 use crate::progress::Step;
 
 pub const VOTERS: usize = 3;
@@ -142,9 +141,6 @@ impl Quorum {
             if deposed != node {
                 controller.suspect(deposed, env.now_ms);
             }
-        }
-        if env.plan.omission == Some(Omission::CleanShutdown) {
-            controller.take_out_clean_shutdown_rule();
         }
         let queue = VecDeque::new();
         self.leader = Some(Leader {

@@ -8,6 +8,7 @@ use crate::metadata::{
     ImageVersion, Outcome, Refusal, RegisteredBroker, RegistrationRequest, record,
 };
 use crate::protocol::{ErrorCode, NodeId, TopicId};
+use crate::safety_rule::SafetyRule;
 
 /// What may have happened to a broker's logs since its previous registration.
 enum LogCondition {
@@ -98,8 +99,7 @@ impl Controller {
     /// A clean-shutdown marker from an older broker epoch says nothing about what the last process
     /// left unsynced.
     fn stopped_cleanly(&self, request: &RegistrationRequest, previous: &RegisteredBroker) -> bool {
-        #[cfg(any(test, feature = "unstable-internals"))]
-        if self.trusts_every_restart {
+        if !SafetyRule::CleanShutdown.holds() {
             return true;
         }
         request.clean_shutdown_epoch == Some(previous.epoch())

@@ -53,8 +53,6 @@ pub struct Controller {
     failures: BTreeMap<(PartitionId, NodeId), i64>,
     ticked_ms: i64,
     balanced_ms: i64,
-    #[cfg(any(test, feature = "unstable-internals"))]
-    trusts_every_restart: bool,
 }
 
 impl Controller {
@@ -67,8 +65,6 @@ impl Controller {
             failures: BTreeMap::new(),
             ticked_ms: now_ms,
             balanced_ms: now_ms,
-            #[cfg(any(test, feature = "unstable-internals"))]
-            trusts_every_restart: false,
         }
     }
 
@@ -76,13 +72,6 @@ impl Controller {
     /// caused the election.
     pub fn suspect(&mut self, node: NodeId, now_ms: i64) {
         self.sessions.shorten(node, now_ms);
-    }
-
-    /// Treats every restart as a clean one, so that the simulator can show that it catches the
-    /// resulting fault.
-    #[cfg(any(test, feature = "unstable-internals"))]
-    pub fn take_out_clean_shutdown_rule(&mut self) {
-        self.trusts_every_restart = true;
     }
 
     pub fn decide(

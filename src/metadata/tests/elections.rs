@@ -1,6 +1,7 @@
 //! Who leads after a broker or a replica has failed, and after it is back.
 
 use super::*;
+use crate::safety_rule::SafetyRule;
 
 #[test]
 fn the_isr_is_elected_from_and_then_the_unfenced_elr_each_under_a_new_epoch() {
@@ -47,22 +48,22 @@ fn a_stopping_broker_is_not_elected() {
 
 #[test]
 fn only_a_clean_shutdown_of_the_last_run_keeps_a_replica_eligible() {
-    let restart = |edit: fn(&mut RegistrationRequest, &mut Controller)| {
+    let restart = |edit: fn(&mut RegistrationRequest)| {
         let mut cluster = Cluster::with_partition();
         cluster.expire_sessions(&[1, 2, 3]);
         let mut request = cluster.registration_request(2, StartKind::Clean);
-        edit(&mut request, &mut cluster.controller);
+        edit(&mut request);
         cluster.start_as(request);
         cluster
     };
-    restart(|_, _| {}).assert_isr_and_elrs(&[2], &[1, 3], &[]);
-    restart(|it, _| it.clean_shutdown_epoch = None).assert_isr_and_elrs(&[], &[1, 3], &[2]);
-    restart(|it, _| it.clean_shutdown_epoch = Some(0)).assert_isr_and_elrs(&[], &[1, 3], &[2]);
-    restart(|it, _| it.directory = [7; 16]).assert_isr_and_elrs(&[], &[1, 3], &[]);
+    restart(|_| {}).assert_isr_and_elrs(&[2], &[1, 3], &[]);
+    restart(|it| it.clean_shutdown_epoch = None).assert_isr_and_elrs(&[], &[1, 3], &[2]);
+    restart(|it| it.clean_shutdown_epoch = Some(0)).assert_isr_and_elrs(&[], &[1, 3], &[2]);
+    restart(|it| it.directory = [7; 16]).assert_isr_and_elrs(&[], &[1, 3], &[]);
 
-    let without_the_rule = restart(|request, controller| {
+    let without_the_rule = restart(|request| {
         request.clean_shutdown_epoch = None;
-        controller.take_out_clean_shutdown_rule();
+        SafetyRule::take_out(Some(SafetyRule::CleanShutdown));
     });
     assert_eq!(without_the_rule.leader(), Some(2));
 }

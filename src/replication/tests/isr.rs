@@ -2,6 +2,7 @@
 
 use super::super::isr::{JOIN_WAIT_MS, RETRY_BACKOFF_MS};
 use super::*;
+use crate::safety_rule::SafetyRule;
 
 fn members(proposal: &IsrProposal) -> Vec<i32> {
     proposal.isr.iter().map(|(node, _)| node.0).collect()
@@ -34,7 +35,7 @@ fn a_proposed_addition_counts_at_once() {
     let isr = [(1, -1), (2, -1), (3, BROKER_EPOCH)];
     assert_eq!(proposal.isr, isr.map(|(id, epoch)| (NodeId(id), epoch)));
     assert_eq!(node.high_watermark(), 0);
-    node.replica.take_out(SafetyRule::MaximalIsr);
+    SafetyRule::take_out(Some(SafetyRule::MaximalIsr));
     node.fetched(2, 1);
     assert_eq!(node.high_watermark(), 1);
 }

@@ -1,6 +1,7 @@
 //! How a follower's log comes to agree with its leader's.
 
 use super::*;
+use crate::safety_rule::SafetyRule;
 
 fn pair(leader: &[i32], follower: &[i32]) -> (Node, Node) {
     let with_metadata = |id, records| Node::new(id, records).with_metadata(1, 9, &[1, 2]);
@@ -77,7 +78,7 @@ fn an_epoch_that_the_leader_never_had_is_truncated_although_the_leaders_log_is_l
 #[test]
 fn without_truncation_by_epoch_the_logs_stay_apart() {
     let (mut leader, mut follower) = pair(&[1, 3, 3], &[1, 2]);
-    follower.replica.take_out(SafetyRule::TruncationByEpoch);
+    SafetyRule::take_out(Some(SafetyRule::TruncationByEpoch));
     round(&mut leader, &mut follower);
     assert_eq!(follower.log.records, [1, 2, 3]);
 }

@@ -6,18 +6,21 @@ use std::vec;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{ActiveSegment, Log, LogState, PossibleRetry, RolledSegment};
+use super::{ActiveSegment, Log, LogState, RolledSegment};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
-use crate::protocol::{LeaderEpoch, Offset, ProducerId};
+use crate::protocol::{ErrorCode, LeaderEpoch, ProducerId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
-use crate::storage::error::{AppendError, AtPath, LogError};
+use crate::safety_rule::SafetyRule;
+use crate::storage::appended::Appended;
+use crate::storage::error::{AtPath, LogError};
 use crate::storage::folder::{
     Durability, LOG, PARTITION_METADATA_FILE, file_name, partition_metadata_text,
 };
 use crate::storage::index::Indexes;
-use crate::storage::producers::{Producer, SeenBatch, Verdict};
+use crate::storage::producers::{Producer, SeenBatch};
 use crate::storage::segment::{RESERVE_FROM_BYTES, Segment};
+use crate::storage::sequences::{self, PossibleRetry, ProducerError, SequenceCheck};
 use crate::storage::snapshot::ResumePoint;
 use crate::storage::transactions::TxnRole;
 
@@ -25,20 +28,27 @@ const MAX_RESERVE_BYTES: u64 = 64 << 20;
 /// A producer that has been idle for less than this may still send a retry.
 const RETRYING_MS: i64 = 300_000;
 
-/// Where a batch is in the log. For a retry that is where its original is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Appended {
-    pub base_offset: Offset,
-    pub last_offset: Offset,
-    pub log_append_time_ms: Option<i64>,
+/// Why a batch was not appended.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum AppendError {
+    #[error(transparent)]
+    Producer(#[from] ProducerError),
+    /// It is a retry only if [`Log::find_original`] gives a batch that it repeats.
+    #[error("the batch's sequence numbers have been used")]
+    PossibleRetry(Box<PossibleRetry>),
+    #[error("the batch has {size_bytes} bytes, and segment.bytes is {segment_bytes}")]
+    LargerThanSegment { size_bytes: u64, segment_bytes: u32 },
+    #[error(transparent)]
+    Storage(#[from] LogError),
 }
 
-impl Appended {
-    pub(super) fn of(seen: SeenBatch, has_append_time: bool) -> Self {
-        Self {
-            base_offset: seen.base_offset,
-            last_offset: seen.last_offset(),
-            log_append_time_ms: has_append_time.then_some(seen.max_timestamp_ms),
+impl AppendError {
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::Producer(error) => error.code(),
+            Self::PossibleRetry(_) => ErrorCode::OutOfOrderSequenceNumber,
+            Self::LargerThanSegment { .. } => ErrorCode::RecordListTooLarge,
+            Self::Storage(error) => error.code(),
         }
     }
 }
@@ -279,12 +289,21 @@ impl<D: Disk> LogState<D> {
         let mut next = self.end;
         while let Some(batch) = queue.peek_mut() {
             let part = TxnRole::of(&batch.header, &batch.records);
-            let verdict =
-                (self.check_size(&batch.header)).and_then(|()| self.producers.check(batch, part));
-            let settled = match verdict {
-                Ok(Verdict::New) => None,
-                Ok(Verdict::Retry(seen)) => Some(Ok(Appended::of(seen, stamps))),
-                Ok(Verdict::PossibleRetry(original)) => {
+            let producer = self.producers.by_id.get(&batch.header.producer_id);
+            let checked = (self.check_size(&batch.header))
+                .and_then(|()| Ok(sequences::check(producer, batch, part)?));
+            let settled = match checked {
+                Ok(SequenceCheck::New)
+                    if !SafetyRule::ProducerEviction.holds()
+                        && producer.is_none()
+                        && self.producers.by_id.len()
+                            >= self.config.max_producer_ids_per_partition =>
+                {
+                    Some(Err(AppendError::Storage(LogError::Closed)))
+                }
+                Ok(SequenceCheck::New) => None,
+                Ok(SequenceCheck::Duplicate(seen)) => Some(Ok(Appended::of(seen, stamps))),
+                Ok(SequenceCheck::PossibleRetry(original)) => {
                     let batch = batch.clone();
                     let retry = Box::new(PossibleRetry { batch, original });
                     Some(Err(AppendError::PossibleRetry(retry)))

@@ -12,6 +12,7 @@ use super::{Log, LogState};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES, ValidBatch};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
+use crate::safety_rule::SafetyRule;
 use crate::storage::bounds::Bounds;
 use crate::storage::error::{AtPath, CopyError, LogError};
 use crate::storage::folder::{LOG, file_name, parent_of};
@@ -50,6 +51,7 @@ impl<D: Disk> Log<D> {
         let has_removed_records =
             |it: &BatchHeader| is_compacted && it.record_count <= it.last_offset_delta;
         if (last_gap(end, headers.iter()).is_some() || headers.iter().any(has_removed_records))
+            && SafetyRule::MissedDeletes.holds()
             && Box::pin(self.may_have_missed_deletes(now_ms)).await?
         {
             return Err(CopyError::MissedDeletes);

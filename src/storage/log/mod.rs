@@ -33,15 +33,16 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-pub use self::append::Appended;
+pub use self::append::AppendError;
 use self::caught_up::CaughtUp;
 use self::flush::{CapturedState, RolledSegment};
 pub(super) use self::open::has_unfinished_work;
 pub use self::read::TimedOffset;
-pub use self::retries::{Lookup, PossibleRetry};
+pub use self::retries::Lookup;
 pub(super) use self::swap::CLEANED;
 pub use self::verify::VerifiedRange;
 use super::bounds::Bounds;
+use super::checkpoint::Checkpoint;
 use super::epochs::{EPOCHS_FILE, LeaderEpochCache};
 use super::error::LogError;
 use super::folder::{Durability, Folder};
@@ -217,6 +218,16 @@ impl<D: Disk> Log<D> {
     /// Everything below this offset is durable.
     pub fn recovery_point(&self) -> Offset {
         self.state.borrow().recovery_point
+    }
+
+    /// What the checkpoint files should say of this log now.
+    pub fn checkpoint(&self) -> Checkpoint {
+        let state = self.state.borrow();
+        Checkpoint {
+            clean_shutdown: false,
+            recovery_point: state.recovery_point,
+            log_start: state.start,
+        }
     }
 
     /// The size of the `.log` files.

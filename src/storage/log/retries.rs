@@ -5,12 +5,13 @@
 
 use std::ops::Range;
 
-use super::{Appended, Log};
-use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
-use crate::protocol::{ErrorCode, Offset};
+use super::Log;
+use crate::protocol::Offset;
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES, ValidBatch};
 use crate::runtime::Disk;
 use crate::storage::error::LogError;
-use crate::storage::producers::{Original, Search, SeenBatch, sequence_distance};
+use crate::storage::producers::Search;
+use crate::storage::sequences::{Original, PossibleRetry, sequence_distance};
 
 /// About how much one request may have read. The producer's next attempt goes on from there.
 const BUDGET_BYTES: usize = 64 << 20;
@@ -19,13 +20,6 @@ const HOP_BYTES: usize = 4096;
 /// In offsets. The budget is checked between two probes.
 const WIDEST_PROBE: i64 = 8192;
 
-/// A batch whose sequence numbers have been used, and which memory alone does not show to be a retry.
-#[derive(Clone, Debug)]
-pub struct PossibleRetry {
-    pub(super) batch: ValidBatch,
-    pub(super) original: Original,
-}
-
 /// What the log has under the sequence numbers of a [`PossibleRetry`].
 #[derive(Debug)]
 pub enum Lookup {
@@ -33,36 +27,6 @@ pub enum Lookup {
     Absent,
     /// The budget ran out.
     Unfinished,
-}
-
-impl PossibleRetry {
-    /// Whether it has the records of `stored`. This decompresses both batches, and cannot give way.
-    pub fn repeats(&self, stored: &ValidBatch) -> bool {
-        let (sent, kept) = (&self.batch.header, &stored.header);
-        let with_timestamps = match self.original {
-            // Some clients stamp their records anew for each attempt.
-            Original::Recent(_) if kept.record_count == sent.record_count => false,
-            // The checksum covered the records that are gone, and did not match.
-            Original::Recent(seen) if seen.crc.is_some() => return false,
-            Original::Recent(_) | Original::Older { .. } => true,
-        };
-        // Of a batch that compaction has emptied, only the header is left to compare.
-        let has_other_time = kept.record_count == 0
-            && kept.timestamp_type() == TimestampType::CreateTime
-            && kept.max_timestamp_ms != sent.max_timestamp_ms;
-        sent.is_transactional() == kept.is_transactional()
-            && !has_other_time
-            && self.batch.has_records_of(stored, with_timestamps)
-    }
-
-    /// What to tell the producer once `stored`, which it repeats, is committed.
-    pub fn answer(&self, stored: &BatchHeader) -> Result<Appended, ErrorCode> {
-        let is_stamped = stored.timestamp_type() == TimestampType::LogAppendTime;
-        match self.original {
-            Original::Recent(_) => Ok(Appended::of(SeenBatch::of(stored), is_stamped)),
-            Original::Older { .. } => Err(ErrorCode::DuplicateSequenceNumber),
-        }
-    }
 }
 
 /// What a probe learns of the original.

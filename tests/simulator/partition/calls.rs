@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hayase::broker::{Gate, Guard};
 use hayase::coordinator::ReplySender;
 use hayase::coordinator::group::{self, ClassicJoin, ConsumerHeartbeat, TxnCommitGuard};
 use hayase::coordinator::transaction::{TransactionProtocol, TransactionRequest};
+use hayase::partition::{VerificationGuard as Guard, VerificationState as Gate};
 use hayase::protocol::batch::ValidBatch;
 use hayase::protocol::{ErrorCode, LeaderEpoch};
 use hayase::replication::Acks;

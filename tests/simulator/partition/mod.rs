@@ -13,9 +13,7 @@ use std::sync::Arc;
 use hayase::config::TopicConfig;
 use hayase::metadata::{ClusterImage, Command, IsrChange, LogSummary, PartitionState, Topic};
 use hayase::protocol::{LeaderEpoch, NodeId, Offset};
-use hayase::replication::{
-    FetchPosition, FlushPolicy, FollowerFetch, Replica, ReplicaSettings, SafetyRule,
-};
+use hayase::replication::{FetchPosition, FlushPolicy, FollowerFetch, Replica, ReplicaSettings};
 use hayase::storage::sim::SimDisk;
 use hayase::storage::{Checkpoint, Log};
 
@@ -24,7 +22,7 @@ pub use self::slot::Slot;
 use crate::env::{Env, finish, trace};
 use crate::message::{Caller, Message, Party};
 use crate::oracle::{Checked, Mirror, Violation, ensure};
-use crate::plan::{Load, Omission};
+use crate::plan::Load;
 use crate::quorum::{TOPIC, partition_id};
 use crate::records::{self, Value};
 use crate::uplink::{Purpose, Uplink};
@@ -137,12 +135,7 @@ impl Partition {
         ))?;
         stored(log.flush_recovered())?;
         let settings = settings(host.env, topic, state);
-        let mut replica = Replica::new(host.node, settings, &log, marks.high_watermark, now_ms);
-        match host.env.plan.omission {
-            Some(Omission::TruncationByEpoch) => replica.take_out(SafetyRule::TruncationByEpoch),
-            Some(Omission::MaximalIsr) => replica.take_out(SafetyRule::MaximalIsr),
-            _ => {}
-        }
+        let replica = Replica::new(host.node, settings, &log, marks.high_watermark, now_ms);
         let mut partition = Self {
             index,
             log,

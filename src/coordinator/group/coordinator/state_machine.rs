@@ -10,6 +10,7 @@ use crate::coordinator::{Now, StateMachine, WriteBatch};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::batch::{Batch, Marker};
 use crate::protocol::{ErrorCode, LeaderEpoch};
+use crate::safety_rule::SafetyRule;
 
 impl StateMachine for GroupCoordinator {
     const TOPIC: &str = OFFSETS_TOPIC;
@@ -41,6 +42,9 @@ impl StateMachine for GroupCoordinator {
                 GroupRecord::decode(record.key.unwrap_or_default(), record.value)?;
             match header.is_transactional() {
                 true => self.replay_pending(header.producer_id, &group, change),
+                false
+                    if !SafetyRule::StoredMembership.holds()
+                        && matches!(change, GroupRecord::Group(_) | GroupRecord::Consumer(_)) => {}
                 false => self.replay(&group, change),
             }
         }

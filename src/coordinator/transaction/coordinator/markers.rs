@@ -12,6 +12,7 @@ use crate::coordinator::transaction::TopicPartitionSet;
 use crate::coordinator::transaction::record::{self, TransactionMetadata, TransactionState};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Marker;
+use crate::safety_rule::SafetyRule;
 
 const FIRST_PAUSE_MS: i64 = 5;
 const LONGEST_PAUSE_MS: i64 = 250;
@@ -101,7 +102,7 @@ impl TransactionCoordinator {
                 marking.may_have_stragglers |= matches!(
                     code,
                     ErrorCode::NetworkException | ErrorCode::TransactionCoordinatorFenced
-                );
+                ) && SafetyRule::MarkerFencing.holds();
                 marking.unsent.insert(partition);
                 self.timers.insert((marking.rest(now), id.clone()));
             }

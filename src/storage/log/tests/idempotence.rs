@@ -13,13 +13,12 @@ pub(super) fn send(log: &SimLog, batch: ValidBatch) -> Result<i64, ErrorCode> {
         Err(AppendError::PossibleRetry(retry)) => retry,
         result => return result.map_err(|error| error.code()),
     };
-    match block_on(log.find_original(&retry)).unwrap() {
-        Lookup::Found(stored) if retry.repeats(&stored) => {
-            retry.answer(&stored.header).map(|it| it.base_offset.0)
-        }
-        Lookup::Found(_) | Lookup::Absent => Err(OutOfOrderSequenceNumber),
-        Lookup::Unfinished => Err(ErrorCode::RequestTimedOut),
-    }
+    let stored = match block_on(log.find_original(&retry)).unwrap() {
+        Lookup::Found(stored) => Some(stored),
+        Lookup::Absent => None,
+        Lookup::Unfinished => return Err(ErrorCode::RequestTimedOut),
+    };
+    retry.resolve(stored.as_ref())?.1.map(|it| it.base_offset.0)
 }
 
 fn numbered(sequence: i32, items: &[Item], compression: Compression) -> ValidBatch {

@@ -25,7 +25,7 @@ use crate::protocol::ProducerId;
 use crate::protocol::batch::{BatchBuilder, BatchHeader, Batches, Compression, ValidBatch};
 use crate::runtime::{DiskFile, OpenMode};
 use crate::storage::checkpoint::Checkpoint;
-use crate::storage::error::{AppendError, ReadError};
+use crate::storage::error::ReadError;
 use crate::storage::folder::{file_name, parse_file_name, read_file};
 use crate::storage::sim::SimDisk;
 

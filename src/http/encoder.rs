@@ -1,0 +1,100 @@
+//! Writes families of metrics, and makes labels of names that clients chose.
+
+use std::fmt;
+
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeCounterValue, EncodeGaugeValue, EncodeLabelSet, NoLabelSet,
+};
+use prometheus_client::metrics::MetricType;
+use ring::digest::{SHA256, digest};
+
+use crate::escape;
+use crate::protocol::ErrorCode;
+use crate::server::stats::{BOUNDS_US, Latency};
+
+/// A group's name may have 32 KiB, and is repeated for each of its topics.
+const MAX_NAME_BYTES: usize = 255;
+
+/// A counter's name is given without its `_total`.
+pub(super) struct Encoder<'a>(pub DescriptorEncoder<'a>);
+
+impl Encoder<'_> {
+    pub fn gauge(&mut self, name: &str, help: &str, value: impl EncodeGaugeValue) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Gauge)?;
+        metric.encode_gauge(&value)
+    }
+
+    pub fn counter(
+        &mut self,
+        name: &str,
+        help: &str,
+        value: impl EncodeCounterValue,
+    ) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Counter)?;
+        metric.encode_counter::<NoLabelSet, _, u64>(&value, None)
+    }
+
+    pub fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (impl EncodeLabelSet, impl EncodeGaugeValue)>,
+    ) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for (labels, value) in series {
+            metric.encode_family(&labels)?.encode_gauge(&value)?;
+        }
+        Ok(())
+    }
+
+    pub fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (impl EncodeLabelSet, impl EncodeCounterValue)>,
+    ) -> fmt::Result {
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Counter)?;
+        for (labels, value) in series {
+            let mut one = metric.encode_family(&labels)?;
+            one.encode_counter::<NoLabelSet, _, u64>(&value, None)?;
+        }
+        Ok(())
+    }
+
+    pub fn latencies(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl IntoIterator<Item = (impl EncodeLabelSet, Latency)>,
+    ) -> fmt::Result {
+        let seconds = |us: u64| us as f64 / 1e6;
+        let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Histogram)?;
+        for (labels, Latency { buckets, sum_us }) in series {
+            let bounds = BOUNDS_US.into_iter().map(seconds).chain([f64::INFINITY]);
+            let (count, buckets) = (buckets.iter().sum(), Vec::from_iter(bounds.zip(buckets)));
+            let mut one = metric.encode_family(&labels)?;
+            one.encode_histogram::<NoLabelSet>(seconds(sum_us), count, &buckets, None)?;
+        }
+        Ok(())
+    }
+}
+
+/// The library escapes what would break the format, but passes a terminal's control characters on.
+/// Backslashes are doubled first, and a name that is cut gets a hash, so that two names never become
+/// one series.
+pub(super) fn label(name: &str) -> String {
+    let start = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+    let mut label = escape::escaped(start.replace('\\', "\\\\"));
+    if start.len() < name.len() {
+        let hash = digest(&SHA256, name.as_bytes());
+        let hash = u64::from_be_bytes(std::array::from_fn(|index| hash.as_ref()[index]));
+        label += &format!("...{hash:016x}");
+    }
+    label
+}
+
+/// As Kafka spells it, such as `NOT_LEADER_OR_FOLLOWER`.
+pub(super) fn error_name(code: i16) -> String {
+    let camel = ErrorCode::try_from_code(code).map_or_else(String::new, |it| format!("{it:?}"));
+    escape::lower_words(&camel, '_').to_ascii_uppercase()
+}

@@ -1,0 +1,304 @@
+//! Every metric, from the shards' samples and the metadata. `docs/metrics.md` lists them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use kafka_protocol::messages::ApiKey;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, text};
+use prometheus_client::registry::Registry;
+
+use super::encoder::{Encoder, error_name, label};
+use super::sample::{Replica, Sample};
+use super::{Watch, lag, process};
+use crate::metadata::{ClusterImage, PartitionState, Topic};
+use crate::protocol::ErrorCode;
+use crate::protocol::versions::{SERVED, served};
+use crate::runtime::{self, Counters, steady_ms};
+use crate::server::shard::Node;
+use crate::server::stats::{Counts, EVENTS, Traffic};
+
+pub(super) struct Page {
+    pub watch: Arc<Watch>,
+    /// Empty until the broker has joined its cluster.
+    pub shards: Vec<ShardPart>,
+}
+
+pub(super) struct ShardPart {
+    pub sample: Arc<Sample>,
+    /// Whether the shard answered this scrape.
+    pub is_fresh: bool,
+    pub inbox_depth: usize,
+}
+
+impl fmt::Debug for Page {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Page")
+    }
+}
+
+impl Collector for Page {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let (out, watch) = (&mut Encoder(encoder), &self.watch);
+        let version = [([("version", env!("CARGO_PKG_VERSION"))], 1)];
+        out.gauges("hayase_build_info", "Always 1.", version)?;
+        let is_ready = u32::from(watch.readiness(steady_ms()).is_ok());
+        out.gauge("hayase_ready", "What /readyz says.", is_ready)?;
+        process::encode(out, watch.started_ms)?;
+        let Some(node) = watch.node.get().filter(|_| !self.shards.is_empty()) else {
+            return Ok(());
+        };
+        let image = node.control.images().borrow().clone();
+        let mut counts = Counts::default();
+        self.samples().for_each(|sample| counts.add(&sample.counts));
+        requests(out, &counts)?;
+        limits(out, node)?;
+        traffic(out, &counts, &image, node)?;
+        replication(out, &image, node)?;
+        self.quorum(out, &image, node)?;
+        self.logs(out, &image, node)?;
+        self.groups(out, &image)?;
+        self.each_shard(out, node)
+    }
+}
+
+impl Page {
+    /// This blocks.
+    pub fn render(self) -> Bytes {
+        let (mut registry, mut page) = (Registry::default(), String::new());
+        registry.register_collector(Box::new(self));
+        text::encode(&mut page, &registry).expect("a string takes any text");
+        page.into()
+    }
+
+    fn samples(&self) -> impl Iterator<Item = &Sample> + Clone {
+        self.shards.iter().map(|shard| &*shard.sample)
+    }
+
+    fn quorum(&self, out: &mut Encoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
+        let (term, leads) = node.control.term();
+        let help = "Whether this node is the controller.";
+        out.gauge("hayase_quorum_is_controller", help, u32::from(leads))?;
+        out.gauge("hayase_quorum_term", "Raft's term.", term)?;
+        let help = "The nodes that vote.";
+        out.gauge("hayase_quorum_voters", help, image.voter_count())?;
+        let help = "The metadata entries that this node has applied.";
+        out.gauge("hayase_quorum_applied_entries", help, image.version().0)?;
+        let silent_ms = self.watch.silent_ms(steady_ms()).unwrap_or_default();
+        let help = "How long ago the controller last confirmed this broker's metadata.";
+        out.gauge(
+            "hayase_quorum_silence_seconds",
+            help,
+            silent_ms as f64 / 1e3,
+        )?;
+        let clock = node.control.clock();
+        let help = "Whether the wall clock has jumped, or disagrees with the other nodes'.";
+        out.gauge(
+            "hayase_clock_in_doubt",
+            help,
+            u32::from(clock.is_in_doubt()),
+        )?;
+        let ahead_ms = runtime::now_ms() - clock.now().earliest_ms;
+        let help = "How far the wall clock is ahead of the time by which things expire.";
+        out.gauge("hayase_clock_ahead_seconds", help, ahead_ms as f64 / 1e3)?;
+        let brokers = [("unfenced", false), ("fenced", true)].map(|(state, is_fenced)| {
+            let brokers = image.brokers().filter(|it| it.is_fenced() == is_fenced);
+            ([("state", state)], brokers.count())
+        });
+        out.gauges("hayase_cluster_brokers", "Registered brokers.", brokers)
+    }
+
+    fn logs(&self, out: &mut Encoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
+        let replicas = self.samples().flat_map(|sample| &sample.replicas);
+        let named = |it: &Replica| Some((&*image.topic_by_id(it.id.topic)?.name, it.id.index));
+        let mut replicas: Vec<_> = replicas.filter_map(|it| Some((named(it)?, it))).collect();
+        replicas.sort_unstable_by_key(|(name, _)| *name);
+        // One that has moved between shards can also be in an old sample.
+        replicas.dedup_by_key(|(name, _)| *name);
+        let each = |value: fn(&Replica) -> i64| {
+            let labels = |(topic, index)| ([("topic", topic)], [("partition", index)]);
+            (replicas.iter()).map(move |&(name, replica)| (labels(name), value(replica)))
+        };
+        let help = "The size of a replica's segments.";
+        out.gauges(
+            "hayase_log_size_bytes",
+            help,
+            each(|it| it.size_bytes as i64),
+        )?;
+        let (help, ends) = (
+            "A replica's high watermark.",
+            each(|it| it.high_watermark.0),
+        );
+        out.gauges("hayase_log_high_watermark", help, ends)?;
+        let failed: usize = self.samples().map(|sample| sample.failed_logs).sum();
+        let help = "Replicas whose logs are damaged, or wait to be opened again.";
+        out.gauge("hayase_failed_logs", help, failed)?;
+        if let Ok(space) = runtime::disk_space(&node.data_dir) {
+            let help = "The size of the data directory's file system.";
+            out.gauge("hayase_disk_size_bytes", help, space.total_bytes)?;
+            let help = "What the broker can still write to it.";
+            out.gauge("hayase_disk_free_bytes", help, space.usable_bytes)?;
+        }
+        Ok(())
+    }
+
+    fn groups(&self, out: &mut Encoder<'_>, image: &ClusterImage) -> fmt::Result {
+        let fresh = self.shards.iter().filter(|shard| shard.is_fresh);
+        let mut all = Vec::from_iter(fresh.flat_map(|it| &it.sample.lags));
+        let help =
+            "Pairs of a group and a topic that are not reported, because there are too many.";
+        out.gauge(
+            "hayase_group_lag_left_out",
+            help,
+            lag::keep_greatest(&mut all),
+        )?;
+        let mut lags = Vec::new();
+        for ((group, topic), lag) in all {
+            if let Some(topic) = image.topic_by_id(*topic) {
+                let labels = [("group", label(group)), ("topic", label(&topic.name))];
+                lags.push((labels, lag));
+            }
+        }
+        let help = "Records from a group's committed offsets to the high watermarks.";
+        // A lag of 0 says that the group has caught up, which is not known while any part is not.
+        let told = lags
+            .iter()
+            .filter(|(_, lag)| lag.records > 0 || lag.unknown == 0);
+        let records = told.map(|(labels, lag)| (&labels[..], lag.records));
+        out.gauges("hayase_group_lag_records", help, records)?;
+        let help = "Partitions whose lag is unknown, and which the group's lag leaves out.";
+        let unknown = lags.iter().map(|(labels, lag)| (&labels[..], lag.unknown));
+        out.gauges("hayase_group_lag_unknown_partitions", help, unknown)
+    }
+
+    fn each_shard(&self, out: &mut Encoder<'_>, node: &Node) -> fmt::Result {
+        let labels = || (0_u32..).map(|index| [("shard", index)]);
+        let each = |value: fn(&ShardPart) -> u64| labels().zip(self.shards.iter().map(value));
+        let help = "Whether the shard answered this scrape.";
+        out.gauges("hayase_shard_up", help, each(|it| it.is_fresh.into()))?;
+        let seconds = self.samples().map(|it| it.cpu_time.as_secs_f64());
+        let help = "The CPU time of the shard's thread.";
+        out.counters("hayase_shard_cpu_seconds", help, labels().zip(seconds))?;
+        let connections = node.connections.iter().map(|count| count.load(Relaxed));
+        let help = "Open connections.";
+        out.gauges("hayase_shard_connections", help, labels().zip(connections))?;
+        let help = "Connections that wait for a part of the memory budget.";
+        let waiters = each(|it| it.sample.memory_waiters as u64);
+        out.gauges("hayase_shard_memory_waiters", help, waiters)?;
+        let replicas = each(|it| it.sample.replicas.len() as u64);
+        out.gauges("hayase_shard_replicas", "Open logs.", replicas)?;
+        let (help, depths) = ("Messages in the inbox.", each(|it| it.inbox_depth as u64));
+        out.gauges("hayase_shard_inbox_depth", help, depths)?;
+        let (help, taken) = (
+            "Messages taken from the inbox.",
+            each(|it| it.sample.io.messages),
+        );
+        out.counters("hayase_shard_inbox_messages", help, taken)?;
+        let help = "Operations that the ring has yet to complete, without polls.";
+        let in_flight = each(|it| it.sample.ring.in_flight);
+        out.gauges("hayase_shard_ring_in_flight", help, in_flight)?;
+        let (help, entries) = (
+            "Entries put on the ring.",
+            each(|it| it.sample.ring.submitted),
+        );
+        out.counters("hayase_shard_ring_submissions", help, entries)?;
+        let (help, syncs) = ("Syncs of files.", each(|it| it.sample.io.file_syncs));
+        out.counters("hayase_shard_file_syncs", help, syncs)?;
+        let paths = |io: Counters| {
+            [
+                ("ring_write", io.ring_write_bytes),
+                ("syscall_write", io.syscall_write_bytes),
+                ("ring_splice", io.ring_splice_bytes),
+                ("sendfile", io.sendfile_bytes),
+                ("gathered", io.gathered_bytes),
+            ]
+        };
+        let bytes = labels().zip(self.samples()).flat_map(|(shard, sample)| {
+            paths(sample.io).map(|(path, bytes)| ((shard, [("path", path)]), bytes))
+        });
+        let help = "Bytes written to files or sent from them, by the way that they took.";
+        out.counters("hayase_shard_io_bytes", help, bytes)
+    }
+}
+
+fn requests(out: &mut Encoder<'_>, counts: &Counts) -> fmt::Result {
+    let latencies = SERVED.iter().filter_map(|row| {
+        let latency = counts.latencies[row.api as usize];
+        let is_used = latency.buckets.iter().any(|&count| count > 0);
+        is_used.then(|| ([("api", format!("{:?}", row.api))], latency))
+    });
+    let help = "From when a request's turn comes until its response is ready to be sent.";
+    out.latencies("hayase_request_duration_seconds", help, latencies)?;
+    // An alert sees no rise in a series that begins above 0.
+    let storage = ErrorCode::KafkaStorageError.code();
+    let zeroes = [ApiKey::Produce, ApiKey::Fetch].map(|api| ((api as i16, storage), 0));
+    let mut errors = BTreeMap::from(zeroes);
+    errors.extend(&counts.errors);
+    let errors = errors.into_iter().filter_map(|((key, code), count)| {
+        let api = format!("{:?}", served(key)?.api);
+        Some(([("api", api), ("error", error_name(code))], count))
+    });
+    let help = "Responses with an error, by the first in each.";
+    out.counters("hayase_request_errors", help, errors)?;
+    let mut events = EVENTS.iter().zip(counts.events);
+    events.try_for_each(|((name, help), count)| out.counter(name, help.trim(), count))
+}
+
+fn limits(out: &mut Encoder<'_>, node: &Node) -> fmt::Result {
+    let (help, bytes) = ("The memory budget.", node.budget.total_bytes);
+    out.gauge("hayase_memory_budget_bytes", help, bytes)?;
+    let help = "The limit on connections.";
+    out.gauge("hayase_max_connections", help, node.admission.most)
+}
+
+fn traffic(
+    out: &mut Encoder<'_>,
+    counts: &Counts,
+    image: &ClusterImage,
+    node: &Node,
+) -> fmt::Result {
+    let mut topics = image.topics_by_name();
+    let is_here = |state: &PartitionState| state.replicas.contains(&node.config.node_id);
+    topics.retain(|topic| topic.partitions.iter().any(is_here));
+    let each = |value: fn(Traffic) -> u64| {
+        topics.iter().map(move |topic| {
+            let traffic = counts.topics.get(&topic.id).copied().unwrap_or_default();
+            ([("topic", &*topic.name)], value(traffic))
+        })
+    };
+    let help = "Bytes of batches appended as leader.";
+    out.counters("hayase_topic_in_bytes", help, each(|it| it.in_bytes))?;
+    let help = "Records appended as leader.";
+    out.counters("hayase_topic_in_records", help, each(|it| it.in_records))?;
+    let help = "Bytes of batches sent to consumers.";
+    out.counters("hayase_topic_out_bytes", help, each(|it| it.out_bytes))?;
+    let (help, bytes) = ("The same, to followers.", each(|it| it.replicated_bytes));
+    out.counters("hayase_topic_replicated_bytes", help, bytes)
+}
+
+fn replication(out: &mut Encoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
+    let count = |leader, is_meant: fn(&Topic, &PartitionState) -> bool| -> usize {
+        let of_topic = |topic: &Arc<Topic>| {
+            let led = topic.partitions.iter().filter(|it| it.leader == leader);
+            led.filter(|state| is_meant(topic, state)).count()
+        };
+        image.topics().map(of_topic).sum()
+    };
+    let here = Some(node.config.node_id);
+    let help = "Partitions that this broker leads.";
+    out.gauge("hayase_partitions_led", help, count(here, |_, _| true))?;
+    let help = "Those with a replica outside the ISR, other than one that is being added.";
+    let short = count(here, |_, state| {
+        let is_behind = |node| !state.isr.contains(node) && !state.adding.contains(node);
+        state.replicas.iter().any(is_behind)
+    });
+    out.gauge("hayase_partitions_under_replicated", help, short)?;
+    let help = "Those whose ISR is below min.insync.replicas.";
+    let too_short = count(here, |topic, state| state.isr.len() < topic.min_isr(state));
+    out.gauge("hayase_partitions_under_min_isr", help, too_short)?;
+    let help = "Partitions in the whole cluster that have no leader.";
+    out.gauge("hayase_partitions_offline", help, count(None, |_, _| true))
+}

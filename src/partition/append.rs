@@ -1,0 +1,298 @@
+//! The leader's writes: the queue of batches and markers, and the loop's step that appends them.
+//!
+//! One write is in flight at a time, and takes every batch that was queued meanwhile. The rules on
+//! sequence numbers that it applies are in [`crate::storage::sequences`].
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use futures_lite::FutureExt;
+
+use super::commit::Flusher;
+use super::env::{Environment, ReplicaEvent};
+use super::failure::WriteFailures;
+use super::open_log::{Ack, AppendOptions, AppendResult, OpenLog, QueuedBatch};
+use super::rejected_batches::TopicKey;
+use super::state::Partition;
+use super::verification::VerificationGuard;
+use crate::log_throttle::warn_throttled;
+use crate::protocol::batch::{BatchHeader, Marker, ValidBatch};
+use crate::protocol::{ErrorCode, LeaderEpoch, Offset, ProducerId};
+use crate::replication::{Acks, NO_EPOCH};
+use crate::runtime::{Semaphore, oneshot};
+use crate::storage::sequences::{self, UnknownProducerRules};
+use crate::storage::{AppendError, Log, LogError, Lookup, PossibleRetry};
+
+const MARKER_TIMEOUT_MS: i32 = 30_000;
+/// How long a possible retry waits for the log searches before it.
+const SEARCH_QUEUE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// In place of a marker, asks any replica to sync its log and to write nothing. Kafka has no request
+/// for that. A broker that does not know it answers INVALID_REQUEST, as for any negative producer id.
+pub const SYNC_ONLY: Marker = Marker {
+    producer_id: ProducerId(-2),
+    producer_epoch: -1,
+    coordinator_epoch: -1,
+    commit: false,
+    bumps_epoch: false,
+};
+
+/// Enqueues the batch, which fixes its order. The future only waits for the acknowledgement. After
+/// `RequestTimedOut`, `NotEnoughReplicasAfterAppend` or `KafkaStorageError` it may be in the log.
+pub(super) fn enqueue<E: Environment>(
+    partition: &Partition<E>,
+    batch: ValidBatch,
+    options: AppendOptions,
+) -> impl Future<Output = AppendResult> + use<E> {
+    let (ack, answer) = oneshot();
+    let queued = QueuedBatch {
+        batch,
+        options,
+        ack,
+    };
+    match partition.open_log_as_leader() {
+        Ok(open) => {
+            open.batches.borrow_mut().push(queued);
+            partition.has_work.notify();
+        }
+        Err(code) => reject(partition, queued, code),
+    }
+    // The acknowledgement is dropped when the log fails. Clients retry on this code.
+    async move { answer.await.unwrap_or(Err(ErrorCode::KafkaStorageError)) }
+}
+
+/// Enqueues the marker in order with the batches. The future waits until it is committed.
+pub(super) fn enqueue_marker<E: Environment>(
+    partition: &Partition<E>,
+    marker: Marker,
+) -> impl Future<Output = AppendResult> + use<E> {
+    let queued = (marker.producer_id.0 >= 0 && marker.producer_epoch >= 0).then(|| {
+        (partition.verification.borrow_mut()).end(&marker, partition.env().steady_ms());
+        let batch = marker.to_batch(partition.context.timestamp_ms());
+        let options = AppendOptions::new(Acks::All, MARKER_TIMEOUT_MS);
+        enqueue(partition, batch, options)
+    });
+    async move { queued.ok_or(ErrorCode::InvalidRequest)?.await }
+}
+
+/// Call right before a transactional batch is enqueued.
+pub(super) fn check_guard<E: Environment>(
+    partition: &Partition<E>,
+    header: &BatchHeader,
+    guard: VerificationGuard,
+) -> Result<(), ErrorCode> {
+    let admitted = match guard.is_valid(partition.leader_epoch(), partition.env().steady_ms()) {
+        true => (partition.verification.borrow_mut()).admit(
+            header.producer_id,
+            header.producer_epoch,
+            &guard,
+        ),
+        // Markers may have passed unseen. The client sends the batch again.
+        false => Err(ErrorCode::NotLeaderOrFollower),
+    };
+    admitted.inspect_err(|_| note_rejection(partition, header))
+}
+
+/// Answers a batch that will not reach the log.
+pub(super) fn reject<E: Environment>(
+    partition: &Partition<E>,
+    queued: QueuedBatch,
+    code: ErrorCode,
+) {
+    note_rejection(partition, &queued.batch.header);
+    queued.ack.send(Err(code));
+}
+
+/// Keeps the producer's later batches from overtaking this one, if the log does not know the producer.
+fn note_rejection<E: Environment>(partition: &Partition<E>, header: &BatchHeader) {
+    if !(partition.log()).is_ok_and(|log| log.knows_producer(header.producer_id)) {
+        let rejected = &partition.context.config.shared.rejected_first_batches;
+        let (id, now_ms) = (partition.id, partition.env().steady_ms());
+        rejected.note(TopicKey::Id(id.topic), id.index, header, now_ms);
+    }
+}
+
+/// Of the batches in one write, the first from each producer that the log does not know.
+type FirstBatches = HashMap<ProducerId, BatchHeader>;
+
+pub(super) struct LeaderWriter<'a, E: Environment> {
+    pub partition: &'a Rc<Partition<E>>,
+    pub open: &'a OpenLog<E::Disk>,
+    pub flusher: &'a Flusher<'a, E>,
+    pub failures: &'a WriteFailures,
+    /// Held while this log is searched for the original of a retry.
+    pub retry_search: Semaphore,
+}
+
+impl<E: Environment> LeaderWriter<'_, E> {
+    /// Appends all queued batches with one write.
+    pub async fn append_queued(&self) {
+        let (partition, open, log) = (self.partition, self.open, &*self.open.log);
+        let mut queue = open.batches.take();
+        let epoch = open.replication.borrow().check_write(Acks::Leader);
+        let first_batches = self.reject_inadmissible(&mut queue);
+        if queue.is_empty() {
+            return;
+        }
+        let epoch = epoch.unwrap_or(NO_EPOCH);
+        assert_eq!(epoch, partition.leader_epoch(), "a write in an old role");
+        let split = |it: QueuedBatch| {
+            let size_bytes = it.batch.header.size_bytes() as u64;
+            (it.batch, (it.options, it.ack, size_bytes))
+        };
+        let (batches, waiters): (Vec<_>, Vec<_>) = queue.into_iter().map(split).unzip();
+        let (old_end, mut new_bytes) = (log.log_end(), 0);
+        let results = (log.append(batches, epoch, partition.context.timestamp_ms())).await;
+        let now_ms = partition.env().steady_ms();
+        partition.wake_followers();
+        let (mut failure, mut retries) = (None, Vec::new());
+        partition.step(open, |replication| {
+            replication.handle_written(log, now_ms);
+            for (result, (options, ack, size_bytes)) in results.into_iter().zip(waiters) {
+                let deadline_ms = now_ms + i64::from(options.timeout_ms);
+                match result {
+                    Ok(appended) => {
+                        self.failures.note_success(partition);
+                        let last = appended.last_offset;
+                        // A duplicate is acknowledged, but was not written again.
+                        new_bytes += if last >= old_end { size_bytes } else { 0 };
+                        replication.wait_for(last, options.acks, deadline_ms, (Ok(appended), ack));
+                    }
+                    Err(AppendError::PossibleRetry(retry)) => {
+                        retries.push((retry, (options.acks, deadline_ms, ack)));
+                    }
+                    Err(error) => {
+                        ack.send(Err(error.code()));
+                        if let AppendError::Storage(error) = error {
+                            failure = Some(error);
+                        }
+                    }
+                }
+            }
+        });
+        for (retry, waiter) in retries {
+            self.verify_retry(retry, epoch, waiter);
+        }
+        partition.env().record(ReplicaEvent::Appended {
+            topic: partition.id.topic,
+            bytes: new_bytes,
+            records: (log.log_end() - old_end) as u64,
+        });
+        if let Some(error) = failure {
+            (first_batches.values()).for_each(|header| note_rejection(partition, header));
+            self.failures.note_failure(partition, &error);
+        }
+        self.flusher.after_write(now_ms);
+    }
+
+    /// Answers the batches that must not be appended, and leaves the rest in `queue`.
+    fn reject_inadmissible(&self, queue: &mut Vec<QueuedBatch>) -> FirstBatches {
+        let mut first_batches = FirstBatches::default();
+        let mut check = |QueuedBatch { batch, options, .. }: &QueuedBatch| {
+            let allowed = self.open.replication.borrow().check_write(options.acks);
+            allowed.inspect_err(|_| note_rejection(self.partition, &batch.header))?;
+            self.check_first_batch(&batch.header, options, &mut first_batches)
+        };
+        let mut codes = Vec::new();
+        let is_rejected =
+            |it: &mut QueuedBatch| check(it).map_err(|code| codes.push(code)).is_err();
+        let rejected: Vec<_> = queue.extract_if(.., is_rejected).collect();
+        for (queued, code) in rejected.into_iter().zip(codes) {
+            queued.ack.send(Err(code));
+        }
+        first_batches
+    }
+
+    /// Applies the rules for producers that the log does not know. Call in the order of the queue.
+    fn check_first_batch(
+        &self,
+        header: &BatchHeader,
+        options: &AppendOptions,
+        first_batches: &mut FirstBatches,
+    ) -> Result<(), ErrorCode> {
+        let (partition, log, id) = (self.partition, &self.open.log, header.producer_id);
+        if !header.has_sequence() || log.knows_producer(id) || first_batches.contains_key(&id) {
+            return Ok(());
+        }
+        if options.starts_at_zero {
+            sequences::check_starts_at_zero(header)?;
+        }
+        // The log would reject it too, but only after the next batch of this write had been admitted.
+        let fits = log.check_size(header).map_err(|error| error.code());
+        fits.inspect_err(|_| note_rejection(partition, header))?;
+        let (config, now_ms) = (&partition.context.config, partition.env().steady_ms());
+        let epoch_start_ms = self.open.replication.borrow().epoch_start_ms();
+        let rules = UnknownProducerRules {
+            expiration_ms: log.config().producer_id_expiration_ms,
+            forgets_early: log.may_forget_producers_early(),
+            has_other_brokers: !config.broker.is_alone(),
+            leader_changed_ms: epoch_start_ms.filter(|_| partition.leader_epoch() > LeaderEpoch(0)),
+        };
+        let rejected = &config.shared.rejected_first_batches;
+        rejected.admit(partition.id, &partition.topic, header, &rules, now_ms)?;
+        first_batches.insert(id, *header);
+        Ok(())
+    }
+
+    /// Compares a possible retry with the stored batch in a background task, so that writes go on.
+    fn verify_retry(
+        &self,
+        retry: Box<PossibleRetry>,
+        epoch: LeaderEpoch,
+        (acks, deadline_ms, ack): (Acks, i64, Ack),
+    ) {
+        let (partition, retry_search) = (self.partition.clone(), self.retry_search.clone());
+        let Ok(log) = partition.leader_log() else {
+            return ack.send(Err(ErrorCode::NotLeaderOrFollower));
+        };
+        self.partition.env().spawn_background(async move {
+            let found = find_original(&partition, &retry_search, &log, retry).await;
+            // After a change of leader the log may have been truncated during the search.
+            let is_same = |open: &Rc<OpenLog<_>>| {
+                partition.leader_epoch() == epoch && Rc::ptr_eq(&open.log, &log)
+            };
+            match (partition.open_log_as_leader().ok().filter(is_same), found) {
+                (None, _) => ack.send(Err(ErrorCode::NotLeaderOrFollower)),
+                (Some(_), Err(code)) => ack.send(Err(code)),
+                (Some(open), Ok((last, answer))) => {
+                    let waiter = (answer, ack);
+                    partition.step(&open, |it| it.wait_for(last, acks, deadline_ms, waiter));
+                }
+            }
+        });
+    }
+}
+
+/// Gives the last offset of the retry's original, and the answer for when that is committed.
+/// A manager runs one search at a time, and its partitions take turns.
+async fn find_original<E: Environment>(
+    partition: &Partition<E>,
+    retry_search: &Semaphore,
+    log: &Log<E::Disk>,
+    retry: Box<PossibleRetry>,
+) -> Result<(Offset, AppendResult), ErrorCode> {
+    let permits = async {
+        let own = retry_search.acquire(1).await;
+        Ok((own, partition.context.retry_searches.acquire(1).await))
+    };
+    let timed_out = async {
+        partition.env().sleep(SEARCH_QUEUE_TIMEOUT).await;
+        Err(ErrorCode::RequestTimedOut)
+    };
+    let _permits = permits.or(timed_out).await?;
+    let stored = match log.find_original(&retry).await {
+        Ok(Lookup::Found(stored)) => Some(stored),
+        Ok(Lookup::Absent) => None,
+        // `Closed` means that a segment was replaced. Clients retry on this code.
+        Ok(Lookup::Unfinished) | Err(LogError::Closed) => return Err(ErrorCode::RequestTimedOut),
+        Err(error) => {
+            warn_throttled!("cannot verify a producer's retry: {error}");
+            return Err(error.code());
+        }
+    };
+    (partition
+        .env()
+        .compute(move || retry.resolve(stored.as_ref())))
+    .await
+}

@@ -1,0 +1,153 @@
+//! The follower's writes: where to fetch from, and applying the leader's replies to the log.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use tracing::{info, warn};
+
+use super::commit::Flusher;
+use super::context::CheckpointWrite;
+use super::env::Environment;
+use super::failure::WriteFailures;
+use super::open_log::{OpenLog, QueuedReply};
+use super::retention;
+use super::state::Partition;
+use crate::protocol::{ErrorCode, Offset};
+use crate::replication::{FetchPosition, FetchReply, FollowerAction};
+use crate::runtime::oneshot;
+use crate::storage::{CopyError, LogError};
+
+/// `None` unless this is a follower whose log is open and not being written.
+pub(super) fn next_fetch<E: Environment>(partition: &Partition<E>) -> Option<FetchPosition> {
+    let open = partition.open_log().ok()?;
+    if open.role_is_stale.get() || !open.replies.borrow().is_empty() || open.log.has_failed() {
+        return None;
+    }
+    open.replication.borrow().next_fetch(&*open.log)
+}
+
+/// Enqueues the leader's reply. The future waits until it has been applied, and synced if
+/// `flush.messages` asks for that.
+pub(super) fn enqueue_reply<E: Environment>(
+    partition: &Partition<E>,
+    asked: FetchPosition,
+    reply: FetchReply,
+    records: Bytes,
+) -> impl Future<Output = Result<(), ErrorCode>> + use<E> {
+    let (done, outcome) = oneshot();
+    if let Ok(open) = partition.open_log() {
+        open.replies.borrow_mut().push_back(QueuedReply {
+            asked,
+            reply,
+            records,
+            done,
+        });
+        partition.has_work.notify();
+    }
+    async move { outcome.await.unwrap_or(Err(ErrorCode::KafkaStorageError)) }
+}
+
+pub(super) struct FollowerWriter<'a, E: Environment> {
+    pub partition: &'a Rc<Partition<E>>,
+    pub open: &'a OpenLog<E::Disk>,
+    pub flusher: &'a Flusher<'a, E>,
+    pub failures: &'a WriteFailures,
+}
+
+impl<E: Environment> FollowerWriter<'_, E> {
+    /// Applies the first of the queued replies. False if there is none.
+    pub async fn apply_next_reply(&self) -> bool {
+        let (partition, open) = (self.partition, self.open);
+        let take = |it: &mut QueuedReply| (it.asked, it.reply, std::mem::take(&mut it.records));
+        let first = open.replies.borrow_mut().front_mut().map(take);
+        let Some((asked, reply, records)) = first else {
+            return false;
+        };
+        let outcome = match partition.step(open, |it| it.handle_reply(&asked, reply, &*open.log)) {
+            FollowerAction::Ignore => Ok(()),
+            FollowerAction::Append => self.append(records, &asked).await,
+            FollowerAction::Truncate(offset) => Box::pin(self.truncate(offset, false)).await,
+            FollowerAction::Restart(offset) => Box::pin(self.truncate(offset, true)).await,
+        };
+        if let Some(applied) = open.replies.borrow_mut().pop_front() {
+            applied.done.send(outcome);
+        }
+        true
+    }
+
+    async fn append(&self, records: Bytes, asked: &FetchPosition) -> Result<(), ErrorCode> {
+        let (partition, log) = (self.partition, &*self.open.log);
+        let leaders_start = || self.open.replication.borrow().log_start_to_adopt(log);
+        if !records.is_empty() {
+            let timestamp_ms = partition.context.timestamp_ms();
+            let appended = (log.append_fetched(records, asked.leader_epoch, timestamp_ms)).await;
+            let now_ms = partition.env().steady_ms();
+            partition.step(self.open, |it| it.handle_written(log, now_ms));
+            // The next fetch acknowledges these records, so it has to wait for the fsync anyway.
+            self.flusher.sync_if_awaited().await;
+            self.flusher.after_write(now_ms);
+            if partition.is_in_isr() {
+                log.end_first_copy();
+            }
+            match appended {
+                Ok(()) => self.failures.note_success(partition),
+                Err(CopyError::Storage(error)) => {
+                    self.free_space(&error, leaders_start()).await;
+                    return Err(self.failures.note_failure(partition, &error));
+                }
+                Err(error @ CopyError::MissedDeletes) => {
+                    warn!("{partition} is fetched anew: {error}");
+                    return Box::pin(self.truncate(Offset(0), true)).await;
+                }
+                Err(error) => {
+                    let leader = asked.leader;
+                    warn!("{partition} refuses what node {leader} sent: {error}");
+                    return Err(ErrorCode::CorruptMessage);
+                }
+            }
+        }
+        if let Some(start) = leaders_start() {
+            let deleted = Box::pin(log.delete_before(start)).await;
+            deleted.map_err(|error| error.code())?;
+            retention::apply_in_background(partition);
+        }
+        Ok(())
+    }
+
+    /// A follower has no retention of its own, so on a full disk it must still follow its leader's.
+    async fn free_space(&self, error: &LogError, start: Option<Offset>) {
+        if let Some(start) = start.filter(|_| error.is_disk_full()) {
+            let timestamp_ms = self.partition.context.timestamp_ms();
+            // The failed write is tried again, and reports any fault that remains.
+            let _ = Box::pin(self.open.log.remove_segments_up_to(start, timestamp_ms)).await;
+        }
+    }
+
+    /// Truncates the log to `offset`. With `restart`, drops all of it and starts again at `offset`.
+    async fn truncate(&self, offset: Offset, restart: bool) -> Result<(), ErrorCode> {
+        let (partition, log) = (self.partition, &*self.open.log);
+        let (old_end, committed) = (log.log_end(), partition.high_watermark());
+        let timestamp_ms = partition.context.timestamp_ms();
+        let outcome = match restart {
+            true => log.restart_at(offset, timestamp_ms).await,
+            false => log.truncate(offset, timestamp_ms).await,
+        };
+        if let Err(error) = &outcome {
+            self.free_space(error, restart.then_some(old_end)).await;
+        }
+        partition.step(self.open, |it| it.handle_truncated(log));
+        drop(partition.context.write_checkpoints(CheckpointWrite::Soon));
+        // A log that is fetched anew from 0 gets its records back.
+        if log.log_end() < committed && !(restart && offset == Offset(0)) {
+            warn!(
+                "{partition} has lost committed records, up to offset {committed}, that its leader lacks"
+            );
+        }
+        outcome.map_err(|error| self.failures.note_failure(partition, &error))?;
+        let (start, end) = (log.log_start(), log.log_end());
+        info!(
+            "{partition} ended at offset {old_end}; to agree with its leader it now holds {start}..{end}"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! Compacts one log at a time, the dirtiest first, and sleeps while no topic is compacted.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use tracing::{error, info};
+
+use crate::partition::env::Environment;
+use crate::partition::manager::ReplicaManager;
+use crate::partition::retention;
+use crate::partition::state::Partition;
+use crate::storage::LogError;
+
+/// So that a `log.cleaner.backoff.ms` of 0 does not spin.
+const MIN_BACKOFF: Duration = Duration::from_millis(10);
+/// A shorter pause is put off until it has grown, since it would cost more than it is worth.
+const MIN_PAUSE: Duration = Duration::from_millis(5);
+const MAX_PAUSE: Duration = Duration::from_secs(86_400);
+
+pub(super) async fn run<E: Environment>(manager: Rc<ReplicaManager<E>>) {
+    let (env, backoff_ms) = (
+        manager.env(),
+        manager.broker_config().log_cleaner_backoff_ms,
+    );
+    let backoff = Duration::from_millis(backoff_ms).max(MIN_BACKOFF);
+    loop {
+        let mut partitions = manager.partitions();
+        partitions.retain(|partition| partition.config().cleanup_policy.compact);
+        if partitions.is_empty() {
+            manager.context.image_changed.notified().await;
+            continue;
+        }
+        // Running into the same damage again could take a whole pass.
+        partitions.retain(|partition| !partition.is_impaired());
+        let mut due = Vec::new();
+        for partition in partitions {
+            if let Ok(log) = partition.log() {
+                match (log.compaction_due(partition.last_stable_offset(&log), env.now())).await {
+                    Ok(dirty_ratio) => due.extend(dirty_ratio.map(|ratio| (ratio, partition))),
+                    Err(error) => report_error(&partition, &error),
+                }
+            }
+            env.yield_if_needed().await;
+        }
+        due.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let mut has_compacted = false;
+        for (_, partition) in due {
+            match compact(&partition).await {
+                Ok(()) => has_compacted = true,
+                Err(error) => report_error(&partition, &error),
+            }
+            retention::apply(&partition).await;
+        }
+        // A pass that ran out of memory for keys has left more to do.
+        (env.sleep(if has_compacted { MIN_BACKOFF } else { backoff })).await;
+    }
+}
+
+async fn compact<E: Environment>(partition: &Partition<E>) -> Result<(), LogError> {
+    let log = partition.log().map_err(|_| LogError::Closed)?;
+    let (env, config) = (partition.env(), &partition.context.config);
+    // The limits are the broker's, and every manager may be compacting.
+    let memory_bytes = config.broker.log_cleaner_dedupe_buffer_size / config.count as u64;
+    let memory_bytes = memory_bytes.min(config.compaction_bytes as u64);
+    let bytes_per_second = config.broker.log_cleaner_io_max_bytes_per_second / config.count as f64;
+    let (started, mut moved_bytes) = (env.instant(), 0);
+    let pace = async |bytes: usize| {
+        moved_bytes += bytes;
+        let allowed = Duration::try_from_secs_f64(moved_bytes as f64 / bytes_per_second);
+        let pause = (allowed.unwrap_or(Duration::MAX)).saturating_sub(env.instant() - started);
+        if pause >= MIN_PAUSE {
+            // Closing the log waits for this pass, so the pause must end then.
+            let closing = partition.changed.wait_until(|| partition.log().is_err());
+            env.sleep(pause.min(MAX_PAUSE)).or(closing).await;
+        }
+    };
+    let below = partition.last_stable_offset(&log);
+    let done = log.compact(below, memory_bytes, env.now(), pace).await?;
+    info!(
+        "compacted {partition} from {} bytes to {} in {:.1?}",
+        done.before_bytes,
+        done.after_bytes,
+        env.instant() - started,
+    );
+    Ok(())
+}
+
+fn report_error<E: Environment>(partition: &Partition<E>, error: &LogError) {
+    // A log that closes during maintenance is no fault.
+    if !matches!(error, LogError::Closed) {
+        error!("cannot compact {partition}: {error}");
+        partition.report_log_error(error);
+    }
+}

@@ -1,0 +1,228 @@
+//! Recovers a replica whose log does not open, or is missing.
+//!
+//! The replica has left the ISR by now, and first tries to fill its holes from its peers. Failing
+//! that, it sets its folder aside once an in-sync replica leads, and fetches the log anew. It never
+//! reports an empty log in place of a lost one, so without a whole copy the partition has no leader
+//! until an operator accepts the loss.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::FutureExt;
+use tracing::{error, info, warn};
+
+use super::peers::peers_of;
+use super::{FIRST_BACKOFF, MAX_BACKOFF};
+use crate::partition::context::CheckpointWrite;
+use crate::partition::env::{Environment, ReplicaEvent};
+use crate::partition::failure::{self, Loss};
+use crate::partition::folders;
+use crate::partition::lifecycle::Lifecycle;
+use crate::partition::state::Partition;
+use crate::protocol::Offset;
+use crate::safety_rule::SafetyRule;
+use crate::storage::mend::{MendError, MendPlan, has_no_hole};
+use crate::storage::repair::{Repair, RepairInput};
+use crate::storage::{DamageMap, LogError};
+
+/// The backoff before a failed step of replacing the log is tried again.
+const REPLACE_BACKOFF: Duration = Duration::from_secs(1);
+
+/// Returns when the log is worth opening again, or the replica is stopping. `is_reported` says that
+/// the controller knows of the loss. `was_just_mended` keeps a mend that does not help from repeating.
+pub(in crate::partition) async fn mend_offline_log<E: Environment>(
+    partition: &Partition<E>,
+    loss: Loss,
+    is_reported: bool,
+    was_just_mended: &mut bool,
+) {
+    let mut log = OfflineLog {
+        partition,
+        // A controller of format 1 leaves an only replica as leader, whatever it has lost.
+        is_reported: is_reported && !partition.is_leader(),
+        was_just_mended,
+    };
+    let damage_map = match failure::is_only_copy(partition) {
+        true => None,
+        false => log.scan().await,
+    };
+    partition.set_lifecycle(Lifecycle::Offline(damage_map.clone()));
+    let mendable = damage_map.as_deref().filter(|_| loss == Loss::Holes);
+    let mut plan = mendable.and_then(MendPlan::of);
+    let is_mended = match &mut plan {
+        Some(plan) => log.fill_holes(plan).await,
+        None => false,
+    };
+    if !is_mended {
+        let good_offsets =
+            (damage_map.as_ref()).map_or(Offset(0)..Offset(0), |it| it.good_offsets());
+        log.replace(plan, good_offsets).await;
+    }
+    partition.set_lifecycle(Lifecycle::Offline(None));
+}
+
+struct OfflineLog<'a, E: Environment> {
+    partition: &'a Partition<E>,
+    is_reported: bool,
+    was_just_mended: &'a mut bool,
+}
+
+impl<E: Environment> OfflineLog<'_, E> {
+    async fn scan(&self) -> Option<Rc<DamageMap<E::Disk>>> {
+        let partition = self.partition;
+        let scanned = async {
+            let _permit = partition.context.mends.acquire(1).await;
+            let (checkpoint, epoch) = (partition.checkpoint(), partition.leader_epoch());
+            let disk = partition.env().disk();
+            let damage_map = DamageMap::scan(disk, partition.folder(), checkpoint, epoch).await;
+            if let Some(error) = damage_map.as_ref().err().filter(|it| !it.is_not_found()) {
+                warn!("cannot mend {partition}: {error}");
+            }
+            damage_map.ok()
+        };
+        let stopped = async {
+            partition.wait_for_stop_request().await;
+            None
+        };
+        scanned.or(stopped).await.map(Rc::new)
+    }
+
+    /// Tries until it has worked, or a peer with a whole log has shown that it will not.
+    async fn fill_holes(&mut self, plan: &mut MendPlan<'_, E::Disk>) -> bool {
+        let (partition, mut backoff) = (self.partition, FIRST_BACKOFF);
+        while !partition.is_stopping() && !partition.is_leader() {
+            let permit = partition.context.mends.acquire(1).await;
+            let segment_bytes = partition.config().segment_bytes;
+            match plan.mend(&mut peers_of(partition), segment_bytes).await {
+                // Opening the log again would only fail again.
+                Ok(()) if std::mem::replace(self.was_just_mended, true) => return false,
+                Ok(()) => {
+                    partition.env().record(ReplicaEvent::Mended);
+                    return true;
+                }
+                Err(MendError::Unavailable) => {}
+                Err(error) => {
+                    warn!("cannot mend {partition}: {error}");
+                    return false;
+                }
+            }
+            drop(permit);
+            partition.changed.notified().or(self.sleep(backoff)).await;
+            backoff = (backoff * 2).min(MAX_BACKOFF);
+        }
+        false
+    }
+
+    /// Ends early if the replica is stopping.
+    async fn sleep(&self, duration: Duration) {
+        let stopped = self.partition.wait_for_stop_request();
+        stopped.or(self.partition.env().sleep(duration)).await;
+    }
+
+    fn may_fetch_anew(&self) -> bool {
+        !self.partition.is_in_isr_or_elr() && self.partition.has_in_sync_peer()
+    }
+
+    /// Waits until the log may be fetched anew, and then makes room for the leader's records. If this
+    /// replica is elected despite its report, which takes an unclean election, it keeps what it has.
+    async fn replace(
+        &mut self,
+        plan: Option<MendPlan<'_, E::Disk>>,
+        mut good_offsets: Range<Offset>,
+    ) {
+        let partition = self.partition;
+        while !partition.is_stopping() {
+            let result = if self.is_reported && partition.is_leader() {
+                self.accept_loss().await.map_err(|error| error.to_string())
+            } else if self.may_fetch_anew() {
+                match plan.as_ref().filter(|it| it.lacks_only_its_tail()) {
+                    Some(plan) if !std::mem::replace(self.was_just_mended, true) => {
+                        info!("{partition} gives up its damaged end, and fetches that again");
+                        plan.cut_tail().await.map_err(|error| error.to_string())
+                    }
+                    _ if self.leader_has(&mut good_offsets).await => self.start_empty().await,
+                    _ => {
+                        self.sleep(REPLACE_BACKOFF).await;
+                        continue;
+                    }
+                }
+            } else if partition.is_in_isr_or_elr() && failure::has_peer_in_isr_or_elr(partition) {
+                self.leave_isr_and_elr().await;
+                continue;
+            } else {
+                let stopped = partition.wait_for_stop_request();
+                partition.changed.notified().or(stopped).await;
+                continue;
+            };
+            match result {
+                Ok(()) => return,
+                Err(error) => warn!("cannot replace the log of {partition}: {error}"),
+            }
+            self.sleep(REPLACE_BACKOFF).await;
+        }
+    }
+
+    async fn leave_isr_and_elr(&mut self) {
+        let partition = self.partition;
+        if self.is_reported {
+            // One attempt only: a later one could undo an election.
+            drop((partition.context).send_log_failure(failure::describe(partition, Loss::Whole)));
+        } else {
+            self.is_reported = failure::report_log_failure(partition, Loss::Whole).await;
+        }
+        let has_left = (partition.changed).wait_until(|| !partition.is_in_isr_or_elr());
+        has_left.or(self.sleep(REPLACE_BACKOFF)).await;
+    }
+
+    /// An in-sync leader may have unnoticed damage, and this log the only good copy of that batch.
+    /// Reading the batch makes the leader find its hole, and mend it from here.
+    async fn leader_has(&self, offsets: &mut Range<Offset>) -> bool {
+        let has_all = !SafetyRule::LeaderCheckBeforeReplacing.holds()
+            || has_no_hole(&mut peers_of(self.partition)[0], offsets).await;
+        has_all && self.may_fetch_anew()
+    }
+
+    async fn start_empty(&self) -> Result<(), String> {
+        let (partition, context) = (self.partition, &self.partition.context);
+        // The folder goes first: without its checkpoints a damaged log could pass for a torn one.
+        let moved = folders::set_aside_damaged(context, &partition.topic, partition.id.index);
+        moved.await.map_err(|error| error.to_string())?;
+        context.forget_synced_offset(partition.id).await;
+        partition.high_watermark.set(Offset(0));
+        let old = partition.last_checkpoint.take();
+        if old.recovery_point.max(old.log_start) > Offset(0)
+            && let Err(error) = context.write_checkpoints(CheckpointWrite::Now).await
+        {
+            partition.last_checkpoint.set(old);
+            return Err(error.to_string());
+        }
+        Ok(())
+    }
+
+    /// What `hayase repair` does.
+    async fn accept_loss(&self) -> Result<(), LogError> {
+        let partition = self.partition;
+        let known = RepairInput {
+            topic: partition.id.topic,
+            is_compacted: partition.config().cleanup_policy.compact,
+            leader_epoch: partition.leader_epoch(),
+            checkpoint: partition.checkpoint(),
+            assigned_end: partition.high_watermark(),
+            least_next_offset: Offset(0),
+            commits_in_doubt: false,
+        };
+        let repair = Repair::plan(partition.env().disk(), partition.folder(), known).await?;
+        repair.execute(partition.context.timestamp_ms()).await?;
+        for lost in repair.findings().into_iter().map(|it| it.lost) {
+            if !lost.is_empty() {
+                let (first, last) = (lost.start, lost.end + -1);
+                error!("by an unclean election, {partition} has lost offsets {first} to {last}");
+            }
+        }
+        for transaction in repair.transactions_in_doubt() {
+            error!("in {partition}, {transaction}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! A broker's replicas: their logs, replication, maintenance, and the coordinators on top of them.
+//!
+//! A broker divides its replicas among [`ReplicaManager`]s, each of which runs on one thread. All
+//! that this module needs from outside comes through [`Environment`], so the broker and the
+//! simulator run the same code.
+//!
+//! | Modules, lowest first | Job |
+//! |---|---|
+//! | `env`, `context` | The surroundings, and what the replicas of one manager share |
+//! | `lifecycle`, `open_log`, `state` | One replica's state: [`Partition`] |
+//! | `append`, `commit`, `follow`, `read` | The leader's writes, fsync, the follower's writes, fetches |
+//! | `failure`, `mend`, `retention` | Failed and damaged logs; deleting old records |
+//! | `task` | The task that takes one replica through its life cycle |
+//! | `coordinators` | The group and transaction coordinators of the internal topics |
+//! | `manager` | The map of replicas, and the entry points for requests |
+//! | `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
+//! | `reconcile` | Start, stop, and applying metadata to all managers |
+
+mod append;
+mod checkpoint_files;
+mod checkpointer;
+mod commit;
+mod context;
+mod controller_channel;
+mod coordinators;
+mod damage;
+mod env;
+mod failure;
+mod fetcher;
+mod folders;
+mod follow;
+mod lifecycle;
+mod maintenance;
+mod manager;
+mod mend;
+mod open_log;
+mod read;
+mod reconcile;
+mod rejected_batches;
+mod retention;
+mod state;
+mod task;
+mod throttle;
+mod verification;
+mod watchers;
+
+pub use self::append::SYNC_ONLY;
+pub use self::context::{ManagerConfig, SharedState};
+pub use self::coordinators::HostedCoordinator;
+pub use self::env::{CommandError, Environment, Managers, ReplicaEvent};
+pub use self::lifecycle::CloseOutcome;
+pub use self::manager::ReplicaManager;
+pub use self::mend::ANY_REPLICA;
+pub use self::open_log::AppendOptions;
+pub use self::read::{
+    FetchLimits, FetchingFollower, LogBounds, PartitionFetch, PartitionRead, READ_COMMITTED,
+    WatchedFetch,
+};
+pub use self::reconcile::{start, stop};
+pub use self::rejected_batches::TopicKey;
+pub use self::retention::delete_records;
+pub use self::state::Partition;
+pub use self::verification::VerificationGuard;
+#[cfg(feature = "unstable-internals")]
+pub use self::verification::VerificationState;
+pub use self::watchers::LastFetchTime;

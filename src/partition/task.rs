@@ -1,0 +1,338 @@
+//! The task of one replica: opens the log, serves it, recovers it after a failure, and closes it.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::{FutureExt, future};
+use tracing::{error, warn};
+
+use super::append::{self, LeaderWriter};
+use super::commit::Flusher;
+use super::context::CheckpointWrite;
+use super::env::{Environment, ReplicaEvent};
+use super::failure::{Loss, WriteFailures, is_only_copy, report_log_failure};
+use super::follow::FollowerWriter;
+use super::lifecycle::{CloseOutcome, Lifecycle, Origin, StopMode};
+use super::open_log::{OpenLog, Replication};
+use super::state::Partition;
+use super::{folders, mend};
+use crate::protocol::ErrorCode;
+use crate::runtime::{Receiver, Semaphore};
+use crate::safety_rule::SafetyRule;
+use crate::storage::{Checkpoint, Log, LogError};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
+/// The log is not opened before `folder_is_free` says that no earlier replica has the folder's name.
+pub(super) fn spawn<E: Environment>(
+    partition: &Rc<Partition<E>>,
+    origin: Origin,
+    folder_is_free: Receiver<()>,
+) {
+    let origin = match origin {
+        Origin::Missing | Origin::Lost(..) if !SafetyRule::LostFolderReport.holds() => Origin::New,
+        origin => origin,
+    };
+    if let Origin::Stored(checkpoint, high_watermark) | Origin::Lost(checkpoint, high_watermark) =
+        origin
+    {
+        partition.last_checkpoint.set(checkpoint);
+        partition.high_watermark.set(high_watermark);
+    }
+    let mut task = ReplicaTask {
+        partition: partition.clone(),
+        outcome: CloseOutcome::NeedsRecovery,
+        was_just_mended: false,
+    };
+    partition.env().spawn(async move {
+        let may_open = async { _ = folder_is_free.await };
+        may_open.or(task.partition.wait_for_stop_request()).await;
+        task.run(origin).await;
+        task.partition
+            .set_lifecycle(Lifecycle::Stopped(task.outcome));
+    });
+}
+
+struct ReplicaTask<E: Environment> {
+    partition: Rc<Partition<E>>,
+    /// How the log would be left if the replica stopped now.
+    outcome: CloseOutcome,
+    /// Whether the log has been mended since it was last open.
+    was_just_mended: bool,
+}
+
+impl<E: Environment> ReplicaTask<E> {
+    async fn run(&mut self, origin: Origin) {
+        let partition = &self.partition.clone();
+        match origin {
+            Origin::Missing if partition.is_replicated() => {
+                Box::pin(report_log_failure(partition, Loss::Whole)).await;
+            }
+            Origin::Lost(..) => {
+                if !partition.has_in_sync_peer() {
+                    error!(
+                        "the folder {partition} is missing, and no other replica is in sync. Restore \
+                         it, or accept the loss with `hayase repair`"
+                    );
+                }
+                Box::pin(self.go_offline(Loss::Whole)).await;
+            }
+            Origin::New | Origin::Stored(..) | Origin::Missing => {}
+        }
+        let is_new = !matches!(origin, Origin::Stored(..));
+        let (mut backoff, mut has_reported) = (FIRST_BACKOFF, false);
+        while !partition.is_stopping() {
+            let loss = match with_open_permit(partition, || open(partition, is_new)).await {
+                Ok(open) => {
+                    (backoff, has_reported, self.was_just_mended) = (FIRST_BACKOFF, false, false);
+                    self.serve(open).await
+                }
+                Err(error) => self.classify_open_error(&error),
+            };
+            if partition.is_stopping() {
+                break;
+            }
+            if loss != Loss::Tail {
+                Box::pin(self.go_offline(loss)).await;
+                continue;
+            }
+            if !std::mem::replace(&mut has_reported, true) {
+                Box::pin(report_log_failure(partition, loss)).await;
+            }
+            partition.set_lifecycle(Lifecycle::Offline(None));
+            let stopped = partition.wait_for_stop_request();
+            stopped.or(partition.env().sleep(backoff)).await;
+            backoff = (backoff * 2).min(MAX_BACKOFF);
+        }
+    }
+
+    fn classify_open_error(&mut self, error: &LogError) -> Loss {
+        let partition = &self.partition;
+        // A disk that cannot read may recover, which is worth waiting for if no peer has the records.
+        let is_damage = matches!(error, LogError::Damaged(_))
+            || error.is_unreadable() && partition.has_in_sync_peer();
+        if !is_damage {
+            error!("cannot open {partition}, and will try again: {error}");
+            self.outcome = self.outcome.max(CloseOutcome::NeedsRecovery);
+            return Loss::Tail;
+        }
+        partition.env().record(ReplicaEvent::DamageFound);
+        let cure = match is_only_copy(partition) {
+            true => "Restore its files, or accept the loss with `hayase repair`",
+            false => "It will be mended from another replica",
+        };
+        error!("{partition} is offline: {error}. {cure}");
+        Loss::Holes
+    }
+
+    /// Returns when the log is worth opening again, or the replica is stopping.
+    async fn go_offline(&mut self, loss: Loss) {
+        let partition = &self.partition;
+        // While it is `Loading` the broker stays fenced, so the replica cannot be elected before the
+        // controller has the report. An only replica has no rival, and need not hold up the start.
+        if !partition.is_replicated() {
+            partition.set_lifecycle(Lifecycle::Offline(None));
+        }
+        let is_reported =
+            !partition.is_in_isr_or_elr() || report_log_failure(partition, loss).await;
+        partition.set_lifecycle(Lifecycle::Offline(None));
+        // No election counts on this log, so it need not cost the others their clean shutdown.
+        if self.outcome == CloseOutcome::NeedsRecovery && (is_reported || is_only_copy(partition)) {
+            self.outcome = CloseOutcome::Clean;
+        }
+        mend::mend_offline_log(partition, loss, is_reported, &mut self.was_just_mended).await;
+    }
+
+    /// Serves the log until the replica is stopping or the log cannot be used, and then closes it.
+    async fn serve(&mut self, open: Rc<OpenLog<E::Disk>>) -> Loss {
+        let partition = &self.partition;
+        open.log.set_config(partition.config());
+        partition.set_lifecycle(Lifecycle::Online(open.clone()));
+        {
+            let flusher = Flusher::new(partition, &open);
+            let writes = future::zip(write_loop(partition, &open, &flusher), flusher.run());
+            (async { _ = writes.await }.or(timer_loop(partition, &open))).await;
+        }
+        if partition.is_replicated() {
+            partition.step(&open, Replication::abandon_waiters);
+        }
+        let is_given_up = mend::must_give_up_log(partition);
+        partition.set_lifecycle(match partition.is_stopping() {
+            true => Lifecycle::Closing,
+            false => Lifecycle::Offline(None),
+        });
+        partition.damage.clear();
+        let code = (partition.log().err()).unwrap_or(ErrorCode::KafkaStorageError);
+        for queued in open.batches.take() {
+            append::reject(partition, queued, code);
+        }
+        let log = open.log.clone();
+        drop(open);
+        self.outcome = with_open_permit(partition, || close(partition, &log, is_given_up)).await;
+        if is_given_up { Loss::Whole } else { Loss::Tail }
+    }
+}
+
+/// Opening and closing take large futures. Thousands of replicas may wait for a permit, so each
+/// makes its future only once it has one.
+async fn with_open_permit<E: Environment, F: Future>(
+    partition: &Partition<E>,
+    work: impl FnOnce() -> F,
+) -> F::Output {
+    let _permit = partition.context.opens.acquire(1).await;
+    Box::pin(work()).await
+}
+
+async fn open<E: Environment>(
+    partition: &Partition<E>,
+    is_new: bool,
+) -> Result<Rc<OpenLog<E::Disk>>, LogError> {
+    let context = &partition.context;
+    if is_new {
+        context.write_checkpoints(CheckpointWrite::IfStale).await?;
+    }
+    // Whatever happens below, the folder is no longer as a clean shutdown left it.
+    let checkpoint = partition.last_checkpoint.get();
+    partition.last_checkpoint.set(Checkpoint {
+        clean_shutdown: false,
+        ..checkpoint
+    });
+    let opened = Log::open(
+        context.env.disk(),
+        partition.folder(),
+        partition.id.topic,
+        partition.config(),
+        checkpoint,
+        context.timestamp_ms(),
+    );
+    let opened = opened.await;
+    if let Err(LogError::OtherTopic(id)) = opened {
+        let (name, index) = (&partition.topic, partition.id.index);
+        let is_deleted = context.image().was_deleted(id);
+        if let Err(error) = folders::release(context, name, index, is_deleted).await {
+            warn!("cannot clear away the folder {partition}: {error}");
+        }
+    }
+    let log = opened?;
+    // A false epoch would win an election, and have the other replicas truncate their logs to it.
+    // The metadata is no older than the log: a broker opens none before it has seen its registration.
+    if SafetyRule::EpochCheckOnOpen.holds() {
+        log.verify_epochs(partition.leader_epoch()).await?;
+    }
+    log.flush_recovered().await?;
+    let replication = Replication::new(
+        context.node_id(),
+        partition.replication_settings(),
+        &log,
+        partition.high_watermark(),
+        context.env.steady_ms(),
+    );
+    let open = Rc::new(OpenLog::new(log, replication));
+    take_role(partition, &open).await;
+    Ok(open)
+}
+
+async fn close<E: Environment>(
+    partition: &Partition<E>,
+    log: &Log<E::Disk>,
+    is_given_up: bool,
+) -> CloseOutcome {
+    let mut outcome = CloseOutcome::NotSynced;
+    if is_given_up {
+        outcome = CloseOutcome::Clean;
+    } else if log.has_failed() {
+        warn!("{partition} will go through recovery");
+    } else if partition.stop_request() == Some(StopMode::Close) {
+        match log.close().await {
+            Ok(()) => outcome = CloseOutcome::Clean,
+            Err(error) => error!("cannot close {partition}: {error}"),
+        }
+    }
+    log.abandon().await;
+    partition.last_checkpoint.set(log.checkpoint());
+    outcome
+}
+
+/// Does one thing at a time to the log: a change of role, a leader's write or a follower's.
+async fn write_loop<E: Environment>(
+    partition: &Rc<Partition<E>>,
+    open: &OpenLog<E::Disk>,
+    flusher: &Flusher<'_, E>,
+) {
+    let failures = &WriteFailures::default();
+    let leader = LeaderWriter {
+        partition,
+        open,
+        flusher,
+        failures,
+        retry_search: Semaphore::new(1),
+    };
+    let follower = FollowerWriter {
+        partition,
+        open,
+        flusher,
+        failures,
+    };
+    let mut config = partition.config();
+    while !partition.is_stopping() && !open.log.has_failed() && !mend::must_give_up_log(partition) {
+        if open.role_is_stale.get() {
+            Box::pin(take_role(partition, open)).await;
+            partition.announce_change();
+        } else if !open.batches.borrow().is_empty() {
+            leader.append_queued().await;
+        } else if !follower.apply_next_reply().await {
+            partition.has_work.notified().await;
+            let latest = partition.config();
+            if !Arc::ptr_eq(&config, &latest) {
+                config = latest;
+                flusher.after_config_change();
+            }
+        }
+    }
+    flusher.finish();
+}
+
+/// Brings the replication state up to date with the metadata. No write may be in flight.
+async fn take_role<E: Environment>(partition: &Partition<E>, open: &OpenLog<E::Disk>) {
+    let log = &*open.log;
+    while open.role_is_stale.get() && !log.has_failed() {
+        let (epoch, has_leader) = (partition.leader_epoch(), partition.leader().is_some());
+        let own_epoch = (open.replication.borrow()).epoch_to_begin(&partition.assignment());
+        if let Some(epoch) = own_epoch {
+            log.begin_epoch(epoch).await;
+        }
+        // `hayase repair` has given up the end of the log, and new records must go above that.
+        if has_leader && log.has_lost_tail() {
+            let timestamp_ms = partition.context.timestamp_ms();
+            match Box::pin(log.resolve_lost_tail(own_epoch, timestamp_ms)).await {
+                Ok(()) => partition.step(open, |it| it.handle_truncated(log)),
+                Err(error) => {
+                    error!("cannot go on above the offsets that {partition} has lost: {error}")
+                }
+            }
+        }
+        (open.role_is_stale).set(partition.leader_epoch() != epoch || log.has_failed());
+    }
+    if !open.role_is_stale.get() {
+        partition.apply_metadata(open);
+    }
+}
+
+/// One timer serves all deadlines of the replication state, and is reset only for an earlier one.
+async fn timer_loop<E: Environment>(partition: &Partition<E>, open: &OpenLog<E::Disk>) {
+    let context = &partition.context;
+    loop {
+        let due_ms = open.replication.borrow().next_deadline_ms();
+        open.timer_ms.set(due_ms.unwrap_or(i64::MAX));
+        let wait_ms = due_ms.map(|due_ms| due_ms.saturating_sub(context.env.steady_ms()));
+        (open.timer_is_late.notified().or(context.sleep_ms(wait_ms))).await;
+        partition.step(open, |replication| {
+            for (follower, at_ms) in partition.watchers.borrow().last_fetches() {
+                replication.handle_still_fetching(follower, at_ms);
+            }
+            replication.tick(context.env.steady_ms());
+        });
+    }
+}

@@ -1,0 +1,39 @@
+//! ConsumerGroupHeartbeat: the one request of a member under the consumer protocol. It is answered
+//! once what it changed is stored.
+
+use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
+
+use super::Context;
+use crate::coordinator::group::{ConsumerHeartbeat, GroupRequest};
+use crate::protocol::ErrorCode;
+use crate::security::acl::Operation;
+use crate::server::coordinator;
+
+pub(super) async fn handle(
+    cx: &Context,
+    request: ConsumerGroupHeartbeatRequest,
+) -> ConsumerGroupHeartbeatResponse {
+    let group = request.group_id.0.clone();
+    let refused =
+        |code: ErrorCode| ConsumerGroupHeartbeatResponse::default().with_error_code(code.code());
+    let admitted = cx.authorize_group(Operation::Read, &group).and_then(|()| {
+        let mut names = request.subscribed_topic_names.iter().flatten();
+        names.try_for_each(|name| cx.authorize_topic(Operation::Describe, name))
+    });
+    if let Err(code) = admitted {
+        return refused(code);
+    }
+    let beat = ConsumerHeartbeat {
+        request,
+        version: cx.version,
+        client_id: cx.client_id.clone(),
+        client_host: cx.client_host(),
+        connection: cx.connection,
+        authorizer: cx.authorizer(),
+    };
+    coordinator::ask(&cx.shard, &group, |reply| {
+        GroupRequest::ConsumerHeartbeat(beat, reply)
+    })
+    .await
+    .unwrap_or_else(refused)
+}

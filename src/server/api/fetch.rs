@@ -1,0 +1,201 @@
+//! Fetch. The records stay in their files until the connection sends them.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
+use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse};
+
+use super::{Context, code_for_old_client, peer_read, redirect};
+use crate::partition::FetchLimits;
+use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::{ErrorCode, TopicId};
+use crate::security::quota::Direction;
+use crate::server::LogRange;
+use crate::server::connection::Connection;
+use crate::server::fetch::{Outcome, Readers, follower_of};
+use crate::server::limits::Meter;
+use crate::server::view::TopicRef;
+
+const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
+const FIRST_VERSION_WITH_LEADERS: i16 = 16;
+
+pub(super) async fn answer(
+    cx: &Context,
+    header: Request,
+    connection: &Connection,
+    readers: &mut Readers,
+) -> Result<(), FrameError> {
+    let began = Instant::now();
+    let (request, mut charge) = connection.decode::<FetchRequest>(&header)?;
+    if peer_read::is_meant(cx, &request) {
+        let (response, ranges) = Box::pin(peer_read::read(cx, &request)).await;
+        return send(cx, connection, header.correlation_id, &response, ranges);
+    }
+    // A follower reads what is not committed, and its fetches commit.
+    let chosen = match follower_of(&request) {
+        Some(_) if *cx.listener != *cx.shard.config().inter_broker_listener() => {
+            Err(ErrorCode::ClusterAuthorizationFailed)
+        }
+        Some(_) if cx.authorize_node().is_err() => {
+            let output = &mut connection.output.borrow_mut().bytes;
+            let response = refuse_follower(&request, cx.version);
+            (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
+            return frame::encode_response(output, header.correlation_id, cx.version, &response);
+        }
+        _ => readers.choose(&cx.shard, &request, cx.version),
+    };
+    let meter = Meter::of(connection, Direction::Fetch, &cx.client_id);
+    let meter = meter.filter(|_| follower_of(&request).is_none());
+    let mut limits = limits(cx, &request, meter.as_ref());
+    let isolation_level = request.isolation_level;
+    let (id, is_follower) = (header.correlation_id, follower_of(&request).is_some());
+    // The client decides how long the wait is, and how large the frame.
+    drop((header, request));
+    // What there is no room to remember is forgotten after this fetch, which waits only while that
+    // keeps no other request from being started.
+    let size_bytes = chosen.as_ref().ok().map(|chosen| chosen.size_bytes);
+    let unkept_bytes = size_bytes.filter(|&bytes| !connection.holder.try_keep_session(bytes));
+    charge.set(unkept_bytes.unwrap_or(0));
+    if unkept_bytes.is_some() && cx.shard.memory.is_half_full() {
+        limits.max_wait = Duration::ZERO;
+    }
+    let mut response = FetchResponse::default();
+    response.throttle_time_ms = meter.as_ref().map_or(0, |meter| meter.record(0));
+    let mut ranges = Vec::new();
+    match chosen {
+        // Clients take an empty answer with no session to mean that none was opened.
+        Ok(chosen) if response.throttle_time_ms > 0 => {
+            response.session_id = if chosen.full { 0 } else { chosen.session_id };
+        }
+        Ok(chosen) => {
+            let outcomes = chosen.reader.fetch(limits, chosen.full, connection).await;
+            (cx.shard.stats).fetched(&cx.shard.view(), &outcomes, is_follower);
+            response.session_id = chosen.session_id;
+            ranges = fill(&mut response, outcomes, isolation_level, cx.version);
+            if let Some(meter) = meter {
+                let bytes = ranges.iter().flatten().map(|range| range.length).sum();
+                response.throttle_time_ms = meter.record(bytes);
+            }
+            if cx.version >= FIRST_VERSION_WITH_LEADERS {
+                redirect::in_fetch(cx, &mut response);
+            }
+        }
+        Err(code) => response.error_code = code.code(),
+    }
+    if unkept_bytes.is_some() {
+        (*readers, response.session_id) = (Readers::default(), 0);
+    }
+    (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
+    send(cx, connection, id, &response, ranges)
+}
+
+fn send(
+    cx: &Context,
+    connection: &Connection,
+    id: i32,
+    response: &FetchResponse,
+    ranges: Vec<Option<LogRange>>,
+) -> Result<(), FrameError> {
+    let output = &mut *connection.output.borrow_mut();
+    let lengths = ranges
+        .iter()
+        .map(|range| range.as_ref().map_or(0, |range| range.length));
+
+    let holes = frame::encode_fetch_response(&mut output.bytes, id, cx.version, response, lengths)?;
+    output
+        .ranges
+        .extend(holes.into_iter().zip(ranges.into_iter().flatten()));
+    Ok(())
+}
+
+/// Followers name topics by id. One in a session may name none, and must still hear of it.
+fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
+    let mut response = FetchResponse::default();
+    let refused = request.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().map(|asked| Outcome {
+            topic: TopicRef::Id(TopicId(topic.topic_id)),
+            index: asked.partition,
+            result: Err(ErrorCode::TopicAuthorizationFailed),
+        })
+    });
+    fill(
+        &mut response,
+        refused.collect(),
+        request.isolation_level,
+        version,
+    );
+    if response.responses.is_empty() {
+        response.error_code = ErrorCode::ClusterAuthorizationFailed.code();
+    }
+    response
+}
+
+fn first_error(response: &FetchResponse) -> i16 {
+    let partitions = response.responses.iter().flat_map(|it| &it.partitions);
+    let mut codes = partitions.map(|data| data.error_code);
+    codes.find(|&code| code != 0).unwrap_or(response.error_code)
+}
+
+fn limits(cx: &Context, request: &FetchRequest, meter: Option<&Meter<'_>>) -> FetchLimits {
+    let max_bytes = usize::try_from(request.max_bytes).unwrap_or(0);
+    let max_bytes = max_bytes.min(cx.shard.config().fetch_max_bytes);
+    let max_bytes = meter.map_or(max_bytes, |meter| max_bytes.min(meter.burst_bytes()));
+    FetchLimits {
+        min_bytes: usize::try_from(request.min_bytes)
+            .unwrap_or(0)
+            .min(max_bytes),
+        max_bytes,
+        max_wait: Duration::from_millis(u64::try_from(request.max_wait_ms).unwrap_or(0)),
+    }
+}
+
+/// Returns each partition's records, in the response's order.
+fn fill(
+    response: &mut FetchResponse,
+    outcomes: Vec<Outcome>,
+    isolation_level: i8,
+    version: i16,
+) -> Vec<Option<LogRange>> {
+    let mut ranges = Vec::with_capacity(outcomes.len());
+    let mut previous = None;
+    for Outcome {
+        topic,
+        index,
+        result,
+    } in outcomes
+    {
+        if previous.as_ref() != Some(&topic) {
+            let (name, id) = topic.to_wire();
+            let entry = FetchableTopicResponse::default()
+                .with_topic(name)
+                .with_topic_id(id);
+            response.responses.push(entry);
+            previous = Some(topic);
+        }
+        let mut data = PartitionData::default()
+            .with_partition_index(index)
+            .with_high_watermark(-1)
+            .with_records(Some(Bytes::new()));
+        let mut range = None;
+        match result {
+            Ok(read) => range = read.into_wire(&mut data, isolation_level),
+            Err(code) => {
+                // As in Kafka, the list is null when the partition was looked at, and otherwise empty.
+                let unknown = [
+                    ErrorCode::UnknownTopicOrPartition,
+                    ErrorCode::UnknownTopicId,
+                    ErrorCode::TopicAuthorizationFailed,
+                ];
+                data.aborted_transactions = unknown.contains(&code).then(Vec::new);
+                data.error_code =
+                    code_for_old_client(code, version < FIRST_VERSION_WITH_STORAGE_ERROR);
+            }
+        }
+        ranges.push(range);
+        if let Some(topic) = response.responses.last_mut() {
+            topic.partitions.push(data);
+        }
+    }
+    ranges
+}

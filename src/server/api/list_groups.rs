@@ -1,0 +1,31 @@
+//! ListGroups: the groups that this broker coordinates, by state and by type.
+
+use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::Context;
+use crate::security::acl::{Operation, ResourceType};
+use crate::server::coordinator;
+
+pub(super) async fn handle(cx: &Context, request: ListGroupsRequest) -> ListGroupsResponse {
+    match coordinator::list(&cx.shard).await {
+        Ok(mut groups) => {
+            let sees_all = cx.may_on_cluster(Operation::Describe);
+            groups.retain(|group| {
+                passes(&request.states_filter, &group.group_state)
+                    && passes(&request.types_filter, &group.group_type)
+                    && (sees_all
+                        || cx.may(Operation::Describe, ResourceType::Group, &group.group_id))
+            });
+            ListGroupsResponse::default().with_groups(groups)
+        }
+        Err(error) => ListGroupsResponse::default().with_error_code(error.code()),
+    }
+}
+
+fn passes(filter: &[StrBytes], value: &str) -> bool {
+    filter.is_empty()
+        || filter
+            .iter()
+            .any(|name| name.trim().eq_ignore_ascii_case(value))
+}

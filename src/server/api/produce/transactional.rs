@@ -1,0 +1,116 @@
+//! Produce with transactional batches. A batch that its coordinator does not know of would never get
+//! a marker, so a transaction's first batch in each partition waits for the coordinator's word.
+//!
+//! The connection reads no further request meanwhile, which keeps the order of its batches.
+
+use std::future::ready;
+use std::rc::Rc;
+
+use kafka_protocol::protocol::StrBytes;
+
+use super::{Appends, Routed};
+use crate::partition::{TopicKey, VerificationGuard};
+use crate::protocol::ErrorCode;
+use crate::server::shard::Shard;
+use crate::server::transactions;
+
+const FIRST_VERSION_WITH_ABORTABLE: i16 = 11;
+/// From here on a batch adds its partition to the transaction. Before, the client has to.
+const FIRST_VERSION_THAT_ADDS: i16 = 12;
+
+/// The guard of a transactional batch, or why a batch is refused.
+type Verdict = Result<Option<VerificationGuard>, ErrorCode>;
+
+/// Ends when the batches are queued or refused. Those of `batches` that are transactional must be one
+/// producer's.
+pub(super) async fn queue(
+    shard: &Rc<Shard>,
+    id: &StrBytes,
+    version: i16,
+    batches: Vec<Routed>,
+) -> Appends {
+    let adds = version >= FIRST_VERSION_THAT_ADDS;
+    let verdicts = verify(shard, id, adds, &batches).await;
+    let mut admitted = Vec::with_capacity(batches.len());
+    for ((route, (batch, mut options)), verdict) in batches.into_iter().zip(&verdicts) {
+        match *verdict {
+            Ok(guard) => {
+                // Each of its transactions has an epoch of its own, and so starts at sequence 0.
+                options.starts_at_zero = adds && guard.is_some();
+                admitted.push((route, (batch, options, guard)));
+            }
+            Err(_) => {
+                let id = route.1;
+                shard
+                    .replicas
+                    .note_rejection(TopicKey::Id(id.topic), id.index, &batch.header);
+            }
+        }
+    }
+    let appends = shard.on_owners(admitted, |owner, id, (batch, options, guard)| {
+        owner.replicas.append(id, batch, options, guard)
+    });
+    Box::pin(async move {
+        let mut stored = appends.await.into_iter();
+        let merge = |verdict: Verdict| verdict.err().map(Err).or_else(|| stored.next());
+        let results = verdicts.into_iter().filter_map(merge);
+        let translate = |result: Result<_, _>| result.map_err(|code| for_producer(code, version));
+        results.map(translate).collect()
+    })
+}
+
+async fn verify(shard: &Rc<Shard>, id: &StrBytes, adds: bool, batches: &[Routed]) -> Vec<Verdict> {
+    let producers = batches.iter().map(|(_, (batch, _))| {
+        let header = &batch.header;
+        (header.is_transactional()).then_some((header.producer_id, header.producer_epoch))
+    });
+    let Some(sender @ (producer_id, epoch)) = producers.clone().flatten().next() else {
+        return vec![Ok(None); batches.len()];
+    };
+    let guard = move |owner: &Shard, id, producer| {
+        ready(match producer {
+            None => Ok(None),
+            Some(producer) if producer == sender => owner
+                .replicas
+                .verification_guard(id, producer_id, epoch)
+                .map(Some),
+            Some(_) => Err(ErrorCode::InvalidProducerIdMapping),
+        })
+    };
+    let routes = batches.iter().map(|(route, _)| *route);
+    let asked = routes.clone().zip(producers).collect();
+    let mut verdicts = shard.on_owners(asked, guard).await;
+
+    let (image, mut unchecked, mut partitions) = (shard.image(), Vec::new(), Vec::new());
+    for (verdict, (_, partition)) in verdicts.iter_mut().zip(routes) {
+        if matches!(verdict, Ok(Some(guard)) if guard.needs_check) {
+            let Some(topic) = image.topic_by_id(partition.topic) else {
+                *verdict = Err(ErrorCode::UnknownTopicOrPartition);
+                continue;
+            };
+            partitions.push((topic.name.to_string().into(), partition.index));
+            unchecked.push(verdict);
+        }
+    }
+    if !partitions.is_empty() {
+        let outcomes = transactions::verify(shard, id, producer_id, epoch, partitions, adds).await;
+        for (verdict, outcome) in unchecked.into_iter().zip(outcomes) {
+            *verdict = outcome.and(*verdict);
+        }
+    }
+    verdicts
+}
+
+/// Producers expect none of a coordinator's codes here. They all retry NOT_ENOUGH_REPLICAS.
+fn for_producer(code: ErrorCode, version: i16) -> ErrorCode {
+    use ErrorCode::*;
+    match code {
+        ProducerFenced => InvalidProducerEpoch,
+        TransactionAbortable if version < FIRST_VERSION_WITH_ABORTABLE => InvalidTxnState,
+        ConcurrentTransactions if version < FIRST_VERSION_THAT_ADDS => NotEnoughReplicas,
+        NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress | NetworkException => {
+            NotEnoughReplicas
+        }
+        code => code,
+    }
+}

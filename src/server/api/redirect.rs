@@ -1,0 +1,102 @@
+//! Tells a client that has asked the wrong broker which one leads, so that it need not ask for metadata.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kafka_protocol::messages::{FetchResponse, ProduceResponse, fetch_response, produce_response};
+
+use super::Context;
+use crate::protocol::{ErrorCode, NodeId, TopicId};
+use crate::server::connection::Connection;
+use crate::server::view::{TopicRef, View};
+
+pub(super) fn helps_with(code: i16) -> bool {
+    code == ErrorCode::NotLeaderOrFollower.code() || code == ErrorCode::FencedLeaderEpoch.code()
+}
+
+/// Each response has a type of its own for an endpoint, with the same fields.
+macro_rules! endpoint {
+    ($module:ident) => {
+        |(node, address): (NodeId, Address)| {
+            $module::NodeEndpoint::default()
+                .with_node_id(node.0.into())
+                .with_host(address.host.into())
+                .with_port(address.port)
+                .with_rack(address.rack.map(Into::into))
+        }
+    };
+}
+
+pub(super) fn in_produce(connection: &Connection, response: &mut ProduceResponse, by_id: bool) {
+    let mut redirects = Redirects::new(connection.shard.view(), &connection.listener);
+    for topic in &mut response.responses {
+        let name = TopicRef::new(&topic.name, topic.topic_id, by_id);
+        let answers = topic.partition_responses.iter_mut();
+        for answer in answers.filter(|answer| helps_with(answer.error_code)) {
+            if let Some((leader, epoch)) = redirects.leader_of(&name, answer.index) {
+                answer.current_leader.leader_id = leader.into();
+                answer.current_leader.leader_epoch = epoch;
+            }
+        }
+    }
+    let addresses = redirects.addresses.into_iter();
+    response.node_endpoints = addresses.map(endpoint!(produce_response)).collect();
+}
+
+pub(super) fn in_fetch(cx: &Context, response: &mut FetchResponse) {
+    let mut redirects = None;
+    for topic in &mut response.responses {
+        let id = TopicRef::Id(TopicId(topic.topic_id));
+        let partitions = topic.partitions.iter_mut();
+        for data in partitions.filter(|data| helps_with(data.error_code)) {
+            let redirects =
+                redirects.get_or_insert_with(|| Redirects::new(cx.shard.view(), &cx.listener));
+            if let Some((leader, epoch)) = redirects.leader_of(&id, data.partition_index) {
+                data.current_leader.leader_id = leader.into();
+                data.current_leader.leader_epoch = epoch;
+            }
+        }
+    }
+    if let Some(redirects) = redirects {
+        let addresses = redirects.addresses.into_iter();
+        response.node_endpoints = addresses.map(endpoint!(fetch_response)).collect();
+    }
+}
+
+/// Where a broker can be reached.
+struct Address {
+    host: String,
+    port: i32,
+    rack: Option<String>,
+}
+
+/// The leaders named in one response.
+struct Redirects<'a> {
+    view: Arc<View>,
+    listener: &'a str,
+    addresses: BTreeMap<NodeId, Address>,
+}
+
+impl<'a> Redirects<'a> {
+    fn new(view: Arc<View>, listener: &'a str) -> Self {
+        Self {
+            view,
+            listener,
+            addresses: BTreeMap::new(),
+        }
+    }
+
+    /// The partition's leader and its epoch, if it has one that the client can reach.
+    fn leader_of(&mut self, topic: &TopicRef, index: i32) -> Option<(i32, i32)> {
+        let states = &self.view.topic(topic).ok()?.topic.partitions;
+        let state = states.get(usize::try_from(index).ok()?)?;
+        let broker = self.view.image.broker(state.leader?)?;
+        let endpoint = broker.endpoint(self.listener)?;
+        self.addresses.entry(broker.id).or_insert_with(|| Address {
+            host: endpoint.host,
+            port: endpoint.port.into(),
+            rack: broker.rack().map(str::to_owned),
+        });
+        Some((broker.id.0, state.leader_epoch.0))
+    }
+}
