@@ -6,14 +6,16 @@ pub mod codec;
 pub mod fields;
 pub mod frame;
 mod frame_error;
+#[cfg(feature = "unstable-internals")]
+mod fuzz;
 mod guard;
 mod ids;
 pub mod pattern;
 pub mod versions;
 
-pub use guard::Guarded;
 #[cfg(feature = "unstable-internals")]
-pub use guard::fuzz::FRAMES;
+pub use fuzz::FRAMES;
+pub use guard::Guarded;
 pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
 /// Kafka's error codes. `code()` gives the number on the wire.
 pub use kafka_protocol::ResponseError as ErrorCode;

@@ -1,4 +1,4 @@
-//! Fuzzes the admission of batches. Its streaming walk is held to the reader that consumers use.
+//! Fuzzes batch validation, and checks its streaming pass against the reader that consumers use.
 
 use super::{
     Batch, BatchBuilder, BatchError, BatchHeader, BatchRules, Compression, HEADER_BYTES, Header,
@@ -9,12 +9,12 @@ use crate::protocol::codec::{Decoder, Encoder};
 use crate::protocol::{Offset, ProducerId};
 
 const NOW_MS: i64 = 1_700_000_000_000;
-/// A batch that unpacks to more is validated, but not read back.
+/// A batch that decompresses to more is validated, but not read back.
 const READ_LIMIT_BYTES: usize = 1 << 20;
 
-/// The length and the checksum are made true.
+/// The length and the checksum are recomputed.
 const SEAL: u8 = 1;
-/// The records are given plain, and are put through the header's codec.
+/// The input's records are uncompressed, and are compressed with the header's codec first.
 const COMPRESS: u8 = 2;
 const REQUIRE_KEYS: u8 = 4;
 const APPEND_TIME: u8 = 8;

@@ -7,12 +7,10 @@
 //!
 //! A new API needs its schemas in `requests.rs` and `responses.rs`, and an entry in `samples.rs`.
 
-#[cfg(feature = "unstable-internals")]
-pub(crate) mod fuzz;
 mod requests;
 mod responses;
 #[cfg(any(test, feature = "unstable-internals"))]
-mod samples;
+pub(super) mod samples;
 mod schema;
 #[cfg(test)]
 mod tests;

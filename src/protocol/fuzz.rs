@@ -1,4 +1,4 @@
-//! Fuzzes the guard, and behind it the decoder that it protects.
+//! The fuzz target for frames: headers, the frame guard, and the decoder behind it.
 
 use std::sync::LazyLock;
 
@@ -8,14 +8,15 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::Encodable;
 
-use super::Guarded;
-use super::samples::{Case, Generator, cases};
+use super::guard::Guarded;
+use super::guard::samples::{Case, Generator, cases};
+use super::{frame, versions};
 use crate::fuzz_input::{Target, byte};
-use crate::protocol::{frame, versions};
 
 static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases);
 
-/// Two bytes choose a message type and a version. Beyond the last, the rest is a header or a payload.
+/// Two bytes choose a message type and a version. If they are out of range, the input is a request
+/// header or a consumer payload.
 pub const FRAMES: Target = Target {
     run,
     seeds,
