@@ -2,7 +2,7 @@
 
 use super::ProducerIdAndEpoch;
 use crate::protocol::batch::{BatchBuilder, Compression, Marker, ValidBatch};
-use crate::protocol::fields::Encoded;
+use crate::protocol::fields::EncodedRecord;
 
 /// The coordinator writes a producer's offsets for it, and never writes them twice.
 const NO_SEQUENCE: i32 = -1;
@@ -10,8 +10,8 @@ const NO_SEQUENCE: i32 = -1;
 /// What a coordinator wants appended to its partition.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum WriteBatch {
-    Plain(Vec<Encoded>),
-    Transactional(ProducerIdAndEpoch, Vec<Encoded>),
+    Plain(Vec<EncodedRecord>),
+    Transactional(ProducerIdAndEpoch, Vec<EncodedRecord>),
     Marker(Marker),
 }
 
@@ -27,7 +27,7 @@ impl WriteBatch {
                 records
             }
         };
-        for Encoded { key, value } in &records {
+        for EncodedRecord { key, value } in &records {
             batch.push(now_ms, Some(key), value.as_deref(), &[]);
         }
         batch.finish_valid()

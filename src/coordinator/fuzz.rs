@@ -5,7 +5,7 @@ use uuid::Uuid;
 use super::{Now, TopicLookup};
 use crate::fuzz_input::pieces;
 use crate::protocol::TopicId;
-use crate::protocol::fields::Encoded;
+use crate::protocol::fields::EncodedRecord;
 
 pub(super) const TOPIC: (TopicId, usize) = (TopicId(Uuid::from_u128(7)), 3);
 
@@ -36,7 +36,7 @@ pub(super) fn moments() -> [Now<'static>; 3] {
 }
 
 /// The fuzz input that encodes these records.
-pub(super) fn from_records(records: &[Encoded]) -> Vec<u8> {
+pub(super) fn from_records(records: &[EncodedRecord]) -> Vec<u8> {
     let both = records.iter();
     pieces(both.flat_map(|it| [&it.key[..], it.value.as_deref().unwrap_or_default()]))
 }

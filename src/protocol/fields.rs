@@ -6,12 +6,12 @@ use kafka_protocol::protocol::StrBytes;
 
 /// A record's encoded key and value. No value means a tombstone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Encoded {
+pub struct EncodedRecord {
     pub key: Bytes,
     pub value: Option<Bytes>,
 }
 
-impl Encoded {
+impl EncodedRecord {
     /// An upper bound on the record's size in a batch.
     pub fn bound_bytes(&self) -> usize {
         const FRAMING_BYTES: usize = 24;
@@ -83,12 +83,12 @@ pub fn put_tagged_field(out: &mut BytesMut, field: Option<&[u8]>) {
 }
 
 /// Reads fields in either of Kafka's two encodings. Never allocates from a length alone.
-pub struct Reader<'a> {
+pub struct FieldReader<'a> {
     rest: &'a [u8],
     flexible: bool,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> FieldReader<'a> {
     pub fn new(rest: &'a [u8]) -> Self {
         Self {
             rest,
@@ -191,7 +191,7 @@ impl<'a> Reader<'a> {
     /// Calls `visit` with each of a struct's tagged fields.
     pub fn tags(
         &mut self,
-        mut visit: impl FnMut(usize, Reader<'a>) -> Result<(), FormatError>,
+        mut visit: impl FnMut(usize, FieldReader<'a>) -> Result<(), FormatError>,
     ) -> Result<(), FormatError> {
         let count = if self.flexible { self.varint()? } else { 0 };
         for _ in 0..count {

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use kafka_protocol::protocol::StrBytes;
 
 use super::offsets::Key;
-use super::record::{Encoded, GroupRecord};
+use super::record::{EncodedRecord, GroupRecord};
 use crate::coordinator::{ProducerIdAndEpoch, WriteBatch};
 use crate::log_throttle::warn_throttled;
 use crate::metadata::OFFSETS_TOPIC;
@@ -45,7 +45,7 @@ impl<T> Write<T> {
 
 struct Queued<T> {
     write: Write<T>,
-    encoded: Vec<Encoded>,
+    encoded: Vec<EncodedRecord>,
     size_bytes: usize,
 }
 
@@ -89,7 +89,7 @@ impl<T> Writes<T> {
 
     /// A write must fit a batch. Tombstones are exempt, or a group could grow too large to delete.
     /// A consumer group's records count one by one, or it could grow too large to assign.
-    fn encode(&mut self, write: &Write<T>) -> Option<(Vec<Encoded>, usize)> {
+    fn encode(&mut self, write: &Write<T>) -> Option<(Vec<EncodedRecord>, usize)> {
         let mut all = Vec::with_capacity(write.records.len());
         let (mut total_bytes, mut counted_bytes) = (0, 0);
         for record in &write.records {

@@ -8,7 +8,7 @@ use super::{TopicPartitionSet, TransactionProtocol};
 use crate::coordinator::{ProducerIdAndEpoch, by_topic};
 use crate::protocol::ProducerId;
 use crate::protocol::fields::{
-    Encoded, FormatError, Reader, put_compact_bytes, put_string, put_varint,
+    EncodedRecord, FieldReader, FormatError, put_compact_bytes, put_string, put_varint,
 };
 
 const KEY_TYPE: i16 = 0;
@@ -84,7 +84,7 @@ pub struct TransactionMetadata {
 pub(super) fn encode(
     id: &str,
     value: Option<&TransactionMetadata>,
-) -> Result<Encoded, FormatError> {
+) -> Result<EncodedRecord, FormatError> {
     let mut out = BytesMut::with_capacity(128 + id.len());
     out.put_i16(KEY_TYPE);
     put_string(&mut out, Some(id))?;
@@ -93,14 +93,14 @@ pub(super) fn encode(
         value.encode(&mut out);
         out.freeze()
     });
-    Ok(Encoded { key, value })
+    Ok(EncodedRecord { key, value })
 }
 
 pub(super) fn decode(
     key: &[u8],
     value: Option<&[u8]>,
 ) -> Result<(StrBytes, Option<TransactionMetadata>), FormatError> {
-    let mut key = Reader::new(key);
+    let mut key = FieldReader::new(key);
     match key.i16()? {
         KEY_TYPE => Ok((
             key.string()?,
@@ -157,7 +157,7 @@ impl TransactionMetadata {
     }
 
     fn decode(value: &[u8]) -> Result<Self, FormatError> {
-        let (mut value, _) = Reader::versioned(value, VERSION)?;
+        let (mut value, _) = FieldReader::versioned(value, VERSION)?;
         let producer = ProducerIdAndEpoch {
             id: ProducerId(value.i64()?),
             epoch: value.i16()?,
@@ -194,7 +194,7 @@ impl TransactionMetadata {
     }
 }
 
-fn decode_partitions(value: &mut Reader<'_>) -> Result<TopicPartitionSet, FormatError> {
+fn decode_partitions(value: &mut FieldReader<'_>) -> Result<TopicPartitionSet, FormatError> {
     let topics = match value.length() {
         Err(FormatError::Null) => 0,
         length => length?,

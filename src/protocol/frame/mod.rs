@@ -21,7 +21,7 @@ pub const LENGTH_BYTES: usize = 4;
 
 /// A request at a version that we serve, with its body still encoded.
 #[derive(Clone, Debug)]
-pub struct Request {
+pub struct RawRequest {
     pub api: ApiKey,
     pub version: i16,
     pub correlation_id: i32,
@@ -31,7 +31,7 @@ pub struct Request {
 }
 
 /// Parses the request header. `frame` starts after the length prefix.
-pub fn parse_request(mut frame: Bytes) -> Result<Request, FrameError> {
+pub fn parse_request(mut frame: Bytes) -> Result<RawRequest, FrameError> {
     const MALFORMED: FrameError = FrameError::Malformed("header");
     let mut rest = &frame[..];
     let mut fixed = rest.split_off(..8).ok_or(MALFORMED)?;
@@ -53,7 +53,7 @@ pub fn parse_request(mut frame: Bytes) -> Result<Request, FrameError> {
         guard::skip_tagged_fields(&mut rest).ok_or(MALFORMED)?;
     }
     frame.advance(frame.len() - rest.len());
-    Ok(Request {
+    Ok(RawRequest {
         api,
         version,
         correlation_id,
@@ -67,14 +67,14 @@ fn is_flexible<R: protocol::Request>(version: i16) -> bool {
 }
 
 /// Decodes a request's body. Bytes after it are ignored: librdkafka leaves some in Metadata.
-pub fn decode_body<R: protocol::Request + Guarded>(request: &Request) -> Result<R, FrameError> {
+pub fn decode_body<R: protocol::Request + Guarded>(request: &RawRequest) -> Result<R, FrameError> {
     decode_body_within(request, usize::MAX).map(|(body, _)| body)
 }
 
 /// Like [`decode_body`], but rejects a request that could allocate more than `max_bytes` when decoded.
 /// Also returns the upper bound on its allocations, to charge to the memory budget.
 pub fn decode_body_within<R: protocol::Request + Guarded>(
-    request: &Request,
+    request: &RawRequest,
     max_bytes: usize,
 ) -> Result<(R, usize), FrameError> {
     debug_assert_eq!(request.api as i16, R::KEY);
@@ -99,7 +99,7 @@ pub fn encode_response<R: Encodable + HeaderVersion>(
 }
 
 /// The first error in a frame that [`encode_response`] wrote for `request`, or 0.
-pub fn first_error_code<R: Guarded + HeaderVersion>(frame: &[u8], request: &Request) -> i16 {
+pub fn first_error_code<R: Guarded + HeaderVersion>(frame: &[u8], request: &RawRequest) -> i16 {
     let (api, version) = (request.api, request.version);
     let header_bytes = size_of::<i32>() + usize::from(R::header_version(version) >= 1);
     let flexible = api.request_header_version(version) >= 2;

@@ -1,4 +1,4 @@
-//! What the three ACL requests share: who may send them, and the reading of their codes.
+//! Shared by the three ACL APIs: authorization, and the parsing of enum codes and filters.
 
 use kafka_protocol::protocol::StrBytes;
 
@@ -10,11 +10,11 @@ use crate::security::acl::{
     Filter, Operation, PatternFilter, PatternType, Permission, ResourceType,
 };
 
-/// In a filter, for each of its four codes.
+/// The wildcard in each of a filter's four codes.
 const ANY: i8 = 1;
 const MATCH: i8 = 2;
 
-pub(super) fn admit(cx: &Context, operation: Operation) -> Result<(), Refusal> {
+pub(super) fn authorize(cx: &Context, operation: Operation) -> Result<(), Refusal> {
     cx.authorize_cluster(operation).map_err(denied)?;
     if !cx.shard.config().has_authorizer() {
         let problem = "The broker has no authorizer. Set authorizer.class.name.";
@@ -23,32 +23,38 @@ pub(super) fn admit(cx: &Context, operation: Operation) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// `what` names the field for the client.
-pub(super) fn known<T>(what: &str, code: i8, read: fn(i8) -> Option<T>) -> Result<T, Refusal> {
+/// `what` is the name of the field in the error message.
+pub(super) fn parse_code<T>(what: &str, code: i8, read: fn(i8) -> Option<T>) -> Result<T, Refusal> {
     read(code).ok_or_else(|| invalid_request(format!("An ACL cannot have {what} {code}.")))
 }
 
-fn or_any<T>(what: &str, code: i8, read: fn(i8) -> Option<T>) -> Result<Option<T>, Refusal> {
-    (code != ANY).then(|| known(what, code, read)).transpose()
+fn parse_code_or_any<T>(
+    what: &str,
+    code: i8,
+    read: fn(i8) -> Option<T>,
+) -> Result<Option<T>, Refusal> {
+    (code != ANY)
+        .then(|| parse_code(what, code, read))
+        .transpose()
 }
 
-/// A filter's fields, which DescribeAcls and DeleteAcls have in types of their own.
+/// Takes the fields one by one, because DescribeAcls and DeleteAcls have different filter types.
 pub(super) fn filter(
     [resource_type, pattern_type, operation, permission]: [i8; 4],
     texts: [Option<StrBytes>; 3],
 ) -> Result<Filter, Refusal> {
     let [name, principal, host] = texts.map(|text| text.map(|text| text.to_string()));
     Ok(Filter {
-        resource_type: or_any("resource type", resource_type, ResourceType::from_code)?,
+        resource_type: parse_code_or_any("resource type", resource_type, ResourceType::from_code)?,
         name,
         pattern: match pattern_type {
             ANY => PatternFilter::Any,
             MATCH => PatternFilter::Match,
-            code => PatternFilter::Only(known("pattern type", code, PatternType::from_code)?),
+            code => PatternFilter::Only(parse_code("pattern type", code, PatternType::from_code)?),
         },
         principal,
         host,
-        operation: or_any("operation", operation, Operation::from_code)?,
-        permission: or_any("permission type", permission, Permission::from_code)?,
+        operation: parse_code_or_any("operation", operation, Operation::from_code)?,
+        permission: parse_code_or_any("permission type", permission, Permission::from_code)?,
     })
 }

@@ -1,9 +1,9 @@
-//! AddOffsetsToTxn: puts a group's partition of `__consumer_offsets` into a transaction.
+//! AddOffsetsToTxn: adds a group's partition of `__consumer_offsets` to a transaction.
 
 use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 
 use super::find_coordinator::internal_topic;
-use super::{Context, code_of, fencing_for, producer};
+use super::{Context, error_code_of, map_producer_fenced, producer};
 use crate::coordinator::partition_of;
 use crate::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use crate::metadata::{NewTopic, OFFSETS_TOPIC};
@@ -19,7 +19,7 @@ pub(super) async fn handle(
     let added = async {
         cx.authorize_transaction(Operation::Write, &request.transactional_id)?;
         cx.authorize_group(Operation::Read, &request.group_id)?;
-        // Clients ask this before they look for the group's coordinator.
+        // Clients send this before FindCoordinator for the group, so the topic may not exist yet.
         let topic = internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await;
         let count = topic.map_err(|refusal| refusal.code)?.partitions.len();
         let add = TransactionRequest::Add {
@@ -29,6 +29,6 @@ pub(super) async fn handle(
         };
         transactions::ask(&cx.shard, &request.transactional_id, add).await
     };
-    let outcome = (added.await).map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED));
-    AddOffsetsToTxnResponse::default().with_error_code(code_of(outcome.map(drop)))
+    let outcome = (added.await).map_err(map_producer_fenced(cx, FIRST_VERSION_WITH_FENCED));
+    AddOffsetsToTxnResponse::default().with_error_code(error_code_of(outcome.map(drop)))
 }

@@ -1,5 +1,5 @@
-//! AddPartitionsToTxn. Clients send versions 0 to 3. Later ones come from the leaders of partitions,
-//! carry many transactions, and may only ask.
+//! AddPartitionsToTxn. Clients send versions 0 to 3. Later versions come from partition leaders,
+//! carry many transactions, and can verify a partition without adding it.
 
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
@@ -8,7 +8,7 @@ use kafka_protocol::messages::add_partitions_to_txn_response::{
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Context, code_of, fencing_for, producer};
+use super::{Context, error_code_of, map_producer_fenced, producer};
 use crate::coordinator::transaction::{TopicPartitionSet, TransactionProtocol, TransactionRequest};
 use crate::coordinator::{by_topic, own};
 use crate::metadata::is_internal;
@@ -83,7 +83,7 @@ async fn add(
             protocol: TransactionProtocol::V1,
         };
         let outcome = transactions::ask(&cx.shard, id, request).await.map(drop);
-        vec![outcome.map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED)); count]
+        vec![outcome.map_err(map_producer_fenced(cx, FIRST_VERSION_WITH_FENCED)); count]
     } else {
         transactions::check_here(&cx.shard, id, producer, partitions, !asked.verify_only).await
     };
@@ -92,7 +92,7 @@ async fn add(
         let results = indexes.into_iter().zip(&mut outcomes).map(|(index, it)| {
             AddPartitionsToTxnPartitionResult::default()
                 .with_partition_index(index)
-                .with_partition_error_code(code_of(it))
+                .with_partition_error_code(error_code_of(it))
         });
         AddPartitionsToTxnTopicResult::default()
             .with_name(TopicName(name))

@@ -26,7 +26,7 @@ pub(super) async fn handle(
         parts.sort();
         parts
     };
-    let (entities, changes): (Vec<_>, _) = admin::once_each(request.entries, key)
+    let (entities, changes): (Vec<_>, _) = admin::reject_duplicates(request.entries, key)
         .into_iter()
         .map(|(entry, unique)| {
             let change = allowed.clone().and(unique).and_then(|()| change(&entry));
@@ -56,7 +56,7 @@ pub(super) async fn handle(
 fn change(entry: &EntryData) -> Result<QuotaChange, Refusal> {
     let entity = entity(&entry.entity)?;
     let mut edits = Vec::new();
-    for (op, unique) in admin::once_each(&entry.ops, |op| op.key.clone()) {
+    for (op, unique) in admin::reject_duplicates(&entry.ops, |op| op.key.clone()) {
         unique?;
         edits.extend(edit(op)?);
     }

@@ -4,14 +4,14 @@ use kafka_protocol::messages::alter_configs_response::AlterConfigsResourceRespon
 use kafka_protocol::messages::{AlterConfigsRequest, AlterConfigsResponse};
 
 use super::Context;
-use super::admin::{self, Alteration, required};
+use super::admin::{self, ResourceEdits, required};
 use crate::config::Edit;
 
 pub(super) async fn handle(cx: &Context, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let alterations = request.resources.into_iter().map(|resource| {
         let configs = resource.configs.into_iter();
         let edits = configs.map(|config| (config.name, required(config.value).map(Edit::Set)));
-        Alteration {
+        ResourceEdits {
             kind: resource.resource_type,
             name: resource.resource_name,
             edits: edits.collect(),

@@ -1,4 +1,4 @@
-//! AlterPartitionReassignments. The reply says that a move has begun, not that it is complete.
+//! AlterPartitionReassignments. The response says that a reassignment has started, not that it is complete.
 
 use kafka_protocol::messages::alter_partition_reassignments_response::{
     ReassignablePartitionResponse, ReassignableTopicResponse,
@@ -16,13 +16,13 @@ pub(super) async fn handle(
     cx: &Context,
     request: AlterPartitionReassignmentsRequest,
 ) -> AlterPartitionReassignmentsResponse {
-    let admitted = cx
+    let authorized = cx
         .authorize_cluster(Operation::Alter)
         .map_err(admin::denied);
     let (image, mut moves) = (cx.shard.image(), Vec::new());
     for topic in &request.topics {
         moves.extend(topic.partitions.iter().map(|asked| {
-            admitted.clone()?;
+            authorized.clone()?;
             let found = admin::find_partition(&image, &topic.name, asked.partition_index);
             found.map(|partition| Reassignment {
                 partition,
@@ -52,7 +52,7 @@ pub(super) async fn handle(
             .with_partitions(replies.collect())
             .with_name(topic.name)
     });
-    let (error_code, message) = admin::error_fields(&admitted);
+    let (error_code, message) = admin::error_fields(&authorized);
     AlterPartitionReassignmentsResponse::default()
         .with_allow_replication_factor_change(may_change_factor)
         .with_error_code(error_code)

@@ -1,6 +1,6 @@
 //! AlterUserScramCredentials. As in Kafka, one request changes one credential of each user.
 //!
-//! A salted password is enough to log in with, so only the keys derived from it go any further.
+//! A salted password is enough to log in with, so only the keys derived from it are sent to the controller.
 
 use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
 use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
@@ -20,15 +20,15 @@ pub(super) async fn handle(
     cx: &Context,
     request: AlterUserScramCredentialsRequest,
 ) -> AlterUserScramCredentialsResponse {
-    let admitted = cx.authorize_cluster(Operation::Alter).map_err(denied);
+    let authorized = cx.authorize_cluster(Operation::Alter).map_err(denied);
     let deletions = (request.deletions.iter()).map(|it| (&it.name, it.mechanism, None));
     let upsertions = (request.upsertions.iter()).map(|it| (&it.name, it.mechanism, Some(it)));
-    let asked = admin::once_each(deletions.chain(upsertions), |&(name, ..)| name);
+    let asked = admin::reject_duplicates(deletions.chain(upsertions), |&(name, ..)| name);
     let (mut names, mut changes) = (Vec::new(), Vec::new());
     for ((name, mechanism, new), unique) in asked {
-        let fit = admitted.clone().and(unique.map_err(admin::as_duplicate));
-        let fit = fit.and_then(|()| cx.authorize_credential(name).map_err(denied));
-        changes.push(fit.and_then(|()| change(name, mechanism, new)));
+        let checked = authorized.clone().and(unique.map_err(admin::as_duplicate));
+        let checked = checked.and_then(|()| cx.authorize_credential(name).map_err(denied));
+        changes.push(checked.and_then(|()| change(name, mechanism, new)));
         names.push(name.clone());
         runtime::yield_if_needed().await;
     }
@@ -65,7 +65,7 @@ fn derive(mechanism: Mechanism, new: &ScramCredentialUpsertion) -> Result<record
     let problem = if !(MIN_ITERATIONS..=MAX_ITERATIONS).contains(&iterations) {
         format!("A credential has {MIN_ITERATIONS} to {MAX_ITERATIONS} iterations.")
     } else if new.salted_password.len() != mechanism.key_bytes() {
-        // No password could ever lead to it.
+        // No password hashes to this length, so the user could never log in.
         format!(
             "A salted password of {mechanism} has {} bytes.",
             mechanism.key_bytes()

@@ -1,4 +1,4 @@
-//! ApiVersions: what the broker serves.
+//! ApiVersions: the API versions and the feature levels that the broker supports.
 
 use kafka_protocol::messages::api_versions_response::{FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};

@@ -1,5 +1,5 @@
-//! ConsumerGroupHeartbeat: the one request of a member under the consumer protocol. It is answered
-//! once what it changed is stored.
+//! ConsumerGroupHeartbeat: how a member joins, heartbeats and leaves under the consumer protocol
+//! (KIP-848). The response waits until the group's changes are in `__consumer_offsets`.
 
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 
@@ -16,11 +16,11 @@ pub(super) async fn handle(
     let group = request.group_id.0.clone();
     let refused =
         |code: ErrorCode| ConsumerGroupHeartbeatResponse::default().with_error_code(code.code());
-    let admitted = cx.authorize_group(Operation::Read, &group).and_then(|()| {
+    let authorized = cx.authorize_group(Operation::Read, &group).and_then(|()| {
         let mut names = request.subscribed_topic_names.iter().flatten();
         names.try_for_each(|name| cx.authorize_topic(Operation::Describe, name))
     });
-    if let Err(code) = admitted {
+    if let Err(code) = authorized {
         return refused(code);
     }
     let beat = ConsumerHeartbeat {

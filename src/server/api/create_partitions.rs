@@ -1,4 +1,4 @@
-//! CreatePartitions.
+//! CreatePartitions: raises a topic's partition count.
 
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
@@ -12,27 +12,28 @@ pub(super) async fn handle(
     cx: &Context,
     request: CreatePartitionsRequest,
 ) -> CreatePartitionsResponse {
-    let (names, topics): (Vec<_>, _) = admin::once_each(request.topics, |topic| topic.name.clone())
-        .into_iter()
-        .map(|(topic, unique)| {
-            let assignments = topic.assignments.map(|assignments| {
-                assignments
-                    .iter()
-                    .map(|each| from_wire(&each.broker_ids))
-                    .collect()
-            });
-            let more = MorePartitions {
-                name: topic.name.to_string(),
-                count: topic.count,
-                assignments,
-            };
-            let admitted = cx.authorize_topic(Operation::Alter, &topic.name);
-            (
-                topic.name,
-                unique.and(admitted.map_err(admin::denied)).map(|()| more),
-            )
-        })
-        .unzip();
+    let (names, topics): (Vec<_>, _) =
+        admin::reject_duplicates(request.topics, |topic| topic.name.clone())
+            .into_iter()
+            .map(|(topic, unique)| {
+                let assignments = topic.assignments.map(|assignments| {
+                    assignments
+                        .iter()
+                        .map(|each| from_wire(&each.broker_ids))
+                        .collect()
+                });
+                let more = MorePartitions {
+                    name: topic.name.to_string(),
+                    count: topic.count,
+                    assignments,
+                };
+                let authorized = cx.authorize_topic(Operation::Alter, &topic.name);
+                (
+                    topic.name,
+                    unique.and(authorized.map_err(admin::denied)).map(|()| more),
+                )
+            })
+            .unzip();
     let validate_only = request.validate_only;
     let command = |topics| Command::CreatePartitions {
         topics,

@@ -1,4 +1,4 @@
-//! CreateTopics. A topic can be written to by the time that the reply leaves.
+//! CreateTopics. The response waits until the new topics accept writes.
 
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{
@@ -18,18 +18,19 @@ use crate::security::acl::{Operation, ResourceType};
 const FIRST_VERSION_WITH_CONFIGS: i16 = 5;
 
 pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let (names, topics): (Vec<_>, _) = admin::once_each(request.topics, |topic| topic.name.clone())
-        .into_iter()
-        .map(|(topic, unique)| {
-            let admitted = cx.authorize_creation(&topic.name).map_err(admin::denied);
-            (
-                topic.name.clone(),
-                unique
-                    .and(admitted)
-                    .map(|()| new_topic(topic, cx.shard.config())),
-            )
-        })
-        .unzip();
+    let (names, topics): (Vec<_>, _) =
+        admin::reject_duplicates(request.topics, |topic| topic.name.clone())
+            .into_iter()
+            .map(|(topic, unique)| {
+                let authorized = cx.authorize_creation(&topic.name).map_err(admin::denied);
+                (
+                    topic.name.clone(),
+                    unique
+                        .and(authorized)
+                        .map(|()| new_topic(topic, cx.shard.config())),
+                )
+            })
+            .unzip();
     let validate_only = request.validate_only;
     let command = |topics| Command::CreateTopics {
         topics,

@@ -1,4 +1,4 @@
-//! DeleteAcls: removes what each filter selects, and says what that was.
+//! DeleteAcls: deletes the ACLs that match each filter, and returns them.
 
 use kafka_protocol::messages::delete_acls_response::{
     DeleteAclsFilterResult, DeleteAclsMatchingAcl,
@@ -11,9 +11,9 @@ use crate::metadata::{Command, Outcome};
 use crate::security::acl::{Acl, Operation};
 
 pub(super) async fn handle(cx: &Context, request: DeleteAclsRequest) -> DeleteAclsResponse {
-    let admitted = acls::admit(cx, Operation::Alter);
+    let authorized = acls::authorize(cx, Operation::Alter);
     let filters = request.filters.into_iter().map(|it| {
-        admitted.clone()?;
+        authorized.clone()?;
         acls::filter(
             [
                 it.resource_type_filter,

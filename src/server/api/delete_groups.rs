@@ -4,7 +4,7 @@ use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
 use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Context, code_of};
+use super::{Context, error_code_of};
 use crate::coordinator::group::GroupRequest;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
@@ -17,7 +17,7 @@ pub(super) async fn handle(cx: &Context, request: DeleteGroupsRequest) -> Delete
             .await;
         DeletableGroupResult::default()
             .with_group_id(group)
-            .with_error_code(code_of(outcome))
+            .with_error_code(error_code_of(outcome))
             .with_error_message(outcome.err().and_then(error_message))
     });
     DeleteGroupsResponse::default().with_results(coordinator::gather(results).await)

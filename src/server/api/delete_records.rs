@@ -1,5 +1,5 @@
-//! DeleteRecords: moves a log's start. The answer waits until that is durable here and on every
-//! follower that is running, not for the space.
+//! DeleteRecords: advances the log start offset. The response waits until the new offset is durable on
+//! the leader and on every live follower, but not until the segments are deleted.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use kafka_protocol::messages::delete_records_response::{
 };
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
-use super::{Context, code_of};
+use super::{Context, error_code_of};
 use crate::metadata::is_internal;
 use crate::partition::delete_records;
 use crate::protocol::{ErrorCode, Offset};
@@ -40,7 +40,7 @@ pub(super) async fn handle(cx: &Context, request: DeleteRecordsRequest) -> Delet
             DeleteRecordsPartitionResult::default()
                 .with_partition_index(asked.partition_index)
                 .with_low_watermark(result.map_or(-1, |start| start.0))
-                .with_error_code(code_of(result.map(drop)))
+                .with_error_code(error_code_of(result.map(drop)))
         });
         DeleteRecordsTopicResult::default()
             .with_name(topic.name.clone())

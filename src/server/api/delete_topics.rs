@@ -27,9 +27,9 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
         (name, id, topic)
     });
 
-    // A topic that is asked for by its name and again by its id is a repeat too. A client that may
-    // not delete it must not learn in that way that the two are one.
-    let unique = admin::once_each(asked, |(name, id, topic)| {
+    // A topic given once by name and once by id is a duplicate too. That error is only for a client
+    // that may delete the topic, because it reveals which name the id belongs to.
+    let unique = admin::reject_duplicates(asked, |(name, id, topic)| {
         match name
             .as_ref()
             .and_then(|name| image.topic(name))
@@ -79,7 +79,7 @@ fn authorize(cx: &Context, image: &ClusterImage, topic: TopicRef) -> Result<Topi
             }
             name.as_str()
         }
-        // The controller may know an id that this broker does not yet, and would not ask whose it is.
+        // The controller may know an id that this broker does not yet, and would delete it unauthorized.
         TopicRef::Id(id) => {
             &*image
                 .topic_by_id(*id)

@@ -1,4 +1,4 @@
-//! DescribeAcls: the ACLs that a filter selects, by resource pattern.
+//! DescribeAcls: the ACLs that match a filter, grouped by resource pattern.
 
 use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};
 use kafka_protocol::messages::{DescribeAclsRequest, DescribeAclsResponse};
@@ -20,7 +20,7 @@ pub(super) async fn handle(cx: &Context, request: DescribeAclsRequest) -> Descri
         request.principal_filter,
         request.host_filter,
     ];
-    let filter = acls::admit(cx, Operation::Describe).and_then(|()| acls::filter(codes, texts));
+    let filter = acls::authorize(cx, Operation::Describe).and_then(|()| acls::filter(codes, texts));
     let (error_code, message) = admin::error_fields(&filter);
     let mut response = DescribeAclsResponse::default()
         .with_error_code(error_code)

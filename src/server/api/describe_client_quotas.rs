@@ -11,14 +11,14 @@ use crate::metadata::{QuotaEntity, QuotaName, QuotaValues, Refusal};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
-/// Kafka has quotas for addresses. Here they can be asked for, and there are none.
+/// Kafka also has quotas for IP addresses. A filter may name them, and matches nothing.
 const TYPES: [&str; 3] = [USER, CLIENT_ID, "ip"];
 
-/// What a filter asks of one entity type.
+/// A filter's condition on one entity type.
 #[derive(Default)]
-enum PartitionFetch {
+enum EntityFilter {
     #[default]
-    Unnamed,
+    Unspecified,
     Any,
     Only(QuotaName),
 }
@@ -31,10 +31,10 @@ pub(super) async fn handle(
     let filter = allowed.and_then(|()| filter(&request.components));
     let (error_code, message) = admin::error_fields(&filter);
     let entries = filter.ok().map(|filter| {
-        let matches = |(wanted, name): (&PartitionFetch, Option<&QuotaName>)| match wanted {
-            PartitionFetch::Unnamed => !request.strict || name.is_none(),
-            PartitionFetch::Any => name.is_some(),
-            PartitionFetch::Only(only) => name == Some(only),
+        let matches = |(wanted, name): (&EntityFilter, Option<&QuotaName>)| match wanted {
+            EntityFilter::Unspecified => !request.strict || name.is_none(),
+            EntityFilter::Any => name.is_some(),
+            EntityFilter::Only(only) => name == Some(only),
         };
         (cx.shard.image().quotas().iter())
             .filter(|(entity, _)| filter.iter().zip(names(entity)).all(matches))
@@ -52,8 +52,8 @@ fn names(entity: &QuotaEntity) -> [Option<&QuotaName>; 3] {
     [entity.user.as_ref(), entity.client_id.as_ref(), None]
 }
 
-fn filter(components: &[ComponentData]) -> Result<[PartitionFetch; 3], Refusal> {
-    let mut filter: [PartitionFetch; 3] = Default::default();
+fn filter(components: &[ComponentData]) -> Result<[EntityFilter; 3], Refusal> {
+    let mut filter: [EntityFilter; 3] = Default::default();
     for component in components {
         let kind = component.entity_type.as_str();
         let Some(index) = TYPES.iter().position(|known| *known == kind) else {
@@ -64,21 +64,21 @@ fn filter(components: &[ComponentData]) -> Result<[PartitionFetch; 3], Refusal> 
             return Err(Refusal::new(code, "There is no such entity type."));
         };
         let wanted = match (component.match_type, component._match.as_deref()) {
-            (0, Some(name)) => PartitionFetch::Only(QuotaName::Named(name.to_owned())),
-            (1, None) => PartitionFetch::Only(QuotaName::Default),
-            (2, None) => PartitionFetch::Any,
+            (0, Some(name)) => EntityFilter::Only(QuotaName::Named(name.to_owned())),
+            (1, None) => EntityFilter::Only(QuotaName::Default),
+            (2, None) => EntityFilter::Any,
             _ => {
                 return Err(invalid_request(
                     "Only an exact match has a name, and it needs one.",
                 ));
             }
         };
-        let PartitionFetch::Unnamed = std::mem::replace(&mut filter[index], wanted) else {
+        let EntityFilter::Unspecified = std::mem::replace(&mut filter[index], wanted) else {
             return Err(invalid_request("The filter names one type twice."));
         };
     }
     match filter {
-        [.., PartitionFetch::Any | PartitionFetch::Only(_)] if components.len() > 1 => Err(
+        [.., EntityFilter::Any | EntityFilter::Only(_)] if components.len() > 1 => Err(
             invalid_request("An address goes with no other entity type."),
         ),
         filter => Ok(filter),

@@ -1,11 +1,11 @@
-//! DescribeCluster.
+//! DescribeCluster: the cluster id, the controller and the brokers.
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
 use super::Context;
 use super::admin::string;
-use super::reachable::Reachable;
+use super::reachable::ReachableBrokers;
 use crate::protocol::ErrorCode;
 
 const BROKERS: i8 = 1;
@@ -41,7 +41,7 @@ pub(super) async fn handle(
     let operations = cx.cluster_operations(request.include_cluster_authorized_operations);
     DescribeClusterResponse::default()
         .with_cluster_id(string(image.cluster_id()))
-        .with_controller_id(Reachable::new(cx, &image).controller(cx))
+        .with_controller_id(ReachableBrokers::new(cx, &image).controller(cx))
         .with_brokers(brokers.collect())
         .with_cluster_authorized_operations(operations)
 }

@@ -26,7 +26,7 @@ pub(super) async fn handle(
     for asked in &request.resources {
         let (kind, name) = (asked.resource_type, &asked.resource_name);
         let resource = admin::resource(cx, Operation::DescribeConfigs, kind, name);
-        // A few bytes ask for kilobytes, so a resource that is named again is not described again.
+        // A few request bytes produce kilobytes of response, so duplicates are skipped.
         if resource
             .as_ref()
             .is_ok_and(|resource| !answered.insert(resource.clone()))

@@ -9,6 +9,8 @@ use crate::protocol::ErrorCode;
 use crate::security::acl::{Operation, ResourceType};
 use crate::server::coordinator;
 
+const FIRST_VERSION_WITH_NOT_FOUND: i16 = 6;
+
 pub(super) async fn handle(cx: &Context, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     let answers = coordinator::distinct(request.groups).map(async |group| {
         let mut described = describe(cx, &group).await.with_group_id(group);
@@ -35,7 +37,7 @@ async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
         .await
     {
         Ok(Ok(described)) => described,
-        Ok(Err(_)) if cx.version < 6 => dead,
+        Ok(Err(_)) if cx.version < FIRST_VERSION_WITH_NOT_FOUND => dead,
         Ok(Err(why)) => dead
             .with_error_code(ErrorCode::GroupIdNotFound.code())
             .with_error_message(not_found(group, why)),

@@ -1,4 +1,5 @@
 //! DescribeLogDirs: the size of each partition's log, and of the disk that the data directory is on.
+//! The directory is never cordoned.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +23,7 @@ pub(super) async fn handle(
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
     if let Err(code) = cx.authorize_cluster(Operation::Describe) {
-        // Earlier versions can only leave the list empty.
+        // Earlier versions have no error code, and get an empty list.
         let code = if cx.version >= FIRST_VERSION_WITH_ERROR_CODE {
             code.code()
         } else {

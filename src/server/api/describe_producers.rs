@@ -1,4 +1,4 @@
-//! DescribeProducers: what a replica, leader or not, remembers of its producers.
+//! DescribeProducers: the producer state of a replica, which may be a follower.
 
 use std::rc::Rc;
 
@@ -23,7 +23,7 @@ pub(super) async fn handle(
         asked.extend(topic.partition_indexes.iter().map(|&index| {
             cx.authorize_topic(Operation::Read, &topic.name)?;
             let route = view.route(&topic.name, index)?;
-            // Four bytes of a request could otherwise ask for a long list again and again.
+            // Four request bytes can produce a long list, so duplicates are rejected.
             let is_new = seen.insert(route.1);
             is_new
                 .then_some((route, ()))

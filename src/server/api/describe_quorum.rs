@@ -20,9 +20,9 @@ pub(super) async fn handle(cx: &Context, request: DescribeQuorumRequest) -> Desc
     if let Err(code) = cx.authorize_cluster(Operation::Describe) {
         return response.with_error_code(code.code());
     }
-    let is_the_log = matches!(&request.topics[..], [topic] if topic.topic_name.as_str() == TOPIC
+    let is_metadata_log = matches!(&request.topics[..], [topic] if topic.topic_name.as_str() == TOPIC
         && matches!(&topic.partitions[..], [only] if only.partition_index == 0));
-    if !is_the_log {
+    if !is_metadata_log {
         return response.with_topics(request.topics.into_iter().map(unknown).collect());
     }
     let quorum = match runtime::bridge(cx.shard.node.control.describe()).await {
@@ -68,13 +68,13 @@ fn unknown(topic: kafka_protocol::messages::describe_quorum_request::TopicData) 
 fn partition(quorum: &QuorumDescription, version: i16) -> PartitionData {
     let now_ms = runtime::now_ms();
     let state = |member: &MemberState| {
-        let heard_ms = (member.silent_ms).map_or(-1, |silence| now_ms - silence.cast_signed());
+        let last_fetch_ms = (member.silent_ms).map_or(-1, |silence| now_ms - silence.cast_signed());
         let is_caught_up = member.log_end >= Some(quorum.committed);
         let mut state = ReplicaState::default()
             .with_replica_id(BrokerId(member.id.node.0))
             .with_log_end_offset(member.log_end.map_or(-1, u64::cast_signed))
-            .with_last_fetch_timestamp(heard_ms)
-            .with_last_caught_up_timestamp(if is_caught_up { heard_ms } else { -1 });
+            .with_last_fetch_timestamp(last_fetch_ms)
+            .with_last_caught_up_timestamp(if is_caught_up { last_fetch_ms } else { -1 });
         if version >= 2 {
             state.replica_directory_id = member.id.directory;
         }

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{
 
 use super::Context;
 use super::admin::{self, string, to_wire};
-use super::reachable::Reachable;
+use super::reachable::ReachableBrokers;
 use crate::metadata::{PartitionState, is_internal};
 use crate::protocol::ErrorCode;
 use crate::security::acl::{Operation, ResourceType};
@@ -20,7 +20,7 @@ pub(super) async fn handle(
     request: DescribeTopicPartitionsRequest,
 ) -> DescribeTopicPartitionsResponse {
     let image = cx.shard.image();
-    let reachable = Reachable::new(cx, &image);
+    let reachable = ReachableBrokers::new(cx, &image);
     let mut response = DescribeTopicPartitionsResponse::default();
     let mut names: Vec<&str> = request
         .topics
@@ -56,10 +56,10 @@ pub(super) async fn handle(
     });
 
     let asked = usize::try_from(request.response_partition_limit).unwrap_or(0);
-    let mut room = asked.clamp(1, cx.shard.config().max_request_partition_size_limit);
+    let mut partitions_left = asked.clamp(1, cx.shard.config().max_request_partition_size_limit);
     for name in names {
         let first = if name == first_name { first_index } else { 0 };
-        if room == 0 {
+        if partitions_left == 0 {
             response.next_cursor = Some(cursor(name, first));
             break;
         }
@@ -71,9 +71,9 @@ pub(super) async fn handle(
             Ok(topic) => {
                 let mut rest = (0..).zip(&topic.partitions).skip(first as usize);
                 reply.topic_id = topic.id.0;
-                let page = rest.by_ref().take(room);
+                let page = rest.by_ref().take(partitions_left);
                 reply.partitions = page.map(|each| describe(&reachable, each)).collect();
-                room -= reply.partitions.len();
+                partitions_left -= reply.partitions.len();
                 next = rest.next().map(|(index, _)| cursor(name, index));
             }
         }
@@ -99,7 +99,10 @@ fn cursor(name: &str, index: i32) -> Cursor {
         .with_partition_index(index)
 }
 
-fn describe(reachable: &Reachable, (index, partition): (i32, &PartitionState)) -> PartitionReply {
+fn describe(
+    reachable: &ReachableBrokers,
+    (index, partition): (i32, &PartitionState),
+) -> PartitionReply {
     let (error_code, leader) = reachable.leadership(partition);
     PartitionReply::default()
         .with_eligible_leader_replicas(Some(to_wire(&partition.elr)))

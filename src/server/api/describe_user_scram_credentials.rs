@@ -18,20 +18,20 @@ pub(super) async fn handle(
     request: DescribeUserScramCredentialsRequest,
 ) -> DescribeUserScramCredentialsResponse {
     let image = cx.shard.image();
-    let admitted = cx.authorize_cluster(Operation::Describe).map_err(denied);
+    let authorized = cx.authorize_cluster(Operation::Describe).map_err(denied);
     let mut names: Vec<_> = request
         .users
         .into_iter()
         .flatten()
         .map(|it| it.name)
         .collect();
-    if names.is_empty() && admitted.is_ok() {
+    if names.is_empty() && authorized.is_ok() {
         names.extend(image.users().map(|name| string(name.as_str())));
     }
-    let unique = admin::once_each(names, |name| name.clone()).into_iter();
+    let unique = admin::reject_duplicates(names, |name| name.clone()).into_iter();
     let replies = unique.map(|(name, unique)| {
         let unknown = || Refusal::new(ErrorCode::ResourceNotFound, "There is no such user.");
-        let found = (admitted.clone().and(unique.map_err(admin::as_duplicate)))
+        let found = (authorized.clone().and(unique.map_err(admin::as_duplicate)))
             .and_then(|()| image.credentials(&name).ok_or_else(unknown));
         let (error_code, message) = admin::error_fields(&found);
         let credentials = found.into_iter().flatten().map(|(mechanism, credential)| {
@@ -45,7 +45,7 @@ pub(super) async fn handle(
             .with_error_code(error_code)
             .with_error_message(message)
     });
-    let (error_code, message) = admin::error_fields(&admitted);
+    let (error_code, message) = admin::error_fields(&authorized);
     DescribeUserScramCredentialsResponse::default()
         .with_error_code(error_code)
         .with_error_message(message)

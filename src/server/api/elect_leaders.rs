@@ -1,4 +1,4 @@
-//! ElectLeaders: preferred elections, and the only way to an unclean one.
+//! ElectLeaders: preferred and unclean leader elections. Nothing else starts an unclean election.
 
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
@@ -28,7 +28,7 @@ pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectL
             .into_iter()
             .map(|topic| (topic.topic, topic.partitions))
             .collect(),
-        (None, Ok(election)) => in_need(&image, *election),
+        (None, Ok(election)) => partitions_needing_election(&image, *election),
         (None, Err(_)) => Vec::new(),
     };
 
@@ -75,15 +75,19 @@ pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectL
     response
 }
 
-/// Every topic, with those of its partitions that such an election could change.
-fn in_need(image: &ClusterImage, election: Election) -> Vec<(TopicName, Vec<i32>)> {
-    let is_in_need = |state: &PartitionState| match election {
+/// Every topic, with those of its partitions whose leader the election could change.
+fn partitions_needing_election(
+    image: &ClusterImage,
+    election: Election,
+) -> Vec<(TopicName, Vec<i32>)> {
+    let needs_election = |state: &PartitionState| match election {
         Election::Preferred => state.leader != state.replicas.first().copied(),
         Election::Unclean => state.leader.is_none(),
     };
     let topics = image.topics_by_name().into_iter().map(|topic| {
         let partitions = (0..).zip(&topic.partitions);
-        let indexes = partitions.filter_map(|(index, state)| is_in_need(state).then_some(index));
+        let indexes =
+            partitions.filter_map(|(index, state)| needs_election(state).then_some(index));
         (TopicName(string(&*topic.name)), indexes.collect())
     });
     topics.collect()

@@ -1,15 +1,16 @@
-//! EndTxn: commits or aborts. It is answered once the decision is stored, and the markers follow.
+//! EndTxn: commits or aborts. The response waits until the decision is in `__transaction_state`. The
+//! markers are written afterwards.
 
 use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 
 use super::init_producer_id::next_id;
-use super::{Context, fencing_for, producer};
+use super::{Context, map_producer_fenced, producer};
 use crate::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use crate::security::acl::Operation;
 use crate::server::transactions;
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
-const FIRST_VERSION_OF_SECOND_PROTOCOL: i16 = 5;
+const FIRST_VERSION_WITH_TRANSACTION_V2: i16 = 5;
 
 pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnResponse {
     let response = EndTxnResponse::default();
@@ -18,7 +19,7 @@ pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnRespon
     }
     let producer = producer(request.producer_id, request.producer_epoch);
     let protocol = match cx.version {
-        FIRST_VERSION_OF_SECOND_PROTOCOL.. => TransactionProtocol::V2,
+        FIRST_VERSION_WITH_TRANSACTION_V2.. => TransactionProtocol::V2,
         _ => TransactionProtocol::V1,
     };
     let unused_id = match protocol == TransactionProtocol::V2 && !producer.has_epochs_left() {
@@ -32,7 +33,7 @@ pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnRespon
         unused_id,
     };
     let outcome = transactions::ask(&cx.shard, &request.transactional_id, end).await;
-    match outcome.map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED)) {
+    match outcome.map_err(map_producer_fenced(cx, FIRST_VERSION_WITH_FENCED)) {
         Ok(next) if protocol == TransactionProtocol::V2 => response
             .with_producer_id(next.id.0.into())
             .with_producer_epoch(next.epoch),

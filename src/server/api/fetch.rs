@@ -1,4 +1,4 @@
-//! Fetch. The records stay in their files until the connection sends them.
+//! Fetch. The response refers to ranges of segment files, which the connection sends later.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse};
 
 use super::{Context, code_for_old_client, peer_read, redirect};
 use crate::partition::FetchLimits;
-use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::quota::Direction;
 use crate::server::LogRange;
@@ -22,17 +22,17 @@ const FIRST_VERSION_WITH_LEADERS: i16 = 16;
 
 pub(super) async fn answer(
     cx: &Context,
-    header: Request,
+    header: RawRequest,
     connection: &Connection,
     readers: &mut Readers,
 ) -> Result<(), FrameError> {
     let began = Instant::now();
     let (request, mut charge) = connection.decode::<FetchRequest>(&header)?;
-    if peer_read::is_meant(cx, &request) {
+    if peer_read::is_peer_read(cx, &request) {
         let (response, ranges) = Box::pin(peer_read::read(cx, &request)).await;
         return send(cx, connection, header.correlation_id, &response, ranges);
     }
-    // A follower reads what is not committed, and its fetches commit.
+    // A follower reads uncommitted records and advances the high watermark, so it is authorized as a node.
     let chosen = match follower_of(&request) {
         Some(_) if *cx.listener != *cx.shard.config().inter_broker_listener() => {
             Err(ErrorCode::ClusterAuthorizationFailed)
@@ -50,21 +50,21 @@ pub(super) async fn answer(
     let mut limits = limits(cx, &request, meter.as_ref());
     let isolation_level = request.isolation_level;
     let (id, is_follower) = (header.correlation_id, follower_of(&request).is_some());
-    // The client decides how long the wait is, and how large the frame.
+    // Free the receive buffer before waiting: the client chooses both its size and the length of the wait.
     drop((header, request));
-    // What there is no room to remember is forgotten after this fetch, which waits only while that
-    // keeps no other request from being started.
+    // A fetch session that does not fit the memory budget is dropped after this fetch. Such a fetch
+    // waits for records only while the budget is under half full, so that it blocks no other request.
     let size_bytes = chosen.as_ref().ok().map(|chosen| chosen.size_bytes);
-    let unkept_bytes = size_bytes.filter(|&bytes| !connection.holder.try_keep_session(bytes));
-    charge.set(unkept_bytes.unwrap_or(0));
-    if unkept_bytes.is_some() && cx.shard.memory.is_half_full() {
+    let over_budget_bytes = size_bytes.filter(|&bytes| !connection.holder.try_keep_session(bytes));
+    charge.set(over_budget_bytes.unwrap_or(0));
+    if over_budget_bytes.is_some() && cx.shard.memory.is_half_full() {
         limits.max_wait = Duration::ZERO;
     }
     let mut response = FetchResponse::default();
     response.throttle_time_ms = meter.as_ref().map_or(0, |meter| meter.record(0));
     let mut ranges = Vec::new();
     match chosen {
-        // Clients take an empty answer with no session to mean that none was opened.
+        // Clients take an empty response without a session id to mean that no session was opened.
         Ok(chosen) if response.throttle_time_ms > 0 => {
             response.session_id = if chosen.full { 0 } else { chosen.session_id };
         }
@@ -83,7 +83,7 @@ pub(super) async fn answer(
         }
         Err(code) => response.error_code = code.code(),
     }
-    if unkept_bytes.is_some() {
+    if over_budget_bytes.is_some() {
         (*readers, response.session_id) = (Readers::default(), 0);
     }
     (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
@@ -109,7 +109,7 @@ fn send(
     Ok(())
 }
 
-/// Followers name topics by id. One in a session may name none, and must still hear of it.
+/// Followers name topics by id. An incremental fetch may name none, and then gets a top-level error.
 fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
     let mut response = FetchResponse::default();
     let refused = request.topics.iter().flat_map(|topic| {
@@ -181,7 +181,7 @@ fn fill(
         match result {
             Ok(read) => range = read.into_wire(&mut data, isolation_level),
             Err(code) => {
-                // As in Kafka, the list is null when the partition was looked at, and otherwise empty.
+                // As in Kafka, the list is null when the partition was found, and otherwise empty.
                 let unknown = [
                     ErrorCode::UnknownTopicOrPartition,
                     ErrorCode::UnknownTopicId,

@@ -36,7 +36,7 @@ pub(super) async fn handle(
     };
     let verdicts: Vec<_> = keys.iter().map(|key| authorize(key)).collect();
     let topic = match request.key_type {
-        // A client that is refused throughout creates nothing.
+        // A client that is authorized for none of its keys must not create the topic.
         _ if verdicts.iter().all(Result::is_err) => Err(Refusal::unknown_topic()),
         GROUP_KEY => internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await,
         TRANSACTION_KEY => internal_topic(cx, TRANSACTIONS_TOPIC, NewTopic::transactions).await,
@@ -63,7 +63,7 @@ pub(super) async fn handle(
         .with_port(found.port)
 }
 
-/// The topic called `name`, which is created if need be.
+/// The topic called `name`, which is created if it is missing.
 pub(super) async fn internal_topic(
     cx: &Context,
     name: &str,
@@ -77,7 +77,7 @@ pub(super) async fn internal_topic(
         validate_only: false,
     };
     let outcome = cx.shard.submit(command).await;
-    // Whoever created it.
+    // Another request may have created it, in which case the command failed.
     if let Some(topic) = cx.shard.image().topic(name) {
         return Ok(topic.clone());
     }

@@ -1,8 +1,8 @@
-//! Heartbeat: keeps a member's session, and tells it when to join again.
+//! Heartbeat: keeps a classic member's session alive, and tells the member of a rebalance.
 
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
-use super::{Context, code_of};
+use super::{Context, error_code_of};
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(cx: &Context, request: HeartbeatRequest) -> HeartbeatResponse {
@@ -10,5 +10,5 @@ pub(super) async fn handle(cx: &Context, request: HeartbeatRequest) -> Heartbeat
     let outcome = cx.visit_group(Operation::Read, &group, move |groups, now| {
         groups.heartbeat(&request, now)
     });
-    HeartbeatResponse::default().with_error_code(code_of(outcome.await.flatten()))
+    HeartbeatResponse::default().with_error_code(error_code_of(outcome.await.flatten()))
 }

@@ -4,7 +4,7 @@ use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsRe
 use kafka_protocol::messages::{IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse};
 
 use super::Context;
-use super::admin::{self, Alteration, invalid_request, required};
+use super::admin::{self, ResourceEdits, invalid_request, required};
 use crate::config::Edit;
 
 pub(super) async fn handle(
@@ -22,7 +22,7 @@ pub(super) async fn handle(
             };
             (config.name, edit)
         });
-        Alteration {
+        ResourceEdits {
             kind: resource.resource_type,
             name: resource.resource_name,
             edits: edits.collect(),

@@ -1,4 +1,4 @@
-//! InitProducerId: an id for a producer, from a block committed to the metadata. A transactional id
+//! InitProducerId: allocates a producer id from a block reserved in the metadata log. A transactional id
 //! keeps its producer id, and gets the next epoch from its coordinator.
 
 use std::cell::RefCell;
@@ -8,7 +8,7 @@ use std::rc::Rc;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 use tracing::warn;
 
-use super::{Context, fencing_for, producer};
+use super::{Context, map_producer_fenced, producer};
 use crate::coordinator::ProducerIdAndEpoch;
 use crate::coordinator::transaction::TransactionRequest;
 use crate::metadata::{Command, Outcome};
@@ -23,21 +23,21 @@ const FIRST_VERSION_WITH_FENCED: i16 = 4;
 /// The unused part of this shard's block. It is not stored: after a restart the rest is skipped.
 pub struct ProducerIds {
     block: RefCell<Range<i64>>,
-    turn: Semaphore,
+    allocation_lock: Semaphore,
 }
 
 impl Default for ProducerIds {
     fn default() -> Self {
         Self {
             block: RefCell::default(),
-            turn: Semaphore::new(1),
+            allocation_lock: Semaphore::new(1),
         }
     }
 }
 
 pub(super) async fn handle(cx: &Context, request: InitProducerIdRequest) -> InitProducerIdResponse {
     let response = InitProducerIdResponse::default();
-    match (init(cx, request).await).map_err(fencing_for(cx, FIRST_VERSION_WITH_FENCED)) {
+    match (init(cx, request).await).map_err(map_producer_fenced(cx, FIRST_VERSION_WITH_FENCED)) {
         Ok(producer) => response
             .with_producer_id(producer.id.0.into())
             .with_producer_epoch(producer.epoch),
@@ -77,7 +77,7 @@ async fn init(
 
 pub(super) async fn next_id(shard: &Rc<Shard>) -> Result<ProducerId, ErrorCode> {
     let ids = &shard.producer_ids;
-    let _turn = ids.turn.acquire(1).await;
+    let _guard = ids.allocation_lock.acquire(1).await;
     if ids.block.borrow().is_empty() {
         match shard.submit(Command::AllocateProducerIds).await {
             Ok(Outcome::ProducerIds(block)) => *ids.block.borrow_mut() = block,

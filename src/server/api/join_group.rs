@@ -1,4 +1,4 @@
-//! JoinGroup: parked until the group's next generation is formed.
+//! JoinGroup: the response waits until the rebalance has formed the group's next generation.
 
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use kafka_protocol::protocol::StrBytes;
@@ -7,6 +7,8 @@ use super::Context;
 use crate::coordinator::group::{ClassicJoin, GroupRequest};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
+
+const FIRST_VERSION_WITH_NULL_PROTOCOL: i16 = 7;
 
 pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
     let (group, member_id) = (request.group_id.0.clone(), request.member_id.clone());
@@ -32,7 +34,8 @@ pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroup
             })
     });
     if response.error_code != 0 {
-        response.protocol_name = (cx.version < 7).then(StrBytes::default);
+        response.protocol_name =
+            (cx.version < FIRST_VERSION_WITH_NULL_PROTOCOL).then(StrBytes::default);
     }
     response
 }

@@ -4,12 +4,14 @@ use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
-use super::{Context, code_of};
+use super::{Context, error_code_of};
 use crate::coordinator::group::GroupRequest;
 use crate::security::acl::Operation;
 
+const FIRST_VERSION_WITH_MEMBERS: i16 = 3;
+
 pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {
-    let is_batched = cx.version >= 3;
+    let is_batched = cx.version >= FIRST_VERSION_WITH_MEMBERS;
     let leavers = match is_batched {
         true => request.members,
         false => vec![MemberIdentity::default().with_member_id(request.member_id)],
@@ -27,10 +29,10 @@ pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGro
                 MemberResponse::default()
                     .with_member_id(who.member_id)
                     .with_group_instance_id(who.group_instance_id)
-                    .with_error_code(code_of(outcome))
+                    .with_error_code(error_code_of(outcome))
             });
             response.with_members(members.collect())
         }
-        Ok(outcomes) => response.with_error_code(code_of(outcomes.into_iter().collect())),
+        Ok(outcomes) => response.with_error_code(error_code_of(outcomes.into_iter().collect())),
     }
 }

@@ -12,8 +12,8 @@ pub(super) async fn handle(cx: &Context, request: ListGroupsRequest) -> ListGrou
         Ok(mut groups) => {
             let sees_all = cx.may_on_cluster(Operation::Describe);
             groups.retain(|group| {
-                passes(&request.states_filter, &group.group_state)
-                    && passes(&request.types_filter, &group.group_type)
+                matches_filter(&request.states_filter, &group.group_state)
+                    && matches_filter(&request.types_filter, &group.group_type)
                     && (sees_all
                         || cx.may(Operation::Describe, ResourceType::Group, &group.group_id))
             });
@@ -23,7 +23,7 @@ pub(super) async fn handle(cx: &Context, request: ListGroupsRequest) -> ListGrou
     }
 }
 
-fn passes(filter: &[StrBytes], value: &str) -> bool {
+fn matches_filter(filter: &[StrBytes], value: &str) -> bool {
     filter.is_empty()
         || filter
             .iter()

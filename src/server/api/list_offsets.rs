@@ -1,4 +1,4 @@
-//! ListOffsets: the ends of a log, or the first record at or after a time.
+//! ListOffsets: a partition's earliest or latest offset, or the first offset at or after a timestamp.
 
 use std::rc::Rc;
 
@@ -113,7 +113,7 @@ async fn look_up(
         true => partition.last_stable_offset(&log),
         false => partition.high_watermark(),
     };
-    // An earlier leader may have shown records beyond this one's high watermark.
+    // Fails on a new leader whose high watermark may still be below the previous leader's.
     let latest = partition.latest_offset().map(|_| end);
     let untimed = |offset, leader_epoch| {
         Ok(Some(TimedOffset {

@@ -1,4 +1,4 @@
-//! ListPartitionReassignments. What does not exist, or is not being moved, is left out.
+//! ListPartitionReassignments. Partitions that do not exist or are not being reassigned are omitted.
 
 use std::collections::HashSet;
 

@@ -15,8 +15,8 @@ use crate::runtime;
 use crate::security::acl::{Operation, ResourceType};
 use crate::server::coordinator;
 
-/// Kafka has these too, for moments that leave no record.
-const PASSING_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];
+/// States that Kafka has only in memory. They are valid in a filter, and match nothing.
+const TRANSIENT_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];
 
 pub(super) async fn handle(
     cx: &Context,
@@ -27,7 +27,7 @@ pub(super) async fn handle(
         let mut known = TransactionState::ALL
             .map(TransactionState::name)
             .into_iter()
-            .chain(PASSING_STATES);
+            .chain(TRANSIENT_STATES);
         !known.any(|known| known == name.as_str())
     };
     let unknown = request.state_filters.iter().filter(is_unknown).cloned();
@@ -51,14 +51,15 @@ async fn list(
         .map(|state| names.is_empty() || names.iter().any(|name| name.as_str() == state.name()));
     let producers = request.producer_id_filters.iter().map(|id| id.0);
     let producers = Arc::new(producers.collect::<HashSet<_>>());
-    let least_ms = request.duration_filter;
+    let min_duration_ms = request.duration_filter;
     let listed = coordinator::list_all(
         &cx.shard,
         move |coordinator: &TransactionCoordinator, now| {
             let wanted = coordinator.list().filter(|(_, it)| {
                 states[it.state as usize]
                     && (producers.is_empty() || producers.contains(&it.producer.id.0))
-                    && (least_ms < 0 || now.wall_ms.saturating_sub(it.started_ms) > least_ms)
+                    && (min_duration_ms < 0
+                        || now.wall_ms.saturating_sub(it.started_ms) > min_duration_ms)
             });
             let listed = wanted.map(|(id, it)| {
                 ListedTransaction::default()

@@ -1,4 +1,4 @@
-//! Metadata: the brokers, and the topics asked for, which it may first create.
+//! Metadata: the brokers and the requested topics. Missing topics may be auto-created first.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +10,7 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 
 use super::Context;
 use super::admin::{self, string, to_wire};
-use super::reachable::Reachable;
+use super::reachable::ReachableBrokers;
 use crate::metadata::{
     ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic,
     check_topic_name, is_internal,
@@ -29,7 +29,7 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
         .filter(|topics| cx.version > 0 || !topics.is_empty());
     let mut failures = HashMap::new();
     if let Some(asked) = &mut asked {
-        if asked.iter().any(|topic| is_unanswerable(cx, topic)) {
+        if asked.iter().any(|topic| is_invalid(cx, topic)) {
             let refuse = |topic: &MetadataRequestTopic| {
                 let name = topic.name.clone().unwrap_or_default();
                 missing(ErrorCode::InvalidRequest, Some(name)).with_topic_id(topic.topic_id)
@@ -38,7 +38,7 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
         }
         let mut seen = HashSet::new();
         asked.retain_mut(|topic| {
-            // An id wins over a name, so a topic cannot be asked for under many names.
+            // The id takes precedence, so that one id with many names counts as a duplicate.
             if !topic.topic_id.is_nil() {
                 topic.name = None;
             }
@@ -50,7 +50,7 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
     }
 
     let image = cx.shard.image();
-    let reachable = Reachable::new(cx, &image);
+    let reachable = ReachableBrokers::new(cx, &image);
     let describe = |topic: &Topic| describe(cx, &reachable, topic);
     let mut topics: Vec<_> = match asked {
         Some(asked) => asked
@@ -95,7 +95,7 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
         )
 }
 
-fn is_unanswerable(cx: &Context, topic: &MetadataRequestTopic) -> bool {
+fn is_invalid(cx: &Context, topic: &MetadataRequestTopic) -> bool {
     if topic.topic_id.is_nil() {
         topic.name.is_none()
     } else {
@@ -103,7 +103,7 @@ fn is_unanswerable(cx: &Context, topic: &MetadataRequestTopic) -> bool {
     }
 }
 
-/// Creates the named topics that do not exist, and returns why any could not be. Those beyond the
+/// Creates the named topics that do not exist, and returns the errors. Those beyond the
 /// limit of one command stay unknown, and are created when the client asks again.
 async fn create_missing(
     cx: &Context,
@@ -142,7 +142,7 @@ async fn create_missing(
     let failures = results.filter_map(|(name, result)| {
         let code = match result.err()?.code {
             ErrorCode::TopicAlreadyExists => return None,
-            // Clients give up on these, though the cluster may only be electing or starting.
+            // Clients do not retry these, although the cluster may only be electing a controller or starting.
             ErrorCode::NotController | ErrorCode::RequestTimedOut => ErrorCode::LeaderNotAvailable,
             ErrorCode::InvalidReplicationFactor
                 if image.brokers().count() < image.voter_count() =>
@@ -191,7 +191,7 @@ fn missing(code: ErrorCode, name: Option<TopicName>) -> MetadataResponseTopic {
         .with_name(name)
 }
 
-fn describe(cx: &Context, reachable: &Reachable, topic: &Topic) -> MetadataResponseTopic {
+fn describe(cx: &Context, reachable: &ReachableBrokers, topic: &Topic) -> MetadataResponseTopic {
     let partitions = (0..).zip(&topic.partitions).map(|(index, partition)| {
         let (mut error_code, leader) = reachable.leadership(partition);
         if error_code != 0 && cx.version < FIRST_VERSION_WITH_LISTENER_NOT_FOUND {

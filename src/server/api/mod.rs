@@ -1,4 +1,9 @@
-//! One file per request. A handler checks, routes and answers; it runs on the connection's shard.
+//! The request handlers, one file for each API. A handler authorizes and validates the request, routes
+//! it to partitions, a coordinator or the controller, and builds the response. It runs on the
+//! connection's shard.
+//!
+//! A new API needs a handler here, a line in `dispatch!`, a row in `protocol::versions` and its schemas
+//! in the frame guard.
 
 mod acls;
 mod add_offsets_to_txn;
@@ -73,17 +78,17 @@ use super::connection::Connection;
 use super::fetch::Readers;
 use super::shard::Shard;
 use crate::coordinator::ProducerIdAndEpoch;
-use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::{ErrorCode, Guarded, ProducerId};
 use crate::security::Principal;
 
-/// Who asks, and where.
+/// A request's client, listener and API version, and the shard that handles it.
 pub struct Context {
     pub shard: Rc<Shard>,
     pub version: i16,
     pub client_id: StrBytes,
     pub peer: SocketAddr,
-    /// The name of the listener that took the connection.
+    /// The name of the listener that accepted the connection.
     pub listener: Arc<str>,
     /// Higher for a connection that was opened later.
     pub connection: u64,
@@ -102,11 +107,11 @@ impl Context {
 /// Handles any request but Produce, and puts the response in the connection's output.
 pub async fn answer(
     cx: &Context,
-    request: Request,
+    request: RawRequest,
     connection: &Connection,
     readers: &mut Readers,
 ) -> Result<(), FrameError> {
-    // Each handler is boxed, so that an idle connection does not hold room for the largest.
+    // Each handler is boxed, so that an idle connection's future is not as large as the largest handler's.
     macro_rules! dispatch {
         ($($api:ident => $module:ident,)*) => {
             match request.api {
@@ -177,7 +182,7 @@ pub async fn answer(
 
 fn respond<R: Encodable + HeaderVersion + Guarded>(
     connection: &Connection,
-    request: &Request,
+    request: &RawRequest,
     began: Instant,
     response: &R,
 ) -> Result<(), FrameError> {
@@ -189,11 +194,11 @@ fn respond<R: Encodable + HeaderVersion + Guarded>(
     Ok(())
 }
 
-fn code_of(outcome: Result<(), ErrorCode>) -> i16 {
+fn error_code_of(outcome: Result<(), ErrorCode>) -> i16 {
     outcome.err().map_or(0, |error| error.code())
 }
 
-/// A client from before KAFKA_STORAGE_ERROR would not retry it.
+/// A client that predates KAFKA_STORAGE_ERROR would not retry it, so it gets NOT_LEADER_OR_FOLLOWER.
 fn code_for_old_client(code: ErrorCode, is_old: bool) -> i16 {
     match code {
         ErrorCode::KafkaStorageError if is_old => ErrorCode::NotLeaderOrFollower.code(),
@@ -201,8 +206,8 @@ fn code_for_old_client(code: ErrorCode, is_old: bool) -> i16 {
     }
 }
 
-/// PRODUCER_FENCED came to each API in `first_version`.
-fn fencing_for(cx: &Context, first_version: i16) -> impl Fn(ErrorCode) -> ErrorCode {
+/// Maps PRODUCER_FENCED to INVALID_PRODUCER_EPOCH below `first_version`, which introduced it to the API.
+fn map_producer_fenced(cx: &Context, first_version: i16) -> impl Fn(ErrorCode) -> ErrorCode {
     move |code| match code {
         ErrorCode::ProducerFenced if cx.version < first_version => ErrorCode::InvalidProducerEpoch,
         code => code,

@@ -1,4 +1,4 @@
-//! OffsetCommit: answered once the offsets are in `__consumer_offsets`.
+//! OffsetCommit: the response waits until the offsets are in `__consumer_offsets`.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 10;
 
 pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let has_topic_ids = cx.version >= FIRST_VERSION_WITH_TOPIC_IDS;
-    commit_allowed(cx, Ok(()), request, has_topic_ids, async |request| {
+    authorize_and_commit(cx, Ok(()), request, has_topic_ids, async |request| {
         let (sent, version) = (request.clone(), cx.version);
         let commit = move |reply| GroupRequest::Commit(sent, version, reply);
         coordinator::ask(&cx.shard, &request.group_id, commit).await
@@ -27,19 +27,20 @@ pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> Offset
     .await
 }
 
-/// Gives `commit` the topics that the client may commit offsets of, once their records are synced,
-/// and refuses the others. It may commit none unless it is `admitted`.
-pub(super) async fn commit_allowed(
+/// Resolves topic ids, authorizes each topic, and fsyncs the partitions' records. Calls `commit` with
+/// the topics that pass, and adds errors for the others. An error in `authorized` fails every topic.
+pub(super) async fn authorize_and_commit(
     cx: &Context,
-    admitted: Result<(), ErrorCode>,
+    authorized: Result<(), ErrorCode>,
     mut request: OffsetCommitRequest,
     has_topic_ids: bool,
     commit: impl AsyncFnOnce(Arc<OffsetCommitRequest>) -> Result<OffsetCommitResponse, ErrorCode>,
 ) -> OffsetCommitResponse {
-    let admitted = admitted.and_then(|()| cx.authorize_group(Operation::Read, &request.group_id));
+    let authorized =
+        authorized.and_then(|()| cx.authorize_group(Operation::Read, &request.group_id));
     let mut refused = Vec::new();
     request.topics.retain_mut(|topic| {
-        let verdict = admitted.and_then(|()| {
+        let verdict = authorized.and_then(|()| {
             if has_topic_ids {
                 topic.name = topic_name(cx, topic.topic_id).ok_or(ErrorCode::UnknownTopicId)?;
             }
@@ -53,7 +54,7 @@ pub(super) async fn commit_allowed(
     // Every client retries on this code, without looking for another coordinator.
     let postponed = request.topics.extract_if(.., is_unsynced);
     refused.extend(postponed.map(|topic| refuse(&topic, ErrorCode::CoordinatorLoadInProgress)));
-    if request.topics.is_empty() && (admitted.is_err() || !refused.is_empty()) {
+    if request.topics.is_empty() && (authorized.is_err() || !refused.is_empty()) {
         return OffsetCommitResponse::default().with_topics(refused);
     }
     let request = Arc::new(request);

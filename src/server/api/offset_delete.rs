@@ -1,4 +1,4 @@
-//! OffsetDelete: removes a group's offsets for topics that it does not read.
+//! OffsetDelete: removes a group's offsets for topics that it does not subscribe to.
 
 use kafka_protocol::messages::offset_delete_request::OffsetDeleteRequestTopic;
 use kafka_protocol::messages::offset_delete_response::{

@@ -32,7 +32,7 @@ pub(super) async fn handle(cx: &Context, mut request: OffsetFetchRequest) -> Off
         }
     }
     let answers =
-        without_repeats(request.groups, request.require_stable).map(async |(group, wanted)| {
+        deduplicate(request.groups, request.require_stable).map(async |(group, wanted)| {
             let outcome = fetch(cx, &group, wanted).await;
             let answer = OffsetFetchResponseGroup::default().with_group_id(group);
             match outcome {
@@ -53,7 +53,7 @@ async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResp
         topics.collect()
     });
     let group = OffsetFetchRequestGroup::default().with_topics(topics);
-    let Some((_, wanted)) = without_repeats(vec![group], request.require_stable).next() else {
+    let Some((_, wanted)) = deduplicate(vec![group], request.require_stable).next() else {
         return OffsetFetchResponse::default();
     };
     let (topics, error_code) = match fetch(cx, &request.group_id, wanted.clone()).await {
@@ -61,7 +61,7 @@ async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResp
         Err(error) if cx.version >= 2 => {
             return OffsetFetchResponse::default().with_error_code(error.code());
         }
-        // Version 1 has room for errors only beside partitions.
+        // Version 1 has no top-level error code.
         Err(error) => (
             uncommitted(&wanted.topics.unwrap_or_default()),
             Some(error.code()),
@@ -111,8 +111,8 @@ async fn fetch(
     Ok(topics)
 }
 
-/// Asks for nothing twice. Four bytes of request can stand for 4 KiB of metadata in the response.
-fn without_repeats(
+/// Drops duplicate groups and partitions: four request bytes can produce 4 KiB of offset metadata.
+fn deduplicate(
     groups: Vec<OffsetFetchRequestGroup>,
     require_stable: bool,
 ) -> impl Iterator<Item = (GroupId, OffsetQuery)> {

@@ -1,4 +1,4 @@
-//! OffsetForLeaderEpoch: where an epoch ends, so that a consumer can tell if the log was cut.
+//! OffsetForLeaderEpoch: the end offset of a leader epoch, with which a consumer detects truncation.
 
 use std::rc::Rc;
 

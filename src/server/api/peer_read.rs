@@ -1,4 +1,5 @@
-//! The Fetch with which a broker asks any replica for checked batches, to mend its own log.
+//! The Fetch that a broker sends to any replica, leader or not, for checksum-verified batches with
+//! which to repair its own log.
 
 use std::rc::Rc;
 
@@ -14,15 +15,15 @@ use crate::server::connection::PEER_CLIENT_ID;
 use crate::server::shard::Shard;
 use crate::server::view::TopicRef;
 
-/// It reads what is not committed, so it is for those who may fetch as followers.
-pub(super) fn is_meant(cx: &Context, request: &FetchRequest) -> bool {
+/// This read returns uncommitted records, so it needs the same authorization as a follower.
+pub(super) fn is_peer_read(cx: &Context, request: &FetchRequest) -> bool {
     request.replica_state.replica_id == ANY_REPLICA
         && &*cx.client_id == PEER_CLIENT_ID
         && *cx.listener == *cx.shard.config().inter_broker_listener()
         && cx.authorize_node().is_ok()
 }
 
-/// Answers for the first partition, which is all that a broker names.
+/// Reads only the first partition: a broker never asks for more.
 pub(super) async fn read(
     cx: &Context,
     request: &FetchRequest,

@@ -1,4 +1,5 @@
-//! What the requests that describe the cluster tell a client about who can be reached.
+//! The brokers, controller and leaders that Metadata, DescribeCluster and DescribeTopicPartitions
+//! report to a client.
 
 use kafka_protocol::messages::BrokerId;
 
@@ -6,10 +7,10 @@ use super::Context;
 use crate::metadata::{ClusterImage, PartitionState};
 use crate::protocol::{ErrorCode, NodeId};
 
-/// The brokers that a client on this listener is told of.
-pub(super) struct Reachable(Vec<NodeId>);
+/// The unfenced brokers that have an endpoint for the client's listener.
+pub(super) struct ReachableBrokers(Vec<NodeId>);
 
-impl Reachable {
+impl ReachableBrokers {
     pub fn new(cx: &Context, image: &ClusterImage) -> Self {
         let brokers = image
             .brokers()
@@ -17,14 +18,14 @@ impl Reachable {
         Self(brokers.map(|broker| broker.id).collect())
     }
 
-    /// While every broker is fenced, this one stands in. Given an empty list, librdkafka drops every
+    /// While every broker is fenced, this broker lists itself. Given an empty list, librdkafka drops every
     /// address that it has, and never connects again.
     pub fn is_listed(&self, cx: &Context, node: NodeId) -> bool {
         self.0.contains(&node) || self.0.is_empty() && node == cx.shard.node_id()
     }
 
-    /// Clients send admin requests there. Any broker takes them, so during an election another
-    /// stands in, and a client gets an answer instead of waiting for a controller.
+    /// The broker that clients should send admin requests to. Any broker accepts them, so during an
+    /// election this names another broker, and the client does not wait for a controller.
     pub fn controller(&self, cx: &Context) -> BrokerId {
         let elected = cx.shard.node.control.controller();
         let mut candidates = elected.into_iter().chain([cx.shard.node_id()]);

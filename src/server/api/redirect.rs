@@ -1,4 +1,5 @@
-//! Tells a client that has asked the wrong broker which one leads, so that it need not ask for metadata.
+//! Adds the current leader to Produce and Fetch errors (KIP-951), which saves the client a Metadata
+//! request.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::protocol::{ErrorCode, NodeId, TopicId};
 use crate::server::connection::Connection;
 use crate::server::view::{TopicRef, View};
 
-pub(super) fn helps_with(code: i16) -> bool {
+pub(super) fn is_leader_error(code: i16) -> bool {
     code == ErrorCode::NotLeaderOrFollower.code() || code == ErrorCode::FencedLeaderEpoch.code()
 }
 
@@ -32,7 +33,7 @@ pub(super) fn in_produce(connection: &Connection, response: &mut ProduceResponse
     for topic in &mut response.responses {
         let name = TopicRef::new(&topic.name, topic.topic_id, by_id);
         let answers = topic.partition_responses.iter_mut();
-        for answer in answers.filter(|answer| helps_with(answer.error_code)) {
+        for answer in answers.filter(|answer| is_leader_error(answer.error_code)) {
             if let Some((leader, epoch)) = redirects.leader_of(&name, answer.index) {
                 answer.current_leader.leader_id = leader.into();
                 answer.current_leader.leader_epoch = epoch;
@@ -48,7 +49,7 @@ pub(super) fn in_fetch(cx: &Context, response: &mut FetchResponse) {
     for topic in &mut response.responses {
         let id = TopicRef::Id(TopicId(topic.topic_id));
         let partitions = topic.partitions.iter_mut();
-        for data in partitions.filter(|data| helps_with(data.error_code)) {
+        for data in partitions.filter(|data| is_leader_error(data.error_code)) {
             let redirects =
                 redirects.get_or_insert_with(|| Redirects::new(cx.shard.view(), &cx.listener));
             if let Some((leader, epoch)) = redirects.leader_of(&id, data.partition_index) {

@@ -1,4 +1,5 @@
-//! SaslAuthenticate, on a connection that needs no login or has had it. Logins are the gate's.
+//! SaslAuthenticate, on a connection that needs no login or has logged in: always an error. The
+//! connection's handshake handles real logins.
 
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslAuthenticateResponse};
 

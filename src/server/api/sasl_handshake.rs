@@ -1,4 +1,5 @@
-//! SaslHandshake, on a connection that needs no login or has had it. Logins are the gate's.
+//! SaslHandshake, on a connection that needs no login or has logged in: always an error. The
+//! connection's handshake handles real logins.
 
 use kafka_protocol::messages::{SaslHandshakeRequest, SaslHandshakeResponse};
 

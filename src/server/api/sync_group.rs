@@ -1,4 +1,4 @@
-//! SyncGroup: parked until the leader's assignment is stored.
+//! SyncGroup: the response waits until the group leader's assignment is in `__consumer_offsets`.
 
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
@@ -7,8 +7,12 @@ use crate::coordinator::group::GroupRequest;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
+const FIRST_VERSION_WITH_PROTOCOL: i16 = 5;
+
 pub(super) async fn handle(cx: &Context, request: SyncGroupRequest) -> SyncGroupResponse {
-    if cx.version >= 5 && (request.protocol_type.is_none() || request.protocol_name.is_none()) {
+    if cx.version >= FIRST_VERSION_WITH_PROTOCOL
+        && (request.protocol_type.is_none() || request.protocol_name.is_none())
+    {
         let error = ErrorCode::InconsistentGroupProtocol;
         return SyncGroupResponse::default().with_error_code(error.code());
     }

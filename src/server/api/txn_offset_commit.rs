@@ -13,7 +13,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::offset_commit::commit_allowed;
+use super::offset_commit::authorize_and_commit;
 use super::{Context, producer};
 use crate::coordinator::group::GroupRequest;
 use crate::coordinator::{ProducerIdAndEpoch, partition_of};
@@ -23,12 +23,12 @@ use crate::security::acl::Operation;
 use crate::server::{coordinator, transactions};
 
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 4;
-/// From here on the client sends no AddOffsetsToTxn.
-const FIRST_VERSION_THAT_ADDS: i16 = 5;
+/// From this version the client sends no AddOffsetsToTxn.
+const FIRST_VERSION_WITH_IMPLICIT_ADD: i16 = 5;
 /// It also brought GROUP_ID_NOT_FOUND and STALE_MEMBER_EPOCH.
 const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 6;
-/// The marker of the transaction before often lands during the first check, which then counts for nothing.
-const CHECKS: usize = 3;
+/// The previous transaction's marker often arrives during the first verification, and invalidates it.
+const MAX_VERIFICATION_ATTEMPTS: usize = 3;
 
 pub(super) async fn handle(
     cx: &Context,
@@ -36,10 +36,10 @@ pub(super) async fn handle(
 ) -> TxnOffsetCommitResponse {
     let transaction = request.transactional_id.0.clone();
     let producer = producer(request.producer_id, request.producer_epoch);
-    let admitted = cx.authorize_transaction(Operation::Write, &transaction);
+    let authorized = cx.authorize_transaction(Operation::Write, &transaction);
     let has_topic_ids = cx.version >= FIRST_VERSION_WITH_TOPIC_IDS;
-    let request = as_plain(request);
-    let response = commit_allowed(cx, admitted, request, has_topic_ids, async |request| {
+    let request = to_offset_commit(request);
+    let response = authorize_and_commit(cx, authorized, request, has_topic_ids, async |request| {
         let outcome = commit(cx, &transaction, producer, &request).await;
         outcome.map_err(|error| for_client(error, cx.version))
     })
@@ -81,8 +81,8 @@ async fn commit(
         .topic(OFFSETS_TOPIC)
         .map(|it| it.partitions.len());
     let index = partition_of(group, count.ok_or(ErrorCode::NotCoordinator)?);
-    let adds = cx.version >= FIRST_VERSION_THAT_ADDS;
-    for _ in 0..CHECKS {
+    let adds = cx.version >= FIRST_VERSION_WITH_IMPLICIT_ADD;
+    for _ in 0..MAX_VERIFICATION_ATTEMPTS {
         let ticket = coordinator::visit(shard, group, move |groups, _| {
             groups.txn_commit_guard(producer)
         });
@@ -104,14 +104,14 @@ async fn commit(
     Err(ErrorCode::ConcurrentTransactions)
 }
 
-/// The transaction coordinator's verdict in a code that the client expects here.
+/// Maps the transaction coordinator's error to a code that this version's clients handle.
 fn for_client(error: ErrorCode, version: i16) -> ErrorCode {
     match error {
         ErrorCode::ProducerFenced => ErrorCode::InvalidProducerEpoch,
         ErrorCode::TransactionAbortable if version < FIRST_VERSION_WITH_ABORTABLE => {
             ErrorCode::InvalidTxnState
         }
-        ErrorCode::ConcurrentTransactions if version >= FIRST_VERSION_THAT_ADDS => error,
+        ErrorCode::ConcurrentTransactions if version >= FIRST_VERSION_WITH_IMPLICIT_ADD => error,
         ErrorCode::ConcurrentTransactions | ErrorCode::NetworkException => {
             ErrorCode::CoordinatorLoadInProgress
         }
@@ -119,7 +119,7 @@ fn for_client(error: ErrorCode, version: i16) -> ErrorCode {
     }
 }
 
-fn as_plain(request: TxnOffsetCommitRequest) -> OffsetCommitRequest {
+fn to_offset_commit(request: TxnOffsetCommitRequest) -> OffsetCommitRequest {
     let topics = request.topics.into_iter().map(|topic| {
         let partitions = topic.partitions.into_iter().map(|partition| {
             OffsetCommitRequestPartition::default()

@@ -1,4 +1,4 @@
-//! UnregisterBroker: the cluster forgets a broker that is gone for good.
+//! UnregisterBroker: removes a decommissioned broker's registration.
 
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 

@@ -7,7 +7,7 @@ use kafka_protocol::messages::write_txn_markers_response::{
 };
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
 
-use super::{Context, code_of};
+use super::{Context, error_code_of};
 use crate::protocol::ProducerId;
 use crate::protocol::batch::Marker;
 use crate::server::markers;
@@ -40,7 +40,7 @@ pub(super) async fn handle(
         let partitions = partitions.map(|(&index, result)| {
             WritableTxnMarkerPartitionResult::default()
                 .with_partition_index(index)
-                .with_error_code(code_of(result))
+                .with_error_code(error_code_of(result))
         });
         WritableTxnMarkerTopicResult::default()
             .with_name(topic.name.clone())

@@ -19,7 +19,7 @@ use tracing::{debug, warn};
 
 use crate::config::is_wholly_unresolved;
 use crate::protocol::ErrorCode;
-use crate::protocol::frame::{self, FrameError, LENGTH_BYTES, Request};
+use crate::protocol::frame::{self, FrameError, LENGTH_BYTES, RawRequest};
 use crate::runtime::{self, Socket};
 use crate::security::sasl::{EnabledMechanism, SaslError, ServerExchange, ServerStep, StoredUsers};
 use crate::security::{Identity, Listener, Principal, Protocol};
@@ -211,7 +211,7 @@ impl<'a> Gate<'a> {
     }
 
     /// The next request but ApiVersions, which is answered on the way.
-    async fn next_request(&self, expected: ApiKey) -> io::Result<Request> {
+    async fn next_request(&self, expected: ApiKey) -> io::Result<RawRequest> {
         for _ in 0..=MAX_VERSION_REQUESTS {
             match frame::parse_request(self.next_frame().await?) {
                 Ok(request) if request.api == expected => return Ok(request),
@@ -220,7 +220,7 @@ impl<'a> Gate<'a> {
                     let response = api::api_versions(request.version, body);
                     self.respond(&request, &response).await?;
                 }
-                Ok(Request { api, .. }) => {
+                Ok(RawRequest { api, .. }) => {
                     return Err(refusal(format_args!(
                         "it sent {api:?} in place of {expected:?}; it must log in by SASL first"
                     )));
@@ -263,7 +263,7 @@ impl<'a> Gate<'a> {
         Ok(bytes.freeze())
     }
 
-    async fn send_token(&self, request: Option<Request>, token: Vec<u8>) -> io::Result<()> {
+    async fn send_token(&self, request: Option<RawRequest>, token: Vec<u8>) -> io::Result<()> {
         if let Some(request) = request {
             let response = SaslAuthenticateResponse::default().with_auth_bytes(token.into());
             return self.respond(&request, &response).await;
@@ -276,7 +276,7 @@ impl<'a> Gate<'a> {
 
     async fn respond(
         &self,
-        request: &Request,
+        request: &RawRequest,
         response: &(impl Encodable + HeaderVersion),
     ) -> io::Result<()> {
         let mut out = BytesMut::new();

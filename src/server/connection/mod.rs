@@ -41,7 +41,7 @@ use super::stream::Stream;
 use crate::log_throttle::warn_throttled;
 use crate::protocol::ErrorCode;
 use crate::protocol::Guarded;
-use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::runtime::{self, Permit, Signal, Socket};
 use crate::security::acl::Authorizer;
 use crate::security::{Identity, Principal};
@@ -213,7 +213,7 @@ impl Connection {
     }
 
     /// Decodes a request, and charges the connection for the result.
-    pub fn decode<R>(&self, request: &Request) -> Result<(R, Charge), FrameError>
+    pub fn decode<R>(&self, request: &RawRequest) -> Result<(R, Charge), FrameError>
     where
         R: kafka_protocol::protocol::Request + Guarded,
     {

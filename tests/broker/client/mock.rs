@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use hayase::protocol::batch::{BatchHeader, HEADER_BYTES};
-use hayase::protocol::frame::{Request, decode_body, encode_response, parse_request};
+use hayase::protocol::frame::{RawRequest, decode_body, encode_response, parse_request};
 use hayase::protocol::{ErrorCode, Offset};
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
@@ -166,7 +166,7 @@ fn serve(mut stream: TcpStream, node: usize, state: &Mutex<State>) -> io::Result
 }
 
 impl State {
-    fn answer(&mut self, node: usize, request: &Request) -> Option<BytesMut> {
+    fn answer(&mut self, node: usize, request: &RawRequest) -> Option<BytesMut> {
         let mut out = BytesMut::new();
         macro_rules! reply {
             ($response:expr) => {

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::{FormatError, Protocol};
 use crate::protocol::TopicId;
 use crate::protocol::fields::{
-    Reader, put_compact_bytes, put_compact_string, put_string, put_tagged_field, put_varint,
+    FieldReader, put_compact_bytes, put_compact_string, put_string, put_tagged_field, put_varint,
 };
 
 const EPOCH_KEY: i16 = 3;
@@ -159,14 +159,14 @@ impl Change {
     /// `key` is what follows the record type. Gives the group's id too.
     pub(super) fn decode(
         kind: i16,
-        mut key: Reader<'_>,
+        mut key: FieldReader<'_>,
         value: Option<&[u8]>,
     ) -> Result<(StrBytes, Self), FormatError> {
         if kind != EPOCH_KEY && !(PROFILE_KEY..=HOLDING_KEY).contains(&kind) {
             return Err(FormatError::UnknownType(kind));
         }
         let group = key.string()?;
-        let value = value.map(|value| Reader::versioned(value, VERSION));
+        let value = value.map(|value| FieldReader::versioned(value, VERSION));
         let value = value.transpose()?.map(|(value, _)| value);
         let change = match kind {
             EPOCH_KEY => Self::Epoch(
@@ -222,7 +222,7 @@ impl ClassicProfile {
     }
 
     fn decode(field: &[u8]) -> Result<Option<Self>, FormatError> {
-        let mut field = Reader::flexible(field);
+        let mut field = FieldReader::flexible(field);
         if field.varint()? == 0 {
             return Ok(None);
         }
@@ -237,14 +237,14 @@ impl ClassicProfile {
     }
 }
 
-fn read_profile(mut value: Reader<'_>) -> Result<Arc<Profile>, FormatError> {
+fn read_profile(mut value: FieldReader<'_>) -> Result<Arc<Profile>, FormatError> {
     Ok(Arc::new(Profile {
         instance_id: value.nullable_string()?,
         rack_id: value.nullable_string()?,
         client_id: value.string()?,
         client_host: value.string()?,
         subscription: Arc::new(Subscription {
-            names: value.array(Reader::string)?.into_iter().collect(),
+            names: value.array(FieldReader::string)?.into_iter().collect(),
             regex: value.nullable_string()?.unwrap_or_default(),
         }),
         rebalance_timeout_ms: value.i32()?,
@@ -253,13 +253,13 @@ fn read_profile(mut value: Reader<'_>) -> Result<Arc<Profile>, FormatError> {
     }))
 }
 
-fn read_target(mut value: Reader<'_>) -> Result<Arc<Partitions>, FormatError> {
+fn read_target(mut value: FieldReader<'_>) -> Result<Arc<Partitions>, FormatError> {
     let target = read_partitions(&mut value, 0)?.into_keys().collect();
     value.tagged_field()?;
     Ok(Arc::new(target))
 }
 
-fn read_holding(mut value: Reader<'_>) -> Result<Arc<Holding>, FormatError> {
+fn read_holding(mut value: FieldReader<'_>) -> Result<Arc<Holding>, FormatError> {
     let epoch = value.i32()?;
     let holding = Holding {
         epoch,
@@ -283,9 +283,11 @@ fn put_epoch(out: &mut BytesMut, epoch: i32, tagged: i64) {
     put_tagged_field(out, (tagged != 0).then_some(&tagged.to_be_bytes()[..]));
 }
 
-fn read_epoch(mut value: Reader<'_>) -> Result<(i32, i64), FormatError> {
+fn read_epoch(mut value: FieldReader<'_>) -> Result<(i32, i64), FormatError> {
     let epoch = value.i32()?;
-    let tagged = value.tagged_field()?.map(|it| Reader::flexible(it).i64());
+    let tagged = value
+        .tagged_field()?
+        .map(|it| FieldReader::flexible(it).i64());
     Ok((epoch, tagged.transpose()?.unwrap_or(0)))
 }
 
@@ -309,12 +311,13 @@ fn put_partitions(out: &mut BytesMut, partitions: impl Iterator<Item = (Partitio
     }
 }
 
-fn read_partitions(value: &mut Reader<'_>, default_epoch: i32) -> Result<Held, FormatError> {
+fn read_partitions(value: &mut FieldReader<'_>, default_epoch: i32) -> Result<Held, FormatError> {
     let mut held = Held::new();
     for _ in 0..value.length()? {
         let topic = TopicId(Uuid::from_bytes(value.fixed()?));
-        let indexes = value.array(Reader::i32)?;
-        let epochs = (value.tagged_field()?).map(|it| Reader::flexible(it).array(Reader::i32));
+        let indexes = value.array(FieldReader::i32)?;
+        let epochs =
+            (value.tagged_field()?).map(|it| FieldReader::flexible(it).array(FieldReader::i32));
         let mut epochs = epochs.transpose()?.into_iter().flatten();
         for index in indexes {
             held.insert((topic, index), epochs.next().unwrap_or(default_epoch));

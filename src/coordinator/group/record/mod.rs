@@ -12,10 +12,10 @@ use uuid::Uuid;
 use self::consumer::Change;
 use crate::protocol::TopicId;
 use crate::protocol::fields::{
-    Reader, put_compact_string, put_length, put_string, put_tagged_field,
+    FieldReader, put_compact_string, put_length, put_string, put_tagged_field,
 };
 
-pub use crate::protocol::fields::{Encoded, FormatError};
+pub use crate::protocol::fields::{EncodedRecord, FormatError};
 
 const LEGACY_OFFSET_KEY: i16 = 0;
 const OFFSET_KEY: i16 = 1;
@@ -80,7 +80,7 @@ pub struct Protocol {
 
 impl GroupRecord {
     /// The key and value are cut from `buffer`, so that a write's records share one allocation.
-    pub fn encode(&self, group: &str, buffer: &mut BytesMut) -> Result<Encoded, FormatError> {
+    pub fn encode(&self, group: &str, buffer: &mut BytesMut) -> Result<EncodedRecord, FormatError> {
         buffer.clear();
         let (key_bytes, has_value) = match self {
             Self::Offset {
@@ -110,7 +110,7 @@ impl GroupRecord {
                 (key_bytes, !change.is_tombstone())
             }
         };
-        Ok(Encoded {
+        Ok(EncodedRecord {
             key: buffer.split_to(key_bytes).freeze(),
             value: has_value.then(|| buffer.split().freeze()),
         })
@@ -118,7 +118,7 @@ impl GroupRecord {
 
     /// Gives the group's id and the change.
     pub fn decode(key: &[u8], value: Option<&[u8]>) -> Result<(StrBytes, Self), FormatError> {
-        let mut key = Reader::new(key);
+        let mut key = FieldReader::new(key);
         match key.i16()? {
             LEGACY_OFFSET_KEY | OFFSET_KEY => Ok((
                 key.string()?,
@@ -160,7 +160,7 @@ impl Committed {
     }
 
     fn decode(value: &[u8]) -> Result<Self, FormatError> {
-        let (mut value, version) = Reader::versioned(value, NEWEST_VERSION)?;
+        let (mut value, version) = FieldReader::versioned(value, NEWEST_VERSION)?;
         Ok(Self {
             offset: value.i64()?,
             leader_epoch: if version >= 3 { value.i32()? } else { -1 },
@@ -201,7 +201,7 @@ impl StoredGroup {
     }
 
     fn decode(value: &[u8]) -> Result<Self, FormatError> {
-        let (mut value, version) = Reader::versioned(value, NEWEST_VERSION)?;
+        let (mut value, version) = FieldReader::versioned(value, NEWEST_VERSION)?;
         Ok(Self {
             protocol_type: value.string()?,
             generation: value.i32()?,
@@ -214,7 +214,7 @@ impl StoredGroup {
 }
 
 impl StoredMember {
-    fn decode(value: &mut Reader<'_>, version: i16) -> Result<Self, FormatError> {
+    fn decode(value: &mut FieldReader<'_>, version: i16) -> Result<Self, FormatError> {
         let id = value.string()?;
         let instance_id = match version {
             3.. => value.nullable_string()?,

@@ -23,7 +23,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use tokio::sync::oneshot;
 
-use super::record::{Encoded, GroupRecord};
+use super::record::{EncodedRecord, GroupRecord};
 use super::*;
 use crate::coordinator::{
     Now, ProducerIdAndEpoch, ReplySender, StateMachine, TopicLookup, WriteBatch, own, partition_of,
@@ -378,14 +378,14 @@ impl Rig {
     }
 }
 
-fn records(batch: &WriteBatch) -> &[Encoded] {
+fn records(batch: &WriteBatch) -> &[EncodedRecord] {
     match batch {
         WriteBatch::Plain(records) | WriteBatch::Transactional(_, records) => records,
         WriteBatch::Marker(_) => &[],
     }
 }
 
-fn decoded(record: &Encoded) -> (StrBytes, GroupRecord) {
+fn decoded(record: &EncodedRecord) -> (StrBytes, GroupRecord) {
     GroupRecord::decode(&record.key, record.value.as_deref()).unwrap()
 }
 

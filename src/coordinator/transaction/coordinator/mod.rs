@@ -21,7 +21,7 @@ use super::{TopicPartitionSet, TransactionRequest, TransactionSettings};
 use crate::coordinator::{Now, ProducerIdAndEpoch, ReplySender, answer, own};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::HEADER_BYTES;
-use crate::protocol::fields::Encoded;
+use crate::protocol::fields::EncodedRecord;
 use crate::protocol::{ErrorCode, LeaderEpoch};
 
 /// How long a request is held. Others may be waiting behind it on its connection.
@@ -58,7 +58,7 @@ enum Then {
 
 struct Write {
     id: StrBytes,
-    record: Option<Encoded>,
+    record: Option<EncodedRecord>,
     then: Then,
 }
 
@@ -271,7 +271,8 @@ impl TransactionCoordinator {
         let grows = next
             .as_ref()
             .is_some_and(|it| it.state == TransactionState::Ongoing);
-        let fits = |it: &Encoded| !grows || HEADER_BYTES + it.bound_bytes() <= self.max_batch_bytes;
+        let fits =
+            |it: &EncodedRecord| !grows || HEADER_BYTES + it.bound_bytes() <= self.max_batch_bytes;
         let record = record::encode(id, next.as_ref()).ok().filter(fits);
         match (self.entries.get_mut(id), record) {
             (Some(entry), record @ Some(_)) => {

@@ -9,7 +9,7 @@ use crate::coordinator::transaction::record::{self, TransactionMetadata, Transac
 use crate::coordinator::{Now, StateMachine, WriteBatch, answer, error_for_client};
 use crate::metadata::TRANSACTIONS_TOPIC;
 use crate::protocol::batch::{Batch, HEADER_BYTES};
-use crate::protocol::fields::Encoded;
+use crate::protocol::fields::EncodedRecord;
 use crate::protocol::{ErrorCode, LeaderEpoch};
 
 const WRITE_TIMEOUT_MS: i32 = 5000;
@@ -105,7 +105,7 @@ impl StateMachine for TransactionCoordinator {
         let first = first.id.clone();
         let (mut batch, mut batch_bytes) = (Vec::new(), HEADER_BYTES);
         for write in &mut self.writes {
-            batch_bytes += write.record.as_ref().map_or(0, Encoded::bound_bytes);
+            batch_bytes += write.record.as_ref().map_or(0, EncodedRecord::bound_bytes);
             if !batch.is_empty() && batch_bytes > self.max_batch_bytes {
                 break;
             }

@@ -10,7 +10,7 @@ fn a_record_is_read_back_whole_and_never_from_a_part() {
     let ending = story.stored().clone();
     story.settle();
     for stored in [ending, story.stored().clone()] {
-        let Encoded { key, value } = record::encode(&ID, Some(&stored)).unwrap();
+        let EncodedRecord { key, value } = record::encode(&ID, Some(&stored)).unwrap();
         let value = value.unwrap();
         assert_eq!(record::decode(&key, Some(&value)), Ok((ID, Some(stored))));
         for length in 0..value.len() {

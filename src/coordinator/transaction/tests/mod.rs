@@ -12,7 +12,7 @@ use super::*;
 use crate::coordinator::{Now, ProducerIdAndEpoch, StateMachine, TopicLookup, WriteBatch};
 use crate::protocol::ErrorCode::{self, *};
 use crate::protocol::batch::{Batch, Marker, ValidBatch};
-use crate::protocol::fields::Encoded;
+use crate::protocol::fields::EncodedRecord;
 use crate::protocol::{LeaderEpoch, ProducerId, TopicId};
 use kafka_protocol::protocol::StrBytes;
 

@@ -1,5 +1,5 @@
-//! What the handlers of admin requests share: weeding out repeats, going to the controller,
-//! and the pieces of their replies.
+//! Shared by the admin handlers: rejecting duplicates, submitting commands to the controller, and
+//! building response fields.
 
 mod settings;
 
@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 
-pub(super) use self::settings::{Alteration, alter, required, resource};
+pub(super) use self::settings::{ResourceEdits, alter, required, resource};
 use super::Context;
 use crate::metadata::{ClusterImage, Command, Outcome, Refusal, Topic, TopicSummary};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime;
 
-/// How long a reply waits for other brokers to learn of its change, which stands either way.
-const SPREAD_TIMEOUT: Duration = Duration::from_secs(3);
-const LONGEST_SPREAD_PAUSE: Duration = Duration::from_millis(32);
+/// How long a response waits for the other brokers to apply its change. The change is committed either way.
+const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_PROPAGATION_BACKOFF: Duration = Duration::from_millis(32);
 
 pub(super) fn string(text: impl Into<String>) -> StrBytes {
     StrBytes::from_string(text.into())
@@ -34,7 +34,7 @@ pub(super) fn from_wire(brokers: &[BrokerId]) -> Vec<NodeId> {
     brokers.iter().map(|broker| NodeId(broker.0)).collect()
 }
 
-/// Why there is no topic of this name.
+/// The error for a missing topic: an invalid name, or an unknown topic.
 pub(super) fn not_found(name: &str) -> Refusal {
     crate::metadata::check_topic_name(name)
         .err()
@@ -48,7 +48,7 @@ pub(super) fn find_topic<'a>(
     image.topic(name).ok_or_else(|| not_found(name))
 }
 
-/// Whether the topic has a partition of this index is left to the controller.
+/// Does not check the index: the controller does.
 pub(super) fn find_partition(
     image: &ClusterImage,
     name: &str,
@@ -74,14 +74,14 @@ pub(super) fn denied(code: ErrorCode) -> Refusal {
     Refusal::new(code, "No ACL allows this.")
 }
 
-/// The credential APIs have a code of their own for what [`once_each`] refuses.
+/// The credential APIs report a duplicate as DUPLICATE_RESOURCE.
 pub(super) fn as_duplicate(refusal: Refusal) -> Refusal {
     Refusal::new(ErrorCode::DuplicateResource, refusal.message)
 }
 
-/// The first item with each key, in order. One whose key came again is paired with a refusal,
-/// since it is unclear which was meant.
-pub(super) fn once_each<T, K: Hash + Eq>(
+/// The first item with each key, in order. An item whose key is repeated is paired with an error,
+/// since the request is ambiguous.
+pub(super) fn reject_duplicates<T, K: Hash + Eq>(
     items: impl IntoIterator<Item = T>,
     key: impl Fn(&T) -> K,
 ) -> Vec<(T, Result<(), Refusal>)> {
@@ -101,8 +101,8 @@ pub(super) fn once_each<T, K: Hash + Eq>(
     firsts
 }
 
-/// Has the controller decide `command`. The client may turn to any broker next, so this waits,
-/// within a bound, until every active one has the change.
+/// Submits `command` to the controller. The client's next request may go to any broker, so this waits,
+/// up to a timeout, until every active broker has applied the change.
 pub(super) async fn submit(cx: &Context, command: Command) -> Result<Outcome, Refusal> {
     let outcome = match cx.shard.submit(command).await {
         Ok(Outcome::Refused(refusal)) => return Err(refusal),
@@ -111,7 +111,10 @@ pub(super) async fn submit(cx: &Context, command: Command) -> Result<Outcome, Re
     };
     let image = cx.shard.image();
     if image.has_several_brokers() {
-        let (deadline, mut pause) = (Instant::now() + SPREAD_TIMEOUT, Duration::from_millis(1));
+        let (deadline, mut pause) = (
+            Instant::now() + PROPAGATION_TIMEOUT,
+            Duration::from_millis(1),
+        );
         let control = &cx.shard.node.control;
         while let Ok((Outcome::Applied(applied), _)) =
             runtime::bridge(control.submit(Command::AskProgress)).await
@@ -119,13 +122,13 @@ pub(super) async fn submit(cx: &Context, command: Command) -> Result<Outcome, Re
             && Instant::now() < deadline
         {
             runtime::sleep(pause).await;
-            pause = LONGEST_SPREAD_PAUSE.min(2 * pause);
+            pause = MAX_PROPAGATION_BACKOFF.min(2 * pause);
         }
     }
     Ok(outcome)
 }
 
-/// Has the controller decide the items that are not refused already, as one command. Returns a
+/// Submits the items that have no error yet to the controller, as one command. Returns a
 /// result for every item, in order.
 pub(super) async fn submit_each<I, T: Clone>(
     cx: &Context,
@@ -158,7 +161,7 @@ pub(super) async fn submit_each<I, T: Clone>(
         .collect()
 }
 
-/// See [`submit_each`]; `command` is one about topics.
+/// [`submit_each`] for a command on topics.
 pub(super) async fn submit_topics<I>(
     cx: &Context,
     items: Vec<Result<I, Refusal>>,
@@ -171,7 +174,7 @@ pub(super) async fn submit_topics<I>(
     .await
 }
 
-/// See [`submit_each`]; `command` is one about partitions.
+/// [`submit_each`] for a command on partitions.
 pub(super) async fn submit_partitions<I>(
     cx: &Context,
     items: Vec<Result<I, Refusal>>,
@@ -184,7 +187,7 @@ pub(super) async fn submit_partitions<I>(
     .await
 }
 
-/// See [`submit_each`]; `command` is one about settings, users, quotas or new ACLs.
+/// [`submit_each`] for a command on settings, users, quotas or new ACLs.
 pub(super) async fn submit_changes<I>(
     cx: &Context,
     items: Vec<Result<I, Refusal>>,

@@ -1,14 +1,14 @@
-//! What the requests about settings share: whose settings are meant, and how they are altered.
+//! Shared by the config APIs: resolving and authorizing a config resource, and altering it.
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::{denied, invalid_request, once_each, submit_changes};
+use super::{denied, invalid_request, reject_duplicates, submit_changes};
 use crate::config::Edit;
 use crate::metadata::{Command, ConfigChange, Refusal, Resource};
 use crate::security::acl::Operation;
 use crate::server::api::Context;
 
-/// The resource that a type and a name on the wire stand for, if the client may do this to it.
+/// Resolves a resource type and name, if the client is authorized for `operation` on that resource.
 pub fn resource(
     cx: &Context,
     operation: Operation,
@@ -18,12 +18,12 @@ pub fn resource(
     const TOPIC: i8 = 2;
     const BROKER: i8 = 4;
     const GROUP: i8 = 32;
-    let admitted = match kind {
+    let authorized = match kind {
         TOPIC => cx.authorize_topic(operation, name),
         GROUP => cx.authorize_group(operation, name),
         _ => cx.authorize_cluster(operation),
     };
-    admitted.map_err(denied)?;
+    authorized.map_err(denied)?;
     let node = cx.shard.node_id();
     match kind {
         TOPIC => Ok(Resource::Topic(name.to_owned())),
@@ -39,8 +39,8 @@ pub fn resource(
     }
 }
 
-/// One resource of either request that alters settings.
-pub struct Alteration {
+/// One resource of an AlterConfigs or IncrementalAlterConfigs request.
+pub struct ResourceEdits {
     pub kind: i8,
     pub name: StrBytes,
     pub edits: Vec<(StrBytes, Result<Edit, Refusal>)>,
@@ -53,17 +53,17 @@ pub fn required(value: Option<StrBytes>) -> Result<String, Refusal> {
         .ok_or_else(|| invalid_request("A value cannot be null."))
 }
 
-/// Applies each alteration whole or not at all. Returns each resource's type, name and result.
+/// Applies each alteration atomically. Returns each resource's type, name and result.
 pub async fn alter(
     cx: &Context,
-    alterations: impl Iterator<Item = Alteration>,
+    alterations: impl Iterator<Item = ResourceEdits>,
     replace: bool,
     validate_only: bool,
 ) -> impl Iterator<Item = ((i8, StrBytes), Result<(), Refusal>)> {
-    let key = |alteration: &Alteration| (alteration.kind, alteration.name.clone());
-    let change = |Alteration { kind, name, edits }| {
+    let key = |alteration: &ResourceEdits| (alteration.kind, alteration.name.clone());
+    let change = |ResourceEdits { kind, name, edits }| {
         let resource = resource(cx, Operation::AlterConfigs, kind, &name)?;
-        let edits = once_each(edits, |(key, _)| key.clone()).into_iter();
+        let edits = reject_duplicates(edits, |(key, _)| key.clone()).into_iter();
         let edits = edits.map(|((key, edit), unique)| Ok((key.to_string(), unique.and(edit)?)));
         Ok(ConfigChange {
             resource,
@@ -71,7 +71,7 @@ pub async fn alter(
             edits: edits.collect::<Result<_, Refusal>>()?,
         })
     };
-    let (keys, changes): (Vec<_>, _) = once_each(alterations, key)
+    let (keys, changes): (Vec<_>, _) = reject_duplicates(alterations, key)
         .into_iter()
         .map(|(alteration, unique)| (key(&alteration), unique.and_then(|()| change(alteration))))
         .unzip();

@@ -1,7 +1,8 @@
-//! Checks a batch without letting it keep the shard from its other connections.
+//! Validates a batch without letting a high compression ratio stall the shard.
 //!
-//! A few KiB can decompress to 128 MiB of records, and a check cannot give way. So the shard stops at
-//! what an ordinary batch of that size would hold, and leaves the rest to a thread, one batch at a time.
+//! A few KiB can decompress to 128 MiB of records, and validation cannot yield. So the shard
+//! decompresses only up to a limit. A batch that exceeds it is validated again on a background thread,
+//! one batch at a time.
 
 use bytes::Bytes;
 
@@ -10,16 +11,16 @@ use crate::protocol::codec::{CodecError, MAX_DECOMPRESSED_BYTES};
 use crate::runtime;
 use crate::server::shard::Shard;
 
-const ORDINARY_RATIO: usize = 32;
-const LEAST_ALLOWANCE_BYTES: usize = 2 << 20;
-const LARGEST_ALLOWANCE_BYTES: usize = 16 << 20;
+const MAX_INLINE_RATIO: usize = 32;
+const MIN_INLINE_BYTES: usize = 2 << 20;
+const MAX_INLINE_BYTES: usize = 16 << 20;
 
-/// What the shard itself decompresses of a batch of this size.
-pub(super) fn allowance_bytes(batch_bytes: usize) -> usize {
-    (ORDINARY_RATIO * batch_bytes).clamp(LEAST_ALLOWANCE_BYTES, LARGEST_ALLOWANCE_BYTES)
+/// The most that the shard itself decompresses, for a batch of this size.
+pub(super) fn inline_limit_bytes(batch_bytes: usize) -> usize {
+    (MAX_INLINE_RATIO * batch_bytes).clamp(MIN_INLINE_BYTES, MAX_INLINE_BYTES)
 }
 
-/// `rules` must be limited by [`allowance_bytes`].
+/// `rules` must be limited by [`inline_limit_bytes`].
 pub(super) async fn validate(
     shard: &Shard,
     records: Bytes,
@@ -32,7 +33,7 @@ pub(super) async fn validate(
     }
     rules.max_decompressed_bytes = MAX_DECOMPRESSED_BYTES;
     Box::pin(async move {
-        let _turn = shard.memory.dense_batches.acquire(1).await;
+        let _permit = shard.memory.dense_batches.acquire(1).await;
         runtime::compute(move || batch::validate(records, &rules, now_ms)).await
     })
     .await

@@ -1,5 +1,6 @@
-//! Produce, in two stages. [`begin`] checks the batches where they were received and queues them with
-//! their owners, which fixes their order. [`Pending::finish`] waits for the appends and answers.
+//! Produce, in two stages. [`begin`] validates the batches on the connection's shard and enqueues them
+//! on their partitions' shards, which fixes their order. [`Pending::finish`] waits for the appends, and
+//! writes the response.
 
 mod dense;
 mod transactional;
@@ -19,7 +20,7 @@ use crate::config::TopicConfig;
 use crate::metadata::is_internal;
 use crate::partition::{AppendOptions, TopicKey};
 use crate::protocol::batch::{self, BatchError, BatchHeader, BatchRules, ValidBatch};
-use crate::protocol::frame::{self, FrameError, Request};
+use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::{ErrorCode, Offset};
 use crate::replication::Acks;
 use crate::runtime;
@@ -36,19 +37,19 @@ const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 4;
 const FIRST_VERSION_WITH_ZSTD: i16 = 7;
 const FIRST_VERSION_WITH_LEADERS: i16 = 10;
 const FIRST_VERSION_WITH_IDS: i16 = 13;
-/// Recompression can multiply a batch's size, so a request appends what it holds once that is this
-/// much more than it sent.
+/// Recompression can multiply a batch's size, so a request appends its batches early once they have
+/// grown by this much.
 const MAX_GROWTH_BYTES: usize = 8 << 20;
-/// For all partitions together. A refused record's message is far longer than the record can be.
-const MAX_NAMED_RECORDS: usize = 1024;
+/// The most record errors in one response. An error message can be far longer than its record.
+const MAX_RECORD_ERRORS: usize = 1024;
 
-/// An append, and the log's start.
+/// The result of an append, with the log start offset.
 type Stored = Result<(Appended, Offset), ErrorCode>;
 
 type Routed = (Route, (ValidBatch, AppendOptions));
 type Appends = Pin<Box<dyn Future<Output = Vec<Stored>>>>;
 
-/// A request whose batches are on their way to their logs.
+/// A request whose batches are enqueued.
 pub struct Pending {
     began: Instant,
     correlation_id: i32,
@@ -61,12 +62,12 @@ pub struct Pending {
     _charges: [Charge; 2],
 }
 
-enum Refusal {
+enum Rejection {
     Code(ErrorCode),
     Batch(BatchError),
 }
 
-pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, FrameError> {
+pub async fn begin(connection: &Connection, header: RawRequest) -> Result<Pending, FrameError> {
     let began = Instant::now();
     let (shard, authorizer) = (&connection.shard, connection.authorizer());
     let (request, decoded) = connection.decode::<ProduceRequest>(&header)?;
@@ -77,7 +78,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
         response.throttle_time_ms = meter.record(header.body.len());
     }
     let (mut batches, mut stored) = (Vec::new(), Vec::new());
-    let (mut grown_bytes, mut named_records) = (0, 0);
+    let (mut grown_bytes, mut record_errors) = (0, 0);
     let acks = match request.acks {
         -1 => Acks::All,
         _ => Acks::Leader,
@@ -125,8 +126,8 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
             let checked = match allowed {
                 Ok((route, rules)) => (dense::validate(shard, records, rules, now.latest_ms).await)
                     .map(|batch| (route, batch))
-                    .map_err(Refusal::Batch),
-                Err(code) => Err(Refusal::Code(code)),
+                    .map_err(Rejection::Batch),
+                Err(code) => Err(Rejection::Code(code)),
             };
             match checked {
                 Ok((_, batch)) if batch.header.is_transactional() && transaction.is_none() => {
@@ -141,17 +142,17 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
                 Err(refusal) => {
                     let key = match (topic, &name) {
                         (Ok(topic), _) => Some(TopicKey::Id(topic.topic.id)),
-                        (Err(code), _) if !may_pass(code, authorizer.as_ref(), &view) => None,
+                        (Err(code), _) if !is_retriable(code, authorizer.as_ref(), &view) => None,
                         (_, TopicRef::Id(id)) => Some(TopicKey::Id(*id)),
                         (_, TopicRef::Name(name)) => Some(TopicKey::Name(name)),
                     };
                     if let Some((key, sent)) = key.zip(sent.ok()) {
                         shard.replicas.note_rejection(key, partition.index, &sent);
                     }
-                    refuse(&mut answer, refusal, MAX_NAMED_RECORDS - named_records);
+                    refuse(&mut answer, refusal, MAX_RECORD_ERRORS - record_errors);
                 }
             }
-            named_records += answer.record_errors.len();
+            record_errors += answer.record_errors.len();
             partitions.push(answer);
             if grown_bytes > MAX_GROWTH_BYTES || grown_bytes > 0 && shard.memory.is_full() {
                 let held = std::mem::take(&mut batches);
@@ -160,7 +161,7 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
                 grown.set(0);
             }
         }
-        // While it waits for followers, the name must not keep the whole receive buffer.
+        // Copy the name, so that the receive buffer is not held while waiting for followers.
         let (name, id) = match acks == Acks::All && !shard.config().is_alone() {
             true => name.detached().to_wire(),
             false => name.to_wire(),
@@ -184,9 +185,9 @@ pub async fn begin(connection: &Connection, header: Request) -> Result<Pending, 
     })
 }
 
-/// Whether a batch that was refused with `code` may come again and be taken. A client that may write
-/// nothing must not speak for another's producer id.
-fn may_pass(code: ErrorCode, authorizer: Option<&Authorizer>, view: &View) -> bool {
+/// Whether a retry of a batch that failed with `code` could succeed, so that the rejection is worth
+/// recording. A client with no write permission must not affect the state of another's producer id.
+fn is_retriable(code: ErrorCode, authorizer: Option<&Authorizer>, view: &View) -> bool {
     match code {
         ErrorCode::TopicAuthorizationFailed | ErrorCode::TransactionalIdAuthorizationFailed => {
             false
@@ -198,7 +199,7 @@ fn may_pass(code: ErrorCode, authorizer: Option<&Authorizer>, view: &View) -> bo
     }
 }
 
-/// Enqueues the batches, which fixes their order. Only a transactional producer's may have to wait for that.
+/// Enqueues the batches, which fixes their order. Only transactional batches may wait, for verification.
 async fn queue(
     shard: &Rc<Shard>,
     transaction: Option<&TransactionalId>,
@@ -223,14 +224,15 @@ fn check(topic: &HostedTopic, acks: i16) -> Result<(), ErrorCode> {
     Ok(())
 }
 
-/// The limits on timestamps count from `now.latest_ms`, and leave room for any time within `now`.
+/// The limits on timestamps count from `now.latest_ms`, and are widened by the clock's uncertainty.
 fn rules(config: &TopicConfig, version: i16, batch_bytes: usize, now: Time) -> BatchRules {
-    let doubt_ms = now.latest_ms - now.earliest_ms;
+    let uncertainty_ms = now.latest_ms - now.earliest_ms;
     BatchRules {
         max_bytes: config.max_message_bytes as usize,
-        max_decompressed_bytes: dense::allowance_bytes(batch_bytes),
+        max_decompressed_bytes: dense::inline_limit_bytes(batch_bytes),
         timestamp_type: config.message_timestamp_type,
-        timestamp_before_max_ms: (config.message_timestamp_before_max_ms).saturating_add(doubt_ms),
+        timestamp_before_max_ms: (config.message_timestamp_before_max_ms)
+            .saturating_add(uncertainty_ms),
         timestamp_after_max_ms: config.message_timestamp_after_max_ms,
         require_keys: config.cleanup_policy.compact,
         allow_zstd: version >= FIRST_VERSION_WITH_ZSTD,
@@ -238,10 +240,10 @@ fn rules(config: &TopicConfig, version: i16, batch_bytes: usize, now: Time) -> B
     }
 }
 
-fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal, max_named: usize) {
+fn refuse(answer: &mut PartitionProduceResponse, refusal: Rejection, max_record_errors: usize) {
     let error = match refusal {
-        Refusal::Code(code) => return answer.error_code = code.code(),
-        Refusal::Batch(error) => error,
+        Rejection::Code(code) => return answer.error_code = code.code(),
+        Rejection::Batch(error) => error,
     };
     answer.error_code = error.code().code();
     answer.error_message = Some(error.to_string().into());
@@ -253,7 +255,7 @@ fn refuse(answer: &mut PartitionProduceResponse, refusal: Refusal, max_named: us
     answer.record_errors = error
         .record_errors()
         .iter()
-        .take(max_named)
+        .take(max_record_errors)
         .map(describe)
         .collect();
 }
@@ -276,7 +278,7 @@ impl Pending {
                 }
                 None => {}
             }
-            is_misdirected |= redirect::helps_with(answer.error_code);
+            is_misdirected |= redirect::is_leader_error(answer.error_code);
             if first_error == 0 {
                 first_error = answer.error_code;
             }

@@ -1,5 +1,5 @@
 //! Produce with transactional batches. A batch that its coordinator does not know of would never get
-//! a marker, so a transaction's first batch in each partition waits for the coordinator's word.
+//! a marker, so a transaction's first batch in each partition is verified with the coordinator.
 //!
 //! The connection reads no further request meanwhile, which keeps the order of its batches.
 
@@ -15,27 +15,27 @@ use crate::server::shard::Shard;
 use crate::server::transactions;
 
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 11;
-/// From here on a batch adds its partition to the transaction. Before, the client has to.
-const FIRST_VERSION_THAT_ADDS: i16 = 12;
+/// From this version a batch adds its partition to the transaction, in place of AddPartitionsToTxn.
+const FIRST_VERSION_WITH_IMPLICIT_ADD: i16 = 12;
 
-/// The guard of a transactional batch, or why a batch is refused.
-type Verdict = Result<Option<VerificationGuard>, ErrorCode>;
+/// The verification guard of a transactional batch, or the batch's error.
+type Verification = Result<Option<VerificationGuard>, ErrorCode>;
 
-/// Ends when the batches are queued or refused. Those of `batches` that are transactional must be one
-/// producer's.
+/// Returns once every batch is enqueued or rejected. All transactional batches must be from one
+/// producer.
 pub(super) async fn queue(
     shard: &Rc<Shard>,
     id: &StrBytes,
     version: i16,
     batches: Vec<Routed>,
 ) -> Appends {
-    let adds = version >= FIRST_VERSION_THAT_ADDS;
+    let adds = version >= FIRST_VERSION_WITH_IMPLICIT_ADD;
     let verdicts = verify(shard, id, adds, &batches).await;
     let mut admitted = Vec::with_capacity(batches.len());
     for ((route, (batch, mut options)), verdict) in batches.into_iter().zip(&verdicts) {
         match *verdict {
             Ok(guard) => {
-                // Each of its transactions has an epoch of its own, and so starts at sequence 0.
+                // In transaction version 2 each transaction has a new epoch, and so starts at sequence 0.
                 options.starts_at_zero = adds && guard.is_some();
                 admitted.push((route, (batch, options, guard)));
             }
@@ -52,14 +52,19 @@ pub(super) async fn queue(
     });
     Box::pin(async move {
         let mut stored = appends.await.into_iter();
-        let merge = |verdict: Verdict| verdict.err().map(Err).or_else(|| stored.next());
+        let merge = |verdict: Verification| verdict.err().map(Err).or_else(|| stored.next());
         let results = verdicts.into_iter().filter_map(merge);
         let translate = |result: Result<_, _>| result.map_err(|code| for_producer(code, version));
         results.map(translate).collect()
     })
 }
 
-async fn verify(shard: &Rc<Shard>, id: &StrBytes, adds: bool, batches: &[Routed]) -> Vec<Verdict> {
+async fn verify(
+    shard: &Rc<Shard>,
+    id: &StrBytes,
+    adds: bool,
+    batches: &[Routed],
+) -> Vec<Verification> {
     let producers = batches.iter().map(|(_, (batch, _))| {
         let header = &batch.header;
         (header.is_transactional()).then_some((header.producer_id, header.producer_epoch))
@@ -107,7 +112,7 @@ fn for_producer(code: ErrorCode, version: i16) -> ErrorCode {
     match code {
         ProducerFenced => InvalidProducerEpoch,
         TransactionAbortable if version < FIRST_VERSION_WITH_ABORTABLE => InvalidTxnState,
-        ConcurrentTransactions if version < FIRST_VERSION_THAT_ADDS => NotEnoughReplicas,
+        ConcurrentTransactions if version < FIRST_VERSION_WITH_IMPLICIT_ADD => NotEnoughReplicas,
         NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress | NetworkException => {
             NotEnoughReplicas
         }
