@@ -17,15 +17,15 @@ pub const RECOVERY: Target = Target {
     run: |mut input| match byte(&mut input) % 8 {
         0 => group::fuzz::run(&records(input)),
         1 => transaction::fuzz::run(&records(input)),
-        2 => storage::fuzz::read_lone_files(input),
+        2 => storage::fuzz::read_standalone_files(input),
         _ => storage::fuzz::recover(input),
     },
     seeds: || {
         let parts = [
             group::fuzz::seeds(),
             transaction::fuzz::seeds(),
-            storage::fuzz::lone_files(),
-            storage::fuzz::harms(),
+            storage::fuzz::standalone_file_seeds(),
+            storage::fuzz::mutation_seeds(),
         ];
         let with_selector = |(part, seeds): (u8, Vec<Vec<u8>>)| {
             (seeds.into_iter()).map(move |seed| [&[part][..], &seed].concat())

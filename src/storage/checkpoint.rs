@@ -76,7 +76,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_prefix_of_a_checkpoint_passes_for_one() {
+    fn a_truncated_checkpoint_never_parses() {
         let text = b"0\n2\na 0 17\nb.c 3 1200\n";
         let whole = vec![("a".into(), 0, Offset(17)), ("b.c".into(), 3, Offset(1200))];
         assert_eq!(parse(text), Some(whole));

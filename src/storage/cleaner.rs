@@ -161,12 +161,12 @@ impl Cleaner {
             return self.clean_marker(batch, keep_bounds);
         }
         let old_horizon_ms = header.delete_horizon_ms();
-        let tombstones_go = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
+        let tombstones_expired = old_horizon_ms.is_some_and(|horizon_ms| horizon_ms <= self.now_ms);
         // A record without a key dates from before the topic was compacted. Kafka drops those too.
         let stays = |record: &Record<'_>| {
             record.key.is_some_and(|key| {
                 !(self.keys.is_superseded(key, record.offset)
-                    || tombstones_go && record.value.is_none())
+                    || tombstones_expired && record.value.is_none())
             })
         };
         let records = batch.records(&mut self.decompressed)?;

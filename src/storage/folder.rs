@@ -14,7 +14,7 @@ pub(super) const PARTITION_METADATA_FILE: &str = "partition.metadata";
 
 const MAX_NAME_BYTES: usize = 255;
 /// The bits in two base64 characters of a topic id.
-const GARBLED_BITS: u32 = 12;
+const MAX_CORRUPT_BITS: u32 = 12;
 
 /// The kind of a folder in the data directory, by its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +87,7 @@ pub async fn read_owner<D: Disk>(
 ) -> Result<Option<TopicId>, LogError> {
     let differing_bits = |id: &TopicId| (id.0.as_u128() ^ expected.0.as_u128()).count_ones();
     let id = read_topic_id(disk, dir).await?;
-    Ok(id.filter(|id| !(1..=GARBLED_BITS).contains(&differing_bits(id))))
+    Ok(id.filter(|id| !(1..=MAX_CORRUPT_BITS).contains(&differing_bits(id))))
 }
 
 pub(super) fn parse_topic_id(identity: &[u8]) -> Option<TopicId> {

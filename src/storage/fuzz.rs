@@ -1,4 +1,4 @@
-//! Fuzzes recovery: a log that our own code wrote is harmed as the input says, and opened.
+//! Fuzzes recovery: the input describes mutations of a valid log's files, and the result is opened.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -24,7 +24,7 @@ use crate::runtime::{Disk, DiskFile, OpenMode};
 
 const DIR: &str = "/t-0";
 const NOW_MS: i64 = 1_700_000_000_000;
-/// What can be made again from the segments.
+/// The files that can be rebuilt from the segments.
 const DERIVED: [&str; 6] = [
     ".index",
     ".timeindex",
@@ -33,7 +33,7 @@ const DERIVED: [&str; 6] = [
     ".resume",
     "leader-epoch-checkpoint",
 ];
-/// A harmed file has its checksums made true again.
+/// The flag for recomputing the checksums of mutated files.
 const FORGE: u8 = 4;
 
 type Files = BTreeMap<String, Vec<u8>>;
@@ -45,7 +45,7 @@ struct Original {
     served: Served,
 }
 
-/// What a reader of committed records gets.
+/// What a `read_committed` consumer receives.
 #[derive(Debug, Default, PartialEq)]
 struct Served {
     batches: BTreeMap<Offset, Vec<u8>>,
@@ -54,7 +54,7 @@ struct Served {
 
 static ORIGINALS: LazyLock<[Original; 4]> = LazyLock::new(|| {
     [(false, false), (false, true), (true, false), (true, true)]
-        .map(|(is_reworked, is_closed)| block_on(original(is_reworked, is_closed)))
+        .map(|(has_maintenance, is_closed)| block_on(original(has_maintenance, is_closed)))
 });
 
 async fn open(disk: &SimDisk, checkpoint: Checkpoint) -> Result<Log<SimDisk>, LogError> {
@@ -98,7 +98,7 @@ async fn write_round(log: &Log<SimDisk>, round: u8) {
     }
 }
 
-async fn original(is_reworked: bool, is_closed: bool) -> Original {
+async fn original(has_maintenance: bool, is_closed: bool) -> Original {
     let disk = SimDisk::new(0);
     let log = open(&disk, Checkpoint::default()).await.unwrap();
     for round in 0..4 {
@@ -106,7 +106,7 @@ async fn original(is_reworked: bool, is_closed: bool) -> Original {
     }
     log.flush().await.unwrap();
     log.flush_rolled().await.unwrap();
-    if is_reworked {
+    if has_maintenance {
         let end = log.log_end();
         write_round(&log, 4).await;
         log.truncate(end, NOW_MS).await.unwrap();
@@ -161,7 +161,7 @@ async fn disk_with(files: &Files) -> SimDisk {
     disk
 }
 
-/// Reads as a consumer does. `None` if the log names damage, or a consumer would find some.
+/// Reads as a consumer does. `None` if the log reports damage, or a consumer would detect some.
 async fn serve(log: &Log<SimDisk>) -> Option<Served> {
     let (mut served, mut next) = (Served::default(), log.log_start());
     while next < log.log_end() {
@@ -181,9 +181,9 @@ async fn serve(log: &Log<SimDisk>) -> Option<Served> {
     Some(served)
 }
 
-/// Each harm is a file's number, a kind, a position and some bytes. Returns the files' names.
-fn harm(files: &mut Files, mut input: &[u8]) -> Vec<String> {
-    let mut harmed = Vec::new();
+/// Each mutation is a file's index, a kind, a position and some bytes. Returns the changed names.
+fn mutate(files: &mut Files, mut input: &[u8]) -> Vec<String> {
+    let mut mutated = Vec::new();
     while !input.is_empty() && !files.is_empty() {
         let number = usize::from(byte(&mut input)) % files.len();
         let (name, bytes) = files.iter_mut().nth(number).unwrap();
@@ -203,13 +203,13 @@ fn harm(files: &mut Files, mut input: &[u8]) -> Vec<String> {
                     _ => format!("{:020}.{}", position % 64, suffix.replace('/', "")),
                 };
                 files.insert(copy.clone(), bytes);
-                harmed.push(copy);
+                mutated.push(copy);
             }
             _ => drop(bytes.splice(at..end, new.iter().copied())),
         }
-        harmed.push(name);
+        mutated.push(name);
     }
-    harmed
+    mutated
 }
 
 fn forge(name: &str, bytes: &mut Vec<u8>) {
@@ -236,7 +236,7 @@ fn forge(name: &str, bytes: &mut Vec<u8>) {
     }
 }
 
-/// A byte that chooses the log and whether checksums are forged, and then the harms.
+/// A byte that chooses the log and whether checksums are forged, and then the mutations.
 pub fn recover(input: &[u8]) -> bool {
     block_on(try_to_recover(input))
 }
@@ -245,15 +245,15 @@ async fn try_to_recover(mut input: &[u8]) -> bool {
     let flags = byte(&mut input);
     let original = &ORIGINALS[usize::from(flags) % ORIGINALS.len()];
     let mut folder = original.files.clone();
-    let harmed = harm(&mut folder, input);
+    let mutated = mutate(&mut folder, input);
     let is_copy = |name: &String| !original.files.contains_key(name);
-    let is_forged = flags & FORGE != 0 || harmed.iter().any(is_copy);
+    let is_forged = flags & FORGE != 0 || mutated.iter().any(is_copy);
     if flags & FORGE != 0 {
-        let harmed = folder.iter_mut().filter(|(name, _)| harmed.contains(name));
-        harmed.for_each(|(name, bytes)| forge(name, bytes));
+        let mutated = folder.iter_mut().filter(|(name, _)| mutated.contains(name));
+        mutated.for_each(|(name, bytes)| forge(name, bytes));
     }
     let is_derived = |name: &String| DERIVED.iter().any(|suffix| name.ends_with(suffix));
-    let is_harmless = !is_forged && harmed.iter().all(is_derived);
+    let is_harmless = !is_forged && mutated.iter().all(is_derived);
 
     let disk = disk_with(&folder).await;
     let log = match open(&disk, original.checkpoint).await {
@@ -274,7 +274,7 @@ async fn try_to_recover(mut input: &[u8]) -> bool {
     let _ = log.offset_for_time(NOW_MS + 2, end).await;
     let _ = log.largest_timestamp(end).await;
 
-    // What it acknowledges from here on must be there after a power cut.
+    // Whatever the log flushes from here on must survive a power cut.
     let batches = vec![batch(9, None), batch(6, Some((1, 12)))];
     let appended = log.append(batches, LeaderEpoch(i32::MAX), NOW_MS).await;
     assert_eq!(appended[0].as_ref().unwrap().base_offset, end);
@@ -292,8 +292,8 @@ async fn try_to_recover(mut input: &[u8]) -> bool {
     true
 }
 
-/// For each file of each log, a harm that changes nothing.
-pub fn harms() -> Vec<Vec<u8>> {
+/// For each file of each log, a mutation that changes nothing.
+pub fn mutation_seeds() -> Vec<Vec<u8>> {
     let mut seeds = Vec::new();
     for (flags, original) in (0..).zip(ORIGINALS.iter()) {
         for (number, bytes) in (0..).zip(original.files.values()) {
@@ -308,7 +308,7 @@ pub fn harms() -> Vec<Vec<u8>> {
 }
 
 /// The files that opening a log does not read: the broker's checkpoints, and Kafka's snapshots.
-pub fn read_lone_files(input: &[u8]) -> bool {
+pub fn read_standalone_files(input: &[u8]) -> bool {
     let is_snapshot = parse_snapshot(&encode_checksummed(SNAPSHOT_VERSION, |out| {
         out.extend(input)
     }))
@@ -327,7 +327,7 @@ pub fn read_lone_files(input: &[u8]) -> bool {
     is_snapshot || is_checkpoint
 }
 
-pub fn lone_files() -> Vec<Vec<u8>> {
+pub fn standalone_file_seeds() -> Vec<Vec<u8>> {
     let files = ORIGINALS[1].files.iter();
     let snapshots = files.filter(|(name, _)| name.ends_with(".snapshot"));
     let bodies = snapshots.map(|(_, bytes)| bytes[PREFIX_BYTES..].to_vec());

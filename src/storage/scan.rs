@@ -74,7 +74,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
     }
 
     /// Yields to the shard's other tasks if the time slice is used up.
-    pub async fn pause(&self) {
+    pub async fn yield_if_needed(&self) {
         self.folder.disk.yield_if_needed().await;
     }
 
@@ -83,7 +83,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
         if position + HEADER_BYTES as u64 > self.rest.end {
             return Err(self.damage(position, "the file ends inside a batch header"));
         }
-        self.pause().await;
+        self.yield_if_needed().await;
         let bytes = self.read(position, HEADER_BYTES).await?;
         let header = BatchHeader::parse(&bytes).map_err(|error| self.damage(position, error))?;
         let batch = LocatedBatch { position, header };

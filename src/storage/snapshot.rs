@@ -391,7 +391,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_is_held_to_the_version_that_its_reader_names() {
+    fn a_file_of_another_version_is_refused() {
         let bytes = encode_checksummed(2, |out| out.push(7));
         assert_eq!(decode_checksummed(2, &bytes), Ok(&[7][..]));
         let refusal = decode_checksummed(1, &bytes).unwrap_err();

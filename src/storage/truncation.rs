@@ -13,7 +13,7 @@ use super::snapshot::{RESUME, SNAPSHOT, SnapshotError, decode_checksummed, encod
 use crate::protocol::Offset;
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
-const DRAFT: &str = "log-cut.tmp";
+const TEMPORARY: &str = "log-cut.tmp";
 pub(super) const PENDING: &str = "log-cut.pending";
 const DONE: &str = "log-cut";
 pub(super) const VERSION: i16 = 1;
@@ -56,16 +56,18 @@ impl Truncation {
 
     /// Writes the plan to a temporary file, which has no effect until [`Self::commit`].
     pub async fn write_plan<D: Disk>(&self, folder: &Folder<D>) -> Result<(), LogError> {
-        let written = folder.write(DRAFT, self.encode(), Durability::Synced).await;
+        let written = folder
+            .write(TEMPORARY, self.encode(), Durability::Synced)
+            .await;
         if written.is_err() {
-            let _ = folder.remove(DRAFT).await;
+            let _ = folder.remove(TEMPORARY).await;
         }
         written
     }
 
     /// Commits the written plan. The next [`Self::recover`] applies it.
     pub async fn commit<D: Disk>(folder: &Folder<D>) -> Result<(), LogError> {
-        folder.rename(DRAFT, PENDING).await
+        folder.rename(TEMPORARY, PENDING).await
     }
 
     /// Applies a pending truncation. Returns whether there was one.
@@ -74,8 +76,8 @@ impl Truncation {
         entries: &[DirEntry],
     ) -> Result<bool, LogError> {
         let has = |name| entries.iter().any(|entry| entry.name == name);
-        if has(DRAFT) {
-            folder.remove(DRAFT).await?;
+        if has(TEMPORARY) {
+            folder.remove(TEMPORARY).await?;
         }
         if !has(PENDING) {
             return Ok(false);

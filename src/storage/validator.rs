@@ -319,7 +319,7 @@ impl<'a, D: Disk> SegmentValidator<'a, D> {
                 }
                 position += 1;
             }
-            self.scanner.pause().await;
+            self.scanner.yield_if_needed().await;
         }
         Ok(None)
     }

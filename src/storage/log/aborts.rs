@@ -62,14 +62,14 @@ impl<D: Disk> Log<D> {
     fn list_aborted(&self, offsets: Range<Offset>) -> (Offset, Vec<AbortedTxn>) {
         let state = self.state.borrow();
         // A read that ends inside the compacted range might contain no batch.
-        let least = offsets.start.max(state.bounds.gaps_below);
+        let min_end = offsets.start.max(state.bounds.gaps_below);
         let (mut below, mut listed) = (offsets.end, Vec::new());
-        if offsets.start == least {
+        if offsets.start == min_end {
             // A read never crosses a segment boundary.
-            below = below.min(state.segment_with(least).1);
+            below = below.min(state.segment_with(min_end).1);
         }
         for aborted in state.transactions.aborted_from(offsets.start) {
-            if listed.len() >= LISTED_ABORTS && aborted.first_offset > least {
+            if listed.len() >= LISTED_ABORTS && aborted.first_offset > min_end {
                 below = below.min(aborted.first_offset);
             }
             if aborted.first_offset < below {
@@ -153,8 +153,8 @@ impl<D: Disk> Log<D> {
             .await?;
         let _guard = self.snapshotter.lock().await;
         (self.state.borrow_mut().transactions).forget_aborts_before(offset);
-        let is_spent = |at, suffix: &str| at < offset && suffix == TXNINDEX;
-        self.folder.remove_where(is_spent).await
+        let is_obsolete = |at, suffix: &str| at < offset && suffix == TXNINDEX;
+        self.folder.remove_where(is_obsolete).await
     }
 }
 

@@ -39,7 +39,7 @@ impl<D: Disk> Log<D> {
     ) -> Result<(), CopyError> {
         let end = self.log_end();
         let is_empty = self.log_start() == end;
-        let (headers, verdict) = check(&records, end, is_empty, fetched_under);
+        let (headers, outcome) = check(&records, end, is_empty, fetched_under);
         if let Some(first) = headers.first().filter(|first| first.base_offset < end) {
             // DeleteRecords can leave the leader's log start inside a batch.
             self.restart_at(first.base_offset, now_ms).await?;
@@ -57,7 +57,7 @@ impl<D: Disk> Log<D> {
             return Err(CopyError::MissedDeletes);
         }
         self.copy(&headers, records, now_ms).await?;
-        verdict
+        outcome
     }
 
     /// Appends validated batches unchanged.
@@ -249,7 +249,7 @@ fn check(
 ) -> (Vec<BatchHeader>, Result<(), CopyError>) {
     let mut headers: Vec<BatchHeader> = Vec::new();
     let log_end = end;
-    let verdict = Batches::new(records).try_for_each(|batch| {
+    let outcome = Batches::new(records).try_for_each(|batch| {
         let batch = batch?;
         batch.verify_checksum()?;
         let (header, found) = (batch.header, batch.header.base_offset);
@@ -260,8 +260,8 @@ fn check(
             });
         }
         let may_overlap = is_empty && headers.is_empty();
-        let least = if may_overlap { Offset(0) } else { end };
-        if !(least..LAST_OFFSET).contains(&found)
+        let lowest = if may_overlap { Offset(0) } else { end };
+        if !(lowest..LAST_OFFSET).contains(&found)
             || header.last_offset_delta < 0
             || header.last_offset() < end
         {
@@ -273,15 +273,15 @@ fn check(
     });
     // The CRC does not cover the base offset, so a batch after a gap is accepted only if the next
     // batch confirms it. The leader has already checked the first batch of a response.
-    let is_behind_gap = match &headers[..] {
+    let follows_gap = match &headers[..] {
         [.., before, last] => last.base_offset > before.last_offset() + 1,
-        [only] => only.base_offset > log_end && matches!(verdict, Err(CopyError::Misplaced { .. })),
+        [only] => only.base_offset > log_end && matches!(outcome, Err(CopyError::Misplaced { .. })),
         [] => false,
     };
-    if is_behind_gap {
+    if follows_gap {
         headers.pop();
     }
-    (headers, verdict)
+    (headers, outcome)
 }
 
 /// The end of the last offset gap, if appending these batches at `end` would leave any.

@@ -54,7 +54,7 @@ impl<D: Disk> Log<D> {
         };
         let before = holes.clone();
         let mended = mender.mend(&mut holes, peers).await;
-        if holes == before && !starts_well(segment, holes.first(), &expectations).await {
+        if holes == before && !is_first_batch_valid(segment, holes.first(), &expectations).await {
             return mended;
         }
         let segments = match is_active {
@@ -93,7 +93,7 @@ impl<D: Disk> Log<D> {
 }
 
 /// Whether the hole's first batch is now valid, as it is after a transient read error.
-async fn starts_well<D: Disk>(
+async fn is_first_batch_valid<D: Disk>(
     segment: &Rc<Segment<D>>,
     hole: Option<&Hole>,
     expectations: &BatchExpectations,

@@ -195,14 +195,14 @@ impl<D: Disk> Log<D> {
         let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
         self.check_gap(segment, position, offset..reached)?;
         if let Some((batch, scanner)) = found.as_mut().filter(|_| reached > offset) {
-            self.check_behind_gap(segment, scanner, batch).await?;
+            self.check_batch_after_gap(segment, scanner, batch).await?;
         }
         Ok(found)
     }
 
     /// Fails if the batch overlaps the offsets of whatever follows it. Its base offset is then
     /// damaged, and the gap before it is not from compaction.
-    pub(super) async fn check_behind_gap(
+    pub(super) async fn check_batch_after_gap(
         &self,
         segment: &Segment<D>,
         scanner: &mut Scanner<'_, D>,

@@ -82,8 +82,8 @@ impl<D: Disk> Log<D> {
             let end = batch.header.last_offset() + 1;
             next = scanner.next().await.ok().flatten();
             next = next.filter(|next| expectations.may_follow(end, next.header.base_offset));
-            if let Some(behind_gap) = next.filter(|next| next.header.base_offset > end) {
-                let checked = self.check_behind_gap(segment, &mut scanner, &behind_gap);
+            if let Some(after_gap) = next.filter(|next| next.header.base_offset > end) {
+                let checked = self.check_batch_after_gap(segment, &mut scanner, &after_gap);
                 next = checked.await.ok().and(next);
             }
         }

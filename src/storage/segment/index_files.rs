@@ -21,10 +21,10 @@ impl<D: Disk> Segment<D> {
                 return Ok(());
             }
             // Validation uses a scratch segment, so that no reader sees unvalidated indexes.
-            let trial = Self::new(&self.folder, self.base, self.size_bytes.get(), 0);
-            match trial.adopt_index_files(self.file().await?).await {
+            let scratch = Self::new(&self.folder, self.base, self.size_bytes.get(), 0);
+            match scratch.adopt_index_files(self.file().await?).await {
                 Ok(()) => {
-                    self.indexes.replace(trial.indexes.take());
+                    self.indexes.replace(scratch.indexes.take());
                     Ok(())
                 }
                 Err(_) => self.rebuild_locked(interval_bytes).await,

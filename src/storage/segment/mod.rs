@@ -177,8 +177,8 @@ impl<D: Disk> Segment<D> {
         self.check_readable(offset)?;
         let indexed = entry.map_or(0, |entry| entry.position.into());
         let (mut next, mut scanner) = match self.last_hole_below(offset) {
-            Some(behind) if behind > indexed => {
-                let mut scanner = self.scan_from(behind).await?;
+            Some(hole_end) if hole_end > indexed => {
+                let mut scanner = self.scan_from(hole_end).await?;
                 (scanner.next().await?, scanner)
             }
             _ => self.scan_at(entry).await?,
@@ -200,8 +200,10 @@ impl<D: Disk> Segment<D> {
         let position = entry.map_or(0, |entry| entry.position.into());
         let mut scanner = self.scan_from(position).await?;
         let first = scanner.next().await?;
-        let promised = entry.map(|entry| self.offset_of(entry.relative_offset));
-        if promised.is_some() && promised != first.map(|batch| batch.header.last_offset()) {
+        let indexed_offset = entry.map(|entry| self.offset_of(entry.relative_offset));
+        if indexed_offset.is_some()
+            && indexed_offset != first.map(|batch| batch.header.last_offset())
+        {
             return Err(scanner.damage(position, "the index expects another batch here"));
         }
         Ok((first, scanner))

@@ -11,13 +11,13 @@ fn code(result: Result<i64, AppendError>) -> Result<i64, ErrorCode> {
 
 #[test]
 fn an_append_is_one_write_and_a_flush_one_sync() {
-    let rig = Rig::new(0, |_| {});
-    let log = rig.open();
-    let created = rig.disk.take_counts();
+    let fixture = Fixture::new(0, |_| {});
+    let log = fixture.open();
+    let created = fixture.disk.take_counts();
     assert_eq!((created.file_syncs, created.dir_syncs), (0, 0));
     fill(&log, 1);
     block_on(log.flush()).unwrap();
-    rig.disk.take_counts();
+    fixture.disk.take_counts();
     for _ in 0..10 {
         let results = block_on(log.append(vec![one(NOW_MS); 50], LeaderEpoch(0), NOW_MS));
         assert!(results.iter().all(Result::is_ok));
@@ -30,45 +30,45 @@ fn an_append_is_one_write_and_a_flush_one_sync() {
         file_syncs: 10,
         ..Counts::default()
     };
-    assert_eq!(rig.disk.take_counts(), expected);
-    assert_eq!(rig.disk.open_files(), 1);
+    assert_eq!(fixture.disk.take_counts(), expected);
+    assert_eq!(fixture.disk.open_files(), 1);
 }
 
 #[test]
-fn the_files_have_kafkas_names_and_contents() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+fn files_have_kafkas_names_and_contents() {
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     block_on(log.begin_epoch(LeaderEpoch(0)));
     fill(&log, 12);
     block_on(log.begin_epoch(LeaderEpoch(3)));
-    rig.close(log);
-    let text = |name| String::from_utf8(rig.bytes(&Path::new(DIR).join(name))).unwrap();
+    fixture.close(log);
+    let text = |name| String::from_utf8(fixture.bytes(&Path::new(DIR).join(name))).unwrap();
     assert_eq!(text("leader-epoch-checkpoint"), "0\n2\n0 0\n3 12\n");
     assert_eq!(
         text("partition.metadata"),
         "version: 0\ntopic_id: AAAAAAAAAAAAAAAAAAAABw"
     );
     assert_eq!(
-        (rig.offsets("log"), rig.offsets("snapshot")),
+        (fixture.offsets("log"), fixture.offsets("snapshot")),
         (vec![0, 10], vec![10, 12])
     );
     let index = [3_u32, 300, 6, 600, 9, 900].map(u32::to_be_bytes).concat();
-    assert_eq!(rig.bytes(&path(0, "index")), index);
+    assert_eq!(fixture.bytes(&path(0, "index")), index);
     let last_time = [&(NOW_MS + 11).to_be_bytes()[..], &1_u32.to_be_bytes()].concat();
-    assert_eq!(rig.bytes(&path(10, "timeindex")), last_time);
+    assert_eq!(fixture.bytes(&path(10, "timeindex")), last_time);
 }
 
 #[test]
 fn one_call_can_fill_several_segments() {
-    let rig = Rig::small();
-    let log = rig.open();
+    let fixture = Fixture::small();
+    let log = fixture.open();
     let results = block_on(log.append(vec![one(NOW_MS); 25], LeaderEpoch(0), NOW_MS));
     let offsets: Vec<_> = results
         .into_iter()
         .map(|at| at.unwrap().base_offset.0)
         .collect();
     assert_eq!(offsets, Vec::from_iter(0..25));
-    assert_eq!(rig.offsets("log"), [0, 10, 20]);
+    assert_eq!(fixture.offsets("log"), [0, 10, 20]);
     assert!(log.has_rolled_segments_to_flush());
     block_on(log.flush_rolled()).unwrap();
     assert!(!log.has_rolled_segments_to_flush());
@@ -78,74 +78,75 @@ fn one_call_can_fill_several_segments() {
 }
 
 #[test]
-fn a_segment_rolls_by_its_records_age_also_after_a_restart() {
-    let mut rig = Rig::new(0, |config| config.segment_ms = 1000);
-    let log = rig.open();
+fn a_segment_rolls_by_record_timestamps_across_a_restart() {
+    let mut fixture = Fixture::new(0, |config| config.segment_ms = 1000);
+    let log = fixture.open();
     append(&log, one(5000)).unwrap();
-    rig.close(log);
-    let log = rig.open();
+    fixture.close(log);
+    let log = fixture.open();
     append(&log, one(6000)).unwrap();
     append(&log, one(6001)).unwrap();
-    assert_eq!(rig.offsets("log"), [0, 2]);
+    assert_eq!(fixture.offsets("log"), [0, 2]);
 }
 
 #[test]
 fn a_segment_rolls_when_an_index_is_full_or_an_offset_would_not_fit_it() {
-    let rig = Rig::new(0, |config| {
+    let fixture = Fixture::new(0, |config| {
         (config.index_interval_bytes, config.segment_index_bytes) = (0, 48);
     });
-    fill(&rig.open(), 9);
-    assert_eq!(rig.offsets("log"), [0, 4, 8]);
+    fill(&fixture.open(), 9);
+    assert_eq!(fixture.offsets("log"), [0, 4, 8]);
 
-    let rig = Rig::new(0, |_| {});
-    let log = rig.open();
+    let fixture = Fixture::new(0, |_| {});
+    let log = fixture.open();
     let mut wide = one(NOW_MS);
     wide.header.last_offset_delta = i32::MAX - 1;
     for batch in [wide, one(NOW_MS), one(NOW_MS)] {
         append(&log, batch).unwrap();
     }
-    assert_eq!(rig.offsets("log"), [0, 1 << 31]);
+    assert_eq!(fixture.offsets("log"), [0, 1 << 31]);
 }
 
 #[test]
-fn space_is_reserved_only_for_large_logs_and_is_given_back() {
-    let mut rig = Rig::new(0, |config| config.segment_bytes = 3 << 20);
-    let log = rig.open();
+fn only_large_segments_are_preallocated_and_the_excess_is_freed() {
+    let mut fixture = Fixture::new(0, |config| config.segment_bytes = 3 << 20);
+    let log = fixture.open();
     let spare_bytes = |disk: &SimDisk, log: &SimLog| disk.used_bytes() - log.size_bytes();
     let large = batch(&[item(NOW_MS, "k", Some(&"v".repeat(400_000)))]);
     let add = |count| (0..count).for_each(|_| assert!(append(&log, large.clone()).is_ok()));
     add(2);
-    assert!(spare_bytes(&rig.disk, &log) < 1000);
+    assert!(spare_bytes(&fixture.disk, &log) < 1000);
     add(2);
-    assert!(spare_bytes(&rig.disk, &log) > 500_000);
+    assert!(spare_bytes(&fixture.disk, &log) > 500_000);
     add(4);
     block_on(log.flush_rolled()).unwrap();
-    assert!(spare_bytes(&rig.disk, &log) < 1000);
+    assert!(spare_bytes(&fixture.disk, &log) < 1000);
     add(3);
-    assert!(spare_bytes(&rig.disk, &log) > 500_000);
+    assert!(spare_bytes(&fixture.disk, &log) > 500_000);
     let size_bytes = log.size_bytes();
-    rig.close(log);
-    assert!(rig.disk.used_bytes() - size_bytes < 1000);
+    fixture.close(log);
+    assert!(fixture.disk.used_bytes() - size_bytes < 1000);
 }
 
 #[test]
 fn the_last_five_batches_are_known_after_any_kind_of_restart() {
     for ending in ["close", "kill", "close, and lose the snapshots"] {
-        let mut rig = Rig::small();
-        let log = rig.open();
+        let mut fixture = Fixture::small();
+        let log = fixture.open();
         for number in 0..14 {
             append(&log, from_producer(1, 0, 2 * number, 2)).unwrap();
         }
         block_on(log.flush_rolled()).unwrap();
         if ending != "kill" {
-            rig.close(log);
+            fixture.close(log);
         }
         if ending.ends_with("snapshots") {
-            rig.offsets("resume")
+            fixture
+                .offsets("resume")
                 .iter()
-                .for_each(|at| rig.remove(&path(*at, "resume")));
+                .for_each(|at| fixture.remove(&path(*at, "resume")));
         }
-        let log = rig.open();
+        let log = fixture.open();
         for sequence in [18, 20, 22, 24, 26, 28] {
             assert_eq!(
                 code(append(&log, from_producer(1, 0, sequence, 2))),
@@ -164,7 +165,7 @@ fn the_last_five_batches_are_known_after_any_kind_of_restart() {
 
 #[test]
 fn gaps_and_stale_epochs_are_refused_and_sequences_wrap() {
-    let log = Rig::new(0, |_| {}).open();
+    let log = Fixture::new(0, |_| {}).open();
     let send =
         |epoch, sequence, records| code(append(&log, from_producer(1, epoch, sequence, records)));
     let out_of_order = Err(ErrorCode::OutOfOrderSequenceNumber);
@@ -180,12 +181,12 @@ fn gaps_and_stale_epochs_are_refused_and_sequences_wrap() {
 
 #[test]
 fn a_producer_expires_by_the_brokers_clock_across_restarts() {
-    let mut rig = Rig::new(0, |config| config.producer_id_expiration_ms = 1000);
-    let log = rig.open();
+    let mut fixture = Fixture::new(0, |config| config.producer_id_expiration_ms = 1000);
+    let log = fixture.open();
     append(&log, from_producer(1, 0, 0, 1)).unwrap();
-    rig.close(log);
+    fixture.close(log);
     let retry_at = |now_ms| {
-        let log = rig.try_open(NOW_MS + 5000).unwrap();
+        let log = fixture.try_open(NOW_MS + 5000).unwrap();
         log.expire_idle_state(now_ms);
         append(&log, from_producer(1, 0, 0, 1))
     };
@@ -195,10 +196,10 @@ fn a_producer_expires_by_the_brokers_clock_across_restarts() {
 
 #[test]
 fn a_retry_gets_its_originals_append_time() {
-    let rig = Rig::new(0, |config| {
+    let fixture = Fixture::new(0, |config| {
         config.message_timestamp_type = TimestampType::LogAppendTime
     });
-    let log = rig.open();
+    let log = fixture.open();
     for now_ms in [77, 99] {
         let results = block_on(log.append(vec![from_producer(1, 0, 0, 1)], LeaderEpoch(0), now_ms));
         assert_eq!(results[0].as_ref().unwrap().log_append_time_ms, Some(77));
@@ -208,10 +209,10 @@ fn a_retry_gets_its_originals_append_time() {
 
 #[test]
 fn a_full_disk_fails_appends_and_nothing_else() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     fill(&log, 10);
-    rig.disk.faults().capacity_bytes = Some(rig.disk.used_bytes() + 30);
+    fixture.disk.faults().capacity_bytes = Some(fixture.disk.used_bytes() + 30);
     assert_eq!(
         code(append(&log, from_producer(1, 0, 0, 1))),
         Err(ErrorCode::KafkaStorageError)
@@ -219,39 +220,39 @@ fn a_full_disk_fails_appends_and_nothing_else() {
     assert!(block_on(log.flush_rolled()).is_err());
     assert_eq!(offsets_of(&log), Vec::from_iter(0..10));
 
-    rig.disk.faults().capacity_bytes = Some(0);
-    rig.close(log);
-    let log = rig.open();
+    fixture.disk.faults().capacity_bytes = Some(0);
+    fixture.close(log);
+    let log = fixture.open();
     assert_eq!(offsets_of(&log), Vec::from_iter(0..10));
     assert_eq!(
         code(append(&log, from_producer(1, 0, 0, 1))),
         Err(ErrorCode::KafkaStorageError)
     );
 
-    rig.disk.faults().capacity_bytes = None;
+    fixture.disk.faults().capacity_bytes = None;
     assert!(!log.knows_producer(ProducerId(1)));
     assert_eq!(code(append(&log, from_producer(1, 0, 0, 1))), Ok(10));
     block_on(log.flush_rolled()).unwrap();
 }
 
 #[test]
-fn what_a_failed_sync_dropped_is_written_by_the_next() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+fn bytes_of_a_failed_fsync_are_made_durable_by_the_next() {
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     fill(&log, 3);
-    rig.disk.faults().syncs = 1.0;
+    fixture.disk.faults().syncs = 1.0;
     assert!(block_on(log.flush()).is_err());
-    rig.disk.faults().syncs = 0.0;
+    fixture.disk.faults().syncs = 0.0;
     assert!(log.has_failed() && block_on(log.flush()).is_err());
     assert_eq!(
         code(append(&log, one(NOW_MS))),
         Err(ErrorCode::KafkaStorageError)
     );
 
-    let log = rig.open();
+    let log = fixture.open();
     fill(&log, 1);
     assert_eq!(block_on(log.flush()).unwrap(), Offset(4));
-    rig.note_checkpoint(&log);
-    rig.disk.cut_power();
-    assert_eq!(offsets_of(&rig.open()), [0, 1, 2, 3]);
+    fixture.note_checkpoint(&log);
+    fixture.disk.cut_power();
+    assert_eq!(offsets_of(&fixture.open()), [0, 1, 2, 3]);
 }

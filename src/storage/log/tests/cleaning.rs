@@ -29,26 +29,26 @@ fn put(log: &SimLog, pairs: &[(&str, Option<&str>)]) {
 }
 
 #[test]
-fn a_time_index_that_was_cut_short_does_not_age_its_segment() {
-    let mut rig = Rig::small();
-    rig.config.retention_ms = 1000;
-    let log = rig.open();
+fn a_truncated_time_index_does_not_expire_its_segment_early() {
+    let mut fixture = Fixture::small();
+    fixture.config.retention_ms = 1000;
+    let log = fixture.open();
     for later_ms in [0, 0, 0, 0, 500, 0, 0, 0, 0, 0, 0] {
         append(&log, one(NOW_MS + later_ms)).unwrap();
     }
-    assert_eq!(rig.offsets("log").len(), 2);
-    rig.close(log);
-    rig.edit(&path(0, "timeindex"), |bytes| bytes.truncate(12));
-    let log = rig.open();
+    assert_eq!(fixture.offsets("log").len(), 2);
+    fixture.close(log);
+    fixture.edit(&path(0, "timeindex"), |bytes| bytes.truncate(12));
+    let log = fixture.open();
     assert_eq!(retain(&log, END, NOW_MS + 1500), 0);
     assert_eq!(retain(&log, END, NOW_MS + 1501), 11);
 }
 
 #[test]
-fn retention_by_time_takes_the_last_segment_too_and_offsets_go_on() {
-    let mut rig = Rig::small();
-    rig.config.retention_ms = 1000;
-    let log = rig.open();
+fn retention_by_time_deletes_the_active_segment_and_offsets_continue() {
+    let mut fixture = Fixture::small();
+    fixture.config.retention_ms = 1000;
+    let log = fixture.open();
     append(&log, from_producer(1, 0, 0, 1)).unwrap();
     fill(&log, 24);
     assert_eq!(retain(&log, END, NOW_MS + 1009), 0);
@@ -57,23 +57,24 @@ fn retention_by_time_takes_the_last_segment_too_and_offsets_go_on() {
     assert_eq!(retain(&log, END, NOW_MS + 9999), 25);
     assert_eq!(retain(&log, END, NOW_MS + 99_999), 25);
     assert_eq!(
-        rig.names()
+        fixture
+            .names()
             .iter()
             .filter_map(|at| parse_file_name(at))
             .find(|at| at.0.0 < 25),
         None
     );
-    assert_eq!((log.size_bytes(), rig.disk.open_files()), (0, 1));
-    rig.disk.cut_power();
-    let log = rig.open();
+    assert_eq!((log.size_bytes(), fixture.disk.open_files()), (0, 1));
+    fixture.disk.cut_power();
+    let log = fixture.open();
     assert_eq!(append(&log, from_producer(1, 0, 0, 1)).unwrap(), 0);
     assert_eq!(append(&log, from_producer(1, 0, 1, 1)).unwrap(), 25);
 }
 
 #[test]
 fn retention_by_size_leaves_at_least_the_limit_and_needs_the_delete_policy() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     fill(&log, 35);
     let cases = [
         (0, false, 0),
@@ -83,15 +84,18 @@ fn retention_by_size_leaves_at_least_the_limit_and_needs_the_delete_policy() {
         (0, true, 35),
     ];
     for (limit, delete, start) in cases {
-        (rig.config.retention_bytes, rig.config.cleanup_policy.delete) = (limit, delete);
-        log.set_config(Arc::new(rig.config.clone()));
+        (
+            fixture.config.retention_bytes,
+            fixture.config.cleanup_policy.delete,
+        ) = (limit, delete);
+        log.set_config(Arc::new(fixture.config.clone()));
         assert_eq!(retain(&log, END, NOW_MS), start, "{limit}");
     }
 }
 
 #[test]
 fn records_without_timestamps_age_from_when_they_were_written() {
-    let log = Rig::new(0, |config| config.retention_ms = 1000).open();
+    let log = Fixture::new(0, |config| config.retention_ms = 1000).open();
     append(&log, one(-1)).unwrap();
     assert_eq!(
         (
@@ -103,44 +107,47 @@ fn records_without_timestamps_age_from_when_they_were_written() {
 }
 
 #[test]
-fn deleting_works_on_a_full_disk_and_spares_a_range_in_use() {
-    let rig = Rig::small();
-    let log = rig.open();
+fn delete_records_works_on_a_full_disk_and_a_range_in_use_stays_readable() {
+    let fixture = Fixture::small();
+    let log = fixture.open();
     fill(&log, 25);
     let range = block_on(log.read(Offset(0), END, 9999, true))
         .unwrap()
         .unwrap();
-    rig.disk.faults().capacity_bytes = Some(rig.disk.used_bytes());
+    fixture.disk.faults().capacity_bytes = Some(fixture.disk.used_bytes());
     assert_eq!(block_on(log.delete_before(Offset(22))).unwrap(), Offset(22));
-    assert_eq!(rig.offsets("log"), [20]);
+    assert_eq!(fixture.offsets("log"), [20]);
     assert_eq!(
         decode(&block_on(range.file.read_at(0, range.length)).unwrap()).len(),
         10
     );
-    rig.disk.cut_power();
-    assert_eq!(offsets_of(&rig.open()), [22, 23, 24]);
+    fixture.disk.cut_power();
+    assert_eq!(offsets_of(&fixture.open()), [22, 23, 24]);
 }
 
 #[test]
-fn a_producer_whose_records_went_before_its_snapshot_was_written_is_not_refused() {
-    let mut rig = Rig::small();
-    rig.config.retention_bytes = 0;
-    let log = rig.open();
+fn a_producer_whose_records_were_deleted_before_its_snapshot_is_not_refused() {
+    let mut fixture = Fixture::small();
+    fixture.config.retention_bytes = 0;
+    let log = fixture.open();
     append(&log, from_producer(1, 0, 0, 1)).unwrap();
     retain(&log, END, NOW_MS);
     append(&log, from_producer(1, 0, 1, 1)).unwrap();
-    rig.disk.faults().capacity_bytes = Some(0);
+    fixture.disk.faults().capacity_bytes = Some(0);
     assert!(block_on(log.apply_retention(END, NOW_MS)).is_err());
     assert_eq!(log.log_start(), Offset(2));
-    rig.disk.cut_power();
-    assert_eq!(append(&rig.open(), from_producer(1, 0, 2, 1)).unwrap(), 2);
+    fixture.disk.cut_power();
+    assert_eq!(
+        append(&fixture.open(), from_producer(1, 0, 2, 1)).unwrap(),
+        2
+    );
 }
 
 #[test]
 fn compaction_keeps_offsets_bounds_and_codecs() {
     for codec in Compression::ALL {
-        let rig = Rig::new(0, |config| config.cleanup_policy = COMPACT);
-        let log = rig.open();
+        let fixture = Fixture::new(0, |config| config.cleanup_policy = COMPACT);
+        let log = fixture.open();
         let items = ["a", "b", "c"].map(|key| item(NOW_MS, key, Some("old")));
         append(&log, builder_of(&items, codec).finish_valid()).unwrap();
         append(&log, from_producer(1, 0, 0, 2)).unwrap();
@@ -158,30 +165,30 @@ fn compaction_keeps_offsets_bounds_and_codecs() {
         let shape =
             |at: &(BatchHeader, _)| (at.0.base_offset.0, at.0.last_offset().0, at.0.record_count);
         let shapes: Vec<_> = batches.iter().map(shape).collect();
-        // The producer's last batch stays although it is empty.
+        // The producer's last batch is retained although it is empty.
         assert_eq!(shapes, [(0, 2, 1), (5, 6, 0), (7, 9, 3), (10, 10, 1)]);
         assert_eq!(batches[0].0.compression().unwrap(), codec);
         assert_eq!(batches[0].1, [(1, items[1].clone())]);
         let from_the_gap = decode(&block_on(fetch(&log, Offset(3), 1)).unwrap());
         assert_eq!(from_the_gap[0].0.base_offset, Offset(5));
-        assert_eq!(rig.offsets("log"), [0, 10]);
+        assert_eq!(fixture.offsets("log"), [0, 10]);
     }
 }
 
 #[test]
-fn a_tombstone_goes_after_its_time_with_no_new_writes_and_across_a_restart() {
-    let mut rig = Rig::new(0, |config| {
+fn a_tombstone_expires_without_new_writes_and_across_a_restart() {
+    let mut fixture = Fixture::new(0, |config| {
         (config.cleanup_policy, config.delete_retention_ms) = (COMPACT, 1000);
     });
-    let log = rig.open();
+    let log = fixture.open();
     put(&log, &[("a", Some("1")), ("b", Some("2"))]);
     put(&log, &[("a", None)]);
     roll(&log);
-    // Its time counts from the compaction, however old it is by then.
+    // The delete horizon counts from the compaction, however old the tombstone is.
     assert!(compact(&log, NOW_MS + 5000));
     assert_eq!(read_all(&log)[1], (2, item(NOW_MS, "a", None)));
-    rig.close(log);
-    let log = rig.open();
+    fixture.close(log);
+    let log = fixture.open();
     assert!(!compact(&log, NOW_MS + 5999));
     assert!(compact(&log, NOW_MS + 6000) && !compact(&log, NOW_MS + 9999));
     assert_eq!(offsets_of(&log), [1]);
@@ -193,10 +200,10 @@ fn a_tombstone_goes_after_its_time_with_no_new_writes_and_across_a_restart() {
 
 #[test]
 fn the_dirty_ratio_and_the_lags_decide_when_compaction_is_due() {
-    let mut rig = Rig::new(0, |config| {
+    let mut fixture = Fixture::new(0, |config| {
         (config.cleanup_policy, config.min_compaction_lag_ms) = (COMPACT, 100);
     });
-    let log = rig.open();
+    let log = fixture.open();
     put(&log, &[("a", Some("old")), ("a", Some(&"v".repeat(500)))]);
     roll(&log);
     assert!(!compact(&log, NOW_MS + 99));
@@ -211,21 +218,21 @@ fn the_dirty_ratio_and_the_lags_decide_when_compaction_is_due() {
     assert!(!compact(&log, NOW_MS + 9999));
     assert_eq!(offsets_of(&log), [1, 2, 3]);
 
-    rig.config.max_compaction_lag_ms = 1000;
-    log.set_config(Arc::new(rig.config.clone()));
+    fixture.config.max_compaction_lag_ms = 1000;
+    log.set_config(Arc::new(fixture.config.clone()));
     assert!(!compact(&log, NOW_MS + 1000) && compact(&log, NOW_MS + 1001));
     assert_eq!(offsets_of(&log), [3]);
 }
 
 #[test]
-fn a_power_cut_at_every_step_of_a_compaction_keeps_each_keys_last_word() {
+fn a_power_cut_at_any_step_of_a_compaction_keeps_each_keys_latest_record() {
     let mut finished = false;
     for operations in 0.. {
         for seed in 0..3 {
-            let mut rig = Rig::new(3 * operations + seed, |config| {
+            let mut fixture = Fixture::new(3 * operations + seed, |config| {
                 (config.cleanup_policy, config.segment_bytes) = (COMPACT, 200);
             });
-            let log = rig.open();
+            let log = fixture.open();
             let pairs = [
                 ("a", Some("1")),
                 ("b", Some("1")),
@@ -238,14 +245,15 @@ fn a_power_cut_at_every_step_of_a_compaction_keeps_each_keys_last_word() {
                 roll(&log);
             }
             block_on(log.flush_rolled()).unwrap();
-            rig.note_checkpoint(&log);
-            rig.disk.faults().operations_left = Some(operations);
+            fixture.note_checkpoint(&log);
+            fixture.disk.faults().operations_left = Some(operations);
             finished = block_on(log.compact(END, 1 << 20, NOW_MS, async |_| {})).is_ok();
-            rig.disk.cut_power();
-            let log = rig.open();
+            fixture.disk.cut_power();
+            let log = fixture.open();
             assert!(offsets_of(&log).ends_with(&[2, 3, 4]));
             assert!(
-                rig.names()
+                fixture
+                    .names()
                     .iter()
                     .all(|at| !at.ends_with("swap") && !at.ends_with("cleaned"))
             );
@@ -261,37 +269,37 @@ fn a_power_cut_at_every_step_of_a_compaction_keeps_each_keys_last_word() {
 
 #[test]
 fn compaction_stops_at_damage_and_keeps_the_bytes() {
-    let rig = Rig::new(0, |config| config.cleanup_policy = COMPACT);
-    let log = rig.open();
+    let fixture = Fixture::new(0, |config| config.cleanup_policy = COMPACT);
+    let log = fixture.open();
     fill(&log, 3);
     roll(&log);
-    rig.edit(&path(0, "log"), |bytes| bytes[180] ^= 1);
+    fixture.edit(&path(0, "log"), |bytes| bytes[180] ^= 1);
     let fault = block_on(log.compact(END, 1 << 20, NOW_MS, async |_| {}));
     assert!(matches!(fault, Err(LogError::Damaged(damage)) if damage.position == 100));
-    assert_eq!(rig.bytes(&path(0, "log")).len(), 300);
+    assert_eq!(fixture.bytes(&path(0, "log")).len(), 300);
 }
 
 #[test]
-fn compaction_does_not_pass_off_lost_records_as_its_own_work() {
-    for (harm, base, position) in [("removed", 0, 1000), ("cut", 10, 500), ("holed", 10, 500)] {
-        let mut rig = Rig::small();
-        rig.config.cleanup_policy = COMPACT;
-        let log = rig.open();
+fn compaction_reports_lost_records_instead_of_making_them_a_gap() {
+    for (fault, base, position) in [("removed", 0, 1000), ("cut", 10, 500), ("holed", 10, 500)] {
+        let mut fixture = Fixture::small();
+        fixture.config.cleanup_policy = COMPACT;
+        let log = fixture.open();
         fill(&log, 35);
-        rig.close(log);
-        match harm {
-            "removed" => rig.remove(&path(10, "log")),
-            "cut" => rig.edit(&path(10, "log"), |bytes| bytes.truncate(500)),
-            _ => rig.edit(&path(10, "log"), |bytes| drop(bytes.drain(500..600))),
+        fixture.close(log);
+        match fault {
+            "removed" => fixture.remove(&path(10, "log")),
+            "cut" => fixture.edit(&path(10, "log"), |bytes| bytes.truncate(500)),
+            _ => fixture.edit(&path(10, "log"), |bytes| drop(bytes.drain(500..600))),
         }
         for _restart in 0..2 {
-            let log = rig.open();
+            let log = fixture.open();
             let pass = block_on(log.compact(END, 1 << 20, NOW_MS, async |_| {}));
             let read = block_on(fetch(&log, Offset(15), 1));
             let (Err(LogError::Damaged(met)), Err(ReadError::Storage(LogError::Damaged(read)))) =
                 (pass, read)
             else {
-                panic!("a segment was {harm}, and that is not reported");
+                panic!("a segment was {fault}, and that is not reported");
             };
             assert_eq!(met.file, path(base, "log"));
             assert_eq!((met.position, read.position), (position, position));
@@ -301,13 +309,16 @@ fn compaction_does_not_pass_off_lost_records_as_its_own_work() {
 
 #[test]
 fn a_segment_that_is_removed_on_a_full_disk_is_closed() {
-    let mut rig = Rig::small();
-    rig.config.retention_bytes = 1;
-    let log = rig.open();
+    let mut fixture = Fixture::small();
+    fixture.config.retention_bytes = 1;
+    let log = fixture.open();
     fill(&log, 25);
     block_on(log.flush()).unwrap();
     assert_eq!(read_all(&log).len(), 25);
-    rig.disk.faults().capacity_bytes = Some(0);
+    fixture.disk.faults().capacity_bytes = Some(0);
     assert!(block_on(log.apply_retention(END, NOW_MS)).is_err());
-    assert_eq!((rig.offsets("log"), rig.disk.open_files()), (vec![20], 1));
+    assert_eq!(
+        (fixture.offsets("log"), fixture.disk.open_files()),
+        (vec![20], 1)
+    );
 }

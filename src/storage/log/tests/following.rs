@@ -12,8 +12,8 @@ use crate::storage::sim::Faults;
 
 pub(super) const LATEST: LeaderEpoch = LeaderEpoch(i32::MAX);
 
-/// The batch as a leader has it.
-pub(super) fn placed(mut batch: ValidBatch, offset: i64, epoch: i32) -> ValidBatch {
+/// The batch as a leader stores it.
+pub(super) fn with_offset_and_epoch(mut batch: ValidBatch, offset: i64, epoch: i32) -> ValidBatch {
     (batch.header.base_offset, batch.header.leader_epoch) = (Offset(offset), LeaderEpoch(epoch));
     batch
 }
@@ -28,7 +28,7 @@ fn copy(log: &SimLog, batches: &[ValidBatch]) -> Result<(), CopyError> {
     block_on(copy_all(log, batches))
 }
 
-/// A last batch behind a gap takes a second fetch.
+/// A final batch after a gap is accepted only from a second fetch.
 async fn copy_all(log: &SimLog, batches: &[ValidBatch]) -> Result<(), CopyError> {
     log.append_fetched(wire(batches), LATEST, NOW_MS).await?;
     match batches {
@@ -41,28 +41,28 @@ async fn copy_all(log: &SimLog, batches: &[ValidBatch]) -> Result<(), CopyError>
 }
 
 fn ones(offsets: impl IntoIterator<Item = i64>, epoch: i32) -> Vec<ValidBatch> {
-    let place = |offset| placed(one(NOW_MS), offset, epoch);
+    let place = |offset| with_offset_and_epoch(one(NOW_MS), offset, epoch);
     offsets.into_iter().map(place).collect()
 }
 
 #[test]
 fn fetched_batches_are_stored_byte_for_byte_with_one_write() {
-    let rig = Rig::small();
-    let log = rig.open();
+    let fixture = Fixture::small();
+    let log = fixture.open();
     copy(&log, &ones(0..1, 3)).unwrap();
-    rig.disk.take_counts();
+    fixture.disk.take_counts();
     let bytes = wire(&ones(1..6, 4));
     let cut_short = bytes.slice(..bytes.len() - 1);
     block_on(log.append_fetched(cut_short, LeaderEpoch(4), NOW_MS)).unwrap();
-    assert_eq!(rig.disk.take_counts().operations, 1);
-    assert_eq!(rig.bytes(&path(0, "log"))[100..], bytes[..400]);
+    assert_eq!(fixture.disk.take_counts().operations, 1);
+    assert_eq!(fixture.bytes(&path(0, "log"))[100..], bytes[..400]);
     assert_eq!(log.last_epoch(), Some(LeaderEpoch(4)));
     assert_eq!(log.end_of_epoch(LeaderEpoch(3)).unwrap().1, Offset(1));
 }
 
 #[test]
 fn a_bad_checksum_a_later_epoch_and_a_repeated_offset_are_refused() {
-    let log = Rig::small().open();
+    let log = Fixture::small().open();
     let mut flipped = wire(&ones(0..2, 0)).to_vec();
     flipped[199] ^= 1;
     let refused = block_on(log.append_fetched(flipped.into(), LATEST, NOW_MS));
@@ -78,39 +78,43 @@ fn a_bad_checksum_a_later_epoch_and_a_repeated_offset_are_refused() {
 }
 
 #[test]
-fn an_epoch_without_records_gives_way_also_in_recovery() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+fn an_epoch_without_records_is_replaced_by_fetches_and_by_recovery() {
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     copy(&log, &ones(0..2, 1)).unwrap();
     block_on(log.begin_epoch(LeaderEpoch(5)));
-    rig.close(log);
-    let log = rig.open();
+    fixture.close(log);
+    let log = fixture.open();
     assert_eq!(log.last_epoch(), Some(LeaderEpoch(1)));
     copy(&log, &ones(2..4, 3)).unwrap();
     assert_eq!(log.last_epoch(), Some(LeaderEpoch(3)));
-    assert_eq!(rig.open().last_epoch(), Some(LeaderEpoch(3)));
+    assert_eq!(fixture.open().last_epoch(), Some(LeaderEpoch(3)));
 }
 
 #[test]
 fn a_restarted_log_takes_a_first_batch_that_begins_below_its_start() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     fill(&log, 3);
     block_on(log.restart_at(Offset(52), NOW_MS)).unwrap();
     assert_eq!((log.log_start().0, log.log_end().0), (52, 52));
     assert_eq!((log.last_epoch(), log.size_bytes()), (None, 0));
-    rig.note_checkpoint(&log);
-    copy(&log, &[placed(from_producer(1, 0, 0, 4), 50, 2)]).unwrap();
+    fixture.note_checkpoint(&log);
+    copy(
+        &log,
+        &[with_offset_and_epoch(from_producer(1, 0, 0, 4), 50, 2)],
+    )
+    .unwrap();
     assert_eq!(offsets_of(&log), [50, 51, 52, 53]);
-    rig.disk.cut_power();
-    assert_eq!(rig.open().log_start(), Offset(50));
+    fixture.disk.cut_power();
+    assert_eq!(fixture.open().log_start(), Offset(50));
 }
 
 #[test]
-fn a_truncation_zeroes_and_overwrites_nothing_that_was_handed_out() {
+fn a_truncation_never_changes_the_bytes_of_a_range_in_flight() {
     for offset in [0, 4, 10, 14] {
-        let rig = Rig::small();
-        let log = rig.open();
+        let fixture = Fixture::small();
+        let log = fixture.open();
         copy(&log, &ones(0..18, 0)).unwrap();
         let range = block_on(log.read(Offset(offset), END, 300, true));
         let range = range.unwrap().unwrap();
@@ -119,33 +123,36 @@ fn a_truncation_zeroes_and_overwrites_nothing_that_was_handed_out() {
         block_on(log.truncate(Offset(offset), NOW_MS)).unwrap();
         copy(&log, &ones(offset..20, 1)).unwrap();
         assert!(before.starts_with(&read()));
-        assert_eq!(rig.disk.take_counts().split_pages, 0);
+        assert_eq!(fixture.disk.take_counts().split_pages, 0);
         assert_eq!(offsets_of(&log), Vec::from_iter(0..20));
     }
 }
 
 #[test]
-fn checkpoints_count_again_once_they_have_passed_a_truncation() {
-    let mut rig = Rig::new(0, |_| {});
-    let log = rig.open();
+fn a_checkpoint_is_trusted_again_once_it_passes_the_end_before_a_truncation() {
+    let mut fixture = Fixture::new(0, |_| {});
+    let log = fixture.open();
     copy(&log, &ones(0..5, 0)).unwrap();
     block_on(log.flush()).unwrap();
-    rig.note_checkpoint(&log);
+    fixture.note_checkpoint(&log);
     block_on(log.truncate(Offset(2), NOW_MS)).unwrap();
-    rig.disk.cut_power();
-    let log = rig.open();
+    fixture.disk.cut_power();
+    let log = fixture.open();
     assert_eq!(offsets_of(&log), [0, 1]);
     copy(&log, &ones(2..7, 1)).unwrap();
     block_on(log.flush()).unwrap();
-    rig.note_checkpoint(&log);
-    rig.edit(&path(2, "log"), |bytes| bytes.truncate(400));
-    assert!(matches!(rig.try_open(NOW_MS), Err(LogError::Damaged(_))));
+    fixture.note_checkpoint(&log);
+    fixture.edit(&path(2, "log"), |bytes| bytes.truncate(400));
+    assert!(matches!(
+        fixture.try_open(NOW_MS),
+        Err(LogError::Damaged(_))
+    ));
 }
 
 #[test]
 fn a_truncation_lowers_a_log_start_that_only_the_file_has() {
-    let rig = Rig::small();
-    let log = rig.open();
+    let fixture = Fixture::small();
+    let log = fixture.open();
     copy(&log, &ones(0..5, 0)).unwrap();
     let bounds = Bounds {
         log_start: Offset(4),
@@ -153,57 +160,58 @@ fn a_truncation_lowers_a_log_start_that_only_the_file_has() {
     };
     block_on(bounds.write(&log.folder)).unwrap();
     block_on(log.truncate(Offset(3), NOW_MS)).unwrap();
-    assert_eq!(rig.open().log_end(), Offset(3));
+    assert_eq!(fixture.open().log_end(), Offset(3));
 }
 
 #[test]
-fn a_wrong_offset_among_gaps_cuts_nothing_and_does_not_move_the_end() {
+fn a_corrupt_offset_among_gaps_truncates_nothing_and_keeps_the_log_end() {
     let ten = batch(&vec![item(NOW_MS, "k", None); 10]);
     let (file, size_bytes) = (path(0, "log"), ten.header.size_bytes());
-    // From 26, one bit makes the first batch end where the gaps do. Only a `.resume` file shows that.
+    // From 26, one bit makes the first batch end where the gaps do. Only `.resume` reveals that.
     for (first, is_closed) in [(32, false), (32, true), (26, true)] {
         for (victim, bit) in (0..3).flat_map(|victim| (0..8).map(move |bit| (victim, bit))) {
-            let mut rig = Rig::new(0, |_| {});
-            let log = rig.open();
-            let batches = [first, 50, 100].map(|offset| placed(ten.clone(), offset, 0));
+            let mut fixture = Fixture::new(0, |_| {});
+            let log = fixture.open();
+            let batches =
+                [first, 50, 100].map(|offset| with_offset_and_epoch(ten.clone(), offset, 0));
             copy(&log, &batches).unwrap();
             if is_closed {
-                rig.close(log);
+                fixture.close(log);
             }
-            rig.edit(&file, |bytes| bytes[victim * size_bytes + 7] ^= 1 << bit);
-            let (harmed, case) = (rig.bytes(&file), (first, is_closed, victim, bit));
-            match rig.try_open(NOW_MS) {
+            fixture.edit(&file, |bytes| bytes[victim * size_bytes + 7] ^= 1 << bit);
+            let (corrupted, case) = (fixture.bytes(&file), (first, is_closed, victim, bit));
+            match fixture.try_open(NOW_MS) {
                 Err(LogError::Damaged(_)) => {}
                 opened => assert_eq!(opened.unwrap().log_end(), Offset(110), "{case:?}"),
             }
-            assert!(rig.bytes(&file) == harmed, "{case:?}");
+            assert!(fixture.bytes(&file) == corrupted, "{case:?}");
         }
     }
 }
 
 #[test]
 fn a_truncation_stops_a_compaction_in_progress() {
-    let mut rig = Rig::small();
-    rig.config.cleanup_policy = COMPACT;
-    let log = rig.open();
+    let mut fixture = Fixture::small();
+    fixture.config.cleanup_policy = COMPACT;
+    let log = fixture.open();
     copy(&log, &ones(0..45, 0)).unwrap();
     let pass = log.compact(Offset(40), 1 << 20, NOW_MS, async |_| {});
-    let (pass, cut) = block_on(zip(pass, log.truncate(Offset(42), NOW_MS)));
+    let (pass, truncated) = block_on(zip(pass, log.truncate(Offset(42), NOW_MS)));
     assert!(matches!(pass, Err(LogError::Closed)));
-    cut.unwrap();
+    truncated.unwrap();
     assert_eq!(offsets_of(&log), Vec::from_iter(0..42));
 }
 
 /// What a follower's log should hold.
 #[derive(Clone, Default)]
-struct Replica {
+struct ExpectedLog {
     batches: Vec<ValidBatch>,
     end: i64,
 }
 
-impl Replica {
+impl ExpectedLog {
     /// Without the batches that reach `offset`.
-    fn cut(&self, offset: i64) -> Self {
+    fn truncated(&self, offset: i64) -> Self {
         let is_kept = |batch: &&ValidBatch| batch.header.last_offset().0 < offset;
         let batches: Vec<_> = self.batches.iter().filter(is_kept).cloned().collect();
         let first_lost = self.batches.get(batches.len());
@@ -211,10 +219,10 @@ impl Replica {
         Self { batches, end }
     }
 
-    fn is_like(&self, log: &SimLog) -> bool {
+    fn matches(&self, log: &SimLog) -> bool {
         let is_served = |header: &BatchHeader| header.last_offset() >= log.log_start();
-        let expected = self.batches.iter().map(|batch| batch.header);
-        log.log_end().0 == self.end && expected.filter(is_served).eq(stored_headers(log))
+        let headers = self.batches.iter().map(|batch| batch.header);
+        log.log_end().0 == self.end && headers.filter(is_served).eq(stored_headers(log))
     }
 
     fn check_state(&self, log: &SimLog) {
@@ -255,7 +263,7 @@ fn next_batches(rng: &mut Rng, mut offset: i64, epoch: i32, has_gaps: bool) -> V
             _ => 0,
         };
         let batch = from_producer(rng.i64(-1..3), 0, rng.i32(0..1 << 30), rng.usize(1..4));
-        let batch = placed(batch, offset, epoch);
+        let batch = with_offset_and_epoch(batch, offset, epoch);
         offset = batch.header.last_offset().0 + 1;
         batch
     };
@@ -264,43 +272,43 @@ fn next_batches(rng: &mut Rng, mut offset: i64, epoch: i32, has_gaps: bool) -> V
 
 fn run(seed: u64) {
     let mut rng = Rng::with_seed(!seed);
-    let mut rig = Rig::new(seed, |config| {
+    let mut fixture = Fixture::new(seed, |config| {
         config.segment_bytes = [300, 1200, 6000][rng.usize(..3)];
         config.index_interval_bytes = [0, 200, 4096][rng.usize(..3)];
     });
-    let (mut log, mut replica, mut epoch) = (rig.open(), Replica::default(), 0);
+    let (mut log, mut expected, mut epoch) = (fixture.open(), ExpectedLog::default(), 0);
     for _ in 0..80 {
         let mut faults = Faults::default();
         match rng.u8(..10) {
             0..3 => faults.operations_left = Some(rng.u64(..70)),
             3 => faults.writes = 0.1,
-            4 => faults.capacity_bytes = Some(rig.disk.used_bytes() + rng.u64(..300)),
+            4 => faults.capacity_bytes = Some(fixture.disk.used_bytes() + rng.u64(..300)),
             5 => faults.syncs = 0.1,
             _ => {}
         }
-        *rig.disk.faults() = faults;
+        *fixture.disk.faults() = faults;
         let (start, durable) = (log.log_start().0, log.recovery_point().0);
-        let (offset, action) = (rng.i64(start - 1..=replica.end).max(0), rng.u8(..12));
-        let near_end = (replica.end - rng.i64(1..12)).max(offset);
-        // The log may come to any prefix of `replica` that is durable, or to exactly `cut`.
-        let mut cut = None;
+        let (offset, action) = (rng.i64(start - 1..=expected.end).max(0), rng.u8(..12));
+        let near_end = (expected.end - rng.i64(1..12)).max(offset);
+        // The log may come to any durable prefix of `expected`, or to exactly `truncated`.
+        let mut truncated = None;
         let act = async {
             match action {
                 0..3 => {
                     epoch += 1;
                     let offset = if action == 0 { offset } else { near_end };
-                    let mut shorter = replica.cut(offset);
+                    let mut shorter = expected.truncated(offset);
                     if shorter.end < start {
                         shorter.batches.clear();
                         shorter.end = if offset < start { offset } else { shorter.end };
                     }
-                    cut = Some(shorter);
+                    truncated = Some(shorter);
                     log.truncate(Offset(offset), NOW_MS).await.is_ok()
                 }
                 3 => {
                     let end = offset + rng.i64(0..40);
                     let batches = Vec::new();
-                    cut = Some(Replica { batches, end });
+                    truncated = Some(ExpectedLog { batches, end });
                     log.restart_at(Offset(end), NOW_MS).await.is_ok()
                 }
                 4 => log.flush().await.is_ok(),
@@ -310,48 +318,48 @@ fn run(seed: u64) {
                 }
                 _ => {
                     let batches =
-                        next_batches(&mut rng, replica.end, epoch, seed.is_multiple_of(2));
-                    replica.end = batches[4].header.last_offset().0 + 1;
-                    replica.batches.extend(batches.clone());
+                        next_batches(&mut rng, expected.end, epoch, seed.is_multiple_of(2));
+                    expected.end = batches[4].header.last_offset().0 + 1;
+                    expected.batches.extend(batches.clone());
                     let copied = copy_all(&log, &batches).await;
                     assert!(matches!(copied, Ok(()) | Err(CopyError::Storage(_))));
                     copied.is_ok()
                 }
             }
         };
-        let beside = async {
+        let concurrent = async {
             let _ = fetch(&log, Offset(near_end), 500).await;
             if seed.is_multiple_of(3) {
                 let _ = log.flush_rolled().await;
             }
         };
-        let (succeeded, ()) = block_on(zip(act, beside));
-        *rig.disk.faults() = Faults::default();
+        let (succeeded, ()) = block_on(zip(act, concurrent));
+        *fixture.disk.faults() = Faults::default();
         let mut durable = durable.max(log.recovery_point().0);
-        if succeeded && let Some(cut) = cut.take() {
-            assert!(cut.end == replica.end || log.recovery_point().0 == cut.end);
-            (durable, replica) = (log.recovery_point().0, cut);
+        if succeeded && let Some(truncated) = truncated.take() {
+            assert!(truncated.end == expected.end || log.recovery_point().0 == truncated.end);
+            (durable, expected) = (log.recovery_point().0, truncated);
         }
         if rng.u8(..6) == 0 {
-            rig.note_checkpoint(&log);
+            fixture.note_checkpoint(&log);
         }
         let restarts = log.has_failed() || rng.u8(..if succeeded { 8 } else { 2 }) == 0;
         if restarts {
             drop(log);
-            log = reopen(&rig, &mut rng);
+            log = reopen(&fixture, &mut rng);
         }
         let end = log.log_end().0;
-        replica = match cut.filter(|cut| cut.is_like(&log)) {
-            Some(cut) => cut,
+        expected = match truncated.filter(|truncated| truncated.matches(&log)) {
+            Some(truncated) => truncated,
             None => {
                 assert!(end >= durable, "it ends at {end}, before {durable}");
-                assert!(end == replica.end || (end < replica.end && (restarts || !succeeded)));
-                replica.cut(end)
+                assert!(end == expected.end || (end < expected.end && (restarts || !succeeded)));
+                expected.truncated(end)
             }
         };
-        assert!(replica.is_like(&log), "the log has other batches");
-        replica.check_state(&log);
-        // A failed write's bytes could otherwise turn up after the next crash.
+        assert!(expected.matches(&log), "the log has other batches");
+        expected.check_state(&log);
+        // A failed write's bytes could otherwise reappear after the next crash.
         block_on(log.truncate_trailing_bytes()).unwrap();
         if !succeeded {
             sync_active_file(&log);
@@ -359,16 +367,16 @@ fn run(seed: u64) {
     }
 }
 
-/// Opens the log after a crash or a power cut, perhaps with more of them in its recovery.
-pub(super) fn reopen(rig: &Rig, rng: &mut Rng) -> SimLog {
+/// Opens the log after a crash or a power cut, sometimes with further crashes during recovery.
+pub(super) fn reopen(fixture: &Fixture, rng: &mut Rng) -> SimLog {
     loop {
         if rng.bool() {
-            rig.disk.cut_power();
+            fixture.disk.cut_power();
         }
         let operations_left = (rng.u8(..3) == 0).then(|| rng.u64(..40));
-        rig.disk.faults().operations_left = operations_left;
-        let opened = rig.try_open(NOW_MS);
-        *rig.disk.faults() = Faults::default();
+        fixture.disk.faults().operations_left = operations_left;
+        let opened = fixture.try_open(NOW_MS);
+        *fixture.disk.faults() = Faults::default();
         match opened {
             Ok(log) => return log,
             Err(LogError::Io { .. }) if operations_left.is_some() => {}

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::transactions::{marker, part};
+use super::transactions::{marker, transactional};
 use super::*;
 use crate::protocol::ErrorCode::{self, DuplicateSequenceNumber, OutOfOrderSequenceNumber};
 use crate::storage::sim::Faults;
@@ -21,7 +21,7 @@ pub(super) fn send(log: &SimLog, batch: ValidBatch) -> Result<i64, ErrorCode> {
     retry.resolve(stored.as_ref())?.1.map(|it| it.base_offset.0)
 }
 
-fn numbered(sequence: i32, items: &[Item], compression: Compression) -> ValidBatch {
+fn numbered(sequence: i32, items: &[OwnedRecord], compression: Compression) -> ValidBatch {
     let mut builder = builder_of(items, compression);
     builder.set_producer(ProducerId(1), 0, sequence);
     builder.finish_valid()
@@ -34,7 +34,7 @@ fn known(log: &SimLog) -> Vec<i64> {
 #[test]
 fn an_old_batch_is_a_duplicate_only_with_the_bounds_and_the_records_of_a_stored_one() {
     for seed in 0..20 {
-        let (log, mut rng) = (Rig::small().open(), Rng::with_seed(seed));
+        let (log, mut rng) = (Fixture::small().open(), Rng::with_seed(seed));
         let first = [0, 10, i32::MAX - 9][seed as usize % 3];
         let at = |step, records| from_producer(1, 0, first.wrapping_add(step) & i32::MAX, records);
         for step in (0..40).step_by(2) {
@@ -58,7 +58,7 @@ fn an_old_batch_is_a_duplicate_only_with_the_bounds_and_the_records_of_a_stored_
 
 #[test]
 fn a_search_that_exceeds_its_budget_goes_on_with_the_next_retry() {
-    let log = Rig::new(0, |_| {}).open();
+    let log = Fixture::new(0, |_| {}).open();
     let large = batch(&[item(NOW_MS, "k", Some(&"v".repeat(4096)))]);
     send(&log, from_producer(1, 0, 0, 1)).unwrap();
     block_on(log.append(vec![large; 26_000], LeaderEpoch(0), NOW_MS));
@@ -72,7 +72,7 @@ fn a_search_that_exceeds_its_budget_goes_on_with_the_next_retry() {
 
 #[test]
 fn an_original_that_was_truncated_is_no_longer_one() {
-    let log = Rig::small().open();
+    let log = Fixture::small().open();
     (0..20).for_each(|sequence| _ = send(&log, from_producer(1, 0, sequence, 1)).unwrap());
     block_on(log.truncate(Offset(8), NOW_MS)).unwrap();
     let answers = [1, 10, 8].map(|sequence| send(&log, from_producer(1, 0, sequence, 1)));
@@ -86,7 +86,7 @@ fn an_original_that_was_truncated_is_no_longer_one() {
 
 #[test]
 fn what_compaction_has_left_of_an_original_is_compared_in_any_codec() {
-    let log = Rig::new(0, |config| config.cleanup_policy = COMPACT).open();
+    let log = Fixture::new(0, |config| config.cleanup_policy = COMPACT).open();
     let long = "v".repeat(200_000);
     let pair = |value: &str, codec| {
         let items = [
@@ -113,9 +113,9 @@ fn what_compaction_has_left_of_an_original_is_compared_in_any_codec() {
 
 #[test]
 fn a_producer_with_an_open_transaction_is_never_evicted() {
-    let log = Rig::new(0, |config| config.max_producer_ids_per_partition = 2).open();
+    let log = Fixture::new(0, |config| config.max_producer_ids_per_partition = 2).open();
     for id in [1, 2] {
-        append(&log, part(id, 0, 0, item(NOW_MS, "k", None))).unwrap();
+        append(&log, transactional(id, 0, 0, item(NOW_MS, "k", None))).unwrap();
     }
     for id in [3, 4] {
         append(&log, from_producer(id, 0, 0, 1)).unwrap();
@@ -129,14 +129,14 @@ fn a_producer_with_an_open_transaction_is_never_evicted() {
 
 #[test]
 fn a_failed_write_evicts_nobody() {
-    let rig = Rig::new(0, |config| config.max_producer_ids_per_partition = 2);
-    let log = rig.open();
+    let fixture = Fixture::new(0, |config| config.max_producer_ids_per_partition = 2);
+    let log = fixture.open();
     (1..=3).for_each(|id| _ = append(&log, from_producer(id, 0, 0, 1)).unwrap());
-    rig.disk.faults().writes = 1.0;
+    fixture.disk.faults().writes = 1.0;
     let batches = [(2, 1), (4, 0), (4, 1), (3, 1), (5, 0)];
     let batches = batches.map(|(id, sequence)| from_producer(id, 0, sequence, 1));
     block_on(log.append(batches.into(), LeaderEpoch(0), NOW_MS));
-    *rig.disk.faults() = Faults::default();
+    *fixture.disk.faults() = Faults::default();
     assert_eq!(known(&log), [2, 3]);
     for id in [6, 7] {
         append(&log, from_producer(id, 0, 0, 1)).unwrap();

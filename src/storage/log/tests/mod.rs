@@ -1,4 +1,4 @@
-//! Tests of whole logs on the simulated disk, and what they share.
+//! Tests of whole logs on the simulated disk, and their shared helpers.
 
 mod appending;
 mod cleaning;
@@ -40,22 +40,22 @@ const COMPACT: CleanupPolicy = CleanupPolicy {
     compact: true,
 };
 
-/// A record with its bytes owned.
+/// A record that owns its key and value.
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Item {
+struct OwnedRecord {
     timestamp_ms: i64,
     key: Option<Vec<u8>>,
     value: Option<Vec<u8>>,
 }
 
-/// One log's disk and settings, which outlast the log.
-struct Rig {
+/// One log's disk and settings, which survive reopening the log.
+struct Fixture {
     disk: SimDisk,
     config: TopicConfig,
     checkpoint: Checkpoint,
 }
 
-impl Rig {
+impl Fixture {
     fn new(seed: u64, configure: impl FnOnce(&mut TopicConfig)) -> Self {
         let mut config = TopicConfig::default();
         configure(&mut config);
@@ -111,7 +111,7 @@ impl Rig {
         names
     }
 
-    /// The offsets after which files with this suffix are named.
+    /// The offsets in the names of the files with this suffix.
     fn offsets(&self, suffix: &str) -> Vec<i64> {
         let names = self.names();
         let parsed = names.iter().filter_map(|name| parse_file_name(name));
@@ -144,7 +144,7 @@ fn path(offset: i64, suffix: &str) -> PathBuf {
     Path::new(DIR).join(file_name(Offset(offset), suffix))
 }
 
-fn builder_of(items: &[Item], compression: Compression) -> BatchBuilder {
+fn builder_of(items: &[OwnedRecord], compression: Compression) -> BatchBuilder {
     let mut builder = BatchBuilder::new(compression);
     for item in items {
         builder.push(
@@ -157,15 +157,15 @@ fn builder_of(items: &[Item], compression: Compression) -> BatchBuilder {
     builder
 }
 
-fn item(timestamp_ms: i64, key: &str, value: Option<&str>) -> Item {
-    Item {
+fn item(timestamp_ms: i64, key: &str, value: Option<&str>) -> OwnedRecord {
+    OwnedRecord {
         timestamp_ms,
         key: Some(key.into()),
         value: value.map(Into::into),
     }
 }
 
-fn batch(items: &[Item]) -> ValidBatch {
+fn batch(items: &[OwnedRecord]) -> ValidBatch {
     builder_of(items, Compression::None).finish_valid()
 }
 
@@ -198,7 +198,7 @@ fn fill(log: &SimLog, batches: usize) {
     }
 }
 
-/// Syncs it behind the log's back, whether or not the log has a seat and holds it open.
+/// Fsyncs the active segment without telling the log, whether or not the log has the file open.
 fn sync_active_file(log: &SimLog) {
     let segment = log.state.borrow().active.segment.clone();
     block_on(block_on(segment.file()).unwrap().sync_data()).unwrap();
@@ -213,14 +213,14 @@ async fn fetch(log: &SimLog, from: Offset, max_bytes: usize) -> Result<Bytes, Re
 }
 
 /// Each whole batch in `bytes`, verified, with its records.
-fn decode(bytes: &[u8]) -> Vec<(BatchHeader, Vec<(i64, Item)>)> {
+fn decode(bytes: &[u8]) -> Vec<(BatchHeader, Vec<(i64, OwnedRecord)>)> {
     let mut scratch = Vec::new();
     let batches = Batches::new(bytes).map(|batch| {
         let batch = batch.unwrap();
         batch.verify_checksum().unwrap();
         let records = batch.records(&mut scratch).unwrap().map(|record| {
             let record = record.unwrap();
-            let item = Item {
+            let item = OwnedRecord {
                 timestamp_ms: record.timestamp_ms,
                 key: record.key.map(Into::into),
                 value: record.value.map(Into::into),
@@ -232,8 +232,8 @@ fn decode(bytes: &[u8]) -> Vec<(BatchHeader, Vec<(i64, Item)>)> {
     batches.collect()
 }
 
-/// Reads as a consumer does, and so fails if a consumer would not get to the end.
-fn read_batches(log: &SimLog) -> Vec<(BatchHeader, Vec<(i64, Item)>)> {
+/// Reads as a consumer does, and panics if a consumer would not reach the log end.
+fn read_batches(log: &SimLog) -> Vec<(BatchHeader, Vec<(i64, OwnedRecord)>)> {
     let (mut all, mut next) = (Vec::new(), log.log_start());
     while next < log.log_end() {
         let batches = decode(&block_on(fetch(log, next, 700)).unwrap());
@@ -248,7 +248,7 @@ fn read_batches(log: &SimLog) -> Vec<(BatchHeader, Vec<(i64, Item)>)> {
     all
 }
 
-fn read_all(log: &SimLog) -> Vec<(i64, Item)> {
+fn read_all(log: &SimLog) -> Vec<(i64, OwnedRecord)> {
     let records = read_batches(log).into_iter().flat_map(|batch| batch.1);
     records
         .filter(|record| record.0 >= log.log_start().0)

@@ -1,4 +1,4 @@
-//! Seeded runs of random operations, side by side and under faults, against a list of records.
+//! Seeded runs of random operations, concurrent and under faults, checked against a list of records.
 //!
 //! `HAYASE_SEEDS=FIRST..END` chooses the seeds. A failure names its seed.
 
@@ -17,8 +17,8 @@ const PRODUCERS: usize = 3;
 const DELETE_RETENTION_MS: i64 = 300;
 
 pub(super) fn for_each_seed(default_count: u64, run: impl Fn(u64)) {
-    struct Named(u64);
-    impl Drop for Named {
+    struct SeedReporter(u64);
+    impl Drop for SeedReporter {
         fn drop(&mut self) {
             if std::thread::panicking() {
                 eprintln!("replay with HAYASE_SEEDS={}..{}", self.0, self.0 + 1);
@@ -30,9 +30,9 @@ pub(super) fn for_each_seed(default_count: u64, run: impl Fn(u64)) {
         first.parse().unwrap()..end.parse().unwrap()
     });
     for seed in seeds {
-        let _named = Named(seed);
+        let _reporter = SeedReporter(seed);
         fastrand::seed(seed);
-        // With every third seed, the logs have to borrow their seats.
+        // With every third seed, the logs get only temporary open file permits.
         limit_open_files(DescriptorPool::new(1024, 1));
         if seed % 3 == 2 {
             std::iter::from_fn(OpenFilePermit::try_long_lived).for_each(std::mem::forget);
@@ -52,39 +52,39 @@ struct Profile {
 #[derive(Clone)]
 struct Sent {
     batch: ValidBatch,
-    items: Vec<Item>,
-    /// Where it was acknowledged.
+    items: Vec<OwnedRecord>,
+    /// The offset in its acknowledgement.
     offset: Option<i64>,
 }
 
 #[derive(Default)]
 struct Model {
     /// Every record that the log has or had, by offset.
-    records: Vec<Item>,
-    /// What the log has called durable, and the start that it has promised.
+    records: Vec<OwnedRecord>,
+    /// The recovery point and the log start that the log has reported.
     durable: i64,
     start: i64,
-    /// The furthest that DeleteRecords was asked to go.
+    /// The highest offset given to DeleteRecords.
     asked_start: i64,
-    /// Each producer's last batches. It makes no new one while five are not durable.
+    /// Each producer's last batches. A producer waits while five are not durable.
     producers: [Vec<Sent>; PRODUCERS],
-    /// Every record that was ever offered has a timestamp of its own.
-    offered: BTreeMap<i64, Item>,
+    /// Every record that was ever sent, by its unique timestamp.
+    offered: BTreeMap<i64, OwnedRecord>,
 }
 
-struct World {
+struct Simulation {
     profile: Profile,
     rng: RefCell<Rng>,
     model: RefCell<Model>,
     now_ms: Cell<i64>,
 }
 
-impl World {
+impl Simulation {
     fn random(&self, below: usize) -> usize {
         self.rng.borrow_mut().usize(..below)
     }
 
-    fn new_items(&self) -> Vec<Item> {
+    fn new_items(&self) -> Vec<OwnedRecord> {
         let item = |_| {
             self.now_ms.set(self.now_ms.get() + 1);
             // Unique, and not in order.
@@ -103,7 +103,8 @@ impl World {
         (0..=self.random(4)).map(item).collect()
     }
 
-    /// New batches, and from one producer all that are unanswered or a retry of the answered ones.
+    /// Appends a new batch. An idempotent producer also resends its unacknowledged batches, and
+    /// sometimes acknowledged ones.
     async fn produce(&self, log: &SimLog, epoch: LeaderEpoch) {
         let (id, items) = (self.random(PRODUCERS + 1), self.new_items());
         let codec = [Compression::None, Compression::Snappy][self.random(2)];
@@ -176,14 +177,14 @@ impl World {
         match fetch(log, Offset(from), self.random(900)).await {
             Ok(bytes) => {
                 for (offset, item) in decode(&bytes).into_iter().flat_map(|batch| batch.1) {
-                    // A run that is written already counts for the log, and not yet for the model.
+                    // The log may already serve a write that the model has not yet recorded.
                     let records = &self.model.borrow().records;
                     assert!(records.get(offset as usize).is_none_or(|own| *own == item));
                 }
             }
             Err(ReadError::OutOfRange) => assert!(from < log.log_start().0),
             Err(ReadError::Storage(LogError::Io { .. })) => {}
-            // After a failed sync, what could not be written again is cut.
+            // After a failed fsync, bytes that could not be rewritten are truncated.
             Err(error) => assert!(log.has_failed(), "{error}"),
         }
     }
@@ -221,7 +222,7 @@ impl World {
         }
     }
 
-    /// Brings the model to where the log is after a restart, as far as the log is allowed to be there.
+    /// Checks that a restart lost only what it may, and updates the model to match the log.
     fn reconcile(&self, log: &SimLog, may_lose: bool) {
         let model = &mut *self.model.borrow_mut();
         let promised = if may_lose {
@@ -241,7 +242,7 @@ impl World {
                 .remove(&offset)
                 .expect("an unflushed record is never deleted");
             assert_eq!(model.offered.get(&item.timestamp_ms), Some(&item));
-            // Only a batch whose write failed can turn up in the place of another.
+            // Only a batch whose write failed can appear in place of another.
             let before = old.get((offset - promised) as usize);
             assert!(self.profile.io_errors || before.is_none_or(|before| *before == item));
             model.records.push(item);
@@ -286,7 +287,7 @@ impl World {
         }
         let below = Offset(self.random(log.log_end().0 as usize + 2) as i64);
         let visible = || found.iter().filter(|at| at.0 < below.0);
-        let place = |at: &(i64, Item)| (at.0, at.1.timestamp_ms);
+        let place = |at: &(i64, OwnedRecord)| (at.0, at.1.timestamp_ms);
         let answer = |at: Option<TimedOffset>| at.map(|at| (at.offset.0, at.timestamp_ms));
         let target_ms = now_ms - self.random(400) as i64;
         assert_eq!(
@@ -316,94 +317,94 @@ impl World {
     }
 
     /// Stops the log in one of three ways and opens it again, perhaps with a crash in recovery.
-    fn restart(&self, rig: &mut Rig, log: SimLog) -> SimLog {
+    fn restart(&self, fixture: &mut Fixture, log: SimLog) -> SimLog {
         let now_ms = self.now_ms.get();
         if self.random(3) == 0 && block_on(log.close()).is_ok() {
             assert_eq!(log.recovery_point(), log.log_end());
-            rig.note_checkpoint(&log);
-            rig.checkpoint.clean_shutdown = true;
+            fixture.note_checkpoint(&log);
+            fixture.checkpoint.clean_shutdown = true;
         }
         self.model.borrow_mut().durable = log.recovery_point().0;
         drop(log);
         let mut may_lose = false;
         let log = loop {
             if self.random(2) == 0 {
-                rig.disk.cut_power();
+                fixture.disk.cut_power();
                 may_lose = true;
             }
             let operations_left = (self.random(4) == 0).then(|| self.random(40) as u64);
-            *rig.disk.faults() = Faults {
+            *fixture.disk.faults() = Faults {
                 operations_left,
                 ..Faults::default()
             };
-            let opened = rig.try_open(now_ms);
-            rig.checkpoint.clean_shutdown = false;
+            let opened = fixture.try_open(now_ms);
+            fixture.checkpoint.clean_shutdown = false;
             match opened {
                 Ok(log) => break log,
                 Err(LogError::Io { .. }) if operations_left.is_some() => {}
                 Err(error) => panic!("the log does not open: {error}"),
             }
         };
-        *rig.disk.faults() = Faults::default();
+        *fixture.disk.faults() = Faults::default();
         self.reconcile(&log, may_lose);
-        self.check(&log, &rig.config);
+        self.check(&log, &fixture.config);
         log
     }
 }
 
 fn run(seed: u64, profile: Profile) {
-    let world = World {
+    let simulation = Simulation {
         profile,
         rng: RefCell::new(Rng::with_seed(!seed)),
         model: RefCell::default(),
         now_ms: Cell::new(NOW_MS),
     };
-    let mut rig = Rig::new(seed, |config| {
-        config.segment_bytes = [500, 1500, 6000][world.random(3)];
-        config.index_interval_bytes = [0, 200, 4096][world.random(3)];
+    let mut fixture = Fixture::new(seed, |config| {
+        config.segment_bytes = [500, 1500, 6000][simulation.random(3)];
+        config.index_interval_bytes = [0, 200, 4096][simulation.random(3)];
         config.cleanup_policy.compact = profile.compaction;
         config.cleanup_policy.delete = profile.retention;
         config.retention_ms = 500;
         config.delete_retention_ms = DELETE_RETENTION_MS;
         config.min_cleanable_dirty_ratio = 0.1;
     });
-    let (mut log, mut epoch) = (rig.open(), LeaderEpoch(0));
+    let (mut log, mut epoch) = (fixture.open(), LeaderEpoch(0));
     for _ in 0..STEPS {
-        world.choose_faults(&rig.disk);
+        simulation.choose_faults(&fixture.disk);
         let tasks = (0..4).map(|task| {
-            let (world, log) = (&world, &log);
+            let (simulation, log) = (&simulation, &log);
             async move {
                 match task {
-                    0 => world.produce(log, epoch).await,
-                    1 => world.consume(log).await,
-                    _ => world.background(log).await,
+                    0 => simulation.produce(log, epoch).await,
+                    1 => simulation.consume(log).await,
+                    _ => simulation.background(log).await,
                 }
             }
         });
         block_on(join_all(tasks));
-        if world.random(10) == 0 {
-            rig.note_checkpoint(&log);
+        if simulation.random(10) == 0 {
+            fixture.note_checkpoint(&log);
         }
-        if world.random(25) == 0 {
-            world.now_ms.set(world.now_ms.get() + 400);
+        if simulation.random(25) == 0 {
+            simulation.now_ms.set(simulation.now_ms.get() + 400);
         }
-        let is_down = rig.disk.faults().operations_left == Some(0);
-        if is_down || log.has_failed() || world.random(20) == 0 {
-            log = world.restart(&mut rig, log);
+        let is_down = fixture.disk.faults().operations_left == Some(0);
+        if is_down || log.has_failed() || simulation.random(20) == 0 {
+            log = simulation.restart(&mut fixture, log);
             epoch.0 += 1;
             block_on(log.begin_epoch(epoch));
         }
     }
-    *rig.disk.faults() = Faults::default();
-    world.check(&log, &rig.config);
+    *fixture.disk.faults() = Faults::default();
+    simulation.check(&log, &fixture.config);
     if profile.compaction {
         // With memory for one key at a time, compaction still gets to the end.
-        let (end, now_ms) = (log.log_end(), world.now_ms.get());
+        let (end, now_ms) = (log.log_end(), simulation.now_ms.get());
         let closed = log.state.borrow().active.segment.base;
         while log.state.borrow().bounds.first_dirty < closed && log.log_start() < closed {
             block_on(log.compact(end, 1, now_ms, async |_| {})).unwrap();
         }
-        world.check(&log, &rig.config);
+        simulation.check(&log, &fixture.config);
         let mut keys = HashSet::new();
         let mut cleaned = read_all(&log).into_iter().filter(|at| at.0 < closed.0);
         assert!(
@@ -419,7 +420,7 @@ fn crashes_and_power_cuts_lose_nothing_flushed_and_repeat_nothing() {
 }
 
 #[test]
-fn neither_do_failed_writes_failed_syncs_and_a_full_disk() {
+fn io_errors_and_a_full_disk_lose_nothing_flushed_and_repeat_nothing() {
     let profile = Profile {
         io_errors: true,
         ..Profile::default()
@@ -428,7 +429,7 @@ fn neither_do_failed_writes_failed_syncs_and_a_full_disk() {
 }
 
 #[test]
-fn retention_takes_only_what_has_expired_and_nothing_comes_back() {
+fn retention_deletes_only_expired_records_and_none_reappears() {
     let profile = Profile {
         io_errors: true,
         retention: true,

@@ -19,7 +19,7 @@ fn time_of(log: &SimLog, timestamp_ms: i64) -> Option<i64> {
 
 #[test]
 fn ranges_obey_their_limits_from_memory_and_from_the_index_alike() {
-    let mut rig = Rig::small();
+    let mut fixture = Fixture::small();
     let check = |log: &SimLog| {
         assert_eq!(range(log, 2, 99, 9999, false), Some((200, 800)));
         assert_eq!(range(log, 2, 5, 9999, false), Some((200, 300)));
@@ -40,45 +40,45 @@ fn ranges_obey_their_limits_from_memory_and_from_the_index_alike() {
             assert!(matches!(read, Err(ReadError::OutOfRange)));
         }
     };
-    let log = rig.open();
+    let log = fixture.open();
     fill(&log, 16);
     append(&log, from_producer(1, 0, 0, 3)).unwrap();
     check(&log);
-    rig.close(log);
-    check(&rig.open());
+    fixture.close(log);
+    check(&fixture.open());
 }
 
 #[test]
 fn a_reader_at_the_tail_costs_no_disk_operation() {
-    let rig = Rig::new(0, |_| {});
-    let log = rig.open();
+    let fixture = Fixture::new(0, |_| {});
+    let log = fixture.open();
     let mut from = 0;
-    // The later steps are longer than the memory of single batches.
+    // The later steps append more batches than `RecentBatches` remembers.
     for step in [1, 500, 3000, 3000] {
         block_on(log.append(vec![one(NOW_MS); step], LeaderEpoch(0), NOW_MS));
-        rig.disk.take_counts();
+        fixture.disk.take_counts();
         let expected = Some((from as u64 * ONE_BYTES, step * ONE_BYTES as usize));
         assert_eq!(range(&log, from, END.0, 1 << 20, true), expected);
-        assert_eq!(rig.disk.take_counts().operations, 0);
+        assert_eq!(fixture.disk.take_counts().operations, 0);
         from += step as i64;
     }
 }
 
 #[test]
-fn a_long_index_leaves_memory_and_is_searched_by_pages() {
-    let mut rig = Rig::new(0, |config| config.index_interval_bytes = 0);
-    let check = |rig: &Rig, log: &SimLog| {
+fn a_long_index_is_written_out_and_searched_by_pages() {
+    let mut fixture = Fixture::new(0, |config| config.index_interval_bytes = 0);
+    let check = |fixture: &Fixture, log: &SimLog| {
         for offset in [0, 1, 511, 512, 513, 514, 1025, 1400, 2000, 2999] {
-            rig.disk.take_counts();
+            fixture.disk.take_counts();
             assert_eq!(
                 range(log, offset, END.0, 0, true),
                 Some((offset as u64 * 100, 100))
             );
-            assert!(rig.disk.take_counts().reads <= 2);
+            assert!(fixture.disk.take_counts().reads <= 2);
             assert_eq!(time_of(log, NOW_MS + offset), Some(offset));
         }
     };
-    let log = rig.open();
+    let log = fixture.open();
     for _ in 0..2 {
         fill(&log, 1500);
         assert!(log.has_rolled_segments_to_flush());
@@ -94,62 +94,65 @@ fn a_long_index_leaves_memory_and_is_searched_by_pages() {
             0
         );
     }
-    check(&rig, &log);
-    rig.close(log);
-    let log = rig.open();
-    check(&rig, &log);
-    rig.remove(&path(0, "index"));
+    check(&fixture, &log);
+    fixture.close(log);
+    let log = fixture.open();
+    check(&fixture, &log);
+    fixture.remove(&path(0, "index"));
     assert_eq!(range(&log, 700, END.0, 0, true), Some((70_000, 100)));
-    assert_eq!(rig.bytes(&path(0, "index")).len(), 2999 * 8);
+    assert_eq!(fixture.bytes(&path(0, "index")).len(), 2999 * 8);
 }
 
 #[test]
-fn only_so_many_closed_segments_stay_open() {
-    let rig = Rig::new(0, |config| config.segment_bytes = ONE_BYTES as u32);
-    let log = rig.open();
+fn the_number_of_open_segment_files_is_bounded() {
+    let fixture = Fixture::new(0, |config| config.segment_bytes = ONE_BYTES as u32);
+    let log = fixture.open();
     fill(&log, 2 * OPEN_SEGMENTS_PER_SHARD);
     drop(log);
-    // Without these, all of it is scanned.
-    for offset in rig.offsets("resume") {
-        rig.remove(&path(offset, "resume"));
+    // Without `.resume` files, recovery scans every segment.
+    for offset in fixture.offsets("resume") {
+        fixture.remove(&path(offset, "resume"));
     }
-    let log = rig.open();
-    assert!(rig.disk.open_files() <= 5);
+    let log = fixture.open();
+    assert!(fixture.disk.open_files() <= 5);
     block_on(log.flush_rolled()).unwrap();
-    assert_eq!(rig.disk.open_files(), 1);
+    assert_eq!(fixture.disk.open_files(), 1);
     assert_eq!(read_all(&log).len(), 2 * OPEN_SEGMENTS_PER_SHARD);
-    assert!(rig.disk.open_files() <= OPEN_SEGMENTS_PER_SHARD + 1);
+    assert!(fixture.disk.open_files() <= OPEN_SEGMENTS_PER_SHARD + 1);
 }
 
 #[test]
-fn missing_indexes_are_back_when_the_log_has_opened() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+fn opening_a_log_rebuilds_missing_indexes() {
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     fill(&log, 27);
-    rig.close(log);
+    fixture.close(log);
     let paths = [0, 10, 20].map(|base| [path(base, "index"), path(base, "timeindex")]);
     let contents = || {
         paths
             .as_flattened()
             .iter()
-            .map(|at| rig.bytes(at))
+            .map(|at| fixture.bytes(at))
             .collect::<Vec<_>>()
     };
     let before = contents();
-    paths.as_flattened().iter().for_each(|at| rig.remove(at));
-    let _log = rig.open();
+    paths
+        .as_flattened()
+        .iter()
+        .for_each(|at| fixture.remove(at));
+    let _log = fixture.open();
     assert_eq!(contents(), before);
 }
 
 #[test]
 fn no_damage_to_an_index_changes_an_answer() {
     for_each_seed(150, |seed| {
-        let (mut rig, mut rng) = (Rig::small(), Rng::with_seed(seed));
-        let log = rig.open();
+        let (mut fixture, mut rng) = (Fixture::small(), Rng::with_seed(seed));
+        let log = fixture.open();
         fill(&log, 28);
-        rig.close(log);
+        fixture.close(log);
         let suffix = ["index", "timeindex"][rng.usize(..2)];
-        rig.edit(&path(10 * rng.i64(0..3), suffix), |bytes| {
+        fixture.edit(&path(10 * rng.i64(0..3), suffix), |bytes| {
             let at = rng.usize(..bytes.len());
             match rng.u8(..4) {
                 0 => bytes.truncate(at),
@@ -158,7 +161,7 @@ fn no_damage_to_an_index_changes_an_answer() {
                 _ => bytes[at] ^= 1 << rng.u8(..8),
             }
         });
-        let log = rig.open();
+        let log = fixture.open();
         let mut offsets = Vec::from_iter(0..28);
         rng.shuffle(&mut offsets);
         for offset in offsets {
@@ -171,7 +174,7 @@ fn no_damage_to_an_index_changes_an_answer() {
 
 #[test]
 fn a_search_by_time_finds_the_first_record_not_the_nearest() {
-    let log = Rig::small().open();
+    let log = Fixture::small().open();
     let timed = |times: &[i64]| batch(&Vec::from_iter(times.iter().map(|ms| item(*ms, "k", None))));
     for times in [&[10, 50, 20][..], &[30, 50], &[-1], &[40]] {
         append(&log, timed(times)).unwrap();

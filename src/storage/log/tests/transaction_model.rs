@@ -1,5 +1,5 @@
 //! Seeded runs of interleaved transactions, under every fault and kind of maintenance, against a
-//! list of batches. Each has one record, so its place in the list is its offset.
+//! list of batches. Each has one record, so its index in the list is its offset.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,26 +7,26 @@ use std::ops::Range;
 use fastrand::Rng;
 use futures_lite::future::zip;
 
-use super::following::{LATEST, placed, reopen, wire};
+use super::following::{LATEST, reopen, wire, with_offset_and_epoch};
 use super::model::for_each_seed;
-use super::transactions::{marker, part, read_committed};
+use super::transactions::{marker, read_committed, transactional};
 use super::*;
 use crate::storage::sim::Faults;
 use crate::storage::transactions::TXNINDEX;
 
 #[derive(Clone, Copy)]
-enum IndexEntry {
+enum ModelBatch {
     Plain { key: u8 },
-    TxnRole { producer: i64, key: u8 },
+    Transactional { producer: i64, key: u8 },
     End { producer: i64, commit: bool },
 }
 
-impl IndexEntry {
+impl ModelBatch {
     fn random(rng: &mut Rng) -> Self {
         let (producer, key, commit) = (rng.i64(0..3), rng.u8(..8), rng.bool());
         match rng.u8(..8) {
             0 => Self::Plain { key },
-            1..5 => Self::TxnRole { producer, key },
+            1..5 => Self::Transactional { producer, key },
             _ => Self::End { producer, commit },
         }
     }
@@ -35,7 +35,7 @@ impl IndexEntry {
         let record = |key: u8| item(now_ms, &key.to_string(), Some("v"));
         match self {
             Self::Plain { key } => batch(&[record(key)]),
-            Self::TxnRole { producer, key } => part(producer, 0, -1, record(key)),
+            Self::Transactional { producer, key } => transactional(producer, 0, -1, record(key)),
             Self::End { producer, commit } => marker(producer, 0, commit).to_batch(now_ms),
         }
     }
@@ -51,15 +51,15 @@ struct Expected {
 }
 
 impl Expected {
-    fn of(entries: &[IndexEntry]) -> Self {
+    fn of(entries: &[ModelBatch]) -> Self {
         let mut all = Self::default();
         for (offset, entry) in (0..).zip(entries) {
             match *entry {
-                IndexEntry::Plain { key } => _ = all.visible.insert(offset, key),
-                IndexEntry::TxnRole { producer, key } => {
+                ModelBatch::Plain { key } => _ = all.visible.insert(offset, key),
+                ModelBatch::Transactional { producer, key } => {
                     all.open.entry(producer).or_default().insert(offset, key);
                 }
-                IndexEntry::End { producer, commit } => {
+                ModelBatch::End { producer, commit } => {
                     let records = all.open.remove(&producer).filter(|_| commit);
                     all.visible.extend(records.into_iter().flatten());
                 }
@@ -74,7 +74,7 @@ impl Expected {
             let firsts = self.open.values().filter_map(|it| it.range(from..).next());
             firsts.map(|at| *at.0).min().unwrap_or(committed)
         };
-        // A log that is rebuilt knows nothing of records that were deleted.
+        // Recovery may not know of a transaction's deleted records.
         let allowed = first_open(0).max(start)..=first_open(start);
         assert!(
             allowed.contains(&stable.0),
@@ -95,24 +95,25 @@ impl Expected {
     }
 }
 
-/// Appends as a leader or as a follower. The entries are added whether that works or not.
+/// Appends as a leader or as a follower. `entries` grows even if the append fails.
 async fn append_some(
     log: &SimLog,
-    entries: &mut Vec<IndexEntry>,
+    entries: &mut Vec<ModelBatch>,
     rng: &mut Rng,
     now_ms: i64,
 ) -> bool {
     let first = entries.len();
-    entries.extend((0..rng.u8(1..6)).map(|_| IndexEntry::random(rng)));
-    let place = |offset: usize| placed(entries[offset].to_batch(now_ms), offset as i64, 0);
+    entries.extend((0..rng.u8(1..6)).map(|_| ModelBatch::random(rng)));
+    let place =
+        |offset: usize| with_offset_and_epoch(entries[offset].to_batch(now_ms), offset as i64, 0);
     let batches: Vec<_> = (first..entries.len()).map(place).collect();
     if rng.bool() {
         let copied = log.append_fetched(wire(&batches), LATEST, now_ms).await;
         return copied.is_ok();
     }
     let results = log.append(batches, LeaderEpoch(0), now_ms).await;
-    let is_fair = |result: &_| matches!(result, Ok(_) | Err(AppendError::Storage(_)));
-    assert!(results.iter().all(is_fair), "{results:?}");
+    let is_allowed = |result: &_| matches!(result, Ok(_) | Err(AppendError::Storage(_)));
+    assert!(results.iter().all(is_allowed), "{results:?}");
     results.iter().all(Result::is_ok)
 }
 
@@ -140,24 +141,24 @@ async fn maintain(log: &SimLog, committed: Range<i64>, mut rng: Rng, now_ms: i64
 
 fn run(seed: u64) {
     let mut rng = Rng::with_seed(!seed);
-    let mut rig = Rig::new(seed, |config| {
+    let mut fixture = Fixture::new(seed, |config| {
         config.segment_bytes = [400, 1200, 4000][rng.usize(..3)];
         config.cleanup_policy.compact = seed.is_multiple_of(2);
         config.retention_ms = [-1, 400][rng.usize(..2)];
         config.delete_retention_ms = [0, 100][rng.usize(..2)];
     });
-    let (mut log, mut entries, mut committed) = (rig.open(), Vec::new(), 0);
+    let (mut log, mut entries, mut committed) = (fixture.open(), Vec::new(), 0);
     for now_ms in (NOW_MS..).step_by(10).take(100) {
         let mut faults = Faults::default();
         match rng.u8(..16) {
             0..3 => faults.operations_left = Some(rng.u64(..90)),
             3 => faults.writes = 0.2,
-            4 => faults.capacity_bytes = Some(rig.disk.used_bytes() + rng.u64(..300)),
+            4 => faults.capacity_bytes = Some(fixture.disk.used_bytes() + rng.u64(..300)),
             5 => faults.syncs = 0.2,
             _ => {}
         }
-        *rig.disk.faults() = faults;
-        let beside = maintain(&log, log.log_start().0..committed, rng.fork(), now_ms);
+        *fixture.disk.faults() = faults;
+        let concurrent = maintain(&log, log.log_start().0..committed, rng.fork(), now_ms);
         let act = async {
             match rng.u8(..10) {
                 0 => {
@@ -167,10 +168,10 @@ fn run(seed: u64) {
                 _ => append_some(&log, &mut entries, &mut rng, now_ms).await,
             }
         };
-        let (succeeded, ()) = block_on(zip(act, beside));
-        *rig.disk.faults() = Faults::default();
+        let (succeeded, ()) = block_on(zip(act, concurrent));
+        *fixture.disk.faults() = Faults::default();
         if rng.u8(..6) == 0 {
-            rig.note_checkpoint(&log);
+            fixture.note_checkpoint(&log);
         }
         if !succeeded || log.has_failed() || rng.u8(..10) == 0 {
             if rng.u8(..4) == 0 {
@@ -178,18 +179,18 @@ fn run(seed: u64) {
             }
             drop(log);
             if let Some(segment) = rng
-                .choice(rig.offsets(TXNINDEX))
+                .choice(fixture.offsets(TXNINDEX))
                 .filter(|_| rng.u8(..4) == 0)
             {
-                rig.remove(&path(segment, TXNINDEX));
+                fixture.remove(&path(segment, TXNINDEX));
             }
-            log = reopen(&rig, &mut rng);
-            // What a failed write left could otherwise turn up after the next crash.
+            log = reopen(&fixture, &mut rng);
+            // A failed write's bytes could otherwise reappear after the next crash.
             sync_active_file(&log);
         }
         assert!((committed..=entries.len() as i64).contains(&log.log_end().0));
         entries.truncate(log.log_end().0 as usize);
-        // Other replicas would make up for a loss, so only what is durable counts as committed.
+        // No other replica makes up for a loss here, so only durable records count as committed.
         committed = committed.max(log.recovery_point().0 - rng.i64(0..4));
         let expected = Expected::of(&entries[..committed as usize]);
         expected.check(&log, committed, rng.usize(..2000));
@@ -197,6 +198,6 @@ fn run(seed: u64) {
 }
 
 #[test]
-fn a_reader_of_committed_records_sees_all_of_them_and_no_others_through_any_crash() {
+fn read_committed_shows_exactly_the_committed_records_through_any_crash() {
     for_each_seed(30, run);
 }

@@ -1,6 +1,6 @@
-//! Markers, the last stable offset and the index of aborts, rule by rule.
+//! Markers, the last stable offset and the `.txnindex` files, rule by rule.
 
-use super::following::{LATEST, placed, wire};
+use super::following::{LATEST, wire, with_offset_and_epoch};
 use super::*;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{Batch, Marker};
@@ -10,8 +10,8 @@ use crate::storage::sim::Faults;
 use crate::storage::snapshot::parse_snapshot;
 use crate::storage::transactions::{AbortedTxn, TXNINDEX};
 
-/// One record of a transaction. With a sequence of -1 it is as a coordinator writes it.
-pub(super) fn part(id: i64, epoch: i16, sequence: i32, item: Item) -> ValidBatch {
+/// One record of a transaction. A coordinator's batches have sequence -1.
+pub(super) fn transactional(id: i64, epoch: i16, sequence: i32, item: OwnedRecord) -> ValidBatch {
     let mut builder = builder_of(&[item], Compression::None);
     builder.set_producer(ProducerId(id), epoch, sequence);
     builder.set_transactional();
@@ -28,7 +28,7 @@ pub(super) fn marker(id: i64, producer_epoch: i16, commit: bool) -> Marker {
     }
 }
 
-/// The offsets of the records that a consumer is shown, which follows each fetch's list of aborts.
+/// The offsets that a `read_committed` consumer sees after applying each fetch's list of aborts.
 pub(super) fn read_committed(log: &SimLog, stable: Offset, max_bytes: usize) -> Vec<i64> {
     let (mut shown, mut next) = (Vec::new(), log.log_start());
     while let Some((range, mut aborted)) =
@@ -55,7 +55,7 @@ pub(super) fn read_committed(log: &SimLog, stable: Offset, max_bytes: usize) -> 
 }
 
 fn write(log: &SimLog, id: i64, key: &str) -> i64 {
-    append(log, part(id, 0, -1, item(NOW_MS, key, Some("v")))).unwrap()
+    append(log, transactional(id, 0, -1, item(NOW_MS, key, Some("v")))).unwrap()
 }
 
 fn end(log: &SimLog, id: i64, commit: bool) -> i64 {
@@ -70,8 +70,8 @@ fn shown(log: &SimLog) -> Vec<i64> {
     read_committed(log, Offset(stable(log)), 1 << 20)
 }
 
-fn aborts(rig: &Rig, segment: i64) -> Vec<[i64; 4]> {
-    let bytes = rig.bytes(&path(segment, TXNINDEX));
+fn aborts(fixture: &Fixture, segment: i64) -> Vec<[i64; 4]> {
+    let bytes = fixture.bytes(&path(segment, TXNINDEX));
     let entries = bytes
         .chunks(AbortedTxn::BYTES)
         .map(|at| AbortedTxn::parse(at).unwrap());
@@ -84,25 +84,25 @@ fn aborts(rig: &Rig, segment: i64) -> Vec<[i64; 4]> {
 
 #[test]
 fn a_transaction_is_unstable_until_its_marker_is_committed_also_after_a_restart() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     fill(&log, 1);
     assert_eq!([write(&log, 1, "a"), write(&log, 2, "b")], [1, 2]);
     assert_eq!([end(&log, 2, true), end(&log, 1, false)], [3, 4]);
     assert_eq!(write(&log, 2, "c"), 5);
-    rig.close(log);
-    let log = rig.open();
+    fixture.close(log);
+    let log = fixture.open();
     let stable = [0, 1, 2, 4, 5, 6].map(|committed| log.last_stable_offset(Offset(committed)).0);
     assert_eq!(stable, [0, 1, 1, 1, 5, 5]);
     assert_eq!(shown(&log), [0, 2]);
 }
 
 #[test]
-fn replaced_producers_and_coordinators_are_refused_also_after_a_restart() {
-    let mut rig = Rig::small();
-    let numbered = |epoch, sequence| part(1, epoch, sequence, item(NOW_MS, "k", None));
+fn fenced_producers_and_coordinators_are_refused_across_a_restart() {
+    let mut fixture = Fixture::small();
+    let numbered = |epoch, sequence| transactional(1, epoch, sequence, item(NOW_MS, "k", None));
     let refusal = |log: &SimLog, batch| append(log, batch).unwrap_err().code();
-    let log = rig.open();
+    let log = fixture.open();
     append(&log, numbered(0, 0)).unwrap();
     assert_eq!(
         refusal(&log, from_producer(1, 0, 1, 1)),
@@ -112,9 +112,9 @@ fn replaced_producers_and_coordinators_are_refused_also_after_a_restart() {
     assert_eq!(append(&log, numbered(0, 0)).unwrap(), 0, "a retry");
     append(&log, numbered(0, 1)).unwrap();
     append(&log, marker(1, 1, false).to_batch(NOW_MS)).unwrap();
-    rig.close(log);
+    fixture.close(log);
 
-    let log = rig.open();
+    let log = fixture.open();
     let late = Marker {
         coordinator_epoch: 4,
         ..marker(1, 2, true)
@@ -139,17 +139,17 @@ fn replaced_producers_and_coordinators_are_refused_also_after_a_restart() {
 
 #[test]
 fn a_failed_write_neither_opens_nor_ends_a_transaction() {
-    let rig = Rig::small();
-    let log = rig.open();
+    let fixture = Fixture::small();
+    let log = fixture.open();
     write(&log, 1, "a");
-    rig.disk.faults().writes = 1.0;
+    fixture.disk.faults().writes = 1.0;
     let batches = vec![
         marker(1, 1, false).to_batch(NOW_MS),
-        part(2, 0, 0, item(NOW_MS, "b", None)),
+        transactional(2, 0, 0, item(NOW_MS, "b", None)),
     ];
     let results = block_on(log.append(batches, LeaderEpoch(0), NOW_MS));
     assert!(results.iter().all(Result::is_err));
-    *rig.disk.faults() = Faults::default();
+    *fixture.disk.faults() = Faults::default();
     assert_eq!(stable(&log), 0);
     end(&log, 1, true);
     assert_eq!((stable(&log), shown(&log)), (2, vec![0]));
@@ -157,12 +157,12 @@ fn a_failed_write_neither_opens_nor_ends_a_transaction() {
 
 #[test]
 fn a_producer_with_an_open_transaction_does_not_expire_and_is_in_the_snapshot() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     end(&log, 1, true);
     write(&log, 2, "a");
-    rig.close(log);
-    let entries = parse_snapshot(&rig.bytes(&path(2, "snapshot"))).unwrap();
+    fixture.close(log);
+    let entries = parse_snapshot(&fixture.bytes(&path(2, "snapshot"))).unwrap();
     let fields = entries.iter().map(|at| {
         (
             at.last_offset.0,
@@ -171,41 +171,41 @@ fn a_producer_with_an_open_transaction_does_not_expire_and_is_in_the_snapshot() 
         )
     });
     assert_eq!(Vec::from_iter(fields), [(-1, 5, -1), (1, -1, 1)]);
-    let log = rig.open();
+    let log = fixture.open();
     log.expire_idle_state(i64::MAX);
     assert_eq!((log.producers(), stable(&log)), (vec![entries[1]], 1));
 }
 
 #[test]
-fn a_lost_or_wrong_index_of_aborts_is_rebuilt() {
-    let harms: [fn(&Rig, &Path); 4] = [
-        |rig, path| rig.remove(path),
-        |rig, path| rig.edit(path, |bytes| bytes.truncate(AbortedTxn::BYTES)),
-        |rig, path| rig.edit(path, |bytes| bytes[17] ^= 1),
-        |rig, path| rig.edit(path, |bytes| bytes.extend_from_within(..)),
+fn a_lost_or_corrupt_txnindex_is_rebuilt() {
+    let corruptions: [fn(&Fixture, &Path); 4] = [
+        |fixture, path| fixture.remove(path),
+        |fixture, path| fixture.edit(path, |bytes| bytes.truncate(AbortedTxn::BYTES)),
+        |fixture, path| fixture.edit(path, |bytes| bytes[17] ^= 1),
+        |fixture, path| fixture.edit(path, |bytes| bytes.extend_from_within(..)),
     ];
-    for harm in harms {
-        let mut rig = Rig::small();
-        let log = rig.open();
+    for corrupt in corruptions {
+        let mut fixture = Fixture::small();
+        let log = fixture.open();
         fill(&log, 9);
         assert_eq!([write(&log, 1, "a"), write(&log, 2, "b")], [9, 10]);
         assert_eq!([end(&log, 2, false), end(&log, 1, false)], [11, 12]);
         fill(&log, 20);
         let expected = shown(&log);
         assert_eq!(expected.len(), 29);
-        rig.close(log);
-        harm(&rig, &path(10, TXNINDEX));
-        let log = rig.open();
+        fixture.close(log);
+        corrupt(&fixture, &path(10, TXNINDEX));
+        let log = fixture.open();
         assert_eq!(shown(&log), expected);
         block_on(log.flush_rolled()).unwrap();
-        assert_eq!(rig.offsets(TXNINDEX), [10]);
-        assert_eq!(aborts(&rig, 10), [[2, 10, 11, 9], [1, 9, 12, 13]]);
+        assert_eq!(fixture.offsets(TXNINDEX), [10]);
+        assert_eq!(aborts(&fixture, 10), [[2, 10, 11, 9], [1, 9, 12, 13]]);
     }
 }
 
 #[test]
 fn a_backlog_of_aborts_is_listed_in_parts() {
-    let log = Rig::new(0, |_| {}).open();
+    let log = Fixture::new(0, |_| {}).open();
     let mut committed = Vec::new();
     for _ in 0..3 * LISTED_ABORTS {
         write(&log, 1, "a");
@@ -219,17 +219,17 @@ fn a_backlog_of_aborts_is_listed_in_parts() {
 }
 
 #[test]
-fn deleting_into_transactions_keeps_the_rest_of_them_hidden() {
-    let mut rig = Rig::small();
-    let log = rig.open();
+fn delete_records_inside_an_aborted_transaction_keeps_its_remainder_hidden() {
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
     (0..30).for_each(|offset| _ = write(&log, offset % 2, "k"));
     block_on(log.delete_before(Offset(25))).unwrap();
     assert_eq!(
         block_on(log.apply_retention(Offset(25), NOW_MS)).unwrap(),
         1
     );
-    rig.close(log);
-    let log = rig.open();
+    fixture.close(log);
+    let log = fixture.open();
     assert_eq!(stable(&log), 25);
     end(&log, 0, false);
     end(&log, 1, true);
@@ -237,16 +237,17 @@ fn deleting_into_transactions_keeps_the_rest_of_them_hidden() {
 }
 
 #[test]
-fn a_follower_that_was_away_copies_no_gap_that_may_have_held_a_marker() {
-    let mut rig = Rig::small();
+fn a_lagging_follower_refuses_a_gap_that_may_have_held_a_marker() {
+    let mut fixture = Fixture::small();
     let copy = |log: &SimLog, offset, now_ms| {
-        let batch = placed(part(1, 0, -1, item(NOW_MS, "k", None)), offset, 0);
+        let batch =
+            with_offset_and_epoch(transactional(1, 0, -1, item(NOW_MS, "k", None)), offset, 0);
         block_on(log.append_fetched(wire(&[batch]), LATEST, now_ms))
     };
     let is_refused = |copied| matches!(copied, Err(CopyError::MissedDeletes));
-    rig.config.cleanup_policy = COMPACT;
-    let retention_ms = rig.config.delete_retention_ms;
-    let log = rig.open();
+    fixture.config.cleanup_policy = COMPACT;
+    let retention_ms = fixture.config.delete_retention_ms;
+    let log = fixture.open();
     copy(&log, 0, NOW_MS).unwrap();
     copy(&log, 5, NOW_MS + 1).unwrap();
     assert!(is_refused(copy(&log, 9, NOW_MS + 2 + retention_ms)));
@@ -254,24 +255,24 @@ fn a_follower_that_was_away_copies_no_gap_that_may_have_held_a_marker() {
     // The time at which it was last in the ISR counts, however old its records are.
     let left_ms = NOW_MS + 9 * retention_ms;
     log.note_caught_up(Offset(6), left_ms);
-    rig.close(log);
-    let log = rig.open();
+    fixture.close(log);
+    let log = fixture.open();
     copy(&log, 6, left_ms + retention_ms).unwrap();
     assert!(is_refused(copy(&log, 9, left_ms + retention_ms)));
     copy(&log, 9, left_ms + retention_ms - 1).unwrap();
 
-    rig.close(log);
-    rig.remove(&Path::new(DIR).join("last-caught-up"));
-    let log = rig.open();
+    fixture.close(log);
+    fixture.remove(&Path::new(DIR).join("last-caught-up"));
+    let log = fixture.open();
     assert!(is_refused(copy(&log, 12, NOW_MS + retention_ms)));
     copy(&log, 12, NOW_MS + retention_ms - 1).unwrap();
 }
 
 #[test]
 fn compaction_drops_aborted_records_and_keeps_a_marker_as_long_as_it_is_needed() {
-    let mut rig = Rig::new(0, |config| config.delete_retention_ms = 1000);
-    rig.config.cleanup_policy = COMPACT;
-    let log = rig.open();
+    let mut fixture = Fixture::new(0, |config| config.delete_retention_ms = 1000);
+    fixture.config.cleanup_policy = COMPACT;
+    let log = fixture.open();
     let clean = |now_ms| {
         block_on(log.compact(Offset(stable(&log)), 1 << 20, now_ms, async |_| {})).unwrap();
         offsets_of(&log)
@@ -284,9 +285,9 @@ fn compaction_drops_aborted_records_and_keeps_a_marker_as_long_as_it_is_needed()
     write(&log, 2, "a");
     fill(&log, 2);
     block_on(log.roll(NOW_MS)).unwrap();
-    // Neither the aborted "a" nor the open one displaces the first.
+    // Neither the aborted "a" nor the open one supersedes the first.
     assert_eq!(clean(NOW_MS), [0, 1, 3, 5, 6, 7, 8, 9, 10]);
-    assert_eq!(rig.offsets(TXNINDEX), [0; 0]);
+    assert_eq!(fixture.offsets(TXNINDEX), [0; 0]);
     let is_due = |now_ms| {
         block_on(log.compaction_due(Offset(8), now_ms))
             .unwrap()
