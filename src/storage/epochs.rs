@@ -22,7 +22,12 @@ impl LeaderEpochCache {
         // An epoch without records is replaced, as in Kafka.
         self.starts.retain(|start| start.1 < offset);
         self.starts.push((epoch, offset));
+        assert!(self.is_ascending(), "leader epochs are out of order");
         true
+    }
+
+    pub fn is_ascending(&self) -> bool {
+        self.starts.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1)
     }
 
     /// Removes the epochs that start at or after `offset`. Returns whether the cache changed.

@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use super::error::LogError;
 use super::folder::{Folder, replace_file};
-use super::snapshot::{decode_checksummed, encode_checksummed};
+use super::snapshot::{SnapshotError, decode_checksummed, encode_checksummed};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::Disk;
@@ -63,6 +63,18 @@ pub(super) async fn read_tail<D: Disk>(folder: &Folder<D>) -> Result<Bytes, LogE
     let batches = decode_checksummed(TAIL_VERSION, &bytes);
     let batches =
         batches.map_err(|error| LogError::damaged(folder.path(LOST_TAIL_FILE), 0, error))?;
+    let is_plausible =
+        |header: BatchHeader| header.last_offset_delta >= 0 && header.base_offset.0 < i64::MAX / 2;
+    if !Batches::new(batches)
+        .flatten()
+        .all(|it| is_plausible(it.header))
+    {
+        return Err(LogError::damaged(
+            folder.path(LOST_TAIL_FILE),
+            0,
+            SnapshotError::Order,
+        ));
+    }
     Ok(bytes.slice_ref(batches))
 }
 

@@ -28,6 +28,11 @@ pub(super) struct RecentBatches {
 impl RecentBatches {
     /// Adds the batch that follows the last one added.
     pub fn push(&mut self, offsets: Range<i64>, bytes: Range<u64>) {
+        let last = self.boundaries.back();
+        assert!(
+            last.is_none_or(|last| last.position == bytes.start as u32),
+            "batches are not contiguous in their segment"
+        );
         if self.boundaries.len() == BATCHES {
             self.boundaries.pop_front();
         }

@@ -46,6 +46,8 @@ pub enum SnapshotError {
     Version { found: i16, expected: i16 },
     #[error("it does not match its checksum")]
     Checksum,
+    #[error("its offsets or leader epochs are out of order")]
+    Order,
 }
 
 impl From<TryGetError> for SnapshotError {
@@ -259,6 +261,9 @@ impl Resume {
                 Offset(body.try_get_i64()?),
             );
             resume.epochs.starts.push(start);
+        }
+        if resume.point.segment > resume.point.offset || !resume.epochs.is_ascending() {
+            return Err(SnapshotError::Order);
         }
         let mut producers = Vec::new();
         for _ in 0..body.try_get_u32()? {

@@ -25,7 +25,12 @@ impl<D: Disk> Log<D> {
     pub fn last_stable_offset(&self, high_watermark: Offset) -> Offset {
         let state = &mut *self.state.borrow_mut();
         let stable = state.transactions.last_stable_offset(high_watermark);
-        stable.max(state.start.min(high_watermark))
+        let stable = stable.max(state.start.min(high_watermark));
+        assert!(
+            stable <= high_watermark,
+            "the last stable offset is above the high watermark"
+        );
+        stable
     }
 
     /// The producer and first offset of the oldest open transaction with no write since `time_ms`.
@@ -143,6 +148,7 @@ impl<D: Disk> Log<D> {
                 // again.
                 (Err(_), _) => (index.synced, index.synced),
             };
+            assert!(index.synced <= index.written && index.written <= index.entries.len());
         }
         written
     }

@@ -48,6 +48,11 @@ impl<D: Disk> Log<D> {
         self.truncate_trailing_bytes().await?;
         self.flush().await?;
         let state = &mut *self.state.borrow_mut();
+        assert_eq!(
+            state.active.synced_bytes,
+            state.active.size_bytes(),
+            "a segment is closed with unsynced bytes"
+        );
         state.active.close_file();
         state.file_permit = None;
         Ok(())

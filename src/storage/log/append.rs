@@ -257,6 +257,7 @@ impl<D: Disk> Log<D> {
         });
         state.closed.push_back(old.segment);
         state.unsynced.dir_entries = true;
+        state.assert_invariants();
         Ok(())
     }
 }
@@ -404,6 +405,7 @@ impl<D: Disk> LogState<D> {
             header, records, ..
         } in &run.batches
         {
+            assert!(header.base_offset >= self.end, "an offset is written twice");
             (self.transactions).record(segment.base, header, TxnRole::of(header, records));
             if position == 0 {
                 active.first_timestamp_ms = header.max_timestamp_ms;
@@ -419,5 +421,7 @@ impl<D: Disk> LogState<D> {
         }
         segment.size_bytes.set(position);
         segment.written_ms.set(now_ms);
+        drop(indexes);
+        self.assert_invariants();
     }
 }

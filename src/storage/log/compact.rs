@@ -342,6 +342,11 @@ impl<D: Disk> Log<D> {
         {
             let closed = &mut self.state.borrow_mut().closed;
             let first = closed.partition_point(|at| at.base < segment.base);
+            let replaced = closed.range(first..first + group.segments.len());
+            assert!(
+                replaced.zip(&group.segments).all(|(a, b)| Rc::ptr_eq(a, b)),
+                "segments changed during compaction"
+            );
             closed.drain(first + 1..first + group.segments.len());
             closed[first] = segment.clone();
         }

@@ -139,6 +139,7 @@ impl<D: Disk> Log<D> {
         state.active.recent = RecentBatches::default();
         state.active.synced_bytes = state.active.size_bytes();
         state.recovery_point = state.end;
+        state.assert_invariants();
         Ok(())
     }
 

@@ -231,9 +231,13 @@ impl<D: Disk> Log<D> {
     /// Writes the `.snapshot` and `.resume` files. The log and its indexes are durable up to their
     /// offset.
     async fn save(&self, capture: CapturedState, durability: Durability) -> Result<(), LogError> {
+        let offset = capture.point.offset;
+        assert!(
+            offset <= self.recovery_point(),
+            "snapshot {offset} is above the recovery point"
+        );
         // Always fsynced, so that recovery can treat a matching `.txnindex` file as durable.
         self.store_aborts(Durability::Synced).await?;
-        let offset = capture.point.offset;
         for (suffix, bytes) in [(SNAPSHOT, capture.snapshot), (RESUME, capture.resume)] {
             let name = file_name(offset, suffix);
             if let Err(error) = self.folder.write(&name, bytes, durability).await {
@@ -284,7 +288,14 @@ impl<D: Disk> Log<D> {
             let end = match (scope, rolled.last()) {
                 (SyncScope::LogEnd, _) if active.is_some() => state.end,
                 (_, Some((.., end))) => *end,
-                _ => return Ok(()),
+                (SyncScope::LogEnd, None) => {
+                    assert_eq!(
+                        state.recovery_point, state.end,
+                        "a flush found nothing to fsync"
+                    );
+                    return Ok(());
+                }
+                (SyncScope::RolledSegments, None) => return Ok(()),
             };
             let unsynced = state.unsynced;
             (state.unsynced.dir_entries, state.unsynced.folder) = (false, false);
@@ -317,6 +328,7 @@ impl<D: Disk> Log<D> {
             state.note_synced(&segment, bytes.end);
         }
         state.recovery_point = state.recovery_point.max(end);
+        state.assert_invariants();
         Ok(())
     }
 

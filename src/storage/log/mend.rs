@@ -83,7 +83,11 @@ impl<D: Disk> Log<D> {
         {
             let closed = &mut self.state.borrow_mut().closed;
             let mut later = closed.split_off(closed.partition_point(|at| at.base < old.base));
-            later.pop_front();
+            let replaced = later.pop_front();
+            assert!(
+                replaced.is_some_and(|it| Rc::ptr_eq(&it, old)),
+                "segments changed during mending"
+            );
             closed.extend(segments.iter().cloned().chain(later));
         }
         old.retire().await;

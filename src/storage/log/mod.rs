@@ -13,6 +13,7 @@ mod caught_up;
 mod compact;
 mod copy;
 mod flush;
+mod invariants;
 mod lost_tail;
 mod mend;
 mod open;

@@ -139,6 +139,7 @@ impl<D: Disk> Log<D> {
             stale_through: truncation.map_or(Offset(0), |truncation| truncation.stale_through),
             stops_maintenance: false,
         };
+        state.check_recovered()?;
         let log = Self {
             folder,
             topic,

@@ -93,6 +93,10 @@ impl<D: Disk> Log<D> {
                 (position, all, all)
             }
         };
+        assert!(
+            position + length <= active.size_bytes(),
+            "a read passes the log end"
+        );
         if position + length == end {
             active.recent.note_read_end(below - base, end);
         }

@@ -267,6 +267,10 @@ impl<D: Disk> Log<D> {
         let mut removed = 0;
         while let Some((segment, end)) = oldest() {
             self.check_writable()?;
+            assert!(
+                end <= self.recovery_point(),
+                "a segment is deleted before it is flushed"
+            );
             self.state.borrow_mut().closed.pop_front();
             self.move_start(end);
             segment.retire().await;
@@ -295,6 +299,7 @@ impl<D: Disk> Log<D> {
         let state = &mut *self.state.borrow_mut();
         state.start = state.start.max(offset);
         state.epochs_file_is_stale |= state.epochs.truncate_from_start(state.start);
+        state.assert_invariants();
     }
 
     /// DeleteRecords: durably raises the log start to `offset`, and returns the new log start.
@@ -307,12 +312,20 @@ impl<D: Disk> Log<D> {
         if offset > self.recovery_point() {
             self.flush().await?;
         }
-        let raise = |bounds: &mut Bounds| bounds.log_start = bounds.log_start.max(offset);
+        // A truncation may lower the log end while this waits for a lock.
+        let raise = |bounds: &mut Bounds| {
+            if offset <= self.log_end() {
+                bounds.log_start = bounds.log_start.max(offset);
+            }
+        };
         if self.change_bounds(raise).await.is_err() {
             // The disk may be full. Deleting whole segments first makes room for `log-bounds`.
             let _guard = self.maintenance.lock().await;
             self.remove_segments_before(offset).await?;
             self.change_bounds(raise).await?;
+        }
+        if offset > self.log_end() {
+            return Err(ReadError::OutOfRange);
         }
         self.move_start(offset);
         Ok(self.log_start())

@@ -202,6 +202,21 @@ fn a_truncation_stops_a_compaction_in_progress() {
     assert_eq!(offsets_of(&log), Vec::from_iter(0..42));
 }
 
+#[test]
+fn delete_records_that_waits_for_a_truncation_stays_within_the_log() {
+    let fixture = Fixture::small();
+    let log = fixture.open();
+    copy(&log, &ones(0..8, 0)).unwrap();
+    block_on(log.flush()).unwrap();
+    let (truncated, deleted) = block_on(zip(
+        log.truncate(Offset(3), NOW_MS),
+        log.delete_before(Offset(6)),
+    ));
+    truncated.unwrap();
+    assert!(matches!(deleted, Err(ReadError::OutOfRange)));
+    assert_eq!(offsets_of(&fixture.open()), [0, 1, 2]);
+}
+
 /// What a follower's log should hold.
 #[derive(Clone, Default)]
 struct ExpectedLog {

@@ -6,7 +6,9 @@ use super::model::for_each_seed;
 use super::*;
 use crate::storage::error::Damage;
 use crate::storage::folder::PARTITION_METADATA_FILE;
-use crate::storage::snapshot::{PREFIX_BYTES, RESUME_VERSION, encode_checksummed};
+use crate::storage::snapshot::{
+    PREFIX_BYTES, RESUME_VERSION, Resume, SnapshotError, encode_checksummed,
+};
 
 fn damage(result: Result<SimLog, LogError>) -> Damage {
     match result {
@@ -292,4 +294,38 @@ fn a_bad_header_costs_one_scan_and_blocks_neither_earlier_records_nor_retention(
         let removed = |now_ms| block_on(log.apply_retention(END, now_ms)).unwrap();
         assert_eq!((removed(NOW_MS + 1010), removed(NOW_MS + 1011)), (0, 1));
     }
+}
+
+#[test]
+fn a_resume_file_that_breaks_an_invariant_is_ignored_despite_its_checksum() {
+    // The positions of the segment's base offset, and of the second leader epoch.
+    for (position, value) in [(8 + 7, 9), (56 + 12 + 3, 0)] {
+        let mut fixture = Fixture::small();
+        let log = fixture.open();
+        for epoch in [1, 2] {
+            block_on(log.append(vec![one(NOW_MS)], LeaderEpoch(epoch), NOW_MS));
+        }
+        fixture.close(log);
+        fixture.edit(&path(2, "resume"), |bytes| {
+            let mut body = bytes.split_off(PREFIX_BYTES);
+            body[position] = value;
+            *bytes = encode_checksummed(RESUME_VERSION, |out| out.extend(body));
+            assert_eq!(Resume::parse(bytes).unwrap_err(), SnapshotError::Order);
+        });
+        let log = fixture.open();
+        block_on(log.begin_epoch(LeaderEpoch(3)));
+        assert_eq!(log.last_epoch(), Some(LeaderEpoch(2)));
+    }
+}
+
+#[test]
+fn a_segment_whose_offsets_would_overflow_is_damage() {
+    let fixture = Fixture::small();
+    block_on(fixture.open().restart_at(Offset(5), NOW_MS)).unwrap();
+    for name in fixture.names().iter().filter(|it| it.starts_with("log-")) {
+        fixture.remove(&Path::new(DIR).join(name));
+    }
+    let last = path(i64::MAX - 9, "log");
+    block_on(fixture.disk.rename(&path(5, "log"), &last)).unwrap();
+    assert_eq!(damage(fixture.try_open(NOW_MS)).file, last);
 }
