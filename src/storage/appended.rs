@@ -3,7 +3,7 @@
 use super::producers::SeenBatch;
 use crate::protocol::Offset;
 
-/// Where a batch is in the log. For a retry that is where its original is.
+/// Where a batch is in the log. For a retry, these are the offsets of its original.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Appended {
     pub base_offset: Offset,

@@ -11,11 +11,11 @@ use super::transactions::TxnRole;
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::{Offset, ProducerId};
 
-/// As many batches as a producer may have in flight.
+/// The most batches that an idempotent producer may have in flight.
 pub(super) const REMEMBERED_BATCHES: usize = 5;
 
-/// Sequence numbers wrap, so one that is further behind than this may as well be ahead.
-const LONGEST_RUN: i32 = 1 << 30;
+/// Sequence numbers wrap, so one further back than this cannot be told from one that is ahead.
+const MAX_CONSECUTIVE_SEQUENCES: i32 = 1 << 30;
 
 /// One appended batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,8 @@ pub(super) struct SeenBatch {
     pub last_offset_delta: i32,
     pub last_sequence: i32,
     pub max_timestamp_ms: i64,
-    /// Its checksum as it was appended. `None` if compaction had rewritten it when it was first seen.
+    /// The CRC as appended. `None` if compaction had already rewritten the batch when this log saw
+    /// it.
     pub crc: Option<u32>,
 }
 
@@ -46,16 +47,16 @@ impl SeenBatch {
     }
 }
 
-/// A search for the original of an old retry, which the next retry can go on with.
+/// An unfinished search for the original of an old retry, which the next retry continues.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Search {
+pub(super) struct OriginalSearch {
     /// The retry's epoch and last sequence number.
     wanted: (i16, i32),
-    /// Where the original can end.
+    /// The range that can still contain the original's last offset.
     ends: Range<Offset>,
 }
 
-impl Search {
+impl OriginalSearch {
     pub fn new(retry: &BatchHeader, ends: Range<Offset>) -> Self {
         let wanted = (retry.producer_epoch, retry.last_sequence());
         Self { wanted, ends }
@@ -74,16 +75,17 @@ pub(super) struct SeenMarker {
 pub(super) struct Producer {
     pub epoch: i16,
     pub next_sequence: i32,
-    /// How many of the sequence numbers just before that one were appended under this epoch.
-    pub run: i32,
-    /// By the broker's clock, so that records with old timestamps do not expire their producer.
+    /// How many consecutive sequence numbers before `next_sequence` were appended under this epoch.
+    pub consecutive_sequences: i32,
+    /// The time of the last write by the broker's clock, so that records with old timestamps do not
+    /// expire their producer.
     pub active_ms: i64,
     /// Oldest first. Empty if its epoch began with a marker.
     pub batches: SmallVec<[SeenBatch; REMEMBERED_BATCHES]>,
     pub marker: Option<SeenMarker>,
     /// The first offset of its open transaction.
     pub transaction_start: Option<Offset>,
-    pub search: Option<Box<Search>>,
+    pub search: Option<Box<OriginalSearch>>,
 }
 
 impl Producer {
@@ -91,7 +93,7 @@ impl Producer {
         Self {
             epoch: header.producer_epoch,
             next_sequence: header.base_sequence.max(0),
-            run: 0,
+            consecutive_sequences: 0,
             active_ms: now_ms,
             batches: SmallVec::new(),
             marker: None,
@@ -100,17 +102,18 @@ impl Producer {
         }
     }
 
-    fn record(&mut self, header: &BatchHeader, part: TxnRole, now_ms: i64) {
+    fn record(&mut self, header: &BatchHeader, role: TxnRole, now_ms: i64) {
         if self.epoch != header.producer_epoch {
             self.epoch = header.producer_epoch;
-            (self.next_sequence, self.run) = (0, 0);
+            (self.next_sequence, self.consecutive_sequences) = (0, 0);
             self.batches.clear();
         }
-        // What compaction has left of a batch is no sign that its transaction still goes on.
+        // A batch that compaction has emptied does not show that the open transaction is still
+        // active.
         if header.record_count > 0 || self.transaction_start.is_none() {
             self.active_ms = now_ms;
         }
-        match part {
+        match role {
             TxnRole::None if header.is_control() => return,
             TxnRole::None => {}
             TxnRole::Records => _ = self.transaction_start.get_or_insert(header.base_offset),
@@ -131,14 +134,18 @@ impl Producer {
         }
         self.batches.push(SeenBatch::of(header));
         if self.next_sequence != header.base_sequence {
-            self.run = 0;
+            self.consecutive_sequences = 0;
         }
-        self.run = (self.run.saturating_add(header.last_offset_delta)).min(LONGEST_RUN) + 1;
+        self.consecutive_sequences = (self
+            .consecutive_sequences
+            .saturating_add(header.last_offset_delta))
+        .min(MAX_CONSECUTIVE_SEQUENCES)
+            + 1;
         self.next_sequence = header.last_sequence().wrapping_add(1) & i32::MAX;
     }
 
-    /// Its place in the order of eviction. A producer with an open transaction has none.
-    fn rank(&self, id: ProducerId) -> Option<Rank> {
+    /// The producer's key in the eviction order. A producer with an open transaction has none.
+    fn eviction_key(&self, id: ProducerId) -> Option<EvictionKey> {
         let last_offset = self.last_write().map(|(offset, _)| offset);
         self.transaction_start
             .is_none()
@@ -157,75 +164,83 @@ impl Producer {
     }
 }
 
-/// The offset of a producer's last write. Unlike a time, it is the same on every replica.
-type Rank = (Option<Offset>, ProducerId);
+/// Orders producers by the offset of their last write, which unlike a time is the same on every
+/// replica.
+type EvictionKey = (Option<Offset>, ProducerId);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Producers {
-    /// Change it directly only before the first [`Self::record`].
+    /// Change this directly only before the first [`Self::record`], or `eviction_order` goes stale.
     pub by_id: HashMap<ProducerId, Producer>,
-    /// Longest idle first. It is kept from when there are first too many producers.
-    ranks: Option<BTreeSet<Rank>>,
+    /// Longest idle first. It is built when the producer limit is first exceeded.
+    eviction_order: Option<BTreeSet<EvictionKey>>,
 }
 
 impl Producers {
-    /// Where the original of `retry` can end, if an earlier search for it has narrowed that down.
+    /// The range left by an unfinished search for the original of `retry`.
     pub fn take_search(&mut self, retry: &BatchHeader) -> Option<Range<Offset>> {
         let wanted = (retry.producer_epoch, retry.last_sequence());
         let search = &mut self.by_id.get_mut(&retry.producer_id)?.search;
         Some(search.take_if(|it| it.wanted == wanted)?.ends)
     }
 
-    pub fn keep_search(&mut self, id: ProducerId, search: Search) {
+    pub fn keep_search(&mut self, id: ProducerId, search: OriginalSearch) {
         if let Some(producer) = self.by_id.get_mut(&id) {
             producer.search = Some(Box::new(search));
         }
     }
 
-    /// Puts a producer back as it was before batches that were recorded and then not written.
+    /// Rolls a producer back after a failed write of batches that were already recorded.
     pub fn restore(&mut self, id: ProducerId, producer: Option<Producer>) {
-        let rank = producer.as_ref().and_then(|it| it.rank(id));
+        let eviction_key = producer.as_ref().and_then(|it| it.eviction_key(id));
         let undone = match producer {
             Some(producer) => self.by_id.insert(id, producer),
             None => self.by_id.remove(&id),
         };
-        self.move_rank(undone.and_then(|it| it.rank(id)), rank);
+        self.replace_eviction_key(undone.and_then(|it| it.eviction_key(id)), eviction_key);
     }
 
-    fn move_rank(&mut self, old: Option<Rank>, new: Option<Rank>) {
-        if let Some(ranks) = &mut self.ranks {
+    fn replace_eviction_key(&mut self, old: Option<EvictionKey>, new: Option<EvictionKey>) {
+        if let Some(eviction_order) = &mut self.eviction_order {
             if let Some(old) = old {
-                ranks.remove(&old);
+                eviction_order.remove(&old);
             }
-            ranks.extend(new);
+            eviction_order.extend(new);
         }
     }
 
-    /// Remembers a batch that has a producer id and its offsets. Beyond `max_producers`, it forgets
-    /// the longest idle of the others that have no open transaction, and returns them.
+    /// Records a batch that has a producer id and its final offsets. Above `max_producers`, evicts
+    /// and returns the longest idle other producers without an open transaction.
     pub fn record(
         &mut self,
         header: &BatchHeader,
-        part: TxnRole,
+        role: TxnRole,
         now_ms: i64,
         max_producers: usize,
     ) -> Vec<(ProducerId, Producer)> {
         let id = header.producer_id;
         let producer = (self.by_id.entry(id)).or_insert_with(|| Producer::before(header, now_ms));
-        let old_rank = producer.rank(id);
-        producer.record(header, part, now_ms);
-        let new_rank = producer.rank(id);
-        self.move_rank(old_rank, new_rank);
+        let old_key = producer.eviction_key(id);
+        producer.record(header, role, now_ms);
+        let new_key = producer.eviction_key(id);
+        self.replace_eviction_key(old_key, new_key);
 
         let mut evicted = Vec::new();
         while self.by_id.len() > max_producers {
-            let all = || self.by_id.iter().filter_map(|(id, it)| it.rank(*id));
-            let ranks = self.ranks.get_or_insert_with(|| all().collect());
-            let Some(&rank) = ranks.iter().find(|rank| rank.1 != id) else {
+            let all = || {
+                self.by_id
+                    .iter()
+                    .filter_map(|(id, it)| it.eviction_key(*id))
+            };
+            let eviction_order = self.eviction_order.get_or_insert_with(|| all().collect());
+            let Some(&eviction_key) = eviction_order
+                .iter()
+                .find(|eviction_key| eviction_key.1 != id)
+            else {
                 break;
             };
-            ranks.remove(&rank);
-            evicted.extend(self.by_id.remove_entry(&rank.1));
+            eviction_order.remove(&eviction_key);
+            evicted.extend(self.by_id.remove_entry(&eviction_key.1));
         }
         evicted
     }
@@ -239,7 +254,7 @@ impl Producers {
         batch.or(producer.marker.map(|last| last.offset)) == Some(header.base_offset)
     }
 
-    /// A producer with an open transaction stays.
+    /// Removes idle producers, except those with an open transaction.
     pub fn expire(&mut self, now_ms: i64, expiration_ms: i64) {
         let before = self.by_id.len();
         self.by_id.retain(|_, producer| {
@@ -248,8 +263,8 @@ impl Producers {
         });
         if self.by_id.len() < before {
             self.by_id.shrink_to_fit();
-            if let Some(ranks) = &mut self.ranks {
-                ranks.retain(|(_, id)| self.by_id.contains_key(id));
+            if let Some(eviction_order) = &mut self.eviction_order {
+                eviction_order.retain(|(_, id)| self.by_id.contains_key(id));
             }
         }
     }

@@ -148,10 +148,12 @@ fn original_of(producer: &Producer, header: &BatchHeader) -> Option<Original> {
     let oldest = (producer.batches.first()).filter(|_| SafetyRule::OldRetries.holds())?;
     let age = sequence_distance(header.base_sequence, producer.next_sequence);
     let since = sequence_distance(last, oldest.last_sequence);
-    ((1..=producer.run).contains(&age) && since > oldest.last_offset_delta).then(|| {
-        let below = oldest.last_offset() + (1 - since).into();
-        Original::Older { below }
-    })
+    ((1..=producer.consecutive_sequences).contains(&age) && since > oldest.last_offset_delta).then(
+        || {
+            let below = oldest.last_offset() + (1 - since).into();
+            Original::Older { below }
+        },
+    )
 }
 
 /// Whether `batch` has the checksum of `seen`, as it is or once it has that one's append time.

@@ -200,7 +200,7 @@ impl Resume {
                 out.put_i64(id.0);
                 out.put_i16(producer.epoch);
                 out.put_i32(producer.next_sequence);
-                out.put_i32(producer.run);
+                out.put_i32(producer.consecutive_sequences);
                 out.put_i64(producer.active_ms);
                 out.put_u8(producer.batches.len() as u8);
                 for batch in &producer.batches {
@@ -294,7 +294,7 @@ fn parse_producer(body: &mut &[u8]) -> Result<Producer, SnapshotError> {
     let mut producer = Producer {
         epoch: body.try_get_i16()?,
         next_sequence: body.try_get_i32()?,
-        run: body.try_get_i32()?,
+        consecutive_sequences: body.try_get_i32()?,
         active_ms: body.try_get_i64()?,
         batches: Default::default(),
         marker: None,

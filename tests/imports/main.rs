@@ -21,7 +21,7 @@ const LAYERS: &[Layer] = &[
     ("protocol", "fuzz_input"),
     ("security", "fuzz_input"),
     ("config", "fuzz_input protocol security"),
-    ("clock", "safety_rule log_throttle runtime protocol"),
+    ("clock", "safety_rule runtime protocol"),
     ("storage", "safety_rule log_throttle fuzz_input runtime protocol config clock"),
     ("metadata", "safety_rule log_throttle protocol security config"),
     ("replication", "safety_rule runtime protocol storage metadata"),

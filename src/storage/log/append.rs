@@ -26,14 +26,14 @@ use crate::storage::transactions::TxnRole;
 
 const MAX_RESERVE_BYTES: u64 = 64 << 20;
 /// A producer that has been idle for less than this may still send a retry.
-const RETRYING_MS: i64 = 300_000;
+const RETRY_WINDOW_MS: i64 = 300_000;
 
 /// Why a batch was not appended.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum AppendError {
     #[error(transparent)]
     Producer(#[from] ProducerError),
-    /// It is a retry only if [`Log::find_original`] gives a batch that it repeats.
+    /// The batch is a retry only if it repeats the one that [`Log::find_original`] returns.
     #[error("the batch's sequence numbers have been used")]
     PossibleRetry(Box<PossibleRetry>),
     #[error("the batch has {size_bytes} bytes, and segment.bytes is {segment_bytes}")]
@@ -56,17 +56,18 @@ impl AppendError {
 type Queue = Peekable<vec::IntoIter<ValidBatch>>;
 type Results = Vec<Result<Appended, AppendError>>;
 
-/// Batches that have their offsets and go into the active segment with one write.
+/// Batches that have been assigned offsets, and go into the active segment in one write.
 #[derive(Default)]
-pub(super) struct Run {
+pub(super) struct PendingWrite {
     pub batches: SmallVec<[ValidBatch; 2]>,
     pub size_bytes: u64,
-    /// The producers as they were before, in the order in which they changed.
+    /// The earlier state of each changed producer, in order, for rolling back a failed write.
     undo: SmallVec<[(ProducerId, Option<Producer>); 1]>,
 }
 
-impl Run {
-    /// Each header from one side buffer, followed by its records, which are not copied.
+impl PendingWrite {
+    /// The buffers for the vectored write: each encoded header, then its records, which are not
+    /// copied.
     fn take_parts(&mut self) -> Vec<Bytes> {
         let mut headers = Vec::with_capacity(self.batches.len() * HEADER_BYTES);
         for batch in &self.batches {
@@ -77,7 +78,7 @@ impl Run {
         for batch in &mut self.batches {
             parts.push(headers.split_to(HEADER_BYTES));
             parts.push(match batch.header.is_control() {
-                // Committing the run has to know how the transaction ends.
+                // `commit` still needs the marker's outcome.
                 true => batch.records.clone(),
                 false => std::mem::take(&mut batch.records),
             });
@@ -87,36 +88,38 @@ impl Run {
 }
 
 impl<D: Disk> Log<D> {
-    /// Appends the batches in order, and gives one result for each. The log end moves only over
-    /// bytes that the kernel has. A failed write fails all later batches of the call too, and leaves
-    /// the log as it was before that write. A call that rolls segments faster than they are synced
-    /// waits for them, and another call could then come between its batches.
+    /// Appends the batches in order, and returns one result for each. The log end advances only
+    /// after the write has reached the page cache. A failed write is rolled back, and also fails
+    /// all later batches of the call.
+    ///
+    /// A call that rolls segments faster than they are flushed waits for them without holding
+    /// `writer`, so another call's batches could then come between its own.
     pub async fn append(
         &self,
         batches: Vec<ValidBatch>,
         epoch: LeaderEpoch,
         now_ms: i64,
     ) -> Results {
-        let mut turn = self.writer.lock().await;
+        let mut writer = self.writer.lock().await;
         let mut results = Vec::with_capacity(batches.len());
         let mut queue = batches.into_iter().peekable();
         while queue.len() > 0 {
             let first = results.len();
             let Err(error) = self
-                .append_run(&mut queue, &mut results, epoch, now_ms)
+                .append_to_segment(&mut queue, &mut results, epoch, now_ms)
                 .await
             else {
                 if queue.len() > 0 && self.has_too_many_rolled() {
-                    // The upkeep turn comes before the writer's.
-                    drop(turn);
+                    // The lock order puts `snapshotter` before `writer`.
+                    drop(writer);
                     Box::pin(self.flush_rolled_inline()).await;
-                    turn = self.writer.lock().await;
+                    writer = self.writer.lock().await;
                 }
                 continue;
             };
             let end = self.log_end();
             for result in &mut results[first..] {
-                // A sequence error may have come from a batch that now is not there.
+                // A sequence error may have been caused by a batch that was just rolled back.
                 if !result.as_ref().is_ok_and(|done| done.last_offset < end) {
                     *result = Err(error.clone().into());
                 }
@@ -131,8 +134,8 @@ impl<D: Disk> Log<D> {
         self.state.borrow().check_size(header)
     }
 
-    /// Writes as many batches as the active segment takes, and rolls it if there are more.
-    async fn append_run(
+    /// Writes as many batches as fit the active segment, and rolls it if more remain.
+    async fn append_to_segment(
         &self,
         queue: &mut Queue,
         results: &mut Results,
@@ -140,16 +143,16 @@ impl<D: Disk> Log<D> {
         now_ms: i64,
     ) -> Result<(), LogError> {
         self.check_writable()?;
-        let mut run = self.state.borrow_mut().plan(queue, results, epoch, now_ms);
-        if !run.batches.is_empty() {
-            if let Err(error) = self.write(run.size_bytes, run.take_parts()).await {
+        let mut pending = self.state.borrow_mut().plan(queue, results, epoch, now_ms);
+        if !pending.batches.is_empty() {
+            if let Err(error) = self.write(pending.size_bytes, pending.take_parts()).await {
                 let producers = &mut self.state.borrow_mut().producers;
-                for (id, producer) in run.undo.into_iter().rev() {
+                for (id, producer) in pending.undo.into_iter().rev() {
                     producers.restore(id, producer);
                 }
                 return Err(error);
             }
-            self.state.borrow_mut().commit(&run, now_ms);
+            self.state.borrow_mut().commit(&pending, now_ms);
         }
         if queue.len() > 0 {
             Box::pin(self.roll(now_ms)).await?;
@@ -167,7 +170,7 @@ impl<D: Disk> Log<D> {
         self.truncate_trailing_bytes().await?;
         let (file, position, reserve_bytes) = {
             let state = &mut *self.state.borrow_mut();
-            // Only an open file is trimmed.
+            // No preallocation under a temporary permit, since only an open file gets trimmed.
             let reserves = !state.has_temporary_permit();
             let (active, limit) = (&mut state.active, state.config.segment_bytes);
             let reserve_bytes = match reserves {
@@ -177,24 +180,25 @@ impl<D: Disk> Log<D> {
             (active.open_file(), active.size_bytes(), reserve_bytes)
         };
         if reserve_bytes > 0 && file.reserve(position, reserve_bytes).await.is_err() {
-            // Part of it may have been granted: the last room on a disk that others share.
+            // A partial preallocation could hold the last free space of a shared disk.
             let _ = file.truncate(position).await;
         }
         let written = file.write_at(position, parts).await;
-        // A sync that failed meanwhile may have dropped these bytes, and its rewrite leaves them out.
+        // An fsync that failed meanwhile may have dropped these bytes, and `rewrite_unsynced` does
+        // not cover them.
         let written = written
             .at(|| self.state.borrow().active.segment.path())
             .and_then(|()| self.check_writable());
         if written.is_err() {
             self.state.borrow_mut().active.has_trailing_bytes = true;
-            // If this fails too, it is tried again before the next write.
+            // If this fails too, the next write retries it.
             let _ = self.truncate_trailing_bytes().await;
         }
         written
     }
 
-    /// A folder with records in it must say whose they are, even after a power cut. Waiting for the
-    /// first write makes creating a partition free of syncs.
+    /// A folder with records must have a durable topic id. Deferring this to the first write means
+    /// that creating a partition needs no fsync.
     pub(super) async fn sync_partition_metadata(&self) -> Result<(), LogError> {
         let text = partition_metadata_text(self.topic);
         let folder = &self.folder;
@@ -207,20 +211,20 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    /// Removes what a failed write left behind the log end. No reader has seen those bytes.
+    /// Removes what a failed write left after the log end. No reader has seen those bytes.
     pub(super) async fn truncate_trailing_bytes(&self) -> Result<(), LogError> {
         let (file, segment) = match &self.state.borrow().active {
             active if active.has_trailing_bytes => (active.open_file(), active.segment.clone()),
             _ => return Ok(()),
         };
-        let cut = file.truncate(segment.size_bytes.get()).await;
-        cut.at(|| segment.path())?;
+        let truncated = file.truncate(segment.size_bytes.get()).await;
+        truncated.at(|| segment.path())?;
         self.state.borrow_mut().active.has_trailing_bytes = false;
         Ok(())
     }
 
-    /// Starts a new segment at the log end. The caller is the writer, and the log end is past the
-    /// active segment's first offset.
+    /// Starts a new segment at the log end, which must be above the active segment's base offset.
+    /// The caller holds `writer`.
     pub(super) async fn roll(&self, now_ms: i64) -> Result<(), LogError> {
         self.check_writable()?;
         self.truncate_trailing_bytes().await?;
@@ -238,7 +242,7 @@ impl<D: Disk> Log<D> {
         let file = self.folder.open(&name, OpenMode::Replace).await?;
         let segment = Segment::new(&self.folder, base, 0, now_ms);
         segment.attach(file.clone(), Indexes::default());
-        // Only the names are at stake, and the next attempt makes them.
+        // This only creates the empty index files. After a failure, the next index write does.
         let _ = segment.store_indexes(Durability::Cached).await;
 
         let state = &mut *self.state.borrow_mut();
@@ -263,7 +267,7 @@ impl<D: Disk> Log<D> {
 }
 
 impl<D: Disk> ActiveSegment<D> {
-    /// How much to reserve from the end of the file before `write_bytes` are written there.
+    /// How much to preallocate at the end of the file before `write_bytes` are written there.
     fn take_reservation(&mut self, write_bytes: u64, segment_bytes: u64) -> u64 {
         let size_bytes = self.size_bytes();
         let needed = size_bytes + write_bytes;
@@ -277,23 +281,23 @@ impl<D: Disk> ActiveSegment<D> {
 }
 
 impl<D: Disk> LogState<D> {
-    /// Takes batches off the queue until one needs a new segment.
+    /// Checks queued batches and assigns their offsets, until one needs a new segment.
     fn plan(
         &mut self,
         queue: &mut Queue,
         results: &mut Results,
         epoch: LeaderEpoch,
         now_ms: i64,
-    ) -> Run {
-        let stamps = self.config.message_timestamp_type == TimestampType::LogAppendTime;
-        let mut run = Run::default();
+    ) -> PendingWrite {
+        let uses_append_time = self.config.message_timestamp_type == TimestampType::LogAppendTime;
+        let mut pending = PendingWrite::default();
         let mut next = self.end;
         while let Some(batch) = queue.peek_mut() {
-            let part = TxnRole::of(&batch.header, &batch.records);
+            let role = TxnRole::of(&batch.header, &batch.records);
             let producer = self.producers.by_id.get(&batch.header.producer_id);
             let checked = (self.check_size(&batch.header))
-                .and_then(|()| Ok(sequences::check(producer, batch, part)?));
-            let settled = match checked {
+                .and_then(|()| Ok(sequences::check(producer, batch, role)?));
+            let result = match checked {
                 Ok(SequenceCheck::New)
                     if !SafetyRule::ProducerEviction.holds()
                         && producer.is_none()
@@ -303,7 +307,9 @@ impl<D: Disk> LogState<D> {
                     Some(Err(AppendError::Storage(LogError::Closed)))
                 }
                 Ok(SequenceCheck::New) => None,
-                Ok(SequenceCheck::Duplicate(seen)) => Some(Ok(Appended::of(seen, stamps))),
+                Ok(SequenceCheck::Duplicate(seen)) => {
+                    Some(Ok(Appended::of(seen, uses_append_time)))
+                }
                 Ok(SequenceCheck::PossibleRetry(original)) => {
                     let batch = batch.clone();
                     let retry = Box::new(PossibleRetry { batch, original });
@@ -311,47 +317,55 @@ impl<D: Disk> LogState<D> {
                 }
                 Err(error) => Some(Err(error)),
             };
-            if let Some(settled) = settled {
-                results.push(settled);
+            if let Some(result) = result {
+                results.push(result);
                 queue.next();
                 continue;
             }
-            if stamps {
+            if uses_append_time {
                 batch.stamp_log_append_time(now_ms);
             }
             let header = &mut batch.header;
             (header.base_offset, header.leader_epoch) = (next, epoch);
-            if self.needs_roll(&run, header, now_ms) {
+            if self.needs_roll(&pending, header, now_ms) {
                 break;
             }
             if header.has_producer_id() {
-                self.record_producer(&mut run, header, part, now_ms);
+                self.record_producer(&mut pending, header, role, now_ms);
             }
-            results.push(Ok(Appended::of(SeenBatch::of(header), stamps)));
+            results.push(Ok(Appended::of(SeenBatch::of(header), uses_append_time)));
             next = header.last_offset() + 1;
-            run.size_bytes += header.size_bytes() as u64;
-            run.batches.reserve(queue.len());
-            run.batches.extend(queue.next());
+            pending.size_bytes += header.size_bytes() as u64;
+            pending.batches.reserve(queue.len());
+            pending.batches.extend(queue.next());
         }
-        run
+        pending
     }
 
-    fn record_producer(&mut self, run: &mut Run, header: &BatchHeader, part: TxnRole, now_ms: i64) {
-        let (id, most) = (
+    fn record_producer(
+        &mut self,
+        pending: &mut PendingWrite,
+        header: &BatchHeader,
+        role: TxnRole,
+        now_ms: i64,
+    ) {
+        let (id, max_producers) = (
             header.producer_id,
             self.config.max_producer_ids_per_partition,
         );
-        if run.undo.last().is_none_or(|at| at.0 != id) {
-            run.undo.push((id, self.producers.by_id.get(&id).cloned()));
+        if pending.undo.last().is_none_or(|at| at.0 != id) {
+            pending
+                .undo
+                .push((id, self.producers.by_id.get(&id).cloned()));
         }
-        for (id, evicted) in self.producers.record(header, part, now_ms, most) {
-            if now_ms.saturating_sub(evicted.active_ms) < RETRYING_MS {
+        for (id, evicted) in self.producers.record(header, role, now_ms, max_producers) {
+            if now_ms.saturating_sub(evicted.active_ms) < RETRY_WINDOW_MS {
                 warn_throttled!(
-                    "{} forgot a producer that may still retry: max.producer.ids.per.partition is {most}",
+                    "{} forgot a producer that may still retry: max.producer.ids.per.partition is {max_producers}",
                     self.active.segment.path().display()
                 );
             }
-            run.undo.push((id, Some(evicted)));
+            pending.undo.push((id, Some(evicted)));
         }
     }
 
@@ -366,16 +380,21 @@ impl<D: Disk> LogState<D> {
         Ok(())
     }
 
-    /// Whether the batch cannot follow `run` in the active segment.
-    pub(super) fn needs_roll(&self, run: &Run, header: &BatchHeader, now_ms: i64) -> bool {
+    /// Whether the batch cannot follow `pending` in the active segment.
+    pub(super) fn needs_roll(
+        &self,
+        pending: &PendingWrite,
+        header: &BatchHeader,
+        now_ms: i64,
+    ) -> bool {
         let (active, config) = (&self.active, &self.config);
-        let size_bytes = active.size_bytes() + run.size_bytes;
-        let first_timestamp_ms = match (active.size_bytes(), run.batches.first()) {
+        let size_bytes = active.size_bytes() + pending.size_bytes;
+        let first_timestamp_ms = match (active.size_bytes(), pending.batches.first()) {
             (0, None) => return false,
             (0, Some(first)) => first.header.max_timestamp_ms,
             _ => active.first_timestamp_ms,
         };
-        // Kafka measures age by the records' clock when they have one.
+        // Kafka measures a segment's age by record timestamps, if the records have them.
         let age_ms = match first_timestamp_ms {
             0.. => header.max_timestamp_ms.saturating_sub(first_timestamp_ms),
             _ => now_ms - active.created_ms,
@@ -395,15 +414,15 @@ impl<D: Disk> LogState<D> {
                 .are_full(config.segment_index_bytes)
     }
 
-    /// Makes a written run readable.
-    pub(super) fn commit(&mut self, run: &Run, now_ms: i64) {
+    /// Advances the log end over a completed write, which makes it readable.
+    pub(super) fn commit(&mut self, pending: &PendingWrite, now_ms: i64) {
         let active = &mut self.active;
         let segment = &active.segment;
         let mut indexes = segment.indexes();
         let mut position = segment.size_bytes.get();
         for ValidBatch {
             header, records, ..
-        } in &run.batches
+        } in &pending.batches
         {
             assert!(header.base_offset >= self.end, "an offset is written twice");
             (self.transactions).record(segment.base, header, TxnRole::of(header, records));

@@ -7,7 +7,7 @@
 
 use bytes::Bytes;
 
-use super::append::Run;
+use super::append::PendingWrite;
 use super::{Log, LogState};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES, ValidBatch};
 use crate::protocol::{LeaderEpoch, Offset};
@@ -68,7 +68,7 @@ impl<D: Disk> Log<D> {
         now_ms: i64,
     ) -> Result<(), LogError> {
         while !rest.is_empty() {
-            let copied = self.copy_run(rest, &mut records, now_ms).await?;
+            let copied = self.copy_to_segment(rest, &mut records, now_ms).await?;
             rest = &rest[copied..];
             if !rest.is_empty() && self.has_too_many_rolled() {
                 Box::pin(self.flush_rolled_inline()).await;
@@ -79,7 +79,7 @@ impl<D: Disk> Log<D> {
 
     /// Writes as many batches as fit the active segment, and returns the count. If none fits, it
     /// rolls.
-    async fn copy_run(
+    async fn copy_to_segment(
         &self,
         headers: &[BatchHeader],
         records: &mut Bytes,
@@ -91,8 +91,8 @@ impl<D: Disk> Log<D> {
         };
         let _writer = self.writer.lock().await;
         self.check_writable()?;
-        let run = self.state.borrow().plan_copy(headers, records, now_ms);
-        if run.batches.is_empty() {
+        let pending = self.state.borrow().plan_copy(headers, records, now_ms);
+        if pending.batches.is_empty() {
             let is_empty = self.state.borrow().active.size_bytes() == 0;
             match is_empty {
                 true => Box::pin(self.skip_to(headers[0].base_offset, now_ms)).await?,
@@ -100,20 +100,22 @@ impl<D: Disk> Log<D> {
             }
             return Ok(0);
         }
-        let bytes = records.split_to(run.size_bytes as usize);
-        match last_gap(self.log_end(), run.batches.iter().map(|at| &at.header)) {
-            Some(gap_end) => Box::pin(self.copy_with_gaps(&run, bytes, gap_end, now_ms)).await?,
+        let bytes = records.split_to(pending.size_bytes as usize);
+        match last_gap(self.log_end(), pending.batches.iter().map(|at| &at.header)) {
+            Some(gap_end) => {
+                Box::pin(self.copy_with_gaps(&pending, bytes, gap_end, now_ms)).await?
+            }
             None => {
-                self.write(run.size_bytes, vec![bytes]).await?;
-                self.state.borrow_mut().commit_copy(&run, now_ms);
+                self.write(pending.size_bytes, vec![bytes]).await?;
+                self.state.borrow_mut().commit_copy(&pending, now_ms);
             }
         }
-        Ok(run.batches.len())
+        Ok(pending.batches.len())
     }
 
     async fn copy_with_gaps(
         &self,
-        run: &Run,
+        pending: &PendingWrite,
         bytes: Bytes,
         gap_end: Offset,
         now_ms: i64,
@@ -121,7 +123,7 @@ impl<D: Disk> Log<D> {
         self.flush().await?;
         let _flusher = self.flusher.lock().await;
         self.sync_metadata().await?;
-        self.write(run.size_bytes, vec![bytes]).await?;
+        self.write(pending.size_bytes, vec![bytes]).await?;
         let (file, segment) = {
             let active = &self.state.borrow().active;
             (active.open_file(), active.segment.clone())
@@ -135,7 +137,7 @@ impl<D: Disk> Log<D> {
         }
         self.allow_gaps_below(gap_end).await?;
         let state = &mut *self.state.borrow_mut();
-        state.commit_copy(run, now_ms);
+        state.commit_copy(pending, now_ms);
         state.active.recent = RecentBatches::default();
         state.active.synced_bytes = state.active.size_bytes();
         state.recovery_point = state.end;
@@ -198,33 +200,33 @@ impl<D: Disk> Log<D> {
 impl<D: Disk> LogState<D> {
     /// The prefix of the batches that fits the active segment. Only control batches carry their
     /// records.
-    fn plan_copy(&self, headers: &[BatchHeader], records: &Bytes, now_ms: i64) -> Run {
-        let mut run = Run::default();
+    fn plan_copy(&self, headers: &[BatchHeader], records: &Bytes, now_ms: i64) -> PendingWrite {
+        let mut pending = PendingWrite::default();
         for header in headers {
             let is_too_far = header.last_offset() - self.active.segment.base > i32::MAX.into();
-            if is_too_far || self.needs_roll(&run, header, now_ms) {
+            if is_too_far || self.needs_roll(&pending, header, now_ms) {
                 break;
             }
-            let position = run.size_bytes as usize;
-            run.size_bytes += header.size_bytes() as u64;
-            run.batches.push(ValidBatch {
+            let position = pending.size_bytes as usize;
+            pending.size_bytes += header.size_bytes() as u64;
+            pending.batches.push(ValidBatch {
                 header: *header,
                 records: match header.is_control() {
-                    true => records.slice(position + HEADER_BYTES..run.size_bytes as usize),
+                    true => records.slice(position + HEADER_BYTES..pending.size_bytes as usize),
                     false => Bytes::new(),
                 },
                 bumps_epoch: false,
             });
         }
-        run
+        pending
     }
 
-    fn commit_copy(&mut self, run: &Run, now_ms: i64) {
-        let first_epoch = run.batches[0].header.leader_epoch;
+    fn commit_copy(&mut self, pending: &PendingWrite, now_ms: i64) {
+        let first_epoch = pending.batches[0].header.leader_epoch;
         self.epochs_file_is_stale |= self.epochs.drop_unwritten_after(first_epoch, self.end);
         for ValidBatch {
             header, records, ..
-        } in &run.batches
+        } in &pending.batches
         {
             if header.has_producer_id() {
                 let max_producers = self.config.max_producer_ids_per_partition;
@@ -236,7 +238,7 @@ impl<D: Disk> LogState<D> {
                 );
             }
         }
-        self.commit(run, now_ms);
+        self.commit(pending, now_ms);
     }
 }
 

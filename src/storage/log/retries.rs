@@ -1,7 +1,8 @@
-//! Looks in the log for the original of a batch that reuses its producer's sequence numbers.
+//! Searches the log for the original of a batch that reuses its producer's sequence numbers.
 //!
-//! A search takes no turn, like any read. It probes backwards from the highest offset that the
-//! original can have, and each batch of the same producer that it meets tells on which side to go on.
+//! Like any read, a search takes no lock. It probes backwards from the highest offset that the
+//! original can have. Each batch of the same producer that it finds shows on which side the
+//! original lies.
 
 use std::ops::Range;
 
@@ -10,17 +11,17 @@ use crate::protocol::Offset;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES, ValidBatch};
 use crate::runtime::Disk;
 use crate::storage::error::LogError;
-use crate::storage::producers::Search;
+use crate::storage::producers::OriginalSearch;
 use crate::storage::sequences::{Original, PossibleRetry, sequence_distance};
 
-/// About how much one request may have read. The producer's next attempt goes on from there.
+/// About how much one request may read. The producer's next retry continues the search.
 const BUDGET_BYTES: usize = 64 << 20;
-/// What it takes to read the header of a large batch, and so to pass it.
-const HOP_BYTES: usize = 4096;
-/// In offsets. The budget is checked between two probes.
-const WIDEST_PROBE: i64 = 8192;
+/// The cost of reading a large batch's header in order to skip the batch.
+const SKIP_BYTES: usize = 4096;
+/// The widest probe, in offsets. The budget is checked only between probes.
+const MAX_PROBE_OFFSETS: i64 = 8192;
 
-/// What the log has under the sequence numbers of a [`PossibleRetry`].
+/// The stored batch with the sequence numbers of a [`PossibleRetry`].
 #[derive(Debug)]
 pub enum Lookup {
     Found(ValidBatch),
@@ -29,7 +30,7 @@ pub enum Lookup {
     Unfinished,
 }
 
-/// What a probe learns of the original.
+/// The result of one probe: the original, or a bound on its last offset.
 enum Probe {
     Found(ValidBatch),
     EndsBelow(Offset),
@@ -59,14 +60,14 @@ impl<D: Disk> Log<D> {
                 Probe::EndsBelow(offset) => ends.end = offset,
                 Probe::EndsAbove(offset) => ends.start = offset + 1,
             }
-            width = (2 * width).min(WIDEST_PROBE);
+            width = (2 * width).min(MAX_PROBE_OFFSETS);
         }
-        let search = Search::new(sent, ends);
+        let search = OriginalSearch::new(sent, ends);
         (self.state.borrow_mut().producers).keep_search(sent.producer_id, search);
         Ok(Lookup::Unfinished)
     }
 
-    /// Walks the batches that end in `ends`, as far as the first from the producer of `sent`.
+    /// Scans the batches that end in `ends`, up to the first from the producer of `sent`.
     async fn probe(
         &self,
         sent: &BatchHeader,
@@ -75,7 +76,7 @@ impl<D: Disk> Log<D> {
     ) -> Result<Probe, LogError> {
         let (mut next, interval_bytes) = (ends.start, self.interval_bytes());
         while next < ends.end.min(self.log_end()) {
-            *read_bytes += HOP_BYTES + interval_bytes as usize;
+            *read_bytes += SKIP_BYTES + interval_bytes as usize;
             let (segment, segment_end) = self.state.borrow().segment_with(next);
             let Some((first, mut scanner)) = segment.seek(next, interval_bytes).await? else {
                 next = segment_end;
@@ -84,7 +85,7 @@ impl<D: Disk> Log<D> {
             let mut located = Some(first);
             while let Some(batch) = located.filter(|it| it.header.last_offset() < ends.end) {
                 let header = batch.header;
-                *read_bytes += header.size_bytes().min(HOP_BYTES);
+                *read_bytes += header.size_bytes().min(SKIP_BYTES);
                 if header.producer_id != sent.producer_id || !header.has_sequence() {
                     located = scanner.next().await?;
                     continue;
@@ -96,7 +97,7 @@ impl<D: Disk> Log<D> {
                         let records = scanner.load(&batch).await?.slice(HEADER_BYTES..);
                         Probe::Found(ValidBatch::new(header, records))
                     }
-                    // Each sequence number in between has an offset of its own.
+                    // Each sequence number in between takes at least one offset.
                     true if ahead > 0 => {
                         Probe::EndsBelow(ends.start.min(header.base_offset + (1 - ahead).into()))
                     }

@@ -39,8 +39,8 @@ fn an_old_batch_is_a_duplicate_only_with_the_bounds_and_the_records_of_a_stored_
         let at = |step, records| from_producer(1, 0, first.wrapping_add(step) & i32::MAX, records);
         for step in (0..40).step_by(2) {
             send(&log, at(step, 2)).unwrap();
-            let most = [1, 3, 40][rng.usize(..3)];
-            fill(&log, rng.usize(..most));
+            let max_fill = [1, 3, 40][rng.usize(..3)];
+            fill(&log, rng.usize(..max_fill));
             append(&log, from_producer(2, 0, step, 2)).unwrap();
         }
         let end = log.log_end();
