@@ -4,7 +4,8 @@ use super::ProducerIdAndEpoch;
 use crate::protocol::batch::{BatchBuilder, Compression, Marker, ValidBatch};
 use crate::protocol::fields::EncodedRecord;
 
-/// The coordinator writes a producer's offsets for it, and never writes them twice.
+/// The coordinator appends a producer's offsets on its behalf and never retries the append, so the
+/// batch needs no sequence number.
 const NO_SEQUENCE: i32 = -1;
 
 /// What a coordinator wants appended to its partition.

@@ -25,7 +25,8 @@ impl TopicLookup for OneTopic {
     }
 }
 
-/// A coordinator's start, and then times at which sessions, and at last offsets, have run out.
+/// The start time, a time after every session has expired, and one after offset retention has
+/// passed.
 pub(super) fn moments() -> [Now<'static>; 3] {
     [0, 3_600_000, 30 * 86_400_000].map(|monotonic_ms| Now {
         wall_ms: 1_700_000_000_000 + monotonic_ms,

@@ -2,14 +2,15 @@
 
 use super::TopicLookup;
 
-/// The world at the moment of an event.
+/// The clocks and the topic metadata at the moment of an event.
 #[derive(Clone, Copy)]
 pub struct Now<'a> {
-    /// Calendar time, for what is stored.
+    /// Wall-clock time, for the timestamps of records.
     pub wall_ms: i64,
-    /// Calendar time, for the age of what is stored. It is earlier while the clock is in doubt.
+    /// Wall-clock time, for retention and expiry. It lags `wall_ms` while the wall clock is not
+    /// trusted.
     pub expiry_ms: i64,
-    /// Time that never jumps, for time-outs: setting the clock must not end every session.
+    /// Monotonic time, for timeouts, so that a step of the wall clock expires no session.
     pub monotonic_ms: i64,
     pub topics: &'a dyn TopicLookup,
 }

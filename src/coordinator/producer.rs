@@ -10,7 +10,7 @@ pub struct ProducerIdAndEpoch {
 }
 
 impl ProducerIdAndEpoch {
-    /// Whether a higher epoch may be given out. The very last is kept for fencing this one.
+    /// Whether the epoch can be bumped. The highest epoch is reserved for fencing this producer.
     pub fn has_epochs_left(self) -> bool {
         self.epoch < i16::MAX - 1
     }

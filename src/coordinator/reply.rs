@@ -4,16 +4,16 @@ use tokio::sync::oneshot;
 
 use crate::protocol::ErrorCode;
 
-/// Where the answer to one request goes. A coordinator answers each exactly once; only dropping
-/// the coordinator closes one unanswered.
+/// Carries the response to one request. A coordinator responds exactly once. The channel closes
+/// without a response only if the coordinator is dropped.
 pub type ReplySender<T> = oneshot::Sender<Result<T, ErrorCode>>;
 
 pub(super) fn answer<T>(reply: ReplySender<T>, outcome: Result<T, ErrorCode>) {
-    // A client that hung up stays in its group until its session ends, as in Kafka.
+    // A client that disconnected stays in its group until its session times out, as in Kafka.
     let _ = reply.send(outcome);
 }
 
-/// What a group's client is told when the log refuses a write. Kafka's choices: most make the
+/// Maps a failed append to the error that the client gets, as Kafka does. Most of these make the
 /// client find its coordinator again and retry.
 pub(super) fn error_for_client(error: ErrorCode) -> ErrorCode {
     match error {

@@ -4,14 +4,15 @@ use crate::metadata::ClusterImage;
 use crate::protocol::TopicId;
 use crate::security::acl::Acls;
 
-/// What the coordinator needs to know of the cluster's topics.
+/// The topic metadata that a coordinator reads.
 pub trait TopicLookup {
-    /// The id and the partition count of the topic that bears `name` now.
+    /// The id and the partition count of the topic that currently has this name.
     fn find(&self, name: &str) -> Option<(TopicId, usize)>;
 
     fn name_of(&self, id: TopicId) -> Option<&str>;
 
-    /// Each topic's name, with what `find` gives for it.
+    /// Every topic's name, id and partition count. The order is arbitrary and may differ between
+    /// runs, so no result may depend on it.
     fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_>;
 
     /// `None` if there is no authorizer.
@@ -39,7 +40,7 @@ impl TopicLookup for ClusterImage {
     }
 }
 
-/// Each topic with the indexes of its partitions, which come in order.
+/// Groups sorted pairs of topic and partition index by topic.
 pub fn by_topic<'a, T: Clone + PartialEq + 'a>(
     sorted: impl IntoIterator<Item = &'a (T, i32)>,
 ) -> Vec<(T, Vec<i32>)> {

@@ -6,9 +6,10 @@ use bytes::BytesMut;
 
 use super::GroupCoordinator;
 use super::record::consumer::{
-    Change, ClassicProfile, GroupEpoch, Holding, Profile, Subscription, TargetEpoch,
+    ClassicProfile, ConsumerGroupRecord, CurrentAssignment, GroupEpoch, MemberProfile,
+    Subscription, TargetEpoch,
 };
-use super::record::{Committed, GroupRecord, Protocol, StoredGroup, StoredMember};
+use super::record::{CommittedOffset, GroupRecord, MemberProtocol, StoredGroup, StoredMember};
 use crate::config::BrokerConfig;
 use crate::coordinator::StateMachine;
 use crate::coordinator::fuzz::{TOPIC, from_records, moments};
@@ -32,8 +33,8 @@ pub fn run(records: &[Stored<'_>]) -> bool {
     for now in moments() {
         for listed in coordinator.list() {
             let is_classic = coordinator.describe(&listed.group_id).is_ok();
-            let consumers = coordinator.describe_consumers(&listed.group_id, now.topics);
-            assert_ne!(is_classic, consumers.is_ok());
+            let consumer_group = coordinator.describe_consumers(&listed.group_id, now.topics);
+            assert_ne!(is_classic, consumer_group.is_ok());
         }
         coordinator.tick(now);
         while coordinator.take_batch().is_some() {
@@ -47,7 +48,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let offset = |expire_ms| GroupRecord::Offset {
         topic: "t".into(),
         partition: 2,
-        value: Some(Committed {
+        value: Some(CommittedOffset {
             offset: 5,
             leader_epoch: 7,
             metadata: "m".into(),
@@ -75,43 +76,46 @@ pub fn seeds() -> Vec<Vec<u8>> {
         }],
     }));
     let member = |id: &'static str, index, classic| {
-        let profile = Profile {
+        let profile = MemberProfile {
             subscription: Arc::new(Subscription {
                 names: ["t".into()].into(),
                 regex: "t.*".into(),
             }),
             classic,
-            ..Profile::default()
+            ..MemberProfile::default()
         };
-        let holding = Holding {
+        let current_assignment = CurrentAssignment {
             epoch: 2,
             assigned: [((TOPIC.0, index), 2)].into(),
-            ..Holding::default()
+            ..CurrentAssignment::default()
         };
         [
-            Change::Profile(id.into(), Some(profile.into())),
-            Change::Target(id.into(), Some(Arc::new([(TOPIC.0, index)].into()))),
-            Change::Holding(id.into(), Some(holding.into())),
+            ConsumerGroupRecord::MemberProfile(id.into(), Some(profile.into())),
+            ConsumerGroupRecord::Target(id.into(), Some(Arc::new([(TOPIC.0, index)].into()))),
+            ConsumerGroupRecord::CurrentAssignment(id.into(), Some(current_assignment.into())),
         ]
     };
     let old_member = ClassicProfile {
         session_timeout_ms: 7_200_000,
-        protocols: vec![Protocol {
+        protocols: vec![MemberProtocol {
             name: "range".into(),
             metadata: subscription,
         }],
     };
-    let (epoch, topics_hash, made_ms) = (2, 1, 1);
+    let (epoch, topics_hash, assigned_at_ms) = (2, 1, 1);
     let epochs = [
-        Change::Epoch(Some(GroupEpoch { epoch, topics_hash })),
-        Change::TargetEpoch(Some(TargetEpoch { epoch, made_ms })),
+        ConsumerGroupRecord::Epoch(Some(GroupEpoch { epoch, topics_hash })),
+        ConsumerGroupRecord::TargetEpoch(Some(TargetEpoch {
+            epoch,
+            assigned_at_ms,
+        })),
     ];
     let members = [member("a", 0, None), member("b", 1, Some(old_member))].concat();
-    let consumers = epochs.into_iter().chain(members).map(GroupRecord::Consumer);
+    let consumer_group = epochs.into_iter().chain(members).map(GroupRecord::Consumer);
     let logs = [
         vec![offset(None), offset(Some(10)), GroupRecord::Group(None)],
         vec![classic, offset(None)],
-        consumers.chain([offset(None)]).collect(),
+        consumer_group.chain([offset(None)]).collect(),
     ];
     let encode = |record: &GroupRecord| record.encode("g", &mut BytesMut::new()).unwrap();
     let input = |log: &Vec<GroupRecord>| from_records(&Vec::from_iter(log.iter().map(encode)));

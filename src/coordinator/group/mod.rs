@@ -1,8 +1,9 @@
-//! Consumer groups and committed offsets. No I/O.
+//! The group coordinator: membership under the classic and consumer protocols, and committed
+//! offsets.
 //!
-//! A [`GroupCoordinator`] is the state machine of one partition of `__consumer_offsets`. Requests, the
-//! time and the outcomes of writes go in. Records to append and the next deadline come out, and
-//! each request that may have to wait is answered through the [`ReplySender`] that came with it.
+//! A [`GroupCoordinator`] is the state machine of one partition of `__consumer_offsets`. Its inputs
+//! are requests, the time and the outcomes of writes. Its outputs are batches to append, responses
+//! and the next deadline.
 
 mod classic;
 mod consumer;

@@ -1,5 +1,5 @@
-//! One group's offsets, committed or in open transactions, as far as the log has acknowledged them,
-//! and the rules for committing and reading them.
+//! One group's committed offsets and pending transactional offsets, as acknowledged by the log, and
+//! the rules of OffsetCommit and OffsetFetch.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,36 +17,36 @@ use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use super::GroupSettings;
-use super::record::{Committed, GroupRecord};
+use super::record::{CommittedOffset, GroupRecord};
 use crate::coordinator::{Now, TopicLookup, own};
 use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, ProducerId, TopicId};
 
 /// A topic and a partition.
-pub(super) type Key = (StrBytes, i32);
+pub(super) type OffsetKey = (StrBytes, i32);
 
 /// What an OffsetFetch asks of one group.
 #[derive(Clone)]
 pub struct OffsetQuery {
     /// `None` asks for every offset that the group has.
     pub topics: Option<Arc<[OffsetFetchRequestTopics]>>,
-    /// A member of a consumer group says who it is. Others give `None` and -1.
+    /// Set by a member of a consumer group. Other callers send `None` and epoch -1.
     pub member_id: Option<StrBytes>,
     pub member_epoch: i32,
-    /// Refuses a partition whose offset an open transaction may yet replace.
+    /// Returns UNSTABLE_OFFSET_COMMIT for a partition with a pending transactional offset.
     pub require_stable: bool,
 }
 
 /// The topics whose offsets a group's members may be using.
-pub(super) enum InUse {
+pub(super) enum TopicsInUse {
     Topics(BTreeSet<StrBytes>, Vec<Pattern>),
-    /// Consumers whose subscriptions are not settled, or cannot be read.
+    /// The members are consumers, but their subscriptions are changing or cannot be parsed.
     AnyTopic,
     /// Members that are not consumers.
     Unknown,
 }
 
-impl InUse {
+impl TopicsInUse {
     pub fn includes(&self, topic: &StrBytes) -> bool {
         match self {
             Self::Topics(names, patterns) => {
@@ -57,33 +57,33 @@ impl InUse {
     }
 }
 
-/// Of a partition's records, the last in the log that is not aborted counts, whenever its
-/// transaction ends. That is the one which compaction keeps.
+/// A partition's offset is that of its last record in the log that is not aborted, regardless of
+/// when that record's transaction ends. Compaction keeps the same record.
 #[derive(Default)]
-pub(super) struct Offsets {
-    topics: BTreeMap<StrBytes, BTreeMap<i32, Committed>>,
+pub(super) struct GroupOffsets {
+    topics: BTreeMap<StrBytes, BTreeMap<i32, CommittedOffset>>,
     /// The offsets of open transactions, in log order.
-    pending: BTreeMap<Key, Vec<Pending>>,
+    pending: BTreeMap<OffsetKey, Vec<PendingOffset>>,
 }
 
-struct Pending {
+struct PendingOffset {
     producer: ProducerId,
-    value: Committed,
+    value: CommittedOffset,
     /// A later record has taken effect.
-    is_overtaken: bool,
+    is_superseded: bool,
 }
 
-impl Offsets {
+impl GroupOffsets {
     pub const NONE: &Self = &Self {
         topics: BTreeMap::new(),
         pending: BTreeMap::new(),
     };
 
-    /// Takes a record outside any transaction.
-    pub fn set(&mut self, key: Key, value: Option<Committed>) {
+    /// Applies a non-transactional record. `None` is a tombstone.
+    pub fn set(&mut self, key: OffsetKey, value: Option<CommittedOffset>) {
         if let Some(committed) = value {
             for earlier in self.pending.get_mut(&key).into_iter().flatten() {
-                earlier.is_overtaken = true;
+                earlier.is_superseded = true;
             }
             let partitions = self.topics.entry(key.0).or_default();
             partitions.insert(key.1, committed);
@@ -98,18 +98,24 @@ impl Offsets {
         }
     }
 
-    pub fn set_pending(&mut self, producer: ProducerId, key: Key, value: Committed) {
+    pub fn set_pending(&mut self, producer: ProducerId, key: OffsetKey, value: CommittedOffset) {
         let pending = self.pending.entry(key).or_default();
         pending.retain(|earlier| earlier.producer != producer);
-        pending.push(Pending {
+        pending.push(PendingOffset {
             producer,
             value,
-            is_overtaken: false,
+            is_superseded: false,
         });
     }
 
-    /// Takes the producer's marker. `keys` are all that it has written in this transaction.
-    pub fn end_transaction(&mut self, producer: ProducerId, keys: BTreeSet<Key>, commit: bool) {
+    /// Applies the producer's marker. `keys` are the partitions that it committed in this
+    /// transaction.
+    pub fn end_transaction(
+        &mut self,
+        producer: ProducerId,
+        keys: BTreeSet<OffsetKey>,
+        commit: bool,
+    ) {
         for key in keys {
             let Some(pending) = self.pending.get_mut(&key) else {
                 continue;
@@ -117,11 +123,11 @@ impl Offsets {
             if let Some(place) = pending.iter().position(|it| it.producer == producer)
                 && let ended = pending.remove(place)
                 && commit
-                && !ended.is_overtaken
+                && !ended.is_superseded
             {
                 pending[..place]
                     .iter_mut()
-                    .for_each(|it| it.is_overtaken = true);
+                    .for_each(|it| it.is_superseded = true);
                 let partitions = self.topics.entry(key.0.clone()).or_default();
                 partitions.insert(key.1, ended.value);
             }
@@ -131,11 +137,11 @@ impl Offsets {
         }
     }
 
-    pub fn get(&self, topic: &StrBytes, partition: i32) -> Option<&Committed> {
+    pub fn get(&self, topic: &StrBytes, partition: i32) -> Option<&CommittedOffset> {
         self.topics.get(topic)?.get(&partition)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, i32, &Committed)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&StrBytes, i32, &CommittedOffset)> {
         self.topics.iter().flat_map(|(topic, partitions)| {
             partitions
                 .iter()
@@ -143,7 +149,7 @@ impl Offsets {
         })
     }
 
-    pub fn pending_keys(&self) -> impl Iterator<Item = &Key> {
+    pub fn pending_keys(&self) -> impl Iterator<Item = &OffsetKey> {
         self.pending.keys()
     }
 
@@ -151,15 +157,16 @@ impl Offsets {
         self.topics.is_empty() && self.pending.is_empty()
     }
 
-    /// The offsets of a deleted topic are gone at once, whether or not their tombstones are written yet.
+    /// Hides the offsets of deleted topics, even before their tombstones are written.
     pub fn fetch(
         &self,
         fetch: &OffsetQuery,
         topics: &dyn TopicLookup,
     ) -> Vec<OffsetFetchResponseTopics> {
         let one_partition = |name: &StrBytes, id, index| {
-            let is_unstable =
-                |pending: &Vec<Pending>| pending.iter().any(|pending| pending.value.belongs_to(id));
+            let is_unstable = |pending: &Vec<PendingOffset>| {
+                pending.iter().any(|pending| pending.value.belongs_to(id))
+            };
             if fetch.require_stable
                 && (self.pending.get(&(name.clone(), index))).is_some_and(is_unstable)
             {
@@ -189,8 +196,9 @@ impl Offsets {
     }
 }
 
-impl Committed {
-    /// Whether this was committed for the topic that bears the name now.
+impl CommittedOffset {
+    /// Whether this offset belongs to the topic with id `current`, and not to a deleted topic of
+    /// the same name.
     pub(super) fn belongs_to(&self, current: Option<TopicId>) -> bool {
         current.is_some() && self.topic_id.is_none_or(|id| Some(id) == current)
     }
@@ -234,7 +242,7 @@ pub fn no_offset(partition: i32) -> OffsetFetchResponsePartitions {
         .with_metadata(Some(StrBytes::default()))
 }
 
-fn fetched(partition: i32, committed: &Committed) -> OffsetFetchResponsePartitions {
+fn fetched(partition: i32, committed: &CommittedOffset) -> OffsetFetchResponsePartitions {
     OffsetFetchResponsePartitions::default()
         .with_partition_index(partition)
         .with_committed_offset(committed.offset)
@@ -251,12 +259,12 @@ fn fetched_topic(
         .with_partitions(partitions.collect())
 }
 
-/// Answers every partition of a commit. One that does not exist says so whatever else is wrong,
-/// and `judge` decides the others.
+/// Builds the response to an OffsetCommit. A partition that does not exist gets
+/// UNKNOWN_TOPIC_OR_PARTITION, whatever else is wrong. `validate` decides the others.
 pub fn commit_response(
     request: &OffsetCommitRequest,
     topics: &dyn TopicLookup,
-    mut judge: impl FnMut(&StrBytes, TopicId, &OffsetCommitRequestPartition) -> Result<(), ErrorCode>,
+    mut validate: impl FnMut(&StrBytes, TopicId, &OffsetCommitRequestPartition) -> Result<(), ErrorCode>,
 ) -> OffsetCommitResponse {
     let answers = request.topics.iter().map(|topic| {
         let found = topics.find(&topic.name);
@@ -264,7 +272,7 @@ pub fn commit_response(
             let outcome = match found {
                 Some((id, _)) if !is_meant(topic.topic_id, id) => Err(ErrorCode::UnknownTopicId),
                 Some((id, _)) if has_partition(found, partition.partition_index) => {
-                    judge(&topic.name, id, partition)
+                    validate(&topic.name, id, partition)
                 }
                 _ => Err(ErrorCode::UnknownTopicOrPartition),
             };
@@ -280,8 +288,8 @@ pub fn commit_response(
     OffsetCommitResponse::default().with_topics(answers.collect())
 }
 
-/// The records of a commit, and its response for when they are stored. `allowed` is the group's
-/// verdict on the sender.
+/// The records of an OffsetCommit, and the response to send once they are stored. `allowed` is the
+/// result of validating the member.
 pub(super) fn plan_commit(
     request: &OffsetCommitRequest,
     allowed: Result<(), ErrorCode>,
@@ -305,7 +313,7 @@ pub(super) fn plan_commit(
         records.push(GroupRecord::Offset {
             topic: topic.clone(),
             partition: partition.partition_index,
-            value: Some(Committed {
+            value: Some(CommittedOffset {
                 offset: partition.committed_offset,
                 leader_epoch: partition.committed_leader_epoch.max(-1),
                 metadata: own(metadata),

@@ -1,6 +1,6 @@
 //! The `group.*` and `offsets.*` settings that the state machine acts on.
 
-use super::consumer::assignor::Assignor::{self, Range, Uniform};
+use super::consumer::assignor::ServerAssignor::{self, Range, Uniform};
 use crate::config::BrokerConfig;
 
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,7 @@ pub struct GroupSettings {
     pub consumer: ConsumerSettings,
 }
 
-/// Those under `group.consumer.`.
+/// The `group.consumer.*` settings.
 #[derive(Clone, Copy, Debug)]
 pub struct ConsumerSettings {
     pub session_timeout_ms: i64,
@@ -25,15 +25,16 @@ pub struct ConsumerSettings {
     pub assignment_interval_ms: i64,
     pub max_members: usize,
     /// The first is the default.
-    pub assignors: &'static [Assignor],
-    pub migration: Migration,
+    pub assignors: &'static [ServerAssignor],
+    pub migration: MigrationPolicy,
 }
 
-/// Which ways a group that has members may change its protocol. Up is away from the classic one.
+/// Whether a non-empty group may upgrade to the consumer protocol, and downgrade to the classic
+/// one.
 #[derive(Clone, Copy, Debug)]
-pub struct Migration {
-    pub up: bool,
-    pub down: bool,
+pub struct MigrationPolicy {
+    pub upgrade: bool,
+    pub downgrade: bool,
 }
 
 impl From<&BrokerConfig> for GroupSettings {
@@ -60,9 +61,9 @@ impl From<&BrokerConfig> for GroupSettings {
                     Some("range,uniform") => &[Range, Uniform],
                     _ => &[Uniform, Range],
                 },
-                migration: Migration {
-                    up: matches!(policy, Some("bidirectional" | "upgrade")),
-                    down: matches!(policy, Some("bidirectional" | "downgrade")),
+                migration: MigrationPolicy {
+                    upgrade: matches!(policy, Some("bidirectional" | "upgrade")),
+                    downgrade: matches!(policy, Some("bidirectional" | "downgrade")),
                 },
             },
         }

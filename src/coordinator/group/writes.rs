@@ -1,7 +1,7 @@
-//! The writes that a coordinator has decided on and the log has not yet acknowledged.
+//! The group coordinator's queue of writes that the log has not yet acknowledged.
 //!
-//! One batch is in flight at a time, and plain writes that gather meanwhile share the next one. So
-//! writes and markers end in log order, and a write's records are stored all together or not at all.
+//! One batch is in flight at a time, and plain writes that queue up meanwhile share the next batch.
+//! So writes and markers complete in log order, and the records of one write are stored atomically.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -9,7 +9,7 @@ use bytes::BytesMut;
 use foldhash::HashMap;
 use kafka_protocol::protocol::StrBytes;
 
-use super::offsets::Key;
+use super::offsets::OffsetKey;
 use super::record::{EncodedRecord, GroupRecord};
 use crate::coordinator::{ProducerIdAndEpoch, WriteBatch};
 use crate::log_throttle::warn_throttled;
@@ -17,23 +17,23 @@ use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::batch::{HEADER_BYTES, Marker};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum WriteKind {
     Plain,
     Transactional(ProducerIdAndEpoch),
-    /// It has no records, and belongs to no group.
+    /// A marker has no records and belongs to no group.
     Marker(Marker),
 }
 
-/// Records of one group, and what follows once they are stored or have failed.
-pub(super) struct Write<T> {
+/// Records of one group, and the action to run when the write completes or fails.
+pub(super) struct GroupWrite<T> {
     pub group: StrBytes,
-    pub kind: Kind,
+    pub kind: WriteKind,
     pub records: Vec<GroupRecord>,
     pub then: T,
 }
 
-impl<T> Write<T> {
-    pub fn new(group: &StrBytes, kind: Kind, records: Vec<GroupRecord>, then: T) -> Self {
+impl<T> GroupWrite<T> {
+    pub fn new(group: &StrBytes, kind: WriteKind, records: Vec<GroupRecord>, then: T) -> Self {
         Self {
             group: group.clone(),
             kind,
@@ -43,23 +43,24 @@ impl<T> Write<T> {
     }
 }
 
-struct Queued<T> {
-    write: Write<T>,
+struct QueuedWrite<T> {
+    write: GroupWrite<T>,
     encoded: Vec<EncodedRecord>,
     size_bytes: usize,
 }
 
-pub(super) struct Writes<T> {
-    queue: VecDeque<Queued<T>>,
-    /// How many at the front of the queue are in the batch in flight.
+pub(super) struct WriteQueue<T> {
+    queue: VecDeque<QueuedWrite<T>>,
+    /// The number of writes at the front of the queue that are in the batch in flight.
     in_flight: usize,
-    /// How many writes each group has in the queue. A pass over all groups asks after each.
+    /// The number of queued writes of each group, so that a pass over all groups need not scan the
+    /// queue for each.
     counts: HashMap<StrBytes, usize>,
     buffer: BytesMut,
     pub max_batch_bytes: usize,
 }
 
-impl<T> Writes<T> {
+impl<T> WriteQueue<T> {
     pub fn new() -> Self {
         Self {
             queue: VecDeque::new(),
@@ -70,16 +71,16 @@ impl<T> Writes<T> {
         }
     }
 
-    /// Gives back a write that is too large.
+    /// Queues the write, or returns it if it is too large.
     #[must_use]
-    pub fn push(&mut self, write: Write<T>) -> Option<Write<T>> {
+    pub fn push(&mut self, write: GroupWrite<T>) -> Option<GroupWrite<T>> {
         let Some((encoded, size_bytes)) = self.encode(&write) else {
             let group = &write.group;
             warn_throttled!(%group, "refused a write larger than max.message.bytes of {OFFSETS_TOPIC}");
             return Some(write);
         };
         *self.counts.entry(write.group.clone()).or_default() += 1;
-        self.queue.push_back(Queued {
+        self.queue.push_back(QueuedWrite {
             write,
             encoded,
             size_bytes,
@@ -87,9 +88,10 @@ impl<T> Writes<T> {
         None
     }
 
-    /// A write must fit a batch. Tombstones are exempt, or a group could grow too large to delete.
-    /// A consumer group's records count one by one, or it could grow too large to assign.
-    fn encode(&mut self, write: &Write<T>) -> Option<(Vec<EncodedRecord>, usize)> {
+    /// `None` if the write exceeds `max_batch_bytes`. Tombstones do not count, or a group could
+    /// grow too large to delete. A consumer group's records are checked one by one, or the group
+    /// could grow too large to assign.
+    fn encode(&mut self, write: &GroupWrite<T>) -> Option<(Vec<EncodedRecord>, usize)> {
         let mut all = Vec::with_capacity(write.records.len());
         let (mut total_bytes, mut counted_bytes) = (0, 0);
         for record in &write.records {
@@ -130,14 +132,15 @@ impl<T> Writes<T> {
             self.in_flight += 1;
         }
         Some(match kind {
-            Kind::Plain => WriteBatch::Plain(records),
-            Kind::Transactional(producer) => WriteBatch::Transactional(producer, records),
-            Kind::Marker(marker) => WriteBatch::Marker(marker),
+            WriteKind::Plain => WriteBatch::Plain(records),
+            WriteKind::Transactional(producer) => WriteBatch::Transactional(producer, records),
+            WriteKind::Marker(marker) => WriteBatch::Marker(marker),
         })
     }
 
-    /// The next write of the batch that has just ended. The rest still count as unacknowledged.
-    pub fn pop_ended(&mut self) -> Option<Write<T>> {
+    /// Pops the next write of the batch that just completed. The writes behind it still count as
+    /// unacknowledged.
+    pub fn pop_ended(&mut self) -> Option<GroupWrite<T>> {
         self.in_flight = self.in_flight.checked_sub(1)?;
         let write = self.queue.pop_front()?.write;
         match self.counts.get_mut(&write.group) {
@@ -147,8 +150,8 @@ impl<T> Writes<T> {
         Some(write)
     }
 
-    /// Takes back every write of `groups`. No batch may be in flight.
-    pub fn cancel(&mut self, groups: &BTreeSet<StrBytes>) -> Vec<Write<T>> {
+    /// Removes and returns every write of `groups`. No batch may be in flight.
+    pub fn cancel(&mut self, groups: &BTreeSet<StrBytes>) -> Vec<GroupWrite<T>> {
         let queue = std::mem::take(&mut self.queue).into_iter();
         let cancelled: VecDeque<_>;
         (cancelled, self.queue) = queue.partition(|queued| groups.contains(&queued.write.group));
@@ -156,7 +159,7 @@ impl<T> Writes<T> {
         cancelled.into_iter().map(|queued| queued.write).collect()
     }
 
-    /// The records that `group` has on their way, in order.
+    /// The unacknowledged records of `group`, in order.
     pub fn records_of(&self, group: &StrBytes) -> impl Iterator<Item = &GroupRecord> {
         let writes = self.queue.iter().map(|queued| &queued.write);
         (writes.filter(move |write| write.group == *group))
@@ -164,8 +167,8 @@ impl<T> Writes<T> {
             .flat_map(|write| &write.records)
     }
 
-    /// The partitions for which `group` has a commit on its way.
-    pub fn commits_of(&self, group: &StrBytes) -> BTreeSet<Key> {
+    /// The partitions for which `group` has an unacknowledged commit.
+    pub fn commits_of(&self, group: &StrBytes) -> BTreeSet<OffsetKey> {
         let commits = self.records_of(group).filter_map(|record| match record {
             GroupRecord::Offset {
                 topic,

@@ -54,7 +54,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let seed = |state| {
         let transaction = TransactionMetadata {
             producer: producer(5, 2),
-            predecessor: Some(producer(4, 1)),
+            previous_producer: Some(producer(4, 1)),
             next_id: Some(ProducerId(6)),
             timeout_ms: 60_000,
             state,

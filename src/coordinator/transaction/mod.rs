@@ -1,8 +1,8 @@
-//! The transaction coordinator. No I/O.
+//! The transaction coordinator: producer epochs, the state of each transaction, and its markers.
 //!
-//! A [`TransactionCoordinator`] is the state machine of one partition of `__transaction_state`. Requests, the
-//! time and the outcomes of writes and markers go in. Records to append, markers to send and the
-//! next deadline come out, and each request is answered through the [`ReplySender`] that came with it.
+//! A [`TransactionCoordinator`] is the state machine of one partition of `__transaction_state`. Its
+//! inputs are requests, the time and the outcomes of writes and markers. Its outputs are batches to
+//! append, markers to send, responses and the next deadline.
 
 mod coordinator;
 #[cfg(feature = "unstable-internals")]

@@ -17,11 +17,11 @@ const VERSION: i16 = 1;
 const PREVIOUS_ID_TAG: usize = 0;
 const NEXT_ID_TAG: usize = 1;
 const PROTOCOL_TAG: usize = 2;
-/// Our own tags, far from Kafka's. Its readers pass over them.
-const PREDECESSOR_EPOCH_TAG: usize = 10_000;
+/// Hayase's own tags, far from Kafka's. Kafka skips unknown tags.
+const PREVIOUS_EPOCH_TAG: usize = 10_000;
 const MARKER_EPOCH_TAG: usize = 10_001;
 
-/// With Kafka's numbers.
+/// The state of a transactional id, with Kafka's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransactionState {
     Empty = 0,
@@ -62,11 +62,12 @@ impl TransactionState {
 /// A transactional id's producer, and its latest transaction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TransactionMetadata {
-    /// While the transaction is ending, what its markers carry.
+    /// In PrepareCommit and PrepareAbort, the id and epoch that the markers carry.
     pub producer: ProducerIdAndEpoch,
-    /// Who the same client was before its epoch was raised. It may have missed the answer.
-    pub(super) predecessor: Option<ProducerIdAndEpoch>,
-    /// Takes the place of an id that is out of epochs, once the markers are written.
+    /// The same client's id and epoch before the last bump, to recognise a retry after a lost
+    /// response.
+    pub(super) previous_producer: Option<ProducerIdAndEpoch>,
+    /// Replaces a producer id whose epochs are exhausted, once the markers are written.
     pub(super) next_id: Option<ProducerId>,
     pub timeout_ms: i32,
     pub state: TransactionState,
@@ -74,9 +75,10 @@ pub struct TransactionMetadata {
     pub(super) updated_ms: i64,
     /// -1 before the producer's first transaction.
     pub started_ms: i64,
-    /// That of the request that led here. The coordinator's own aborts count as the first.
+    /// The protocol of the request that led to this state. The coordinator's own aborts count as
+    /// V1.
     pub(super) protocol: TransactionProtocol,
-    /// The coordinator epoch in this producer's markers. It never goes back.
+    /// The coordinator epoch in this producer's markers. It never decreases.
     pub(super) marker_epoch: i32,
 }
 
@@ -135,15 +137,15 @@ impl TransactionMetadata {
         }
         out.put_i64(self.updated_ms);
         out.put_i64(self.started_ms);
-        let previous_id = self.predecessor.map(|it| it.id);
+        let previous_id = self.previous_producer.map(|it| it.id);
         let previous_id = previous_id.filter(|id| *id != self.producer.id);
-        let predecessor_epoch = self.predecessor.map(|it| it.epoch.into());
+        let previous_epoch = self.previous_producer.map(|it| it.epoch.into());
         let protocol = (self.protocol == TransactionProtocol::V2).then_some(2);
         let tags = [
             (PREVIOUS_ID_TAG, 8, previous_id.map(|id| id.0)),
             (NEXT_ID_TAG, 8, self.next_id.map(|id| id.0)),
             (PROTOCOL_TAG, 2, protocol),
-            (PREDECESSOR_EPOCH_TAG, 2, predecessor_epoch),
+            (PREVIOUS_EPOCH_TAG, 2, previous_epoch),
             (MARKER_EPOCH_TAG, 4, Some(self.marker_epoch.into())),
         ];
         put_varint(out, tags.iter().filter(|tag| tag.2.is_some()).count());
@@ -167,7 +169,7 @@ impl TransactionMetadata {
         let known = TransactionState::ALL.get(usize::from(state));
         let mut decoded = Self {
             producer,
-            predecessor: None,
+            previous_producer: None,
             next_id: None,
             timeout_ms,
             state: *known.ok_or(FormatError::UnknownType(state.into()))?,
@@ -183,13 +185,13 @@ impl TransactionMetadata {
                 PREVIOUS_ID_TAG => id = ProducerId(field.i64()?),
                 NEXT_ID_TAG => decoded.next_id = Some(ProducerId(field.i64()?)),
                 PROTOCOL_TAG if field.i16()? >= 2 => decoded.protocol = TransactionProtocol::V2,
-                PREDECESSOR_EPOCH_TAG => epoch = Some(field.i16()?),
+                PREVIOUS_EPOCH_TAG => epoch = Some(field.i16()?),
                 MARKER_EPOCH_TAG => decoded.marker_epoch = field.i32()?,
                 _ => {}
             }
             Ok(())
         })?;
-        decoded.predecessor = epoch.map(|epoch| ProducerIdAndEpoch { id, epoch });
+        decoded.previous_producer = epoch.map(|epoch| ProducerIdAndEpoch { id, epoch });
         Ok(decoded)
     }
 }

@@ -7,14 +7,14 @@ use kafka_protocol::protocol::StrBytes;
 use crate::coordinator::ProducerIdAndEpoch;
 use crate::protocol::ProducerId;
 
-/// Topics' names and partitions' indexes.
+/// Pairs of topic name and partition index.
 pub type TopicPartitionSet = BTreeSet<(StrBytes, i32)>;
 
 /// Which of Kafka's two transaction protocols a request belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransactionProtocol {
     V1,
-    /// Every commit and abort raises the epoch.
+    /// Every commit and abort bumps the producer epoch (KIP-890).
     V2,
 }
 
@@ -23,9 +23,10 @@ pub enum TransactionProtocol {
 pub enum TransactionRequest {
     Init {
         timeout_ms: i32,
-        /// Set by a producer that wants a new epoch for itself, unless it has been replaced.
+        /// Set by a producer that bumps its own epoch (KIP-360). The request fails if that producer
+        /// has been fenced.
         current: Option<ProducerIdAndEpoch>,
-        /// An unused id, for a new transactional id or one that is out of epochs.
+        /// A fresh producer id, for a new transactional id or one whose epochs are exhausted.
         unused_id: ProducerId,
     },
     Add {
@@ -37,7 +38,7 @@ pub enum TransactionRequest {
         producer: ProducerIdAndEpoch,
         commit: bool,
         protocol: TransactionProtocol,
-        /// An unused id. Needed in the second protocol, if `producer` has no epochs left.
+        /// A fresh producer id. Needed in V2 if the epochs of `producer` are exhausted.
         unused_id: Option<ProducerId>,
     },
 }

@@ -1,18 +1,19 @@
-//! What each request does to one transactional id, as functions from its stored state to the next.
+//! The state transitions of one transactional id, as pure functions of its stored state and a
+//! request.
 
 use super::record::{TransactionMetadata, TransactionState};
 use super::{TopicPartitionSet, TransactionProtocol, TransactionRequest};
 use crate::coordinator::ProducerIdAndEpoch;
 use crate::protocol::{ErrorCode, ProducerId};
 
-pub(super) enum Step {
+pub(super) enum Transition {
     /// Nothing changes, and the request has succeeded.
     Done(ProducerIdAndEpoch),
     /// The request has succeeded once this is stored.
     Store(TransactionMetadata),
-    /// The request is looked at again once this transaction has been aborted.
+    /// Abort this transaction, and then evaluate the request again.
     Abort(TransactionMetadata),
-    /// The request is looked at again once the markers are written.
+    /// Evaluate the request again once the markers are written.
     Wait,
 }
 
@@ -20,7 +21,7 @@ pub(super) fn decide(
     stored: Option<&TransactionMetadata>,
     request: &TransactionRequest,
     now_ms: i64,
-) -> Result<Step, ErrorCode> {
+) -> Result<Transition, ErrorCode> {
     let known = || stored.ok_or(ErrorCode::InvalidProducerIdMapping);
     match *request {
         TransactionRequest::Init {
@@ -44,7 +45,7 @@ pub(super) fn decide(
             commit,
             protocol: TransactionProtocol::V2,
             unused_id,
-        } => known()?.end_raising_epoch(producer, commit, unused_id, now_ms),
+        } => known()?.end_bumping_epoch(producer, commit, unused_id, now_ms),
     }
 }
 
@@ -54,28 +55,28 @@ fn init(
     current: Option<ProducerIdAndEpoch>,
     unused_id: ProducerId,
     now_ms: i64,
-) -> Result<Step, ErrorCode> {
+) -> Result<Transition, ErrorCode> {
     let producer = match stored {
         // Also for a producer whose id has expired.
         None => first_epoch(unused_id),
         Some(stored) => {
-            let holder = stored.holder();
-            let is_repeat = current.is_some() && current == stored.predecessor;
-            if current.is_some_and(|it| it != holder) && !is_repeat {
+            let client_producer = stored.client_producer();
+            let is_retry = current.is_some() && current == stored.previous_producer;
+            if current.is_some_and(|it| it != client_producer) && !is_retry {
                 return Err(ErrorCode::ProducerFenced);
             }
             match stored.state {
-                TransactionState::Ongoing => return Ok(Step::Abort(stored.fenced(current))),
-                state if state.is_ending() => return Ok(Step::Wait),
-                _ if is_repeat && holder.epoch < i16::MAX => holder,
-                _ if holder.has_epochs_left() => next_epoch(holder),
+                TransactionState::Ongoing => return Ok(Transition::Abort(stored.fenced(current))),
+                state if state.is_ending() => return Ok(Transition::Wait),
+                _ if is_retry && client_producer.epoch < i16::MAX => client_producer,
+                _ if client_producer.has_epochs_left() => next_epoch(client_producer),
                 _ => first_epoch(unused_id),
             }
         }
     };
-    Ok(Step::Store(TransactionMetadata {
+    Ok(Transition::Store(TransactionMetadata {
         producer,
-        predecessor: current,
+        previous_producer: current,
         next_id: None,
         timeout_ms,
         state: TransactionState::Empty,
@@ -89,15 +90,15 @@ fn init(
 
 impl TransactionMetadata {
     /// The id and epoch that the client is to use.
-    pub(super) fn holder(&self) -> ProducerIdAndEpoch {
+    pub(super) fn client_producer(&self) -> ProducerIdAndEpoch {
         self.next_id.map_or(self.producer, first_epoch)
     }
 
     pub(super) fn check(&self, producer: ProducerIdAndEpoch) -> Result<(), ErrorCode> {
-        let holder = self.holder();
-        if producer.id != holder.id {
+        let client_producer = self.client_producer();
+        if producer.id != client_producer.id {
             Err(ErrorCode::InvalidProducerIdMapping)
-        } else if producer.epoch != holder.epoch || producer.epoch == i16::MAX {
+        } else if producer.epoch != client_producer.epoch || producer.epoch == i16::MAX {
             Err(ErrorCode::ProducerFenced)
         } else {
             Ok(())
@@ -110,18 +111,18 @@ impl TransactionMetadata {
         partitions: &TopicPartitionSet,
         protocol: TransactionProtocol,
         now_ms: i64,
-    ) -> Result<Step, ErrorCode> {
+    ) -> Result<Transition, ErrorCode> {
         self.check(producer)?;
         let is_ongoing = self.state == TransactionState::Ongoing;
         if self.state.is_ending() {
-            return Ok(Step::Wait);
+            return Ok(Transition::Wait);
         }
         if is_ongoing && partitions.is_subset(&self.partitions) {
-            return Ok(Step::Done(producer));
+            return Ok(Transition::Done(producer));
         }
-        Ok(Step::Store(Self {
+        Ok(Transition::Store(Self {
             // The client has shown that it knows its epoch.
-            predecessor: None,
+            previous_producer: None,
             state: TransactionState::Ongoing,
             partitions: &self.partitions | partitions,
             started_ms: if is_ongoing { self.started_ms } else { now_ms },
@@ -134,47 +135,51 @@ impl TransactionMetadata {
         &self,
         producer: ProducerIdAndEpoch,
         commit: bool,
-    ) -> Result<Step, ErrorCode> {
+    ) -> Result<Transition, ErrorCode> {
         self.check(producer)?;
         match self.state {
-            TransactionState::Ongoing => Ok(Step::Store(Self {
+            TransactionState::Ongoing => Ok(Transition::Store(Self {
                 state: prepared(commit),
                 protocol: TransactionProtocol::V1,
                 ..self.clone()
             })),
-            // Only a write shows that no successor has begun the transaction that is meant.
-            _ => match self.repeat_end(commit)? {
-                Step::Done(_) => Ok(Step::Store(self.clone())),
+            // A retry needs a write too. Otherwise a deposed coordinator could mistake the end of a
+            // transaction that its successor began for a retry.
+            _ => match self.retry_end(commit)? {
+                Transition::Done(_) => Ok(Transition::Store(self.clone())),
                 step => Ok(step),
             },
         }
     }
 
-    fn end_raising_epoch(
+    fn end_bumping_epoch(
         &self,
         producer: ProducerIdAndEpoch,
         commit: bool,
         unused_id: Option<ProducerId>,
         now_ms: i64,
-    ) -> Result<Step, ErrorCode> {
-        if self.predecessor == Some(producer) && self.state != TransactionState::Empty {
-            // It has timed out. Clients can recover from this code, and not from INVALID_TXN_STATE.
+    ) -> Result<Transition, ErrorCode> {
+        if self.previous_producer == Some(producer) && self.state != TransactionState::Empty {
+            // The transaction timed out. Clients recover from PRODUCER_FENCED here, but not from
+            // INVALID_TXN_STATE.
             if commit && self.protocol == TransactionProtocol::V1 {
                 return Err(ErrorCode::ProducerFenced);
             }
-            return match self.repeat_end(commit)? {
-                // A time-out took the last epoch.
-                Step::Done(holder) if holder.epoch == i16::MAX => Ok(Step::Store(Self {
-                    producer: first_epoch(unused_id.ok_or(ErrorCode::ProducerFenced)?),
-                    ..self.clone()
-                })),
+            return match self.retry_end(commit)? {
+                // A timeout took the last epoch.
+                Transition::Done(client_producer) if client_producer.epoch == i16::MAX => {
+                    Ok(Transition::Store(Self {
+                        producer: first_epoch(unused_id.ok_or(ErrorCode::ProducerFenced)?),
+                        ..self.clone()
+                    }))
+                }
                 step => Ok(step),
             };
         }
         self.check(producer)?;
         let started_ms = match self.state {
             TransactionState::Ongoing => self.started_ms,
-            state if state.is_ending() => return Ok(Step::Wait),
+            state if state.is_ending() => return Ok(Transition::Wait),
             _ if commit => return Err(ErrorCode::InvalidTxnState),
             // The client cannot know whether a Produce that failed began a transaction, or still may.
             _ => now_ms,
@@ -183,9 +188,9 @@ impl TransactionMetadata {
             true => None,
             false => Some(unused_id.ok_or(ErrorCode::CoordinatorNotAvailable)?),
         };
-        Ok(Step::Store(Self {
+        Ok(Transition::Store(Self {
             producer: next_epoch(producer),
-            predecessor: Some(producer),
+            previous_producer: Some(producer),
             next_id,
             state: prepared(commit),
             started_ms,
@@ -194,23 +199,24 @@ impl TransactionMetadata {
         }))
     }
 
-    fn repeat_end(&self, commit: bool) -> Result<Step, ErrorCode> {
+    fn retry_end(&self, commit: bool) -> Result<Transition, ErrorCode> {
         match (self.state, commit) {
             (TransactionState::PrepareCommit, true) | (TransactionState::PrepareAbort, false) => {
-                Ok(Step::Wait)
+                Ok(Transition::Wait)
             }
             (TransactionState::CompleteCommit, true) | (TransactionState::CompleteAbort, false) => {
-                Ok(Step::Done(self.producer))
+                Ok(Transition::Done(self.producer))
             }
             _ => Err(ErrorCode::InvalidTxnState),
         }
     }
 
-    /// Aborts an ongoing transaction under an epoch that no client has. `heir` may ask for it.
-    pub(super) fn fenced(&self, heir: Option<ProducerIdAndEpoch>) -> Self {
+    /// Aborts an ongoing transaction under a bumped epoch that no client has. Only `successor` may then
+    /// obtain that epoch.
+    pub(super) fn fenced(&self, successor: Option<ProducerIdAndEpoch>) -> Self {
         Self {
             producer: next_epoch(self.producer),
-            predecessor: heir,
+            previous_producer: successor,
             state: TransactionState::PrepareAbort,
             protocol: TransactionProtocol::V1,
             ..self.clone()
@@ -218,7 +224,7 @@ impl TransactionMetadata {
     }
 
     pub(super) fn complete(&mut self, now_ms: i64) {
-        self.producer = self.holder();
+        self.producer = self.client_producer();
         self.next_id = None;
         self.state = match self.state {
             TransactionState::PrepareCommit => TransactionState::CompleteCommit,

@@ -7,20 +7,20 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::member::{Member, Profile, vote};
-use super::{Classic, Gathering, Proposal, State};
+use super::member::{ClassicMember, JoinProfile, select_protocol};
+use super::{ClassicGroup, ClassicState, InitialDelay, Proposal};
 use crate::coordinator::group::GroupSettings;
-use crate::coordinator::group::record::Protocol;
+use crate::coordinator::group::record::MemberProtocol;
 use crate::coordinator::{Now, ReplySender, answer, own, own_bytes};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::ErrorCode;
 
-/// How long a new member's first JoinGroup may stay parked. Kafka's figure.
-const PROBATION_MS: i64 = 5 * 60 * 1000;
+/// How long a new member's first JoinGroup may stay parked, as in Kafka.
+const NEW_MEMBER_JOIN_TIMEOUT_MS: i64 = 5 * 60 * 1000;
 /// Leaves room for the suffix in a member id, which has to fit a Kafka string.
 const MAX_ID_PREFIX_BYTES: usize = 32_000;
 
-/// A JoinGroup, with what its connection adds.
+/// A JoinGroup request, with its version and the client's identity.
 pub struct ClassicJoin {
     pub request: JoinGroupRequest,
     pub version: i16,
@@ -29,13 +29,13 @@ pub struct ClassicJoin {
 }
 
 impl ClassicJoin {
-    pub(in crate::coordinator::group) fn profile(&self) -> Profile {
+    pub(in crate::coordinator::group) fn profile(&self) -> JoinProfile {
         let request = &self.request;
-        let protocols = request.protocols.iter().map(|protocol| Protocol {
+        let protocols = request.protocols.iter().map(|protocol| MemberProtocol {
             name: own(&protocol.name),
             metadata: own_bytes(&protocol.metadata),
         });
-        Profile {
+        JoinProfile {
             instance_id: request.group_instance_id.as_deref().map(own),
             client_id: own(&self.client_id),
             client_host: own(&self.client_host),
@@ -49,37 +49,38 @@ impl ClassicJoin {
         }
     }
 
-    pub(in crate::coordinator::group) fn new_member_id(&self, unique: Uuid) -> StrBytes {
+    pub(in crate::coordinator::group) fn new_member_id(&self, random_uuid: Uuid) -> StrBytes {
         let instance_id = self.request.group_instance_id.as_ref();
         let prefix = instance_id.unwrap_or(&self.client_id).as_str();
         let prefix = &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX_BYTES)];
-        format!("{prefix}-{unique}").into()
+        format!("{prefix}-{random_uuid}").into()
     }
 }
 
-/// Tells a new member its id, with which it is to join again.
-pub(in crate::coordinator::group) fn invitation(id: StrBytes) -> JoinGroupResponse {
+/// The MEMBER_ID_REQUIRED response, which gives a new member the id to rejoin with (KIP-394).
+pub(in crate::coordinator::group) fn member_id_required(id: StrBytes) -> JoinGroupResponse {
     JoinGroupResponse::default()
         .with_error_code(ErrorCode::MemberIdRequired.code())
         .with_member_id(id)
 }
 
-/// A restarted static member takes its old place in a stable group, with no rebalance.
-pub(super) struct Takeover {
+/// A restarted static member that replaces its old member id in a stable group, without a
+/// rebalance.
+pub(super) struct StaticReplacement {
     old_id: StrBytes,
     new_id: StrBytes,
-    profile: Profile,
+    profile: JoinProfile,
     can_skip_assignment: bool,
     reply: ReplySender<JoinGroupResponse>,
 }
 
-impl Classic {
-    /// `unique` goes into the member id, if the sender needs one.
+impl ClassicGroup {
+    /// `random_uuid` goes into the member id, if the sender needs one.
     pub fn join(
         &mut self,
         join: &ClassicJoin,
         reply: ReplySender<JoinGroupResponse>,
-        unique: Uuid,
+        random_uuid: Uuid,
         settings: &GroupSettings,
         now: Now<'_>,
     ) {
@@ -87,52 +88,52 @@ impl Classic {
         let profile = join.profile();
         let instance_id = request.group_instance_id.as_ref();
         let holder = instance_id.and_then(|id| self.instances.get(id)).cloned();
-        let is_unnamed = request.member_id.is_empty();
-        let seat = holder.as_ref().filter(|_| is_unnamed);
-        if !self.has_room_for(seat.unwrap_or(&request.member_id), settings) {
-            let (error, most) = (ErrorCode::GroupMaxSizeReached, settings.max_members);
-            warn_throttled!("refused a group's new member: group.max.size is {most}");
+        let lacks_member_id = request.member_id.is_empty();
+        let replaced_id = holder.as_ref().filter(|_| lacks_member_id);
+        if !self.has_room_for(replaced_id.unwrap_or(&request.member_id), settings) {
+            let (error, limit) = (ErrorCode::GroupMaxSizeReached, settings.max_members);
+            warn_throttled!("refused a group's new member: group.max.size is {limit}");
             let members_before = self.members.len();
-            self.invited.remove(&request.member_id);
+            self.pending_members.remove(&request.member_id);
             self.remove(&request.member_id, error);
-            self.carry_on(members_before, now);
+            self.after_departures(members_before, now);
             return answer(reply, Err(error));
         }
         if !self.is_compatible(&request.protocol_type, &profile) {
             return answer(reply, Err(ErrorCode::InconsistentGroupProtocol));
         }
-        if !is_unnamed {
+        if !lacks_member_id {
             if instance_id.is_none()
-                && let Some((id, _)) = self.invited.remove_entry(&request.member_id)
+                && let Some((id, _)) = self.pending_members.remove_entry(&request.member_id)
             {
-                return self.admit(id, join, profile, reply, settings, now);
+                return self.add_member(id, join, profile, reply, settings, now);
             }
             return self.rejoin(&request.member_id, profile, reply, now);
         }
-        let id = join.new_member_id(unique);
+        let id = join.new_member_id(random_uuid);
         if let Some(old_id) = holder {
-            let takeover = Takeover {
+            let replacement = StaticReplacement {
                 old_id,
                 new_id: id,
                 profile,
                 can_skip_assignment: join.version >= 9,
                 reply,
             };
-            self.take_over(takeover, now);
+            self.replace_static_member(replacement, now);
         } else if instance_id.is_none() && join.version >= 4 {
-            let most = settings.max_pending_members;
-            if self.invited.len() >= most {
+            let limit = settings.max_pending_members;
+            if self.pending_members.len() >= limit {
                 warn_throttled!(
-                    "put off a group's new member: group.max.pending.members is {most}"
+                    "put off a group's new member: group.max.pending.members is {limit}"
                 );
-                // Clients try again after this one, and ids lapse or are used meanwhile.
+                // Clients retry this error, and pending ids expire or are used meanwhile.
                 return answer(reply, Err(ErrorCode::CoordinatorLoadInProgress));
             }
-            let lapses_ms = now.monotonic_ms + i64::from(profile.session_timeout_ms);
-            self.invited.insert(id.clone(), lapses_ms);
-            answer(reply, Ok(invitation(id)));
+            let expires_ms = now.monotonic_ms + i64::from(profile.session_timeout_ms);
+            self.pending_members.insert(id.clone(), expires_ms);
+            answer(reply, Ok(member_id_required(id)));
         } else {
-            self.admit(id, join, profile, reply, settings, now);
+            self.add_member(id, join, profile, reply, settings, now);
         }
     }
 
@@ -140,8 +141,8 @@ impl Classic {
         let member = self.members.get(id);
         match self.state {
             _ if self.members.len() < settings.max_members => true,
-            // First come, first served: this is how a group that is too large shrinks.
-            State::Preparing { .. } => {
+            // The first members to rejoin are kept. This shrinks a group that exceeds the limit.
+            ClassicState::Preparing { .. } => {
                 let joined = self.members.values().filter(|m| m.joining.is_some());
                 member.is_some_and(|m| m.joining.is_some()) || joined.count() < settings.max_members
             }
@@ -149,48 +150,53 @@ impl Classic {
         }
     }
 
-    fn is_compatible(&self, protocol_type: &StrBytes, profile: &Profile) -> bool {
+    fn is_compatible(&self, protocol_type: &StrBytes, profile: &JoinProfile) -> bool {
         let type_fits = match self.state {
-            State::Empty => !protocol_type.is_empty(),
+            ClassicState::Empty => !protocol_type.is_empty(),
             _ => *protocol_type == self.protocol_type,
         };
         let others = self.members.values().map(|member| &member.profile);
-        type_fits && vote(iter::once(profile).chain(others).map(Profile::offer), None).is_some()
+        type_fits
+            && select_protocol(
+                iter::once(profile).chain(others).map(JoinProfile::offer),
+                None,
+            )
+            .is_some()
     }
 
-    fn admit(
+    fn add_member(
         &mut self,
         id: StrBytes,
         join: &ClassicJoin,
-        profile: Profile,
+        profile: JoinProfile,
         reply: ReplySender<JoinGroupResponse>,
         settings: &GroupSettings,
         now: Now<'_>,
     ) {
-        let member = Member {
+        let member = ClassicMember {
             joining: Some(reply),
-            probation_ends_ms: Some(now.monotonic_ms + PROBATION_MS),
-            ..Member::new(profile)
+            first_join_deadline_ms: Some(now.monotonic_ms + NEW_MEMBER_JOIN_TIMEOUT_MS),
+            ..ClassicMember::new(profile)
         };
         self.insert(id, member);
         match &mut self.state {
-            State::Empty => {
+            ClassicState::Empty => {
                 self.protocol_type = own(&join.request.protocol_type);
                 let delay_ms = settings.initial_rebalance_delay_ms;
-                let gathering = Gathering {
+                let initial_delay = InitialDelay {
                     remaining_ms: (self.rebalance_timeout_ms() - delay_ms).max(0),
-                    has_newcomer: false,
+                    has_new_member: false,
                 };
-                let state = State::Preparing {
+                let state = ClassicState::Preparing {
                     deadline_ms: now.monotonic_ms + delay_ms,
-                    gathering: Some(gathering),
+                    initial_delay: Some(initial_delay),
                 };
                 self.enter(state, now);
             }
-            State::Preparing {
-                gathering: Some(gathering),
+            ClassicState::Preparing {
+                initial_delay: Some(initial_delay),
                 ..
-            } => gathering.has_newcomer = true,
+            } => initial_delay.has_new_member = true,
             _ => self.rebalance(now),
         }
     }
@@ -198,27 +204,27 @@ impl Classic {
     fn rejoin(
         &mut self,
         id: &StrBytes,
-        profile: Profile,
+        profile: JoinProfile,
         reply: ReplySender<JoinGroupResponse>,
         now: Now<'_>,
     ) {
-        // A member that missed its response gets it again. But a leader that joins a stable
-        // group wants a rebalance: it has seen the topics change.
+        // A member that missed its response gets the same response again. But a leader that rejoins
+        // a stable group has seen the topics change, and needs a rebalance.
         let may_repeat = match self.state {
-            State::Completing => true,
-            State::Stable => !self.is_leader(id),
-            State::Empty | State::Preparing { .. } => false,
+            ClassicState::Completing => true,
+            ClassicState::Stable => !self.is_leader(id),
+            ClassicState::Empty | ClassicState::Preparing { .. } => false,
         };
         let member = match self.member(id, profile.instance_id.as_ref()) {
             Ok(member) => member,
             Err(error) => return answer(reply, Err(error)),
         };
         if may_repeat && member.profile.protocols == profile.protocols {
-            member.heard_ms = now.monotonic_ms;
+            member.last_heartbeat_ms = now.monotonic_ms;
             return answer(reply, Ok(self.generation_for(id)));
         }
-        member.refuse_parked(ErrorCode::RebalanceInProgress);
-        member.profile = Profile {
+        member.fail_parked_requests(ErrorCode::RebalanceInProgress);
+        member.profile = JoinProfile {
             instance_id: member.profile.instance_id.take(),
             ..profile
         };
@@ -226,92 +232,93 @@ impl Classic {
         self.rebalance(now);
     }
 
-    fn take_over(&mut self, takeover: Takeover, now: Now<'_>) {
-        let Takeover { old_id, new_id, .. } = &takeover;
+    fn replace_static_member(&mut self, replacement: StaticReplacement, now: Now<'_>) {
+        let StaticReplacement { old_id, new_id, .. } = &replacement;
         let members = self.members.iter().map(|(id, member)| match id == old_id {
-            true => (new_id, &takeover.profile, member),
+            true => (new_id, &replacement.profile, member),
             false => (id, &member.profile, member),
         });
         let protocol = self.protocol.as_ref();
-        let choice = vote(
+        let choice = select_protocol(
             members.clone().map(|(_, profile, _)| profile.offer()),
             protocol,
         );
-        if matches!(self.state, State::Stable) && choice == protocol {
+        if matches!(self.state, ClassicState::Stable) && choice == protocol {
             let members = members.map(|(id, p, m)| p.stored(id, protocol, m.assignment.clone()));
             let mut record = self.stored_with(members.collect());
             if self.is_leader(old_id) {
                 record.leader = Some(new_id.clone());
             }
             self.to_store = Some(record);
-            self.proposal = Some(Proposal::Takeover(Box::new(takeover)));
+            self.proposal = Some(Proposal::StaticReplacement(Box::new(replacement)));
         } else {
-            let member = Member {
-                joining: Some(takeover.reply),
-                ..Member::new(takeover.profile)
+            let member = ClassicMember {
+                joining: Some(replacement.reply),
+                ..ClassicMember::new(replacement.profile)
             };
-            self.replace(&takeover.old_id, takeover.new_id, member);
+            self.replace(&replacement.old_id, replacement.new_id, member);
             self.rebalance(now);
         }
     }
 
-    pub(super) fn finish_takeover(
+    pub(super) fn finish_replacement(
         &mut self,
-        takeover: Takeover,
+        replacement: StaticReplacement,
         stored: Result<(), ErrorCode>,
         now: Now<'_>,
     ) {
         if let Err(error) = stored {
-            return answer(takeover.reply, Err(error));
+            return answer(replacement.reply, Err(error));
         }
-        let member = Member {
-            heard_ms: now.monotonic_ms,
-            ..Member::new(takeover.profile)
+        let member = ClassicMember {
+            last_heartbeat_ms: now.monotonic_ms,
+            ..ClassicMember::new(replacement.profile)
         };
-        self.replace(&takeover.old_id, takeover.new_id.clone(), member);
-        let mut response = self.generation_for(&takeover.new_id);
-        // A stable group would ignore a new assignment. A leader too old to be told to skip it
-        // is told that someone else leads.
-        if self.is_leader(&takeover.new_id) {
-            if takeover.can_skip_assignment {
+        self.replace(&replacement.old_id, replacement.new_id.clone(), member);
+        let mut response = self.generation_for(&replacement.new_id);
+        // A stable group would ignore a new assignment. A leader whose version lacks
+        // `skip_assignment` is told that another member leads.
+        if self.is_leader(&replacement.new_id) {
+            if replacement.can_skip_assignment {
                 response.skip_assignment = true;
             } else {
-                response.leader = takeover.old_id;
+                response.leader = replacement.old_id;
                 response.members.clear();
             }
         }
-        answer(takeover.reply, Ok(response));
+        answer(replacement.reply, Ok(response));
     }
 
     /// Fences `old_id`, and gives its assignment and its leadership to `new_id`.
-    fn replace(&mut self, old_id: &StrBytes, new_id: StrBytes, mut member: Member) {
+    fn replace(&mut self, old_id: &StrBytes, new_id: StrBytes, mut member: ClassicMember) {
         if let Some(old) = self.remove(old_id, ErrorCode::FencedInstanceId) {
             member.assignment = old.assignment;
         }
         self.insert(new_id, member);
     }
 
-    /// Starts a rebalance unless one is being prepared, and ends its first phase if it can.
+    /// Starts a rebalance unless one is being prepared, and completes the join phase if every
+    /// member has joined.
     pub(super) fn rebalance(&mut self, now: Now<'_>) {
-        if matches!(self.state, State::Completing | State::Stable) {
-            self.refuse_syncs(ErrorCode::RebalanceInProgress, now);
+        if matches!(self.state, ClassicState::Completing | ClassicState::Stable) {
+            self.fail_parked_syncs(ErrorCode::RebalanceInProgress, now);
             self.sync_deadline_ms = None;
             self.enter(self.preparing(now), now);
         }
         self.complete_join_if_ready(now);
     }
 
-    fn preparing(&self, now: Now<'_>) -> State {
-        State::Preparing {
+    fn preparing(&self, now: Now<'_>) -> ClassicState {
+        ClassicState::Preparing {
             deadline_ms: now.monotonic_ms + self.rebalance_timeout_ms(),
-            gathering: None,
+            initial_delay: None,
         }
     }
 
     pub(super) fn complete_join_if_ready(&mut self, now: Now<'_>) {
-        if let State::Preparing { gathering, .. } = self.state
-            && (gathering.is_none() || self.members.is_empty())
-            && self.invited.is_empty()
+        if let ClassicState::Preparing { initial_delay, .. } = self.state
+            && (initial_delay.is_none() || self.members.is_empty())
+            && self.pending_members.is_empty()
             && self.members.values().all(|member| member.joining.is_some())
         {
             self.complete_join(now);
@@ -319,24 +326,24 @@ impl Classic {
     }
 
     pub(super) fn join_phase_timed_out(&mut self, settings: &GroupSettings, now: Now<'_>) {
-        if let State::Preparing {
+        if let ClassicState::Preparing {
             deadline_ms,
-            gathering: Some(gathering),
+            initial_delay: Some(initial_delay),
         } = &mut self.state
-            && gathering.has_newcomer
+            && initial_delay.has_new_member
             && let delay_ms @ 1.. =
-                (settings.initial_rebalance_delay_ms).min(gathering.remaining_ms)
+                (settings.initial_rebalance_delay_ms).min(initial_delay.remaining_ms)
         {
             *deadline_ms = now.monotonic_ms + delay_ms;
-            gathering.remaining_ms -= delay_ms;
-            gathering.has_newcomer = false;
+            initial_delay.remaining_ms -= delay_ms;
+            initial_delay.has_new_member = false;
         } else {
             self.complete_join(now);
         }
     }
 
     fn complete_join(&mut self, now: Now<'_>) {
-        // A static member keeps its place until its session ends.
+        // A static member that did not rejoin stays until its session times out.
         self.remove_where(|m| m.joining.is_none() && m.profile.instance_id.is_none());
         let joined = self.members.iter().filter(|(_, m)| m.joining.is_some());
         let leader = joined.min_by_key(|(id, _)| !self.is_leader(id));
@@ -344,7 +351,7 @@ impl Classic {
             if self.members.is_empty() {
                 self.generation = self.generation.checked_add(1).unwrap_or(1);
                 self.protocol = None;
-                self.enter(State::Empty, now);
+                self.enter(ClassicState::Empty, now);
                 self.to_store = Some(self.stored_with(Vec::new()));
             } else {
                 self.state = self.preparing(now);
@@ -353,18 +360,18 @@ impl Classic {
         };
         let followers = self.members.iter().filter(|(id, _)| *id != leader_id);
         let voters = iter::once(&leader.profile).chain(followers.map(|(_, m)| &m.profile));
-        self.protocol = vote(voters.map(Profile::offer), None).cloned();
+        self.protocol = select_protocol(voters.map(JoinProfile::offer), None).cloned();
         self.leader = Some(leader_id.clone());
         self.generation = self.generation.checked_add(1).unwrap_or(1);
-        self.enter(State::Completing, now);
+        self.enter(ClassicState::Completing, now);
         self.sync_deadline_ms = Some(now.monotonic_ms + self.rebalance_timeout_ms());
 
         let mut replies = Vec::with_capacity(self.members.len());
         for (id, member) in &mut self.members {
-            member.owes_sync = true;
-            member.probation_ends_ms = None;
+            member.is_sync_pending = true;
+            member.first_join_deadline_ms = None;
             if let Some(reply) = member.joining.take() {
-                member.heard_ms = now.monotonic_ms;
+                member.last_heartbeat_ms = now.monotonic_ms;
                 replies.push((id.clone(), reply));
             }
         }
@@ -373,10 +380,10 @@ impl Classic {
         }
     }
 
-    /// The present generation as JoinGroup tells it. Only the leader is told of the others.
+    /// The JoinGroup response for the current generation. Only the leader gets the member list.
     fn generation_for(&self, id: &StrBytes) -> JoinGroupResponse {
         let members = self.members.iter().take_while(|_| self.is_leader(id));
-        let members = members.map(|(id, Member { profile, .. })| {
+        let members = members.map(|(id, ClassicMember { profile, .. })| {
             let metadata = profile.metadata(self.protocol.as_ref());
             JoinGroupResponseMember::default()
                 .with_member_id(id.clone())

@@ -1,27 +1,27 @@
-//! One member of a classic group, and the choice of a protocol that all members speak.
+//! One member of a classic group, and the selection of a protocol that all members support.
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use crate::coordinator::group::record::{Protocol, StoredMember};
+use crate::coordinator::group::record::{MemberProtocol, StoredMember};
 use crate::coordinator::{ReplySender, answer};
 use crate::protocol::ErrorCode;
 
-/// What a member says of itself when it joins.
-pub(in crate::coordinator::group) struct Profile {
+/// The member's fields from its JoinGroup.
+pub(in crate::coordinator::group) struct JoinProfile {
     pub instance_id: Option<StrBytes>,
     pub client_id: StrBytes,
     pub client_host: StrBytes,
     pub session_timeout_ms: i32,
     pub rebalance_timeout_ms: i32,
     /// Most preferred first.
-    pub protocols: Vec<Protocol>,
+    pub protocols: Vec<MemberProtocol>,
 }
 
-impl Profile {
-    pub fn offer(&self) -> &[Protocol] {
+impl JoinProfile {
+    pub fn offer(&self) -> &[MemberProtocol] {
         &self.protocols
     }
 
@@ -49,43 +49,43 @@ impl Profile {
     }
 }
 
-pub(super) struct Member {
-    pub profile: Profile,
+pub(super) struct ClassicMember {
+    pub profile: JoinProfile,
     pub assignment: Bytes,
     /// Its parked JoinGroup.
     pub joining: Option<ReplySender<JoinGroupResponse>>,
     /// Its parked SyncGroup.
     pub syncing: Option<ReplySender<SyncGroupResponse>>,
-    /// It has not yet asked for this generation's assignment.
-    pub owes_sync: bool,
-    /// Until its first generation, when to give up on it. Its client may have gone long ago,
-    /// and does not know the id under which it could leave.
-    pub probation_ends_ms: Option<i64>,
-    /// When it was last heard from, on the steady clock.
-    pub heard_ms: i64,
+    /// The member has not yet sent SyncGroup in this generation.
+    pub is_sync_pending: bool,
+    /// The timeout of a member that has not completed a join. Its client may be long gone, and
+    /// cannot send LeaveGroup because it does not know its member id.
+    pub first_join_deadline_ms: Option<i64>,
+    /// On the monotonic clock. Other requests count as heartbeats too.
+    pub last_heartbeat_ms: i64,
 }
 
-impl Member {
-    pub fn new(profile: Profile) -> Self {
+impl ClassicMember {
+    pub fn new(profile: JoinProfile) -> Self {
         Self {
             profile,
             assignment: Bytes::new(),
             joining: None,
             syncing: None,
-            owes_sync: false,
-            probation_ends_ms: None,
-            heard_ms: 0,
+            is_sync_pending: false,
+            first_join_deadline_ms: None,
+            last_heartbeat_ms: 0,
         }
     }
 
     pub fn restore(stored: StoredMember, protocol: StrBytes) -> Self {
-        let profile = Profile {
+        let profile = JoinProfile {
             instance_id: stored.instance_id,
             client_id: stored.client_id,
             client_host: stored.client_host,
             session_timeout_ms: stored.session_timeout_ms,
             rebalance_timeout_ms: stored.rebalance_timeout_ms,
-            protocols: vec![Protocol {
+            protocols: vec![MemberProtocol {
                 name: protocol,
                 metadata: stored.subscription,
             }],
@@ -96,15 +96,15 @@ impl Member {
         }
     }
 
-    /// A member cannot send heartbeats while its request is parked, so then it has no session
-    /// to miss.
+    /// A member cannot send heartbeats while its request is parked, so the session timeout is
+    /// suspended meanwhile.
     pub fn deadline_ms(&self) -> Option<i64> {
         let is_parked = self.joining.is_some() || self.syncing.is_some();
-        let session_ends_ms = self.heard_ms + i64::from(self.profile.session_timeout_ms);
-        (self.probation_ends_ms).or((!is_parked).then_some(session_ends_ms))
+        let session_ends_ms = self.last_heartbeat_ms + i64::from(self.profile.session_timeout_ms);
+        (self.first_join_deadline_ms).or((!is_parked).then_some(session_ends_ms))
     }
 
-    pub fn refuse_parked(&mut self, error: ErrorCode) {
+    pub fn fail_parked_requests(&mut self, error: ErrorCode) {
         if let Some(reply) = self.joining.take() {
             answer(reply, Err(error));
         }
@@ -114,21 +114,21 @@ impl Member {
     }
 }
 
-/// Of the protocols that every member offers, the one that most put first. A tie goes to
-/// `incumbent`, and then by the first member's order. `None` if they have none in common.
-pub(in crate::coordinator::group) fn vote<'a>(
-    offers: impl Iterator<Item = &'a [Protocol]> + Clone,
-    incumbent: Option<&StrBytes>,
+/// Of the protocols that every member supports, the one that most members prefer. A tie goes to
+/// `current`, and then by the first member's order. `None` if no protocol is common to all.
+pub(in crate::coordinator::group) fn select_protocol<'a>(
+    offers: impl Iterator<Item = &'a [MemberProtocol]> + Clone,
+    current: Option<&StrBytes>,
 ) -> Option<&'a StrBytes> {
     #[derive(Default)]
-    struct Tally {
+    struct VoteCount {
         offers: usize,
         votes: usize,
     }
 
     let first = offers.clone().next()?;
     let names = first.iter().map(|protocol| &protocol.name);
-    let mut tallies: HashMap<_, _> = names.clone().map(|n| (n, Tally::default())).collect();
+    let mut tallies: HashMap<_, _> = names.clone().map(|n| (n, VoteCount::default())).collect();
     let mut voters = 0;
     for offer in offers.clone() {
         for protocol in offer {
@@ -150,6 +150,6 @@ pub(in crate::coordinator::group) fn vote<'a>(
     }
     names.rev().max_by_key(|&name| {
         let votes = tallies.get(name).map(|tally| tally.votes);
-        (votes, Some(name) == incumbent)
+        (votes, Some(name) == current)
     })
 }

@@ -1,9 +1,9 @@
-//! The membership of a group under the classic protocol: its states, time-outs and fencing.
+//! The membership of a group under the classic protocol: its states, timeouts and fencing.
 //! `join` and `sync` hold the two phases of a rebalance.
 //!
-//! A generation is stored once it has an assignment or no members. A change that a client will
-//! act on is a [`Proposal`]: it takes effect only when stored, and until then the coordinator
-//! lets nothing else change the group.
+//! A generation is stored once it has an assignment or no members. A change that a client will act
+//! on is a [`Proposal`]: it takes effect only when stored, and until then the coordinator defers
+//! all other changes to the group.
 
 mod join;
 mod member;
@@ -21,70 +21,70 @@ use super::GroupSettings;
 use super::record::{StoredGroup, StoredMember};
 use crate::coordinator::Now;
 use crate::protocol::ErrorCode;
-use member::Member;
+use member::ClassicMember;
 
 pub use join::ClassicJoin;
-use join::Takeover;
-pub(super) use join::invitation;
-pub(super) use member::{Profile, vote};
-pub(super) use sync::agrees;
+use join::StaticReplacement;
+pub(super) use join::member_id_required;
+pub(super) use member::{JoinProfile, select_protocol};
+pub(super) use sync::protocol_matches;
 
 /// The protocol type of consumers, whose metadata and assignments have a known format.
 pub(super) const CONSUMER: StrBytes = StrBytes::from_static_str("consumer");
 
-/// Times in here are on the steady clock.
+/// Deadlines are on the monotonic clock.
 #[derive(Clone, Copy, Default)]
-enum State {
+enum ClassicState {
     #[default]
     Empty,
     /// Waits for every member to join.
     Preparing {
         deadline_ms: i64,
-        gathering: Option<Gathering>,
+        initial_delay: Option<InitialDelay>,
     },
     /// Waits for the leader's assignment.
     Completing,
     Stable,
 }
 
-/// An empty group waits a little for more members, so that those who start together need one
-/// rebalance and not one each.
+/// `group.initial.rebalance.delay.ms`: an empty group waits for more members, so that members that
+/// start together share one rebalance.
 #[derive(Clone, Copy)]
-struct Gathering {
-    /// How much longer than the present deadline it may go on.
+struct InitialDelay {
+    /// How far the current deadline may still be extended.
     remaining_ms: i64,
-    has_newcomer: bool,
+    has_new_member: bool,
 }
 
 /// A change that waits for its record to be stored.
 enum Proposal {
     /// The leader's assignment, in the order of the members.
     Assignment(Vec<Bytes>),
-    Takeover(Box<Takeover>),
+    StaticReplacement(Box<StaticReplacement>),
 }
 
 #[derive(Default)]
-pub(super) struct Classic {
-    state: State,
-    /// Calendar time of the last change of state.
+pub(super) struct ClassicGroup {
+    state: ClassicState,
+    /// Wall-clock time of the last change of state.
     state_since_ms: Option<i64>,
     generation: i32,
     /// Empty for a group that only ever had offsets committed to it.
     protocol_type: StrBytes,
     protocol: Option<StrBytes>,
     leader: Option<StrBytes>,
-    members: BTreeMap<StrBytes, Member>,
+    members: BTreeMap<StrBytes, ClassicMember>,
     /// The member id of each `group.instance.id`.
     instances: BTreeMap<StrBytes, StrBytes>,
-    /// Ids handed out with MEMBER_ID_REQUIRED, and when each lapses.
-    invited: BTreeMap<StrBytes, i64>,
-    /// When members that have not asked for their assignment are put out.
+    /// Member ids sent with MEMBER_ID_REQUIRED, and when each expires.
+    pending_members: BTreeMap<StrBytes, i64>,
+    /// The deadline for SyncGroup. Members that miss it are removed.
     sync_deadline_ms: Option<i64>,
     proposal: Option<Proposal>,
     to_store: Option<StoredGroup>,
 }
 
-impl Classic {
+impl ClassicGroup {
     pub fn restore(stored: StoredGroup) -> Self {
         let mut group = Self {
             state_since_ms: stored.state_since_ms,
@@ -95,18 +95,18 @@ impl Classic {
         };
         for member in stored.members {
             let protocol = group.protocol.clone().unwrap_or_default();
-            group.insert(member.id.clone(), Member::restore(member, protocol));
-            group.state = State::Stable;
+            group.insert(member.id.clone(), ClassicMember::restore(member, protocol));
+            group.state = ClassicState::Stable;
         }
         group.leader = stored.leader;
         group
     }
 
-    /// Starts the sessions of restored members. A group without a leader was a consumer group until
-    /// now, and has yet to share out what the last such member had.
+    /// Starts the sessions of restored members. A group without a leader was just downgraded, and
+    /// must rebalance to reassign the partitions of its last consumer-protocol member.
     pub fn resume(&mut self, settings: &GroupSettings, now: Now<'_>) {
         for member in self.members.values_mut() {
-            member.heard_ms = now.monotonic_ms;
+            member.last_heartbeat_ms = now.monotonic_ms;
         }
         if self.members.len() > settings.max_members || self.leader.is_none() {
             self.rebalance(now);
@@ -114,17 +114,17 @@ impl Classic {
     }
 
     pub fn is_empty(&self) -> bool {
-        matches!(self.state, State::Empty)
+        matches!(self.state, ClassicState::Empty)
     }
 
-    /// Empty, and nobody is about to join.
-    pub fn is_deserted(&self) -> bool {
-        self.is_empty() && self.invited.is_empty()
+    /// Whether the group has no members and no pending member ids.
+    pub fn is_unused(&self) -> bool {
+        self.is_empty() && self.pending_members.is_empty()
     }
 
-    /// It has never had a member, and nobody is about to join.
-    pub fn is_blank(&self) -> bool {
-        self.is_deserted() && self.state_since_ms.is_none()
+    /// Whether the group never had a member, and has no pending member ids.
+    pub fn has_never_had_members(&self) -> bool {
+        self.is_unused() && self.state_since_ms.is_none()
     }
 
     pub fn is_of_consumers(&self) -> bool {
@@ -136,15 +136,16 @@ impl Classic {
     }
 
     /// Each member that has been part of a generation, with its last assignment.
-    pub fn members(&self) -> impl Iterator<Item = (&StrBytes, &Profile, &Bytes)> {
-        let known = (self.members.iter()).filter(|(_, it)| it.probation_ends_ms.is_none());
+    pub fn members(&self) -> impl Iterator<Item = (&StrBytes, &JoinProfile, &Bytes)> {
+        let known = (self.members.iter()).filter(|(_, it)| it.first_join_deadline_ms.is_none());
         known.map(|(id, member)| (id, &member.profile, &member.assignment))
     }
 
-    /// A consumer group has taken over. Members with a parked request join that.
+    /// Ends the group after an upgrade. Parked requests fail, so that their members rejoin the
+    /// consumer group.
     pub fn dissolve(self) {
         for mut member in self.members.into_values() {
-            member.refuse_parked(ErrorCode::RebalanceInProgress);
+            member.fail_parked_requests(ErrorCode::RebalanceInProgress);
         }
     }
 
@@ -152,16 +153,18 @@ impl Classic {
         self.proposal.is_some()
     }
 
-    /// The record that the last event calls for.
+    /// The record to write for the last event, if any.
     pub fn take_record(&mut self) -> Option<StoredGroup> {
         self.to_store.take()
     }
 
-    /// Takes the outcome of the proposal's write.
-    pub fn decide(&mut self, stored: Result<(), ErrorCode>, now: Now<'_>) {
+    /// Applies or rejects the proposal, by the outcome of its write.
+    pub fn finish_proposal(&mut self, stored: Result<(), ErrorCode>, now: Now<'_>) {
         match self.proposal.take() {
             Some(Proposal::Assignment(shares)) => self.finish_sync(shares, stored, now),
-            Some(Proposal::Takeover(takeover)) => self.finish_takeover(*takeover, stored, now),
+            Some(Proposal::StaticReplacement(replacement)) => {
+                self.finish_replacement(*replacement, stored, now)
+            }
             None => {}
         }
     }
@@ -173,16 +176,17 @@ impl Classic {
         generation: i32,
         now: Now<'_>,
     ) -> Result<(), ErrorCode> {
-        self.current_member(id, instance_id, generation)?.heard_ms = now.monotonic_ms;
+        self.current_member(id, instance_id, generation)?
+            .last_heartbeat_ms = now.monotonic_ms;
         match self.state {
-            State::Preparing { .. } => Err(ErrorCode::RebalanceInProgress),
+            ClassicState::Preparing { .. } => Err(ErrorCode::RebalanceInProgress),
             _ => Ok(()),
         }
     }
 
     /// Whether the sender may commit offsets. A member's own commit counts as its heartbeat, and
     /// one that a producer sends for it in a transaction does not.
-    pub fn admit_commit(
+    pub fn validate_commit(
         &mut self,
         request: &OffsetCommitRequest,
         is_transactional: bool,
@@ -195,76 +199,83 @@ impl Classic {
         }
         let state = self.state;
         let member = self.current_member(id, instance_id, generation)?;
-        // Whoever gets the partition next waits for the transaction to end.
+        // The partition's next owner waits for the transaction to end, so a rebalance does not
+        // matter.
         if is_transactional {
             return Ok(());
         }
-        // While a rebalance is being prepared members commit what they are about to give up.
-        // After that, nobody owns anything until the assignment is out.
-        if matches!(state, State::Completing) {
+        // In PreparingRebalance, members commit the partitions that they are about to revoke. In
+        // CompletingRebalance, no member owns any.
+        if matches!(state, ClassicState::Completing) {
             return Err(ErrorCode::RebalanceInProgress);
         }
-        member.heard_ms = now.monotonic_ms;
+        member.last_heartbeat_ms = now.monotonic_ms;
         Ok(())
     }
 
-    /// Gives an outcome for each of `leavers`.
+    /// Returns a result for each of `leaving`.
     pub fn leave(
         &mut self,
-        leavers: &[MemberIdentity],
+        leaving: &[MemberIdentity],
         now: Now<'_>,
     ) -> Vec<Result<(), ErrorCode>> {
         let members_before = self.members.len();
-        let outcomes = leavers.iter().map(|who| self.let_go(who)).collect();
-        self.carry_on(members_before, now);
+        let outcomes = leaving
+            .iter()
+            .map(|who| self.remove_leaving_member(who))
+            .collect();
+        self.after_departures(members_before, now);
         outcomes
     }
 
-    fn let_go(&mut self, who: &MemberIdentity) -> Result<(), ErrorCode> {
+    fn remove_leaving_member(&mut self, who: &MemberIdentity) -> Result<(), ErrorCode> {
         let instance_id = who.group_instance_id.as_ref();
         // An administrator names a static member by its instance id alone.
         let id = match instance_id.and_then(|instance| self.instances.get(instance)) {
             Some(id) if who.member_id.is_empty() => id.clone(),
             _ => who.member_id.clone(),
         };
-        if self.invited.remove(&id).is_none() {
+        if self.pending_members.remove(&id).is_none() {
             self.member(&id, instance_id)?;
             self.remove(&id, ErrorCode::UnknownMemberId);
         }
         Ok(())
     }
 
-    /// When `tick` next has work. Heartbeats only ever put it off.
+    /// The next deadline for `tick`. Heartbeats can only move it later.
     pub fn deadline_ms(&self) -> Option<i64> {
         let phase_ends_ms = match self.state {
-            State::Preparing { deadline_ms, .. } => Some(deadline_ms),
+            ClassicState::Preparing { deadline_ms, .. } => Some(deadline_ms),
             _ => self.sync_deadline_ms,
         };
-        let sessions = self.members.values().filter_map(Member::deadline_ms);
-        let invitations = self.invited.values().copied();
-        sessions.chain(invitations).chain(phase_ends_ms).min()
+        let sessions = self.members.values().filter_map(ClassicMember::deadline_ms);
+        let pending = self.pending_members.values().copied();
+        sessions.chain(pending).chain(phase_ends_ms).min()
     }
 
-    /// Acts on every time-out that has passed.
+    /// Acts on every timeout that has passed.
     pub fn tick(&mut self, settings: &GroupSettings, now: Now<'_>) {
         let has_passed = |deadline_ms: i64| deadline_ms <= now.monotonic_ms;
         let members_before = self.members.len();
-        self.invited.retain(|_, lapses_ms| !has_passed(*lapses_ms));
+        self.pending_members
+            .retain(|_, expires_ms| !has_passed(*expires_ms));
         let sync_is_over = self
             .sync_deadline_ms
             .take_if(|ms| has_passed(*ms))
             .is_some();
         self.remove_where(|member| {
-            member.deadline_ms().is_some_and(has_passed) || (sync_is_over && member.owes_sync)
+            member.deadline_ms().is_some_and(has_passed) || (sync_is_over && member.is_sync_pending)
         });
-        self.carry_on(members_before, now);
-        if matches!(self.state, State::Preparing { deadline_ms, .. } if has_passed(deadline_ms)) {
+        self.after_departures(members_before, now);
+        if matches!(self.state, ClassicState::Preparing { deadline_ms, .. } if has_passed(deadline_ms))
+        {
             self.join_phase_timed_out(settings, now);
         }
     }
 
-    /// After departures: the rest must share the work anew, or may be all that was waited for.
-    fn carry_on(&mut self, members_before: usize, now: Now<'_>) {
+    /// Rebalances if members were removed. Otherwise the join phase may have been waiting only for
+    /// a pending member id.
+    fn after_departures(&mut self, members_before: usize, now: Now<'_>) {
         if self.members.len() < members_before {
             self.rebalance(now);
         } else {
@@ -272,12 +283,12 @@ impl Classic {
         }
     }
 
-    /// The member called `id`, unless a newer process has taken over its instance id.
+    /// The member `id`, unless another member has fenced it by taking its instance id.
     fn member(
         &mut self,
         id: &StrBytes,
         instance_id: Option<&StrBytes>,
-    ) -> Result<&mut Member, ErrorCode> {
+    ) -> Result<&mut ClassicMember, ErrorCode> {
         match instance_id.map(|instance| self.instances.get(instance)) {
             Some(None) => Err(ErrorCode::UnknownMemberId),
             Some(Some(holder)) if holder != id => Err(ErrorCode::FencedInstanceId),
@@ -290,7 +301,7 @@ impl Classic {
         id: &StrBytes,
         instance_id: Option<&StrBytes>,
         generation: i32,
-    ) -> Result<&mut Member, ErrorCode> {
+    ) -> Result<&mut ClassicMember, ErrorCode> {
         let is_current = generation == self.generation;
         let member = self.member(id, instance_id)?;
         is_current
@@ -302,7 +313,7 @@ impl Classic {
         self.leader.as_ref() == Some(id)
     }
 
-    fn insert(&mut self, id: StrBytes, member: Member) {
+    fn insert(&mut self, id: StrBytes, member: ClassicMember) {
         if let Some(instance_id) = &member.profile.instance_id {
             self.instances.insert(instance_id.clone(), id.clone());
         }
@@ -310,10 +321,10 @@ impl Classic {
         self.members.insert(id, member);
     }
 
-    /// Its parked requests get `error`.
-    fn remove(&mut self, id: &StrBytes, error: ErrorCode) -> Option<Member> {
+    /// Removes a member, and fails its parked requests with `error`.
+    fn remove(&mut self, id: &StrBytes, error: ErrorCode) -> Option<ClassicMember> {
         let mut member = self.members.remove(id)?;
-        member.refuse_parked(error);
+        member.fail_parked_requests(error);
         if let Some(instance_id) = &member.profile.instance_id {
             self.instances.remove(instance_id);
         }
@@ -321,14 +332,14 @@ impl Classic {
         Some(member)
     }
 
-    fn remove_where(&mut self, is_out: impl Fn(&Member) -> bool) {
+    fn remove_where(&mut self, is_out: impl Fn(&ClassicMember) -> bool) {
         let out = self.members.iter().filter(|(_, member)| is_out(member));
         for id in out.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
             self.remove(&id, ErrorCode::UnknownMemberId);
         }
     }
 
-    fn enter(&mut self, state: State, now: Now<'_>) {
+    fn enter(&mut self, state: ClassicState, now: Now<'_>) {
         self.state = state;
         self.state_since_ms = Some(now.wall_ms);
     }
@@ -338,7 +349,7 @@ impl Classic {
             .members
             .values()
             .map(|m| m.profile.rebalance_timeout_ms);
-        // Never zero, so that a deadline which is set again lies ahead.
+        // Never zero, so that a renewed deadline is in the future.
         timeouts.fold(1, i32::max).into()
     }
 

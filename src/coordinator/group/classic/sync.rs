@@ -4,12 +4,12 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
-use super::{Classic, Proposal, State};
+use super::{ClassicGroup, ClassicState, Proposal};
 use crate::coordinator::{Now, ReplySender, answer, own_bytes};
 use crate::protocol::ErrorCode;
 
 /// Whether the protocol that the member names, if it names one, is that of `response`.
-pub(in crate::coordinator::group) fn agrees(
+pub(in crate::coordinator::group) fn protocol_matches(
     request: &SyncGroupRequest,
     response: &SyncGroupResponse,
 ) -> bool {
@@ -21,7 +21,7 @@ pub(in crate::coordinator::group) fn agrees(
     .all(|(claimed, actual)| claimed.is_none() || claimed == actual)
 }
 
-impl Classic {
+impl ClassicGroup {
     pub fn sync(
         &mut self,
         request: &SyncGroupRequest,
@@ -34,21 +34,21 @@ impl Classic {
         match (member, state) {
             (Err(error), _) => answer(reply, Err(error)),
             // A member that joined while this was a consumer group may have been told another protocol.
-            (_, State::Empty | State::Preparing { .. }) => {
+            (_, ClassicState::Empty | ClassicState::Preparing { .. }) => {
                 answer(reply, Err(ErrorCode::RebalanceInProgress));
             }
-            _ if !agrees(request, &response) => {
+            _ if !protocol_matches(request, &response) => {
                 answer(reply, Err(ErrorCode::InconsistentGroupProtocol))
             }
-            (Ok(member), State::Stable) => {
-                member.owes_sync = false;
-                member.heard_ms = now.monotonic_ms;
+            (Ok(member), ClassicState::Stable) => {
+                member.is_sync_pending = false;
+                member.last_heartbeat_ms = now.monotonic_ms;
                 let assignment = member.assignment.clone();
                 answer(reply, Ok(response.with_assignment(assignment)));
             }
-            (Ok(member), State::Completing) => {
-                member.owes_sync = false;
-                member.refuse_parked(ErrorCode::RebalanceInProgress);
+            (Ok(member), ClassicState::Completing) => {
+                member.is_sync_pending = false;
+                member.fail_parked_requests(ErrorCode::RebalanceInProgress);
                 member.syncing = Some(reply);
                 if self.is_leader(&request.member_id) {
                     self.propose_assignment(request);
@@ -57,7 +57,7 @@ impl Classic {
         }
     }
 
-    /// A member that the leader left out gets no bytes.
+    /// A member that the leader omitted gets an empty assignment.
     fn propose_assignment(&mut self, request: &SyncGroupRequest) {
         let given: HashMap<_, _> = (request.assignments.iter())
             .map(|share| (&share.member_id, &share.assignment[..]))
@@ -79,24 +79,24 @@ impl Classic {
         now: Now<'_>,
     ) {
         if let Err(error) = stored {
-            self.refuse_syncs(error, now);
+            self.fail_parked_syncs(error, now);
             return self.rebalance(now);
         }
         let response = self.sync_response();
         for (member, share) in self.members.values_mut().zip(shares) {
             member.assignment = share.clone();
             if let Some(reply) = member.syncing.take() {
-                member.heard_ms = now.monotonic_ms;
+                member.last_heartbeat_ms = now.monotonic_ms;
                 answer(reply, Ok(response.clone().with_assignment(share)));
             }
         }
-        self.enter(State::Stable, now);
+        self.enter(ClassicState::Stable, now);
     }
 
-    pub(super) fn refuse_syncs(&mut self, error: ErrorCode, now: Now<'_>) {
+    pub(super) fn fail_parked_syncs(&mut self, error: ErrorCode, now: Now<'_>) {
         for member in self.members.values_mut() {
             if let Some(reply) = member.syncing.take() {
-                member.heard_ms = now.monotonic_ms;
+                member.last_heartbeat_ms = now.monotonic_ms;
                 answer(reply, Err(error));
             }
         }

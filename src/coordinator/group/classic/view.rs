@@ -1,4 +1,4 @@
-//! What a classic group shows of itself: to administrators, and to offset retention.
+//! Read-only views of a classic group, for the admin APIs and offset retention.
 
 use std::collections::BTreeSet;
 
@@ -7,19 +7,19 @@ use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{ConsumerProtocolAssignment, ConsumerProtocolSubscription};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Classic, State};
+use super::{ClassicGroup, ClassicState};
 use crate::coordinator::TopicLookup;
-use crate::coordinator::group::offsets::InUse;
+use crate::coordinator::group::offsets::TopicsInUse;
 use crate::protocol::PartitionId;
 use crate::protocol::frame::decode_consumer_payload;
 
-impl Classic {
+impl ClassicGroup {
     fn state_name(&self) -> StrBytes {
         StrBytes::from_static_str(match self.state {
-            State::Empty => "Empty",
-            State::Preparing { .. } => "PreparingRebalance",
-            State::Completing => "CompletingRebalance",
-            State::Stable => "Stable",
+            ClassicState::Empty => "Empty",
+            ClassicState::Preparing { .. } => "PreparingRebalance",
+            ClassicState::Completing => "CompletingRebalance",
+            ClassicState::Stable => "Stable",
         })
     }
 
@@ -32,7 +32,8 @@ impl Classic {
 
     /// The protocol and the members' metadata are shown only while stable.
     pub fn described(&self) -> DescribedGroup {
-        let protocol = (self.protocol.as_ref()).filter(|_| matches!(self.state, State::Stable));
+        let protocol =
+            (self.protocol.as_ref()).filter(|_| matches!(self.state, ClassicState::Stable));
         let members = self.members.iter().map(|(id, member)| {
             let profile = &member.profile;
             DescribedGroupMember::default()
@@ -50,8 +51,8 @@ impl Classic {
             .with_members(members.collect())
     }
 
-    /// The partitions that its members were assigned, if they are consumers. Their leader may have
-    /// written anything, so only those that exist are given.
+    /// The partitions assigned to the members, if they are consumers. The group leader wrote the
+    /// assignment, so partitions that do not exist are dropped.
     pub fn owned_partitions(&self, topics: &dyn TopicLookup) -> Vec<PartitionId> {
         let members = self.members.values().filter(|_| self.is_of_consumers());
         let assignments = members.flat_map(|member| {
@@ -68,28 +69,28 @@ impl Classic {
         owned
     }
 
-    pub fn topics_in_use(&self) -> InUse {
+    pub fn topics_in_use(&self) -> TopicsInUse {
         if !self.is_empty() && !self.is_of_consumers() {
-            return InUse::Unknown;
+            return TopicsInUse::Unknown;
         }
         let mut topics = BTreeSet::new();
         for member in self.members.values() {
             let metadata = member.profile.metadata(self.protocol.as_ref()).cloned();
             match metadata.map(decode_consumer_payload::<ConsumerProtocolSubscription>) {
                 Some(Ok((_, subscription))) => topics.extend(subscription.topics),
-                _ => return InUse::AnyTopic,
+                _ => return TopicsInUse::AnyTopic,
             }
         }
-        InUse::Topics(topics, Vec::new())
+        TopicsInUse::Topics(topics, Vec::new())
     }
 
-    /// From when, at the earliest, the retention of offsets that are not in use runs. `None`
-    /// during a rebalance, when nothing expires.
+    /// The earliest start of retention for offsets that are not in use. `None` during a rebalance,
+    /// when nothing expires.
     pub fn retention_starts_ms(&self) -> Option<i64> {
         match self.state {
-            State::Empty => Some(self.state_since_ms.unwrap_or(i64::MIN)),
-            State::Stable => Some(i64::MIN),
-            State::Preparing { .. } | State::Completing => None,
+            ClassicState::Empty => Some(self.state_since_ms.unwrap_or(i64::MIN)),
+            ClassicState::Stable => Some(i64::MIN),
+            ClassicState::Preparing { .. } | ClassicState::Completing => None,
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Members that speak the classic protocol inside a consumer group.
+//! Members that use the classic protocol inside a consumer group.
 //!
-//! Such a member's generation is its member epoch, and it never leads. Its heartbeat tells it to
-//! join again whenever it has a step to take, JoinGroup takes the step, and SyncGroup tells it the result.
+//! Such a member's generation is its member epoch, and it is never the leader. Heartbeat returns
+//! REBALANCE_IN_PROGRESS whenever the member has a reconciliation step to take, JoinGroup takes the
+//! step, and SyncGroup returns the result.
 
 use std::iter;
 use std::sync::Arc;
@@ -16,59 +17,64 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::Consumers;
+use super::ConsumerGroup;
 use crate::coordinator::group::GroupSettings;
-use crate::coordinator::group::classic::{self, CONSUMER, ClassicJoin, vote};
+use crate::coordinator::group::classic::{self, CONSUMER, ClassicJoin, select_protocol};
 use crate::coordinator::group::offsets::has_partition;
-use crate::coordinator::group::record::Protocol;
+use crate::coordinator::group::record::MemberProtocol;
 use crate::coordinator::group::record::consumer::{
-    ClassicProfile, Partitions, Profile, Progress, Subscription,
+    ClassicProfile, MemberProfile, MemberState, Subscription, TopicIdPartitions,
 };
 use crate::coordinator::{Now, TopicLookup, by_topic, own};
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::{decode_consumer_payload, encode_consumer_payload};
 
-impl Consumers {
-    /// `unique` goes into the member id, if the sender needs one.
+impl ConsumerGroup {
+    /// `random_uuid` goes into the member id, if the sender needs one.
     pub fn classic_join(
         &mut self,
         join: &ClassicJoin,
-        unique: Uuid,
+        random_uuid: Uuid,
         settings: &GroupSettings,
         now: Now<'_>,
     ) -> Result<JoinGroupResponse, ErrorCode> {
         let request = &join.request;
         let instance_id = request.group_instance_id.as_ref();
-        let is_unnamed = request.member_id.is_empty();
-        let id = match is_unnamed {
-            true => join.new_member_id(unique),
+        let lacks_member_id = request.member_id.is_empty();
+        let id = match lacks_member_id {
+            true => join.new_member_id(random_uuid),
             false => own(&request.member_id),
         };
         if !self.has_room_for(&id, instance_id, settings) {
             return Err(ErrorCode::GroupMaxSizeReached);
         }
         let migration = settings.consumer.migration;
-        let is_welcome = migration.up || migration.down || self.live.profiles.contains_key(&id);
+        let is_allowed =
+            migration.upgrade || migration.downgrade || self.live.profiles.contains_key(&id);
         let offer = join.profile();
         let offers = iter::once(&offer.protocols[..]).chain(self.classic_offers());
-        let fits = vote(offers, None).is_some() && is_welcome && request.protocol_type == CONSUMER;
+        let fits = select_protocol(offers, None).is_some()
+            && is_allowed
+            && request.protocol_type == CONSUMER;
         let protocol = offer.protocols.first().map(|it| it.name.clone());
-        let (profile, owned) = (translate(&offer, now.topics).filter(|_| fits))
+        let (profile, owned) = (to_member_profile(&offer, now.topics).filter(|_| fits))
             .ok_or(ErrorCode::InconsistentGroupProtocol)?;
         match instance_id.map(|instance| self.index.instances.get(instance).cloned()) {
-            None if is_unnamed && join.version >= 4 => return Ok(classic::invitation(id)),
-            Some(Some(holder)) if is_unnamed => self.replace(&holder, &id),
-            Some(_) if !is_unnamed => drop(self.member(&id, instance_id)?),
+            None if lacks_member_id && join.version >= 4 => {
+                return Ok(classic::member_id_required(id));
+            }
+            Some(Some(holder)) if lacks_member_id => self.replace(&holder, &id),
+            Some(_) if !lacks_member_id => drop(self.member(&id, instance_id)?),
             _ => {}
         }
         self.set_profile(&id, profile, now);
-        self.hear(&id, settings, now);
+        self.renew_session(&id, settings, now);
         self.update_targets(settings, now);
         self.reconcile(&id, 0, Some(&owned), true);
-        self.note_action(&id);
-        self.expect_action(&id, now);
+        self.stop_rebalance_timer(&id);
+        self.start_rebalance_timer(&id, now);
         Ok(JoinGroupResponse::default()
-            .with_generation_id(self.live.holding(&id).epoch)
+            .with_generation_id(self.live.current_assignment(&id).epoch)
             .with_protocol_type(Some(CONSUMER))
             .with_protocol_name(protocol)
             .with_member_id(id))
@@ -83,7 +89,8 @@ impl Consumers {
         let instance_id = request.group_instance_id.as_ref();
         let (id, profile) =
             self.classic_member(&request.member_id, instance_id, request.generation_id)?;
-        // We name its first choice, but it may have joined while this was a classic group.
+        // JoinGroup returned the member's first protocol, unless the member joined before the
+        // upgrade.
         let mut offered = profile.classic.iter().flat_map(|it| &it.protocols);
         let named = request.protocol_name.as_ref();
         let protocol = offered.find(|it| named.is_none_or(|name| *name == it.name));
@@ -91,21 +98,23 @@ impl Consumers {
         let response = SyncGroupResponse::default()
             .with_protocol_type(Some(CONSUMER))
             .with_protocol_name(Some(protocol.name.clone()));
-        if !classic::agrees(request, &response) {
+        if !classic::protocol_matches(request, &response) {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
-        self.hear(&id, settings, now);
-        let holding = self.live.holding(&id);
-        // One that has partitions to give up must first learn which.
-        if holding.epoch < self.live.target.epoch && holding.progress != Progress::Revoking {
-            self.expect_action(&id, now);
+        self.renew_session(&id, settings, now);
+        let current_assignment = self.live.current_assignment(&id);
+        // A member that must revoke partitions first needs this response, to learn which.
+        if current_assignment.epoch < self.live.target.epoch
+            && current_assignment.state != MemberState::UnrevokedPartitions
+        {
+            self.start_rebalance_timer(&id, now);
             return Err(ErrorCode::RebalanceInProgress);
         }
-        self.note_action(&id);
+        self.stop_rebalance_timer(&id);
         Ok(response.with_assignment(self.classic_assignment(&id, protocol, now.topics)))
     }
 
-    /// With `may_change` false it only keeps the session.
+    /// If `may_change` is false, the target assignment is left as it is.
     pub fn classic_heartbeat(
         &mut self,
         request: &HeartbeatRequest,
@@ -116,21 +125,22 @@ impl Consumers {
         let instance_id = request.group_instance_id.as_ref();
         let (id, _) =
             self.classic_member(&request.member_id, instance_id, request.generation_id)?;
-        self.hear(&id, settings, now);
+        self.renew_session(&id, settings, now);
         if may_change {
             self.update_targets(settings, now);
         }
-        let holding = self.live.holding(&id);
-        let has_step = match holding.progress {
-            _ if holding.epoch < self.live.target.epoch => true,
-            Progress::Stable => false,
-            Progress::Revoking => true,
-            // Each join may cost it all of its partitions, so it comes once for all that it lacks.
-            Progress::Waiting => (self.live.target_of(&id).iter())
-                .all(|it| holding.assigned.contains_key(it) || !self.index.is_held(it)),
+        let current_assignment = self.live.current_assignment(&id);
+        let has_step = match current_assignment.state {
+            _ if current_assignment.epoch < self.live.target.epoch => true,
+            MemberState::Stable => false,
+            MemberState::UnrevokedPartitions => true,
+            // An eager member revokes everything at each join, so it rejoins only once all of its
+            // missing partitions are free.
+            MemberState::UnreleasedPartitions => (self.live.target_of(&id).iter())
+                .all(|it| current_assignment.assigned.contains_key(it) || !self.index.is_held(it)),
         };
         if has_step {
-            self.expect_action(&id, now);
+            self.start_rebalance_timer(&id, now);
             return Err(ErrorCode::RebalanceInProgress);
         }
         Ok(())
@@ -139,10 +149,10 @@ impl Consumers {
     /// An administrator removes members of either protocol this way.
     pub fn classic_leave(
         &mut self,
-        leavers: &[MemberIdentity],
+        leaving: &[MemberIdentity],
         now: Now<'_>,
     ) -> Vec<Result<(), ErrorCode>> {
-        let outcomes = leavers.iter().map(|who| {
+        let outcomes = leaving.iter().map(|who| {
             let instance_id = who.group_instance_id.as_ref();
             let id = match instance_id.and_then(|instance| self.index.instances.get(instance)) {
                 Some(id) if who.member_id.is_empty() => id,
@@ -159,19 +169,19 @@ impl Consumers {
         outcomes
     }
 
-    pub(super) fn classic_offers(&self) -> impl Iterator<Item = &[Protocol]> + Clone {
+    pub(super) fn classic_offers(&self) -> impl Iterator<Item = &[MemberProtocol]> + Clone {
         let profiles = self.live.profiles.values();
         profiles.filter_map(|it| Some(&it.classic.as_ref()?.protocols[..]))
     }
 
-    /// In the version of the member's own subscription.
+    /// Encodes the member's assignment in the version of its subscription.
     pub(super) fn classic_assignment(
         &self,
         id: &StrBytes,
-        protocol: &Protocol,
+        protocol: &MemberProtocol,
         topics: &dyn TopicLookup,
     ) -> Bytes {
-        let assigned = by_topic(self.live.holding(id).assigned.keys());
+        let assigned = by_topic(self.live.current_assignment(id).assigned.keys());
         let assigned = assigned.into_iter().filter_map(|(id, indexes)| {
             let topic = TopicPartition::default().with_topic(TopicName(own(topics.name_of(id)?)));
             Some(topic.with_partitions(indexes))
@@ -188,28 +198,28 @@ impl Consumers {
         id: &StrBytes,
         instance_id: Option<&StrBytes>,
         generation: i32,
-    ) -> Result<(StrBytes, Arc<Profile>), ErrorCode> {
+    ) -> Result<(StrBytes, Arc<MemberProfile>), ErrorCode> {
         let (id, profile) = self.member(id, instance_id)?;
         profile.classic.as_ref().ok_or(ErrorCode::UnknownMemberId)?;
-        match self.live.holding(&id).epoch == generation {
+        match self.live.current_assignment(&id).epoch == generation {
             true => Ok((id, profile)),
             false => Err(ErrorCode::IllegalGeneration),
         }
     }
 }
 
-fn subscription_of(protocol: &Protocol) -> Option<(i16, ConsumerProtocolSubscription)> {
+fn subscription_of(protocol: &MemberProtocol) -> Option<(i16, ConsumerProtocolSubscription)> {
     decode_consumer_payload(protocol.metadata.clone()).ok()
 }
 
-/// A classic member's profile in a consumer group, and the partitions that it said it had when it
-/// joined. `None` if its metadata is not a consumer's.
-pub(super) fn translate(
-    offer: &classic::Profile,
+/// Converts a classic member's JoinGroup fields to a consumer-group profile and its owned
+/// partitions. `None` if its metadata is not a consumer subscription.
+pub(super) fn to_member_profile(
+    offer: &classic::JoinProfile,
     topics: &dyn TopicLookup,
-) -> Option<(Profile, Partitions)> {
+) -> Option<(MemberProfile, TopicIdPartitions)> {
     let (_, subscription) = subscription_of(offer.protocols.first()?)?;
-    let profile = Profile {
+    let profile = MemberProfile {
         instance_id: offer.instance_id.clone(),
         rack_id: subscription.rack_id.filter(|rack| !rack.is_empty()),
         client_id: offer.client_id.clone(),
@@ -234,8 +244,8 @@ pub(super) fn translate(
 pub(super) fn by_id<'a>(
     named: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>,
     topics: &dyn TopicLookup,
-) -> Partitions {
-    let mut partitions = Partitions::new();
+) -> TopicIdPartitions {
+    let mut partitions = TopicIdPartitions::new();
     for (name, indexes) in named {
         if let found @ Some((id, _)) = topics.find(name) {
             let indexes = indexes.iter().filter(|&&it| has_partition(found, it));

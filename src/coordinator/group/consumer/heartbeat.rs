@@ -1,4 +1,5 @@
-//! ConsumerGroupHeartbeat, by which a member joins, says what it wants and has, and leaves.
+//! ConsumerGroupHeartbeat, with which a member joins, reports its subscription and owned
+//! partitions, and leaves.
 
 use std::sync::Arc;
 
@@ -7,11 +8,12 @@ use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeart
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::Consumers;
-use super::matcher::Matcher;
+use super::ConsumerGroup;
+use super::matcher::RegexMatcher;
 use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::record::consumer::{
-    Change, Held, Holding, Partitions, Profile, Subscription,
+    ConsumerGroupRecord, CurrentAssignment, MemberProfile, PartitionEpochs, Subscription,
+    TopicIdPartitions,
 };
 use crate::coordinator::{Now, by_topic, own};
 use crate::log_throttle::warn_throttled;
@@ -19,14 +21,15 @@ use crate::protocol::pattern::Pattern;
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::Authorizer;
 
-const JOIN: i32 = 0;
-const LEAVE: i32 = -1;
-/// A static member leaves, and its place is kept. It is also that member's epoch meanwhile.
-const AWAY: i32 = -2;
-/// How long a client may take to start on a partition and say so.
-const TAKING_MS: i64 = 10_000;
+const JOIN_EPOCH: i32 = 0;
+const LEAVE_EPOCH: i32 = -1;
+/// A static member leaves temporarily and keeps its assignment. This is also its member epoch
+/// meanwhile.
+const STATIC_LEAVE_EPOCH: i32 = -2;
+/// How long a client may take to start on a new partition and report it as owned.
+const OWNERSHIP_REPORT_MS: i64 = 10_000;
 
-/// A ConsumerGroupHeartbeat, with what its connection adds.
+/// A ConsumerGroupHeartbeat request, with its version and the client's identity.
 #[derive(Clone)]
 pub struct ConsumerHeartbeat {
     pub request: ConsumerGroupHeartbeatRequest,
@@ -39,11 +42,11 @@ pub struct ConsumerHeartbeat {
     pub authorizer: Option<Authorizer>,
 }
 
-/// An error, with words for whoever reads the client's log.
+/// An error code, with a message for the client's log.
 #[derive(Debug)]
-pub(in crate::coordinator::group) struct Refusal(pub ErrorCode, pub String);
+pub(in crate::coordinator::group) struct HeartbeatError(pub ErrorCode, pub String);
 
-impl Refusal {
+impl HeartbeatError {
     pub fn response(self) -> ConsumerGroupHeartbeatResponse {
         ConsumerGroupHeartbeatResponse::default()
             .with_error_code(self.0.code())
@@ -51,49 +54,52 @@ impl Refusal {
     }
 }
 
-pub(in crate::coordinator::group) fn compile(regex: &StrBytes) -> Result<Pattern, Refusal> {
-    Pattern::new(regex).map_err(|words| Refusal(ErrorCode::InvalidRegularExpression, words))
+pub(in crate::coordinator::group) fn compile(regex: &StrBytes) -> Result<Pattern, HeartbeatError> {
+    Pattern::new(regex)
+        .map_err(|message| HeartbeatError(ErrorCode::InvalidRegularExpression, message))
 }
 
 impl ConsumerHeartbeat {
     pub(in crate::coordinator::group) fn joins(&self) -> bool {
-        self.request.member_epoch == JOIN
+        self.request.member_epoch == JOIN_EPOCH
     }
 
-    /// All that can be told without the group.
+    /// Validates the fields that do not depend on the group's state.
     pub(in crate::coordinator::group) fn check(
         &self,
         settings: &GroupSettings,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), HeartbeatError> {
         let request = &self.request;
         let is_blank = |text: &StrBytes| text.trim().is_empty();
         let owns_nothing = (request.topic_partitions.as_ref()).is_some_and(Vec::is_empty);
         let problem = match request.member_epoch {
-            // Version 0 leaves the making of ids to the broker.
-            epoch if is_blank(&request.member_id) && (self.version > 0 || epoch != JOIN) => {
+            // In version 0 the broker generates member ids.
+            epoch if is_blank(&request.member_id) && (self.version > 0 || epoch != JOIN_EPOCH) => {
                 "The member id is empty."
             }
             _ if is_blank(&request.group_id) => "The group id is empty.",
             _ if request.instance_id.as_ref().is_some_and(is_blank) => "The instance id is empty.",
             _ if request.rack_id.as_ref().is_some_and(is_blank) => "The rack id is empty.",
-            JOIN if request.rebalance_timeout_ms < 0 => "A join needs a rebalance time-out.",
-            JOIN if !owns_nothing => "A join needs an empty list of owned partitions.",
-            JOIN if !self.subscribes() => "A join needs topic names or a regular expression.",
-            AWAY if request.instance_id.is_none() => "Only a static member can keep its place.",
-            ..AWAY => "The member epoch is below -2.",
+            JOIN_EPOCH if request.rebalance_timeout_ms < 0 => "A join needs a rebalance time-out.",
+            JOIN_EPOCH if !owns_nothing => "A join needs an empty list of owned partitions.",
+            JOIN_EPOCH if !self.subscribes() => "A join needs topic names or a regular expression.",
+            STATIC_LEAVE_EPOCH if request.instance_id.is_none() => {
+                "Only a static member can keep its place."
+            }
+            ..STATIC_LEAVE_EPOCH => "The member epoch is below -2.",
             _ => return self.check_assignor(settings),
         };
-        Err(Refusal(ErrorCode::InvalidRequest, problem.into()))
+        Err(HeartbeatError(ErrorCode::InvalidRequest, problem.into()))
     }
 
-    fn check_assignor(&self, settings: &GroupSettings) -> Result<(), Refusal> {
+    fn check_assignor(&self, settings: &GroupSettings) -> Result<(), HeartbeatError> {
         let offered = settings.consumer.assignors.iter().map(|it| it.name());
         match self.request.server_assignor.as_deref() {
             Some(name) if !offered.clone().any(|it| it == name) => {
                 let offered = offered.collect::<Vec<_>>().join(", ");
-                let words =
+                let message =
                     format!("There is no assignor {name:.100}. This broker has: {offered}.");
-                Err(Refusal(ErrorCode::UnsupportedAssignor, words))
+                Err(HeartbeatError(ErrorCode::UnsupportedAssignor, message))
             }
             _ => Ok(()),
         }
@@ -108,7 +114,7 @@ impl ConsumerHeartbeat {
             || self.request.subscribed_topic_regex.is_some()
     }
 
-    fn owned(&self) -> Option<Partitions> {
+    fn owned(&self) -> Option<TopicIdPartitions> {
         let topics = self.request.topic_partitions.as_ref()?.iter();
         let partitions = topics.flat_map(|topic| {
             (topic.partitions.iter()).map(|&index| (TopicId(topic.topic_id), index))
@@ -116,10 +122,11 @@ impl ConsumerHeartbeat {
         Some(partitions.collect())
     }
 
-    /// A field that is left out is as it was. A join has no past.
-    fn profile(&self, old: &Profile) -> Profile {
+    /// An omitted field keeps its value from `old`. On a join, the rack, the assignor and a partial
+    /// subscription start from their defaults.
+    fn profile(&self, old: &MemberProfile) -> MemberProfile {
         let request = &self.request;
-        let blank = Profile::default();
+        let blank = MemberProfile::default();
         let past = if self.joins() { &blank } else { old };
         let field = |new: &Option<StrBytes>, old: &Option<StrBytes>| {
             new.as_deref().map(own).or_else(|| old.clone())
@@ -134,7 +141,7 @@ impl ConsumerHeartbeat {
                 None => past.subscription.regex.clone(),
             },
         });
-        Profile {
+        MemberProfile {
             instance_id: field(&request.instance_id, &old.instance_id),
             rack_id: field(&request.rack_id, &past.rack_id),
             client_id: own(&self.client_id),
@@ -150,202 +157,243 @@ impl ConsumerHeartbeat {
     }
 }
 
-impl Consumers {
-    /// `beat` has passed its `check`. `unique` becomes the member id, if the sender needs one.
+impl ConsumerGroup {
+    /// `heartbeat` has passed its `check`. `random_uuid` becomes the member id, if the sender needs one.
     pub fn heartbeat(
         &mut self,
-        beat: &ConsumerHeartbeat,
-        unique: Uuid,
+        heartbeat: &ConsumerHeartbeat,
+        random_uuid: Uuid,
         settings: &GroupSettings,
         now: Now<'_>,
-    ) -> Result<ConsumerGroupHeartbeatResponse, Refusal> {
-        let request = &beat.request;
-        self.check_connection(beat)?;
-        if request.member_epoch < JOIN {
-            return self.leave(beat, now);
+    ) -> Result<ConsumerGroupHeartbeatResponse, HeartbeatError> {
+        let request = &heartbeat.request;
+        self.check_connection(heartbeat)?;
+        if request.member_epoch < JOIN_EPOCH {
+            return self.leave(heartbeat, now);
         }
-        let owned = beat.owned();
-        let (id, replaced) = match beat.joins() {
-            true => self.admit(beat, unique, settings)?,
-            false => (self.current_member(beat, owned.as_ref())?, None),
+        let owned = heartbeat.owned();
+        let (id, replaced) = match heartbeat.joins() {
+            true => self.admit(heartbeat, random_uuid, settings)?,
+            false => (self.current_member(heartbeat, owned.as_ref())?, None),
         };
-        if let Some(regex) = beat.regex().filter(|it| !self.patterns.contains_key(*it)) {
+        if let Some(regex) = heartbeat
+            .regex()
+            .filter(|it| !self.patterns.contains_key(*it))
+        {
             self.patterns
-                .insert(own(regex), Matcher::new(compile(regex)?));
+                .insert(own(regex), RegexMatcher::new(compile(regex)?));
         }
         if let Some(old) = replaced {
             self.replace(&old, &id);
         }
-        self.learn_sight(&id, &beat.authorizer, now);
-        let before = self.live.holding(&id);
+        self.update_topic_access(&id, &heartbeat.authorizer, now);
+        let before = self.live.current_assignment(&id);
         let old = self.live.profiles.get(&id).cloned().unwrap_or_default();
-        let has_lost_topics = self.set_profile(&id, beat.profile(&old), now);
-        self.hear(&id, settings, now);
-        if let Some(contact) = self.contacts.get_mut(&id) {
-            (contact.connection, contact.doubted) = (beat.connection, None);
+        let has_lost_topics = self.set_profile(&id, heartbeat.profile(&old), now);
+        self.renew_session(&id, settings, now);
+        if let Some(session) = self.sessions.get_mut(&id) {
+            (session.connection, session.rejected_connection) = (heartbeat.connection, None);
         }
         self.update_targets(settings, now);
-        // A client says everything again after any error, when it may have missed an answer.
-        let says_all = request.rebalance_timeout_ms >= 0 && beat.subscribes() && owned.is_some();
-        let owned = owned.or_else(|| self.owned_by_silence(&id, now));
+        // A client sends a full request after any error, when it may have missed a response.
+        let is_full_request =
+            request.rebalance_timeout_ms >= 0 && heartbeat.subscribes() && owned.is_some();
+        let owned = owned.or_else(|| self.implicitly_owned(&id, now));
         self.reconcile(&id, request.member_epoch, owned.as_ref(), has_lost_topics);
-        let holding = self.live.holding(&id);
+        let current_assignment = self.live.current_assignment(&id);
         self.time_revocation(&id, &before, owned.as_ref(), now);
 
-        let is_news = request.member_epoch != before.epoch
-            || (!Arc::ptr_eq(&before, &holding)
-                && !before.assigned.keys().eq(holding.assigned.keys()));
+        let has_changed = request.member_epoch != before.epoch
+            || (!Arc::ptr_eq(&before, &current_assignment)
+                && !before
+                    .assigned
+                    .keys()
+                    .eq(current_assignment.assigned.keys()));
         Ok(ConsumerGroupHeartbeatResponse::default()
             .with_member_id(Some(id))
-            .with_member_epoch(holding.epoch)
+            .with_member_epoch(current_assignment.epoch)
             .with_heartbeat_interval_ms(settings.consumer.heartbeat_interval_ms)
-            .with_assignment((says_all || is_news).then(|| assignment(&holding.assigned))))
+            .with_assignment(
+                (is_full_request || has_changed).then(|| assignment(&current_assignment.assigned)),
+            ))
     }
 
-    /// A client reports what it owns only when that changes. So one that never took the partitions that
-    /// it is told to give up may never answer.
-    fn owned_by_silence(&self, id: &StrBytes, now: Now<'_>) -> Option<Partitions> {
-        let lets_go_ms = self.contacts.get(id)?.lets_go_ms?;
-        (lets_go_ms <= now.monotonic_ms)
-            .then(|| self.live.holding(id).assigned.keys().copied().collect())
+    /// A client reports its owned partitions only when they change. A client that never started on
+    /// the partitions to revoke may therefore never acknowledge, so after a delay its silence
+    /// counts as the acknowledgement.
+    fn implicitly_owned(&self, id: &StrBytes, now: Now<'_>) -> Option<TopicIdPartitions> {
+        let implicit_revocation_ms = self.sessions.get(id)?.implicit_revocation_ms?;
+        (implicit_revocation_ms <= now.monotonic_ms).then(|| {
+            self.live
+                .current_assignment(id)
+                .assigned
+                .keys()
+                .copied()
+                .collect()
+        })
     }
 
-    /// Follows a heartbeat that reported `owned`, and found the member holding `before`.
+    /// Updates the revocation timers after a heartbeat that reported `owned`. `before` is the
+    /// member's assignment before that heartbeat.
     fn time_revocation(
         &mut self,
         id: &StrBytes,
-        before: &Holding,
-        owned: Option<&Partitions>,
+        before: &CurrentAssignment,
+        owned: Option<&TopicIdPartitions>,
         now: Now<'_>,
     ) {
-        let revoking = &self.live.holding(id).revoking;
+        let revoking = &self.live.current_assignment(id).revoking;
         if *revoking != before.revoking || revoking.is_empty() {
-            self.note_action(id);
+            self.stop_rebalance_timer(id);
         }
         if !revoking.is_empty() {
-            self.expect_action(id, now);
+            self.start_rebalance_timer(id, now);
         }
-        if let (Some(contact), Some(owned)) = (self.contacts.get_mut(id), owned) {
+        if let (Some(session), Some(owned)) = (self.sessions.get_mut(id), owned) {
             let has_none = revoking.keys().all(|it| !owned.contains(it));
-            contact.lets_go_ms = (contact.must_act_ms.filter(|_| has_none)).map(|ends_ms| {
-                ends_ms
-                    .midpoint(now.monotonic_ms)
-                    .min(now.monotonic_ms + TAKING_MS)
-            });
+            session.implicit_revocation_ms = (session.rebalance_deadline_ms.filter(|_| has_none))
+                .map(|ends_ms| {
+                    ends_ms
+                        .midpoint(now.monotonic_ms)
+                        .min(now.monotonic_ms + OWNERSHIP_REPORT_MS)
+                });
         }
     }
 
-    /// A client that gives up on a request opens a new connection, and the request may still arrive
-    /// after later ones. It could then free a partition that the member has been given since. So an
-    /// older connection has to prove by a second heartbeat that it is still in use.
-    fn check_connection(&mut self, beat: &ConsumerHeartbeat) -> Result<(), Refusal> {
-        if let Some(contact) = self.contacts.get_mut(&beat.request.member_id)
-            && beat.connection < contact.connection
-            && contact.doubted.replace(beat.connection) != Some(beat.connection)
+    /// After a request timeout a client reconnects, and the abandoned heartbeat may still arrive
+    /// after later ones. It could release a partition that was assigned to the member since. So the
+    /// first heartbeat on an older connection is rejected, and a second proves that the connection
+    /// is in use.
+    fn check_connection(&mut self, heartbeat: &ConsumerHeartbeat) -> Result<(), HeartbeatError> {
+        if let Some(session) = self.sessions.get_mut(&heartbeat.request.member_id)
+            && heartbeat.connection < session.connection
+            && session.rejected_connection.replace(heartbeat.connection)
+                != Some(heartbeat.connection)
         {
-            let words =
+            let message =
                 "The member has been heard on a newer connection. Send the heartbeat again.";
-            return Err(Refusal(ErrorCode::CoordinatorLoadInProgress, words.into()));
+            return Err(HeartbeatError(
+                ErrorCode::CoordinatorLoadInProgress,
+                message.into(),
+            ));
         }
         Ok(())
     }
 
-    /// The id of one who joins, and the static member whose place it takes.
+    /// The id of a joining member, and the id of the static member that it replaces, if any.
     fn admit(
         &self,
-        beat: &ConsumerHeartbeat,
-        unique: Uuid,
+        heartbeat: &ConsumerHeartbeat,
+        random_uuid: Uuid,
         settings: &GroupSettings,
-    ) -> Result<(StrBytes, Option<StrBytes>), Refusal> {
-        let id = match beat.request.member_id.trim() {
+    ) -> Result<(StrBytes, Option<StrBytes>), HeartbeatError> {
+        let id = match heartbeat.request.member_id.trim() {
             // Kafka's form of a member id is that of a topic id.
-            "" => TopicId(unique).to_string().into(),
-            _ => own(&beat.request.member_id),
+            "" => TopicId(random_uuid).to_string().into(),
+            _ => own(&heartbeat.request.member_id),
         };
-        let instance_id = beat.request.instance_id.as_ref();
+        let instance_id = heartbeat.request.instance_id.as_ref();
         if !self.has_room_for(&id, instance_id, settings) {
-            let most = settings.consumer.max_members;
-            warn_throttled!("refused a group's new member: group.consumer.max.size is {most}");
-            let words = format!("The group has {most} members, as group.consumer.max.size allows.");
-            return Err(Refusal(ErrorCode::GroupMaxSizeReached, words));
+            let limit = settings.consumer.max_members;
+            warn_throttled!("refused a group's new member: group.consumer.max.size is {limit}");
+            let message =
+                format!("The group has {limit} members, as group.consumer.max.size allows.");
+            return Err(HeartbeatError(ErrorCode::GroupMaxSizeReached, message));
         }
         let Some(holder) = instance_id.and_then(|instance| self.index.instances.get(instance))
         else {
             return Ok((id, None));
         };
-        // A classic member does not say when it goes.
+        // A classic static member sends no request when it stops.
         let is_classic = (self.live.profiles.get(holder)).is_some_and(|it| it.classic.is_some());
-        let has_gone = is_classic || self.live.holding(holder).epoch == AWAY;
+        let has_gone =
+            is_classic || self.live.current_assignment(holder).epoch == STATIC_LEAVE_EPOCH;
         if *holder == id {
             let replaced = has_gone.then(|| id.clone());
             Ok((id, replaced))
         } else if has_gone && !self.live.profiles.contains_key(&id) {
             Ok((id, Some(holder.clone())))
         } else {
-            let words = format!(
+            let message = format!(
                 "Member {:.100} still has this instance id.",
                 holder.as_str()
             );
-            Err(Refusal(ErrorCode::UnreleasedInstanceId, words))
+            Err(HeartbeatError(ErrorCode::UnreleasedInstanceId, message))
         }
     }
 
-    fn sender(&self, beat: &ConsumerHeartbeat) -> Result<StrBytes, Refusal> {
-        match self.member(&beat.request.member_id, beat.request.instance_id.as_ref()) {
+    fn sender(&self, heartbeat: &ConsumerHeartbeat) -> Result<StrBytes, HeartbeatError> {
+        match self.member(
+            &heartbeat.request.member_id,
+            heartbeat.request.instance_id.as_ref(),
+        ) {
             Ok((id, _)) => Ok(id),
-            Err(error @ ErrorCode::FencedInstanceId) => Err(Refusal(
+            Err(error @ ErrorCode::FencedInstanceId) => Err(HeartbeatError(
                 error,
                 "Another member has this instance id.".into(),
             )),
-            Err(error) => Err(Refusal(error, "The group has no such member.".into())),
+            Err(error) => Err(HeartbeatError(
+                error,
+                "The group has no such member.".into(),
+            )),
         }
     }
 
     fn current_member(
         &self,
-        beat: &ConsumerHeartbeat,
-        owned: Option<&Partitions>,
-    ) -> Result<StrBytes, Refusal> {
-        let id = self.sender(beat)?;
-        let (epoch, holding) = (beat.request.member_epoch, self.live.holding(&id));
-        let missed_an_answer = epoch == holding.previous_epoch
-            && epoch < holding.epoch
-            && owned.is_some_and(|owned| owned.iter().all(|it| holding.since(it).is_some()));
-        if epoch == holding.epoch || missed_an_answer {
+        heartbeat: &ConsumerHeartbeat,
+        owned: Option<&TopicIdPartitions>,
+    ) -> Result<StrBytes, HeartbeatError> {
+        let id = self.sender(heartbeat)?;
+        let (epoch, current_assignment) = (
+            heartbeat.request.member_epoch,
+            self.live.current_assignment(&id),
+        );
+        let missed_response = epoch == current_assignment.previous_epoch
+            && epoch < current_assignment.epoch
+            && owned.is_some_and(|owned| {
+                owned
+                    .iter()
+                    .all(|it| current_assignment.since(it).is_some())
+            });
+        if epoch == current_assignment.epoch || missed_response {
             return Ok(id);
         }
-        let words = format!(
+        let message = format!(
             "The member is in epoch {}, not {epoch}. It must give up its partitions and join again.",
-            holding.epoch
+            current_assignment.epoch
         );
-        Err(Refusal(ErrorCode::FencedMemberEpoch, words))
+        Err(HeartbeatError(ErrorCode::FencedMemberEpoch, message))
     }
 
     fn leave(
         &mut self,
-        beat: &ConsumerHeartbeat,
+        heartbeat: &ConsumerHeartbeat,
         now: Now<'_>,
-    ) -> Result<ConsumerGroupHeartbeatResponse, Refusal> {
-        let id = self.sender(beat)?;
-        if beat.request.member_epoch == LEAVE {
+    ) -> Result<ConsumerGroupHeartbeatResponse, HeartbeatError> {
+        let id = self.sender(heartbeat)?;
+        if heartbeat.request.member_epoch == LEAVE_EPOCH {
             self.remove(&id);
             self.after_departures(now);
         } else {
-            let away = Holding {
-                epoch: AWAY,
-                assigned: self.live.holding(&id).assigned.clone(),
-                ..Holding::default()
+            let away = CurrentAssignment {
+                epoch: STATIC_LEAVE_EPOCH,
+                assigned: self.live.current_assignment(&id).assigned.clone(),
+                ..CurrentAssignment::default()
             };
-            self.change(Change::Holding(id.clone(), Some(Arc::new(away))));
-            self.note_action(&id);
+            self.change(ConsumerGroupRecord::CurrentAssignment(
+                id.clone(),
+                Some(Arc::new(away)),
+            ));
+            self.stop_rebalance_timer(&id);
         }
         Ok(ConsumerGroupHeartbeatResponse::default()
             .with_member_id(Some(id))
-            .with_member_epoch(beat.request.member_epoch))
+            .with_member_epoch(heartbeat.request.member_epoch))
     }
 }
 
-fn assignment(assigned: &Held) -> Assignment {
+fn assignment(assigned: &PartitionEpochs) -> Assignment {
     let topics = by_topic(assigned.keys()).into_iter().map(|(id, indexes)| {
         TopicPartitions::default()
             .with_topic_id(id.0)

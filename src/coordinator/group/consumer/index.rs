@@ -1,5 +1,5 @@
-//! What a heartbeat has to know of the whole group, kept up to date so that it need not look at
-//! every member.
+//! Indexes over a consumer group's members, maintained incrementally so that a heartbeat need not
+//! scan the group.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,37 +7,37 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use kafka_protocol::protocol::StrBytes;
 
-use super::tables::Tables;
+use super::tables::GroupTables;
 use crate::coordinator::group::record::consumer::{
-    Change, Holding, Partition, Profile, Subscription,
+    ConsumerGroupRecord, CurrentAssignment, MemberProfile, Subscription, TopicIdPartition,
 };
 
 #[derive(Default)]
-pub(super) struct Index {
+pub(super) struct MemberIndex {
     /// The member id of each `group.instance.id`.
     pub instances: HashMap<StrBytes, StrBytes>,
     pub subscribers: BTreeMap<Arc<Subscription>, BTreeSet<StrBytes>>,
     pub classic_members: usize,
-    /// How many members hold a partition. More than one only if a classic leader had it so.
-    holders: HashMap<Partition, u32>,
+    /// How many members own each partition. More than one only if a classic leader assigned it so.
+    holders: HashMap<TopicIdPartition, u32>,
 }
 
-impl Index {
-    pub fn of(tables: &Tables) -> Self {
+impl MemberIndex {
+    pub fn of(tables: &GroupTables) -> Self {
         let mut index = Self::default();
         for (id, profile) in &tables.profiles {
             index.add(id, profile);
         }
-        for holding in tables.holdings.values() {
-            index.hold(holding);
+        for current_assignment in tables.current_assignments.values() {
+            index.hold(current_assignment);
         }
         index
     }
 
-    /// Call before `tables` take the change.
-    pub fn follow(&mut self, tables: &Tables, change: &Change) {
+    /// Call before applying `change` to `tables`.
+    pub fn follow(&mut self, tables: &GroupTables, change: &ConsumerGroupRecord) {
         match change {
-            Change::Profile(id, new) => {
+            ConsumerGroupRecord::MemberProfile(id, new) => {
                 if let Some(old) = tables.profiles.get(id) {
                     self.remove(id, old);
                 }
@@ -45,23 +45,25 @@ impl Index {
                     self.add(id, new);
                 }
             }
-            Change::Holding(id, new) => {
+            ConsumerGroupRecord::CurrentAssignment(id, new) => {
                 if let Some(new) = new {
                     self.hold(new);
                 }
-                if let Some(old) = tables.holdings.get(id) {
+                if let Some(old) = tables.current_assignments.get(id) {
                     self.release(old);
                 }
             }
-            Change::Epoch(_) | Change::TargetEpoch(_) | Change::Target(..) => {}
+            ConsumerGroupRecord::Epoch(_)
+            | ConsumerGroupRecord::TargetEpoch(_)
+            | ConsumerGroupRecord::Target(..) => {}
         }
     }
 
-    pub fn is_held(&self, partition: &Partition) -> bool {
+    pub fn is_held(&self, partition: &TopicIdPartition) -> bool {
         self.holders.contains_key(partition)
     }
 
-    fn add(&mut self, id: &StrBytes, profile: &Profile) {
+    fn add(&mut self, id: &StrBytes, profile: &MemberProfile) {
         if let Some(instance_id) = &profile.instance_id {
             self.instances.insert(instance_id.clone(), id.clone());
         }
@@ -70,7 +72,7 @@ impl Index {
         self.classic_members += usize::from(profile.classic.is_some());
     }
 
-    fn remove(&mut self, id: &StrBytes, profile: &Profile) {
+    fn remove(&mut self, id: &StrBytes, profile: &MemberProfile) {
         if let Some(instance_id) = &profile.instance_id {
             self.instances.remove(instance_id);
         }
@@ -83,14 +85,22 @@ impl Index {
         self.classic_members -= usize::from(profile.classic.is_some());
     }
 
-    fn hold(&mut self, holding: &Holding) {
-        for &partition in holding.assigned.keys().chain(holding.revoking.keys()) {
+    fn hold(&mut self, current_assignment: &CurrentAssignment) {
+        for &partition in current_assignment
+            .assigned
+            .keys()
+            .chain(current_assignment.revoking.keys())
+        {
             *self.holders.entry(partition).or_default() += 1;
         }
     }
 
-    fn release(&mut self, holding: &Holding) {
-        for partition in holding.assigned.keys().chain(holding.revoking.keys()) {
+    fn release(&mut self, current_assignment: &CurrentAssignment) {
+        for partition in current_assignment
+            .assigned
+            .keys()
+            .chain(current_assignment.revoking.keys())
+        {
             match self.holders.get_mut(partition) {
                 Some(count @ 2..) => *count -= 1,
                 _ => drop(self.holders.remove(partition)),

@@ -1,16 +1,16 @@
-//! Which topics a subscription's regular expression stands for.
+//! Resolves the regular expression of a subscription to topics.
 //!
-//! Under an authorizer those are the matches that all of its subscribers may describe. The log does
-//! not say who a member is. So after a load, until each has been heard, an expression takes in no topic
-//! beyond those that its subscribers are already meant to have.
+//! With an authorizer, a topic matches only if every subscriber may describe it. The log does not
+//! store principals. So after a load, until every subscriber has sent a heartbeat, an expression
+//! matches only topics that are already in the subscribers' target assignments.
 
 use std::collections::BTreeSet;
 
 use foldhash::HashSet;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Consumers;
-use super::assignor::Topic;
+use super::ConsumerGroup;
+use super::assignor::TopicIdAndSize;
 use crate::coordinator::{Now, TopicLookup};
 use crate::protocol::TopicId;
 use crate::protocol::pattern::Pattern;
@@ -18,35 +18,36 @@ use crate::security::acl::{Authorizer, Operation, ResourceType};
 
 /// Which topics a member may see.
 #[derive(Default, PartialEq)]
-pub(super) enum Sight {
+pub(super) enum TopicAccess {
     #[default]
     Unknown,
     All,
     Limited(Authorizer),
 }
 
-pub(super) struct Matcher {
+pub(super) struct RegexMatcher {
     pub pattern: Pattern,
-    /// `None` until it has been tried on the present topics.
-    matched: Option<Vec<Topic>>,
-    /// What has narrowed `matched`.
-    audience: Audience,
+    /// `None` until the pattern has been matched against the current topics.
+    matched: Option<Vec<TopicIdAndSize>>,
+    /// The access rights by which `matched` was filtered.
+    access: SubscriberAccess,
 }
 
-/// The subscribers of one expression.
+/// The access rights of the subscribers of one expression.
 #[derive(Default)]
-struct Audience {
+struct SubscriberAccess {
     authorizers: BTreeSet<Authorizer>,
-    /// The topics in their targets, if the sight of any is unknown.
+    /// The topics in the subscribers' target assignments, if the access of any subscriber is
+    /// unknown.
     targeted: Option<HashSet<TopicId>>,
 }
 
-impl Matcher {
+impl RegexMatcher {
     pub fn new(pattern: Pattern) -> Self {
         Self {
             pattern,
             matched: None,
-            audience: Audience::default(),
+            access: SubscriberAccess::default(),
         }
     }
 
@@ -54,17 +55,17 @@ impl Matcher {
         self.matched = None;
     }
 
-    pub fn topics(&self) -> impl Iterator<Item = Topic> {
+    pub fn topics(&self) -> impl Iterator<Item = TopicIdAndSize> {
         self.matched.iter().flatten().copied()
     }
 
-    /// A subscriber who joins costs only the checks of its own.
-    fn resolve(&mut self, topics: &dyn TopicLookup, audience: Audience) {
-        let mut before = std::mem::replace(&mut self.audience, audience);
-        let Audience {
+    /// Incremental: a new subscriber costs only its own ACL checks.
+    fn resolve(&mut self, topics: &dyn TopicLookup, access: SubscriberAccess) {
+        let mut before = std::mem::replace(&mut self.access, access);
+        let SubscriberAccess {
             authorizers,
             targeted,
-        } = &self.audience;
+        } = &self.access;
         if before.targeted.is_some() || !before.authorizers.is_subset(authorizers) {
             self.matched = None;
         }
@@ -86,8 +87,8 @@ impl Matcher {
     }
 }
 
-impl Consumers {
-    pub(super) fn learn_sight(
+impl ConsumerGroup {
+    pub(super) fn update_topic_access(
         &mut self,
         id: &StrBytes,
         authorizer: &Option<Authorizer>,
@@ -96,31 +97,35 @@ impl Consumers {
         if now.topics.acls_in_force().is_none() {
             return;
         }
-        let sight = authorizer.clone().map_or(Sight::All, Sight::Limited);
-        let contact = self.contacts.entry(id.clone()).or_default();
-        if contact.sight != sight {
-            contact.sight = sight;
-            self.knows_topics &= self.patterns.is_empty();
+        let topic_access = authorizer
+            .clone()
+            .map_or(TopicAccess::All, TopicAccess::Limited);
+        let session = self.sessions.entry(id.clone()).or_default();
+        if session.topic_access != topic_access {
+            session.topic_access = topic_access;
+            self.are_topics_current &= self.patterns.is_empty();
         }
     }
 
     pub(super) fn resolve_patterns(&mut self, topics: &dyn TopicLookup) {
         let mut patterns = std::mem::take(&mut self.patterns);
         for (regex, matcher) in &mut patterns {
-            let audience = topics.acls_in_force().map(|_| self.audience_of(regex));
-            matcher.resolve(topics, audience.unwrap_or_default());
+            let access = topics
+                .acls_in_force()
+                .map(|_| self.subscriber_access(regex));
+            matcher.resolve(topics, access.unwrap_or_default());
         }
         self.patterns = patterns;
     }
 
-    fn audience_of(&self, regex: &StrBytes) -> Audience {
+    fn subscriber_access(&self, regex: &StrBytes) -> SubscriberAccess {
         let subscribers = self.index.subscribers.iter();
         let ids = (subscribers.filter(|(it, _)| it.regex == *regex)).flat_map(|(_, ids)| ids);
         let (mut authorizers, mut knows_all) = (BTreeSet::new(), true);
         for id in ids.clone() {
-            match self.contacts.get(id).map(|contact| &contact.sight) {
-                Some(Sight::All) => {}
-                Some(Sight::Limited(authorizer)) => authorizers.extend([authorizer.clone()]),
+            match self.sessions.get(id).map(|session| &session.topic_access) {
+                Some(TopicAccess::All) => {}
+                Some(TopicAccess::Limited(authorizer)) => authorizers.extend([authorizer.clone()]),
                 _ => knows_all = false,
             }
         }
@@ -130,7 +135,7 @@ impl Consumers {
                 .flat_map(|it| it.iter().map(|(topic, _)| *topic))
                 .collect()
         });
-        Audience {
+        SubscriberAccess {
             authorizers,
             targeted,
         }

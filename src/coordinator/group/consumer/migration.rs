@@ -1,16 +1,16 @@
-//! The records that turn a classic group into a consumer group, and back. The coordinator writes
-//! them as one batch, and lets nothing change the group meanwhile.
+//! The records that upgrade a classic group to a consumer group, and downgrade it again. The
+//! coordinator writes them as one batch, and defers other changes to the group meanwhile.
 
 use std::sync::Arc;
 
 use kafka_protocol::messages::ConsumerProtocolAssignment;
 
-use super::Consumers;
-use super::classic::{by_id, translate};
+use super::ConsumerGroup;
+use super::classic::{by_id, to_member_profile};
 use crate::coordinator::group::GroupSettings;
-use crate::coordinator::group::classic::{CONSUMER, Classic, vote};
+use crate::coordinator::group::classic::{CONSUMER, ClassicGroup, select_protocol};
 use crate::coordinator::group::record::consumer::{
-    Change, GroupEpoch, Holding, Partitions, Progress, TargetEpoch,
+    ConsumerGroupRecord, CurrentAssignment, GroupEpoch, MemberState, TargetEpoch, TopicIdPartitions,
 };
 use crate::coordinator::group::record::{StoredGroup, StoredMember};
 use crate::coordinator::{Now, TopicLookup};
@@ -19,15 +19,16 @@ use crate::protocol::frame::decode_consumer_payload;
 /// A member's epoch is never 0, which means joining.
 const FIRST_EPOCH: i32 = 1;
 
-/// The consumer group that takes over from `group`, or why there can be none.
+/// The records of the consumer group that replaces `group`, or the reason why it cannot be
+/// upgraded.
 pub(in crate::coordinator::group) fn upgrade(
-    group: &Classic,
+    group: &ClassicGroup,
     settings: &GroupSettings,
     topics: &dyn TopicLookup,
-) -> Result<Vec<Change>, &'static str> {
+) -> Result<Vec<ConsumerGroupRecord>, &'static str> {
     let mut epoch = FIRST_EPOCH;
     if !group.is_empty() {
-        if !settings.consumer.migration.up {
+        if !settings.consumer.migration.upgrade {
             return Err("group.consumer.migration.policy forbids it");
         } else if !group.is_of_consumers() {
             return Err("its members are not consumers");
@@ -37,16 +38,19 @@ pub(in crate::coordinator::group) fn upgrade(
         epoch = epoch.max(group.generation());
     }
     let mut changes = vec![
-        Change::Epoch(Some(GroupEpoch {
+        ConsumerGroupRecord::Epoch(Some(GroupEpoch {
             epoch,
             topics_hash: 0,
         })),
-        Change::TargetEpoch(Some(TargetEpoch { epoch, made_ms: 0 })),
+        ConsumerGroupRecord::TargetEpoch(Some(TargetEpoch {
+            epoch,
+            assigned_at_ms: 0,
+        })),
     ];
     let unreadable = "a member's metadata is not a consumer's";
     for (id, offer, assignment) in group.members() {
-        let (profile, owned) = translate(offer, topics).ok_or(unreadable)?;
-        let mut assigned = Partitions::new();
+        let (profile, owned) = to_member_profile(offer, topics).ok_or(unreadable)?;
+        let mut assigned = TopicIdPartitions::new();
         if !assignment.is_empty() {
             let (_, assignment): (_, ConsumerProtocolAssignment) =
                 decode_consumer_payload(assignment.clone()).map_err(|_| unreadable)?;
@@ -56,46 +60,51 @@ pub(in crate::coordinator::group) fn upgrade(
             let named = assignment.assigned_partitions.iter();
             assigned = by_id(named.map(|it| (&it.topic, &it.partitions)), topics);
         }
-        // A cooperative member reads what it was told to give up until it next joins.
+        // A cooperative member keeps reading its revoked partitions until it rejoins.
         let revoking = &owned - &assigned;
-        let holding = Holding {
+        let current_assignment = CurrentAssignment {
             epoch,
             previous_epoch: epoch,
-            progress: match revoking.is_empty() {
-                true => Progress::Stable,
-                false => Progress::Revoking,
+            state: match revoking.is_empty() {
+                true => MemberState::Stable,
+                false => MemberState::UnrevokedPartitions,
             },
             assigned: assigned.iter().map(|&it| (it, epoch)).collect(),
             revoking: revoking.into_iter().map(|it| (it, epoch)).collect(),
         };
         changes.extend([
-            Change::Profile(id.clone(), Some(Arc::new(profile))),
-            Change::Target(id.clone(), Some(Arc::new(assigned))),
-            Change::Holding(id.clone(), Some(Arc::new(holding))),
+            ConsumerGroupRecord::MemberProfile(id.clone(), Some(Arc::new(profile))),
+            ConsumerGroupRecord::Target(id.clone(), Some(Arc::new(assigned))),
+            ConsumerGroupRecord::CurrentAssignment(id.clone(), Some(Arc::new(current_assignment))),
         ]);
     }
     Ok(changes)
 }
 
-impl Consumers {
-    /// The classic group that this one should now become, if only classic members are left. It has
-    /// no leader, which makes it rebalance.
+impl ConsumerGroup {
+    /// The classic group to downgrade to, if only classic members remain. It has no leader, which
+    /// triggers a rebalance.
     pub fn downgrade(&self, settings: &GroupSettings, now: Now<'_>) -> Option<StoredGroup> {
         let profiles = &self.live.profiles;
         if self.index.classic_members < profiles.len()
             || profiles.len() > settings.max_members
-            || !settings.consumer.migration.down
+            || !settings.consumer.migration.downgrade
             || now.monotonic_ms < self.next_downgrade_ms
         {
             return None;
         }
-        // A member in another epoch would be fenced, and lose its last commit. It soon catches up.
-        let mut epochs = self.live.holdings.values().map(|holding| holding.epoch);
+        // A member in another epoch would be fenced and lose its last commit, so wait until the
+        // epochs agree.
+        let mut epochs = self
+            .live
+            .current_assignments
+            .values()
+            .map(|current_assignment| current_assignment.epoch);
         let generation = epochs.next()?;
         if epochs.any(|epoch| epoch != generation) {
             return None;
         }
-        let name = vote(self.classic_offers(), None)?;
+        let name = select_protocol(self.classic_offers(), None)?;
         let members = profiles.iter().map(|(id, profile)| {
             let classic = profile.classic.as_ref()?;
             let protocol = classic.protocols.iter().find(|it| it.name == *name)?;

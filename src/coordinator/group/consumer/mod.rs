@@ -1,12 +1,14 @@
 //! The membership of a group under the consumer protocol (KIP-848).
 //!
-//! A change of members, subscriptions or topics raises the group epoch, and an assignor then gives
-//! each member a target. Each member moves towards its own at its heartbeats: it first gives up what
-//! it loses, and gets a partition once nobody holds it.
+//! A change of members, subscriptions or topics bumps the group epoch, and an assignor then
+//! computes each member's target assignment. A member reconciles towards its target at its
+//! heartbeats: it first revokes the partitions that it loses, and gets a new partition once no
+//! other member owns it.
 //!
-//! Members do not wait for each other, so neither do their writes. Every change is a record that
-//! the `live` tables take at once and the `stored` ones when the log has it. An answer waits until
-//! all changes before it are stored. If one is refused, the group goes back to the stored tables.
+//! Members do not wait for each other, so their writes are pipelined. Every change is a record,
+//! applied to the `live` tables at once and to the `stored` tables when the log acknowledges it. A
+//! response waits until all earlier changes are stored. If a write fails, the group rolls back to
+//! the stored tables.
 
 pub(super) mod assignor;
 mod classic;
@@ -25,111 +27,114 @@ use std::sync::Arc;
 
 use kafka_protocol::protocol::StrBytes;
 
-use self::index::Index;
-use self::matcher::{Matcher, Sight};
-use self::tables::{Tables, member_tombstones};
+use self::index::MemberIndex;
+use self::matcher::{RegexMatcher, TopicAccess};
+use self::tables::{GroupTables, member_tombstones};
 use super::GroupSettings;
 use super::record::GroupRecord;
-use super::record::consumer::{Change, Profile, Progress, TargetEpoch};
+use super::record::consumer::{ConsumerGroupRecord, MemberProfile, MemberState, TargetEpoch};
 use crate::coordinator::{Now, ReplySender, answer};
 use crate::protocol::ErrorCode;
 
 pub use heartbeat::ConsumerHeartbeat;
-pub(super) use heartbeat::{Refusal, compile};
+pub(super) use heartbeat::{HeartbeatError, compile};
 pub(super) use migration::upgrade;
 
-/// How long after a failed write the group does not try to become a classic one.
-const RETRY_MS: i64 = 1000;
+/// The backoff after a failed downgrade.
+const DOWNGRADE_BACKOFF_MS: i64 = 1000;
 
-/// Sends an answer, or the error of the write that it waited for.
-type Answer = Box<dyn FnOnce(Result<(), ErrorCode>)>;
+/// Sends a response, or the error of the write that the response waited for.
+type DeferredReply = Box<dyn FnOnce(Result<(), ErrorCode>)>;
 
-/// What is known of a member and not stored. Times are on the steady clock.
+/// A member's state that is not stored in the log. Times are on the monotonic clock.
 #[derive(Default)]
-struct Contact {
+struct MemberSession {
     session_ends_ms: i64,
-    /// When it is put out, unless it has given up its partitions or, if classic, joined or synced.
-    must_act_ms: Option<i64>,
-    /// When its silence starts to count as letting go of partitions that it never said it had.
-    lets_go_ms: Option<i64>,
+    /// The member is removed at this time unless it has revoked its partitions or, if classic, has
+    /// joined or synced.
+    rebalance_deadline_ms: Option<i64>,
+    /// From this time, partitions that the member never reported as owned count as revoked.
+    implicit_revocation_ms: Option<i64>,
     /// The connection of its last heartbeat.
     connection: u64,
     /// An older connection on which one heartbeat has been refused.
-    doubted: Option<u64>,
-    sight: Sight,
+    rejected_connection: Option<u64>,
+    topic_access: TopicAccess,
 }
 
-impl Contact {
+impl MemberSession {
     fn deadline_ms(&self) -> i64 {
-        (self.session_ends_ms).min(self.must_act_ms.unwrap_or(i64::MAX))
+        (self.session_ends_ms).min(self.rebalance_deadline_ms.unwrap_or(i64::MAX))
     }
 }
 
-/// Give a new one its records with `store`, and `resume` it. Follow every event with `take_records`.
+/// To load a group, `store` its records and then `resume` it. Call `take_records` after every
+/// event.
 #[derive(Default)]
-pub(super) struct Consumers {
-    stored: Tables,
-    live: Tables,
-    index: Index,
-    contacts: BTreeMap<StrBytes, Contact>,
+pub(super) struct ConsumerGroup {
+    stored: GroupTables,
+    live: GroupTables,
+    index: MemberIndex,
+    sessions: BTreeMap<StrBytes, MemberSession>,
     /// No member's deadline is earlier.
     due_ms: Option<i64>,
-    patterns: BTreeMap<StrBytes, Matcher>,
-    /// False if the cluster's topics may have changed since the group last looked.
-    knows_topics: bool,
+    patterns: BTreeMap<StrBytes, RegexMatcher>,
+    /// False if the cluster's topics may have changed since `refresh_topics` last ran.
+    are_topics_current: bool,
     next_assignment_ms: i64,
     next_downgrade_ms: i64,
-    /// Of the present event.
+    /// The records and replies of the current event.
     changes: Vec<GroupRecord>,
-    answers: Vec<Answer>,
-    /// For each write that has not ended, the answers that wait for it.
-    waiting: VecDeque<Vec<Answer>>,
+    answers: Vec<DeferredReply>,
+    /// The replies that wait for each unacknowledged write, oldest first.
+    waiting: VecDeque<Vec<DeferredReply>>,
 }
 
-impl Consumers {
-    /// Takes a record that the log has.
-    pub fn store(&mut self, change: Change) {
+impl ConsumerGroup {
+    /// Applies a record that the log has acknowledged.
+    pub fn store(&mut self, change: ConsumerGroupRecord) {
         self.stored.apply(change);
     }
 
-    /// Starts from what is stored and what is `on_its_way`. Members that were not there a moment
-    /// ago get a whole session.
+    /// Rebuilds the live tables from the stored tables and the `unacknowledged` records. Members that
+    /// had no session get a full session timeout.
     pub fn resume<'a>(
         &mut self,
-        on_its_way: impl Iterator<Item = &'a GroupRecord>,
+        unacknowledged: impl Iterator<Item = &'a GroupRecord>,
         settings: &GroupSettings,
         now: Now<'_>,
     ) {
         self.live = self.stored.clone();
-        for record in on_its_way {
+        for record in unacknowledged {
             if let GroupRecord::Consumer(change) = record {
                 self.live.apply(change.clone());
             }
         }
-        self.index = Index::of(&self.live);
-        self.knows_topics = false;
-        let mut known = take(&mut self.contacts);
+        self.index = MemberIndex::of(&self.live);
+        self.are_topics_current = false;
+        let mut known = take(&mut self.sessions);
         for (id, profile) in &self.live.profiles {
-            let mut contact = known.remove(id).unwrap_or_else(|| Contact {
+            let mut session = known.remove(id).unwrap_or_else(|| MemberSession {
                 session_ends_ms: now.monotonic_ms + session_timeout_ms(profile, settings),
-                ..Contact::default()
+                ..MemberSession::default()
             });
             let ends_ms = now.monotonic_ms + i64::from(profile.rebalance_timeout_ms);
-            contact.must_act_ms = (self.live.holding(id).progress == Progress::Revoking)
-                .then(|| contact.must_act_ms.unwrap_or(ends_ms));
-            contact.lets_go_ms = None;
-            self.contacts.insert(id.clone(), contact);
+            session.rebalance_deadline_ms = (self.live.current_assignment(id).state
+                == MemberState::UnrevokedPartitions)
+                .then(|| session.rebalance_deadline_ms.unwrap_or(ends_ms));
+            session.implicit_revocation_ms = None;
+            self.sessions.insert(id.clone(), session);
         }
-        self.due_ms = self.contacts.values().map(Contact::deadline_ms).min();
-        self.learn_patterns();
+        self.due_ms = self.sessions.values().map(MemberSession::deadline_ms).min();
+        self.compile_patterns();
     }
 
-    /// Answers the present event's request once all that has happened so far is stored.
+    /// Replies to the current request once every change so far is stored.
     pub fn answer<T: 'static>(&mut self, reply: ReplySender<T>, outcome: Result<T, ErrorCode>) {
         (self.answers).push(Box::new(move |stored| answer(reply, stored.and(outcome))));
     }
 
-    /// Ends an event. If it calls for a write, `write_ended` or `write_refused` must follow.
+    /// Ends an event. If it returns records, `write_ended` or `write_refused` must follow.
     pub fn take_records(&mut self) -> Vec<GroupRecord> {
         let answers = take(&mut self.answers);
         if !self.changes.is_empty() {
@@ -142,20 +147,20 @@ impl Consumers {
         take(&mut self.changes)
     }
 
-    /// For the oldest write.
+    /// Completes the oldest write.
     pub fn write_ended(&mut self, outcome: Result<(), ErrorCode>) {
         let answers = self.waiting.pop_front().into_iter().flatten();
         answers.for_each(|answer| answer(outcome));
     }
 
-    /// For the newest write, if it was never queued.
+    /// Fails the newest write, which could not be queued.
     pub fn write_refused(&mut self, error: ErrorCode) {
         let answers = self.waiting.pop_back().into_iter().flatten();
         answers.for_each(|answer| answer(Err(error)));
     }
 
-    pub fn put_off_downgrade(&mut self, now: Now<'_>) {
-        self.next_downgrade_ms = now.monotonic_ms + RETRY_MS;
+    pub fn delay_downgrade(&mut self, now: Now<'_>) {
+        self.next_downgrade_ms = now.monotonic_ms + DOWNGRADE_BACKOFF_MS;
     }
 
     pub fn is_empty(&self) -> bool {
@@ -171,29 +176,30 @@ impl Consumers {
         self.due_ms
     }
 
-    /// Puts out the members whose time is up.
+    /// Removes the members whose session or rebalance timeout has expired.
     pub fn tick(&mut self, now: Now<'_>) {
-        let late = (self.contacts.iter()).filter(|(_, it)| it.deadline_ms() <= now.monotonic_ms);
+        let late = (self.sessions.iter()).filter(|(_, it)| it.deadline_ms() <= now.monotonic_ms);
         let late: Vec<_> = late.map(|(id, _)| id.clone()).collect();
         late.iter().for_each(|id| self.remove(id));
         if !late.is_empty() {
             self.after_departures(now);
         }
-        self.due_ms = self.contacts.values().map(Contact::deadline_ms).min();
+        self.due_ms = self.sessions.values().map(MemberSession::deadline_ms).min();
     }
 
-    fn change(&mut self, change: Change) {
+    fn change(&mut self, change: ConsumerGroupRecord) {
         self.index.follow(&self.live, &change);
         self.live.apply(change.clone());
         self.changes.push(GroupRecord::Consumer(change));
     }
 
-    /// The member called `id` with its id as we hold it, unless another has taken over its instance id.
+    /// The member `id`, unless another member has fenced it by taking its instance id. The returned
+    /// id is the group's copy, which pins no receive buffer.
     fn member(
         &self,
         id: &StrBytes,
         instance_id: Option<&StrBytes>,
-    ) -> Result<(StrBytes, Arc<Profile>), ErrorCode> {
+    ) -> Result<(StrBytes, Arc<MemberProfile>), ErrorCode> {
         match instance_id.map(|instance| self.index.instances.get(instance)) {
             Some(None) => Err(ErrorCode::UnknownMemberId),
             Some(Some(holder)) if holder != id => Err(ErrorCode::FencedInstanceId),
@@ -203,7 +209,7 @@ impl Consumers {
         }
     }
 
-    /// Whether there is room for `id`, who may be a member or may take the place of one.
+    /// Whether the size limit admits `id`, which may be a member already or replace a static one.
     fn has_room_for(
         &self,
         id: &StrBytes,
@@ -221,52 +227,52 @@ impl Consumers {
         let profile = self.live.profiles.get(old).cloned();
         let target = self.live.target_of(old);
         self.remove(old);
-        self.change(Change::Profile(new.clone(), profile));
-        self.change(Change::Target(new.clone(), Some(target)));
+        self.change(ConsumerGroupRecord::MemberProfile(new.clone(), profile));
+        self.change(ConsumerGroupRecord::Target(new.clone(), Some(target)));
     }
 
     fn remove(&mut self, id: &StrBytes) {
-        self.contacts.remove(id);
+        self.sessions.remove(id);
         for tombstone in member_tombstones(id) {
             self.change(tombstone);
         }
     }
 
     fn after_departures(&mut self, now: Now<'_>) {
-        self.raise_epoch(now);
-        // The time of this record is when the retention of an empty group's offsets starts.
+        self.bump_epoch(now);
+        // The retention of an empty group's offsets starts at this record's timestamp.
         if self.is_empty() {
-            // Nobody is left to share a run of the assignor with the next member.
+            // No member is left to share an assignor run with, so the next member need not wait.
             self.next_assignment_ms = now.monotonic_ms;
-            self.change(Change::TargetEpoch(Some(TargetEpoch {
+            self.change(ConsumerGroupRecord::TargetEpoch(Some(TargetEpoch {
                 epoch: self.live.group.epoch,
-                made_ms: now.wall_ms,
+                assigned_at_ms: now.wall_ms,
             })));
         }
     }
 
-    fn hear(&mut self, id: &StrBytes, settings: &GroupSettings, now: Now<'_>) {
+    fn renew_session(&mut self, id: &StrBytes, settings: &GroupSettings, now: Now<'_>) {
         if let Some(profile) = self.live.profiles.get(id) {
             let ends_ms = now.monotonic_ms + session_timeout_ms(profile, settings);
-            self.contacts.entry(id.clone()).or_default().session_ends_ms = ends_ms;
+            self.sessions.entry(id.clone()).or_default().session_ends_ms = ends_ms;
             self.wake_by(ends_ms);
         }
     }
 
-    /// Gives the member its rebalance time-out to act, unless that is running already.
-    fn expect_action(&mut self, id: &StrBytes, now: Now<'_>) {
-        if let (Some(profile), Some(contact)) =
-            (self.live.profiles.get(id), self.contacts.get_mut(id))
+    /// Starts the member's rebalance timeout, unless it is running already.
+    fn start_rebalance_timer(&mut self, id: &StrBytes, now: Now<'_>) {
+        if let (Some(profile), Some(session)) =
+            (self.live.profiles.get(id), self.sessions.get_mut(id))
         {
             let ends_ms = now.monotonic_ms + i64::from(profile.rebalance_timeout_ms);
-            contact.must_act_ms.get_or_insert(ends_ms);
+            session.rebalance_deadline_ms.get_or_insert(ends_ms);
             self.wake_by(ends_ms);
         }
     }
 
-    fn note_action(&mut self, id: &StrBytes) {
-        if let Some(contact) = self.contacts.get_mut(id) {
-            contact.must_act_ms = None;
+    fn stop_rebalance_timer(&mut self, id: &StrBytes) {
+        if let Some(session) = self.sessions.get_mut(id) {
+            session.rebalance_deadline_ms = None;
         }
     }
 
@@ -275,7 +281,7 @@ impl Consumers {
     }
 }
 
-fn session_timeout_ms(profile: &Profile, settings: &GroupSettings) -> i64 {
+fn session_timeout_ms(profile: &MemberProfile, settings: &GroupSettings) -> i64 {
     let classic = profile.classic.as_ref();
     classic.map_or(settings.consumer.session_timeout_ms, |classic| {
         classic.session_timeout_ms.into()

@@ -8,54 +8,62 @@ use std::sync::Arc;
 use kafka_protocol::protocol::StrBytes;
 
 use crate::coordinator::group::record::consumer::{
-    Change, GroupEpoch, Holding, Partitions, Profile, TargetEpoch,
+    ConsumerGroupRecord, CurrentAssignment, GroupEpoch, MemberProfile, TargetEpoch,
+    TopicIdPartitions,
 };
 
 #[derive(Clone, Default)]
-pub(super) struct Tables {
+pub(super) struct GroupTables {
     pub group: GroupEpoch,
     pub target: TargetEpoch,
     /// The members are those who have a profile.
-    pub profiles: BTreeMap<StrBytes, Arc<Profile>>,
-    pub targets: BTreeMap<StrBytes, Arc<Partitions>>,
-    pub holdings: BTreeMap<StrBytes, Arc<Holding>>,
+    pub profiles: BTreeMap<StrBytes, Arc<MemberProfile>>,
+    pub targets: BTreeMap<StrBytes, Arc<TopicIdPartitions>>,
+    pub current_assignments: BTreeMap<StrBytes, Arc<CurrentAssignment>>,
 }
 
-impl Tables {
-    pub fn apply(&mut self, change: Change) {
+impl GroupTables {
+    pub fn apply(&mut self, change: ConsumerGroupRecord) {
         match change {
-            Change::Epoch(epoch) => self.group = epoch.unwrap_or_default(),
-            Change::TargetEpoch(epoch) => self.target = epoch.unwrap_or_default(),
-            Change::Profile(id, profile) => set(&mut self.profiles, id, profile),
-            Change::Target(id, target) => set(&mut self.targets, id, target),
-            Change::Holding(id, holding) => set(&mut self.holdings, id, holding),
+            ConsumerGroupRecord::Epoch(epoch) => self.group = epoch.unwrap_or_default(),
+            ConsumerGroupRecord::TargetEpoch(epoch) => self.target = epoch.unwrap_or_default(),
+            ConsumerGroupRecord::MemberProfile(id, profile) => set(&mut self.profiles, id, profile),
+            ConsumerGroupRecord::Target(id, target) => set(&mut self.targets, id, target),
+            ConsumerGroupRecord::CurrentAssignment(id, current_assignment) => {
+                set(&mut self.current_assignments, id, current_assignment)
+            }
         }
     }
 
-    pub fn holding(&self, id: &StrBytes) -> Arc<Holding> {
-        self.holdings.get(id).cloned().unwrap_or_default()
+    pub fn current_assignment(&self, id: &StrBytes) -> Arc<CurrentAssignment> {
+        self.current_assignments
+            .get(id)
+            .cloned()
+            .unwrap_or_default()
     }
 
-    pub fn target_of(&self, id: &StrBytes) -> Arc<Partitions> {
+    pub fn target_of(&self, id: &StrBytes) -> Arc<TopicIdPartitions> {
         self.targets.get(id).cloned().unwrap_or_default()
     }
 
     /// The group epoch's comes last, as it ends the group.
-    pub fn tombstones(&self) -> impl Iterator<Item = Change> {
+    pub fn tombstones(&self) -> impl Iterator<Item = ConsumerGroupRecord> {
         let ids = (self.profiles.keys())
             .chain(self.targets.keys())
-            .chain(self.holdings.keys());
+            .chain(self.current_assignments.keys());
         let members = ids.collect::<BTreeSet<_>>().into_iter();
-        (members.flat_map(member_tombstones))
-            .chain([Change::TargetEpoch(None), Change::Epoch(None)])
+        (members.flat_map(member_tombstones)).chain([
+            ConsumerGroupRecord::TargetEpoch(None),
+            ConsumerGroupRecord::Epoch(None),
+        ])
     }
 }
 
-pub(super) fn member_tombstones(id: &StrBytes) -> [Change; 3] {
+pub(super) fn member_tombstones(id: &StrBytes) -> [ConsumerGroupRecord; 3] {
     [
-        Change::Holding(id.clone(), None),
-        Change::Target(id.clone(), None),
-        Change::Profile(id.clone(), None),
+        ConsumerGroupRecord::CurrentAssignment(id.clone(), None),
+        ConsumerGroupRecord::Target(id.clone(), None),
+        ConsumerGroupRecord::MemberProfile(id.clone(), None),
     ]
 }
 

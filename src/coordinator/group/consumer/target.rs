@@ -1,4 +1,4 @@
-//! From subscriptions to targets: when the group epoch rises, and when an assignor runs.
+//! The target assignment: when the group epoch is bumped, and when the assignor runs.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,62 +6,80 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Consumers;
-use super::assignor::{Assignor, Member, Topic};
-use super::matcher::Matcher;
+use super::ConsumerGroup;
+use super::assignor::{AssignorMember, ServerAssignor, TopicIdAndSize};
+use super::matcher::RegexMatcher;
 use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::record::consumer::{
-    Change, GroupEpoch, Partitions, Profile, Subscription, TargetEpoch,
+    ConsumerGroupRecord, GroupEpoch, MemberProfile, Subscription, TargetEpoch, TopicIdPartitions,
 };
 use crate::coordinator::{Now, TopicLookup};
 use crate::protocol::pattern::Pattern;
 
-impl Consumers {
-    /// The group looks at the topics again at its next heartbeat, so that the work of many groups
-    /// does not fall in one moment.
+impl ConsumerGroup {
+    /// The group refreshes its topics lazily, at its next heartbeat, to spread the work of many
+    /// groups over time.
     pub fn topics_changed(&mut self) {
-        self.knows_topics = false;
-        self.patterns.values_mut().for_each(Matcher::forget);
+        self.are_topics_current = false;
+        self.patterns.values_mut().for_each(RegexMatcher::forget);
     }
 
-    /// Adds the member, or takes what it now says. True if its target lost topics by that.
-    pub(super) fn set_profile(&mut self, id: &StrBytes, profile: Profile, now: Now<'_>) -> bool {
+    /// Adds or updates a member. Returns whether its target assignment lost topics as a result.
+    pub(super) fn set_profile(
+        &mut self,
+        id: &StrBytes,
+        profile: MemberProfile,
+        now: Now<'_>,
+    ) -> bool {
         let old = self.live.profiles.get(id).cloned();
         if old.as_deref() == Some(&profile) {
             return false;
         }
         let (old, new) = (old.unwrap_or_default(), Arc::new(profile));
-        self.change(Change::Profile(id.clone(), Some(new.clone())));
+        self.change(ConsumerGroupRecord::MemberProfile(
+            id.clone(),
+            Some(new.clone()),
+        ));
         if old.subscription != new.subscription || old.assignor != new.assignor {
-            self.raise_epoch(now);
+            self.bump_epoch(now);
         }
         let target = self.live.target_of(id);
         if old.subscription == new.subscription || target.is_empty() {
             return false;
         }
-        // The assignor may not run for a while, and the member must not get what it no longer wants.
+        // The assignor may not run for a while, and the member must not get topics that it has
+        // unsubscribed from.
         let topics = self.topics_of(&new.subscription, now.topics);
         let wanted: HashSet<_> = topics.map(|(id, _)| id).collect();
         let kept = target.iter().filter(|(topic, _)| wanted.contains(topic));
-        let kept: Partitions = kept.copied().collect();
+        let kept: TopicIdPartitions = kept.copied().collect();
         let has_lost = kept.len() < target.len();
         if has_lost {
-            self.change(Change::Target(id.clone(), Some(Arc::new(kept))));
+            self.change(ConsumerGroupRecord::Target(
+                id.clone(),
+                Some(Arc::new(kept)),
+            ));
         }
         has_lost
     }
 
-    pub(super) fn raise_epoch(&mut self, now: Now<'_>) {
-        let topics_hash = self.look_at_topics(now.topics);
+    pub(super) fn bump_epoch(&mut self, now: Now<'_>) {
+        let topics_hash = self.refresh_topics(now.topics);
         let epoch = self.live.group.epoch.saturating_add(1);
-        self.change(Change::Epoch(Some(GroupEpoch { epoch, topics_hash })));
+        self.change(ConsumerGroupRecord::Epoch(Some(GroupEpoch {
+            epoch,
+            topics_hash,
+        })));
     }
 
-    /// Follows changes of the topics, and runs the assignor if the targets are behind. It runs at
-    /// most once in `group.consumer.assignment.interval.ms`, so members that come together share a run.
+    /// Refreshes the topics, and runs the assignor if the target epoch is behind the group epoch.
+    /// The assignor runs at most once per `group.consumer.assignment.interval.ms`, so members that
+    /// join together share a run.
     pub(super) fn update_targets(&mut self, settings: &GroupSettings, now: Now<'_>) {
-        if !self.knows_topics && self.look_at_topics(now.topics) != self.live.group.topics_hash {
-            self.raise_epoch(now);
+        if !self.are_topics_current
+            && self.refresh_topics(now.topics) != self.live.group.topics_hash
+        {
+            self.bump_epoch(now);
         }
         let epoch = self.live.group.epoch;
         if self.live.target.epoch >= epoch || now.monotonic_ms < self.next_assignment_ms {
@@ -70,29 +88,38 @@ impl Consumers {
         self.next_assignment_ms = now.monotonic_ms + settings.consumer.assignment_interval_ms;
         for (id, target) in self.assign(settings, now.topics) {
             if self.live.targets.get(&id).map(|old| &**old) != Some(&target) {
-                self.change(Change::Target(id, Some(Arc::new(target))));
+                self.change(ConsumerGroupRecord::Target(id, Some(Arc::new(target))));
             }
         }
-        let made_ms = now.wall_ms;
-        self.change(Change::TargetEpoch(Some(TargetEpoch { epoch, made_ms })));
+        let assigned_at_ms = now.wall_ms;
+        self.change(ConsumerGroupRecord::TargetEpoch(Some(TargetEpoch {
+            epoch,
+            assigned_at_ms,
+        })));
     }
 
-    /// The one that most members ask for. A tie, or silence, goes by the broker's order.
-    pub(super) fn assignor(&self, settings: &GroupSettings) -> Assignor {
+    /// The assignor that most members request. A tie goes by the order of
+    /// `group.consumer.assignors`.
+    pub(super) fn assignor(&self, settings: &GroupSettings) -> ServerAssignor {
         let asked = (self.live.profiles.values()).filter_map(|it| it.assignor.as_deref());
-        let votes = |assignor: &Assignor| asked.clone().filter(|it| *it == assignor.name()).count();
+        let votes =
+            |assignor: &ServerAssignor| asked.clone().filter(|it| *it == assignor.name()).count();
         let offered = settings.consumer.assignors.iter().copied();
-        offered.rev().max_by_key(votes).unwrap_or(Assignor::Uniform)
+        offered
+            .rev()
+            .max_by_key(votes)
+            .unwrap_or(ServerAssignor::Uniform)
     }
 
-    /// Compiles the expressions of members that came from the log.
-    pub(super) fn learn_patterns(&mut self) {
+    /// Compiles the regular expressions of members that were loaded from the log.
+    pub(super) fn compile_patterns(&mut self) {
         for Subscription { regex, .. } in self.index.subscribers.keys().map(|it| &**it) {
             if !regex.is_empty()
                 && !self.patterns.contains_key(regex)
                 && let Ok(pattern) = Pattern::new(regex)
             {
-                self.patterns.insert(regex.clone(), Matcher::new(pattern));
+                self.patterns
+                    .insert(regex.clone(), RegexMatcher::new(pattern));
             }
         }
     }
@@ -101,8 +128,8 @@ impl Consumers {
         &self,
         settings: &GroupSettings,
         topics: &dyn TopicLookup,
-    ) -> Vec<(StrBytes, Partitions)> {
-        let nothing = Partitions::new();
+    ) -> Vec<(StrBytes, TopicIdPartitions)> {
+        let nothing = TopicIdPartitions::new();
         let mut subscriptions = Vec::new();
         let mut members = Vec::new();
         for (number, (subscription, ids)) in self.index.subscribers.iter().enumerate() {
@@ -110,7 +137,7 @@ impl Consumers {
             members.extend(ids.iter().map(|id| {
                 let instance_id =
                     (self.live.profiles.get(id)).and_then(|it| it.instance_id.as_ref());
-                let member = Member {
+                let member = AssignorMember {
                     subscription: number,
                     previous: self.live.targets.get(id).map_or(&nothing, |it| it),
                 };
@@ -126,12 +153,12 @@ impl Consumers {
     }
 
     /// Brings the regular expressions' matches up to date, and hashes all subscribed topics.
-    fn look_at_topics(&mut self, topics: &dyn TopicLookup) -> i64 {
+    fn refresh_topics(&mut self, topics: &dyn TopicLookup) -> i64 {
         let subscriptions = self.index.subscribers.keys();
         let regexes: BTreeSet<_> = subscriptions.map(|it| &it.regex).collect();
         self.patterns.retain(|regex, _| regexes.contains(regex));
         self.resolve_patterns(topics);
-        self.knows_topics = true;
+        self.are_topics_current = true;
         let subscriptions = self.index.subscribers.keys();
         let all: HashSet<_> = (subscriptions.flat_map(|it| self.topics_of(it, topics))).collect();
         // Topic ids are random, so they need no more mixing than this.
@@ -142,14 +169,14 @@ impl Consumers {
         hashes.fold(0, u64::wrapping_add) as i64
     }
 
-    /// A topic comes twice if it is both named and matched.
+    /// Yields a topic twice if it is both named and matched.
     fn topics_of(
         &self,
         subscription: &Subscription,
         topics: &dyn TopicLookup,
-    ) -> impl Iterator<Item = Topic> {
+    ) -> impl Iterator<Item = TopicIdAndSize> {
         let named = (subscription.names.iter()).filter_map(|name| topics.find(name));
         let pattern = self.patterns.get(&subscription.regex);
-        named.chain(pattern.into_iter().flat_map(Matcher::topics))
+        named.chain(pattern.into_iter().flat_map(RegexMatcher::topics))
     }
 }

@@ -1,4 +1,4 @@
-//! What a consumer group shows of itself: to administrators, and to offset retention.
+//! Read-only views of a consumer group, for the admin APIs and offset retention.
 
 use std::collections::BTreeSet;
 
@@ -9,23 +9,25 @@ use kafka_protocol::messages::consumer_group_describe_response::{
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::protocol::StrBytes;
 
-use super::Consumers;
+use super::ConsumerGroup;
 use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::classic::CONSUMER;
-use crate::coordinator::group::offsets::InUse;
-use crate::coordinator::group::record::consumer::{Partition, Progress};
+use crate::coordinator::group::offsets::TopicsInUse;
+use crate::coordinator::group::record::consumer::{MemberState, TopicIdPartition};
 use crate::coordinator::{TopicLookup, by_topic, own};
 use crate::protocol::PartitionId;
 
-impl Consumers {
+impl ConsumerGroup {
     fn state_name(&self) -> StrBytes {
         let target_epoch = self.live.target.epoch;
-        let mut holdings = self.live.holdings.values();
+        let mut current_assignments = self.live.current_assignments.values();
         StrBytes::from_static_str(if self.is_empty() {
             "Empty"
         } else if target_epoch < self.live.group.epoch {
             "Assigning"
-        } else if holdings.all(|it| it.progress == Progress::Stable && it.epoch == target_epoch) {
+        } else if current_assignments
+            .all(|it| it.state == MemberState::Stable && it.epoch == target_epoch)
+        {
             "Stable"
         } else {
             "Reconciling"
@@ -41,14 +43,18 @@ impl Consumers {
 
     pub fn described(&self, settings: &GroupSettings, topics: &dyn TopicLookup) -> DescribedGroup {
         let members = self.live.profiles.iter().map(|(id, profile)| {
-            let (holding, subscription) = (self.live.holding(id), &profile.subscription);
-            let held = holding.assigned.keys().chain(holding.revoking.keys());
+            let (current_assignment, subscription) =
+                (self.live.current_assignment(id), &profile.subscription);
+            let held = current_assignment
+                .assigned
+                .keys()
+                .chain(current_assignment.revoking.keys());
             let names = subscription.names.iter().cloned().map(TopicName);
             Member::default()
                 .with_member_id(id.clone())
                 .with_instance_id(profile.instance_id.clone())
                 .with_rack_id(profile.rack_id.clone())
-                .with_member_epoch(holding.epoch)
+                .with_member_epoch(current_assignment.epoch)
                 .with_client_id(profile.client_id.clone())
                 .with_client_host(profile.client_host.clone())
                 .with_subscribed_topic_names(names.collect())
@@ -65,17 +71,17 @@ impl Consumers {
             .with_members(members.collect())
     }
 
-    /// The partitions that its members hold.
+    /// The partitions that the members own, including those being revoked.
     pub fn owned_partitions(&self) -> Vec<PartitionId> {
-        let holdings = self.live.holdings.values();
-        let held = holdings.flat_map(|it| it.assigned.keys().chain(it.revoking.keys()));
+        let current_assignments = self.live.current_assignments.values();
+        let held = current_assignments.flat_map(|it| it.assigned.keys().chain(it.revoking.keys()));
         held.map(|&(topic, index)| PartitionId { topic, index })
             .collect()
     }
 
-    pub fn topics_in_use(&self) -> InUse {
+    pub fn topics_in_use(&self) -> TopicsInUse {
         let names = (self.index.subscribers.keys()).flat_map(|it| it.names.iter().cloned());
-        InUse::Topics(
+        TopicsInUse::Topics(
             names.collect(),
             self.patterns
                 .values()
@@ -84,10 +90,10 @@ impl Consumers {
         )
     }
 
-    /// From when, at the earliest, the retention of offsets that are not in use runs.
+    /// The earliest start of retention for offsets that are not in use.
     pub fn retention_starts_ms(&self) -> i64 {
         match self.is_empty() {
-            true => self.live.target.made_ms,
+            true => self.live.target.assigned_at_ms,
             false => i64::MIN,
         }
     }
@@ -95,7 +101,7 @@ impl Consumers {
 
 /// Leaves out deleted topics.
 fn named<'a>(
-    partitions: impl Iterator<Item = &'a Partition>,
+    partitions: impl Iterator<Item = &'a TopicIdPartition>,
     topics: &dyn TopicLookup,
 ) -> Assignment {
     let named = by_topic(partitions)

@@ -11,33 +11,35 @@ use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseTopics;
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{GroupCoordinator, Then};
-use crate::coordinator::group::offsets::{Key, OffsetQuery, Offsets, plan_commit};
+use super::{GroupCoordinator, OnWritten};
+use crate::coordinator::group::offsets::{GroupOffsets, OffsetKey, OffsetQuery, plan_commit};
 use crate::coordinator::group::record::GroupRecord;
-use crate::coordinator::group::writes::{Kind, Write};
+use crate::coordinator::group::writes::{GroupWrite, WriteKind};
 use crate::coordinator::{Now, ProducerIdAndEpoch, ReplySender, TopicLookup, answer, own};
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, ProducerId};
 
-/// Taken before the transaction coordinator is asked whether a producer may commit, and shown
-/// after. It lapses if a marker of that producer comes in between, or if the partition is loaded
-/// afresh: the answer may then be about a transaction that has ended, and nothing would end another.
+/// Guards a TxnOffsetCommit while the transaction coordinator verifies the producer. Get it before
+/// the verification, and pass it with the commit.
+///
+/// A marker of that producer, or a reload, invalidates the guard. The verification may then refer
+/// to a transaction that has ended, and the commit would open a hanging transaction.
 #[derive(Clone)]
 pub struct TxnCommitGuard {
     producer: ProducerIdAndEpoch,
-    seal: Arc<()>,
+    token: Arc<()>,
 }
 
 #[derive(Default)]
-pub(super) struct Transactions {
+pub(super) struct OpenTransactions {
     /// What each open transaction has written, by group.
-    open: HashMap<ProducerId, BTreeMap<StrBytes, BTreeSet<Key>>>,
-    seals: HashMap<ProducerId, Weak<()>>,
+    open: HashMap<ProducerId, BTreeMap<StrBytes, BTreeSet<OffsetKey>>>,
+    tokens: HashMap<ProducerId, Weak<()>>,
 }
 
-impl Transactions {
-    pub fn forget_unused_tickets(&mut self) {
-        self.seals.retain(|_, seal| seal.strong_count() > 0);
+impl OpenTransactions {
+    pub fn drop_unused_guards(&mut self) {
+        self.tokens.retain(|_, token| token.strong_count() > 0);
     }
 }
 
@@ -49,29 +51,35 @@ impl GroupCoordinator {
         topics: &dyn TopicLookup,
     ) -> Result<Vec<OffsetFetchResponseTopics>, ErrorCode> {
         let group = self.groups.get(id);
-        if let Some(consumers) = group.and_then(|group| group.consumers.as_ref()) {
-            consumers.admit_fetch(fetch.member_id.as_ref(), fetch.member_epoch)?;
+        if let Some(consumer_group) = group.and_then(|group| group.consumer_group.as_ref()) {
+            consumer_group.validate_fetch(fetch.member_id.as_ref(), fetch.member_epoch)?;
         }
-        let offsets = group.map_or(Offsets::NONE, |group| &group.offsets);
+        let offsets = group.map_or(GroupOffsets::NONE, |group| &group.offsets);
         Ok(offsets.fetch(fetch, topics))
     }
 
     pub fn txn_commit_guard(&mut self, producer: ProducerIdAndEpoch) -> TxnCommitGuard {
-        let known = self.transactions.seals.entry(producer.id).or_default();
-        let seal = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&seal);
-        TxnCommitGuard { producer, seal }
+        let known = self.transactions.tokens.entry(producer.id).or_default();
+        let token = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&token);
+        TxnCommitGuard { producer, token }
     }
 
-    /// Ends a transaction, after every write so far. An error is the partition's own.
+    /// Queues a transaction marker behind all earlier writes. `reply` gets the partition's error
+    /// unmapped.
     pub fn write_marker(&mut self, marker: Marker, reply: ReplySender<()>) {
-        self.transactions.seals.remove(&marker.producer_id);
-        let (kind, then) = (Kind::Marker(marker), Then::Marked(reply));
+        self.transactions.tokens.remove(&marker.producer_id);
+        let (kind, then) = (WriteKind::Marker(marker), OnWritten::MarkerWritten(reply));
         // Only records can make a write too large.
-        let _ = (self.writes).push(Write::new(&StrBytes::default(), kind, Vec::new(), then));
+        let _ = (self.writes).push(GroupWrite::new(
+            &StrBytes::default(),
+            kind,
+            Vec::new(),
+            then,
+        ));
     }
 
-    /// Takes the log's next record, from a transactional batch. Those hold nothing but offsets.
+    /// Applies a record of a transactional batch. Such batches hold only offsets.
     pub fn replay_pending(&mut self, producer: ProducerId, id: &StrBytes, record: GroupRecord) {
         if let GroupRecord::Offset {
             topic,
@@ -85,7 +93,7 @@ impl GroupCoordinator {
         }
     }
 
-    /// Takes the log's next marker.
+    /// Applies a transaction marker.
     pub fn replay_marker(&mut self, producer: ProducerId, commit: bool) {
         for (id, keys) in self.transactions.open.remove(&producer).unwrap_or_default() {
             if let Some(group) = self.groups.get_mut(&id) {
@@ -102,41 +110,41 @@ impl GroupCoordinator {
         reply: ReplySender<OffsetCommitResponse>,
         now: Now<'_>,
     ) {
-        let allowed = self.admit_commit(id, request, Some(version), now);
+        let allowed = self.validate_commit(id, request, Some(version), now);
         let (records, response) = plan_commit(request, allowed, &self.settings, now);
-        self.write(id, records, Then::Committed(response, reply), now);
+        self.write(id, records, OnWritten::Committed(response, reply), now);
     }
 
     pub(super) fn commit_in_transaction(
         &mut self,
         id: &StrBytes,
         request: &OffsetCommitRequest,
-        ticket: &TxnCommitGuard,
+        guard: &TxnCommitGuard,
         reply: ReplySender<OffsetCommitResponse>,
         now: Now<'_>,
     ) {
-        let seal = self.transactions.seals.get(&ticket.producer.id);
-        if !seal.is_some_and(|seal| seal.ptr_eq(&Arc::downgrade(&ticket.seal))) {
+        let token = self.transactions.tokens.get(&guard.producer.id);
+        if !token.is_some_and(|token| token.ptr_eq(&Arc::downgrade(&guard.token))) {
             return answer(reply, Err(ErrorCode::ConcurrentTransactions));
         }
-        // A producer may leave the member out, and old versions have no room for it.
-        let names_nobody = request.generation_id_or_member_epoch < 0
+        // The member is optional in TxnOffsetCommit, and old versions have no fields for it.
+        let omits_member = request.generation_id_or_member_epoch < 0
             && request.member_id.is_empty()
             && request.group_instance_id.is_none();
-        let allowed = match names_nobody {
-            true => self.check_room(id),
-            false => self.admit_commit(id, request, None, now),
+        let allowed = match omits_member {
+            true => self.check_group_limit(id),
+            false => self.validate_commit(id, request, None, now),
         };
         let (records, response) = plan_commit(request, allowed, &self.settings, now);
-        let kind = Kind::Transactional(ticket.producer);
+        let kind = WriteKind::Transactional(guard.producer);
         self.submit(
-            Write::new(id, kind, records, Then::Committed(response, reply)),
+            GroupWrite::new(id, kind, records, OnWritten::Committed(response, reply)),
             now,
         );
     }
 
     /// `version` is OffsetCommit's, or `None` in a transaction.
-    fn admit_commit(
+    fn validate_commit(
         &mut self,
         id: &StrBytes,
         request: &OffsetCommitRequest,
@@ -144,11 +152,13 @@ impl GroupCoordinator {
         now: Now<'_>,
     ) -> Result<(), ErrorCode> {
         match self.groups.get_mut(id) {
-            Some(group) => match &group.consumers {
-                Some(consumers) => consumers.admit_commit(request, version, now.topics),
-                None => (group.classic).admit_commit(request, version.is_none(), now),
+            Some(group) => match &group.consumer_group {
+                Some(consumer_group) => {
+                    consumer_group.validate_commit(request, version, now.topics)
+                }
+                None => (group.classic).validate_commit(request, version.is_none(), now),
             },
-            None if request.generation_id_or_member_epoch < 0 => self.check_room(id),
+            None if request.generation_id_or_member_epoch < 0 => self.check_group_limit(id),
             None if version.is_none_or(|version| version >= 9) => Err(ErrorCode::GroupIdNotFound),
             None => Err(ErrorCode::IllegalGeneration),
         }

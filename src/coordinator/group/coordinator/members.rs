@@ -6,24 +6,25 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Departures, Group, GroupCoordinator, Then};
+use super::{Group, GroupCoordinator, LeaveResults, OnWritten};
 use crate::coordinator::group::ClassicJoin;
 use crate::coordinator::group::record::GroupRecord;
 use crate::coordinator::{Now, ReplySender, answer, own};
 use crate::protocol::ErrorCode;
 
 impl GroupCoordinator {
-    /// Never held back, so that a slow write ends no session.
+    /// A heartbeat is never deferred, so that a slow write expires no session.
     pub fn heartbeat(&mut self, request: &HeartbeatRequest, now: Now<'_>) -> Result<(), ErrorCode> {
         let (id, settings) = (&request.group_id.0, self.settings);
         let group = self.joined_group(id)?;
-        let Some(consumers) = &mut group.consumers else {
+        let Some(consumer_group) = &mut group.consumer_group else {
             let instance_id = request.group_instance_id.as_ref();
             let generation = request.generation_id;
             return (group.classic).heartbeat(&request.member_id, instance_id, generation, now);
         };
-        let outcome = consumers.classic_heartbeat(request, group.held.is_none(), &settings, now);
-        self.settle(id, now);
+        let outcome =
+            consumer_group.classic_heartbeat(request, group.deferred.is_none(), &settings, now);
+        self.after_change(id, now);
         outcome
     }
 
@@ -42,31 +43,35 @@ impl GroupCoordinator {
         if !sessions_ms.contains(&request.session_timeout_ms.into()) {
             return answer(reply, Err(ErrorCode::InvalidSessionTimeout));
         }
-        let unique = self.unique();
+        let random_uuid = self.random_uuid();
         match self.groups.get_mut(id) {
-            Some(group) => match &mut group.consumers {
-                None => group.classic.join(&join, reply, unique, &settings, now),
-                Some(consumers) if consumers.is_empty() => {
+            Some(group) => match &mut group.consumer_group {
+                None => group
+                    .classic
+                    .join(&join, reply, random_uuid, &settings, now),
+                Some(consumer_group) if consumer_group.is_empty() => {
                     return self.downgrade_empty(id, join, reply, now);
                 }
-                Some(consumers) => {
-                    let outcome = consumers.classic_join(&join, unique, &settings, now);
-                    consumers.answer(reply, outcome);
+                Some(consumer_group) => {
+                    let outcome = consumer_group.classic_join(&join, random_uuid, &settings, now);
+                    consumer_group.answer(reply, outcome);
                 }
             },
             None if request.member_id.is_empty() => {
-                if let Err(error) = self.check_room(id) {
+                if let Err(error) = self.check_group_limit(id) {
                     return answer(reply, Err(error));
                 }
                 let mut group = Group::default();
-                group.classic.join(&join, reply, unique, &settings, now);
-                if !group.classic.is_deserted() {
+                group
+                    .classic
+                    .join(&join, reply, random_uuid, &settings, now);
+                if !group.classic.is_unused() {
                     self.groups.insert(own(id), group);
                 }
             }
             None => answer(reply, Err(ErrorCode::UnknownMemberId)),
         }
-        self.settle(id, now);
+        self.after_change(id, now);
     }
 
     pub(super) fn sync(
@@ -78,50 +83,51 @@ impl GroupCoordinator {
     ) {
         let settings = self.settings;
         match self.joined_group(id) {
-            Ok(group) => match &mut group.consumers {
+            Ok(group) => match &mut group.consumer_group {
                 None => group.classic.sync(request, reply, now),
-                Some(consumers) => {
-                    let outcome = consumers.classic_sync(request, &settings, now);
-                    consumers.answer(reply, outcome);
+                Some(consumer_group) => {
+                    let outcome = consumer_group.classic_sync(request, &settings, now);
+                    consumer_group.answer(reply, outcome);
                 }
             },
             Err(error) => answer(reply, Err(error)),
         }
-        self.settle(id, now);
+        self.after_change(id, now);
     }
 
     pub(super) fn leave(
         &mut self,
         id: &StrBytes,
-        leavers: &[MemberIdentity],
-        reply: ReplySender<Departures>,
+        leaving: &[MemberIdentity],
+        reply: ReplySender<LeaveResults>,
         now: Now<'_>,
     ) {
         let group = match self.joined_group(id) {
             Ok(group) => group,
             Err(error @ ErrorCode::UnknownMemberId) => {
-                return answer(reply, Ok(vec![Err(error); leavers.len()]));
+                return answer(reply, Ok(vec![Err(error); leaving.len()]));
             }
             Err(error) => return answer(reply, Err(error)),
         };
-        if let Some(consumers) = &mut group.consumers {
-            let departures = consumers.classic_leave(leavers, now);
-            consumers.answer(reply, Ok(departures));
-            return self.settle(id, now);
+        if let Some(consumer_group) = &mut group.consumer_group {
+            let results = consumer_group.classic_leave(leaving, now);
+            consumer_group.answer(reply, Ok(results));
+            return self.after_change(id, now);
         }
-        let departures = group.classic.leave(leavers, now);
-        // The last to leave waits for the write, so that a restart does not bring it back.
+        let results = group.classic.leave(leaving, now);
+        // The last member's response waits for the write, so that a reload cannot restore the
+        // member.
         match group.classic.take_record() {
             Some(emptied) => {
                 let records = vec![GroupRecord::Group(Some(emptied))];
-                self.write(id, records, Then::Left(departures, reply), now);
+                self.write(id, records, OnWritten::Left(results, reply), now);
             }
-            None => answer(reply, Ok(departures)),
+            None => answer(reply, Ok(results)),
         }
-        self.settle(id, now);
+        self.after_change(id, now);
     }
 
-    /// The group of which the sender says that it is a member.
+    /// The group for a request that only a member may send.
     fn joined_group(&mut self, id: &StrBytes) -> Result<&mut Group, ErrorCode> {
         match self.groups.get_mut(id) {
             _ if id.is_empty() => Err(ErrorCode::InvalidGroupId),

@@ -1,13 +1,13 @@
-//! All groups of one partition of `__consumer_offsets`: which request goes to which group, what
-//! is written for it, and what follows from the write.
+//! All groups of one partition of `__consumer_offsets`: routes each request to its group, queues
+//! the resulting records, and acts when their write completes.
 //!
-//! Offsets change only when the log has acknowledged their records or replays them. While a write
-//! is in flight that decides a classic group's assignment, a static member's identity, a change of
-//! protocol or a deletion, the group's other changes and its time-outs are held back. So only the
-//! membership of a consumer group ever runs ahead of the log.
+//! Offsets change only when the log acknowledges or replays their records. Some writes are
+//! exclusive: a classic group's assignment, the replacement of a static member, a change of
+//! protocol and a deletion. While one is in flight, the group's other requests and its timeouts are
+//! deferred. So only the membership of a consumer group ever runs ahead of the log.
 
 mod commits;
-mod consumers;
+mod consumer_group;
 mod members;
 mod removal;
 mod state_machine;
@@ -27,14 +27,14 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use self::commits::Transactions;
+use self::commits::OpenTransactions;
 use super::GroupSettings;
-use super::classic::{Classic, ClassicJoin};
-use super::consumer::{ConsumerHeartbeat, Consumers};
-use super::offsets::{Offsets, fail_commit};
-use super::record::consumer::Change;
+use super::classic::{ClassicGroup, ClassicJoin};
+use super::consumer::{ConsumerGroup, ConsumerHeartbeat};
+use super::offsets::{GroupOffsets, fail_commit};
+use super::record::consumer::ConsumerGroupRecord;
 use super::record::{GroupRecord, StoredGroup};
-use super::writes::{Kind, Write, Writes};
+use super::writes::{GroupWrite, WriteKind, WriteQueue};
 use crate::coordinator::{Now, ReplySender, TopicLookup, answer, error_for_client, own};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::{ErrorCode, Offset, PartitionId};
@@ -42,13 +42,13 @@ use crate::protocol::{ErrorCode, Offset, PartitionId};
 pub use commits::TxnCommitGuard;
 
 /// An outcome for each member that a LeaveGroup names.
-type Departures = Vec<Result<(), ErrorCode>>;
+type LeaveResults = Vec<Result<(), ErrorCode>>;
 
 /// A request that may change a group, and so may have to wait.
 pub enum GroupRequest {
     Join(ClassicJoin, ReplySender<JoinGroupResponse>),
     Sync(SyncGroupRequest, ReplySender<SyncGroupResponse>),
-    Leave(Vec<MemberIdentity>, ReplySender<Departures>),
+    Leave(Vec<MemberIdentity>, ReplySender<LeaveResults>),
     ConsumerHeartbeat(
         ConsumerHeartbeat,
         ReplySender<ConsumerGroupHeartbeatResponse>,
@@ -59,7 +59,7 @@ pub enum GroupRequest {
         i16,
         ReplySender<OffsetCommitResponse>,
     ),
-    /// CONCURRENT_TRANSACTIONS says that the ticket has lapsed.
+    /// Fails with CONCURRENT_TRANSACTIONS if the guard is no longer valid.
     TxnCommit(
         Arc<OffsetCommitRequest>,
         TxnCommitGuard,
@@ -69,23 +69,23 @@ pub enum GroupRequest {
     DeleteGroup(ReplySender<()>),
 }
 
-/// What waits for a write.
-enum Then {
+/// The action to run when a write completes or fails.
+enum OnWritten {
     Nothing,
-    Decide,
-    Left(Departures, ReplySender<Departures>),
+    FinishProposal,
+    Left(LeaveResults, ReplySender<LeaveResults>),
     Committed(OffsetCommitResponse, ReplySender<OffsetCommitResponse>),
     OffsetsDeleted(OffsetDeleteResponse, ReplySender<OffsetDeleteResponse>),
     GroupDeleted(Option<ReplySender<()>>),
-    Marked(ReplySender<()>),
-    /// The answers wait in the consumer group.
-    ConsumersChanged,
-    /// With the heartbeat that asked for it.
+    MarkerWritten(ReplySender<()>),
+    /// The consumer group holds the replies.
+    ConsumerGroupChanged,
+    /// With the heartbeat that triggered the upgrade.
     Upgraded(
         Box<ConsumerHeartbeat>,
         ReplySender<ConsumerGroupHeartbeatResponse>,
     ),
-    /// With the JoinGroup that asked for it, if one did.
+    /// With the JoinGroup that triggered the downgrade, if any.
     Downgraded(
         StoredGroup,
         Option<(Box<ClassicJoin>, ReplySender<JoinGroupResponse>)>,
@@ -94,77 +94,81 @@ enum Then {
 
 #[derive(Default)]
 struct Group {
-    /// Empty and unused while there are `consumers`.
-    classic: Classic,
-    consumers: Option<Box<Consumers>>,
-    offsets: Offsets,
-    /// `Some` while changes are held back, with the requests that came meanwhile.
-    held: Option<Vec<GroupRequest>>,
-    /// Its entry in `GroupCoordinator::timers`.
+    /// Empty and unused while this is a consumer group.
+    classic: ClassicGroup,
+    consumer_group: Option<Box<ConsumerGroup>>,
+    offsets: GroupOffsets,
+    /// `Some` during an exclusive write, with the requests that arrived meanwhile.
+    deferred: Option<Vec<GroupRequest>>,
+    /// The deadline of this group's entry in `GroupCoordinator::timers`.
     timer_ms: Option<i64>,
 }
 
-/// Make one, `replay` the partition's log into it, and `start` it. After that, follow every
-/// call with `take_batch` and `deadline_ms`.
+/// Coordinates the groups of one partition. Its `StateMachine` implementation gives the order of
+/// calls.
 pub struct GroupCoordinator {
     settings: GroupSettings,
     groups: BTreeMap<StrBytes, Group>,
     timers: BTreeSet<(i64, StrBytes)>,
     retention_check_ms: i64,
-    transactions: Transactions,
-    writes: Writes<Then>,
+    transactions: OpenTransactions,
+    writes: WriteQueue<OnWritten>,
     random: fastrand::Rng,
 }
 
 impl GroupCoordinator {
-    /// `seed` makes member ids, so it must differ from one load to the next.
+    /// Member ids derive from `seed`, so it must differ from one load to the next.
     pub fn with_settings(settings: GroupSettings, seed: u64) -> Self {
         Self {
             settings,
             groups: BTreeMap::new(),
             timers: BTreeSet::new(),
             retention_check_ms: i64::MAX,
-            transactions: Transactions::default(),
-            writes: Writes::new(),
+            transactions: OpenTransactions::default(),
+            writes: WriteQueue::new(),
             random: fastrand::Rng::with_seed(seed),
         }
     }
 
-    /// Takes the log's next record while loading, unless it is part of a transaction.
+    /// Applies a non-transactional record while loading.
     pub fn replay(&mut self, id: &StrBytes, record: GroupRecord) {
         let ends = matches!(
             record,
-            GroupRecord::Group(None) | GroupRecord::Consumer(Change::Epoch(None))
+            GroupRecord::Group(None) | GroupRecord::Consumer(ConsumerGroupRecord::Epoch(None))
         );
         match record {
-            GroupRecord::Group(Some(stored)) => self.group(id).classic = Classic::restore(stored),
-            GroupRecord::Group(None) => self.group(id).classic = Classic::default(),
+            GroupRecord::Group(Some(stored)) => {
+                self.group(id).classic = ClassicGroup::restore(stored)
+            }
+            GroupRecord::Group(None) => self.group(id).classic = ClassicGroup::default(),
             other => self.apply(id, other),
         }
-        // A group that is deleted has lost its offsets first. One that changes protocol keeps them.
+        // A deletion writes the offsets' tombstones first. A change of protocol keeps the offsets,
+        // and so the group.
         if ends
-            && (self.groups.get(id)).is_some_and(|g| g.offsets.is_empty() && g.consumers.is_none())
+            && (self.groups.get(id))
+                .is_some_and(|g| g.offsets.is_empty() && g.consumer_group.is_none())
         {
             self.groups.remove(id);
         }
     }
 
     pub fn handle(&mut self, id: &StrBytes, request: GroupRequest, now: Now<'_>) {
-        if let Some(held) = self.groups.get_mut(id).and_then(|g| g.held.as_mut()) {
-            return held.push(request);
+        if let Some(deferred) = self.groups.get_mut(id).and_then(|g| g.deferred.as_mut()) {
+            return deferred.push(request);
         }
         match request {
             GroupRequest::Join(join, reply) => self.join(id, join, reply, now),
             GroupRequest::Sync(request, reply) => self.sync(id, &request, reply, now),
-            GroupRequest::Leave(leavers, reply) => self.leave(id, &leavers, reply, now),
-            GroupRequest::ConsumerHeartbeat(beat, reply) => {
-                self.consumer_heartbeat(id, beat, reply, now)
+            GroupRequest::Leave(leaving, reply) => self.leave(id, &leaving, reply, now),
+            GroupRequest::ConsumerHeartbeat(heartbeat, reply) => {
+                self.consumer_heartbeat(id, heartbeat, reply, now)
             }
             GroupRequest::Commit(request, version, reply) => {
                 self.commit(id, &request, version, reply, now);
             }
-            GroupRequest::TxnCommit(request, ticket, reply) => {
-                self.commit_in_transaction(id, &request, &ticket, reply, now);
+            GroupRequest::TxnCommit(request, guard, reply) => {
+                self.commit_in_transaction(id, &request, &guard, reply, now);
             }
             GroupRequest::DeleteOffsets(request, reply) => {
                 self.delete_offsets(id, &request, reply, now)
@@ -177,35 +181,40 @@ impl GroupCoordinator {
         }
     }
 
-    /// A classic group, or what to say of the id instead.
+    /// Describes a classic group. The error completes a sentence about the group id.
     pub fn describe(&self, id: &StrBytes) -> Result<DescribedGroup, &'static str> {
         match self.groups.get(id).ok_or("not found")? {
-            group if group.consumers.is_some() => Err("is not a classic group"),
+            group if group.consumer_group.is_some() => Err("is not a classic group"),
             group => Ok(group.classic.described()),
         }
     }
 
-    /// A consumer group, or what to say of the id instead.
+    /// Describes a consumer group. The error completes a sentence about the group id.
     pub fn describe_consumers(
         &self,
         id: &StrBytes,
         topics: &dyn TopicLookup,
     ) -> Result<consumer_group_describe_response::DescribedGroup, &'static str> {
-        let consumers = self.groups.get(id).ok_or("not found")?.consumers.as_ref();
-        let consumers = consumers.ok_or("is not a consumer group")?;
-        Ok(consumers.described(&self.settings, topics))
+        let consumer_group = self
+            .groups
+            .get(id)
+            .ok_or("not found")?
+            .consumer_group
+            .as_ref();
+        let consumer_group = consumer_group.ok_or("is not a consumer group")?;
+        Ok(consumer_group.described(&self.settings, topics))
     }
 
     pub fn list(&self) -> impl Iterator<Item = ListedGroup> {
         self.groups.iter().map(|(id, group)| {
-            let listed =
-                (group.consumers.as_ref()).map_or_else(|| group.classic.listed(), |it| it.listed());
+            let listed = (group.consumer_group.as_ref())
+                .map_or_else(|| group.classic.listed(), |it| it.listed());
             listed.with_group_id(GroupId(id.clone()))
         })
     }
 
-    /// The group after `last`, or the first, with the offsets that it has in partitions that exist.
-    /// A partition that a member owns is there even without an offset.
+    /// The group after `last`, or the first group, with its committed offsets in existing topics. A
+    /// partition that is assigned to a member and has no offset maps to `None`.
     pub fn commits_after(
         &self,
         last: Option<&StrBytes>,
@@ -218,8 +227,8 @@ impl GroupCoordinator {
             (committed.belongs_to(Some(topic)) && committed.offset >= 0)
                 .then_some((PartitionId { topic, index }, Some(Offset(committed.offset))))
         });
-        let owned = match &group.consumers {
-            Some(consumers) => consumers.owned_partitions(),
+        let owned = match &group.consumer_group {
+            Some(consumer_group) => consumer_group.owned_partitions(),
             None => group.classic.owned_partitions(topics),
         };
         let mut all = BTreeMap::from_iter(owned.into_iter().map(|id| (id, None)));
@@ -231,43 +240,45 @@ impl GroupCoordinator {
         self.groups.keys().cloned().collect()
     }
 
-    /// Refuses a request that would make one group too many. Loading takes any number.
-    fn check_room(&self, id: &StrBytes) -> Result<(), ErrorCode> {
-        let most = self.settings.max_groups;
-        if self.groups.len() < most || self.groups.contains_key(id) {
+    /// Enforces `max.groups.per.partition` on a request that would create a group. Loading ignores
+    /// the limit.
+    fn check_group_limit(&self, id: &StrBytes) -> Result<(), ErrorCode> {
+        let limit = self.settings.max_groups;
+        if self.groups.len() < limit || self.groups.contains_key(id) {
             return Ok(());
         }
-        warn_throttled!("refused a new group: max.groups.per.partition is {most}");
+        warn_throttled!("refused a new group: max.groups.per.partition is {limit}");
         Err(ErrorCode::PolicyViolation)
     }
 
-    /// Makes the group if there is none.
+    /// Creates the group if it does not exist.
     fn group(&mut self, id: &StrBytes) -> &mut Group {
         let known = self.groups.get_key_value(id).map(|(id, _)| id.clone());
         let id = known.unwrap_or_else(|| own(id));
         self.groups.entry(id).or_default()
     }
 
-    /// For a member id.
-    fn unique(&mut self) -> Uuid {
+    /// The unique part of a new member id.
+    fn random_uuid(&mut self) -> Uuid {
         uuid::Builder::from_random_bytes(self.random.u128(..).to_le_bytes()).into_uuid()
     }
 
-    /// Follows every change of membership: writes what it calls for, and sets the group's timer.
-    fn settle(&mut self, id: &StrBytes, now: Now<'_>) {
-        self.settle_consumers(id, now);
+    /// Queues the records that a change of membership requires, and resets the group's timer. Must
+    /// follow every such change.
+    fn after_change(&mut self, id: &StrBytes, now: Now<'_>) {
+        self.after_consumer_group_change(id, now);
         let Some(group) = self.groups.get_mut(id) else {
             return;
         };
         let record = group.classic.take_record();
-        let mut then = Then::Nothing;
+        let mut then = OnWritten::Nothing;
         if record.is_some() && group.classic.has_proposal() {
-            group.held = Some(Vec::new());
-            then = Then::Decide;
+            group.deferred = Some(Vec::new());
+            then = OnWritten::FinishProposal;
         }
-        let timer_ms = match &group.consumers {
-            _ if group.held.is_some() => None,
-            Some(consumers) => consumers.deadline_ms(),
+        let timer_ms = match &group.consumer_group {
+            _ if group.deferred.is_some() => None,
+            Some(consumer_group) => consumer_group.deadline_ms(),
             None => group.classic.deadline_ms(),
         };
         if timer_ms != group.timer_ms {
@@ -281,24 +292,25 @@ impl GroupCoordinator {
         }
     }
 
-    /// Writes `records`, and holds the group's requests and time-outs back until `then` releases it.
-    fn hold_and_write(
+    /// Starts an exclusive write: the group's requests and timeouts are deferred until `then`
+    /// resumes them.
+    fn write_exclusively(
         &mut self,
         id: &StrBytes,
         records: Vec<GroupRecord>,
-        then: Then,
+        then: OnWritten,
         now: Now<'_>,
     ) {
-        self.group(id).held = Some(Vec::new());
-        self.settle(id, now);
+        self.group(id).deferred = Some(Vec::new());
+        self.after_change(id, now);
         self.write(id, records, then, now);
     }
 
-    fn write(&mut self, id: &StrBytes, records: Vec<GroupRecord>, then: Then, now: Now<'_>) {
-        self.submit(Write::new(id, Kind::Plain, records, then), now);
+    fn write(&mut self, id: &StrBytes, records: Vec<GroupRecord>, then: OnWritten, now: Now<'_>) {
+        self.submit(GroupWrite::new(id, WriteKind::Plain, records, then), now);
     }
 
-    fn submit(&mut self, write: Write<Then>, now: Now<'_>) {
+    fn submit(&mut self, write: GroupWrite<OnWritten>, now: Now<'_>) {
         if write.records.is_empty() {
             self.finish(write, Ok(()), now);
         } else if let Some(write) = self.writes.push(write) {
@@ -306,66 +318,82 @@ impl GroupCoordinator {
         }
     }
 
-    fn finish(&mut self, write: Write<Then>, logged: Result<(), ErrorCode>, now: Now<'_>) {
+    fn finish(
+        &mut self,
+        write: GroupWrite<OnWritten>,
+        logged: Result<(), ErrorCode>,
+        now: Now<'_>,
+    ) {
         let (id, outcome) = (&write.group, logged.map_err(error_for_client));
         if outcome.is_ok() {
             for record in write.records {
                 match write.kind {
-                    Kind::Transactional(producer) => self.replay_pending(producer.id, id, record),
-                    Kind::Plain | Kind::Marker(_) => self.apply(id, record),
+                    WriteKind::Transactional(producer) => {
+                        self.replay_pending(producer.id, id, record)
+                    }
+                    WriteKind::Plain | WriteKind::Marker(_) => self.apply(id, record),
                 }
             }
-            if let Kind::Marker(marker) = write.kind {
+            if let WriteKind::Marker(marker) = write.kind {
                 self.replay_marker(marker.producer_id, marker.commit);
             }
         }
         match write.then {
-            Then::Nothing => {}
-            Then::Marked(reply) => answer(reply, logged),
-            Then::Left(departures, reply) => answer(reply, outcome.map(|()| departures)),
-            Then::OffsetsDeleted(response, reply) => answer(reply, outcome.map(|()| response)),
-            Then::Committed(mut response, reply) => {
+            OnWritten::Nothing => {}
+            OnWritten::MarkerWritten(reply) => answer(reply, logged),
+            OnWritten::Left(results, reply) => answer(reply, outcome.map(|()| results)),
+            OnWritten::OffsetsDeleted(response, reply) => answer(reply, outcome.map(|()| response)),
+            OnWritten::Committed(mut response, reply) => {
                 if let Err(error) = outcome {
                     fail_commit(&mut response, error);
                 }
                 answer(reply, Ok(response));
             }
-            Then::ConsumersChanged => {
-                if let Some(consumers) = consumers_of(&mut self.groups, id) {
-                    consumers.write_ended(outcome);
+            OnWritten::ConsumerGroupChanged => {
+                if let Some(consumer_group) = consumer_group_of(&mut self.groups, id) {
+                    consumer_group.write_ended(outcome);
                 }
             }
-            Then::Upgraded(beat, reply) => self.finish_upgrade(id, *beat, reply, outcome, now),
-            Then::Downgraded(stored, join) => self.finish_downgrade(id, stored, join, outcome, now),
-            Then::Decide => {
-                self.group(id).classic.decide(outcome, now);
-                let held = self.group(id).held.take();
-                self.release(id, held, now);
+            OnWritten::Upgraded(heartbeat, reply) => {
+                self.finish_upgrade(id, *heartbeat, reply, outcome, now)
             }
-            Then::GroupDeleted(reply) => {
-                let held = self.group(id).held.take();
+            OnWritten::Downgraded(stored, join) => {
+                self.finish_downgrade(id, stored, join, outcome, now)
+            }
+            OnWritten::FinishProposal => {
+                self.group(id).classic.finish_proposal(outcome, now);
+                let deferred = self.group(id).deferred.take();
+                self.resume_deferred(id, deferred, now);
+            }
+            OnWritten::GroupDeleted(reply) => {
+                let deferred = self.group(id).deferred.take();
                 if outcome.is_ok() {
                     self.groups.remove(id);
                 }
                 if let Some(reply) = reply {
                     answer(reply, outcome);
                 }
-                self.release(id, held, now);
+                self.resume_deferred(id, deferred, now);
             }
         }
     }
 
-    fn release(&mut self, id: &StrBytes, held: Option<Vec<GroupRequest>>, now: Now<'_>) {
-        self.settle(id, now);
-        for request in held.into_iter().flatten() {
+    fn resume_deferred(
+        &mut self,
+        id: &StrBytes,
+        deferred: Option<Vec<GroupRequest>>,
+        now: Now<'_>,
+    ) {
+        self.after_change(id, now);
+        for request in deferred.into_iter().flatten() {
             self.handle(id, request, now);
         }
     }
 
-    /// Takes a record that is in the log.
+    /// Applies a record that is in the log.
     fn apply(&mut self, id: &StrBytes, record: GroupRecord) {
         match record {
-            // It was made from the membership in memory.
+            // The record was built from the membership in memory, which is therefore up to date.
             GroupRecord::Group(_) => {}
             GroupRecord::Offset { value: None, .. } if !self.groups.contains_key(id) => {}
             GroupRecord::Offset {
@@ -373,16 +401,18 @@ impl GroupCoordinator {
                 partition,
                 value,
             } => self.group(id).offsets.set((topic, partition), value),
-            GroupRecord::Consumer(Change::Epoch(None)) => self.group(id).consumers = None,
+            GroupRecord::Consumer(ConsumerGroupRecord::Epoch(None)) => {
+                self.group(id).consumer_group = None
+            }
             // Compaction may have left nothing else of the consumer group.
             GroupRecord::Consumer(change) if change.is_tombstone() => {
-                if let Some(consumers) = consumers_of(&mut self.groups, id) {
-                    consumers.store(change);
+                if let Some(consumer_group) = consumer_group_of(&mut self.groups, id) {
+                    consumer_group.store(change);
                 }
             }
             GroupRecord::Consumer(change) => {
-                let consumers = self.group(id).consumers.get_or_insert_default();
-                consumers.store(change);
+                let consumer_group = self.group(id).consumer_group.get_or_insert_default();
+                consumer_group.store(change);
             }
         }
     }
@@ -390,13 +420,13 @@ impl GroupCoordinator {
 
 impl Group {
     fn is_empty(&self) -> bool {
-        (self.consumers.as_ref()).map_or_else(|| self.classic.is_empty(), |it| it.is_empty())
+        (self.consumer_group.as_ref()).map_or_else(|| self.classic.is_empty(), |it| it.is_empty())
     }
 }
 
-fn consumers_of<'a>(
+fn consumer_group_of<'a>(
     groups: &'a mut BTreeMap<StrBytes, Group>,
     id: &StrBytes,
-) -> Option<&'a mut Consumers> {
-    groups.get_mut(id)?.consumers.as_deref_mut()
+) -> Option<&'a mut ConsumerGroup> {
+    groups.get_mut(id)?.consumer_group.as_deref_mut()
 }

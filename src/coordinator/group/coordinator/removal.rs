@@ -1,4 +1,4 @@
-//! The ways in which offsets and groups go: on request, with their topic, and by expiry.
+//! Deleting offsets and groups: on request, with their topic, and by expiry.
 
 use std::collections::BTreeSet;
 
@@ -8,58 +8,64 @@ use kafka_protocol::messages::offset_delete_response::{
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Group, GroupCoordinator, Then};
-use crate::coordinator::group::offsets::{InUse, Key, current_id, has_partition};
-use crate::coordinator::group::record::{Committed, GroupRecord};
+use super::{Group, GroupCoordinator, OnWritten};
+use crate::coordinator::group::offsets::{OffsetKey, TopicsInUse, current_id, has_partition};
+use crate::coordinator::group::record::{CommittedOffset, GroupRecord};
 use crate::coordinator::{Now, ReplySender, answer};
 use crate::protocol::ErrorCode;
 
-type Keys = BTreeSet<Key>;
+type OffsetKeys = BTreeSet<OffsetKey>;
 
 impl Group {
-    fn topics_in_use(&self) -> InUse {
-        (self.consumers.as_ref())
+    fn topics_in_use(&self) -> TopicsInUse {
+        (self.consumer_group.as_ref())
             .map_or_else(|| self.classic.topics_in_use(), |it| it.topics_in_use())
     }
 }
 
 impl GroupCoordinator {
-    /// Writes tombstones for the offsets of topics that no longer exist. Call it when one goes.
+    /// Writes tombstones for the offsets of topics that no longer exist. Call after a topic is
+    /// deleted.
     pub fn forget_deleted_topics(&mut self, now: Now<'_>) {
         for id in self.group_ids() {
             if let Some(group) = self.groups.get(&id) {
-                let gone = self.keys_where(&id, group, |topic, c| is_orphan(topic, c, now));
-                self.write(&id, tombstones(gone), Then::Nothing, now);
+                let gone =
+                    self.keys_where(&id, group, |topic, c| is_of_deleted_topic(topic, c, now));
+                self.write(&id, tombstones(gone), OnWritten::Nothing, now);
             }
         }
     }
 
-    /// Removes expired offsets, and deserted groups that have no others. It also makes up for
-    /// any write of `forget_deleted_topics` that failed.
+    /// Deletes expired offsets, and empty groups that have no offsets left. This also retries any
+    /// failed write of `forget_deleted_topics`.
     pub(super) fn expire(&mut self, now: Now<'_>) {
         let retention_ms = self.settings.offsets_retention_ms;
         for id in self.group_ids() {
-            let Some(group) = self.groups.get(&id).filter(|group| group.held.is_none()) else {
+            let Some(group) = self
+                .groups
+                .get(&id)
+                .filter(|group| group.deferred.is_none())
+            else {
                 continue;
             };
             let in_use = group.topics_in_use();
-            let starts_ms = match &group.consumers {
-                Some(consumers) => Some(consumers.retention_starts_ms()),
+            let starts_ms = match &group.consumer_group {
+                Some(consumer_group) => Some(consumer_group.retention_starts_ms()),
                 None => group.classic.retention_starts_ms(),
             };
             let gone = self.keys_where(&id, group, |topic, committed| {
                 let is_old = |ms| committed.has_expired(ms, retention_ms, now.expiry_ms);
-                is_orphan(topic, committed, now)
+                is_of_deleted_topic(topic, committed, now)
                     || (!in_use.includes(topic) && starts_ms.is_some_and(is_old))
             });
             if group.is_empty()
-                && group.classic.is_deserted()
+                && group.classic.is_unused()
                 && gone.len() == group.offsets.iter().count()
-                && self.unsettled(&id, group).is_empty()
+                && self.pending_commits(&id, group).is_empty()
             {
                 self.delete_group(&id, None, now);
             } else {
-                self.write(&id, tombstones(gone), Then::Nothing, now);
+                self.write(&id, tombstones(gone), OnWritten::Nothing, now);
             }
         }
     }
@@ -74,14 +80,14 @@ impl GroupCoordinator {
         let Some(group) = self.groups.get(id) else {
             return;
         };
-        let mut keys = self.unsettled(id, group);
+        let mut keys = self.pending_commits(id, group);
         keys.extend(group.offsets.iter().map(|(t, p, _)| (t.clone(), p)));
         let mut records = tombstones(keys);
-        match &group.consumers {
-            Some(consumers) => records.extend(consumers.tombstones()),
+        match &group.consumer_group {
+            Some(consumer_group) => records.extend(consumer_group.tombstones()),
             None => records.push(GroupRecord::Group(None)),
         }
-        self.hold_and_write(id, records, Then::GroupDeleted(reply), now);
+        self.write_exclusively(id, records, OnWritten::GroupDeleted(reply), now);
     }
 
     pub(super) fn delete_offsets(
@@ -97,11 +103,11 @@ impl GroupCoordinator {
             Some(group) => group,
         };
         let in_use = group.topics_in_use();
-        if matches!(in_use, InUse::Unknown) {
+        if matches!(in_use, TopicsInUse::Unknown) {
             return answer(reply, Err(ErrorCode::NonEmptyGroup));
         }
-        let unsettled = self.unsettled(id, group);
-        let mut keys = Keys::new();
+        let pending_commits = self.pending_commits(id, group);
+        let mut keys = OffsetKeys::new();
         let topics = request.topics.iter().map(|topic| {
             let found = now.topics.find(&topic.name);
             let partitions = topic.partitions.iter().map(|partition| {
@@ -113,7 +119,7 @@ impl GroupCoordinator {
                 if in_use.includes(&key.0) {
                     return answer.with_error_code(ErrorCode::GroupSubscribedToTopic.code());
                 }
-                if group.offsets.get(&key.0, key.1).is_some() || unsettled.contains(&key) {
+                if group.offsets.get(&key.0, key.1).is_some() || pending_commits.contains(&key) {
                     keys.insert(key);
                 }
                 answer
@@ -123,39 +129,40 @@ impl GroupCoordinator {
                 .with_partitions(partitions.collect())
         });
         let response = OffsetDeleteResponse::default().with_topics(topics.collect());
-        let then = Then::OffsetsDeleted(response, reply);
+        let then = OnWritten::OffsetsDeleted(response, reply);
         self.write(id, tombstones(keys), then, now);
     }
 
-    /// The partitions with a commit on its way to the log, or in an open transaction. A tombstone
-    /// would undo that commit, so a deletion has to cover them, and expiry has to leave them alone.
-    fn unsettled(&self, id: &StrBytes, group: &Group) -> Keys {
+    /// The partitions with an unacknowledged commit or a pending transactional one. A tombstone
+    /// would undo that commit, so a deletion must include these partitions and expiry must skip
+    /// them.
+    fn pending_commits(&self, id: &StrBytes, group: &Group) -> OffsetKeys {
         let mut keys = self.writes.commits_of(id);
         keys.extend(group.offsets.pending_keys().cloned());
         keys
     }
 
-    /// Leaves out those that are unsettled.
+    /// The partitions whose offset matches `is_gone`, except those with a pending commit.
     fn keys_where(
         &self,
         id: &StrBytes,
         group: &Group,
-        is_gone: impl Fn(&StrBytes, &Committed) -> bool,
-    ) -> Keys {
+        is_gone: impl Fn(&StrBytes, &CommittedOffset) -> bool,
+    ) -> OffsetKeys {
         let gone = group.offsets.iter().filter(|(t, _, c)| is_gone(t, c));
-        let gone: Keys = gone.map(|(topic, p, _)| (topic.clone(), p)).collect();
+        let gone: OffsetKeys = gone.map(|(topic, p, _)| (topic.clone(), p)).collect();
         match gone.is_empty() {
             true => gone,
-            false => &gone - &self.unsettled(id, group),
+            false => &gone - &self.pending_commits(id, group),
         }
     }
 }
 
-fn is_orphan(topic: &StrBytes, committed: &Committed, now: Now<'_>) -> bool {
+fn is_of_deleted_topic(topic: &StrBytes, committed: &CommittedOffset, now: Now<'_>) -> bool {
     !committed.belongs_to(current_id(now.topics, topic))
 }
 
-fn tombstones(keys: Keys) -> Vec<GroupRecord> {
+fn tombstones(keys: OffsetKeys) -> Vec<GroupRecord> {
     let tombstone = |(topic, partition)| GroupRecord::Offset {
         topic,
         partition,

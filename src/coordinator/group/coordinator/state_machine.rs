@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::error::Error;
 
-use super::{GroupCoordinator, Then};
+use super::{GroupCoordinator, OnWritten};
 use crate::config::BrokerConfig;
 use crate::coordinator::group::record::GroupRecord;
 use crate::coordinator::{Now, StateMachine, WriteBatch};
@@ -63,8 +63,8 @@ impl StateMachine for GroupCoordinator {
             if let Some(group) = self.groups.get_mut(&id) {
                 group.classic.resume(&self.settings, now);
             }
-            self.resume_consumers(&id, now);
-            self.settle(&id, now);
+            self.resume_consumer_group(&id, now);
+            self.after_change(&id, now);
         }
         self.forget_deleted_topics(now);
     }
@@ -81,17 +81,17 @@ impl StateMachine for GroupCoordinator {
             self.timers.pop_first();
             if let Some(group) = self.groups.get_mut(&id) {
                 group.timer_ms = None;
-                match &mut group.consumers {
-                    Some(consumers) => consumers.tick(now),
+                match &mut group.consumer_group {
+                    Some(consumer_group) => consumer_group.tick(now),
                     None => group.classic.tick(&self.settings, now),
                 }
             }
-            self.settle(&id, now);
+            self.after_change(&id, now);
         }
         if self.retention_check_ms <= now.monotonic_ms {
             self.retention_check_ms =
                 (now.monotonic_ms).saturating_add(self.settings.retention_check_interval_ms);
-            self.transactions.forget_unused_tickets();
+            self.transactions.drop_unused_guards();
             self.expire(now);
         }
     }
@@ -112,14 +112,17 @@ impl StateMachine for GroupCoordinator {
             return;
         }
         let mut failed: Vec<_> = std::iter::from_fn(|| self.writes.pop_ended()).collect();
-        // What a consumer group has done since was built on these writes, and fails with them.
-        let ahead = (failed.iter()).filter(|write| matches!(write.then, Then::ConsumersChanged));
+        // A consumer group's later writes build on the failed ones, so they fail too.
+        let ahead =
+            (failed.iter()).filter(|write| matches!(write.then, OnWritten::ConsumerGroupChanged));
         let ahead: BTreeSet<_> = ahead.map(|write| write.group.clone()).collect();
         failed.extend(self.writes.cancel(&ahead));
-        ahead.iter().for_each(|id| self.resume_consumers(id, now));
+        ahead
+            .iter()
+            .for_each(|id| self.resume_consumer_group(id, now));
         failed
             .into_iter()
             .for_each(|write| self.finish(write, outcome, now));
-        ahead.iter().for_each(|id| self.settle(id, now));
+        ahead.iter().for_each(|id| self.after_change(id, now));
     }
 }

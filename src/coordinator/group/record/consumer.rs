@@ -10,7 +10,7 @@ use bytes::{BufMut, BytesMut};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::{FormatError, Protocol};
+use super::{FormatError, MemberProtocol};
 use crate::protocol::TopicId;
 use crate::protocol::fields::{
     FieldReader, put_compact_bytes, put_compact_string, put_string, put_tagged_field, put_varint,
@@ -20,39 +20,39 @@ const EPOCH_KEY: i16 = 3;
 const PROFILE_KEY: i16 = 5;
 const TARGET_EPOCH_KEY: i16 = 6;
 const TARGET_KEY: i16 = 7;
-const HOLDING_KEY: i16 = 8;
+const CURRENT_ASSIGNMENT_KEY: i16 = 8;
 const VERSION: i16 = 0;
 
-pub type Partition = (TopicId, i32);
-pub type Partitions = BTreeSet<Partition>;
+pub type TopicIdPartition = (TopicId, i32);
+pub type TopicIdPartitions = BTreeSet<TopicIdPartition>;
 /// Each partition with the member epoch at which the member got it.
-pub type Held = BTreeMap<Partition, i32>;
+pub type PartitionEpochs = BTreeMap<TopicIdPartition, i32>;
 
 /// The strings are member ids. `None` is a tombstone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum ConsumerGroupRecord {
     Epoch(Option<GroupEpoch>),
-    Profile(StrBytes, Option<Arc<Profile>>),
+    MemberProfile(StrBytes, Option<Arc<MemberProfile>>),
     TargetEpoch(Option<TargetEpoch>),
     /// What the assignor wants the member to have.
-    Target(StrBytes, Option<Arc<Partitions>>),
-    Holding(StrBytes, Option<Arc<Holding>>),
+    Target(StrBytes, Option<Arc<TopicIdPartitions>>),
+    CurrentAssignment(StrBytes, Option<Arc<CurrentAssignment>>),
 }
 
-/// Rises with every change that calls for a new assignment.
+/// Bumped by every change that requires a new assignment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct GroupEpoch {
     pub epoch: i32,
-    /// Of the ids and sizes of the topics that the members subscribe to.
+    /// A hash of the ids and partition counts of the subscribed topics.
     pub topics_hash: i64,
 }
 
-/// The group epoch for which the targets were worked out.
+/// The group epoch for which the target assignment was computed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TargetEpoch {
     pub epoch: i32,
-    /// Calendar time.
-    pub made_ms: i64,
+    /// Wall-clock time.
+    pub assigned_at_ms: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,9 +62,9 @@ pub struct Subscription {
     pub regex: StrBytes,
 }
 
-/// What a member has said of itself.
+/// The fields that a member has sent in its heartbeats. Kafka's ConsumerGroupMemberMetadata.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Profile {
+pub struct MemberProfile {
     pub instance_id: Option<StrBytes>,
     pub rack_id: Option<StrBytes>,
     pub client_id: StrBytes,
@@ -72,7 +72,7 @@ pub struct Profile {
     pub subscription: Arc<Subscription>,
     pub rebalance_timeout_ms: i32,
     pub assignor: Option<StrBytes>,
-    /// `Some` if it speaks the classic protocol.
+    /// `Some` if the member uses the classic protocol.
     pub classic: Option<ClassicProfile>,
 }
 
@@ -80,50 +80,50 @@ pub struct Profile {
 pub struct ClassicProfile {
     pub session_timeout_ms: i32,
     /// Most preferred first.
-    pub protocols: Vec<Protocol>,
+    pub protocols: Vec<MemberProtocol>,
 }
 
-/// How far a member has come towards its target. The numbers are Kafka's.
+/// A member's reconciliation state, with Kafka's numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Progress {
+pub enum MemberState {
     #[default]
     Stable = 0,
-    /// It has partitions to give up, and stays in its epoch until it has.
-    Revoking = 1,
-    /// Others still hold some of its target.
-    Waiting = 2,
+    /// The member has partitions to revoke, and stays in its epoch until it has revoked them.
+    UnrevokedPartitions = 1,
+    /// Other members still own part of the member's target.
+    UnreleasedPartitions = 2,
 }
 
-/// What a member may be reading.
+/// The partitions that a member may be reading. Kafka's ConsumerGroupCurrentMemberAssignment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Holding {
+pub struct CurrentAssignment {
     pub epoch: i32,
-    /// The epoch that it is still in if it missed our last answer.
+    /// The epoch that the client still has if it missed the last response.
     pub previous_epoch: i32,
-    pub progress: Progress,
-    pub assigned: Held,
-    pub revoking: Held,
+    pub state: MemberState,
+    pub assigned: PartitionEpochs,
+    pub revoking: PartitionEpochs,
 }
 
-impl Change {
+impl ConsumerGroupRecord {
     pub fn is_tombstone(&self) -> bool {
         matches!(
             self,
             Self::Epoch(None)
-                | Self::Profile(_, None)
+                | Self::MemberProfile(_, None)
                 | Self::TargetEpoch(None)
                 | Self::Target(_, None)
-                | Self::Holding(_, None)
+                | Self::CurrentAssignment(_, None)
         )
     }
 
     pub(super) fn encode_key(&self, group: &str, out: &mut BytesMut) -> Result<(), FormatError> {
         let (kind, member) = match self {
             Self::Epoch(_) => (EPOCH_KEY, None),
-            Self::Profile(member, _) => (PROFILE_KEY, Some(member)),
+            Self::MemberProfile(member, _) => (PROFILE_KEY, Some(member)),
             Self::TargetEpoch(_) => (TARGET_EPOCH_KEY, None),
             Self::Target(member, _) => (TARGET_KEY, Some(member)),
-            Self::Holding(member, _) => (HOLDING_KEY, Some(member)),
+            Self::CurrentAssignment(member, _) => (CURRENT_ASSIGNMENT_KEY, Some(member)),
         };
         out.put_i16(kind);
         put_string(out, Some(group))?;
@@ -134,19 +134,19 @@ impl Change {
     pub(super) fn encode_value(&self, out: &mut BytesMut) -> Result<(), FormatError> {
         match self {
             Self::Epoch(Some(it)) => put_epoch(out, it.epoch, it.topics_hash),
-            Self::TargetEpoch(Some(it)) => put_epoch(out, it.epoch, it.made_ms),
-            Self::Profile(_, Some(profile)) => profile.encode(out)?,
+            Self::TargetEpoch(Some(it)) => put_epoch(out, it.epoch, it.assigned_at_ms),
+            Self::MemberProfile(_, Some(profile)) => profile.encode(out)?,
             Self::Target(_, Some(target)) => {
                 out.put_i16(VERSION);
                 put_partitions(out, target.iter().map(|&it| (it, None)));
                 put_tagged_field(out, None);
             }
-            Self::Holding(_, Some(holding)) => {
+            Self::CurrentAssignment(_, Some(current_assignment)) => {
                 out.put_i16(VERSION);
-                out.put_i32(holding.epoch);
-                out.put_i32(holding.previous_epoch);
-                out.put_i8(holding.progress as i8);
-                for held in [&holding.assigned, &holding.revoking] {
+                out.put_i32(current_assignment.epoch);
+                out.put_i32(current_assignment.previous_epoch);
+                out.put_i8(current_assignment.state as i8);
+                for held in [&current_assignment.assigned, &current_assignment.revoking] {
                     put_partitions(out, held.iter().map(|(&it, &epoch)| (it, Some(epoch))));
                 }
                 put_tagged_field(out, None);
@@ -156,13 +156,13 @@ impl Change {
         Ok(())
     }
 
-    /// `key` is what follows the record type. Gives the group's id too.
+    /// `key` starts after the record type. Also returns the group id.
     pub(super) fn decode(
         kind: i16,
         mut key: FieldReader<'_>,
         value: Option<&[u8]>,
     ) -> Result<(StrBytes, Self), FormatError> {
-        if kind != EPOCH_KEY && !(PROFILE_KEY..=HOLDING_KEY).contains(&kind) {
+        if kind != EPOCH_KEY && !(PROFILE_KEY..=CURRENT_ASSIGNMENT_KEY).contains(&kind) {
             return Err(FormatError::UnknownType(kind));
         }
         let group = key.string()?;
@@ -173,19 +173,24 @@ impl Change {
                 (value.map(read_epoch).transpose()?)
                     .map(|(epoch, topics_hash)| GroupEpoch { epoch, topics_hash }),
             ),
-            TARGET_EPOCH_KEY => Self::TargetEpoch(
-                (value.map(read_epoch).transpose()?)
-                    .map(|(epoch, made_ms)| TargetEpoch { epoch, made_ms }),
-            ),
-            PROFILE_KEY => Self::Profile(key.string()?, value.map(read_profile).transpose()?),
+            TARGET_EPOCH_KEY => Self::TargetEpoch((value.map(read_epoch).transpose()?).map(
+                |(epoch, assigned_at_ms)| TargetEpoch {
+                    epoch,
+                    assigned_at_ms,
+                },
+            )),
+            PROFILE_KEY => Self::MemberProfile(key.string()?, value.map(read_profile).transpose()?),
             TARGET_KEY => Self::Target(key.string()?, value.map(read_target).transpose()?),
-            _ => Self::Holding(key.string()?, value.map(read_holding).transpose()?),
+            _ => Self::CurrentAssignment(
+                key.string()?,
+                value.map(read_current_assignment).transpose()?,
+            ),
         };
         Ok((group, change))
     }
 }
 
-impl Profile {
+impl MemberProfile {
     fn encode(&self, out: &mut BytesMut) -> Result<(), FormatError> {
         out.put_i16(VERSION);
         put_compact_string(out, self.instance_id.as_deref())?;
@@ -208,7 +213,7 @@ impl Profile {
 impl ClassicProfile {
     fn encode(&self) -> Result<BytesMut, FormatError> {
         let mut out = BytesMut::new();
-        // A struct that may be null opens with whether it is there.
+        // A nullable struct starts with a presence byte.
         out.put_u8(1);
         out.put_i32(self.session_timeout_ms);
         put_varint(&mut out, self.protocols.len() + 1);
@@ -231,14 +236,14 @@ impl ClassicProfile {
             protocols: field.array(|field| {
                 let (name, metadata) = (field.string()?, field.bytes()?);
                 field.tagged_field()?;
-                Ok(Protocol { name, metadata })
+                Ok(MemberProtocol { name, metadata })
             })?,
         }))
     }
 }
 
-fn read_profile(mut value: FieldReader<'_>) -> Result<Arc<Profile>, FormatError> {
-    Ok(Arc::new(Profile {
+fn read_profile(mut value: FieldReader<'_>) -> Result<Arc<MemberProfile>, FormatError> {
+    Ok(Arc::new(MemberProfile {
         instance_id: value.nullable_string()?,
         rack_id: value.nullable_string()?,
         client_id: value.string()?,
@@ -253,28 +258,28 @@ fn read_profile(mut value: FieldReader<'_>) -> Result<Arc<Profile>, FormatError>
     }))
 }
 
-fn read_target(mut value: FieldReader<'_>) -> Result<Arc<Partitions>, FormatError> {
+fn read_target(mut value: FieldReader<'_>) -> Result<Arc<TopicIdPartitions>, FormatError> {
     let target = read_partitions(&mut value, 0)?.into_keys().collect();
     value.tagged_field()?;
     Ok(Arc::new(target))
 }
 
-fn read_holding(mut value: FieldReader<'_>) -> Result<Arc<Holding>, FormatError> {
+fn read_current_assignment(mut value: FieldReader<'_>) -> Result<Arc<CurrentAssignment>, FormatError> {
     let epoch = value.i32()?;
-    let holding = Holding {
+    let current_assignment = CurrentAssignment {
         epoch,
         previous_epoch: value.i32()?,
-        progress: match value.fixed()? {
-            [0] => Progress::Stable,
-            [1] => Progress::Revoking,
-            [2] => Progress::Waiting,
+        state: match value.fixed()? {
+            [0] => MemberState::Stable,
+            [1] => MemberState::UnrevokedPartitions,
+            [2] => MemberState::UnreleasedPartitions,
             [other] => return Err(FormatError::UnknownState(other)),
         },
         assigned: read_partitions(&mut value, epoch.max(0))?,
         revoking: read_partitions(&mut value, epoch.max(0))?,
     };
     value.tagged_field()?;
-    Ok(Arc::new(holding))
+    Ok(Arc::new(current_assignment))
 }
 
 fn put_epoch(out: &mut BytesMut, epoch: i32, tagged: i64) {
@@ -291,8 +296,11 @@ fn read_epoch(mut value: FieldReader<'_>) -> Result<(i32, i64), FormatError> {
     Ok((epoch, tagged.transpose()?.unwrap_or(0)))
 }
 
-/// `partitions` come in order, all with an epoch or none.
-fn put_partitions(out: &mut BytesMut, partitions: impl Iterator<Item = (Partition, Option<i32>)>) {
+/// `partitions` are sorted, and either all have an epoch or none has.
+fn put_partitions(
+    out: &mut BytesMut,
+    partitions: impl Iterator<Item = (TopicIdPartition, Option<i32>)>,
+) {
     let partitions: Vec<_> = partitions.collect();
     let topics = partitions.chunk_by(|((a, _), _), ((b, _), _)| a == b);
     put_varint(out, topics.clone().count() + 1);
@@ -311,8 +319,11 @@ fn put_partitions(out: &mut BytesMut, partitions: impl Iterator<Item = (Partitio
     }
 }
 
-fn read_partitions(value: &mut FieldReader<'_>, default_epoch: i32) -> Result<Held, FormatError> {
-    let mut held = Held::new();
+fn read_partitions(
+    value: &mut FieldReader<'_>,
+    default_epoch: i32,
+) -> Result<PartitionEpochs, FormatError> {
+    let mut held = PartitionEpochs::new();
     for _ in 0..value.length()? {
         let topic = TopicId(Uuid::from_bytes(value.fixed()?));
         let indexes = value.array(FieldReader::i32)?;

@@ -9,7 +9,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use self::consumer::Change;
+use self::consumer::ConsumerGroupRecord;
 use crate::protocol::TopicId;
 use crate::protocol::fields::{
     FieldReader, put_compact_string, put_length, put_string, put_tagged_field,
@@ -20,7 +20,7 @@ pub use crate::protocol::fields::{EncodedRecord, FormatError};
 const LEGACY_OFFSET_KEY: i16 = 0;
 const OFFSET_KEY: i16 = 1;
 const GROUP_KEY: i16 = 2;
-/// Of both offsets and classic groups.
+/// The newest value version of both offsets and classic groups.
 const NEWEST_VERSION: i16 = 4;
 
 /// One change to one group. A value of `None` is a tombstone.
@@ -29,22 +29,22 @@ pub enum GroupRecord {
     Offset {
         topic: StrBytes,
         partition: i32,
-        value: Option<Committed>,
+        value: Option<CommittedOffset>,
     },
     Group(Option<StoredGroup>),
-    Consumer(Change),
+    Consumer(ConsumerGroupRecord),
 }
 
 /// A committed offset.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Committed {
+pub struct CommittedOffset {
     pub offset: i64,
     pub leader_epoch: i32,
     pub metadata: StrBytes,
     pub commit_ms: i64,
     /// Set only by the retention time of OffsetCommit v2 to v4.
     pub expire_ms: Option<i64>,
-    /// The only value version that holds `expire_ms` has no room for this.
+    /// `None` if `expire_ms` is set: the only value version with an expiry time has no topic id.
     pub topic_id: Option<TopicId>,
 }
 
@@ -73,7 +73,7 @@ pub struct StoredMember {
 
 /// An assignor that a classic member offers, with its metadata.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Protocol {
+pub struct MemberProtocol {
     pub name: StrBytes,
     pub metadata: Bytes,
 }
@@ -116,7 +116,7 @@ impl GroupRecord {
         })
     }
 
-    /// Gives the group's id and the change.
+    /// Returns the group id and the record.
     pub fn decode(key: &[u8], value: Option<&[u8]>) -> Result<(StrBytes, Self), FormatError> {
         let mut key = FieldReader::new(key);
         match key.i16()? {
@@ -125,7 +125,7 @@ impl GroupRecord {
                 Self::Offset {
                     topic: key.string()?,
                     partition: key.i32()?,
-                    value: value.map(Committed::decode).transpose()?,
+                    value: value.map(CommittedOffset::decode).transpose()?,
                 },
             )),
             GROUP_KEY => Ok((
@@ -133,14 +133,14 @@ impl GroupRecord {
                 Self::Group(value.map(StoredGroup::decode).transpose()?),
             )),
             other => {
-                let (group, change) = Change::decode(other, key, value)?;
+                let (group, change) = ConsumerGroupRecord::decode(other, key, value)?;
                 Ok((group, Self::Consumer(change)))
             }
         }
     }
 }
 
-impl Committed {
+impl CommittedOffset {
     fn encode(&self, out: &mut BytesMut) -> Result<(), FormatError> {
         if let Some(expire_ms) = self.expire_ms {
             out.put_i16(1);
@@ -221,7 +221,7 @@ impl StoredMember {
             _ => None,
         };
         let (client_id, client_host) = (value.string()?, value.string()?);
-        // Version 0 has one time-out, which serves as both.
+        // Version 0 has one timeout, which serves as both.
         let first_timeout_ms = value.i32()?;
         let member = Self {
             id,

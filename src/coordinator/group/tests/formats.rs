@@ -9,10 +9,10 @@ use uuid::Uuid;
 use super::*;
 use crate::coordinator::group::record::consumer::*;
 use crate::coordinator::group::record::{
-    Committed, FormatError, Protocol, StoredGroup, StoredMember,
+    CommittedOffset, FormatError, MemberProtocol, StoredGroup, StoredMember,
 };
 
-fn offset(value: Option<Committed>) -> GroupRecord {
+fn offset(value: Option<CommittedOffset>) -> GroupRecord {
     GroupRecord::Offset {
         topic: "t".into(),
         partition: 2,
@@ -20,8 +20,8 @@ fn offset(value: Option<Committed>) -> GroupRecord {
     }
 }
 
-fn committed() -> Committed {
-    Committed {
+fn committed() -> CommittedOffset {
+    CommittedOffset {
         offset: 5,
         leader_epoch: 7,
         metadata: "m".into(),
@@ -59,7 +59,7 @@ const GROUP_KEY: &[u8] = b"\0\x02\0\x01g";
 type Layout = (GroupRecord, &'static [u8], Option<&'static [u8]>);
 
 fn layouts() -> [Layout; 5] {
-    let expiring = Committed {
+    let expiring = CommittedOffset {
         leader_epoch: -1,
         expire_ms: Some(10),
         topic_id: None,
@@ -123,7 +123,7 @@ fn what_the_format_cannot_hold_is_refused() {
 #[test]
 fn a_consumer_groups_records_have_kafkas_layout_and_every_cut_is_noticed() {
     let partition = (TopicId(uuid::Uuid::from_bytes(*b"0123456789abcdef")), 5);
-    let profile = Profile {
+    let profile = MemberProfile {
         instance_id: Some("i".into()),
         client_id: "c".into(),
         client_host: "h".into(),
@@ -134,43 +134,43 @@ fn a_consumer_groups_records_have_kafkas_layout_and_every_cut_is_noticed() {
         rebalance_timeout_ms: 7,
         classic: Some(ClassicProfile {
             session_timeout_ms: 8,
-            protocols: vec![Protocol {
+            protocols: vec![MemberProtocol {
                 name: "p".into(),
                 metadata: "x".into(),
             }],
         }),
-        ..Profile::default()
+        ..MemberProfile::default()
     };
-    let holding = Holding {
+    let current_assignment = CurrentAssignment {
         epoch: 3,
         previous_epoch: 1,
-        progress: Progress::Revoking,
-        assigned: Held::new(),
+        state: MemberState::UnrevokedPartitions,
+        assigned: PartitionEpochs::new(),
         revoking: [(partition, 2)].into(),
     };
-    let layouts: [(Change, &[u8], &[u8]); 5] = [
+    let layouts: [(ConsumerGroupRecord, &[u8], &[u8]); 5] = [
         (
-            Change::Epoch(Some(GroupEpoch { epoch: 2, topics_hash: 9 })),
+            ConsumerGroupRecord::Epoch(Some(GroupEpoch { epoch: 2, topics_hash: 9 })),
             b"\0\x03\0\x01g",
             b"\0\0\0\0\0\x02\x01\0\x08\0\0\0\0\0\0\0\x09",
         ),
         (
-            Change::Profile("m".into(), Some(profile.into())),
+            ConsumerGroupRecord::MemberProfile("m".into(), Some(profile.into())),
             b"\0\x05\0\x01g\0\x01m",
             b"\0\0\x02i\0\x02c\x02h\x02\x02t\x02r\0\0\0\x07\0\x01\0\x0c\x01\0\0\0\x08\x02\x02p\x02x\0\0",
         ),
         (
-            Change::TargetEpoch(Some(TargetEpoch { epoch: 2, made_ms: 0 })),
+            ConsumerGroupRecord::TargetEpoch(Some(TargetEpoch { epoch: 2, assigned_at_ms: 0 })),
             b"\0\x06\0\x01g",
             b"\0\0\0\0\0\x02\0",
         ),
         (
-            Change::Target("m".into(), Some(Arc::new([partition].into()))),
+            ConsumerGroupRecord::Target("m".into(), Some(Arc::new([partition].into()))),
             b"\0\x07\0\x01g\0\x01m",
             b"\0\0\x020123456789abcdef\x02\0\0\0\x05\0\0",
         ),
         (
-            Change::Holding("m".into(), Some(holding.into())),
+            ConsumerGroupRecord::CurrentAssignment("m".into(), Some(current_assignment.into())),
             b"\0\x08\0\x01g\0\x01m",
             b"\0\0\0\0\0\x03\0\0\0\x01\x01\x01\x020123456789abcdef\x02\0\0\0\x05\x01\0\x05\x02\0\0\0\x02\0",
         ),

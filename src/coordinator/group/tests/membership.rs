@@ -1,12 +1,12 @@
-//! The classic protocol's rules, one story each.
+//! The classic protocol's rules, one scenario each.
 
 use ErrorCode::*;
 
 use super::*;
 
-fn pair() -> (Rig, [Who; 2]) {
+fn pair() -> (Rig, [ClassicClient; 2]) {
     let mut rig = Rig::new();
-    let members = rig.form([Who::nobody(), Who::nobody()]);
+    let members = rig.form([ClassicClient::unjoined(), ClassicClient::unjoined()]);
     (rig, members)
 }
 
@@ -14,15 +14,19 @@ fn send_join(rig: &mut Rig, join: ClassicJoin) -> Pending<JoinGroupResponse> {
     rig.send(|reply| GroupRequest::Join(join, reply))
 }
 
-fn invite(rig: &mut Rig) -> Who {
-    let response = answered(&mut send_join(rig, Who::nobody().join(4, &["range"]))).unwrap();
+fn pending_member(rig: &mut Rig) -> ClassicClient {
+    let response = answered(&mut send_join(
+        rig,
+        ClassicClient::unjoined().join(4, &["range"]),
+    ))
+    .unwrap();
     assert_eq!(response.error_code, MemberIdRequired.code());
     assert!(response.member_id.starts_with("client-"));
-    Who::nobody().joined(&response)
+    ClassicClient::unjoined().joined(&response)
 }
 
 /// Lets time pass while `members` keep their sessions.
-fn heartbeat_for(rig: &mut Rig, ms: i64, members: &[&Who]) {
+fn heartbeat_for(rig: &mut Rig, ms: i64, members: &[&ClassicClient]) {
     for _ in 0..ms / 1000 {
         for who in members {
             assert!(matches!(
@@ -37,10 +41,10 @@ fn heartbeat_for(rig: &mut Rig, ms: i64, members: &[&Who]) {
 #[test]
 fn newcomers_prolong_the_first_wait_up_to_the_rebalance_timeout() {
     let mut rig = Rig::new();
-    let mut first = rig.join(&Who::nobody());
+    let mut first = rig.join(&ClassicClient::unjoined());
     for _ in 0..REBALANCE_MS / DELAY_MS {
         assert!(is_parked(&first));
-        rig.join(&Who::nobody());
+        rig.join(&ClassicClient::unjoined());
         rig.advance(DELAY_MS);
     }
     let response = answered(&mut first).unwrap();
@@ -49,19 +53,19 @@ fn newcomers_prolong_the_first_wait_up_to_the_rebalance_timeout() {
 }
 
 #[test]
-fn an_unused_member_id_holds_up_a_rebalance_until_it_lapses_or_leaves() {
+fn an_unused_member_id_holds_up_a_rebalance_until_it_expires_or_leaves() {
     for leaves in [false, true] {
         let (mut rig, [a, b]) = pair();
-        let invited = invite(&mut rig);
+        let pending = pending_member(&mut rig);
         let (mut join, _other) = (rig.join(&a), rig.join(&b));
         rig.advance(SESSION_MS - 1);
         assert!(is_parked(&join));
         match leaves {
-            true => assert_eq!(answered(&mut rig.leave(&invited)), Ok(vec![Ok(())])),
+            true => assert_eq!(answered(&mut rig.leave(&pending)), Ok(vec![Ok(())])),
             false => rig.advance(1),
         }
         assert_eq!(answered(&mut join).unwrap().members.len(), 2);
-        assert_eq!(answered(&mut rig.join(&invited)), Err(UnknownMemberId));
+        assert_eq!(answered(&mut rig.join(&pending)), Err(UnknownMemberId));
     }
 }
 
@@ -69,7 +73,7 @@ fn an_unused_member_id_holds_up_a_rebalance_until_it_lapses_or_leaves() {
 fn a_refused_join_leaves_no_group_behind() {
     let mut rig = Rig::new();
     let mut refused = |change: fn(&mut JoinGroupRequest)| {
-        let mut join = Who::nobody().join(3, &["range"]);
+        let mut join = ClassicClient::unjoined().join(3, &["range"]);
         change(&mut join.request);
         answered(&mut send_join(&mut rig, join)).unwrap_err()
     };
@@ -97,8 +101,9 @@ fn a_refused_join_leaves_no_group_behind() {
 fn the_protocol_is_the_favourite_among_those_that_all_offer() {
     let mut rig = Rig::new();
     let offers: [&[&str]; 3] = [&["a", "a", "b", "c"], &["c", "b"], &["d", "c", "b"]];
-    let mut joins = offers.map(|offer| send_join(&mut rig, Who::nobody().join(3, offer)));
-    let mut outsider = send_join(&mut rig, Who::nobody().join(3, &["a", "d"]));
+    let mut joins =
+        offers.map(|offer| send_join(&mut rig, ClassicClient::unjoined().join(3, offer)));
+    let mut outsider = send_join(&mut rig, ClassicClient::unjoined().join(3, &["a", "d"]));
     assert_eq!(answered(&mut outsider), Err(InconsistentGroupProtocol));
     rig.advance(2 * DELAY_MS);
     assert_eq!(
@@ -108,7 +113,7 @@ fn the_protocol_is_the_favourite_among_those_that_all_offer() {
 }
 
 #[test]
-fn a_member_that_does_not_rejoin_is_put_out_at_the_rebalance_timeout() {
+fn a_member_that_does_not_rejoin_is_removed_at_the_rebalance_timeout() {
     let (mut rig, [a, b]) = pair();
     let mut join = rig.join(&a);
     heartbeat_for(&mut rig, REBALANCE_MS - 1000, &[&b]);
@@ -121,15 +126,18 @@ fn a_member_that_does_not_rejoin_is_put_out_at_the_rebalance_timeout() {
 #[test]
 fn version_0_takes_the_session_timeout_for_the_rebalance() {
     let mut rig = Rig::new();
-    let mut old_join = |who: &Who, wait_ms| {
+    let mut old_join = |who: &ClassicClient, wait_ms| {
         let mut join = who.join(0, &["range"]);
         join.request.rebalance_timeout_ms = -1;
         let pending = send_join(&mut rig, join);
         rig.advance(wait_ms);
         pending
     };
-    answered(&mut old_join(&Who::nobody(), DELAY_MS)).unwrap();
-    assert!(is_parked(&old_join(&Who::nobody(), SESSION_MS - 1)));
+    answered(&mut old_join(&ClassicClient::unjoined(), DELAY_MS)).unwrap();
+    assert!(is_parked(&old_join(
+        &ClassicClient::unjoined(),
+        SESSION_MS - 1
+    )));
 }
 
 #[test]
@@ -173,7 +181,7 @@ fn each_phase_gives_heartbeats_and_commits_their_codes() {
 }
 
 /// A pair that has joined for generation 2 and has not yet synced.
-fn completing() -> (Rig, [Who; 2]) {
+fn completing() -> (Rig, [ClassicClient; 2]) {
     let (mut rig, members) = pair();
     let joins = members.map(|who| (rig.join(&who), who));
     let members = joins.map(|(mut join, who)| who.joined(&answered(&mut join).unwrap()));
@@ -210,7 +218,7 @@ fn an_assignment_that_cannot_be_stored_starts_another_rebalance() {
 }
 
 #[test]
-fn a_leader_that_heartbeats_and_never_assigns_is_put_out() {
+fn a_leader_that_heartbeats_and_never_assigns_is_removed() {
     let (mut rig, [a, b]) = completing();
     let mut follower = rig.sync(&b, &[]);
     heartbeat_for(&mut rig, REBALANCE_MS, &[&a]);
@@ -219,9 +227,9 @@ fn a_leader_that_heartbeats_and_never_assigns_is_put_out() {
 }
 
 #[test]
-fn sessions_go_by_the_steady_clock_and_start_afresh_on_loading() {
+fn sessions_go_by_the_monotonic_clock_and_start_afresh_on_loading() {
     let (mut rig, [a, b]) = pair();
-    rig.world.wall_ahead_ms += 100 * SESSION_MS;
+    rig.env.wall_ahead_ms += 100 * SESSION_MS;
     rig.advance(SESSION_MS - 1);
     assert_eq!(rig.state(), "Stable");
     let before = rig.coordinator.describe(&GROUP);
@@ -238,8 +246,8 @@ fn sessions_go_by_the_steady_clock_and_start_afresh_on_loading() {
 fn a_restarted_static_leader_keeps_its_assignment_and_fences_its_old_self() {
     for version in [5, 9] {
         let mut rig = Rig::new();
-        let [old, other] = rig.form([Who::instance("one"), Who::nobody()]);
-        let restart = || Who::instance("one").join(version, &["range"]);
+        let [old, other] = rig.form([ClassicClient::instance("one"), ClassicClient::unjoined()]);
+        let restart = || ClassicClient::instance("one").join(version, &["range"]);
 
         let mut failed = send_join(&mut rig, restart());
         rig.end_writes(Err(NotEnoughReplicas));
@@ -283,17 +291,17 @@ fn a_restarted_static_leader_keeps_its_assignment_and_fences_its_old_self() {
 #[test]
 fn a_static_member_outlasts_a_rebalance_and_can_be_removed_by_its_instance_id() {
     let mut rig = Rig::new();
-    let [absent, other] = rig.form([Who::instance("one"), Who::nobody()]);
+    let [absent, other] = rig.form([ClassicClient::instance("one"), ClassicClient::unjoined()]);
     let mut join = send_join(&mut rig, other.join(3, &["range", "sticky"]));
     heartbeat_for(&mut rig, REBALANCE_MS, &[&absent]);
     let response = answered(&mut join).unwrap();
     assert_eq!((response.leader, response.members.len()), (other.id, 2));
     assert_eq!(
-        answered(&mut rig.leave(&Who::instance("one"))),
+        answered(&mut rig.leave(&ClassicClient::instance("one"))),
         Ok(vec![Ok(())])
     );
     assert_eq!(
-        answered(&mut rig.leave(&Who::instance("one"))),
+        answered(&mut rig.leave(&ClassicClient::instance("one"))),
         Ok(vec![Err(UnknownMemberId)])
     );
     assert_eq!(rig.member_count(), 1);
@@ -304,14 +312,14 @@ fn a_full_group_refuses_newcomers_and_shrinks_to_a_lowered_limit() {
     let mut rig = Rig::new();
     rig.settings.max_members = 2;
     rig.reload();
-    let [_, b] = rig.form([Who::instance("one"), Who::nobody()]);
+    let [_, b] = rig.form([ClassicClient::instance("one"), ClassicClient::unjoined()]);
     assert_eq!(
-        answered(&mut rig.join(&Who::nobody())),
+        answered(&mut rig.join(&ClassicClient::unjoined())),
         Err(GroupMaxSizeReached)
     );
-    let mut restarted = rig.join(&Who::instance("one"));
+    let mut restarted = rig.join(&ClassicClient::instance("one"));
     rig.store();
-    let a = Who::instance("one").joined(&answered(&mut restarted).unwrap());
+    let a = ClassicClient::instance("one").joined(&answered(&mut restarted).unwrap());
 
     rig.settings.max_members = 1;
     rig.reload();
@@ -330,5 +338,5 @@ fn the_last_to_leave_is_answered_once_a_restart_cannot_bring_it_back() {
     assert_eq!(answered(&mut last), Ok(vec![Ok(())]));
     rig.reload();
     assert_eq!(rig.state(), "Empty");
-    assert_eq!(rig.form([Who::nobody()])[0].generation, 3);
+    assert_eq!(rig.form([ClassicClient::unjoined()])[0].generation, 3);
 }

@@ -1,14 +1,14 @@
-//! Stories of groups that change protocol, and of classic members in a consumer group.
+//! Scenarios of groups that change protocol, and of classic members in a consumer group.
 
 use kafka_protocol::messages::{consumer_protocol_assignment, consumer_protocol_subscription};
 
-use super::consumers::Peer;
+use super::consumer_group::ConsumerClient;
 use super::*;
 use crate::protocol::ErrorCode::*;
 use crate::protocol::frame::decode_consumer_payload;
 
 /// A JoinGroup of a consumer of `t` that still reads `owned`.
-pub(super) fn join_owning(who: &Who, version: i16, owned: Vec<i32>) -> ClassicJoin {
+pub(super) fn join_owning(who: &ClassicClient, version: i16, owned: Vec<i32>) -> ClassicJoin {
     let owned = consumer_protocol_subscription::TopicPartition::default()
         .with_topic(TopicName("t".into()))
         .with_partitions(owned);
@@ -38,7 +38,7 @@ pub(super) fn indexes(share: Bytes) -> Vec<i32> {
 
 impl Rig {
     /// Joins and syncs, and gives the assignment. If the member leads, it gives itself `own_share`.
-    fn rejoin(&mut self, who: &mut Who, owned: &[i32], own_share: Bytes) -> Vec<i32> {
+    fn rejoin(&mut self, who: &mut ClassicClient, owned: &[i32], own_share: Bytes) -> Vec<i32> {
         let join = join_owning(who, 3, owned.to_vec());
         let mut joining = self.send(|reply| GroupRequest::Join(join, reply));
         self.store();
@@ -63,7 +63,7 @@ impl Rig {
 
 const ALL: [i32; 6] = [0, 1, 2, 3, 4, 5];
 
-fn with_classic_member(mut rig: Rig, mut old: Who) -> (Rig, Who) {
+fn with_classic_member(mut rig: Rig, mut old: ClassicClient) -> (Rig, ClassicClient) {
     rig.rejoin(&mut old, &[], share(ALL.into(), ""));
     rig.commit_and_store(old.commit("t", 0, 7, "")).unwrap();
     (rig, old)
@@ -71,25 +71,25 @@ fn with_classic_member(mut rig: Rig, mut old: Who) -> (Rig, Who) {
 
 #[test]
 fn a_live_group_moves_to_the_consumer_protocol_and_back_with_its_offsets() {
-    let (mut rig, mut old) = with_classic_member(Rig::new(), Who::nobody());
-    let mut new = Peer::new("new");
-    rig.beat(&mut new).unwrap();
+    let (mut rig, mut old) = with_classic_member(Rig::new(), ClassicClient::unjoined());
+    let mut new = ConsumerClient::new("new");
+    rig.consumer_heartbeat(&mut new).unwrap();
     rig.compact();
     rig.reload();
     assert_eq!((rig.kind().as_str(), new.owned.len()), ("consumer", 0));
     assert_eq!(rig.heartbeat(&old), Err(RebalanceInProgress));
     assert_eq!(rig.rejoin(&mut old, &ALL, Bytes::new()), [0, 1, 2]);
-    rig.beat(&mut new).unwrap();
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(new.owned.len(), 0);
     rig.commit_and_store(old.commit("t", 5, 8, "")).unwrap();
     rig.rejoin(&mut old, &[0, 1, 2], Bytes::new());
-    rig.beat(&mut new).unwrap();
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(
         (new.indexes(), rig.heartbeat(&old)),
         (vec![3, 4, 5], Ok(()))
     );
 
-    rig.beat(&mut new.at(-1)).unwrap();
+    rig.consumer_heartbeat(&mut new.at(-1)).unwrap();
     for _ in 0..2 {
         assert_eq!(
             (rig.kind().as_str(), rig.heartbeat(&old)),
@@ -103,26 +103,27 @@ fn a_live_group_moves_to_the_consumer_protocol_and_back_with_its_offsets() {
 
 #[test]
 fn what_a_cooperative_member_is_still_giving_up_is_not_free_after_an_upgrade() {
-    let (mut rig, mut old) = with_classic_member(Rig::new(), Who::nobody());
+    let (mut rig, mut old) = with_classic_member(Rig::new(), ClassicClient::unjoined());
     rig.rejoin(&mut old, &ALL, share(vec![0, 1, 2], ""));
-    let mut new = Peer::new("new");
-    rig.beat(&mut new).unwrap();
+    let mut new = ConsumerClient::new("new");
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(new.owned.len(), 0);
     rig.rejoin(&mut old, &[0, 1, 2], Bytes::new());
-    rig.beat(&mut new).unwrap();
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(new.indexes(), [3, 4, 5]);
 }
 
 #[test]
-fn an_upgrade_sends_parked_members_round_again_unless_its_write_fails() {
-    let (mut rig, _) = with_classic_member(Rig::new(), Who::nobody());
-    let join = join_owning(&Who::nobody(), 3, vec![]);
+fn an_upgrade_makes_parked_members_rejoin_unless_its_write_fails() {
+    let (mut rig, _) = with_classic_member(Rig::new(), ClassicClient::unjoined());
+    let join = join_owning(&ClassicClient::unjoined(), 3, vec![]);
     let mut parked = rig.send(|reply| GroupRequest::Join(join, reply));
-    let mut refused = rig.send_beat(Peer::new("new").beat());
+    let mut refused = rig.send_heartbeat(ConsumerClient::new("new").consumer_heartbeat());
     rig.end_writes(Err(KafkaStorageError));
     assert_eq!(answered(&mut refused), Err(NotCoordinator));
     assert!(is_parked(&parked) && rig.kind() == "classic");
-    rig.beat(&mut Peer::new("new")).unwrap();
+    rig.consumer_heartbeat(&mut ConsumerClient::new("new"))
+        .unwrap();
     assert_eq!(
         (answered(&mut parked), rig.member_ids().len()),
         (Err(RebalanceInProgress), 2)
@@ -131,37 +132,37 @@ fn an_upgrade_sends_parked_members_round_again_unless_its_write_fails() {
 
 #[test]
 fn a_static_member_changes_protocol_in_its_place() {
-    let (mut rig, old) = with_classic_member(Rig::new(), Who::instance("i"));
-    let mut new = Peer::instance("new", "i");
-    rig.beat(&mut new).unwrap();
+    let (mut rig, old) = with_classic_member(Rig::new(), ClassicClient::instance("i"));
+    let mut new = ConsumerClient::instance("new", "i");
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(
         (new.indexes(), rig.heartbeat(&old)),
         (ALL.into(), Err(FencedInstanceId))
     );
-    rig.beat(&mut new.at(-2)).unwrap();
-    let join = join_owning(&Who::instance("i"), 9, vec![]);
+    rig.consumer_heartbeat(&mut new.at(-2)).unwrap();
+    let join = join_owning(&ClassicClient::instance("i"), 9, vec![]);
     let mut joining = rig.send(|reply| GroupRequest::Join(join, reply));
     rig.store();
-    let mut back = Who::instance("i").joined(&answered(&mut joining).unwrap());
+    let mut back = ClassicClient::instance("i").joined(&answered(&mut joining).unwrap());
     assert_eq!(rig.kind(), "classic");
     assert_eq!(rig.rejoin(&mut back, &[], share(ALL.into(), "")), ALL);
 }
 
 #[test]
 fn a_sync_that_names_the_protocol_from_before_a_move_is_told_to_join_again() {
-    let sync_naming = |rig: &mut Rig, who: &Who, name: &'static str| {
+    let sync_naming = |rig: &mut Rig, who: &ClassicClient, name: &'static str| {
         let request = SyncGroupRequest::default()
             .with_member_id(who.id.clone())
             .with_generation_id(who.generation)
             .with_protocol_name(Some(name.into()));
         answered(&mut rig.send(|reply| GroupRequest::Sync(request, reply))).map(drop)
     };
-    let (mut rig, mut new) = (Rig::new(), Peer::new("new"));
-    let join = Who::nobody().join(3, &["range", "sticky"]);
+    let (mut rig, mut new) = (Rig::new(), ConsumerClient::new("new"));
+    let join = ClassicClient::unjoined().join(3, &["range", "sticky"]);
     let mut joining = rig.send(|reply| GroupRequest::Join(join, reply));
     rig.advance(DELAY_MS);
-    let old = Who::nobody().joined(&answered(&mut joining).unwrap());
-    rig.beat(&mut new).unwrap();
+    let old = ClassicClient::unjoined().joined(&answered(&mut joining).unwrap());
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(
         sync_naming(&mut rig, &old, "sticky"),
         Err(RebalanceInProgress)
@@ -170,7 +171,7 @@ fn a_sync_that_names_the_protocol_from_before_a_move_is_told_to_join_again() {
         sync_naming(&mut rig, &old, "other"),
         Err(InconsistentGroupProtocol)
     );
-    rig.beat(&mut new.at(-1)).unwrap();
+    rig.consumer_heartbeat(&mut new.at(-1)).unwrap();
     assert_eq!(rig.kind(), "classic");
     assert_eq!(
         sync_naming(&mut rig, &old, "sticky"),
@@ -179,15 +180,15 @@ fn a_sync_that_names_the_protocol_from_before_a_move_is_told_to_join_again() {
 }
 
 #[test]
-fn a_classic_member_that_does_not_come_round_is_put_out() {
-    let (mut rig, old) = with_classic_member(Rig::new(), Who::nobody());
-    let mut new = Peer::new("new");
+fn a_classic_member_that_does_not_rejoin_is_removed() {
+    let (mut rig, old) = with_classic_member(Rig::new(), ClassicClient::unjoined());
+    let mut new = ConsumerClient::new("new");
     for _ in 0..REBALANCE_MS / 1000 {
-        rig.beat(&mut new).unwrap();
+        rig.consumer_heartbeat(&mut new).unwrap();
         assert_eq!(rig.heartbeat(&old), Err(RebalanceInProgress));
         rig.advance(1000);
     }
-    rig.beat(&mut new).unwrap();
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(
         (new.indexes(), rig.heartbeat(&old)),
         (ALL.into(), Err(UnknownMemberId))
@@ -196,20 +197,24 @@ fn a_classic_member_that_does_not_come_round_is_put_out() {
 
 #[test]
 fn the_policy_binds_only_groups_with_members() {
-    let disabled =
-        Rig::with(|it| (it.consumer.migration.up, it.consumer.migration.down) = (false, false));
-    let (mut rig, old) = with_classic_member(disabled, Who::nobody());
-    let mut new = Peer::new("new");
-    assert_eq!(rig.beat(&mut new), Err(GroupIdNotFound));
+    let disabled = Rig::with(|it| {
+        (
+            it.consumer.migration.upgrade,
+            it.consumer.migration.downgrade,
+        ) = (false, false)
+    });
+    let (mut rig, old) = with_classic_member(disabled, ClassicClient::unjoined());
+    let mut new = ConsumerClient::new("new");
+    assert_eq!(rig.consumer_heartbeat(&mut new), Err(GroupIdNotFound));
     rig.leave(&old);
-    rig.beat(&mut new).unwrap();
+    rig.consumer_heartbeat(&mut new).unwrap();
     assert_eq!(
-        answered(&mut rig.join(&Who::nobody())),
+        answered(&mut rig.join(&ClassicClient::unjoined())),
         Err(InconsistentGroupProtocol)
     );
     // As an administrator removes it.
     rig.leave(&new.who());
-    rig.rejoin(&mut Who::nobody(), &[], share(ALL.into(), ""));
+    rig.rejoin(&mut ClassicClient::unjoined(), &[], share(ALL.into(), ""));
     rig.reload();
     assert_eq!((rig.kind().as_str(), rig.offsets().len()), ("classic", 1));
 }
@@ -217,19 +222,26 @@ fn the_policy_binds_only_groups_with_members() {
 #[test]
 fn members_that_are_not_plain_consumers_do_not_mix_with_the_consumer_protocol() {
     let mut rig = Rig::new();
-    rig.rejoin(&mut Who::nobody(), &[], share(ALL.into(), "tasks"));
-    assert_eq!(rig.beat(&mut Peer::new("new")), Err(GroupIdNotFound));
+    rig.rejoin(
+        &mut ClassicClient::unjoined(),
+        &[],
+        share(ALL.into(), "tasks"),
+    );
+    assert_eq!(
+        rig.consumer_heartbeat(&mut ConsumerClient::new("new")),
+        Err(GroupIdNotFound)
+    );
 
     let mut rig = Rig::new();
-    rig.converge([Peer::new("new")]);
+    rig.converge([ConsumerClient::new("new")]);
     let faults: [fn(&mut JoinGroupRequest); 3] = [
         |it| it.protocol_type = "connect".into(),
         |it| it.protocols[0].metadata = b"\0\0\x7f\xff\xff\xff"[..].into(),
         |it| it.protocols.clear(),
     ];
-    for spoil in faults {
-        let mut join = join_owning(&Who::nobody(), 3, vec![]);
-        spoil(&mut join.request);
+    for alter in faults {
+        let mut join = join_owning(&ClassicClient::unjoined(), 3, vec![]);
+        alter(&mut join.request);
         let mut refused = rig.send(|reply| GroupRequest::Join(join, reply));
         assert_eq!(answered(&mut refused), Err(InconsistentGroupProtocol));
     }

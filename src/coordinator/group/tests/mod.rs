@@ -1,12 +1,13 @@
 //! A coordinator on virtual time with a log in memory, and the requests that the tests send it.
 
 mod assignors;
+mod consumer_group;
 mod consumer_simulation;
-mod consumers;
 mod formats;
 mod membership;
 mod migration;
 mod offsets;
+mod regex;
 mod simulation;
 mod transactions;
 
@@ -49,14 +50,14 @@ const ALL_OFFSETS: OffsetQuery = OffsetQuery {
 
 type Pending<T> = oneshot::Receiver<Result<T, ErrorCode>>;
 
-struct World {
+struct Environment {
     monotonic_ms: i64,
     wall_ahead_ms: i64,
     topics_made: u64,
     topics: BTreeMap<&'static str, (TopicId, usize)>,
 }
 
-impl TopicLookup for World {
+impl TopicLookup for Environment {
     fn find(&self, name: &str) -> Option<(TopicId, usize)> {
         self.topics.get(name).copied()
     }
@@ -70,7 +71,7 @@ impl TopicLookup for World {
     }
 }
 
-impl World {
+impl Environment {
     fn now(&self) -> Now<'_> {
         Now {
             wall_ms: self.monotonic_ms + self.wall_ahead_ms,
@@ -81,16 +82,16 @@ impl World {
     }
 }
 
-/// What a member knows of itself.
+/// The client's side of a classic member.
 #[derive(Clone, Debug, Default)]
-struct Who {
+struct ClassicClient {
     id: StrBytes,
     instance_id: Option<StrBytes>,
     generation: i32,
 }
 
-impl Who {
-    fn nobody() -> Self {
+impl ClassicClient {
+    fn unjoined() -> Self {
         Self {
             generation: -1,
             ..Self::default()
@@ -100,7 +101,7 @@ impl Who {
     fn instance(name: &str) -> Self {
         Self {
             instance_id: Some(own(name)),
-            ..Self::nobody()
+            ..Self::unjoined()
         }
     }
 
@@ -154,7 +155,7 @@ impl Who {
 struct Rig {
     coordinator: GroupCoordinator,
     settings: GroupSettings,
-    world: World,
+    env: Environment,
     log: Vec<WriteBatch>,
     loads: u64,
 }
@@ -176,7 +177,7 @@ impl Rig {
         let mut rig = Self {
             coordinator: GroupCoordinator::with_settings(settings, 0),
             settings,
-            world: World {
+            env: Environment {
                 monotonic_ms: 0,
                 wall_ahead_ms: 1_700_000_000_000,
                 topics: BTreeMap::new(),
@@ -200,15 +201,15 @@ impl Rig {
 
     /// Replaces any topic of that name. Ids look random and are the same in every run.
     fn create(&mut self, name: &'static str, partitions: usize) {
-        self.world.topics_made += 1;
-        let bits = fastrand::Rng::with_seed(self.world.topics_made).u128(..);
+        self.env.topics_made += 1;
+        let bits = fastrand::Rng::with_seed(self.env.topics_made).u128(..);
         let id = TopicId(uuid::Uuid::from_u128(bits));
-        self.world.topics.insert(name, (id, partitions));
+        self.env.topics.insert(name, (id, partitions));
         self.coordinator.topics_changed();
     }
 
     fn grow(&mut self, name: &str, by: usize) {
-        self.world.topics.get_mut(name).unwrap().1 += by;
+        self.env.topics.get_mut(name).unwrap().1 += by;
         self.coordinator.topics_changed();
     }
 
@@ -230,7 +231,7 @@ impl Rig {
                     .replay_marker(marker.producer_id, marker.commit);
             }
         }
-        self.coordinator.start(self.world.now());
+        self.coordinator.start(self.env.now());
     }
 
     /// Up to the first open transaction, leaves the newest record of each key that is not aborted,
@@ -267,7 +268,7 @@ impl Rig {
     fn end_writes(&mut self, outcome: Result<(), ErrorCode>) {
         while let Some(batch) = self.coordinator.take_batch() {
             self.log.extend(outcome.is_ok().then_some(batch));
-            self.coordinator.batch_ended(outcome, self.world.now());
+            self.coordinator.batch_ended(outcome, self.env.now());
         }
     }
 
@@ -277,25 +278,29 @@ impl Rig {
 
     /// Ticks at the deadlines that the coordinator names, and at no other time.
     fn advance(&mut self, ms: i64) {
-        let until_ms = self.world.monotonic_ms + ms;
+        let until_ms = self.env.monotonic_ms + ms;
         while self.coordinator.deadline_ms() <= until_ms {
-            self.world.monotonic_ms = self.world.monotonic_ms.max(self.coordinator.deadline_ms());
-            self.coordinator.tick(self.world.now());
+            self.env.monotonic_ms = self.env.monotonic_ms.max(self.coordinator.deadline_ms());
+            self.coordinator.tick(self.env.now());
         }
-        self.world.monotonic_ms = until_ms;
+        self.env.monotonic_ms = until_ms;
     }
 
     fn send<T>(&mut self, request: impl FnOnce(ReplySender<T>) -> GroupRequest) -> Pending<T> {
         let (reply, pending) = oneshot::channel();
-        (self.coordinator).handle(&GROUP, request(reply), self.world.now());
+        (self.coordinator).handle(&GROUP, request(reply), self.env.now());
         pending
     }
 
-    fn join(&mut self, who: &Who) -> Pending<JoinGroupResponse> {
+    fn join(&mut self, who: &ClassicClient) -> Pending<JoinGroupResponse> {
         self.send(|reply| GroupRequest::Join(who.join(3, &["range"]), reply))
     }
 
-    fn sync(&mut self, who: &Who, shares: &[(StrBytes, Bytes)]) -> Pending<SyncGroupResponse> {
+    fn sync(
+        &mut self,
+        who: &ClassicClient,
+        shares: &[(StrBytes, Bytes)],
+    ) -> Pending<SyncGroupResponse> {
         let shares = shares.iter().cloned().map(|(id, share)| {
             SyncGroupRequestAssignment::default()
                 .with_member_id(id)
@@ -309,16 +314,16 @@ impl Rig {
         self.send(|reply| GroupRequest::Sync(request, reply))
     }
 
-    fn heartbeat(&mut self, who: &Who) -> Result<(), ErrorCode> {
+    fn heartbeat(&mut self, who: &ClassicClient) -> Result<(), ErrorCode> {
         let request = HeartbeatRequest::default()
             .with_group_id(GroupId(GROUP))
             .with_member_id(who.id.clone())
             .with_group_instance_id(who.instance_id.clone())
             .with_generation_id(who.generation);
-        self.coordinator.heartbeat(&request, self.world.now())
+        self.coordinator.heartbeat(&request, self.env.now())
     }
 
-    fn leave(&mut self, who: &Who) -> Pending<Vec<Result<(), ErrorCode>>> {
+    fn leave(&mut self, who: &ClassicClient) -> Pending<Vec<Result<(), ErrorCode>>> {
         let leaver = MemberIdentity::default()
             .with_member_id(who.id.clone())
             .with_group_instance_id(who.instance_id.clone());
@@ -337,7 +342,7 @@ impl Rig {
 
     /// Brings `members` together in a new generation. The first leads, and gives each its own id
     /// as its assignment.
-    fn form<const N: usize>(&mut self, members: [Who; N]) -> [Who; N] {
+    fn form<const N: usize>(&mut self, members: [ClassicClient; N]) -> [ClassicClient; N] {
         let joins = members.map(|who| (self.join(&who), who));
         self.advance(2 * DELAY_MS);
         let members = joins.map(|(mut join, who)| who.joined(&answered(&mut join).unwrap()));
@@ -362,7 +367,7 @@ impl Rig {
     fn offsets(&self) -> Vec<(String, i32, i64)> {
         let topics = self
             .coordinator
-            .fetch_offsets(&GROUP, &ALL_OFFSETS, &self.world);
+            .fetch_offsets(&GROUP, &ALL_OFFSETS, &self.env);
         let topics = topics.unwrap();
         let offsets = topics.iter().flat_map(|topic| {
             let partitions = topic.partitions.iter();

@@ -8,7 +8,7 @@ use kafka_protocol::messages::offset_delete_request::{
 use super::*;
 
 fn simple(topic: &str, partition: i32, offset: i64) -> OffsetCommitRequest {
-    Who::nobody().commit(topic, partition, offset, "")
+    ClassicClient::unjoined().commit(topic, partition, offset, "")
 }
 
 fn only(topic: &str, partition: i32, offset: i64) -> Vec<(String, i32, i64)> {
@@ -46,13 +46,13 @@ fn waiting_commits_share_batches_that_keep_to_the_size_limit() {
     let mut rig = Rig::new();
     let metadata = "m".repeat(4000);
     for offset in 0..5 {
-        rig.commit(Who::nobody().commit("t", 0, offset, &metadata));
+        rig.commit(ClassicClient::unjoined().commit("t", 0, offset, &metadata));
     }
     let mut sizes = Vec::new();
     while let Some(batch) = rig.coordinator.take_batch() {
         assert!(rig.coordinator.take_batch().is_none());
         sizes.push(records(&batch).len());
-        rig.coordinator.batch_ended(Ok(()), rig.world.now());
+        rig.coordinator.batch_ended(Ok(()), rig.env.now());
     }
     assert_eq!((sizes, rig.offsets()), (vec![2, 2, 1], only("t", 0, 4)));
 }
@@ -60,9 +60,9 @@ fn waiting_commits_share_batches_that_keep_to_the_size_limit() {
 #[test]
 fn bad_commits_get_their_codes_and_write_nothing() {
     let mut rig = Rig::new();
-    let stranger = Who::default();
-    let long = Who::nobody().commit("t", 0, 1, &"m".repeat(4097));
-    let mut huge = Who::nobody().commit("t", 0, 1, &"m".repeat(4096));
+    let stranger = ClassicClient::default();
+    let long = ClassicClient::unjoined().commit("t", 0, 1, &"m".repeat(4097));
+    let mut huge = ClassicClient::unjoined().commit("t", 0, 1, &"m".repeat(4096));
     huge.topics = vec![huge.topics[0].clone(); 3];
     for (request, error) in [
         (stranger.commit("t", 0, 1, ""), GroupIdNotFound),
@@ -75,7 +75,7 @@ fn bad_commits_get_their_codes_and_write_nothing() {
         assert_eq!(rig.commit_and_store(request), Err(error));
     }
     assert_eq!(rig.log, []);
-    rig.form([Who::nobody()]);
+    rig.form([ClassicClient::unjoined()]);
     assert_eq!(
         rig.commit_and_store(simple("t", 0, 1)),
         Err(UnknownMemberId)
@@ -105,7 +105,7 @@ fn only_an_empty_group_is_deleted_and_only_by_a_write_that_succeeds() {
         answered(&mut rig.send(GroupRequest::DeleteGroup)),
         Err(GroupIdNotFound)
     );
-    let [a] = rig.form([Who::nobody()]);
+    let [a] = rig.form([ClassicClient::unjoined()]);
     rig.commit_and_store(a.commit("t", 0, 1, "")).unwrap();
     assert_eq!(
         answered(&mut rig.send(GroupRequest::DeleteGroup)),
@@ -122,7 +122,7 @@ fn only_an_empty_group_is_deleted_and_only_by_a_write_that_succeeds() {
 fn offsets_in_use_cannot_be_deleted() {
     let mut rig = Rig::new();
     assert_eq!(delete_offset(&mut rig, "t"), Err(GroupIdNotFound));
-    let [a] = rig.form([Who::nobody()]);
+    let [a] = rig.form([ClassicClient::unjoined()]);
     rig.commit(a.commit("t", 0, 1, ""));
     rig.commit(a.commit("other", 0, 1, ""));
     assert_eq!(delete_offset(&mut rig, "other"), Ok(0));
@@ -137,14 +137,14 @@ fn offsets_in_use_cannot_be_deleted() {
     assert_eq!(rig.offsets(), only("t", 0, 1));
 
     rig.leave(&a);
-    let mut worker = Who::nobody().join(3, &["sessioned"]);
+    let mut worker = ClassicClient::unjoined().join(3, &["sessioned"]);
     worker.request.protocol_type = "connect".into();
     rig.send(|reply| GroupRequest::Join(worker, reply));
     assert_eq!(delete_offset(&mut rig, "other"), Err(NonEmptyGroup));
 }
 
 #[test]
-fn a_new_topic_does_not_inherit_the_offsets_of_its_namesake() {
+fn a_new_topic_does_not_inherit_the_offsets_of_a_deleted_topic_of_the_same_name() {
     let mut rig = Rig::new();
     rig.commit_and_store(simple("t", 0, 1)).unwrap();
     rig.commit_and_store(simple("t", 1, 1)).unwrap();
@@ -155,14 +155,14 @@ fn a_new_topic_does_not_inherit_the_offsets_of_its_namesake() {
     assert_eq!(rig.offsets(), []);
 
     rig.commit(simple("t", 1, 2));
-    rig.coordinator.forget_deleted_topics(rig.world.now());
+    rig.coordinator.forget_deleted_topics(rig.env.now());
     rig.store();
     rig.compact();
     assert_eq!((rig.offsets(), rig.log.len()), (only("t", 1, 2), 1));
 }
 
 /// Lets `ms` pass with `members` alive and every write stored.
-fn wait(rig: &mut Rig, ms: i64, members: &[&Who]) {
+fn wait(rig: &mut Rig, ms: i64, members: &[&ClassicClient]) {
     for _ in 0..ms / 5000 {
         rig.advance(5000);
         rig.store();
@@ -173,7 +173,7 @@ fn wait(rig: &mut Rig, ms: i64, members: &[&Who]) {
 #[test]
 fn offsets_in_use_stay_and_their_retention_starts_when_the_group_empties() {
     let mut rig = Rig::new();
-    let [a] = rig.form([Who::nobody()]);
+    let [a] = rig.form([ClassicClient::unjoined()]);
     rig.commit(a.commit("t", 0, 1, ""));
     rig.commit(a.commit("other", 0, 1, ""));
     wait(&mut rig, RETENTION_MS - CHECK_MS, &[&a]);

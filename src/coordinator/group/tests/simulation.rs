@@ -10,10 +10,10 @@ use super::*;
 use crate::coordinator::group::record::StoredGroup;
 
 const STEP_MS: i64 = 200;
-const STORM_MS: i64 = 400_000;
-const CALM_MS: i64 = 4 * REBALANCE_MS;
+const FAULTY_MS: i64 = 400_000;
+const RECOVERY_MS: i64 = 4 * REBALANCE_MS;
 
-enum Doing {
+enum ClientState {
     /// About to join.
     Starting,
     Joining(Pending<JoinGroupResponse>),
@@ -26,16 +26,16 @@ enum Doing {
 }
 
 struct Client {
-    who: Who,
-    doing: Doing,
+    who: ClassicClient,
+    state: ClientState,
     /// A dead client's last request is still followed to its answer.
     is_alive: bool,
     acts_ms: i64,
 }
 
-/// What the log says, worked out apart from the coordinator.
+/// The state that the log implies, computed independently of the coordinator.
 #[derive(Default)]
-struct Ledger {
+struct LogModel {
     group: Option<StoredGroup>,
     offsets: BTreeMap<i32, (i64, Option<TopicId>)>,
     ever_committed: BTreeSet<i64>,
@@ -43,7 +43,7 @@ struct Ledger {
     stamps: BTreeMap<i32, Bytes>,
 }
 
-impl Ledger {
+impl LogModel {
     fn append(&mut self, record: GroupRecord) {
         match record {
             GroupRecord::Offset {
@@ -83,7 +83,7 @@ impl Ledger {
         }
     }
 
-    fn check_assignment(&mut self, who: &Who, share: &Bytes) {
+    fn check_assignment(&mut self, who: &ClassicClient, share: &Bytes) {
         let group = self
             .group
             .as_ref()
@@ -116,7 +116,7 @@ fn all_partitions() -> Vec<u8> {
 }
 
 #[derive(Debug, Default)]
-struct Tally {
+struct Coverage {
     assignments: usize,
     commits: usize,
     failed_writes: usize,
@@ -129,17 +129,17 @@ struct Tally {
 struct Simulation<'a> {
     rig: Rig,
     random: fastrand::Rng,
-    is_stormy: bool,
+    injects_faults: bool,
     clients: Vec<Client>,
-    /// Everyone who ever got an assignment, as they were then.
-    past: Vec<Who>,
+    /// Every member that ever got an assignment, with its generation at the time.
+    past: Vec<ClassicClient>,
     commits: Vec<(i64, Pending<OffsetCommitResponse>)>,
     leaves: Vec<Pending<Vec<Result<(), ErrorCode>>>>,
     deletions: Vec<Pending<()>>,
     /// The batch in flight, and when it ends.
     writing: Option<(WriteBatch, i64)>,
-    ledger: Ledger,
-    tally: &'a mut Tally,
+    model: LogModel,
+    coverage: &'a mut Coverage,
 }
 
 /// The answer, if it has come. Only a reload may close a request unanswered.
@@ -155,15 +155,15 @@ pub(super) fn poll<T>(pending: &mut Pending<T>, reloaded: bool) -> Option<Result
 }
 
 impl Client {
-    fn react(&mut self, error: ErrorCode, tally: &mut Tally) {
-        self.doing = Doing::Starting;
+    fn react(&mut self, error: ErrorCode, coverage: &mut Coverage) {
+        self.state = ClientState::Starting;
         match error {
             ErrorCode::FencedInstanceId => {
-                tally.fenced += 1;
-                (self.is_alive, self.doing) = (false, Doing::Stopped);
+                coverage.fenced += 1;
+                (self.is_alive, self.state) = (false, ClientState::Stopped);
             }
             ErrorCode::UnknownMemberId => self.who.id = StrBytes::default(),
-            ErrorCode::IllegalGeneration => tally.stale += 1,
+            ErrorCode::IllegalGeneration => coverage.stale += 1,
             ErrorCode::RebalanceInProgress | ErrorCode::NotCoordinator => {}
             other => panic!("unexpected {other}"),
         }
@@ -172,43 +172,47 @@ impl Client {
 
 impl Simulation<'_> {
     fn fault(&mut self, once_in_steps: u32) -> bool {
-        self.is_stormy && self.random.u32(..once_in_steps) == 0
+        self.injects_faults && self.random.u32(..once_in_steps) == 0
     }
 
     fn run(&mut self, ms: i64) {
         for _ in 0..ms / STEP_MS {
             self.rig.advance(STEP_MS);
             self.collect(false);
-            self.disturb();
+            self.inject_faults();
             for index in 0..self.clients.len() {
                 self.act(index);
                 self.collect(false);
             }
             self.write();
-            let id = self.rig.world.topics.get("t").map(|(id, _)| *id);
-            let live = self.ledger.offsets.iter().filter(|(_, (_, of))| *of == id);
+            let id = self.rig.env.topics.get("t").map(|(id, _)| *id);
+            let live = self.model.offsets.iter().filter(|(_, (_, of))| *of == id);
             let live = live.map(|(&partition, &(offset, _))| ("t".to_owned(), partition, offset));
             assert_eq!(self.rig.offsets(), live.collect::<Vec<_>>());
             self.clients.retain(|client| {
-                client.is_alive || matches!(client.doing, Doing::Joining(_) | Doing::Syncing(_))
+                client.is_alive
+                    || matches!(
+                        client.state,
+                        ClientState::Joining(_) | ClientState::Syncing(_)
+                    )
             });
         }
     }
 
-    fn start_client(&mut self, who: Who) {
+    fn start_client(&mut self, who: ClassicClient) {
         self.clients.push(Client {
             who,
-            doing: Doing::Starting,
+            state: ClientState::Starting,
             is_alive: true,
             acts_ms: 0,
         });
     }
 
-    fn disturb(&mut self) {
+    fn inject_faults(&mut self) {
         if self.clients.len() < 5 && self.fault(70) {
             let who = match self.random.u8(..4) {
-                name @ ..2 => Who::instance(&name.to_string()),
-                _ => Who::nobody(),
+                name @ ..2 => ClassicClient::instance(&name.to_string()),
+                _ => ClassicClient::unjoined(),
             };
             self.start_client(who);
         }
@@ -222,17 +226,16 @@ impl Simulation<'_> {
                     self.leaves.push(self.rig.leave(&client.who));
                 }
                 _ => {
-                    client.acts_ms =
-                        self.rig.world.monotonic_ms + self.random.i64(0..2 * SESSION_MS)
+                    client.acts_ms = self.rig.env.monotonic_ms + self.random.i64(0..2 * SESSION_MS)
                 }
             }
         }
-        // Requests that were long on their way.
+        // Long-delayed requests.
         if self.fault(10)
             && let Some(who) = self.random.choice(self.past.iter().rev().take(8))
         {
             let outcome = self.read(&who.clone(), Some(0));
-            self.tally.stale += usize::from(outcome == Err(ErrorCode::IllegalGeneration));
+            self.coverage.stale += usize::from(outcome == Err(ErrorCode::IllegalGeneration));
         }
         if self.fault(100) {
             self.deletions
@@ -240,7 +243,7 @@ impl Simulation<'_> {
         }
         if self.fault(800) {
             self.rig.create("t", PARTITIONS);
-            (self.rig.coordinator).forget_deleted_topics(self.rig.world.now());
+            (self.rig.coordinator).forget_deleted_topics(self.rig.env.now());
         }
         self.collect(false);
         if self.fault(300) {
@@ -252,14 +255,14 @@ impl Simulation<'_> {
                 self.rig.compact();
             }
             self.rig.reload();
-            self.tally.reloads += 1;
+            self.coverage.reloads += 1;
             self.collect(true);
             let described = self.rig.coordinator.describe(&GROUP).unwrap_or_default();
             let loaded = described
                 .members
                 .iter()
                 .map(|m| (&m.member_id, &m.member_assignment));
-            let stored = self.ledger.group.iter().flat_map(|group| &group.members);
+            let stored = self.model.group.iter().flat_map(|group| &group.members);
             let stored = stored.map(|member| (&member.id, &member.assignment));
             assert_eq!(loaded.collect::<BTreeSet<_>>(), stored.collect());
         }
@@ -267,30 +270,33 @@ impl Simulation<'_> {
 
     fn act(&mut self, index: usize) {
         let (rig, client) = (&mut self.rig, &mut self.clients[index]);
-        if !client.is_alive || client.acts_ms > rig.world.monotonic_ms {
+        if !client.is_alive || client.acts_ms > rig.env.monotonic_ms {
             return;
         }
-        client.acts_ms = rig.world.monotonic_ms + self.random.i64(0..1500);
+        client.acts_ms = rig.env.monotonic_ms + self.random.i64(0..1500);
         let who = client.who.clone();
-        match &client.doing {
-            Doing::Starting => {
+        match &client.state {
+            ClientState::Starting => {
                 let version = if self.random.bool() { 9 } else { 3 };
                 let join = who.join(version, &["range"]);
-                client.doing = Doing::Joining(rig.send(|reply| GroupRequest::Join(join, reply)));
+                client.state =
+                    ClientState::Joining(rig.send(|reply| GroupRequest::Join(join, reply)));
             }
-            Doing::Assigning(shares) => client.doing = Doing::Syncing(rig.sync(&who, shares)),
-            Doing::Reading(owned) => {
+            ClientState::Assigning(shares) => {
+                client.state = ClientState::Syncing(rig.sync(&who, shares))
+            }
+            ClientState::Reading(owned) => {
                 let partition = self.random.choice(&owned[..]).copied();
                 if let Err(error) = self.read(&who, partition) {
-                    self.clients[index].react(error, self.tally);
+                    self.clients[index].react(error, self.coverage);
                 }
             }
-            Doing::Joining(_) | Doing::Syncing(_) | Doing::Stopped => {}
+            ClientState::Joining(_) | ClientState::Syncing(_) | ClientState::Stopped => {}
         }
     }
 
     /// Commits, and sends a heartbeat.
-    fn read(&mut self, who: &Who, partition: Option<u8>) -> Result<(), ErrorCode> {
+    fn read(&mut self, who: &ClassicClient, partition: Option<u8>) -> Result<(), ErrorCode> {
         if let Some(partition) = partition {
             let (offset, by) = (
                 self.random.i64(0..),
@@ -300,19 +306,19 @@ impl Simulation<'_> {
             self.commits.push((offset, self.rig.commit(request)));
         }
         self.rig.heartbeat(who)?;
-        assert_eq!(self.ledger.stamps.keys().max(), Some(&who.generation));
+        assert_eq!(self.model.stamps.keys().max(), Some(&who.generation));
         Ok(())
     }
 
     fn append(&mut self, batch: WriteBatch) {
         records(&batch)
             .iter()
-            .for_each(|record| self.ledger.append(decoded(record).1));
+            .for_each(|record| self.model.append(decoded(record).1));
         self.rig.log.push(batch);
     }
 
     fn write(&mut self) {
-        let now_ms = self.rig.world.monotonic_ms;
+        let now_ms = self.rig.env.monotonic_ms;
         if let Some(batch) = self.rig.coordinator.take_batch() {
             let longest_ms = if self.fault(40) {
                 2 * SESSION_MS
@@ -324,13 +330,13 @@ impl Simulation<'_> {
         }
         if let Some((batch, _)) = self.writing.take_if(|(_, ends_ms)| *ends_ms <= now_ms) {
             let outcome = if self.fault(8) {
-                self.tally.failed_writes += 1;
+                self.coverage.failed_writes += 1;
                 Err(ErrorCode::KafkaStorageError)
             } else {
                 self.append(batch);
                 Ok(())
             };
-            (self.rig.coordinator).batch_ended(outcome, self.rig.world.now());
+            (self.rig.coordinator).batch_ended(outcome, self.rig.env.now());
             self.collect(false);
         }
     }
@@ -338,27 +344,27 @@ impl Simulation<'_> {
     /// Takes every answer that has come, and checks it at once.
     fn collect(&mut self, reloaded: bool) {
         for client in &mut self.clients {
-            match &mut client.doing {
-                Doing::Joining(pending) => match poll(pending, reloaded) {
+            match &mut client.state {
+                ClientState::Joining(pending) => match poll(pending, reloaded) {
                     Some(Ok(response)) => {
                         client.who = client.who.joined(&response);
-                        client.doing = match response.error_code {
-                            0 => Doing::Assigning(assign(&response, &mut self.random)),
-                            _ => Doing::Starting,
+                        client.state = match response.error_code {
+                            0 => ClientState::Assigning(assign(&response, &mut self.random)),
+                            _ => ClientState::Starting,
                         };
                     }
-                    Some(Err(error)) => client.react(error, self.tally),
+                    Some(Err(error)) => client.react(error, self.coverage),
                     None => {}
                 },
-                Doing::Syncing(pending) => match poll(pending, reloaded) {
+                ClientState::Syncing(pending) => match poll(pending, reloaded) {
                     Some(Ok(response)) => {
-                        self.ledger
+                        self.model
                             .check_assignment(&client.who, &response.assignment);
-                        self.tally.assignments += 1;
+                        self.coverage.assignments += 1;
                         self.past.push(client.who.clone());
-                        client.doing = Doing::Reading(response.assignment.slice(8..));
+                        client.state = ClientState::Reading(response.assignment.slice(8..));
                     }
-                    Some(Err(error)) => client.react(error, self.tally),
+                    Some(Err(error)) => client.react(error, self.coverage),
                     None => {}
                 },
                 _ => {}
@@ -368,9 +374,9 @@ impl Simulation<'_> {
             let Some(outcome) = poll(pending, reloaded).map(commit_outcome) else {
                 return true;
             };
-            let is_stored = self.ledger.ever_committed.contains(offset);
+            let is_stored = self.model.ever_committed.contains(offset);
             assert!(reloaded || outcome.is_ok() == is_stored, "{outcome:?}");
-            self.tally.commits += usize::from(outcome.is_ok());
+            self.coverage.commits += usize::from(outcome.is_ok());
             false
         });
         self.leaves
@@ -378,8 +384,8 @@ impl Simulation<'_> {
         self.deletions.retain_mut(|pending| {
             let outcome = poll(pending, reloaded);
             if outcome == Some(Ok(())) {
-                assert_eq!(self.ledger.group, None);
-                self.tally.deletions += 1;
+                assert_eq!(self.model.group, None);
+                self.coverage.deletions += 1;
             }
             outcome.is_none()
         });
@@ -398,30 +404,30 @@ fn assign(joined: &JoinGroupResponse, random: &mut fastrand::Rng) -> Vec<(StrByt
     ids.zip(shares.into_iter().map(Bytes::from)).collect()
 }
 
-fn simulate(seed: u64, tally: &mut Tally) {
+fn simulate(seed: u64, coverage: &mut Coverage) {
     let mut simulation = Simulation {
         rig: Rig::new(),
         random: fastrand::Rng::with_seed(seed),
-        is_stormy: true,
+        injects_faults: true,
         clients: Vec::new(),
         past: Vec::new(),
         commits: Vec::new(),
         leaves: Vec::new(),
         deletions: Vec::new(),
         writing: None,
-        ledger: Ledger::default(),
-        tally,
+        model: LogModel::default(),
+        coverage,
     };
-    simulation.run(STORM_MS);
+    simulation.run(FAULTY_MS);
 
-    simulation.is_stormy = false;
-    simulation.start_client(Who::nobody());
-    simulation.run(CALM_MS);
+    simulation.injects_faults = false;
+    simulation.start_client(ClassicClient::unjoined());
+    simulation.run(RECOVERY_MS);
     let owned = simulation
         .clients
         .iter()
-        .flat_map(|client| match &client.doing {
-            Doing::Reading(owned) => &owned[..],
+        .flat_map(|client| match &client.state {
+            ClientState::Reading(owned) => &owned[..],
             _ => panic!("{:?} has not settled", client.who),
         });
     assert_eq!(sorted(owned), all_partitions());
@@ -432,7 +438,7 @@ fn simulate(seed: u64, tally: &mut Tally) {
     simulation.run(2 * SESSION_MS);
     assert!(simulation.commits.is_empty() && simulation.leaves.is_empty());
     assert!(simulation.deletions.is_empty());
-    simulation.rig.world.wall_ahead_ms += RETENTION_MS;
+    simulation.rig.env.wall_ahead_ms += RETENTION_MS;
     simulation.run(CHECK_MS + SESSION_MS);
     simulation.rig.compact();
     assert_eq!(
@@ -444,13 +450,13 @@ fn simulate(seed: u64, tally: &mut Tally) {
 #[test]
 fn a_group_keeps_its_promises_through_faults_and_settles_after_them() {
     let seeds = std::env::var("HAYASE_SEEDS").map_or(60, |count| count.parse().unwrap());
-    let mut tally = Tally::default();
+    let mut coverage = Coverage::default();
     for seed in 0..seeds {
         println!("seed {seed}");
-        simulate(seed, &mut tally);
+        simulate(seed, &mut coverage);
     }
-    println!("{tally:?}");
-    let Tally {
+    println!("{coverage:?}");
+    let Coverage {
         assignments,
         commits,
         failed_writes,
@@ -458,7 +464,7 @@ fn a_group_keeps_its_promises_through_faults_and_settles_after_them() {
         fenced,
         stale,
         deletions,
-    } = tally;
+    } = coverage;
     let counts = [
         assignments,
         commits,

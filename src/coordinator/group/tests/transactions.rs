@@ -6,7 +6,7 @@ use kafka_protocol::messages::offset_delete_request::{
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopics;
 use proptest::prelude::*;
 
-use super::consumers::Peer;
+use super::consumer_group::ConsumerClient;
 use super::*;
 use crate::protocol::ErrorCode::*;
 use crate::protocol::batch::Marker;
@@ -17,14 +17,24 @@ fn producer(id: i64) -> ProducerIdAndEpoch {
 }
 
 impl Rig {
-    fn txn_commit(&mut self, by: i64, who: &Who, offset: i64) -> Pending<OffsetCommitResponse> {
-        let ticket = self.coordinator.txn_commit_guard(producer(by));
+    fn txn_commit(
+        &mut self,
+        by: i64,
+        who: &ClassicClient,
+        offset: i64,
+    ) -> Pending<OffsetCommitResponse> {
+        let guard = self.coordinator.txn_commit_guard(producer(by));
         self.send(|reply| {
-            GroupRequest::TxnCommit(who.commit("t", 0, offset, "").into(), ticket, reply)
+            GroupRequest::TxnCommit(who.commit("t", 0, offset, "").into(), guard, reply)
         })
     }
 
-    fn txn_commit_and_store(&mut self, by: i64, who: &Who, offset: i64) -> Result<(), ErrorCode> {
+    fn txn_commit_and_store(
+        &mut self,
+        by: i64,
+        who: &ClassicClient,
+        offset: i64,
+    ) -> Result<(), ErrorCode> {
         let mut pending = self.txn_commit(by, who, offset);
         self.store();
         commit_outcome(answered(&mut pending))
@@ -59,9 +69,7 @@ impl Rig {
             require_stable,
             ..ALL_OFFSETS
         };
-        let topics = self
-            .coordinator
-            .fetch_offsets(&GROUP, &fetch, &self.world)?;
+        let topics = self.coordinator.fetch_offsets(&GROUP, &fetch, &self.env)?;
         let partition = &topics[0].partitions[0];
         ErrorCode::try_from_code(partition.error_code).map_or(Ok(partition.committed_offset), Err)
     }
@@ -71,9 +79,10 @@ impl Rig {
 fn an_offset_is_hidden_and_unstable_until_its_marker_is_stored() {
     for (commit, expected) in [(true, 9), (false, 5)] {
         let mut rig = Rig::new();
-        rig.commit_and_store(Who::nobody().commit("t", 0, 5, ""))
+        rig.commit_and_store(ClassicClient::unjoined().commit("t", 0, 5, ""))
             .unwrap();
-        rig.txn_commit_and_store(1, &Who::nobody(), 9).unwrap();
+        rig.txn_commit_and_store(1, &ClassicClient::unjoined(), 9)
+            .unwrap();
         assert!(matches!(rig.log[1], WriteBatch::Transactional(by, _) if by == producer(1)));
         rig.reload();
         let mut refused = rig.mark(1, commit);
@@ -94,20 +103,20 @@ fn an_offset_is_hidden_and_unstable_until_its_marker_is_stored() {
 }
 
 #[test]
-fn a_ticket_lapses_with_a_marker_of_its_producer_or_a_reload() {
-    let spoilers: [(fn(&mut Rig), _); 3] = [
+fn a_guard_is_invalidated_by_a_marker_of_its_producer_or_a_reload() {
+    let cases: [(fn(&mut Rig), _); 3] = [
         (|rig| drop(rig.mark(1, true)), Err(ConcurrentTransactions)),
         (Rig::reload, Err(ConcurrentTransactions)),
         (|rig| drop(rig.mark(2, true)), Ok(())),
     ];
-    for (spoil, expected) in spoilers {
+    for (alter, expected) in cases {
         let mut rig = Rig::new();
-        let ticket = rig.coordinator.txn_commit_guard(producer(1));
+        let guard = rig.coordinator.txn_commit_guard(producer(1));
         rig.advance(CHECK_MS);
-        spoil(&mut rig);
+        alter(&mut rig);
         let _of_the_next_transaction = rig.coordinator.txn_commit_guard(producer(1));
-        let request = Who::nobody().commit("t", 0, 9, "").into();
-        let mut pending = rig.send(|reply| GroupRequest::TxnCommit(request, ticket, reply));
+        let request = ClassicClient::unjoined().commit("t", 0, 9, "").into();
+        let mut pending = rig.send(|reply| GroupRequest::TxnCommit(request, guard, reply));
         rig.store();
         assert_eq!(commit_outcome(answered(&mut pending)), expected);
         assert_eq!(rig.offset(true).is_err(), expected.is_ok());
@@ -117,7 +126,7 @@ fn a_ticket_lapses_with_a_marker_of_its_producer_or_a_reload() {
 #[test]
 fn a_commit_that_the_partition_fences_leaves_nothing_pending() {
     let mut rig = Rig::new();
-    let mut pending = rig.txn_commit(1, &Who::nobody(), 9);
+    let mut pending = rig.txn_commit(1, &ClassicClient::unjoined(), 9);
     rig.end_writes(Err(InvalidProducerEpoch));
     assert_eq!(
         commit_outcome(answered(&mut pending)),
@@ -129,28 +138,28 @@ fn a_commit_that_the_partition_fences_leaves_nothing_pending() {
 #[test]
 fn a_classic_group_fences_by_generation_member_and_instance() {
     let mut rig = Rig::new();
-    let absent = Who {
+    let absent = ClassicClient {
         generation: 1,
-        ..Who::nobody()
+        ..ClassicClient::unjoined()
     };
     assert_eq!(
         rig.txn_commit_and_store(1, &absent, 1),
         Err(GroupIdNotFound)
     );
-    let [a] = rig.form([Who::instance("i")]);
-    let old = Who {
+    let [a] = rig.form([ClassicClient::instance("i")]);
+    let old = ClassicClient {
         generation: 0,
         ..a.clone()
     };
-    let twin = Who {
+    let twin = ClassicClient {
         id: "twin".into(),
         ..a.clone()
     };
-    let stranger = Who {
+    let stranger = ClassicClient {
         instance_id: None,
         ..twin.clone()
     };
-    let senders = [&old, &twin, &stranger, &a, &Who::nobody()];
+    let senders = [&old, &twin, &stranger, &a, &ClassicClient::unjoined()];
     assert_eq!(
         senders.map(|who| rig.txn_commit_and_store(1, who, 1)),
         [
@@ -170,15 +179,16 @@ fn a_classic_group_fences_by_generation_member_and_instance() {
 
 #[test]
 fn a_consumer_group_fences_by_member_and_epoch() {
-    let (mut rig, mut a) = (Rig::new(), Peer::new("a"));
-    rig.beat(&mut a).unwrap();
-    let old = Who {
+    let (mut rig, mut a) = (Rig::new(), ConsumerClient::new("a"));
+    rig.consumer_heartbeat(&mut a).unwrap();
+    let old = ClassicClient {
         generation: a.epoch - 1,
         ..a.who()
     };
-    let stranger = Peer::new("b").who();
+    let stranger = ConsumerClient::new("b").who();
     assert_eq!(
-        [&old, &stranger, &a.who(), &Who::nobody()].map(|who| rig.txn_commit_and_store(1, who, 1)),
+        [&old, &stranger, &a.who(), &ClassicClient::unjoined()]
+            .map(|who| rig.txn_commit_and_store(1, who, 1)),
         [Err(StaleMemberEpoch), Err(UnknownMemberId), Ok(()), Ok(())]
     );
 }
@@ -186,9 +196,10 @@ fn a_consumer_group_fences_by_member_and_epoch() {
 #[test]
 fn an_open_transaction_keeps_its_partition_and_its_group_from_expiring() {
     let mut rig = Rig::new();
-    rig.commit_and_store(Who::nobody().commit("t", 0, 5, ""))
+    rig.commit_and_store(ClassicClient::unjoined().commit("t", 0, 5, ""))
         .unwrap();
-    rig.txn_commit_and_store(1, &Who::nobody(), 9).unwrap();
+    rig.txn_commit_and_store(1, &ClassicClient::unjoined(), 9)
+        .unwrap();
     rig.advance(RETENTION_MS + CHECK_MS);
     rig.store();
     assert_eq!(rig.offset(false), Ok(5));
@@ -208,7 +219,8 @@ fn what_is_deleted_does_not_come_back_with_a_commit_marker() {
     ];
     for delete in deletions {
         let mut rig = Rig::new();
-        rig.txn_commit_and_store(1, &Who::nobody(), 9).unwrap();
+        rig.txn_commit_and_store(1, &ClassicClient::unjoined(), 9)
+            .unwrap();
         delete(&mut rig);
         rig.store();
         assert_eq!(rig.offset(true), Ok(-1));
@@ -237,11 +249,11 @@ proptest! {
         for (offset, (step, by)) in (0..).zip(steps) {
             match step {
                 0..3 => {
-                    rig.txn_commit_and_store(by, &Who::nobody(), offset).unwrap();
+                    rig.txn_commit_and_store(by, &ClassicClient::unjoined(), offset).unwrap();
                     model.push((offset, Some(by)));
                 }
                 3 => {
-                    rig.commit_and_store(Who::nobody().commit("t", 0, offset, "")).unwrap();
+                    rig.commit_and_store(ClassicClient::unjoined().commit("t", 0, offset, "")).unwrap();
                     model.push((offset, None));
                 }
                 4 | 5 => {

@@ -1,12 +1,12 @@
-//! Gets a decided transaction's marker into each of its partitions.
+//! Sends the marker of a committed or aborted transaction to each of its partitions.
 //!
-//! A marker whose answer never came may still arrive, even during the producer's next transaction,
-//! which it would end. So before any marker is sent again after that, a higher coordinator epoch is
-//! stored for it. The partition then refuses the straggler.
+//! A marker whose response was lost may still arrive, even during the producer's next transaction,
+//! which it would wrongly end. So before resending after a lost response, the coordinator stores a
+//! higher coordinator epoch for the producer's markers. The partition then rejects the late marker.
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Then, TransactionCoordinator, Write};
+use super::{OnWritten, TransactionCoordinator, TransactionWrite};
 use crate::coordinator::Now;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::coordinator::transaction::record::{self, TransactionMetadata, TransactionState};
@@ -14,8 +14,8 @@ use crate::protocol::ErrorCode;
 use crate::protocol::batch::Marker;
 use crate::safety_rule::SafetyRule;
 
-const FIRST_PAUSE_MS: i64 = 5;
-const LONGEST_PAUSE_MS: i64 = 250;
+const MIN_BACKOFF_MS: i64 = 5;
+const MAX_BACKOFF_MS: i64 = 250;
 
 /// One transaction's marker, and the partitions that are to get it.
 #[derive(Clone, Debug)]
@@ -26,16 +26,16 @@ pub struct PendingMarkers {
 }
 
 #[derive(Default)]
-pub(super) struct Marking {
-    /// Neither written nor on their way.
+pub(super) struct MarkerProgress {
+    /// The partitions whose marker is neither written nor in flight.
     unsent: TopicPartitionSet,
     in_flight: usize,
-    may_have_stragglers: bool,
-    pause_ms: i64,
-    rests_until_ms: i64,
+    may_have_late_markers: bool,
+    backoff_ms: i64,
+    retry_at_ms: i64,
 }
 
-impl Marking {
+impl MarkerProgress {
     pub fn new(ending: &TransactionMetadata) -> Self {
         Self {
             unsent: ending.partitions.clone(),
@@ -43,37 +43,38 @@ impl Marking {
         }
     }
 
-    /// Nobody knows what the last coordinator has sent.
+    /// After a load, markers of the previous coordinator may still be in flight.
     pub fn resumed(ending: &TransactionMetadata) -> Self {
         Self {
-            may_have_stragglers: true,
+            may_have_late_markers: true,
             ..Self::new(ending)
         }
     }
 
-    /// A higher epoch than that of any marker so far has been stored.
-    pub fn note_fence(&mut self) {
-        self.may_have_stragglers = false;
+    /// Call once a coordinator epoch above that of every marker sent so far is stored.
+    pub fn late_markers_fenced(&mut self) {
+        self.may_have_late_markers = false;
     }
 
-    /// Begins a pause, unless one is under way, and gives its end.
-    pub fn rest(&mut self, now: Now<'_>) -> i64 {
-        if self.rests_until_ms <= now.monotonic_ms {
-            self.pause_ms = (self.pause_ms * 2).clamp(FIRST_PAUSE_MS, LONGEST_PAUSE_MS);
-            self.rests_until_ms = now.monotonic_ms + self.pause_ms;
+    /// Starts an exponential backoff unless one is running, and returns its end.
+    pub fn back_off(&mut self, now: Now<'_>) -> i64 {
+        if self.retry_at_ms <= now.monotonic_ms {
+            self.backoff_ms = (self.backoff_ms * 2).clamp(MIN_BACKOFF_MS, MAX_BACKOFF_MS);
+            self.retry_at_ms = now.monotonic_ms + self.backoff_ms;
         }
-        self.rests_until_ms
+        self.retry_at_ms
     }
 }
 
 impl TransactionCoordinator {
-    /// Each partition of each must be followed by one `marker_ended`.
+    /// The markers to send. The host must call `marker_ended` once for each of their partitions.
     pub fn take_markers(&mut self) -> Vec<PendingMarkers> {
         std::mem::take(&mut self.markers)
     }
 
-    /// `NetworkException` means that the marker was sent and not answered. After any other error it
-    /// must be in the partition's log or queue already, or never get there.
+    /// `NetworkException` means that the marker was sent and got no response. Any other error must
+    /// mean that the marker is already in the partition's log or append queue, or will never get
+    /// there.
     pub fn marker_ended(
         &mut self,
         id: &StrBytes,
@@ -81,16 +82,20 @@ impl TransactionCoordinator {
         outcome: Result<(), ErrorCode>,
         now: Now<'_>,
     ) {
-        let Some(marking) = self.entries.get_mut(id).map(|entry| &mut entry.marking) else {
+        let Some(marker_progress) = self
+            .entries
+            .get_mut(id)
+            .map(|entry| &mut entry.marker_progress)
+        else {
             return;
         };
-        marking.in_flight = marking.in_flight.saturating_sub(1);
-        // The topic has been deleted, and perhaps made again.
+        marker_progress.in_flight = marker_progress.in_flight.saturating_sub(1);
+        // The topic was deleted, and perhaps re-created with fewer partitions.
         let is_too_small = |(_, count)| count <= partition.1 as usize;
         match outcome {
             Ok(()) => {}
             Err(_) if now.topics.find(&partition.0).is_none_or(is_too_small) => {}
-            // Whatever raised the epoch there found no transaction open.
+            // The write that bumped the epoch in that partition found no open transaction.
             Err(ErrorCode::InvalidProducerEpoch) => tracing::warn!(
                 transactional_id = %id,
                 "{}-{} knows a later epoch of this producer, and gets no marker",
@@ -99,12 +104,13 @@ impl TransactionCoordinator {
             ),
             Err(code) => {
                 // A coordinator that was rightly fenced cannot store a higher epoch.
-                marking.may_have_stragglers |= matches!(
+                marker_progress.may_have_late_markers |= matches!(
                     code,
                     ErrorCode::NetworkException | ErrorCode::TransactionCoordinatorFenced
                 ) && SafetyRule::MarkerFencing.holds();
-                marking.unsent.insert(partition);
-                self.timers.insert((marking.rest(now), id.clone()));
+                marker_progress.unsent.insert(partition);
+                self.timers
+                    .insert((marker_progress.back_off(now), id.clone()));
             }
         }
         self.advance(id, now);
@@ -117,26 +123,27 @@ impl TransactionCoordinator {
         let Some(stored) = entry.stored.as_mut().filter(|it| it.state.is_ending()) else {
             return;
         };
-        let marking = &mut entry.marking;
-        // One round at a time, so that no marker of an old epoch is lost after the next is stored.
-        if marking.in_flight > 0 || now.monotonic_ms < marking.rests_until_ms {
+        let marker_progress = &mut entry.marker_progress;
+        // One round of markers at a time, so that no old-epoch marker can lose its response after
+        // the next epoch is stored.
+        if marker_progress.in_flight > 0 || now.monotonic_ms < marker_progress.retry_at_ms {
             return;
         }
-        if marking.unsent.is_empty() {
-            // Nothing waits for this record. Without it the next coordinator only repeats the
-            // markers, and no transaction can begin but by a later record.
+        if marker_progress.unsent.is_empty() {
+            // No request waits for this record. If it is lost, the next coordinator only repeats
+            // the markers, because a new transaction needs a later record.
             stored.complete(now.wall_ms);
-            self.writes.push_back(Write {
+            self.writes.push_back(TransactionWrite {
                 id: id.clone(),
                 record: record::encode(id, Some(stored)).ok(),
-                then: Then::Nothing,
+                then: OnWritten::Nothing,
             });
-        } else if marking.may_have_stragglers {
+        } else if marker_progress.may_have_late_markers {
             let mut next = stored.clone();
             next.marker_epoch = next.marker_epoch.saturating_add(1);
             self.store(id, Some(next), None, now);
         } else {
-            marking.in_flight = marking.unsent.len();
+            marker_progress.in_flight = marker_progress.unsent.len();
             self.markers.push(PendingMarkers {
                 id: id.clone(),
                 marker: Marker {
@@ -146,7 +153,7 @@ impl TransactionCoordinator {
                     commit: stored.state == TransactionState::PrepareCommit,
                     bumps_epoch: false,
                 },
-                partitions: std::mem::take(&mut marking.unsent),
+                partitions: std::mem::take(&mut marker_progress.unsent),
             });
         }
     }

@@ -1,9 +1,9 @@
 //! All transactional ids of one partition of `__transaction_state`: the order of their requests and
-//! writes, and their time-outs.
+//! writes, and their timeouts.
 //!
-//! An id changes when the log has acknowledged its record, so there is never anything to roll back.
-//! Until then, and while its markers are out, its requests are held. Most clients thus never see
-//! CONCURRENT_TRANSACTIONS, on which they would back off for much longer.
+//! An id's state changes when the log acknowledges its record, so nothing is ever rolled back.
+//! While a write or markers are in flight, the id's requests are deferred. Most clients thus never
+//! see CONCURRENT_TRANSACTIONS, after which they would back off for much longer.
 
 pub(super) mod eviction;
 mod markers;
@@ -13,10 +13,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use kafka_protocol::protocol::StrBytes;
 
-use self::markers::Marking;
+use self::markers::MarkerProgress;
 pub use self::markers::PendingMarkers;
 use super::record::{self, TransactionMetadata, TransactionState};
-use super::rules::{self, Step};
+use super::rules::{self, Transition};
 use super::{TopicPartitionSet, TransactionRequest, TransactionSettings};
 use crate::coordinator::{Now, ProducerIdAndEpoch, ReplySender, answer, own};
 use crate::log_throttle::warn_throttled;
@@ -24,57 +24,57 @@ use crate::protocol::batch::HEADER_BYTES;
 use crate::protocol::fields::EncodedRecord;
 use crate::protocol::{ErrorCode, LeaderEpoch};
 
-/// How long a request is held. Others may be waiting behind it on its connection.
-pub(super) const HOLD_MS: i64 = 250;
+/// How long a request may be deferred. It blocks the requests behind it on its connection.
+pub(super) const MAX_DEFER_MS: i64 = 250;
 
-/// Gives the id and epoch with which the producer goes on.
+/// Returns the id and epoch that the producer continues with.
 type ProducerReply = ReplySender<ProducerIdAndEpoch>;
 
-struct Held {
+struct DeferredRequest {
     request: TransactionRequest,
     reply: ProducerReply,
     until_ms: i64,
 }
 
 #[derive(Default)]
-struct Entry {
+struct TransactionalIdEntry {
     /// `None` until the id's first record is stored.
     stored: Option<TransactionMetadata>,
     is_writing: bool,
-    held: VecDeque<Held>,
-    /// When an ongoing transaction times out, on the steady clock.
-    overdue_ms: i64,
-    marking: Marking,
+    deferred: VecDeque<DeferredRequest>,
+    /// When an ongoing transaction times out, on the monotonic clock.
+    timeout_at_ms: i64,
+    marker_progress: MarkerProgress,
 }
 
-/// What waits for a write.
-enum Then {
+/// The action to run when a write completes or fails.
+enum OnWritten {
     Nothing,
-    /// The id takes this state, or is forgotten.
-    Become(Option<TransactionMetadata>, Option<ProducerReply>),
-    /// Has no record of its own, and waits for any batch.
-    Confirm(Vec<bool>, ReplySender<Vec<bool>>),
+    /// The id moves to this state, or is deleted.
+    Update(Option<TransactionMetadata>, Option<ProducerReply>),
+    /// A verification, which has no record of its own and waits for any batch.
+    Verify(Vec<bool>, ReplySender<Vec<bool>>),
 }
 
-struct Write {
+struct TransactionWrite {
     id: StrBytes,
     record: Option<EncodedRecord>,
-    then: Then,
+    then: OnWritten,
 }
 
-/// Make one, `replay` the partition's log into it, and `start` it. After that, follow every call
-/// with `take_batch`, `take_markers` and `deadline_ms`.
+/// Coordinates the transactional ids of one partition. Its `StateMachine` implementation gives the
+/// order of calls. The host must also call `take_markers` after every event.
 pub struct TransactionCoordinator {
     settings: TransactionSettings,
     leader_epoch: LeaderEpoch,
-    entries: BTreeMap<StrBytes, Entry>,
-    /// When to look at an id's held requests and markers. Some may have nothing to do by then.
+    entries: BTreeMap<StrBytes, TransactionalIdEntry>,
+    /// When to revisit an id's deferred requests and markers. Entries may be stale.
     timers: BTreeSet<(i64, StrBytes)>,
     timeout_check_ms: i64,
     expiration_check_ms: i64,
     next_eviction_ms: i64,
-    writes: VecDeque<Write>,
-    /// How many at the front of `writes` are in the batch in flight.
+    writes: VecDeque<TransactionWrite>,
+    /// The number of writes at the front of `writes` that are in the batch in flight.
     in_flight: usize,
     max_batch_bytes: usize,
     markers: Vec<PendingMarkers>,
@@ -112,32 +112,37 @@ impl TransactionCoordinator {
         {
             return answer(reply, Err(ErrorCode::InvalidTransactionTimeout));
         }
-        let most = self.settings.max_ids;
+        let limit = self.settings.max_ids;
         let is_init = matches!(request, TransactionRequest::Init { .. });
-        if is_init && !self.entries.contains_key(id) && !self.make_room(now) {
+        if is_init && !self.entries.contains_key(id) && !self.evict_if_full(now) {
             warn_throttled!(
-                "refused a new transactional id: max.transactional.ids.per.partition is {most}"
+                "refused a new transactional id: max.transactional.ids.per.partition is {limit}"
             );
             return answer(reply, Err(ErrorCode::PolicyViolation));
         }
-        let (id, until_ms) = (own(id), now.monotonic_ms + HOLD_MS);
-        let held = Held {
+        let (id, until_ms) = (own(id), now.monotonic_ms + MAX_DEFER_MS);
+        let deferred = DeferredRequest {
             request,
             reply,
             until_ms,
         };
         let entry = self.entries.entry(id.clone()).or_default();
-        entry.held.push_back(held);
+        entry.deferred.push_back(deferred);
         self.advance(&id, now);
-        if self.entries.get(&id).is_some_and(|it| !it.held.is_empty()) {
+        if self
+            .entries
+            .get(&id)
+            .is_some_and(|it| !it.deferred.is_empty())
+        {
             self.timers.insert((until_ms, id));
         }
     }
 
     /// Says for each of `partitions` whether it is in the producer's ongoing transaction.
     ///
-    /// A yes waits for a write. A coordinator that has been replaced unawares could otherwise let
-    /// a late batch into a partition whose marker its successor has written, and nothing would end it.
+    /// A positive answer waits for a write, which proves that this coordinator still leads. A
+    /// deposed coordinator could otherwise admit a late batch to a partition whose marker its
+    /// successor has written, leaving a hanging transaction.
     pub fn verify(
         &mut self,
         id: &StrBytes,
@@ -155,10 +160,10 @@ impl TransactionCoordinator {
             false => Ok(partitions.iter().map(|it| stored.partitions.contains(it))),
         });
         match found.map(Iterator::collect::<Vec<_>>) {
-            Ok(found) if found.contains(&true) => self.writes.push_back(Write {
+            Ok(found) if found.contains(&true) => self.writes.push_back(TransactionWrite {
                 id: own(id),
                 record: None,
-                then: Then::Confirm(found, reply),
+                then: OnWritten::Verify(found, reply),
             }),
             found => answer(reply, found),
         }
@@ -187,57 +192,66 @@ impl TransactionCoordinator {
             Ok(next) => {
                 let before = entry.stored.as_ref().map(|it| it.state);
                 match &next {
-                    Some(next) if Some(next.state) == before => entry.marking.note_fence(),
-                    Some(next) if next.state.is_ending() => entry.marking = Marking::new(next),
-                    Some(next) => entry.overdue_ms = overdue_ms(next, now),
+                    Some(next) if Some(next.state) == before => {
+                        entry.marker_progress.late_markers_fenced()
+                    }
+                    Some(next) if next.state.is_ending() => {
+                        entry.marker_progress = MarkerProgress::new(next)
+                    }
+                    Some(next) => entry.timeout_at_ms = timeout_at_ms(next, now),
                     None => {}
                 }
                 entry.stored = next;
             }
-            // They would only try the same write again.
+            // The deferred requests would only retry the same write, so they fail too.
             Err(code) => {
-                (entry.held.drain(..)).for_each(|held| answer(held.reply, Err(code)));
+                (entry.deferred.drain(..)).for_each(|deferred| answer(deferred.reply, Err(code)));
                 if entry.stored.as_ref().is_some_and(|it| it.state.is_ending()) {
-                    self.timers.insert((entry.marking.rest(now), id.clone()));
+                    self.timers
+                        .insert((entry.marker_progress.back_off(now), id.clone()));
                 }
             }
         }
         self.advance(id, now);
     }
 
-    /// Does all that the id can do now.
+    /// Sends the id's markers and evaluates its deferred requests, as far as possible now.
     fn advance(&mut self, id: &StrBytes, now: Now<'_>) {
         self.advance_markers(id, now);
         let Some(entry) = self.entries.get_mut(id) else {
             return;
         };
         let mut waiting = VecDeque::new();
-        for held in std::mem::take(&mut entry.held) {
+        for deferred in std::mem::take(&mut entry.deferred) {
             let step = match self.entries.get(id) {
-                Some(entry) if entry.is_writing => Ok(Step::Wait),
-                _ => rules::decide(self.describe(id), &held.request, now.wall_ms),
+                Some(entry) if entry.is_writing => Ok(Transition::Wait),
+                _ => rules::decide(self.describe(id), &deferred.request, now.wall_ms),
             };
             match step {
-                Err(code) => answer(held.reply, Err(code)),
-                Ok(Step::Done(producer)) => answer(held.reply, Ok(producer)),
-                Ok(Step::Store(next)) => self.store(id, Some(next), Some(held.reply), now),
-                Ok(Step::Abort(next)) => {
-                    self.store(id, Some(next), None, now);
-                    waiting.push_back(held);
+                Err(code) => answer(deferred.reply, Err(code)),
+                Ok(Transition::Done(producer)) => answer(deferred.reply, Ok(producer)),
+                Ok(Transition::Store(next)) => {
+                    self.store(id, Some(next), Some(deferred.reply), now)
                 }
-                Ok(Step::Wait) => waiting.push_back(held),
+                Ok(Transition::Abort(next)) => {
+                    self.store(id, Some(next), None, now);
+                    waiting.push_back(deferred);
+                }
+                Ok(Transition::Wait) => waiting.push_back(deferred),
             }
         }
-        while let Some(held) = waiting.pop_front_if(|held| held.until_ms <= now.monotonic_ms) {
-            answer(held.reply, Err(ErrorCode::ConcurrentTransactions));
+        while let Some(deferred) =
+            waiting.pop_front_if(|deferred| deferred.until_ms <= now.monotonic_ms)
+        {
+            answer(deferred.reply, Err(ErrorCode::ConcurrentTransactions));
         }
         match self.entries.get_mut(id) {
-            Some(entry) if entry.stored.is_some() || entry.is_writing => entry.held = waiting,
+            Some(entry) if entry.stored.is_some() || entry.is_writing => entry.deferred = waiting,
             _ => drop(self.entries.remove(id)),
         }
     }
 
-    /// Stores what `change` makes of each id that is not being written.
+    /// Applies `change` to each id that has no write in flight, and stores the results.
     fn sweep(
         &mut self,
         now: Now<'_>,
@@ -245,7 +259,7 @@ impl TransactionCoordinator {
     ) {
         let idle = self.entries.iter().filter(|(_, entry)| !entry.is_writing);
         let changes = idle.filter_map(|(id, entry)| {
-            let next = change(entry.stored.as_ref()?, entry.overdue_ms)?;
+            let next = change(entry.stored.as_ref()?, entry.timeout_at_ms)?;
             Some((id.clone(), next))
         });
         for (id, next) in changes.collect::<Vec<_>>() {
@@ -277,8 +291,8 @@ impl TransactionCoordinator {
         match (self.entries.get_mut(id), record) {
             (Some(entry), record @ Some(_)) => {
                 entry.is_writing = true;
-                let (id, then) = (id.clone(), Then::Become(next, reply));
-                self.writes.push_back(Write { id, record, then });
+                let (id, then) = (id.clone(), OnWritten::Update(next, reply));
+                self.writes.push_back(TransactionWrite { id, record, then });
             }
             _ => {
                 tracing::warn!(
@@ -294,8 +308,9 @@ impl TransactionCoordinator {
     }
 }
 
-/// A clock that was set back, or another broker's, gives a transaction no more than its time-out.
-fn overdue_ms(stored: &TransactionMetadata, now: Now<'_>) -> i64 {
+/// When a transaction times out, on the monotonic clock. The time left never exceeds the timeout,
+/// even if the wall clock stepped back or another broker stored the start time.
+fn timeout_at_ms(stored: &TransactionMetadata, now: Now<'_>) -> i64 {
     let age_ms = now.expiry_ms.saturating_sub(stored.started_ms).max(0);
     now.monotonic_ms + i64::from(stored.timeout_ms).saturating_sub(age_ms).max(0)
 }

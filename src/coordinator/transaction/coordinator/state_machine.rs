@@ -2,8 +2,8 @@
 
 use std::error::Error;
 
-use super::markers::Marking;
-use super::{Then, TransactionCoordinator, Write, overdue_ms};
+use super::markers::MarkerProgress;
+use super::{OnWritten, TransactionCoordinator, TransactionWrite, timeout_at_ms};
 use crate::config::BrokerConfig;
 use crate::coordinator::transaction::record::{self, TransactionMetadata, TransactionState};
 use crate::coordinator::{Now, StateMachine, WriteBatch, answer, error_for_client};
@@ -57,9 +57,9 @@ impl StateMachine for TransactionCoordinator {
             let Some(stored) = &entry.stored else {
                 continue;
             };
-            entry.overdue_ms = overdue_ms(stored, now);
+            entry.timeout_at_ms = timeout_at_ms(stored, now);
             if stored.state.is_ending() {
-                entry.marking = Marking::resumed(stored);
+                entry.marker_progress = MarkerProgress::resumed(stored);
                 ending.push(id.clone());
             }
         }
@@ -80,10 +80,10 @@ impl StateMachine for TransactionCoordinator {
         }
         if self.timeout_check_ms <= now.monotonic_ms {
             self.timeout_check_ms = now.monotonic_ms + self.settings.timeout_check_interval_ms;
-            self.sweep(now, |stored, overdue_ms| {
-                let is_overdue =
-                    stored.state == TransactionState::Ongoing && overdue_ms <= now.monotonic_ms;
-                is_overdue.then(|| Some(stored.fenced(Some(stored.producer))))
+            self.sweep(now, |stored, timeout_at_ms| {
+                let has_timed_out =
+                    stored.state == TransactionState::Ongoing && timeout_at_ms <= now.monotonic_ms;
+                has_timed_out.then(|| Some(stored.fenced(Some(stored.producer))))
             });
         }
         if self.expiration_check_ms <= now.monotonic_ms {
@@ -113,7 +113,7 @@ impl StateMachine for TransactionCoordinator {
             self.in_flight += 1;
         }
         if batch.is_empty() {
-            // Only confirmations are waiting, so what is stored is the latest.
+            // Only verifications are queued, so rewriting the stored state is harmless.
             batch.extend(record::encode(&first, self.describe(&first)).ok());
         }
         Some(WriteBatch::Plain(batch))
@@ -122,14 +122,14 @@ impl StateMachine for TransactionCoordinator {
     fn batch_ended(&mut self, outcome: Result<(), ErrorCode>, now: Now<'_>) {
         let outcome = outcome.map_err(error_for_client);
         let ended = std::mem::take(&mut self.in_flight);
-        for Write { id, then, .. } in self.writes.drain(..ended).collect::<Vec<_>>() {
+        for TransactionWrite { id, then, .. } in self.writes.drain(..ended).collect::<Vec<_>>() {
             match then {
-                Then::Nothing => {}
-                Then::Confirm(found, reply) => answer(reply, outcome.map(|()| found)),
-                Then::Become(next, reply) => {
-                    let holder = next.as_ref().map(TransactionMetadata::holder);
-                    if let Some((reply, holder)) = reply.zip(holder) {
-                        answer(reply, outcome.map(|()| holder));
+                OnWritten::Nothing => {}
+                OnWritten::Verify(found, reply) => answer(reply, outcome.map(|()| found)),
+                OnWritten::Update(next, reply) => {
+                    let client_producer = next.as_ref().map(TransactionMetadata::client_producer);
+                    if let Some((reply, client_producer)) = reply.zip(client_producer) {
+                        answer(reply, outcome.map(|()| client_producer));
                     }
                     self.write_ended(&id, outcome.map(|()| next), now);
                 }

@@ -4,12 +4,12 @@ use super::*;
 
 #[test]
 fn a_record_is_read_back_whole_and_never_from_a_part() {
-    let (mut story, last) = Story::at_epoch(i16::MAX - 1);
-    story.add(last, &[0, 2]).unwrap();
-    story.decide(last, true, V2);
-    let ending = story.stored().clone();
-    story.settle();
-    for stored in [ending, story.stored().clone()] {
+    let (mut rig, last) = Rig::at_epoch(i16::MAX - 1);
+    rig.add(last, &[0, 2]).unwrap();
+    rig.decide(last, true, V2);
+    let ending = rig.stored().clone();
+    rig.settle();
+    for stored in [ending, rig.stored().clone()] {
         let EncodedRecord { key, value } = record::encode(&ID, Some(&stored)).unwrap();
         let value = value.unwrap();
         assert_eq!(record::decode(&key, Some(&value)), Ok((ID, Some(stored))));

@@ -1,4 +1,5 @@
-//! Stories of one transactional id, with the log, the partitions and the clock in the test's hands.
+//! Scenarios of one transactional id, in which the test controls the log, the partitions and the
+//! clock.
 
 mod failures;
 mod formats;
@@ -7,7 +8,7 @@ mod protocols;
 use tokio::sync::oneshot::{self, Receiver};
 
 use super::TransactionProtocol::{V1, V2};
-use super::coordinator::HOLD_MS;
+use super::coordinator::MAX_DEFER_MS;
 use super::*;
 use crate::coordinator::{Now, ProducerIdAndEpoch, StateMachine, TopicLookup, WriteBatch};
 use crate::protocol::ErrorCode::{self, *};
@@ -45,10 +46,10 @@ impl TopicLookup for OneTopic {
     }
 }
 
-struct Story {
+struct Rig {
     coordinator: TransactionCoordinator,
     log: Vec<WriteBatch>,
-    /// Those that were written, with their partitions.
+    /// The markers that were written, with their partitions.
     markers: Vec<(i32, Marker)>,
     topics: OneTopic,
     monotonic_ms: i64,
@@ -64,7 +65,7 @@ fn epoch(producer: ProducerIdAndEpoch, epoch: i16) -> ProducerIdAndEpoch {
     ProducerIdAndEpoch { epoch, ..producer }
 }
 
-fn adding(producer: ProducerIdAndEpoch, indexes: &[i32]) -> TransactionRequest {
+fn add_request(producer: ProducerIdAndEpoch, indexes: &[i32]) -> TransactionRequest {
     TransactionRequest::Add {
         producer,
         partitions: partitions(indexes),
@@ -72,9 +73,9 @@ fn adding(producer: ProducerIdAndEpoch, indexes: &[i32]) -> TransactionRequest {
     }
 }
 
-impl Story {
+impl Rig {
     fn new() -> Self {
-        let mut story = Self {
+        let mut rig = Self {
             coordinator: TransactionCoordinator::with_settings(SETTINGS, LeaderEpoch(0)),
             log: Vec::new(),
             markers: Vec::new(),
@@ -83,30 +84,30 @@ impl Story {
             wall_ms: 1_000_000,
             last_id: 0,
         };
-        story.load(0);
-        story
+        rig.load(0);
+        rig
     }
 
     /// With a producer whose transaction has partitions 0 and 1.
     fn begun() -> (Self, ProducerIdAndEpoch) {
-        let mut story = Self::new();
-        let producer = story.init(None).unwrap();
-        story.add(producer, &[0, 1]).unwrap();
-        (story, producer)
+        let mut rig = Self::new();
+        let producer = rig.init(None).unwrap();
+        rig.add(producer, &[0, 1]).unwrap();
+        (rig, producer)
     }
 
     /// With a producer at this epoch.
     fn at_epoch(number: i16) -> (Self, ProducerIdAndEpoch) {
-        let mut story = Self::new();
-        let producer = epoch(story.init(None).unwrap(), number);
+        let mut rig = Self::new();
+        let producer = epoch(rig.init(None).unwrap(), number);
         let stored = TransactionMetadata {
             producer,
-            ..story.stored().clone()
+            ..rig.stored().clone()
         };
         let record = record::encode(&ID, Some(&stored)).unwrap();
-        story.log.push(WriteBatch::Plain(vec![record]));
-        story.load(0);
-        (story, producer)
+        rig.log.push(WriteBatch::Plain(vec![record]));
+        rig.load(0);
+        (rig, producer)
     }
 
     fn step(&mut self, event: impl FnOnce(&mut TransactionCoordinator, Now<'_>)) {
@@ -151,7 +152,7 @@ impl Story {
         true
     }
 
-    /// Ends the markers that are to be sent, and gives them.
+    /// Completes the pending markers with `outcome`, and returns them.
     fn mark(&mut self, outcome: impl Fn(i32) -> Result<(), ErrorCode>) -> Vec<(i32, Marker)> {
         let mut sent = Vec::new();
         for markers in self.coordinator.take_markers() {
@@ -186,7 +187,7 @@ impl Story {
         ProducerId(self.last_id)
     }
 
-    fn initing(&mut self, current: Option<ProducerIdAndEpoch>) -> TransactionRequest {
+    fn init_request(&mut self, current: Option<ProducerIdAndEpoch>) -> TransactionRequest {
         TransactionRequest::Init {
             timeout_ms: TIMEOUT_MS,
             current,
@@ -212,7 +213,7 @@ impl Story {
         &mut self,
         current: Option<ProducerIdAndEpoch>,
     ) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        let request = self.initing(current);
+        let request = self.init_request(current);
         self.ask(request)
     }
 
@@ -221,7 +222,7 @@ impl Story {
         producer: ProducerIdAndEpoch,
         indexes: &[i32],
     ) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        self.ask(adding(producer, indexes))
+        self.ask(add_request(producer, indexes))
     }
 
     fn end(
@@ -234,7 +235,7 @@ impl Story {
         self.ask(request)
     }
 
-    /// Has the decision stored and answered, and sends no marker.
+    /// Stores and answers an EndTxn, but sends no marker.
     fn decide(
         &mut self,
         producer: ProducerIdAndEpoch,

@@ -1,37 +1,37 @@
-//! The assignors that run on the broker. They are pure functions, and run on the shard, so their
-//! cost grows with the partitions and the distinct subscriptions, never with members times topics.
+//! The server-side assignors. They are pure functions that run on the shard, so their cost must
+//! grow only with the partitions and the distinct subscriptions, never with members times topics.
 
 mod uniform;
 
 use std::collections::BTreeMap;
 
-use crate::coordinator::group::record::consumer::Partitions;
+use crate::coordinator::group::record::consumer::TopicIdPartitions;
 use crate::protocol::TopicId;
 
 /// A topic's id and its number of partitions.
-pub type Topic = (TopicId, usize);
+pub type TopicIdAndSize = (TopicId, usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Assignor {
+pub enum ServerAssignor {
     /// Evens out the number of partitions, and moves as few as it can.
     Uniform,
-    /// Cuts each topic into runs, so that topics of one size are read side by side.
+    /// Splits each topic into ranges, so that topics of equal size are co-partitioned.
     Range,
 }
 
-pub(in crate::coordinator::group) struct Member<'a> {
-    /// Its place among the subscriptions.
+pub(in crate::coordinator::group) struct AssignorMember<'a> {
+    /// The index of the member's subscription.
     pub subscription: usize,
-    pub previous: &'a Partitions,
+    pub previous: &'a TopicIdPartitions,
 }
 
-/// Topics that the same subscriptions want. To an assignor they differ only in size.
-struct Pool {
+/// Topics with the same set of subscriptions. To an assignor they differ only in size.
+struct TopicPool {
     subscriptions: Vec<usize>,
-    topics: Vec<Topic>,
+    topics: Vec<TopicIdAndSize>,
 }
 
-impl Assignor {
+impl ServerAssignor {
     pub fn name(self) -> &'static str {
         match self {
             Self::Uniform => "uniform",
@@ -42,9 +42,9 @@ impl Assignor {
     /// A target for each of `members`. Every subscription must have a member.
     pub(in crate::coordinator::group) fn assign(
         self,
-        subscriptions: &[Vec<Topic>],
-        members: &[Member<'_>],
-    ) -> Vec<Partitions> {
+        subscriptions: &[Vec<TopicIdAndSize>],
+        members: &[AssignorMember<'_>],
+    ) -> Vec<TopicIdPartitions> {
         let pools = pools(subscriptions);
         match self {
             Self::Uniform => uniform::assign(&pools, subscriptions.len(), members),
@@ -53,8 +53,8 @@ impl Assignor {
     }
 }
 
-fn pools(subscriptions: &[Vec<Topic>]) -> Vec<Pool> {
-    let mut wanted_by = BTreeMap::<Topic, Vec<usize>>::new();
+fn pools(subscriptions: &[Vec<TopicIdAndSize>]) -> Vec<TopicPool> {
+    let mut wanted_by = BTreeMap::<TopicIdAndSize, Vec<usize>>::new();
     for (number, topics) in subscriptions.iter().enumerate() {
         for &topic in topics {
             let numbers = wanted_by.entry(topic).or_default();
@@ -63,18 +63,22 @@ fn pools(subscriptions: &[Vec<Topic>]) -> Vec<Pool> {
             }
         }
     }
-    let mut pools = BTreeMap::<Vec<usize>, Vec<Topic>>::new();
+    let mut pools = BTreeMap::<Vec<usize>, Vec<TopicIdAndSize>>::new();
     for (topic, numbers) in wanted_by {
         pools.entry(numbers).or_default().push(topic);
     }
-    let pools = pools.into_iter().map(|(subscriptions, topics)| Pool {
+    let pools = pools.into_iter().map(|(subscriptions, topics)| TopicPool {
         subscriptions,
         topics,
     });
     pools.collect()
 }
 
-fn range(pools: &[Pool], subscriptions: usize, members: &[Member<'_>]) -> Vec<Partitions> {
+fn range(
+    pools: &[TopicPool],
+    subscriptions: usize,
+    members: &[AssignorMember<'_>],
+) -> Vec<TopicIdPartitions> {
     let mut subscribers = vec![Vec::new(); subscriptions];
     for (number, member) in members.iter().enumerate() {
         subscribers[member.subscription].push(number);
@@ -83,7 +87,7 @@ fn range(pools: &[Pool], subscriptions: usize, members: &[Member<'_>]) -> Vec<Pa
     for pool in pools {
         let lists = pool.subscriptions.iter().map(|&it| &subscribers[it]);
         let count: usize = lists.clone().map(Vec::len).sum();
-        // Those who come after as many members as there are partitions get none.
+        // Only the first `largest` members can get a partition.
         let largest = pool.topics.iter().map(|(_, size)| *size).max().unwrap_or(0);
         let mut first: Vec<_> = lists.flat_map(|list| list.iter().take(largest)).collect();
         first.sort_unstable();
@@ -95,5 +99,8 @@ fn range(pools: &[Pool], subscriptions: usize, members: &[Member<'_>]) -> Vec<Pa
             }
         }
     }
-    targets.into_iter().map(Partitions::from_iter).collect()
+    targets
+        .into_iter()
+        .map(TopicIdPartitions::from_iter)
+        .collect()
 }

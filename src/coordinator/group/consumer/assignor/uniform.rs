@@ -1,44 +1,44 @@
-//! The uniform assignor. Members keep what they had, the rest goes to those who have least, and
-//! then those who have most give to any subscriber that has two fewer.
+//! The uniform assignor. Members keep their previous partitions, unowned partitions go to the least
+//! loaded members, and then the most loaded members give to any subscriber with at least two fewer.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use foldhash::HashMap;
 
-use super::{Member, Pool};
-use crate::coordinator::group::record::consumer::{Partition, Partitions};
+use super::{AssignorMember, TopicPool};
+use crate::coordinator::group::record::consumer::{TopicIdPartition, TopicIdPartitions};
 
-/// How many times one run may look up a subscription's lightest member while it evens out. Members
-/// that subscribe alike need one look-up for each move. If a group with very many different
-/// subscriptions uses them up, its assignment is whole but less even, and the next run goes on.
-const LOOK_UPS: usize = 1_000_000;
+/// Bounds the balancing work of one run, in lookups of a subscription's least loaded member. With
+/// identical subscriptions, each move takes one lookup. A group that exhausts the budget gets a
+/// complete but less even assignment, which the next run improves.
+const MAX_LOOKUPS: usize = 1_000_000;
 
 /// A number of partitions and the member that has them.
-type Load = (usize, usize);
+type MemberLoad = (usize, usize);
 
-struct Table<'a> {
-    members: &'a [Member<'a>],
-    /// For each member its partitions by pool, those to give away first at the end.
-    shares: Vec<BTreeMap<usize, Vec<Partition>>>,
+struct UniformAssignment<'a> {
+    members: &'a [AssignorMember<'a>],
+    /// Each member's partitions by pool. The last ones are given away first.
+    shares: Vec<BTreeMap<usize, Vec<TopicIdPartition>>>,
     loads: Vec<usize>,
-    /// For each subscription its members, lightest first.
-    ranks: Vec<BTreeSet<Load>>,
+    /// Each subscription's members, least loaded first.
+    ranks: Vec<BTreeSet<MemberLoad>>,
 }
 
 pub(super) fn assign(
-    pools: &[Pool],
+    pools: &[TopicPool],
     subscriptions: usize,
-    members: &[Member<'_>],
-) -> Vec<Partitions> {
-    let mut table = Table {
+    members: &[AssignorMember<'_>],
+) -> Vec<TopicIdPartitions> {
+    let mut table = UniformAssignment {
         members,
         shares: vec![BTreeMap::new(); members.len()],
         loads: vec![0; members.len()],
         ranks: vec![BTreeSet::new(); subscriptions],
     };
     let mut unowned = table.keep_previous(pools);
-    // What few can take is placed first, and the rest fills in round it.
+    // Pools with the fewest subscribers are placed first, as they have the least choice.
     unowned.sort_by_cached_key(|(pool, _)| {
         let subscriptions = pools[*pool].subscriptions.iter();
         subscriptions
@@ -48,15 +48,15 @@ pub(super) fn assign(
     for (pool, partitions) in unowned {
         table.place(pool, &pools[pool], partitions);
     }
-    let mut look_ups = LOOK_UPS;
-    while table.even_out(pools, &mut look_ups) {}
+    let mut lookups_left = MAX_LOOKUPS;
+    while table.even_out(pools, &mut lookups_left) {}
     let shares = table.shares.into_iter();
     (shares.map(|share| share.into_values().flatten().collect())).collect()
 }
 
-impl Table<'_> {
-    /// Gives the partitions of each pool that nobody keeps.
-    fn keep_previous(&mut self, pools: &[Pool]) -> Vec<(usize, Vec<Partition>)> {
+impl UniformAssignment<'_> {
+    /// Keeps each member's previous partitions, and returns the unowned partitions of each pool.
+    fn keep_previous(&mut self, pools: &[TopicPool]) -> Vec<(usize, Vec<TopicIdPartition>)> {
         let mut topics = HashMap::default();
         for (number, pool) in pools.iter().enumerate() {
             let sizes = pool.topics.iter();
@@ -92,30 +92,30 @@ impl Table<'_> {
         unowned.enumerate().collect()
     }
 
-    fn place(&mut self, number: usize, pool: &Pool, partitions: Vec<Partition>) {
+    fn place(&mut self, number: usize, pool: &TopicPool, partitions: Vec<TopicIdPartition>) {
         let subscriptions = pool.subscriptions.iter();
-        let mut lightest: BinaryHeap<_> =
-            (subscriptions.filter_map(|&it| self.lightest(it).map(Reverse))).collect();
+        let mut least_loaded: BinaryHeap<_> =
+            (subscriptions.filter_map(|&it| self.least_loaded(it).map(Reverse))).collect();
         for partition in partitions {
-            if let Some(Reverse((_, member))) = lightest.pop() {
+            if let Some(Reverse((_, member))) = least_loaded.pop() {
                 self.give(member, number, partition);
-                lightest.extend(
-                    self.lightest(self.members[member].subscription)
+                least_loaded.extend(
+                    self.least_loaded(self.members[member].subscription)
                         .map(Reverse),
                 );
             }
         }
     }
 
-    /// One pass, from the heaviest member down. True if it moved a partition.
-    fn even_out(&mut self, pools: &[Pool], look_ups: &mut usize) -> bool {
-        let mut givers: BinaryHeap<Load> = self.loads.iter().copied().zip(0..).collect();
+    /// One balancing pass, from the most loaded member down. Returns whether it moved a partition.
+    fn even_out(&mut self, pools: &[TopicPool], lookups_left: &mut usize) -> bool {
+        let mut givers: BinaryHeap<MemberLoad> = self.loads.iter().copied().zip(0..).collect();
         let mut has_moved = false;
-        while let Some((_, giver)) = givers.pop().filter(|_| *look_ups > 0) {
+        while let Some((_, giver)) = givers.pop().filter(|_| *lookups_left > 0) {
             let takers = self.shares[giver].keys().flat_map(|&pool| {
                 let subscriptions = &pools[pool].subscriptions;
-                *look_ups = look_ups.saturating_sub(subscriptions.len());
-                let takers = subscriptions.iter().filter_map(|&it| self.lightest(it));
+                *lookups_left = lookups_left.saturating_sub(subscriptions.len());
+                let takers = subscriptions.iter().filter_map(|&it| self.least_loaded(it));
                 takers.map(move |taker| (taker, pool))
             });
             if let Some(((load, taker), pool)) = takers.min()
@@ -130,16 +130,16 @@ impl Table<'_> {
         has_moved
     }
 
-    fn lightest(&self, subscription: usize) -> Option<Load> {
+    fn least_loaded(&self, subscription: usize) -> Option<MemberLoad> {
         self.ranks[subscription].first().copied()
     }
 
-    fn give(&mut self, member: usize, pool: usize, partition: Partition) {
+    fn give(&mut self, member: usize, pool: usize, partition: TopicIdPartition) {
         self.shares[member].entry(pool).or_default().push(partition);
         self.set_load(member, self.loads[member] + 1);
     }
 
-    fn take(&mut self, member: usize, pool: usize) -> Option<Partition> {
+    fn take(&mut self, member: usize, pool: usize) -> Option<TopicIdPartition> {
         let share = self.shares[member].get_mut(&pool)?;
         let partition = share.pop()?;
         if share.is_empty() {

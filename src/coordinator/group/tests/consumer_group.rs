@@ -1,28 +1,27 @@
-//! Stories of groups under the consumer protocol.
+//! Scenarios of groups under the consumer protocol.
 
 use kafka_protocol::messages::consumer_group_describe_response::DescribedGroup;
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 
 use super::transactions::offset_delete;
 use super::*;
-use crate::coordinator::group::record::consumer::Partitions;
+use crate::coordinator::group::record::consumer::TopicIdPartitions;
 use crate::protocol::ErrorCode::*;
-use crate::protocol::pattern::Pattern;
 
-/// A member under the consumer protocol, as it knows itself.
+/// The client's side of a consumer-protocol member.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Peer {
+pub(super) struct ConsumerClient {
     pub id: StrBytes,
     pub instance_id: Option<StrBytes>,
     pub epoch: i32,
-    pub owned: Partitions,
+    pub owned: TopicIdPartitions,
     pub topics: Vec<&'static str>,
     pub regex: &'static str,
     pub assignor: Option<&'static str>,
     pub connection: u64,
 }
 
-impl Peer {
+impl ConsumerClient {
     pub fn new(id: &str) -> Self {
         Self {
             id: own(id),
@@ -38,8 +37,8 @@ impl Peer {
         }
     }
 
-    pub fn who(&self) -> Who {
-        Who {
+    pub fn who(&self) -> ClassicClient {
+        ClassicClient {
             id: self.id.clone(),
             instance_id: self.instance_id.clone(),
             generation: self.epoch,
@@ -53,8 +52,8 @@ impl Peer {
         }
     }
 
-    /// A heartbeat that says everything.
-    pub fn beat(&self) -> ConsumerHeartbeat {
+    /// A full heartbeat request.
+    pub fn consumer_heartbeat(&self) -> ConsumerHeartbeat {
         let owned = self.owned.iter().map(|(topic, index)| {
             TopicPartitions::default()
                 .with_topic_id(topic.0)
@@ -87,9 +86,9 @@ impl Peer {
 }
 
 /// The member's epoch, and its assignment if it is given one.
-pub(super) fn news(
+pub(super) fn epoch_and_assignment(
     response: Result<ConsumerGroupHeartbeatResponse, ErrorCode>,
-) -> Result<(i32, Option<Partitions>), ErrorCode> {
+) -> Result<(i32, Option<TopicIdPartitions>), ErrorCode> {
     let response = response?;
     ErrorCode::try_from_code(response.error_code).map_or(Ok(()), Err)?;
     let assignment = response.assignment.map(|assignment| {
@@ -103,77 +102,88 @@ pub(super) fn news(
 }
 
 impl Rig {
-    pub(super) fn send_beat(
+    pub(super) fn send_heartbeat(
         &mut self,
-        beat: ConsumerHeartbeat,
+        heartbeat: ConsumerHeartbeat,
     ) -> Pending<ConsumerGroupHeartbeatResponse> {
-        self.send(|reply| GroupRequest::ConsumerHeartbeat(beat, reply))
+        self.send(|reply| GroupRequest::ConsumerHeartbeat(heartbeat, reply))
     }
 
     fn exchange(
         &mut self,
-        beat: ConsumerHeartbeat,
-    ) -> Result<(i32, Option<Partitions>), ErrorCode> {
-        let mut pending = self.send_beat(beat);
+        heartbeat: ConsumerHeartbeat,
+    ) -> Result<(i32, Option<TopicIdPartitions>), ErrorCode> {
+        let mut pending = self.send_heartbeat(heartbeat);
         self.store();
-        news(answered(&mut pending))
+        epoch_and_assignment(answered(&mut pending))
     }
 
-    /// One heartbeat. The member does at once what it is told, and says so in its next.
-    pub(super) fn beat(&mut self, peer: &mut Peer) -> Result<(), ErrorCode> {
-        let (epoch, assignment) = self.exchange(peer.beat())?;
-        (peer.epoch, peer.owned) = (epoch, assignment.unwrap_or_default());
+    /// Sends one heartbeat. The member applies its assignment at once, and reports it in the next
+    /// heartbeat.
+    pub(super) fn consumer_heartbeat(
+        &mut self,
+        member: &mut ConsumerClient,
+    ) -> Result<(), ErrorCode> {
+        let (epoch, assignment) = self.exchange(member.consumer_heartbeat())?;
+        (member.epoch, member.owned) = (epoch, assignment.unwrap_or_default());
         Ok(())
     }
 
-    pub(super) fn converge<const N: usize>(&mut self, mut peers: [Peer; N]) -> [Peer; N] {
+    pub(super) fn converge<const N: usize>(
+        &mut self,
+        mut members: [ConsumerClient; N],
+    ) -> [ConsumerClient; N] {
         for _ in 0..4 {
-            peers.iter_mut().for_each(|peer| self.beat(peer).unwrap());
+            members
+                .iter_mut()
+                .for_each(|member| self.consumer_heartbeat(member).unwrap());
         }
         assert_eq!(self.state(), "Stable");
-        peers
+        members
     }
 
-    pub(super) fn consumers(&self) -> Option<DescribedGroup> {
-        self.coordinator
-            .describe_consumers(&GROUP, &self.world)
-            .ok()
+    pub(super) fn consumer_group(&self) -> Option<DescribedGroup> {
+        self.coordinator.describe_consumers(&GROUP, &self.env).ok()
     }
 
     pub(super) fn member_ids(&self) -> Vec<String> {
-        let members = self.consumers().unwrap().members.into_iter();
+        let members = self.consumer_group().unwrap().members.into_iter();
         members.map(|member| member.member_id.to_string()).collect()
     }
 }
 
 /// `a` has all of `t`, and `b` has just joined.
-fn with_newcomer() -> (Rig, Peer, Peer) {
-    let (mut rig, mut a, mut b) = (Rig::new(), Peer::new("a"), Peer::new("b"));
-    rig.beat(&mut a).unwrap();
-    rig.beat(&mut b).unwrap();
+fn with_newcomer() -> (Rig, ConsumerClient, ConsumerClient) {
+    let (mut rig, mut a, mut b) = (
+        Rig::new(),
+        ConsumerClient::new("a"),
+        ConsumerClient::new("b"),
+    );
+    rig.consumer_heartbeat(&mut a).unwrap();
+    rig.consumer_heartbeat(&mut b).unwrap();
     (rig, a, b)
 }
 
 #[test]
-fn a_partition_moves_only_when_its_owner_says_that_it_has_let_go() {
+fn a_partition_moves_only_when_its_owner_acknowledges_the_revocation() {
     let (mut rig, mut a, mut b) = with_newcomer();
     assert_eq!(
         (a.epoch, a.owned.len(), b.epoch, b.owned.len()),
         (2, 6, 3, 0)
     );
     let still_reading = a.clone();
-    rig.beat(&mut a).unwrap();
+    rig.consumer_heartbeat(&mut a).unwrap();
     assert_eq!((a.epoch, a.indexes()), (2, vec![0, 1, 2]));
-    let mut silent = a.beat();
+    let mut silent = a.consumer_heartbeat();
     silent.request.topic_partitions = None;
-    for beat in [still_reading.beat(), silent] {
-        rig.exchange(beat).unwrap();
+    for heartbeat in [still_reading.consumer_heartbeat(), silent] {
+        rig.exchange(heartbeat).unwrap();
         rig.reload();
-        rig.beat(&mut b).unwrap();
+        rig.consumer_heartbeat(&mut b).unwrap();
         assert_eq!((b.owned.len(), rig.state().as_str()), (0, "Reconciling"));
     }
-    rig.beat(&mut a).unwrap();
-    rig.beat(&mut b).unwrap();
+    rig.consumer_heartbeat(&mut a).unwrap();
+    rig.consumer_heartbeat(&mut b).unwrap();
     assert_eq!(
         (a.epoch, b.indexes(), rig.state().as_str()),
         (3, vec![3, 4, 5], "Stable")
@@ -181,26 +191,26 @@ fn a_partition_moves_only_when_its_owner_says_that_it_has_let_go() {
 }
 
 #[test]
-fn a_member_that_has_not_yet_taken_a_partition_is_still_asked_to_let_go() {
+fn a_member_that_has_not_yet_taken_a_partition_is_still_asked_to_revoke_it() {
     for takes_it_after_all in [true, false] {
         let (mut rig, a, mut b) = with_newcomer();
-        let slow = Peer {
-            owned: Partitions::new(),
+        let slow = ConsumerClient {
+            owned: TopicIdPartitions::new(),
             ..a.clone()
         };
-        rig.exchange(slow.beat()).unwrap();
+        rig.exchange(slow.consumer_heartbeat()).unwrap();
         if takes_it_after_all {
-            rig.exchange(a.beat()).unwrap();
+            rig.exchange(a.consumer_heartbeat()).unwrap();
         }
-        let mut silent = a.beat();
+        let mut silent = a.consumer_heartbeat();
         silent.request.topic_partitions = None;
         for _ in 0..=10 {
-            rig.beat(&mut b).unwrap();
+            rig.consumer_heartbeat(&mut b).unwrap();
             assert_eq!(b.owned.len(), 0);
             rig.exchange(silent.clone()).unwrap();
             rig.advance(1000);
         }
-        rig.beat(&mut b).unwrap();
+        rig.consumer_heartbeat(&mut b).unwrap();
         assert_eq!(b.owned.len(), if takes_it_after_all { 0 } else { 3 });
     }
 }
@@ -208,7 +218,7 @@ fn a_member_that_has_not_yet_taken_a_partition_is_still_asked_to_let_go() {
 #[test]
 fn a_first_heartbeat_whose_write_fails_leaves_no_group() {
     let mut rig = Rig::new();
-    let mut refused = rig.send_beat(Peer::new("a").beat());
+    let mut refused = rig.send_heartbeat(ConsumerClient::new("a").consumer_heartbeat());
     rig.end_writes(Err(KafkaStorageError));
     assert_eq!(
         (answered(&mut refused), rig.state().as_str()),
@@ -217,50 +227,17 @@ fn a_first_heartbeat_whose_write_fails_leaves_no_group() {
 }
 
 #[test]
-fn regular_expressions_are_read_as_re2_reads_them() {
-    let cases = [
-        (r"\Qa.b\E-\d+", "a.b-12", "axb-12"),
-        (r"[\w-.]+", "a-b.c", "a b"),
-        (r"[a&&b~~]", "a", "c"),
-        (r"[^[a]x", "bx", "ax"),
-        (r"[]a]", "a", "b"),
-        (r"[[:upper:]_]+", "A_B", "a_b"),
-        (r"(?i)orders|^x$", "ORDERS", "my-orders"),
-    ];
-    for (text, matching, other) in cases {
-        let pattern = Pattern::new(text).unwrap();
-        assert!(
-            pattern.matches(matching) && !pattern.matches(other),
-            "{text}"
-        );
-    }
-    let nested = format!("{}{}", "(".repeat(10_000), ")".repeat(10_000));
-    for text in [
-        "[a",
-        "a)|(b",
-        "a\\",
-        r"(a)\1",
-        "(?=a)",
-        r"\pL",
-        "(a{1000}){1000}",
-        &nested,
-    ] {
-        assert!(Pattern::new(text).is_err(), "{text:.20}");
-    }
-}
-
-#[test]
 fn a_heartbeat_that_changes_nothing_writes_nothing_and_repeats_nothing() {
     let mut rig = Rig::new();
-    let [a] = rig.converge([Peer::new("a")]);
-    let mut beat = a.beat();
-    beat.request = ConsumerGroupHeartbeatRequest::default()
+    let [a] = rig.converge([ConsumerClient::new("a")]);
+    let mut heartbeat = a.consumer_heartbeat();
+    heartbeat.request = ConsumerGroupHeartbeatRequest::default()
         .with_group_id(GroupId(GROUP))
         .with_member_id(a.id)
         .with_member_epoch(a.epoch);
     rig.create("unrelated", 1);
     assert_eq!(
-        news(answered(&mut rig.send_beat(beat))),
+        epoch_and_assignment(answered(&mut rig.send_heartbeat(heartbeat))),
         Ok((a.epoch, None))
     );
     assert!(!rig.coordinator.has_batch());
@@ -269,36 +246,43 @@ fn a_heartbeat_that_changes_nothing_writes_nothing_and_repeats_nothing() {
 #[test]
 fn answers_wait_for_the_log_and_a_refused_write_undoes_all_that_was_built_on_it() {
     let (mut rig, mut a, b) = with_newcomer();
-    rig.beat(&mut a).unwrap();
-    let before = rig.consumers();
-    let letting_go = rig.send_beat(a.beat());
+    rig.consumer_heartbeat(&mut a).unwrap();
+    let before = rig.consumer_group();
+    let letting_go = rig.send_heartbeat(a.consumer_heartbeat());
     let batch = rig.coordinator.take_batch();
-    // The second of these changes nothing, and would still tell of what is not stored.
-    let mut pending = [letting_go, rig.send_beat(b.beat()), rig.send_beat(b.beat())];
+    // The second heartbeat changes nothing, but its response would reveal unstored state.
+    let mut pending = [
+        letting_go,
+        rig.send_heartbeat(b.consumer_heartbeat()),
+        rig.send_heartbeat(b.consumer_heartbeat()),
+    ];
     assert!(batch.is_some() && pending.iter().all(is_parked));
     rig.coordinator
-        .batch_ended(Err(NotEnoughReplicas), rig.world.now());
+        .batch_ended(Err(NotEnoughReplicas), rig.env.now());
     assert!(
         pending
             .iter_mut()
             .all(|it| answered(it) == Err(CoordinatorNotAvailable))
     );
     assert_eq!(
-        (rig.consumers(), rig.coordinator.has_batch()),
+        (rig.consumer_group(), rig.coordinator.has_batch()),
         (before, false)
     );
     rig.converge([a, b]);
 }
 
 #[test]
-fn a_member_that_says_more_than_a_record_holds_is_refused_alone() {
+fn a_member_that_is_too_large_for_a_record_is_refused_alone() {
     let (mut rig, mut a, _) = with_newcomer();
-    let mut revoking = rig.send_beat(a.beat());
-    let mut wordy = Peer::new("wordy").beat();
-    wordy.request.rack_id = Some("r".repeat(MAX_BATCH_BYTES).into());
-    assert_eq!(rig.exchange(wordy), Err(UnknownServerError));
-    a.owned = news(answered(&mut revoking)).unwrap().1.unwrap();
-    rig.beat(&mut a).unwrap();
+    let mut revoking = rig.send_heartbeat(a.consumer_heartbeat());
+    let mut oversized = ConsumerClient::new("wordy").consumer_heartbeat();
+    oversized.request.rack_id = Some("r".repeat(MAX_BATCH_BYTES).into());
+    assert_eq!(rig.exchange(oversized), Err(UnknownServerError));
+    a.owned = epoch_and_assignment(answered(&mut revoking))
+        .unwrap()
+        .1
+        .unwrap();
+    rig.consumer_heartbeat(&mut a).unwrap();
     assert_eq!(
         (rig.member_ids(), a.epoch),
         (vec!["a".into(), "b".into()], 3)
@@ -309,53 +293,69 @@ fn a_member_that_says_more_than_a_record_holds_is_refused_alone() {
 fn a_member_that_missed_its_new_epoch_is_told_again_and_others_are_fenced() {
     let (mut rig, mut a, _) = with_newcomer();
     let greedy = a.clone();
-    rig.beat(&mut a).unwrap();
+    rig.consumer_heartbeat(&mut a).unwrap();
     for _ in 0..2 {
-        assert_eq!(rig.exchange(a.beat()), Ok((3, Some(a.owned.clone()))));
+        assert_eq!(
+            rig.exchange(a.consumer_heartbeat()),
+            Ok((3, Some(a.owned.clone())))
+        );
     }
     for wrong in [greedy, a.at(1), a.at(4)] {
-        assert_eq!(rig.exchange(wrong.beat()), Err(FencedMemberEpoch));
+        assert_eq!(
+            rig.exchange(wrong.consumer_heartbeat()),
+            Err(FencedMemberEpoch)
+        );
     }
     assert_eq!(
-        rig.exchange(Peer::new("c").at(3).beat()),
+        rig.exchange(ConsumerClient::new("c").at(3).consumer_heartbeat()),
         Err(UnknownMemberId)
     );
-    assert_eq!(rig.exchange(Peer::new("a").beat()), Ok((3, Some(a.owned))));
+    assert_eq!(
+        rig.exchange(ConsumerClient::new("a").consumer_heartbeat()),
+        Ok((3, Some(a.owned)))
+    );
 }
 
 #[test]
 fn a_late_heartbeat_from_an_abandoned_connection_frees_nothing() {
-    let (mut rig, late, mut b) = (Rig::new(), Peer::new("a"), Peer::new("b"));
-    let mut a = Peer {
+    let (mut rig, late, mut b) = (
+        Rig::new(),
+        ConsumerClient::new("a"),
+        ConsumerClient::new("b"),
+    );
+    let mut a = ConsumerClient {
         connection: 1,
         ..late.clone()
     };
-    rig.beat(&mut a).unwrap();
-    rig.beat(&mut b).unwrap();
-    assert_eq!(rig.exchange(late.beat()), Err(CoordinatorLoadInProgress));
-    rig.beat(&mut b).unwrap();
+    rig.consumer_heartbeat(&mut a).unwrap();
+    rig.consumer_heartbeat(&mut b).unwrap();
+    assert_eq!(
+        rig.exchange(late.consumer_heartbeat()),
+        Err(CoordinatorLoadInProgress)
+    );
+    rig.consumer_heartbeat(&mut b).unwrap();
     assert_eq!(b.owned.len(), 0);
     // A client that does go back to an older connection is heard when it retries.
     a.connection = 0;
-    assert_eq!(rig.beat(&mut a), Ok(()));
+    assert_eq!(rig.consumer_heartbeat(&mut a), Ok(()));
 }
 
 #[test]
-fn silence_and_slow_revocation_put_a_member_out_on_time() {
+fn session_and_rebalance_timeouts_remove_a_member_on_time() {
     for (keeps_beating, limit_ms) in [(false, SESSION_MS), (true, REBALANCE_MS)] {
         let (mut rig, a, mut b) = with_newcomer();
-        rig.exchange(a.beat()).unwrap();
+        rig.exchange(a.consumer_heartbeat()).unwrap();
         for _ in 0..limit_ms / 1000 {
-            rig.beat(&mut b).unwrap();
+            rig.consumer_heartbeat(&mut b).unwrap();
             if keeps_beating {
-                rig.exchange(a.beat()).unwrap();
+                rig.exchange(a.consumer_heartbeat()).unwrap();
             }
             assert_eq!(b.owned.len(), 0);
             rig.advance(1000);
         }
-        rig.beat(&mut b).unwrap();
+        rig.consumer_heartbeat(&mut b).unwrap();
         assert_eq!(
-            (b.owned.len(), rig.exchange(a.beat())),
+            (b.owned.len(), rig.exchange(a.consumer_heartbeat())),
             (6, Err(UnknownMemberId))
         );
     }
@@ -364,95 +364,60 @@ fn silence_and_slow_revocation_put_a_member_out_on_time() {
 #[test]
 fn a_static_member_gets_its_partitions_back_and_nobody_else_notices() {
     let mut rig = Rig::new();
-    let [a, mut b] = rig.converge([Peer::instance("a", "i"), Peer::new("b")]);
-    let (mut heir, before) = (Peer::instance("heir", "i"), b.clone());
-    assert_eq!(rig.beat(&mut heir), Err(UnreleasedInstanceId));
-    assert_eq!(rig.exchange(a.at(-2).beat()), Ok((-2, None)));
+    let [a, mut b] = rig.converge([ConsumerClient::instance("a", "i"), ConsumerClient::new("b")]);
+    let (mut successor, before) = (ConsumerClient::instance("heir", "i"), b.clone());
+    assert_eq!(
+        rig.consumer_heartbeat(&mut successor),
+        Err(UnreleasedInstanceId)
+    );
+    assert_eq!(rig.exchange(a.at(-2).consumer_heartbeat()), Ok((-2, None)));
     rig.reload();
-    rig.beat(&mut b).unwrap();
-    rig.beat(&mut heir).unwrap();
-    assert_eq!((heir.epoch, &heir.owned), (a.epoch, &a.owned));
+    rig.consumer_heartbeat(&mut b).unwrap();
+    rig.consumer_heartbeat(&mut successor).unwrap();
+    assert_eq!((successor.epoch, &successor.owned), (a.epoch, &a.owned));
     assert_eq!((b.epoch, &b.owned), (before.epoch, &before.owned));
-    assert_eq!(rig.exchange(a.beat()), Err(FencedInstanceId));
+    assert_eq!(rig.exchange(a.consumer_heartbeat()), Err(FencedInstanceId));
 
-    rig.exchange(heir.at(-2).beat()).unwrap();
+    rig.exchange(successor.at(-2).consumer_heartbeat()).unwrap();
     for _ in 0..2 {
         rig.advance(SESSION_MS / 2);
-        rig.beat(&mut b).unwrap();
+        rig.consumer_heartbeat(&mut b).unwrap();
     }
     assert_eq!(b.owned.len(), 6);
 }
 
 #[test]
-fn a_regular_expression_follows_topics_that_come_grow_and_go() {
-    let mut rig = Rig::new();
-    let mut a = Peer {
-        topics: vec![],
-        regex: "log-.|oth",
-        ..Peer::new("a")
-    };
-    let changes: [(fn(&mut Rig), _); 6] = [
-        (|_| {}, 0),
-        (|rig| rig.create("log-1", 2), 2),
-        (|rig| rig.create("log-12", 5), 2),
-        (|rig| rig.grow("log-1", 1), 3),
-        (
-            |rig| {
-                rig.create("log-2", 1);
-                rig.reload()
-            },
-            4,
-        ),
-        (
-            |rig| {
-                rig.world.topics.remove("log-1");
-                rig.coordinator.topics_changed()
-            },
-            1,
-        ),
-    ];
-    for (change, partitions) in changes {
-        change(&mut rig);
-        [a] = rig.converge([a]);
-        assert_eq!(a.owned.len(), partitions);
-    }
-    rig.create("log-2", 1);
-    let [mut a] = rig.converge([a]);
-    assert_eq!(a.owned, [(rig.world.topics["log-2"].0, 0)].into());
-    a.regex = "(";
-    assert_eq!(rig.beat(&mut a), Err(InvalidRegularExpression));
-}
-
-#[test]
 fn members_that_come_together_share_one_run_of_the_assignor() {
     let mut rig = Rig::with(|settings| settings.consumer.assignment_interval_ms = 1000);
-    let mut peers = ["a", "b", "c"].map(Peer::new);
-    peers.iter_mut().for_each(|peer| rig.beat(peer).unwrap());
+    let mut members = ["a", "b", "c"].map(ConsumerClient::new);
+    members
+        .iter_mut()
+        .for_each(|member| rig.consumer_heartbeat(member).unwrap());
     assert_eq!(
-        (peers.each_ref().map(|it| it.epoch), rig.state().as_str()),
+        (members.each_ref().map(|it| it.epoch), rig.state().as_str()),
         ([2; 3], "Assigning")
     );
-    // One who no longer wants a topic does not have to wait.
-    peers[0].topics.clear();
-    rig.beat(&mut peers[0]).unwrap();
-    assert_eq!(peers[0].owned.len(), 0);
+    // A member that unsubscribes from a topic does not wait for the assignor.
+    members[0].topics.clear();
+    rig.consumer_heartbeat(&mut members[0]).unwrap();
+    assert_eq!(members[0].owned.len(), 0);
     rig.advance(1000);
-    assert_eq!(rig.converge(peers).map(|it| it.owned.len()), [0, 3, 3]);
+    assert_eq!(rig.converge(members).map(|it| it.owned.len()), [0, 3, 3]);
 }
 
 #[test]
 fn the_assignor_is_the_one_that_most_ask_for() {
     let mut rig = Rig::new();
-    let asking = |id, name| Peer {
+    let asking = |id, name| ConsumerClient {
         assignor: Some(name),
-        ..Peer::new(id)
+        ..ConsumerClient::new(id)
     };
     let [a, b] = rig.converge([asking("a", "range"), asking("b", "uniform")]);
-    assert_eq!(&*rig.consumers().unwrap().assignor_name, "uniform");
-    let peers = rig.converge([a, b, asking("c", "range")]);
-    assert_eq!(peers.map(|it| it.indexes()), [[0, 1], [2, 3], [4, 5]]);
+    assert_eq!(&*rig.consumer_group().unwrap().assignor_name, "uniform");
+    let members = rig.converge([a, b, asking("c", "range")]);
+    assert_eq!(members.map(|it| it.indexes()), [[0, 1], [2, 3], [4, 5]]);
     assert_eq!(
-        rig.beat(&mut asking("d", "sticky")),
+        rig.consumer_heartbeat(&mut asking("d", "sticky")),
         Err(UnsupportedAssignor)
     );
 }
@@ -473,14 +438,17 @@ fn bad_joins_are_refused_and_make_no_group() {
             InvalidRegularExpression,
         ),
     ];
-    for (spoil, error) in faults {
-        let mut beat = Peer::new("a").beat();
-        spoil(&mut beat.request);
-        assert_eq!(rig.exchange(beat), Err(error));
+    for (alter, error) in faults {
+        let mut heartbeat = ConsumerClient::new("a").consumer_heartbeat();
+        alter(&mut heartbeat.request);
+        assert_eq!(rig.exchange(heartbeat), Err(error));
     }
     assert_eq!((rig.state().as_str(), rig.log.len()), ("Dead", 0));
-    rig.converge([Peer::new("a")]);
-    assert_eq!(rig.beat(&mut Peer::new("b")), Err(GroupMaxSizeReached));
+    rig.converge([ConsumerClient::new("a")]);
+    assert_eq!(
+        rig.consumer_heartbeat(&mut ConsumerClient::new("b")),
+        Err(GroupMaxSizeReached)
+    );
 }
 
 #[test]
@@ -489,7 +457,8 @@ fn an_old_epoch_commits_only_what_the_member_has_held_since() {
     let (old, waiting) = (a.who(), b.who());
     let [a, b] = rig.converge([a, b]);
     rig.reload();
-    let mut commit = |who: &Who, index| rig.commit_and_store(who.commit("t", index, 1, ""));
+    let mut commit =
+        |who: &ClassicClient, index| rig.commit_and_store(who.commit("t", index, 1, ""));
     assert_eq!(
         [commit(&old, 0), commit(&old, 5)],
         [Ok(()), Err(StaleMemberEpoch)]
@@ -499,7 +468,7 @@ fn an_old_epoch_commits_only_what_the_member_has_held_since() {
         [Ok(()), Err(StaleMemberEpoch)]
     );
     assert_eq!(commit(&a.at(4).who(), 0), Err(StaleMemberEpoch));
-    assert_eq!(commit(&Who::nobody(), 0), Err(UnknownMemberId));
+    assert_eq!(commit(&ClassicClient::unjoined(), 0), Err(UnknownMemberId));
     let request = a.who().commit("t", 0, 1, "").into();
     let mut too_old = rig.send(|reply| GroupRequest::Commit(request, 8, reply));
     assert_eq!(
@@ -513,7 +482,7 @@ fn an_old_epoch_commits_only_what_the_member_has_held_since() {
             member_epoch,
             ..ALL_OFFSETS
         };
-        (rig.coordinator.fetch_offsets(&GROUP, &fetch, &rig.world)).map(drop)
+        (rig.coordinator.fetch_offsets(&GROUP, &fetch, &rig.env)).map(drop)
     };
     assert_eq!(
         [fetch("a", 3), fetch("a", 2), fetch("c", 3)],
@@ -524,10 +493,10 @@ fn an_old_epoch_commits_only_what_the_member_has_held_since() {
 #[test]
 fn offsets_stay_while_subscribed_and_for_the_retention_after_the_last_member() {
     let mut rig = Rig::new();
-    let [a] = rig.converge([Peer {
+    let [a] = rig.converge([ConsumerClient {
         topics: vec![],
         regex: "t+",
-        ..Peer::new("a")
+        ..ConsumerClient::new("a")
     }]);
     for topic in ["t", "other"] {
         rig.commit_and_store(a.who().commit(topic, 0, 1, ""))
@@ -543,12 +512,12 @@ fn offsets_stay_while_subscribed_and_for_the_retention_after_the_last_member() {
         answered(&mut rig.send(GroupRequest::DeleteGroup)),
         Err(NonEmptyGroup)
     );
-    rig.world.wall_ahead_ms += RETENTION_MS;
+    rig.env.wall_ahead_ms += RETENTION_MS;
     for _ in 0..CHECK_MS / 5000 {
         rig.advance(5000);
-        rig.exchange(a.beat()).unwrap();
+        rig.exchange(a.consumer_heartbeat()).unwrap();
     }
-    rig.exchange(a.at(-1).beat()).unwrap();
+    rig.exchange(a.at(-1).consumer_heartbeat()).unwrap();
     rig.reload();
     rig.advance(RETENTION_MS - CHECK_MS);
     rig.store();
@@ -567,8 +536,15 @@ fn offsets_stay_while_subscribed_and_for_the_retention_after_the_last_member() {
 fn a_group_larger_than_a_batch_is_assigned() {
     let mut rig = Rig::with(|settings| settings.consumer.assignment_interval_ms = 1000);
     rig.create("t", 1000);
-    let mut peers: [Peer; 250] = std::array::from_fn(|number| Peer::new(&number.to_string()));
-    peers.iter_mut().for_each(|peer| rig.beat(peer).unwrap());
+    let mut members: [ConsumerClient; 250] =
+        std::array::from_fn(|number| ConsumerClient::new(&number.to_string()));
+    members
+        .iter_mut()
+        .for_each(|member| rig.consumer_heartbeat(member).unwrap());
     rig.advance(1000);
-    assert!(rig.converge(peers).iter().all(|peer| peer.owned.len() == 4));
+    assert!(
+        rig.converge(members)
+            .iter()
+            .all(|member| member.owned.len() == 4)
+    );
 }
