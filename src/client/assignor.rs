@@ -1,5 +1,5 @@
-//! How a group's leader shares partitions out. The results are those of Java's assignors of the
-//! same names, so it does not matter which client leads.
+//! The client-side assignors. Their results equal those of Java's assignors of the same names, so
+//! it does not matter which client leads the group.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,10 +9,10 @@ use super::TopicPartition;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Assignor {
-    /// Each member gets a run of each topic's partitions, so that equally numbered partitions of
-    /// equally large topics stay together.
+    /// Each member gets a contiguous range of each topic's partitions, so that topics of equal size
+    /// are co-partitioned.
     Range,
-    /// The partitions of all topics are dealt out in turn.
+    /// The partitions of all topics are assigned to the members in rotation.
     RoundRobin,
 }
 

@@ -1,24 +1,24 @@
-//! A thread that drives a core while its owner does other things.
+//! A background thread that drives an engine while the engine's owner does other work.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::engine::{Poller, Wake};
+use super::engine::{Poller, PollerWaker};
 use super::{Error, ErrorKind};
 
-/// The longest single wait. Also what stands in for a time-out too long to add to the clock.
-const A_LONG_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
+/// Caps a wait, and replaces a timeout that would overflow `Instant`.
+const MAX_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(super) fn deadline_after(now: Instant, timeout: Duration) -> Instant {
-    now + timeout.min(A_LONG_TIME)
+    now + timeout.min(MAX_WAIT)
 }
 
-pub(super) trait Driven: Send + 'static {
+pub(super) trait BackgroundTask: Send + 'static {
     fn drive(&mut self, poller: &mut Poller, now: Instant);
 
-    /// When it next needs driving, unless a socket becomes ready first.
+    /// When `drive` is next due, unless a socket becomes ready first.
     fn due(&self) -> Instant;
 }
 
@@ -30,8 +30,8 @@ struct Shared<S> {
 }
 
 impl<S> Shared<S> {
-    /// The only code of the user's that runs under the lock is a partitioner. If it panics,
-    /// nothing has been changed yet.
+    /// Ignores poisoning. The only user code that runs under the lock is a partitioner, which runs
+    /// before any state changes.
     fn lock(&self) -> MutexGuard<'_, S> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -40,11 +40,11 @@ impl<S> Shared<S> {
 /// Stops the thread when it is dropped.
 pub(super) struct Background<S> {
     shared: Arc<Shared<S>>,
-    wake: Wake,
+    wake: PollerWaker,
     thread: Option<JoinHandle<()>>,
 }
 
-impl<S: Driven> Background<S> {
+impl<S: BackgroundTask> Background<S> {
     pub fn start(name: &str, state: S, mut poller: Poller) -> Result<Self, Error> {
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
@@ -58,8 +58,8 @@ impl<S: Driven> Background<S> {
                 state.drive(&mut poller, Instant::now());
                 drop(state);
                 for_thread.driven.notify_all();
-                if poller.wait(A_LONG_TIME).is_err() {
-                    // Turns go on without events, so that all that waits ends in a time-out.
+                if poller.wait(MAX_WAIT).is_err() {
+                    // Keep driving without events, so that every waiting operation times out.
                     std::thread::sleep(Duration::from_millis(10));
                 }
             }

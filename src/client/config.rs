@@ -13,7 +13,7 @@ use crate::security::ClientSecurity;
 const LONGEST: Duration = Duration::from_millis(i32::MAX as u64);
 /// The bound on every size that shapes a request or a reply.
 const LARGEST_BYTES: usize = 512 << 20;
-/// Brokers recognise a retry among a producer's last five batches in a partition.
+/// Brokers deduplicate against a producer's last five batches in a partition.
 pub(super) const RETRY_WINDOW: usize = 5;
 
 fn require(holds: bool, rule: &str) -> Result<(), Error> {
@@ -49,7 +49,7 @@ pub struct ConnectionConfig {
     pub(super) security: ClientSecurity,
     /// Whether its properties had `isolation.level=read_committed`.
     pub(super) needs_read_committed: bool,
-    /// Whether they had a `transactional.id`.
+    /// Whether its properties had a `transactional.id`.
     pub(super) needs_transactions: bool,
 }
 
@@ -109,11 +109,11 @@ macro_rules! named {
     };
 }
 
-/// Who must have a batch before it counts as written.
+/// Which replicas must have a batch before it is acknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Acks {
-    /// Nobody: it counts once it is handed to the operating system (`acks=0`).
+    /// None: a batch counts as written once it is handed to the operating system (`acks=0`).
     None,
     /// The partition's leader (`acks=1`).
     Leader,
@@ -173,8 +173,8 @@ pub struct ProducerConfig {
     pub connection: ConnectionConfig,
     /// Default: [`Acks::All`].
     pub acks: Acks,
-    /// Whether brokers are to recognise retries, so that these neither duplicate nor reorder
-    /// records. It needs [`Acks::All`] and a `max_in_flight` of at most 5. Default: true.
+    /// Whether brokers deduplicate retries, so that retries neither duplicate nor reorder records.
+    /// It needs [`Acks::All`] and a `max_in_flight` of at most 5. Default: true.
     pub idempotent: bool,
     /// Default: [`Compression::None`].
     pub compression: Compression,
@@ -197,7 +197,7 @@ pub struct ProducerConfig {
     /// Default: 2 minutes.
     pub delivery_timeout: Duration,
     /// Whether records without a key stay on one partition until its batch is closed, which makes
-    /// larger batches than taking turns record by record. Default: false.
+    /// larger batches than round-robin by record. Default: false.
     pub sticky: bool,
     /// Chooses partitions ahead of the built-in rule. Default: none.
     pub partitioner: Option<Arc<dyn Partitioner>>,
@@ -299,9 +299,9 @@ impl IsolationLevel {
 pub struct ConsumerConfig {
     /// How to reach the cluster.
     pub connection: ConnectionConfig,
-    /// A broker holds a fetch back until it has this much to send. Default: 1.
+    /// A broker delays a fetch response until it has this many bytes. Default: 1.
     pub fetch_min_bytes: usize,
-    /// The longest that a broker holds a fetch back. Default: 500 ms.
+    /// The longest that a broker delays a fetch response. Default: 500 ms.
     pub fetch_max_wait: Duration,
     /// The size of a reply, unless its first batch is larger. At most two replies per broker wait
     /// to be read. Default: 16 MiB.
@@ -351,10 +351,10 @@ pub struct GroupConfig {
     pub consumer: ConsumerConfig,
     /// The group to join.
     pub group_id: String,
-    /// The group drops a member that has been silent for this long. Default: 45 s.
+    /// The coordinator removes a member that sends no heartbeat for this long. Default: 45 s.
     pub session_timeout: Duration,
-    /// How often to tell the group that this member lives, and so how soon it hears of a
-    /// rebalance. Default: 3 s.
+    /// The time between heartbeats, which bounds how soon a member learns of a rebalance. Default:
+    /// 3 s.
     pub heartbeat_interval: Duration,
     /// A member that has not polled for this long leaves the group until it polls again.
     /// Default: 5 minutes.
@@ -362,8 +362,8 @@ pub struct GroupConfig {
     /// How often to commit the records that earlier polls returned. They are also committed
     /// before a rebalance and on closing. With `None`, only `commit` commits. Default: 5 s.
     pub auto_commit: Option<Duration>,
-    /// The ways of sharing partitions that this member accepts, the preferred one first.
-    /// Default: range, then round-robin.
+    /// The assignors that this member supports, the preferred one first. Default: range, then
+    /// round-robin.
     pub assignors: Vec<Assignor>,
 }
 

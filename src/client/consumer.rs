@@ -1,15 +1,15 @@
-//! The blocking low-level consumer: a core that its caller's thread drives.
+//! The blocking low-level consumer: an engine that the caller's thread drives.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::background::deadline_after;
-use super::engine::{ConsumerCore, Poller};
+use super::engine::{ConsumerEngine, Poller};
 use super::{ConsumerConfig, Error, OffsetJump, Position, Record, TopicPartition};
 
-/// While buffered records are handed over, sockets are looked at this often, so that the next
-/// reply is there when they run out.
+/// How often sockets are polled while buffered records are returned, so that the next response has
+/// arrived when the buffer runs out.
 const SOCKET_CHECK_INTERVAL: Duration = Duration::from_micros(500);
 
 /// Reads the partitions that it is told to, and leaves the keeping of offsets to its caller.
@@ -17,7 +17,7 @@ const SOCKET_CHECK_INTERVAL: Duration = Duration::from_micros(500);
 /// It starts no thread. It follows leader changes and outlasts broker restarts by itself. Records
 /// of aborted transactions are read like any others.
 pub struct Consumer {
-    pub(super) core: ConsumerCore,
+    pub(super) engine: ConsumerEngine,
     pub(super) poller: Poller,
     checked_at: Instant,
 }
@@ -26,10 +26,10 @@ impl Consumer {
     /// Connects. It fails if none of the bootstrap servers answers.
     pub fn connect(config: ConsumerConfig) -> Result<Self, Error> {
         let mut poller = Poller::new()?;
-        let mut core = ConsumerCore::new(&mut poller, config)?;
-        core.bootstrap(&mut poller)?;
+        let mut engine = ConsumerEngine::new(&mut poller, config)?;
+        engine.bootstrap(&mut poller)?;
         Ok(Self {
-            core,
+            engine,
             poller,
             checked_at: Instant::now(),
         })
@@ -37,7 +37,7 @@ impl Consumer {
 
     /// Asks how many partitions a topic has. It fails if there is no such topic.
     pub fn partition_count(&mut self, topic: &str) -> Result<i32, Error> {
-        self.core.count_partitions(&mut self.poller, topic)
+        self.engine.count_partitions(&mut self.poller, topic)
     }
 
     /// Adds a partition to those that are read. It fails if there is no such partition.
@@ -45,33 +45,34 @@ impl Consumer {
     /// A position other than an offset is looked up by the next [`poll`](Self::poll) or
     /// [`position`](Self::position).
     pub fn assign(&mut self, topic: &str, partition: i32, from: Position) -> Result<(), Error> {
-        self.core
+        self.engine
             .require_partition(&mut self.poller, topic, partition)?;
-        self.core.assign(topic, partition, from);
+        self.engine.assign(topic, partition, from);
         Ok(())
     }
 
     /// Stops reading a partition, and drops what is buffered for it.
     pub fn unassign(&mut self, topic: &str, partition: i32) {
-        self.core.unassign(topic, partition);
+        self.engine.unassign(topic, partition);
     }
 
     /// The partitions that are read, in order.
     pub fn assignment(&self) -> Vec<TopicPartition> {
-        self.core.assignment()
+        self.engine.assignment()
     }
 
     /// Moves within an assigned partition. No record from before the move is returned after it.
     pub fn seek(&mut self, topic: &str, partition: i32, to: Position) -> Result<(), Error> {
-        self.core.require_assigned(topic, partition)?;
-        self.core.assign(topic, partition, to);
+        self.engine.require_assigned(topic, partition)?;
+        self.engine.assign(topic, partition, to);
         Ok(())
     }
 
-    /// The offset to resume an assigned partition from. It waits for a pending look-up.
+    /// The offset to resume an assigned partition from. It waits for a pending lookup.
     pub fn position(&mut self, topic: &str, partition: i32) -> Result<i64, Error> {
-        self.core.require_assigned(topic, partition)?;
-        self.core.await_position(&mut self.poller, topic, partition)
+        self.engine.require_assigned(topic, partition)?;
+        self.engine
+            .await_position(&mut self.poller, topic, partition)
     }
 
     /// The next record, or `None` if `timeout` passes without one. Records are fetched in bulk and
@@ -84,34 +85,35 @@ impl Consumer {
         self.poll_with(timeout, |_, _| Ok(Duration::MAX))
     }
 
-    /// What keeps it from reading some partition, such as a broker that is down or a damaged batch.
-    /// It keeps trying, and meanwhile [`poll`](Self::poll) returns nothing of that partition.
+    /// The error that keeps some partition from being read, such as a broker that is down or a
+    /// corrupt batch. The consumer keeps retrying, and meanwhile [`poll`](Self::poll) returns
+    /// nothing from that partition.
     pub fn obstacle(&self) -> Option<Error> {
-        self.core.obstacle()
+        self.engine.obstacle()
     }
 
     /// The oldest report, not yet taken, that a position was moved other than by reading or
     /// [`seek`](Self::seek). It is there before the first record after the jump is returned.
     /// Each is also logged as a warning through `tracing`.
     pub fn take_jump(&mut self) -> Option<OffsetJump> {
-        self.core.take_jump()
+        self.engine.take_jump()
     }
 
-    /// Hands over nothing from these ends on. Call it before any partition is assigned.
+    /// Returns no records from these offsets on. Call before assigning any partition.
     pub(crate) fn stop_at(&mut self, ends: BTreeMap<TopicPartition, i64>) {
-        self.core.stop_at(ends);
+        self.engine.stop_at(ends);
     }
 
     /// Whether every assigned partition has got to its end.
     pub(crate) fn has_ended(&self) -> bool {
-        self.core.has_ended()
+        self.engine.has_ended()
     }
 
-    /// `between` runs before every look for a record, and says how long a wait it allows.
+    /// `between` runs before every check for a record, and returns the longest wait that it allows.
     pub(super) fn poll_with(
         &mut self,
         timeout: Duration,
-        mut between: impl FnMut(&mut ConsumerCore, Instant) -> Result<Duration, Error>,
+        mut between: impl FnMut(&mut ConsumerEngine, Instant) -> Result<Duration, Error>,
     ) -> Result<Option<Record<'_>>, Error> {
         let mut now = Instant::now();
         let deadline = deadline_after(now, timeout);
@@ -121,13 +123,13 @@ impl Consumer {
             self.checked_at = now;
         }
         loop {
-            let allowed = between(&mut self.core, now)?;
-            self.core.drive(&mut self.poller, now);
-            let found = self.core.has_record()?;
+            let allowed = between(&mut self.engine, now)?;
+            self.engine.drive(&mut self.poller, now);
+            let found = self.engine.has_record()?;
             // Finishing a reply makes room for another fetch.
-            self.core.drive(&mut self.poller, now);
+            self.engine.drive(&mut self.poller, now);
             if found {
-                return self.core.take_record().map(Some);
+                return self.engine.take_record().map(Some);
             }
             if has_waited && now >= deadline {
                 return Ok(None);

@@ -140,7 +140,7 @@ impl Error {
         self.0.code == Some(ErrorCode::UnknownTopicOrPartition)
     }
 
-    /// Whether a fetch met damage, in the bytes that it got or on the broker's disk.
+    /// Whether a fetch hit corruption, in the response or on the broker's disk.
     pub(crate) fn is_damage(&self) -> bool {
         self.0.kind == ErrorKind::Corrupt || self.0.code == Some(ErrorCode::KafkaStorageError)
     }

@@ -5,20 +5,20 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::background::{Background, Driven};
-use super::engine::group::Member;
-use super::engine::{Poller, Wake};
+use super::background::{Background, BackgroundTask};
+use super::engine::group::GroupMember;
+use super::engine::{Poller, PollerWaker};
 use super::{Consumer, Error, GroupConfig, OffsetJump, Position, Record, TopicPartition};
 
-/// Leaving is a courtesy that spares the group a session time-out, and not worth a long wait.
-const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
+/// LeaveGroup only spares the group a session timeout, so it is not worth a long wait.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct State {
-    member: Member,
-    reader: Wake,
+struct MemberShared {
+    member: GroupMember,
+    reader: PollerWaker,
 }
 
-impl Driven for State {
+impl BackgroundTask for MemberShared {
     fn drive(&mut self, poller: &mut Poller, now: Instant) {
         self.member.drive(poller, now);
         if self.member.needs_reader() {
@@ -43,9 +43,9 @@ impl Driven for State {
 /// and commits nothing more, so a record whose handling failed is read again.
 pub struct GroupConsumer {
     consumer: Consumer,
-    background: Background<State>,
+    background: Background<MemberShared>,
     commits_on_close: bool,
-    /// A long poll still commits, and shows that the reader lives, this often.
+    /// A long poll still auto-commits and resets the `max_poll_interval` timer this often.
     check_in_interval: Duration,
 }
 
@@ -53,9 +53,9 @@ impl GroupConsumer {
     /// Connects. It fails if none of the bootstrap servers answers.
     pub fn connect(config: GroupConfig) -> Result<Self, Error> {
         let mut poller = Poller::new()?;
-        let member = Member::new(&mut poller, config.clone())?;
+        let member = GroupMember::new(&mut poller, config.clone())?;
         let consumer = Consumer::connect(config.consumer)?;
-        let state = State {
+        let state = MemberShared {
             member,
             reader: consumer.poller.waker(),
         };
@@ -86,9 +86,9 @@ impl GroupConsumer {
     /// [`seek`](Self::seek) or rebalance, except that a damaged batch is fetched again. After any
     /// error, polling can go on.
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
-        self.consumer.poll_with(timeout, |core, now| {
+        self.consumer.poll_with(timeout, |engine, now| {
             self.background
-                .with(|state| state.member.reconcile(core, now))?;
+                .with(|state| state.member.reconcile(engine, now))?;
             Ok(self.check_in_interval)
         })
     }
@@ -99,9 +99,9 @@ impl GroupConsumer {
         self.background.with(|state| {
             state
                 .member
-                .commit(&self.consumer.core, true, Instant::now())
+                .commit(&self.consumer.engine, true, Instant::now())
         });
-        // The member ends every commit within the request time-out.
+        // The member ends every commit within the request timeout.
         let outcome = self
             .background
             .until(Duration::MAX, |state, _| state.member.take_commit_outcome());
@@ -124,12 +124,13 @@ impl GroupConsumer {
     }
 
     /// The offset that a commit would store for an assigned partition. It waits for a pending
-    /// look-up.
+    /// lookup.
     pub fn position(&mut self, topic: &str, partition: i32) -> Result<i64, Error> {
         self.consumer.position(topic, partition)
     }
 
-    /// What keeps it from its group or from fetching, if the last attempt failed.
+    /// The error that keeps the consumer from joining its group or from fetching, if the last
+    /// attempt failed.
     pub fn obstacle(&self) -> Option<Error> {
         self.background
             .with(|state| state.member.last_error().cloned())
@@ -146,7 +147,7 @@ impl GroupConsumer {
         self.consumer.stop_at(ends);
     }
 
-    /// Whether it has its partitions, and each has got to its end.
+    /// Whether the member has its assignment, and every partition has reached its end.
     pub(crate) fn has_ended(&self) -> bool {
         self.generation().is_some() && self.consumer.has_ended()
     }
@@ -166,9 +167,9 @@ impl Drop for GroupConsumer {
         self.background.with(|state| {
             state
                 .member
-                .close(&mut self.consumer.core, false, Instant::now())
+                .close(&mut self.consumer.engine, false, Instant::now())
         });
-        self.background.until(LEAVE_PATIENCE, |state, _| {
+        self.background.until(LEAVE_TIMEOUT, |state, _| {
             state.member.has_left().then_some(())
         });
     }

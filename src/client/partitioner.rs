@@ -61,8 +61,8 @@ fn murmur2(bytes: &[u8]) -> u32 {
     hash ^ (hash >> 15)
 }
 
-/// The partition whose turn it is, among those with a leader or, if none has one, among all.
-pub(super) fn in_turn(turn: usize, partitions: i32, available: &[i32]) -> i32 {
+/// Round-robin over the partitions that have a leader, or over all if none has one.
+pub(super) fn round_robin(turn: usize, partitions: i32, available: &[i32]) -> i32 {
     match available {
         [] => (turn % partitions as usize) as i32,
         available => available[turn % available.len()],
@@ -101,7 +101,7 @@ mod tests {
 
     #[test]
     fn turns_pass_over_leaderless_partitions_unless_all_are() {
-        let turns = |available| [0, 1, 2, 3].map(|turn| in_turn(turn, 3, available));
+        let turns = |available| [0, 1, 2, 3].map(|turn| round_robin(turn, 3, available));
         assert_eq!(turns(&[0, 2]), [0, 2, 0, 2]);
         assert_eq!(turns(&[]), [0, 1, 2, 0]);
     }

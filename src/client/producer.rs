@@ -1,29 +1,29 @@
-//! The blocking producer: a core, and a thread that sends and retries for it.
+//! The blocking producer: an engine, and a background thread that drives it.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::background::{Background, Driven};
-use super::engine::{Poller, ProducerCore, Queued, Refused};
+use super::background::{Background, BackgroundTask};
+use super::engine::{Poller, ProducerEngine, QueuedRecord, SendError};
 use super::{Error, ProducerConfig, ProducerRecord};
 
 /// A batch's first offset or its failure, shared by the deliveries of all its records.
 type Outcome = Arc<OnceLock<Result<Option<i64>, Error>>>;
 
-struct State {
-    core: ProducerCore,
+struct ProducerShared {
+    engine: ProducerEngine,
     /// By batch.
     outcomes: BTreeMap<u64, Outcome>,
     /// The first failure since the last flush.
     failure: Option<Error>,
 }
 
-impl Driven for State {
+impl BackgroundTask for ProducerShared {
     fn drive(&mut self, poller: &mut Poller, now: Instant) {
-        self.core.drive(poller, now);
-        self.core.take_acks(|ack| {
+        self.engine.drive(poller, now);
+        self.engine.take_acks(|ack| {
             if let Err(error) = &ack.result {
                 self.failure.get_or_insert_with(|| error.clone());
             }
@@ -34,7 +34,7 @@ impl Driven for State {
     }
 
     fn due(&self) -> Instant {
-        self.core.due()
+        self.engine.due()
     }
 }
 
@@ -46,24 +46,24 @@ impl Driven for State {
 ///
 /// Dropping it waits for what is queued, like [`flush`](Self::flush), but cannot report a failure.
 pub struct Producer {
-    background: Background<State>,
-    patience: Duration,
+    background: Background<ProducerShared>,
+    delivery_timeout: Duration,
 }
 
 impl Producer {
     /// Connects. It fails if none of the bootstrap servers answers.
     pub fn connect(config: ProducerConfig) -> Result<Self, Error> {
-        let (mut poller, patience) = (Poller::new()?, config.delivery_timeout);
-        let mut core = ProducerCore::new(&mut poller, config)?;
-        core.bootstrap(&mut poller)?;
-        let state = State {
-            core,
+        let (mut poller, delivery_timeout) = (Poller::new()?, config.delivery_timeout);
+        let mut engine = ProducerEngine::new(&mut poller, config)?;
+        engine.bootstrap(&mut poller)?;
+        let state = ProducerShared {
+            engine,
             outcomes: BTreeMap::new(),
             failure: None,
         };
         Ok(Self {
             background: Background::start("hayase-producer", state, poller)?,
-            patience,
+            delivery_timeout,
         })
     }
 
@@ -76,10 +76,10 @@ impl Producer {
     /// After an error the record is not queued. Later failures are reported by the [`Delivery`],
     /// which may be dropped, and by [`flush`](Self::flush).
     pub fn send(&self, topic: &str, record: ProducerRecord<'_>) -> Result<Delivery, Error> {
-        let queued = self.background.until(self.patience, |state, now| {
-            let topic = state.core.topic(topic);
-            match state.core.send(topic, &record, 0, now) {
-                Ok(Queued {
+        let queued = self.background.until(self.delivery_timeout, |state, now| {
+            let topic = state.engine.topic(topic);
+            match state.engine.send(topic, &record, 0, now) {
+                Ok(QueuedRecord {
                     partition,
                     batch,
                     index,
@@ -91,28 +91,28 @@ impl Producer {
                         index,
                     }))
                 }
-                Err(Refused::Busy) => None,
-                Err(Refused::Failed(error)) => Some(Err(error)),
+                Err(SendError::Busy) => None,
+                Err(SendError::Failed(error)) => Some(Err(error)),
             }
         });
         queued.unwrap_or_else(|| {
             Err(self
                 .background
-                .with(|state| Error::timeout("queueing a record", state.core.last_error())))
+                .with(|state| Error::timeout("queueing a record", state.engine.last_error())))
         })
     }
 
     /// Whether the topic was missing and has been created, since the last call.
     pub(crate) fn take_creation(&self, topic: &str) -> bool {
         self.background
-            .with(|state| state.core.take_creation(topic))
+            .with(|state| state.engine.take_creation(topic))
     }
 
     /// Sends all that is queued without lingering, and waits for the outcomes. It returns the
     /// first failure of any record since the last flush.
     pub fn flush(&self) -> Result<(), Error> {
-        let below = self.background.with(|state| state.core.flush());
-        // Every batch has its outcome within the delivery and request time-outs.
+        let below = self.background.with(|state| state.engine.flush());
+        // Every batch has its outcome within the delivery and request timeouts.
         let failure = self.background.until(Duration::MAX, |state, _| {
             let done = state.outcomes.range(..below).next().is_none();
             done.then(|| state.failure.take())
@@ -134,7 +134,7 @@ impl fmt::Debug for Producer {
     }
 }
 
-/// The coming outcome of one record.
+/// The future outcome of one record.
 #[derive(Clone, Debug)]
 pub struct Delivery {
     outcome: Outcome,

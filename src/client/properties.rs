@@ -91,7 +91,7 @@ impl ConnectionConfig {
         Ok(self.read_file(path.as_ref())?.0)
     }
 
-    /// Also names what it passed over.
+    /// Also returns the properties that were ignored.
     pub(crate) fn read_file(self, path: &Path) -> Result<(Self, Vec<String>), Error> {
         let read = || {
             let bytes = std::fs::read(path).map_err(Error::config)?;
@@ -100,7 +100,7 @@ impl ConnectionConfig {
             let config = self.with_properties(pairs)?;
             let unused = (properties.iter())
                 .filter(|property| !config.uses(&property.key))
-                // What is no property's name may be a stray piece of a secret.
+                // A key that does not look like a property name may be part of a secret.
                 .map(|property| match is_a_name(&property.key) {
                     true => property.key.clone(),
                     false => format!("line {}", property.line),
@@ -118,7 +118,8 @@ impl ConnectionConfig {
     }
 }
 
-/// A key that nearly names a protection must not be passed over like one of another subject.
+/// Rejects a misspelt security or transaction property. Ignoring it like an unrelated property
+/// would silently drop the protection.
 fn refuse_misspelt(properties: &BTreeMap<String, String>) -> Result<(), Error> {
     let known = || ClientSecurity::keys().chain([ISOLATION_LEVEL, TRANSACTIONAL_ID]);
     let own = properties.get(PROTOCOL);

@@ -9,7 +9,6 @@
 //!   [`Mailbox`]'s sending side work on any thread.
 #![allow(unsafe_code)]
 
-mod alarm;
 mod blocking;
 mod child;
 mod cores;
@@ -34,7 +33,6 @@ mod task;
 mod tests;
 mod timer;
 
-pub use alarm::Alarm;
 pub use blocking::{compute, unblock};
 pub use child::{confine_child, stop_signals, terminate_child};
 pub use cores::CoreSelection;

@@ -74,7 +74,7 @@ pub(super) fn run(
 impl Description {
     fn gather(admin: &mut Admin) -> Result<Self, Stop> {
         let quorum = admin.quorum()?;
-        let roster = admin.roster()?;
+        let cluster = admin.describe_cluster()?;
         let mut all = Vec::new();
         for topic in admin.topics()? {
             all.extend(topic.partitions.into_iter().map(|each| Partition {
@@ -86,7 +86,7 @@ impl Description {
             }));
         }
         let (mut damaged, mut silent) = (Vec::new(), Vec::new());
-        let live = roster.brokers.iter().filter(|broker| !broker.is_fenced);
+        let live = cluster.brokers.iter().filter(|broker| !broker.is_fenced);
         // Without a controller nobody is fenced, and the dead would each have to be waited for.
         for broker in live.filter(|_| quorum.is_some()).map(|it| it.info.id) {
             match admin.damaged_replicas(broker) {
@@ -99,7 +99,7 @@ impl Description {
             }
         }
         damaged.sort_unstable();
-        let brokers = roster.brokers.into_iter().map(|broker| {
+        let brokers = cluster.brokers.into_iter().map(|broker| {
             let id = broker.info.id;
             Broker {
                 id,
@@ -118,7 +118,7 @@ impl Description {
             .filter(|each| each.leader.is_none() || each.in_sync.len() < each.replicas.len())
             .partition(|each| each.leader.is_none());
         Ok(Self {
-            id: roster.cluster_id,
+            id: cluster.cluster_id,
             controller: quorum.map(|quorum| quorum.leader),
             brokers,
             partitions,

@@ -78,7 +78,7 @@ fn unregister(
     as_json: bool,
 ) -> Result<(), Stop> {
     let refuse = |reason: &str| Err(Stop::Failed(format!("broker {id} {reason}")));
-    let brokers = admin.roster()?.brokers;
+    let brokers = admin.describe_cluster()?.brokers;
     match brokers.iter().find(|broker| broker.info.id == id) {
         None => return refuse("is not registered"),
         Some(broker) if !broker.is_fenced => return refuse("is running: stop it first"),

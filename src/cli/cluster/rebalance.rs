@@ -111,7 +111,7 @@ impl Args {
             let moving = counted(moving, "move");
             return refuse(format!("wait for the {moving} in progress; {HOW_TO_TIDY}"));
         }
-        let brokers = admin.roster()?.brokers;
+        let brokers = admin.describe_cluster()?.brokers;
         let topics = match &self.topic[..] {
             [] => admin.topics()?,
             names => (names.iter().collect::<BTreeSet<_>>().into_iter())

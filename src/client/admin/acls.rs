@@ -5,7 +5,7 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::delete_acls_response::DeleteAclsMatchingAcl;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
-use super::{Admin, Effect, Target, check_change};
+use super::{Admin, AdminTarget, Effect, check_change};
 use crate::client::Error;
 use crate::client::engine::wire::text;
 use crate::security::acl::{
@@ -55,7 +55,7 @@ fn known<T>(value: Option<T>) -> Result<T, Error> {
 impl Admin {
     pub(crate) fn acls(&mut self, filter: &Filter) -> Result<Vec<Acl>, Error> {
         let request = to_wire!(DescribeAclsRequest, filter);
-        self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+        self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
             Error::check(reply.error_code, reply.error_message.as_deref())?;
             let mut acls = Vec::new();
             for resource in &reply.resources {
@@ -67,7 +67,8 @@ impl Admin {
         })
     }
 
-    /// One that exists already is no error. After an error, the others may have been created.
+    /// An ACL that exists already is not an error. After an error, some of the ACLs may have been
+    /// created.
     pub(crate) fn create_acls(&mut self, acls: &[Acl]) -> Result<(), Error> {
         let creations = acls.iter().map(|acl| {
             AclCreation::default()
@@ -80,7 +81,7 @@ impl Admin {
                 .with_permission_type(acl.permission as i8)
         });
         let request = CreateAclsRequest::default().with_creations(creations.collect());
-        self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+        self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
             (reply.results.iter())
                 .try_for_each(|each| check_change(each.error_code, each.error_message.as_deref()))
         })
@@ -94,7 +95,7 @@ impl Admin {
     ) -> Result<(), Error> {
         let filters = filters.iter().map(|each| to_wire!(DeleteAclsFilter, each));
         let request = DeleteAclsRequest::default().with_filters(filters.collect());
-        self.call(Target::Any, Effect::Once, &request, |reply| {
+        self.call(AdminTarget::Any, Effect::NotIdempotent, &request, |reply| {
             let mut errors = Vec::new();
             for result in &reply.filter_results {
                 errors
@@ -106,9 +107,9 @@ impl Admin {
                     }
                 }
             }
-            // A clear refusal must not hide that another deletion is in doubt.
-            let gravest = errors.into_iter().min_by_key(|it| !it.outcome_unknown());
-            gravest.map_or(Ok(()), Err)
+            // An error with an unknown outcome takes precedence over a definite one.
+            let first_error = errors.into_iter().min_by_key(|it| !it.outcome_unknown());
+            first_error.map_or(Ok(()), Err)
         })
     }
 }

@@ -4,11 +4,11 @@ use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
 };
 
-use super::{Admin, Effect, Target, only};
+use super::{Admin, AdminTarget, Effect, only};
 use crate::client::engine::group::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
-use crate::client::engine::wire::{Call, text};
+use crate::client::engine::wire::{ClientRequest, text};
 use crate::client::engine::{NO_EPOCH, OffsetAndEpoch};
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::ErrorCode;
@@ -69,8 +69,8 @@ impl Admin {
         let mut ids = Vec::new();
         for broker in self.cluster()?.brokers {
             let groups = self.call(
-                Target::Broker(broker.id),
-                Effect::Repeatable,
+                AdminTarget::Broker(broker.id),
+                Effect::Idempotent,
                 &ListGroupsRequest::default(),
                 |reply| Error::check(reply.error_code, None).map(|()| reply.groups),
             )?;
@@ -98,16 +98,16 @@ impl Admin {
         Ok(group)
     }
 
-    /// For a request that may be repeated.
-    fn ask_coordinator<R: Call + Clone, T>(
+    /// Sends an idempotent request to the group's coordinator.
+    fn ask_coordinator<R: ClientRequest + Clone, T>(
         &mut self,
         group: &str,
         request: &R,
         read: impl FnMut(R::Response) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.call(
-            Target::Coordinator(group),
-            Effect::Repeatable,
+            AdminTarget::Coordinator(group),
+            Effect::Idempotent,
             request,
             read,
         )
@@ -200,9 +200,12 @@ impl Admin {
     /// Deletes a group that has no members, and its offsets.
     pub fn delete_group(&mut self, id: &str) -> Result<(), Error> {
         let request = DeleteGroupsRequest::default().with_groups_names(vec![text(id)]);
-        self.call(Target::Coordinator(id), Effect::Once, &request, |reply| {
-            Error::check(only(reply.results)?.error_code, None)
-        })
+        self.call(
+            AdminTarget::Coordinator(id),
+            Effect::NotIdempotent,
+            &request,
+            |reply| Error::check(only(reply.results)?.error_code, None),
+        )
         .map_err(about(id))
     }
 }

@@ -14,8 +14,8 @@ use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, MetadataRespons
 pub use self::groups::{GroupInfo, MemberInfo};
 pub use self::topics::{NewTopic, PartitionInfo, Setting, TopicInfo};
 use super::engine::Poller;
-use super::engine::cluster::{Cluster, Link, RETRY_PAUSE, metadata_request};
-use super::engine::wire::{Call, text};
+use super::engine::cluster::{ClusterClient, LinkId, RETRY_BACKOFF, metadata_request};
+use super::engine::wire::{ClientRequest, text};
 use super::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::{ErrorCode, NOTHING_CHANGED};
 
@@ -44,36 +44,36 @@ pub struct BrokerInfo {
 }
 
 #[derive(Clone, Copy)]
-enum Target<'a> {
+enum AdminTarget<'a> {
     Any,
     Controller,
     Broker(i32),
     Coordinator(&'a str),
 }
 
-/// Whether making a request twice is the same as making it once.
+/// Whether a request may be retried after a lost response.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effect {
-    Repeatable,
-    /// A second attempt would be refused for the first one's success, so a lost reply is reported.
-    Once,
+    Idempotent,
+    /// A retry would fail if the first attempt succeeded, so a lost response is reported instead.
+    NotIdempotent,
 }
 
 /// Manages topics and consumer groups.
 ///
-/// Each call blocks, and retries passing faults until the
-/// [`request_timeout`](ConnectionConfig::request_timeout) is over.
+/// Each call blocks, and retries transient errors until the
+/// [`request_timeout`](ConnectionConfig::request_timeout) expires.
 pub struct Admin {
     config: ConnectionConfig,
     poller: Poller,
-    cluster: Cluster<()>,
+    cluster: ClusterClient<()>,
 }
 
 impl Admin {
     /// Connects. It fails if none of the bootstrap servers answers.
     pub fn connect(config: impl Into<ConnectionConfig>) -> Result<Self, Error> {
         let (config, mut poller) = (config.into(), Poller::new()?);
-        let mut cluster = Cluster::new(&mut poller, config.clone(), false)?;
+        let mut cluster = ClusterClient::new(&mut poller, config.clone(), false)?;
         cluster.bootstrap(&mut poller)?;
         Ok(Self {
             config,
@@ -85,8 +85,8 @@ impl Admin {
     /// The cluster's id and brokers.
     pub fn cluster(&mut self) -> Result<ClusterInfo, Error> {
         let reply = self.call(
-            Target::Any,
-            Effect::Repeatable,
+            AdminTarget::Any,
+            Effect::Idempotent,
             &metadata_request(Some([].into_iter())),
             Ok,
         )?;
@@ -105,10 +105,10 @@ impl Admin {
         })
     }
 
-    /// Sends `request` until `read` accepts the reply, or refuses it for a lasting reason.
-    fn call<R: Call + Clone, T>(
+    /// Sends `request` until `read` accepts the response or returns an error that is not retriable.
+    fn call<R: ClientRequest + Clone, T>(
         &mut self,
-        target: Target<'_>,
+        target: AdminTarget<'_>,
         effect: Effect,
         request: &R,
         mut read: impl FnMut(R::Response) -> Result<T, Error>,
@@ -119,50 +119,51 @@ impl Admin {
                 .route(target, deadline)
                 .and_then(|link| self.exchange(link, effect, request, deadline));
             match outcome.and_then(&mut read) {
-                // The broker has done the waiting. Another attempt, cut short by the deadline, would
-                // hide its reason and leave the outcome unknown.
+                // The broker has already waited for the timeout. A retry, cut short by the
+                // deadline, would hide the broker's reason and leave the outcome unknown.
                 Err(error)
-                    if effect == Effect::Once
+                    if effect == Effect::NotIdempotent
                         && error.refused_with() == Some(ErrorCode::RequestTimedOut) =>
                 {
                     return Err(error);
                 }
-                // To a producer a missing topic is one that is about to appear. Here it is the answer.
+                // UNKNOWN_TOPIC_OR_PARTITION is retriable for a producer, but final for an admin
+                // call.
                 Err(error)
                     if error.is_transient()
                         && !error.is_unknown_topic()
                         && !error.outcome_unknown() =>
                 {
-                    if Instant::now() + RETRY_PAUSE >= deadline {
+                    if Instant::now() + RETRY_BACKOFF >= deadline {
                         return Err(match error.kind() {
                             ErrorKind::Timeout => error,
                             _ => Error::timeout("retrying", Some(&error)),
                         });
                     }
-                    std::thread::sleep(RETRY_PAUSE);
+                    std::thread::sleep(RETRY_BACKOFF);
                 }
                 outcome => return outcome,
             }
         }
     }
 
-    fn route(&mut self, target: Target<'_>, deadline: Instant) -> Result<Link, Error> {
+    fn route(&mut self, target: AdminTarget<'_>, deadline: Instant) -> Result<LinkId, Error> {
         let (node, host, port) = match target {
-            Target::Any => return Ok(Link::ANY),
-            Target::Coordinator(group) => {
+            AdminTarget::Any => return Ok(LinkId::ANY),
+            AdminTarget::Coordinator(group) => {
                 let request = FindCoordinatorRequest::default().with_key(text(group));
-                let reply = self.exchange(Link::ANY, Effect::Repeatable, &request, deadline)?;
+                let reply = self.exchange(LinkId::ANY, Effect::Idempotent, &request, deadline)?;
                 Error::check(reply.error_code, reply.error_message.as_deref())?;
                 (reply.node_id, reply.host, reply.port)
             }
-            Target::Controller | Target::Broker(_) => {
+            AdminTarget::Controller | AdminTarget::Broker(_) => {
                 let request = metadata_request(Some([].into_iter()));
                 let MetadataResponse {
                     brokers,
                     controller_id,
                     ..
-                } = self.exchange(Link::ANY, Effect::Repeatable, &request, deadline)?;
-                let wanted = if let Target::Broker(id) = target {
+                } = self.exchange(LinkId::ANY, Effect::Idempotent, &request, deadline)?;
+                let wanted = if let AdminTarget::Broker(id) = target {
                     id
                 } else {
                     *controller_id
@@ -182,9 +183,9 @@ impl Admin {
     }
 
     /// One attempt: connects if need be, sends, and waits for the reply.
-    fn exchange<R: Call + Clone>(
+    fn exchange<R: ClientRequest + Clone>(
         &mut self,
-        link: Link,
+        link: LinkId,
         effect: Effect,
         request: &R,
         deadline: Instant,
@@ -192,7 +193,7 @@ impl Admin {
         // A connection that the broker closed while this client was idle must be noticed first.
         self.poller.wait(Duration::ZERO)?;
         self.cluster.receive(&mut self.poller, Instant::now());
-        self.cluster.note(None);
+        self.cluster.set_last_error(None);
         let mut sent = false;
         loop {
             let now = Instant::now();
@@ -204,11 +205,11 @@ impl Admin {
                     Ok(body) => body.decode::<R>(),
                     Err(error) if !error.is_transient() => Err(error),
                     Err(_) if now >= deadline => Err(Error::timeout("waiting for a reply", None)
-                        .with_outcome_unknown(effect == Effect::Once)),
-                    Err(error) => Err(error.with_outcome_unknown(effect == Effect::Once)),
+                        .with_outcome_unknown(effect == Effect::NotIdempotent)),
+                    Err(error) => Err(error.with_outcome_unknown(effect == Effect::NotIdempotent)),
                 };
             }
-            if !sent && self.cluster.demand(link) {
+            if !sent && self.cluster.ensure_connected(link) {
                 self.cluster
                     .send(link, (), Duration::ZERO, now, |_| request.clone());
                 sent = true;
@@ -236,7 +237,8 @@ impl fmt::Debug for Admin {
     }
 }
 
-/// A controller that runs out of time goes on with the change, unless it says otherwise.
+/// REQUEST_TIMED_OUT leaves the outcome unknown: the controller continues with the change, unless
+/// its message says that nothing changed.
 fn check_change(code: i16, explanation: Option<&str>) -> Result<(), Error> {
     let is_unknown = code == ErrorCode::RequestTimedOut.code()
         && !explanation.is_some_and(|text| text.starts_with(NOTHING_CHANGED));
@@ -247,7 +249,7 @@ fn ids(brokers: &[BrokerId]) -> Vec<i32> {
     brokers.iter().map(|id| id.0).collect()
 }
 
-/// The result for the one thing that a request named.
+/// The only result of a request that named one resource.
 fn only<T>(results: Vec<T>) -> Result<T, Error> {
     results
         .into_iter()

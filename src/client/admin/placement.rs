@@ -14,49 +14,49 @@ use kafka_protocol::messages::{
     UnregisterBrokerRequest,
 };
 
-use super::{Admin, BrokerInfo, Effect, Target, check_change, ids, only};
+use super::{Admin, AdminTarget, BrokerInfo, Effect, check_change, ids, only};
 use crate::client::engine::wire::text;
 use crate::client::{Error, TopicPartition};
 use crate::protocol::{DAMAGED_REPLICAS_TAG, ErrorCode};
 
 const BROKER_RESOURCE: i8 = 4;
-const LIVE_BROKER_PATIENCE: Duration = Duration::from_secs(5);
+const LIVE_BROKER_TIMEOUT: Duration = Duration::from_secs(5);
 const PARTITIONS_PER_REQUEST: usize = 1000;
 
 /// Every registered broker, whether or not it is live.
-pub(crate) struct Roster {
+pub(crate) struct DescribedCluster {
     pub cluster_id: String,
     /// Ordered by id.
-    pub brokers: Vec<Registered>,
+    pub brokers: Vec<DescribedBroker>,
 }
 
-pub(crate) struct Registered {
+pub(crate) struct DescribedBroker {
     pub info: BrokerInfo,
     pub is_fenced: bool,
 }
 
 /// The metadata quorum, as its leader sees it.
-pub(crate) struct Quorum {
+pub(crate) struct QuorumInfo {
     pub leader: i32,
     pub term: i32,
     pub voters: Vec<i32>,
 }
 
 /// A partition whose replicas are being moved.
-pub(crate) struct Moving {
+pub(crate) struct OngoingReassignment {
     pub partition: TopicPartition,
     pub adding: Vec<i32>,
     pub removing: Vec<i32>,
 }
 
 impl Admin {
-    pub(crate) fn roster(&mut self) -> Result<Roster, Error> {
+    pub(crate) fn describe_cluster(&mut self) -> Result<DescribedCluster, Error> {
         let request = DescribeClusterRequest::default().with_include_fenced_brokers(true);
-        let reply = self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+        let reply = self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
             Error::check(reply.error_code, reply.error_message.as_deref()).map(|()| reply)
         })?;
         let mut brokers: Vec<_> = (reply.brokers.iter())
-            .map(|broker| Registered {
+            .map(|broker| DescribedBroker {
                 info: BrokerInfo {
                     id: *broker.broker_id,
                     host: broker.host.to_string(),
@@ -67,19 +67,19 @@ impl Admin {
             })
             .collect();
         brokers.sort_by_key(|broker| broker.info.id);
-        Ok(Roster {
+        Ok(DescribedCluster {
             cluster_id: reply.cluster_id.to_string(),
             brokers,
         })
     }
 
-    /// `None` if the broker that is asked can reach no controller. That is not waited out.
-    pub(crate) fn quorum(&mut self) -> Result<Option<Quorum>, Error> {
+    /// `None`, without retries, if the broker can reach no controller.
+    pub(crate) fn quorum(&mut self) -> Result<Option<QuorumInfo>, Error> {
         let topic = TopicData::default()
             .with_topic_name(text("__cluster_metadata"))
             .with_partitions(vec![PartitionData::default()]);
         let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
-        self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+        self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
             let state = Error::check(reply.error_code, None)
                 .and_then(|()| only(only(reply.topics)?.partitions))
                 .and_then(|state| Error::check(state.error_code, None).map(|()| state));
@@ -91,7 +91,7 @@ impl Admin {
             let mut voters: Vec<_> = state.current_voters.iter().map(id).collect();
             voters.sort_unstable();
             voters.dedup();
-            Ok((*state.leader_id >= 0).then_some(Quorum {
+            Ok((*state.leader_id >= 0).then_some(QuorumInfo {
                 leader: *state.leader_id,
                 term: state.leader_epoch,
                 voters,
@@ -99,13 +99,13 @@ impl Admin {
         })
     }
 
-    /// The replicas on one live broker that are damaged or offline. Only Hayase tells.
+    /// The replicas on one live broker that are damaged or offline. Only Hayase reports them.
     pub(crate) fn damaged_replicas(&mut self, id: i32) -> Result<Vec<TopicPartition>, Error> {
         let request = DescribeLogDirsRequest::default().with_topics(Some(Vec::new()));
         // One attempt: a broker that has died a moment ago still counts as live.
-        let deadline = Instant::now() + self.config.request_timeout.min(LIVE_BROKER_PATIENCE);
-        let link = self.route(Target::Broker(id), deadline)?;
-        let reply = self.exchange(link, Effect::Repeatable, &request, deadline)?;
+        let deadline = Instant::now() + self.config.request_timeout.min(LIVE_BROKER_TIMEOUT);
+        let link = self.route(AdminTarget::Broker(id), deadline)?;
+        let reply = self.exchange(link, Effect::Idempotent, &request, deadline)?;
         Error::check(reply.error_code, None)?;
         let lists = (reply.results.iter())
             .filter_map(|directory| directory.unknown_tagged_fields.get(&DAMAGED_REPLICAS_TAG));
@@ -117,17 +117,23 @@ impl Admin {
         Ok(names.filter_map(parse).collect())
     }
 
-    /// The moves in progress, in order. Only the controller is sure to know the latest.
-    pub(crate) fn reassignments(&mut self) -> Result<Vec<Moving>, Error> {
+    /// The reassignments in progress, sorted. Only the controller is sure to be up to date.
+    pub(crate) fn reassignments(&mut self) -> Result<Vec<OngoingReassignment>, Error> {
         let request = ListPartitionReassignmentsRequest::default()
             .with_topics(None)
             .with_timeout_ms(self.timeout_ms());
-        let topics = self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
-            Error::check(reply.error_code, reply.error_message.as_deref()).map(|()| reply.topics)
-        })?;
+        let topics = self.call(
+            AdminTarget::Controller,
+            Effect::Idempotent,
+            &request,
+            |reply| {
+                Error::check(reply.error_code, reply.error_message.as_deref())
+                    .map(|()| reply.topics)
+            },
+        )?;
         let mut moving = Vec::new();
         for topic in &topics {
-            moving.extend(topic.partitions.iter().map(|each| Moving {
+            moving.extend(topic.partitions.iter().map(|each| OngoingReassignment {
                 partition: TopicPartition::new(topic.name.as_str(), each.partition_index),
                 adding: ids(&each.adding_replicas),
                 removing: ids(&each.removing_replicas),
@@ -137,8 +143,8 @@ impl Admin {
         Ok(moving)
     }
 
-    /// Starts to move each partition to its replicas, or with `None` cancels its move, if it has
-    /// one. After an error some of the others may have been taken.
+    /// Reassigns each partition to its replicas. `None` cancels its reassignment, if it has one.
+    /// After an error, some of the reassignments may have started.
     pub(crate) fn reassign(
         &mut self,
         moves: &[(&TopicPartition, Option<&[i32]>)],
@@ -159,23 +165,28 @@ impl Admin {
             let request = AlterPartitionReassignmentsRequest::default()
                 .with_topics(topics.collect())
                 .with_timeout_ms(self.timeout_ms());
-            self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
-                Error::check(reply.error_code, reply.error_message.as_deref())?;
-                for topic in &reply.responses {
-                    for each in &topic.partitions {
-                        if each.error_code != ErrorCode::NoReassignmentInProgress.code() {
-                            Error::check(each.error_code, each.error_message.as_deref())
-                                .map_err(|error| error.at(&topic.name, each.partition_index))?;
+            self.call(
+                AdminTarget::Controller,
+                Effect::Idempotent,
+                &request,
+                |reply| {
+                    Error::check(reply.error_code, reply.error_message.as_deref())?;
+                    for topic in &reply.responses {
+                        for each in &topic.partitions {
+                            if each.error_code != ErrorCode::NoReassignmentInProgress.code() {
+                                Error::check(each.error_code, each.error_message.as_deref())
+                                    .map_err(|error| error.at(&topic.name, each.partition_index))?;
+                            }
                         }
                     }
-                }
-                Ok(())
-            })?;
+                    Ok(())
+                },
+            )?;
         }
         Ok(())
     }
 
-    /// Hands each partition to its first replica, where that is live and in sync.
+    /// Elects each partition's preferred leader, if that replica is live and in the ISR.
     pub(crate) fn elect_preferred(&mut self, partitions: &[&TopicPartition]) -> Result<(), Error> {
         let passed_over = [
             ErrorCode::ElectionNotNeeded,
@@ -192,15 +203,20 @@ impl Admin {
             let request = ElectLeadersRequest::default()
                 .with_topic_partitions(Some(topics.collect()))
                 .with_timeout_ms(self.timeout_ms());
-            self.call(Target::Controller, Effect::Repeatable, &request, |reply| {
-                Error::check(reply.error_code, None)?;
-                (reply.replica_election_results.iter())
-                    .flat_map(|topic| &topic.partition_result)
-                    .filter(|each| !passed_over.contains(&each.error_code))
-                    .try_for_each(|each| {
-                        Error::check(each.error_code, each.error_message.as_deref())
-                    })
-            })?;
+            self.call(
+                AdminTarget::Controller,
+                Effect::Idempotent,
+                &request,
+                |reply| {
+                    Error::check(reply.error_code, None)?;
+                    (reply.replica_election_results.iter())
+                        .flat_map(|topic| &topic.partition_result)
+                        .filter(|each| !passed_over.contains(&each.error_code))
+                        .try_for_each(|each| {
+                            Error::check(each.error_code, each.error_message.as_deref())
+                        })
+                },
+            )?;
         }
         Ok(())
     }
@@ -212,7 +228,7 @@ impl Admin {
         changes: &[(&str, Option<&str>)],
     ) -> Result<(), Error> {
         self.alter_config(
-            Target::Broker(id),
+            AdminTarget::Broker(id),
             BROKER_RESOURCE,
             &id.to_string(),
             changes,
@@ -222,9 +238,12 @@ impl Admin {
 
     pub(crate) fn unregister_broker(&mut self, id: i32) -> Result<(), Error> {
         let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(id));
-        self.call(Target::Controller, Effect::Once, &request, |reply| {
-            check_change(reply.error_code, reply.error_message.as_deref())
-        })
+        self.call(
+            AdminTarget::Controller,
+            Effect::NotIdempotent,
+            &request,
+            |reply| check_change(reply.error_code, reply.error_message.as_deref()),
+        )
         .map_err(|error| error.about(format_args!("broker {id}")))
     }
 }

@@ -14,10 +14,10 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest,
 };
 
-use super::{Admin, Effect, Target, check_change, ids, only};
-use crate::client::engine::cluster::{RETRY_PAUSE, metadata_request};
+use super::{Admin, AdminTarget, Effect, check_change, ids, only};
+use crate::client::engine::cluster::{RETRY_BACKOFF, metadata_request};
 use crate::client::engine::wire::text;
-use crate::client::engine::{ConsumerCore, Poller};
+use crate::client::engine::{ConsumerEngine, Poller};
 use crate::client::{ConsumerConfig, Error, IsolationLevel, Position, TopicPartition};
 use crate::protocol::TopicId;
 
@@ -94,7 +94,7 @@ pub struct PartitionInfo {
     pub leader: Option<i32>,
     /// The brokers that keep a copy.
     pub replicas: Vec<i32>,
-    /// Those of them that are caught up.
+    /// The in-sync replicas (ISR).
     pub in_sync: Vec<i32>,
     pub(crate) leader_epoch: i32,
 }
@@ -141,8 +141,8 @@ impl Admin {
     /// All topics, ordered by name.
     pub fn topics(&mut self) -> Result<Vec<TopicInfo>, Error> {
         let request = metadata_request(None::<std::iter::Empty<_>>);
-        let reply = self.call(Target::Any, Effect::Repeatable, &request, Ok)?;
-        // One that is being created or deleted is listed with an error.
+        let reply = self.call(AdminTarget::Any, Effect::Idempotent, &request, Ok)?;
+        // A topic that is being created or deleted is listed with an error.
         let mut topics: Vec<_> = reply.topics.into_iter().flat_map(TopicInfo::read).collect();
         topics.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(topics)
@@ -151,7 +151,7 @@ impl Admin {
     /// One topic. If it does not exist, the error's [code](Error::code) is 3.
     pub fn topic(&mut self, name: &str) -> Result<TopicInfo, Error> {
         let request = metadata_request(Some([name].into_iter()));
-        self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+        self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
             TopicInfo::read(only(reply.topics)?)
         })
         .map_err(about(name))
@@ -173,10 +173,16 @@ impl Admin {
         let request = CreateTopicsRequest::default()
             .with_topics(vec![creatable])
             .with_timeout_ms(self.timeout_ms());
-        self.call(Target::Controller, Effect::Once, &request, |reply| {
-            only(reply.topics)
-                .and_then(|result| check_change(result.error_code, result.error_message.as_deref()))
-        })
+        self.call(
+            AdminTarget::Controller,
+            Effect::NotIdempotent,
+            &request,
+            |reply| {
+                only(reply.topics).and_then(|result| {
+                    check_change(result.error_code, result.error_message.as_deref())
+                })
+            },
+        )
         .map_err(about(&topic.name))?;
         self.await_leaders(&topic.name, 0)
     }
@@ -192,10 +198,16 @@ impl Admin {
         let request = CreatePartitionsRequest::default()
             .with_topics(vec![topic])
             .with_timeout_ms(self.timeout_ms());
-        self.call(Target::Controller, Effect::Once, &request, |reply| {
-            only(reply.results)
-                .and_then(|result| check_change(result.error_code, result.error_message.as_deref()))
-        })
+        self.call(
+            AdminTarget::Controller,
+            Effect::NotIdempotent,
+            &request,
+            |reply| {
+                only(reply.results).and_then(|result| {
+                    check_change(result.error_code, result.error_message.as_deref())
+                })
+            },
+        )
         .map_err(about(name))?;
         self.await_leaders(name, before)
     }
@@ -215,7 +227,7 @@ impl Admin {
             {
                 return Ok(());
             }
-            std::thread::sleep(RETRY_PAUSE);
+            std::thread::sleep(RETRY_BACKOFF);
         }
         Err(about(name)(Error::timeout(
             "waiting for the leaders of the new partitions",
@@ -228,10 +240,16 @@ impl Admin {
         let request = DeleteTopicsRequest::default()
             .with_topic_names(vec![text(name)])
             .with_timeout_ms(self.timeout_ms());
-        self.call(Target::Controller, Effect::Once, &request, |reply| {
-            only(reply.responses)
-                .and_then(|result| check_change(result.error_code, result.error_message.as_deref()))
-        })
+        self.call(
+            AdminTarget::Controller,
+            Effect::NotIdempotent,
+            &request,
+            |reply| {
+                only(reply.responses).and_then(|result| {
+                    check_change(result.error_code, result.error_message.as_deref())
+                })
+            },
+        )
         .map_err(about(name))
     }
 
@@ -243,7 +261,7 @@ impl Admin {
             .with_configuration_keys(None);
         let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
         let configs = self
-            .call(Target::Any, Effect::Repeatable, &request, |reply| {
+            .call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
                 let result = only(reply.results)?;
                 Error::check(result.error_code, result.error_message.as_deref())
                     .map(|()| result.configs)
@@ -267,13 +285,13 @@ impl Admin {
         name: &str,
         changes: &[(&str, Option<&str>)],
     ) -> Result<(), Error> {
-        self.alter_config(Target::Controller, TOPIC_RESOURCE, name, changes)
+        self.alter_config(AdminTarget::Controller, TOPIC_RESOURCE, name, changes)
             .map_err(about(name))
     }
 
     pub(super) fn alter_config(
         &mut self,
-        target: Target<'_>,
+        target: AdminTarget<'_>,
         resource_type: i8,
         name: &str,
         changes: &[(&str, Option<&str>)],
@@ -293,7 +311,7 @@ impl Admin {
             .with_resource_name(text(name));
         let request = IncrementalAlterConfigsRequest::default()
             .with_resources(vec![resource.with_configs(configs.collect())]);
-        self.call(target, Effect::Repeatable, &request, |reply| {
+        self.call(target, Effect::Idempotent, &request, |reply| {
             only(reply.responses)
                 .and_then(|result| Error::check(result.error_code, result.error_message.as_deref()))
         })
@@ -318,20 +336,20 @@ impl Admin {
         let mut config = ConsumerConfig::new(self.config.clone());
         config.isolation_level = isolation_level;
         let mut poller = Poller::new()?;
-        let mut core = ConsumerCore::new(&mut poller, config)?.without_fetching();
+        let mut engine = ConsumerEngine::new(&mut poller, config)?.without_fetching();
         for TopicPartition { topic, .. } in partitions {
-            core.topic(topic);
+            engine.topic(topic);
         }
-        // All are checked before any is assigned, so that each broker is asked just once.
+        // Validate every partition before assigning any, so that each broker gets one ListOffsets.
         for TopicPartition { topic, partition } in partitions {
-            core.require_partition(&mut poller, topic, *partition)?;
+            engine.require_partition(&mut poller, topic, *partition)?;
         }
         for TopicPartition { topic, partition } in partitions {
-            core.assign(topic, *partition, position);
+            engine.assign(topic, *partition, position);
         }
         partitions
             .iter()
-            .map(|each| core.await_position(&mut poller, &each.topic, each.partition))
+            .map(|each| engine.await_position(&mut poller, &each.topic, each.partition))
             .collect()
     }
 }

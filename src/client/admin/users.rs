@@ -8,16 +8,16 @@ use kafka_protocol::messages::{
     AlterUserScramCredentialsRequest, DescribeUserScramCredentialsRequest,
 };
 
-use super::{Admin, Effect, Target, check_change, only};
+use super::{Admin, AdminTarget, Effect, check_change, only};
 use crate::client::Error;
 use crate::client::engine::wire::text;
 use crate::protocol::ErrorCode;
 use crate::security::Secret;
 use crate::security::scram::{Mechanism, new_salt};
 
-pub(crate) struct User {
+pub(crate) struct ScramUser {
     pub name: String,
-    /// Each mechanism that it has a password for, and that password's iterations. In order.
+    /// The user's SCRAM mechanisms, sorted, each with its iteration count.
     pub credentials: Vec<(Mechanism, i32)>,
 }
 
@@ -27,12 +27,13 @@ fn about(name: &str) -> impl Fn(Error) -> Error {
 
 impl Admin {
     /// All users, or the one that is named if it exists. Ordered by name.
-    pub(crate) fn users(&mut self, name: Option<&str>) -> Result<Vec<User>, Error> {
-        // Null means all too, but Kafka never answers it if it has to refuse.
+    pub(crate) fn users(&mut self, name: Option<&str>) -> Result<Vec<ScramUser>, Error> {
+        // Null also means all users, but Kafka sends no response to a null list that it must
+        // reject.
         let named = name.map(|name| UserName::default().with_name(text(name)));
         let request =
             DescribeUserScramCredentialsRequest::default().with_users(Some(Vec::from_iter(named)));
-        let results = self.call(Target::Any, Effect::Repeatable, &request, |reply| {
+        let results = self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
             Error::check(reply.error_code, reply.error_message.as_deref()).map(|()| reply.results)
         })?;
         let mut users = Vec::new();
@@ -47,14 +48,14 @@ impl Admin {
                 .collect();
             credentials.sort();
             let name = result.user.to_string();
-            users.push(User { name, credentials });
+            users.push(ScramUser { name, credentials });
         }
         users.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(users)
     }
 
     /// One user, which must exist.
-    pub(crate) fn user(&mut self, name: &str) -> Result<User, Error> {
+    pub(crate) fn user(&mut self, name: &str) -> Result<ScramUser, Error> {
         let missing = || Error::refusal(ErrorCode::ResourceNotFound, Some("there is no such user"));
         (self.users(Some(name))?.pop()).ok_or_else(|| about(name)(missing()))
     }
@@ -76,10 +77,11 @@ impl Admin {
             .with_salt(salt.into())
             .with_salted_password(salted.into());
         let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]);
-        self.alter_user(name, Effect::Repeatable, &request)
+        self.alter_user(name, Effect::Idempotent, &request)
     }
 
-    /// Deletes each of its passwords. A request may name a user only once.
+    /// Deletes the user's credentials, one request each, because a request may name a user only
+    /// once.
     pub(crate) fn delete_user(&mut self, name: &str) -> Result<(), Error> {
         for (mechanism, _) in self.user(name)?.credentials {
             let deletion = ScramCredentialDeletion::default()
@@ -87,20 +89,20 @@ impl Admin {
                 .with_mechanism(mechanism.code());
             let request =
                 AlterUserScramCredentialsRequest::default().with_deletions(vec![deletion]);
-            self.alter_user(name, Effect::Once, &request)?;
+            self.alter_user(name, Effect::NotIdempotent, &request)?;
         }
         Ok(())
     }
 
-    /// Any broker passes it on. A new connection to the controller would fail for a user who has
-    /// just changed its own password.
+    /// Goes to any broker, which forwards it. A new connection to the controller would fail to
+    /// authenticate for a user who has just changed their own password.
     fn alter_user(
         &mut self,
         name: &str,
         effect: Effect,
         request: &AlterUserScramCredentialsRequest,
     ) -> Result<(), Error> {
-        self.call(Target::Any, effect, request, |reply| {
+        self.call(AdminTarget::Any, effect, request, |reply| {
             let result = only(reply.results)?;
             check_change(result.error_code, result.error_message.as_deref())
         })

@@ -1,5 +1,5 @@
-//! The bytes on their way to and from one socket. Batches leave from the buffers that they were
-//! built in, and large replies stay in the buffers that they were received in.
+//! The send and receive buffers of one socket. Batches are sent from the buffers that they were
+//! built in, and large responses stay in the buffers that received them, so neither is copied.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read, Write};
@@ -7,45 +7,46 @@ use std::io::{self, IoSlice, Read, Write};
 use bytes::{Bytes, BytesMut};
 
 /// Below this, copying costs less than one more element of a vectored write.
-const SPLICE_BYTES: usize = 512;
+const MIN_SHARED_BYTES: usize = 512;
 const SLICES_PER_WRITE: usize = 64;
 const STAGING_BYTES: usize = 16 << 10;
 const SPARE_BUFFERS: usize = 4;
-/// Above any reply that a valid configuration asks for, and below what the first four letters of
-/// an HTTP or SSH greeting spell.
+/// Larger than any response to a valid configuration, and smaller than the first four bytes of an
+/// HTTP or SSH banner read as a length.
 const LARGEST_FRAME_BYTES: usize = 1 << 30;
 
 /// Requests that wait to be written.
 #[derive(Default)]
-pub(super) struct Outbox {
-    /// Everything but the spliced parts.
+pub(super) struct SendBuffer {
+    /// All bytes except the shared parts.
     pub framing: Vec<u8>,
     framing_written: usize,
     /// Each part goes out before the byte of `framing` at its position.
-    spliced: VecDeque<(usize, Bytes)>,
-    /// How much of the first spliced part is written.
+    shared_parts: VecDeque<(usize, Bytes)>,
+    /// How much of the first shared part is written.
     part_written: usize,
-    spliced_bytes: u64,
+    shared_bytes: u64,
     /// Bytes of framing that were written and dropped.
     dropped_bytes: u64,
     /// Bytes written since the connection was made.
     pub written_bytes: u64,
 }
 
-impl Outbox {
+impl SendBuffer {
     /// Queues `part`, by reference unless it is tiny.
-    pub fn splice(&mut self, part: &Bytes) {
-        if part.len() < SPLICE_BYTES {
+    pub fn push_shared(&mut self, part: &Bytes) {
+        if part.len() < MIN_SHARED_BYTES {
             self.framing.extend_from_slice(part);
         } else {
-            self.spliced_bytes += part.len() as u64;
-            self.spliced.push_back((self.framing.len(), part.clone()));
+            self.shared_bytes += part.len() as u64;
+            self.shared_parts
+                .push_back((self.framing.len(), part.clone()));
         }
     }
 
     /// Bytes queued since the connection was made.
     pub fn queued_bytes(&self) -> u64 {
-        self.dropped_bytes + self.framing.len() as u64 + self.spliced_bytes
+        self.dropped_bytes + self.framing.len() as u64 + self.shared_bytes
     }
 
     pub fn is_empty(&self) -> bool {
@@ -71,18 +72,18 @@ impl Outbox {
 
     fn write_once(&self, socket: &mut impl Write) -> io::Result<usize> {
         let (mut from, mut skip) = (self.framing_written, self.part_written);
-        if self.spliced.is_empty() {
+        if self.shared_parts.is_empty() {
             return socket.write(&self.framing[from..]);
         }
         let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE + 1];
         let mut count = 0;
-        for (position, part) in self.spliced.iter().take(SLICES_PER_WRITE / 2) {
+        for (position, part) in self.shared_parts.iter().take(SLICES_PER_WRITE / 2) {
             slices[count] = IoSlice::new(&self.framing[from..*position]);
             slices[count + 1] = IoSlice::new(&part[skip..]);
             (from, skip, count) = (*position, 0, count + 2);
         }
         let until = self
-            .spliced
+            .shared_parts
             .get(count / 2)
             .map_or(self.framing.len(), |next| next.0);
         slices[count] = IoSlice::new(&self.framing[from..until]);
@@ -91,7 +92,7 @@ impl Outbox {
 
     fn advance(&mut self, mut written: usize) {
         self.written_bytes += written as u64;
-        while let Some((position, part)) = self.spliced.front() {
+        while let Some((position, part)) = self.shared_parts.front() {
             let framing = written.min(position - self.framing_written);
             let of_part = (written - framing).min(part.len() - self.part_written);
             self.framing_written += framing;
@@ -101,28 +102,29 @@ impl Outbox {
                 return;
             }
             self.part_written = 0;
-            self.spliced.pop_front();
+            self.shared_parts.pop_front();
         }
         self.framing_written += written;
     }
 
-    /// A busy connection's outbox may never run empty, so its front is dropped as it goes.
+    /// The buffer of a busy connection may never run empty, so written bytes are dropped after
+    /// every write.
     fn drop_written(&mut self) {
         let written = std::mem::take(&mut self.framing_written);
         self.framing.drain(..written);
         self.dropped_bytes += written as u64;
-        for (position, _) in &mut self.spliced {
+        for (position, _) in &mut self.shared_parts {
             *position -= written;
         }
     }
 }
 
-/// Cuts what a socket delivers into frames.
+/// Splits the bytes from a socket into frames.
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct ReceiveBuffer {
     staging: Vec<u8>,
     staged: usize,
-    /// Small frames are cut from this, which takes its memory back once they are dropped.
+    /// Small frames are split off this buffer, which reuses their memory once they are dropped.
     small: BytesMut,
     large: Option<LargeFrame>,
     /// The buffers of earlier large frames, each free again once no view of it is left.
@@ -135,7 +137,7 @@ struct LargeFrame {
     size: usize,
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     /// Reads once and passes on each whole frame, without its length. Returns whether the read
     /// filled all the room that it had, so that the socket may hold more.
     pub fn read_from(
@@ -256,24 +258,26 @@ mod tests {
                 bytes: VecDeque::new(),
                 random: random.fork(),
             };
-            let (mut outbox, mut sent) = (Outbox::default(), Vec::new());
+            let (mut send_buffer, mut sent) = (SendBuffer::default(), Vec::new());
             for _ in 0..100 {
                 let size =
                     [4, 100, 600, 700, STAGING_BYTES - 4, STAGING_BYTES - 3][random.usize(..6)];
                 let frame: Bytes = (0..size).map(|_| random.u8(..)).collect();
-                outbox.framing.extend((size as u32).to_be_bytes());
-                outbox.splice(&frame);
+                send_buffer.framing.extend((size as u32).to_be_bytes());
+                send_buffer.push_shared(&frame);
                 sent.push(frame);
                 if random.u64(..=seed * 8) == 0 {
-                    let _ = outbox.write_to(&mut socket);
+                    let _ = send_buffer.write_to(&mut socket);
                 }
             }
-            while outbox.write_to(&mut socket).is_err() {}
-            assert_eq!(outbox.written_bytes, socket.bytes.len() as u64);
+            while send_buffer.write_to(&mut socket).is_err() {}
+            assert_eq!(send_buffer.written_bytes, socket.bytes.len() as u64);
 
-            let (mut inbox, mut received) = (Inbox::default(), Vec::new());
+            let (mut receive_buffer, mut received) = (ReceiveBuffer::default(), Vec::new());
             while !socket.bytes.is_empty() {
-                inbox.read_from(&mut socket, &mut received).unwrap();
+                receive_buffer
+                    .read_from(&mut socket, &mut received)
+                    .unwrap();
             }
             assert!(received == sent, "seed {seed}");
         }
@@ -281,12 +285,12 @@ mod tests {
 
     #[test]
     fn a_large_buffer_is_reused_only_when_its_frame_is_dropped() {
-        let mut inbox = Inbox::default();
+        let mut receive_buffer = ReceiveBuffer::default();
         let mut receive = || {
             let bytes = [&100_000_u32.to_be_bytes()[..], &[7; 100_000]].concat();
             let (mut socket, mut frames) = (&bytes[..], Vec::new());
             while frames.is_empty() {
-                inbox.read_from(&mut socket, &mut frames).unwrap();
+                receive_buffer.read_from(&mut socket, &mut frames).unwrap();
             }
             frames.remove(0)
         };

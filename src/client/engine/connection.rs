@@ -1,5 +1,5 @@
-//! One connection to one address: connecting, matching replies to requests, time-outs, and the
-//! pauses after a failure or a throttled reply.
+//! One connection to one address: connecting, correlating responses with requests, timeouts,
+//! reconnect backoff and throttling.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,40 +10,40 @@ use bytes::{Buf, BufMut, Bytes};
 use kafka_protocol::messages::ApiVersionsRequest;
 use mio::net::TcpStream;
 
-use super::buffers::{Inbox, Outbox};
-use super::greeting::Greeting;
-use super::poller::{Poller, Readiness, Seat};
+use super::buffers::{ReceiveBuffer, SendBuffer};
+use super::handshake::Handshake;
+use super::poller::{EngineId, Poller, Readiness};
 use super::stream::Stream;
-use super::wire::{self, Body, Call};
+use super::wire::{self, ClientRequest, ResponseFrame};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::frame::put_request_header;
 use crate::security::sasl::LoginRequest;
 use crate::security::tls;
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(25);
-pub(super) const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
-/// So that an address that swallows packets leaves time to try the others.
+const MIN_BACKOFF: Duration = Duration::from_millis(25);
+pub(super) const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// Bounds the wait for an address that drops packets, to leave time for the others.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A request's tag and its outcome. Every request gets exactly one, in the order of sending.
-pub(super) type Reply<T> = (T, Result<Body, Error>);
+pub(super) type TaggedReply<T> = (T, Result<ResponseFrame, Error>);
 
 #[derive(Clone, Copy)]
 pub(super) enum Expect {
-    /// A reply, which the broker may hold back for this long on purpose.
+    /// A response, which the broker may delay for this long on purpose.
     Reply(Duration),
-    /// None. The request counts as answered, with an empty body, once it is written.
-    Silence,
+    /// No response (`acks=0`). The request completes, with an empty body, once it is written.
+    NoReply,
 }
 
-struct Pending<T> {
-    /// `None` for the requests of the greeting.
+struct InFlightRequest<T> {
+    /// `None` for ApiVersions and SASL requests.
     tag: Option<T>,
     correlation_id: i32,
     version: i16,
     deadline: Instant,
     /// Where the request ends in the stream, if no reply is due.
-    silent_until: Option<u64>,
+    completes_at_byte: Option<u64>,
 }
 
 struct Socket {
@@ -51,39 +51,39 @@ struct Socket {
     /// Until the TCP handshake is done, the time that it must be done by.
     connecting: Option<Instant>,
     writable: bool,
-    outbox: Outbox,
-    inbox: Inbox,
-    greeting: Greeting,
+    send_buffer: SendBuffer,
+    receive_buffer: ReceiveBuffer,
+    handshake: Handshake,
 }
 
-/// A time in which nothing is sent.
+/// A period in which nothing is sent, after a throttled response or an authentication error.
 struct Pause {
     until: Instant,
-    /// Why the broker would not have this client. Requests end with it at once.
-    refusal: Option<Error>,
+    /// The authentication error. Requests fail with it at once.
+    auth_error: Option<Error>,
 }
 
-pub(super) struct Connection<T> {
+pub(super) struct BrokerConnection<T> {
     pub address: String,
     config: ConnectionConfig,
     socket: Option<Socket>,
-    pending: VecDeque<Pending<T>>,
+    pending: VecDeque<InFlightRequest<T>>,
     next_correlation_id: i32,
     frames: Vec<Bytes>,
-    /// What the host name resolved to, and has not been tried since.
+    /// The resolved addresses of the host that have not been tried yet.
     untried: Vec<SocketAddr>,
     backoff: Duration,
     retry_at: Instant,
     pause: Option<Pause>,
     /// A request of the caller's has been answered, so the settings suit the listener.
     has_served: bool,
-    /// Someone has work for it, so it should be open.
+    /// A request is waiting, so the connection should be opened.
     wanted: bool,
-    /// Why it closed, until the cluster has taken note.
+    /// Why the connection closed, until the cluster client takes the error.
     pub failure: Option<Error>,
 }
 
-impl<T> Connection<T> {
+impl<T> BrokerConnection<T> {
     pub fn new(address: String, config: &ConnectionConfig, now: Instant) -> Self {
         Self {
             address,
@@ -93,7 +93,7 @@ impl<T> Connection<T> {
             next_correlation_id: 0,
             frames: Vec::new(),
             untried: Vec::new(),
-            backoff: FIRST_BACKOFF,
+            backoff: MIN_BACKOFF,
             retry_at: now,
             pause: None,
             has_served: false,
@@ -102,28 +102,28 @@ impl<T> Connection<T> {
         }
     }
 
-    /// Whether it takes requests, if only to fail them. If not, it starts connecting.
-    pub fn demand(&mut self) -> bool {
+    /// Whether requests can be submitted, even if they fail at once. If not, starts connecting.
+    pub fn ensure_connected(&mut self) -> bool {
         if let Some(pause) = &self.pause {
-            return pause.refusal.is_some();
+            return pause.auth_error.is_some();
         }
-        let ready = self.is_greeted();
+        let ready = self.is_ready();
         self.wanted = !ready;
         ready
     }
 
-    fn is_greeted(&self) -> bool {
-        (self.socket.as_ref()).is_some_and(|socket| socket.greeting.is_done())
+    fn is_ready(&self) -> bool {
+        (self.socket.as_ref()).is_some_and(|socket| socket.handshake.is_done())
     }
 
-    /// The broker reads nothing for this long, so what was sent already gets as much more time.
+    /// The broker mutes the connection for `time`, so the requests in flight get that much longer.
     pub fn throttle(&mut self, time: Duration, now: Instant) {
         if self.socket.is_some() {
             (self.pending.iter_mut()).for_each(|request| request.deadline += time);
             let until = (now + time).max(self.paused_until().unwrap_or(now));
             self.pause = Some(Pause {
                 until,
-                refusal: None,
+                auth_error: None,
             });
         }
     }
@@ -132,12 +132,12 @@ impl<T> Connection<T> {
         self.pause.as_ref().map(|pause| pause.until)
     }
 
-    /// Ends a pause that is over, and renews a session that nearly is.
-    pub fn keep_time(&mut self, now: Instant, replies: &mut VecDeque<Reply<T>>) {
+    /// Ends an expired pause, and re-authenticates if the SASL session is about to expire.
+    pub fn run_timers(&mut self, now: Instant, replies: &mut VecDeque<TaggedReply<T>>) {
         self.pause.take_if(|pause| pause.until <= now);
         if let (Some(login), Some(socket)) = (&self.config.security.login, &mut self.socket)
-            && let Some(next) = socket.greeting.renew(login, self.pending.is_empty(), now)
-            && let Err(error) = self.say(next, now)
+            && let Some(next) = socket.handshake.renew(login, self.pending.is_empty(), now)
+            && let Err(error) = self.send_login_request(next, now)
         {
             self.fail(error, now, replies);
         }
@@ -148,91 +148,97 @@ impl<T> Connection<T> {
     }
 
     /// The newest version of `R` that both sides speak.
-    pub fn version_of<R: Call>(&self) -> Result<i16, Error> {
+    pub fn version_of<R: ClientRequest>(&self) -> Result<i16, Error> {
         match (
             &self.socket,
-            self.pause.as_ref().and_then(|pause| pause.refusal.as_ref()),
+            self.pause
+                .as_ref()
+                .and_then(|pause| pause.auth_error.as_ref()),
         ) {
-            (Some(socket), _) => socket.greeting.version_of::<R>(),
-            (None, Some(refusal)) => Err(refusal.clone()),
+            (Some(socket), _) => socket.handshake.version_of::<R>(),
+            (None, Some(auth_error)) => Err(auth_error.clone()),
             (None, None) => Err(Error::new(ErrorKind::Io, "not connected")),
         }
     }
 
-    fn say(&mut self, next: LoginRequest, now: Instant) -> Result<(), Error> {
+    fn send_login_request(&mut self, next: LoginRequest, now: Instant) -> Result<(), Error> {
         match next {
-            LoginRequest::Handshake(request) => self.enqueue_own(&request, now),
-            LoginRequest::Authenticate(request) => self.enqueue_own(&request, now),
+            LoginRequest::Handshake(request) => self.enqueue_untagged(&request, now),
+            LoginRequest::Authenticate(request) => self.enqueue_untagged(&request, now),
         }
     }
 
-    fn enqueue_own<R: Call>(&mut self, request: &R, now: Instant) -> Result<(), Error> {
+    fn enqueue_untagged<R: ClientRequest>(
+        &mut self,
+        request: &R,
+        now: Instant,
+    ) -> Result<(), Error> {
         let version = self.version_of::<R>()?;
         let body = wire::encode(request, version)?;
-        self.enqueue::<R>(version, Expect::Reply(Duration::ZERO), now, |outbox| {
-            outbox.splice(&body);
+        self.enqueue::<R>(version, Expect::Reply(Duration::ZERO), now, |send_buffer| {
+            send_buffer.push_shared(&body);
             None
         });
         Ok(())
     }
 
-    /// Queues a request whose body `write` appends, and whose tag it returns.
-    /// Call it only when [`Self::demand`] says so.
-    pub fn enqueue<R: Call>(
+    /// Queues a request. `write` appends the body and returns the tag. Call only after
+    /// [`Self::ensure_connected`] returned true.
+    pub fn enqueue<R: ClientRequest>(
         &mut self,
         version: i16,
         expect: Expect,
         now: Instant,
-        write: impl FnOnce(&mut Outbox) -> Option<T>,
+        write: impl FnOnce(&mut SendBuffer) -> Option<T>,
     ) {
-        let outbox = &mut self
+        let send_buffer = &mut self
             .socket
             .as_mut()
             .expect("requests go to open connections")
-            .outbox;
+            .send_buffer;
         let correlation_id = self.next_correlation_id;
         self.next_correlation_id = correlation_id.wrapping_add(1) & i32::MAX;
-        let (length_at, start) = (outbox.framing.len(), outbox.queued_bytes());
-        outbox.framing.put_i32(0);
+        let (length_at, start) = (send_buffer.framing.len(), send_buffer.queued_bytes());
+        send_buffer.framing.put_i32(0);
         put_request_header::<R>(
-            &mut outbox.framing,
+            &mut send_buffer.framing,
             correlation_id,
             version,
             &self.config.client_id,
         );
-        let tag = write(outbox);
-        let end = outbox.queued_bytes();
+        let tag = write(send_buffer);
+        let end = send_buffer.queued_bytes();
         let length = (end - start - 4) as u32;
-        outbox.framing[length_at..][..4].copy_from_slice(&length.to_be_bytes());
-        let (held, silent_until) = match expect {
-            Expect::Reply(held) => (held, None),
-            Expect::Silence => (Duration::ZERO, Some(end)),
+        send_buffer.framing[length_at..][..4].copy_from_slice(&length.to_be_bytes());
+        let (max_wait, completes_at_byte) = match expect {
+            Expect::Reply(max_wait) => (max_wait, None),
+            Expect::NoReply => (Duration::ZERO, Some(end)),
         };
-        let deadline = now + self.config.request_timeout + held;
-        self.pending.push_back(Pending {
+        let deadline = now + self.config.request_timeout + max_wait;
+        self.pending.push_back(InFlightRequest {
             tag,
             correlation_id,
             version,
             deadline,
-            silent_until,
+            completes_at_byte,
         });
     }
 
-    /// Returns whether that completed the greeting.
+    /// Handles a readiness event. Returns whether that completed the handshake.
     pub fn on_ready(
         &mut self,
         ready: Readiness,
         now: Instant,
-        replies: &mut VecDeque<Reply<T>>,
+        replies: &mut VecDeque<TaggedReply<T>>,
     ) -> bool {
-        let was_greeted = self.is_greeted();
+        let was_ready = self.is_ready();
         if let Err(error) = self
             .finish_connecting(ready, now)
             .and_then(|()| self.read(ready, now, replies))
         {
             self.fail(error, now, replies);
         }
-        !was_greeted && self.is_greeted()
+        !was_ready && self.is_ready()
     }
 
     fn finish_connecting(&mut self, ready: Readiness, now: Instant) -> Result<(), Error> {
@@ -258,7 +264,7 @@ impl<T> Connection<T> {
         &mut self,
         ready: Readiness,
         now: Instant,
-        replies: &mut VecDeque<Reply<T>>,
+        replies: &mut VecDeque<TaggedReply<T>>,
     ) -> Result<(), Error> {
         let mut more = ready.readable;
         while let Some(socket) = self
@@ -266,11 +272,14 @@ impl<T> Connection<T> {
             .as_mut()
             .filter(|socket| more && socket.connecting.is_none())
         {
-            if socket.greeting.awaits_versions() && socket.stream.has_unexpected_alert() {
+            if socket.handshake.awaits_versions() && socket.stream.has_unexpected_alert() {
                 let message = "this listener speaks TLS; set security.protocol to SSL or SASL_SSL";
                 return Err(Error::new(ErrorKind::Authentication, message));
             }
-            match socket.inbox.read_from(&mut socket.stream, &mut self.frames) {
+            match socket
+                .receive_buffer
+                .read_from(&mut socket.stream, &mut self.frames)
+            {
                 // A short read drained the socket, which saves the call that would say so. The
                 // end of the stream raises no second event, so it must be read now.
                 Ok(maybe_more) => more = maybe_more || ready.closed,
@@ -286,30 +295,31 @@ impl<T> Connection<T> {
                     .pending
                     .pop_front_if(|next| next.correlation_id == correlation_id)
                     .ok_or_else(not_kafka)?;
-                let body = Body {
+                let body = ResponseFrame {
                     version: request.version,
                     bytes: frame,
                 };
                 if let Some(tag) = request.tag {
-                    (self.backoff, self.has_served) = (FIRST_BACKOFF, true);
+                    (self.backoff, self.has_served) = (MIN_BACKOFF, true);
                     replies.push_back((tag, Ok(body)));
                 } else {
                     self.untried.clear();
                     let login = self.config.security.login.as_ref();
-                    next = socket.greeting.on_reply(body, login, now)?;
+                    next = socket.handshake.on_reply(body, login, now)?;
                 }
             }
-            next.map_or(Ok(()), |next| self.say(next, now))?;
+            next.map_or(Ok(()), |next| self.send_login_request(next, now))?;
         }
         Ok(())
     }
 
-    /// A listener of another protocol mostly just hangs up, and only the moment tells why.
+    /// Adds a hint to an I/O error. A listener of another security protocol usually just
+    /// disconnects, and only the stage of the connection shows why.
     fn explain(&self, error: io::Error) -> Error {
         let Some(socket) = &self.socket else {
             return broken(error);
         };
-        let is_new = socket.greeting.awaits_versions();
+        let is_new = socket.handshake.awaits_versions();
         if let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
             let kind = match is_new {
                 true => ErrorKind::Authentication,
@@ -337,16 +347,18 @@ impl<T> Connection<T> {
         Error::new(ErrorKind::Io, format!("{error} {hint}"))
     }
 
-    /// Opens the connection if it is wanted, writes what is queued, and enforces time-outs.
+    /// Opens the connection if it is wanted, writes what is queued, and enforces timeouts.
     pub fn transmit(
         &mut self,
         poller: &Poller,
-        (seat, link): (Seat, usize),
+        (engine_id, link): (EngineId, usize),
         now: Instant,
-        replies: &mut VecDeque<Reply<T>>,
+        replies: &mut VecDeque<TaggedReply<T>>,
     ) {
         let outcome = match self.deadline().is_some_and(|deadline| deadline <= now) {
-            true if self.socket.is_none() => self.open(poller, seat, link, now).map_err(broken),
+            true if self.socket.is_none() => {
+                self.open(poller, engine_id, link, now).map_err(broken)
+            }
             true => Err(Error::new(ErrorKind::Timeout, "no answer in time")),
             false => self.write(replies).map_err(|error| self.explain(error)),
         };
@@ -355,21 +367,24 @@ impl<T> Connection<T> {
         }
     }
 
-    /// If it is about to connect for the first time, takes instead the socket of an idle
-    /// connection to the same address. Returns whether it did.
-    pub fn take_over(
+    /// Before the first connect, adopts the socket of an idle connection to the same address
+    /// instead. Returns whether it did.
+    pub fn adopt_socket(
         &mut self,
         other: &mut Self,
         poller: &Poller,
-        (seat, link): (Seat, usize),
+        (engine_id, link): (EngineId, usize),
     ) -> bool {
         let is_new = self.socket.is_none() && self.pause.is_none() && self.next_correlation_id == 0;
-        let is_idle = other.is_greeted() && other.pending.is_empty() && other.pause.is_none();
+        let is_idle = other.is_ready() && other.pending.is_empty() && other.pause.is_none();
         if !(self.wanted && is_new && is_idle && self.address == other.address) {
             return false;
         }
-        self.socket = (other.socket)
-            .take_if(|socket| poller.rewatch(&mut socket.stream.tcp, seat, link).is_ok());
+        self.socket = (other.socket).take_if(|socket| {
+            poller
+                .rewatch(&mut socket.stream.tcp, engine_id, link)
+                .is_ok()
+        });
         if self.socket.is_some() {
             (self.next_correlation_id, self.has_served) =
                 (other.next_correlation_id, other.has_served);
@@ -379,7 +394,13 @@ impl<T> Connection<T> {
         self.socket.is_some()
     }
 
-    fn open(&mut self, poller: &Poller, seat: Seat, link: usize, now: Instant) -> io::Result<()> {
+    fn open(
+        &mut self,
+        poller: &Poller,
+        engine_id: EngineId,
+        link: usize,
+        now: Instant,
+    ) -> io::Result<()> {
         if self.untried.is_empty() {
             self.untried.extend(self.address.to_socket_addrs()?);
             self.untried.reverse();
@@ -391,46 +412,46 @@ impl<T> Connection<T> {
             .transpose()?;
         let mut tcp = TcpStream::connect(address)?;
         tcp.set_nodelay(true)?;
-        poller.watch(&mut tcp, seat, link)?;
+        poller.watch(&mut tcp, engine_id, link)?;
         self.socket = Some(Socket {
             stream: Stream::new(tcp, session),
             connecting: Some(now + CONNECT_TIMEOUT.min(self.config.request_timeout)),
             writable: false,
-            outbox: Outbox::default(),
-            inbox: Inbox::default(),
-            greeting: Greeting::default(),
+            send_buffer: SendBuffer::default(),
+            receive_buffer: ReceiveBuffer::default(),
+            handshake: Handshake::default(),
         });
         Ok(())
     }
 
-    fn write(&mut self, replies: &mut VecDeque<Reply<T>>) -> io::Result<()> {
+    fn write(&mut self, replies: &mut VecDeque<TaggedReply<T>>) -> io::Result<()> {
         let Some(socket) = self
             .socket
             .as_mut()
-            .filter(|socket| socket.writable && !socket.outbox.is_empty())
+            .filter(|socket| socket.writable && !socket.send_buffer.is_empty())
         else {
             return Ok(());
         };
-        match socket.outbox.write_to(&mut socket.stream) {
-            // A handshake waits for the broker's turn, and not for room in the socket.
+        match socket.send_buffer.write_to(&mut socket.stream) {
+            // During a TLS handshake, `WouldBlock` means waiting for the broker, not a full socket.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 socket.writable = socket.stream.is_handshaking();
             }
             outcome => outcome?,
         }
-        let written = socket.outbox.written_bytes;
-        while let Some(Pending {
+        let written = socket.send_buffer.written_bytes;
+        while let Some(InFlightRequest {
             tag: Some(tag),
             version,
             ..
         }) = self
             .pending
-            .pop_front_if(|next| next.silent_until.is_some_and(|end| end <= written))
+            .pop_front_if(|next| next.completes_at_byte.is_some_and(|end| end <= written))
         {
-            self.backoff = FIRST_BACKOFF;
+            self.backoff = MIN_BACKOFF;
             replies.push_back((
                 tag,
-                Ok(Body {
+                Ok(ResponseFrame {
                     version,
                     bytes: Bytes::new(),
                 }),
@@ -439,7 +460,7 @@ impl<T> Connection<T> {
         Ok(())
     }
 
-    /// When it next needs [`Self::transmit`] without any event.
+    /// When [`Self::transmit`] is next due without any event.
     pub fn deadline(&self) -> Option<Instant> {
         match &self.socket {
             Some(socket) => socket
@@ -449,20 +470,20 @@ impl<T> Connection<T> {
         }
     }
 
-    fn fail(&mut self, error: Error, now: Instant, replies: &mut VecDeque<Reply<T>>) {
+    fn fail(&mut self, error: Error, now: Instant, replies: &mut VecDeque<TaggedReply<T>>) {
         let error = error.about(&self.address);
         self.close(&error, replies);
         if error.kind() == ErrorKind::Authentication {
             self.untried.clear();
             self.pause = Some(Pause {
-                until: now + LONGEST_BACKOFF,
-                refusal: Some(error.clone()),
+                until: now + MAX_BACKOFF,
+                auth_error: Some(error.clone()),
             });
         }
         if self.untried.is_empty() {
             // The jitter keeps clients that lost a broker together from returning together.
             self.retry_at = now + self.backoff.mul_f32(0.75 + fastrand::f32() / 2.0);
-            self.backoff = LONGEST_BACKOFF.min(self.backoff * 2);
+            self.backoff = MAX_BACKOFF.min(self.backoff * 2);
             self.failure = Some(error);
         } else {
             // `localhost` often resolves first to an address that the broker does not listen on.
@@ -471,7 +492,7 @@ impl<T> Connection<T> {
     }
 
     /// Drops the socket. Unanswered requests end with `reason`.
-    pub fn close(&mut self, reason: &Error, replies: &mut VecDeque<Reply<T>>) {
+    pub fn close(&mut self, reason: &Error, replies: &mut VecDeque<TaggedReply<T>>) {
         self.socket = None;
         self.wanted = false;
         self.frames.clear();
@@ -479,9 +500,8 @@ impl<T> Connection<T> {
         replies.extend(tags.map(|tag| (tag, Err(reason.clone()))));
     }
 
-    /// Points it at another address. The back-off is kept, so that trying addresses in turn
-    /// cannot spin.
-    pub fn redirect(&mut self, address: String, replies: &mut VecDeque<Reply<T>>) {
+    /// Changes the address. The backoff is kept, so that rotating through addresses cannot spin.
+    pub fn redirect(&mut self, address: String, replies: &mut VecDeque<TaggedReply<T>>) {
         self.close(
             &Error::new(ErrorKind::Io, format!("the broker moved to {address}")),
             replies,

@@ -1,15 +1,15 @@
-//! The client's single-threaded cores. They take no locks and start no threads.
+//! The client's single-threaded engines. They take no locks and start no threads.
 //!
-//! A caller owns one [`Poller`] and any number of cores. It drives each core, which reads its
-//! replies and writes its requests without blocking, and then waits on the poller. The public
-//! types wrap one core each, and the load generator runs many on a thread.
+//! A caller owns one [`Poller`] and any number of engines. It drives each engine, which reads its
+//! responses and writes its requests without blocking, and then waits on the poller. Each public
+//! type wraps one engine, and the load generator runs many on a thread.
 
 mod buffers;
 pub(super) mod cluster;
 mod connection;
 mod consumer;
-mod greeting;
 pub(super) mod group;
+mod handshake;
 mod poller;
 mod producer;
 mod stream;
@@ -18,12 +18,12 @@ pub(super) mod wire;
 
 use std::time::Instant;
 
-pub(crate) use consumer::ConsumerCore;
+pub(crate) use consumer::ConsumerEngine;
 pub(super) use consumer::{NO_EPOCH, OffsetAndEpoch};
-pub(crate) use group::GroupCore;
+pub(crate) use group::GroupEngine;
 pub(crate) use poller::Poller;
-pub(super) use poller::Wake;
-pub(crate) use producer::{ProducerCore, Queued, Refused};
+pub(super) use poller::PollerWaker;
+pub(crate) use producer::{ProducerEngine, QueuedRecord, SendError};
 pub(crate) use topics::TopicKey;
 
 /// Brings `due` forward to `time`.

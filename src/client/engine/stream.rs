@@ -1,7 +1,7 @@
-//! A socket that never blocks, with or without TLS.
+//! A non-blocking socket, with or without TLS.
 //!
-//! Both kinds keep a socket's two promises: a short read means that nothing more has arrived, and
-//! bytes count as written only once the operating system has them.
+//! Both kinds keep two properties of a plain socket: a short read means that no more data has
+//! arrived, and bytes count as written only once the kernel has them.
 
 use std::io::{self, IoSlice, Read, Write};
 use std::ops::Range;
@@ -49,7 +49,7 @@ impl Stream {
         (self.tls.as_ref()).is_some_and(|tls| tls.session.is_handshaking())
     }
 
-    /// Whether plain text was answered as a TLS listener answers it.
+    /// Whether the peer answered a plaintext request with a TLS alert.
     pub fn has_unexpected_alert(&self) -> bool {
         let mut start = [0; 2];
         self.tls.is_none() && self.tcp.peek(&mut start).is_ok() && start == TLS_ALERT

@@ -9,7 +9,7 @@ use crate::protocol::NodeId;
 
 const LONGEST_NAME: usize = 249;
 
-/// Stands for a topic within one core. Keys count from 0 in the order of first mention.
+/// Identifies a topic within one engine. Keys count from 0 in order of first use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct TopicKey(u32);
 
@@ -26,16 +26,16 @@ pub(super) struct Leader {
     pub epoch: i32,
 }
 
-pub(super) struct Topic {
+pub(super) struct CachedTopic {
     pub name: String,
     pub id: Uuid,
     /// By partition. Empty until the topic has been seen.
     pub leaders: Vec<Leader>,
     /// The partitions that have a leader.
     pub available: Vec<i32>,
-    /// What was wrong at the last look-up.
+    /// What was wrong at the last lookup.
     pub error: Option<Error>,
-    /// Whether look-ups ask for it. A name that no request could carry is left out.
+    /// Whether Metadata requests include the topic. A name of invalid length is omitted.
     pub valid: bool,
     /// Whether a broker has said that it does not exist, and none has described it since.
     pub is_missing: bool,
@@ -43,7 +43,7 @@ pub(super) struct Topic {
     has_appeared: bool,
 }
 
-impl Topic {
+impl CachedTopic {
     pub fn leader(&self, partition: i32) -> Option<(NodeId, i32)> {
         let leader = self.leaders.get(usize::try_from(partition).ok()?)?;
         Some((leader.node?, leader.epoch))
@@ -54,8 +54,8 @@ impl Topic {
         (0..self.leaders.len() as i32).contains(&partition) && self.leader(partition).is_none()
     }
 
-    /// An error that asking again will not mend.
-    pub fn lasting_error(&self) -> Option<&Error> {
+    /// The topic's error, if it is not retriable.
+    pub fn fatal_error(&self) -> Option<&Error> {
         self.error.as_ref().filter(|error| !error.is_transient())
     }
 
@@ -104,12 +104,12 @@ impl Topic {
 }
 
 #[derive(Default)]
-pub(super) struct Topics {
-    all: Vec<Topic>,
+pub(super) struct TopicCache {
+    all: Vec<CachedTopic>,
     keys: HashMap<String, TopicKey>,
 }
 
-impl Topics {
+impl TopicCache {
     pub fn find(&self, name: &str) -> Option<TopicKey> {
         self.keys.get(name).copied()
     }
@@ -118,7 +118,7 @@ impl Topics {
         let key = TopicKey(self.all.len() as u32);
         let valid = (1..=LONGEST_NAME).contains(&name.len());
         self.keys.insert(name.to_owned(), key);
-        self.all.push(Topic {
+        self.all.push(CachedTopic {
             name: name.to_owned(),
             id: Uuid::nil(),
             leaders: Vec::new(),
@@ -131,24 +131,24 @@ impl Topics {
         key
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Topic> {
+    pub fn iter(&self) -> impl Iterator<Item = &CachedTopic> {
         self.all.iter()
     }
 
-    /// Whether the topic has come into being since the last call.
+    /// Whether the topic was created since the last call.
     pub fn take_appearance(&mut self, name: &str) -> bool {
         (self.find(name)).is_some_and(|key| std::mem::take(&mut self.all[key.index()].has_appeared))
     }
 
-    /// Gives `error` to the topics that wait for a look-up, until one succeeds.
+    /// Gives `error` to the topics that wait for a lookup, until one succeeds.
     pub fn fail_unknown(&mut self, error: &Error) {
         let unknown =
             (self.all.iter_mut()).filter(|topic| topic.valid && topic.available.is_empty());
         unknown.for_each(|topic| topic.error = Some(error.clone()));
     }
 
-    /// Takes back what [`Self::fail_unknown`] said of a login that may now work.
-    pub fn forget_refusals(&mut self) {
+    /// Clears the errors of [`Self::fail_unknown`], once authentication may succeed again.
+    pub fn clear_auth_errors(&mut self) {
         for topic in &mut self.all {
             (topic.error).take_if(|error| error.kind() == ErrorKind::Authentication);
         }
@@ -161,10 +161,10 @@ impl Topics {
     }
 }
 
-impl std::ops::Index<TopicKey> for Topics {
-    type Output = Topic;
+impl std::ops::Index<TopicKey> for TopicCache {
+    type Output = CachedTopic;
 
-    fn index(&self, key: TopicKey) -> &Topic {
+    fn index(&self, key: TopicKey) -> &CachedTopic {
         &self.all[key.index()]
     }
 }
@@ -178,7 +178,7 @@ mod tests {
 
     #[test]
     fn an_older_epoch_is_believed_only_of_a_new_topic() {
-        let mut topics = Topics::default();
+        let mut topics = TopicCache::default();
         let key = topics.add("t");
         let mut hear = |id: u128, leader: i32, epoch: i32| {
             let partition = MetadataResponsePartition::default()

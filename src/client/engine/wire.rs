@@ -8,21 +8,21 @@ use crate::client::Error;
 use crate::protocol::{Guarded, frame};
 
 /// A request that the client makes.
-pub(in crate::client) trait Call: Request<Response: Guarded> {
+pub(in crate::client) trait ClientRequest: Request<Response: Guarded> {
     /// The oldest and the newest version that the client fills in correctly.
-    const SPOKEN: (i16, i16);
+    const CLIENT_VERSIONS: (i16, i16);
 }
 
-macro_rules! spoken {
+macro_rules! client_versions {
     ($($request:ident: $oldest:literal to $newest:literal,)+) => {
-        $(impl Call for $request {
-            const SPOKEN: (i16, i16) = ($oldest, $newest);
+        $(impl ClientRequest for $request {
+            const CLIENT_VERSIONS: (i16, i16) = ($oldest, $newest);
         })+
     };
 }
 
 // Each range ends before the version that names topics by id or batches its keys.
-spoken! {
+client_versions! {
     ApiVersionsRequest: 0 to 0,
     SaslHandshakeRequest: 1 to 1,
     DescribeLogDirsRequest: 1 to 4,
@@ -62,13 +62,13 @@ spoken! {
 }
 
 /// A reply that has not been decoded: its frame, without the length.
-pub(in crate::client) struct Body {
+pub(in crate::client) struct ResponseFrame {
     pub version: i16,
     pub bytes: Bytes,
 }
 
-impl Body {
-    pub fn decode<R: Call>(self) -> Result<R::Response, Error> {
+impl ResponseFrame {
+    pub fn decode<R: ClientRequest>(self) -> Result<R::Response, Error> {
         let decoded = frame::decode_response::<R>(self.bytes, self.version);
         decoded
             .map(|(_, reply)| reply)
@@ -76,7 +76,7 @@ impl Body {
     }
 }
 
-pub(super) fn encode<R: Call>(request: &R, version: i16) -> Result<Bytes, Error> {
+pub(super) fn encode<R: ClientRequest>(request: &R, version: i16) -> Result<Bytes, Error> {
     let mut body = BytesMut::new();
     request
         .encode(&mut body, version)

@@ -4,31 +4,31 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::shared::{Phase, Shared, Tally};
-use crate::client::engine::{ConsumerCore, GroupCore, Poller};
+use crate::client::engine::{ConsumerEngine, GroupEngine, Poller};
 use crate::client::{self, ConsumerConfig, ErrorKind, GroupConfig, OffsetReset, Position, Record};
 use crate::load::payload::Payloads;
 use crate::load::{Error, lock};
 
 enum Source {
     Assigned {
-        core: Box<ConsumerCore>,
+        engine: Box<ConsumerEngine>,
         partitions: usize,
     },
-    Group(Box<GroupCore>),
+    Group(Box<GroupEngine>),
 }
 
 impl Source {
     fn drive(&mut self, poller: &mut Poller, now: Instant) {
         match self {
-            Self::Assigned { core, .. } => core.drive(poller, now),
-            Self::Group(core) => core.drive(poller, now),
+            Self::Assigned { engine, .. } => engine.drive(poller, now),
+            Self::Group(engine) => engine.drive(poller, now),
         }
     }
 
     fn read_batch(&mut self, visit: impl FnMut(Record<'_>)) -> Result<bool, client::Error> {
         match self {
-            Self::Assigned { core, .. } => core.read_batch(visit),
-            Self::Group(core) => core.read_batch(visit),
+            Self::Assigned { engine, .. } => engine.read_batch(visit),
+            Self::Group(engine) => engine.read_batch(visit),
         }
     }
 }
@@ -63,16 +63,16 @@ impl<'a> Reader<'a> {
             group.max_poll_interval = group
                 .max_poll_interval
                 .max(std::time::Duration::from_secs(24 * 3600));
-            Source::Group(Box::new(GroupCore::new(poller, group, &[name])?))
+            Source::Group(Box::new(GroupEngine::new(poller, group, &[name])?))
         } else {
-            let mut core = Box::new(ConsumerCore::new(poller, config)?);
+            let mut engine = Box::new(ConsumerEngine::new(poller, config)?);
             let mine = (member..workload.partitions).step_by(workload.consumers);
             let partitions = mine.len();
             for partition in mine {
                 let start = shared.topics.start_offsets[first_place + partition];
-                core.assign(name, partition as i32, Position::Offset(start));
+                engine.assign(name, partition as i32, Position::Offset(start));
             }
-            Source::Assigned { core, partitions }
+            Source::Assigned { engine, partitions }
         };
         Ok(Self {
             shared,
@@ -86,7 +86,7 @@ impl<'a> Reader<'a> {
     pub fn assigned(&self) -> Option<usize> {
         match &self.source {
             Source::Assigned { partitions, .. } => Some(*partitions),
-            Source::Group(core) => core.generation().map(|_| core.assignment().len()),
+            Source::Group(engine) => engine.generation().map(|_| engine.assignment().len()),
         }
     }
 
@@ -172,16 +172,16 @@ impl<'a> Reader<'a> {
     }
 
     pub fn leave(&mut self) {
-        if let Source::Group(core) = &mut self.source {
-            core.leave();
+        if let Source::Group(engine) = &mut self.source {
+            engine.leave();
         }
     }
 
     pub fn is_leaving(&mut self, poller: &mut Poller) -> bool {
-        let Source::Group(core) = &mut self.source else {
+        let Source::Group(engine) = &mut self.source else {
             return false;
         };
-        core.drive(poller, Instant::now());
-        !core.has_left()
+        engine.drive(poller, Instant::now());
+        !engine.has_left()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::shared::{Phase, Shared, Tally};
-use crate::client::engine::{Poller, ProducerCore, Refused, TopicKey};
+use crate::client::engine::{Poller, ProducerEngine, SendError, TopicKey};
 use crate::client::{self, Acks, ProducerConfig, ProducerRecord, partition_for_key};
 use crate::load::payload::{self, Payloads, Stamp};
 use crate::load::{Error, Workload};
@@ -37,7 +37,7 @@ impl Schedule {
 
 pub(super) struct Sender<'a> {
     shared: &'a Shared<'a>,
-    core: ProducerCore,
+    engine: ProducerEngine,
     topic: TopicKey,
     sent: Sent,
     /// The next sequence number, by partition.
@@ -94,12 +94,12 @@ impl<'a> Sender<'a> {
         let workload = shared.workload;
         let (topic, producer) = (number / workload.producers, number % workload.producers);
         let (burst, window) = burst_and_window(workload);
-        let mut core = ProducerCore::new(poller, producer_config(shared, window))?;
+        let mut engine = ProducerEngine::new(poller, producer_config(shared, window))?;
         let partitions = workload.partitions;
         Ok(Self {
             shared,
-            topic: core.topic(&shared.topics.names[topic]),
-            core,
+            topic: engine.topic(&shared.topics.names[topic]),
+            engine,
             sent: Sent {
                 topic,
                 producer,
@@ -124,15 +124,15 @@ impl<'a> Sender<'a> {
     }
 
     pub fn is_ready(&mut self) -> Result<bool, Error> {
-        Ok(self.core.partition_count(self.topic)?.is_some())
+        Ok(self.engine.partition_count(self.topic)?.is_some())
     }
 
     pub fn is_settled(&self) -> bool {
-        !self.owes && self.core.unacknowledged() == 0
+        !self.owes && self.engine.unacknowledged() == 0
     }
 
     pub fn obstacle(&self) -> Option<&client::Error> {
-        self.core.last_error()
+        self.engine.last_error()
     }
 
     pub fn sent(&self) -> Sent {
@@ -149,9 +149,9 @@ impl<'a> Sender<'a> {
         phase: Phase,
         now: &mut Instant,
     ) -> Result<Option<Instant>, Error> {
-        self.core.drive(poller, *now);
+        self.engine.drive(poller, *now);
         self.take_acks(tally, now)?;
-        let before = self.core.unacknowledged();
+        let before = self.engine.unacknowledged();
         let wake_at = match (phase, self.schedule) {
             (Phase::Run | Phase::Finish, Some(schedule)) => {
                 self.send_due(schedule, payloads, *now)?
@@ -160,12 +160,12 @@ impl<'a> Sender<'a> {
             _ => None,
         };
         if matches!(phase, Phase::Hold | Phase::Finish) {
-            self.core.flush();
+            self.engine.flush();
         }
-        let queued = self.core.unacknowledged() - before;
+        let queued = self.engine.unacknowledged() - before;
         if queued > 0 {
             self.shared.queued.fetch_add(queued as u64, Relaxed);
-            self.core.drive(poller, *now);
+            self.engine.drive(poller, *now);
             *now = Instant::now();
             // With acks=0 no reply will come to end the wait.
             if self.take_acks(tally, now)? {
@@ -178,7 +178,7 @@ impl<'a> Sender<'a> {
     /// Returns whether there were any.
     fn take_acks(&mut self, tally: &mut Tally, now: &mut Instant) -> Result<bool, Error> {
         let (mut now_us, mut failure) = (None, None);
-        self.core.take_acks(|ack| {
+        self.engine.take_acks(|ack| {
             let base_offset = match ack.result {
                 Ok(base_offset) if failure.is_none() => base_offset,
                 // The checker is told of an unbroken run of records only.
@@ -228,7 +228,7 @@ impl<'a> Sender<'a> {
         now: Instant,
     ) -> Result<Option<Instant>, Error> {
         let workload = self.shared.workload;
-        let room = self.window.saturating_sub(self.core.unacknowledged());
+        let room = self.window.saturating_sub(self.engine.unacknowledged());
         // Whole batches only, or lingering would cut them short.
         let unit = if workload.keys > 0 {
             1
@@ -319,11 +319,11 @@ impl<'a> Sender<'a> {
             .partition(partition as i32)
             .timestamp_ms(self.shared.epoch_unix_ms + (now_us / 1000) as i64);
         let record = key.as_ref().map_or(record, |key| record.key(key));
-        match self.core.send(self.topic, &record, due_us, now) {
+        match self.engine.send(self.topic, &record, due_us, now) {
             Ok(queued) if queued.index + 1 == self.batch_records => self.stuck = 0..0,
             Ok(_) => {}
-            Err(Refused::Busy) => return Ok(false),
-            Err(Refused::Failed(error)) => return Err(error.into()),
+            Err(SendError::Busy) => return Ok(false),
+            Err(SendError::Failed(error)) => return Err(error.into()),
         }
         self.sequences[partition] += 1;
         self.next_key = if self.next_key + 1 < workload.keys {

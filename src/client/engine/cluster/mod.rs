@@ -1,76 +1,78 @@
-//! One client's connections to a cluster, and the metadata that says which leads where.
+//! One engine's connections to a cluster, and its cached metadata.
 //!
-//! A core's turn is `receive`, then `next_reply` until there is none, then any `send`s, then
-//! `transmit`. Metadata has a connection of its own, so that it never waits behind a held fetch.
+//! Each time an engine is driven (a turn), it calls `receive`, then `next_reply` until that returns
+//! `None`, then any `send`s, then `transmit`. Metadata has its own connection, so that it never
+//! waits behind a long-polling Fetch.
 
-mod look_up;
+mod metadata;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-pub(in crate::client) use self::look_up::metadata_request;
-use super::buffers::Outbox;
-use super::connection::{Connection, Expect, Reply};
-use super::poller::{Poller, Seat};
-use super::topics::Topics;
-use super::wire::{self, Body, Call};
+pub(in crate::client) use self::metadata::metadata_request;
+use super::buffers::SendBuffer;
+use super::connection::{BrokerConnection, Expect, TaggedReply};
+use super::poller::{EngineId, Poller};
+use super::topics::TopicCache;
+use super::wire::{self, ClientRequest, ResponseFrame};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::NodeId;
 use crate::security::{ClientSecurity, Protocol};
 
-/// The pause before a refused request is tried again, and between metadata look-ups.
-pub(in crate::client) const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// The backoff before a retry, and between Metadata requests.
+pub(in crate::client) const RETRY_BACKOFF: Duration = Duration::from_millis(50);
 /// New partitions are noticed within this time.
 const METADATA_MAX_AGE: Duration = Duration::from_secs(60);
-const CONTROL_IDLE: Duration = Duration::from_secs(2);
+const METADATA_LINK_IDLE: Duration = Duration::from_secs(2);
 
 /// One of a cluster's connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::client) struct Link(pub(super) usize);
+pub(in crate::client) struct LinkId(pub(super) usize);
 
-impl Link {
-    /// Leads to whichever broker answers.
+impl LinkId {
+    /// The connection for metadata and bootstrapping, which rotates among the brokers until one
+    /// responds.
     pub(in crate::client) const ANY: Self = Self(0);
 }
 
-enum Tag<T> {
+enum RequestTag<T> {
     Metadata,
     Caller(T),
 }
 
-/// `T` is what the core wants to remember about each of its requests.
-pub(in crate::client) struct Cluster<T> {
+/// `T` is the tag that the engine attaches to each request and gets back with its response.
+pub(in crate::client) struct ClusterClient<T> {
     config: ConnectionConfig,
     create_topics: bool,
-    seat: Seat,
+    engine_id: EngineId,
     bootstrap: Vec<String>,
-    links: Vec<Connection<Tag<T>>>,
+    links: Vec<BrokerConnection<RequestTag<T>>>,
     /// The brokers of the latest metadata.
-    brokers: Vec<(NodeId, Link)>,
+    brokers: Vec<(NodeId, LinkId)>,
     /// Every broker ever heard of.
-    known: Vec<(NodeId, Link)>,
-    /// How often [`Link::ANY`] has moved on to another address.
+    known: Vec<(NodeId, LinkId)>,
+    /// How often [`LinkId::ANY`] has moved on to another address.
     rotations: usize,
-    /// Failures of [`Link::ANY`] since it last answered.
-    fruitless: usize,
-    control_used_at: Option<Instant>,
-    replies: VecDeque<Reply<Tag<T>>>,
-    pub(super) topics: Topics,
+    /// Failures of [`LinkId::ANY`] since it last answered.
+    consecutive_failures: usize,
+    metadata_link_used_at: Option<Instant>,
+    replies: VecDeque<TaggedReply<RequestTag<T>>>,
+    pub(super) topics: TopicCache,
     /// Counts the metadata replies that were applied.
     pub(super) metadata_version: u64,
     metadata_wanted: bool,
     metadata_in_flight: bool,
     metadata_at: Option<Instant>,
-    /// Why the last look-up was not let in, until another is asked for. Meanwhile none is made
-    /// merely because time passes, or an idle client would try a revoked password for ever.
-    refusal: Option<Error>,
-    /// When the core next needs a turn without any event.
+    /// The authentication error of the last Metadata request, until a refresh is requested. It
+    /// suspends periodic refreshes, or an idle client would retry a revoked password forever.
+    auth_error: Option<Error>,
+    /// When the engine next needs a turn without any event.
     due: Instant,
     created_at: Instant,
     last_error: Option<Error>,
 }
 
-impl<T> Cluster<T> {
+impl<T> ClusterClient<T> {
     pub(in crate::client) fn new(
         poller: &mut Poller,
         config: ConnectionConfig,
@@ -84,23 +86,23 @@ impl<T> Cluster<T> {
             .collect::<Result<Vec<_>, _>>()?;
         let now = Instant::now();
         Ok(Self {
-            links: vec![Connection::new(bootstrap[0].clone(), &config, now)],
+            links: vec![BrokerConnection::new(bootstrap[0].clone(), &config, now)],
             config,
             create_topics,
-            seat: poller.add_seat(),
+            engine_id: poller.register_engine(),
             bootstrap,
             brokers: Vec::new(),
             known: Vec::new(),
             rotations: 0,
-            fruitless: 0,
-            control_used_at: None,
+            consecutive_failures: 0,
+            metadata_link_used_at: None,
             replies: VecDeque::new(),
-            topics: Topics::default(),
+            topics: TopicCache::default(),
             metadata_version: 0,
             metadata_wanted: true,
             metadata_in_flight: false,
             metadata_at: None,
-            refusal: None,
+            auth_error: None,
             due: now,
             created_at: now,
             last_error: None,
@@ -120,7 +122,7 @@ impl<T> Cluster<T> {
             }
             match self.last_error.clone() {
                 Some(error) if error.kind() == ErrorKind::Authentication => return Err(error),
-                Some(error) if self.fruitless >= self.bootstrap.len() => {
+                Some(error) if self.consecutive_failures >= self.bootstrap.len() => {
                     return Err(error.about("cannot reach a broker"));
                 }
                 _ => {}
@@ -138,8 +140,8 @@ impl<T> Cluster<T> {
         self.last_error.as_ref()
     }
 
-    /// Records the latest obstacle, or with `None` that there was progress.
-    pub(in crate::client) fn note(&mut self, obstacle: Option<&Error>) {
+    /// Records the latest error. `None` means that a request succeeded.
+    pub(in crate::client) fn set_last_error(&mut self, obstacle: Option<&Error>) {
         self.last_error = obstacle.cloned();
     }
 
@@ -150,7 +152,7 @@ impl<T> Cluster<T> {
         host: &str,
         port: i32,
         now: Instant,
-    ) -> Link {
+    ) -> LinkId {
         let address = if host.contains(':') {
             format!("[{host}]:{port}")
         } else {
@@ -162,8 +164,9 @@ impl<T> Cluster<T> {
             }
             return link;
         }
-        let link = Link(self.links.len());
-        self.links.push(Connection::new(address, &self.config, now));
+        let link = LinkId(self.links.len());
+        self.links
+            .push(BrokerConnection::new(address, &self.config, now));
         self.known.push((NodeId(node), link));
         link
     }
@@ -172,94 +175,101 @@ impl<T> Cluster<T> {
         self.links.len()
     }
 
-    /// Whether the link takes requests. If not, it starts connecting.
-    pub(in crate::client) fn demand(&mut self, link: Link) -> bool {
-        self.links[link.0].demand()
+    /// Whether the link is ready for requests. If not, starts connecting.
+    pub(in crate::client) fn ensure_connected(&mut self, link: LinkId) -> bool {
+        self.links[link.0].ensure_connected()
     }
 
-    /// Sends nothing on the link for as long as a reply has asked.
-    pub(super) fn throttle(&mut self, link: Link, time_ms: i32, now: Instant) {
+    /// Mutes the link for the throttle time of a response.
+    pub(super) fn throttle(&mut self, link: LinkId, time_ms: i32, now: Instant) {
         if time_ms > 0 {
             self.links[link.0].throttle(Duration::from_millis(time_ms as u64), now);
         }
     }
 
-    pub(super) fn in_flight(&self, link: Link) -> usize {
+    pub(super) fn in_flight(&self, link: LinkId) -> usize {
         self.links[link.0].in_flight()
     }
 
     /// Drops the link's socket, and with it the requests that it has not answered.
-    pub(in crate::client) fn disconnect(&mut self, link: Link) {
+    pub(in crate::client) fn disconnect(&mut self, link: LinkId) {
         self.links[link.0].close(
             &Error::new(ErrorKind::Io, "the request was abandoned"),
             &mut self.replies,
         );
     }
 
-    pub(super) fn version_of<R: Call>(&self, link: Link) -> Result<i16, Error> {
+    pub(super) fn version_of<R: ClientRequest>(&self, link: LinkId) -> Result<i16, Error> {
         self.links[link.0].version_of::<R>()
     }
 
-    /// Queues the request that `build` makes for the negotiated version, on a link that is ready.
-    /// The broker may hold its reply back for `held`.
-    pub(in crate::client) fn send<R: Call>(
+    /// Queues the request that `build` makes for the negotiated version. The link must be ready.
+    /// `max_wait` is how long the broker may delay its response on purpose.
+    pub(in crate::client) fn send<R: ClientRequest>(
         &mut self,
-        link: Link,
+        link: LinkId,
         tag: T,
-        held: Duration,
+        max_wait: Duration,
         now: Instant,
         build: impl FnOnce(i16) -> R,
     ) {
-        self.send_tagged(link, Tag::Caller(tag), held, now, build);
+        self.send_tagged(link, RequestTag::Caller(tag), max_wait, now, build);
     }
 
-    fn send_tagged<R: Call>(
+    fn send_tagged<R: ClientRequest>(
         &mut self,
-        link: Link,
-        tag: Tag<T>,
-        held: Duration,
+        link: LinkId,
+        tag: RequestTag<T>,
+        max_wait: Duration,
         now: Instant,
         build: impl FnOnce(i16) -> R,
     ) {
-        if link == Link::ANY {
-            self.control_used_at = Some(now);
+        if link == LinkId::ANY {
+            self.metadata_link_used_at = Some(now);
         }
         match self
             .version_of::<R>(link)
             .and_then(|version| Ok((version, wire::encode(&build(version), version)?)))
         {
             Ok((version, body)) => {
-                self.links[link.0].enqueue::<R>(version, Expect::Reply(held), now, |outbox| {
-                    outbox.splice(&body);
-                    Some(tag)
-                });
+                self.links[link.0].enqueue::<R>(
+                    version,
+                    Expect::Reply(max_wait),
+                    now,
+                    |send_buffer| {
+                        send_buffer.push_shared(&body);
+                        Some(tag)
+                    },
+                );
             }
             Err(error) => self.replies.push_back((tag, Err(error))),
         }
     }
 
     /// Queues a request whose body the caller writes itself.
-    pub(super) fn send_raw<R: Call>(
+    pub(super) fn send_raw<R: ClientRequest>(
         &mut self,
-        link: Link,
+        link: LinkId,
         tag: T,
         expect: Expect,
         now: Instant,
-        write: impl FnOnce(&mut Outbox, &mut T, &Topics),
+        write: impl FnOnce(&mut SendBuffer, &mut T, &TopicCache),
     ) {
         match self.version_of::<R>(link) {
-            Ok(version) => self.links[link.0].enqueue::<R>(version, expect, now, |outbox| {
+            Ok(version) => self.links[link.0].enqueue::<R>(version, expect, now, |send_buffer| {
                 let mut tag = tag;
-                write(outbox, &mut tag, &self.topics);
-                Some(Tag::Caller(tag))
+                write(send_buffer, &mut tag, &self.topics);
+                Some(RequestTag::Caller(tag))
             }),
-            Err(error) => self.replies.push_back((Tag::Caller(tag), Err(error))),
+            Err(error) => self
+                .replies
+                .push_back((RequestTag::Caller(tag), Err(error))),
         }
     }
 
-    /// Whether the core can skip its turn, as far as sockets and timers go.
+    /// Whether the engine can skip its turn, as far as sockets and timers go.
     pub(super) fn is_quiet(&self, poller: &mut Poller, now: Instant) -> bool {
-        let quiet = now < self.due && poller.ready(self.seat).is_empty();
+        let quiet = now < self.due && poller.ready(self.engine_id).is_empty();
         if quiet {
             poller.wake_by(self.due);
         }
@@ -281,16 +291,16 @@ impl<T> Cluster<T> {
     }
 
     pub(in crate::client) fn receive(&mut self, poller: &mut Poller, now: Instant) {
-        let mut is_let_in = false;
-        for ready in poller.ready(self.seat).drain(..) {
-            is_let_in |= self.links[ready.link].on_ready(ready, now, &mut self.replies);
+        let mut has_authenticated = false;
+        for ready in poller.ready(self.engine_id).drain(..) {
+            has_authenticated |= self.links[ready.link].on_ready(ready, now, &mut self.replies);
         }
-        if is_let_in && self.refusal.is_some() {
-            self.topics.forget_refusals();
+        if has_authenticated && self.auth_error.is_some() {
+            self.topics.clear_auth_errors();
             self.refresh_metadata();
         }
         for link in &mut self.links {
-            link.keep_time(now, &mut self.replies);
+            link.run_timers(now, &mut self.replies);
         }
         self.note_failures();
     }
@@ -304,7 +314,7 @@ impl<T> Cluster<T> {
             };
             any = true;
             self.last_error = Some(failure);
-            if Link(index) == Link::ANY {
+            if LinkId(index) == LinkId::ANY {
                 self.rotate();
             } else {
                 // Its partitions may have moved.
@@ -317,46 +327,47 @@ impl<T> Cluster<T> {
     /// The bootstrap servers stay in the rotation, as every known broker may have been replaced.
     fn rotate(&mut self) {
         self.rotations += 1;
-        self.fruitless += 1;
+        self.consecutive_failures += 1;
         let turn = self.rotations % (self.bootstrap.len() + self.brokers.len());
         let address = match turn.checked_sub(self.bootstrap.len()) {
             None => self.bootstrap[turn].clone(),
             Some(broker) => self.links[self.brokers[broker].1.0].address.clone(),
         };
-        self.links[Link::ANY.0].redirect(address, &mut self.replies);
+        self.links[LinkId::ANY.0].redirect(address, &mut self.replies);
     }
 
     pub(in crate::client) fn next_reply(
         &mut self,
         now: Instant,
-    ) -> Option<(T, Result<Body, Error>)> {
+    ) -> Option<(T, Result<ResponseFrame, Error>)> {
         loop {
             match self.replies.pop_front()? {
-                (Tag::Caller(tag), outcome) => {
-                    // A client at work on older connections must still notice new partitions.
+                (RequestTag::Caller(tag), outcome) => {
+                    // A client that still works on older connections must notice new partitions,
+                    // despite the authentication error.
                     let is_stale = |at| now >= at + METADATA_MAX_AGE;
-                    self.metadata_wanted |= self.refusal.is_some()
+                    self.metadata_wanted |= self.auth_error.is_some()
                         && outcome.is_ok()
                         && self.metadata_at.is_some_and(is_stale);
                     return Some((tag, outcome));
                 }
-                (Tag::Metadata, outcome) => self.end_look_up(outcome, now),
+                (RequestTag::Metadata, outcome) => self.on_metadata(outcome, now),
             }
         }
     }
 
-    /// Gives the socket of [`Link::ANY`], if that has nothing to do, to a link that would open a
-    /// second one to the same broker. Returns whether it did, and then another turn is due.
-    pub(super) fn hand_over_control(&mut self, poller: &Poller) -> bool {
-        if self.control_used_at.is_none() || self.metadata_wanted {
+    /// Gives the idle socket of [`LinkId::ANY`] to a link that would otherwise open a second one to
+    /// the same broker. Returns whether it did, in which case another turn is due.
+    pub(super) fn donate_metadata_socket(&mut self, poller: &Poller) -> bool {
+        if self.metadata_link_used_at.is_none() || self.metadata_wanted {
             return false;
         }
-        let [control, others @ ..] = &mut self.links[..] else {
+        let [metadata_link, others @ ..] = &mut self.links[..] else {
             return false;
         };
         let is_taken = (others.iter_mut().zip(1..))
-            .any(|(link, index)| link.take_over(control, poller, (self.seat, index)));
-        self.control_used_at.take_if(|_| is_taken).is_some()
+            .any(|(link, index)| link.adopt_socket(metadata_link, poller, (self.engine_id, index)));
+        self.metadata_link_used_at.take_if(|_| is_taken).is_some()
     }
 
     /// Ends a turn: connects, writes, and tells the poller when the next is due, which is no later
@@ -367,23 +378,23 @@ impl<T> Cluster<T> {
         now: Instant,
         wanted_at: Option<Instant>,
     ) {
-        let mut due = self.look_up_metadata(now);
+        let mut due = self.send_metadata_if_due(now);
         if let Some(idle_at) = self
-            .control_used_at
-            .map(|at| at + CONTROL_IDLE)
-            .filter(|_| self.in_flight(Link::ANY) == 0)
+            .metadata_link_used_at
+            .map(|at| at + METADATA_LINK_IDLE)
+            .filter(|_| self.in_flight(LinkId::ANY) == 0)
         {
             if idle_at <= now {
-                self.control_used_at = None;
-                self.disconnect(Link::ANY);
-                // Whoever had just asked for the link must get to ask again.
+                self.metadata_link_used_at = None;
+                self.disconnect(LinkId::ANY);
+                // A caller that has just asked for the link needs a turn to reconnect it.
                 due = now;
             } else {
                 due = due.min(idle_at);
             }
         }
         for (index, link) in self.links.iter_mut().enumerate() {
-            link.transmit(poller, (self.seat, index), now, &mut self.replies);
+            link.transmit(poller, (self.engine_id, index), now, &mut self.replies);
             let times = link.deadline().into_iter().chain(link.paused_until());
             due = times.fold(due, Instant::min);
         }

@@ -1,4 +1,4 @@
-//! Tells the batches of aborted transactions from the rest, in one partition's part of a reply.
+//! Filters out the batches of aborted transactions, in one partition of a Fetch response.
 
 use std::cmp::Reverse;
 
@@ -8,14 +8,14 @@ use kafka_protocol::messages::fetch_response::AbortedTransaction;
 use crate::protocol::batch::{Batch, Marker};
 
 #[derive(Default)]
-pub(super) struct Aborts {
-    /// Those that have yet to begin, the next one last.
+pub(super) struct AbortedTransactions {
+    /// The aborted transactions that have not begun yet, the next one last.
     ahead: Vec<AbortedTransaction>,
     /// The producers whose batches are hidden until their next abort marker.
     hidden: HashSet<i64>,
 }
 
-impl Aborts {
+impl AbortedTransactions {
     pub fn new(mut ahead: Vec<AbortedTransaction>) -> Self {
         ahead.sort_unstable_by_key(|aborted| Reverse(aborted.first_offset));
         let hidden = HashSet::default();

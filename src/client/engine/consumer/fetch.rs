@@ -1,5 +1,5 @@
-//! Fetch requests and their sessions. A reply's batch headers give the next offsets at once, so the
-//! next fetch leaves before any record is read.
+//! Fetch requests and fetch sessions. The batch headers of a response give the next fetch offsets,
+//! so the next Fetch is sent before any record is read.
 
 use std::time::Instant;
 
@@ -7,12 +7,12 @@ use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, ForgottenTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 
-use super::super::cluster::Link;
-use super::super::wire::{Body, text};
-use super::aborts::Aborts;
-use super::headers::{self, Expected};
-use super::read::Chunk;
-use super::{ConsumerCore, NO_EPOCH, Routed, Sent, State};
+use super::super::cluster::LinkId;
+use super::super::wire::{ResponseFrame, text};
+use super::aborts::AbortedTransactions;
+use super::headers::{self, BatchBounds};
+use super::read::CompletedFetch;
+use super::{ConsumerEngine, ConsumerRequest, FetchState, NO_EPOCH, Routed};
 use crate::client::{Error, IsolationLevel};
 use crate::protocol::ErrorCode;
 
@@ -26,9 +26,9 @@ const NO_SESSION_EPOCH: i32 = -1;
 /// One reply is being read while the next waits.
 const UNREAD_REPLIES: usize = 2;
 
-/// What a broker was last told about a partition.
+/// A partition's fields in the last Fetch to a broker.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Asked {
+struct RequestedPartition {
     offset: i64,
     leader_epoch: i32,
     last_epoch: i32,
@@ -37,32 +37,33 @@ struct Asked {
 
 /// The state of fetching from one broker.
 #[derive(Default)]
-pub(super) struct Session {
-    /// 0 while the broker keeps none.
+pub(super) struct ClientFetchSession {
+    /// 0 while the broker has no session for this consumer.
     id: i32,
     epoch: i32,
     /// By slot.
-    asked: Vec<Option<Asked>>,
-    previous: Vec<Option<Asked>>,
+    asked: Vec<Option<RequestedPartition>>,
+    previous: Vec<Option<RequestedPartition>>,
     in_flight: bool,
     /// Counts full requests, each of which starts at another partition so that none starves.
     rotation: usize,
     pub unread_replies: usize,
-    /// ListOffsets requests in flight. A held fetch would keep their partitions waiting.
+    /// ListOffsets requests in flight. A long-polling Fetch sent now would keep their partitions
+    /// waiting.
     pub lookups: usize,
 }
 
-impl Session {
+impl ClientFetchSession {
     pub fn may_fetch(&self) -> bool {
         !self.in_flight && self.unread_replies < UNREAD_REPLIES && self.lookups == 0
     }
 }
 
-impl ConsumerCore {
-    /// Fetches those of `routed` that have an offset. They must be sorted by topic.
-    pub(super) fn fetch(&mut self, link: Link, routed: &mut Vec<Routed>, now: Instant) {
+impl ConsumerEngine {
+    /// Fetches the partitions in `routed` that have an offset. `routed` must be sorted by topic.
+    pub(super) fn fetch(&mut self, link: LinkId, routed: &mut Vec<Routed>, now: Instant) {
         let session = &mut self.sessions[link.0];
-        routed.retain(|&(index, _)| self.slots[index].state == State::Fetching);
+        routed.retain(|&(index, _)| self.slots[index].state == FetchState::Fetching);
         if routed.is_empty() || !session.may_fetch() {
             return;
         }
@@ -93,7 +94,7 @@ impl ConsumerCore {
             let validates =
                 slot.validated_in != Some(leader_epoch) && version >= LAST_EPOCH_FROM_VERSION;
             let last_epoch = if validates { slot.last_epoch } else { NO_EPOCH };
-            let asked = Some(Asked {
+            let asked = Some(RequestedPartition {
                 offset: slot.fetch_offset,
                 leader_epoch,
                 last_epoch,
@@ -139,28 +140,33 @@ impl ConsumerCore {
             .with_session_epoch(session.epoch);
         self.cluster.send(
             link,
-            Sent::Fetch(link),
+            ConsumerRequest::Fetch(link),
             self.config.fetch_max_wait,
             now,
             |_| request,
         );
     }
 
-    pub(super) fn on_fetched(&mut self, link: Link, reply: Result<Body, Error>, now: Instant) {
+    pub(super) fn on_fetched(
+        &mut self,
+        link: LinkId,
+        reply: Result<ResponseFrame, Error>,
+        now: Instant,
+    ) {
         let session = &mut self.sessions[link.0];
         session.in_flight = false;
         let must_wait =
             (reply.as_ref()).is_ok_and(|body| body.version >= CLIENT_WAITS_FROM_VERSION);
         let reply = reply
-            .and_then(Body::decode::<FetchRequest>)
+            .and_then(ResponseFrame::decode::<FetchRequest>)
             .and_then(|reply| Error::check(reply.error_code, None).map(|()| reply));
         let reply = match reply {
             Ok(reply) => reply,
             Err(error) => {
                 session.id = 0;
                 for index in 0..self.slots.len() {
-                    if self.current_ask(link, index).is_some() {
-                        self.set_back(index, error.clone(), now);
+                    if self.current_request(link, index).is_some() {
+                        self.back_off_or_stop(index, error.clone(), now);
                     }
                 }
                 return;
@@ -172,11 +178,11 @@ impl ConsumerCore {
         // A throttled reply is empty and names no session, and the next request is then a full one.
         session.id = reply.session_id;
         session.epoch = session.epoch.checked_add(1).unwrap_or(1);
-        self.cluster.note(None);
+        self.cluster.set_last_error(None);
         if reply.throttle_time_ms > 0 && reply.responses.is_empty() {
             return;
         }
-        let chunks_before = self.reader.chunks.len();
+        let completed_before = self.buffer.completed_fetches.len();
         let mut has_had_records = false;
         for topic in reply.responses {
             let key = self.cluster.topics.find(&topic.topic);
@@ -184,14 +190,14 @@ impl ConsumerCore {
                 let has_records = data.records.as_ref().is_some_and(|it| !it.is_empty());
                 let index = key.and_then(|key| self.slot_of.get(&(key, data.partition_index)));
                 if let Some(&index) = index
-                    && let Some(asked) = self.current_ask(link, index)
+                    && let Some(asked) = self.current_request(link, index)
                 {
                     self.on_partition(index, asked, data, !has_had_records, now);
                 }
                 has_had_records |= has_records;
             }
         }
-        // The leader has accepted each position that it did not object to, named in the reply or not.
+        // A position that caused no error is validated, even if the response omits its partition.
         for (slot, asked) in self.slots.iter_mut().zip(&self.sessions[link.0].asked) {
             if let Some(asked) = asked.filter(|asked| asked.generation == slot.generation)
                 && slot.retry_at.is_none()
@@ -199,14 +205,19 @@ impl ConsumerCore {
                 (slot.validated_in, slot.obstacle) = (Some(asked.leader_epoch), None);
             }
         }
-        if let Some(last) = self.reader.chunks.range_mut(chunks_before..).next_back() {
+        if let Some(last) = self
+            .buffer
+            .completed_fetches
+            .range_mut(completed_before..)
+            .next_back()
+        {
             last.ends_reply_of = Some(link);
             self.sessions[link.0].unread_replies += 1;
         }
     }
 
-    /// What this broker was asked, if the slot still stands where it stood then.
-    fn current_ask(&self, link: Link, index: usize) -> Option<Asked> {
+    /// What was requested from this broker for the slot, unless the slot has moved since.
+    fn current_request(&self, link: LinkId, index: usize) -> Option<RequestedPartition> {
         let slot = &self.slots[index];
         let asked = self.sessions[link.0].asked.get(index).copied().flatten();
         asked.filter(|asked| {
@@ -217,7 +228,7 @@ impl ConsumerCore {
     fn on_partition(
         &mut self,
         index: usize,
-        asked: Asked,
+        asked: RequestedPartition,
         data: PartitionData,
         is_first_in_response: bool,
         now: Instant,
@@ -228,7 +239,7 @@ impl ConsumerCore {
                 Some(ErrorCode::OffsetOutOfRange) => {
                     self.on_out_of_range(index, asked.last_epoch, error, now)
                 }
-                _ => self.set_back(index, error, now),
+                _ => self.back_off_or_stop(index, error, now),
             };
         }
         if data.diverging_epoch.end_offset >= 0 {
@@ -238,32 +249,33 @@ impl ConsumerCore {
         slot.high_watermark = Some(data.high_watermark).filter(|offset| *offset >= 0);
         let mut bytes = data.records.unwrap_or_default();
         if bytes.is_empty() {
-            // One that waits at the end has read no batch, and all before it is of this epoch or older.
+            // A consumer that waits at the log end has read no batch. Every earlier batch has this
+            // epoch or an older one.
             if slot.last_epoch == NO_EPOCH && slot.position == slot.high_watermark {
                 slot.last_epoch = asked.leader_epoch;
             }
             return;
         }
-        let expected = Expected {
+        let bounds = BatchBounds {
             fetch_offset: asked.offset,
             is_batch_boundary: slot.is_batch_boundary,
             log_start: data.log_start_offset.max(0),
             high_watermark: slot.high_watermark,
             is_first_in_response,
         };
-        let sound = headers::check(&bytes, &expected);
-        bytes.truncate(sound.size_bytes);
-        slot.fetch_offset = sound.next_offset;
-        slot.is_batch_boundary |= sound.next_offset > asked.offset;
+        let prefix = headers::check(&bytes, &bounds);
+        bytes.truncate(prefix.size_bytes);
+        slot.fetch_offset = prefix.next_offset;
+        slot.is_batch_boundary |= prefix.next_offset > asked.offset;
         let hides = self.config.isolation_level == IsolationLevel::ReadCommitted;
         let aborted = data.aborted_transactions.filter(|_| hides);
-        self.reader.chunks.push_back(Chunk {
+        self.buffer.completed_fetches.push_back(CompletedFetch {
             slot: index,
             generation: slot.generation,
             leader_epoch: asked.leader_epoch,
             bytes,
-            fault: sound.fault,
-            aborts: aborted.map(Aborts::new),
+            fault: prefix.fault,
+            aborts: aborted.map(AbortedTransactions::new),
             ends_reply_of: None,
         });
     }

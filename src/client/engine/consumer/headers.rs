@@ -1,12 +1,12 @@
-//! Checks the base offsets and lengths in one partition's part of a Fetch response. The CRC covers
-//! neither, and a wrong one would make a consumer drop records or pass over them.
+//! Validates the base offsets and lengths of the batches in one partition of a Fetch response. The
+//! CRC covers neither field, and a wrong value would make the consumer drop or skip records.
 
 use std::cmp::Ordering;
 
 use crate::protocol::batch::{Batch, BatchError, BatchHeader};
 
-/// What is known of a partition's batches from outside them.
-pub(super) struct Expected {
+/// What the request and the response header say about a partition's batches.
+pub(super) struct BatchBounds {
     pub fetch_offset: i64,
     /// Whether an earlier batch ended at the fetch offset.
     pub is_batch_boundary: bool,
@@ -16,8 +16,8 @@ pub(super) struct Expected {
     pub is_first_in_response: bool,
 }
 
-/// The leading batches that are whole and in place.
-pub(super) struct Sound {
+/// The leading batches that are complete and have consistent offsets.
+pub(super) struct ValidPrefix {
     pub size_bytes: usize,
     /// The offset to fetch next. It goes back if the first batch has to be checked against earlier ones.
     pub next_offset: i64,
@@ -30,38 +30,39 @@ pub(super) fn end_of(header: &BatchHeader) -> i64 {
     header.base_offset.0.saturating_add(offsets)
 }
 
-/// A header's last offset outlives compaction, so this passes gaps and empty batches.
-pub(super) fn check(bytes: &[u8], expected: &Expected) -> Sound {
-    let mut sound = Sound {
+/// Finds the valid prefix of `bytes`. Compaction preserves a batch's last offset, so gaps and empty
+/// batches are valid.
+pub(super) fn check(bytes: &[u8], bounds: &BatchBounds) -> ValidPrefix {
+    let mut prefix = ValidPrefix {
         size_bytes: 0,
-        next_offset: expected.fetch_offset,
+        next_offset: bounds.fetch_offset,
         fault: None,
     };
     loop {
-        match sound.next_batch(&bytes[sound.size_bytes..], expected) {
+        match prefix.next_batch(&bytes[prefix.size_bytes..], bounds) {
             Ok(Some(header)) => {
-                sound.size_bytes += header.size_bytes();
-                sound.next_offset = sound.next_offset.max(end_of(&header));
+                prefix.size_bytes += header.size_bytes();
+                prefix.next_offset = prefix.next_offset.max(end_of(&header));
             }
             outcome => {
-                sound.fault = outcome.err();
-                return sound;
+                prefix.fault = outcome.err();
+                return prefix;
             }
         }
     }
 }
 
-impl Sound {
+impl ValidPrefix {
     /// `None` if the batch at the start of `rest` is left to the next fetch.
     fn next_batch(
         &mut self,
         rest: &[u8],
-        expected: &Expected,
+        bounds: &BatchBounds,
     ) -> Result<Option<BatchHeader>, BatchError> {
         let is_first = self.size_bytes == 0;
         let header = match Batch::parse(rest) {
             // The broker cuts a response at its size limit.
-            Err(BatchError::Truncated) if !(is_first && expected.is_first_in_response) => {
+            Err(BatchError::Truncated) if !(is_first && bounds.is_first_in_response) => {
                 return Ok(None);
             }
             parsed => parsed?.header,
@@ -71,17 +72,17 @@ impl Sound {
         let next_base = rest[header.size_bytes()..].first_chunk();
         let next_base = next_base.map(|bytes| i64::from_be_bytes(*bytes));
         let overlaps_next = next_base.is_some_and(|next_base| next_base < end);
-        let limit = next_base.or(expected.high_watermark).unwrap_or(i64::MAX);
-        // After a seek no earlier batch vouches for the first. If that does not fit what follows it
-        // either, a fetch from further back shows which of the two has moved.
-        let is_doubtful = match base.cmp(&self.next_offset) {
+        let limit = next_base.or(bounds.high_watermark).unwrap_or(i64::MAX);
+        // After a seek there is no earlier batch to check the first against. If the first also
+        // conflicts with the next, a fetch from an earlier offset shows which of the two is wrong.
+        let is_suspect = match base.cmp(&self.next_offset) {
             Ordering::Less => end > self.next_offset && end != limit,
             Ordering::Equal => end > limit,
             Ordering::Greater => false,
         };
-        let follows_a_seek = is_first && !expected.is_batch_boundary;
-        if is_doubtful && follows_a_seek && expected.log_start < self.next_offset {
-            self.next_offset = base.clamp(expected.log_start, self.next_offset - 1);
+        let follows_a_seek = is_first && !bounds.is_batch_boundary;
+        if is_suspect && follows_a_seek && bounds.log_start < self.next_offset {
+            self.next_offset = base.clamp(bounds.log_start, self.next_offset - 1);
             return Ok(None);
         }
         let is_in_place = if base == self.next_offset {
@@ -92,14 +93,14 @@ impl Sound {
                 return Ok(None);
             }
             end <= limit
-        } else if self.next_offset != expected.fetch_offset {
+        } else if self.next_offset != bounds.fetch_offset {
             false
         } else if end <= self.next_offset {
             // Some brokers start a response early.
             next_base == Some(end)
         } else {
             // The empty batch for a lost range may span several of the batches that it replaces.
-            (!expected.is_batch_boundary || header.record_count == 0) && !overlaps_next
+            (!bounds.is_batch_boundary || header.record_count == 0) && !overlaps_next
         };
         match is_in_place {
             true => Ok(Some(header)),

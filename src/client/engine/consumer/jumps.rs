@@ -1,18 +1,19 @@
-//! Moves of a position that the caller did not ask for. Each is reported, or is an error instead.
+//! Changes of position that the caller did not request. Each is reported as an `OffsetJump` or as
+//! an error.
 
 use std::time::Instant;
 
 use kafka_protocol::messages::fetch_response::EpochEndOffset;
 use tracing::warn;
 
-use super::{ConsumerCore, NO_EPOCH, RETRY_PAUSE};
+use super::{ConsumerEngine, NO_EPOCH, RETRY_BACKOFF};
 use crate::client::{Error, JumpCause, OffsetJump, OffsetReset, Position, TopicPartition};
 use crate::protocol::ErrorCode;
 
-/// Bounds what is kept for a caller who takes none.
+/// Bounds the queue of jumps, for a caller that never takes them.
 const MAX_KEPT: usize = 10_000;
 
-impl ConsumerCore {
+impl ConsumerEngine {
     /// The oldest jump that has not been taken.
     pub(in crate::client) fn take_jump(&mut self) -> Option<OffsetJump> {
         self.jumps.pop_front()
@@ -33,7 +34,8 @@ impl ConsumerCore {
         self.jumps.push_back(jump);
     }
 
-    /// Applies the reset policy to a slot that has nothing unread. `error` is for the policy to fail.
+    /// Applies the reset policy to a slot with no buffered records. `error` is reported if the
+    /// policy is `Fail`.
     fn reset(&mut self, index: usize, cause: JumpCause, error: Error) {
         let slot = &mut self.slots[index];
         let reset_from = Some((slot.next_offset(), cause));
@@ -54,10 +56,11 @@ impl ConsumerCore {
     ) {
         let slot = &mut self.slots[index];
         if sent_epoch != NO_EPOCH {
-            // A leader gives the same answer to an epoch that it has no record of.
+            // A leader also returns OFFSET_OUT_OF_RANGE for an epoch that it does not know, so
+            // retry without the epoch.
             (slot.last_epoch, slot.retry_at) = (NO_EPOCH, Some(now));
         } else if slot.has_unread() {
-            slot.retry_at = Some(now + RETRY_PAUSE);
+            slot.retry_at = Some(now + RETRY_BACKOFF);
         } else {
             self.reset(index, JumpCause::OutOfRange, error);
         }
@@ -70,8 +73,8 @@ impl ConsumerCore {
         if to >= from {
             slot.last_epoch = diverging.epoch;
         } else if self.config.reset == OffsetReset::Fail {
-            let words = format!("the log was truncated to offset {to}");
-            self.stop(index, out_of_range(from, &words));
+            let message = format!("the log was truncated to offset {to}");
+            self.stop(index, out_of_range(from, &message));
         } else {
             slot.seek(Position::Offset(to));
             self.report_jump(index, from, to, JumpCause::Truncated);

@@ -1,11 +1,11 @@
-//! The consumer's core: what is assigned, where each partition stands, and the turn that keeps
-//! fetches going while the caller reads earlier replies.
+//! The consumer's engine: the assigned partitions and their positions, and the turn that keeps
+//! fetches in flight while the caller reads earlier responses.
 
 mod aborts;
 mod fetch;
 mod headers;
 mod jumps;
-mod locate;
+mod list_offsets;
 mod read;
 mod slot;
 
@@ -14,11 +14,11 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-use self::fetch::Session;
-use self::read::Reader;
+use self::fetch::ClientFetchSession;
+use self::read::FetchBuffer;
 pub(in crate::client) use self::slot::NO_EPOCH;
-use self::slot::{Slot, State};
-use super::cluster::{Cluster, Link, RETRY_PAUSE};
+use self::slot::{FetchState, PartitionSlot};
+use super::cluster::{ClusterClient, LinkId, RETRY_BACKOFF};
 use super::{Poller, TopicKey, no_later_than};
 use crate::client::{ConsumerConfig, Error, ErrorKind, OffsetJump, Position, TopicPartition};
 use crate::protocol::ErrorCode;
@@ -30,23 +30,23 @@ pub(in crate::client) struct OffsetAndEpoch {
     pub leader_epoch: i32,
 }
 
-enum Sent {
-    Fetch(Link),
+enum ConsumerRequest {
+    Fetch(LinkId),
     /// The slots, and their generations.
-    Locate(Link, Vec<(usize, u32)>),
+    ListOffsets(LinkId, Vec<(usize, u32)>),
 }
 
-/// A slot that a broker can be asked about now, with its leader's epoch.
+/// The index of a slot that is ready for a request, and its leader epoch.
 type Routed = (usize, i32);
 
-pub(crate) struct ConsumerCore {
+pub(crate) struct ConsumerEngine {
     config: ConsumerConfig,
-    cluster: Cluster<Sent>,
-    slots: Vec<Slot>,
+    cluster: ClusterClient<ConsumerRequest>,
+    slots: Vec<PartitionSlot>,
     slot_of: HashMap<(TopicKey, i32), usize>,
     /// By link.
-    sessions: Vec<Session>,
-    reader: Reader,
+    sessions: Vec<ClientFetchSession>,
+    buffer: FetchBuffer,
     errors: VecDeque<Error>,
     jumps: VecDeque<OffsetJump>,
     /// Where the partitions end, if reading is to stop.
@@ -56,16 +56,16 @@ pub(crate) struct ConsumerCore {
     routed: Vec<Vec<Routed>>,
 }
 
-impl ConsumerCore {
+impl ConsumerEngine {
     pub(crate) fn new(poller: &mut Poller, config: ConsumerConfig) -> Result<Self, Error> {
         config.check()?;
         Ok(Self {
-            cluster: Cluster::new(poller, config.connection.clone(), false)?,
+            cluster: ClusterClient::new(poller, config.connection.clone(), false)?,
             config,
             slots: Vec::new(),
             slot_of: HashMap::default(),
             sessions: Vec::new(),
-            reader: Reader::default(),
+            buffer: FetchBuffer::default(),
             errors: VecDeque::new(),
             jumps: VecDeque::new(),
             ends: None,
@@ -81,19 +81,19 @@ impl ConsumerCore {
         }
     }
 
-    /// Hands over nothing from these offsets on, and nothing of other partitions. The offsets are
-    /// ones that a broker gave as ends. Call it before any partition is assigned.
+    /// Returns no records from these offsets on, and none from other partitions. The offsets must
+    /// be end offsets from a broker. Call before assigning any partition.
     pub(in crate::client) fn stop_at(&mut self, ends: BTreeMap<TopicPartition, i64>) {
         self.ends = Some(ends);
     }
 
     /// Whether every assigned partition has got to where [`Self::stop_at`] said.
     pub(in crate::client) fn has_ended(&self) -> bool {
-        self.assigned().all(Slot::has_ended)
+        self.assigned().all(PartitionSlot::has_ended)
     }
 
-    fn assigned(&self) -> impl Iterator<Item = &Slot> + Clone {
-        (self.slots.iter()).filter(|slot| slot.state != State::Unassigned)
+    fn assigned(&self) -> impl Iterator<Item = &PartitionSlot> + Clone {
+        (self.slots.iter()).filter(|slot| slot.state != FetchState::Unassigned)
     }
 
     pub(in crate::client) fn bootstrap(&mut self, poller: &mut Poller) -> Result<(), Error> {
@@ -112,12 +112,12 @@ impl ConsumerCore {
     ) -> Result<i32, Error> {
         let topic = self.topic(name);
         let fresh = self.cluster.refresh_metadata();
-        self.block_on(poller, "looking a topic up", |core| {
-            let is_fresh = core.cluster.has_metadata(fresh)?;
-            match &core.cluster.topics[topic].error {
+        self.block_on(poller, "looking a topic up", |engine| {
+            let is_fresh = engine.cluster.has_metadata(fresh)?;
+            match &engine.cluster.topics[topic].error {
                 _ if !is_fresh => Ok(None),
                 Some(error) if error.is_unknown_topic() => Err(error.clone()),
-                _ => core.cluster.partition_count(topic),
+                _ => engine.cluster.partition_count(topic),
             }
         })
     }
@@ -129,9 +129,9 @@ impl ConsumerCore {
         topic: &str,
         partition: i32,
     ) -> Result<i64, Error> {
-        self.block_on(poller, "looking an offset up", |core| {
-            match core.position(topic, partition) {
-                None => core.errors.pop_front().map_or(Ok(None), Err),
+        self.block_on(poller, "looking an offset up", |engine| {
+            match engine.position(topic, partition) {
+                None => engine.errors.pop_front().map_or(Ok(None), Err),
                 known => Ok(known),
             }
         })
@@ -160,11 +160,11 @@ impl ConsumerCore {
             if now >= deadline {
                 return Err(Error::timeout(doing, self.obstacle().as_ref()));
             }
-            poller.wait(RETRY_PAUSE.min(deadline - now))?;
+            poller.wait(RETRY_BACKOFF.min(deadline - now))?;
         }
     }
 
-    /// Fails if the partition does not exist. It blocks only if it is not known to.
+    /// Fails if the partition does not exist. Blocks only if the cached metadata lacks it.
     pub(in crate::client) fn require_partition(
         &mut self,
         poller: &mut Poller,
@@ -209,14 +209,14 @@ impl ConsumerCore {
                 let end = ends.get(&TopicPartition::new(name, partition));
                 end.copied().unwrap_or(0)
             });
-            self.slots.push(Slot::new(topic, partition, end));
+            self.slots.push(PartitionSlot::new(topic, partition, end));
             self.slots.len() - 1
         })
     }
 
     pub(in crate::client) fn unassign(&mut self, topic: &str, partition: i32) {
         if let Some(index) = self.find(topic, partition) {
-            self.slots[index].enter(State::Unassigned);
+            self.slots[index].enter(FetchState::Unassigned);
             let gone = TopicPartition::new(topic, partition);
             self.errors.retain(|error| error.partition() != Some(&gone));
         }
@@ -226,7 +226,7 @@ impl ConsumerCore {
         let index = *self
             .slot_of
             .get(&(self.cluster.topics.find(topic)?, partition))?;
-        (self.slots[index].state != State::Unassigned).then_some(index)
+        (self.slots[index].state != FetchState::Unassigned).then_some(index)
     }
 
     pub(in crate::client) fn require_assigned(
@@ -241,7 +241,7 @@ impl ConsumerCore {
 
     /// The assigned partitions in order, each with its position if that is known.
     pub(in crate::client) fn positions(&self) -> Vec<(TopicPartition, Option<OffsetAndEpoch>)> {
-        let of_slot = |slot: &Slot| {
+        let of_slot = |slot: &PartitionSlot| {
             let name = &self.cluster.topics[slot.topic].name;
             let position = slot.position.map(|offset| OffsetAndEpoch {
                 offset,
@@ -261,20 +261,22 @@ impl ConsumerCore {
             .collect()
     }
 
-    /// The offset after the last record handed over, and after anything unreadable behind it.
+    /// The offset after the last record returned, and after any control or aborted batches that
+    /// follow it.
     pub(crate) fn position(&self, topic: &str, partition: i32) -> Option<i64> {
         self.slots[self.find(topic, partition)?].position
     }
 
-    /// What keeps any partition from being read, even while others are. Damage comes first.
+    /// The error that keeps some partition from being read, even while others progress. Corruption
+    /// takes precedence.
     pub(in crate::client) fn obstacle(&self) -> Option<Error> {
         let mut slots = self.assigned().filter(|slot| !slot.has_ended());
-        let of_slot = |slot: &Slot| {
+        let of_slot = |slot: &PartitionSlot| {
             let name = &self.cluster.topics[slot.topic].name;
             let error = slot.obstacle.clone().or_else(|| shortfall(slot))?;
             Some(error.at(name, slot.partition))
         };
-        (slots.clone().find_map(Slot::damage).cloned())
+        (slots.clone().find_map(PartitionSlot::damage).cloned())
             .or_else(|| slots.find_map(of_slot))
             .or_else(|| self.cluster.last_error().cloned())
     }
@@ -287,8 +289,10 @@ impl ConsumerCore {
         self.cluster.receive(poller, now);
         while let Some((sent, reply)) = self.cluster.next_reply(now) {
             match sent {
-                Sent::Fetch(link) => self.on_fetched(link, reply, now),
-                Sent::Locate(link, asked) => self.on_located(link, &asked, reply, now),
+                ConsumerRequest::Fetch(link) => self.on_fetched(link, reply, now),
+                ConsumerRequest::ListOffsets(link, asked) => {
+                    self.on_offsets_listed(link, &asked, reply, now)
+                }
             }
         }
         let mut routed = std::mem::take(&mut self.routed);
@@ -298,10 +302,10 @@ impl ConsumerCore {
             .enumerate()
             .filter(|(_, slots)| !slots.is_empty())
         {
-            let link = Link(link);
-            if self.cluster.demand(link) {
+            let link = LinkId(link);
+            if self.cluster.ensure_connected(link) {
                 slots.sort_by_key(|&(slot, _)| self.slots[slot].topic);
-                self.locate(link, slots, now);
+                self.list_offsets(link, slots, now);
                 self.fetch(link, slots, now);
             } else if let Some(error) = self.cluster.last_error() {
                 for &(index, _) in slots.iter() {
@@ -314,19 +318,21 @@ impl ConsumerCore {
         self.cluster.transmit(poller, now, due);
     }
 
-    /// Sorts the slots by leader, leaving out those of brokers that are busy. Returns when the
-    /// next paused one may go on.
+    /// Groups the slots by leader, skipping brokers that are busy. Returns when the earliest
+    /// backoff ends.
     fn route(&mut self, routed: &mut Vec<Vec<Routed>>, now: Instant) -> Option<Instant> {
         routed.resize_with(self.cluster.link_count(), Vec::new);
         self.sessions
-            .resize_with(self.cluster.link_count(), Session::default);
+            .resize_with(self.cluster.link_count(), ClientFetchSession::default);
         let mut due = None;
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
             match slot.state {
-                State::Unassigned | State::Stopped => continue,
-                State::Fetching if !self.fetches => continue,
-                State::Fetching if slot.validated_in.is_some() && slot.fetch_offset >= slot.end => {
+                FetchState::Unassigned | FetchState::Stopped => continue,
+                FetchState::Fetching if !self.fetches => continue,
+                FetchState::Fetching
+                    if slot.validated_in.is_some() && slot.fetch_offset >= slot.end =>
+                {
                     continue;
                 }
                 _ => {}
@@ -335,13 +341,13 @@ impl ConsumerCore {
             if let Some(at) = slot.retry_at {
                 no_later_than(&mut due, at);
             } else if let Some((link, epoch)) = self.cluster.leader(slot.topic, slot.partition) {
-                if slot.state != State::Fetching
+                if slot.state != FetchState::Fetching
                     || self.sessions[link.0].may_fetch() && self.prepare_fetch(index, epoch)
                 {
                     routed[link.0].push((index, epoch));
                 }
             } else if let Some(error) = self.cluster.topics[slot.topic].error.clone() {
-                self.cluster.note(Some(&error));
+                self.cluster.set_last_error(Some(&error));
                 slot.obstacle = Some(error.clone());
                 if !error.is_transient() {
                     self.stop(index, error);
@@ -354,12 +360,12 @@ impl ConsumerCore {
         due
     }
 
-    /// Whether the slot has something to ask a leader of this epoch now.
+    /// Whether the slot can be fetched now from a leader of this epoch.
     fn prepare_fetch(&mut self, index: usize, leader_epoch: i32) -> bool {
         let slot = &mut self.slots[index];
         let topic_id = self.cluster.topics[slot.topic].id;
         let is_recreated = slot.topic_id != topic_id && !slot.topic_id.is_nil();
-        // What is buffered is read first, so that the broker is asked about the position itself.
+        // Buffered records are read first, so that the leader validates the position itself.
         if slot.has_unread() {
             return !is_recreated
                 && slot.validated_in == Some(leader_epoch)
@@ -369,40 +375,40 @@ impl ConsumerCore {
             self.on_topic_recreated(index);
         }
         self.slots[index].topic_id = topic_id;
-        self.slots[index].state != State::Stopped
+        self.slots[index].state != FetchState::Stopped
     }
 
-    /// Pauses a slot after an error that may pass, and stops it after any other.
-    fn set_back(&mut self, index: usize, error: Error, now: Instant) {
+    /// Backs off after a transient error, and stops the slot after any other.
+    fn back_off_or_stop(&mut self, index: usize, error: Error, now: Instant) {
         let slot = &mut self.slots[index];
-        slot.retry_at = Some(now + RETRY_PAUSE);
+        slot.retry_at = Some(now + RETRY_BACKOFF);
         if error.is_transient() {
             self.cluster.refresh_metadata();
-            self.cluster.note(Some(&error));
+            self.cluster.set_last_error(Some(&error));
             slot.obstacle = Some(error);
         } else if !slot.has_unread() {
-            // An error must wait for the records before it, and comes again when they have been read.
+            // With records buffered, the error is dropped: it recurs once they have been read.
             self.stop(index, error);
         }
     }
 
     fn stop(&mut self, index: usize, error: Error) {
         let slot = &mut self.slots[index];
-        slot.enter(State::Stopped);
+        slot.enter(FetchState::Stopped);
         self.errors
             .push_back(error.at(&self.cluster.topics[slot.topic].name, slot.partition));
     }
 }
 
-/// The obstacle of a slot that has read a whole log which no longer reaches the slot's end.
-fn shortfall(slot: &Slot) -> Option<Error> {
+/// The error of a slot that has read the whole log, when the log now ends before the slot's `end`.
+fn shortfall(slot: &PartitionSlot) -> Option<Error> {
     let high_watermark = slot.high_watermark?;
     let is_short = slot.end < i64::MAX && (high_watermark..slot.end).contains(&slot.position?);
     is_short.then(|| {
-        let words = format!(
+        let message = format!(
             "the log ended at {}, and now ends at {high_watermark}",
             slot.end
         );
-        Error::refusal(ErrorCode::OffsetNotAvailable, Some(&words))
+        Error::refusal(ErrorCode::OffsetNotAvailable, Some(&message))
     })
 }

@@ -1,36 +1,36 @@
-//! Handing fetched records over, as views of the buffers that they arrived in.
+//! Returns fetched records to the caller, as views of the buffers that received them.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 
-use super::super::cluster::Link;
-use super::aborts::Aborts;
+use super::super::cluster::LinkId;
+use super::aborts::AbortedTransactions;
 use super::headers::end_of;
-use super::{ConsumerCore, Slot};
+use super::{ConsumerEngine, PartitionSlot};
 use crate::client::{Error, ErrorKind, JumpCause, Record};
 use crate::protocol::batch::{
     Batch, BatchError, BatchHeader, Compression, HEADER_BYTES, NO_TIMESTAMP, Records,
 };
 
 /// What one reply held for one partition.
-pub(super) struct Chunk {
+pub(super) struct CompletedFetch {
     pub slot: usize,
     pub generation: u32,
-    /// Of the leader that sent it.
+    /// The epoch of the leader that sent the response.
     pub leader_epoch: i32,
     /// The batches that have not been opened yet. They are whole.
     pub bytes: Bytes,
     /// What is wrong with the batch that followed them.
     pub fault: Option<BatchError>,
-    pub aborts: Option<Aborts>,
-    pub ends_reply_of: Option<Link>,
+    pub aborts: Option<AbortedTransactions>,
+    pub ends_reply_of: Option<LinkId>,
 }
 
-/// A batch of the first chunk that has passed its checksum and has records left to hand over.
+/// A batch of the first completed fetch that has passed its checksum and has records left to hand over.
 struct OpenBatch {
-    /// Its count is that of the records left.
+    /// `record_count` counts the records left.
     header: BatchHeader,
     /// The records, unless they were compressed.
     stored: Option<Bytes>,
@@ -50,37 +50,41 @@ impl OpenBatch {
 }
 
 #[derive(Default)]
-pub(super) struct Reader {
-    pub chunks: VecDeque<Chunk>,
+pub(super) struct FetchBuffer {
+    pub completed_fetches: VecDeque<CompletedFetch>,
     open: Option<OpenBatch>,
     /// The open batch's records, if they were compressed.
     scratch: Vec<u8>,
 }
 
-/// What [`Reader::open_next`] came upon.
-enum Next {
+/// The result of [`FetchBuffer::open_next`].
+enum NextBatch {
     Batch,
     /// The records from this offset to the new position are lost.
     LostFrom(i64),
-    EndOfChunk,
+    EndOfFetch,
 }
 
-impl Reader {
-    /// Takes the first batch off the first chunk, and leaves it open if it has records from the
+impl FetchBuffer {
+    /// Takes the first batch off the first completed fetch, and leaves it open if it has records from the
     /// slot's `position` on. If it has none, the slot moves past it.
-    fn open_next(&mut self, slot: &mut Slot, position: i64) -> Result<Next, BatchError> {
-        let Chunk {
+    fn open_next(
+        &mut self,
+        slot: &mut PartitionSlot,
+        position: i64,
+    ) -> Result<NextBatch, BatchError> {
+        let CompletedFetch {
             leader_epoch,
             bytes,
             fault,
             aborts,
             ..
-        } = &mut self.chunks[0];
+        } = &mut self.completed_fetches[0];
         if position >= slot.end {
-            return Ok(Next::EndOfChunk);
+            return Ok(NextBatch::EndOfFetch);
         }
         if bytes.is_empty() {
-            return fault.take().map_or(Ok(Next::EndOfChunk), Err);
+            return fault.take().map_or(Ok(NextBatch::EndOfFetch), Err);
         }
         let batch = Batch::parse(bytes)?;
         batch.verify_checksum()?;
@@ -88,7 +92,7 @@ impl Reader {
         if header.base_offset.0 >= slot.end {
             // Compaction has removed what lay before the end.
             slot.position = Some(slot.end);
-            return Ok(Next::EndOfChunk);
+            return Ok(NextBatch::EndOfFetch);
         }
         let mut unread_bytes = 0;
         let is_aborted = aborts.as_mut().is_some_and(|aborts| aborts.hides(&batch));
@@ -111,8 +115,8 @@ impl Reader {
             slot.last_epoch = header.leader_epoch.0;
         }
         let next = match is_lost_range(&batch.header) && position < end_of(&header) {
-            true => Next::LostFrom(header.base_offset.0.max(position)),
-            false => Next::Batch,
+            true => NextBatch::LostFrom(header.base_offset.0.max(position)),
+            false => NextBatch::Batch,
         };
         if unread_bytes == 0 {
             slot.position = Some(end_of(&header).max(position));
@@ -137,8 +141,9 @@ fn is_lost_range(header: &BatchHeader) -> bool {
         && (header.base_timestamp_ms, header.max_timestamp_ms) == (NO_TIMESTAMP, NO_TIMESTAMP)
 }
 
-/// Has the slot fetch its position again. Returns the error, and whether it is new.
-fn note_damage(slot: &mut Slot, topic: &str, fault: &BatchError) -> (Error, bool) {
+/// Schedules a refetch of the slot's position. Returns the error, and whether this is its first
+/// occurrence.
+fn note_damage(slot: &mut PartitionSlot, topic: &str, fault: &BatchError) -> (Error, bool) {
     let position = slot.next_offset();
     let message = format!("cannot read offset {position}: {fault}");
     let error = Error::new(ErrorKind::Corrupt, message).at(topic, slot.partition);
@@ -147,43 +152,43 @@ fn note_damage(slot: &mut Slot, topic: &str, fault: &BatchError) -> (Error, bool
 }
 
 /// For a record inside the open batch.
-fn malformed(slot: &mut Slot, topic: &str, fault: &BatchError) -> Error {
-    slot.sought = slot.next_offset();
+fn malformed(slot: &mut PartitionSlot, topic: &str, fault: &BatchError) -> Error {
+    slot.seek_offset = slot.next_offset();
     note_damage(slot, topic, fault).0
 }
 
-impl ConsumerCore {
+impl ConsumerEngine {
     /// Whether there is a record to take. An error is reported once.
     pub(in crate::client) fn has_record(&mut self) -> Result<bool, Error> {
         loop {
             if let Some(error) = self.errors.pop_front() {
                 return Err(error);
             }
-            let Some(chunk) = self.reader.chunks.front() else {
+            let Some(completed) = self.buffer.completed_fetches.front() else {
                 return Ok(false);
             };
-            let index = chunk.slot;
+            let index = completed.slot;
             let slot = &mut self.slots[index];
             if let Some(position) = slot
                 .position
-                .filter(|_| slot.generation == chunk.generation)
+                .filter(|_| slot.generation == completed.generation)
             {
                 if self
-                    .reader
+                    .buffer
                     .open
                     .as_ref()
                     .is_some_and(|open| open.header.record_count > 0)
                 {
                     return Ok(true);
                 }
-                match self.reader.open_next(slot, position) {
-                    Ok(Next::Batch) => continue,
-                    Ok(Next::LostFrom(from)) => {
+                match self.buffer.open_next(slot, position) {
+                    Ok(NextBatch::Batch) => continue,
+                    Ok(NextBatch::LostFrom(from)) => {
                         let to = slot.next_offset();
                         self.report_jump(index, from, to, JumpCause::Lost);
                         continue;
                     }
-                    Ok(Next::EndOfChunk) => {}
+                    Ok(NextBatch::EndOfFetch) => {}
                     Err(fault) => {
                         let topic = &self.cluster.topics[slot.topic].name;
                         let (error, is_new) = note_damage(slot, topic, &fault);
@@ -192,12 +197,12 @@ impl ConsumerCore {
                     }
                 }
             }
-            self.reader.open = None;
+            self.buffer.open = None;
             if let Some(link) = self
-                .reader
-                .chunks
+                .buffer
+                .completed_fetches
                 .pop_front()
-                .and_then(|chunk| chunk.ends_reply_of)
+                .and_then(|completed| completed.ends_reply_of)
             {
                 self.sessions[link.0].unread_replies -= 1;
                 self.cluster.wake();
@@ -205,16 +210,16 @@ impl ConsumerCore {
         }
     }
 
-    /// The next record. Call it only when [`Self::has_record`] has just said so.
+    /// The next record. Call only right after [`Self::has_record`] returned true.
     pub(in crate::client) fn take_record(&mut self) -> Result<Record<'_>, Error> {
         let OpenBatch {
             header,
             stored,
             unread_bytes,
-        } = self.reader.open.as_mut().expect("a batch is open");
-        let slot = &mut self.slots[self.reader.chunks[0].slot];
+        } = self.buffer.open.as_mut().expect("a batch is open");
+        let slot = &mut self.slots[self.buffer.completed_fetches[0].slot];
         let topic = self.cluster.topics[slot.topic].name.as_str();
-        let mut records = OpenBatch::records(*header, stored, &self.reader.scratch, *unread_bytes);
+        let mut records = OpenBatch::records(*header, stored, &self.buffer.scratch, *unread_bytes);
         let fields = records
             .next()
             .expect("an open batch has records left")
@@ -233,7 +238,7 @@ impl ConsumerCore {
         })
     }
 
-    /// Hands over the records of one batch. False if none is buffered.
+    /// Visits the records of one batch. Returns false if none is buffered.
     pub(crate) fn read_batch(&mut self, mut visit: impl FnMut(Record<'_>)) -> Result<bool, Error> {
         if !self.has_record()? {
             return Ok(false);
@@ -242,11 +247,11 @@ impl ConsumerCore {
             header,
             stored,
             unread_bytes,
-        } = self.reader.open.take().expect("a batch is open");
-        let slot = &mut self.slots[self.reader.chunks[0].slot];
+        } = self.buffer.open.take().expect("a batch is open");
+        let slot = &mut self.slots[self.buffer.completed_fetches[0].slot];
         let partition = slot.partition;
         let topic = self.cluster.topics[slot.topic].name.as_str();
-        for fields in OpenBatch::records(header, &stored, &self.reader.scratch, unread_bytes) {
+        for fields in OpenBatch::records(header, &stored, &self.buffer.scratch, unread_bytes) {
             let fields = fields.map_err(|fault| malformed(slot, topic, &fault))?;
             slot.position = Some(fields.offset.0.saturating_add(1));
             visit(Record {

@@ -1,27 +1,27 @@
-//! Where the reading of one partition stands.
+//! The fetch state and position of one partition.
 
 use std::time::{Duration, Instant};
 
 use uuid::Uuid;
 
 use super::super::TopicKey;
-use super::super::cluster::RETRY_PAUSE;
+use super::super::cluster::RETRY_BACKOFF;
 use crate::client::{Error, JumpCause, Position};
 
 /// The leader epoch of an offset whose epoch is not known.
 pub(in crate::client) const NO_EPOCH: i32 = -1;
-const LONGEST_DAMAGE_PAUSE: Duration = Duration::from_secs(1);
+const MAX_REFETCH_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum FetchState {
     Unassigned,
-    /// Its offset must be looked up. For a time the end is looked up first, so that no record can
-    /// slip in between finding that there is no match and finding the end.
-    Locating {
+    /// The offset must be looked up. For a timestamp, the end offset is looked up first, so that a
+    /// record appended after a lookup without a match is not skipped.
+    ListingOffsets {
         target: Position,
         end: Option<i64>,
         asked: bool,
-        /// For a reset, the position that it gives up, and why.
+        /// For a reset, the previous position and the cause.
         reset_from: Option<(i64, JumpCause)>,
     },
     Fetching,
@@ -30,22 +30,23 @@ pub(super) enum State {
 }
 
 /// A batch that could not be read, and is fetched again until it can.
-struct Damage {
+struct CorruptBatch {
     position: i64,
     attempts: u32,
     error: Error,
 }
 
 /// A partition that is, or once was, assigned.
-pub(super) struct Slot {
+pub(super) struct PartitionSlot {
     pub topic: TopicKey,
     pub partition: i32,
-    /// Of the topic that the position is in. Nil until the first fetch, or if brokers have no ids.
+    /// The id of the topic that the position refers to. Nil until the first fetch, or if the
+    /// brokers have no topic ids.
     pub topic_id: Uuid,
-    pub state: State,
-    /// Rises with every seek, which makes stale all that was asked for before.
+    pub state: FetchState,
+    /// Incremented by every seek, to invalidate the responses to earlier requests.
     pub generation: u32,
-    /// The next offset to hand over.
+    /// The next offset to return to the caller.
     pub position: Option<i64>,
     /// The leader epoch of the batch before the position, by which a leader detects truncation.
     pub last_epoch: i32,
@@ -56,31 +57,31 @@ pub(super) struct Slot {
     /// Whether a batch ended at the fetch offset.
     pub is_batch_boundary: bool,
     /// The position from which reading started, which may lie inside a batch.
-    pub sought: i64,
-    /// Nothing is handed over from this offset on.
+    pub seek_offset: i64,
+    /// No record is returned from this offset on.
     pub end: i64,
-    /// As of the last reply, if it said.
+    /// From the last response, if it had one.
     pub high_watermark: Option<i64>,
     pub retry_at: Option<Instant>,
-    /// Why it cannot be fetched, until a fetch of it succeeds.
+    /// The last error, until a fetch of the partition succeeds.
     pub obstacle: Option<Error>,
-    damage: Option<Damage>,
+    damage: Option<CorruptBatch>,
 }
 
-impl Slot {
+impl PartitionSlot {
     pub fn new(topic: TopicKey, partition: i32, end: i64) -> Self {
         Self {
             topic,
             partition,
             topic_id: Uuid::nil(),
-            state: State::Unassigned,
+            state: FetchState::Unassigned,
             generation: 0,
             position: None,
             last_epoch: NO_EPOCH,
             validated_in: None,
             fetch_offset: 0,
             is_batch_boundary: false,
-            sought: 0,
+            seek_offset: 0,
             end,
             high_watermark: None,
             retry_at: None,
@@ -89,7 +90,7 @@ impl Slot {
         }
     }
 
-    pub fn enter(&mut self, state: State) {
+    pub fn enter(&mut self, state: FetchState) {
         self.state = state;
         self.generation = self.generation.wrapping_add(1);
         (self.retry_at, self.obstacle, self.damage) = (None, None, None);
@@ -104,11 +105,11 @@ impl Slot {
         (self.topic_id, self.last_epoch) = (Uuid::nil(), NO_EPOCH);
         (self.validated_in, self.high_watermark) = (None, None);
         if let Position::Offset(offset) = target {
-            self.enter(State::Fetching);
-            (self.position, self.fetch_offset, self.sought) = (Some(offset), offset, offset);
+            self.enter(FetchState::Fetching);
+            (self.position, self.fetch_offset, self.seek_offset) = (Some(offset), offset, offset);
             self.is_batch_boundary = false;
         } else {
-            self.enter(State::Locating {
+            self.enter(FetchState::ListingOffsets {
                 target,
                 end: None,
                 asked: false,
@@ -128,7 +129,7 @@ impl Slot {
             .is_some_and(|position| position < self.fetch_offset)
     }
 
-    /// Whether it has got to its end, and a leader has confirmed that the log reaches so far.
+    /// Whether the position has reached `end`, and a leader has validated it.
     pub fn has_ended(&self) -> bool {
         self.validated_in.is_some() && self.position.is_some_and(|position| position >= self.end)
     }
@@ -138,15 +139,16 @@ impl Slot {
         (self.position == Some(damage.position)).then_some(&damage.error)
     }
 
-    /// Drops what is buffered, and fetches the position again after a pause that grows. A Hayase
-    /// broker checks a batch that is asked for repeatedly. Returns whether the damage is new.
+    /// Drops the buffered records, and refetches the position after a growing backoff. A Hayase
+    /// broker verifies a batch that is fetched repeatedly. Returns whether this is the first
+    /// failure at the position.
     pub fn refetch_damaged(&mut self, position: i64, error: Error, now: Instant) -> bool {
         let known = self.damage.take().filter(|it| it.position == position);
         let attempts = known.map_or(1, |it| it.attempts.saturating_add(1));
-        self.enter(State::Fetching);
-        (self.fetch_offset, self.is_batch_boundary) = (position, position != self.sought);
-        self.retry_at = Some(now + (RETRY_PAUSE * attempts).min(LONGEST_DAMAGE_PAUSE));
-        self.damage = Some(Damage {
+        self.enter(FetchState::Fetching);
+        (self.fetch_offset, self.is_batch_boundary) = (position, position != self.seek_offset);
+        self.retry_at = Some(now + (RETRY_BACKOFF * attempts).min(MAX_REFETCH_BACKOFF));
+        self.damage = Some(CorruptBatch {
             position,
             attempts,
             error,

@@ -1,4 +1,4 @@
-//! A member's turn: the one request that is most pressing, and what each reply changes.
+//! A group member's requests: choosing and sending the most urgent one, and applying each response.
 
 use std::time::{Duration, Instant};
 
@@ -8,26 +8,26 @@ use kafka_protocol::messages::{
     LeaveGroupRequest, OffsetCommitRequest, OffsetFetchRequest, SyncGroupRequest,
 };
 
-use super::super::cluster::{Link, RETRY_PAUSE};
-use super::super::wire::{Body, Call, text};
+use super::super::cluster::{LinkId, RETRY_BACKOFF};
+use super::super::wire::{ClientRequest, ResponseFrame, text};
 use super::super::{Poller, no_later_than};
 use super::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
-use super::{Member, Phase};
+use super::{GroupMember, MemberPhase};
 use crate::client::Error;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::encode_consumer_payload;
 
 /// How long a coordinator may be out of reach before the member asks whether it has moved.
 const FIND_AGAIN_AFTER: Duration = Duration::from_millis(500);
-/// The pause after an error that was reported, so that a caller who keeps polling does not spin.
-const FAILURE_PAUSE: Duration = Duration::from_secs(1);
+/// The backoff after a reported error, so that a caller that keeps polling does not spin.
+const FAILURE_BACKOFF: Duration = Duration::from_secs(1);
 /// The first version of OffsetFetch that has `require_stable`.
 const REQUIRE_STABLE_SINCE: i16 = 7;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum MemberRequest {
     Find,
     Join,
     Sync,
@@ -37,7 +37,7 @@ pub(super) enum Step {
     Leave,
 }
 
-impl Member {
+impl GroupMember {
     /// Reads what has arrived and sends what is due, without blocking.
     pub fn drive(&mut self, poller: &mut Poller, now: Instant) {
         if self.cluster.is_quiet(poller, now) {
@@ -47,14 +47,14 @@ impl Member {
         while let Some((step, reply)) = self.cluster.next_reply(now) {
             self.in_flight = None;
             match reply.and_then(|body| self.on_reply(step, body, now)) {
-                Ok(()) => self.cluster.note(None),
+                Ok(()) => self.cluster.set_last_error(None),
                 Err(error) => self.on_failure(step, error, now),
             }
         }
         let mut due = None;
-        self.watch_the_clock(now, &mut due);
+        self.check_timeouts(now, &mut due);
         if let Err(error) = self.lead() {
-            self.give_up(error, now);
+            self.report_error(error, now);
         }
         if self.in_flight.is_none()
             && let Some(step) = self.next_step(now, &mut due)
@@ -62,7 +62,7 @@ impl Member {
             if now < self.paused_until {
                 no_later_than(&mut due, self.paused_until);
             } else if let Err(error) = self.attempt(step, now, &mut due) {
-                self.give_up(error, now);
+                self.report_error(error, now);
             }
         }
         self.cluster.transmit(poller, now, due);
@@ -72,32 +72,32 @@ impl Member {
         self.generation.is_some()
             && matches!(
                 self.phase,
-                Phase::Offsets(_) | Phase::Stable | Phase::Revoke
+                MemberPhase::Offsets(_) | MemberPhase::Stable | MemberPhase::Revoke
             )
     }
 
-    fn watch_the_clock(&mut self, now: Instant, due: &mut Option<Instant>) {
+    fn check_timeouts(&mut self, now: Instant, due: &mut Option<Instant>) {
         if !self.holds_partitions() {
             return;
         }
-        let reader_overdue = self.polled_at.max(self.assigned_at) + self.config.max_poll_interval;
+        let poll_deadline = self.polled_at.max(self.assigned_at) + self.config.max_poll_interval;
         let session_ends = self.confirmed_at + self.config.session_timeout;
         if now >= session_ends {
             // The coordinator will have given the partitions to others.
             self.generation = None;
             self.revoke();
-        } else if now >= reader_overdue {
-            (self.phase, self.handover) = (Phase::Leave, None);
+        } else if now >= poll_deadline {
+            (self.phase, self.new_assignment) = (MemberPhase::Leave, None);
         } else {
-            no_later_than(due, reader_overdue.min(session_ends));
+            no_later_than(due, poll_deadline.min(session_ends));
         }
     }
 
-    fn next_step(&mut self, now: Instant, due: &mut Option<Instant>) -> Option<Step> {
-        // A commit that keeps failing must not cost the membership.
+    fn next_step(&mut self, now: Instant, due: &mut Option<Instant>) -> Option<MemberRequest> {
+        // Heartbeats go first, so that a commit that keeps failing cannot expire the session.
         if self.holds_partitions() {
             if now >= self.heartbeat_at {
-                return Some(Step::Heartbeat);
+                return Some(MemberRequest::Heartbeat);
             }
             no_later_than(due, self.heartbeat_at);
         }
@@ -116,16 +116,16 @@ impl Member {
                 )
             } else {
                 no_later_than(due, commit.deadline);
-                return Some(Step::Commit);
+                return Some(MemberRequest::Commit);
             };
             self.finish_commit(outcome);
         }
         match self.phase {
-            Phase::Join => Some(Step::Join),
-            Phase::Sync(_) => Some(Step::Sync),
-            Phase::Offsets(_) => Some(Step::Offsets),
-            Phase::Leave if !self.member_id.is_empty() => Some(Step::Leave),
-            Phase::Leave => {
+            MemberPhase::Join => Some(MemberRequest::Join),
+            MemberPhase::Sync(_) => Some(MemberRequest::Sync),
+            MemberPhase::Offsets(_) => Some(MemberRequest::Offsets),
+            MemberPhase::Leave if !self.member_id.is_empty() => Some(MemberRequest::Leave),
+            MemberPhase::Leave => {
                 self.forget_membership();
                 None
             }
@@ -136,12 +136,12 @@ impl Member {
     /// Sends `step` if the coordinator is known and connected, and otherwise works towards that.
     fn attempt(
         &mut self,
-        step: Step,
+        step: MemberRequest,
         now: Instant,
         due: &mut Option<Instant>,
     ) -> Result<(), Error> {
         if let Some(link) = self.coordinator {
-            if self.cluster.demand(link) {
+            if self.cluster.ensure_connected(link) {
                 self.find_again_at = None;
                 return self.send_step(step, link, now);
             }
@@ -151,46 +151,52 @@ impl Member {
                 return Ok(());
             }
         }
-        if self.cluster.demand(Link::ANY) {
+        if self.cluster.ensure_connected(LinkId::ANY) {
             self.find_again_at = None;
             let request = FindCoordinatorRequest::default().with_key(text(&self.config.group_id));
-            self.send(Step::Find, Link::ANY, now, request);
+            self.send(MemberRequest::Find, LinkId::ANY, now, request);
         }
         Ok(())
     }
 
-    fn send<R: Call>(&mut self, step: Step, link: Link, now: Instant, request: R) {
+    fn send<R: ClientRequest>(
+        &mut self,
+        step: MemberRequest,
+        link: LinkId,
+        now: Instant,
+        request: R,
+    ) {
         self.send_by_version(step, link, now, |_| request);
     }
 
-    fn send_by_version<R: Call>(
+    fn send_by_version<R: ClientRequest>(
         &mut self,
-        step: Step,
-        link: Link,
+        step: MemberRequest,
+        link: LinkId,
         now: Instant,
         build: impl FnOnce(i16) -> R,
     ) {
         // A rebalance lasts until the slowest member has polled.
-        let held = if matches!(step, Step::Join | Step::Sync) {
+        let max_wait = if matches!(step, MemberRequest::Join | MemberRequest::Sync) {
             self.config.max_poll_interval
         } else {
             Duration::ZERO
         };
         self.in_flight = Some((step, link));
-        self.cluster.send(link, step, held, now, build);
+        self.cluster.send(link, step, max_wait, now, build);
     }
 
-    fn send_step(&mut self, step: Step, link: Link, now: Instant) -> Result<(), Error> {
+    fn send_step(&mut self, step: MemberRequest, link: LinkId, now: Instant) -> Result<(), Error> {
         let (group, member) = (text(&self.config.group_id), text(&self.member_id));
         let generation = self.generation.unwrap_or(-1);
         match (step, &self.phase) {
-            (Step::Heartbeat, _) => {
+            (MemberRequest::Heartbeat, _) => {
                 let request = HeartbeatRequest::default()
                     .with_group_id(group)
                     .with_member_id(member);
                 self.send(step, link, now, request.with_generation_id(generation));
             }
-            (Step::Commit, _) => {
+            (MemberRequest::Commit, _) => {
                 let request = commit_request(&self.config.group_id, &self.commits[0].offsets)
                     .with_member_id(member);
                 self.send(
@@ -200,14 +206,14 @@ impl Member {
                     request.with_generation_id_or_member_epoch(generation),
                 );
             }
-            (_, Phase::Join) => {
+            (_, MemberPhase::Join) => {
                 let request = self
                     .join_request()?
                     .with_group_id(group)
                     .with_member_id(member);
                 self.send(step, link, now, request);
             }
-            (_, Phase::Sync(assignments)) => {
+            (_, MemberPhase::Sync(assignments)) => {
                 let request = SyncGroupRequest::default()
                     .with_group_id(group)
                     .with_member_id(member);
@@ -220,7 +226,7 @@ impl Member {
                         .with_assignments(assignments.clone()),
                 );
             }
-            (_, Phase::Offsets(partitions)) => {
+            (_, MemberPhase::Offsets(partitions)) => {
                 // Without this, a member would read again what an open transaction is committing.
                 let request = offsets_request(&self.config.group_id, Some(partitions));
                 self.send_by_version(step, link, now, |version| {
@@ -258,9 +264,14 @@ impl Member {
             .with_protocols(protocols.collect()))
     }
 
-    fn on_reply(&mut self, step: Step, body: Body, now: Instant) -> Result<(), Error> {
+    fn on_reply(
+        &mut self,
+        step: MemberRequest,
+        body: ResponseFrame,
+        now: Instant,
+    ) -> Result<(), Error> {
         match (step, &self.phase) {
-            (Step::Find, _) => {
+            (MemberRequest::Find, _) => {
                 let reply = body.decode::<FindCoordinatorRequest>()?;
                 Error::check(reply.error_code, reply.error_message.as_deref())?;
                 self.coordinator =
@@ -269,15 +280,15 @@ impl Member {
                             .link_to(*reply.node_id, &reply.host, reply.port, now),
                     );
             }
-            (Step::Join, Phase::Join) => self.on_joined(body)?,
-            (Step::Sync, Phase::Sync(_)) => {
+            (MemberRequest::Join, MemberPhase::Join) => self.on_joined(body)?,
+            (MemberRequest::Sync, MemberPhase::Sync(_)) => {
                 let reply = body.decode::<SyncGroupRequest>()?;
                 Error::check(reply.error_code, None)?;
-                self.phase = Phase::Offsets(decode_assignment(reply.assignment)?);
+                self.phase = MemberPhase::Offsets(decode_assignment(reply.assignment)?);
                 self.assigned_at = now;
                 self.confirm(now);
             }
-            (Step::Offsets, Phase::Offsets(partitions)) => {
+            (MemberRequest::Offsets, MemberPhase::Offsets(partitions)) => {
                 self.committed = committed(&body.decode::<OffsetFetchRequest>()?)?;
                 let with_offset = |partition: &_| {
                     let found = self
@@ -288,37 +299,41 @@ impl Member {
                         found.ok().map(|index| self.committed[index].1),
                     )
                 };
-                self.handover = Some(partitions.iter().map(with_offset).collect());
+                self.new_assignment = Some(partitions.iter().map(with_offset).collect());
                 self.auto_commit_at = now + self.config.auto_commit.unwrap_or_default();
-                self.phase = Phase::Stable;
+                self.phase = MemberPhase::Stable;
                 self.report_unreadable_topic();
             }
-            (Step::Heartbeat, _) => {
+            (MemberRequest::Heartbeat, _) => {
                 let code = body.decode::<HeartbeatRequest>()?.error_code;
                 if code == 0 || code == ErrorCode::RebalanceInProgress.code() {
                     self.confirm(now);
                 }
                 Error::check(code, None)?;
-                if self.shared_out.values().any(|&count| count == 0) {
+                if self
+                    .assigned_partition_counts
+                    .values()
+                    .any(|&count| count == 0)
+                {
                     // A subscribed topic does not exist yet.
                     self.cluster.refresh_metadata();
                 }
             }
-            (Step::Commit, _) => {
+            (MemberRequest::Commit, _) => {
                 check_commit(&body.decode::<OffsetCommitRequest>()?)?;
                 self.finish_commit(Ok(()));
             }
-            (Step::Leave, _) => {
+            (MemberRequest::Leave, _) => {
                 Error::check(body.decode::<LeaveGroupRequest>()?.error_code, None)?;
                 self.forget_membership();
             }
-            // The member has moved on since it asked.
-            (Step::Join | Step::Sync | Step::Offsets, _) => {}
+            // The member's phase has changed since the request.
+            (MemberRequest::Join | MemberRequest::Sync | MemberRequest::Offsets, _) => {}
         }
         Ok(())
     }
 
-    fn on_joined(&mut self, body: Body) -> Result<(), Error> {
+    fn on_joined(&mut self, body: ResponseFrame) -> Result<(), Error> {
         let reply = body.decode::<JoinGroupRequest>()?;
         if reply.error_code == ErrorCode::MemberIdRequired.code() {
             self.member_id = reply.member_id.to_string();
@@ -327,20 +342,20 @@ impl Member {
         Error::check(reply.error_code, None)?;
         self.member_id = reply.member_id.to_string();
         self.generation = Some(reply.generation_id);
-        self.shared_out.clear();
+        self.assigned_partition_counts.clear();
         if reply.leader == reply.member_id {
             return self.start_leading(reply);
         }
-        self.phase = Phase::Sync(Vec::new());
+        self.phase = MemberPhase::Sync(Vec::new());
         Ok(())
     }
 
-    /// A leader gives out no partition of a topic that is forbidden or badly named, and says
-    /// nothing of it.
+    /// The group leader silently assigns no partitions of a topic that is unauthorized or has an
+    /// invalid name, so the member reports the topic's error itself.
     fn report_unreadable_topic(&mut self) {
         let known = &self.cluster.topics;
         let mut subscribed = self.topics.iter().filter_map(|name| known.find(name));
-        if let Some(error) = subscribed.find_map(|key| known[key].lasting_error()) {
+        if let Some(error) = subscribed.find_map(|key| known[key].fatal_error()) {
             self.error = Some(error.clone());
         }
     }
@@ -350,22 +365,22 @@ impl Member {
         self.heartbeat_at = now + self.config.heartbeat_interval;
     }
 
-    fn on_failure(&mut self, step: Step, error: Error, now: Instant) {
+    fn on_failure(&mut self, step: MemberRequest, error: Error, now: Instant) {
         if error.is_transient() && !error.is_unknown_topic() {
             // While a transaction has offsets pending, the coordinator is still the right one.
             if error.refused_with() != Some(ErrorCode::UnstableOffsetCommit) {
                 self.coordinator = None;
             }
-            self.paused_until = now + RETRY_PAUSE;
-            self.cluster.note(Some(&error));
-            if let Phase::Sync(_) = self.phase {
-                // A new coordinator knows nothing of the round that was under way.
-                self.phase = Phase::Join;
+            self.paused_until = now + RETRY_BACKOFF;
+            self.cluster.set_last_error(Some(&error));
+            if let MemberPhase::Sync(_) = self.phase {
+                // A new coordinator knows nothing of the rebalance in progress.
+                self.phase = MemberPhase::Join;
             }
             return;
         }
         match error.refused_with() {
-            _ if step == Step::Leave => self.forget_membership(),
+            _ if step == MemberRequest::Leave => self.forget_membership(),
             Some(ErrorCode::RebalanceInProgress) => self.revoke(),
             Some(code @ (ErrorCode::IllegalGeneration | ErrorCode::UnknownMemberId)) => {
                 if code == ErrorCode::UnknownMemberId {
@@ -374,23 +389,24 @@ impl Member {
                 self.generation = None;
                 self.revoke();
             }
-            _ if step == Step::Commit => {}
-            _ => self.give_up(error.clone(), now),
+            _ if step == MemberRequest::Commit => {}
+            _ => self.report_error(error.clone(), now),
         }
-        if step == Step::Commit {
+        if step == MemberRequest::Commit {
             self.finish_commit(Err(error));
         }
     }
 
-    /// Reports an error that retrying is unlikely to mend. Polling on makes the member try again.
-    fn give_up(&mut self, error: Error, now: Instant) {
+    /// Reports an error that a retry is unlikely to fix. The member tries again if the caller keeps
+    /// polling.
+    fn report_error(&mut self, error: Error, now: Instant) {
         self.error = Some(error.about(format_args!("group {}", self.config.group_id)));
-        self.paused_until = now + FAILURE_PAUSE;
+        self.paused_until = now + FAILURE_BACKOFF;
         self.revoke();
     }
 
     fn forget_membership(&mut self) {
         self.member_id.clear();
-        (self.generation, self.phase) = (None, Phase::Outside);
+        (self.generation, self.phase) = (None, MemberPhase::Unjoined);
     }
 }

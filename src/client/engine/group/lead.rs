@@ -1,4 +1,4 @@
-//! What a member does when the coordinator makes it the group's leader.
+//! The group leader's part of a rebalance: computing the assignment.
 
 use std::collections::BTreeMap;
 
@@ -7,12 +7,12 @@ use kafka_protocol::messages::{ConsumerProtocolSubscription, JoinGroupResponse};
 
 use super::super::wire::text;
 use super::messages::encode_assignment;
-use super::{Member, Phase};
+use super::{GroupMember, MemberPhase};
 use crate::client::Error;
 use crate::client::assignor::Subscriber;
 use crate::protocol::frame::decode_consumer_payload;
 
-impl Member {
+impl GroupMember {
     /// Starts looking up the topics of all members.
     pub(super) fn start_leading(&mut self, reply: JoinGroupResponse) -> Result<(), Error> {
         let chosen = reply.protocol_name.unwrap_or_default();
@@ -37,7 +37,7 @@ impl Member {
                 topics: topics.iter().map(ToString::to_string).collect(),
             });
         }
-        self.phase = Phase::Assign {
+        self.phase = MemberPhase::Assign {
             assignor,
             members,
             metadata_version: self.cluster.refresh_metadata(),
@@ -45,16 +45,17 @@ impl Member {
         Ok(())
     }
 
-    /// Shares the partitions out once the metadata is fresh, and starts a rebalance when a topic
+    /// Computes the assignment once the metadata is fresh, and starts a rebalance when a topic
     /// appears or grows.
     pub(super) fn lead(&mut self) -> Result<(), Error> {
-        if let Phase::Assign {
+        if let MemberPhase::Assign {
             metadata_version, ..
         } = self.phase
         {
             let is_fresh = self.cluster.has_metadata(metadata_version);
-            // The whole group waits for its leader, so one that cannot look topics up makes way.
-            if !is_fresh.inspect_err(|_| self.phase = Phase::Leave)? {
+            // The whole group waits for its leader, so a leader that cannot get metadata leaves the
+            // group.
+            if !is_fresh.inspect_err(|_| self.phase = MemberPhase::Leave)? {
                 return Ok(());
             }
         }
@@ -65,7 +66,7 @@ impl Member {
                 .map_or(0, |key| topics[key].leaders.len() as i32)
         };
         match &self.phase {
-            Phase::Assign {
+            MemberPhase::Assign {
                 assignor, members, ..
             } => {
                 let names = members.iter().flat_map(|member| &member.topics);
@@ -80,12 +81,12 @@ impl Member {
                                 .with_member_id(text(&member.member_id));
                             Ok(assignment.with_assignment(encode_assignment(&share)?))
                         });
-                self.phase = Phase::Sync(assignments.collect::<Result<_, Error>>()?);
-                self.shared_out = counts;
+                self.phase = MemberPhase::Sync(assignments.collect::<Result<_, Error>>()?);
+                self.assigned_partition_counts = counts;
             }
-            Phase::Stable
+            MemberPhase::Stable
                 if self
-                    .shared_out
+                    .assigned_partition_counts
                     .iter()
                     .any(|(name, shared)| count(name) != *shared) =>
             {

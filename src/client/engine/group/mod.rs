@@ -1,9 +1,9 @@
 //! Membership of a consumer group, by the classic protocol with eager rebalancing.
 //!
-//! [`Member`] talks to the coordinator, and can be driven apart from the consumer that reads the
-//! partitions. They meet only in [`Member::reconcile`], which the reading side calls between
-//! records. So heartbeats go on while the reader is busy, and partitions are given up only when it
-//! is not.
+//! [`GroupMember`] talks to the coordinator, and can be driven independently of the consumer that reads
+//! the partitions. The two meet only in [`GroupMember::reconcile`], which the reading thread calls
+//! between records. So heartbeats continue while a record is being processed, and partitions are
+//! revoked only between records.
 
 mod exchange;
 mod lead;
@@ -14,54 +14,54 @@ use std::time::Instant;
 
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 
-use self::exchange::Step;
-use super::cluster::{Cluster, Link};
-use super::{ConsumerCore, OffsetAndEpoch, Poller};
+use self::exchange::MemberRequest;
+use super::cluster::{ClusterClient, LinkId};
+use super::{ConsumerEngine, OffsetAndEpoch, Poller};
 use crate::client::assignor::Subscriber;
 use crate::client::{
     Assignor, Error, ErrorKind, GroupConfig, OffsetReset, Position, Record, TopicPartition,
 };
 use crate::protocol::ErrorCode;
 
-enum Phase {
+enum MemberPhase {
     /// Not in the group. It joins at the next `reconcile`, if it has topics.
-    Outside,
+    Unjoined,
     Join,
-    /// It leads, and waits for this version of the metadata.
+    /// The member is the leader, and waits for this version of the metadata.
     Assign {
         assignor: Assignor,
         members: Vec<Subscriber>,
         metadata_version: u64,
     },
     Sync(Vec<SyncGroupRequestAssignment>),
-    /// It has its partitions, and needs their committed offsets.
+    /// The member has its assignment, and needs the committed offsets.
     Offsets(Vec<TopicPartition>),
     Stable,
-    /// The reader must give its partitions up before the member can join again.
+    /// The consumer must revoke its partitions before the member can rejoin.
     Revoke,
     Leave,
 }
 
-struct Commit {
+struct PendingCommit {
     offsets: Vec<(TopicPartition, OffsetAndEpoch)>,
     deadline: Instant,
     /// The caller waits for its outcome.
     awaited: bool,
 }
 
-pub(in crate::client) struct Member {
+pub(in crate::client) struct GroupMember {
     config: GroupConfig,
-    cluster: Cluster<Step>,
+    cluster: ClusterClient<MemberRequest>,
     topics: BTreeSet<String>,
-    phase: Phase,
+    phase: MemberPhase,
     member_id: String,
-    /// Set while the coordinator is believed to count it in.
+    /// `Some` while the member believes that it is in the group.
     generation: Option<i32>,
-    coordinator: Option<Link>,
+    coordinator: Option<LinkId>,
     /// When to ask for the coordinator again, if it still cannot be reached.
     find_again_at: Option<Instant>,
     /// There is one request at a time.
-    in_flight: Option<(Step, Link)>,
+    in_flight: Option<(MemberRequest, LinkId)>,
     paused_until: Instant,
     heartbeat_at: Instant,
     /// When the coordinator last confirmed its membership.
@@ -69,27 +69,27 @@ pub(in crate::client) struct Member {
     polled_at: Instant,
     assigned_at: Instant,
     auto_commit_at: Instant,
-    commits: VecDeque<Commit>,
+    commits: VecDeque<PendingCommit>,
     /// What this generation has committed or is committing, which need not be sent again.
     committed: Vec<(TopicPartition, OffsetAndEpoch)>,
     commit_outcome: Option<Result<(), Error>>,
     /// New partitions and their committed offsets, until the reader takes them.
-    handover: Option<Vec<(TopicPartition, Option<OffsetAndEpoch>)>>,
-    /// As leader, the partition counts that it shared out.
-    shared_out: BTreeMap<String, i32>,
+    new_assignment: Option<Vec<(TopicPartition, Option<OffsetAndEpoch>)>>,
+    /// On the leader, the partition counts that the assignment was computed from.
+    assigned_partition_counts: BTreeMap<String, i32>,
     closing: bool,
     error: Option<Error>,
 }
 
-impl Member {
+impl GroupMember {
     pub fn new(poller: &mut Poller, config: GroupConfig) -> Result<Self, Error> {
         config.check()?;
         let now = Instant::now();
         Ok(Self {
-            cluster: Cluster::new(poller, config.consumer.connection.clone(), false)?,
+            cluster: ClusterClient::new(poller, config.consumer.connection.clone(), false)?,
             config,
             topics: BTreeSet::new(),
-            phase: Phase::Outside,
+            phase: MemberPhase::Unjoined,
             member_id: String::new(),
             generation: None,
             coordinator: None,
@@ -104,8 +104,8 @@ impl Member {
             commits: VecDeque::new(),
             committed: Vec::new(),
             commit_outcome: None,
-            handover: None,
-            shared_out: BTreeMap::new(),
+            new_assignment: None,
+            assigned_partition_counts: BTreeMap::new(),
             closing: false,
             error: None,
         })
@@ -128,25 +128,25 @@ impl Member {
         Ok(())
     }
 
-    /// The reader's turn: it gives partitions up or takes new ones, and commits if that is due.
-    /// Call it only when every record handed over so far has been dealt with.
-    pub fn reconcile(&mut self, consumer: &mut ConsumerCore, now: Instant) -> Result<(), Error> {
+    /// Runs on the reading thread: revokes partitions or takes new ones, and auto-commits if due.
+    /// Call only when every record returned so far has been processed.
+    pub fn reconcile(&mut self, consumer: &mut ConsumerEngine, now: Instant) -> Result<(), Error> {
         self.polled_at = now;
         if let Some(error) = self.error.take() {
             return Err(error);
         }
         match self.phase {
-            Phase::Outside | Phase::Revoke | Phase::Leave
+            MemberPhase::Unjoined | MemberPhase::Revoke | MemberPhase::Leave
                 if !self.closing && !self.topics.is_empty() =>
             {
                 self.release(consumer, true, now);
-                if !matches!(self.phase, Phase::Leave) {
-                    self.phase = Phase::Join;
+                if !matches!(self.phase, MemberPhase::Leave) {
+                    self.phase = MemberPhase::Join;
                 }
             }
-            Phase::Stable => {
-                if let Some(partitions) = self.handover.take() {
-                    self.hand_over(partitions, consumer);
+            MemberPhase::Stable => {
+                if let Some(partitions) = self.new_assignment.take() {
+                    self.apply_assignment(partitions, consumer);
                 }
                 if let Some(interval) = self
                     .config
@@ -164,10 +164,10 @@ impl Member {
         Ok(())
     }
 
-    fn hand_over(
+    fn apply_assignment(
         &self,
         partitions: Vec<(TopicPartition, Option<OffsetAndEpoch>)>,
-        consumer: &mut ConsumerCore,
+        consumer: &mut ConsumerEngine,
     ) {
         for (TopicPartition { topic, partition }, committed) in partitions {
             match (committed, self.config.consumer.reset) {
@@ -187,20 +187,20 @@ impl Member {
         }
     }
 
-    fn release(&mut self, consumer: &mut ConsumerCore, may_commit: bool, now: Instant) {
+    fn release(&mut self, consumer: &mut ConsumerEngine, may_commit: bool, now: Instant) {
         if may_commit && self.config.auto_commit.is_some() {
             self.commit(consumer, false, now);
         }
         for partition in consumer.assignment() {
             consumer.unassign(&partition.topic, partition.partition);
         }
-        self.handover = None;
+        self.new_assignment = None;
         self.cluster.wake();
     }
 
     /// Queues a commit of the consumer's positions. If it is `awaited`, its outcome comes from
     /// [`Self::take_commit_outcome`].
-    pub fn commit(&mut self, consumer: &ConsumerCore, awaited: bool, now: Instant) {
+    pub fn commit(&mut self, consumer: &ConsumerEngine, awaited: bool, now: Instant) {
         let known =
             |(partition, position): (TopicPartition, Option<_>)| Some((partition, position?));
         let offsets: Vec<_> = consumer.positions().into_iter().filter_map(known).collect();
@@ -209,7 +209,7 @@ impl Member {
         }
         self.committed.clone_from(&offsets);
         let deadline = now + self.config.consumer.connection.request_timeout;
-        self.commits.push_back(Commit {
+        self.commits.push_back(PendingCommit {
             offsets,
             deadline,
             awaited,
@@ -231,8 +231,8 @@ impl Member {
         let outcome = outcome.map_err(|error| error.about("cannot commit"));
         match outcome {
             _ if commit.awaited => self.commit_outcome = Some(outcome),
-            // After an automatic commit that merely came too late, the next owner reads some
-            // records again, which automatic commits allow.
+            // An auto-commit that lost to a rebalance is not reported: the next owner rereads some
+            // records, which at-least-once delivery allows.
             Err(error) if !error.is_transient() && !is_about_membership(&error) => {
                 self.error = Some(error)
             }
@@ -240,44 +240,45 @@ impl Member {
         }
     }
 
-    /// Gives the partitions up for good, and leaves once queued commits are done.
-    pub fn close(&mut self, consumer: &mut ConsumerCore, may_commit: bool, now: Instant) {
+    /// Revokes the partitions, and leaves the group once the queued commits are done.
+    pub fn close(&mut self, consumer: &mut ConsumerEngine, may_commit: bool, now: Instant) {
         self.closing = true;
         self.release(consumer, may_commit, now);
         self.abandon_rebalance();
-        self.phase = Phase::Leave;
+        self.phase = MemberPhase::Leave;
     }
 
     pub fn has_left(&self) -> bool {
-        self.closing && matches!(self.phase, Phase::Outside)
+        self.closing && matches!(self.phase, MemberPhase::Unjoined)
     }
 
-    /// The coordinator holds these requests until a rebalance ends, and later ones behind them.
+    /// Disconnects if a JoinGroup or SyncGroup is in flight. The coordinator parks those until the
+    /// rebalance ends, which would block later requests.
     fn abandon_rebalance(&mut self) {
-        if let Some((Step::Join | Step::Sync, link)) = self.in_flight {
+        if let Some((MemberRequest::Join | MemberRequest::Sync, link)) = self.in_flight {
             self.cluster.disconnect(link);
         }
     }
 
     fn revoke(&mut self) {
-        self.handover = None;
-        if !matches!(self.phase, Phase::Outside | Phase::Leave) {
-            self.phase = Phase::Revoke;
+        self.new_assignment = None;
+        if !matches!(self.phase, MemberPhase::Unjoined | MemberPhase::Leave) {
+            self.phase = MemberPhase::Revoke;
         }
     }
 
     /// The generation, while no rebalance is known to be under way.
     pub fn generation(&self) -> Option<i32> {
         self.generation
-            .filter(|_| matches!(self.phase, Phase::Stable) && self.handover.is_none())
+            .filter(|_| matches!(self.phase, MemberPhase::Stable) && self.new_assignment.is_none())
     }
 
     /// Whether the reader should call `reconcile` without waiting for records.
     pub fn needs_reader(&self) -> bool {
-        let rejoins = matches!(self.phase, Phase::Outside | Phase::Revoke)
+        let rejoins = matches!(self.phase, MemberPhase::Unjoined | MemberPhase::Revoke)
             && !self.closing
             && !self.topics.is_empty();
-        rejoins || self.handover.is_some() || self.error.is_some()
+        rejoins || self.new_assignment.is_some() || self.error.is_some()
     }
 
     pub fn last_error(&self) -> Option<&Error> {
@@ -298,20 +299,20 @@ fn is_about_membership(error: &Error) -> bool {
 }
 
 /// A member and its consumer on one thread.
-pub(crate) struct GroupCore {
-    member: Member,
-    consumer: ConsumerCore,
+pub(crate) struct GroupEngine {
+    member: GroupMember,
+    consumer: ConsumerEngine,
     error: Option<Error>,
 }
 
-impl GroupCore {
+impl GroupEngine {
     pub(crate) fn new(
         poller: &mut Poller,
         config: GroupConfig,
         topics: &[&str],
     ) -> Result<Self, Error> {
-        let consumer = ConsumerCore::new(poller, config.consumer.clone())?;
-        let mut member = Member::new(poller, config)?;
+        let consumer = ConsumerEngine::new(poller, config.consumer.clone())?;
+        let mut member = GroupMember::new(poller, config)?;
         member.subscribe(topics.iter().map(|&topic| topic.to_owned()).collect())?;
         Ok(Self {
             member,
@@ -320,7 +321,7 @@ impl GroupCore {
         })
     }
 
-    /// Call it only when every record handed over so far has been dealt with.
+    /// Call only when every record returned so far has been processed.
     pub(crate) fn drive(&mut self, poller: &mut Poller, now: Instant) {
         self.member.drive(poller, now);
         if let Err(error) = self.member.reconcile(&mut self.consumer, now) {
@@ -330,7 +331,7 @@ impl GroupCore {
         self.consumer.drive(poller, now);
     }
 
-    /// Hands over the records of one batch. False if none is buffered.
+    /// Visits the records of one batch. Returns false if none is buffered.
     pub(crate) fn read_batch(&mut self, visit: impl FnMut(Record<'_>)) -> Result<bool, Error> {
         self.error
             .take()

@@ -1,35 +1,35 @@
-//! The producer's turn: taking in replies, and gathering ready batches into requests.
+//! The producer's turn: applying responses, and draining ready batches into Produce requests.
 
 use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 
-use super::super::cluster::{Link, RETRY_PAUSE};
+use super::super::cluster::{LinkId, RETRY_BACKOFF};
 use super::super::connection::Expect;
-use super::super::wire::Body;
+use super::super::wire::ResponseFrame;
 use super::super::{Poller, no_later_than};
-use super::ProducerCore;
-use super::queue::Identity;
-use super::request::{self, Part};
+use super::ProducerEngine;
+use super::queue::ProducerIdentity;
+use super::request::{self, RequestBatch};
 use crate::client::{Acks, Error, ErrorKind};
 use crate::protocol::ProducerId;
 
-pub(super) enum Sent {
-    Identity,
-    Batches(Link, Vec<Part>),
+pub(super) enum ProducerRequest {
+    InitProducerId,
+    Batches(LinkId, Vec<RequestBatch>),
 }
 
 /// The request that is being gathered for one broker.
 #[derive(Default)]
-pub(super) struct Forming {
-    parts: Vec<Part>,
+pub(super) struct RequestBuilder {
+    parts: Vec<RequestBatch>,
     size_bytes: usize,
     /// A batch's linger has ended. Others for the same broker go with it, or a producer with many
     /// partitions would send a request for each.
     lingered: bool,
 }
 
-impl ProducerCore {
+impl ProducerEngine {
     /// Reads what has arrived and writes what is ready, without blocking.
     pub(crate) fn drive(&mut self, poller: &mut Poller, now: Instant) {
         if self.cluster.is_quiet(poller, now) {
@@ -38,14 +38,14 @@ impl ProducerCore {
         self.cluster.receive(poller, now);
         while let Some((sent, reply)) = self.cluster.next_reply(now) {
             match sent {
-                Sent::Identity => self.on_identity(reply, now),
-                Sent::Batches(link, parts) => self.on_produced(link, parts, reply, now),
+                ProducerRequest::InitProducerId => self.on_identity(reply, now),
+                ProducerRequest::Batches(link, parts) => self.on_produced(link, parts, reply, now),
             }
         }
         self.forming
-            .resize_with(self.cluster.link_count(), Forming::default);
+            .resize_with(self.cluster.link_count(), RequestBuilder::default);
         let mut due = None;
-        self.review(now, &mut due);
+        self.check_queues(now, &mut due);
         while self.gather(now, &mut due) {
             self.send_gathered(now);
         }
@@ -53,7 +53,7 @@ impl ProducerCore {
             .iter_mut()
             .for_each(|forming| forming.lingered = false);
         self.ask_for_identity(now, &mut due);
-        if self.cluster.hand_over_control(poller) {
+        if self.cluster.donate_metadata_socket(poller) {
             due = Some(now);
         }
         self.cluster.transmit(poller, now, due);
@@ -69,34 +69,39 @@ impl ProducerCore {
         } else if let Some(link) = self.ready_leader() {
             self.ask_identity_at = None;
             let request = InitProducerIdRequest::default().with_transactional_id(None);
-            self.cluster
-                .send(link, Sent::Identity, Duration::ZERO, now, |_| request);
+            self.cluster.send(
+                link,
+                ProducerRequest::InitProducerId,
+                Duration::ZERO,
+                now,
+                |_| request,
+            );
         }
     }
 
-    /// Any broker gives out identities, and asking one that has batches waiting saves a connection.
-    fn ready_leader(&mut self) -> Option<Link> {
+    /// Any broker serves InitProducerId, and using one that has batches waiting saves a connection.
+    fn ready_leader(&mut self) -> Option<LinkId> {
         self.listed.iter().find_map(|&index| {
             let queue = &self.queues[index];
             let (link, _) = self.cluster.leader(queue.topic, queue.partition)?;
-            self.cluster.demand(link).then_some(link)
+            self.cluster.ensure_connected(link).then_some(link)
         })
     }
 
-    fn on_identity(&mut self, reply: Result<Body, Error>, now: Instant) {
-        self.ask_identity_at = Some(now + RETRY_PAUSE);
+    fn on_identity(&mut self, reply: Result<ResponseFrame, Error>, now: Instant) {
+        self.ask_identity_at = Some(now + RETRY_BACKOFF);
         let identity = reply
-            .and_then(Body::decode::<InitProducerIdRequest>)
+            .and_then(ResponseFrame::decode::<InitProducerIdRequest>)
             .and_then(|reply| {
                 Error::check(reply.error_code, None)?;
-                Ok(Identity {
+                Ok(ProducerIdentity {
                     id: ProducerId(*reply.producer_id),
                     epoch: reply.producer_epoch,
                 })
             });
         match identity.map_err(|error| error.about("cannot get a producer id")) {
             Ok(identity) => self.identity = Some(identity),
-            Err(error) if error.is_transient() => self.cluster.note(Some(&error)),
+            Err(error) if error.is_transient() => self.cluster.set_last_error(Some(&error)),
             Err(error) => {
                 let waiting = self.queues.iter_mut().filter(|queue| !queue.has_identity());
                 waiting.for_each(|queue| queue.abandon(&error));
@@ -106,9 +111,9 @@ impl ProducerCore {
 
     fn on_produced(
         &mut self,
-        link: Link,
-        mut parts: Vec<Part>,
-        reply: Result<Body, Error>,
+        link: LinkId,
+        mut parts: Vec<RequestBatch>,
+        reply: Result<ResponseFrame, Error>,
         now: Instant,
     ) {
         let malformed = || Error::protocol("the reply to Produce is malformed");
@@ -117,12 +122,12 @@ impl ProducerCore {
             _ => request::read(&body.bytes, body.version, &self.cluster.topics, &mut parts)
                 .ok_or_else(malformed),
         });
-        self.cluster.note(None);
+        self.cluster.set_last_error(None);
         if let Ok(throttle_ms @ 1..) = unmentioned {
             self.cluster.throttle(link, throttle_ms, now);
             let message = format!("a quota holds this client back for {throttle_ms} ms");
             self.cluster
-                .note(Some(&Error::new(ErrorKind::Timeout, message)));
+                .set_last_error(Some(&Error::new(ErrorKind::Timeout, message)));
         }
         for part in parts.drain(..) {
             let attempt = part.attempt.unwrap_or_else(|| match &unmentioned {
@@ -132,7 +137,7 @@ impl ProducerCore {
             });
             if let Some(error) = attempt.as_ref().err().filter(|error| error.is_transient()) {
                 self.cluster.refresh_metadata();
-                self.cluster.note(Some(error));
+                self.cluster.set_last_error(Some(error));
             }
             let spent = self.queues[part.queue].settle(part.batch, attempt, now);
             self.identity.take_if(|identity| Some(*identity) == spent);
@@ -141,13 +146,14 @@ impl ProducerCore {
         self.spare_parts.push(parts);
     }
 
-    /// Fails what has run out of time, forgets empty queues, and notes whose linger has ended.
-    fn review(&mut self, now: Instant, due: &mut Option<Instant>) {
+    /// Expires batches past the delivery timeout, unlists empty queues, and marks the brokers with
+    /// a batch whose linger has ended.
+    fn check_queues(&mut self, now: Instant, due: &mut Option<Instant>) {
         let mut listed = std::mem::take(&mut self.listed);
         listed.retain(|&index| {
             let queue = &mut self.queues[index];
             let topic = &self.cluster.topics[queue.topic];
-            if let Some(error) = topic.lasting_error() {
+            if let Some(error) = topic.fatal_error() {
                 queue.abandon(error);
             }
             let obstacle = topic.error.as_ref().or(self.cluster.last_error());
@@ -190,7 +196,7 @@ impl ProducerCore {
             let Some((link, _)) = cluster.leader(queue.topic, queue.partition) else {
                 return true;
             };
-            if !cluster.demand(link) || cluster.in_flight(link) >= config.max_in_flight {
+            if !cluster.ensure_connected(link) || cluster.in_flight(link) >= config.max_in_flight {
                 return true;
             }
             let lacks_identity = config.idempotent && identity.is_none() && !queue.has_identity();
@@ -214,7 +220,7 @@ impl ProducerCore {
             }
             let (batch, bytes) = queue.send(link, *identity, |buffer| pool.put(buffer));
             request.size_bytes += bytes.len();
-            request.parts.push(Part {
+            request.parts.push(RequestBatch {
                 queue: index,
                 topic: queue.topic,
                 partition: queue.partition,
@@ -245,18 +251,18 @@ impl ProducerCore {
             parts.sort_unstable_by_key(|part| (part.topic, part.partition));
             let (acks, timeout) = (self.config.acks, self.config.connection.request_timeout);
             let expect = if acks == Acks::None {
-                Expect::Silence
+                Expect::NoReply
             } else {
                 Expect::Reply(Duration::ZERO)
             };
             self.cluster.send_raw::<ProduceRequest>(
-                Link(index),
-                Sent::Batches(Link(index), parts),
+                LinkId(index),
+                ProducerRequest::Batches(LinkId(index), parts),
                 expect,
                 now,
-                |outbox, sent, topics| {
-                    if let Sent::Batches(_, parts) = sent {
-                        request::write(outbox, acks, timeout, topics, parts);
+                |send_buffer, sent, topics| {
+                    if let ProducerRequest::Batches(_, parts) = sent {
+                        request::write(send_buffer, acks, timeout, topics, parts);
                     }
                 },
             );

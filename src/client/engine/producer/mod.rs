@@ -1,4 +1,5 @@
-//! The producer's core: it places records in batches, and reports what became of each batch.
+//! The producer's engine: it partitions records, accumulates them in batches, and reports each
+//! batch's outcome.
 
 mod dispatch;
 mod queue;
@@ -9,12 +10,12 @@ use std::time::{Instant, SystemTime};
 
 use smallvec::SmallVec;
 
-use self::dispatch::{Forming, Sent};
-use self::queue::{Batch, Contents, Identity, Queue};
-use self::request::Part;
-use super::cluster::Cluster;
+use self::dispatch::{ProducerRequest, RequestBuilder};
+use self::queue::{BatchContents, PartitionQueue, ProducerBatch, ProducerIdentity};
+use self::request::RequestBatch;
+use super::cluster::ClusterClient;
 use super::{Poller, TopicKey};
-use crate::client::partitioner::in_turn;
+use crate::client::partitioner::round_robin;
 use crate::client::{
     Compression, Error, ErrorKind, ProducerConfig, ProducerRecord, Unplaced, partition_for_key,
 };
@@ -23,51 +24,51 @@ use crate::protocol::batch::{BatchBuilder, HEADER_BYTES};
 /// Keeps a request's length within its 32 bits.
 const LARGEST_RECORD_BYTES: usize = 1 << 30;
 
-/// Where [`ProducerCore::send`] put a record.
+/// Where [`ProducerEngine::send`] put a record.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Queued {
+pub(crate) struct QueuedRecord {
     pub partition: i32,
-    /// The same as in the [`Ack`] that will cover it.
+    /// The batch's id, as in its [`BatchOutcome`].
     pub batch: u64,
-    /// Its place in that batch.
+    /// The record's index in that batch.
     pub index: usize,
 }
 
 /// Why a record was not queued.
 #[derive(Debug)]
-pub(crate) enum Refused {
+pub(crate) enum SendError {
     /// The topic is not known yet, or the buffer is full. Drive, wait and try again.
     Busy,
     Failed(Error),
 }
 
 /// The outcome of one batch.
-pub(crate) struct Ack<'a> {
+pub(crate) struct BatchOutcome<'a> {
     pub partition: i32,
     pub batch: u64,
-    /// What was passed with each of its records, in order.
+    /// The tag passed with each record, in order.
     pub tags: &'a [u64],
     /// The first record's offset, if the broker named it.
     pub result: Result<Option<i64>, Error>,
 }
 
-struct Placement {
+struct TopicPlacement {
     /// By partition, indexes into `queues`.
     queues: Vec<usize>,
     turn: usize,
     /// The partition and batch that records without a key stay with.
-    stuck_to: Option<(i32, u64)>,
+    sticky: Option<(i32, u64)>,
 }
 
 /// Batch buffers between uses.
 #[derive(Default)]
-struct Pool {
+struct BufferPool {
     buffers: Vec<Vec<u8>>,
     capacity_bytes: usize,
     limit_bytes: usize,
 }
 
-impl Pool {
+impl BufferPool {
     fn take(&mut self) -> Vec<u8> {
         let buffer = self.buffers.pop().unwrap_or_default();
         self.capacity_bytes -= buffer.capacity();
@@ -82,41 +83,41 @@ impl Pool {
     }
 }
 
-pub(crate) struct ProducerCore {
+pub(crate) struct ProducerEngine {
     config: ProducerConfig,
-    cluster: Cluster<Sent>,
+    cluster: ClusterClient<ProducerRequest>,
     /// By topic.
-    placements: Vec<Placement>,
-    queues: Vec<Queue>,
+    placements: Vec<TopicPlacement>,
+    queues: Vec<PartitionQueue>,
     /// The queues that hold batches, the longest unserved first.
     listed: Vec<usize>,
-    settled: VecDeque<(usize, Batch)>,
+    settled: VecDeque<(usize, ProducerBatch)>,
     next_batch_id: u64,
     /// Batches with a lower id do not linger.
     flushed_below: u64,
     buffered_bytes: usize,
     unacknowledged: usize,
-    /// The identity for partitions that need one.
-    identity: Option<Identity>,
-    /// When one may next be asked for. `None` while that request is in flight.
+    /// The producer id and epoch for partitions that have none yet.
+    identity: Option<ProducerIdentity>,
+    /// When InitProducerId may next be sent. `None` while it is in flight.
     ask_identity_at: Option<Instant>,
     /// By link.
-    forming: Vec<Forming>,
-    pool: Pool,
+    forming: Vec<RequestBuilder>,
+    pool: BufferPool,
     spare_tags: Vec<Vec<u64>>,
-    spare_parts: Vec<Vec<Part>>,
+    spare_parts: Vec<Vec<RequestBatch>>,
     served: Vec<usize>,
 }
 
-impl ProducerCore {
+impl ProducerEngine {
     pub(crate) fn new(poller: &mut Poller, config: ProducerConfig) -> Result<Self, Error> {
         config.check()?;
         Ok(Self {
-            cluster: Cluster::new(poller, config.connection.clone(), config.create_topics)?,
+            cluster: ClusterClient::new(poller, config.connection.clone(), config.create_topics)?,
             // A buffer that grew by doubling can be twice the size of what it held.
-            pool: Pool {
+            pool: BufferPool {
                 limit_bytes: config.buffer_bytes.saturating_mul(2),
-                ..Pool::default()
+                ..BufferPool::default()
             },
             config,
             placements: Vec::new(),
@@ -140,44 +141,44 @@ impl ProducerCore {
         self.cluster.bootstrap(poller)
     }
 
-    /// The key of a topic, whose look-up starts with its first mention.
+    /// The key of a topic, whose lookup starts with its first mention.
     pub(crate) fn topic(&mut self, name: &str) -> TopicKey {
         let key = self.cluster.topic(name);
         if key.index() == self.placements.len() {
             // Many short-lived producers must not all start at partition 0.
             let turn = fastrand::usize(..1 << 30);
-            self.placements.push(Placement {
+            self.placements.push(TopicPlacement {
                 queues: Vec::new(),
                 turn,
-                stuck_to: None,
+                sticky: None,
             });
         }
         key
     }
 
-    /// `None` until the topic is known. Asking keeps the look-ups going.
+    /// `None` until the topic is known, in which case this requests a metadata refresh.
     pub(crate) fn partition_count(&mut self, topic: TopicKey) -> Result<Option<i32>, Error> {
         self.cluster.partition_count(topic)
     }
 
-    /// Copies a record into its partition's batch. `tag` comes back in the batch's [`Ack`].
+    /// Copies a record into its partition's batch. `tag` comes back in the batch's [`BatchOutcome`].
     pub(crate) fn send(
         &mut self,
         topic: TopicKey,
         record: &ProducerRecord<'_>,
         tag: u64,
         now: Instant,
-    ) -> Result<Queued, Refused> {
+    ) -> Result<QueuedRecord, SendError> {
         let partitions = self
             .partition_count(topic)
-            .map_err(Refused::Failed)?
-            .ok_or(Refused::Busy)?;
+            .map_err(SendError::Failed)?
+            .ok_or(SendError::Busy)?;
         let headers: SmallVec<[_; 8]> = record.headers.iter().map(|header| header.0).collect();
         let bound_bytes = BatchBuilder::record_bound_bytes(record.key, record.value, &headers);
         self.admit(HEADER_BYTES + bound_bytes)?;
         let timestamp_ms = match record.timestamp_ms {
             Some(..0) => {
-                return Err(Refused::Failed(Error::config(
+                return Err(SendError::Failed(Error::config(
                     "a timestamp cannot be negative",
                 )));
             }
@@ -189,7 +190,7 @@ impl ProducerCore {
         let (partition, sticks) = self.place(topic, partitions, record, bound_bytes);
         if !(0..partitions).contains(&partition) {
             self.cluster.refresh_metadata();
-            return Err(Refused::Failed(
+            return Err(SendError::Failed(
                 self.cluster.no_such_partition(topic, partition),
             ));
         }
@@ -197,9 +198,9 @@ impl ProducerCore {
         if self.batch_with_room(index, bound_bytes).is_none() {
             self.open_batch(index, now);
         }
-        let Some(Batch {
+        let Some(ProducerBatch {
             id,
-            contents: Contents::Building(builder),
+            contents: BatchContents::Building(builder),
             tags,
             size_bytes,
             full,
@@ -218,31 +219,32 @@ impl ProducerCore {
             self.cluster.wake_by(now);
         }
         if sticks {
-            self.placements[topic.index()].stuck_to = Some((partition, *id));
+            self.placements[topic.index()].sticky = Some((partition, *id));
         }
-        Ok(Queued {
+        Ok(QueuedRecord {
             partition,
             batch: *id,
             index: tags.len() - 1,
         })
     }
 
-    fn admit(&mut self, bytes: usize) -> Result<(), Refused> {
+    fn admit(&mut self, bytes: usize) -> Result<(), SendError> {
         let limit = self.config.buffer_bytes.min(LARGEST_RECORD_BYTES);
         if bytes > limit {
             let message =
                 format!("a record of about {bytes} bytes does not fit a buffer of {limit}");
-            return Err(Refused::Failed(Error::new(
+            return Err(SendError::Failed(Error::new(
                 ErrorKind::RecordTooLarge,
                 message,
             )));
         }
         if self.buffered_bytes + bytes > self.config.buffer_bytes {
-            // Room comes from replies. If none is due, lingering would only add to the wait.
+            // Only responses free buffer space. With none outstanding, lingering would only add to
+            // the wait.
             if !self.cluster.has_requests_in_flight() {
                 self.flush();
             }
-            return Err(Refused::Busy);
+            return Err(SendError::Busy);
         }
         Ok(())
     }
@@ -272,7 +274,7 @@ impl ProducerCore {
         }
         let placement = &self.placements[topic.index()];
         if let Some((partition, batch)) = placement
-            .stuck_to
+            .sticky
             .filter(|(partition, _)| *partition < partitions)
         {
             let queue = placement.queues[partition as usize];
@@ -292,13 +294,17 @@ impl ProducerCore {
         let turn = &mut self.placements[topic.index()].turn;
         *turn = turn.wrapping_add(1);
         let available = &self.cluster.topics[topic].available;
-        (in_turn(*turn, partitions, available), self.config.sticky)
+        (
+            round_robin(*turn, partitions, available),
+            self.config.sticky,
+        )
     }
 
     fn queue_of(&mut self, topic: TopicKey, partition: i32) -> usize {
         let queues = &mut self.placements[topic.index()].queues;
         while queues.len() <= partition as usize {
-            self.queues.push(Queue::new(topic, queues.len() as i32));
+            self.queues
+                .push(PartitionQueue::new(topic, queues.len() as i32));
             queues.push(self.queues.len() - 1);
         }
         queues[partition as usize]
@@ -319,12 +325,12 @@ impl ProducerCore {
         let builder = BatchBuilder::in_buffer(self.config.compression.codec(), self.pool.take());
         let tags = self.spare_tags.pop().unwrap_or_default();
         if queue.batches.capacity() == 0 {
-            // Most of a thousand partitions never hold more than one.
+            // With many partitions, most queues never hold more than one batch.
             queue.batches.reserve_exact(1);
         }
         queue
             .batches
-            .push_back(Batch::new(self.next_batch_id, builder, tags, now));
+            .push_back(ProducerBatch::new(self.next_batch_id, builder, tags, now));
         self.next_batch_id += 1;
         if !std::mem::replace(&mut queue.listed, true) {
             self.listed.push(index);
@@ -341,12 +347,12 @@ impl ProducerCore {
     }
 
     /// Reports the batches that have their outcome. Those of one partition come in order.
-    pub(crate) fn take_acks(&mut self, mut report: impl FnMut(Ack<'_>)) {
+    pub(crate) fn take_acks(&mut self, mut report: impl FnMut(BatchOutcome<'_>)) {
         while let Some((queue, batch)) = self.settled.pop_front() {
-            let Queue {
+            let PartitionQueue {
                 topic, partition, ..
             } = self.queues[queue];
-            let Batch {
+            let ProducerBatch {
                 id,
                 mut tags,
                 outcome: Some(outcome),
@@ -357,7 +363,7 @@ impl ProducerCore {
             };
             let result =
                 outcome.map_err(|error| error.at(&self.cluster.topics[topic].name, partition));
-            report(Ack {
+            report(BatchOutcome {
                 partition,
                 batch: id,
                 tags: &tags,
@@ -374,7 +380,7 @@ impl ProducerCore {
         while let Some(mut batch) = self.queues[queue].pop_settled() {
             self.buffered_bytes -= batch.size_bytes;
             // The buffer of a compressed batch is small, and would have to grow again.
-            if let Contents::Sealed(bytes) = &mut batch.contents
+            if let BatchContents::Sealed(bytes) = &mut batch.contents
                 && self.config.compression == Compression::None
                 && bytes.is_unique()
             {
@@ -395,12 +401,12 @@ impl ProducerCore {
         self.cluster.topics.take_appearance(topic)
     }
 
-    /// What stands in the way, if the last attempt at anything failed.
+    /// The error of the last request or connection attempt, if it failed.
     pub(crate) fn last_error(&self) -> Option<&Error> {
         self.cluster.last_error()
     }
 
-    /// When it next needs driving, unless a socket becomes ready first.
+    /// When `drive` is next due, unless a socket becomes ready first.
     pub(in crate::client) fn due(&self) -> Instant {
         self.cluster.due()
     }

@@ -16,30 +16,31 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::super::cluster::{Link, RETRY_PAUSE};
+use super::super::cluster::{LinkId, RETRY_BACKOFF};
 use super::super::topics::TopicKey;
 use crate::client::config::RETRY_WINDOW;
 use crate::client::{Error, ErrorKind};
 use crate::protocol::batch::{BatchBuilder, BatchHeader, HEADER_BYTES};
 use crate::protocol::{ErrorCode, ProducerId};
 
-/// A broker forgets a producer that has been idle for long. This is far below its setting.
-const REMEMBERED_FOR: Duration = Duration::from_secs(30);
+/// How long the broker is assumed to keep this producer's state after an acknowledgement. Far below
+/// `producer.id.expiration.ms`.
+const PRODUCER_STATE_LIFETIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Identity {
+pub(super) struct ProducerIdentity {
     pub id: ProducerId,
     pub epoch: i16,
 }
 
-pub(super) enum Contents {
+pub(super) enum BatchContents {
     Building(BatchBuilder),
     Sealed(Bytes),
 }
 
-pub(super) struct Batch {
+pub(super) struct ProducerBatch {
     pub id: u64,
-    pub contents: Contents,
+    pub contents: BatchContents,
     /// One for each record.
     pub tags: Vec<u64>,
     /// Its size before compression, which is what counts against the buffer.
@@ -48,17 +49,17 @@ pub(super) struct Batch {
     /// It takes no more records.
     pub full: bool,
     /// The identity that its sequence number belongs to.
-    stamp: Option<Identity>,
-    /// An attempt ended without saying that it wrote nothing.
+    stamp: Option<ProducerIdentity>,
+    /// An attempt failed with an unknown outcome.
     maybe_written: bool,
     pub outcome: Option<Result<Option<i64>, Error>>,
 }
 
-impl Batch {
+impl ProducerBatch {
     pub fn new(id: u64, builder: BatchBuilder, tags: Vec<u64>, opened_at: Instant) -> Self {
         Self {
             id,
-            contents: Contents::Building(builder),
+            contents: BatchContents::Building(builder),
             tags,
             size_bytes: 0,
             opened_at,
@@ -75,27 +76,27 @@ impl Batch {
     }
 }
 
-pub(super) struct Queue {
+pub(super) struct PartitionQueue {
     pub topic: TopicKey,
     pub partition: i32,
-    pub batches: VecDeque<Batch>,
-    /// Whether the producer has it among its queues with batches.
+    pub batches: VecDeque<ProducerBatch>,
+    /// Whether the queue is in the engine's `listed`.
     pub listed: bool,
     /// How many batches from the front have been sent since the last rewind.
     sent: usize,
     in_flight: usize,
-    link: Link,
+    link: LinkId,
     /// After a failure, when to send again.
     retry_at: Option<Instant>,
     obstacle: Option<Error>,
-    identity: Option<Identity>,
+    identity: Option<ProducerIdentity>,
     next_sequence: i32,
     /// The broker cannot continue the present identity's sequence.
     sequence_broken: bool,
     acknowledged_at: Option<Instant>,
 }
 
-impl Queue {
+impl PartitionQueue {
     pub fn new(topic: TopicKey, partition: i32) -> Self {
         Self {
             topic,
@@ -104,7 +105,7 @@ impl Queue {
             listed: false,
             sent: 0,
             in_flight: 0,
-            link: Link::ANY,
+            link: LinkId::ANY,
             retry_at: None,
             obstacle: None,
             identity: None,
@@ -121,10 +122,10 @@ impl Queue {
     /// The batch to send next, if the rules allow one on `link`. `Err` says when to ask again.
     pub fn next(
         &mut self,
-        link: Link,
+        link: LinkId,
         idempotent: bool,
         now: Instant,
-    ) -> Result<Option<&Batch>, Instant> {
+    ) -> Result<Option<&ProducerBatch>, Instant> {
         // Settled batches count towards the window too: the broker remembers them in place of older ones.
         while self
             .batches
@@ -136,7 +137,7 @@ impl Queue {
         if self.in_flight > 0 {
             let remembered = self
                 .acknowledged_at
-                .is_some_and(|at| now < at + REMEMBERED_FOR);
+                .is_some_and(|at| now < at + PRODUCER_STATE_LIFETIME);
             let may_pipeline = !idempotent || (remembered && self.sent < RETRY_WINDOW);
             if !may_pipeline || link != self.link || self.retry_at.is_some() {
                 return Ok(None);
@@ -155,8 +156,8 @@ impl Queue {
     /// freed goes to `recycle`.
     pub fn send(
         &mut self,
-        link: Link,
-        fresh: Option<Identity>,
+        link: LinkId,
+        fresh: Option<ProducerIdentity>,
         recycle: impl FnOnce(Vec<u8>),
     ) -> (u64, Bytes) {
         self.identity = self.identity.or(fresh);
@@ -170,33 +171,33 @@ impl Queue {
                 (identity, sequence)
             });
         let bytes = match (
-            std::mem::replace(&mut batch.contents, Contents::Sealed(Bytes::new())),
+            std::mem::replace(&mut batch.contents, BatchContents::Sealed(Bytes::new())),
             stamp,
         ) {
-            (Contents::Building(mut builder), stamp) => {
+            (BatchContents::Building(mut builder), stamp) => {
                 if let Some((identity, sequence)) = stamp {
                     builder.set_producer(identity.id, identity.epoch, sequence);
                 }
                 builder.finish_recycling(recycle)
             }
-            (Contents::Sealed(bytes), Some((identity, sequence))) => {
+            (BatchContents::Sealed(bytes), Some((identity, sequence))) => {
                 restamp(bytes, identity, sequence)
             }
-            (Contents::Sealed(bytes), None) => bytes,
+            (BatchContents::Sealed(bytes), None) => bytes,
         };
-        batch.contents = Contents::Sealed(bytes.clone());
+        batch.contents = BatchContents::Sealed(bytes.clone());
         (batch.stamp, batch.full) = (self.identity, true);
         (self.sent, self.in_flight, self.link) = (self.sent + 1, self.in_flight + 1, link);
         (batch.id, bytes)
     }
 
-    /// Takes in the end of one attempt. Returns an identity that must not be used again.
+    /// Applies the outcome of one attempt. Returns a producer id that must not be used again.
     pub fn settle(
         &mut self,
         id: u64,
         attempt: Result<Option<i64>, Error>,
         now: Instant,
-    ) -> Option<Identity> {
+    ) -> Option<ProducerIdentity> {
         self.in_flight -= 1;
         let index = self.batches.iter().position(|batch| batch.id == id)?;
         let oldest = self
@@ -216,14 +217,15 @@ impl Queue {
             Err(error) => {
                 batch.maybe_written |= may_have_written(&error);
                 let out_of_sequence = batch.stamp.is_some() && is_about_sequence(&error);
-                // Behind an unsettled batch, being out of sequence is only that batch's echo.
+                // Behind an unsettled batch, a sequence error is only a consequence of that batch's
+                // failure.
                 self.sequence_broken |= out_of_sequence && oldest;
                 if !out_of_sequence && !error.is_transient() {
                     batch.fail(error);
                 } else if oldest {
                     self.obstacle = Some(error);
                 }
-                self.retry_at = Some(now + RETRY_PAUSE);
+                self.retry_at = Some(now + RETRY_BACKOFF);
                 self.acknowledged_at = None;
             }
         }
@@ -248,8 +250,8 @@ impl Queue {
         self.identity.take()
     }
 
-    /// Fails the batches that were opened `timeout` ago, and returns when the next will have
-    /// been. Attempts in flight end first: the request time-out bounds those.
+    /// Fails the batches that were opened `timeout` ago, and returns when the next one expires.
+    /// Attempts in flight complete first, bounded by the request timeout.
     pub fn expire(
         &mut self,
         timeout: Duration,
@@ -275,7 +277,7 @@ impl Queue {
         None
     }
 
-    /// Fails all that waits, for a reason that retrying will not mend.
+    /// Fails every waiting batch with an error that is not retriable.
     pub fn abandon(&mut self, error: &Error) {
         if self.in_flight == 0 {
             let waiting = self
@@ -287,7 +289,7 @@ impl Queue {
     }
 
     /// The oldest batch, if it has its outcome.
-    pub fn pop_settled(&mut self) -> Option<Batch> {
+    pub fn pop_settled(&mut self) -> Option<ProducerBatch> {
         let batch = self.batches.pop_front_if(|batch| batch.outcome.is_some())?;
         self.sent = self.sent.saturating_sub(1);
         Some(batch)
@@ -331,7 +333,7 @@ fn may_have_written(error: &Error) -> bool {
     !(before_append || is_about_sequence(error) || never_sent)
 }
 
-fn restamp(bytes: Bytes, identity: Identity, base_sequence: i32) -> Bytes {
+fn restamp(bytes: Bytes, identity: ProducerIdentity, base_sequence: i32) -> Bytes {
     let mut bytes = Vec::from(bytes);
     let old = BatchHeader::parse(&bytes).expect("the batch was built here");
     let mut header = BatchHeader {

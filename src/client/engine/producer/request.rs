@@ -5,54 +5,54 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::super::buffers::Outbox;
-use super::super::topics::{TopicKey, Topics};
+use super::super::buffers::SendBuffer;
+use super::super::topics::{TopicCache, TopicKey};
 use crate::client::{Acks, Error};
 
 /// Before this version a broker that throttles has done the waiting by the time it replies.
 const CLIENT_WAITS_FROM_VERSION: i16 = 6;
 
 /// One batch of a request.
-pub(super) struct Part {
+pub(super) struct RequestBatch {
     pub queue: usize,
     pub topic: TopicKey,
     pub partition: i32,
     pub batch: u64,
     /// Emptied once it is handed to the connection.
     pub bytes: Bytes,
-    /// What the broker said of it.
+    /// The batch's result in the response.
     pub attempt: Option<Result<Option<i64>, Error>>,
 }
 
 /// `parts` must be sorted by topic and partition.
 pub(super) fn write(
-    outbox: &mut Outbox,
+    send_buffer: &mut SendBuffer,
     acks: Acks,
     timeout: Duration,
-    topics: &Topics,
-    parts: &mut [Part],
+    topics: &TopicCache,
+    parts: &mut [RequestBatch],
 ) {
-    let same_topic = |a: &Part, b: &Part| a.topic == b.topic;
+    let same_topic = |a: &RequestBatch, b: &RequestBatch| a.topic == b.topic;
     // No transactional id.
-    outbox.framing.put_i16(-1);
-    outbox.framing.put_i16(match acks {
+    send_buffer.framing.put_i16(-1);
+    send_buffer.framing.put_i16(match acks {
         Acks::None => 0,
         Acks::Leader => 1,
         Acks::All => -1,
     });
-    outbox.framing.put_i32(timeout.as_millis() as i32);
-    outbox
+    send_buffer.framing.put_i32(timeout.as_millis() as i32);
+    send_buffer
         .framing
         .put_i32(parts.chunk_by(same_topic).count() as i32);
     for of_topic in parts.chunk_by_mut(same_topic) {
         let name = &topics[of_topic[0].topic].name;
-        outbox.framing.put_i16(name.len() as i16);
-        outbox.framing.put_slice(name.as_bytes());
-        outbox.framing.put_i32(of_topic.len() as i32);
+        send_buffer.framing.put_i16(name.len() as i16);
+        send_buffer.framing.put_slice(name.as_bytes());
+        send_buffer.framing.put_i32(of_topic.len() as i32);
         for part in of_topic {
-            outbox.framing.put_i32(part.partition);
-            outbox.framing.put_i32(part.bytes.len() as i32);
-            outbox.splice(&std::mem::take(&mut part.bytes));
+            send_buffer.framing.put_i32(part.partition);
+            send_buffer.framing.put_i32(part.bytes.len() as i32);
+            send_buffer.push_shared(&std::mem::take(&mut part.bytes));
         }
     }
 }
@@ -62,8 +62,8 @@ pub(super) fn write(
 pub(super) fn read(
     mut reply: &[u8],
     version: i16,
-    topics: &Topics,
-    parts: &mut [Part],
+    topics: &TopicCache,
+    parts: &mut [RequestBatch],
 ) -> Option<i32> {
     let reply = &mut reply;
     // The correlation id.

@@ -5,21 +5,22 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 
-use super::super::cluster::Link;
-use super::super::wire::{Body, text};
-use super::{ConsumerCore, Routed, Sent, State};
+use super::super::cluster::LinkId;
+use super::super::wire::{ResponseFrame, text};
+use super::{ConsumerEngine, ConsumerRequest, FetchState, Routed};
 use crate::client::{Error, Position};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 
-impl ConsumerCore {
-    /// Asks about those of `routed` that need it. They must be sorted by topic.
-    pub(super) fn locate(&mut self, link: Link, routed: &[Routed], now: Instant) {
+impl ConsumerEngine {
+    /// Sends ListOffsets for the partitions in `routed` that need an offset. `routed` must be
+    /// sorted by topic.
+    pub(super) fn list_offsets(&mut self, link: LinkId, routed: &[Routed], now: Instant) {
         let (mut topics, mut asked_for) = (Vec::<ListOffsetsTopic>::new(), Vec::new());
         for &(index, epoch) in routed {
             let slot = &mut self.slots[index];
-            let State::Locating {
+            let FetchState::ListingOffsets {
                 target,
                 end,
                 asked: asked @ false,
@@ -58,7 +59,7 @@ impl ConsumerCore {
                 .with_topics(topics);
             self.cluster.send(
                 link,
-                Sent::Locate(link, asked_for),
+                ConsumerRequest::ListOffsets(link, asked_for),
                 Duration::ZERO,
                 now,
                 |_| request,
@@ -66,16 +67,16 @@ impl ConsumerCore {
         }
     }
 
-    pub(super) fn on_located(
+    pub(super) fn on_offsets_listed(
         &mut self,
-        link: Link,
+        link: LinkId,
         asked_for: &[(usize, u32)],
-        reply: Result<Body, Error>,
+        reply: Result<ResponseFrame, Error>,
         now: Instant,
     ) {
         self.sessions[link.0].lookups -= 1;
         let answers = reply
-            .and_then(Body::decode::<ListOffsetsRequest>)
+            .and_then(ResponseFrame::decode::<ListOffsetsRequest>)
             .map(|reply| {
                 let mut answers = foldhash::HashMap::default();
                 for topic in &reply.topics {
@@ -91,7 +92,7 @@ impl ConsumerCore {
             });
         for &(index, generation) in asked_for {
             let slot = &mut self.slots[index];
-            let State::Locating {
+            let FetchState::ListingOffsets {
                 target,
                 end,
                 asked,
@@ -111,7 +112,7 @@ impl ConsumerCore {
                 Error::check(code, None).map(|()| offset)
             });
             match (offset, *target, *end) {
-                (Err(error), ..) => self.set_back(index, error, now),
+                (Err(error), ..) => self.back_off_or_stop(index, error, now),
                 (Ok(offset), Position::Time(_), None) => *end = Some(offset),
                 (Ok(offset), _, end) => {
                     let (to, reset_from) =

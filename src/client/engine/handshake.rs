@@ -1,4 +1,4 @@
-//! What a connection says before it takes requests: ApiVersions, and then SASL. No I/O.
+//! The requests that set up a connection: ApiVersions, and then SASL. No I/O.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::wire::{Body, Call};
+use super::wire::{ClientRequest, ResponseFrame};
 use crate::client::{Error, ErrorKind};
 use crate::protocol::ErrorCode;
 use crate::security::sasl::{ClientLogin, Login, LoginError, LoginRequest};
@@ -16,36 +16,36 @@ use crate::security::sasl::{ClientLogin, Login, LoginError, LoginRequest};
 const RENEW_AFTER: f64 = 0.8;
 
 #[derive(Default)]
-enum Stage {
+enum HandshakeStage {
     #[default]
     Versions,
     LoggingIn(Box<ClientLogin>),
     Ready {
         renew_at: Option<Instant>,
     },
-    /// The session is about to end, and is renewed once every request has its reply.
+    /// The SASL session is about to expire, and is renewed once no request is in flight.
     Expiring,
 }
 
 #[derive(Default)]
-pub(super) struct Greeting {
-    stage: Stage,
-    /// What the broker serves: key, lowest and highest version.
+pub(super) struct Handshake {
+    stage: HandshakeStage,
+    /// The broker's APIs: key, lowest and highest version.
     served: Vec<(i16, i16, i16)>,
 }
 
-impl Greeting {
+impl Handshake {
     pub fn is_done(&self) -> bool {
-        matches!(self.stage, Stage::Ready { .. })
+        matches!(self.stage, HandshakeStage::Ready { .. })
     }
 
     pub fn awaits_versions(&self) -> bool {
-        matches!(self.stage, Stage::Versions)
+        matches!(self.stage, HandshakeStage::Versions)
     }
 
     /// The newest version of `R` that both sides speak.
-    pub fn version_of<R: Call>(&self) -> Result<i16, Error> {
-        let (oldest, newest) = R::SPOKEN;
+    pub fn version_of<R: ClientRequest>(&self) -> Result<i16, Error> {
+        let (oldest, newest) = R::CLIENT_VERSIONS;
         (self.served.iter())
             .find(|(key, lowest, highest)| {
                 *key == R::KEY && *lowest <= newest && *highest >= oldest
@@ -60,19 +60,19 @@ impl Greeting {
             })
     }
 
-    /// Takes in the reply to the connection's last request of its own, and returns the next.
+    /// Applies the response to the last handshake request, and returns the next request.
     pub fn on_reply(
         &mut self,
-        body: Body,
+        body: ResponseFrame,
         login: Option<&Login>,
         now: Instant,
     ) -> Result<Option<LoginRequest>, Error> {
         match (&mut self.stage, login) {
-            (Stage::LoggingIn(state), Some(login)) if state.awaits_handshake() => {
+            (HandshakeStage::LoggingIn(state), Some(login)) if state.awaits_handshake() => {
                 let reply = body.decode::<SaslHandshakeRequest>()?;
                 (state.handle_handshake(reply)).map_err(|error| cannot_log_in(login, error))
             }
-            (Stage::LoggingIn(state), Some(login)) => {
+            (HandshakeStage::LoggingIn(state), Some(login)) => {
                 let reply = body.decode::<SaslAuthenticateRequest>()?;
                 // The bound keeps the sum within the clock's range.
                 let lifetime_ms = reply.session_lifetime_ms.clamp(0, u32::MAX.into());
@@ -81,7 +81,7 @@ impl Greeting {
                 if next.is_none() {
                     let lifetime = Duration::from_millis(lifetime_ms as u64);
                     let renew_at = (lifetime_ms > 0).then(|| now + lifetime.mul_f64(RENEW_AFTER));
-                    self.stage = Stage::Ready { renew_at };
+                    self.stage = HandshakeStage::Ready { renew_at };
                 }
                 Ok(next)
             }
@@ -91,23 +91,24 @@ impl Greeting {
                 self.served = (reply.api_keys.iter())
                     .map(|api| (api.api_key, api.min_version, api.max_version))
                     .collect();
-                self.stage = Stage::Ready { renew_at: None };
+                self.stage = HandshakeStage::Ready { renew_at: None };
                 Ok(login.map(|login| self.log_in(login)))
             }
         }
     }
 
-    /// Starts another session if this one is about to end. `is_idle` says that no reply is due.
+    /// Re-authenticates if the session is about to expire. `is_idle` means that no request is in
+    /// flight.
     pub fn renew(&mut self, login: &Login, is_idle: bool, now: Instant) -> Option<LoginRequest> {
-        if matches!(self.stage, Stage::Ready { renew_at: Some(at) } if at <= now) {
-            self.stage = Stage::Expiring;
+        if matches!(self.stage, HandshakeStage::Ready { renew_at: Some(at) } if at <= now) {
+            self.stage = HandshakeStage::Expiring;
         }
-        (is_idle && matches!(self.stage, Stage::Expiring)).then(|| self.log_in(login))
+        (is_idle && matches!(self.stage, HandshakeStage::Expiring)).then(|| self.log_in(login))
     }
 
     fn log_in(&mut self, login: &Login) -> LoginRequest {
         let (state, request) = ClientLogin::start(login);
-        self.stage = Stage::LoggingIn(Box::new(state));
+        self.stage = HandshakeStage::LoggingIn(Box::new(state));
         request
     }
 }

@@ -1,66 +1,67 @@
-//! When a client asks for metadata, and what it does with the answer or the refusal.
+//! Metadata refresh: when to send a Metadata request, and how to apply its response or error.
 
 use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{MetadataRequest, MetadataResponse};
 
-use super::super::connection::LONGEST_BACKOFF;
+use super::super::connection::MAX_BACKOFF;
 use super::super::topics::TopicKey;
-use super::super::wire::{self, Body};
-use super::{Cluster, Link, METADATA_MAX_AGE, RETRY_PAUSE, Tag};
+use super::super::wire::{self, ResponseFrame};
+use super::{ClusterClient, LinkId, METADATA_MAX_AGE, RETRY_BACKOFF, RequestTag};
 use crate::client::{Error, ErrorKind};
 use crate::protocol::NodeId;
 
-impl<T> Cluster<T> {
+impl<T> ClusterClient<T> {
     pub(in crate::client::engine) fn topic(&mut self, name: &str) -> TopicKey {
         self.topics.find(name).unwrap_or_else(|| {
             self.refresh_metadata();
             self.wake();
-            // A new name need not wait out the pause between look-ups.
+            // A new topic skips the backoff between Metadata requests.
             self.metadata_at = None;
             self.topics.add(name)
         })
     }
 
-    /// Returns the metadata version from which on the metadata is newer than this call.
+    /// Requests a refresh. Returns the first metadata version that will be newer than this call.
     pub(in crate::client::engine) fn refresh_metadata(&mut self) -> u64 {
-        self.refusal = None;
+        self.auth_error = None;
         if !std::mem::replace(&mut self.metadata_wanted, true) {
             self.wake();
         }
         self.metadata_version + 1 + u64::from(self.metadata_in_flight)
     }
 
-    /// Whether the metadata has reached that version. Asking keeps the look-ups going.
+    /// Whether the metadata has reached `version`. If not, requests a refresh.
     pub(in crate::client::engine) fn has_metadata(&mut self, version: u64) -> Result<bool, Error> {
         if self.metadata_version >= version {
             return Ok(true);
         }
-        if let Some(refusal) = &self.refusal {
-            return Err(refusal.clone());
+        if let Some(auth_error) = &self.auth_error {
+            return Err(auth_error.clone());
         }
-        self.keep_looking_up();
+        self.refresh_unless_in_flight();
         Ok(false)
     }
 
-    /// For a caller that asks again if the look-up in flight does not bring what it needs.
-    fn keep_looking_up(&mut self) {
+    /// Requests a refresh unless one is in flight. The caller asks again if that one is not enough.
+    fn refresh_unless_in_flight(&mut self) {
         if !self.metadata_in_flight {
             self.refresh_metadata();
         }
     }
 
-    /// Has the caller wait for a new attempt, and not fail with a refusal that may be hours old.
-    fn forget_old_refusal(&mut self) {
-        let is_old = |at: Instant| at.elapsed() > LONGEST_BACKOFF;
-        if self.refusal.is_some() && self.metadata_at.is_some_and(is_old) {
-            self.topics.forget_refusals();
+    /// Clears a stale authentication error, so that the caller waits for a new attempt instead of
+    /// failing with an error that may be hours old.
+    fn clear_stale_auth_error(&mut self) {
+        let is_old = |at: Instant| at.elapsed() > MAX_BACKOFF;
+        if self.auth_error.is_some() && self.metadata_at.is_some_and(is_old) {
+            self.topics.clear_auth_errors();
             self.refresh_metadata();
         }
     }
 
-    /// `None` until the topic is known. Asking keeps the look-ups going.
+    /// `None` until the topic is known, in which case this requests a refresh.
     pub(in crate::client::engine) fn partition_count(
         &mut self,
         topic: TopicKey,
@@ -69,9 +70,9 @@ impl<T> Cluster<T> {
         if known.error.is_none() && !known.leaders.is_empty() {
             return Ok(Some(known.leaders.len() as i32));
         }
-        self.forget_old_refusal();
+        self.clear_stale_auth_error();
         let error = self.topics[topic].error.clone();
-        self.keep_looking_up();
+        self.refresh_unless_in_flight();
         match error {
             Some(error) if !error.is_transient() => return Err(error),
             Some(error) => self.last_error = Some(error),
@@ -93,12 +94,13 @@ impl<T> Cluster<T> {
         Error::new(ErrorKind::UnknownPartition, message).at(&known.name, partition)
     }
 
-    /// The link to a partition's leader and that leader's epoch. Without one, it asks again.
+    /// The link to a partition's leader, and the leader epoch. Requests a refresh if there is no
+    /// leader.
     pub(in crate::client::engine) fn leader(
         &mut self,
         topic: TopicKey,
         partition: i32,
-    ) -> Option<(Link, i32)> {
+    ) -> Option<(LinkId, i32)> {
         let found = self.topics[topic]
             .leader(partition)
             .and_then(|(node, epoch)| {
@@ -106,17 +108,17 @@ impl<T> Cluster<T> {
                 Some((*link, epoch))
             });
         if found.is_none() {
-            self.forget_old_refusal();
+            self.clear_stale_auth_error();
             self.metadata_wanted = true;
         }
         found
     }
 
-    /// Returns when metadata next needs attention.
-    pub(super) fn look_up_metadata(&mut self, now: Instant) -> Instant {
+    /// Sends a Metadata request if one is due. Returns when to check again.
+    pub(super) fn send_metadata_if_due(&mut self, now: Instant) -> Instant {
         let pause = if self.metadata_wanted {
-            RETRY_PAUSE
-        } else if self.refusal.is_some() {
+            RETRY_BACKOFF
+        } else if self.auth_error.is_some() {
             return now + METADATA_MAX_AGE;
         } else {
             METADATA_MAX_AGE
@@ -125,38 +127,45 @@ impl<T> Cluster<T> {
         if due > now && !self.metadata_in_flight {
             return due;
         }
-        if !self.metadata_in_flight && self.demand(Link::ANY) {
+        if !self.metadata_in_flight && self.ensure_connected(LinkId::ANY) {
             let names = self
                 .topics
                 .iter()
                 .filter(|topic| topic.valid)
                 .map(|topic| topic.name.as_str());
-            // A reply does not say that it created a topic, so each is first found to be missing.
+            // A response does not say that it auto-created a topic, so creation is allowed only
+            // after a topic was found missing.
             let creates = self.create_topics && self.topics.iter().any(|topic| topic.is_missing);
             let request = metadata_request(Some(names)).with_allow_auto_topic_creation(creates);
-            self.send_tagged(Link::ANY, Tag::Metadata, Duration::ZERO, now, |_| request);
+            self.send_tagged(
+                LinkId::ANY,
+                RequestTag::Metadata,
+                Duration::ZERO,
+                now,
+                |_| request,
+            );
             (
                 self.metadata_wanted,
                 self.metadata_in_flight,
                 self.metadata_at,
             ) = (false, true, Some(now));
         }
-        // Until then the connection's events and time-outs bring the turns.
+        // Until then, the connection's events and timeouts wake the engine.
         now + METADATA_MAX_AGE
     }
 
-    pub(super) fn end_look_up(&mut self, outcome: Result<Body, Error>, now: Instant) {
+    pub(super) fn on_metadata(&mut self, outcome: Result<ResponseFrame, Error>, now: Instant) {
         self.metadata_in_flight = false;
         if let Err(error) =
             outcome.and_then(|body| self.apply(&body.decode::<MetadataRequest>()?, now))
         {
             if !error.is_transient() {
-                self.disconnect(Link::ANY);
+                self.disconnect(LinkId::ANY);
                 self.rotate();
             }
             if error.kind() == ErrorKind::Authentication {
                 self.topics.fail_unknown(&error);
-                self.refusal = Some(error.clone());
+                self.auth_error = Some(error.clone());
             } else {
                 self.metadata_wanted = true;
             }
@@ -179,8 +188,8 @@ impl<T> Cluster<T> {
             .iter()
             .for_each(|topic| self.topics.update(topic));
         self.metadata_version += 1;
-        self.refusal = None;
-        self.fruitless = 0;
+        self.auth_error = None;
+        self.consecutive_failures = 0;
         Ok(())
     }
 }
