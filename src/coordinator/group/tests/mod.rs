@@ -54,6 +54,8 @@ struct Environment {
     monotonic_ms: i64,
     wall_ahead_ms: i64,
     topics_made: u64,
+    /// Changes the order of `all`, which a hash map decides in a broker.
+    reverses_topics: bool,
     topics: BTreeMap<&'static str, (TopicId, usize)>,
 }
 
@@ -67,7 +69,11 @@ impl TopicLookup for Environment {
     }
 
     fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
-        Box::new(self.topics.iter().map(|(&name, &topic)| (name, topic)))
+        let all = self.topics.iter().map(|(&name, &topic)| (name, topic));
+        match self.reverses_topics {
+            true => Box::new(all.rev()),
+            false => Box::new(all),
+        }
     }
 }
 
@@ -182,6 +188,7 @@ impl Rig {
                 wall_ahead_ms: 1_700_000_000_000,
                 topics: BTreeMap::new(),
                 topics_made: 0,
+                reverses_topics: false,
             },
             log: Vec::new(),
             loads: 0,

@@ -80,3 +80,24 @@ fn a_regular_expression_follows_topics_that_come_grow_and_go() {
         Err(InvalidRegularExpression)
     );
 }
+
+#[test]
+fn the_log_does_not_depend_on_the_order_of_hash_maps() {
+    for assignor in [Some("uniform"), Some("range")] {
+        let [forward, reversed] = [false, true].map(|reverses_topics| {
+            let mut rig = Rig::new();
+            rig.env.reverses_topics = reverses_topics;
+            for (name, partitions) in ["t1", "t2", "t3", "t4"].into_iter().zip(1..) {
+                rig.create(name, partitions);
+            }
+            let members = [("a", ".*"), ("b", "t.*"), ("c", "t[12]")];
+            rig.converge(members.map(|(id, regex)| ConsumerClient {
+                regex,
+                assignor,
+                ..ConsumerClient::new(id)
+            }));
+            rig.log
+        });
+        assert_eq!(forward, reversed);
+    }
+}
