@@ -13,6 +13,8 @@ pub mod client;
 mod cli;
 mod escape;
 mod log_throttle;
+#[cfg(not(fuzzing))]
+mod table;
 
 #[cfg(feature = "unstable-internals")]
 #[doc(hidden)]

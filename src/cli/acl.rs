@@ -6,9 +6,9 @@ use std::fmt::Debug;
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 
-use super::options::Managing;
+use super::Failure;
+use super::options::AdminArgs;
 use super::output::{Output, Stop, json, table};
-use super::{Failure, refuse_arguments};
 use crate::escape::lower_words;
 use crate::metadata::check_topic_name;
 use crate::security::acl::{
@@ -95,7 +95,7 @@ fn word(value: impl Debug) -> String {
     lower_words(&format!("{value:?}"), '-')
 }
 
-/// Also as Kafka's tool spells them.
+/// Also accepts the spellings of Kafka's tool.
 fn parse_operation(text: &str) -> Result<Operation, &'static str> {
     let letters = text.trim().replace(['-', '_'], "");
     (0..i8::MAX)
@@ -107,7 +107,7 @@ fn parse_operation(text: &str) -> Result<Operation, &'static str> {
 fn parse_principal(text: &str) -> Result<String, &'static str> {
     match text.split_once(':') {
         _ if text.is_empty() || text.ends_with(':') => Err("the name is missing"),
-        // The broker would keep it, and nobody would ever match it.
+        // The broker would store such an ACL, and no principal would ever match it.
         Some((kind, _)) if kind != "User" && kind.eq_ignore_ascii_case("User") => {
             Err("the type is spelled User")
         }
@@ -136,7 +136,7 @@ fn applies(operation: Operation, to: ResourceType) -> bool {
 }
 
 impl Resources {
-    /// One for each, or if there is none, one for anything.
+    /// One filter for each named resource, or one that matches everything if none is named.
     fn filters(&self, pattern: PatternFilter) -> Vec<Filter> {
         let named = self.named().into_iter().map(|(kind, name)| Filter {
             resource_type: Some(kind),
@@ -236,7 +236,7 @@ impl Rules {
         Ok(acls.into_iter().collect())
     }
 
-    /// A broker keeps an ACL that nothing can match, so only `remove` may name one.
+    /// Rejects ACLs that nothing can match. A broker stores those, so `remove` may still name one.
     fn additions(&self) -> Result<Vec<Acl>, String> {
         let acls = self.acls()?;
         let is_nowhere = |host: &&String| matches!(Hosts::parse(host), None | Some(Hosts::Nowhere));
@@ -295,18 +295,16 @@ impl Rules {
     }
 }
 
-pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
     args.run(|action, admin, out, as_json| {
         let mut acls = Vec::new();
         match action {
             Action::Add(rules) => {
-                acls = rules
-                    .additions()
-                    .unwrap_or_else(|why| refuse_arguments(why));
+                acls = rules.additions().map_err(Stop::Usage)?;
                 admin.create_acls(&acls)?;
             }
             Action::Remove(rules) => {
-                let filters = rules.removals().unwrap_or_else(|why| refuse_arguments(why));
+                let filters = rules.removals().map_err(Stop::Usage)?;
                 if let Err(error) = admin.delete_acls(&filters, &mut acls) {
                     if acls.is_empty() {
                         return Err(error.into());

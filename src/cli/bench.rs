@@ -11,9 +11,10 @@ use super::output::with_output;
 use crate::client::ConnectionConfig;
 use crate::escape::escaped;
 use crate::load::{
-    self, Comparison, Format, LocalBroker, Overrides, OwnBroker, Report, Setup, Span, Workload,
+    self, Comparison, LocalBroker, Overrides, Report, RunSetup, SpawnedBrokers, TimeSpan, Workload,
 };
 use crate::runtime::{CoreSelection, allowed_cores, stop_signals};
+use crate::table::TableFormat;
 
 /// Measure this or any Kafka-compatible broker, and check every record
 #[derive(clap::Args)]
@@ -72,7 +73,7 @@ struct Target {
     keep: bool,
     /// How long to wait for a broker that makes no progress [default: 30s]
     #[arg(long, value_name = "TIME")]
-    timeout: Option<Span>,
+    timeout: Option<TimeSpan>,
     /// Write each second's latencies as an HdrHistogram log
     #[arg(long, value_name = "FILE")]
     histogram_log: Option<PathBuf>,
@@ -117,7 +118,7 @@ struct Compare {
     baseline: Option<String>,
     /// The form of the output
     #[arg(long, value_enum, default_value = "text")]
-    format: Format,
+    format: TableFormat,
     /// Fail if a whole 95% interval shows a loss of more than this
     #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u8).range(..100))]
     fail_on_loss: Option<u8>,
@@ -166,7 +167,7 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
             .map_or_else(std::env::current_exe, Ok)
             .map_err(Failure::new)?;
         let count = workload.replication_factor.max(1).into();
-        let own = OwnBroker::start(
+        let own = SpawnedBrokers::start(
             &binary,
             &run.dir(),
             count,
@@ -178,7 +179,7 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
         connection.bootstrap_servers = own.bootstrap_servers();
         (Some(own), "hayase".to_owned(), cores)
     };
-    let setup = Setup {
+    let setup = RunSetup {
         connection,
         broker,
         broker_is_disposable: own.is_some(),
@@ -192,7 +193,7 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
     if let Some(own) = own {
         if report.error.is_some() {
             report.notes.extend(
-                own.last_words()
+                own.log_tail()
                     .lines()
                     .map(|line| format!("the broker said: {line}")),
             );
@@ -241,7 +242,7 @@ fn compare(args: &Compare) -> Result<(), Failure> {
 }
 
 impl Run {
-    /// Finds every mistake that can be found before the run, and catches signals from here on.
+    /// Validates all that can be validated before the run, and installs the signal handlers.
     fn begin(&mut self) -> Result<(Workload, Arc<AtomicBool>), Failure> {
         let workload = Workload::load(&self.workload, std::mem::take(&mut self.overrides))
             .map_err(Failure::new)?;

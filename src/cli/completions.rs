@@ -2,10 +2,8 @@
 
 use std::io::Write;
 
-use clap::CommandFactory;
-
+use super::Failure;
 use super::output::with_output;
-use super::{Cli, Failure};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,9 +18,9 @@ pub(super) struct Args {
     shell: clap_complete::Shell,
 }
 
-pub(super) fn run(args: Args) -> Result<(), Failure> {
+pub(super) fn run(args: Args, mut command: clap::Command) -> Result<(), Failure> {
     // The generator panics if a write fails, so it never gets the real output.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "hayase", &mut script);
+    clap_complete::generate(args.shell, &mut command, "hayase", &mut script);
     with_output(|out| Ok(out.write_all(&script)?))
 }

@@ -12,10 +12,10 @@ use serde_json::{Map, Value, json};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use super::Failure;
 use super::group::select_partitions;
-use super::options::{Cluster, parse_position};
-use super::output::{Output, Stop, json, remark, with_output};
-use super::{Failure, refuse_arguments};
+use super::options::{ConnectionArgs, parse_position};
+use super::output::{Output, Stop, json, print_note, with_output};
 use crate::client::{
     Admin, ConnectionConfig, Consumer, ConsumerConfig, Error, ErrorKind, GroupConfig,
     GroupConsumer, IsolationLevel, OffsetJump, OffsetReset, Position, Record, TopicPartition,
@@ -65,15 +65,15 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    cluster: Cluster,
+    cluster: ConnectionArgs,
 }
 
-enum Source {
+enum AnyConsumer {
     Partitions(Consumer),
     Group(GroupConsumer),
 }
 
-impl Source {
+impl AnyConsumer {
     fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
         match self {
             Self::Partitions(consumer) => consumer.poll(timeout),
@@ -110,10 +110,10 @@ impl Source {
     }
 }
 
-/// An obstacle that has not gone away.
+/// A fetch error that persists.
 struct Stall {
     since: Instant,
-    /// `None` if it is the whole cluster's.
+    /// `None` if the error concerns the whole cluster.
     partition: Option<TopicPartition>,
 }
 
@@ -126,9 +126,10 @@ impl Stall {
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     if args.group.is_some() && !matches!(args.from, Position::Start | Position::End) {
-        refuse_arguments(
-            "with --group, --from is start or end; `hayase group reset` moves a group elsewhere",
-        );
+        return Err(Failure::Usage(
+            "with --group, --from is start or end; `hayase group reset` moves a group elsewhere"
+                .to_owned(),
+        ));
     }
     with_output(|out| {
         let connection = args.cluster.config()?;
@@ -148,7 +149,8 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     })
 }
 
-/// The first signal sets the flag, so that the group is left tidily. A later one ends the process.
+/// The first signal sets the flag, so that the consumer leaves its group cleanly. A later one ends
+/// the process.
 fn watch_signals() -> Result<Arc<AtomicBool>, Stop> {
     let mut signals = Signals::new([SIGINT, SIGTERM])
         .map_err(|error| Stop::Failed(format!("cannot handle signals: {error}")))?;
@@ -173,11 +175,11 @@ impl Args {
         connection: ConnectionConfig,
         partitions: &[TopicPartition],
         ends: Option<BTreeMap<TopicPartition, i64>>,
-    ) -> Result<Source, Error> {
+    ) -> Result<AnyConsumer, Error> {
         let mut config = ConsumerConfig::new(connection.clone());
         config.isolation_level = self.isolation_level;
         if ends.is_some() {
-            // All that it wants is there already.
+            // Every wanted record exists already, so long polling would only add delay.
             config.fetch_max_wait = Duration::from_millis(10);
         }
         if let Some(group) = &self.group {
@@ -194,7 +196,7 @@ impl Args {
                 consumer.stop_at(ends);
             }
             consumer.subscribe(&self.topics)?;
-            return Ok(Source::Group(consumer));
+            return Ok(AnyConsumer::Group(consumer));
         }
         let mut consumer = Consumer::connect(config)?;
         if let Some(ends) = ends {
@@ -203,12 +205,12 @@ impl Args {
         for each in partitions {
             consumer.assign(&each.topic, each.partition, self.from)?;
         }
-        Ok(Source::Partitions(consumer))
+        Ok(AnyConsumer::Partitions(consumer))
     }
 
     fn print_records(
         &self,
-        source: &mut Source,
+        source: &mut AnyConsumer,
         timeout: Duration,
         out: &mut Output,
     ) -> Result<(), Stop> {
@@ -219,12 +221,12 @@ impl Args {
         while self.count.is_none_or(|count| printed < count) && !interrupted.load(Ordering::Relaxed)
         {
             // Output is flushed before any wait, and otherwise only when its buffer is full.
-            let patience = if out.buffer().is_empty() {
+            let poll_timeout = if out.buffer().is_empty() {
                 TICK
             } else {
                 Duration::ZERO
             };
-            let outcome = match source.poll(patience) {
+            let outcome = match source.poll(poll_timeout) {
                 Ok(Some(record)) => {
                     self.print(&record, is_terminal, out)?;
                     stall.take_if(|stall| stall.is_ended_by(&record));
@@ -235,11 +237,11 @@ impl Args {
                 Err(error) => Err(error),
             };
             while let Some(jump) = source.take_jump() {
-                remark(format_args!("warning: {jump}"));
+                print_note(format_args!("warning: {jump}"));
             }
             match outcome {
                 Err(error) if error.kind() == ErrorKind::Corrupt => {
-                    remark(format_args!("warning: {error}; fetching it again"));
+                    print_note(format_args!("warning: {error}; fetching it again"));
                 }
                 outcome => outcome?,
             }
@@ -250,7 +252,7 @@ impl Args {
                 out.flush()?;
                 committed = printed;
                 if let Err(error) = source.commit() {
-                    remark(format_args!(
+                    print_note(format_args!(
                         "warning: some records may be read again: {error}"
                     ));
                 }
@@ -264,8 +266,8 @@ impl Args {
         Ok(())
     }
 
-    /// A run that is meant to end gives up on an unreachable cluster. One that follows a topic
-    /// says so and waits. Either gives up on damage that is not mended in time.
+    /// A bounded run fails on an unreachable cluster, and an unbounded one warns and keeps waiting.
+    /// Both fail on corruption that is not repaired within the timeout.
     fn check_obstacle(
         &self,
         obstacle: Option<Error>,
@@ -284,7 +286,7 @@ impl Args {
             let timeout = humantime::format_duration(timeout);
             return Err(Stop::Failed(format!("{error}; gave up after {timeout}")));
         } else {
-            remark(format_args!("warning: still trying: {error}"));
+            print_note(format_args!("warning: still trying: {error}"));
         }
         Ok(())
     }
@@ -293,7 +295,7 @@ impl Args {
         if self.json {
             return json(out, &as_json(record));
         }
-        // A pipe or a file gets the very bytes. A terminal would obey some of them.
+        // A pipe or a file gets the raw bytes. A terminal would interpret control characters.
         let write = |out: &mut Output, bytes: Option<&[u8]>| match bytes.unwrap_or_default() {
             bytes if is_terminal => {
                 let text = String::from_utf8_lossy(bytes);

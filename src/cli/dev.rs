@@ -11,11 +11,11 @@ use signal_hook::iterator::Signals;
 
 use super::Failure;
 use super::options::parse_pair;
-use super::output::{counted, remark};
+use super::output::{counted, print_note};
 use crate::load::LocalCluster;
 use crate::runtime::{allowed_cores, stop_signals, terminate_child};
 
-/// What makes each broker a member of this cluster.
+/// The settings that this command gives each broker, and that `--set` may not override.
 const OWN_KEYS: [&str; 6] = [
     "node.id",
     "broker.id",
@@ -51,7 +51,7 @@ pub(super) struct Args {
 
 enum Event {
     Ready(usize),
-    /// Its output has ended, and has all been passed on.
+    /// The broker's output has ended and has all been relayed.
     Ended(usize),
     Signal(i32),
 }
@@ -144,11 +144,11 @@ impl Nodes {
                 }
                 Event::Ended(index) => {
                     let ((_, ending), pid) = (self.reap(index), std::process::id());
-                    remark(format_args!("{ending}; `kill -USR1 {pid}` starts it again"));
+                    print_note(format_args!("{ending}; `kill -USR1 {pid}` starts it again"));
                 }
                 Event::Signal(SIGUSR1) => {
-                    if let Err(Failure(message)) = self.start_missing() {
-                        remark(message);
+                    if let Err(Failure::Error(message)) = self.start_missing() {
+                        print_note(message);
                     }
                 }
                 Event::Signal(_) => break,
@@ -166,13 +166,13 @@ impl Nodes {
             let id = index + 1;
             let mut child = (node.command.spawn())
                 .map_err(|cause| Failure::new(format!("cannot start node {id}: {cause}")))?;
-            remark(format_args!("node {id} is process {}", child.id()));
+            print_note(format_args!("node {id} is process {}", child.id()));
             let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
             node.child = Some(child);
             let sender = self.sender.clone();
             thread::spawn(move || {
                 let log = thread::spawn(move || relay(id, stderr, || {}));
-                // All that a broker prints there is its ready line.
+                // A broker prints only its ready line on standard output.
                 relay(id, stdout, || drop(sender.send(Event::Ready(index))));
                 let _ = (log.join(), sender.send(Event::Ended(index)));
             });
@@ -180,7 +180,7 @@ impl Nodes {
         Ok(())
     }
 
-    /// Returns whether the node ended well, and how in words.
+    /// Returns whether the node exited successfully, and a description of the exit.
     fn reap(&mut self, index: usize) -> (bool, String) {
         let id = index + 1;
         match self.nodes[index].child.take().map(|mut child| child.wait()) {
@@ -218,7 +218,7 @@ impl Drop for Nodes {
     }
 }
 
-/// Copies a broker's lines to standard error under its name, and goes on if nobody reads that.
+/// Copies a broker's lines to standard error, prefixed with its id. Write errors are ignored.
 fn relay(id: usize, output: Option<impl Read>, mut after_line: impl FnMut()) {
     let lines = output
         .into_iter()

@@ -209,7 +209,12 @@ impl<W: Write> Dump<'_, W> {
         writeln!(self.out)
     }
 
-    fn index<E: Checked>(&mut self, path: &Path, base: Offset, bytes: &[u8]) -> io::Result<String> {
+    fn index<E: VerifiableEntry>(
+        &mut self,
+        path: &Path,
+        base: Offset,
+        bytes: &[u8],
+    ) -> io::Result<String> {
         if !bytes.len().is_multiple_of(E::BYTES) {
             self.fault(path, "it ends inside an entry")?;
         }
@@ -355,8 +360,8 @@ impl LogReader {
     }
 }
 
-/// An index entry that can be held against the batch that it names.
-trait Checked: IndexEntry {
+/// An index entry that can be verified against the batch that it points to.
+trait VerifiableEntry: IndexEntry {
     fn relative_offset(&self) -> u32;
 
     fn detail(&self) -> String;
@@ -368,7 +373,7 @@ trait Checked: IndexEntry {
     }
 }
 
-impl Checked for OffsetEntry {
+impl VerifiableEntry for OffsetEntry {
     fn relative_offset(&self) -> u32 {
         self.relative_offset
     }
@@ -382,7 +387,7 @@ impl Checked for OffsetEntry {
     }
 }
 
-impl Checked for TimeEntry {
+impl VerifiableEntry for TimeEntry {
     fn relative_offset(&self) -> u32 {
         self.relative_offset
     }
@@ -396,8 +401,8 @@ impl Checked for TimeEntry {
     }
 }
 
-/// The number of the first entry that is not true of the log.
-fn first_mismatch<E: Checked>(entries: &[E], base: Offset, log: &Path) -> Option<usize> {
+/// The index of the first entry that does not match the log.
+fn first_mismatch<E: VerifiableEntry>(entries: &[E], base: Offset, log: &Path) -> Option<usize> {
     let mut reader = LogReader::new(log);
     entries.iter().position(|entry| {
         while let Ok(Some((position, Batch { header, .. }))) = reader.next() {

@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Failure;
-use super::options::{Managing, parse_position};
-use super::output::{Output, Stop, delete_each, json, or_dash, remark, table};
+use super::options::{AdminArgs, parse_position};
+use super::output::{Output, Stop, delete_each, json, or_dash, print_note, table};
 use crate::client::{Admin, Error, GroupInfo, Position, TopicPartition};
 use crate::coordinator::group::lag_of;
 use crate::escape::escaped;
@@ -78,7 +78,7 @@ pub(super) struct Reset {
     execute: bool,
 }
 
-pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
     args.run(|action, admin, out, as_json| match action {
         Action::List => list(admin, out, as_json),
         Action::Describe { group } => describe(admin, &group, out, as_json),
@@ -118,7 +118,7 @@ fn list(admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> 
 }
 
 #[derive(Serialize)]
-struct Progress<'a> {
+struct PartitionLag<'a> {
     topic: &'a str,
     partition: i32,
     committed_offset: Option<i64>,
@@ -129,7 +129,7 @@ struct Progress<'a> {
     owner: Option<&'a str>,
 }
 
-impl Progress<'_> {
+impl PartitionLag<'_> {
     fn warn_if_outside_log(&self) {
         let (Some(committed), Some(start), Some(end)) =
             (self.committed_offset, self.start_offset, self.end_offset)
@@ -139,12 +139,12 @@ impl Progress<'_> {
         let partition = TopicPartition::new(self.topic, self.partition);
         if committed > end {
             // After an unclean election a log gives those offsets out again.
-            remark(format_args!(
+            print_note(format_args!(
                 "warning: {partition} ends at {end}, before the committed offset {committed}, \
                  so the group may skip new records; see `hayase group reset`"
             ));
         } else if committed < start {
-            remark(format_args!(
+            print_note(format_args!(
                 "warning: {partition} starts at {start}, after the committed offset {committed}, \
                  so the records in between were deleted before the group read them"
             ));
@@ -168,7 +168,7 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
     let progress: Vec<_> = (partitions.into_iter())
         .map(|partition| {
             let (committed_offset, log) = (committed.get(partition).copied(), logs.get(partition));
-            Progress {
+            PartitionLag {
                 topic: &partition.topic,
                 partition: partition.partition,
                 committed_offset,
@@ -179,7 +179,7 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
             }
         })
         .collect();
-    progress.iter().for_each(Progress::warn_if_outside_log);
+    progress.iter().for_each(PartitionLag::warn_if_outside_log);
     let known_lag: i64 = progress.iter().filter_map(|each| each.lag).sum();
     let is_known = !progress.is_empty() && progress.iter().all(|each| each.lag.is_some());
     let lag = is_known.then_some(known_lag);
@@ -390,7 +390,7 @@ impl Reset {
                 if logs.iter().all(|log| offset > log.end) {
                     refuse_timestamp(offset)?;
                 }
-                // One outside the log would only make the members reset again, by their own rule.
+                // An offset outside the log would only trigger the members' `auto.offset.reset`.
                 let within = |log: &Range<i64>| offset.max(log.start).min(log.end);
                 logs.iter().map(within).collect()
             }
@@ -421,13 +421,14 @@ impl Reset {
             ),
             _ => return,
         };
-        remark(format_args!(
+        print_note(format_args!(
             "warning: {partition}: {reason}, so the new offset is the {bound} of the log, {new}"
         ));
     }
 }
 
-/// For an offset that no partition has reached. Taken as one, it would skip every unread record.
+/// Rejects an offset past every log end that looks like a timestamp. Treated as an offset, it would
+/// skip every unread record.
 fn refuse_timestamp(offset: i64) -> Result<(), Stop> {
     let per_second = [1, 1_000, 1_000_000, 1_000_000_000];
     let is_time = |per_second: &i64| PLAUSIBLE_TIMES.contains(&(offset / per_second));

@@ -1,6 +1,7 @@
-//! A broker's log on standard error, and what becomes of a panic.
+//! The broker's log on standard error, and the panic hook.
 //!
-//! Messages hold names that clients chose. Here, and only here, each is kept to one line of plain text.
+//! Messages contain names that clients chose. This is the one place that escapes each message to a
+//! single line of plain text.
 
 use std::backtrace::Backtrace;
 use std::io::{self, IsTerminal, Write};
@@ -14,31 +15,31 @@ use super::output::escaped_json;
 use crate::escape::escaped;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub(super) enum Format {
+pub(super) enum LogFormat {
     Text,
     Json,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub(super) enum Detail {
+pub(super) enum LogLevel {
     Error,
     Warn,
     Info,
     Debug,
 }
 
-pub(super) fn start(format: Format, detail: Detail) {
+pub(super) fn start(format: LogFormat, detail: LogLevel) {
     let level = match detail {
-        Detail::Error => Level::ERROR,
-        Detail::Warn => Level::WARN,
-        Detail::Info => Level::INFO,
-        Detail::Debug => Level::DEBUG,
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
     };
     let layer = tracing_subscriber::fmt::layer()
         .with_target(false)
         .log_internal_errors(false);
     let layer = match format {
-        Format::Text => layer
+        LogFormat::Text => layer
             .with_ansi(io::stderr().is_terminal())
             .fmt_fields(debug_fn(|line, field, value| {
                 let value = escaped(format_args!("{value:?}"));
@@ -49,7 +50,7 @@ pub(super) fn start(format: Format, detail: Detail) {
             }))
             .with_writer(io::stderr)
             .boxed(),
-        Format::Json => (layer.json().flatten_event(true))
+        LogFormat::Json => (layer.json().flatten_event(true))
             .with_writer(|| JsonLines)
             .boxed(),
     };
@@ -59,7 +60,7 @@ pub(super) fn start(format: Format, detail: Detail) {
         .init();
 }
 
-/// Is given one whole event at a time.
+/// A writer that gets one whole event per call.
 struct JsonLines;
 
 impl Write for JsonLines {
@@ -74,8 +75,8 @@ impl Write for JsonLines {
     }
 }
 
-/// A broker with a dead thread or task would look alive, and answer some requests never. The hook runs
-/// before any executor can catch the panic.
+/// Aborts the process on any panic. A broker with a dead thread or task would look healthy and
+/// never answer some requests. The hook runs before any executor can catch the panic.
 pub(super) fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         let thread = std::thread::current();

@@ -19,9 +19,9 @@ use crate::storage::{Checkpoint, DamageMap, DataDir, LogError, checkpoint};
 const FURTHEST_COMMIT: i64 = 1 << 40;
 
 /// A topic's name and a partition's index.
-pub(super) type Name = (String, i32);
+pub(super) type PartitionName = (String, i32);
 
-pub(super) struct Replica {
+pub(super) struct OfflineReplica {
     pub name: String,
     pub known: RepairInput,
     pub peers: Vec<i32>,
@@ -29,12 +29,12 @@ pub(super) struct Replica {
     pub committed: Offset,
 }
 
-/// Also gives a thread on which the logs can be read.
+/// Also returns a shard on which the logs can be read.
 pub(super) fn inspect(
     data_dir: &DataDir,
     image: ClusterImage,
-    wanted: Vec<Name>,
-) -> io::Result<(ShardThread, Vec<Replica>)> {
+    wanted: Vec<PartitionName>,
+) -> io::Result<(ShardThread, Vec<OfflineReplica>)> {
     let core = runtime::allowed_cores()[0];
     let shard = ShardThread::start("logs".into(), core, IoMode::Auto).map_err(io::Error::other)?;
     let (dir, node) = (data_dir.path().to_owned(), data_dir.node());
@@ -49,19 +49,19 @@ async fn gather(
     image: &ClusterImage,
     node: NodeId,
     clean_shutdown: bool,
-    wanted: Vec<Name>,
-) -> Result<Vec<Replica>, LogError> {
+    wanted: Vec<PartitionName>,
+) -> Result<Vec<OfflineReplica>, LogError> {
     let mut files = Vec::new();
     for name in checkpoint::FILES {
         let entries = checkpoint::read(&RingDisk, &dir.join(name)).await?;
         let entries = entries
             .into_iter()
             .map(|(topic, index, at)| ((topic, index), at));
-        files.push(entries.collect::<BTreeMap<Name, Offset>>());
+        files.push(entries.collect::<BTreeMap<PartitionName, Offset>>());
     }
     let synced = PreviousSyncedOffsets::read(RingDisk, dir).await?.offsets;
     let commits = commits(dir, image).await;
-    let replica = |name: Name| {
+    let replica = |name: PartitionName| {
         let topic = image.topic(&name.0)?;
         let state = topic.partitions.get(name.1 as usize)?;
         let offset = |file: usize| files[file].get(&name).copied().unwrap_or_default();
@@ -82,7 +82,7 @@ async fn gather(
         });
         let committed = committed.map(|it| it.0).fold(Offset(0), Offset::max);
         let peers = state.replicas.iter().filter(|other| **other != node);
-        Some(Replica {
+        Some(OfflineReplica {
             name: partition_name(&name.0, name.1),
             known: RepairInput {
                 topic: topic.id,
@@ -101,9 +101,10 @@ async fn gather(
 }
 
 /// Each group's highest commit for each partition, with the topic's id if that was stored.
-type Commits = BTreeMap<Name, BTreeMap<String, (Offset, Option<TopicId>)>>;
+type Commits = BTreeMap<PartitionName, BTreeMap<String, (Offset, Option<TopicId>)>>;
 
-/// From what can be read of this node's part of the groups' topic.
+/// Reads the commits in this node's partitions of `__consumer_offsets`, skipping what is
+/// unreadable.
 async fn commits(dir: &Path, image: &ClusterImage) -> Commits {
     let (mut commits, mut scratch) = (Commits::new(), Vec::new());
     let mut note = |batch: &Batch<'_>| {

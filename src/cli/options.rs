@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::Failure;
-use super::output::{Output, Stop, remark, with_output};
+use super::output::{Output, Stop, print_note, with_output};
 use crate::client::{Admin, ConnectionConfig, Error, Position};
 pub(super) use crate::load::parse_pair;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
-pub(super) struct Cluster {
+pub(super) struct ConnectionArgs {
     /// Brokers to find the cluster through, separated by commas [default: 127.0.0.1:9092]
     #[arg(short, long, global = true, value_name = "HOST:PORT")]
     bootstrap_server: Option<String>,
@@ -22,8 +22,8 @@ pub(super) struct Cluster {
     timeout: Option<Duration>,
 }
 
-impl Cluster {
-    /// It reads the file, which may be a pipe, so call it once.
+impl ConnectionArgs {
+    /// Reads the properties file, which may be a pipe, so call only once.
     pub fn config(&self) -> Result<ConnectionConfig, Error> {
         configure(
             ConnectionConfig::new("127.0.0.1:9092"),
@@ -46,7 +46,7 @@ pub(super) fn configure(
         (config, unused) = config.read_file(path)?;
         if !unused.is_empty() {
             let (path, unused) = (path.display(), unused.join(", "));
-            remark(format_args!(
+            print_note(format_args!(
                 "warning: {path}: only the settings of this kind of connection are used, and not {unused}"
             ));
         }
@@ -60,17 +60,17 @@ pub(super) fn configure(
 
 // The arguments of a subcommand that manages a cluster. A doc comment would become its help.
 #[derive(clap::Args)]
-pub(super) struct Managing<A: clap::Subcommand> {
+pub(super) struct AdminArgs<A: clap::Subcommand> {
     #[command(subcommand)]
     action: A,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
-    connection: Cluster,
+    connection: ConnectionArgs,
 }
 
-impl<A: clap::Subcommand> Managing<A> {
+impl<A: clap::Subcommand> AdminArgs<A> {
     /// For an action that needs no broker: what it is, and whether to print JSON.
     pub fn offline(&self) -> (&A, bool) {
         (&self.action, self.json)

@@ -7,12 +7,15 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 use super::Failure;
 use crate::client;
 use crate::escape::{escaped, is_unsafe};
+use crate::table::{Table, TableFormat};
 
 /// Why a subcommand ended early.
 pub(super) enum Stop {
-    /// The reader of standard output has gone, as `head` does when it has enough.
+    /// The reader of standard output closed the pipe, as `head` does.
     PipeClosed,
     Failed(String),
+    /// Becomes [`Failure::Usage`].
+    Usage(String),
 }
 
 impl From<client::Error> for Stop {
@@ -41,12 +44,13 @@ pub(super) fn with_output(
     let outcome = command(&mut out);
     match outcome.and(out.flush().map_err(Stop::from)) {
         Ok(()) | Err(Stop::PipeClosed) => Ok(()),
+        Err(Stop::Usage(message)) => Err(Failure::Usage(message)),
         Err(Stop::Failed(message)) => Err(Failure::new(escaped(message))),
     }
 }
 
-/// Prints a remark on standard error, whether or not anyone reads that.
-pub(super) fn remark(text: impl Display) {
+/// Prints a line on standard error, ignoring write errors.
+pub(super) fn print_note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escaped(text));
 }
 
@@ -95,24 +99,9 @@ pub(super) fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let rows: Vec<_> = std::iter::once(headings.map(escaped))
-        .chain(rows.into_iter().map(|row| row.map(escaped)))
-        .collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    });
-    for row in &rows {
-        let mut line = String::new();
-        for (cell, width) in row.iter().zip(widths) {
-            line.push_str(cell);
-            line.extend(std::iter::repeat_n(' ', width - cell.chars().count() + 2));
-        }
-        writeln!(out, "{}", line.trim_end())?;
-    }
-    Ok(())
+    let mut table = Table::new(N, headings);
+    rows.into_iter().for_each(|row| table.push(row));
+    out.write_all(table.render(TableFormat::Text).as_bytes())
 }
 
 /// Tries every name even if one fails, and says which were deleted.

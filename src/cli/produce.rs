@@ -5,8 +5,8 @@ use std::io::{self, BufRead, IsTerminal, Read};
 use std::time::Duration;
 
 use super::Failure;
-use super::options::{Cluster, parse_pair};
-use super::output::{Stop, remark, with_output};
+use super::options::{ConnectionArgs, parse_pair};
+use super::output::{Stop, print_note, with_output};
 use crate::client::{
     Acks, Compression, Delivery, Header, Producer, ProducerConfig, ProducerRecord,
 };
@@ -47,19 +47,19 @@ pub(super) struct Args {
     #[arg(long, value_name = "TIME", default_value = "5ms", value_parser = humantime::parse_duration)]
     linger: Duration,
     #[command(flatten)]
-    cluster: Cluster,
+    cluster: ConnectionArgs,
 }
 
 /// The outcomes of the lines sent so far.
 #[derive(Default)]
-struct Tally {
+struct Deliveries {
     pending: VecDeque<Delivery>,
     settled: u64,
     written: u64,
     first_failure: Option<String>,
 }
 
-impl Tally {
+impl Deliveries {
     fn take_finished(&mut self) {
         while let Some(delivery) = self.pending.pop_front_if(|delivery| delivery.is_done()) {
             self.settled += 1;
@@ -87,18 +87,20 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         let longest_line = config.buffer_bytes as u64;
         let producer = Producer::connect(config)?;
         if io::stdin().is_terminal() {
-            remark("Each line is a record. End with Ctrl-D.");
+            print_note("Each line is a record. End with Ctrl-D.");
         }
-        let mut tally = Tally::default();
-        let refusal = args.send_lines(&producer, longest_line, &mut tally).err();
-        // The tally has the same failure, and knows its line.
+        let mut deliveries = Deliveries::default();
+        let refusal = args
+            .send_lines(&producer, longest_line, &mut deliveries)
+            .err();
+        // `deliveries` has the same failure, and knows its line.
         let _ = producer.flush();
         args.note_creation(&producer);
-        tally.take_finished();
-        match tally.first_failure.or(refusal) {
+        deliveries.take_finished();
+        match deliveries.first_failure.or(refusal) {
             Some(failure) => Err(Stop::Failed(format!(
                 "{failure} (lines acknowledged: {})",
-                tally.written
+                deliveries.written
             ))),
             None => Ok(()),
         }
@@ -111,7 +113,7 @@ impl Args {
         &self,
         producer: &Producer,
         longest_line: u64,
-        tally: &mut Tally,
+        deliveries: &mut Deliveries,
     ) -> Result<(), String> {
         let headers: Vec<_> = self
             .header
@@ -129,15 +131,15 @@ impl Args {
             if read.map_err(|error| format!("cannot read the input: {error}"))? == 0 {
                 break;
             }
-            tally.take_finished();
-            if tally.first_failure.is_some() {
+            deliveries.take_finished();
+            if deliveries.first_failure.is_some() {
                 break;
             }
             let record = self.record(line.strip_suffix(b"\n").unwrap_or(&line));
             let record = record.ok_or_else(|| format!("line {number} has no key separator"))?;
             let delivery = producer.send(&self.topic, record.headers(&headers));
             self.note_creation(producer);
-            tally
+            deliveries
                 .pending
                 .push_back(delivery.map_err(|error| format!("line {number}: {error}"))?);
         }
@@ -146,7 +148,7 @@ impl Args {
 
     fn note_creation(&self, producer: &Producer) {
         if producer.take_creation(&self.topic) {
-            remark(format_args!(
+            print_note(format_args!(
                 "note: topic {} did not exist, and was created with the broker's defaults",
                 self.topic
             ));

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Failure;
-use super::offline::{self, Name, Replica};
+use super::offline::{self, OfflineReplica, PartitionName};
 use super::output::{Output, Stop, counted, ids, with_output};
 use crate::escape::escaped;
 use crate::metadata::ClusterImage;
@@ -48,7 +48,7 @@ pub(super) struct Args {
     commit_in_doubt: bool,
 }
 
-struct Report {
+struct RepairReport {
     findings: Vec<RepairFinding>,
     in_doubt: Vec<String>,
     next_offset: Offset,
@@ -73,7 +73,8 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
             let is_ours = replica.peers.is_empty() || !args.partitions.is_empty();
             let executes = args.execute && is_ours;
             if executes && !replica.peers.is_empty() {
-                // Its peers must not take this log for a whole one.
+                // Without the clean-shutdown marker, the cluster does not treat this log as
+                // complete.
                 let cleared = data_dir.clear_clean_shutdown();
                 cleared.map_err(|error| Stop::Failed(error.to_string()))?;
             }
@@ -126,7 +127,7 @@ fn check_owner(file: &Path) -> Result<(), Failure> {
     }
 }
 
-fn wanted(args: &Args, image: &ClusterImage, node: NodeId) -> Result<Vec<Name>, Failure> {
+fn wanted(args: &Args, image: &ClusterImage, node: NodeId) -> Result<Vec<PartitionName>, Failure> {
     let mut all = Vec::new();
     for topic in image.topics_by_name() {
         let here = (0..)
@@ -155,7 +156,7 @@ async fn repair(
     folder: PathBuf,
     known: RepairInput,
     executes: bool,
-) -> Result<Option<Report>, LogError> {
+) -> Result<Option<RepairReport>, LogError> {
     let repair = Repair::plan(RingDisk, folder, known).await?;
     if repair.is_unnecessary() {
         return Ok(None);
@@ -164,7 +165,7 @@ async fn repair(
         true => repair.execute(now_ms()).await?,
         false => Vec::new(),
     };
-    Ok(Some(Report {
+    Ok(Some(RepairReport {
         findings: repair.findings(),
         in_doubt: Vec::from_iter(
             repair
@@ -177,7 +178,12 @@ async fn repair(
     }))
 }
 
-fn print(out: &mut Output, replica: &Replica, report: &Report, is_ours: bool) -> Result<(), Stop> {
+fn print(
+    out: &mut Output,
+    replica: &OfflineReplica,
+    report: &RepairReport,
+    is_ours: bool,
+) -> Result<(), Stop> {
     writeln!(out, "{}", replica.name)?;
     for RepairFinding { damage, lost } in &report.findings {
         writeln!(out, "  {}", escaped(damage))?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use signal_hook::iterator::Signals;
 
 use super::Failure;
-use super::logging::{self, Detail, Format};
+use super::logging::{self, LogFormat, LogLevel};
 use crate::broker::Broker;
 use crate::runtime::{self, CoreSelection};
 
@@ -39,10 +39,10 @@ pub(super) struct Args {
     http: Option<String>,
     /// The form of the log on standard error
     #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
-    log_format: Format,
+    log_format: LogFormat,
     /// The least that is logged
     #[arg(long, value_enum, value_name = "LEVEL", default_value = "info")]
-    log_level: Detail,
+    log_level: LogLevel,
     /// Any setting, by its Kafka name; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
     set: Vec<(String, String)>,
@@ -68,7 +68,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     logging::abort_on_panic();
     match serve(args) {
         // Whatever reads this log expects nothing but JSON in it.
-        Err(Failure(message)) if format == Format::Json => {
+        Err(Failure::Error(message)) if format == LogFormat::Json => {
             tracing::error!("{message}");
             std::process::exit(1)
         }

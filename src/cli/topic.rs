@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::json;
 
 use super::Failure;
-use super::options::{Managing, parse_pair};
+use super::options::{AdminArgs, parse_pair};
 use super::output::{Output, Stop, delete_each, ids, json, or_dash, table};
 use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
 use crate::escape::escaped;
@@ -86,7 +86,7 @@ pub(super) struct Alter {
     unset: Vec<String>,
 }
 
-pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
     args.run(|action, admin, out, as_json| match action {
         Action::Create(create) => create.run(admin, out, as_json),
         Action::List { all } => list(admin, all, out, as_json),

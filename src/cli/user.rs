@@ -8,7 +8,7 @@ use encoding_rs::{Encoding, UTF_8};
 use serde_json::json;
 
 use super::Failure;
-use super::options::Managing;
+use super::options::AdminArgs;
 use super::output::{Output, Stop, delete_each, json, table};
 use crate::client::Admin;
 use crate::config::is_unresolved;
@@ -67,7 +67,7 @@ fn parse_mechanism(name: &str) -> Result<Mechanism, &'static str> {
         .ok_or("expected SCRAM-SHA-256 or SCRAM-SHA-512")
 }
 
-pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
     args.run(|action, admin, out, as_json| match action {
         Action::Create(new) => {
             if !admin.users(Some(&new.user))?.is_empty() {
@@ -93,13 +93,13 @@ pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
 }
 
 impl NewPassword {
-    /// Sets every mechanism of `usual`, so that no old password goes on working, and that of
-    /// `--mechanism`. The iterations of `usual` apply without `--iterations`.
+    /// Sets every mechanism of `existing`, so that no old password goes on working, and that of
+    /// `--mechanism`. The iterations of `existing` apply without `--iterations`.
     fn store(
         &self,
         admin: &mut Admin,
-        usual: &[(Mechanism, i32)],
-        deed: &str,
+        existing: &[(Mechanism, i32)],
+        verb: &str,
         out: &mut Output,
         as_json: bool,
     ) -> Result<(), Stop> {
@@ -107,7 +107,7 @@ impl NewPassword {
             .map_err(|error| Stop::Failed(format!("cannot read the password: {error}")))?;
         let mut stored = Vec::new();
         for mechanism in Mechanism::ALL {
-            let before = usual.iter().find(|(each, _)| *each == mechanism);
+            let before = existing.iter().find(|(each, _)| *each == mechanism);
             if before.is_none() && self.mechanism != Some(mechanism) {
                 continue;
             }
@@ -131,10 +131,10 @@ impl NewPassword {
             )?);
         }
         let (user, stored) = (escaped(&self.user), stored.join(" and "));
-        Ok(writeln!(out, "{deed} user {user}, for {stored}.")?)
+        Ok(writeln!(out, "{verb} user {user}, for {stored}.")?)
     }
 
-    /// Never from an argument, which every user of the machine can see.
+    /// The password is never an argument, because every user of the machine can see those.
     fn password(&self) -> io::Result<Secret> {
         match &self.password_file {
             Some(path) => File::open(path)

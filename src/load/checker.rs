@@ -7,9 +7,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::payload::{Reading, Stamp};
+use super::payload::RecordCheck;
+use super::stamp::Stamp;
 
-/// Past this, a gap is counted as lost for good, and a record that fills it as a duplicate.
+/// Beyond this many gaps, a new gap counts as lost, and a record that fills it counts as a
+/// duplicate.
 const MAX_GAPS: usize = 1024;
 
 /// Counts of records, summed over readers.
@@ -60,7 +62,7 @@ pub(super) struct Checker {
     pub position: i64,
     /// By producer.
     expected: Vec<u64>,
-    /// From a producer and a gap's first number, to the number after its last.
+    /// Maps a producer and the first sequence number of a gap to the gap's exclusive end.
     gaps: BTreeMap<(usize, u64), u64>,
     faults: Faults,
 }
@@ -75,23 +77,23 @@ impl Checker {
         }
     }
 
-    /// Takes in the next record, and returns when it was due if that can be told.
+    /// Checks the next record, and returns when it was due if its stamp is readable.
     #[inline]
-    pub fn see(&mut self, reading: Reading) -> Option<u64> {
-        self.faults.corrupt += u64::from(!matches!(reading, Reading::Intact(_)));
-        let (Reading::Intact(stamp) | Reading::BodyChanged(stamp)) = reading else {
+    pub fn observe(&mut self, check: RecordCheck) -> Option<u64> {
+        self.faults.corrupt += u64::from(!matches!(check, RecordCheck::Intact(_)));
+        let (RecordCheck::Intact(stamp) | RecordCheck::BodyChanged(stamp)) = check else {
             return None;
         };
         match self.expected.get_mut(stamp.producer) {
             Some(expected) if *expected == stamp.sequence => *expected += 1,
-            Some(_) => self.see_unexpected(stamp),
+            Some(_) => self.observe_out_of_sequence(stamp),
             None => self.faults.corrupt += 1,
         }
         Some(stamp.due_us)
     }
 
     #[cold]
-    fn see_unexpected(
+    fn observe_out_of_sequence(
         &mut self,
         Stamp {
             producer, sequence, ..
@@ -125,9 +127,9 @@ impl Checker {
         }
     }
 
-    /// `acked` says how many of a producer's first records were acknowledged. Those past the last
-    /// one read are lost only if the reader had its chance to read them.
-    pub fn verdict(&self, acked: impl Fn(usize) -> u64, had_its_chance: bool) -> Faults {
+    /// `acked` gives each producer's count of acknowledged records. Records past the last one read
+    /// count as lost only if `unread_is_lost`, and otherwise as unchecked.
+    pub fn verdict(&self, acked: impl Fn(usize) -> u64, unread_is_lost: bool) -> Faults {
         let mut faults = self.faults;
         for (&(producer, start), &end) in &self.gaps {
             faults.lost += end.min(acked(producer)).saturating_sub(start);
@@ -136,7 +138,7 @@ impl Checker {
         let unread: u64 = producers
             .map(|(producer, seen)| acked(producer).saturating_sub(*seen))
             .sum();
-        if had_its_chance {
+        if unread_is_lost {
             faults.lost += unread;
         } else {
             faults.unchecked += unread;
@@ -152,7 +154,7 @@ mod tests {
     fn after(sequences: impl IntoIterator<Item = u64>) -> Checker {
         let mut checker = Checker::new(1, 0);
         for sequence in sequences {
-            checker.see(Reading::Intact(Stamp {
+            checker.observe(RecordCheck::Intact(Stamp {
                 producer: 0,
                 sequence,
                 due_us: 0,

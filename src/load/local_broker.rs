@@ -1,4 +1,4 @@
-//! Brokers on this machine: starting them, and what can be seen of them from outside.
+//! Brokers on this machine: starting them, and reading their CPU time, memory and files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -16,10 +16,10 @@ use super::launcher::reports_ready;
 use super::{Error, LocalCluster, cannot};
 use crate::runtime::{disk_space, evict_from_page_cache, process_cpu_time};
 
-const START_PATIENCE: Duration = Duration::from_secs(120);
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// What is known of a broker that runs here, or of several, whose figures are added up. Either part
-/// may be empty.
+/// The processes and data directories of local brokers, whose figures are added up. Either list may
+/// be empty.
 #[derive(Clone, Debug, Default)]
 pub struct LocalBroker {
     pub pids: Vec<u32>,
@@ -45,7 +45,7 @@ impl LocalBroker {
         self.pids.iter().copied().map(figure).collect()
     }
 
-    /// A process that is not running.
+    /// The id of a broker process that has exited, if any.
     pub(super) fn exited(&self) -> Option<u32> {
         let mut pids = self.pids.iter().copied();
         pids.find(|&pid| has_exited(pid, status(pid).map(|status| status.state)))
@@ -69,13 +69,13 @@ impl LocalBroker {
         Some(Vec::from_iter(BTreeSet::from_iter(cores)))
     }
 
-    /// The one whose disk is watched.
+    /// The data directory whose disk is monitored.
     pub(super) fn data_dir(&self) -> Option<&Path> {
         self.data_dirs.first().map(PathBuf::as_path)
     }
 
     /// The most that a run may write, so that its copies take half of the free space at most.
-    pub(super) fn room_bytes(&self) -> Option<u64> {
+    pub(super) fn max_run_bytes(&self) -> Option<u64> {
         let free = |dir: &PathBuf| Some(disk_space(dir).ok()?.usable_bytes);
         Some(self.data_dirs.iter().filter_map(free).min()? / 2 / self.data_dirs.len() as u64)
     }
@@ -115,14 +115,14 @@ pub(super) fn scratch_dir(parent: &Path) -> Result<TempDir, Error> {
 }
 
 /// A broker, or a cluster, that was started for one run. It dies with the thread that started it.
-pub struct OwnBroker {
+pub struct SpawnedBrokers {
     children: Vec<Child>,
     dir: TempDir,
     data_dirs: Vec<PathBuf>,
     cluster: LocalCluster,
 }
 
-impl OwnBroker {
+impl SpawnedBrokers {
     pub fn start(
         binary: &Path,
         parent_dir: &Path,
@@ -152,7 +152,8 @@ impl OwnBroker {
                 .stderr(log.map_err(cannot("create the broker's log"))?)
                 .spawn()
                 .map_err(cannot(format!("start {}", binary.display())))?;
-            // One that fails keeps the others waiting, so all are listened to at once.
+            // A broker that fails keeps the others from becoming ready, so all outputs are read
+            // concurrently.
             let (stdout, sender) = (child.stdout.take(), sender.clone());
             std::thread::spawn(move || {
                 sender.send(stdout.and_then(|out| BufReader::new(out).lines().next()?.ok()))
@@ -161,9 +162,9 @@ impl OwnBroker {
             own.data_dirs.push(data_dir);
         }
         let is_ready = |line: Option<String>| line.is_some_and(|line| reports_ready(&line));
-        if !(0..count).all(|_| first_lines.recv_timeout(START_PATIENCE).is_ok_and(is_ready)) {
-            let words = own.last_words();
-            return Err(Error(format!("the broker did not start:\n{words}")));
+        if !(0..count).all(|_| first_lines.recv_timeout(START_TIMEOUT).is_ok_and(is_ready)) {
+            let tail = own.log_tail();
+            return Err(Error(format!("the broker did not start:\n{tail}")));
         }
         Ok(own)
     }
@@ -179,8 +180,8 @@ impl OwnBroker {
         }
     }
 
-    /// The end of its log, without the lines that only inform.
-    pub fn last_words(&self) -> String {
+    /// The last lines of the log, without INFO lines.
+    pub fn log_tail(&self) -> String {
         let log = fs::read_to_string(self.dir.path().join("log")).unwrap_or_default();
         let lines: Vec<_> = log
             .lines()
@@ -196,7 +197,7 @@ impl OwnBroker {
     }
 }
 
-impl Drop for OwnBroker {
+impl Drop for SpawnedBrokers {
     fn drop(&mut self) {
         // A clean stop would first sync gigabytes that are about to be deleted.
         for child in &mut self.children {

@@ -5,26 +5,13 @@
 //! of those, the key, the partition and the run. The stamp also decides the body, so a reader
 //! knows every byte that it should see without trusting the batch's CRC.
 
+use super::stamp::{KEY_BYTES, MAX_PRODUCERS, PRODUCER_BITS, STAMP_BYTES, Stamp};
 use super::{Error, Workload, cannot};
 use crate::client::Compression;
 
-pub(super) const STAMP_BYTES: usize = 20;
-pub(super) const KEY_BYTES: usize = 8;
-const PRODUCER_BITS: u32 = 16;
-pub(super) const MAX_PRODUCERS: u64 = 1 << PRODUCER_BITS;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Stamp {
-    /// Among the producers of the topic.
-    pub producer: usize,
-    pub sequence: u64,
-    /// Since the run began.
-    pub due_us: u64,
-}
-
-/// What a reader found in a record.
+/// The result of checking a record.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Reading {
+pub(super) enum RecordCheck {
     Intact(Stamp),
     BodyChanged(Stamp),
     Unrecognisable,
@@ -87,13 +74,18 @@ impl Payloads {
         mixed as u32
     }
 
-    /// The value for a record. `place` numbers the partition among all those of the run.
-    pub fn value(&mut self, stamp: Stamp, place: usize, key: Option<[u8; KEY_BYTES]>) -> &[u8] {
+    /// The value of a record. `partition_index` is the partition's index among all partitions of the run.
+    pub fn value(
+        &mut self,
+        stamp: Stamp,
+        partition_index: usize,
+        key: Option<[u8; KEY_BYTES]>,
+    ) -> &[u8] {
         let identity = stamp.sequence << PRODUCER_BITS | stamp.producer as u64;
         let hash = self.hash([
             identity,
             stamp.due_us,
-            place as u64,
+            partition_index as u64,
             key.map_or(0, u64::from_le_bytes),
         ]);
         let start = self.start_of(stamp);
@@ -104,15 +96,20 @@ impl Payloads {
         value
     }
 
-    pub fn read(&self, place: usize, key: Option<&[u8]>, value: Option<&[u8]>) -> Reading {
-        match self.read_stamp(place, key, value) {
-            None => Reading::Unrecognisable,
+    pub fn read(
+        &self,
+        partition_index: usize,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+    ) -> RecordCheck {
+        match self.read_stamp(partition_index, key, value) {
+            None => RecordCheck::Unrecognisable,
             Some((stamp, body)) => {
                 let start = self.start_of(stamp);
                 if *body == self.pool[start + STAMP_BYTES..start + self.value_bytes] {
-                    Reading::Intact(stamp)
+                    RecordCheck::Intact(stamp)
                 } else {
-                    Reading::BodyChanged(stamp)
+                    RecordCheck::BodyChanged(stamp)
                 }
             }
         }
@@ -120,7 +117,7 @@ impl Payloads {
 
     fn read_stamp<'a>(
         &self,
-        place: usize,
+        partition_index: usize,
         key: Option<&[u8]>,
         value: Option<&'a [u8]>,
     ) -> Option<(Stamp, &'a [u8])> {
@@ -137,7 +134,7 @@ impl Payloads {
             sequence: identity >> PRODUCER_BITS,
             due_us,
         };
-        (self.hash([identity, due_us, place as u64, key]) == u32::from_le_bytes(*hash))
+        (self.hash([identity, due_us, partition_index as u64, key]) == u32::from_le_bytes(*hash))
             .then_some((stamp, body))
     }
 }
@@ -163,12 +160,15 @@ mod tests {
         };
         let (key, other_key) = (key(0xab), key(0xac));
         let value = payloads.value(stamp, 5, Some(key)).to_vec();
-        let intact = |place, key, value: &[u8]| {
-            matches!(payloads.read(place, key, Some(value)), Reading::Intact(_))
+        let intact = |partition_index, key, value: &[u8]| {
+            matches!(
+                payloads.read(partition_index, key, Some(value)),
+                RecordCheck::Intact(_)
+            )
         };
         assert_eq!(
             payloads.read(5, Some(b"000000ab"), Some(&value)),
-            Reading::Intact(stamp)
+            RecordCheck::Intact(stamp)
         );
         for bit in 0..value.len() * 8 {
             let mut changed = value.clone();
@@ -182,7 +182,7 @@ mod tests {
         let other_run = Payloads::new(&workload, 8).unwrap();
         assert_eq!(
             other_run.read(5, Some(&key), Some(&value)),
-            Reading::Unrecognisable
+            RecordCheck::Unrecognisable
         );
     }
 }

@@ -9,18 +9,18 @@ use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use indicatif::ProgressBar;
 
-use super::generator::{Latencies, Shared};
-use super::report::{Latency, Point, Report, amount};
+use super::generator::{Latencies, RunState};
+use super::report::{LatencySummary, Report, TimelinePoint, amount};
 use super::{Error, MIB, cannot, lock};
 
 const MAX_POINTS: usize = 1024;
 const LOG_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Recorder<'a> {
-    shared: &'a Shared<'a>,
+    shared: &'a RunState<'a>,
     /// Draws nothing unless standard error is a terminal.
     progress: ProgressBar,
-    timeline: Vec<Point>,
+    timeline: Vec<TimelinePoint>,
     point_every: Duration,
     total: Latencies,
     log: Option<BufWriter<File>>,
@@ -28,7 +28,7 @@ pub(super) struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(shared: &'a Shared<'a>) -> Result<Self, Error> {
+    pub fn new(shared: &'a RunState<'a>) -> Result<Self, Error> {
         let open = |path| -> std::io::Result<_> {
             let mut log = BufWriter::new(File::create(path)?);
             let now = SystemTime::now();
@@ -43,7 +43,7 @@ impl<'a> Recorder<'a> {
         Ok(Self {
             shared,
             progress: ProgressBar::new_spinner(),
-            timeline: vec![Point::default()],
+            timeline: vec![TimelinePoint::default()],
             point_every: Duration::from_millis(250),
             total: Latencies::default(),
             log: path
@@ -53,10 +53,10 @@ impl<'a> Recorder<'a> {
         })
     }
 
-    /// Call it often. `activity` is what the progress line says is going on.
+    /// Call often. `activity` is shown on the progress line.
     pub fn tick(&mut self, activity: &str) -> Result<(), Error> {
         let now = Instant::now();
-        let point = Point {
+        let point = TimelinePoint {
             secs: (now - self.shared.epoch).as_secs_f64(),
             acked: self.shared.acked.load(Relaxed),
             consumed: self.shared.consumed.load(Relaxed),
@@ -119,8 +119,8 @@ impl<'a> Recorder<'a> {
     pub fn finish(mut self, report: &mut Report) -> Result<(), Error> {
         self.progress.finish_and_clear();
         let logged = self.close_interval(Instant::now());
-        report.produce_latency_us = Latency::of(&self.total.produce);
-        report.end_to_end_latency_us = Latency::of(&self.total.end_to_end);
+        report.produce_latency_us = LatencySummary::of(&self.total.produce);
+        report.end_to_end_latency_us = LatencySummary::of(&self.total.end_to_end);
         report.timeline = self.timeline;
         logged
     }

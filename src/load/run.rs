@@ -1,50 +1,25 @@
-//! Steers one run through its phases, and gathers the report.
+//! Drives one run through its phases, and builds the report.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use super::generator::{self, Phase, Sent, Shared};
-use super::local_broker::{self, LocalBroker};
+use super::generator::{self, AckedRecords, RunPhase, RunState};
+use super::local_broker;
 use super::payload::Payloads;
 use super::recorder::Recorder;
 use super::report::{Report, amount};
-use super::topics::Topics;
-use super::usage::{Snapshot, disk_busy_time, stolen_time};
+use super::topics::RunTopics;
+use super::usage::{UsageSnapshot, disk_busy_time, stolen_time};
 use super::workload::Size;
-use super::{Error, MIB, Workload, cannot, lock};
-use crate::client::{Admin, ConnectionConfig};
+use super::{Error, MIB, RunSetup, Workload, cannot, lock};
+use crate::client::Admin;
 use crate::runtime::{pin_thread, raise_open_file_limit};
 
 const TICK: Duration = Duration::from_millis(10);
 
-/// Where and how a workload is run.
-pub struct Setup {
-    /// Its time-out is also how long to wait for a broker that makes no progress.
-    pub connection: ConnectionConfig,
-    pub broker: LocalBroker,
-    /// The broker and its data go when the run ends, so its topics need no deleting.
-    pub broker_is_disposable: bool,
-    /// One thread of the generator runs on each.
-    pub cores: Vec<usize>,
-    pub topic: Option<String>,
-    pub keep: bool,
-    pub histogram_log: Option<PathBuf>,
-    /// Set by a signal. The first ends the writing, and a second the reading.
-    pub interrupted: Arc<AtomicBool>,
-}
-
-impl Setup {
-    pub(super) fn is_interrupted(&self) -> bool {
-        self.interrupted.load(Relaxed)
-    }
-}
-
 /// Runs a workload. Once the load has begun, a failure comes back inside a partial report.
-pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
+pub fn run(mut workload: Workload, setup: &RunSetup) -> Result<Report, Error> {
     raise_open_file_limit();
     if let Some(pid) = setup.broker.exited() {
         return Err(Error(format!("no process has the id {pid}")));
@@ -52,7 +27,7 @@ pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
     for dir in &setup.broker.data_dirs {
         std::fs::read_dir(dir).map_err(cannot(format!("read {}", dir.display())))?;
     }
-    if let Some(room) = setup.broker.room_bytes() {
+    if let Some(room) = setup.broker.max_run_bytes() {
         if workload.backlog.0 >= room {
             return Err(Error(
                 "the backlog would take over half of the disk's free space: lower --backlog"
@@ -66,7 +41,7 @@ pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
     let run_id = fastrand::u64(..);
     let payloads = Payloads::new(&workload, run_id)?;
     let mut admin = Admin::connect(setup.connection.clone())?;
-    let mut topics = Topics::default();
+    let mut topics = RunTopics::default();
     let mut result = topics
         .prepare(&mut admin, &mut workload, setup, run_id)
         .and_then(|()| generate(&workload, setup, &topics, &payloads));
@@ -83,11 +58,11 @@ pub fn run(mut workload: Workload, setup: &Setup) -> Result<Report, Error> {
 
 fn generate(
     workload: &Workload,
-    setup: &Setup,
-    topics: &Topics,
+    setup: &RunSetup,
+    topics: &RunTopics,
     payloads: &Payloads,
 ) -> Result<Report, Error> {
-    let shared = &Shared::new(workload, setup, topics);
+    let shared = &RunState::new(workload, setup, topics);
     let mut report = Report::new(workload, setup.broker.data_dir());
     let recorder = Recorder::new(shared)?;
     // This thread's work must not be taken from the broker's cores.
@@ -95,48 +70,46 @@ fn generate(
     let (mut outcome, drain) = thread::scope(|scope| {
         let start = |index| scope.spawn(move || generator::work(shared, index, payloads.clone()));
         let workers = (0..setup.cores.len()).map(start).collect();
-        let mut steering = Steering {
+        let mut driver = RunDriver {
             shared,
             workers,
             recorder,
             report: &mut report,
         };
-        let outcome = steering
-            .prepare()
-            .and_then(|start| steering.measure(&start));
-        let drain = steering.drain();
+        let outcome = driver.prepare().and_then(|start| driver.measure(&start));
+        let drain = driver.drain();
         // A thread's own error says more than the fact that it ended.
-        (steering.stop().and(outcome), drain)
+        (driver.stop().and(outcome), drain)
     });
     let deleted = match drain {
-        Err(Halt::Failed(_)) => None,
+        Err(DrainError::Failed(_)) => None,
         _ => Admin::connect(setup.connection.clone())
             .ok()
             .and_then(|mut admin| topics.deleted_records(&mut admin).ok()),
     };
     report.records_deleted = deleted.unwrap_or(0);
     // Records are lost only if a broker that answers does not have them.
-    let had_their_chance = match drain {
+    let unread_is_lost = match drain {
         Ok(()) => true,
-        Err(halt) => {
-            let is_loss = matches!(halt, Halt::Unread(_)) && deleted.is_some();
-            let (Halt::Unread(error) | Halt::Failed(error)) = halt;
+        Err(drain_error) => {
+            let is_loss = matches!(drain_error, DrainError::Unread(_)) && deleted.is_some();
+            let (DrainError::Unread(error) | DrainError::Failed(error)) = drain_error;
             outcome = outcome.and(Err(error));
             is_loss
         }
     };
     let sent = all_sent(shared);
-    let places = topics.partitions.len();
+    let partition_count = topics.partitions.len();
     for (index, checker) in shared.checkers.iter().enumerate() {
         let (topic, partition) = (
-            index % places / workload.partitions,
+            index % partition_count / workload.partitions,
             index % workload.partitions,
         );
         let acked = |producer| {
             sent.get(&(topic, producer))
                 .map_or(0, |sent| sent.acked[partition])
         };
-        report.faults += lock(checker).verdict(acked, had_their_chance);
+        report.faults += lock(checker).verdict(acked, unread_is_lost);
     }
     report.faults.corrupt += shared.unreadable.load(Relaxed);
     report.records_acked = shared.acked.load(Relaxed);
@@ -149,7 +122,7 @@ fn generate(
 }
 
 /// By topic and producer.
-fn all_sent(shared: &Shared<'_>) -> std::collections::HashMap<(usize, usize), Sent> {
+fn all_sent(shared: &RunState<'_>) -> std::collections::HashMap<(usize, usize), AckedRecords> {
     let sent = shared
         .threads
         .iter()
@@ -159,21 +132,21 @@ fn all_sent(shared: &Shared<'_>) -> std::collections::HashMap<(usize, usize), Se
 }
 
 /// Why the readers did not reach the last acknowledged offset.
-enum Halt {
-    /// They were running, and no more records came.
+enum DrainError {
+    /// The consumers were running, and no more records arrived.
     Unread(Error),
     Failed(Error),
 }
 
-struct Steering<'a, 'scope> {
-    shared: &'a Shared<'a>,
+struct RunDriver<'a, 'scope> {
+    shared: &'a RunState<'a>,
     workers: Vec<ScopedJoinHandle<'scope, Result<(), Error>>>,
     recorder: Recorder<'a>,
     report: &'scope mut Report,
 }
 
-impl Steering<'_, '_> {
-    /// Waits for `done`. False if nothing was acknowledged or read for the time-out.
+impl RunDriver<'_, '_> {
+    /// Waits for `done`. Returns false if nothing was acknowledged or read for the timeout.
     fn wait(&mut self, activity: &str, mut done: impl FnMut() -> bool) -> Result<bool, Error> {
         let shared = self.shared;
         let (mut progress, mut progress_at) = (0, Instant::now());
@@ -218,12 +191,12 @@ impl Steering<'_, '_> {
         )))
     }
 
-    fn all_have_done(shared: &Shared<'_>, phase: Phase) -> bool {
+    fn all_have_done(shared: &RunState<'_>, phase: RunPhase) -> bool {
         shared.threads.iter().all(|thread| thread.has_done(phase))
     }
 
     /// Everything before the measurement: connecting, and the backlog or the warm-up.
-    fn prepare(&mut self) -> Result<Snapshot, Error> {
+    fn prepare(&mut self) -> Result<UsageSnapshot, Error> {
         let shared = self.shared;
         let workload = shared.workload;
         self.require("connecting", || {
@@ -232,7 +205,7 @@ impl Steering<'_, '_> {
                 .iter()
                 .map(|thread| thread.assigned.load(SeqCst))
                 .sum();
-            Self::all_have_done(shared, Phase::Connect) && assigned == shared.checkers.len()
+            Self::all_have_done(shared, RunPhase::Connect) && assigned == shared.checkers.len()
         })?;
         if workload.backlog.0 > 0 {
             self.fill_backlog()?;
@@ -242,12 +215,12 @@ impl Steering<'_, '_> {
         if workload.backlog.0 > 0 || workload.warmup.0.is_zero() {
             let start = self.start_measuring();
             shared.pace_from_us.store(shared.micros(start.at), SeqCst);
-            shared.enter(Phase::Run);
+            shared.enter(RunPhase::Run);
             return Ok(start);
         }
         let start = Instant::now();
         shared.pace_from_us.store(shared.micros(start), SeqCst);
-        shared.enter(Phase::Run);
+        shared.enter(RunPhase::Run);
         // A limit on bytes must leave most of them for the measurement.
         self.require("warming up", || {
             start.elapsed() >= workload.warmup.0 || shared.acked.load(Relaxed) > max_records / 4
@@ -255,7 +228,7 @@ impl Steering<'_, '_> {
         Ok(self.start_measuring())
     }
 
-    fn start_measuring(&self) -> Snapshot {
+    fn start_measuring(&self) -> UsageSnapshot {
         let start = self.snapshot();
         let from_us = self.shared.micros(start.at);
         self.shared.measure_from_us.store(from_us, SeqCst);
@@ -266,13 +239,13 @@ impl Steering<'_, '_> {
         let shared = self.shared;
         let records = shared.workload.records_in(shared.workload.backlog);
         shared.max_records.store(records, SeqCst);
-        shared.enter(Phase::Fill);
+        shared.enter(RunPhase::Fill);
         self.require("writing the backlog", || {
             shared.queued.load(Relaxed) >= records
         })?;
-        shared.enter(Phase::Hold);
+        shared.enter(RunPhase::Hold);
         self.require("writing the backlog", || {
-            Self::all_have_done(shared, Phase::Hold)
+            Self::all_have_done(shared, RunPhase::Hold)
         })?;
         let evicted_bytes = (shared.setup.broker.data_dirs.iter())
             .map(|dir| local_broker::evict(dir, &shared.topics.names))
@@ -285,15 +258,15 @@ impl Steering<'_, '_> {
         Ok(())
     }
 
-    fn snapshot(&self) -> Snapshot {
-        let Shared {
+    fn snapshot(&self) -> UsageSnapshot {
+        let RunState {
             setup,
             threads,
             acked,
             consumed,
             ..
         } = self.shared;
-        Snapshot {
+        UsageSnapshot {
             disk_busy: setup.broker.data_dir().and_then(disk_busy_time),
             stolen: stolen_time(),
             broker_cpu: setup.broker.cpu_time(),
@@ -307,9 +280,9 @@ impl Steering<'_, '_> {
         }
     }
 
-    fn measure(&mut self, start: &Snapshot) -> Result<(), Error> {
+    fn measure(&mut self, start: &UsageSnapshot) -> Result<(), Error> {
         let shared = self.shared;
-        let Shared {
+        let RunState {
             workload, setup, ..
         } = shared;
         let is_full = || shared.acked.load(Relaxed) >= shared.max_records.load(Relaxed);
@@ -346,42 +319,43 @@ impl Steering<'_, '_> {
     }
 
     /// Lets the producers finish, and the readers reach the last acknowledged offsets.
-    fn drain(&mut self) -> Result<(), Halt> {
+    fn drain(&mut self) -> Result<(), DrainError> {
         let shared = self.shared;
         let finish_from = Instant::now();
         shared
             .pace_until_us
             .fetch_min(shared.micros(finish_from), SeqCst);
-        shared.enter(Phase::Finish);
+        shared.enter(RunPhase::Finish);
         // At a rate far past the broker's, the records still due could take hours.
-        let patience = shared
+        let timeout = shared
             .workload
             .duration
             .0
             .min(shared.setup.connection.request_timeout)
             .max(Duration::from_secs(2));
         self.require("finishing the writes", || {
-            if finish_from.elapsed() > patience {
+            if finish_from.elapsed() > timeout {
                 shared.max_records.store(0, SeqCst);
             }
-            Self::all_have_done(shared, Phase::Finish)
+            Self::all_have_done(shared, RunPhase::Finish)
         })
-        .map_err(Halt::Failed)?;
-        if shared.workload.rate > 0 && finish_from.elapsed() > patience {
+        .map_err(DrainError::Failed)?;
+        if shared.workload.rate > 0 && finish_from.elapsed() > timeout {
             self.report.notes.push(
                 "the rate was too high to send all that was due, so latency is understated"
                     .to_owned(),
             );
         }
 
-        // With acks=0 the broker names no offsets, and they are counted instead.
+        // With acks=0 the broker returns no offsets, so the end offsets are computed from the
+        // counts.
         let mut counted = shared.topics.start_offsets.clone();
         let mut named = vec![0; counted.len()];
         for sent in all_sent(shared).values() {
             for (partition, (acked, end)) in sent.acked.iter().zip(&sent.ends).enumerate() {
-                let place = sent.topic * shared.workload.partitions + partition;
-                counted[place] += *acked as i64;
-                named[place] = named[place].max(*end);
+                let partition_index = sent.topic * shared.workload.partitions + partition;
+                counted[partition_index] += *acked as i64;
+                named[partition_index] = named[partition_index].max(*end);
             }
         }
         let ends = named
@@ -397,15 +371,15 @@ impl Steering<'_, '_> {
         };
         match self.wait("reading the rest", is_drained) {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Halt::Unread(Error(
+            Ok(false) => Err(DrainError::Unread(Error(
                 "the readers never reached the last acknowledged offset".to_owned(),
             ))),
-            Err(error) => Err(Halt::Failed(error)),
+            Err(error) => Err(DrainError::Failed(error)),
         }
     }
 
     fn stop(self) -> Result<(), Error> {
-        self.shared.enter(Phase::Stop);
+        self.shared.enter(RunPhase::Stop);
         let mut outcome = Ok(());
         for worker in self.workers {
             let panicked = |_| Err(Error("a thread of the generator panicked".to_owned()));

@@ -1,7 +1,7 @@
 //! The topics and groups of a run. Only what the run created is ever deleted.
 
 use super::workload::Consume;
-use super::{Error, Setup, Workload, cannot};
+use super::{Error, RunSetup, Workload, cannot};
 use crate::client::{self, Admin, NewTopic, Position, TopicPartition};
 use crate::protocol::ErrorCode;
 
@@ -9,7 +9,7 @@ use crate::protocol::ErrorCode;
 const USUAL_BATCH_LIMIT_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
-pub(super) struct Topics {
+pub(super) struct RunTopics {
     pub names: Vec<String>,
     /// By topic, then by partition.
     pub partitions: Vec<TopicPartition>,
@@ -20,14 +20,14 @@ pub(super) struct Topics {
     created: Vec<String>,
 }
 
-impl Topics {
+impl RunTopics {
     /// Creates what is missing. A topic that exists gives the workload its partition count.
     /// After an error, [`Self::remove`] still undoes what was done.
     pub fn prepare(
         &mut self,
         admin: &mut Admin,
         workload: &mut Workload,
-        setup: &Setup,
+        setup: &RunSetup,
         run_id: u64,
     ) -> Result<(), Error> {
         let run_name = format!("hayase-bench-{:08x}", run_id as u32);
@@ -69,9 +69,10 @@ impl Topics {
                 .cloned()
                 .zip(self.start_offsets.iter().copied())
                 .collect();
-            let teams = (0..workload.readers()).flat_map(|_| starts.chunks(workload.partitions));
-            for (team, starts) in teams.enumerate() {
-                let group = format!("{run_name}-{team}");
+            let subscriptions =
+                (0..workload.readers()).flat_map(|_| starts.chunks(workload.partitions));
+            for (subscription, starts) in subscriptions.enumerate() {
+                let group = format!("{run_name}-{subscription}");
                 admin
                     .commit_offsets(&group, starts)
                     .map_err(cannot("set up a consumer group"))?;

@@ -1,13 +1,13 @@
-//! What a measurement used of the generator, the broker and the disk, and which was its limit.
+//! The resources that a measurement used in the generator, the broker and the disk, and which one
+//! was the bottleneck.
 
 use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use procfs::{Current, FromReadSI, IoPressure, KernelStats};
-use serde::{Deserialize, Serialize};
 
-use super::report::{BrokerUse, GeneratorUse, Report};
+use super::report::{BrokerUse, GeneratorUse, Limit, Report};
 use super::{GIB, MIB, Workload};
 use crate::runtime::BlockDevice;
 
@@ -16,27 +16,7 @@ const SATURATED: f64 = 0.9;
 /// A disk that writes back in bursts holds writers up well before it is busy all the time.
 const DISK_SATURATED: f64 = 0.6;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Limit {
-    /// The fixed rate was met.
-    Rate,
-    #[default]
-    Broker,
-    Generator,
-    Disk,
-}
-
 impl Limit {
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Rate => "rate",
-            Self::Broker => "broker",
-            Self::Generator => "generator",
-            Self::Disk => "disk",
-        }
-    }
-
     /// Each argument is the share of the time that a resource was busy.
     fn find(generator: f64, broker: Option<f64>, disk: Option<f64>) -> Self {
         let broker = broker.unwrap_or(0.0);
@@ -51,8 +31,8 @@ impl Limit {
     }
 }
 
-/// How long the disk under `dir` has had requests in hand. Where it has no statistics, how long
-/// any task has waited for I/O.
+/// The busy time of the disk under `dir`. If the device has no statistics, the I/O stall time from
+/// /proc/pressure.
 pub(super) fn disk_busy_time(dir: &Path) -> Option<Duration> {
     let of_device = || BlockDevice::under(dir).ok()?.busy_time();
     let of_tasks = || {
@@ -63,7 +43,7 @@ pub(super) fn disk_busy_time(dir: &Path) -> Option<Duration> {
     of_device().or_else(of_tasks)
 }
 
-/// How long the host has kept this virtual machine's cores from running, summed over them.
+/// The CPU time that the hypervisor stole, summed over the cores.
 pub(super) fn stolen_time() -> Option<Duration> {
     stolen_in(&fs::read_to_string("/proc/stat").ok()?)
 }
@@ -74,7 +54,7 @@ fn stolen_in(stat: &str) -> Option<Duration> {
 }
 
 /// The running totals at one moment.
-pub(super) struct Snapshot {
+pub(super) struct UsageSnapshot {
     pub at: Instant,
     pub acked: u64,
     pub consumed: u64,
@@ -85,7 +65,7 @@ pub(super) struct Snapshot {
     pub stolen: Option<Duration>,
 }
 
-impl Snapshot {
+impl UsageSnapshot {
     /// Fills in the report's rates, costs and limit for the time from `self` to `end`.
     pub fn measure_until(
         &self,

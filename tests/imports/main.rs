@@ -14,6 +14,7 @@ use tree::Tree;
 #[rustfmt::skip]
 const LAYERS: &[Layer] = &[
     ("escape", ""),
+    ("table", "escape"),
     ("log_throttle", ""),
     ("fuzz_input", ""),
     ("safety_rule", ""),

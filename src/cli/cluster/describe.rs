@@ -12,39 +12,39 @@ use crate::escape::escaped;
 struct Description {
     id: String,
     controller: Option<i32>,
-    brokers: Vec<Broker>,
+    brokers: Vec<BrokerSummary>,
     partitions: usize,
-    leaderless: Vec<Partition>,
-    /// Those that have a leader.
-    under_replicated: Vec<Partition>,
+    leaderless: Vec<PartitionSummary>,
+    /// Excludes the leaderless partitions.
+    under_replicated: Vec<PartitionSummary>,
     /// Replicas whose logs are damaged, missing, or cannot be opened.
-    damaged: Vec<Replica>,
-    /// Live brokers that did not say how their logs are.
+    damaged: Vec<DamagedReplica>,
+    /// Live brokers that did not answer DescribeLogDirs.
     silent: Vec<i32>,
 }
 
 #[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
-struct Replica {
+struct DamagedReplica {
     topic: String,
     partition: i32,
     broker: i32,
 }
 
 #[derive(Serialize)]
-struct Broker {
+struct BrokerSummary {
     id: i32,
     host: String,
     port: u16,
     rack: Option<String>,
     fenced: bool,
-    /// Only a controller can tell.
+    /// Unknown without a controller.
     voter: Option<bool>,
     leaders: usize,
     replicas: usize,
 }
 
 #[derive(Serialize)]
-struct Partition {
+struct PartitionSummary {
     topic: String,
     partition: i32,
     leader: Option<i32>,
@@ -77,7 +77,7 @@ impl Description {
         let cluster = admin.describe_cluster()?;
         let mut all = Vec::new();
         for topic in admin.topics()? {
-            all.extend(topic.partitions.into_iter().map(|each| Partition {
+            all.extend(topic.partitions.into_iter().map(|each| PartitionSummary {
                 topic: topic.name.clone(),
                 partition: each.index,
                 leader: each.leader,
@@ -87,10 +87,10 @@ impl Description {
         }
         let (mut damaged, mut silent) = (Vec::new(), Vec::new());
         let live = cluster.brokers.iter().filter(|broker| !broker.is_fenced);
-        // Without a controller nobody is fenced, and the dead would each have to be waited for.
+        // Without a controller no broker is fenced, and each dead broker would cost a timeout.
         for broker in live.filter(|_| quorum.is_some()).map(|it| it.info.id) {
             match admin.damaged_replicas(broker) {
-                Ok(replicas) => damaged.extend(replicas.into_iter().map(|each| Replica {
+                Ok(replicas) => damaged.extend(replicas.into_iter().map(|each| DamagedReplica {
                     topic: each.topic.to_string(),
                     partition: each.partition,
                     broker,
@@ -101,7 +101,7 @@ impl Description {
         damaged.sort_unstable();
         let brokers = cluster.brokers.into_iter().map(|broker| {
             let id = broker.info.id;
-            Broker {
+            BrokerSummary {
                 id,
                 host: broker.info.host,
                 port: broker.info.port,
@@ -139,15 +139,15 @@ impl Description {
             (self.silent.len(), "silent broker"),
         ];
         let counts = counts.into_iter().filter(|(count, _)| *count > 0);
-        let headless = self.controller.is_none().then(|| "no controller".into());
-        (headless.into_iter())
+        let no_controller = self.controller.is_none().then(|| "no controller".into());
+        (no_controller.into_iter())
             .chain(counts.map(|(count, noun)| counted(count, noun)))
             .chain(self.first_damaged())
             .collect()
     }
 
     fn first_damaged(&self) -> Option<String> {
-        let Replica {
+        let DamagedReplica {
             topic,
             partition,
             broker,
@@ -195,14 +195,14 @@ impl Description {
             "\n{partitions}: {leaderless} leaderless, {short} under-replicated"
         )?;
         if leaderless + short > 0 {
-            self.print_troubled(out)?;
+            self.print_unhealthy(out)?;
         }
         if !self.damaged.is_empty() {
             writeln!(
                 out,
                 "\nDamaged or offline replicas, for which the brokers' logs say why:\n"
             )?;
-            let row = |it: &Replica| {
+            let row = |it: &DamagedReplica| {
                 [
                     it.topic.clone(),
                     it.partition.to_string(),
@@ -225,10 +225,10 @@ impl Description {
         Ok(())
     }
 
-    fn print_troubled(&self, out: &mut Output) -> std::io::Result<()> {
+    fn print_unhealthy(&self, out: &mut Output) -> std::io::Result<()> {
         writeln!(out)?;
-        let troubled = self.leaderless.iter().chain(&self.under_replicated);
-        let rows = troubled.map(|each| {
+        let unhealthy = self.leaderless.iter().chain(&self.under_replicated);
+        let rows = unhealthy.map(|each| {
             [
                 each.topic.clone(),
                 each.partition.to_string(),

@@ -11,7 +11,7 @@ use std::io::Write;
 use serde_json::json;
 
 use super::Failure;
-use super::options::Managing;
+use super::options::AdminArgs;
 use super::output::{Output, Stop, counted, json, with_output};
 use crate::client::Admin;
 
@@ -57,7 +57,7 @@ pub(super) enum Action {
     Recover(recover::Args),
 }
 
-pub(super) fn run(args: Managing<Action>) -> Result<(), Failure> {
+pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
     if let (Action::Recover(recover), as_json) = args.offline() {
         return with_output(|out| recover.run(out, as_json));
     }

@@ -1,4 +1,5 @@
-//! `hayase cluster rebalance`: shows a plan, carries it out under a throttle, and tidies up.
+//! `hayase cluster rebalance`: shows a plan, applies it under a replication throttle, and clears
+//! the throttle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
@@ -8,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::plan::{Host, Placement, plan};
-use crate::cli::output::{Output, Stop, counted, ids, json, remark, table};
+use super::plan::{CandidateBroker, Placement, plan};
+use crate::cli::output::{Output, Stop, counted, ids, json, print_note, table};
 use crate::client::{Admin, Error, TopicPartition};
 use crate::load::Size;
 use crate::runtime::stop_signals;
@@ -22,11 +23,11 @@ const REPLICA_KEYS: [&str; 2] = [
     "leader.replication.throttled.replicas",
     "follower.replication.throttled.replicas",
 ];
-const POLL_PAUSE: Duration = Duration::from_millis(200);
-const PROGRESS_PAUSE: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 /// How long a broker may take to learn what the controller has done.
-const SETTLING_TIME: Duration = Duration::from_secs(30);
-const HOW_TO_TIDY: &str = "`hayase cluster rebalance --cancel` ends all moves and throttles";
+const METADATA_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(30);
+const CLEANUP_HINT: &str = "`hayase cluster rebalance --cancel` ends all moves and throttles";
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
@@ -109,7 +110,7 @@ impl Args {
         let moving = admin.reassignments()?.len();
         if moving > 0 {
             let moving = counted(moving, "move");
-            return refuse(format!("wait for the {moving} in progress; {HOW_TO_TIDY}"));
+            return refuse(format!("wait for the {moving} in progress; {CLEANUP_HINT}"));
         }
         let brokers = admin.describe_cluster()?.brokers;
         let topics = match &self.topic[..] {
@@ -138,7 +139,7 @@ impl Args {
         }
         let hosts: Vec<_> = (brokers.iter())
             .filter(|broker| !broker.is_fenced && !self.remove.contains(&broker.info.id))
-            .map(|broker| Host {
+            .map(|broker| CandidateBroker {
                 id: broker.info.id,
                 rack: broker.info.rack.clone(),
             })
@@ -224,7 +225,7 @@ impl Plan {
 fn apply(admin: &mut Admin, moves: &[Move], throttle: Option<u64>) -> Result<(), Stop> {
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in stop_signals() {
-        // A second signal does not wait for the tidying.
+        // A second signal exits without the cleanup.
         signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&interrupted))
             .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&interrupted)))
             .map_err(|error| Stop::Failed(format!("cannot catch signals: {error}")))?;
@@ -233,22 +234,22 @@ fn apply(admin: &mut Admin, moves: &[Move], throttle: Option<u64>) -> Result<(),
     let outcome = throttle
         .map_or(Ok(()), |rate| throttled.set(admin, moves, rate))
         .map_err(Stop::from)
-        .and_then(|()| carry_out(admin, moves, &interrupted));
+        .and_then(|()| execute_moves(admin, moves, &interrupted));
     // The throttle stays for as long as any of the moves may go on.
-    let tidied = match &outcome {
+    let cleaned_up = match &outcome {
         Ok(()) => Ok(()),
         Err(_) => cancel(admin, |partition| is_among(moves, partition)).map(drop),
     }
     .and_then(|()| throttled.clear(admin));
-    let failure = match (outcome, tidied) {
+    let failure = match (outcome, cleaned_up) {
         (Err(Stop::Failed(cause)), Ok(())) => {
             format!("{cause}; the moves that had not finished were cancelled")
         }
         (Err(Stop::Failed(cause)), Err(error)) => {
-            format!("{cause}; moves may still be in progress ({error}); {HOW_TO_TIDY}")
+            format!("{cause}; moves may still be in progress ({error}); {CLEANUP_HINT}")
         }
         (_, Err(error)) => {
-            format!("the moves are done, but a throttle is left ({error}); {HOW_TO_TIDY}")
+            format!("the moves are done, but a throttle is left ({error}); {CLEANUP_HINT}")
         }
         (outcome, Ok(())) => return outcome,
     };
@@ -262,7 +263,7 @@ fn is_among(moves: &[Move], partition: &TopicPartition) -> bool {
         .is_ok()
 }
 
-fn carry_out(admin: &mut Admin, moves: &[Move], interrupted: &AtomicBool) -> Result<(), Stop> {
+fn execute_moves(admin: &mut Admin, moves: &[Move], interrupted: &AtomicBool) -> Result<(), Stop> {
     let targets = moves.iter().map(|m| (&m.partition, Some(&m.to[..])));
     admin.reassign(&targets.collect::<Vec<_>>())?;
     let (mut moved_at, mut reported_at) = (Instant::now(), Instant::now());
@@ -272,9 +273,9 @@ fn carry_out(admin: &mut Admin, moves: &[Move], interrupted: &AtomicBool) -> Res
         if !moving.is_empty() {
             moved_at = Instant::now();
         } else {
-            match first_astray(admin, moves)? {
+            match first_misplaced(admin, moves)? {
                 None => break,
-                Some(partition) if moved_at.elapsed() > SETTLING_TIME => {
+                Some(partition) if moved_at.elapsed() > METADATA_PROPAGATION_TIMEOUT => {
                     let cause = format!("the move of {partition} was changed by someone else");
                     return Err(Stop::Failed(cause));
                 }
@@ -284,18 +285,18 @@ fn carry_out(admin: &mut Admin, moves: &[Move], interrupted: &AtomicBool) -> Res
         if interrupted.load(Ordering::Relaxed) {
             return Err(Stop::Failed("interrupted".to_owned()));
         }
-        if reported_at.elapsed() >= PROGRESS_PAUSE {
+        if reported_at.elapsed() >= PROGRESS_INTERVAL {
             reported_at = Instant::now();
-            remark(format_args!("{} to go", counted(moving.len(), "partition")));
+            print_note(format_args!("{} to go", counted(moving.len(), "partition")));
         }
-        std::thread::sleep(POLL_PAUSE);
+        std::thread::sleep(POLL_INTERVAL);
     }
     let partitions: Vec<_> = moves.iter().map(|each| &each.partition).collect();
     Ok(admin.elect_preferred(&partitions)?)
 }
 
 /// A partition that still exists and is not where the plan puts it.
-fn first_astray<'a>(
+fn first_misplaced<'a>(
     admin: &mut Admin,
     moves: &'a [Move],
 ) -> Result<Option<&'a TopicPartition>, Error> {
@@ -305,8 +306,8 @@ fn first_astray<'a>(
         let partitions = &topics[topic.ok()?].partitions;
         Some(&partitions.get(partition.partition as usize)?.replicas)
     };
-    let is_astray = |each: &&Move| replicas(&each.partition).is_some_and(|now| *now != each.to);
-    Ok(moves.iter().find(is_astray).map(|each| &each.partition))
+    let is_misplaced = |each: &&Move| replicas(&each.partition).is_some_and(|now| *now != each.to);
+    Ok(moves.iter().find(is_misplaced).map(|each| &each.partition))
 }
 
 /// Returns how many moves were in progress.
@@ -335,7 +336,8 @@ fn cancel_all(admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), 
     )?)
 }
 
-/// What may have a throttle. Each is noted before it is asked, as a lost reply hides a change.
+/// The topics and brokers that may have a throttle. Each is recorded before its request is sent,
+/// because the change may apply even if the response is lost.
 #[derive(Default)]
 struct Throttled {
     topics: Vec<String>,

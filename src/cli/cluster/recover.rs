@@ -1,4 +1,5 @@
-//! `hayase cluster recover`: going on with one stopped node after the quorum is lost for good.
+//! `hayase cluster recover`: restarts a cluster from one stopped node after the quorum is
+//! permanently lost.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -7,7 +8,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use crate::cli::offline;
-use crate::cli::output::{Output, Stop, counted, ids, json, remark, table};
+use crate::cli::output::{Output, Stop, counted, ids, json, print_note, table};
 use crate::metadata::{LocalCopy, Record};
 use crate::protocol::Offset;
 use crate::quorum::QuorumRecovery;
@@ -45,14 +46,14 @@ impl Args {
         let recovery = QuorumRecovery::plan(&data_dir).map_err(failed)?;
         let is_executed = self.execute && recovery.is_needed;
         let skipped = skip_committed(&data_dir, &recovery, is_executed);
-        let report = Report {
+        let report = RecoveryReport {
             skipped: skipped.map_err(|error| Stop::Failed(error.to_string()))?,
             node: data_dir.node().0,
             unlisted: unlisted_folders(&data_dir, &recovery).map_err(failed)?,
             is_executed,
             recovery: &recovery,
         };
-        // Before any output, whose reader may go away.
+        // Execute before printing, so that a closed pipe cannot prevent the recovery.
         if report.is_executed {
             recovery.execute().map_err(failed)?;
         }
@@ -90,7 +91,7 @@ fn skip_committed(
         let skip = move || async move {
             let repair = Repair::plan(RingDisk, folder, known).await?;
             for transaction in repair.transactions_in_doubt() {
-                remark(format_args!("in {name}, {transaction}"));
+                print_note(format_args!("in {name}, {transaction}"));
             }
             if executes {
                 repair.skip_lost_tail(now_ms()).await?;
@@ -101,7 +102,7 @@ fn skip_committed(
             Ok(lost) if lost.is_empty() => {}
             Ok(lost) => skipped.push((replica.name, lost)),
             // One log must not keep the cluster down.
-            Err(error) => remark(format_args!(
+            Err(error) => print_note(format_args!(
                 "{} may end before offset {}, which a group has committed: {error}",
                 replica.name, replica.committed
             )),
@@ -125,7 +126,7 @@ fn unlisted_folders(data_dir: &DataDir, recovery: &QuorumRecovery<'_>) -> io::Re
     Ok(names.collect())
 }
 
-struct Report<'a> {
+struct RecoveryReport<'a> {
     recovery: &'a QuorumRecovery<'a>,
     node: i32,
     unlisted: Vec<String>,
@@ -133,7 +134,7 @@ struct Report<'a> {
     is_executed: bool,
 }
 
-impl Report<'_> {
+impl RecoveryReport<'_> {
     fn voters(&self) -> Vec<i32> {
         self.recovery.voters.iter().map(|node| node.0).collect()
     }

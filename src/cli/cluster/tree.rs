@@ -7,25 +7,25 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
-use crate::cli::output::{Output, Stop, json, remark};
+use crate::cli::output::{Output, Stop, json, print_note};
 use crate::client::{Admin, Error, TopicInfo};
 use crate::escape::escaped;
 use crate::protocol::ErrorCode;
 
 /// One step of a path. Numbers sort by their value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Name(Option<u32>, String);
+struct PathStep(Option<u32>, String);
 
-impl Name {
+impl PathStep {
     fn new(step: &str) -> Self {
         Self(step.parse().ok(), step.to_owned())
     }
 }
 
 #[derive(Default)]
-struct Node {
+struct TreeNode {
     data: Value,
-    children: BTreeMap<Name, Node>,
+    children: BTreeMap<PathStep, TreeNode>,
 }
 
 fn steps(path: &str) -> impl Iterator<Item = &str> {
@@ -40,21 +40,21 @@ fn step_for(id: &str) -> String {
     }
 }
 
-impl Node {
+impl TreeNode {
     fn find(&self, path: &str) -> Option<&Self> {
-        steps(path).try_fold(self, |node, step| node.children.get(&Name::new(step)))
+        steps(path).try_fold(self, |node, step| node.children.get(&PathStep::new(step)))
     }
 
-    /// Makes what is missing on the way.
+    /// Creates any missing nodes on the path.
     fn at(&mut self, path: &str) -> &mut Self {
         steps(path).fold(self, |node, step| {
-            node.children.entry(Name::new(step)).or_default()
+            node.children.entry(PathStep::new(step)).or_default()
         })
     }
 
     fn flatten(&self, path: &str, into: &mut Map<String, Value>) {
         into.insert(path.to_owned(), self.data.clone());
-        for (Name(_, step), child) in &self.children {
+        for (PathStep(_, step), child) in &self.children {
             child.flatten(&format!("{}/{step}", path.trim_end_matches('/')), into);
         }
     }
@@ -64,7 +64,7 @@ impl Node {
             Value::Null => writeln!(out, "{}", escaped(label))?,
             data => write!(out, "{}  ", escaped(label)).and_then(|()| json(out, data))?,
         }
-        for (place, (Name(_, step), child)) in self.children.iter().enumerate() {
+        for (place, (PathStep(_, step), child)) in self.children.iter().enumerate() {
             let (branch, below) = match place + 1 == self.children.len() {
                 true => ("└── ", "    "),
                 false => ("├── ", "│   "),
@@ -76,10 +76,10 @@ impl Node {
     }
 }
 
-struct Survey<'a> {
+struct TreeBuilder<'a> {
     admin: &'a mut Admin,
     wanted: &'a str,
-    root: Node,
+    root: TreeNode,
 }
 
 pub(super) fn run(
@@ -89,15 +89,15 @@ pub(super) fn run(
     as_json: bool,
 ) -> Result<(), Stop> {
     let path = format!("/{}", steps(path).collect::<Vec<_>>().join("/"));
-    let mut survey = Survey {
+    let mut builder = TreeBuilder {
         admin,
         wanted: &path,
-        root: Node::default(),
+        root: TreeNode::default(),
     };
-    survey.add_cluster()?;
-    survey.add_topics()?;
-    survey.add_groups()?;
-    let node = (survey.root.find(&path))
+    builder.add_cluster()?;
+    builder.add_topics()?;
+    builder.add_groups()?;
+    let node = (builder.root.find(&path))
         .ok_or_else(|| Stop::Failed(format!("there is nothing at {path}")))?;
     if !as_json {
         return Ok(node.print(out, &path, "")?);
@@ -116,7 +116,7 @@ fn unless_gone<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
     }
 }
 
-impl Survey<'_> {
+impl TreeBuilder<'_> {
     /// Whether anything at or under `path` will be shown.
     fn wants(&self, path: &str) -> bool {
         steps(path).zip(steps(self.wanted)).all(|(a, b)| a == b)
@@ -184,7 +184,7 @@ impl Survey<'_> {
         }
         // Dead brokers then stay listed, and asking one for its groups would fail the whole tree.
         if self.wanted == "/" && !self.has_controller()? {
-            remark("There is no controller, so /consumers is left out.");
+            print_note("There is no controller, so /consumers is left out.");
             return Ok(());
         }
         self.root.at("/consumers");
@@ -219,7 +219,7 @@ impl Survey<'_> {
     }
 }
 
-fn add_partitions(node: &mut Node, topic: &TopicInfo) {
+fn add_partitions(node: &mut TreeNode, topic: &TopicInfo) {
     node.data = json!({ "topic_id": topic.id });
     for each in &topic.partitions {
         let partition = node.at(&format!("partitions/{}", each.index));
@@ -238,7 +238,7 @@ mod tests {
 
     #[test]
     fn numbers_sort_by_value_and_any_id_is_one_step() {
-        let mut root = Node::default();
+        let mut root = TreeNode::default();
         root.at("/p/10").data = json!(1);
         root.at("/p/9");
         root.at(&step_for("a/b\u{1b}"));

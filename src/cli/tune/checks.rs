@@ -162,12 +162,12 @@ fn interrupts(host: &Host) -> Seen {
     if host.names("proc").into_iter().any(is_balancer) {
         return Some((found + ", placed by irqbalance", Verdict::Good));
     }
-    let is_piled_up = |card: &&Vec<(String, Vec<usize>)>| {
+    let is_on_one_core = |card: &&Vec<(String, Vec<usize>)>| {
         let taking: BTreeSet<_> = card.iter().flat_map(|(_, cores)| cores).collect();
         card.len() > 1 && taking.len() == 1 && online.len() > 1
     };
-    let piled_up = cards.iter().filter(is_piled_up).flatten();
-    let spread = piled_up
+    let unbalanced = cards.iter().filter(is_on_one_core).flatten();
+    let spread = unbalanced
         .zip(online.iter().cycle())
         .filter_map(|((file, _), core)| {
             let (file, from, to) = (file.clone(), host.value(file)?, core.to_string());

@@ -1,9 +1,9 @@
-//! `hayase tune`: says what on this host stands in a broker's way, and changes it on request.
+//! `hayase tune`: reports the host settings that limit a broker, and changes them on request.
 
 mod checks;
 mod host;
-mod journal;
 mod sysctls;
+mod undo;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -37,7 +37,7 @@ pub(super) struct Args {
     root: PathBuf,
 }
 
-/// What was found of one subject.
+/// The result of one check.
 struct Finding {
     subject: String,
     found: String,
@@ -97,7 +97,7 @@ impl Finding {
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     let host = Host::at(args.root).map_err(Failure::new)?;
     if args.undo {
-        return report(journal::undo(&host), "There is nothing to undo.");
+        return report(undo::undo(&host), "There is nothing to undo.");
     }
     let findings = checks::inspect(&host, &args.data_dir);
     with_output(|out| {
@@ -118,14 +118,14 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     }
     let changes = findings.iter().flat_map(Finding::changes).cloned();
     report(
-        journal::apply(&host, changes.collect()),
+        undo::apply(&host, changes.collect()),
         "There is nothing to apply.",
     )
 }
 
 /// Printing comes after the work, so that a closed pipe cannot cut the work short.
-fn report(outcome: Result<journal::Outcome, String>, if_empty: &str) -> Result<(), Failure> {
-    let journal::Outcome { done, failed } = outcome.map_err(Failure::new)?;
+fn report(outcome: Result<undo::Outcome, String>, if_empty: &str) -> Result<(), Failure> {
+    let undo::Outcome { done, failed } = outcome.map_err(Failure::new)?;
     with_output(|out| -> Result<(), Stop> {
         if done.is_empty() && failed.is_empty() {
             writeln!(out, "{if_empty}")?;

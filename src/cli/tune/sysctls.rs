@@ -6,7 +6,7 @@ use super::{Finding, Verdict};
 /// 16 pipes of 1 MiB.
 const PIPE_PAGES_PER_SHARD: u64 = 4096;
 
-/// On a setting's last number.
+/// A bound on the last number in a setting's value.
 #[derive(Clone, Copy)]
 enum Bound {
     AtLeast(u64),

@@ -1,7 +1,7 @@
-//! Makes changes, and takes them back.
+//! Applies changes to the host, and undoes them.
 //!
-//! The old values are written down before anything is changed. They are kept in `/run`, because a
-//! boot clears that just as it clears the changes.
+//! The old values are saved before anything changes. They are kept in `/run`, because a reboot
+//! clears that directory just as it clears the changes.
 
 use std::fs;
 use std::io::{self, Write};
@@ -69,26 +69,26 @@ pub(super) fn apply(host: &Host, changes: Vec<Change>) -> Result<Outcome, String
     if changes.is_empty() {
         return Ok(outcome);
     }
-    let mut noted = load(host)?;
+    let mut saved = load(host)?;
     // A file that needs changing again has been set by someone since, and that is what to restore.
-    noted.retain(|old| changes.iter().all(|new| new.file != old.file));
-    store(host, &[&noted[..], &changes].concat())?;
+    saved.retain(|old| changes.iter().all(|new| new.file != old.file));
+    store(host, &[&saved[..], &changes].concat())?;
     for change in changes {
         if outcome.set(host, &change.file, &change.from, &change.to) {
-            noted.push(change);
+            saved.push(change);
         }
     }
-    outcome.failed.extend(store(host, &noted).err());
+    outcome.failed.extend(store(host, &saved).err());
     Ok(outcome)
 }
 
-/// What cannot be restored stays noted, for another attempt.
+/// A value that cannot be restored stays saved, for another attempt.
 pub(super) fn undo(host: &Host) -> Result<Outcome, String> {
-    let (mut outcome, mut noted) = (Outcome::default(), load(host)?);
-    if noted.is_empty() {
+    let (mut outcome, mut saved) = (Outcome::default(), load(host)?);
+    if saved.is_empty() {
         return Ok(outcome);
     }
-    noted.retain(|Change { file, from, to }| {
+    saved.retain(|Change { file, from, to }| {
         if host.value(file).as_ref() == Some(to) {
             return !outcome.set(host, file, to, from);
         }
@@ -96,6 +96,6 @@ pub(super) fn undo(host: &Host) -> Result<Outcome, String> {
         (outcome.done).push(format!("Left {}, which is no longer {to}.", path.display()));
         false
     });
-    outcome.failed.extend(store(host, &noted).err());
+    outcome.failed.extend(store(host, &saved).err());
     Ok(outcome)
 }

@@ -17,13 +17,14 @@ use std::time::{Duration, Instant};
 use mio::{Events, Interest, Poll, Token};
 
 use super::local_broker::{LocalBroker, scratch_dir};
-use super::payload::{self, Payloads, Stamp};
-use super::usage::{Snapshot, disk_busy_time, stolen_time};
+use super::payload::{self, Payloads};
+use super::stamp::Stamp;
+use super::usage::{UsageSnapshot, disk_busy_time, stolen_time};
 use super::{Error, Report, Workload, cannot};
 use crate::protocol::batch::BatchBuilder;
 use crate::runtime::{pin_thread, raise_open_file_limit, thread_cpu_time};
 
-/// What both ends know, and the feeder's counts.
+/// The parameters that the server and the feeder share, and their counters.
 struct Traffic {
     /// One batch. Every producer sends it over and over.
     frame: Vec<u8>,
@@ -86,8 +87,8 @@ impl Traffic {
         self.acked_frames.load(Relaxed) * self.records_per_frame
     }
 
-    fn snapshot(&self, dir: &Path) -> Snapshot {
-        Snapshot {
+    fn snapshot(&self, dir: &Path) -> UsageSnapshot {
+        UsageSnapshot {
             at: Instant::now(),
             acked: self.acked_records(),
             consumed: self.read_bytes.load(Relaxed) / self.frame.len() as u64
@@ -215,7 +216,7 @@ pub fn measure_floor(
         pids: Vec::new(),
         data_dirs: vec![dir.path().to_owned()],
     }
-    .room_bytes();
+    .max_run_bytes();
     let max_records = workload
         .records_in(workload.max_bytes)
         .min(room.unwrap_or(u64::MAX) / workload.record_size.0);

@@ -1,5 +1,6 @@
-//! The floor's bare loop. It takes the cheapest buffered calls that were measured: one `pwritev`
-//! into preallocated space for all that has arrived, and `sendfile` for all but small sends.
+//! The floor's bare loop. It uses the cheapest buffered system calls that were measured: one
+//! `pwritev` into preallocated space for all that has arrived, and `sendfile` for all but small
+//! sends.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
@@ -15,20 +16,20 @@ const PREALLOCATE_BYTES: u64 = 64 << 20;
 /// Receive buffers beyond this fall out of the processor's cache.
 const BUFFER_BYTES: usize = 1 << 20;
 
-struct Inbox {
+struct ProducerBuffer {
     buffer: Vec<u8>,
     filled: usize,
     /// Frames that are written and not yet acknowledged. An acknowledgement is one byte.
-    owed: usize,
+    unsent_acks: usize,
 }
 
 pub(super) fn serve(traffic: &Traffic, sockets: &mut Sockets, file: &File) -> io::Result<()> {
     let frame_bytes = traffic.frame.len();
     let buffer_frames = (BUFFER_BYTES / frame_bytes).clamp(1, traffic.window + 1);
-    let inbox = |_| Inbox {
+    let inbox = |_| ProducerBuffer {
         buffer: vec![0; buffer_frames * frame_bytes],
         filled: 0,
-        owed: 0,
+        unsent_acks: 0,
     };
     let mut inboxes: Vec<_> = (0..sockets.producers).map(inbox).collect();
     let mut sent = vec![0; sockets.streams.len() - sockets.producers];
@@ -82,10 +83,10 @@ pub(super) fn serve(traffic: &Traffic, sockets: &mut Sockets, file: &File) -> io
                     .buffer
                     .copy_within(frames * frame_bytes..inbox.filled, 0);
                 inbox.filled %= frame_bytes;
-                inbox.owed += frames;
+                inbox.unsent_acks += frames;
             }
-            if inbox.owed > 0 {
-                inbox.owed -= unless_blocked(stream.write(&acks[..inbox.owed]))?;
+            if inbox.unsent_acks > 0 {
+                inbox.unsent_acks -= unless_blocked(stream.write(&acks[..inbox.unsent_acks]))?;
             }
         }
     }

@@ -1,15 +1,15 @@
-//! One consumer of a run. It checks and times every record that it is handed.
+//! One consumer of a run. It checks every record that it reads, and measures its latency.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::shared::{Phase, Shared, Tally};
+use super::shared::{RunPhase, RunState, ThreadCounters};
 use crate::client::engine::{ConsumerEngine, GroupEngine, Poller};
 use crate::client::{self, ConsumerConfig, ErrorKind, GroupConfig, OffsetReset, Position, Record};
 use crate::load::payload::Payloads;
 use crate::load::{Error, lock};
 
-enum Source {
+enum ConsumerKind {
     Assigned {
         engine: Box<ConsumerEngine>,
         partitions: usize,
@@ -17,7 +17,7 @@ enum Source {
     Group(Box<GroupEngine>),
 }
 
-impl Source {
+impl ConsumerKind {
     fn drive(&mut self, poller: &mut Poller, now: Instant) {
         match self {
             Self::Assigned { engine, .. } => engine.drive(poller, now),
@@ -33,21 +33,25 @@ impl Source {
     }
 }
 
-pub(super) struct Reader<'a> {
-    shared: &'a Shared<'a>,
-    source: Source,
-    /// The place of its topic's partition 0 among the run's partitions, and among the checkers.
-    first_place: usize,
+pub(super) struct LoadConsumer<'a> {
+    shared: &'a RunState<'a>,
+    source: ConsumerKind,
+    /// The index of its topic's partition 0 among the run's partitions, and among the checkers.
+    first_partition_index: usize,
     first_checker: usize,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> LoadConsumer<'a> {
     /// `number` counts the consumers of all topics and readers.
-    pub fn new(shared: &'a Shared<'a>, poller: &mut Poller, number: usize) -> Result<Self, Error> {
+    pub fn new(
+        shared: &'a RunState<'a>,
+        poller: &mut Poller,
+        number: usize,
+    ) -> Result<Self, Error> {
         let workload = shared.workload;
-        let (team, member) = (number / workload.consumers, number % workload.consumers);
-        let topic = team % workload.topics;
-        let (name, first_place) = (
+        let (subscription, member) = (number / workload.consumers, number % workload.consumers);
+        let topic = subscription % workload.topics;
+        let (name, first_partition_index) = (
             shared.topics.names[topic].as_str(),
             topic * workload.partitions,
         );
@@ -56,56 +60,58 @@ impl<'a> Reader<'a> {
         config.fetch_max_bytes = config.fetch_max_bytes.max(config.partition_max_bytes);
         config.reset = OffsetReset::Fail;
         let source = if shared.consumes_in_groups() {
-            let mut group =
-                GroupConfig::new(shared.setup.connection.clone(), &shared.topics.groups[team]);
+            let mut group = GroupConfig::new(
+                shared.setup.connection.clone(),
+                &shared.topics.groups[subscription],
+            );
             group.consumer = config;
             // Writing a backlog may keep a member from reading for any length of time.
             group.max_poll_interval = group
                 .max_poll_interval
                 .max(std::time::Duration::from_secs(24 * 3600));
-            Source::Group(Box::new(GroupEngine::new(poller, group, &[name])?))
+            ConsumerKind::Group(Box::new(GroupEngine::new(poller, group, &[name])?))
         } else {
             let mut engine = Box::new(ConsumerEngine::new(poller, config)?);
             let mine = (member..workload.partitions).step_by(workload.consumers);
             let partitions = mine.len();
             for partition in mine {
-                let start = shared.topics.start_offsets[first_place + partition];
+                let start = shared.topics.start_offsets[first_partition_index + partition];
                 engine.assign(name, partition as i32, Position::Offset(start));
             }
-            Source::Assigned { engine, partitions }
+            ConsumerKind::Assigned { engine, partitions }
         };
         Ok(Self {
             shared,
             source,
-            first_place,
-            first_checker: team * workload.partitions,
+            first_partition_index,
+            first_checker: subscription * workload.partitions,
         })
     }
 
     /// How many partitions it holds, or `None` while its group is rebalancing.
     pub fn assigned(&self) -> Option<usize> {
         match &self.source {
-            Source::Assigned { partitions, .. } => Some(*partitions),
-            Source::Group(engine) => engine.generation().map(|_| engine.assignment().len()),
+            ConsumerKind::Assigned { partitions, .. } => Some(*partitions),
+            ConsumerKind::Group(engine) => engine.generation().map(|_| engine.assignment().len()),
         }
     }
 
-    /// Reads what has arrived, as far as `until` allows. `now` is moved on after any real work.
+    /// Reads what has arrived, until `until`. Updates `now` after any real work.
     pub fn turn(
         &mut self,
         poller: &mut Poller,
         payloads: &Payloads,
-        tally: &mut Tally,
-        phase: Phase,
+        counters: &mut ThreadCounters,
+        phase: RunPhase,
         now: &mut Instant,
         until: Option<Instant>,
     ) -> Result<(), Error> {
         self.source.drive(poller, *now);
-        if matches!(phase, Phase::Fill | Phase::Hold) {
+        if matches!(phase, RunPhase::Fill | RunPhase::Hold) {
             return Ok(());
         }
         let mut arrived_us = None;
-        while self.read_batch(payloads, tally, &mut arrived_us)? {
+        while self.read_batch(payloads, counters, &mut arrived_us)? {
             *now = Instant::now();
             if until.is_some_and(|until| *now >= until) {
                 break;
@@ -119,20 +125,20 @@ impl<'a> Reader<'a> {
     fn read_batch(
         &mut self,
         payloads: &Payloads,
-        tally: &mut Tally,
+        counters: &mut ThreadCounters,
         arrived_us: &mut Option<u64>,
     ) -> Result<bool, Error> {
         let shared = self.shared;
         let may_repeat = shared.consumes_in_groups();
         let mut checker = None;
         let mut consumed = 0;
-        // Neighbours were mostly due together, and go into the histogram together.
+        // Adjacent records mostly have the same due time, and go into the histogram as one run.
         let (mut run_due_us, mut run_length) = (0, 0);
         let mut end_run = |due_us: u64, length: u64| {
             if length > 0 {
                 let now_us = *arrived_us.get_or_insert_with(|| shared.micros(Instant::now()));
-                if due_us >= tally.counted_from_us {
-                    tally
+                if due_us >= counters.counted_from_us {
+                    counters
                         .latencies
                         .end_to_end
                         .saturating_record_n(now_us.saturating_sub(due_us), length);
@@ -152,8 +158,12 @@ impl<'a> Reader<'a> {
             }
             checker.position = record.offset().saturating_add(1);
             consumed += 1;
-            let reading = payloads.read(self.first_place + partition, record.key(), record.value());
-            if let Some(due_us) = checker.see(reading) {
+            let check = payloads.read(
+                self.first_partition_index + partition,
+                record.key(),
+                record.value(),
+            );
+            if let Some(due_us) = checker.observe(check) {
                 if due_us != run_due_us {
                     end_run(run_due_us, run_length);
                     (run_due_us, run_length) = (due_us, 0);
@@ -162,7 +172,7 @@ impl<'a> Reader<'a> {
             }
         });
         end_run(run_due_us, run_length);
-        tally.consumed += consumed;
+        counters.consumed += consumed;
         result.map_err(|error| {
             shared
                 .unreadable
@@ -172,13 +182,13 @@ impl<'a> Reader<'a> {
     }
 
     pub fn leave(&mut self) {
-        if let Source::Group(engine) = &mut self.source {
+        if let ConsumerKind::Group(engine) = &mut self.source {
             engine.leave();
         }
     }
 
     pub fn is_leaving(&mut self, poller: &mut Poller) -> bool {
-        let Source::Group(engine) = &mut self.source else {
+        let ConsumerKind::Group(engine) = &mut self.source else {
             return false;
         };
         engine.drive(poller, Instant::now());

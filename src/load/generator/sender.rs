@@ -4,15 +4,16 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::shared::{Phase, Shared, Tally};
+use super::shared::{RunPhase, RunState, ThreadCounters};
 use crate::client::engine::{Poller, ProducerEngine, SendError, TopicKey};
 use crate::client::{self, Acks, ProducerConfig, ProducerRecord, partition_for_key};
-use crate::load::payload::{self, Payloads, Stamp};
+use crate::load::payload::{self, Payloads};
+use crate::load::stamp::Stamp;
 use crate::load::{Error, Workload};
 
 /// What one producer had acknowledged, by partition of its topic.
 #[derive(Clone)]
-pub(in crate::load) struct Sent {
+pub(in crate::load) struct AckedRecords {
     pub topic: usize,
     pub producer: usize,
     pub acked: Vec<u64>,
@@ -20,7 +21,8 @@ pub(in crate::load) struct Sent {
     pub ends: Vec<i64>,
 }
 
-/// The timetable of a fixed rate. Producers take turns in it, so their records are evenly spaced.
+/// The schedule of a fixed rate. Producers are interleaved in it, so their records are evenly
+/// spaced.
 #[derive(Clone, Copy)]
 struct Schedule {
     rate: u64,
@@ -35,28 +37,28 @@ impl Schedule {
     }
 }
 
-pub(super) struct Sender<'a> {
-    shared: &'a Shared<'a>,
+pub(super) struct LoadProducer<'a> {
+    shared: &'a RunState<'a>,
     engine: ProducerEngine,
     topic: TopicKey,
-    sent: Sent,
+    sent: AckedRecords,
     /// The next sequence number, by partition.
     sequences: Vec<u64>,
     schedule: Option<Schedule>,
     scheduled: u64,
-    /// Records that are due and not yet queued.
-    owes: bool,
+    /// Whether some records are due and not yet queued.
+    has_due_records: bool,
     next_key: u32,
     /// Records without a key stay on a partition until its batch is full or has lingered.
     partition: usize,
-    stuck: Range<u64>,
+    sticky_us: Range<u64>,
     batch_records: usize,
     /// At peak rate: how many records are queued in one go, and how many may be unacknowledged.
     burst: usize,
     window: usize,
 }
 
-fn producer_config(shared: &Shared<'_>, window: usize) -> ProducerConfig {
+fn producer_config(shared: &RunState<'_>, window: usize) -> ProducerConfig {
     let workload = shared.workload;
     let mut config = ProducerConfig::new(shared.setup.connection.clone());
     config.acks = workload.acks.0;
@@ -88,9 +90,13 @@ fn burst_and_window(workload: &Workload) -> (usize, usize) {
     )
 }
 
-impl<'a> Sender<'a> {
+impl<'a> LoadProducer<'a> {
     /// `number` counts the producers of all topics.
-    pub fn new(shared: &'a Shared<'a>, poller: &mut Poller, number: usize) -> Result<Self, Error> {
+    pub fn new(
+        shared: &'a RunState<'a>,
+        poller: &mut Poller,
+        number: usize,
+    ) -> Result<Self, Error> {
         let workload = shared.workload;
         let (topic, producer) = (number / workload.producers, number % workload.producers);
         let (burst, window) = burst_and_window(workload);
@@ -100,7 +106,7 @@ impl<'a> Sender<'a> {
             shared,
             topic: engine.topic(&shared.topics.names[topic]),
             engine,
-            sent: Sent {
+            sent: AckedRecords {
                 topic,
                 producer,
                 acked: vec![0; partitions],
@@ -113,10 +119,10 @@ impl<'a> Sender<'a> {
                 turn: number as u64,
             }),
             scheduled: 0,
-            owes: false,
+            has_due_records: false,
             next_key: fastrand::u32(..workload.keys.max(1)),
             partition: producer % partitions,
-            stuck: 0..0,
+            sticky_us: 0..0,
             batch_records: workload.batch_records(),
             burst,
             window,
@@ -128,38 +134,38 @@ impl<'a> Sender<'a> {
     }
 
     pub fn is_settled(&self) -> bool {
-        !self.owes && self.engine.unacknowledged() == 0
+        !self.has_due_records && self.engine.unacknowledged() == 0
     }
 
     pub fn obstacle(&self) -> Option<&client::Error> {
         self.engine.last_error()
     }
 
-    pub fn sent(&self) -> Sent {
+    pub fn sent(&self) -> AckedRecords {
         self.sent.clone()
     }
 
-    /// Takes in replies and sends what is due. Returns when it next has something to send, unless
-    /// that depends on a reply. `now` is moved on after any real work.
+    /// Processes responses and sends what is due. Returns when the next record is due, unless that
+    /// depends on a response. Updates `now` after any real work.
     pub fn turn(
         &mut self,
         poller: &mut Poller,
         payloads: &mut Payloads,
-        tally: &mut Tally,
-        phase: Phase,
+        counters: &mut ThreadCounters,
+        phase: RunPhase,
         now: &mut Instant,
     ) -> Result<Option<Instant>, Error> {
         self.engine.drive(poller, *now);
-        self.take_acks(tally, now)?;
+        self.take_acks(counters, now)?;
         let before = self.engine.unacknowledged();
         let wake_at = match (phase, self.schedule) {
-            (Phase::Run | Phase::Finish, Some(schedule)) => {
+            (RunPhase::Run | RunPhase::Finish, Some(schedule)) => {
                 self.send_due(schedule, payloads, *now)?
             }
-            (Phase::Run | Phase::Fill, _) => self.send_burst(payloads, phase, *now)?,
+            (RunPhase::Run | RunPhase::Fill, _) => self.send_burst(payloads, phase, *now)?,
             _ => None,
         };
-        if matches!(phase, Phase::Hold | Phase::Finish) {
+        if matches!(phase, RunPhase::Hold | RunPhase::Finish) {
             self.engine.flush();
         }
         let queued = self.engine.unacknowledged() - before;
@@ -168,20 +174,25 @@ impl<'a> Sender<'a> {
             self.engine.drive(poller, *now);
             *now = Instant::now();
             // With acks=0 no reply will come to end the wait.
-            if self.take_acks(tally, now)? {
+            if self.take_acks(counters, now)? {
                 return Ok(Some(*now));
             }
         }
         Ok(wake_at)
     }
 
-    /// Returns whether there were any.
-    fn take_acks(&mut self, tally: &mut Tally, now: &mut Instant) -> Result<bool, Error> {
+    /// Counts the acknowledgements that have arrived, and returns whether there were any.
+    fn take_acks(
+        &mut self,
+        counters: &mut ThreadCounters,
+        now: &mut Instant,
+    ) -> Result<bool, Error> {
         let (mut now_us, mut failure) = (None, None);
         self.engine.take_acks(|ack| {
             let base_offset = match ack.result {
                 Ok(base_offset) if failure.is_none() => base_offset,
-                // The checker is told of an unbroken run of records only.
+                // The checker needs a contiguous prefix, so acknowledgements after a failure do not
+                // count.
                 Ok(_) => return,
                 Err(error) => return failure = failure.take().or(Some(error)),
             };
@@ -195,13 +206,13 @@ impl<'a> Sender<'a> {
                 let end = &mut self.sent.ends[partition];
                 *end = base_offset.saturating_add(count as i64).max(*end);
             }
-            tally.acked += count as u64;
+            counters.acked += count as u64;
             for run in ack
                 .tags
                 .chunk_by(|a, b| a == b)
-                .filter(|run| run[0] >= tally.counted_from_us)
+                .filter(|run| run[0] >= counters.counted_from_us)
             {
-                tally
+                counters
                     .latencies
                     .produce
                     .saturating_record_n(now_us.saturating_sub(run[0]), run.len() as u64);
@@ -224,7 +235,7 @@ impl<'a> Sender<'a> {
     fn send_burst(
         &mut self,
         payloads: &mut Payloads,
-        phase: Phase,
+        phase: RunPhase,
         now: Instant,
     ) -> Result<Option<Instant>, Error> {
         let workload = self.shared.workload;
@@ -238,7 +249,7 @@ impl<'a> Sender<'a> {
         if room < unit {
             return Ok(None);
         }
-        if phase == Phase::Run
+        if phase == RunPhase::Run
             && workload.backlog.0 == 0
             && self.shared.lag() > workload.records_in(workload.max_lag)
         {
@@ -270,8 +281,8 @@ impl<'a> Sender<'a> {
         let (now_us, allowance) = (shared.micros(now), self.allowance());
         for _ in 0..allowance.min(self.burst as u64) {
             let due_us = from_us.saturating_add(schedule.due_us(self.scheduled));
-            self.owes = due_us < until_us;
-            if !self.owes {
+            self.has_due_records = due_us < until_us;
+            if !self.has_due_records {
                 return Ok(None);
             }
             if due_us > now_us {
@@ -282,8 +293,8 @@ impl<'a> Sender<'a> {
             }
             self.scheduled += 1;
         }
-        self.owes = allowance > 0;
-        Ok(self.owes.then_some(now))
+        self.has_due_records = allowance > 0;
+        Ok(self.has_due_records.then_some(now))
     }
 
     /// Queues one record. False if the client has no room for it yet.
@@ -299,9 +310,9 @@ impl<'a> Sender<'a> {
         let key = (workload.keys > 0).then(|| payload::key(self.next_key));
         if let Some(key) = &key {
             self.partition = partition_for_key(key, workload.partitions as i32) as usize;
-        } else if !self.stuck.contains(&now_us) {
+        } else if !self.sticky_us.contains(&now_us) {
             self.partition = (self.partition + 1) % workload.partitions;
-            self.stuck = now_us..now_us + (workload.linger.0.as_micros() as u64).max(1);
+            self.sticky_us = now_us..now_us + (workload.linger.0.as_micros() as u64).max(1);
         }
         let partition = self.partition;
         let stamp = Stamp {
@@ -320,7 +331,7 @@ impl<'a> Sender<'a> {
             .timestamp_ms(self.shared.epoch_unix_ms + (now_us / 1000) as i64);
         let record = key.as_ref().map_or(record, |key| record.key(key));
         match self.engine.send(self.topic, &record, due_us, now) {
-            Ok(queued) if queued.index + 1 == self.batch_records => self.stuck = 0..0,
+            Ok(queued) if queued.index + 1 == self.batch_records => self.sticky_us = 0..0,
             Ok(_) => {}
             Err(SendError::Busy) => return Ok(false),
             Err(SendError::Failed(error)) => return Err(error.into()),

@@ -1,4 +1,4 @@
-//! What the generator's threads share with the thread that steers them.
+//! The state that the generator's threads share with the run's driver.
 //!
 //! Counters are published once a turn and a checker is locked once a batch, never per record.
 
@@ -9,15 +9,15 @@ use std::time::Instant;
 
 use hdrhistogram::Histogram;
 
-use super::Sent;
+use super::AckedRecords;
 use crate::client;
 use crate::load::checker::Checker;
-use crate::load::topics::Topics;
+use crate::load::topics::RunTopics;
 use crate::load::workload::Consume;
-use crate::load::{Setup, Workload};
+use crate::load::{RunSetup, Workload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::load) enum Phase {
+pub(in crate::load) enum RunPhase {
     /// Clients find their brokers and join their groups.
     Connect,
     /// The backlog is written at peak rate, and nothing is read.
@@ -63,7 +63,7 @@ impl Latencies {
 
 /// What one thread has counted and not yet published.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct ThreadCounters {
     pub acked: u64,
     pub consumed: u64,
     /// Records that were due before this belong to the warm-up.
@@ -79,25 +79,25 @@ pub(in crate::load) struct ThreadStatus {
     /// Why one of its producers is retrying.
     pub obstacle: Mutex<Option<client::Error>>,
     /// Filled in when its producers have finished.
-    pub sent: Mutex<Vec<Sent>>,
+    pub sent: Mutex<Vec<AckedRecords>>,
     done: AtomicU8,
 }
 
 impl ThreadStatus {
-    pub(super) fn set_done(&self, phase: Option<Phase>) {
+    pub(super) fn set_done(&self, phase: Option<RunPhase>) {
         self.done
             .store(phase.map_or(0, |phase| phase as u8 + 1), SeqCst);
     }
 
-    pub fn has_done(&self, phase: Phase) -> bool {
+    pub fn has_done(&self, phase: RunPhase) -> bool {
         self.done.load(SeqCst) == phase as u8 + 1
     }
 }
 
-pub(in crate::load) struct Shared<'a> {
+pub(in crate::load) struct RunState<'a> {
     pub workload: &'a Workload,
-    pub setup: &'a Setup,
-    pub topics: &'a Topics,
+    pub setup: &'a RunSetup,
+    pub topics: &'a RunTopics,
     /// Times in microseconds count from here.
     pub epoch: Instant,
     pub epoch_unix_ms: i64,
@@ -115,14 +115,14 @@ pub(in crate::load) struct Shared<'a> {
     /// Batches that failed their CRC or could not be parsed.
     pub unreadable: AtomicU64,
     pub latencies: Mutex<Latencies>,
-    /// By reader, then by partition in the order of [`Topics::partitions`]. Shared, because a
+    /// By reader, then by partition in the order of [`RunTopics::partitions`]. Shared, because a
     /// group may move a partition to another thread.
     pub checkers: Vec<Mutex<Checker>>,
     pub threads: Vec<ThreadStatus>,
 }
 
-impl<'a> Shared<'a> {
-    pub fn new(workload: &'a Workload, setup: &'a Setup, topics: &'a Topics) -> Self {
+impl<'a> RunState<'a> {
+    pub fn new(workload: &'a Workload, setup: &'a RunSetup, topics: &'a RunTopics) -> Self {
         let starts = (0..workload.readers()).flat_map(|_| &topics.start_offsets);
         Self {
             workload,
@@ -130,7 +130,7 @@ impl<'a> Shared<'a> {
             topics,
             epoch: Instant::now(),
             epoch_unix_ms: crate::runtime::now_ms(),
-            phase: AtomicU8::new(Phase::Connect as u8),
+            phase: AtomicU8::new(RunPhase::Connect as u8),
             pace_from_us: u64::MAX.into(),
             pace_until_us: u64::MAX.into(),
             measure_from_us: u64::MAX.into(),
@@ -151,12 +151,12 @@ impl<'a> Shared<'a> {
         }
     }
 
-    pub fn phase(&self) -> Phase {
-        use Phase::{Connect, Fill, Finish, Hold, Run, Stop};
+    pub fn phase(&self) -> RunPhase {
+        use RunPhase::{Connect, Fill, Finish, Hold, Run, Stop};
         [Connect, Fill, Hold, Run, Finish, Stop][usize::from(self.phase.load(SeqCst))]
     }
 
-    pub fn enter(&self, phase: Phase) {
+    pub fn enter(&self, phase: RunPhase) {
         self.phase.store(phase as u8, SeqCst);
     }
 
@@ -179,10 +179,10 @@ impl<'a> Shared<'a> {
         self.workload.consume == Consume::Group
     }
 
-    pub(super) fn publish(&self, tally: &mut Tally) {
+    pub(super) fn publish(&self, counters: &mut ThreadCounters) {
         for (total, count) in [
-            (&self.acked, &mut tally.acked),
-            (&self.consumed, &mut tally.consumed),
+            (&self.acked, &mut counters.acked),
+            (&self.consumed, &mut counters.consumed),
         ] {
             if *count > 0 {
                 total.fetch_add(std::mem::take(count), Relaxed);

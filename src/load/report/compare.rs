@@ -1,9 +1,9 @@
 //! Reports side by side: a row for each workload and label, over all of its runs.
 
 use super::statistics::{median, ratio_interval, spread};
-use super::table::{Format, Table};
 use super::{Report, amount, html, percent};
 use crate::load::{Error, MIB};
+use crate::table::{Table, TableFormat};
 
 /// The runs of one workload under one label that did not fail, in the order given.
 struct Runs<'a> {
@@ -283,7 +283,7 @@ impl<'a> Comparison<'a> {
         distinct(remarks.into_iter())
     }
 
-    pub fn render(&self, format: Format) -> String {
+    pub fn render(&self, format: TableFormat) -> String {
         let tables = [self.throughput(), self.latency()];
         let mut parts: Vec<_> = tables
             .iter()
@@ -297,7 +297,7 @@ impl<'a> Comparison<'a> {
                 .collect(),
         );
         match format {
-            Format::Html => html::page("Benchmark comparison", &parts.concat()),
+            TableFormat::Html => html::page("Benchmark comparison", &parts.concat()),
             _ => parts.join("\n"),
         }
     }
@@ -347,7 +347,7 @@ mod tests {
         }
         let markdown = Comparison::new(&all, None)
             .unwrap()
-            .render(Format::Markdown);
+            .render(TableFormat::Markdown);
         assert!(
             markdown.contains("| 1.00 |  | 2,000 | 4.00 |"),
             "{markdown}"
@@ -360,7 +360,7 @@ mod tests {
         all[4].faults.lost = 3;
         let markdown = Comparison::new(&all, None)
             .unwrap()
-            .render(Format::Markdown);
+            .render(TableFormat::Markdown);
         assert!(
             markdown.contains("| bulk | base | broker | 3 | 100 | ±20% |"),
             "{markdown}"

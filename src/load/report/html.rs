@@ -2,15 +2,15 @@
 
 use plotters::prelude::*;
 
-use super::table::{Format, Table};
 use super::{Report, amount};
+use crate::table::{Table, TableFormat};
 
 const COLOURS: [RGBColor; 2] = [RGBColor(0, 114, 178), RGBColor(213, 94, 0)];
 
 type Series = (&'static str, Vec<(f64, f64)>);
 
 pub(super) fn page(title: &str, body: &str) -> String {
-    let (title, style) = (Format::Html.escape(title), include_str!("page.css"));
+    let (title, style) = (TableFormat::Html.escape(title), include_str!("page.css"));
     format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
@@ -80,24 +80,30 @@ impl Chart<'_> {
         match self.draw(&mut svg) {
             _ if self.series.iter().all(|(_, points)| points.is_empty()) => String::new(),
             Ok(()) => format!("<h2>{heading}</h2>\n<p>{caption}</p>\n{svg}"),
-            Err(error) => Format::Html.paragraph(&format!("{heading} could not be drawn: {error}")),
+            Err(error) => {
+                TableFormat::Html.paragraph(&format!("{heading} could not be drawn: {error}"))
+            }
         }
     }
 }
 
 impl Report {
     pub fn to_html(&self) -> String {
-        let mut body = Format::Html.paragraph(&format!(
+        let mut body = TableFormat::Html.paragraph(&format!(
             "hayase bench {}, {}",
             self.version, self.started_at
         ));
         if let Some(failure) = self.failure() {
             body += &format!(
                 "<p class=\"failure\">{}</p>\n",
-                Format::Html.escape(&failure)
+                TableFormat::Html.escape(&failure)
             );
         }
-        body.extend(self.tables().iter().map(|table| table.render(Format::Html)));
+        body.extend(
+            self.tables()
+                .iter()
+                .map(|table| table.render(TableFormat::Html)),
+        );
         body += &self
             .throughput_chart()
             .section("Throughput over time", "The tinted part was measured.");
@@ -121,7 +127,7 @@ impl Report {
                 ]);
             }
         }
-        body += &format!("<h2>Settings</h2>\n{}", settings.render(Format::Html));
+        body += &format!("<h2>Settings</h2>\n{}", settings.render(TableFormat::Html));
         page(&self.title(), &body)
     }
 

@@ -2,8 +2,8 @@
 
 mod compare;
 mod html;
+mod limit;
 mod statistics;
-mod table;
 
 use std::path::Path;
 
@@ -11,12 +11,11 @@ use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 pub use self::compare::Comparison;
-pub use self::table::Format;
-use self::table::Table;
+pub use self::limit::Limit;
 use super::checker::Faults;
 use super::hardware::Hardware;
-use super::usage::Limit;
 use super::{Error, MIB, Workload, cannot};
+use crate::table::{Table, TableFormat};
 
 /// The kernel counts stolen time in hundredths of a second.
 const NOTABLE_STEAL_SECS: f64 = 0.02;
@@ -50,17 +49,17 @@ pub struct Report {
     pub drains_backlog: bool,
     #[serde(flatten)]
     pub faults: Faults,
-    pub produce_latency_us: Latency,
-    pub end_to_end_latency_us: Latency,
+    pub produce_latency_us: LatencySummary,
+    pub end_to_end_latency_us: LatencySummary,
     pub limit: Limit,
     pub generator: GeneratorUse,
     pub broker: Option<BrokerUse>,
     pub disk_busy: Option<f64>,
-    /// For how long a virtual machine's host held its cores back, summed over them.
+    /// The CPU time that the hypervisor stole, summed over the cores.
     pub stolen_secs: Option<f64>,
     pub settings: serde_json::Value,
     pub hardware: Hardware,
-    pub timeline: Vec<Point>,
+    pub timeline: Vec<TimelinePoint>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -84,13 +83,13 @@ pub struct BrokerUse {
 
 /// The totals at a moment of the run.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Point {
+pub struct TimelinePoint {
     pub secs: f64,
     pub acked: u64,
     pub consumed: u64,
 }
 
-impl Point {
+impl TimelinePoint {
     /// Records written and read per second.
     pub(super) fn rates_since(self, earlier: Self) -> (f64, f64) {
         let rate =
@@ -103,7 +102,7 @@ impl Point {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Latency {
+pub struct LatencySummary {
     pub count: u64,
     pub p50: u64,
     pub p90: u64,
@@ -116,7 +115,7 @@ pub struct Latency {
     curve: Vec<(f64, u64)>,
 }
 
-impl Latency {
+impl LatencySummary {
     pub(super) fn of(histogram: &Histogram<u64>) -> Self {
         let at = |quantile| histogram.value_at_quantile(quantile);
         let nines = (1..=100)
@@ -201,11 +200,11 @@ impl Report {
         let tables: Vec<_> = self
             .tables()
             .iter()
-            .map(|table| table.render(Format::Text))
+            .map(|table| table.render(TableFormat::Text))
             .collect();
         format!(
             "{}\n\n{}",
-            Format::Text.escape(&self.title()),
+            TableFormat::Text.escape(&self.title()),
             tables.join("\n")
         )
     }
@@ -256,7 +255,7 @@ impl Report {
         measured.chain([self.findings()]).collect()
     }
 
-    fn latencies(&self) -> impl Iterator<Item = (&'static str, &Latency)> {
+    fn latencies(&self) -> impl Iterator<Item = (&'static str, &LatencySummary)> {
         let both = [
             ("produce", &self.produce_latency_us),
             ("end to end", &self.end_to_end_latency_us),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Workload, Written, open_messaging};
+use super::{Workload, WorkloadFile, open_messaging};
 use crate::load::Error;
 
 macro_rules! built_in {
@@ -62,7 +62,7 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Workload, String> {
     if let Some((key, _)) = keys.iter().find(|(_, value)| value.is_null()) {
         return Err(format!("{} has no value", key.as_str().unwrap_or("a key")));
     }
-    let mut written: Written = serde_norway::from_str(&text).map_err(explain)?;
+    let mut written: WorkloadFile = serde_norway::from_str(&text).map_err(explain)?;
     workload.name = written.name.take().unwrap_or(workload.name);
     written.payload_file = written
         .payload_file

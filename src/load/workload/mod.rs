@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use self::values::Text;
-pub use self::values::{Size, Span};
+pub use self::values::{Size, TimeSpan};
 use super::Error;
-use super::payload::{KEY_BYTES, MAX_PRODUCERS, STAMP_BYTES};
+use super::stamp::{KEY_BYTES, MAX_PRODUCERS, STAMP_BYTES};
 use crate::client::{Acks, Compression};
 use crate::protocol::batch::HEADER_BYTES;
 
@@ -51,7 +51,7 @@ macro_rules! settings {
         /// A workload file in our own format.
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-        struct Written {
+        struct WorkloadFile {
             name: Option<String>,
             $($name: Option<Text<$kind>>,)*
             topic_config: Option<BTreeMap<String, String>>,
@@ -79,8 +79,8 @@ macro_rules! settings {
             }
         }
 
-        impl From<Written> for Overrides {
-            fn from(written: Written) -> Self {
+        impl From<WorkloadFile> for Overrides {
+            fn from(written: WorkloadFile) -> Self {
                 Self {
                     $($name: written.$name.map(|text| text.0),)*
                     topic_config: written.topic_config.into_iter().flatten().collect(),
@@ -122,7 +122,7 @@ settings! {
     /// The most in a request, unless its one batch is larger
     request_size: Size = "1MiB", "BYTES";
     /// How long a batch waits to fill
-    linger: Span = "5ms", "TIME";
+    linger: TimeSpan = "5ms", "TIME";
     /// Unanswered requests per connection
     in_flight: usize = "5", "N";
     /// The most that one fetch takes from a partition
@@ -130,9 +130,9 @@ settings! {
     /// Records per second over all producers; 0 finds the peak
     rate: u64 = "0", "N";
     /// How long to measure
-    duration: Span = "8s", "TIME";
+    duration: TimeSpan = "8s", "TIME";
     /// How long to run before measuring
-    warmup: Span = "2s", "TIME";
+    warmup: TimeSpan = "2s", "TIME";
     /// Write this much first, then measure readers catching up
     backlog: Size = "0", "BYTES";
     /// At peak rate, producers wait when readers are this far behind

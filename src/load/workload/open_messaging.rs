@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Consume, Size, Span, Workload};
-use crate::load::payload::STAMP_BYTES;
+use super::{Consume, Size, TimeSpan, Workload};
+use crate::load::stamp::STAMP_BYTES;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,7 +38,7 @@ pub(super) struct File {
 
 impl File {
     pub(super) fn apply_to(self, workload: &mut Workload, path: &Path) -> Result<(), String> {
-        let minutes = |count: u16| Span(Duration::from_secs(u64::from(count) * 60));
+        let minutes = |count: u16| TimeSpan(Duration::from_secs(u64::from(count) * 60));
         let notes = &mut workload.notes;
         workload.keys = match self.key_distributor.as_deref() {
             None | Some("NO_KEY") => 0,

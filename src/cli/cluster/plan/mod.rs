@@ -1,4 +1,4 @@
-//! Where replicas should be, given where they are. No I/O.
+//! Plans an even placement of replicas, starting from the current one. No I/O.
 //!
 //! In order of importance: a partition spans as many racks as it can; each topic is spread evenly;
 //! so are all topics together. A replica moves only if that serves one of these, so an even cluster
@@ -14,7 +14,7 @@ use std::ops::Range;
 use crate::client::TopicPartition;
 
 /// A broker that may hold replicas. Those without a rack count as one rack.
-pub(super) struct Host {
+pub(super) struct CandidateBroker {
     pub id: i32,
     pub rack: Option<String>,
 }
@@ -29,7 +29,7 @@ pub(super) struct Placement {
 /// Returns the replicas that each of `current` should have, in its order. A topic's partitions must
 /// be adjacent. Brokers that are not among `hosts` are emptied.
 pub(super) fn plan(
-    hosts: &[Host],
+    hosts: &[CandidateBroker],
     current: &[Placement],
     min_replicas: usize,
 ) -> Result<Vec<Vec<i32>>, String> {
@@ -43,26 +43,26 @@ pub(super) fn plan(
         ));
     }
     let mut layout = Layout::new(hosts, current);
-    layout.count(Share::Replicas);
+    layout.count(Balanced::Replicas);
     for (index, each) in current.iter().enumerate() {
         layout.fill(index, wanted(each));
     }
-    layout.level(Share::Replicas);
-    layout.count(Share::Leaders);
-    layout.level(Share::Leaders);
-    let ids = |part: &Part| part.hosts.iter().map(|host| hosts[*host].id).collect();
+    layout.balance(Balanced::Replicas);
+    layout.count(Balanced::Leaders);
+    layout.balance(Balanced::Leaders);
+    let ids = |part: &PlannedPartition| part.hosts.iter().map(|host| hosts[*host].id).collect();
     Ok(layout.parts.iter().map(ids).collect())
 }
 
 /// What is being evened out.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Share {
+enum Balanced {
     Replicas,
     Leaders,
 }
 
-/// Hosts, racks and topics are known by their index from here on.
-struct Part {
+/// A partition in the plan. From here on, brokers, racks and topics are indexes.
+struct PlannedPartition {
     topic: usize,
     hosts: Vec<usize>,
     /// The hosts that have the data already.
@@ -71,7 +71,7 @@ struct Part {
 
 struct Layout {
     rack_of: Vec<usize>,
-    parts: Vec<Part>,
+    parts: Vec<PlannedPartition>,
     /// Each topic's place in `parts`.
     topics: Vec<Range<usize>>,
     /// The current share, by topic and host.
@@ -81,8 +81,9 @@ struct Layout {
 }
 
 impl Layout {
-    fn new(hosts: &[Host], current: &[Placement]) -> Self {
-        let first_in_rack = |host: &Host| hosts.iter().position(|other| other.rack == host.rack);
+    fn new(hosts: &[CandidateBroker], current: &[Placement]) -> Self {
+        let first_in_rack =
+            |host: &CandidateBroker| hosts.iter().position(|other| other.rack == host.rack);
         let host_of = |id: &i32| hosts.iter().position(|host| host.id == *id);
         let (mut parts, mut topics) = (Vec::new(), Vec::new());
         for group in current.chunk_by(|a, b| a.partition.topic == b.partition.topic) {
@@ -90,7 +91,7 @@ impl Layout {
             topics.push(parts.len()..parts.len() + group.len());
             parts.extend(group.iter().map(|each| {
                 let hosts: Vec<_> = each.replicas.iter().filter_map(host_of).collect();
-                Part {
+                PlannedPartition {
                     topic,
                     before: hosts.clone(),
                     hosts,
@@ -106,13 +107,13 @@ impl Layout {
         }
     }
 
-    fn count(&mut self, share: Share) {
+    fn count(&mut self, balanced: Balanced) {
         self.total = vec![0; self.rack_of.len()];
         self.of_topic = vec![self.total.clone(); self.topics.len()];
         for part in &self.parts {
-            let slots = match share {
-                Share::Replicas => usize::MAX,
-                Share::Leaders => 1,
+            let slots = match balanced {
+                Balanced::Replicas => usize::MAX,
+                Balanced::Leaders => 1,
             };
             for &host in part.hosts.iter().take(slots) {
                 self.of_topic[part.topic][host] += 1;
@@ -122,21 +123,25 @@ impl Layout {
     }
 
     /// How many of the partition's replicas are in the rack of `host`.
-    fn crowd(&self, part: &Part, host: usize) -> usize {
+    fn replicas_in_rack(&self, part: &PlannedPartition, host: usize) -> usize {
         let is_near = |other: &&usize| self.rack_of[**other] == self.rack_of[host];
         part.hosts.iter().filter(is_near).count()
     }
 
-    /// The lower, the better a place `host` is for a replica of the partition.
-    fn burden(&self, part: &Part, host: usize) -> (usize, usize, usize) {
+    /// How bad a place `host` is for a replica of the partition. Lower is better.
+    fn placement_cost(&self, part: &PlannedPartition, host: usize) -> (usize, usize, usize) {
         let of_topic = self.of_topic[part.topic][host];
-        (self.crowd(part, host), of_topic, self.total[host])
+        (
+            self.replicas_in_rack(part, host),
+            of_topic,
+            self.total[host],
+        )
     }
 
-    fn best_new_host(&self, part: &Part) -> Option<usize> {
+    fn best_new_host(&self, part: &PlannedPartition) -> Option<usize> {
         (0..self.rack_of.len())
             .filter(|host| !part.hosts.contains(host))
-            .min_by_key(|host| self.burden(part, *host))
+            .min_by_key(|host| self.placement_cost(part, *host))
     }
 
     /// Adds the replicas that are missing, and spreads them all over the racks.
@@ -148,55 +153,60 @@ impl Layout {
             self.of_topic[self.parts[index].topic][host] += 1;
             self.total[host] += 1;
         }
-        while let Some((from, to)) = self.crowding(&self.parts[index]) {
-            self.shift(Share::Replicas, index, from, to);
+        while let Some((from, to)) = self.rack_imbalance(&self.parts[index]) {
+            self.shift(Balanced::Replicas, index, from, to);
         }
     }
 
     /// A move that takes a replica to a rack with at least two fewer.
-    fn crowding(&self, part: &Part) -> Option<(usize, usize)> {
+    fn rack_imbalance(&self, part: &PlannedPartition) -> Option<(usize, usize)> {
         let hosts = part.hosts.iter().copied();
-        let from = hosts.max_by_key(|host| self.burden(part, *host))?;
+        let from = hosts.max_by_key(|host| self.placement_cost(part, *host))?;
         let to = self.best_new_host(part)?;
-        (self.crowd(part, from) > self.crowd(part, to) + 1).then_some((from, to))
+        (self.replicas_in_rack(part, from) > self.replicas_in_rack(part, to) + 1)
+            .then_some((from, to))
     }
 
-    /// Evens out each topic, and then the whole without making any topic less even. Either can
-    /// open a way for the other. Each shift lowers a sum of squares, so this ends.
-    fn level(&mut self, share: Share) {
+    /// Balances each topic, and then the whole cluster without making any topic less even. Either
+    /// step can enable the other. Each shift lowers a sum of squares, so the loop terminates.
+    fn balance(&mut self, balanced: Balanced) {
         loop {
             let scopes = (0..self.topics.len()).map(Some).chain([None]);
-            let shifts: usize = scopes.map(|topic| self.level_within(share, topic)).sum();
+            let shifts: usize = scopes
+                .map(|topic| self.balance_within(balanced, topic))
+                .sum();
             if shifts == 0 {
                 return;
             }
         }
     }
 
-    fn level_within(&mut self, share: Share, topic: Option<usize>) -> usize {
+    fn balance_within(&mut self, balanced: Balanced, topic: Option<usize>) -> usize {
         let (mut blocked, mut shifts) = (BTreeSet::new(), 0);
         while let Some((from, to)) = self.widest_gap(topic, &blocked) {
             let candidates = topic.map_or(0..self.parts.len(), |topic| self.topics[topic].clone());
-            let costs = (candidates.clone())
-                .filter_map(|index| Some((self.cost(share, &self.parts[index], from, to)?, index)));
-            let hops = match (costs.min(), share) {
+            let costs = (candidates.clone()).filter_map(|index| {
+                Some((self.cost(balanced, &self.parts[index], from, to)?, index))
+            });
+            let hops = match (costs.min(), balanced) {
                 (Some((_, index)), _) => vec![(index, from, to)],
-                (None, Share::Leaders) => self.chain(candidates, topic.is_some(), from, to),
-                (None, Share::Replicas) => Vec::new(),
+                (None, Balanced::Leaders) => self.chain(candidates, topic.is_some(), from, to),
+                (None, Balanced::Replicas) => Vec::new(),
             };
             if hops.is_empty() {
                 blocked.insert((from, to));
             }
             for (index, from, to) in hops {
-                self.shift(share, index, from, to);
+                self.shift(balanced, index, from, to);
                 shifts += 1;
             }
         }
         shifts
     }
 
-    /// Passes a leadership along through other hosts, where `from` leads nothing that `to` has.
-    /// Each hop is a partition with its old and new leader. Empty if there is no way.
+    /// Moves a leadership through intermediate brokers, when `from` leads no partition with a
+    /// replica on `to`. Each hop is a partition with its old and new leader. Empty if there is no
+    /// path.
     fn chain(
         &self,
         candidates: Range<usize>,
@@ -238,31 +248,38 @@ impl Layout {
             })
     }
 
-    /// `None` if this partition cannot make the shift. Otherwise the copies that it adds to the
-    /// plan, then whether it disturbs something that would have been left alone.
-    fn cost(&self, share: Share, part: &Part, from: usize, to: usize) -> Option<(i8, bool)> {
+    /// `None` if this partition cannot make the shift. Otherwise the number of copies that the
+    /// shift adds to the plan, and whether it disturbs a leader or a partition that would have
+    /// stayed as it is.
+    fn cost(
+        &self,
+        balanced: Balanced,
+        part: &PlannedPartition,
+        from: usize,
+        to: usize,
+    ) -> Option<(i8, bool)> {
         let counts = &self.of_topic[part.topic];
         if counts[from] <= counts[to] {
             return None;
         }
         let leads = part.hosts.first() == Some(&from);
-        if share == Share::Leaders {
+        if balanced == Balanced::Leaders {
             return (leads && part.hosts.contains(&to)).then(|| (0, part.hosts == part.before));
         }
         let is_possible = part.hosts.contains(&from)
             && !part.hosts.contains(&to)
             && (self.rack_of[from] == self.rack_of[to]
-                || self.crowd(part, to) < self.crowd(part, from));
+                || self.replicas_in_rack(part, to) < self.replicas_in_rack(part, from));
         let is_copy = |host| i8::from(!part.before.contains(&host));
         is_possible.then(|| (is_copy(to) - is_copy(from), leads))
     }
 
-    fn shift(&mut self, share: Share, index: usize, from: usize, to: usize) {
+    fn shift(&mut self, balanced: Balanced, index: usize, from: usize, to: usize) {
         let part = &mut self.parts[index];
         for host in &mut part.hosts {
             if *host == from {
                 *host = to;
-            } else if *host == to && share == Share::Leaders {
+            } else if *host == to && balanced == Balanced::Leaders {
                 *host = from;
             }
         }

@@ -5,8 +5,8 @@ use fastrand::Rng;
 use super::*;
 
 /// One host for each letter, which is its rack, with ids from 1. A dash is no rack.
-fn hosts(racks: &str) -> Vec<Host> {
-    let host = |(rack, id): (char, i32)| Host {
+fn hosts(racks: &str) -> Vec<CandidateBroker> {
+    let host = |(rack, id): (char, i32)| CandidateBroker {
         id,
         rack: (rack != '-').then(|| rack.to_string()),
     };
@@ -22,7 +22,11 @@ fn topic(name: &str, partitions: i32, factor: i32, brokers: i32) -> Vec<Placemen
     (0..partitions).map(place).collect()
 }
 
-fn planned(hosts: &[Host], current: &[Placement], min_replicas: usize) -> Vec<Placement> {
+fn planned(
+    hosts: &[CandidateBroker],
+    current: &[Placement],
+    min_replicas: usize,
+) -> Vec<Placement> {
     let mut after = current.to_vec();
     let lists = plan(hosts, current, min_replicas).unwrap();
     for (each, replicas) in after.iter_mut().zip(lists) {
@@ -40,13 +44,13 @@ fn copies(before: &[Placement], after: &[Placement]) -> usize {
 }
 
 /// By host, over each partition's first `slots` replicas.
-fn counts(hosts: &[Host], all: &[Placement], slots: usize) -> Vec<usize> {
+fn counts(hosts: &[CandidateBroker], all: &[Placement], slots: usize) -> Vec<usize> {
     let ids = || all.iter().flat_map(|each| each.replicas.iter().take(slots));
-    let count = |host: &Host| ids().filter(|id| **id == host.id).count();
+    let count = |host: &CandidateBroker| ids().filter(|id| **id == host.id).count();
     hosts.iter().map(count).collect()
 }
 
-fn spread(hosts: &[Host], all: &[Placement]) -> usize {
+fn spread(hosts: &[CandidateBroker], all: &[Placement]) -> usize {
     let counts = counts(hosts, all, usize::MAX);
     counts.iter().max().unwrap() - counts.iter().min().unwrap()
 }

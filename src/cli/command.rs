@@ -1,0 +1,84 @@
+//! The top-level parser, and the dispatch to subcommands.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use super::options::AdminArgs;
+use super::{
+    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, produce, repair,
+    serve, topic, tune, user,
+};
+use crate::escape::escaped_except;
+
+#[derive(Parser)]
+#[command(name = "hayase", version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Args),
+    Dev(dev::Args),
+    Bench(Box<bench::Args>),
+    /// Write each line of standard input to a topic
+    Produce(produce::Args),
+    /// Print the records of topics
+    Consume(consume::Args),
+    /// Create, list, describe, alter and delete topics
+    #[command(after_help = topic::EXAMPLES)]
+    Topic(AdminArgs<topic::Action>),
+    /// List, describe, reset and delete consumer groups
+    #[command(after_help = group::EXAMPLES)]
+    Group(AdminArgs<group::Action>),
+    /// Describe a cluster, and move replicas between its brokers
+    #[command(after_help = cluster::EXAMPLES)]
+    Cluster(AdminArgs<cluster::Action>),
+    /// Create, list and delete users, and set their passwords
+    #[command(after_help = user::EXAMPLES)]
+    User(AdminArgs<user::Action>),
+    /// Add, remove and list the rules of who may do what
+    #[command(after_help = acl::EXAMPLES)]
+    Acl(AdminArgs<acl::Action>),
+    /// Print a shell's completion script
+    Completions(completions::Args),
+    /// Print and verify log segments, their indexes and producer snapshots
+    DumpLog(dump_log::Args),
+    Repair(repair::Args),
+    Tune(tune::Args),
+}
+
+/// Parses the process's arguments and runs the subcommand that they name.
+pub fn run() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Serve(args) => serve::run(args),
+        Command::Bench(args) => bench::run(*args),
+        Command::Dev(args) => dev::run(args),
+        Command::Cluster(args) => cluster::run(args),
+        Command::Produce(args) => produce::run(args),
+        Command::Consume(args) => consume::run(args),
+        Command::Topic(args) => topic::run(args),
+        Command::Group(args) => group::run(args),
+        Command::User(args) => user::run(args),
+        Command::Acl(args) => acl::run(args),
+        Command::Completions(args) => completions::run(args, Cli::command()),
+        Command::DumpLog(args) => dump_log::run(args),
+        Command::Repair(args) => repair::run(args),
+        Command::Tune(args) => tune::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure::Usage(message)) => Cli::command()
+            .error(ErrorKind::ArgumentConflict, message)
+            .exit(),
+        Err(Failure::Error(message)) => {
+            let message = escaped_except(&message, &['\n']);
+            let _ = writeln!(std::io::stderr(), "error: {message}");
+            ExitCode::FAILURE
+        }
+    }
+}
