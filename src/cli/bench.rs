@@ -32,24 +32,24 @@ Examples:
 )]
 pub(super) struct Args {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<BenchCommand>,
     #[command(flatten)]
-    target: Target,
+    target: TargetArgs,
     #[command(flatten)]
-    run: Run,
+    run: RunArgs,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum BenchCommand {
     /// Set results side by side, with medians, spread and ratios
     Compare(Compare),
     /// Measure a bare loop that only receives, checksums, writes and sends a workload's bytes
-    Floor(Box<Run>),
+    Floor(Box<RunArgs>),
 }
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("running").multiple(true).conflicts_with_all(["dir", "broker_cores", "broker_config", "broker_binary"])))]
-struct Target {
+struct TargetArgs {
     /// The broker to measure [default: one for each replica is started for the run]
     #[arg(short, long, value_name = "HOST:PORT", group = "running")]
     bootstrap_server: Option<String>,
@@ -80,7 +80,7 @@ struct Target {
 }
 
 #[derive(clap::Args)]
-struct Run {
+struct RunArgs {
     /// A file in our format or OpenMessaging's, or one of: bulk, small, unbatched, keyed, latency,
     /// durable, durable-1, durable-100, compressed, compressed-zstd, fan-out, backlog, backlog-none,
     /// retention, retention-paced, retention-none, replicated
@@ -126,13 +126,13 @@ struct Compare {
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     match args.command {
-        Some(Command::Compare(args)) => compare(&args),
-        Some(Command::Floor(run)) => floor(*run),
+        Some(BenchCommand::Compare(args)) => compare(&args),
+        Some(BenchCommand::Floor(run)) => floor(*run),
         None => bench(args.target, args.run),
     }
 }
 
-fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
+fn bench(target: TargetArgs, mut run: RunArgs) -> Result<(), Failure> {
     let (mut workload, interrupted) = run.begin()?;
     let mut broker = LocalBroker {
         pids: target.broker_pid,
@@ -205,7 +205,7 @@ fn bench(target: Target, mut run: Run) -> Result<(), Failure> {
     run.conclude(report, &label)
 }
 
-fn floor(mut run: Run) -> Result<(), Failure> {
+fn floor(mut run: RunArgs) -> Result<(), Failure> {
     let (workload, interrupted) = run.begin()?;
     if workload.replication_factor > 1 {
         return Err(Failure::new(
@@ -241,7 +241,7 @@ fn compare(args: &Compare) -> Result<(), Failure> {
     }
 }
 
-impl Run {
+impl RunArgs {
     /// Validates all that can be validated before the run, and installs the signal handlers.
     fn begin(&mut self) -> Result<(Workload, Arc<AtomicBool>), Failure> {
         let workload = Workload::load(&self.workload, std::mem::take(&mut self.overrides))

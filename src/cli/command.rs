@@ -17,11 +17,11 @@ use crate::escape::escaped_except;
 #[command(name = "hayase", version, about)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     Serve(serve::Args),
     Dev(dev::Args),
     Bench(Box<bench::Args>),
@@ -55,20 +55,20 @@ enum Command {
 /// Parses the process's arguments and runs the subcommand that they name.
 pub fn run() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Serve(args) => serve::run(args),
-        Command::Bench(args) => bench::run(*args),
-        Command::Dev(args) => dev::run(args),
-        Command::Cluster(args) => cluster::run(args),
-        Command::Produce(args) => produce::run(args),
-        Command::Consume(args) => consume::run(args),
-        Command::Topic(args) => topic::run(args),
-        Command::Group(args) => group::run(args),
-        Command::User(args) => user::run(args),
-        Command::Acl(args) => acl::run(args),
-        Command::Completions(args) => completions::run(args, Cli::command()),
-        Command::DumpLog(args) => dump_log::run(args),
-        Command::Repair(args) => repair::run(args),
-        Command::Tune(args) => tune::run(args),
+        CliCommand::Serve(args) => serve::run(args),
+        CliCommand::Bench(args) => bench::run(*args),
+        CliCommand::Dev(args) => dev::run(args),
+        CliCommand::Cluster(args) => cluster::run(args),
+        CliCommand::Produce(args) => produce::run(args),
+        CliCommand::Consume(args) => consume::run(args),
+        CliCommand::Topic(args) => topic::run(args),
+        CliCommand::Group(args) => group::run(args),
+        CliCommand::User(args) => user::run(args),
+        CliCommand::Acl(args) => acl::run(args),
+        CliCommand::Completions(args) => completions::run(args, Cli::command()),
+        CliCommand::DumpLog(args) => dump_log::run(args),
+        CliCommand::Repair(args) => repair::run(args),
+        CliCommand::Tune(args) => tune::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

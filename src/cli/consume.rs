@@ -111,13 +111,13 @@ impl AnyConsumer {
 }
 
 /// A fetch error that persists.
-struct Stall {
+struct FetchStall {
     since: Instant,
     /// `None` if the error concerns the whole cluster.
     partition: Option<TopicPartition>,
 }
 
-impl Stall {
+impl FetchStall {
     fn is_ended_by(&self, record: &Record<'_>) -> bool {
         (self.partition.as_ref())
             .is_none_or(|it| it.partition == record.partition() && it.topic == record.topic())
@@ -217,7 +217,7 @@ impl Args {
         let interrupted = watch_signals()?;
         let is_terminal = io::stdout().is_terminal();
         let (mut printed, mut committed) = (0, 0);
-        let (mut ticked_at, mut stall) = (Instant::now(), None::<Stall>);
+        let (mut ticked_at, mut stall) = (Instant::now(), None::<FetchStall>);
         while self.count.is_none_or(|count| printed < count) && !interrupted.load(Ordering::Relaxed)
         {
             // Output is flushed before any wait, and otherwise only when its buffer is full.
@@ -272,7 +272,7 @@ impl Args {
         &self,
         obstacle: Option<Error>,
         timeout: Duration,
-        stall: &mut Option<Stall>,
+        stall: &mut Option<FetchStall>,
     ) -> Result<(), Stop> {
         let Some(error) = obstacle else {
             *stall = None;
@@ -281,7 +281,7 @@ impl Args {
         let since = stall.take().map_or_else(Instant::now, |stall| stall.since);
         if since.elapsed() < timeout {
             let partition = error.partition().cloned();
-            *stall = Some(Stall { since, partition });
+            *stall = Some(FetchStall { since, partition });
         } else if self.exit_at_end || self.count.is_some() || error.is_damage() {
             let timeout = humantime::format_duration(timeout);
             return Err(Stop::Failed(format!("{error}; gave up after {timeout}")));

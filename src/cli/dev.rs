@@ -49,23 +49,23 @@ pub(super) struct Args {
     set: Vec<(String, String)>,
 }
 
-enum Event {
+enum DevEvent {
     Ready(usize),
     /// The broker's output has ended and has all been relayed.
     Ended(usize),
     Signal(i32),
 }
 
-struct Node {
+struct DevNode {
     command: Command,
     child: Option<Child>,
 }
 
 /// Whatever still runs is killed when this is dropped.
-struct Nodes {
-    nodes: Vec<Node>,
-    sender: Sender<Event>,
-    events: Receiver<Event>,
+struct DevCluster {
+    nodes: Vec<DevNode>,
+    sender: Sender<DevEvent>,
+    events: Receiver<DevEvent>,
 }
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
@@ -86,13 +86,13 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         }
     };
     let (sender, events) = channel();
-    let mut nodes = Nodes {
+    let mut nodes = DevCluster {
         nodes: Vec::new(),
         sender: sender.clone(),
         events,
     };
     thread::spawn(move || {
-        (signals.forever()).try_for_each(|signal| sender.send(Event::Signal(signal)))
+        (signals.forever()).try_for_each(|signal| sender.send(DevEvent::Signal(signal)))
     });
     let (program, cores) = (std::env::current_exe(), allowed_cores());
     let program = program.map_err(Failure::new)?;
@@ -102,7 +102,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         let command = cluster.command(index, &program, &data_dir, &cores, settings);
         let mut command = command.map_err(Failure::new)?;
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        nodes.nodes.push(Node {
+        nodes.nodes.push(DevNode {
             command,
             child: None,
         });
@@ -122,36 +122,36 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     }
 }
 
-impl Nodes {
+impl DevCluster {
     /// Returns when it is told to stop, or when there is no cluster to keep.
     fn supervise(&mut self, ready_line: &str) -> Result<(), Failure> {
         self.start_missing()?;
         let mut awaited: Vec<_> = (0..self.nodes.len()).collect();
         while let Ok(event) = self.events.recv() {
             match event {
-                Event::Ready(_) if awaited.is_empty() => {}
-                Event::Ready(index) => {
+                DevEvent::Ready(_) if awaited.is_empty() => {}
+                DevEvent::Ready(index) => {
                     awaited.retain(|other| *other != index);
                     if awaited.is_empty() {
                         let _ = writeln!(std::io::stdout(), "{ready_line}");
                     }
                 }
-                Event::Ended(index) if !awaited.is_empty() => {
+                DevEvent::Ended(index) if !awaited.is_empty() => {
                     let (_, ending) = self.reap(index);
                     return Err(Failure::new(format!(
                         "{ending} before the cluster was ready"
                     )));
                 }
-                Event::Ended(index) => {
+                DevEvent::Ended(index) => {
                     let ((_, ending), pid) = (self.reap(index), std::process::id());
                     print_note(format_args!("{ending}; `kill -USR1 {pid}` starts it again"));
                 }
-                Event::Signal(SIGUSR1) => {
+                DevEvent::Signal(SIGUSR1) => {
                     if let Err(Failure::Error(message)) = self.start_missing() {
                         print_note(message);
                     }
                 }
-                Event::Signal(_) => break,
+                DevEvent::Signal(_) => break,
             }
         }
         Ok(())
@@ -173,8 +173,8 @@ impl Nodes {
             thread::spawn(move || {
                 let log = thread::spawn(move || relay(id, stderr, || {}));
                 // A broker prints only its ready line on standard output.
-                relay(id, stdout, || drop(sender.send(Event::Ready(index))));
-                let _ = (log.join(), sender.send(Event::Ended(index)));
+                relay(id, stdout, || drop(sender.send(DevEvent::Ready(index))));
+                let _ = (log.join(), sender.send(DevEvent::Ended(index)));
             });
         }
         Ok(())
@@ -197,12 +197,12 @@ impl Nodes {
         }
         while self.nodes.iter().any(|node| node.child.is_some()) {
             match self.events.recv() {
-                Ok(Event::Ended(index)) => {
+                Ok(DevEvent::Ended(index)) => {
                     if let (false, ending) = self.reap(index) {
                         outcome = Err(Failure::new(ending));
                     }
                 }
-                Ok(Event::Ready(_) | Event::Signal(SIGUSR1)) => {}
+                Ok(DevEvent::Ready(_) | DevEvent::Signal(SIGUSR1)) => {}
                 _ => return Err(Failure::new("the brokers were killed before they stopped")),
             }
         }
@@ -210,7 +210,7 @@ impl Nodes {
     }
 }
 
-impl Drop for Nodes {
+impl Drop for DevCluster {
     fn drop(&mut self) {
         for child in self.nodes.iter_mut().filter_map(|node| node.child.as_mut()) {
             let _ = (child.kill(), child.wait());

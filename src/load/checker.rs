@@ -16,7 +16,7 @@ const MAX_GAPS: usize = 1024;
 
 /// Counts of records, summed over readers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Faults {
+pub struct RecordFaults {
     /// Acknowledged, and never read.
     pub lost: u64,
     pub duplicated: u64,
@@ -27,7 +27,7 @@ pub struct Faults {
     pub unchecked: u64,
 }
 
-impl std::ops::AddAssign for Faults {
+impl std::ops::AddAssign for RecordFaults {
     fn add_assign(&mut self, other: Self) {
         self.lost += other.lost;
         self.duplicated += other.duplicated;
@@ -37,7 +37,7 @@ impl std::ops::AddAssign for Faults {
     }
 }
 
-impl std::fmt::Display for Faults {
+impl std::fmt::Display for RecordFaults {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self {
             lost,
@@ -64,7 +64,7 @@ pub(super) struct Checker {
     expected: Vec<u64>,
     /// Maps a producer and the first sequence number of a gap to the gap's exclusive end.
     gaps: BTreeMap<(usize, u64), u64>,
-    faults: Faults,
+    faults: RecordFaults,
 }
 
 impl Checker {
@@ -73,7 +73,7 @@ impl Checker {
             position,
             expected: vec![0; producers],
             gaps: BTreeMap::new(),
-            faults: Faults::default(),
+            faults: RecordFaults::default(),
         }
     }
 
@@ -129,7 +129,7 @@ impl Checker {
 
     /// `acked` gives each producer's count of acknowledged records. Records past the last one read
     /// count as lost only if `unread_is_lost`, and otherwise as unchecked.
-    pub fn verdict(&self, acked: impl Fn(usize) -> u64, unread_is_lost: bool) -> Faults {
+    pub fn verdict(&self, acked: impl Fn(usize) -> u64, unread_is_lost: bool) -> RecordFaults {
         let mut faults = self.faults;
         for (&(producer, start), &end) in &self.gaps {
             faults.lost += end.min(acked(producer)).saturating_sub(start);
@@ -169,7 +169,7 @@ mod tests {
             read in proptest::collection::vec(0..40u64, 0..80),
             acked in 0..40u64,
         ) {
-            let mut model = Faults::default();
+            let mut model = RecordFaults::default();
             for (index, sequence) in read.iter().enumerate() {
                 if read[..index].contains(sequence) {
                     model.duplicated += 1;

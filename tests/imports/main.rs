@@ -35,9 +35,9 @@ const LAYERS: &[Layer] = &[
                 replication quorum coordinator partition"),
     ("http", "escape log_throttle runtime protocol config clock metadata quorum coordinator partition server"),
     ("broker", "runtime protocol security config storage metadata quorum partition server http"),
-    ("client", "escape runtime protocol security config"),
-    ("load", "escape runtime protocol config client"),
-    ("cli", "escape runtime protocol security config storage metadata quorum coordinator \
+    ("client", "escape protocol security config"),
+    ("load", "escape table runtime protocol config client"),
+    ("cli", "escape table runtime protocol security config storage metadata quorum coordinator \
              broker client load"),
     ("fuzz", "fuzz_input protocol security config storage quorum coordinator"),
 ];

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use procfs::MountEntry;
 use procfs::process::{Limit, LimitValue, Limits};
 
-use super::host::{Change, Host};
+use super::host::{Host, HostChange};
 use super::{Finding, Verdict, sysctls};
 use crate::runtime;
 
@@ -112,7 +112,7 @@ fn governor(host: &Host) -> Seen {
         found.insert(from.clone());
         if from != BEST {
             let to = BEST.to_owned();
-            changes.push(Change { file, from, to });
+            changes.push(HostChange { file, from, to });
         }
     }
     found.first()?;
@@ -120,7 +120,7 @@ fn governor(host: &Host) -> Seen {
     Some((Vec::from_iter(found).join(", "), fix_if_any(why, changes)))
 }
 
-fn fix_if_any(why: &'static str, changes: Vec<Change>) -> Verdict {
+fn fix_if_any(why: &'static str, changes: Vec<HostChange>) -> Verdict {
     match changes.is_empty() {
         true => Verdict::Good,
         false => Verdict::Fix { why, changes },
@@ -171,7 +171,7 @@ fn interrupts(host: &Host) -> Seen {
         .zip(online.iter().cycle())
         .filter_map(|((file, _), core)| {
             let (file, from, to) = (file.clone(), host.value(file)?, core.to_string());
-            (from != to).then_some(Change { file, from, to })
+            (from != to).then_some(HostChange { file, from, to })
         });
     let why = "One core takes all of a card's interrupts, so its shard falls behind the others.";
     Some((found, fix_if_any(why, spread.collect())))

@@ -14,7 +14,7 @@ pub(super) struct Host {
 
 /// A new value for one file, which is named from the host's root.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Change {
+pub(super) struct HostChange {
     pub file: String,
     pub from: String,
     pub to: String,

@@ -8,7 +8,7 @@ mod undo;
 use std::io::Write;
 use std::path::PathBuf;
 
-use self::host::{Change, Host};
+use self::host::{Host, HostChange};
 use super::Failure;
 use super::output::{Output, Stop, counted, with_output};
 use crate::escape::escaped;
@@ -51,7 +51,7 @@ enum Verdict {
     /// `--apply` can mend it.
     Fix {
         why: &'static str,
-        changes: Vec<Change>,
+        changes: Vec<HostChange>,
     },
     /// It takes a restart, a move or a decision about security.
     Manual(String),
@@ -70,7 +70,7 @@ impl Finding {
         Self::new(subject, "not shown by this host", Verdict::Unknown)
     }
 
-    fn changes(&self) -> &[Change] {
+    fn changes(&self) -> &[HostChange] {
         match &self.verdict {
             Verdict::Fix { changes, .. } => changes,
             _ => &[],
@@ -124,8 +124,8 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
 }
 
 /// Printing comes after the work, so that a closed pipe cannot cut the work short.
-fn report(outcome: Result<undo::Outcome, String>, if_empty: &str) -> Result<(), Failure> {
-    let undo::Outcome { done, failed } = outcome.map_err(Failure::new)?;
+fn report(outcome: Result<undo::ChangeResults, String>, if_empty: &str) -> Result<(), Failure> {
+    let undo::ChangeResults { done, failed } = outcome.map_err(Failure::new)?;
     with_output(|out| -> Result<(), Stop> {
         if done.is_empty() && failed.is_empty() {
             writeln!(out, "{if_empty}")?;

@@ -1,6 +1,6 @@
 //! The kernel settings that have a bound. `tuning/90-hayase.conf` holds the same advice.
 
-use super::host::{Change, Host};
+use super::host::{Host, HostChange};
 use super::{Finding, Verdict};
 
 /// 16 pipes of 1 MiB.
@@ -93,7 +93,7 @@ impl Rule {
             return Some(Finding::new(self.name, from, Verdict::Good));
         }
         let (found, to) = (from.clone(), format!("{kept}{wanted}"));
-        let (why, changes) = (self.why, vec![Change { file, from, to }]);
+        let (why, changes) = (self.why, vec![HostChange { file, from, to }]);
         Some(Finding::new(
             self.name,
             found,

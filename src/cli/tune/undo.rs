@@ -6,19 +6,19 @@
 use std::fs;
 use std::io::{self, Write};
 
-use super::host::{Change, Host};
+use super::host::{Host, HostChange};
 
 const FOLDER: &str = "run";
 const FILE: &str = "run/hayase-tune.json";
 
 /// A line for each file.
 #[derive(Default)]
-pub(super) struct Outcome {
+pub(super) struct ChangeResults {
     pub done: Vec<String>,
     pub failed: Vec<String>,
 }
 
-impl Outcome {
+impl ChangeResults {
     fn set(&mut self, host: &Host, file: &str, from: &str, to: &str) -> bool {
         let (result, path) = (host.set(file, to), host.path(file));
         let path = path.display();
@@ -34,7 +34,7 @@ impl Outcome {
     }
 }
 
-fn load(host: &Host) -> Result<Vec<Change>, String> {
+fn load(host: &Host) -> Result<Vec<HostChange>, String> {
     let path = host.path(FILE);
     let changes = match fs::read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -43,7 +43,7 @@ fn load(host: &Host) -> Result<Vec<Change>, String> {
     changes.map_err(|error| format!("cannot read the old values in {}: {error}", path.display()))
 }
 
-fn store(host: &Host, changes: &[Change]) -> Result<(), String> {
+fn store(host: &Host, changes: &[HostChange]) -> Result<(), String> {
     let path = host.path(FILE);
     let write = || {
         if changes.is_empty() {
@@ -64,8 +64,8 @@ fn store(host: &Host, changes: &[Change]) -> Result<(), String> {
 }
 
 /// A change that the host refuses does not stop the others.
-pub(super) fn apply(host: &Host, changes: Vec<Change>) -> Result<Outcome, String> {
-    let mut outcome = Outcome::default();
+pub(super) fn apply(host: &Host, changes: Vec<HostChange>) -> Result<ChangeResults, String> {
+    let mut outcome = ChangeResults::default();
     if changes.is_empty() {
         return Ok(outcome);
     }
@@ -83,12 +83,12 @@ pub(super) fn apply(host: &Host, changes: Vec<Change>) -> Result<Outcome, String
 }
 
 /// A value that cannot be restored stays saved, for another attempt.
-pub(super) fn undo(host: &Host) -> Result<Outcome, String> {
-    let (mut outcome, mut saved) = (Outcome::default(), load(host)?);
+pub(super) fn undo(host: &Host) -> Result<ChangeResults, String> {
+    let (mut outcome, mut saved) = (ChangeResults::default(), load(host)?);
     if saved.is_empty() {
         return Ok(outcome);
     }
-    saved.retain(|Change { file, from, to }| {
+    saved.retain(|HostChange { file, from, to }| {
         if host.value(file).as_ref() == Some(to) {
             return !outcome.set(host, file, to, from);
         }

@@ -13,7 +13,7 @@ use mio::net::TcpStream;
 use super::buffers::{ReceiveBuffer, SendBuffer};
 use super::handshake::Handshake;
 use super::poller::{EngineId, Poller, Readiness};
-use super::stream::Stream;
+use super::stream::ClientStream;
 use super::wire::{self, ClientRequest, ResponseFrame};
 use crate::client::{ConnectionConfig, Error, ErrorKind};
 use crate::protocol::frame::put_request_header;
@@ -46,8 +46,8 @@ struct InFlightRequest<T> {
     completes_at_byte: Option<u64>,
 }
 
-struct Socket {
-    stream: Stream,
+struct OpenSocket {
+    stream: ClientStream,
     /// Until the TCP handshake is done, the time that it must be done by.
     connecting: Option<Instant>,
     writable: bool,
@@ -66,7 +66,7 @@ struct Pause {
 pub(super) struct BrokerConnection<T> {
     pub address: String,
     config: ConnectionConfig,
-    socket: Option<Socket>,
+    socket: Option<OpenSocket>,
     pending: VecDeque<InFlightRequest<T>>,
     next_correlation_id: i32,
     frames: Vec<Bytes>,
@@ -413,8 +413,8 @@ impl<T> BrokerConnection<T> {
         let mut tcp = TcpStream::connect(address)?;
         tcp.set_nodelay(true)?;
         poller.watch(&mut tcp, engine_id, link)?;
-        self.socket = Some(Socket {
-            stream: Stream::new(tcp, session),
+        self.socket = Some(OpenSocket {
+            stream: ClientStream::new(tcp, session),
             connecting: Some(now + CONNECT_TIMEOUT.min(self.config.request_timeout)),
             writable: false,
             send_buffer: SendBuffer::default(),

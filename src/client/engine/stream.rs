@@ -17,12 +17,12 @@ const LARGEST_WRITE_BYTES: usize = 256 << 10;
 /// How a record that holds an alert starts.
 const TLS_ALERT: [u8; 2] = [21, 3];
 
-pub(super) struct Stream {
+pub(super) struct ClientStream {
     pub tcp: TcpStream,
-    tls: Option<Box<Tls>>,
+    tls: Option<Box<ClientTls>>,
 }
 
-struct Tls {
+struct ClientTls {
     session: ClientConnection,
     received: Vec<u8>,
     /// The part of `received` that the session has not seen.
@@ -31,11 +31,11 @@ struct Tls {
     taken_bytes: usize,
 }
 
-impl Stream {
+impl ClientStream {
     pub fn new(tcp: TcpStream, session: Option<ClientConnection>) -> Self {
         let tls = session.map(|mut session| {
             session.set_buffer_limit(Some(LARGEST_WRITE_BYTES));
-            Box::new(Tls {
+            Box::new(ClientTls {
                 session,
                 received: vec![0; FIRST_READ_BYTES],
                 unseen: 0..0,
@@ -56,7 +56,7 @@ impl Stream {
     }
 }
 
-impl Read for Stream {
+impl Read for ClientStream {
     /// A failure of TLS is an error that holds a [`rustls::Error`].
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
         match &mut self.tls {
@@ -67,7 +67,7 @@ impl Read for Stream {
 }
 
 /// After an error the same bytes must be offered again, as some may be on their way.
-impl Write for Stream {
+impl Write for ClientStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.tls {
             None => self.tcp.write(bytes),
@@ -87,7 +87,7 @@ impl Write for Stream {
     }
 }
 
-impl Tls {
+impl ClientTls {
     fn read(&mut self, tcp: &mut TcpStream, room: &mut [u8]) -> io::Result<usize> {
         let (mut filled, mut is_drained) = (0, false);
         loop {

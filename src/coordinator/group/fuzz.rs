@@ -84,7 +84,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             classic,
             ..MemberProfile::default()
         };
-        let current_assignment = CurrentAssignment {
+        let current = CurrentAssignment {
             epoch: 2,
             assigned: [((TOPIC.0, index), 2)].into(),
             ..CurrentAssignment::default()
@@ -92,7 +92,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         [
             ConsumerGroupRecord::MemberProfile(id.into(), Some(profile.into())),
             ConsumerGroupRecord::Target(id.into(), Some(Arc::new([(TOPIC.0, index)].into()))),
-            ConsumerGroupRecord::CurrentAssignment(id.into(), Some(current_assignment.into())),
+            ConsumerGroupRecord::CurrentAssignment(id.into(), Some(current.into())),
         ]
     };
     let old_member = ClassicProfile {

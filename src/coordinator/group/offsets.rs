@@ -186,7 +186,8 @@ impl GroupOffsets {
             return all.filter(|topic| !topic.partitions.is_empty()).collect();
         };
         let one_topic = |topic: &OffsetFetchRequestTopics| {
-            let id = current_id(topics, &topic.name).filter(|&id| is_meant(topic.topic_id, id));
+            let id = current_id(topics, &topic.name)
+                .filter(|&id| matches_requested_id(topic.topic_id, id));
             let partitions = topic.partition_indexes.iter().map(|&index| {
                 one_partition(&topic.name, id, index).unwrap_or_else(|| no_offset(index))
             });
@@ -215,7 +216,7 @@ pub(super) fn current_id(topics: &dyn TopicLookup, name: &str) -> Option<TopicId
 }
 
 /// False if a request gave a topic id, and the topic was re-created after that id was resolved.
-fn is_meant(requested: Uuid, current: TopicId) -> bool {
+fn matches_requested_id(requested: Uuid, current: TopicId) -> bool {
     requested.is_nil() || requested == current.0
 }
 
@@ -270,7 +271,9 @@ pub fn commit_response(
         let found = topics.find(&topic.name);
         let partitions = topic.partitions.iter().map(|partition| {
             let outcome = match found {
-                Some((id, _)) if !is_meant(topic.topic_id, id) => Err(ErrorCode::UnknownTopicId),
+                Some((id, _)) if !matches_requested_id(topic.topic_id, id) => {
+                    Err(ErrorCode::UnknownTopicId)
+                }
                 Some((id, _)) if has_partition(found, partition.partition_index) => {
                     validate(&topic.name, id, partition)
                 }

@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Sockets, Traffic, unless_blocked};
+use super::{FloorState, Sockets, unless_blocked};
 
-pub(super) fn feed(traffic: &Traffic, sockets: &mut Sockets) -> io::Result<()> {
+pub(super) fn feed(traffic: &FloorState, sockets: &mut Sockets) -> io::Result<()> {
     let frame_bytes = traffic.frame.len();
     // Small requests go out together, as they would from a client that pipelines.
     let frames = traffic

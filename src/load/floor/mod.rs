@@ -25,7 +25,7 @@ use crate::protocol::batch::BatchBuilder;
 use crate::runtime::{pin_thread, raise_open_file_limit, thread_cpu_time};
 
 /// The parameters that the server and the feeder share, and their counters.
-struct Traffic {
+struct FloorState {
     /// One batch. Every producer sends it over and over.
     frame: Vec<u8>,
     records_per_frame: u64,
@@ -41,7 +41,7 @@ struct Traffic {
     stop: AtomicBool,
 }
 
-impl Traffic {
+impl FloorState {
     fn new(workload: &Workload) -> Result<Self, Error> {
         let records = match workload.keys {
             0 => workload.batch_records(),
@@ -220,7 +220,7 @@ pub fn measure_floor(
     let max_records = workload
         .records_in(workload.max_bytes)
         .min(room.unwrap_or(u64::MAX) / workload.record_size.0);
-    let traffic = &Traffic::new(workload)?;
+    let traffic = &FloorState::new(workload)?;
     let file = &tempfile::tempfile_in(dir.path()).map_err(cannot("create the floor's file"))?;
     let (mut near, mut far) =
         Sockets::pair(workload.topics * workload.producers, workload.readers())

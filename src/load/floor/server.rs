@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Sockets, Traffic, unless_blocked};
+use super::{FloorState, Sockets, unless_blocked};
 use crate::protocol::batch::Batch;
 use crate::runtime::{preallocate, sendfile, write_vectored_at};
 
@@ -23,7 +23,7 @@ struct ProducerBuffer {
     unsent_acks: usize,
 }
 
-pub(super) fn serve(traffic: &Traffic, sockets: &mut Sockets, file: &File) -> io::Result<()> {
+pub(super) fn serve(traffic: &FloorState, sockets: &mut Sockets, file: &File) -> io::Result<()> {
     let frame_bytes = traffic.frame.len();
     let buffer_frames = (BUFFER_BYTES / frame_bytes).clamp(1, traffic.window + 1);
     let inbox = |_| ProducerBuffer {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::compare::Comparison;
 pub use self::limit::Limit;
-use super::checker::Faults;
+use super::checker::RecordFaults;
 use super::hardware::Hardware;
 use super::{Error, MIB, Workload, cannot};
 use crate::table::{Table, TableFormat};
@@ -48,7 +48,7 @@ pub struct Report {
     /// The rate of reading is the result, and costs are per byte read.
     pub drains_backlog: bool,
     #[serde(flatten)]
-    pub faults: Faults,
+    pub faults: RecordFaults,
     pub produce_latency_us: LatencySummary,
     pub end_to_end_latency_us: LatencySummary,
     pub limit: Limit,
@@ -178,10 +178,10 @@ impl Report {
 
     /// Why the run counts as failed, if it does.
     pub fn failure(&self) -> Option<String> {
-        let found = Faults {
+        let found = RecordFaults {
             unchecked: 0,
             ..self.faults
-        } != Faults::default();
+        } != RecordFaults::default();
         let faults = found.then(|| format!("the check failed: {}", self.faults));
         let causes: Vec<_> = self.error.iter().cloned().chain(faults).collect();
         (!causes.is_empty()).then(|| causes.join("; "))

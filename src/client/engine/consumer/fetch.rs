@@ -12,7 +12,7 @@ use super::super::wire::{ResponseFrame, text};
 use super::aborts::AbortedTransactions;
 use super::headers::{self, BatchBounds};
 use super::read::CompletedFetch;
-use super::{ConsumerEngine, ConsumerRequest, FetchState, NO_EPOCH, Routed};
+use super::{ConsumerEngine, ConsumerRequest, NO_EPOCH, Routed, SlotState};
 use crate::client::{Error, IsolationLevel};
 use crate::protocol::ErrorCode;
 
@@ -63,7 +63,7 @@ impl ConsumerEngine {
     /// Fetches the partitions in `routed` that have an offset. `routed` must be sorted by topic.
     pub(super) fn fetch(&mut self, link: LinkId, routed: &mut Vec<Routed>, now: Instant) {
         let session = &mut self.sessions[link.0];
-        routed.retain(|&(index, _)| self.slots[index].state == FetchState::Fetching);
+        routed.retain(|&(index, _)| self.slots[index].state == SlotState::Fetching);
         if routed.is_empty() || !session.may_fetch() {
             return;
         }

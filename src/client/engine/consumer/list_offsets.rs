@@ -7,7 +7,7 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 
 use super::super::cluster::LinkId;
 use super::super::wire::{ResponseFrame, text};
-use super::{ConsumerEngine, ConsumerRequest, FetchState, Routed};
+use super::{ConsumerEngine, ConsumerRequest, Routed, SlotState};
 use crate::client::{Error, Position};
 
 const LATEST: i64 = -1;
@@ -20,7 +20,7 @@ impl ConsumerEngine {
         let (mut topics, mut asked_for) = (Vec::<ListOffsetsTopic>::new(), Vec::new());
         for &(index, epoch) in routed {
             let slot = &mut self.slots[index];
-            let FetchState::ListingOffsets {
+            let SlotState::ListingOffsets {
                 target,
                 end,
                 asked: asked @ false,
@@ -92,7 +92,7 @@ impl ConsumerEngine {
             });
         for &(index, generation) in asked_for {
             let slot = &mut self.slots[index];
-            let FetchState::ListingOffsets {
+            let SlotState::ListingOffsets {
                 target,
                 end,
                 asked,

@@ -17,7 +17,7 @@ use foldhash::HashMap;
 use self::fetch::ClientFetchSession;
 use self::read::FetchBuffer;
 pub(in crate::client) use self::slot::NO_EPOCH;
-use self::slot::{FetchState, PartitionSlot};
+use self::slot::{PartitionSlot, SlotState};
 use super::cluster::{ClusterClient, LinkId, RETRY_BACKOFF};
 use super::{Poller, TopicKey, no_later_than};
 use crate::client::{ConsumerConfig, Error, ErrorKind, OffsetJump, Position, TopicPartition};
@@ -93,7 +93,7 @@ impl ConsumerEngine {
     }
 
     fn assigned(&self) -> impl Iterator<Item = &PartitionSlot> + Clone {
-        (self.slots.iter()).filter(|slot| slot.state != FetchState::Unassigned)
+        (self.slots.iter()).filter(|slot| slot.state != SlotState::Unassigned)
     }
 
     pub(in crate::client) fn bootstrap(&mut self, poller: &mut Poller) -> Result<(), Error> {
@@ -216,7 +216,7 @@ impl ConsumerEngine {
 
     pub(in crate::client) fn unassign(&mut self, topic: &str, partition: i32) {
         if let Some(index) = self.find(topic, partition) {
-            self.slots[index].enter(FetchState::Unassigned);
+            self.slots[index].enter(SlotState::Unassigned);
             let gone = TopicPartition::new(topic, partition);
             self.errors.retain(|error| error.partition() != Some(&gone));
         }
@@ -226,7 +226,7 @@ impl ConsumerEngine {
         let index = *self
             .slot_of
             .get(&(self.cluster.topics.find(topic)?, partition))?;
-        (self.slots[index].state != FetchState::Unassigned).then_some(index)
+        (self.slots[index].state != SlotState::Unassigned).then_some(index)
     }
 
     pub(in crate::client) fn require_assigned(
@@ -328,9 +328,9 @@ impl ConsumerEngine {
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
             match slot.state {
-                FetchState::Unassigned | FetchState::Stopped => continue,
-                FetchState::Fetching if !self.fetches => continue,
-                FetchState::Fetching
+                SlotState::Unassigned | SlotState::Stopped => continue,
+                SlotState::Fetching if !self.fetches => continue,
+                SlotState::Fetching
                     if slot.validated_in.is_some() && slot.fetch_offset >= slot.end =>
                 {
                     continue;
@@ -341,7 +341,7 @@ impl ConsumerEngine {
             if let Some(at) = slot.retry_at {
                 no_later_than(&mut due, at);
             } else if let Some((link, epoch)) = self.cluster.leader(slot.topic, slot.partition) {
-                if slot.state != FetchState::Fetching
+                if slot.state != SlotState::Fetching
                     || self.sessions[link.0].may_fetch() && self.prepare_fetch(index, epoch)
                 {
                     routed[link.0].push((index, epoch));
@@ -375,7 +375,7 @@ impl ConsumerEngine {
             self.on_topic_recreated(index);
         }
         self.slots[index].topic_id = topic_id;
-        self.slots[index].state != FetchState::Stopped
+        self.slots[index].state != SlotState::Stopped
     }
 
     /// Backs off after a transient error, and stops the slot after any other.
@@ -394,7 +394,7 @@ impl ConsumerEngine {
 
     fn stop(&mut self, index: usize, error: Error) {
         let slot = &mut self.slots[index];
-        slot.enter(FetchState::Stopped);
+        slot.enter(SlotState::Stopped);
         self.errors
             .push_back(error.at(&self.cluster.topics[slot.topic].name, slot.partition));
     }

@@ -13,7 +13,7 @@ pub(in crate::client) const NO_EPOCH: i32 = -1;
 const MAX_REFETCH_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum FetchState {
+pub(super) enum SlotState {
     Unassigned,
     /// The offset must be looked up. For a timestamp, the end offset is looked up first, so that a
     /// record appended after a lookup without a match is not skipped.
@@ -43,7 +43,7 @@ pub(super) struct PartitionSlot {
     /// The id of the topic that the position refers to. Nil until the first fetch, or if the
     /// brokers have no topic ids.
     pub topic_id: Uuid,
-    pub state: FetchState,
+    pub state: SlotState,
     /// Incremented by every seek, to invalidate the responses to earlier requests.
     pub generation: u32,
     /// The next offset to return to the caller.
@@ -74,7 +74,7 @@ impl PartitionSlot {
             topic,
             partition,
             topic_id: Uuid::nil(),
-            state: FetchState::Unassigned,
+            state: SlotState::Unassigned,
             generation: 0,
             position: None,
             last_epoch: NO_EPOCH,
@@ -90,7 +90,7 @@ impl PartitionSlot {
         }
     }
 
-    pub fn enter(&mut self, state: FetchState) {
+    pub fn enter(&mut self, state: SlotState) {
         self.state = state;
         self.generation = self.generation.wrapping_add(1);
         (self.retry_at, self.obstacle, self.damage) = (None, None, None);
@@ -105,11 +105,11 @@ impl PartitionSlot {
         (self.topic_id, self.last_epoch) = (Uuid::nil(), NO_EPOCH);
         (self.validated_in, self.high_watermark) = (None, None);
         if let Position::Offset(offset) = target {
-            self.enter(FetchState::Fetching);
+            self.enter(SlotState::Fetching);
             (self.position, self.fetch_offset, self.seek_offset) = (Some(offset), offset, offset);
             self.is_batch_boundary = false;
         } else {
-            self.enter(FetchState::ListingOffsets {
+            self.enter(SlotState::ListingOffsets {
                 target,
                 end: None,
                 asked: false,
@@ -145,7 +145,7 @@ impl PartitionSlot {
     pub fn refetch_damaged(&mut self, position: i64, error: Error, now: Instant) -> bool {
         let known = self.damage.take().filter(|it| it.position == position);
         let attempts = known.map_or(1, |it| it.attempts.saturating_add(1));
-        self.enter(FetchState::Fetching);
+        self.enter(SlotState::Fetching);
         (self.fetch_offset, self.is_batch_boundary) = (position, position != self.seek_offset);
         self.retry_at = Some(now + (RETRY_BACKOFF * attempts).min(MAX_REFETCH_BACKOFF));
         self.damage = Some(CorruptBatch {

@@ -23,7 +23,7 @@ use crate::coordinator::group::classic::{self, CONSUMER, ClassicJoin, select_pro
 use crate::coordinator::group::offsets::has_partition;
 use crate::coordinator::group::record::MemberProtocol;
 use crate::coordinator::group::record::consumer::{
-    ClassicProfile, MemberProfile, MemberState, Subscription, TopicIdPartitions,
+    ClassicProfile, MemberProfile, ReconciliationState, Subscription, TopicIdPartitions,
 };
 use crate::coordinator::{Now, TopicLookup, by_topic, own};
 use crate::protocol::ErrorCode;
@@ -102,10 +102,10 @@ impl ConsumerGroup {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
         self.renew_session(&id, settings, now);
-        let current_assignment = self.live.current_assignment(&id);
+        let current = self.live.current_assignment(&id);
         // A member that must revoke partitions first needs this response, to learn which.
-        if current_assignment.epoch < self.live.target.epoch
-            && current_assignment.state != MemberState::UnrevokedPartitions
+        if current.epoch < self.live.target.epoch
+            && current.state != ReconciliationState::UnrevokedPartitions
         {
             self.start_rebalance_timer(&id, now);
             return Err(ErrorCode::RebalanceInProgress);
@@ -129,15 +129,15 @@ impl ConsumerGroup {
         if may_change {
             self.update_targets(settings, now);
         }
-        let current_assignment = self.live.current_assignment(&id);
-        let has_step = match current_assignment.state {
-            _ if current_assignment.epoch < self.live.target.epoch => true,
-            MemberState::Stable => false,
-            MemberState::UnrevokedPartitions => true,
+        let current = self.live.current_assignment(&id);
+        let has_step = match current.state {
+            _ if current.epoch < self.live.target.epoch => true,
+            ReconciliationState::Stable => false,
+            ReconciliationState::UnrevokedPartitions => true,
             // An eager member revokes everything at each join, so it rejoins only once all of its
             // missing partitions are free.
-            MemberState::UnreleasedPartitions => (self.live.target_of(&id).iter())
-                .all(|it| current_assignment.assigned.contains_key(it) || !self.index.is_held(it)),
+            ReconciliationState::UnreleasedPartitions => (self.live.target_of(&id).iter())
+                .all(|it| current.assigned.contains_key(it) || !self.index.is_owned(it)),
         };
         if has_step {
             self.start_rebalance_timer(&id, now);

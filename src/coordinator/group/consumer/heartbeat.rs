@@ -200,21 +200,18 @@ impl ConsumerGroup {
             request.rebalance_timeout_ms >= 0 && heartbeat.subscribes() && owned.is_some();
         let owned = owned.or_else(|| self.implicitly_owned(&id, now));
         self.reconcile(&id, request.member_epoch, owned.as_ref(), has_lost_topics);
-        let current_assignment = self.live.current_assignment(&id);
+        let current = self.live.current_assignment(&id);
         self.time_revocation(&id, &before, owned.as_ref(), now);
 
         let has_changed = request.member_epoch != before.epoch
-            || (!Arc::ptr_eq(&before, &current_assignment)
-                && !before
-                    .assigned
-                    .keys()
-                    .eq(current_assignment.assigned.keys()));
+            || (!Arc::ptr_eq(&before, &current)
+                && !before.assigned.keys().eq(current.assigned.keys()));
         Ok(ConsumerGroupHeartbeatResponse::default()
             .with_member_id(Some(id))
-            .with_member_epoch(current_assignment.epoch)
+            .with_member_epoch(current.epoch)
             .with_heartbeat_interval_ms(settings.consumer.heartbeat_interval_ms)
             .with_assignment(
-                (is_full_request || has_changed).then(|| assignment(&current_assignment.assigned)),
+                (is_full_request || has_changed).then(|| assignment(&current.assigned)),
             ))
     }
 
@@ -345,23 +342,19 @@ impl ConsumerGroup {
         owned: Option<&TopicIdPartitions>,
     ) -> Result<StrBytes, HeartbeatError> {
         let id = self.sender(heartbeat)?;
-        let (epoch, current_assignment) = (
+        let (epoch, current) = (
             heartbeat.request.member_epoch,
             self.live.current_assignment(&id),
         );
-        let missed_response = epoch == current_assignment.previous_epoch
-            && epoch < current_assignment.epoch
-            && owned.is_some_and(|owned| {
-                owned
-                    .iter()
-                    .all(|it| current_assignment.since(it).is_some())
-            });
-        if epoch == current_assignment.epoch || missed_response {
+        let missed_response = epoch == current.previous_epoch
+            && epoch < current.epoch
+            && owned.is_some_and(|owned| owned.iter().all(|it| current.since(it).is_some()));
+        if epoch == current.epoch || missed_response {
             return Ok(id);
         }
         let message = format!(
             "The member is in epoch {}, not {epoch}. It must give up its partitions and join again.",
-            current_assignment.epoch
+            current.epoch
         );
         Err(HeartbeatError(ErrorCode::FencedMemberEpoch, message))
     }

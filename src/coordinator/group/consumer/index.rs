@@ -19,7 +19,7 @@ pub(super) struct MemberIndex {
     pub subscribers: BTreeMap<Arc<Subscription>, BTreeSet<StrBytes>>,
     pub classic_members: usize,
     /// How many members own each partition. More than one only if a classic leader assigned it so.
-    holders: HashMap<TopicIdPartition, u32>,
+    owner_counts: HashMap<TopicIdPartition, u32>,
 }
 
 impl MemberIndex {
@@ -28,14 +28,14 @@ impl MemberIndex {
         for (id, profile) in &tables.profiles {
             index.add(id, profile);
         }
-        for current_assignment in tables.current_assignments.values() {
-            index.hold(current_assignment);
+        for current in tables.current_assignments.values() {
+            index.add_owner(current);
         }
         index
     }
 
     /// Call before applying `change` to `tables`.
-    pub fn follow(&mut self, tables: &GroupTables, change: &ConsumerGroupRecord) {
+    pub fn update(&mut self, tables: &GroupTables, change: &ConsumerGroupRecord) {
         match change {
             ConsumerGroupRecord::MemberProfile(id, new) => {
                 if let Some(old) = tables.profiles.get(id) {
@@ -47,10 +47,10 @@ impl MemberIndex {
             }
             ConsumerGroupRecord::CurrentAssignment(id, new) => {
                 if let Some(new) = new {
-                    self.hold(new);
+                    self.add_owner(new);
                 }
                 if let Some(old) = tables.current_assignments.get(id) {
-                    self.release(old);
+                    self.remove_owner(old);
                 }
             }
             ConsumerGroupRecord::Epoch(_)
@@ -59,8 +59,8 @@ impl MemberIndex {
         }
     }
 
-    pub fn is_held(&self, partition: &TopicIdPartition) -> bool {
-        self.holders.contains_key(partition)
+    pub fn is_owned(&self, partition: &TopicIdPartition) -> bool {
+        self.owner_counts.contains_key(partition)
     }
 
     fn add(&mut self, id: &StrBytes, profile: &MemberProfile) {
@@ -85,25 +85,17 @@ impl MemberIndex {
         self.classic_members -= usize::from(profile.classic.is_some());
     }
 
-    fn hold(&mut self, current_assignment: &CurrentAssignment) {
-        for &partition in current_assignment
-            .assigned
-            .keys()
-            .chain(current_assignment.revoking.keys())
-        {
-            *self.holders.entry(partition).or_default() += 1;
+    fn add_owner(&mut self, current: &CurrentAssignment) {
+        for &partition in current.assigned.keys().chain(current.revoking.keys()) {
+            *self.owner_counts.entry(partition).or_default() += 1;
         }
     }
 
-    fn release(&mut self, current_assignment: &CurrentAssignment) {
-        for partition in current_assignment
-            .assigned
-            .keys()
-            .chain(current_assignment.revoking.keys())
-        {
-            match self.holders.get_mut(partition) {
+    fn remove_owner(&mut self, current: &CurrentAssignment) {
+        for partition in current.assigned.keys().chain(current.revoking.keys()) {
+            match self.owner_counts.get_mut(partition) {
                 Some(count @ 2..) => *count -= 1,
-                _ => drop(self.holders.remove(partition)),
+                _ => drop(self.owner_counts.remove(partition)),
             }
         }
     }

@@ -10,7 +10,8 @@ use super::classic::{by_id, to_member_profile};
 use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::classic::{CONSUMER, ClassicGroup, select_protocol};
 use crate::coordinator::group::record::consumer::{
-    ConsumerGroupRecord, CurrentAssignment, GroupEpoch, MemberState, TargetEpoch, TopicIdPartitions,
+    ConsumerGroupRecord, CurrentAssignment, GroupEpoch, ReconciliationState, TargetEpoch,
+    TopicIdPartitions,
 };
 use crate::coordinator::group::record::{StoredGroup, StoredMember};
 use crate::coordinator::{Now, TopicLookup};
@@ -62,12 +63,12 @@ pub(in crate::coordinator::group) fn upgrade(
         }
         // A cooperative member keeps reading its revoked partitions until it rejoins.
         let revoking = &owned - &assigned;
-        let current_assignment = CurrentAssignment {
+        let current = CurrentAssignment {
             epoch,
             previous_epoch: epoch,
             state: match revoking.is_empty() {
-                true => MemberState::Stable,
-                false => MemberState::UnrevokedPartitions,
+                true => ReconciliationState::Stable,
+                false => ReconciliationState::UnrevokedPartitions,
             },
             assigned: assigned.iter().map(|&it| (it, epoch)).collect(),
             revoking: revoking.into_iter().map(|it| (it, epoch)).collect(),
@@ -75,7 +76,7 @@ pub(in crate::coordinator::group) fn upgrade(
         changes.extend([
             ConsumerGroupRecord::MemberProfile(id.clone(), Some(Arc::new(profile))),
             ConsumerGroupRecord::Target(id.clone(), Some(Arc::new(assigned))),
-            ConsumerGroupRecord::CurrentAssignment(id.clone(), Some(Arc::new(current_assignment))),
+            ConsumerGroupRecord::CurrentAssignment(id.clone(), Some(Arc::new(current))),
         ]);
     }
     Ok(changes)
@@ -99,7 +100,7 @@ impl ConsumerGroup {
             .live
             .current_assignments
             .values()
-            .map(|current_assignment| current_assignment.epoch);
+            .map(|current| current.epoch);
         let generation = epochs.next()?;
         if epochs.any(|epoch| epoch != generation) {
             return None;

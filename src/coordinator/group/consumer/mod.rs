@@ -32,7 +32,9 @@ use self::matcher::{RegexMatcher, TopicAccess};
 use self::tables::{GroupTables, member_tombstones};
 use super::GroupSettings;
 use super::record::GroupRecord;
-use super::record::consumer::{ConsumerGroupRecord, MemberProfile, MemberState, TargetEpoch};
+use super::record::consumer::{
+    ConsumerGroupRecord, MemberProfile, ReconciliationState, TargetEpoch,
+};
 use crate::coordinator::{Now, ReplySender, answer};
 use crate::protocol::ErrorCode;
 
@@ -120,7 +122,7 @@ impl ConsumerGroup {
             });
             let ends_ms = now.monotonic_ms + i64::from(profile.rebalance_timeout_ms);
             session.rebalance_deadline_ms = (self.live.current_assignment(id).state
-                == MemberState::UnrevokedPartitions)
+                == ReconciliationState::UnrevokedPartitions)
                 .then(|| session.rebalance_deadline_ms.unwrap_or(ends_ms));
             session.implicit_revocation_ms = None;
             self.sessions.insert(id.clone(), session);
@@ -188,7 +190,7 @@ impl ConsumerGroup {
     }
 
     fn change(&mut self, change: ConsumerGroupRecord) {
-        self.index.follow(&self.live, &change);
+        self.index.update(&self.live, &change);
         self.live.apply(change.clone());
         self.changes.push(GroupRecord::Consumer(change));
     }

@@ -10,7 +10,7 @@ use super::ConsumerGroup;
 use crate::coordinator::TopicLookup;
 use crate::coordinator::group::offsets::has_partition;
 use crate::coordinator::group::record::consumer::{
-    ConsumerGroupRecord, CurrentAssignment, MemberState, PartitionEpochs, TopicIdPartition,
+    ConsumerGroupRecord, CurrentAssignment, PartitionEpochs, ReconciliationState, TopicIdPartition,
     TopicIdPartitions,
 };
 use crate::protocol::ErrorCode;
@@ -19,7 +19,7 @@ use crate::protocol::ErrorCode;
 const COMMIT_WITH_EPOCH: i16 = 9;
 
 impl CurrentAssignment {
-    /// The epoch in which the member got `partition`, if it holds it.
+    /// The epoch in which the member was assigned `partition`, if it owns it.
     pub(super) fn since(&self, partition: &TopicIdPartition) -> Option<i32> {
         (self
             .assigned
@@ -44,7 +44,7 @@ impl ConsumerGroup {
         let still_has = |held: &PartitionEpochs| {
             (held.keys()).any(|it| owned.is_none_or(|owned| owned.contains(it)))
         };
-        let is_reconciled = old.state == MemberState::Stable && old.epoch == target_epoch;
+        let is_reconciled = old.state == ReconciliationState::Stable && old.epoch == target_epoch;
         if still_has(&old.revoking) || (is_reconciled && !has_new_target) {
             return;
         }
@@ -52,22 +52,22 @@ impl ConsumerGroup {
         let (mut assigned, mut revoking): (PartitionEpochs, PartitionEpochs) =
             (old.assigned.iter().map(|(&it, &since)| (it, since)))
                 .partition(|(it, _)| target.contains(it));
-        let mut state = MemberState::UnrevokedPartitions;
+        let mut state = ReconciliationState::UnrevokedPartitions;
         // A partition that is missing from `owned` is not necessarily revoked: the client may be
         // about to start on it.
         let may_take = revoking.values().any(|&since| since <= epoch);
         if !may_take && !still_has(&revoking) {
             revoking.clear();
-            state = MemberState::Stable;
+            state = ReconciliationState::Stable;
             for &partition in target.iter().filter(|it| !old.assigned.contains_key(it)) {
-                if self.index.is_held(&partition) && !old.revoking.contains_key(&partition) {
-                    state = MemberState::UnreleasedPartitions;
+                if self.index.is_owned(&partition) && !old.revoking.contains_key(&partition) {
+                    state = ReconciliationState::UnreleasedPartitions;
                 } else {
                     assigned.insert(partition, target_epoch);
                 }
             }
         }
-        let stays = state == MemberState::UnrevokedPartitions || old.epoch == target_epoch;
+        let stays = state == ReconciliationState::UnrevokedPartitions || old.epoch == target_epoch;
         let new = CurrentAssignment {
             epoch: if stays { old.epoch } else { target_epoch },
             previous_epoch: if stays { old.previous_epoch } else { epoch },
@@ -102,21 +102,18 @@ impl ConsumerGroup {
         if !is_classic && version.is_some_and(|version| version < COMMIT_WITH_EPOCH) {
             return Err(ErrorCode::UnsupportedVersion);
         }
-        let current_assignment = self.live.current_assignment(&id);
-        let has_held_all = || {
+        let current = self.live.current_assignment(&id);
+        let has_owned_all = || {
             request.topics.iter().all(|topic| {
                 let found = topics.find(&topic.name);
                 let indexes = topic.partitions.iter().map(|it| it.partition_index);
                 indexes.filter(|&it| has_partition(found, it)).all(|index| {
-                    let since = found.and_then(|(id, _)| current_assignment.since(&(id, index)));
+                    let since = found.and_then(|(id, _)| current.since(&(id, index)));
                     since.is_some_and(|since| since <= epoch)
                 })
             })
         };
-        if epoch >= 0
-            && (epoch == current_assignment.epoch
-                || (epoch < current_assignment.epoch && has_held_all()))
-        {
+        if epoch >= 0 && (epoch == current.epoch || (epoch < current.epoch && has_owned_all())) {
             Ok(())
         } else {
             Err(stale(is_classic))

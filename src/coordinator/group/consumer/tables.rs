@@ -16,7 +16,7 @@ use crate::coordinator::group::record::consumer::{
 pub(super) struct GroupTables {
     pub group: GroupEpoch,
     pub target: TargetEpoch,
-    /// The members are those who have a profile.
+    /// A member exists if and only if it has a profile.
     pub profiles: BTreeMap<StrBytes, Arc<MemberProfile>>,
     pub targets: BTreeMap<StrBytes, Arc<TopicIdPartitions>>,
     pub current_assignments: BTreeMap<StrBytes, Arc<CurrentAssignment>>,
@@ -29,8 +29,8 @@ impl GroupTables {
             ConsumerGroupRecord::TargetEpoch(epoch) => self.target = epoch.unwrap_or_default(),
             ConsumerGroupRecord::MemberProfile(id, profile) => set(&mut self.profiles, id, profile),
             ConsumerGroupRecord::Target(id, target) => set(&mut self.targets, id, target),
-            ConsumerGroupRecord::CurrentAssignment(id, current_assignment) => {
-                set(&mut self.current_assignments, id, current_assignment)
+            ConsumerGroupRecord::CurrentAssignment(id, current) => {
+                set(&mut self.current_assignments, id, current)
             }
         }
     }

@@ -13,7 +13,7 @@ use super::ConsumerGroup;
 use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::classic::CONSUMER;
 use crate::coordinator::group::offsets::TopicsInUse;
-use crate::coordinator::group::record::consumer::{MemberState, TopicIdPartition};
+use crate::coordinator::group::record::consumer::{ReconciliationState, TopicIdPartition};
 use crate::coordinator::{TopicLookup, by_topic, own};
 use crate::protocol::PartitionId;
 
@@ -26,7 +26,7 @@ impl ConsumerGroup {
         } else if target_epoch < self.live.group.epoch {
             "Assigning"
         } else if current_assignments
-            .all(|it| it.state == MemberState::Stable && it.epoch == target_epoch)
+            .all(|it| it.state == ReconciliationState::Stable && it.epoch == target_epoch)
         {
             "Stable"
         } else {
@@ -43,18 +43,14 @@ impl ConsumerGroup {
 
     pub fn described(&self, settings: &GroupSettings, topics: &dyn TopicLookup) -> DescribedGroup {
         let members = self.live.profiles.iter().map(|(id, profile)| {
-            let (current_assignment, subscription) =
-                (self.live.current_assignment(id), &profile.subscription);
-            let held = current_assignment
-                .assigned
-                .keys()
-                .chain(current_assignment.revoking.keys());
+            let (current, subscription) = (self.live.current_assignment(id), &profile.subscription);
+            let held = current.assigned.keys().chain(current.revoking.keys());
             let names = subscription.names.iter().cloned().map(TopicName);
             Member::default()
                 .with_member_id(id.clone())
                 .with_instance_id(profile.instance_id.clone())
                 .with_rack_id(profile.rack_id.clone())
-                .with_member_epoch(current_assignment.epoch)
+                .with_member_epoch(current.epoch)
                 .with_client_id(profile.client_id.clone())
                 .with_client_host(profile.client_host.clone())
                 .with_subscribed_topic_names(names.collect())

@@ -11,7 +11,7 @@ use kafka_protocol::messages::offset_fetch_response::OffsetFetchResponseTopics;
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{GroupCoordinator, OnWritten};
+use super::{AfterGroupWrite, GroupCoordinator};
 use crate::coordinator::group::offsets::{GroupOffsets, OffsetKey, OffsetQuery, plan_commit};
 use crate::coordinator::group::record::GroupRecord;
 use crate::coordinator::group::writes::{GroupWrite, WriteKind};
@@ -69,7 +69,10 @@ impl GroupCoordinator {
     /// unmapped.
     pub fn write_marker(&mut self, marker: Marker, reply: ReplySender<()>) {
         self.transactions.tokens.remove(&marker.producer_id);
-        let (kind, then) = (WriteKind::Marker(marker), OnWritten::MarkerWritten(reply));
+        let (kind, then) = (
+            WriteKind::Marker(marker),
+            AfterGroupWrite::MarkerWritten(reply),
+        );
         // Only records can make a write too large.
         let _ = (self.writes).push(GroupWrite::new(
             &StrBytes::default(),
@@ -112,7 +115,12 @@ impl GroupCoordinator {
     ) {
         let allowed = self.validate_commit(id, request, Some(version), now);
         let (records, response) = plan_commit(request, allowed, &self.settings, now);
-        self.write(id, records, OnWritten::Committed(response, reply), now);
+        self.write(
+            id,
+            records,
+            AfterGroupWrite::Committed(response, reply),
+            now,
+        );
     }
 
     pub(super) fn commit_in_transaction(
@@ -138,7 +146,12 @@ impl GroupCoordinator {
         let (records, response) = plan_commit(request, allowed, &self.settings, now);
         let kind = WriteKind::Transactional(guard.producer);
         self.submit(
-            GroupWrite::new(id, kind, records, OnWritten::Committed(response, reply)),
+            GroupWrite::new(
+                id,
+                kind,
+                records,
+                AfterGroupWrite::Committed(response, reply),
+            ),
             now,
         );
     }

@@ -3,7 +3,7 @@
 use kafka_protocol::messages::{ConsumerGroupHeartbeatResponse, JoinGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{GroupCoordinator, OnWritten, consumer_group_of};
+use super::{AfterGroupWrite, GroupCoordinator, consumer_group_of};
 use crate::coordinator::group::ClassicJoin;
 use crate::coordinator::group::classic::ClassicGroup;
 use crate::coordinator::group::consumer::{ConsumerHeartbeat, HeartbeatError, compile, upgrade};
@@ -42,7 +42,7 @@ impl GroupCoordinator {
             Ok(records) => self.write_exclusively(
                 id,
                 records,
-                OnWritten::Upgraded(heartbeat.into(), reply),
+                AfterGroupWrite::Upgraded(heartbeat.into(), reply),
                 now,
             ),
             Err(error) => answer(reply, Ok(error.response())),
@@ -143,7 +143,7 @@ impl GroupCoordinator {
             .flat_map(|it| it.tombstones())
             .collect();
         records.push(GroupRecord::Group(Some(stored.clone())));
-        self.write_exclusively(id, records, OnWritten::Downgraded(stored, join), now);
+        self.write_exclusively(id, records, AfterGroupWrite::Downgraded(stored, join), now);
     }
 
     pub(super) fn finish_downgrade(
@@ -180,7 +180,7 @@ impl GroupCoordinator {
             id,
             WriteKind::Plain,
             records,
-            OnWritten::ConsumerGroupChanged,
+            AfterGroupWrite::ConsumerGroupChanged,
         );
         if !write.records.is_empty() && self.writes.push(write).is_some() {
             consumer_group.write_refused(error_for_client(ErrorCode::MessageTooLarge));

@@ -6,7 +6,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Group, GroupCoordinator, LeaveResults, OnWritten};
+use super::{AfterGroupWrite, Group, GroupCoordinator, LeaveResults};
 use crate::coordinator::group::ClassicJoin;
 use crate::coordinator::group::record::GroupRecord;
 use crate::coordinator::{Now, ReplySender, answer, own};
@@ -120,7 +120,7 @@ impl GroupCoordinator {
         match group.classic.take_record() {
             Some(emptied) => {
                 let records = vec![GroupRecord::Group(Some(emptied))];
-                self.write(id, records, OnWritten::Left(results, reply), now);
+                self.write(id, records, AfterGroupWrite::Left(results, reply), now);
             }
             None => answer(reply, Ok(results)),
         }

@@ -70,7 +70,7 @@ pub enum GroupRequest {
 }
 
 /// The action to run when a write completes or fails.
-enum OnWritten {
+enum AfterGroupWrite {
     Nothing,
     FinishProposal,
     Left(LeaveResults, ReplySender<LeaveResults>),
@@ -112,7 +112,7 @@ pub struct GroupCoordinator {
     timers: BTreeSet<(i64, StrBytes)>,
     retention_check_ms: i64,
     transactions: OpenTransactions,
-    writes: WriteQueue<OnWritten>,
+    writes: WriteQueue<AfterGroupWrite>,
     random: fastrand::Rng,
 }
 
@@ -271,10 +271,10 @@ impl GroupCoordinator {
             return;
         };
         let record = group.classic.take_record();
-        let mut then = OnWritten::Nothing;
+        let mut then = AfterGroupWrite::Nothing;
         if record.is_some() && group.classic.has_proposal() {
             group.deferred = Some(Vec::new());
-            then = OnWritten::FinishProposal;
+            then = AfterGroupWrite::FinishProposal;
         }
         let timer_ms = match &group.consumer_group {
             _ if group.deferred.is_some() => None,
@@ -298,7 +298,7 @@ impl GroupCoordinator {
         &mut self,
         id: &StrBytes,
         records: Vec<GroupRecord>,
-        then: OnWritten,
+        then: AfterGroupWrite,
         now: Now<'_>,
     ) {
         self.group(id).deferred = Some(Vec::new());
@@ -306,11 +306,17 @@ impl GroupCoordinator {
         self.write(id, records, then, now);
     }
 
-    fn write(&mut self, id: &StrBytes, records: Vec<GroupRecord>, then: OnWritten, now: Now<'_>) {
+    fn write(
+        &mut self,
+        id: &StrBytes,
+        records: Vec<GroupRecord>,
+        then: AfterGroupWrite,
+        now: Now<'_>,
+    ) {
         self.submit(GroupWrite::new(id, WriteKind::Plain, records, then), now);
     }
 
-    fn submit(&mut self, write: GroupWrite<OnWritten>, now: Now<'_>) {
+    fn submit(&mut self, write: GroupWrite<AfterGroupWrite>, now: Now<'_>) {
         if write.records.is_empty() {
             self.finish(write, Ok(()), now);
         } else if let Some(write) = self.writes.push(write) {
@@ -320,7 +326,7 @@ impl GroupCoordinator {
 
     fn finish(
         &mut self,
-        write: GroupWrite<OnWritten>,
+        write: GroupWrite<AfterGroupWrite>,
         logged: Result<(), ErrorCode>,
         now: Now<'_>,
     ) {
@@ -339,33 +345,35 @@ impl GroupCoordinator {
             }
         }
         match write.then {
-            OnWritten::Nothing => {}
-            OnWritten::MarkerWritten(reply) => answer(reply, logged),
-            OnWritten::Left(results, reply) => answer(reply, outcome.map(|()| results)),
-            OnWritten::OffsetsDeleted(response, reply) => answer(reply, outcome.map(|()| response)),
-            OnWritten::Committed(mut response, reply) => {
+            AfterGroupWrite::Nothing => {}
+            AfterGroupWrite::MarkerWritten(reply) => answer(reply, logged),
+            AfterGroupWrite::Left(results, reply) => answer(reply, outcome.map(|()| results)),
+            AfterGroupWrite::OffsetsDeleted(response, reply) => {
+                answer(reply, outcome.map(|()| response))
+            }
+            AfterGroupWrite::Committed(mut response, reply) => {
                 if let Err(error) = outcome {
                     fail_commit(&mut response, error);
                 }
                 answer(reply, Ok(response));
             }
-            OnWritten::ConsumerGroupChanged => {
+            AfterGroupWrite::ConsumerGroupChanged => {
                 if let Some(consumer_group) = consumer_group_of(&mut self.groups, id) {
                     consumer_group.write_ended(outcome);
                 }
             }
-            OnWritten::Upgraded(heartbeat, reply) => {
+            AfterGroupWrite::Upgraded(heartbeat, reply) => {
                 self.finish_upgrade(id, *heartbeat, reply, outcome, now)
             }
-            OnWritten::Downgraded(stored, join) => {
+            AfterGroupWrite::Downgraded(stored, join) => {
                 self.finish_downgrade(id, stored, join, outcome, now)
             }
-            OnWritten::FinishProposal => {
+            AfterGroupWrite::FinishProposal => {
                 self.group(id).classic.finish_proposal(outcome, now);
                 let deferred = self.group(id).deferred.take();
                 self.resume_deferred(id, deferred, now);
             }
-            OnWritten::GroupDeleted(reply) => {
+            AfterGroupWrite::GroupDeleted(reply) => {
                 let deferred = self.group(id).deferred.take();
                 if outcome.is_ok() {
                     self.groups.remove(id);

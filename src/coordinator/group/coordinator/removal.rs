@@ -8,7 +8,7 @@ use kafka_protocol::messages::offset_delete_response::{
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Group, GroupCoordinator, OnWritten};
+use super::{AfterGroupWrite, Group, GroupCoordinator};
 use crate::coordinator::group::offsets::{OffsetKey, TopicsInUse, current_id, has_partition};
 use crate::coordinator::group::record::{CommittedOffset, GroupRecord};
 use crate::coordinator::{Now, ReplySender, answer};
@@ -31,7 +31,7 @@ impl GroupCoordinator {
             if let Some(group) = self.groups.get(&id) {
                 let gone =
                     self.keys_where(&id, group, |topic, c| is_of_deleted_topic(topic, c, now));
-                self.write(&id, tombstones(gone), OnWritten::Nothing, now);
+                self.write(&id, tombstones(gone), AfterGroupWrite::Nothing, now);
             }
         }
     }
@@ -65,7 +65,7 @@ impl GroupCoordinator {
             {
                 self.delete_group(&id, None, now);
             } else {
-                self.write(&id, tombstones(gone), OnWritten::Nothing, now);
+                self.write(&id, tombstones(gone), AfterGroupWrite::Nothing, now);
             }
         }
     }
@@ -87,7 +87,7 @@ impl GroupCoordinator {
             Some(consumer_group) => records.extend(consumer_group.tombstones()),
             None => records.push(GroupRecord::Group(None)),
         }
-        self.write_exclusively(id, records, OnWritten::GroupDeleted(reply), now);
+        self.write_exclusively(id, records, AfterGroupWrite::GroupDeleted(reply), now);
     }
 
     pub(super) fn delete_offsets(
@@ -129,7 +129,7 @@ impl GroupCoordinator {
                 .with_partitions(partitions.collect())
         });
         let response = OffsetDeleteResponse::default().with_topics(topics.collect());
-        let then = OnWritten::OffsetsDeleted(response, reply);
+        let then = AfterGroupWrite::OffsetsDeleted(response, reply);
         self.write(id, tombstones(keys), then, now);
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::error::Error;
 
-use super::{GroupCoordinator, OnWritten};
+use super::{AfterGroupWrite, GroupCoordinator};
 use crate::config::BrokerConfig;
 use crate::coordinator::group::record::GroupRecord;
 use crate::coordinator::{Now, StateMachine, WriteBatch};
@@ -113,8 +113,8 @@ impl StateMachine for GroupCoordinator {
         }
         let mut failed: Vec<_> = std::iter::from_fn(|| self.writes.pop_ended()).collect();
         // A consumer group's later writes build on the failed ones, so they fail too.
-        let ahead =
-            (failed.iter()).filter(|write| matches!(write.then, OnWritten::ConsumerGroupChanged));
+        let ahead = (failed.iter())
+            .filter(|write| matches!(write.then, AfterGroupWrite::ConsumerGroupChanged));
         let ahead: BTreeSet<_> = ahead.map(|write| write.group.clone()).collect();
         failed.extend(self.writes.cancel(&ahead));
         ahead

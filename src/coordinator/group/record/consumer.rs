@@ -85,7 +85,7 @@ pub struct ClassicProfile {
 
 /// A member's reconciliation state, with Kafka's numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum MemberState {
+pub enum ReconciliationState {
     #[default]
     Stable = 0,
     /// The member has partitions to revoke, and stays in its epoch until it has revoked them.
@@ -100,7 +100,7 @@ pub struct CurrentAssignment {
     pub epoch: i32,
     /// The epoch that the client still has if it missed the last response.
     pub previous_epoch: i32,
-    pub state: MemberState,
+    pub state: ReconciliationState,
     pub assigned: PartitionEpochs,
     pub revoking: PartitionEpochs,
 }
@@ -141,12 +141,12 @@ impl ConsumerGroupRecord {
                 put_partitions(out, target.iter().map(|&it| (it, None)));
                 put_tagged_field(out, None);
             }
-            Self::CurrentAssignment(_, Some(current_assignment)) => {
+            Self::CurrentAssignment(_, Some(current)) => {
                 out.put_i16(VERSION);
-                out.put_i32(current_assignment.epoch);
-                out.put_i32(current_assignment.previous_epoch);
-                out.put_i8(current_assignment.state as i8);
-                for held in [&current_assignment.assigned, &current_assignment.revoking] {
+                out.put_i32(current.epoch);
+                out.put_i32(current.previous_epoch);
+                out.put_i8(current.state as i8);
+                for held in [&current.assigned, &current.revoking] {
                     put_partitions(out, held.iter().map(|(&it, &epoch)| (it, Some(epoch))));
                 }
                 put_tagged_field(out, None);
@@ -264,22 +264,24 @@ fn read_target(mut value: FieldReader<'_>) -> Result<Arc<TopicIdPartitions>, For
     Ok(Arc::new(target))
 }
 
-fn read_current_assignment(mut value: FieldReader<'_>) -> Result<Arc<CurrentAssignment>, FormatError> {
+fn read_current_assignment(
+    mut value: FieldReader<'_>,
+) -> Result<Arc<CurrentAssignment>, FormatError> {
     let epoch = value.i32()?;
-    let current_assignment = CurrentAssignment {
+    let current = CurrentAssignment {
         epoch,
         previous_epoch: value.i32()?,
         state: match value.fixed()? {
-            [0] => MemberState::Stable,
-            [1] => MemberState::UnrevokedPartitions,
-            [2] => MemberState::UnreleasedPartitions,
+            [0] => ReconciliationState::Stable,
+            [1] => ReconciliationState::UnrevokedPartitions,
+            [2] => ReconciliationState::UnreleasedPartitions,
             [other] => return Err(FormatError::UnknownState(other)),
         },
         assigned: read_partitions(&mut value, epoch.max(0))?,
         revoking: read_partitions(&mut value, epoch.max(0))?,
     };
     value.tagged_field()?;
-    Ok(Arc::new(current_assignment))
+    Ok(Arc::new(current))
 }
 
 fn put_epoch(out: &mut BytesMut, epoch: i32, tagged: i64) {

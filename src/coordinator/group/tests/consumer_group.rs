@@ -335,7 +335,7 @@ fn a_late_heartbeat_from_an_abandoned_connection_frees_nothing() {
     );
     rig.consumer_heartbeat(&mut b).unwrap();
     assert_eq!(b.owned.len(), 0);
-    // A client that does go back to an older connection is heard when it retries.
+    // A client that does return to an older connection is accepted when it retries.
     a.connection = 0;
     assert_eq!(rig.consumer_heartbeat(&mut a), Ok(()));
 }

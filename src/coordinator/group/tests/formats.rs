@@ -141,10 +141,10 @@ fn a_consumer_groups_records_have_kafkas_layout_and_every_cut_is_noticed() {
         }),
         ..MemberProfile::default()
     };
-    let current_assignment = CurrentAssignment {
+    let current = CurrentAssignment {
         epoch: 3,
         previous_epoch: 1,
-        state: MemberState::UnrevokedPartitions,
+        state: ReconciliationState::UnrevokedPartitions,
         assigned: PartitionEpochs::new(),
         revoking: [(partition, 2)].into(),
     };
@@ -170,7 +170,7 @@ fn a_consumer_groups_records_have_kafkas_layout_and_every_cut_is_noticed() {
             b"\0\0\x020123456789abcdef\x02\0\0\0\x05\0\0",
         ),
         (
-            ConsumerGroupRecord::CurrentAssignment("m".into(), Some(current_assignment.into())),
+            ConsumerGroupRecord::CurrentAssignment("m".into(), Some(current.into())),
             b"\0\x08\0\x01g\0\x01m",
             b"\0\0\0\0\0\x03\0\0\0\x01\x01\x01\x020123456789abcdef\x02\0\0\0\x05\x01\0\x05\x02\0\0\0\x02\0",
         ),

@@ -1,6 +1,6 @@
 //! Makes room at `max.transactional.ids.per.partition`, by expiring the longest idle ids early.
 
-use super::{OnWritten, TransactionCoordinator, TransactionWrite};
+use super::{AfterTransactionWrite, TransactionCoordinator, TransactionWrite};
 use crate::coordinator::Now;
 
 /// Only ids idle this long are evicted. A producer whose id expired must restart, so a flood of new
@@ -16,8 +16,9 @@ impl TransactionCoordinator {
     /// writes complete.
     pub(super) fn evict_if_full(&mut self, now: Now<'_>) -> bool {
         let limit = self.settings.max_ids;
-        let is_removal =
-            |write: &&TransactionWrite| matches!(write.then, OnWritten::Update(None, _));
+        let is_removal = |write: &&TransactionWrite| {
+            matches!(write.then, AfterTransactionWrite::Update(None, _))
+        };
         if self.entries.len() < limit
             || self.entries.len() - self.writes.iter().filter(is_removal).count() < limit
         {

@@ -6,7 +6,7 @@
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::{OnWritten, TransactionCoordinator, TransactionWrite};
+use super::{AfterTransactionWrite, TransactionCoordinator, TransactionWrite};
 use crate::coordinator::Now;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::coordinator::transaction::record::{self, TransactionMetadata, TransactionState};
@@ -136,7 +136,7 @@ impl TransactionCoordinator {
             self.writes.push_back(TransactionWrite {
                 id: id.clone(),
                 record: record::encode(id, Some(stored)).ok(),
-                then: OnWritten::Nothing,
+                then: AfterTransactionWrite::Nothing,
             });
         } else if marker_progress.may_have_late_markers {
             let mut next = stored.clone();

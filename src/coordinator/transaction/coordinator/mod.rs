@@ -48,7 +48,7 @@ struct TransactionalIdEntry {
 }
 
 /// The action to run when a write completes or fails.
-enum OnWritten {
+enum AfterTransactionWrite {
     Nothing,
     /// The id moves to this state, or is deleted.
     Update(Option<TransactionMetadata>, Option<ProducerReply>),
@@ -59,7 +59,7 @@ enum OnWritten {
 struct TransactionWrite {
     id: StrBytes,
     record: Option<EncodedRecord>,
-    then: OnWritten,
+    then: AfterTransactionWrite,
 }
 
 /// Coordinates the transactional ids of one partition. Its `StateMachine` implementation gives the
@@ -163,7 +163,7 @@ impl TransactionCoordinator {
             Ok(found) if found.contains(&true) => self.writes.push_back(TransactionWrite {
                 id: own(id),
                 record: None,
-                then: OnWritten::Verify(found, reply),
+                then: AfterTransactionWrite::Verify(found, reply),
             }),
             found => answer(reply, found),
         }
@@ -291,7 +291,7 @@ impl TransactionCoordinator {
         match (self.entries.get_mut(id), record) {
             (Some(entry), record @ Some(_)) => {
                 entry.is_writing = true;
-                let (id, then) = (id.clone(), OnWritten::Update(next, reply));
+                let (id, then) = (id.clone(), AfterTransactionWrite::Update(next, reply));
                 self.writes.push_back(TransactionWrite { id, record, then });
             }
             _ => {

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use super::markers::MarkerProgress;
-use super::{OnWritten, TransactionCoordinator, TransactionWrite, timeout_at_ms};
+use super::{AfterTransactionWrite, TransactionCoordinator, TransactionWrite, timeout_at_ms};
 use crate::config::BrokerConfig;
 use crate::coordinator::transaction::record::{self, TransactionMetadata, TransactionState};
 use crate::coordinator::{Now, StateMachine, WriteBatch, answer, error_for_client};
@@ -124,9 +124,11 @@ impl StateMachine for TransactionCoordinator {
         let ended = std::mem::take(&mut self.in_flight);
         for TransactionWrite { id, then, .. } in self.writes.drain(..ended).collect::<Vec<_>>() {
             match then {
-                OnWritten::Nothing => {}
-                OnWritten::Verify(found, reply) => answer(reply, outcome.map(|()| found)),
-                OnWritten::Update(next, reply) => {
+                AfterTransactionWrite::Nothing => {}
+                AfterTransactionWrite::Verify(found, reply) => {
+                    answer(reply, outcome.map(|()| found))
+                }
+                AfterTransactionWrite::Update(next, reply) => {
                     let client_producer = next.as_ref().map(TransactionMetadata::client_producer);
                     if let Some((reply, client_producer)) = reply.zip(client_producer) {
                         answer(reply, outcome.map(|()| client_producer));
