@@ -2,18 +2,28 @@
 //!
 //! The stable surface is [`client`] and the handle of an embedded broker. Everything else is
 //! internal, even where the `unstable-internals` feature opens it to benchmarks and tests.
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | none | [`client`] |
+//! | `broker` | `Broker`, the embedded broker |
+//! | `cli` (default) | `broker`, and the `hayase` binary |
 
 // A fuzzer's build leaves out what no target reaches, and so takes a fraction of the time.
 #![cfg_attr(fuzzing, allow(unused))]
+// A smaller build uses only part of the modules that it shares. The default build finds dead code.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 #[cfg(not(fuzzing))]
 pub mod client;
-
-#[cfg(not(fuzzing))]
-mod cli;
 mod escape;
+
+#[cfg(feature = "broker")]
 mod log_throttle;
-#[cfg(not(fuzzing))]
+
+#[cfg(all(feature = "cli", not(fuzzing)))]
+mod cli;
+#[cfg(all(feature = "cli", not(fuzzing)))]
 mod table;
 
 #[cfg(feature = "unstable-internals")]
@@ -36,26 +46,33 @@ macro_rules! internal {
 }
 
 internal! {
+    mod config;
+    mod protocol;
+    mod security;
+}
+
+#[cfg(feature = "broker")]
+internal! {
     #[cfg(not(fuzzing))]
     mod broker;
-    #[cfg(not(fuzzing))]
-    mod http;
-    mod partition;
-    mod safety_rule;
-    #[cfg(not(fuzzing))]
-    mod server;
     mod clock;
-    mod config;
     mod coordinator;
     #[cfg(not(fuzzing))]
-    mod load;
+    mod http;
     mod metadata;
-    mod protocol;
+    mod partition;
     mod quorum;
     mod replication;
     mod runtime;
-    mod security;
+    mod safety_rule;
+    #[cfg(not(fuzzing))]
+    mod server;
     mod storage;
+}
+
+#[cfg(all(feature = "cli", not(fuzzing)))]
+internal! {
+    mod load;
 }
 
 // Never compiled. rustfmt does not expand macros, and would skip a module that is not also here.
@@ -80,10 +97,10 @@ mod formatted {
     mod storage;
 }
 
-#[cfg(not(fuzzing))]
+#[cfg(all(feature = "broker", not(fuzzing)))]
 pub use broker::{Broker, BrokerBuilder, BrokerError};
 
 /// The entry point of the `hayase` binary. Not for other programs.
-#[cfg(not(fuzzing))]
+#[cfg(all(feature = "cli", not(fuzzing)))]
 #[doc(hidden)]
 pub use cli::run as run_command_line;

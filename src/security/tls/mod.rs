@@ -238,6 +238,7 @@ impl Connector {
     }
 
     /// For the control thread.
+    #[cfg(feature = "broker")]
     pub fn connect_over<S>(&self, host: &str, stream: S) -> io::Result<tokio_rustls::Connect<S>>
     where
         S: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin,
