@@ -8,7 +8,7 @@ use crate::metadata::{ClusterImage, Command, Outcome, UserChange, record};
 use crate::quorum::Control;
 use crate::security::scram::{Credential, MIN_ITERATIONS, Mechanism};
 
-/// The command does no harm twice, and each attempt outlasts an election.
+/// Retrying is safe because the command is idempotent. Each attempt waits longer than an election.
 const ATTEMPTS: usize = 5;
 
 /// Blocks until this node's image has a user.
@@ -49,8 +49,8 @@ pub(super) fn create(config: &BrokerConfig, control: &Control) -> Result<(), Str
     ))
 }
 
-/// The removal of the credentials that a release without config providers made from a placeholder's
-/// text. Whoever can read the settings could log in with them.
+/// A change that removes any credentials that a release without config providers derived from a
+/// placeholder's text. Anyone who can read the settings could log in with them.
 fn unresolved_credentials(config: &BrokerConfig, image: &ClusterImage) -> Option<UserChange> {
     let mut suspects = config.unresolved_first_users().into_iter();
     suspects.find_map(|(name, text)| {

@@ -11,19 +11,18 @@ use futures_lite::FutureExt;
 use tracing::{info, warn};
 
 use super::watchdog::{self, Watchdog};
-use super::{exposure, first_user};
+use super::{first_user, insecure_listeners};
 use crate::config::{self, BrokerConfig, Endpoint, Sources};
-use crate::http::{self, Watch};
+use crate::http::{self, BrokerMonitor};
 use crate::partition::{self, CloseOutcome};
 use crate::quorum::{Control, ControlOptions, QuorumStartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
-use crate::server::certificates::Reloader;
-use crate::server::client_sockets::ClientSockets;
-use crate::server::limits::{Budget, Connections, SharedLedger};
-use crate::server::passwords::Passwords;
-use crate::server::shard::{Node, Shard, ShardId};
-use crate::server::view::View;
-use crate::server::{drain, listener};
+use crate::server::auth::{CertificateReloader, PasswordVerifier};
+use crate::server::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
+use crate::server::listener::{self, ClientSockets};
+use crate::server::node::Node;
+use crate::server::shard::{self, Shard};
+use crate::server::view::{ShardId, View};
 use crate::storage::{DataDir, DescriptorPool};
 
 /// Why a broker could not start, or could not stop cleanly. The text says what to do about it.
@@ -54,7 +53,7 @@ fn not_started(cause: QuorumStartError) -> BrokerError {
 pub struct BrokerBuilder {
     pub(crate) sources: Sources,
     pub(crate) cores: CoreSelection,
-    /// Set to make a start give up waiting for other nodes.
+    /// Setting this makes a start stop waiting for other nodes.
     pub(crate) interrupted: Arc<AtomicBool>,
 }
 
@@ -114,10 +113,10 @@ impl BrokerBuilder {
 /// # }
 /// ```
 pub struct Broker {
-    watch: Arc<Watch>,
+    monitor: Arc<BrokerMonitor>,
     watchdog: Option<Watchdog>,
-    _reloader: Reloader,
-    /// Empty once it has stopped.
+    _reloader: CertificateReloader,
+    /// Empty once the broker has stopped.
     shards: Vec<ShardThread>,
     node: Arc<Node>,
     data_dir: DataDir,
@@ -165,7 +164,8 @@ impl Broker {
             .fold(Counters::default(), |sum, next| sum + next)
     }
 
-    /// Calls `act` if the cluster stops knowing this broker. [`Broker::stop`] then says why.
+    /// Calls `act` if the cluster deregisters this broker. [`Broker::stop`] then returns the
+    /// reason.
     pub(crate) fn on_deregistration(&self, act: impl FnOnce() + Send + 'static) {
         self.node.control.on_deregistration(act);
     }
@@ -179,20 +179,22 @@ impl Broker {
         format!("node {node_id}, {shards}, data in {data_dir}")
     }
 
-    /// The data directory is touched last, so that a start that the host refuses leaves no trace.
+    /// The data directory is opened last, so that a start that fails on a port or a limit leaves no
+    /// files.
     fn start(
         config: Arc<BrokerConfig>,
         cores: &[usize],
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, BrokerError> {
         let descriptors = DescriptorPool::new(runtime::raise_open_file_limit(), cores.len());
-        let budget = Budget::new(&config, runtime::default_budget_bytes(), cores.len());
+        let budget = MemoryBudget::new(&config, runtime::default_budget_bytes(), cores.len());
         let listeners = config.open_listeners().map_err(error)?;
         let has_tls = (listeners.clients.iter()).any(|it| it.settings.protocol.has_tls());
-        let affordable = budget.connections(has_tls);
-        let admission = Connections::new(&config, affordable, descriptors).map_err(error)?;
-        let reloader = Reloader::start(&listeners).map_err(error)?;
-        let passwords = Passwords::start(&listeners).map_err(error)?;
+        let default_max = budget.max_connections(has_tls);
+        let connection_limiter =
+            ConnectionLimiter::new(&config, default_max, descriptors).map_err(error)?;
+        let reloader = CertificateReloader::start(&listeners).map_err(error)?;
+        let passwords = PasswordVerifier::start(&listeners).map_err(error)?;
         let shards = start_shards(&config, cores)?;
         let sockets: Vec<_> = config
             .listeners
@@ -205,13 +207,15 @@ impl Broker {
         let addresses: io::Result<Vec<_>> = sockets.iter().map(TcpListener::local_addr).collect();
         let addresses = addresses.map_err(error)?;
         let quorum_address = quorum_socket.as_ref().and_then(|it| it.local_addr().ok());
-        for warning in exposure::open_doors(&listeners, &addresses, quorum_address) {
+        for warning in
+            insecure_listeners::insecure_listener_warnings(&listeners, &addresses, quorum_address)
+        {
             warn!("{warning}");
         }
         let endpoints = config.advertised_endpoints(&addresses, &host_name());
         let mailboxes: Vec<_> = shards.iter().map(|shard| shard.mailbox().clone()).collect();
-        let watch = Watch::new(mailboxes.clone());
-        let http = bind_http(&config)?.map(|socket| http::serve(watch.clone(), socket).boxed());
+        let monitor = BrokerMonitor::new(mailboxes.clone());
+        let http = bind_http(&config)?.map(|socket| http::serve(monitor.clone(), socket).boxed());
 
         let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
         let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
@@ -224,24 +228,25 @@ impl Broker {
         };
         let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
         first_user::create(&config, &control).map_err(error)?;
-        let (budget_mib, most) = (budget.total_bytes >> 20, admission.most);
-        info!("memory.budget.bytes is {budget_mib} MiB, and max.connections {most}");
+        let (budget_mib, max_connections) =
+            (budget.total_bytes >> 20, connection_limiter.max_connections);
+        info!("memory.budget.bytes is {budget_mib} MiB, and max.connections {max_connections}");
         let node = Arc::new(Node {
-            ledger: SharedLedger::new(&config),
+            quota_tracker: SharedQuotaTracker::new(&config),
             config,
             data_dir: data_dir.path().to_owned(),
             control,
             mailboxes,
-            connections: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
+            connection_counts: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
             budget,
-            admission,
+            connection_limiter,
             fetch_sessions: AtomicUsize::new(0),
             replicas: Arc::default(),
             listeners,
             passwords,
         });
         let mut broker = Self {
-            watch,
+            monitor,
             watchdog: None,
             _reloader: reloader,
             shards,
@@ -260,9 +265,9 @@ impl Broker {
                 .wait_until_ready()
                 .map_err(not_started)?;
         }
-        broker.watch.note_serving();
+        broker.monitor.note_serving();
         #[cfg(feature = "unstable-internals")]
-        broker.watch.drill();
+        broker.monitor.inject_fault();
         Ok(broker)
     }
 
@@ -273,7 +278,7 @@ impl Broker {
         }
         let clients = Arc::<ClientSockets>::default();
         if !is_alone {
-            // `Acceptor::new` makes each non-blocking, and with it its copy.
+            // `Acceptor::new` makes each socket non-blocking, and its duplicate shares that flag.
             let copies: io::Result<_> = sockets.iter().map(TcpListener::try_clone).collect();
             let (control, copies) = (&self.node.control, copies.map_err(error)?);
             control.spawn(
@@ -289,7 +294,7 @@ impl Broker {
             thread
                 .block_on(move || async move { drop(Shard::install(ShardId(index), node, view)) });
         }
-        self.watch.note_installed(self.node.clone());
+        self.monitor.note_installed(self.node.clone());
         let open = move || async move {
             let first = Shard::current();
             partition::start(first.replicas.clone(), clean_shutdown).await?;
@@ -317,10 +322,10 @@ impl Broker {
         let Some(first) = self.shards.get(ShardId::FIRST.0) else {
             return Ok(());
         };
-        self.watch.note_stopping();
+        self.monitor.note_stopping();
         if !self.node.config.is_alone() {
             self.node.control.controlled_shutdown();
-            first.block_on(|| drain::drain(Shard::current()));
+            first.block_on(|| shard::drain(Shard::current()));
         }
         let outcome = first.block_on(|| partition::stop(Shard::current().replicas.clone()));
         let Counters {

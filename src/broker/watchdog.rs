@@ -1,5 +1,5 @@
-//! Tells the control thread, which sends the heartbeats and answers `/readyz`, how far the shards have
-//! got and that they and the disk still work.
+//! Probes the shards and the disk, and reports their progress and the applied metadata to the
+//! control thread, which sends the heartbeats and answers `/readyz`.
 
 use std::fs::File;
 use std::io;
@@ -13,28 +13,31 @@ use std::time::Duration;
 
 use crate::quorum::DiskSample;
 use crate::runtime::{self, BlockDevice, DiskActivity, InFlight};
-use crate::server::shard::{Node, Shard};
+use crate::server::node::Node;
+use crate::server::shard::Shard;
 
-/// In a cluster the probe is what shows that an idle disk works. A lone broker needs it only for `/readyz`.
+/// In a cluster, only the probe shows that an idle disk works. A single node needs it only for
+/// `/readyz`.
 const INTERVAL: Duration = Duration::from_millis(500);
-const LONE_INTERVAL: Duration = Duration::from_secs(3);
+const SINGLE_NODE_INTERVAL: Duration = Duration::from_secs(3);
 
-/// Stops when it is dropped, which must be before the shards do.
+/// Stops on drop, which must happen before the shards stop.
 pub struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Watchdog {
     pub fn start(node: Arc<Node>) -> io::Result<Self> {
         let (stop, must_stop) = mpsc::channel();
-        // The shards, and after them the watchdog's own thread.
+        // One slot for each shard, and a last one for the watchdog's thread.
         let activity = DiskActivity::new(node.mailboxes.len() + 1);
         for (index, mailbox) in node.mailboxes.iter().enumerate() {
             let activity = activity.clone();
             mailbox.post(move || activity.attach(index));
         }
-        let (is_syncing, mut interval) = (Arc::<AtomicBool>::default(), LONE_INTERVAL);
+        let (is_syncing, mut interval) = (Arc::<AtomicBool>::default(), SINGLE_NODE_INTERVAL);
         if !node.config.is_alone() {
             interval = INTERVAL;
-            // One sync of a large backlog can hold up all others, while the device writes on.
+            // One fsync of a large backlog can block all others, so written sectors also count as
+            // progress.
             let device = BlockDevice::under(&node.data_dir)?;
             let (activity, is_syncing) = (activity.clone(), is_syncing.clone());
             node.control.watch_disk(move || DiskSample {
@@ -43,13 +46,14 @@ impl Watchdog {
                 overtaken: activity.overtaken(),
             });
         }
-        let watch = move || {
+        let probe_loop = move || {
             activity.attach(node.mailboxes.len());
             let mut file = None;
             while must_stop.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 probe_shards(&node);
                 let in_flight = InFlight::begin(0);
-                // A disk that answers with an error is not stuck, and its logs report that themselves.
+                // A disk that returns an error is not hung, and the logs report such errors
+                // themselves.
                 file = probe_disk(&node, file, &is_syncing).ok();
                 in_flight.end_sync();
                 is_syncing.store(false, Ordering::Release);
@@ -57,7 +61,7 @@ impl Watchdog {
             }
         };
         let builder = std::thread::Builder::new().name("watchdog".into());
-        Ok(Self(Some((stop, builder.spawn(watch)?))))
+        Ok(Self(Some((stop, builder.spawn(probe_loop)?))))
     }
 }
 
@@ -70,7 +74,7 @@ impl Drop for Watchdog {
     }
 }
 
-/// Returns once every shard, and the thread that opens its files, has had a turn.
+/// Returns once every shard, and each shard's file thread, has run a probe.
 fn probe_shards(node: &Node) {
     let (probe, all_dropped) = mpsc::channel::<()>();
     for mailbox in &node.mailboxes {
@@ -81,7 +85,7 @@ fn probe_shards(node: &Node) {
     let _ = all_dropped.recv();
 }
 
-/// The file is used again, since overwriting it needs no commit of the file system's journal.
+/// Reuses the file, since overwriting it needs no commit of the file system's journal.
 fn probe_disk(node: &Node, file: Option<File>, is_syncing: &AtomicBool) -> io::Result<File> {
     let file = file.map_or_else(|| tempfile::tempfile_in(&node.data_dir), Ok)?;
     file.write_all_at(&[0], 0)?;
@@ -89,10 +93,10 @@ fn probe_disk(node: &Node, file: Option<File>, is_syncing: &AtomicBool) -> io::R
     file.sync_data().map(|()| file)
 }
 
-/// Runs on the first shard, once the logs are open.
+/// Reports each applied metadata image. Runs on the first shard, once the logs are open.
 pub async fn report_images(shard: Rc<Shard>) {
     loop {
-        let changed = shard.view_changed.notified();
+        let changed = shard.current_view.changed.notified();
         shard.node.control.note_applied(shard.image());
         changed.await;
     }

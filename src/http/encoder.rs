@@ -1,4 +1,4 @@
-//! Writes families of metrics, and makes labels of names that clients chose.
+//! Encodes metric families, and turns client-chosen names into safe labels.
 
 use std::fmt;
 
@@ -10,15 +10,15 @@ use ring::digest::{SHA256, digest};
 
 use crate::escape;
 use crate::protocol::ErrorCode;
-use crate::server::stats::{BOUNDS_US, Latency};
+use crate::server::stats::{LATENCY_BUCKETS_US, LatencyHistogram};
 
-/// A group's name may have 32 KiB, and is repeated for each of its topics.
+/// Labels are truncated, since a group id may have 32 KiB and is repeated for each of its topics.
 const MAX_NAME_BYTES: usize = 255;
 
 /// A counter's name is given without its `_total`.
-pub(super) struct Encoder<'a>(pub DescriptorEncoder<'a>);
+pub(super) struct MetricsEncoder<'a>(pub DescriptorEncoder<'a>);
 
-impl Encoder<'_> {
+impl MetricsEncoder<'_> {
     pub fn gauge(&mut self, name: &str, help: &str, value: impl EncodeGaugeValue) -> fmt::Result {
         let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Gauge)?;
         metric.encode_gauge(&value)
@@ -65,12 +65,15 @@ impl Encoder<'_> {
         &mut self,
         name: &str,
         help: &str,
-        series: impl IntoIterator<Item = (impl EncodeLabelSet, Latency)>,
+        series: impl IntoIterator<Item = (impl EncodeLabelSet, LatencyHistogram)>,
     ) -> fmt::Result {
         let seconds = |us: u64| us as f64 / 1e6;
         let mut metric = (self.0).encode_descriptor(name, help, None, MetricType::Histogram)?;
-        for (labels, Latency { buckets, sum_us }) in series {
-            let bounds = BOUNDS_US.into_iter().map(seconds).chain([f64::INFINITY]);
+        for (labels, LatencyHistogram { buckets, sum_us }) in series {
+            let bounds = LATENCY_BUCKETS_US
+                .into_iter()
+                .map(seconds)
+                .chain([f64::INFINITY]);
             let (count, buckets) = (buckets.iter().sum(), Vec::from_iter(bounds.zip(buckets)));
             let mut one = metric.encode_family(&labels)?;
             one.encode_histogram::<NoLabelSet>(seconds(sum_us), count, &buckets, None)?;
@@ -79,9 +82,9 @@ impl Encoder<'_> {
     }
 }
 
-/// The library escapes what would break the format, but passes a terminal's control characters on.
-/// Backslashes are doubled first, and a name that is cut gets a hash, so that two names never become
-/// one series.
+/// The library escapes what would break the format, but not terminal control characters, so this
+/// does. Backslashes are doubled first, and a truncated name gets a hash, so that two names never
+/// share a series.
 pub(super) fn label(name: &str) -> String {
     let start = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
     let mut label = escape::escaped(start.replace('\\', "\\\\"));

@@ -1,4 +1,5 @@
-//! The HTTP listener. It shares a thread with Raft, so every connection is small and short.
+//! The HTTP listener. It shares a thread with Raft, so connections are limited in number, size and
+//! time.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -18,30 +19,30 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tracing::error;
 
-use super::Watch;
+use super::monitor::BrokerMonitor;
 use super::scrape::Scraper;
 use crate::runtime::steady_ms;
 
-/// One more ends the oldest, so that idle connections cannot keep a health check out.
+/// A further connection closes the oldest, so that idle ones cannot lock out a health check.
 const MAX_CONNECTIONS: usize = 32;
 const MAX_HEAD_BYTES: usize = 8192;
-const HEAD_PATIENCE: Duration = Duration::from_secs(5);
-const CONNECTION_PATIENCE: Duration = Duration::from_secs(30);
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Runs until the control thread ends. The socket listens, and does not block.
-pub async fn serve(watch: Arc<Watch>, socket: std::net::TcpListener) {
+/// Runs until the control thread ends. `socket` must be listening and non-blocking.
+pub async fn serve(monitor: Arc<BrokerMonitor>, socket: std::net::TcpListener) {
     let listener = match TcpListener::from_std(socket) {
         Ok(listener) => listener,
         Err(cause) => return error!("cannot serve HTTP: {cause}"),
     };
-    tokio::spawn(watch.clone().keep_probing());
-    let scraper = Scraper::start(watch.clone());
+    tokio::spawn(monitor.clone().keep_probing());
+    let scraper = Scraper::start(monitor.clone());
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            sleep(ACCEPT_RETRY).await;
+            sleep(ACCEPT_BACKOFF).await;
             continue;
         };
         connections.retain(|connection| !connection.is_finished());
@@ -49,28 +50,28 @@ pub async fn serve(watch: Arc<Watch>, socket: std::net::TcpListener) {
         if let Some(oldest) = connections.pop_front_if(|_| is_full) {
             oldest.abort();
         }
-        let (watch, scraper) = (watch.clone(), scraper.clone());
-        connections.push_back(tokio::spawn(converse(stream, watch, scraper)));
+        let (monitor, scraper) = (monitor.clone(), scraper.clone());
+        connections.push_back(tokio::spawn(serve_connection(stream, monitor, scraper)));
         tokio::task::yield_now().await;
     }
 }
 
-async fn converse(stream: TcpStream, watch: Arc<Watch>, scraper: Scraper) {
-    let service = service_fn(|request| answer(request, &watch, &scraper));
+async fn serve_connection(stream: TcpStream, monitor: Arc<BrokerMonitor>, scraper: Scraper) {
+    let service = service_fn(|request| answer(request, &monitor, &scraper));
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(HEAD_PATIENCE)
+        .header_read_timeout(HEADER_TIMEOUT)
         .max_buf_size(MAX_HEAD_BYTES)
         .keep_alive(false)
         .half_close(true)
         .serve_connection(TokioIo::new(stream), service);
-    // Whatever goes wrong here is the client's affair.
-    let _ = timeout(CONNECTION_PATIENCE, connection).await;
+    // Errors here are the client's, and are not logged.
+    let _ = timeout(CONNECTION_TIMEOUT, connection).await;
 }
 
 async fn answer(
     request: Request<Incoming>,
-    watch: &Watch,
+    monitor: &BrokerMonitor,
     scraper: &Scraper,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     if ![Method::GET, Method::HEAD].contains(request.method()) {
@@ -78,16 +79,16 @@ async fn answer(
         (response.headers_mut()).insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
         return Ok(response);
     }
-    let verdict = |outcome: Result<(), String>| match outcome {
+    let status = |outcome: Result<(), String>| match outcome {
         Ok(()) => plain(StatusCode::OK, "ok"),
         Err(reason) => plain(StatusCode::SERVICE_UNAVAILABLE, &reason),
     };
     Ok(match request.uri().path() {
-        "/healthz" => verdict(watch.health(steady_ms())),
-        "/readyz" => verdict(watch.readiness(steady_ms())),
+        "/healthz" => status(monitor.health(steady_ms())),
+        "/readyz" => status(monitor.readiness(steady_ms())),
         "/metrics" => match scraper.page().await {
             Some(page) => response(StatusCode::OK, OPEN_METRICS, page),
-            None => verdict(Err("stopping".into())),
+            None => status(Err("stopping".into())),
         },
         _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
     })

@@ -1,4 +1,5 @@
-//! Group lag. A coordinator has the committed offsets, and asks the leaders for their logs' bounds.
+//! Computes consumer group lag. The coordinator has the committed offsets, and asks the leaders for
+//! their log start offsets and high watermarks.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,25 +19,25 @@ use crate::coordinator::group::lag_of;
 use crate::metadata::ClusterImage;
 use crate::protocol::{NodeId, PartitionId, TopicId};
 use crate::runtime;
-use crate::server::coordinator::{self, Commits};
-use crate::server::link::Link;
+use crate::server::coordinators::{self, CommittedOffsets};
+use crate::server::peers::PeerConnection;
 use crate::server::shard::Shard;
-use crate::server::stream::within;
+use crate::server::stream::with_timeout;
 
 const VERSION: i16 = 7;
 const EARLIEST: i64 = -2;
 const LATEST: i64 = -1;
 const NOT_A_REPLICA: i32 = -1;
-/// A leader answers one request without giving way.
+/// A leader handles one request without yielding, so requests are kept small.
 const PARTITIONS_PER_REQUEST: usize = 256;
-const PATIENCE: Duration = Duration::from_secs(2);
-/// Clients choose how many pairs of a group and a topic there are.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// Bounds the number of series, since clients choose how many groups and topics there are.
 const MAX_REPORTED: usize = 10_000;
 
 /// A group and a topic.
-pub(super) type Pair = (StrBytes, TopicId);
+pub(super) type GroupTopic = (StrBytes, TopicId);
 /// Partitions, each with its log start and its high watermark.
-type Logs = Vec<(PartitionId, Range<i64>)>;
+type LogRanges = Vec<(PartitionId, Range<i64>)>;
 
 /// One group's lag on one topic.
 #[derive(Default)]
@@ -46,8 +47,8 @@ pub(super) struct Lag {
     pub unknown: usize,
 }
 
-/// Leaves the greatest lags, by group and topic, and says how many it took away.
-pub(super) fn keep_greatest(lags: &mut Vec<&(Pair, Lag)>) -> usize {
+/// Keeps the largest lags, sorted by group and topic, and returns how many it dropped.
+pub(super) fn keep_greatest(lags: &mut Vec<&(GroupTopic, Lag)>) -> usize {
     let left_out = lags.len().saturating_sub(MAX_REPORTED);
     if left_out > 0 {
         lags.sort_by_key(|(_, lag)| Reverse((lag.records, lag.unknown)));
@@ -58,9 +59,9 @@ pub(super) fn keep_greatest(lags: &mut Vec<&(Pair, Lag)>) -> usize {
 }
 
 /// The lags of the groups that this shard coordinates.
-pub(super) async fn measure(shard: &Rc<Shard>) -> Vec<(Pair, Lag)> {
-    // Commits come first, so that none is ahead of the end that it is compared with.
-    let commits = coordinator::commits(shard).await;
+pub(super) async fn measure(shard: &Rc<Shard>) -> Vec<(GroupTopic, Lag)> {
+    // Read the commits first, so that none is ahead of the high watermark it is compared with.
+    let commits = coordinators::committed_offsets(shard).await;
     let logs = HashMap::from_iter(ask_leaders(shard, &commits).await);
     let mut lags = Vec::new();
     for (group, offsets) in commits {
@@ -78,8 +79,9 @@ pub(super) async fn measure(shard: &Rc<Shard>) -> Vec<(Pair, Lag)> {
     lags
 }
 
-/// What shards and other brokers answer in time, for the partitions in `commits`.
-async fn ask_leaders(shard: &Rc<Shard>, commits: &[Commits]) -> Logs {
+/// The offset ranges of the partitions in `commits`, from the shards and brokers that answer in
+/// time.
+async fn ask_leaders(shard: &Rc<Shard>, commits: &[CommittedOffsets]) -> LogRanges {
     let (image, view) = (shard.image(), shard.view());
     let mut here = HashMap::<_, BTreeSet<PartitionId>>::default();
     let mut elsewhere = HashMap::<NodeId, BTreeSet<PartitionId>>::default();
@@ -94,15 +96,15 @@ async fn ask_leaders(shard: &Rc<Shard>, commits: &[Commits]) -> Logs {
     }
     let shards = here.into_iter().map(|(owner, partitions)| {
         let answer = shard.call(owner, |owner| led_logs(owner, partitions));
-        within(PATIENCE, async { Ok(answer.await) })
+        with_timeout(REQUEST_TIMEOUT, async { Ok(answer.await) })
     });
-    let mut kept = shard.lag_links.take();
+    let mut kept = shard.peers.metrics_connections.take();
     let brokers = elsewhere.into_iter().map(|(leader, partitions)| {
-        let (link, image) = (kept.remove(&leader), &image);
+        let (connection, image) = (kept.remove(&leader), &image);
         async move {
             let partitions = Vec::from_iter(partitions);
-            let answer = ask_leader(shard, image, leader, link, &partitions);
-            (within(PATIENCE, answer).await)
+            let answer = ask_leader(shard, image, leader, connection, &partitions);
+            (with_timeout(REQUEST_TIMEOUT, answer).await)
                 .inspect_err(|error| debug!("no offsets from node {leader}: {error}"))
         }
     });
@@ -115,9 +117,9 @@ async fn ask_leaders(shard: &Rc<Shard>, commits: &[Commits]) -> Logs {
         .collect()
 }
 
-/// Those of `partitions` that this shard leads.
-async fn led_logs(shard: Rc<Shard>, partitions: BTreeSet<PartitionId>) -> Logs {
-    let mut logs = Logs::new();
+/// The offset ranges of those `partitions` that this shard leads.
+async fn led_logs(shard: Rc<Shard>, partitions: BTreeSet<PartitionId>) -> LogRanges {
+    let mut logs = LogRanges::new();
     for id in partitions {
         if let Some(partition) = shard.replicas.partition(id)
             && let (Ok(log), Ok(end)) = (partition.log(), partition.latest_offset())
@@ -133,23 +135,22 @@ async fn ask_leader(
     shard: &Shard,
     image: &ClusterImage,
     leader: NodeId,
-    mut kept: Option<Link>,
+    mut kept: Option<PeerConnection>,
     partitions: &[PartitionId],
-) -> io::Result<Logs> {
+) -> io::Result<LogRanges> {
     loop {
         let is_new = kept.is_none();
-        let mut link = match kept.take() {
-            Some(link) => link,
-            None => {
-                let listener = shard.config().inter_broker_listener();
-                let endpoint = image.broker(leader).and_then(|it| it.endpoint(listener));
-                let endpoint = endpoint.ok_or(io::ErrorKind::NotFound)?;
-                Link::connect(shard, &endpoint, PATIENCE).await?
-            }
+        let mut connection = match kept.take() {
+            Some(connection) => connection,
+            None => shard.peers.connect(leader, REQUEST_TIMEOUT).await?,
         };
-        match exchange(shard, image, &mut link, partitions).await {
+        match exchange(image, &mut connection, partitions).await {
             Ok(logs) => {
-                shard.lag_links.borrow_mut().insert(leader, link);
+                shard
+                    .peers
+                    .metrics_connections
+                    .borrow_mut()
+                    .insert(leader, connection);
                 return Ok(logs);
             }
             Err(error) if is_new => return Err(error),
@@ -159,23 +160,21 @@ async fn ask_leader(
     }
 }
 
-/// `partitions` are sorted, and in the image.
+/// `partitions` must be sorted, and present in `image`.
 async fn exchange(
-    shard: &Shard,
     image: &ClusterImage,
-    link: &mut Link,
+    connection: &mut PeerConnection,
     partitions: &[PartitionId],
-) -> io::Result<Logs> {
-    let starts = list_offsets(shard, image, link, partitions, EARLIEST).await?;
-    let ends = list_offsets(shard, image, link, partitions, LATEST).await?;
+) -> io::Result<LogRanges> {
+    let starts = list_offsets(image, connection, partitions, EARLIEST).await?;
+    let ends = list_offsets(image, connection, partitions, LATEST).await?;
     let log = |id: &PartitionId| Some((*id, *starts.get(id)?..*ends.get(id)?));
     Ok(partitions.iter().filter_map(log).collect())
 }
 
 async fn list_offsets(
-    shard: &Shard,
     image: &ClusterImage,
-    link: &mut Link,
+    connection: &mut PeerConnection,
     partitions: &[PartitionId],
     timestamp: i64,
 ) -> io::Result<HashMap<PartitionId, i64>> {
@@ -195,7 +194,7 @@ async fn list_offsets(
         let request = ListOffsetsRequest::default()
             .with_replica_id(NOT_A_REPLICA.into())
             .with_topics(topics.collect());
-        let response = link.call(&request, VERSION, &shard.buffers).await?;
+        let response = connection.call(&request, VERSION).await?;
         let answers = response.topics.iter().flat_map(|topic| &topic.partitions);
         for (id, answer) in ids.iter().zip(answers) {
             if answer.error_code == 0 && answer.partition_index == id.index && answer.offset >= 0 {
@@ -211,7 +210,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn of_too_many_lags_the_least_are_left_out() {
+    fn the_smallest_lags_are_dropped_beyond_the_limit() {
         let names = Vec::from_iter((0..MAX_REPORTED + 2).map(|index| format!("{index:05}")));
         let lag = |records| Lag {
             records,

@@ -1,4 +1,4 @@
-//! Every metric, from the shards' samples and the metadata. `docs/metrics.md` lists them.
+//! Renders every metric from the shards' samples and the metadata. `docs/metrics.md` lists them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,48 +11,49 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::registry::Registry;
 
-use super::encoder::{Encoder, error_name, label};
-use super::sample::{Replica, Sample};
-use super::{Watch, lag, process};
+use super::encoder::{MetricsEncoder, error_name, label};
+use super::monitor::BrokerMonitor;
+use super::sample::{ReplicaSample, ShardSample};
+use super::{lag, process};
 use crate::metadata::{ClusterImage, PartitionState, Topic};
 use crate::protocol::ErrorCode;
 use crate::protocol::versions::{SERVED, served};
 use crate::runtime::{self, Counters, steady_ms};
-use crate::server::shard::Node;
-use crate::server::stats::{Counts, EVENTS, Traffic};
+use crate::server::node::Node;
+use crate::server::stats::{EVENTS, ShardCounts, TopicTraffic};
 
-pub(super) struct Page {
-    pub watch: Arc<Watch>,
+pub(super) struct MetricsPage {
+    pub monitor: Arc<BrokerMonitor>,
     /// Empty until the broker has joined its cluster.
-    pub shards: Vec<ShardPart>,
+    pub shards: Vec<ScrapedShard>,
 }
 
-pub(super) struct ShardPart {
-    pub sample: Arc<Sample>,
+pub(super) struct ScrapedShard {
+    pub sample: Arc<ShardSample>,
     /// Whether the shard answered this scrape.
     pub is_fresh: bool,
     pub inbox_depth: usize,
 }
 
-impl fmt::Debug for Page {
+impl fmt::Debug for MetricsPage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Page")
     }
 }
 
-impl Collector for Page {
+impl Collector for MetricsPage {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let (out, watch) = (&mut Encoder(encoder), &self.watch);
+        let (out, monitor) = (&mut MetricsEncoder(encoder), &self.monitor);
         let version = [([("version", env!("CARGO_PKG_VERSION"))], 1)];
         out.gauges("hayase_build_info", "Always 1.", version)?;
-        let is_ready = u32::from(watch.readiness(steady_ms()).is_ok());
+        let is_ready = u32::from(monitor.readiness(steady_ms()).is_ok());
         out.gauge("hayase_ready", "What /readyz says.", is_ready)?;
-        process::encode(out, watch.started_ms)?;
-        let Some(node) = watch.node.get().filter(|_| !self.shards.is_empty()) else {
+        process::encode(out, monitor.started_ms)?;
+        let Some(node) = monitor.node.get().filter(|_| !self.shards.is_empty()) else {
             return Ok(());
         };
         let image = node.control.images().borrow().clone();
-        let mut counts = Counts::default();
+        let mut counts = ShardCounts::default();
         self.samples().for_each(|sample| counts.add(&sample.counts));
         requests(out, &counts)?;
         limits(out, node)?;
@@ -65,8 +66,8 @@ impl Collector for Page {
     }
 }
 
-impl Page {
-    /// This blocks.
+impl MetricsPage {
+    /// Blocks, so it must not run on the control thread.
     pub fn render(self) -> Bytes {
         let (mut registry, mut page) = (Registry::default(), String::new());
         registry.register_collector(Box::new(self));
@@ -74,11 +75,16 @@ impl Page {
         page.into()
     }
 
-    fn samples(&self) -> impl Iterator<Item = &Sample> + Clone {
+    fn samples(&self) -> impl Iterator<Item = &ShardSample> + Clone {
         self.shards.iter().map(|shard| &*shard.sample)
     }
 
-    fn quorum(&self, out: &mut Encoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
+    fn quorum(
+        &self,
+        out: &mut MetricsEncoder<'_>,
+        image: &ClusterImage,
+        node: &Node,
+    ) -> fmt::Result {
         let (term, leads) = node.control.term();
         let help = "Whether this node is the controller.";
         out.gauge("hayase_quorum_is_controller", help, u32::from(leads))?;
@@ -87,7 +93,7 @@ impl Page {
         out.gauge("hayase_quorum_voters", help, image.voter_count())?;
         let help = "The metadata entries that this node has applied.";
         out.gauge("hayase_quorum_applied_entries", help, image.version().0)?;
-        let silent_ms = self.watch.silent_ms(steady_ms()).unwrap_or_default();
+        let silent_ms = self.monitor.silent_ms(steady_ms()).unwrap_or_default();
         let help = "How long ago the controller last confirmed this broker's metadata.";
         out.gauge(
             "hayase_quorum_silence_seconds",
@@ -111,14 +117,15 @@ impl Page {
         out.gauges("hayase_cluster_brokers", "Registered brokers.", brokers)
     }
 
-    fn logs(&self, out: &mut Encoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
+    fn logs(&self, out: &mut MetricsEncoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
         let replicas = self.samples().flat_map(|sample| &sample.replicas);
-        let named = |it: &Replica| Some((&*image.topic_by_id(it.id.topic)?.name, it.id.index));
+        let named =
+            |it: &ReplicaSample| Some((&*image.topic_by_id(it.id.topic)?.name, it.id.index));
         let mut replicas: Vec<_> = replicas.filter_map(|it| Some((named(it)?, it))).collect();
         replicas.sort_unstable_by_key(|(name, _)| *name);
-        // One that has moved between shards can also be in an old sample.
+        // A replica that has moved between shards can also appear in a stale sample.
         replicas.dedup_by_key(|(name, _)| *name);
-        let each = |value: fn(&Replica) -> i64| {
+        let each = |value: fn(&ReplicaSample) -> i64| {
             let labels = |(topic, index)| ([("topic", topic)], [("partition", index)]);
             (replicas.iter()).map(move |&(name, replica)| (labels(name), value(replica)))
         };
@@ -145,7 +152,7 @@ impl Page {
         Ok(())
     }
 
-    fn groups(&self, out: &mut Encoder<'_>, image: &ClusterImage) -> fmt::Result {
+    fn groups(&self, out: &mut MetricsEncoder<'_>, image: &ClusterImage) -> fmt::Result {
         let fresh = self.shards.iter().filter(|shard| shard.is_fresh);
         let mut all = Vec::from_iter(fresh.flat_map(|it| &it.sample.lags));
         let help =
@@ -163,26 +170,30 @@ impl Page {
             }
         }
         let help = "Records from a group's committed offsets to the high watermarks.";
-        // A lag of 0 says that the group has caught up, which is not known while any part is not.
-        let told = lags
+        // Omit a lag of 0 while any partition's lag is unknown, since 0 would claim that the group
+        // has caught up.
+        let reported = lags
             .iter()
             .filter(|(_, lag)| lag.records > 0 || lag.unknown == 0);
-        let records = told.map(|(labels, lag)| (&labels[..], lag.records));
+        let records = reported.map(|(labels, lag)| (&labels[..], lag.records));
         out.gauges("hayase_group_lag_records", help, records)?;
         let help = "Partitions whose lag is unknown, and which the group's lag leaves out.";
         let unknown = lags.iter().map(|(labels, lag)| (&labels[..], lag.unknown));
         out.gauges("hayase_group_lag_unknown_partitions", help, unknown)
     }
 
-    fn each_shard(&self, out: &mut Encoder<'_>, node: &Node) -> fmt::Result {
+    fn each_shard(&self, out: &mut MetricsEncoder<'_>, node: &Node) -> fmt::Result {
         let labels = || (0_u32..).map(|index| [("shard", index)]);
-        let each = |value: fn(&ShardPart) -> u64| labels().zip(self.shards.iter().map(value));
+        let each = |value: fn(&ScrapedShard) -> u64| labels().zip(self.shards.iter().map(value));
         let help = "Whether the shard answered this scrape.";
         out.gauges("hayase_shard_up", help, each(|it| it.is_fresh.into()))?;
         let seconds = self.samples().map(|it| it.cpu_time.as_secs_f64());
         let help = "The CPU time of the shard's thread.";
         out.counters("hayase_shard_cpu_seconds", help, labels().zip(seconds))?;
-        let connections = node.connections.iter().map(|count| count.load(Relaxed));
+        let connections = node
+            .connection_counts
+            .iter()
+            .map(|count| count.load(Relaxed));
         let help = "Open connections.";
         out.gauges("hayase_shard_connections", help, labels().zip(connections))?;
         let help = "Connections that wait for a part of the memory budget.";
@@ -224,7 +235,7 @@ impl Page {
     }
 }
 
-fn requests(out: &mut Encoder<'_>, counts: &Counts) -> fmt::Result {
+fn requests(out: &mut MetricsEncoder<'_>, counts: &ShardCounts) -> fmt::Result {
     let latencies = SERVED.iter().filter_map(|row| {
         let latency = counts.latencies[row.api as usize];
         let is_used = latency.buckets.iter().any(|&count| count > 0);
@@ -232,7 +243,7 @@ fn requests(out: &mut Encoder<'_>, counts: &Counts) -> fmt::Result {
     });
     let help = "From when a request's turn comes until its response is ready to be sent.";
     out.latencies("hayase_request_duration_seconds", help, latencies)?;
-    // An alert sees no rise in a series that begins above 0.
+    // Export these from 0, since an alert sees no increase in a series that starts above 0.
     let storage = ErrorCode::KafkaStorageError.code();
     let zeroes = [ApiKey::Produce, ApiKey::Fetch].map(|api| ((api as i16, storage), 0));
     let mut errors = BTreeMap::from(zeroes);
@@ -247,23 +258,27 @@ fn requests(out: &mut Encoder<'_>, counts: &Counts) -> fmt::Result {
     events.try_for_each(|((name, help), count)| out.counter(name, help.trim(), count))
 }
 
-fn limits(out: &mut Encoder<'_>, node: &Node) -> fmt::Result {
+fn limits(out: &mut MetricsEncoder<'_>, node: &Node) -> fmt::Result {
     let (help, bytes) = ("The memory budget.", node.budget.total_bytes);
     out.gauge("hayase_memory_budget_bytes", help, bytes)?;
     let help = "The limit on connections.";
-    out.gauge("hayase_max_connections", help, node.admission.most)
+    out.gauge(
+        "hayase_max_connections",
+        help,
+        node.connection_limiter.max_connections,
+    )
 }
 
 fn traffic(
-    out: &mut Encoder<'_>,
-    counts: &Counts,
+    out: &mut MetricsEncoder<'_>,
+    counts: &ShardCounts,
     image: &ClusterImage,
     node: &Node,
 ) -> fmt::Result {
     let mut topics = image.topics_by_name();
     let is_here = |state: &PartitionState| state.replicas.contains(&node.config.node_id);
     topics.retain(|topic| topic.partitions.iter().any(is_here));
-    let each = |value: fn(Traffic) -> u64| {
+    let each = |value: fn(TopicTraffic) -> u64| {
         topics.iter().map(move |topic| {
             let traffic = counts.topics.get(&topic.id).copied().unwrap_or_default();
             ([("topic", &*topic.name)], value(traffic))
@@ -279,11 +294,11 @@ fn traffic(
     out.counters("hayase_topic_replicated_bytes", help, bytes)
 }
 
-fn replication(out: &mut Encoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
-    let count = |leader, is_meant: fn(&Topic, &PartitionState) -> bool| -> usize {
+fn replication(out: &mut MetricsEncoder<'_>, image: &ClusterImage, node: &Node) -> fmt::Result {
+    let count = |leader, matches: fn(&Topic, &PartitionState) -> bool| -> usize {
         let of_topic = |topic: &Arc<Topic>| {
             let led = topic.partitions.iter().filter(|it| it.leader == leader);
-            led.filter(|state| is_meant(topic, state)).count()
+            led.filter(|state| matches(topic, state)).count()
         };
         image.topics().map(of_topic).sum()
     };

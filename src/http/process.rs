@@ -1,15 +1,15 @@
-//! The process's own metrics, under the names that every Prometheus client gives them.
+//! The standard Prometheus `process_*` metrics.
 
 use std::{fmt, fs};
 
 use procfs::FromRead;
 use procfs::process::{LimitValue, Limits, Status};
 
-use super::encoder::Encoder;
+use super::encoder::MetricsEncoder;
 use crate::runtime;
 
-/// What the host does not tell is left out.
-pub(super) fn encode(out: &mut Encoder<'_>, started_ms: i64) -> fmt::Result {
+/// A metric that the host does not provide is omitted.
+pub(super) fn encode(out: &mut MetricsEncoder<'_>, started_ms: i64) -> fmt::Result {
     let help = "When the broker started, in seconds since 1970.";
     out.gauge("process_start_time_seconds", help, started_ms / 1000)?;
     if let Ok(time) = runtime::process_cpu_time(std::process::id()) {

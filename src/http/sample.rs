@@ -1,4 +1,5 @@
-//! What one shard hands over for a scrape. It is gathered a slice at a time, between other work.
+//! One shard's figures for a scrape. Collecting them yields often, so that requests are not
+//! delayed.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -7,41 +8,41 @@ use super::lag;
 use crate::protocol::{Offset, PartitionId};
 use crate::runtime::{self, Counters, RingUse};
 use crate::server::shard::Shard;
-use crate::server::stats::Counts;
+use crate::server::stats::ShardCounts;
 
 #[derive(Default)]
-pub(super) struct Sample {
-    pub counts: Counts,
+pub(super) struct ShardSample {
+    pub counts: ShardCounts,
     pub memory_waiters: usize,
     pub io: Counters,
     pub ring: RingUse,
     pub cpu_time: Duration,
-    pub replicas: Vec<Replica>,
-    /// How many of its logs are damaged, or out of service for a fault.
+    pub replicas: Vec<ReplicaSample>,
+    /// The number of logs that are damaged or offline.
     pub failed_logs: usize,
-    /// Of the groups that it coordinates.
-    pub lags: Vec<(lag::Pair, lag::Lag)>,
+    /// The lags of the groups that the shard coordinates.
+    pub lags: Vec<(lag::GroupTopic, lag::Lag)>,
 }
 
-pub(super) struct Replica {
+pub(super) struct ReplicaSample {
     pub id: PartitionId,
     pub size_bytes: u64,
     pub high_watermark: Offset,
 }
 
-pub(super) async fn take(shard: &Rc<Shard>) -> Sample {
+pub(super) async fn take(shard: &Rc<Shard>) -> ShardSample {
     let lags = lag::measure(shard).await;
     let (mut replicas, mut failed_logs) = (Vec::new(), 0);
     for partition in shard.replicas.partitions() {
         failed_logs += usize::from(partition.is_impaired());
-        replicas.extend(partition.log().map(|log| Replica {
+        replicas.extend(partition.log().map(|log| ReplicaSample {
             id: partition.id,
             size_bytes: log.size_bytes(),
             high_watermark: partition.high_watermark(),
         }));
         runtime::yield_if_needed().await;
     }
-    Sample {
+    ShardSample {
         counts: shard.stats.counts(),
         memory_waiters: shard.memory.waiters(),
         io: runtime::counters(),

@@ -1,4 +1,4 @@
-//! Makes one page of metrics at a time, for all who are waiting for one.
+//! Runs one scrape at a time, and gives its page to every request that is waiting.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,25 +8,25 @@ use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Watch;
-use super::page::{Page, ShardPart};
-use super::sample::{self, Sample};
+use super::monitor::BrokerMonitor;
+use super::page::{MetricsPage, ScrapedShard};
+use super::sample::{self, ShardSample};
 use crate::runtime::{self, Mailbox};
 use crate::server::shard::Shard;
 
-/// Half of the time that Prometheus gives a scrape by default.
-const SHARD_PATIENCE: Duration = Duration::from_secs(5);
-/// So that scrapes in a loop cannot keep the shards busy.
-const PAUSE: Duration = Duration::from_millis(100);
+/// Half of Prometheus's default scrape timeout.
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Keeps back-to-back scrapes from occupying the shards.
+const MIN_SCRAPE_GAP: Duration = Duration::from_millis(100);
 const MAX_WAITING: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Scraper(mpsc::Sender<oneshot::Sender<Bytes>>);
 
 impl Scraper {
-    pub fn start(watch: Arc<Watch>) -> Self {
+    pub fn start(monitor: Arc<BrokerMonitor>) -> Self {
         let (sender, requests) = mpsc::channel(MAX_WAITING);
-        tokio::spawn(run(watch, requests));
+        tokio::spawn(run(monitor, requests));
         Self(sender)
     }
 
@@ -38,50 +38,55 @@ impl Scraper {
     }
 }
 
-async fn run(watch: Arc<Watch>, mut requests: mpsc::Receiver<oneshot::Sender<Bytes>>) {
-    let mut sources: Vec<_> = watch.mailboxes.iter().map(|_| Source::default()).collect();
+async fn run(monitor: Arc<BrokerMonitor>, mut requests: mpsc::Receiver<oneshot::Sender<Bytes>>) {
+    let mut sources: Vec<_> = monitor
+        .mailboxes
+        .iter()
+        .map(|_| ShardSampler::default())
+        .collect();
     while let Some(first) = requests.recv().await {
         let mut shards = Vec::new();
-        if watch.node.get().is_some() {
-            let deadline = Instant::now() + SHARD_PATIENCE;
-            let pairs = sources.iter_mut().zip(&watch.mailboxes);
+        if monitor.node.get().is_some() {
+            let deadline = Instant::now() + SAMPLE_TIMEOUT;
+            let pairs = sources.iter_mut().zip(&monitor.mailboxes);
             let parts = pairs.map(|(source, mailbox)| source.part(mailbox, deadline));
             shards = futures_util::future::join_all(parts).await;
         }
-        let watch = watch.clone();
-        // Megabytes of text, which Raft's heartbeats must not wait for.
-        let rendered = tokio::task::spawn_blocking(|| Page { watch, shards }.render());
+        let monitor = monitor.clone();
+        // Rendering megabytes of text must not delay Raft's heartbeats.
+        let rendered = tokio::task::spawn_blocking(|| MetricsPage { monitor, shards }.render());
         let Ok(page) = rendered.await else { return };
         let others = std::iter::from_fn(|| requests.try_recv().ok());
         for reply in others.chain([first]) {
             let _ = reply.send(page.clone());
         }
-        sleep(PAUSE).await;
+        sleep(MIN_SCRAPE_GAP).await;
     }
 }
 
-/// One shard's samples. It is not asked again while it owes one.
+/// Gets samples from one shard, with at most one request outstanding.
 #[derive(Default)]
-struct Source {
-    owed: Option<oneshot::Receiver<Sample>>,
-    /// Stands in for one that is late, so that no sum seems to start again from zero.
-    last: Arc<Sample>,
+struct ShardSampler {
+    outstanding: Option<oneshot::Receiver<ShardSample>>,
+    /// Used when a sample is late, so that summed counters do not appear to reset.
+    last: Arc<ShardSample>,
 }
 
-impl Source {
-    async fn part(&mut self, mailbox: &Mailbox, deadline: Instant) -> ShardPart {
-        // What came after its scrape had given up is old by now.
-        (self.owed).take_if(|owed| !matches!(owed.try_recv(), Err(TryRecvError::Empty)));
+impl ShardSampler {
+    async fn part(&mut self, mailbox: &Mailbox, deadline: Instant) -> ScrapedShard {
+        // Discard a sample that arrived after its scrape timed out, since it is stale.
+        (self.outstanding)
+            .take_if(|outstanding| !matches!(outstanding.try_recv(), Err(TryRecvError::Empty)));
         let inbox_depth = mailbox.depth();
-        let owed = self.owed.get_or_insert_with(|| ask(mailbox));
+        let outstanding = self.outstanding.get_or_insert_with(|| ask(mailbox));
         let mut is_fresh = false;
-        if let Ok(answer) = timeout_at(deadline, owed).await {
-            self.owed = None;
+        if let Ok(answer) = timeout_at(deadline, outstanding).await {
+            self.outstanding = None;
             if let Ok(sample) = answer {
                 (self.last, is_fresh) = (Arc::new(sample), true);
             }
         }
-        ShardPart {
+        ScrapedShard {
             sample: self.last.clone(),
             is_fresh,
             inbox_depth,
@@ -89,7 +94,7 @@ impl Source {
     }
 }
 
-fn ask(mailbox: &Mailbox) -> oneshot::Receiver<Sample> {
+fn ask(mailbox: &Mailbox) -> oneshot::Receiver<ShardSample> {
     let (reply, sample) = oneshot::channel();
     mailbox.post(move || {
         let shard = Shard::current();
@@ -109,9 +114,9 @@ mod tests {
         let shard = ShardThread::start("shard".into(), core, IoMode::Auto).unwrap();
         let mailbox = shard.mailbox().clone();
         drop(shard);
-        let mut source = Source {
-            owed: Some(oneshot::channel().1),
-            ..Source::default()
+        let mut source = ShardSampler {
+            outstanding: Some(oneshot::channel().1),
+            ..ShardSampler::default()
         };
         assert!(!source.part(&mailbox, Instant::now()).await.is_fresh);
     }

@@ -1,25 +1,34 @@
-//! Serves the Kafka protocol: listeners, connections, one handler per request, and the shards that run them.
+//! Serves the Kafka protocol, on one [`shard::Shard`] for each core.
+//!
+//! Each module imports only from the rows above it, and nothing above the row of `shard` knows that
+//! type.
+//!
+//! | Modules, lowest first | Job |
+//! |---|---|
+//! | `view`, `stats`, `stream` | Which shard owns each partition; counters; a socket with optional TLS |
+//! | `fetch_wakers` | How a partition wakes a parked fetch |
+//! | `limits` | The memory budget, buffers, connection limits and quotas |
+//! | `auth` | ACL checks, password checks, logins and certificate reloading |
+//! | `node` | The state that all shards share |
+//! | `peers` | Connections and requests to other brokers |
+//! | `shard` | One core's state and replicas, and messages between shards |
+//! | `coordinators` | Routing to group and transaction coordinators |
+//! | `connection` | One client connection's state, input and output |
+//! | `fetch` | Fetch sessions, and waiting for records |
+//! | `api` | One handler for each request |
+//! | `listener` | Accepting connections, the handshake, and the loops that call the handlers |
 
 mod api;
-mod authorize;
-pub mod certificates;
-pub mod client_sockets;
-mod commit_sync;
+pub mod auth;
 mod connection;
-pub mod coordinator;
-mod denials;
-pub mod drain;
+pub mod coordinators;
 mod fetch;
+mod fetch_wakers;
 pub mod limits;
-pub mod link;
 pub mod listener;
-mod markers;
-pub mod passwords;
+pub mod node;
+pub mod peers;
 pub mod shard;
 pub mod stats;
 pub mod stream;
-mod transactions;
 pub mod view;
-
-/// A run of whole or partial batches in a segment's file.
-type LogRange = crate::storage::FileRange<crate::runtime::SharedFile>;

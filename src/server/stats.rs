@@ -1,5 +1,5 @@
-//! One shard's counters. They are plain numbers, and allocate only for the first use of a topic or
-//! the first error of a kind.
+//! One shard's metric counters. They are not atomic, and allocate only at the first use of a topic
+//! or the first error of a kind.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -11,18 +11,16 @@ use kafka_protocol::messages::ApiKey;
 use crate::metadata::ClusterImage;
 use crate::protocol::TopicId;
 use crate::protocol::versions::SERVED;
-use crate::server::fetch::Outcome;
-use crate::server::view::View;
 
-/// The upper bounds of the latency buckets. One more takes the rest.
-pub const BOUNDS_US: [u64; 14] = [
+/// The upper bounds of the latency buckets. A last bucket has no bound.
+pub const LATENCY_BUCKETS_US: [u64; 14] = [
     100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000,
     5_000_000, 30_000_000,
 ];
 const API_KEYS: usize = SERVED[SERVED.len() - 1].api as usize + 1;
 
-/// Declares what is only counted. A row here, a call of [`Event::count`] and a row in
-/// `docs/metrics.md` make a new metric.
+/// Declares the plain event counters. A new one needs a row here, a call of [`Event::count`] and a
+/// row in `docs/metrics.md`. The doc comment is the metric's help text.
 macro_rules! events {
     ($(#[doc = $help:literal] $event:ident => $name:literal,)*) => {
         #[derive(Clone, Copy)]
@@ -30,7 +28,7 @@ macro_rules! events {
             $(#[doc = $help] $event,)*
         }
 
-        /// Each one's metric and its help.
+        /// Each event's metric name and help text.
         pub const EVENTS: &[(&str, &str)] = &[$(($name, $help),)*];
     };
 }
@@ -47,9 +45,9 @@ events! {
     /// Passes of the scrub that have come to their end.
     Scrubbed => "hayase_scrub_passes",
     /// Connections that got through a TLS handshake or a SASL login.
-    Admitted => "hayase_handshakes",
+    HandshakeSucceeded => "hayase_handshakes",
     /// Connections that failed one, or took too long.
-    NotAdmitted => "hayase_failed_handshakes",
+    HandshakeFailed => "hayase_failed_handshakes",
     /// Operations that the ACLs denied.
     Denied => "hayase_denials",
     /// Connections closed for a limit on their number.
@@ -61,24 +59,24 @@ events! {
 }
 
 thread_local! {
-    static OCCURRED: RefCell<[u64; EVENTS.len()]> = const { RefCell::new([0; EVENTS.len()]) };
+    static EVENT_COUNTS: RefCell<[u64; EVENTS.len()]> = const { RefCell::new([0; EVENTS.len()]) };
 }
 
 impl Event {
-    /// Only what is counted on a shard is reported.
+    /// Must be called on a shard: other threads' counts are not reported.
     pub fn count(self) {
-        OCCURRED.with_borrow_mut(|counts| counts[self as usize] += 1);
+        EVENT_COUNTS.with_borrow_mut(|counts| counts[self as usize] += 1);
     }
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Latency {
-    pub buckets: [u64; BOUNDS_US.len() + 1],
+pub struct LatencyHistogram {
+    pub buckets: [u64; LATENCY_BUCKETS_US.len() + 1],
     pub sum_us: u64,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Traffic {
+pub struct TopicTraffic {
     pub in_bytes: u64,
     pub in_records: u64,
     pub out_bytes: u64,
@@ -86,19 +84,19 @@ pub struct Traffic {
 }
 
 #[derive(Clone)]
-pub struct Counts {
+pub struct ShardCounts {
     /// By API key.
-    pub latencies: Vec<Latency>,
+    pub latencies: Vec<LatencyHistogram>,
     /// By API key and error code.
     pub errors: BTreeMap<(i16, i16), u64>,
-    pub topics: HashMap<TopicId, Traffic>,
+    pub topics: HashMap<TopicId, TopicTraffic>,
     pub events: [u64; EVENTS.len()],
 }
 
-impl Default for Counts {
+impl Default for ShardCounts {
     fn default() -> Self {
         Self {
-            latencies: vec![Latency::default(); API_KEYS],
+            latencies: vec![LatencyHistogram::default(); API_KEYS],
             errors: BTreeMap::new(),
             topics: HashMap::default(),
             events: [0; EVENTS.len()],
@@ -106,7 +104,7 @@ impl Default for Counts {
     }
 }
 
-impl Counts {
+impl ShardCounts {
     pub fn add(&mut self, other: &Self) {
         let add_each = |sums: &mut [u64], more: &[u64]| {
             (sums.iter_mut().zip(more)).for_each(|(sum, more)| *sum += more);
@@ -130,14 +128,14 @@ impl Counts {
 }
 
 #[derive(Default)]
-pub struct Stats {
-    counts: RefCell<Counts>,
+pub struct ShardStats {
+    counts: RefCell<ShardCounts>,
 }
 
-impl Stats {
-    pub fn counts(&self) -> Counts {
-        Counts {
-            events: OCCURRED.with_borrow(|counts| *counts),
+impl ShardStats {
+    pub fn counts(&self) -> ShardCounts {
+        ShardCounts {
+            events: EVENT_COUNTS.with_borrow(|counts| *counts),
             ..self.counts.borrow().clone()
         }
     }
@@ -146,7 +144,7 @@ impl Stats {
     pub fn answered(&self, api: ApiKey, began: Instant, error_code: i16) {
         let (counts, took_us) = (&mut *self.counts.borrow_mut(), began.elapsed().as_micros());
         let (latency, took_us) = (&mut counts.latencies[api as usize], took_us as u64);
-        latency.buckets[BOUNDS_US.partition_point(|&bound| bound < took_us)] += 1;
+        latency.buckets[LATENCY_BUCKETS_US.partition_point(|&bound| bound < took_us)] += 1;
         latency.sum_us += took_us;
         if error_code != 0 {
             *counts.errors.entry((api as i16, error_code)).or_default() += 1;
@@ -160,22 +158,12 @@ impl Stats {
         traffic.in_records += records;
     }
 
-    pub fn fetched(&self, view: &View, outcomes: &[Outcome], is_follower: bool) {
+    pub fn fetched(&self, topic: TopicId, bytes: u64, is_follower: bool) {
         let topics = &mut self.counts.borrow_mut().topics;
-        for outcome in outcomes {
-            if let Some(range) = outcome
-                .result
-                .as_ref()
-                .ok()
-                .and_then(|it| it.range.as_ref())
-                && let Ok(hosted) = view.topic(&outcome.topic)
-            {
-                let traffic = topics.entry(hosted.topic.id).or_default();
-                match is_follower {
-                    true => traffic.replicated_bytes += range.length as u64,
-                    false => traffic.out_bytes += range.length as u64,
-                }
-            }
+        let traffic = topics.entry(topic).or_default();
+        match is_follower {
+            true => traffic.replicated_bytes += bytes,
+            false => traffic.out_bytes += bytes,
         }
     }
 

@@ -1,8 +1,8 @@
-//! A shard's connection, accepted or dialled, with or without TLS.
+//! A TCP stream, accepted or outgoing, with or without TLS.
 //!
-//! Without TLS every call is the socket's own. With it, records are read and written many at a time,
-//! in buffers that the shard's connections share. A connection keeps for itself only what it has read
-//! too far, about two records at most, and one such buffer while its peer is slow to take it.
+//! Without TLS every call goes straight to the socket. With TLS, records are read and written many
+//! at a time, in buffers that the shard's connections share. A connection keeps only its
+//! read-ahead, about two records at most, and one send buffer while its peer is slow to read.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
@@ -22,38 +22,38 @@ const SEALED_BYTES: usize = CHUNK_BYTES + MAX_RECORD_BYTES;
 const KEPT_SEALING_BUFFERS: usize = 8;
 
 thread_local! {
-    /// Never held across a wait.
+    /// Never borrowed across an await.
     static RECEIVED: RefCell<BytesMut> = RefCell::default();
     static SEALING: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// One task reads it and writes it, and makes one `send` at a time.
+/// Only one task may use a stream, with one `send` at a time.
 pub struct Stream {
     socket: Socket,
-    tls: Option<Box<RefCell<Tls>>>,
+    tls: Option<Box<RefCell<TlsState>>>,
 }
 
-struct Tls {
+struct TlsState {
     session: TlsSession,
-    /// Decrypted, and more than the last read had asked for.
+    /// Plaintext beyond what the last read asked for.
     surplus: BytesMut,
-    /// Set for good by a send that was given up, or failed, part of the way.
+    /// Stays set if a send is cancelled or fails part-way, since the stream is then unusable.
     is_sending: bool,
 }
 
 impl Stream {
-    /// Takes the listener's part in the handshake, if it has TLS.
+    /// Performs the server's side of the TLS handshake, if the listener has TLS.
     pub async fn accept(socket: Socket, listener: &Listener) -> io::Result<Self> {
         let session = listener.tls_server().map(TlsSession::server).transpose()?;
         Self::start(socket, session).await
     }
 
-    /// For a connection to `listener` on another node, which is at `host`.
+    /// Performs the client's side of the TLS handshake, with `listener` of the node at `host`.
     pub async fn dial(socket: Socket, listener: &Listener, host: &str) -> io::Result<Self> {
         let session = listener.tls_connector().map(|it| it.session(host));
         let stream = Self::start(socket, session.transpose()?).await?;
-        let shown = stream.peer_certificate();
-        (listener.check_server_is_node(shown.as_ref())).map_err(io::Error::other)?;
+        let certificate = stream.peer_certificate();
+        (listener.check_server_is_node(certificate.as_ref())).map_err(io::Error::other)?;
         Ok(stream)
     }
 
@@ -65,12 +65,12 @@ impl Stream {
         let Some(session) = session else {
             return Ok(Self::without_tls(socket));
         };
-        let mut tls = Box::new(RefCell::new(Tls {
+        let mut tls = Box::new(RefCell::new(TlsState {
             session,
             surplus: BytesMut::new(),
             is_sending: false,
         }));
-        tls.get_mut().shake_hands(&socket).await?;
+        tls.get_mut().handshake(&socket).await?;
         let tls = Some(tls);
         Ok(Self { socket, tls })
     }
@@ -90,11 +90,11 @@ impl Stream {
     }
 
     fn has_read_ahead(&self) -> bool {
-        let has = |tls: &Tls| !tls.surplus.is_empty() || tls.session.has_ended();
+        let has = |tls: &TlsState| !tls.surplus.is_empty() || tls.session.has_ended();
         self.tls.as_ref().is_some_and(|tls| has(&tls.borrow()))
     }
 
-    /// Completes when [`Stream::try_receive`] is worth calling.
+    /// Completes when [`Stream::try_receive`] may return bytes. It can be spurious.
     pub async fn readable(&self) {
         if self.tls.is_some() {
             // A peer can send faster than we decrypt.
@@ -118,20 +118,20 @@ impl Stream {
         runtime::yield_if_needed().await;
     }
 
-    /// Completes when something has really arrived, or the stream has ended.
+    /// As [`Stream::readable`], but never spurious.
     pub async fn has_input(&self) {
         if !self.has_read_ahead() {
             self.socket.has_input().await;
         }
     }
 
-    /// Completes when the peer has said that it will send no more.
+    /// Completes when the peer has closed its sending side.
     pub async fn hung_up(&self) {
         self.socket.hung_up().await;
     }
 
-    /// Appends at most `limit` bytes to `buffer`, within its capacity, and says how many: none if
-    /// none have arrived. The end of the stream is `UnexpectedEof`.
+    /// Appends at most `limit` bytes to `buffer`, within its capacity, and returns how many: zero
+    /// if none have arrived. The end of the stream is `UnexpectedEof`.
     pub fn try_receive(&self, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
         match &self.tls {
             None => self.socket.try_receive(buffer, limit),
@@ -148,7 +148,12 @@ impl Stream {
         }
     }
 
-    async fn send_sealed(&self, tls: &RefCell<Tls>, bytes: &[u8], more: bool) -> io::Result<()> {
+    async fn send_sealed(
+        &self,
+        tls: &RefCell<TlsState>,
+        bytes: &[u8],
+        more: bool,
+    ) -> io::Result<()> {
         if std::mem::replace(&mut tls.borrow_mut().is_sending, true) {
             return Err(ErrorKind::BrokenPipe.into());
         }
@@ -172,8 +177,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Tells a TLS peer that the end is meant, if that takes no waiting.
-    pub async fn say_farewell(&self) {
+    /// Sends TLS `close_notify`, if that would not block.
+    pub async fn send_close_notify(&self) {
         let mut record = [0; 128];
         let tls = self.tls.as_ref().filter(|tls| !tls.borrow().is_sending);
         let sealed = tls.map(|tls| tls.borrow_mut().session.seal_close_notify(&mut record));
@@ -184,8 +189,8 @@ impl Stream {
     }
 }
 
-impl Tls {
-    async fn shake_hands(&mut self, socket: &Socket) -> io::Result<()> {
+impl TlsState {
+    async fn handshake(&mut self, socket: &Socket) -> io::Result<()> {
         let mut outcome = self.session.open(&mut [], &mut |_| {});
         loop {
             // After a failure this is the alert that tells the peer why.
@@ -207,14 +212,14 @@ impl Tls {
         if self.surplus.is_empty() {
             self.surplus = BytesMut::new();
         }
-        // What is at hand goes first, so that an end or a fault behind it cannot hide it.
+        // Return buffered plaintext first, so that a later error or end of stream cannot hide it.
         if kept == 0 {
             self.read(socket, to, limit)?;
         }
         Ok(to.len() - before)
     }
 
-    /// One read of the socket. What it brings beyond `limit` goes to the surplus.
+    /// Reads the socket once. Plaintext beyond `limit` goes to `surplus`.
     fn read(&mut self, socket: &Socket, to: &mut BytesMut, mut limit: usize) -> io::Result<()> {
         if self.session.has_ended() {
             return Err(ErrorKind::UnexpectedEof.into());
@@ -238,13 +243,13 @@ impl Tls {
 }
 
 /// Fails with `TimedOut` if `work` takes longer than `limit`.
-pub async fn within<T>(
+pub async fn with_timeout<T>(
     limit: Duration,
     work: impl Future<Output = io::Result<T>>,
 ) -> io::Result<T> {
-    let too_late = async {
+    let timed_out = async {
         runtime::sleep(limit).await;
         Err(ErrorKind::TimedOut.into())
     };
-    work.or(too_late).await
+    work.or(timed_out).await
 }

@@ -1,5 +1,6 @@
 //! The metadata as one broker sees it: the cluster's image, and which shard has each partition.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -7,11 +8,19 @@ use kafka_protocol::messages::TopicName;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-use super::shard::ShardId;
 use crate::metadata::{ClusterImage, Topic};
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
+use crate::runtime::Signal;
 
-/// A partition and its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ShardId(pub usize);
+
+impl ShardId {
+    /// The shard that also accepts connections, applies metadata and writes the checkpoints.
+    pub const FIRST: Self = Self(0);
+}
+
+/// A partition, and the shard that owns it.
 pub type Route = (ShardId, PartitionId);
 
 /// How a request names a topic.
@@ -29,7 +38,7 @@ impl TopicRef {
         }
     }
 
-    /// A copy that does not hold on to the request's buffer.
+    /// A copy that does not keep the request's buffer alive.
     pub fn detached(&self) -> Self {
         match self {
             Self::Name(name) => Self::Name(name.to_string().into()),
@@ -72,7 +81,7 @@ pub struct View {
 }
 
 impl View {
-    /// A view of `image` that has placed nothing yet.
+    /// A view of `image` with no partition assigned to a shard yet.
     pub fn unplaced(image: Arc<ClusterImage>) -> Self {
         Self {
             image,
@@ -80,9 +89,10 @@ impl View {
         }
     }
 
-    /// Partitions that this view has keep their shards. Each new one goes to the shard with the fewest
-    /// of its topic, and then the fewest in all, so that both one topic and the whole are even.
-    pub fn follow(&self, image: Arc<ClusterImage>, node: NodeId, shard_count: usize) -> Self {
+    /// The view of a newer image. Existing partitions keep their shards. Each new one goes to the
+    /// shard with the fewest partitions of its topic, and then the fewest overall, which balances
+    /// both.
+    pub fn with_image(&self, image: Arc<ClusterImage>, node: NodeId, shard_count: usize) -> Self {
         let mut totals = vec![0_usize; shard_count];
         let kept = self
             .topics
@@ -135,6 +145,40 @@ impl View {
     }
 }
 
+/// The view that one shard currently routes by.
+pub struct CurrentView {
+    view: RefCell<Arc<View>>,
+    /// Notified each time the view is replaced.
+    pub changed: Signal,
+}
+
+impl CurrentView {
+    pub fn new(view: Arc<View>) -> Self {
+        Self {
+            view: RefCell::new(view),
+            changed: Signal::default(),
+        }
+    }
+
+    pub fn get(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    pub fn image(&self) -> Arc<ClusterImage> {
+        self.view.borrow().image.clone()
+    }
+
+    /// Asked for every request, so it clones no `Arc`.
+    pub fn has_quotas(&self) -> bool {
+        !self.view.borrow().image.quotas().is_empty()
+    }
+
+    pub fn replace(&self, view: Arc<View>) {
+        self.view.replace(view);
+        self.changed.notify();
+    }
+}
+
 fn place(
     known: &[Option<ShardId>],
     hosted: &[bool],
@@ -145,13 +189,13 @@ fn place(
     (0..hosted.len())
         .filter_map(kept)
         .for_each(|owner| of_topic[owner.0] += 1);
-    let mut emptiest = || {
+    let mut least_loaded = || {
         let shard = (0..totals.len()).min_by_key(|&shard| (of_topic[shard], totals[shard]))?;
         of_topic[shard] += 1;
         totals[shard] += 1;
         Some(ShardId(shard))
     };
-    let owner = |index| kept(index).or_else(|| hosted[index].then(&mut emptiest).flatten());
+    let owner = |index| kept(index).or_else(|| hosted[index].then(&mut least_loaded).flatten());
     (0..hosted.len()).map(owner).collect()
 }
 

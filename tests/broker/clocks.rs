@@ -6,10 +6,10 @@ use hayase::protocol::batch::Compression;
 use kafka_protocol::messages::describe_producers_request::TopicRequest;
 use kafka_protocol::messages::{DescribeProducersRequest, FindCoordinatorRequest};
 
+use crate::monitoring::Http;
 use crate::support::*;
 use crate::transactions::offsets;
 use crate::transactions::producer::{Producer, TOPIC, V2, find_coordinator};
-use crate::watching::Http;
 
 /// More than any default retention.
 const FAR_SECONDS: i64 = 8 * DAY_SECONDS;

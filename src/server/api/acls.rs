@@ -2,7 +2,7 @@
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{denied, invalid_request};
 use crate::metadata::Refusal;
 use crate::protocol::ErrorCode;
@@ -14,7 +14,7 @@ use crate::security::acl::{
 const ANY: i8 = 1;
 const MATCH: i8 = 2;
 
-pub(super) fn authorize(cx: &Context, operation: Operation) -> Result<(), Refusal> {
+pub(super) fn authorize(cx: &RequestContext, operation: Operation) -> Result<(), Refusal> {
     cx.authorize_cluster(operation).map_err(denied)?;
     if !cx.shard.config().has_authorizer() {
         let problem = "The broker has no authorizer. Set authorizer.class.name.";

@@ -3,17 +3,17 @@
 use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 
 use super::find_coordinator::internal_topic;
-use super::{Context, error_code_of, map_producer_fenced, producer};
+use super::{RequestContext, error_code_of, map_producer_fenced, producer};
 use crate::coordinator::partition_of;
 use crate::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use crate::metadata::{NewTopic, OFFSETS_TOPIC};
 use crate::security::acl::Operation;
-use crate::server::transactions;
+use crate::server::coordinators::transactions;
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: AddOffsetsToTxnRequest,
 ) -> AddOffsetsToTxnResponse {
     let added = async {

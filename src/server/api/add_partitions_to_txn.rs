@@ -8,19 +8,19 @@ use kafka_protocol::messages::add_partitions_to_txn_response::{
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse, TopicName};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Context, error_code_of, map_producer_fenced, producer};
+use super::{RequestContext, error_code_of, map_producer_fenced, producer};
 use crate::coordinator::transaction::{TopicPartitionSet, TransactionProtocol, TransactionRequest};
 use crate::coordinator::{by_topic, own};
 use crate::metadata::is_internal;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::server::{coordinator, transactions};
+use crate::server::coordinators::{self, transactions};
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
 const FIRST_VERSION_FOR_BROKERS: i16 = 4;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: AddPartitionsToTxnRequest,
 ) -> AddPartitionsToTxnResponse {
     let response = AddPartitionsToTxnResponse::default();
@@ -33,7 +33,7 @@ pub(super) async fn handle(
                 .with_transactional_id(it.transactional_id.clone())
                 .with_topic_results(add(cx, it).await)
         });
-        return response.with_results_by_transaction(coordinator::gather(results).await);
+        return response.with_results_by_transaction(coordinators::gather(results).await);
     }
     let transaction = AddPartitionsToTxnTransaction::default()
         .with_transactional_id(request.v3_and_below_transactional_id)
@@ -44,7 +44,7 @@ pub(super) async fn handle(
 }
 
 async fn add(
-    cx: &Context,
+    cx: &RequestContext,
     asked: AddPartitionsToTxnTransaction,
 ) -> Vec<AddPartitionsToTxnTopicResult> {
     let (id, is_client) = (
@@ -85,7 +85,7 @@ async fn add(
         let outcome = transactions::ask(&cx.shard, id, request).await.map(drop);
         vec![outcome.map_err(map_producer_fenced(cx, FIRST_VERSION_WITH_FENCED)); count]
     } else {
-        transactions::check_here(&cx.shard, id, producer, partitions, !asked.verify_only).await
+        transactions::verify_locally(&cx.shard, id, producer, partitions, !asked.verify_only).await
     };
     let mut outcomes = outcomes.into_iter();
     let topics = topics.into_iter().map(|(name, indexes)| {

@@ -5,7 +5,7 @@ use kafka_protocol::messages::{
     AlterClientQuotasRequest, AlterClientQuotasResponse, alter_client_quotas_response as response,
 };
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, invalid_request};
 use crate::metadata::{Command, QuotaChange, QuotaEntity, QuotaName, Refusal};
 use crate::security::acl::Operation;
@@ -15,7 +15,7 @@ pub(super) const USER: &str = "user";
 pub(super) const CLIENT_ID: &str = "client-id";
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: AlterClientQuotasRequest,
 ) -> AlterClientQuotasResponse {
     let allowed = (cx.authorize_cluster(Operation::AlterConfigs)).map_err(admin::denied);

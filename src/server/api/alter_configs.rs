@@ -3,11 +3,14 @@
 use kafka_protocol::messages::alter_configs_response::AlterConfigsResourceResponse;
 use kafka_protocol::messages::{AlterConfigsRequest, AlterConfigsResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, ResourceEdits, required};
 use crate::config::Edit;
 
-pub(super) async fn handle(cx: &Context, request: AlterConfigsRequest) -> AlterConfigsResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: AlterConfigsRequest,
+) -> AlterConfigsResponse {
     let alterations = request.resources.into_iter().map(|resource| {
         let configs = resource.configs.into_iter();
         let edits = configs.map(|config| (config.name, required(config.value).map(Edit::Set)));

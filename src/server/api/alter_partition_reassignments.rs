@@ -7,13 +7,13 @@ use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse,
 };
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, from_wire};
 use crate::metadata::{Command, Reassignment};
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: AlterPartitionReassignmentsRequest,
 ) -> AlterPartitionReassignmentsResponse {
     let authorized = cx

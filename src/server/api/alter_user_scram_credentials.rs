@@ -8,7 +8,7 @@ use kafka_protocol::messages::{
     AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse,
 };
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, denied};
 use crate::metadata::{Command, Refusal, UserChange, record};
 use crate::protocol::ErrorCode;
@@ -17,7 +17,7 @@ use crate::security::acl::Operation;
 use crate::security::scram::{Credential, MAX_ITERATIONS, MIN_ITERATIONS, Mechanism};
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: AlterUserScramCredentialsRequest,
 ) -> AlterUserScramCredentialsResponse {
     let authorized = cx.authorize_cluster(Operation::Alter).map_err(denied);

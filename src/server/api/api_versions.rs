@@ -3,7 +3,7 @@
 use kafka_protocol::messages::api_versions_response::{FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::{ErrorCode, versions};
 
 const FIRST_VERSION_WITH_SOFTWARE: i16 = 3;
@@ -13,7 +13,10 @@ const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("transaction.version",
 /// Clients take the features with the highest epoch, so this rises when they change.
 const FEATURES_EPOCH: i64 = 1;
 
-pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: ApiVersionsRequest,
+) -> ApiVersionsResponse {
     if is_valid(cx.version, &request) && is_misrouted(cx, &request) {
         return error_response(ErrorCode::RebootstrapRequired);
     }
@@ -60,7 +63,7 @@ fn is_valid(version: i16, request: &ApiVersionsRequest) -> bool {
 }
 
 /// Whether the client meant to reach another broker, whose address this one has taken (KIP-1242).
-fn is_misrouted(cx: &Context, request: &ApiVersionsRequest) -> bool {
+fn is_misrouted(cx: &RequestContext, request: &ApiVersionsRequest) -> bool {
     request.cluster_id.as_deref().is_some_and(|cluster_id| {
         cluster_id != cx.shard.image().cluster_id() || request.node_id != cx.shard.node_id().0
     })

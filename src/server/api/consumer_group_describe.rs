@@ -5,17 +5,17 @@ use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId,
 };
 
-use super::Context;
+use super::RequestContext;
 use super::describe_groups::not_found;
 use crate::protocol::ErrorCode;
 use crate::security::acl::{Operation, ResourceType};
-use crate::server::coordinator;
+use crate::server::coordinators;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: ConsumerGroupDescribeRequest,
 ) -> ConsumerGroupDescribeResponse {
-    let answers = coordinator::distinct(request.group_ids).map(async |group| {
+    let answers = coordinators::distinct(request.group_ids).map(async |group| {
         let mut described = describe(cx, &group).await.with_group_id(group);
         if request.include_authorized_operations && described.error_code == 0 {
             described.authorized_operations =
@@ -23,10 +23,10 @@ pub(super) async fn handle(
         }
         described
     });
-    ConsumerGroupDescribeResponse::default().with_groups(coordinator::gather(answers).await)
+    ConsumerGroupDescribeResponse::default().with_groups(coordinators::gather(answers).await)
 }
 
-fn shows_hidden_topic(cx: &Context, group: &DescribedGroup) -> bool {
+fn shows_hidden_topic(cx: &RequestContext, group: &DescribedGroup) -> bool {
     (group.members.iter())
         .flat_map(|member| [&member.assignment, &member.target_assignment])
         .flat_map(|assignment| &assignment.topic_partitions)
@@ -36,7 +36,7 @@ fn shows_hidden_topic(cx: &Context, group: &DescribedGroup) -> bool {
         })
 }
 
-async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
+async fn describe(cx: &RequestContext, group: &GroupId) -> DescribedGroup {
     let refused = |error: ErrorCode| DescribedGroup::default().with_error_code(error.code());
     if let Err(code) = cx.authorize_group(Operation::Describe, group) {
         return refused(code);
@@ -45,7 +45,7 @@ async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
         return refused(ErrorCode::InvalidGroupId);
     }
     let id = group.0.clone();
-    let described = coordinator::visit(&cx.shard, group, move |groups, now| {
+    let described = coordinators::with_group(&cx.shard, group, move |groups, now| {
         groups.describe_consumers(&id, now.topics)
     });
     match described.await {

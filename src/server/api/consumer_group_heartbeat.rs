@@ -3,14 +3,14 @@
 
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::coordinator::group::{ConsumerHeartbeat, GroupRequest};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::server::coordinator;
+use crate::server::coordinators;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: ConsumerGroupHeartbeatRequest,
 ) -> ConsumerGroupHeartbeatResponse {
     let group = request.group_id.0.clone();
@@ -31,7 +31,7 @@ pub(super) async fn handle(
         connection: cx.connection,
         authorizer: cx.authorizer(),
     };
-    coordinator::ask(&cx.shard, &group, |reply| {
+    coordinators::ask_group(&cx.shard, &group, |reply| {
         GroupRequest::ConsumerHeartbeat(beat, reply)
     })
     .await

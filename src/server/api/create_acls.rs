@@ -5,11 +5,11 @@ use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
 
 use super::acls::{self, parse_code};
-use super::{Context, admin};
+use super::{RequestContext, admin};
 use crate::metadata::{Command, Refusal};
 use crate::security::acl::{Acl, Operation, PatternType, Permission, ResourceType};
 
-pub(super) async fn handle(cx: &Context, request: CreateAclsRequest) -> CreateAclsResponse {
+pub(super) async fn handle(cx: &RequestContext, request: CreateAclsRequest) -> CreateAclsResponse {
     let authorized = acls::authorize(cx, Operation::Alter);
     let asked = (request.creations.iter()).map(|it| authorized.clone().and_then(|()| read(it)));
     let results = admin::submit_changes(cx, asked.collect(), Command::CreateAcls).await;

@@ -3,13 +3,13 @@
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, from_wire};
 use crate::metadata::{Command, MorePartitions};
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: CreatePartitionsRequest,
 ) -> CreatePartitionsResponse {
     let (names, topics): (Vec<_>, _) =

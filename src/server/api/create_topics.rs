@@ -7,7 +7,7 @@ use kafka_protocol::messages::create_topics_response::{
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, from_wire, string};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, NewTopic, TopicSummary};
@@ -17,7 +17,10 @@ use crate::security::acl::{Operation, ResourceType};
 
 const FIRST_VERSION_WITH_CONFIGS: i16 = 5;
 
-pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: CreateTopicsRequest,
+) -> CreateTopicsResponse {
     let (names, topics): (Vec<_>, _) =
         admin::reject_duplicates(request.topics, |topic| topic.name.clone())
             .into_iter()

@@ -6,11 +6,11 @@ use kafka_protocol::messages::delete_acls_response::{
 use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
 
 use super::admin::{self, string};
-use super::{Context, acls};
+use super::{RequestContext, acls};
 use crate::metadata::{Command, Outcome};
 use crate::security::acl::{Acl, Operation};
 
-pub(super) async fn handle(cx: &Context, request: DeleteAclsRequest) -> DeleteAclsResponse {
+pub(super) async fn handle(cx: &RequestContext, request: DeleteAclsRequest) -> DeleteAclsResponse {
     let authorized = acls::authorize(cx, Operation::Alter);
     let filters = request.filters.into_iter().map(|it| {
         authorized.clone()?;

@@ -8,13 +8,16 @@ use kafka_protocol::messages::delete_records_response::{
 };
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 
-use super::{Context, error_code_of};
+use super::{RequestContext, error_code_of};
 use crate::metadata::is_internal;
 use crate::partition::delete_records;
 use crate::protocol::{ErrorCode, Offset};
 use crate::security::acl::Operation;
 
-pub(super) async fn handle(cx: &Context, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: DeleteRecordsRequest,
+) -> DeleteRecordsResponse {
     let view = cx.shard.view();
     let mut deletions = Vec::new();
     for topic in &request.topics {

@@ -4,7 +4,7 @@ use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
 use uuid::Uuid;
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, denied, invalid_request, string};
 use crate::metadata::{ClusterImage, Command, Refusal, TopicRef};
 use crate::protocol::{ErrorCode, TopicId};
@@ -12,7 +12,10 @@ use crate::security::acl::{Operation, ResourceType};
 
 const FIRST_VERSION_WITH_DELETION_DISABLED: i16 = 3;
 
-pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: DeleteTopicsRequest,
+) -> DeleteTopicsResponse {
     let by_name = request
         .topic_names
         .into_iter()
@@ -65,7 +68,11 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
     DeleteTopicsResponse::default().with_responses(replies.collect())
 }
 
-fn authorize(cx: &Context, image: &ClusterImage, topic: TopicRef) -> Result<TopicRef, Refusal> {
+fn authorize(
+    cx: &RequestContext,
+    image: &ClusterImage,
+    topic: TopicRef,
+) -> Result<TopicRef, Refusal> {
     if cx.may_on_cluster(Operation::Delete) {
         return Ok(topic);
     }
@@ -92,7 +99,7 @@ fn authorize(cx: &Context, image: &ClusterImage, topic: TopicRef) -> Result<Topi
     Ok(topic)
 }
 
-fn check(cx: &Context, name: Option<&TopicName>, id: Uuid) -> Result<TopicRef, Refusal> {
+fn check(cx: &RequestContext, name: Option<&TopicName>, id: Uuid) -> Result<TopicRef, Refusal> {
     if !cx.shard.config().delete_topic_enable {
         let code = match cx.version {
             FIRST_VERSION_WITH_DELETION_DISABLED.. => ErrorCode::TopicDeletionDisabled,

@@ -4,11 +4,14 @@ use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeA
 use kafka_protocol::messages::{DescribeAclsRequest, DescribeAclsResponse};
 
 use super::admin::{self, string};
-use super::{Context, acls};
+use super::{RequestContext, acls};
 use crate::runtime;
 use crate::security::acl::{Acl, Operation};
 
-pub(super) async fn handle(cx: &Context, request: DescribeAclsRequest) -> DescribeAclsResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: DescribeAclsRequest,
+) -> DescribeAclsResponse {
     let codes = [
         request.resource_type_filter,
         request.pattern_type_filter,

@@ -4,7 +4,7 @@ use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
 use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotasResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, invalid_request, string};
 use super::alter_client_quotas::{CLIENT_ID, USER};
 use crate::metadata::{QuotaEntity, QuotaName, QuotaValues, Refusal};
@@ -24,7 +24,7 @@ enum EntityFilter {
 }
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeClientQuotasRequest,
 ) -> DescribeClientQuotasResponse {
     let allowed = (cx.authorize_cluster(Operation::DescribeConfigs)).map_err(admin::denied);

@@ -3,7 +3,7 @@
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::string;
 use super::reachable::ReachableBrokers;
 use crate::protocol::ErrorCode;
@@ -12,7 +12,7 @@ const BROKERS: i8 = 1;
 const CONTROLLERS: i8 = 2;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeClusterRequest,
 ) -> DescribeClusterResponse {
     if request.endpoint_type != BROKERS {

@@ -9,7 +9,7 @@ use kafka_protocol::messages::describe_configs_response::{
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, string};
 use crate::config::{ConfigDescription, ValueType};
 use crate::metadata::{ClusterImage, Refusal, Resource};
@@ -17,7 +17,7 @@ use crate::runtime;
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeConfigsRequest,
 ) -> DescribeConfigsResponse {
     let image = cx.shard.image();

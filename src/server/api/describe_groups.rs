@@ -4,15 +4,18 @@ use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::ErrorCode;
 use crate::security::acl::{Operation, ResourceType};
-use crate::server::coordinator;
+use crate::server::coordinators;
 
 const FIRST_VERSION_WITH_NOT_FOUND: i16 = 6;
 
-pub(super) async fn handle(cx: &Context, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
-    let answers = coordinator::distinct(request.groups).map(async |group| {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: DescribeGroupsRequest,
+) -> DescribeGroupsResponse {
+    let answers = coordinators::distinct(request.groups).map(async |group| {
         let mut described = describe(cx, &group).await.with_group_id(group);
         if request.include_authorized_operations && described.error_code == 0 {
             described.authorized_operations =
@@ -20,18 +23,18 @@ pub(super) async fn handle(cx: &Context, request: DescribeGroupsRequest) -> Desc
         }
         described
     });
-    DescribeGroupsResponse::default().with_groups(coordinator::gather(answers).await)
+    DescribeGroupsResponse::default().with_groups(coordinators::gather(answers).await)
 }
 
 pub(super) fn not_found(group: &GroupId, why: &str) -> Option<StrBytes> {
     Some(format!("Group {:.1000} {why}.", group.as_str()).into())
 }
 
-async fn describe(cx: &Context, group: &GroupId) -> DescribedGroup {
+async fn describe(cx: &RequestContext, group: &GroupId) -> DescribedGroup {
     let id = group.0.clone();
     let dead = DescribedGroup::default().with_group_state("Dead".into());
     match cx
-        .visit_group(Operation::Describe, group, move |groups, _| {
+        .with_group(Operation::Describe, group, move |groups, _| {
             groups.describe(&id)
         })
         .await

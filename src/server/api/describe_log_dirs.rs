@@ -9,7 +9,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::DAMAGED_REPLICAS_TAG;
 use crate::runtime;
 use crate::security::acl::Operation;
@@ -19,7 +19,7 @@ const FIRST_VERSION_WITH_ERROR_CODE: i16 = 3;
 const UNKNOWN_BYTES: i64 = -1;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
     if let Err(code) = cx.authorize_cluster(Operation::Describe) {

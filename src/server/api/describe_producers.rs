@@ -8,14 +8,14 @@ use kafka_protocol::messages::describe_producers_response::{
 };
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 use crate::server::shard::Partition;
 use crate::storage::snapshot::SnapshotEntry;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeProducersRequest,
 ) -> DescribeProducersResponse {
     let (view, mut seen, mut asked) = (cx.shard.view(), HashSet::default(), Vec::new());

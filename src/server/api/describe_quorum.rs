@@ -5,7 +5,7 @@ use kafka_protocol::messages::describe_quorum_response::{
 };
 use kafka_protocol::messages::{BrokerId, DescribeQuorumRequest, DescribeQuorumResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::string;
 use crate::protocol::ErrorCode;
 use crate::quorum::{MemberState, QuorumDescription};
@@ -15,7 +15,10 @@ use crate::security::acl::Operation;
 /// The name under which Kafka keeps its metadata log, as partition 0.
 const TOPIC: &str = "__cluster_metadata";
 
-pub(super) async fn handle(cx: &Context, request: DescribeQuorumRequest) -> DescribeQuorumResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: DescribeQuorumRequest,
+) -> DescribeQuorumResponse {
     let response = DescribeQuorumResponse::default();
     if let Err(code) = cx.authorize_cluster(Operation::Describe) {
         return response.with_error_code(code.code());

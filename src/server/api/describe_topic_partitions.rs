@@ -8,7 +8,7 @@ use kafka_protocol::messages::{
     DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse, TopicName,
 };
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, string, to_wire};
 use super::reachable::ReachableBrokers;
 use crate::metadata::{PartitionState, is_internal};
@@ -16,7 +16,7 @@ use crate::protocol::ErrorCode;
 use crate::security::acl::{Operation, ResourceType};
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeTopicPartitionsRequest,
 ) -> DescribeTopicPartitionsResponse {
     let image = cx.shard.image();

@@ -6,15 +6,15 @@ use kafka_protocol::messages::{
     DescribeTransactionsRequest, DescribeTransactionsResponse, TopicName, TransactionalId,
 };
 
-use super::Context;
+use super::RequestContext;
 use crate::coordinator::by_topic;
 use crate::coordinator::transaction::{TransactionCoordinator, TransactionMetadata};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::server::coordinator;
+use crate::server::coordinators;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeTransactionsRequest,
 ) -> DescribeTransactionsResponse {
     let mut seen = HashSet::default();
@@ -24,19 +24,23 @@ pub(super) async fn handle(
         let state = describe(cx, &id).await.unwrap_or_else(failed);
         state.with_transactional_id(id)
     });
-    let states = coordinator::gather(states).await;
+    let states = coordinators::gather(states).await;
     DescribeTransactionsResponse::default().with_transaction_states(states)
 }
 
-async fn describe(cx: &Context, id: &TransactionalId) -> Result<TransactionState, ErrorCode> {
+async fn describe(
+    cx: &RequestContext,
+    id: &TransactionalId,
+) -> Result<TransactionState, ErrorCode> {
     cx.authorize_transaction(Operation::Describe, id)?;
     if id.is_empty() {
         return Err(ErrorCode::InvalidRequest);
     }
     let key = id.clone();
-    let found = coordinator::visit_for(&cx.shard, id, move |it: &mut TransactionCoordinator, _| {
-        it.describe(&key).map(described)
-    });
+    let found =
+        coordinators::with_coordinator(&cx.shard, id, move |it: &mut TransactionCoordinator, _| {
+            it.describe(&key).map(described)
+        });
     let mut state = found.await?.ok_or(ErrorCode::TransactionalIdNotFound)?;
     state.topics.retain(|it| cx.may_see_topic(&it.topic));
     Ok(state)

@@ -7,14 +7,14 @@ use kafka_protocol::messages::{
     DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse,
 };
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, denied, string};
 use crate::metadata::Refusal;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: DescribeUserScramCredentialsRequest,
 ) -> DescribeUserScramCredentialsResponse {
     let image = cx.shard.image();

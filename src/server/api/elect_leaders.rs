@@ -3,7 +3,7 @@
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse, TopicName};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, invalid_request, string};
 use crate::metadata::{ClusterImage, Command, Election, PartitionState};
 use crate::protocol::ErrorCode;
@@ -11,7 +11,10 @@ use crate::security::acl::Operation;
 
 const FIRST_VERSION_WITH_ERROR_CODE: i16 = 1;
 
-pub(super) async fn handle(cx: &Context, request: ElectLeadersRequest) -> ElectLeadersResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: ElectLeadersRequest,
+) -> ElectLeadersResponse {
     let image = cx.shard.image();
     let election = match request.election_type {
         0 => Ok(Election::Preferred),

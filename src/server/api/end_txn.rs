@@ -3,16 +3,16 @@
 
 use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 
-use super::init_producer_id::next_id;
-use super::{Context, map_producer_fenced, producer};
+use super::{RequestContext, map_producer_fenced, producer};
 use crate::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use crate::security::acl::Operation;
-use crate::server::transactions;
+use crate::server::coordinators::transactions;
+use crate::server::shard::next_producer_id;
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
 const FIRST_VERSION_WITH_TRANSACTION_V2: i16 = 5;
 
-pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnResponse {
+pub(super) async fn handle(cx: &RequestContext, request: EndTxnRequest) -> EndTxnResponse {
     let response = EndTxnResponse::default();
     if let Err(code) = cx.authorize_transaction(Operation::Write, &request.transactional_id) {
         return response.with_error_code(code.code());
@@ -23,7 +23,7 @@ pub(super) async fn handle(cx: &Context, request: EndTxnRequest) -> EndTxnRespon
         _ => TransactionProtocol::V1,
     };
     let unused_id = match protocol == TransactionProtocol::V2 && !producer.has_epochs_left() {
-        true => next_id(&cx.shard).await.ok(),
+        true => next_producer_id(&cx.shard).await.ok(),
         false => None,
     };
     let end = TransactionRequest::End {

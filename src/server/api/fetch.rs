@@ -6,25 +6,24 @@ use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
 use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse};
 
-use super::{Context, code_for_old_client, peer_read, redirect};
+use super::{RequestContext, code_for_old_client, peer_read, redirect};
 use crate::partition::FetchLimits;
 use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::quota::Direction;
-use crate::server::LogRange;
-use crate::server::connection::Connection;
-use crate::server::fetch::{Outcome, Readers, follower_of};
-use crate::server::limits::Meter;
+use crate::server::connection::{ClientConnection, LogRange};
+use crate::server::fetch::{FetchSessions, PartitionFetchResult, follower_of};
+use crate::server::limits::QuotaMeter;
 use crate::server::view::TopicRef;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
 const FIRST_VERSION_WITH_LEADERS: i16 = 16;
 
 pub(super) async fn answer(
-    cx: &Context,
+    cx: &RequestContext,
     header: RawRequest,
-    connection: &Connection,
-    readers: &mut Readers,
+    connection: &ClientConnection,
+    sessions: &mut FetchSessions,
 ) -> Result<(), FrameError> {
     let began = Instant::now();
     let (request, mut charge) = connection.decode::<FetchRequest>(&header)?;
@@ -33,7 +32,7 @@ pub(super) async fn answer(
         return send(cx, connection, header.correlation_id, &response, ranges);
     }
     // A follower reads uncommitted records and advances the high watermark, so it is authorized as a node.
-    let chosen = match follower_of(&request) {
+    let selected = match follower_of(&request) {
         Some(_) if *cx.listener != *cx.shard.config().inter_broker_listener() => {
             Err(ErrorCode::ClusterAuthorizationFailed)
         }
@@ -43,9 +42,9 @@ pub(super) async fn answer(
             (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
             return frame::encode_response(output, header.correlation_id, cx.version, &response);
         }
-        _ => readers.choose(&cx.shard, &request, cx.version),
+        _ => sessions.select(&cx.shard, &request, cx.version),
     };
-    let meter = Meter::of(connection, Direction::Fetch, &cx.client_id);
+    let meter = connection.quota_meter(Direction::Fetch, &cx.client_id);
     let meter = meter.filter(|_| follower_of(&request).is_none());
     let mut limits = limits(cx, &request, meter.as_ref());
     let isolation_level = request.isolation_level;
@@ -54,8 +53,8 @@ pub(super) async fn answer(
     drop((header, request));
     // A fetch session that does not fit the memory budget is dropped after this fetch. Such a fetch
     // waits for records only while the budget is under half full, so that it blocks no other request.
-    let size_bytes = chosen.as_ref().ok().map(|chosen| chosen.size_bytes);
-    let over_budget_bytes = size_bytes.filter(|&bytes| !connection.holder.try_keep_session(bytes));
+    let size_bytes = selected.as_ref().ok().map(|selected| selected.size_bytes);
+    let over_budget_bytes = size_bytes.filter(|&bytes| !connection.memory.try_keep_session(bytes));
     charge.set(over_budget_bytes.unwrap_or(0));
     if over_budget_bytes.is_some() && cx.shard.memory.is_half_full() {
         limits.max_wait = Duration::ZERO;
@@ -63,15 +62,22 @@ pub(super) async fn answer(
     let mut response = FetchResponse::default();
     response.throttle_time_ms = meter.as_ref().map_or(0, |meter| meter.record(0));
     let mut ranges = Vec::new();
-    match chosen {
+    match selected {
         // Clients take an empty response without a session id to mean that no session was opened.
-        Ok(chosen) if response.throttle_time_ms > 0 => {
-            response.session_id = if chosen.full { 0 } else { chosen.session_id };
+        Ok(selected) if response.throttle_time_ms > 0 => {
+            response.session_id = if selected.is_full {
+                0
+            } else {
+                selected.session_id
+            };
         }
-        Ok(chosen) => {
-            let outcomes = chosen.reader.fetch(limits, chosen.full, connection).await;
-            (cx.shard.stats).fetched(&cx.shard.view(), &outcomes, is_follower);
-            response.session_id = chosen.session_id;
+        Ok(selected) => {
+            let outcomes = selected
+                .context
+                .fetch(limits, selected.is_full, connection)
+                .await;
+            count_fetched_bytes(cx, &outcomes, is_follower);
+            response.session_id = selected.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
             if let Some(meter) = meter {
                 let bytes = ranges.iter().flatten().map(|range| range.length).sum();
@@ -84,15 +90,15 @@ pub(super) async fn answer(
         Err(code) => response.error_code = code.code(),
     }
     if over_budget_bytes.is_some() {
-        (*readers, response.session_id) = (Readers::default(), 0);
+        (*sessions, response.session_id) = (FetchSessions::default(), 0);
     }
     (cx.shard.stats).answered(ApiKey::Fetch, began, first_error(&response));
     send(cx, connection, id, &response, ranges)
 }
 
 fn send(
-    cx: &Context,
-    connection: &Connection,
+    cx: &RequestContext,
+    connection: &ClientConnection,
     id: i32,
     response: &FetchResponse,
     ranges: Vec<Option<LogRange>>,
@@ -113,7 +119,7 @@ fn send(
 fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
     let mut response = FetchResponse::default();
     let refused = request.topics.iter().flat_map(|topic| {
-        topic.partitions.iter().map(|asked| Outcome {
+        topic.partitions.iter().map(|asked| PartitionFetchResult {
             topic: TopicRef::Id(TopicId(topic.topic_id)),
             index: asked.partition,
             result: Err(ErrorCode::TopicAuthorizationFailed),
@@ -131,13 +137,29 @@ fn refuse_follower(request: &FetchRequest, version: i16) -> FetchResponse {
     response
 }
 
+fn count_fetched_bytes(cx: &RequestContext, outcomes: &[PartitionFetchResult], is_follower: bool) {
+    let view = cx.shard.view();
+    for outcome in outcomes {
+        if let Ok(read) = &outcome.result
+            && let Some(range) = &read.range
+            && let Ok(hosted) = view.topic(&outcome.topic)
+        {
+            (cx.shard.stats).fetched(hosted.topic.id, range.length as u64, is_follower);
+        }
+    }
+}
+
 fn first_error(response: &FetchResponse) -> i16 {
     let partitions = response.responses.iter().flat_map(|it| &it.partitions);
     let mut codes = partitions.map(|data| data.error_code);
     codes.find(|&code| code != 0).unwrap_or(response.error_code)
 }
 
-fn limits(cx: &Context, request: &FetchRequest, meter: Option<&Meter<'_>>) -> FetchLimits {
+fn limits(
+    cx: &RequestContext,
+    request: &FetchRequest,
+    meter: Option<&QuotaMeter<'_>>,
+) -> FetchLimits {
     let max_bytes = usize::try_from(request.max_bytes).unwrap_or(0);
     let max_bytes = max_bytes.min(cx.shard.config().fetch_max_bytes);
     let max_bytes = meter.map_or(max_bytes, |meter| max_bytes.min(meter.burst_bytes()));
@@ -153,13 +175,13 @@ fn limits(cx: &Context, request: &FetchRequest, meter: Option<&Meter<'_>>) -> Fe
 /// Returns each partition's records, in the response's order.
 fn fill(
     response: &mut FetchResponse,
-    outcomes: Vec<Outcome>,
+    outcomes: Vec<PartitionFetchResult>,
     isolation_level: i8,
     version: i16,
 ) -> Vec<Option<LogRange>> {
     let mut ranges = Vec::with_capacity(outcomes.len());
     let mut previous = None;
-    for Outcome {
+    for PartitionFetchResult {
         topic,
         index,
         result,

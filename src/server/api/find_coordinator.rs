@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::denied;
 use crate::config::BrokerConfig;
 use crate::coordinator::partition_of;
@@ -22,7 +22,7 @@ const GROUP_KEY: i8 = 0;
 const TRANSACTION_KEY: i8 = 1;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: FindCoordinatorRequest,
 ) -> FindCoordinatorResponse {
     let authorize = |key: &str| match request.key_type {
@@ -65,7 +65,7 @@ pub(super) async fn handle(
 
 /// The topic called `name`, which is created if it is missing.
 pub(super) async fn internal_topic(
-    cx: &Context,
+    cx: &RequestContext,
     name: &str,
     new: fn(&BrokerConfig) -> NewTopic,
 ) -> Result<Arc<Topic>, Refusal> {
@@ -91,7 +91,7 @@ pub(super) async fn internal_topic(
     Err(Refusal::new(ErrorCode::CoordinatorNotAvailable, message))
 }
 
-fn leader(cx: &Context, topic: &Topic, key: &str) -> Coordinator {
+fn leader(cx: &RequestContext, topic: &Topic, key: &str) -> Coordinator {
     let image = cx.shard.image();
     let state = (topic.partitions).get(partition_of(key, topic.partitions.len()) as usize);
     let leader = state.and_then(|state| state.leader);

@@ -2,12 +2,12 @@
 
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
-use super::{Context, error_code_of};
+use super::{RequestContext, error_code_of};
 use crate::security::acl::Operation;
 
-pub(super) async fn handle(cx: &Context, request: HeartbeatRequest) -> HeartbeatResponse {
+pub(super) async fn handle(cx: &RequestContext, request: HeartbeatRequest) -> HeartbeatResponse {
     let group = request.group_id.0.clone();
-    let outcome = cx.visit_group(Operation::Read, &group, move |groups, now| {
+    let outcome = cx.with_group(Operation::Read, &group, move |groups, now| {
         groups.heartbeat(&request, now)
     });
     HeartbeatResponse::default().with_error_code(error_code_of(outcome.await.flatten()))

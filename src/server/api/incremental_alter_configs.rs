@@ -3,12 +3,12 @@
 use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsResourceResponse;
 use kafka_protocol::messages::{IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, ResourceEdits, invalid_request, required};
 use crate::config::Edit;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: IncrementalAlterConfigsRequest,
 ) -> IncrementalAlterConfigsResponse {
     let alterations = request.resources.into_iter().map(|resource| {

@@ -3,14 +3,14 @@
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::RequestContext;
 use crate::coordinator::group::{ClassicJoin, GroupRequest};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
 const FIRST_VERSION_WITH_NULL_PROTOCOL: i16 = 7;
 
-pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
+pub(super) async fn handle(cx: &RequestContext, request: JoinGroupRequest) -> JoinGroupResponse {
     let (group, member_id) = (request.group_id.0.clone(), request.member_id.clone());
     let join = ClassicJoin {
         request,

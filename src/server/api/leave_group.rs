@@ -4,13 +4,13 @@ use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
-use super::{Context, error_code_of};
+use super::{RequestContext, error_code_of};
 use crate::coordinator::group::GroupRequest;
 use crate::security::acl::Operation;
 
 const FIRST_VERSION_WITH_MEMBERS: i16 = 3;
 
-pub(super) async fn handle(cx: &Context, request: LeaveGroupRequest) -> LeaveGroupResponse {
+pub(super) async fn handle(cx: &RequestContext, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let is_batched = cx.version >= FIRST_VERSION_WITH_MEMBERS;
     let leavers = match is_batched {
         true => request.members,

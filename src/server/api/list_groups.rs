@@ -3,12 +3,12 @@
 use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::RequestContext;
 use crate::security::acl::{Operation, ResourceType};
-use crate::server::coordinator;
+use crate::server::coordinators;
 
-pub(super) async fn handle(cx: &Context, request: ListGroupsRequest) -> ListGroupsResponse {
-    match coordinator::list(&cx.shard).await {
+pub(super) async fn handle(cx: &RequestContext, request: ListGroupsRequest) -> ListGroupsResponse {
+    match coordinators::list_groups(&cx.shard).await {
         Ok(mut groups) => {
             let sees_all = cx.may_on_cluster(Operation::Describe);
             groups.retain(|group| {

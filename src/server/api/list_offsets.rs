@@ -9,7 +9,7 @@ use kafka_protocol::messages::list_offsets_response::{
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use tracing::error;
 
-use super::Context;
+use super::RequestContext;
 use crate::partition::READ_COMMITTED;
 use crate::protocol::{ErrorCode, LeaderEpoch};
 use crate::server::shard::Partition;
@@ -24,7 +24,10 @@ const EARLIEST_PENDING_UPLOAD: i64 = -6;
 const FIRST_VERSION_WITH_EPOCHS: i16 = 4;
 const FIRST_VERSION_WITH_OFFSET_NOT_AVAILABLE: i16 = 5;
 
-pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOffsetsResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: ListOffsetsRequest,
+) -> ListOffsetsResponse {
     let asked = || {
         let topics = request.topics.iter();
         topics.flat_map(|topic| {

@@ -9,12 +9,12 @@ use kafka_protocol::messages::{
     ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse, TopicName,
 };
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{denied, string, to_wire};
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
     if let Err(code) = cx.authorize_cluster(Operation::Describe) {

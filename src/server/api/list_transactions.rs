@@ -7,19 +7,19 @@ use kafka_protocol::messages::list_transactions_response::TransactionState as Li
 use kafka_protocol::messages::{ListTransactionsRequest, ListTransactionsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::Context;
+use super::RequestContext;
 use crate::coordinator::transaction::{TransactionCoordinator, TransactionState};
 use crate::protocol::ErrorCode;
 use crate::protocol::pattern::Pattern;
 use crate::runtime;
 use crate::security::acl::{Operation, ResourceType};
-use crate::server::coordinator;
+use crate::server::coordinators;
 
 /// States that Kafka has only in memory. They are valid in a filter, and match nothing.
 const TRANSIENT_STATES: [&str; 2] = ["Dead", "PrepareEpochFence"];
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: ListTransactionsRequest,
 ) -> ListTransactionsResponse {
     let response = ListTransactionsResponse::default();
@@ -40,7 +40,7 @@ pub(super) async fn handle(
 }
 
 async fn list(
-    cx: &Context,
+    cx: &RequestContext,
     request: &ListTransactionsRequest,
 ) -> Result<Vec<ListedTransaction>, ErrorCode> {
     let pattern = (request.transactional_id_pattern.as_ref()).filter(|it| !it.is_empty());
@@ -52,7 +52,7 @@ async fn list(
     let producers = request.producer_id_filters.iter().map(|id| id.0);
     let producers = Arc::new(producers.collect::<HashSet<_>>());
     let min_duration_ms = request.duration_filter;
-    let listed = coordinator::list_all(
+    let listed = coordinators::list_all(
         &cx.shard,
         move |coordinator: &TransactionCoordinator, now| {
             let wanted = coordinator.list().filter(|(_, it)| {

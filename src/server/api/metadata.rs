@@ -8,7 +8,7 @@ use kafka_protocol::messages::metadata_response::{
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
-use super::Context;
+use super::RequestContext;
 use super::admin::{self, string, to_wire};
 use super::reachable::ReachableBrokers;
 use crate::metadata::{
@@ -22,7 +22,7 @@ const FIRST_VERSION_WITH_OFFLINE_REPLICAS: i16 = 5;
 const FIRST_VERSION_WITH_LISTENER_NOT_FOUND: i16 = 6;
 const FIRST_VERSION_WITH_LOOKUP_BY_ID: i16 = 12;
 
-pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataResponse {
+pub(super) async fn handle(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
     // Version 0 has no null, and asks for every topic with an empty list.
     let mut asked = request
         .topics
@@ -95,7 +95,7 @@ pub(super) async fn handle(cx: &Context, request: MetadataRequest) -> MetadataRe
         )
 }
 
-fn is_invalid(cx: &Context, topic: &MetadataRequestTopic) -> bool {
+fn is_invalid(cx: &RequestContext, topic: &MetadataRequestTopic) -> bool {
     if topic.topic_id.is_nil() {
         topic.name.is_none()
     } else {
@@ -106,7 +106,7 @@ fn is_invalid(cx: &Context, topic: &MetadataRequestTopic) -> bool {
 /// Creates the named topics that do not exist, and returns the errors. Those beyond the
 /// limit of one command stay unknown, and are created when the client asks again.
 async fn create_missing(
-    cx: &Context,
+    cx: &RequestContext,
     asked: &[MetadataRequestTopic],
 ) -> HashMap<TopicName, ErrorCode> {
     let (image, config) = (cx.shard.image(), cx.shard.config());
@@ -157,7 +157,7 @@ async fn create_missing(
 }
 
 fn look_up(
-    cx: &Context,
+    cx: &RequestContext,
     image: &ClusterImage,
     asked: MetadataRequestTopic,
     failures: &HashMap<TopicName, ErrorCode>,
@@ -191,7 +191,11 @@ fn missing(code: ErrorCode, name: Option<TopicName>) -> MetadataResponseTopic {
         .with_name(name)
 }
 
-fn describe(cx: &Context, reachable: &ReachableBrokers, topic: &Topic) -> MetadataResponseTopic {
+fn describe(
+    cx: &RequestContext,
+    reachable: &ReachableBrokers,
+    topic: &Topic,
+) -> MetadataResponseTopic {
     let partitions = (0..).zip(&topic.partitions).map(|(index, partition)| {
         let (mut error_code, leader) = reachable.leadership(partition);
         if error_code != 0 && cx.version < FIRST_VERSION_WITH_LISTENER_NOT_FOUND {

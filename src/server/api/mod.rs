@@ -2,8 +2,10 @@
 //! it to partitions, a coordinator or the controller, and builds the response. It runs on the
 //! connection's shard.
 //!
-//! A new API needs a handler here, a line in `dispatch!`, a row in `protocol::versions` and its schemas
-//! in the frame guard.
+//! To add a request:
+//! 1. Write `pub(super) async fn handle(cx: &RequestContext, request) -> response` in a new file.
+//! 2. Add its line to `dispatch!` below.
+//! 3. Add its row to `protocol::versions`, and its schemas to `protocol::guard`.
 
 mod acls;
 mod add_offsets_to_txn;
@@ -14,6 +16,7 @@ mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_user_scram_credentials;
 mod api_versions;
+mod authorize;
 mod consumer_group_describe;
 mod consumer_group_heartbeat;
 mod create_acls;
@@ -72,10 +75,9 @@ use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, StrBytes};
 
 pub use self::api_versions::respond as api_versions;
-pub use self::init_producer_id::ProducerIds;
-pub use self::produce::{Pending as PendingProduce, begin as begin_produce};
-use super::connection::Connection;
-use super::fetch::Readers;
+pub use self::produce::{PendingProduce, begin as begin_produce};
+use super::connection::ClientConnection;
+use super::fetch::FetchSessions;
 use super::shard::Shard;
 use crate::coordinator::ProducerIdAndEpoch;
 use crate::protocol::frame::{self, FrameError, RawRequest};
@@ -83,7 +85,7 @@ use crate::protocol::{ErrorCode, Guarded, ProducerId};
 use crate::security::Principal;
 
 /// A request's client, listener and API version, and the shard that handles it.
-pub struct Context {
+pub struct RequestContext {
     pub shard: Rc<Shard>,
     pub version: i16,
     pub client_id: StrBytes,
@@ -97,7 +99,7 @@ pub struct Context {
     pub is_node: bool,
 }
 
-impl Context {
+impl RequestContext {
     /// Kafka's tools show a member's address as Java prints it.
     fn client_host(&self) -> StrBytes {
         format!("/{}", self.peer.ip().to_canonical()).into()
@@ -106,10 +108,10 @@ impl Context {
 
 /// Handles any request but Produce, and puts the response in the connection's output.
 pub async fn answer(
-    cx: &Context,
+    cx: &RequestContext,
     request: RawRequest,
-    connection: &Connection,
-    readers: &mut Readers,
+    connection: &ClientConnection,
+    readers: &mut FetchSessions,
 ) -> Result<(), FrameError> {
     // Each handler is boxed, so that an idle connection's future is not as large as the largest handler's.
     macro_rules! dispatch {
@@ -181,7 +183,7 @@ pub async fn answer(
 }
 
 fn respond<R: Encodable + HeaderVersion + Guarded>(
-    connection: &Connection,
+    connection: &ClientConnection,
     request: &RawRequest,
     began: Instant,
     response: &R,
@@ -207,7 +209,7 @@ fn code_for_old_client(code: ErrorCode, is_old: bool) -> i16 {
 }
 
 /// Maps PRODUCER_FENCED to INVALID_PRODUCER_EPOCH below `first_version`, which introduced it to the API.
-fn map_producer_fenced(cx: &Context, first_version: i16) -> impl Fn(ErrorCode) -> ErrorCode {
+fn map_producer_fenced(cx: &RequestContext, first_version: i16) -> impl Fn(ErrorCode) -> ErrorCode {
     move |code| match code {
         ErrorCode::ProducerFenced if cx.version < first_version => ErrorCode::InvalidProducerEpoch,
         code => code,

@@ -9,20 +9,23 @@ use kafka_protocol::messages::offset_commit_response::{
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse, TopicName};
 use uuid::Uuid;
 
-use super::Context;
+use super::RequestContext;
 use crate::coordinator::group::{GroupRequest, commit_response};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::Operation;
-use crate::server::{commit_sync, coordinator};
+use crate::server::coordinators::{self, commit_sync};
 
 const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 10;
 
-pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> OffsetCommitResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    request: OffsetCommitRequest,
+) -> OffsetCommitResponse {
     let has_topic_ids = cx.version >= FIRST_VERSION_WITH_TOPIC_IDS;
     authorize_and_commit(cx, Ok(()), request, has_topic_ids, async |request| {
         let (sent, version) = (request.clone(), cx.version);
         let commit = move |reply| GroupRequest::Commit(sent, version, reply);
-        coordinator::ask(&cx.shard, &request.group_id, commit).await
+        coordinators::ask_group(&cx.shard, &request.group_id, commit).await
     })
     .await
 }
@@ -30,7 +33,7 @@ pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> Offset
 /// Resolves topic ids, authorizes each topic, and fsyncs the partitions' records. Calls `commit` with
 /// the topics that pass, and adds errors for the others. An error in `authorized` fails every topic.
 pub(super) async fn authorize_and_commit(
-    cx: &Context,
+    cx: &RequestContext,
     authorized: Result<(), ErrorCode>,
     mut request: OffsetCommitRequest,
     has_topic_ids: bool,
@@ -64,7 +67,7 @@ pub(super) async fn authorize_and_commit(
     response
 }
 
-pub(super) fn topic_name(cx: &Context, id: Uuid) -> Option<TopicName> {
+pub(super) fn topic_name(cx: &RequestContext, id: Uuid) -> Option<TopicName> {
     let image = cx.shard.image();
     let topic = image.topic_by_id(TopicId(id))?;
     Some(TopicName(topic.name.to_string().into()))

@@ -6,12 +6,15 @@ use kafka_protocol::messages::offset_delete_response::{
 };
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::coordinator::group::GroupRequest;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
-pub(super) async fn handle(cx: &Context, mut request: OffsetDeleteRequest) -> OffsetDeleteResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    mut request: OffsetDeleteRequest,
+) -> OffsetDeleteResponse {
     let (group, mut refused) = (request.group_id.0.clone(), Vec::new());
     request.topics.retain(|topic| {
         let denial = cx.authorize_topic(Operation::Read, &topic.name).err();

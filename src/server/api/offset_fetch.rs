@@ -10,17 +10,20 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse};
 
-use super::Context;
+use super::RequestContext;
 use super::offset_commit::topic_name;
 use crate::coordinator::group::{OffsetQuery, no_offset, uncommitted};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::server::coordinator;
+use crate::server::coordinators;
 
 const FIRST_VERSION_WITH_GROUPS: i16 = 8;
 const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 10;
 
-pub(super) async fn handle(cx: &Context, mut request: OffsetFetchRequest) -> OffsetFetchResponse {
+pub(super) async fn handle(
+    cx: &RequestContext,
+    mut request: OffsetFetchRequest,
+) -> OffsetFetchResponse {
     if cx.version < FIRST_VERSION_WITH_GROUPS {
         return one_group(cx, request).await;
     }
@@ -40,10 +43,10 @@ pub(super) async fn handle(cx: &Context, mut request: OffsetFetchRequest) -> Off
                 Err(error) => answer.with_error_code(error.code()),
             }
         });
-    OffsetFetchResponse::default().with_groups(coordinator::gather(answers).await)
+    OffsetFetchResponse::default().with_groups(coordinators::gather(answers).await)
 }
 
-async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResponse {
+async fn one_group(cx: &RequestContext, request: OffsetFetchRequest) -> OffsetFetchResponse {
     let topics = request.topics.map(|topics| {
         let topics = topics.into_iter().map(|topic| {
             OffsetFetchRequestTopics::default()
@@ -84,12 +87,12 @@ async fn one_group(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchResp
 }
 
 async fn fetch(
-    cx: &Context,
+    cx: &RequestContext,
     group: &GroupId,
     wanted: OffsetQuery,
 ) -> Result<Vec<OffsetFetchResponseTopics>, ErrorCode> {
     let (id, is_for_all) = (group.0.clone(), wanted.topics.is_none());
-    let found = cx.visit_group(Operation::Describe, group, move |groups, now| {
+    let found = cx.with_group(Operation::Describe, group, move |groups, now| {
         groups.fetch_offsets(&id, &wanted, now.topics)
     });
     let mut topics = found.await??;

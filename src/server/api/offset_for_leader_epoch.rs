@@ -7,12 +7,12 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{
 };
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset};
 use crate::server::shard::Partition;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: OffsetForLeaderEpochRequest,
 ) -> OffsetForLeaderEpochResponse {
     let view = cx.shard.view();

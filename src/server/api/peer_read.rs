@@ -7,16 +7,16 @@ use bytes::Bytes;
 use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::partition::ANY_REPLICA;
 use crate::protocol::{ErrorCode, PartitionId, TopicId};
-use crate::server::LogRange;
-use crate::server::connection::PEER_CLIENT_ID;
+use crate::server::connection::LogRange;
+use crate::server::peers::PEER_CLIENT_ID;
 use crate::server::shard::Shard;
 use crate::server::view::TopicRef;
 
 /// This read returns uncommitted records, so it needs the same authorization as a follower.
-pub(super) fn is_peer_read(cx: &Context, request: &FetchRequest) -> bool {
+pub(super) fn is_peer_read(cx: &RequestContext, request: &FetchRequest) -> bool {
     request.replica_state.replica_id == ANY_REPLICA
         && &*cx.client_id == PEER_CLIENT_ID
         && *cx.listener == *cx.shard.config().inter_broker_listener()
@@ -25,7 +25,7 @@ pub(super) fn is_peer_read(cx: &Context, request: &FetchRequest) -> bool {
 
 /// Reads only the first partition: a broker never asks for more.
 pub(super) async fn read(
-    cx: &Context,
+    cx: &RequestContext,
     request: &FetchRequest,
 ) -> (FetchResponse, Vec<Option<LogRange>>) {
     let topic = request.topics.first();

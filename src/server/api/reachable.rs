@@ -3,7 +3,7 @@
 
 use kafka_protocol::messages::BrokerId;
 
-use super::Context;
+use super::RequestContext;
 use crate::metadata::{ClusterImage, PartitionState};
 use crate::protocol::{ErrorCode, NodeId};
 
@@ -11,7 +11,7 @@ use crate::protocol::{ErrorCode, NodeId};
 pub(super) struct ReachableBrokers(Vec<NodeId>);
 
 impl ReachableBrokers {
-    pub fn new(cx: &Context, image: &ClusterImage) -> Self {
+    pub fn new(cx: &RequestContext, image: &ClusterImage) -> Self {
         let brokers = image
             .brokers()
             .filter(|broker| !broker.is_fenced() && broker.endpoint(&cx.listener).is_some());
@@ -20,13 +20,13 @@ impl ReachableBrokers {
 
     /// While every broker is fenced, this broker lists itself. Given an empty list, librdkafka drops every
     /// address that it has, and never connects again.
-    pub fn is_listed(&self, cx: &Context, node: NodeId) -> bool {
+    pub fn is_listed(&self, cx: &RequestContext, node: NodeId) -> bool {
         self.0.contains(&node) || self.0.is_empty() && node == cx.shard.node_id()
     }
 
     /// The broker that clients should send admin requests to. Any broker accepts them, so during an
     /// election this names another broker, and the client does not wait for a controller.
-    pub fn controller(&self, cx: &Context) -> BrokerId {
+    pub fn controller(&self, cx: &RequestContext) -> BrokerId {
         let elected = cx.shard.node.control.controller();
         let mut candidates = elected.into_iter().chain([cx.shard.node_id()]);
         let listed = candidates.find(|node| self.0.contains(node));

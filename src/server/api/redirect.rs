@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use kafka_protocol::messages::{FetchResponse, ProduceResponse, fetch_response, produce_response};
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::{ErrorCode, NodeId, TopicId};
-use crate::server::connection::Connection;
+use crate::server::connection::ClientConnection;
 use crate::server::view::{TopicRef, View};
 
 pub(super) fn is_leader_error(code: i16) -> bool {
@@ -28,7 +28,11 @@ macro_rules! endpoint {
     };
 }
 
-pub(super) fn in_produce(connection: &Connection, response: &mut ProduceResponse, by_id: bool) {
+pub(super) fn in_produce(
+    connection: &ClientConnection,
+    response: &mut ProduceResponse,
+    by_id: bool,
+) {
     let mut redirects = Redirects::new(connection.shard.view(), &connection.listener);
     for topic in &mut response.responses {
         let name = TopicRef::new(&topic.name, topic.topic_id, by_id);
@@ -44,7 +48,7 @@ pub(super) fn in_produce(connection: &Connection, response: &mut ProduceResponse
     response.node_endpoints = addresses.map(endpoint!(produce_response)).collect();
 }
 
-pub(super) fn in_fetch(cx: &Context, response: &mut FetchResponse) {
+pub(super) fn in_fetch(cx: &RequestContext, response: &mut FetchResponse) {
     let mut redirects = None;
     for topic in &mut response.responses {
         let id = TopicRef::Id(TopicId(topic.topic_id));

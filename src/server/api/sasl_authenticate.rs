@@ -3,10 +3,13 @@
 
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslAuthenticateResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::ErrorCode;
 
-pub(super) async fn handle(_: &Context, _: SaslAuthenticateRequest) -> SaslAuthenticateResponse {
+pub(super) async fn handle(
+    _: &RequestContext,
+    _: SaslAuthenticateRequest,
+) -> SaslAuthenticateResponse {
     let message = "This listener has no SASL, or this connection has logged in already";
     SaslAuthenticateResponse::default()
         .with_error_code(ErrorCode::IllegalSaslState.code())

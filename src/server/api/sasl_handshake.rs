@@ -3,9 +3,9 @@
 
 use kafka_protocol::messages::{SaslHandshakeRequest, SaslHandshakeResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::protocol::ErrorCode;
 
-pub(super) async fn handle(_: &Context, _: SaslHandshakeRequest) -> SaslHandshakeResponse {
+pub(super) async fn handle(_: &RequestContext, _: SaslHandshakeRequest) -> SaslHandshakeResponse {
     SaslHandshakeResponse::default().with_error_code(ErrorCode::IllegalSaslState.code())
 }

@@ -2,14 +2,14 @@
 
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
-use super::Context;
+use super::RequestContext;
 use crate::coordinator::group::GroupRequest;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
 const FIRST_VERSION_WITH_PROTOCOL: i16 = 5;
 
-pub(super) async fn handle(cx: &Context, request: SyncGroupRequest) -> SyncGroupResponse {
+pub(super) async fn handle(cx: &RequestContext, request: SyncGroupRequest) -> SyncGroupResponse {
     if cx.version >= FIRST_VERSION_WITH_PROTOCOL
         && (request.protocol_type.is_none() || request.protocol_name.is_none())
     {

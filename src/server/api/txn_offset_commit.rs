@@ -14,13 +14,13 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::offset_commit::authorize_and_commit;
-use super::{Context, producer};
+use super::{RequestContext, producer};
 use crate::coordinator::group::GroupRequest;
 use crate::coordinator::{ProducerIdAndEpoch, partition_of};
 use crate::metadata::OFFSETS_TOPIC;
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
-use crate::server::{coordinator, transactions};
+use crate::server::coordinators::{self, transactions};
 
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 4;
 /// From this version the client sends no AddOffsetsToTxn.
@@ -31,7 +31,7 @@ const FIRST_VERSION_WITH_TOPIC_IDS: i16 = 6;
 const MAX_VERIFICATION_ATTEMPTS: usize = 3;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: TxnOffsetCommitRequest,
 ) -> TxnOffsetCommitResponse {
     let transaction = request.transactional_id.0.clone();
@@ -67,7 +67,7 @@ pub(super) async fn handle(
 }
 
 async fn commit(
-    cx: &Context,
+    cx: &RequestContext,
     transaction: &StrBytes,
     producer: ProducerIdAndEpoch,
     request: &Arc<OffsetCommitRequest>,
@@ -83,7 +83,7 @@ async fn commit(
     let index = partition_of(group, count.ok_or(ErrorCode::NotCoordinator)?);
     let adds = cx.version >= FIRST_VERSION_WITH_IMPLICIT_ADD;
     for _ in 0..MAX_VERIFICATION_ATTEMPTS {
-        let ticket = coordinator::visit(shard, group, move |groups, _| {
+        let ticket = coordinators::with_group(shard, group, move |groups, _| {
             groups.txn_commit_guard(producer)
         });
         let ticket = ticket.await?;
@@ -92,7 +92,7 @@ async fn commit(
         let verdicts = transactions::verify(shard, transaction, id, epoch, partition, adds).await;
         verdicts.into_iter().collect::<Result<(), _>>()?;
         let request = request.clone();
-        match coordinator::ask(shard, group, |reply| {
+        match coordinators::ask_group(shard, group, |reply| {
             GroupRequest::TxnCommit(request, ticket, reply)
         })
         .await

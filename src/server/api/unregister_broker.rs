@@ -2,13 +2,13 @@
 
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 
-use super::{Context, admin};
+use super::{RequestContext, admin};
 use crate::metadata::Command;
 use crate::protocol::NodeId;
 use crate::security::acl::Operation;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: UnregisterBrokerRequest,
 ) -> UnregisterBrokerResponse {
     let result = match cx.authorize_cluster(Operation::Alter) {

@@ -7,13 +7,13 @@ use kafka_protocol::messages::write_txn_markers_response::{
 };
 use kafka_protocol::messages::{WriteTxnMarkersRequest, WriteTxnMarkersResponse};
 
-use super::{Context, error_code_of};
+use super::{RequestContext, error_code_of};
 use crate::protocol::ProducerId;
 use crate::protocol::batch::Marker;
-use crate::server::markers;
+use crate::server::shard::write_local_markers;
 
 pub(super) async fn handle(
-    cx: &Context,
+    cx: &RequestContext,
     request: WriteTxnMarkersRequest,
 ) -> WriteTxnMarkersResponse {
     let mut asked = Vec::new();
@@ -31,7 +31,7 @@ pub(super) async fn handle(
         }
     }
     let results = match cx.authorize_operator() {
-        Ok(()) => markers::write_local(&cx.shard, asked).await,
+        Ok(()) => write_local_markers(&cx.shard, asked).await,
         Err(code) => vec![Err(code); asked.len()],
     };
     let mut results = results.into_iter();

@@ -1,10 +1,10 @@
-//! Cuts a socket's bytes into frames without copying them, within the shard's memory budget.
+//! Splits a connection's bytes into frames without copying, within the shard's memory budget.
 //!
-//! Small frames are read many at a time into a lent buffer, but never so far that the last of them
-//! would not fit. After a large frame only the next length is read ahead, so the next large frame goes
-//! straight into a buffer of its size. Only the start of a large frame that follows a small one is
-//! ever moved. While no buffer can be borrowed, a small frame is read as a large one is: only once it
-//! has been admitted.
+//! Small frames are read many at a time into a read-ahead buffer, always leaving room to complete
+//! the last one. After a large frame only the next length prefix is read ahead, so that a following
+//! large frame goes straight into a buffer of its size. Only the start of a large frame that
+//! follows a small one is ever copied. When no read-ahead buffer is available, a small frame is
+//! read like a large one: only once it has a memory permit.
 
 use std::time::Duration;
 
@@ -12,29 +12,29 @@ use bytes::{Buf, Bytes};
 use futures_lite::future;
 use kafka_protocol::messages::ApiKey;
 
-use super::buffers::{Buffer, Buffers, SMALL_FRAME_BYTES};
-use super::{Closed, Connection};
+use super::{ClientConnection, CloseReason};
 use crate::protocol::frame::LENGTH_BYTES;
 use crate::runtime::{self, Permit};
-use crate::server::limits::Use;
+use crate::server::limits::{BufferPool, MemoryUse, PooledBuffer, SMALL_FRAME_BYTES};
 
-/// Room that a read ahead leaves for the rest of its last frame, and the length after that.
+/// The space that a read-ahead leaves for the rest of its last frame, and the next length prefix.
 const TAIL_BYTES: usize = SMALL_FRAME_BYTES + 2 * LENGTH_BYTES;
 const MIN_READ_AHEAD_BYTES: usize = 32 * 1024;
 const MAX_READ_AHEAD_BYTES: usize = 96 * 1024;
-/// A frame holds a part of the shard's budget, so it has this long to arrive, and a second more for
-/// each MiB.
-const ARRIVAL_LIMIT: Duration = Duration::from_secs(30);
+/// An incomplete frame holds memory, so it must arrive within this time, plus a second for each
+/// MiB.
+const RECEIVE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The requests of other brokers that a parked write may be waiting for.
-const RELEASING: [ApiKey; 3] = [
+/// The inter-broker requests that a parked Produce may be waiting for. They may use the reserve
+/// pools, since parked requests may hold all of the main ones.
+const UNBLOCKING_APIS: [ApiKey; 3] = [
     ApiKey::Fetch,
     ApiKey::AddPartitionsToTxn,
     ApiKey::WriteTxnMarkers,
 ];
 
-/// A request's bytes, after its length, and the budget that they hold.
-pub(super) struct Frame {
+/// A request without its length prefix, and the permit for its memory.
+pub struct Frame {
     pub bytes: Bytes,
     pub permit: Permit,
 }
@@ -49,19 +49,19 @@ fn is_of(frame: &[u8], api: ApiKey) -> bool {
     frame.starts_with(&(api as i16).to_be_bytes())
 }
 
-pub(super) struct Input<'a> {
-    connection: &'a Connection,
-    buffers: &'a Buffers,
-    buffer: Buffer,
+pub struct FrameReader<'a> {
+    connection: &'a ClientConnection,
+    buffers: &'a BufferPool,
+    buffer: PooledBuffer,
     after_large_frame: bool,
 }
 
-impl<'a> Input<'a> {
-    pub fn new(connection: &'a Connection) -> Self {
+impl<'a> FrameReader<'a> {
+    pub fn new(connection: &'a ClientConnection) -> Self {
         Self {
             connection,
             buffers: &connection.shard.buffers,
-            buffer: Buffer::default(),
+            buffer: PooledBuffer::default(),
             after_large_frame: false,
         }
     }
@@ -71,114 +71,114 @@ impl<'a> Input<'a> {
         !self.buffer.bytes.is_empty()
     }
 
-    pub async fn next_frame(&mut self, may_be_peer: bool) -> Result<Frame, Closed> {
+    pub async fn next_frame(&mut self, may_be_peer: bool) -> Result<Frame, CloseReason> {
         self.fill_small(LENGTH_BYTES).await?;
         let size = self.announced_size()?;
         let whole = LENGTH_BYTES + size;
         self.after_large_frame = size > SMALL_FRAME_BYTES;
-        let reads_ahead = !self.after_large_frame && self.buffer.is_lent();
+        let reads_ahead = !self.after_large_frame && self.buffer.is_read_ahead();
         if self.buffer.bytes.len() < whole {
             let start = async {
                 if reads_ahead {
                     return self.fill_small(whole).await;
                 }
-                // Merely announcing a frame takes no budget from those that are being sent.
-                self.connection.socket.readable().await;
+                // Wait for the body to start, so that a length prefix alone takes no permit.
+                self.connection.stream.readable().await;
                 Ok(())
             };
-            future::or(start, too_slow(size)).await?;
+            future::or(start, receive_timeout(size)).await?;
         }
         let taken_bytes = match size {
             ..=SMALL_FRAME_BYTES => size,
-            _ => Buffers::size_for(whole + LENGTH_BYTES),
+            _ => BufferPool::size_for(whole + LENGTH_BYTES),
         };
-        let purpose = Use::of_frame(taken_bytes);
-        let permit = match self.connection.holder.try_admit(purpose, taken_bytes) {
+        let purpose = MemoryUse::of_frame(taken_bytes);
+        let permit = match self.connection.memory.try_admit(purpose, taken_bytes) {
             Some(permit) => permit,
-            None => Box::pin(self.wait_for_room(size, taken_bytes, may_be_peer)).await?,
+            None => Box::pin(self.wait_for_permit(size, taken_bytes, may_be_peer)).await?,
         };
         if self.buffer.bytes.len() < whole {
-            future::or(self.fill_admitted(size), too_slow(size)).await?;
+            future::or(self.fill_admitted(size), receive_timeout(size)).await?;
         }
-        self.connection.holder.transferred(purpose);
+        self.connection.memory.transferred(purpose);
         self.buffer.bytes.advance(LENGTH_BYTES);
         let bytes = self.buffer.bytes.split_to(size).freeze();
-        self.let_go();
-        if self.buffer.bytes.len() >= LENGTH_BYTES && !self.buffer.is_lent() {
-            // The next length must not hold on to this frame's buffer.
-            let lent = self.buffers.lend(LENGTH_BYTES, &mut self.buffer);
-            self.move_to(lent.unwrap_or_else(|| Buffer::exact(LENGTH_BYTES)));
+        self.release_buffer();
+        if self.buffer.bytes.len() >= LENGTH_BYTES && !self.buffer.is_read_ahead() {
+            // The next length prefix must not keep this frame's buffer alive.
+            let pooled = self.buffers.take_read_ahead(LENGTH_BYTES, &mut self.buffer);
+            self.move_to(pooled.unwrap_or_else(|| PooledBuffer::exact(LENGTH_BYTES)));
         }
         Ok(Frame { bytes, permit })
     }
 
-    fn announced_size(&self) -> Result<usize, Closed> {
+    fn announced_size(&self) -> Result<usize, CloseReason> {
         let claimed = (&self.buffer.bytes[..]).get_i32();
         let shard = &self.connection.shard;
         let allowed_bytes = shard.config().socket_request_max_bytes;
-        let affordable_bytes = shard.memory.budget.largest_request_bytes;
-        let (setting, max_bytes) = match allowed_bytes <= affordable_bytes {
+        let budget_bytes = shard.memory.budget.largest_request_bytes;
+        let (setting, max_bytes) = match allowed_bytes <= budget_bytes {
             true => ("socket.request.max.bytes", allowed_bytes),
-            false => ("memory.budget.bytes", affordable_bytes),
+            false => ("memory.budget.bytes", budget_bytes),
         };
         let size = usize::try_from(claimed).ok();
-        (size.filter(|&size| size <= max_bytes)).ok_or(Closed::BadLength {
+        (size.filter(|&size| size <= max_bytes)).ok_or(CloseReason::BadLength {
             claimed,
             setting,
             max_bytes,
         })
     }
 
-    async fn wait_for_room(
+    async fn wait_for_permit(
         &mut self,
         size: usize,
         bytes: usize,
         may_be_peer: bool,
-    ) -> Result<Permit, Closed> {
+    ) -> Result<Permit, CloseReason> {
         let with_key = LENGTH_BYTES + size_of::<i16>().min(size);
-        future::or(self.fill_small(with_key), too_slow(size)).await?;
+        future::or(self.fill_small(with_key), receive_timeout(size)).await?;
         let frame = &self.buffer.bytes[LENGTH_BYTES..];
-        let releases_writes = may_be_peer && RELEASING.iter().any(|api| is_of(frame, *api));
-        let holder = &self.connection.holder;
-        Ok((holder.admit(Use::of_frame(bytes), bytes, releases_writes)).await)
+        let uses_reserve = may_be_peer && UNBLOCKING_APIS.iter().any(|api| is_of(frame, *api));
+        let memory = &self.connection.memory;
+        Ok((memory.admit(MemoryUse::of_frame(bytes), bytes, uses_reserve)).await)
     }
 
-    async fn fill_small(&mut self, wanted: usize) -> Result<(), Closed> {
+    async fn fill_small(&mut self, wanted: usize) -> Result<(), CloseReason> {
         while self.buffer.bytes.len() < wanted {
-            self.connection.socket.readable().await;
+            self.connection.stream.readable().await;
             let held = self.buffer.bytes.len();
             let missing = wanted - held;
-            if held <= LENGTH_BYTES && self.room() < MIN_READ_AHEAD_BYTES + TAIL_BYTES {
+            if held <= LENGTH_BYTES && self.spare_bytes() < MIN_READ_AHEAD_BYTES + TAIL_BYTES {
                 let capacity = held + MIN_READ_AHEAD_BYTES + TAIL_BYTES;
-                let lent = self.buffers.lend(capacity, &mut self.buffer);
-                self.move_to(lent.unwrap_or_else(|| Buffer::exact(wanted)));
+                let pooled = self.buffers.take_read_ahead(capacity, &mut self.buffer);
+                self.move_to(pooled.unwrap_or_else(|| PooledBuffer::exact(wanted)));
             }
-            if self.room() < missing {
-                self.move_to(Buffer::exact(wanted));
+            if self.spare_bytes() < missing {
+                self.move_to(PooledBuffer::exact(wanted));
             }
-            let limit = if self.after_large_frame || !self.buffer.is_lent() {
+            let limit = if self.after_large_frame || !self.buffer.is_read_ahead() {
                 missing
             } else {
-                let ahead = self.room().saturating_sub(TAIL_BYTES);
-                let least = self.room().min(missing + LENGTH_BYTES);
+                let ahead = self.spare_bytes().saturating_sub(TAIL_BYTES);
+                let least = self.spare_bytes().min(missing + LENGTH_BYTES);
                 ahead.min(MAX_READ_AHEAD_BYTES).max(least)
             };
             self.receive(limit)?;
-            self.let_go();
+            self.release_buffer();
         }
         Ok(())
     }
 
     /// Receives the rest of a frame of `size`, into a buffer with room for all of it.
-    async fn fill_admitted(&mut self, size: usize) -> Result<(), Closed> {
+    async fn fill_admitted(&mut self, size: usize) -> Result<(), CloseReason> {
         let with_next_length = LENGTH_BYTES + size + LENGTH_BYTES;
         while self.buffer.bytes.len() < LENGTH_BYTES + size {
             let held = self.buffer.bytes.len();
             let missing = LENGTH_BYTES + size - held;
-            self.connection.socket.readable_for(missing).await;
+            self.connection.stream.readable_for(missing).await;
             if self.buffer.bytes.capacity() < with_next_length {
                 self.move_to(match size {
-                    ..=SMALL_FRAME_BYTES => Buffer::exact(with_next_length),
+                    ..=SMALL_FRAME_BYTES => PooledBuffer::exact(with_next_length),
                     _ => self.buffers.take(with_next_length),
                 });
             }
@@ -187,19 +187,19 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    fn receive(&mut self, limit: usize) -> Result<(), Closed> {
+    fn receive(&mut self, limit: usize) -> Result<(), CloseReason> {
         self.connection.note_activity();
         self.connection
-            .socket
+            .stream
             .try_receive(&mut self.buffer.bytes, limit)?;
         Ok(())
     }
 
-    fn room(&self) -> usize {
+    fn spare_bytes(&self) -> usize {
         self.buffer.bytes.capacity() - self.buffer.bytes.len()
     }
 
-    fn move_to(&mut self, mut other: Buffer) {
+    fn move_to(&mut self, mut other: PooledBuffer) {
         let held = self.buffer.bytes.len();
         other.bytes.extend_from_slice(&self.buffer.bytes);
         runtime::count(|counters| {
@@ -209,17 +209,18 @@ impl<'a> Input<'a> {
             .give_back(std::mem::replace(&mut self.buffer, other));
     }
 
-    /// There is no time limit until a length is whole, so until then nothing of the pool's is held.
-    fn let_go(&mut self) {
+    /// Returns the buffer to the pool unless it holds a whole length prefix. No receive timeout
+    /// runs before that, so a client could otherwise keep a pooled buffer for ever.
+    fn release_buffer(&mut self) {
         match self.buffer.bytes.len() {
             0 => self.buffers.give_back(std::mem::take(&mut self.buffer)),
-            1..LENGTH_BYTES => self.move_to(Buffer::exact(LENGTH_BYTES)),
+            1..LENGTH_BYTES => self.move_to(PooledBuffer::exact(LENGTH_BYTES)),
             _ => {}
         }
     }
 }
 
-async fn too_slow(size: usize) -> Result<(), Closed> {
-    runtime::sleep(ARRIVAL_LIMIT + Duration::from_secs(size as u64 >> 20)).await;
-    Err(Closed::Stalled)
+async fn receive_timeout(size: usize) -> Result<(), CloseReason> {
+    runtime::sleep(RECEIVE_TIMEOUT + Duration::from_secs(size as u64 >> 20)).await;
+    Err(CloseReason::Stalled)
 }

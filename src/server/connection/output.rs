@@ -1,47 +1,51 @@
-//! Responses that wait to be sent: encoded bytes, with ranges of files between them.
+//! A connection's unsent responses: encoded bytes, interleaved with ranges of segment files.
 
 use std::io;
 
 use bytes::BytesMut;
 
-use super::Connection;
-use crate::runtime::{self, IoMode, Socket};
-use crate::server::LogRange;
-use crate::server::limits::Use;
+use super::ClientConnection;
+use crate::runtime::{self, IoMode, SharedFile, Socket};
+use crate::server::limits::MemoryUse;
+use crate::storage::FileRange;
 
 /// Below this a copy through user space costs less than a splice's trip to a kernel worker.
 const SPLICE_MIN_BYTES: usize = 64 * 1024;
 /// Small ranges are gathered into sends of about this size.
 const GATHER_BYTES: usize = 128 * 1024;
-/// The connection reads no further request while this much waits behind what is being sent.
+/// Backpressure: the connection reads no further request while this much is queued behind the
+/// current send.
 const BACKLOG_BYTES: usize = 64 * 1024;
-/// An idle connection keeps no larger buffer.
+/// The largest output buffer that an idle connection keeps.
 const KEPT_BYTES: usize = 2048;
 
+/// A run of whole or partial batches in a segment file.
+pub type LogRange = FileRange<SharedFile>;
+
 #[derive(Default)]
-pub struct Output {
+pub struct ResponseQueue {
     pub bytes: BytesMut,
-    /// Each range belongs before this index of `bytes`. In order.
+    /// Each range is sent just before this index of `bytes`. Sorted by index.
     pub ranges: Vec<(usize, LogRange)>,
 }
 
-impl Output {
-    pub(super) fn is_backlogged(&self) -> bool {
+impl ResponseQueue {
+    pub fn is_backlogged(&self) -> bool {
         self.bytes.len() >= BACKLOG_BYTES || !self.ranges.is_empty()
     }
 
-    /// What an idle connection keeps is not counted.
-    pub(super) fn held_bytes(&self) -> usize {
+    /// The memory to charge. The small buffer that an idle connection keeps is not counted.
+    pub fn held_bytes(&self) -> usize {
         let ranges = self.ranges.capacity() * size_of::<(usize, LogRange)>();
         usize::from(!self.bytes.is_empty()) * self.bytes.capacity() + ranges
     }
 
-    /// Sends everything, and is then empty.
-    pub(super) async fn send(&mut self, connection: &Connection) -> io::Result<()> {
+    /// Sends everything, which leaves the output empty.
+    pub async fn send(&mut self, connection: &ClientConnection) -> io::Result<()> {
         if self.ranges.is_empty() {
-            let _charge = connection.holder.charge(connection.socket.sending_bytes());
-            connection.socket.send(&self.bytes, false).await?;
-        } else if let Some(plain) = connection.socket.unencrypted()
+            let _charge = connection.memory.charge(connection.stream.sending_bytes());
+            connection.stream.send(&self.bytes, false).await?;
+        } else if let Some(plain) = connection.stream.unencrypted()
             && self.ranges.iter().all(|(_, range)| is_spliced(range))
         {
             Box::pin(self.send_spliced(connection, plain)).await?;
@@ -55,8 +59,12 @@ impl Output {
         Ok(())
     }
 
-    /// Takes no buffer, however long the client takes.
-    async fn send_spliced(&mut self, connection: &Connection, socket: &Socket) -> io::Result<()> {
+    /// Needs no pooled buffer, so a slow client holds none.
+    async fn send_spliced(
+        &mut self,
+        connection: &ClientConnection,
+        socket: &Socket,
+    ) -> io::Result<()> {
         let mut taken = 0;
         for (index, range) in std::mem::take(&mut self.ranges) {
             connection.note_activity();
@@ -69,10 +77,10 @@ impl Output {
         socket.send(&self.bytes[taken..], false).await
     }
 
-    async fn send_with_ranges(&mut self, connection: &Connection) -> io::Result<()> {
-        let (socket, buffers) = (&connection.socket, &connection.shard.buffers);
-        let held_bytes = 2 * GATHER_BYTES + socket.sending_bytes();
-        let _permit = connection.holder.admit_send(held_bytes).await;
+    async fn send_with_ranges(&mut self, connection: &ClientConnection) -> io::Result<()> {
+        let (stream, buffers) = (&connection.stream, &connection.shard.buffers);
+        let held_bytes = 2 * GATHER_BYTES + stream.sending_bytes();
+        let _permit = connection.memory.admit_send(held_bytes).await;
         let mut buffer = buffers.take(2 * GATHER_BYTES);
         let gathered = &mut buffer.bytes;
         let mut taken = 0;
@@ -85,7 +93,7 @@ impl Output {
             } else {
                 gathered.extend_from_slice(framing);
             }
-            let Some(plain) = socket.unencrypted().filter(|_| is_spliced(&range)) else {
+            let Some(plain) = stream.unencrypted().filter(|_| is_spliced(&range)) else {
                 gather(connection, gathered, &range).await?;
                 continue;
             };
@@ -98,20 +106,20 @@ impl Output {
         let rest = &self.bytes[taken..];
         if rest.len() <= gathered.capacity() - gathered.len() {
             gathered.extend_from_slice(rest);
-            socket.send(gathered, false).await?;
+            stream.send(gathered, false).await?;
         } else {
             send_both(connection, gathered, rest, false).await?;
         }
         buffers.give_back(buffer);
-        connection.holder.transferred(Use::Send);
+        connection.memory.transferred(MemoryUse::Send);
         Ok(())
     }
 }
 
-/// Reads `range` into `gathered`, which is sent whenever it is full. Only under TLS is a range ever
-/// that large.
+/// Reads `range` into `gathered`, and sends `gathered` whenever it is full. That happens only under
+/// TLS, since a large range is otherwise spliced.
 async fn gather(
-    connection: &Connection,
+    connection: &ClientConnection,
     gathered: &mut BytesMut,
     range: &LogRange,
 ) -> io::Result<()> {
@@ -139,13 +147,13 @@ fn is_spliced(range: &LogRange) -> bool {
 
 /// Sends and empties `gathered`, then sends `next`.
 async fn send_both(
-    connection: &Connection,
+    connection: &ClientConnection,
     gathered: &mut BytesMut,
     next: &[u8],
     more: bool,
 ) -> io::Result<()> {
     connection.note_activity();
-    connection.socket.send(gathered, true).await?;
+    connection.stream.send(gathered, true).await?;
     gathered.clear();
-    connection.socket.send(next, more).await
+    connection.stream.send(next, more).await
 }

@@ -1,13 +1,12 @@
-//! Serving Fetch: what a connection remembers of its partitions, and its visits to their owners.
+//! Serves Fetch: the partitions that a connection remembers between requests, and reading them on
+//! the shards that own them.
 //!
-//! An owner that has nothing more for a reader notes it down, and rings its bell at the next change.
-//! Until then the reader need not ask again, so an idle partition costs a fetch nothing. Followers are
-//! served in the same way, but up to the log end.
+//! A partition with no more records for a client keeps the client's waker, and wakes it at the next
+//! change. Until then the partition is not read again, so an idle partition costs a fetch nothing.
+//! Followers are served in the same way, but up to the log end offset.
 
-mod bell;
-mod reader;
+mod context;
 mod session;
 
-pub use bell::{Bells, Watcher};
-pub use reader::Outcome;
-pub use session::{Readers, follower_of};
+pub use context::PartitionFetchResult;
+pub use session::{FetchSessions, follower_of};

@@ -1,35 +1,35 @@
-//! Fetch sessions, in which a client names only the partitions that changed.
+//! Incremental fetch sessions (KIP-227), in which a client names only the partitions that changed.
 //!
-//! A session belongs to its connection and ends with it, so there is no cache to evict from. A client
-//! that reconnects is told that its session is unknown, and starts another.
+//! A session belongs to its connection and ends with it, so there is no cache to evict from. A
+//! client that reconnects gets FETCH_SESSION_ID_NOT_FOUND, and opens a new session.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use kafka_protocol::messages::FetchRequest;
 
-use super::reader::Reader;
+use super::context::FetchContext;
 use crate::partition::PartitionFetch;
 use crate::protocol::{ErrorCode, NodeId};
 use crate::server::shard::Shard;
 use crate::server::view::TopicRef;
 
 const FIRST_VERSION_WITH_IDS: i16 = 13;
-const OPENING_EPOCH: i32 = 0;
-const CLOSING_EPOCH: i32 = -1;
+const INITIAL_EPOCH: i32 = 0;
+const FINAL_EPOCH: i32 = -1;
 /// Without a limit, a session could grow with every request.
 const MAX_SESSION_PARTITIONS: usize = 100_000;
 
-struct Session {
+struct FetchSession {
     id: i32,
     next_epoch: i32,
     by_id: bool,
-    reader: Reader,
+    context: FetchContext,
     shard: Rc<Shard>,
 }
 
-impl Session {
-    /// Returns `None` if the broker has all the sessions that it may. A follower always gets one.
+impl FetchSession {
+    /// `None` if the broker's session slots are all taken. A follower always gets a session.
     fn open(shard: &Rc<Shard>, by_id: bool, is_follower: bool) -> Option<Self> {
         let slots = shard.config().max_incremental_fetch_session_cache_slots;
         let take_slot = |open| (open < slots || is_follower).then_some(open + 1);
@@ -42,13 +42,13 @@ impl Session {
             id: fastrand::i32(1..),
             next_epoch: 1,
             by_id,
-            reader: Reader::new(shard),
+            context: FetchContext::new(shard),
             shard: shard.clone(),
         })
     }
 }
 
-impl Drop for Session {
+impl Drop for FetchSession {
     fn drop(&mut self) {
         self.shard.node.fetch_sessions.fetch_sub(1, Relaxed);
     }
@@ -56,66 +56,67 @@ impl Drop for Session {
 
 /// What one connection remembers from one fetch to the next.
 #[derive(Default)]
-pub struct Readers {
-    session: Option<Box<Session>>,
-    /// A client without a session also asks for much the same partitions each time.
-    sessionless: Option<Box<Reader>>,
+pub struct FetchSessions {
+    session: Option<Box<FetchSession>>,
+    /// Kept because a client without a session also fetches much the same partitions each time.
+    sessionless: Option<Box<FetchContext>>,
 }
 
-/// The reader that serves a request.
-pub struct Chosen<'a> {
-    pub reader: &'a mut Reader,
+/// The context that serves one request.
+pub struct SelectedContext<'a> {
+    pub context: &'a mut FetchContext,
     /// 0 for none.
     pub session_id: i32,
     /// Whether the response must list every partition.
-    pub full: bool,
-    /// What all of the connection's readers take.
+    pub is_full: bool,
+    /// The memory of all of the connection's contexts.
     pub size_bytes: usize,
 }
 
-impl Readers {
-    /// Brings the right reader up to date with `request`.
-    pub fn choose(
+impl FetchSessions {
+    /// Selects the context for `request`, opening or closing a session as needed, and applies the
+    /// request's partitions to it.
+    pub fn select(
         &mut self,
         shard: &Rc<Shard>,
         request: &FetchRequest,
         version: i16,
-    ) -> Result<Chosen<'_>, ErrorCode> {
+    ) -> Result<SelectedContext<'_>, ErrorCode> {
         let by_id = version >= FIRST_VERSION_WITH_IDS;
         match request.session_epoch {
-            OPENING_EPOCH => {
+            INITIAL_EPOCH => {
                 self.session = None;
                 if !request.topics.is_empty() {
-                    self.session =
-                        Session::open(shard, by_id, follower_of(request).is_some()).map(Box::new);
+                    self.session = FetchSession::open(shard, by_id, follower_of(request).is_some())
+                        .map(Box::new);
                 }
             }
-            CLOSING_EPOCH => drop(self.session.take_if(|s| s.id == request.session_id)),
+            FINAL_EPOCH => drop(self.session.take_if(|s| s.id == request.session_id)),
             _ => return self.continue_session(request, by_id),
         }
         let other = match &self.session {
-            Some(_) if request.session_epoch == OPENING_EPOCH => self.sessionless.as_deref(),
-            session => session.as_ref().map(|session| &session.reader),
+            Some(_) if request.session_epoch == INITIAL_EPOCH => self.sessionless.as_deref(),
+            session => session.as_ref().map(|session| &session.context),
         };
-        let other_bytes = other.map_or(0, Reader::size_bytes);
-        let (reader, session_id) = match &mut self.session {
-            Some(session) if request.session_epoch == OPENING_EPOCH => {
-                (&mut session.reader, session.id)
+        let other_bytes = other.map_or(0, FetchContext::size_bytes);
+        let (context, session_id) = match &mut self.session {
+            Some(session) if request.session_epoch == INITIAL_EPOCH => {
+                (&mut session.context, session.id)
             }
             _ => (
                 &mut **self
                     .sessionless
-                    .get_or_insert_with(|| Box::new(Reader::new(shard))),
+                    .get_or_insert_with(|| Box::new(FetchContext::new(shard))),
                 0,
             ),
         };
-        reader.set_follower(follower_of(request));
-        reader.replace(wanted(request, by_id));
-        Ok(Chosen {
-            size_bytes: reader.size_bytes() + other_bytes,
-            reader,
+        context.set_follower(follower_of(request));
+        context.replace(requested_partitions(request, by_id));
+        Ok(SelectedContext {
+            size_bytes: context.size_bytes() + other_bytes,
+            context,
             session_id,
-            full: true,
+            is_full: true,
         })
     }
 
@@ -123,9 +124,9 @@ impl Readers {
         &mut self,
         request: &FetchRequest,
         by_id: bool,
-    ) -> Result<Chosen<'_>, ErrorCode> {
+    ) -> Result<SelectedContext<'_>, ErrorCode> {
         self.session
-            .take_if(|session| !(1..=MAX_SESSION_PARTITIONS).contains(&session.reader.len()));
+            .take_if(|session| !(1..=MAX_SESSION_PARTITIONS).contains(&session.context.len()));
         let session = self
             .session
             .as_mut()
@@ -138,12 +139,12 @@ impl Readers {
             return Err(ErrorCode::FetchSessionTopicIdError);
         }
         session.next_epoch = session.next_epoch.checked_add(1).unwrap_or(1);
-        let reader = &mut session.reader;
-        reader.set_follower(follower_of(request));
-        for (topic, index, wanted) in wanted(request, by_id) {
-            reader.update(topic, index, wanted);
+        let context = &mut session.context;
+        context.set_follower(follower_of(request));
+        for (topic, index, requested) in requested_partitions(request, by_id) {
+            context.update(topic, index, requested);
         }
-        reader.forget(request.forgotten_topics_data.iter().flat_map(|forgotten| {
+        context.forget(request.forgotten_topics_data.iter().flat_map(|forgotten| {
             let topic = TopicRef::new(&forgotten.topic, forgotten.topic_id, by_id);
             forgotten
                 .partitions
@@ -151,13 +152,16 @@ impl Readers {
                 .map(move |&index| (topic.clone(), index))
         }));
         // A session with no partitions is over, as in Kafka.
-        let session_id = if reader.len() == 0 { 0 } else { session.id };
-        let other_bytes = self.sessionless.as_deref().map_or(0, Reader::size_bytes);
-        Ok(Chosen {
-            size_bytes: reader.size_bytes() + other_bytes,
-            reader,
+        let session_id = if context.len() == 0 { 0 } else { session.id };
+        let other_bytes = self
+            .sessionless
+            .as_deref()
+            .map_or(0, FetchContext::size_bytes);
+        Ok(SelectedContext {
+            size_bytes: context.size_bytes() + other_bytes,
+            context,
             session_id,
-            full: false,
+            is_full: false,
         })
     }
 }
@@ -169,15 +173,15 @@ pub fn follower_of(request: &FetchRequest) -> Option<(NodeId, i64)> {
     (replica.replica_id.0 >= 0).then_some((NodeId(replica.replica_id.0), replica.replica_epoch))
 }
 
-fn wanted(
+fn requested_partitions(
     request: &FetchRequest,
     by_id: bool,
 ) -> impl Iterator<Item = (TopicRef, i32, PartitionFetch)> {
     request.topics.iter().flat_map(move |topic| {
         let name = TopicRef::new(&topic.topic, topic.topic_id, by_id).detached();
         topic.partitions.iter().map(move |partition| {
-            let wanted = PartitionFetch::from_wire(partition, request.isolation_level);
-            (name.clone(), partition.partition, wanted)
+            let requested = PartitionFetch::from_wire(partition, request.isolation_level);
+            (name.clone(), partition.partition, requested)
         })
     })
 }

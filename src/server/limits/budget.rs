@@ -1,28 +1,28 @@
 //! The memory budget, and how it is divided between the shards and their uses.
 
+use super::buffers::LARGEST_BUFFER_BYTES;
 use crate::config::BrokerConfig;
-use crate::server::connection::LARGEST_BUFFER_BYTES;
 
-/// What an idle connection is taken to cost: its task, and the small queues that it keeps.
+/// The assumed memory of an idle connection: its task and its small queues.
 pub const CONNECTION_BYTES: usize = 8192;
-/// With its keys, and the records that it has read too far.
+/// The same with TLS, which adds keys and records that were read ahead.
 const TLS_CONNECTION_BYTES: usize = 48 << 10;
-const LEAST_SHARD_BYTES: usize = 16 << 20;
-/// More than these would make no shard faster.
-const AMPLE_FRAME_BYTES: usize = 384 << 20;
-const AMPLE_BUFFER_BYTES: usize = 64 << 20;
-/// Under any budget there is room for a request with several batches of the default largest size.
-const LEAST_REQUEST_BYTES: usize = 4 << 20;
+const MIN_SHARD_BYTES: usize = 16 << 20;
+/// Larger pools than these would not make a shard faster.
+const MAX_FRAME_POOL_BYTES: usize = 384 << 20;
+const MAX_BUFFER_POOL_BYTES: usize = 64 << 20;
+/// Even the smallest budget allows a request with several batches of the default maximum size.
+const MIN_REQUEST_LIMIT_BYTES: usize = 4 << 20;
 /// Two full responses, so that a leader that stalls in the middle of one does not hold up the others.
-const LEAST_FETCHED_BYTES: usize = 2 * LARGEST_BUFFER_BYTES;
+const MIN_FETCHED_BYTES: usize = 2 * LARGEST_BUFFER_BYTES;
 
-/// All but the first field are one shard's.
+/// `total_bytes` is for the broker. The other fields are for each shard.
 #[derive(Clone, Copy, Debug)]
-pub struct Budget {
+pub struct MemoryBudget {
     pub total_bytes: usize,
     /// For requests that are being received or written.
     pub frame_bytes: usize,
-    /// For decoded requests, recompressed batches and replies.
+    /// For decoded requests, recompressed batches and responses.
     pub work_bytes: usize,
     /// For the buffers that Fetch responses are gathered in.
     pub send_bytes: usize,
@@ -32,32 +32,32 @@ pub struct Budget {
     pub pool_bytes: usize,
     pub session_bytes: usize,
     pub compaction_bytes: usize,
-    /// Binds a request as it is sent, and again once it is decoded.
+    /// Limits a request both as received and once decoded.
     pub largest_request_bytes: usize,
 }
 
-impl Budget {
+impl MemoryBudget {
     pub fn new(config: &BrokerConfig, default_bytes: usize, shards: usize) -> Self {
         let given = |bytes: i64| usize::try_from(bytes).ok().filter(|&bytes| bytes > 0);
         let shard = (given(config.memory_budget_bytes).unwrap_or(default_bytes) / shards)
-            .clamp(LEAST_SHARD_BYTES, usize::MAX / 2 / shards);
+            .clamp(MIN_SHARD_BYTES, usize::MAX / 2 / shards);
         let queued = given(config.queued_max_request_bytes).map(|bytes| bytes / shards);
         Self {
             total_bytes: shard * shards,
-            frame_bytes: queued.unwrap_or(AMPLE_FRAME_BYTES).min(shard / 4),
+            frame_bytes: queued.unwrap_or(MAX_FRAME_POOL_BYTES).min(shard / 4),
             work_bytes: shard / 8,
             send_bytes: shard / 16,
-            fetched_bytes: (shard / 8).clamp(LEAST_FETCHED_BYTES, AMPLE_FRAME_BYTES),
-            read_ahead_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
-            pool_bytes: AMPLE_BUFFER_BYTES.min(shard / 16),
+            fetched_bytes: (shard / 8).clamp(MIN_FETCHED_BYTES, MAX_FRAME_POOL_BYTES),
+            read_ahead_bytes: MAX_BUFFER_POOL_BYTES.min(shard / 16),
+            pool_bytes: MAX_BUFFER_POOL_BYTES.min(shard / 16),
             session_bytes: shard / 16,
             compaction_bytes: shard / 16,
-            largest_request_bytes: LEAST_REQUEST_BYTES.max(shard / 8),
+            largest_request_bytes: MIN_REQUEST_LIMIT_BYTES.max(shard / 8),
         }
     }
 
-    /// How many there is room for.
-    pub fn connections(&self, with_tls: bool) -> usize {
+    /// The default of `max.connections`: as many as fit in a quarter of the budget.
+    pub fn max_connections(&self, with_tls: bool) -> usize {
         let each_bytes = match with_tls {
             true => TLS_CONNECTION_BYTES,
             false => CONNECTION_BYTES,
@@ -69,12 +69,12 @@ impl Budget {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::server::connection::Buffers;
+    use crate::server::limits::BufferPool;
 
     #[test]
-    fn the_least_budget_holds_full_responses_from_two_leaders() {
+    fn the_minimum_budget_holds_full_responses_from_two_leaders() {
         let config = BrokerConfig::default();
-        let response = Buffers::size_for(config.replica_fetch_response_max_bytes as usize);
-        assert!(Budget::new(&config, 1, 8).fetched_bytes >= 2 * response);
+        let response = BufferPool::size_for(config.replica_fetch_response_max_bytes as usize);
+        assert!(MemoryBudget::new(&config, 1, 8).fetched_bytes >= 2 * response);
     }
 }

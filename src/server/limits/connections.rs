@@ -1,7 +1,8 @@
-//! Which connections are let in.
+//! The limits on the number of connections.
 //!
-//! Another broker cannot be told from a client before its first request. So a few connections to the
-//! inter-broker listener are let in beyond the limits, on trial, and closed unless they are a broker's.
+//! A broker cannot be told from a client before its first request. So a few connections to the
+//! inter-broker listener get a provisional permit beyond the limits, and are closed unless that
+//! request comes from a broker.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -16,14 +17,14 @@ use crate::runtime;
 use crate::server::stats::Event;
 use crate::storage::{DescriptorPermit, DescriptorPool};
 
-const MOST_ON_TRIAL: usize = 16;
-const TRIAL: Duration = Duration::from_secs(2);
-/// Where nothing authenticates, any client can call itself a broker.
-const MOST_BEYOND_LIMITS: usize = 1024;
+const MAX_PROVISIONAL: usize = 16;
+const PROVISIONAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// A bound is needed because, without authentication, any client can claim to be a broker.
+const MAX_BEYOND_LIMITS: usize = 1024;
 
-/// The limit that a connection is over.
+/// The limit that a new connection would exceed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum ExceededLimit {
     #[error("the broker has {0} connections, all that max.connections allows")]
     Total(usize),
     #[error("that address has {0} connections, all that max.connections.per.ip allows it")]
@@ -35,8 +36,8 @@ pub enum Refusal {
     OpenFiles,
 }
 
-impl Refusal {
-    /// One arm for each limit, so that a flood against one does not hide the others.
+impl ExceededLimit {
+    /// Each arm has its own throttle, so that a flood against one limit does not hide the others.
     pub fn log(self, address: IpAddr) {
         Event::Refused.count();
         match self {
@@ -48,43 +49,43 @@ impl Refusal {
 }
 
 /// Shared by all shards, and locked only when a connection begins or ends.
-pub struct Connections {
-    pub most: usize,
-    most_per_address: usize,
+pub struct ConnectionLimiter {
+    pub max_connections: usize,
+    max_per_address: usize,
     overrides: HashMap<IpAddr, usize>,
     pub descriptors: DescriptorPool,
-    counts: Mutex<Counts>,
+    counts: Mutex<ConnectionCounts>,
 }
 
 #[derive(Default)]
-struct Counts {
+struct ConnectionCounts {
     within_limits: usize,
     by_address: HashMap<IpAddr, usize>,
-    /// Includes those on trial.
+    /// Includes the provisional connections.
     beyond_limits: usize,
-    on_trial: usize,
+    provisional: usize,
 }
 
 #[derive(Clone, Copy)]
-enum Standing {
+enum PermitState {
     WithinLimits,
-    OnTrial(Refusal),
+    Provisional(ExceededLimit),
     Peer,
 }
 
-/// A connection's place, which it gives up when this is dropped.
-pub struct Pass {
-    connections: Arc<Connections>,
+/// Counts one connection against the limits, until it is dropped.
+pub struct ConnectionPermit {
+    limiter: Arc<ConnectionLimiter>,
     address: IpAddr,
-    standing: Cell<Standing>,
+    state: Cell<PermitState>,
     _descriptor: Option<DescriptorPermit>,
 }
 
-impl Connections {
-    /// May look up host names. The error says what to mend.
+impl ConnectionLimiter {
+    /// May block on DNS. The error is a message for the operator.
     pub fn new(
         config: &BrokerConfig,
-        affordable: usize,
+        default_max: usize,
         descriptors: DescriptorPool,
     ) -> Result<Arc<Self>, String> {
         let overrides = config.max_connections_per_ip_overrides.as_deref();
@@ -96,91 +97,98 @@ impl Connections {
                 .into());
         }
         Ok(Arc::new(Self {
-            most: usize::try_from(config.max_connections).unwrap_or(affordable),
-            most_per_address: config.max_connections_per_ip,
+            max_connections: usize::try_from(config.max_connections).unwrap_or(default_max),
+            max_per_address: config.max_connections_per_ip,
             overrides,
             descriptors,
             counts: Mutex::default(),
         }))
     }
 
-    fn counts(&self) -> MutexGuard<'_, Counts> {
+    fn counts(&self) -> MutexGuard<'_, ConnectionCounts> {
         self.counts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn admit(self: &Arc<Self>, address: IpAddr, may_be_peer: bool) -> Result<Pass, Refusal> {
+    pub fn admit(
+        self: &Arc<Self>,
+        address: IpAddr,
+        may_be_peer: bool,
+    ) -> Result<ConnectionPermit, ExceededLimit> {
         let mut counts = self.counts();
-        let most = *(self.overrides.get(&address)).unwrap_or(&self.most_per_address);
-        let verdict = if counts.by_address.get(&address).copied().unwrap_or(0) >= most {
-            Err(Refusal::Address(most))
-        } else if counts.within_limits >= self.most {
-            Err(Refusal::Total(self.most))
+        let max = *(self.overrides.get(&address)).unwrap_or(&self.max_per_address);
+        let within_limits = if counts.by_address.get(&address).copied().unwrap_or(0) >= max {
+            Err(ExceededLimit::Address(max))
+        } else if counts.within_limits >= self.max_connections {
+            Err(ExceededLimit::Total(self.max_connections))
         } else {
-            self.descriptors.for_client().ok_or(Refusal::OpenFiles)
+            self.descriptors
+                .for_client()
+                .ok_or(ExceededLimit::OpenFiles)
         };
-        let has_room = counts.on_trial < MOST_ON_TRIAL && counts.beyond_limits < MOST_BEYOND_LIMITS;
-        let (standing, descriptor) = match verdict {
+        let has_room =
+            counts.provisional < MAX_PROVISIONAL && counts.beyond_limits < MAX_BEYOND_LIMITS;
+        let (state, descriptor) = match within_limits {
             Ok(descriptor) => {
                 counts.within_limits += 1;
                 *counts.by_address.entry(address).or_default() += 1;
-                (Standing::WithinLimits, Some(descriptor))
+                (PermitState::WithinLimits, Some(descriptor))
             }
-            Err(refusal) if may_be_peer && has_room => {
+            Err(limit) if may_be_peer && has_room => {
                 counts.beyond_limits += 1;
-                counts.on_trial += 1;
-                (Standing::OnTrial(refusal), self.descriptors.any())
+                counts.provisional += 1;
+                (PermitState::Provisional(limit), self.descriptors.any())
             }
-            Err(refusal) => return Err(refusal),
+            Err(limit) => return Err(limit),
         };
-        Ok(Pass {
-            connections: self.clone(),
+        Ok(ConnectionPermit {
+            limiter: self.clone(),
             address,
-            standing: Cell::new(standing),
+            state: Cell::new(state),
             _descriptor: descriptor,
         })
     }
 }
 
-impl Pass {
-    /// Call when the first request has shown who is there.
-    pub fn settle(&self, is_peer: bool) -> Result<(), Refusal> {
-        if let Standing::OnTrial(refusal) = self.standing.get() {
+impl ConnectionPermit {
+    /// Confirms or rejects a provisional permit, once the first request has identified the client.
+    pub fn confirm(&self, is_peer: bool) -> Result<(), ExceededLimit> {
+        if let PermitState::Provisional(limit) = self.state.get() {
             if !is_peer {
-                return Err(refusal);
+                return Err(limit);
             }
-            self.connections.counts().on_trial -= 1;
-            self.standing.set(Standing::Peer);
+            self.limiter.counts().provisional -= 1;
+            self.state.set(PermitState::Peer);
         }
         Ok(())
     }
 
-    /// Completes if the connection has been on trial for too long.
-    pub async fn lapsed(&self) {
-        if let Standing::OnTrial(_) = self.standing.get() {
-            runtime::sleep(TRIAL).await;
+    /// Completes if the permit is still provisional after [`PROVISIONAL_TIMEOUT`].
+    pub async fn expired(&self) {
+        if let PermitState::Provisional(_) = self.state.get() {
+            runtime::sleep(PROVISIONAL_TIMEOUT).await;
         }
-        match self.standing.get() {
-            Standing::OnTrial(refusal) => refusal.log(self.address),
-            Standing::WithinLimits | Standing::Peer => pending().await,
+        match self.state.get() {
+            PermitState::Provisional(limit) => limit.log(self.address),
+            PermitState::WithinLimits | PermitState::Peer => pending().await,
         }
     }
 }
 
-impl Drop for Pass {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        let mut counts = self.connections.counts();
-        match self.standing.get() {
-            Standing::WithinLimits => {
+        let mut counts = self.limiter.counts();
+        match self.state.get() {
+            PermitState::WithinLimits => {
                 counts.within_limits -= 1;
                 if let Some(count @ 2..) = counts.by_address.remove(&self.address) {
                     counts.by_address.insert(self.address, count - 1);
                 }
             }
-            Standing::OnTrial(_) => {
+            PermitState::Provisional(_) => {
                 counts.beyond_limits -= 1;
-                counts.on_trial -= 1;
+                counts.provisional -= 1;
             }
-            Standing::Peer => counts.beyond_limits -= 1,
+            PermitState::Peer => counts.beyond_limits -= 1,
         }
     }
 }
@@ -188,13 +196,13 @@ impl Drop for Pass {
 fn read_overrides(list: &str) -> Result<HashMap<IpAddr, usize>, String> {
     let mut overrides = HashMap::new();
     for item in list.split(',').filter(|item| !item.is_empty()) {
-        let (host, most) = (item.rsplit_once(':'))
-            .and_then(|(host, most)| Some((host, most.trim().parse::<usize>().ok()?)))
+        let (host, max) = (item.rsplit_once(':'))
+            .and_then(|(host, max)| Some((host, max.trim().parse::<usize>().ok()?)))
             .ok_or_else(|| format!("{item:?} is not HOST:COUNT"))?;
         let addresses = (host.trim().trim_matches(['[', ']']), 0)
             .to_socket_addrs()
             .map_err(|error| format!("cannot look up {host:?}: {error}"))?;
-        overrides.extend(addresses.map(|address| (address.ip().to_canonical(), most)));
+        overrides.extend(addresses.map(|address| (address.ip().to_canonical(), max)));
     }
     Ok(overrides)
 }
@@ -208,30 +216,30 @@ mod tests {
     #[test]
     fn overrides_take_both_kinds_of_address() {
         let overrides = read_overrides("127.0.0.1:3,::1:4,[::2]:0").unwrap();
-        let most = |address: &str| overrides[&address.parse().unwrap()];
-        assert_eq!(["127.0.0.1", "::1", "::2"].map(most), [3, 4, 0]);
+        let max = |address: &str| overrides[&address.parse().unwrap()];
+        assert_eq!(["127.0.0.1", "::1", "::2"].map(max), [3, 4, 0]);
         for bad in ["127.0.0.1", "127.0.0.1:-1", "127.0.0.1:x"] {
             assert!(read_overrides(bad).is_err(), "{bad}");
         }
     }
 
     #[test]
-    fn few_are_on_trial_and_every_place_is_given_back() {
+    fn provisional_permits_are_bounded_and_every_permit_is_released() {
         let config = BrokerConfig {
             max_connections: 1,
             ..BrokerConfig::default()
         };
-        let connections = Connections::new(&config, 100, DescriptorPool::new(1024, 1)).unwrap();
-        let admit = || connections.admit(ADDRESS, true);
-        let passes: Vec<_> = std::iter::from_fn(|| admit().ok()).collect();
-        assert_eq!(passes.len(), 1 + MOST_ON_TRIAL);
-        assert_eq!(passes[0].settle(false), Ok(()));
-        assert_eq!(passes[1].settle(false), Err(Refusal::Total(1)));
-        assert_eq!(passes[2].settle(true), Ok(()));
-        assert!(connections.admit(ADDRESS, false).is_err() && admit().is_ok());
-        drop(passes);
-        let counts = connections.counts();
-        let left = counts.within_limits + counts.beyond_limits + counts.on_trial;
+        let limiter = ConnectionLimiter::new(&config, 100, DescriptorPool::new(1024, 1)).unwrap();
+        let admit = || limiter.admit(ADDRESS, true);
+        let permits: Vec<_> = std::iter::from_fn(|| admit().ok()).collect();
+        assert_eq!(permits.len(), 1 + MAX_PROVISIONAL);
+        assert_eq!(permits[0].confirm(false), Ok(()));
+        assert_eq!(permits[1].confirm(false), Err(ExceededLimit::Total(1)));
+        assert_eq!(permits[2].confirm(true), Ok(()));
+        assert!(limiter.admit(ADDRESS, false).is_err() && admit().is_ok());
+        drop(permits);
+        let counts = limiter.counts();
+        let left = counts.within_limits + counts.beyond_limits + counts.provisional;
         assert_eq!((left, counts.by_address.len()), (0, 0));
     }
 }

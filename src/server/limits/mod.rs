@@ -1,15 +1,17 @@
-//! What keeps clients from using up the broker: the memory budget, the limits on connections, and
-//! byte quotas. `docs/limits.md` states them.
+//! Protects the broker from its clients: the memory budget, connection limits and byte quotas.
+//! `docs/limits.md` describes them for operators.
 
 mod budget;
+mod buffers;
+mod connection_memory;
 mod connections;
 mod eviction;
-mod holder;
 mod memory;
 mod quotas;
 
-pub use budget::{Budget, CONNECTION_BYTES};
-pub use connections::{Connections, Pass, Refusal};
-pub use holder::{Charge, Holder};
-pub use memory::{Memory, Use};
-pub use quotas::{Meter, QuotaState, SharedLedger};
+pub use budget::{CONNECTION_BYTES, MemoryBudget};
+pub use buffers::{BufferPool, PooledBuffer, SMALL_FRAME_BYTES};
+pub use connection_memory::{ConnectionMemory, MemoryCharge};
+pub use connections::{ConnectionLimiter, ConnectionPermit, ExceededLimit};
+pub use memory::{MemoryUse, ShardMemory};
+pub use quotas::{ConnectionQuota, QuotaMeter, SharedQuotaTracker};

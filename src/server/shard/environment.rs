@@ -1,4 +1,4 @@
-//! The surroundings of a shard's replicas in the real broker: io_uring, the control thread, and
+//! The real broker's [`Environment`] for a shard's replicas: io_uring, the control thread, and
 //! connections to other brokers.
 
 use std::io;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
-use super::Shard;
+use super::{Shard, write_marker};
 use crate::clock::Time;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome};
@@ -16,16 +16,15 @@ use crate::partition::{CommandError, Environment, Managers, ReplicaEvent, Replic
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime::{self, Permit, RingDisk};
-use crate::server::fetch::Watcher;
-use crate::server::link::{FETCH_VERSION, Link};
-use crate::server::shard::{Node, ShardId};
+use crate::server::fetch_wakers::FetchWaker;
+use crate::server::node::Node;
+use crate::server::peers::{FETCH_VERSION, PeerConnection};
 use crate::server::stats::Event;
-use crate::server::transactions;
-use crate::server::view::View;
+use crate::server::view::{ShardId, View};
 
 pub struct ShardEnvironment {
     pub(super) node: Arc<Node>,
-    /// The shard owns its replicas, and so this.
+    /// Weak, because the shard owns the replica manager, which owns this.
     pub(super) shard: Weak<Shard>,
 }
 
@@ -39,8 +38,8 @@ impl Environment for ShardEnvironment {
     type Disk = RingDisk;
     type Manager = ReplicaManager<Self>;
     type Placement = Arc<View>;
-    type FetchWaker = Watcher;
-    type Peer = Link;
+    type FetchWaker = FetchWaker;
+    type Peer = PeerConnection;
 
     fn disk(&self) -> RingDisk {
         RingDisk
@@ -105,7 +104,11 @@ impl Environment for ShardEnvironment {
 
     fn place(&self, image: &Arc<ClusterImage>) -> Arc<View> {
         let (node_id, shards) = (self.node.config.node_id, self.node.mailboxes.len());
-        Arc::new(self.shard().view().follow(image.clone(), node_id, shards))
+        Arc::new(
+            self.shard()
+                .view()
+                .with_image(image.clone(), node_id, shards),
+        )
     }
 
     fn owns(&self, view: &Arc<View>, id: PartitionId) -> bool {
@@ -146,29 +149,25 @@ impl Environment for ShardEnvironment {
         self.node.control.confirmed_ms()
     }
 
-    async fn open_peer(&self, node: NodeId, timeout: Duration) -> io::Result<Link> {
-        let (shard, listener) = (self.shard(), self.node.config.inter_broker_listener());
-        let endpoint = (shard.image().broker(node)).and_then(|it| it.endpoint(listener));
-        let endpoint =
-            endpoint.ok_or_else(|| io::Error::other("it has no listener for brokers"))?;
-        Link::connect(&shard, &endpoint, timeout).await
+    async fn open_peer(&self, node: NodeId, timeout: Duration) -> io::Result<PeerConnection> {
+        self.shard().peers.connect(node, timeout).await
     }
 
     async fn read_from_peer(
         &self,
-        link: &mut Link,
+        peer: &mut PeerConnection,
         request: &FetchRequest,
     ) -> io::Result<FetchResponse> {
-        (link.call(request, FETCH_VERSION, &self.shard().buffers)).await
+        peer.call(request, FETCH_VERSION).await
     }
 
     async fn fetch_from_leader(
         &self,
-        link: &mut Link,
+        peer: &mut PeerConnection,
         request: &FetchRequest,
         interrupt: impl Future<Output = ()>,
     ) -> io::Result<(FetchResponse, Permit)> {
-        link.fetch(request, &self.shard(), interrupt).await
+        (peer.fetch(request, &self.shard().memory.fetched, interrupt)).await
     }
 
     async fn write_marker(
@@ -177,11 +176,16 @@ impl Environment for ShardEnvironment {
         marker: Marker,
         partitions: &TopicPartitionSet,
     ) -> Vec<Result<(), ErrorCode>> {
-        transactions::write_marker(&self.shard(), leader, marker, partitions).await
+        write_marker(&self.shard(), leader, marker, partitions).await
     }
 
-    fn wake(&self, waker: Watcher) {
-        waker.ring(&self.shard());
+    fn wake(&self, waker: FetchWaker) {
+        let shard = self.shard();
+        if waker.shard == shard.id {
+            shard.fetch_wakers.wake(waker);
+        } else {
+            shard.post(waker.shard, move |shard| shard.fetch_wakers.wake(waker));
+        }
     }
 
     fn record(&self, event: ReplicaEvent) {

@@ -1,84 +1,55 @@
-//! One core's share of the broker, and the ways to reach the other shards.
+//! One core's share of the broker, and the routing of work to other shards.
 //!
-//! Shards share only the counters and tables in [`Node`]. Work crosses as a closure in the owner's
-//! inbox, and closures from one shard run in the order in which they were sent.
+//! Shards share only [`Node`]. Work is sent to another shard as a closure in its mailbox, and the
+//! closures from one shard run in the order in which they were sent.
 
+mod drain;
 mod environment;
+mod markers;
+mod producer_ids;
 
 use std::cell::RefCell;
 use std::future::pending;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
-use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use self::drain::RequestCounter;
+pub use self::drain::{InFlightRequest, drain};
 use self::environment::ShardEnvironment;
-use super::api::ProducerIds;
-use super::connection::{Buffers, Logins};
-use super::drain::Requests;
-use super::fetch::Bells;
-use super::limits::{Budget, Connections, Memory, SharedLedger};
-use super::link::Link;
-use super::passwords::Passwords;
-use super::stats::Stats;
-use super::transactions::Peers;
-use super::view::{Route, View};
+pub use self::markers::{write_local_markers, write_marker};
+use self::producer_ids::ProducerIdAllocator;
+pub use self::producer_ids::next_producer_id;
+use super::auth::StoredUserLogins;
+use super::fetch_wakers::FetchWakers;
+use super::limits::{BufferPool, ShardMemory};
+use super::node::Node;
+use super::peers::Peers;
+use super::stats::ShardStats;
+use super::view::{CurrentView, Route, ShardId, View};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, Outcome};
-use crate::partition::{ManagerConfig, ReplicaManager, SharedState};
+use crate::partition::{ManagerConfig, ReplicaManager};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
-use crate::quorum::{Control, ControlError};
-use crate::runtime::{self, Mailbox, Signal};
-use crate::security::Listeners;
-use crate::storage;
+use crate::quorum::ControlError;
+use crate::{runtime, storage};
 
 pub type Partition = crate::partition::Partition<ShardEnvironment>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ShardId(pub usize);
-
-impl ShardId {
-    /// The shard that also accepts connections, applies metadata and writes the checkpoints.
-    pub const FIRST: Self = Self(0);
-}
-
-/// What all shards of a broker share.
-pub struct Node {
-    pub config: Arc<BrokerConfig>,
-    pub data_dir: PathBuf,
-    pub control: Control,
-    /// By shard, as is `connections`.
-    pub mailboxes: Vec<Mailbox>,
-    pub connections: Vec<AtomicUsize>,
-    pub budget: Budget,
-    pub admission: Arc<Connections>,
-    pub ledger: SharedLedger,
-    pub fetch_sessions: AtomicUsize,
-    pub replicas: Arc<SharedState>,
-    pub listeners: Listeners,
-    pub passwords: Passwords,
-}
 
 pub struct Shard {
     pub id: ShardId,
     pub node: Arc<Node>,
-    pub buffers: Buffers,
-    pub memory: Rc<Memory>,
-    pub bells: Bells,
-    pub logins: Logins,
-    pub requests: Requests,
-    pub stats: Stats,
+    pub buffers: Rc<BufferPool>,
+    pub memory: Rc<ShardMemory>,
+    pub fetch_wakers: FetchWakers,
+    pub logins: StoredUserLogins,
+    pub requests: RequestCounter,
+    pub stats: ShardStats,
     pub replicas: Rc<ReplicaManager<ShardEnvironment>>,
     pub peers: Peers,
-    pub producer_ids: ProducerIds,
-    /// The connections to other brokers that the last scrape of the metrics used.
-    pub lag_links: RefCell<HashMap<NodeId, Link>>,
-    /// Notified when a new view has been published.
-    pub view_changed: Signal,
-    view: RefCell<Arc<View>>,
+    pub current_view: Rc<CurrentView>,
+    producer_ids: ProducerIdAllocator,
 }
 
 thread_local! {
@@ -86,9 +57,9 @@ thread_local! {
 }
 
 impl Shard {
-    /// Makes this thread the shard `id`.
+    /// Creates the shard `id` on this thread, and starts its background tasks.
     pub fn install(id: ShardId, node: Arc<Node>, view: Arc<View>) -> Rc<Self> {
-        storage::limit_open_files(node.admission.descriptors.clone());
+        storage::limit_open_files(node.connection_limiter.descriptors.clone());
         let config = ManagerConfig {
             broker: node.config.clone(),
             data_dir: node.data_dir.clone(),
@@ -97,34 +68,34 @@ impl Shard {
             compaction_bytes: node.budget.compaction_bytes,
             shared: node.replicas.clone(),
         };
+        let buffers = Rc::new(BufferPool::new(&node.budget));
+        let current_view = Rc::new(CurrentView::new(view));
         let shard = Rc::new_cyclic(|shard| Self {
             id,
-            buffers: Buffers::new(&node.budget),
-            memory: Memory::new(node.budget),
+            peers: Peers::new(node.clone(), buffers.clone(), current_view.clone()),
+            buffers,
+            memory: ShardMemory::new(node.budget),
             replicas: ReplicaManager::new(
                 ShardEnvironment {
                     node: node.clone(),
                     shard: shard.clone(),
                 },
                 config,
-                view.image.clone(),
+                current_view.image(),
             ),
             node,
-            bells: Bells::default(),
-            logins: Logins::default(),
-            requests: Requests::default(),
-            stats: Stats::default(),
-
-            peers: Peers::default(),
-            producer_ids: ProducerIds::default(),
-            lag_links: RefCell::default(),
-            view_changed: Signal::default(),
-            view: RefCell::new(view),
+            fetch_wakers: FetchWakers::default(),
+            logins: StoredUserLogins::default(),
+            requests: RequestCounter::default(),
+            stats: ShardStats::default(),
+            producer_ids: ProducerIdAllocator::default(),
+            current_view,
         });
-        runtime::spawn(shard.memory.clone().relieve());
+        runtime::spawn(shard.memory.clone().run_eviction());
         let owner = shard.clone();
-        runtime::spawn(async move { owner.buffers.tidy().await });
-        // A task owns the installation, so that it ends while the runtime is still there.
+        runtime::spawn(async move { owner.buffers.release_idle_memory().await });
+        // A task clears the thread-local, so that the shard is dropped while the runtime still
+        // exists.
         struct Installed;
         impl Drop for Installed {
             fn drop(&mut self) {
@@ -140,7 +111,8 @@ impl Shard {
         shard
     }
 
-    /// The shard of this thread.
+    /// This thread's shard. Only for the start of a message from another thread: all other code is
+    /// passed the shard.
     pub fn current() -> Rc<Self> {
         CURRENT.with_borrow(|shard| {
             shard
@@ -162,25 +134,21 @@ impl Shard {
     }
 
     pub fn view(&self) -> Arc<View> {
-        self.view.borrow().clone()
+        self.current_view.get()
     }
 
     pub fn image(&self) -> Arc<ClusterImage> {
-        self.view.borrow().image.clone()
+        self.current_view.image()
     }
 
-    pub fn has_quotas(&self) -> bool {
-        !self.view.borrow().image.quotas().is_empty()
-    }
-
-    pub(super) fn publish(&self, view: Arc<View>) {
+    fn publish(&self, view: Arc<View>) {
         self.stats.forget_deleted_topics(&view.image);
-        self.logins.end_those_of_deleted_users(&view.image);
-        self.view.replace(view);
-        self.view_changed.notify();
+        self.logins.close_deleted_users(&view.image);
+        self.current_view.replace(view);
     }
 
-    /// Has the controller carry out `command`, and waits until every local shard has the change.
+    /// Submits `command` to the controller, and waits until every local shard has applied the
+    /// result.
     pub async fn submit(self: &Rc<Self>, command: Command) -> Result<Outcome, ControlError> {
         let (outcome, version) = runtime::bridge(self.node.control.submit(command)).await?;
         self.call_all(move |shard| async move {
@@ -190,13 +158,14 @@ impl Shard {
         Ok(outcome)
     }
 
-    /// Has `target` run `work`, through its inbox.
+    /// Runs `work` on `target`, through its mailbox.
     pub fn post(&self, target: ShardId, work: impl FnOnce(Rc<Self>) + Send + 'static) {
         self.node.mailboxes[target.0].post(move || work(Self::current()));
     }
 
-    /// Has `target` call `work` and run the future that it returns, to the end even if the caller
-    /// stops waiting. The message is sent now, and work for this shard is called now.
+    /// Calls `work` on `target`, and runs its future to completion even if the caller stops
+    /// waiting. The message is sent before this returns, and if `target` is this shard, `work` is
+    /// called before it returns.
     pub fn call<T, F, W>(
         self: &Rc<Self>,
         target: ShardId,

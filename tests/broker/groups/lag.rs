@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::consumers::Consumer;
 use super::*;
-use crate::watching::Http;
+use crate::monitoring::Http;
 
 /// Partitions 0 and 1 have ten records each, and the other two have none.
 fn start_with_records() -> Broker {

@@ -3,9 +3,9 @@
 use kafka_protocol::messages::{FetchRequest, ProduceRequest};
 
 use super::is_answered;
+use crate::monitoring::Http;
 use crate::support::*;
 use crate::volume::Volume;
-use crate::watching::Http;
 
 /// A voter, with the least budget. It does not miss a broker that is paused.
 fn smallest_cluster() -> Cluster {

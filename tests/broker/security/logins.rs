@@ -10,8 +10,8 @@ use kafka_protocol::messages::*;
 
 use super::{MAP, get_in};
 use crate::access::{errors, set_password};
+use crate::monitoring::Http;
 use crate::support::*;
-use crate::watching::Http;
 
 const IO_BYTES: &str = "hayase_shard_io_bytes_total";
 const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];

@@ -13,7 +13,7 @@ use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 
 pub(super) use self::settings::{ResourceEdits, alter, required, resource};
-use super::Context;
+use super::RequestContext;
 use crate::metadata::{ClusterImage, Command, Outcome, Refusal, Topic, TopicSummary};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime;
@@ -103,7 +103,7 @@ pub(super) fn reject_duplicates<T, K: Hash + Eq>(
 
 /// Submits `command` to the controller. The client's next request may go to any broker, so this waits,
 /// up to a timeout, until every active broker has applied the change.
-pub(super) async fn submit(cx: &Context, command: Command) -> Result<Outcome, Refusal> {
+pub(super) async fn submit(cx: &RequestContext, command: Command) -> Result<Outcome, Refusal> {
     let outcome = match cx.shard.submit(command).await {
         Ok(Outcome::Refused(refusal)) => return Err(refusal),
         Ok(outcome) => outcome,
@@ -131,7 +131,7 @@ pub(super) async fn submit(cx: &Context, command: Command) -> Result<Outcome, Re
 /// Submits the items that have no error yet to the controller, as one command. Returns a
 /// result for every item, in order.
 pub(super) async fn submit_each<I, T: Clone>(
-    cx: &Context,
+    cx: &RequestContext,
     items: Vec<Result<I, Refusal>>,
     command: impl FnOnce(Vec<I>) -> Command,
     results_of: fn(Outcome) -> Vec<Result<T, Refusal>>,
@@ -163,7 +163,7 @@ pub(super) async fn submit_each<I, T: Clone>(
 
 /// [`submit_each`] for a command on topics.
 pub(super) async fn submit_topics<I>(
-    cx: &Context,
+    cx: &RequestContext,
     items: Vec<Result<I, Refusal>>,
     command: impl FnOnce(Vec<I>) -> Command,
 ) -> Vec<Result<TopicSummary, Refusal>> {
@@ -176,7 +176,7 @@ pub(super) async fn submit_topics<I>(
 
 /// [`submit_each`] for a command on partitions.
 pub(super) async fn submit_partitions<I>(
-    cx: &Context,
+    cx: &RequestContext,
     items: Vec<Result<I, Refusal>>,
     command: impl FnOnce(Vec<I>) -> Command,
 ) -> Vec<Result<(), Refusal>> {
@@ -189,7 +189,7 @@ pub(super) async fn submit_partitions<I>(
 
 /// [`submit_each`] for a command on settings, users, quotas or new ACLs.
 pub(super) async fn submit_changes<I>(
-    cx: &Context,
+    cx: &RequestContext,
     items: Vec<Result<I, Refusal>>,
     command: impl FnOnce(Vec<I>) -> Command,
 ) -> Vec<Result<(), Refusal>> {

@@ -6,11 +6,11 @@ use super::{denied, invalid_request, reject_duplicates, submit_changes};
 use crate::config::Edit;
 use crate::metadata::{Command, ConfigChange, Refusal, Resource};
 use crate::security::acl::Operation;
-use crate::server::api::Context;
+use crate::server::api::RequestContext;
 
 /// Resolves a resource type and name, if the client is authorized for `operation` on that resource.
 pub fn resource(
-    cx: &Context,
+    cx: &RequestContext,
     operation: Operation,
     kind: i8,
     name: &str,
@@ -55,7 +55,7 @@ pub fn required(value: Option<StrBytes>) -> Result<String, Refusal> {
 
 /// Applies each alteration atomically. Returns each resource's type, name and result.
 pub async fn alter(
-    cx: &Context,
+    cx: &RequestContext,
     alterations: impl Iterator<Item = ResourceEdits>,
     replace: bool,
     validate_only: bool,

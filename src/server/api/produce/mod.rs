@@ -1,5 +1,5 @@
 //! Produce, in two stages. [`begin`] validates the batches on the connection's shard and enqueues them
-//! on their partitions' shards, which fixes their order. [`Pending::finish`] waits for the appends, and
+//! on their partitions' shards, which fixes their order. [`PendingProduce::finish`] waits for the appends, and
 //! writes the response.
 
 mod dense;
@@ -26,9 +26,9 @@ use crate::replication::Acks;
 use crate::runtime;
 use crate::security::acl::{Authorizer, Operation, ResourceType};
 use crate::security::quota::Direction;
-use crate::server::authorize;
-use crate::server::connection::{Closed, Connection};
-use crate::server::limits::{Charge, Meter};
+use crate::server::auth;
+use crate::server::connection::{ClientConnection, CloseReason};
+use crate::server::limits::MemoryCharge;
 use crate::server::shard::Shard;
 use crate::server::view::{HostedTopic, Route, TopicRef, View};
 use crate::storage::Appended;
@@ -44,22 +44,22 @@ const MAX_GROWTH_BYTES: usize = 8 << 20;
 const MAX_RECORD_ERRORS: usize = 1024;
 
 /// The result of an append, with the log start offset.
-type Stored = Result<(Appended, Offset), ErrorCode>;
+type AppendResult = Result<(Appended, Offset), ErrorCode>;
 
-type Routed = (Route, (ValidBatch, AppendOptions));
-type Appends = Pin<Box<dyn Future<Output = Vec<Stored>>>>;
+type RoutedBatch = (Route, (ValidBatch, AppendOptions));
+type Appends = Pin<Box<dyn Future<Output = Vec<AppendResult>>>>;
 
 /// A request whose batches are enqueued.
-pub struct Pending {
+pub struct PendingProduce {
     began: Instant,
     correlation_id: i32,
     version: i16,
     wants_response: bool,
     /// The partitions with no error yet are those in `stored` and then `appends`, in order.
     response: ProduceResponse,
-    stored: Vec<Stored>,
+    stored: Vec<AppendResult>,
     appends: Appends,
-    _charges: [Charge; 2],
+    _charges: [MemoryCharge; 2],
 }
 
 enum Rejection {
@@ -67,14 +67,17 @@ enum Rejection {
     Batch(BatchError),
 }
 
-pub async fn begin(connection: &Connection, header: RawRequest) -> Result<Pending, FrameError> {
+pub async fn begin(
+    connection: &ClientConnection,
+    header: RawRequest,
+) -> Result<PendingProduce, FrameError> {
     let began = Instant::now();
     let (shard, authorizer) = (&connection.shard, connection.authorizer());
     let (request, decoded) = connection.decode::<ProduceRequest>(&header)?;
-    let mut grown = connection.holder.charge(0);
+    let mut grown = connection.memory.charge(0);
     let (view, now) = (shard.view(), shard.node.control.clock().now());
     let mut response = ProduceResponse::default();
-    if let Some(meter) = Meter::of(connection, Direction::Produce, &header.client_id) {
+    if let Some(meter) = connection.quota_meter(Direction::Produce, &header.client_id) {
         response.throttle_time_ms = meter.record(header.body.len());
     }
     let (mut batches, mut stored) = (Vec::new(), Vec::new());
@@ -88,7 +91,7 @@ pub async fn begin(connection: &Connection, header: RawRequest) -> Result<Pendin
         .as_ref()
         .zip(transaction)
         .map_or(Ok(()), |(authorizer, id)| {
-            authorize::check(
+            auth::authorize(
                 authorizer,
                 &view.image,
                 Operation::Write,
@@ -102,8 +105,9 @@ pub async fn begin(connection: &Connection, header: RawRequest) -> Result<Pendin
             data.topic_id,
             header.version >= FIRST_VERSION_WITH_IDS,
         );
-        let topic =
-            admitted.and_then(|()| view.topic_for(authorizer.as_ref(), Operation::Write, &name));
+        let topic = admitted.and_then(|()| {
+            auth::authorized_topic(&view, authorizer.as_ref(), Operation::Write, &name)
+        });
         let mut partitions = Vec::with_capacity(data.partition_data.len());
         for partition in data.partition_data {
             if !partitions.is_empty() || !response.responses.is_empty() {
@@ -173,7 +177,7 @@ pub async fn begin(connection: &Connection, header: RawRequest) -> Result<Pendin
             .responses
             .push(answer.with_partition_responses(partitions));
     }
-    Ok(Pending {
+    Ok(PendingProduce {
         began,
         correlation_id: header.correlation_id,
         version: header.version,
@@ -204,7 +208,7 @@ async fn queue(
     shard: &Rc<Shard>,
     transaction: Option<&TransactionalId>,
     version: i16,
-    batches: Vec<Routed>,
+    batches: Vec<RoutedBatch>,
 ) -> Appends {
     match transaction {
         None => Box::pin(shard.on_owners(batches, |owner, id, (batch, options)| {
@@ -260,8 +264,8 @@ fn refuse(answer: &mut PartitionProduceResponse, refusal: Rejection, max_record_
         .collect();
 }
 
-impl Pending {
-    pub async fn finish(mut self, connection: &Connection) -> Result<(), Closed> {
+impl PendingProduce {
+    pub async fn finish(mut self, connection: &ClientConnection) -> Result<(), CloseReason> {
         let (mut is_misdirected, mut first_error) = (false, 0);
         let mut stored = self.stored.into_iter().chain(self.appends.await);
         let topics = self.response.responses.iter_mut();
@@ -285,7 +289,7 @@ impl Pending {
         }
         (connection.shard.stats).answered(ApiKey::Produce, self.began, first_error);
         if let (false, Some(code)) = (self.wants_response, ErrorCode::try_from_code(first_error)) {
-            return Err(Closed::Unacknowledged(code));
+            return Err(CloseReason::Unacknowledged(code));
         }
         if is_misdirected && self.version >= FIRST_VERSION_WITH_LEADERS {
             let by_id = self.version >= FIRST_VERSION_WITH_IDS;

@@ -8,11 +8,11 @@ use std::rc::Rc;
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Appends, Routed};
+use super::{Appends, RoutedBatch};
 use crate::partition::{TopicKey, VerificationGuard};
 use crate::protocol::ErrorCode;
+use crate::server::coordinators::transactions;
 use crate::server::shard::Shard;
-use crate::server::transactions;
 
 const FIRST_VERSION_WITH_ABORTABLE: i16 = 11;
 /// From this version a batch adds its partition to the transaction, in place of AddPartitionsToTxn.
@@ -27,7 +27,7 @@ pub(super) async fn queue(
     shard: &Rc<Shard>,
     id: &StrBytes,
     version: i16,
-    batches: Vec<Routed>,
+    batches: Vec<RoutedBatch>,
 ) -> Appends {
     let adds = version >= FIRST_VERSION_WITH_IMPLICIT_ADD;
     let verdicts = verify(shard, id, adds, &batches).await;
@@ -63,7 +63,7 @@ async fn verify(
     shard: &Rc<Shard>,
     id: &StrBytes,
     adds: bool,
-    batches: &[Routed],
+    batches: &[RoutedBatch],
 ) -> Vec<Verification> {
     let producers = batches.iter().map(|(_, (batch, _))| {
         let header = &batch.header;

@@ -1,0 +1,11 @@
+//! How request handlers reach the group and transaction coordinators, which run on the shards that
+//! own the partitions of the internal topics.
+
+pub mod commit_sync;
+mod routing;
+pub mod transactions;
+
+pub use routing::{
+    CommittedOffsets, ask_group, committed_offsets, distinct, gather, list_all, list_groups,
+    with_coordinator, with_group,
+};

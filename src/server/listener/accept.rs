@@ -1,0 +1,131 @@
+//! Binds the listeners, and distributes their connections among the shards.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use futures_lite::FutureExt;
+use socket2::{Domain, SockRef, Socket, Type};
+use tracing::warn;
+
+use super::client_sockets::ClientSockets;
+use super::request_loops;
+use crate::config::Endpoint;
+use crate::runtime::{self, Acceptor};
+use crate::server::limits::CONNECTION_BYTES;
+use crate::server::shard::Shard;
+
+/// After `kill -9`, the kernel can hold the port until it has torn down the dead broker's rings.
+const BIND_TIMEOUT: Duration = Duration::from_secs(2);
+const BACKLOG: i32 = 4096;
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+
+/// Binds the port. With `listen` off, connections are refused until [`listen`] is called, so that
+/// clients do not hang on a broker that may take long to start.
+pub fn bind(endpoint: &Endpoint, listen: bool) -> io::Result<TcpListener> {
+    let deadline = Instant::now() + BIND_TIMEOUT;
+    loop {
+        match bind_once(endpoint) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            Ok(socket) if listen => return self::listen(&socket).map(|()| socket),
+            result => return result,
+        }
+    }
+}
+
+pub fn listen(socket: &TcpListener) -> io::Result<()> {
+    SockRef::from(socket).listen(BACKLOG)
+}
+
+fn bind_once(Endpoint { host, port, .. }: &Endpoint) -> io::Result<TcpListener> {
+    if host.is_empty() {
+        return match bind_address((Ipv6Addr::UNSPECIFIED, *port).into()) {
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                bind_address((Ipv4Addr::UNSPECIFIED, *port).into())
+            }
+            result => result,
+        };
+    }
+    // Like Java, prefer IPv4 for a name that has both kinds of address.
+    let address = (host.as_str(), *port)
+        .to_socket_addrs()?
+        .min_by_key(SocketAddr::is_ipv6);
+    bind_address(address.ok_or(io::ErrorKind::AddrNotAvailable)?)
+}
+
+fn bind_address(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+/// Assigns each new connection to the shard with the fewest, or closes it if it exceeds a limit.
+pub async fn accept(
+    shard: Rc<Shard>,
+    acceptor: Acceptor,
+    name: Arc<str>,
+    sockets: Arc<ClientSockets>,
+) {
+    let mut failing = false;
+    let is_for_peers =
+        !shard.config().is_alone() && *name == *shard.config().inter_broker_listener();
+    loop {
+        runtime::yield_if_needed().await;
+        let (stream, peer) = match acceptor.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+            Err(error) => {
+                if !std::mem::replace(&mut failing, true) {
+                    warn!(
+                        "listener {name} cannot accept connections, and will keep trying: {error}"
+                    );
+                }
+                runtime::sleep(ACCEPT_BACKOFF).await;
+                continue;
+            }
+        };
+        failing = false;
+        let Some(stream) = sockets.register(stream) else {
+            continue;
+        };
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let permit = match shard.node.connection_limiter.admit(peer.ip(), is_for_peers) {
+            Ok(permit) => permit,
+            Err(limit) => {
+                limit.log(peer.ip());
+                continue;
+            }
+        };
+        let counts = &shard.node.connection_counts;
+        let least_loaded = shard
+            .shard_ids()
+            .min_by_key(|id| counts[id.0].load(Relaxed));
+        let (target, name) = (least_loaded.unwrap_or(shard.id), name.clone());
+        counts[target.0].fetch_add(1, Relaxed);
+        shard.post(target, move |shard| {
+            runtime::spawn(async move {
+                pin!(request_loops::serve(
+                    shard.clone(),
+                    stream,
+                    peer,
+                    name,
+                    &permit
+                ))
+                .or(permit.expired())
+                .await;
+                shard.buffers.note_freed(CONNECTION_BYTES);
+                shard.node.connection_counts[target.0].fetch_sub(1, Relaxed);
+            });
+        });
+    }
+}

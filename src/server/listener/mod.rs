@@ -1,0 +1,10 @@
+//! A client connection from start to end: `accept` assigns it to a shard, `handshake` authenticates
+//! it, and `request_loops` serves it.
+
+mod accept;
+mod client_sockets;
+mod handshake;
+mod request_loops;
+
+pub use accept::{accept, bind, listen};
+pub use client_sockets::ClientSockets;

@@ -1,0 +1,30 @@
+//! The state that all shards of a broker share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use super::auth::PasswordVerifier;
+use super::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
+use crate::config::BrokerConfig;
+use crate::partition::SharedState;
+use crate::quorum::Control;
+use crate::runtime::Mailbox;
+use crate::security::Listeners;
+
+/// Immutable, but for atomic counters and a few briefly locked tables.
+pub struct Node {
+    pub config: Arc<BrokerConfig>,
+    pub data_dir: PathBuf,
+    pub control: Control,
+    /// Indexed by shard, as is `connection_counts`.
+    pub mailboxes: Vec<Mailbox>,
+    pub connection_counts: Vec<AtomicUsize>,
+    pub budget: MemoryBudget,
+    pub connection_limiter: Arc<ConnectionLimiter>,
+    pub quota_tracker: SharedQuotaTracker,
+    pub fetch_sessions: AtomicUsize,
+    pub replicas: Arc<SharedState>,
+    pub listeners: Listeners,
+    pub passwords: PasswordVerifier,
+}

@@ -1,0 +1,83 @@
+//! One shard's connections and requests to other brokers.
+
+mod batching;
+mod connection;
+mod connector;
+mod markers;
+mod verification;
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use self::batching::BatchQueues;
+pub use self::batching::PartitionResults;
+pub use self::connection::{FETCH_VERSION, PEER_CLIENT_ID, PeerConnection};
+use self::connector::PeerConnector;
+pub use self::verification::TxnVerification;
+use super::limits::BufferPool;
+use super::node::Node;
+use super::view::CurrentView;
+use crate::coordinator::transaction::TopicPartitionSet;
+use crate::protocol::NodeId;
+use crate::protocol::batch::Marker;
+
+/// Verifications and markers use separate connections, since a verification may wait for a marker.
+pub struct Peers {
+    connector: Rc<PeerConnector>,
+    verifications: BatchQueues<TxnVerification>,
+    markers: BatchQueues<Marker>,
+    /// The connections of the last metrics scrape, kept for the next one.
+    pub metrics_connections: RefCell<HashMap<NodeId, PeerConnection>>,
+}
+
+impl Peers {
+    pub(super) fn new(node: Arc<Node>, buffers: Rc<BufferPool>, view: Rc<CurrentView>) -> Self {
+        Self {
+            connector: Rc::new(PeerConnector {
+                node,
+                buffers,
+                view,
+            }),
+            verifications: BatchQueues::default(),
+            markers: BatchQueues::default(),
+            metrics_connections: RefCell::default(),
+        }
+    }
+
+    /// Opens a connection for the caller's own use. Its requests fail once `node` has been silent
+    /// for `timeout`.
+    pub async fn connect(&self, node: NodeId, timeout: Duration) -> io::Result<PeerConnection> {
+        self.connector.connect(node, timeout).await
+    }
+
+    /// Asks the transaction coordinator on `node` whether the partitions are in the transaction.
+    pub async fn verify(
+        &self,
+        node: NodeId,
+        verification: TxnVerification,
+        partitions: TopicPartitionSet,
+    ) -> PartitionResults {
+        (self
+            .verifications
+            .send(&self.connector, node, verification, partitions))
+        .await
+    }
+
+    /// Has `leader` write the marker to its partitions.
+    pub async fn write_marker(
+        &self,
+        leader: NodeId,
+        marker: Marker,
+        partitions: TopicPartitionSet,
+    ) -> PartitionResults {
+        (self
+            .markers
+            .send(&self.connector, leader, marker, partitions))
+        .await
+    }
+}
