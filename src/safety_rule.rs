@@ -23,6 +23,8 @@ pub enum SafetyRule {
     VerifiedCatchUp,
     /// A damaged log is replaced only once the leader has shown all of its good batches.
     LeaderCheckBeforeReplacing,
+    /// A replica outside the ISR also tells the controller before it replaces its log.
+    ReportBeforeReplacing,
     /// Expiry goes by the trusted time, and not by the wall clock.
     TrustedTime,
     /// Followers apply no retention of their own.
@@ -31,6 +33,8 @@ pub enum SafetyRule {
     NoRetentionByStaleLeader,
     /// A follower that may have missed tombstones fetches a compacted log anew.
     MissedDeletes,
+    /// A follower that returns to a compacted log keeps nothing above its high watermark.
+    RefetchAboveHighWatermark,
 
     /// A batch with the sequence numbers of a recent one is a duplicate only with the same contents.
     RetryChecksum,

@@ -9,9 +9,9 @@ use std::time::Duration;
 use foldhash::HashMap;
 use futures_lite::FutureExt;
 
-use super::commit::Flusher;
 use super::env::{Environment, ReplicaEvent};
 use super::failure::WriteFailures;
+use super::flush::Flusher;
 use super::open_log::{Ack, AppendOptions, AppendResult, OpenLog, QueuedBatch};
 use super::rejected_batches::TopicKey;
 use super::state::Partition;
@@ -218,7 +218,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
         if options.starts_at_zero {
             sequences::check_starts_at_zero(header)?;
         }
-        // The log would reject it too, but only after the next batch of this write had been admitted.
+        // The log checks this too, but too late to keep this producer's next batch from overtaking.
         let fits = log.check_size(header).map_err(|error| error.code());
         fits.inspect_err(|_| note_rejection(partition, header))?;
         let (config, now_ms) = (&partition.context.config, partition.env().steady_ms());

@@ -1,20 +1,22 @@
 //! The follower's writes: where to fetch from, and applying the leader's replies to the log.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use bytes::Bytes;
 use tracing::{info, warn};
 
-use super::commit::Flusher;
 use super::context::CheckpointWrite;
 use super::env::Environment;
 use super::failure::WriteFailures;
+use super::flush::Flusher;
 use super::open_log::{OpenLog, QueuedReply};
 use super::retention;
 use super::state::Partition;
-use crate::protocol::{ErrorCode, Offset};
+use crate::protocol::{ErrorCode, LeaderEpoch, Offset};
 use crate::replication::{FetchPosition, FetchReply, FollowerAction};
 use crate::runtime::oneshot;
+use crate::safety_rule::SafetyRule;
 use crate::storage::{CopyError, LogError};
 
 /// `None` unless this is a follower whose log is open and not being written.
@@ -52,6 +54,8 @@ pub(super) struct FollowerWriter<'a, E: Environment> {
     pub open: &'a OpenLog<E::Disk>,
     pub flusher: &'a Flusher<'a, E>,
     pub failures: &'a WriteFailures,
+    /// The latest leader epoch in which the log was found to match the leader's.
+    pub matched_in: Cell<LeaderEpoch>,
 }
 
 impl<E: Environment> FollowerWriter<'_, E> {
@@ -63,7 +67,14 @@ impl<E: Environment> FollowerWriter<'_, E> {
         let Some((asked, reply, records)) = first else {
             return false;
         };
-        let outcome = match partition.step(open, |it| it.handle_reply(&asked, reply, &*open.log)) {
+        let action = match self.unverifiable_from(&asked, reply) {
+            Some(offset) => FollowerAction::Truncate(offset),
+            None => partition.step(open, |it| it.handle_reply(&asked, reply, &*open.log)),
+        };
+        if action == FollowerAction::Append {
+            self.matched_in.set(asked.leader_epoch);
+        }
+        let outcome = match action {
             FollowerAction::Ignore => Ok(()),
             FollowerAction::Append => self.append(records, &asked).await,
             FollowerAction::Truncate(offset) => Box::pin(self.truncate(offset, false)).await,
@@ -73,6 +84,30 @@ impl<E: Environment> FollowerWriter<'_, E> {
             applied.done.send(outcome);
         }
         true
+    }
+
+    /// Where to truncate if leader epochs may not show that the logs diverge.
+    ///
+    /// Compaction can remove the first batches of an epoch. A leader that copied its log after that
+    /// places the start of the epoch too late, and would let this follower keep records that were never
+    /// committed. So a follower that has missed commits fetches all above its high watermark again.
+    fn unverifiable_from(&self, asked: &FetchPosition, reply: FetchReply) -> Option<Offset> {
+        let (partition, committed) = (self.partition, self.partition.high_watermark());
+        // A follower that has reached the leader's high watermark may be joining the ISR.
+        let is_behind = match reply {
+            FetchReply::Records { high_watermark, .. } => asked.offset < high_watermark,
+            FetchReply::Diverging { .. } => true,
+            FetchReply::OutOfRange { .. } => false,
+        };
+        let is_in_doubt = self.matched_in.get() != asked.leader_epoch
+            && is_behind
+            && asked.last_epoch < asked.leader_epoch
+            && committed < asked.offset
+            && partition.config().cleanup_policy.compact
+            && !partition.is_in_isr_or_elr()
+            && SafetyRule::RefetchAboveHighWatermark.holds();
+        let next = || self.open.replication.borrow().next_fetch(&*self.open.log);
+        (is_in_doubt && next() == Some(*asked)).then_some(committed)
     }
 
     async fn append(&self, records: Bytes, asked: &FetchPosition) -> Result<(), ErrorCode> {
@@ -133,6 +168,7 @@ impl<E: Environment> FollowerWriter<'_, E> {
             false => log.truncate(offset, timestamp_ms).await,
         };
         if let Err(error) = &outcome {
+            partition.report_log_error(error);
             self.free_space(error, restart.then_some(old_end)).await;
         }
         partition.step(self.open, |it| it.handle_truncated(log));

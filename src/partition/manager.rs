@@ -18,7 +18,7 @@ use super::read::{FetchLimits, FetchingFollower, PartitionRead, PartitionReader,
 use super::rejected_batches::TopicKey;
 use super::state::Partition;
 use super::verification::VerificationGuard;
-use super::{append, commit, mend, read};
+use super::{append, flush, mend, read};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, ImageVersion, OFFSETS_TOPIC};
 use crate::protocol::batch::{BatchHeader, Marker, ValidBatch};
@@ -163,7 +163,7 @@ impl<E: Environment> ReplicaManager<E> {
                 coordinators::write_offsets_marker(self.coordinator(id), marker),
             ),
             Some(partition) if marker == append::SYNC_ONLY => {
-                Box::pin(commit::sync_on_request(&partition))
+                Box::pin(flush::sync_on_request(&partition))
             }
             Some(partition) => {
                 let written = append::enqueue_marker(&partition, marker);

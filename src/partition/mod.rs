@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `env`, `context` | The surroundings, and what the replicas of one manager share |
 //! | `lifecycle`, `open_log`, `state` | One replica's state: [`Partition`] |
-//! | `append`, `commit`, `follow`, `read` | The leader's writes, fsync, the follower's writes, fetches |
+//! | `append`, `flush`, `follow`, `read` | The leader's writes, fsync, the follower's writes, fetches |
 //! | `failure`, `mend`, `retention` | Failed and damaged logs; deleting old records |
 //! | `task` | The task that takes one replica through its life cycle |
 //! | `coordinators` | The group and transaction coordinators of the internal topics |
@@ -19,7 +19,6 @@
 mod append;
 mod checkpoint_files;
 mod checkpointer;
-mod commit;
 mod context;
 mod controller_channel;
 mod coordinators;
@@ -27,6 +26,7 @@ mod damage;
 mod env;
 mod failure;
 mod fetcher;
+mod flush;
 mod folders;
 mod follow;
 mod lifecycle;
@@ -61,6 +61,4 @@ pub use self::rejected_batches::TopicKey;
 pub use self::retention::delete_records;
 pub use self::state::Partition;
 pub use self::verification::VerificationGuard;
-#[cfg(feature = "unstable-internals")]
-pub use self::verification::VerificationState;
 pub use self::watchers::LastFetchTime;

@@ -263,11 +263,16 @@ impl<E: Environment> Partition<E> {
         )
     }
 
+    /// Whether the open log has holes that cannot be filled.
+    pub(super) fn needs_new_copy(&self) -> bool {
+        matches!(*self.lifecycle(), Lifecycle::Damaged { needs_new_copy, .. } if needs_new_copy)
+    }
+
     /// Call after any error from the open log.
     pub(super) fn report_log_error(&self, error: &LogError) {
         let is_new_damage = match (error, self.open_log()) {
             (LogError::Damaged(damage), Ok(_)) => self.damage.add(damage.clone()),
-            (_, Ok(open)) if error.is_unreadable() => {
+            (_, Ok(open)) if error.is_unreadable() && !self.needs_new_copy() => {
                 let needs_new_copy = true;
                 self.set_lifecycle(Lifecycle::Damaged {
                     open,

@@ -8,16 +8,17 @@ use futures_lite::{FutureExt, future};
 use tracing::{error, warn};
 
 use super::append::{self, LeaderWriter};
-use super::commit::Flusher;
 use super::context::CheckpointWrite;
 use super::env::{Environment, ReplicaEvent};
 use super::failure::{Loss, WriteFailures, is_only_copy, report_log_failure};
+use super::flush::Flusher;
 use super::follow::FollowerWriter;
 use super::lifecycle::{CloseOutcome, Lifecycle, Origin, StopMode};
 use super::open_log::{OpenLog, Replication};
 use super::state::Partition;
 use super::{folders, mend};
 use crate::protocol::ErrorCode;
+use crate::replication::NO_EPOCH;
 use crate::runtime::{Receiver, Semaphore};
 use crate::safety_rule::SafetyRule;
 use crate::storage::{Checkpoint, Log, LogError};
@@ -45,6 +46,7 @@ pub(super) fn spawn<E: Environment>(
         partition: partition.clone(),
         outcome: CloseOutcome::NeedsRecovery,
         was_just_mended: false,
+        may_have_fetched: false,
     };
     partition.env().spawn(async move {
         let may_open = async { _ = folder_is_free.await };
@@ -61,6 +63,8 @@ struct ReplicaTask<E: Environment> {
     outcome: CloseOutcome,
     /// Whether the log has been mended since it was last open.
     was_just_mended: bool,
+    /// Whether a leader may still go by this log's fetches, and propose the replica for the ISR.
+    may_have_fetched: bool,
 }
 
 impl<E: Environment> ReplicaTask<E> {
@@ -135,8 +139,12 @@ impl<E: Environment> ReplicaTask<E> {
         if !partition.is_replicated() {
             partition.set_lifecycle(Lifecycle::Offline(None));
         }
+        let is_counted_on = partition.is_in_isr_or_elr();
+        // Outside the ISR too, the report must come before the log shrinks. It raises the leader
+        // epoch, so that a proposal to add this replica can no longer be committed.
+        let must_report = std::mem::take(&mut self.may_have_fetched) || is_counted_on;
         let is_reported =
-            !partition.is_in_isr_or_elr() || report_log_failure(partition, loss).await;
+            must_report && report_log_failure(partition, loss).await || !is_counted_on;
         partition.set_lifecycle(Lifecycle::Offline(None));
         // No election counts on this log, so it need not cost the others their clean shutdown.
         if self.outcome == CloseOutcome::NeedsRecovery && (is_reported || is_only_copy(partition)) {
@@ -148,6 +156,7 @@ impl<E: Environment> ReplicaTask<E> {
     /// Serves the log until the replica is stopping or the log cannot be used, and then closes it.
     async fn serve(&mut self, open: Rc<OpenLog<E::Disk>>) -> Loss {
         let partition = &self.partition;
+        self.may_have_fetched = SafetyRule::ReportBeforeReplacing.holds();
         open.log.set_config(partition.config());
         partition.set_lifecycle(Lifecycle::Online(open.clone()));
         {
@@ -222,6 +231,9 @@ async fn open<E: Environment>(
         log.verify_epochs(partition.leader_epoch()).await?;
     }
     log.flush_recovered().await?;
+    if log.recovery_point() > checkpoint.recovery_point {
+        (context.record_synced_offset(partition.id, log.recovery_point())).await;
+    }
     let replication = Replication::new(
         context.node_id(),
         partition.replication_settings(),
@@ -274,6 +286,7 @@ async fn write_loop<E: Environment>(
         open,
         flusher,
         failures,
+        matched_in: NO_EPOCH.into(),
     };
     let mut config = partition.config();
     while !partition.is_stopping() && !open.log.has_failed() && !mend::must_give_up_log(partition) {

@@ -31,7 +31,7 @@ impl VerificationGuard {
 
 /// What this leader has enqueued for transactional producers. It lasts for one leader epoch.
 #[derive(Default)]
-pub struct VerificationState {
+pub(super) struct VerificationState {
     /// How many markers have been enqueued.
     markers: u64,
     /// For each producer with a verified open transaction, its epoch.

@@ -14,7 +14,7 @@ impl<W> Replica<W> {
             return None;
         };
         let (log_start, offset) = (log.log_start(), log.log_end());
-        let compares = offset > log_start && self.is_enabled(SafetyRule::TruncationByEpoch);
+        let compares = offset > log_start && SafetyRule::TruncationByEpoch.holds();
         let last_epoch = compares.then(|| log.epoch_at(offset + -1)).flatten();
         (self.syncs.ackable_end() == offset).then_some(FetchPosition {
             leader: following.leader,

@@ -26,3 +26,4 @@ pub use self::messages::{
 };
 pub use self::replica::Replica;
 pub use self::settings::{Acks, FlushPolicy, ReplicaSettings};
+pub use self::syncs::SYNC_NOW;

@@ -56,7 +56,6 @@ pub struct Replica<W> {
     pub(super) sync_waiters: Waiters<W>,
     /// Producers that wait for the high watermark.
     pub(super) commit_waiters: Waiters<W>,
-    disabled_rule: Option<SafetyRule>,
 }
 
 impl<W> Replica<W> {
@@ -83,20 +82,9 @@ impl<W> Replica<W> {
             syncs,
             sync_waiters: Waiters::new(),
             commit_waiters: Waiters::new(),
-            disabled_rule: None,
         };
         replica.assert_invariants();
         replica
-    }
-
-    /// Disables `rule`, so that a test can show that its checks catch the resulting fault.
-    #[cfg(any(test, feature = "unstable-internals"))]
-    pub fn take_out(&mut self, rule: SafetyRule) {
-        self.disabled_rule = Some(rule);
-    }
-
-    pub(super) fn is_enabled(&self, rule: SafetyRule) -> bool {
-        !cfg!(any(test, feature = "unstable-internals")) || self.disabled_rule != Some(rule)
     }
 
     pub fn is_leader(&self) -> bool {
@@ -252,10 +240,9 @@ impl<W> Replica<W> {
     /// Advances the high watermark as far as is safe. Only a follower's truncation lowers it.
     pub(super) fn advance_high_watermark(&mut self) {
         let safe_end = match &self.role {
-            ReplicaRole::Leader(isr) if isr.len() >= self.settings.min_isr => isr.replicated_end(
-                self.syncs.ackable_end(),
-                self.is_enabled(SafetyRule::MaximalIsr),
-            ),
+            ReplicaRole::Leader(isr) if isr.len() >= self.settings.min_isr => {
+                isr.replicated_end(self.syncs.ackable_end(), SafetyRule::MaximalIsr.holds())
+            }
             ReplicaRole::Follower(following) => following.high_watermark.min(self.syncs.log_end),
             ReplicaRole::Leader(_) | ReplicaRole::Leaderless { .. } => self.high_watermark,
         };

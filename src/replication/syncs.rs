@@ -5,6 +5,9 @@ use std::collections::VecDeque;
 use super::{FlushPolicy, LogView};
 use crate::protocol::Offset;
 
+/// As the time when an fsync is due: a write is waiting for it.
+pub const SYNC_NOW: i64 = i64::MIN;
+
 #[derive(Debug)]
 pub(super) struct SyncTracker {
     pub log_end: Offset,
@@ -73,7 +76,7 @@ impl SyncTracker {
     pub fn due_ms(&self, policy: FlushPolicy) -> Option<i64> {
         // The count is reached without a write when `flush.messages` is lowered.
         if !self.awaiting_sync.is_empty() || self.log_end - self.counted_from >= policy.messages {
-            return Some(i64::MIN);
+            return Some(SYNC_NOW);
         }
         let due_ms = self.unsynced_since_ms?.saturating_add(policy.interval_ms);
         (due_ms < i64::MAX).then_some(due_ms)

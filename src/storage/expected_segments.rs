@@ -48,6 +48,7 @@ pub(super) async fn record_start<D: Disk>(
     };
     match result {
         Ok(()) => Ok(Some(start)),
+        Err(error) if recorded.is_some() && !error.is_disk_full() => Err(error),
         Err(_) => folder.remove(&old).await.map(|()| None),
     }
 }

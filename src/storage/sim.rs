@@ -1,13 +1,14 @@
-//! A disk in memory that is as unkind as a real one may be, by a seed.
+//! An in-memory disk that injects, by a seed, the faults that a real one may have.
 //!
-//! A power cut drops, tears and reorders whatever was not synced, bytes and names alike. A failed
-//! write leaves a prefix behind. A failed sync forgets the unsynced bytes but goes on showing them,
-//! as Linux does. Every operation may let other tasks run first.
+//! A power cut drops, tears and reorders whatever was not synced, both file contents and directory
+//! entries. A failed write leaves a prefix behind. A failed fsync drops the unsynced bytes from the disk
+//! but leaves them in the page cache, as Linux does. Every operation may let other tasks run first.
 
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path};
+use std::pin::Pin;
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
@@ -90,19 +91,22 @@ impl Inode {
     }
 
     fn lose_power(&mut self, rng: &mut Rng, luck: f64) {
+        let mut so_far = self.durable.clone();
         for (_, change) in self.unsynced.drain(..) {
+            change.apply(&mut so_far);
+            let is_whole = rng.f64() < luck;
             match change {
-                whole if rng.f64() < luck => whole.apply(&mut self.durable),
-                Change::Write(at, bytes) if rng.bool() => {
+                Change::Write(at, bytes) if is_whole || rng.bool() => {
                     let end = at + bytes.len();
+                    // A sector is written as one, with what earlier writes have put in it.
                     for sector in (at - at % SECTOR_BYTES..end).step_by(SECTOR_BYTES) {
-                        let part = sector.max(at)..end.min(sector + SECTOR_BYTES);
-                        if rng.bool() {
-                            let written = bytes[part.start - at..part.end - at].to_vec();
-                            Change::Write(part.start, written).apply(&mut self.durable);
+                        if is_whole || rng.bool() {
+                            let written = so_far[sector..end.min(sector + SECTOR_BYTES)].to_vec();
+                            Change::Write(sector, written).apply(&mut self.durable);
                         }
                     }
                 }
+                Change::Resize(_) if is_whole => change.apply(&mut self.durable),
                 _ => {}
             }
         }
@@ -159,7 +163,12 @@ struct Machine {
     /// The number of the last operation.
     clock: u64,
     handles: Vec<Weak<()>>,
+    latency: Option<Latency>,
+    is_observed: bool,
 }
+
+/// Given whether an operation is an fsync, gives the wait before it takes effect, if any.
+pub type Latency = Rc<dyn Fn(bool) -> Option<Pin<Box<dyn Future<Output = ()>>>>>;
 
 /// The simulated disk. Its root directory is `/`, and clones share it.
 #[derive(Clone)]
@@ -184,11 +193,34 @@ impl SimDisk {
             counts: Counts::default(),
             clock: 0,
             handles: Vec::new(),
+            latency: None,
+            is_observed: false,
         })))
     }
 
     pub fn faults(&self) -> RefMut<'_, Faults> {
         RefMut::map(self.0.borrow_mut(), |machine| &mut machine.faults)
+    }
+
+    /// With a latency, operations take virtual time, and hang instead of failing once the machine is down.
+    pub fn set_latency(&self, latency: Option<Latency>) {
+        self.0.borrow_mut().latency = latency;
+    }
+
+    /// The operations of `look` take no time and meet no faults, so that a checker can read a log.
+    pub fn observe<T>(&self, look: impl FnOnce() -> T) -> T {
+        let faults = std::mem::take(&mut *self.faults());
+        self.0.borrow_mut().is_observed = true;
+        let seen = look();
+        self.0.borrow_mut().is_observed = false;
+        *self.faults() = faults;
+        seen
+    }
+
+    /// Makes everything durable, as the kernel's writeback does in time.
+    pub fn write_back(&self) {
+        let machine = &mut *self.0.borrow_mut();
+        machine.root.borrow_mut().lose_power(&mut machine.rng, 1.0);
     }
 
     /// The counts since the last call.
@@ -228,10 +260,31 @@ impl SimDisk {
 
     /// Starts an operation, and gives its number.
     async fn begin(&self) -> io::Result<u64> {
-        let pauses = self.0.borrow_mut().rng.u8(..3);
-        for _ in 0..pauses {
-            yield_now().await;
+        self.begin_operation(false).await
+    }
+
+    async fn wait(&self, is_sync: bool) {
+        let latency = match &*self.0.borrow() {
+            machine if machine.is_observed => return,
+            machine => machine.latency.clone(),
+        };
+        let Some(latency) = latency else {
+            let pauses = self.0.borrow_mut().rng.u8(..3);
+            for _ in 0..pauses {
+                yield_now().await;
+            }
+            return;
+        };
+        if let Some(wait) = latency(is_sync) {
+            wait.await;
         }
+        if self.faults().operations_left == Some(0) {
+            std::future::pending().await
+        }
+    }
+
+    async fn begin_operation(&self, is_sync: bool) -> io::Result<u64> {
+        self.wait(is_sync).await;
         let machine = &mut *self.0.borrow_mut();
         if let Some(left) = &mut machine.faults.operations_left {
             let after = left.checked_sub(1);
@@ -381,7 +434,7 @@ impl Disk for SimDisk {
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()> {
         let asked = self.now();
-        self.begin().await?;
+        self.begin_operation(true).await?;
         self.0.borrow_mut().counts.dir_syncs += 1;
         self.risk(|faults| faults.syncs)?;
         let dir = self.dir(path)?;
@@ -395,7 +448,8 @@ impl Disk for SimDisk {
     }
 
     async fn yield_if_needed(&self) {
-        if self.0.borrow_mut().rng.u8(..16) == 0 {
+        let is_observed = self.0.borrow().is_observed;
+        if !is_observed && self.0.borrow_mut().rng.u8(..16) == 0 {
             yield_now().await;
         }
     }
@@ -446,7 +500,7 @@ impl DiskFile for SimFile {
 
     async fn sync_data(&self) -> io::Result<()> {
         let asked = self.disk.now();
-        self.disk.begin().await?;
+        self.disk.begin_operation(true).await?;
         self.disk.0.borrow_mut().counts.file_syncs += 1;
         let result = self.disk.risk(|faults| faults.syncs);
         let Inode {

@@ -119,13 +119,20 @@ impl Truncation {
         } = &self.keep
         {
             let name = file_name(*segment, LOG);
-            let file = folder.open(&name, OpenMode::Existing).await?;
             let shorten = async {
-                file.truncate(*position).await?;
-                file.write_at(*position, vec![last_page.clone()]).await?;
-                file.sync_data().await
+                let file = folder.open(&name, OpenMode::Existing).await?;
+                let shortened = async {
+                    file.truncate(*position).await?;
+                    file.write_at(*position, vec![last_page.clone()]).await?;
+                    file.sync_data().await
+                };
+                shortened.await.at(|| folder.path(&name))
             };
-            shorten.await.at(|| folder.path(&name))?;
+            match shorten.await {
+                // The checks that follow report the missing segment as damage, which can be mended.
+                Err(error) if error.is_not_found() => {}
+                result => result?,
+            }
         }
         let old = Bounds::read(folder).await?;
         let bounds = match keeps_nothing {

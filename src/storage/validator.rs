@@ -53,6 +53,7 @@ impl BatchExpectations {
             Some(known) if known != found => {
                 Err(format!("a batch has leader epoch {found}, not {known}"))
             }
+            _ if found < LeaderEpoch(-1) => Err(format!("a batch has leader epoch {found}")),
             _ if found > latest => Err(format!(
                 "a batch has leader epoch {found}, and the partition only {latest}"
             )),

@@ -1,18 +1,22 @@
 //! A whole cluster in one thread, under faults that a seed decides. `docs/simulator.md` explains it.
 
-mod clients;
+mod broker;
+mod clocks;
+mod consumer;
 mod coordinators;
-mod env;
+mod damage;
+mod executor;
 mod faults;
 mod message;
 mod node;
 mod oracle;
-mod partition;
 mod plan;
+mod producer;
+mod product_log;
 mod progress;
 mod quorum;
 mod records;
-mod uplink;
+mod sim;
 mod world;
 
 use std::ops::Range;
@@ -20,21 +24,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use hayase::safety_rule::SafetyRule;
 use oracle::{Invariant, Violation};
-use plan::{Load, Omission};
+use plan::{Load, Scenario};
 use progress::{Progress, Step};
 use world::{Report, World};
 
-/// A committed record is lost or contradicted.
-const LOSS: &[Invariant] = &[Invariant::Durability, Invariant::Agreement];
-
-fn run(seed: u64, load: Load, omission: Option<Omission>, traced: bool) -> Report {
-    SafetyRule::take_out(match omission {
-        Some(Omission::TruncationByEpoch) => Some(SafetyRule::TruncationByEpoch),
-        Some(Omission::MaximalIsr) => Some(SafetyRule::MaximalIsr),
-        Some(Omission::CleanShutdown) => Some(SafetyRule::CleanShutdown),
-        _ => None,
-    });
-    let mut world = World::new(seed, load, omission, traced);
+fn run(seed: u64, scenario: Scenario, without: Option<SafetyRule>, traced: bool) -> Report {
+    SafetyRule::take_out(without);
+    let _log = traced.then(product_log::capture);
+    let mut world = World::new(seed, scenario, traced);
     let verdict = catch_unwind(AssertUnwindSafe(|| world.run())).unwrap_or_else(|_| {
         Err(Violation {
             invariant: Invariant::NoPanic,
@@ -62,7 +59,7 @@ fn run_seeds(load: Load, usual_count: u64, test: &str) -> Option<(Progress, u64)
     let count = seeds.end - seeds.start;
     let (mut progress, mut failed) = (Progress::default(), Vec::new());
     for seed in seeds.clone() {
-        let report = run(seed, load, None, count == 1);
+        let report = run(seed, Scenario { load, focus: None }, None, count == 1);
         report.trace.iter().for_each(|line| println!("{line}"));
         progress += report.progress;
         if let Err(Violation { invariant, detail }) = report.verdict {
@@ -83,7 +80,7 @@ fn run_seeds(load: Load, usual_count: u64, test: &str) -> Option<(Progress, u64)
 #[test]
 fn the_invariants_hold_under_faults() {
     if let Some((progress, count)) = run_seeds(Load::Records, 300, "invariants") {
-        for step in Step::OF_RECORDS {
+        for &step in Step::OF_RECORDS {
             let least = match step {
                 Step::Acknowledged | Step::Consumed => 20 * count,
                 Step::Election | Step::IsrShrunk | Step::IsrGrown => count,
@@ -98,7 +95,7 @@ fn the_invariants_hold_under_faults() {
 #[test]
 fn the_coordinators_keep_their_promises_under_faults() {
     if let Some((progress, count)) = run_seeds(Load::Coordinators, 60, "promises") {
-        for step in Step::OF_COORDINATORS {
+        for &step in Step::OF_COORDINATORS {
             assert!(progress.count(step) >= count / 4, "too little of {step:?}");
         }
     }
@@ -108,77 +105,82 @@ fn the_coordinators_keep_their_promises_under_faults() {
 fn a_seed_replays_exactly() {
     let seeds = (0..10).map(|seed| (seed, Load::Records));
     for (seed, load) in seeds.chain((0..3).map(|seed| (seed, Load::Coordinators))) {
-        let first = run(seed, load, None, true);
+        let scenario = Scenario { load, focus: None };
+        // Some warnings are logged at most once in a real second.
+        let traced = move || {
+            let mut report = run(seed, scenario, None, true);
+            report.trace.retain(|line| !line.starts_with("       log "));
+            report
+        };
+        let first = traced();
         assert!(first.trace.len() > 200);
         // Another thread has other keys for its hash maps, and other unseeded generators.
-        let again = std::thread::spawn(move || run(seed, load, None, true));
+        let again = std::thread::spawn(traced);
         assert!(again.join().unwrap() == first, "seed {seed}");
-        assert_eq!(run(seed, load, None, false).progress, first.progress);
+        assert_eq!(run(seed, scenario, None, false).progress, first.progress);
     }
 }
 
 /// Some seed must break one of `broken` without the rule, and pass with it.
-fn assert_noticed(load: Load, omission: Omission, broken: &[Invariant]) {
+fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
+    let focus = Some(rule);
+    let run = |seed, without, traced| run(seed, Scenario { load, focus }, without, traced).verdict;
     let harms = |violation: Violation| broken.contains(&violation.invariant);
-    let breaks = |&seed: &u64| {
-        run(seed, load, Some(omission), false)
-            .verdict
-            .is_err_and(harms)
+    let breaks = |&seed: &u64| run(seed, Some(rule), false).is_err_and(harms);
+    let seed = (0..5_000).find(breaks).expect("no seed notices");
+    let verdict = run(seed, Some(rule), true);
+    println!("{rule:?}, seed {seed}: {verdict:?}");
+    assert!(verdict.is_err_and(harms), "it does not replay");
+    assert_eq!(run(seed, None, false), Ok(()));
+}
+
+/// One test for each [`SafetyRule`].
+macro_rules! without_rule {
+    ($($test:ident: $rule:ident, $load:ident => $($broken:ident)|+;)*) => {
+        mod notices {
+            use super::*;
+
+            $(#[test]
+            fn $test() {
+                assert_noticed(Load::$load, SafetyRule::$rule, &[$(Invariant::$broken),+]);
+            })*
+
+            /// Does not compile if a rule has no test.
+            const _: fn(SafetyRule) = |rule| match rule {
+                $(SafetyRule::$rule)|* => {}
+            };
+        }
     };
-    let seed = (0..2_000).find(breaks).expect("no seed notices");
-    let report = run(seed, load, Some(omission), true);
-    println!("seed {seed}: {:?}", report.verdict);
-    assert!(report.verdict.is_err_and(harms), "it does not replay");
-    assert_eq!(run(seed, load, None, false).verdict, Ok(()));
 }
 
-#[test]
-fn it_notices_followers_that_do_not_truncate_by_epoch() {
-    assert_noticed(Load::Records, Omission::TruncationByEpoch, LOSS);
-}
+without_rule! {
+    followers_that_do_not_truncate_by_epoch: TruncationByEpoch, Records => Durability | Agreement;
+    a_high_watermark_that_ignores_the_maximal_isr: MaximalIsr, Records => Durability | Agreement;
+    a_controller_that_trusts_a_broker_after_a_crash: CleanShutdown, Records => Durability | Agreement;
 
-#[test]
-fn it_notices_a_high_watermark_that_ignores_the_maximal_isr() {
-    assert_noticed(Load::Records, Omission::MaximalIsr, LOSS);
-}
+    lost_segments_that_pass_for_retention: RecordedLogStart, Records => Retention;
+    a_lost_folder_that_passes_for_an_empty_log: LostFolderReport, Records => Durability;
+    lost_records_that_pass_for_a_torn_write: SyncedOffsets, Records => Durability;
+    a_log_that_opens_with_a_false_epoch: EpochCheckOnOpen, Records => Durability | Agreement | Liveness;
+    damage_that_is_copied_to_a_follower: VerifiedCatchUp, Records => Durability | Agreement | Storage | Retention;
+    the_last_good_copy_being_replaced: LeaderCheckBeforeReplacing, Records => Liveness;
+    an_emptied_replica_that_joins_the_isr: ReportBeforeReplacing, Records => Durability;
+    expiry_by_a_wrong_clock: TrustedTime, Records => Retention;
+    followers_that_apply_retention: RetentionByLeader, Records => Retention;
+    a_stale_leader_that_applies_retention: NoRetentionByStaleLeader, Records => Retention;
+    a_follower_that_misses_tombstones: MissedDeletes, Records => Compaction;
+    uncommitted_records_in_a_compaction_gap: RefetchAboveHighWatermark, Records => Durability | Agreement;
 
-#[test]
-fn it_notices_a_controller_that_trusts_a_broker_after_a_crash() {
-    assert_noticed(Load::Records, Omission::CleanShutdown, LOSS);
-}
+    a_duplicate_by_sequence_numbers_alone: RetryChecksum, Records => Idempotence;
+    a_duplicate_that_is_not_verified: RetryVerification, Records => Idempotence;
+    a_producer_that_stalls_on_an_old_retry: OldRetries, Records => Liveness;
+    a_batch_that_overtakes_a_rejected_one: RejectedFirstBatch, Records => Order;
+    a_batch_that_overtakes_one_at_another_broker: FirstBatchElsewhere, Records => Order;
+    a_rejection_that_affects_another_partition: RejectionsByPartition, Records => Order | Liveness;
+    producers_that_are_locked_out_at_the_limit: ProducerEviction, Records => Liveness;
 
-#[test]
-fn it_notices_the_hanging_transaction_of_a_leader_that_does_not_verify() {
-    assert_noticed(
-        Load::Coordinators,
-        Omission::Verification,
-        &[Invariant::NoHanging],
-    );
-}
-
-#[test]
-fn it_notices_a_late_marker_that_ends_the_next_transaction() {
-    assert_noticed(
-        Load::Coordinators,
-        Omission::MarkerFencing,
-        &[Invariant::Atomicity],
-    );
-}
-
-#[test]
-fn it_notices_coordinators_that_answer_before_their_writes_are_committed() {
-    assert_noticed(
-        Load::Coordinators,
-        Omission::WaitingForReplicas,
-        &[Invariant::Offsets],
-    );
-}
-
-#[test]
-fn it_notices_two_owners_under_a_coordinator_that_forgets_the_members() {
-    assert_noticed(
-        Load::Coordinators,
-        Omission::StoredMembership,
-        &[Invariant::Ownership],
-    );
+    the_hanging_transaction_of_a_leader_that_does_not_verify: TransactionVerification, Coordinators => NoHanging;
+    a_late_marker_that_ends_the_next_transaction: MarkerFencing, Coordinators => Atomicity;
+    coordinators_that_answer_before_their_writes_are_committed: CoordinatorsWaitForReplicas, Coordinators => Offsets;
+    two_owners_under_a_coordinator_that_forgets_the_members: StoredMembership, Coordinators => Ownership;
 }

@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use hayase::metadata::{ClusterImage, Command, Outcome, PartitionState};
+use hayase::metadata::{ClusterImage, Command, ImageVersion, Outcome, PartitionState};
 use hayase::protocol::batch::ValidBatch;
 use hayase::protocol::{ErrorCode, NodeId, Offset};
-use hayase::replication::{Acks, FetchReply, FollowerFetch};
+use hayase::replication::Acks;
+use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 use crate::coordinators::{self, Call};
 use crate::records::Value;
@@ -21,69 +23,73 @@ pub enum Party {
     Client(usize),
 }
 
-/// Who waits for the answer to a call. A node does so at one of its partitions.
-#[derive(Clone, Copy)]
-pub struct Caller {
-    pub party: Party,
-    pub partition: usize,
-    pub id: u64,
+/// A request's place on a connection. The receiver handles a connection's requests in order and once,
+/// so one that is lost holds up all behind it, as with TCP.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    pub connection: u64,
+    pub number: u32,
 }
 
 #[derive(Clone)]
 pub enum Message {
-    Command {
-        id: u64,
-        command: Rc<Command>,
-    },
-    Outcome {
-        id: u64,
-        outcome: Outcome,
-    },
+    /// With the id that its response has.
+    Request(u64, Rc<Request>),
+    Response(u64, Rc<Response>),
     /// The metadata log up to some entry, as the image that it gives.
-    Metadata(Rc<ClusterImage>),
-    Fetch {
-        partition: usize,
-        id: u64,
-        fetch: FollowerFetch,
-    },
-    Fetched {
-        partition: usize,
-        id: u64,
-        fetch: FollowerFetch,
-        reply: Result<FetchReply, ErrorCode>,
-        records: Bytes,
-    },
+    Metadata(Arc<ClusterImage>),
+    /// The follower on this connection wants its parked fetch answered now.
+    Interrupt(u64),
+}
+
+pub enum Request {
+    Command(Rc<Command>),
+    /// Without a position it may be reordered and duplicated.
     Produce {
         partition: usize,
-        first: Value,
         batch: ValidBatch,
         acks: Acks,
-    },
-    Produced {
         first: Value,
-        result: Result<Offset, ErrorCode>,
+        position: Option<Position>,
     },
     Consume {
         partition: usize,
         from: Offset,
     },
-    Consumed {
-        from: Offset,
-        records: Bytes,
-    },
+    Fetch(FetchRequest, Position),
     Call {
         partition: usize,
-        caller: Caller,
-        call: Box<Call>,
+        call: Call,
         may_be_duplicated: bool,
     },
+}
+
+pub enum Response {
+    /// No process listens there.
+    Refused,
+    Outcome(Outcome, ImageVersion),
+    Produced(Value, Result<Offset, ErrorCode>),
+    Consumed(Offset, Bytes),
+    Fetched(FetchResponse),
     Answer {
-        partition: usize,
-        id: u64,
-        outcome: Box<coordinators::Outcome>,
+        outcome: coordinators::Outcome,
         /// Whether it comes from the rightful leader, which no real client could tell.
         is_current: bool,
     },
+}
+
+impl Message {
+    pub fn may_be_duplicated(&self) -> bool {
+        match self {
+            Self::Request(_, request) => match **request {
+                Request::Call {
+                    may_be_duplicated, ..
+                } => may_be_duplicated,
+                _ => true,
+            },
+            _ => true,
+        }
+    }
 }
 
 impl fmt::Display for Party {
@@ -100,72 +106,90 @@ impl fmt::Display for Party {
 impl fmt::Display for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Command { id, command } => match &**command {
-                Command::Register(applicant) => {
-                    let marker = applicant.clean_shutdown_epoch;
-                    write!(
-                        f,
-                        "#{id} Register, with the clean-shutdown epoch {marker:?}"
-                    )
-                }
-                command => write!(f, "#{id} {command:?}"),
-            },
-            Self::Outcome { id, outcome } => write!(f, "#{id} {outcome:?}"),
+            Self::Request(id, request) => write!(f, "#{id} {request}"),
+            Self::Response(id, response) => write!(f, "#{id} {response}"),
             Self::Metadata(image) => write!(f, "metadata {}", image.version().0),
-            Self::Fetch {
-                partition,
-                id,
-                fetch,
-            } => {
-                let at = fetch.position;
-                write!(
-                    f,
-                    "#{id} fetch t-{partition} from {}, last epoch {}",
-                    at.offset, at.last_epoch
-                )?;
-                write!(
-                    f,
-                    ", leader epoch {}, broker epoch {}",
-                    at.leader_epoch, fetch.broker_epoch
-                )
-            }
-            Self::Fetched {
-                partition,
-                id,
-                reply,
-                records,
-                ..
-            } => {
-                write!(
-                    f,
-                    "#{id} fetched t-{partition}: {reply:?}, {} bytes",
-                    records.len()
-                )
-            }
+            Self::Interrupt(connection) => write!(f, "interrupt the fetch on {connection}"),
+        }
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Command(command) => match &**command {
+                Command::Register(request) => {
+                    let marker = request.clean_shutdown_epoch;
+                    write!(f, "Register, with the clean-shutdown epoch {marker:?}")
+                }
+                command => write!(f, "{command:?}"),
+            },
             Self::Produce {
                 partition,
-                first,
                 batch,
                 acks,
+                first,
+                position,
             } => {
                 let count = batch.header.record_count;
                 write!(
                     f,
-                    "produce t-{partition}: {count} from {first:?}, acks {acks:?}"
+                    "produce t-{partition}: {count} from {first:?}, acks {acks:?}, {position:?}"
                 )
             }
-            Self::Produced { first, result } => write!(f, "produced {first:?}: {result:?}"),
-            Self::Call {
-                partition,
-                caller,
-                call,
-                ..
-            } => write!(f, "#{} t-{partition} {call:?}", caller.id),
-            Self::Answer { id, outcome, .. } => write!(f, "#{id} {outcome:?}"),
             Self::Consume { partition, from } => write!(f, "consume t-{partition} from {from}"),
-            Self::Consumed { from, records } => {
+            Self::Fetch(request, position) => {
+                write!(
+                    f,
+                    "fetch as replica {} on {}",
+                    request.replica_state.replica_id.0, position.connection
+                )?;
+                (request.topics.iter().flat_map(|it| &it.partitions)).try_for_each(|it| {
+                    let (index, offset, last) =
+                        (it.partition, it.fetch_offset, it.last_fetched_epoch);
+                    write!(
+                        f,
+                        "; {index} from {offset}, last epoch {last}, leader epoch {}",
+                        it.current_leader_epoch
+                    )
+                })
+            }
+            Self::Call {
+                partition, call, ..
+            } => write!(f, "t-{partition} {call:?}"),
+        }
+    }
+}
+
+impl fmt::Display for Response {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refused => write!(f, "refused"),
+            Self::Outcome(outcome, _) => write!(f, "{outcome:?}"),
+            Self::Produced(first, result) => write!(f, "produced {first:?}: {result:?}"),
+            Self::Consumed(from, records) => {
                 write!(f, "consumed {} bytes from {from}", records.len())
             }
+            Self::Fetched(response) => {
+                write!(f, "fetched, error {}", response.error_code)?;
+                (response.responses.iter().flat_map(|it| &it.partitions)).try_for_each(|it| {
+                    let (index, error, bytes) = (
+                        it.partition_index,
+                        it.error_code,
+                        it.records.as_ref().map_or(0, Bytes::len),
+                    );
+                    write!(
+                        f,
+                        "; {index}: error {error}, {bytes} bytes of {}..{}",
+                        it.log_start_offset, it.high_watermark
+                    )?;
+                    match it.diverging_epoch.end_offset {
+                        ..0 => Ok(()),
+                        end => write!(f, ", diverging at {end}"),
+                    }
+                })
+            }
+            Self::Answer { outcome, .. } => write!(f, "{outcome:?}"),
         }
     }
 }

@@ -2,32 +2,28 @@
 //! others get to go deep.
 
 use fastrand::Rng;
+use hayase::safety_rule::SafetyRule;
 
-use crate::coordinators;
+use crate::coordinators::{self, TRANSACTIONS};
 use crate::faults::Fault;
+use crate::node::Crash;
 
-/// A safety rule that a run goes without, to show that the checks notice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Omission {
-    TruncationByEpoch,
-    MaximalIsr,
-    CleanShutdown,
-    /// Of the first protocol's batches.
-    Verification,
-    /// By a higher coordinator epoch, of markers that may still be on their way.
-    MarkerFencing,
-    /// By the coordinators, before they answer.
-    WaitingForReplicas,
-    /// A new coordinator's knowledge of the group's members.
-    StoredMembership,
-}
+/// `broker.session.timeout.ms`.
+pub const SESSION_TIMEOUT_MS: i64 = 1_000;
 
-/// What the cluster is put to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Load {
     Records,
     /// Transactions and a group.
     Coordinators,
+}
+
+/// What a seed's plan is drawn for.
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub load: Load,
+    /// The rule whose fault the run should provoke.
+    pub focus: Option<SafetyRule>,
 }
 
 /// How much the faults may destroy.
@@ -41,6 +37,21 @@ pub enum Regime {
     Reckless,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cleanup {
+    /// The default retention of seven days, which only a wrong clock can reach.
+    None,
+    RetentionMs(i64),
+    RetentionBytes(usize),
+    Compact,
+}
+
+impl Cleanup {
+    pub fn is_retention(self) -> bool {
+        matches!(self, Self::RetentionMs(_) | Self::RetentionBytes(_))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub load: Load,
@@ -49,60 +60,162 @@ pub struct Plan {
     pub partitions: usize,
     pub replicas: usize,
     pub min_isr: usize,
+    pub cleanup: Cleanup,
     pub segment_bytes: u32,
-    pub fetch_bytes: usize,
+    pub fetch_bytes: i32,
     pub lag_max_ms: i64,
-    /// The chances, in 1000, of what befalls a message.
+    pub max_producers: usize,
+    pub scrub_interval_ms: u64,
+    pub shuffles_tasks: bool,
+    /// Chances in 1000: for a message, for an fsync, and for an idle producer.
     pub lost: u32,
     pub delayed: u32,
     pub duplicated: u32,
+    pub slow_syncs: u32,
+    pub producer_restarts: u32,
     pub longest_fault_gap_ms: i64,
     pub faults: Vec<Fault>,
-    pub omission: Option<Omission>,
 }
 
 impl Plan {
-    pub fn draw(rng: &mut Rng, load: Load, omission: Option<Omission>) -> Self {
+    pub fn draw(rng: &mut Rng, Scenario { load, focus }: Scenario) -> Self {
         use Regime::{Cached, Reckless, Synced};
-        let nodes = pick(rng, &[3, 3, 4, 4, 5]);
-        let (replicas, min_isr) = match rng.u8(..12) {
+        let mut nodes = pick(rng, &[3, 3, 4, 4, 5]);
+        let (replicas, min_isr) = match rng.u8(..14) {
             0 => (1, 1),
-            1 => (2, rng.usize(1..=2)),
-            2 => (3, pick(rng, &[1, 3])),
-            3 => (nodes, rng.usize(2..=3)),
+            1 if load == Load::Records => {
+                nodes = 1;
+                (1, 1)
+            }
+            2 | 3 => (2, rng.usize(1..=2)),
+            4 => (3, pick(rng, &[1, 3])),
+            5 => (nodes, rng.usize(2..=3)),
             _ => (3, 2),
         };
         let mut faults = Fault::ALL.to_vec();
         rng.shuffle(&mut faults);
         faults.truncate(rng.usize(4..=faults.len()));
+        let cleanups = [
+            Cleanup::RetentionMs(3_000),
+            Cleanup::RetentionBytes(2_000),
+            Cleanup::Compact,
+        ];
         let mut plan = Self {
             load,
-            regime: pick(rng, &[Cached, Cached, Cached, Synced, Synced, Reckless]),
+            regime: pick(rng, &[Cached, Cached, Synced, Synced, Synced, Reckless]),
             nodes,
-            partitions: pick(rng, &[1, 1, 1, 2]),
+            partitions: pick(rng, &[1, 1, 1, 2]).max(if nodes == 1 { 2 } else { 1 }),
             replicas,
             min_isr,
-            segment_bytes: pick(rng, &[1_000, 3_000, 1 << 20, 1 << 20]),
+            cleanup: if rng.bool() {
+                pick(rng, &cleanups)
+            } else {
+                Cleanup::None
+            },
+            segment_bytes: pick(rng, &[1_000, 3_000, 1 << 20]),
             fetch_bytes: pick(rng, &[1, 300, 1 << 20, 1 << 20]),
             lag_max_ms: pick(rng, &[400, 800, 2_000]),
+            max_producers: pick(rng, &[4, usize::MAX, usize::MAX, usize::MAX, usize::MAX]),
+            scrub_interval_ms: pick(rng, &[1_500, 5_000]),
+            shuffles_tasks: rng.bool(),
             lost: pick(rng, &[0, 5, 40]),
             delayed: pick(rng, &[0, 10, 60]),
             duplicated: pick(rng, &[0, 10, 60]),
+            slow_syncs: pick(rng, &[0, 10, 50]),
+            producer_restarts: pick(rng, &[0, 30, 300]),
             longest_fault_gap_ms: pick(rng, &[500, 1_200, 2_000]),
             faults,
-            omission,
         };
+        if let Some(rule) = focus {
+            plan.focus_on(rule);
+        }
+        if plan.cleanup != Cleanup::None {
+            plan.segment_bytes = pick(rng, &[400, 1_000]);
+        }
         if load == Load::Coordinators {
-            plan.partitions = coordinators::PARTITIONS;
-            plan.faults.retain(|fault| *fault != Fault::DeleteRecords);
-            // A change to a whole group is one batch, which must fit a segment.
-            plan.segment_bytes = plan.segment_bytes.max(6_000);
-            // Coordinators promise nothing once their logs have lost what was committed.
-            if plan.regime == Reckless {
-                plan.regime = Cached;
-            }
+            plan.adapt_to_coordinators(rng);
         }
         plan
+    }
+
+    /// Some rules matter in one plan of thousands. This makes their case a common one.
+    fn focus_on(&mut self, rule: SafetyRule) {
+        use Fault::*;
+        const KILL: Fault = Fault::Crash(self::Crash::Kill);
+        let (cleanup, faults): (_, &[_]) = match rule {
+            SafetyRule::MaximalIsr => (Cleanup::None, &[CutLink, Split, Pause, DeposeController]),
+            SafetyRule::EpochCheckOnOpen => (Cleanup::None, &[FlipBit]),
+            SafetyRule::VerifiedCatchUp => (Cleanup::None, &[FlipBit, Reassign]),
+            SafetyRule::ReportBeforeReplacing => (Cleanup::Compact, &[FlipBit]),
+            SafetyRule::LeaderCheckBeforeReplacing => (Cleanup::None, &[DamageAll]),
+            SafetyRule::NoRetentionByStaleLeader => (Cleanup::RetentionMs(3_000), &[Split]),
+            SafetyRule::RefetchAboveHighWatermark => {
+                (Cleanup::Compact, &[Split, Reassign, ElectPreferred])
+            }
+            SafetyRule::MissedDeletes => (Cleanup::Compact, &[KILL, Split]),
+            SafetyRule::FirstBatchElsewhere => {
+                (Cleanup::None, &[CleanRestart, Reassign, LagMetadata])
+            }
+            SafetyRule::RejectionsByPartition => {
+                (self.nodes, self.partitions, self.replicas, self.min_isr) = (1, 2, 1, 1);
+                return;
+            }
+            _ => return,
+        };
+        (self.regime, self.cleanup, self.faults) = (Regime::Synced, cleanup, faults.into());
+        (self.nodes, self.partitions, self.replicas, self.min_isr) = (4, 1, 3, 2);
+        match rule {
+            SafetyRule::NoRetentionByStaleLeader => {
+                (self.delayed, self.duplicated, self.slow_syncs) = (0, 0, 0)
+            }
+            SafetyRule::LeaderCheckBeforeReplacing => (self.replicas, self.min_isr) = (2, 1),
+            SafetyRule::FirstBatchElsewhere => {
+                (self.producer_restarts, self.longest_fault_gap_ms) = (600, 500)
+            }
+            SafetyRule::MaximalIsr | SafetyRule::ReportBeforeReplacing => {
+                (self.lag_max_ms, self.delayed, self.longest_fault_gap_ms) = (400, 60, 500)
+            }
+            _ => {}
+        }
+    }
+
+    fn adapt_to_coordinators(&mut self, rng: &mut Rng) {
+        self.partitions = coordinators::PARTITIONS;
+        self.faults.retain(|fault| *fault != Fault::DeleteRecords);
+        self.cleanup = pick(rng, &[Cleanup::None, Cleanup::Compact]);
+        self.max_producers = usize::MAX;
+        // A change to a whole group is one batch, which must fit a segment.
+        self.segment_bytes = self.segment_bytes.max(6_000);
+        // Coordinators promise nothing once their logs have lost what was committed.
+        if self.regime == Regime::Reckless {
+            self.regime = Regime::Cached;
+        }
+    }
+
+    /// With coordinators, only the internal topics are compacted.
+    pub fn cleanup_of(&self, partition: usize) -> Cleanup {
+        match self.load == Load::Coordinators && partition < TRANSACTIONS {
+            true => Cleanup::None,
+            false => self.cleanup,
+        }
+    }
+
+    /// Whether retention or the limit on producer ids can make a log forget a producer.
+    pub fn may_forget_producers_early(&self) -> bool {
+        self.cleanup.is_retention() || self.max_producers < usize::MAX
+    }
+
+    /// The same, for any reason.
+    pub fn may_forget_producers(&self) -> bool {
+        self.may_forget_producers_early()
+            || self.regime == Regime::Reckless
+            || self.faults.contains(&Fault::DeleteRecords)
+    }
+
+    /// Whether no message, fsync or process is ever held up for long.
+    pub fn is_punctual(&self) -> bool {
+        self.delayed + self.duplicated + self.slow_syncs == 0
+            && !self.faults.contains(&Fault::Pause)
     }
 }
 

@@ -3,71 +3,43 @@
 use std::fmt;
 use std::ops::AddAssign;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Step {
-    Acknowledged,
-    Consumed,
-    Deduplicated,
-    Election,
-    ElectionFromElr,
-    ElectionByLogs,
-    IsrShrunk,
-    IsrGrown,
-    Truncation,
-    RestartAtOffset,
-    Reassigned,
-    NewController,
-    CleanStop,
-    CrashInsideWrite,
-    RecordsLostInCrash,
-    LogFailure,
-    Wipe,
-    SyncedBlackout,
-    CoordinatorLoaded,
-    Committed,
-    Aborted,
-    ProducerRefused,
-    MarkerRepeated,
-    OffsetCommitted,
-    AssignedByLeader,
-    AssignedByBroker,
+macro_rules! steps {
+    (records: $($record:ident)*; coordinators: $($coordinator:ident)*;) => {
+        #[derive(Clone, Copy, Debug)]
+        pub enum Step {
+            $($record,)*
+            $($coordinator,)*
+        }
+
+        impl Step {
+            pub const OF_RECORDS: &[Self] = &[$(Self::$record),*];
+            pub const OF_COORDINATORS: &[Self] = &[$(Self::$coordinator),*];
+        }
+    };
 }
 
-impl Step {
-    pub const OF_RECORDS: [Self; 18] = [
-        Self::Acknowledged,
-        Self::Consumed,
-        Self::Deduplicated,
-        Self::Election,
-        Self::ElectionFromElr,
-        Self::ElectionByLogs,
-        Self::IsrShrunk,
-        Self::IsrGrown,
-        Self::Truncation,
-        Self::RestartAtOffset,
-        Self::Reassigned,
-        Self::NewController,
-        Self::CleanStop,
-        Self::CrashInsideWrite,
-        Self::RecordsLostInCrash,
-        Self::LogFailure,
-        Self::Wipe,
-        Self::SyncedBlackout,
-    ];
-    pub const OF_COORDINATORS: [Self; 8] = [
-        Self::CoordinatorLoaded,
-        Self::Committed,
-        Self::Aborted,
-        Self::ProducerRefused,
-        Self::MarkerRepeated,
-        Self::OffsetCommitted,
-        Self::AssignedByLeader,
-        Self::AssignedByBroker,
-    ];
+steps! {
+    records:
+        Acknowledged Consumed Deduplicated OldRetryRecognised ImpostorRefused FirstBatchesHeld
+        Election ElectionFromElr ElectionByLogs IsrShrunk IsrGrown Reassigned NewController
+        Truncation RestartAtOffset LogStartMoved Compacted MetadataInsideWrite
+        CleanStop CrashInsideWrite RecordsLostInCrash LogFailure Wipe SyncedBlackout
+        BitFlipped SegmentsLost FolderLost DamageFound Mended ClockMoved;
+    coordinators:
+        CoordinatorLoaded Committed Aborted ProducerRefused MarkerRepeated OffsetCommitted
+        AssignedByLeader AssignedByBroker;
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Progress([u64; Step::OF_RECORDS.len() + Step::OF_COORDINATORS.len()]);
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Progress([u64; STEPS]);
+
+const STEPS: usize = Step::OF_RECORDS.len() + Step::OF_COORDINATORS.len();
+
+impl Default for Progress {
+    fn default() -> Self {
+        Self([0; STEPS])
+    }
+}
 
 impl Progress {
     pub fn note(&mut self, step: Step) {
@@ -89,7 +61,7 @@ impl AddAssign for Progress {
 
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = Step::OF_RECORDS.iter().chain(&Step::OF_COORDINATORS);
+        let steps = Step::OF_RECORDS.iter().chain(Step::OF_COORDINATORS);
         (steps.filter(|&&step| self.count(step) > 0))
             .try_for_each(|&step| writeln!(f, "{:>10} {step:?}", self.count(step)))
     }

@@ -3,19 +3,15 @@
 use std::fmt;
 use std::ops::Range;
 
-use bytes::Bytes;
 use hayase::coordinator::ProducerIdAndEpoch;
-use hayase::protocol::batch::{BatchBuilder, Batches, Compression, ValidBatch};
+use hayase::protocol::batch::{Batch, BatchBuilder, Compression, ValidBatch};
 use hayase::protocol::{LeaderEpoch, Offset, ProducerId};
-use hayase::runtime::DiskFile;
-use hayase::storage::Log;
-use hayase::storage::sim::SimDisk;
 
-use crate::env::finish;
-use crate::oracle::Violation;
+/// How many keys the records of a compacted topic share.
+pub const KEYS: usize = 12;
 
-/// A record's value: who wrote it, and how many that producer wrote before. Each transaction counts
-/// as a producer.
+/// A record's identity: who wrote it, and how many that producer wrote before. Each transaction
+/// counts as a producer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Value {
     pub producer: u32,
@@ -27,16 +23,12 @@ impl Value {
         (u64::from(self.producer) << 32 | u64::from(self.number)).to_be_bytes()
     }
 
-    /// A marker or a coordinator's record has a key, and is known by its checksums.
-    fn of(key: Option<&[u8]>, value: &[u8]) -> Self {
-        let (producer, number) = match key {
-            Some(key) => (crc32c::crc32c(key), crc32c::crc32c(value)),
-            None => {
-                let both = u64::from_be_bytes(value.try_into().unwrap());
-                ((both >> 32) as u32, both as u32)
-            }
-        };
-        Self { producer, number }
+    fn from_bytes(bytes: &[u8]) -> Self {
+        let both = u64::from_be_bytes(bytes.try_into().unwrap());
+        Self {
+            producer: (both >> 32) as u32,
+            number: both as u32,
+        }
     }
 }
 
@@ -46,6 +38,13 @@ pub struct Entry {
     pub value: Value,
     pub epoch: LeaderEpoch,
     pub is_idempotent: bool,
+    /// In a compacted topic of the run's own.
+    pub key: Option<u8>,
+    pub is_tombstone: bool,
+    /// The size and the timestamp of its batch. Both are 0 where compaction could change them, and the
+    /// size counts for the last record only.
+    pub size_bytes: usize,
+    pub timestamp_ms: i64,
 }
 
 impl fmt::Display for Entry {
@@ -59,62 +58,91 @@ impl fmt::Display for Entry {
     }
 }
 
-pub fn batch(producer: u32, numbers: Range<u32>, is_idempotent: bool, now_ms: i64) -> ValidBatch {
-    let mut builder = BatchBuilder::with_capacity(Compression::None, 128);
-    if is_idempotent {
-        builder.set_producer(ProducerId(producer.into()), 0, numbers.start as i32);
+/// What a producer puts in a batch.
+pub struct BatchPlan {
+    /// The producer id in the header, if the batch is idempotent.
+    pub id: Option<u32>,
+    /// The producer in the records' values.
+    pub producer: u32,
+    pub numbers: Range<u32>,
+    pub timestamp_ms: i64,
+}
+
+impl BatchPlan {
+    /// `key` gives each record's key, and whether it is a tombstone.
+    pub fn build(&self, mut key: impl FnMut() -> Option<(u8, bool)>) -> ValidBatch {
+        let mut builder = BatchBuilder::with_capacity(Compression::None, 128);
+        if let Some(id) = self.id {
+            builder.set_producer(ProducerId(id.into()), 0, self.numbers.start as i32);
+        }
+        for number in self.numbers.clone() {
+            let (key, is_tombstone) = key().map(|(key, it)| ([key], it)).unzip();
+            let value = Value {
+                producer: self.producer,
+                number,
+            }
+            .to_bytes();
+            let value = Some(&value[..]).filter(|_| is_tombstone != Some(true));
+            builder.push(
+                self.timestamp_ms,
+                key.as_ref().map(|it| &it[..]),
+                value,
+                &[],
+            );
+        }
+        builder.finish_valid()
     }
-    for number in numbers {
-        builder.push(
-            now_ms,
-            None,
-            Some(&Value { producer, number }.to_bytes()),
-            &[],
-        );
-    }
-    builder.finish_valid()
 }
 
 pub fn transactional(
     producer: ProducerIdAndEpoch,
     sequence: i32,
     value: Value,
-    now_ms: i64,
+    timestamp_ms: i64,
 ) -> ValidBatch {
     let mut builder = BatchBuilder::with_capacity(Compression::None, 128);
     builder.set_producer(producer.id, producer.epoch, sequence);
     builder.set_transactional();
-    builder.push(now_ms, None, Some(&value.to_bytes()), &[]);
+    builder.push(timestamp_ms, None, Some(&value.to_bytes()), &[]);
     builder.finish_valid()
 }
 
-/// Hands over the records of each whole batch, from `from` on.
-pub fn decode(bytes: &[u8], from: Offset, mut visit: impl FnMut(Offset, Entry)) {
-    for batch in Batches::new(bytes) {
-        let batch = batch.unwrap();
-        for record in batch.records(&mut Vec::new()).unwrap() {
-            let record = record.unwrap();
-            let entry = Entry {
-                value: Value::of(record.key, record.value.unwrap_or_default()),
-                epoch: batch.header.leader_epoch,
-                is_idempotent: batch.header.has_producer_id() && !batch.header.is_transactional(),
-            };
-            if record.offset >= from {
-                visit(record.offset, entry);
-            }
+/// Hands over the batch's records from `from` on.
+pub fn decode(batch: &Batch<'_>, from: Offset, mut visit: impl FnMut(Offset, Entry)) {
+    let header = &batch.header;
+    for record in batch.records(&mut Vec::new()).unwrap() {
+        let record = record.unwrap();
+        let value = match (record.key, record.value) {
+            (None | Some([_]), Some(value)) => Value::from_bytes(value),
+            (Some([_]), None) => Value {
+                producer: header.producer_id.0 as u32,
+                number: header.base_sequence as u32 + (record.offset - header.base_offset) as u32,
+            },
+            // A marker or a coordinator's record is known by its checksums.
+            (key, value) => Value {
+                producer: crc32c::crc32c(key.unwrap()),
+                number: crc32c::crc32c(value.unwrap_or_default()),
+            },
+        };
+        let is_unkeyed = record.key.is_none();
+        let entry = Entry {
+            value,
+            epoch: header.leader_epoch,
+            is_idempotent: header.has_producer_id() && !header.is_transactional(),
+            key: record.key.filter(|key| key.len() == 1).map(|key| key[0]),
+            is_tombstone: record.value.is_none(),
+            size_bytes: match is_unkeyed && record.offset == header.last_offset() {
+                true => header.size_bytes(),
+                false => 0,
+            },
+            timestamp_ms: if is_unkeyed {
+                header.max_timestamp_ms
+            } else {
+                0
+            },
+        };
+        if record.offset >= from {
+            visit(record.offset, entry);
         }
     }
-}
-
-/// What a fetch of these offsets gets. It may end in the middle of a batch.
-pub fn read(
-    log: &Log<SimDisk>,
-    offsets: Range<Offset>,
-    max_bytes: usize,
-) -> Result<Bytes, Violation> {
-    let range = finish(log.read(offsets.start, offsets.end, max_bytes, true));
-    let Some(range) = range.map_err(Violation::of_storage)? else {
-        return Ok(Bytes::new());
-    };
-    finish(range.file.read_at(range.position, range.length)).map_err(Violation::of_storage)
 }

@@ -1,48 +1,84 @@
 //! One run: a cluster forms, is put through faults under load, and then has to come back.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
 use hayase::config::{self, BrokerConfig, Sources};
-use hayase::metadata::{Command, NewTopic};
+use hayase::metadata::{Command, Election, NewTopic};
+use hayase::protocol::{NodeId, Offset};
 use hayase::replication::Acks;
+use hayase::storage::sim::SimDisk;
+use hayase::storage::{DescriptorPool, limit_open_files};
 
-use crate::clients::{Consumer, Producer};
-use crate::coordinators::Clients;
-use crate::env::{Env, Event, MOST_NODES, place_of, trace};
-use crate::message::{Message, Party, describe};
-use crate::node::{HEARTBEAT_MS, Node};
+use crate::broker::{HEARTBEAT_MS, Machine};
+use crate::consumer::Consumer;
+use crate::coordinators::{self, Clients, audit};
+use crate::damage::Folder;
+use crate::message::{Message, Party, Request, Response, describe};
+use crate::node::{Crash, Node};
 use crate::oracle::{Checked, ensure};
-use crate::plan::{Load, Omission, Plan, Regime, pick};
+use crate::plan::{Cleanup, Load, Plan, Regime, SESSION_TIMEOUT_MS, Scenario, pick};
+use crate::producer::Producer;
 use crate::progress::Progress;
-use crate::quorum::{Quorum, TOPIC};
+use crate::quorum::{Quorum, TOPICS, partition_id};
+use crate::sim::{Event, Sim, node_at, place_of, trace};
 
 /// How long the faults go on.
-const STORM_MS: i64 = 9_000;
+const FAULTS_MS: i64 = 9_000;
 /// How long the cluster may then take to come back.
 const RECOVERY_MS: i64 = 20_000;
+/// A stray copy of an old batch can make a log hold a producer that it has forgotten for this long.
+const LONGEST_HOLD_MS: i64 = 65_000;
+/// How long an operator waits before accepting that the last copy of a partition is gone.
+const OPERATOR_MS: i64 = 7_000;
+const AUDIT_MS: i64 = 1_000;
 
-static CONFIGS: LazyLock<Vec<Arc<BrokerConfig>>> = LazyLock::new(|| {
-    let config = |node: usize| {
-        let flags = [
-            ("node.id", node.to_string()),
-            (
-                "controller.quorum.voters",
-                "1@n1:9093,2@n2:9093,3@n3:9093".into(),
-            ),
-            ("broker.heartbeat.interval.ms", HEARTBEAT_MS.to_string()),
-            ("broker.session.timeout.ms", "1000".into()),
-            ("leader.imbalance.check.interval.seconds", "5".into()),
-        ];
+/// For a lone broker and for a cluster. The timers are short, so that a run can be.
+static CONFIGS: LazyLock<[BrokerConfig; 2]> = LazyLock::new(|| {
+    ["", "1@n1:9093,2@n2:9093,3@n3:9093"].map(|voters| {
+        let flags = [("node.id", "1"), ("controller.quorum.voters", voters)];
+        let flags = flags.into_iter().filter(|(_, value)| !value.is_empty());
         let sources = Sources {
-            file: None,
-            env: Vec::new(),
-            flags: flags.map(|(key, value)| (key.into(), value)).into(),
+            flags: flags
+                .map(|(key, value)| (key.into(), value.into()))
+                .collect(),
+            ..Sources::default()
         };
-        Arc::new(config::load(sources).unwrap().0)
-    };
-    (1..=MOST_NODES).map(config).collect()
+        let mut config = config::load(sources).unwrap().0;
+        config.broker_heartbeat_interval_ms = HEARTBEAT_MS as u64;
+        config.broker_session_timeout_ms = SESSION_TIMEOUT_MS;
+        config.leader_imbalance_check_interval_seconds = 5;
+        config.replica_fetch_wait_max_ms = 300;
+        config.replica_fetch_backoff_ms = 200;
+        config.replica_socket_timeout_ms = 100;
+        config.replica_high_watermark_checkpoint_interval_ms = 1_500;
+        config.log_flush_offset_checkpoint_interval_ms = 3_000;
+        config.log_retention_check_interval_ms = 400;
+        config.log_cleaner_backoff_ms = 400;
+        config.offsets_topic_replication_factor = Some(1);
+        config.transaction_log_replication_factor = Some(1);
+        config.offsets_commit_timeout_ms = 1_000;
+        config.transaction_timeout_check_interval_ms = 400;
+        config.transactional_id_expiration_ms = 3_000;
+        config.transaction_expiration_check_interval_ms = 1_000;
+        config.group_min_session_timeout_ms = 0;
+        config.group_initial_rebalance_delay_ms = 100;
+        config.group_consumer_session_timeout_ms = coordinators::SESSION_MS;
+        config.group_consumer_assignment_interval_ms = 100;
+        config
+    })
 });
+
+fn config_of(plan: &Plan, node: NodeId) -> Arc<BrokerConfig> {
+    let mut config = CONFIGS[usize::from(plan.nodes > 1)].clone();
+    config.node_id = node;
+    config.replica_fetch_max_bytes = plan.fetch_bytes;
+    config.replica_lag_time_max_ms = plan.lag_max_ms;
+    config.log_scrub_interval_ms = plan.scrub_interval_ms;
+    Arc::new(config)
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Report {
@@ -51,283 +87,438 @@ pub struct Report {
     pub trace: Vec<String>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Forming,
+    /// The producers have begun, and the topics may not exist yet.
+    Creating,
+    Faults,
+    Recovering {
+        since_ms: i64,
+    },
+}
+
 pub struct World {
-    pub env: Env,
+    shared: Rc<RefCell<Sim>>,
     pub quorum: Quorum,
     pub nodes: Vec<Node>,
     pub producers: Vec<Producer>,
     consumers: Vec<Consumer>,
     clients: Clients,
-    /// When the faults stop. `None` until the topic exists.
-    calm_ms: Option<i64>,
+    phase: Phase,
+    /// When an unclean election was last asked for.
+    operator_acted_ms: i64,
+    /// Beyond [`RECOVERY_MS`].
+    extra_ms: i64,
 }
 
 impl World {
-    pub fn new(seed: u64, load: Load, omission: Option<Omission>, traced: bool) -> Self {
+    pub fn new(seed: u64, scenario: Scenario, traced: bool) -> Self {
+        // The product's own state on this thread: jitter, names of stray folders, and open files.
+        fastrand::seed(seed);
+        limit_open_files(DescriptorPool::new(u64::MAX, 1));
         let mut rng = Rng::with_seed(seed);
-        let plan = Plan::draw(&mut rng, load, omission);
-        let mut env = Env::new(plan, rng, traced);
-        trace!(env, "seed {seed}: {:?}", env.plan);
-        env.is_calm = true;
-        env.schedule(100, Event::Inspection);
-        let configs = CONFIGS[..env.plan.nodes].iter();
+        let plan = Plan::draw(&mut rng, scenario);
+        let shared = Rc::new(RefCell::new(Sim::new(plan, rng, traced)));
+        let (sim, clocks) = (&mut *shared.borrow_mut(), Rc::default());
+        trace!(sim, "seed {seed}: {:?}", sim.plan);
+        sim.faults_are_over = true;
+        sim.schedule(100, Event::Inspection);
+        let nodes = Vec::from_iter((0..sim.plan.nodes).map(|place| {
+            let machine = Machine {
+                config: config_of(&sim.plan, node_at(place)),
+                disk: SimDisk::new(sim.rng.u64(..)),
+                sim: shared.clone(),
+                clocks: Rc::clone(&clocks),
+            };
+            Node::new(sim, machine)
+        }));
         Self {
-            nodes: configs.map(|it| Node::new(&mut env, it.clone())).collect(),
-            quorum: Quorum::new(&mut env, CONFIGS[0].clone()),
-            env,
+            quorum: Quorum::new(sim, nodes[0].machine.config.clone()),
+            shared: shared.clone(),
+            nodes,
             producers: Vec::new(),
             consumers: Vec::new(),
             clients: Clients::default(),
-            calm_ms: None,
+            phase: Phase::Forming,
+            operator_acted_ms: 0,
+            extra_ms: 0,
         }
     }
 
     pub fn run(&mut self) -> Checked {
-        while !self.env.is_at_rest {
-            let event = self.env.next_event();
-            self.handle(event)?;
-            if (self.quorum.controller()).is_some_and(|it| !self.nodes[place_of(it)].is_running()) {
-                self.quorum.depose(&mut self.env);
+        let shared = self.shared.clone();
+        while !shared.borrow().is_at_rest {
+            let (now_ms, asleep_until_ms) = {
+                let sim = &mut *shared.borrow_mut();
+                let timer_ms = self.nodes.iter().map(|it| it.next_timer_ms(sim)).min();
+                match timer_ms.filter(|ms| *ms < sim.next_event_ms()) {
+                    Some(timer_ms) => sim.now_ms = timer_ms.max(sim.now_ms),
+                    None => {
+                        let event = sim.next_event();
+                        self.handle(sim, event)?;
+                    }
+                }
+                (sim.now_ms, sim.asleep_until_ms)
+            };
+            for (node, until_ms) in self.nodes.iter_mut().zip(asleep_until_ms) {
+                if until_ms <= now_ms {
+                    node.run(now_ms)?;
+                }
+            }
+            let sim = &mut *shared.borrow_mut();
+            sim.oracle.check_false_alarms()?;
+            if (sim.controller).is_some_and(|it| self.nodes[place_of(it)].process.is_none()) {
+                self.quorum.depose(sim);
+                self.quorum.work(sim)?;
             }
         }
         Ok(())
     }
 
     pub fn into_report(self, verdict: Checked) -> Report {
+        let sim = &mut *self.shared.borrow_mut();
+        trace!(sim, "the run ends");
         Report {
             verdict,
-            progress: self.env.progress,
-            trace: self.env.trace.unwrap_or_default(),
+            progress: sim.progress.clone(),
+            trace: sim.trace.take().unwrap_or_default(),
         }
     }
 
-    fn handle(&mut self, event: Event) -> Checked {
-        let Self {
-            env, quorum, nodes, ..
-        } = self;
-        if let Event::Arrival {
-            to: Party::Node(node),
-            ..
-        }
-        | Event::Alarm(Party::Node(node), _) = event
-            && nodes[place_of(node)].paused_until_ms > env.now_ms
-        {
-            env.schedule(nodes[place_of(node)].paused_until_ms, event);
-            return Ok(());
-        }
+    fn handle(&mut self, sim: &mut Sim, event: Event) -> Checked {
+        let nodes = &mut self.nodes;
         match event {
-            Event::Arrival { from, to, message } => return self.deliver(from, to, message),
-            Event::Alarm(Party::Node(node), set_for_ms) => {
-                nodes[place_of(node)].handle_alarm(env, quorum.controller(), set_for_ms)?;
+            Event::Arrival {
+                to: Party::Node(node),
+                ..
+            } if !sim.is_awake(node) && nodes[place_of(node)].process.is_some() => {
+                sim.schedule(sim.asleep_until_ms[place_of(node)], event);
             }
+            Event::Arrival { from, to, message } => return self.deliver(sim, from, to, message),
             Event::Alarm(Party::Producer(place), _) => {
-                self.producers[place].handle_alarm(env, nodes)
+                self.producers[place].handle_alarm(sim, nodes)
             }
             Event::Alarm(Party::Consumer(place), _) => {
-                self.consumers[place].handle_alarm(env, nodes)
+                self.consumers[place].handle_alarm(sim, nodes)
             }
             Event::Alarm(Party::Client(place), set_for_ms) => {
-                self.clients.handle_alarm(env, nodes, place, set_for_ms)
+                self.clients.handle_alarm(sim, nodes, place, set_for_ms)
             }
-            Event::QuorumAlarm(set_for_ms) => quorum.handle_alarm(env, nodes, set_for_ms)?,
-            Event::Start(node) => nodes[place_of(node)].start(env),
-            Event::Fault if env.is_calm => {}
+            Event::Alarm(Party::Node(_), _) => unreachable!("processes have timers of their own"),
+            Event::QuorumAlarm(set_for_ms) => self.quorum.handle_alarm(sim, set_for_ms)?,
+            Event::Start(node) => nodes[place_of(node)].start(sim),
+            Event::DiskRecovers(node) => {
+                let faults = &mut *nodes[place_of(node)].machine.disk.faults();
+                (faults.syncs, faults.writes) = (0.0, 0.0);
+            }
+            Event::Fault if sim.faults_are_over => {}
             Event::Fault => {
-                let at_ms = env.within(env.plan.longest_fault_gap_ms);
-                env.schedule(at_ms, Event::Fault);
-                self.inflict_fault()?;
+                let at_ms = sim.within(sim.plan.longest_fault_gap_ms);
+                sim.schedule(at_ms, Event::Fault);
+                self.inflict_fault(sim)?;
             }
-            Event::Inspection => self.inspect()?,
-        }
-        Ok(())
-    }
-
-    fn deliver(&mut self, from: Party, to: Party, message: Message) -> Checked {
-        let Self {
-            env, quorum, nodes, ..
-        } = self;
-        trace!(env, "{from} -> {to} {message}");
-        match (from, to, message) {
-            (Party::Node(caller), Party::Node(node), Message::Command { id, command }) => {
-                if quorum.controller() != Some(node) {
-                    return Ok(());
-                }
-                // Raft goes on sending a node what it lacks.
-                if nodes[place_of(caller)].metadata_version() < quorum.image.version() {
-                    env.send(to, from, Message::Metadata(quorum.image.clone()));
-                }
-                quorum.submit(command, Some((caller, id)));
-                quorum.work(env, nodes)
-            }
-            (_, Party::Node(node), message) => {
-                nodes[place_of(node)].handle_message(env, quorum.controller(), from, message)
-            }
-            (_, Party::Producer(place), Message::Produced { first, result }) => {
-                self.producers[place].handle_answer(env, first, result)
-            }
-            (_, Party::Consumer(place), Message::Consumed { from, records }) => {
-                self.consumers[place].handle_records(env, from, &records)
-            }
-            (
-                _,
-                Party::Client(place),
-                Message::Answer {
-                    id,
-                    outcome,
-                    is_current,
-                    ..
-                },
-            ) => (self.clients).handle_answer(env, place, id, *outcome, is_current),
-            _ => unreachable!("clients get only answers"),
-        }
-    }
-
-    fn inspect(&mut self) -> Checked {
-        let now_ms = self.env.now_ms;
-        let mut next_ms = now_ms + 100;
-        match self.calm_ms {
-            None if self.quorum.image.topic_by_id(TOPIC).is_some() => {
-                next_ms = now_ms + STORM_MS;
-                self.calm_ms = Some(next_ms);
-                self.begin_storm();
-            }
-            None => {
-                ensure!(now_ms < RECOVERY_MS, Liveness, "the cluster does not form");
-                if self
-                    .nodes
-                    .iter()
-                    .all(|it| self.quorum.image.is_active(it.id))
-                {
-                    self.create_topic();
-                    self.quorum.work(&mut self.env, &self.nodes)?;
-                }
-            }
-            Some(_) if !self.env.is_calm => {
-                trace!(self.env, "the faults stop");
-                self.env.is_calm = true;
-                for node in &mut self.nodes {
-                    node.meet_doom(&mut self.env);
-                    node.start(&mut self.env);
-                }
-            }
-            Some(calm_ms) => {
-                let has_time = now_ms < calm_ms + RECOVERY_MS;
-                if let Some(unrest) = self
-                    .find_unrest()
-                    .or_else(|| self.clients.find_unrest(now_ms))
-                {
-                    ensure!(has_time, Liveness, "{unrest}");
-                } else if let Some(index) = self.find_open_transaction() {
-                    ensure!(has_time, NoHanging, "a transaction stays open in t-{index}");
-                } else {
-                    self.finish()?;
-                }
-            }
-        }
-        self.env.schedule(next_ms, Event::Inspection);
-        Ok(())
-    }
-
-    fn create_topic(&mut self) {
-        let plan = &self.env.plan;
-        let mut configs = vec![("min.insync.replicas", plan.min_isr.to_string())];
-        if plan.regime != Regime::Synced {
-            configs.push(("flush.messages", i64::MAX.to_string()));
-        }
-        let topics = vec![NewTopic {
-            name: "t".into(),
-            partitions: plan.partitions as i32,
-            replication_factor: plan.replicas as i16,
-            assignments: Vec::new(),
-            configs: (configs
-                .into_iter()
-                .map(|(key, value)| (key.into(), Some(value))))
-            .collect(),
-        }];
-        self.administer(Command::CreateTopics {
-            topics,
-            validate_only: false,
-        });
-    }
-
-    fn begin_storm(&mut self) {
-        let env = &mut self.env;
-        env.is_calm = false;
-        match env.plan.load {
-            Load::Coordinators => self.clients = Clients::new(env),
-            Load::Records => {
-                for partition in 0..env.plan.partitions {
-                    self.consumers.push(Consumer::new(env, partition));
-                    for acks in [Acks::All, pick(&mut env.rng, &[Acks::All, Acks::Leader])] {
-                        let place = self.producers.len();
-                        (self.producers).push(Producer::new(env, place, partition, acks));
+            Event::Audit => {
+                sim.schedule(sim.now_ms + AUDIT_MS, Event::Audit);
+                for (node, partition) in self.replicas(sim) {
+                    if (node.replica(partition)).is_some_and(|it| it.leader_log().is_ok())
+                        && sim.is_awake(node.id)
+                    {
+                        audit::audit(sim, node, partition)?;
                     }
                 }
             }
+            Event::Inspection => self.inspect(sim)?,
         }
-        let at_ms = env.within(1_000);
-        env.schedule(at_ms, Event::Fault);
+        Ok(())
+    }
+
+    /// The replicas in the newest metadata, by partition.
+    fn replicas(&self, sim: &Sim) -> Vec<(&Node, usize)> {
+        let states = sim.oracle.partitions.iter().flat_map(|it| &it.state);
+        let replicas = (0..).zip(states).flat_map(|(partition, state)| {
+            (state.replicas.iter()).map(move |&id| (&self.nodes[place_of(id)], partition))
+        });
+        replicas.collect()
+    }
+
+    fn deliver(&mut self, sim: &mut Sim, from: Party, to: Party, message: Message) -> Checked {
+        trace!(sim, "{from} -> {to} {message}");
+        match (from, to, &message) {
+            (Party::Node(caller), Party::Node(node), Message::Request(id, request))
+                if let Request::Command(command) = &**request =>
+            {
+                if sim.controller != Some(node) {
+                    return Ok(());
+                }
+                // Raft goes on sending a node what it lacks.
+                let process = self.nodes[place_of(caller)].process.as_ref();
+                if process.is_some_and(|it| it.metadata_version() < self.quorum.image.version()) {
+                    sim.send(to, from, Message::Metadata(self.quorum.published.clone()));
+                }
+                self.quorum.submit(command.clone(), Some((caller, *id)));
+                self.quorum.work(sim)
+            }
+            (_, Party::Node(node), _) => {
+                self.nodes[place_of(node)].handle_message(sim, from, message);
+                Ok(())
+            }
+            (Party::Node(node), _, Message::Response(id, response)) => match (to, &**response) {
+                (Party::Producer(place), &Response::Produced(first, result)) => {
+                    self.producers[place].handle_answer(sim, node, *id, first, result)
+                }
+                (Party::Consumer(place), Response::Consumed(offset, records)) => {
+                    self.consumers[place].handle_records(sim, node, *offset, records)
+                }
+                (
+                    Party::Client(place),
+                    Response::Answer {
+                        outcome,
+                        is_current,
+                    },
+                ) => (self.clients).handle_answer(sim, place, *id, outcome.clone(), *is_current),
+                _ => Ok(()),
+            },
+            _ => unreachable!("clients get only responses"),
+        }
+    }
+
+    fn inspect(&mut self, sim: &mut Sim) -> Checked {
+        let mut next_ms = sim.now_ms + 100;
+        match self.phase {
+            Phase::Creating if self.quorum.image.partition(partition_id(0)).is_some() => {
+                next_ms = sim.now_ms + FAULTS_MS;
+                self.begin_faults(sim);
+            }
+            Phase::Forming | Phase::Creating => {
+                ensure!(
+                    sim.now_ms < RECOVERY_MS,
+                    Liveness,
+                    "the cluster does not form"
+                );
+                let is_ready = |it: &Node| {
+                    self.quorum.image.is_active(it.id) && it.is_healthy(&self.quorum.image)
+                };
+                if self.phase == Phase::Creating {
+                    self.create_topics(sim);
+                    self.quorum.work(sim)?;
+                } else if self.nodes.iter().all(is_ready) {
+                    next_ms = sim.within(30);
+                    self.begin_load(sim);
+                }
+            }
+            Phase::Faults => self.end_faults(sim),
+            Phase::Recovering { since_ms } => {
+                if sim.now_ms >= since_ms + RECOVERY_MS
+                    && self.producers.iter().any(|it| it.is_held)
+                {
+                    self.extra_ms = LONGEST_HOLD_MS;
+                }
+                let has_time = sim.now_ms < since_ms + RECOVERY_MS + self.extra_ms;
+                if sim.now_ms > since_ms + OPERATOR_MS {
+                    self.attend_to_offline_partitions(sim)?;
+                }
+                let unfinished = self.find_unfinished(sim);
+                let is_open = |&(node, partition): &(&Node, usize)| {
+                    !sim.oracle.partitions[partition].is_beyond_repair
+                        && !audit::is_settled(sim, node, partition)
+                };
+                if let Some(unfinished) =
+                    unfinished.or_else(|| self.clients.find_unfinished(sim.now_ms))
+                {
+                    ensure!(has_time, Liveness, "{unfinished}");
+                } else if let Some((_, index)) = self.replicas(sim).into_iter().find(is_open) {
+                    ensure!(has_time, NoHanging, "a transaction stays open in t-{index}");
+                } else {
+                    self.finish(sim)?;
+                }
+            }
+        }
+        sim.schedule(next_ms, Event::Inspection);
+        Ok(())
+    }
+
+    fn create_topics(&mut self, sim: &mut Sim) {
+        let plan = &sim.plan;
+        let topic = |name: &str, partitions: usize, cleanup| {
+            let mut configs = vec![("min.insync.replicas", plan.min_isr.to_string())];
+            if plan.regime != Regime::Synced {
+                configs.push(("flush.messages", i64::MAX.to_string()));
+            }
+            match cleanup {
+                Cleanup::None => {}
+                Cleanup::RetentionMs(ms) => configs.push(("retention.ms", ms.to_string())),
+                Cleanup::RetentionBytes(bytes) => {
+                    configs.push(("retention.bytes", bytes.to_string()))
+                }
+                Cleanup::Compact => {
+                    configs.push(("cleanup.policy", "compact".into()));
+                    configs.push(("min.cleanable.dirty.ratio", "0.1".into()));
+                    if plan.load == Load::Records {
+                        configs.push(("delete.retention.ms", "1200".into()));
+                    }
+                }
+            }
+            NewTopic {
+                name: name.into(),
+                partitions: partitions as i32,
+                replication_factor: plan.replicas as i16,
+                assignments: Vec::new(),
+                configs: (configs
+                    .into_iter()
+                    .map(|(key, value)| (key.into(), Some(value))))
+                .collect(),
+            }
+        };
+        let topics = match plan.load {
+            Load::Records => vec![topic(TOPICS[0], plan.partitions, plan.cleanup)],
+            Load::Coordinators => vec![
+                topic(TOPICS[0], coordinators::DATA.len(), Cleanup::None),
+                topic(TOPICS[1], 1, plan.cleanup),
+                topic(TOPICS[2], 1, plan.cleanup),
+            ],
+        };
+        let validate_only = false;
+        self.administer(
+            sim,
+            Command::CreateTopics {
+                topics,
+                validate_only,
+            },
+        );
+    }
+
+    /// Producers start before their topic exists, so that some of their first batches are refused.
+    fn begin_load(&mut self, sim: &mut Sim) {
+        (self.phase, sim.faults_are_over) = (Phase::Creating, false);
+        for partition in (0..sim.plan.partitions)
+            .filter(|_| sim.plan.load == Load::Records)
+            .collect::<Vec<_>>()
+        {
+            self.consumers.push(Consumer::new(sim, partition));
+            for acks in [Acks::All, pick(&mut sim.rng, &[Acks::All, Acks::Leader])] {
+                let place = self.producers.len();
+                (self.producers).push(Producer::new(sim, place, partition, acks));
+            }
+        }
+    }
+
+    fn begin_faults(&mut self, sim: &mut Sim) {
+        self.phase = Phase::Faults;
+        if sim.plan.load == Load::Coordinators {
+            self.clients = Clients::new(sim);
+            sim.schedule(sim.now_ms + AUDIT_MS, Event::Audit);
+        }
+        let at_ms = sim.within(1_000);
+        sim.schedule(at_ms, Event::Fault);
+    }
+
+    /// A wrong clock stays wrong, and damage is left for the cluster to mend.
+    fn end_faults(&mut self, sim: &mut Sim) {
+        trace!(sim, "the faults stop");
+        self.phase = Phase::Recovering {
+            since_ms: sim.now_ms,
+        };
+        sim.faults_are_over = true;
+        for node in &mut self.nodes {
+            node.crash_if_pending(sim);
+            node.start(sim);
+        }
+    }
+
+    /// What an operator does for a partition that no replica may lead: restores a file, accepts the
+    /// loss by an unclean election, or leaves it for `hayase repair`.
+    fn attend_to_offline_partitions(&mut self, sim: &mut Sim) -> Checked {
+        for partition in 0..sim.plan.partitions {
+            let history = &mut sim.oracle.partitions[partition];
+            let state = history.state.clone().unwrap();
+            let accepts_loss =
+                history.may_lose && history.has_lost_folder || history.committed_end() == Offset(0);
+            if let Some(leader) = state.leader {
+                // An only copy stays the leader while other replicas are being added.
+                let replica = self.nodes[place_of(leader)].replica(partition);
+                history.is_beyond_repair |= accepts_loss
+                    && history.mirror(leader).is_damaged
+                    && sim.now_ms > self.operator_acted_ms + 1_000
+                    && replica.is_some_and(|it| it.is_impaired());
+                continue;
+            }
+            if accepts_loss {
+                (history.may_lose, history.has_lost_folder) = (true, true);
+            }
+            for node in &mut self.nodes {
+                if (Folder::of(&node.machine.disk, partition).restore_metadata()).is_some() {
+                    node.crash(sim, Crash::Kill);
+                }
+            }
+            if accepts_loss {
+                self.operator_acted_ms = sim.now_ms;
+                self.elect(sim, Election::Unclean, partition);
+            }
+        }
+        self.quorum.work(sim)
     }
 
     /// What still shows that the cluster has not come back.
-    fn find_unrest(&self) -> Option<String> {
-        for (index, history) in self.env.oracle.partitions.iter().enumerate() {
-            let state = history.state.as_ref().unwrap();
-            let replicas = state
-                .replicas
-                .iter()
-                .map(|&it| self.nodes[place_of(it)].partition(index));
-            let marks = replicas.map(|it| it.map(|it| [it.log_end(), it.replica.high_watermark()]));
-            let marks: Option<Vec<_>> = marks.collect();
-            let problem =
-                if (self.producers.iter()).any(|it| it.partition == index && !it.is_done()) {
-                    "takes no writes"
-                } else if !state.adding.is_empty() || !state.removing.is_empty() {
-                    "is still being reassigned"
-                } else if state.isr.len() < state.replicas.len() {
-                    "has replicas outside its ISR"
-                } else if marks.is_none_or(|all| all.iter().any(|it| *it != [all[0][0]; 2])) {
-                    "has replicas that are behind"
-                } else {
-                    continue;
-                };
-            return Some(format!("t-{index} {problem}: {}", describe(state)));
+    fn find_unfinished(&self, sim: &mut Sim) -> Option<String> {
+        for partition in 0..sim.plan.partitions {
+            let history = &sim.oracle.partitions[partition];
+            let state = history.state.clone().unwrap();
+            let nodes = || state.replicas.iter().map(|&it| &self.nodes[place_of(it)]);
+            let ends = nodes().map(|node| {
+                let replica = node.replica(partition)?;
+                Some([replica.log().ok()?.log_end(), replica.high_watermark()])
+            });
+            let ends: Option<Vec<_>> = ends.collect();
+            let problem = if history.is_beyond_repair {
+                // It only has to be given the chance to do wrong.
+                match nodes().all(|it| it.process.as_ref().is_some_and(|it| it.is_serving.get())) {
+                    true => continue,
+                    false => "has a broker that does not start",
+                }
+            } else if (self.producers.iter()).any(|it| it.partition == partition && !it.is_done()) {
+                "takes no writes"
+            } else if state.is_reassigning() {
+                "is still being reassigned"
+            } else if state.isr.len() < state.replicas.len() {
+                "has replicas outside its ISR"
+            } else if ends.is_none_or(|all| all.iter().any(|it| *it != [all[0][0]; 2])) {
+                "has replicas that are behind"
+            } else if !nodes().all(|it| it.observers[partition].is_whole(sim, &it.machine.disk)) {
+                "has a damaged replica"
+            } else {
+                continue;
+            };
+            return Some(format!("t-{partition} {problem}: {}", describe(&state)));
         }
         None
     }
 
-    fn find_open_transaction(&self) -> Option<usize> {
-        (0..self.env.plan.partitions).find(|&index| {
-            let mut replicas = self.nodes.iter().filter_map(|node| node.partition(index));
-            replicas.any(|replica| !replica.is_settled(&self.env))
-        })
-    }
-
     /// Reads every replica from its disk once more.
-    fn finish(&mut self) -> Checked {
-        self.env.is_at_rest = true;
-        // Twice with coordinators, since what one partition shows of a transaction binds the others.
-        let rounds = 1 + usize::from(self.env.plan.load == Load::Coordinators);
-        for index in std::iter::repeat_n(0..self.env.plan.partitions, rounds).flatten() {
-            let replicas = self.env.oracle.partitions[index]
-                .state
-                .clone()
-                .unwrap()
-                .replicas;
+    fn finish(&mut self, sim: &mut Sim) -> Checked {
+        sim.is_at_rest = true;
+        for partition in 0..sim.plan.partitions {
+            let history = &sim.oracle.partitions[partition];
+            if history.is_beyond_repair {
+                continue;
+            }
+            let replicas = history.state.clone().unwrap().replicas;
             for node in &mut self.nodes {
-                if replicas.contains(&node.id) {
-                    node.with_partition(&mut self.env, None, index, |it, host| {
-                        it.read_back(host, "ends with")?;
-                        match host.env.plan.load {
-                            Load::Records => Ok(()),
-                            Load::Coordinators => it.audit(host.env),
-                        }
-                    })?;
-                } else {
-                    *self.env.oracle.partitions[index].log(node.id) = None;
+                let observer = &mut node.observers[partition];
+                match (&node.process, replicas.contains(&node.id)) {
+                    (Some(process), true) => {
+                        observer.read_again(sim, process, &node.machine.disk)?
+                    }
+                    _ => observer.close(sim),
                 }
             }
-            self.env.oracle.partitions[index].check_at_rest()?;
+            sim.oracle.partitions[partition].check_at_rest()?;
+        }
+        if sim.plan.load == Load::Coordinators {
+            // Twice, since what one partition shows of a transaction binds the others.
+            for (node, partition) in self.replicas(sim).repeat(2) {
+                audit::audit(sim, node, partition)?;
+            }
         }
         Ok(())
     }

@@ -99,6 +99,7 @@ impl TrustedClock {
         self.is_confirmed && steady_ms - self.steady_ms <= MAX_UPDATE_GAP_MS
     }
 
+    #[cfg(any(test, feature = "unstable-internals"))]
     pub fn now(&self, wall_ms: i64, steady_ms: i64) -> Time {
         self.offsets.time_at(wall_ms, steady_ms)
     }

@@ -34,7 +34,8 @@ pub struct ClusterImage {
     cluster_id: Arc<str>,
     recovery: Option<Recovered>,
     brokers: Arc<BTreeMap<NodeId, RegisteredBroker>>,
-    by_id: TopicMap<TopicId, Arc<Topic>>,
+    /// The seed is fixed, since no client chooses ids, so the order of topics is reproducible.
+    by_id: HashTrieMapSync<TopicId, Arc<Topic>, foldhash::quality::FixedState>,
     by_name: TopicMap<Arc<str>, TopicId>,
     /// The topic names that contain `.` or `_`, by [`collision_key`].
     by_collision_key: TopicMap<String, Arc<str>>,
@@ -65,7 +66,7 @@ impl ClusterImage {
             cluster_id: Arc::default(),
             recovery: None,
             brokers: Arc::default(),
-            by_id: TopicMap::default(),
+            by_id: Default::default(),
             by_name: TopicMap::default(),
             by_collision_key: TopicMap::default(),
             deleted: HashTrieSetSync::new_sync(),
@@ -86,6 +87,14 @@ impl ClusterImage {
 
     pub fn set_version(&mut self, version: ImageVersion) {
         self.version = version;
+    }
+
+    /// For the simulator, whose segments and limits are smaller than any setting allows.
+    #[cfg(feature = "unstable-internals")]
+    pub fn override_topic_config(&mut self, id: TopicId, config: TopicConfig) {
+        if let Some(topic) = self.by_id.get_mut(&id) {
+            Arc::make_mut(topic).config = Arc::new(config);
+        }
     }
 
     pub fn cluster_id(&self) -> &str {

@@ -1,5 +1,6 @@
 //! Runs a coordinator for each partition of `__consumer_offsets` and `__transaction_state` that a
-//! manager leads. A new kind of coordinator needs a [`HostedCoordinator`] and a field in [`Coordinators`].
+//! manager leads. A new kind of coordinator needs a [`HostedCoordinator`], a field in
+//! [`Coordinators`], and a line in its `apply_image`.
 
 mod host;
 mod load;

@@ -14,6 +14,7 @@ use tracing::{error, info, warn};
 
 use super::peers::peers_of;
 use super::{FIRST_BACKOFF, MAX_BACKOFF};
+use crate::log_throttle::warn_throttled;
 use crate::partition::context::CheckpointWrite;
 use crate::partition::env::{Environment, ReplicaEvent};
 use crate::partition::failure::{self, Loss};
@@ -102,6 +103,10 @@ impl<E: Environment> OfflineLog<'_, E> {
                     return true;
                 }
                 Err(MendError::Unavailable) => {}
+                // The disk may recover, and there is no leader to copy from instead.
+                Err(MendError::Storage(error)) if !partition.has_in_sync_peer() => {
+                    warn_throttled!("cannot mend {partition} yet: {error}");
+                }
                 Err(error) => {
                     warn!("cannot mend {partition}: {error}");
                     return false;
@@ -120,6 +125,17 @@ impl<E: Environment> OfflineLog<'_, E> {
         stopped.or(self.partition.env().sleep(duration)).await;
     }
 
+    /// A new registration of this broker also makes an only replica the leader, since it may have been
+    /// repaired. That election is not meant for this process.
+    fn is_elected_uncleanly(&self) -> bool {
+        let (partition, context) = (self.partition, &self.partition.context);
+        let (image, own) = (context.image(), context.node_id());
+        self.is_reported
+            && partition.is_leader()
+            && (image.partition(partition.id)).is_some_and(|(_, state)| state.leader == Some(own))
+            && (image.broker(own)).is_some_and(|it| it.epoch() == context.env.broker_epoch())
+    }
+
     fn may_fetch_anew(&self) -> bool {
         !self.partition.is_in_isr_or_elr() && self.partition.has_in_sync_peer()
     }
@@ -133,7 +149,7 @@ impl<E: Environment> OfflineLog<'_, E> {
     ) {
         let partition = self.partition;
         while !partition.is_stopping() {
-            let result = if self.is_reported && partition.is_leader() {
+            let result = if self.is_elected_uncleanly() {
                 self.accept_loss().await.map_err(|error| error.to_string())
             } else if self.may_fetch_anew() {
                 match plan.as_ref().filter(|it| it.lacks_only_its_tail()) {
@@ -152,7 +168,8 @@ impl<E: Environment> OfflineLog<'_, E> {
                 continue;
             } else {
                 let stopped = partition.wait_for_stop_request();
-                partition.changed.notified().or(stopped).await;
+                let published = partition.context.image_changed.notified();
+                (partition.changed.notified().or(published).or(stopped)).await;
                 continue;
             };
             match result {

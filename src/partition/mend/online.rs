@@ -1,5 +1,6 @@
 //! Fills the holes of an open log, while the rest of it is served.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -12,17 +13,13 @@ use crate::partition::env::{Environment, ReplicaEvent};
 use crate::partition::failure::{Loss, report_log_failure};
 use crate::partition::lifecycle::Lifecycle;
 use crate::partition::state::Partition;
-use crate::protocol::Offset;
+use crate::protocol::{NodeId, Offset};
 use crate::storage::mend::{MendError, has_no_hole};
 use crate::storage::{Log, LogError};
 
-fn needs_new_copy<E: Environment>(partition: &Partition<E>) -> bool {
-    matches!(*partition.lifecycle(), Lifecycle::Damaged { needs_new_copy, .. } if needs_new_copy)
-}
-
 /// Whether the open log cannot be mended, and can safely be replaced by a copy of the leader's.
 pub(in crate::partition) fn must_give_up_log<E: Environment>(partition: &Partition<E>) -> bool {
-    needs_new_copy(partition) && !partition.is_in_isr_or_elr() && partition.has_in_sync_peer()
+    partition.needs_new_copy() && !partition.is_in_isr_or_elr() && partition.has_in_sync_peer()
 }
 
 /// Starts a task that lasts for as long as the open log has damage, unless there is one.
@@ -38,10 +35,10 @@ pub(in crate::partition) fn start_mending<E: Environment>(partition: &Rc<Partiti
 
 async fn mend_until_whole<E: Environment>(partition: &Partition<E>) {
     let (env, mut backoff) = (partition.env(), FIRST_BACKOFF);
-    let (mut retry_ms, mut peer_is_whole_below) = (0, Offset(0));
+    let (mut retry_ms, mut peer_is_whole_below) = (0, BTreeMap::new());
     while let Ok(log) = partition.log() {
         let is_newly_damaged = examine_reports(partition, &log).await;
-        if needs_new_copy(partition) {
+        if partition.needs_new_copy() {
             if partition.is_in_isr_or_elr()
                 && has_whole_peer(partition, &log, &mut peer_is_whole_below).await
             {
@@ -81,19 +78,28 @@ fn mark_damaged<E: Environment>(
 }
 
 /// Two compacted logs may both have holes that neither can fill for the other. Leaving the ISR would
-/// then stop the writes and mend nothing, so the peer's log is read through first.
+/// then stop the writes and mend nothing, so the peers' logs are read through first.
 async fn has_whole_peer<E: Environment>(
     partition: &Partition<E>,
     log: &Log<E::Disk>,
-    whole_below: &mut Offset,
+    whole_below: &mut BTreeMap<NodeId, Offset>,
 ) -> bool {
     if !partition.has_in_sync_peer() || !partition.config().cleanup_policy.compact {
         return partition.has_in_sync_peer();
     }
-    let mut rest = log.log_start().max(*whole_below)..partition.high_watermark();
-    let is_whole = has_no_hole(&mut peers_of(partition)[0], &mut rest).await;
-    *whole_below = rest.start;
-    is_whole && partition.has_in_sync_peer()
+    for mut peer in peers_of(partition) {
+        let (node, is_in_sync) = (peer.node, |node| partition.assignment().isr.contains(&node));
+        if is_in_sync(node) {
+            let checked = whole_below.entry(node).or_default();
+            let mut rest = log.log_start().max(*checked)..partition.high_watermark();
+            let is_whole = has_no_hole(&mut peer, &mut rest).await;
+            *checked = rest.start;
+            if is_whole && is_in_sync(node) {
+                return true;
+            }
+        }
+    }
+    false
 }
 
 /// Scans the reported segments for holes. True if that shows a whole log to be damaged.
@@ -108,7 +114,9 @@ async fn examine_reports<E: Environment>(partition: &Partition<E>, log: &Rc<Log<
         }
         partition.damage.remove_first();
     }
-    let is_new = !partition.is_impaired() && log.end_of_hole(Offset(0)).is_some();
+    // A failed log may have cut off bytes that it could not sync. Recovery sees to that.
+    let has_hole = !log.has_failed() && log.end_of_hole(Offset(0)).is_some();
+    let is_new = has_hole && !partition.is_impaired();
     if is_new && mark_damaged(partition, log, false) {
         partition.env().record(ReplicaEvent::DamageFound);
     }

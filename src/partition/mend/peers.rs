@@ -26,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct RemoteReplica<'a, E: Environment> {
     partition: &'a Partition<E>,
-    node: NodeId,
+    pub node: NodeId,
     channel: Option<E::Peer>,
     has_open_log: bool,
 }

@@ -108,10 +108,13 @@ fn send(
         .iter()
         .map(|range| range.as_ref().map_or(0, |range| range.length));
 
-    let holes = frame::encode_fetch_response(&mut output.bytes, id, cx.version, response, lengths)?;
-    output
-        .ranges
-        .extend(holes.into_iter().zip(ranges.into_iter().flatten()));
+    let splice_positions =
+        frame::encode_fetch_response(&mut output.bytes, id, cx.version, response, lengths)?;
+    output.ranges.extend(
+        splice_positions
+            .into_iter()
+            .zip(ranges.into_iter().flatten()),
+    );
     Ok(())
 }
 

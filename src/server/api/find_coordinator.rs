@@ -28,6 +28,7 @@ pub(super) async fn handle(
     let authorize = |key: &str| match request.key_type {
         GROUP_KEY => cx.authorize_group(Operation::Describe, key),
         TRANSACTION_KEY => cx.authorize_transaction(Operation::Describe, key),
+        // Rejected below. A new key type must be authorized here.
         _ => Ok(()),
     };
     let keys = match cx.version {

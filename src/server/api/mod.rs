@@ -5,7 +5,9 @@
 //! To add a request:
 //! 1. Write `pub(super) async fn handle(cx: &RequestContext, request) -> response` in a new file.
 //! 2. Add its line to `dispatch!` below.
-//! 3. Add its row to `protocol::versions`, and its schemas to `protocol::guard`.
+//! 3. Add its row to `protocol::versions`, and its schemas and a sample to `protocol::guard`.
+//! 4. If a small request can have a large response, list it in `LARGE_RESPONSE_APIS`.
+//! 5. Add its rows to `docs/compatibility.md` and `docs/access.md`.
 
 mod acls;
 mod add_offsets_to_txn;
@@ -111,13 +113,13 @@ pub async fn answer(
     cx: &RequestContext,
     request: RawRequest,
     connection: &ClientConnection,
-    readers: &mut FetchSessions,
+    sessions: &mut FetchSessions,
 ) -> Result<(), FrameError> {
     // Each handler is boxed, so that an idle connection's future is not as large as the largest handler's.
     macro_rules! dispatch {
         ($($api:ident => $module:ident,)*) => {
             match request.api {
-                ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, readers)).await,
+                ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, sessions)).await,
                 $(ApiKey::$api => {
                     let began = Instant::now();
                     let (body, _charge) = connection.decode(&request)?;

@@ -78,7 +78,7 @@ impl PendingWrite {
         for batch in &mut self.batches {
             parts.push(headers.split_to(HEADER_BYTES));
             parts.push(match batch.header.is_control() {
-                // `commit` still needs the marker's outcome.
+                // `apply_written` still needs the marker's outcome.
                 true => batch.records.clone(),
                 false => std::mem::take(&mut batch.records),
             });
@@ -152,7 +152,7 @@ impl<D: Disk> Log<D> {
                 }
                 return Err(error);
             }
-            self.state.borrow_mut().commit(&pending, now_ms);
+            self.state.borrow_mut().apply_written(&pending, now_ms);
         }
         if queue.len() > 0 {
             Box::pin(self.roll(now_ms)).await?;
@@ -298,6 +298,7 @@ impl<D: Disk> LogState<D> {
             let checked = (self.check_size(&batch.header))
                 .and_then(|()| Ok(sequences::check(producer, batch, role)?));
             let result = match checked {
+                // Only in the simulator: the fault that eviction avoids.
                 Ok(SequenceCheck::New)
                     if !SafetyRule::ProducerEviction.holds()
                         && producer.is_none()
@@ -415,7 +416,7 @@ impl<D: Disk> LogState<D> {
     }
 
     /// Advances the log end over a completed write, which makes it readable.
-    pub(super) fn commit(&mut self, pending: &PendingWrite, now_ms: i64) {
+    pub(super) fn apply_written(&mut self, pending: &PendingWrite, now_ms: i64) {
         let active = &mut self.active;
         let segment = &active.segment;
         let mut indexes = segment.indexes();

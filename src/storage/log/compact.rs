@@ -135,6 +135,8 @@ impl<D: Disk> Log<D> {
         mut throttle: impl AsyncFnMut(usize),
     ) -> Result<Compacted, LogError> {
         let now = now.into();
+        // The pass discards the list of compacted segments, which would show a lost one after a restart.
+        self.verify_files_exist().await?;
         let _guard = self.maintenance.lock().await;
         // Only a durable record may supersede another, or a power cut could lose both.
         self.flush_rolled().await?;

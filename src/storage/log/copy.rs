@@ -238,7 +238,7 @@ impl<D: Disk> LogState<D> {
                 );
             }
         }
-        self.commit(pending, now_ms);
+        self.apply_written(pending, now_ms);
     }
 }
 

@@ -1,6 +1,8 @@
 //! Flushing: the fsyncs that advance the recovery point, followed by the indexes and snapshots that
 //! let recovery skip the flushed part.
 
+use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -25,7 +27,7 @@ const INDEX_STEP_ENTRIES: usize = 1024;
 const RESUME_STEP_BYTES: u64 = 1 << 20;
 /// The minimum time between two resume points inside the active segment.
 const RESUME_STEP_MS: i64 = 30_000;
-const REWRITE_BYTES: u64 = 1 << 20;
+pub(super) const REWRITE_BYTES: u64 = 1 << 20;
 /// How many rolled segments may await the background flush before appends get backpressure. Each
 /// holds an open file and a copy of the producer state.
 pub(super) const MAX_PENDING_ROLLED: usize = 8;
@@ -385,17 +387,7 @@ pub(super) async fn sync_or_rewrite<D: Disk>(
 /// them from the page cache, and the next fsync would skip them. Rewriting the bytes makes the
 /// pages dirty again. If that fails too, the bytes are truncated.
 async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_bytes: u64) {
-    let rewrite = async {
-        let mut position = synced_bytes;
-        while position < segment.size_bytes.get() {
-            let length = REWRITE_BYTES.min(segment.size_bytes.get() - position);
-            let bytes = file.read_at(position, length as usize).await?;
-            file.write_at(position, vec![bytes]).await?;
-            position += length;
-        }
-        Ok::<_, std::io::Error>(())
-    };
-    if let Err(error) = rewrite.await {
+    if let Err(error) = rewrite(file, synced_bytes..segment.size_bytes.get()).await {
         // The checkpoint lags, so bytes that recovery found above it may be durable and
         // acknowledged.
         let kept_bytes = synced_bytes.max(segment.size_at_open_bytes.get());
@@ -406,4 +398,14 @@ async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_
         );
         let _ = file.truncate(kept_bytes).await;
     }
+}
+
+/// Writes the bytes over themselves, so that the next fsync covers them.
+pub(super) async fn rewrite(file: &impl DiskFile, bytes: Range<u64>) -> io::Result<()> {
+    for position in bytes.clone().step_by(REWRITE_BYTES as usize) {
+        let length = REWRITE_BYTES.min(bytes.end - position);
+        let part = file.read_at(position, length as usize).await?;
+        file.write_at(position, vec![part]).await?;
+    }
+    Ok(())
 }

@@ -100,6 +100,7 @@ impl<D: Disk> Log<D> {
             // A checkpointed recovery point is better evidence than the marker, since this log may
             // not have been open at the shutdown.
             nothing_is_torn: checkpoint.clean_shutdown && checkpoint.recovery_point.0 == 0,
+            syncs_every_write: config.flush_messages == 1,
             gaps_below: bounds.gaps_below,
             aborts_from: bounds.aborts_from,
             now_ms,

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use tracing::warn;
 
-use super::flush::sync_or_rewrite;
+use super::flush::{REWRITE_BYTES, rewrite, sync_or_rewrite};
 use super::{ActiveSegment, CapturedState, RolledSegment};
 use crate::protocol::batch::HEADER_BYTES;
 use crate::protocol::{LeaderEpoch, Offset};
@@ -36,6 +36,7 @@ pub(super) struct Recovery<'a, D> {
     /// Everything below this offset was once durable, so a bad batch there is damage.
     pub flushed: Offset,
     pub nothing_is_torn: bool,
+    pub syncs_every_write: bool,
     pub gaps_below: Offset,
     /// Below this offset, compaction has removed all aborted records and may have removed markers.
     pub aborts_from: Offset,
@@ -92,7 +93,7 @@ impl<D: Disk> Recovery<'_, D> {
         let mut closed = VecDeque::from(segments);
         let mut later = closed.split_off(begun.saturating_sub(1));
         let mut rolled: VecDeque<RolledSegment<D>> = VecDeque::new();
-        let mut epoch = None;
+        let mut epoch = Some(LeaderEpoch(-1));
         while let Some(segment) = later.pop_front() {
             if let Some(before) = rolled.back_mut().filter(|_| later.is_empty()) {
                 let point = ResumePoint::segment_start(segment.base);
@@ -122,6 +123,7 @@ impl<D: Disk> Recovery<'_, D> {
                 }
                 Err(fault) => return Err(fault),
             }
+            self.rewrite_unsynced(&segment, &file, &progress).await?;
             epoch = progress.epoch;
             segment.attach(file.clone(), progress.indexes);
             let Some(next) = later.front() else {
@@ -344,6 +346,26 @@ impl<D: Disk> Recovery<'_, D> {
             position = end;
         }
         Ok(!hole.is_open_ended)
+    }
+
+    /// The fsync of these bytes may have failed, with no chance to rewrite them since. They would then
+    /// be in the page cache only, where no later fsync looks at them. A log that has opted out of
+    /// syncing may have gigabytes of them, which would take too long.
+    async fn rewrite_unsynced(
+        &self,
+        segment: &Segment<D>,
+        file: &D::File,
+        progress: &SegmentProgress,
+    ) -> Result<(), LogError> {
+        let bytes = progress.synced_bytes..progress.good_bytes;
+        if !self.syncs_every_write && bytes.end - bytes.start > REWRITE_BYTES {
+            return Ok(());
+        }
+        match rewrite(file, bytes).await.at(|| segment.path()) {
+            // On a full copy-on-write file system, the log must still open so that it can shrink.
+            Err(error) if error.is_disk_full() => Ok(()),
+            result => result,
+        }
     }
 
     /// Truncates durably, so that no old batch can reappear after a new one.

@@ -8,7 +8,7 @@ use super::{Log, LogStatus};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile};
 use crate::storage::checkpoint::Checkpoint;
-use crate::storage::error::{AtPath, LogError};
+use crate::storage::error::{AtPath, LogError, ReadError};
 use crate::storage::truncation::{Keep, Truncation};
 
 impl<D: Disk> Log<D> {
@@ -76,6 +76,13 @@ impl<D: Disk> Log<D> {
         fresh.epochs.truncate_from_end(end);
         {
             let state = &mut *self.state.borrow_mut();
+            // No CRC covers a batch's epoch. If recovery has read another than was written, the
+            // known one lets the scrub find that damage.
+            let last = end + -1;
+            if last >= fresh.start && fresh.epochs.at(last) != state.epochs.at(last) {
+                fresh.epochs = state.epochs.clone();
+                fresh.epochs.truncate_from_end(end);
+            }
             (fresh.config, fresh.status) = (state.config.clone(), state.status);
             *state = fresh;
         }
@@ -89,6 +96,13 @@ impl<D: Disk> Log<D> {
         let found = segment.seek(offset, self.interval_bytes()).await?;
         let first_lost = found.map(|(batch, _)| batch);
         let end = first_lost.map_or(offset, |batch| batch.header.base_offset.min(offset));
+        if end < offset {
+            // A damaged header can make a batch seem to reach `offset`, and would cost good records.
+            match self.verify(end.max(self.log_start()), 1).await {
+                Err(ReadError::Storage(error)) => return Err(error),
+                Ok(_) | Err(ReadError::OutOfRange) => {}
+            }
+        }
         let kept_bytes = match first_lost {
             _ if end < self.log_start() => return Ok((end, Keep::Nothing)),
             Some(batch) if end > segment.base => batch.position,

@@ -5,7 +5,7 @@ use crate::oracle::{Checked, ensure};
 use crate::records::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fate {
+pub enum Resolution {
     /// Its producer has not asked for a commit.
     Uncommitted,
     MayCommit,
@@ -14,17 +14,17 @@ pub enum Fate {
 }
 
 /// A transaction, or a member's commit of an offset.
-struct Deed {
+struct Attempt {
     /// By the numbers of its writes.
     partitions: Vec<usize>,
     is_transaction: bool,
     is_checked: bool,
-    fate: Fate,
+    resolution: Resolution,
 }
 
 /// What the group's coordinator says of one offset.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Sight {
+pub enum OffsetState {
     Absent,
     Pending,
     Present,
@@ -32,51 +32,51 @@ pub enum Sight {
 
 #[derive(Default)]
 pub struct Ledger {
-    deeds: Vec<Deed>,
+    attempts: Vec<Attempt>,
 }
 
 impl Ledger {
     pub fn begin(&mut self, partitions: &[usize], is_checked: bool) -> u32 {
-        self.deeds.push(Deed {
+        self.attempts.push(Attempt {
             partitions: partitions.into(),
             is_transaction: true,
             is_checked,
-            fate: Fate::Uncommitted,
+            resolution: Resolution::Uncommitted,
         });
         self.count() - 1
     }
 
-    pub fn decide(&mut self, number: u32, fate: Fate) {
-        let known = &mut self.deeds[number as usize].fate;
-        *known = fate.max(*known);
+    pub fn decide(&mut self, number: u32, resolution: Resolution) {
+        let known = &mut self.attempts[number as usize].resolution;
+        *known = resolution.max(*known);
     }
 
     pub fn begin_commit(&mut self) -> u32 {
-        self.deeds.push(Deed {
+        self.attempts.push(Attempt {
             partitions: vec![OFFSETS],
             is_transaction: false,
             is_checked: true,
-            fate: Fate::MayCommit,
+            resolution: Resolution::MayCommit,
         });
         self.count() - 1
     }
 
     pub fn acknowledge_commit(&mut self, number: u32) {
-        self.decide(number, Fate::Committed);
+        self.decide(number, Resolution::Committed);
     }
 
     pub fn count(&self) -> u32 {
-        self.deeds.len() as u32
+        self.attempts.len() as u32
     }
 
     fn see(&mut self, number: u32, partition: usize) -> Checked {
-        let deed = &mut self.deeds[number as usize];
+        let attempt = &mut self.attempts[number as usize];
         ensure!(
-            !deed.is_checked || deed.fate > Fate::Uncommitted,
+            !attempt.is_checked || attempt.resolution > Resolution::Uncommitted,
             Atomicity,
             "t-{partition} shows transaction {number}, which nobody asked to commit"
         );
-        deed.fate = Fate::Committed;
+        attempt.resolution = Resolution::Committed;
         Ok(())
     }
 
@@ -88,14 +88,21 @@ impl Ledger {
         shown: &[Value],
         is_settled: bool,
     ) -> Checked {
-        let mut counts = vec![[0; PARTITIONS]; self.deeds.len()];
+        let mut counts = vec![[0; PARTITIONS]; self.attempts.len()];
         for value in shown {
             self.see(value.producer, partition)?;
             counts[value.producer as usize][value.number as usize] += 1;
         }
-        for (number, deed) in self.deeds.iter().enumerate().filter(|it| it.1.is_checked) {
-            let is_due = is_settled && deed.fate == Fate::Committed;
-            for (write, _) in (deed.partitions.iter().enumerate()).filter(|it| *it.1 == partition) {
+        for (number, attempt) in self
+            .attempts
+            .iter()
+            .enumerate()
+            .filter(|it| it.1.is_checked)
+        {
+            let is_due = is_settled && attempt.resolution == Resolution::Committed;
+            for (write, _) in
+                (attempt.partitions.iter().enumerate()).filter(|it| *it.1 == partition)
+            {
                 let count = counts[number][write];
                 ensure!(
                     count == 1 || (count == 0 && !is_due),
@@ -107,17 +114,18 @@ impl Ledger {
         Ok(())
     }
 
-    /// `sights` are the rightful coordinator's, by number.
-    pub fn check_offsets(&mut self, sights: &[Sight]) -> Checked {
-        for (number, &sight) in (0..).zip(sights) {
-            if sight == Sight::Present {
+    /// `states` are the rightful coordinator's, by number.
+    pub fn check_offsets(&mut self, states: &[OffsetState]) -> Checked {
+        for (number, &state) in (0..).zip(states) {
+            if state == OffsetState::Present {
                 self.see(number, OFFSETS)?;
             }
-            let deed = &self.deeds[number as usize];
-            let is_due = deed.is_checked && deed.fate == Fate::Committed;
-            let is_lost = is_due && sight == Sight::Absent && deed.partitions.contains(&OFFSETS);
+            let attempt = &self.attempts[number as usize];
+            let is_due = attempt.is_checked && attempt.resolution == Resolution::Committed;
+            let is_lost =
+                is_due && state == OffsetState::Absent && attempt.partitions.contains(&OFFSETS);
             ensure!(
-                !is_lost || deed.is_transaction,
+                !is_lost || attempt.is_transaction,
                 Offsets,
                 "the acknowledged offset {number} is gone"
             );

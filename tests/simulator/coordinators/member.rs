@@ -14,11 +14,11 @@ use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 
-use super::line::Line;
+use super::channel::Channel;
 use super::{Answer, Call, GROUP, INPUT, OFFSETS, Outcome, SESSION_MS, committing};
-use crate::env::Env;
 use crate::node::Node;
 use crate::progress::Step;
+use crate::sim::Sim;
 
 /// Longer than faults last. A member that overruns it is put out within its session, and is not told.
 const REVOCATION_MS: i32 = 12_000;
@@ -34,7 +34,7 @@ enum Stage {
 }
 
 #[derive(Default)]
-struct Life {
+struct Membership {
     is_classic: bool,
     id: StrBytes,
     /// Or the generation.
@@ -47,76 +47,78 @@ struct Life {
 }
 
 pub struct Member {
-    line: Line,
+    channel: Channel,
     classic_in_4: u8,
     connection: u64,
-    life: Life,
+    membership: Membership,
 }
 
 impl Member {
-    pub fn new(env: &mut Env, place: usize, classic_in_4: u8) -> Self {
+    pub fn new(sim: &mut Sim, place: usize, classic_in_4: u8) -> Self {
         let mut member = Self {
-            line: Line::new(env, place),
+            channel: Channel::new(sim, place),
             classic_in_4,
             connection: 0,
-            life: Life::default(),
+            membership: Membership::default(),
         };
-        member.restart(env);
+        member.restart(sim);
         member
     }
 
-    fn restart(&mut self, env: &mut Env) {
-        self.life = Life::default();
-        self.life.is_classic = env.rng.u8(..4) < self.classic_in_4;
-        if !self.life.is_classic {
-            self.life.id = format!("m{}", env.new_id()).into();
+    fn restart(&mut self, sim: &mut Sim) {
+        self.membership = Membership::default();
+        self.membership.is_classic = sim.rng.u8(..4) < self.classic_in_4;
+        if !self.membership.is_classic {
+            self.membership.id = format!("m{}", sim.new_id()).into();
         }
     }
 
     pub fn holds(&self, now_ms: i64) -> &[i32] {
-        match now_ms < self.life.lease_ms {
-            true => &self.life.owned,
+        match now_ms < self.membership.lease_ms {
+            true => &self.membership.owned,
             false => &[],
         }
     }
 
-    pub fn handle_alarm(&mut self, env: &mut Env, nodes: &[Node], set_for_ms: i64) {
-        let Some(timed_out) = self.line.ring(set_for_ms) else {
+    pub fn handle_alarm(&mut self, sim: &mut Sim, nodes: &[Node], set_for_ms: i64) {
+        let Some(timed_out) = self.channel.fire(set_for_ms) else {
             return;
         };
         self.connection += u64::from(timed_out);
         // A JoinGroup that arrives late would speak for a member that has since taken partitions.
-        let has_stray = match self.life.stage {
-            Stage::Joining => timed_out && self.life.is_classic,
+        let has_stray = match self.membership.stage {
+            Stage::Joining => timed_out && self.membership.is_classic,
             Stage::Leaving => timed_out,
             _ => false,
         };
-        if has_stray || env.mishap(10) {
-            self.restart(env);
-        } else if env.mishap(20) && matches!(self.life.stage, Stage::Stable) {
-            (self.life.stage, self.life.owned) = (Stage::Leaving, Vec::new());
+        if has_stray || sim.chance(10) {
+            self.restart(sim);
+        } else if sim.chance(20) && matches!(self.membership.stage, Stage::Stable) {
+            (self.membership.stage, self.membership.owned) = (Stage::Leaving, Vec::new());
         }
-        let commits = matches!(self.life.stage, Stage::Stable) && env.mishap(300);
-        self.life.note = commits.then(|| env.oracle.ledger.begin_commit());
+        let commits = matches!(self.membership.stage, Stage::Stable) && sim.chance(300);
+        self.membership.note = commits.then(|| sim.oracle.ledger.begin_commit());
         let call = self.call();
-        let (patience_ms, may_be_duplicated) = match call {
+        let (timeout_ms, may_be_duplicated) = match call {
             Call::Join(_) => (2 * SESSION_MS, false),
             Call::Sync(_) => (SESSION_MS, true),
             Call::ConsumerHeartbeat(..) => (300, false),
             _ => (300, true),
         };
-        (self.line).call(env, nodes, (OFFSETS, call), patience_ms, may_be_duplicated);
+        (self.channel).call(sim, nodes, (OFFSETS, call), timeout_ms, may_be_duplicated);
     }
 
     fn call(&self) -> Call {
-        let Life { epoch, id, .. } = &self.life;
-        if let Some(note) = self.life.note {
+        let Membership { epoch, id, .. } = &self.membership;
+        if let Some(note) = self.membership.note {
             let request = committing(note).with_member_id(id.clone());
             let request = request.with_generation_id_or_member_epoch(*epoch);
             return Call::Commit(None, Arc::new(request));
         }
-        match &self.life.stage {
-            _ if !self.life.is_classic => Call::ConsumerHeartbeat(self.beat(), self.connection),
+        match &self.membership.stage {
+            _ if !self.membership.is_classic => {
+                Call::ConsumerHeartbeat(self.beat(), self.connection)
+            }
             Stage::Joining => Call::Join(joining(id)),
             Stage::Syncing(members) => Call::Sync(
                 SyncGroupRequest::default()
@@ -138,76 +140,79 @@ impl Member {
     fn beat(&self) -> ConsumerGroupHeartbeatRequest {
         let owned = TopicPartitions::default()
             .with_topic_id(INPUT.1.0)
-            .with_partitions(self.life.owned.clone());
+            .with_partitions(self.membership.owned.clone());
         let owned = Some(owned).filter(|it| !it.partitions.is_empty());
         ConsumerGroupHeartbeatRequest::default()
             .with_group_id(GROUP.into())
-            .with_member_id(self.life.id.clone())
-            .with_member_epoch(match self.life.stage {
+            .with_member_id(self.membership.id.clone())
+            .with_member_epoch(match self.membership.stage {
                 Stage::Joining => 0,
                 Stage::Leaving => -1,
-                _ => self.life.epoch,
+                _ => self.membership.epoch,
             })
             .with_rebalance_timeout_ms(REVOCATION_MS)
             .with_subscribed_topic_names(Some(vec![TopicName(INPUT.0.into())]))
             .with_topic_partitions(Some(owned.into_iter().collect()))
     }
 
-    pub fn handle_answer(&mut self, env: &mut Env, id: u64, outcome: Outcome, is_current: bool) {
+    pub fn handle_answer(&mut self, sim: &mut Sim, id: u64, outcome: Outcome, is_current: bool) {
         use ErrorCode::*;
-        if !self.line.accept(id) {
+        if !self.channel.accept(id) {
             return;
         }
-        self.line.rest(env, 250);
-        let life = &mut self.life;
-        if let Some(note) = life.note.take() {
+        self.channel.wait(sim, 250);
+        let membership = &mut self.membership;
+        if let Some(note) = membership.note.take() {
             if outcome.is_ok() {
-                env.progress.note(Step::OffsetCommitted);
-                env.oracle.ledger.acknowledge_commit(note);
+                sim.progress.note(Step::OffsetCommitted);
+                sim.oracle.ledger.acknowledge_commit(note);
             }
             return;
         }
-        let before = life.owned.clone();
+        let before = membership.owned.clone();
         match outcome {
-            _ if matches!(life.stage, Stage::Leaving) => return self.restart(env),
+            _ if matches!(membership.stage, Stage::Leaving) => return self.restart(sim),
             Ok(Answer::Joined(joined)) => {
-                life.id = joined.member_id;
+                membership.id = joined.member_id;
                 if joined.error_code == 0 {
                     let members = joined.members.into_iter().map(|it| it.member_id);
-                    (life.epoch, life.stage) =
+                    (membership.epoch, membership.stage) =
                         (joined.generation_id, Stage::Syncing(members.collect()));
                 }
                 return;
             }
+            // A leader's SyncGroup from before a failover can meet a generation of the same number.
+            // Java's consumer fails on the missing assignment.
+            Ok(Answer::Synced(bytes)) if bytes.is_empty() => return self.restart(sim),
             Ok(Answer::Synced(bytes)) => {
                 let decoded = decode_consumer_payload::<ConsumerProtocolAssignment>(bytes);
                 let topics = decoded.into_iter().flat_map(|it| it.1.assigned_partitions);
-                life.owned = topics.flat_map(|it| it.partitions).collect();
+                membership.owned = topics.flat_map(|it| it.partitions).collect();
             }
             Ok(Answer::Beat(beat)) => {
-                life.epoch = beat.member_epoch;
+                membership.epoch = beat.member_epoch;
                 if let Some(assignment) = beat.assignment {
                     let topics = assignment.topic_partitions.into_iter();
-                    life.owned = topics.flat_map(|it| it.partitions).collect();
+                    membership.owned = topics.flat_map(|it| it.partitions).collect();
                 }
             }
             Ok(_) => {}
-            Err(UnknownMemberId) if life.is_classic => return self.restart(env),
+            Err(UnknownMemberId) if membership.is_classic => return self.restart(sim),
             Err(
                 RebalanceInProgress | IllegalGeneration | UnknownMemberId | FencedMemberEpoch
                 | GroupIdNotFound,
-            ) => return (life.stage, life.owned) = Default::default(),
+            ) => return (membership.stage, membership.owned) = Default::default(),
             Err(_) => return,
         }
-        if life.owned.iter().any(|it| !before.contains(it)) {
-            env.progress.note(match life.is_classic {
+        if membership.owned.iter().any(|it| !before.contains(it)) {
+            sim.progress.note(match membership.is_classic {
                 true => Step::AssignedByLeader,
                 false => Step::AssignedByBroker,
             });
         }
-        life.stage = Stage::Stable;
+        membership.stage = Stage::Stable;
         if is_current {
-            life.lease_ms = self.line.sent_ms + SESSION_MS;
+            membership.lease_ms = self.channel.sent_ms + SESSION_MS;
         }
     }
 }

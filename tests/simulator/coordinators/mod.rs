@@ -1,31 +1,32 @@
 //! The runs in which both real coordinators are at work, with clients of theirs as the load.
 //!
-//! There is still one replicated topic. Two of its partitions hold transactions' records, and the
-//! other two stand for `__transaction_state` and `__consumer_offsets`.
+//! A run has four partitions: two of the topic `t` for transactions' records, and one each of
+//! `__transaction_state` and `__consumer_offsets`.
 
+pub mod audit;
+mod channel;
 mod ledger;
-mod line;
 mod member;
 mod producer;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use hayase::coordinator::ProducerIdAndEpoch;
 use hayase::coordinator::transaction::{TransactionProtocol, TransactionRequest};
-use hayase::coordinator::{ProducerIdAndEpoch, TopicLookup};
 use hayase::protocol::batch::Marker;
 use hayase::protocol::{ErrorCode, TopicId};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
-pub use self::ledger::{Ledger, Sight};
+pub use self::ledger::{Ledger, OffsetState};
 use self::member::Member;
-use self::producer::{Habit, Transactor};
-use crate::env::Env;
+use self::producer::{Behaviour, TransactionalProducer};
 use crate::node::Node;
 use crate::oracle::Checked;
 use crate::records::Value;
+use crate::sim::Sim;
 
 pub const DATA: [usize; 2] = [0, 1];
 pub const TRANSACTIONS: usize = 2;
@@ -35,35 +36,16 @@ pub const PARTITIONS: usize = 4;
 pub const GROUP: StrBytes = StrBytes::from_static_str("g");
 pub const SESSION_MS: i64 = 1_500;
 
-/// A name, an id and a partition count.
-type Listing = (&'static str, TopicId, usize);
-pub const REPLICATED: Listing = ("t", crate::quorum::TOPIC, PARTITIONS);
-/// What the group's members share out.
-pub const INPUT: Listing = ("in", TopicId(Uuid::from_u128(8)), 6);
+/// A name, an id and a partition count, of a topic that has no replicas.
+pub type Listing = (&'static str, TopicId, usize);
+/// The topic that the group's members are assigned.
+pub const INPUT: Listing = ("in", TopicId(Uuid::from_u128(100)), 6);
 /// Every offset is committed for a partition of its own, so that no later one can hide its loss.
-pub const NOTES: Listing = ("notes", TopicId(Uuid::from_u128(9)), 1 << 20);
-
-/// The topics as the coordinators see them.
-pub struct Catalogue;
-
-impl TopicLookup for Catalogue {
-    fn find(&self, name: &str) -> Option<(TopicId, usize)> {
-        self.all().find(|it| it.0 == name).map(|it| it.1)
-    }
-
-    fn name_of(&self, id: TopicId) -> Option<&str> {
-        self.all().find(|it| it.1.0 == id).map(|it| it.0)
-    }
-
-    fn all(&self) -> Box<dyn Iterator<Item = (&str, (TopicId, usize))> + '_> {
-        let topics = [REPLICATED, INPUT, NOTES].into_iter();
-        Box::new(topics.map(|(name, id, count)| (name, (id, count))))
-    }
-}
+pub const NOTES: Listing = ("notes", TopicId(Uuid::from_u128(101)), 1024);
 
 /// Who writes in a transaction.
 #[derive(Clone, Debug)]
-pub struct Author {
+pub struct TransactionOwner {
     pub id: StrBytes,
     pub producer: ProducerIdAndEpoch,
     pub protocol: TransactionProtocol,
@@ -73,11 +55,11 @@ pub struct Author {
 #[derive(Clone, Debug)]
 pub enum Call {
     Transaction(StrBytes, TransactionRequest),
-    Verify(Author, usize),
+    Verify(TransactionOwner, usize),
     Marker(Marker),
     /// With its sequence number.
-    Produce(Author, i32, Value),
-    Commit(Option<Author>, Arc<OffsetCommitRequest>),
+    Produce(TransactionOwner, i32, Value),
+    Commit(Option<TransactionOwner>, Arc<OffsetCommitRequest>),
     Join(JoinGroupRequest),
     Sync(SyncGroupRequest),
     Heartbeat(HeartbeatRequest),
@@ -100,58 +82,59 @@ pub type Outcome = Result<Answer, ErrorCode>;
 /// The load of one run.
 #[derive(Default)]
 pub struct Clients {
-    transactors: Vec<Transactor>,
+    producers: Vec<TransactionalProducer>,
     members: Vec<Member>,
 }
 
 impl Clients {
-    pub fn new(env: &mut Env) -> Self {
-        let habits = [
-            Habit::Second,
-            Habit::CarefulFirst,
-            Habit::Second,
-            Habit::CarelessFirst,
+    pub fn new(sim: &mut Sim) -> Self {
+        let behaviours = [
+            Behaviour::V2,
+            Behaviour::CarefulV1,
+            Behaviour::V2,
+            Behaviour::CarelessV1,
         ];
-        let count = env.rng.usize(2..=habits.len());
-        let transactors = (0..count).map(|place| Transactor::new(env, place, habits[place]));
-        let transactors = transactors.collect();
+        let count = sim.rng.usize(2..=behaviours.len());
+        let producers =
+            (0..count).map(|place| TransactionalProducer::new(sim, place, behaviours[place]));
+        let producers = producers.collect();
         // Only classic members, none, or a mix that moves the group between the protocols.
-        let classic_in_4 = env.rng.u8(..3) * 2;
-        let members = (count..count + 3).map(|place| Member::new(env, place, classic_in_4));
+        let classic_in_4 = sim.rng.u8(..3) * 2;
+        let members = (count..count + 3).map(|place| Member::new(sim, place, classic_in_4));
         Self {
-            transactors,
+            producers,
             members: members.collect(),
         }
     }
 
-    pub fn handle_alarm(&mut self, env: &mut Env, nodes: &[Node], place: usize, set_for_ms: i64) {
-        match place.checked_sub(self.transactors.len()) {
-            None => self.transactors[place].handle_alarm(env, nodes, set_for_ms),
-            Some(place) => self.members[place].handle_alarm(env, nodes, set_for_ms),
+    pub fn handle_alarm(&mut self, sim: &mut Sim, nodes: &[Node], place: usize, set_for_ms: i64) {
+        match place.checked_sub(self.producers.len()) {
+            None => self.producers[place].handle_alarm(sim, nodes, set_for_ms),
+            Some(place) => self.members[place].handle_alarm(sim, nodes, set_for_ms),
         }
     }
 
     /// `is_current` if the sender was the partition's rightful leader.
     pub fn handle_answer(
         &mut self,
-        env: &mut Env,
+        sim: &mut Sim,
         place: usize,
         id: u64,
         outcome: Outcome,
         is_current: bool,
     ) -> Checked {
-        match place.checked_sub(self.transactors.len()) {
-            None => self.transactors[place].handle_answer(env, id, outcome),
-            Some(place) => self.members[place].handle_answer(env, id, outcome, is_current),
+        match place.checked_sub(self.producers.len()) {
+            None => self.producers[place].handle_answer(sim, id, outcome),
+            Some(place) => self.members[place].handle_answer(sim, id, outcome, is_current),
         }
-        let held = self.members.iter().map(|it| it.holds(env.now_ms));
+        let held = self.members.iter().map(|it| it.holds(sim.now_ms));
         ledger::check_owners(held)
     }
 
     /// What still shows that the coordinators have not come back.
-    pub fn find_unrest(&self, now_ms: i64) -> Option<String> {
+    pub fn find_unfinished(&self, now_ms: i64) -> Option<String> {
         let held = self.members.iter().flat_map(|it| it.holds(now_ms));
-        if let Some(place) = self.transactors.iter().position(|it| !it.is_done) {
+        if let Some(place) = self.producers.iter().position(|it| !it.is_done) {
             Some(format!("the producer k{place} cannot commit"))
         } else {
             let is_short = !self.members.is_empty() && held.count() < INPUT.2;
@@ -162,6 +145,7 @@ impl Clients {
 
 /// A commit of `note` as the offset of the partition with that number.
 fn committing(note: u32) -> OffsetCommitRequest {
+    assert!((note as usize) < NOTES.2);
     use offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
     let partition = OffsetCommitRequestPartition::default()
         .with_partition_index(note as i32)

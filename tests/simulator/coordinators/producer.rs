@@ -7,25 +7,26 @@ use hayase::coordinator::ProducerIdAndEpoch;
 use hayase::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use hayase::protocol::{ErrorCode, ProducerId};
 
-use super::ledger::Fate;
-use super::line::Line;
-use super::{Answer, Author, Call, DATA, OFFSETS, Outcome, REPLICATED, TRANSACTIONS, committing};
-use crate::env::Env;
+use super::channel::Channel;
+use super::ledger::Resolution;
+use super::{Answer, Call, DATA, OFFSETS, Outcome, TRANSACTIONS, TransactionOwner, committing};
 use crate::node::Node;
 use crate::progress::Step;
+use crate::quorum::wire_name;
 use crate::records::Value;
+use crate::sim::Sim;
 
-const PATIENCE_MS: i64 = 350;
+const REQUEST_TIMEOUT_MS: i64 = 350;
 const TRANSACTION_TIMEOUT_MS: i32 = 2_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Habit {
-    Second,
+pub enum Behaviour {
+    V2,
     /// Asks for a new epoch after any request that went unanswered. Only so does the first protocol
     /// keep such a request out of the next transaction.
-    CarefulFirst,
+    CarefulV1,
     /// Does not, so all that it is promised is that nothing hangs.
-    CarelessFirst,
+    CarelessV1,
 }
 
 #[derive(Clone, Copy)]
@@ -43,104 +44,106 @@ enum Task {
     },
 }
 
-pub struct Transactor {
-    line: Line,
-    habit: Habit,
-    author: Author,
+pub struct TransactionalProducer {
+    channel: Channel,
+    behaviour: Behaviour,
+    owner: TransactionOwner,
     sequences: [i32; DATA.len()],
     tasks: VecDeque<Task>,
     /// The ledger's number for the transaction at hand.
     number: u32,
-    has_strays: bool,
-    began_in_calm: bool,
+    has_unanswered: bool,
+    began_after_faults: bool,
     pub is_done: bool,
 }
 
-impl Transactor {
-    pub fn new(env: &mut Env, place: usize, habit: Habit) -> Self {
-        let author = Author {
+impl TransactionalProducer {
+    pub fn new(sim: &mut Sim, place: usize, behaviour: Behaviour) -> Self {
+        let owner = TransactionOwner {
             id: format!("k{place}").into(),
             producer: ProducerIdAndEpoch {
                 id: ProducerId(-1),
                 epoch: -1,
             },
-            protocol: match habit {
-                Habit::Second => TransactionProtocol::V2,
+            protocol: match behaviour {
+                Behaviour::V2 => TransactionProtocol::V2,
                 _ => TransactionProtocol::V1,
             },
         };
         Self {
-            line: Line::new(env, place),
-            habit,
-            author,
+            channel: Channel::new(sim, place),
+            behaviour,
+            owner,
             sequences: Default::default(),
             tasks: [Task::Init { is_same: false }].into(),
             number: 0,
-            has_strays: false,
-            began_in_calm: false,
+            has_unanswered: false,
+            began_after_faults: false,
             is_done: false,
         }
     }
 
-    pub fn handle_alarm(&mut self, env: &mut Env, nodes: &[Node], set_for_ms: i64) {
-        let Some(timed_out) = self.line.ring(set_for_ms).filter(|_| !self.is_done) else {
+    pub fn handle_alarm(&mut self, sim: &mut Sim, nodes: &[Node], set_for_ms: i64) {
+        let Some(timed_out) = self.channel.fire(set_for_ms).filter(|_| !self.is_done) else {
             return;
         };
-        self.has_strays |= timed_out;
-        if timed_out && matches!(self.tasks.front(), Some(Task::Write(..))) && env.mishap(500) {
+        self.has_unanswered |= timed_out;
+        if timed_out && matches!(self.tasks.front(), Some(Task::Write(..))) && sim.chance(500) {
             self.tasks = [Task::End { commit: false }].into();
-            self.tasks.extend(env.rng.bool().then_some(Task::Retire));
-        } else if env.mishap(5) {
+            self.tasks.extend(sim.rng.bool().then_some(Task::Retire));
+        } else if sim.chance(5) {
             self.tasks = [Task::Retire].into();
-        } else if env.mishap(15) {
+        } else if sim.chance(15) {
             self.tasks = [Task::Init { is_same: false }].into();
-        } else if env.mishap(10) {
-            return self.line.rest(env, 2 * i64::from(TRANSACTION_TIMEOUT_MS));
+        } else if sim.chance(10) {
+            return self
+                .channel
+                .wait(sim, 2 * i64::from(TRANSACTION_TIMEOUT_MS));
         }
         match self.tasks.front_mut() {
-            None => self.plan(env),
+            None => self.plan(sim),
             Some(task @ Task::Retire) => {
-                self.author.id = format!("k{}", env.new_id()).into();
+                self.owner.id = format!("k{}", sim.new_id()).into();
                 *task = Task::Init { is_same: false };
             }
             Some(_) => {}
         }
-        let (call, is_careful) = (self.call(env), self.habit == Habit::CarefulFirst);
-        (self.line).call(env, nodes, call, PATIENCE_MS, !is_careful);
+        let (call, is_careful) = (self.call(sim), self.behaviour == Behaviour::CarefulV1);
+        (self.channel).call(sim, nodes, call, REQUEST_TIMEOUT_MS, !is_careful);
     }
 
-    fn plan(&mut self, env: &mut Env) {
-        if self.has_strays && self.habit == Habit::CarefulFirst {
+    fn plan(&mut self, sim: &mut Sim) {
+        if self.has_unanswered && self.behaviour == Behaviour::CarefulV1 {
             return self.tasks.push_back(Task::Init { is_same: true });
         }
-        let mut partitions = [DATA[0], DATA[1], DATA[env.rng.usize(..2)], OFFSETS];
-        env.rng.shuffle(&mut partitions);
-        let partitions = &partitions[..env.rng.usize(1..=3)];
-        let is_checked = self.habit != Habit::CarelessFirst;
-        self.number = env.oracle.ledger.begin(partitions, is_checked);
-        self.began_in_calm = env.is_calm;
+        let mut partitions = [DATA[0], DATA[1], DATA[sim.rng.usize(..2)], OFFSETS];
+        sim.rng.shuffle(&mut partitions);
+        let partitions = &partitions[..sim.rng.usize(1..=3)];
+        let is_checked = self.behaviour != Behaviour::CarelessV1;
+        self.number = sim.oracle.ledger.begin(partitions, is_checked);
+        self.began_after_faults = sim.faults_are_over;
         for (number, &partition) in (0..).zip(partitions) {
-            if self.author.protocol == TransactionProtocol::V1 {
+            if self.owner.protocol == TransactionProtocol::V1 {
                 self.tasks.push_back(Task::Add(partition));
             }
             let producer = self.number;
             (self.tasks).push_back(Task::Write(partition, Value { producer, number }));
         }
-        let commit = !env.mishap(300);
+        let commit = !sim.chance(300);
         self.tasks.push_back(Task::End { commit });
     }
 
-    fn call(&self, env: &mut Env) -> (usize, Call) {
-        let author = self.author.clone();
-        let (producer, protocol) = (author.producer, author.protocol);
-        let unused_id = ProducerId(env.new_id() as i64);
+    fn call(&self, sim: &mut Sim) -> (usize, Call) {
+        let owner = self.owner.clone();
+        let (producer, protocol) = (owner.producer, owner.protocol);
+        let unused_id = ProducerId(sim.new_id() as i64);
         let request = match self.tasks[0] {
             Task::Write(OFFSETS, _) => {
                 let request = Arc::new(committing(self.number));
-                return (OFFSETS, Call::Commit(Some(author), request));
+                return (OFFSETS, Call::Commit(Some(owner), request));
             }
             Task::Write(index, value) => {
-                return (index, Call::Produce(author, self.sequences[index], value));
+                return (index, Call::Produce(owner, self.sequences[index], value));
             }
             Task::Init { is_same } => TransactionRequest::Init {
                 timeout_ms: TRANSACTION_TIMEOUT_MS,
@@ -150,12 +153,12 @@ impl Transactor {
             Task::Retire => unreachable!("it takes no request"),
             Task::Add(index) => TransactionRequest::Add {
                 producer,
-                partitions: [(REPLICATED.0.into(), index as i32)].into(),
+                partitions: [wire_name(index)].into(),
                 protocol,
             },
             Task::End { commit } => {
                 if commit {
-                    env.oracle.ledger.decide(self.number, Fate::MayCommit);
+                    sim.oracle.ledger.decide(self.number, Resolution::MayCommit);
                 }
                 TransactionRequest::End {
                     producer,
@@ -165,18 +168,18 @@ impl Transactor {
                 }
             }
         };
-        (TRANSACTIONS, Call::Transaction(author.id, request))
+        (TRANSACTIONS, Call::Transaction(owner.id, request))
     }
 
-    pub fn handle_answer(&mut self, env: &mut Env, id: u64, outcome: Outcome) {
+    pub fn handle_answer(&mut self, sim: &mut Sim, id: u64, outcome: Outcome) {
         use ErrorCode::*;
-        if !self.line.accept(id) {
+        if !self.channel.accept(id) {
             return;
         }
-        let is_quick = outcome.is_ok() && env.rng.bool();
-        self.line.rest(env, if is_quick { 3 } else { 120 });
+        let is_quick = outcome.is_ok() && sim.rng.bool();
+        self.channel.wait(sim, if is_quick { 3 } else { 120 });
         match (self.tasks[0], outcome) {
-            (task, Ok(answer)) => self.finish(env, task, answer),
+            (task, Ok(answer)) => self.finish(sim, task, answer),
             (
                 task,
                 Err(
@@ -188,31 +191,31 @@ impl Transactor {
                     | OutOfOrderSequenceNumber,
                 ),
             ) => {
-                env.progress.note(Step::ProducerRefused);
+                sim.progress.note(Step::ProducerRefused);
                 let is_same = !matches!(task, Task::Init { .. });
                 self.tasks = [Task::Init { is_same }].into();
             }
             // The leader may have a request to the coordinator on its way.
-            (_, Err(_)) => self.has_strays = true,
+            (_, Err(_)) => self.has_unanswered = true,
         }
     }
 
-    fn finish(&mut self, env: &mut Env, task: Task, answer: Answer) {
+    fn finish(&mut self, sim: &mut Sim, task: Task, answer: Answer) {
         self.tasks.pop_front();
         if let Answer::Producer(next) = answer
-            && next != self.author.producer
+            && next != self.owner.producer
         {
-            self.author.producer = next;
-            (self.sequences, self.has_strays) = Default::default();
+            self.owner.producer = next;
+            (self.sequences, self.has_unanswered) = Default::default();
         }
         match task {
             Task::Write(index, _) if index != OFFSETS => self.sequences[index] += 1,
             Task::End { commit: true } => {
-                env.progress.note(Step::Committed);
-                env.oracle.ledger.decide(self.number, Fate::Committed);
-                self.is_done = self.began_in_calm;
+                sim.progress.note(Step::Committed);
+                sim.oracle.ledger.decide(self.number, Resolution::Committed);
+                self.is_done = self.began_after_faults;
             }
-            Task::End { commit: false } => env.progress.note(Step::Aborted),
+            Task::End { commit: false } => sim.progress.note(Step::Aborted),
             _ => {}
         }
     }

@@ -160,7 +160,8 @@ pub async fn begin(
             partitions.push(answer);
             if grown_bytes > MAX_GROWTH_BYTES || grown_bytes > 0 && shard.memory.is_full() {
                 let held = std::mem::take(&mut batches);
-                stored.extend(queue(shard, transaction, header.version, held).await.await);
+                let appends = queue(shard, transaction, header.version, held).await;
+                stored.extend(appends.await);
                 grown_bytes = 0;
                 grown.set(0);
             }

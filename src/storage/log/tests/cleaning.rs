@@ -322,3 +322,17 @@ fn a_segment_that_is_removed_on_a_full_disk_is_closed() {
         (vec![20], 1)
     );
 }
+
+#[test]
+fn a_pass_does_not_start_while_a_segment_is_missing() {
+    let mut fixture = Fixture::small();
+    fixture.config.cleanup_policy = COMPACT;
+    let log = fixture.open();
+    fill(&log, 35);
+    block_on(log.flush_rolled()).unwrap();
+    fixture.remove(&path(20, "log"));
+    let before = fixture.bytes(&path(0, "log"));
+    let compacted = block_on(log.compact(END, 1 << 20, NOW_MS, async |_| {}));
+    assert!(matches!(compacted, Err(LogError::Damaged(_))));
+    assert_eq!(fixture.bytes(&path(0, "log")), before);
+}

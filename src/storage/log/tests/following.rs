@@ -404,3 +404,47 @@ pub(super) fn reopen(fixture: &Fixture, rng: &mut Rng) -> SimLog {
 fn a_follower_survives_a_crash_at_any_step_with_any_stale_checkpoint() {
     for_each_seed(100, run);
 }
+
+#[test]
+fn a_truncation_does_not_take_a_changed_epoch_from_the_disk() {
+    let fixture = Fixture::small();
+    let log = fixture.open();
+    fill(&log, 5);
+    let file = block_on(fixture.disk.open(&path(0, "log"), OpenMode::Existing)).unwrap();
+    block_on(file.write_at(2 * ONE_BYTES + 14, vec![vec![1].into()])).unwrap();
+    block_on(log.truncate(Offset(3), NOW_MS)).unwrap();
+    assert_eq!(log.epoch_at(Offset(2)), Some(LeaderEpoch(0)));
+    let verified = block_on(log.verify(Offset(2), 1));
+    assert!(matches!(
+        verified,
+        Err(ReadError::Storage(LogError::Damaged(_)))
+    ));
+}
+
+#[test]
+fn a_segment_that_is_lost_during_a_truncation_is_damage() {
+    let mut fixture = Fixture::small();
+    let log = fixture.open();
+    fill(&log, 5);
+    block_on(log.flush()).unwrap();
+    fixture.note_checkpoint(&log);
+    fixture.remove(&path(0, "log"));
+    assert!(block_on(log.truncate(Offset(3), NOW_MS)).is_err());
+    assert!(matches!(
+        fixture.try_open(NOW_MS),
+        Err(LogError::Damaged(_))
+    ));
+}
+
+#[test]
+fn a_damaged_header_does_not_move_a_truncation() {
+    let fixture = Fixture::small();
+    let log = fixture.open();
+    fill(&log, 9);
+    // The batch at offset 1 now claims eight more offsets.
+    let file = block_on(fixture.disk.open(&path(0, "log"), OpenMode::Existing)).unwrap();
+    block_on(file.write_at(ONE_BYTES + 26, vec![vec![8].into()])).unwrap();
+    let truncated = block_on(log.truncate(Offset(2), NOW_MS));
+    assert!(matches!(truncated, Err(LogError::Damaged(_))));
+    assert_eq!(log.log_end(), Offset(9));
+}

@@ -329,3 +329,14 @@ fn a_segment_whose_offsets_would_overflow_is_damage() {
     block_on(fixture.disk.rename(&path(5, "log"), &last)).unwrap();
     assert_eq!(damage(fixture.try_open(NOW_MS)).file, last);
 }
+
+#[test]
+fn a_negative_epoch_in_the_first_batch_is_damage() {
+    let fixture = Fixture::small();
+    fill(&fixture.open(), 3);
+    fixture.edit(&path(0, "log"), |bytes| bytes[12] ^= 0x80);
+    assert!(matches!(
+        fixture.try_open(NOW_MS),
+        Err(LogError::Damaged(_))
+    ));
+}

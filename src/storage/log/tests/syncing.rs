@@ -136,3 +136,22 @@ fn rolls_on_a_full_disk_hold_few_files_and_writes_resume() {
     assert!(!log.has_rolled_segments_to_flush());
     assert_eq!(offsets_of(&fixture.open()), Vec::from_iter(0..42));
 }
+
+#[test]
+fn recovery_makes_bytes_durable_whose_failed_fsync_nobody_saw() {
+    for flush_messages in [1, i64::MAX] {
+        let mut fixture = Fixture::new(0, |config| config.flush_messages = flush_messages);
+        let log = fixture.open();
+        fill(&log, 3);
+        fixture.disk.faults().syncs = 1.0;
+        let segment = log.state.borrow().active.segment.clone();
+        assert!(block_on(block_on(segment.file()).unwrap().sync_data()).is_err());
+        fixture.disk.faults().syncs = 0.0;
+
+        let log = fixture.open();
+        assert_eq!(block_on(log.flush()).unwrap(), Offset(3));
+        fixture.note_checkpoint(&log);
+        fixture.disk.cut_power();
+        assert_eq!(offsets_of(&fixture.open()), [0, 1, 2]);
+    }
+}

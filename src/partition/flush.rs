@@ -14,6 +14,7 @@ use super::env::Environment;
 use super::open_log::{OpenLog, Replication};
 use super::state::Partition;
 use crate::protocol::ErrorCode;
+use crate::replication::SYNC_NOW;
 use crate::runtime::{Signal, oneshot};
 
 /// The backoff after a rolled segment could not be flushed because the disk is full.
@@ -67,7 +68,7 @@ impl<'a, E: Environment> Flusher<'a, E> {
 
     /// Syncs in the caller's turn, if a write is waiting for that.
     pub async fn sync_if_awaited(&self) {
-        if self.sync_due_ms() == Some(i64::MIN) {
+        if self.sync_due_ms() == Some(SYNC_NOW) {
             self.sync().await;
         }
     }

@@ -1,10 +1,9 @@
-//! What every part of a run shares: the clock, the one source of chance, the events to come, the
-//! network, the checks and the trace.
+//! What every part of a run shares: virtual time, the seeded generator, the event queue, the network,
+//! the oracle and the trace.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::ops::Range;
 
 use fastrand::Rng;
 use hayase::protocol::NodeId;
@@ -15,13 +14,16 @@ use crate::plan::Plan;
 use crate::progress::Progress;
 
 pub const MOST_NODES: usize = 5;
+/// The true time at which a run starts, in milliseconds since 1970.
+pub const START_MS: i64 = 1_800_000_000_000;
 const LONGEST_DELAY_MS: i64 = 2_000;
 
 /// Adds a line to the trace. The arguments cost nothing in a run that keeps none.
 macro_rules! trace {
-    ($env:expr, $($line:tt)*) => {
-        if let Some(trace) = &mut $env.trace {
-            trace.push(format!("{:>6} {}", $env.now_ms, format_args!($($line)*)));
+    ($sim:expr, $($line:tt)*) => {
+        if let Some(trace) = &mut $sim.trace {
+            trace.extend($crate::product_log::take());
+            trace.push(format!("{:>6} {}", $sim.now_ms, format_args!($($line)*)));
         }
     };
 }
@@ -33,46 +35,56 @@ pub enum Event {
         to: Party,
         message: Message,
     },
-    /// The timer that this party had set for this time.
+    /// The timer that this client had set for this time.
     Alarm(Party, i64),
     QuorumAlarm(i64),
     Start(NodeId),
     Fault,
+    /// A disk that was failing works again.
+    DiskRecovers(NodeId),
+    /// Time to look at transactions and offsets as their readers would.
+    Audit,
     /// Time to see whether the cluster has come back.
     Inspection,
 }
 
-pub struct Env {
+pub struct Sim {
     pub plan: Plan,
     pub now_ms: i64,
     pub rng: Rng,
     /// The faults are over.
-    pub is_calm: bool,
+    pub faults_are_over: bool,
     /// The cluster has come back, and is looked at for the last time.
     pub is_at_rest: bool,
     pub oracle: Oracle,
     pub progress: Progress,
     pub trace: Option<Vec<String>>,
-    /// Until when nothing passes from one node to another.
-    cut_until_ms: [[i64; MOST_NODES]; MOST_NODES],
+    /// The node that runs the controller now.
+    pub controller: Option<NodeId>,
+    /// From when until when nothing passes from one node to another.
+    cuts: [[Range<i64>; MOST_NODES]; MOST_NODES],
+    /// Until when each node is paused. `i64::MAX` while its process is down.
+    pub asleep_until_ms: [i64; MOST_NODES],
     /// Each event's time, and its place in `events`, which also breaks ties.
     agenda: BinaryHeap<Reverse<(i64, usize)>>,
     events: Vec<Option<Box<Event>>>,
     last_id: u64,
 }
 
-impl Env {
+impl Sim {
     pub fn new(plan: Plan, rng: Rng, traced: bool) -> Self {
         Self {
             oracle: Oracle::new(&plan),
             plan,
             now_ms: 0,
             rng,
-            is_calm: false,
+            faults_are_over: false,
             is_at_rest: false,
             progress: Progress::default(),
             trace: traced.then(Vec::new),
-            cut_until_ms: Default::default(),
+            controller: None,
+            cuts: Default::default(),
+            asleep_until_ms: [i64::MAX; MOST_NODES],
             agenda: BinaryHeap::new(),
             events: Vec::new(),
             last_id: 0,
@@ -82,6 +94,10 @@ impl Env {
     pub fn schedule(&mut self, at_ms: i64, event: Event) {
         (self.agenda).push(Reverse((at_ms.max(self.now_ms), self.events.len())));
         self.events.push(Some(Box::new(event)));
+    }
+
+    pub fn next_event_ms(&self) -> i64 {
+        self.agenda.peek().expect("an inspection is always due").0.0
     }
 
     /// Moves the clock to the next event.
@@ -118,37 +134,49 @@ impl Env {
     }
 
     /// True so many times in 1000, while the faults last.
-    pub fn mishap(&mut self, chance: u32) -> bool {
-        !self.is_calm && self.rng.u32(..1000) < chance
+    pub fn chance(&mut self, chance: u32) -> bool {
+        !self.faults_are_over && self.rng.u32(..1000) < chance
     }
 
     pub fn cut(&mut self, from: NodeId, to: NodeId, until_ms: i64) {
-        self.cut_until_ms[place_of(from)][place_of(to)] = until_ms;
+        self.cuts[place_of(from)][place_of(to)] = self.now_ms..until_ms;
+    }
+
+    /// For how long no other node has reached `node`.
+    pub fn isolated_ms(&self, node: NodeId) -> i64 {
+        let others = (0..self.plan.nodes).map(node_at).filter(|it| *it != node);
+        let cut_ms = |other| match self.reaches(other, node) {
+            true => 0,
+            false => self.now_ms - self.cuts[place_of(other)][place_of(node)].start,
+        };
+        others.map(cut_ms).min().unwrap_or(0)
+    }
+
+    pub fn is_awake(&self, node: NodeId) -> bool {
+        self.asleep_until_ms[place_of(node)] <= self.now_ms
+    }
+
+    /// Whether both nodes run, and each reaches the other.
+    pub fn are_connected(&self, a: NodeId, b: NodeId) -> bool {
+        self.is_awake(a) && self.is_awake(b) && self.reaches(a, b) && self.reaches(b, a)
     }
 
     pub fn reaches(&self, from: NodeId, to: NodeId) -> bool {
-        self.is_calm || self.cut_until_ms[place_of(from)][place_of(to)] <= self.now_ms
+        self.faults_are_over || self.cuts[place_of(from)][place_of(to)].end <= self.now_ms
     }
 
     /// Clients reach every node, so that a leader that is cut off goes on taking writes.
     pub fn send(&mut self, from: Party, to: Party, message: Message) {
         let is_cut = matches!((from, to), (Party::Node(a), Party::Node(b)) if !self.reaches(a, b));
-        if is_cut || self.mishap(self.plan.lost) {
+        if is_cut || self.chance(self.plan.lost) {
             trace!(self, "{from} -x {to} {message}");
             return;
         }
-        let is_unique = matches!(
-            message,
-            Message::Call {
-                may_be_duplicated: false,
-                ..
-            }
-        );
-        if !is_unique && self.mishap(self.plan.duplicated) {
+        if message.may_be_duplicated() && self.chance(self.plan.duplicated) {
             let (at_ms, message) = (self.within(LONGEST_DELAY_MS), message.clone());
             self.schedule(at_ms, Event::Arrival { from, to, message });
         }
-        let is_delayed = self.mishap(self.plan.delayed);
+        let is_delayed = self.chance(self.plan.delayed);
         let at_ms = self.within(if is_delayed { LONGEST_DELAY_MS } else { 12 });
         self.schedule(at_ms, Event::Arrival { from, to, message });
     }
@@ -160,14 +188,4 @@ pub fn node_at(place: usize) -> NodeId {
 
 pub fn place_of(node: NodeId) -> usize {
     node.0 as usize - 1
-}
-
-/// Runs an operation on a simulated disk, which yields but never waits.
-pub fn finish<T>(future: impl Future<Output = T>) -> T {
-    let (mut future, mut context) = (pin!(future), Context::from_waker(Waker::noop()));
-    loop {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
-            return output;
-        }
-    }
 }

@@ -1,0 +1,271 @@
+//! The surroundings that the simulator gives the real replica managers.
+
+use std::io;
+use std::rc::{Rc, Weak};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use futures_lite::{FutureExt, future};
+use futures_util::future::join_all;
+use hayase::clock::Time;
+use hayase::coordinator::transaction::TopicPartitionSet;
+use hayase::metadata::{ClusterImage, Command, ImageVersion, Outcome};
+use hayase::partition::{CommandError, Environment, Managers, ReplicaEvent};
+use hayase::protocol::batch::Marker;
+use hayase::protocol::{ErrorCode, NodeId, PartitionId};
+use hayase::runtime::{Permit, Semaphore, oneshot};
+use hayase::storage::sim::SimDisk;
+use kafka_protocol::messages::{FetchRequest, FetchResponse};
+
+use super::{Manager, Process};
+use crate::coordinators::{self, Call};
+use crate::message::{Message, Party, Position, Request, Response};
+use crate::progress::Step;
+use crate::quorum::wire_name;
+use crate::sim::trace;
+
+pub struct SimEnvironment {
+    process: Weak<Process>,
+    manager_index: usize,
+}
+
+pub struct PeerConnection {
+    node: NodeId,
+    next: Position,
+    timeout_ms: i64,
+}
+
+fn whole_ms(duration: Duration) -> i64 {
+    i64::try_from(duration.as_micros().div_ceil(1000)).unwrap_or(i64::MAX)
+}
+
+impl SimEnvironment {
+    pub fn new(process: &Rc<Process>, manager_index: usize) -> Self {
+        Self {
+            process: Rc::downgrade(process),
+            manager_index,
+        }
+    }
+
+    fn process(&self) -> Rc<Process> {
+        self.process.upgrade().unwrap()
+    }
+
+    fn one_in(&self, count: u8) -> bool {
+        self.process().machine.sim.borrow_mut().rng.u8(..count) == 0
+    }
+}
+
+impl Environment for SimEnvironment {
+    type Disk = SimDisk;
+    type Manager = Manager;
+    type Placement = Arc<ClusterImage>;
+    /// A connection and a partition.
+    type FetchWaker = (u64, PartitionId);
+    type Peer = PeerConnection;
+
+    fn disk(&self) -> SimDisk {
+        self.process().machine.disk.clone()
+    }
+
+    fn now(&self) -> Time {
+        let process = self.process();
+        (process.machine.clocks.borrow()).now(process.id, self.steady_ms())
+    }
+
+    fn steady_ms(&self) -> i64 {
+        self.process().executor.now_ms()
+    }
+
+    fn instant(&self) -> Instant {
+        static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+        *ORIGIN + Duration::from_millis(self.steady_ms() as u64)
+    }
+
+    fn sleep(&self, duration: Duration) -> impl Future<Output = ()> {
+        self.process().executor.sleep(whole_ms(duration))
+    }
+
+    fn random_seed(&self) -> u64 {
+        self.process().machine.sim.borrow_mut().rng.u64(..)
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.process().executor.spawn(task);
+    }
+
+    fn spawn_background(&self, task: impl Future<Output = ()> + 'static) {
+        self.spawn(task);
+    }
+
+    async fn yield_if_needed(&self) {
+        if self.one_in(8) {
+            future::yield_now().await;
+        }
+    }
+
+    async fn compute<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
+        self.sleep(Duration::from_millis(5)).await;
+        job()
+    }
+
+    async fn call_managers<T: Send + 'static, F: Future<Output = T> + 'static>(
+        &self,
+        targets: Managers,
+        work: impl FnOnce(Rc<Manager>) -> F + Clone + Send + 'static,
+    ) -> Vec<T> {
+        let process = self.process();
+        let all = process.managers.get().unwrap();
+        let indexes = match targets {
+            Managers::First => 0..=0,
+            Managers::OwnerOf(id) => process.manager_index(id)..=process.manager_index(id),
+            Managers::All => 0..=all.len() - 1,
+        };
+        let calls = indexes.map(|index| {
+            let ((reply, answer), manager, work) = (oneshot(), all[index].clone(), work.clone());
+            // Another thread may be busy.
+            let delay =
+                (index != self.manager_index && self.one_in(4)).then(|| process.executor.sleep(2));
+            self.spawn(async move {
+                if let Some(delay) = delay {
+                    delay.await;
+                }
+                reply.send(work(manager).await);
+            });
+            answer
+        });
+        let mut results = Vec::new();
+        for call in Vec::from_iter(calls) {
+            results.push(call.await.unwrap());
+        }
+        results
+    }
+
+    fn place(&self, image: &Arc<ClusterImage>) -> Arc<ClusterImage> {
+        let process = self.process();
+        if process.disk_operations_in_flight.get() > 0 {
+            (process.machine.sim.borrow_mut().progress).note(Step::MetadataInsideWrite);
+        }
+        image.clone()
+    }
+
+    fn owns(&self, image: &Arc<ClusterImage>, id: PartitionId) -> bool {
+        let process = self.process();
+        process.manager_index(id) == self.manager_index
+            && (image.partition(id)).is_some_and(|(_, state)| state.replicas.contains(&process.id))
+    }
+
+    fn publish(&self, image: Arc<ClusterImage>) {
+        if self.manager_index == 0 {
+            self.process().applied.set(image.version());
+        }
+    }
+
+    async fn next_image(&self, current: &Arc<ClusterImage>) -> Arc<ClusterImage> {
+        let process = self.process();
+        let is_newer = || process.metadata_version() > current.version();
+        process.changed.wait_until(is_newer).await;
+        process.image.borrow().clone().unwrap()
+    }
+
+    async fn submit(&self, command: Command) -> Result<(Outcome, ImageVersion), CommandError> {
+        self.process().submit(command).await
+    }
+
+    fn broker_epoch(&self) -> i64 {
+        self.process().broker_epoch.get().unwrap()
+    }
+
+    fn metadata_confirmed_ms(&self) -> i64 {
+        self.process().confirmed_ms.get()
+    }
+
+    async fn open_peer(&self, node: NodeId, timeout: Duration) -> io::Result<PeerConnection> {
+        let connection = self.process().new_id();
+        Ok(PeerConnection {
+            node,
+            next: Position {
+                connection,
+                number: 0,
+            },
+            timeout_ms: whole_ms(timeout),
+        })
+    }
+
+    async fn read_from_peer(
+        &self,
+        peer: &mut PeerConnection,
+        request: &FetchRequest,
+    ) -> io::Result<FetchResponse> {
+        let request = Request::Fetch(request.clone(), peer.next);
+        peer.next.number += 1;
+        let response = self
+            .process()
+            .call(peer.node, request, peer.timeout_ms)
+            .await;
+        match response.map(Rc::try_unwrap) {
+            Some(Ok(Response::Fetched(response))) => Ok(response),
+            Some(Err(duplicated)) => match &*duplicated {
+                Response::Fetched(response) => Ok(response.clone()),
+                _ => Err(io::ErrorKind::ConnectionRefused.into()),
+            },
+            Some(Ok(_)) => Err(io::ErrorKind::ConnectionRefused.into()),
+            None => Err(io::ErrorKind::TimedOut.into()),
+        }
+    }
+
+    async fn fetch_from_leader(
+        &self,
+        peer: &mut PeerConnection,
+        request: &FetchRequest,
+        interrupt: impl Future<Output = ()>,
+    ) -> io::Result<(FetchResponse, Permit)> {
+        let (leader, connection) = (Party::Node(peer.node), peer.next.connection);
+        let interrupted = async {
+            interrupt.await;
+            self.process().send(leader, Message::Interrupt(connection));
+            std::future::pending().await
+        };
+        let response = self.read_from_peer(peer, request).or(interrupted).await?;
+        Ok((response, Semaphore::new(1).acquire(1).await))
+    }
+
+    async fn write_marker(
+        &self,
+        leader: NodeId,
+        marker: Marker,
+        partitions: &TopicPartitionSet,
+    ) -> Vec<Result<(), ErrorCode>> {
+        let process = &self.process();
+        let write = async |name| {
+            let partition = (0..coordinators::PARTITIONS).find(|&it| wire_name(it) == name);
+            let result = process
+                .call_node(leader, partition.unwrap(), Call::Marker(marker))
+                .await;
+            if result.is_err() {
+                (process.machine.sim.borrow_mut().progress).note(Step::MarkerRepeated);
+            }
+            result
+        };
+        join_all(partitions.iter().cloned().map(|name| write(name))).await
+    }
+
+    fn wake(&self, (connection, id): (u64, PartitionId)) {
+        self.process().fetch_sessions.wake(connection, id);
+    }
+
+    fn record(&self, event: ReplicaEvent) {
+        let step = match event {
+            ReplicaEvent::DamageFound => Step::DamageFound,
+            ReplicaEvent::Mended => Step::Mended,
+            _ => return,
+        };
+        let process = self.process();
+        let sim = &mut *process.machine.sim.borrow_mut();
+        trace!(sim, "n{}: {step:?}", process.id);
+        sim.progress.note(step);
+        if matches!(step, Step::DamageFound) {
+            sim.oracle.note_damage_found(process.id);
+        }
+    }
+}
