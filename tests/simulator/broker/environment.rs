@@ -247,7 +247,7 @@ impl Environment for SimEnvironment {
             }
             result
         };
-        join_all(partitions.iter().cloned().map(|name| write(name))).await
+        join_all(partitions.iter().cloned().map(write)).await
     }
 
     fn wake(&self, (connection, id): (u64, PartitionId)) {
