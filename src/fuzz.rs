@@ -18,6 +18,7 @@ pub const RECOVERY: Target = Target {
         0 => group::fuzz::run(&records(input)),
         1 => transaction::fuzz::run(&records(input)),
         2 => storage::fuzz::read_standalone_files(input),
+        4 => storage::journal::fuzz::read_frames(input),
         _ => storage::fuzz::recover(input),
     },
     seeds: || {
@@ -26,6 +27,7 @@ pub const RECOVERY: Target = Target {
             transaction::fuzz::seeds(),
             storage::fuzz::standalone_file_seeds(),
             storage::fuzz::mutation_seeds(),
+            storage::journal::fuzz::seeds(),
         ];
         let with_selector = |(part, seeds): (u8, Vec<Vec<u8>>)| {
             (seeds.into_iter()).map(move |seed| [&[part][..], &seed].concat())

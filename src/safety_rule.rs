@@ -36,6 +36,13 @@ pub enum SafetyRule {
     /// A follower that returns to a compacted log keeps nothing above its high watermark.
     RefetchAboveHighWatermark,
 
+    /// A write in the journal is not durable before the writes below it are.
+    JournalAfterFsync,
+    /// A journal file is reused only when its logs are flushed.
+    FlushBeforeReuse,
+    /// A record is replayed only under the marker that it was written under.
+    JournalMarkers,
+
     /// A batch with the sequence numbers of a recent one is a duplicate only with the same contents.
     RetryChecksum,
     /// Any other batch with used sequence numbers is a duplicate only if the log has its records.

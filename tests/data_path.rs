@@ -54,8 +54,9 @@ fn bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
     broker: &hayase::Broker,
 ) {
     let mut client = Client::connect(broker.address());
+    // Both sizes are too large for the journal.
     // The topics alternate between the shards, so this covers a local and a remote partition.
-    let few = ["a", "b"].map(|topic| cost_of_a_round(&mut client, topic, 1000));
+    let few = ["a", "b"].map(|topic| cost_of_a_round(&mut client, topic, 3000));
     let between = broker.counters();
     let many = ["c", "d"].map(|topic| cost_of_a_round(&mut client, topic, 10_000));
     let Counters {
@@ -63,7 +64,7 @@ fn bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
         ring_splice_bytes,
         ..
     } = broker.counters();
-    println!("allocations and their bytes: {few:?} for 1,000 records, {many:?} for 10,000");
+    println!("allocations and their bytes: {few:?} for 3,000 records, {many:?} for 10,000");
     for (few, many) in few.into_iter().zip(many) {
         assert!(many.0 <= few.0 + 4 && many.1 < 64 * 1024);
     }

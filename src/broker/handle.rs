@@ -287,6 +287,7 @@ impl Broker {
                     .refuse_while(control.refuses_clients(), copies),
             );
         }
+        self.data_dir.upgrade_format().map_err(error)?;
         self.data_dir.clear_clean_shutdown().map_err(error)?;
         let view = Arc::new(View::unplaced(self.node.control.images().borrow().clone()));
         for (index, thread) in self.shards.iter().enumerate() {

@@ -5,14 +5,17 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
+use super::output::print_note;
 use crate::coordinator::group::record::GroupRecord;
 use crate::metadata::{ClusterImage, OFFSETS_TOPIC};
+use crate::partition::replay_all;
 use crate::protocol::batch::Batch;
 use crate::protocol::{NodeId, Offset, PartitionId, TopicId};
 use crate::runtime::{self, IoMode, RingDisk, ShardThread};
 use crate::storage::folder::partition_name;
+use crate::storage::journal::Replay;
 use crate::storage::repair::RepairInput;
-use crate::storage::synced::PreviousSyncedOffsets;
+use crate::storage::synced::{PreviousSyncedOffsets, SyncedOffsets};
 use crate::storage::{Checkpoint, DamageMap, DataDir, LogError, checkpoint};
 
 /// A committed offset that is further beyond a log than this was never given out.
@@ -29,19 +32,66 @@ pub(super) struct OfflineReplica {
     pub committed: Offset,
 }
 
+/// What to do with the journal of a broker that has crashed.
+pub(super) enum JournalUse {
+    Ignore,
+    /// These partitions give up the records that the disk cannot read.
+    Replay {
+        gives_up: Vec<PartitionId>,
+    },
+}
+
 /// Also returns a shard on which the logs can be read.
 pub(super) fn inspect(
     data_dir: &DataDir,
     image: ClusterImage,
     wanted: Vec<PartitionName>,
+    journal: JournalUse,
 ) -> io::Result<(ShardThread, Vec<OfflineReplica>)> {
     let core = runtime::allowed_cores()[0];
     let shard = ShardThread::start("logs".into(), core, IoMode::Auto).map_err(io::Error::other)?;
     let (dir, node) = (data_dir.path().to_owned(), data_dir.node());
     let is_clean = data_dir.clean_shutdown_epoch().is_some();
-    let gather = move || async move { gather(&dir, &image, node, is_clean, wanted).await };
+    let gather = move || async move {
+        if let JournalUse::Replay { gives_up } = journal {
+            replay(&dir, &image, node, &gives_up).await?;
+        } else if Replay::has_journal(&RingDisk, &dir).await? {
+            print_note(format_args!(
+                "the broker did not stop cleanly, and its last writes may be only in its journal. \
+                 A start of the broker or --execute replays that"
+            ));
+        }
+        gather(&dir, &image, node, is_clean, wanted).await
+    };
     let replicas = shard.block_on(gather).map_err(io::Error::other)?;
     Ok((shard, replicas))
+}
+
+/// A log that fails keeps its journal marker, and so refuses to be repaired.
+async fn replay(
+    dir: &Path,
+    image: &ClusterImage,
+    node: NodeId,
+    gives_up: &[PartitionId],
+) -> Result<(), LogError> {
+    let mut replay = replay_all(RingDisk, dir, image, node).await?;
+    for (id, error) in replay.accept_unreadable(gives_up) {
+        let name = image
+            .partition(id)
+            .map(|(topic, _)| partition_name(&topic.name, id.index));
+        let name = name.unwrap_or_default();
+        print_note(format_args!(
+            "{name} may have lost its last records, whose offsets will then be reused: {error}"
+        ));
+    }
+    let synced = SyncedOffsets::new(RingDisk, dir, 0);
+    (replay.durable_ends()).for_each(|(id, end)| synced.record_lazily(id, end));
+    // On a full disk the evidence is lost, but the repair must go on.
+    let _ = synced.sync().await;
+    for (_, error) in replay.finish().await {
+        print_note(format_args!("cannot replay the journal: {error}"));
+    }
+    replay.remove_files(|_| true).await.map(drop)
 }
 
 async fn gather(

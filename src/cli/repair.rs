@@ -6,11 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Failure;
-use super::offline::{self, OfflineReplica, PartitionName};
+use super::offline::{self, JournalUse, OfflineReplica, PartitionName};
 use super::output::{Output, Stop, counted, ids, with_output};
 use crate::escape::escaped;
 use crate::metadata::ClusterImage;
-use crate::protocol::{NodeId, Offset};
+use crate::protocol::{NodeId, Offset, PartitionId};
 use crate::quorum::QuorumRecovery;
 use crate::runtime::{RingDisk, now_ms};
 use crate::storage::folder::FolderName;
@@ -53,6 +53,7 @@ struct RepairReport {
     in_doubt: Vec<String>,
     next_offset: Offset,
     kept: Vec<PathBuf>,
+    needs_replay: bool,
 }
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
@@ -60,17 +61,27 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     let unreadable = |error| Failure::new(format!("cannot read the metadata: {error}"));
     let image = QuorumRecovery::plan(&data_dir).map_err(unreadable)?.before;
     let wanted = wanted(&args, &image, data_dir.node())?;
+    let is_ours = |has_peers: bool| !has_peers || !args.partitions.is_empty();
+    let mut journal = JournalUse::Ignore;
     if args.execute {
         check_owner(&data_dir.metadata_path())?;
+        let ids = wanted.iter().filter_map(|(name, index)| {
+            let (topic, index) = (image.topic(name)?.id, *index);
+            let (_, state) = image.partition(PartitionId { topic, index })?;
+            is_ours(state.replicas.len() > 1).then_some(PartitionId { topic, index })
+        });
+        let gives_up = ids.collect();
+        journal = JournalUse::Replay { gives_up };
     }
-    let (shard, replicas) = offline::inspect(&data_dir, image, wanted).map_err(Failure::new)?;
+    let (shard, replicas) =
+        offline::inspect(&data_dir, image, wanted, journal).map_err(Failure::new)?;
     with_output(|out| {
         let (mut to_accept, mut failed, count) = (0, 0, replicas.len());
         for mut replica in replicas {
             let known = &mut replica.known;
             known.least_next_offset = Offset(args.next_offset.unwrap_or(0));
             known.commits_in_doubt = args.commit_in_doubt;
-            let is_ours = replica.peers.is_empty() || !args.partitions.is_empty();
+            let is_ours = is_ours(!replica.peers.is_empty());
             let executes = args.execute && is_ours;
             if executes && !replica.peers.is_empty() {
                 // Without the clean-shutdown marker, the cluster does not treat this log as
@@ -175,6 +186,7 @@ async fn repair(
         ),
         next_offset: repair.next_offset,
         kept,
+        needs_replay: repair.needs_replay,
     }))
 }
 
@@ -197,6 +209,9 @@ fn print(
     }
     for transaction in &report.in_doubt {
         writeln!(out, "  {transaction}")?;
+    }
+    if report.needs_replay {
+        writeln!(out, "  The journal may still hold some of this.")?;
     }
     writeln!(out, "  The next record gets offset {}.", report.next_offset)?;
     for kept in &report.kept {

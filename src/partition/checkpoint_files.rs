@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::folders::PartitionName;
 use crate::metadata::ClusterImage;
-use crate::protocol::Offset;
+use crate::protocol::{Offset, PartitionId};
 use crate::runtime::{Disk, Semaphore, Signal};
 use crate::storage::checkpoint::{FILES, HIGH_WATERMARKS, LOG_STARTS, RECOVERY_POINTS};
 use crate::storage::synced::PreviousSyncedOffsets;
@@ -74,20 +74,24 @@ impl<D: Disk> CheckpointFiles<D> {
         }
         let synced_offsets = PreviousSyncedOffsets::read(self.disk.clone(), &self.data_dir).await;
         let synced_offsets = synced_offsets.map_err(io::Error::other)?;
-        let file = &mut self.files.borrow_mut()[RECOVERY_POINTS];
-        file.is_dirty = is_missing;
+        self.files.borrow_mut()[RECOVERY_POINTS].is_dirty = is_missing;
         for (&id, &synced) in &synced_offsets.offsets {
-            if let Some((topic, _)) = image.partition(id) {
-                let name = (topic.name.to_string(), id.index);
-                let known = file.entries.entry(name).or_default();
-                file.is_dirty |= synced > *known;
-                *known = synced.max(*known);
-            }
+            self.raise_recovery_point(image, id, synced);
         }
         Ok(LoadedCheckpoints {
             is_missing,
             synced_offsets,
         })
+    }
+
+    pub fn raise_recovery_point(&self, image: &ClusterImage, id: PartitionId, synced: Offset) {
+        if let Some((topic, _)) = image.partition(id) {
+            let file = &mut self.files.borrow_mut()[RECOVERY_POINTS];
+            let name = (topic.name.to_string(), id.index);
+            let known = file.entries.entry(name).or_default();
+            file.is_dirty |= synced > *known;
+            *known = synced.max(*known);
+        }
     }
 
     /// Writes what the start has learnt, before any log opens. A full disk must not stop the start.

@@ -18,7 +18,7 @@ use crate::replication::IsrProposal;
 use crate::runtime::{Receiver, Semaphore, Sender, Signal, oneshot};
 use crate::safety_rule::SafetyRule;
 use crate::storage::LogError;
-use crate::storage::synced::SyncedOffsets;
+use crate::storage::journal::{Journal, JournalLimits};
 
 const CONCURRENT_OPENS: usize = 8;
 const CONCURRENT_MENDS: usize = 4;
@@ -40,6 +40,7 @@ pub struct ManagerConfig {
     pub count: usize,
     /// This manager's part of the memory budget for compaction.
     pub compaction_bytes: usize,
+    pub journal: JournalLimits,
     pub shared: Arc<SharedState>,
 }
 
@@ -83,6 +84,14 @@ pub(super) enum CheckpointWrite {
 
 pub(super) type CheckpointRequest = (CheckpointWrite, Sender<Result<(), LogError>>);
 
+/// A replica that waits for the journals to be replayed into its folder.
+pub(super) struct ReplayRequest {
+    pub id: PartitionId,
+    pub folder: PathBuf,
+    /// Gets the offset below which the log was durable, and the outcome.
+    pub done: Sender<(Offset, Result<(), LogError>)>,
+}
+
 /// The work that replicas hand to their manager's background tasks.
 #[derive(Default)]
 pub(super) struct Queues {
@@ -100,6 +109,7 @@ pub(super) struct Queues {
 pub(super) struct Context<E: Environment> {
     pub env: E,
     pub config: ManagerConfig,
+    pub journal: Rc<Journal<E::Disk>>,
     pub queues: Queues,
     pub image_changed: Signal,
     /// Held while a log is opened or closed.
@@ -108,15 +118,24 @@ pub(super) struct Context<E: Environment> {
     pub mends: Semaphore,
     /// Held while a log is searched for the original of a retried batch.
     pub retry_searches: Semaphore,
+    /// Held while the journals are replayed into logs that have failed.
+    pub replays: Semaphore,
+    pub replay_requests: RefCell<Vec<ReplayRequest>>,
     image: RefCell<Arc<ClusterImage>>,
-    synced_offsets: SyncedOffsets<E::Disk>,
     has_unsynced_offsets: Cell<bool>,
 }
 
 impl<E: Environment> Context<E> {
     pub fn new(env: E, config: ManagerConfig, image: Arc<ClusterImage>) -> Self {
+        let seed = env.random_seed();
         Self {
-            synced_offsets: SyncedOffsets::new(env.disk(), &config.data_dir, config.index),
+            journal: Rc::new(Journal::new(
+                env.disk(),
+                &config.data_dir,
+                config.index,
+                config.journal,
+                seed,
+            )),
             has_unsynced_offsets: Cell::new(false),
             env,
             config,
@@ -125,6 +144,8 @@ impl<E: Environment> Context<E> {
             opens: Semaphore::new(CONCURRENT_OPENS),
             mends: Semaphore::new(CONCURRENT_MENDS),
             retry_searches: Semaphore::new(1),
+            replays: Semaphore::new(1),
+            replay_requests: RefCell::default(),
             image: RefCell::new(image),
         }
     }
@@ -176,14 +197,22 @@ impl<E: Environment> Context<E> {
     /// Call after each fsync of a log, before any write that it covers is acknowledged.
     pub async fn record_synced_offset(self: &Rc<Self>, id: PartitionId, synced: Offset) {
         if SafetyRule::SyncedOffsets.holds() {
-            warn_of_failure(self.synced_offsets.record(id, synced).await);
+            warn_of_failure(self.journal.synced_offsets.record(id, synced).await);
+            self.schedule_sync_of_offsets();
+        }
+    }
+
+    /// Call when the journal has made more of a log durable.
+    pub fn record_journaled_offset(self: &Rc<Self>, id: PartitionId, durable: Offset) {
+        if SafetyRule::SyncedOffsets.holds() {
+            self.journal.synced_offsets.record_lazily(id, durable);
             self.schedule_sync_of_offsets();
         }
     }
 
     /// Call when a partition's folder is removed or set aside.
     pub async fn forget_synced_offset(self: &Rc<Self>, id: PartitionId) {
-        warn_of_failure(self.synced_offsets.forget(id).await);
+        warn_of_failure(self.journal.synced_offsets.forget(id).await);
         self.schedule_sync_of_offsets();
     }
 
@@ -193,14 +222,14 @@ impl<E: Environment> Context<E> {
             self.env.spawn(async move {
                 context.env.sleep(SYNCED_OFFSETS_DELAY).await;
                 context.has_unsynced_offsets.set(false);
-                warn_of_failure(context.synced_offsets.sync().await);
+                warn_of_failure(context.journal.synced_offsets.sync().await);
             });
         }
     }
 }
 
 /// The records are on disk either way, so a failure only weakens the checks of the next recovery.
-fn warn_of_failure(result: Result<(), LogError>) {
+pub(super) fn warn_of_failure(result: Result<(), LogError>) {
     if let Err(error) = result {
         warn_throttled!("cannot note how far a log is synced: {error}");
     }

@@ -1,6 +1,7 @@
 //! Makes writes durable: the fsync loop of an open log, and the loop that flushes rolled segments.
 //!
-//! One fsync is in flight beside the writes, and covers every write that ended before it began.
+//! One sync is in flight beside the writes, and covers every write that ended before it began. It is a
+//! wait for the journal if that has all those writes, and otherwise an fsync of the log.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -13,9 +14,10 @@ use super::context::CheckpointWrite;
 use super::env::Environment;
 use super::open_log::{OpenLog, Replication};
 use super::state::Partition;
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, Offset};
 use crate::replication::SYNC_NOW;
 use crate::runtime::{Signal, oneshot};
+use crate::storage::{Log, LogError};
 
 /// The backoff after a rolled segment could not be flushed because the disk is full.
 const DISK_FULL_BACKOFF: Duration = Duration::from_secs(1);
@@ -80,17 +82,15 @@ impl<'a, E: Environment> Flusher<'a, E> {
     async fn sync(&self) -> bool {
         let (partition, open) = (self.partition, self.open);
         partition.step(open, Replication::handle_sync_started);
-        let result = Box::pin(open.log.flush()).await;
-        match &result {
-            Ok(synced) => {
-                Box::pin(
-                    partition
-                        .context
-                        .record_synced_offset(partition.id, *synced),
-                )
-                .await;
-                partition.step(open, |it| it.handle_synced(*synced));
+        let result = match open.log.wait_for_journal().await {
+            Some(durable) => {
+                (partition.context).record_journaled_offset(partition.id, durable);
+                Ok(durable)
             }
+            None => Box::pin(flush_and_record(partition, &open.log)).await,
+        };
+        match &result {
+            Ok(synced) => partition.step(open, |it| it.handle_synced(*synced)),
             Err(error) => error!("cannot sync {partition}: {error}"),
         }
         self.check_for_rolled_segments();
@@ -158,6 +158,22 @@ impl<'a, E: Environment> Flusher<'a, E> {
     }
 }
 
+async fn flush_and_record<E: Environment>(
+    partition: &Partition<E>,
+    log: &Log<E::Disk>,
+) -> Result<Offset, LogError> {
+    let synced = log.flush().await?;
+    // A replica that has stopped meanwhile may have given up its slot.
+    if (partition.log()).is_ok_and(|open| std::ptr::eq(&*open, log)) {
+        let durable = log.checkpoint().recovery_point;
+        (partition
+            .context
+            .record_synced_offset(partition.id, durable))
+        .await;
+    }
+    Ok(synced)
+}
+
 /// Starts an fsync of the log as it is now, in any role. The future waits for it.
 pub(super) fn sync_on_request<E: Environment>(
     partition: &Rc<Partition<E>>,
@@ -167,13 +183,16 @@ pub(super) fn sync_on_request<E: Environment>(
     partition.env().spawn(async move {
         let flush = async {
             let log = owned.log()?;
-            log.flush().await.map(drop).map_err(|error| {
-                if log.has_failed() {
-                    error!("cannot sync {owned}: {error}");
-                    owned.report_log_error(&error);
-                }
-                error.code()
-            })
+            flush_and_record(&owned, &log)
+                .await
+                .map(drop)
+                .map_err(|error| {
+                    if log.has_failed() {
+                        error!("cannot sync {owned}: {error}");
+                        owned.report_log_error(&error);
+                    }
+                    error.code()
+                })
         };
         done.send(flush.await);
     });

@@ -13,7 +13,7 @@
 //! | `task` | The task that takes one replica through its life cycle |
 //! | `coordinators` | The group and transaction coordinators of the internal topics |
 //! | `manager` | The map of replicas, and the entry points for requests |
-//! | `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
+//! | `journal`, `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
 //! | `reconcile` | Start, stop, and applying metadata to all managers |
 
 mod append;
@@ -29,6 +29,7 @@ mod fetcher;
 mod flush;
 mod folders;
 mod follow;
+mod journal;
 mod lifecycle;
 mod maintenance;
 mod manager;
@@ -37,6 +38,7 @@ mod open_log;
 mod read;
 mod reconcile;
 mod rejected_batches;
+mod replay;
 mod retention;
 mod state;
 mod task;
@@ -58,6 +60,7 @@ pub use self::read::{
 };
 pub use self::reconcile::{start, stop};
 pub use self::rejected_batches::TopicKey;
+pub use self::replay::replay_all;
 pub use self::retention::delete_records;
 pub use self::state::Partition;
 pub use self::verification::VerificationGuard;

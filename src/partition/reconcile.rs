@@ -22,11 +22,14 @@ use super::folders::PartitionName;
 use super::lifecycle::{CloseOutcome, Origin, StopMode};
 use super::manager::{FolderWork, ReplicaDelta, ReplicaManager};
 use super::state::Partition;
-use super::{checkpointer, controller_channel, fetcher, folders, maintenance, mend, task};
+use super::{
+    checkpointer, controller_channel, fetcher, folders, journal, maintenance, mend, replay, task,
+};
 use crate::metadata::{ClusterImage, ImageVersion};
 use crate::protocol::{Offset, PartitionId};
 use crate::runtime::oneshot;
 use crate::storage::Checkpoint;
+use crate::storage::journal::Replay;
 
 /// How long publishing an image waits for its work on folders, in a cluster and on a lone broker.
 const PUBLISH_TIMEOUT: Duration = Duration::from_millis(100);
@@ -82,6 +85,7 @@ where
         for partition in partitions {
             worst = worst.max(partition.wait_until_stopped().await);
         }
+        manager.context.journal.files.close().await;
         worst
     };
     let outcomes = first.env().call_managers(Managers::All, close_all).await;
@@ -96,6 +100,7 @@ where
 fn start_tasks<E: Environment<Manager = ReplicaManager<E>>>(manager: &Rc<ReplicaManager<E>>) {
     let (env, owned) = (manager.env(), manager.clone());
     controller_channel::start(manager);
+    journal::start(manager);
     env.spawn(fetcher::assign_partitions(manager.clone()));
     env.spawn(checkpointer::forward_requests(manager.clone()));
     env.spawn(async move {
@@ -107,7 +112,8 @@ fn start_tasks<E: Environment<Manager = ReplicaManager<E>>>(manager: &Rc<Replica
     });
 }
 
-/// Compares the folders and the checkpoint files with the replicas that `image` gives this broker.
+/// Replays the journals, and compares the folders and the checkpoint files with the replicas that
+/// `image` gives this broker.
 async fn find_origins<E: Environment>(
     first: &ReplicaManager<E>,
     image: &ClusterImage,
@@ -116,6 +122,16 @@ async fn find_origins<E: Environment>(
     let (checkpoints, node) = (&first.checkpoints, first.context.node_id());
     let loaded = checkpoints.load(image).await?;
     let found = folders::scan_log_dir(&first.context, image).await?;
+    let (disk, data_dir) = (first.env().disk(), &first.context.config.data_dir);
+    let has_journal = Replay::has_journal(&disk, data_dir).await;
+    let mut replayed = None;
+    if !clean_shutdown || has_journal.map_err(io::Error::other)? {
+        let replay = replay::replay_all(disk, data_dir, image, node).await;
+        (replayed
+            .insert(replay.map_err(io::Error::other)?)
+            .durable_ends())
+        .for_each(|(id, end)| checkpoints.raise_recovery_point(image, id, end));
+    }
     let (mut origins, mut lost) = (Origins::default(), HashSet::default());
     for topic in image.topics() {
         let states = (0..).zip(&topic.partitions);
@@ -140,6 +156,9 @@ async fn find_origins<E: Environment>(
     }
     (checkpoints.retain(|name| found.contains(name) || lost.contains(name))).await;
     checkpoints.finish_loading(loaded).await;
+    if let Some(replay) = replayed {
+        replay::finish(&first.context, replay).await;
+    }
     Ok(origins)
 }
 

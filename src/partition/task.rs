@@ -16,7 +16,7 @@ use super::follow::FollowerWriter;
 use super::lifecycle::{CloseOutcome, Lifecycle, Origin, StopMode};
 use super::open_log::{OpenLog, Replication};
 use super::state::Partition;
-use super::{folders, mend};
+use super::{folders, mend, replay};
 use crate::protocol::ErrorCode;
 use crate::replication::NO_EPOCH;
 use crate::runtime::{Receiver, Semaphore};
@@ -88,7 +88,7 @@ impl<E: Environment> ReplicaTask<E> {
         let is_new = !matches!(origin, Origin::Stored(..));
         let (mut backoff, mut has_reported) = (FIRST_BACKOFF, false);
         while !partition.is_stopping() {
-            let loss = match with_open_permit(partition, || open(partition, is_new)).await {
+            let loss = match replay_and_open(partition, is_new).await {
                 Ok(open) => {
                     (backoff, has_reported, self.was_just_mended) = (FIRST_BACKOFF, false, false);
                     self.serve(open).await
@@ -194,6 +194,20 @@ async fn with_open_permit<E: Environment, F: Future>(
     Box::pin(work()).await
 }
 
+async fn replay_and_open<E: Environment>(
+    partition: &Partition<E>,
+    is_new: bool,
+) -> Result<Rc<OpenLog<E::Disk>>, LogError> {
+    let open = || with_open_permit(partition, || open(partition, is_new));
+    match open().await {
+        Err(LogError::NeedsReplay) if !partition.is_stopping() => {
+            Box::pin(replay::replay(partition)).await?;
+            open().await
+        }
+        opened => opened,
+    }
+}
+
 async fn open<E: Environment>(
     partition: &Partition<E>,
     is_new: bool,
@@ -202,21 +216,7 @@ async fn open<E: Environment>(
     if is_new {
         context.write_checkpoints(CheckpointWrite::IfStale).await?;
     }
-    // Whatever happens below, the folder is no longer as a clean shutdown left it.
-    let checkpoint = partition.last_checkpoint.get();
-    partition.last_checkpoint.set(Checkpoint {
-        clean_shutdown: false,
-        ..checkpoint
-    });
-    let opened = Log::open(
-        context.env.disk(),
-        partition.folder(),
-        partition.id.topic,
-        partition.config(),
-        checkpoint,
-        context.timestamp_ms(),
-    );
-    let opened = opened.await;
+    let opened = open_folder(partition).await;
     if let Err(LogError::OtherTopic(id)) = opened {
         let (name, index) = (&partition.topic, partition.id.index);
         let is_deleted = context.image().was_deleted(id);
@@ -224,14 +224,15 @@ async fn open<E: Environment>(
             warn!("cannot clear away the folder {partition}: {error}");
         }
     }
-    let log = opened?;
+    let mut log = opened?;
+    log.use_journal(context.journal.clone(), partition.id.index);
     // A false epoch would win an election, and have the other replicas truncate their logs to it.
     // The metadata is no older than the log: a broker opens none before it has seen its registration.
     if SafetyRule::EpochCheckOnOpen.holds() {
         log.verify_epochs(partition.leader_epoch()).await?;
     }
     log.flush_recovered().await?;
-    if log.recovery_point() > checkpoint.recovery_point {
+    if log.recovery_point() > partition.checkpoint().recovery_point {
         (context.record_synced_offset(partition.id, log.recovery_point())).await;
     }
     let replication = Replication::new(
@@ -244,6 +245,24 @@ async fn open<E: Environment>(
     let open = Rc::new(OpenLog::new(log, replication));
     take_role(partition, &open).await;
     Ok(open)
+}
+
+async fn open_folder<E: Environment>(partition: &Partition<E>) -> Result<Log<E::Disk>, LogError> {
+    // Whatever happens below, the folder is no longer as a clean shutdown left it.
+    let checkpoint = partition.last_checkpoint.get();
+    partition.last_checkpoint.set(Checkpoint {
+        clean_shutdown: false,
+        ..checkpoint
+    });
+    let opened = Log::open(
+        partition.env().disk(),
+        partition.folder(),
+        partition.id.topic,
+        partition.config(),
+        checkpoint,
+        partition.context.timestamp_ms(),
+    );
+    opened.await
 }
 
 async fn close<E: Environment>(

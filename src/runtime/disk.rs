@@ -10,7 +10,21 @@
 use std::io;
 use std::path::Path;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::FileTail;
+
+/// The alignment of memory, positions and lengths that satisfies direct I/O on common devices.
+const DIRECT_ALIGN_BYTES: usize = 4096;
+
+/// An empty buffer that suits direct I/O for as long as it holds at most `capacity` bytes.
+pub fn aligned_buffer(capacity: usize) -> BytesMut {
+    let mut buffer = BytesMut::with_capacity(capacity + DIRECT_ALIGN_BYTES);
+    let padding = buffer.as_ptr().addr().wrapping_neg() % DIRECT_ALIGN_BYTES;
+    buffer.resize(padding, 0);
+    buffer.advance(padding);
+    buffer
+}
 
 /// How [`Disk::open`] treats the file. The file is always open for reading and writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +54,14 @@ pub trait Disk: Clone + 'static {
     /// The unit of atomic writes: a crash leaves a sector either written or unchanged.
     const SECTOR_BYTES: u64 = 512;
 
+    /// The unit of direct I/O.
+    const BLOCK_BYTES: usize = DIRECT_ALIGN_BYTES;
+
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
+
+    /// Opens a file that bypasses the page cache, where the file system allows that. It is read in
+    /// whole blocks, and written in whole blocks from an [`aligned_buffer`].
+    async fn open_direct(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
 
     /// Succeeds if the directory is already there.
     async fn create_dir(&self, path: &Path) -> io::Result<()>;
@@ -68,7 +89,10 @@ pub trait Disk: Clone + 'static {
 pub trait DiskFile: Clone + 'static {
     async fn size_bytes(&self) -> io::Result<u64>;
 
-    /// Reads `length` bytes, or fewer only where the file ends.
+    /// Appended bytes that are still to be written. Only reads take account of them.
+    fn tail(&self) -> &FileTail;
+
+    /// Reads `length` bytes, or fewer only where the file and its tail end.
     async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes>;
 
     /// Writes all of `parts`, back to back, without copying them. After an error any prefix of them
@@ -78,9 +102,15 @@ pub trait DiskFile: Clone + 'static {
     /// `fdatasync`. After an error the unsynced bytes may be gone, even if a retry succeeds.
     async fn sync_data(&self) -> io::Result<()>;
 
+    /// Writes `bytes` and makes them durable, in one operation.
+    async fn write_synced(&self, position: u64, bytes: Bytes) -> io::Result<()>;
+
     /// Also frees the space reserved past `size_bytes`.
     async fn truncate(&self, size_bytes: u64) -> io::Result<()>;
 
     /// Allocates space without changing the file's length. Only a hint: writes work without it.
     async fn reserve(&self, position: u64, length: u64) -> io::Result<()>;
+
+    /// Whether a write into reserved space cannot meet a full disk. On a copy-on-write file system it can.
+    async fn honours_reservations(&self) -> bool;
 }

@@ -4,9 +4,10 @@
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes, BytesMut};
 use io_uring::opcode;
@@ -14,8 +15,8 @@ use io_uring::types::{Fd, FsyncFlags};
 
 use super::blocking::{self, WorkerKind, unblock};
 use super::{
-    DirEntry, Disk, DiskFile, InFlight, IoMode, OpenMode, count, io_mode, ring, steady_ms,
-    write_vectored_at,
+    DirEntry, Disk, DiskFile, FileTail, InFlight, IoMode, OpenMode, aligned_buffer, count, io_mode,
+    overwrites_in_place, ring, steady_ms, write_vectored_at,
 };
 
 /// A buffered write on the ring costs two context switches to a kernel worker. Below this size
@@ -38,6 +39,9 @@ pub struct SharedFile(Arc<OpenFile>);
 struct OpenFile {
     /// `None` only while it is dropped.
     file: Option<File>,
+    is_direct: bool,
+    tail: FileTail,
+    honours_reservations: OnceLock<bool>,
     syncs_in_flight: AtomicU32,
     /// Bytes written since the last fsync began.
     unsynced_bytes: AtomicU64,
@@ -58,16 +62,14 @@ impl Disk for RingDisk {
     type File = SharedFile;
 
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SharedFile> {
-        let (path, replace) = (path.to_owned(), mode == OpenMode::Replace);
-        let mut options = File::options();
-        options
-            .read(true)
-            .write(true)
-            .create(replace)
-            .truncate(replace);
-        unblock(move || options.open(path))
-            .await
-            .map(SharedFile::new)
+        open(path, mode, false).await
+    }
+
+    async fn open_direct(&self, path: &Path, mode: OpenMode) -> io::Result<SharedFile> {
+        match open(path, mode, true).await {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.open(path, mode).await,
+            opened => opened,
+        }
     }
 
     async fn create_dir(&self, path: &Path) -> io::Result<()> {
@@ -106,13 +108,26 @@ impl Disk for RingDisk {
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        let directory = SharedFile::new(unblock(move || File::open(path)).await?);
+        let directory = SharedFile::new(unblock(move || File::open(path)).await?, false);
         directory.sync(FsyncFlags::empty()).await
     }
 
     async fn yield_if_needed(&self) {
         super::yield_if_needed().await;
     }
+}
+
+async fn open(path: &Path, mode: OpenMode, is_direct: bool) -> io::Result<SharedFile> {
+    let (path, replace) = (path.to_owned(), mode == OpenMode::Replace);
+    let mut options = File::options();
+    options
+        .read(true)
+        .write(true)
+        .create(replace)
+        .truncate(replace)
+        .custom_flags(if is_direct { libc::O_DIRECT } else { 0 });
+    let file = unblock(move || options.open(path)).await?;
+    Ok(SharedFile::new(file, is_direct))
 }
 
 fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
@@ -134,9 +149,12 @@ fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
 }
 
 impl SharedFile {
-    fn new(file: File) -> Self {
+    fn new(file: File, is_direct: bool) -> Self {
         Self(Arc::new(OpenFile {
             file: Some(file),
+            is_direct,
+            tail: FileTail::default(),
+            honours_reservations: OnceLock::new(),
             syncs_in_flight: AtomicU32::new(0),
             unsynced_bytes: AtomicU64::new(0),
             cached_from: AtomicU64::new(u64::MAX),
@@ -179,15 +197,28 @@ impl SharedFile {
     }
 
     /// Appends the range to `buffer`, and returns the bytes read, fewer only at the end of the file.
-    /// Bytes in the page cache are read with `RWF_NOWAIT`, and the rest through the ring.
     pub async fn read_into(
         &self,
         buffer: &mut BytesMut,
         position: u64,
         length: usize,
     ) -> io::Result<usize> {
+        let read_file = async |buffer: &mut _, at, length| self.read_file(buffer, at, length).await;
+        self.0.tail.read(buffer, position, length, read_file).await
+    }
+
+    /// Bytes in the page cache are read with `RWF_NOWAIT`, and the rest through the ring.
+    async fn read_file(
+        &self,
+        buffer: &mut BytesMut,
+        position: u64,
+        length: usize,
+    ) -> io::Result<usize> {
         buffer.reserve(length);
-        let mut done = self.read_cached(buffer, position, length);
+        let mut done = match self.0.is_direct {
+            true => 0,
+            false => self.read_cached(buffer, position, length),
+        };
         while done < length {
             let mut owned = std::mem::take(buffer);
             let target = owned.spare_capacity_mut().as_mut_ptr().cast();
@@ -263,13 +294,20 @@ impl SharedFile {
 }
 
 impl DiskFile for SharedFile {
+    fn tail(&self) -> &FileTail {
+        &self.0.tail
+    }
+
     async fn size_bytes(&self) -> io::Result<u64> {
         // The inode of an open file is in memory, so this does not block.
         Ok(self.std().metadata()?.len())
     }
 
     async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
-        let mut buffer = BytesMut::with_capacity(length);
+        let mut buffer = match self.0.is_direct {
+            true => aligned_buffer(length),
+            false => BytesMut::with_capacity(length),
+        };
         self.read_into(&mut buffer, position, length).await?;
         Ok(buffer.freeze())
     }
@@ -308,9 +346,42 @@ impl DiskFile for SharedFile {
         self.sync(FsyncFlags::DATASYNC).await
     }
 
+    async fn write_synced(&self, mut position: u64, mut bytes: Bytes) -> io::Result<()> {
+        count(|counters| counters.file_syncs += 1);
+        let in_flight = InFlight::begin(bytes.len() as u64);
+        while !bytes.is_empty() {
+            let length = u32::try_from(bytes.len()).unwrap_or(u32::MAX);
+            let entry = opcode::Write::new(Fd(self.fd()), bytes.as_ptr(), length)
+                .offset(position)
+                .rw_flags(libc::RWF_DSYNC)
+                .build();
+            // SAFETY: the operation holds the file and the bytes.
+            let (result, (_, kept)) = unsafe { ring::submit(entry, (self.clone(), bytes)) }.await;
+            bytes = kept;
+            match result? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => {
+                    position += written as u64;
+                    bytes.advance(written);
+                }
+            }
+        }
+        in_flight.end_sync();
+        Ok(())
+    }
+
     async fn truncate(&self, size_bytes: u64) -> io::Result<()> {
         let file = self.clone();
         unblock(move || file.std().set_len(size_bytes)).await
+    }
+
+    async fn honours_reservations(&self) -> bool {
+        if let Some(known) = self.0.honours_reservations.get() {
+            return *known;
+        }
+        let file = self.clone();
+        let found = unblock(move || overwrites_in_place(file.std())).await;
+        *self.0.honours_reservations.get_or_init(|| found)
     }
 
     async fn reserve(&self, position: u64, length: u64) -> io::Result<()> {

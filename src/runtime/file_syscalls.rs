@@ -37,6 +37,18 @@ pub fn disk_space(path: &std::path::Path) -> io::Result<DiskSpace> {
     })
 }
 
+/// Whether the file is on ext4, XFS or tmpfs, which are known not to copy on write.
+pub fn overwrites_in_place(file: &File) -> bool {
+    // The type of `f_type` differs between C libraries, so these are not libc's constants.
+    const MAGIC_NUMBERS: [i128; 3] = [0xef53, 0x5846_5342, 0x0102_1994];
+    // SAFETY: all zeroes is a valid `statfs`, and it outlives the call that fills it.
+    let (result, stats) = unsafe {
+        let mut stats: libc::statfs = std::mem::zeroed();
+        (libc::fstatfs(file.as_raw_fd(), &mut stats), stats)
+    };
+    result == 0 && MAGIC_NUMBERS.contains(&stats.f_type.into())
+}
+
 /// One `sendfile`, which may transfer less than was asked.
 pub fn sendfile(
     socket: &impl AsFd,

@@ -4,7 +4,7 @@
 //! only it holds `unsafe` code.
 //!
 //! Most items use the calling shard's thread-local state, and must be used on a shard. These need not:
-//! - [`Signal`], [`Semaphore`], [`oneshot`] and the [`Disk`] traits work on any single-threaded executor.
+//! - [`Signal`], [`Semaphore`], [`oneshot`], [`FileTail`] and the [`Disk`] traits work on any single-threaded executor.
 //! - `child`, `cores`, `device`, `file_syscalls`, `host`, `in_flight`, `memory`, `probe` and a
 //!   [`Mailbox`]'s sending side work on any thread.
 #![allow(unsafe_code)]
@@ -18,6 +18,7 @@ mod disk;
 mod executor;
 mod file;
 mod file_syscalls;
+mod file_tail;
 mod host;
 mod in_flight;
 mod io_mode;
@@ -39,12 +40,13 @@ pub use child::{confine_child, stop_signals, terminate_child};
 pub use cores::CoreSelection;
 pub use counters::{Counters, count, counters};
 pub use device::BlockDevice;
-pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
+pub use disk::{DirEntry, Disk, DiskFile, OpenMode, aligned_buffer};
 pub use executor::ShardThread;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use executor::run_on_shard;
 pub use file::{RingDisk, SharedFile};
 pub use file_syscalls::*;
+pub use file_tail::FileTail;
 pub use host::*;
 pub use in_flight::{DiskActivity, InFlight};
 pub use io_mode::{IoMode, io_mode};

@@ -84,8 +84,8 @@ fn truncated_file_error() -> io::Error {
 }
 
 impl Socket {
-    /// Sends the whole range. With `more`, its last packet may wait for what follows. After an error
-    /// the stream is broken and must be closed.
+    /// Sends the whole range, which must end before the file's tail. With `more`, its last packet may
+    /// wait for what follows. After an error the stream is broken and must be closed.
     pub async fn send_file(
         &self,
         file: &SharedFile,

@@ -14,7 +14,7 @@ use crate::config::read_properties;
 use crate::protocol::{NodeId, TopicId};
 
 /// The newest format of a data directory that this release reads, and the one that it writes.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 const IDENTITY: &str = "hayase.properties";
 const METADATA: &str = "hayase.metadata";
@@ -43,7 +43,7 @@ pub struct DataDirError {
 enum Reason {
     #[error("it is in use by another broker; stop that one, or choose another with --data-dir")]
     InUse,
-    #[error("it has format {0}, and this release reads only format {FORMAT}; use a later Hayase")]
+    #[error("it has format {0}, and this release reads up to format {FORMAT}; use a later Hayase")]
     LaterFormat(u32),
     #[error(
         "it was written by Apache Kafka (it holds {0}), whose metadata Hayase cannot read; \
@@ -128,8 +128,7 @@ impl DataDir {
                 let node = node.ok_or(Reason::NotADataDir)?;
                 // A directory's id has the same form as a topic's.
                 let id = TopicId::random();
-                let text = format!("format.version={FORMAT}\nnode.id={node}\ndirectory.id={id}\n");
-                replace_file(&path.join(IDENTITY), text.as_bytes())?;
+                replace_file(&path.join(IDENTITY), identity_text(node, id).as_bytes())?;
                 (node, id.0)
             }
         };
@@ -200,6 +199,21 @@ impl DataDir {
         self.clean_shutdown_epoch
     }
 
+    /// Records the current format, so that an earlier release refuses the directory. Call before the
+    /// run's first write to a log.
+    pub fn upgrade_format(&self) -> io::Result<()> {
+        let path = self.path.join(IDENTITY);
+        if last_value(&fs::read(&path)?, "format.version") == FORMAT.to_string() {
+            return Ok(());
+        }
+        // In place, since the disk may be full. The text is shorter than a sector, so it cannot tear.
+        let text = identity_text(self.node, TopicId(self.id));
+        let mut file = File::options().write(true).open(path)?;
+        file.write_all(text.as_bytes())?;
+        file.set_len(text.len() as u64)?;
+        file.sync_all()
+    }
+
     /// Durably removes the clean shutdown marker. Call before the run's first write to a log.
     pub fn clear_clean_shutdown(&self) -> io::Result<()> {
         match fs::remove_file(self.path.join(CLEAN_SHUTDOWN)) {
@@ -267,12 +281,16 @@ fn last_value(bytes: &[u8], key: &str) -> String {
     property.map_or_else(String::new, |property| property.value.trim().to_owned())
 }
 
+fn identity_text(node: NodeId, id: TopicId) -> String {
+    format!("format.version={FORMAT}\nnode.id={node}\ndirectory.id={id}\n")
+}
+
 /// The node id and directory id, if this release can open the directory as node `wanted`.
 fn read_identity(bytes: &[u8], wanted: Option<NodeId>) -> Result<(NodeId, Uuid), Reason> {
     let value = |key| last_value(bytes, key);
     // The version comes first: a later format may have other keys.
     match value("format.version").parse() {
-        Ok(FORMAT) => {}
+        Ok(1..=FORMAT) => {}
         Ok(later) if later > FORMAT => return Err(Reason::LaterFormat(later)),
         _ => return Err(Reason::BadIdentity("format.version")),
     }

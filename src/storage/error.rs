@@ -32,6 +32,10 @@ pub enum LogError {
     OtherTopic(TopicId),
     #[error("a crash has cut a compaction or a truncation short; one start of the broker ends it")]
     Unfinished,
+    #[error(
+        "the journal may hold records that the segments lack; a start of the broker replays it"
+    )]
+    NeedsReplay,
     #[error("the log takes no writes until it has been recovered")]
     Failed,
     #[error("the log is closed")]

@@ -4,6 +4,8 @@
 //! nothing of replication, and is given the high watermark where it needs one. All its I/O goes
 //! through [`crate::runtime::Disk`], so the same code runs on the simulated disk.
 //!
+//! A [`journal`] makes the small writes of many logs durable together.
+//!
 //! [`Damage`] is corruption or loss of bytes that were once durable, unlike a torn tail, which
 //! recovery truncates. The unreadable offsets are a hole. [`mend`] fills a hole from other
 //! replicas, and [`repair`] gives up its records.
@@ -22,6 +24,7 @@ pub mod folder;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
 pub mod index;
+pub mod journal;
 mod listing;
 mod log;
 pub mod lost;

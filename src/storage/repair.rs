@@ -24,7 +24,7 @@ use super::mend::{read_damaged, remove_indexes};
 use super::snapshot::{RESUME, SNAPSHOT};
 use super::truncation::Truncation;
 use super::validator::{Hole, none_if_damaged};
-use super::{expected_segments, log};
+use super::{expected_segments, journal, log};
 use crate::protocol::batch::{BatchHeader, Batches, HEADER_BYTES};
 use crate::protocol::{LeaderEpoch, Offset, TopicId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
@@ -68,6 +68,8 @@ pub struct Repair<D> {
     /// The offset after the last batch that is kept.
     end: Offset,
     skips_offsets: bool,
+    /// The journal may hold some of what seems lost, and must be replayed before a repair.
+    pub needs_replay: bool,
     /// The offset that the next record will get.
     pub next_offset: Offset,
 }
@@ -138,6 +140,7 @@ impl<D: Disk> Repair<D> {
             end: found.good_end,
             next_offset: Offset(0),
             skips_offsets: false,
+            needs_replay: entries.iter().any(|it| journal::is_marker(&it.name)),
             damage_map: found,
             input,
             bounds,
@@ -266,6 +269,7 @@ impl<D: Disk> Repair<D> {
     /// Applies the repair, and returns the paths of the damaged originals. It is safe to repeat
     /// after a crash.
     pub async fn execute(&self, now_ms: i64) -> Result<Vec<PathBuf>, LogError> {
+        self.check_replayed()?;
         let (damage_map, folder) = (&self.damage_map, &self.damage_map.folder);
         let (dir, parent) = (&folder.dir, parent_of(&folder.dir));
         folder.disk.create_dir(dir).await.at(|| dir)?;
@@ -289,6 +293,13 @@ impl<D: Disk> Repair<D> {
         Ok(kept)
     }
 
+    fn check_replayed(&self) -> Result<(), LogError> {
+        match self.needs_replay {
+            true => Err(LogError::NeedsReplay),
+            false => Ok(()),
+        }
+    }
+
     /// The offsets between the log's last good record and its next record.
     pub fn lost_tail(&self) -> Range<Offset> {
         self.end..self.next_offset
@@ -296,6 +307,7 @@ impl<D: Disk> Repair<D> {
 
     /// Keeps new records out of [`Self::lost_tail`], without repairing any damage.
     pub async fn skip_lost_tail(&self, now_ms: i64) -> Result<(), LogError> {
+        self.check_replayed()?;
         let batches = self.markers.fill(self.lost_tail(), now_ms);
         lost::write_tail(&self.damage_map.folder, batches).await
     }

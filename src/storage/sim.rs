@@ -11,12 +11,12 @@ use std::path::{Component, Path};
 use std::pin::Pin;
 use std::rc::{Rc, Weak};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use fastrand::Rng;
 use futures_lite::future::yield_now;
 
 use super::error::EIO;
-use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
+use crate::runtime::{DirEntry, Disk, DiskFile, FileTail, OpenMode};
 
 /// The unit in which a write tears. Far below a real sector, so that small batches tear too.
 const SECTOR_BYTES: usize = 48;
@@ -162,7 +162,7 @@ struct Machine {
     counts: Counts,
     /// The number of the last operation.
     clock: u64,
-    handles: Vec<Weak<()>>,
+    handles: Vec<Weak<FileTail>>,
     latency: Option<Latency>,
     is_observed: bool,
 }
@@ -180,8 +180,8 @@ pub struct SimFile {
     disk: SimDisk,
     inode: Rc<RefCell<Inode>>,
     is_segment: bool,
-    /// Shared by the clones of one open file, so that open files can be counted.
-    _handle: Rc<()>,
+    /// Shared by the clones of one open file, so that open files can be counted by it.
+    tail: Rc<FileTail>,
 }
 
 impl SimDisk {
@@ -345,6 +345,11 @@ impl Disk for SimDisk {
 
     const LARGEST_PAGE_BYTES: u64 = 256;
     const SECTOR_BYTES: u64 = SECTOR_BYTES as u64;
+    const BLOCK_BYTES: usize = 2 * SECTOR_BYTES;
+
+    async fn open_direct(&self, path: &Path, mode: OpenMode) -> io::Result<SimFile> {
+        self.open(path, mode).await
+    }
 
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SimFile> {
         let operation = self.begin().await?;
@@ -367,13 +372,13 @@ impl Disk for SimDisk {
                 inode
             }
         };
-        let handle = Rc::new(());
-        self.0.borrow_mut().handles.push(Rc::downgrade(&handle));
+        let tail = Rc::default();
+        self.0.borrow_mut().handles.push(Rc::downgrade(&tail));
         Ok(SimFile {
             disk: self.clone(),
             inode,
             is_segment: path.extension().is_some_and(|suffix| suffix == "log"),
-            _handle: handle,
+            tail,
         })
     }
 
@@ -455,13 +460,13 @@ impl Disk for SimDisk {
     }
 }
 
-impl DiskFile for SimFile {
-    async fn size_bytes(&self) -> io::Result<u64> {
-        self.disk.begin().await?;
-        Ok(self.inode.borrow().cached.len() as u64)
-    }
-
-    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
+impl SimFile {
+    async fn read_file(
+        &self,
+        buffer: &mut BytesMut,
+        position: u64,
+        length: usize,
+    ) -> io::Result<usize> {
         self.disk.begin().await?;
         let inode = self.inode.borrow();
         if let Some((at, size_bytes)) = self.disk.faults().bad_sector
@@ -471,11 +476,30 @@ impl DiskFile for SimFile {
             return Err(io::Error::from_raw_os_error(EIO));
         }
         let rest = inode.cached.get(position as usize..).unwrap_or_default();
-        let bytes = Bytes::copy_from_slice(&rest[..length.min(rest.len())]);
+        let bytes = &rest[..length.min(rest.len())];
+        buffer.extend_from_slice(bytes);
         let counts = &mut self.disk.0.borrow_mut().counts;
         counts.reads += 1;
         counts.read_bytes += bytes.len() as u64;
-        Ok(bytes)
+        Ok(bytes.len())
+    }
+}
+
+impl DiskFile for SimFile {
+    async fn size_bytes(&self) -> io::Result<u64> {
+        self.disk.begin().await?;
+        Ok(self.inode.borrow().cached.len() as u64)
+    }
+
+    fn tail(&self) -> &FileTail {
+        &self.tail
+    }
+
+    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
+        let mut buffer = BytesMut::new();
+        let read_file = async |buffer: &mut _, at, length| self.read_file(buffer, at, length).await;
+        (self.tail.read(&mut buffer, position, length, read_file)).await?;
+        Ok(buffer.freeze())
     }
 
     async fn write_at(&self, position: u64, parts: Vec<Bytes>) -> io::Result<()> {
@@ -519,6 +543,13 @@ impl DiskFile for SimFile {
         result
     }
 
+    async fn write_synced(&self, position: u64, bytes: Bytes) -> io::Result<()> {
+        let is_aligned = |at: usize| at.is_multiple_of(SimDisk::BLOCK_BYTES);
+        assert!(is_aligned(position as usize) && is_aligned(bytes.len()));
+        self.write_at(position, vec![bytes]).await?;
+        self.sync_data().await
+    }
+
     async fn truncate(&self, size_bytes: u64) -> io::Result<()> {
         let operation = self.disk.begin_change().await?;
         let mut inode = self.inode.borrow_mut();
@@ -529,6 +560,10 @@ impl DiskFile for SimFile {
         inode.change(operation, Change::Resize(size_bytes as usize));
         inode.reserved_bytes = 0;
         Ok(())
+    }
+
+    async fn honours_reservations(&self) -> bool {
+        true
     }
 
     async fn reserve(&self, position: u64, length: u64) -> io::Result<()> {

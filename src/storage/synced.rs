@@ -4,7 +4,8 @@
 //! Without these files, synced records that are lost or damaged after a crash would look like a
 //! torn write, and a removed folder like one that was never created. Each shard has a file with one
 //! slot for each partition. A slot is written after the fsync and before the acknowledgement, so it
-//! never overstates what is durable.
+//! never overstates what is durable. The journal has the same evidence for its own records, so their
+//! slots are written lazily.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -12,7 +13,7 @@ use std::path::Path;
 
 use bytes::{Buf, BufMut, Bytes};
 use foldhash::HashMap;
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 use uuid::Uuid;
 
 use super::error::{AtPath, LogError};
@@ -35,6 +36,10 @@ pub struct SyncedOffsets<D: Disk> {
     positions: RefCell<HashMap<PartitionId, u64>>,
     free: RefCell<Vec<u64>>,
     end: Cell<u64>,
+    /// The offsets that wait for the next [`Self::sync`].
+    unwritten: RefCell<BTreeMap<PartitionId, Offset>>,
+    /// Held while a slot is written, so that an older offset cannot land on a newer or a freed one.
+    slot_writer: Mutex<()>,
 }
 
 impl<D: Disk> SyncedOffsets<D> {
@@ -47,11 +52,24 @@ impl<D: Disk> SyncedOffsets<D> {
             positions: RefCell::default(),
             free: RefCell::default(),
             end: Cell::new(0),
+            unwritten: RefCell::default(),
+            slot_writer: Mutex::new(()),
         }
     }
 
     /// The offset survives a process crash at once, and a power cut after [`Self::sync`].
     pub async fn record(&self, id: PartitionId, synced: Offset) -> Result<(), LogError> {
+        let _slots = self.slot_writer.lock().await;
+        self.unwritten.borrow_mut().remove(&id);
+        self.write_slot(id, synced).await
+    }
+
+    /// The offset is written by the next [`Self::sync`].
+    pub fn record_lazily(&self, id: PartitionId, synced: Offset) {
+        self.unwritten.borrow_mut().insert(id, synced);
+    }
+
+    async fn write_slot(&self, id: PartitionId, synced: Offset) -> Result<(), LogError> {
         self.file.get_or_try_init(|| self.open()).await?;
         let new = || self.end.replace(self.end.get() + SLOT_BYTES as u64);
         let position = *(self.positions.borrow_mut().entry(id))
@@ -67,6 +85,8 @@ impl<D: Disk> SyncedOffsets<D> {
 
     /// Frees the slot. Call when the partition's folder is deleted or set aside.
     pub async fn forget(&self, id: PartitionId) -> Result<(), LogError> {
+        let _slots = self.slot_writer.lock().await;
+        self.unwritten.borrow_mut().remove(&id);
         let Some(position) = self.positions.borrow_mut().remove(&id) else {
             return Ok(());
         };
@@ -75,7 +95,22 @@ impl<D: Disk> SyncedOffsets<D> {
         written
     }
 
+    /// Makes the lazily recorded offsets survive a process crash.
+    pub async fn write_lazy_records(&self) -> Result<(), LogError> {
+        let ids = Vec::from_iter(self.unwritten.borrow().keys().copied());
+        for id in ids {
+            let _slots = self.slot_writer.lock().await;
+            let synced = self.unwritten.borrow_mut().remove(&id);
+            if let Some(synced) = synced {
+                self.write_slot(id, synced).await?;
+            }
+            self.data_dir.disk.yield_if_needed().await;
+        }
+        Ok(())
+    }
+
     pub async fn sync(&self) -> Result<(), LogError> {
+        self.write_lazy_records().await?;
         let Some(file) = self.file.get() else {
             return Ok(());
         };

@@ -43,11 +43,11 @@ struct Producer {
 
 impl Producer {
     fn value(&self, sequence: usize) -> String {
-        // Some batches are large, so that both ways of writing are interrupted.
-        let padding = if sequence / RECORDS_PER_BATCH % 8 == 7 {
-            20_000
-        } else {
-            10
+        // Deferred, written at once, or too large for the journal: every way is interrupted.
+        let padding = match sequence / RECORDS_PER_BATCH % 32 {
+            31 => 90_000,
+            7 | 19 => 20_000,
+            _ => 10,
         };
         format!("{} {sequence} {}", self.id, "x".repeat(padding))
     }
@@ -172,10 +172,34 @@ fn kill_9_under_load_loses_and_duplicates_nothing() {
     let mut load = Load::new(&broker);
     for round in 0..rounds() {
         load.interrupt(broker.address(), || broker.kill());
-        broker.set_cores(1 + round % hayase::runtime::allowed_cores().len().min(2));
+        change_cores(&mut broker, round);
         broker.start_again();
     }
     load.verify(&broker);
+}
+
+fn change_cores(broker: &mut Broker, round: usize) {
+    broker.set_cores(1 + round % hayase::runtime::allowed_cores().len().min(2));
+}
+
+#[test]
+fn by_default_kill_9_loses_nothing_on_any_file_system() {
+    let mounts = [Volume::ext4, Volume::xfs, Volume::tmpfs, Volume::ramfs];
+    for volume in mounts.into_iter().filter_map(|mount| mount()) {
+        let mut broker = broker_on(&volume);
+        create_topic(&broker, &[]);
+        let mut load = Load::new(&broker);
+        let mut round = 0;
+        // Until a shard has made its first journal file, each log is synced by itself.
+        while round < rounds() || !broker.stderr().contains("replayed the journal") {
+            assert!(round < rounds() + 20, "{}", broker.stderr());
+            load.interrupt(broker.address(), || broker.kill());
+            change_cores(&mut broker, round);
+            broker.start_again();
+            round += 1;
+        }
+        load.verify(&broker);
+    }
 }
 
 fn broker_on(volume: &Volume) -> Broker {
@@ -200,7 +224,8 @@ fn by_default_a_power_cut_loses_and_duplicates_nothing() {
     let mut broker = broker_on(&volume);
     create_topic(&broker, &[]);
     let mut load = Load::new(&broker);
-    for _ in 0..rounds() {
+    for round in 0..rounds() {
+        change_cores(&mut broker, round);
         cut_power_under_load(&mut load, &mut broker, &volume);
     }
     load.verify(&broker);
@@ -264,9 +289,18 @@ fn flush_ms_syncs_a_quiet_partition() {
 
 #[test]
 fn a_full_disk_refuses_writes_serves_reads_and_recovers() {
+    fill_the_disk_under_load(&[]);
+}
+
+#[test]
+fn so_does_a_full_disk_under_a_topic_without_syncs() {
+    fill_the_disk_under_load(&[UNSYNCED]);
+}
+
+fn fill_the_disk_under_load(configs: &[(&str, &str)]) {
     for volume in [Volume::tmpfs(), Volume::xfs()].into_iter().flatten() {
         let mut broker = broker_on(&volume);
-        create_topic(&broker, &[UNSYNCED]);
+        create_topic(&broker, configs);
         let mut load = Load::new(&broker);
         load.interrupt(broker.address(), || volume.fill());
         let refused = |broker: &Broker| {

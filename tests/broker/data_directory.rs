@@ -44,8 +44,8 @@ fn a_directory_that_is_not_this_brokers_to_use_is_refused_untouched() {
     assert_refused(&dir, "node.id=2", "start with --set node.id=1");
 
     let identity = fs::read_to_string(dir.join("hayase.properties")).unwrap();
-    fs::write(dir.join("hayase.properties"), "format.version=2\n").unwrap();
-    assert_refused(&dir, "node.id=1", "it has format 2");
+    fs::write(dir.join("hayase.properties"), "format.version=3\n").unwrap();
+    assert_refused(&dir, "node.id=1", "it has format 3");
     fs::remove_file(dir.join("hayase.properties")).unwrap();
     assert_refused(&dir, "node.id=1", "no hayase.properties");
     fs::write(dir.join("hayase.properties"), identity).unwrap();

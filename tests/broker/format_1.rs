@@ -178,6 +178,8 @@ fn open_and_find_everything(prepare: fn(&Path)) {
     find_users(&broker, admin);
     find_groups(admin);
     find_transactions(admin);
+    let identity = fs::read_to_string(broker.data_dir().join("hayase.properties")).unwrap();
+    assert!(identity.starts_with("format.version=2\n"), "{identity}");
 }
 
 fn find_topics(admin: &mut Client) {

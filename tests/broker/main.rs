@@ -18,6 +18,7 @@ mod every_version;
 mod fetching;
 mod folders;
 mod format_1;
+mod format_2;
 mod framing;
 mod groups;
 mod host;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use hayase::protocol::ErrorCode;
 use kafka_protocol::messages::{DeleteTopicsRequest, FindCoordinatorRequest};
 
+use crate::crashes::UNSYNCED;
 use crate::support::*;
 use crate::transactions::producer::{Producer, V1, committed_in};
 
@@ -202,7 +203,8 @@ fn a_missing_folder_stays_offline_until_it_is_back_or_its_loss_is_accepted() {
 
 #[test]
 fn what_was_acknowledged_just_before_a_crash_never_passes_for_a_torn_write() {
-    let values = Vec::from_iter((0..BATCHES).map(|n| format!("{n}{}", "\0".repeat(1100))));
+    // Too large for the journal, whose replay would undo the faults.
+    let values = Vec::from_iter((0..BATCHES).map(|n| format!("{n}{}", "\0".repeat(270_000))));
     let cut_at = |path: &Path, size: usize| {
         let file = fs::File::options().write(true).open(path).unwrap();
         file.set_len(size as u64).unwrap();
@@ -217,7 +219,10 @@ fn what_was_acknowledged_just_before_a_crash_never_passes_for_a_torn_write() {
         (&|path, size| cut_at(path, 4 * size), 4..8),
     ];
     for (fault, lost) in faults {
-        let (mut broker, folder) = filled(&values);
+        let (mut broker, folder) = filled(&[]);
+        let mut client = broker.client();
+        client.set_topic_config("t", "segment.bytes", None);
+        (values.iter()).for_each(|value| _ = client.append("t", 0, batch(&[value])));
         broker.kill();
         let path = segments(&folder).remove(0);
         fault(&path, fs::read(&path).unwrap().len() / BATCHES);
@@ -272,6 +277,8 @@ fn a_deleted_topic_leaves_nothing_that_would_make_its_successor_look_lost() {
 fn a_transaction_in_doubt_is_named_and_can_be_committed() {
     let (mut broker, folder) = filled(&[]);
     let mut client = broker.client();
+    // The marker is still fsynced, but not in the journal, whose replay would bring it back.
+    client.set_topic_config("t", UNSYNCED.0, Some(UNSYNCED.1));
     let mut producer = Producer::start(&mut client, "p", V1, 60_000);
     producer.write(&mut client, 0, "debit");
     let path = segments(&folder).remove(0);

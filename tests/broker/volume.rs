@@ -37,6 +37,15 @@ impl Volume {
         Self::mount("mount -t tmpfs -o size=64m tmpfs mount")
     }
 
+    pub fn ext4() -> Option<Self> {
+        Self::mount("truncate -s 320M image && mkfs.ext4 -q image && mount -o loop image mount")
+    }
+
+    /// It refuses direct I/O and preallocation.
+    pub fn ramfs() -> Option<Self> {
+        Self::mount("mount -t ramfs ramfs mount")
+    }
+
     /// Its device gets its blocks from [`Self::backing`]. Once that is full, writes still reach the
     /// page cache, and syncs fail.
     pub fn thin() -> Option<Self> {

@@ -44,7 +44,15 @@ class Machine(Node):
         self.volume = Volume(home / f"volume-{id}", stack)
         self.clock = Clock(home / f"clock-{id}")
         super().__init__(id, (self.network.host, BROKER_PORT), home / f"node-{id}.log")
+        self.starts = 0
         stack.callback(self.kill)
+
+    def start(self) -> None:
+        """Every third start has one shard instead of two, so that partitions change journals."""
+        self.starts += 1
+        others = [word for word in self.command if not str(word).startswith("--cores=")]
+        self.command = [*others, f"--cores={2 if self.starts % 3 else 1}"]
+        super().start()
 
     def kill(self) -> None:
         process = self.process
@@ -97,7 +105,7 @@ class Stage(abc.ABC):
             )
             settings = {"node.id": str(node.id), **settings}
             hayase, data = self.cluster.hayase, node.volume.data
-            serve = hayase_command(hayase, node.address, data, settings, cores=2)
+            serve = hayase_command(hayase, node.address, data, settings)
             node.command = [*node.network.enter, *node.clock.enter, *serve]
 
     def start(self, is_lone: bool) -> None:

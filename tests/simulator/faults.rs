@@ -319,11 +319,11 @@ impl World {
                 "partition.metadata".into()
             } else {
                 let folder = Folder::of(&node.machine.disk, partition);
-                folder.flip_bit(
-                    &mut sim.rng,
-                    &folder.batches(base..Offset(i64::MAX))[0],
-                    false,
-                )
+                // This replica may not have written the batch to its segment yet.
+                let Some(batch) = folder.batches(base..Offset(i64::MAX)).into_iter().next() else {
+                    continue;
+                };
+                folder.flip_bit(&mut sim.rng, &batch, false)
             };
             trace!(sim, "n{id} is damaged in t-{partition}: {what}");
             node.is_lacking = true;

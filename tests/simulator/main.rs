@@ -171,6 +171,10 @@ without_rule! {
     a_follower_that_misses_tombstones: MissedDeletes, Records => Compaction;
     uncommitted_records_in_a_compaction_gap: RefetchAboveHighWatermark, Records => Durability | Agreement;
 
+    a_journaled_write_that_overtakes_an_fsync: JournalAfterFsync, Records => Durability | Storage;
+    a_journal_that_is_reused_too_early: FlushBeforeReuse, Records => Durability | Storage;
+    a_replay_of_records_from_before_a_truncation: JournalMarkers, Records => Durability | Agreement | Storage;
+
     a_duplicate_by_sequence_numbers_alone: RetryChecksum, Records => Idempotence;
     a_duplicate_that_is_not_verified: RetryVerification, Records => Idempotence;
     a_producer_that_stalls_on_an_old_retry: OldRetries, Records => Liveness;

@@ -76,7 +76,11 @@ fn skip_committed(
         stored.map(|(index, _)| (name.to_string(), index))
     });
     let image = recovery.before.clone();
-    let (shard, replicas) = offline::inspect(data_dir, image, stored.collect())?;
+    let journal = match executes {
+        true => offline::JournalUse::Replay { gives_up: vec![] },
+        false => offline::JournalUse::Ignore,
+    };
+    let (shard, replicas) = offline::inspect(data_dir, image, stored.collect(), journal)?;
     let mut skipped = Vec::new();
     for replica in replicas {
         if replica.committed <= replica.known.checkpoint.recovery_point {

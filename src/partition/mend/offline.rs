@@ -18,11 +18,12 @@ use crate::log_throttle::warn_throttled;
 use crate::partition::context::CheckpointWrite;
 use crate::partition::env::{Environment, ReplicaEvent};
 use crate::partition::failure::{self, Loss};
-use crate::partition::folders;
 use crate::partition::lifecycle::Lifecycle;
 use crate::partition::state::Partition;
+use crate::partition::{folders, replay};
 use crate::protocol::Offset;
 use crate::safety_rule::SafetyRule;
+use crate::storage::journal::Replay;
 use crate::storage::mend::{MendError, MendPlan, has_no_hole};
 use crate::storage::repair::{Repair, RepairInput};
 use crate::storage::{DamageMap, LogError};
@@ -44,7 +45,7 @@ pub(in crate::partition) async fn mend_offline_log<E: Environment>(
         is_reported: is_reported && !partition.is_leader(),
         was_just_mended,
     };
-    let damage_map = match failure::is_only_copy(partition) {
+    let damage_map = match !log.replay_journal().await || failure::is_only_copy(partition) {
         true => None,
         false => log.scan().await,
     };
@@ -70,6 +71,25 @@ struct OfflineLog<'a, E: Environment> {
 }
 
 impl<E: Environment> OfflineLog<'_, E> {
+    /// Comes before any change to the files. False if the replica is stopping or the disk cannot read
+    /// what the replay needs, so that the log cannot be mended in place.
+    async fn replay_journal(&self) -> bool {
+        let partition = self.partition;
+        match Replay::is_needed(&partition.env().disk(), &partition.folder()).await {
+            Ok(true) => {}
+            listed => return listed.is_ok(),
+        }
+        while !partition.is_stopping() {
+            match replay::replay(partition).await {
+                Ok(()) => return true,
+                Err(error) if error.is_unreadable() => return false,
+                Err(error) => warn_throttled!("cannot replay the journal of {partition}: {error}"),
+            }
+            self.sleep(REPLACE_BACKOFF).await;
+        }
+        false
+    }
+
     async fn scan(&self) -> Option<Rc<DamageMap<E::Disk>>> {
         let partition = self.partition;
         let scanned = async {
@@ -220,6 +240,7 @@ impl<E: Environment> OfflineLog<'_, E> {
     /// What `hayase repair` does.
     async fn accept_loss(&self) -> Result<(), LogError> {
         let partition = self.partition;
+        replay::replay_readable(partition).await?;
         let known = RepairInput {
             topic: partition.id.topic,
             is_compacted: partition.config().cleanup_policy.compact,

@@ -5,7 +5,7 @@ use std::io;
 use bytes::BytesMut;
 
 use super::ClientConnection;
-use crate::runtime::{self, IoMode, SharedFile, Socket};
+use crate::runtime::{self, DiskFile, IoMode, SharedFile, Socket};
 use crate::server::limits::MemoryUse;
 use crate::storage::FileRange;
 
@@ -46,7 +46,10 @@ impl ResponseQueue {
             let _charge = connection.memory.charge(connection.stream.sending_bytes());
             connection.stream.send(&self.bytes, false).await?;
         } else if let Some(plain) = connection.stream.unencrypted()
-            && self.ranges.iter().all(|(_, range)| is_spliced(range))
+            && self
+                .ranges
+                .iter()
+                .all(|(_, it)| spliced_bytes(it) == it.length)
         {
             Box::pin(self.send_spliced(connection, plain)).await?;
         } else {
@@ -87,21 +90,22 @@ impl ResponseQueue {
         for (index, range) in std::mem::take(&mut self.ranges) {
             let framing = &self.bytes[taken..index];
             taken = index;
-            let length = range.length;
             if gathered.len() + framing.len() > GATHER_BYTES {
                 send_both(connection, gathered, framing, true).await?;
             } else {
                 gathered.extend_from_slice(framing);
             }
-            let Some(plain) = stream.unencrypted().filter(|_| is_spliced(&range)) else {
-                gather(connection, gathered, &range).await?;
-                continue;
-            };
-            send_both(connection, gathered, &[], true).await?;
-            let bytes = range.position..range.position + length as u64;
-            plain
-                .send_file(&range.file, bytes, taken < self.bytes.len())
-                .await?;
+            let mut sent = 0;
+            if let Some(plain) = stream.unencrypted()
+                && let length @ 1.. = spliced_bytes(&range)
+            {
+                send_both(connection, gathered, &[], true).await?;
+                let bytes = range.position..range.position + length as u64;
+                let more = length < range.length || taken < self.bytes.len();
+                plain.send_file(&range.file, bytes, more).await?;
+                sent = length;
+            }
+            gather(connection, gathered, &range, sent).await?;
         }
         let rest = &self.bytes[taken..];
         if rest.len() <= gathered.capacity() - gathered.len() {
@@ -116,14 +120,14 @@ impl ResponseQueue {
     }
 }
 
-/// Reads `range` into `gathered`, and sends `gathered` whenever it is full. That happens only under
-/// TLS, since a large range is otherwise spliced.
+/// Reads all but the first `sent` bytes of `range` into `gathered`, and sends that whenever it is full.
 async fn gather(
     connection: &ClientConnection,
     gathered: &mut BytesMut,
     range: &LogRange,
+    sent: usize,
 ) -> io::Result<()> {
-    let mut done = 0;
+    let mut done = sent;
     while done < range.length {
         if gathered.len() >= 2 * GATHER_BYTES {
             send_both(connection, gathered, &[], true).await?;
@@ -137,12 +141,16 @@ async fn gather(
         }
         done += piece;
     }
-    runtime::count(|counters| counters.gathered_bytes += done as u64);
+    runtime::count(|counters| counters.gathered_bytes += (done - sent) as u64);
     Ok(())
 }
 
-fn is_spliced(range: &LogRange) -> bool {
-    range.length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring
+/// How much of the range's start is spliced. What is not yet in the file cannot be.
+fn spliced_bytes(range: &LogRange) -> usize {
+    let is_worthwhile = |length| length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring;
+    let in_file = |length| range.file.tail().bytes_in_file(range.position, length);
+    let wanted = Some(range.length).filter(|length| is_worthwhile(*length));
+    (wanted.map(in_file).filter(|length| is_worthwhile(*length))).unwrap_or(0)
 }
 
 /// Sends and empties `gathered`, then sends `next`.

@@ -32,6 +32,8 @@ pub struct MemoryBudget {
     pub pool_bytes: usize,
     pub session_bytes: usize,
     pub compaction_bytes: usize,
+    /// For appends that the journal or their segments have yet to write.
+    pub journal_bytes: usize,
     /// Limits a request both as received and once decoded.
     pub largest_request_bytes: usize,
 }
@@ -52,6 +54,7 @@ impl MemoryBudget {
             pool_bytes: MAX_BUFFER_POOL_BYTES.min(shard / 16),
             session_bytes: shard / 16,
             compaction_bytes: shard / 16,
+            journal_bytes: shard / 16,
             largest_request_bytes: MIN_REQUEST_LIMIT_BYTES.max(shard / 8),
         }
     }

@@ -33,6 +33,7 @@ use crate::metadata::{ClusterImage, Command, Outcome};
 use crate::partition::{ManagerConfig, ReplicaManager};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::quorum::ControlError;
+use crate::storage::journal::JournalLimits;
 use crate::{runtime, storage};
 
 pub type Partition = crate::partition::Partition<ShardEnvironment>;
@@ -66,6 +67,7 @@ impl Shard {
             index: id.0,
             count: node.mailboxes.len(),
             compaction_bytes: node.budget.compaction_bytes,
+            journal: JournalLimits::within(node.budget.journal_bytes),
             shared: node.replicas.clone(),
         };
         let buffers = Rc::new(BufferPool::new(&node.budget));

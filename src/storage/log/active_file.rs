@@ -36,6 +36,7 @@ impl<D: Disk> Log<D> {
         let file_permit = OpenFilePermit::acquire().await;
         let segment = self.state.borrow().active.segment.clone();
         let file = segment.file().await?;
+        segment.pin(file.clone());
         let state = &mut *self.state.borrow_mut();
         (state.file_permit, state.active.file) = (Some(file_permit), Some(file));
         Ok(())
@@ -45,7 +46,7 @@ impl<D: Disk> Log<D> {
     /// `snapshotter`, or is still opening the log.
     pub(super) async fn close_active_file(&self) -> Result<(), LogError> {
         let _writer = self.writer.lock().await;
-        self.truncate_trailing_bytes().await?;
+        self.undo_failed_write().await?;
         self.flush().await?;
         let state = &mut *self.state.borrow_mut();
         assert_eq!(

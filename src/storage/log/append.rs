@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::{ActiveSegment, Log, LogState, RolledSegment};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
-use crate::protocol::{ErrorCode, LeaderEpoch, ProducerId};
+use crate::protocol::{ErrorCode, LeaderEpoch, Offset, ProducerId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::safety_rule::SafetyRule;
 use crate::storage::appended::Appended;
@@ -19,11 +19,13 @@ use crate::storage::folder::{
 };
 use crate::storage::index::Indexes;
 use crate::storage::producers::{Producer, SeenBatch};
-use crate::storage::segment::{RESERVE_FROM_BYTES, Segment};
+use crate::storage::segment::Segment;
 use crate::storage::sequences::{self, PossibleRetry, ProducerError, SequenceCheck};
 use crate::storage::snapshot::ResumePoint;
 use crate::storage::transactions::TxnRole;
 
+/// Below this size, only a journaled segment gets preallocation, which its deferred writes need.
+const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
 const MAX_RESERVE_BYTES: u64 = 64 << 20;
 /// A producer that has been idle for less than this may still send a retry.
 const RETRY_WINDOW_MS: i64 = 300_000;
@@ -66,6 +68,12 @@ pub(super) struct PendingWrite {
 }
 
 impl PendingWrite {
+    /// The offset after the last batch. There must be one.
+    pub fn end(&self) -> Offset {
+        let last = self.batches.last().expect("a write has a batch");
+        last.header.last_offset() + 1
+    }
+
     /// The buffers for the vectored write: each encoded header, then its records, which are not
     /// copied.
     fn take_parts(&mut self) -> Vec<Bytes> {
@@ -145,7 +153,8 @@ impl<D: Disk> Log<D> {
         self.check_writable()?;
         let mut pending = self.state.borrow_mut().plan(queue, results, epoch, now_ms);
         if !pending.batches.is_empty() {
-            if let Err(error) = self.write(pending.size_bytes, pending.take_parts()).await {
+            let (parts, end) = (pending.take_parts(), pending.end());
+            if let Err(error) = self.write_batches(pending.size_bytes, parts, end).await {
                 let producers = &mut self.state.borrow_mut().producers;
                 for (id, producer) in pending.undo.into_iter().rev() {
                     producers.restore(id, producer);
@@ -167,11 +176,13 @@ impl<D: Disk> Log<D> {
         if self.state.borrow().unsynced.partition_metadata {
             Box::pin(self.sync_partition_metadata()).await?;
         }
-        self.truncate_trailing_bytes().await?;
+        self.write_tail().await?;
+        self.undo_failed_write().await?;
         let (file, position, reserve_bytes) = {
             let state = &mut *self.state.borrow_mut();
             // No preallocation under a temporary permit, since only an open file gets trimmed.
-            let reserves = !state.has_temporary_permit();
+            let reserves = !state.has_temporary_permit()
+                && (state.membership.is_some() || state.active.size_bytes() >= SMALL_SEGMENT_BYTES);
             let (active, limit) = (&mut state.active, state.config.segment_bytes);
             let reserve_bytes = match reserves {
                 true => active.take_reservation(size_bytes, limit.into()),
@@ -179,9 +190,14 @@ impl<D: Disk> Log<D> {
             };
             (active.open_file(), active.size_bytes(), reserve_bytes)
         };
-        if reserve_bytes > 0 && file.reserve(position, reserve_bytes).await.is_err() {
-            // A partial preallocation could hold the last free space of a shared disk.
-            let _ = file.truncate(position).await;
+        if reserve_bytes > 0 {
+            let is_reserved = file.reserve(position, reserve_bytes).await.is_ok();
+            let has_reservation = is_reserved && file.honours_reservations().await;
+            self.state.borrow_mut().active.has_reservation = has_reservation;
+            if !is_reserved {
+                // A partial preallocation could hold the last free space of a shared disk.
+                let _ = file.truncate(position).await;
+            }
         }
         let written = file.write_at(position, parts).await;
         // An fsync that failed meanwhile may have dropped these bytes, and `rewrite_unsynced` does
@@ -217,9 +233,25 @@ impl<D: Disk> Log<D> {
             active if active.has_trailing_bytes => (active.open_file(), active.segment.clone()),
             _ => return Ok(()),
         };
-        let truncated = file.truncate(segment.size_bytes.get()).await;
-        truncated.at(|| segment.path())?;
+        let size_bytes = segment.size_bytes.get();
+        let is_longer = !(file.size_bytes().await).is_ok_and(|found| found <= size_bytes);
+        {
+            let active = &mut self.state.borrow_mut().active;
+            active.has_reservation = false;
+            active.has_unsynced_truncation |= is_longer;
+        }
+        file.truncate(size_bytes).await.at(|| segment.path())?;
         self.state.borrow_mut().active.has_trailing_bytes = false;
+        Ok(())
+    }
+
+    /// Durably removes what a failed write left. Otherwise a crash could mix those bytes with the next
+    /// write's, which would look like damage. The caller holds `writer`, and not `flusher`.
+    pub(super) async fn undo_failed_write(&self) -> Result<(), LogError> {
+        self.truncate_trailing_bytes().await?;
+        if self.state.borrow().active.has_unsynced_truncation {
+            Box::pin(self.sync_truncation()).await?;
+        }
         Ok(())
     }
 
@@ -227,6 +259,7 @@ impl<D: Disk> Log<D> {
     /// The caller holds `writer`.
     pub(super) async fn roll(&self, now_ms: i64) -> Result<(), LogError> {
         self.check_writable()?;
+        self.write_tail().await?;
         self.truncate_trailing_bytes().await?;
         let (old_file, old_segment) = {
             let active = &self.state.borrow().active;
@@ -271,10 +304,11 @@ impl<D: Disk> ActiveSegment<D> {
     fn take_reservation(&mut self, write_bytes: u64, segment_bytes: u64) -> u64 {
         let size_bytes = self.size_bytes();
         let needed = size_bytes + write_bytes;
-        if size_bytes < RESERVE_FROM_BYTES || needed <= self.reserved_bytes {
+        if size_bytes < Segment::<D>::RESERVE_FROM_BYTES || needed <= self.reserved_bytes {
             return 0;
         }
-        let ahead = (needed / 2).min(MAX_RESERVE_BYTES);
+        let least = needed.clamp(4 * D::BLOCK_BYTES as u64, SMALL_SEGMENT_BYTES);
+        let ahead = (needed / 2).clamp(least, MAX_RESERVE_BYTES);
         self.reserved_bytes = (needed + ahead).min(segment_bytes).max(needed);
         self.reserved_bytes - size_bytes
     }

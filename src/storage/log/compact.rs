@@ -335,7 +335,7 @@ impl<D: Disk> Log<D> {
         mut output: CleanedSegment<D>,
     ) -> Result<u64, LogError> {
         expected_segments::forget_compacted(&self.folder).await?;
-        self.folder.sync().await.map_err(|error| self.fail(error))?;
+        self.void_journal_records().await?;
         // Readers switch before the rename. They use the open file, so its name does not matter
         // yet.
         let segment = output.segment;

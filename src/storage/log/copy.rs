@@ -106,7 +106,7 @@ impl<D: Disk> Log<D> {
                 Box::pin(self.copy_with_gaps(&pending, bytes, gap_end, now_ms)).await?
             }
             None => {
-                self.write(pending.size_bytes, vec![bytes]).await?;
+                (self.write_batches(pending.size_bytes, vec![bytes], pending.end())).await?;
                 self.state.borrow_mut().commit_copy(&pending, now_ms);
             }
         }
@@ -120,6 +120,7 @@ impl<D: Disk> Log<D> {
         gap_end: Offset,
         now_ms: i64,
     ) -> Result<(), LogError> {
+        self.undo_failed_write().await?;
         self.flush().await?;
         let _flusher = self.flusher.lock().await;
         self.sync_metadata().await?;
@@ -140,13 +141,14 @@ impl<D: Disk> Log<D> {
         state.commit_copy(pending, now_ms);
         state.active.recent = RecentBatches::default();
         state.active.synced_bytes = state.active.size_bytes();
-        state.recovery_point = state.end;
+        state.raise_recovery_point(state.end);
         state.assert_invariants();
         Ok(())
     }
 
     /// Starts a segment at `base`, after a gap too wide for an index entry's relative offset.
     async fn skip_to(&self, base: Offset, now_ms: i64) -> Result<(), LogError> {
+        self.leave_journal().await?;
         self.flush().await?;
         let _flusher = self.flusher.lock().await;
         self.sync_metadata().await?;

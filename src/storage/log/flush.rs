@@ -308,6 +308,7 @@ impl<D: Disk> Log<D> {
             sync_or_rewrite(segment, file, *synced_bytes, |error| self.fail(error)).await?;
         }
         if let Some((segment, file, bytes)) = &active {
+            self.write_tail().await?;
             sync_or_rewrite(segment, file, bytes.start, |error| self.fail(error)).await?;
         }
         if unsynced.dir_entries {
@@ -329,14 +330,32 @@ impl<D: Disk> Log<D> {
         if let Some((segment, _, bytes)) = active {
             state.note_synced(&segment, bytes.end);
         }
-        state.recovery_point = state.recovery_point.max(end);
+        state.raise_recovery_point(end);
         state.assert_invariants();
+        Ok(())
+    }
+
+    pub(super) async fn sync_truncation(&self) -> Result<(), LogError> {
+        let _guard = self.flusher.lock().await;
+        let (segment, file, synced_bytes) = {
+            let state = self.state.borrow();
+            state.check_status()?;
+            let active = &state.active;
+            (
+                active.segment.clone(),
+                active.open_file(),
+                active.synced_bytes,
+            )
+        };
+        sync_or_rewrite(&segment, &file, synced_bytes, |error| self.fail(error)).await?;
+        self.state.borrow_mut().active.has_unsynced_truncation = false;
         Ok(())
     }
 
     pub(super) async fn flush_for_close(&self) -> Result<(), LogError> {
         let _guards = (self.snapshotter.lock().await, self.writer.lock().await);
         self.check_writable()?;
+        self.write_tail().await?;
         self.truncate_trailing_bytes().await?;
         let (segment, file) = {
             let active = &self.state.borrow().active;
@@ -346,6 +365,7 @@ impl<D: Disk> Log<D> {
             segment.trim(&file).await;
         }
         self.flush().await?;
+        self.leave_journal().await?;
         // The records are now durable. The rest only saves the next start a scan, so it needs no
         // fsync, and a full disk must not make the shutdown unclean.
         let save_resume_point = async {
@@ -388,9 +408,7 @@ pub(super) async fn sync_or_rewrite<D: Disk>(
 /// pages dirty again. If that fails too, the bytes are truncated.
 async fn rewrite_unsynced<D: Disk>(segment: &Segment<D>, file: &D::File, synced_bytes: u64) {
     if let Err(error) = rewrite(file, synced_bytes..segment.size_bytes.get()).await {
-        // The checkpoint lags, so bytes that recovery found above it may be durable and
-        // acknowledged.
-        let kept_bytes = synced_bytes.max(segment.size_at_open_bytes.get());
+        let kept_bytes = synced_bytes.max(segment.protected_bytes.get());
         let path = segment.path();
         warn!(
             "cutting {} at position {kept_bytes}, after which it cannot be written: {error}",

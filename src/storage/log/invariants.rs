@@ -25,7 +25,7 @@ impl<D: Disk> LogState<D> {
         let (active, base) = (&self.active, self.active.segment.base);
         assert!(base <= end, "active segment {base} is above log end {end}");
         assert!(
-            active.synced_bytes <= active.size_bytes(),
+            active.synced_bytes + active.tail_bytes <= active.size_bytes(),
             "segment {base} has more bytes synced than written"
         );
         assert!(

@@ -38,6 +38,8 @@ impl<D: Disk> Log<D> {
         self.check_writable()?;
         if !is_active {
             self.flush_rolled().await?;
+            // A lost segment may come back as several.
+            self.void_journal_records().await?;
         }
         let (expectations, start) = (self.expectations(), self.log_start());
         let mut holes = segment.holes();

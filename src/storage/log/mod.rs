@@ -4,7 +4,7 @@
 //! flush and maintenance may all be in progress at once. A future that changes the log is not
 //! cancellation-safe: it must be polled to completion.
 //!
-//! The lock order is `maintenance`, `snapshotter`, `writer`, `flusher`. Reads take no lock.
+//! The lock order is `maintenance`, `snapshotter`, `writer`, `flusher`, `tail_writer`. Reads take no lock.
 
 mod aborts;
 mod active_file;
@@ -14,6 +14,7 @@ mod compact;
 mod copy;
 mod flush;
 mod invariants;
+mod journaling;
 mod lost_tail;
 mod mend;
 mod open;
@@ -22,6 +23,7 @@ mod recover;
 mod retention;
 mod retries;
 mod swap;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod truncate;
@@ -37,6 +39,7 @@ use tokio::sync::Mutex;
 pub use self::append::AppendError;
 use self::caught_up::CaughtUp;
 use self::flush::{CapturedState, RolledSegment};
+use self::journaling::Membership;
 pub(super) use self::open::has_unfinished_work;
 pub use self::read::TimedOffset;
 pub use self::retries::Lookup;
@@ -47,6 +50,7 @@ use super::checkpoint::Checkpoint;
 use super::epochs::{EPOCHS_FILE, LeaderEpochCache};
 use super::error::LogError;
 use super::folder::{Durability, Folder};
+use super::journal::Journal;
 use super::open_files::OpenFilePermit;
 use super::producers::Producers;
 use super::recent_batches::RecentBatches;
@@ -54,7 +58,7 @@ use super::segment::Segment;
 use super::snapshot::{self, ResumePoint, SnapshotEntry};
 use super::transactions::Transactions;
 use crate::config::TopicConfig;
-use crate::protocol::{LeaderEpoch, Offset, ProducerId, TopicId};
+use crate::protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, TopicId};
 use crate::runtime::Disk;
 
 /// A log with no write for this long frees its caches.
@@ -63,6 +67,7 @@ const IDLE_AFTER_MS: i64 = 60_000;
 pub struct Log<D: Disk> {
     folder: Rc<Folder<D>>,
     topic: TopicId,
+    journal: Option<(Rc<Journal<D>>, PartitionId)>,
     state: RefCell<LogState<D>>,
     caught_up: Cell<CaughtUp>,
     /// Held while segments are removed or replaced.
@@ -73,6 +78,8 @@ pub struct Log<D: Disk> {
     writer: Mutex<()>,
     /// Held during an fsync. Of two concurrent fsyncs, only one would be told of a writeback error.
     flusher: Mutex<()>,
+    /// Held while deferred bytes are written to the active segment.
+    tail_writer: Mutex<()>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +103,9 @@ struct LogState<D: Disk> {
     end: Offset,
     has_lost_tail: bool,
     recovery_point: Offset,
+    membership: Option<Membership>,
+    /// No write is journaled until the recovery point reaches this, which makes the marker durable.
+    journal_after: Offset,
     bounds: Bounds,
     epochs: LeaderEpochCache,
     producers: Producers,
@@ -131,7 +141,11 @@ struct ActiveSegment<D: Disk> {
     file: Option<D::File>,
     recent: RecentBatches,
     synced_bytes: u64,
+    /// How many of the last bytes are in the file's tail, and not yet in the file.
+    tail_bytes: u64,
+    /// How far preallocation was asked for, and whether that space is still set aside.
     reserved_bytes: u64,
+    has_reservation: bool,
     /// The largest timestamp of the first batch, or -1. The segment's age counts from it.
     first_timestamp_ms: i64,
     created_ms: i64,
@@ -139,6 +153,7 @@ struct ActiveSegment<D: Disk> {
     jitter: f64,
     /// A failed write may have left bytes after the log end.
     has_trailing_bytes: bool,
+    has_unsynced_truncation: bool,
     /// A failed roll may have created the next segment's file, so this segment must not grow.
     must_roll: bool,
 }
@@ -150,11 +165,14 @@ impl<D: Disk> ActiveSegment<D> {
             file: Some(file),
             recent: RecentBatches::default(),
             synced_bytes: 0,
+            tail_bytes: 0,
             reserved_bytes: 0,
+            has_reservation: false,
             first_timestamp_ms: -1,
             created_ms: now_ms,
             jitter: fastrand::f64(),
             has_trailing_bytes: false,
+            has_unsynced_truncation: false,
             must_roll: false,
         }
     }
@@ -216,17 +234,17 @@ impl<D: Disk> Log<D> {
         self.state.borrow().end
     }
 
-    /// Everything below this offset is durable.
+    /// Everything below this offset is in fsynced segments.
     pub fn recovery_point(&self) -> Offset {
         self.state.borrow().recovery_point
     }
 
-    /// What the checkpoint files should say of this log now.
+    /// What the checkpoint files should say of this log now. It holds after a replay of the journal.
     pub fn checkpoint(&self) -> Checkpoint {
         let state = self.state.borrow();
         Checkpoint {
             clean_shutdown: false,
-            recovery_point: state.recovery_point,
+            recovery_point: state.durable_end(),
             log_start: state.start,
         }
     }
@@ -344,7 +362,10 @@ impl<D: Disk> Log<D> {
             self.snapshotter.lock().await,
             self.writer.lock().await,
             self.flusher.lock().await,
+            self.tail_writer.lock().await,
         );
+        let tail_bytes = self.state.borrow().active.tail_bytes;
+        self.release_tail(tail_bytes);
         let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
         for segment in segments {
             segment.retire().await;

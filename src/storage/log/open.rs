@@ -24,12 +24,12 @@ use crate::storage::folder::{
 };
 use crate::storage::index::{IndexEntry, OffsetEntry, TimeEntry};
 use crate::storage::listing::Listing;
-use crate::storage::lost;
 use crate::storage::open_files::OpenFilePermit;
 use crate::storage::segment::Segment;
 use crate::storage::snapshot::{RESUME, Resume, ResumePoint, SNAPSHOT};
 use crate::storage::transactions::TXNINDEX;
 use crate::storage::truncation::{self, Truncation};
+use crate::storage::{journal, lost};
 
 impl Listing {
     fn has_whole_entries<E: IndexEntry>(&self, base: Offset) -> bool {
@@ -124,6 +124,8 @@ impl<D: Disk> Log<D> {
             end: found.end,
             has_lost_tail: listing.has_lost_tail,
             recovery_point: flushed.max(first),
+            membership: None,
+            journal_after: Offset(0),
             bounds,
             epochs: found.epochs,
             producers: found.producers,
@@ -144,12 +146,14 @@ impl<D: Disk> Log<D> {
         let log = Self {
             folder,
             topic,
+            journal: None,
             state: RefCell::new(state),
             caught_up: Default::default(),
             maintenance: Mutex::new(()),
             snapshotter: Mutex::new(()),
             writer: Mutex::new(()),
             flusher: Mutex::new(()),
+            tail_writer: Mutex::new(()),
         };
         log.remove_stale_files(&listing).await?;
         log.rebuild_unusable_indexes(&listing).await;
@@ -244,6 +248,9 @@ async fn prepare_folder<D: Disk>(
     let mut listing = Listing::new(&entries);
     match owner {
         Some(owner) if owner != topic => return Err(LogError::OtherTopic(owner)),
+        _ if entries.iter().any(|it| journal::is_marker(&it.name)) => {
+            return Err(LogError::NeedsReplay);
+        }
         None if listing.of(LOG).any(|(base, size)| base.0 > 0 || size > 0) => {
             let reason = "it is missing or names no topic id";
             return Err(LogError::damaged(

@@ -393,7 +393,7 @@ impl<D: Disk> Recovery<'_, D> {
             self.folder.sync().await?;
         }
         segment.size_bytes.set(progress.good_bytes);
-        segment.size_at_open_bytes.set(progress.good_bytes);
+        segment.protected_bytes.set(progress.good_bytes);
         let truncated = file.truncate(progress.good_bytes).await;
         truncated.at(|| segment.path())?;
         sync_or_rewrite(segment, file, progress.synced_bytes, identity).await

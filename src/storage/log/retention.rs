@@ -142,8 +142,7 @@ impl<D: Disk> Log<D> {
         if self.newest_ms(segment).await? >= before_ms {
             return Ok(false);
         }
-        let is_from_this_run =
-            segment.size_at_open_bytes.get() == 0 && segment.size_bytes.get() > 0;
+        let is_from_this_run = segment.began_empty && segment.size_bytes.get() > 0;
         if is_from_this_run || segment.damage().is_some() {
             return Ok(true);
         }

@@ -54,6 +54,7 @@ impl<D: Disk> Log<D> {
             self.truncate_trailing_bytes().await?;
             self.flush().await?;
         }
+        self.leave_journal().await?;
         let _flusher = self.flusher.lock().await;
         self.sync_metadata().await?;
         let (start, stale_through) = {

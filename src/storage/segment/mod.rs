@@ -21,9 +21,6 @@ use super::scan::{LocatedBatch, Scanner};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
-/// A smaller segment gets no preallocation, so its file needs no trimming.
-pub(super) const RESERVE_FROM_BYTES: u64 = 1 << 20;
-
 type IndexSelector<E> = fn(&mut Indexes) -> &mut Index<E>;
 
 pub(super) struct Segment<D: Disk> {
@@ -31,11 +28,16 @@ pub(super) struct Segment<D: Disk> {
     pub base: Offset,
     /// The readable bytes. The file is longer while a write is in flight.
     pub size_bytes: Cell<u64>,
-    /// The size when the log was opened. 0 for a segment created since.
-    pub size_at_open_bytes: Cell<u64>,
+    /// Bytes that may be acknowledged without a known fsync, and so are never truncated after a failed
+    /// one: those found when the log was opened, and those in the journal.
+    pub protected_bytes: Cell<u64>,
+    /// Whether it was empty when this process first saw it.
+    pub began_empty: bool,
     /// The time of the last write, or later. Retention uses it for records without timestamps.
     pub written_ms: Cell<i64>,
     file: RefCell<Option<D::File>>,
+    /// Set while `file` may have a tail, which another handle would not see.
+    is_pinned: Cell<bool>,
     used: Cell<bool>,
     /// Set once the segment's file names have been removed, or may refer to other files.
     retired: Cell<bool>,
@@ -51,21 +53,28 @@ impl<D: Disk> CachedFile for Segment<D> {
     }
 
     fn release(&self) {
-        self.file.take();
+        if !self.is_pinned.get() {
+            self.file.take();
+        }
         self.drop_pages();
     }
 }
 
 impl<D: Disk> Segment<D> {
+    /// A smaller segment gets no preallocation, so its file needs no trimming.
+    pub const RESERVE_FROM_BYTES: u64 = D::BLOCK_BYTES as u64;
+
     /// A segment that is on disk and not open.
     pub fn new(folder: &Rc<Folder<D>>, base: Offset, size_bytes: u64, now_ms: i64) -> Rc<Self> {
         Rc::new(Self {
             folder: folder.clone(),
             base,
             size_bytes: Cell::new(size_bytes),
-            size_at_open_bytes: Cell::new(size_bytes),
+            protected_bytes: Cell::new(size_bytes),
+            began_empty: size_bytes == 0,
             written_ms: Cell::new(now_ms),
             file: RefCell::new(None),
+            is_pinned: Cell::new(false),
             used: Cell::new(false),
             retired: Cell::new(false),
             indexes: RefCell::new(None),
@@ -74,14 +83,21 @@ impl<D: Disk> Segment<D> {
         })
     }
 
-    /// Keeps `file` open until [`Self::close_file`], and adopts `indexes` without validation.
-    pub fn attach(&self, file: D::File, indexes: Indexes) {
+    /// Makes `file` the handle of all reads until [`Self::close_file`].
+    pub fn pin(&self, file: D::File) {
         self.file.replace(Some(file));
+        self.is_pinned.set(true);
+    }
+
+    /// Pins `file`, and adopts `indexes` without validation.
+    pub fn attach(&self, file: D::File, indexes: Indexes) {
+        self.pin(file);
         self.indexes.replace(Some(Box::new(indexes)));
     }
 
     /// Closes the file, which is opened again on demand.
     pub fn close_file(&self) {
+        self.is_pinned.set(false);
         self.release();
     }
 
@@ -131,9 +147,11 @@ impl<D: Disk> Segment<D> {
             return Ok(file);
         }
         let file = self.open(LOG).await?;
-        if self.file.replace(Some(file.clone())).is_none() {
-            open_files::cache_file(Rc::<Self>::downgrade(self));
+        if let Some(opened_meanwhile) = self.file.borrow().clone() {
+            return Ok(opened_meanwhile);
         }
+        self.file.replace(Some(file.clone()));
+        open_files::cache_file(Rc::<Self>::downgrade(self));
         Ok(file)
     }
 
@@ -267,6 +285,10 @@ impl<D: Disk> Segment<D> {
         found.map(Some).ok_or_else(|| self.bad_index::<E>())
     }
 
+    pub fn is_being_indexed(&self) -> bool {
+        self.index_files.try_lock().is_err()
+    }
+
     pub fn has_indexes(&self) -> bool {
         self.indexes.borrow().is_some()
     }
@@ -288,7 +310,7 @@ impl<D: Disk> Segment<D> {
 
     /// Frees the preallocated space of a segment that takes no more writes.
     pub async fn trim(&self, file: &D::File) {
-        if self.size_bytes.get() >= RESERVE_FROM_BYTES {
+        if self.size_bytes.get() >= Self::RESERVE_FROM_BYTES {
             // A failure only wastes space.
             let _ = file.truncate(self.size_bytes.get()).await;
         }

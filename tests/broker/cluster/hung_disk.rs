@@ -127,7 +127,9 @@ fn a_log_sync_that_hangs_while_the_rest_of_the_disk_works_is_a_hang() {
     stuck.append(TOPIC, 0, batch(&["moved"]));
 
     let frozen = volume.backing().freeze();
-    let unanswered = stuck.send(12, &produce_request(TOPIC, 0, batch(&["stuck"])));
+    // Too large for the journal, which is on the disk that works.
+    let large = batch(&["stuck".repeat(60_000)]);
+    let unanswered = stuck.send(12, &produce_request(TOPIC, 0, large));
     let closed = stuck.try_receive::<ProduceRequest>(12, unanswered);
     assert_ne!(closed.unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
     cluster.node(1).wait_for_log(STEPPED_DOWN);

@@ -9,6 +9,9 @@ use hayase::clock::UPDATE_INTERVAL_MS;
 use hayase::metadata::{Command, ImageVersion, Outcome, RegistrationRequest};
 use hayase::partition::{self, CloseOutcome, CommandError, ManagerConfig, ReplicaManager};
 use hayase::protocol::ErrorCode;
+use hayase::runtime::Disk;
+use hayase::storage::journal::JournalLimits;
+use hayase::storage::sim::SimDisk;
 
 use super::environment::SimEnvironment;
 use super::{Machine, Process};
@@ -116,6 +119,16 @@ impl Process {
                 index,
                 count: self.manager_count,
                 compaction_bytes: 4096,
+                journal: JournalLimits {
+                    max_append_bytes: 300,
+                    max_deferred_bytes: 200,
+                    tail_bytes: 500,
+                    memory_bytes: 2000,
+                    frame_bytes: 4 * SimDisk::BLOCK_BYTES,
+                    file_bytes: 16 * SimDisk::BLOCK_BYTES as u64,
+                    max_files: 4,
+                    reclaim_bytes_per_log: 1000,
+                },
                 shared: Arc::clone(&shared),
             };
             ReplicaManager::new(SimEnvironment::new(self, index), config, image.clone())

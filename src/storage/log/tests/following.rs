@@ -195,8 +195,15 @@ fn a_truncation_stops_a_compaction_in_progress() {
     fixture.config.cleanup_policy = COMPACT;
     let log = fixture.open();
     copy(&log, &ones(0..45, 0)).unwrap();
-    let pass = log.compact(Offset(40), 1 << 20, NOW_MS, async |_| {});
-    let (pass, truncated) = block_on(zip(pass, log.truncate(Offset(42), NOW_MS)));
+    let has_begun = std::cell::Cell::new(false);
+    let pass = log.compact(Offset(40), 1 << 20, NOW_MS, async |_| has_begun.set(true));
+    let truncate = async {
+        while !has_begun.get() {
+            futures_lite::future::yield_now().await;
+        }
+        log.truncate(Offset(42), NOW_MS).await
+    };
+    let (pass, truncated) = block_on(zip(pass, truncate));
     assert!(matches!(pass, Err(LogError::Closed)));
     truncated.unwrap();
     assert_eq!(offsets_of(&log), Vec::from_iter(0..42));

@@ -5,6 +5,7 @@ mod cleaning;
 mod damage;
 mod following;
 mod idempotence;
+mod journal;
 mod model;
 mod reading;
 mod recovery;
