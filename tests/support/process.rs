@@ -113,6 +113,7 @@ impl BrokerBuilder {
     pub fn build(self) -> Broker {
         let scratch = TempDir::with_prefix("hayase-test-").unwrap();
         Broker {
+            binary: None,
             port: free_port(),
             data_dir: self.data_dir.unwrap_or_else(|| scratch.path().join("data")),
             cores: self.cores.unwrap_or_else(|| "2".to_owned()),
@@ -130,6 +131,7 @@ impl BrokerBuilder {
 
 /// A broker that is killed when dropped. If it panicked or ended by itself, the test then fails.
 pub struct Broker {
+    binary: Option<PathBuf>,
     port: ReservedPort,
     data_dir: PathBuf,
     cores: String,
@@ -240,6 +242,11 @@ impl Broker {
         self.cores = cores.to_string();
     }
 
+    /// Another build for the next start, or with `None` the one under test.
+    pub fn set_binary(&mut self, binary: Option<PathBuf>) {
+        self.binary = binary;
+    }
+
     /// Changes `--data-dir` from the next start on.
     pub fn set_data_dir(&mut self, path: PathBuf) {
         self.data_dir = path;
@@ -312,7 +319,8 @@ impl Broker {
     #[track_caller]
     pub fn spawn(&mut self) {
         assert!(self.child.is_none(), "the broker is still running");
-        let mut serve = ServeCommand::new(BINARY.as_ref(), &self.data_dir);
+        let binary = self.binary.as_deref().unwrap_or(BINARY.as_ref());
+        let mut serve = ServeCommand::new(binary, &self.data_dir);
         if self.settings.iter().all(|(key, _)| key != "listeners") {
             serve = serve.listen(self.address());
         }

@@ -11,3 +11,4 @@ mod mending;
 mod quorum;
 mod recover;
 mod replication;
+mod upgrade;
