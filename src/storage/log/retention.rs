@@ -1,5 +1,6 @@
 //! Retention and DeleteRecords: advances the log start, and deletes the segments below it.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::Log;
@@ -94,16 +95,19 @@ impl<D: Disk> Log<D> {
         now_ms: i64,
     ) -> Result<(), LogError> {
         let is_large = |bytes: u64| limits.size_bytes.is_some_and(|limit| bytes >= limit);
-        let mut left_bytes = self.size_bytes();
-        if is_large(left_bytes) {
-            left_bytes = self.checked_size_bytes().await;
-        }
+        // Each size is taken once. If damage were found between adding a size and subtracting it, the
+        // rest of the log would seem larger than it is.
+        let sizes = match is_large(self.size_bytes()) {
+            true => self.checked_sizes().await,
+            false => BTreeMap::new(),
+        };
+        let mut left_bytes: u64 = sizes.values().sum();
         loop {
             let (segment, end) = self.state.borrow().segment_with(*new_start);
             if end > below || end == segment.base {
                 return Ok(());
             }
-            left_bytes = left_bytes.saturating_sub(counted_bytes(&segment));
+            left_bytes -= sizes.get(&segment.base).unwrap_or(&0);
             let is_expired = end <= self.log_start().max(limits.start)
                 || is_large(left_bytes)
                 || match limits.before_ms {
@@ -118,17 +122,17 @@ impl<D: Disk> Log<D> {
         }
     }
 
-    /// The total size of the segments whose files end with a complete batch.
-    async fn checked_size_bytes(&self) -> u64 {
+    /// By base offset, the sizes of the segments whose files end with a complete batch.
+    async fn checked_sizes(&self) -> BTreeMap<Offset, u64> {
         let segments: Vec<_> = self.state.borrow().segments().cloned().collect();
-        let mut total_bytes = 0;
+        let mut sizes = BTreeMap::new();
         for segment in segments {
             // Loading the indexes validates the end of the file, once.
             if segment.largest(self.interval_bytes()).await.is_ok() {
-                total_bytes += counted_bytes(&segment);
+                sizes.insert(segment.base, counted_bytes(&segment));
             }
         }
-        total_bytes
+        sizes
     }
 
     /// Whether all the records that the segment should have are older than `before_ms`. Followers
