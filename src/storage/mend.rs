@@ -162,7 +162,7 @@ impl<D: Disk> Mender<'_, D> {
                 if !fits
                     || !(has_next_batch
                         || is_confirmed_by_epoch
-                        || self.matches_damaged_header(&header, &rest).await?)
+                        || self.matches_damaged_header(&header, &rest, peer).await?)
                 {
                     match parts.is_empty() {
                         true => return Err(MendError::Mismatch),
@@ -201,17 +201,35 @@ impl<D: Disk> Mender<'_, D> {
     }
 
     /// Whether the damaged bytes still identify the batch, by its offset and epoch or by its CRC.
+    ///
+    /// A producer's retry can give a later leader the same batch at the same offset. Copying that one
+    /// would hide that the logs diverge before it, so a batch of a new epoch must follow the same epoch
+    /// in both logs.
     async fn matches_damaged_header(
         &self,
         header: &BatchHeader,
         hole: &Hole,
+        peer: &mut impl PeerReplica,
     ) -> Result<bool, LogError> {
         let bytes = hole.bytes.start..hole.bytes.start + HEADER_BYTES as u64;
         let stored = read_damaged(self.folder, hole.segment, bytes).await?;
-        Ok(BatchHeader::parse_unchecked(&stored).is_some_and(|stored| {
-            let place = |it: &BatchHeader| (it.base_offset, it.leader_epoch);
-            place(&stored) == place(header) || stored.crc == header.crc
-        }))
+        let Some(stored) = BatchHeader::parse_unchecked(&stored) else {
+            return Ok(false);
+        };
+        let has_epoch = stored.leader_epoch == header.leader_epoch;
+        if !(has_epoch && stored.base_offset == header.base_offset || stored.crc == header.crc) {
+            return Ok(false);
+        }
+        let Some(before) = (hole.epoch_before).filter(|it| *it != header.leader_epoch) else {
+            return Ok(true);
+        };
+        let previous = read_valid_batches(peer, header.base_offset + -1).await;
+        Ok(match previous.as_deref() {
+            Ok([(previous, _), ..]) if previous.base_offset < header.base_offset => {
+                previous.leader_epoch == before
+            }
+            _ => has_epoch,
+        })
     }
 
     fn starts_segment(&self, header: &BatchHeader, hole: &Hole) -> bool {
@@ -285,7 +303,11 @@ async fn has_next_batch(peer: &mut impl PeerReplica, hole: &Hole) -> Result<bool
     let Some(epoch) = hole.epoch_after else {
         return Ok(false);
     };
-    let (next, _) = read_valid_batches(peer, hole.offsets.end).await?[0];
+    let next = match read_valid_batches(peer, hole.offsets.end).await {
+        // The peer's log ends before it.
+        Err(MendError::Mismatch) => return Ok(false),
+        read => read?[0].0,
+    };
     Ok((next.base_offset, next.leader_epoch) == (hole.offsets.end, epoch))
 }
 

@@ -204,6 +204,37 @@ fn a_repair_keeps_every_record_that_it_does_not_report_as_lost() {
     });
 }
 
+/// Damages the second batch, and mends it from a peer. All batches have the same bytes.
+fn mend_between(own_epochs: &[i32], peer_epochs: &[i32]) -> Result<(), MendError> {
+    let write = |epochs: &[i32]| {
+        let mut fixture = Fixture::small();
+        let log = fixture.open();
+        for epoch in epochs {
+            block_on(log.append(vec![one(NOW_MS)], LeaderEpoch(*epoch), NOW_MS));
+        }
+        block_on(log.flush()).unwrap();
+        fixture.note_checkpoint(&log);
+        (fixture, log)
+    };
+    let ((fixture, _), (_, peer)) = (write(own_epochs), write(peer_epochs));
+    fixture.edit(&path(0, "log"), |bytes| bytes[190] ^= 1);
+    let damage_map = damage_map(&fixture);
+    let mut plan = MendPlan::of(&damage_map).unwrap();
+    block_on(plan.mend(&mut [TestPeer(peer)], 1000))
+}
+
+#[test]
+fn a_peer_that_ends_with_the_damaged_batch_mends_it() {
+    mend_between(&[1, 1, 3], &[1, 1]).unwrap();
+}
+
+#[test]
+fn a_retry_that_a_later_leader_stored_at_the_same_offset_mends_nothing() {
+    let mended = mend_between(&[1, 1], &[2, 2]);
+    assert!(matches!(mended, Err(MendError::Mismatch)));
+    mend_between(&[1, 2], &[1, 2]).unwrap();
+}
+
 #[test]
 fn a_peer_with_other_records_at_those_offsets_mends_nothing() {
     let write = |epochs: [i32; 3]| {
