@@ -117,8 +117,27 @@ impl LogSummary {
     /// Whether this log is known to hold every record of `other`.
     pub(super) fn contains(&self, other: &Self) -> bool {
         let mut epochs = self.earlier_epochs.iter().copied().chain([self.rank()]);
-        other.last_epoch.0 < 0
+        // A replica that has restarted at its leader's log start has no epoch, but those offsets are used.
+        other.last_epoch.0 < 0 && self.log_end >= other.log_end
             || other.log_end == Offset(0)
             || epochs.any(|(epoch, end)| epoch == other.last_epoch && end >= other.log_end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::TopicId;
+
+    #[test]
+    fn a_shorter_log_does_not_contain_one_that_restarted_at_its_leaders_start() {
+        let log = |last_epoch, end| {
+            let (topic, epoch) = (TopicId(uuid::Uuid::nil()), LeaderEpoch(last_epoch));
+            let id = PartitionId { topic, index: 0 };
+            LogSummary::new(id, LeaderEpoch(9), epoch, Offset(end), |_| None)
+        };
+        assert!(!log(3, 41).contains(&log(-1, 60)));
+        assert!(log(3, 60).contains(&log(-1, 60)));
+        assert!(log(-1, 60).contains(&log(-1, 60)));
     }
 }
