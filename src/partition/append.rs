@@ -104,6 +104,18 @@ pub(super) fn reject<E: Environment>(
     queued.ack.send(Err(code));
 }
 
+/// Call once a log is closed. Its recovery may drop a first batch that was written and not synced.
+pub(super) fn reject_uncommitted_first_batches<E: Environment>(
+    partition: &Partition<E>,
+    open: &OpenLog<E::Disk>,
+) {
+    for (end, header) in open.first_batches.take() {
+        if end > partition.high_watermark() {
+            note_rejection(partition, &header);
+        }
+    }
+}
+
 /// Keeps the producer's later batches from overtaking this one, if the log does not know the producer.
 fn note_rejection<E: Environment>(partition: &Partition<E>, header: &BatchHeader) {
     if !(partition.log()).is_ok_and(|log| log.knows_producer(header.producer_id)) {
@@ -179,6 +191,11 @@ impl<E: Environment> LeaderWriter<'_, E> {
             bytes: new_bytes,
             records: (log.log_end() - old_end) as u64,
         });
+        if !first_batches.is_empty() {
+            let at_risk = &mut *open.first_batches.borrow_mut();
+            at_risk.retain(|(end, _)| *end > partition.high_watermark());
+            at_risk.extend(first_batches.values().map(|it| (log.log_end(), *it)));
+        }
         if let Some(error) = failure {
             (first_batches.values()).for_each(|header| note_rejection(partition, header));
             self.failures.note_failure(partition, &error);

@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::ValidBatch;
+use crate::protocol::batch::{BatchHeader, ValidBatch};
+use crate::protocol::{ErrorCode, Offset};
 use crate::replication::{Acks, FetchPosition, FetchReply, Replica};
 use crate::runtime::{Disk, Sender, Signal};
 use crate::storage::{Appended, Log};
@@ -60,6 +60,9 @@ pub(super) struct OpenLog<D: Disk> {
     /// served until the write in flight has ended and the new role is taken.
     pub role_is_stale: Cell<bool>,
     pub batches: RefCell<Vec<QueuedBatch>>,
+    /// New producers' first batches that a failure of the log could still take, each with the log end
+    /// after its write.
+    pub first_batches: RefCell<Vec<(Offset, BatchHeader)>>,
     /// The first stays in the queue until it has been applied.
     pub replies: RefCell<VecDeque<QueuedReply>>,
     /// When the timer for the deadlines of `replication` fires next.
@@ -75,6 +78,7 @@ impl<D: Disk> OpenLog<D> {
             replication: RefCell::new(replication),
             role_is_stale: Cell::new(true),
             batches: RefCell::default(),
+            first_batches: RefCell::default(),
             replies: RefCell::default(),
             timer_ms: Cell::new(i64::MAX),
             timer_is_late: Signal::default(),

@@ -174,6 +174,7 @@ impl<E: Environment> ReplicaTask<E> {
         });
         partition.damage.clear();
         let code = (partition.log().err()).unwrap_or(ErrorCode::KafkaStorageError);
+        append::reject_uncommitted_first_batches(partition, &open);
         for queued in open.batches.take() {
             append::reject(partition, queued, code);
         }
