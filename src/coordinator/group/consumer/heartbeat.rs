@@ -192,7 +192,7 @@ impl ConsumerGroup {
         let has_lost_topics = self.set_profile(&id, heartbeat.profile(&old), now);
         self.renew_session(&id, settings, now);
         if let Some(session) = self.sessions.get_mut(&id) {
-            (session.connection, session.rejected_connection) = (heartbeat.connection, None);
+            (session.connection, session.rejected_connection) = (Some(heartbeat.connection), None);
         }
         self.update_targets(settings, now);
         // A client sends a full request after any error, when it may have missed a response.
@@ -260,15 +260,17 @@ impl ConsumerGroup {
     /// After a request timeout a client reconnects, and the abandoned heartbeat may still arrive
     /// after later ones. It could release a partition that was assigned to the member since. So the
     /// first heartbeat on an older connection is rejected, and a second proves that the connection
-    /// is in use.
+    /// is in use. A coordinator that has just loaded knows no connection, so it rejects a first
+    /// heartbeat that has an old epoch.
     fn check_connection(&mut self, heartbeat: &ConsumerHeartbeat) -> Result<(), HeartbeatError> {
-        if let Some(session) = self.sessions.get_mut(&heartbeat.request.member_id)
-            && heartbeat.connection < session.connection
+        let (id, epoch) = (&heartbeat.request.member_id, heartbeat.request.member_epoch);
+        let has_old_epoch = || epoch > JOIN_EPOCH && epoch < self.live.current_assignment(id).epoch;
+        if let Some(session) = self.sessions.get_mut(id)
+            && (session.connection).map_or_else(has_old_epoch, |last| heartbeat.connection < last)
             && session.rejected_connection.replace(heartbeat.connection)
                 != Some(heartbeat.connection)
         {
-            let message =
-                "The member has been heard on a newer connection. Send the heartbeat again.";
+            let message = "This heartbeat may be from an abandoned connection. Send it again.";
             return Err(HeartbeatError(
                 ErrorCode::CoordinatorLoadInProgress,
                 message.into(),

@@ -57,8 +57,8 @@ struct MemberSession {
     rebalance_deadline_ms: Option<i64>,
     /// From this time, partitions that the member never reported as owned count as revoked.
     implicit_revocation_ms: Option<i64>,
-    /// The connection of its last heartbeat.
-    connection: u64,
+    /// The connection of its last heartbeat, if it has sent one since the group was loaded.
+    connection: Option<u64>,
     /// An older connection on which one heartbeat has been refused.
     rejected_connection: Option<u64>,
     topic_access: TopicAccess,

@@ -341,6 +341,20 @@ fn a_late_heartbeat_from_an_abandoned_connection_frees_nothing() {
 }
 
 #[test]
+fn after_a_load_a_heartbeat_with_an_old_epoch_must_be_sent_twice() {
+    let (mut rig, mut a, _) = with_newcomer();
+    rig.consumer_heartbeat(&mut a).unwrap();
+    let (epoch, _) = rig.exchange(a.consumer_heartbeat()).unwrap();
+    assert!(epoch > a.epoch);
+    rig.reload();
+    let mut late = || rig.exchange(a.consumer_heartbeat()).map(|it| it.0);
+    assert_eq!(
+        [late(), late()],
+        [Err(CoordinatorLoadInProgress), Ok(epoch)]
+    );
+}
+
+#[test]
 fn session_and_rebalance_timeouts_remove_a_member_on_time() {
     for (keeps_beating, limit_ms) in [(false, SESSION_MS), (true, REBALANCE_MS)] {
         let (mut rig, a, mut b) = with_newcomer();

@@ -75,6 +75,7 @@ impl Client {
             | ErrorCode::IllegalGeneration => self.lose_all(),
             ErrorCode::RebalanceInProgress
             | ErrorCode::NotCoordinator
+            | ErrorCode::CoordinatorLoadInProgress
             | ErrorCode::UnreleasedInstanceId => {}
             other => panic!("unexpected {other}"),
         }
