@@ -38,7 +38,7 @@ const LAYERS: &[Layer] = &[
     ("client", "escape protocol security config"),
     ("load", "escape table runtime protocol config client"),
     ("cli", "escape table runtime protocol security config storage metadata quorum coordinator \
-             broker client load"),
+             partition broker client load"),
     ("fuzz", "fuzz_input protocol security config storage quorum coordinator"),
 ];
 
