@@ -120,7 +120,8 @@ def test_word_count_is_exact_through_broker_failures_and_the_loss_of_its_state(c
             text.assert_exact(application)
 
         shutil.rmtree(tmp_path / "state")
-        counted = text.written.total()
+        # A truncation starts a segment, so the changelog may be compacted to one record a word.
+        counted = len(text.written)
         with word_count(cluster, tmp_path) as application:
             text.keep_writing(application)
             text.assert_exact(application)
