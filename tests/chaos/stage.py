@@ -137,7 +137,9 @@ class Stage(abc.ABC):
         """Ends the brokers, prints the first few of each kind of broken promise, and counts all."""
         faults = list(self.committer.broken_promises())
         others = sorted(key for key in self.cluster.wait_until_whole() if key[0] != self.topic)
-        self.cluster.kill()
+        # Only after a clean stop do the segments hold all that the journals did.
+        for node in self.cluster.running():
+            node.stop()
         faults += self.broken_promises()
         for topic, index in others:
             logs = self.stored(topic, index)
