@@ -18,6 +18,8 @@ SETTINGS = {
     "transaction.state.log.replication.factor": 3,
     "default.replication.factor": 3,
     "min.insync.replicas": 2,
+    # The whole changelog is then restored, with one record for each count.
+    "log.cleaner.enable": "false",
 }
 REPLICAS = [[1, 2, 3], [2, 3, 1], [3, 1, 2]]
 WORDS = [f"word{number}" for number in range(20)]
@@ -120,8 +122,7 @@ def test_word_count_is_exact_through_broker_failures_and_the_loss_of_its_state(c
             text.assert_exact(application)
 
         shutil.rmtree(tmp_path / "state")
-        # A truncation starts a segment, so the changelog may be compacted to one record a word.
-        counted = len(text.written)
+        counted = text.written.total()
         with word_count(cluster, tmp_path) as application:
             text.keep_writing(application)
             text.assert_exact(application)
