@@ -107,6 +107,11 @@ impl<D: Disk> Mender<'_, D> {
         hole: &mut Hole,
         peer: &mut impl PeerReplica,
     ) -> Result<(), MendError> {
+        if hole.offsets.is_empty() && !hole.bytes.is_empty() && !hole.is_open_ended {
+            // No batch can fill it, but only a peer that has answered counts as complete.
+            peer.read(hole.offsets.start).await?;
+            return Err(MendError::Mismatch);
+        }
         if hole.offsets.start >= self.expectations.gaps_below {
             return self.copy(hole, peer, CopyPass::Write).await;
         }

@@ -306,6 +306,35 @@ fn a_lost_compacted_segment_is_no_gap_and_only_an_equally_compacted_peer_replace
 }
 
 #[test]
+fn a_hole_without_offsets_is_given_up_once_a_peer_has_answered() {
+    struct UnaskedPeer(TestPeer, bool);
+    impl std::fmt::Display for UnaskedPeer {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            self.0.fmt(f)
+        }
+    }
+    impl PeerReplica for UnaskedPeer {
+        async fn read(&mut self, offset: Offset) -> Result<Bytes, MendError> {
+            self.1 = true;
+            self.0.read(offset).await
+        }
+
+        fn is_complete(&self) -> bool {
+            self.1
+        }
+    }
+    let fixture = compacted(1);
+    let segment = path(fixture.offsets("log")[2], "log");
+    let file = block_on(fixture.disk.open(&segment, OpenMode::Existing)).unwrap();
+    let size_bytes = block_on(file.size_bytes()).unwrap();
+    block_on(file.truncate(size_bytes + 80)).unwrap();
+    let (damage_map, peer) = (damage_map(&fixture), TestPeer(compacted(1).open()));
+    let mut plan = MendPlan::of(&damage_map).unwrap();
+    let mended = block_on(plan.mend(&mut [UnaskedPeer(peer, false)], 1000));
+    assert!(matches!(mended, Err(MendError::Mismatch)), "{mended:?}");
+}
+
+#[test]
 fn a_repair_without_the_bounds_of_a_compacted_log_loses_nothing() {
     let fixture = compacted(1);
     fixture.remove(&Path::new(DIR).join("log-bounds"));
