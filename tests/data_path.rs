@@ -8,8 +8,9 @@ mod support;
 
 use std::alloc::System;
 use std::io::{Read, Write};
+use std::path::Path;
 
-use hayase::runtime::Counters;
+use hayase::runtime::{Counters, reopen_direct};
 use kafka_protocol::messages::ProduceRequest;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use support::*;
@@ -21,7 +22,6 @@ const ROUNDS: usize = 50;
 
 /// The median, over rounds of one Produce and one Fetch, of the allocations and their bytes.
 fn cost_of_a_round(client: &mut Client, topic: &str, records: usize) -> (usize, usize) {
-    client.create_topic(topic, 1);
     let batch = batch(&vec![[7; 90]; records]);
     let (_, produce) = client.frame(9, &produce_request(topic, 0, batch.clone()));
     let mut response = vec![0; 2 << 20];
@@ -50,11 +50,13 @@ fn cost_of_a_round(client: &mut Client, topic: &str, records: usize) -> (usize, 
     costs[ROUNDS / 2]
 }
 
-fn bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
+fn unsynced_bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
     broker: &hayase::Broker,
 ) {
     let mut client = Client::connect(broker.address());
-    // Both sizes are too large for the journal.
+    for topic in ["a", "b", "c", "d"] {
+        client.create_topic_with(topic, 1, &[("flush.messages", "1000000000")]);
+    }
     // The topics alternate between the shards, so this covers a local and a remote partition.
     let few = ["a", "b"].map(|topic| cost_of_a_round(&mut client, topic, 3000));
     let between = broker.counters();
@@ -69,18 +71,39 @@ fn bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
         assert!(many.0 <= few.0 + 4 && many.1 < 64 * 1024);
     }
     let sent = (2 * ROUNDS * batch(&vec![[7; 90]; 10_000]).len()) as u64;
-    // The 64 bytes that note a sync take the ring too, while their own file is being synced.
-    let notes = 2 * ROUNDS as u64 * 64;
-    assert!((sent..=sent + notes).contains(&(ring_write_bytes - between.ring_write_bytes)));
+    assert_eq!(ring_write_bytes - between.ring_write_bytes, sent);
     assert_eq!(ring_splice_bytes - between.ring_splice_bytes, sent);
     assert_eq!(broker.counters().sendfile_bytes, between.sendfile_bytes);
     assert_eq!(broker.counters().gathered_bytes, 0);
 }
 
+fn synced_bulk_is_written_once_and_sent_from_memory(broker: &hayase::Broker, directory: &Path) {
+    let mut client = Client::connect(broker.address());
+    let before = broker.counters();
+    for topic in ["e", "f"] {
+        client.create_topic(topic, 1);
+        cost_of_a_round(&mut client, topic, 10_000);
+    }
+    let after = broker.counters();
+    let sent = (2 * ROUNDS * batch(&vec![[7; 90]; 10_000]).len()) as f64;
+    let share = |count: fn(&Counters) -> u64| (count(&after) - count(&before)) as f64 / sent;
+    let written = share(|it| it.direct_write_bytes + it.ring_write_bytes + it.syscall_write_bytes);
+    assert!((1.0..1.01).contains(&written), "{written}");
+    assert_eq!(share(|it| it.tail_send_bytes + it.ring_splice_bytes), 1.0);
+    let shares = [
+        share(|it| it.direct_write_bytes),
+        share(|it| it.tail_send_bytes),
+    ];
+    match reopen_direct(&tempfile::tempfile_in(directory).unwrap()) {
+        Some(_) => assert!(shares.iter().all(|share| *share > 0.9), "{shares:?}"),
+        None => assert_eq!(shares, [0.0; 2]),
+    }
+}
+
 fn a_stream_of_batches_is_not_copied(broker: &hayase::Broker) {
     let mut client = Client::connect(broker.address());
     for records in [1, 100, 300, 1000, 10_000] {
-        let request = produce_request("a", 0, batch(&vec![[7; 90]; records]));
+        let request = produce_request("e", 0, batch(&vec![[7; 90]; records]));
         // The start of the first large frame is read before its size is known.
         client.call(9, &request);
         let before = broker.counters().copied_bytes;
@@ -133,7 +156,8 @@ fn the_data_path_is_the_tuned_one() {
     let before = open_files();
 
     let broker = start();
-    bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(&broker);
+    unsynced_bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(&broker);
+    synced_bulk_is_written_once_and_sent_from_memory(&broker, directory.path());
     a_stream_of_batches_is_not_copied(&broker);
     waiting_batches_share_a_sync(&broker);
     let mut client = Client::connect(broker.address());

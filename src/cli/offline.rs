@@ -75,6 +75,7 @@ async fn replay(
     gives_up: &[PartitionId],
 ) -> Result<(), LogError> {
     let mut replay = replay_all(RingDisk, dir, image, node).await?;
+    let synced = SyncedOffsets::new(RingDisk, dir, 0);
     for (id, error) in replay.accept_unreadable(gives_up) {
         let name = image
             .partition(id)
@@ -84,10 +85,8 @@ async fn replay(
             "{name} may have lost its last records, whose offsets will then be reused: {error}"
         ));
     }
-    let synced = SyncedOffsets::new(RingDisk, dir, 0);
-    (replay.durable_ends()).for_each(|(id, end)| synced.record_lazily(id, end));
-    // On a full disk the evidence is lost, but the repair must go on.
-    let _ = synced.sync().await;
+    synced.record_all(replay.durable_ends()).await;
+    synced.sync().await;
     for (_, error) in replay.finish().await {
         print_note(format_args!("cannot replay the journal: {error}"));
     }

@@ -220,10 +220,12 @@ impl MetricsPage {
         out.counters("hayase_shard_file_syncs", help, syncs)?;
         let paths = |io: Counters| {
             [
+                ("direct_write", io.direct_write_bytes),
                 ("ring_write", io.ring_write_bytes),
                 ("syscall_write", io.syscall_write_bytes),
                 ("ring_splice", io.ring_splice_bytes),
                 ("sendfile", io.sendfile_bytes),
+                ("tail_send", io.tail_send_bytes),
                 ("gathered", io.gathered_bytes),
             ]
         };

@@ -12,7 +12,7 @@ use futures_lite::FutureExt;
 use super::env::{Environment, ReplicaEvent};
 use super::failure::WriteFailures;
 use super::flush::Flusher;
-use super::open_log::{Ack, AppendOptions, AppendResult, OpenLog, QueuedBatch};
+use super::open_log::{Ack, AppendOptions, AppendResult, OpenLog, PendingAcks, Waiter};
 use super::rejected_batches::TopicKey;
 use super::state::Partition;
 use super::verification::VerificationGuard;
@@ -20,9 +20,9 @@ use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::{BatchHeader, Marker, ValidBatch};
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, ProducerId};
 use crate::replication::{Acks, NO_EPOCH};
-use crate::runtime::{Semaphore, oneshot};
+use crate::runtime::Semaphore;
 use crate::storage::sequences::{self, UnknownProducerRules};
-use crate::storage::{AppendError, Log, LogError, Lookup, PossibleRetry};
+use crate::storage::{AppendError, Appended, Log, LogError, Lookup, PossibleRetry};
 
 const MARKER_TIMEOUT_MS: i32 = 30_000;
 /// How long a possible retry waits for the log searches before it.
@@ -38,28 +38,34 @@ pub const SYNC_ONLY: Marker = Marker {
     bumps_epoch: false,
 };
 
-/// Enqueues the batch, which fixes its order. The future only waits for the acknowledgement. After
-/// `RequestTimedOut`, `NotEnoughReplicasAfterAppend` or `KafkaStorageError` it may be in the log.
+/// Enqueues the batch, which fixes its order.
 pub(super) fn enqueue<E: Environment>(
     partition: &Partition<E>,
     batch: ValidBatch,
     options: AppendOptions,
-) -> impl Future<Output = AppendResult> + use<E> {
-    let (ack, answer) = oneshot();
-    let queued = QueuedBatch {
-        batch,
-        options,
-        ack,
-    };
+    ack: Ack,
+) {
     match partition.open_log_as_leader() {
         Ok(open) => {
-            open.batches.borrow_mut().push(queued);
-            partition.has_work.notify();
+            let queue = &mut *open.queue.borrow_mut();
+            if queue.is_empty() {
+                partition.has_work.notify();
+            }
+            queue.push(batch, options, ack);
         }
-        Err(code) => reject(partition, queued, code),
+        Err(code) => reject(partition, &batch.header, ack, code),
     }
-    // The acknowledgement is dropped when the log fails. Clients retry on this code.
-    async move { answer.await.unwrap_or(Err(ErrorCode::KafkaStorageError)) }
+}
+
+/// Enqueues the batch. The future only waits for the acknowledgement.
+pub(super) fn enqueue_one<E: Environment>(
+    partition: &Partition<E>,
+    batch: ValidBatch,
+    options: AppendOptions,
+) -> impl Future<Output = AppendResult> + use<E> {
+    let acks = PendingAcks::with_capacity(1);
+    enqueue(partition, batch, options, acks.0.sender());
+    acks.result()
 }
 
 /// Enqueues the marker in order with the batches. The future waits until it is committed.
@@ -71,7 +77,7 @@ pub(super) fn enqueue_marker<E: Environment>(
         (partition.verification.borrow_mut()).end(&marker, partition.env().steady_ms());
         let batch = marker.to_batch(partition.context.timestamp_ms());
         let options = AppendOptions::new(Acks::All, MARKER_TIMEOUT_MS);
-        enqueue(partition, batch, options)
+        enqueue_one(partition, batch, options)
     });
     async move { queued.ok_or(ErrorCode::InvalidRequest)?.await }
 }
@@ -97,11 +103,12 @@ pub(super) fn check_guard<E: Environment>(
 /// Answers a batch that will not reach the log.
 pub(super) fn reject<E: Environment>(
     partition: &Partition<E>,
-    queued: QueuedBatch,
+    header: &BatchHeader,
+    ack: Ack,
     code: ErrorCode,
 ) {
-    note_rejection(partition, &queued.batch.header);
-    queued.ack.send(Err(code));
+    note_rejection(partition, header);
+    ack.send(Err(code));
 }
 
 /// Call once a log is closed. Its recovery may drop a first batch that was written and not synced.
@@ -141,35 +148,36 @@ impl<E: Environment> LeaderWriter<'_, E> {
     /// Appends all queued batches with one write.
     pub async fn append_queued(&self) {
         let (partition, open, log) = (self.partition, self.open, &*self.open.log);
-        let mut queue = open.batches.take();
+        let (mut batches, mut waiters) = open.queue.borrow_mut().take();
         let epoch = open.replication.borrow().check_write(Acks::Leader);
-        let first_batches = self.reject_inadmissible(&mut queue);
-        if queue.is_empty() {
+        let first_batches = self.reject_inadmissible(&mut batches, &mut waiters);
+        if batches.is_empty() {
             return;
         }
         let epoch = epoch.unwrap_or(NO_EPOCH);
         assert_eq!(epoch, partition.leader_epoch(), "a write in an old role");
-        let split = |it: QueuedBatch| {
-            let size_bytes = it.batch.header.size_bytes() as u64;
-            (it.batch, (it.options, it.ack, size_bytes))
-        };
-        let (batches, waiters): (Vec<_>, Vec<_>) = queue.into_iter().map(split).unzip();
         let (old_end, mut new_bytes) = (log.log_end(), 0);
         let results = (log.append(batches, epoch, partition.context.timestamp_ms())).await;
-        let now_ms = partition.env().steady_ms();
+        let (log_start, now_ms) = (log.log_start(), partition.env().steady_ms());
         partition.wake_followers();
         let (mut failure, mut retries) = (None, Vec::new());
         partition.step(open, |replication| {
             replication.handle_written(log, now_ms);
-            for (result, (options, ack, size_bytes)) in results.into_iter().zip(waiters) {
+            for (result, waiter) in results.into_iter().zip(waiters) {
+                let (options, ack) = (waiter.options, waiter.ack);
                 let deadline_ms = now_ms + i64::from(options.timeout_ms);
                 match result {
                     Ok(appended) => {
                         self.failures.note_success(partition);
                         let last = appended.last_offset;
                         // A duplicate is acknowledged, but was not written again.
-                        new_bytes += if last >= old_end { size_bytes } else { 0 };
-                        replication.wait_for(last, options.acks, deadline_ms, (Ok(appended), ack));
+                        new_bytes += if last >= old_end {
+                            waiter.size_bytes.into()
+                        } else {
+                            0
+                        };
+                        let waiter = (Ok((appended, log_start)), ack);
+                        replication.wait_for(last, options.acks, deadline_ms, waiter);
                     }
                     Err(AppendError::PossibleRetry(retry)) => {
                         retries.push((retry, (options.acks, deadline_ms, ack)));
@@ -203,20 +211,33 @@ impl<E: Environment> LeaderWriter<'_, E> {
         self.flusher.after_write(now_ms);
     }
 
-    /// Answers the batches that must not be appended, and leaves the rest in `queue`.
-    fn reject_inadmissible(&self, queue: &mut Vec<QueuedBatch>) -> FirstBatches {
-        let mut first_batches = FirstBatches::default();
-        let mut check = |QueuedBatch { batch, options, .. }: &QueuedBatch| {
+    /// Answers the batches that must not be appended, and leaves the rest.
+    fn reject_inadmissible(
+        &self,
+        batches: &mut Vec<ValidBatch>,
+        waiters: &mut Vec<Waiter>,
+    ) -> FirstBatches {
+        let (mut first_batches, mut codes) = (FirstBatches::default(), Vec::new());
+        let mut check = |header: &BatchHeader, options: &AppendOptions| {
             let allowed = self.open.replication.borrow().check_write(options.acks);
-            allowed.inspect_err(|_| note_rejection(self.partition, &batch.header))?;
-            self.check_first_batch(&batch.header, options, &mut first_batches)
+            allowed.inspect_err(|_| note_rejection(self.partition, header))?;
+            self.check_first_batch(header, options, &mut first_batches)
         };
-        let mut codes = Vec::new();
-        let is_rejected =
-            |it: &mut QueuedBatch| check(it).map_err(|code| codes.push(code)).is_err();
-        let rejected: Vec<_> = queue.extract_if(.., is_rejected).collect();
-        for (queued, code) in rejected.into_iter().zip(codes) {
-            queued.ack.send(Err(code));
+        let mut index = 0;
+        batches.retain(|batch| {
+            let checked = check(&batch.header, &waiters[index].options);
+            codes.extend(checked.err().map(|code| (index, code)));
+            index += 1;
+            checked.is_ok()
+        });
+        if !codes.is_empty() {
+            let mut codes = codes.into_iter().peekable();
+            for (index, waiter) in std::mem::take(waiters).into_iter().enumerate() {
+                match codes.next_if(|(rejected, _)| *rejected == index) {
+                    Some((_, code)) => waiter.ack.send(Err(code)),
+                    None => waiters.push(waiter),
+                }
+            }
         }
         first_batches
     }
@@ -273,7 +294,7 @@ impl<E: Environment> LeaderWriter<'_, E> {
                 (None, _) => ack.send(Err(ErrorCode::NotLeaderOrFollower)),
                 (Some(_), Err(code)) => ack.send(Err(code)),
                 (Some(open), Ok((last, answer))) => {
-                    let waiter = (answer, ack);
+                    let waiter = (answer.map(|appended| (appended, log.log_start())), ack);
                     partition.step(&open, |it| it.wait_for(last, acks, deadline_ms, waiter));
                 }
             }
@@ -288,7 +309,7 @@ async fn find_original<E: Environment>(
     retry_search: &Semaphore,
     log: &Log<E::Disk>,
     retry: Box<PossibleRetry>,
-) -> Result<(Offset, AppendResult), ErrorCode> {
+) -> Result<(Offset, Result<Appended, ErrorCode>), ErrorCode> {
     let permits = async {
         let own = retry_search.acquire(1).await;
         Ok((own, partition.context.retry_searches.acquire(1).await))

@@ -1,7 +1,7 @@
 //! What the replicas of one manager share: the environment, the metadata, limits on concurrent disk
 //! work, and queues to the manager's background tasks.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,19 +11,15 @@ use super::env::Environment;
 use super::rejected_batches::RejectedFirstBatches;
 use super::throttle::Throttles;
 use crate::config::BrokerConfig;
-use crate::log_throttle::warn_throttled;
 use crate::metadata::{ClusterImage, ImageVersion, ReplicaFailure};
 use crate::protocol::{NodeId, Offset, PartitionId};
 use crate::replication::IsrProposal;
 use crate::runtime::{Receiver, Semaphore, Sender, Signal, oneshot};
-use crate::safety_rule::SafetyRule;
 use crate::storage::LogError;
 use crate::storage::journal::{Journal, JournalLimits};
 
 const CONCURRENT_OPENS: usize = 8;
 const CONCURRENT_MENDS: usize = 4;
-/// The file of synced offsets is itself synced this long after a change.
-const SYNCED_OFFSETS_DELAY: Duration = Duration::from_millis(500);
 
 /// What all managers of a broker share across threads.
 #[derive(Default)]
@@ -122,7 +118,6 @@ pub(super) struct Context<E: Environment> {
     pub replays: Semaphore,
     pub replay_requests: RefCell<Vec<ReplayRequest>>,
     image: RefCell<Arc<ClusterImage>>,
-    has_unsynced_offsets: Cell<bool>,
 }
 
 impl<E: Environment> Context<E> {
@@ -136,7 +131,6 @@ impl<E: Environment> Context<E> {
                 config.journal,
                 seed,
             )),
-            has_unsynced_offsets: Cell::new(false),
             env,
             config,
             queues: Queues::default(),
@@ -192,45 +186,5 @@ impl<E: Environment> Context<E> {
         let (sender, receiver) = oneshot();
         self.queues.checkpoints.push((when, sender));
         async { receiver.await.unwrap_or(Err(LogError::Closed)) }
-    }
-
-    /// Call after each fsync of a log, before any write that it covers is acknowledged.
-    pub async fn record_synced_offset(self: &Rc<Self>, id: PartitionId, synced: Offset) {
-        if SafetyRule::SyncedOffsets.holds() {
-            warn_of_failure(self.journal.synced_offsets.record(id, synced).await);
-            self.schedule_sync_of_offsets();
-        }
-    }
-
-    /// Call when the journal has made more of a log durable.
-    pub fn record_journaled_offset(self: &Rc<Self>, id: PartitionId, durable: Offset) {
-        if SafetyRule::SyncedOffsets.holds() {
-            self.journal.synced_offsets.record_lazily(id, durable);
-            self.schedule_sync_of_offsets();
-        }
-    }
-
-    /// Call when a partition's folder is removed or set aside.
-    pub async fn forget_synced_offset(self: &Rc<Self>, id: PartitionId) {
-        warn_of_failure(self.journal.synced_offsets.forget(id).await);
-        self.schedule_sync_of_offsets();
-    }
-
-    fn schedule_sync_of_offsets(self: &Rc<Self>) {
-        if !self.has_unsynced_offsets.replace(true) {
-            let context = self.clone();
-            self.env.spawn(async move {
-                context.env.sleep(SYNCED_OFFSETS_DELAY).await;
-                context.has_unsynced_offsets.set(false);
-                warn_of_failure(context.journal.synced_offsets.sync().await);
-            });
-        }
-    }
-}
-
-/// The records are on disk either way, so a failure only weakens the checks of the next recovery.
-pub(super) fn warn_of_failure(result: Result<(), LogError>) {
-    if let Err(error) = result {
-        warn_throttled!("cannot note how far a log is synced: {error}");
     }
 }

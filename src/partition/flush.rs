@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_lite::{FutureExt, future};
+use futures_lite::FutureExt;
 use tracing::{error, warn};
 
 use super::context::CheckpointWrite;
@@ -44,11 +44,6 @@ impl<'a, E: Environment> Flusher<'a, E> {
         }
     }
 
-    /// Returns when the log has failed, or after [`Self::finish`] once no write waits for an fsync.
-    pub async fn run(&self) {
-        future::zip(self.sync_when_due(), self.flush_rolled_segments()).await;
-    }
-
     pub fn finish(&self) {
         self.writes_have_ended.set(true);
         self.segment_rolled.notify();
@@ -83,10 +78,7 @@ impl<'a, E: Environment> Flusher<'a, E> {
         let (partition, open) = (self.partition, self.open);
         partition.step(open, Replication::handle_sync_started);
         let result = match open.log.wait_for_journal().await {
-            Some(durable) => {
-                (partition.context).record_journaled_offset(partition.id, durable);
-                Ok(durable)
-            }
+            Some(durable) => Ok(durable),
             None => Box::pin(flush_and_record(partition, &open.log)).await,
         };
         match &result {
@@ -97,7 +89,8 @@ impl<'a, E: Environment> Flusher<'a, E> {
         result.is_ok()
     }
 
-    async fn sync_when_due(&self) {
+    /// Returns when the log has failed, or after [`Self::finish`] once no write waits for an fsync.
+    pub async fn sync_when_due(&self) {
         let (partition, context) = (self.partition, &self.partition.context);
         while !self.open.log.has_failed() {
             let wait_ms = (self.sync_due_ms()).map(|ms| ms.saturating_sub(context.env.steady_ms()));
@@ -122,7 +115,7 @@ impl<'a, E: Environment> Flusher<'a, E> {
         partition.has_work.notify();
     }
 
-    fn check_for_rolled_segments(&self) {
+    pub fn check_for_rolled_segments(&self) {
         if self.open.log.has_rolled_segments_to_flush() {
             self.segment_rolled.notify();
         }
@@ -130,7 +123,7 @@ impl<'a, E: Environment> Flusher<'a, E> {
 
     /// Syncs rolled segments and writes their indexes. A loop of its own, because the fsync loop of a
     /// busy partition is never idle.
-    async fn flush_rolled_segments(&self) {
+    pub async fn flush_rolled_segments(&self) {
         let (partition, log) = (self.partition, &self.open.log);
         let is_done = || self.writes_have_ended.get();
         loop {
@@ -166,10 +159,8 @@ async fn flush_and_record<E: Environment>(
     // A replica that has stopped meanwhile may have given up its slot.
     if (partition.log()).is_ok_and(|open| std::ptr::eq(&*open, log)) {
         let durable = log.checkpoint().recovery_point;
-        (partition
-            .context
-            .record_synced_offset(partition.id, durable))
-        .await;
+        let synced_offsets = &partition.context.journal.synced_offsets;
+        synced_offsets.record(partition.id, durable).await;
     }
     Ok(synced)
 }

@@ -3,10 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use tracing::error;
 
-use super::context::{Context, warn_of_failure};
+use super::context::Context;
 use super::env::Environment;
 use super::flush;
 use super::manager::ReplicaManager;
@@ -14,15 +15,22 @@ use super::state::Partition;
 use crate::log_throttle::warn_throttled;
 use crate::protocol::PartitionId;
 use crate::runtime::Disk;
+use crate::storage::TailPart;
 
 /// How long a log that has gone quiet keeps deferred bytes from its segment.
 const TAIL_DELAY: Duration = Duration::from_millis(500);
+/// The tail cache keeps bytes for between once and twice this time, unless it is full.
+const CACHE_TIME: Duration = Duration::from_secs(2);
+/// The file of synced offsets is itself synced this long after a change.
+const SYNCED_OFFSETS_DELAY: Duration = Duration::from_millis(500);
 const FIRST_GROW_BACKOFF: Duration = Duration::from_secs(1);
 /// How long a journal file may keep a record. It takes the second time to replace the active file.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 const REPLACEMENT_TIME: Duration = Duration::from_secs(5);
 /// More would reclaim files sooner, but delay the frames that queue behind them at the disk.
 const CONCURRENT_FLUSHES: usize = 4;
+/// On a busy shard a flush takes several long turns. A full journal would cost an fsync for every write.
+const URGENT_FLUSHES: usize = 1024;
 
 pub(super) fn start<E: Environment>(manager: &Rc<ReplicaManager<E>>) {
     let (env, journal) = (manager.env(), manager.context.journal.clone());
@@ -33,7 +41,10 @@ pub(super) fn start<E: Environment>(manager: &Rc<ReplicaManager<E>>) {
     });
     env.spawn(grow(manager.context.clone()));
     env.spawn(expire_files(manager.context.clone()));
-    env.spawn(write_tails(manager.clone()));
+    env.spawn(sync_offsets(manager.context.clone()));
+    env.spawn(expire_cache(manager.context.clone()));
+    env.spawn(write_started_tails(manager.clone()));
+    env.spawn(write_filled_tails(manager.clone()));
     let manager = manager.clone();
     env.spawn(async move {
         loop {
@@ -66,37 +77,73 @@ async fn expire_files<E: Environment>(context: Rc<Context<E>>) {
     }
 }
 
-async fn write_tails<E: Environment>(manager: Rc<ReplicaManager<E>>) {
-    let (env, tails) = (manager.env(), &manager.context.journal.tails);
+async fn sync_offsets<E: Environment>(context: Rc<Context<E>>) {
     loop {
-        tails.wait_for_any().await;
+        let delay = async || context.env.sleep(SYNCED_OFFSETS_DELAY).await;
+        context.journal.synced_offsets.sync_after(delay).await;
+    }
+}
+
+async fn expire_cache<E: Environment>(context: Rc<Context<E>>) {
+    loop {
+        let delay = async || context.env.sleep(CACHE_TIME).await;
+        context.journal.cache.expire_after(delay).await;
+    }
+}
+
+async fn write_started_tails<E: Environment>(manager: Rc<ReplicaManager<E>>) {
+    let (env, logs) = (manager.env(), &manager.context.journal.tails.started);
+    loop {
+        logs.wait_for_any().await;
         env.sleep(TAIL_DELAY).await;
-        let ids = tails.take_logs().into_iter();
-        for partition in ids.filter_map(|id| manager.partition(id)) {
-            if let Ok(log) = partition.log()
-                && let Err(error) = log.write_tail().await
-                && log.has_failed()
-            {
-                error!("cannot write to {partition}: {error}");
-                partition.report_log_error(&error);
-            }
+        for partition in logs
+            .take()
+            .into_iter()
+            .filter_map(|id| manager.partition(id))
+        {
+            write_tail(partition, TailPart::All).await;
             env.disk().yield_if_needed().await;
         }
     }
 }
 
+async fn write_filled_tails<E: Environment>(manager: Rc<ReplicaManager<E>>) {
+    let (env, logs) = (manager.env(), &manager.context.journal.tails.filled);
+    loop {
+        logs.wait_for_any().await;
+        for partition in logs
+            .take()
+            .into_iter()
+            .filter_map(|id| manager.partition(id))
+        {
+            env.spawn(write_tail(partition, TailPart::WholeBlocks));
+        }
+    }
+}
+
+async fn write_tail<E: Environment>(partition: Rc<Partition<E>>, part: TailPart) {
+    if let Ok(log) = partition.log()
+        && let Err(error) = log.write_tail(part).await
+        && log.has_failed()
+    {
+        error!("cannot write to {partition}: {error}");
+        partition.report_log_error(&error);
+    }
+}
+
 /// A log that fails keeps its journal files until it is replayed.
 async fn flush_logs<E: Environment>(manager: &ReplicaManager<E>, ids: Vec<PartitionId>) {
-    let partitions = stream::iter(ids.into_iter().filter_map(|id| manager.partition(id)));
-    let flush = |it: Rc<Partition<E>>| async move { _ = flush::sync_on_request(&it).await };
-    (partitions.for_each_concurrent(CONCURRENT_FLUSHES, flush)).await;
-    // The records that are about to be overwritten also show how far their logs are durable.
-    warn_of_failure(
-        manager
-            .context
-            .journal
-            .synced_offsets
-            .write_lazy_records()
-            .await,
-    );
+    let mut partitions = ids.into_iter().filter_map(|id| manager.partition(id));
+    let mut flushes = FuturesUnordered::new();
+    loop {
+        let most = match manager.context.journal.files.is_running_out() {
+            true => URGENT_FLUSHES,
+            false => CONCURRENT_FLUSHES,
+        };
+        let next = partitions.by_ref().take(most.saturating_sub(flushes.len()));
+        flushes.extend(next.map(|partition| flush::sync_on_request(&partition)));
+        if flushes.next().await.is_none() {
+            return;
+        }
+    }
 }

@@ -13,7 +13,7 @@ use super::checkpoint_files::CheckpointFiles;
 use super::context::{Context, ManagerConfig};
 use super::coordinators::{self, CoordinatorHost, Coordinators, HostedCoordinator};
 use super::env::{Environment, FileOf, FixedMap};
-use super::open_log::AppendOptions;
+use super::open_log::{AppendOptions, PendingAcks};
 use super::read::{FetchLimits, FetchingFollower, PartitionRead, PartitionReader, WatchedFetch};
 use super::rejected_batches::TopicKey;
 use super::state::Partition;
@@ -22,10 +22,10 @@ use super::{append, flush, mend, read};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, ImageVersion, OFFSETS_TOPIC};
 use crate::protocol::batch::{BatchHeader, Marker, ValidBatch};
-use crate::protocol::{ErrorCode, Offset, PartitionId, ProducerId};
+use crate::protocol::{ErrorCode, PartitionId, ProducerId};
 use crate::replication::BrokerStatus;
 use crate::runtime::{Semaphore, Sender, Signal};
-use crate::storage::{Appended, FileRange, SegmentOpenBudget};
+use crate::storage::{FileRange, SegmentOpenBudget};
 
 /// The replicas that one metadata image takes from a manager and gives to it.
 pub(super) struct ReplicaDelta<E: Environment> {
@@ -103,29 +103,24 @@ impl<E: Environment> ReplicaManager<E> {
         self.progress.changed.wait_until(is_finished).await;
     }
 
-    /// Enqueues the batch, which fixes its order. The future waits for the acknowledgement, and also
-    /// gives the log start. A transactional batch comes with its guard.
+    /// Enqueues the batch, which fixes its order, and adds its acknowledgement to `acks`. A
+    /// transactional batch comes with its guard.
     pub fn append(
         &self,
         id: PartitionId,
         batch: ValidBatch,
         options: AppendOptions,
         guard: Option<VerificationGuard>,
-    ) -> impl Future<Output = Result<(Appended, Offset), ErrorCode>> + use<E> {
-        let enqueue = || {
-            let Some(partition) = self.partition(id) else {
-                self.note_rejection(TopicKey::Id(id.topic), id.index, &batch.header);
-                return Err(ErrorCode::NotLeaderOrFollower);
-            };
-            if let Some(guard) = guard {
-                append::check_guard(&partition, &batch.header, guard)?;
-            }
-            Ok((append::enqueue(&partition, batch, options), partition))
+        acks: &PendingAcks,
+    ) {
+        let (ack, partitions) = (acks.0.sender(), self.partitions.borrow());
+        let Some(partition) = partitions.get(&id) else {
+            self.note_rejection(TopicKey::Id(id.topic), id.index, &batch.header);
+            return ack.send(Err(ErrorCode::NotLeaderOrFollower));
         };
-        let queued = enqueue();
-        async move {
-            let (appended, partition) = queued?;
-            Ok((appended.await?, partition.checkpoint().log_start))
+        match guard.map(|guard| append::check_guard(partition, &batch.header, guard)) {
+            Some(Err(code)) => ack.send(Err(code)),
+            _ => append::enqueue(partition, batch, options, ack),
         }
     }
 

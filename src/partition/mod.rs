@@ -53,7 +53,7 @@ pub use self::env::{CommandError, Environment, Managers, ReplicaEvent};
 pub use self::lifecycle::CloseOutcome;
 pub use self::manager::ReplicaManager;
 pub use self::mend::ANY_REPLICA;
-pub use self::open_log::AppendOptions;
+pub use self::open_log::{AppendOptions, AppendResult, PendingAcks};
 pub use self::read::{
     FetchLimits, FetchingFollower, LogBounds, PartitionFetch, PartitionRead, READ_COMMITTED,
     WatchedFetch,

@@ -308,7 +308,7 @@ async fn release_removed<E: Environment>(
     for partition in removed.into_iter().flatten() {
         partition.wait_until_stopped().await;
         let id = partition.id;
-        context.forget_synced_offset(id).await;
+        context.journal.synced_offsets.forget(id).await;
         let delete = folders::may_delete(&image, id, context.node_id());
         if let Err(error) = folders::release(context, &partition.topic, id.index, delete).await {
             warn!("cannot clear away the folder {partition}: {error}");

@@ -116,9 +116,8 @@ async fn serve<E: Environment>(
         error!("giving up journaled records that cannot be replayed: {cause}");
     }
     let ends = HashMap::from_iter(replay.durable_ends());
-    for (id, end) in replay.durable_ends() {
-        context.record_synced_offset(id, end).await;
-    }
+    let synced_offsets = &context.journal.synced_offsets;
+    synced_offsets.record_all(replay.durable_ends()).await;
     let mut failed = HashMap::from_iter(replay.finish().await);
     for ReplayRequest { id, done, .. } in requests {
         let end = ends.get(&id).copied().unwrap_or_default();

@@ -41,6 +41,8 @@ pub struct Partition<E: Environment> {
     lifecycle: RefCell<Lifecycle<E::Disk>>,
     stop_request: Cell<Option<StopMode>>,
     metadata: RefCell<Arc<Topic>>,
+    /// The leader and the leader epoch in `metadata`, where a look-up costs two cache misses.
+    leadership: Cell<(Option<NodeId>, LeaderEpoch)>,
     /// These two outlast the open log, for the checkpoint files and for opening it again.
     pub(super) high_watermark: Cell<Offset>,
     pub(super) last_checkpoint: Cell<Checkpoint>,
@@ -53,6 +55,7 @@ pub struct Partition<E: Environment> {
 // The metadata.
 impl<E: Environment> Partition<E> {
     pub(super) fn new(context: Rc<Context<E>>, topic: &Arc<Topic>, id: PartitionId) -> Self {
+        let state = &topic.partitions[id.index as usize];
         Self {
             id,
             topic: topic.name.clone(),
@@ -62,6 +65,7 @@ impl<E: Environment> Partition<E> {
             lifecycle: RefCell::new(Lifecycle::Loading),
             stop_request: Cell::new(None),
             metadata: RefCell::new(topic.clone()),
+            leadership: Cell::new((state.leader, state.leader_epoch)),
             high_watermark: Cell::default(),
             last_checkpoint: Cell::default(),
             watchers: RefCell::default(),
@@ -89,11 +93,11 @@ impl<E: Environment> Partition<E> {
     }
 
     pub(super) fn leader(&self) -> Option<NodeId> {
-        self.assignment().leader
+        self.leadership.get().0
     }
 
     pub fn leader_epoch(&self) -> LeaderEpoch {
-        self.assignment().leader_epoch
+        self.leadership.get().1
     }
 
     pub(super) fn is_leader(&self) -> bool {
@@ -152,6 +156,7 @@ impl<E: Environment> Partition<E> {
     pub(super) fn update(&self, topic: &Arc<Topic>) {
         let old = self.metadata.replace(topic.clone());
         let [before, now] = [&old, topic].map(|topic| &topic.partitions[self.id.index as usize]);
+        self.leadership.set((now.leader, now.leader_epoch));
         if before.partition_epoch == now.partition_epoch
             && old.config == topic.config
             && old.min_isr(before) == topic.min_isr(now)
@@ -172,6 +177,7 @@ impl<E: Environment> Partition<E> {
         }
         if let Ok(open) = self.open_log() {
             open.log.set_config(topic.config.clone());
+            open.config_is_new.set(true);
             open.role_is_stale
                 .update(|is_stale| is_stale || is_new_role);
             if !open.role_is_stale.get() {

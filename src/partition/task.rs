@@ -1,10 +1,13 @@
 //! The task of one replica: opens the log, serves it, recovers it after a failure, and closes it.
 
+use std::cell::Cell;
+use std::future::pending;
+use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::{FutureExt, future};
+use futures_lite::FutureExt;
+use futures_util::FutureExt as _;
 use tracing::{error, warn};
 
 use super::append::{self, LeaderWriter};
@@ -19,12 +22,14 @@ use super::state::Partition;
 use super::{folders, mend, replay};
 use crate::protocol::ErrorCode;
 use crate::replication::NO_EPOCH;
-use crate::runtime::{Receiver, Semaphore};
+use crate::runtime::{Receiver, Semaphore, race};
 use crate::safety_rule::SafetyRule;
 use crate::storage::{Checkpoint, Log, LogError};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// The longest that batches wait for a backlog in the journal. Their timeouts start when they are written.
+const MAX_HOLD: Duration = Duration::from_millis(500);
 
 /// The log is not opened before `folder_is_free` says that no earlier replica has the folder's name.
 pub(super) fn spawn<E: Environment>(
@@ -161,8 +166,20 @@ impl<E: Environment> ReplicaTask<E> {
         partition.set_lifecycle(Lifecycle::Online(open.clone()));
         {
             let flusher = Flusher::new(partition, &open);
-            let writes = future::zip(write_loop(partition, &open, &flusher), flusher.run());
-            (async { _ = writes.await }.or(timer_loop(partition, &open))).await;
+            // Each wake-up polls only its own loop. The last of the first three to end ends the race.
+            let running = Cell::new(3);
+            let wait_for_others = async |()| {
+                if running.replace(running.get() - 1) > 1 {
+                    pending().await
+                }
+            };
+            race([
+                pin!(write_loop(partition, &open, &flusher).then(wait_for_others)),
+                pin!(flusher.sync_when_due().then(wait_for_others)),
+                pin!(flusher.flush_rolled_segments().then(wait_for_others)),
+                pin!(timer_loop(partition, &open)),
+            ])
+            .await;
         }
         if partition.is_replicated() {
             partition.step(&open, Replication::abandon_waiters);
@@ -175,8 +192,9 @@ impl<E: Environment> ReplicaTask<E> {
         partition.damage.clear();
         let code = (partition.log().err()).unwrap_or(ErrorCode::KafkaStorageError);
         append::reject_uncommitted_first_batches(partition, &open);
-        for queued in open.batches.take() {
-            append::reject(partition, queued, code);
+        let (batches, waiters) = open.queue.borrow_mut().take();
+        for (batch, waiter) in batches.into_iter().zip(waiters) {
+            append::reject(partition, &batch.header, waiter.ack, code);
         }
         let log = open.log.clone();
         drop(open);
@@ -234,7 +252,11 @@ async fn open<E: Environment>(
     }
     log.flush_recovered().await?;
     if log.recovery_point() > partition.checkpoint().recovery_point {
-        (context.record_synced_offset(partition.id, log.recovery_point())).await;
+        (context
+            .journal
+            .synced_offsets
+            .record(partition.id, log.recovery_point()))
+        .await;
     }
     let replication = Replication::new(
         context.node_id(),
@@ -308,20 +330,28 @@ async fn write_loop<E: Environment>(
         failures,
         matched_in: NO_EPOCH.into(),
     };
-    let mut config = partition.config();
+    let mut has_held_queue = false;
     while !partition.is_stopping() && !open.log.has_failed() && !mend::must_give_up_log(partition) {
         if open.role_is_stale.get() {
             Box::pin(take_role(partition, open)).await;
             partition.announce_change();
-        } else if !open.batches.borrow().is_empty() {
-            leader.append_queued().await;
-        } else if !follower.apply_next_reply().await {
-            partition.has_work.notified().await;
-            let latest = partition.config();
-            if !Arc::ptr_eq(&config, &latest) {
-                config = latest;
-                flusher.after_config_change();
+            flusher.check_for_rolled_segments();
+        } else if !open.queue.borrow().is_empty() {
+            let may_hold = !std::mem::take(&mut has_held_queue) && partition.is_leader();
+            if let Some(cleared) = open.log.journal_backlog().filter(|_| may_hold) {
+                let gives_up = partition.env().sleep(MAX_HOLD);
+                cleared.or(partition.has_work.notified()).or(gives_up).await;
+                has_held_queue = true;
+            } else {
+                leader.append_queued().await;
             }
+        } else if follower.apply_next_reply().await {
+            flusher.check_for_rolled_segments();
+        } else {
+            partition.has_work.notified().await;
+        }
+        if open.config_is_new.take() {
+            flusher.after_config_change();
         }
     }
     flusher.finish();

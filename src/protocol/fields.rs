@@ -1,4 +1,4 @@
-//! Readers and writers for the fields of records in the internal topics, in Kafka's two encodings:
+//! Readers and writers for the fields of messages and of the internal topics' records, in Kafka's two encodings:
 //! classic, with fixed-size lengths, and flexible, with varints and tagged fields.
 
 use bytes::{BufMut, Bytes, BytesMut};
@@ -118,6 +118,10 @@ impl<'a> FieldReader<'a> {
         self.rest.split_off(..length).ok_or(FormatError::Truncated)
     }
 
+    pub fn left_bytes(&self) -> usize {
+        self.rest.len()
+    }
+
     pub fn fixed<const N: usize>(&mut self) -> Result<[u8; N], FormatError> {
         self.take(N)?.try_into().map_err(|_| FormatError::Truncated)
     }
@@ -165,16 +169,26 @@ impl<'a> FieldReader<'a> {
         self.take(length).map(Bytes::copy_from_slice)
     }
 
-    pub fn nullable_string(&mut self) -> Result<Option<StrBytes>, FormatError> {
+    /// A nullable string's bytes, not copied.
+    pub fn nullable_text(&mut self) -> Result<Option<&'a [u8]>, FormatError> {
         let length = match self.flexible {
             true => self.varint()?.checked_sub(1),
             false => usize::try_from(self.i16()?).ok(),
         };
-        let Some(length) = length else {
-            return Ok(None);
-        };
-        let text = str::from_utf8(self.take(length)?).map_err(|_| FormatError::NotUtf8)?;
-        Ok(Some(StrBytes::from_string(text.to_owned())))
+        length.map(|length| self.take(length)).transpose()
+    }
+
+    /// Nullable bytes, not copied.
+    pub fn nullable_slice(&mut self) -> Result<Option<&'a [u8]>, FormatError> {
+        match self.length() {
+            Err(FormatError::Null) => Ok(None),
+            length => self.take(length?).map(Some),
+        }
+    }
+
+    pub fn nullable_string(&mut self) -> Result<Option<StrBytes>, FormatError> {
+        let text = self.nullable_text()?.map(str::from_utf8).transpose();
+        Ok((text.map_err(|_| FormatError::NotUtf8)?).map(|text| text.to_owned().into()))
     }
 
     pub fn string(&mut self) -> Result<StrBytes, FormatError> {

@@ -38,6 +38,9 @@ fn run(mut input: &[u8]) -> bool {
 
 fn message(case: &Case, bytes: Bytes) -> bool {
     let Case { name, version, .. } = *case;
+    if name.ends_with("ProduceRequest") {
+        frame::compare_decoders(bytes.clone(), version);
+    }
     let Ok(length) = (case.check)(&bytes, version, case.flexible) else {
         return false;
     };

@@ -11,6 +11,7 @@ mod fuzz;
 mod guard;
 mod ids;
 pub mod pattern;
+mod topic_ref;
 pub mod versions;
 
 #[cfg(feature = "unstable-internals")]
@@ -19,6 +20,7 @@ pub use guard::Guarded;
 pub use ids::{LeaderEpoch, NodeId, Offset, PartitionId, ProducerId, TopicId};
 /// Kafka's error codes. `code()` gives the number on the wire.
 pub use kafka_protocol::ResponseError as ErrorCode;
+pub use topic_ref::TopicRef;
 
 /// The prefix of a REQUEST_TIMED_OUT message when the change is certain not to be applied. The error
 /// code alone leaves the outcome unknown.

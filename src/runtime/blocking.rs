@@ -27,14 +27,30 @@ thread_local! {
 }
 
 pub(super) fn install() -> io::Result<()> {
-    for name in ["hayase-files", "hayase-free", "hayase-compute"] {
+    for (name, is_urgent) in [
+        ("hayase-files", true),
+        ("hayase-free", false),
+        ("hayase-compute", true),
+    ] {
         let (jobs, queue) = mpsc::channel::<BlockingJob>();
-        let thread = thread::Builder::new()
-            .name(name.into())
-            .spawn(move || queue.into_iter().for_each(|job| job()))?;
+        let thread = thread::Builder::new().name(name.into()).spawn(move || {
+            if !is_urgent {
+                stop_preempting();
+            }
+            queue.into_iter().for_each(|job| job());
+        })?;
         WORKERS.with_borrow_mut(|workers| workers.push(WorkerThread { jobs, thread }));
     }
     Ok(())
+}
+
+/// Has the calling thread wait for its turn when it is woken, so that jobs gather. Otherwise closing a
+/// file costs the shard two context switches. It keeps its share of the core.
+fn stop_preempting() {
+    // SAFETY: all zeroes is a valid `sched_param`, which the call only reads. A refusal does no harm.
+    unsafe {
+        libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_BATCH, &std::mem::zeroed())
+    };
 }
 
 /// Finishes the queued jobs and joins the threads.

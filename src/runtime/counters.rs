@@ -6,10 +6,14 @@ use std::ops::Add;
 /// What one shard, or the sum of several, has done since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
-    /// Written to files by `Writev` on the ring.
+    /// Written to the page cache by `Writev` on the ring.
     pub ring_write_bytes: u64,
     /// Written to files by a plain `pwritev`.
     pub syscall_write_bytes: u64,
+    /// Written to segments past the page cache, also on the ring.
+    pub direct_write_bytes: u64,
+    /// Sent to sockets straight from the tails of files.
+    pub tail_send_bytes: u64,
     /// Sent from files to sockets by `Splice` on the ring.
     pub ring_splice_bytes: u64,
     /// Sent from files to sockets by `sendfile`.
@@ -31,6 +35,8 @@ impl Add for Counters {
         Self {
             ring_write_bytes: self.ring_write_bytes + other.ring_write_bytes,
             syscall_write_bytes: self.syscall_write_bytes + other.syscall_write_bytes,
+            direct_write_bytes: self.direct_write_bytes + other.direct_write_bytes,
+            tail_send_bytes: self.tail_send_bytes + other.tail_send_bytes,
             ring_splice_bytes: self.ring_splice_bytes + other.ring_splice_bytes,
             sendfile_bytes: self.sendfile_bytes + other.sendfile_bytes,
             gathered_bytes: self.gathered_bytes + other.gathered_bytes,

@@ -9,22 +9,12 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 
-use super::FileTail;
-
-/// The alignment of memory, positions and lengths that satisfies direct I/O on common devices.
-const DIRECT_ALIGN_BYTES: usize = 4096;
-
-/// An empty buffer that suits direct I/O for as long as it holds at most `capacity` bytes.
-pub fn aligned_buffer(capacity: usize) -> BytesMut {
-    let mut buffer = BytesMut::with_capacity(capacity + DIRECT_ALIGN_BYTES);
-    let padding = buffer.as_ptr().addr().wrapping_neg() % DIRECT_ALIGN_BYTES;
-    buffer.resize(padding, 0);
-    buffer.advance(padding);
-    buffer
-}
+use super::aligned::DIRECT_ALIGN_BYTES;
+use super::{FileTail, ReadSource};
 
 /// How [`Disk::open`] treats the file. The file is always open for reading and writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +50,7 @@ pub trait Disk: Clone + 'static {
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
 
     /// Opens a file that bypasses the page cache, where the file system allows that. It is read in
-    /// whole blocks, and written in whole blocks from an [`aligned_buffer`].
+    /// whole blocks, and written in whole blocks from an [`aligned_buffer`](super::aligned_buffer).
     async fn open_direct(&self, path: &Path, mode: OpenMode) -> io::Result<Self::File>;
 
     /// Succeeds if the directory is already there.
@@ -89,11 +79,24 @@ pub trait Disk: Clone + 'static {
 pub trait DiskFile: Clone + 'static {
     async fn size_bytes(&self) -> io::Result<u64>;
 
-    /// Appended bytes that are still to be written. Only reads take account of them.
-    fn tail(&self) -> &FileTail;
+    /// The last bytes, if they are in memory. Only reads take account of them.
+    fn tail(&self) -> &Arc<FileTail>;
+
+    /// A second handle, for writing whole blocks of the tail past the page cache. An fsync of this
+    /// handle covers them. `None` where that is refused, or would gain nothing.
+    async fn reopen_direct(&self) -> Option<Self>;
 
     /// Reads `length` bytes, or fewer only where the file and its tail end.
-    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes>;
+    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
+        self.read_from(ReadSource::Cache, position, length).await
+    }
+
+    async fn read_from(
+        &self,
+        source: ReadSource,
+        position: u64,
+        length: usize,
+    ) -> io::Result<Bytes>;
 
     /// Writes all of `parts`, back to back, without copying them. After an error any prefix of them
     /// may be in the file.

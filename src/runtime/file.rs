@@ -15,8 +15,9 @@ use io_uring::types::{Fd, FsyncFlags};
 
 use super::blocking::{self, WorkerKind, unblock};
 use super::{
-    DirEntry, Disk, DiskFile, FileTail, InFlight, IoMode, OpenMode, aligned_buffer, count, io_mode,
-    overwrites_in_place, ring, steady_ms, write_vectored_at,
+    DirEntry, Disk, DiskFile, FileTail, InFlight, IoMode, MAX_VECTORS, OpenMode, ReadSource,
+    aligned_buffer, count, io_mode, overwrites_in_place, reopen_direct, ring, steady_ms,
+    write_vectored_at,
 };
 
 /// A buffered write on the ring costs two context switches to a kernel worker. Below this size
@@ -24,8 +25,6 @@ use super::{
 const RING_WRITE_MIN_BYTES: usize = 32 * 1024;
 /// Bytes written this recently are assumed to be in the page cache.
 const ASSUMED_CACHED_MS: i64 = 1000;
-/// `IOV_MAX`.
-const PARTS_PER_WRITE: usize = 1024;
 
 /// The host's file system, for use on a shard.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,7 +39,9 @@ struct OpenFile {
     /// `None` only while it is dropped.
     file: Option<File>,
     is_direct: bool,
-    tail: FileTail,
+    /// The buffered handle that this direct one was reopened from.
+    buffered: Option<SharedFile>,
+    tail: Arc<FileTail>,
     honours_reservations: OnceLock<bool>,
     syncs_in_flight: AtomicU32,
     /// Bytes written since the last fsync began.
@@ -108,7 +109,7 @@ impl Disk for RingDisk {
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        let directory = SharedFile::new(unblock(move || File::open(path)).await?, false);
+        let directory = SharedFile::new(unblock(move || File::open(path)).await?, false, None);
         directory.sync(FsyncFlags::empty()).await
     }
 
@@ -127,7 +128,7 @@ async fn open(path: &Path, mode: OpenMode, is_direct: bool) -> io::Result<Shared
         .truncate(replace)
         .custom_flags(if is_direct { libc::O_DIRECT } else { 0 });
     let file = unblock(move || options.open(path)).await?;
-    Ok(SharedFile::new(file, is_direct))
+    Ok(SharedFile::new(file, is_direct, None))
 }
 
 fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
@@ -149,11 +150,12 @@ fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
 }
 
 impl SharedFile {
-    fn new(file: File, is_direct: bool) -> Self {
+    fn new(file: File, is_direct: bool, buffered: Option<Self>) -> Self {
         Self(Arc::new(OpenFile {
             file: Some(file),
             is_direct,
-            tail: FileTail::default(),
+            buffered,
+            tail: Arc::default(),
             honours_reservations: OnceLock::new(),
             syncs_in_flight: AtomicU32::new(0),
             unsynced_bytes: AtomicU64::new(0),
@@ -177,7 +179,12 @@ impl SharedFile {
             && steady_ms() - since_ms < ASSUMED_CACHED_MS
     }
 
-    fn note_append(&self, position: u64) {
+    fn note_write(&self, position: u64, size_bytes: u64) {
+        let synced_by = &self.0.buffered.as_ref().unwrap_or(self).0;
+        (synced_by.unsynced_bytes).fetch_add(size_bytes, Ordering::Relaxed);
+        if self.0.is_direct {
+            return synced_by.cached_from.store(u64::MAX, Ordering::Relaxed);
+        }
         let now_ms = steady_ms();
         if now_ms - self.0.cached_since_ms.load(Ordering::Relaxed) >= ASSUMED_CACHED_MS / 2 {
             self.0.cached_from.store(position, Ordering::Relaxed);
@@ -200,11 +207,15 @@ impl SharedFile {
     pub async fn read_into(
         &self,
         buffer: &mut BytesMut,
+        source: ReadSource,
         position: u64,
         length: usize,
     ) -> io::Result<usize> {
         let read_file = async |buffer: &mut _, at, length| self.read_file(buffer, at, length).await;
-        self.0.tail.read(buffer, position, length, read_file).await
+        self.0
+            .tail
+            .read(buffer, position, length, source, read_file)
+            .await
     }
 
     /// Bytes in the page cache are read with `RWF_NOWAIT`, and the rest through the ring.
@@ -257,6 +268,7 @@ impl SharedFile {
 
     fn writes_on_ring(&self, size_bytes: usize) -> bool {
         match io_mode() {
+            _ if self.0.is_direct => true,
             IoMode::Uring => true,
             IoMode::Syscall => false,
             // `pwritev` can block for tens of milliseconds behind an fsync of the same file.
@@ -268,7 +280,7 @@ impl SharedFile {
     }
 
     async fn write_on_ring(&self, position: u64, parts: &mut Vec<Bytes>) -> io::Result<usize> {
-        let vectors: Vec<_> = (parts.iter().take(PARTS_PER_WRITE))
+        let vectors: Vec<_> = (parts.iter().take(MAX_VECTORS))
             .map(|part| libc::iovec {
                 iov_base: part.as_ptr().cast_mut().cast(),
                 iov_len: part.len(),
@@ -281,11 +293,16 @@ impl SharedFile {
         // SAFETY: the operation holds the file, the vectors and the bytes that they point to.
         let (result, keep) = unsafe { ring::submit(entry, keep) }.await;
         *parts = keep.2;
-        result.inspect(|&written| count(|counters| counters.ring_write_bytes += written as u64))
+        let written = result?;
+        count(|counters| match self.0.is_direct {
+            true => counters.direct_write_bytes += written as u64,
+            false => counters.ring_write_bytes += written as u64,
+        });
+        Ok(written)
     }
 
     fn write_by_syscall(&self, position: u64, parts: &[Bytes]) -> io::Result<usize> {
-        let slices: smallvec::SmallVec<[_; 16]> = (parts.iter().take(PARTS_PER_WRITE))
+        let slices: smallvec::SmallVec<[_; 16]> = (parts.iter().take(MAX_VECTORS))
             .map(|part| IoSlice::new(part))
             .collect();
         write_vectored_at(self.std(), &slices, position)
@@ -294,8 +311,14 @@ impl SharedFile {
 }
 
 impl DiskFile for SharedFile {
-    fn tail(&self) -> &FileTail {
+    fn tail(&self) -> &Arc<FileTail> {
         &self.0.tail
+    }
+
+    async fn reopen_direct(&self) -> Option<Self> {
+        let file = self.clone();
+        let direct = unblock(move || reopen_direct(file.std())).await?;
+        Some(Self::new(direct, true, Some(self.clone())))
     }
 
     async fn size_bytes(&self) -> io::Result<u64> {
@@ -303,22 +326,27 @@ impl DiskFile for SharedFile {
         Ok(self.std().metadata()?.len())
     }
 
-    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
+    async fn read_from(
+        &self,
+        source: ReadSource,
+        position: u64,
+        length: usize,
+    ) -> io::Result<Bytes> {
         let mut buffer = match self.0.is_direct {
             true => aligned_buffer(length),
             false => BytesMut::with_capacity(length),
         };
-        self.read_into(&mut buffer, position, length).await?;
+        self.read_into(&mut buffer, source, position, length)
+            .await?;
         Ok(buffer.freeze())
     }
 
     async fn write_at(&self, mut position: u64, mut parts: Vec<Bytes>) -> io::Result<()> {
         parts.retain(|part| !part.is_empty());
-        self.note_append(position);
         let size_bytes = parts.iter().map(Bytes::len).sum();
         let on_ring = self.writes_on_ring(size_bytes);
         let _in_flight = InFlight::begin(size_bytes as u64);
-        (self.0.unsynced_bytes).fetch_add(size_bytes as u64, Ordering::Relaxed);
+        self.note_write(position, size_bytes as u64);
         while !parts.is_empty() {
             let result = if on_ring {
                 self.write_on_ring(position, &mut parts).await

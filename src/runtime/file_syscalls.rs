@@ -3,8 +3,13 @@
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::OpenOptionsExt;
 
+use super::aligned::DIRECT_ALIGN_BYTES;
 use super::host::check;
+
+/// `IOV_MAX`: the most slices that one vectored call takes.
+pub const MAX_VECTORS: usize = 1024;
 
 /// Drops the file's clean pages from the page cache. fsync the file first to drop them all.
 pub fn evict_from_page_cache(file: &File) -> io::Result<()> {
@@ -13,6 +18,13 @@ pub fn evict_from_page_cache(file: &File) -> io::Result<()> {
         0 => Ok(()),
         code => Err(io::Error::from_raw_os_error(code)),
     }
+}
+
+/// Writes back everything on the file system that holds `path`, and waits for that.
+pub fn sync_file_system(path: &std::path::Path) -> io::Result<()> {
+    let file = File::open(path)?;
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::syncfs(file.as_raw_fd()) } as isize).map(drop)
 }
 
 /// The size of a file system, and the space available to an unprivileged user.
@@ -37,16 +49,36 @@ pub fn disk_space(path: &std::path::Path) -> io::Result<DiskSpace> {
     })
 }
 
-/// Whether the file is on ext4, XFS or tmpfs, which are known not to copy on write.
-pub fn overwrites_in_place(file: &File) -> bool {
-    // The type of `f_type` differs between C libraries, so these are not libc's constants.
-    const MAGIC_NUMBERS: [i128; 3] = [0xef53, 0x5846_5342, 0x0102_1994];
+// The type of `f_type` differs between C libraries, so these are not libc's constants.
+const EXT4: i128 = 0xef53;
+const XFS: i128 = 0x5846_5342;
+const TMPFS: i128 = 0x0102_1994;
+
+/// The type of the file's file system, and the size of its blocks.
+fn file_system(file: &File) -> Option<(i128, usize)> {
     // SAFETY: all zeroes is a valid `statfs`, and it outlives the call that fills it.
     let (result, stats) = unsafe {
         let mut stats: libc::statfs = std::mem::zeroed();
         (libc::fstatfs(file.as_raw_fd(), &mut stats), stats)
     };
-    result == 0 && MAGIC_NUMBERS.contains(&stats.f_type.into())
+    (result == 0).then_some((stats.f_type.into(), stats.f_bsize as usize))
+}
+
+/// Whether the file is on ext4, XFS or tmpfs, which are known not to copy on write.
+pub fn overwrites_in_place(file: &File) -> bool {
+    matches!(file_system(file), Some((EXT4 | XFS | TMPFS, _)))
+}
+
+/// Opens the same file for direct writes, if it is on ext4 or XFS with blocks and pages of 4 KiB. There
+/// the page cache stays coherent with them, since no page is only partly written.
+pub fn reopen_direct(file: &File) -> Option<File> {
+    let mut options = File::options();
+    options.write(true).custom_flags(libc::O_DIRECT);
+    // Not by its name, which may have come to mean another file.
+    let reopen = || options.open(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    let is_coherent = matches!(file_system(file), Some((EXT4 | XFS, DIRECT_ALIGN_BYTES)))
+        && procfs::page_size() == DIRECT_ALIGN_BYTES as u64;
+    is_coherent.then(reopen)?.ok()
 }
 
 /// One `sendfile`, which may transfer less than was asked.
@@ -64,7 +96,7 @@ pub fn sendfile(
 
 /// One `pwritev` of at most 1,024 slices, which may transfer less than was asked.
 pub fn write_vectored_at(file: &File, slices: &[IoSlice<'_>], position: u64) -> io::Result<usize> {
-    let count = slices.len().min(1024) as libc::c_int;
+    let count = slices.len().min(MAX_VECTORS) as libc::c_int;
     // SAFETY: `IoSlice` has the layout of `iovec`, and the slices are valid for the call.
     check(unsafe {
         libc::pwritev(

@@ -4,11 +4,12 @@
 //! only it holds `unsafe` code.
 //!
 //! Most items use the calling shard's thread-local state, and must be used on a shard. These need not:
-//! - [`Signal`], [`Semaphore`], [`oneshot`], [`FileTail`] and the [`Disk`] traits work on any single-threaded executor.
+//! - [`Signal`], [`Semaphore`], [`oneshot`], [`Gather`], [`race`], [`FileTail`] and the [`Disk`] traits work on any single-threaded executor.
 //! - `child`, `cores`, `device`, `file_syscalls`, `host`, `in_flight`, `memory`, `probe` and a
 //!   [`Mailbox`]'s sending side work on any thread.
 #![allow(unsafe_code)]
 
+mod aligned;
 mod blocking;
 mod child;
 mod cores;
@@ -19,6 +20,7 @@ mod executor;
 mod file;
 mod file_syscalls;
 mod file_tail;
+mod gather;
 mod host;
 mod in_flight;
 mod io_mode;
@@ -35,18 +37,20 @@ mod task;
 mod tests;
 mod timer;
 
+pub use aligned::aligned_buffer;
 pub use blocking::{compute, unblock};
 pub use child::{confine_child, stop_signals, terminate_child};
 pub use cores::CoreSelection;
 pub use counters::{Counters, count, counters};
 pub use device::BlockDevice;
-pub use disk::{DirEntry, Disk, DiskFile, OpenMode, aligned_buffer};
+pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
 pub use executor::ShardThread;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use executor::run_on_shard;
 pub use file::{RingDisk, SharedFile};
 pub use file_syscalls::*;
-pub use file_tail::FileTail;
+pub use file_tail::{FileTail, ReadSource};
+pub use gather::{Gather, GatherSender};
 pub use host::*;
 pub use in_flight::{DiskActivity, InFlight};
 pub use io_mode::{IoMode, io_mode};

@@ -210,9 +210,8 @@ impl Socket {
 
     /// Sends all of `bytes`. `more` sets `MSG_MORE`, so the kernel holds back a partial packet.
     pub async fn send(&self, mut bytes: &[u8], more: bool) -> io::Result<()> {
-        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
         while !bytes.is_empty() {
-            match SockRef::from(&*self.stream).send_with_flags(bytes, flags) {
+            match SockRef::from(&*self.stream).send_with_flags(bytes, send_flags(more)) {
                 Ok(sent) => {
                     self.traffic.sent_bytes.update(|sum| sum + sent as u64);
                     bytes = &bytes[sent..];
@@ -249,6 +248,10 @@ async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
         .name("hayase-resolve".into())
         .spawn(move || reply.send(name.to_socket_addrs().map(Vec::from_iter)))?;
     answer.await.unwrap_or(Ok(Vec::new()))
+}
+
+pub(super) fn send_flags(more: bool) -> libc::c_int {
+    libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 }
 }
 
 pub(super) fn would_block(error: &io::Error) -> bool {

@@ -1,20 +1,25 @@
-//! Zero-copy sends from a file to a socket: file to pipe to socket, by `splice` on the ring.
+//! Zero-copy sends from a file to a socket: file to pipe to socket, by `splice` on the ring. What is
+//! in the file's tail is sent from there.
 //!
 //! A shard has a bounded pool of pipes. At most half of them may wait on a full socket. Past that, a
 //! sender closes its pipe and later splices the unsent bytes again, so slow readers cannot starve
 //! the others.
 
 use std::cell::{Cell, RefCell};
-use std::io::{self, PipeReader, PipeWriter};
+use std::io::{self, IoSlice, PipeReader, PipeWriter};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
 use io_uring::opcode::Splice;
 use io_uring::types::Fd;
+use socket2::SockRef;
 
-use super::socket::would_block;
-use super::{IoMode, Permit, Semaphore, SharedFile, Socket, count, io_mode, ring, sendfile};
+use super::socket::{send_flags, would_block};
+use super::{
+    DiskFile, IoMode, MAX_VECTORS, Permit, Semaphore, SharedFile, Socket, count, io_mode, ring,
+    sendfile,
+};
 
 const PIPES_PER_SHARD: usize = 16;
 /// The default of `fs.pipe-max-size`, the most that an unprivileged process may ask for.
@@ -23,6 +28,8 @@ const PAGE_BYTES: u64 = 4096;
 /// Below this, the switch to a kernel worker is a large part of the cost. A range that is in the page
 /// cache then goes by `sendfile`.
 const RING_MIN_BYTES: u64 = 256 * 1024;
+/// The most that one system call copies from a file's tail.
+const TAIL_SEND_BYTES: u64 = 2 << 20;
 /// The offset that `Splice` wants for a pipe or a socket.
 const NO_OFFSET: i64 = -1;
 
@@ -84,8 +91,8 @@ fn truncated_file_error() -> io::Error {
 }
 
 impl Socket {
-    /// Sends the whole range, which must end before the file's tail. With `more`, its last packet may
-    /// wait for what follows. After an error the stream is broken and must be closed.
+    /// Sends the whole range. With `more`, its last packet may wait for what follows. After an error
+    /// the stream is broken and must be closed.
     pub async fn send_file(
         &self,
         file: &SharedFile,
@@ -95,14 +102,20 @@ impl Socket {
         let (mut position, end) = (range.start, range.end);
         let is_small = end - position < RING_MIN_BYTES;
         while position < end {
-            let on_ring = match io_mode() {
+            let on_ring = || match io_mode() {
                 IoMode::Uring => true,
                 IoMode::Syscall => false,
                 IoMode::Auto => !(is_small && file.is_likely_cached(position)),
             };
-            let (sent, socket_is_full) = match on_ring {
-                true => self.splice_some(file, position..end, more).await?,
-                false => self.sendfile_some(file, position, end - position)?,
+            let in_file = file
+                .tail()
+                .bytes_before(position, (end - position) as usize) as u64;
+            let (sent, socket_is_full) = match position + in_file {
+                _ if in_file == 0 => self.send_some_of_tail(file, position..end, more)?,
+                stop if on_ring() => {
+                    (self.splice_some(file, position..stop, more || stop < end)).await?
+                }
+                _ => self.sendfile_some(file, position, in_file)?,
             };
             position += sent;
             if socket_is_full {
@@ -111,6 +124,40 @@ impl Socket {
             super::yield_if_needed().await;
         }
         Ok(())
+    }
+
+    /// The kernel copies the bytes, so a slow reader holds none of the tail's memory.
+    fn send_some_of_tail(
+        &self,
+        file: &SharedFile,
+        range: Range<u64>,
+        more: bool,
+    ) -> io::Result<(u64, bool)> {
+        let end = range.end.min(range.start + TAIL_SEND_BYTES);
+        let slices = file.tail().slices(range.start..end);
+        if slices.is_empty() {
+            // Another shard may just have evicted them.
+            let is_in_file = file.tail().bytes_before(range.start, 1) > 0;
+            return is_in_file
+                .then_some((0, false))
+                .ok_or_else(truncated_file_error);
+        }
+        let vectors = Vec::from_iter(
+            slices
+                .iter()
+                .take(MAX_VECTORS)
+                .map(|slice| IoSlice::new(slice)),
+        );
+        let flags = send_flags(more || end < range.end);
+        match SockRef::from(&*self.stream).send_vectored_with_flags(&vectors, flags) {
+            Ok(sent) => {
+                count(|counters| counters.tail_send_bytes += sent as u64);
+                self.traffic.sent_bytes.update(|sum| sum + sent as u64);
+                Ok((sent as u64, false))
+            }
+            Err(error) if would_block(&error) => Ok((0, true)),
+            Err(error) => Err(error),
+        }
     }
 
     fn sendfile_some(

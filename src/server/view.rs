@@ -1,15 +1,13 @@
 //! The metadata as one broker sees it: the cluster's image, and which shard has each partition.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use kafka_protocol::messages::TopicName;
-use kafka_protocol::protocol::StrBytes;
-use uuid::Uuid;
 
 use crate::metadata::{ClusterImage, Topic};
-use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
+use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId, TopicRef};
 use crate::runtime::Signal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,38 +20,6 @@ impl ShardId {
 
 /// A partition, and the shard that owns it.
 pub type Route = (ShardId, PartitionId);
-
-/// How a request names a topic.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum TopicRef {
-    Name(StrBytes),
-    Id(TopicId),
-}
-
-impl TopicRef {
-    pub fn new(name: &TopicName, id: Uuid, by_id: bool) -> Self {
-        match by_id {
-            true => Self::Id(TopicId(id)),
-            false => Self::Name(name.0.clone()),
-        }
-    }
-
-    /// A copy that does not keep the request's buffer alive.
-    pub fn detached(&self) -> Self {
-        match self {
-            Self::Name(name) => Self::Name(name.to_string().into()),
-            Self::Id(id) => Self::Id(*id),
-        }
-    }
-
-    /// The name and id fields of a response, of which each version has one.
-    pub fn to_wire(&self) -> (TopicName, Uuid) {
-        match self {
-            Self::Name(name) => (TopicName(name.clone()), Uuid::nil()),
-            Self::Id(id) => (TopicName::default(), id.0),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct HostedTopic {
@@ -145,9 +111,12 @@ impl View {
     }
 }
 
+/// Cloning it writes to no memory that other cores share.
+pub type ShardView = Rc<Arc<View>>;
+
 /// The view that one shard currently routes by.
 pub struct CurrentView {
-    view: RefCell<Arc<View>>,
+    view: RefCell<ShardView>,
     /// Notified each time the view is replaced.
     pub changed: Signal,
 }
@@ -155,12 +124,12 @@ pub struct CurrentView {
 impl CurrentView {
     pub fn new(view: Arc<View>) -> Self {
         Self {
-            view: RefCell::new(view),
+            view: RefCell::new(view.into()),
             changed: Signal::default(),
         }
     }
 
-    pub fn get(&self) -> Arc<View> {
+    pub fn get(&self) -> ShardView {
         self.view.borrow().clone()
     }
 
@@ -174,7 +143,7 @@ impl CurrentView {
     }
 
     pub fn replace(&self, view: Arc<View>) {
-        self.view.replace(view);
+        self.view.replace(view.into());
         self.changed.notify();
     }
 }

@@ -218,6 +218,21 @@ impl<D: Disk> Folder<D> {
         write_file(&self.disk, &self.path(name), bytes.into(), durability).await
     }
 
+    /// Durably replaces a file of less than a sector. It is never emptied first, so if it already has
+    /// these bytes, no failure or crash can take them.
+    pub async fn overwrite(&self, name: &str, bytes: impl Into<Bytes>) -> Result<(), LogError> {
+        let (bytes, _permit) = (bytes.into(), small_file_permit().await);
+        let (file, size_bytes) = (self.open_or_create(name).await?, bytes.len() as u64);
+        let write = async {
+            file.write_at(0, vec![bytes]).await?;
+            if file.size_bytes().await? > size_bytes {
+                file.truncate(size_bytes).await?;
+            }
+            file.sync_data().await
+        };
+        write.await.at(|| self.path(name))
+    }
+
     /// Writes `bytes` at `position`, keeping what is before it. With `has_trailing_bytes` the file
     /// may be longer than `position`, and is truncated first.
     pub async fn write_from(

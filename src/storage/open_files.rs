@@ -23,7 +23,7 @@ const RUNTIME_FILES: usize = 80;
 #[derive(Clone)]
 pub struct DescriptorPool {
     free: Arc<Semaphore>,
-    reserved_for_logs: usize,
+    size: usize,
     files_per_shard: usize,
 }
 
@@ -38,7 +38,7 @@ impl DescriptorPool {
         let shared = shards * files.saturating_sub(others).max(minimum);
         Self {
             free: Arc::new(Semaphore::new(shared)),
-            reserved_for_logs: shared / 8,
+            size: shared,
             files_per_shard: files,
         }
     }
@@ -48,7 +48,11 @@ impl DescriptorPool {
     }
 
     pub fn for_client(&self) -> Option<DescriptorPermit> {
-        let has_room = self.free.available_permits() > self.reserved_for_logs;
+        self.leaving(self.size / 8)
+    }
+
+    fn leaving(&self, reserved: usize) -> Option<DescriptorPermit> {
+        let has_room = self.free.available_permits() > reserved;
         has_room.then(|| self.any())?
     }
 }
@@ -157,6 +161,11 @@ impl OpenFilePermit {
             },
         }
     }
+}
+
+/// A descriptor for a handle that a log can do without. None once half of the pool is in use.
+pub(super) fn spare_descriptor() -> Option<DescriptorPermit> {
+    BUDGET.with_borrow(|budget| budget.descriptors.leaving(budget.descriptors.size / 2))
 }
 
 async fn wait_for(pick: fn(&ShardFileBudget) -> &Arc<Semaphore>) -> OwnedSemaphorePermit {

@@ -9,7 +9,7 @@ use super::error::{AtPath, Damage, LogError};
 use super::folder::{Folder, LOG, file_name};
 use crate::protocol::Offset;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
-use crate::runtime::{Disk, DiskFile};
+use crate::runtime::{Disk, DiskFile, ReadSource};
 
 /// Enough to get from one index entry to the next at the default interval.
 const FIRST_READ_BYTES: usize = 4096 + 2 * HEADER_BYTES;
@@ -34,6 +34,7 @@ pub(super) struct Scanner<'a, D: Disk> {
     folder: &'a Folder<D>,
     pub base: Offset,
     file: D::File,
+    pub source: ReadSource,
     /// The bytes still to be scanned. The range starts at a batch boundary.
     pub rest: Range<u64>,
     /// The next batch may not start below this.
@@ -53,6 +54,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
             base,
             file,
             rest,
+            source: ReadSource::Cache,
             next_offset: base,
             buffer: Bytes::new(),
             buffer_at: 0,
@@ -90,6 +92,20 @@ impl<'a, D: Disk> Scanner<'a, D> {
         match batch.end() > self.rest.end {
             true => Err(self.damage(position, "the file ends inside a batch")),
             false => Ok(batch),
+        }
+    }
+
+    /// From now on reads what is stored, and not its copy in the tail cache. Fails unless that has
+    /// `batch`, which was the last one found.
+    pub async fn bypass_cache(&mut self, batch: &LocatedBatch) -> Result<(), LogError> {
+        self.source = ReadSource::File;
+        if self.file.tail().is_empty() {
+            return Ok(());
+        }
+        self.buffer.clear();
+        match self.batch_at(batch.position).await?.header == batch.header {
+            true => Ok(()),
+            false => Err(self.damage(batch.position, "a batch's header has changed")),
         }
     }
 
@@ -189,7 +205,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
     }
 
     async fn read_file(&self, position: u64, length: usize) -> Result<Bytes, LogError> {
-        let read = self.file.read_at(position, length).await;
+        let read = self.file.read_from(self.source, position, length).await;
         match read.at(|| self.folder.path(&file_name(self.base, LOG))) {
             Err(error) if self.treats_eio_as_damage && error.is_unreadable() => {
                 Err(self.damage(position, "the disk cannot read it"))

@@ -57,7 +57,8 @@ impl From<TryGetError> for SnapshotError {
 }
 
 pub(super) fn encode_checksummed(version: i16, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    let mut bytes = vec![0; PREFIX_BYTES];
+    let mut bytes = Vec::with_capacity(64);
+    bytes.resize(PREFIX_BYTES, 0);
     fill(&mut bytes);
     let (mut prefix, body) = bytes.split_at_mut(PREFIX_BYTES);
     prefix.put_i16(version);

@@ -1,11 +1,10 @@
-//! The `synced-offsets` files, which hold each log's recovery point as of its last fsync. The
+//! The `synced-offsets` files, which hold each log's recovery point as of its last sync. The
 //! checkpoint file lags behind them.
 //!
 //! Without these files, synced records that are lost or damaged after a crash would look like a
 //! torn write, and a removed folder like one that was never created. Each shard has a file with one
-//! slot for each partition. A slot is written after the fsync and before the acknowledgement, so it
-//! never overstates what is durable. The journal has the same evidence for its own records, so their
-//! slots are written lazily.
+//! slot for each partition. A slot is written after the sync and before the acknowledgement, so it
+//! never overstates what is durable.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -19,27 +18,62 @@ use uuid::Uuid;
 use super::error::{AtPath, LogError};
 use super::folder::Folder;
 use super::snapshot::{decode_checksummed, encode_checksummed};
+use crate::log_throttle::warn_throttled;
 use crate::protocol::{Offset, PartitionId, TopicId};
-use crate::runtime::{Disk, DiskFile};
+use crate::runtime::{Disk, DiskFile, Signal};
+use crate::safety_rule::SafetyRule;
 
 const PREFIX: &str = "synced-offsets.";
 const VERSION: i16 = 1;
 /// A divisor of the sector size, so that a power cut cannot tear a slot.
 const SLOT_BYTES: usize = 64;
 const PADDING_BYTES: usize = 30;
+/// Writing the unchanged slots in a gap of this size costs less than another system call.
+const MAX_GAP_BYTES: usize = 16 << 10;
 
-/// One shard's file.
+/// One shard's file. The records are on disk either way, so a failure here only weakens the checks of
+/// the next recovery, and is only logged.
 pub struct SyncedOffsets<D: Disk> {
     data_dir: Folder<D>,
     name: String,
-    file: OnceCell<D::File>,
-    positions: RefCell<HashMap<PartitionId, u64>>,
-    free: RefCell<Vec<u64>>,
-    end: Cell<u64>,
-    /// The offsets that wait for the next [`Self::sync`].
-    unwritten: RefCell<BTreeMap<PartitionId, Offset>>,
-    /// Held while a slot is written, so that an older offset cannot land on a newer or a freed one.
+    /// With the position of this run's first slot.
+    file: OnceCell<(D::File, u64)>,
+    slots: RefCell<Slots>,
+    /// Held while slots are written, so that an older offset cannot land on a newer one.
     slot_writer: Mutex<()>,
+    needs_sync: Cell<bool>,
+    written: Signal,
+}
+
+/// This run's part of the file. Slots are known by their position in it.
+#[derive(Default)]
+struct Slots {
+    bytes: Vec<u8>,
+    positions: HashMap<PartitionId, usize>,
+    free: Vec<usize>,
+    changed: Vec<usize>,
+}
+
+impl Slots {
+    fn replace(&mut self, position: usize, slot: &[u8]) {
+        let end = position + SLOT_BYTES;
+        self.bytes.resize(self.bytes.len().max(end), 0);
+        self.bytes[position..end].copy_from_slice(slot);
+        self.changed.push(position);
+    }
+
+    /// The runs of bytes to write, with their positions.
+    fn take_changes(&mut self) -> Vec<(usize, Bytes)> {
+        self.changed.sort_unstable();
+        let runs = self.changed.chunk_by(|a, b| b - a <= MAX_GAP_BYTES);
+        let copy = |run: &[usize]| {
+            let bytes = &self.bytes[run[0]..run[run.len() - 1] + SLOT_BYTES];
+            (run[0], Bytes::copy_from_slice(bytes))
+        };
+        let changes = runs.map(copy).collect();
+        self.changed.clear();
+        changes
+    }
 }
 
 impl<D: Disk> SyncedOffsets<D> {
@@ -49,91 +83,95 @@ impl<D: Disk> SyncedOffsets<D> {
             data_dir: Folder { disk, dir },
             name: format!("{PREFIX}{shard}"),
             file: OnceCell::new(),
-            positions: RefCell::default(),
-            free: RefCell::default(),
-            end: Cell::new(0),
-            unwritten: RefCell::default(),
+            slots: RefCell::default(),
             slot_writer: Mutex::new(()),
+            needs_sync: Cell::new(false),
+            written: Signal::default(),
         }
     }
 
-    /// The offset survives a process crash at once, and a power cut after [`Self::sync`].
-    pub async fn record(&self, id: PartitionId, synced: Offset) -> Result<(), LogError> {
-        let _slots = self.slot_writer.lock().await;
-        self.unwritten.borrow_mut().remove(&id);
-        self.write_slot(id, synced).await
+    /// Call after each sync of a log, before any write that it covers is acknowledged. The offset
+    /// survives a process crash at once, and a power cut after [`Self::sync_after`].
+    pub async fn record(&self, id: PartitionId, synced: Offset) {
+        self.record_all([(id, synced)]).await;
     }
 
-    /// The offset is written by the next [`Self::sync`].
-    pub fn record_lazily(&self, id: PartitionId, synced: Offset) {
-        self.unwritten.borrow_mut().insert(id, synced);
+    pub async fn record_all(&self, offsets: impl IntoIterator<Item = (PartitionId, Offset)>) {
+        (offsets.into_iter()).for_each(|(id, synced)| self.set(id, synced));
+        self.write_changes().await;
     }
 
-    async fn write_slot(&self, id: PartitionId, synced: Offset) -> Result<(), LogError> {
-        self.file.get_or_try_init(|| self.open()).await?;
-        let new = || self.end.replace(self.end.get() + SLOT_BYTES as u64);
-        let position = *(self.positions.borrow_mut().entry(id))
-            .or_insert_with(|| self.free.borrow_mut().pop().unwrap_or_else(new));
+    fn set(&self, id: PartitionId, synced: Offset) {
+        if !SafetyRule::SyncedOffsets.holds() {
+            return;
+        }
+        let slots = &mut *self.slots.borrow_mut();
+        let new = || slots.free.pop().unwrap_or(slots.bytes.len());
+        let position = *slots.positions.entry(id).or_insert_with(new);
         let slot = encode_checksummed(VERSION, |out| {
             out.put_u128(id.topic.0.as_u128());
             out.put_i32(id.index);
             out.put_i64(synced.0);
             out.put_bytes(0, PADDING_BYTES);
         });
-        self.write(position, slot.into()).await
+        slots.replace(position, &slot);
     }
 
     /// Frees the slot. Call when the partition's folder is deleted or set aside.
-    pub async fn forget(&self, id: PartitionId) -> Result<(), LogError> {
-        let _slots = self.slot_writer.lock().await;
-        self.unwritten.borrow_mut().remove(&id);
-        let Some(position) = self.positions.borrow_mut().remove(&id) else {
-            return Ok(());
-        };
-        let written = self.write(position, vec![0; SLOT_BYTES].into()).await;
-        self.free.borrow_mut().push(position);
-        written
-    }
-
-    /// Makes the lazily recorded offsets survive a process crash.
-    pub async fn write_lazy_records(&self) -> Result<(), LogError> {
-        let ids = Vec::from_iter(self.unwritten.borrow().keys().copied());
-        for id in ids {
-            let _slots = self.slot_writer.lock().await;
-            let synced = self.unwritten.borrow_mut().remove(&id);
-            if let Some(synced) = synced {
-                self.write_slot(id, synced).await?;
+    pub async fn forget(&self, id: PartitionId) {
+        {
+            let slots = &mut *self.slots.borrow_mut();
+            if let Some(position) = slots.positions.remove(&id) {
+                slots.replace(position, &[0; SLOT_BYTES]);
+                slots.free.push(position);
             }
-            self.data_dir.disk.yield_if_needed().await;
         }
-        Ok(())
+        self.write_changes().await;
     }
 
-    pub async fn sync(&self) -> Result<(), LogError> {
-        self.write_lazy_records().await?;
-        let Some(file) = self.file.get() else {
-            return Ok(());
-        };
-        file.sync_data().await.at(|| self.data_dir.path(&self.name))
+    async fn write_changes(&self) {
+        let _slots = self.slot_writer.lock().await;
+        let changes = self.slots.borrow_mut().take_changes();
+        for (position, bytes) in changes {
+            let write = async {
+                let (file, start) = self.file.get_or_try_init(|| Box::pin(self.open())).await?;
+                let written = file.write_at(start + position as u64, vec![bytes]).await;
+                written.at(|| self.data_dir.path(&self.name))
+            };
+            warn_of_failure(write.await);
+            if !self.needs_sync.replace(true) {
+                self.written.notify();
+            }
+        }
+    }
+
+    /// Waits until a slot is written, and fsyncs the file once `delay` has ended.
+    pub async fn sync_after(&self, delay: impl AsyncFnOnce()) {
+        self.written.wait_until(|| self.needs_sync.get()).await;
+        delay().await;
+        self.sync().await;
+    }
+
+    pub async fn sync(&self) {
+        self.needs_sync.set(false);
+        if let Some((file, _)) = self.file.get() {
+            warn_of_failure(file.sync_data().await.at(|| self.data_dir.path(&self.name)));
+        }
     }
 
     /// Keeps the previous run's slots, since a full disk may have kept them out of the checkpoint.
-    async fn open(&self) -> Result<D::File, LogError> {
+    async fn open(&self) -> Result<(D::File, u64), LogError> {
         let file = self.data_dir.open_or_create(&self.name).await?;
         let size_bytes = file.size_bytes().await;
         let size_bytes = size_bytes.at(|| self.data_dir.path(&self.name))?;
-        self.end.set(size_bytes.next_multiple_of(SLOT_BYTES as u64));
         self.data_dir.sync().await?;
-        Ok(file)
+        Ok((file, size_bytes.next_multiple_of(SLOT_BYTES as u64)))
     }
+}
 
-    async fn write(&self, position: u64, slot: Bytes) -> Result<(), LogError> {
-        let file = self
-            .file
-            .get()
-            .expect("it is opened before a slot is taken");
-        let written = file.write_at(position, vec![slot]).await;
-        written.at(|| self.data_dir.path(&self.name))
+fn warn_of_failure(result: Result<(), LogError>) {
+    if let Err(error) = result {
+        warn_throttled!("cannot note how far a log is synced: {error}");
     }
 }
 

@@ -202,7 +202,12 @@ fn a_dense_batch_is_checked_and_searched_without_being_held() {
 fn many_small_batches_that_swell_or_fail_are_not_all_held_at_once() {
     let broker = Broker::start();
     let mut client = broker.client();
-    client.create_topic_with("plain", 1, &[("compression.type", "uncompressed")]);
+    // Without fsync, no stored batch stays in the tail cache.
+    let settings = [
+        ("compression.type", "uncompressed"),
+        ("flush.messages", "1000"),
+    ];
+    client.create_topic_with("plain", 1, &settings);
     let mut repeated = |times, batch| {
         let mut request = produce_request("plain", 0, batch);
         let partitions = &mut request.topic_data[0].partition_data;

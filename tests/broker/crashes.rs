@@ -39,12 +39,14 @@ struct Producer {
     /// The offset of each acknowledged batch.
     offsets: Vec<i64>,
     sent: usize,
+    is_bulk: bool,
 }
 
 impl Producer {
     fn value(&self, sequence: usize) -> String {
         // Deferred, written at once, or too large for the journal: every way is interrupted.
         let padding = match sequence / RECORDS_PER_BATCH % 32 {
+            number if self.is_bulk => [10, 20_000, 10, 90_000][number % 4],
             31 => 90_000,
             7 | 19 => 20_000,
             _ => 10,
@@ -102,6 +104,7 @@ impl Load {
             partition: number % PARTITIONS,
             offsets: Vec::new(),
             sent: 0,
+            is_bulk: false,
         };
         Self((0..2 * PARTITIONS).map(producer).collect())
     }
@@ -216,6 +219,42 @@ fn cut_power_under_load(load: &mut Load, broker: &mut Broker, volume: &Volume) {
     });
     volume.remount();
     broker.start_again();
+}
+
+fn writes_a_segment_directly(broker: &Broker) -> bool {
+    let process = procfs::process::Process::new(broker.pid() as i32).unwrap();
+    // Only the direct handle of a segment is not open for reading.
+    process.fd().unwrap().flatten().any(|fd| {
+        let is_segment = |path: &std::path::Path| path.extension().is_some_and(|it| it == "log");
+        matches!(&fd.target, procfs::process::FDTarget::Path(path) if is_segment(path))
+            && !fd.mode().contains(procfs::process::FDPermissions::READ)
+    })
+}
+
+#[test]
+fn direct_writes_survive_kills_and_power_cuts() {
+    let Some(volume) = Volume::xfs() else { return };
+    let mut broker = broker_on(&volume);
+    create_topic(&broker, &[]);
+    let mut load = Load::new(&broker);
+    load.0.iter_mut().for_each(|it| it.is_bulk = true);
+    let mut direct_rounds = 0;
+    for round in 0..rounds() + 8 {
+        let cuts_power = direct_rounds % 2 == 0;
+        load.interrupt(broker.address(), || {
+            direct_rounds += usize::from(writes_a_segment_directly(&broker));
+            cuts_power.then(|| volume.cut_power());
+            broker.kill();
+        });
+        cuts_power.then(|| volume.remount());
+        change_cores(&mut broker, round);
+        broker.start_again();
+        if direct_rounds == rounds() {
+            break;
+        }
+    }
+    assert!(direct_rounds >= 2);
+    load.verify(&broker);
 }
 
 #[test]

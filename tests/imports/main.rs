@@ -29,8 +29,8 @@ const LAYERS: &[Layer] = &[
     ("quorum", "log_throttle fuzz_input runtime protocol security config clock storage metadata"),
     ("coordinator", "safety_rule log_throttle fuzz_input protocol security config metadata"),
     // The simulator runs `partition`, so it may use no socket, shard, ring or timer of `runtime`.
-    ("partition", "safety_rule log_throttle runtime::disk runtime::sync protocol config clock storage \
-                   metadata replication coordinator"),
+    ("partition", "safety_rule log_throttle runtime::disk runtime::sync runtime::gather runtime::race \
+                   protocol config clock storage metadata replication coordinator"),
     ("server", "escape log_throttle runtime protocol security config clock storage metadata \
                 replication quorum coordinator partition"),
     ("http", "escape log_throttle runtime protocol config clock metadata quorum coordinator partition server"),

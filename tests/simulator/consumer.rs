@@ -13,6 +13,8 @@ use crate::sim::{Event, Sim, place_of};
 pub struct Consumer {
     partition: usize,
     next: Offset,
+    /// Whether `next` is the end of the last batch read, and not a place that was sought.
+    follows_batch: bool,
 }
 
 impl Consumer {
@@ -20,6 +22,7 @@ impl Consumer {
         let consumer = Self {
             partition,
             next: Offset(0),
+            follows_batch: false,
         };
         consumer.set_alarm(sim, 100);
         consumer
@@ -34,6 +37,7 @@ impl Consumer {
         let partition = self.partition;
         if sim.rng.u8(..3) == 0 {
             self.next = (self.next + sim.rng.i64(-20..0)).max(Offset(0));
+            self.follows_batch = false;
         }
         if let Some(leader) = find_leader(sim, nodes, partition) {
             let request = Request::Consume {
@@ -66,7 +70,10 @@ impl Consumer {
                 );
                 break;
             };
-            let (base, is_first) = (batch.header.base_offset, next == from);
+            let (base, is_first) = (
+                batch.header.base_offset,
+                next == from && !self.follows_batch,
+            );
             if may_be_damaged && (base > next || base < next && !is_first) {
                 break;
             }
@@ -79,7 +86,7 @@ impl Consumer {
                 sim.oracle.partitions[self.partition].check_consumed(offset, value)?;
             }
             next = batch.header.last_offset() + 1;
-            self.next = next;
+            (self.next, self.follows_batch) = (next, true);
         }
         Ok(())
     }

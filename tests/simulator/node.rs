@@ -118,6 +118,9 @@ impl Node {
         trace!(sim, "n{} crashes: {crash:?}", self.id);
         self.end_process(sim);
         self.machine.disk.faults().operations_left = None;
+        if self.machine.disk.take_counts().direct_segment_writes > 0 {
+            sim.progress.note(Step::CrashAfterDirectWrite);
+        }
         match crash {
             Crash::Kill => {}
             Crash::PowerCut => self.machine.disk.cut_power(),

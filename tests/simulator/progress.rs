@@ -24,7 +24,7 @@ steps! {
         Election ElectionFromElr ElectionByLogs IsrShrunk IsrGrown Reassigned NewController
         Truncation RestartAtOffset LogStartMoved Compacted MetadataInsideWrite
         CleanStop CrashInsideWrite RecordsLostInCrash LogFailure Wipe SyncedBlackout
-        BitFlipped SegmentsLost FolderLost DamageFound Mended ClockMoved;
+        BitFlipped SegmentsLost FolderLost DamageFound Mended ClockMoved CrashAfterDirectWrite;
     coordinators:
         CoordinatorLoaded Committed Aborted ProducerRefused MarkerRepeated OffsetCommitted
         AssignedByLeader AssignedByBroker;

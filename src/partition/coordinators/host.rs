@@ -204,7 +204,8 @@ impl<E: Environment, C: HostedCoordinator> CoordinatorHost<E, C> {
             let result = match batch {
                 WriteBatch::Marker(marker) => append::enqueue_marker(partition, marker).await,
                 batch => {
-                    append::enqueue(partition, batch.build(context.timestamp_ms()), options).await
+                    append::enqueue_one(partition, batch.build(context.timestamp_ms()), options)
+                        .await
                 }
             };
             // After a timeout or a failed fsync, the batch may be in the log despite the error.

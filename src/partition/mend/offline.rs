@@ -225,7 +225,7 @@ impl<E: Environment> OfflineLog<'_, E> {
         // The folder goes first: without its checkpoints a damaged log could pass for a torn one.
         let moved = folders::set_aside_damaged(context, &partition.topic, partition.id.index);
         moved.await.map_err(|error| error.to_string())?;
-        context.forget_synced_offset(partition.id).await;
+        context.journal.synced_offsets.forget(partition.id).await;
         partition.high_watermark.set(Offset(0));
         let old = partition.last_checkpoint.take();
         if old.recovery_point.max(old.log_start) > Offset(0)

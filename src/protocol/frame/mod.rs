@@ -4,16 +4,21 @@
 //! Decoded strings and bytes are slices of the frame. Copy any that outlive the request, or they keep
 //! the whole receive buffer allocated.
 
+mod produce;
 mod splice;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
 use kafka_protocol::protocol::{self, Encodable, HeaderVersion, StrBytes};
 
+use super::fields::put_varint;
 use super::guard::{self, Guarded};
 use super::{ErrorCode, versions};
 
 pub use super::frame_error::FrameError;
+#[cfg(feature = "unstable-internals")]
+pub(super) use produce::compare_decoders;
+pub use produce::{ProduceBody, ProducedPartition, RequestTopic, encode_produce_success};
 pub use splice::encode_fetch_response;
 
 /// The size of a frame's length prefix. The length excludes the prefix.
@@ -200,6 +205,23 @@ fn put_response_header<R: HeaderVersion>(out: &mut BytesMut, correlation_id: i32
     if R::header_version(version) >= 1 {
         out.put_u8(0);
     }
+}
+
+/// The length of an array, or of bytes.
+fn put_length(out: &mut BytesMut, length: usize, flexible: bool) {
+    match flexible {
+        true => put_varint(out, length + 1),
+        false => out.put_i32(length as i32),
+    }
+}
+
+/// A topic's name is shorter than 32 KiB, as the request's guard has checked.
+fn put_topic_name(out: &mut BytesMut, name: &str, flexible: bool) {
+    match flexible {
+        true => put_length(out, name.len(), true),
+        false => out.put_i16(name.len() as i16),
+    }
+    out.put_slice(name.as_bytes());
 }
 
 /// Puts the length prefix in front of what `write` appends. `write` returns the number of bytes that

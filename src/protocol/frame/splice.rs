@@ -6,7 +6,7 @@ use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::protocol::Encodable;
 
-use super::{FrameError, encode_frame, put_response_header};
+use super::{FrameError, encode_frame, put_length, put_response_header, put_topic_name};
 use crate::protocol::fields::put_varint;
 
 const FIRST_FLEXIBLE_VERSION: i16 = 12;
@@ -39,11 +39,7 @@ pub fn encode_fetch_response(
             if version >= 13 {
                 out.put_slice(topic.topic_id.as_bytes());
             } else {
-                match flexible {
-                    true => put_length(out, topic.topic.len(), true),
-                    false => out.put_i16(topic.topic.len() as i16),
-                }
-                out.put_slice(topic.topic.as_bytes());
+                put_topic_name(out, &topic.topic, flexible);
             }
             put_length(out, topic.partitions.len(), flexible);
             for partition in &topic.partitions {
@@ -127,11 +123,4 @@ fn put_tagged_fields(
     put_varint(out, endpoints.len());
     out.put_slice(&endpoints);
     Ok(())
-}
-
-fn put_length(out: &mut BytesMut, length: usize, flexible: bool) {
-    match flexible {
-        true => put_varint(out, length + 1),
-        false => out.put_i32(length as i32),
-    }
 }

@@ -72,7 +72,7 @@ fn check<M: Guarded>(bytes: &[u8], version: i16, flexible: bool) -> Result<usize
 }
 
 /// Returns the length of the message at the front of `bytes`, and an upper bound on its decoded size.
-fn measure<M: Guarded>(
+pub(super) fn measure<M: Guarded>(
     bytes: &[u8],
     version: i16,
     flexible: bool,

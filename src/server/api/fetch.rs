@@ -9,12 +9,11 @@ use kafka_protocol::messages::{ApiKey, FetchRequest, FetchResponse};
 use super::{RequestContext, code_for_old_client, peer_read, redirect};
 use crate::partition::FetchLimits;
 use crate::protocol::frame::{self, FrameError, RawRequest};
-use crate::protocol::{ErrorCode, TopicId};
+use crate::protocol::{ErrorCode, TopicId, TopicRef};
 use crate::security::quota::Direction;
 use crate::server::connection::{ClientConnection, LogRange};
 use crate::server::fetch::{FetchSessions, PartitionFetchResult, follower_of};
 use crate::server::limits::QuotaMeter;
-use crate::server::view::TopicRef;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
 const FIRST_VERSION_WITH_LEADERS: i16 = 16;

@@ -9,11 +9,10 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 use super::RequestContext;
 use crate::partition::ANY_REPLICA;
-use crate::protocol::{ErrorCode, PartitionId, TopicId};
+use crate::protocol::{ErrorCode, PartitionId, TopicId, TopicRef};
 use crate::server::connection::LogRange;
 use crate::server::peers::PEER_CLIENT_ID;
 use crate::server::shard::Shard;
-use crate::server::view::TopicRef;
 
 /// This read returns uncommitted records, so it needs the same authorization as a follower.
 pub(super) fn is_peer_read(cx: &RequestContext, request: &FetchRequest) -> bool {

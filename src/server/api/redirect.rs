@@ -2,14 +2,13 @@
 //! request.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use kafka_protocol::messages::{FetchResponse, ProduceResponse, fetch_response, produce_response};
 
 use super::RequestContext;
-use crate::protocol::{ErrorCode, NodeId, TopicId};
+use crate::protocol::{ErrorCode, NodeId, TopicId, TopicRef};
 use crate::server::connection::ClientConnection;
-use crate::server::view::{TopicRef, View};
+use crate::server::view::ShardView;
 
 pub(super) fn is_leader_error(code: i16) -> bool {
     code == ErrorCode::NotLeaderOrFollower.code() || code == ErrorCode::FencedLeaderEpoch.code()
@@ -77,13 +76,13 @@ struct Address {
 
 /// The leaders named in one response.
 struct Redirects<'a> {
-    view: Arc<View>,
+    view: ShardView,
     listener: &'a str,
     addresses: BTreeMap<NodeId, Address>,
 }
 
 impl<'a> Redirects<'a> {
-    fn new(view: Arc<View>, listener: &'a str) -> Self {
+    fn new(view: ShardView, listener: &'a str) -> Self {
         Self {
             view,
             listener,

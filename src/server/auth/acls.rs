@@ -2,9 +2,9 @@
 
 use super::denials;
 use crate::metadata::ClusterImage;
-use crate::protocol::ErrorCode;
+use crate::protocol::{ErrorCode, TopicRef};
 use crate::security::acl::{Authorizer, Operation, ResourceType};
-use crate::server::view::{HostedTopic, TopicRef, View};
+use crate::server::view::{HostedTopic, View};
 
 /// A denial is logged and counted.
 pub fn authorize(

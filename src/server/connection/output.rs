@@ -5,7 +5,7 @@ use std::io;
 use bytes::BytesMut;
 
 use super::ClientConnection;
-use crate::runtime::{self, DiskFile, IoMode, SharedFile, Socket};
+use crate::runtime::{self, IoMode, ReadSource, SharedFile, Socket};
 use crate::server::limits::MemoryUse;
 use crate::storage::FileRange;
 
@@ -46,10 +46,7 @@ impl ResponseQueue {
             let _charge = connection.memory.charge(connection.stream.sending_bytes());
             connection.stream.send(&self.bytes, false).await?;
         } else if let Some(plain) = connection.stream.unencrypted()
-            && self
-                .ranges
-                .iter()
-                .all(|(_, it)| spliced_bytes(it) == it.length)
+            && self.ranges.iter().all(|(_, it)| is_worth_a_call(it))
         {
             Box::pin(self.send_spliced(connection, plain)).await?;
         } else {
@@ -95,17 +92,15 @@ impl ResponseQueue {
             } else {
                 gathered.extend_from_slice(framing);
             }
-            let mut sent = 0;
-            if let Some(plain) = stream.unencrypted()
-                && let length @ 1.. = spliced_bytes(&range)
-            {
-                send_both(connection, gathered, &[], true).await?;
-                let bytes = range.position..range.position + length as u64;
-                let more = length < range.length || taken < self.bytes.len();
-                plain.send_file(&range.file, bytes, more).await?;
-                sent = length;
+            match stream.unencrypted().filter(|_| is_worth_a_call(&range)) {
+                Some(plain) => {
+                    send_both(connection, gathered, &[], true).await?;
+                    let bytes = range.position..range.position + range.length as u64;
+                    let more = taken < self.bytes.len();
+                    plain.send_file(&range.file, bytes, more).await?;
+                }
+                None => gather(connection, gathered, &range).await?,
             }
-            gather(connection, gathered, &range, sent).await?;
         }
         let rest = &self.bytes[taken..];
         if rest.len() <= gathered.capacity() - gathered.len() {
@@ -120,37 +115,37 @@ impl ResponseQueue {
     }
 }
 
-/// Reads all but the first `sent` bytes of `range` into `gathered`, and sends that whenever it is full.
+/// Reads `range` into `gathered`, and sends that whenever it is full.
 async fn gather(
     connection: &ClientConnection,
     gathered: &mut BytesMut,
     range: &LogRange,
-    sent: usize,
 ) -> io::Result<()> {
-    let mut done = sent;
+    let mut done = 0;
     while done < range.length {
         if gathered.len() >= 2 * GATHER_BYTES {
             send_both(connection, gathered, &[], true).await?;
         }
         let piece = (range.length - done).min(2 * GATHER_BYTES - gathered.len());
         let position = range.position + done as u64;
-        if range.file.read_into(gathered, position, piece).await? < piece {
+        if range
+            .file
+            .read_into(gathered, ReadSource::Cache, position, piece)
+            .await?
+            < piece
+        {
             return Err(io::Error::other(
                 "the file ends inside the range being sent",
             ));
         }
         done += piece;
     }
-    runtime::count(|counters| counters.gathered_bytes += (done - sent) as u64);
+    runtime::count(|counters| counters.gathered_bytes += done as u64);
     Ok(())
 }
 
-/// How much of the range's start is spliced. What is not yet in the file cannot be.
-fn spliced_bytes(range: &LogRange) -> usize {
-    let is_worthwhile = |length| length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring;
-    let in_file = |length| range.file.tail().bytes_in_file(range.position, length);
-    let wanted = Some(range.length).filter(|length| is_worthwhile(*length));
-    (wanted.map(in_file).filter(|length| is_worthwhile(*length))).unwrap_or(0)
+fn is_worth_a_call(range: &LogRange) -> bool {
+    range.length >= SPLICE_MIN_BYTES || runtime::io_mode() == IoMode::Uring
 }
 
 /// Sends and empties `gathered`, then sends `next`.

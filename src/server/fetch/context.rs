@@ -12,14 +12,14 @@ use crate::partition::{
     FetchLimits, FetchingFollower, LastFetchTime, LogBounds, PartitionFetch, PartitionRead,
     WatchedFetch,
 };
-use crate::protocol::{ErrorCode, NodeId, PartitionId};
+use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicRef};
 use crate::runtime;
 use crate::security::acl::{Authorizer, Operation};
 use crate::server::auth;
 use crate::server::connection::ClientConnection;
 use crate::server::fetch_wakers::{FetchWaker, WokenSlots};
 use crate::server::shard::Shard;
-use crate::server::view::{ShardId, TopicRef};
+use crate::server::view::ShardId;
 
 /// How long a new high watermark waits for records to accompany it to a follower. Sending it at
 /// once would cost every acknowledged write a second round trip, which delays the next write.

@@ -10,9 +10,8 @@ use kafka_protocol::messages::FetchRequest;
 
 use super::context::FetchContext;
 use crate::partition::PartitionFetch;
-use crate::protocol::{ErrorCode, NodeId};
+use crate::protocol::{ErrorCode, NodeId, TopicRef};
 use crate::server::shard::Shard;
-use crate::server::view::TopicRef;
 
 const FIRST_VERSION_WITH_IDS: i16 = 13;
 const INITIAL_EPOCH: i32 = 0;

@@ -27,7 +27,7 @@ use super::limits::{BufferPool, ShardMemory};
 use super::node::Node;
 use super::peers::Peers;
 use super::stats::ShardStats;
-use super::view::{CurrentView, Route, ShardId, View};
+use super::view::{CurrentView, Route, ShardId, ShardView, View};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, Outcome};
 use crate::partition::{ManagerConfig, ReplicaManager};
@@ -135,7 +135,7 @@ impl Shard {
         (0..self.node.mailboxes.len()).map(ShardId)
     }
 
-    pub fn view(&self) -> Arc<View> {
+    pub fn view(&self) -> ShardView {
         self.current_view.get()
     }
 

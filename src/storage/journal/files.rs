@@ -131,6 +131,12 @@ impl<D: Disk> JournalFiles<D> {
         self.is_writable.get()
     }
 
+    /// Whether frames have gone on filling files since a reclaim became due.
+    pub fn is_running_out(&self) -> bool {
+        let (pool, max_files) = (self.pool.borrow(), self.limits.max_files);
+        pool.free.len() + max_files.saturating_sub(pool.count) <= max_files * 3 / 8
+    }
+
     /// Writes a frame durably. False if no file has room. A failed file is not written again.
     pub(super) async fn write(
         &self,

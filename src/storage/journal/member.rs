@@ -36,6 +36,10 @@ pub struct Member {
     flushed_end: Cell<Offset>,
     /// The end of the unbroken run of writes that are flushed or committed.
     durable_end: Cell<Offset>,
+    /// The durable end that `synced-offsets` has been given.
+    recorded_end: Cell<Offset>,
+    /// False once the log has been closed, or has left the journal.
+    is_current: Cell<bool>,
     changed: Signal,
     /// The sequence number of the last active journal file that has listed this log as a member.
     pub(super) listed_in: Cell<u64>,
@@ -52,6 +56,8 @@ impl Member {
             committed_end: Cell::default(),
             flushed_end: Cell::default(),
             durable_end: Cell::default(),
+            recorded_end: Cell::default(),
+            is_current: Cell::new(true),
             changed: Signal::default(),
             listed_in: Cell::new(0),
         }
@@ -77,10 +83,14 @@ impl Member {
                 || self.unjournaled_end.get() >= self.appended_end())
     }
 
+    /// Whether the journal has yet to make the log durable below `end`, and needs no fsync for that.
+    pub fn is_pending(&self, end: Offset) -> bool {
+        self.durable_end() < end && !self.needs_fsync()
+    }
+
     /// Waits until the log is durable below `end`. False as soon as that takes an fsync.
     pub async fn wait_until_durable(&self, end: Offset) -> bool {
-        let is_decided = || self.durable_end() >= end || self.needs_fsync();
-        self.changed.wait_until(is_decided).await;
+        self.changed.wait_until(|| !self.is_pending(end)).await;
         self.durable_end() >= end
     }
 
@@ -92,6 +102,7 @@ impl Member {
     pub fn note_flushed(&self, end: Offset) {
         self.flushed_end.set(end);
         self.advance();
+        self.changed.notify();
     }
 
     /// Gives the offset below which the log is durable once this write's frame is.
@@ -107,9 +118,29 @@ impl Member {
         }
     }
 
-    pub(super) fn note_committed(&self, end: Offset) {
+    /// Gives the new durable end. Waiters are woken by [`Self::note_recorded`].
+    pub(super) fn note_committed(&self, end: Offset) -> Offset {
         self.committed_end.set(end);
         self.advance();
+        self.durable_end()
+    }
+
+    pub(super) fn note_recorded(&self, end: Offset) {
+        self.recorded_end.set(end);
+        self.changed.notify();
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.recorded_end.get() >= self.durable_end()
+    }
+
+    pub(super) fn is_current(&self) -> bool {
+        self.is_current.get()
+    }
+
+    /// Frames that are still in flight then leave the log's synced offset alone.
+    pub fn retire(&self) {
+        self.is_current.set(false);
     }
 
     /// None of the uncommitted writes will reach the journal's files.
@@ -123,6 +154,5 @@ impl Member {
             end = end.max(self.committed_end.get());
         }
         self.durable_end.set(end);
-        self.changed.notify();
     }
 }

@@ -10,6 +10,7 @@
 //!
 //! The journal is only a shortcut: when it is full or fails, each log falls back to its own fsync.
 
+mod cache;
 mod files;
 mod frame;
 #[cfg(feature = "unstable-internals")]
@@ -27,6 +28,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use fastrand::Rng;
 
+pub use self::cache::TailCache;
 pub use self::files::JournalFiles;
 use self::frame::{FrameBuffer, RecordHeader};
 pub use self::limits::JournalLimits;
@@ -45,9 +47,9 @@ const SPARE_FRAMES: usize = 2;
 pub struct Journal<D: Disk> {
     pub files: JournalFiles<D>,
     pub tails: Tails,
-    /// Records show how far their logs are durable. That goes here before they are voided.
+    pub cache: TailCache,
     pub synced_offsets: SyncedOffsets<D>,
-    limits: JournalLimits,
+    pub(super) limits: JournalLimits,
     marker_ids: RefCell<Rng>,
     pending: RefCell<VecDeque<Frame>>,
     spare: RefCell<Vec<Frame>>,
@@ -82,6 +84,7 @@ impl<D: Disk> Journal<D> {
             synced_offsets: SyncedOffsets::new(disk.clone(), data_dir, shard),
             files: JournalFiles::new(disk, data_dir, limits, rng.u64(..)),
             tails: Tails::new(limits),
+            cache: TailCache::new(limits.cache_bytes),
             limits,
             marker_ids: RefCell::new(rng),
             pending: RefCell::default(),
@@ -138,6 +141,11 @@ impl<D: Disk> Journal<D> {
         true
     }
 
+    /// Whether a full frame waits for the disk.
+    pub(super) fn has_backlog(&self) -> bool {
+        self.pending.borrow().len() > 1
+    }
+
     /// Waits until the journal's files have all that they will ever have of the appends so far.
     pub async fn wait_for_pending_frames(&self) {
         let started = self.started_frames.get();
@@ -156,7 +164,10 @@ impl<D: Disk> Journal<D> {
         let bytes = buffer.seal(self.files.key, D::BLOCK_BYTES);
         let members = appends.iter().map(|(member, _)| member);
         match self.files.write(bytes.clone(), members).await {
-            Ok(true) => (appends.drain(..)).for_each(|(member, end)| member.note_committed(end)),
+            Ok(true) => {
+                self.record_durable_ends(&mut appends).await;
+                (appends.drain(..)).for_each(|(member, end)| member.note_recorded(end));
+            }
             failed => {
                 if let Err(error) = failed {
                     warn_throttled!("cannot write the journal, so logs are synced singly: {error}");
@@ -175,5 +186,16 @@ impl<D: Disk> Journal<D> {
         {
             spare.push(Frame { buffer, appends });
         }
+    }
+
+    /// Without this, a frame that is damaged after a crash could pass for a torn one. Replaces each
+    /// offset with the one that it has recorded.
+    async fn record_durable_ends(&self, appends: &mut [(Rc<Member>, Offset)]) {
+        for (member, end) in appends.iter_mut() {
+            *end = member.note_committed(*end);
+        }
+        let current = appends.iter().filter(|(member, _)| member.is_current());
+        let ends = current.map(|(member, end)| (member.partition, *end));
+        self.synced_offsets.record_all(ends).await;
     }
 }

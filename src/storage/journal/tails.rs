@@ -1,50 +1,24 @@
-//! Which logs have journaled bytes in memory that their segments lack, and how many. No I/O.
+//! Which logs have bytes in memory that their segments lack, and how many. No I/O.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use super::JournalLimits;
 use crate::protocol::PartitionId;
-use crate::runtime::Signal;
+use crate::runtime::{Permit, Semaphore, Signal};
 
-pub struct Tails {
-    limits: JournalLimits,
-    held_bytes: Cell<u64>,
+/// Logs that wait for a background task.
+#[derive(Default)]
+pub struct LogSet {
     logs: RefCell<BTreeSet<PartitionId>>,
     log_added: Signal,
 }
 
-impl Tails {
-    pub(super) fn new(limits: JournalLimits) -> Self {
-        Self {
-            limits,
-            held_bytes: Cell::new(0),
-            logs: RefCell::default(),
-            log_added: Signal::default(),
-        }
-    }
-
-    /// Whether a write may join a tail of `tail_bytes`.
-    pub(in crate::storage) fn has_room(&self, tail_bytes: u64, size_bytes: u64) -> bool {
-        let limits = &self.limits;
-        size_bytes <= limits.max_deferred_bytes
-            && tail_bytes + size_bytes <= limits.tail_bytes
-            // A tail's buffer grows by doubling.
-            && 2 * (self.held_bytes.get() + size_bytes) <= limits.memory_bytes
-    }
-
-    pub(in crate::storage) fn hold(&self, size_bytes: u64) {
-        self.held_bytes.update(|held| held + size_bytes);
-    }
-
-    pub(in crate::storage) fn add_log(&self, id: PartitionId) {
+impl LogSet {
+    pub(in crate::storage) fn add(&self, id: PartitionId) {
         if self.logs.borrow_mut().insert(id) {
             self.log_added.notify();
         }
-    }
-
-    pub(in crate::storage) fn release(&self, size_bytes: u64) {
-        self.held_bytes.update(|held| held - size_bytes);
     }
 
     pub async fn wait_for_any(&self) {
@@ -53,7 +27,61 @@ impl Tails {
     }
 
     /// The logs that have been added since the last call.
-    pub fn take_logs(&self) -> BTreeSet<PartitionId> {
+    pub fn take(&self) -> BTreeSet<PartitionId> {
         self.logs.take()
+    }
+}
+
+pub struct Tails {
+    limits: JournalLimits,
+    held_bytes: Cell<u64>,
+    direct_logs: Semaphore,
+    /// The logs with any unwritten bytes.
+    pub started: LogSet,
+    /// The logs with enough of them for a direct write.
+    pub filled: LogSet,
+}
+
+impl Tails {
+    pub(super) fn new(limits: JournalLimits) -> Self {
+        Self {
+            limits,
+            held_bytes: Cell::new(0),
+            direct_logs: Semaphore::new((limits.memory_bytes / 2 / limits.direct_bytes) as usize),
+            started: LogSet::default(),
+            filled: LogSet::default(),
+        }
+    }
+
+    /// Whether a write may join a tail of `tail_bytes`.
+    pub(in crate::storage) fn has_room(
+        &self,
+        tail_bytes: u64,
+        size_bytes: u64,
+        is_direct: bool,
+    ) -> bool {
+        let limits = &self.limits;
+        let suits_log = match is_direct {
+            true => tail_bytes + size_bytes <= limits.memory_bytes / 4,
+            false => {
+                size_bytes <= limits.max_deferred_bytes
+                    && tail_bytes + size_bytes <= limits.tail_bytes
+            }
+        };
+        // A tail's memory grows by doubling.
+        suits_log && 2 * (self.held_bytes.get() + size_bytes) <= limits.memory_bytes
+    }
+
+    /// Only so many logs write directly as have room to fill their tails.
+    pub(in crate::storage) fn admit_direct_log(&self) -> Option<Permit> {
+        self.direct_logs.try_acquire(1)
+    }
+
+    pub(in crate::storage) fn hold(&self, size_bytes: u64) {
+        self.held_bytes.update(|held| held + size_bytes);
+    }
+
+    pub(in crate::storage) fn release(&self, size_bytes: u64) {
+        self.held_bytes.update(|held| held - size_bytes);
     }
 }

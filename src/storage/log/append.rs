@@ -6,7 +6,7 @@ use std::vec;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{ActiveSegment, Log, LogState, RolledSegment};
+use super::{ActiveSegment, Log, LogState, RolledSegment, TailPart};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES, TimestampType, ValidBatch};
 use crate::protocol::{ErrorCode, LeaderEpoch, Offset, ProducerId};
@@ -27,6 +27,7 @@ use crate::storage::transactions::TxnRole;
 /// Below this size, only a journaled segment gets preallocation, which its deferred writes need.
 const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
 const MAX_RESERVE_BYTES: u64 = 64 << 20;
+const TINY_BATCH_BYTES: u64 = 512;
 /// A producer that has been idle for less than this may still send a retry.
 const RETRY_WINDOW_MS: i64 = 300_000;
 
@@ -75,8 +76,16 @@ impl PendingWrite {
     }
 
     /// The buffers for the vectored write: each encoded header, then its records, which are not
-    /// copied.
+    /// copied. Tiny batches are joined instead, which costs less than handling so many buffers.
     fn take_parts(&mut self) -> Vec<Bytes> {
+        if self.size_bytes <= self.batches.len() as u64 * TINY_BATCH_BYTES {
+            let mut joined = Vec::with_capacity(self.size_bytes as usize);
+            for batch in &self.batches {
+                joined.extend_from_slice(&batch.header.encode());
+                joined.extend_from_slice(&batch.records);
+            }
+            return vec![joined.into()];
+        }
         let mut headers = Vec::with_capacity(self.batches.len() * HEADER_BYTES);
         for batch in &self.batches {
             headers.extend_from_slice(&batch.header.encode());
@@ -97,7 +106,7 @@ impl PendingWrite {
 
 impl<D: Disk> Log<D> {
     /// Appends the batches in order, and returns one result for each. The log end advances only
-    /// after the write has reached the page cache. A failed write is rolled back, and also fails
+    /// after the write has reached the page cache or the tail. A failed write is rolled back, and also fails
     /// all later batches of the call.
     ///
     /// A call that rolls segments faster than they are flushed waits for them without holding
@@ -154,7 +163,10 @@ impl<D: Disk> Log<D> {
         let mut pending = self.state.borrow_mut().plan(queue, results, epoch, now_ms);
         if !pending.batches.is_empty() {
             let (parts, end) = (pending.take_parts(), pending.end());
-            if let Err(error) = self.write_batches(pending.size_bytes, parts, end).await {
+            if let Err(error) = self
+                .write_batches(pending.size_bytes, parts, end, now_ms)
+                .await
+            {
                 let producers = &mut self.state.borrow_mut().producers;
                 for (id, producer) in pending.undo.into_iter().rev() {
                     producers.restore(id, producer);
@@ -169,14 +181,16 @@ impl<D: Disk> Log<D> {
         Ok(())
     }
 
-    pub(super) async fn write(&self, size_bytes: u64, parts: Vec<Bytes>) -> Result<(), LogError> {
+    /// Brings the active file up to the log end, and preallocates space after that. Gives the file
+    /// and its length.
+    pub(super) async fn prepare_write(&self, size_bytes: u64) -> Result<(D::File, u64), LogError> {
         if self.state.borrow().file_permit.is_none() {
             Box::pin(self.open_active_file()).await?;
         }
         if self.state.borrow().unsynced.partition_metadata {
             Box::pin(self.sync_partition_metadata()).await?;
         }
-        self.write_tail().await?;
+        self.write_tail(TailPart::All).await?;
         self.undo_failed_write().await?;
         let (file, position, reserve_bytes) = {
             let state = &mut *self.state.borrow_mut();
@@ -199,6 +213,17 @@ impl<D: Disk> Log<D> {
                 let _ = file.truncate(position).await;
             }
         }
+        Ok((file, position))
+    }
+
+    /// Writes to the page cache at once.
+    pub(super) async fn write(&self, size_bytes: u64, parts: Vec<Bytes>) -> Result<(), LogError> {
+        let (file, position) = self.prepare_write(size_bytes).await?;
+        // A tail must be the end of its file.
+        file.tail().evict_below(position);
+        if let Some(direct) = &mut self.state.borrow_mut().active.direct {
+            direct.tail_from = position + size_bytes;
+        }
         let written = file.write_at(position, parts).await;
         // An fsync that failed meanwhile may have dropped these bytes, and `rewrite_unsynced` does
         // not cover them.
@@ -218,9 +243,7 @@ impl<D: Disk> Log<D> {
     pub(super) async fn sync_partition_metadata(&self) -> Result<(), LogError> {
         let text = partition_metadata_text(self.topic);
         let folder = &self.folder;
-        folder
-            .write(PARTITION_METADATA_FILE, text, Durability::Synced)
-            .await?;
+        folder.overwrite(PARTITION_METADATA_FILE, text).await?;
         folder.sync().await.map_err(|error| self.fail(error))?;
         let unsynced = &mut self.state.borrow_mut().unsynced;
         (unsynced.partition_metadata, unsynced.dir_entries) = (false, false);
@@ -259,7 +282,7 @@ impl<D: Disk> Log<D> {
     /// The caller holds `writer`.
     pub(super) async fn roll(&self, now_ms: i64) -> Result<(), LogError> {
         self.check_writable()?;
-        self.write_tail().await?;
+        self.write_tail(TailPart::All).await?;
         self.truncate_trailing_bytes().await?;
         let (old_file, old_segment) = {
             let active = &self.state.borrow().active;
@@ -326,7 +349,7 @@ impl<D: Disk> LogState<D> {
         let uses_append_time = self.config.message_timestamp_type == TimestampType::LogAppendTime;
         let mut pending = PendingWrite::default();
         let mut next = self.end;
-        while let Some(batch) = queue.peek_mut() {
+        while let (left, Some(batch)) = (queue.len(), queue.peek_mut()) {
             let role = TxnRole::of(&batch.header, &batch.records);
             let producer = self.producers.by_id.get(&batch.header.producer_id);
             let checked = (self.check_size(&batch.header))
@@ -366,12 +389,13 @@ impl<D: Disk> LogState<D> {
                 break;
             }
             if header.has_producer_id() {
+                pending.undo.reserve(left);
                 self.record_producer(&mut pending, header, role, now_ms);
             }
             results.push(Ok(Appended::of(SeenBatch::of(header), uses_append_time)));
             next = header.last_offset() + 1;
             pending.size_bytes += header.size_bytes() as u64;
-            pending.batches.reserve(queue.len());
+            pending.batches.reserve(left);
             pending.batches.extend(queue.next());
         }
         pending

@@ -106,7 +106,8 @@ impl<D: Disk> Log<D> {
                 Box::pin(self.copy_with_gaps(&pending, bytes, gap_end, now_ms)).await?
             }
             None => {
-                (self.write_batches(pending.size_bytes, vec![bytes], pending.end())).await?;
+                (self.write_batches(pending.size_bytes, vec![bytes], pending.end(), now_ms))
+                    .await?;
                 self.state.borrow_mut().commit_copy(&pending, now_ms);
             }
         }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use tracing::warn;
 
-use super::{Log, LogState, LogStatus};
+use super::{Log, LogState, LogStatus, TailPart};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile};
 use crate::storage::epochs::LeaderEpochCache;
@@ -308,7 +308,7 @@ impl<D: Disk> Log<D> {
             sync_or_rewrite(segment, file, *synced_bytes, |error| self.fail(error)).await?;
         }
         if let Some((segment, file, bytes)) = &active {
-            self.write_tail().await?;
+            self.write_tail(TailPart::All).await?;
             sync_or_rewrite(segment, file, bytes.start, |error| self.fail(error)).await?;
         }
         if unsynced.dir_entries {
@@ -324,7 +324,7 @@ impl<D: Disk> Log<D> {
         let last_rolled = rolled.last().map(|(.., end)| *end);
         for done in state.rolled.iter_mut() {
             if Some(done.end) <= last_rolled && done.unsynced.take().is_some() {
-                done.segment.close_file();
+                done.segment.unpin();
             }
         }
         if let Some((segment, _, bytes)) = active {
@@ -355,7 +355,7 @@ impl<D: Disk> Log<D> {
     pub(super) async fn flush_for_close(&self) -> Result<(), LogError> {
         let _guards = (self.snapshotter.lock().await, self.writer.lock().await);
         self.check_writable()?;
-        self.write_tail().await?;
+        self.write_tail(TailPart::All).await?;
         self.truncate_trailing_bytes().await?;
         let (segment, file) = {
             let active = &self.state.borrow().active;

@@ -7,8 +7,7 @@ use smallvec::SmallVec;
 
 use super::{Log, LogState};
 use crate::protocol::{Offset, PartitionId};
-use crate::runtime::{Disk, DiskFile, OpenMode};
-use crate::safety_rule::SafetyRule;
+use crate::runtime::{Disk, OpenMode};
 use crate::storage::error::{AtPath, LogError};
 use crate::storage::journal::{Journal, Member, SegmentWrite};
 use crate::storage::open_files::small_file_permit;
@@ -66,6 +65,10 @@ impl<D: Disk> LogState<D> {
         is_journaled
     }
 
+    fn note_unjournaled(&self, end: Offset) {
+        (self.membership.iter()).for_each(|it| it.member.note_unjournaled(end));
+    }
+
     fn stage(&self) -> Option<Stage> {
         self.membership.as_ref().map(|it| it.stage)
     }
@@ -82,71 +85,65 @@ impl<D: Disk> Log<D> {
     /// far the log is then durable. `None` if it takes [`Self::flush`].
     pub async fn wait_for_journal(&self) -> Option<Offset> {
         let member = self.state.borrow().membership.as_ref()?.member.clone();
+        let (journal, id) = self.journal.as_ref()?;
         let is_durable = member.wait_until_durable(self.log_end()).await;
-        (is_durable && self.state.borrow().check_status().is_ok()).then(|| member.durable_end())
+        let durable = member.durable_end();
+        if is_durable && !member.is_recorded() {
+            Box::pin(journal.synced_offsets.record(*id, durable)).await;
+        }
+        (is_durable && self.state.borrow().check_status().is_ok()).then_some(durable)
     }
 
-    /// Writes batches that end at `end` to the active segment, and to the journal if that takes them.
-    /// The caller holds `writer`, and on success advances the log end before its next await.
+    /// If the log's last write is in a backlog of frames, the wait for that write. Appends that are
+    /// held back meanwhile lose little time, and then cost less together.
+    pub fn journal_backlog(&self) -> Option<impl Future<Output = ()>> {
+        self.journal.as_ref().filter(|(it, _)| it.has_backlog())?;
+        let (state, end) = (self.state.borrow(), self.log_end());
+        let member = state.membership.as_ref()?.member.clone();
+        (member.is_pending(end)).then_some(async move { _ = member.wait_until_durable(end).await })
+    }
+
+    /// Writes batches that end at `end` to the active segment or its tail, and to the journal if that
+    /// takes them. The caller holds `writer`, and on success advances the log end before its next await.
     pub(super) async fn write_batches(
         &self,
         size_bytes: u64,
         parts: Vec<Bytes>,
         end: Offset,
+        now_ms: i64,
     ) -> Result<(), LogError> {
-        let journal = (self.journal.as_ref()).filter(|(journal, _)| {
+        let journal = (self.journal.as_ref()).filter(|_| {
             let state = self.state.borrow();
             // A log without a descriptor of its own is fsynced after each write anyway.
             let keeps_file = state.file_permit.is_some() && !state.has_temporary_permit();
-            state.config.flush_messages == 1 && journal.takes(size_bytes) && keeps_file
+            state.config.flush_messages == 1 && keeps_file
         });
-        let stage = self.state.borrow().stage();
-        if let (Some((journal, id)), None | Some(Stage::Joining)) = (journal, stage) {
+        let Some((journal, id)) = journal else {
+            self.state.borrow_mut().active.direct = None;
+            self.write(size_bytes, parts).await?;
+            self.state.borrow().note_unjournaled(end);
+            return Ok(());
+        };
+        let is_small = journal.takes(size_bytes);
+        if is_small && matches!(self.state.borrow().stage(), None | Some(Stage::Joining)) {
             Box::pin(self.join(journal, *id)).await;
         }
-        let journal = journal.map(|(journal, id)| (&**journal, *id));
-        if journal.is_some_and(|(journal, id)| self.defer(journal, id, size_bytes, &parts, end)) {
-            return Ok(());
-        }
-        let copy = journal.map(|(journal, _)| (journal, SmallVec::<[_; 8]>::from(&parts[..])));
-        self.write(size_bytes, parts).await?;
-
-        let state = &mut *self.state.borrow_mut();
-        if !copy.is_some_and(|(journal, parts)| state.journal(journal, size_bytes, &parts, end)) {
-            (state.membership.iter()).for_each(|it| it.member.note_unjournaled(end));
+        self.choose_write_path(journal, size_bytes, now_ms).await?;
+        let copy_to_journal = |parts: &[Bytes]| {
+            let state = self.state.borrow();
+            if !(is_small && state.journal(journal, size_bytes, parts, end)) {
+                state.note_unjournaled(end);
+            }
+        };
+        if self.state.borrow().can_defer(journal, size_bytes) {
+            copy_to_journal(&parts);
+            (self.state.borrow_mut()).defer((journal, *id), size_bytes, &parts);
+        } else {
+            let copy = SmallVec::<[_; 8]>::from(if is_small { &parts[..] } else { &[] });
+            self.write(size_bytes, parts).await?;
+            copy_to_journal(&copy);
         }
         Ok(())
-    }
-
-    /// Puts a write into the journal and the active file's tail. False if it must go to the file now.
-    fn defer(
-        &self,
-        journal: &Journal<D>,
-        id: PartitionId,
-        size_bytes: u64,
-        parts: &[Bytes],
-        end: Offset,
-    ) -> bool {
-        let state = &mut *self.state.borrow_mut();
-        let is_deferred = state.has_reserved(size_bytes)
-            // That scan follows the segment's growth, perhaps through an older handle.
-            && !state.active.segment.is_being_indexed()
-            && journal.tails.has_room(state.active.tail_bytes, size_bytes)
-            && state.journal(journal, size_bytes, parts, end);
-        if is_deferred {
-            let active = &mut state.active;
-            let file = active
-                .file
-                .as_ref()
-                .expect("a journaled log keeps its file");
-            file.tail().append(active.size_bytes(), parts);
-            journal.tails.hold(size_bytes);
-            if active.tail_bytes == 0 {
-                journal.tails.add_log(id);
-            }
-            active.tail_bytes += size_bytes;
-        }
-        is_deferred
     }
 
     /// Creates the marker. The fsync of the next write makes it durable.
@@ -181,11 +178,9 @@ impl<D: Disk> Log<D> {
             None => return Ok(()),
         };
         let synced = self.flush().await?;
-        if let Some((journal, id)) = &self.journal
-            && SafetyRule::SyncedOffsets.holds()
-        {
-            // A failure only weakens the checks of the next recovery.
-            let _ = journal.synced_offsets.record(*id, synced).await;
+        member.retire();
+        if let Some((journal, id)) = &self.journal {
+            journal.synced_offsets.record(*id, synced).await;
         }
         let removed = self.folder.disk.remove_file(&member.marker).await;
         match removed.at(|| &member.marker) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::Log;
-use crate::runtime::Disk;
+use crate::runtime::{Disk, ReadSource};
 use crate::storage::error::LogError;
 use crate::storage::folder::LOG;
 use crate::storage::listing::Listing;
@@ -107,6 +107,7 @@ async fn is_first_batch_valid<D: Disk>(
     let check = async {
         let hole = hole?;
         let mut scanner = segment.scan_from(hole.bytes.start).await.ok()?;
+        scanner.source = ReadSource::File;
         let batch = scanner.next().await.ok()??;
         scanner.verify(&batch).await.ok()?;
         expectations.check_epoch(&batch.header).ok()?;

@@ -12,6 +12,7 @@ mod append;
 mod caught_up;
 mod compact;
 mod copy;
+mod direct;
 mod flush;
 mod invariants;
 mod journaling;
@@ -26,6 +27,7 @@ mod swap;
 mod tail;
 #[cfg(test)]
 mod tests;
+mod traffic;
 mod truncate;
 mod verify;
 
@@ -38,12 +40,15 @@ use tokio::sync::Mutex;
 
 pub use self::append::AppendError;
 use self::caught_up::CaughtUp;
+use self::direct::DirectFile;
 use self::flush::{CapturedState, RolledSegment};
 use self::journaling::Membership;
 pub(super) use self::open::has_unfinished_work;
 pub use self::read::TimedOffset;
 pub use self::retries::Lookup;
 pub(super) use self::swap::CLEANED;
+pub use self::tail::TailPart;
+use self::traffic::Traffic;
 pub use self::verify::VerifiedRange;
 use super::bounds::Bounds;
 use super::checkpoint::Checkpoint;
@@ -106,6 +111,7 @@ struct LogState<D: Disk> {
     membership: Option<Membership>,
     /// No write is journaled until the recovery point reaches this, which makes the marker durable.
     journal_after: Offset,
+    traffic: Traffic,
     bounds: Bounds,
     epochs: LeaderEpochCache,
     producers: Producers,
@@ -139,6 +145,7 @@ struct ActiveSegment<D: Disk> {
     segment: Rc<Segment<D>>,
     /// `None` while the log has no [`OpenFilePermit`].
     file: Option<D::File>,
+    direct: Option<DirectFile<D::File>>,
     recent: RecentBatches,
     synced_bytes: u64,
     /// How many of the last bytes are in the file's tail, and not yet in the file.
@@ -163,6 +170,7 @@ impl<D: Disk> ActiveSegment<D> {
         Self {
             segment,
             file: Some(file),
+            direct: None,
             recent: RecentBatches::default(),
             synced_bytes: 0,
             tail_bytes: 0,
@@ -304,7 +312,7 @@ impl<D: Disk> Log<D> {
         let expiration_ms = state.config.producer_id_expiration_ms;
         state.producers.expire(now_ms, expiration_ms);
         if now_ms - state.active.segment.written_ms.get() >= IDLE_AFTER_MS {
-            state.active.recent = RecentBatches::default();
+            (state.active.recent, state.active.direct) = (RecentBatches::default(), None);
             state.active.segment.drop_pages();
         }
     }
@@ -371,6 +379,8 @@ impl<D: Disk> Log<D> {
             segment.retire().await;
             segment.close_file();
         }
-        self.state.borrow_mut().file_permit = None;
+        let state = &mut *self.state.borrow_mut();
+        (state.membership.iter()).for_each(|it| it.member.retire());
+        (state.file_permit, state.active.direct) = (None, None);
     }
 }

@@ -125,6 +125,7 @@ impl<D: Disk> Log<D> {
             has_lost_tail: listing.has_lost_tail,
             recovery_point: flushed.max(first),
             membership: None,
+            traffic: Default::default(),
             journal_after: Offset(0),
             bounds,
             epochs: found.epochs,

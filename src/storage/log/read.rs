@@ -49,7 +49,8 @@ impl<D: Disk> Log<D> {
             Some(range) => Some(range),
             None => Box::pin(self.read_by_index(from, below, limit)).await?,
         };
-        Ok(range.filter(|range| range.length > 0))
+        let range = range.filter(|range| range.length > 0);
+        Ok(range.inspect(|range| self.note_read(from, range)))
     }
 
     pub(super) fn check_in_range(&self, offset: Offset) -> Result<(), ReadError> {

@@ -4,7 +4,7 @@
 //! A truncation writes its plan and then reopens the log. So it takes the same code path with or
 //! without a crash, and recovery rebuilds the producer state and the leader epochs.
 
-use super::{Log, LogStatus};
+use super::{Log, LogStatus, TailPart};
 use crate::protocol::Offset;
 use crate::runtime::{Disk, DiskFile};
 use crate::storage::checkpoint::Checkpoint;
@@ -50,6 +50,7 @@ impl<D: Disk> Log<D> {
             true => (offset, Keep::Nothing),
             false => self.plan_truncation(offset).await?,
         };
+        self.write_tail(TailPart::All).await?;
         if keep != Keep::Nothing {
             self.truncate_trailing_bytes().await?;
             self.flush().await?;

@@ -64,6 +64,7 @@ impl<D: Disk> Log<D> {
         else {
             return Ok(None);
         };
+        scanner.bypass_cache(&first).await?;
         let expectations = self.expectations();
         let (mut next, mut good) = (Some(first), None);
         while let Some(batch) = next {

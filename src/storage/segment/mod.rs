@@ -101,6 +101,16 @@ impl<D: Disk> Segment<D> {
         self.release();
     }
 
+    /// Like [`Self::close_file`], but leaves the file open for as long as one that a read has opened,
+    /// if its tail has bytes for readers.
+    pub fn unpin(self: &Rc<Self>) {
+        if (self.file.borrow().as_ref()).is_none_or(|file| file.tail().is_empty()) {
+            return self.close_file();
+        }
+        self.is_pinned.set(false);
+        open_files::cache_file(Rc::<Self>::downgrade(self));
+    }
+
     pub fn drop_pages(&self) {
         if let Some(indexes) = self.indexes.borrow_mut().as_mut() {
             indexes.offsets.drop_page();

@@ -8,7 +8,7 @@ use tracing::{error, warn};
 
 use super::Segment;
 use crate::protocol::Offset;
-use crate::runtime::Disk;
+use crate::runtime::{Disk, ReadSource};
 use crate::storage::error::{Damage, LogError};
 use crate::storage::folder::Durability;
 use crate::storage::index::Indexes;
@@ -145,7 +145,8 @@ impl<D: Disk> Segment<D> {
     ) -> Result<(), LogError> {
         self.check_live()?;
         let (mut indexes, mut holes) = (Indexes::default(), Vec::new());
-        let scanner = self.scan_from(0).await?;
+        let mut scanner = self.scan_from(0).await?;
+        scanner.source = ReadSource::File;
         let mut validator =
             SegmentValidator::new(scanner, self.base, &self.size_bytes, expectations);
         while let Some(found) = validator.next().await? {

@@ -201,8 +201,10 @@ fn a_leader_whose_sync_fails_makes_way_and_comes_back_with_the_record_on_its_dis
         dd.args(["iflag=direct", "bs=1M", &format!("if={}", path.display())]);
         dd.output().unwrap().stdout
     };
-    let on_disk: Vec<_> = logs.iter().flat_map(past_the_cache).collect();
-    assert!(on_disk == cluster.stored(3, "t", 0));
+    // The last record reaches the segments a little later.
+    wait_until("the same bytes on both disks", || {
+        Vec::from_iter(logs.iter().flat_map(past_the_cache)) == cluster.stored(3, "t", 0)
+    });
 }
 
 #[test]

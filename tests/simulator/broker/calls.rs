@@ -7,7 +7,7 @@ use hayase::coordinator::group::{ClassicJoin, ConsumerHeartbeat, GroupCoordinato
 use hayase::coordinator::transaction::{
     TransactionCoordinator, TransactionProtocol, TransactionRequest,
 };
-use hayase::partition::AppendOptions;
+use hayase::partition::{AppendOptions, PendingAcks};
 use hayase::protocol::{ErrorCode, NodeId};
 use hayase::replication::Acks;
 use kafka_protocol::messages::OffsetCommitResponse;
@@ -53,7 +53,9 @@ impl Process {
                 }
                 let timestamp_ms = START_MS + self.executor.now_ms();
                 let batch = records::transactional(producer, sequence, value, timestamp_ms);
-                manager.append(id, batch, options, Some(guard)).await?;
+                let acks = PendingAcks::with_capacity(1);
+                manager.append(id, batch, options, Some(guard), &acks);
+                acks.result().await?;
                 Ok(Answer::Done)
             }
             Call::Transaction(key, request) => {

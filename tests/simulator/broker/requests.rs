@@ -6,7 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hayase::partition::{self, AppendOptions, FetchLimits, PartitionFetch, TopicKey, WatchedFetch};
+use hayase::partition::{
+    self, AppendOptions, FetchLimits, PartitionFetch, PendingAcks, TopicKey, WatchedFetch,
+};
 use hayase::protocol::{ErrorCode, LeaderEpoch, Offset};
 use hayase::runtime::DiskFile;
 
@@ -55,7 +57,11 @@ impl Process {
                 let manager = self.manager(target).unwrap();
                 let options = AppendOptions::new(acks, PRODUCE_TIMEOUT_MS);
                 let appended = match self.knows_topic() {
-                    true => Ok(manager.append(target, batch, options, None)),
+                    true => {
+                        let acks = PendingAcks::with_capacity(1);
+                        manager.append(target, batch, options, None, &acks);
+                        Ok(acks.result())
+                    }
                     false => {
                         manager.note_rejection(
                             TopicKey::Name(TOPICS[0]),

@@ -24,13 +24,14 @@ pub(super) fn inline_limit_bytes(batch_bytes: usize) -> usize {
 pub(super) async fn validate(
     shard: &Shard,
     records: Bytes,
-    mut rules: BatchRules,
+    rules: &BatchRules,
     now_ms: i64,
 ) -> Result<ValidBatch, BatchError> {
-    match batch::validate(records.clone(), &rules, now_ms) {
+    match batch::validate(records.clone(), rules, now_ms) {
         Err(BatchError::Codec(CodecError::TooLarge)) => {}
         checked => return checked,
     }
+    let mut rules = *rules;
     rules.max_decompressed_bytes = MAX_DECOMPRESSED_BYTES;
     Box::pin(async move {
         let _permit = shard.memory.dense_batches.acquire(1).await;

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Appends, RoutedBatch};
+use super::{Appends, RoutedBatch, append_on_owners};
 use crate::partition::{TopicKey, VerificationGuard};
 use crate::protocol::ErrorCode;
 use crate::server::coordinators::transactions;
@@ -32,24 +32,24 @@ pub(super) async fn queue(
     let adds = version >= FIRST_VERSION_WITH_IMPLICIT_ADD;
     let verdicts = verify(shard, id, adds, &batches).await;
     let mut admitted = Vec::with_capacity(batches.len());
-    for ((route, (batch, mut options)), verdict) in batches.into_iter().zip(&verdicts) {
+    for (mut routed, verdict) in batches.into_iter().zip(&verdicts) {
         match *verdict {
             Ok(guard) => {
                 // In transaction version 2 each transaction has a new epoch, and so starts at sequence 0.
-                options.starts_at_zero = adds && guard.is_some();
-                admitted.push((route, (batch, options, guard)));
+                routed.options.starts_at_zero = adds && guard.is_some();
+                admitted.push(RoutedBatch { guard, ..routed });
             }
             Err(_) => {
-                let id = route.1;
-                shard
-                    .replicas
-                    .note_rejection(TopicKey::Id(id.topic), id.index, &batch.header);
+                let id = routed.route.1;
+                shard.replicas.note_rejection(
+                    TopicKey::Id(id.topic),
+                    id.index,
+                    &routed.batch.header,
+                );
             }
         }
     }
-    let appends = shard.on_owners(admitted, |owner, id, (batch, options, guard)| {
-        owner.replicas.append(id, batch, options, guard)
-    });
+    let appends = append_on_owners(shard, admitted);
     Box::pin(async move {
         let mut stored = appends.await.into_iter();
         let merge = |verdict: Verification| verdict.err().map(Err).or_else(|| stored.next());
@@ -65,8 +65,8 @@ async fn verify(
     adds: bool,
     batches: &[RoutedBatch],
 ) -> Vec<Verification> {
-    let producers = batches.iter().map(|(_, (batch, _))| {
-        let header = &batch.header;
+    let producers = batches.iter().map(|routed| {
+        let header = &routed.batch.header;
         (header.is_transactional()).then_some((header.producer_id, header.producer_epoch))
     });
     let Some(sender @ (producer_id, epoch)) = producers.clone().flatten().next() else {
@@ -82,7 +82,7 @@ async fn verify(
             Some(_) => Err(ErrorCode::InvalidProducerIdMapping),
         })
     };
-    let routes = batches.iter().map(|(route, _)| *route);
+    let routes = batches.iter().map(|routed| routed.route);
     let asked = routes.clone().zip(producers).collect();
     let mut verdicts = shard.on_owners(asked, guard).await;
 

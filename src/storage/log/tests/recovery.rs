@@ -340,3 +340,23 @@ fn a_negative_epoch_in_the_first_batch_is_damage() {
         Err(LogError::Damaged(_))
     ));
 }
+
+#[test]
+fn a_failed_first_write_to_an_emptied_log_leaves_its_topic_id() {
+    for operations in 0..8 {
+        let fixture = Fixture::small();
+        let log = fixture.open();
+        append(&log, one(NOW_MS)).unwrap();
+        block_on(log.restart_at(Offset(0), NOW_MS)).unwrap();
+        let metadata = Path::new(DIR).join("partition.metadata");
+        let size_bytes = || {
+            let file = block_on(fixture.disk.open(&metadata, OpenMode::Existing)).unwrap();
+            block_on(file.size_bytes()).unwrap()
+        };
+        let before = size_bytes();
+        fixture.disk.faults().operations_left = Some(operations);
+        let _ = append(&log, one(NOW_MS));
+        fixture.disk.faults().operations_left = None;
+        assert_eq!(size_bytes(), before);
+    }
+}

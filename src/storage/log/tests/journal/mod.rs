@@ -1,11 +1,15 @@
 //! Several logs that share a journal, against a model of what has been acknowledged.
 
-use std::cell::RefCell;
+mod cases;
+mod direct;
+
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fastrand::Rng;
 use futures_lite::FutureExt;
-use futures_lite::future::{yield_now, zip};
+use futures_lite::future::{poll_once, yield_now, zip};
 use futures_util::future::join_all;
 
 use super::model::for_each_seed;
@@ -19,7 +23,9 @@ const LIMITS: JournalLimits = JournalLimits {
     max_append_bytes: 200,
     max_deferred_bytes: 150,
     tail_bytes: 400,
-    memory_bytes: 1600,
+    direct_bytes: 2 * SimDisk::BLOCK_BYTES as u64,
+    memory_bytes: 3200,
+    cache_bytes: 800,
     frame_bytes: 4 * SimDisk::BLOCK_BYTES,
     file_bytes: 8 * SimDisk::BLOCK_BYTES as u64,
     max_files: 4,
@@ -52,6 +58,7 @@ struct Machine {
     disk: SimDisk,
     rng: RefCell<Rng>,
     models: [RefCell<Model>; LOGS],
+    now_ms: Cell<i64>,
 }
 
 /// One run of a broker.
@@ -67,6 +74,7 @@ impl Machine {
             disk: SimDisk::new(seed),
             rng: RefCell::new(Rng::with_seed(seed)),
             models: Default::default(),
+            now_ms: Cell::new(NOW_MS),
         }
     }
 
@@ -188,7 +196,9 @@ impl Run<'_> {
             let record = record(self.machine.roll(1 << 30), value_bytes);
             let batches = vec![batch(std::slice::from_ref(&record))];
             model.borrow_mut().written.insert(log.log_end().0, record);
-            let mut results = log.append(batches, LeaderEpoch(0), NOW_MS).await;
+            let mut results = log
+                .append(batches, LeaderEpoch(0), self.machine.now_ms.get())
+                .await;
             // A rejected batch can come back, so the next must not be sent for the same offset.
             results.remove(0).map_err(|_| LogError::Failed)?;
         }
@@ -206,7 +216,7 @@ impl Run<'_> {
         let Some(log) = self.log(index) else {
             return self.open(index).await.map(drop);
         };
-        match machine.roll(24) {
+        match machine.roll(28) {
             0 if index == COMPACTED => drop(log.compact(END, 1 << 16, NOW_MS, async |_| {}).await?),
             0 => {
                 let offset = (log.log_end().0 - machine.roll(4) as i64).max(0);
@@ -216,8 +226,12 @@ impl Run<'_> {
             1 => log.flush_rolled().await?,
             5 if machine.roll(4) == 0 => self.journal.files.expire(),
             6 => self.journal.files.retire_expired(),
-            3 => log.write_tail().await?,
+            3 => log.write_tail(TailPart::All).await?,
             4 => machine.disk.observe(|| compare(&log, &model.borrow())),
+            7 => log.write_tail(TailPart::WholeBlocks).await?,
+            // This ends the use of the page cache that reading a whole log brings.
+            8 => machine.now_ms.update(|now_ms| now_ms + 6000),
+            9 => _ = poll_once(self.journal.cache.expire_after(async || {})).await,
             2 => model.borrow_mut().checkpoint = log.checkpoint(),
             _ => {
                 let size = |_| if machine.roll(8) == 0 { 300 } else { 20 };
@@ -308,6 +322,7 @@ fn a_crash_at_any_step_of_a_replay_loses_nothing() {
 
 #[test]
 fn io_errors_and_a_full_disk_between_crashes_lose_nothing() {
+    let direct_writes = AtomicU64::new(0);
     for_each_seed(60, |seed| {
         let machine = Machine::new(seed);
         for _ in 0..4 {
@@ -322,215 +337,7 @@ fn io_errors_and_a_full_disk_between_crashes_lose_nothing() {
             machine.run_and_crash(machine.roll(1500), 60);
         }
         machine.verify();
+        direct_writes.fetch_add(machine.disk.take_counts().direct_segment_writes, Relaxed);
     });
-}
-
-#[test]
-fn writes_to_several_logs_share_one_sync() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    run.warm_up();
-    machine.disk.take_counts();
-    for index in 0..2 {
-        append(&run.log(index).unwrap(), one(NOW_MS)).unwrap();
-    }
-    block_on(run.journal.commit_next());
-    for index in 0..2 {
-        let durable = block_on(run.log(index).unwrap().wait_for_journal());
-        assert_eq!(durable, Some(Offset(3)));
-    }
-    assert_eq!(machine.disk.take_counts().file_syncs, 1);
-}
-
-#[test]
-fn a_large_write_is_not_journaled_and_later_ones_wait_for_its_fsync() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    run.warm_up();
-    let log = run.log(0).unwrap();
-    append(&log, batch(&[record(1, 300)])).unwrap();
-    append(&log, one(NOW_MS)).unwrap();
-    block_on(run.journal.commit_next());
-    assert_eq!(block_on(log.wait_for_journal()), None);
-    assert_eq!(log.checkpoint().recovery_point, Offset(2));
-}
-
-#[test]
-fn a_failed_frame_is_made_up_for_by_an_fsync_of_the_log() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    run.warm_up();
-    let log = run.log(0).unwrap();
-    append(&log, one(NOW_MS)).unwrap();
-    machine.disk.faults().syncs = 1.0;
-    block_on(run.journal.commit_next());
-    machine.disk.faults().syncs = 0.0;
-    assert_eq!(block_on(log.wait_for_journal()), None);
-    assert_eq!(block_on(log.flush()).unwrap(), Offset(3));
-}
-
-#[test]
-fn a_failed_log_keeps_its_records_and_does_not_stop_the_journal() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    run.warm_up();
-    run.write_one_frame(0);
-    *machine.disk.faults() = crate::storage::sim::Faults {
-        writes: 1.0,
-        syncs: 1.0,
-        ..Default::default()
-    };
-    assert!(block_on(run.log(0).unwrap().flush()).is_err());
-    *machine.disk.faults() = Default::default();
-    let (mut journaled, log) = (0, run.log(1).unwrap());
-    run.drive(async {
-        for _ in 0..200 {
-            run.write(1, &[20]).await.unwrap();
-            journaled += u32::from(log.recovery_point() < log.log_end());
-        }
-    });
-    assert!(
-        journaled > 60,
-        "{journaled} writes went through the journal"
-    );
-    assert!(machine.journal_files().len() <= LIMITS.max_files + 1);
-    machine.disk.cut_power();
-    machine.verify();
-}
-
-#[test]
-fn a_damaged_frame_before_a_good_one_is_damage_and_no_torn_tail() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    run.warm_up();
-    let size_bytes = run.log(0).unwrap().size_bytes();
-    (0..2).for_each(|_| run.write_one_frame(0));
-    let open = |path: &Path| block_on(machine.disk.open(path, OpenMode::Existing)).unwrap();
-    block_on(open(&path(0, "log")).truncate(size_bytes)).unwrap();
-    let journal = open(&machine.journal_files()[0]);
-    block_on(journal.write_at(100, vec![vec![0xff].into()])).unwrap();
-    machine.start();
-    let mut fixture = Fixture::new(0, |_| {});
-    (fixture.disk, fixture.checkpoint) =
-        (machine.disk.clone(), machine.models[0].borrow().checkpoint);
-    assert_eq!(fixture.checkpoint.recovery_point, Offset(4));
-    assert!(matches!(
-        fixture.try_open(NOW_MS),
-        Err(LogError::Damaged(_))
-    ));
-}
-
-#[test]
-fn a_clean_stop_leaves_neither_journal_nor_markers() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    run.warm_up();
-    (0..LOGS).for_each(|index| run.write_one_frame(index));
-    assert_eq!(machine.journal_files().len(), 1);
-    (0..LOGS).for_each(|index| block_on(run.log(index).unwrap().close()).unwrap());
-    block_on(run.journal.files.close());
-    assert_eq!(machine.journal_files(), [] as [PathBuf; 0]);
-    for (_, folder) in (0..LOGS).map(folder_of) {
-        assert!(!block_on(Replay::is_needed(&machine.disk, &folder)).unwrap());
-    }
-}
-
-/// Writes to the first log until its writes are deferred, and gives the file's length before them.
-fn defer_two_writes(run: &Run<'_>) -> u64 {
-    run.warm_up();
-    run.write_one_frame(0);
-    let size_bytes = run.log(0).unwrap().size_bytes();
-    (0..2).for_each(|_| run.write_one_frame(0));
-    assert_eq!(stored_bytes(&run.machine.disk), size_bytes);
-    size_bytes
-}
-
-fn stored_bytes(disk: &SimDisk) -> u64 {
-    let file = block_on(disk.open(&path(0, "log"), OpenMode::Existing)).unwrap();
-    block_on(file.size_bytes()).unwrap()
-}
-
-#[test]
-fn deferred_writes_are_readable_at_once_and_reach_the_segment_in_one_write() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    defer_two_writes(&run);
-    let log = run.log(0).unwrap();
-    assert_eq!(read_all(&log).len(), 5);
-    machine.disk.take_counts();
-    block_on(log.write_tail()).unwrap();
-    assert_eq!(machine.disk.take_counts().writes, 1);
-    assert_eq!(stored_bytes(&machine.disk), log.size_bytes());
-}
-
-#[test]
-fn deferred_writes_reach_the_segment_on_a_disk_that_has_filled_since() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    defer_two_writes(&run);
-    machine.disk.faults().capacity_bytes = Some(0);
-    let log = run.log(0).unwrap();
-    assert_eq!(block_on(log.flush()).unwrap(), Offset(5));
-    assert_eq!(stored_bytes(&machine.disk), log.size_bytes());
-}
-
-#[test]
-fn a_stray_folder_gets_its_records() {
-    let machine = Machine::new(0);
-    defer_two_writes(&machine.start());
-    let (disk, folder) = (&machine.disk, folder_of(0).1);
-    let stray = Path::new("/").join(crate::storage::folder::stray_name("t", 0));
-    block_on(disk.rename(&folder, &stray)).unwrap();
-    let mut replay = block_on(Replay::run_all(disk.clone(), Path::new("/"), vec![])).unwrap();
-    block_on(replay.finish());
-    assert!(!block_on(replay.remove_files(|_| true)).unwrap());
-    block_on(disk.rename(&stray, &folder)).unwrap();
-    machine.verify();
-}
-
-#[test]
-fn the_journal_is_kept_for_a_missing_folder_only_while_its_partition_exists() {
-    let machine = Machine::new(0);
-    defer_two_writes(&machine.start());
-    block_on(machine.disk.remove_dir_all(&folder_of(0).1)).unwrap();
-    let mut replay = block_on(machine.replay(0..LOGS));
-    assert!(block_on(replay.remove_files(|_| true)).unwrap());
-    assert!(!block_on(replay.remove_files(|_| false)).unwrap());
-    assert_eq!(machine.journal_files(), [] as [PathBuf; 0]);
-}
-
-#[test]
-fn an_unreadable_block_of_the_journal_costs_no_other_frame() {
-    let machine = Machine::new(0);
-    defer_two_writes(&machine.start());
-    machine.disk.faults().bad_sector = Some((LIMITS.file_bytes - 1, LIMITS.file_bytes));
-    let run = machine.start();
-    assert_eq!(block_on(run.open(0)).unwrap().log_end(), Offset(5));
-}
-
-#[test]
-fn an_expired_journal_keeps_no_record() {
-    let machine = Machine::new(0);
-    let run = machine.start();
-    run.warm_up();
-    let has_records = || {
-        machine.journal_files().iter().any(|path| {
-            let file = block_on(machine.disk.open(path, OpenMode::Existing)).unwrap();
-            (block_on(file.read_at(0, 1 << 20)).unwrap().iter()).any(|byte| *byte != 0)
-        })
-    };
-    run.drive(async {
-        for _ in 0..30 {
-            run.write(0, &[20]).await.unwrap();
-        }
-        assert!(machine.disk.observe(has_records));
-        run.journal.files.expire();
-        run.journal.files.retire_expired();
-        for _ in 0..500 {
-            yield_now().await;
-        }
-    });
-    assert!(!has_records());
-    machine.disk.cut_power();
-    machine.verify();
+    assert!(direct_writes.into_inner() > 0);
 }

@@ -4,19 +4,21 @@
 //! entries. A failed write leaves a prefix behind. A failed fsync drops the unsynced bytes from the disk
 //! but leaves them in the page cache, as Linux does. Every operation may let other tasks run first.
 
+mod file;
+
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path};
 use std::pin::Pin;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
 
-use bytes::{Bytes, BytesMut};
 use fastrand::Rng;
 use futures_lite::future::yield_now;
 
-use super::error::EIO;
-use crate::runtime::{DirEntry, Disk, DiskFile, FileTail, OpenMode};
+pub use self::file::SimFile;
+use crate::runtime::{DirEntry, Disk, FileTail, OpenMode};
 
 /// The unit in which a write tears. Far below a real sector, so that small batches tear too.
 const SECTOR_BYTES: usize = 48;
@@ -42,6 +44,7 @@ pub struct Counts {
     pub reads: u64,
     pub read_bytes: u64,
     pub writes: u64,
+    pub direct_segment_writes: u64,
     pub file_syncs: u64,
     pub dir_syncs: u64,
     /// Truncations of a segment inside a page, which zero bytes that a socket may hold.
@@ -173,16 +176,6 @@ pub type Latency = Rc<dyn Fn(bool) -> Option<Pin<Box<dyn Future<Output = ()>>>>>
 /// The simulated disk. Its root directory is `/`, and clones share it.
 #[derive(Clone)]
 pub struct SimDisk(Rc<RefCell<Machine>>);
-
-/// An open file of a [`SimDisk`].
-#[derive(Clone)]
-pub struct SimFile {
-    disk: SimDisk,
-    inode: Rc<RefCell<Inode>>,
-    is_segment: bool,
-    /// Shared by the clones of one open file, so that open files can be counted by it.
-    tail: Rc<FileTail>,
-}
 
 impl SimDisk {
     pub fn new(seed: u64) -> Self {
@@ -348,7 +341,8 @@ impl Disk for SimDisk {
     const BLOCK_BYTES: usize = 2 * SECTOR_BYTES;
 
     async fn open_direct(&self, path: &Path, mode: OpenMode) -> io::Result<SimFile> {
-        self.open(path, mode).await
+        let is_direct = true;
+        (self.open(path, mode).await).map(|file| SimFile { is_direct, ..file })
     }
 
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SimFile> {
@@ -372,12 +366,13 @@ impl Disk for SimDisk {
                 inode
             }
         };
-        let tail = Rc::default();
-        self.0.borrow_mut().handles.push(Rc::downgrade(&tail));
+        let tail = Arc::default();
+        self.0.borrow_mut().handles.push(Arc::downgrade(&tail));
         Ok(SimFile {
             disk: self.clone(),
             inode,
             is_segment: path.extension().is_some_and(|suffix| suffix == "log"),
+            is_direct: false,
             tail,
         })
     }
@@ -456,124 +451,6 @@ impl Disk for SimDisk {
         let is_observed = self.0.borrow().is_observed;
         if !is_observed && self.0.borrow_mut().rng.u8(..16) == 0 {
             yield_now().await;
-        }
-    }
-}
-
-impl SimFile {
-    async fn read_file(
-        &self,
-        buffer: &mut BytesMut,
-        position: u64,
-        length: usize,
-    ) -> io::Result<usize> {
-        self.disk.begin().await?;
-        let inode = self.inode.borrow();
-        if let Some((at, size_bytes)) = self.disk.faults().bad_sector
-            && inode.cached.len() as u64 == size_bytes
-            && (position..position + length as u64).contains(&at)
-        {
-            return Err(io::Error::from_raw_os_error(EIO));
-        }
-        let rest = inode.cached.get(position as usize..).unwrap_or_default();
-        let bytes = &rest[..length.min(rest.len())];
-        buffer.extend_from_slice(bytes);
-        let counts = &mut self.disk.0.borrow_mut().counts;
-        counts.reads += 1;
-        counts.read_bytes += bytes.len() as u64;
-        Ok(bytes.len())
-    }
-}
-
-impl DiskFile for SimFile {
-    async fn size_bytes(&self) -> io::Result<u64> {
-        self.disk.begin().await?;
-        Ok(self.inode.borrow().cached.len() as u64)
-    }
-
-    fn tail(&self) -> &FileTail {
-        &self.tail
-    }
-
-    async fn read_at(&self, position: u64, length: usize) -> io::Result<Bytes> {
-        let mut buffer = BytesMut::new();
-        let read_file = async |buffer: &mut _, at, length| self.read_file(buffer, at, length).await;
-        (self.tail.read(&mut buffer, position, length, read_file)).await?;
-        Ok(buffer.freeze())
-    }
-
-    async fn write_at(&self, position: u64, parts: Vec<Bytes>) -> io::Result<()> {
-        let operation = self.disk.begin().await?;
-        self.disk.0.borrow_mut().counts.writes += 1;
-        let mut bytes = parts.concat();
-        let mut result = self.disk.risk(|faults| faults.writes);
-        if result.is_err() {
-            bytes.truncate(self.disk.0.borrow_mut().rng.usize(..=bytes.len()));
-        }
-        let limit = self.inode.borrow().used_bytes() + self.disk.free_bytes();
-        if position + bytes.len() as u64 > limit {
-            bytes.truncate(limit.saturating_sub(position) as usize);
-            result = Err(ErrorKind::StorageFull.into());
-        }
-        if !bytes.is_empty() {
-            let write = Change::Write(position as usize, bytes);
-            self.inode.borrow_mut().change(operation, write);
-        }
-        result
-    }
-
-    async fn sync_data(&self) -> io::Result<()> {
-        let asked = self.disk.now();
-        self.disk.begin_operation(true).await?;
-        self.disk.0.borrow_mut().counts.file_syncs += 1;
-        let result = self.disk.risk(|faults| faults.syncs);
-        let Inode {
-            durable, unsynced, ..
-        } = &mut *self.inode.borrow_mut();
-        // Write-back loses what has arrived by the time it fails, whenever the sync was asked for.
-        let covered = |(made, _): &mut (u64, Change)| *made <= asked || result.is_err();
-        for (_, change) in unsynced.extract_if(.., covered) {
-            match change {
-                Change::Write(at, bytes) if result.is_err() => {
-                    durable.resize(durable.len().max(at + bytes.len()), 0);
-                }
-                change => change.apply(durable),
-            }
-        }
-        result
-    }
-
-    async fn write_synced(&self, position: u64, bytes: Bytes) -> io::Result<()> {
-        let is_aligned = |at: usize| at.is_multiple_of(SimDisk::BLOCK_BYTES);
-        assert!(is_aligned(position as usize) && is_aligned(bytes.len()));
-        self.write_at(position, vec![bytes]).await?;
-        self.sync_data().await
-    }
-
-    async fn truncate(&self, size_bytes: u64) -> io::Result<()> {
-        let operation = self.disk.begin_change().await?;
-        let mut inode = self.inode.borrow_mut();
-        let splits_page = self.is_segment
-            && size_bytes < inode.cached.len() as u64
-            && !size_bytes.is_multiple_of(SimDisk::LARGEST_PAGE_BYTES);
-        self.disk.0.borrow_mut().counts.split_pages += u64::from(splits_page);
-        inode.change(operation, Change::Resize(size_bytes as usize));
-        inode.reserved_bytes = 0;
-        Ok(())
-    }
-
-    async fn honours_reservations(&self) -> bool {
-        true
-    }
-
-    async fn reserve(&self, position: u64, length: u64) -> io::Result<()> {
-        self.disk.begin_change().await?;
-        let limit = self.inode.borrow().used_bytes() + self.disk.free_bytes();
-        let reserved_bytes = &mut self.inode.borrow_mut().reserved_bytes;
-        *reserved_bytes = limit.min(position + length).max(*reserved_bytes);
-        match position + length > limit {
-            true => Err(ErrorKind::StorageFull.into()),
-            false => Ok(()),
         }
     }
 }
