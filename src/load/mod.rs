@@ -18,10 +18,12 @@ mod report;
 mod run;
 mod setup;
 mod stamp;
+mod template;
 mod topics;
 mod units;
 mod usage;
 mod workload;
+mod write_back;
 
 pub use error::Error;
 use error::cannot;

@@ -6,6 +6,7 @@
 //! knows every byte that it should see without trusting the batch's CRC.
 
 use super::stamp::{KEY_BYTES, MAX_PRODUCERS, PRODUCER_BITS, STAMP_BYTES, Stamp};
+use super::template::{BatchTemplate, StampBytes};
 use super::{Error, Workload, cannot};
 use crate::client::Compression;
 
@@ -23,6 +24,9 @@ pub(super) struct Payloads {
     pool: Vec<u8>,
     value_bytes: usize,
     slot_mask: usize,
+    /// With a template, the bodies repeat after a full batch of this many records.
+    period: Option<u64>,
+    template: Option<BatchTemplate>,
     run_id: u64,
 }
 
@@ -54,16 +58,38 @@ impl Payloads {
                 random.fill(&mut value[..random_bytes]);
             }
         }
-        Ok(Self {
+        let mut payloads = Self {
             pool,
             value_bytes,
             slot_mask: slots - 1,
+            period: None,
+            template: None,
             run_id,
-        })
+        };
+        let records = workload.batch_records();
+        let sends_full_batches = workload.rate == 0 || workload.backlog.0 > 0;
+        if sends_full_batches && workload.keys == 0 && records > 1 {
+            let value =
+                |index| &payloads.pool[(index & (slots - 1)) * value_bytes..][..value_bytes];
+            let values = Vec::from_iter((0..records).map(value));
+            payloads.template = BatchTemplate::new(workload.codec.0.codec(), &values);
+            payloads.period = payloads.template.as_ref().map(|_| records as u64);
+        }
+        Ok(payloads)
     }
 
     fn start_of(&self, stamp: Stamp) -> usize {
-        ((stamp.sequence as usize).wrapping_add(stamp.producer) & self.slot_mask) * self.value_bytes
+        let slot = match self.period {
+            Some(period) => (stamp.sequence % period) as usize,
+            None => (stamp.sequence as usize).wrapping_add(stamp.producer),
+        };
+        (slot & self.slot_mask) * self.value_bytes
+    }
+
+    /// The template of a full batch whose first record has this sequence number, if there is one.
+    pub fn template_at(&self, sequence: u64) -> Option<&BatchTemplate> {
+        (self.template.as_ref())
+            .filter(|_| self.period.is_some_and(|it| sequence.is_multiple_of(it)))
     }
 
     fn hash(&self, words: [u64; 4]) -> u32 {
@@ -74,25 +100,37 @@ impl Payloads {
         mixed as u32
     }
 
-    /// The value of a record. `partition_index` is the partition's index among all partitions of the run.
+    /// `partition_index` is the partition's index among all partitions of the run.
+    #[inline]
+    pub fn encode_stamp(
+        &self,
+        stamp: Stamp,
+        partition_index: usize,
+        key: Option<[u8; KEY_BYTES]>,
+    ) -> StampBytes {
+        let identity = stamp.sequence << PRODUCER_BITS | stamp.producer as u64;
+        let key = key.map_or(0, u64::from_le_bytes);
+        let hash = self.hash([identity, stamp.due_us, partition_index as u64, key]);
+        let mut bytes = [0; STAMP_BYTES];
+        bytes[..8].copy_from_slice(&identity.to_le_bytes());
+        bytes[8..16].copy_from_slice(&stamp.due_us.to_le_bytes());
+        bytes[16..].copy_from_slice(&hash.to_le_bytes());
+        bytes
+    }
+
+    /// The value of a record.
     pub fn value(
         &mut self,
         stamp: Stamp,
         partition_index: usize,
         key: Option<[u8; KEY_BYTES]>,
     ) -> &[u8] {
-        let identity = stamp.sequence << PRODUCER_BITS | stamp.producer as u64;
-        let hash = self.hash([
-            identity,
-            stamp.due_us,
-            partition_index as u64,
-            key.map_or(0, u64::from_le_bytes),
-        ]);
-        let start = self.start_of(stamp);
+        let (start, encoded) = (
+            self.start_of(stamp),
+            self.encode_stamp(stamp, partition_index, key),
+        );
         let value = &mut self.pool[start..start + self.value_bytes];
-        value[..8].copy_from_slice(&identity.to_le_bytes());
-        value[8..16].copy_from_slice(&stamp.due_us.to_le_bytes());
-        value[16..STAMP_BYTES].copy_from_slice(&hash.to_le_bytes());
+        value[..STAMP_BYTES].copy_from_slice(&encoded);
         value
     }
 
@@ -148,6 +186,39 @@ pub(super) fn key(number: u32) -> [u8; KEY_BYTES] {
 mod tests {
     use super::*;
     use crate::load::Overrides;
+    use crate::protocol::batch::{self, Batch};
+
+    #[test]
+    fn a_stamped_template_is_a_valid_batch_of_intact_records() {
+        for name in ["bulk", "small", "compressed", "compressed-zstd"] {
+            let workload = Workload::load(name, Overrides::default()).unwrap();
+            let (payloads, records) = (
+                Payloads::new(&workload, 7).unwrap(),
+                workload.batch_records(),
+            );
+            let stamp = |index: usize| Stamp {
+                producer: 3,
+                sequence: (5 * records + index) as u64,
+                due_us: 99,
+            };
+            assert!(payloads.template_at(stamp(1).sequence).is_none());
+            let template = payloads.template_at(stamp(0).sequence).expect(name);
+            let stamp_of = |index| payloads.encode_stamp(stamp(index), 2, None);
+            let bytes = template.stamp(Vec::new(), 1234, stamp_of).finish();
+            let valid = batch::validate(bytes.clone(), &Default::default(), 1234).unwrap();
+            assert_eq!(valid.header.compression(), Ok(workload.codec.0.codec()));
+            let (mut checks, mut scratch) = (Vec::new(), Vec::new());
+            let batch = Batch::parse(&bytes).unwrap();
+            for record in batch.records(&mut scratch).unwrap().map(Result::unwrap) {
+                checks.push((
+                    record.timestamp_ms,
+                    payloads.read(2, record.key, record.value),
+                ));
+            }
+            let expected = (0..records).map(|index| (1234, RecordCheck::Intact(stamp(index))));
+            assert_eq!(checks, Vec::from_iter(expected));
+        }
+    }
 
     #[test]
     fn any_change_to_a_record_is_seen() {

@@ -12,6 +12,7 @@ use super::report::{Report, amount};
 use super::topics::RunTopics;
 use super::usage::{UsageSnapshot, disk_busy_time, stolen_time};
 use super::workload::Size;
+use super::write_back::WriteBackMeter;
 use super::{Error, MIB, RunSetup, Workload, cannot, lock};
 use crate::client::Admin;
 use crate::runtime::{pin_thread, raise_open_file_limit};
@@ -34,7 +35,9 @@ pub fn run(mut workload: Workload, setup: &RunSetup) -> Result<Report, Error> {
                     .to_owned(),
             ));
         }
-        if !(1..room).contains(&workload.max_bytes.0) {
+        // With retention, only the space that the run really takes can tell.
+        let deletes = workload.topic_config.contains_key("retention.bytes");
+        if !(1..room).contains(&workload.max_bytes.0) && !deletes {
             workload.max_bytes = Size(room);
         }
     }
@@ -75,9 +78,12 @@ fn generate(
             workers,
             recorder,
             report: &mut report,
+            room_bytes: setup.broker.max_run_bytes(),
+            write_back: None,
         };
         let outcome = driver.prepare().and_then(|start| driver.measure(&start));
         let drain = driver.drain();
+        let outcome = outcome.and_then(|()| driver.count_write_back());
         // A thread's own error says more than the fact that it ended.
         (driver.stop().and(outcome), drain)
     });
@@ -143,6 +149,10 @@ struct RunDriver<'a, 'scope> {
     workers: Vec<ScopedJoinHandle<'scope, Result<(), Error>>>,
     recorder: Recorder<'a>,
     report: &'scope mut Report,
+    /// What the run could write when it began.
+    room_bytes: Option<u64>,
+    /// With the records that had been acknowledged at its start.
+    write_back: Option<(WriteBackMeter, u64)>,
 }
 
 impl RunDriver<'_, '_> {
@@ -166,6 +176,9 @@ impl RunDriver<'_, '_> {
                 > shared.setup.connection.request_timeout + shared.workload.linger.0
             {
                 return Ok(false);
+            }
+            if shared.setup.broker.max_run_bytes() < self.room_bytes.map(|room| room / 2) {
+                shared.max_records.store(0, SeqCst);
             }
             self.recorder.tick(activity)?;
             thread::sleep(TICK);
@@ -210,6 +223,7 @@ impl RunDriver<'_, '_> {
         if workload.backlog.0 > 0 {
             self.fill_backlog()?;
         }
+        self.write_back = Some((WriteBackMeter::start(), shared.acked.load(Relaxed)));
         let max_records = workload.records_in(workload.max_bytes);
         shared.max_records.store(max_records, SeqCst);
         if workload.backlog.0 > 0 || workload.warmup.0.is_zero() {
@@ -310,7 +324,14 @@ impl RunDriver<'_, '_> {
             ));
         }
         if is_full() {
-            let mib = amount(workload.max_bytes.0 as f64 / MIB);
+            let written_bytes = end.acked * workload.record_size.0;
+            let mib = amount(
+                match workload.max_bytes.0 {
+                    0 => written_bytes,
+                    limit => limit.min(written_bytes),
+                } as f64
+                    / MIB,
+            );
             self.report
                 .notes
                 .push(format!("the run ended early, at its limit of {mib} MiB"));
@@ -376,6 +397,18 @@ impl RunDriver<'_, '_> {
             ))),
             Err(error) => Err(DrainError::Failed(error)),
         }
+    }
+
+    fn count_write_back(&mut self) -> Result<(), Error> {
+        let (dirs, acked) = (&self.shared.setup.broker.data_dirs, &self.shared.acked);
+        if let Some((meter, before)) = self.write_back.take().filter(|_| !dirs.is_empty()) {
+            let spent = meter
+                .finish(dirs)
+                .map_err(cannot("write the broker's files back"))?;
+            self.report
+                .add_write_back(spent, acked.load(Relaxed) - before);
+        }
+        Ok(())
     }
 
     fn stop(self) -> Result<(), Error> {

@@ -108,6 +108,7 @@ impl UsageSnapshot {
             let per = |amount: f64| (amount > 0.0).then(|| cpu_secs / amount);
             BrokerUse {
                 cpu_secs,
+                write_back_cpu_secs: None,
                 busy: (cpu_secs / seconds / broker_cores.len().max(1) as f64).min(1.0),
                 cpu_secs_per_gib: per(records * record_bytes / GIB),
                 cpu_secs_per_million_records: per(records / 1e6),

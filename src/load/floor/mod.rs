@@ -5,6 +5,7 @@
 
 mod feeder;
 mod server;
+mod store;
 
 use std::io;
 use std::net::{TcpListener, TcpStream};
@@ -20,6 +21,7 @@ use super::local_broker::{LocalBroker, scratch_dir};
 use super::payload::{self, Payloads};
 use super::stamp::Stamp;
 use super::usage::{UsageSnapshot, disk_busy_time, stolen_time};
+use super::write_back::WriteBackMeter;
 use super::{Error, Report, Workload, cannot};
 use crate::protocol::batch::BatchBuilder;
 use crate::runtime::{pin_thread, raise_open_file_limit, thread_cpu_time};
@@ -226,6 +228,7 @@ pub fn measure_floor(
         Sockets::pair(workload.topics * workload.producers, workload.readers())
             .map_err(cannot("connect over loopback"))?;
     pin_thread(feeder_core).map_err(cannot("pin the generator"))?;
+    let write_back = WriteBackMeter::start();
     let outcome = thread::scope(|scope| {
         let threads = [
             scope.spawn(|| {
@@ -261,6 +264,9 @@ pub fn measure_floor(
         })
     });
     report.records_acked = traffic.acked_records();
+    let spent = write_back.finish(&[dir.path().to_owned()]);
+    let spent = spent.map_err(cannot("write the floor's file back"))?;
+    report.add_write_back(spent, report.records_acked);
     report.faults.unchecked = report.records_acked;
     let failure = outcome
         .into_iter()

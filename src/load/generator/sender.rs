@@ -21,6 +21,10 @@ pub(in crate::load) struct AckedRecords {
     pub ends: Vec<i64>,
 }
 
+/// At a higher rate than one record in this time, records are due together at its multiples. The
+/// generator could otherwise never sleep, and its own queueing would hide the broker's latency.
+const TICK_US: u64 = 200;
+
 /// The schedule of a fixed rate. Producers are interleaved in it, so their records are evenly
 /// spaced.
 #[derive(Clone, Copy)]
@@ -33,7 +37,12 @@ struct Schedule {
 impl Schedule {
     /// When this producer's record `index` is due, in microseconds from the start.
     fn due_us(self, index: u64) -> u64 {
-        (u128::from(index * self.producers + self.turn) * 1_000_000 / u128::from(self.rate)) as u64
+        let number = u128::from(index * self.producers + self.turn);
+        let due_us = (number * 1_000_000 / u128::from(self.rate)) as u64;
+        match self.rate > 1_000_000 / TICK_US {
+            true => due_us - due_us % TICK_US,
+            false => due_us,
+        }
     }
 }
 
@@ -258,10 +267,14 @@ impl<'a> LoadProducer<'a> {
         }
         let count = ((room.min(self.burst) / unit * unit) as u64).min(self.allowance()) as usize;
         let now_us = self.shared.micros(now);
-        for _ in 0..count {
-            if !self.send(payloads, now_us, now_us, now)? {
-                return Ok(None);
-            }
+        let mut left = count;
+        while left > 0 {
+            left -= match self.send_from_template(payloads, left, now_us, now) {
+                Some(Ok(())) => self.batch_records,
+                Some(Err(SendError::Failed(error))) => return Err(error.into()),
+                None if self.send(payloads, now_us, now_us, now)? => 1,
+                Some(Err(SendError::Busy)) | None => return Ok(None),
+            };
         }
         Ok((count > 0 && room - count >= unit).then_some(now))
     }
@@ -295,6 +308,41 @@ impl<'a> LoadProducer<'a> {
         }
         self.has_due_records = allowance > 0;
         Ok(self.has_due_records.then_some(now))
+    }
+
+    /// Queues a full batch for the next partition. `None` if that takes single records.
+    fn send_from_template(
+        &mut self,
+        payloads: &Payloads,
+        most_records: usize,
+        now_us: u64,
+        now: Instant,
+    ) -> Option<Result<(), SendError>> {
+        let (shared, records) = (self.shared, self.batch_records);
+        let partition = (self.partition + 1) % shared.workload.partitions;
+        let (first, is_between_batches) = (self.sequences[partition], self.sticky_us.is_empty());
+        let template = payloads.template_at(first);
+        let template = template.filter(|_| most_records >= records && is_between_batches)?;
+        let partition_index = self.sent.topic * shared.workload.partitions + partition;
+        let stamp_of = |index: usize| {
+            let stamp = Stamp {
+                producer: self.sent.producer,
+                sequence: first + index as u64,
+                due_us: now_us,
+            };
+            payloads.encode_stamp(stamp, partition_index, None)
+        };
+        let timestamp_ms = shared.epoch_unix_ms + (now_us / 1000) as i64;
+        let build = |buffer| template.stamp(buffer, timestamp_ms, stamp_of);
+        let (target, size) = (
+            (self.topic, partition as i32),
+            (records, template.plain_bytes),
+        );
+        let queued = self.engine.send_batch(target, size, now_us, now, build);
+        if queued.is_ok() {
+            (self.partition, self.sequences[partition]) = (partition, first + records as u64);
+        }
+        Some(queued)
     }
 
     /// Queues one record. False if the client has no room for it yet.
@@ -362,5 +410,16 @@ mod tests {
             [1000, 1333, 1666]
         );
         assert_eq!(schedule(0).due_us(86_400_000), 86_400_000_000);
+    }
+
+    #[test]
+    fn at_a_high_rate_records_are_due_in_ticks() {
+        let schedule = Schedule {
+            rate: 10_000,
+            producers: 1,
+            turn: 0,
+        };
+        let due_us = [0, 1, 2, 3, 10_000].map(|index| schedule.due_us(index));
+        assert_eq!(due_us, [0, 0, 200, 200, 1_000_000]);
     }
 }

@@ -73,12 +73,33 @@ pub struct GeneratorUse {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BrokerUse {
     pub cores: Vec<usize>,
+    /// This and the costs below include `write_back_cpu_secs`.
     pub cpu_secs: f64,
-    /// The share of its cores' time that it ran.
+    pub write_back_cpu_secs: Option<f64>,
+    /// The share of its cores' time that its own process ran.
     pub busy: f64,
     pub cpu_secs_per_gib: Option<f64>,
     pub cpu_secs_per_million_records: Option<f64>,
     pub peak_rss_bytes: Option<u64>,
+}
+
+impl Report {
+    /// Charges the broker for the measured records' share of `spent`, which was for `records` in all.
+    pub(super) fn add_write_back(&mut self, spent: std::time::Duration, records: u64) {
+        let Some(broker) = self.broker.as_mut().filter(|it| it.cpu_secs > 0.0) else {
+            return;
+        };
+        let share = self.records_per_sec * self.measured_secs / records.max(1) as f64;
+        let secs = spent.as_secs_f64() * share;
+        let growth = 1.0 + secs / broker.cpu_secs;
+        broker.cpu_secs += secs;
+        broker.write_back_cpu_secs = Some(secs);
+        let costs = [
+            &mut broker.cpu_secs_per_gib,
+            &mut broker.cpu_secs_per_million_records,
+        ];
+        costs.into_iter().flatten().for_each(|cost| *cost *= growth);
+    }
 }
 
 /// The totals at a moment of the run.
@@ -292,6 +313,10 @@ impl Report {
             let costs = [
                 (broker.cpu_secs_per_gib, "CPU-s/GiB"),
                 (broker.cpu_secs_per_million_records, "CPU-s/million records"),
+                (
+                    (broker.write_back_cpu_secs).map(|secs| 100.0 * secs / broker.cpu_secs),
+                    "percent of that in write-back",
+                ),
                 (
                     broker.peak_rss_bytes.map(|bytes| bytes as f64 / MIB),
                     "MiB peak RSS",

@@ -11,7 +11,7 @@ macro_rules! built_in {
     };
 }
 
-const BUILT_IN: [(&str, &str); 17] = built_in![
+const BUILT_IN: [(&str, &str); 21] = built_in![
     "bulk",
     "small",
     "unbatched",
@@ -28,7 +28,11 @@ const BUILT_IN: [(&str, &str); 17] = built_in![
     "retention",
     "retention-paced",
     "retention-none",
-    "replicated"
+    "replicated",
+    "keyed-replicated",
+    "latency-replicated",
+    "partitions-10000",
+    "sustained"
 ];
 
 pub(super) fn load(name_or_path: &str) -> Result<Workload, Error> {

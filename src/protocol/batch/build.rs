@@ -12,7 +12,8 @@ use crate::protocol::codec::Encoder;
 #[derive(Clone, Debug)]
 pub struct BatchBuilder {
     header: BatchHeader,
-    compression: Compression,
+    /// `None` if the records are already encoded, as the header says.
+    compression: Option<Compression>,
     /// Room for the header, then the records.
     buffer: Vec<u8>,
 }
@@ -36,7 +37,17 @@ impl BatchBuilder {
         buffer.resize(HEADER_BYTES, 0);
         Self {
             header: BatchHeader::BLANK,
-            compression,
+            compression: Some(compression),
+            buffer,
+        }
+    }
+
+    /// Takes over a whole batch, whose header is to become `header`. No record may be added.
+    #[cfg(feature = "cli")]
+    pub fn encoded(header: BatchHeader, buffer: Vec<u8>) -> Self {
+        Self {
+            header,
+            compression: None,
             buffer,
         }
     }
@@ -189,16 +200,16 @@ impl BatchBuilder {
     fn seal(self, recycle: impl FnOnce(Vec<u8>)) -> (BatchHeader, Bytes) {
         let (mut header, mut buffer) = (self.header, self.buffer);
         // Kafka writes a batch without records as a bare header.
-        let compression = match header.record_count {
+        let compression = self.compression.map(|chosen| match header.record_count {
             0 => Compression::None,
-            _ => self.compression,
-        };
-        if compression != Compression::None {
+            _ => chosen,
+        });
+        if let Some(compression) = compression.filter(|it| *it != Compression::None) {
             let mut encoder = Encoder::new(compression, vec![0; HEADER_BYTES]);
             encoder.write(&buffer[HEADER_BYTES..]);
             recycle(std::mem::replace(&mut buffer, encoder.finish()));
         }
-        header.set_compression(compression);
+        (compression.into_iter()).for_each(|it| header.set_compression(it));
         header.seal(&buffer[HEADER_BYTES..]);
         buffer[..HEADER_BYTES].copy_from_slice(&header.encode());
         (header, buffer.into())

@@ -196,7 +196,8 @@ impl ProducerEngine {
         }
         let index = self.queue_of(topic, partition);
         if self.batch_with_room(index, bound_bytes).is_none() {
-            self.open_batch(index, now);
+            let codec = self.config.compression.codec();
+            self.open_batch(index, now, |buffer| BatchBuilder::in_buffer(codec, buffer));
         }
         let Some(ProducerBatch {
             id,
@@ -226,6 +227,29 @@ impl ProducerEngine {
             batch: *id,
             index: tags.len() - 1,
         })
+    }
+
+    /// Queues a whole batch of `records`, which `build` makes in a spare buffer. They all get `tag`.
+    /// The partition must exist, and `size_bytes` is the batch's size before compression.
+    #[cfg(feature = "cli")]
+    pub(crate) fn send_batch(
+        &mut self,
+        (topic, partition): (TopicKey, i32),
+        (records, size_bytes): (usize, usize),
+        tag: u64,
+        now: Instant,
+        build: impl FnOnce(Vec<u8>) -> BatchBuilder,
+    ) -> Result<(), SendError> {
+        self.admit(size_bytes)?;
+        let index = self.queue_of(topic, partition);
+        self.open_batch(index, now, build);
+        let batch = (self.queues[index].batches.back_mut()).expect("one was just opened");
+        batch.tags.resize(records, tag);
+        (batch.size_bytes, batch.full) = (size_bytes, true);
+        self.buffered_bytes += size_bytes;
+        self.unacknowledged += records;
+        self.cluster.wake_by(now);
+        Ok(())
     }
 
     fn admit(&mut self, bytes: usize) -> Result<(), SendError> {
@@ -315,14 +339,19 @@ impl ProducerEngine {
         (!last.full && last.size_bytes + bytes <= self.config.batch_bytes).then_some(last.id)
     }
 
-    fn open_batch(&mut self, index: usize, now: Instant) {
+    fn open_batch(
+        &mut self,
+        index: usize,
+        now: Instant,
+        start: impl FnOnce(Vec<u8>) -> BatchBuilder,
+    ) {
         let queue = &mut self.queues[index];
         if let Some(outgrown) = queue.batches.back_mut() {
             outgrown.full = true;
             self.cluster.wake_by(now);
         }
         self.cluster.wake_by(now + self.config.linger);
-        let builder = BatchBuilder::in_buffer(self.config.compression.codec(), self.pool.take());
+        let builder = start(self.pool.take());
         let tags = self.spare_tags.pop().unwrap_or_default();
         if queue.batches.capacity() == 0 {
             // With many partitions, most queues never hold more than one batch.
