@@ -14,7 +14,7 @@ from pathlib import Path
 
 from launcher.system import ROOT, Failure, run
 
-from . import chart, cross_check, footprint, host, stalls, targets
+from . import chart, cross_check, footprint, host, targets
 from .brokers import hayase
 from .kafka import Kafka, Profile, jdk, profiles
 from .session import Report, Session, main, make_parser, positive, rate, workload_file
@@ -23,14 +23,17 @@ from .tls import CIPHER, VERSION, Tls
 ON_ONE = [
     *["bulk", "fan-out", "backlog", "small", "compressed", "compressed-zstd", "unbatched", "keyed"],
     *["durable", "durable-1", "durable-100", "latency", "retention"],
+    *["partitions-10000", "sustained"],
 ]
+ON_THREE = ["replicated", "latency-replicated", "keyed-replicated"]
+# These take minutes, so they run once, after the others.
+LONG = ["partitions-10000", "sustained"]
 # Retention needs a setting that only a broker started by the generator gets.
-OVER_TLS = [name for name in ON_ONE if name != "retention"]
-EVERYTHING = [*ON_ONE, "replicated", "footprint"]
+OVER_TLS = [name for name in ON_ONE if name not in ("retention", "sustained")]
+EVERYTHING = [*ON_ONE, *ON_THREE, "footprint"]
 BRIEF = ["bulk", "unbatched"]
 # Hayase's live traffic, with and without the draining or the deleting.
 LIVE_TRAFFIC = {"backlog": ["backlog-none"], "retention": ["retention-paced", "retention-none"]}
-JUDGED_BY_TAIL = [targets.HALF_PEAK]
 # With one I/O thread, Kafka's syncs could not overlap.
 DURABLE_PROFILE = "wide-io"
 # The JVM compiles a path once it is hot, so the warm-up takes each of them. Costly requests
@@ -40,7 +43,8 @@ WARM_UP = [
     *["keyed", "bulk", "latency", "keyed", "unbatched"],
 ]
 PEAK_RUNS = 3
-OURS = ("hayase", "floor")
+OURS = ("hayase", "floor", targets.UNSYNCED)
+NO_SYNC = "--topic-config=flush.messages=9223372036854775807"
 
 
 class Comparison:
@@ -50,16 +54,18 @@ class Comparison:
         self.tls = Tls(session.data) if arguments.tls else None
         self.files: list[Path] = []
         self.runs: targets.Runs = {}
-        self.tried: targets.Runs = {}
         self.footprint: footprint.Figures = {}
+        self.disk: dict[str, float] = {}
         self.cross_checked: cross_check.Rates = {}
         self.half_peak = session.out / f"{targets.HALF_PEAK}.yaml"
 
     def timing(self, workload: str) -> list[str]:
-        """A workload whose file has a warm-up needs all of it."""
-        flags = [f"--duration={self.arguments.duration}", f"--max-bytes={self.arguments.max_bytes}"]
-        has_warmup = "\nwarmup:" in self.file(workload).read_text()
-        return flags if has_warmup else [*flags, f"--warmup={self.arguments.warmup}"]
+        """A workload whose file has a warm-up or a duration needs all of it."""
+        arguments, text = self.arguments, self.file(workload).read_text()
+        flags = [] if "\nwarmup:" in text else [f"--warmup={arguments.warmup}"]
+        if "\nduration:" in text:
+            return [*flags, "--timeout=5m"]
+        return [*flags, f"--duration={arguments.duration}", f"--max-bytes={arguments.max_bytes}"]
 
     def file(self, workload: str) -> Path:
         return self.half_peak if workload == targets.HALF_PEAK else workload_file(workload)
@@ -89,30 +95,25 @@ class Comparison:
                 report = session.bench(name, self.file(workload), *ours.flags(), *flags)
         elif label in OURS:
             command = [*["floor"] * (label == "floor"), self.file(workload)]
+            flags += [NO_SYNC] * (label == targets.UNSYNCED)
             report = session.bench(name, *command, *session.own_broker(), *flags)
             session.sync()
         else:
             report = self.on_kafka(kafka, name, workload, *flags)
-        if workload == "retention-paced" and not report["records_deleted"]:
+        if workload in ("retention-paced", "sustained") and not report["records_deleted"]:
             raise Failure("nothing was deleted: raise --duration")
         return report
 
     def measure(self, kafka: Kafka, workload: str, label: str, number: int) -> None:
-        def name(attempt: int) -> str:
-            return f"{workload}-{label}-{number}" + f"-again-{attempt}" * bool(attempt)
-
-        with self.session.step(name(0)):
-            most = self.arguments.attempts if workload in JUDGED_BY_TAIL else 1
-            reports = stalls.attempt(lambda n: self.run_once(kafka, workload, label, name(n)), most)
-            kept = stalls.calmest(reports)
-            self.files.append(self.session.out / f"{name(kept)}.json")
-            self.runs.setdefault((workload, label), []).append(reports[kept])
-            if most > 1:
-                self.tried.setdefault((workload, label), []).extend(reports)
+        name = f"{workload}-{label}-{number}"
+        with self.session.step(name):
+            report = self.run_once(kafka, workload, label, name)
+            self.files.append(self.session.out / f"{name}.json")
+            self.runs.setdefault((workload, label), []).append(report)
 
     def warm_up(self, kafka: Kafka, profile: Profile) -> None:
         kafka.launch()
-        workloads = WARM_UP if len(kafka.nodes) == 1 else ["replicated"] * 3
+        workloads = WARM_UP if len(kafka.nodes) == 1 else ON_THREE
         each_ms = 1000 * self.arguments.jvm_warmup // len(workloads)
         flags = ["--warmup=0s", f"--duration={each_ms}ms", "--max-bytes=6GiB", "--timeout=90s"]
         for index, workload in enumerate(workloads):
@@ -136,13 +137,16 @@ class Comparison:
         half = f"rate: {statistics.median(peaks) / 2:.0f}\n"
         self.half_peak.write_text("\n".join([*kept, half]))
 
-    def interleave(self, kafka: Kafka, workloads: list[str]) -> None:
-        for number in range(1, self.arguments.rounds + 1):
+    def interleave(self, kafka: Kafka, workloads: list[str], rounds: int) -> None:
+        for number in range(1, rounds + 1):
             order = 1 if number % 2 else -1
             for workload in workloads:
                 for node in kafka.nodes:
                     node.check_alive()
-                labels = ["kafka", "hayase", *["floor"] * (workload == "bulk" and not self.tls)]
+                labels = ["kafka", "hayase"]
+                if not self.tls:
+                    labels += ["floor"] * (workload == "bulk")
+                    labels += [targets.UNSYNCED] * (workload in targets.AGAINST_UNSYNCED)
                 for label in labels[::order]:
                     self.measure(kafka, workload, label, number)
                 for live in LIVE_TRAFFIC.get(workload, [])[::order]:
@@ -174,12 +178,15 @@ class Comparison:
         with Kafka(session, self.profile, tls=self.tls) as kafka:
             self.warm_up(kafka, self.profile)
             if "latency" in workloads:
+                self.disk["sync_ms"] = host.sync_ms(session.data)
                 with session.step("Kafka's peak rate for latency"):
                     self.find_half_peak(kafka)
                     workloads.insert(workloads.index("latency") + 1, targets.HALF_PEAK)
-            self.interleave(kafka, workloads)
+            brief = [workload for workload in workloads if workload not in LONG]
+            self.interleave(kafka, brief, self.arguments.rounds)
             if self.arguments.cross_check and not self.tls:
                 self.check_with_kafkas_tools(kafka)
+            self.interleave(kafka, [workload for workload in workloads if workload in LONG], 1)
 
     def compare(self, chosen: list[str]) -> None:
         session = self.session
@@ -191,10 +198,10 @@ class Comparison:
             session.ballast.drop()
             self.footprint = footprint.measure(session, self.arguments.rounds)
             (session.out / "footprint.json").write_text(json.dumps(self.footprint, indent=2))
-        if "replicated" in chosen:
+        if on_three := [workload for workload in chosen if workload in ON_THREE]:
             with session.step("three brokers"), Kafka(session, self.profile, 3) as kafka:
                 self.warm_up(kafka, self.profile)
-                self.interleave(kafka, ["replicated"])
+                self.interleave(kafka, on_three, self.arguments.rounds)
 
     def tune(self, workloads: list[str]) -> None:
         for profile in profiles().values():
@@ -213,7 +220,7 @@ class Comparison:
             f"measures {arguments.duration} after {arguments.warmup}, or until it has written "
             f"{arguments.max_bytes}.",
             f"TCP's congestion control was {host.congestion_control()}. Before each run that "
-            "writes much, the page cache was filled.",
+            "writes much, the page cache was filled. CPU time includes the kernel's write-back.",
             f"Kafka ran on JDK {jdk()[1]} with {profile}, after {arguments.jvm_warmup} s of load.",
             "By their defaults, Hayase and the floor synced every write before acknowledging it, "
             "and Kafka did not. Kafka synced where a workload sets flush.messages=1, as the "
@@ -224,10 +231,10 @@ class Comparison:
             lines.append(f"For the durable workloads it had {threads} I/O threads.")
         if self.tls:
             lines.append(f"Every connection of the load used {VERSION} with {CIPHER}.")
-        if "replicated" in workloads:
+        if workloads & set(ON_THREE):
             lines.append(
-                "For replicated, three brokers shared the core and the disk, and each JVM had a "
-                "1 GiB heap."
+                "With three replicas, three brokers shared the core and the disk, and each JVM "
+                "had a 1 GiB heap."
             )
         if self.footprint:
             lines.append(f"For the footprint it had {profiles()[footprint.PROFILE]}.")
@@ -242,12 +249,11 @@ class Comparison:
             parts.append(run(*command, "--format=markdown", *self.files))
             (out / "comparison.html").write_text(run(*command, "--format=html", *self.files))
         parts.append(self.method())
-        if self.tried:
-            parts.append(stalls.render(self.tried))
+        parts.append(targets.render_runs(self.runs))
         if self.cross_checked:
             parts.append(cross_check.render(self.cross_checked, self.arguments.cross_check))
         # The targets are for plain text.
-        if not self.tls and (rows := targets.judge(self.runs, self.footprint)):
+        if not self.tls and (rows := targets.judge(self.runs, self.footprint | self.disk)):
             parts.append(targets.render(rows))
             (out / "ratios.svg").write_text(chart.draw(rows))
         return "\n".join(parts)
@@ -283,13 +289,6 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         default=90,
         metavar="SECONDS",
         help="varied load on a new Kafka, in all (90)",
-    )
-    add(
-        "--attempts",
-        type=positive,
-        default=6,
-        metavar="N",
-        help="the most tries at a latency run that the machine's host does not stall (6)",
     )
     add(
         "--congestion-control",

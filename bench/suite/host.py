@@ -3,7 +3,9 @@
 import ctypes
 import os
 import re
+import statistics
 import tempfile
+import time
 from pathlib import Path
 
 from launcher.system import Failure, run
@@ -45,6 +47,19 @@ class Ballast:
     def drop(self) -> None:
         os.ftruncate(self.descriptor, 0)
         self.position = 0
+
+
+def sync_ms(directory: Path) -> float:
+    """The median time to overwrite one block and fsync it, with the disk otherwise idle."""
+    times = []
+    with tempfile.TemporaryFile(dir=directory) as file:
+        for _ in range(200):
+            time.sleep(0.001)
+            began = time.perf_counter()
+            os.pwrite(file.fileno(), bytes(4096), 0)
+            os.fdatasync(file.fileno())
+            times.append(1000 * (time.perf_counter() - began))
+    return statistics.median(times)
 
 
 def congestion_control() -> str:

@@ -12,19 +12,23 @@ Figure = Callable[[Report], float]
 
 # `latency` at half of the peak rate that Kafka reached with it.
 HALF_PEAK = "latency-half-peak"
+# Hayase with fsync turned off.
+UNSYNCED = "unsynced"
+AGAINST_UNSYNCED = {"unbatched": 0.8, "keyed": 0.8}
 WORK_TARGETS = {
-    "bulk": 1.5,
-    "fan-out": 1.5,
+    "bulk": 2,
+    "fan-out": 2,
     "backlog": 1.5,
-    "small": 2,
-    "compressed": 2,
-    "keyed": 3,
-    "replicated": 2,
+    "small": 3,
+    "compressed": 2.5,
+    "unbatched": 12,
+    "keyed": 10,
+    "replicated": 4,
 }
-RATE_TARGETS = {"unbatched": 5, "durable-1": 3, "durable-100": 3}
-# A run in which a virtual machine's host took more than this says nothing of the broker's tail.
-TOLERATED_STOLEN_S = 0.02
-LATENCY_TARGETS = {"p50": 1, "p99": 3, "p999": 5}
+RATE_TARGETS = {"bulk": 1.5, "durable-1": 3, "durable-100": 15}
+FLOOR_TARGET = 1.15
+# How many times lower than Kafka's the end-to-end latency is to be.
+LATENCY_TARGETS = {"latency": {"p99": 4}, HALF_PEAK: {"p99": 3, "p999": 3}}
 
 
 @dataclass
@@ -53,7 +57,7 @@ class Row:
         if self.other is None:
             target, other, ratio = f"under {self.bound:g}", "", ""
         else:
-            bound = f"1/{1 / self.bound:g} of" if self.bound < 1 else f"{self.bound:g}×"
+            bound = f"1/{1 / self.bound:g} of" if self.bound < 0.5 else f"{self.bound:g}×"
             target = f"{side} {bound} {self.against}"
             other = amount(self.other)
             ratio = f"1/{amount(1 / self.judged)}" if self.judged < 0.5 else f"{self.judged:.2f}"
@@ -68,14 +72,6 @@ def limit(reports: list[Report]) -> str:
 
 def is_paced(report: Report) -> bool:
     return bool(report["fixed_rate"] and not report["drains_backlog"])
-
-
-def stolen_s(report: Report) -> float:
-    return float(report.get("stolen_secs") or 0)
-
-
-def undisturbed(reports: list[Report]) -> list[Report]:
-    return [report for report in reports if stolen_s(report) <= TOLERATED_STOLEN_S]
 
 
 def latency_ms(kind: str, percentile: str) -> Figure:
@@ -99,41 +95,43 @@ def throughput(runs: Runs, paired: list[str]) -> Iterator[Row]:
             yield against_kafka(runs, workload, work, bound)
         if bound := RATE_TARGETS.get(workload):
             yield against_kafka(runs, workload, rate, bound)
-            if limit(runs[workload, "hayase"]) != "broker":
-                yield against_kafka(runs, workload, work, bound)
+        if (bound := AGAINST_UNSYNCED.get(workload)) and (workload, UNSYNCED) in runs:
+            ours, other = (median(runs[workload, it], work) for it in ("hayase", UNSYNCED))
+            yield Row(workload, "work with syncs", ours, other, bound, True, "that without")
         if workload == "bulk" and ("bulk", "floor") in runs:
             ours, floor = (
                 median(runs["bulk", it], cpu_us_per_record) for it in ("hayase", "floor")
             )
-            yield Row("bulk", "CPU µs a record", ours, floor, 1.25, against="the floor")
+            yield Row("bulk", "CPU µs a record", ours, floor, FLOOR_TARGET, against="the floor")
 
 
-def latency(runs: Runs) -> Iterator[Row]:
-    sides = runs[HALF_PEAK, "hayase"], runs[HALF_PEAK, "kafka"]
-    note = f"at {sides[0][0]['settings']['rate']:,} records/s, half of Kafka's peak"
-    calm = undisturbed(sides[0]), undisturbed(sides[1])
-    if all(calm):
-        sides = calm
-        note += f"; {len(calm[0])} and {len(calm[1])} runs that the host left alone"
-    else:
-        note += "; the host stalled every run of a broker, so this shows the host"
-    for percentile, factor in LATENCY_TARGETS.items():
-        ours, theirs = (median(side, latency_ms("end_to_end", percentile)) for side in sides)
-        measure = f"end-to-end {percentile.replace('999', '99.9')}, ms"
-        yield Row("latency", measure, ours, theirs, 1 / factor, note=note)
+def latency(runs: Runs, paired: list[str], sync_ms: float | None) -> Iterator[Row]:
+    for workload in (it for it in paired if it in LATENCY_TARGETS):
+        sides = runs[workload, "hayase"], runs[workload, "kafka"]
+        note = f"at {sides[0][0]['settings']['rate']:,} records/s"
+        if workload == "latency" and sync_ms:
+            ours, theirs = (median(side, latency_ms("end_to_end", "p50")) for side in sides)
+            against, measure = "Kafka's plus one sync", "end-to-end p50, ms"
+            synced = f"{note}; a sync takes {amount(sync_ms)} ms"
+            yield Row(workload, measure, ours, theirs + sync_ms, 1, against=against, note=synced)
+        for percentile, factor in LATENCY_TARGETS[workload].items():
+            ours, theirs = (median(side, latency_ms("end_to_end", percentile)) for side in sides)
+            measure = f"end-to-end {percentile.replace('999', '99.9')}, ms"
+            yield Row(workload, measure, ours, theirs, 1 / factor, note=note)
 
 
 def live_traffic(runs: Runs) -> Iterator[Row]:
     # The readers of a backlog reach the live records last, so only the writes have a latency.
-    for subject, loaded, kind, activity in [
-        ("retention", "retention-paced", "end_to_end", "deleting"),
-        ("backlog", "backlog", "produce", "draining"),
+    for subject, loaded, kind, activity, bound in [
+        ("retention", "retention-paced", "end_to_end", "deleting", 2),
+        ("backlog", "backlog", "produce", "draining", 1.5),
     ]:
         busy, calm = runs.get((loaded, "hayase")), runs.get((f"{subject}-none", "hayase"))
         if busy and calm:
             p99, measure = latency_ms(kind, "p99"), f"live {kind.replace('_', '-')} p99, ms"
             against = f"that without {activity}"
-            yield Row(subject, measure, median(busy, p99), median(calm, p99), 2, against=against)
+            figures = median(busy, p99), median(calm, p99)
+            yield Row(subject, measure, *figures, bound, against=against)
 
 
 def never_behind(runs: Runs, paired: list[str]) -> Iterator[Row]:
@@ -168,11 +166,29 @@ def judge(runs: Runs, figures: dict[str, float]) -> list[Row]:
     paired = [it for it, label in runs if label == "hayase" and (it, "kafka") in runs]
     return [
         *throughput(runs, paired),
-        *(latency(runs) if HALF_PEAK in paired else []),
+        *latency(runs, paired, figures.get("sync_ms")),
         *live_traffic(runs),
         *never_behind(runs, paired),
         *footprint(figures),
     ]
+
+
+def render_runs(runs: Runs) -> str:
+    """Every run's work, and at a fixed rate its p99 and the time that the machine's host took."""
+
+    def listed(reports: list[Report], figure: Figure) -> str:
+        return "; ".join(amount(figure(report)) for report in reports)
+
+    def stolen_ms(report: Report) -> float:
+        return 1000 * float(report.get("stolen_secs") or 0)
+
+    rows = []
+    for (workload, label), reports in runs.items():
+        paced = [report for report in reports if is_paced(report)]
+        tail = listed(paced, latency_ms("end_to_end", "p99")), listed(paced, stolen_ms)
+        rows.append([workload, label, listed(reports, work), *tail])
+    header = ["Workload", "Broker", "Work in each run", "End-to-end p99, ms", "Stolen ms"]
+    return table(header, rows, 2)
 
 
 def render(rows: list[Row]) -> str:
