@@ -65,6 +65,11 @@ impl<D: Disk> Mender<'_, D> {
     ) -> Result<(), MendError> {
         let mut outcome = Ok(());
         for mut hole in std::mem::take(holes) {
+            // An empty last segment would let the log open with the holes before it, and pass for whole.
+            if outcome.is_err() && hole.is_open_ended && hole.offsets.is_empty() {
+                holes.push(hole);
+                continue;
+            }
             match self.mend_one(&mut hole, peers).await {
                 Ok(()) => continue,
                 Err(MendError::Unavailable) if outcome.is_err() => {}

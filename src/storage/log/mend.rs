@@ -45,8 +45,11 @@ impl<D: Disk> Log<D> {
         let mut holes = segment.holes();
         holes.retain(|hole| hole.offsets.end > start);
         for hole in &mut holes {
-            // Only a closed segment can already have been too short when the log was opened.
-            hole.is_open_ended &= !is_active && hole.offsets.start >= expectations.gaps_below;
+            // Only a closed segment can already have been too short when the log was opened. One that
+            // was active when the hole was found may have grown since, and must keep those records.
+            hole.is_open_ended &= !is_active
+                && hole.offsets.start >= expectations.gaps_below
+                && hole.offsets.end >= self.segment_end(segment);
         }
         let mender = Mender {
             folder: &self.folder,

@@ -13,7 +13,7 @@ use crate::storage::repair::{Repair, RepairInput};
 
 const LATEST: LeaderEpoch = LeaderEpoch(9);
 
-struct TestPeer(SimLog);
+pub(super) struct TestPeer(pub SimLog);
 
 impl fmt::Display for TestPeer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -83,7 +83,7 @@ fn corrupt(fixture: &Fixture, rng: &mut Rng) -> bool {
     kind > 2
 }
 
-fn damage_map(fixture: &Fixture) -> DamageMap<SimDisk> {
+pub(super) fn damage_map(fixture: &Fixture) -> DamageMap<SimDisk> {
     block_on(DamageMap::scan(
         fixture.disk.clone(),
         DIR.into(),
@@ -119,7 +119,7 @@ fn repaired(fixture: &Fixture) -> SimLog {
 }
 
 /// Verifies the whole log and maps its holes, as the broker's scrub does.
-fn scrub(log: &SimLog) {
+pub(super) fn scrub(log: &SimLog) {
     if let Err(LogError::Damaged(_)) = block_on(log.verify_files_exist()) {
         assert!(log.end_of_hole(Offset(0)).is_some());
     }

@@ -6,6 +6,7 @@ mod damage;
 mod following;
 mod idempotence;
 mod journal;
+mod mending;
 mod model;
 mod reading;
 mod recovery;
