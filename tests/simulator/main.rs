@@ -128,7 +128,7 @@ fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
     let harms = |violation: Violation| broken.contains(&violation.invariant);
     let breaks = |&seed: &u64| run(seed, Some(rule), false).is_err_and(harms);
     // The last seed that showed a rare case saves minutes, for as long as it still does.
-    let known = (rule == SafetyRule::RefetchAboveHighWatermark).then_some(3945);
+    let known = (rule == SafetyRule::RefetchAboveHighWatermark).then_some(3108);
     let seed = (known.into_iter().chain(0..5_000).find(breaks)).expect("no seed notices");
     let verdict = run(seed, Some(rule), true);
     println!("{rule:?}, seed {seed}: {verdict:?}");
