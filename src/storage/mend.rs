@@ -112,31 +112,34 @@ impl<D: Disk> Mender<'_, D> {
         hole: &mut Hole,
         peer: &mut impl PeerReplica,
     ) -> Result<(), MendError> {
-        if hole.offsets.is_empty() && !hole.bytes.is_empty() && !hole.is_open_ended {
-            // No batch can fill it, but only a peer that has answered counts as complete.
+        let has_gaps = hole.offsets.start < self.expectations.gaps_below;
+        let cannot_be_filled = match hole.is_open_ended {
+            true => has_gaps,
+            false => hole.offsets.is_empty() && !hole.bytes.is_empty(),
+        };
+        if cannot_be_filled {
+            // Only a peer that has answered counts as complete.
             peer.read(hole.offsets.start).await?;
             return Err(MendError::Mismatch);
         }
-        if hole.offsets.start >= self.expectations.gaps_below {
-            return self.copy(hole, peer, CopyPass::Write).await;
+        if !has_gaps {
+            return self.copy(hole, peer, CopyPass::Write(None)).await;
         }
         // Replicas compact independently. Batches from a differently compacted log could bring back
         // a deleted key or an aborted record, so they are accepted only if they fill the hole
         // exactly.
-        if hole.is_open_ended {
-            peer.read(hole.offsets.start).await?;
-            return Err(MendError::Mismatch);
-        }
-        self.copy(&mut hole.clone(), peer, CopyPass::Measure)
+        let mut crcs = Vec::new();
+        self.copy(&mut hole.clone(), peer, CopyPass::Measure(&mut crcs))
             .await?;
-        self.copy(&mut hole.clone(), peer, CopyPass::Write).await
+        self.copy(&mut hole.clone(), peer, CopyPass::Write(Some(&crcs)))
+            .await
     }
 
     async fn copy(
         &self,
         hole: &mut Hole,
         peer: &mut impl PeerReplica,
-        pass: CopyPass,
+        mut pass: CopyPass<'_>,
     ) -> Result<(), MendError> {
         let has_gaps = hole.offsets.start < self.expectations.gaps_below;
         let mut has_next_batch = false;
@@ -144,7 +147,7 @@ impl<D: Disk> Mender<'_, D> {
             let mut batches = read_valid_batches(peer, hole.offsets.start)
                 .await?
                 .into_iter();
-            let mut parts = Vec::new();
+            let (mut parts, mut crcs) = (Vec::new(), Vec::new());
             let mut rest = hole.clone();
             while let Some((header, bytes)) = batches.next().filter(|_| !rest.offsets.is_empty()) {
                 let (first, end) = (header.base_offset, header.last_offset() + 1);
@@ -190,16 +193,23 @@ impl<D: Disk> Mender<'_, D> {
                 rest.bytes.start += bytes.len() as u64;
                 (rest.offsets.start, rest.epoch_before) = (end, Some(header.leader_epoch));
                 parts.push(bytes);
+                crcs.push(header.crc);
             }
-            if pass == CopyPass::Write && !parts.is_empty() {
-                self.write(hole, parts).await?;
+            if let CopyPass::Write(Some(measured)) = &mut pass {
+                // The peer may have compacted since.
+                *measured = (measured.strip_prefix(&crcs[..])).ok_or(MendError::Unavailable)?;
+            }
+            match &mut pass {
+                CopyPass::Measure(measured) => measured.extend(crcs),
+                CopyPass::Write(_) if parts.is_empty() => {}
+                CopyPass::Write(_) => self.write(hole, parts).await?,
             }
             *hole = rest;
         }
         match (hole.is_open_ended, hole.bytes.is_empty(), pass) {
             (false, false, _) => Err(MendError::Mismatch),
-            (_, _, CopyPass::Measure) => Ok(()),
-            (_, _, CopyPass::Write) => Ok(self.finish(hole).await?),
+            (_, _, CopyPass::Measure(_)) => Ok(()),
+            (_, _, CopyPass::Write(_)) => Ok(self.finish(hole).await?),
         }
     }
 
@@ -269,10 +279,11 @@ impl<D: Disk> Mender<'_, D> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum CopyPass {
-    Measure,
-    Write,
+enum CopyPass<'a> {
+    /// Writes nothing, and collects the CRCs of the batches.
+    Measure(&'a mut Vec<u32>),
+    /// With the CRCs that the remaining batches must have, if they were measured.
+    Write(Option<&'a [u32]>),
 }
 
 /// One or more of the peer's batches from `offset` on, each with a valid CRC.

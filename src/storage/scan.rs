@@ -37,8 +37,10 @@ pub(super) struct Scanner<'a, D: Disk> {
     pub source: ReadSource,
     /// The bytes still to be scanned. The range starts at a batch boundary.
     pub rest: Range<u64>,
-    /// The next batch may not start below this.
-    next_offset: Offset,
+    /// The offset at which `rest` should start, if it is known.
+    pub next_offset: Option<Offset>,
+    /// The offset at which the batch last returned should have started, if it is known.
+    pub previous_end: Option<Offset>,
     buffer: Bytes,
     buffer_at: u64,
     read_bytes: usize,
@@ -53,9 +55,10 @@ impl<'a, D: Disk> Scanner<'a, D> {
             folder,
             base,
             file,
-            rest,
             source: ReadSource::Cache,
-            next_offset: base,
+            next_offset: (rest.start == 0).then_some(base),
+            previous_end: None,
+            rest,
             buffer: Bytes::new(),
             buffer_at: 0,
             read_bytes: FIRST_READ_BYTES,
@@ -122,12 +125,12 @@ impl<'a, D: Disk> Scanner<'a, D> {
             return Ok(None);
         }
         let batch @ LocatedBatch { position, header } = self.batch_at(self.rest.start).await?;
-        if header.base_offset < self.next_offset || !self.has_room_for(&header) {
+        if Some(header.base_offset) < self.next_offset || !self.has_room_for(&header) {
             let reason = format!("a batch at offset {} is out of place", header.base_offset);
             return Err(self.damage(position, reason));
         }
         self.rest.start = batch.end();
-        self.next_offset = header.last_offset() + 1;
+        self.previous_end = self.next_offset.replace(header.last_offset() + 1);
         Ok(Some(batch))
     }
 

@@ -198,8 +198,11 @@ impl<D: Disk> Log<D> {
         let first = found.as_ref().map(|(batch, _)| batch);
         let reached = first.map_or(segment_end, |batch| batch.header.base_offset);
         let position = first.map_or(segment.size_bytes.get(), |batch| batch.position);
-        self.check_gap(segment, position, offset..reached)?;
-        if let Some((batch, scanner)) = found.as_mut().filter(|_| reached > offset) {
+        // A batch whose base offset was raised can seem to hold `offset`, but leaves a gap before it.
+        let previous_end = found.as_ref().and_then(|(_, scanner)| scanner.previous_end);
+        let gap = previous_end.map_or(offset, |end| end.min(offset))..reached;
+        self.check_gap(segment, position, gap.clone())?;
+        if let Some((batch, scanner)) = found.as_mut().filter(|_| !gap.is_empty()) {
             self.check_batch_after_gap(segment, scanner, batch).await?;
         }
         Ok(found)

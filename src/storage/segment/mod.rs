@@ -205,8 +205,9 @@ impl<D: Disk> Segment<D> {
         self.check_readable(offset)?;
         let indexed = entry.map_or(0, |entry| entry.position.into());
         let (mut next, mut scanner) = match self.last_hole_below(offset) {
-            Some(hole_end) if hole_end > indexed => {
-                let mut scanner = self.scan_from(hole_end).await?;
+            Some((position, next_offset)) if position > indexed => {
+                let mut scanner = self.scan_from(position).await?;
+                scanner.next_offset = Some(next_offset);
                 (scanner.next().await?, scanner)
             }
             _ => self.scan_at(entry).await?,

@@ -82,10 +82,10 @@ impl<D: Disk> Segment<D> {
         self.known_holes().get(next).map(|hole| hole.offsets.end)
     }
 
-    /// The position after the last known hole below `offset`.
-    pub(super) fn last_hole_below(&self, offset: Offset) -> Option<u64> {
-        let last = self.holes_below(offset).checked_sub(1)?;
-        Some(self.known_holes()[last].bytes.end)
+    /// The position and the offset after the last known hole below `offset`.
+    pub(super) fn last_hole_below(&self, offset: Offset) -> Option<(u64, Offset)> {
+        let last = &self.known_holes()[self.holes_below(offset).checked_sub(1)?];
+        Some((last.bytes.end, last.offsets.end))
     }
 
     pub(super) fn check_readable(&self, offset: Offset) -> Result<(), LogError> {

@@ -305,6 +305,49 @@ fn a_lost_compacted_segment_is_no_gap_and_only_an_equally_compacted_peer_replace
     assert!(all_segment_bytes(&fixture) == whole);
 }
 
+/// Answers this many reads from its first log, and the rest from its second.
+struct ChangingPeer(usize, [TestPeer; 2]);
+
+impl fmt::Display for ChangingPeer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.1[0].fmt(f)
+    }
+}
+
+impl PeerReplica for ChangingPeer {
+    async fn read(&mut self, offset: Offset) -> Result<Bytes, MendError> {
+        let has_changed = self.0 == 0;
+        self.0 = self.0.saturating_sub(1);
+        self.1[usize::from(has_changed)].read(offset).await
+    }
+
+    fn is_complete(&self) -> bool {
+        true
+    }
+}
+
+#[test]
+fn a_peer_that_compacts_during_a_mend_leaves_only_original_batches() {
+    for reads in 0..12 {
+        let (fixture, mut later) = (compacted(1), compacted(1));
+        let file = path(fixture.offsets("log")[2], "log");
+        let whole = fixture.bytes(&file);
+        let log = later.open();
+        for key in (0..40).map(|key| format!("{:02}", 2 * key + 1)) {
+            append(&log, batch(&[item(NOW_MS, &key, Some(&"v".repeat(30)))])).unwrap();
+        }
+        block_on(log.compact(END, 1 << 20, NOW_MS, async |_| {})).unwrap();
+        later.close(log);
+        fixture.edit(&file, Vec::clear);
+        let logs = [compacted(1).open(), later.open()].map(TestPeer);
+        let damage_map = damage_map(&fixture);
+        let mut plan = MendPlan::of(&damage_map).unwrap();
+        let mended = block_on(plan.mend(&mut [ChangingPeer(reads, logs)], 1000));
+        assert!(whole.starts_with(&fixture.bytes(&file)), "{reads}");
+        assert_eq!(mended.is_ok(), fixture.bytes(&file) == whole);
+    }
+}
+
 #[test]
 fn a_hole_without_offsets_is_given_up_once_a_peer_has_answered() {
     struct UnaskedPeer(TestPeer, bool);
@@ -457,6 +500,29 @@ fn a_corrupt_base_offset_is_not_taken_for_a_compaction_gap() {
         scrub(&log);
         block_on(log.mend(&mut [TestPeer(compacted(1).open())])).unwrap();
         assert!(all_segment_bytes(&fixture) == whole);
+    }
+}
+
+#[test]
+fn a_batch_with_a_changed_base_offset_is_served_at_no_offset() {
+    let whole = all_segment_bytes(&written(1));
+    let whole: Vec<_> = Batches::new(&whole).flatten().collect();
+    for (victim, bit) in (0..4).flat_map(|victim| (0..4).map(move |bit| (victim, bit))) {
+        let position: usize = whole[..victim].iter().map(|it| it.bytes().len()).sum();
+        for offset in (0..24).map(Offset) {
+            let fixture = written(1);
+            let log = fixture.open();
+            fixture.edit(&path(0, "log"), |bytes| bytes[position + 7] ^= 1 << bit);
+            let ranges = [
+                block_on(log.verify(offset, 1)).map(|found| found.unwrap().range),
+                block_on(log.read(offset, END, 1, true)).map(Option::unwrap),
+            ];
+            let holder = whole.iter().find(|it| it.header.last_offset() >= offset);
+            for range in ranges.into_iter().flatten() {
+                let served = block_on(range.file.read_at(range.position, range.length)).unwrap();
+                assert!(served == holder.unwrap().bytes(), "{victim} {bit} {offset}");
+            }
+        }
     }
 }
 
