@@ -10,6 +10,7 @@ use bytes::{Bytes, BytesMut};
 const MIN_SHARED_BYTES: usize = 512;
 const SLICES_PER_WRITE: usize = 64;
 const STAGING_BYTES: usize = 16 << 10;
+const MAX_READ_BYTES: usize = 256 << 10;
 const SPARE_BUFFERS: usize = 4;
 /// Larger than any response to a valid configuration, and smaller than the first four bytes of an
 /// HTTP or SSH banner read as a length.
@@ -148,7 +149,7 @@ impl ReceiveBuffer {
         self.staging.resize(STAGING_BYTES, 0);
         let (room, filled) = match &mut self.large {
             Some(frame) => (
-                &mut frame.buffer[frame.filled..frame.size],
+                &mut frame.buffer[frame.filled..frame.size.min(frame.filled + MAX_READ_BYTES)],
                 &mut frame.filled,
             ),
             None => (&mut self.staging[self.staged..], &mut self.staged),

@@ -25,6 +25,9 @@ pub(super) const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// Bounds the wait for an address that drops packets, to leave time for the others.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A large response would otherwise hold up the thread's other engines until all of it is read.
+const READS_PER_TURN: usize = 3;
+
 /// A request's tag and its outcome. Every request gets exactly one, in the order of sending.
 pub(super) type TaggedReply<T> = (T, Result<ResponseFrame, Error>);
 
@@ -50,10 +53,18 @@ struct OpenSocket {
     stream: ClientStream,
     /// Until the TCP handshake is done, the time that it must be done by.
     connecting: Option<Instant>,
+    readable: bool,
     writable: bool,
+    is_closed_by_peer: bool,
     send_buffer: SendBuffer,
     receive_buffer: ReceiveBuffer,
     handshake: Handshake,
+}
+
+impl OpenSocket {
+    fn has_unread(&self) -> bool {
+        self.readable && self.connecting.is_none()
+    }
 }
 
 /// A period in which nothing is sent, after a throttled response or an authentication error.
@@ -224,31 +235,40 @@ impl<T> BrokerConnection<T> {
         });
     }
 
-    /// Handles a readiness event. Returns whether that completed the handshake.
     pub fn on_ready(
         &mut self,
         ready: Readiness,
         now: Instant,
         replies: &mut VecDeque<TaggedReply<T>>,
-    ) -> bool {
+    ) {
+        if let Some(socket) = &mut self.socket {
+            socket.readable |= ready.readable;
+            socket.writable |= ready.writable;
+            socket.is_closed_by_peer |= ready.closed;
+        }
+        if let Err(error) = self.finish_connecting(now) {
+            self.fail(error, now, replies);
+        }
+    }
+
+    /// Reads some of what has arrived. Returns whether that completed the handshake.
+    pub fn receive(&mut self, now: Instant, replies: &mut VecDeque<TaggedReply<T>>) -> bool {
         let was_ready = self.is_ready();
-        if let Err(error) = self
-            .finish_connecting(ready, now)
-            .and_then(|()| self.read(ready, now, replies))
-        {
+        if let Err(error) = (0..READS_PER_TURN).try_for_each(|_| self.read(now, replies)) {
             self.fail(error, now, replies);
         }
         !was_ready && self.is_ready()
     }
 
-    fn finish_connecting(&mut self, ready: Readiness, now: Instant) -> Result<(), Error> {
-        let Some(socket) = &mut self.socket else {
+    /// Whether [`Self::receive`] has work, which no further event will announce.
+    pub fn has_unread(&self) -> bool {
+        self.socket.as_ref().is_some_and(OpenSocket::has_unread)
+    }
+
+    fn finish_connecting(&mut self, now: Instant) -> Result<(), Error> {
+        let Some(socket) = self.socket.as_mut().filter(|it| it.connecting.is_some()) else {
             return Ok(());
         };
-        socket.writable |= ready.writable;
-        if socket.connecting.is_none() {
-            return Ok(());
-        }
         if let Some(error) = socket.stream.tcp.take_error().map_err(broken)? {
             return Err(broken(error));
         }
@@ -260,57 +280,47 @@ impl<T> BrokerConnection<T> {
         Ok(())
     }
 
-    fn read(
-        &mut self,
-        ready: Readiness,
-        now: Instant,
-        replies: &mut VecDeque<TaggedReply<T>>,
-    ) -> Result<(), Error> {
-        let mut more = ready.readable;
-        while let Some(socket) = self
-            .socket
-            .as_mut()
-            .filter(|socket| more && socket.connecting.is_none())
-        {
-            if socket.handshake.awaits_versions() && socket.stream.has_unexpected_alert() {
-                let message = "this listener speaks TLS; set security.protocol to SSL or SASL_SSL";
-                return Err(Error::new(ErrorKind::Authentication, message));
-            }
-            match socket
-                .receive_buffer
-                .read_from(&mut socket.stream, &mut self.frames)
-            {
-                // A short read drained the socket, which saves the call that would say so. The
-                // end of the stream raises no second event, so it must be read now.
-                Ok(maybe_more) => more = maybe_more || ready.closed,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => more = false,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(not_kafka()),
-                Err(error) => return Err(self.explain(error)),
-            }
-            let mut next = None;
-            for frame in self.frames.drain(..) {
-                let correlation_id = (&frame[..]).get_i32();
-                let request = self
-                    .pending
-                    .pop_front_if(|next| next.correlation_id == correlation_id)
-                    .ok_or_else(not_kafka)?;
-                let body = ResponseFrame {
-                    version: request.version,
-                    bytes: frame,
-                };
-                if let Some(tag) = request.tag {
-                    (self.backoff, self.has_served) = (MIN_BACKOFF, true);
-                    replies.push_back((tag, Ok(body)));
-                } else {
-                    self.untried.clear();
-                    let login = self.config.security.login.as_ref();
-                    next = socket.handshake.on_reply(body, login, now)?;
-                }
-            }
-            next.map_or(Ok(()), |next| self.send_login_request(next, now))?;
+    fn read(&mut self, now: Instant, replies: &mut VecDeque<TaggedReply<T>>) -> Result<(), Error> {
+        let Some(socket) = self.socket.as_mut().filter(|it| it.has_unread()) else {
+            return Ok(());
+        };
+        if socket.handshake.awaits_versions() && socket.stream.has_unexpected_alert() {
+            let message = "this listener speaks TLS; set security.protocol to SSL or SASL_SSL";
+            return Err(Error::new(ErrorKind::Authentication, message));
         }
-        Ok(())
+        match socket
+            .receive_buffer
+            .read_from(&mut socket.stream, &mut self.frames)
+        {
+            // A short read drained the socket, which saves the call that would say so. The
+            // end of the stream raises no second event, so it must be read now.
+            Ok(maybe_more) => socket.readable = maybe_more || socket.is_closed_by_peer,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => socket.readable = false,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(not_kafka()),
+            Err(error) => return Err(self.explain(error)),
+        }
+        let mut next = None;
+        for frame in self.frames.drain(..) {
+            let correlation_id = (&frame[..]).get_i32();
+            let request = self
+                .pending
+                .pop_front_if(|next| next.correlation_id == correlation_id)
+                .ok_or_else(not_kafka)?;
+            let body = ResponseFrame {
+                version: request.version,
+                bytes: frame,
+            };
+            if let Some(tag) = request.tag {
+                (self.backoff, self.has_served) = (MIN_BACKOFF, true);
+                replies.push_back((tag, Ok(body)));
+            } else {
+                self.untried.clear();
+                let login = self.config.security.login.as_ref();
+                next = socket.handshake.on_reply(body, login, now)?;
+            }
+        }
+        next.map_or(Ok(()), |next| self.send_login_request(next, now))
     }
 
     /// Adds a hint to an I/O error. A listener of another security protocol usually just
@@ -355,7 +365,8 @@ impl<T> BrokerConnection<T> {
         now: Instant,
         replies: &mut VecDeque<TaggedReply<T>>,
     ) {
-        let outcome = match self.deadline().is_some_and(|deadline| deadline <= now) {
+        let is_due = self.deadline().is_some_and(|deadline| deadline <= now);
+        let outcome = match is_due && !self.has_unread() {
             true if self.socket.is_none() => {
                 self.open(poller, engine_id, link, now).map_err(broken)
             }
@@ -416,7 +427,9 @@ impl<T> BrokerConnection<T> {
         self.socket = Some(OpenSocket {
             stream: ClientStream::new(tcp, session),
             connecting: Some(now + CONNECT_TIMEOUT.min(self.config.request_timeout)),
+            readable: false,
             writable: false,
+            is_closed_by_peer: false,
             send_buffer: SendBuffer::default(),
             receive_buffer: ReceiveBuffer::default(),
             handshake: Handshake::default(),
@@ -428,7 +441,9 @@ impl<T> BrokerConnection<T> {
         let Some(socket) = self
             .socket
             .as_mut()
-            .filter(|socket| socket.writable && !socket.send_buffer.is_empty())
+            // Writing would fail before the last responses have been read.
+            .filter(|socket| socket.writable && !socket.is_closed_by_peer)
+            .filter(|socket| !socket.send_buffer.is_empty())
         else {
             return Ok(());
         };

@@ -118,6 +118,9 @@ impl<'a> LoadConsumer<'a> {
             }
         }
         self.source.drive(poller, *now);
+        if until.is_some() {
+            *now = Instant::now();
+        }
         Ok(())
     }
 

@@ -291,9 +291,12 @@ impl<T> ClusterClient<T> {
     }
 
     pub(in crate::client) fn receive(&mut self, poller: &mut Poller, now: Instant) {
-        let mut has_authenticated = false;
         for ready in poller.ready(self.engine_id).drain(..) {
-            has_authenticated |= self.links[ready.link].on_ready(ready, now, &mut self.replies);
+            self.links[ready.link].on_ready(ready, now, &mut self.replies);
+        }
+        let mut has_authenticated = false;
+        for link in &mut self.links {
+            has_authenticated |= link.receive(now, &mut self.replies);
         }
         if has_authenticated && self.auth_error.is_some() {
             self.topics.clear_auth_errors();
@@ -395,8 +398,12 @@ impl<T> ClusterClient<T> {
         }
         for (index, link) in self.links.iter_mut().enumerate() {
             link.transmit(poller, (self.engine_id, index), now, &mut self.replies);
-            let times = link.deadline().into_iter().chain(link.paused_until());
-            due = times.fold(due, Instant::min);
+            let times = [
+                link.deadline(),
+                link.paused_until(),
+                link.has_unread().then_some(now),
+            ];
+            due = times.into_iter().flatten().fold(due, Instant::min);
         }
         if self.note_failures() || !self.replies.is_empty() {
             due = now;
