@@ -6,6 +6,7 @@ use super::unknown::is_kafkas;
 use super::{ConfigScope, Edit, Layers, Overrides, Sources, TopicConfig, ValueType};
 use super::{load, read_properties, table};
 use crate::fuzz_input::Target;
+use crate::protocol::crc::crc32c;
 use crate::security::ClientSecurity;
 use crate::security::sasl::Jaas;
 
@@ -38,7 +39,7 @@ fn run(input: &[u8]) -> bool {
             || table::all().any(|setting| setting.topic_key == Some(key))
             || is_kafkas(key)
     };
-    if pairs.iter().all(|(key, _)| is_known(key)) || crc32c::crc32c(input) < u32::MAX / 32 {
+    if pairs.iter().all(|(key, _)| is_known(key)) || crc32c(input) < u32::MAX / 32 {
         for (key, value) in &pairs {
             is_accepted |= as_run_time_setting(key, value);
         }

@@ -3,6 +3,7 @@
 
 pub mod batch;
 pub mod codec;
+pub mod crc;
 pub mod fields;
 pub mod frame;
 mod frame_error;

@@ -19,6 +19,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use crate::protocol::crc::{crc32c, crc32c_append};
 use crate::storage::data_dir::{sync_parent_dir, write_and_rename};
 
 const MAGIC: &[u8; 8] = b"HAYASEMD";
@@ -308,7 +309,7 @@ fn put_frame(bytes: &mut Vec<u8>, start: u64, synced: u64, kind: u16, body: &[u8
 
 /// Includes the position, so that a copy of a frame at another position is invalid.
 pub(super) fn checksum(position: u64, bytes: &[u8]) -> u32 {
-    crc32c::crc32c_append(crc32c::crc32c(&position.to_le_bytes()), bytes)
+    crc32c_append(crc32c(&position.to_le_bytes()), bytes)
 }
 
 struct ParsedFrame<'a> {

@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::types::RaftId;
 use crate::protocol::NodeId;
+use crate::protocol::crc::crc32c;
 
 /// A point in the history of a journal. Unlike the log's end, it never decreases.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,7 +50,7 @@ impl JournalPosition {
         let RaftId { node, directory } = self.voted_for;
         let (term, node, log_end) = (self.term, node.0, self.log_end);
         let fields = format!("{term:020} {node:011} {directory} {log_end:020}");
-        format!("{fields} {:08x}\n", crc32c::crc32c(fields.as_bytes()))
+        format!("{fields} {:08x}\n", crc32c(fields.as_bytes()))
     }
 }
 

@@ -32,6 +32,7 @@ use super::types::RaftId;
 use crate::clock::ClockReading;
 use crate::metadata::record::Recovered;
 use crate::metadata::{Command, Outcome};
+use crate::protocol::crc::crc32c;
 
 const MAGIC: &[u8; 4] = b"HYSQ";
 const VERSION: u16 = 1;
@@ -181,7 +182,7 @@ pub fn encode(message: &impl Serialize, attached: &[JournalFrame]) -> io::Result
     header[..4].copy_from_slice(MAGIC);
     header[4..6].copy_from_slice(&VERSION.to_le_bytes());
     header[6..10].copy_from_slice(&(parts.len() as u32).to_le_bytes());
-    header[10..].copy_from_slice(&crc32c::crc32c(parts).to_le_bytes());
+    header[10..].copy_from_slice(&crc32c(parts).to_le_bytes());
     Ok(bytes)
 }
 
@@ -225,7 +226,7 @@ pub async fn read_at_most<T: DeserializeOwned>(
             "a message has version {version}, and this release speaks only version {VERSION}"
         )));
     }
-    if crc32c::crc32c(&bytes) != checksum {
+    if crc32c(&bytes) != checksum {
         return Err(invalid("a message was damaged on its way"));
     }
     let mut rest = &bytes[..];

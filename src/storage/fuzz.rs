@@ -19,6 +19,7 @@ use crate::fuzz_input::{byte, piece, pieces};
 use crate::protocol::batch::{
     BatchBuilder, BatchHeader, Batches, Compression, HEADER_BYTES, Marker, ValidBatch,
 };
+use crate::protocol::crc::crc32c;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId, TopicId};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 
@@ -224,7 +225,7 @@ fn forge(name: &str, bytes: &mut Vec<u8>) {
     } else if name == "log-bounds" {
         if let Some(at) = bytes.windows(5).position(|window| window == b"crc: ") {
             bytes.truncate(at);
-            bytes.extend(format!("crc: {}\n", crc32c::crc32c(bytes)).bytes());
+            bytes.extend(format!("crc: {}\n", crc32c(bytes)).bytes());
         }
     } else if name.ends_with(".resume") || name.starts_with("log-cut") {
         let version = match name.ends_with(".resume") {

@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut, Bytes};
 
 use crate::protocol::Offset;
 use crate::protocol::batch::BatchHeader;
+use crate::protocol::crc::{crc32c, crc32c_append};
 
 const PAGE_ENTRIES: usize = 512;
 
@@ -143,7 +144,7 @@ impl<E: IndexEntry> Index<E> {
         }
         index.stored = Fingerprint {
             entries: (bytes.len() / E::BYTES) as u32,
-            crc: crc32c::crc32c(bytes),
+            crc: crc32c(bytes),
         };
         index.file_is_exact = true;
         Some(index)
@@ -231,14 +232,14 @@ impl<E: IndexEntry> Index<E> {
             self.stored.entries += 1;
         }
         self.recent.shrink_to_fit();
-        self.stored.crc = crc32c::crc32c_append(self.stored.crc, bytes);
+        self.stored.crc = crc32c_append(self.stored.crc, bytes);
         self.file_is_exact = true;
     }
 
     pub(super) fn fingerprint(&self) -> Fingerprint {
         Fingerprint {
             entries: self.entries() as u32,
-            crc: crc32c::crc32c_append(self.stored.crc, &self.unstored().1),
+            crc: crc32c_append(self.stored.crc, &self.unstored().1),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Small text files that hold a few named numbers and a checksum. No I/O.
 
+use crate::protocol::crc::crc32c;
+
 pub struct NumbersFile<const N: usize> {
     pub name: &'static str,
     pub keys: [&'static str; N],
@@ -10,7 +12,7 @@ impl<const N: usize> NumbersFile<N> {
         let lines = self.keys.iter().zip(numbers);
         let lines: String = lines.map(|(key, it)| format!("{key}: {it}\n")).collect();
         let text = format!("version: 0\n{lines}");
-        format!("{text}crc: {}\n", crc32c::crc32c(text.as_bytes()))
+        format!("{text}crc: {}\n", crc32c(text.as_bytes()))
     }
 
     /// `None` unless `bytes` are exactly what [`Self::to_text`] gives.

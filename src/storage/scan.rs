@@ -9,6 +9,7 @@ use super::error::{AtPath, Damage, LogError};
 use super::folder::{Folder, LOG, file_name};
 use crate::protocol::Offset;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
+use crate::protocol::crc::crc32c_append;
 use crate::runtime::{Disk, DiskFile, ReadSource};
 
 /// Enough to get from one index entry to the next at the default interval.
@@ -144,7 +145,7 @@ impl<'a, D: Disk> Scanner<'a, D> {
                 0 => wanted.min(MAX_READ_BYTES),
                 buffered => wanted.min(buffered),
             };
-            crc = crc32c::crc32c_append(crc, &self.read(position, length).await?);
+            crc = crc32c_append(crc, &self.read(position, length).await?);
             position += length as u64;
         }
         if crc != batch.header.crc {

@@ -10,6 +10,7 @@ use super::epochs::LeaderEpochCache;
 use super::index::{Fingerprint, TimeEntry};
 use super::producers::{Producer, Producers, REMEMBERED_BATCHES, SeenBatch, SeenMarker};
 use super::transactions::Transactions;
+use crate::protocol::crc::crc32c;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
 pub(super) const SNAPSHOT: &str = "snapshot";
@@ -62,14 +63,14 @@ pub(super) fn encode_checksummed(version: i16, fill: impl FnOnce(&mut Vec<u8>)) 
     fill(&mut bytes);
     let (mut prefix, body) = bytes.split_at_mut(PREFIX_BYTES);
     prefix.put_i16(version);
-    prefix.put_u32(crc32c::crc32c(body));
+    prefix.put_u32(crc32c(body));
     bytes
 }
 
 pub(super) fn decode_checksummed(expected: i16, mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
     match (bytes.try_get_i16()?, bytes.try_get_u32()?) {
         (found, _) if found != expected => Err(SnapshotError::Version { found, expected }),
-        (_, crc) if crc != crc32c::crc32c(bytes) => Err(SnapshotError::Checksum),
+        (_, crc) if crc != crc32c(bytes) => Err(SnapshotError::Checksum),
         _ => Ok(bytes),
     }
 }

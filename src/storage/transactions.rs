@@ -10,6 +10,7 @@ use foldhash::HashMap;
 
 use super::index::Fingerprint;
 use crate::protocol::batch::{BatchHeader, Marker};
+use crate::protocol::crc::{crc32c, crc32c_append};
 use crate::protocol::{Offset, ProducerId};
 
 pub const TXNINDEX: &str = "txnindex";
@@ -98,7 +99,7 @@ impl AbortIndex {
         let count = fingerprint.entries as usize;
         let bytes = file.get(..count * AbortedTxn::BYTES)?;
         let entries = bytes.chunks(AbortedTxn::BYTES).map(AbortedTxn::parse);
-        (crc32c::crc32c(bytes) == fingerprint.crc).then_some(Self {
+        (crc32c(bytes) == fingerprint.crc).then_some(Self {
             segment,
             entries: entries.collect::<Option<_>>()?,
             crc: fingerprint.crc,
@@ -192,7 +193,7 @@ impl Transactions {
             synced: 0,
             has_trailing_bytes: false,
         });
-        index.crc = crc32c::crc32c_append(index.crc, &aborted.encode());
+        index.crc = crc32c_append(index.crc, &aborted.encode());
         index.entries.push(aborted);
         self.aborted.push_back(index);
         self.may_be_unwritten = true;

@@ -11,6 +11,7 @@ use super::error::{AtPath, LogError};
 use super::folder::{Durability, Folder, LOG, file_name};
 use super::snapshot::{RESUME, SNAPSHOT, SnapshotError, decode_checksummed, encode_checksummed};
 use crate::protocol::Offset;
+use crate::protocol::crc::crc32c;
 use crate::runtime::{DirEntry, Disk, DiskFile, OpenMode};
 
 const TEMPORARY: &str = "log-cut.tmp";
@@ -172,7 +173,7 @@ impl Truncation {
             out.put_u8(kind);
             out.put_i64(segment.0);
             out.put_u64(position);
-            out.put_u32(crc32c::crc32c(page));
+            out.put_u32(crc32c(page));
         });
         bytes.extend_from_slice(page);
         bytes
@@ -190,7 +191,7 @@ impl Truncation {
         let (end, stale_through) = (Offset(body.get_i64()), Offset(body.get_i64()));
         let (kind, segment, position) = (body.get_u8(), Offset(body.get_i64()), body.get_u64());
         let last_page = bytes.slice(HEADER_BYTES..);
-        if needs_page && body.get_u32() != crc32c::crc32c(&last_page) {
+        if needs_page && body.get_u32() != crc32c(&last_page) {
             return Err(SnapshotError::Checksum);
         }
         let keep = match kind {

@@ -3,6 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use super::{BatchError, Compression};
+use crate::protocol::crc::{crc32c, crc32c_append};
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
 pub const HEADER_BYTES: usize = 61;
@@ -133,7 +134,7 @@ impl BatchHeader {
 
     /// The CRC-32C of this header followed by `records`. `crc32c_append` continues it.
     pub fn checksum(&self, records: &[u8]) -> u32 {
-        crc32c::crc32c_append(crc32c::crc32c(&self.encode()[CHECKED_FROM..]), records)
+        crc32c_append(crc32c(&self.encode()[CHECKED_FROM..]), records)
     }
 
     /// Recomputes the length and the checksum for `records`. Call after changing any other field.

@@ -5,6 +5,7 @@ use super::walk::{RecordInput, split_record, walk};
 use super::{BatchError, BatchHeader, Compression, HEADER_BYTES};
 use crate::protocol::Offset;
 use crate::protocol::codec::{MAX_DECOMPRESSED_BYTES, decompress};
+use crate::protocol::crc::crc32c;
 
 /// The whole batches at the start of some bytes.
 ///
@@ -59,7 +60,7 @@ impl<'a> Batch<'a> {
 
     pub fn verify_checksum(&self) -> Result<(), BatchError> {
         let stored = self.header.crc;
-        let computed = crc32c::crc32c(&self.bytes[CHECKED_FROM..]);
+        let computed = crc32c(&self.bytes[CHECKED_FROM..]);
         if stored != computed {
             return Err(BatchError::Checksum { stored, computed });
         }

@@ -3,6 +3,7 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use uuid::Uuid;
 
+use crate::protocol::crc::crc32c;
 use crate::protocol::{Offset, PartitionId, TopicId};
 use crate::runtime::aligned_buffer;
 
@@ -73,7 +74,7 @@ impl FrameBuffer {
         let mut header = &mut bytes[CRC_BYTES..];
         header.put_u64(key);
         header.put_u32((length - FRAME_HEADER_BYTES) as u32);
-        let crc = crc32c::crc32c(&bytes[CRC_BYTES..]);
+        let crc = crc32c(&bytes[CRC_BYTES..]);
         (&mut bytes[..]).put_u32(crc);
         bytes.resize(length.next_multiple_of(block_bytes), 0);
         bytes.freeze()
@@ -107,7 +108,7 @@ fn frame_body(file: &Bytes, key: u64) -> Option<Bytes> {
     let mut header = file.get(..FRAME_HEADER_BYTES)?;
     let (crc, found_key) = (header.get_u32(), header.get_u64());
     let end = FRAME_HEADER_BYTES + header.get_u32() as usize;
-    let is_whole = found_key == key && crc32c::crc32c(file.get(CRC_BYTES..end)?) == crc;
+    let is_whole = found_key == key && crc32c(file.get(CRC_BYTES..end)?) == crc;
     is_whole.then(|| file.slice(FRAME_HEADER_BYTES..end))
 }
 

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::frame::{self, FrameBuffer};
+use crate::protocol::crc::crc32c;
 
 const KEY: u64 = 7;
 const BLOCK_BYTES: usize = 32;
@@ -19,7 +20,7 @@ pub fn read_frames(input: &[u8]) -> bool {
         input,
     ]
     .concat();
-    let file = [&crc32c::crc32c(&checked).to_be_bytes()[..], &checked].concat();
+    let file = [&crc32c(&checked).to_be_bytes()[..], &checked].concat();
     let mut again = FrameBuffer::new(file.len().next_multiple_of(BLOCK_BYTES));
     for (header, bytes) in frame::records(file.into(), KEY, BLOCK_BYTES) {
         again.push(&header, &[bytes]);
