@@ -49,8 +49,8 @@ pub struct ConnectionConfig {
     pub(super) security: ClientSecurity,
     /// Whether its properties had `isolation.level=read_committed`.
     pub(super) needs_read_committed: bool,
-    /// Whether its properties had a `transactional.id`.
-    pub(super) needs_transactions: bool,
+    /// The `transactional.id` of its properties.
+    pub(super) transactional_id: Option<String>,
 }
 
 impl ConnectionConfig {
@@ -62,7 +62,7 @@ impl ConnectionConfig {
             request_timeout: Duration::from_secs(30),
             security: ClientSecurity::default(),
             needs_read_committed: false,
-            needs_transactions: false,
+            transactional_id: None,
         }
     }
 
@@ -229,7 +229,7 @@ impl ProducerConfig {
 
     pub(super) fn check(&self) -> Result<(), Error> {
         require(
-            !self.connection.needs_transactions,
+            self.connection.transactional_id.is_none(),
             "the properties have a transactional.id, and this producer has no transactions",
         )?;
         if self.idempotent {
@@ -256,6 +256,53 @@ impl ProducerConfig {
             self.linger < self.delivery_timeout,
             "linger must be shorter than delivery_timeout",
         )
+    }
+}
+
+/// The settings of a [`TransactionalProducer`](super::TransactionalProducer).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransactionalConfig {
+    /// How to connect and write. It must be idempotent. Its `delivery_timeout` also bounds the
+    /// retries of each request to a coordinator.
+    pub producer: ProducerConfig,
+    /// Names this producer across restarts. A new one fences the old one.
+    pub transactional_id: String,
+    /// The coordinator aborts a transaction that is open for this long. Default: 1 minute.
+    pub transaction_timeout: Duration,
+}
+
+impl TransactionalConfig {
+    /// The defaults, for the producer called `transactional_id`.
+    pub fn new(
+        connection: impl Into<ConnectionConfig>,
+        transactional_id: impl Into<String>,
+    ) -> Self {
+        Self {
+            producer: ProducerConfig::new(connection),
+            transactional_id: transactional_id.into(),
+            transaction_timeout: Duration::from_secs(60),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let (id, of_properties) = (
+            &self.transactional_id,
+            &self.producer.connection.transactional_id,
+        );
+        require(
+            (1..=i16::MAX as usize).contains(&id.len()),
+            "transactional_id must have 1 to 32,767 bytes",
+        )?;
+        require(
+            of_properties.as_ref().is_none_or(|other| other == id),
+            "the properties have another transactional.id",
+        )?;
+        require(
+            self.producer.idempotent,
+            "a transactional producer must be idempotent",
+        )?;
+        require_time("transaction_timeout", self.transaction_timeout)
     }
 }
 
@@ -343,6 +390,22 @@ impl ConsumerConfig {
     }
 }
 
+/// How the members of a group come by their partitions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupProtocol {
+    /// One member computes the assignment, and in each rebalance all give up all their partitions.
+    Classic,
+    /// KIP-848, from Kafka 4.0: the coordinator computes it, and only the partitions that move stop.
+    Consumer,
+}
+named!(
+    GroupProtocol,
+    "classic or consumer",
+    Classic = "classic",
+    Consumer = "consumer"
+);
+
 /// The settings of a [`GroupConsumer`](super::GroupConsumer).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -351,10 +414,14 @@ pub struct GroupConfig {
     pub consumer: ConsumerConfig,
     /// The group to join.
     pub group_id: String,
-    /// The coordinator removes a member that sends no heartbeat for this long. Default: 45 s.
+    /// Default: [`GroupProtocol::Classic`].
+    pub protocol: GroupProtocol,
+    /// A member whose heartbeats go unanswered for this long has lost its partitions. Under
+    /// [`GroupProtocol::Consumer`] the broker has its own setting, which this should match.
+    /// Default: 45 s.
     pub session_timeout: Duration,
-    /// The time between heartbeats, which bounds how soon a member learns of a rebalance. Default:
-    /// 3 s.
+    /// The time between heartbeats, which bounds how soon a member learns of a rebalance. Under
+    /// [`GroupProtocol::Consumer`] the broker sets it. Default: 3 s.
     pub heartbeat_interval: Duration,
     /// A member that has not polled for this long leaves the group until it polls again.
     /// Default: 5 minutes.
@@ -362,9 +429,12 @@ pub struct GroupConfig {
     /// How often to commit the records that earlier polls returned. They are also committed
     /// before a rebalance and on closing. With `None`, only `commit` commits. Default: 5 s.
     pub auto_commit: Option<Duration>,
-    /// The assignors that this member supports, the preferred one first. Default: range, then
+    /// The assignors that a classic member supports, the preferred one first. Default: range, then
     /// round-robin.
     pub assignors: Vec<Assignor>,
+    /// The coordinator's assignor under [`GroupProtocol::Consumer`], such as `uniform` or `range`.
+    /// Default: the broker's choice.
+    pub server_assignor: Option<String>,
 }
 
 impl GroupConfig {
@@ -376,17 +446,23 @@ impl GroupConfig {
                 ..ConsumerConfig::new(connection)
             },
             group_id: group_id.into(),
+            protocol: GroupProtocol::Classic,
             session_timeout: Duration::from_secs(45),
             heartbeat_interval: Duration::from_secs(3),
             max_poll_interval: Duration::from_secs(300),
             auto_commit: Some(Duration::from_secs(5)),
             assignors: vec![Assignor::Range, Assignor::RoundRobin],
+            server_assignor: None,
         }
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
         require(!self.group_id.is_empty(), "group_id must not be empty")?;
         require(!self.assignors.is_empty(), "assignors must not be empty")?;
+        require(
+            self.server_assignor.is_none() || self.protocol == GroupProtocol::Consumer,
+            "server_assignor needs GroupProtocol::Consumer",
+        )?;
         require_time("session_timeout", self.session_timeout)?;
         require_time("heartbeat_interval", self.heartbeat_interval)?;
         require_time("max_poll_interval", self.max_poll_interval)?;

@@ -82,7 +82,10 @@ impl Consumer {
     /// [`seek`](Self::seek). The others go on. A [damaged](super::ErrorKind::Corrupt) batch is
     /// reported once and then fetched again, so its partition goes on once the broker has mended it.
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
-        self.poll_with(timeout, |_, _| Ok(Duration::MAX))
+        match self.await_record(timeout, |_, _| Ok(Some(Duration::MAX)))? {
+            true => self.engine.take_record().map(Some),
+            false => Ok(None),
+        }
     }
 
     /// The error that keeps some partition from being read, such as a broker that is down or a
@@ -109,12 +112,13 @@ impl Consumer {
         self.engine.has_ended()
     }
 
-    /// `between` runs before every check for a record, and returns the longest wait that it allows.
-    pub(super) fn poll_with(
+    /// Whether there is a record to take. `between` runs before every check for one, and returns the
+    /// longest wait that it allows, or `None` to give up.
+    pub(super) fn await_record(
         &mut self,
         timeout: Duration,
-        mut between: impl FnMut(&mut ConsumerEngine, Instant) -> Result<Duration, Error>,
-    ) -> Result<Option<Record<'_>>, Error> {
+        mut between: impl FnMut(&mut ConsumerEngine, Instant) -> Result<Option<Duration>, Error>,
+    ) -> Result<bool, Error> {
         let mut now = Instant::now();
         let deadline = deadline_after(now, timeout);
         let mut has_waited = now >= self.checked_at + SOCKET_CHECK_INTERVAL;
@@ -123,16 +127,15 @@ impl Consumer {
             self.checked_at = now;
         }
         loop {
-            let allowed = between(&mut self.engine, now)?;
+            let Some(allowed) = between(&mut self.engine, now)? else {
+                return Ok(false);
+            };
             self.engine.drive(&mut self.poller, now);
             let found = self.engine.has_record()?;
             // Finishing a reply makes room for another fetch.
             self.engine.drive(&mut self.poller, now);
-            if found {
-                return self.engine.take_record().map(Some);
-            }
-            if has_waited && now >= deadline {
-                return Ok(None);
+            if found || has_waited && now >= deadline {
+                return Ok(found);
             }
             self.poller
                 .wait(allowed.min(deadline.saturating_duration_since(now)))?;

@@ -7,11 +7,16 @@ use std::time::{Duration, Instant};
 
 use super::background::{Background, BackgroundTask};
 use super::engine::group::GroupMember;
-use super::engine::{Poller, PollerWaker};
-use super::{Consumer, Error, GroupConfig, OffsetJump, Position, Record, TopicPartition};
+use super::engine::{GroupOffsets, Poller, PollerWaker};
+use super::{
+    Consumer, Error, GroupConfig, OffsetJump, Position, Rebalance, Record, TopicPartition,
+};
 
 /// LeaveGroup only spares the group a session timeout, so it is not worth a long wait.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
+
+type RebalanceCallback =
+    Box<dyn FnMut(&mut GroupConsumer, &Rebalance) -> Result<(), Error> + Send + Sync>;
 
 struct MemberShared {
     member: GroupMember,
@@ -32,7 +37,7 @@ impl BackgroundTask for MemberShared {
 }
 
 /// Reads its share of the topics that a consumer group subscribes to. The other members may be
-/// any Kafka clients that use the classic group protocol.
+/// any Kafka clients, with either [protocol](GroupConfig::protocol).
 ///
 /// A thread of its own sends heartbeats, so the caller may take its time over a record, up to
 /// [`max_poll_interval`](GroupConfig::max_poll_interval). Partitions change hands only inside
@@ -40,13 +45,15 @@ impl BackgroundTask for MemberShared {
 ///
 /// Delivery is at least once. A record counts as dealt with when `poll` is called again, or
 /// [`commit`](Self::commit) or [`close`](Self::close) is. Dropping the consumer leaves the group
-/// and commits nothing more, so a record whose handling failed is read again.
+/// and neither commits nor calls back, so a record whose handling failed is read again.
 pub struct GroupConsumer {
     consumer: Consumer,
     background: Background<MemberShared>,
     commits_on_close: bool,
     /// A long poll still auto-commits and resets the `max_poll_interval` timer this often.
     check_in_interval: Duration,
+    callback: Option<RebalanceCallback>,
+    is_in_callback: bool,
 }
 
 impl GroupConsumer {
@@ -67,6 +74,8 @@ impl GroupConsumer {
                 .auto_commit
                 .unwrap_or(Duration::MAX)
                 .min(config.max_poll_interval / 2),
+            callback: None,
+            is_in_callback: false,
         })
     }
 
@@ -86,11 +95,54 @@ impl GroupConsumer {
     /// [`seek`](Self::seek) or rebalance, except that a damaged batch is fetched again. After any
     /// error, polling can go on.
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
-        self.consumer.poll_with(timeout, |engine, now| {
-            self.background
-                .with(|state| state.member.reconcile(engine, now))?;
-            Ok(self.check_in_interval)
-        })
+        if self.is_in_callback {
+            return Err(Error::config("a rebalance callback cannot poll"));
+        }
+        let (mut left, mut started) = (timeout, None);
+        loop {
+            let mut change = None;
+            let has_record = self.consumer.await_record(left, |engine, now| {
+                started.get_or_insert(now);
+                change = (self.background).with(|state| state.member.reconcile(engine, now))?;
+                Ok(change.is_none().then_some(self.check_in_interval))
+            })?;
+            match change {
+                Some(change) => self.notify(&change)?,
+                None if has_record => return self.consumer.engine.take_record().map(Some),
+                None => return Ok(None),
+            }
+            left = timeout.saturating_sub(started.map_or(Duration::ZERO, |at| at.elapsed()));
+        }
+    }
+
+    /// Sets what is called, inside [`poll`](Self::poll) and [`close`](Self::close), whenever this
+    /// member's partitions change. It may commit and seek, but not poll. Its error is returned from
+    /// that call, and the change takes place all the same.
+    pub fn on_rebalance(
+        &mut self,
+        callback: impl FnMut(&mut Self, &Rebalance) -> Result<(), Error> + Send + Sync + 'static,
+    ) {
+        self.callback = Some(Box::new(callback));
+    }
+
+    fn notify(&mut self, change: &Rebalance) -> Result<(), Error> {
+        let Some(mut callback) = self.callback.take() else {
+            return Ok(());
+        };
+        self.is_in_callback = true;
+        let result = callback(self, change);
+        self.is_in_callback = false;
+        self.callback.get_or_insert(callback);
+        result
+    }
+
+    pub(super) fn group_offsets(&self) -> Result<GroupOffsets, Error> {
+        if self.commits_on_close {
+            return Err(Error::config(
+                "a consumer whose offsets go into transactions needs auto_commit = None",
+            ));
+        }
+        (self.background).with(|state| state.member.group_offsets(&self.consumer.engine))
     }
 
     /// Commits every record that has been polled from the partitions now assigned, and waits for
@@ -113,7 +165,8 @@ impl GroupConsumer {
         self.consumer.assignment()
     }
 
-    /// The group's generation, which rises with each rebalance, or `None` during one.
+    /// The group's generation, which rises with each rebalance, or `None` during one. Under KIP-848
+    /// it is the member's epoch.
     pub fn generation(&self) -> Option<i32> {
         self.background.with(|state| state.member.generation())
     }
@@ -152,8 +205,13 @@ impl GroupConsumer {
         self.generation().is_some() && self.consumer.has_ended()
     }
 
-    /// Commits, if commits are automatic, and leaves the group.
+    /// Revokes its partitions, commits if commits are automatic, and leaves the group.
     pub fn close(mut self) -> Result<(), Error> {
+        let last = self.background.with(|state| {
+            let kept = state.member.kept(&self.consumer.engine);
+            state.member.revocation_of(kept)
+        });
+        last.map_or(Ok(()), |change| self.notify(&change))?;
         if self.commits_on_close {
             self.commit()
         } else {

@@ -4,6 +4,7 @@
 //! | To | Use |
 //! |---|---|
 //! | write records | [`Producer`] |
+//! | write records and commit offsets atomically | [`TransactionalProducer`] |
 //! | read chosen partitions, keeping offsets yourself | [`Consumer`] |
 //! | share topics among the members of a group | [`GroupConsumer`] |
 //! | manage topics and groups | [`Admin`] |
@@ -37,7 +38,9 @@ mod jump;
 mod partitioner;
 mod producer;
 mod properties;
+mod rebalance;
 mod record;
+mod transactional_producer;
 
 pub use admin::{
     Admin, BrokerInfo, ClusterInfo, GroupInfo, MemberInfo, NewTopic, PartitionInfo, Setting,
@@ -45,8 +48,8 @@ pub use admin::{
 };
 pub use assignor::Assignor;
 pub use config::{
-    Acks, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, IsolationLevel, OffsetReset,
-    ProducerConfig,
+    Acks, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, GroupProtocol,
+    IsolationLevel, OffsetReset, ProducerConfig, TransactionalConfig,
 };
 pub use consumer::Consumer;
 pub use error::{Error, ErrorKind};
@@ -54,4 +57,6 @@ pub use group_consumer::GroupConsumer;
 pub use jump::{JumpCause, OffsetJump};
 pub use partitioner::{Partitioner, Unplaced, partition_for_key};
 pub use producer::{Delivery, Producer, Receipt};
+pub use rebalance::Rebalance;
 pub use record::{Header, Position, ProducerRecord, Record, TopicPartition};
+pub use transactional_producer::{Transaction, TransactionalProducer};

@@ -12,8 +12,8 @@ use super::{Error, ProducerConfig, ProducerRecord};
 /// A batch's first offset or its failure, shared by the deliveries of all its records.
 type Outcome = Arc<OnceLock<Result<Option<i64>, Error>>>;
 
-struct ProducerShared {
-    engine: ProducerEngine,
+pub(super) struct ProducerShared {
+    pub engine: ProducerEngine,
     /// By batch.
     outcomes: BTreeMap<u64, Outcome>,
     /// The first failure since the last flush.
@@ -46,16 +46,20 @@ impl BackgroundTask for ProducerShared {
 ///
 /// Dropping it waits for what is queued, like [`flush`](Self::flush), but cannot report a failure.
 pub struct Producer {
-    background: Background<ProducerShared>,
+    pub(super) background: Background<ProducerShared>,
     delivery_timeout: Duration,
 }
 
 impl Producer {
     /// Connects. It fails if none of the bootstrap servers answers.
     pub fn connect(config: ProducerConfig) -> Result<Self, Error> {
-        let (mut poller, delivery_timeout) = (Poller::new()?, config.delivery_timeout);
-        let mut engine = ProducerEngine::new(&mut poller, config)?;
+        let mut poller = Poller::new()?;
+        Self::start(ProducerEngine::new(&mut poller, config)?, poller)
+    }
+
+    pub(super) fn start(mut engine: ProducerEngine, mut poller: Poller) -> Result<Self, Error> {
         engine.bootstrap(&mut poller)?;
+        let delivery_timeout = engine.delivery_timeout();
         let state = ProducerShared {
             engine,
             outcomes: BTreeMap::new(),
@@ -104,14 +108,17 @@ impl Producer {
 
     /// Whether the topic was missing and has been created, since the last call.
     pub(crate) fn take_creation(&self, topic: &str) -> bool {
-        self.background
-            .with(|state| state.engine.take_creation(topic))
+        self.with_engine(|engine| engine.take_creation(topic))
+    }
+
+    pub(super) fn with_engine<T>(&self, change: impl FnOnce(&mut ProducerEngine) -> T) -> T {
+        self.background.with(|state| change(&mut state.engine))
     }
 
     /// Sends all that is queued without lingering, and waits for the outcomes. It returns the
     /// first failure of any record since the last flush.
     pub fn flush(&self) -> Result<(), Error> {
-        let below = self.background.with(|state| state.engine.flush());
+        let below = self.with_engine(ProducerEngine::flush);
         // Every batch has its outcome within the delivery and request timeouts.
         let failure = self.background.until(Duration::MAX, |state, _| {
             let done = state.outcomes.range(..below).next().is_none();

@@ -71,16 +71,16 @@ impl ConnectionConfig {
             let redacted = |error| Error::config(providers.resolved.redact(&format!("{error}")));
             self.security = self.security.replaced_by(&properties).map_err(redacted)?;
         }
-        let asks = |name, default: &str| {
-            let given = properties.iter().filter(|(key, _)| ends_as(key, name));
-            let asks = given.map(|(_, value)| !value.trim().eq_ignore_ascii_case(default));
-            asks.reduce(|one, other| one || other)
+        let values = |name| {
+            let given = properties.iter().filter(move |(key, _)| ends_as(key, name));
+            given.map(|(_, value)| value.trim())
         };
-        if let Some(needs) = asks(ISOLATION_LEVEL, "read_uncommitted") {
+        let is_strict = |level: &str| !level.eq_ignore_ascii_case("read_uncommitted");
+        if let Some(needs) = values(ISOLATION_LEVEL).map(is_strict).max() {
             self.needs_read_committed = needs;
         }
-        if let Some(needs) = asks(TRANSACTIONAL_ID, "") {
-            self.needs_transactions = needs;
+        if let Some(id) = values(TRANSACTIONAL_ID).max() {
+            self.transactional_id = (!id.is_empty()).then(|| id.to_owned());
         }
         Ok(self)
     }

@@ -8,6 +8,7 @@ mod buffers;
 pub(super) mod cluster;
 mod connection;
 mod consumer;
+mod coordinator;
 pub(super) mod group;
 mod handshake;
 mod poller;
@@ -23,6 +24,7 @@ pub(super) use consumer::{NO_EPOCH, OffsetAndEpoch};
 pub(crate) use group::GroupEngine;
 pub(crate) use poller::Poller;
 pub(super) use poller::PollerWaker;
+pub(super) use producer::GroupOffsets;
 pub(crate) use producer::{ProducerEngine, QueuedRecord, SendError};
 pub(crate) use topics::TopicKey;
 

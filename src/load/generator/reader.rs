@@ -92,7 +92,9 @@ impl<'a> LoadConsumer<'a> {
     pub fn assigned(&self) -> Option<usize> {
         match &self.source {
             ConsumerKind::Assigned { partitions, .. } => Some(*partitions),
-            ConsumerKind::Group(engine) => engine.generation().map(|_| engine.assignment().len()),
+            ConsumerKind::Group(engine) => engine
+                .generation()
+                .map(|_| engine.consumer().assignment().len()),
         }
     }
 

@@ -10,7 +10,7 @@ use super::{BRIEFLY, create, number_in, start, write_numbers};
 use crate::support::{DEADLINE, wait_until};
 use crate::transactions::producer::{Producer, TOPIC, V2};
 
-fn join(address: &str, adjust: impl FnOnce(&mut GroupConfig)) -> GroupConsumer {
+pub(super) fn join(address: &str, adjust: impl FnOnce(&mut GroupConfig)) -> GroupConsumer {
     let mut config = GroupConfig::new(address, "g");
     (config.consumer.reset, config.heartbeat_interval) =
         (OffsetReset::Earliest, Duration::from_millis(50));
@@ -20,11 +20,11 @@ fn join(address: &str, adjust: impl FnOnce(&mut GroupConfig)) -> GroupConsumer {
     member
 }
 
-fn next(member: &mut GroupConsumer) -> i32 {
+pub(super) fn next(member: &mut GroupConsumer) -> i32 {
     number_in(&member.poll(DEADLINE).unwrap().expect("a record"))
 }
 
-fn partitions(member: &GroupConsumer) -> Vec<i32> {
+pub(super) fn partitions(member: &GroupConsumer) -> Vec<i32> {
     member
         .assignment()
         .iter()
@@ -32,7 +32,7 @@ fn partitions(member: &GroupConsumer) -> Vec<i32> {
         .collect()
 }
 
-fn committed(admin: &mut Admin) -> Vec<i64> {
+pub(super) fn committed(admin: &mut Admin) -> Vec<i64> {
     admin
         .committed_offsets("g")
         .unwrap()
@@ -42,7 +42,7 @@ fn committed(admin: &mut Admin) -> Vec<i64> {
 }
 
 /// Polls each member in turn, noting what they read, until `done`.
-fn poll_until(
+pub(super) fn poll_until(
     members: &mut [GroupConsumer],
     read: &mut Vec<i32>,
     done: impl Fn(&[GroupConsumer], &[i32]) -> bool,

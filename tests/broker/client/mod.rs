@@ -9,8 +9,10 @@ mod jumps;
 mod mock;
 mod producer;
 mod proxy;
+mod rebalances;
 mod retries;
 mod security;
+mod transactions;
 
 use std::time::{Duration, Instant};
 
@@ -28,7 +30,10 @@ fn start() -> (Broker, String) {
     let broker = Broker::start_with(&[
         ("group.initial.rebalance.delay.ms", "0"),
         ("group.min.session.timeout.ms", "100"),
+        ("group.consumer.min.heartbeat.interval.ms", "50"),
+        ("group.consumer.heartbeat.interval.ms", "50"),
         ("offsets.topic.num.partitions", "2"),
+        ("transaction.state.log.num.partitions", "2"),
     ]);
     let address = broker.address().to_string();
     (broker, address)

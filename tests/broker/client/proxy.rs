@@ -19,6 +19,7 @@ struct Shared {
     /// Two for each connection that has ended.
     ended_ways: AtomicUsize,
     cuts: AtomicUsize,
+    is_cutting: AtomicBool,
     stopped: AtomicBool,
 }
 
@@ -38,6 +39,7 @@ impl Proxy {
     pub fn start(upstream: SocketAddr, cutting: bool) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let shared = Arc::<Shared>::default();
+        shared.is_cutting.store(cutting, Ordering::SeqCst);
         let proxy = Self {
             address: listener.local_addr().unwrap(),
             shared: shared.clone(),
@@ -54,7 +56,7 @@ impl Proxy {
                 };
                 shared.connections.fetch_add(1, Ordering::SeqCst);
                 // Cutting the way back loses the replies to batches that were written.
-                let (out_bytes, back_bytes) = match cutting {
+                let (out_bytes, back_bytes) = match shared.is_cutting.load(Ordering::SeqCst) {
                     true => (random.usize(2_000..40_000), 300 << random.u32(0..8)),
                     false => (usize::MAX, usize::MAX),
                 };
@@ -77,6 +79,11 @@ impl Proxy {
             }
         });
         proxy
+    }
+
+    /// Applies to later connections.
+    pub fn stop_cutting(&self) {
+        self.shared.is_cutting.store(false, Ordering::SeqCst);
     }
 
     /// How many there have been.

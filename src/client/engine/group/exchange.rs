@@ -9,18 +9,17 @@ use kafka_protocol::messages::{
 };
 
 use super::super::cluster::{LinkId, RETRY_BACKOFF};
+use super::super::coordinator::Route;
 use super::super::wire::{ClientRequest, ResponseFrame, text};
 use super::super::{Poller, no_later_than};
 use super::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
-use super::{GroupMember, MemberPhase};
+use super::{GroupMember, MemberPhase, no_longer_a_member};
 use crate::client::Error;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::encode_consumer_payload;
 
-/// How long a coordinator may be out of reach before the member asks whether it has moved.
-const FIND_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// The backoff after a reported error, so that a caller that keeps polling does not spin.
 const FAILURE_BACKOFF: Duration = Duration::from_secs(1);
 /// The first version of OffsetFetch that has `require_stable`.
@@ -56,6 +55,7 @@ impl GroupMember {
         if let Err(error) = self.lead() {
             self.report_error(error, now);
         }
+        self.follow_target(now);
         if self.in_flight.is_none()
             && let Some(step) = self.next_step(now, &mut due)
         {
@@ -87,7 +87,8 @@ impl GroupMember {
             self.generation = None;
             self.revoke();
         } else if now >= poll_deadline {
-            (self.phase, self.new_assignment) = (MemberPhase::Leave, None);
+            self.revoke();
+            self.phase = MemberPhase::Leave;
         } else {
             no_later_than(due, poll_deadline.min(session_ends));
         }
@@ -105,10 +106,7 @@ impl GroupMember {
             let outcome = if commit.offsets.is_empty() {
                 Ok(())
             } else if self.generation.is_none() {
-                Err(Error::refusal(
-                    ErrorCode::IllegalGeneration,
-                    Some("the group has gone on without this member"),
-                ))
+                Err(no_longer_a_member())
             } else if now >= commit.deadline {
                 Err(
                     Error::timeout("waiting for the coordinator", self.cluster.last_error())
@@ -140,21 +138,14 @@ impl GroupMember {
         now: Instant,
         due: &mut Option<Instant>,
     ) -> Result<(), Error> {
-        if let Some(link) = self.coordinator {
-            if self.cluster.ensure_connected(link) {
-                self.find_again_at = None;
-                return self.send_step(step, link, now);
+        match self.coordinator.route(&mut self.cluster, now, due) {
+            Some(Route::Coordinator(link)) => self.send_step(step, link, now)?,
+            Some(Route::Find) => {
+                let request =
+                    FindCoordinatorRequest::default().with_key(text(&self.config.group_id));
+                self.send(MemberRequest::Find, LinkId::ANY, now, request);
             }
-            let again_at = *self.find_again_at.get_or_insert(now + FIND_AGAIN_AFTER);
-            if now < again_at {
-                no_later_than(due, again_at);
-                return Ok(());
-            }
-        }
-        if self.cluster.ensure_connected(LinkId::ANY) {
-            self.find_again_at = None;
-            let request = FindCoordinatorRequest::default().with_key(text(&self.config.group_id));
-            self.send(MemberRequest::Find, LinkId::ANY, now, request);
+            None => {}
         }
         Ok(())
     }
@@ -177,7 +168,8 @@ impl GroupMember {
         build: impl FnOnce(i16) -> R,
     ) {
         // A rebalance lasts until the slowest member has polled.
-        let max_wait = if matches!(step, MemberRequest::Join | MemberRequest::Sync) {
+        let is_parked = matches!(step, MemberRequest::Join | MemberRequest::Sync);
+        let max_wait = if is_parked && !self.is_consumer_heartbeat(step) {
             self.config.max_poll_interval
         } else {
             Duration::ZERO
@@ -187,6 +179,12 @@ impl GroupMember {
     }
 
     fn send_step(&mut self, step: MemberRequest, link: LinkId, now: Instant) -> Result<(), Error> {
+        if self.is_consumer_heartbeat(step) {
+            let request = self.consumer_heartbeat(step);
+            self.has_news = false;
+            self.send(step, link, now, request);
+            return Ok(());
+        }
         let (group, member) = (text(&self.config.group_id), text(&self.member_id));
         let generation = self.generation.unwrap_or(-1);
         match (step, &self.phase) {
@@ -271,22 +269,15 @@ impl GroupMember {
         now: Instant,
     ) -> Result<(), Error> {
         match (step, &self.phase) {
-            (MemberRequest::Find, _) => {
-                let reply = body.decode::<FindCoordinatorRequest>()?;
-                Error::check(reply.error_code, reply.error_message.as_deref())?;
-                self.coordinator =
-                    Some(
-                        self.cluster
-                            .link_to(*reply.node_id, &reply.host, reply.port, now),
-                    );
-            }
+            (MemberRequest::Find, _) => self.coordinator.on_found(&mut self.cluster, body, now)?,
+            _ if self.is_consumer_heartbeat(step) => self.on_consumer_heartbeat(step, body, now)?,
             (MemberRequest::Join, MemberPhase::Join) => self.on_joined(body)?,
             (MemberRequest::Sync, MemberPhase::Sync(_)) => {
                 let reply = body.decode::<SyncGroupRequest>()?;
                 Error::check(reply.error_code, None)?;
                 self.phase = MemberPhase::Offsets(decode_assignment(reply.assignment)?);
                 self.assigned_at = now;
-                self.confirm(now);
+                self.confirm(now, self.config.heartbeat_interval);
             }
             (MemberRequest::Offsets, MemberPhase::Offsets(partitions)) => {
                 self.committed = committed(&body.decode::<OffsetFetchRequest>()?)?;
@@ -307,7 +298,7 @@ impl GroupMember {
             (MemberRequest::Heartbeat, _) => {
                 let code = body.decode::<HeartbeatRequest>()?.error_code;
                 if code == 0 || code == ErrorCode::RebalanceInProgress.code() {
-                    self.confirm(now);
+                    self.confirm(now, self.config.heartbeat_interval);
                 }
                 Error::check(code, None)?;
                 if self
@@ -352,7 +343,7 @@ impl GroupMember {
 
     /// The group leader silently assigns no partitions of a topic that is unauthorized or has an
     /// invalid name, so the member reports the topic's error itself.
-    fn report_unreadable_topic(&mut self) {
+    pub(super) fn report_unreadable_topic(&mut self) {
         let known = &self.cluster.topics;
         let mut subscribed = self.topics.iter().filter_map(|name| known.find(name));
         if let Some(error) = subscribed.find_map(|key| known[key].fatal_error()) {
@@ -360,16 +351,18 @@ impl GroupMember {
         }
     }
 
-    fn confirm(&mut self, now: Instant) {
+    pub(super) fn confirm(&mut self, now: Instant, heartbeat_interval: Duration) {
         self.confirmed_at = now;
-        self.heartbeat_at = now + self.config.heartbeat_interval;
+        if !self.has_news {
+            self.heartbeat_at = now + heartbeat_interval;
+        }
     }
 
     fn on_failure(&mut self, step: MemberRequest, error: Error, now: Instant) {
         if error.is_transient() && !error.is_unknown_topic() {
             // While a transaction has offsets pending, the coordinator is still the right one.
             if error.refused_with() != Some(ErrorCode::UnstableOffsetCommit) {
-                self.coordinator = None;
+                self.coordinator.forget();
             }
             self.paused_until = now + RETRY_BACKOFF;
             self.cluster.set_last_error(Some(&error));
@@ -382,7 +375,15 @@ impl GroupMember {
         match error.refused_with() {
             _ if step == MemberRequest::Leave => self.forget_membership(),
             Some(ErrorCode::RebalanceInProgress) => self.revoke(),
-            Some(code @ (ErrorCode::IllegalGeneration | ErrorCode::UnknownMemberId)) => {
+            // A heartbeat's response was lost. The next has the new epoch, and the commit follows it.
+            Some(ErrorCode::StaleMemberEpoch) if self.holds_partitions() => {
+                return self.hasten_heartbeat(now);
+            }
+            Some(
+                code @ (ErrorCode::IllegalGeneration
+                | ErrorCode::FencedMemberEpoch
+                | ErrorCode::UnknownMemberId),
+            ) => {
                 if code == ErrorCode::UnknownMemberId {
                     self.member_id.clear();
                 }
@@ -405,7 +406,7 @@ impl GroupMember {
         self.revoke();
     }
 
-    fn forget_membership(&mut self) {
+    pub(super) fn forget_membership(&mut self) {
         self.member_id.clear();
         (self.generation, self.phase) = (None, MemberPhase::Unjoined);
     }

@@ -1,25 +1,32 @@
-//! Membership of a consumer group, by the classic protocol with eager rebalancing.
+//! Membership of a consumer group, by the classic protocol with eager rebalancing, or by KIP-848.
 //!
 //! [`GroupMember`] talks to the coordinator, and can be driven independently of the consumer that reads
 //! the partitions. The two meet only in [`GroupMember::reconcile`], which the reading thread calls
 //! between records. So heartbeats continue while a record is being processed, and partitions are
 //! revoked only between records.
 
+mod engine;
 mod exchange;
+mod heartbeat;
 mod lead;
 pub(in crate::client) mod messages;
+mod server_assignment;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 
+pub(crate) use self::engine::GroupEngine;
 use self::exchange::MemberRequest;
+use self::server_assignment::ServerAssignment;
 use super::cluster::{ClusterClient, LinkId};
-use super::{ConsumerEngine, OffsetAndEpoch, Poller};
+use super::coordinator::CoordinatorLink;
+use super::{ConsumerEngine, GroupOffsets, OffsetAndEpoch, Poller};
 use crate::client::assignor::Subscriber;
 use crate::client::{
-    Assignor, Error, ErrorKind, GroupConfig, OffsetReset, Position, Record, TopicPartition,
+    Assignor, Error, ErrorKind, GroupConfig, GroupProtocol, OffsetReset, Position, Rebalance,
+    TopicPartition,
 };
 use crate::protocol::ErrorCode;
 
@@ -55,15 +62,15 @@ pub(in crate::client) struct GroupMember {
     topics: BTreeSet<String>,
     phase: MemberPhase,
     member_id: String,
-    /// `Some` while the member believes that it is in the group.
+    /// `Some` while the member believes that it is in the group. Under KIP-848, the member epoch.
     generation: Option<i32>,
-    coordinator: Option<LinkId>,
-    /// When to ask for the coordinator again, if it still cannot be reached.
-    find_again_at: Option<Instant>,
+    coordinator: CoordinatorLink,
     /// There is one request at a time.
     in_flight: Option<(MemberRequest, LinkId)>,
     paused_until: Instant,
     heartbeat_at: Instant,
+    /// Something has changed since the last heartbeat was sent, so the next follows at once.
+    has_news: bool,
     /// When the coordinator last confirmed its membership.
     confirmed_at: Instant,
     polled_at: Instant,
@@ -75,6 +82,11 @@ pub(in crate::client) struct GroupMember {
     commit_outcome: Option<Result<(), Error>>,
     /// New partitions and their committed offsets, until the reader takes them.
     new_assignment: Option<Vec<(TopicPartition, Option<OffsetAndEpoch>)>>,
+    server_assignment: ServerAssignment,
+    /// The partitions that the reader must give up, while it keeps the others.
+    surplus: Vec<TopicPartition>,
+    /// The partitions that the reader has been told that it loses at the next `reconcile`.
+    revoking: Vec<TopicPartition>,
     /// On the leader, the partition counts that the assignment was computed from.
     assigned_partition_counts: BTreeMap<String, i32>,
     closing: bool,
@@ -92,11 +104,11 @@ impl GroupMember {
             phase: MemberPhase::Unjoined,
             member_id: String::new(),
             generation: None,
-            coordinator: None,
-            find_again_at: None,
+            coordinator: CoordinatorLink::default(),
             in_flight: None,
             paused_until: now,
             heartbeat_at: now,
+            has_news: false,
             confirmed_at: now,
             polled_at: now,
             assigned_at: now,
@@ -105,6 +117,9 @@ impl GroupMember {
             committed: Vec::new(),
             commit_outcome: None,
             new_assignment: None,
+            server_assignment: ServerAssignment::default(),
+            surplus: Vec::new(),
+            revoking: Vec::new(),
             assigned_partition_counts: BTreeMap::new(),
             closing: false,
             error: None,
@@ -120,18 +135,33 @@ impl GroupMember {
             let key = self.cluster.topic(name);
             self.cluster.partition_count(key)?;
         }
-        if topics != self.topics {
-            self.topics = topics;
-            self.abandon_rebalance();
-            self.revoke();
+        if topics == self.topics {
+            return Ok(());
+        }
+        self.topics = topics;
+        match self.config.protocol {
+            GroupProtocol::Classic => {
+                self.abandon_rebalance();
+                self.revoke();
+            }
+            GroupProtocol::Consumer => self.hasten_heartbeat(Instant::now()),
         }
         Ok(())
     }
 
     /// Runs on the reading thread: revokes partitions or takes new ones, and auto-commits if due.
-    /// Call only when every record returned so far has been processed.
-    pub fn reconcile(&mut self, consumer: &mut ConsumerEngine, now: Instant) -> Result<(), Error> {
+    /// Call only when every record returned so far has been processed. After it has returned a
+    /// change, call it again before reading: only then are revoked partitions released.
+    pub fn reconcile(
+        &mut self,
+        consumer: &mut ConsumerEngine,
+        now: Instant,
+    ) -> Result<Option<Rebalance>, Error> {
         self.polled_at = now;
+        if !self.revoking.is_empty() {
+            let partitions = std::mem::take(&mut self.revoking);
+            self.release(consumer, &partitions, true, now);
+        }
         if let Some(error) = self.error.take() {
             return Err(error);
         }
@@ -139,14 +169,21 @@ impl GroupMember {
             MemberPhase::Unjoined | MemberPhase::Revoke | MemberPhase::Leave
                 if !self.closing && !self.topics.is_empty() =>
             {
-                self.release(consumer, true, now);
-                if !matches!(self.phase, MemberPhase::Leave) {
+                self.revoking = consumer.assignment();
+                if self.revoking.is_empty() && !matches!(self.phase, MemberPhase::Leave) {
                     self.phase = MemberPhase::Join;
+                    self.cluster.wake();
                 }
+            }
+            MemberPhase::Stable if !self.surplus.is_empty() => {
+                self.revoking = std::mem::take(&mut self.surplus);
             }
             MemberPhase::Stable => {
                 if let Some(partitions) = self.new_assignment.take() {
+                    let added = Vec::from_iter(partitions.iter().map(|it| it.0.clone()));
                     self.apply_assignment(partitions, consumer);
+                    self.cluster.wake();
+                    return Ok((!added.is_empty()).then_some(Rebalance::Assigned(added)));
                 }
                 if let Some(interval) = self
                     .config
@@ -161,7 +198,22 @@ impl GroupMember {
             }
             _ => {}
         }
-        Ok(())
+        Ok(self.revocation_of(self.revoking.clone()))
+    }
+
+    pub fn revocation_of(&self, partitions: Vec<TopicPartition>) -> Option<Rebalance> {
+        match self.generation {
+            _ if partitions.is_empty() => None,
+            Some(_) => Some(Rebalance::Revoked(partitions)),
+            None => Some(Rebalance::Lost(partitions)),
+        }
+    }
+
+    /// The partitions of the consumer whose revocation has not been announced.
+    pub fn kept(&self, consumer: &ConsumerEngine) -> Vec<TopicPartition> {
+        let mut kept = consumer.assignment();
+        kept.retain(|partition| self.revoking.binary_search(partition).is_err());
+        kept
     }
 
     fn apply_assignment(
@@ -187,24 +239,28 @@ impl GroupMember {
         }
     }
 
-    fn release(&mut self, consumer: &mut ConsumerEngine, may_commit: bool, now: Instant) {
+    fn release(
+        &mut self,
+        consumer: &mut ConsumerEngine,
+        partitions: &[TopicPartition],
+        may_commit: bool,
+        now: Instant,
+    ) {
         if may_commit && self.config.auto_commit.is_some() {
             self.commit(consumer, false, now);
         }
-        for partition in consumer.assignment() {
+        for partition in partitions {
             consumer.unassign(&partition.topic, partition.partition);
         }
-        self.new_assignment = None;
+        self.server_assignment.release(partitions);
         self.cluster.wake();
     }
 
     /// Queues a commit of the consumer's positions. If it is `awaited`, its outcome comes from
     /// [`Self::take_commit_outcome`].
     pub fn commit(&mut self, consumer: &ConsumerEngine, awaited: bool, now: Instant) {
-        let known =
-            |(partition, position): (TopicPartition, Option<_>)| Some((partition, position?));
-        let offsets: Vec<_> = consumer.positions().into_iter().filter_map(known).collect();
-        if !awaited && offsets == self.committed {
+        let offsets = known_positions(consumer);
+        if !awaited && (offsets.is_empty() || offsets == self.committed) {
             return;
         }
         self.committed.clone_from(&offsets);
@@ -215,6 +271,16 @@ impl GroupMember {
             awaited,
         });
         self.cluster.wake();
+    }
+
+    /// The consumer's positions, for a transaction to commit in this member's name.
+    pub fn group_offsets(&self, consumer: &ConsumerEngine) -> Result<GroupOffsets, Error> {
+        Ok(GroupOffsets {
+            group: self.config.group_id.clone(),
+            member_id: self.member_id.clone(),
+            generation: self.generation.ok_or_else(no_longer_a_member)?,
+            offsets: known_positions(consumer),
+        })
     }
 
     pub fn take_commit_outcome(&mut self) -> Option<Result<(), Error>> {
@@ -243,7 +309,8 @@ impl GroupMember {
     /// Revokes the partitions, and leaves the group once the queued commits are done.
     pub fn close(&mut self, consumer: &mut ConsumerEngine, may_commit: bool, now: Instant) {
         self.closing = true;
-        self.release(consumer, may_commit, now);
+        self.release(consumer, &consumer.assignment(), may_commit, now);
+        self.new_assignment = None;
         self.abandon_rebalance();
         self.phase = MemberPhase::Leave;
     }
@@ -262,6 +329,7 @@ impl GroupMember {
 
     fn revoke(&mut self) {
         self.new_assignment = None;
+        self.surplus.clear();
         if !matches!(self.phase, MemberPhase::Unjoined | MemberPhase::Leave) {
             self.phase = MemberPhase::Revoke;
         }
@@ -269,8 +337,11 @@ impl GroupMember {
 
     /// The generation, while no rebalance is known to be under way.
     pub fn generation(&self) -> Option<i32> {
-        self.generation
-            .filter(|_| matches!(self.phase, MemberPhase::Stable) && self.new_assignment.is_none())
+        let is_settled = matches!(self.phase, MemberPhase::Stable)
+            && self.new_assignment.is_none()
+            && (self.config.protocol == GroupProtocol::Classic
+                || self.server_assignment.is_reconciled());
+        self.generation.filter(|_| is_settled)
     }
 
     /// Whether the reader should call `reconcile` without waiting for records.
@@ -278,7 +349,7 @@ impl GroupMember {
         let rejoins = matches!(self.phase, MemberPhase::Unjoined | MemberPhase::Revoke)
             && !self.closing
             && !self.topics.is_empty();
-        rejoins || self.new_assignment.is_some() || self.error.is_some()
+        rejoins || self.new_assignment.is_some() || !self.surplus.is_empty() || self.error.is_some()
     }
 
     pub fn last_error(&self) -> Option<&Error> {
@@ -290,68 +361,20 @@ impl GroupMember {
     }
 }
 
+fn known_positions(consumer: &ConsumerEngine) -> Vec<(TopicPartition, OffsetAndEpoch)> {
+    let known = |(partition, position): (TopicPartition, Option<_>)| Some((partition, position?));
+    consumer.positions().into_iter().filter_map(known).collect()
+}
+
+fn no_longer_a_member() -> Error {
+    let explanation = "the group has gone on without this member";
+    Error::refusal(ErrorCode::IllegalGeneration, Some(explanation))
+}
+
 fn is_about_membership(error: &Error) -> bool {
-    use ErrorCode::{IllegalGeneration, RebalanceInProgress, UnknownMemberId};
+    use ErrorCode::{FencedMemberEpoch, IllegalGeneration, RebalanceInProgress, UnknownMemberId};
     matches!(
         error.refused_with(),
-        Some(RebalanceInProgress | IllegalGeneration | UnknownMemberId)
+        Some(RebalanceInProgress | FencedMemberEpoch | IllegalGeneration | UnknownMemberId)
     )
-}
-
-/// A member and its consumer on one thread.
-pub(crate) struct GroupEngine {
-    member: GroupMember,
-    consumer: ConsumerEngine,
-    error: Option<Error>,
-}
-
-impl GroupEngine {
-    pub(crate) fn new(
-        poller: &mut Poller,
-        config: GroupConfig,
-        topics: &[&str],
-    ) -> Result<Self, Error> {
-        let consumer = ConsumerEngine::new(poller, config.consumer.clone())?;
-        let mut member = GroupMember::new(poller, config)?;
-        member.subscribe(topics.iter().map(|&topic| topic.to_owned()).collect())?;
-        Ok(Self {
-            member,
-            consumer,
-            error: None,
-        })
-    }
-
-    /// Call only when every record returned so far has been processed.
-    pub(crate) fn drive(&mut self, poller: &mut Poller, now: Instant) {
-        self.member.drive(poller, now);
-        if let Err(error) = self.member.reconcile(&mut self.consumer, now) {
-            self.error = Some(error);
-        }
-        self.member.drive(poller, now);
-        self.consumer.drive(poller, now);
-    }
-
-    /// Visits the records of one batch. Returns false if none is buffered.
-    pub(crate) fn read_batch(&mut self, visit: impl FnMut(Record<'_>)) -> Result<bool, Error> {
-        self.error
-            .take()
-            .map_or_else(|| self.consumer.read_batch(visit), Err)
-    }
-
-    pub(crate) fn assignment(&self) -> Vec<TopicPartition> {
-        self.consumer.assignment()
-    }
-
-    pub(crate) fn generation(&self) -> Option<i32> {
-        self.member.generation()
-    }
-
-    /// Commits, if commits are automatic, and leaves. Drive it until [`Self::has_left`].
-    pub(crate) fn leave(&mut self) {
-        self.member.close(&mut self.consumer, true, Instant::now());
-    }
-
-    pub(crate) fn has_left(&self) -> bool {
-        self.member.has_left()
-    }
 }

@@ -9,15 +9,10 @@ use super::super::connection::Expect;
 use super::super::wire::ResponseFrame;
 use super::super::{Poller, no_later_than};
 use super::ProducerEngine;
-use super::queue::ProducerIdentity;
-use super::request::{self, RequestBatch};
+use super::queue::{PartitionQueue, ProducerIdentity};
+use super::request::{self, ProducerRequest, RequestBatch};
 use crate::client::{Acks, Error, ErrorKind};
 use crate::protocol::ProducerId;
-
-pub(super) enum ProducerRequest {
-    InitProducerId,
-    Batches(LinkId, Vec<RequestBatch>),
-}
 
 /// The request that is being gathered for one broker.
 #[derive(Default)]
@@ -40,23 +35,46 @@ impl ProducerEngine {
             match sent {
                 ProducerRequest::InitProducerId => self.on_identity(reply, now),
                 ProducerRequest::Batches(link, parts) => self.on_produced(link, parts, reply, now),
+                ProducerRequest::Transaction => self.on_transaction_reply(reply, now),
             }
         }
         self.forming
             .resize_with(self.cluster.link_count(), RequestBuilder::default);
         let mut due = None;
         self.check_queues(now, &mut due);
+        if self.check_transaction().is_err() {
+            // A batch that has just expired fails those of the queues before its own, too.
+            self.check_queues(now, &mut due);
+        }
         while self.gather(now, &mut due) {
             self.send_gathered(now);
         }
         self.forming
             .iter_mut()
             .for_each(|forming| forming.lingered = false);
-        self.ask_for_identity(now, &mut due);
+        match &mut self.transactions {
+            Some(manager) => {
+                manager.drive(&mut self.cluster, !self.listed.is_empty(), now, &mut due)
+            }
+            None => self.ask_for_identity(now, &mut due),
+        }
         if self.cluster.donate_metadata_socket(poller) {
             due = Some(now);
         }
         self.cluster.transmit(poller, now, due);
+    }
+
+    fn on_transaction_reply(&mut self, reply: Result<ResponseFrame, Error>, now: Instant) {
+        let Some(manager) = &mut self.transactions else {
+            return;
+        };
+        manager.on_reply(&mut self.cluster, reply, now);
+        if self.identity != manager.identity() {
+            self.identity = manager.identity();
+            self.queues
+                .iter_mut()
+                .for_each(PartitionQueue::forget_identity);
+        }
     }
 
     fn ask_for_identity(&mut self, now: Instant, due: &mut Option<Instant>) {
@@ -97,6 +115,7 @@ impl ProducerEngine {
                 Ok(ProducerIdentity {
                     id: ProducerId(*reply.producer_id),
                     epoch: reply.producer_epoch,
+                    is_transactional: false,
                 })
             });
         match identity.map_err(|error| error.about("cannot get a producer id")) {
@@ -139,8 +158,18 @@ impl ProducerEngine {
                 self.cluster.refresh_metadata();
                 self.cluster.set_last_error(Some(error));
             }
-            let spent = self.queues[part.queue].settle(part.batch, attempt, now);
-            self.identity.take_if(|identity| Some(*identity) == spent);
+            let queue = &mut self.queues[part.queue];
+            match (
+                queue.settle(part.batch, attempt, now),
+                &mut self.transactions,
+            ) {
+                (None, _) => {}
+                (Some((spent, _)), None) => _ = self.identity.take_if(|it| *it == spent),
+                (Some((_, cause)), Some(manager)) => {
+                    manager
+                        .fail(&cause.at(&self.cluster.topics[queue.topic].name, queue.partition));
+                }
+            }
             self.collect(part.queue);
         }
         self.spare_parts.push(parts);
@@ -153,7 +182,8 @@ impl ProducerEngine {
         listed.retain(|&index| {
             let queue = &mut self.queues[index];
             let topic = &self.cluster.topics[queue.topic];
-            if let Some(error) = topic.fatal_error() {
+            let failure = self.transactions.as_deref().and_then(|it| it.error());
+            if let Some(error) = failure.or(topic.fatal_error()) {
                 queue.abandon(error);
             }
             let obstacle = topic.error.as_ref().or(self.cluster.last_error());
@@ -189,10 +219,14 @@ impl ProducerEngine {
             served,
             identity,
             flushed_below,
+            transactions,
             ..
         } = self;
         self.listed.retain(|&index| {
             let queue = &mut queues[index];
+            if (transactions.as_ref()).is_some_and(|it| !it.may_send(queue.transaction.1)) {
+                return true;
+            }
             let Some((link, _)) = cluster.leader(queue.topic, queue.partition) else {
                 return true;
             };
@@ -250,6 +284,7 @@ impl ProducerEngine {
             (forming.size_bytes, forming.lingered) = (0, false);
             parts.sort_unstable_by_key(|part| (part.topic, part.partition));
             let (acks, timeout) = (self.config.acks, self.config.connection.request_timeout);
+            let transactional_id = self.transactions.as_ref().map(|it| it.id.as_str());
             let expect = if acks == Acks::None {
                 Expect::NoReply
             } else {
@@ -262,7 +297,7 @@ impl ProducerEngine {
                 now,
                 |send_buffer, sent, topics| {
                     if let ProducerRequest::Batches(_, parts) = sent {
-                        request::write(send_buffer, acks, timeout, topics, parts);
+                        request::write(send_buffer, transactional_id, acks, timeout, topics, parts);
                     }
                 },
             );

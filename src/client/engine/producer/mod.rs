@@ -4,20 +4,24 @@
 mod dispatch;
 mod queue;
 mod request;
+mod transaction;
 
 use std::collections::VecDeque;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use smallvec::SmallVec;
 
-use self::dispatch::{ProducerRequest, RequestBuilder};
+use self::dispatch::RequestBuilder;
 use self::queue::{BatchContents, PartitionQueue, ProducerBatch, ProducerIdentity};
-use self::request::RequestBatch;
+use self::request::{ProducerRequest, RequestBatch};
+pub(in crate::client) use self::transaction::GroupOffsets;
+use self::transaction::TransactionManager;
 use super::cluster::ClusterClient;
 use super::{Poller, TopicKey};
 use crate::client::partitioner::round_robin;
 use crate::client::{
-    Compression, Error, ErrorKind, ProducerConfig, ProducerRecord, Unplaced, partition_for_key,
+    Compression, Error, ErrorKind, ProducerConfig, ProducerRecord, TransactionalConfig, Unplaced,
+    partition_for_key,
 };
 use crate::protocol::batch::{BatchBuilder, HEADER_BYTES};
 
@@ -101,6 +105,7 @@ pub(crate) struct ProducerEngine {
     identity: Option<ProducerIdentity>,
     /// When InitProducerId may next be sent. `None` while it is in flight.
     ask_identity_at: Option<Instant>,
+    transactions: Option<Box<TransactionManager>>,
     /// By link.
     forming: Vec<RequestBuilder>,
     pool: BufferPool,
@@ -130,11 +135,39 @@ impl ProducerEngine {
             unacknowledged: 0,
             identity: None,
             ask_identity_at: Some(Instant::now()),
+            transactions: None,
             forming: Vec::new(),
             spare_tags: Vec::new(),
             spare_parts: Vec::new(),
             served: Vec::new(),
         })
+    }
+
+    /// Its first transaction outcome says whether it got its producer id.
+    pub(crate) fn transactional(
+        poller: &mut Poller,
+        config: TransactionalConfig,
+    ) -> Result<Self, Error> {
+        config.check()?;
+        let TransactionalConfig {
+            mut producer,
+            transactional_id,
+            transaction_timeout,
+        } = config;
+        producer.connection.transactional_id = None;
+        let manager = TransactionManager::new(
+            transactional_id,
+            transaction_timeout,
+            producer.delivery_timeout,
+        );
+        Ok(Self {
+            transactions: Some(Box::new(manager)),
+            ..Self::new(poller, producer)?
+        })
+    }
+
+    pub(in crate::client) fn delivery_timeout(&self) -> Duration {
+        self.config.delivery_timeout
     }
 
     pub(in crate::client) fn bootstrap(&mut self, poller: &mut Poller) -> Result<(), Error> {
@@ -253,6 +286,10 @@ impl ProducerEngine {
     }
 
     fn admit(&mut self, bytes: usize) -> Result<(), SendError> {
+        self.check_transaction().map_err(SendError::Failed)?;
+        if self.transactions.as_ref().is_some_and(|it| !it.is_open()) {
+            return Err(SendError::Busy);
+        }
         let limit = self.config.buffer_bytes.min(LARGEST_RECORD_BYTES);
         if bytes > limit {
             let message =
@@ -351,6 +388,17 @@ impl ProducerEngine {
             self.cluster.wake_by(now);
         }
         self.cluster.wake_by(now + self.config.linger);
+        if let Some(manager) = self
+            .transactions
+            .as_mut()
+            .filter(|it| it.number != queue.transaction.0)
+        {
+            queue.transaction = (
+                manager.number,
+                manager.add_partition(queue.topic, queue.partition),
+            );
+            self.cluster.wake_by(now);
+        }
         let builder = start(self.pool.take());
         let tags = self.spare_tags.pop().unwrap_or_default();
         if queue.batches.capacity() == 0 {
@@ -373,6 +421,43 @@ impl ProducerEngine {
             self.cluster.wake();
         }
         self.flushed_below
+    }
+
+    /// Fails if the open transaction can only be aborted, or none can begin.
+    pub(in crate::client) fn check_transaction(&self) -> Result<(), Error> {
+        let error = self.transactions.as_ref().and_then(|it| it.error());
+        error.cloned().map_or(Ok(()), Err)
+    }
+
+    fn change_transaction(&mut self, change: impl FnOnce(&mut TransactionManager)) {
+        change(
+            self.transactions
+                .as_mut()
+                .expect("the producer is transactional"),
+        );
+        self.cluster.wake();
+    }
+
+    pub(in crate::client) fn send_offsets(&mut self, offsets: GroupOffsets) -> Result<(), Error> {
+        self.check_transaction()?;
+        if !offsets.offsets.is_empty() {
+            self.change_transaction(|manager| manager.add_offsets(offsets));
+        }
+        Ok(())
+    }
+
+    pub(in crate::client) fn fail_transaction(&mut self, error: &Error) {
+        self.change_transaction(|manager| manager.fail(error));
+    }
+
+    /// No record is taken until [`Self::take_transaction_outcome`] has one.
+    pub(crate) fn end_transaction(&mut self, commits: bool) {
+        self.flush();
+        self.change_transaction(|manager| manager.end(commits));
+    }
+
+    pub(crate) fn take_transaction_outcome(&mut self) -> Option<Result<(), Error>> {
+        self.transactions.as_mut()?.take_outcome()
     }
 
     /// Reports the batches that have their outcome. Those of one partition come in order.
@@ -408,6 +493,16 @@ impl ProducerEngine {
     fn collect(&mut self, queue: usize) {
         while let Some(mut batch) = self.queues[queue].pop_settled() {
             self.buffered_bytes -= batch.size_bytes;
+            if let (Some(manager), Some(Err(error))) = (&mut self.transactions, &batch.outcome) {
+                let PartitionQueue {
+                    topic, partition, ..
+                } = self.queues[queue];
+                manager.fail(
+                    &error
+                        .clone()
+                        .at(&self.cluster.topics[topic].name, partition),
+                );
+            }
             // The buffer of a compressed batch is small, and would have to grow again.
             if let BatchContents::Sealed(bytes) = &mut batch.contents
                 && self.config.compression == Compression::None

@@ -31,6 +31,7 @@ const PRODUCER_STATE_LIFETIME: Duration = Duration::from_secs(30);
 pub(super) struct ProducerIdentity {
     pub id: ProducerId,
     pub epoch: i16,
+    pub is_transactional: bool,
 }
 
 pub(super) enum BatchContents {
@@ -82,6 +83,8 @@ pub(super) struct PartitionQueue {
     pub batches: VecDeque<ProducerBatch>,
     /// Whether the queue is in the engine's `listed`.
     pub listed: bool,
+    /// The number of the last transaction that wrote here, and the partition's place in it.
+    pub transaction: (u64, usize),
     /// How many batches from the front have been sent since the last rewind.
     sent: usize,
     in_flight: usize,
@@ -91,8 +94,8 @@ pub(super) struct PartitionQueue {
     obstacle: Option<Error>,
     identity: Option<ProducerIdentity>,
     next_sequence: i32,
-    /// The broker cannot continue the present identity's sequence.
-    sequence_broken: bool,
+    /// Why the broker cannot continue the present identity's sequence.
+    sequence_error: Option<Error>,
     acknowledged_at: Option<Instant>,
 }
 
@@ -103,6 +106,7 @@ impl PartitionQueue {
             partition,
             batches: VecDeque::new(),
             listed: false,
+            transaction: (0, 0),
             sent: 0,
             in_flight: 0,
             link: LinkId::ANY,
@@ -110,13 +114,18 @@ impl PartitionQueue {
             obstacle: None,
             identity: None,
             next_sequence: 0,
-            sequence_broken: false,
+            sequence_error: None,
             acknowledged_at: None,
         }
     }
 
     pub fn has_identity(&self) -> bool {
         self.identity.is_some()
+    }
+
+    /// Starts again from sequence 0. The queue must be empty.
+    pub fn forget_identity(&mut self) {
+        (self.identity, self.next_sequence, self.acknowledged_at) = (None, 0, None);
     }
 
     /// The batch to send next, if the rules allow one on `link`. `Err` says when to ask again.
@@ -177,6 +186,9 @@ impl PartitionQueue {
             (BatchContents::Building(mut builder), stamp) => {
                 if let Some((identity, sequence)) = stamp {
                     builder.set_producer(identity.id, identity.epoch, sequence);
+                    if identity.is_transactional {
+                        builder.set_transactional();
+                    }
                 }
                 builder.finish_recycling(recycle)
             }
@@ -191,13 +203,14 @@ impl PartitionQueue {
         (batch.id, bytes)
     }
 
-    /// Applies the outcome of one attempt. Returns a producer id that must not be used again.
+    /// Applies the outcome of one attempt. Returns a producer id that must not be used again, and
+    /// why.
     pub fn settle(
         &mut self,
         id: u64,
         attempt: Result<Option<i64>, Error>,
         now: Instant,
-    ) -> Option<ProducerIdentity> {
+    ) -> Option<(ProducerIdentity, Error)> {
         self.in_flight -= 1;
         let index = self.batches.iter().position(|batch| batch.id == id)?;
         let oldest = self
@@ -219,7 +232,9 @@ impl PartitionQueue {
                 let out_of_sequence = batch.stamp.is_some() && is_about_sequence(&error);
                 // Behind an unsettled batch, a sequence error is only a consequence of that batch's
                 // failure.
-                self.sequence_broken |= out_of_sequence && oldest;
+                if out_of_sequence && oldest {
+                    self.sequence_error = Some(error.clone());
+                }
                 if !out_of_sequence && !error.is_transient() {
                     batch.fail(error);
                 } else if oldest {
@@ -233,9 +248,7 @@ impl PartitionQueue {
             return None;
         }
         self.sent = 0;
-        if !std::mem::take(&mut self.sequence_broken) {
-            return None;
-        }
+        let cause = self.sequence_error.take()?;
         for batch in self
             .batches
             .iter_mut()
@@ -247,7 +260,7 @@ impl PartitionQueue {
             ));
         }
         self.next_sequence = 0;
-        self.identity.take()
+        Some((self.identity.take()?, cause))
     }
 
     /// Fails the batches that were opened `timeout` ago, and returns when the next one expires.

@@ -6,11 +6,19 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::super::buffers::SendBuffer;
+use super::super::cluster::LinkId;
 use super::super::topics::{TopicCache, TopicKey};
 use crate::client::{Acks, Error};
 
 /// Before this version a broker that throttles has done the waiting by the time it replies.
 const CLIENT_WAITS_FROM_VERSION: i16 = 6;
+
+/// What a producer's request was for.
+pub(super) enum ProducerRequest {
+    InitProducerId,
+    Batches(LinkId, Vec<RequestBatch>),
+    Transaction,
+}
 
 /// One batch of a request.
 pub(super) struct RequestBatch {
@@ -27,14 +35,14 @@ pub(super) struct RequestBatch {
 /// `parts` must be sorted by topic and partition.
 pub(super) fn write(
     send_buffer: &mut SendBuffer,
+    transactional_id: Option<&str>,
     acks: Acks,
     timeout: Duration,
     topics: &TopicCache,
     parts: &mut [RequestBatch],
 ) {
     let same_topic = |a: &RequestBatch, b: &RequestBatch| a.topic == b.topic;
-    // No transactional id.
-    send_buffer.framing.put_i16(-1);
+    put_string(&mut send_buffer.framing, transactional_id);
     send_buffer.framing.put_i16(match acks {
         Acks::None => 0,
         Acks::Leader => 1,
@@ -45,9 +53,10 @@ pub(super) fn write(
         .framing
         .put_i32(parts.chunk_by(same_topic).count() as i32);
     for of_topic in parts.chunk_by_mut(same_topic) {
-        let name = &topics[of_topic[0].topic].name;
-        send_buffer.framing.put_i16(name.len() as i16);
-        send_buffer.framing.put_slice(name.as_bytes());
+        put_string(
+            &mut send_buffer.framing,
+            Some(&topics[of_topic[0].topic].name),
+        );
         send_buffer.framing.put_i32(of_topic.len() as i32);
         for part in of_topic {
             send_buffer.framing.put_i32(part.partition);
@@ -55,6 +64,11 @@ pub(super) fn write(
             send_buffer.push_shared(&std::mem::take(&mut part.bytes));
         }
     }
+}
+
+fn put_string(out: &mut Vec<u8>, text: Option<&str>) {
+    out.put_i16(text.map_or(-1, |text| text.len() as i16));
+    out.put_slice(text.unwrap_or_default().as_bytes());
 }
 
 /// Fills in the `attempt` of each part that the reply mentions, and returns how many milliseconds
