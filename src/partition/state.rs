@@ -209,6 +209,9 @@ impl<E: Environment> Partition<E> {
         self.step(open, |it| {
             it.handle_state(&self.assignment(), settings, now_ms)
         });
+        if self.is_in_isr() {
+            open.log.end_first_copy();
+        }
     }
 }
 

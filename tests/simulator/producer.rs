@@ -293,8 +293,10 @@ impl Producer {
             sim.progress.note(Step::ImpostorRefused);
             return Ok(());
         }
-        self.is_held =
-            result == Err(ErrorCode::NotEnoughReplicas) && sim.plan.may_forget_producers();
+        // Compaction may keep only a producer's last batch, which a new leader then truncates.
+        let may_be_forgotten =
+            sim.plan.may_forget_producers() || sim.plan.cleanup == Cleanup::Compact;
+        self.is_held = result == Err(ErrorCode::NotEnoughReplicas) && may_be_forgotten;
         if let (Ok(offset), Acks::All) = (result, self.acks) {
             sim.oracle.partitions[self.partition].check_acknowledged(node, offset, first)?;
         }
@@ -320,9 +322,7 @@ impl Producer {
                     request, was_first, ..
                 },
             ) if request == id => {
-                let may_be_lost =
-                    sim.plan.may_forget_producers() || sim.plan.cleanup == Cleanup::Compact;
-                if code == ErrorCode::OutOfOrderSequenceNumber && was_first && may_be_lost {
+                if code == ErrorCode::OutOfOrderSequenceNumber && was_first && may_be_forgotten {
                     self.restart(sim);
                     return Ok(());
                 }

@@ -205,7 +205,7 @@ impl<D: Disk> Segment<D> {
         self.check_readable(offset)?;
         let indexed = entry.map_or(0, |entry| entry.position.into());
         let (mut next, mut scanner) = match self.last_hole_below(offset) {
-            Some((position, next_offset)) if position > indexed => {
+            Some((position, next_offset)) if position >= indexed => {
                 let mut scanner = self.scan_from(position).await?;
                 scanner.next_offset = Some(next_offset);
                 (scanner.next().await?, scanner)

@@ -527,6 +527,27 @@ fn a_batch_with_a_changed_base_offset_is_served_at_no_offset() {
 }
 
 #[test]
+fn the_batch_after_a_hole_at_the_start_of_a_segment_is_served() {
+    let fixture = written(1);
+    let stored = fixture.bytes(&path(0, "log"));
+    let first = Batches::new(&stored).flatten().next().unwrap();
+    fixture.edit(&path(0, "log"), |bytes| {
+        drop(bytes.drain(..first.bytes().len()))
+    });
+    let log = fixture.open();
+    scrub(&log);
+    let next = first.header.last_offset() + 1;
+    assert_eq!(log.end_of_hole(Offset(0)), Some(next));
+    assert_eq!(
+        block_on(log.read(next, END, 1, true))
+            .unwrap()
+            .unwrap()
+            .position,
+        0
+    );
+}
+
+#[test]
 fn a_follower_refuses_a_batch_with_a_corrupt_base_offset() {
     for victim in 0..5 {
         let mut records = all_segment_bytes(&written(1))[..600].to_vec();
