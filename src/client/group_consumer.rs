@@ -12,6 +12,8 @@ use super::{
     Consumer, Error, GroupConfig, OffsetJump, Position, Rebalance, Record, TopicPartition,
 };
 
+use crate::protocol::ErrorCode;
+
 /// LeaveGroup only spares the group a session timeout, so it is not worth a long wait.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -54,6 +56,10 @@ pub struct GroupConsumer {
     check_in_interval: Duration,
     callback: Option<RebalanceCallback>,
     is_in_callback: bool,
+    /// Whether a record has been polled since the positions last went into a transaction.
+    has_polled: bool,
+    /// Whether partitions were taken away after that, so that no transaction can cover those records.
+    has_lost_positions: bool,
 }
 
 impl GroupConsumer {
@@ -76,6 +82,8 @@ impl GroupConsumer {
                 .min(config.max_poll_interval / 2),
             callback: None,
             is_in_callback: false,
+            has_polled: false,
+            has_lost_positions: false,
         })
     }
 
@@ -107,8 +115,15 @@ impl GroupConsumer {
                 Ok(change.is_none().then_some(self.check_in_interval))
             })?;
             match change {
-                Some(change) => self.notify(&change)?,
-                None if has_record => return self.consumer.engine.take_record().map(Some),
+                Some(change) => {
+                    self.has_lost_positions |=
+                        self.has_polled && !matches!(change, Rebalance::Assigned(_));
+                    self.notify(&change)?;
+                }
+                None if has_record => {
+                    self.has_polled = true;
+                    return self.consumer.engine.take_record().map(Some);
+                }
                 None => return Ok(None),
             }
             left = timeout.saturating_sub(started.map_or(Duration::ZERO, |at| at.elapsed()));
@@ -136,10 +151,26 @@ impl GroupConsumer {
         result
     }
 
-    pub(super) fn group_offsets(&self) -> Result<GroupOffsets, Error> {
+    /// Goes back to the group's committed offsets, as is needed after an aborted transaction. The next
+    /// poll revokes all partitions and joins again.
+    pub fn rewind(&mut self) {
+        (self.has_polled, self.has_lost_positions) = (false, false);
+        self.background.with(|state| state.member.revoke());
+    }
+
+    pub(super) fn group_offsets(&mut self) -> Result<GroupOffsets, Error> {
+        self.has_polled = false;
         if self.commits_on_close {
             return Err(Error::config(
                 "a consumer whose offsets go into transactions needs auto_commit = None",
+            ));
+        }
+        if self.has_lost_positions {
+            let explanation =
+                "partitions were revoked since their records were polled; abort, and rewind";
+            return Err(Error::refusal(
+                ErrorCode::RebalanceInProgress,
+                Some(explanation),
             ));
         }
         (self.background).with(|state| state.member.group_offsets(&self.consumer.engine))
@@ -211,12 +242,12 @@ impl GroupConsumer {
             let kept = state.member.kept(&self.consumer.engine);
             state.member.revocation_of(kept)
         });
-        last.map_or(Ok(()), |change| self.notify(&change))?;
-        if self.commits_on_close {
+        let notified = last.map_or(Ok(()), |change| self.notify(&change));
+        notified.and(if self.commits_on_close {
             self.commit()
         } else {
             Ok(())
-        }
+        })
     }
 }
 

@@ -57,6 +57,7 @@ pub use group_consumer::GroupConsumer;
 pub use jump::{JumpCause, OffsetJump};
 pub use partitioner::{Partitioner, Unplaced, partition_for_key};
 pub use producer::{Delivery, Producer, Receipt};
+pub(crate) use properties::is_a_name;
 pub use rebalance::Rebalance;
 pub use record::{Header, Position, ProducerRecord, Record, TopicPartition};
 pub use transactional_producer::{Transaction, TransactionalProducer};

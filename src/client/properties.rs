@@ -152,7 +152,7 @@ fn ends_as(key: &str, name: &str) -> bool {
     prefix.is_some_and(|prefix| prefix.is_empty() || prefix.ends_with('.'))
 }
 
-fn is_a_name(key: &str) -> bool {
+pub(crate) fn is_a_name(key: &str) -> bool {
     let is_word = |word: &str| word.bytes().all(|byte| byte.is_ascii_lowercase());
     ["acks", "retries"].contains(&key) || (key.contains('.') && key.split('.').all(is_word))
 }

@@ -81,8 +81,9 @@ impl Transaction<'_> {
     }
 
     /// Makes the commit of all that `consumer` has polled a part of the transaction. The transaction
-    /// fails if the group has gone on without that member. Its `auto_commit` must be `None`.
-    pub fn send_positions(&self, consumer: &GroupConsumer) -> Result<(), Error> {
+    /// fails if the member has lost partitions since it polled those records; then call
+    /// [`GroupConsumer::rewind`]. Its `auto_commit` must be `None`.
+    pub fn send_positions(&self, consumer: &mut GroupConsumer) -> Result<(), Error> {
         self.add_offsets(self.or_fail(consumer.group_offsets())?)
     }
 

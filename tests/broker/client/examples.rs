@@ -9,6 +9,8 @@ mod groups;
 mod partitioner;
 #[path = "../../../examples/producer.rs"]
 mod producer;
+#[path = "../../../examples/transactions.rs"]
+mod transactions;
 
 use hayase::client::{Error, partition_for_key};
 
@@ -53,6 +55,16 @@ fn the_consumer() {
             "Time(1700000001500): 19.4 20.1",
         ],
     );
+}
+
+#[test]
+fn the_transactions() {
+    let expected = [
+        "tea, at attempt 1",
+        "rice, at attempt 3",
+        "miso, at attempt 4",
+    ];
+    assert_reports(transactions::run, expected);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use hayase::client::{
     TransactionalProducer,
 };
 
+use super::group::{join, next};
 use super::proxy::Proxy;
 use super::{BRIEFLY, create, number_in, start, take, write_numbers};
 use crate::support::{DEADLINE, wait_until};
@@ -170,10 +171,14 @@ fn offsets_are_committed_with_the_transaction_and_only_for_a_member() {
 
         wait_until("the idle member leaves", || member.generation().is_none());
         wait_until("it is refused", || {
-            producer.begin().unwrap().send_positions(&member).is_err()
+            producer
+                .begin()
+                .unwrap()
+                .send_positions(&mut member)
+                .is_err()
         });
         let transaction = begin_with(&mut producer, 5..6);
-        assert!(transaction.send_positions(&member).is_err() && transaction.commit().is_err());
+        assert!(transaction.send_positions(&mut member).is_err() && transaction.commit().is_err());
 
         let transaction = producer.begin().unwrap();
         transaction
@@ -183,6 +188,40 @@ fn offsets_are_committed_with_the_transaction_and_only_for_a_member() {
         has("other", 7);
         has("g", 1);
         assert_committed(&address, [0]);
+    }
+}
+
+#[test]
+fn a_rebalance_inside_a_transaction_fails_it_and_a_rewind_repeats_its_records() {
+    for protocol in [GroupProtocol::Classic, GroupProtocol::Consumer] {
+        let (_broker, address) = start();
+        create(&address, "t", 2);
+        create(&address, "in", 1);
+        write_numbers(&address, "in", 1, 0..3);
+        let mut member = join(&address, |it| {
+            (it.auto_commit, it.protocol) = (None, protocol)
+        });
+        member.subscribe(["in"]).unwrap();
+        let mut producer = connect(&address);
+        assert_eq!(next(&mut member), 0);
+        let transaction = begin_with(&mut producer, 0..1);
+        member.subscribe(["other"]).unwrap();
+        wait_until("it is stable without the partition", || {
+            member.poll(BRIEFLY).is_ok()
+                && member.assignment().is_empty()
+                && member.generation().is_some()
+        });
+        assert!(transaction.send_positions(&mut member).is_err() && transaction.commit().is_err());
+
+        member.subscribe(["in"]).unwrap();
+        for (number, commits) in [(0, true), (1, false), (1, true)] {
+            member.rewind();
+            assert_eq!(next(&mut member), number);
+            let transaction = begin_with(&mut producer, number..number + 1);
+            transaction.send_positions(&mut member).unwrap();
+            commits.then(|| transaction.commit().unwrap());
+        }
+        assert_committed(&address, 0..2);
     }
 }
 
@@ -205,7 +244,7 @@ fn settings_that_would_break_atomicity_are_refused() {
     let error = connect(&address)
         .begin()
         .unwrap()
-        .send_positions(&automatic)
+        .send_positions(&mut automatic)
         .unwrap_err();
     assert!(error.to_string().contains("auto_commit"));
 }

@@ -375,6 +375,10 @@ impl GroupMember {
         match error.refused_with() {
             _ if step == MemberRequest::Leave => self.forget_membership(),
             Some(ErrorCode::RebalanceInProgress) => self.revoke(),
+            // Kafka 4.0 makes a member that the coordinator still has leave before it joins again.
+            Some(ErrorCode::FencedMemberEpoch) if step == MemberRequest::Join => {
+                (self.phase, self.paused_until) = (MemberPhase::Leave, now + RETRY_BACKOFF);
+            }
             // A heartbeat's response was lost. The next has the new epoch, and the commit follows it.
             Some(ErrorCode::StaleMemberEpoch) if self.holds_partitions() => {
                 return self.hasten_heartbeat(now);

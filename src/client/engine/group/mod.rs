@@ -327,7 +327,8 @@ impl GroupMember {
         }
     }
 
-    fn revoke(&mut self) {
+    /// Gives up all partitions at the next `reconcile`, and joins again.
+    pub fn revoke(&mut self) {
         self.new_assignment = None;
         self.surplus.clear();
         if !matches!(self.phase, MemberPhase::Unjoined | MemberPhase::Leave) {

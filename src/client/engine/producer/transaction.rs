@@ -3,8 +3,9 @@
 //! It uses the protocol from before KIP-890, which every broker with transactions serves:
 //! - A partition joins the transaction before its first batch is sent.
 //! - The first failed batch fails the whole transaction, which can then only be aborted.
-//! - That may leave a gap in a sequence, so a new epoch follows the abort. The request names the old
-//!   one, so a producer that has been fenced cannot fence its successor.
+//! - That may leave a gap in a sequence, so a new epoch follows the abort. So does one after a request
+//!   that went unanswered. InitProducerId names the old epoch, so a producer that has been fenced
+//!   cannot fence its successor.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -90,6 +91,8 @@ pub(super) struct TransactionManager {
     has_begun: bool,
     /// Whether a request of this phase failed in a way that does not rule out its effect.
     is_in_doubt: bool,
+    /// A request went unanswered. It may yet arrive, and must not take effect in the next transaction.
+    has_stray_request: bool,
     offsets: VecDeque<GroupOffsets>,
     is_group_added: bool,
     coordinator: CoordinatorLink,
@@ -120,6 +123,7 @@ impl TransactionManager {
             added: 0,
             has_begun: false,
             is_in_doubt: false,
+            has_stray_request: false,
             offsets: VecDeque::new(),
             is_group_added: false,
             coordinator: CoordinatorLink::default(),
@@ -339,6 +343,8 @@ impl TransactionManager {
         if !is_busy {
             self.link_for(step).forget();
             self.is_in_doubt |= !is_lookup;
+            self.has_stray_request |=
+                !is_lookup && step != Step::Init && error.kind() != ErrorKind::Broker;
         }
         let backoff = (self.retry).map_or(FIRST_BACKOFF, |(_, last)| RETRY_BACKOFF.min(2 * last));
         self.retry = Some((now + backoff, backoff));
@@ -407,9 +413,9 @@ impl TransactionManager {
         self.offsets.clear();
         (self.added, self.is_group_added) = (0, false);
         self.has_begun = false;
-        match self.failure.take() {
-            Some(_) => self.phase = Phase::Init,
-            None => self.open(),
+        match self.failure.take().is_some() | std::mem::take(&mut self.has_stray_request) {
+            true => self.phase = Phase::Init,
+            false => self.open(),
         }
     }
 
@@ -426,8 +432,14 @@ impl TransactionManager {
         }
         // Even a refusal may follow an attempt that succeeded, and whose response was lost.
         let is_in_doubt = self.phase == Phase::Ending { commits: true }
-            && (self.is_in_doubt || error.kind() == ErrorKind::Protocol);
-        self.outcome = Some(Err(error.clone().with_outcome_unknown(is_in_doubt)));
+            && (self.is_in_doubt
+                || error.kind() == ErrorKind::Protocol
+                || error.refused_with() == Some(ErrorCode::UnknownServerError));
+        self.outcome = Some(match (step, self.identity) {
+            // The last transaction has ended, and only the next cannot begin.
+            (Step::Init, Some(_)) => std::mem::replace(&mut self.pending, Ok(())),
+            _ => Err(error.clone().with_outcome_unknown(is_in_doubt)),
+        });
         self.fatal = Some(error);
     }
 }
