@@ -103,6 +103,8 @@ class Session:
         result, log = self.out / f"{name}.json", self.out / f"{name}.txt"
         listed = ",".join(f"{core}-{core}" for core in cores or [self.load_core])
         command = [self.binary, "bench", *arguments, f"--cores={listed}", f"--json={result}"]
+        # The report says so, and a broker that misses a rate must not drop out of a comparison.
+        command += ["--allow-missed-rate"] * ("floor" not in arguments)
         with log.open("wb") as output:
             process = spawn(command, output, output)
         if finish(process):

@@ -14,7 +14,7 @@ use super::{
 use crate::escape::escaped_except;
 
 #[derive(Parser)]
-#[command(name = "hayase", version, about)]
+#[command(name = "hayase", version = crate::load::VERSION, about)]
 struct Cli {
     #[command(subcommand)]
     command: CliCommand,

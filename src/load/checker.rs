@@ -3,12 +3,12 @@
 //! Each producer numbers what it sends to a partition from 0. The checker keeps the next number
 //! that it expects from each, and a bounded list of the gaps, so its size does not grow with a run.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
 use super::payload::RecordCheck;
-use super::stamp::Stamp;
+use super::stamp::{ABORTED_SEQUENCE, Stamp};
 
 /// Beyond this many gaps, a new gap counts as lost, and a record that fills it counts as a
 /// duplicate.
@@ -23,8 +23,20 @@ pub struct RecordFaults {
     /// Read after a record that its producer sent to the partition later.
     pub reordered: u64,
     pub corrupt: u64,
+    /// Of a transaction that was aborted, and read all the same.
+    #[serde(default)]
+    pub aborted: u64,
+    /// Another writer's, which is no fault.
+    #[serde(default)]
+    pub foreign: u64,
     /// Acknowledged, but the run was cut short before a reader got that far.
     pub unchecked: u64,
+}
+
+impl RecordFaults {
+    pub fn has_any(&self) -> bool {
+        self.lost + self.duplicated + self.reordered + self.corrupt + self.aborted > 0
+    }
 }
 
 impl std::ops::AddAssign for RecordFaults {
@@ -33,6 +45,8 @@ impl std::ops::AddAssign for RecordFaults {
         self.duplicated += other.duplicated;
         self.reordered += other.reordered;
         self.corrupt += other.corrupt;
+        self.aborted += other.aborted;
+        self.foreign += other.foreign;
         self.unchecked += other.unchecked;
     }
 }
@@ -44,35 +58,63 @@ impl std::fmt::Display for RecordFaults {
             duplicated,
             reordered,
             corrupt,
+            aborted,
+            foreign,
             unchecked,
         } = self;
         write!(
             f,
             "{lost} lost, {duplicated} duplicated, {reordered} reordered, {corrupt} corrupt"
         )?;
-        if *unchecked > 0 {
-            write!(f, ", {unchecked} not checked")?;
+        for (count, words) in [
+            (aborted, "aborted but read"),
+            (foreign, "foreign"),
+            (unchecked, "not checked"),
+        ] {
+            if *count > 0 {
+                write!(f, ", {count} {words}")?;
+            }
         }
         Ok(())
     }
 }
 
-pub(super) struct Checker {
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct ReadProgress {
     /// The offset after the last record read.
     pub position: i64,
+    /// How many records were another writer's.
+    pub foreign: u64,
+}
+
+impl ReadProgress {
+    pub fn advance_to(&mut self, other: Self) {
+        self.position = self.position.max(other.position);
+        self.foreign = self.foreign.max(other.foreign);
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Checker {
+    pub progress: ReadProgress,
+    start: i64,
     /// By producer.
     expected: Vec<u64>,
-    /// Maps a producer and the first sequence number of a gap to the gap's exclusive end.
-    gaps: BTreeMap<(usize, u64), u64>,
+    /// A producer, the first sequence number of a gap, and the gap's exclusive end.
+    gaps: BTreeSet<(usize, u64, u64)>,
     faults: RecordFaults,
 }
 
 impl Checker {
     pub fn new(producers: usize, position: i64) -> Self {
         Self {
-            position,
+            progress: ReadProgress {
+                position,
+                foreign: 0,
+            },
+            start: position,
             expected: vec![0; producers],
-            gaps: BTreeMap::new(),
+            gaps: BTreeSet::new(),
             faults: RecordFaults::default(),
         }
     }
@@ -81,11 +123,10 @@ impl Checker {
     #[inline]
     pub fn observe(&mut self, check: RecordCheck) -> Option<u64> {
         self.faults.corrupt += u64::from(!matches!(check, RecordCheck::Intact(_)));
-        let (RecordCheck::Intact(stamp) | RecordCheck::BodyChanged(stamp)) = check else {
-            return None;
-        };
+        let stamp = check.stamp()?;
         match self.expected.get_mut(stamp.producer) {
             Some(expected) if *expected == stamp.sequence => *expected += 1,
+            Some(_) if stamp.sequence == ABORTED_SEQUENCE => self.faults.aborted += 1,
             Some(_) => self.observe_out_of_sequence(stamp),
             None => self.faults.corrupt += 1,
         }
@@ -106,12 +147,12 @@ impl Checker {
         }
         match self
             .gaps
-            .range((producer, 0)..=(producer, sequence))
+            .range((producer, 0, 0)..=(producer, sequence, u64::MAX))
             .next_back()
         {
-            Some((&(_, start), &end)) if sequence < end => {
+            Some(&(_, start, end)) if sequence < end => {
                 self.faults.reordered += 1;
-                self.gaps.remove(&(producer, start));
+                self.gaps.remove(&(producer, start, end));
                 self.add_gap(producer, start, sequence);
                 self.add_gap(producer, sequence + 1, end);
             }
@@ -123,15 +164,45 @@ impl Checker {
         if self.gaps.len() >= MAX_GAPS {
             self.faults.lost += end - start;
         } else if start < end {
-            self.gaps.insert((producer, start), end);
+            self.gaps.insert((producer, start, end));
         }
+    }
+
+    pub fn has_read(&self) -> bool {
+        self.progress.position != self.start
+    }
+
+    /// The sequence numbers of a producer that have not been read.
+    fn missing(&self, producer: usize) -> impl Iterator<Item = (u64, u64)> {
+        let gaps = self.gaps.range((producer, 0, 0)..(producer + 1, 0, 0));
+        (gaps.map(|gap| (gap.1, gap.2))).chain([(self.expected[producer], u64::MAX)])
+    }
+
+    /// Adds what the same reader saw on another machine, as after a rebalance. A record is then
+    /// missing only if both missed it.
+    pub fn merge(&mut self, other: &Self) {
+        let mut gaps = BTreeSet::new();
+        for producer in 0..self.expected.len().min(other.expected.len()) {
+            for own in self.missing(producer) {
+                let common = other
+                    .missing(producer)
+                    .map(|it| (it.0.max(own.0), it.1.min(own.1)));
+                let common = common.filter(|(start, end)| start < end && *end < u64::MAX);
+                gaps.extend(common.map(|(start, end)| (producer, start, end)));
+            }
+            self.expected[producer] = self.expected[producer].max(other.expected[producer]);
+        }
+        self.gaps = gaps;
+        self.faults += other.faults;
+        self.progress.advance_to(other.progress);
     }
 
     /// `acked` gives each producer's count of acknowledged records. Records past the last one read
     /// count as lost only if `unread_is_lost`, and otherwise as unchecked.
     pub fn verdict(&self, acked: impl Fn(usize) -> u64, unread_is_lost: bool) -> RecordFaults {
         let mut faults = self.faults;
-        for (&(producer, start), &end) in &self.gaps {
+        faults.foreign = self.progress.foreign;
+        for &(producer, start, end) in &self.gaps {
             faults.lost += end.min(acked(producer)).saturating_sub(start);
         }
         let producers = self.expected.iter().enumerate();
@@ -179,6 +250,18 @@ mod tests {
             }
             model.lost = (0..acked).filter(|sequence| !read.contains(sequence)).count() as u64;
             assert_eq!(after(read).verdict(|_| acked, true), model);
+        }
+
+        #[test]
+        fn merged_checkers_miss_only_what_both_missed(
+            first in proptest::collection::btree_set(0..40u64, 0..40),
+            second in proptest::collection::btree_set(0..40u64, 0..40),
+        ) {
+            let mut merged = after([]);
+            merged.merge(&after(first.clone()));
+            merged.merge(&after(second.clone()));
+            let lost = 40 - first.union(&second).count() as u64;
+            assert_eq!(merged.verdict(|_| 40, true), RecordFaults { lost, ..Default::default() });
         }
     }
 

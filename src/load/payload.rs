@@ -5,8 +5,13 @@
 //! of those, the key, the partition and the run. The stamp also decides the body, so a reader
 //! knows every byte that it should see without trusting the batch's CRC.
 
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+
 use super::stamp::{KEY_BYTES, MAX_PRODUCERS, PRODUCER_BITS, STAMP_BYTES, Stamp};
 use super::template::{BatchTemplate, StampBytes};
+use super::workload::WeightedSize;
 use super::{Error, Workload, cannot};
 use crate::client::Compression;
 
@@ -18,72 +23,142 @@ pub(super) enum RecordCheck {
     Unrecognisable,
 }
 
-/// Each thread has its own copy, because stamping writes to it.
-#[derive(Clone)]
-pub(super) struct Payloads {
-    pool: Vec<u8>,
-    value_bytes: usize,
-    slot_mask: usize,
-    /// With a template, the bodies repeat after a full batch of this many records.
-    period: Option<u64>,
-    template: Option<BatchTemplate>,
-    run_id: u64,
+impl RecordCheck {
+    pub fn stamp(&self) -> Option<Stamp> {
+        match self {
+            Self::Intact(stamp) | Self::BodyChanged(stamp) => Some(*stamp),
+            Self::Unrecognisable => None,
+        }
+    }
 }
 
-impl Payloads {
-    pub fn new(workload: &Workload, run_id: u64) -> Result<Self, Error> {
-        let value_bytes = workload.record_size.0 as usize;
+/// The bodies of one size.
+#[derive(Clone)]
+struct BodyPool {
+    bytes: Vec<u8>,
+    value_bytes: usize,
+    slot_mask: usize,
+    weight: usize,
+}
+
+impl BodyPool {
+    fn new(workload: &Workload, size: WeightedSize, run_id: u64, sample: &[u8]) -> Self {
+        let value_bytes = size.bytes as usize;
         // A codec must not meet a body twice in a batch. Without one, the pool should stay in cache.
         let pool_bytes = match workload.codec.0 {
             Compression::None => 64 << 10,
             _ => workload.batch_size.0 as usize,
         };
         let slots = pool_bytes.div_ceil(value_bytes).next_power_of_two();
-        let mut pool = vec![0; slots * value_bytes];
-        if let Some(path) = &workload.payload_file {
-            let sample = std::fs::read(path).map_err(cannot(format!("read {}", path.display())))?;
-            if sample.is_empty() {
-                return Err(Error(format!(
-                    "the payload file {} is empty",
-                    path.display()
-                )));
-            }
-            pool.iter_mut()
-                .zip(sample.iter().cycle())
-                .for_each(|(to, from)| *to = *from);
-        } else {
+        let mut bytes = vec![0; slots * value_bytes];
+        if sample.is_empty() {
             let random_bytes = (value_bytes as f64 * (1.0 - workload.compressibility)) as usize;
-            let mut random = fastrand::Rng::with_seed(run_id);
-            for value in pool.chunks_mut(value_bytes) {
+            let mut random = fastrand::Rng::with_seed(run_id ^ value_bytes as u64);
+            for value in bytes.chunks_mut(value_bytes) {
                 random.fill(&mut value[..random_bytes]);
             }
         }
-        let mut payloads = Self {
-            pool,
+        (bytes.iter_mut().zip(sample.iter().cycle())).for_each(|(to, from)| *to = *from);
+        Self {
+            bytes,
             value_bytes,
             slot_mask: slots - 1,
-            period: None,
-            template: None,
-            run_id,
-        };
-        let records = workload.batch_records();
-        let sends_full_batches = workload.rate == 0 || workload.backlog.0 > 0;
-        if sends_full_batches && workload.keys == 0 && records > 1 {
-            let value =
-                |index| &payloads.pool[(index & (slots - 1)) * value_bytes..][..value_bytes];
-            let values = Vec::from_iter((0..records).map(value));
-            payloads.template = BatchTemplate::new(workload.codec.0.codec(), &values);
-            payloads.period = payloads.template.as_ref().map(|_| records as u64);
+            weight: size.weight as usize,
         }
-        Ok(payloads)
     }
 
-    fn start_of(&self, stamp: Stamp) -> usize {
-        let slot = match self.period {
-            Some(period) => (stamp.sequence % period) as usize,
-            None => (stamp.sequence as usize).wrapping_add(stamp.producer),
+    fn place_of(&self, slot: usize) -> Range<usize> {
+        let start = (slot & self.slot_mask) * self.value_bytes;
+        start..start + self.value_bytes
+    }
+}
+
+/// The start of the workload's payload file, or nothing if it has none.
+pub(super) fn read_sample(workload: &Workload) -> Result<Vec<u8>, Error> {
+    let (Some(path), mut sample) = (&workload.payload_file, Vec::new()) else {
+        return Ok(Vec::new());
+    };
+    let most_bytes = 2 * (workload.batch_size.0.max(64 << 10) + workload.record_size.max_bytes());
+    let read = File::open(path).and_then(|file| file.take(most_bytes).read_to_end(&mut sample));
+    match read.map_err(cannot(format!("read {}", path.display())))? {
+        0 => Err(Error(format!(
+            "the payload file {} is empty",
+            path.display()
+        ))),
+        _ => Ok(sample),
+    }
+}
+
+/// Each thread has its own copy, because stamping writes to it.
+#[derive(Clone)]
+pub(super) struct Payloads {
+    pools: Vec<BodyPool>,
+    /// With mixed sizes, successive records take these pools in turn. Each entry also counts the
+    /// earlier ones of its pool.
+    mix: Vec<(usize, usize)>,
+    /// Where whole batches are sent, the bodies repeat after a full batch of this many records.
+    period: Option<u64>,
+    template: Option<BatchTemplate>,
+    run_id: u64,
+}
+
+impl Payloads {
+    /// The same arguments give the same values on any machine.
+    pub fn new(workload: &Workload, run_id: u64, sample: &[u8]) -> Self {
+        let sizes = workload.record_size.all();
+        let pools = Vec::from_iter(
+            sizes
+                .iter()
+                .map(|it| BodyPool::new(workload, *it, run_id, sample)),
+        );
+        let mut mix = Vec::new();
+        if workload.record_size.is_mixed() {
+            for (pool, size) in sizes.iter().enumerate() {
+                mix.extend((0..size.weight as usize).map(|earlier| (pool, earlier)));
+            }
+            fastrand::Rng::with_seed(run_id).shuffle(&mut mix);
+        }
+        let records = workload.batch_records();
+        let sends_full_batches = (workload.rate.0 == 0 || workload.backlog.0 > 0)
+            && workload.keys.0 == 0
+            && !workload.has_transactions();
+        let period =
+            (sends_full_batches && mix.is_empty() && records > 1).then_some(records as u64);
+        let template = period.and_then(|_| {
+            let value = |index| &pools[0].bytes[pools[0].place_of(index)];
+            BatchTemplate::new(
+                workload.codec.0.codec(),
+                &Vec::from_iter((0..records).map(value)),
+            )
+        });
+        Self {
+            pools,
+            mix,
+            period,
+            template,
+            run_id,
+        }
+    }
+
+    /// The pool of a record's value, and its place there.
+    #[inline]
+    fn locate(&self, stamp: Stamp, partition_index: usize) -> (usize, Range<usize>) {
+        let turn = (stamp.sequence as usize).wrapping_add(stamp.producer);
+        let (pool, slot) = match self.period {
+            Some(period) => (0, (stamp.sequence % period) as usize),
+            None if self.mix.is_empty() => (0, turn),
+            None => {
+                // Each stream starts elsewhere in the mix, or a rare size would come in all at once.
+                let start = self.hash([stamp.producer as u64, partition_index as u64, 0, 0]);
+                let turn = turn.wrapping_add(start as usize);
+                let (pool, earlier) = self.mix[turn % self.mix.len()];
+                (
+                    pool,
+                    turn / self.mix.len() * self.pools[pool].weight + earlier,
+                )
+            }
         };
-        (slot & self.slot_mask) * self.value_bytes
+        (pool, self.pools[pool].place_of(slot))
     }
 
     /// The template of a full batch whose first record has this sequence number, if there is one.
@@ -125,11 +200,9 @@ impl Payloads {
         partition_index: usize,
         key: Option<[u8; KEY_BYTES]>,
     ) -> &[u8] {
-        let (start, encoded) = (
-            self.start_of(stamp),
-            self.encode_stamp(stamp, partition_index, key),
-        );
-        let value = &mut self.pool[start..start + self.value_bytes];
+        let (pool, place) = self.locate(stamp, partition_index);
+        let encoded = self.encode_stamp(stamp, partition_index, key);
+        let value = &mut self.pools[pool].bytes[place];
         value[..STAMP_BYTES].copy_from_slice(&encoded);
         value
     }
@@ -143,8 +216,8 @@ impl Payloads {
         match self.read_stamp(partition_index, key, value) {
             None => RecordCheck::Unrecognisable,
             Some((stamp, body)) => {
-                let start = self.start_of(stamp);
-                if *body == self.pool[start + STAMP_BYTES..start + self.value_bytes] {
+                let (pool, place) = self.locate(stamp, partition_index);
+                if *body == self.pools[pool].bytes[place][STAMP_BYTES..] {
                     RecordCheck::Intact(stamp)
                 } else {
                     RecordCheck::BodyChanged(stamp)
@@ -191,11 +264,8 @@ mod tests {
     #[test]
     fn a_stamped_template_is_a_valid_batch_of_intact_records() {
         for name in ["bulk", "small", "compressed", "compressed-zstd"] {
-            let workload = Workload::load(name, Overrides::default()).unwrap();
-            let (payloads, records) = (
-                Payloads::new(&workload, 7).unwrap(),
-                workload.batch_records(),
-            );
+            let workload = Workload::load(name, None, Overrides::default()).unwrap();
+            let (payloads, records) = (Payloads::new(&workload, 7, &[]), workload.batch_records());
             let stamp = |index: usize| Stamp {
                 producer: 3,
                 sequence: (5 * records + index) as u64,
@@ -221,9 +291,36 @@ mod tests {
     }
 
     #[test]
+    fn mixed_sizes_come_in_their_proportions_and_a_wrong_size_is_seen() {
+        let mut payloads =
+            Payloads::new(&Workload::with(&[("record-size", "9x100+1x5000")]), 7, &[]);
+        let mut large = 0;
+        for sequence in 0..1000 {
+            let stamp = Stamp {
+                producer: 1,
+                sequence,
+                due_us: 0,
+            };
+            let value = payloads.value(stamp, 3, None).to_vec();
+            assert_eq!(
+                payloads.read(3, None, Some(&value)),
+                RecordCheck::Intact(stamp)
+            );
+            if value.len() == 5000 {
+                large += 1;
+                assert_eq!(
+                    payloads.read(3, None, Some(&value[..100])),
+                    RecordCheck::BodyChanged(stamp)
+                );
+            }
+        }
+        assert_eq!(large, 100);
+    }
+
+    #[test]
     fn any_change_to_a_record_is_seen() {
-        let workload = Workload::load("small", Overrides::default()).unwrap();
-        let mut payloads = Payloads::new(&workload, 7).unwrap();
+        let workload = Workload::load("small", None, Overrides::default()).unwrap();
+        let mut payloads = Payloads::new(&workload, 7, &[]);
         let stamp = Stamp {
             producer: 3,
             sequence: 1 << 33,
@@ -250,7 +347,7 @@ mod tests {
         assert!(!intact(5, Some(&other_key), &value));
         assert!(!intact(5, None, &value));
         assert!(!intact(5, Some(&key), &value[..99]));
-        let other_run = Payloads::new(&workload, 8).unwrap();
+        let other_run = Payloads::new(&workload, 8, &[]);
         assert_eq!(
             other_run.read(5, Some(&key), Some(&value)),
             RecordCheck::Unrecognisable

@@ -9,11 +9,13 @@ use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use indicatif::ProgressBar;
 
-use super::generator::{Latencies, RunState};
-use super::report::{LatencySummary, Report, TimelinePoint, amount};
-use super::{Error, MIB, cannot, lock};
+use super::generator::{Latencies, PUBLISH_INTERVAL, RunState};
+use super::report::{IntervalLatency, LatencySummary, Report, TimelinePoint, amount};
+use super::{Error, MIB, cannot};
 
 const MAX_POINTS: usize = 1024;
+/// By then every thread has published an interval's latencies.
+const PUBLISH_DELAY: Duration = Duration::from_millis(30);
 const LOG_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Recorder<'a> {
@@ -21,7 +23,12 @@ pub(super) struct Recorder<'a> {
     /// Draws nothing unless standard error is a terminal.
     progress: ProgressBar,
     timeline: Vec<TimelinePoint>,
-    point_every: Duration,
+    /// When the next point is due, since the epoch.
+    point_at: Duration,
+    /// How many points have been taken, and how many go into one of the timeline.
+    added: usize,
+    stride: usize,
+    unlogged: Latencies,
     total: Latencies,
     log: Option<BufWriter<File>>,
     logged_at: Instant,
@@ -44,7 +51,10 @@ impl<'a> Recorder<'a> {
             shared,
             progress: ProgressBar::new_spinner(),
             timeline: vec![TimelinePoint::default()],
-            point_every: Duration::from_millis(250),
+            point_at: PUBLISH_INTERVAL,
+            added: 0,
+            stride: 1,
+            unlogged: Latencies::default(),
             total: Latencies::default(),
             log: path
                 .map(|path| open(path).map_err(cannot(format!("write {}", path.display()))))
@@ -56,38 +66,60 @@ impl<'a> Recorder<'a> {
     /// Call often. `activity` is shown on the progress line.
     pub fn tick(&mut self, activity: &str) -> Result<(), Error> {
         let now = Instant::now();
-        let point = TimelinePoint {
-            secs: (now - self.shared.epoch).as_secs_f64(),
-            acked: self.shared.acked.load(Relaxed),
-            consumed: self.shared.consumed.load(Relaxed),
-        };
-        let last = self.timeline.last().copied().unwrap_or_default();
-        if point.secs - last.secs >= self.point_every.as_secs_f64() {
-            let (written, read) = point.rates_since(last);
-            let mib = written * self.shared.workload.record_size.0 as f64 / MIB;
-            self.progress.set_message(format!(
-                "{:.0} s, {activity}: writing {} records/s ({} MiB/s), reading {} records/s",
-                point.secs,
-                amount(written),
-                amount(mib),
-                amount(read),
-            ));
-            self.progress.tick();
-            self.timeline.push(point);
-            if self.timeline.len() > MAX_POINTS {
-                self.timeline = self.timeline.iter().copied().step_by(2).collect();
-                self.point_every *= 2;
-            }
+        let elapsed = (now - self.shared.epoch).saturating_sub(PUBLISH_DELAY);
+        if elapsed < self.point_at {
+            return Ok(());
         }
-        if now >= self.logged_at + LOG_EVERY {
+        self.point_at = PUBLISH_INTERVAL * (elapsed.div_duration_f64(PUBLISH_INTERVAL) as u32 + 1);
+        let (last, point) = (self.timeline[self.timeline.len() - 1], self.add_point(now));
+        let (written, read) = point.rates_since(last);
+        let mib = written * self.shared.workload.record_size.mean_bytes() / MIB;
+        self.progress.set_message(format!(
+            "{:.0} s, {activity}: writing {} records/s ({} MiB/s), reading {} records/s",
+            point.secs,
+            amount(written),
+            amount(mib),
+            amount(read),
+        ));
+        self.progress.tick();
+        if now + PUBLISH_INTERVAL / 2 >= self.logged_at + LOG_EVERY {
             self.close_interval(now)?;
         }
         Ok(())
     }
 
+    fn add_point(&mut self, now: Instant) -> TimelinePoint {
+        let mut latencies = self.shared.take_latencies().unwrap_or_default();
+        let point = TimelinePoint {
+            secs: (now - self.shared.epoch).as_secs_f64(),
+            acked: self.shared.totals.acked.load(Relaxed),
+            consumed: self.shared.totals.consumed.load(Relaxed),
+            produce_latency_us: IntervalLatency::of(&latencies.produce),
+            end_to_end_latency_us: IntervalLatency::of(&latencies.end_to_end),
+        };
+        self.unlogged.take_from(&mut latencies);
+        // A long run keeps fewer points, each with the worst latencies of those that it stands for.
+        match self.timeline.last_mut() {
+            Some(last) if !self.added.is_multiple_of(self.stride) => {
+                *last = last.followed_by(point)
+            }
+            _ => self.timeline.push(point),
+        }
+        self.added += 1;
+        if self.timeline.len() > MAX_POINTS && self.added.is_multiple_of(2 * self.stride) {
+            let pairs = self.timeline[1..]
+                .chunks_exact(2)
+                .map(|it| it[0].followed_by(it[1]));
+            self.timeline = [TimelinePoint::default()]
+                .into_iter()
+                .chain(pairs)
+                .collect();
+            self.stride *= 2;
+        }
+        point
+    }
+
     fn close_interval(&mut self, now: Instant) -> Result<(), Error> {
-        let mut interval = Latencies::default();
-        std::mem::swap(&mut interval, &mut lock(&self.shared.latencies));
         let start = std::mem::replace(&mut self.logged_at, now);
         let logged = self.log.as_mut().map_or(Ok(()), |log| {
             let mut serializer = V2DeflateSerializer::new();
@@ -95,8 +127,8 @@ impl<'a> Recorder<'a> {
                 .begin_log_with(log, &mut serializer)
                 .map_err(|e| e.to_string())?;
             for (tag, histogram) in [
-                ("produce", &interval.produce),
-                ("end-to-end", &interval.end_to_end),
+                ("produce", &self.unlogged.produce),
+                ("end-to-end", &self.unlogged.end_to_end),
             ] {
                 if !histogram.is_empty() {
                     writer
@@ -111,14 +143,16 @@ impl<'a> Recorder<'a> {
             }
             log.flush().map_err(|e| e.to_string())
         });
-        self.total.take_from(&mut interval);
+        self.total.take_from(&mut self.unlogged);
         logged.map_err(cannot("write the histogram log"))
     }
 
     /// Call it once the generator's threads have ended.
     pub fn finish(mut self, report: &mut Report) -> Result<(), Error> {
         self.progress.finish_and_clear();
-        let logged = self.close_interval(Instant::now());
+        let now = Instant::now();
+        self.add_point(now);
+        let logged = self.close_interval(now);
         report.produce_latency_us = LatencySummary::of(&self.total.produce);
         report.end_to_end_latency_us = LatencySummary::of(&self.total.end_to_end);
         report.timeline = self.timeline;

@@ -1,14 +1,16 @@
 //! Drives one run through its phases, and builds the report.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::thread::{self, ScopedJoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use super::generator::{self, AckedRecords, RunPhase, RunState};
+use super::checker::ReadProgress;
+use super::generator::{self, AckedRecords, GeneratorThread, RunPhase, RunState};
 use super::local_broker;
-use super::payload::Payloads;
+use super::payload::{self, Payloads};
 use super::recorder::Recorder;
-use super::report::{Report, amount};
+use super::remote::RemoteWorker;
+use super::report::{INTERRUPTED, Report, amount};
 use super::topics::RunTopics;
 use super::usage::{UsageSnapshot, disk_busy_time, stolen_time};
 use super::workload::Size;
@@ -18,6 +20,8 @@ use crate::client::Admin;
 use crate::runtime::{pin_thread, raise_open_file_limit};
 
 const TICK: Duration = Duration::from_millis(10);
+/// Workers on other machines hear of the start this long before it.
+const WORKERS_NOTICE: Duration = Duration::from_millis(200);
 
 /// Runs a workload. Once the load has begun, a failure comes back inside a partial report.
 pub fn run(mut workload: Workload, setup: &RunSetup) -> Result<Report, Error> {
@@ -41,15 +45,15 @@ pub fn run(mut workload: Workload, setup: &RunSetup) -> Result<Report, Error> {
             workload.max_bytes = Size(room);
         }
     }
-    let run_id = fastrand::u64(..);
-    let payloads = Payloads::new(&workload, run_id)?;
+    let sample = payload::read_sample(&workload)?;
     let mut admin = Admin::connect(setup.connection.clone())?;
-    let mut topics = RunTopics::default();
+    let mut topics = RunTopics::new(setup);
     let mut result = topics
-        .prepare(&mut admin, &mut workload, setup, run_id)
-        .and_then(|()| generate(&workload, setup, &topics, &payloads));
+        .prepare(&mut admin, &mut workload, setup)
+        .and_then(|()| generate(&workload, setup, &topics, &sample));
+    let has_other_writers = result.as_ref().is_ok_and(|it| it.faults.foreign > 0);
     let left = (!setup.broker_is_disposable)
-        .then(|| topics.remove(&mut admin, setup.keep))
+        .then(|| topics.remove(&mut admin, setup.keep, has_other_writers))
         .flatten();
     match (&mut result, left) {
         (Ok(report), left) => report.notes.extend(left),
@@ -63,19 +67,39 @@ fn generate(
     workload: &Workload,
     setup: &RunSetup,
     topics: &RunTopics,
-    payloads: &Payloads,
+    sample: &[u8],
 ) -> Result<Report, Error> {
-    let shared = &RunState::new(workload, setup, topics);
+    let mut remote = Vec::new();
+    if let Some((addresses, token)) = &setup.workers {
+        for address in addresses {
+            remote.push(RemoteWorker::connect(address, token)?);
+        }
+    }
+    let payloads = &Payloads::new(workload, topics.run_id, sample);
+    let (workers, threads) = (remote.len(), RemoteWorker::deal_places(&mut remote));
+    let shared = &RunState::new(
+        workload,
+        setup,
+        topics,
+        if workers > 0 {
+            threads
+        } else {
+            setup.cores.len()
+        },
+    );
     let mut report = Report::new(workload, setup.broker.data_dir());
     let recorder = Recorder::new(shared)?;
     // This thread's work must not be taken from the broker's cores.
     pin_thread(setup.cores[0]).map_err(cannot("pin the generator"))?;
     let (mut outcome, drain) = thread::scope(|scope| {
-        let start = |index| scope.spawn(move || generator::work(shared, index, payloads.clone()));
-        let workers = (0..setup.cores.len()).map(start).collect();
+        let follow = |worker: RemoteWorker| scope.spawn(move || worker.follow(shared, sample));
+        let threads = match remote.is_empty() {
+            true => generator::start(scope, shared, payloads),
+            false => remote.into_iter().map(follow).collect(),
+        };
         let mut driver = RunDriver {
             shared,
-            workers,
+            threads,
             recorder,
             report: &mut report,
             room_bytes: setup.broker.max_run_bytes(),
@@ -117,9 +141,13 @@ fn generate(
         };
         report.faults += lock(checker).verdict(acked, unread_is_lost);
     }
-    report.faults.corrupt += shared.unreadable.load(Relaxed);
-    report.records_acked = shared.acked.load(Relaxed);
-    report.records_consumed = shared.consumed.load(Relaxed);
+    // What a worker has read is known only from its last message.
+    if lock(&shared.clock_errors_us).len() < workers {
+        report.faults.unchecked += std::mem::take(&mut report.faults.lost);
+    }
+    report.faults.corrupt += shared.totals.unreadable.load(Relaxed);
+    report.records_acked = shared.totals.acked.load(Relaxed);
+    report.records_consumed = shared.totals.consumed.load(Relaxed);
     if workload.readers() == 0 {
         report.faults.unchecked = report.records_acked;
     }
@@ -132,7 +160,7 @@ fn all_sent(shared: &RunState<'_>) -> std::collections::HashMap<(usize, usize), 
     let sent = shared
         .threads
         .iter()
-        .flat_map(|thread| lock(&thread.sent).clone());
+        .flat_map(|thread| lock(thread).sent.clone());
     sent.map(|sent| ((sent.topic, sent.producer), sent))
         .collect()
 }
@@ -146,7 +174,8 @@ enum DrainError {
 
 struct RunDriver<'a, 'scope> {
     shared: &'a RunState<'a>,
-    workers: Vec<ScopedJoinHandle<'scope, Result<(), Error>>>,
+    /// Those that make the load, or one for each worker that does.
+    threads: Vec<GeneratorThread<'scope>>,
     recorder: Recorder<'a>,
     report: &'scope mut Report,
     /// What the run could write when it began.
@@ -162,23 +191,25 @@ impl RunDriver<'_, '_> {
         let (mut progress, mut progress_at) = (0, Instant::now());
         while !done() {
             if shared.setup.interrupted.swap(false, Relaxed) {
-                return Err(Error("interrupted".to_owned()));
+                return Err(Error(INTERRUPTED.to_owned()));
             }
-            if self.workers.iter().any(ScopedJoinHandle::is_finished) {
+            if self.threads.iter().any(GeneratorThread::is_finished) {
                 return Err(Error("a thread of the generator ended".to_owned()));
             }
-            let count = shared.acked.load(Relaxed) + shared.consumed.load(Relaxed);
+            let count = shared.totals.acked.load(Relaxed) + shared.totals.consumed.load(Relaxed);
             if count != progress {
                 (progress, progress_at) = (count, Instant::now());
             } else if shared.setup.broker.exited().is_some() {
                 return Err(Error("the broker's process has exited".to_owned()));
             } else if progress_at.elapsed()
-                > shared.setup.connection.request_timeout + shared.workload.linger.0
+                > shared.setup.connection.request_timeout
+                    + shared.workload.linger.0
+                    + shared.workload.burst_period.0
             {
                 return Ok(false);
             }
             if shared.setup.broker.max_run_bytes() < self.room_bytes.map(|room| room / 2) {
-                shared.max_records.store(0, SeqCst);
+                shared.controls.max_records.store(0, SeqCst);
             }
             self.recorder.tick(activity)?;
             thread::sleep(TICK);
@@ -194,7 +225,7 @@ impl RunDriver<'_, '_> {
             .shared
             .threads
             .iter()
-            .find_map(|thread| lock(&thread.obstacle).clone());
+            .find_map(|thread| lock(thread).obstacle.clone());
         let cause = obstacle
             .map(|error| format!(": {error}"))
             .unwrap_or_default();
@@ -204,62 +235,68 @@ impl RunDriver<'_, '_> {
         )))
     }
 
-    fn all_have_done(shared: &RunState<'_>, phase: RunPhase) -> bool {
-        shared.threads.iter().all(|thread| thread.has_done(phase))
-    }
-
     /// Everything before the measurement: connecting, and the backlog or the warm-up.
     fn prepare(&mut self) -> Result<UsageSnapshot, Error> {
         let shared = self.shared;
         let workload = shared.workload;
         self.require("connecting", || {
-            let assigned: usize = shared
-                .threads
-                .iter()
-                .map(|thread| thread.assigned.load(SeqCst))
-                .sum();
-            Self::all_have_done(shared, RunPhase::Connect) && assigned == shared.checkers.len()
+            let assigned: usize = shared.threads.iter().map(|it| lock(it).assigned).sum();
+            shared.all_have_done(RunPhase::Connect) && assigned == shared.checkers.len()
         })?;
         if workload.backlog.0 > 0 {
             self.fill_backlog()?;
         }
-        self.write_back = Some((WriteBackMeter::start(), shared.acked.load(Relaxed)));
+        self.write_back = Some((WriteBackMeter::start(), shared.totals.acked.load(Relaxed)));
         let max_records = workload.records_in(workload.max_bytes);
-        shared.max_records.store(max_records, SeqCst);
-        if workload.backlog.0 > 0 || workload.warmup.0.is_zero() {
-            let start = self.start_measuring();
-            shared.pace_from_us.store(shared.micros(start.at), SeqCst);
-            shared.enter(RunPhase::Run);
+        shared.controls.max_records.store(max_records, SeqCst);
+        let warms_up = workload.backlog.0 == 0
+            && !workload.warmup.0.is_zero()
+            && !workload.reads_old_records();
+        let mut start = self.snapshot();
+        start.at += if shared.setup.workers.is_some() {
+            WORKERS_NOTICE
+        } else {
+            TICK
+        };
+        let from_us = shared.micros(start.at);
+        let measure_from_us = match warms_up {
+            true => from_us + workload.warmup.0.as_micros() as u64,
+            false => from_us,
+        };
+        shared
+            .controls
+            .measure_from_us
+            .store(measure_from_us, SeqCst);
+        shared.controls.pace_from_us.store(from_us, SeqCst);
+        shared.enter(RunPhase::Run);
+        thread::sleep(start.at.saturating_duration_since(Instant::now()));
+        if !warms_up {
             return Ok(start);
         }
-        let start = Instant::now();
-        shared.pace_from_us.store(shared.micros(start), SeqCst);
-        shared.enter(RunPhase::Run);
         // A limit on bytes must leave most of them for the measurement.
         self.require("warming up", || {
-            start.elapsed() >= workload.warmup.0 || shared.acked.load(Relaxed) > max_records / 4
+            start.at.elapsed() >= workload.warmup.0
+                || shared.totals.acked.load(Relaxed) > max_records / 4
         })?;
-        Ok(self.start_measuring())
-    }
-
-    fn start_measuring(&self) -> UsageSnapshot {
         let start = self.snapshot();
-        let from_us = self.shared.micros(start.at);
-        self.shared.measure_from_us.store(from_us, SeqCst);
-        start
+        shared
+            .controls
+            .measure_from_us
+            .fetch_min(shared.micros(start.at), SeqCst);
+        Ok(start)
     }
 
     fn fill_backlog(&mut self) -> Result<(), Error> {
         let shared = self.shared;
         let records = shared.workload.records_in(shared.workload.backlog);
-        shared.max_records.store(records, SeqCst);
+        shared.controls.max_records.store(records, SeqCst);
         shared.enter(RunPhase::Fill);
         self.require("writing the backlog", || {
-            shared.queued.load(Relaxed) >= records
+            shared.totals.queued.load(Relaxed) >= records
         })?;
         shared.enter(RunPhase::Hold);
         self.require("writing the backlog", || {
-            Self::all_have_done(shared, RunPhase::Hold)
+            shared.all_have_done(RunPhase::Hold)
         })?;
         let evicted_bytes = (shared.setup.broker.data_dirs.iter())
             .map(|dir| local_broker::evict(dir, &shared.topics.names))
@@ -276,21 +313,19 @@ impl RunDriver<'_, '_> {
         let RunState {
             setup,
             threads,
-            acked,
-            consumed,
+            totals,
             ..
         } = self.shared;
+        let totals = totals.load();
         UsageSnapshot {
+            at: Instant::now(),
+            acked: totals.acked,
+            consumed: totals.consumed,
+            foreign_bytes: totals.foreign_bytes,
+            generator_cpu: threads.iter().map(|thread| lock(thread).cpu).collect(),
+            broker_cpu: setup.broker.cpu_time(),
             disk_busy: setup.broker.data_dir().and_then(disk_busy_time),
             stolen: stolen_time(),
-            broker_cpu: setup.broker.cpu_time(),
-            at: Instant::now(),
-            acked: acked.load(Relaxed),
-            consumed: consumed.load(Relaxed),
-            generator_cpu: threads
-                .iter()
-                .map(|thread| Duration::from_nanos(thread.cpu_ns.load(Relaxed)))
-                .collect(),
         }
     }
 
@@ -299,32 +334,45 @@ impl RunDriver<'_, '_> {
         let RunState {
             workload, setup, ..
         } = shared;
-        let is_full = || shared.acked.load(Relaxed) >= shared.max_records.load(Relaxed);
+        let is_full =
+            || shared.totals.acked.load(Relaxed) >= shared.controls.max_records.load(Relaxed);
         let has_caught_up = || {
             workload.backlog.0 > 0 && shared.lag() <= workload.records_in(workload.backlog) / 100
+                || shared.all_have_done(RunPhase::Run)
         };
         let outcome = self.require("measuring", || {
             start.at.elapsed() >= workload.duration.0 || is_full() || has_caught_up()
         });
         let end = self.snapshot();
-        shared.pace_until_us.store(shared.micros(end.at), SeqCst);
+        shared
+            .controls
+            .pace_until_us
+            .store(shared.micros(end.at), SeqCst);
         self.report.measured_from_secs = (start.at - shared.epoch).as_secs_f64();
         let broker_cores = setup.broker.cores().unwrap_or_default();
-        if broker_cores.iter().any(|core| setup.cores.contains(core)) {
+        let cores = if setup.workers.is_some() {
+            &[][..]
+        } else {
+            &setup.cores
+        };
+        if broker_cores.iter().any(|core| cores.contains(core)) {
             self.report.notes.push(
                 "the broker and the generator share cores, and may have slowed each other"
                     .to_owned(),
             );
         }
-        start.measure_until(&end, workload, &setup.cores, broker_cores, self.report);
+        start.measure_until(&end, workload, cores, broker_cores, self.report);
         if outcome.is_ok() && (end.acked, end.consumed) == (start.acked, start.consumed) {
-            return Err(Error(
-                "nothing was acknowledged while measuring: raise --duration or --max-bytes"
-                    .to_owned(),
-            ));
+            return Err(Error(match workload.only_reads() {
+                true => "nothing was read while measuring".to_owned(),
+                false => {
+                    "nothing was acknowledged while measuring: raise --duration or --max-bytes"
+                        .to_owned()
+                }
+            }));
         }
         if is_full() {
-            let written_bytes = end.acked * workload.record_size.0;
+            let written_bytes = (end.acked as f64 * workload.record_size.mean_bytes()) as u64;
             let mib = amount(
                 match workload.max_bytes.0 {
                     0 => written_bytes,
@@ -344,6 +392,7 @@ impl RunDriver<'_, '_> {
         let shared = self.shared;
         let finish_from = Instant::now();
         shared
+            .controls
             .pace_until_us
             .fetch_min(shared.micros(finish_from), SeqCst);
         shared.enter(RunPhase::Finish);
@@ -356,12 +405,12 @@ impl RunDriver<'_, '_> {
             .max(Duration::from_secs(2));
         self.require("finishing the writes", || {
             if finish_from.elapsed() > timeout {
-                shared.max_records.store(0, SeqCst);
+                shared.controls.max_records.store(0, SeqCst);
             }
-            Self::all_have_done(shared, RunPhase::Finish)
+            shared.all_have_done(RunPhase::Finish)
         })
         .map_err(DrainError::Failed)?;
-        if shared.workload.rate > 0 && finish_from.elapsed() > timeout {
+        if shared.workload.rate.0 > 0 && finish_from.elapsed() > timeout {
             self.report.notes.push(
                 "the rate was too high to send all that was due, so latency is understated"
                     .to_owned(),
@@ -379,16 +428,16 @@ impl RunDriver<'_, '_> {
                 named[partition_index] = named[partition_index].max(*end);
             }
         }
-        let ends = named
-            .iter()
-            .zip(&counted)
-            .map(|(named, counted)| if *named > 0 { named } else { counted });
         let is_drained = || {
+            let ends = named.iter().zip(&counted).cycle();
             shared
                 .checkers
                 .iter()
-                .zip(ends.clone().cycle())
-                .all(|(checker, end)| lock(checker).position >= *end)
+                .zip(ends)
+                .all(|(checker, (named, counted))| {
+                    let ReadProgress { position, foreign } = lock(checker).progress;
+                    position >= *named && (*named > 0 || position - foreign as i64 >= *counted)
+                })
         };
         match self.wait("reading the rest", is_drained) {
             Ok(true) => Ok(()),
@@ -400,7 +449,10 @@ impl RunDriver<'_, '_> {
     }
 
     fn count_write_back(&mut self) -> Result<(), Error> {
-        let (dirs, acked) = (&self.shared.setup.broker.data_dirs, &self.shared.acked);
+        let (dirs, acked) = (
+            &self.shared.setup.broker.data_dirs,
+            &self.shared.totals.acked,
+        );
         if let Some((meter, before)) = self.write_back.take().filter(|_| !dirs.is_empty()) {
             let spent = meter
                 .finish(dirs)
@@ -413,10 +465,14 @@ impl RunDriver<'_, '_> {
 
     fn stop(self) -> Result<(), Error> {
         self.shared.enter(RunPhase::Stop);
-        let mut outcome = Ok(());
-        for worker in self.workers {
-            let panicked = |_| Err(Error("a thread of the generator panicked".to_owned()));
-            outcome = outcome.and(worker.join().unwrap_or_else(panicked));
+        let outcome = generator::join(self.threads);
+        if let Some((addresses, _)) = &self.shared.setup.workers {
+            let mut errors_us = lock(&self.shared.clock_errors_us).clone();
+            errors_us.sort_unstable();
+            // A record's producer and its consumer may be off in opposite directions.
+            let two_worst = errors_us.rchunks_exact(2).next();
+            self.report.clock_error_us = Some(two_worst.map_or(0, |it| it.iter().sum()));
+            self.report.generator.workers.clone_from(addresses);
         }
         if let Some(broker) = &mut self.report.broker {
             broker.peak_rss_bytes = self.shared.setup.broker.peak_rss_bytes();

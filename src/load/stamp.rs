@@ -4,6 +4,8 @@ pub(super) const STAMP_BYTES: usize = 20;
 pub(super) const KEY_BYTES: usize = 8;
 pub(super) const PRODUCER_BITS: u32 = 16;
 pub(super) const MAX_PRODUCERS: u64 = 1 << PRODUCER_BITS;
+/// The sequence number of every record of a transaction that is aborted.
+pub(super) const ABORTED_SEQUENCE: u64 = u64::MAX >> PRODUCER_BITS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Stamp {

@@ -1,26 +1,51 @@
 //! The topics and groups of a run. Only what the run created is ever deleted.
 
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::report::INTERRUPTED;
 use super::workload::Consume;
 use super::{Error, RunSetup, Workload, cannot};
-use crate::client::{self, Admin, NewTopic, Position, TopicPartition};
+use crate::client::{Admin, NewTopic, Position, TopicPartition};
 use crate::protocol::ErrorCode;
 
 /// Kafka's default `max.message.bytes`, rounded down.
 const USUAL_BATCH_LIMIT_BYTES: usize = 1 << 20;
+const CREATION_PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct RunTopics {
+    pub run_id: u64,
     pub names: Vec<String>,
+    /// Whether the user chose the names.
+    pub may_have_other_writers: bool,
     /// By topic, then by partition.
+    #[serde(skip)]
     pub partitions: Vec<TopicPartition>,
-    /// Where each partition ended before the run.
+    /// Where the readers start.
     pub start_offsets: Vec<i64>,
+    /// Where each partition ended before the run.
+    pub end_offsets: Vec<i64>,
     /// By reader, then by topic. Empty unless the run consumes through groups.
     pub groups: Vec<String>,
     created: Vec<String>,
 }
 
 impl RunTopics {
+    pub fn new(setup: &RunSetup) -> Self {
+        Self {
+            run_id: fastrand::u64(..),
+            may_have_other_writers: setup.topic.is_some(),
+            ..Self::default()
+        }
+    }
+
+    /// The start of the names of the run's own topics, groups and transactional ids.
+    pub fn run_name(&self) -> String {
+        format!("hayase-bench-{:08x}", self.run_id as u32)
+    }
+
     /// Creates what is missing. A topic that exists gives the workload its partition count.
     /// After an error, [`Self::remove`] still undoes what was done.
     pub fn prepare(
@@ -28,40 +53,53 @@ impl RunTopics {
         admin: &mut Admin,
         workload: &mut Workload,
         setup: &RunSetup,
-        run_id: u64,
     ) -> Result<(), Error> {
-        let run_name = format!("hayase-bench-{:08x}", run_id as u32);
+        let run_name = self.run_name();
+        if workload.only_reads() && setup.topic.is_none() {
+            return Err(Error(
+                "a run without producers needs a --topic to read".to_owned(),
+            ));
+        }
         let stem = setup.topic.as_ref().unwrap_or(&run_name);
         for index in 0..workload.topics {
             if setup.is_interrupted() {
-                return Err(Error("interrupted".to_owned()));
+                return Err(Error(INTERRUPTED.to_owned()));
             }
             let name = if workload.topics == 1 {
                 stem.clone()
             } else {
                 format!("{stem}-{index}")
             };
-            match admin.create_topic(&new_topic(&name, workload)) {
-                Ok(()) => self.created.push(name.clone()),
-                Err(error) if exists(admin, &name, &error) => {
-                    let partitions = admin.topic(&name)?.partitions.len();
-                    if index > 0 && partitions != workload.partitions {
-                        return Err(Error(format!(
-                            "{name} has {partitions} partitions, but the topics before it have {}",
-                            workload.partitions
-                        )));
-                    }
-                    workload.partitions = partitions;
-                    workload.notes.push(format!("{name} exists, and is used with its own settings and {partitions} partitions"));
+            if !workload.only_reads() && create(admin, &name, workload)? {
+                self.created.push(name.clone());
+            } else {
+                let partitions = partition_count(admin, &name, workload)?;
+                if index > 0 && partitions != workload.partitions {
+                    return Err(Error(format!(
+                        "{name} has {partitions} partitions, but the topics before it have {}",
+                        workload.partitions
+                    )));
                 }
-                Err(error) => return Err(error.into()),
+                workload.partitions = partitions;
+                workload.notes.push(format!(
+                    "{name} exists, and is used with its own settings and {partitions} partitions"
+                ));
             }
             self.partitions.extend(
                 (0..workload.partitions).map(|index| TopicPartition::new(&name, index as i32)),
             );
             self.names.push(name);
         }
-        self.start_offsets = admin.offsets(&self.partitions, Position::End)?;
+        self.end_offsets = admin.offsets(&self.partitions, Position::End)?;
+        self.start_offsets = match workload.reads_old_records() {
+            true => admin.offsets(&self.partitions, Position::Start)?,
+            false => self.end_offsets.clone(),
+        };
+        if workload.reads_old_records() && self.start_offsets == self.end_offsets {
+            return Err(Error(format!(
+                "{stem} is empty: to read what others write from now on, add --read-from end"
+            )));
+        }
         if workload.consume == Consume::Group {
             let starts: Vec<_> = self
                 .partitions
@@ -93,7 +131,7 @@ impl RunTopics {
     }
 
     /// Deletes what the run created, and says what is left.
-    pub fn remove(&self, admin: &mut Admin, keep: bool) -> Option<String> {
+    pub fn remove(&self, admin: &mut Admin, keep: bool, has_other_writers: bool) -> Option<String> {
         if keep {
             let kept: Vec<_> = self
                 .created
@@ -107,6 +145,12 @@ impl RunTopics {
             .groups
             .iter()
             .try_for_each(|group| admin.delete_group(group));
+        if has_other_writers && !self.created.is_empty() {
+            return Some(format!(
+                "kept {}, which others write to",
+                self.created.join(", ")
+            ));
+        }
         for (index, name) in self.created.iter().enumerate() {
             if let Err(error) = admin.delete_topic(name) {
                 return Some(format!(
@@ -121,12 +165,32 @@ impl RunTopics {
     }
 }
 
-/// A user who may use a topic need not be allowed to create it.
-fn exists(admin: &mut Admin, name: &str, refusal: &client::Error) -> bool {
+/// False if the topic exists. A user who may use a topic need not be allowed to create it.
+fn create(admin: &mut Admin, name: &str, workload: &Workload) -> Result<bool, Error> {
+    let Err(refusal) = admin.create_topic(&new_topic(name, workload)) else {
+        return Ok(true);
+    };
     match refusal.code().and_then(ErrorCode::try_from_code) {
-        Some(ErrorCode::TopicAlreadyExists) => true,
-        Some(ErrorCode::TopicAuthorizationFailed) => admin.topic(name).is_ok(),
-        _ => false,
+        Some(ErrorCode::TopicAlreadyExists) => Ok(false),
+        Some(ErrorCode::TopicAuthorizationFailed) if admin.topic(name).is_ok() => Ok(false),
+        _ => Err(refusal.into()),
+    }
+}
+
+/// If another run has only just created the topic, not every broker knows it yet.
+fn partition_count(admin: &mut Admin, name: &str, workload: &Workload) -> Result<usize, Error> {
+    let deadline = Instant::now() + CREATION_PATIENCE;
+    loop {
+        match admin.topic(name) {
+            Err(error)
+                if error.is_unknown_topic()
+                    && !workload.only_reads()
+                    && Instant::now() < deadline =>
+            {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            described => return Ok(described?.partitions.len()),
+        }
     }
 }
 
@@ -135,7 +199,7 @@ fn new_topic(name: &str, workload: &Workload) -> NewTopic {
     if workload.replication_factor > 0 {
         topic = topic.replication_factor(workload.replication_factor.into());
     }
-    let batch_bytes = (workload.batch_size.0 as usize).max(workload.stored_record_bytes() + 128);
+    let batch_bytes = (workload.batch_size.0 as usize).max(workload.largest_record_bytes() + 128);
     if batch_bytes > USUAL_BATCH_LIMIT_BYTES
         && !workload.topic_config.contains_key("max.message.bytes")
     {

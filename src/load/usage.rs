@@ -15,6 +15,9 @@ use crate::runtime::BlockDevice;
 const SATURATED: f64 = 0.9;
 /// A disk that writes back in bursts holds writers up well before it is busy all the time.
 const DISK_SATURATED: f64 = 0.6;
+/// A run that reaches this share of its fixed rate has kept it.
+const KEPT_SHARE: f64 = 0.97;
+const ROUND_TRIP: Duration = Duration::from_millis(50);
 
 impl Limit {
     /// Each argument is the share of the time that a resource was busy.
@@ -29,6 +32,15 @@ impl Limit {
             Self::Broker
         }
     }
+}
+
+/// Whether `records` in `seconds` are too few. A run may end with some records rightly under way.
+fn is_behind_its_rate(workload: &Workload, records: f64, seconds: f64) -> bool {
+    let under_way = workload.linger.0 + ROUND_TRIP;
+    let uncommitted =
+        workload.transaction_records.0 as f64 * (workload.topics * workload.producers) as f64;
+    let due = workload.rate.0 as f64 * (seconds - under_way.as_secs_f64()) - uncommitted;
+    records < (KEPT_SHARE * due).floor()
 }
 
 /// The busy time of the disk under `dir`. If the device has no statistics, the I/O stall time from
@@ -58,6 +70,7 @@ pub(super) struct UsageSnapshot {
     pub at: Instant,
     pub acked: u64,
     pub consumed: u64,
+    pub foreign_bytes: u64,
     /// By thread.
     pub generator_cpu: Vec<Duration>,
     pub broker_cpu: Option<Duration>,
@@ -81,7 +94,10 @@ impl UsageSnapshot {
             (end.acked - self.acked) as f64,
             (end.consumed - self.consumed) as f64,
         );
-        let record_bytes = workload.record_size.0 as f64;
+        let record_bytes = match workload.only_reads() {
+            true => (end.foreign_bytes - self.foreign_bytes) as f64 / consumed.max(1.0),
+            false => workload.record_size.mean_bytes(),
+        };
         report.measured_secs = seconds;
         report.records_per_sec = acked / seconds;
         report.mib_per_sec = acked * record_bytes / MIB / seconds;
@@ -94,6 +110,7 @@ impl UsageSnapshot {
             .zip(&end.generator_cpu)
             .map(|(from, to)| spent(*from, *to));
         report.generator = GeneratorUse {
+            workers: Vec::new(),
             cores: cores.to_vec(),
             cpu_secs: threads.clone().sum(),
             busy: (threads.fold(0.0, f64::max) / seconds).min(1.0),
@@ -124,19 +141,21 @@ impl UsageSnapshot {
             .stolen
             .zip(end.stolen)
             .map(|(from, to)| spent(from, to));
-        let kept_up = report
-            .records_per_sec
-            .min(report.consumed_records_per_sec / workload.readers() as f64)
-            >= 0.97 * workload.rate as f64;
-        report.limit = if workload.rate > 0 && kept_up && !report.drains_backlog {
-            Limit::Rate
-        } else {
-            Limit::find(
-                report.generator.busy,
-                report.broker.as_ref().map(|broker| broker.busy),
-                report.disk_busy,
-            )
-        };
+        let is_behind = |records| is_behind_its_rate(workload, records, seconds);
+        let readers_lag = workload.readers() > 0
+            && !report.drains_backlog
+            && is_behind(consumed / workload.readers() as f64);
+        report.missed_rate = (is_behind(acked) || readers_lag).then_some(workload.rate.0);
+        report.limit =
+            if report.fixed_rate && report.missed_rate.is_none() && !report.drains_backlog {
+                Limit::Rate
+            } else {
+                Limit::find(
+                    report.generator.busy,
+                    report.broker.as_ref().map(|broker| broker.busy),
+                    report.disk_busy,
+                )
+            };
     }
 }
 
@@ -157,6 +176,20 @@ mod tests {
         ] {
             assert_eq!(Limit::find(generator, broker, disk), limit);
         }
+    }
+
+    #[test]
+    fn a_rate_is_missed_below_97_percent_of_what_could_have_arrived() {
+        let steady = Workload::with(&[("rate", "1k")]);
+        let lingering = Workload::with(&[("rate", "1k"), ("linger", "2s")]);
+        assert!(
+            is_behind_its_rate(&steady, 9600.0, 10.0) && !is_behind_its_rate(&steady, 9700.0, 10.0)
+        );
+        assert!(
+            is_behind_its_rate(&lingering, 7000.0, 10.0)
+                && !is_behind_its_rate(&lingering, 8000.0, 10.0)
+        );
+        assert!(!is_behind_its_rate(&Workload::with(&[]), 0.0, 10.0));
     }
 
     #[test]

@@ -40,7 +40,15 @@ class Load:
 
     def stream(self, _: int) -> None:
         """2 MB/s, written and read back, with every record verified."""
-        rate = ["--rate", "2000", "--record-size", "1000", "--linger", "20ms"]
+        rate = [
+            "--rate",
+            "2000",
+            "--record-size",
+            "1000",
+            "--linger",
+            "20ms",
+            "--allow-missed-rate",
+        ]
         self.run("bench", "latency", "--topic", "steady", *rate, "--duration", "20s")
 
     def write_keys(self, number: int) -> None:

@@ -20,7 +20,9 @@ pub use client::{Client, error_of, text, topic_name};
 pub use clock::{DAY_SECONDS, FakeClock};
 pub use cluster::{Cluster, Placement};
 pub use hayase::load::ReservedPort;
-pub use process::{ANY_PORT, Broker, BrokerBuilder, free_port, hayase, serve_command, signal};
+pub use process::{
+    ANY_PORT, Broker, BrokerBuilder, free_port, hayase, serve_command, signal, without_settings,
+};
 pub use quotas::{QuotaEntity, alter_quotas};
 pub use records::{
     Stored, batch, batch_of, edit_header, fetch_request, keyed_batch, now_ms, produce_request,

@@ -19,7 +19,7 @@ pub fn hayase() -> Command {
     without_settings(Command::new(BINARY))
 }
 
-fn without_settings(mut command: Command) -> Command {
+pub fn without_settings(mut command: Command) -> Command {
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"HAYASE_") {
             command.env_remove(name);

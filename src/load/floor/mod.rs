@@ -19,6 +19,7 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::local_broker::{LocalBroker, scratch_dir};
 use super::payload::{self, Payloads};
+use super::report::INTERRUPTED;
 use super::stamp::Stamp;
 use super::usage::{UsageSnapshot, disk_busy_time, stolen_time};
 use super::write_back::WriteBackMeter;
@@ -45,16 +46,16 @@ struct FloorState {
 
 impl FloorState {
     fn new(workload: &Workload) -> Result<Self, Error> {
-        let records = match workload.keys {
+        let records = match workload.keys.0 {
             0 => workload.batch_records(),
             // Keys scatter a request's records over the partitions.
             keys => (workload.request_records() / workload.partitions.min(keys as usize))
                 .clamp(1, workload.batch_records()),
         };
-        let mut payloads = Payloads::new(workload, 1)?;
+        let mut payloads = Payloads::new(workload, 1, &payload::read_sample(workload)?);
         let mut batch = BatchBuilder::new(workload.codec.0.codec());
         for sequence in 0..records as u64 {
-            let key = (workload.keys > 0).then(|| payload::key(sequence as u32));
+            let key = (workload.keys.0 > 0).then(|| payload::key(sequence as u32));
             let value = payloads.value(
                 Stamp {
                     producer: 0,
@@ -95,6 +96,7 @@ impl FloorState {
             acked: self.acked_records(),
             consumed: self.read_bytes.load(Relaxed) / self.frame.len() as u64
                 * self.records_per_frame,
+            foreign_bytes: 0,
             generator_cpu: vec![Duration::from_nanos(self.feeder_cpu_ns.load(Relaxed))],
             broker_cpu: Some(Duration::from_nanos(self.server_cpu_ns.load(Relaxed))),
             disk_busy: disk_busy_time(dir),
@@ -205,10 +207,19 @@ pub fn measure_floor(
     feeder_core: usize,
     interrupted: &AtomicBool,
 ) -> Result<Report, Error> {
-    if workload.rate > 0 || workload.backlog.0 > 0 {
+    if workload.rate.0 > 0 || workload.backlog.0 > 0 {
         return Err(Error(
             "the floor is measured at peak rate with no backlog: add --rate 0 --backlog 0"
                 .to_owned(),
+        ));
+    }
+    if workload.record_size.is_mixed()
+        || workload.has_transactions()
+        || workload.only_reads()
+        || workload.replication_factor > 1
+    {
+        return Err(Error(
+            "the floor writes one copy of records of one size, without transactions".to_owned(),
         ));
     }
     raise_open_file_limit();
@@ -221,7 +232,7 @@ pub fn measure_floor(
     .max_run_bytes();
     let max_records = workload
         .records_in(workload.max_bytes)
-        .min(room.unwrap_or(u64::MAX) / workload.record_size.0);
+        .min(room.unwrap_or(u64::MAX) / workload.record_size.max_bytes());
     let traffic = &FloorState::new(workload)?;
     let file = &tempfile::tempfile_in(dir.path()).map_err(cannot("create the floor's file"))?;
     let (mut near, mut far) =
@@ -272,6 +283,6 @@ pub fn measure_floor(
         .into_iter()
         .find_map(Result::err)
         .map(|error| format!("the floor failed: {error}"));
-    report.error = failure.or_else(|| interrupted.load(Relaxed).then(|| "interrupted".to_owned()));
+    report.error = failure.or_else(|| interrupted.load(Relaxed).then(|| INTERRUPTED.to_owned()));
     Ok(report)
 }

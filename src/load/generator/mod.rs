@@ -1,17 +1,25 @@
 //! The threads that make the load: one per core, each driving its share of the clients.
 
+mod acks;
+mod counts;
+mod keys;
 mod reader;
+mod schedule;
 mod sender;
 mod shared;
+mod transactions;
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::{Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
+pub(super) use self::counts::{Controls, Totals};
 use self::reader::LoadConsumer;
-pub(super) use self::sender::AckedRecords;
 use self::sender::LoadProducer;
 use self::shared::ThreadCounters;
-pub(super) use self::shared::{Latencies, RunPhase, RunState};
+pub(super) use self::shared::{
+    AckedRecords, Latencies, PUBLISH_INTERVAL, RunPhase, RunState, ThreadStatus,
+};
 use super::payload::Payloads;
 use super::{Error, cannot, lock};
 use crate::client::engine::Poller;
@@ -21,9 +29,9 @@ use crate::runtime::{pin_thread, thread_cpu_time};
 const TICK: Duration = Duration::from_millis(5);
 /// At a fixed rate, consumers yield after this long, or their work would count as produce latency.
 const READ_TIME_SLICE: Duration = Duration::from_micros(250);
-const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
 
-struct Worker<'a> {
+/// One thread's producers and consumers.
+struct ClientSet<'a> {
     shared: &'a RunState<'a>,
     index: usize,
     poller: Poller,
@@ -34,29 +42,52 @@ struct Worker<'a> {
     counters: ThreadCounters,
 }
 
-/// The body of thread `index`. It returns once the phase is [`RunPhase::Stop`].
-pub(super) fn work(shared: &RunState<'_>, index: usize, payloads: Payloads) -> Result<(), Error> {
-    pin_thread(shared.setup.cores[index]).map_err(cannot("pin the generator"))?;
-    let mut worker = Worker::new(shared, index, payloads)?;
-    let result = worker.run();
-    worker.publish_latencies();
-    worker.publish_sent();
-    result?;
-    worker.leave_groups()
+pub(super) type GeneratorThread<'scope> = ScopedJoinHandle<'scope, Result<(), Error>>;
+
+/// Starts a thread on each of the setup's cores. They end once the phase is [`RunPhase::Stop`].
+pub(super) fn start<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    shared: &'scope RunState<'_>,
+    payloads: &'scope Payloads,
+) -> Vec<GeneratorThread<'scope>> {
+    let start = |index| scope.spawn(move || work(shared, index, payloads.clone()));
+    (0..shared.setup.cores.len()).map(start).collect()
 }
 
-impl<'a> Worker<'a> {
+/// Waits for all the threads, and returns the first error.
+pub(super) fn join(threads: Vec<GeneratorThread<'_>>) -> Result<(), Error> {
+    let panicked = |_| Err(Error("a thread of the generator panicked".to_owned()));
+    let outcomes = Vec::from_iter(
+        threads
+            .into_iter()
+            .map(|it| it.join().unwrap_or_else(panicked)),
+    );
+    outcomes.into_iter().collect()
+}
+
+fn work(shared: &RunState<'_>, index: usize, payloads: Payloads) -> Result<(), Error> {
+    pin_thread(shared.setup.cores[index]).map_err(cannot("pin the generator"))?;
+    let mut clients = ClientSet::new(shared, index, payloads)?;
+    let result = clients.run();
+    clients.publish_latencies();
+    lock(&shared.threads[index]).sent = clients.sent();
+    result?;
+    clients.leave_groups()
+}
+
+impl<'a> ClientSet<'a> {
     fn new(shared: &'a RunState<'a>, index: usize, payloads: Payloads) -> Result<Self, Error> {
         let workload = shared.workload;
-        let mine = |count| (index..count).step_by(shared.threads.len());
+        let (place, threads) = (shared.places[index], shared.all_threads);
+        let mine = |count| (place..count).step_by(threads);
         let mut poller = Poller::new()?;
         let senders = mine(workload.topics * workload.producers)
             .map(|number| LoadProducer::new(shared, &mut poller, number))
             .collect::<Result<_, _>>()?;
         // Counted from the other end, so that a lone producer and a lone consumer get a core each.
         let consumers = workload.readers() * workload.topics * workload.consumers;
-        let readers = (shared.threads.len() - 1 - index..consumers)
-            .step_by(shared.threads.len())
+        let readers = (threads - 1 - place..consumers)
+            .step_by(threads)
             .map(|number| LoadConsumer::new(shared, &mut poller, number))
             .collect::<Result<_, _>>()?;
         Ok(Self {
@@ -72,26 +103,34 @@ impl<'a> Worker<'a> {
     }
 
     fn run(&mut self) -> Result<(), Error> {
-        let status = &self.shared.threads[self.index];
-        let (mut ticked, mut published) = (Instant::now(), Instant::now());
+        let shared = self.shared;
+        let (mut ticked, mut published) = (Instant::now(), 0);
+        let mut now = ticked;
         loop {
-            let phase = self.shared.phase();
-            if phase == RunPhase::Stop {
-                return Ok(());
+            let (mut phase, mut starts_at) = (shared.phase(), None);
+            let from_us = shared.controls.pace_from_us.load(SeqCst);
+            match phase {
+                RunPhase::Stop => return Ok(()),
+                // All threads, on all machines, start together.
+                RunPhase::Run if shared.micros(now) < from_us => {
+                    (phase, starts_at) = (
+                        RunPhase::Hold,
+                        Some(shared.epoch + Duration::from_micros(from_us)),
+                    );
+                }
+                _ => {}
             }
-            self.counters.counted_from_us = self.shared.measure_from_us.load(Relaxed);
+            self.counters.counted_from_us = shared.controls.measure_from_us.load(SeqCst);
             let wake_at = self.turn(phase)?;
-            let now = Instant::now();
+            let wake_at = starts_at.map_or(wake_at, |at| at.min(wake_at));
+            now = Instant::now();
             if now >= ticked + TICK {
                 ticked = now;
-                status
-                    .cpu_ns
-                    .store(thread_cpu_time().as_nanos() as u64, Relaxed);
                 self.report_progress(phase)?;
-            }
-            if now >= published + PUBLISH_INTERVAL {
-                published = now;
-                self.publish_latencies();
+                let interval = shared.micros(now) / PUBLISH_INTERVAL.as_micros() as u64;
+                if std::mem::replace(&mut published, interval) != interval {
+                    self.publish_latencies();
+                }
             }
             self.poller.wait(wake_at.saturating_duration_since(now))?;
         }
@@ -108,8 +147,14 @@ impl<'a> Worker<'a> {
         } = self;
         let mut now = Instant::now();
         let mut wake_at = now + TICK;
-        if !matches!(phase, RunPhase::Fill | RunPhase::Hold) || shared.consumes_in_groups() {
-            let until = (shared.workload.rate > 0).then(|| now + READ_TIME_SLICE);
+        // Old records that were fetched before the start would be read in no time.
+        let is_early = match phase {
+            RunPhase::Connect => shared.workload.reads_old_records(),
+            RunPhase::Fill | RunPhase::Hold => true,
+            _ => false,
+        };
+        if !is_early || shared.consumes_in_groups() {
+            let until = (shared.workload.rate.0 > 0).then(|| now + READ_TIME_SLICE);
             for _ in 0..self.readers.len() {
                 self.next_reader = (self.next_reader + 1) % self.readers.len();
                 let reader = &mut self.readers[self.next_reader];
@@ -131,11 +176,10 @@ impl<'a> Worker<'a> {
 
     /// Tells the run's driver whether this thread has completed the phase.
     fn report_progress(&mut self, phase: RunPhase) -> Result<(), Error> {
-        let status = &self.shared.threads[self.index];
+        let mut assigned = None;
         let done = match phase {
             RunPhase::Connect => {
-                let assigned: Option<usize> = self.readers.iter().map(LoadConsumer::assigned).sum();
-                status.assigned.store(assigned.unwrap_or(0), SeqCst);
+                assigned = self.readers.iter().map(LoadConsumer::assigned).sum();
                 let mut ready = assigned.is_some();
                 for sender in &mut self.senders {
                     ready &= sender.is_ready()?;
@@ -143,20 +187,27 @@ impl<'a> Worker<'a> {
                 ready
             }
             RunPhase::Hold | RunPhase::Finish => self.senders.iter().all(LoadProducer::is_settled),
+            RunPhase::Run if self.shared.workload.reads_old_records() => {
+                self.readers.iter().all(LoadConsumer::has_read_old_records)
+            }
             RunPhase::Fill | RunPhase::Run | RunPhase::Stop => false,
         };
-        if done && phase == RunPhase::Finish && !status.has_done(phase) {
-            self.publish_sent();
+        let mut status = lock(&self.shared.threads[self.index]);
+        if done && phase == RunPhase::Finish && status.done != Some(phase) {
+            status.sent = self.sent();
         }
-        status.set_done(done.then_some(phase));
-        let mut obstacles = self.senders.iter().filter_map(LoadProducer::obstacle);
-        *lock(&status.obstacle) = obstacles.next().cloned();
+        (status.cpu, status.done) = (thread_cpu_time(), done.then_some(phase));
+        status.assigned = assigned.unwrap_or(0);
+        status.obstacle = self
+            .senders
+            .iter()
+            .find_map(LoadProducer::obstacle)
+            .map(ToString::to_string);
         Ok(())
     }
 
-    fn publish_sent(&self) {
-        *lock(&self.shared.threads[self.index].sent) =
-            self.senders.iter().map(LoadProducer::sent).collect();
+    fn sent(&self) -> Vec<AckedRecords> {
+        self.senders.iter().map(LoadProducer::sent).collect()
     }
 
     fn publish_latencies(&mut self) {

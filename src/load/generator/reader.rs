@@ -1,12 +1,15 @@
 //! One consumer of a run. It checks every record that it reads, and measures its latency.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::shared::{RunPhase, RunState, ThreadCounters};
 use crate::client::engine::{ConsumerEngine, GroupEngine, Poller};
-use crate::client::{self, ConsumerConfig, ErrorKind, GroupConfig, OffsetReset, Position, Record};
+use crate::client::{
+    self, ConsumerConfig, ErrorKind, GroupConfig, IsolationLevel, OffsetReset, Position, Record,
+    TopicPartition,
+};
 use crate::load::payload::Payloads;
+use crate::load::stamp::Stamp;
 use crate::load::{Error, lock};
 
 enum ConsumerKind {
@@ -22,6 +25,13 @@ impl ConsumerKind {
         match self {
             Self::Assigned { engine, .. } => engine.drive(poller, now),
             Self::Group(engine) => engine.drive(poller, now),
+        }
+    }
+
+    fn engine(&self) -> &ConsumerEngine {
+        match self {
+            Self::Assigned { engine, .. } => engine,
+            Self::Group(engine) => engine.consumer(),
         }
     }
 
@@ -59,12 +69,15 @@ impl<'a> LoadConsumer<'a> {
         config.partition_max_bytes = workload.fetch_size.0 as usize;
         config.fetch_max_bytes = config.fetch_max_bytes.max(config.partition_max_bytes);
         config.reset = OffsetReset::Fail;
+        if workload.has_transactions() {
+            config.isolation_level = IsolationLevel::ReadCommitted;
+        }
         let source = if shared.consumes_in_groups() {
             let mut group = GroupConfig::new(
                 shared.setup.connection.clone(),
                 &shared.topics.groups[subscription],
             );
-            group.consumer = config;
+            (group.consumer, group.protocol) = (config, workload.group_protocol.0);
             // Writing a backlog may keep a member from reading for any length of time.
             group.max_poll_interval = group
                 .max_poll_interval
@@ -90,12 +103,24 @@ impl<'a> LoadConsumer<'a> {
 
     /// How many partitions it holds, or `None` while its group is rebalancing.
     pub fn assigned(&self) -> Option<usize> {
+        let workload = self.shared.workload;
         match &self.source {
             ConsumerKind::Assigned { partitions, .. } => Some(*partitions),
-            ConsumerKind::Group(engine) => engine
-                .generation()
-                .map(|_| engine.consumer().assignment().len()),
+            // Under KIP-848 a member is stable before the others have given it its share.
+            ConsumerKind::Group(engine) => (engine.generation())
+                .map(|_| engine.consumer().assignment().len())
+                .filter(|count| *count >= workload.partitions / workload.consumers),
         }
+    }
+
+    /// Whether it has got to where its partitions ended before the run.
+    pub fn has_read_old_records(&self) -> bool {
+        let (engine, ends) = (self.source.engine(), &self.shared.topics.end_offsets);
+        let has_ended = |it: &TopicPartition| {
+            let end = ends.get(self.first_partition_index + it.partition as usize);
+            engine.position(&it.topic, it.partition) >= end.copied()
+        };
+        self.assigned().is_some() && engine.assignment().iter().all(has_ended)
     }
 
     /// Reads what has arrived, until `until`. Updates `now` after any real work.
@@ -109,7 +134,7 @@ impl<'a> LoadConsumer<'a> {
         until: Option<Instant>,
     ) -> Result<(), Error> {
         self.source.drive(poller, *now);
-        if matches!(phase, RunPhase::Fill | RunPhase::Hold) {
+        if matches!(phase, RunPhase::Connect | RunPhase::Fill | RunPhase::Hold) {
             return Ok(());
         }
         let mut arrived_us = None;
@@ -136,7 +161,7 @@ impl<'a> LoadConsumer<'a> {
         let shared = self.shared;
         let may_repeat = shared.consumes_in_groups();
         let mut checker = None;
-        let mut consumed = 0;
+        let (mut consumed, mut foreign_bytes) = (0, 0);
         // Adjacent records mostly have the same due time, and go into the histogram as one run.
         let (mut run_due_us, mut run_length) = (0, 0);
         let mut end_run = |due_us: u64, length: u64| {
@@ -158,16 +183,24 @@ impl<'a> LoadConsumer<'a> {
             let checker = checker
                 .get_or_insert_with(|| lock(&shared.checkers[self.first_checker + partition]));
             // After a rebalance, the new owner rightly starts again from the last commit.
-            if may_repeat && record.offset() < checker.position {
+            if may_repeat && record.offset() < checker.progress.position {
                 return;
             }
-            checker.position = record.offset().saturating_add(1);
-            consumed += 1;
+            checker.progress.position = record.offset().saturating_add(1);
             let check = payloads.read(
                 self.first_partition_index + partition,
                 record.key(),
                 record.value(),
             );
+            // If this was a record of ours, it is found to be lost. A foreign one's hash may match by chance.
+            let is_ours = |stamp: Stamp| stamp.producer < shared.workload.producers;
+            if shared.topics.may_have_other_writers && !check.stamp().is_some_and(is_ours) {
+                checker.progress.foreign += 1;
+                consumed += u64::from(shared.workload.only_reads());
+                foreign_bytes += record.value().map_or(0, <[u8]>::len) as u64;
+                return;
+            }
+            consumed += 1;
             if let Some(due_us) = checker.observe(check) {
                 if due_us != run_due_us {
                     end_run(run_due_us, run_length);
@@ -177,11 +210,10 @@ impl<'a> LoadConsumer<'a> {
             }
         });
         end_run(run_due_us, run_length);
-        counters.consumed += consumed;
+        counters.totals.consumed += consumed;
+        counters.totals.foreign_bytes += foreign_bytes;
         result.map_err(|error| {
-            shared
-                .unreadable
-                .fetch_add(u64::from(error.kind() == ErrorKind::Corrupt), Relaxed);
+            counters.totals.unreadable += u64::from(error.kind() == ErrorKind::Corrupt);
             Error(format!("a read failed: {error}"))
         })
     }

@@ -4,47 +4,20 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::shared::{RunPhase, RunState, ThreadCounters};
+use super::acks::AckedBatch;
+use super::keys::KeySequence;
+use super::schedule::Schedule;
+use super::shared::{AckedRecords, RunPhase, RunState, ThreadCounters};
+use super::transactions::TransactionCycle;
 use crate::client::engine::{Poller, ProducerEngine, SendError, TopicKey};
-use crate::client::{self, Acks, ProducerConfig, ProducerRecord, partition_for_key};
+use crate::client::{self, ProducerConfig, ProducerRecord, TransactionalConfig, partition_for_key};
 use crate::load::payload::{self, Payloads};
-use crate::load::stamp::Stamp;
+use crate::load::stamp::{ABORTED_SEQUENCE, Stamp};
 use crate::load::{Error, Workload};
 
-/// What one producer had acknowledged, by partition of its topic.
-#[derive(Clone)]
-pub(in crate::load) struct AckedRecords {
-    pub topic: usize,
-    pub producer: usize,
-    pub acked: Vec<u64>,
-    /// The offset after the last record acknowledged, or 0 if the broker named none.
-    pub ends: Vec<i64>,
-}
-
-/// At a higher rate than one record in this time, records are due together at its multiples. The
-/// generator could otherwise never sleep, and its own queueing would hide the broker's latency.
-const TICK_US: u64 = 200;
-
-/// The schedule of a fixed rate. Producers are interleaved in it, so their records are evenly
-/// spaced.
-#[derive(Clone, Copy)]
-struct Schedule {
-    rate: u64,
-    producers: u64,
-    turn: u64,
-}
-
-impl Schedule {
-    /// When this producer's record `index` is due, in microseconds from the start.
-    fn due_us(self, index: u64) -> u64 {
-        let number = u128::from(index * self.producers + self.turn);
-        let due_us = (number * 1_000_000 / u128::from(self.rate)) as u64;
-        match self.rate > 1_000_000 / TICK_US {
-            true => due_us - due_us % TICK_US,
-            false => due_us,
-        }
-    }
-}
+/// Takes the place of the due time for a record that is to be aborted.
+const ABORTED_TAG: u64 = u64::MAX;
+const MAX_QUEUED_WINDOWS: usize = 64;
 
 pub(super) struct LoadProducer<'a> {
     shared: &'a RunState<'a>,
@@ -57,10 +30,12 @@ pub(super) struct LoadProducer<'a> {
     scheduled: u64,
     /// Whether some records are due and not yet queued.
     has_due_records: bool,
-    next_key: u32,
+    keys: Option<KeySequence>,
+    transactions: Option<TransactionCycle>,
     /// Records without a key stay on a partition until its batch is full or has lingered.
     partition: usize,
     sticky_us: Range<u64>,
+    sticky_records: usize,
     batch_records: usize,
     /// At peak rate: how many records are queued in one go, and how many may be unacknowledged.
     burst: usize,
@@ -71,13 +46,14 @@ fn producer_config(shared: &RunState<'_>, window: usize) -> ProducerConfig {
     let workload = shared.workload;
     let mut config = ProducerConfig::new(shared.setup.connection.clone());
     config.acks = workload.acks.0;
-    config.idempotent = config.acks == Acks::All && workload.in_flight <= 5;
+    config.idempotent = workload.is_idempotent();
     config.compression = workload.codec.0;
     config.linger = workload.linger.0;
     config.batch_records = workload.batch_records();
     config.request_bytes = workload.request_size.0 as usize;
     config.max_in_flight = workload.in_flight;
-    config.buffer_bytes += 2 * window * workload.stored_record_bytes();
+    config.buffer_bytes +=
+        2 * (window * workload.stored_record_bytes() + workload.largest_record_bytes());
     config.delivery_timeout = shared.setup.connection.request_timeout + config.linger;
     config.create_topics = false;
     if workload.is_unbatched() {
@@ -109,7 +85,15 @@ impl<'a> LoadProducer<'a> {
         let workload = shared.workload;
         let (topic, producer) = (number / workload.producers, number % workload.producers);
         let (burst, window) = burst_and_window(workload);
-        let mut engine = ProducerEngine::new(poller, producer_config(shared, window))?;
+        let config = producer_config(shared, window);
+        let mut engine = if workload.has_transactions() {
+            let id = format!("{}-{number}", shared.topics.run_name());
+            let mut transactional = TransactionalConfig::new("", id);
+            transactional.producer = config;
+            ProducerEngine::transactional(poller, transactional)?
+        } else {
+            ProducerEngine::new(poller, config)?
+        };
         let partitions = workload.partitions;
         Ok(Self {
             shared,
@@ -122,28 +106,35 @@ impl<'a> LoadProducer<'a> {
                 ends: vec![0; partitions],
             },
             sequences: vec![0; partitions],
-            schedule: (workload.rate > 0).then_some(Schedule {
-                rate: workload.rate,
-                producers: (workload.topics * workload.producers) as u64,
-                turn: number as u64,
-            }),
+            schedule: Schedule::new(workload, number),
             scheduled: 0,
             has_due_records: false,
-            next_key: fastrand::u32(..workload.keys.max(1)),
+            keys: KeySequence::new(workload),
+            transactions: TransactionCycle::new(workload),
             partition: producer % partitions,
             sticky_us: 0..0,
-            batch_records: workload.batch_records(),
+            sticky_records: 0,
+            // Atomicity shows only in a transaction that spans partitions.
+            batch_records: match workload.transaction_records.0 as usize {
+                0 => workload.batch_records(),
+                records => workload.batch_records().min(records.div_ceil(partitions)),
+            },
             burst,
             window,
         })
     }
 
     pub fn is_ready(&mut self) -> Result<bool, Error> {
-        Ok(self.engine.partition_count(self.topic)?.is_some())
+        Ok(self.engine.partition_count(self.topic)?.is_some() && self.is_settled())
     }
 
     pub fn is_settled(&self) -> bool {
-        !self.has_due_records && self.engine.unacknowledged() == 0
+        !self.has_due_records
+            && self.engine.unacknowledged() == 0
+            && self
+                .transactions
+                .as_ref()
+                .is_none_or(TransactionCycle::is_idle)
     }
 
     pub fn obstacle(&self) -> Option<&client::Error> {
@@ -174,12 +165,17 @@ impl<'a> LoadProducer<'a> {
             (RunPhase::Run | RunPhase::Fill, _) => self.send_burst(payloads, phase, *now)?,
             _ => None,
         };
-        if matches!(phase, RunPhase::Hold | RunPhase::Finish) {
+        let is_stopping = matches!(phase, RunPhase::Hold | RunPhase::Finish);
+        if is_stopping {
             self.engine.flush();
         }
-        let queued = self.engine.unacknowledged() - before;
+        let queued = (self.engine.unacknowledged() - before) as u64;
         if queued > 0 {
-            self.shared.queued.fetch_add(queued as u64, Relaxed);
+            self.shared.totals.queued.fetch_add(queued, Relaxed);
+        }
+        let has_more = self.transactions.is_some()
+            && self.continue_transaction(payloads, queued, is_stopping, *now)?;
+        if queued > 0 || has_more {
             self.engine.drive(poller, *now);
             *now = Instant::now();
             // With acks=0 no reply will come to end the wait.
@@ -190,13 +186,39 @@ impl<'a> LoadProducer<'a> {
         Ok(wake_at)
     }
 
+    /// Fills a transaction that is to be aborted, and ends any that is complete. Returns whether that
+    /// left the engine something to do.
+    fn continue_transaction(
+        &mut self,
+        payloads: &mut Payloads,
+        queued: u64,
+        is_stopping: bool,
+        now: Instant,
+    ) -> Result<bool, Error> {
+        let room = self.transactions.as_ref().map_or(0, |it| it.room(false));
+        let (mut aborted, now_us) = (0, self.shared.micros(now));
+        while aborted < room && self.send(payloads, ABORTED_TAG, now_us, now)? {
+            aborted += 1;
+        }
+        let are_last = self.run_allowance() == 0 || is_stopping && !self.has_due_records;
+        let ending = (self.transactions.as_mut()).and_then(|it| it.add(queued + aborted, are_last));
+        ending.inspect(|commits| self.engine.end_transaction(*commits));
+        Ok(aborted > 0 || ending.is_some())
+    }
+
     /// Counts the acknowledgements that have arrived, and returns whether there were any.
     fn take_acks(
         &mut self,
         counters: &mut ThreadCounters,
         now: &mut Instant,
     ) -> Result<bool, Error> {
-        let (mut now_us, mut failure) = (None, None);
+        let (shared, mut now_us, mut failure) = (self.shared, None, None);
+        let mut read_clock = || {
+            *now_us.get_or_insert_with(|| {
+                *now = Instant::now();
+                shared.micros(*now)
+            })
+        };
         self.engine.take_acks(|ack| {
             let base_offset = match ack.result {
                 Ok(base_offset) if failure.is_none() => base_offset,
@@ -205,39 +227,53 @@ impl<'a> LoadProducer<'a> {
                 Ok(_) => return,
                 Err(error) => return failure = failure.take().or(Some(error)),
             };
-            let now_us = *now_us.get_or_insert_with(|| {
-                *now = Instant::now();
-                self.shared.micros(*now)
-            });
-            let (partition, count) = (ack.partition as usize, ack.tags.len());
-            self.sent.acked[partition] += count as u64;
-            if let Some(base_offset) = base_offset {
-                let end = &mut self.sent.ends[partition];
-                *end = base_offset.saturating_add(count as i64).max(*end);
-            }
-            counters.acked += count as u64;
-            for run in ack
-                .tags
-                .chunk_by(|a, b| a == b)
-                .filter(|run| run[0] >= counters.counted_from_us)
-            {
-                counters
-                    .latencies
-                    .produce
-                    .saturating_record_n(now_us.saturating_sub(run[0]), run.len() as u64);
+            let (partition, now_us) = (ack.partition as usize, read_clock());
+            match &mut self.transactions {
+                None => self.sent.count(
+                    &AckedBatch {
+                        partition,
+                        base_offset,
+                        due_us: ack.tags,
+                    },
+                    now_us,
+                    counters,
+                ),
+                Some(_) if ack.tags[0] == ABORTED_TAG => {}
+                Some(cycle) => cycle.uncommitted.push(AckedBatch {
+                    partition,
+                    base_offset,
+                    due_us: ack.tags.to_vec(),
+                }),
             }
         });
-        failure.map_or(Ok(now_us.is_some()), |error| {
-            Err(Error(format!("a write failed: {error}")))
-        })
+        if let Some(error) = failure {
+            return Err(Error(format!("a write failed: {error}")));
+        }
+        if let Some(cycle) = &mut self.transactions
+            && let Some(outcome) = self.engine.take_transaction_outcome()
+        {
+            outcome.map_err(|error| Error(format!("a transaction failed: {error}")))?;
+            let now_us = read_clock();
+            (cycle.uncommitted.drain(..))
+                .for_each(|batch| self.sent.count(&batch, now_us, counters));
+            cycle.begin();
+        }
+        Ok(now_us.is_some())
     }
 
     /// How many more records the run may write.
+    fn run_allowance(&self) -> u64 {
+        let max_records = self.shared.controls.max_records.load(Relaxed);
+        max_records.saturating_sub(self.shared.totals.queued.load(Relaxed))
+    }
+
+    /// How many records may be queued now.
     fn allowance(&self) -> u64 {
-        self.shared
-            .max_records
-            .load(Relaxed)
-            .saturating_sub(self.shared.queued.load(Relaxed))
+        let room = self
+            .transactions
+            .as_ref()
+            .map_or(u64::MAX, |it| it.room(true));
+        self.run_allowance().min(room)
     }
 
     /// The closed loop: as much as the window allows, each record due when it is queued.
@@ -250,7 +286,7 @@ impl<'a> LoadProducer<'a> {
         let workload = self.shared.workload;
         let room = self.window.saturating_sub(self.engine.unacknowledged());
         // Whole batches only, or lingering would cut them short.
-        let unit = if workload.keys > 0 {
+        let unit = if self.keys.is_some() || self.transactions.is_some() {
             1
         } else {
             self.batch_records
@@ -260,6 +296,8 @@ impl<'a> LoadProducer<'a> {
         }
         if phase == RunPhase::Run
             && workload.backlog.0 == 0
+            // The readers cannot pass an open transaction.
+            && self.transactions.as_ref().is_none_or(TransactionCycle::is_idle)
             && self.shared.lag() > workload.records_in(workload.max_lag)
         {
             // The readers may be on another thread, which does not wake this one.
@@ -288,8 +326,8 @@ impl<'a> LoadProducer<'a> {
     ) -> Result<Option<Instant>, Error> {
         let shared = self.shared;
         let (from_us, until_us) = (
-            shared.pace_from_us.load(Relaxed),
-            shared.pace_until_us.load(Relaxed),
+            shared.controls.pace_from_us.load(Relaxed),
+            shared.controls.pace_until_us.load(Relaxed),
         );
         let (now_us, allowance) = (shared.micros(now), self.allowance());
         for _ in 0..allowance.min(self.burst as u64) {
@@ -301,7 +339,10 @@ impl<'a> LoadProducer<'a> {
             if due_us > now_us {
                 return Ok(Some(shared.epoch + Duration::from_micros(due_us)));
             }
-            if !self.send(payloads, due_us, now_us, now)? {
+            // The client's buffer holds so many single records that they would time out in it.
+            let is_backed_up = shared.workload.is_unbatched()
+                && self.engine.unacknowledged() >= MAX_QUEUED_WINDOWS * self.window;
+            if is_backed_up || !self.send(payloads, due_us, now_us, now)? {
                 return Ok(None);
             }
             self.scheduled += 1;
@@ -355,17 +396,22 @@ impl<'a> LoadProducer<'a> {
         now: Instant,
     ) -> Result<bool, Error> {
         let workload = self.shared.workload;
-        let key = (workload.keys > 0).then(|| payload::key(self.next_key));
+        let key = self.keys.as_ref().map(|keys| payload::key(keys.current));
         if let Some(key) = &key {
             self.partition = partition_for_key(key, workload.partitions as i32) as usize;
         } else if !self.sticky_us.contains(&now_us) {
             self.partition = (self.partition + 1) % workload.partitions;
             self.sticky_us = now_us..now_us + (workload.linger.0.as_micros() as u64).max(1);
+            self.sticky_records = 0;
         }
-        let partition = self.partition;
+        let (partition, is_aborted) = (self.partition, due_us == ABORTED_TAG);
         let stamp = Stamp {
             producer: self.sent.producer,
-            sequence: self.sequences[partition],
+            sequence: if is_aborted {
+                ABORTED_SEQUENCE
+            } else {
+                self.sequences[partition]
+            },
             due_us,
         };
         let value = payloads.value(
@@ -379,47 +425,15 @@ impl<'a> LoadProducer<'a> {
             .timestamp_ms(self.shared.epoch_unix_ms + (now_us / 1000) as i64);
         let record = key.as_ref().map_or(record, |key| record.key(key));
         match self.engine.send(self.topic, &record, due_us, now) {
-            Ok(queued) if queued.index + 1 == self.batch_records => self.sticky_us = 0..0,
-            Ok(_) => {}
+            Ok(_) => self.sticky_records += 1,
             Err(SendError::Busy) => return Ok(false),
             Err(SendError::Failed(error)) => return Err(error.into()),
         }
-        self.sequences[partition] += 1;
-        self.next_key = if self.next_key + 1 < workload.keys {
-            self.next_key + 1
-        } else {
-            0
-        };
+        if self.sticky_records >= self.batch_records {
+            self.sticky_us = 0..0;
+        }
+        self.sequences[partition] += u64::from(!is_aborted);
+        self.keys.iter_mut().for_each(KeySequence::advance);
         Ok(true)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn producers_take_turns_and_the_schedule_does_not_drift() {
-        let schedule = |turn| Schedule {
-            rate: 3000,
-            producers: 3,
-            turn,
-        };
-        assert_eq!(
-            [0, 1, 2].map(|turn| schedule(turn).due_us(1)),
-            [1000, 1333, 1666]
-        );
-        assert_eq!(schedule(0).due_us(86_400_000), 86_400_000_000);
-    }
-
-    #[test]
-    fn at_a_high_rate_records_are_due_in_ticks() {
-        let schedule = Schedule {
-            rate: 10_000,
-            producers: 1,
-            turn: 0,
-        };
-        let due_us = [0, 1, 2, 3, 10_000].map(|index| schedule.due_us(index));
-        assert_eq!(due_us, [0, 0, 200, 200, 1_000_000]);
     }
 }

@@ -4,19 +4,19 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
-use std::time::Instant;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
 
-use super::AckedRecords;
-use crate::client;
+use super::counts::{Controls, Totals};
 use crate::load::checker::Checker;
 use crate::load::topics::RunTopics;
 use crate::load::workload::Consume;
-use crate::load::{RunSetup, Workload};
+use crate::load::{RunSetup, Workload, lock};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(in crate::load) enum RunPhase {
     /// Clients find their brokers and join their groups.
     Connect,
@@ -30,6 +30,9 @@ pub(in crate::load) enum RunPhase {
     Finish,
     Stop,
 }
+
+/// Threads publish their latencies at the multiples of this since the epoch.
+pub(in crate::load) const PUBLISH_INTERVAL: Duration = Duration::from_millis(250);
 
 /// In microseconds.
 pub(in crate::load) struct Latencies {
@@ -61,68 +64,67 @@ impl Latencies {
     }
 }
 
+/// What one producer had acknowledged, by partition of its topic.
+#[derive(Clone, Serialize, Deserialize)]
+pub(in crate::load) struct AckedRecords {
+    pub topic: usize,
+    pub producer: usize,
+    pub acked: Vec<u64>,
+    /// The offset after the last record acknowledged, or 0 if the broker named none.
+    pub ends: Vec<i64>,
+}
+
 /// What one thread has counted and not yet published.
 #[derive(Default)]
 pub(super) struct ThreadCounters {
-    pub acked: u64,
-    pub consumed: u64,
+    pub totals: Totals<u64>,
     /// Records that were due before this belong to the warm-up.
     pub counted_from_us: u64,
     pub latencies: Latencies,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(in crate::load) struct ThreadStatus {
-    pub cpu_ns: AtomicU64,
+    pub cpu: Duration,
     /// The partitions that its consumers hold.
-    pub assigned: AtomicUsize,
+    pub assigned: usize,
     /// Why one of its producers is retrying.
-    pub obstacle: Mutex<Option<client::Error>>,
+    pub obstacle: Option<String>,
     /// Filled in when its producers have finished.
-    pub sent: Mutex<Vec<AckedRecords>>,
-    done: AtomicU8,
-}
-
-impl ThreadStatus {
-    pub(super) fn set_done(&self, phase: Option<RunPhase>) {
-        self.done
-            .store(phase.map_or(0, |phase| phase as u8 + 1), SeqCst);
-    }
-
-    pub fn has_done(&self, phase: RunPhase) -> bool {
-        self.done.load(SeqCst) == phase as u8 + 1
-    }
+    pub sent: Vec<AckedRecords>,
+    /// The phase in which it has nothing left to do.
+    pub done: Option<RunPhase>,
 }
 
 pub(in crate::load) struct RunState<'a> {
     pub workload: &'a Workload,
     pub setup: &'a RunSetup,
     pub topics: &'a RunTopics,
-    /// Times in microseconds count from here.
+    /// Times in microseconds count from here, on every machine of the run.
     pub epoch: Instant,
     pub epoch_unix_ms: i64,
     phase: AtomicU8,
-    /// The schedule of a fixed rate runs between these two.
-    pub pace_from_us: AtomicU64,
-    pub pace_until_us: AtomicU64,
-    pub measure_from_us: AtomicU64,
-    /// Producers stop when `queued` reaches this.
-    pub max_records: AtomicU64,
-    pub queued: AtomicU64,
-    pub acked: AtomicU64,
-    /// Summed over readers.
-    pub consumed: AtomicU64,
-    /// Batches that failed their CRC or could not be parsed.
-    pub unreadable: AtomicU64,
+    pub controls: Controls<AtomicU64>,
+    pub totals: Totals<AtomicU64>,
     pub latencies: Mutex<Latencies>,
     /// By reader, then by partition in the order of [`RunTopics::partitions`]. Shared, because a
     /// group may move a partition to another thread.
     pub checkers: Vec<Mutex<Checker>>,
-    pub threads: Vec<ThreadStatus>,
+    pub threads: Vec<Mutex<ThreadStatus>>,
+    /// On a worker, the places of `threads` among those of all workers.
+    pub places: Vec<usize>,
+    pub all_threads: usize,
+    /// On a coordinator, for each worker that has reported in full, how far its clock may have been off.
+    pub clock_errors_us: Mutex<Vec<u64>>,
 }
 
 impl<'a> RunState<'a> {
-    pub fn new(workload: &'a Workload, setup: &'a RunSetup, topics: &'a RunTopics) -> Self {
+    pub fn new(
+        workload: &'a Workload,
+        setup: &'a RunSetup,
+        topics: &'a RunTopics,
+        threads: usize,
+    ) -> Self {
         let starts = (0..workload.readers()).flat_map(|_| &topics.start_offsets);
         Self {
             workload,
@@ -131,24 +133,28 @@ impl<'a> RunState<'a> {
             epoch: Instant::now(),
             epoch_unix_ms: crate::runtime::now_ms(),
             phase: AtomicU8::new(RunPhase::Connect as u8),
-            pace_from_us: u64::MAX.into(),
-            pace_until_us: u64::MAX.into(),
-            measure_from_us: u64::MAX.into(),
-            max_records: 0.into(),
-            queued: 0.into(),
-            acked: 0.into(),
-            consumed: 0.into(),
-            unreadable: 0.into(),
+            controls: Controls::before_start(),
+            totals: Totals::default(),
             latencies: Mutex::default(),
             checkers: starts
                 .map(|start| Mutex::new(Checker::new(workload.producers, *start)))
                 .collect(),
-            threads: setup
-                .cores
-                .iter()
-                .map(|_| ThreadStatus::default())
-                .collect(),
+            threads: (0..threads).map(|_| Mutex::default()).collect(),
+            places: (0..threads).collect(),
+            all_threads: threads,
+            clock_errors_us: Mutex::default(),
         }
+    }
+
+    pub fn all_have_done(&self, phase: RunPhase) -> bool {
+        self.threads.iter().all(|it| lock(it).done == Some(phase))
+    }
+
+    /// The latencies that have been published since the last call, if any.
+    pub fn take_latencies(&self) -> Option<Latencies> {
+        let mut latencies = lock(&self.latencies);
+        let is_empty = latencies.produce.is_empty() && latencies.end_to_end.is_empty();
+        (!is_empty).then(|| std::mem::take(&mut *latencies))
     }
 
     pub fn phase(&self) -> RunPhase {
@@ -166,12 +172,11 @@ impl<'a> RunState<'a> {
 
     /// How many acknowledged records the average reader has yet to read.
     pub fn lag(&self) -> u64 {
-        let consumed = self
-            .consumed
+        let consumed = (self.totals.consumed)
             .load(Relaxed)
             .checked_div(self.workload.readers() as u64);
         consumed.map_or(0, |consumed| {
-            self.acked.load(Relaxed).saturating_sub(consumed)
+            self.totals.acked.load(Relaxed).saturating_sub(consumed)
         })
     }
 
@@ -180,13 +185,6 @@ impl<'a> RunState<'a> {
     }
 
     pub(super) fn publish(&self, counters: &mut ThreadCounters) {
-        for (total, count) in [
-            (&self.acked, &mut counters.acked),
-            (&self.consumed, &mut counters.consumed),
-        ] {
-            if *count > 0 {
-                total.fetch_add(std::mem::take(count), Relaxed);
-            }
-        }
+        self.totals.add(std::mem::take(&mut counters.totals));
     }
 }

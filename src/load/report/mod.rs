@@ -1,22 +1,36 @@
 //! The result of a run. Its JSON form is what `--json` writes and `compare` reads.
 
+mod chart;
 mod compare;
+mod files;
+mod history;
 mod html;
+mod latency;
 mod limit;
+mod runs;
+mod series;
 mod statistics;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub use self::compare::Comparison;
+pub use self::files::read_results;
+pub use self::history::History;
+pub use self::latency::{IntervalLatency, LatencySummary, TimelinePoint};
 pub use self::limit::Limit;
+pub use self::series::{HighestRate, Series};
 use super::checker::RecordFaults;
 use super::hardware::Hardware;
-use super::{Error, MIB, Workload, cannot};
+use super::version::VERSION;
+use super::{MIB, Workload};
 use crate::table::{Table, TableFormat};
 
+/// The error of a run that a signal ended.
+pub(super) const INTERRUPTED: &str = "interrupted";
 /// The kernel counts stolen time in hundredths of a second.
 const NOTABLE_STEAL_SECS: f64 = 0.02;
 
@@ -27,10 +41,18 @@ pub struct Report {
     pub workload: String,
     /// What was measured, such as a broker's name or a commit.
     pub label: String,
+    /// Of the measured broker's build, if it is known.
+    pub commit: Option<String>,
+    /// Of the generator.
     pub version: String,
     pub started_at: String,
     /// Why the run was cut short. The figures are then partial.
     pub error: Option<String>,
+    /// The bounds that the run broke.
+    #[serde(default)]
+    pub breaches: Vec<String>,
+    /// The fixed rate, if the run fell behind it.
+    pub missed_rate: Option<u64>,
     pub notes: Vec<String>,
     pub records_acked: u64,
     pub records_consumed: u64,
@@ -51,19 +73,24 @@ pub struct Report {
     pub faults: RecordFaults,
     pub produce_latency_us: LatencySummary,
     pub end_to_end_latency_us: LatencySummary,
+    /// The most that the clocks of workers can have changed an end-to-end latency.
+    pub clock_error_us: Option<u64>,
     pub limit: Limit,
     pub generator: GeneratorUse,
     pub broker: Option<BrokerUse>,
     pub disk_busy: Option<f64>,
     /// The CPU time that the hypervisor stole, summed over the cores.
     pub stolen_secs: Option<f64>,
-    pub settings: serde_json::Value,
+    pub settings: Value,
     pub hardware: Hardware,
     pub timeline: Vec<TimelinePoint>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GeneratorUse {
+    /// The addresses of the workers that made the load. `cores` is then empty.
+    #[serde(default)]
+    pub workers: Vec<String>,
     pub cores: Vec<usize>,
     pub cpu_secs: f64,
     /// The share of the time that its busiest thread ran.
@@ -102,61 +129,6 @@ impl Report {
     }
 }
 
-/// The totals at a moment of the run.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct TimelinePoint {
-    pub secs: f64,
-    pub acked: u64,
-    pub consumed: u64,
-}
-
-impl TimelinePoint {
-    /// Records written and read per second.
-    pub(super) fn rates_since(self, earlier: Self) -> (f64, f64) {
-        let rate =
-            |now: u64, then: u64| now.saturating_sub(then) as f64 / (self.secs - earlier.secs);
-        (
-            rate(self.acked, earlier.acked),
-            rate(self.consumed, earlier.consumed),
-        )
-    }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct LatencySummary {
-    pub count: u64,
-    pub p50: u64,
-    pub p90: u64,
-    pub p99: u64,
-    pub p999: u64,
-    pub p9999: u64,
-    pub max: u64,
-    /// Pairs of a number of nines and the latency there: 2.0 is p99.
-    #[serde(skip)]
-    curve: Vec<(f64, u64)>,
-}
-
-impl LatencySummary {
-    pub(super) fn of(histogram: &Histogram<u64>) -> Self {
-        let at = |quantile| histogram.value_at_quantile(quantile);
-        let nines = (1..=100)
-            .map(|step| f64::from(step) / 20.0)
-            .filter(|_| !histogram.is_empty());
-        Self {
-            count: histogram.len(),
-            p50: at(0.5),
-            p90: at(0.9),
-            p99: at(0.99),
-            p999: at(0.999),
-            p9999: at(0.9999),
-            max: histogram.max(),
-            curve: nines
-                .map(|nines| (nines, at(1.0 - 10f64.powf(-nines))))
-                .collect(),
-        }
-    }
-}
-
 /// A number with about three significant digits, or all of its whole ones, in groups of three.
 pub(super) fn amount(value: f64) -> String {
     match value {
@@ -168,6 +140,10 @@ pub(super) fn amount(value: f64) -> String {
     }
 }
 
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string_pretty(value).expect("every key is a string") + "\n"
+}
+
 fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
 }
@@ -176,36 +152,93 @@ impl Report {
     pub(super) fn new(workload: &Workload, data_dir: Option<&Path>) -> Self {
         Self {
             workload: workload.name.clone(),
-            version: env!("CARGO_PKG_VERSION").to_owned(),
+            version: VERSION.to_owned(),
             started_at: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
             notes: workload.notes.clone(),
-            fixed_rate: workload.rate > 0,
-            drains_backlog: workload.backlog.0 > 0,
-            settings: serde_json::to_value(workload).unwrap_or_default(),
+            fixed_rate: workload.rate.0 > 0,
+            drains_backlog: workload.backlog.0 > 0 || workload.only_reads(),
+            settings: workload.to_json(),
             hardware: Hardware::detect(data_dir),
             ..Self::default()
         }
     }
 
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        let action = format!("read the result {}", path.display());
-        let bytes = std::fs::read(path).map_err(cannot(&action))?;
-        serde_json::from_slice(&bytes).map_err(cannot(&action))
-    }
-
     pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("every key is a string") + "\n"
+        to_json(self)
     }
 
-    /// Why the run counts as failed, if it does.
+    /// Why the run's figures do not count, if they do not.
     pub fn failure(&self) -> Option<String> {
-        let found = RecordFaults {
-            unchecked: 0,
-            ..self.faults
-        } != RecordFaults::default();
-        let faults = found.then(|| format!("the check failed: {}", self.faults));
+        let faults = (self.faults.has_any()).then(|| format!("the check failed: {}", self.faults));
         let causes: Vec<_> = self.error.iter().cloned().chain(faults).collect();
         (!causes.is_empty()).then(|| causes.join("; "))
+    }
+
+    /// Its failure, or else the bounds that it broke.
+    pub fn verdict(&self) -> Option<String> {
+        (self.failure()).or_else(|| (!self.breaches.is_empty()).then(|| self.breaches.join("; ")))
+    }
+
+    /// Whether more runs make no sense after this one.
+    pub fn ends_series(&self) -> bool {
+        self.faults.has_any() || self.error.as_deref() == Some(INTERRUPTED)
+    }
+
+    /// Records per second: those read where that is the result, and otherwise those written.
+    pub fn rate(&self) -> f64 {
+        match self.drains_backlog {
+            true => self.consumed_records_per_sec,
+            false => self.records_per_sec,
+        }
+    }
+
+    fn mib_rate(&self) -> f64 {
+        match self.drains_backlog {
+            true => self.consumed_mib_per_sec,
+            false => self.mib_per_sec,
+        }
+    }
+
+    /// Records produced and consumed per CPU-second of the broker.
+    fn work(&self) -> Option<f64> {
+        let records = (self.records_per_sec + self.consumed_records_per_sec) * self.measured_secs;
+        let cpu_secs = self.broker.as_ref()?.cpu_secs;
+        (cpu_secs > 0.0).then(|| records / cpu_secs)
+    }
+
+    fn latency_ms(&self, kind: &str, percentile: &str) -> Option<f64> {
+        self.latencies()
+            .find(|it| it.0 == kind)?
+            .1
+            .ms_at(percentile)
+    }
+
+    /// The higher of the produce and the end-to-end latency, if the rate was fixed.
+    fn worst_latency_ms(&self, percentile: &str) -> Option<f64> {
+        let both = self.latencies().filter(|_| self.fixed_rate);
+        both.filter_map(|it| it.1.ms_at(percentile))
+            .reduce(f64::max)
+    }
+
+    /// By the keys that `--sweep` takes.
+    fn flat_settings(&self) -> BTreeMap<String, String> {
+        let text = |value: &Value| {
+            value
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned)
+        };
+        let mut flat = BTreeMap::new();
+        for (key, value) in self.settings.as_object().into_iter().flatten() {
+            match (key.replace('_', "-"), value) {
+                (_, Value::Null) => {}
+                (key, Value::Object(map)) => flat.extend(
+                    map.iter()
+                        .map(|(name, it)| (format!("{key}.{name}"), text(it))),
+                ),
+                (key, value) => _ = flat.insert(key, text(value)),
+            }
+        }
+        flat
     }
 
     fn title(&self) -> String {
@@ -214,7 +247,13 @@ impl Report {
         } else {
             ""
         };
-        format!("{} on {}{partial}", self.workload, self.label)
+        let commit = self.commit.iter().map(|it| format!(" at {it}"));
+        format!(
+            "{} on {}{}{partial}",
+            self.workload,
+            self.label,
+            String::from_iter(commit)
+        )
     }
 
     pub fn to_text(&self) -> String {
@@ -256,14 +295,7 @@ impl Report {
         };
         let mut latency = Table::new(1, [title, "p50", "p90", "p99", "p99.9", "p99.99", "max"]);
         for (name, times) in self.latencies() {
-            let values = [
-                times.p50,
-                times.p90,
-                times.p99,
-                times.p999,
-                times.p9999,
-                times.max,
-            ];
+            let values = times.percentiles().map(|(_, us)| us);
             latency.push(
                 [name.to_owned()]
                     .into_iter()
@@ -276,7 +308,7 @@ impl Report {
         measured.chain([self.findings()]).collect()
     }
 
-    fn latencies(&self) -> impl Iterator<Item = (&'static str, &LatencySummary)> {
+    pub(super) fn latencies(&self) -> impl Iterator<Item = (&'static str, &LatencySummary)> {
         let both = [
             ("produce", &self.produce_latency_us),
             ("end to end", &self.end_to_end_latency_us),
@@ -291,7 +323,16 @@ impl Report {
             indicatif::HumanCount(self.records_acked),
             indicatif::HumanCount(self.records_deleted),
         );
-        row("Records", format!("{acked} acknowledged: {}", self.faults));
+        row(
+            "Records",
+            match self.settings["producers"] == 0 {
+                true => format!(
+                    "{} read, whose contents are not checked",
+                    indicatif::HumanCount(self.records_consumed)
+                ),
+                false => format!("{acked} acknowledged: {}", self.faults),
+            },
+        );
         if self.records_deleted > 0 {
             row(
                 "Retention",
@@ -300,12 +341,27 @@ impl Report {
         }
         if self.measured_secs > 0.0 {
             row("Limit", self.limit.name().to_owned());
+            let GeneratorUse {
+                workers,
+                cores,
+                busy,
+                ..
+            } = &self.generator;
+            let place = match workers.is_empty() {
+                true => format!("on cores {cores:?}"),
+                false => format!("at most, on the workers {}", workers.join(", ")),
+            };
+            row("Generator", format!("{} busy {place}", percent(*busy)));
+        }
+        if let Some(us) = self
+            .clock_error_us
+            .filter(|_| self.end_to_end_latency_us.count > 0)
+        {
             row(
-                "Generator",
+                "Clocks",
                 format!(
-                    "{} busy on cores {:?}",
-                    percent(self.generator.busy),
-                    self.generator.cores
+                    "end-to-end latency may be off by up to {} ms between workers",
+                    amount(us as f64 / 1e3)
                 ),
             );
         }

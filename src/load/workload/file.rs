@@ -11,7 +11,7 @@ macro_rules! built_in {
     };
 }
 
-const BUILT_IN: [(&str, &str); 21] = built_in![
+const BUILT_IN: [(&str, &str); 22] = built_in![
     "bulk",
     "small",
     "unbatched",
@@ -32,7 +32,8 @@ const BUILT_IN: [(&str, &str); 21] = built_in![
     "keyed-replicated",
     "latency-replicated",
     "partitions-10000",
-    "sustained"
+    "sustained",
+    "transactions"
 ];
 
 pub(super) fn load(name_or_path: &str) -> Result<Workload, Error> {
@@ -56,6 +57,9 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Workload, String> {
         serde_norway::Value::Mapping(keys) => keys,
         _ => return Err("a workload file holds lines such as `record-size: 1KiB`".to_owned()),
     };
+    if keys.contains_key("driverClass") {
+        return Err("this is a driver file: give it as --driver, beside a workload".to_owned());
+    }
     let mut workload =
         Workload::with_defaults(&path.file_stem().unwrap_or_default().to_string_lossy());
     if keys.contains_key("partitionsPerTopic") || keys.contains_key("messageSize") {
@@ -92,10 +96,8 @@ mod tests {
         let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/workloads");
         assert_eq!(std::fs::read_dir(folder).unwrap().count(), BUILT_IN.len());
         for (name, _) in BUILT_IN {
-            assert_eq!(
-                Workload::load(name, Overrides::default()).unwrap().name,
-                name
-            );
+            let workload = Workload::load(name, None, Overrides::default()).unwrap();
+            assert_eq!((workload.name.as_str(), workload.check()), (name, Ok(())));
         }
     }
 
@@ -108,7 +110,7 @@ mod tests {
             let workload = parse(Path::new("mine.yaml"), bytes).unwrap();
             assert_eq!(
                 (workload.record_size, workload.acks.0),
-                (Size(2048), Acks::Leader)
+                (Size(2048).into(), Acks::Leader)
             );
             assert_eq!(workload.topic_config["flush.messages"], "1");
         }
@@ -147,10 +149,10 @@ mod tests {
         );
         assert_eq!(
             (workload.record_size, workload.backlog),
-            (Size(300), Size(2 << 30))
+            (Size(300).into(), Size(2 << 30))
         );
         assert_eq!(
-            (workload.rate, workload.keys, workload.compressibility),
+            (workload.rate.0, workload.keys.0, workload.compressibility),
             (900, 10_000, 0.75)
         );
         assert_eq!(workload.duration.0, Duration::from_secs(180));

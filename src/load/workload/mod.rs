@@ -1,8 +1,12 @@
 //! What a run sends and reads. One table gives each setting its flag, its key in a workload file,
 //! its default and its place in the JSON report.
 
+mod check;
+mod driver;
 mod file;
 mod open_messaging;
+mod record_sizes;
+mod sweep;
 mod values;
 
 use std::collections::BTreeMap;
@@ -10,12 +14,19 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::driver::DriverFile;
+pub use self::record_sizes::RecordSizes;
+pub(super) use self::record_sizes::WeightedSize;
+pub use self::sweep::{Sweep, SweepCase};
 use self::values::Text;
-pub use self::values::{Size, TimeSpan};
+pub use self::values::{Count, Size, TimeSpan};
 use super::Error;
-use super::stamp::{KEY_BYTES, MAX_PRODUCERS, STAMP_BYTES};
-use crate::client::{Acks, Compression};
+use super::stamp::KEY_BYTES;
+use crate::client::{Acks, Compression, GroupProtocol};
 use crate::protocol::batch::HEADER_BYTES;
+
+/// The share of the keys that `key-skew` is about.
+pub(super) const HOT_KEY_SHARE: f64 = 0.2;
 
 macro_rules! settings {
     ($(#[doc = $doc:literal] $name:ident: $kind:ty = $default:literal, $value:literal;)*) => {
@@ -72,10 +83,32 @@ macro_rules! settings {
             }
 
             fn apply(&mut self, overrides: Overrides) {
-                $(self.$name = overrides.$name.unwrap_or(self.$name);)*
+                $(if let Some(value) = overrides.$name {
+                    self.$name = value;
+                })*
                 self.topic_config.extend(overrides.topic_config);
                 self.broker_config.extend(overrides.broker_config);
                 self.payload_file = overrides.payload_file.or(self.payload_file.take());
+            }
+
+            /// `key` is that of a workload file, or such as `topic-config.flush.messages`.
+            fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+                let name = key.replace('-', "_");
+                match (name.as_str(), key.split_once('.')) {
+                    $((stringify!($name), _) => {
+                        self.$name = value.parse().map_err(|fault| format!("{key}: {fault}"))?
+                    })*
+                    ("payload_file", _) => self.payload_file = Some(value.into()),
+                    (_, Some(("topic-config", key))) => _ = self.topic_config.insert(key.into(), value.into()),
+                    (_, Some(("broker-config", key))) => _ = self.broker_config.insert(key.into(), value.into()),
+                    _ => {
+                        let known = [$(stringify!($name)),*].join(", ").replace('_', "-");
+                        return Err(format!(
+                            "no setting {key}; there are {known}, payload-file, topic-config.KEY and broker-config.KEY"
+                        ));
+                    }
+                }
+                Ok(())
             }
         }
 
@@ -99,7 +132,7 @@ settings! {
     partitions: usize = "16", "N";
     /// Replicas of each partition; 0 leaves it to the broker
     replication_factor: u8 = "0", "N";
-    /// Producers for each topic, each with its own connections
+    /// Producers for each topic, each with its own connections; 0 only reads --topic
     producers: usize = "1", "N";
     /// Consumers that share each topic for one reader; 0 reads and checks nothing
     consumers: usize = "1", "N";
@@ -107,16 +140,28 @@ settings! {
     fan_out: usize = "1", "N";
     /// How consumers get their partitions: assign or group
     consume: Consume = "assign", "MODE";
-    /// The size of a record's value, at least 20 bytes
-    record_size: Size = "1KiB", "BYTES";
+    /// The protocol of groups: classic, or consumer for KIP-848
+    group_protocol: Text<GroupProtocol> = "classic", "NAME";
+    /// Where a run without producers begins to read: start or end
+    read_from: ReadFrom = "start", "PLACE";
+    /// The size of a record's value, at least 20 bytes; or a mix, such as 9x100+1x10KiB
+    record_size: RecordSizes = "1KiB", "BYTES";
     /// Distinct keys; 0 sends none
-    keys: u32 = "0", "N";
+    keys: Count = "0", "N";
+    /// The share of records that the hottest fifth of the keys gets; 0 uses the keys in turn
+    key_skew: f64 = "0", "SHARE";
     /// The share of a value that compresses away, from 0 to 1
     compressibility: f64 = "0", "SHARE";
     /// none, gzip, snappy, lz4 or zstd
     codec: Text<Compression> = "none", "CODEC";
     /// 0, 1 or all
     acks: Text<Acks> = "all", "ACKS";
+    /// Whether producers are idempotent, where acks and in-flight allow it
+    idempotent: bool = "true", "BOOL";
+    /// Records in each transaction; 0 uses none
+    transaction_records: Count = "0", "N";
+    /// The share of transactions that are aborted, whose records no reader may see
+    abort_share: f64 = "0.1", "SHARE";
     /// The most in a batch, before compression; 0 sends one record per request
     batch_size: Size = "256KiB", "BYTES";
     /// The most in a request, unless its one batch is larger
@@ -127,8 +172,12 @@ settings! {
     in_flight: usize = "5", "N";
     /// The most that one fetch takes from a partition
     fetch_size: Size = "1MiB", "BYTES";
-    /// Records per second over all producers; 0 finds the peak
-    rate: u64 = "0", "N";
+    /// Records per second over all producers, such as 10k; 0 finds the peak
+    rate: Count = "0", "N";
+    /// The time from one burst to the next; 0s keeps the rate steady
+    burst_period: TimeSpan = "0s", "TIME";
+    /// The time within which all records of a burst are due
+    burst_length: TimeSpan = "0s", "TIME";
     /// How long to measure
     duration: TimeSpan = "8s", "TIME";
     /// How long to run before measuring
@@ -161,6 +210,26 @@ impl std::str::FromStr for Consume {
     }
 }
 
+/// Where a run without producers begins to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReadFrom {
+    Start,
+    End,
+}
+
+impl std::str::FromStr for ReadFrom {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "start" => Ok(Self::Start),
+            "end" => Ok(Self::End),
+            _ => Err(format!("`{text}` is neither start nor end")),
+        }
+    }
+}
+
 /// The value of a flag that names a setting.
 pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=') {
@@ -172,64 +241,74 @@ pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Workload {
-    /// Loads a built-in workload or a file, and applies the flags.
-    pub fn load(name_or_path: &str, overrides: Overrides) -> Result<Self, Error> {
+    /// Loads a built-in workload or a file, and applies a driver file and then the flags. Only
+    /// [`Self::swept`] checks the result.
+    pub fn load(
+        name_or_path: &str,
+        driver: Option<&DriverFile>,
+        overrides: Overrides,
+    ) -> Result<Self, Error> {
         let mut workload = file::load(name_or_path)?;
+        driver
+            .map_or(Ok(()), |it| it.apply_to(&mut workload))
+            .map_err(Error)?;
         workload.apply(overrides);
+        Ok(workload)
+    }
+
+    pub(super) fn to_json(&self) -> serde_json::Value {
+        serde_json::to_value(self).unwrap_or_default()
+    }
+
+    /// The reverse of [`Self::to_json`], for the settings that shape the load. It names no file.
+    pub(super) fn from_json(settings: &serde_json::Value) -> Result<Self, Error> {
+        let mut workload = Self::with_defaults("");
+        for (key, value) in settings.as_object().into_iter().flatten() {
+            if !["name", "topic_config", "broker_config", "payload_file"].contains(&key.as_str()) {
+                let text = value
+                    .as_str()
+                    .map_or_else(|| value.to_string(), str::to_owned);
+                workload.set(key, &text).map_err(Error)?;
+            }
+        }
         workload.check().map_err(Error)?;
         Ok(workload)
     }
 
-    fn check(&self) -> Result<(), String> {
-        let ranges = [
-            ("topics", self.topics as u64, 1, 1_000_000),
-            ("partitions", self.partitions as u64, 1, 1_000_000),
-            ("producers", self.producers as u64, 1, MAX_PRODUCERS),
-            ("consumers", self.consumers as u64, 0, 100_000),
-            ("fan-out", self.fan_out as u64, 1, 10_000),
-            ("in-flight", self.in_flight as u64, 1, 10_000),
-            (
-                "record-size",
-                self.record_size.0,
-                STAMP_BYTES as u64,
-                64 << 20,
-            ),
-            ("batch-size", self.batch_size.0, 0, 64 << 20),
-            ("request-size", self.request_size.0, 1, 64 << 20),
-            ("fetch-size", self.fetch_size.0, 1, 1 << 30),
-            ("rate", self.rate, 0, 10_000_000_000),
-            ("max-lag", self.max_lag.0, 1, u64::MAX),
-        ];
-        for (key, value, least, most) in ranges {
-            if value < least {
-                return Err(format!("{key} is {value}, but must be at least {least}"));
-            }
-            if value > most {
-                return Err(format!("{key} is {value}, but must be at most {most}"));
-            }
+    #[cfg(test)]
+    pub(super) fn with(settings: &[(&str, &str)]) -> Self {
+        let mut workload = Self::with_defaults("test");
+        settings
+            .iter()
+            .for_each(|(key, value)| workload.set(key, value).unwrap());
+        workload
+    }
+
+    pub fn at_peak_rate(&self) -> Self {
+        let steady = TimeSpan(std::time::Duration::ZERO);
+        Self {
+            rate: Count(0),
+            burst_period: steady,
+            burst_length: steady,
+            ..self.clone()
         }
-        let streams = [self.topics, self.partitions, self.producers, self.fan_out];
-        let faults = [
-            (
-                !(0.0..=1.0).contains(&self.compressibility),
-                "compressibility must be from 0 to 1",
-            ),
-            (self.duration.0.is_zero(), "duration must be more than 0"),
-            (
-                self.backlog.0 > 0 && self.consumers == 0,
-                "a backlog needs consumers to read it",
-            ),
-            (
-                (1..=self.backlog.0).contains(&self.max_bytes.0),
-                "max-bytes must be more than the backlog",
-            ),
-            (
-                streams.into_iter().fold(1, usize::saturating_mul) > 1 << 28,
-                "topics × partitions × producers × fan-out must be at most 2^28 to be checked",
-            ),
-        ];
-        let fault = faults.into_iter().find(|(found, _)| *found);
-        fault.map_or(Ok(()), |(_, message)| Err(message.to_owned()))
+    }
+
+    pub(super) fn is_idempotent(&self) -> bool {
+        self.idempotent && self.acks.0 == Acks::All && self.in_flight <= 5
+    }
+
+    pub(super) fn has_transactions(&self) -> bool {
+        self.transaction_records.0 > 0
+    }
+
+    pub(super) fn only_reads(&self) -> bool {
+        self.producers == 0
+    }
+
+    /// Whether the run ends when its readers have read what the topics held at its start.
+    pub(super) fn reads_old_records(&self) -> bool {
+        self.only_reads() && self.read_from == ReadFrom::Start
     }
 
     /// The readers that each take every record.
@@ -242,10 +321,19 @@ impl Workload {
     }
 
     /// The most that a record takes in a batch, with its key and its variable-length fields.
+    fn stored_bytes(&self, value_bytes: usize) -> usize {
+        let key_bytes = if self.keys.0 > 0 { KEY_BYTES } else { 0 };
+        let lengths = if value_bytes < 8000 { 4 } else { 8 };
+        value_bytes + key_bytes + lengths + 8
+    }
+
+    /// For a record of the mean size.
     pub(super) fn stored_record_bytes(&self) -> usize {
-        let key_bytes = if self.keys > 0 { KEY_BYTES } else { 0 };
-        let lengths = if self.record_size.0 < 8000 { 4 } else { 8 };
-        self.record_size.0 as usize + key_bytes + lengths + 8
+        self.stored_bytes(self.record_size.mean_bytes().ceil() as usize)
+    }
+
+    pub(super) fn largest_record_bytes(&self) -> usize {
+        self.stored_bytes(self.record_size.max_bytes() as usize)
     }
 
     /// The records in a full batch.
@@ -268,7 +356,7 @@ impl Workload {
     pub(super) fn records_in(&self, size: Size) -> u64 {
         match size.0 {
             0 => u64::MAX,
-            bytes => bytes.div_ceil(self.record_size.0),
+            bytes => (bytes as f64 / self.record_size.mean_bytes()).ceil() as u64,
         }
     }
 }

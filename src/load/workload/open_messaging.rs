@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Consume, Size, TimeSpan, Workload};
+use super::{Consume, Count, Size, TimeSpan, Workload};
 use crate::load::stamp::STAMP_BYTES;
 
 #[derive(Deserialize)]
@@ -40,16 +40,16 @@ impl File {
     pub(super) fn apply_to(self, workload: &mut Workload, path: &Path) -> Result<(), String> {
         let minutes = |count: u16| TimeSpan(Duration::from_secs(u64::from(count) * 60));
         let notes = &mut workload.notes;
-        workload.keys = match self.key_distributor.as_deref() {
+        workload.keys = Count(match self.key_distributor.as_deref() {
             None | Some("NO_KEY") => 0,
             Some("KEY_ROUND_ROBIN") => 10_000,
-            Some("RANDOM_NANO") => u32::MAX,
+            Some("RANDOM_NANO") => u32::MAX.into(),
             Some(other) => {
                 return Err(format!(
                     "keyDistributor is {other}, but must be NO_KEY, KEY_ROUND_ROBIN or RANDOM_NANO"
                 ));
             }
-        };
+        });
         if self.use_randomized_payloads {
             workload.compressibility = 1.0 - self.random_bytes_ratio;
         } else if let Some(file) = self.payload_file {
@@ -84,7 +84,7 @@ impl File {
         }
         workload.topics = self.topics;
         workload.partitions = self.partitions_per_topic;
-        workload.record_size = Size(self.message_size.max(STAMP_BYTES as u64));
+        workload.record_size = Size(self.message_size.max(STAMP_BYTES as u64)).into();
         workload.producers = self.producers_per_topic;
         workload.fan_out = self.subscriptions_per_topic.max(1);
         workload.consumers = match self.subscriptions_per_topic {
@@ -92,7 +92,7 @@ impl File {
             _ => self.consumer_per_subscription,
         };
         workload.consume = Consume::Group;
-        workload.rate = self.producer_rate;
+        workload.rate = Count(self.producer_rate);
         workload.backlog = Size(u64::from(self.consumer_backlog_size_gb) << 30);
         workload.duration = minutes(self.test_duration_minutes);
         workload.warmup = minutes(self.warmup_duration_minutes.unwrap_or(1));

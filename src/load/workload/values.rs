@@ -38,6 +38,31 @@ impl FromStr for Size {
     }
 }
 
+/// A number of things, such as `500`, `10k` or `1.5M`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Count(pub u64);
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let digits = text.trim_end_matches(char::is_alphabetic);
+        let exponent = match &text[digits.len()..] {
+            "" => Some(0),
+            "k" | "K" => Some(3),
+            "m" | "M" => Some(6),
+            "g" | "G" => Some(9),
+            _ => None,
+        };
+        // In many countries 10.000 means ten thousand, so only a number with a suffix has a point.
+        let exponent = exponent.filter(|it| *it > 0 || !digits.contains('.'));
+        let number = exponent.and_then(|it| format!("{}e{it}", digits.trim()).parse::<f64>().ok());
+        let whole = number.filter(|it| it.fract() == 0.0 && (0.0..1e15).contains(it));
+        (whole.map(|it| Self(it as u64)))
+            .ok_or_else(|| format!("`{text}` is not a number such as 500, 10k or 1.5M"))
+    }
+}
+
 /// A length of time, such as `500ms` or `2m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimeSpan(pub Duration);
@@ -55,9 +80,15 @@ impl FromStr for TimeSpan {
     }
 }
 
+impl Display for TimeSpan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
 impl Serialize for TimeSpan {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&humantime::format_duration(self.0))
+        serializer.collect_str(self)
     }
 }
 
@@ -103,6 +134,23 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn counts_take_decimal_suffixes() {
+        for (text, count) in [
+            ("0", 0),
+            ("10k", 10_000),
+            ("1.1 K", 1100),
+            ("1M", 1_000_000),
+        ] {
+            assert_eq!(text.parse(), Ok(Count(count)), "{text}");
+        }
+        for text in [
+            "", "-1", "1.5", "10.000", "10,000", "0.0001k", "1KiB", "k", "inf",
+        ] {
+            assert!(text.parse::<Count>().is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn sizes_take_binary_and_decimal_units() {

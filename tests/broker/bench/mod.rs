@@ -2,6 +2,9 @@
 
 mod faults;
 mod proxy;
+mod series;
+mod shapes;
+mod workers;
 
 use std::path::Path;
 use std::process::{Child, Stdio};
@@ -15,7 +18,8 @@ use tempfile::TempDir;
 use crate::support::*;
 
 /// Ends after 100 records however slow the machine is.
-const TINY: &str = "latency --rate 500 --max-bytes 100KiB --warmup 0s --duration 60s";
+const TINY: &str =
+    "latency --rate 500 --max-bytes 100KiB --warmup 0s --duration 60s --allow-missed-rate";
 const UNTIL_STOPPED: &str = "latency --rate 200 --partitions 1 --topic t --warmup 0s --duration 5m";
 
 /// A run in a directory of its own, which is also where it makes its temporary one.
@@ -182,6 +186,7 @@ fn a_run_on_its_own_broker_writes_every_output_and_leaves_nothing_else() {
     let html = std::fs::read_to_string(run.dir.path().join("report.html")).unwrap();
     assert!(
         html.contains("Latency by percentile")
+            && html.contains("End-to-end latency over time")
             && html.contains("<svg")
             && !html.contains("<script")
     );
@@ -274,6 +279,9 @@ fn a_paused_broker_shows_in_p99_and_an_interrupt_gives_checked_partial_results()
         run.stdout
     );
     assert_eq!(run.count("/records_consumed"), run.count("/records_acked"));
+    let timeline = run.json["timeline"].as_array().unwrap().iter();
+    let maxima = timeline.filter_map(|point| point["produce_latency_us"]["max"].as_u64());
+    assert_eq!(maxima.max(), Some(run.count("/produce_latency_us/max")));
 }
 
 #[test]
@@ -306,6 +314,18 @@ fn mistakes_are_explained_before_anything_runs() {
         ),
         ("--broker-config log.segment.bytes=x", "log.segment.bytes"),
         ("floor latency", "--rate 0"),
+        ("--rate 10,000", "not a number such as 500, 10k or 1.5M"),
+        ("--max-p99 5ms", "needs a fixed rate"),
+        (
+            "--sweep partitons=1,2",
+            "no setting partitons; there are topics",
+        ),
+        (
+            "--sweep partitions=1,0",
+            "with partitions=0: partitions is 0",
+        ),
+        ("--producers 0", "needs a --topic"),
+        ("transactions --acks 1", "transactions need idempotent"),
     ] {
         let run = Bench::start(arguments).finish();
         run.assert_failed_with(words);

@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use bytes::{Bytes, BytesMut};
+use hayase::protocol::Guarded;
 use hayase::protocol::batch::{Batch, BatchBuilder, Compression};
 use hayase::protocol::frame::{decode_body, encode_request, parse_request};
-use kafka_protocol::messages::{ApiKey, ProduceRequest};
+use kafka_protocol::messages::{ApiKey, FetchRequest, ProduceRequest};
+use kafka_protocol::protocol::Request;
 
 use crate::support::Broker;
 
@@ -20,6 +22,8 @@ pub enum Fault {
     Produced(fn(&mut Vec<Vec<u8>>)),
     /// Flips a bit in the first records fetched, and leaves the CRC.
     FetchedBit,
+    /// Makes every fetch read uncommitted records.
+    ReadUncommitted,
 }
 
 pub struct Proxy {
@@ -97,23 +101,18 @@ fn spoil(mut frame: Vec<u8>, fault: Fault, is_request: bool, spent: &AtomicBool)
     let is_produce = is_request && frame[4..6] == (ApiKey::Produce as i16).to_be_bytes();
     match fault {
         Fault::Produced(edit) if is_produce && !spent.swap(true, SeqCst) => {
-            let request = parse_request(Bytes::from(frame).slice(4..)).unwrap();
-            let mut produce: ProduceRequest = decode_body(&request).unwrap();
-            let records = produce.topic_data[0].partition_data[0]
-                .records
-                .as_mut()
-                .unwrap();
-            *records = rebuild(records, edit);
-            let mut out = BytesMut::new();
-            encode_request(
-                &mut out,
-                request.correlation_id,
-                request.version,
-                &request.client_id,
-                &produce,
-            )
-            .unwrap();
-            out.to_vec()
+            edit_request(frame, |produce: &mut ProduceRequest| {
+                let records = produce.topic_data[0].partition_data[0]
+                    .records
+                    .as_mut()
+                    .unwrap();
+                *records = rebuild(records, edit);
+            })
+        }
+        Fault::ReadUncommitted
+            if is_request && frame[4..6] == (ApiKey::Fetch as i16).to_be_bytes() =>
+        {
+            edit_request(frame, |fetch: &mut FetchRequest| fetch.isolation_level = 0)
         }
         // No other reply is this large.
         Fault::FetchedBit if !is_request && frame.len() > 4000 && !spent.swap(true, SeqCst) => {
@@ -122,6 +121,22 @@ fn spoil(mut frame: Vec<u8>, fault: Fault, is_request: bool, spent: &AtomicBool)
         }
         _ => frame,
     }
+}
+
+fn edit_request<R: Request + Guarded>(frame: Vec<u8>, edit: impl FnOnce(&mut R)) -> Vec<u8> {
+    let request = parse_request(Bytes::from(frame).slice(4..)).unwrap();
+    let mut body = decode_body(&request).unwrap();
+    edit(&mut body);
+    let mut out = BytesMut::new();
+    encode_request(
+        &mut out,
+        request.correlation_id,
+        request.version,
+        &request.client_id,
+        &body,
+    )
+    .unwrap();
+    out.to_vec()
 }
 
 fn rebuild(bytes: &[u8], edit: fn(&mut Vec<Vec<u8>>)) -> Bytes {
