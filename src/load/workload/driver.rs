@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::Workload;
+use super::values::Text;
 use crate::client::is_a_name;
 use crate::config::read_properties;
 use crate::load::Error;
@@ -37,7 +38,7 @@ type Properties = BTreeMap<String, String>;
 struct File {
     name: Option<String>,
     driver_class: String,
-    replication_factor: u8,
+    replication_factor: Text<u8>,
     topic_config: Option<String>,
     common_config: Option<String>,
     producer_config: Option<String>,
@@ -81,7 +82,7 @@ impl DriverFile {
         let mut common = properties("commonConfig", file.common_config)?;
         let mut settings = vec![(
             "replication-factor".to_owned(),
-            file.replication_factor.to_string(),
+            file.replication_factor.0.to_string(),
         )];
         for (key, value) in properties("topicConfig", file.topic_config)? {
             settings.push((format!("topic-config.{key}"), value.trim().to_owned()));
@@ -149,7 +150,7 @@ mod tests {
     use super::super::{Overrides, Size};
     use super::*;
 
-    const HEAD: &str = "driverClass: org.example.KafkaBenchmarkDriver\nreplicationFactor: 3\n";
+    const HEAD: &str = "driverClass: org.example.KafkaBenchmarkDriver\nreplicationFactor: '3'\n";
 
     #[test]
     fn properties_become_settings_and_javas_defaults_fill_the_rest() {

@@ -1,6 +1,7 @@
 //! Tests of whole logs on the simulated disk, and their shared helpers.
 
 mod appending;
+mod base_offsets;
 mod cleaning;
 mod damage;
 mod following;
