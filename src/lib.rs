@@ -100,7 +100,7 @@ mod formatted {
 #[cfg(all(feature = "broker", not(fuzzing)))]
 pub use broker::{Broker, BrokerBuilder, BrokerError};
 
-/// The entry point of the `hayase` binary. Not for other programs.
+/// The entry point and the allocator of the `hayase` binary. Not for other programs.
 #[cfg(all(feature = "cli", not(fuzzing)))]
 #[doc(hidden)]
-pub use cli::run as run_command_line;
+pub use {cli::run as run_command_line, runtime::CountingAllocator};

@@ -160,6 +160,7 @@ def hayase(
     cores: Sequence[int] = (),
     open_files: int | None = None,
     tls: Tls | None = None,
+    binary: Path | None = None,
 ) -> Brokers:
     """With default settings, on the broker's core unless `cores` names others."""
     brokers = Brokers(session, name, count, tls)
@@ -168,6 +169,7 @@ def hayase(
     voters = {"controller.quorum.voters": brokers.voters} if count > 1 else {}
     for node in brokers.nodes:
         settings = {"node.id": node.id, **voters, **brokers.listener_settings(node)}
-        serve = hayase_command(session.binary, node.address, brokers.data_dir(node), settings)
+        data = brokers.data_dir(node)
+        serve = hayase_command(binary or session.binary, node.address, data, settings)
         node.command = [*pinned, *limited, *serve]
     return brokers

@@ -37,10 +37,9 @@ HEADER = [
 ]
 
 
-def scrape(url: str) -> int:
-    """The size of the page."""
+def scrape(url: str) -> bytes:
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as page:
-        return len(page.read())
+        return bytes(page.read())
 
 
 @contextlib.contextmanager
@@ -50,7 +49,7 @@ def scraping(url: str) -> Iterator[None]:
     def repeat() -> int:
         count = 0
         while not done.wait(INTERVAL_S):
-            count += scrape(url) > 0
+            count += bool(scrape(url))
         return count
 
     with ThreadPoolExecutor(1) as pool:
@@ -94,7 +93,7 @@ def measure_row(session: Session, partitions: int, rounds: int, seconds: int) ->
         for _ in range(IDLE_SCRAPES):
             time.sleep(INTERVAL_S / 2)
             began, cpu_before = time.monotonic(), broker.cpu_seconds()[0]
-            kib = scrape(url) / 1024
+            kib = len(scrape(url)) / 1024
             took_s, cpu_s = time.monotonic() - began, broker.cpu_seconds()[0] - cpu_before
             idle.append((kib, took_s * 1000, cpu_s * 1000))
     medians = [

@@ -218,6 +218,14 @@ impl MetricsPage {
         out.counters("hayase_shard_ring_submissions", help, entries)?;
         let (help, syncs) = ("Syncs of files.", each(|it| it.sample.io.file_syncs));
         out.counters("hayase_shard_file_syncs", help, syncs)?;
+        // A program that embeds the broker has its own allocator, which does not count.
+        if self.samples().any(|it| it.io.allocations > 0) {
+            let (help, counts) = (
+                "Allocations of memory.",
+                each(|it| it.sample.io.allocations),
+            );
+            out.counters("hayase_shard_allocations", help, counts)?;
+        }
         let paths = |io: Counters| {
             [
                 ("direct_write", io.direct_write_bytes),

@@ -1,7 +1,9 @@
-//! Per-shard I/O counters: bytes by the path that they took, fsyncs, and mailbox messages.
+//! Per-shard I/O counters: bytes by the path that they took, fsyncs, mailbox messages and allocations.
 
 use std::cell::RefCell;
 use std::ops::Add;
+
+use super::allocator::allocations;
 
 /// What one shard, or the sum of several, has done since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,6 +28,7 @@ pub struct Counters {
     pub file_syncs: u64,
     /// Messages taken from the mailbox.
     pub messages: u64,
+    pub allocations: u64,
 }
 
 impl Add for Counters {
@@ -43,6 +46,7 @@ impl Add for Counters {
             copied_bytes: self.copied_bytes + other.copied_bytes,
             file_syncs: self.file_syncs + other.file_syncs,
             messages: self.messages + other.messages,
+            allocations: self.allocations + other.allocations,
         }
     }
 }
@@ -58,5 +62,8 @@ pub fn count(update: impl FnOnce(&mut Counters)) {
 
 /// This shard's counters.
 pub fn counters() -> Counters {
-    COUNTERS.with_borrow(|counters| *counters)
+    COUNTERS.with_borrow(|counters| Counters {
+        allocations: allocations(),
+        ..*counters
+    })
 }

@@ -5,11 +5,12 @@
 //!
 //! Most items use the calling shard's thread-local state, and must be used on a shard. These need not:
 //! - [`Signal`], [`Semaphore`], [`oneshot`], [`Gather`], [`race`], [`FileTail`] and the [`Disk`] traits work on any single-threaded executor.
-//! - `child`, `cores`, `device`, `file_syscalls`, `host`, `in_flight`, `memory`, `probe` and a
+//! - `allocator`, `child`, `cores`, `device`, `file_syscalls`, `host`, `in_flight`, `memory`, `probe` and a
 //!   [`Mailbox`]'s sending side work on any thread.
 #![allow(unsafe_code)]
 
 mod aligned;
+mod allocator;
 mod blocking;
 mod child;
 mod cores;
@@ -38,6 +39,8 @@ mod tests;
 mod timer;
 
 pub use aligned::aligned_buffer;
+#[cfg(feature = "cli")]
+pub use allocator::CountingAllocator;
 pub use blocking::{compute, unblock};
 pub use child::{confine_child, stop_signals, terminate_child};
 pub use cores::CoreSelection;

@@ -1,6 +1,8 @@
 //! Bounds, sweeps, the search for a rate, and the commands that read results.
 
+use std::collections::HashMap;
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -162,4 +164,52 @@ fn a_rise_in_latency_fails_a_comparison_and_shows_in_the_history() {
             "{html}"
         );
     }
+}
+
+#[test]
+fn the_github_action_writes_the_table_to_the_summary() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(".github/actions/bench");
+    let action: Value =
+        serde_norway::from_slice(&std::fs::read(folder.join("action.yml")).unwrap()).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    let (binary, summary) = (env!("CARGO_BIN_EXE_hayase"), dir.path().join("summary"));
+    let given = HashMap::from([
+        ("base-binary", binary),
+        ("head-binary", binary),
+        ("base-args", "--partitions 1 --rate 20"),
+        ("head-args", "--partitions 1\n--rate 20"),
+        ("workloads", "latency"),
+        ("rounds", "2"),
+        ("duration", "2s"),
+        ("fail-on-loss", "99"),
+        ("fail-on-latency", "99999999"),
+    ]);
+    let (step, mut bash) = (
+        &action["runs"]["steps"][0],
+        without_settings(Command::new("bash")),
+    );
+    for (variable, expression) in step["env"].as_object().unwrap() {
+        let input = expression
+            .as_str()
+            .unwrap()
+            .trim_start_matches("${{ inputs.")
+            .trim_end_matches(" }}");
+        let default = action["inputs"][input]["default"].as_str().unwrap();
+        bash.env(variable, given.get(input).unwrap_or(&default));
+    }
+    bash.envs([
+        ("GITHUB_ACTION_PATH", &*folder),
+        ("GITHUB_STEP_SUMMARY", &summary),
+        ("CARGO_TARGET_DIR", dir.path()),
+    ]);
+    let output = bash
+        .args(["-ec", step["run"].as_str().unwrap()])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let summary = std::fs::read_to_string(summary).unwrap();
+    assert!(
+        summary.contains("| latency | new") && summary.contains("Passed"),
+        "{summary}"
+    );
 }
