@@ -32,7 +32,7 @@ pub fn run(mut workload: Workload, setup: &RunSetup) -> Result<Report, Error> {
     for dir in &setup.broker.data_dirs {
         std::fs::read_dir(dir).map_err(cannot(format!("read {}", dir.display())))?;
     }
-    if let Some(room) = setup.broker.max_run_bytes() {
+    if let Some(room) = (setup.broker.max_run_bytes()).filter(|_| !workload.only_reads()) {
         if workload.backlog.0 >= room {
             return Err(Error(
                 "the backlog would take over half of the disk's free space: lower --backlog"
@@ -336,12 +336,14 @@ impl RunDriver<'_, '_> {
         } = shared;
         let is_full =
             || shared.totals.acked.load(Relaxed) >= shared.controls.max_records.load(Relaxed);
-        let has_caught_up = || {
+        let read_bytes = || shared.totals.foreign_bytes.load(Relaxed) / workload.readers() as u64;
+        let has_read_enough = || {
             workload.backlog.0 > 0 && shared.lag() <= workload.records_in(workload.backlog) / 100
                 || shared.all_have_done(RunPhase::Run)
+                || workload.only_reads() && (1..=read_bytes()).contains(&workload.max_bytes.0)
         };
         let outcome = self.require("measuring", || {
-            start.at.elapsed() >= workload.duration.0 || is_full() || has_caught_up()
+            start.at.elapsed() >= workload.duration.0 || is_full() || has_read_enough()
         });
         let end = self.snapshot();
         shared

@@ -186,7 +186,7 @@ settings! {
     backlog: Size = "0", "BYTES";
     /// At peak rate, producers wait when readers are this far behind
     max_lag: Size = "256MiB", "BYTES";
-    /// End the run once this much is written; 0 sets no limit
+    /// End the run once this much is written, or without producers read; 0 sets no limit
     max_bytes: Size = "0", "BYTES";
 }
 

@@ -83,6 +83,19 @@ fn one_run_writes_and_another_reads() {
 }
 
 #[test]
+fn a_reader_that_follows_a_writer_stops_at_its_limit_of_bytes() {
+    let broker = Broker::start();
+    let writer = Bench::under_way(&broker);
+    let target = format!("-b {} --topic t --producers 0", broker.address());
+    let read = passing(&format!(
+        "{target} --read-from end --warmup 0s --duration 5m --max-bytes 20KiB"
+    ));
+    let unread = writer.interrupt().count("/records_acked") - read.count("/records_consumed");
+    assert!(read.count("/records_consumed") >= 20 && unread >= 50);
+    assert!(read.json["measured_secs"].as_f64().unwrap() < 300.0);
+}
+
+#[test]
 fn two_generators_share_a_topic_and_count_each_others_records_as_foreign() {
     let broker = Broker::start();
     let target = format!("-b {}", broker.address());
