@@ -26,6 +26,7 @@ pub use self::series::{HighestRate, Series};
 use super::checker::RecordFaults;
 use super::hardware::Hardware;
 use super::version::VERSION;
+use super::workload::setting_text;
 use super::{MIB, Workload};
 use crate::table::{Table, TableFormat};
 
@@ -222,20 +223,15 @@ impl Report {
 
     /// By the keys that `--sweep` takes.
     fn flat_settings(&self) -> BTreeMap<String, String> {
-        let text = |value: &Value| {
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), str::to_owned)
-        };
         let mut flat = BTreeMap::new();
         for (key, value) in self.settings.as_object().into_iter().flatten() {
             match (key.replace('_', "-"), value) {
                 (_, Value::Null) => {}
                 (key, Value::Object(map)) => flat.extend(
                     map.iter()
-                        .map(|(name, it)| (format!("{key}.{name}"), text(it))),
+                        .map(|(name, it)| (format!("{key}.{name}"), setting_text(it))),
                 ),
-                (key, value) => _ = flat.insert(key, text(value)),
+                (key, value) => _ = flat.insert(key, setting_text(value)),
             }
         }
         flat

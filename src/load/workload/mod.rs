@@ -230,6 +230,13 @@ impl std::str::FromStr for ReadFrom {
     }
 }
 
+/// A value of [`Workload::to_json`], as a flag would give it.
+pub(super) fn setting_text(value: &serde_json::Value) -> String {
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
+}
+
 /// The value of a flag that names a setting.
 pub fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=') {
@@ -265,10 +272,7 @@ impl Workload {
         let mut workload = Self::with_defaults("");
         for (key, value) in settings.as_object().into_iter().flatten() {
             if !["name", "topic_config", "broker_config", "payload_file"].contains(&key.as_str()) {
-                let text = value
-                    .as_str()
-                    .map_or_else(|| value.to_string(), str::to_owned);
-                workload.set(key, &text).map_err(Error)?;
+                workload.set(key, &setting_text(value)).map_err(Error)?;
             }
         }
         workload.check().map_err(Error)?;

@@ -45,7 +45,7 @@ impl ServerAssignment {
 
     /// The partitions that the consumer must give up.
     pub fn surplus(&self) -> Vec<TopicPartition> {
-        let owned = self.owned.iter().filter(|_| !self.is_reconciled);
+        let owned = self.owned.iter();
         let surplus = owned.filter(|(it, id)| !self.target.contains(&(**id, it.partition)));
         surplus.map(|(partition, _)| partition.clone()).collect()
     }
