@@ -7,6 +7,7 @@ import struct
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from chaos import wire
@@ -37,12 +38,12 @@ def listens(pid: int, port: int) -> bool:
     return False
 
 
-def serves(address: wire.Address) -> bool:
-    """Whether a Metadata request gets an answer that names a broker."""
+def serves(address: wire.Address, least: int = 1) -> bool:
+    """Whether a Metadata request gets an answer that names at least so many brokers."""
     with contextlib.suppress(OSError):
         answer = wire.call(address, 3, 7, struct.pack(">i?", 0, False))
         _throttle_ms, brokers = answer.number(4), answer.number(4)
-        return brokers > 0
+        return brokers >= least
     return False
 
 
@@ -60,22 +61,26 @@ def connect(address: wire.Address) -> socket.socket:
 class Brokers(Cluster):
     """One broker or a cluster, with no commands yet. Leaving a `with` kills and deletes it.
 
-    With `tls` the load goes to a second listener, and the suite's own requests stay plain.
+    With `tls` the load goes to a second listener, and the suite's own requests stay plain. A third
+    one then takes SCRAM logins.
     """
 
     def __init__(self, session: Session, name: str, count: int, tls: Tls | None = None) -> None:
         ids = range(1, count + 1)
         nodes = [Node(id, (HOST, free_port()), session.out / f"{name}-{id}.log") for id in ids]
         super().__init__(session.binary, nodes)
-        self.session, self.home = session, session.data / name
+        self.session, self.name, self.home = session, name, session.data / name
         self.controller_ports = {id: free_port() for id in ids}
         self.voters = ",".join(f"{id}@{HOST}:{port}" for id, port in self.controller_ports.items())
         self.tls = tls
         self.tls_ports = {id: free_port() for id in ids} if tls else {}
+        self.sasl_ports = {id: free_port() for id in ids} if tls else {}
 
     def listener_settings(self, node: Node, *others: str) -> Settings:
         listeners = ["PLAINTEXT://{}:{}".format(*node.address), *others]
-        listeners += [f"SSL://{HOST}:{self.tls_ports[node.id]}"] if self.tls else []
+        if self.tls:
+            listeners.append(f"SSL://{HOST}:{self.tls_ports[node.id]}")
+            listeners.append(f"SASL_PLAINTEXT://{HOST}:{self.sasl_ports[node.id]}")
         return {"listeners": ",".join(listeners), **(self.tls.broker_settings if self.tls else {})}
 
     def __enter__(self) -> "Brokers":
@@ -109,6 +114,16 @@ class Brokers(Cluster):
             if not listens(pid, node.address[1]):
                 raise Failure(f"another process has the port of {node}, {node.address[1]}")
         return seconds
+
+    def wait_until_all_serve(self) -> None:
+        """Until each knows of all the others."""
+        for node in self.nodes:
+            self.wait_for("all brokers", partial(serves, node.address, len(self.nodes)))
+
+    def settle(self) -> None:
+        """A topic's files go after the answer. That must not fall into the next run."""
+        folders = "*/data/hayase-bench-*"
+        self.wait_for("a topic's deletion", lambda: not any(self.home.glob(folders)))
 
     def pids(self) -> list[int]:
         return [node.process.pid for node in self.nodes if node.process]
@@ -161,15 +176,16 @@ def hayase(
     open_files: int | None = None,
     tls: Tls | None = None,
     binary: Path | None = None,
+    settings: Settings | None = None,
 ) -> Brokers:
-    """With default settings, on the broker's core unless `cores` names others."""
+    """With defaults but for `settings`, on the broker's core unless `cores` names others."""
     brokers = Brokers(session, name, count, tls)
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cores or [session.broker_core]))]
     limited = ["prlimit", f"--nofile={open_files}"] if open_files else []
     voters = {"controller.quorum.voters": brokers.voters} if count > 1 else {}
     for node in brokers.nodes:
-        settings = {"node.id": node.id, **voters, **brokers.listener_settings(node)}
+        own = {"node.id": node.id, **voters, **brokers.listener_settings(node), **(settings or {})}
         data = brokers.data_dir(node)
-        serve = hayase_command(binary or session.binary, node.address, data, settings)
+        serve = hayase_command(binary or session.binary, node.address, data, own)
         node.command = [*pinned, *limited, *serve]
     return brokers

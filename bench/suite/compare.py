@@ -17,7 +17,17 @@ from launcher.system import ROOT, Failure, run
 from . import chart, cross_check, footprint, host, targets
 from .brokers import hayase
 from .kafka import Kafka, Profile, jdk, profiles
-from .session import Report, Session, main, make_parser, positive, rate, workload_file
+from .session import (
+    Report,
+    Session,
+    add_congestion_control,
+    main,
+    make_parser,
+    positive,
+    rate,
+    whole,
+    workload_file,
+)
 from .tls import CIPHER, VERSION, Tls
 
 ON_ONE = [
@@ -290,15 +300,11 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         metavar="SECONDS",
         help="varied load on a new Kafka, in all (90)",
     )
-    add(
-        "--congestion-control",
-        metavar="NAME",
-        help="run everything in a network namespace with this one, such as reno; needs root",
-    )
+    add_congestion_control(parser)
     add("--profile", choices=names, default=names[0], help=f"how Kafka runs ({names[0]})")
     add(
         "--cross-check",
-        type=lambda text: 0 if text == "0" else positive(text),
+        type=whole,
         default=2_000_000,
         metavar="N",
         help="records for Kafka's own tools; 0 skips them (2000000)",

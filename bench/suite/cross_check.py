@@ -12,7 +12,7 @@ from .kafka import java_on
 from .session import Session, table
 
 Rates = dict[str, list[tuple[float, float]]]
-# Kafka.settle knows a deleted topic's folders by this prefix.
+# Brokers.settle knows a deleted topic's folders by this prefix.
 TOPIC = "hayase-bench-cross-check"
 
 

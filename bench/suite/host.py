@@ -35,14 +35,19 @@ class Ballast:
         self.descriptor = self.file.fileno()
         self.position = 0
 
-    def fill(self) -> None:
+    def fill(self, most_bytes: int | None = None) -> None:
         # Inside a cgroup with a limit, the machine's free memory never gets low.
-        end = self.position + memory_bytes("MemFree")
+        end = self.position + (most_bytes or memory_bytes("MemFree"))
         os.ftruncate(self.descriptor, end + STEP_BYTES)
         with open(os.devnull, "wb") as sink:
             while self.position < end and memory_bytes("MemFree") > FULL_BYTES:
                 os.sendfile(sink.fileno(), self.descriptor, self.position, STEP_BYTES)
                 self.position += STEP_BYTES
+
+    def touch(self) -> None:
+        """For a run too short to use up the free memory: it gets pages that were just touched."""
+        self.fill(4 * STEP_BYTES)
+        self.drop()
 
     def drop(self) -> None:
         os.ftruncate(self.descriptor, 0)

@@ -11,15 +11,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chaos import wire
-from launcher.node import Node, kafka_command
+from launcher.node import KafkaNode, Node, Settings, kafka_command
 from launcher.system import CACHE, HOST, ROOT, Failure, run
 
 from .brokers import Brokers
 from .session import Session
 from .tls import Tls
 
+SCRAM = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
 SETTINGS = {
-    "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SSL:SSL,CONTROLLER:PLAINTEXT",
+    "listener.security.protocol.map": (
+        "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT"
+    ),
+    "sasl.enabled.mechanisms": "SCRAM-SHA-256",
+    "listener.name.sasl_plaintext.scram-sha-256.sasl.jaas.config": SCRAM,
     # Socket buffers are left to the kernel, as Hayase's are.
     "socket.send.buffer.bytes": -1,
     "socket.receive.buffer.bytes": -1,
@@ -78,7 +83,12 @@ def new_cluster_id() -> str:
 
 class Kafka(Brokers):
     def __init__(
-        self, session: Session, profile: Profile, count: int = 1, tls: Tls | None = None
+        self,
+        session: Session,
+        profile: Profile,
+        count: int = 1,
+        tls: Tls | None = None,
+        settings: Settings | None = None,
     ) -> None:
         super().__init__(session, "kafka", count, tls)
         self.io_threads = profile.io_threads
@@ -90,9 +100,11 @@ class Kafka(Brokers):
             "controller.quorum.voters": self.voters,
             "num.network.threads": profile.network_threads,
             "num.io.threads": profile.io_threads,
+            **(settings or {}),
         }
         for node in self.nodes:
             node.command = self.command(node, "serve")
+            node.clean_exit = KafkaNode.clean_exit
 
     def command(self, node: Node, action: str) -> list[object]:
         home, ports = self.data_dir(node).parent, (node.address[1], self.controller_ports[node.id])
@@ -107,11 +119,6 @@ class Kafka(Brokers):
         """A start does this by itself, unless it has been done."""
         for node in self.nodes:
             run(*self.command(node, "format"))
-
-    def settle(self) -> None:
-        """Kafka deletes a topic after it has answered. That must not fall into the next run."""
-        folders = "*/data/hayase-bench-*"
-        self.wait_for("Kafka to delete a topic", lambda: not any(self.home.glob(folders)))
 
     def handler_threads(self) -> int:
         names = []

@@ -47,6 +47,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+def add_congestion_control(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--congestion-control",
+        metavar="NAME",
+        help="run everything in a network namespace with this one, such as reno; needs root",
+    )
+
+
 def make_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"bench/{name}",

@@ -17,6 +17,7 @@ class Tls:
             *["-keyout", key, "-out", certificate],
         )
         keystore.write_text(key.read_text() + certificate.read_text())
+        self.certificate = certificate
         self.broker_settings = {"ssl.keystore.type": "PEM", "ssl.keystore.location": keystore}
         # The client offers one version and one cipher, so no broker can choose another.
         self.client_file = home / "client.properties"

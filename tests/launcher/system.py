@@ -16,6 +16,7 @@ HOST = "127.0.0.1"
 RESERVATIONS: list[socket.socket] = []
 
 T = TypeVar("T")
+Output = IO[bytes] | int | None
 
 
 class Failure(Exception):
@@ -54,7 +55,7 @@ def run(*command: object, stdin: str = "") -> str:
 
 
 def spawn(
-    command: Sequence[object], stdout: IO[bytes] | None = None, stderr: IO[bytes] | None = None
+    command: Sequence[object], stdout: Output = None, stderr: Output = None
 ) -> subprocess.Popen[bytes]:
     """Starts a child that cannot outlive this process, and that Ctrl-C does not reach."""
     words = ["setpriv", "--pdeathsig", "KILL", *map(str, command)]

@@ -1,0 +1,1 @@
+"""bench/operations: each thing that users call, timed beside Apache Kafka."""
