@@ -19,7 +19,7 @@ pub use command::{
     Resource, TopicRef, UserChange,
 };
 pub use controller::{Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, RecoveredMetadata};
-pub use image::{ClusterImage, ImageVersion, RegisteredBroker};
+pub use image::{ClusterImage, ImageVersion, RegisteredBroker, TopicChange};
 pub use record::Record;
 pub use refusal::Refusal;
 pub use report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};

@@ -143,15 +143,21 @@ impl<D: Disk> CheckpointFiles<D> {
         file.is_dirty = true;
     }
 
-    /// Removes the entries that `keep` refuses. No manager may still have those partitions.
-    pub async fn retain(&self, keep: impl Fn(&PartitionName) -> bool) {
+    /// The partitions with an entry, once for each file that has one.
+    pub fn names(&self) -> Vec<PartitionName> {
+        let files = self.files.borrow();
+        (files.iter().flat_map(|file| file.entries.keys()).cloned()).collect()
+    }
+
+    /// No manager may still have these partitions.
+    pub async fn remove(&self, names: &[PartitionName]) {
         let _lock = self.lock.acquire(1).await;
         for file in self.files.borrow_mut().iter_mut() {
-            let before = file.entries.len();
-            file.entries.retain(|name, _| keep(name));
-            if file.entries.len() < before {
-                file.is_dirty = true;
-                self.has_stale_entries.set(true);
+            for name in names {
+                if file.entries.remove(name).is_some() {
+                    file.is_dirty = true;
+                    self.has_stale_entries.set(true);
+                }
             }
         }
     }
@@ -171,13 +177,13 @@ impl<D: Disk> CheckpointFiles<D> {
 
     /// Writes one of [`FILES`], if it has changed.
     pub async fn write(&self, file: usize) -> Result<(), LogError> {
-        let entries: Vec<_> = match &self.files.borrow()[file] {
-            file if file.is_dirty => (file.entries.iter())
-                .map(|((topic, index), offset)| (topic.clone(), *index, *offset))
-                .collect(),
+        let text = match &self.files.borrow()[file] {
+            file if file.is_dirty => checkpoint::encode(
+                (file.entries.iter()).map(|((topic, index), offset)| (topic, *index, *offset)),
+            ),
             _ => return Ok(()),
         };
-        checkpoint::write(&self.disk, &self.data_dir.join(FILES[file]), entries).await?;
+        checkpoint::write(&self.disk, &self.data_dir.join(FILES[file]), text).await?;
         self.files.borrow_mut()[file].is_dirty = false;
         Ok(())
     }

@@ -65,11 +65,14 @@ where
 
 async fn gather<E: Environment<Manager = ReplicaManager<E>>>(first: &ReplicaManager<E>) {
     let offsets = |manager: Rc<ReplicaManager<E>>| async move {
-        let partitions = manager.partitions().into_iter().map(|it| {
-            let name = (it.topic.to_string(), it.id.index);
-            (name, it.checkpoint(), it.high_watermark())
+        let partitions = manager.partitions.borrow();
+        let changed = partitions.values().filter_map(|it| {
+            let offsets @ (checkpoint, high_watermark) = (it.checkpoint(), it.high_watermark());
+            let name = || (it.topic.to_string(), it.id.index);
+            let is_new = it.gathered.replace(Some(offsets)) != Some(offsets);
+            is_new.then(|| (name(), checkpoint, high_watermark))
         });
-        partitions.collect::<Vec<_>>()
+        changed.collect::<Vec<_>>()
     };
     let gathered = first.env().call_managers(Managers::All, offsets).await;
     for (name, checkpoint, high_watermark) in gathered.into_iter().flatten() {

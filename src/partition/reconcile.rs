@@ -25,7 +25,7 @@ use super::state::Partition;
 use super::{
     checkpointer, controller_channel, fetcher, folders, journal, maintenance, mend, replay, task,
 };
-use crate::metadata::{ClusterImage, ImageVersion};
+use crate::metadata::{ClusterImage, ImageVersion, TopicChange};
 use crate::protocol::{Offset, PartitionId};
 use crate::runtime::oneshot;
 use crate::storage::Checkpoint;
@@ -154,7 +154,9 @@ async fn find_origins<E: Environment>(
             origins.insert(name, origin);
         }
     }
-    (checkpoints.retain(|name| found.contains(name) || lost.contains(name))).await;
+    let mut unused = checkpoints.names();
+    unused.retain(|name| !found.contains(name) && !lost.contains(name));
+    checkpoints.remove(&unused).await;
     checkpoints.finish_loading(loaded).await;
     if let Some(replay) = replayed {
         replay::finish(&first.context, replay).await;
@@ -190,7 +192,11 @@ where
         first.context.image(),
         &first.context.config.shared.rejected_first_batches,
     );
-    for deleted in old.topics().filter(|it| image.topic_by_id(it.id).is_none()) {
+    for deleted in image
+        .changes_since(&old)
+        .iter()
+        .filter_map(TopicChange::deleted)
+    {
         rejected.forget_deleted_topic(&deleted.name);
     }
     let image = image.clone();
@@ -211,18 +217,22 @@ fn update_replicas<E: Environment>(
     baseline: &Baseline,
 ) -> bool {
     let (env, node) = (manager.env(), manager.context.node_id());
-    let removed: Vec<_> = (manager.partitions.borrow_mut())
-        .extract_if(|id, _| !env.owns(placement, *id))
-        .map(|(_, partition)| partition)
-        .collect();
+    let (before, after): (Vec<_>, Vec<_>) = match baseline {
+        Baseline::Disk(_) => image.topics().map(|topic| (None, Some(topic))).unzip(),
+        Baseline::Image(old) => {
+            (image.changes_since(old).iter().map(|it| (it.old, it.new))).unzip()
+        }
+    };
+    let mut removed = Vec::new();
+    for topic in before.into_iter().flatten() {
+        let (topic, indexes) = (topic.id, 0..topic.partitions.len() as i32);
+        let ids = indexes.map(|index| PartitionId { topic, index });
+        let lost = ids.filter(|id| !env.owns(placement, *id));
+        removed.extend(lost.filter_map(|id| manager.partitions.borrow_mut().remove(&id)));
+    }
     (removed.iter()).for_each(|partition| partition.request_stop(StopMode::Discard));
     let mut added = Vec::new();
-    for topic in image.topics() {
-        if let Baseline::Image(old) = baseline
-            && (old.topic_by_id(topic.id)).is_some_and(|old| Arc::ptr_eq(old, topic))
-        {
-            continue;
-        }
+    for topic in after.into_iter().flatten() {
         let local = (0..).zip(&topic.partitions);
         let ids = (local.filter(|(_, state)| state.replicas.contains(&node))).map(|(index, _)| {
             let topic = topic.id;
@@ -271,9 +281,9 @@ where
     let (env, progress, version) = (first.env(), &first.progress, image.version());
     wait_for_releases_before(&first, version).await;
     let released = env.call_managers(Managers::All, move |it| release_removed(it, image));
-    let released: HashSet<PartitionName> = released.await.into_iter().flatten().collect();
+    let released: Vec<PartitionName> = released.await.into_iter().flatten().collect();
     if !released.is_empty() {
-        (first.checkpoints.retain(|name| !released.contains(name))).await;
+        first.checkpoints.remove(&released).await;
         // Otherwise a crash just after a new topic has got the name would make that one look lost.
         if let Err(error) = checkpointer::write(&first, CheckpointWrite::IfStale).await {
             warn!("cannot write the checkpoint files: {error}");

@@ -46,6 +46,8 @@ pub struct Partition<E: Environment> {
     /// These two outlast the open log, for the checkpoint files and for opening it again.
     pub(super) high_watermark: Cell<Offset>,
     pub(super) last_checkpoint: Cell<Checkpoint>,
+    /// The checkpoint and the high watermark that the checkpoint files were last given.
+    pub(super) gathered: Cell<Option<(Checkpoint, Offset)>>,
     pub(super) watchers: RefCell<FetchWatchers<E::FetchWaker>>,
     pub(super) verification: RefCell<VerificationState>,
     pub(super) damage: DamageReports,
@@ -68,6 +70,7 @@ impl<E: Environment> Partition<E> {
             leadership: Cell::new((state.leader, state.leader_epoch)),
             high_watermark: Cell::default(),
             last_checkpoint: Cell::default(),
+            gathered: Cell::new(None),
             watchers: RefCell::default(),
             verification: RefCell::default(),
             damage: DamageReports::default(),

@@ -167,8 +167,11 @@ impl ShardStats {
         }
     }
 
+    /// Waits until they are half of all, so that a deletion's cost does not grow with the others.
     pub fn forget_deleted_topics(&self, image: &ClusterImage) {
         let topics = &mut self.counts.borrow_mut().topics;
-        topics.retain(|id, _| !image.was_deleted(*id));
+        if topics.len() > 2 * image.topic_count() {
+            topics.retain(|id, _| image.topic_by_id(*id).is_some());
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use rpds::HashTrieMapSync;
 
 use crate::metadata::{ClusterImage, Topic};
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId, TopicRef};
@@ -43,7 +43,10 @@ impl HostedTopic {
 /// Immutable, and shared by all shards.
 pub struct View {
     pub image: Arc<ClusterImage>,
-    pub topics: HashMap<TopicId, HostedTopic>,
+    /// No client chooses ids, so the hasher needs no secret.
+    topics: HashTrieMapSync<TopicId, HostedTopic, foldhash::quality::FixedState>,
+    /// The number of partitions on each shard.
+    totals: Vec<usize>,
 }
 
 impl View {
@@ -51,7 +54,8 @@ impl View {
     pub fn unplaced(image: Arc<ClusterImage>) -> Self {
         Self {
             image,
-            topics: HashMap::default(),
+            topics: Default::default(),
+            totals: Vec::new(),
         }
     }
 
@@ -59,32 +63,38 @@ impl View {
     /// shard with the fewest partitions of its topic, and then the fewest overall, which balances
     /// both.
     pub fn with_image(&self, image: Arc<ClusterImage>, node: NodeId, shard_count: usize) -> Self {
-        let mut totals = vec![0_usize; shard_count];
-        let kept = self
-            .topics
-            .iter()
-            .filter(|(id, _)| image.topic_by_id(**id).is_some());
-        kept.flat_map(|(_, topic)| topic.owners.iter().flatten())
-            .for_each(|owner| totals[owner.0] += 1);
-        let host = |topic: &Arc<Topic>| {
-            let owners = match self.topics.get(&topic.id) {
-                Some(known) if Arc::ptr_eq(&known.topic, topic) => known.owners.clone(),
-                known => {
-                    let states = topic.partitions.iter();
-                    let hosted: Vec<_> = states.map(|it| it.replicas.contains(&node)).collect();
-                    place(known.map_or(&[], |it| &it.owners), &hosted, &mut totals)
-                }
-            };
-            (
-                topic.id,
-                HostedTopic {
-                    topic: topic.clone(),
-                    owners,
-                },
-            )
+        let (mut topics, mut totals) = (self.topics.clone(), self.totals.clone());
+        // Nothing is placed in the first view, not even the topics of its own image.
+        let changed: Vec<_> = match totals.is_empty() {
+            true => image.topics().map(|topic| topic.id).collect(),
+            false => (image.changes_since(&self.image).iter().map(|it| it.id)).collect(),
         };
-        let topics = image.topics().map(host).collect();
-        Self { image, topics }
+        totals.resize(shard_count, 0);
+        let owners_of = |id| self.topics.get(&id).map_or(&[][..], |it| &it.owners);
+        let mut present = Vec::new();
+        for id in changed {
+            let topic = image.topic_by_id(id);
+            let states = topic.into_iter().flat_map(|topic| &topic.partitions);
+            let hosted: Vec<_> = states.map(|it| it.replicas.contains(&node)).collect();
+            for (index, owner) in owners_of(id).iter().enumerate() {
+                if let Some(owner) = owner.filter(|_| hosted.get(index) != Some(&true)) {
+                    totals[owner.0] -= 1;
+                }
+            }
+            match topic {
+                Some(topic) => present.push((topic.clone(), hosted)),
+                None => _ = topics.remove_mut(&id),
+            }
+        }
+        for (topic, hosted) in present {
+            let owners = place(owners_of(topic.id), &hosted, &mut totals);
+            topics.insert_mut(topic.id, HostedTopic { topic, owners });
+        }
+        Self {
+            image,
+            topics,
+            totals,
+        }
     }
 
     pub fn topic(&self, topic: &TopicRef) -> Result<&HostedTopic, ErrorCode> {
@@ -95,10 +105,7 @@ impl View {
     }
 
     fn topic_by_name(&self, name: &str) -> Result<&HostedTopic, ErrorCode> {
-        let topic = self
-            .image
-            .topic(name)
-            .and_then(|topic| self.topics.get(&topic.id));
+        let topic = (self.image.topic_id(name)).and_then(|id| self.topics.get(&id));
         topic.ok_or(ErrorCode::UnknownTopicOrPartition)
     }
 
@@ -171,6 +178,7 @@ fn place(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::metadata::{Record, record};
 
     #[test]
     fn one_topic_and_the_whole_are_even_and_nothing_moves() {
@@ -183,6 +191,46 @@ mod tests {
         let grown = place(&small, &[true; 6], &mut totals);
         assert_eq!(*grown, [1, 2, 0, 1, 2, 0].map(on));
         assert_eq!(totals, [4, 3, 3]);
+    }
+
+    #[test]
+    fn a_shard_that_loses_partitions_gets_the_next_ones() {
+        let mut image = ClusterImage::empty(Arc::default());
+        let mut view = View::unplaced(image.clone().into());
+        let mut change = |records: Vec<Record>| {
+            (records.iter()).for_each(|record| image.apply(record).unwrap());
+            view = view.with_image(image.clone().into(), NodeId(1), 2);
+            let owner = |name| Some(view.route(name, 0).ok()?.0.0);
+            ["1", "2", "3", "4"].map(owner)
+        };
+        let place_on = |number: u8, node: i32| {
+            Record::from(record::Partition {
+                topic: [number; 16],
+                index: 0,
+                leader: Some(node),
+                leader_epoch: 0,
+                partition_epoch: 0,
+                replicas: vec![node],
+                isr: vec![node],
+                elr: Vec::new(),
+                last_known_elr: Vec::new(),
+                adding: Vec::new(),
+                removing: Vec::new(),
+            })
+        };
+        let create = |number: u8| {
+            let (topic, name) = ([number; 16], number.to_string());
+            vec![
+                record::TopicAdded { topic, name }.into(),
+                place_on(number, 1),
+            ]
+        };
+        change(create(1));
+        assert_eq!(change(create(2)), [Some(0), Some(1), None, None]);
+        change(vec![record::TopicRemoved { topic: [2; 16] }.into()]);
+        assert_eq!(change(create(3)), [Some(0), None, Some(1), None]);
+        change(vec![place_on(3, 2)]);
+        assert_eq!(change(create(4)), [Some(0), None, None, Some(1)]);
     }
 
     #[test]

@@ -42,17 +42,20 @@ pub async fn read<D: Disk>(disk: &D, path: &Path) -> Result<Vec<CheckpointEntry>
 }
 
 /// Replaces a checkpoint file durably. A crash leaves the old entries or the new.
-pub async fn write<D: Disk>(
-    disk: &D,
-    path: &Path,
-    entries: impl IntoIterator<Item = (impl AsRef<str>, i32, Offset)>,
-) -> Result<(), LogError> {
+pub async fn write<D: Disk>(disk: &D, path: &Path, text: CheckpointText) -> Result<(), LogError> {
+    replace_file(disk, path, text.0.into()).await
+}
+
+/// The contents of a checkpoint file.
+pub struct CheckpointText(String);
+
+pub fn encode(entries: impl IntoIterator<Item = (impl AsRef<str>, i32, Offset)>) -> CheckpointText {
     let (mut lines, mut count) = (String::new(), 0);
     for (topic, index, offset) in entries {
         let _ = writeln!(lines, "{} {index} {offset}", topic.as_ref());
         count += 1;
     }
-    replace_file(disk, path, format!("0\n{count}\n{lines}").into()).await
+    CheckpointText(format!("0\n{count}\n{lines}"))
 }
 
 fn parse(bytes: &[u8]) -> Option<Vec<CheckpointEntry>> {

@@ -320,7 +320,7 @@ pub fn read_standalone_files(input: &[u8]) -> bool {
         let Ok(entries) = checkpoint::read(&disk, &path).await else {
             return false;
         };
-        let written = checkpoint::write(&disk, &path, entries.clone()).await;
+        let written = checkpoint::write(&disk, &path, checkpoint::encode(entries.clone())).await;
         written.unwrap();
         assert_eq!(checkpoint::read(&disk, &path).await.unwrap(), entries);
         true

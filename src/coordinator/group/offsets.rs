@@ -79,23 +79,37 @@ impl GroupOffsets {
         pending: BTreeMap::new(),
     };
 
-    /// Applies a non-transactional record. `None` is a tombstone.
-    pub fn set(&mut self, key: OffsetKey, value: Option<CommittedOffset>) {
-        if let Some(committed) = value {
-            for earlier in self.pending.get_mut(&key).into_iter().flatten() {
-                earlier.is_superseded = true;
-            }
-            let partitions = self.topics.entry(key.0).or_default();
-            partitions.insert(key.1, committed);
-            return;
-        }
-        self.pending.remove(&key);
-        if let Some(partitions) = self.topics.get_mut(&key.0) {
-            partitions.remove(&key.1);
-            if partitions.is_empty() {
-                self.topics.remove(&key.0);
+    /// Applies a non-transactional record. `None` is a tombstone. Returns whether that changes
+    /// [`Self::has_topic`].
+    pub fn set(&mut self, topic: &StrBytes, index: i32, value: Option<CommittedOffset>) -> bool {
+        if !self.pending.is_empty() {
+            let key = (topic.clone(), index);
+            match self.pending.get_mut(&key) {
+                Some(earlier) if value.is_some() => {
+                    earlier.iter_mut().for_each(|it| it.is_superseded = true);
+                }
+                _ => _ = self.pending.remove(&key),
             }
         }
+        match (self.topics.get_mut(topic), value) {
+            (Some(partitions), Some(committed)) => {
+                partitions.insert(index, committed);
+                false
+            }
+            (Some(partitions), None) => {
+                partitions.remove(&index);
+                partitions.is_empty() && self.topics.remove(topic).is_some()
+            }
+            (None, Some(committed)) => {
+                (self.topics).insert(topic.clone(), [(index, committed)].into());
+                true
+            }
+            (None, None) => false,
+        }
+    }
+
+    pub fn has_topic(&self, topic: &StrBytes) -> bool {
+        self.topics.contains_key(topic)
     }
 
     pub fn set_pending(&mut self, producer: ProducerId, key: OffsetKey, value: CommittedOffset) {

@@ -1,7 +1,6 @@
 //! A decision under construction: its records so far, and the image with those records applied.
 
 use super::change::PartitionChange;
-use super::placement::BrokerLoad;
 use crate::metadata::{ClusterImage, Record, Refusal};
 use crate::protocol::PartitionId;
 
@@ -10,10 +9,6 @@ pub(super) struct Draft {
     pub image: ClusterImage,
     pub records: Vec<Record>,
     pub new_partitions: usize,
-    /// The cluster's partition count before this decision, computed on first use.
-    pub old_partitions: Option<usize>,
-    /// Each broker's replica counts, computed on first use.
-    pub load: Option<BrokerLoad>,
 }
 
 impl Draft {
@@ -22,8 +17,6 @@ impl Draft {
             image: image.clone(),
             records: Vec::new(),
             new_partitions: 0,
-            old_partitions: None,
-            load: None,
         }
     }
 
@@ -77,7 +70,8 @@ impl Draft {
             let old = before.topic_by_id(topic.id);
             old.is_some_and(|old| old.configured_min_isr != topic.configured_min_isr)
         };
-        if self.image.topics().any(|topic| differs(topic)) {
+        let changes = self.image.changes_since(before);
+        if (changes.iter().filter_map(|it| it.new)).any(|topic| differs(topic)) {
             self.change_all(|change| {
                 if differs(change.topic) {
                     change.demote_elr();

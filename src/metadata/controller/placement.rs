@@ -4,46 +4,16 @@
 use std::collections::BTreeMap;
 
 use super::draft::Draft;
+use crate::metadata::image::load::BrokerLoad;
 use crate::metadata::{ClusterImage, OFFSETS_TOPIC, Refusal, RegisteredBroker, TRANSACTIONS_TOPIC};
 use crate::protocol::{ErrorCode, NodeId};
 
 /// The default replication factor, unless there are fewer voters.
 const DEFAULT_REPLICATION_FACTOR: usize = 3;
 
-/// Each broker's replica counts over some set of partitions.
-#[derive(Default)]
-pub(super) struct BrokerLoad(BTreeMap<NodeId, ReplicaCounts>);
-
-#[derive(Clone, Copy, Default)]
-struct ReplicaCounts {
-    /// The partitions of which the broker is the preferred leader.
-    leads: usize,
-    replicas: usize,
-}
-
-impl BrokerLoad {
-    fn of<'a>(placement: impl Iterator<Item = &'a Vec<NodeId>>) -> Self {
-        let mut load = Self::default();
-        for (position, &node) in placement.flat_map(|replicas| replicas.iter().enumerate()) {
-            load.add(node, position == 0);
-        }
-        load
-    }
-
-    fn add(&mut self, node: NodeId, leads: bool) {
-        let counts = self.0.entry(node).or_default();
-        counts.leads += usize::from(leads);
-        counts.replicas += 1;
-    }
-
-    fn counts(&self, node: NodeId) -> ReplicaCounts {
-        self.0.get(&node).copied().unwrap_or_default()
-    }
-}
-
 struct Placer<'a> {
     image: &'a ClusterImage,
-    cluster: &'a mut BrokerLoad,
+    cluster: BrokerLoad,
     topic: BrokerLoad,
     /// For each pair of brokers, in how many assignments they are the first two replicas. Balancing
     /// these counts spreads a failed broker's leaderships over the others.
@@ -124,16 +94,10 @@ impl Draft {
         given.map_or(self.default_factor(), |factor| factor as usize)
     }
 
-    fn placer(&mut self, topic: BrokerLoad) -> Placer<'_> {
-        let image = &self.image;
-        let cluster = self.load.get_or_insert_with(|| {
-            let topics = image.topics().filter(|_| image.has_several_brokers());
-            let partitions = topics.flat_map(|topic| &topic.partitions);
-            BrokerLoad::of(partitions.map(|state| &state.replicas))
-        });
+    fn placer(&self, topic: BrokerLoad) -> Placer<'_> {
         Placer {
-            image,
-            cluster,
+            image: &self.image,
+            cluster: self.image.load().clone(),
             topic,
             first_pairs: BTreeMap::new(),
         }
@@ -143,7 +107,7 @@ impl Draft {
     /// an active leader. A fenced broker is used only if no other broker, or no other rack, is
     /// left.
     pub(super) fn place<'a>(
-        &mut self,
+        &self,
         existing: impl Iterator<Item = &'a Vec<NodeId>>,
         count: usize,
         factor: usize,
@@ -168,7 +132,7 @@ impl Draft {
     }
 
     /// Brings a topic's partitions as near to `factor` replicas as the active brokers allow.
-    pub(super) fn add_replicas(&mut self, placement: &mut [Vec<NodeId>], factor: usize) {
+    pub(super) fn add_replicas(&self, placement: &mut [Vec<NodeId>], factor: usize) {
         let mut placer = self.placer(BrokerLoad::of(placement.iter()));
         for replicas in placement {
             placer.fill(replicas, factor, RegisteredBroker::is_active);

@@ -80,11 +80,9 @@ impl Draft {
         Ok(self.topic(name)?.summary())
     }
 
-    fn check_limit(&mut self, added: usize) -> Result<(), Refusal> {
-        let (image, new) = (&self.image, self.new_partitions);
-        let count = || image.topics().map(|it| it.partitions.len()).sum::<usize>() - new;
-        let now = *self.old_partitions.get_or_insert_with(count) + new;
-        let limit = image.local().max_partitions;
+    fn check_limit(&self, added: usize) -> Result<(), Refusal> {
+        let now = self.image.load().partition_count();
+        let limit = self.image.local().max_partitions;
         if now + added <= limit {
             return Ok(());
         }
@@ -110,7 +108,7 @@ impl Draft {
         Err(Refusal::new(code, format!("Topic '{name}' {problem}.")))
     }
 
-    fn place_new_topic(&mut self, new: &NewTopic) -> Result<Vec<Vec<NodeId>>, Refusal> {
+    fn place_new_topic(&self, new: &NewTopic) -> Result<Vec<Vec<NodeId>>, Refusal> {
         let factor = match new.replication_factor {
             -1 if is_internal(&new.name) => 1,
             -1 => self.default_factor(),

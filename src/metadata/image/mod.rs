@@ -2,6 +2,8 @@
 
 pub(super) mod access;
 mod broker;
+mod changes;
+pub(super) mod load;
 mod records;
 
 use std::collections::BTreeMap;
@@ -12,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use self::access::AccessControl;
 pub use self::broker::RegisteredBroker;
+pub use self::changes::TopicChange;
+use self::changes::TopicHistory;
+use self::load::BrokerLoad;
 use super::record::Recovered;
 use super::topic::{
     MIN_ISR_KEY, PartitionState, Topic, configured_min_isr, default_min_isr, effective_overrides,
@@ -39,6 +44,9 @@ pub struct ClusterImage {
     by_name: TopicMap<Arc<str>, TopicId>,
     /// The topic names that contain `.` or `_`, by [`collision_key`].
     by_collision_key: TopicMap<String, Arc<str>>,
+    history: TopicHistory,
+    /// Over all partitions.
+    load: Arc<BrokerLoad>,
     deleted: HashTrieSetSync<TopicId>,
     deletion_order: QueueSync<TopicId>,
     /// The key `None` holds the defaults for every broker.
@@ -69,6 +77,8 @@ impl ClusterImage {
             by_id: Default::default(),
             by_name: TopicMap::default(),
             by_collision_key: TopicMap::default(),
+            history: TopicHistory::default(),
+            load: Arc::default(),
             deleted: HashTrieSetSync::new_sync(),
             deletion_order: QueueSync::new_sync(),
             broker_settings: Arc::default(),
@@ -92,8 +102,8 @@ impl ClusterImage {
     /// For the simulator, whose segments and limits are smaller than any setting allows.
     #[cfg(feature = "unstable-internals")]
     pub fn override_topic_config(&mut self, id: TopicId, config: TopicConfig) {
-        if let Some(topic) = self.by_id.get_mut(&id) {
-            Arc::make_mut(topic).config = Arc::new(config);
+        if let Some(topic) = self.topic_mut(id) {
+            topic.config = Arc::new(config);
         }
     }
 
@@ -151,8 +161,20 @@ impl ClusterImage {
         self.by_id.values()
     }
 
+    pub fn topic_count(&self) -> usize {
+        self.by_id.size()
+    }
+
+    pub(super) fn load(&self) -> &BrokerLoad {
+        &self.load
+    }
+
+    pub fn topic_id(&self, name: &str) -> Option<TopicId> {
+        self.by_name.get(name).copied()
+    }
+
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
-        self.by_id.get(self.by_name.get(name)?)
+        self.topic_by_id(self.topic_id(name)?)
     }
 
     pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {

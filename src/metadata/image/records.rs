@@ -64,18 +64,7 @@ impl ClusterImage {
             }
             Record::Voters(voters) => self.voter_count = voters.count,
             Record::TopicAdded(added) => self.add_topic(topic_id(added.topic), &added.name)?,
-            Record::Partition(partition) => {
-                let partitions = &mut self.topic_mut(topic_id(partition.topic))?.partitions;
-                let (index, state) = (
-                    partition.index as usize,
-                    PartitionState::from_record(partition),
-                );
-                if index == partitions.len() {
-                    partitions.push(state);
-                } else {
-                    *partitions.get_mut(index)? = state;
-                }
-            }
+            Record::Partition(partition) => self.set_partition(partition)?,
             Record::TopicRemoved(removed) => self.remove_topic(topic_id(removed.topic)),
             Record::TopicSettings(settings) => {
                 let overrides = settings.values.iter().cloned().collect();
@@ -135,8 +124,30 @@ impl ClusterImage {
         }
     }
 
-    fn topic_mut(&mut self, id: TopicId) -> Option<&mut Topic> {
+    pub(super) fn topic_mut(&mut self, id: TopicId) -> Option<&mut Topic> {
+        self.history.push(id, self.by_id.size());
         self.by_id.get_mut(&id).map(Arc::make_mut)
+    }
+
+    fn set_partition(&mut self, partition: &record::Partition) -> Option<()> {
+        let partitions = &mut self.topic_mut(topic_id(partition.topic))?.partitions;
+        let (index, state) = (
+            partition.index as usize,
+            PartitionState::from_record(partition),
+        );
+        let replicas = state.replicas.clone();
+        let old_replicas = if index == partitions.len() {
+            partitions.push(state);
+            Vec::new()
+        } else {
+            std::mem::replace(partitions.get_mut(index)?, state).replicas
+        };
+        if replicas != old_replicas {
+            let load = Arc::make_mut(&mut self.load);
+            load.remove_partition(&old_replicas);
+            load.add_partition(&replicas);
+        }
+        Some(())
     }
 
     fn add_topic(&mut self, id: TopicId, name: &str) -> Option<()> {
@@ -157,16 +168,20 @@ impl ClusterImage {
             config,
             configured_min_isr: self.broker_min_isr,
         };
+        self.history.push(id, self.by_id.size());
         self.by_id.insert_mut(id, Arc::new(topic));
         Some(())
     }
 
     /// The topic need not exist, which lets a snapshot carry past deletions.
     fn remove_topic(&mut self, id: TopicId) {
-        if let Some(name) = self.topic_by_id(id).map(|topic| topic.name.clone()) {
+        if let Some(topic) = self.topic_by_id(id).cloned() {
+            let load = Arc::make_mut(&mut self.load);
+            (topic.partitions.iter()).for_each(|state| load.remove_partition(&state.replicas));
+            self.history.push(id, self.by_id.size());
             self.by_id.remove_mut(&id);
-            self.by_name.remove_mut(&name);
-            if let Some(key) = collision_key(&name) {
+            self.by_name.remove_mut(&topic.name);
+            if let Some(key) = collision_key(&topic.name) {
                 self.by_collision_key.remove_mut(&key);
             }
         }

@@ -1,6 +1,7 @@
 //! The image, and decisions about topics. The handlers' tests cover the refusals.
 
 use super::*;
+use crate::metadata::image::load::BrokerLoad;
 
 #[test]
 fn a_change_leaves_earlier_images_alone_and_shares_the_rest() {
@@ -15,6 +16,52 @@ fn a_change_leaves_earlier_images_alone_and_shares_the_rest() {
     let [old, new] = [&before, &cluster.image].map(|image| image.topic("changed").unwrap());
     assert_eq!(old.config.retention_ms, 604_800_000);
     assert_eq!(new.config.retention_ms, 5);
+}
+
+#[test]
+fn changes_and_replica_counts_agree_with_a_look_at_every_topic() {
+    let (mut cluster, mut random) = (Cluster::of(3), fastrand::Rng::with_seed(1));
+    let mut images = vec![cluster.image.clone()];
+    // Long enough for the history to start afresh.
+    for step in 0..900 {
+        let name = format!("t{}", random.u8(..8));
+        match (cluster.image.topic_id(&name), random.u8(..4)) {
+            (None, _) => cluster.create(&name, random.i32(1..9), 2).unwrap(),
+            (Some(id), 0 | 1) => _ = cluster.run(Command::DeleteTopics(vec![TopicRef::Id(id)])),
+            (Some(topic), 2) => {
+                let moves = vec![Reassignment {
+                    partition: PartitionId { topic, index: 0 },
+                    replicas: Some(nodes(&[3, random.i32(1..3)])),
+                }];
+                cluster.run(Command::Reassign {
+                    moves,
+                    may_change_factor: true,
+                });
+            }
+            _ => cluster.set(Resource::Topic(name), "retention.ms", &step.to_string()),
+        }
+        let new = &cluster.image;
+        let states = new.topics().flat_map(|topic| &topic.partitions);
+        assert_eq!(*new.load(), BrokerLoad::of(states.map(|it| &it.replicas)));
+        // A draft that was never committed is no ancestor, though its history looks like one.
+        let mut abandoned = images.last().unwrap().clone();
+        let any = abandoned.topics().next().map(|it| it.id.0.into_bytes());
+        if let Some(topic) = any {
+            (abandoned.apply(&record::TopicRemoved { topic }.into())).unwrap();
+        }
+        for old in [
+            images.last().unwrap(),
+            &images[random.usize(..=step)],
+            &abandoned,
+        ] {
+            let address = |image: &ClusterImage, id| image.topic_by_id(id).map(Arc::as_ptr);
+            let ids = old.topics().chain(new.topics()).map(|topic| topic.id);
+            let expected =
+                BTreeSet::from_iter(ids.filter(|id| address(old, *id) != address(new, *id)));
+            assert!(new.changes_since(old).iter().map(|it| it.id).eq(expected));
+        }
+        images.push(new.clone());
+    }
 }
 
 #[test]

@@ -15,7 +15,7 @@ use super::state::Partition;
 use crate::coordinator::StateMachine;
 use crate::coordinator::group::GroupCoordinator;
 use crate::coordinator::transaction::{PendingMarkers, TopicPartitionSet, TransactionCoordinator};
-use crate::metadata::ClusterImage;
+use crate::metadata::{ClusterImage, TopicChange};
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime::oneshot;
@@ -79,19 +79,17 @@ impl<E: Environment> Coordinators<E> {
         if hosts.is_empty() {
             return;
         }
-        let has_deleted = old.topics().any(|it| new.topic_by_id(it.id).is_none());
-        let old_size = |id| old.topic_by_id(id).map(|it| it.partitions.len());
-        let has_grown = || (new.topics()).any(|it| old_size(it.id) != Some(it.partitions.len()));
+        let changes = new.changes_since(old);
         // ACLs decide which topics a regular expression subscribes to.
-        if !has_deleted && old.acls().is_same(new.acls()) && !has_grown() {
+        if old.acls().is_same(new.acls()) && !changes.iter().any(TopicChange::changes_size) {
             return;
         }
         for host in hosts {
             // A coordinator that is still loading reads the topics when it starts.
             host.step(|groups, now| {
                 groups.topics_changed();
-                if has_deleted {
-                    groups.forget_deleted_topics(now);
+                for topic in changes.iter().filter_map(TopicChange::deleted) {
+                    groups.forget_deleted_topic(&topic.name, now);
                 }
             });
         }

@@ -28,7 +28,7 @@ pub(super) async fn run<E: Environment>(manager: Rc<ReplicaManager<E>>) {
         let mut partitions = manager.partitions();
         partitions.retain(|partition| partition.config().cleanup_policy.compact);
         if partitions.is_empty() {
-            manager.context.image_changed.notified().await;
+            wait_for_compacted_topic(&manager).await;
             continue;
         }
         // Running into the same damage again could take a whole pass.
@@ -54,6 +54,19 @@ pub(super) async fn run<E: Environment>(manager: Rc<ReplicaManager<E>>) {
         }
         // A pass that ran out of memory for keys has left more to do.
         (env.sleep(if has_compacted { MIN_BACKOFF } else { backoff })).await;
+    }
+}
+
+/// Returns when a topic that is compacted has been added or changed.
+async fn wait_for_compacted_topic<E: Environment>(manager: &ReplicaManager<E>) {
+    loop {
+        let old = manager.context.image();
+        manager.context.image_changed.notified().await;
+        let new = manager.context.image();
+        let mut changed = new.changes_since(&old).into_iter().filter_map(|it| it.new);
+        if changed.any(|topic| topic.config.cleanup_policy.compact) {
+            return;
+        }
     }
 }
 

@@ -140,7 +140,8 @@ impl<E: Environment<Manager = ReplicaManager<E>>> ScrubPass<'_, E> {
             self.first.env(),
             self.first.context.config.data_dir.join(FILE),
         );
-        if let Err(error) = checkpoint::write(&env.disk(), &path, position).await
+        if let Err(error) =
+            checkpoint::write(&env.disk(), &path, checkpoint::encode(position)).await
             && !error.is_disk_full()
         {
             warn!("cannot note how far the scrub has come: {error}");

@@ -100,7 +100,11 @@ impl GroupCoordinator {
     pub fn replay_marker(&mut self, producer: ProducerId, commit: bool) {
         for (id, keys) in self.transactions.open.remove(&producer).unwrap_or_default() {
             if let Some(group) = self.groups.get_mut(&id) {
+                let topics = BTreeSet::from_iter(keys.iter().map(|(topic, _)| topic.clone()));
                 group.offsets.end_transaction(producer, keys, commit);
+                for topic in &topics {
+                    self.topic_index.update(topic, &id, &group.offsets);
+                }
             }
         }
     }

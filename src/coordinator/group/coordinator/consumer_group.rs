@@ -17,9 +17,11 @@ type HeartbeatReply = ReplySender<ConsumerGroupHeartbeatResponse>;
 impl GroupCoordinator {
     /// Call when a topic has been created, grown or deleted.
     pub fn topics_changed(&mut self) {
-        let groups = self.groups.values_mut();
-        (groups.filter_map(|group| group.consumer_group.as_mut()))
-            .for_each(|it| it.topics_changed());
+        for id in self.topic_index.take_subscribers() {
+            if let Some(consumer_group) = consumer_group_of(&mut self.groups, &id) {
+                consumer_group.topics_changed();
+            }
+        }
     }
 
     pub(super) fn consumer_heartbeat(
@@ -175,6 +177,7 @@ impl GroupCoordinator {
         let Some(consumer_group) = consumer_group_of(&mut self.groups, id) else {
             return;
         };
+        self.topic_index.add_subscriber(id);
         let records = consumer_group.take_records();
         let write = GroupWrite::new(
             id,

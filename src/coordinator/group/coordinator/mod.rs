@@ -11,6 +11,7 @@ mod consumer_group;
 mod members;
 mod removal;
 mod state_machine;
+mod topic_index;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -28,6 +29,7 @@ use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use self::commits::OpenTransactions;
+use self::topic_index::TopicIndex;
 use super::GroupSettings;
 use super::classic::{ClassicGroup, ClassicJoin};
 use super::consumer::{ConsumerGroup, ConsumerHeartbeat};
@@ -109,6 +111,7 @@ struct Group {
 pub struct GroupCoordinator {
     settings: GroupSettings,
     groups: BTreeMap<StrBytes, Group>,
+    topic_index: TopicIndex,
     timers: BTreeSet<(i64, StrBytes)>,
     retention_check_ms: i64,
     transactions: OpenTransactions,
@@ -122,6 +125,7 @@ impl GroupCoordinator {
         Self {
             settings,
             groups: BTreeMap::new(),
+            topic_index: TopicIndex::default(),
             timers: BTreeSet::new(),
             retention_check_ms: i64::MAX,
             transactions: OpenTransactions::default(),
@@ -253,9 +257,7 @@ impl GroupCoordinator {
 
     /// Creates the group if it does not exist.
     fn group(&mut self, id: &StrBytes) -> &mut Group {
-        let known = self.groups.get_key_value(id).map(|(id, _)| id.clone());
-        let id = known.unwrap_or_else(|| own(id));
-        self.groups.entry(id).or_default()
+        group_of(&mut self.groups, id)
     }
 
     /// The unique part of a new member id.
@@ -408,9 +410,15 @@ impl GroupCoordinator {
                 topic,
                 partition,
                 value,
-            } => self.group(id).offsets.set((topic, partition), value),
+            } => {
+                let offsets = &mut group_of(&mut self.groups, id).offsets;
+                if offsets.set(&topic, partition, value) {
+                    self.topic_index.update(&topic, id, offsets);
+                }
+            }
             GroupRecord::Consumer(ConsumerGroupRecord::Epoch(None)) => {
-                self.group(id).consumer_group = None
+                self.group(id).consumer_group = None;
+                self.topic_index.remove_subscriber(id);
             }
             // Compaction may have left nothing else of the consumer group.
             GroupRecord::Consumer(change) if change.is_tombstone() => {
@@ -430,6 +438,13 @@ impl Group {
     fn is_empty(&self) -> bool {
         (self.consumer_group.as_ref()).map_or_else(|| self.classic.is_empty(), |it| it.is_empty())
     }
+}
+
+fn group_of<'a>(groups: &'a mut BTreeMap<StrBytes, Group>, id: &StrBytes) -> &'a mut Group {
+    if !groups.contains_key(id) {
+        groups.insert(own(id), Group::default());
+    }
+    groups.get_mut(id).expect("it has just been inserted")
 }
 
 fn consumer_group_of<'a>(

@@ -24,10 +24,15 @@ impl Group {
 }
 
 impl GroupCoordinator {
-    /// Writes tombstones for the offsets of topics that no longer exist. Call after a topic is
-    /// deleted.
-    pub fn forget_deleted_topics(&mut self, now: Now<'_>) {
-        for id in self.group_ids() {
+    /// Call after a topic is deleted, even if another has taken its name.
+    pub fn forget_deleted_topic(&mut self, name: &str, now: Now<'_>) {
+        let groups = self.topic_index.groups_with_offsets(name);
+        self.forget_deleted_topics(groups, now);
+    }
+
+    /// Writes tombstones for these groups' offsets in topics that no longer exist.
+    pub(super) fn forget_deleted_topics(&mut self, groups: Vec<StrBytes>, now: Now<'_>) {
+        for id in groups {
             if let Some(group) = self.groups.get(&id) {
                 let gone =
                     self.keys_where(&id, group, |topic, c| is_of_deleted_topic(topic, c, now));

@@ -66,7 +66,7 @@ impl StateMachine for GroupCoordinator {
             self.resume_consumer_group(&id, now);
             self.after_change(&id, now);
         }
-        self.forget_deleted_topics(now);
+        self.forget_deleted_topics(self.group_ids(), now);
     }
 
     fn deadline_ms(&self) -> i64 {

@@ -155,7 +155,7 @@ fn a_new_topic_does_not_inherit_the_offsets_of_a_deleted_topic_of_the_same_name(
     assert_eq!(rig.offsets(), []);
 
     rig.commit(simple("t", 1, 2));
-    rig.coordinator.forget_deleted_topics(rig.env.now());
+    rig.coordinator.forget_deleted_topic("t", rig.env.now());
     rig.store();
     rig.compact();
     assert_eq!((rig.offsets(), rig.log.len()), (only("t", 1, 2), 1));

@@ -243,7 +243,7 @@ impl Simulation<'_> {
         }
         if self.fault(800) {
             self.rig.create("t", PARTITIONS);
-            (self.rig.coordinator).forget_deleted_topics(self.rig.env.now());
+            (self.rig.coordinator).forget_deleted_topic("t", self.rig.env.now());
         }
         self.collect(false);
         if self.fault(300) {

@@ -281,3 +281,15 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_offset_that_a_transaction_committed_goes_with_its_topic() {
+    let mut rig = Rig::new();
+    (rig.txn_commit_and_store(1, &ClassicClient::unjoined(), 5)).unwrap();
+    rig.end_transaction(1, true);
+    rig.create("t", PARTITIONS);
+    rig.coordinator.forget_deleted_topic("u", rig.env.now());
+    assert!(!rig.coordinator.has_batch());
+    rig.coordinator.forget_deleted_topic("t", rig.env.now());
+    assert!(rig.coordinator.has_batch());
+}
