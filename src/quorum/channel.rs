@@ -106,7 +106,7 @@ pub async fn accept(stream: TcpStream, listener: &Listener) -> io::Result<Channe
         };
     };
     let secure = async {
-        let stream = TlsAcceptor::from(config).accept(stream).await?;
+        let stream = TlsAcceptor::from(config.usual).accept(stream).await?;
         let shown = stream.get_ref().1.peer_certificates();
         let by_certificate = || listener.identify(shown.and_then(<[_]>::first));
         let known = (!settings.protocol.has_sasl()).then(by_certificate);

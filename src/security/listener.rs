@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 
 use super::sasl::{self, EnabledMechanism, Login};
@@ -71,7 +70,7 @@ pub struct Identity {
 /// The TLS configuration built from the stores when they were last read.
 struct LoadedTls {
     contents: StoreContents,
-    server: Arc<ServerConfig>,
+    server: tls::TlsServer,
     connector: Option<Connector>,
     own_principal: Option<Principal>,
 }
@@ -115,7 +114,7 @@ impl Listener {
         Ok(true)
     }
 
-    pub fn tls_server(&self) -> Option<Arc<ServerConfig>> {
+    pub fn tls_server(&self) -> Option<tls::TlsServer> {
         Some(self.loaded()?.server.clone())
     }
 

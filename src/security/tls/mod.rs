@@ -15,12 +15,14 @@ use std::{fmt, io};
 
 use rustls::client::{ClientConnection, UnbufferedClientConnection};
 use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig, SupportedCipherSuite, SupportedProtocolVersion,
+    ClientConfig, NamedGroup, RootCertStore, ServerConfig, SupportedCipherSuite,
+    SupportedProtocolVersion,
 };
 
 pub use self::explain::explain;
@@ -89,6 +91,8 @@ impl TlsSettings {
         // limit.
         #[allow(deprecated)]
         let mut provider = rustls::crypto::ring::default_provider();
+        // A client sends a key share for the first.
+        provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
         let suite = |name| find_suite(&provider.cipher_suites, name);
         let suites = (items(get(SUITES)).map(suite)).collect::<Result<Vec<_>, _>>()?;
         if !suites.is_empty() {
@@ -166,7 +170,7 @@ impl KeyMaterial<'_> {
         self.own.as_ref()?.cert.first()
     }
 
-    pub fn server(&self, client_auth: ClientAuth) -> Result<Arc<ServerConfig>, SecurityError> {
+    pub fn server(&self, client_auth: ClientAuth) -> Result<TlsServer, SecurityError> {
         let provider = &self.settings.provider;
         let missing = "a TLS listener needs a PEM file with its private key and its certificates";
         let own = self.own.clone();
@@ -187,16 +191,24 @@ impl KeyMaterial<'_> {
                 (verifier.build()).map_err(|error| SecurityError::new(TRUSTSTORE, error))?
             }
         };
-        let mut config = ServerConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&self.settings.versions)
-            .map_err(no_common_suite)?
-            .with_client_cert_verifier(verifier)
-            .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
-        // Connections are long-lived. Without session resumption each one is verified in full, and
-        // shards share no cache.
-        config.session_storage = Arc::new(NoServerSessionStorage {});
-        config.send_tls13_tickets = 0;
-        Ok(Arc::new(config))
+        let config = |provider: Arc<CryptoProvider>| {
+            let mut config = ServerConfig::builder_with_provider(provider)
+                .with_protocol_versions(&self.settings.versions)
+                .map_err(no_common_suite)?
+                .with_client_cert_verifier(verifier.clone())
+                .with_cert_resolver(Arc::new(SingleCertAndKey::from(own.clone())));
+            // Connections are long-lived. Without session resumption each one is verified in full,
+            // and shards share no cache.
+            config.session_storage = Arc::new(NoServerSessionStorage {});
+            config.send_tls13_tickets = 0;
+            Ok(Arc::new(config))
+        };
+        let mut fast = CryptoProvider::clone(provider);
+        (fast.kx_groups).retain(|group| group.name() != NamedGroup::secp384r1);
+        Ok(TlsServer {
+            usual: config(fast.into())?,
+            with_p384: config(provider.clone())?,
+        })
     }
 
     pub fn connector(&self) -> Result<Connector, SecurityError> {
@@ -220,6 +232,16 @@ impl KeyMaterial<'_> {
             None => builder.with_no_client_auth(),
         })))
     }
+}
+
+/// A listener's configurations.
+///
+/// rustls picks P-384 for the key exchange whenever both sides have it. That costs nearly every client
+/// a second round trip, and the broker three times the CPU. So only a client with no other gets it.
+#[derive(Clone, Debug)]
+pub struct TlsServer {
+    pub usual: Arc<ServerConfig>,
+    with_p384: Arc<ServerConfig>,
 }
 
 /// Starts the client's side of connections.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
 use rustls::pki_types::CertificateDer;
-use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
+use rustls::server::{Acceptor, ServerConnectionData, UnbufferedServerConnection};
 use rustls::unbuffered::{ConnectionState, EncodeError, EncodeTlsData, UnbufferedStatus};
-use rustls::{CommonState, ServerConfig};
+use rustls::{CommonState, NamedGroup, ServerConfig};
 
-use super::explain;
+use super::{TlsServer, explain};
 
 /// The largest record on the wire that any cipher here makes.
 pub const MAX_RECORD_BYTES: usize = (16 << 10) + 256 + 5;
@@ -19,6 +19,12 @@ const MAX_HELD_BYTES: usize = 32 << 10;
 enum TlsConnection {
     Client(UnbufferedClientConnection),
     Server(UnbufferedServerConnection),
+}
+
+impl TlsConnection {
+    fn server(config: Arc<ServerConfig>) -> io::Result<Self> {
+        (UnbufferedServerConnection::new(config).map(Self::Server)).map_err(io::Error::other)
+    }
 }
 
 /// rustls has the same method on both kinds of connection, but no trait for it.
@@ -43,6 +49,8 @@ impl UnbufferedConnection for UnbufferedServerConnection {
 
 pub struct TlsSession {
     connection: TlsConnection,
+    /// A server's other configuration, until the whole ClientHello has arrived.
+    with_p384: Option<Arc<ServerConfig>>,
     processor: RecordProcessor,
     /// Received bytes that do not yet form a whole record or a whole handshake message.
     held: Vec<u8>,
@@ -64,9 +72,11 @@ enum Seal<'a> {
 }
 
 impl TlsSession {
-    pub fn server(config: Arc<ServerConfig>) -> io::Result<Self> {
-        let connection = UnbufferedServerConnection::new(config).map_err(io::Error::other)?;
-        Ok(Self::new(TlsConnection::Server(connection)))
+    pub fn server(server: TlsServer) -> io::Result<Self> {
+        Ok(Self {
+            with_p384: Some(server.with_p384),
+            ..Self::new(TlsConnection::server(server.usual)?)
+        })
     }
 
     pub(super) fn client(connection: UnbufferedClientConnection) -> Self {
@@ -76,12 +86,13 @@ impl TlsSession {
     fn new(connection: TlsConnection) -> Self {
         Self {
             connection,
+            with_p384: None,
             processor: RecordProcessor::default(),
             held: Vec::new(),
         }
     }
 
-    fn common(&self) -> &CommonState {
+    pub(super) fn common(&self) -> &CommonState {
         match &self.connection {
             TlsConnection::Client(connection) => connection,
             TlsConnection::Server(connection) => connection,
@@ -113,13 +124,44 @@ impl TlsSession {
 
     /// Decrypts the whole records in `bytes` in place, and hands their data to `deliver`.
     pub fn open(&mut self, bytes: &mut [u8], deliver: &mut dyn FnMut(&[u8])) -> io::Result<()> {
-        let (used, _) = self.run(bytes, deliver, Seal::Nothing)?;
+        let used = match self.choose_config(bytes)? {
+            true => self.run(bytes, deliver, Seal::Nothing)?.0,
+            false => 0,
+        };
         self.held = bytes[used..].to_vec();
         if self.held.len() + self.processor.to_send.len() > MAX_HELD_BYTES {
             self.processor.has_failed = true;
             return Err(failure("TLS failed: a handshake message is too large"));
         }
         Ok(())
+    }
+
+    /// False while a server needs more of the ClientHello for that.
+    fn choose_config(&mut self, mut bytes: &[u8]) -> io::Result<bool> {
+        let Some(with_p384) = &self.with_p384 else {
+            return Ok(true);
+        };
+        let mut acceptor = Acceptor::default();
+        let is_usual = |it: &_| matches!(it, NamedGroup::X25519 | NamedGroup::secp256r1);
+        let needs_p384 = loop {
+            if bytes.is_empty() {
+                return Ok(false);
+            }
+            match (acceptor.read_tls(&mut bytes), acceptor.accept()) {
+                (Ok(_), Ok(None)) => {}
+                (_, Ok(Some(accepted))) => {
+                    let groups = accepted.client_hello().named_groups();
+                    break groups.is_some_and(|groups| !groups.iter().any(is_usual));
+                }
+                // The connection meets the same error, and reports it.
+                _ => break false,
+            }
+        };
+        if needs_p384 {
+            self.connection = TlsConnection::server(with_p384.clone())?;
+        }
+        self.with_p384 = None;
+        Ok(true)
     }
 
     /// Encrypts `data` into `out`, which needs one record's size to spare. Returns the bytes

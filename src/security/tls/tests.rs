@@ -21,7 +21,7 @@ fn any_certificate() -> (String, String) {
     (certificate.pem(), key.serialize_pem())
 }
 
-fn both_sides(pairs: &[(&str, &str)]) -> Result<(Arc<ServerConfig>, Connector), SecurityError> {
+fn both_sides(pairs: &[(&str, &str)]) -> Result<(TlsServer, Connector), SecurityError> {
     let pairs = BTreeMap::from_iter(pairs.iter().copied());
     let settings = TlsSettings::read(&|key| pairs.get(key).copied())?;
     let material = settings.load(&settings.read_stores()?)?;
@@ -175,6 +175,37 @@ fn a_peer_cannot_make_a_session_buffer_a_large_handshake_message() {
     let record = [&[22, 3, 3, 0x30, 0, 1, 0, 0xf0, 0][..], &[0; 0x3000 - 4]].concat();
     let accepted = (0..4).take_while(|_| feed(&mut server, &record, record.len()).is_ok());
     assert_eq!(accepted.count(), 2);
+}
+
+#[test]
+fn only_a_client_without_a_cheaper_key_exchange_gets_p384() {
+    use kx_group::{SECP256R1, SECP384R1, X25519};
+    let (certificate, key) = any_certificate();
+    let pairs = BTreeMap::from([
+        ("ssl.keystore.key", &key),
+        ("ssl.keystore.certificate.chain", &certificate),
+        ("ssl.truststore.certificates", &certificate),
+    ]);
+    let get = |key: &str| pairs.get(key).map(|it| it.as_str());
+    let (config, _) =
+        both_sides(&Vec::from_iter(pairs.iter().map(|(k, v)| (*k, v.as_str())))).unwrap();
+    for groups in [
+        &[X25519, SECP384R1][..],
+        &[SECP256R1, SECP384R1],
+        &[SECP384R1],
+    ] {
+        let mut settings = TlsSettings::read(&get).unwrap();
+        Arc::make_mut(&mut settings.provider).kx_groups = groups.to_vec();
+        let material = settings.load(&settings.read_stores().unwrap()).unwrap();
+        let mut client = material.connector().unwrap().session("here").unwrap();
+        let mut server = TlsSession::server(config.clone()).unwrap();
+        client.open(&mut [], &mut |_| {}).unwrap();
+        feed(&mut server, &client.take_output(), 7).unwrap();
+        feed(&mut client, &server.take_output(), 7).unwrap();
+        assert!(!client.is_handshaking(), "a second round trip is needed");
+        let chosen = client.common().negotiated_key_exchange_group().unwrap();
+        assert_eq!(chosen.name(), groups[0].name());
+    }
 }
 
 #[test]
