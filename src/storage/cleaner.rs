@@ -14,32 +14,48 @@ use crate::protocol::{Offset, ProducerId};
 
 /// A digest, an offset, and the table's control byte.
 const SLOT_BYTES: u64 = 25;
+/// So many keys are hashed and then looked up together, which lets their cache misses overlap.
+const LOOKUP_GROUP: usize = 64;
+
+type Digest = [u64; 2];
 
 /// The latest offset of each key, in bounded memory.
 ///
 /// Keys are stored as 128 bits of SipHash under a random secret for each map, so a client cannot
-/// construct a collision.
+/// construct a collision. The records that the map has seen replaced are also marked in a bit set,
+/// which spares the second pass their look-ups.
 pub(super) struct OffsetMap {
     secret: RandomState,
-    latest: HashMap<[u64; 2], Offset>,
+    latest: HashMap<Digest, Offset>,
     capacity: usize,
+    /// One bit for each offset from `first` on, for as many as the budget allows.
+    superseded: Vec<u64>,
+    first: Offset,
+    /// The keys that are not in `latest` yet.
+    queued: Vec<(Digest, Offset)>,
 }
 
 impl OffsetMap {
-    /// Sized for `records` keys, or for as many as fit in `budget_bytes`, and at least one.
-    pub fn new(records: u64, budget_bytes: u64) -> Self {
+    /// Sized for a key at each of `offsets`, or for as many as fit in `budget_bytes`, and at least one.
+    pub fn new(offsets: Range<Offset>, budget_bytes: u64) -> Self {
+        let records = (offsets.end - offsets.start) as u64;
         // The table has a power-of-two number of slots and a load factor of 7/8. It is allocated at
         // its final size, because a resize would stall the shard and need both tables in memory.
         let slots = 1 << (budget_bytes / SLOT_BYTES).max(1).ilog2();
         let capacity = records.min(slots * 7 / 8).max(1) as usize;
+        let spare_bytes =
+            budget_bytes.saturating_sub((slots + LOOKUP_GROUP as u64 * 2) * SLOT_BYTES);
         Self {
+            superseded: vec![0; records.div_ceil(64).min(spare_bytes / 8) as usize],
+            first: offsets.start,
+            queued: Vec::with_capacity(LOOKUP_GROUP),
             secret: RandomState::new(),
             latest: HashMap::with_capacity(capacity),
             capacity,
         }
     }
 
-    fn digest(&self, key: &[u8]) -> [u64; 2] {
+    fn digest(&self, key: &[u8]) -> Digest {
         let mut hasher = self.secret.build_hasher();
         hasher.write(key);
         let first = hasher.finish();
@@ -47,22 +63,51 @@ impl OffsetMap {
         [first, hasher.finish()]
     }
 
-    /// Returns false if the key is new and the map is full.
+    /// Takes keys in offset order. Returns false if the key is new and the map is full.
     pub fn insert(&mut self, key: &[u8], offset: Offset) -> bool {
         let digest = self.digest(key);
-        if let Some(latest) = self.latest.get_mut(&digest) {
-            *latest = offset;
-        } else if self.latest.len() < self.capacity {
-            self.latest.insert(digest, offset);
+        if self.queued.len() >= LOOKUP_GROUP.min(self.capacity - self.latest.len()) {
+            self.insert_queued();
+        }
+        if self.latest.len() < self.capacity {
+            self.queued.push((digest, offset));
+        } else if let Some(latest) = self.latest.get_mut(&digest) {
+            let replaced = std::mem::replace(latest, offset);
+            self.mark(replaced);
         } else {
             return false;
         }
         true
     }
 
+    fn insert_queued(&mut self) {
+        let mut queued = std::mem::take(&mut self.queued);
+        for (digest, offset) in queued.drain(..) {
+            if let Some(replaced) = self.latest.insert(digest, offset) {
+                self.mark(replaced);
+            }
+        }
+        self.queued = queued;
+    }
+
+    /// The word and the mask of an offset's bit, if it has one.
+    fn bit(&self, offset: Offset) -> Option<(usize, u64)> {
+        let index = usize::try_from(offset - self.first).ok()?;
+        (index / 64 < self.superseded.len()).then_some((index / 64, 1 << (index % 64)))
+    }
+
+    fn mark(&mut self, offset: Offset) {
+        if let Some((word, mask)) = self.bit(offset) {
+            self.superseded[word] |= mask;
+        }
+    }
+
+    /// For a record that was inserted, or lies before all that were.
     fn is_superseded(&self, key: &[u8], offset: Offset) -> bool {
-        let latest = self.latest.get(&self.digest(key));
-        latest.is_some_and(|latest| *latest > offset)
+        match self.bit(offset) {
+            Some((word, mask)) => self.superseded[word] & mask != 0,
+            None => (self.latest.get(&self.digest(key))).is_some_and(|latest| *latest > offset),
+        }
     }
 }
 
@@ -125,12 +170,13 @@ pub(super) struct Cleaner {
 
 impl Cleaner {
     pub fn new(
-        keys: OffsetMap,
+        mut keys: OffsetMap,
         aborts: AbortedRanges,
         mapped_below: Offset,
         now: Time,
         delete_retention_ms: i64,
     ) -> Self {
+        keys.insert_queued();
         Self {
             keys,
             aborts,
@@ -251,7 +297,7 @@ mod tests {
     fn the_key_map_stays_within_its_budget_and_still_takes_known_keys_when_full() {
         const BUDGET_BYTES: u64 = 100_000;
         let usage = allocation_counter::measure(|| {
-            let mut keys = OffsetMap::new(u64::MAX, BUDGET_BYTES);
+            let mut keys = OffsetMap::new(Offset(0)..Offset(i64::MAX), BUDGET_BYTES);
             let fitted = (0_i64..).take_while(|n| keys.insert(&n.to_be_bytes(), Offset(*n)));
             assert!(fitted.count() > 1500);
             assert!(keys.insert(&7_i64.to_be_bytes(), Offset(9000)));
@@ -262,8 +308,23 @@ mod tests {
     }
 
     #[test]
+    fn the_bit_set_and_the_table_give_the_same_answers() {
+        let key = |offset: i64| (offset * offset % 37).to_be_bytes();
+        // These leave room for no bits, for those of some offsets, and for all.
+        for budget_bytes in [3200, 6400 + 3200 + 16, 1 << 20] {
+            let mut keys = OffsetMap::new(Offset(50)..Offset(400), budget_bytes);
+            assert!((50..400).all(|offset| keys.insert(&key(offset), Offset(offset))));
+            keys.insert_queued();
+            for offset in 0..400 {
+                let has_later = (offset.max(49) + 1..400).any(|later| key(later) == key(offset));
+                assert_eq!(keys.is_superseded(&key(offset), Offset(offset)), has_later);
+            }
+        }
+    }
+
+    #[test]
     fn a_digest_cannot_be_known_in_advance() {
-        let digest = || OffsetMap::new(1, 0).digest(b"key");
+        let digest = || OffsetMap::new(Offset(0)..Offset(1), 0).digest(b"key");
         assert_ne!(digest(), digest());
     }
 }

@@ -146,7 +146,7 @@ impl<D: Disk> Log<D> {
             .dirty_offsets(below.min(flushed_end), now.earliest_ms)
             .await?;
 
-        let mut keys = OffsetMap::new((dirty.end - dirty.start) as u64, memory_bytes);
+        let mut keys = OffsetMap::new(dirty.clone(), memory_bytes);
         let aborts = {
             let state = self.state.borrow();
             let aborted = state.transactions.aborted_from(Offset(0));
