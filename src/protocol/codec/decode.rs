@@ -5,8 +5,10 @@
 
 use std::cell::Cell;
 use std::hash::Hasher;
+use std::sync::LazyLock;
 
 use flate2::{Crc, Decompress, FlushDecompress, Status};
+use memchr::memmem::Finder;
 use twox_hash::XxHash32;
 use zstd::zstd_safe::{
     DCtx, DParameter, InBuffer, OutBuffer, ResetDirective, find_frame_compressed_size,
@@ -27,6 +29,9 @@ const LZ4_MAX_RATIO: usize = 255;
 const ZSTD_ONE_STEP_BYTES: usize = 2 << 20;
 /// Enough for every zstd level up to 19.
 const ZSTD_MAX_HISTORY_LOG: u32 = 23;
+
+/// Finds the least that liblz4 writes for a match at offset 0.
+static LZ4_ZERO_MATCH: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(&[0; 4]));
 
 #[derive(Default)]
 struct DecoderState {
@@ -308,8 +313,14 @@ impl<'a> Decoder<'a> {
         let capacity_bytes = frame.max_block_bytes.min(block.len() * LZ4_MAX_RATIO);
         let window = DecoderState::window(&mut self.state.window, capacity_bytes);
         let written = if word & LZ4_STORED == 0 {
-            check_lz4_offsets(block)?;
-            lz4::block::decompress_to_buffer(block, Some(capacity_bytes as i32), window).ok()?
+            let written =
+                lz4::block::decompress_to_buffer(block, Some(capacity_bytes as i32), window)
+                    .ok()?;
+            // The check costs more than decompressing, and most text has no such run.
+            if LZ4_ZERO_MATCH.find(&window[..written]).is_some() {
+                check_lz4_offsets(block)?;
+            }
+            written
         } else {
             window[..block.len()].copy_from_slice(block);
             block.len()

@@ -112,17 +112,27 @@ fn lz4_may_have_checksums_a_size_and_large_blocks_but_not_linked_ones() {
 
 #[test]
 fn an_lz4_match_must_have_an_offset() {
-    let frame = |offset: u8| {
-        let block = [&[0x10, b'a', offset, 0, 0xc0][..], b"twelve bytes"].concat();
-        let empty = compress(Compression::Lz4, b"");
-        let (header, end) = empty.split_at(empty.len() - 4);
-        [header, &(block.len() as u32).to_le_bytes(), &block, end].concat()
-    };
-    assert_eq!(
-        plain(Compression::Lz4, &frame(1)).unwrap(),
-        b"aaaaatwelve bytes"
-    );
-    assert!(plain(Compression::Lz4, &frame(0)).is_err());
+    // liblz4 has other code for short and long matches, and for those near the end of a block.
+    let shapes = (0..15).flat_map(|extra| [12, 40, 200, 260].map(|after| (extra, after)));
+    for ((extra, after), before) in shapes.flat_map(|it| [1, 14, 100].map(|before| (it, before))) {
+        let sequence = |literal_bytes: usize, extra: u8| {
+            let mut bytes = vec![(literal_bytes.min(15) as u8) << 4 | extra];
+            bytes.extend(literal_bytes.checked_sub(15).map(|rest| rest as u8));
+            [bytes, vec![b'a'; literal_bytes]].concat()
+        };
+        let decode = |offset: u8, more: &[u8]| {
+            let first = sequence(before, if more.is_empty() { extra } else { 15 });
+            let block = [&first[..], &[offset, 0], more, &sequence(after, 0)].concat();
+            let empty = compress(Compression::Lz4, b"");
+            let (header, end) = empty.split_at(empty.len() - 4);
+            let frame = [header, &(block.len() as u32).to_le_bytes(), &block, end].concat();
+            plain(Compression::Lz4, &frame)
+        };
+        let length = before + 4 + usize::from(extra) + after;
+        assert_eq!(decode(1, &[]).unwrap(), vec![b'a'; length]);
+        assert!(decode(1, &[extra * 17]).is_ok());
+        assert!(decode(0, &[]).is_err() && decode(0, &[extra * 17]).is_err());
+    }
 }
 
 #[test]
