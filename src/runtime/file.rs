@@ -1,5 +1,5 @@
 //! The [`Disk`] of a real file system. Reads, writes and fsyncs go through the ring. Operations on
-//! paths, such as open and rename, go to the shard's blocking threads.
+//! paths, such as rename, go to the shard's blocking threads. So does an open that may need the disk.
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
@@ -16,8 +16,8 @@ use io_uring::types::{Fd, FsyncFlags};
 use super::blocking::{self, WorkerKind, unblock};
 use super::{
     DirEntry, Disk, DiskFile, FileTail, InFlight, IoMode, MAX_VECTORS, OpenMode, ReadSource,
-    aligned_buffer, count, io_mode, overwrites_in_place, reopen_direct, ring, steady_ms,
-    write_vectored_at,
+    aligned_buffer, count, io_mode, open_cached, overwrites_in_place, reopen_direct, ring,
+    steady_ms, write_vectored_at,
 };
 
 /// A buffered write on the ring costs two context switches to a kernel worker. Below this size
@@ -119,6 +119,12 @@ impl Disk for RingDisk {
 }
 
 async fn open(path: &Path, mode: OpenMode, is_direct: bool) -> io::Result<SharedFile> {
+    if mode == OpenMode::Existing
+        && !is_direct
+        && let Some(opened) = open_cached(path)
+    {
+        return Ok(SharedFile::new(opened?, false, None));
+    }
     let (path, replace) = (path.to_owned(), mode == OpenMode::Replace);
     let mut options = File::options();
     options

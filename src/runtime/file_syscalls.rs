@@ -5,6 +5,9 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
 use super::aligned::DIRECT_ALIGN_BYTES;
 use super::host::check;
 
@@ -25,6 +28,17 @@ pub fn sync_file_system(path: &std::path::Path) -> io::Result<()> {
     let file = File::open(path)?;
     // SAFETY: the call takes no pointer.
     check(unsafe { libc::syncfs(file.as_raw_fd()) } as isize).map(drop)
+}
+
+/// Opens a file for reading and writing, if the kernel's caches say whether it exists. `None` if
+/// that could block, and before Linux 5.12.
+pub fn open_cached(path: &std::path::Path) -> Option<io::Result<File>> {
+    let flags = OFlags::RDWR | OFlags::CLOEXEC;
+    match rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::CACHED) {
+        Ok(descriptor) => Some(Ok(descriptor.into())),
+        Err(Errno::NOENT) => Some(Err(Errno::NOENT.into())),
+        Err(_) => None,
+    }
 }
 
 /// The size of a file system, and the space available to an unprivileged user.

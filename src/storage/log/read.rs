@@ -361,9 +361,11 @@ impl<D: Disk> Log<D> {
         mut visit: impl FnMut(TimedOffset) -> Option<i64>,
     ) -> Result<(), LogError> {
         let interval_bytes = self.interval_bytes();
-        let floor = segment.time_floor(is_low, interval_bytes).await?;
-        let first = segment.seek(floor.max(offsets.start), interval_bytes);
-        let Some((first, mut scanner)) = first.await? else {
+        let first = match segment.seek_time(is_low, interval_bytes).await? {
+            Some(floor) if floor.0.header.base_offset >= offsets.start => Some(floor),
+            _ => (segment.seek(offsets.start.max(segment.base), interval_bytes)).await?,
+        };
+        let Some((first, mut scanner)) = first else {
             return Ok(());
         };
         let (mut next, mut wanted_ms) = (Some(first), Some(min_ms));

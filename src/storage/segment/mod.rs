@@ -238,20 +238,19 @@ impl<D: Disk> Segment<D> {
         Ok((first, scanner))
     }
 
-    /// The base offset of the batch for the last time index entry that `is_low` accepts, or else
-    /// the segment's base offset.
-    pub async fn time_floor(
+    /// Like [`Self::seek`], to the last time index entry that `is_low` accepts. `None` without one.
+    pub async fn seek_time(
         self: &Rc<Self>,
         is_low: impl Fn(&TimeEntry) -> bool + Copy,
         interval_bytes: u32,
-    ) -> Result<Offset, LogError> {
+    ) -> Result<Option<(LocatedBatch, Scanner<'_, D>)>, LogError> {
         self.load(interval_bytes).await?;
         let checked = async || {
             let entry = self.floor(|both| &mut both.times, is_low).await?;
             self.check_time_entry(entry).await
         };
         match checked().await {
-            Ok(offset) => return Ok(offset),
+            Ok(found) => return Ok(found),
             Err(fault) => self.rebuild_after(fault, interval_bytes).await?,
         }
         checked().await
@@ -260,18 +259,20 @@ impl<D: Disk> Segment<D> {
     async fn check_time_entry(
         self: &Rc<Self>,
         entry: Option<TimeEntry>,
-    ) -> Result<Offset, LogError> {
+    ) -> Result<Option<(LocatedBatch, Scanner<'_, D>)>, LogError> {
         let Some(entry) = entry else {
-            return Ok(self.base);
+            return Ok(None);
         };
         let offset = self.offset_of(entry.relative_offset);
         let found = self.seek_by_index(offset).await?;
-        let header = found.map(|(batch, _)| batch.header);
-        match header.filter(|header| {
-            (header.last_offset(), header.max_timestamp_ms) == (offset, entry.timestamp_ms)
-        }) {
-            Some(header) => Ok(header.base_offset),
-            None => Err(self.bad_index::<TimeEntry>()),
+        let fits = found
+            .as_ref()
+            .is_some_and(|(LocatedBatch { header, .. }, _)| {
+                (header.last_offset(), header.max_timestamp_ms) == (offset, entry.timestamp_ms)
+            });
+        match fits {
+            true => Ok(found),
+            false => Err(self.bad_index::<TimeEntry>()),
         }
     }
 
