@@ -8,8 +8,11 @@ use super::Failure;
 use super::options::{ConnectionArgs, parse_pair};
 use super::output::{Stop, print_note, with_output};
 use crate::client::{
-    Acks, Compression, Delivery, Header, Producer, ProducerConfig, ProducerRecord,
+    Acks, Admin, Compression, Delivery, Header, Producer, ProducerConfig, ProducerRecord,
 };
+
+/// Within what consumers fetch from a partition by default.
+const MAX_BATCH_BYTES: usize = 1_000_000;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -84,6 +87,9 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
             .connection
             .request_timeout
             .saturating_add(args.linger);
+        let mut admin = Admin::connect(config.connection.clone())?;
+        config.batch_bytes = args.batch_bytes(&mut admin).unwrap_or(config.batch_bytes);
+        drop(admin);
         let longest_line = config.buffer_bytes as u64;
         let producer = Producer::connect(config)?;
         if io::stdin().is_terminal() {
@@ -108,6 +114,16 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
 }
 
 impl Args {
+    /// As large as the topic allows, since a broker fsyncs each large batch. `None` if the topic does
+    /// not exist yet, or this user may not see its settings.
+    fn batch_bytes(&self, admin: &mut Admin) -> Option<usize> {
+        let settings = admin.topic_config(&self.topic).ok()?;
+        let limit = settings.iter().find(|it| it.name == "max.message.bytes")?;
+        let limit_bytes: usize = limit.value.as_ref()?.parse().ok()?;
+        // Compression can make a batch a little larger.
+        Some((limit_bytes - limit_bytes / 16).clamp(1, MAX_BATCH_BYTES))
+    }
+
     /// Stops at the first line that cannot be sent, or once an earlier one is known to have failed.
     fn send_lines(
         &self,

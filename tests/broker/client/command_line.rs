@@ -79,6 +79,16 @@ fn lines_go_in_and_come_out_from_any_position() {
 }
 
 #[test]
+fn produce_fits_its_batches_to_the_topic() {
+    let (_broker, address) = start();
+    let shell = Shell(address);
+    shell.ok("topic create small -p 1 -c max.message.bytes=2000");
+    let lines = String::from_iter((0..5000).map(|number| format!("line {number}\n")));
+    shell.run("produce small --linger 1s", lines.as_bytes(), 0);
+    assert_eq!(shell.ok("consume small -e"), lines);
+}
+
+#[test]
 fn keys_headers_nulls_and_binary_values() {
     let (_broker, address) = start();
     let shell = Shell(address);
