@@ -25,6 +25,11 @@ use super::{
 const RING_WRITE_MIN_BYTES: usize = 32 * 1024;
 /// Bytes written this recently are assumed to be in the page cache.
 const ASSUMED_CACHED_MS: i64 = 1000;
+/// With more files than this waiting to be closed, an open goes to its thread, and so lets the closing
+/// thread have the core.
+const MAX_PENDING_CLOSES: u32 = 16;
+
+static PENDING_CLOSES: AtomicU32 = AtomicU32::new(0);
 
 /// The host's file system, for use on a shard.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,7 +60,11 @@ impl Drop for OpenFile {
     fn drop(&mut self) {
         // Closing a deleted file frees its blocks, which can take long enough to stall the shard.
         let file = self.file.take();
-        blocking::detach(WorkerKind::Delete, move || drop(file));
+        PENDING_CLOSES.fetch_add(1, Ordering::Relaxed);
+        blocking::detach(WorkerKind::Delete, move || {
+            drop(file);
+            PENDING_CLOSES.fetch_sub(1, Ordering::Relaxed);
+        });
     }
 }
 
@@ -121,6 +130,7 @@ impl Disk for RingDisk {
 async fn open(path: &Path, mode: OpenMode, is_direct: bool) -> io::Result<SharedFile> {
     if mode == OpenMode::Existing
         && !is_direct
+        && PENDING_CLOSES.load(Ordering::Relaxed) < MAX_PENDING_CLOSES
         && let Some(opened) = open_cached(path)
     {
         return Ok(SharedFile::new(opened?, false, None));

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use rpds::ListSync;
-
 use super::ClusterImage;
 use crate::metadata::Topic;
 use crate::protocol::TopicId;
@@ -14,7 +12,24 @@ const SPARE_CHANGES: usize = 1000;
 /// The ids of the topics that were last changed, newest first. An image shares the end of this list
 /// with each image that it was made from.
 #[derive(Clone, Default)]
-pub(super) struct TopicHistory(ListSync<TopicId>);
+pub(super) struct TopicHistory {
+    newest: Option<Arc<Entry>>,
+    length: usize,
+}
+
+struct Entry {
+    id: TopicId,
+    older: Option<Arc<Entry>>,
+}
+
+/// Without recursion, even if two threads let go of a list at once. The lists of rpds lack that.
+impl Drop for Entry {
+    fn drop(&mut self) {
+        while let Some(mut older) = self.older.take().and_then(Arc::into_inner) {
+            self.older = older.older.take();
+        }
+    }
+}
 
 impl std::fmt::Debug for TopicHistory {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -26,18 +41,20 @@ impl TopicHistory {
     /// A full history starts afresh. That costs its readers one comparison of all `topic_count`
     /// topics, after at least as many changes.
     pub fn push(&mut self, id: TopicId, topic_count: usize) {
-        if self.0.len() > topic_count + SPARE_CHANGES {
+        if self.length > topic_count + SPARE_CHANGES {
             *self = Self::default();
         }
-        self.0.push_front_mut(id);
+        let older = self.newest.take();
+        self.newest = Some(Arc::new(Entry { id, older }));
+        self.length += 1;
     }
 
     /// `None` unless this history continues `old`.
     fn since(&self, old: &Self) -> Option<Vec<TopicId>> {
-        let mut ids = self.0.iter();
-        let newer = Vec::from_iter(ids.by_ref().take(self.0.len().checked_sub(old.0.len())?));
-        // The same id could be there by chance, but not at the same address.
-        std::ptr::eq(ids.next()?, old.0.first()?).then(|| newer.into_iter().copied().collect())
+        let mut entries = std::iter::successors(self.newest.as_ref(), |it| it.older.as_ref());
+        let newer = entries.by_ref().take(self.length.checked_sub(old.length)?);
+        let ids = newer.map(|entry| entry.id).collect();
+        Arc::ptr_eq(entries.next()?, old.newest.as_ref()?).then_some(ids)
     }
 }
 

@@ -9,7 +9,7 @@ mod records;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rpds::{HashTrieMapSync, HashTrieSetSync, QueueSync};
+use rpds::{HashTrieMapSync, HashTrieSetSync, RedBlackTreeMapSync};
 use serde::{Deserialize, Serialize};
 
 use self::access::AccessControl;
@@ -48,7 +48,8 @@ pub struct ClusterImage {
     /// Over all partitions.
     load: Arc<BrokerLoad>,
     deleted: HashTrieSetSync<TopicId>,
-    deletion_order: QueueSync<TopicId>,
+    /// Numbered from the oldest. Dropping a queue of rpds could recurse once for each entry.
+    deletion_order: RedBlackTreeMapSync<u64, TopicId>,
     /// The key `None` holds the defaults for every broker.
     broker_settings: Arc<BTreeMap<Option<NodeId>, Overrides>>,
     pub(super) access: AccessControl,
@@ -80,7 +81,7 @@ impl ClusterImage {
             history: TopicHistory::default(),
             load: Arc::default(),
             deleted: HashTrieSetSync::new_sync(),
-            deletion_order: QueueSync::new_sync(),
+            deletion_order: RedBlackTreeMapSync::new_sync(),
             broker_settings: Arc::default(),
             access: AccessControl::default(),
             next_producer_id: 0,

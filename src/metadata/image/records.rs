@@ -186,12 +186,13 @@ impl ClusterImage {
             }
         }
         self.deleted.insert_mut(id);
-        self.deletion_order.enqueue_mut(id);
-        if self.deletion_order.len() > REMEMBERED_DELETIONS
-            && let Some(&oldest) = self.deletion_order.peek()
+        let number = self.deletion_order.last().map_or(0, |(last, _)| last + 1);
+        self.deletion_order.insert_mut(number, id);
+        if self.deletion_order.size() > REMEMBERED_DELETIONS
+            && let Some((&number, &oldest)) = self.deletion_order.first()
         {
             self.deleted.remove_mut(&oldest);
-            self.deletion_order.dequeue_mut();
+            self.deletion_order.remove_mut(&number);
         }
     }
 
@@ -220,7 +221,7 @@ impl ClusterImage {
             let (node, values) = (node.map(|node| node.0), Vec::from_iter(values.clone()));
             records.push(record::BrokerSettings { node, values }.into());
         }
-        for id in &self.deletion_order {
+        for id in self.deletion_order.values() {
             records.push(
                 record::TopicRemoved {
                     topic: id.0.into_bytes(),

@@ -49,11 +49,18 @@ impl UnbufferedConnection for UnbufferedServerConnection {
 
 pub struct TlsSession {
     connection: TlsConnection,
-    /// A server's other configuration, until the whole ClientHello has arrived.
-    with_p384: Option<Arc<ServerConfig>>,
+    awaited_hello: Option<Box<AwaitedHello>>,
     processor: RecordProcessor,
     /// Received bytes that do not yet form a whole record or a whole handshake message.
     held: Vec<u8>,
+}
+
+/// A server reads the whole ClientHello once by itself, to choose its configuration.
+struct AwaitedHello {
+    acceptor: Acceptor,
+    /// How many of the held bytes the acceptor has.
+    read_bytes: usize,
+    with_p384: Arc<ServerConfig>,
 }
 
 #[derive(Default)]
@@ -74,7 +81,11 @@ enum Seal<'a> {
 impl TlsSession {
     pub fn server(server: TlsServer) -> io::Result<Self> {
         Ok(Self {
-            with_p384: Some(server.with_p384),
+            awaited_hello: Some(Box::new(AwaitedHello {
+                acceptor: Acceptor::default(),
+                read_bytes: 0,
+                with_p384: server.with_p384,
+            })),
             ..Self::new(TlsConnection::server(server.usual)?)
         })
     }
@@ -86,7 +97,7 @@ impl TlsSession {
     fn new(connection: TlsConnection) -> Self {
         Self {
             connection,
-            with_p384: None,
+            awaited_hello: None,
             processor: RecordProcessor::default(),
             held: Vec::new(),
         }
@@ -137,17 +148,17 @@ impl TlsSession {
     }
 
     /// False while a server needs more of the ClientHello for that.
-    fn choose_config(&mut self, mut bytes: &[u8]) -> io::Result<bool> {
-        let Some(with_p384) = &self.with_p384 else {
+    fn choose_config(&mut self, bytes: &[u8]) -> io::Result<bool> {
+        let Some(hello) = &mut self.awaited_hello else {
             return Ok(true);
         };
-        let mut acceptor = Acceptor::default();
+        let mut bytes = &bytes[std::mem::replace(&mut hello.read_bytes, bytes.len())..];
         let is_usual = |it: &_| matches!(it, NamedGroup::X25519 | NamedGroup::secp256r1);
         let needs_p384 = loop {
             if bytes.is_empty() {
                 return Ok(false);
             }
-            match (acceptor.read_tls(&mut bytes), acceptor.accept()) {
+            match (hello.acceptor.read_tls(&mut bytes), hello.acceptor.accept()) {
                 (Ok(_), Ok(None)) => {}
                 (_, Ok(Some(accepted))) => {
                     let groups = accepted.client_hello().named_groups();
@@ -158,9 +169,9 @@ impl TlsSession {
             }
         };
         if needs_p384 {
-            self.connection = TlsConnection::server(with_p384.clone())?;
+            self.connection = TlsConnection::server(hello.with_p384.clone())?;
         }
-        self.with_p384 = None;
+        self.awaited_hello = None;
         Ok(true)
     }
 
