@@ -7,7 +7,7 @@ use hayase::runtime::{self, IoMode, ShardThread};
 
 fn hop(criterion: &mut Criterion) {
     let cores = runtime::allowed_cores();
-    let start = |core| ShardThread::start("shard".into(), core, IoMode::Auto).unwrap();
+    let start = |core| ShardThread::start("shard", core, IoMode::Auto).unwrap();
     let (near, far) = (start(cores[0]), start(cores[cores.len() - 1]));
     let mut group = criterion.benchmark_group("hop");
     for batch in [1, 32] {

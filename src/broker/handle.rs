@@ -16,7 +16,7 @@ use crate::config::{self, BrokerConfig, Endpoint, Sources};
 use crate::http::{self, BrokerMonitor};
 use crate::partition::{self, CloseOutcome};
 use crate::quorum::{Control, ControlOptions, QuorumStartError};
-use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardThread};
+use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardGroup, ShardThread};
 use crate::server::auth::{CertificateReloader, PasswordVerifier};
 use crate::server::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
 use crate::server::listener::{self, ClientSockets};
@@ -74,7 +74,7 @@ impl BrokerBuilder {
         self.set("listeners", format!("PLAINTEXT://{address}"))
     }
 
-    /// Runs on the first `count` allowed cores. The default is all of them.
+    /// Runs `count` shards. The default is one for each allowed core, within any CPU quota.
     pub fn cores(mut self, count: usize) -> Self {
         self.cores = CoreSelection::Count(count);
         self
@@ -87,7 +87,7 @@ impl BrokerBuilder {
         warnings.iter().for_each(|warning| warn!("{warning}"));
         let cores = self
             .cores
-            .resolve(&runtime::allowed_cores())
+            .place_shards(&runtime::allowed_cores(), runtime::usable_core_count())
             .map_err(error)?;
         let resolved = config.resolved.clone();
         Broker::start(Arc::new(config), &cores, self.interrupted).map_err(|error| BrokerError {
@@ -183,7 +183,7 @@ impl Broker {
     /// files.
     fn start(
         config: Arc<BrokerConfig>,
-        cores: &[usize],
+        cores: &[Option<usize>],
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, BrokerError> {
         let descriptors = DescriptorPool::new(runtime::raise_open_file_limit(), cores.len());
@@ -204,7 +204,8 @@ impl Broker {
         let quorum_socket = (config.controller_listener())
             .map(|endpoint| bind(&endpoint, true, "`controller.quorum.voters` or `listeners`"))
             .transpose()?;
-        let addresses: io::Result<Vec<_>> = sockets.iter().map(TcpListener::local_addr).collect();
+        let addresses = sockets.iter().zip(&config.listeners);
+        let addresses: io::Result<Vec<_>> = addresses.map(listener::bound_address).collect();
         let addresses = addresses.map_err(error)?;
         let quorum_address = quorum_socket.as_ref().and_then(|it| it.local_addr().ok());
         for warning in
@@ -212,7 +213,7 @@ impl Broker {
         {
             warn!("{warning}");
         }
-        let endpoints = config.advertised_endpoints(&addresses, &host_name());
+        let endpoints = config.advertised_endpoints(&addresses, runtime::canonical_host_name);
         let mailboxes: Vec<_> = shards.iter().map(|shard| shard.mailbox().clone()).collect();
         let monitor = BrokerMonitor::new(mailboxes.clone());
         let http = bind_http(&config)?.map(|socket| http::serve(monitor.clone(), socket).boxed());
@@ -227,6 +228,10 @@ impl Broker {
             http,
         };
         let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
+        let cluster_id = control.images().borrow().public_cluster_id().to_owned();
+        if let Some(given) = config.cluster_id.as_ref().filter(|it| **it != cluster_id) {
+            warn!("the cluster keeps its id {cluster_id}; {given:?} would only name a new one");
+        }
         first_user::create(&config, &control).map_err(error)?;
         let (budget_mib, max_connections) =
             (budget.total_bytes >> 20, connection_limiter.max_connections);
@@ -368,19 +373,21 @@ impl Drop for Broker {
     }
 }
 
-fn start_shards(config: &BrokerConfig, cores: &[usize]) -> Result<Vec<ShardThread>, BrokerError> {
+fn start_shards(
+    config: &BrokerConfig,
+    cores: &[Option<usize>],
+) -> Result<Vec<ShardThread>, BrokerError> {
     let mode = match config.io_mode {
         config::IoMode::Auto => IoMode::Auto,
         config::IoMode::Uring => IoMode::Uring,
         config::IoMode::Syscall => IoMode::Syscall,
+        config::IoMode::Epoll => IoMode::Epoll,
     };
-    let start = |(index, &core)| ShardThread::start(format!("hayase-shard-{index}"), core, mode);
-    cores
-        .iter()
-        .enumerate()
-        .map(start)
-        .collect::<Result<_, _>>()
-        .map_err(error)
+    let group = ShardGroup::start("hayase-shard", cores, mode).map_err(error)?;
+    if let Some(refusal) = group.ring_refusal {
+        info!("running on epoll, since {refusal}");
+    }
+    Ok(group.shards)
 }
 
 fn bind(endpoint: &Endpoint, listen: bool, setting: &str) -> Result<TcpListener, BrokerError> {
@@ -405,12 +412,4 @@ fn bind_http(config: &BrokerConfig) -> Result<Option<TcpListener>, BrokerError> 
     let address = socket.local_addr().map_err(error)?;
     info!("metrics are at http://{address}/metrics");
     Ok(Some(socket))
-}
-
-fn host_name() -> String {
-    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    match name.trim() {
-        "" => "localhost".to_owned(),
-        name => name.to_owned(),
-    }
 }

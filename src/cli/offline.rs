@@ -49,7 +49,7 @@ pub(super) fn inspect(
     journal: JournalUse,
 ) -> io::Result<(ShardThread, Vec<OfflineReplica>)> {
     let core = runtime::allowed_cores()[0];
-    let shard = ShardThread::start("logs".into(), core, IoMode::Auto).map_err(io::Error::other)?;
+    let shard = ShardThread::start("logs", core, IoMode::Auto).map_err(io::Error::other)?;
     let (dir, node) = (data_dir.path().to_owned(), data_dir.node());
     let is_clean = data_dir.clean_shutdown_epoch().is_some();
     let gather = move || async move {

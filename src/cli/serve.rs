@@ -13,7 +13,7 @@ use crate::runtime::{self, CoreSelection};
 /// Run a broker
 #[derive(clap::Args)]
 #[command(after_help = "\
-Flags win over HAYASE_* variables, and those over the file.
+Flags win over HAYASE_* variables, those over KAFKA_* variables, and those over the file.
 
 Examples:
   hayase serve
@@ -31,7 +31,7 @@ pub(super) struct Args {
     /// The address for clients [default: 127.0.0.1:9092]
     #[arg(long, value_name = "HOST:PORT", value_parser = without_protocol)]
     listen: Option<String>,
-    /// A count such as 2, or a list such as 0-3,8 [default: all allowed cores]
+    /// A number of shards such as 2, or cores to pin them to such as 0-3,8 [default: all allowed cores, within any CPU quota]
     #[arg(long, value_name = "N|LIST")]
     cores: Option<CoreSelection>,
     /// Serve /metrics, /healthz and /readyz here [default: nowhere]

@@ -1,6 +1,7 @@
 //! The addresses that follow from the settings: where a node listens, and what it advertises to
 //! clients and to other nodes.
 
+use std::cell::LazyCell;
 use std::net::SocketAddr;
 
 use super::list::items;
@@ -21,9 +22,14 @@ impl BrokerConfig {
 
     /// The advertised endpoint of each of `listeners`, in order.
     ///
-    /// `bound` has the addresses that those listeners got, in the same order. `host_name` is this
+    /// `bound` has the addresses that those listeners got, in the same order. `host_name` gives this
     /// machine's, and stands in for a host that means every interface.
-    pub fn advertised_endpoints(&self, bound: &[SocketAddr], host_name: &str) -> Vec<Endpoint> {
+    pub fn advertised_endpoints(
+        &self,
+        bound: &[SocketAddr],
+        host_name: impl FnOnce() -> String,
+    ) -> Vec<Endpoint> {
+        let host_name = LazyCell::new(host_name);
         let advertise = |(listener, bound): (&Endpoint, &SocketAddr)| {
             let chosen = self
                 .advertised_listeners
@@ -35,7 +41,7 @@ impl BrokerConfig {
             }
             // A name such as `0` turns out to mean every interface only once it is bound.
             if endpoint.is_wildcard() || (chosen.is_none() && bound.ip().is_unspecified()) {
-                endpoint.host = host_name.to_owned();
+                endpoint.host = String::clone(&host_name);
             }
             endpoint
         };

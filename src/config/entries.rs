@@ -23,6 +23,7 @@ impl fmt::Display for Warning {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Precedence {
     File,
+    KafkaVariable,
     Environment,
     Flag,
 }
@@ -37,6 +38,12 @@ pub(super) struct ConfigEntry {
 }
 
 impl ConfigEntry {
+    /// Whether this is a variable that a placeholder names, such as HAYASE_SASL_PASSWORD.
+    pub fn is_named_in(&self, entries: &[Self]) -> bool {
+        let end = format!(":{}}}", self.location);
+        entries.iter().any(|it| it.value.contains(&end))
+    }
+
     pub fn error(&self, problem: impl fmt::Display) -> ConfigError {
         ConfigError(self.about(problem))
     }

@@ -11,7 +11,7 @@ use super::resolved::ResolvedPlaceholders;
 use super::setting::SettingKey;
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
-use super::{access, kafka_variables, key_of_kafka_variable, node, protective};
+use super::{access, kafka_variables, node, protective};
 use super::{security, security_keys};
 
 const ENV_PREFIX: &str = "HAYASE_";
@@ -21,7 +21,7 @@ const ENV_PREFIX: &str = "HAYASE_";
 pub struct Sources {
     /// A properties file's name and contents.
     pub file: Option<(String, Vec<u8>)>,
-    /// Environment variables. Only `HAYASE_*` give settings.
+    /// Environment variables. `HAYASE_*` give settings, and so do those of Kafka's images.
     pub env: Vec<(String, String)>,
     /// Keys and values from the command line.
     pub flags: Vec<(String, String)>,
@@ -86,7 +86,7 @@ impl ConfigEntries {
 pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigError> {
     let mut warnings = Vec::new();
     let mut entries = ConfigEntries::default();
-    let given = read(&sources)?;
+    let given = read(&sources, &mut warnings)?;
     let pairs = given.iter().map(|it| (it.key.as_str(), it.value.as_str()));
     let providers = Providers::new(pairs).map_err(|error| {
         match given.iter().rfind(|entry| entry.key == error.key) {
@@ -94,15 +94,11 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
             None => ConfigError(error.to_string()),
         }
     })?;
-    // A variable that a placeholder names, such as HAYASE_SASL_PASSWORD, is no misspelt key.
-    let is_named = |variable: &ConfigEntry| {
-        let end = format!(":{}}}", variable.location);
-        given.iter().any(|it| it.value.contains(&end))
-    };
     for entry in &given {
+        // A variable that a placeholder names is no misspelt key.
         if entry.precedence != Precedence::Environment
             || table::row_of(&entry.key).is_some()
-            || !is_named(entry)
+            || !entry.is_named_in(&given)
         {
             entries.insert(entry.clone(), &mut warnings);
         }
@@ -110,8 +106,6 @@ pub fn load(sources: Sources) -> Result<(BrokerConfig, Vec<Warning>), ConfigErro
     let mut resolved = entries.resolve(providers)?;
     let config = interpret(&entries, &resolved, &mut warnings);
     let config = config.map_err(|error| ConfigError(resolved.redact(&error.0)))?;
-    let of_kafka = variables(&sources, key_of_kafka_variable).filter(|it| !is_named(it));
-    kafka_variables::check(&config, &Vec::from_iter(of_kafka), &mut warnings)?;
     if let Some((_, password)) = config.first_user() {
         let holders = (sources.env.iter()).filter(|(_, value)| value.trim() == password);
         resolved.first_password_variables = holders.map(|(name, _)| name.clone()).collect();
@@ -187,7 +181,7 @@ fn interpret(
 }
 
 /// Every entry, lowest precedence first.
-fn read(sources: &Sources) -> Result<Vec<ConfigEntry>, ConfigError> {
+fn read(sources: &Sources, warnings: &mut Vec<Warning>) -> Result<Vec<ConfigEntry>, ConfigError> {
     let mut entries = Vec::new();
     if let Some((name, bytes)) = &sources.file {
         let properties =
@@ -207,9 +201,14 @@ fn read(sources: &Sources) -> Result<Vec<ConfigEntry>, ConfigError> {
             });
         }
     }
-    entries.extend(variables(sources, |variable| {
+    entries.extend(sources.env.iter().filter_map(|(variable, value)| {
         let name = variable.strip_prefix(ENV_PREFIX)?;
-        Some(name.to_ascii_lowercase().replace('_', "."))
+        Some(ConfigEntry {
+            key: name.to_ascii_lowercase().replace('_', "."),
+            value: value.clone(),
+            precedence: Precedence::Environment,
+            location: variable.clone(),
+        })
     }));
     for (key, value) in sources.flags.iter().cloned() {
         let (key, location) = (key.trim().to_owned(), "command line".to_owned());
@@ -220,22 +219,9 @@ fn read(sources: &Sources) -> Result<Vec<ConfigEntry>, ConfigError> {
             location,
         });
     }
+    entries.extend(kafka_variables::read(&sources.env, &entries, warnings)?);
+    entries.sort_by_key(|entry| entry.precedence);
     Ok(entries)
-}
-
-/// The environment variables for which `key_of` gives a key.
-fn variables(
-    sources: &Sources,
-    key_of: fn(&str) -> Option<String>,
-) -> impl Iterator<Item = ConfigEntry> {
-    sources.env.iter().filter_map(move |(name, value)| {
-        Some(ConfigEntry {
-            key: key_of(name)?,
-            value: value.clone(),
-            precedence: Precedence::Environment,
-            location: name.clone(),
-        })
-    })
 }
 
 /// Checks the settings that must agree with another.

@@ -36,7 +36,7 @@ mod voters;
 
 pub use describe::ConfigDescription;
 pub use dynamic::{ConfigScope, Edit, InvalidConfig};
-pub use kafka_variables::key_of_kafka_variable;
+pub use kafka_variables::is_kafka_setting;
 pub use layers::{Layers, Overrides};
 pub use listeners::Endpoint;
 pub use load::{Sources, load};

@@ -6,6 +6,8 @@ use super::list::items;
 use super::listeners::{self, Endpoint};
 use super::table::BrokerConfig;
 
+const MAX_CLUSTER_ID_BYTES: usize = 255;
+
 /// Validates those settings, and removes the controller listeners from `config`'s lists.
 pub(super) fn apply(
     config: &mut BrokerConfig,
@@ -13,6 +15,12 @@ pub(super) fn apply(
     warnings: &mut Vec<Warning>,
 ) -> Result<(), ConfigError> {
     check_quorum(config, entries)?;
+    let cluster_id = entries.effective.get("cluster.id");
+    if let Some(entry) = cluster_id.filter(|it| it.value.len() > MAX_CLUSTER_ID_BYTES) {
+        return Err(entry.error(format_args!(
+            "an id has at most {MAX_CLUSTER_ID_BYTES} bytes"
+        )));
+    }
     let controllers = entries.effective.get("controller.listener.names");
     let is_controller = |endpoint: &Endpoint| {
         let mut names = controllers

@@ -98,10 +98,12 @@ table! {
         broker_heartbeat_interval_ms: u64 = Setting::new("broker.heartbeat.interval.ms", Int(1), "250");
         /// How long the controller waits for a heartbeat before it fences the broker.
         broker_session_timeout_ms: i64 = Setting::new("broker.session.timeout.ms", Int(1), "2000");
+        /// The id that a new cluster gets; by default a random one. An existing cluster keeps its own.
+        cluster_id: Option<String> = Setting::unset("cluster.id", Text);
         /// Whether a broker hands its partitions over before it stops.
         controlled_shutdown_enable: bool = Setting::new("controlled.shutdown.enable", Bool, "true");
-        /// Forces appends and fetches through io_uring or through plain system calls.
-        io_mode: IoMode = Setting::new("io.mode", OneOf(&["auto", "uring", "syscall"]), "auto");
+        /// Forces appends and fetches through io_uring, plain system calls, or epoll and I/O threads.
+        io_mode: IoMode = Setting::new("io.mode", OneOf(&["auto", "uring", "syscall", "epoll"]), "auto");
         /// The largest request. A larger one closes its connection.
         socket_request_max_bytes: usize = Setting::new("socket.request.max.bytes", Int(1), "104857600");
         /// The memory for connections, requests, replies and caches; -1 takes half of the cgroup's limit or the machine's memory.

@@ -24,6 +24,7 @@ pub enum IoMode {
     Auto,
     Uring,
     Syscall,
+    Epoll,
 }
 
 /// Reads a value that has passed its row's check, or the empty text of a setting without one.
@@ -111,7 +112,7 @@ macro_rules! words {
         }
     };
 }
-words!(IoMode: "auto" => Self::Auto, "uring" => Self::Uring, "syscall" => Self::Syscall);
+words!(IoMode: "auto" => Self::Auto, "uring" => Self::Uring, "syscall" => Self::Syscall, "epoll" => Self::Epoll);
 words!(TimestampType: "CreateTime" => Self::CreateTime, "LogAppendTime" => Self::LogAppendTime);
 words!(Option<Compression>:
     "producer" => None,

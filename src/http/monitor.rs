@@ -127,7 +127,7 @@ mod tests {
     #[test]
     fn a_shard_is_unhealthy_for_as_long_as_it_leaves_a_probe_unanswered() {
         let core = runtime::allowed_cores()[0];
-        let shard = ShardThread::start("shard".into(), core, IoMode::Auto).unwrap();
+        let shard = ShardThread::start("shard", core, IoMode::Auto).unwrap();
         let monitor = BrokerMonitor::new(vec![shard.mailbox().clone()]);
         let (release, held) = std::sync::mpsc::channel::<()>();
         shard.mailbox().post(move || _ = held.recv());

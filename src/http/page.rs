@@ -187,8 +187,11 @@ impl MetricsPage {
         let each = |value: fn(&ScrapedShard) -> u64| labels().zip(self.shards.iter().map(value));
         let help = "Whether the shard answered this scrape.";
         out.gauges("hayase_shard_up", help, each(|it| it.is_fresh.into()))?;
-        let seconds = self.samples().map(|it| it.cpu_time.as_secs_f64());
-        let help = "The CPU time of the shard's thread.";
+        let workers = crate::runtime::worker_cpu_times();
+        let seconds = self.samples().map(|it| {
+            (it.cpu_time + workers.get(&it.thread).copied().unwrap_or_default()).as_secs_f64()
+        });
+        let help = "The CPU time of the shard's thread and of its I/O workers.";
         out.counters("hayase_shard_cpu_seconds", help, labels().zip(seconds))?;
         let connections = node
             .connection_counts

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::lag;
 use crate::protocol::{Offset, PartitionId};
-use crate::runtime::{self, Counters, RingUse};
+use crate::runtime::{self, Counters, RingUse, ThreadId};
 use crate::server::shard::Shard;
 use crate::server::stats::ShardCounts;
 
@@ -16,6 +16,7 @@ pub(super) struct ShardSample {
     pub memory_waiters: usize,
     pub io: Counters,
     pub ring: RingUse,
+    pub thread: ThreadId,
     pub cpu_time: Duration,
     pub replicas: Vec<ReplicaSample>,
     /// The number of logs that are damaged or offline.
@@ -47,6 +48,7 @@ pub(super) async fn take(shard: &Rc<Shard>) -> ShardSample {
         memory_waiters: shard.memory.waiters(),
         io: runtime::counters(),
         ring: runtime::ring_use(),
+        thread: runtime::thread_id(),
         cpu_time: runtime::thread_cpu_time(),
         replicas,
         failed_logs,

@@ -111,7 +111,7 @@ mod tests {
     #[tokio::test]
     async fn a_sample_that_a_stopping_shard_dropped_is_not_waited_for() {
         let core = runtime::allowed_cores()[0];
-        let shard = ShardThread::start("shard".into(), core, IoMode::Auto).unwrap();
+        let shard = ShardThread::start("shard", core, IoMode::Auto).unwrap();
         let mailbox = shard.mailbox().clone();
         drop(shard);
         let mut source = ShardSampler {

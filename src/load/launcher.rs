@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use socket2::{Domain, Socket, Type};
 
-use crate::config::key_of_kafka_variable;
+use crate::config::is_kafka_setting;
 
 /// Builds a `hayase serve` command.
 pub struct ServeCommand {
@@ -50,9 +50,9 @@ impl ServeCommand {
     pub fn build(self) -> Command {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]).stdin(Stdio::null());
-        // `KAFKA_*` settings are meant for some other broker, and could make this one refuse to start.
+        // `KAFKA_*` settings are meant for some other broker.
         for (name, _) in std::env::vars_os() {
-            if key_of_kafka_variable(&name.to_string_lossy()).is_some() {
+            if is_kafka_setting(&name.to_string_lossy()) {
                 command.env_remove(name);
             }
         }

@@ -23,6 +23,13 @@ pub struct ClusterCreated {
     pub cluster_id: String,
 }
 
+/// The `cluster.id` that the cluster was founded with, which clients see. Nodes tell clusters apart by
+/// the id in [`ClusterCreated`], since many clusters may be given the same name.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct ClusterNamed {
+    pub name: String,
+}
+
 /// A broker's whole registration. It replaces any earlier one.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct Registration {
@@ -270,6 +277,7 @@ kinds! {
     14 => Acl,
     15 => Quota,
     16 => Recovered,
+    17 => ClusterNamed,
 }
 
 pub fn encode<T>(value: &T) -> Vec<u8>

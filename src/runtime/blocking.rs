@@ -6,7 +6,7 @@ use std::io;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
-type BlockingJob = Box<dyn FnOnce() + Send>;
+pub(super) type BlockingJob = Box<dyn FnOnce() + Send>;
 
 struct WorkerThread {
     jobs: mpsc::Sender<BlockingJob>,

@@ -41,6 +41,23 @@ impl FromStr for CoreSelection {
 }
 
 impl CoreSelection {
+    /// For each shard of a broker, the core to pin it to. `quota` is how many cores it may keep busy.
+    ///
+    /// Fewer shards than cores are left to the kernel's scheduler, unless a list names theirs. Otherwise
+    /// all brokers on a host would take its first cores.
+    pub fn place_shards(
+        &self,
+        allowed: &[usize],
+        quota: usize,
+    ) -> Result<Vec<Option<usize>>, String> {
+        let mut cores = self.resolve(allowed)?;
+        if *self == Self::All {
+            cores.truncate(quota);
+        }
+        let is_pinned = matches!(self, Self::List(_)) || cores.len() == allowed.len();
+        Ok((cores.into_iter().map(|core| is_pinned.then_some(core))).collect())
+    }
+
     /// The chosen cores, out of those in `allowed`.
     pub fn resolve(&self, allowed: &[usize]) -> Result<Vec<usize>, String> {
         match self {
@@ -75,6 +92,16 @@ mod tests {
         assert_eq!(cores("2"), Ok(vec![2, 3]));
         assert_eq!(cores("3-3"), Ok(vec![3]));
         assert_eq!(cores("6,2-3,2"), Ok(vec![2, 3, 6]));
+    }
+
+    #[test]
+    fn shards_follow_the_quota_and_are_pinned_only_to_all_cores_or_to_a_list() {
+        let place = |cores: CoreSelection, quota| cores.place_shards(&[2, 3, 6], quota).unwrap();
+        assert_eq!(place(CoreSelection::All, 3), [2, 3, 6].map(Some));
+        assert_eq!(place(CoreSelection::All, 2), [None, None]);
+        assert_eq!(place(CoreSelection::Count(1), 3), [None]);
+        assert_eq!(place(CoreSelection::Count(3), 1), [2, 3, 6].map(Some));
+        assert_eq!(place(CoreSelection::List(vec![3, 6]), 1), [3, 6].map(Some));
     }
 
     #[test]

@@ -37,10 +37,6 @@ pub struct DirEntry {
 pub trait Disk: Clone + 'static {
     type File: DiskFile;
 
-    /// The largest page (folio) of the page cache. Truncating a file inside a page zeroes the rest of
-    /// that page, even if it has been spliced to a socket and is not yet sent.
-    const LARGEST_PAGE_BYTES: u64 = 2 << 20;
-
     /// The unit of atomic writes: a crash leaves a sector either written or unchanged.
     const SECTOR_BYTES: u64 = 512;
 
@@ -70,6 +66,10 @@ pub trait Disk: Clone + 'static {
     async fn remove_dir_all(&self, path: &Path) -> io::Result<()>;
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()>;
+
+    /// The largest page (folio) of the page cache. Truncating a file inside a page zeroes the rest of
+    /// that page, even if it has been spliced to a socket and is not yet sent.
+    fn largest_page_bytes() -> u64;
 
     /// Yields if the calling task has used up its time slice. Long loops must call this often.
     async fn yield_if_needed(&self);

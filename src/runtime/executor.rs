@@ -6,6 +6,8 @@
 //!
 //! glommio's reactor is left idle: each of its sleeps costs a process-wide memory barrier and work on
 //! three rings, and it has no vectored write. It still creates those rings, and one idle thread.
+//!
+//! Where the host refuses a ring, the same loop runs on [`run_queue`] and sleeps in epoll.
 
 use std::cell::Cell;
 use std::future::Future;
@@ -16,11 +18,11 @@ use std::time::Duration;
 
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 
-use super::io_mode::{IoMode, set_io_mode};
+use super::driver::{self, Watch};
+use super::io_mode::{IoMode, has_ring, set_io_mode};
 use super::mailbox::{self, Mailbox};
 use super::probe::{self, StartError};
-use super::ring::{self, PollWatch, RingWait};
-use super::{blocking, host, splice, task, timer};
+use super::{blocking, host, pipes, run_queue, task, timer, workers};
 
 /// The handle of a running shard. Dropping it drops the shard's tasks and joins its thread.
 pub struct ShardThread {
@@ -28,21 +30,66 @@ pub struct ShardThread {
     thread: Option<JoinHandle<()>>,
 }
 
+/// The shards of one broker, which all have a ring or all have none.
+pub struct ShardGroup {
+    pub shards: Vec<ShardThread>,
+    /// Why they run on epoll, if that was not asked for.
+    pub ring_refusal: Option<StartError>,
+}
+
+impl ShardGroup {
+    /// Starts an idle shard for each of `cores`, pinned unless that is `None`. Only
+    /// [`IoMode::Uring`] insists on a ring.
+    pub fn start(name: &str, cores: &[Option<usize>], mode: IoMode) -> Result<Self, StartError> {
+        let start_all = |mode| {
+            let pipes = match mode {
+                IoMode::Epoll => 0,
+                _ => probe::check_host().map(|()| pipes::share_of(cores.len()))?,
+            };
+            let start = |(index, &core)| {
+                ShardThread::spawn(format!("{name}-{index}"), ShardSetup { core, mode, pipes })
+            };
+            cores.iter().enumerate().map(start).collect()
+        };
+        let (shards, ring_refusal) = match start_all(mode) {
+            Ok(shards) => (shards, None),
+            Err(error @ StartError::Other(_)) => return Err(error),
+            Err(error) if mode == IoMode::Uring => return Err(error),
+            Err(refusal) => (start_all(IoMode::Epoll)?, Some(refusal)),
+        };
+        Ok(Self {
+            shards,
+            ring_refusal,
+        })
+    }
+}
+
+struct ShardSetup {
+    core: Option<usize>,
+    mode: IoMode,
+    pipes: usize,
+}
+
 impl ShardThread {
-    /// Starts an idle shard on `core`. Work reaches it through its mailbox.
-    pub fn start(name: String, core: usize, mode: IoMode) -> Result<Self, StartError> {
-        probe::check_host()?;
+    /// Starts one idle shard on `core`. Work reaches it through its mailbox.
+    pub fn start(name: &str, core: usize, mode: IoMode) -> Result<Self, StartError> {
+        Ok((ShardGroup::start(name, &[Some(core)], mode)?.shards).remove(0))
+    }
+
+    fn spawn(name: String, setup: ShardSetup) -> Result<Self, StartError> {
         let mailbox = Mailbox::new()?;
         let own_mailbox = mailbox.clone();
         let (report, started) = mpsc::channel();
         let thread = thread::Builder::new().name(name).spawn(move || {
             let _abort = AbortOnPanic;
-            match set_up(core, mode, &own_mailbox) {
-                Ok(executor) => {
-                    let _ = report.send(Ok(()));
-                    executor.run(run_event_loop(own_mailbox));
-                }
-                Err(error) => drop(report.send(Err(error))),
+            let (executor, wake_ups) = match set_up(setup, &own_mailbox) {
+                Ok(parts) => parts,
+                Err(error) => return drop(report.send(Err(error))),
+            };
+            let _ = report.send(Ok(()));
+            match executor {
+                Some(glommio) => glommio.run(run_event_loop(own_mailbox, wake_ups)),
+                None => run_queue::run(run_event_loop(own_mailbox, wake_ups)),
             }
         })?;
         started.recv().map_err(std::io::Error::other)??;
@@ -95,25 +142,31 @@ impl Drop for AbortOnPanic {
     }
 }
 
-fn set_up(core: usize, mode: IoMode, mailbox: &Mailbox) -> Result<LocalExecutor, StartError> {
+fn set_up(
+    setup: ShardSetup,
+    mailbox: &Mailbox,
+) -> Result<(Option<LocalExecutor>, Watch), StartError> {
     // Pinned here, not by glommio, which reads the topology from /sys and fails where that is hidden.
-    host::pin_thread(core)?;
-    set_io_mode(mode);
-    ring::install(core).map_err(probe::diagnose)?;
-    let executor = LocalExecutorBuilder::new(Placement::Unbound)
+    setup.core.map(host::pin_thread).transpose()?;
+    set_io_mode(setup.mode);
+    driver::install(setup.core)?;
+    let glommio = LocalExecutorBuilder::new(Placement::Unbound)
         // Tasks yield by `yield_if_needed`, so glommio's preemption timer would only cost wake-ups.
         .preempt_timer(Duration::from_secs(3600))
         .ring_depth(16)
-        .io_memory(0)
-        .make()
-        .map_err(|error| probe::diagnose(error.into()))?;
+        .io_memory(0);
+    let executor = has_ring().then(|| glommio.make()).transpose();
+    let executor = executor.map_err(|error| match probe::diagnose(error.into()) {
+        StartError::Other(error) => StartError::NoExecutor(error),
+        known => known,
+    })?;
+    pipes::install(setup.pipes);
     blocking::install()?;
     mailbox::install(mailbox.clone());
-    Ok(executor)
+    Ok((executor, Watch::registered(mailbox.eventfd())?))
 }
 
-async fn run_event_loop(mailbox: Mailbox) {
-    let wake_ups = PollWatch::new(mailbox.eventfd());
+async fn run_event_loop(mailbox: Mailbox, wake_ups: Watch) {
     while !STOP.get() {
         // The eventfd only has to end the sleep below, so no waker is needed. Polling re-arms it.
         while wake_ups
@@ -123,9 +176,9 @@ async fn run_event_loop(mailbox: Mailbox) {
         let any_ran = task::run_others().await;
         mailbox::end_turn();
         if any_ran || !mailbox.announce_sleep() {
-            ring::turn(RingWait::None);
+            driver::turn(Some(Duration::ZERO));
         } else {
-            ring::turn(timer::until_next().map_or(RingWait::Forever, RingWait::For));
+            driver::turn(timer::until_next());
             mailbox.announce_awake();
         }
         timer::fire_due();
@@ -133,8 +186,9 @@ async fn run_event_loop(mailbox: Mailbox) {
     }
     task::drop_all().await;
     drop(wake_ups);
-    splice::close_pipes();
-    ring::uninstall();
+    pipes::uninstall();
+    driver::uninstall();
+    workers::uninstall();
     mailbox::end_turn();
     blocking::uninstall();
 }
@@ -149,7 +203,7 @@ where
     use futures_lite::FutureExt;
 
     let core = host::allowed_cores()[0];
-    let shard = ShardThread::start("shard".into(), core, mode).expect("a shard starts");
+    let shard = ShardThread::start("shard", core, mode).expect("a shard starts");
     shard
         .block_on(|| std::panic::AssertUnwindSafe(make()).catch_unwind())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))

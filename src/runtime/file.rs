@@ -1,4 +1,5 @@
-//! The [`Disk`] of a real file system. Reads, writes and fsyncs go through the ring. Operations on
+//! The [`Disk`] of a real file system. Reads, writes and fsyncs go through the ring, or to the I/O
+//! threads of a shard without one. Operations on
 //! paths, such as rename, go to the shard's blocking threads. So does an open that may need the disk.
 
 use std::fs::{self, File};
@@ -10,13 +11,11 @@ use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes, BytesMut};
-use io_uring::opcode;
-use io_uring::types::{Fd, FsyncFlags};
 
 use super::blocking::{self, WorkerKind, unblock};
 use super::{
     DirEntry, Disk, DiskFile, FileTail, InFlight, IoMode, MAX_VECTORS, OpenMode, ReadSource,
-    aligned_buffer, count, io_mode, open_cached, overwrites_in_place, reopen_direct, ring,
+    aligned_buffer, count, file_ops, io_mode, open_cached, overwrites_in_place, reopen_direct,
     steady_ms, write_vectored_at,
 };
 
@@ -119,7 +118,13 @@ impl Disk for RingDisk {
     async fn sync_dir(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
         let directory = SharedFile::new(unblock(move || File::open(path)).await?, false, None);
-        directory.sync(FsyncFlags::empty()).await
+        directory.sync(true).await
+    }
+
+    fn largest_page_bytes() -> u64 {
+        // A huge page, up to the largest order that the page cache takes.
+        let page_bytes = procfs::page_size();
+        page_bytes * (page_bytes / 8).min(1 << 11)
     }
 
     async fn yield_if_needed(&self) {
@@ -208,15 +213,13 @@ impl SharedFile {
         }
     }
 
-    async fn sync(&self, flags: FsyncFlags) -> io::Result<()> {
-        let entry = opcode::Fsync::new(Fd(self.fd())).flags(flags).build();
+    async fn sync(&self, is_directory: bool) -> io::Result<()> {
         self.0.syncs_in_flight.fetch_add(1, Ordering::Relaxed);
         let in_flight = InFlight::begin(self.0.unsynced_bytes.swap(0, Ordering::Relaxed));
-        // SAFETY: the operation holds the file, and points to no memory.
-        let (result, _) = unsafe { ring::submit(entry, self.clone()) }.await;
+        let result = file_ops::sync(self, is_directory).await;
         self.0.syncs_in_flight.fetch_sub(1, Ordering::Relaxed);
         in_flight.end_sync();
-        result.map(drop)
+        result
     }
 
     /// Appends the range to `buffer`, and returns the bytes read, fewer only at the end of the file.
@@ -247,22 +250,9 @@ impl SharedFile {
             false => self.read_cached(buffer, position, length),
         };
         while done < length {
-            let mut owned = std::mem::take(buffer);
-            let target = owned.spare_capacity_mut().as_mut_ptr().cast();
-            let wanted = u32::try_from(length - done).unwrap_or(u32::MAX);
-            let entry = opcode::Read::new(Fd(self.fd()), target, wanted)
-                .offset(position + done as u64)
-                .build();
-            // SAFETY: the operation holds the file and the buffer, which has room for `wanted`.
-            let (result, (_, owned)) = unsafe { ring::submit(entry, (self.clone(), owned)) }.await;
-            *buffer = owned;
-            match result? {
+            match file_ops::read(self, position + done as u64, buffer, length - done).await? {
                 0 => break,
-                read => {
-                    // SAFETY: the kernel has filled that many bytes.
-                    unsafe { buffer.set_len(buffer.len() + read) };
-                    done += read;
-                }
+                read => done += read,
             }
         }
         Ok(done)
@@ -288,7 +278,7 @@ impl SharedFile {
             IoMode::Uring => true,
             IoMode::Syscall => false,
             // `pwritev` can block for tens of milliseconds behind an fsync of the same file.
-            IoMode::Auto => {
+            IoMode::Auto | IoMode::Epoll => {
                 size_bytes >= RING_WRITE_MIN_BYTES
                     || self.0.syncs_in_flight.load(Ordering::Relaxed) > 0
             }
@@ -296,20 +286,7 @@ impl SharedFile {
     }
 
     async fn write_on_ring(&self, position: u64, parts: &mut Vec<Bytes>) -> io::Result<usize> {
-        let vectors: Vec<_> = (parts.iter().take(MAX_VECTORS))
-            .map(|part| libc::iovec {
-                iov_base: part.as_ptr().cast_mut().cast(),
-                iov_len: part.len(),
-            })
-            .collect();
-        let entry = opcode::Writev::new(Fd(self.fd()), vectors.as_ptr(), vectors.len() as u32)
-            .offset(position)
-            .build();
-        let keep = (self.clone(), vectors, std::mem::take(parts));
-        // SAFETY: the operation holds the file, the vectors and the bytes that they point to.
-        let (result, keep) = unsafe { ring::submit(entry, keep) }.await;
-        *parts = keep.2;
-        let written = result?;
+        let written = file_ops::write(self, position, parts).await?;
         count(|counters| match self.0.is_direct {
             true => counters.direct_write_bytes += written as u64,
             false => counters.ring_write_bytes += written as u64,
@@ -387,22 +364,14 @@ impl DiskFile for SharedFile {
 
     async fn sync_data(&self) -> io::Result<()> {
         count(|counters| counters.file_syncs += 1);
-        self.sync(FsyncFlags::DATASYNC).await
+        self.sync(false).await
     }
 
     async fn write_synced(&self, mut position: u64, mut bytes: Bytes) -> io::Result<()> {
         count(|counters| counters.file_syncs += 1);
         let in_flight = InFlight::begin(bytes.len() as u64);
         while !bytes.is_empty() {
-            let length = u32::try_from(bytes.len()).unwrap_or(u32::MAX);
-            let entry = opcode::Write::new(Fd(self.fd()), bytes.as_ptr(), length)
-                .offset(position)
-                .rw_flags(libc::RWF_DSYNC)
-                .build();
-            // SAFETY: the operation holds the file and the bytes.
-            let (result, (_, kept)) = unsafe { ring::submit(entry, (self.clone(), bytes)) }.await;
-            bytes = kept;
-            match result? {
+            match file_ops::write_synced(self, position, &bytes).await? {
                 0 => return Err(io::ErrorKind::WriteZero.into()),
                 written => {
                     position += written as u64;
@@ -429,15 +398,7 @@ impl DiskFile for SharedFile {
     }
 
     async fn reserve(&self, position: u64, length: u64) -> io::Result<()> {
-        let entry = opcode::Fallocate::new(Fd(self.fd()), length)
-            .offset(position)
-            .mode(libc::FALLOC_FL_KEEP_SIZE)
-            .build();
         let _in_flight = InFlight::begin(0);
-        // SAFETY: the operation holds the file, and points to no memory.
-        unsafe { ring::submit(entry, self.clone()) }
-            .await
-            .0
-            .map(drop)
+        file_ops::reserve(self, position, length).await
     }
 }

@@ -9,6 +9,24 @@ pub fn allowed_cores() -> Vec<usize> {
     cores.into_iter().map(|core| core.id).collect()
 }
 
+/// How many cores the process can keep busy: those allowed, or its cgroup's CPU quota rounded down.
+pub fn usable_core_count() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The canonical name of this host, or its plain name if that does not resolve. This may ask DNS.
+pub fn canonical_host_name() -> String {
+    let name = dns_lookup::get_hostname().unwrap_or_else(|_| "localhost".to_owned());
+    let hints = dns_lookup::AddrInfoHints {
+        flags: libc::AI_CANONNAME,
+        ..Default::default()
+    };
+    let found = dns_lookup::getaddrinfo(Some(&name), None, Some(hints)).ok();
+    let canonical = found.and_then(|mut found| found.next()?.ok()?.canonname);
+    // Some hosts files list the name as an alias of localhost, which no client could use.
+    (canonical.filter(|it| !it.starts_with("localhost"))).unwrap_or(name)
+}
+
 /// Pins the calling thread, and the threads that it starts later, to `core`.
 pub fn pin_thread(core: usize) -> io::Result<()> {
     let in_range = core < libc::CPU_SETSIZE as usize;

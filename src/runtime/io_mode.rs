@@ -10,6 +10,8 @@ pub enum IoMode {
     Uring,
     /// `pwritev` and `sendfile`, which can block the shard. For benchmarks.
     Syscall,
+    /// As `Auto`, with epoll and I/O threads in place of the ring.
+    Epoll,
 }
 
 thread_local! {
@@ -19,6 +21,10 @@ thread_local! {
 /// The calling shard's mode.
 pub fn io_mode() -> IoMode {
     IO_MODE.get()
+}
+
+pub(super) fn has_ring() -> bool {
+    io_mode() != IoMode::Epoll
 }
 
 pub(super) fn set_io_mode(mode: IoMode) {

@@ -32,7 +32,7 @@ enum MailboxMessage {
 struct MailboxState {
     queue: SegQueue<MailboxMessage>,
     asleep: AtomicBool,
-    /// Wakes the shard. It is never read: each write is an edge for the ring's poll.
+    /// Wakes the shard. It is never read: each write is an edge for the driver.
     eventfd: File,
 }
 

@@ -1,7 +1,7 @@
-//! Shards and their I/O: the executor, mailboxes between shards, io_uring, sockets, files and timers.
+//! Shards and their I/O: the executor, mailboxes between shards, io_uring or epoll, sockets, files and timers.
 //!
-//! A shard is one thread pinned to one core. Only this module names glommio, io_uring or libc, and
-//! only it holds `unsafe` code.
+//! A shard is one thread, usually pinned to one core. Only this module names glommio, io_uring or libc,
+//! or knows whether a shard has a ring. Only it holds `unsafe` code.
 //!
 //! Most items use the calling shard's thread-local state, and must be used on a shard. These need not:
 //! - [`Signal`], [`Semaphore`], [`oneshot`], [`Gather`], [`race`], [`FileTail`] and the [`Disk`] traits work on any single-threaded executor.
@@ -17,8 +17,11 @@ mod cores;
 mod counters;
 mod device;
 mod disk;
+mod driver;
+mod epoll;
 mod executor;
 mod file;
+mod file_ops;
 mod file_syscalls;
 mod file_tail;
 mod gather;
@@ -27,9 +30,11 @@ mod in_flight;
 mod io_mode;
 mod mailbox;
 mod memory;
+mod pipes;
 mod probe;
 mod race;
 mod ring;
+mod run_queue;
 mod socket;
 mod splice;
 mod sync;
@@ -37,6 +42,8 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod timer;
+mod worker_cpu;
+mod workers;
 
 pub use aligned::aligned_buffer;
 #[cfg(feature = "cli")]
@@ -47,9 +54,10 @@ pub use cores::CoreSelection;
 pub use counters::{Counters, count, counters};
 pub use device::BlockDevice;
 pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
-pub use executor::ShardThread;
+pub use driver::{RingUse, ring_use};
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use executor::run_on_shard;
+pub use executor::{ShardGroup, ShardThread};
 pub use file::{RingDisk, SharedFile};
 pub use file_syscalls::*;
 pub use file_tail::{FileTail, ReadSource};
@@ -63,8 +71,8 @@ pub use memory::MemoryCgroup;
 pub use memory::{default_budget_bytes, release_free_memory};
 pub use probe::{StartError, check_host};
 pub use race::race;
-pub use ring::{RingUse, ring_use};
 pub use socket::{Acceptor, Socket, Traffic};
 pub use sync::{Permit, Receiver, Semaphore, Sender, Signal, oneshot};
 pub use task::{spawn, spawn_background, yield_if_needed, yield_now};
 pub use timer::{now_ms, sleep, sleep_until, steady_ms, turn_began};
+pub use worker_cpu::{ThreadId, thread_id, worker_cpu_times};

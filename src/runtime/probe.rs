@@ -1,4 +1,4 @@
-//! Checks that this host lets a shard start, and says what to change if it does not. glommio makes a
+//! Checks that this host lets a shard have a ring, and says what to change if it does not. glommio makes a
 //! similar check, but drops the error number and keeps its verdict for the life of the process.
 
 use std::io;
@@ -18,8 +18,7 @@ pub enum StartError {
     DisabledBySysctl,
     #[error(
         "io_uring is blocked ({0}), most likely by a seccomp filter. Allow io_uring_setup, \
-         io_uring_enter and io_uring_register in the container's or service's profile (for a trial \
-         in Docker: --security-opt seccomp=unconfined)"
+         io_uring_enter and io_uring_register in the container's or service's profile"
     )]
     Blocked(io::Error),
     #[error(
@@ -32,6 +31,8 @@ pub enum StartError {
          LimitMEMLOCK=64M in systemd, or --ulimit memlock=67108864 in Docker"
     )]
     LockedMemory { limit_kib: u64 },
+    #[error("glommio cannot make its rings ({0}), most likely for lack of locked memory")]
+    NoExecutor(io::Error),
     #[error("cannot start a shard: {0}")]
     Other(#[from] io::Error),
 }

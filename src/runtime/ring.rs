@@ -13,24 +13,21 @@ use std::time::Duration;
 use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
-use smallvec::SmallVec;
+
+use super::driver::{PendingEvents, RingUse};
+use super::workers::MAX_WORKERS;
 
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 2048;
-/// Buffered writes, splices and fsyncs share io_uring's worker threads. The kernel's default of four
-/// per CPU would let a burst of fsyncs delay the other operations.
-const KERNEL_WORKERS: u32 = 64;
 /// The `user_data` of cancellations, whose own results do not matter.
 const IGNORED: u64 = u64::MAX;
 
 enum OpState {
     Waiting(Option<Waker>),
     Done(i32),
-    /// A multishot poll. `events` accumulates until the [`PollWatch`] takes them.
     Multishot {
-        events: u32,
+        pending: PendingEvents,
         armed: bool,
-        wakers: SmallVec<[Waker; 1]>,
     },
     /// The future was dropped. This keeps the operation's buffers and descriptors until it completes.
     Orphan(#[expect(dead_code, reason = "held only to be dropped")] Box<dyn Any>),
@@ -53,7 +50,7 @@ fn with_ring<T>(use_ring: impl FnOnce(&mut Ring) -> T) -> T {
 }
 
 /// Creates this thread's ring, with its kernel workers pinned to `core`.
-pub(super) fn install(core: usize) -> io::Result<()> {
+pub(super) fn install(core: Option<usize>) -> io::Result<()> {
     let mut plain = IoUring::builder();
     plain.setup_cqsize(COMPLETION_ENTRIES);
     // From Linux 6.1, completions run inside `io_uring_enter` instead of interrupting the shard.
@@ -65,8 +62,11 @@ pub(super) fn install(core: usize) -> io::Result<()> {
         .build(SUBMISSION_ENTRIES)
         .or_else(|_| plain.build(SUBMISSION_ENTRIES))?;
     let submitter = ring.submitter();
-    submitter.register_iowq_aff(&super::host::cpu_set(core)?)?;
-    submitter.register_iowq_max_workers(&mut [KERNEL_WORKERS, 0])?;
+    if let Some(core) = core {
+        submitter.register_iowq_aff(&super::host::cpu_set(core)?)?;
+    }
+    // The kernel's default is four for each CPU.
+    submitter.register_iowq_max_workers(&mut [MAX_WORKERS as u32, 0])?;
     RING.set(Some(Ring {
         ring,
         slots: Slab::new(),
@@ -83,21 +83,12 @@ pub(super) fn uninstall() {
             .iter()
             .any(|(_, s)| matches!(s, OpState::Orphan(_)))
     }) {
-        turn(RingWait::Forever);
+        turn(None);
     }
     RING.take();
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RingUse {
-    /// Entries queued since the shard started.
-    pub submitted: u64,
-    /// Operations that a task waits for. Multishot polls are not counted.
-    pub in_flight: u64,
-}
-
-/// The statistics of the calling shard's ring.
-pub fn ring_use() -> RingUse {
+pub(super) fn usage() -> RingUse {
     let is_waiting = |(_, slot): &(_, &OpState)| matches!(slot, OpState::Waiting(_));
     with_ring(|ring| RingUse {
         submitted: ring.submitted,
@@ -105,18 +96,10 @@ pub fn ring_use() -> RingUse {
     })
 }
 
-/// How long [`turn`] may sleep when nothing has completed.
-#[derive(Clone, Copy)]
-pub(super) enum RingWait {
-    None,
-    For(Duration),
-    Forever,
-}
-
 /// Submits what is queued and wakes the tasks whose operations have completed.
-pub(super) fn turn(wait: RingWait) {
+pub(super) fn turn(timeout: Option<Duration>) {
     let orphans = with_ring(|ring| {
-        ring.enter(wait);
+        ring.enter(timeout);
         ring.reap();
         std::mem::take(&mut ring.finished_orphans)
     });
@@ -124,22 +107,22 @@ pub(super) fn turn(wait: RingWait) {
 }
 
 impl Ring {
-    fn enter(&mut self, wait: RingWait) {
+    fn enter(&mut self, timeout: Option<Duration>) {
         let queue = self.ring.submission();
         let queued = queue.len() as u32;
         let kernel_has_work = queue.taskrun() || queue.cq_overflow();
         drop(queue);
         let submitter = self.ring.submitter();
-        let result = match wait {
-            RingWait::None if queued == 0 && !kernel_has_work => return,
+        let result = match timeout {
+            Some(Duration::ZERO) if queued == 0 && !kernel_has_work => return,
             // SAFETY: there is no argument, and every queued entry was vouched for by `push`'s caller.
-            RingWait::None => unsafe {
+            Some(Duration::ZERO) => unsafe {
                 submitter.enter::<libc::sigset_t>(queued, 0, EnterFlags::GETEVENTS.bits(), None)
             },
-            RingWait::For(limit) => {
+            Some(limit) => {
                 submitter.submit_with_args(1, &SubmitArgs::new().timespec(&Timespec::from(limit)))
             }
-            RingWait::Forever => submitter.submit_and_wait(1),
+            None => submitter.submit_and_wait(1),
         };
         if let Err(error) = result {
             let transient = [
@@ -167,15 +150,10 @@ impl Ring {
                     self.slots[key] = OpState::Done(completion.result());
                     waker
                 }
-                OpState::Multishot {
-                    events,
-                    armed,
-                    wakers,
-                } => {
-                    // A failed poll counts as readable, so that the read reports the error.
-                    *events |= u32::try_from(completion.result()).unwrap_or(libc::POLLIN as u32);
+                OpState::Multishot { pending, armed } => {
                     *armed = more;
-                    wakers.drain(..).for_each(Waker::wake);
+                    // A failed poll counts as readable, so that the read reports the error.
+                    pending.add(u32::try_from(completion.result()).unwrap_or(libc::POLLIN as u32));
                     None
                 }
                 OpState::Orphan(_) if more => None,
@@ -199,7 +177,7 @@ impl Ring {
         self.submitted += entries.len() as u64;
         // SAFETY: the caller guarantees that what the entries point to stays valid.
         while unsafe { self.ring.submission().push_multiple(entries) }.is_err() {
-            self.enter(RingWait::None);
+            self.enter(Some(Duration::ZERO));
             self.reap();
         }
     }
@@ -210,7 +188,7 @@ impl Ring {
         // SAFETY: a cancellation points to nothing.
         unsafe { self.push(&[entry.user_data(IGNORED)]) };
         // Submitted at once, so that a poll that is still queued finds its descriptor open.
-        self.enter(RingWait::None);
+        self.enter(Some(Duration::ZERO));
     }
 }
 
@@ -311,33 +289,20 @@ pub(super) struct PollWatch {
 impl PollWatch {
     pub(super) fn new(fd: RawFd) -> Self {
         let slot = OpState::Multishot {
-            events: 0,
+            pending: PendingEvents::default(),
             armed: false,
-            wakers: SmallVec::new(),
         };
         let key = with_ring(|ring| ring.slots.insert(slot));
         Self { key, fd }
     }
 
-    /// Takes the `poll(2)` events seen since the last call. An event wakes every waiter, and the first
-    /// to poll takes it.
     pub(super) fn poll_events(&self, cx: &Context<'_>) -> Poll<u32> {
         with_ring(|ring| {
-            let OpState::Multishot {
-                events,
-                armed,
-                wakers,
-            } = &mut ring.slots[self.key]
-            else {
+            let OpState::Multishot { pending, armed } = &mut ring.slots[self.key] else {
                 unreachable!("the slot belongs to this watch");
             };
-            if *events != 0 {
-                return Poll::Ready(std::mem::take(events));
-            }
-            // Not `will_wake`, which may deny that two wakers are the same, and so grow the list.
-            match wakers.iter_mut().find(|it| it.data() == cx.waker().data()) {
-                Some(waker) => waker.clone_from(cx.waker()),
-                None => wakers.push(cx.waker().clone()),
+            if let ready @ Poll::Ready(_) = pending.poll(cx) {
+                return ready;
             }
             if !std::mem::replace(armed, true) {
                 let interest = (libc::POLLIN | libc::POLLRDHUP) as u32;

@@ -1,4 +1,4 @@
-//! TCP sockets. The ring reports readiness and a non-blocking system call moves the bytes, so an idle
+//! TCP sockets. The driver reports readiness and a non-blocking system call moves the bytes, so an idle
 //! connection holds no buffer.
 
 use std::cell::Cell;
@@ -17,7 +17,8 @@ use io_uring::opcode;
 use io_uring::types::Fd;
 use socket2::{Domain, SockRef, Type};
 
-use super::ring::{self, PollWatch};
+use super::driver::Watch;
+use super::ring;
 
 /// With less than this still to come, setting and resetting `SO_RCVLOWAT` costs more than the
 /// wake-ups that it saves.
@@ -29,7 +30,7 @@ const LOW_WATER_TIMEOUT: Duration = Duration::from_millis(20);
 /// A listening socket.
 pub struct Acceptor {
     // Declared first, so that it is dropped before the descriptor is closed.
-    watch: PollWatch,
+    watch: Watch,
     listener: TcpListener,
 }
 
@@ -37,7 +38,7 @@ impl Acceptor {
     pub fn new(listener: TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self {
-            watch: PollWatch::new(listener.as_raw_fd()),
+            watch: Watch::registered(listener.as_raw_fd())?,
             listener,
         })
     }
@@ -63,7 +64,7 @@ pub struct Traffic {
 /// A connection. One task reads it and writes it.
 pub struct Socket {
     // Declared first, so that it is dropped before the descriptor is closed.
-    watch: PollWatch,
+    watch: Watch,
     pub(super) stream: Arc<TcpStream>,
     /// False after a short read has emptied the receive queue. This saves a read that gets `EAGAIN`.
     maybe_readable: Cell<bool>,
@@ -80,7 +81,7 @@ impl Socket {
         stream.set_nodelay(true)?;
         SockRef::from(&*stream).set_keepalive(true)?;
         Ok(Self {
-            watch: PollWatch::new(stream.as_raw_fd()),
+            watch: Watch::new(stream.as_raw_fd()),
             stream,
             maybe_readable: Cell::new(false),
             hung_up: Cell::new(false),
@@ -223,7 +224,12 @@ impl Socket {
         Ok(())
     }
 
+    /// Call only once a send has been refused or cut short, or a connect has begun.
     pub(super) async fn writable(&self) -> io::Result<()> {
+        if let Watch::Epoll(watch) = &self.watch {
+            poll_fn(|cx| watch.poll_writable(cx)).await;
+            return Ok(());
+        }
         let fd = Fd(self.stream.as_raw_fd());
         let entry = opcode::PollAdd::new(fd, libc::POLLOUT as u32).build();
         // SAFETY: the operation holds the socket, and points to no memory.

@@ -1,12 +1,8 @@
-//! Zero-copy sends from a file to a socket: file to pipe to socket, by `splice` on the ring. What is
-//! in the file's tail is sent from there.
-//!
-//! A shard has a bounded pool of pipes. At most half of them may wait on a full socket. Past that, a
-//! sender closes its pipe and later splices the unsent bytes again, so slow readers cannot starve
-//! the others.
+//! Zero-copy sends from a file to a socket: file to pipe to socket, by `splice` on the ring. A shard
+//! without pipes calls `sendfile` on an I/O thread. What is in the file's tail is sent from there.
 
-use std::cell::{Cell, RefCell};
-use std::io::{self, IoSlice, PipeReader, PipeWriter};
+use std::io::{self, IoSlice};
+use std::net::TcpStream;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
@@ -15,79 +11,40 @@ use io_uring::opcode::Splice;
 use io_uring::types::Fd;
 use socket2::SockRef;
 
+use super::pipes::{self, PIPE_BYTES, Pipe, WaitingPipe};
 use super::socket::{send_flags, would_block};
 use super::{
-    DiskFile, IoMode, MAX_VECTORS, Permit, Semaphore, SharedFile, Socket, count, io_mode, ring,
-    sendfile,
+    DiskFile, IoMode, MAX_VECTORS, SharedFile, Socket, count, io_mode, ring, sendfile, workers,
 };
 
-const PIPES_PER_SHARD: usize = 16;
-/// The default of `fs.pipe-max-size`, the most that an unprivileged process may ask for.
-const PIPE_BYTES: libc::c_int = 1 << 20;
-const PAGE_BYTES: u64 = 4096;
 /// Below this, the switch to a kernel worker is a large part of the cost. A range that is in the page
 /// cache then goes by `sendfile`.
 const RING_MIN_BYTES: u64 = 256 * 1024;
-/// The most that one system call copies from a file's tail.
-const TAIL_SEND_BYTES: u64 = 2 << 20;
+/// The most that one system call sends.
+const MAX_SEND_BYTES: u64 = 2 << 20;
 /// The offset that `Splice` wants for a pipe or a socket.
 const NO_OFFSET: i64 = -1;
 
-struct Pipe {
-    reader: PipeReader,
-    writer: PipeWriter,
-    capacity_bytes: u64,
-}
-
-thread_local! {
-    static EMPTY_PIPES: RefCell<Vec<Rc<Pipe>>> = const { RefCell::new(Vec::new()) };
-    static PIPE_PERMITS: Semaphore = Semaphore::new(PIPES_PER_SHARD);
-    static WAITING_PIPES: Cell<usize> = const { Cell::new(0) };
-}
-
-pub(super) fn close_pipes() {
-    EMPTY_PIPES.take();
-}
-
-async fn take_pipe() -> io::Result<(Rc<Pipe>, Permit)> {
-    let permit = PIPE_PERMITS.with(Semaphore::clone).acquire(1).await;
-    if let Some(pipe) = EMPTY_PIPES.with_borrow_mut(Vec::pop) {
-        return Ok((pipe, permit));
-    }
-    let (reader, writer) = io::pipe()?;
-    // SAFETY: neither call takes a pointer. If the first is refused, the pipe keeps its size.
-    let capacity = unsafe {
-        libc::fcntl(writer.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_BYTES);
-        libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ)
-    };
-    let pipe = Pipe {
-        reader,
-        writer,
-        capacity_bytes: u64::try_from(capacity).map_err(|_| io::Error::last_os_error())?,
-    };
-    Ok((Rc::new(pipe), permit))
-}
-
-/// Counts a pipe as waiting on a full socket until it is dropped.
-struct WaitingPipe;
-
-impl WaitingPipe {
-    fn begin() -> Option<Self> {
-        (WAITING_PIPES.get() < PIPES_PER_SHARD / 2).then(|| {
-            WAITING_PIPES.set(WAITING_PIPES.get() + 1);
-            Self
-        })
-    }
-}
-
-impl Drop for WaitingPipe {
-    fn drop(&mut self) {
-        WAITING_PIPES.set(WAITING_PIPES.get() - 1);
-    }
-}
-
 fn truncated_file_error() -> io::Error {
     io::Error::other("the file ends inside the range being sent")
+}
+
+/// Returns the bytes sent, and whether the socket is full.
+fn sendfile_some(
+    stream: &TcpStream,
+    file: &SharedFile,
+    range: Range<u64>,
+) -> io::Result<(u64, bool)> {
+    let (mut position, end) = (range.start, range.end.min(range.start + MAX_SEND_BYTES));
+    while position < end {
+        match sendfile(stream, file.std(), position, (end - position) as usize) {
+            Ok(0) => return Err(truncated_file_error()),
+            Ok(sent) => position += sent as u64,
+            Err(error) if would_block(&error) => break,
+            Err(error) => return Err(error),
+        }
+    }
+    Ok((position - range.start, position < end))
 }
 
 impl Socket {
@@ -102,20 +59,20 @@ impl Socket {
         let (mut position, end) = (range.start, range.end);
         let is_small = end - position < RING_MIN_BYTES;
         while position < end {
-            let on_ring = || match io_mode() {
+            let is_handed_off = || match io_mode() {
                 IoMode::Uring => true,
                 IoMode::Syscall => false,
-                IoMode::Auto => !(is_small && file.is_likely_cached(position)),
+                IoMode::Auto | IoMode::Epoll => !(is_small && file.is_likely_cached(position)),
             };
             let in_file = file
                 .tail()
                 .bytes_before(position, (end - position) as usize) as u64;
             let (sent, socket_is_full) = match position + in_file {
                 _ if in_file == 0 => self.send_some_of_tail(file, position..end, more)?,
-                stop if on_ring() => {
-                    (self.splice_some(file, position..stop, more || stop < end)).await?
+                stop if is_handed_off() => {
+                    (self.send_without_blocking(file, position..stop, more || stop < end)).await?
                 }
-                _ => self.sendfile_some(file, position, in_file)?,
+                stop => self.note_sendfile(sendfile_some(&self.stream, file, position..stop)?),
             };
             position += sent;
             if socket_is_full {
@@ -133,7 +90,7 @@ impl Socket {
         range: Range<u64>,
         more: bool,
     ) -> io::Result<(u64, bool)> {
-        let end = range.end.min(range.start + TAIL_SEND_BYTES);
+        let end = range.end.min(range.start + MAX_SEND_BYTES);
         let slices = file.tail().slices(range.start..end);
         if slices.is_empty() {
             // Another shard may just have evicted them.
@@ -160,27 +117,31 @@ impl Socket {
         }
     }
 
-    fn sendfile_some(
+    fn note_sendfile(&self, outcome @ (sent, _): (u64, bool)) -> (u64, bool) {
+        count(|counters| counters.sendfile_bytes += sent);
+        self.traffic.sent_bytes.update(|sum| sum + sent);
+        outcome
+    }
+
+    /// For bytes that may have to come from the disk.
+    async fn send_without_blocking(
         &self,
         file: &SharedFile,
-        position: u64,
-        length: u64,
+        range: Range<u64>,
+        more: bool,
     ) -> io::Result<(u64, bool)> {
-        match sendfile(&*self.stream, file.std(), position, length as usize) {
-            Ok(0) => Err(truncated_file_error()),
-            Ok(sent) => {
-                count(|counters| counters.sendfile_bytes += sent as u64);
-                self.traffic.sent_bytes.update(|sum| sum + sent as u64);
-                Ok((sent as u64, false))
-            }
-            Err(error) if would_block(&error) => Ok((0, true)),
-            Err(error) => Err(error),
+        if let Some((pipe, _permit)) = pipes::take().await {
+            return self.splice_some(pipe, file, range, more).await;
         }
+        let (stream, file) = (self.stream.clone(), file.clone());
+        let sent = workers::run(move || sendfile_some(&stream, &file, range)).await;
+        Ok(self.note_sendfile(sent?))
     }
 
     /// Fills a pipe once and drains it. Returns the bytes sent, and whether it gave up on a full socket.
     async fn splice_some(
         &self,
+        pipe: Rc<Pipe>,
         file: &SharedFile,
         Range {
             start: position,
@@ -188,9 +149,8 @@ impl Socket {
         }: Range<u64>,
         more: bool,
     ) -> io::Result<(u64, bool)> {
-        let (pipe, _permit) = take_pipe().await?;
         // A pipe holds whole pages, so the part of the first page before `position` takes room too.
-        let wanted = (end - position).min(pipe.capacity_bytes - position % PAGE_BYTES) as u32;
+        let wanted = (end - position).min(PIPE_BYTES - position % procfs::page_size()) as u32;
         let (into_pipe, socket) = (Fd(pipe.writer.as_raw_fd()), Fd(self.stream.as_raw_fd()));
         let fill =
             Splice::new(Fd(file.fd()), position as i64, into_pipe, NO_OFFSET, wanted).build();
@@ -226,7 +186,7 @@ impl Socket {
                 Err(error) => return Err(error),
             };
             if sent == filled {
-                EMPTY_PIPES.with_borrow_mut(|pipes| pipes.push(pipe));
+                pipes::give_back_empty(pipe);
                 return Ok((sent.into(), false));
             }
             if socket_is_full {

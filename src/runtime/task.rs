@@ -1,4 +1,4 @@
-//! Tasks on the shard's glommio executor: spawning, cooperative yielding, and shutdown.
+//! Tasks on the shard's executor: spawning, cooperative yielding, and shutdown.
 
 use std::cell::{Cell, RefCell};
 use std::future::{Future, poll_fn};
@@ -6,6 +6,9 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+
+use super::io_mode::has_ring;
+use super::run_queue;
 
 pub use futures_lite::future::yield_now;
 
@@ -55,6 +58,9 @@ fn start(future: impl Future<Output = ()> + 'static, background: bool) {
         drop(future);
         TASKS.with_borrow_mut(|tasks| tasks.remove(key));
     };
+    if !has_ring() {
+        return run_queue::spawn(task);
+    }
     // `spawn_local` would poll the task at once, while the caller may hold a `RefCell` borrow.
     glommio::spawn_local_into(task, glommio::TaskQueueHandle::default())
         .expect("the default task queue exists")
@@ -64,7 +70,7 @@ fn start(future: impl Future<Output = ()> + 'static, background: bool) {
 /// Lets every task that is ready run once, and says whether there was any.
 ///
 /// The run queue is FIFO. So if no task ran while the caller yielded, none is ready, and none can
-/// become ready until the ring, a timer or the mailbox wakes it.
+/// become ready until the driver, a timer or the mailbox wakes it.
 pub(super) async fn run_others() -> bool {
     let before = POLLS.get();
     yield_now().await;

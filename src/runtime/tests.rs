@@ -10,7 +10,8 @@ use futures_lite::future::poll_once;
 
 use super::*;
 
-const MODES: [IoMode; 3] = [IoMode::Auto, IoMode::Uring, IoMode::Syscall];
+const MODES: [IoMode; 4] = [IoMode::Auto, IoMode::Uring, IoMode::Syscall, IoMode::Epoll];
+const DRIVERS: [IoMode; 2] = [IoMode::Auto, IoMode::Epoll];
 
 fn pattern(length: usize) -> Bytes {
     (0..length).map(|i| (i % 251) as u8).collect()
@@ -131,94 +132,104 @@ fn only_a_small_range_that_was_just_written_bypasses_the_ring() {
 
 #[test]
 fn bytes_below_the_low_water_mark_are_read_after_its_timeout() {
-    let (mut client, server) = connected_pair();
-    run_on_shard(IoMode::Auto, || async move {
-        let socket = Socket::new(server).unwrap();
-        let mut buffer = bytes::BytesMut::with_capacity(1 << 20);
-        for (sent, announced) in [(10, 1 << 20), (1, 1), (50_000, 1 << 20), (1, 1)] {
-            // Raises `SO_RCVLOWAT` before the bytes arrive.
-            poll_once(socket.readable_for(1 << 20)).await;
-            client.write_all(&pattern(sent)).unwrap();
-            buffer.clear();
-            while buffer.len() < sent {
-                socket.readable_for(announced).await;
-                socket.try_receive(&mut buffer, 1 << 19).unwrap();
+    for mode in DRIVERS {
+        let (mut client, server) = connected_pair();
+        run_on_shard(mode, || async move {
+            let socket = Socket::new(server).unwrap();
+            let mut buffer = bytes::BytesMut::with_capacity(1 << 20);
+            for (sent, announced) in [(10, 1 << 20), (1, 1), (50_000, 1 << 20), (1, 1)] {
+                // Raises `SO_RCVLOWAT` before the bytes arrive.
+                poll_once(socket.readable_for(1 << 20)).await;
+                client.write_all(&pattern(sent)).unwrap();
+                buffer.clear();
+                while buffer.len() < sent {
+                    socket.readable_for(announced).await;
+                    socket.try_receive(&mut buffer, 1 << 19).unwrap();
+                }
+                assert_eq!(buffer, pattern(sent));
             }
-            assert_eq!(buffer, pattern(sent));
-        }
-    });
+        });
+    }
 }
 
 #[test]
 fn every_task_that_waits_on_a_socket_is_woken() {
-    let (mut client, server) = connected_pair();
-    run_on_shard(IoMode::Auto, || async move {
-        let socket = std::rc::Rc::new(Socket::new(server).unwrap());
-        let (reader, (sender, receiver)) = (socket.clone(), oneshot());
-        spawn(async move {
-            reader.readable().await;
-            sender.send(());
+    for mode in DRIVERS {
+        let (mut client, server) = connected_pair();
+        run_on_shard(mode, || async move {
+            let socket = std::rc::Rc::new(Socket::new(server).unwrap());
+            let (reader, (sender, receiver)) = (socket.clone(), oneshot());
+            spawn(async move {
+                reader.readable().await;
+                sender.send(());
+            });
+            // Registers after the reader, and waits for an event that does not come.
+            spawn(async move { socket.hung_up().await });
+            yield_now().await;
+            client.write_all(b"x").unwrap();
+            let timeout = async {
+                sleep(Duration::from_secs(30)).await;
+                None
+            };
+            assert_eq!(futures_lite::future::or(receiver, timeout).await, Some(()));
         });
-        // Registers after the reader, and waits for an event that does not come.
-        spawn(async move { socket.hung_up().await });
-        yield_now().await;
-        client.write_all(b"x").unwrap();
-        let timeout = async {
-            sleep(Duration::from_secs(30)).await;
-            None
-        };
-        assert_eq!(futures_lite::future::or(receiver, timeout).await, Some(()));
-    });
+    }
 }
 
 #[test]
 fn no_wake_up_is_lost_between_two_shards() {
-    let cores = allowed_cores();
-    let other = ShardThread::start("other".into(), cores[cores.len() - 1], IoMode::Auto).unwrap();
-    let mailbox = other.mailbox().clone();
-    run_on_shard(IoMode::Auto, || async move {
-        for round in 0..2000 {
-            let (reply, answer) = reply();
-            mailbox.post(move || reply.send(round));
-            assert_eq!(answer.await, Some(round));
-        }
-        let (reply, answer) = reply::<()>();
-        mailbox.post(move || drop(reply));
-        assert_eq!(answer.await, None);
-    });
+    for mode in DRIVERS {
+        let cores = allowed_cores();
+        let other = ShardThread::start("other", cores[cores.len() - 1], mode).unwrap();
+        let mailbox = other.mailbox().clone();
+        run_on_shard(mode, || async move {
+            for round in 0..2000 {
+                let (reply, answer) = reply();
+                mailbox.post(move || reply.send(round));
+                assert_eq!(answer.await, Some(round));
+            }
+            let (reply, answer) = reply::<()>();
+            mailbox.post(move || drop(reply));
+            assert_eq!(answer.await, None);
+        });
+    }
 }
 
 #[test]
 fn a_shard_that_went_back_to_sleep_within_the_senders_turn_is_woken_again() {
-    let other = ShardThread::start("other".into(), allowed_cores()[0], IoMode::Auto).unwrap();
-    let mailbox = other.mailbox().clone();
-    run_on_shard(IoMode::Auto, || async move {
-        let mut answers = Vec::new();
-        for round in 0..20 {
-            let (reply, answer) = reply();
-            mailbox.post(move || reply.send(round));
-            answers.push(answer);
-            // Blocks without ending the turn.
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        for (round, answer) in answers.into_iter().enumerate() {
-            assert_eq!(answer.await, Some(round));
-        }
-    });
+    for mode in DRIVERS {
+        let other = ShardThread::start("other", allowed_cores()[0], mode).unwrap();
+        let mailbox = other.mailbox().clone();
+        run_on_shard(mode, || async move {
+            let mut answers = Vec::new();
+            for round in 0..20 {
+                let (reply, answer) = reply();
+                mailbox.post(move || reply.send(round));
+                answers.push(answer);
+                // Blocks without ending the turn.
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            for (round, answer) in answers.into_iter().enumerate() {
+                assert_eq!(answer.await, Some(round));
+            }
+        });
+    }
 }
 
 #[test]
 fn a_timer_fires_beside_a_task_that_never_sleeps() {
-    run_on_shard(IoMode::Auto, || async {
-        spawn(async {
-            loop {
-                yield_if_needed().await;
-            }
+    for mode in DRIVERS {
+        run_on_shard(mode, || async {
+            spawn(async {
+                loop {
+                    yield_if_needed().await;
+                }
+            });
+            let start = Instant::now();
+            sleep(Duration::from_millis(5)).await;
+            assert!(start.elapsed() >= Duration::from_millis(5));
         });
-        let start = Instant::now();
-        sleep(Duration::from_millis(5)).await;
-        assert!(start.elapsed() >= Duration::from_millis(5));
-    });
+    }
 }
 
 #[test]

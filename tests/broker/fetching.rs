@@ -185,7 +185,11 @@ fn deleting_the_topic_ends_a_parked_fetch() {
 
 #[test]
 fn large_and_small_ranges_come_back_whole_in_every_io_mode() {
-    for mode in ["auto", "uring", "syscall"] {
+    let has_ring = hayase::runtime::check_host().is_ok();
+    for mode in ["auto", "syscall", "epoll"]
+        .into_iter()
+        .chain(has_ring.then_some("uring"))
+    {
         let broker = Broker::start_with(&[("io.mode", mode)]);
         let mut client = broker.client();
         let sizes = [900_000, 1, 70_000, 60_000, 60_000, 60_000, 1_000_000, 5];

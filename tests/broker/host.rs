@@ -1,6 +1,6 @@
 //! The broker on an ordinary host, and on one that stands in its way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
@@ -26,10 +26,10 @@ fn assert_refused(mut command: Command, advice: &str) {
     let output = command.output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{message}");
-    assert!(
-        message.contains(advice) && message.lines().count() == 1,
-        "{message}"
-    );
+    let lines = message
+        .lines()
+        .filter(|line| !line.contains("running on epoll"));
+    assert!(message.contains(advice) && lines.count() == 1, "{message}");
 }
 
 /// Runs `test` on a thread whose children may not make this call.
@@ -51,13 +51,48 @@ fn without_call(call: i64, test: impl FnOnce() + Send) {
     });
 }
 
+/// The command of a broker that may not fall back to epoll.
+fn insisting(mut serve: Command) -> Command {
+    serve.arg("--set=io.mode=uring");
+    serve
+}
+
+/// Large enough to be handed off both ways.
+fn write_and_read(mut client: Client) {
+    client.create_topic("t", 1);
+    let value = "v".repeat(500_000);
+    client.append("t", 0, batch(&[&value]));
+    assert!(client.read_values("t", 0) == [value]);
+}
+
+#[test]
+fn under_a_seccomp_filter_the_broker_runs_on_epoll_and_says_so_once() {
+    for call in IO_URING_CALLS {
+        without_call(call, || {
+            let broker = Broker::start();
+            write_and_read(broker.client());
+            let said = broker.stderr();
+            assert_eq!(said.matches("running on epoll").count(), 1, "{said}");
+            assert!(said.contains("Allow io_uring_setup"), "{said}");
+        });
+    }
+}
+
+#[test]
+fn with_too_little_locked_memory_the_broker_runs_on_epoll() {
+    let directory = tempfile::tempdir().unwrap();
+    let serve = serve_command(&["prlimit", "--memlock=65536"], directory.path());
+    let (_broker, client) = start_and_connect(serve);
+    write_and_read(client);
+}
+
 #[test]
 fn a_seccomp_filter_is_named_and_no_directory_is_made() {
     let directory = tempfile::tempdir().unwrap();
     let data_dir = directory.path().join("data");
     for call in IO_URING_CALLS {
         without_call(call, || {
-            assert_refused(serve_command(&[], &data_dir), "seccomp")
+            assert_refused(insisting(serve_command(&[], &data_dir)), "seccomp")
         });
     }
     assert!(!data_dir.exists());
@@ -84,7 +119,7 @@ fn the_sysctl_is_named_when_it_is_set() {
     ];
     let unshare = serve_command(&wrapper, &directory.path().join("data"));
     without_call(IO_URING_CALLS[0], || {
-        assert_refused(unshare, "kernel.io_uring_disabled=0")
+        assert_refused(insisting(unshare), "kernel.io_uring_disabled=0")
     });
 }
 
@@ -92,7 +127,10 @@ fn the_sysctl_is_named_when_it_is_set() {
 fn too_little_locked_memory_is_named() {
     let directory = tempfile::tempdir().unwrap();
     assert_refused(
-        serve_command(&["prlimit", "--memlock=65536"], directory.path()),
+        insisting(serve_command(
+            &["prlimit", "--memlock=65536"],
+            directory.path(),
+        )),
         "ulimit -l",
     );
 }
@@ -106,6 +144,16 @@ fn a_port_in_use_is_named() {
         serve.listen(taken.local_addr().unwrap()).build(),
         "--listen",
     );
+}
+
+fn start_and_connect(mut serve: Command) -> (Running, Client) {
+    serve.stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut broker = Running(serve.spawn().unwrap());
+    let mut ready = String::new();
+    let mut stdout = BufReader::new(broker.0.stdout.take().unwrap());
+    stdout.read_line(&mut ready).unwrap();
+    let address = ready.split(' ').nth(3).expect("a ready line");
+    (broker, Client::connect(address.parse().unwrap()))
 }
 
 /// One field of `/proc/PID/task/*/status` for each thread whose name starts with `prefix`.
@@ -158,48 +206,90 @@ fn an_ordinary_user_with_default_limits_serves_on_the_one_core_allowed() {
     let core = *allowed_cores().last().unwrap();
     let spawn = move || {
         pin_thread(core).unwrap();
-        Running(serve.stdout(Stdio::piped()).spawn().unwrap())
+        start_and_connect(serve)
     };
-    let mut broker = std::thread::spawn(spawn).join().unwrap();
-    let mut ready = String::new();
-    BufReader::new(broker.0.stdout.take().unwrap())
-        .read_line(&mut ready)
-        .unwrap();
-    let address = ready
-        .split(' ')
-        .nth(3)
-        .expect("a ready line")
-        .parse()
-        .unwrap();
-
-    let mut client = Client::connect(address);
-    client.create_topic("t", 1);
-    let value = "v".repeat(500_000);
-    client.append("t", 0, batch(&[&value]));
-    assert!(client.read_values("t", 0) == [value]);
+    let (broker, client) = std::thread::spawn(spawn).join().unwrap();
+    write_and_read(client);
     assert_eq!(shard_cores(broker.0.id()), [core.to_string()]);
 }
 
 #[test]
 fn each_shard_and_its_kernel_workers_have_one_core() {
-    let broker = Broker::start();
+    let expected = Vec::from_iter(allowed_cores().iter().take(2).map(usize::to_string));
+    let broker = Broker::builder().cores(expected.join(",")).start();
     broker.client().create_topic("t", 2);
     for partition in 0..2 {
         broker
             .client()
             .append("t", partition, batch(&["v".repeat(500_000)]));
     }
-    let expected: Vec<_> = allowed_cores()
-        .iter()
-        .take(2)
-        .map(usize::to_string)
-        .collect();
     assert_eq!(shard_cores(broker.pid()), expected);
-    let workers = thread_status(broker.pid(), "iou-wrk", "Cpus_allowed_list:");
+    let workers = thread_status(broker.pid(), "io", "Cpus_allowed_list:");
     assert!(
         !workers.is_empty() && workers.iter().all(|cores| expected.contains(cores)),
         "{workers:?}"
     );
+}
+
+#[test]
+fn fewer_shards_than_cores_are_not_pinned() {
+    let broker = Broker::builder().cores(1).start();
+    let own = thread_status(broker.pid(), "control", "Cpus_allowed_list:");
+    assert_eq!(shard_cores(broker.pid()), own);
+}
+
+#[test]
+fn the_number_of_shards_follows_the_cpu_quota() {
+    let name = format!("hayase-test-{:016x}", fastrand::u64(..));
+    let own = procfs::process::Process::myself()
+        .unwrap()
+        .cgroups()
+        .unwrap()
+        .0;
+    let v1 = own.iter().find(|it| it.controllers.contains(&"cpu".into()));
+    let (parent, file) = match v1 {
+        Some(own) => (format!("cpu{}", own.pathname), "cpu.cfs_quota_us"),
+        None => (format!(".{}", own[0].pathname), "cpu.max"),
+    };
+    let cgroup = Path::new("/sys/fs/cgroup").join(parent).join(name);
+    let limited = fs::create_dir(&cgroup).and_then(|()| fs::write(cgroup.join(file), "50000"));
+    let shards = limited.map(|()| {
+        let directory = tempfile::tempdir().unwrap();
+        let script = r#"echo $$ >"$0/cgroup.procs" && exec "$@""#;
+        let wrapper = ["sh", "-c", script, cgroup.to_str().unwrap()];
+        let (broker, _) = start_and_connect(serve_command(&wrapper, directory.path()));
+        BTreeSet::from_iter(thread_status(broker.0.id(), "hayase-shard", "Name:")).len()
+    });
+    wait_until("the cgroup to go", || {
+        fs::remove_dir(&cgroup).is_ok() || !cgroup.exists()
+    });
+    match shards {
+        Ok(count) => assert_eq!(count, 1),
+        Err(_) => skip("no CPU cgroup can be made here"),
+    }
+}
+
+#[test]
+fn a_wildcard_listener_takes_ipv6_and_advertises_the_canonical_name() {
+    if !is_root() {
+        return skip("it needs root");
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let hosts = directory.path().join("hosts");
+    fs::write(&hosts, "127.0.0.2 node-0.nodes.test node-0\n").unwrap();
+    let script = r#"
+        ip link set lo up && hostname node-0 && mount --bind "$0" /etc/hosts || exit
+        mkfifo "$0.out"
+        "$1" serve --data-dir "$0.data" --listen 0.0.0.0:9092 >"$0.out" &
+        head -n 1 "$0.out"
+        "$1" cluster describe -b '[::1]:9092'
+        kill $! && wait $!"#;
+    let mut unshare = without_settings(Command::new("unshare"));
+    unshare.args(["--net", "--uts", "--mount", "sh", "-c", script]);
+    let output = (unshare.arg(hosts).arg(hayase().get_program()).output()).unwrap();
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(said.contains("ready on 0.0.0.0:9092"), "{output:?}");
+    assert!(said.contains("node-0.nodes.test:9092"), "{output:?}");
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod framing;
 mod groups;
 mod host;
 mod idempotence;
+mod kafka_variables;
 mod limits;
 mod maintenance;
 mod manual_links;

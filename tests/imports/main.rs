@@ -18,7 +18,7 @@ const LAYERS: &[Layer] = &[
     ("log_throttle", ""),
     ("fuzz_input", ""),
     ("safety_rule", ""),
-    ("runtime", ""),
+    ("runtime", "log_throttle"),
     ("protocol", "fuzz_input"),
     ("security", "fuzz_input"),
     ("config", "fuzz_input protocol security"),

@@ -60,7 +60,8 @@ def spawn(
     """Starts a child that cannot outlive this process, and that Ctrl-C does not reach."""
     words = ["setpriv", "--pdeathsig", "KILL", *map(str, command)]
     # A broker would take these variables for settings.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("HAYASE_")}
+    settings = ("HAYASE_", "KAFKA_", "CLUSTER_ID")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     return subprocess.Popen(
         words, stdin=subprocess.PIPE, stdout=stdout, stderr=stderr, env=env, process_group=0
     )

@@ -21,7 +21,8 @@ pub fn hayase() -> Command {
 
 pub fn without_settings(mut command: Command) -> Command {
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"HAYASE_") {
+        let is_setting = |start: &&str| name.to_string_lossy().starts_with(start);
+        if ["HAYASE_", "KAFKA_", "CLUSTER_ID"].iter().any(is_setting) {
             command.env_remove(name);
         }
     }

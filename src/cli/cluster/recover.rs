@@ -171,7 +171,7 @@ impl RecoveryReport<'_> {
     fn print_json(&self, out: &mut Output) -> io::Result<()> {
         let recovery = self.recovery;
         let mut report = json!({
-            "cluster_id": recovery.before.cluster_id(),
+            "cluster_id": recovery.before.public_cluster_id(),
             "node": self.node,
             "voters": self.voters(),
             "removed_brokers": self.other_brokers(),
@@ -193,7 +193,7 @@ impl RecoveryReport<'_> {
 
     fn print(&self, out: &mut Output) -> io::Result<()> {
         let (recovery, node) = (self.recovery, self.node);
-        let (cluster, voters) = (recovery.before.cluster_id(), self.voters());
+        let (cluster, voters) = (recovery.before.public_cluster_id(), self.voters());
         writeln!(
             out,
             "Cluster {cluster}, node {node}, voters {}\n",

@@ -3,8 +3,8 @@
 use super::host::{Host, HostChange};
 use super::{Finding, Verdict};
 
-/// 16 pipes of 1 MiB.
-const PIPE_PAGES_PER_SHARD: u64 = 4096;
+/// 16 pipes of 1 MiB, and a broker takes only a quarter of the limit.
+const PIPE_PAGES_PER_SHARD: u64 = 4 * 4096;
 
 /// A bound on the last number in a setting's value.
 #[derive(Clone, Copy)]

@@ -64,6 +64,7 @@ fn few_keys_are_not_kafkas() {
             .collect::<Vec<_>>(),
         [
             "http.address",
+            "cluster.id",
             "io.mode",
             "memory.budget.bytes",
             "max.partitions",

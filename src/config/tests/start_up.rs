@@ -70,7 +70,7 @@ fn advertised(config: &BrokerConfig, bound: &[&str]) -> Vec<String> {
         .map(|address| address.parse().unwrap())
         .collect();
     config
-        .advertised_endpoints(&bound, "here")
+        .advertised_endpoints(&bound, || "here".into())
         .iter()
         .map(ToString::to_string)
         .collect()
@@ -113,7 +113,8 @@ fn the_advertised_port_follows_a_listener_that_a_flag_moves() {
 fn a_node_meets_the_others_on_its_controller_listener_its_entry_or_a_free_port() {
     let meeting = |file: &str| {
         let (config, _) = read(file, &[], &[]).unwrap();
-        let endpoints = config.advertised_endpoints(&["0.0.0.0:1".parse().unwrap()], "here");
+        let endpoints =
+            config.advertised_endpoints(&["0.0.0.0:1".parse().unwrap()], || "here".into());
         let (host, port) = config.controller_address(7, &endpoints);
         let listener = config.controller_listener()?;
         Some(format!("{listener} as {host}:{port}"))

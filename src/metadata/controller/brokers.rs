@@ -57,6 +57,9 @@ impl Controller {
             let known = request.cluster_id.clone();
             let cluster_id = known.unwrap_or_else(|| fresh_id().to_string());
             draft.push(record::ClusterCreated { cluster_id });
+            if let Some(name) = before.local().cluster_id.clone() {
+                draft.push(record::ClusterNamed { name });
+            }
             draft.set_voter_count(request.listed_voters);
         }
         let is_alone = before.brokers().all(|broker| broker.id == node);

@@ -37,6 +37,7 @@ pub struct ImageVersion(pub u64);
 pub struct ClusterImage {
     version: ImageVersion,
     cluster_id: Arc<str>,
+    cluster_name: Option<Arc<str>>,
     recovery: Option<Recovered>,
     brokers: Arc<BTreeMap<NodeId, RegisteredBroker>>,
     /// The seed is fixed, since no client chooses ids, so the order of topics is reproducible.
@@ -73,6 +74,7 @@ impl ClusterImage {
         Self {
             version: ImageVersion::default(),
             cluster_id: Arc::default(),
+            cluster_name: None,
             recovery: None,
             brokers: Arc::default(),
             by_id: Default::default(),
@@ -110,6 +112,11 @@ impl ClusterImage {
 
     pub fn cluster_id(&self) -> &str {
         &self.cluster_id
+    }
+
+    /// The cluster's id as clients see it.
+    pub fn public_cluster_id(&self) -> &str {
+        self.cluster_name.as_deref().unwrap_or(&self.cluster_id)
     }
 
     /// The last recovery from a lost quorum.

@@ -40,6 +40,7 @@ impl ClusterImage {
     fn try_apply(&mut self, record: &Record) -> Option<()> {
         match record {
             Record::ClusterCreated(founded) => self.cluster_id = founded.cluster_id.as_str().into(),
+            Record::ClusterNamed(named) => self.cluster_name = Some(named.name.as_str().into()),
             Record::Recovered(recovered) => self.recovery = Some(recovered.clone()),
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
@@ -208,6 +209,8 @@ impl ClusterImage {
             }
             .into(),
         ];
+        let name = self.cluster_name.as_deref().map(str::to_owned);
+        records.extend(name.map(|name| record::ClusterNamed { name }.into()));
         records.extend(self.recovery.clone().map(Record::from));
         if self.voter_count != 1 {
             let count = self.voter_count;

@@ -172,6 +172,9 @@ fn every_kind() -> Vec<JournalEvent> {
         id: [5; 16],
         node: 7,
     };
+    let named = record::ClusterNamed {
+        name: "shop".into(),
+    };
     vec![
         JournalEvent::Snapshot(meta, MetadataBatch(records[..8].into())),
         JournalEvent::Vote(Vote {
@@ -190,6 +193,10 @@ fn every_kind() -> Vec<JournalEvent> {
         entry(
             25,
             EntryPayload::Normal(MetadataBatch([recovered.into()].into())),
+        ),
+        entry(
+            26,
+            EntryPayload::Normal(MetadataBatch([named.into()].into())),
         ),
     ]
 }

@@ -65,7 +65,8 @@ fn is_valid(version: i16, request: &ApiVersionsRequest) -> bool {
 /// Whether the client meant to reach another broker, whose address this one has taken (KIP-1242).
 fn is_misrouted(cx: &RequestContext, request: &ApiVersionsRequest) -> bool {
     request.cluster_id.as_deref().is_some_and(|cluster_id| {
-        cluster_id != cx.shard.image().cluster_id() || request.node_id != cx.shard.node_id().0
+        cluster_id != cx.shard.image().public_cluster_id()
+            || request.node_id != cx.shard.node_id().0
     })
 }
 

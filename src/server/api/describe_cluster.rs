@@ -40,7 +40,7 @@ pub(super) async fn handle(
     });
     let operations = cx.cluster_operations(request.include_cluster_authorized_operations);
     DescribeClusterResponse::default()
-        .with_cluster_id(string(image.cluster_id()))
+        .with_cluster_id(string(image.public_cluster_id()))
         .with_controller_id(ReachableBrokers::new(cx, &image).controller(cx))
         .with_brokers(brokers.collect())
         .with_cluster_authorized_operations(operations)

@@ -87,7 +87,7 @@ pub(super) async fn handle(cx: &RequestContext, request: MetadataRequest) -> Met
         });
     MetadataResponse::default()
         .with_brokers(brokers.collect())
-        .with_cluster_id(Some(string(image.cluster_id())))
+        .with_cluster_id(Some(string(image.public_cluster_id())))
         .with_controller_id(reachable.controller(cx))
         .with_topics(topics)
         .with_cluster_authorized_operations(

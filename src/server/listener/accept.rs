@@ -43,8 +43,18 @@ pub fn listen(socket: &TcpListener) -> io::Result<()> {
     SockRef::from(socket).listen(BACKLOG)
 }
 
+/// With the endpoint's own address, if it has one: the socket for 0.0.0.0 has that of IPv6.
+pub fn bound_address((socket, endpoint): (&TcpListener, &Endpoint)) -> io::Result<SocketAddr> {
+    let bound = socket.local_addr()?;
+    Ok(SocketAddr::new(
+        endpoint.host.parse().unwrap_or(bound.ip()),
+        bound.port(),
+    ))
+}
+
 fn bind_once(Endpoint { host, port, .. }: &Endpoint) -> io::Result<TcpListener> {
-    if host.is_empty() {
+    // As in Java, 0.0.0.0 takes IPv6 too.
+    if host.is_empty() || host.parse() == Ok(Ipv4Addr::UNSPECIFIED) {
         return match bind_address((Ipv6Addr::UNSPECIFIED, *port).into()) {
             Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
                 bind_address((Ipv4Addr::UNSPECIFIED, *port).into())

@@ -110,7 +110,7 @@ impl<D: Disk> Log<D> {
             Some(batch) if end > segment.base => batch.position,
             _ => return Ok((end, Keep::Segments)),
         };
-        let position = kept_bytes - kept_bytes % D::LARGEST_PAGE_BYTES;
+        let position = kept_bytes - kept_bytes % D::largest_page_bytes();
         let length = (kept_bytes - position) as usize;
         let read = segment.file().await?.read_at(position, length).await;
         let last_page = read.at(|| segment.path())?;

@@ -151,7 +151,7 @@ impl DiskFile for SimFile {
         let mut inode = self.inode.borrow_mut();
         let splits_page = self.is_segment
             && size_bytes < inode.cached.len() as u64
-            && !size_bytes.is_multiple_of(SimDisk::LARGEST_PAGE_BYTES);
+            && !size_bytes.is_multiple_of(SimDisk::largest_page_bytes());
         self.disk.0.borrow_mut().counts.split_pages += u64::from(splits_page);
         inode.change(operation, Change::Resize(size_bytes as usize));
         inode.reserved_bytes = 0;

@@ -336,7 +336,6 @@ impl SimDisk {
 impl Disk for SimDisk {
     type File = SimFile;
 
-    const LARGEST_PAGE_BYTES: u64 = 256;
     const SECTOR_BYTES: u64 = SECTOR_BYTES as u64;
     const BLOCK_BYTES: usize = 2 * SECTOR_BYTES;
 
@@ -445,6 +444,10 @@ impl Disk for SimDisk {
             rename_in(durable, renaming);
         }
         Ok(())
+    }
+
+    fn largest_page_bytes() -> u64 {
+        256
     }
 
     async fn yield_if_needed(&self) {

@@ -224,6 +224,9 @@ fn a_peer_that_gives_up_or_only_asks_for_versions_is_not_kept_until_the_deadline
 
 #[test]
 fn a_login_without_tls_keeps_the_splice() {
+    if hayase::runtime::check_host().is_err() {
+        return;
+    }
     let broker = start(&[("io.mode", "uring"), ("http.address", "127.0.0.1:0")]);
     let mut client = broker.client_as(&login("PLAIN", "given", "given-secret"));
     client.create_topic("t", 1);

@@ -89,53 +89,6 @@ fn harmless_ones_do_not() {
 }
 
 #[test]
-fn a_variable_of_kafkas_image_stops_the_start_if_its_protection_is_not_in_effect() {
-    for (name, value) in [
-        ("AUTHORIZER_CLASS_NAME", "StandardAuthorizer"),
-        ("SSL_CLIENT_AUTH", "required"),
-        ("LOG_RETENTION_MS", "-1"),
-        ("ALLOW_EVERYONE_IF_NO_ACL_FOUND", "false"),
-        ("DEFAULT_REPLICATION_FACTOR", "3"),
-        ("LISTENER_NAME_PLAINTEXT_PLAIN_SASL_JAAS_CONFIG", "a-secret"),
-    ] {
-        for prefix in ["KAFKA_", "KAFKA_CFG_"] {
-            let said = refusal(
-                Broker::builder().env(&format!("{prefix}{name}"), value),
-                name,
-            );
-            let is_clear = said.contains(prefix) && said.contains(&format!("to HAYASE_{name},"));
-            assert!(is_clear && !said.contains("a-secret"), "{said}");
-        }
-    }
-    let lacking = Broker::builder().env("KAFKA_CONNECTIONS_MAX_REAUTH_MS", "1000");
-    assert!(refusal(lacking, "a key that we lack").contains("does not support"));
-}
-
-#[test]
-fn other_kafka_variables_do_not() {
-    let variables = [
-        ("KAFKA_OPTS", "-Djava.security.auth.login.config=/jaas"),
-        ("KAFKA_HEAP_OPTS", "-Xmx1g"),
-        ("KAFKA_PORT", "tcp://service:9092"),
-        ("KAFKA_SSL_SERVICE_PORT", "9093"),
-        ("KAFKA_SECURITY_PROTOCOL", "SASL_SSL"),
-        ("KAFKA_SASL_MECHANISM", "PLAIN"),
-        ("KAFKA_SASL_JAAS_CONFIG", "a client's"),
-        ("KAFKA_SSL_TRUSTSTORE_LOCATION", "/ca.pem"),
-        ("KAFKA_LOG_RETENTION_HOURS", "1"),
-        ("KAFKA_DELETE_TOPIC_ENABLE", "TRUE"),
-        ("KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR", "1"),
-        ("KAFKA_TRANSACTION_STATE_LOG_MIN_ISR", "1"),
-        ("KAFKA_AUTHORIZER_CLASS_NAME", ""),
-        ("KAFKA_NUM_PARTITIONS", "7"),
-    ];
-    let builder = Broker::builder().set("log.retention.ms", 3_600_000);
-    let with = |builder: BrokerBuilder, (name, value)| builder.env(name, value);
-    let broker = variables.into_iter().fold(builder, with).start();
-    broker.wait_for_log("does not act on these: KAFKA_NUM_PARTITIONS\n");
-}
-
-#[test]
 fn each_stops_a_client() {
     let (files, broker) = (Files::new(), Broker::start());
     let shell = Shell(broker.address().to_string());
