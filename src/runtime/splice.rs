@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use io_uring::opcode::Splice;
 use io_uring::types::Fd;
+use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 
 use super::pipes::{self, PIPE_BYTES, Pipe, WaitingPipe};
@@ -156,15 +157,13 @@ impl Socket {
             Splice::new(Fd(file.fd()), position as i64, into_pipe, NO_OFFSET, wanted).build();
         let from_pipe = Fd(pipe.reader.as_raw_fd());
         let more = more || position + u64::from(wanted) < end;
-        let flags = if more { libc::SPLICE_F_MORE } else { 0 };
-        let drain = |length| {
-            Splice::new(from_pipe, NO_OFFSET, socket, NO_OFFSET, length)
-                .flags(flags)
-                .build()
-        };
+        let mut flags = SpliceFlags::empty();
+        flags.set(SpliceFlags::MORE, more);
+        let drain =
+            Splice::new(from_pipe, NO_OFFSET, socket, NO_OFFSET, wanted).flags(flags.bits());
         let keep = (file.clone(), pipe.clone(), self.stream.clone());
         // SAFETY: the operations hold all three descriptors, and point to no memory.
-        let [filling, draining] = unsafe { ring::submit_linked(fill, drain(wanted), keep.clone()) };
+        let [filling, draining] = unsafe { ring::submit_linked(fill, drain.build(), keep) };
         let mut drained = draining.await.0;
         let filled = match filling.await.0? {
             0 => return Err(truncated_file_error()),
@@ -195,10 +194,10 @@ impl Socket {
                 };
                 self.writable().await?;
             }
-            // SAFETY: the operation holds all three descriptors, and points to no memory.
-            drained = unsafe { ring::submit(drain(filled - sent), keep.clone()) }
-                .await
-                .0;
+            // The pipe's pages have been read, so this needs no kernel worker.
+            let (length, flags) = ((filled - sent) as usize, flags | SpliceFlags::NONBLOCK);
+            drained = splice(&pipe.reader, None, &*self.stream, None, length, flags)
+                .map_err(io::Error::from);
         }
     }
 }
