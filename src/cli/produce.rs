@@ -46,9 +46,9 @@ pub(super) struct Args {
     /// 0, 1 or all. Below all, a retry may duplicate records
     #[arg(long, default_value = "all", allow_negative_numbers = true)]
     acks: Acks,
-    /// How long a batch waits for more lines
-    #[arg(long, value_name = "TIME", default_value = "5ms", value_parser = humantime::parse_duration)]
-    linger: Duration,
+    /// How long a batch waits for more lines [default: 5ms, or 100ms if the input is a file]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    linger: Option<Duration>,
     #[command(flatten)]
     cluster: ConnectionArgs,
 }
@@ -82,11 +82,11 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     with_output(|_| {
         let mut config = ProducerConfig::new(args.cluster.config()?);
         (config.acks, config.idempotent) = (args.acks, args.acks == Acks::All);
-        (config.compression, config.linger) = (args.compression, args.linger);
+        (config.compression, config.linger) = (args.compression, args.linger());
         config.delivery_timeout = config
             .connection
             .request_timeout
-            .saturating_add(args.linger);
+            .saturating_add(config.linger);
         let mut admin = Admin::connect(config.connection.clone())?;
         config.batch_bytes = args.batch_bytes(&mut admin).unwrap_or(config.batch_bytes);
         drop(admin);
@@ -114,6 +114,12 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
 }
 
 impl Args {
+    /// A file's next lines are there already, so its batches may as well fill.
+    fn linger(&self) -> Duration {
+        let is_file = std::fs::metadata("/dev/stdin").is_ok_and(|input| input.is_file());
+        (self.linger).unwrap_or(Duration::from_millis(if is_file { 100 } else { 5 }))
+    }
+
     /// As large as the topic allows, since a broker fsyncs each large batch. `None` if the topic does
     /// not exist yet, or this user may not see its settings.
     fn batch_bytes(&self, admin: &mut Admin) -> Option<usize> {
