@@ -51,6 +51,15 @@ impl Add for Counters {
     }
 }
 
+/// The operations of one shard on its ring and its I/O threads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RingUse {
+    /// Since the shard started.
+    pub submitted: u64,
+    /// Those that a task waits for. Multishot polls are not counted.
+    pub in_flight: u64,
+}
+
 thread_local! {
     static COUNTERS: RefCell<Counters> = RefCell::default();
 }

@@ -2,11 +2,10 @@
 
 use std::io;
 use std::os::fd::RawFd;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
+use super::counters::RingUse;
 use super::epoll::{self, EpollWatch};
 use super::io_mode::has_ring;
 use super::ring::{self, PollWatch};
@@ -36,48 +35,12 @@ pub(super) fn turn(timeout: Option<Duration>) {
     }
 }
 
-/// The operations of one shard on its ring and its I/O threads.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RingUse {
-    /// Since the shard started.
-    pub submitted: u64,
-    /// Those that a task waits for. Multishot polls are not counted.
-    pub in_flight: u64,
-}
-
 pub fn ring_use() -> RingUse {
     let ring = has_ring().then(ring::usage).unwrap_or_default();
     let threads = workers::usage();
     RingUse {
         submitted: ring.submitted + threads.submitted,
         in_flight: ring.in_flight + threads.in_flight,
-    }
-}
-
-/// The `poll(2)` events that no task has taken yet, and the tasks that wait for some.
-#[derive(Default)]
-pub(super) struct PendingEvents {
-    events: u32,
-    wakers: SmallVec<[Waker; 1]>,
-}
-
-impl PendingEvents {
-    /// Wakes every waiter. The first to poll takes the events.
-    pub fn add(&mut self, events: u32) {
-        self.events |= events;
-        self.wakers.drain(..).for_each(Waker::wake);
-    }
-
-    pub fn poll(&mut self, cx: &Context<'_>) -> Poll<u32> {
-        if self.events != 0 {
-            return Poll::Ready(std::mem::take(&mut self.events));
-        }
-        // Not `will_wake`, which may deny that two wakers are the same, and so grow the list.
-        match (self.wakers.iter_mut()).find(|it| it.data() == cx.waker().data()) {
-            Some(waker) => waker.clone_from(cx.waker()),
-            None => self.wakers.push(cx.waker().clone()),
-        }
-        Poll::Pending
     }
 }
 

@@ -11,7 +11,7 @@ use mio::{Events, Interest, Token};
 use slab::Slab;
 use socket2::SockRef;
 
-use super::driver::PendingEvents;
+use super::pending_events::PendingEvents;
 use crate::log_throttle::warn_throttled;
 
 const EVENTS_PER_TURN: usize = 1024;

@@ -4,7 +4,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering};
@@ -13,10 +12,11 @@ use std::sync::{Arc, OnceLock};
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::blocking::{self, WorkerKind, unblock};
+use super::file_ops::{self, FileHandle};
 use super::{
     DirEntry, Disk, DiskFile, FileTail, InFlight, IoMode, MAX_VECTORS, OpenMode, ReadSource,
-    aligned_buffer, count, file_ops, io_mode, open_cached, overwrites_in_place, reopen_direct,
-    steady_ms, write_vectored_at,
+    aligned_buffer, count, io_mode, open_cached, overwrites_in_place, reopen_direct, steady_ms,
+    write_vectored_at,
 };
 
 /// A buffered write on the ring costs two context switches to a kernel worker. Below this size
@@ -170,6 +170,12 @@ fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
     Ok(entries)
 }
 
+impl FileHandle for SharedFile {
+    fn std(&self) -> &File {
+        self.0.file.as_ref().expect("open until it is dropped")
+    }
+}
+
 impl SharedFile {
     fn new(file: File, is_direct: bool, buffered: Option<Self>) -> Self {
         Self(Arc::new(OpenFile {
@@ -183,14 +189,6 @@ impl SharedFile {
             cached_from: AtomicU64::new(u64::MAX),
             cached_since_ms: AtomicI64::new(-ASSUMED_CACHED_MS),
         }))
-    }
-
-    pub(super) fn std(&self) -> &File {
-        self.0.file.as_ref().expect("open until it is dropped")
-    }
-
-    pub(super) fn fd(&self) -> RawFd {
-        self.std().as_raw_fd()
     }
 
     /// Whether the bytes from `position` on are recent enough to be in the page cache.

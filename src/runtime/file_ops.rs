@@ -1,6 +1,8 @@
 //! The file operations that may block, each as one operation on the ring or on an I/O thread.
 
+use std::fs::File;
 use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, RawFd};
 
 use bytes::{Bytes, BytesMut};
 use io_uring::opcode;
@@ -8,10 +10,19 @@ use io_uring::types::{Fd, FsyncFlags};
 use rustix::io::{ReadWriteFlags, pread, pwritev2};
 
 use super::io_mode::has_ring;
-use super::{MAX_VECTORS, SharedFile, preallocate, ring, workers, write_vectored_at};
+use super::{MAX_VECTORS, preallocate, ring, workers, write_vectored_at};
+
+/// An open file that an operation can hold until it ends.
+pub(super) trait FileHandle: Clone + Send + Unpin + 'static {
+    fn std(&self) -> &File;
+
+    fn fd(&self) -> RawFd {
+        self.std().as_raw_fd()
+    }
+}
 
 /// `fdatasync`, or `fsync` for a directory.
-pub(super) async fn sync(file: &SharedFile, is_directory: bool) -> io::Result<()> {
+pub(super) async fn sync(file: &impl FileHandle, is_directory: bool) -> io::Result<()> {
     let file = file.clone();
     if !has_ring() {
         return workers::run(move || match is_directory {
@@ -29,7 +40,7 @@ pub(super) async fn sync(file: &SharedFile, is_directory: bool) -> io::Result<()
 
 /// Appends at most `length` bytes to `buffer`, which must have room for them.
 pub(super) async fn read(
-    file: &SharedFile,
+    file: &impl FileHandle,
     position: u64,
     buffer: &mut BytesMut,
     length: usize,
@@ -68,7 +79,7 @@ pub(super) async fn read(
 
 /// Writes some of `parts`, and leaves them as they are.
 pub(super) async fn write(
-    file: &SharedFile,
+    file: &impl FileHandle,
     position: u64,
     parts: &mut Vec<Bytes>,
 ) -> io::Result<usize> {
@@ -96,7 +107,7 @@ pub(super) async fn write(
 
 /// Writes some of `bytes`, and makes that durable.
 pub(super) async fn write_synced(
-    file: &SharedFile,
+    file: &impl FileHandle,
     position: u64,
     bytes: &Bytes,
 ) -> io::Result<usize> {
@@ -114,7 +125,7 @@ pub(super) async fn write_synced(
 }
 
 /// Allocates space without changing the file's length.
-pub(super) async fn reserve(file: &SharedFile, position: u64, length: u64) -> io::Result<()> {
+pub(super) async fn reserve(file: &impl FileHandle, position: u64, length: u64) -> io::Result<()> {
     let file = file.clone();
     if !has_ring() {
         return workers::run(move || preallocate(file.std(), position, length)).await;

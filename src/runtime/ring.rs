@@ -14,7 +14,8 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use slab::Slab;
 
-use super::driver::{PendingEvents, RingUse};
+use super::counters::RingUse;
+use super::pending_events::PendingEvents;
 use super::workers::MAX_WORKERS;
 
 const SUBMISSION_ENTRIES: u32 = 256;

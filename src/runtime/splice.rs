@@ -12,6 +12,7 @@ use io_uring::types::Fd;
 use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 
+use super::file_ops::FileHandle;
 use super::pipes::{self, PIPE_BYTES, Pipe, WaitingPipe};
 use super::socket::{send_flags, would_block};
 use super::{

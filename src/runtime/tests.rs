@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_lite::future::poll_once;
 
+use super::file_ops::FileHandle;
 use super::*;
 
 const MODES: [IoMode; 4] = [IoMode::Auto, IoMode::Uring, IoMode::Syscall, IoMode::Epoll];

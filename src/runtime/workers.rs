@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::blocking::{self, BlockingJob, WorkerKind};
-use super::driver::RingUse;
+use super::counters::RingUse;
 use super::worker_cpu;
 
 /// So many that a burst of fsyncs does not delay the other operations.
