@@ -40,7 +40,8 @@ def franz_transactions(run: Run) -> Sample:
 
 def own_transactions(run: Run) -> Sample:
     records, brokers = 10 * run.factor, run.brokers
-    flags = [f"--transaction-records={records}", "--warmup=0s", f"--duration={run.scaled(1000)}ms"]
+    flags = [f"--transaction-records={records}", "--record-size=100", "--warmup=0s"]
+    flags += ["--duration=5min", f"--max-bytes={run.scaled(4000) * records * 100}"]
     report = brokers.session.bench(
         f"{brokers.name}-{run.name}", workload_file("transactions"), *brokers.flags(), *flags
     )

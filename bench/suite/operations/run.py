@@ -85,6 +85,9 @@ class Run:
                         self.brokers.settle()
             complaint = driver.communicate()[1].decode().strip()
         if driver.returncode:
+            # The next runs would wait for its topic to go.
+            with contextlib.suppress(Failure):
+                self.execute(self.franz("delete"))
             raise Failure(complaint)
         return sample
 
