@@ -4,7 +4,7 @@ use super::entries::{ConfigEntry, ConfigError, Precedence, Warning};
 use super::list::items;
 use super::providers::Providers;
 use super::security_keys::{self, MAP};
-use super::unknown;
+use super::{listeners, unknown};
 
 /// Where `apache/kafka` looks for the files that its variables name.
 const SECRETS_DIR: &str = "/etc/kafka/secrets";
@@ -143,13 +143,13 @@ fn implied_listeners(entries: &[ConfigEntry], others: &[ConfigEntry]) -> Option<
     let advertised = find("advertised.listeners")?;
     let has_listeners = entries.iter().chain(others).any(|it| it.key == "listeners");
     find("process.roles").filter(|_| !has_listeners)?;
-    let listeners = advertised.value.split(',').map(|listener| {
-        let ((name, _), (_, port)) = (listener.split_once("://")?, listener.rsplit_once(':')?);
-        Some(format!("{name}://:{port}"))
-    });
+    let endpoints = listeners::parse(&advertised.value).ok()?;
+    let wildcards = endpoints
+        .iter()
+        .map(|it| format!("{}://:{}", it.name, it.port));
     Some(ConfigEntry {
         key: "listeners".to_owned(),
-        value: listeners.collect::<Option<Vec<_>>>()?.join(","),
+        value: Vec::from_iter(wildcards).join(","),
         ..advertised.clone()
     })
 }

@@ -79,8 +79,8 @@ pub(super) fn turn(timeout: Option<Duration>) {
     });
 }
 
-/// An edge-triggered registration, made by the first poll at the latest. Its owner must drop it before closing the
-/// descriptor.
+/// An edge-triggered registration, made by the first poll at the latest. Its owner must drop it
+/// before closing the descriptor.
 pub(super) struct EpollWatch {
     key: usize,
     fd: RawFd,

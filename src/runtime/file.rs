@@ -1,6 +1,6 @@
 //! The [`Disk`] of a real file system. Reads, writes and fsyncs go through the ring, or to the I/O
-//! threads of a shard without one. Operations on
-//! paths, such as rename, go to the shard's blocking threads. So does an open that may need the disk.
+//! threads of a shard without one. Operations on paths, such as rename, go to the shard's blocking
+//! threads. So does an open that may need the disk.
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};

@@ -58,7 +58,7 @@ fn insisting(mut serve: Command) -> Command {
 }
 
 /// Large enough to be handed off both ways.
-fn write_and_read(mut client: Client) {
+pub fn write_and_read(mut client: Client) {
     client.create_topic("t", 1);
     let value = "v".repeat(500_000);
     client.append("t", 0, batch(&[&value]));

@@ -5,20 +5,13 @@ use std::path::PathBuf;
 
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
+use crate::host::write_and_read;
 use crate::support::*;
 
 fn file(name: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "tuning", name]
         .iter()
         .collect()
-}
-
-/// Large enough to take the ring both ways.
-fn write_and_read(broker: &Broker) {
-    let (mut client, value) = (broker.client(), "v".repeat(500_000));
-    client.create_topic("t", 1);
-    client.append("t", 0, batch(&[&value]));
-    assert!(client.read_values("t", 0) == [value]);
 }
 
 #[test]
@@ -30,7 +23,7 @@ fn each_profile_starts_a_broker_that_acts_on_all_of_it() {
     ] {
         let path = file(&format!("{profile}.properties"));
         let broker = Broker::builder().file(path).start();
-        write_and_read(&broker);
+        write_and_read(broker.client());
         let topic = Shell(broker.address().to_string()).json("topic describe t --all");
         assert_eq!(topic["config"][key], value, "{profile}");
         // A key that is unknown, or has no effect, gets a warning.
@@ -63,7 +56,8 @@ fn the_seccomp_addition_is_enough_for_a_filter_that_lacks_io_uring() {
     let program: BpfProgram = filter.unwrap().try_into().unwrap();
     let filtered = std::thread::spawn(move || {
         seccompiler::apply_filter(&program).unwrap();
-        write_and_read(&Broker::start());
+        let broker = Broker::start();
+        write_and_read(broker.client());
     });
     filtered.join().unwrap();
 }
