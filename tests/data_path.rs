@@ -50,7 +50,7 @@ fn cost_of_a_round(client: &mut Client, topic: &str, records: usize) -> (usize, 
     costs[ROUNDS / 2]
 }
 
-fn unsynced_bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(
+fn unsynced_bulk_is_not_copied_and_has_a_cost_that_does_not_grow_with_its_records(
     broker: &hayase::Broker,
 ) {
     let mut client = Client::connect(broker.address());
@@ -63,7 +63,7 @@ fn unsynced_bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_rec
     let many = ["c", "d"].map(|topic| cost_of_a_round(&mut client, topic, 10_000));
     let Counters {
         ring_write_bytes,
-        ring_splice_bytes,
+        sendfile_bytes,
         ..
     } = broker.counters();
     println!("allocations and their bytes: {few:?} for 3,000 records, {many:?} for 10,000");
@@ -72,8 +72,8 @@ fn unsynced_bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_rec
     }
     let sent = (2 * ROUNDS * batch(&vec![[7; 90]; 10_000]).len()) as u64;
     assert_eq!(ring_write_bytes - between.ring_write_bytes, sent);
-    assert_eq!(ring_splice_bytes - between.ring_splice_bytes, sent);
-    assert_eq!(broker.counters().sendfile_bytes, between.sendfile_bytes);
+    assert_eq!(sendfile_bytes - between.sendfile_bytes, sent);
+    assert_eq!(broker.counters().ring_splice_bytes, 0);
     assert_eq!(broker.counters().gathered_bytes, 0);
 }
 
@@ -89,7 +89,8 @@ fn synced_bulk_is_written_once_and_sent_from_memory(broker: &hayase::Broker, dir
     let share = |count: fn(&Counters) -> u64| (count(&after) - count(&before)) as f64 / sent;
     let written = share(|it| it.direct_write_bytes + it.ring_write_bytes + it.syscall_write_bytes);
     assert!((1.0..1.01).contains(&written), "{written}");
-    assert_eq!(share(|it| it.tail_send_bytes + it.ring_splice_bytes), 1.0);
+    let uncopied = share(|it| it.tail_send_bytes + it.sendfile_bytes + it.ring_splice_bytes);
+    assert_eq!(uncopied, 1.0);
     let shares = [
         share(|it| it.direct_write_bytes),
         share(|it| it.tail_send_bytes),
@@ -156,7 +157,7 @@ fn the_data_path_is_the_tuned_one() {
     let before = open_files();
 
     let broker = start();
-    unsynced_bulk_goes_through_the_ring_at_a_cost_that_does_not_grow_with_its_records(&broker);
+    unsynced_bulk_is_not_copied_and_has_a_cost_that_does_not_grow_with_its_records(&broker);
     synced_bulk_is_written_once_and_sent_from_memory(&broker, directory.path());
     a_stream_of_batches_is_not_copied(&broker);
     waiting_batches_share_a_sync(&broker);

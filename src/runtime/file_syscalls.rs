@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::ptr::null_mut;
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{Advice, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::aligned::DIRECT_ALIGN_BYTES;
@@ -16,11 +18,30 @@ pub const MAX_VECTORS: usize = 1024;
 
 /// Drops the file's clean pages from the page cache. fsync the file first to drop them all.
 pub fn evict_from_page_cache(file: &File) -> io::Result<()> {
-    // SAFETY: the call takes no pointer.
-    match unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) } {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(code)),
+    Ok(rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?)
+}
+
+/// Whether reading the range would not wait for the disk. The check itself reads nothing.
+pub(super) fn is_in_page_cache(file: &File, range: Range<u64>) -> bool {
+    let page_bytes = procfs::page_size();
+    let start = range.start - range.start % page_bytes;
+    let length = (range.end - start) as usize;
+    let mut pages = vec![0; length.div_ceil(page_bytes as usize)];
+    let (file, flags) = (file.as_raw_fd(), libc::MAP_SHARED);
+    // SAFETY: the mapping is new and never accessed, and `pages` has a byte for each of its pages.
+    unsafe {
+        let map = libc::mmap(null_mut(), length, libc::PROT_NONE, flags, file, start as _);
+        if map != libc::MAP_FAILED {
+            libc::mincore(map, length, pages.as_mut_ptr());
+            libc::munmap(map, length);
+        }
     }
+    pages.iter().all(|page| page & 1 == 1)
+}
+
+/// Doubles the kernel's read-ahead for the file.
+pub(super) fn advise_sequential(file: &File) {
+    _ = rustix::fs::fadvise(file, 0, None, Advice::Sequential);
 }
 
 /// Writes back everything on the file system that holds `path`, and waits for that.

@@ -1,5 +1,6 @@
-//! Zero-copy sends from a file to a socket: file to pipe to socket, by `splice` on the ring. A shard
-//! without pipes calls `sendfile` on an I/O thread. What is in the file's tail is sent from there.
+//! Zero-copy sends from a file to a socket. What is in the page cache goes by `sendfile`, and what is
+//! in the file's tail is sent from there. The rest goes file to pipe to socket, by `splice` on the
+//! ring. A shard without pipes calls `sendfile` on an I/O thread instead.
 
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
@@ -13,15 +14,15 @@ use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 
 use super::file_ops::FileHandle;
+use super::file_syscalls::{advise_sequential, is_in_page_cache};
 use super::pipes::{self, PIPE_BYTES, Pipe, WaitingPipe};
 use super::socket::{send_flags, would_block};
 use super::{
     DiskFile, IoMode, MAX_VECTORS, SharedFile, Socket, count, io_mode, ring, sendfile, workers,
 };
 
-/// Below this, the switch to a kernel worker is a large part of the cost. A range that is in the page
-/// cache then goes by `sendfile`.
-const RING_MIN_BYTES: u64 = 256 * 1024;
+/// Below this, asking the kernel whether a range is cached is a large part of the cost of sending it.
+const ALWAYS_CHECKED_BYTES: u64 = 256 * 1024;
 /// The most that one system call sends.
 const MAX_SEND_BYTES: u64 = 2 << 20;
 /// The offset that `Splice` wants for a pipe or a socket.
@@ -37,7 +38,7 @@ fn sendfile_some(
     file: &SharedFile,
     range: Range<u64>,
 ) -> io::Result<(u64, bool)> {
-    let (mut position, end) = (range.start, range.end.min(range.start + MAX_SEND_BYTES));
+    let (mut position, end) = (range.start, range.end);
     while position < end {
         match sendfile(stream, file.std(), position, (end - position) as usize) {
             Ok(0) => return Err(truncated_file_error()),
@@ -47,6 +48,18 @@ fn sendfile_some(
         }
     }
     Ok((position - range.start, position < end))
+}
+
+/// Whether the shard itself may call `sendfile`. That may start a read-ahead, but waits for none.
+fn may_send_inline(file: &SharedFile, range: Range<u64>) -> bool {
+    match io_mode() {
+        IoMode::Uring => false,
+        IoMode::Syscall => true,
+        IoMode::Auto | IoMode::Epoll => {
+            let is_small = range.end - range.start < ALWAYS_CHECKED_BYTES;
+            is_small && file.is_likely_cached(range.start) || is_in_page_cache(file.std(), range)
+        }
+    }
 }
 
 impl Socket {
@@ -59,22 +72,17 @@ impl Socket {
         more: bool,
     ) -> io::Result<()> {
         let (mut position, end) = (range.start, range.end);
-        let is_small = end - position < RING_MIN_BYTES;
         while position < end {
-            let is_handed_off = || match io_mode() {
-                IoMode::Uring => true,
-                IoMode::Syscall => false,
-                IoMode::Auto | IoMode::Epoll => !(is_small && file.is_likely_cached(position)),
-            };
-            let in_file = file
-                .tail()
-                .bytes_before(position, (end - position) as usize) as u64;
+            let wanted = (end - position).min(MAX_SEND_BYTES) as usize;
+            let in_file = file.tail().bytes_before(position, wanted) as u64;
             let (sent, socket_is_full) = match position + in_file {
                 _ if in_file == 0 => self.send_some_of_tail(file, position..end, more)?,
-                stop if is_handed_off() => {
+                stop if may_send_inline(file, position..stop) => {
+                    self.note_sendfile(sendfile_some(&self.stream, file, position..stop)?)
+                }
+                stop => {
                     (self.send_without_blocking(file, position..stop, more || stop < end)).await?
                 }
-                stop => self.note_sendfile(sendfile_some(&self.stream, file, position..stop)?),
             };
             position += sent;
             if socket_is_full {
@@ -132,6 +140,8 @@ impl Socket {
         range: Range<u64>,
         more: bool,
     ) -> io::Result<(u64, bool)> {
+        // The reader's next ranges are then in the page cache before it asks for them.
+        advise_sequential(file.std());
         if let Some((pipe, _permit)) = pipes::take().await {
             return self.splice_some(pipe, file, range, more).await;
         }

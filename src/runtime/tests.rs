@@ -97,38 +97,28 @@ fn a_range_past_the_end_of_its_file_is_an_error() {
 }
 
 #[test]
-fn only_a_small_range_that_was_just_written_bypasses_the_ring() {
+fn a_shard_sends_a_range_itself_only_if_all_of_it_is_cached() {
     let (mut client, server) = connected_pair();
     let reader = std::thread::spawn(move || std::io::copy(&mut client, &mut std::io::sink()));
     run_on_shard(IoMode::Auto, || async {
-        let directory = tempfile::tempdir().unwrap();
+        // A tmpfs, as /tmp may be, has no bytes that are not cached.
+        let directory = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap());
+        let directory = directory.unwrap();
         let socket = Socket::new(server).unwrap();
-        let path = directory.path().join("old");
-        std::fs::write(&path, pattern(1000)).unwrap();
-        let file = RingDisk.open(&path, OpenMode::Existing).await.unwrap();
-        let mut end = 1000;
-        // A busy machine can delay the send until the bytes no longer count as cached.
-        while counters().sendfile_bytes == 0 {
-            assert!(end < 100_000, "fresh bytes never went by sendfile");
-            file.write_at(end, vec![pattern(1000)]).await.unwrap();
-            socket
-                .send_file(&file, end..end + 1000, false)
-                .await
-                .unwrap();
-            end += 1000;
+        let file = file_of(directory.path(), pattern(900_000)).await;
+        socket.send_file(&file, 7..900_000, false).await.unwrap();
+        assert_eq!(counters().sendfile_bytes, 899_993);
+        assert_eq!(counters().ring_splice_bytes, 0);
+
+        file.sync_data().await.unwrap();
+        evict_from_page_cache(file.std()).unwrap();
+        for at in [0, 899_999] {
+            file.write_at(at, vec![pattern(1)]).await.unwrap();
         }
-        let before = counters();
-        file.write_at(end, vec![pattern(300_000)]).await.unwrap();
-        for range in [0..2000, end..end + 300_000] {
-            socket.send_file(&file, range, false).await.unwrap();
-        }
-        assert_eq!(counters().sendfile_bytes, before.sendfile_bytes);
-        assert_eq!(
-            counters().ring_splice_bytes - before.ring_splice_bytes,
-            302_000
-        );
+        socket.send_file(&file, 0..900_000, false).await.unwrap();
+        assert!(counters().ring_splice_bytes > 0);
     });
-    assert!(reader.join().unwrap().unwrap() > 302_000);
+    assert_eq!(reader.join().unwrap().unwrap(), 1_799_993);
 }
 
 #[test]
