@@ -74,7 +74,7 @@ impl BrokerBuilder {
         self.set("listeners", format!("PLAINTEXT://{address}"))
     }
 
-    /// Runs `count` shards. The default is one for each allowed core, within any CPU quota.
+    /// Runs `count` shards. The default is one for each allowed core, within the CPU quota and the memory budget.
     pub fn cores(mut self, count: usize) -> Self {
         self.cores = CoreSelection::Count(count);
         self
@@ -85,9 +85,11 @@ impl BrokerBuilder {
     pub fn start(self) -> Result<Broker, BrokerError> {
         let (config, warnings) = config::load(self.sources).map_err(error)?;
         warnings.iter().for_each(|warning| warn!("{warning}"));
+        let max_shards = MemoryBudget::max_shards(&config, runtime::default_budget_bytes())
+            .min(runtime::usable_core_count());
         let cores = self
             .cores
-            .place_shards(&runtime::allowed_cores(), runtime::usable_core_count())
+            .place_shards(&runtime::allowed_cores(), max_shards)
             .map_err(error)?;
         let resolved = config.resolved.clone();
         Broker::start(Arc::new(config), &cores, self.interrupted).map_err(|error| BrokerError {

@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::options::AdminArgs;
 use super::{
-    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, produce, repair,
-    serve, topic, tune, user,
+    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, health, produce,
+    repair, serve, topic, tune, user,
 };
 use crate::escape::escaped_except;
 
@@ -50,6 +50,7 @@ enum CliCommand {
     DumpLog(dump_log::Args),
     Repair(repair::Args),
     Tune(tune::Args),
+    Health(health::Args),
 }
 
 /// Parses the process's arguments and runs the subcommand that they name.
@@ -69,6 +70,7 @@ pub fn run() -> ExitCode {
         CliCommand::DumpLog(args) => dump_log::run(args),
         CliCommand::Repair(args) => repair::run(args),
         CliCommand::Tune(args) => tune::run(args),
+        CliCommand::Health(args) => health::run(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

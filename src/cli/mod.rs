@@ -10,6 +10,7 @@ mod dev;
 mod dump_log;
 mod failure;
 mod group;
+mod health;
 mod logging;
 mod offline;
 mod options;

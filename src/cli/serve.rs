@@ -31,7 +31,7 @@ pub(super) struct Args {
     /// The address for clients [default: 127.0.0.1:9092]
     #[arg(long, value_name = "HOST:PORT", value_parser = without_protocol)]
     listen: Option<String>,
-    /// A number of shards such as 2, or cores to pin them to such as 0-3,8 [default: all allowed cores, within any CPU quota]
+    /// A number of shards such as 2, or cores to pin them to such as 0-3,8 [default: all allowed cores, within the CPU quota and the memory budget]
     #[arg(long, value_name = "N|LIST")]
     cores: Option<CoreSelection>,
     /// Serve /metrics, /healthz and /readyz here [default: nowhere]
@@ -84,9 +84,7 @@ fn serve(args: Args) -> Result<(), Failure> {
     let mut builder = Broker::builder();
     builder.cores = args.cores.unwrap_or_default();
     builder.sources.flags = args.set;
-    builder.sources.env = std::env::vars_os()
-        .map(|(key, value)| (key.to_string_lossy().into(), value.to_string_lossy().into()))
-        .collect();
+    builder.sources.env = crate::config::environment();
     if let Some(path) = args.file {
         let name = path.display().to_string();
         let bytes =

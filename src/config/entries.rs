@@ -5,6 +5,8 @@ use std::fmt;
 
 use super::unknown::excerpt;
 
+pub(super) const ENV_PREFIX: &str = "HAYASE_";
+
 /// A reason not to start, with the location of the setting to fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

@@ -51,7 +51,7 @@ fn replacement(table: &[(&str, &'static str)], key: &str) -> Option<&'static str
 }
 
 /// False for JVM options such as `KAFKA_OPTS`, and for what Kubernetes injects for a service.
-pub fn is_kafka_setting(variable: &str) -> bool {
+pub(super) fn is_kafka_setting(variable: &str) -> bool {
     key_of(variable).is_some_and(|key| {
         // Kafka once had the key `port`.
         unknown::known_name(&security_keys::canonical(&key)).is_some() && key != "port"

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::entries::{ConfigEntries, ConfigEntry, ConfigError, Precedence, Warning};
+use super::entries::{ConfigEntries, ConfigEntry, ConfigError, ENV_PREFIX, Precedence, Warning};
 use super::layers::{Layers, Overrides};
 use super::properties::read_properties;
 use super::providers::Providers;
@@ -11,10 +11,8 @@ use super::resolved::ResolvedPlaceholders;
 use super::setting::SettingKey;
 use super::table::{self, BrokerConfig, TopicConfig};
 use super::unknown::{self, excerpt};
-use super::{access, kafka_variables, node, protective};
+use super::{access, container, kafka_variables, node, protective};
 use super::{security, security_keys};
-
-const ENV_PREFIX: &str = "HAYASE_";
 
 /// Where static settings come from, lowest precedence first.
 #[derive(Clone, Default)]
@@ -25,6 +23,14 @@ pub struct Sources {
     pub env: Vec<(String, String)>,
     /// Keys and values from the command line.
     pub flags: Vec<(String, String)>,
+}
+
+/// This process's variables, for [`Sources::env`].
+#[cfg(feature = "cli")]
+pub fn environment() -> Vec<(String, String)> {
+    std::env::vars_os()
+        .map(|(key, value)| (key.to_string_lossy().into(), value.to_string_lossy().into()))
+        .collect()
 }
 
 /// Any value may be a secret.
@@ -220,6 +226,7 @@ fn read(sources: &Sources, warnings: &mut Vec<Warning>) -> Result<Vec<ConfigEntr
         });
     }
     entries.extend(kafka_variables::read(&sources.env, &entries, warnings)?);
+    entries.extend(container::defaults(&sources.env, &entries));
     entries.sort_by_key(|entry| entry.precedence);
     Ok(entries)
 }

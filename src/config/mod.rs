@@ -7,6 +7,7 @@
 
 mod access;
 mod addresses;
+mod container;
 mod describe;
 mod dynamic;
 mod entries;
@@ -34,11 +35,14 @@ mod unknown;
 mod values;
 mod voters;
 
+#[cfg(feature = "cli")]
+pub use container::{CONTAINER_HTTP_ADDRESS, is_inherited};
 pub use describe::ConfigDescription;
 pub use dynamic::{ConfigScope, Edit, InvalidConfig};
-pub use kafka_variables::is_kafka_setting;
 pub use layers::{Layers, Overrides};
 pub use listeners::Endpoint;
+#[cfg(feature = "cli")]
+pub use load::environment;
 pub use load::{Sources, load};
 pub use properties::read_properties;
 pub use providers::{Providers, is_unresolved, is_wholly_unresolved};

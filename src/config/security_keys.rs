@@ -47,7 +47,7 @@ pub const ROWS: &[Setting] = &[
         .doc("How long a connection's TLS handshake and SASL login may take together."),
     Setting::new(FAILURE_DELAY, Int(0), "100").doc("How long a failed login waits for its answer."),
     Setting::unset("ssl.keystore.location", Text).doc(
-        "A PEM file with the private key and its certificates. It is reloaded when it changes.",
+        "A PEM file with the private key and its certificates, or a directory with `tls.key` and `tls.crt`. It is reloaded when it changes.",
     ),
     Setting::unset("ssl.keystore.key", Password).doc("The private key as PEM, in place of a file."),
     Setting::unset("ssl.keystore.certificate.chain", Password)

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use socket2::{Domain, Socket, Type};
 
-use crate::config::is_kafka_setting;
+use crate::config::{environment, is_inherited};
 
 /// Builds a `hayase serve` command.
 pub struct ServeCommand {
@@ -50,11 +50,9 @@ impl ServeCommand {
     pub fn build(self) -> Command {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]).stdin(Stdio::null());
-        // `KAFKA_*` settings are meant for some other broker.
-        for (name, _) in std::env::vars_os() {
-            if is_kafka_setting(&name.to_string_lossy()) {
-                command.env_remove(name);
-            }
+        let env = environment();
+        for (name, _) in env.iter().filter(|(name, _)| !is_inherited(name, &env)) {
+            command.env_remove(name);
         }
         command
     }

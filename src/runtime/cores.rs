@@ -41,18 +41,18 @@ impl FromStr for CoreSelection {
 }
 
 impl CoreSelection {
-    /// For each shard of a broker, the core to pin it to. `quota` is how many cores it may keep busy.
+    /// For each shard of a broker, the core to pin it to. `limit` caps the default count.
     ///
     /// Fewer shards than cores are left to the kernel's scheduler, unless a list names theirs. Otherwise
     /// all brokers on a host would take its first cores.
     pub fn place_shards(
         &self,
         allowed: &[usize],
-        quota: usize,
+        limit: usize,
     ) -> Result<Vec<Option<usize>>, String> {
         let mut cores = self.resolve(allowed)?;
         if *self == Self::All {
-            cores.truncate(quota);
+            cores.truncate(limit);
         }
         let is_pinned = matches!(self, Self::List(_)) || cores.len() == allowed.len();
         Ok((cores.into_iter().map(|core| is_pinned.then_some(core))).collect())

@@ -14,6 +14,11 @@ pub fn usable_core_count() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+/// The first [`usable_core_count`] of the allowed cores.
+pub fn usable_cores() -> Vec<usize> {
+    Vec::from_iter(allowed_cores().into_iter().take(usable_core_count()))
+}
+
 /// The canonical name of this host, or its plain name if that does not resolve. This may ask DNS.
 pub fn canonical_host_name() -> String {
     let name = dns_lookup::get_hostname().unwrap_or_else(|_| "localhost".to_owned());

@@ -106,17 +106,17 @@ fn a_shard_sends_a_range_itself_only_if_all_of_it_is_cached() {
         let directory = directory.unwrap();
         let socket = Socket::new(server).unwrap();
         let file = file_of(directory.path(), pattern(900_000)).await;
-        socket.send_file(&file, 7..900_000, false).await.unwrap();
-        assert_eq!(counters().sendfile_bytes, 899_993);
-        assert_eq!(counters().ring_splice_bytes, 0);
-
         file.sync_data().await.unwrap();
         evict_from_page_cache(file.std()).unwrap();
         for at in [0, 899_999] {
             file.write_at(at, vec![pattern(1)]).await.unwrap();
         }
         socket.send_file(&file, 0..900_000, false).await.unwrap();
-        assert!(counters().ring_splice_bytes > 0);
+        let cold = counters();
+        assert!(cold.ring_splice_bytes > 0);
+
+        socket.send_file(&file, 7..900_000, false).await.unwrap();
+        assert_eq!(counters().sendfile_bytes - cold.sendfile_bytes, 899_993);
     });
     assert_eq!(reader.join().unwrap().unwrap(), 1_799_993);
 }

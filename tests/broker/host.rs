@@ -270,6 +270,16 @@ fn the_number_of_shards_follows_the_cpu_quota() {
 }
 
 #[test]
+fn the_number_of_shards_fits_the_memory_budget() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut command = serve_command(&[], directory.path());
+    command.arg("--set=memory.budget.bytes=30000000");
+    let (broker, _) = start_and_connect(command);
+    let names = BTreeSet::from_iter(thread_status(broker.0.id(), "hayase-shard", "Name:"));
+    assert_eq!(names.len(), 1);
+}
+
+#[test]
 fn a_wildcard_listener_takes_ipv6_and_advertises_the_canonical_name() {
     if !is_root() {
         return skip("it needs root");

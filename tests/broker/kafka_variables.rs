@@ -97,3 +97,17 @@ fn cluster_id_names_a_new_cluster_and_no_other() {
     assert_eq!(cluster_id(&broker), "first");
     broker.wait_for_log("the cluster keeps its id first");
 }
+
+#[test]
+fn in_the_image_a_temporary_broker_gets_none_of_the_settings() {
+    let runs = |container: &str| {
+        let mut command = hayase();
+        command.args("bench latency --duration 100ms --warmup 0s --allow-missed-rate".split(' '));
+        command.envs([
+            ("HAYASE_CONTAINER", container),
+            ("HAYASE_NUM_PARTITIONS", "none"),
+        ]);
+        command.output().unwrap().status.success()
+    };
+    assert!(runs("true") && !runs("false"));
+}

@@ -1,9 +1,9 @@
-//! The files in `tuning/`, put to use.
+//! The files in `tuning/`, and the seccomp profile, put to use.
 
 use std::fs;
 use std::path::PathBuf;
 
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use serde_json::{Value, json};
 
 use crate::host::write_and_read;
 use crate::support::*;
@@ -31,33 +31,31 @@ fn each_profile_starts_a_broker_that_acts_on_all_of_it() {
     }
 }
 
-/// That each of the three calls is needed is shown among the tests of hosts.
+/// Calls of other architectures are left out, and so is the condition on `clone`.
 #[test]
-fn the_seccomp_addition_is_enough_for_a_filter_that_lacks_io_uring() {
-    const IO_URING: [(&str, i64); 3] = [
-        ("io_uring_setup", 425),
-        ("io_uring_enter", 426),
-        ("io_uring_register", 427),
-    ];
-    let addition = fs::read(file("seccomp-io-uring.json")).unwrap();
-    let addition: serde_json::Value = serde_json::from_slice(&addition).unwrap();
-    assert_eq!(addition["action"], "SCMP_ACT_ALLOW");
-    let added = addition["names"].as_array().unwrap().iter().map(|name| {
-        let known = IO_URING.iter().find(|(known, _)| name == known);
-        known.expect("nothing else is added").1
-    });
-    let others = (0..460).filter(|call| IO_URING.iter().all(|(_, number)| number != call));
-    let filter = SeccompFilter::new(
-        others.chain(added).map(|call| (call, Vec::new())).collect(),
-        SeccompAction::Errno(1),
-        SeccompAction::Allow,
-        std::env::consts::ARCH.try_into().unwrap(),
-    );
-    let program: BpfProgram = filter.unwrap().try_into().unwrap();
+fn the_seccomp_profile_is_enough_for_a_broker_on_io_uring() {
+    let profile = fs::read(file("../packaging/seccomp.json")).unwrap();
+    let profile: Value = serde_json::from_slice(&profile).unwrap();
+    assert_eq!(profile["defaultAction"], "SCMP_ACT_ERRNO");
+    let compile = |rules: &[Value]| {
+        let refusal = json!({ "errno": profile["defaultErrnoRet"] });
+        let filter =
+            json!({ "mismatch_action": refusal, "match_action": "allow", "filter": rules });
+        let text = json!({ "broker": filter }).to_string();
+        let architecture = std::env::consts::ARCH.try_into().unwrap();
+        seccompiler::compile_from_json(text.as_bytes(), architecture)
+    };
+    let groups = profile["syscalls"].as_array().unwrap().iter();
+    let names = groups.flat_map(|group| group["names"].as_array().unwrap());
+    let mut rules = Vec::from_iter(names.map(|name| json!({ "syscall": name })));
+    rules.retain(|rule| compile(std::slice::from_ref(rule)).is_ok());
+    let program = compile(&rules).unwrap().remove("broker").unwrap();
     let filtered = std::thread::spawn(move || {
         seccompiler::apply_filter(&program).unwrap();
-        let broker = Broker::start();
+        let mut broker = Broker::start_with(&[("io.mode", "uring")]);
         write_and_read(broker.client());
+        broker.restart();
+        assert!(!broker.stderr().contains("WARN"), "{}", broker.stderr());
     });
     filtered.join().unwrap();
 }

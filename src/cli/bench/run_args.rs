@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use super::super::Failure;
 use super::output::{cannot_write, one_line, print};
 use crate::load::{DriverFile, Overrides, Report, Workload};
-use crate::runtime::{CoreSelection, allowed_cores, stop_signals};
+use crate::runtime::{CoreSelection, allowed_cores, stop_signals, usable_core_count, usable_cores};
 
 #[derive(clap::Args)]
 pub(super) struct RunArgs {
@@ -20,7 +20,7 @@ pub(super) struct RunArgs {
     /// The generator's cores [default: those that the broker leaves]
     #[arg(long, value_name = "N|LIST")]
     cores: Option<CoreSelection>,
-    /// The cores of the broker that the run starts [default: half of them]
+    /// The cores of the broker that the run starts [default: half of those within the CPU quota]
     #[arg(long, value_name = "N|LIST")]
     broker_cores: Option<CoreSelection>,
     /// Where that broker's directory is made [default: $TMPDIR or /tmp]
@@ -73,7 +73,7 @@ impl RunArgs {
             (None, Some(CoreSelection::List(taken))) => {
                 CoreSelection::All.resolve(&cores_besides(taken))
             }
-            (None, _) => CoreSelection::Count(allowed.len().div_ceil(2).max(1)).resolve(&allowed),
+            (None, _) => CoreSelection::Count(usable_core_count().div_ceil(2)).resolve(&allowed),
         }
         .map_err(Failure::new)
     }
@@ -107,12 +107,15 @@ impl RunArgs {
     }
 }
 
-/// The allowed cores that are not `taken`, or all of them if that leaves none.
+/// The allowed cores that are not `taken`, as far as the CPU quota goes. If that leaves none, the
+/// cores are shared.
 fn cores_besides(taken: &[usize]) -> Vec<usize> {
     let mut free = allowed_cores();
+    let count = free.len();
     free.retain(|core| !taken.contains(core));
+    free.truncate(usable_core_count().saturating_sub(count - free.len()));
     if free.is_empty() {
-        allowed_cores()
+        usable_cores()
     } else {
         free
     }

@@ -8,7 +8,7 @@ use super::super::output::print_note;
 use super::output::{one_line, print};
 use super::target::default_connection;
 use crate::load::{Token, WorkerServer};
-use crate::runtime::{CoreSelection, allowed_cores};
+use crate::runtime::{CoreSelection, allowed_cores, usable_core_count};
 
 #[derive(clap::Args)]
 pub(super) struct WorkerArgs {
@@ -21,7 +21,7 @@ pub(super) struct WorkerArgs {
     /// Kafka client properties, for TLS and SASL. A coordinator sends none
     #[arg(long, value_name = "FILE")]
     command_config: Option<PathBuf>,
-    /// The cores that make the load [default: all]
+    /// The cores that make the load [default: all, within the CPU quota]
     #[arg(long, value_name = "N|LIST")]
     cores: Option<CoreSelection>,
 }
@@ -34,7 +34,10 @@ pub(super) fn serve(args: WorkerArgs) -> Result<(), Failure> {
         None,
         None,
     );
-    let cores = args.cores.unwrap_or_default().resolve(&allowed_cores());
+    let chosen = args
+        .cores
+        .unwrap_or(CoreSelection::Count(usable_core_count()));
+    let cores = chosen.resolve(&allowed_cores());
     let (connection, cores) = (
         connection.map_err(Failure::new)?,
         cores.map_err(Failure::new)?,

@@ -16,6 +16,8 @@ use crate::security::{Secret, SecurityError, SettingLookup};
 pub const KEYSTORE: &str = "ssl.keystore.location";
 pub(super) const TRUSTSTORE: &str = "ssl.truststore.location";
 const MAX_FILE_BYTES: u64 = 16 << 20;
+/// What a mounted Kubernetes TLS secret holds.
+const TLS_SECRET_FILES: [&str; 2] = ["tls.key", "tls.crt"];
 const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -207,9 +209,17 @@ impl PemSource {
             }
             PemLocation::File(path) => path,
         };
+        let files = match self.key == KEYSTORE && path.is_dir() {
+            true => Vec::from(TLS_SECRET_FILES.map(|name| (name, path.join(name)))),
+            false => vec![("it", path.clone())],
+        };
         let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-        read.map_err(|error| self.error(format_args!("cannot read it: {error}")))?;
+        for (name, path) in files {
+            let read =
+                File::open(path).and_then(|it| it.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
+            read.map_err(|error| self.error(format_args!("cannot read {name}: {error}")))?;
+            bytes.push(b'\n');
+        }
         Ok(bytes)
     }
 

@@ -38,9 +38,17 @@ pub struct MemoryBudget {
     pub largest_request_bytes: usize,
 }
 
+fn given(bytes: i64) -> Option<usize> {
+    usize::try_from(bytes).ok().filter(|&bytes| bytes > 0)
+}
+
 impl MemoryBudget {
+    /// How many shards can each have their least share. There is always room for one.
+    pub fn max_shards(config: &BrokerConfig, default_bytes: usize) -> usize {
+        (given(config.memory_budget_bytes).unwrap_or(default_bytes) / MIN_SHARD_BYTES).max(1)
+    }
+
     pub fn new(config: &BrokerConfig, default_bytes: usize, shards: usize) -> Self {
-        let given = |bytes: i64| usize::try_from(bytes).ok().filter(|&bytes| bytes > 0);
         let shard = (given(config.memory_budget_bytes).unwrap_or(default_bytes) / shards)
             .clamp(MIN_SHARD_BYTES, usize::MAX / 2 / shards);
         let queued = given(config.queued_max_request_bytes).map(|bytes| bytes / shards);

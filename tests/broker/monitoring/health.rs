@@ -47,9 +47,24 @@ fn a_node_is_healthy_but_not_ready_while_it_starts_is_cut_off_or_stops() {
     assert_eq!(http.get("/readyz"), (503, "starting\n".to_owned()));
     assert_eq!(http.get("/healthz").0, 200);
     assert_eq!(http.scrape().sum("hayase_ready"), Some(0.0));
+    let ask = || {
+        let mut command = hayase();
+        let address = format!(":{}", http.0.port());
+        let output = command
+            .arg("health")
+            .env("HAYASE_HTTP_ADDRESS", address)
+            .output()
+            .unwrap();
+        (
+            output.status.code(),
+            String::from_utf8(output.stderr).unwrap(),
+        )
+    };
+    assert!(matches!(ask(), (Some(1), said) if said.ends_with("503: starting\n")));
 
     cluster.start_all();
     http.wait_for_answer("/readyz", 200, "ok");
+    wait_until("the command to agree", || ask().0 == Some(0));
     cluster.kill(2);
     http.wait_for_answer("/readyz", 503, "");
     wait_until("silence to be reported", || {
@@ -61,6 +76,7 @@ fn a_node_is_healthy_but_not_ready_while_it_starts_is_cut_off_or_stops() {
     cluster.node(1).signal("TERM");
     http.wait_for_answer("/readyz", 503, "stopping");
     assert!(cluster.node_mut(1).wait_for_exit().success());
+    assert!(matches!(ask(), (Some(1), said) if said.contains("no answer")));
 }
 
 #[test]

@@ -129,6 +129,32 @@ fn new_certificates_are_taken_up_and_a_half_written_one_is_not() {
 }
 
 #[test]
+fn a_directory_with_a_key_and_a_certificate_is_a_key_store_that_reloads() {
+    let (old, new, secret) = (
+        Authority::new(),
+        Authority::new(),
+        tempfile::tempdir().unwrap(),
+    );
+    let mount = |authority: &Authority| {
+        let store = fs::read_to_string(authority.issue("node")).unwrap();
+        let (key, chain) = store.split_at(store.find("-----BEGIN CERTIFICATE").unwrap());
+        fs::write(secret.path().join("tls.key"), key.trim_end()).unwrap();
+        fs::write(secret.path().join("tls.crt"), chain).unwrap();
+    };
+    mount(&old);
+    let (broker, _) = start(
+        &old,
+        &[("ssl.keystore.location", secret.path().to_str().unwrap())],
+    );
+    get_in(broker.address(), &old.client(None)).unwrap();
+    mount(&new);
+    broker.wait_for_log("has reloaded its certificates");
+    get_in(broker.address(), &new.client(None)).unwrap();
+    fs::remove_file(secret.path().join("tls.crt")).unwrap();
+    broker.wait_for_log("cannot read tls.crt");
+}
+
+#[test]
 fn a_java_store_stops_the_start_before_any_data_is_written() {
     let authority = Authority::new();
     let store = authority.path("server.jks");
