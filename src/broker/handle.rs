@@ -203,6 +203,10 @@ impl Broker {
             .iter()
             .map(|endpoint| bind(endpoint, config.is_alone(), "--listen or `listeners`"))
             .collect::<Result<_, _>>()?;
+        if let Some(size_bytes) = budget.socket_buffer_bytes() {
+            let fix = |socket| listener::fix_buffers(socket, size_bytes);
+            sockets.iter().try_for_each(fix).map_err(error)?;
+        }
         let quorum_socket = (config.controller_listener())
             .map(|endpoint| bind(&endpoint, true, "`controller.quorum.voters` or `listeners`"))
             .transpose()?;

@@ -15,6 +15,11 @@ const MAX_BUFFER_POOL_BYTES: usize = 64 << 20;
 const MIN_REQUEST_LIMIT_BYTES: usize = 4 << 20;
 /// Two full responses, so that a leader that stalls in the middle of one does not hold up the others.
 const MIN_FETCHED_BYTES: usize = 2 * LARGEST_BUFFER_BYTES;
+/// The kernel lets each socket's buffers grow to several MiB, and cgroup v2 charges them to the
+/// container. Below this budget, a hundred busy clients could fill the rest of its limit.
+const MIN_BUDGET_FOR_GROWING_SOCKETS: usize = 1_000_000_000;
+/// Kafka's default. The kernel doubles it.
+const FIXED_SOCKET_BUFFER_BYTES: usize = 100 << 10;
 
 /// `total_bytes` is for the broker. The other fields are for each shard.
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +70,11 @@ impl MemoryBudget {
             journal_bytes: shard / 16,
             largest_request_bytes: MIN_REQUEST_LIMIT_BYTES.max(shard / 8),
         }
+    }
+
+    /// The size of a client socket's two buffers, if the kernel may not choose it.
+    pub fn socket_buffer_bytes(&self) -> Option<usize> {
+        (self.total_bytes < MIN_BUDGET_FOR_GROWING_SOCKETS).then_some(FIXED_SOCKET_BUFFER_BYTES)
     }
 
     /// The default of `max.connections`: as many as fit in a quarter of the budget.

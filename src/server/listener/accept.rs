@@ -43,6 +43,12 @@ pub fn listen(socket: &TcpListener) -> io::Result<()> {
     SockRef::from(socket).listen(BACKLOG)
 }
 
+/// The connections that it accepts inherit the sizes, and the kernel no longer grows them.
+pub fn fix_buffers(socket: &TcpListener, size_bytes: usize) -> io::Result<()> {
+    SockRef::from(socket).set_recv_buffer_size(size_bytes)?;
+    SockRef::from(socket).set_send_buffer_size(size_bytes)
+}
+
 /// With the endpoint's own address, if it has one: the socket for 0.0.0.0 has that of IPv6.
 pub fn bound_address((socket, endpoint): (&TcpListener, &Endpoint)) -> io::Result<SocketAddr> {
     let bound = socket.local_addr()?;

@@ -6,5 +6,5 @@ mod client_sockets;
 mod handshake;
 mod request_loops;
 
-pub use accept::{accept, bind, bound_address, listen};
+pub use accept::{accept, bind, bound_address, fix_buffers, listen};
 pub use client_sockets::ClientSockets;

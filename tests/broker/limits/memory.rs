@@ -57,6 +57,26 @@ fn slow_readers_leave_others_served() {
 }
 
 #[test]
+fn under_a_small_cap_the_kernel_queues_little_for_a_client() {
+    let broker = Capped::start(Broker::builder(), 256);
+    let mut client = broker.client();
+    let request = produce_request("t", 0, batch(&[vec![7; 1_000_000]]));
+    // The kernel would grow the buffer of a connection that is this busy.
+    (0..50).for_each(|_| drop(client.call(9, &request)));
+    broker.signal("STOP");
+    let mut stream = client.stream();
+    stream.set_nonblocking(true).unwrap();
+    while std::io::Write::write(&mut stream, &[0; 65_536]).is_ok() {}
+    let ends = (broker.address().port(), stream.local_addr().unwrap().port());
+    let sockets = procfs::net::tcp().unwrap();
+    let is_brokers = |it: &&procfs::net::TcpNetEntry| {
+        (it.local_address.port(), it.remote_address.port()) == ends
+    };
+    let queued_bytes = sockets.iter().find(is_brokers).unwrap().rx_queue;
+    assert!(queued_bytes < 300_000, "{queued_bytes}");
+}
+
+#[test]
 fn half_sent_frames_leave_others_served() {
     let broker = Capped::start(Broker::builder(), 256);
     let mut stalled = Vec::new();
