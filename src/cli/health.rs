@@ -1,12 +1,13 @@
 //! `hayase health`: asks a broker whether it is ready, for an image that has no other HTTP client.
 
 use std::io::Write;
+use std::time::Duration;
 
 use super::Failure;
 use super::output::with_output;
 use crate::config::CONTAINER_HTTP_ADDRESS;
 
-const TIMEOUT_SECS: u64 = 5;
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Exit with 0 if a broker's /readyz says that it is ready
 #[derive(clap::Args)]
@@ -27,11 +28,12 @@ pub(super) fn run(Args { http }: Args) -> Result<(), Failure> {
     } else {
         ""
     };
-    let request = minreq::get(format!("http://{host}{http}/readyz"));
-    let response = (request.with_timeout(TIMEOUT_SECS).send())
-        .map_err(|error| Failure::new(format!("no answer from {http}: {error}")))?;
-    let reason = String::from_utf8_lossy(response.as_bytes());
-    match response.status_code {
+    let request = ureq::get(format!("http://{host}{http}/readyz")).config();
+    let request = request.proxy(None).http_status_as_error(false);
+    let no_answer = |error| Failure::new(format!("no answer from {http}: {error}"));
+    let mut response = (request.timeout_global(Some(TIMEOUT)).build().call()).map_err(no_answer)?;
+    let reason = response.body_mut().read_to_string().map_err(no_answer)?;
+    match response.status().as_u16() {
         200 => with_output(|out| Ok(writeln!(out, "ready")?)),
         code => Err(Failure::new(format!(
             "{http} answers {code}: {}",

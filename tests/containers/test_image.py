@@ -76,6 +76,12 @@ def test_it_stays_within_256_mib(load):
     stop(container)
 
 
+@pytest.mark.parametrize("address", [":9000", "[::]:9000", "0.0.0.0:9000"])
+def test_the_health_check_follows_the_http_address(address):
+    container = start(f"--env=HAYASE_HTTP_ADDRESS={address}", "--env=http_proxy=http://127.0.0.1:1")
+    assert podman("exec", container, "hayase", "health") == "ready"
+
+
 def test_a_node_without_its_quorum_is_not_healthy():
     voters = "--env=KAFKA_CONTROLLER_QUORUM_VOTERS=1@localhost:9093,2@localhost:9094"
     container = podman("run", "--detach", voters, IMAGE)
