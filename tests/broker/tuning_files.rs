@@ -31,7 +31,7 @@ fn each_profile_starts_a_broker_that_acts_on_all_of_it() {
     }
 }
 
-/// Calls of other architectures are left out, and so is the condition on `clone`.
+/// Calls of other architectures are left out, and so are the conditions on arguments.
 #[test]
 fn the_seccomp_profile_is_enough_for_a_broker_on_io_uring() {
     let profile = fs::read(file("../packaging/seccomp.json")).unwrap();
@@ -48,6 +48,7 @@ fn the_seccomp_profile_is_enough_for_a_broker_on_io_uring() {
     let groups = profile["syscalls"].as_array().unwrap().iter();
     let names = groups.flat_map(|group| group["names"].as_array().unwrap());
     let mut rules = Vec::from_iter(names.map(|name| json!({ "syscall": name })));
+    rules.dedup();
     rules.retain(|rule| compile(std::slice::from_ref(rule)).is_ok());
     let program = compile(&rules).unwrap().remove("broker").unwrap();
     let filtered = std::thread::spawn(move || {
