@@ -24,7 +24,7 @@ jobs:
       ROOT: target/static/${{ matrix.arch }}/root
     defaults:
       run:
-        shell: sudo --preserve-env bash -e {0}
+        shell: sudo --preserve-env bash -eo pipefail {0}
     steps:
       - uses: actions/checkout@v4
       - name: Give root the runner's tools
@@ -47,9 +47,9 @@ jobs:
           packaging/build-deb --binary "$ROOT/usr/bin/hayase" --output dist
       - name: Build the image
         run: |
-          docker build --file packaging/Dockerfile --build-context "static=$ROOT" --tag "hayase:$ARCH" .
+          docker build --file packaging/Dockerfile --build-context "static=$ROOT" --tag "hayase:$ARCH" --tag hayase .
           docker run --rm "hayase:$ARCH" bench
-          docker save "hayase:$ARCH" | gzip >"dist/hayase-image-$ARCH.tar.gz"
+          docker save "hayase:$ARCH" hayase:latest | gzip >"dist/hayase-image-$ARCH.tar.gz"
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.arch }}

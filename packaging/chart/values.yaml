@@ -6,7 +6,7 @@ image:
   pullSecrets: []
 
 replicas: 3
-# The first pods, up to this many, keep the metadata.
+# This many pods, from the first on, keep the metadata.
 voters: 3
 clusterDomain: cluster.local
 
@@ -21,8 +21,8 @@ storage:
   className: ""
 
 tls:
-  # A secret with tls.key, tls.crt and ca.crt. The certificate must name the service and
-  # *.SERVICE-nodes.NAMESPACE.svc.cluster.local.
+  # A secret with tls.key, tls.crt and ca.crt. The certificate must name
+  # SERVICE.NAMESPACE.svc.cluster.local and *.SERVICE-nodes.NAMESPACE.svc.cluster.local.
   secretName: ""
 
 sasl:
@@ -51,8 +51,8 @@ podSecurityContext:
   runAsGroup: 1000
   fsGroup: 1000
 
-# The time that a restarted node gets to rejoin the ISRs before the next one stops.
-minReadySeconds: 30
+# A pod is ready this long after its broker, which can meanwhile rejoin the ISRs.
+rejoinSeconds: 30
 nodeSelector: {}
 tolerations: []
 # The default prefers a machine for each pod.

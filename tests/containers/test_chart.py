@@ -34,7 +34,7 @@ def test_it_lints():
     "values, problem",
     [
         ("tls: {secret: a}", "secret"),
-        ("replicas: 0", "replicas"),
+        ("replicas: 1", "lower voters first"),
         ("settings: {log.flush.interval.messages: 9223372036854775807}", "quotes"),
     ],
 )

@@ -18,7 +18,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "hayase.voters" -}}
-{{- range $id := until (int (min .Values.voters .Values.replicas)) -}}
+{{- range $id := until (int .Values.voters) -}}
 {{ if $id }},{{ end }}{{ $id }}@{{ include "hayase.name" $ }}-{{ $id }}.{{ include "hayase.domain" $ }}:9093
 {{- end }}
 {{- end }}

@@ -1,3 +1,6 @@
+{{- if lt (int .Values.replicas) (int .Values.voters) }}
+{{- fail "replicas is below voters. In a running cluster, lower voters first, in an upgrade of its own" }}
+{{- end }}
 {{- $protocol := include "hayase.protocol" . }}
 apiVersion: apps/v1
 kind: StatefulSet
@@ -9,7 +12,6 @@ spec:
   serviceName: {{ include "hayase.name" . }}-nodes
   # One at a time, the first pod would wait for a majority that never starts.
   podManagementPolicy: Parallel
-  minReadySeconds: {{ .Values.minReadySeconds }}
   selector:
     matchLabels: {{- include "hayase.labels" . | nindent 6 }}
   template:
@@ -111,6 +113,8 @@ spec:
               path: /readyz
               port: http
             periodSeconds: 2
+            # Not minReadySeconds, which evictions ignore, and so do updates of parallel pods.
+            successThreshold: {{ div .Values.rejoinSeconds 2 | max 1 }}
             timeoutSeconds: 5
           resources: {{ toJson .Values.resources }}
           securityContext:
