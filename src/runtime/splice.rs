@@ -50,7 +50,8 @@ fn sendfile_some(
     Ok((position - range.start, position < end))
 }
 
-/// Whether the shard itself may call `sendfile`. That may start a read-ahead, but waits for none.
+/// Whether the shard itself may call `sendfile`. That waits for no record to be read. It may queue
+/// a read-ahead, which can wait for room in the device's queue, or for a block of the file's extents.
 fn may_send_inline(file: &SharedFile, range: Range<u64>) -> bool {
     match io_mode() {
         IoMode::Uring => false,
