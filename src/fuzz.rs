@@ -6,10 +6,10 @@ pub use crate::fuzz_input::Target;
 pub use crate::protocol::FRAMES;
 pub use crate::protocol::batch::fuzz::BATCHES;
 pub use crate::quorum::fuzz::METADATA;
-pub use crate::security::fuzz::SASL;
+pub use crate::security::fuzz::{CREDENTIALS, SASL};
 
 use crate::coordinator::{group, transaction};
-use crate::fuzz_input::{Stored, byte, piece};
+use crate::fuzz_input::{Stored, byte, piece, selected};
 use crate::storage;
 
 /// Everything that is read back from a partition. The first byte selects the parser.
@@ -22,17 +22,13 @@ pub const RECOVERY: Target = Target {
         _ => storage::fuzz::recover(input),
     },
     seeds: || {
-        let parts = [
+        selected([
             group::fuzz::seeds(),
             transaction::fuzz::seeds(),
             storage::fuzz::standalone_file_seeds(),
             storage::fuzz::mutation_seeds(),
             storage::journal::fuzz::seeds(),
-        ];
-        let with_selector = |(part, seeds): (u8, Vec<Vec<u8>>)| {
-            (seeds.into_iter()).map(move |seed| [&[part][..], &seed].concat())
-        };
-        (0..).zip(parts).flat_map(with_selector).collect()
+        ])
     },
     max_heap_bytes: 32 << 20,
 };
@@ -79,6 +75,7 @@ mod tests {
 
     tests! {
         batches: BATCHES,
+        credentials: CREDENTIALS,
         frames: FRAMES,
         metadata: METADATA,
         recovery: RECOVERY,

@@ -32,5 +32,13 @@ pub(crate) fn pieces<'a>(all: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     all.into_iter().flat_map(framed).collect()
 }
 
+/// The seeds of several parsers, each behind a byte with its parser's index.
+pub(crate) fn selected(parsers: impl IntoIterator<Item = Vec<Vec<u8>>>) -> Vec<Vec<u8>> {
+    let with_selector = |(index, seeds): (u8, Vec<Vec<u8>>)| {
+        (seeds.into_iter()).map(move |seed| [&[index][..], &seed].concat())
+    };
+    (0..).zip(parsers).flat_map(with_selector).collect()
+}
+
 /// A coordinator's record: a key, and a value unless it is a tombstone.
 pub(crate) type Stored<'a> = (&'a [u8], Option<&'a [u8]>);

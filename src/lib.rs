@@ -59,6 +59,8 @@ internal! {
     mod coordinator;
     #[cfg(not(fuzzing))]
     mod http;
+    #[cfg(not(fuzzing))]
+    mod log_levels;
     mod metadata;
     mod partition;
     mod quorum;
@@ -85,6 +87,7 @@ mod formatted {
     mod coordinator;
     mod http;
     mod load;
+    mod log_levels;
     mod metadata;
     mod partition;
     mod protocol;

@@ -12,15 +12,17 @@ use tracing::{info, warn};
 
 use super::watchdog::{self, Watchdog};
 use super::{first_user, insecure_listeners};
-use crate::config::{self, BrokerConfig, Endpoint, Sources};
+use crate::config::{self, BrokerConfig, Endpoint, Loaded, Sources};
 use crate::http::{self, BrokerMonitor};
 use crate::partition::{self, CloseOutcome};
 use crate::quorum::{Control, ControlOptions, QuorumStartError};
 use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardGroup, ShardThread};
-use crate::server::auth::{CertificateReloader, PasswordVerifier};
+use crate::security::Listeners;
+use crate::server::auth::PasswordVerifier;
 use crate::server::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
 use crate::server::listener::{self, ClientSockets};
 use crate::server::node::Node;
+use crate::server::reconfigure::Reconfigurer;
 use crate::server::shard::{self, Shard};
 use crate::server::view::{ShardId, View};
 use crate::storage::{DataDir, DescriptorPool};
@@ -83,19 +85,37 @@ impl BrokerBuilder {
     /// Starts the broker, and returns when it can serve. In a cluster that takes a majority of the
     /// voters, and all of them the first time, so start each on a thread of its own.
     pub fn start(self) -> Result<Broker, BrokerError> {
-        let (config, warnings) = config::load(self.sources).map_err(error)?;
-        warnings.iter().for_each(|warning| warn!("{warning}"));
-        let max_shards = MemoryBudget::max_shards(&config, runtime::default_budget_bytes())
-            .min(runtime::usable_core_count());
-        let cores = self
-            .cores
-            .place_shards(&runtime::allowed_cores(), max_shards)
-            .map_err(error)?;
+        let (config, listeners, cores) = self.prepare()?;
         let resolved = config.resolved.clone();
-        Broker::start(Arc::new(config), &cores, self.interrupted).map_err(|error| BrokerError {
+        let started = Broker::start(Arc::new(config), listeners, &cores, self.interrupted);
+        started.map_err(|error| BrokerError {
             message: resolved.redact(&error.message),
             ..error
         })
+    }
+
+    /// Does all that a start does before it binds a port or touches the data directory. Returns each
+    /// shard's core last.
+    pub(crate) fn prepare(
+        &self,
+    ) -> Result<(BrokerConfig, Listeners, Vec<Option<usize>>), BrokerError> {
+        let opened = config::open(self.sources.clone());
+        let warnings = opened
+            .as_ref()
+            .map_or_else(|it| &it.warnings, |it| &it.warnings);
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        let Loaded {
+            config, listeners, ..
+        } = opened.map_err(error)?;
+        let max_shards = match config.is_broker() {
+            true => MemoryBudget::max_shards(&config, runtime::default_budget_bytes()),
+            false => 1,
+        };
+        let max_shards = max_shards.min(runtime::usable_core_count());
+        let cores = self
+            .cores
+            .place_shards(&runtime::allowed_cores(), max_shards);
+        Ok((config, listeners, cores.map_err(error)?))
     }
 }
 
@@ -117,7 +137,7 @@ impl BrokerBuilder {
 pub struct Broker {
     monitor: Arc<BrokerMonitor>,
     watchdog: Option<Watchdog>,
-    _reloader: CertificateReloader,
+    reconfigurer: Option<Reconfigurer>,
     /// Empty once the broker has stopped.
     shards: Vec<ShardThread>,
     node: Arc<Node>,
@@ -185,17 +205,16 @@ impl Broker {
     /// files.
     fn start(
         config: Arc<BrokerConfig>,
+        listeners: Listeners,
         cores: &[Option<usize>],
         interrupted: Arc<AtomicBool>,
     ) -> Result<Self, BrokerError> {
         let descriptors = DescriptorPool::new(runtime::raise_open_file_limit(), cores.len());
         let budget = MemoryBudget::new(&config, runtime::default_budget_bytes(), cores.len());
-        let listeners = config.open_listeners().map_err(error)?;
         let has_tls = (listeners.clients.iter()).any(|it| it.settings.protocol.has_tls());
         let default_max = budget.max_connections(has_tls);
         let connection_limiter =
             ConnectionLimiter::new(&config, default_max, descriptors).map_err(error)?;
-        let reloader = CertificateReloader::start(&listeners).map_err(error)?;
         let passwords = PasswordVerifier::start(&listeners).map_err(error)?;
         let shards = start_shards(&config, cores)?;
         let sockets: Vec<_> = config
@@ -207,19 +226,19 @@ impl Broker {
             let fix = |socket| listener::fix_buffers(socket, size_bytes);
             sockets.iter().try_for_each(fix).map_err(error)?;
         }
-        let quorum_socket = (config.controller_listener())
-            .map(|endpoint| bind(&endpoint, true, "`controller.quorum.voters` or `listeners`"))
-            .transpose()?;
+        let quorum_socket = bind_controller(&config, &listeners)?;
         let addresses = sockets.iter().zip(&config.listeners);
         let addresses: io::Result<Vec<_>> = addresses.map(listener::bound_address).collect();
-        let addresses = addresses.map_err(error)?;
+        let mut addresses = addresses.map_err(error)?;
         let quorum_address = quorum_socket.as_ref().and_then(|it| it.local_addr().ok());
+        let for_nodes = quorum_address.filter(|_| !config.is_alone());
         for warning in
-            insecure_listeners::insecure_listener_warnings(&listeners, &addresses, quorum_address)
+            insecure_listeners::insecure_listener_warnings(&listeners, &addresses, for_nodes)
         {
             warn!("{warning}");
         }
         let endpoints = config.advertised_endpoints(&addresses, runtime::canonical_host_name);
+        addresses.extend(quorum_address.filter(|_| !config.is_broker()));
         let mailboxes: Vec<_> = shards.iter().map(|shard| shard.mailbox().clone()).collect();
         let monitor = BrokerMonitor::new(mailboxes.clone());
         let http = bind_http(&config)?.map(|socket| http::serve(monitor.clone(), socket).boxed());
@@ -238,9 +257,17 @@ impl Broker {
         if let Some(given) = config.cluster_id.as_ref().filter(|it| **it != cluster_id) {
             warn!("the cluster keeps its id {cluster_id}; {given:?} would only name a new one");
         }
+        if config.has_dynamic_quorum()
+            && config.has_role("controller")
+            && let Err(cause) = data_dir.write_meta_properties(&cluster_id)
+        {
+            warn!("cannot write meta.properties, which Kafka's add-controller needs: {cause}");
+        }
         first_user::create(&config, &control).map_err(error)?;
-        let (budget_mib, max_connections) =
-            (budget.total_bytes >> 20, connection_limiter.max_connections);
+        let (budget_mib, max_connections) = (
+            budget.total_bytes >> 20,
+            connection_limiter.max_connections(),
+        );
         info!("memory.budget.bytes is {budget_mib} MiB, and max.connections {max_connections}");
         let node = Arc::new(Node {
             quota_tracker: SharedQuotaTracker::new(&config),
@@ -259,7 +286,7 @@ impl Broker {
         let mut broker = Self {
             monitor,
             watchdog: None,
-            _reloader: reloader,
+            reconfigurer: None,
             shards,
             node,
             data_dir,
@@ -287,6 +314,7 @@ impl Broker {
         if !is_alone || matches!(self.node.config.http_endpoint(), Ok(Some(_))) {
             self.watchdog = Some(Watchdog::start(self.node.clone()).map_err(error)?);
         }
+        self.reconfigurer = Some(Reconfigurer::start(self.node.clone()).map_err(error)?);
         let clients = Arc::<ClientSockets>::default();
         if !is_alone {
             // `Acceptor::new` makes each socket non-blocking, and its duplicate shares that flag.
@@ -310,18 +338,22 @@ impl Broker {
         let open = move || async move {
             let first = Shard::current();
             partition::start(first.replicas.clone(), clean_shutdown).await?;
-            for (socket, endpoint) in sockets.into_iter().zip(&first.config().listeners) {
-                let name = endpoint.name.as_str().into();
+            for (index, socket) in sockets.into_iter().enumerate() {
+                let endpoint = &first.config().listeners[index];
                 listener::listen(&socket).map_err(|cause| {
                     io::Error::other(format!("cannot listen on {endpoint}: {cause}"))
                 })?;
                 runtime::spawn(listener::accept(
                     first.clone(),
                     Acceptor::new(socket)?,
-                    name,
+                    index,
                     clients.clone(),
                 ));
             }
+            let mailbox = first.node.mailboxes[ShardId::FIRST.0].clone();
+            first.node.control.relay_to(move |relayed| {
+                mailbox.post(|| runtime::spawn(listener::serve_relayed(Shard::current(), relayed)));
+            });
             if !is_alone {
                 runtime::spawn(watchdog::report_images(first));
             }
@@ -365,7 +397,7 @@ impl Broker {
     }
 
     fn end_threads(&mut self) {
-        self.watchdog = None;
+        (self.watchdog, self.reconfigurer) = (None, None);
         self.shards.clear();
         self.node.control.stop();
     }
@@ -407,6 +439,29 @@ fn bind(endpoint: &Endpoint, listen: bool, setting: &str) -> Result<TcpListener,
             "cannot listen on {endpoint}: {cause}. {advice} with {setting}"
         ))
     })
+}
+
+/// A lone broker has that listener only for Kafka's tools, and serves without it.
+fn bind_controller(
+    config: &BrokerConfig,
+    listeners: &Listeners,
+) -> Result<Option<TcpListener>, BrokerError> {
+    let Some(endpoint) = config.controller_listener() else {
+        return Ok(None);
+    };
+    if !listeners.has_controller_listener {
+        info!(
+            "{endpoint} stays closed, since it would be a way around the other listeners' logins"
+        );
+        return Ok(None);
+    }
+    match bind(&endpoint, true, "`controller.quorum.voters` or `listeners`") {
+        Err(error) if config.is_alone() => {
+            warn!("{error}");
+            Ok(None)
+        }
+        bound => bound.map(Some),
+    }
 }
 
 fn bind_http(config: &BrokerConfig) -> Result<Option<TcpListener>, BrokerError> {

@@ -10,6 +10,7 @@ use tracing::{Level, error};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::reload;
 
 use super::output::escaped_json;
 use crate::escape::escaped;
@@ -54,10 +55,13 @@ pub(super) fn start(format: LogFormat, detail: LogLevel) {
             .with_writer(|| JsonLines)
             .boxed(),
     };
+    let (filter, handle) = reload::Layer::new(Targets::new().with_target("hayase", level));
     tracing_subscriber::registry()
         .with(layer)
-        .with(Targets::new().with_target("hayase", level))
+        .with(filter)
         .init();
+    let apply = move |levels| drop(handle.reload(Targets::new().with_targets(levels)));
+    crate::log_levels::install(level.into(), Box::new(apply));
 }
 
 /// A writer that gets one whole event per call.

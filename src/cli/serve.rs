@@ -17,6 +17,7 @@ Flags win over HAYASE_* variables, those over KAFKA_* variables, and those over 
 
 Examples:
   hayase serve
+  hayase serve --check server.properties
   hayase serve server.properties --cores 0-3 --http 127.0.0.1:9404 --log-format json
   hayase serve --listen 0.0.0.0:9092 --data-dir /var/lib/hayase --set num.partitions=8
   hayase serve --listen h1:9092 --set node.id=1 \\
@@ -25,6 +26,9 @@ pub(super) struct Args {
     /// Settings in the form of Kafka's server.properties
     #[arg(value_name = "FILE.properties")]
     file: Option<PathBuf>,
+    /// Report all problems of the settings, and start nothing
+    #[arg(long)]
+    check: bool,
     /// Where the data is kept [default: ./hayase-data]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<String>,
@@ -99,6 +103,12 @@ fn serve(args: Args) -> Result<(), Failure> {
     }
     if let Some(address) = args.http {
         builder = builder.set("http.address", address);
+    }
+
+    if args.check {
+        builder.prepare().map_err(Failure::new)?;
+        let _ = writeln!(std::io::stdout(), "the settings are valid");
+        return Ok(());
     }
 
     for signal in stop_signals {

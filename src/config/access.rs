@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::entries::{ConfigEntries, ConfigError, Warning};
+use super::entries::{ConfigEntries, Findings};
 use super::providers::{SPELLINGS, with_variable_syntax};
 use super::super_users::{is_one_user, principals};
 use super::table::BrokerConfig;
@@ -54,42 +54,42 @@ impl BrokerConfig {
     }
 }
 
-pub(super) fn check(
-    config: &BrokerConfig,
-    entries: &ConfigEntries,
-    warnings: &mut Vec<Warning>,
-) -> Result<(), ConfigError> {
-    let given = |key| (entries.effective.get(key)).filter(|entry| !entry.value.trim().is_empty());
-    if let Some(entry) = given("bootstrap.user").filter(|_| config.first_user().is_none()) {
-        return Err(entry.error("it must have the form NAME:PASSWORD"));
-    }
-    if let Some(entry) = given("bootstrap.user")
-        && entry.value.trim().contains(['\r', '\n'])
-    {
-        return Err(entry.error("it holds a line break, as when the file of its name ends in one"));
+pub(super) fn check(config: &BrokerConfig, entries: &ConfigEntries, findings: &mut Findings) {
+    let given = |key| {
+        let entry = entries.effective.get(key);
+        entry.filter(|entry| !entry.value.trim().is_empty() && !entries.invalid.contains(key))
+    };
+    if let Some(entry) = given("bootstrap.user") {
+        if config.first_user().is_none() {
+            findings.refuse(entry.error("it must have the form NAME:PASSWORD"));
+        } else if entry.value.trim().contains(['\r', '\n']) {
+            let problem = "it holds a line break, as when the file of its name ends in one";
+            findings.refuse(entry.error(problem));
+        }
     }
     if let Some(entry) = given("super.users")
         && !principals(&entry.value).all(is_one_user)
     {
-        return Err(entry.error("it must have the form User:NAME;User:NAME"));
+        findings.refuse(entry.error("it must have the form User:NAME;User:NAME"));
     }
-    let Some(entry) = given(AUTHORIZER_KEY) else {
-        let closed = given("allow.everyone.if.no.acl.found");
-        let closed = closed.filter(|_| !config.allow_everyone_if_no_acl_found);
-        return closed.map_or(Ok(()), |entry| {
-            Err(entry.error(format_args!(
+    let closed = given("allow.everyone.if.no.acl.found");
+    let is_closed = !config.allow_everyone_if_no_acl_found;
+    match (given(AUTHORIZER_KEY), closed) {
+        (None, Some(entry)) if is_closed && !entries.invalid.contains(AUTHORIZER_KEY) => {
+            findings.refuse(entry.error(format_args!(
                 "without {AUTHORIZER_KEY}, everyone may do everything; set that to \
                  {STANDARD_AUTHORIZER}, or remove this"
-            )))
-        });
-    };
-    if entry.value.trim() != STANDARD_AUTHORIZER {
-        return Err(entry.error(format_args!(
-            "Hayase runs no plug-ins; its own ACLs are switched on by {STANDARD_AUTHORIZER}"
-        )));
+            )));
+        }
+        (Some(entry), _) if entry.value.trim() != STANDARD_AUTHORIZER => {
+            findings.refuse(entry.error(format_args!(
+                "Hayase runs no plug-ins; its own ACLs are switched on by {STANDARD_AUTHORIZER}"
+            )));
+        }
+        (Some(entry), _) if is_closed && config.super_users.names().next().is_none() => {
+            let problem = "super.users is empty, so nobody can create a first ACL";
+            findings.warnings.push(entry.warning(problem));
+        }
+        _ => {}
     }
-    if config.super_users.names().next().is_none() && !config.allow_everyone_if_no_acl_found {
-        warnings.push(entry.warning("super.users is empty, so nobody can create a first ACL"));
-    }
-    Ok(())
 }

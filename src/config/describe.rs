@@ -1,14 +1,17 @@
 //! Settings as DescribeConfigs reports them.
 
-use super::layers::{ConfigSource, ConfigSynonym, Layers, safe_fallback};
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+
+use super::layers::{ConfigSource, ConfigSynonym, Layers, Overrides, safe_fallback};
 use super::resolved::ResolvedPlaceholders;
 use super::setting::{Setting, SettingKey, ValueType};
-use super::table::{self, FIXED, TOPIC};
+use super::{group, rows, security_keys};
 
 /// One setting as DescribeConfigs reports it.
 #[derive(Clone, Debug)]
 pub struct ConfigDescription {
-    pub name: &'static str,
+    pub name: Cow<'static, str>,
     pub value: Option<String>,
     pub source: ConfigSource,
     pub read_only: bool,
@@ -19,29 +22,41 @@ pub struct ConfigDescription {
 }
 
 impl ConfigDescription {
+    /// `None` for an internal setting that nobody has set.
     fn new(
-        name: &'static str,
-        kind: ValueType,
-        doc: &'static str,
+        name: impl Into<Cow<'static, str>>,
+        setting: &Setting,
         value: Option<String>,
         synonyms: Vec<ConfigSynonym>,
-    ) -> Self {
+    ) -> Option<Self> {
         let source = synonyms
             .first()
             .map_or(ConfigSource::Default, |given| given.source);
         let mut description = Self {
-            name,
+            name: name.into(),
             value,
             source,
             read_only: false,
-            kind,
-            doc,
+            kind: setting.key.kind,
+            doc: setting.doc,
             synonyms,
         };
-        if kind == ValueType::Password {
+        if description.kind == ValueType::Password {
             description.conceal();
         }
-        description
+        Some(description).filter(|_| !setting.is_internal || source != ConfigSource::Default)
+    }
+
+    pub fn of_logger(name: &'static str, level: &str) -> Self {
+        Self {
+            name: name.into(),
+            value: Some(level.to_owned()),
+            source: ConfigSource::Logger,
+            read_only: false,
+            kind: ValueType::Text,
+            doc: "",
+            synonyms: Vec::new(),
+        }
     }
 
     /// Marks the setting as sensitive, and drops its values.
@@ -54,51 +69,77 @@ impl ConfigDescription {
 impl Layers<'_> {
     /// Every setting of a topic, sorted by name.
     pub fn describe_topic(&self) -> Vec<ConfigDescription> {
-        let acted_on = TOPIC.iter().filter_map(|setting| {
-            let name = setting.topic_key?;
+        by_name(rows::of_topics().filter_map(|(name, setting)| {
             // Kafka lists only the first of the broker's keys, even when another gave the value.
-            let keys = [&setting.key];
-            let synonyms = self.on_topic(name, setting.key.kind, safe_fallback(setting));
-            let synonyms = synonyms
-                .into_iter()
-                .chain(self.given(setting, &keys).map(|(_, given)| given));
-            let value = Some(self.value(setting));
-            Some(ConfigDescription::new(
-                name,
-                setting.key.kind,
-                setting.doc,
-                value,
-                synonyms.collect(),
-            ))
-        });
-        let fixed = FIXED.iter().map(|fixed| {
-            let synonyms = self
-                .on_topic(fixed.topic_key, fixed.kind, None)
-                .into_iter()
-                .collect();
-            let value = Some(fixed.value.to_owned());
-            ConfigDescription::new(fixed.topic_key, fixed.kind, fixed.reason, value, synonyms)
-        });
-        by_name(acted_on.chain(fixed))
+            let keys = Vec::from_iter(setting.keys().take(1));
+            let own = self.on_topic(name, setting.key.kind, safe_fallback(setting));
+            let inherited = self.given(setting, &keys).map(|(_, given)| given);
+            let synonyms = own.into_iter().chain(inherited).collect();
+            ConfigDescription::new(name, setting, Some(self.value(setting)), synonyms)
+        }))
     }
 
-    /// Every key of a broker, sorted by name. Each shows only the values set under that exact key,
-    /// not under its synonyms.
+    /// Every setting of a group with these overrides, sorted by name.
+    pub fn describe_group(&self, overrides: &Overrides) -> Vec<ConfigDescription> {
+        by_name(group::all().filter_map(|setting| {
+            let name = setting.key.name;
+            let own = overrides.get(name).map(|value| ConfigSynonym {
+                name: name.into(),
+                value: value.clone(),
+                source: ConfigSource::Group,
+            });
+            let mut synonyms = Vec::from_iter(own);
+            if let Some((of_broker, key)) = rows::find(&format!("group.{name}")) {
+                synonyms.extend(self.given(of_broker, &[key]).map(|(_, given)| given));
+            }
+            let value = synonyms.first().map(|given| &*given.value);
+            let value = value.or(setting.key.default).map(str::to_owned);
+            ConfigDescription::new(name, setting, value, synonyms)
+        }))
+    }
+
+    /// Every key of a broker, sorted by name. Each has the value in effect, whichever synonym gave it.
     pub fn describe_broker(&self) -> Vec<ConfigDescription> {
         let describe = |setting: &Setting, key: &SettingKey| {
-            let synonyms: Vec<_> = self
-                .given(setting, &[key])
-                .map(|(_, given)| given)
-                .collect();
-            let value = synonyms.first().map(|given| given.value.clone());
-            ConfigDescription {
-                read_only: !TOPIC.iter().any(|dynamic| dynamic.key.name == key.name),
-                ..ConfigDescription::new(key.name, key.kind, setting.doc, value, synonyms)
-            }
+            let synonyms = Vec::from_iter(self.given(setting, &[key]).map(|(_, given)| given));
+            let value = match setting.synonyms {
+                [] => synonyms.first().map(|given| given.value.clone()),
+                _ => Some(key.unscaled(self.value(setting))),
+            };
+            Some(ConfigDescription {
+                read_only: !rows::is_dynamic(setting, key),
+                kind: key.kind,
+                ..ConfigDescription::new(key.name, setting, value, synonyms)?
+            })
         };
-        by_name(
-            table::all().flat_map(|setting| setting.keys().map(move |key| describe(setting, key))),
-        )
+        let keys = rows::all().flat_map(|setting| setting.keys().map(move |key| (setting, key)));
+        let plain = keys.filter_map(|(setting, key)| describe(setting, key));
+        by_name(plain.chain(self.describe_listeners()))
+    }
+
+    /// The keys that are set for one listener.
+    fn describe_listeners(&self) -> impl Iterator<Item = ConfigDescription> {
+        let sources = [
+            (ConfigSource::Broker, self.broker),
+            (ConfigSource::Cluster, self.cluster),
+            (ConfigSource::StartUp, self.start_up),
+        ];
+        let names = BTreeSet::from_iter(sources.iter().flat_map(|(_, given)| given.keys()));
+        names.into_iter().filter_map(move |name| {
+            let setting = rows::overridden(&security_keys::canonical(name))?;
+            let synonyms = Vec::from_iter(sources.iter().filter_map(|(source, given)| {
+                Some(ConfigSynonym {
+                    name: name.clone().into(),
+                    value: given.get(name)?.clone(),
+                    source: *source,
+                })
+            }));
+            let value = synonyms.first().map(|given| given.value.clone());
+            Some(ConfigDescription {
+                read_only: !setting.is_dynamic,
+                ..ConfigDescription::new(name.clone(), setting, value, synonyms)?
+            })
+        })
     }
 
     /// The keys that were set at run time for all brokers.
@@ -108,7 +149,7 @@ impl Layers<'_> {
             ..Layers::NONE
         }
         .describe_broker();
-        all.retain(|description| self.cluster.contains_key(description.name));
+        all.retain(|description| self.cluster.contains_key(&*description.name));
         all
     }
 }
@@ -117,9 +158,12 @@ impl ResolvedPlaceholders {
     /// Marks free text from a provider as sensitive, except for the rack, which every client is
     /// told anyway.
     pub fn conceal(&self, mut descriptions: Vec<ConfigDescription>) -> Vec<ConfigDescription> {
+        let provided = self.written.keys().map(|key| security_keys::canonical(key));
+        let provided = BTreeSet::from_iter(provided);
         for description in &mut descriptions {
-            let is_free_text = matches!(description.kind, ValueType::Text | ValueType::List);
-            if is_free_text && self.has(description.name) && description.name != "broker.rack" {
+            let (name, kind) = (&*description.name, description.kind);
+            let is_free_text = matches!(kind, ValueType::Text | ValueType::Class | ValueType::List);
+            if is_free_text && provided.contains(name) && name != "broker.rack" {
                 description.conceal();
             }
         }
@@ -129,6 +173,6 @@ impl ResolvedPlaceholders {
 
 fn by_name(descriptions: impl Iterator<Item = ConfigDescription>) -> Vec<ConfigDescription> {
     let mut descriptions: Vec<_> = descriptions.collect();
-    descriptions.sort_unstable_by_key(|description| description.name);
+    descriptions.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     descriptions
 }

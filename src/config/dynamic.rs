@@ -1,11 +1,13 @@
-//! Validates the dynamic configs that clients set on topics and brokers.
+//! Validates the dynamic configs that clients set on topics, groups and brokers.
 
 use super::layers::{Layers, Overrides};
 use super::list::items;
-use super::security_keys;
-use super::setting::{FixedSetting, ValueType};
-use super::table::{self, FIXED, TOPIC, TopicConfig};
+use super::setting::{Setting, ValueType};
+use super::table::{BrokerConfig, CREATION_RATE, MAX_CONNECTIONS, TopicConfig};
 use super::unknown::{self, excerpt};
+use super::{group, rows, security_keys, unsupported};
+
+const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 
 /// Why a setting was refused, as a message for the client.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,12 +23,20 @@ pub enum Edit {
     Subtract(String),
 }
 
-/// Whether keys are topic configs or broker configs.
+/// The kind of resource that a key is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ConfigScope {
     Topic,
-    /// One broker, or the default for all.
+    Group,
     Broker,
+    /// The defaults for all brokers.
+    Cluster,
+}
+
+/// A key for one listener has several spellings.
+fn remove(overrides: &mut Overrides, key: &str) {
+    let key = security_keys::canonical(key);
+    overrides.retain(|other, _| security_keys::canonical(other) != key);
 }
 
 impl ConfigScope {
@@ -43,11 +53,12 @@ impl ConfigScope {
             Edit::Set(operand) | Edit::Append(operand) | Edit::Subtract(operand) => operand,
             // Any key can be removed, even one that only another release knows.
             Edit::Delete => {
-                overrides.remove(key);
+                remove(overrides, key);
                 return Ok(());
             }
         };
-        let (kind, inherited, fixed) = self.find(key, inherited)?;
+        let (name, setting) = self.find(key)?;
+        let (kind, inherited) = (setting.key.kind, inherited.value(setting));
         let current = overrides.get(key).unwrap_or(&inherited);
         let value = match edit {
             Edit::Append(_) | Edit::Subtract(_) if !kind.is_list() => {
@@ -63,58 +74,103 @@ impl ConfigScope {
             _ => operand.clone(),
         };
         let invalid = |problem: String| {
-            let value = excerpt(&value);
+            let is_secret = kind == ValueType::Password;
+            let value = if is_secret {
+                "[hidden]"
+            } else {
+                excerpt(&value)
+            };
             InvalidConfig(format!("Invalid value {value:?} for {key}: {problem}"))
         };
         let checked = kind.check(&value).map_err(invalid)?;
-        if let Some(fixed) = fixed.filter(|fixed| fixed.value != checked) {
-            let FixedSetting { value, reason, .. } = fixed;
-            return Err(invalid(format!(
-                "Hayase supports only {value:?}, because {reason}"
-            )));
-        }
+        let refusal = match (name, &*checked) {
+            (MAX_CONNECTIONS | CREATION_RATE, "0") => Some("nobody could connect to undo that"),
+            _ if kind != ValueType::Replicas && checked.len() > MAX_VALUE_BYTES => {
+                Some("it is too long")
+            }
+            _ => unsupported::refusal(name, &checked),
+        };
+        refusal.map_or(Ok(()), |reason| Err(invalid(reason.to_owned())))?;
+        remove(overrides, key);
         overrides.insert(key.to_owned(), checked);
         Ok(())
     }
 
-    fn find(
-        self,
-        key: &str,
-        inherited: &Layers<'_>,
-    ) -> Result<(ValueType, String, Option<&'static FixedSetting>), InvalidConfig> {
-        let names = TOPIC.iter().filter_map(|setting| match self {
-            Self::Topic => Some((setting.topic_key?, setting)),
-            Self::Broker => Some((setting.keys().next()?.name, setting)),
-        });
-        if let Some((_, setting)) = names.clone().find(|(name, _)| *name == key) {
-            return Ok((setting.key.kind, inherited.value(setting), None));
-        }
-        let (what, instead) = match self {
+    /// The row of `key`, and its name without any listener.
+    fn find(self, key: &str) -> Result<(&'static str, &'static Setting), InvalidConfig> {
+        let named = |setting: &'static Setting| (setting.key.name, setting);
+        let (what, known, instead): (_, Vec<_>, _) = match self {
             Self::Topic => {
-                if let Some(fixed) = FIXED.iter().find(|fixed| fixed.topic_key == key) {
-                    return Ok((fixed.kind, fixed.value.to_owned(), Some(fixed)));
+                let instead = rows::find(key).and_then(|(setting, _)| setting.topic_key);
+                ("topic", rows::of_topics().collect(), instead)
+            }
+            Self::Group => ("group", group::all().map(named).collect(), None),
+            Self::Broker | Self::Cluster => {
+                let canonical = security_keys::canonical(key);
+                if let Some((setting, row)) = rows::lookup(&canonical) {
+                    let is_for_one_listener = self == Self::Broker && canonical != row.name;
+                    let problem = if !rows::is_dynamic(setting, row) {
+                        "cannot be changed while the broker runs; set it at start-up"
+                    } else if setting.has_effect
+                        && row.name.starts_with("ssl.")
+                        && !is_for_one_listener
+                    {
+                        "can be changed only on one broker, with listener.name.NAME. in front"
+                    } else {
+                        return Ok(named(setting));
+                    };
+                    return Err(InvalidConfig(format!("{} {problem}", excerpt(key))));
                 }
-                (
-                    "topic",
-                    table::find(key).and_then(|(setting, _)| setting.topic_key),
-                )
+                let dynamic = rows::all().filter(|it| rows::is_dynamic(it, &it.key));
+                let dynamic = dynamic.filter(|it| !it.key.name.is_empty());
+                let instead = unknown::broker_key_for_topic_key(key);
+                ("broker", dynamic.map(named).collect(), instead)
             }
-            Self::Broker if table::row_of(&security_keys::canonical(key)).is_some() => {
-                return Err(InvalidConfig(format!(
-                    "{key} cannot be changed while the broker runs; set it at start-up"
-                )));
-            }
-            Self::Broker => ("broker", unknown::broker_key_for_topic_key(key)),
         };
-        let instead = instead.or_else(|| unknown::nearest(key, names.map(|(name, _)| name)));
-        let hint = instead.map_or_else(String::new, |name| format!("; did you mean {name}?"));
-        Err(InvalidConfig(
-            if unknown::is_kafkas(key) && instead.is_none() {
-                format!("Hayase does not act on {key}")
-            } else {
-                format!("Unknown {what} config name: {}{hint}", excerpt(key))
-            },
-        ))
+        let found = known.iter().copied().find(|(name, _)| *name == key);
+        found.ok_or_else(|| {
+            let instead = instead.or_else(|| unknown::nearest(key, known.iter().map(|it| it.0)));
+            let hint = instead.map_or_else(String::new, |name| format!("; did you mean {name}?"));
+            InvalidConfig(format!(
+                "Unknown {what} config name: {}{hint}",
+                excerpt(key)
+            ))
+        })
+    }
+}
+
+impl Layers<'_> {
+    /// Checks a group's values against each other, and against the broker's bounds.
+    pub fn check_group(&self, overrides: &Overrides) -> Result<(), InvalidConfig> {
+        let described = self.describe_group(overrides);
+        let in_effect = |name: &str| {
+            let found = described.iter().find(|it| it.name == name)?;
+            found.value.as_ref()?.parse().ok()
+        };
+        group::check(overrides, self, in_effect).map_err(InvalidConfig)
+    }
+}
+
+impl BrokerConfig {
+    /// These settings under the dynamic configs of `layers`.
+    pub fn with_dynamic(&self, layers: &Layers<'_>) -> Self {
+        let given = layers.cluster.iter().chain(layers.broker);
+        let given = given.map(|(key, value)| (security_keys::canonical(key), value.clone()));
+        let mut config = Self {
+            dynamic: given
+                .filter(|(key, _)| rows::lookup(key).is_some())
+                .collect(),
+            ..self.clone()
+        };
+        config.update(layers);
+        config
+    }
+
+    /// The number that is set for this listener alone.
+    pub fn limit_of(&self, listener: &str, key: &str) -> Option<usize> {
+        let key = security_keys::scoped(listener, key);
+        let value = self.dynamic.get(&key).or(self.start_up.get(&key))?;
+        value.parse().ok()
     }
 }
 

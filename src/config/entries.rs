@@ -1,6 +1,6 @@
 //! The start-up settings as the operator wrote them, and the errors and warnings that point at them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::unknown::excerpt;
@@ -11,6 +11,41 @@ pub(super) const ENV_PREFIX: &str = "HAYASE_";
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(pub(super) String);
+
+/// All the reasons not to start, and what else the operator should know.
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    pub errors: Vec<ConfigError>,
+    pub warnings: Vec<Warning>,
+}
+
+impl Findings {
+    /// Keeps the error of a check, unless an earlier check has found the same.
+    pub(super) fn note<T>(&mut self, checked: Result<T, ConfigError>) -> Option<T> {
+        let keep = |error| match self.errors.contains(&error) {
+            true => {}
+            false => self.errors.push(error),
+        };
+        checked.map_err(keep).ok()
+    }
+
+    pub(super) fn refuse(&mut self, error: ConfigError) {
+        self.note::<()>(Err(error));
+    }
+}
+
+/// The errors, one to a line.
+impl fmt::Display for Findings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.errors[..] {
+            [only] => only.fmt(f),
+            errors => {
+                write!(f, "the settings have {} problems:", errors.len())?;
+                errors.iter().try_for_each(|error| write!(f, "\n{error}"))
+            }
+        }
+    }
+}
 
 /// Something that the operator should know but that does not stop the start.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,4 +103,6 @@ impl ConfigEntry {
 pub(super) struct ConfigEntries {
     pub effective: BTreeMap<String, ConfigEntry>,
     pub replaced: BTreeMap<String, ConfigEntry>,
+    /// The effective keys whose values have been found wrong.
+    pub invalid: BTreeSet<String>,
 }

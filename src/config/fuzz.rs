@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::unknown::is_kafkas;
 use super::{ConfigScope, Edit, Layers, Overrides, Sources, TopicConfig, ValueType};
-use super::{load, read_properties, table};
+use super::{load, read_properties, rows, unknown};
 use crate::fuzz_input::Target;
 use crate::protocol::crc::crc32c;
 use crate::security::ClientSecurity;
@@ -24,8 +23,12 @@ fn run(input: &[u8]) -> bool {
     };
     let pairs: Vec<_> = (properties.into_iter().map(|it| (it.key, it.value))).collect();
     // A store's location names a file, which would be read, and so may a provider that has a class.
-    let reads_files =
-        |key: &str| key.contains("location") || key.contains("providers") && key.ends_with("class");
+    let reads_files = |key: &str| {
+        ["location", ".url", "login.config", ".overrides"]
+            .iter()
+            .any(|it| key.contains(it))
+            || key.contains("providers") && key.ends_with("class")
+    };
     if pairs.iter().any(|(key, _)| reads_files(key)) {
         return false;
     }
@@ -35,9 +38,7 @@ fn run(input: &[u8]) -> bool {
     let mut shown = String::from_iter(client.err().map(|error| error.to_string()));
     // Searching for the intended key costs more than all the rest, and most mutations hit a key.
     let is_known = |key: &str| {
-        table::find(key).is_some()
-            || table::all().any(|setting| setting.topic_key == Some(key))
-            || is_kafkas(key)
+        unknown::is_setting(key) || rows::acted_on().any(|setting| setting.topic_key == Some(key))
     };
     if pairs.iter().all(|(key, _)| is_known(key)) || crc32c(input) < u32::MAX / 32 {
         for (key, value) in &pairs {
@@ -46,7 +47,7 @@ fn run(input: &[u8]) -> bool {
         is_accepted |= as_broker(input, &mut shown);
     }
     let is_public = |(key, value): &(String, String)| {
-        let is_secret = table::find(key).is_some_and(|(_, key)| key.kind == ValueType::Password)
+        let is_secret = rows::find(key).is_some_and(|(_, key)| key.kind == ValueType::Password)
             || key.ends_with("sasl.jaas.config");
         // An error names the provider or the variable of a placeholder.
         let is_secret = is_secret && !value.contains("${");
@@ -74,7 +75,7 @@ fn as_broker(input: &[u8], shown: &mut String) -> bool {
         }
     };
     for (name, value) in &config.start_up {
-        if let Some((_, key)) = table::find(name) {
+        if let Some((_, key)) = rows::find(name) {
             assert_eq!(key.kind.check(value).as_ref(), Ok(value), "{name}");
         }
     }
@@ -129,12 +130,12 @@ fn as_login(user: &str, password: &str) {
 }
 
 fn seeds() -> Vec<Vec<u8>> {
-    let keys = table::all().flat_map(|setting| setting.keys());
+    let keys = rows::acted_on().flat_map(|setting| setting.keys());
     // Without an authorizer or a SASL listener, these defaults are refused.
     let refused = ["allow.everyone.if.no.acl.found", "sasl.enabled.mechanisms"];
     let keys = keys.filter(|key| !refused.contains(&key.name));
     let defaults = keys.filter_map(|key| Some(format!("{}={}\n", key.name, key.default?)));
-    let topics = table::all().filter_map(|setting| {
+    let topics = rows::acted_on().filter_map(|setting| {
         let value = Layers::NONE.value(setting);
         Some(format!("{} : {value}\n", setting.topic_key?))
     });

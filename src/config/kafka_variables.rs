@@ -156,10 +156,9 @@ fn implied_listeners(entries: &[ConfigEntry], others: &[ConfigEntry]) -> Option<
 
 #[cfg(test)]
 mod tests {
-    use super::ConfigError;
-    use crate::config::{BrokerConfig, Sources, load};
+    use crate::config::{BrokerConfig, Findings, Sources, load};
 
-    fn load_from(variables: &str) -> Result<BrokerConfig, ConfigError> {
+    fn load_from(variables: &str) -> Result<BrokerConfig, Findings> {
         let pairs = variables
             .lines()
             .filter_map(|line| line.trim().split_once('='));

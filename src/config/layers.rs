@@ -1,5 +1,6 @@
 //! The precedence between the sources of a setting: topic, broker, cluster, start-up and default.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::setting::{NEVER, Setting, SettingKey, ValueType};
@@ -15,6 +16,8 @@ pub enum ConfigSource {
     Cluster = 3,
     StartUp = 4,
     Default = 5,
+    Logger = 6,
+    Group = 8,
 }
 
 /// The sources of settings, highest precedence first.
@@ -31,7 +34,7 @@ pub struct Layers<'a> {
 /// The value that one source sets for one key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigSynonym {
-    pub name: &'static str,
+    pub name: Cow<'static, str>,
     pub value: String,
     pub source: ConfigSource,
 }
@@ -70,7 +73,7 @@ impl Layers<'_> {
                 Some((
                     key,
                     ConfigSynonym {
-                        name: key.name,
+                        name: key.name.into(),
                         value,
                         source,
                     },
@@ -87,7 +90,7 @@ impl Layers<'_> {
     ) -> Option<ConfigSynonym> {
         let value = read(kind, self.topic.get(name)?, safe_fallback)?;
         Some(ConfigSynonym {
-            name,
+            name: name.into(),
             value,
             source: ConfigSource::Topic,
         })
@@ -103,7 +106,8 @@ impl Layers<'_> {
         }
         let keys: Vec<_> = setting.keys().collect();
         let strongest = self.given(setting, &keys).next();
-        strongest.map_or_else(String::new, |(key, given)| key.scaled(&given.value))
+        let default = || setting.key.default.unwrap_or_default().to_owned();
+        strongest.map_or_else(default, |(key, given)| key.scaled(&given.value))
     }
 }
 

@@ -1,8 +1,8 @@
-//! Kafka's broker and topic settings. The only I/O is reading key stores and the files that
-//! placeholders name.
+//! Kafka's broker and topic settings. The only I/O is reading what the settings name.
 //!
-//! [`table`] has one row per setting. The typed structs, the validation, DescribeConfigs and the
-//! manual's tables are all generated from those rows. [`load`](load::load) reads the static
+//! [`table`] has one row per setting that Hayase acts on, and `no_effect` one for each other key of
+//! Kafka's. The typed structs, the validation, DescribeConfigs and the
+//! manual's tables are all generated from those rows. [`open`] reads the static
 //! settings, `dynamic` validates changes at run time, and `layers` decides which value wins.
 
 mod access;
@@ -13,16 +13,19 @@ mod dynamic;
 mod entries;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
+mod group;
 mod kafka_variables;
 mod layers;
 mod list;
 mod listeners;
 mod load;
+mod no_effect;
 mod node;
 mod properties;
 mod protective;
 mod providers;
 mod resolved;
+mod rows;
 mod security;
 mod security_keys;
 mod setting;
@@ -32,6 +35,7 @@ mod table;
 mod tests;
 mod throttled;
 mod unknown;
+mod unsupported;
 mod values;
 mod voters;
 
@@ -39,15 +43,19 @@ mod voters;
 pub use container::{CONTAINER_HTTP_ADDRESS, is_inherited};
 pub use describe::ConfigDescription;
 pub use dynamic::{ConfigScope, Edit, InvalidConfig};
+pub use entries::Findings;
+pub use group::GroupConfig;
 pub use layers::{Layers, Overrides};
 pub use listeners::Endpoint;
 #[cfg(feature = "cli")]
 pub use load::environment;
-pub use load::{Sources, load};
+#[cfg(any(test, feature = "unstable-internals"))]
+pub use load::load;
+pub use load::{Loaded, Sources, open};
 pub use properties::read_properties;
 pub use providers::{Providers, is_unresolved, is_wholly_unresolved};
 pub use setting::ValueType;
-pub use table::{BrokerConfig, TopicConfig};
+pub use table::{BrokerConfig, CREATION_RATE, MAX_CONNECTIONS, TopicConfig};
 pub use unknown::{nearest, unprefixed};
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use values::CleanupPolicy;

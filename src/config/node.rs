@@ -1,23 +1,27 @@
 //! Applies Kafka's settings for roles, quorums and listeners to a Hayase node, or says why they do
 //! not apply.
 
-use super::entries::{ConfigEntries, ConfigEntry, ConfigError, Warning};
+use super::entries::{ConfigEntries, ConfigError, Findings, Warning};
 use super::list::items;
 use super::listeners::{self, Endpoint};
 use super::table::BrokerConfig;
 
 const MAX_CLUSTER_ID_BYTES: usize = 255;
 
-/// Validates those settings, and removes the controller listeners from `config`'s lists.
+/// Validates those settings, and removes the controller listeners from `config`'s lists. Returns whether
+/// the listeners are fit for further checks.
 pub(super) fn apply(
     config: &mut BrokerConfig,
     entries: &ConfigEntries,
-    warnings: &mut Vec<Warning>,
-) -> Result<(), ConfigError> {
-    check_quorum(config, entries)?;
+    findings: &mut Findings,
+) -> bool {
+    if config.names_only_itself() || !config.controller_quorum_voters.is_empty() {
+        config.controller_quorum_bootstrap_servers = None;
+    }
+    findings.note(check_quorum(config, entries));
     let cluster_id = entries.effective.get("cluster.id");
     if let Some(entry) = cluster_id.filter(|it| it.value.len() > MAX_CLUSTER_ID_BYTES) {
-        return Err(entry.error(format_args!(
+        findings.refuse(entry.error(format_args!(
             "an id has at most {MAX_CLUSTER_ID_BYTES} bytes"
         )));
     }
@@ -32,12 +36,28 @@ pub(super) fn apply(
     config
         .advertised_listeners
         .retain(|listener| !is_controller(listener));
-    let cause = entries.effective.get("listeners").or(controllers);
-    if let Some(entry) = cause.filter(|_| config.listeners.is_empty()) {
-        return Err(entry.error("this leaves no listener for clients"));
+    let given = entries.effective.get("listeners");
+    if !config.is_broker() {
+        if let Some(entry) = given.filter(|_| !config.listeners.is_empty()) {
+            let problem =
+                "a node with the role controller alone has only controller.listener.names";
+            findings.refuse(entry.error(problem));
+        }
+        (config.listeners, config.advertised_listeners) = Default::default();
+        config.inter_broker_listener_name = None;
+        return true;
     }
-    apply_advertised(config, entries, warnings)?;
-    apply_inter_broker(config, entries)
+    if let Some(entry) = given
+        .or(controllers)
+        .filter(|_| config.listeners.is_empty())
+    {
+        findings.refuse(entry.error("this leaves no listener for clients"));
+        return false;
+    }
+    let advertised = apply_advertised(config, entries, &mut findings.warnings);
+    findings.note(advertised);
+    findings.note(apply_inter_broker(config, entries));
+    true
 }
 
 fn apply_inter_broker(
@@ -64,39 +84,32 @@ fn apply_inter_broker(
 }
 
 fn check_quorum(config: &BrokerConfig, entries: &ConfigEntries) -> Result<(), ConfigError> {
-    let listed = |key| {
-        entries
-            .effective
-            .get(key)
-            .filter(|entry| items(&entry.value).count() > 0)
+    let roles = entries.effective.get("process.roles");
+    let Some(roles) = roles.filter(|entry| items(&entry.value).count() > 0) else {
+        return Ok(());
     };
-    let roles = listed("process.roles");
-    let has = |role| roles.is_none_or(|entry| items(&entry.value).any(|other| other == role));
-    if let Some(entry) = roles.filter(|_| !has("broker")) {
-        return Err(entry.error("every Hayase node is a broker; use broker,controller"));
-    }
-    if config.is_alone() {
-        // Kafka's stock file names its own node here, and means a single broker.
-        let needs_others =
-            |entry: &&ConfigEntry| items(&entry.value).count() > 1 || !has("controller");
-        return match listed("controller.quorum.bootstrap.servers").filter(needs_others) {
-            Some(entry) => Err(entry.error(
-                "Hayase finds its cluster by controller.quorum.voters; list the voters there, \
-                 as ID@HOST:PORT",
-            )),
-            None => Ok(()),
-        };
-    }
-    let node = config.node_id;
-    match (roles, config.voter(node).is_some()) {
-        (Some(entry), true) if !has("controller") => Err(entry.error(format_args!(
+    let (node, is_controller) = (config.node_id, config.has_role("controller"));
+    let has_voters = !config.controller_quorum_voters.is_empty();
+    Err(match config.voter(node).is_some() {
+        _ if !config.is_broker() && config.is_alone() => roles.error(
+            "a controller needs controller.quorum.voters or controller.quorum.bootstrap.servers",
+        ),
+        _ if is_controller
+            && config.has_dynamic_quorum()
+            && !config.has_fixed_controller_port() =>
+        {
+            roles.error(
+                "a controller needs one of controller.listener.names in listeners, with a port",
+            )
+        }
+        true if !is_controller => roles.error(format_args!(
             "node {node} is in controller.quorum.voters; use broker,controller"
-        ))),
-        (Some(entry), false) if has("controller") => Err(entry.error(format_args!(
+        )),
+        false if is_controller && has_voters => roles.error(format_args!(
             "node {node} is not in controller.quorum.voters; use broker"
-        ))),
-        _ => Ok(()),
-    }
+        )),
+        _ => return Ok(()),
+    })
 }
 
 fn apply_advertised(

@@ -1,10 +1,9 @@
 //! Which settings protect access or data. Start-up fails if such a setting would be ignored,
-//! because it is misspelt or is one of Kafka's that we lack.
+//! because it is misspelt or given for one listener.
 
 use super::entries::{ConfigEntry, ConfigError, Precedence};
 use super::security_keys::{self, PREFIX};
-use super::{table, unknown};
-use crate::security;
+use super::unknown;
 
 /// The prefixes of the protective keys, Kafka's and our own.
 const PROTECTIVE: &[&str] = &[
@@ -20,6 +19,7 @@ const PROTECTIVE: &[&str] = &[
     "connections.max.reauth.",
     "delegation.token.secret.",
     "delegation.token.master.",
+    "java.security.auth.",
     "config.providers",
     "bootstrap.user",
     // What they may do.
@@ -99,34 +99,14 @@ pub(super) fn protects(key: &str) -> bool {
 pub(super) fn check_unread(entry: &ConfigEntry) -> Result<(), ConfigError> {
     let key = security_keys::canonical(&entry.key);
     match unknown::known_name(&key) {
-        Some(name) if !protects(name) || !asks_for_more(name, entry.value.trim()) => Ok(()),
-        Some(name) if table::find(name).is_some() => Err(entry.error(format_args!(
+        Some(name) if !protects(name) || entry.value.trim().is_empty() => Ok(()),
+        Some(name) => Err(entry.error(format_args!(
             "Hayase cannot apply this to one listener; set {name} for all"
         ))),
-        Some(_) => {
-            Err(entry
-                .error("Hayase does not support this; remove it to run without that protection"))
-        }
         None if key.starts_with(PREFIX) || looks_protective(entry) => {
             Err(entry.error("no such setting, and it seems meant to protect something"))
         }
         None => Ok(()),
-    }
-}
-
-/// Whether this value of a protective key differs from what Hayase does anyway.
-fn asks_for_more(key: &str, value: &str) -> bool {
-    let is_below = |no_limit: i64| value.parse().ok().is_none_or(|it: i64| it < no_limit);
-    match key {
-        _ if value.is_empty() => false,
-        "max.connections" | "max.connection.creation.rate" => is_below(i32::MAX.into()),
-        // The largest array in Java.
-        "max.decompressed.message.bytes" => is_below(i64::from(i32::MAX) - 8),
-        "log.message.timestamp.difference.max.ms" => is_below(i64::MAX),
-        "remote.log.storage.system.enable" => !value.eq_ignore_ascii_case("false"),
-        // This only disables the newer TLS version.
-        "ssl.protocol" if value == "TLSv1.2" => false,
-        _ => security::is_unsupported(key, value),
     }
 }
 

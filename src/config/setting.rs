@@ -15,11 +15,14 @@ pub enum ValueType {
     Short(i64),
     Int(i64),
     Long(i64),
+    IntWithin(i32, i32),
     /// A number from 0 to 1.
     Ratio,
     /// A number above 0.
     Rate,
     Text,
+    /// The name of a Java class.
+    Class,
     /// Text that no message and no response may show.
     Password,
     Directory,
@@ -27,6 +30,7 @@ pub enum ValueType {
     List,
     ListOf(&'static [&'static str]),
     Endpoints,
+    Addresses,
     Voters,
     Replicas,
 }
@@ -60,9 +64,10 @@ impl ValueType {
             Self::Short(least) => within(least, i16::MAX.into()),
             Self::Int(least) => within(least, i32::MAX.into()),
             Self::Long(least) => within(least, i64::MAX),
+            Self::IntWithin(least, most) => within(least.into(), most.into()),
             Self::Ratio => real(|number| (0.0..=1.0).contains(&number)),
             Self::Rate => real(|number| number > 0.0 && number.is_finite()),
-            Self::Text => return plain_text(value).map(str::to_owned),
+            Self::Text | Self::Class => return plain_text(value).map(str::to_owned),
             Self::Password => Some(value.to_owned()),
             Self::Directory => match items(plain_text(value)?).collect::<Vec<_>>()[..] {
                 [directory] => Some(directory.to_owned()),
@@ -85,6 +90,10 @@ impl ValueType {
                 voters::parse(plain_text(value)?)?;
                 Some(items(value).collect::<Vec<_>>().join(","))
             }
+            Self::Addresses => {
+                voters::parse_addresses(plain_text(value)?)?;
+                Some(items(value).collect::<Vec<_>>().join(","))
+            }
             Self::Endpoints => {
                 listeners::parse(plain_text(value)?)?;
                 Some(items(value).collect::<Vec<_>>().join(","))
@@ -101,9 +110,11 @@ impl ValueType {
             Self::Int(least) => format!("a whole number from {least} to {}", i32::MAX),
             Self::Long(i64::MIN) => "a whole number".into(),
             Self::Long(least) => format!("a whole number from {least}"),
+            Self::IntWithin(least, most) => format!("a whole number from {least} to {most}"),
+            Self::Addresses => "a list of HOST:PORT".into(),
             Self::Ratio => "a number from 0 to 1".into(),
             Self::Rate => "a number above 0".into(),
-            Self::Text => "text".into(),
+            Self::Text | Self::Class => "text".into(),
             Self::Password => "secret text".into(),
             Self::Directory => "one directory".into(),
             Self::OneOf(words) => format!("one of {}", words.join(", ")),
@@ -169,6 +180,17 @@ impl SettingKey {
             _ => value.to_owned(),
         }
     }
+
+    /// A value of the setting in this key's unit, rounded up.
+    pub fn unscaled(&self, value: String) -> String {
+        match value.parse::<u64>() {
+            Ok(number) if self.scale > 1 => {
+                let units = number.div_ceil(self.scale.unsigned_abs());
+                units.min(i32::MAX as u64).to_string()
+            }
+            _ => value,
+        }
+    }
 }
 
 /// One row of the table.
@@ -180,6 +202,11 @@ pub(super) struct Setting {
     /// The name under which a topic overrides it.
     pub topic_key: Option<&'static str>,
     pub doc: &'static str,
+    /// Whether its first key can be set at run time.
+    pub is_dynamic: bool,
+    pub has_effect: bool,
+    /// Whether it is described only once it is set.
+    pub is_internal: bool,
 }
 
 impl Setting {
@@ -195,7 +222,15 @@ impl Setting {
             synonyms: &[],
             topic_key: None,
             doc: "",
+            is_dynamic: false,
+            has_effect: true,
+            is_internal: false,
         }
+    }
+
+    pub const fn dynamic(mut self) -> Self {
+        self.is_dynamic = true;
+        self
     }
 
     pub const fn synonyms(mut self, synonyms: &'static [SettingKey]) -> Self {
@@ -223,13 +258,4 @@ impl Setting {
         let keys = std::iter::once(&self.key).chain(self.synonyms);
         keys.filter(|key| !key.name.is_empty())
     }
-}
-
-/// A topic setting of Kafka's for which we have one behaviour, so only that value is accepted.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct FixedSetting {
-    pub topic_key: &'static str,
-    pub kind: ValueType,
-    pub value: &'static str,
-    pub reason: &'static str,
 }

@@ -1,21 +1,20 @@
-//! Every setting that Hayase acts on, one row each. Those of TLS and SASL are in `security_keys`.
+//! Every setting that Hayase acts on, one row each. Those of TLS and SASL are in `security_keys`, and
+//! those of groups in `group`.
 //!
 //! A row's one-line comment is also its text in DescribeConfigs and in `docs/configuration.md`.
 //! After changing a row, run `HAYASE_UPDATE_DOCS=1 cargo test --lib config::` to bring that page
 //! up to date.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
 use super::resolved::ResolvedPlaceholders;
-use super::security_keys;
 use super::setting::ValueType::{
-    Bool, Directory, Endpoints, Int, List, ListOf, Long, OneOf, Password, Rate, Ratio, Replicas,
-    Short, Text, Voters,
+    Addresses, Bool, Directory, Endpoints, Int, IntWithin, List, ListOf, Long, OneOf, Password,
+    Rate, Ratio, Replicas, Short, Text, Voters,
 };
-use super::setting::{FixedSetting, NEVER, Setting, SettingKey, ValueType};
+use super::setting::{NEVER, Setting, SettingKey};
 use super::super_users::SuperUsers;
 use super::throttled::ThrottledReplicas;
 use super::values::{CleanupPolicy, FromSetting, IoMode};
@@ -28,6 +27,9 @@ const MINUTE_MS: i64 = 60_000;
 const HOUR_MS: i64 = 60 * MINUTE_MS;
 /// The key that lists the providers' names. It is also the prefix of each provider's own keys.
 pub(super) const PROVIDERS_KEY: &str = "config.providers";
+
+pub const MAX_CONNECTIONS: &str = "max.connections";
+pub const CREATION_RATE: &str = "max.connection.creation.rate";
 
 /// Declares a struct with a field per row, the rows themselves, and the way from one to the other.
 macro_rules! table {
@@ -45,6 +47,8 @@ macro_rules! table {
                 pub $given: Overrides,
                 /// What config providers gave for them.
                 pub resolved: ResolvedPlaceholders,
+                /// The values that were set at run time, by canonical key.
+                pub dynamic: Overrides,
             )?
         }
 
@@ -56,8 +60,16 @@ macro_rules! table {
                 Self {
                     $($field: FromSetting::from_setting(&layers.value(&const { $row }))
                         .expect("a row's kind allows only what its field can hold"),)*
-                    $($given: layers.start_up.clone(), resolved: ResolvedPlaceholders::default(),)?
+                    $($given: layers.start_up.clone(), resolved: ResolvedPlaceholders::default(),
+                        dynamic: Overrides::new(),)?
                 }
+            }
+
+            /// Resolves anew the fields that can change at run time.
+            #[allow(dead_code)]
+            pub(super) fn update(&mut self, layers: &Layers<'_>) {
+                let new = Self::resolve(layers);
+                $(if const { $row.is_dynamic } { self.$field = new.$field; })*
             }
         }
 
@@ -70,7 +82,7 @@ macro_rules! table {
 }
 
 table! {
-    /// The settings that are fixed for as long as the broker runs.
+    /// A broker's settings. A metadata image has the current values of those that are dynamic.
     #[derive(Clone)]
     struct BrokerConfig from BROKER keeping start_up {
         /// This broker's id. A data directory keeps the id that it was first started with.
@@ -89,8 +101,14 @@ table! {
         inter_broker_listener_name: Option<String> = Setting::unset("inter.broker.listener.name", Text);
         /// `HOST:PORT` for `/metrics`, `/healthz` and `/readyz`. Without it there is no HTTP.
         http_address: Option<String> = Setting::unset("http.address", Text);
-        /// The nodes that vote on the metadata. Without any, the broker runs alone.
+        /// The nodes that vote on the metadata. Without these or bootstrap servers, the broker runs alone.
         controller_quorum_voters: Vec<Voter> = Setting::unset("controller.quorum.voters", Voters);
+        /// Where to find the controllers, if there is no voter list. Voters then change only on request.
+        controller_quorum_bootstrap_servers: Option<String> =
+            Setting::unset("controller.quorum.bootstrap.servers", Addresses);
+        /// Whether a controller without a voter list asks to become a voter when it starts.
+        controller_quorum_auto_join_enable: bool =
+            Setting::new("controller.quorum.auto.join.enable", Bool, "false");
         /// The longest that a voter goes without word from the controller before it calls an election.
         controller_quorum_fetch_timeout_ms: u64 =
             Setting::new("controller.quorum.fetch.timeout.ms", Int(100), "1400");
@@ -113,18 +131,27 @@ table! {
         /// How long a connection may be idle before it is closed; negative means for ever.
         connections_max_idle_ms: i64 = Setting::new("connections.max.idle.ms", Long(i64::MIN), "600000");
         /// The most connections; -1 means as many as the memory budget has room for. The limit on open files binds too.
-        max_connections: i64 = Setting::new("max.connections", Int(-1), "-1");
+        max_connections: i64 = Setting::new(MAX_CONNECTIONS, Int(-1), "-1").dynamic();
+        /// The most connections that are accepted in a second. Further ones wait.
+        max_connection_creation_rate: u32 = Setting::new(CREATION_RATE, Int(0), "2147483647").dynamic();
         /// The most connections from one address.
-        max_connections_per_ip: usize = Setting::new("max.connections.per.ip", Int(0), "2147483647");
+        max_connections_per_ip: usize = Setting::new("max.connections.per.ip", Int(0), "2147483647").dynamic();
         /// `HOST:COUNT` for each address that may have another number of connections.
         max_connections_per_ip_overrides: Option<String> =
-            Setting::unset("max.connections.per.ip.overrides", List);
+            Setting::unset("max.connections.per.ip.overrides", List).dynamic();
         /// The most partitions in the cluster. The controller's value counts.
         max_partitions: usize = Setting::new("max.partitions", Int(1), "200000");
         /// A quiet client may use its byte quota for this many windows, less one, at once.
         quota_window_num: u64 = Setting::new("quota.window.num", Int(1), "11");
         /// The length of each of those windows.
         quota_window_size_seconds: u64 = Setting::new("quota.window.size.seconds", Int(1), "1");
+        /// A quiet client may use its `controller_mutation_rate` for this many windows at once.
+        controller_quota_window_num: u64 = Setting::new("controller.quota.window.num", Int(1), "11");
+        /// The length of each of those windows.
+        controller_quota_window_size_seconds: u64 =
+            Setting::new("controller.quota.window.size.seconds", Int(1), "1");
+        /// `org.apache.kafka.common.replica.RackAwareReplicaSelector` sends consumers to a follower in their rack.
+        replica_selector_class: Option<String> = Setting::unset("replica.selector.class", Text);
         /// The most record bytes in one Fetch response, unless its first batch is larger.
         fetch_max_bytes: usize = Setting::new("fetch.max.bytes", Int(1024), "57671680");
         /// How many fetch sessions are kept.
@@ -184,16 +211,22 @@ table! {
         /// Whether compaction runs.
         log_cleaner_enable: bool = Setting::new("log.cleaner.enable", Bool, "true");
         /// How long compaction rests when it finds nothing to do.
-        log_cleaner_backoff_ms: u64 = Setting::new("log.cleaner.backoff.ms", Long(0), "15000");
+        log_cleaner_backoff_ms: u64 = Setting::new("log.cleaner.backoff.ms", Long(0), "15000").dynamic();
         /// The most memory that compaction uses to remember keys.
         log_cleaner_dedupe_buffer_size: u64 =
-            Setting::new("log.cleaner.dedupe.buffer.size", Long(1), "134217728");
+            Setting::new("log.cleaner.dedupe.buffer.size", Long(1), "134217728").dynamic();
         /// The most bytes that compaction reads and writes in a second.
         log_cleaner_io_max_bytes_per_second: f64 =
-            Setting::new("log.cleaner.io.max.bytes.per.second", Rate, "1.7976931348623157E308");
+            Setting::new("log.cleaner.io.max.bytes.per.second", Rate, "1.7976931348623157E308").dynamic();
         /// The shortest time between two runs of a consumer group's assignor.
         group_consumer_assignment_interval_ms: i64 =
-            Setting::new("group.consumer.assignment.interval.ms", Int(0), "1000");
+            Setting::new("group.consumer.assignment.interval.ms", Int(0), "1000").dynamic();
+        /// The group protocols that clients may use. Only `consumer` can be left out to any effect.
+        group_coordinator_rebalance_protocols: Option<String> = Setting::new(
+            "group.coordinator.rebalance.protocols",
+            ListOf(&["classic", "consumer", "share", "streams"]),
+            "classic,consumer",
+        );
         /// The assignors that a consumer group may ask for. The first is the default.
         group_consumer_assignors: Option<String> =
             Setting::new("group.consumer.assignors", ListOf(&["uniform", "range"]), "uniform,range");
@@ -270,16 +303,6 @@ table! {
     }
 }
 
-impl fmt::Debug for BrokerConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown = self
-            .start_up
-            .iter()
-            .filter(|(key, _)| !is_secret(key) && !self.resolved.has(key));
-        f.debug_map().entries(shown).finish()
-    }
-}
-
 const CODECS: &[&str] = &["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"];
 
 table! {
@@ -294,6 +317,15 @@ table! {
         /// The codec that batches are stored in; `producer` keeps them as they were sent.
         compression_type: Option<Compression> =
             Setting::new("compression.type", OneOf(CODECS), "producer").topic("compression.type");
+        /// The level at which the broker compresses to gzip, from 1 to 9; -1 means 6.
+        compression_gzip_level: i32 =
+            Setting::new("compression.gzip.level", IntWithin(-1, 9), "-1").topic("compression.gzip.level");
+        /// The level at which the broker compresses to lz4. As in Kafka, 9 selects the fast compressor.
+        compression_lz4_level: i32 =
+            Setting::new("compression.lz4.level", IntWithin(1, 17), "9").topic("compression.lz4.level");
+        /// The level at which the broker compresses to zstd.
+        compression_zstd_level: i32 =
+            Setting::new("compression.zstd.level", IntWithin(-131_072, 22), "3").topic("compression.zstd.level");
         /// How long compaction keeps a tombstone.
         delete_retention_ms: i64 = Setting::new("log.cleaner.delete.retention.ms", Long(0), "86400000")
             .topic("delete.retention.ms");
@@ -323,6 +355,10 @@ table! {
         /// The longest that a record waits to be compacted.
         max_compaction_lag_ms: i64 = Setting::new("log.cleaner.max.compaction.lag.ms", Long(1), NEVER)
             .topic("max.compaction.lag.ms");
+        /// The largest record in a compressed batch, once decompressed.
+        max_decompressed_message_bytes: usize =
+            Setting::new("max.decompressed.message.bytes", IntWithin(1, 2_147_483_639), "2147483639")
+                .topic("max.decompressed.message.bytes");
         /// The largest batch, as sent.
         max_message_bytes: u32 = Setting::new("message.max.bytes", Int(0), "1048588")
             .topic("max.message.bytes");
@@ -376,6 +412,9 @@ table! {
         segment_ms: i64 = Setting::unset("log.roll.ms", Long(1))
             .synonyms(const { &[SettingKey::new("log.roll.hours", Int(1)).times(HOUR_MS).or("168")] })
             .topic("segment.ms");
+        /// Whether a replica that is out of sync leads when no other can. That loses acknowledged records.
+        unclean_leader_election_enable: bool = Setting::new("unclean.leader.election.enable", Bool, "false")
+            .topic("unclean.leader.election.enable");
     }
 }
 
@@ -386,85 +425,10 @@ pub(super) const NODE: &[Setting] = &[
         ListOf(&["broker", "controller"]),
         "broker,controller",
     )
-    .doc("Must include `broker`. If it is given, it has `controller` exactly on the voters."),
+    .doc("With `controller` alone, the node holds no partitions. With a voter list, exactly the voters have that role."),
     Setting::new("controller.listener.names", List, "").doc(
         "Listeners that are not for clients. A node of a cluster meets the others on the first.",
     ),
     Setting::new(PROVIDERS_KEY, List, "")
         .doc("The names of the providers that resolve placeholders."),
 ];
-
-const fn fixed(
-    topic_key: &'static str,
-    kind: ValueType,
-    value: &'static str,
-    reason: &'static str,
-) -> FixedSetting {
-    FixedSetting {
-        topic_key,
-        kind,
-        value,
-        reason,
-    }
-}
-
-const ONE_LEVEL: &str = "each codec has one level";
-const NO_TIERS: &str = "there is no tiered storage";
-
-pub(super) const FIXED: &[FixedSetting] = &[
-    fixed("compression.gzip.level", Int(-1), "-1", ONE_LEVEL),
-    fixed("compression.lz4.level", Int(1), "9", ONE_LEVEL),
-    fixed("compression.zstd.level", Int(-131_072), "3", ONE_LEVEL),
-    fixed(
-        "errors.deadletterqueue.group.enable",
-        Bool,
-        "false",
-        "there are no share groups",
-    ),
-    fixed("local.retention.bytes", Long(-2), "-2", NO_TIERS),
-    fixed("local.retention.ms", Long(-2), "-2", NO_TIERS),
-    fixed(
-        "preallocate",
-        Bool,
-        "false",
-        "a segment file is always as long as its records",
-    ),
-    fixed("remote.copy.lag.bytes", Long(-1), "-1", NO_TIERS),
-    fixed("remote.copy.lag.ms", Long(-1), "0", NO_TIERS),
-    fixed("remote.log.copy.disable", Bool, "false", NO_TIERS),
-    fixed("remote.log.delete.on.disable", Bool, "false", NO_TIERS),
-    fixed("remote.storage.enable", Bool, "false", NO_TIERS),
-    fixed(
-        "unclean.leader.election.enable",
-        Bool,
-        "false",
-        "an unclean election is held only on request",
-    ),
-];
-
-/// Every row that a broker can be started with.
-pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
-    BROKER
-        .iter()
-        .chain(NODE)
-        .chain(security_keys::ROWS)
-        .chain(TOPIC)
-}
-
-pub(super) fn key_names() -> impl Iterator<Item = &'static str> {
-    all().flat_map(Setting::keys).map(|key| key.name)
-}
-
-/// The row that has a broker key of this name, and that key.
-pub(super) fn find(name: &str) -> Option<(&'static Setting, &'static SettingKey)> {
-    all().find_map(|setting| Some((setting, setting.keys().find(|key| key.name == name)?)))
-}
-
-/// The row of any key that a broker acts on.
-pub(super) fn row_of(key: &str) -> Option<&'static SettingKey> {
-    (find(key).map(|(_, row)| row)).or_else(|| security_keys::overridden(key))
-}
-
-pub(super) fn is_secret(key: &str) -> bool {
-    row_of(key).is_some_and(|row| row.kind == ValueType::Password)
-}

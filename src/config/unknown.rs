@@ -1,39 +1,30 @@
-//! Keys that have no row: those of Kafka's that we do not act on, and misspellings.
+//! Keys that have no row: misspellings, and those of plug-ins.
 
-use super::security_keys;
-use super::table::{self, TOPIC};
-
-/// The broker keys of Kafka 4.4, and those of earlier releases that still linger in files.
-const KAFKA_KEYS: &str = include_str!("kafka_keys.txt");
+use super::{rows, security_keys};
 
 /// Longer than any key, and than any value that is worth repeating in a message.
 const EXCERPT_BYTES: usize = 120;
 
-fn kafka_keys() -> impl Iterator<Item = &'static str> {
-    KAFKA_KEYS.lines()
-}
-
-pub(super) fn is_kafkas(key: &str) -> bool {
-    key.starts_with("listener.name.") || kafka_keys().any(|known| known == key)
+/// Whether this canonical key is a broker's setting, or is meant as a listener's.
+pub(super) fn is_setting(key: &str) -> bool {
+    key.starts_with(security_keys::PREFIX) || rows::find(key).is_some()
 }
 
 /// The known key, Kafka's or ours, that a canonical `key` names, with or without a listener prefix.
 pub(super) fn known_name(key: &str) -> Option<&'static str> {
     let is_meant = |name: &&str| key == *name || security_keys::scope_of(key, name).is_some();
-    let known = kafka_keys().chain(table::key_names()).filter(is_meant);
+    let known = rows::key_names().filter(is_meant);
     known.max_by_key(|name| name.len())
 }
 
 pub(super) fn broker_key_for_topic_key(key: &str) -> Option<&'static str> {
-    let setting = TOPIC
-        .iter()
-        .find(|setting| setting.topic_key == Some(key))?;
+    let (_, setting) = rows::of_topics().find(|(name, _)| *name == key)?;
     Some(setting.keys().next()?.name)
 }
 
 /// The broker key that was probably meant.
 pub(super) fn nearest_broker_key(key: &str) -> Option<&'static str> {
-    let known = || table::key_names().chain(kafka_keys());
+    let known = rows::key_names;
     let bare = unprefixed(key);
     (broker_key_for_topic_key(&bare))
         .or_else(|| known().find(|name| *name == bare))

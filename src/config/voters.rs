@@ -1,4 +1,4 @@
-//! The syntax of `controller.quorum.voters`.
+//! The syntax of `controller.quorum.voters` and `controller.quorum.bootstrap.servers`.
 
 use super::list::items;
 use super::listeners::Endpoint;
@@ -38,4 +38,13 @@ pub(super) fn parse(list: &str) -> Result<Vec<Voter>, String> {
         voters.push(Voter { id, host, port });
     }
     Ok(voters)
+}
+
+pub(super) fn parse_addresses(list: &str) -> Result<Vec<Endpoint>, String> {
+    let parse = |item: &str| {
+        let endpoint = Endpoint::parse(&format!("CONTROLLER://{item}"));
+        (endpoint.filter(|it| it.port != 0 && !it.host.is_empty()))
+            .ok_or_else(|| format!("{item:?} is not of the form HOST:PORT, as localhost:9093 is"))
+    };
+    items(list).map(parse).collect()
 }

@@ -1,5 +1,6 @@
 //! The coordinators' view of the cluster's topics.
 
+use crate::config::GroupConfig;
 use crate::metadata::ClusterImage;
 use crate::protocol::TopicId;
 use crate::security::acl::Acls;
@@ -19,6 +20,10 @@ pub trait TopicLookup {
     fn acls_in_force(&self) -> Option<&Acls> {
         None
     }
+
+    fn group_config(&self, _group: &str) -> GroupConfig {
+        GroupConfig::default()
+    }
 }
 
 impl TopicLookup for ClusterImage {
@@ -37,6 +42,10 @@ impl TopicLookup for ClusterImage {
 
     fn acls_in_force(&self) -> Option<&Acls> {
         self.local().has_authorizer().then(|| self.acls())
+    }
+
+    fn group_config(&self, group: &str) -> GroupConfig {
+        ClusterImage::group_config(self, group)
     }
 }
 

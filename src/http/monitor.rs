@@ -99,7 +99,7 @@ impl BrokerMonitor {
             return Err("a shard or the disk makes no progress".into());
         }
         let image = node.control.images().borrow().clone();
-        if !image.is_active(node.config.node_id) {
+        if !image.is_at_work(node.config.node_id) {
             return Err("fenced".into());
         }
         if silent_ms > MAX_MISSED_SESSIONS * node.config.broker_session_timeout_ms {

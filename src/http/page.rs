@@ -278,7 +278,7 @@ fn limits(out: &mut MetricsEncoder<'_>, node: &Node) -> fmt::Result {
     out.gauge(
         "hayase_max_connections",
         help,
-        node.connection_limiter.max_connections,
+        node.connection_limiter.max_connections(),
     )
 }
 

@@ -86,6 +86,12 @@ pub enum Command {
         changes: Vec<QuotaChange>,
         validate_only: bool,
     },
+    UpdateFeatures {
+        updates: Vec<FeatureUpdate>,
+        validate_only: bool,
+    },
+    /// Records that every node can read the records of format 2.
+    FinalizeFormat,
 }
 
 impl Command {
@@ -93,6 +99,7 @@ impl Command {
         match self {
             Self::CreateTopics { validate_only, .. }
             | Self::CreatePartitions { validate_only, .. }
+            | Self::UpdateFeatures { validate_only, .. }
             | Self::AlterQuotas { validate_only, .. }
             | Self::AlterConfigs { validate_only, .. } => *validate_only,
             _ => false,
@@ -226,6 +233,7 @@ pub struct MorePartitions {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Resource {
     Topic(String),
+    Group(String),
     Broker(NodeId),
     /// The defaults for every broker.
     Cluster,
@@ -237,6 +245,13 @@ pub struct ConfigChange {
     /// Whether keys that `edits` does not name are removed.
     pub replace: bool,
     pub edits: Vec<(String, Edit)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FeatureUpdate {
+    pub name: String,
+    pub level: i16,
+    pub may_downgrade: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -15,10 +15,11 @@ mod tests;
 mod topic;
 
 pub use command::{
-    Command, ConfigChange, Election, MorePartitions, NewTopic, Outcome, QuotaChange, Reassignment,
-    Resource, TopicRef, UserChange,
+    Command, ConfigChange, Election, FeatureUpdate, MorePartitions, NewTopic, Outcome, QuotaChange,
+    Reassignment, Resource, TopicRef, UserChange,
 };
 pub use controller::{Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, RecoveredMetadata};
+pub use image::features::FEATURES;
 pub use image::{ClusterImage, ImageVersion, RegisteredBroker, TopicChange};
 pub use record::Record;
 pub use refusal::Refusal;

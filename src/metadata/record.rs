@@ -205,6 +205,28 @@ pub struct Quota {
     pub values: Vec<(String, u64)>,
 }
 
+/// A feature's level. It replaces the earlier one.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct FeatureLevel {
+    pub name: String,
+    pub level: i16,
+    /// Rises with each of these records.
+    pub epoch: i64,
+}
+
+/// Follows the [`BrokerIncarnation`] of a process that holds no partitions.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct DedicatedController {
+    pub node: i32,
+}
+
+/// All of a group's overrides.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct GroupSettings {
+    pub group: String,
+    pub values: Vec<(String, String)>,
+}
+
 /// A record as stored: its kind, and the rkyv form of that kind's struct.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct Envelope {
@@ -278,6 +300,9 @@ kinds! {
     15 => Quota,
     16 => Recovered,
     17 => ClusterNamed,
+    18 => FeatureLevel,
+    19 => DedicatedController,
+    20 => GroupSettings,
 }
 
 pub fn encode<T>(value: &T) -> Vec<u8>

@@ -28,6 +28,8 @@ pub struct RegistrationRequest {
     pub listed_voters: usize,
     /// The `min.insync.replicas` that the broker was started with.
     pub min_isr: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_dedicated_controller: bool,
 }
 
 impl RegistrationRequest {
@@ -48,6 +50,7 @@ impl RegistrationRequest {
             clean_shutdown_epoch: None,
             listed_voters: config.voter_count(),
             min_isr: configured_min_isr(&config.start_up),
+            is_dedicated_controller: !config.is_broker(),
         }
     }
 }

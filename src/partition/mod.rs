@@ -55,8 +55,8 @@ pub use self::manager::ReplicaManager;
 pub use self::mend::ANY_REPLICA;
 pub use self::open_log::{AppendOptions, AppendResult, PendingAcks};
 pub use self::read::{
-    FetchLimits, FetchingFollower, LogBounds, PartitionFetch, PartitionRead, READ_COMMITTED,
-    WatchedFetch,
+    FetchLimits, FetchingFollower, Locality, LogBounds, PartitionFetch, PartitionRead,
+    READ_COMMITTED, WatchedFetch,
 };
 pub use self::reconcile::{start, stop};
 pub use self::rejected_batches::TopicKey;

@@ -1,6 +1,7 @@
 //! Serves one partition of a Fetch: finds the range of a segment file to send, or parks the fetch.
 //!
 //! Consumers read up to the high watermark or the last stable offset, and followers up to the log end.
+//! A consumer may read from an in-sync follower in its rack, and stops at that follower's own bounds.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -34,6 +35,18 @@ pub struct PartitionFetch {
     /// A follower's own log start.
     pub log_start: Offset,
     pub read_committed: bool,
+    pub locality: Locality,
+}
+
+/// What a consumer's rack means for where it reads (KIP-392).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Locality {
+    /// It names no rack, and so reads only from the leader.
+    Leader,
+    /// This replica serves it, whether it leads or follows.
+    Here,
+    /// This follower is in its rack, and the leader is not.
+    Prefers(NodeId),
 }
 
 impl PartitionFetch {
@@ -45,6 +58,7 @@ impl PartitionFetch {
             last_fetched_epoch: LeaderEpoch(partition.last_fetched_epoch),
             log_start: Offset(partition.log_start_offset),
             read_committed: isolation_level == READ_COMMITTED,
+            locality: Locality::Leader,
         }
     }
 }
@@ -79,13 +93,15 @@ pub struct LogBounds {
     pub last_stable: Offset,
 }
 
-/// Why the fetch position does not continue the leader's log.
+/// Why the fetch cannot go on from its position in this log.
 #[derive(Clone, Copy)]
 enum Mismatch {
     /// The last epoch that the two logs may share, and where it ends on the leader.
     Diverging(LeaderEpoch, Offset),
     /// For a follower, which needs the bounds in order to start again.
     OutOfRange,
+    /// The consumer is to read from this follower instead.
+    Redirect(NodeId),
 }
 
 /// What one partition has for a fetch. `F` is the type of the segment's file.
@@ -96,6 +112,8 @@ pub struct PartitionRead<F> {
     pub is_idle: bool,
     /// How long a replication throttle keeps records from this follower.
     pub throttled_for: Option<Duration>,
+    /// Whether consumers wait at followers for each new high watermark.
+    pub has_follower_readers: bool,
     /// Under `read_committed`, the aborted transactions that may have records in `range`.
     aborted: Vec<AbortedTxn>,
     mismatch: Option<Mismatch>,
@@ -108,6 +126,7 @@ impl<F> PartitionRead<F> {
             range: None,
             is_idle: true,
             throttled_for: None,
+            has_follower_readers: false,
             aborted: Vec::new(),
             mismatch: None,
         }
@@ -131,6 +150,7 @@ impl<F> PartitionRead<F> {
                     .with_end_offset(end.0);
             }
             Some(Mismatch::OutOfRange) => data.error_code = ErrorCode::OffsetOutOfRange.code(),
+            Some(Mismatch::Redirect(node)) => data.preferred_read_replica = node.0.into(),
             None => {}
         }
         let range = self.range.filter(|range| range.length > 0);
@@ -173,16 +193,22 @@ impl<E: Environment> PartitionReader<'_, E> {
         loop {
             partition.wait_for_epoch_start().await;
             partition.check_epoch(fetch.current_leader_epoch)?;
-            let log = partition.leader_log()?;
+            let reads_follower = fetch.locality != Locality::Leader && !partition.is_leader();
+            let log = match reads_follower {
+                true => self.follower_log()?,
+                false => partition.leader_log()?,
+            };
             let mismatch = match self.follower {
                 Some((follower, status)) => self.handle_follower_fetch(follower, status)?,
-                None => check_consumer_position(&log, fetch)?,
+                None if reads_follower => None,
+                None => check_consumer_position(&log, fetch)?.or_else(|| self.redirect()),
             };
             let before = self.snapshot(&log);
             let mut read = PartitionRead {
                 // A follower outside the ISR is read at every fetch, since any of them may let it in.
                 is_idle: mismatch.is_none() && before.is_in_sync && fetch.offset >= before.end,
                 mismatch,
+                has_follower_readers: partition.has_follower_readers.get(),
                 ..PartitionRead::idle(before.bounds)
             };
             if mismatch.is_some() {
@@ -205,6 +231,37 @@ impl<E: Environment> PartitionReader<'_, E> {
             }
             return Ok(read);
         }
+    }
+
+    /// Only the leader can say that a position is wrong, so in any doubt the consumer is sent back there.
+    fn follower_log(&self) -> Result<Rc<Log<E::Disk>>, ErrorCode> {
+        let open = self.partition.open_log().ok().filter(|open| {
+            // An emptied log knows no epoch, and the leader would only send the consumer here again.
+            let is_at_empty_log =
+                [open.log.log_start(), open.log.log_end()] == [self.fetch.offset; 2];
+            !open.role_is_stale.get()
+                && self.partition.is_in_isr()
+                && (is_at_empty_log
+                    || matches!(check_consumer_position(&open.log, self.fetch), Ok(None)))
+        });
+        Ok(open.ok_or(ErrorCode::NotLeaderOrFollower)?.log.clone())
+    }
+
+    /// To a follower that is in touch, and has the consumer's position.
+    fn redirect(&self) -> Option<Mismatch> {
+        let (partition, offset) = (self.partition, self.fetch.offset);
+        let Locality::Prefers(node) = self.fetch.locality else {
+            return None;
+        };
+        let timeout_ms = partition.context.config.broker.broker_session_timeout_ms;
+        let since_ms = partition.env().steady_ms() - timeout_ms;
+        let start = partition.watchers.borrow().log_start_of(node, since_ms)?;
+        (start..=partition.high_watermark())
+            .contains(&offset)
+            .then(|| {
+                partition.has_follower_readers.set(true);
+                Mismatch::Redirect(node)
+            })
     }
 
     fn snapshot(&self, log: &Log<E::Disk>) -> ReadSnapshot {

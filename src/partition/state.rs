@@ -49,6 +49,8 @@ pub struct Partition<E: Environment> {
     /// The checkpoint and the high watermark that the checkpoint files were last given.
     pub(super) gathered: Cell<Option<(Checkpoint, Offset)>>,
     pub(super) watchers: RefCell<FetchWatchers<E::FetchWaker>>,
+    /// Whether this replica, as leader, has ever sent a consumer to a follower.
+    pub(super) has_follower_readers: Cell<bool>,
     pub(super) verification: RefCell<VerificationState>,
     pub(super) damage: DamageReports,
     pub(super) repeated_fetches: RefCell<RepeatedFetches>,
@@ -72,6 +74,7 @@ impl<E: Environment> Partition<E> {
             last_checkpoint: Cell::default(),
             gathered: Cell::new(None),
             watchers: RefCell::default(),
+            has_follower_readers: Cell::new(false),
             verification: RefCell::default(),
             damage: DamageReports::default(),
             repeated_fetches: RefCell::default(),

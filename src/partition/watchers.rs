@@ -97,6 +97,16 @@ impl<W: Copy + Eq + Hash> FetchWatchers<W> {
         (self.followers.iter()).map(|it| (it.follower, it.last_fetch.get()))
     }
 
+    /// The follower's log start, if it has fetched since that time.
+    pub fn log_start_of(&self, follower: NodeId, since_ms: i64) -> Option<Offset> {
+        let is_current =
+            |it: &&FollowerSession<W>| it.follower == follower && it.last_fetch.get() >= since_ms;
+        self.followers
+            .iter()
+            .rfind(is_current)
+            .map(|it| it.log_start)
+    }
+
     pub fn wake_consumers(&mut self, wake: impl FnMut(W)) {
         if !self.consumers.is_empty() {
             self.consumers.drain().for_each(wake);

@@ -61,6 +61,7 @@ pub const SERVED: &[ServedApi] = &[
     row(ApiKey::DescribeUserScramCredentials, 0, 0),
     row(ApiKey::AlterUserScramCredentials, 0, 0),
     row(ApiKey::DescribeQuorum, 0, 2),
+    row(ApiKey::UpdateFeatures, 0, 2),
     row(ApiKey::DescribeCluster, 0, 2),
     row(ApiKey::DescribeProducers, 0, 0),
     row(ApiKey::UnregisterBroker, 0, 0),
@@ -68,8 +69,43 @@ pub const SERVED: &[ServedApi] = &[
     row(ApiKey::ListTransactions, 0, 2),
     row(ApiKey::ConsumerGroupHeartbeat, 0, 1),
     row(ApiKey::ConsumerGroupDescribe, 0, 1),
+    row(ApiKey::ListConfigResources, 0, 1),
     row(ApiKey::DescribeTopicPartitions, 0, 0),
+    row(ApiKey::AddRaftVoter, 0, 1),
+    row(ApiKey::RemoveRaftVoter, 0, 0),
 ];
+
+/// Those that a controller listener serves.
+pub const ON_CONTROLLER: &[ApiKey] = {
+    use ApiKey::*;
+    &[
+        SaslHandshake,
+        ApiVersions,
+        CreateTopics,
+        DeleteTopics,
+        DescribeAcls,
+        CreateAcls,
+        DeleteAcls,
+        DescribeConfigs,
+        AlterConfigs,
+        SaslAuthenticate,
+        CreatePartitions,
+        ElectLeaders,
+        IncrementalAlterConfigs,
+        AlterPartitionReassignments,
+        ListPartitionReassignments,
+        DescribeClientQuotas,
+        AlterClientQuotas,
+        DescribeUserScramCredentials,
+        AlterUserScramCredentials,
+        DescribeQuorum,
+        UpdateFeatures,
+        DescribeCluster,
+        UnregisterBroker,
+        AddRaftVoter,
+        RemoveRaftVoter,
+    ]
+};
 
 /// The row for an API key, if that API is served.
 pub fn served(key: i16) -> Option<ServedApi> {

@@ -1,13 +1,15 @@
-//! TLS and SASL for connections between nodes, which only nodes may use.
+//! TLS and SASL for connections between nodes, whose messages only nodes may send.
 //!
 //! The quorum must work before there is any metadata, and it carries the stored credentials. So a
 //! peer authenticates here only by its certificate, or as a user in this node's static settings.
 
 use std::io;
+use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use rustls::pki_types::CertificateDer;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tokio_rustls::TlsAcceptor;
 
 use super::journal::JournalFrame;
@@ -15,8 +17,10 @@ use super::wire::{self, QuorumLogin, QuorumReply, invalid};
 use crate::security::sasl::{
     self, ClientExchange, SaslError, ServerExchange, ServerStep, StoredUsers,
 };
-use crate::security::{Identity, Listener, tls};
+use crate::security::{Identity, Listener, Protocol, tls};
 
+/// After this long without a request, the node that accepted a connection closes it.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// The frame kind of a SASL token.
 const TOKEN: u16 = u16::MAX;
 
@@ -61,7 +65,7 @@ pub async fn connect(stream: TcpStream, address: &str, listener: &Listener) -> i
             channel(stream)
         }
     };
-    if let Some(login) = &listener.settings.login {
+    if let Some(login) = &listener.login {
         let max_bytes = listener.settings.max_login_bytes;
         log_in(&mut channel, login, max_bytes).await?;
     }
@@ -72,8 +76,8 @@ pub async fn connect(stream: TcpStream, address: &str, listener: &Listener) -> i
 /// directly.
 async fn log_in(channel: &mut Channel, login: &sasl::Login, max_bytes: usize) -> io::Result<()> {
     let mechanism = login.mechanism.name().to_owned();
-    let (message, (mut exchange, first)) =
-        (QuorumLogin { mechanism }, ClientExchange::start(login));
+    let message = QuorumLogin { mechanism };
+    let (mut exchange, first) = ClientExchange::start(login).map_err(invalid)?;
     let mut next = Some(first);
     while let Some(ours) = next {
         write(channel, &wire::encode(&message, &attach(ours))?).await?;
@@ -88,35 +92,40 @@ async fn log_in(channel: &mut Channel, login: &sasl::Login, max_bytes: usize) ->
     Ok(())
 }
 
-/// The server's side: TLS handshake and authentication. An `InvalidData` error says why the peer
-/// was refused.
-pub async fn accept(stream: TcpStream, listener: &Listener) -> io::Result<Channel> {
-    stream.set_nodelay(true)?;
-    let settings = &listener.settings;
-    let Some(config) = listener.tls_server() else {
-        return match settings.protocol.has_sasl() {
-            true => {
-                within(
-                    deadline(listener),
-                    authenticate(channel(stream), None, listener),
-                )
-                .await
-            }
-            false => Ok(channel(stream)),
-        };
-    };
-    let secure = async {
-        let stream = TlsAcceptor::from(config.usual).accept(stream).await?;
-        let shown = stream.get_ref().1.peer_certificates();
-        let by_certificate = || listener.identify(shown.and_then(<[_]>::first));
-        let known = (!settings.protocol.has_sasl()).then(by_certificate);
-        authenticate(channel(stream), known, listener).await
-    };
-    within(deadline(listener), secure).await
+pub enum Accepted {
+    /// With the end of its token, if it has logged in with one.
+    Node(Channel, Option<Instant>),
+    /// A peer that speaks Kafka's protocol, and has yet to be authenticated.
+    KafkaClient(Channel, Option<CertificateDer<'static>>),
 }
 
-fn deadline(listener: &Listener) -> Instant {
-    Instant::now() + listener.settings.setup_timeout
+/// The server's side: TLS handshake and authentication. An `InvalidData` error says why the peer
+/// was refused.
+pub async fn accept(stream: TcpStream, listener: &Listener) -> io::Result<Accepted> {
+    stream.set_nodelay(true)?;
+    let settings = &listener.settings;
+    let set_up = async {
+        let (mut channel, certificate) = match listener.tls_server() {
+            None => (channel(stream), None),
+            Some(config) => {
+                let stream = TlsAcceptor::from(config.usual).accept(stream).await?;
+                let shown = stream.get_ref().1.peer_certificates();
+                let certificate = shown.and_then(<[_]>::first).cloned();
+                (channel(stream), certificate)
+            }
+        };
+        // A request of Kafka's starts with its length, and no node's message with a 0.
+        if channel.fill_buf().await?.first() == Some(&0) {
+            return Ok(Accepted::KafkaClient(channel, certificate));
+        }
+        let known =
+            (!settings.protocol.has_sasl()).then(|| listener.identify(certificate.as_ref()));
+        authenticate(channel, known, listener).await
+    };
+    match settings.protocol {
+        Protocol::Plaintext => within(Instant::now() + IDLE_TIMEOUT, set_up).await,
+        _ => within(Instant::now() + settings.setup_timeout, set_up).await,
+    }
 }
 
 /// `known` is the identity from the peer's certificate, on a listener without SASL.
@@ -124,10 +133,10 @@ async fn authenticate(
     mut channel: Channel,
     known: Option<Result<Identity, String>>,
     listener: &Listener,
-) -> io::Result<Channel> {
+) -> io::Result<Accepted> {
     let checked = match known.map(|identity| identity?.require_node()) {
         None => serve_login(&mut channel, listener).await,
-        Some(Ok(())) => Ok(()),
+        Some(Ok(())) => Ok(None),
         Some(Err(reason)) => {
             // Closing with the request unread would reset the connection, and the peer would never
             // see the reason.
@@ -142,10 +151,10 @@ async fn authenticate(
         let refusal = wire::encode(&QuorumReply::Refused(error.to_string()), &[])?;
         let _ = write(&mut channel, &refusal).await;
     }
-    checked.map(|()| channel)
+    checked.map(|ends_at| Accepted::Node(channel, ends_at))
 }
 
-async fn serve_login(channel: &mut Channel, listener: &Listener) -> io::Result<()> {
+async fn serve_login(channel: &mut Channel, listener: &Listener) -> io::Result<Option<Instant>> {
     let mut exchange = None;
     loop {
         let read =
@@ -158,17 +167,24 @@ async fn serve_login(channel: &mut Channel, listener: &Listener) -> io::Result<(
         let offer = offer.ok_or_else(|| invalid("its SASL mechanism is not enabled here"))?;
         let exchange = exchange.get_or_insert_with(|| ServerExchange::new(offer));
         let not_before = Instant::now() + listener.settings.failure_delay;
-        let step = exchange.step(token(&attached), &StoredUsers::none());
-        let (reply, is_last) = match step {
-            Ok(ServerStep::Challenge(challenge)) => (challenge, false),
+        let step = loop {
+            let step = exchange.step(token(&attached), &StoredUsers::none());
+            match step {
+                Ok(ServerStep::Retry(pause)) => sleep(pause).await,
+                step => break step,
+            }
+        };
+        let (reply, is_last, lifetime) = match step {
+            Ok(ServerStep::Challenge(challenge)) => (challenge, false, None),
             Ok(ServerStep::Done {
                 reply,
                 principal,
                 is_configured,
+                lifetime,
             }) => {
-                let identity = listener.identity(principal, is_configured);
+                let identity = listener.logged_in(offer, (principal, is_configured), lifetime);
                 identity.require_node().map_err(invalid)?;
-                (reply, true)
+                (reply, true, lifetime)
             }
             failed => {
                 let error = failed.err().unwrap_or(SaslError::Credentials);
@@ -178,7 +194,7 @@ async fn serve_login(channel: &mut Channel, listener: &Listener) -> io::Result<(
         };
         write(channel, &wire::encode(&QuorumReply::Done, &attach(reply))?).await?;
         if is_last {
-            return Ok(());
+            return Ok(lifetime.map(|it| Instant::now() + it));
         }
     }
 }

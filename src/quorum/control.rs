@@ -17,13 +17,17 @@ use super::description::QuorumDescription;
 use super::error::{ControlError, QuorumStartError};
 use super::lifecycle::{self, BrokerLifecycle};
 use super::lock::lock;
+use super::relay::RelayedConnection;
 use super::stall_timer::DiskSample;
 use super::state::QuorumState;
+use super::types::RaftId;
+use super::wire::VoterChange;
 use super::{journal_check, peers, server};
 use crate::clock::Clock;
 use crate::config::{BrokerConfig, Endpoint};
-use crate::metadata::{ClusterImage, Command, RegistrationRequest};
+use crate::metadata::{ClusterImage, Command, Refusal, RegistrationRequest};
 use crate::protocol::NodeId;
+use crate::runtime::canonical_host_name;
 use crate::security::Listener;
 use crate::storage::DataDir;
 
@@ -35,7 +39,7 @@ const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 pub struct ControlOptions {
     /// The advertised listeners.
     pub endpoints: Vec<Endpoint>,
-    /// Bound to the controller listener. A lone broker has none.
+    /// Bound to the controller listener. A lone broker may have none.
     pub listener: Option<TcpListener>,
     /// The security settings of that listener, for accepting other nodes and for connecting to
     /// them.
@@ -73,8 +77,12 @@ impl Control {
         if let Some(listener) = &options.listener {
             listener.set_nonblocking(true)?;
             let bound_port = listener.local_addr()?.port();
-            let (host, port) = config.controller_address(bound_port, &options.endpoints);
-            (address, interrupted) = (peers::address(&host, port), options.interrupted);
+            let (host, port) =
+                config.controller_address(bound_port, &options.endpoints, canonical_host_name);
+            address = peers::address(&host, port);
+        }
+        if !config.is_alone() {
+            interrupted = options.interrupted;
         }
         let request = RegistrationRequest {
             clean_shutdown_epoch: data_dir.clean_shutdown_epoch(),
@@ -99,6 +107,13 @@ impl Control {
             let lifecycle = Arc::new(BrokerLifecycle::new(quorum, broker_epoch));
             if !lifecycle.quorum.config.is_alone() {
                 tokio::spawn(lifecycle.clone().run_heartbeats());
+            }
+            let config = &lifecycle.quorum.config;
+            if config.controller_quorum_auto_join_enable
+                && config.has_dynamic_quorum()
+                && config.has_role("controller")
+            {
+                tokio::spawn(lifecycle.quorum.clone().become_voter());
             }
             lifecycle.quorum.start_comparing_clocks().await;
             Ok(lifecycle)
@@ -148,6 +163,37 @@ impl Control {
         &self,
     ) -> impl Future<Output = Result<QuorumDescription, ControlError>> + Send + use<> {
         self.ask(self.lifecycle.quorum.clone().describe())
+    }
+
+    pub fn change_voter(
+        &self,
+        change: VoterChange,
+    ) -> impl Future<Output = Result<Result<(), Refusal>, ControlError>> + Send + use<> {
+        self.ask(self.lifecycle.quorum.clone().request_voter_change(change))
+    }
+
+    /// Each voter that has a controller listener, with its host and port.
+    pub fn voters(&self) -> Vec<(NodeId, String, u16)> {
+        let located = |(id, address): (RaftId, String)| {
+            let (host, port) = address.rsplit_once(':')?;
+            Some((
+                id.node,
+                host.trim_matches(['[', ']']).to_owned(),
+                port.parse().ok()?,
+            ))
+        };
+        (self
+            .lifecycle
+            .quorum
+            .voters()
+            .into_iter()
+            .filter_map(located))
+        .collect()
+    }
+
+    /// From now on, `serve` gets the connections on the controller listener that speak Kafka's protocol.
+    pub fn relay_to(&self, serve: impl Fn(RelayedConnection) + Send + Sync + 'static) {
+        _ = self.lifecycle.quorum.relay.receiver.set(Box::new(serve));
     }
 
     fn ask<T, F>(&self, work: F) -> impl Future<Output = F::Output> + Send + use<T, F>
@@ -265,7 +311,10 @@ impl ControlThread {
             tokio::spawn(quorum.clone().run_timers());
             if let Some(listener) = listener {
                 tokio::spawn(server::serve(quorum.clone(), listener));
+            }
+            if !quorum.config.is_alone() {
                 tokio::spawn(quorum.clone().manage_membership());
+                tokio::spawn(quorum.clone().finalize_format());
             }
             tokio::select! {
                 () = quorum.supervise(member) => {}

@@ -15,8 +15,8 @@ use super::error::ControlError::{self, NoController, NotWritten, Unknown};
 use super::peers::{CallError, unexpected};
 use super::state::QuorumState;
 use super::types::RaftId;
-use super::wire::{QuorumCall, QuorumReply};
-use crate::metadata::{Command, ImageVersion};
+use super::wire::{QuorumCall, QuorumReply, VoterChange};
+use crate::metadata::{Command, ImageVersion, Outcome, Refusal};
 
 /// Long enough for an election or two.
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(4);
@@ -88,6 +88,38 @@ impl QuorumState {
         };
         self.with_leader(Instant::now() + COMMAND_TIMEOUT, attempt)
             .await
+    }
+
+    /// Has the leader add or remove a voter.
+    pub async fn request_voter_change(
+        self: Arc<Self>,
+        change: VoterChange,
+    ) -> Result<Result<(), Refusal>, ControlError> {
+        let quorum = &self;
+        let attempt = |leader| async move {
+            if leader == quorum.id {
+                return quorum.change_voter(change).await.map_err(NoController);
+            }
+            let call = QuorumCall::ChangeVoter(change);
+            match quorum.peers.call(leader, call, &[], COMMAND_TIMEOUT).await {
+                Ok(QuorumReply::Decided { outcome, .. }) => Ok(match outcome {
+                    Outcome::Refused(refusal) => Err(refusal),
+                    _ => Ok(()),
+                }),
+                Ok(other) => Err(Unknown(unexpected(&other).to_string())),
+                Err(CallError::NotDone(reason)) => Err(NoController(reason)),
+                Err(CallError::Unanswered(reason)) => Err(Unknown(reason)),
+            }
+        };
+        (self.with_leader(Instant::now() + COMMAND_TIMEOUT, attempt)).await
+    }
+
+    /// For `controller.quorum.auto.join.enable`.
+    pub async fn become_voter(self: Arc<Self>) {
+        while self.voters().iter().all(|(id, _)| id.node != self.id.node) {
+            _ = (self.clone().request_voter_change(VoterChange::Add(self.id))).await;
+            sleep(4 * RETRY_DELAY).await;
+        }
     }
 
     /// Repeats `attempt` for as long as it finds no controller.

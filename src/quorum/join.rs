@@ -1,6 +1,8 @@
 //! How a starting node finds and joins its cluster, or bootstraps a new one.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, UdpSocket};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -31,6 +33,16 @@ impl QuorumState {
         let member = self.member().map_err(Waiting)?;
         if self.config.is_alone() {
             return Ok(());
+        }
+        if !self.config.has_role("controller")
+            && self.config.has_dynamic_quorum()
+            && self.voters().iter().any(|(id, _)| *id == self.id)
+        {
+            return Err(Refused(
+                "it is a voter, so it needs the role controller, and one of \
+                 controller.listener.names in listeners"
+                    .into(),
+            ));
         }
         let (mut others, unreachable) = self.fetch_voter_statuses().await;
         let me = self.status(&member);
@@ -88,22 +100,36 @@ impl QuorumState {
         }
     }
 
-    /// The status of each other listed voter that answers, and a message about those that do not.
+    /// The status of each other listed voter that answers, and a message about those that do not. Without
+    /// a list, these are the bootstrap servers and the voters that this node knows.
     pub async fn fetch_voter_statuses(&self) -> (Vec<NodeStatus>, String) {
-        let voters = self.config.controller_quorum_voters.iter();
-        let voters: Vec<_> = voters.filter(|voter| voter.id != self.id.node).collect();
-        let fetch_status = |at| self.peers.fetch_status(at, STATUS_TIMEOUT);
-        let addresses = voters.iter().map(|voter| address(&voter.host, voter.port));
-        let answers = join_all(addresses.map(fetch_status).collect::<Vec<_>>()).await;
-        let (mut statuses, mut unreachable) = (Vec::new(), Vec::new());
-        for (voter, answer) in voters.iter().zip(answers) {
-            match answer {
-                Ok(status) if status.id.node == voter.id => statuses.push(status),
-                Ok(NodeStatus { id, .. }) => unreachable.push(format!(
-                    "node {} answers at the address of node {}",
-                    id.node, voter.id
-                )),
-                Err(error) => unreachable.push(format!("node {}: {error}", voter.id)),
+        let listed = self.config.controller_quorum_voters.iter();
+        let mut targets =
+            BTreeMap::from_iter(listed.map(|it| (address(&it.host, it.port), Some(it.id))));
+        if self.config.has_dynamic_quorum() {
+            targets.extend((self.voters().into_iter()).map(|(id, at)| (at, Some(id.node))));
+            targets.extend((self.peers.bootstrap_servers().into_iter()).map(|at| (at, None)));
+        }
+        targets.retain(|_, node| *node != Some(self.id.node));
+        let fetch_status = |at: &String| self.peers.fetch_status(at.clone(), STATUS_TIMEOUT);
+        let answers = join_all(targets.keys().map(fetch_status).collect::<Vec<_>>()).await;
+        let (mut statuses, mut unreachable) = (Vec::<NodeStatus>::new(), Vec::new());
+        for (expected, answer) in targets.into_values().zip(answers) {
+            match (answer, expected) {
+                (Ok(NodeStatus { id, .. }), Some(node)) if id.node != node => unreachable.push(
+                    format!("node {} answers at the address of node {node}", id.node),
+                ),
+                (Ok(status), _) => {
+                    let known = statuses.iter().map(|it| it.process_id);
+                    if !known
+                        .chain([self.process_id])
+                        .any(|it| it == status.process_id)
+                    {
+                        statuses.push(status);
+                    }
+                }
+                (Err(error), Some(node)) => unreachable.push(format!("node {node}: {error}")),
+                (Err(error), None) => unreachable.push(error.to_string()),
             }
         }
         (statuses, unreachable.join("; "))
@@ -131,7 +157,11 @@ impl QuorumState {
             };
         }
         let members = member.metrics().membership_config;
-        let is_outvoted = 2 * foreign.clone().count() > self.config.voter_count();
+        let voter_count = match self.config.has_dynamic_quorum() {
+            true => members.voter_ids().count(),
+            false => self.config.voter_count(),
+        };
+        let is_outvoted = 2 * foreign.clone().count() > voter_count;
         let has_peer_in_cluster = others.iter().any(|other| other.cluster == me.cluster);
         let was_never_ours =
             |other: &NodeStatus| members.voter_ids().all(|id| id.node != other.id.node);
@@ -144,6 +174,41 @@ impl QuorumState {
                 me.cluster, other.id.node, other.cluster
             ))),
         }
+    }
+
+    /// Without a voter list, the bootstrap servers found the cluster, if all of them are controllers with
+    /// the same list. Returns what stands in the way of that.
+    async fn awaited_for_dynamic_founding(
+        &self,
+        me: &NodeStatus,
+        others: &[NodeStatus],
+    ) -> Option<String> {
+        let servers = self.peers.bootstrap_servers();
+        let agrees = |node: &NodeStatus| node.founder.as_ref().is_some_and(|it| it.1 == servers);
+        if self.has_predecessor.load(Relaxed) {
+            return Some(
+                "controller.quorum.bootstrap.servers to name the other nodes of the cluster that \
+                 this address belongs to"
+                    .into(),
+            );
+        }
+        // Behind one address of a load balancer, several nodes could each take themselves for the only one.
+        let mut is_listed = false;
+        for server in &servers {
+            let addresses = tokio::net::lookup_host(server).await.map(Vec::from_iter);
+            is_listed |= addresses.is_ok_and(|all| all.iter().all(|it| is_local(it.ip())));
+        }
+        if !is_listed || others.len() + 1 != servers.len() || !others.iter().chain([me]).all(agrees)
+        {
+            return Some(
+                "the nodes at controller.quorum.bootstrap.servers to found the cluster, for which \
+                 each must be a controller with that same list of their own addresses"
+                    .into(),
+            );
+        }
+        // A node of an earlier cluster would call within this time.
+        (self.started_at.elapsed() < 2 * self.election_timeout())
+            .then(|| "word from any earlier cluster".into())
     }
 
     /// Initializes Raft once every listed voter is known to be empty. Only the voter with the
@@ -161,12 +226,25 @@ impl QuorumState {
                 me.listed, other.id.node, other.listed
             ));
         }
-        if me.listed.first() != Some(&self.id.node.0) {
+        if others.iter().any(|other| !other.reads_format_2) {
+            return Waiting("all voters of a new cluster to run the same release".into());
+        }
+        if self.config.has_dynamic_quorum()
+            && let Some(awaited) = self.awaited_for_dynamic_founding(me, others).await
+        {
+            return Waiting(awaited);
+        }
+        let is_first = match me.listed.first() {
+            Some(&first) => first == self.id.node.0,
+            None => others.iter().all(|other| other.id.node > self.id.node),
+        };
+        if !is_first {
             return Waiting("the voter with the lowest id to found the cluster".into());
         }
         let voters = others.iter().chain([me]).map(|voter| {
-            let address = self.peers.address_of(voter.id).unwrap_or_default();
-            (voter.id, BasicNode::new(address))
+            let own = voter.founder.as_ref().map(|(address, _)| address.clone());
+            let address = own.or(self.peers.address_of(voter.id));
+            (voter.id, BasicNode::new(address.unwrap_or_default()))
         });
         let voters = BTreeMap::from_iter(voters);
         match member.raft.initialize(voters).await {
@@ -174,6 +252,10 @@ impl QuorumState {
             Err(error) => Waiting(format!("the cluster's founding ({error})")),
         }
     }
+}
+
+fn is_local(address: IpAddr) -> bool {
+    address.is_loopback() || UdpSocket::bind((address, 0)).is_ok()
 }
 
 /// Refuses to start a node that a quorum recovery of its cluster has excluded.

@@ -123,6 +123,16 @@ async fn try_to_register(
         log_start_kind(quorum, was_empty);
     }
     let cluster_id = quorum.image().cluster_id().to_owned();
+    // A controller of an earlier release would take this node for a broker.
+    let votes = || quorum.voters().iter().any(|(id, _)| *id == quorum.id);
+    if !quorum.config.is_broker()
+        && !quorum.image().has_format_2()
+        && !(cluster_id.is_empty() && votes())
+    {
+        return Err(Waiting(
+            "every node to run a release that knows dedicated controllers".into(),
+        ));
+    }
     let command = Command::Register(RegistrationRequest {
         cluster_id: Some(cluster_id).filter(|id| !id.is_empty()),
         ..request.clone()
@@ -313,7 +323,7 @@ impl BrokerLifecycle {
                 return Err(QuorumStartError::Refused(reason));
             }
             let image = applied.borrow_and_update().clone();
-            match image.filter(|image| image.is_active(node)) {
+            match image.filter(|image| image.is_at_work(node)) {
                 None => wait_logger.log("the controller to unfence this broker".into()),
                 Some(image)
                     if self.awaits_promotion(&image) && began.elapsed() < PROMOTION_TIMEOUT =>
@@ -330,7 +340,11 @@ impl BrokerLifecycle {
     /// lose the majority that the operator counts on.
     fn awaits_promotion(&self, image: &ClusterImage) -> bool {
         let (config, me) = (&self.quorum.config, self.quorum.id);
-        let (Some(_), Ok(member)) = (config.voter(me.node), self.quorum.member()) else {
+        let is_listed = config.voter(me.node).is_some();
+        let (true, Ok(member)) = (
+            is_listed || config.has_dynamic_quorum(),
+            self.quorum.member(),
+        ) else {
             return false;
         };
         let members = member.metrics().committed_membership_config;
@@ -341,7 +355,7 @@ impl BrokerLifecycle {
         let mut listed = config.controller_quorum_voters.iter();
         !is_settled
             && (voters.iter().any(|voter| voter.node == me.node)
-                || listed.all(|voter| image.broker(voter.id).is_some()))
+                || is_listed && listed.all(|voter| image.node(voter.id).is_some()))
     }
 
     /// Moves this broker's partition leaderships to other brokers, and then the controller role.

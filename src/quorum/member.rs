@@ -109,7 +109,7 @@ impl LocalMember {
         match voters[..] {
             _ if is_alone && members > 1 => {
                 return Err(
-                    "it belongs to a cluster; start with its controller.quorum.voters".into(),
+                    "it belongs to a cluster; start with its controller.quorum.voters or bootstrap servers".into(),
                 );
             }
             [] if is_alone => {

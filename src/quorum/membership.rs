@@ -2,7 +2,7 @@
 //! transferring leadership.
 //!
 //! Every node joins as a learner. It becomes a voter when the leader's voter list names it, the
-//! controller has registered it and it has caught up.
+//! controller has registered it and it has caught up. Without a list, that takes a request.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,11 +18,12 @@ use super::description::{MemberState, QuorumDescription};
 use super::join::STATUS_TIMEOUT;
 use super::state::QuorumState;
 use super::types::RaftId;
-use super::wire::{QuorumCall, QuorumReply};
-use crate::metadata::Command;
-use crate::protocol::NodeId;
+use super::wire::{NodeStatus, QuorumCall, QuorumReply, VoterChange};
+use crate::metadata::{Command, Refusal};
+use crate::protocol::{ErrorCode, NodeId};
 
 const INTERVAL: Duration = Duration::from_millis(100);
+const FORMAT_INTERVAL: Duration = Duration::from_secs(1);
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(2);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1);
 /// A learner that is this many entries behind counts as caught up.
@@ -115,6 +116,119 @@ impl QuorumState {
         }
     }
 
+    /// Whether a member is registered, has caught up, and answers.
+    fn is_ready(&self, description: &QuorumDescription, state: &MemberState) -> bool {
+        self.is_registered(state.id)
+            && (state.log_end).is_some_and(|end| end + TOLERATED_LAG >= description.committed)
+            && (state.silent_ms)
+                .is_some_and(|ms| Duration::from_millis(ms) < self.election_timeout())
+    }
+
+    fn is_registered(&self, id: RaftId) -> bool {
+        (self.image().node(id.node)).is_some_and(|node| node.directory() == id.directory)
+    }
+
+    /// Carries out AddRaftVoter or RemoveRaftVoter. After the outer error, ask the next leader.
+    pub async fn change_voter(&self, change: VoterChange) -> Result<Result<(), Refusal>, String> {
+        let _changing = self.changing_voters.lock().await;
+        let description = self.description()?;
+        let voters = || description.members.iter().filter(|state| state.is_voter);
+        let is_ready = |state: &&MemberState| self.is_ready(&description, state);
+        let is_controller = match change {
+            VoterChange::Add(id) => self
+                .status_of(id)
+                .await
+                .is_some_and(|it| it.founder.is_some()),
+            VoterChange::Remove(_) => true,
+        };
+        let (code, problem) = match change {
+            _ if !self.config.has_dynamic_quorum() => (
+                ErrorCode::UnsupportedVersion,
+                "The voters can be changed this way only in a cluster with \
+                 controller.quorum.bootstrap.servers and no controller.quorum.voters.",
+            ),
+            VoterChange::Add(id) if voters().any(|voter| voter.id.node == id.node) => {
+                (ErrorCode::DuplicateVoter, "That node is a voter already.")
+            }
+            VoterChange::Add(id)
+                if !description
+                    .members
+                    .iter()
+                    .filter(is_ready)
+                    .any(|it| it.id == id) =>
+            {
+                (
+                    ErrorCode::RequestTimedOut,
+                    "No node with that id and directory id is running and has caught up.",
+                )
+            }
+            _ if !is_controller => (
+                ErrorCode::InvalidRequest,
+                "That node needs the role controller, and controller.quorum.bootstrap.servers.",
+            ),
+            VoterChange::Remove(id) if voters().all(|voter| voter.id != id) => (
+                ErrorCode::VoterNotFound,
+                "No voter has that id and directory id.",
+            ),
+            VoterChange::Remove(id)
+                if 2 * voters().filter(is_ready).filter(|it| it.id != id).count()
+                    < voters().count() =>
+            {
+                (
+                    ErrorCode::InvalidRequest,
+                    "The running voters would be no majority without it.",
+                )
+            }
+            VoterChange::Remove(id) if id == self.id => {
+                self.resign().await;
+                return Err("the controller hands over before it loses its vote".into());
+            }
+            VoterChange::Add(id) | VoterChange::Remove(id) => {
+                // This adds or removes `id`, whichever the guards have found possible.
+                let wanted = &BTreeSet::from_iter(voters().map(|it| it.id)) ^ &BTreeSet::from([id]);
+                let unknown = |reason| Refusal::new(ErrorCode::RequestTimedOut, reason);
+                return Ok(self.set_voters(wanted).await.map_err(unknown));
+            }
+        };
+        Ok(Err(Refusal::new(code, problem)))
+    }
+
+    async fn status_of(&self, id: RaftId) -> Option<NodeStatus> {
+        let asked = self
+            .peers
+            .fetch_status(self.peers.address_of(id)?, STATUS_TIMEOUT);
+        asked.await.ok().filter(|status| status.id == id)
+    }
+
+    async fn set_voters(&self, wanted: BTreeSet<RaftId>) -> Result<(), String> {
+        let nodes: Vec<_> = wanted.iter().map(|id| id.node.0).collect();
+        (self.change_members(ChangeMembers::ReplaceAllVoters(wanted))).await?;
+        info!("the voters are now nodes {nodes:?}");
+        Ok(())
+    }
+
+    /// Lets the cluster use the records of format 2, once every member has said that it reads them.
+    pub async fn finalize_format(self: Arc<Self>) {
+        while !self.image().has_format_2() {
+            sleep(FORMAT_INTERVAL).await;
+            let Ok(description) = self.description() else {
+                continue;
+            };
+            let others = description.members.iter().filter(|it| it.id != self.id);
+            let others = others.filter(|it| it.is_voter || self.is_registered(it.id));
+            let asked = others.map(|it| self.status_of(it.id));
+            let answers = join_all(Vec::from_iter(asked)).await;
+            if !self.image().cluster_id().is_empty()
+                && answers
+                    .iter()
+                    .all(|it| it.as_ref().is_some_and(|it| it.reads_format_2))
+            {
+                let deadline = Instant::now() + CHANGE_TIMEOUT;
+                _ = self.decide(&Command::FinalizeFormat, deadline).await;
+            }
+        }
+    }
+
     pub async fn manage_membership(self: Arc<Self>) {
         let mut leader = self.leader.subscribe();
         let mut first_seen = BTreeMap::new();
@@ -133,6 +247,7 @@ impl QuorumState {
         self: &Arc<Self>,
         first_seen: &mut BTreeMap<RaftId, Instant>,
     ) -> Result<(), String> {
+        let _changing = self.changing_voters.lock().await;
         let (description, image) = (self.description()?, self.image());
         let members = self.member()?.metrics().membership_config;
         if members.membership().get_joint_config().len() > 1 {
@@ -140,25 +255,16 @@ impl QuorumState {
             let nothing = ChangeMembers::AddVoterIds(BTreeSet::new());
             return self.change_members(nothing).await;
         }
-        let is_registered = |id: RaftId| {
-            (image.broker(id.node)).is_some_and(|broker| broker.directory() == id.directory)
+        let listed: Vec<_> = match &self.config.controller_quorum_voters[..] {
+            [] => members.voter_ids().map(|id| id.node).collect(),
+            listed => listed.iter().map(|voter| voter.id).collect(),
         };
-        let listed = self.config.controller_quorum_voters.iter();
-        let listed: Vec<_> = listed.map(|voter| voter.id).collect();
-        let is_ready = |state: &MemberState| {
-            is_registered(state.id)
-                && (state.log_end).is_some_and(|end| end + TOLERATED_LAG >= description.committed)
-                && (state.silent_ms)
-                    .is_some_and(|ms| Duration::from_millis(ms) < self.election_timeout())
-        };
+        let is_ready = |state: &MemberState| self.is_ready(&description, state);
         let mut wanted = wanted_voters(&description, &listed, is_ready);
         // A leader that must lose its vote leaves that change to its successor.
         let must_lose_vote = wanted.insert(self.id);
         if wanted != members.voter_ids().collect() {
-            let nodes: Vec<_> = wanted.iter().map(|id| id.node.0).collect();
-            (self.change_members(ChangeMembers::ReplaceAllVoters(wanted))).await?;
-            info!("the voters are now nodes {nodes:?}");
-            return Ok(());
+            return self.set_voters(wanted).await;
         }
         if image.voter_count() != wanted.len() && !image.cluster_id().is_empty() {
             let (command, deadline) = (
@@ -183,7 +289,7 @@ impl QuorumState {
                 .any(|other| other.id.node == state.id.node && other.is_voter)
                 && silence > self.election_timeout();
             let has_left = silence > 5 * self.election_timeout();
-            if !state.is_voter && !is_registered(state.id) && (was_replaced || has_left) {
+            if !state.is_voter && !self.is_registered(state.id) && (was_replaced || has_left) {
                 gone.insert(state.id);
             }
         }

@@ -12,6 +12,7 @@
 //! | `decisions`, `active_controller` | The Raft leader: running the controller |
 //! | `membership`, `description` | The Raft leader: voters, learners and leadership transfer |
 //! | `wire`, `channel`, `peers`, `network`, `server` | Messages between nodes, and who may send them |
+//! | `relay` | Kafka's tools on the controller listener |
 //! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
 //! | `state_file`, `journal_check` | Refusing an outdated journal |
 //! | `recover` | Continuing after the quorum is lost |
@@ -38,6 +39,7 @@ mod membership;
 mod network;
 mod peers;
 mod recover;
+mod relay;
 mod server;
 mod stall;
 mod stall_timer;
@@ -54,4 +56,7 @@ pub use control::{Control, ControlOptions};
 pub use description::{MemberState, QuorumDescription};
 pub use error::{ControlError, QuorumStartError};
 pub use recover::QuorumRecovery;
+pub use relay::RelayedConnection;
 pub use stall_timer::DiskSample;
+pub use types::RaftId;
+pub use wire::VoterChange;

@@ -2,18 +2,20 @@
 //!
 //! Each call has a connection to itself, so a large snapshot or a slow commit delays no heartbeat.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::select_ok;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::task::coop::unconstrained;
 use tokio::time::Instant;
 
-use super::channel::{self, Channel, within};
+use super::channel::{self, Channel, IDLE_TIMEOUT, within};
 use super::journal::JournalFrame;
 use super::lock::lock;
 use super::types::RaftId;
@@ -22,11 +24,10 @@ use crate::config::BrokerConfig;
 use crate::metadata::record::Recovered;
 use crate::security::Listener;
 
-/// After this long without a request, the node that accepted a connection closes it.
-pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_IDLE_PER_PEER: usize = 8;
 /// TCP would wait a second, and then ever longer, to retransmit a lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(20);
 
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -103,6 +104,14 @@ impl QuorumPeers {
         }
     }
 
+    /// Sorted.
+    pub fn bootstrap_servers(&self) -> Vec<String> {
+        let servers = self.config.bootstrap_servers().into_iter();
+        Vec::from_iter(BTreeSet::from_iter(
+            servers.map(|it| address(&it.host, it.port)),
+        ))
+    }
+
     #[cfg(test)]
     pub fn check_connected(&self) -> Result<(), String> {
         match self.is_cut_off.load(std::sync::atomic::Ordering::Relaxed) {
@@ -177,8 +186,7 @@ impl QuorumPeers {
             Some(stream) => stream,
             None => {
                 let dial = async {
-                    let stream = within(Instant::now() + CONNECT_TIMEOUT, connect(address)).await?;
-                    channel::connect(stream, address, &self.security).await
+                    channel::connect(connect(address).await?, address, &self.security).await
                 };
                 let connected = within(deadline, dial).await;
                 connected.map_err(|error| CallError::NotDone(about(error)))?
@@ -225,7 +233,26 @@ pub fn unexpected(reply: &QuorumReply) -> CallError {
     CallError::Unanswered(format!("the reply does not fit the call: {reply:?}"))
 }
 
+/// Tries all of the host's addresses at once, since a call may have time for only one attempt.
 async fn connect(address: &str) -> io::Result<TcpStream> {
+    let addresses = tokio::net::lookup_host(address).await?;
+    let deadline = Instant::now() + CONNECT_TIMEOUT;
+    let attempts = Vec::from_iter((0..).zip(addresses).map(|(index, address)| {
+        Box::pin(async move {
+            // So that the first address usually wins, and is the only one that is dialled.
+            if index > 0 {
+                tokio::time::sleep(NEXT_ADDRESS_DELAY * index).await;
+            }
+            within(deadline, connect_to(address)).await
+        })
+    }));
+    if attempts.is_empty() {
+        return Err(ErrorKind::AddrNotAvailable.into());
+    }
+    Ok(select_ok(attempts).await?.0)
+}
+
+async fn connect_to(address: SocketAddr) -> io::Result<TcpStream> {
     let stream = TcpStream::connect(address).await?;
     // Connecting to a free local port can connect a socket to itself, which would occupy that port.
     if stream.local_addr()? == stream.peer_addr()? {

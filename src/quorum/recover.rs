@@ -53,6 +53,13 @@ impl<'a> QuorumRecovery<'a> {
                 "it belongs to no cluster yet; recover from another node",
             ));
         }
+        if before.node(data_dir.node()).is_some_and(|it| !it.is_broker)
+            && before.topics().next().is_some()
+        {
+            return Err(io::Error::other(
+                "it is a dedicated controller's, which holds no partitions; recover from a broker",
+            ));
+        }
         let node_id = RaftId {
             node: data_dir.node(),
             directory: data_dir.id(),

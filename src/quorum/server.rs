@@ -14,17 +14,18 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::channel::{self, Channel, within};
+use super::channel::{self, Accepted, Channel, IDLE_TIMEOUT, within};
 use super::format::JournalEvent;
 use super::journal::{JournalFrame, RESERVE_BYTES};
 use super::member::{LocalMember, VOTE_RESERVE_BYTES};
-use super::peers::IDLE_TIMEOUT;
 use super::recover::generation;
 use super::state::QuorumState;
 use super::store::Snapshot;
 use super::types::RaftTypes;
 use super::wire::{self, QuorumCall, QuorumReply, QuorumRequest};
+use crate::metadata::Outcome;
 
+const MAX_HELLO_BYTES: usize = 1024;
 const MAX_CONNECTIONS: usize = 4096;
 /// Beyond this many unauthenticated connections the oldest is closed, so that they cannot lock a
 /// node out.
@@ -55,7 +56,13 @@ pub async fn serve(quorum: Arc<QuorumState>, listener: TcpListener) {
             };
             match accepted {
                 // The connecting node logs a connection that ends.
-                Ok(channel) => drop(serve_connection(&quorum, channel, peer).await),
+                Ok(Accepted::Node(channel, ends_at)) => {
+                    drop(serve_connection(&quorum, channel, peer, ends_at).await)
+                }
+                Ok(Accepted::KafkaClient(channel, certificate)) => {
+                    let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+                    _ = quorum.relay.pass_on(channel, peer, certificate).await;
+                }
                 Err(error)
                     if error.kind() == ErrorKind::InvalidData && quorum.may_log_refusal() =>
                 {
@@ -72,11 +79,20 @@ async fn serve_connection(
     quorum: &Arc<QuorumState>,
     mut stream: Channel,
     peer: SocketAddr,
+    token_ends_at: Option<Instant>,
 ) -> io::Result<()> {
+    // A lone broker only tells a node that it is one.
+    let max_bytes = match quorum.config.is_alone() {
+        true => MAX_HELLO_BYTES,
+        false => wire::MAX_MESSAGE_BYTES,
+    };
     loop {
-        let read = within(Instant::now() + IDLE_TIMEOUT, wire::read(&mut stream)).await;
-        let is_understood = read.is_ok();
+        let read = wire::read_at_most(&mut stream, max_bytes);
+        let read = within(Instant::now() + IDLE_TIMEOUT, read).await;
+        let has_expired = token_ends_at.is_some_and(|end| end <= Instant::now());
+        let goes_on = read.is_ok() && !has_expired;
         let reply = match read {
+            Ok(_) if has_expired => Err("the connection's token has expired".into()),
             Ok((request, attached)) => answer(quorum, request, attached).await,
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 if quorum.may_log_refusal() {
@@ -92,7 +108,7 @@ async fn serve_connection(
             channel::write(&mut stream, &reply),
         )
         .await?;
-        if !is_understood {
+        if !goes_on {
             return Ok(());
         }
     }
@@ -109,8 +125,12 @@ async fn answer(
 ) -> Result<QuorumReply, String> {
     #[cfg(test)]
     quorum.peers.check_connected()?;
+    if quorum.config.is_alone() {
+        return Err("it is a lone broker; start it with controller.quorum.voters".into());
+    }
     let (me, from, ours) = (quorum.id, request.from, quorum.peers.cluster());
     let theirs = &request.cluster;
+    quorum.has_predecessor.fetch_or(!theirs.is_empty(), Relaxed);
     let is_foreign = !ours.is_empty() && !theirs.is_empty() && ours != *theirs;
     if is_foreign && !matches!(request.call, QuorumCall::Hello) {
         let reason = format!(
@@ -176,6 +196,11 @@ async fn answer(
             }
         }
         QuorumCall::Describe => QuorumReply::Described(quorum.description()?),
+        QuorumCall::ChangeVoter(change) => QuorumReply::Decided {
+            outcome: (quorum.change_voter(change).await?)
+                .map_or_else(Outcome::Refused, |()| Outcome::Done),
+            version: quorum.image().version().0,
+        },
         QuorumCall::Append {
             vote,
             previous,

@@ -50,6 +50,8 @@ impl QuorumState {
         let me = self.status(&self.member().ok()?);
         let (mut voters, _) = self.fetch_voter_statuses().await;
         voters.retain(|voter| voter.is_in_same_cluster(&me) && !voter.is_disk_stalling);
+        let known = self.voters();
+        voters.retain(|voter| known.iter().any(|(id, _)| id.node == voter.id.node));
         (2 * voters.len() > self.image().voter_count()).then_some(voters)
     }
 }

@@ -16,6 +16,7 @@ use super::clock_file::ClockFile;
 use super::lock::lock;
 use super::member::LocalMember;
 use super::peers::QuorumPeers;
+use super::relay::Relay;
 use super::stall_timer::DiskState;
 use super::types::RaftId;
 use super::wire::NodeStatus;
@@ -37,7 +38,7 @@ pub struct QuorumState {
     pub config: Arc<BrokerConfig>,
     pub path: PathBuf,
     pub state_path: PathBuf,
-    /// Where the other nodes reach this one. A lone broker's is empty.
+    /// Where the other nodes reach this one. Empty without a controller listener.
     pub address: String,
     pub peers: Arc<QuorumPeers>,
     pub clock: Clock,
@@ -60,6 +61,12 @@ pub struct QuorumState {
     pub disk: watch::Sender<DiskState>,
     /// Whether this broker is asking to be fenced because its disk hangs.
     pub is_self_fenced: AtomicBool,
+    /// Held by whoever changes the voters.
+    pub changing_voters: tokio::sync::Mutex<()>,
+    pub started_at: Instant,
+    /// Whether a node of some cluster has called this address. If so, this node founds none.
+    pub has_predecessor: AtomicBool,
+    pub relay: Relay,
     refusals: LogThrottle,
 }
 
@@ -92,6 +99,10 @@ impl QuorumState {
             is_shutting_down: AtomicBool::new(false),
             disk: watch::Sender::default(),
             is_self_fenced: AtomicBool::new(false),
+            changing_voters: Default::default(),
+            started_at: Instant::now(),
+            has_predecessor: AtomicBool::new(false),
+            relay: Relay::default(),
             refusals: LogThrottle::new(),
             config,
         }
@@ -123,6 +134,23 @@ impl QuorumState {
         Duration::from_millis(self.config.controller_quorum_fetch_timeout_ms)
     }
 
+    /// The voters as this node knows them, each with its `HOST:PORT`.
+    pub fn voters(&self) -> Vec<(RaftId, String)> {
+        let Ok(member) = self.member() else {
+            return Vec::new();
+        };
+        let located = |id| match id == self.id {
+            true => Some((id, self.address.clone())),
+            false => Some((id, self.peers.address_of(id)?)),
+        };
+        (member
+            .metrics()
+            .membership_config
+            .voter_ids()
+            .filter_map(located))
+        .collect()
+    }
+
     pub fn status(&self, member: &LocalMember) -> NodeStatus {
         let listed = self.config.controller_quorum_voters.iter();
         let mut listed: Vec<_> = listed.map(|voter| voter.id.0).collect();
@@ -138,6 +166,9 @@ impl QuorumState {
             leader: self.leader().and_then(located),
             clock: Some(self.clock.reading()),
             is_disk_stalling: self.is_disk_stalling(),
+            reads_format_2: true,
+            founder: (self.config.has_dynamic_quorum() && self.config.has_role("controller"))
+                .then(|| (self.address.clone(), self.peers.bootstrap_servers())),
         }
     }
 

@@ -38,7 +38,7 @@ const MAGIC: &[u8; 4] = b"HYSQ";
 const VERSION: u16 = 1;
 const HEADER_BYTES: usize = 14;
 /// A snapshot travels whole. This is enough for about two million partitions.
-const MAX_MESSAGE_BYTES: usize = 256 << 20;
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 const JSON: u16 = 0;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -78,6 +78,8 @@ pub enum QuorumCall {
         timeout_ms: u64,
     },
     Describe,
+    /// Answered with [`QuorumReply::Decided`].
+    ChangeVoter(VoterChange),
     /// Followed by the entries.
     Append {
         vote: StoredVote,
@@ -151,6 +153,18 @@ pub struct NodeStatus {
     pub clock: Option<ClockReading>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_disk_stalling: bool,
+    /// Whether it can read the metadata records of format 2.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reads_format_2: bool,
+    /// From a controller without a voter list: its own address, and its sorted bootstrap servers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub founder: Option<(String, Vec<String>)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum VoterChange {
+    Add(RaftId),
+    Remove(RaftId),
 }
 
 impl NodeStatus {

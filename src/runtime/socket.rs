@@ -6,6 +6,8 @@ use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::AsRawFd;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::ready;
@@ -77,9 +79,18 @@ pub struct Socket {
 impl Socket {
     pub fn new(stream: impl Into<Arc<TcpStream>>) -> io::Result<Self> {
         let stream = stream.into();
-        stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         SockRef::from(&*stream).set_keepalive(true)?;
+        Self::watching(stream)
+    }
+
+    /// One end of a socket pair. Every call on a socket works for those too.
+    pub fn local(stream: UnixStream) -> io::Result<Self> {
+        Self::watching(Arc::new(OwnedFd::from(stream).into()))
+    }
+
+    fn watching(stream: Arc<TcpStream>) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
         Ok(Self {
             watch: Watch::new(stream.as_raw_fd()),
             stream,

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::sasl::{Jaas, Login, Mechanism};
-use super::settings::is_unsupported;
+use super::oauth::{TokenSettings, TokenSource};
+use super::sasl::{JAAS_FILE, Jaas, JaasFile, Login, Mechanism};
+use super::settings::{UNSUPPORTED_REASON, is_unsupported};
 use super::tls::{self, Connector};
 use super::{Protocol, Secret, SecurityError, SettingLookup};
 
@@ -15,7 +16,9 @@ const JAAS: &str = "sasl.jaas.config";
 const MECHANISMS: &str = "sasl.mechanisms";
 const USER: &str = "sasl.username";
 const PASSWORD: &str = "sasl.password";
-const SASL_KEYS: [&str; 5] = [MECHANISM, MECHANISMS, JAAS, USER, PASSWORD];
+const SASL_KEYS: [&str; 6] = [MECHANISM, MECHANISMS, JAAS, JAAS_FILE, USER, PASSWORD];
+/// librdkafka's name for the authorities of an OAuth issuer.
+const ISSUER_CA: &str = "https.ca.location";
 
 /// The default is PLAINTEXT.
 #[derive(Clone, Debug, Default)]
@@ -28,18 +31,23 @@ impl ClientSecurity {
     /// Whether [`Self::from_properties`] is responsible for this key.
     pub fn is_property(key: &str) -> bool {
         matches!(key.split_once('.'), Some(("security" | "ssl" | "sasl", _)))
+            || [JAAS_FILE, ISSUER_CA].contains(&key)
     }
 
     /// The keys that are read.
     pub fn keys() -> impl Iterator<Item = &'static str> {
-        [PROTOCOL].into_iter().chain(SASL_KEYS).chain(tls::KEYS)
+        let sasl = SASL_KEYS.into_iter().chain(TokenSettings::KEYS);
+        [PROTOCOL, ISSUER_CA]
+            .into_iter()
+            .chain(sasl)
+            .chain(tls::KEYS)
     }
 
     /// Whether this key belongs to a feature, TLS or SASL, that is enabled.
     pub fn uses(&self, key: &str) -> bool {
         match key.split_once('.') {
             Some(("ssl", _)) => self.tls.is_some(),
-            Some(("sasl", _)) => self.login.is_some(),
+            Some(("sasl" | "java" | "https", _)) => self.login.is_some(),
             _ => key == PROTOCOL,
         }
     }
@@ -58,7 +66,7 @@ impl ClientSecurity {
         Self::from_properties(properties)
     }
 
-    /// Reads the PEM files that the properties name. Keys unrelated to security are ignored.
+    /// Reads the files that the properties name, and gets a first OAuth token. Keys unrelated to security are ignored.
     pub fn from_properties(properties: &BTreeMap<String, String>) -> Result<Self, SecurityError> {
         // Spaces around a password are part of it, as they are where it is set.
         let get = |key: &str| {
@@ -69,11 +77,16 @@ impl ClientSecurity {
             })
         };
         let protocol = get(PROTOCOL).map_or(Some(Protocol::Plaintext), Protocol::parse);
-        let protocol = protocol.ok_or_else(|| expected(PROTOCOL, Protocol::NAMES))?;
+        let protocol =
+            protocol.ok_or_else(|| SecurityError::expected(PROTOCOL, Protocol::NAMES))?;
         let given = properties.iter().filter(|(key, _)| Self::is_property(key));
         for (key, value) in given.filter(|(key, _)| *key != PROTOCOL) {
             let is_tls = tls::KEYS.contains(&&**key) || key == NEWEST_TLS;
-            if !is_tls && !SASL_KEYS.contains(&&**key) && is_unsupported(key, value) {
+            if is_unsupported(key, value) {
+                return Err(SecurityError::new(key, UNSUPPORTED_REASON));
+            }
+            let is_known = is_tls || Self::keys().any(|it| it == key) || is_kafkas(key);
+            if !is_known && !value.trim().is_empty() {
                 return Err(SecurityError::new(key, "this setting is not supported"));
             }
             // Without the protocol, the connection would silently be PLAINTEXT.
@@ -98,8 +111,23 @@ impl ClientSecurity {
     }
 }
 
-fn expected(key: &str, words: &[&str]) -> SecurityError {
-    SecurityError::new(key, format!("expected one of {}", words.join(", ")))
+/// Whether this is one of the other security keys of Kafka's clients. Unless they are unsupported, they
+/// have no meaning here.
+fn is_kafkas(key: &str) -> bool {
+    const PREFIXES: [&str; 11] = [
+        "sasl.kerberos.",
+        "sasl.login.",
+        "sasl.client.callback.",
+        "sasl.oauthbearer.",
+        "security.providers",
+        "ssl.allow.",
+        "ssl.engine.factory.",
+        "ssl.keymanager.",
+        "ssl.provider",
+        "ssl.secure.random.",
+        "ssl.trustmanager.",
+    ];
+    PREFIXES.iter().any(|start| key.starts_with(start))
 }
 
 fn connector(get: SettingLookup<'_>) -> Result<Connector, SecurityError> {
@@ -107,25 +135,48 @@ fn connector(get: SettingLookup<'_>) -> Result<Connector, SecurityError> {
     match get(NEWEST_TLS) {
         None | Some("" | "TLS" | "TLSv1.3") => {}
         Some("TLSv1.2") => settings.keep_to_tls_1_2(NEWEST_TLS)?,
-        Some(_) => return Err(expected(NEWEST_TLS, &["TLS", "TLSv1.2", "TLSv1.3"])),
+        Some(_) => {
+            return Err(SecurityError::expected(
+                NEWEST_TLS,
+                &["TLS", "TLSv1.2", "TLSv1.3"],
+            ));
+        }
     }
-    settings.load(&settings.read_stores()?)?.connector()
+    settings.open()?.connector()
 }
 
 fn login(get: SettingLookup<'_>) -> Result<Login, SecurityError> {
     let mechanism = get(MECHANISM).or(get(MECHANISMS));
     let mechanism = mechanism.and_then(|name| Mechanism::from_name(&name.to_ascii_uppercase()));
-    let mechanism = mechanism.ok_or_else(|| expected(MECHANISM, Mechanism::NAMES))?;
+    let mechanism =
+        mechanism.ok_or_else(|| SecurityError::expected(MECHANISM, Mechanism::NAMES))?;
     let problem = |problem| SecurityError::new(JAAS, problem);
-    let login = match (get(JAAS), get(USER), get(PASSWORD)) {
-        (Some(line), None, None) => Jaas::parse(line).map_err(problem)?.login,
+    let jaas = match (get(JAAS), get(USER), get(PASSWORD)) {
+        (Some(line), None, None) => Jaas::parse(line).map_err(problem)?,
         (Some(_), ..) => return Err(problem("give this or sasl.username, not both")),
-        (None, user, password) => user.map(str::to_owned).zip(password.map(Secret::new)),
+        (None, None, None) => from_jaas_file(get, mechanism)?,
+        (None, user, password) => Jaas {
+            login: user.map(str::to_owned).zip(password.map(Secret::new)),
+            ..Jaas::default()
+        },
     };
+    if mechanism == Mechanism::OAuthBearer {
+        return TokenSource::start(TokenSettings::read(get, &jaas.oauth)?).map(Login::with_tokens);
+    }
     let missing =
         "SASL needs a username and a password, here or in sasl.username and sasl.password";
-    let (user, password) = login.ok_or_else(|| problem(missing))?;
+    let (user, password) = jaas.login.ok_or_else(|| problem(missing))?;
     Ok(Login::new(mechanism, user, password))
+}
+
+/// Kafka's tools take the file's name from `KAFKA_OPTS`.
+fn from_jaas_file(get: SettingLookup<'_>, mechanism: Mechanism) -> Result<Jaas, SecurityError> {
+    let jvm_options = std::env::var("KAFKA_OPTS").unwrap_or_default();
+    let Some(path) = get(JAAS_FILE).or(JaasFile::named_in(&jvm_options)) else {
+        return Ok(Jaas::default());
+    };
+    let file = JaasFile::read(path).map_err(|problem| SecurityError::new(JAAS_FILE, problem))?;
+    (file.module(&["KafkaClient"], mechanism)).map_err(|it| SecurityError::new(JAAS_FILE, it))
 }
 
 #[cfg(test)]
@@ -190,7 +241,8 @@ mod tests {
                 "no effect without security.protocol",
             ),
             ("security.protocol=TLS", "expected one of PLAINTEXT"),
-            ("security.protocol=SSL\nssl.provider=x", "not supported"),
+            ("security.protocol=SSL\nssl.provider=x", "Java plug-in"),
+            ("security.protocol=SSL\nssl.crl.location=x", "not supported"),
             (
                 "security.protocol=SSL\nssl.protocol=TLSv1.1",
                 "one of TLS, TLSv1.2",

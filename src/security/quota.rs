@@ -1,8 +1,9 @@
-//! Client byte-rate quotas: their entities, which quota applies to a client, and the throttle time.
+//! Client quotas: their entities, which quota applies to a client, and the throttle time.
 //! No I/O.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,11 +21,13 @@ pub enum QuotaName {
     Named(String),
 }
 
-/// Whom a quota applies to. At least one field is set.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+/// Whom a quota applies to. At least one field is set, and an address goes with no other.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct QuotaEntity {
     pub user: Option<QuotaName>,
     pub client_id: Option<QuotaName>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ip: Option<QuotaName>,
 }
 
 /// The values by Kafka's keys, such as `producer_byte_rate`.
@@ -69,19 +72,33 @@ impl Quotas {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Direction {
+pub enum QuotaKind {
     Produce,
     Fetch,
+    /// In percent of one core.
+    RequestTime,
+    /// In partitions created or deleted.
+    Mutations,
+    Connections,
 }
 
-impl Direction {
-    pub const ALL: [Self; 2] = [Self::Produce, Self::Fetch];
+impl QuotaKind {
+    pub const ALL: [Self; 5] = [
+        Self::Produce,
+        Self::Fetch,
+        Self::RequestTime,
+        Self::Mutations,
+        Self::Connections,
+    ];
 
     /// Kafka's name for the quota.
     pub fn key(self) -> &'static str {
         match self {
             Self::Produce => "producer_byte_rate",
             Self::Fetch => "consumer_byte_rate",
+            Self::RequestTime => "request_percentage",
+            Self::Mutations => "controller_mutation_rate",
+            Self::Connections => "connection_creation_rate",
         }
     }
 }
@@ -89,54 +106,43 @@ impl Direction {
 /// The quota that applies to a client.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quota {
-    pub bytes_per_second: f64,
+    pub per_second: f64,
     /// Identifies the bucket of all clients that share the quota. A keyed hash, so that long names
     /// take no memory.
     bucket: u64,
 }
 
 /// One broker's record of how much of their quotas its clients have used.
+#[derive(Default)]
 pub struct QuotaTracker {
-    /// An idle client may use this much time's worth of its rate at once.
-    pub burst: Duration,
     hasher: RandomState,
     buckets: HashMap<u64, LeakyBucket>,
-    overflow: [LeakyBucket; 2],
+    overflow: [LeakyBucket; QuotaKind::ALL.len()],
     swept: Option<Instant>,
 }
 
-/// A leaky bucket of bytes, which drains at the quota's rate.
+/// A leaky bucket, which drains at the quota's rate.
 #[derive(Clone, Copy, Default)]
 struct LeakyBucket {
-    bytes: f64,
-    bytes_per_second: f64,
+    amount: f64,
+    per_second: f64,
     since: Option<Instant>,
 }
 
 impl LeakyBucket {
-    fn bytes_at(&self, now: Instant) -> f64 {
+    fn amount_at(&self, now: Instant) -> f64 {
         let elapsed = now - self.since.unwrap_or(now);
-        (self.bytes - self.bytes_per_second * elapsed.as_secs_f64()).max(0.0)
+        (self.amount - self.per_second * elapsed.as_secs_f64()).max(0.0)
     }
 }
 
 impl QuotaTracker {
-    pub fn new(burst: Duration) -> Self {
-        Self {
-            burst,
-            hasher: RandomState::new(),
-            buckets: HashMap::new(),
-            overflow: Default::default(),
-            swept: None,
-        }
-    }
-
     /// The most specific entity that has a value wins, and the user counts before the client id. A
     /// default gives each user or client id a quota of its own.
     pub fn resolve(
         &self,
         quotas: &Quotas,
-        direction: Direction,
+        kind: QuotaKind,
         user: &str,
         client_id: &str,
     ) -> Option<Quota> {
@@ -153,38 +159,51 @@ impl QuotaTracker {
                 let entity = QuotaEntity {
                     user: of_user.clone(),
                     client_id: of_client,
+                    ip: None,
                 };
-                if let Some(&rate) = quotas.get(&entity).and_then(|it| it.get(direction.key())) {
-                    return Some(Quota {
-                        bytes_per_second: rate,
-                        bucket: self.hasher.hash_one((direction, sharers)),
-                    });
+                if let Some(&rate) = quotas.get(&entity).and_then(|it| it.get(kind.key())) {
+                    return Some(self.shared_by((kind, sharers), rate));
                 }
             }
         }
         None
     }
 
-    /// Records `bytes`, and returns the throttle time after which the client is within its quota
-    /// again.
+    pub fn resolve_address(&self, quotas: &Quotas, address: IpAddr) -> Option<Quota> {
+        let names = [QuotaName::Named(address.to_string()), QuotaName::Default];
+        let rate = names.into_iter().find_map(|name| {
+            let (ip, nobody) = (Some(name), QuotaEntity::default());
+            (quotas.get(&QuotaEntity { ip, ..nobody })?).get(QuotaKind::Connections.key())
+        });
+        Some(self.shared_by(address, *rate?))
+    }
+
+    /// A quota that is shared by all who name the same `sharers`.
+    pub fn shared_by(&self, sharers: impl Hash, per_second: f64) -> Quota {
+        let bucket = self.hasher.hash_one(sharers);
+        Quota { per_second, bucket }
+    }
+
+    /// Records `amount`, and returns the throttle time after which the client is within its quota
+    /// again. An idle client may use `burst`'s worth of its rate at once. A negative amount is a refund.
     pub fn record(
         &mut self,
-        direction: Direction,
+        kind: QuotaKind,
         quota: Quota,
-        bytes: usize,
+        (amount, burst): (f64, Duration),
         now: Instant,
     ) -> Duration {
-        let (burst, rate) = (self.burst, quota.bytes_per_second);
+        let rate = quota.per_second;
         let bucket = match self.has_room_for(quota.bucket, now) {
             true => self.buckets.entry(quota.bucket).or_default(),
-            false => &mut self.overflow[direction as usize],
+            false => &mut self.overflow[kind as usize],
         };
         *bucket = LeakyBucket {
-            bytes: bucket.bytes_at(now) + bytes as f64,
-            bytes_per_second: rate,
+            amount: (bucket.amount_at(now) + amount).max(0.0),
+            per_second: rate,
             since: Some(now),
         };
-        let to_drain = Duration::try_from_secs_f64(bucket.bytes / rate).unwrap_or(Duration::MAX);
+        let to_drain = Duration::try_from_secs_f64(bucket.amount / rate).unwrap_or(Duration::MAX);
         to_drain.saturating_sub(burst).min(LONGEST_THROTTLE)
     }
 
@@ -194,7 +213,7 @@ impl QuotaTracker {
         }
         if self.swept.is_none_or(|swept| now >= swept + SWEEP_INTERVAL) {
             self.swept = Some(now);
-            self.buckets.retain(|_, it| it.bytes_at(now) > 0.0);
+            self.buckets.retain(|_, it| it.amount_at(now) > 0.0);
         }
         self.buckets.len() < MAX_BUCKETS
     }
@@ -204,18 +223,26 @@ impl QuotaTracker {
 mod tests {
     use super::*;
 
-    fn record(tracker: &mut QuotaTracker, bucket: usize, bytes: usize, now: Instant) -> u64 {
+    fn record(
+        (tracker, burst): &mut (QuotaTracker, Duration),
+        bucket: usize,
+        bytes: usize,
+        now: Instant,
+    ) -> u64 {
         let quota = Quota {
-            bytes_per_second: 100.0,
+            per_second: 100.0,
             bucket: bucket as u64,
         };
-        let throttle = tracker.record(Direction::Produce, quota, bytes, now);
+        let throttle = tracker.record(QuotaKind::Produce, quota, (bytes as f64, *burst), now);
         throttle.as_secs()
     }
 
     #[test]
     fn a_burst_is_free_what_follows_waits_and_idle_time_is_not_saved_up() {
-        let (mut tracker, start) = (QuotaTracker::new(Duration::from_secs(10)), Instant::now());
+        let (mut tracker, start) = (
+            (QuotaTracker::default(), Duration::from_secs(10)),
+            Instant::now(),
+        );
         let steps = [(0, 1000), (0, 500), (3, 0), (5, 100), (3600, 1200)];
         let throttles = steps.map(|(seconds, bytes)| {
             record(&mut tracker, 0, bytes, start + Duration::from_secs(seconds))
@@ -225,15 +252,15 @@ mod tests {
 
     #[test]
     fn invented_ids_share_one_bucket_and_evict_no_bucket_in_use() {
-        let (mut tracker, start) = (QuotaTracker::new(Duration::ZERO), Instant::now());
+        let (mut tracker, start) = ((QuotaTracker::default(), Duration::ZERO), Instant::now());
         record(&mut tracker, 0, 10_000, start);
         (1..MAX_BUCKETS).for_each(|id| _ = record(&mut tracker, id, 100, start));
         let invented = [1, 2].map(|id| record(&mut tracker, MAX_BUCKETS + id, 100, start));
-        assert_eq!((invented, tracker.buckets.len()), ([1, 2], MAX_BUCKETS));
+        assert_eq!((invented, tracker.0.buckets.len()), ([1, 2], MAX_BUCKETS));
 
         let later = start + Duration::from_secs(10);
         record(&mut tracker, MAX_BUCKETS, 100, later);
-        assert_eq!(tracker.buckets.len(), 2);
+        assert_eq!(tracker.0.buckets.len(), 2);
         assert_eq!(record(&mut tracker, 0, 0, later), 90);
     }
 }

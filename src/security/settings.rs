@@ -40,6 +40,10 @@ impl SecurityError {
             problem: problem.to_string(),
         }
     }
+
+    pub(super) fn expected(key: &str, words: &[&str]) -> Self {
+        Self::new(key, format!("expected one of {}", words.join(", ")))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,37 +85,46 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// Whether this value of a Kafka security setting that we do not read asks for behaviour that we
-/// lack.
+pub const UNSUPPORTED_REASON: &str = "it names a Java plug-in or a way to log in that Hayase lacks";
+
+/// The classes of Kafka's own whose work Hayase does, after `org.apache.kafka.common.security.`.
+const BUILT_IN_CLASSES: [&str; 14] = [
+    "authenticator.DefaultKafkaPrincipalBuilder",
+    "plain.internals.PlainServerCallbackHandler",
+    "scram.internals.ScramServerCallbackHandler",
+    "ssl.DefaultSslEngineFactory",
+    "oauthbearer.OAuthBearerValidatorCallbackHandler",
+    "oauthbearer.OAuthBearerLoginCallbackHandler",
+    "oauthbearer.secured.OAuthBearerValidatorCallbackHandler",
+    "oauthbearer.secured.OAuthBearerLoginCallbackHandler",
+    "oauthbearer.DefaultJwtRetriever",
+    "oauthbearer.ClientCredentialsJwtRetriever",
+    "oauthbearer.FileJwtRetriever",
+    "oauthbearer.DefaultJwtValidator",
+    "oauthbearer.BrokerJwtValidator",
+    "oauthbearer.ClientJwtValidator",
+];
+
+/// Whether this value of one of Kafka's security settings, a broker's or a client's, asks for behaviour
+/// that we lack.
 pub fn is_unsupported(key: &str, value: &str) -> bool {
-    // These only set when a Kerberos or OAuth login is refreshed or retried.
-    let is_timing = [
-        "sasl.kerberos.min.time.",
-        "sasl.kerberos.ticket.renew.",
-        "sasl.login.connect.",
-        "sasl.login.read.",
-        "sasl.login.refresh.",
-        "sasl.login.retry.",
-        "sasl.oauthbearer.jwks.endpoint.refresh.",
-        "sasl.oauthbearer.jwks.endpoint.retry.",
-    ];
-    !is_timing.iter().any(|start| key.starts_with(start))
-        && !matches!(
-            (key, value.trim()),
-            (_, "")
-                | ("ssl.protocol", "TLS" | "TLSv1.3")
-                | ("ssl.keymanager.algorithm", "SunX509" | "PKIX")
-                | (
-                    "ssl.secure.random.implementation" | "sasl.kerberos.kinit.cmd",
-                    _
-                )
-                | ("sasl.kerberos.principal.to.local.rules", "DEFAULT")
-                | ("ssl.trustmanager.algorithm", "PKIX")
-                | ("ssl.allow.dn.changes" | "ssl.allow.san.changes", "true")
-                | ("connections.max.reauth.ms", "0")
-                | (
-                    "principal.builder.class",
-                    "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder"
-                )
-        )
+    let value = value.trim();
+    let class = value.strip_prefix("org.apache.kafka.common.security.");
+    match (key, key.split_once('.')) {
+        _ if value.is_empty() => false,
+        (_, Some(("ssl" | "sasl" | "principal", _))) if key.ends_with(".class") => {
+            !class.is_some_and(|it| BUILT_IN_CLASSES.contains(&it))
+        }
+        ("ssl.provider", _) => value != "SunJSSE",
+        ("ssl.keymanager.algorithm" | "ssl.trustmanager.algorithm", _) => {
+            !["SunX509", "NewSunX509", "PKIX"].contains(&value)
+        }
+        (
+            "security.providers"
+            | "sasl.oauthbearer.assertion.file"
+            | "sasl.oauthbearer.assertion.private.key.file",
+            _,
+        ) => true,
+        _ => false,
+    }
 }

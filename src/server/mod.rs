@@ -28,6 +28,7 @@ pub mod limits;
 pub mod listener;
 pub mod node;
 pub mod peers;
+pub mod reconfigure;
 pub mod shard;
 pub mod stats;
 pub mod stream;

@@ -21,9 +21,12 @@ const METADATA: &str = "hayase.metadata";
 const QUORUM_STATE: &str = "quorum-state";
 pub const DEFAULT_FILE_MODE: u32 = 0o666;
 const CLEAN_SHUTDOWN: &str = ".hayase_cleanshutdown";
+/// Kafka's own identity file. We write one too where Kafka's tools need it, and mark it as ours.
+const META: &str = "meta.properties";
+const META_MARK: &str = "# Written by Hayase for Kafka's tools.\n";
 /// Names that only Apache Kafka writes.
 const KAFKA_FILES: [&str; 4] = [
-    "meta.properties",
+    META,
     "__cluster_metadata-0",
     "bootstrap.checkpoint",
     ".kafka_cleanshutdown",
@@ -107,7 +110,9 @@ impl DataDir {
         }
         let locked = lock(&path)?;
         for name in KAFKA_FILES {
-            if path.join(name).try_exists()? {
+            let is_ours =
+                || fs::read(path.join(META)).is_ok_and(|it| it.starts_with(META_MARK.as_bytes()));
+            if path.join(name).try_exists()? && !(name == META && is_ours()) {
                 return Err(Reason::WrittenByKafka(name));
             }
         }
@@ -158,6 +163,18 @@ impl DataDir {
     /// The directory id, which tells this directory from earlier ones of the same node.
     pub fn id(&self) -> Uuid {
         self.id
+    }
+
+    /// `kafka-metadata-quorum.sh add-controller` reads the directory id from this file.
+    pub fn write_meta_properties(&self, cluster_id: &str) -> io::Result<()> {
+        let (path, node, id) = (self.path.join(META), self.node, TopicId(self.id));
+        let text = format!(
+            "{META_MARK}version=1\ncluster.id={cluster_id}\nnode.id={node}\ndirectory.id={id}\n"
+        );
+        match fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
+            true => Ok(()),
+            false => replace_file(&path, text.as_bytes()),
+        }
     }
 
     /// The file that holds the cluster's metadata.

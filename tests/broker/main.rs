@@ -32,6 +32,7 @@ mod open_files;
 mod positions;
 mod power_cuts;
 mod repair;
+mod run_time_settings;
 mod security;
 mod settings;
 mod topics;

@@ -167,7 +167,7 @@ fn lists_are_edited_and_a_refused_change_changes_nothing() {
     for bad in [
         (APPEND, "segment.ms", "1"),
         (SET, "segment.bytes", "100"),
-        (SET, "preallocate", "true"),
+        (SET, "remote.storage.enable", "true"),
         (SET, "no.such.key", "1"),
         (SET, "min.compaction.lag.ms", "10"),
     ] {
@@ -181,7 +181,7 @@ fn lists_are_edited_and_a_refused_change_changes_nothing() {
     assert_eq!(describe(&mut client, TOPIC, "max.compaction.lag.ms").1, 5);
     for (resource, key) in [
         (BROKER, "node.id"),
-        (BROKER, "num.io.threads"),
+        (BROKER, "log.dirs"),
         ((4, "2"), "log.roll.ms"),
     ] {
         assert_eq!(

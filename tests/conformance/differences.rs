@@ -8,10 +8,11 @@ pub struct Difference {
 
 pub const ALLOWED: &[Difference] = &[
     Difference {
-        why: "The features that Hayase has cannot be lowered. Version 3 has no room for Kafka's 0.",
+        why: "There is one metadata version, and eligible leader replicas cannot be turned off.",
         lines: &[
             "api-versions/list v3 .supported_features*",
-            "api-versions/* .supported_features[*].min_version: 0 -> *",
+            "api-versions/* .supported_features[metadata.version].min_version: 7 -> 33",
+            "api-versions/* .supported_features[eligible.leader.replicas.version].min_version: 0 -> 1",
         ],
     },
     Difference {
@@ -80,24 +81,26 @@ pub const ALLOWED: &[Difference] = &[
         lines: &["fetch-sessions/open for none v* .session_id: <some> -> 0"],
     },
     Difference {
-        why: "What a request names twice gets Kafka's error, in entries of another shape.",
-        lines: &[
-            "delete-topics/one topic both ways v6 .responses[a].*: * -> absent",
-            "delete-topics/one topic both ways v6 .responses[<id of a>].*: absent -> *",
-            "list-offsets/twice v7 .topics[t].partitions.len: 2 -> 3",
-            "list-offsets/twice v7 .topics[t].partitions[0'].*: absent -> *",
-        ],
-    },
-    Difference {
-        why: "The limit on decompressed size is fixed, and binds the batch.",
-        lines: &[
-            "describe-configs/all v4 *.configs[max.decompressed.message.bytes].*: * -> absent",
-            "describe-configs/all v4 *.configs.len: 37 -> 36",
-        ],
-    },
-    Difference {
         why: "Kafka makes its default a cluster setting, for its eligible leader replicas.",
         lines: &["describe-configs/all v4 *.configs[min.insync.replicas].config_source: 3 -> 5"],
+    },
+    Difference {
+        why: "A number is described with the value in effect, whichever of its keys gave it.",
+        lines: &["describe-configs/broker v4 *.configs[log.retention.ms].value: None -> *"],
+    },
+    Difference {
+        why: "Hayase has settings of its own, and describes some that Kafka only accepts.",
+        lines: &["describe-configs/key *: absent -> *"],
+    },
+    Difference {
+        why: "Kafka changes these only for a listener that is added at run time, and cannot advertise that.",
+        lines: &[
+            "describe-configs/key config.providers: dynamic -> static",
+            "describe-configs/key listener*: dynamic -> static",
+            "describe-configs/key sasl.*: dynamic -> static",
+            "describe-configs/key ssl.c*: dynamic -> static",
+            "describe-configs/key ssl.en*: dynamic -> static",
+        ],
     },
     Difference {
         why: "Every write is synced by default.",

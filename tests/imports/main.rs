@@ -16,6 +16,7 @@ const LAYERS: &[Layer] = &[
     ("escape", ""),
     ("table", "escape"),
     ("log_throttle", ""),
+    ("log_levels", ""),
     ("fuzz_input", ""),
     ("safety_rule", ""),
     ("runtime", "log_throttle"),
@@ -31,13 +32,13 @@ const LAYERS: &[Layer] = &[
     // The simulator runs `partition`, so it may use no socket, shard, ring or timer of `runtime`.
     ("partition", "safety_rule log_throttle runtime::disk runtime::sync runtime::gather runtime::race \
                    protocol config clock storage metadata replication coordinator"),
-    ("server", "escape log_throttle runtime protocol security config clock storage metadata \
+    ("server", "escape log_levels log_throttle runtime protocol security config clock storage metadata \
                 replication quorum coordinator partition"),
     ("http", "escape log_throttle runtime protocol config clock metadata quorum coordinator partition server"),
     ("broker", "runtime protocol security config storage metadata quorum partition server http"),
     ("client", "escape protocol security config"),
     ("load", "escape table runtime protocol config client"),
-    ("cli", "escape table runtime protocol security config storage metadata quorum coordinator \
+    ("cli", "escape table log_levels runtime protocol security config storage metadata quorum coordinator \
              partition broker client load"),
     ("fuzz", "fuzz_input protocol security config storage quorum coordinator"),
 ];

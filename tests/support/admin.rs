@@ -27,7 +27,19 @@ impl Client {
     }
 
     #[track_caller]
-    fn set_config(&mut self, kind: i8, name: &str, key: &str, value: Option<&str>) {
+    pub fn set_config(&mut self, kind: i8, name: &str, key: &str, value: Option<&str>) {
+        self.try_set_config(kind, name, key, value).unwrap();
+    }
+
+    /// The error has the code and the message.
+    #[track_caller]
+    pub fn try_set_config(
+        &mut self,
+        kind: i8,
+        name: &str,
+        key: &str,
+        value: Option<&str>,
+    ) -> Result<(), String> {
         let config = AlterableConfig::default()
             .with_name(text(key))
             .with_config_operation(value.is_none().into())
@@ -38,7 +50,8 @@ impl Client {
             .with_configs(vec![config]);
         let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
         let answer = self.call(1, &request).responses.remove(0);
-        assert_eq!(answer.error_code, 0, "{:?}", answer.error_message);
+        let message = answer.error_message.unwrap_or_default();
+        error_of(answer.error_code).map_or(Ok(()), |code| Err(format!("{code:?}: {message}")))
     }
 
     /// Moves partition 0's log start, and gives the low watermark.

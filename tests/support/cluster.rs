@@ -208,10 +208,14 @@ impl Cluster {
         (1..=self.nodes.len() as i32).collect()
     }
 
-    /// The nodes that run and are not paused.
+    /// The brokers that run and are not paused.
     pub fn live(&self) -> Vec<i32> {
         let is_live = |id: &i32| self.node(*id).is_running() && !self.paused.contains(id);
-        self.ids().into_iter().filter(is_live).collect()
+        let brokers = self
+            .ids()
+            .into_iter()
+            .filter(|id| !self.node(*id).is_dedicated_controller());
+        brokers.filter(is_live).collect()
     }
 
     pub fn node(&self, id: i32) -> &Broker {

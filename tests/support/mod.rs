@@ -7,6 +7,7 @@ mod admin;
 mod client;
 mod clock;
 mod cluster;
+mod issuer;
 mod process;
 mod quotas;
 mod records;
@@ -20,6 +21,7 @@ pub use client::{Client, error_of, text, topic_name};
 pub use clock::{DAY_SECONDS, FakeClock};
 pub use cluster::{Cluster, Placement};
 pub use hayase::load::ReservedPort;
+pub use issuer::{CLIENT_SECRET, Issuer, claims};
 pub use process::{
     ANY_PORT, Broker, BrokerBuilder, free_port, hayase, serve_command, signal, without_settings,
 };

@@ -174,6 +174,12 @@ impl Broker {
         self.child.is_some()
     }
 
+    pub fn is_dedicated_controller(&self) -> bool {
+        self.settings
+            .iter()
+            .any(|(key, value)| key == "process.roles" && value == "controller")
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.as_ref().expect("the broker is running").id()
     }

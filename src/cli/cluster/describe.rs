@@ -21,6 +21,10 @@ struct Description {
     damaged: Vec<DamagedReplica>,
     /// Live brokers that did not answer DescribeLogDirs.
     silent: Vec<i32>,
+    /// The voters that are no brokers.
+    dedicated_controllers: Vec<i32>,
+    /// Those of them that the controller does not hear from.
+    silent_controllers: Vec<i32>,
 }
 
 #[derive(Serialize, PartialEq, Eq, PartialOrd, Ord)]
@@ -99,6 +103,14 @@ impl Description {
             }
         }
         damaged.sort_unstable();
+        let dedicated = |voters: &[i32]| {
+            let is_broker = |id| cluster.brokers.iter().any(|it| it.info.id == id);
+            Vec::from_iter(voters.iter().copied().filter(|id| !is_broker(*id)))
+        };
+        let (dedicated_controllers, silent_controllers) = (quorum
+            .as_ref()
+            .map(|it| (dedicated(&it.voters), dedicated(&it.silent))))
+        .unwrap_or_default();
         let brokers = cluster.brokers.into_iter().map(|broker| {
             let id = broker.info.id;
             BrokerSummary {
@@ -126,6 +138,8 @@ impl Description {
             under_replicated,
             damaged,
             silent,
+            dedicated_controllers,
+            silent_controllers,
         })
     }
 
@@ -137,6 +151,7 @@ impl Description {
             (self.under_replicated.len(), "under-replicated partition"),
             (self.damaged.len(), "damaged replica"),
             (self.silent.len(), "silent broker"),
+            (self.silent_controllers.len(), "silent controller"),
         ];
         let counts = counts.into_iter().filter(|(count, _)| *count > 0);
         let no_controller = self.controller.is_none().then(|| "no controller".into());
@@ -188,6 +203,14 @@ impl Description {
             "BROKER", "ADDRESS", "RACK", "ROLE", "STATE", "LEADERS", "REPLICAS",
         ];
         table(out, headings, rows)?;
+        for (what, nodes) in [
+            ("Dedicated", &self.dedicated_controllers),
+            ("Silent", &self.silent_controllers),
+        ] {
+            if !nodes.is_empty() {
+                writeln!(out, "\n{what} controllers: {}", ids(nodes))?;
+            }
+        }
         let (leaderless, short) = (self.leaderless.len(), self.under_replicated.len());
         let partitions = counted(self.partitions, "partition");
         writeln!(

@@ -40,6 +40,8 @@ pub(crate) struct QuorumInfo {
     pub leader: i32,
     pub term: i32,
     pub voters: Vec<i32>,
+    /// The voters that the leader has not heard from lately.
+    pub silent: Vec<i32>,
 }
 
 /// A partition whose replicas are being moved.
@@ -48,6 +50,9 @@ pub(crate) struct OngoingReassignment {
     pub adding: Vec<i32>,
     pub removing: Vec<i32>,
 }
+
+/// Longer than the pause between the heartbeats that voters answer.
+const SILENT_VOTER_MS: i64 = 1000;
 
 impl Admin {
     pub(crate) fn describe_cluster(&mut self) -> Result<DescribedCluster, Error> {
@@ -91,10 +96,24 @@ impl Admin {
             let mut voters: Vec<_> = state.current_voters.iter().map(id).collect();
             voters.sort_unstable();
             voters.dedup();
+            let latest_ms = state
+                .current_voters
+                .iter()
+                .map(|it| it.last_fetch_timestamp)
+                .max();
+            let is_silent =
+                |it: &&ReplicaState| Some(it.last_fetch_timestamp + SILENT_VOTER_MS) < latest_ms;
+            let silent = state
+                .current_voters
+                .iter()
+                .filter(is_silent)
+                .map(id)
+                .collect();
             Ok((*state.leader_id >= 0).then_some(QuorumInfo {
                 leader: *state.leader_id,
                 term: state.leader_epoch,
                 voters,
+                silent,
             }))
         })
     }

@@ -1,6 +1,6 @@
 //! The requests that set up a connection: ApiVersions, and then SASL. No I/O.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, SaslAuthenticateRequest, SaslHandshakeRequest,
@@ -10,10 +10,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::wire::{ClientRequest, ResponseFrame};
 use crate::client::{Error, ErrorKind};
 use crate::protocol::ErrorCode;
-use crate::security::sasl::{ClientLogin, Login, LoginError, LoginRequest};
-
-/// The share of a session's lifetime after which it is renewed.
-const RENEW_AFTER: f64 = 0.8;
+use crate::security::sasl::{ClientLogin, Login, LoginError, LoginRequest, SaslError};
 
 #[derive(Default)]
 enum HandshakeStage {
@@ -74,13 +71,10 @@ impl Handshake {
             }
             (HandshakeStage::LoggingIn(state), Some(login)) => {
                 let reply = body.decode::<SaslAuthenticateRequest>()?;
-                // The bound keeps the sum within the clock's range.
-                let lifetime_ms = reply.session_lifetime_ms.clamp(0, u32::MAX.into());
                 let next = (state.handle_authenticate(reply))
                     .map_err(|error| cannot_log_in(login, error))?;
                 if next.is_none() {
-                    let lifetime = Duration::from_millis(lifetime_ms as u64);
-                    let renew_at = (lifetime_ms > 0).then(|| now + lifetime.mul_f64(RENEW_AFTER));
+                    let renew_at = state.renew_after().map(|time| now + time);
                     self.stage = HandshakeStage::Ready { renew_at };
                 }
                 Ok(next)
@@ -128,13 +122,18 @@ fn cannot_log_in(login: &Login, error: LoginError) -> Error {
             error_code,
             message,
         } => refusal(*error_code, message.as_deref()),
+        // The issuer may be back soon, so this is retried like a broker that is down.
+        LoginError::Exchange(error @ SaslError::NoToken(_)) => {
+            return Error::new(ErrorKind::Io, error.to_string());
+        }
         LoginError::Exchange(error) => Error::protocol(error),
     };
     let Login {
         user, mechanism, ..
     } = login;
+    let who = if user.is_empty() { "" } else { " as " };
     cause
-        .about(format_args!("cannot log in as {user} with {mechanism}"))
+        .about(format_args!("cannot log in{who}{user} with {mechanism}"))
         .of_kind(ErrorKind::Authentication)
 }
 

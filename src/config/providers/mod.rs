@@ -16,8 +16,9 @@ use self::provider::{ALLOW_LIST_KEYS, Provider};
 use super::list::items;
 use super::protective::protects;
 use super::resolved::ResolvedPlaceholders;
+use super::rows;
 use super::security_keys;
-use super::table::{self, PROVIDERS_KEY};
+use super::table::PROVIDERS_KEY;
 use super::unknown::{excerpt, known_name, normalized};
 use crate::security::SecurityError;
 
@@ -34,8 +35,9 @@ pub struct Providers {
 
 /// Whether the value of this key, a broker's or a client's, is or contains a password.
 fn holds_password(key: &str) -> bool {
-    table::is_secret(&security_keys::canonical(key))
+    rows::is_secret(&security_keys::canonical(key))
         || key.ends_with("password")
+        || key.ends_with("client.secret")
         || key.ends_with(security_keys::JAAS)
 }
 

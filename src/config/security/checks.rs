@@ -2,15 +2,18 @@
 
 use super::{ListenerPlan, ListenerScope};
 use crate::config::access::AUTHORIZER_KEY;
-use crate::config::entries::{ConfigEntries, ConfigEntry, ConfigError, Warning};
+use crate::config::entries::{ConfigEntries, ConfigEntry, ConfigError, Findings, Warning};
+use crate::config::list::items;
 use crate::config::listeners::{self, Endpoint};
+use crate::config::rows;
 use crate::config::security_keys::{
     self, CLIENT_AUTH, CONTROLLER_MECHANISM, INTER_BROKER_MECHANISM, INTER_BROKER_PROTOCOL, JAAS,
-    MAP, MECHANISMS, PREFIX, RULES,
+    MAP, MAX_SESSION, MECHANISMS, PREFIX, RULES,
 };
 use crate::config::setting::{SettingKey, ValueType};
-use crate::config::table::{self, BrokerConfig};
-use crate::security::sasl::Mechanism;
+use crate::config::table::BrokerConfig;
+use crate::security::oauth::JWKS_URL;
+use crate::security::sasl::{JAAS_FILE, Mechanism};
 use crate::security::tls::ClientAuth;
 use crate::security::{ListenerSettings, Principal, Protocol, SecurityError, tls};
 
@@ -28,46 +31,76 @@ pub fn check_value(row: &SettingKey, entry: &ConfigEntry) -> Result<(), ConfigEr
     Ok(())
 }
 
-/// Also chooses the inter-broker listener, if a protocol is to decide that.
-pub fn check(
-    config: &mut BrokerConfig,
-    entries: &ConfigEntries,
-    warnings: &mut Vec<Warning>,
-) -> Result<(), ConfigError> {
-    let locate = |error: SecurityError| {
-        let cause = || {
-            ["listeners", MAP]
-                .iter()
-                .find_map(|key| entries.effective.get(*key))
-        };
-        match (entries.effective.get(&error.key), cause()) {
+/// Adds each error at the place of its setting. One whose key already has an error is left out, and
+/// so is one that only another listener adds to.
+pub fn report(errors: Vec<SecurityError>, entries: &ConfigEntries, findings: &mut Findings) {
+    let is_about_stores = |key: &str| key.contains("store.") || key.ends_with("ssl.key.password");
+    let has_invalid_store = entries.invalid.iter().any(|key| is_about_stores(key));
+    let mut seen = Vec::new();
+    for error in errors {
+        let problem = error
+            .problem
+            .strip_prefix("listener ")
+            .and_then(|it| it.split_once(": "));
+        let cause = (
+            error.key.clone(),
+            problem.map_or(&*error.problem, |it| it.1).to_owned(),
+        );
+        if entries.invalid.contains(&error.key)
+            || has_invalid_store && is_about_stores(&error.key)
+            || seen.contains(&cause)
+        {
+            continue;
+        }
+        seen.push(cause);
+        let mut causes = ["listeners", MAP].into_iter();
+        let cause = causes.find_map(|key| entries.effective.get(key));
+        findings.refuse(match (entries.effective.get(&error.key), cause) {
             (Some(entry), _) => entry.error(error.problem),
             (None, Some(entry)) => entry.error(error),
             (None, None) => ConfigError(error.to_string()),
-        }
-    };
-    choose_inter_broker(config).map_err(locate)?;
-    let ListenerPlan { clients, quorum } = config.plan().map_err(locate)?;
-    let all: Vec<_> = clients.iter().chain(&quorum).collect();
-    if clients.iter().all(|it| it.protocol == Protocol::Plaintext) {
-        check_replaced(config, entries)?;
+        });
     }
-    // Kafka would need the keys of a lone broker's controller listener, which we do not open.
+}
+
+/// Also chooses the inter-broker listener, if a protocol is to decide that.
+pub fn check(config: &mut BrokerConfig, entries: &ConfigEntries, findings: &mut Findings) {
+    let unchosen = choose_inter_broker(config).err();
+    let ListenerPlan {
+        clients,
+        quorum,
+        errors,
+    } = config.plan();
+    report(
+        unchosen.into_iter().chain(errors).collect(),
+        entries,
+        findings,
+    );
+    if clients.len() < config.listeners.len() || clients.is_empty() && quorum.is_none() {
+        return;
+    }
+    let all: Vec<_> = clients.iter().chain(&quorum).collect();
+    if clients.iter().all(|it| it.protocol == Protocol::Plaintext) && config.is_broker() {
+        findings.note(check_replaced(config, entries));
+    }
+    // Kafka would need the keys of a lone broker's controller listener, which we may not open.
     let controller = config.protocol_of(&config.controller_listener_name());
-    let unopened = controller.map_err(locate)?.filter(|_| quorum.is_none());
+    let unopened = controller.ok().flatten().filter(|_| quorum.is_none());
     let mut idle = Vec::new();
     for (key, entry) in &entries.effective {
-        let Some(row) = table::row_of(key) else {
+        let row = rows::lookup(key).filter(|(setting, _)| setting.has_effect);
+        let Some((_, row)) = row.filter(|_| !entries.invalid.contains(key)) else {
             continue;
         };
         let scope = security_keys::scope_of(key, row.name);
-        if scope.is_some_and(|scope| !is_known(config, scope, row)) {
-            return Err(entry.error("no listener has this name"));
+        if !names_known_listener(config, key) {
+            findings.refuse(entry.error("no listener has this name"));
+            continue;
         }
         let uses_it = |protocol: Protocol| match row.name.split_once('.') {
             _ if row.name == CLIENT_AUTH && scope.is_none() => protocol == Protocol::Ssl,
             Some(("ssl", _)) => protocol.has_tls(),
-            Some(("sasl", _)) => protocol.has_sasl(),
+            Some(("sasl" | "java", _)) => protocol.has_sasl(),
             _ => true,
         };
         let mut in_scope = all.clone();
@@ -77,7 +110,7 @@ pub fn check(
         }
         if leaves_open(row, entry, &in_scope) && !(scope.is_none() && unopened.is_some_and(uses_it))
         {
-            return Err(entry.error(format_args!(
+            findings.refuse(entry.error(format_args!(
                 "no listener has a protocol that uses this, so it would protect nothing; change \
                  the protocol in listeners or {MAP}, or remove this{}",
                 match row.name == CLIENT_AUTH && scope.is_none() {
@@ -85,17 +118,25 @@ pub fn check(
                     false => String::new(),
                 }
             )));
+            continue;
         }
         idle.push(entry.key.as_str());
     }
     if !idle.is_empty() {
-        warnings.push(Warning(format!(
+        findings.warnings.push(Warning(format!(
             "no listener has a protocol that uses these settings: {}",
             idle.join(", ")
         )));
     }
-    if let Some(quorum) = &quorum {
-        check_quorum(config, entries, &clients, quorum)?;
+    if let Some(quorum) = quorum.as_ref().filter(|_| !config.is_alone()) {
+        findings.note(check_quorum(config, entries, &clients, quorum));
+    }
+    let validators = all.iter().flat_map(|it| &it.mechanisms);
+    if (validators.filter_map(|it| it.validator.as_ref())).any(|it| it.trusts_any_issuer_unasked())
+    {
+        let problem = "without sasl.oauthbearer.expected.issuer, every token that a key of the \
+                       JWKS has signed for the audience is accepted";
+        findings.warnings.push(Warning(problem.to_owned()));
     }
     let for_all = entries.effective.get(CLIENT_AUTH);
     if let Some(entry) = for_all.filter(|entry| entry.value.trim() != "none") {
@@ -105,14 +146,13 @@ pub fn check(
                 .own(CLIENT_AUTH)
                 .is_none()
             {
-                warnings.push(entry.warning(format_args!(
+                findings.warnings.push(entry.warning(format_args!(
                     "as in Kafka, this does not reach listener {name}, which has SASL; set {}",
                     format_args!("{PREFIX}{}.{CLIENT_AUTH}", name.to_ascii_lowercase())
                 )));
             }
         }
     }
-    Ok(())
 }
 
 /// Whoever can connect to the quorum controls the cluster and is sent the stored credentials, so
@@ -130,7 +170,7 @@ fn check_quorum(
         return Ok(());
     }
     let is_way_around = match config.has_authorizer() {
-        true => clients.iter().any(ListenerSettings::identifies),
+        true => !config.is_broker() || clients.iter().any(ListenerSettings::identifies),
         // Without ACLs, an open listener lets other machines do everything in any case.
         false => {
             let mut listeners = clients.iter().zip(&config.listeners);
@@ -198,19 +238,29 @@ fn choose_inter_broker(config: &mut BrokerConfig) -> Result<(), SecurityError> {
 
 /// Whether `key` is `row` for this listener, or for a mechanism of it.
 fn names_listener(key: &str, listener: &str, row: &SettingKey) -> bool {
-    let for_mechanism =
-        |name: &&str| key == security_keys::scoped(&format!("{listener}.{name}"), JAAS);
+    let has_mechanisms = row.name.starts_with("sasl.") || row.name == MAX_SESSION;
+    let for_mechanism = |name: &&str| {
+        has_mechanisms && key == security_keys::scoped(&format!("{listener}.{name}"), row.name)
+    };
     key == security_keys::scoped(listener, row.name) || Mechanism::NAMES.iter().any(for_mechanism)
 }
 
-/// Whether `scope` names a listener. A typo there would leave the listener without the setting.
-fn is_known(config: &BrokerConfig, scope: &str, row: &SettingKey) -> bool {
-    let (key, controller) = (
-        security_keys::scoped(scope, row.name),
-        config.controller_listener_name(),
-    );
-    let names = config.listeners.iter().map(|listener| &listener.name);
-    (names.chain([&controller])).any(|name| names_listener(&key, name, row))
+/// False for a key that is for an unknown listener. A typo there would leave the listener without the
+/// setting.
+pub(super) fn names_known_listener(config: &BrokerConfig, key: &str) -> bool {
+    let Some(setting) = rows::overridden(key) else {
+        return true;
+    };
+    let controller = config.controller_listener_name();
+    let names = config.listeners.iter().map(|listener| &*listener.name);
+    // One file may serve both brokers and dedicated controllers.
+    let mapped =
+        items(config.start_up.get(MAP).map_or("", |it| it)).filter_map(|it| it.split(':').next());
+    let of_brokers = mapped
+        .chain(Protocol::NAMES.iter().copied())
+        .filter(|_| !config.is_broker());
+    (names.chain(of_brokers).chain([&*controller]))
+        .any(|name| names_listener(key, name, &setting.key))
 }
 
 /// Whether a setting that none of `listeners` uses was meant to protect one of them.
@@ -223,9 +273,13 @@ fn leaves_open(row: &SettingKey, entry: &ConfigEntry, listeners: &[&ListenerSett
             let lacks_it = |it: &&ListenerSettings| it.client_auth != ClientAuth::Required;
             value == "required" && listeners.iter().all(lacks_it)
         }
-        JAAS | MECHANISMS | INTER_BROKER_MECHANISM | CONTROLLER_MECHANISM => {
-            listeners.iter().any(|it| !it.authenticates())
-        }
+        JAAS_FILE if entry.location == "KAFKA_OPTS" => false,
+        JAAS
+        | JAAS_FILE
+        | JWKS_URL
+        | MECHANISMS
+        | INTER_BROKER_MECHANISM
+        | CONTROLLER_MECHANISM => listeners.iter().any(|it| !it.authenticates()),
         "ssl.keystore.location" | "ssl.keystore.key" => listeners.iter().all(is_plain),
         "ssl.enabled.protocols" | "ssl.cipher.suites" | RULES => {
             row.default != Some(value) && listeners.iter().all(is_plain)

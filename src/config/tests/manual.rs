@@ -1,8 +1,9 @@
 //! Keeps the tables of `docs/configuration.md` true to the rows.
 
-use crate::config::security_keys;
 use crate::config::setting::Setting;
-use crate::config::table::{BROKER, FIXED, NODE, TOPIC};
+use crate::config::table::{BROKER, NODE, TOPIC};
+use crate::config::unsupported::UNSUPPORTED;
+use crate::config::{group, security_keys};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/configuration.md");
 
@@ -38,9 +39,17 @@ fn cells(setting: &Setting) -> String {
 fn the_manuals_tables_are_the_codes() {
     let broker = BROKER
         .iter()
+        .chain(group::BOUNDS)
         .chain(NODE)
         .chain(security_keys::ROWS)
-        .map(|setting| format!("| {}", cells(setting)));
+        .map(|setting| {
+            let when = if setting.is_dynamic { "yes" } else { "" };
+            format!("| {} {when} |\n", cells(setting).trim_end())
+        });
+    let groups = group::ROWS.iter().map(|setting| {
+        let (name, allowed) = (setting.key.name, setting.key.kind.allowed());
+        format!("| `{name}` | {allowed} | {} |\n", setting.doc)
+    });
     let topic = TOPIC.iter().map(|setting| {
         format!(
             "| {} | {}",
@@ -48,17 +57,16 @@ fn the_manuals_tables_are_the_codes() {
             cells(setting)
         )
     });
-    let fixed = FIXED.iter().map(|fixed| {
-        format!(
-            "| `{}` | {} | {} |\n",
-            fixed.topic_key,
-            code(fixed.value),
-            fixed.reason
-        )
+    let refused = UNSUPPORTED.iter().map(|row| {
+        let [keys, accepted] = [row.keys, row.accepted].map(|words| match words {
+            [] => code(""),
+            _ => Vec::from_iter(words.iter().map(|it| code(it))).join(", "),
+        });
+        format!("| {keys} | {accepted} | {} |\n", row.reason)
     });
-    let tables: [(&str, String); 3] = [
+    let tables: [(&str, String); 4] = [
         (
-            "| Key | Default | Values | Meaning |\n|---|---|---|---|\n",
+            "| Key | Default | Values | Meaning | Dynamic |\n|---|---|---|---|---|\n",
             broker.collect(),
         ),
         (
@@ -66,8 +74,12 @@ fn the_manuals_tables_are_the_codes() {
             topic.collect(),
         ),
         (
-            "| Topic key | Only value | Because |\n|---|---|---|\n",
-            fixed.collect(),
+            "| Group key | Values | Meaning |\n|---|---|---|\n",
+            groups.collect(),
+        ),
+        (
+            "| Keys | Accepted values | Others are refused because |\n|---|---|---|\n",
+            refused.collect(),
         ),
     ];
 

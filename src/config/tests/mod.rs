@@ -5,12 +5,11 @@ mod security;
 mod start_up;
 
 use super::setting::ValueType;
-use super::table::{self, FIXED};
 use super::*;
 
 #[test]
 fn every_value_that_a_row_allows_fits_its_field() {
-    for key in table::all().flat_map(|setting| setting.keys()) {
+    for key in rows::all().flat_map(|setting| setting.keys()) {
         let values: Vec<String> = match key.kind {
             ValueType::Short(least) => vec![least.to_string(), i16::MAX.to_string()],
             ValueType::Int(least) => vec![least.to_string(), i32::MAX.to_string()],
@@ -18,11 +17,14 @@ fn every_value_that_a_row_allows_fits_its_field() {
             ValueType::OneOf(words) | ValueType::ListOf(words) => {
                 words.iter().map(|&w| w.into()).collect()
             }
+            ValueType::IntWithin(least, most) => vec![least.to_string(), most.to_string()],
+            ValueType::Addresses => vec!["a:1,[::1]:2".into()],
             ValueType::Voters => vec!["1@a:1,2@[::1]:2".into()],
             ValueType::Replicas => vec!["*".into(), "0:1".into()],
             ValueType::Bool => vec!["TRUE".into(), "false".into()],
             ValueType::Ratio | ValueType::Rate => vec!["1e-300".into(), "1".into()],
             ValueType::Text
+            | ValueType::Class
             | ValueType::Password
             | ValueType::Directory
             | ValueType::List
@@ -51,32 +53,21 @@ fn every_value_that_a_row_allows_fits_its_field() {
             );
         }
     }
-    for fixed in FIXED {
-        assert_eq!(fixed.kind.check(fixed.value).as_deref(), Ok(fixed.value));
-    }
 }
 
 #[test]
-fn few_keys_are_not_kafkas() {
-    assert_eq!(
-        table::key_names()
-            .filter(|name| !unknown::is_kafkas(name))
-            .collect::<Vec<_>>(),
-        [
-            "http.address",
-            "cluster.id",
-            "io.mode",
-            "memory.budget.bytes",
-            "max.partitions",
-            "bootstrap.user",
-            "log.scrub.bytes.per.second",
-            "log.scrub.interval.ms",
-            "group.max.pending.members",
-            "max.groups.per.partition",
-            "max.transactional.ids.per.partition",
-            "max.producer.ids.per.partition"
-        ]
-    );
+fn each_key_has_one_row() {
+    let topic_keys = rows::of_topics().map(|(name, _)| name);
+    let group_keys = group::all().map(|setting| setting.key.name);
+    let lists: [Vec<_>; 3] = [
+        rows::key_names().collect(),
+        topic_keys.collect(),
+        group_keys.collect(),
+    ];
+    for mut names in lists {
+        names.sort_unstable();
+        assert_eq!(names.windows(2).find(|pair| pair[0] == pair[1]), None);
+    }
 }
 
 #[test]

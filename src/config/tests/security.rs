@@ -26,12 +26,11 @@ fn protection_that_would_be_missing_stops_the_start() {
         ),
         (
             "principal.builder.class=com.example.Builder",
-            "does not support",
+            "Java plug-in",
         ),
-        ("connections.max.reauth.ms=1000", "does not support"),
         (
             "listener.name.sasl_ssl.plain.sasl.server.callback.handler.class=a",
-            "does not support",
+            "Java plug-in",
         ),
         (
             "listener.name.sasl_sls.ssl.client.auth=required",
@@ -72,7 +71,7 @@ fn protection_that_would_be_missing_stops_the_start() {
         ),
     ] {
         let error = read(format!("listeners=SASL_SSL://:1\n{lines}"), &[], &[]).unwrap_err();
-        let is_located = error.starts_with("f line 2: ") && !error.contains("hunter2");
+        let is_located = error.contains("f line 2: ") && !error.contains("hunter2");
         assert!(is_located && error.contains(expected), "{lines}: {error}");
     }
 }
@@ -137,7 +136,7 @@ fn the_quorum_inherits_from_the_inter_broker_listener_and_only_those_two_accept_
             .is_node
     };
     for inside in [&listeners.inter_broker, &listeners.quorum] {
-        let login = inside.settings.login.as_ref().unwrap();
+        let login = inside.login.as_ref().unwrap();
         assert_eq!(
             (&*login.user, login.mechanism.name()),
             ("node", "SCRAM-SHA-256")

@@ -115,11 +115,15 @@ fn a_node_meets_the_others_on_its_controller_listener_its_entry_or_a_free_port()
         let (config, _) = read(file, &[], &[]).unwrap();
         let endpoints =
             config.advertised_endpoints(&["0.0.0.0:1".parse().unwrap()], || "here".into());
-        let (host, port) = config.controller_address(7, &endpoints);
+        let (host, port) = config.controller_address(7, &endpoints, || "here".into());
         let listener = config.controller_listener()?;
         Some(format!("{listener} as {host}:{port}"))
     };
-    assert_eq!(meeting(STOCK), None);
+    assert_eq!(meeting(""), None);
+    assert_eq!(
+        meeting(STOCK).unwrap(),
+        "CONTROLLER://:9093 as localhost:9093"
+    );
     let named = "listeners=PLAINTEXT://:1,C://:5\ncontroller.listener.names=c";
     for (node, more, expected) in [
         (1, "", "CONTROLLER://a:9093 as a:9093"),
@@ -300,10 +304,10 @@ fn what_cannot_be_honoured_stops_the_start() {
         ("controller.quorum.voters=1@a:1,2@a:1", "two voters have"),
         ("controller.quorum.voters=1@a:0", "needs a host and a port"),
         (
-            "controller.quorum.bootstrap.servers=a:9093,b:9093",
-            "list the voters there",
+            "process.roles=broker,controller\ncontroller.quorum.bootstrap.servers=a:9093,b:9093",
+            "with a port",
         ),
-        ("process.roles=controller", "every Hayase node is a broker"),
+        ("process.roles=controller", "a controller needs"),
         (
             "process.roles=broker\ncontroller.quorum.voters=1@a:1",
             "use broker,controller",

@@ -2,6 +2,7 @@
 
 use super::consumer::assignor::ServerAssignor::{self, Range, Uniform};
 use crate::config::BrokerConfig;
+use crate::coordinator::Now;
 
 #[derive(Clone, Copy, Debug)]
 pub struct GroupSettings {
@@ -35,6 +36,21 @@ pub struct ConsumerSettings {
 pub struct MigrationPolicy {
     pub upgrade: bool,
     pub downgrade: bool,
+}
+
+impl GroupSettings {
+    /// With the times that the group `id` has of its own.
+    pub fn of_group(mut self, id: &str, now: Now<'_>) -> Self {
+        let (own, consumer) = (now.topics.group_config(id), &mut self.consumer);
+        let or = |own: Option<i32>, inherited: i64| own.map_or(inherited, i64::from);
+        consumer.session_timeout_ms = or(own.session_timeout_ms, consumer.session_timeout_ms);
+        consumer.assignment_interval_ms =
+            or(own.assignment_interval_ms, consumer.assignment_interval_ms);
+        consumer.heartbeat_interval_ms = own
+            .heartbeat_interval_ms
+            .unwrap_or(consumer.heartbeat_interval_ms);
+        self
+    }
 }
 
 impl From<&BrokerConfig> for GroupSettings {

@@ -12,7 +12,7 @@ const MAX_USERS: usize = 20_000;
 const MAX_ACLS: usize = 100_000;
 const MAX_QUOTA_ENTITIES: usize = 20_000;
 /// For a user, a principal, a resource pattern and a client id.
-const MAX_NAME_BYTES: usize = 512;
+pub(super) const MAX_NAME_BYTES: usize = 512;
 const MAX_HOST_BYTES: usize = 128;
 const MAX_SALT_BYTES: usize = 256;
 /// The most users, ACLs or quotas that one command may change, as in Kafka.
@@ -134,7 +134,7 @@ pub(super) fn check_size<T>(items: &[T]) -> Result<&[T], Refusal> {
     Ok(items)
 }
 
-fn check_limit(count: usize, limit: usize, things: &str) -> Result<(), Refusal> {
+pub(super) fn check_limit(count: usize, limit: usize, things: &str) -> Result<(), Refusal> {
     if count >= limit {
         let problem = format!("A cluster has at most {limit} {things}.");
         return Err(Refusal::new(ErrorCode::PolicyViolation, problem));

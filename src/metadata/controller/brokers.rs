@@ -27,7 +27,7 @@ impl Controller {
         mut fresh_id: impl FnMut() -> TopicId,
     ) -> Result<i64, Refusal> {
         let (node, before) = (request.node, draft.image.clone());
-        let previous = before.broker(node);
+        let previous = before.node(node);
         let cluster_id = before.cluster_id();
         if let Some(other) = &request.cluster_id
             && !cluster_id.is_empty()
@@ -52,6 +52,12 @@ impl Controller {
             ));
         }
 
+        if request.is_dedicated_controller && before.load().counts(node).replicas > 0 {
+            let problem =
+                format!("Node {node} holds replicas. Move them before it loses the role broker.");
+            return Err(Refusal::new(ErrorCode::InvalidRequest, problem));
+        }
+
         if cluster_id.is_empty() {
             // A cluster's id has the same form as a topic's.
             let known = request.cluster_id.clone();
@@ -61,8 +67,9 @@ impl Controller {
                 draft.push(record::ClusterNamed { name });
             }
             draft.set_voter_count(request.listed_voters);
+            draft.finalize_format();
         }
-        let is_alone = before.brokers().all(|broker| broker.id == node);
+        let is_alone = !request.is_dedicated_controller && before.nodes().all(|it| it.id == node);
         let version = before.version().0.cast_signed();
         let epoch = previous.map_or(version, |old| version.max(old.epoch() + 1));
         draft.push(registration(request, epoch, !is_alone));
@@ -71,6 +78,9 @@ impl Controller {
             incarnation: request.incarnation,
             min_isr: request.min_isr,
         });
+        if request.is_dedicated_controller {
+            draft.push(record::DedicatedController { node: node.0 });
+        }
         self.sessions.begin(node, now_ms);
 
         if is_alone {
@@ -119,7 +129,10 @@ impl Controller {
         let mut may_shut_down = false;
         if wants_shutdown || broker.shutting_down {
             may_shut_down = self.shut_down(draft, broker);
-        } else if broker.fenced && applied.0.cast_signed() > broker.epoch {
+        } else if broker.fenced
+            && draft.image.broker(node).is_some()
+            && applied.0.cast_signed() > broker.epoch
+        {
             tracing::info!("unfencing broker {node}");
             draft.push(record::Registration {
                 fenced: false,
@@ -207,14 +220,14 @@ impl Draft {
     }
 
     fn registered(&self, node: NodeId) -> Result<&RegisteredBroker, Refusal> {
-        self.image.broker(node).ok_or_else(|| {
+        self.image.node(node).ok_or_else(|| {
             let problem = format!("Broker {node} is not registered.");
             Refusal::new(ErrorCode::BrokerIdNotRegistered, problem)
         })
     }
 
     fn registration(&self, node: NodeId) -> record::Registration {
-        let broker = self.image.broker(node).expect("the broker was looked up");
+        let broker = self.image.node(node).expect("the broker was looked up");
         broker.registration.clone()
     }
 

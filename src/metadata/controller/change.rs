@@ -124,6 +124,14 @@ impl<'a> PartitionChange<'a> {
         (state.leader, state.isr) = (Some(node), vec![node]);
     }
 
+    /// Elects `node`, and gives up the records that only other replicas have.
+    pub fn elect_unclean(&mut self, node: NodeId, why: &str) {
+        self.warn_of_loss(node, why);
+        self.elect_outside_isr(node);
+        self.edit().elr.clear();
+        self.edit().last_known_elr.clear();
+    }
+
     /// The record of the new state, or `None` if nothing has changed.
     pub fn finish(mut self) -> Option<record::Partition> {
         self.elect();

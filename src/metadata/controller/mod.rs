@@ -8,13 +8,16 @@ mod access;
 mod brokers;
 mod change;
 mod draft;
+mod features;
 mod leaders;
 mod placement;
 mod quorum_loss;
 mod reassignment;
 mod recovery;
 mod sessions;
+mod settings;
 mod topics;
+mod unclean;
 
 use std::collections::BTreeMap;
 
@@ -25,10 +28,10 @@ use self::recovery::UncleanRecoveries;
 use self::sessions::BrokerSessions;
 pub use self::topics::MAX_NEW_PARTITIONS;
 use super::command::{Command, Election, Outcome};
-use super::image::ClusterImage;
+use super::image::{ClusterImage, ImageVersion};
 use super::record::{self, Record};
 use super::refusal::Refusal;
-use crate::protocol::{NodeId, PartitionId, TopicId};
+use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 /// For this long after a replica's failure, automatic preferred elections skip it. An idle replica
@@ -51,6 +54,8 @@ pub struct Controller {
     recoveries: UncleanRecoveries,
     /// The time of each recent replica failure.
     failures: BTreeMap<(PartitionId, NodeId), i64>,
+    /// The leaderless partitions that allow an unclean election, and the image that they were found in.
+    leaderless: (ImageVersion, Vec<PartitionId>),
     ticked_ms: i64,
     balanced_ms: i64,
 }
@@ -63,6 +68,7 @@ impl Controller {
             sessions: BrokerSessions::new(image, now_ms),
             recoveries: UncleanRecoveries::default(),
             failures: BTreeMap::new(),
+            leaderless: Default::default(),
             ticked_ms: now_ms,
             balanced_ms: now_ms,
         }
@@ -134,6 +140,14 @@ impl Controller {
             Command::AlterQuotas { changes, .. } => {
                 Outcome::Configs(each(check_size(changes)?, |it| draft.alter_quota(it)))
             }
+            Command::UpdateFeatures { updates, .. } => {
+                draft.update_features(updates)?;
+                Outcome::Done
+            }
+            Command::FinalizeFormat => {
+                draft.finalize_format();
+                Outcome::Done
+            }
             Command::AllocateProducerIds => {
                 let first = draft.image.next_producer_id();
                 let next = first + PRODUCER_ID_BLOCK;
@@ -167,6 +181,10 @@ impl Controller {
                 Outcome::Done
             }
             &Command::Unregister(node) => {
+                if draft.image.broker(node).is_none() && self.sessions.is_live(node, now_ms) {
+                    let problem = format!("Controller {node} is running. Stop it first.");
+                    return Err(Refusal::new(ErrorCode::InvalidRequest, problem));
+                }
                 draft.unregister(node)?;
                 self.sessions.end(node);
                 Outcome::Done
@@ -227,6 +245,7 @@ impl Controller {
 
         let mut draft = Draft::new(image);
         self.fence_expired(&mut draft, now_ms);
+        self.elect_where_loss_is_allowed(&mut draft, now_ms);
         if self.balance_due_ms(image).is_some_and(|due| due <= now_ms) {
             self.balanced_ms = now_ms;
             draft.return_to_preferred(|id, node| !self.failures.contains_key(&(id, node)));

@@ -8,9 +8,6 @@ use crate::metadata::image::load::BrokerLoad;
 use crate::metadata::{ClusterImage, OFFSETS_TOPIC, Refusal, RegisteredBroker, TRANSACTIONS_TOPIC};
 use crate::protocol::{ErrorCode, NodeId};
 
-/// The default replication factor, unless there are fewer voters.
-const DEFAULT_REPLICATION_FACTOR: usize = 3;
-
 struct Placer<'a> {
     image: &'a ClusterImage,
     cluster: BrokerLoad,
@@ -80,10 +77,6 @@ impl Placer<'_> {
 }
 
 impl Draft {
-    pub(super) fn default_factor(&self) -> usize {
-        DEFAULT_REPLICATION_FACTOR.min(self.image.voter_count())
-    }
-
     /// The minimum replication factor of an internal topic.
     pub(super) fn internal_factor(&self, name: &str) -> usize {
         let given = match name {
@@ -91,7 +84,7 @@ impl Draft {
             TRANSACTIONS_TOPIC => self.image.local().transaction_log_replication_factor,
             _ => None,
         };
-        given.map_or(self.default_factor(), |factor| factor as usize)
+        given.map_or(self.image.default_factor(), |factor| factor as usize)
     }
 
     fn placer(&self, topic: BrokerLoad) -> Placer<'_> {

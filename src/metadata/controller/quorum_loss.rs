@@ -67,7 +67,7 @@ impl RecoveredMetadata {
             copies.push((topic.name.clone(), of_topic));
         }
 
-        let brokers = before.brokers().map(|broker| broker.id);
+        let brokers = before.nodes().map(|broker| broker.id);
         let lost: Vec<_> = brokers.filter(|&node| node != survivor).collect();
         draft.fence(&lost, "the cluster goes on without it");
         for node in lost {

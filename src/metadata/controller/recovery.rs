@@ -27,6 +27,19 @@ struct UncleanRecovery {
 }
 
 impl UncleanRecoveries {
+    /// The active replica with the best log, once each of `awaited` has reported a log or its loss.
+    pub fn best_once_reported(
+        &self,
+        change: &PartitionChange<'_>,
+        mut awaited: impl Iterator<Item = NodeId>,
+    ) -> Option<NodeId> {
+        let (recovery, image) = (self.0.get(&change.id())?, change.image);
+        let has_reported =
+            |node| recovery.log(change, node).is_some() || recovery.is_lost(image, node);
+        let best = recovery.best(change, |node, _| image.is_active(node))?;
+        awaited.all(has_reported).then_some(best.0)
+    }
+
     pub fn forget_finished(&mut self, image: &ClusterImage) {
         self.0.retain(|&id, _| {
             let partition = image.partition(id);
@@ -183,11 +196,7 @@ impl Controller {
                     let problem = "No replica is on a live broker.";
                     Refusal::new(ErrorCode::EligibleLeadersNotAvailable, problem)
                 })?;
-            change.warn_of_loss(winner, "an unclean election was asked for");
-            change.elect_outside_isr(winner);
-            // Their records beyond the winner's log are no longer part of the partition.
-            change.edit().elr.clear();
-            change.edit().last_known_elr.clear();
+            change.elect_unclean(winner, "an unclean election was asked for");
             Ok(())
         })
     }

@@ -1,15 +1,15 @@
-//! Creates, grows and deletes topics, and changes the settings of topics and brokers.
+//! Creates, grows and deletes topics.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::draft::Draft;
 use super::placement::{bad_assignment, check_replicas};
-use crate::config::{ConfigScope, Edit, Layers, Overrides, TopicConfig};
+use crate::config::{Edit, Overrides};
 use crate::log_throttle::warn_throttled;
 use crate::metadata::{
-    ConfigChange, MorePartitions, NewTopic, Refusal, Resource, Topic, TopicRef, TopicSummary,
-    check_topic_name, is_internal, record,
+    MorePartitions, NewTopic, Refusal, Topic, TopicRef, TopicSummary, check_topic_name,
+    is_internal, record,
 };
 use crate::protocol::{ErrorCode, NodeId, TopicId};
 
@@ -111,7 +111,7 @@ impl Draft {
     fn place_new_topic(&self, new: &NewTopic) -> Result<Vec<Vec<NodeId>>, Refusal> {
         let factor = match new.replication_factor {
             -1 if is_internal(&new.name) => 1,
-            -1 => self.default_factor(),
+            -1 => self.image.default_factor(),
             factor @ 1.. => factor as usize,
             _ => {
                 let problem = "The replication factor must be above 0, or -1 for the default.";
@@ -250,73 +250,6 @@ impl Draft {
         };
         self.add_partitions(topic.id, now, placement);
         Ok(self.topic(&more.name)?.summary())
-    }
-
-    pub(super) fn alter_config(&mut self, change: &ConfigChange) -> Result<(), Refusal> {
-        let start = |now: &Overrides| {
-            if change.replace {
-                Overrides::new()
-            } else {
-                now.clone()
-            }
-        };
-        let node = match &change.resource {
-            Resource::Topic(name) => {
-                let topic = self.topic(name)?;
-                let overrides = self.edit_topic(start(&topic.overrides), &change.edits)?;
-                if overrides != topic.overrides {
-                    let (topic, values) = (topic.id.0.into_bytes(), Vec::from_iter(overrides));
-                    self.push(record::TopicSettings { topic, values });
-                }
-                return Ok(());
-            }
-            Resource::Broker(node) => Some(*node),
-            Resource::Cluster => None,
-        };
-
-        let now = self.image.broker_settings(node);
-        let mut overrides = start(now);
-        let mut layers = Layers {
-            broker: Layers::NONE.broker,
-            ..self.image.layers()
-        };
-        if node.is_none() {
-            layers.cluster = Layers::NONE.cluster;
-        }
-        for (key, edit) in &change.edits {
-            // For a broker config, Kafka returns this code instead of INVALID_CONFIG.
-            let edited = ConfigScope::Broker.edit(&mut overrides, key, edit, &layers);
-            edited.map_err(|error| Refusal::new(ErrorCode::InvalidRequest, error.to_string()))?;
-        }
-        TopicConfig::resolve(&Layers {
-            broker: &overrides,
-            ..layers
-        })
-        .check()?;
-        if overrides != *now {
-            let (node, values) = (node.map(|node| node.0), Vec::from_iter(overrides));
-            self.push(record::BrokerSettings { node, values });
-        }
-        Ok(())
-    }
-
-    fn edit_topic(
-        &self,
-        mut overrides: Overrides,
-        edits: &[(String, Edit)],
-    ) -> Result<Overrides, Refusal> {
-        let layers = self.image.layers();
-        for (key, edit) in edits {
-            ConfigScope::Topic.edit(&mut overrides, key, edit, &layers)?;
-        }
-        if !overrides.is_empty() {
-            TopicConfig::resolve(&Layers {
-                topic: &overrides,
-                ..layers
-            })
-            .check()?;
-        }
-        Ok(overrides)
     }
 }
 

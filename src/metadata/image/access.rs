@@ -15,6 +15,7 @@ use crate::security::scram::{Credential, Mechanism};
 /// Kafka's entity types for quotas. They are stored, and never change.
 const USER: &str = "user";
 const CLIENT_ID: &str = "client-id";
+const IP: &str = "ip";
 
 /// The secret for SCRAM decoys is stored as a dynamic config of this impossible node id. No request
 /// can name that node, and an older release still keeps the value in its snapshots.
@@ -107,18 +108,18 @@ impl AccessControl {
     }
 
     pub fn set_quota(&mut self, quota: &record::Quota) -> Option<()> {
-        let (mut user, mut client_id) = (None, None);
+        let mut entity = QuotaEntity::default();
         for (part, name) in &quota.entity {
             let name = Some(name.clone().map_or(QuotaName::Default, QuotaName::Named));
             match part.as_str() {
-                USER => user = name,
-                CLIENT_ID => client_id = name,
+                USER => entity.user = name,
+                CLIENT_ID => entity.client_id = name,
+                IP => entity.ip = name,
                 _ => return None,
             }
         }
         let values = quota.values.iter();
         let values = values.map(|(key, bits)| (key.clone(), f64::from_bits(*bits)));
-        let entity = QuotaEntity { user, client_id };
         self.quotas.set(entity, values.collect());
         Some(())
     }
@@ -162,7 +163,12 @@ pub(in crate::metadata) fn acl_record(acl: &Acl, exists: bool) -> Record {
 }
 
 pub(in crate::metadata) fn quota_record(entity: &QuotaEntity, values: &QuotaValues) -> Record {
-    let parts = [(USER, &entity.user), (CLIENT_ID, &entity.client_id)].into_iter();
+    let parts = [
+        (USER, &entity.user),
+        (CLIENT_ID, &entity.client_id),
+        (IP, &entity.ip),
+    ]
+    .into_iter();
     let parts = parts.filter_map(|(part, name)| match name.as_ref()? {
         QuotaName::Default => Some((part.to_owned(), None)),
         QuotaName::Named(name) => Some((part.to_owned(), Some(name.clone()))),

@@ -9,6 +9,8 @@ use crate::protocol::NodeId;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RegisteredBroker {
     pub id: NodeId,
+    /// False for a dedicated controller.
+    pub is_broker: bool,
     pub(in crate::metadata) registration: record::Registration,
     pub(super) incarnation: Option<record::BrokerIncarnation>,
 }

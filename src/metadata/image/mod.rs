@@ -3,8 +3,10 @@
 pub(super) mod access;
 mod broker;
 mod changes;
+pub(super) mod features;
 pub(super) mod load;
 mod records;
+mod settings;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,11 +19,9 @@ pub use self::broker::RegisteredBroker;
 pub use self::changes::TopicChange;
 use self::changes::TopicHistory;
 use self::load::BrokerLoad;
-use super::record::Recovered;
-use super::topic::{
-    MIN_ISR_KEY, PartitionState, Topic, configured_min_isr, default_min_isr, effective_overrides,
-};
-use crate::config::{BrokerConfig, ConfigDescription, Layers, Overrides, TopicConfig};
+use super::record::{FeatureLevel, Recovered};
+use super::topic::{PartitionState, Topic};
+use crate::config::{BrokerConfig, Layers, Overrides, TopicConfig};
 use crate::protocol::{NodeId, PartitionId, TopicId};
 
 /// Every Produce and Fetch looks its topics up, so the hasher is a fast one.
@@ -49,17 +49,21 @@ pub struct ClusterImage {
     /// Over all partitions.
     load: Arc<BrokerLoad>,
     deleted: HashTrieSetSync<TopicId>,
+    /// The names of those. A snapshot does not carry them.
+    deleted_names: HashTrieSetSync<Arc<str>>,
     /// Numbered from the oldest. Dropping a queue of rpds could recurse once for each entry.
-    deletion_order: RedBlackTreeMapSync<u64, TopicId>,
+    deletion_order: RedBlackTreeMapSync<u64, (TopicId, Option<Arc<str>>)>,
     /// The key `None` holds the defaults for every broker.
     broker_settings: Arc<BTreeMap<Option<NodeId>, Overrides>>,
+    pub(super) group_settings: RedBlackTreeMapSync<String, Overrides>,
+    features: Arc<BTreeMap<String, FeatureLevel>>,
     pub(super) access: AccessControl,
     next_producer_id: i64,
     voter_count: u32,
     /// The highest `min.insync.replicas` that is configured on any broker.
     broker_min_isr: Option<u32>,
-    /// This node's static settings. They are not replicated, but are inherited by each topic's
-    /// `config`.
+    /// This node's settings, under the dynamic configs. The static ones are not replicated, but are
+    /// inherited by each topic's `config`.
     local: Arc<BrokerConfig>,
     default_config: Arc<TopicConfig>,
 }
@@ -83,8 +87,11 @@ impl ClusterImage {
             history: TopicHistory::default(),
             load: Arc::default(),
             deleted: HashTrieSetSync::new_sync(),
+            deleted_names: HashTrieSetSync::new_sync(),
             deletion_order: RedBlackTreeMapSync::new_sync(),
             broker_settings: Arc::default(),
+            group_settings: RedBlackTreeMapSync::new_sync(),
+            features: Arc::default(),
             access: AccessControl::default(),
             next_producer_id: 0,
             voter_count: 1,
@@ -126,11 +133,25 @@ impl ClusterImage {
 
     /// Every registered broker, by id.
     pub fn brokers(&self) -> impl Iterator<Item = &RegisteredBroker> {
-        self.brokers.values()
+        self.nodes().filter(|node| node.is_broker)
     }
 
     pub fn broker(&self, id: NodeId) -> Option<&RegisteredBroker> {
+        self.node(id).filter(|node| node.is_broker)
+    }
+
+    /// The brokers and the dedicated controllers, which register likewise and stay fenced.
+    pub fn nodes(&self) -> impl Iterator<Item = &RegisteredBroker> {
+        self.brokers.values()
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&RegisteredBroker> {
         self.brokers.get(&id)
+    }
+
+    /// Whether the node is an active broker, or a dedicated controller.
+    pub fn is_at_work(&self, id: NodeId) -> bool {
+        (self.node(id)).is_some_and(|node| node.is_active() || !node.is_broker)
     }
 
     /// See [`RegisteredBroker::is_active`].
@@ -138,6 +159,7 @@ impl ClusterImage {
         self.broker(id).is_some_and(RegisteredBroker::is_active)
     }
 
+    /// Dedicated controllers count.
     pub fn has_several_brokers(&self) -> bool {
         self.brokers.len() > 1
     }
@@ -146,7 +168,7 @@ impl ClusterImage {
         self.voter_count as usize
     }
 
-    pub fn local(&self) -> &BrokerConfig {
+    pub fn local(&self) -> &Arc<BrokerConfig> {
         &self.local
     }
 
@@ -202,44 +224,13 @@ impl ClusterImage {
         self.deleted.contains(&id)
     }
 
+    /// Whether this node has lately seen the deletion of a topic with this name.
+    pub fn was_name_deleted(&self, name: &str) -> bool {
+        self.deleted_names.contains(name)
+    }
+
     pub(super) fn next_producer_id(&self) -> i64 {
         self.next_producer_id
-    }
-
-    /// The dynamic configs of one broker or, with `None`, the defaults for all brokers.
-    pub(super) fn broker_settings(&self, node: Option<NodeId>) -> &Overrides {
-        self.broker_settings
-            .get(&node)
-            .unwrap_or(Layers::NONE.broker)
-    }
-
-    /// What a topic without overrides inherits on this node.
-    pub fn layers(&self) -> Layers<'_> {
-        Layers {
-            broker: self.broker_settings(Some(self.local.node_id)),
-            cluster: self.broker_settings(None),
-            start_up: &self.local.start_up,
-            ..Layers::NONE
-        }
-    }
-
-    /// Every setting of a topic with this name, these overrides and this replication factor.
-    pub fn describe_topic(
-        &self,
-        name: &str,
-        overrides: &Overrides,
-        factor: usize,
-    ) -> Vec<ConfigDescription> {
-        let layers = Layers {
-            topic: &effective_overrides(name, overrides),
-            ..self.layers()
-        };
-        let mut settings = layers.describe_topic();
-        let min_isr = configured_min_isr(overrides).or(self.broker_min_isr);
-        for setting in settings.iter_mut().filter(|it| it.name == MIN_ISR_KEY) {
-            setting.value = Some(min_isr.unwrap_or(default_min_isr(factor)).to_string());
-        }
-        settings
     }
 }
 

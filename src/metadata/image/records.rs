@@ -44,11 +44,13 @@ impl ClusterImage {
             Record::Recovered(recovered) => self.recovery = Some(recovered.clone()),
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
-                let incarnation = self.broker(id).and_then(|old| old.incarnation.clone());
+                let incarnation = self.node(id).and_then(|old| old.incarnation.clone());
+                let is_broker = self.node(id).is_none_or(|old| old.is_broker);
                 Arc::make_mut(&mut self.brokers).insert(
                     id,
                     RegisteredBroker {
                         id,
+                        is_broker,
                         registration,
                         incarnation,
                     },
@@ -56,9 +58,21 @@ impl ClusterImage {
             }
             Record::BrokerIncarnation(incarnation) => {
                 let broker = Arc::make_mut(&mut self.brokers).get_mut(&NodeId(incarnation.node))?;
-                broker.incarnation = Some(incarnation.clone());
+                (broker.incarnation, broker.is_broker) = (Some(incarnation.clone()), true);
                 self.resolve_min_isr();
             }
+            Record::DedicatedController(controller) => {
+                let node = Arc::make_mut(&mut self.brokers).get_mut(&NodeId(controller.node))?;
+                node.is_broker = false;
+            }
+            Record::FeatureLevel(feature) => {
+                Arc::make_mut(&mut self.features).insert(feature.name.clone(), feature.clone());
+            }
+            Record::GroupSettings(record::GroupSettings { group, values }) => match &values[..] {
+                [] => _ = self.group_settings.remove_mut(group),
+                _ => (self.group_settings)
+                    .insert_mut(group.clone(), values.iter().cloned().collect()),
+            },
             Record::Unregistered(gone) => {
                 Arc::make_mut(&mut self.brokers).remove(&NodeId(gone.node))?;
                 self.resolve_min_isr();
@@ -79,6 +93,12 @@ impl ClusterImage {
             Record::BrokerSettings(settings) => {
                 let values = settings.values.iter().cloned().collect();
                 Arc::make_mut(&mut self.broker_settings).insert(settings.node.map(NodeId), values);
+                if settings
+                    .node
+                    .is_none_or(|node| node == self.local.node_id.0)
+                {
+                    self.local = Arc::new(self.local.with_dynamic(&self.layers()));
+                }
                 self.default_config = Arc::new(TopicConfig::resolve(&self.layers()));
                 let configs = self
                     .topics()
@@ -115,7 +135,7 @@ impl ClusterImage {
                     .as_ref()
                     .and_then(|incarnation| incarnation.min_isr))
         };
-        let default = self.brokers().filter_map(of_broker).max();
+        let default = self.nodes().filter_map(of_broker).max();
         if default != std::mem::replace(&mut self.broker_min_isr, default) {
             for id in self.by_id.keys().copied().collect::<Vec<_>>() {
                 if let Some(topic) = self.topic_mut(id) {
@@ -176,7 +196,9 @@ impl ClusterImage {
 
     /// The topic need not exist, which lets a snapshot carry past deletions.
     fn remove_topic(&mut self, id: TopicId) {
+        let name = self.topic_by_id(id).map(|topic| topic.name.clone());
         if let Some(topic) = self.topic_by_id(id).cloned() {
+            self.deleted_names.insert_mut(topic.name.clone());
             let load = Arc::make_mut(&mut self.load);
             (topic.partitions.iter()).for_each(|state| load.remove_partition(&state.replicas));
             self.history.push(id, self.by_id.size());
@@ -188,11 +210,12 @@ impl ClusterImage {
         }
         self.deleted.insert_mut(id);
         let number = self.deletion_order.last().map_or(0, |(last, _)| last + 1);
-        self.deletion_order.insert_mut(number, id);
+        self.deletion_order.insert_mut(number, (id, name));
         if self.deletion_order.size() > REMEMBERED_DELETIONS
-            && let Some((&number, &oldest)) = self.deletion_order.first()
+            && let Some((&number, (oldest, name))) = self.deletion_order.first()
         {
-            self.deleted.remove_mut(&oldest);
+            self.deleted.remove_mut(oldest);
+            name.as_ref().map(|it| self.deleted_names.remove_mut(it));
             self.deletion_order.remove_mut(&number);
         }
     }
@@ -216,15 +239,23 @@ impl ClusterImage {
             let count = self.voter_count;
             records.push(record::Voters { count }.into());
         }
-        for broker in self.brokers() {
+        records.extend(self.features.values().cloned().map(Record::from));
+        for broker in self.nodes() {
             records.push(broker.registration.clone().into());
             records.extend(broker.incarnation.clone().map(Record::from));
+            let node = broker.id.0;
+            records
+                .extend((!broker.is_broker).then(|| record::DedicatedController { node }.into()));
+        }
+        for (group, values) in &self.group_settings {
+            let (group, values) = (group.clone(), Vec::from_iter(values.clone()));
+            records.push(record::GroupSettings { group, values }.into());
         }
         for (node, values) in self.broker_settings.iter() {
             let (node, values) = (node.map(|node| node.0), Vec::from_iter(values.clone()));
             records.push(record::BrokerSettings { node, values }.into());
         }
-        for id in self.deletion_order.values() {
+        for (id, _) in self.deletion_order.values() {
             records.push(
                 record::TopicRemoved {
                     topic: id.0.into_bytes(),

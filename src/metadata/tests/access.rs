@@ -30,6 +30,7 @@ fn quotas(users: impl Iterator<Item = usize>, value: Option<f64>) -> Command {
         entity: QuotaEntity {
             user: Some(QuotaName::Named(user.to_string())),
             client_id: Some(QuotaName::Default),
+            ip: None,
         },
         edits: vec![("producer_byte_rate".into(), value)],
     });

@@ -19,11 +19,8 @@ const MIN_PAUSE: Duration = Duration::from_millis(5);
 const MAX_PAUSE: Duration = Duration::from_secs(86_400);
 
 pub(super) async fn run<E: Environment>(manager: Rc<ReplicaManager<E>>) {
-    let (env, backoff_ms) = (
-        manager.env(),
-        manager.broker_config().log_cleaner_backoff_ms,
-    );
-    let backoff = Duration::from_millis(backoff_ms).max(MIN_BACKOFF);
+    let (env, context) = (manager.env(), &manager.context);
+    let backoff_ms = || context.image().local().log_cleaner_backoff_ms;
     loop {
         let mut partitions = manager.partitions();
         partitions.retain(|partition| partition.config().cleanup_policy.compact);
@@ -53,7 +50,12 @@ pub(super) async fn run<E: Environment>(manager: Rc<ReplicaManager<E>>) {
             retention::apply(&partition).await;
         }
         // A pass that ran out of memory for keys has left more to do.
-        (env.sleep(if has_compacted { MIN_BACKOFF } else { backoff })).await;
+        let (resting_ms, changed) = (backoff_ms(), &context.image_changed);
+        let backoff = Duration::from_millis(if has_compacted { 0 } else { resting_ms });
+        let is_reconfigured = changed.wait_until(|| backoff_ms() != resting_ms);
+        env.sleep(backoff.max(MIN_BACKOFF))
+            .or(is_reconfigured)
+            .await;
     }
 }
 
@@ -74,9 +76,10 @@ async fn compact<E: Environment>(partition: &Partition<E>) -> Result<(), LogErro
     let log = partition.log().map_err(|_| LogError::Closed)?;
     let (env, config) = (partition.env(), &partition.context.config);
     // The limits are the broker's, and every manager may be compacting.
-    let memory_bytes = config.broker.log_cleaner_dedupe_buffer_size / config.count as u64;
+    let broker = partition.context.image().local().clone();
+    let memory_bytes = broker.log_cleaner_dedupe_buffer_size / config.count as u64;
     let memory_bytes = memory_bytes.min(config.compaction_bytes as u64);
-    let bytes_per_second = config.broker.log_cleaner_io_max_bytes_per_second / config.count as f64;
+    let bytes_per_second = broker.log_cleaner_io_max_bytes_per_second / config.count as f64;
     let (started, mut moved_bytes) = (env.instant(), 0);
     let pace = async |bytes: usize| {
         moved_bytes += bytes;

@@ -8,7 +8,7 @@ use super::{
     RecordFault, TimestampType,
 };
 use crate::protocol::Offset;
-use crate::protocol::codec::{Decoder, Encoder, MAX_DECOMPRESSED_BYTES};
+use crate::protocol::codec::{Decoder, Encoder, Levels, MAX_DECOMPRESSED_BYTES};
 
 /// Each refused record costs a message in the reply, so a long list could be far larger than the request.
 const MAX_RECORD_ERRORS: usize = 32;
@@ -19,6 +19,8 @@ pub struct BatchRules {
     /// `max.message.bytes`. It applies to the batch as sent, and again after recompression.
     pub max_bytes: usize,
     pub max_decompressed_bytes: usize,
+    /// `max.decompressed.message.bytes`, for each record of a compressed batch.
+    pub max_record_bytes: usize,
     pub timestamp_type: TimestampType,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
@@ -28,6 +30,7 @@ pub struct BatchRules {
     pub allow_zstd: bool,
     /// The topic's `compression.type`. `None` keeps the producer's.
     pub target_compression: Option<Compression>,
+    pub levels: Levels,
 }
 
 impl Default for BatchRules {
@@ -41,6 +44,19 @@ impl Default for BatchRules {
             require_keys: false,
             allow_zstd: true,
             target_compression: None,
+            levels: Levels::DEFAULT,
+            max_record_bytes: usize::MAX,
+        }
+    }
+}
+
+impl BatchRules {
+    /// Whether recompressing one batch can take a large part of a second.
+    pub fn compresses_slowly(&self) -> bool {
+        match self.target_compression {
+            Some(Compression::Lz4) => self.levels.lz4 > Levels::DEFAULT.lz4,
+            Some(Compression::Zstd) => self.levels.zstd > 9,
+            _ => false,
         }
     }
 }
@@ -109,6 +125,10 @@ pub fn validate(
     bytes.advance(HEADER_BYTES);
     let mut records = bytes;
     let max_timestamp_ms = check_records(&header, &records, rules, now_ms)?;
+
+    if rules.max_record_bytes < rules.max_decompressed_bytes && compression != Compression::None {
+        check_record_sizes(&header, &records, rules)?;
+    }
 
     let as_sent = header;
     if rules.timestamp_type == TimestampType::CreateTime {
@@ -220,6 +240,30 @@ fn check_records(
     Err(BatchError::Records(errors))
 }
 
+/// A pass of its own, so that the hot loop pays nothing for a limit that few topics have.
+#[cold]
+fn check_record_sizes(
+    header: &BatchHeader,
+    records: &[u8],
+    rules: &BatchRules,
+) -> Result<(), BatchError> {
+    let mut largest_bytes = 0;
+    walk(
+        header,
+        records,
+        rules.max_decompressed_bytes,
+        |_, record| {
+            largest_bytes = largest_bytes.max(record.size_bytes);
+        },
+    )?;
+    match largest_bytes > rules.max_record_bytes {
+        true => Err(BatchError::Invalid(
+            "a record is above max.decompressed.message.bytes",
+        )),
+        false => Ok(()),
+    }
+}
+
 /// Streams from one codec into the other, and stops as soon as the result is too large.
 fn recompress(
     records: &[u8],
@@ -228,7 +272,7 @@ fn recompress(
     rules: &BatchRules,
 ) -> Result<Bytes, BatchError> {
     let mut decoder = Decoder::new(from, records);
-    let mut encoder = Encoder::new(to, Vec::new());
+    let mut encoder = Encoder::with_levels(to, rules.levels, Vec::new());
     while let window @ [_, ..] = decoder.fill()? {
         encoder.write(window);
         let taken = window.len();

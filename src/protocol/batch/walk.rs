@@ -12,6 +12,8 @@ pub(super) struct RecordSummary {
     pub timestamp_delta_ms: i64,
     pub offset_delta: i32,
     pub has_key: bool,
+    /// Without its length.
+    pub size_bytes: usize,
 }
 
 /// Encoded records to read from. `None` means that the input is truncated or malformed.
@@ -79,9 +81,9 @@ pub(super) trait RecordInput {
         Some(())
     }
 
-    /// Reads one record, starting after its length.
+    /// Reads one record, starting after its length, which was `size_bytes`.
     #[inline(always)]
-    fn summary(&mut self) -> Option<RecordSummary> {
+    fn summary(&mut self, size_bytes: usize) -> Option<RecordSummary> {
         self.byte()?;
         let timestamp_delta_ms = self.signed::<64>()?;
         let offset_delta = self.signed::<32>()? as i32;
@@ -92,6 +94,7 @@ pub(super) trait RecordInput {
             timestamp_delta_ms,
             offset_delta,
             has_key,
+            size_bytes,
         })
     }
 }
@@ -129,7 +132,8 @@ impl SplitRecord<'_, '_> {
 
     fn record(&mut self) -> Option<RecordSummary> {
         self.left_bytes = self.size()?;
-        self.summary().filter(|_| self.left_bytes == 0)
+        self.summary(self.left_bytes)
+            .filter(|_| self.left_bytes == 0)
     }
 }
 
@@ -197,6 +201,7 @@ fn summarize_fast(head: &[u8; HEAD_BYTES], bytes: &[u8]) -> Option<(RecordSummar
         timestamp_delta_ms: (timestamp >> 1) as i64 ^ -((timestamp & 1) as i64),
         offset_delta: (offset >> 1) as i32,
         has_key: key != 1,
+        size_bytes: length >> 1,
     };
     is_simple.then_some((summary, end))
 }
@@ -222,7 +227,7 @@ fn walk_whole_records(
         let Some(mut record) = split_record(&mut rest) else {
             break;
         };
-        match record.summary() {
+        match record.summary(record.len()) {
             Some(summary) if record.is_empty() => visit(index, summary),
             _ => return Err(BatchError::MalformedRecord { index }),
         }
@@ -319,7 +324,13 @@ mod tests {
             };
             let mut rest = &bytes[..];
             let mut record = split_record(&mut rest).unwrap();
-            assert_eq!(fast, (record.summary().unwrap(), bytes.len() - rest.len()));
+            assert_eq!(
+                fast,
+                (
+                    record.summary(record.len()).unwrap(),
+                    bytes.len() - rest.len()
+                )
+            );
             assert!(record.is_empty());
             accepted += 1;
         }

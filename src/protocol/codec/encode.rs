@@ -1,10 +1,11 @@
-//! Compression into the framings that every client reads, at Kafka's default levels.
+//! Compression into the framings that every client reads.
 
 use std::cell::Cell;
 
 use flate2::{Compress, Crc, FlushCompress, Status};
+use lz4::block::CompressionMode;
 use zstd::zstd_safe::zstd_sys::ZSTD_EndDirective;
-use zstd::zstd_safe::{CCtx, InBuffer, OutBuffer, ResetDirective};
+use zstd::zstd_safe::{CCtx, CParameter, InBuffer, OutBuffer, ResetDirective};
 
 use super::{Compression, LZ4_MAGIC, LZ4_STORED, XERIAL_MAGIC, lz4_descriptor_checksum};
 
@@ -15,10 +16,28 @@ const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const LZ4_DESCRIPTOR: [u8; 2] = [0x60, 0x40];
 const INFALLIBLE: &str = "a compressor with room for its output does not fail";
 
+/// Each codec's level, as Kafka numbers them.
+#[derive(Clone, Copy, Debug)]
+pub struct Levels {
+    pub gzip: i32,
+    pub lz4: i32,
+    pub zstd: i32,
+}
+
+impl Levels {
+    /// Kafka's.
+    pub const DEFAULT: Self = Self {
+        gzip: -1,
+        lz4: 9,
+        zstd: 3,
+    };
+}
+
 #[derive(Default)]
 struct EncoderState {
     block: Vec<u8>,
-    deflate: Option<Compress>,
+    /// With its level.
+    deflate: Option<(i32, Compress)>,
     snappy: Option<Box<snap::raw::Encoder>>,
     zstd: Option<CCtx<'static>>,
 }
@@ -30,6 +49,7 @@ thread_local! {
 /// Compresses the records of one batch, given in pieces of any size.
 pub struct Encoder {
     compression: Compression,
+    levels: Levels,
     state: EncoderState,
     gzip_crc: Crc,
     out: Vec<u8>,
@@ -37,7 +57,11 @@ pub struct Encoder {
 
 impl Encoder {
     /// The compressed bytes will be appended to `out`.
-    pub fn new(compression: Compression, mut out: Vec<u8>) -> Self {
+    pub fn new(compression: Compression, out: Vec<u8>) -> Self {
+        Self::with_levels(compression, Levels::DEFAULT, out)
+    }
+
+    pub fn with_levels(compression: Compression, levels: Levels, mut out: Vec<u8>) -> Self {
         let mut state = CACHED_STATE.take();
         // Snappy's worst case for a block is the largest of any codec's.
         state
@@ -47,7 +71,8 @@ impl Encoder {
             Compression::None => {}
             Compression::Gzip => {
                 out.extend(GZIP_HEADER);
-                state.deflate.as_mut().map(Compress::reset);
+                state.deflate.take_if(|(level, _)| *level != levels.gzip);
+                state.deflate.iter_mut().for_each(|(_, it)| it.reset());
             }
             Compression::Snappy => {
                 out.extend(XERIAL_MAGIC);
@@ -59,15 +84,26 @@ impl Encoder {
                 out.push(lz4_descriptor_checksum(&LZ4_DESCRIPTOR));
             }
             Compression::Zstd => {
-                if let Some(context) = &mut state.zstd {
-                    context
-                        .reset(ResetDirective::SessionOnly)
-                        .expect(INFALLIBLE);
+                let context = state.zstd.get_or_insert_with(CCtx::create);
+                context
+                    .reset(ResetDirective::SessionOnly)
+                    .expect(INFALLIBLE);
+                // The input's size is not known, so a high level would take up to 700 MiB for its
+                // tables. These bounds are level 9's. 0 selects a level's own.
+                let bound = |log: u32| if levels.zstd > 9 { log } else { 0 };
+                for parameter in [
+                    CParameter::CompressionLevel(levels.zstd),
+                    CParameter::WindowLog(bound(22)),
+                    CParameter::ChainLog(bound(20)),
+                    CParameter::HashLog(bound(21)),
+                ] {
+                    context.set_parameter(parameter).expect(INFALLIBLE);
                 }
             }
         }
         Self {
             compression,
+            levels,
             state,
             gzip_crc: Crc::new(),
             out,
@@ -109,7 +145,14 @@ impl Encoder {
     fn deflate(&mut self, mut plain: &[u8], last: bool) {
         self.gzip_crc.update(plain);
         let EncoderState { deflate, block, .. } = &mut self.state;
-        let deflate = deflate.get_or_insert_with(|| Compress::new(Default::default(), false));
+        let level = u32::try_from(self.levels.gzip).map(flate2::Compression::new);
+        let new = || {
+            (
+                self.levels.gzip,
+                Compress::new(level.unwrap_or_default(), false),
+            )
+        };
+        let (_, deflate) = deflate.get_or_insert_with(new);
         let flush = if last {
             FlushCompress::Finish
         } else {
@@ -137,7 +180,9 @@ impl Encoder {
 
     fn lz4_block(&mut self, plain: &[u8]) {
         let output = &mut self.state.block;
-        let written = lz4::block::compress_to_buffer(plain, None, false, output).expect(INFALLIBLE);
+        let is_fast = self.levels.lz4 == Levels::DEFAULT.lz4;
+        let mode = (!is_fast).then_some(CompressionMode::HIGHCOMPRESSION(self.levels.lz4));
+        let written = lz4::block::compress_to_buffer(plain, mode, false, output).expect(INFALLIBLE);
         let (stored, flag) = if written < plain.len() {
             (&output[..written], 0)
         } else {

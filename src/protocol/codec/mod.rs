@@ -11,7 +11,7 @@ mod tests;
 use std::fmt;
 
 pub use decode::{Decoder, decompress};
-pub use encode::Encoder;
+pub use encode::{Encoder, Levels};
 
 /// The most that one batch may decompress to. It bounds the CPU time of validating a batch.
 pub const MAX_DECOMPRESSED_BYTES: usize = 128 << 20;

@@ -263,6 +263,23 @@ schemas! {
     DescribeProducersRequest {
         topics: [{ name: string, partition_indexes: [i32] }],
     }
+    UpdateFeaturesRequest {
+        timeout_ms: i32,
+        feature_updates: [{
+            feature: string, max_version_level: i16, allow_downgrade: bool = 0, upgrade_type: i8 = 1..,
+        }],
+        validate_only: bool = 1..,
+    }
+    ListConfigResourcesRequest {
+        resource_types: [i8] = 1..,
+    }
+    AddRaftVoterRequest {
+        cluster_id: string, timeout_ms: i32, voter_id: i32, voter_directory_id: uuid,
+        listeners: [{ name: string, host: string, port: u16 }], ack_when_committed: bool = 1..,
+    }
+    RemoveRaftVoterRequest {
+        cluster_id: string, voter_id: i32, voter_directory_id: uuid,
+    }
     UnregisterBrokerRequest {
         broker_id: i32,
     }

@@ -409,6 +409,20 @@ schemas! {
             }],
         }],
     }
+    UpdateFeaturesResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        results: [{ feature: string, error_code: i16, error_message: string }] = 0..=1,
+    }
+    ListConfigResourcesResponse {
+        throttle_time_ms: i32, error_code: i16,
+        config_resources: [{ resource_name: string, resource_type: i8 = 1.. }],
+    }
+    AddRaftVoterResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+    }
+    RemoveRaftVoterResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+    }
     UnregisterBrokerResponse {
         throttle_time_ms: i32, error_code: i16, error_message: string,
     }

@@ -85,6 +85,7 @@ pub fn cases() -> Vec<Case> {
         DescribeTopicPartitionsRequest ElectLeadersRequest AlterPartitionReassignmentsRequest
         UnregisterBrokerRequest WriteTxnMarkersRequest DescribeProducersRequest
         TxnOffsetCommitRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
+        UpdateFeaturesRequest ListConfigResourcesRequest AddRaftVoterRequest RemoveRaftVoterRequest
     }
     cases.extend(cases_of::<ConsumerProtocolSubscription>(|_| false));
     cases.extend(cases_of::<ConsumerProtocolAssignment>(|_| false));

@@ -175,6 +175,30 @@ fn every_kind() -> Vec<JournalEvent> {
     let named = record::ClusterNamed {
         name: "shop".into(),
     };
+    let Some(Record::Registration(registration)) = records
+        .iter()
+        .find(|it| matches!(it, Record::Registration(_)))
+    else {
+        unreachable!();
+    };
+    let of_format_2 = [
+        record::FeatureLevel {
+            name: "group.version".into(),
+            level: 1,
+            epoch: 3,
+        }
+        .into(),
+        registration.clone().into(),
+        record::DedicatedController {
+            node: registration.node,
+        }
+        .into(),
+        record::GroupSettings {
+            group: "g".into(),
+            values: vec![("consumer.session.timeout.ms".into(), "50000".into())],
+        }
+        .into(),
+    ];
     vec![
         JournalEvent::Snapshot(meta, MetadataBatch(records[..8].into())),
         JournalEvent::Vote(Vote {
@@ -198,6 +222,7 @@ fn every_kind() -> Vec<JournalEvent> {
             26,
             EntryPayload::Normal(MetadataBatch([named.into()].into())),
         ),
+        entry(27, EntryPayload::Normal(MetadataBatch(of_format_2.into()))),
     ]
 }
 

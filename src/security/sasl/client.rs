@@ -1,4 +1,4 @@
-//! The client's side of PLAIN and SCRAM: the tokens, whatever framing carries them.
+//! The client's side of each mechanism: the tokens, whatever framing carries them.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -8,8 +8,9 @@ use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use subtle::ConstantTimeEq;
 
 use super::SaslError::{self, Malformed};
-use super::{Mechanism, attribute, text};
+use super::{Mechanism, SEPARATOR, attribute, text};
 use crate::security::Secret;
+use crate::security::oauth::TokenSource;
 use crate::security::scram::{self, Credential, MAX_ITERATIONS, MIN_ITERATIONS};
 
 /// On the controller listener, each node presents a different salt.
@@ -18,13 +19,14 @@ const MAX_CACHED_SALTS: usize = 256;
 /// A credential, and SCRAM's ClientKey for it.
 type ScramKeys = (Credential, Vec<u8>);
 
-/// A user and its password. Clones share a cache of salted passwords.
+/// A user and its password, or a source of tokens. Clones share that, and a cache of salted passwords.
 #[derive(Clone)]
 pub struct Login {
     pub mechanism: Mechanism,
     pub user: String,
     pub password: Secret,
     salted: Arc<Mutex<VecDeque<ScramKeys>>>,
+    tokens: Option<Arc<TokenSource>>,
 }
 
 impl Login {
@@ -34,6 +36,15 @@ impl Login {
             user: user.into(),
             password,
             salted: Arc::default(),
+            tokens: None,
+        }
+    }
+
+    /// Its user is empty, since only the broker reads the token.
+    pub fn with_tokens(tokens: TokenSource) -> Self {
+        Self {
+            tokens: Some(Arc::new(tokens)),
+            ..Self::new(Mechanism::OAuthBearer, "", Secret::new(""))
         }
     }
 
@@ -67,6 +78,7 @@ pub struct ClientExchange(ClientState);
 
 enum ClientState {
     SentPassword,
+    SentBearerToken,
     SentName {
         login: Login,
         mechanism: scram::Mechanism,
@@ -81,8 +93,17 @@ enum ClientState {
 
 impl ClientExchange {
     /// Also returns the first token.
-    pub fn start(login: &Login) -> (Self, Vec<u8>) {
-        Self::start_with_nonce(login, scram::random_word())
+    pub fn start(login: &Login) -> Result<(Self, Vec<u8>), SaslError> {
+        let Some(tokens) = &login.tokens else {
+            return Ok(Self::start_with_nonce(login, scram::random_word()));
+        };
+        let token = tokens.current().map_err(SaslError::NoToken)?;
+        let mut message = format!("n,,{SEPARATOR}auth=Bearer {}{SEPARATOR}", token.expose());
+        for extension in &tokens.extensions {
+            message.extend([format!("{extension}{SEPARATOR}")]);
+        }
+        message.push(SEPARATOR);
+        Ok((Self(ClientState::SentBearerToken), message.into_bytes()))
     }
 
     pub(super) fn start_with_nonce(login: &Login, nonce: String) -> (Self, Vec<u8>) {
@@ -108,6 +129,9 @@ impl ClientExchange {
         let attributes = &mut challenge.split(',');
         match std::mem::replace(&mut self.0, ClientState::Over) {
             ClientState::SentPassword => Ok(None),
+            ClientState::SentBearerToken if challenge.is_empty() => Ok(None),
+            // The broker says why in its answer to this.
+            ClientState::SentBearerToken => Ok(Some(SEPARATOR.to_string().into_bytes())),
             ClientState::SentName {
                 login,
                 mechanism,

@@ -1,6 +1,8 @@
 //! A client's whole login on a Kafka connection: SaslHandshake, then SaslAuthenticate until the
 //! mechanism's exchange is complete. No I/O.
 
+use std::time::Duration;
+
 use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
 };
@@ -8,6 +10,9 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::client::{ClientExchange, Login};
 use super::{Mechanism, SaslError};
+
+/// The share of a session's lifetime after which it is renewed.
+const RENEW_AFTER: f64 = 0.8;
 
 /// The next request of a login. The caller chooses its version, which for the handshake is at least 1.
 pub enum LoginRequest {
@@ -41,43 +46,45 @@ pub enum LoginError {
 }
 
 pub struct ClientLogin {
-    mechanism: Mechanism,
-    exchange: ClientExchange,
-    /// Held back until the handshake has succeeded.
-    first_token: Option<Vec<u8>>,
+    login: Login,
+    /// `None` until the handshake has succeeded.
+    exchange: Option<ClientExchange>,
+    renew_after: Option<Duration>,
 }
 
 impl ClientLogin {
     /// Also returns the first request.
     pub fn start(login: &Login) -> (Self, LoginRequest) {
-        let (exchange, first_token) = ClientExchange::start(login);
         let mechanism = login.mechanism;
         let request = SaslHandshakeRequest::default().with_mechanism(mechanism.name().into());
         let started = Self {
-            mechanism,
-            exchange,
-            first_token: Some(first_token),
+            login: login.clone(),
+            exchange: None,
+            renew_after: None,
         };
         (started, LoginRequest::Handshake(request))
     }
 
     /// Whether the outstanding request is the handshake.
     pub fn awaits_handshake(&self) -> bool {
-        self.first_token.is_some()
+        self.exchange.is_none()
+    }
+
+    /// Once the user is logged in: how soon to log in again, if the session has an end.
+    pub fn renew_after(&self) -> Option<Duration> {
+        self.renew_after
     }
 
     pub fn handle_handshake(&mut self, response: SaslHandshakeResponse) -> LoginProgress {
         if response.error_code != 0 {
             return Err(LoginError::Handshake {
                 error_code: response.error_code,
-                mechanism: self.mechanism,
+                mechanism: self.login.mechanism,
                 enabled: response.mechanisms,
             });
         }
-        let token = self
-            .first_token
-            .take()
-            .ok_or(SaslError::Malformed("place in the exchange"))?;
+        let (exchange, token) = ClientExchange::start(&self.login)?;
+        self.exchange = Some(exchange);
         Ok(Some(authenticate(token)))
     }
 
@@ -88,7 +95,13 @@ impl ClientLogin {
                 message: response.error_message,
             });
         }
-        Ok(self.exchange.step(&response.auth_bytes)?.map(authenticate))
+        // The bound keeps a later sum within the clock's range.
+        let lifetime_ms = response.session_lifetime_ms.clamp(0, u32::MAX.into());
+        let lifetime = Duration::from_millis(lifetime_ms as u64);
+        self.renew_after = (lifetime_ms > 0).then(|| lifetime.mul_f64(RENEW_AFTER));
+        let exchange = self.exchange.as_mut();
+        let exchange = exchange.ok_or(SaslError::Malformed("place in the exchange"))?;
+        Ok(exchange.step(&response.auth_bytes)?.map(authenticate))
     }
 }
 

@@ -14,7 +14,7 @@ use std::fmt;
 
 pub use client::{ClientExchange, Login};
 pub use client_login::{ClientLogin, LoginError, LoginRequest};
-pub use jaas::Jaas;
+pub use jaas::{JAAS_FILE, Jaas, JaasFile};
 pub use server::{EnabledMechanism, PasswordCheck, ServerExchange, ServerStep, StoredUsers};
 
 use super::scram;
@@ -23,14 +23,16 @@ use super::scram;
 pub enum Mechanism {
     Plain,
     Scram(scram::Mechanism),
+    OAuthBearer,
 }
 
 impl Mechanism {
-    pub const NAMES: &[&str] = &["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
+    pub const NAMES: &[&str] = &["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Plain => "PLAIN",
+            Self::OAuthBearer => "OAUTHBEARER",
             Self::Scram(mechanism) => mechanism.name(),
         }
     }
@@ -38,6 +40,7 @@ impl Mechanism {
     pub fn from_name(name: &str) -> Option<Self> {
         match name {
             "PLAIN" => Some(Self::Plain),
+            "OAUTHBEARER" => Some(Self::OAuthBearer),
             _ => scram::Mechanism::from_name(name).map(Self::Scram),
         }
     }
@@ -50,7 +53,7 @@ impl fmt::Display for Mechanism {
 }
 
 /// Why an exchange failed. The message never includes anything that the peer sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SaslError {
     /// An unknown user or a wrong password. The two are deliberately not distinguished.
     #[error("invalid user name or password")]
@@ -63,7 +66,16 @@ pub enum SaslError {
     Malformed(&'static str),
     #[error("the broker could not prove that it knows the user's credential")]
     UnprovenServer,
+    #[error("the token is refused, because {0}")]
+    Token(&'static str),
+    #[error("there is no token: {0}")]
+    NoToken(String),
+    #[error("a session can be renewed only by the same user and mechanism")]
+    OtherUser,
 }
+
+/// Ends each field of an OAUTHBEARER message. Alone, it acknowledges a refusal.
+const SEPARATOR: char = '\u{1}';
 
 fn text(token: &[u8]) -> Result<&str, SaslError> {
     str::from_utf8(token).map_err(|_| SaslError::Malformed("UTF-8"))

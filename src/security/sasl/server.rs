@@ -1,4 +1,4 @@
-//! The server's side of PLAIN and SCRAM.
+//! The server's side of each mechanism.
 //!
 //! A user in the broker's static settings shadows a stored user of the same name. For an unknown
 //! user, the exchange runs to its end against a decoy credential, and fails like a wrong password.
@@ -7,22 +7,30 @@
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use subtle::ConstantTimeEq;
 
 use super::SaslError::{self, Malformed};
-use super::{Login, Mechanism, attribute, text};
+use super::{Login, Mechanism, SEPARATOR, attribute, text};
 use crate::security::decoy::{Credentials, Decoys};
+use crate::security::oauth::{Validation, Validator};
 use crate::security::scram::Mechanism::Sha256;
 use crate::security::scram::{self, Credential};
 use crate::security::{Principal, Secret};
+
+const KEY_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A mechanism that a listener accepts, with the users that the broker's static settings define for
 /// it.
 pub struct EnabledMechanism {
     pub mechanism: Mechanism,
     users: BTreeMap<String, Login>,
+    /// For OAUTHBEARER.
+    pub validator: Option<Validator>,
+    /// How long a login lasts at most.
+    pub max_session: Option<Duration>,
 }
 
 impl EnabledMechanism {
@@ -31,7 +39,12 @@ impl EnabledMechanism {
             (user.clone(), Login::new(mechanism, user, password.clone()))
         };
         let users = passwords.iter().map(login).collect();
-        Self { mechanism, users }
+        Self {
+            mechanism,
+            users,
+            validator: None,
+            max_session: None,
+        }
     }
 }
 
@@ -69,9 +82,13 @@ pub enum ServerStep {
     Done {
         reply: Vec<u8>,
         principal: Principal,
-        /// Whether the user comes from the broker's static settings.
+        /// Whether the user comes from the broker's static settings, or from its issuer.
         is_configured: bool,
+        /// What is left of a bearer token's lifetime.
+        lifetime: Option<Duration>,
     },
+    /// Pass the same token again after this long.
+    Retry(Duration),
     /// The user is logged in, with an empty reply, if this check passes.
     Check(PasswordCheck),
 }
@@ -108,6 +125,10 @@ pub struct ServerExchange<'a> {
 enum ServerState {
     New,
     Challenged(Box<Challenged>),
+    /// Since this time.
+    AwaitingKeys(Instant),
+    /// The client has been told, and must acknowledge that before the login fails.
+    TokenRefused(&'static str),
     Over,
 }
 
@@ -138,9 +159,66 @@ impl<'a> ServerExchange<'a> {
         match (state, self.enabled.mechanism) {
             (ServerState::New, Mechanism::Plain) => self.take_password(text(token)?, stored),
             (ServerState::New, Mechanism::Scram(it)) => self.challenge(it, text(token)?, stored),
+            (ServerState::New, Mechanism::OAuthBearer) => {
+                self.take_bearer_token(text(token)?, true)
+            }
+            (ServerState::AwaitingKeys(since), _) => {
+                match self
+                    .enabled
+                    .validator
+                    .as_ref()
+                    .is_some_and(|it| it.awaits_keys(since))
+                {
+                    true => Ok(self.await_keys(since)),
+                    false => self.take_bearer_token(text(token)?, false),
+                }
+            }
+            (ServerState::TokenRefused(reason), _) => Err(SaslError::Token(reason)),
             (ServerState::Challenged(challenged), _) => self.take_proof(*challenged, text(token)?),
             (ServerState::Over, _) => Err(Malformed("place in the exchange")),
         }
+    }
+
+    fn await_keys(&mut self, since: Instant) -> ServerStep {
+        self.state = ServerState::AwaitingKeys(since);
+        ServerStep::Retry(KEY_POLL_INTERVAL)
+    }
+
+    /// The message is that of RFC 7628. Extensions are ignored, as by Kafka's validator.
+    fn take_bearer_token(
+        &mut self,
+        message: &str,
+        may_wait: bool,
+    ) -> Result<ServerStep, SaslError> {
+        let ["n" | "y", acting_as, fields] = message.splitn(3, ',').collect::<Vec<_>>()[..] else {
+            return Err(Malformed("header"));
+        };
+        let auth =
+            (fields.split(SEPARATOR)).find_map(|it| it.strip_prefix("auth=")?.split_once(' '));
+        let auth = auth.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let ((_, token), validator) =
+            (auth.zip(self.enabled.validator.as_ref())).ok_or(Malformed("bearer token"))?;
+        let reason = match validator.validate(token.trim_start()) {
+            Validation::Valid { user, lifetime } => {
+                let named = acting_as.strip_prefix("a=").and_then(unescape);
+                if !acting_as.is_empty() && named.as_ref() != Some(&user) {
+                    return Err(SaslError::Impersonation);
+                }
+                return Ok(ServerStep::Done {
+                    reply: Vec::new(),
+                    principal: Principal::user(user),
+                    is_configured: true,
+                    lifetime: Some(lifetime),
+                });
+            }
+            Validation::Unverified if may_wait => return Ok(self.await_keys(Instant::now())),
+            Validation::Unverified => "no key of the JWKS has signed it",
+            Validation::Invalid(reason) => reason,
+        };
+        self.state = ServerState::TokenRefused(reason);
+        Ok(ServerStep::Challenge(
+            br#"{"status":"invalid_token"}"#.into(),
+        ))
     }
 
     fn take_password(
@@ -254,6 +332,7 @@ impl<'a> ServerExchange<'a> {
             reply: reply.into(),
             principal: Principal::user(user),
             is_configured: self.enabled.users.contains_key(user),
+            lifetime: None,
         }
     }
 }

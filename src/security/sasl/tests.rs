@@ -46,18 +46,19 @@ fn log_in(mechanism: Mechanism, user: &str, password: &str) -> Result<(String, b
     let enabled = enabled(mechanism);
     let mut server = ServerExchange::new(&enabled);
     let login = Login::new(mechanism, user, Secret::new(password));
-    let (mut client, mut token) = ClientExchange::start(&login);
+    let (mut client, mut token) = ClientExchange::start(&login).unwrap();
     loop {
         match server.step(&token, &stored())? {
             ServerStep::Challenge(challenge) => token = client.step(&challenge)?.unwrap(),
             ServerStep::Check(check) if check.passes() => {
                 return Ok((check.principal.name().into(), false));
             }
-            ServerStep::Check(_) => return Err(Credentials),
+            ServerStep::Check(_) | ServerStep::Retry(_) => return Err(Credentials),
             ServerStep::Done {
                 reply,
                 principal,
                 is_configured,
+                ..
             } => {
                 assert_eq!(client.step(&reply), Ok(None));
                 return Ok((principal.name().into(), is_configured));

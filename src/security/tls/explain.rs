@@ -12,7 +12,7 @@ pub fn explain(error: &Error) -> String {
             "the listener requires a client certificate; see ssl.keystore.location"
         }
         Error::InvalidCertificate(Bad::UnknownIssuer | Bad::BadSignature) => {
-            "no authority in ssl.truststore.location has signed it"
+            "no authority (CA:TRUE) in ssl.truststore.location has signed it"
         }
         Error::InvalidCertificate(Bad::NotValidForName | Bad::NotValidForNameContext { .. }) => {
             "the host must be among its subject alternative names, unless \
@@ -20,9 +20,6 @@ pub fn explain(error: &Error) -> String {
         }
         Error::InvalidCertificate(Bad::InvalidPurpose | Bad::InvalidPurposeContext { .. }) => {
             "a node's certificate needs both serverAuth and clientAuth, and a client's clientAuth"
-        }
-        Error::InvalidCertificate(Bad::Other(_)) => {
-            "it must be X.509 version 3, and must not itself be an authority (CA:TRUE)"
         }
         Error::AlertReceived(
             Alert::UnknownCA

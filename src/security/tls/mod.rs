@@ -1,6 +1,11 @@
-//! TLS on rustls, from Kafka's `ssl.*` settings and PEM files.
+//! TLS on rustls, from Kafka's `ssl.*` settings.
 
+mod certificate;
+mod der;
 mod explain;
+mod formats;
+#[cfg(feature = "unstable-internals")]
+pub(super) mod fuzz;
 mod names;
 mod pem;
 mod rules;
@@ -17,12 +22,12 @@ use rustls::client::{ClientConnection, UnbufferedClientConnection};
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::ring::kx_group;
 use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{
-    ClientConfig, NamedGroup, RootCertStore, ServerConfig, SupportedCipherSuite,
-    SupportedProtocolVersion,
+    ClientConfig, NamedGroup, ServerConfig, SupportedCipherSuite, SupportedProtocolVersion,
 };
 
 pub use self::explain::explain;
@@ -32,7 +37,7 @@ pub use self::session::{MAX_RECORD_BYTES, TlsSession};
 pub(super) use self::stores::KEYSTORE;
 pub use self::stores::StoreContents;
 use self::stores::{Stores, TRUSTSTORE};
-use self::verifier::AnyName;
+use self::verifier::{PeerVerifier, Trusted};
 use super::{SecurityError, SettingLookup};
 
 const PROTOCOLS: &str = "ssl.enabled.protocols";
@@ -122,16 +127,26 @@ impl TlsSettings {
     }
 
     /// Reads the stores' current contents. This blocks.
-    pub fn read_stores(&self) -> Result<StoreContents, SecurityError> {
+    pub fn read_stores(&self) -> StoreContents {
         self.stores.contents()
     }
 
-    pub fn load(&self, contents: &StoreContents) -> Result<KeyMaterial<'_>, SecurityError> {
-        Ok(KeyMaterial {
-            settings: self,
-            own: (self.stores.certified_key(contents, &self.provider)?).map(Arc::new),
-            trusted: self.stores.roots(contents)?.map(Arc::new),
-        })
+    /// Reports the problems of both stores.
+    pub fn load(&self, contents: &StoreContents) -> Result<KeyMaterial<'_>, Vec<SecurityError>> {
+        let own = self.stores.certified_key(contents, &self.provider);
+        match (own, self.stores.trusted(contents)) {
+            (Ok(own), Ok(trusted)) => Ok(KeyMaterial {
+                settings: self,
+                own: own.map(Arc::new),
+                trusted: trusted.map(Arc::new),
+            }),
+            (own, trusted) => Err(own.err().into_iter().chain(trusted.err()).collect()),
+        }
+    }
+
+    /// Reads and loads the stores. This blocks.
+    pub fn open(&self) -> Result<KeyMaterial<'_>, SecurityError> {
+        (self.load(&self.read_stores())).map_err(|mut errors| errors.remove(0))
     }
 }
 
@@ -162,7 +177,7 @@ fn no_common_suite(_: rustls::Error) -> SecurityError {
 pub struct KeyMaterial<'a> {
     settings: &'a TlsSettings,
     own: Option<Arc<CertifiedKey>>,
-    trusted: Option<Arc<RootCertStore>>,
+    trusted: Option<Arc<Trusted>>,
 }
 
 impl KeyMaterial<'_> {
@@ -172,24 +187,17 @@ impl KeyMaterial<'_> {
 
     pub fn server(&self, client_auth: ClientAuth) -> Result<TlsServer, SecurityError> {
         let provider = &self.settings.provider;
-        let missing = "a TLS listener needs a PEM file with its private key and its certificates";
+        let missing = "a TLS listener needs a store with its private key and its certificates";
         let own = self.own.clone();
         let own = own.ok_or_else(|| SecurityError::new(KEYSTORE, missing))?;
-        let verifier = match (client_auth, self.trusted.clone()) {
+        let verifier: Arc<dyn ClientCertVerifier> = match (client_auth, self.trusted.clone()) {
             (ClientAuth::None, _) => WebPkiClientVerifier::no_client_auth(),
             // The system's CAs would accept anybody's certificate.
             (_, None) => {
                 let missing = "ssl.client.auth needs the authorities that sign the clients";
                 return Err(SecurityError::new(TRUSTSTORE, missing));
             }
-            (_, Some(roots)) => {
-                let mut verifier =
-                    WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
-                if client_auth == ClientAuth::Requested {
-                    verifier = verifier.allow_unauthenticated();
-                }
-                (verifier.build()).map_err(|error| SecurityError::new(TRUSTSTORE, error))?
-            }
+            (_, Some(trusted)) => self.verifier(trusted, client_auth == ClientAuth::Required),
         };
         let config = |provider: Arc<CryptoProvider>| {
             let mut config = ServerConfig::builder_with_provider(provider)
@@ -211,22 +219,44 @@ impl KeyMaterial<'_> {
         })
     }
 
+    fn verifier(&self, trusted: Arc<Trusted>, requires_certificate: bool) -> Arc<PeerVerifier> {
+        Arc::new(PeerVerifier {
+            trusted,
+            algorithms: self.settings.provider.signature_verification_algorithms,
+            checks_host_name: self.settings.checks_host_name,
+            requires_certificate,
+        })
+    }
+
+    fn trusted_for_servers(&self) -> Result<Arc<Trusted>, SecurityError> {
+        (self.trusted.clone()).map_or_else(|| stores::system_roots().map(Arc::new), Ok)
+    }
+
+    /// Other nodes have a trust store like this one, and must accept this node's certificate.
+    pub(super) fn check_own_is_trusted(&self) -> Result<(), SecurityError> {
+        let Some([own, chain @ ..]) = self.own.as_ref().map(|it| &it.cert[..]) else {
+            return Ok(());
+        };
+        let verified = self
+            .verifier(self.trusted_for_servers()?, true)
+            .verify_issuer(own, chain);
+        verified.map_err(|error| {
+            SecurityError::new(
+                TRUSTSTORE,
+                format!(
+                    "it must accept this node's own certificate: {}",
+                    explain(&error)
+                ),
+            )
+        })
+    }
+
     pub fn connector(&self) -> Result<Connector, SecurityError> {
-        let provider = &self.settings.provider;
-        let roots = match &self.trusted {
-            Some(roots) => roots.clone(),
-            None => Arc::new(stores::system_roots()?),
-        };
-        let builder = ClientConfig::builder_with_provider(provider.clone())
+        let builder = ClientConfig::builder_with_provider(self.settings.provider.clone())
             .with_protocol_versions(&self.settings.versions)
-            .map_err(no_common_suite)?;
-        let builder = if self.settings.checks_host_name {
-            builder.with_root_certificates(roots)
-        } else {
-            let algorithms = provider.signature_verification_algorithms;
-            let verifier = Arc::new(AnyName { roots, algorithms });
-            (builder.dangerous()).with_custom_certificate_verifier(verifier)
-        };
+            .map_err(no_common_suite)?
+            .dangerous()
+            .with_custom_certificate_verifier(self.verifier(self.trusted_for_servers()?, true));
         Ok(Connector(Arc::new(match self.own.clone() {
             Some(own) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own))),
             None => builder.with_no_client_auth(),

@@ -33,10 +33,9 @@ pub(super) fn subject(certificate: &CertificateDer<'_>) -> Option<String> {
     Some(parts.join(","))
 }
 
-fn attribute(attribute: &AttributeTypeAndValue) -> Option<String> {
-    let (number, bytes) = (attribute.oid.to_string(), attribute.value.value());
-    let keyword = KEYWORDS.iter().find(|(known, _)| *known == number);
-    let text = match attribute.value.tag() {
+pub(super) fn attribute_text(attribute: &AttributeTypeAndValue) -> Option<String> {
+    let bytes = attribute.value.value();
+    match attribute.value.tag() {
         Tag::Utf8String | Tag::PrintableString | Tag::Ia5String => {
             String::from_utf8(bytes.to_vec()).ok()
         }
@@ -48,7 +47,12 @@ fn attribute(attribute: &AttributeTypeAndValue) -> Option<String> {
             _ => None,
         },
         _ => None,
-    };
+    }
+}
+
+fn attribute(attribute: &AttributeTypeAndValue) -> Option<String> {
+    let (number, text) = (attribute.oid.to_string(), attribute_text(attribute));
+    let keyword = KEYWORDS.iter().find(|(known, _)| *known == number);
     if let (Some((_, keyword)), Some(text)) = (keyword, text) {
         return Some(format!("{keyword}={}", escape(&text)));
     }

@@ -24,7 +24,7 @@ fn any_certificate() -> (String, String) {
 fn both_sides(pairs: &[(&str, &str)]) -> Result<(TlsServer, Connector), SecurityError> {
     let pairs = BTreeMap::from_iter(pairs.iter().copied());
     let settings = TlsSettings::read(&|key| pairs.get(key).copied())?;
-    let material = settings.load(&settings.read_stores()?)?;
+    let material = settings.open()?;
     Ok((
         material.server(ClientAuth::Required)?,
         material.connector()?,
@@ -110,22 +110,22 @@ fn a_store_that_cannot_be_used_says_what_to_do() {
     for (error, expected) in [
         (
             refusal(jks, trusted, password),
-            "keytool -importkeystore -srckeystore '",
+            "password is wrong or missing",
         ),
+        (refusal(pkcs12, trusted, password), "damaged"),
+        (refusal(good, jks, password), "damaged"),
+        (refusal(good, pkcs12, password), "damaged"),
         (
-            refusal(pkcs12, trusted, ("ssl.keystore.type", "PKCS12")),
-            "-nodes -out",
+            refusal(b"\xce\xce\xce\xce", trusted, password),
+            "keytool -importkeystore",
         ),
-        (refusal(good, jks, password), "keytool -list -rfc"),
-        (refusal(good, pkcs12, password), "-nokeys -out"),
         (
             refusal(encrypted.as_bytes(), trusted, password),
-            "openssl pkey -in",
+            "ssl.key.password is wrong",
         ),
-        (refusal(good, trusted, password), "has no password"),
         (
-            refusal(good, trusted, ("ssl.truststore.type", "JKS")),
-            "only PEM",
+            refusal(good, trusted, ("ssl.truststore.type", "BKS")),
+            "JKS, PKCS12, PEM",
         ),
         (
             refusal(&good[..good.len() - 30], trusted, ("", "")),
@@ -196,7 +196,7 @@ fn only_a_client_without_a_cheaper_key_exchange_gets_p384() {
     ] {
         let mut settings = TlsSettings::read(&get).unwrap();
         Arc::make_mut(&mut settings.provider).kx_groups = groups.to_vec();
-        let material = settings.load(&settings.read_stores().unwrap()).unwrap();
+        let material = settings.open().unwrap();
         let mut client = material.connector().unwrap().session("here").unwrap();
         let mut server = TlsSession::server(config.clone()).unwrap();
         client.open(&mut [], &mut |_| {}).unwrap();

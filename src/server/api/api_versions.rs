@@ -4,14 +4,12 @@ use kafka_protocol::messages::api_versions_response::{FinalizedFeatureKey, Suppo
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 
 use super::RequestContext;
+use crate::metadata::{ClusterImage, FEATURES};
 use crate::protocol::{ErrorCode, versions};
 
 const FIRST_VERSION_WITH_SOFTWARE: i16 = 3;
 const NO_NODE: i32 = -1;
-/// Clients pick their protocols by these levels. None can be changed.
-const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("transaction.version", 2)];
-/// Clients take the features with the highest epoch, so this rises when they change.
-const FEATURES_EPOCH: i64 = 1;
+const FIRST_VERSION_WITH_LEVEL_0: i16 = 4;
 
 pub(super) async fn handle(
     cx: &RequestContext,
@@ -20,26 +18,38 @@ pub(super) async fn handle(
     if is_valid(cx.version, &request) && is_misrouted(cx, &request) {
         return error_response(ErrorCode::RebootstrapRequired);
     }
-    respond(cx.version, request)
+    respond(&cx.shard.image(), cx.is_on_controller, cx.version, request)
 }
 
 /// The response before a SASL login too. As in Kafka, the ids are not compared until after it.
-pub fn respond(version: i16, request: ApiVersionsRequest) -> ApiVersionsResponse {
+pub fn respond(
+    image: &ClusterImage,
+    is_on_controller: bool,
+    version: i16,
+    request: ApiVersionsRequest,
+) -> ApiVersionsResponse {
     if !is_valid(version, &request) {
         return error_response(ErrorCode::InvalidRequest);
     }
-    let served = versions::SERVED.iter().map(|row| row.advertised());
+    let served = (versions::SERVED.iter())
+        .filter(|row| !is_on_controller || versions::ON_CONTROLLER.contains(&row.api))
+        .map(|row| row.advertised());
     let response = ApiVersionsResponse::default().with_api_keys(served.collect());
     if version < FIRST_VERSION_WITH_SOFTWARE {
         return response;
     }
-    let supported = FEATURES.iter().map(|&(name, level)| {
+    let supported =
+        (FEATURES.iter()).filter(|it| it.lowest > 0 || version >= FIRST_VERSION_WITH_LEVEL_0);
+    let supported = supported.map(|feature| {
         SupportedFeatureKey::default()
-            .with_name(name.into())
-            .with_min_version(level)
-            .with_max_version(level)
+            .with_name(feature.name.into())
+            .with_min_version(feature.lowest)
+            .with_max_version(feature.highest)
     });
-    let finalized = FEATURES.iter().map(|&(name, level)| {
+    let levels = FEATURES
+        .iter()
+        .map(|it| (it.name, image.feature_level(it.name)));
+    let finalized = levels.filter(|(_, level)| *level > 0).map(|(name, level)| {
         FinalizedFeatureKey::default()
             .with_name(name.into())
             .with_min_version_level(level)
@@ -48,7 +58,7 @@ pub fn respond(version: i16, request: ApiVersionsRequest) -> ApiVersionsResponse
     response
         .with_supported_features(supported.collect())
         .with_finalized_features(finalized.collect())
-        .with_finalized_features_epoch(FEATURES_EPOCH)
+        .with_finalized_features_epoch(image.features_epoch())
 }
 
 fn error_response(error: ErrorCode) -> ApiVersionsResponse {

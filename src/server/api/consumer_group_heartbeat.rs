@@ -16,6 +16,9 @@ pub(super) async fn handle(
     let group = request.group_id.0.clone();
     let refused =
         |code: ErrorCode| ConsumerGroupHeartbeatResponse::default().with_error_code(code.code());
+    if !cx.shard.image().has_consumer_groups() {
+        return refused(ErrorCode::UnsupportedVersion);
+    }
     let authorized = cx.authorize_group(Operation::Read, &group).and_then(|()| {
         let mut names = request.subscribed_topic_names.iter().flatten();
         names.try_for_each(|name| cx.authorize_topic(Operation::Describe, name))

@@ -4,9 +4,11 @@ use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicR
 use kafka_protocol::messages::{CreatePartitionsRequest, CreatePartitionsResponse};
 
 use super::RequestContext;
-use super::admin::{self, from_wire};
+use super::admin::{self, Charge, from_wire};
 use crate::metadata::{Command, MorePartitions};
 use crate::security::acl::Operation;
+
+const FIRST_VERSION_WITH_QUOTA: i16 = 3;
 
 pub(super) async fn handle(
     cx: &RequestContext,
@@ -39,7 +41,15 @@ pub(super) async fn handle(
         topics,
         validate_only,
     };
-    let results = admin::submit_topics(cx, topics, command).await;
+    let charge = Charge::of(cx, FIRST_VERSION_WITH_QUOTA, validate_only);
+    let image = cx.shard.image();
+    let added = |more: &MorePartitions| {
+        let now = image
+            .topic(&more.name)
+            .map_or(usize::MAX, |it| it.partitions.len());
+        usize::try_from(more.count).unwrap_or(0).saturating_sub(now)
+    };
+    let results = admin::submit_mutations(cx, charge, topics, added, command).await;
 
     let replies = names.into_iter().zip(results).map(|(name, result)| {
         let (error_code, message) = admin::error_fields(&result);

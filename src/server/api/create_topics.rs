@@ -5,10 +5,9 @@ use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
-use kafka_protocol::protocol::StrBytes;
 
 use super::RequestContext;
-use super::admin::{self, from_wire, string};
+use super::admin::{self, Charge, from_wire, string};
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, Command, NewTopic, TopicSummary};
 use crate::protocol::ErrorCode;
@@ -16,6 +15,7 @@ use crate::runtime;
 use crate::security::acl::{Operation, ResourceType};
 
 const FIRST_VERSION_WITH_CONFIGS: i16 = 5;
+const FIRST_VERSION_WITH_QUOTA: i16 = 6;
 
 pub(super) async fn handle(
     cx: &RequestContext,
@@ -39,7 +39,10 @@ pub(super) async fn handle(
         topics,
         validate_only,
     };
-    let results = admin::submit_topics(cx, topics, command).await;
+    let charge = Charge::of(cx, FIRST_VERSION_WITH_QUOTA, validate_only);
+    let image = cx.shard.image();
+    let size = |topic: &NewTopic| image.topic(&topic.name).map_or(topic.size(), |_| 0);
+    let results = admin::submit_mutations(cx, charge, topics, size, command).await;
 
     let image = cx.shard.image();
     let mut replies = Vec::with_capacity(names.len());
@@ -89,7 +92,7 @@ fn configs(image: &ClusterImage, topic: &TopicSummary) -> Vec<CreatableTopicConf
     let settings = image.describe_topic(&topic.name, &topic.overrides, topic.replication_factor);
     let configs = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
-            .with_name(StrBytes::from_static_str(setting.name))
+            .with_name(admin::config_name(setting.name))
             .with_value(setting.value.map(string))
             .with_config_source(setting.source as i8)
     });

@@ -1,16 +1,20 @@
 //! DeleteTopics, by name or by id.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
 use kafka_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
 use uuid::Uuid;
 
 use super::RequestContext;
-use super::admin::{self, denied, invalid_request, string};
-use crate::metadata::{ClusterImage, Command, Refusal, TopicRef};
+use super::admin::{self, Charge, denied, invalid_request, string};
+use crate::metadata::{ClusterImage, Command, Refusal, Topic, TopicRef};
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::{Operation, ResourceType};
 
 const FIRST_VERSION_WITH_DELETION_DISABLED: i16 = 3;
+const FIRST_VERSION_WITH_QUOTA: i16 = 5;
 
 pub(super) async fn handle(
     cx: &RequestContext,
@@ -29,6 +33,15 @@ pub(super) async fn handle(
         let topic = check(cx, name.as_ref(), id).and_then(|it| authorize(cx, &image, it));
         (name, id, topic)
     });
+    let asked = Vec::from_iter(asked);
+    let allowed = asked.iter().filter(|(.., topic)| topic.is_ok());
+    let forms: HashSet<_> = allowed.map(|(name, id, _)| (name.clone(), *id)).collect();
+    let named_both_ways = |topic: &TopicRef| {
+        let topic = find(&image, topic)?;
+        let (name, id) = (Some(TopicName(string(&*topic.name))), topic.id.0);
+        (forms.contains(&(name.clone(), Uuid::nil())) && forms.contains(&(None, id)))
+            .then_some((name, id))
+    };
 
     // A topic given once by name and once by id is a duplicate too. That error is only for a client
     // that may delete the topic, because it reveals which name the id belongs to.
@@ -44,9 +57,17 @@ pub(super) async fn handle(
     });
     let (keys, topics): (Vec<_>, _) = unique
         .into_iter()
-        .map(|((name, id, topic), unique)| ((name, id), unique.and(topic)))
+        .map(|((name, id, topic), unique)| {
+            let duplicate = topic.as_ref().ok().filter(|_| unique.is_err());
+            (
+                duplicate.and_then(named_both_ways).unwrap_or((name, id)),
+                unique.and(topic),
+            )
+        })
         .unzip();
-    let results = admin::submit_topics(cx, topics, Command::DeleteTopics).await;
+    let size = |topic: &TopicRef| find(&image, topic).map_or(0, |it| it.partitions.len());
+    let charge = Charge::of(cx, FIRST_VERSION_WITH_QUOTA, false);
+    let results = admin::submit_mutations(cx, charge, topics, size, Command::DeleteTopics).await;
 
     let replies = keys.into_iter().zip(results).map(|((name, id), result)| {
         let (error_code, message) = admin::error_fields(&result);
@@ -66,6 +87,13 @@ pub(super) async fn handle(
             .with_error_message(message)
     });
     DeleteTopicsResponse::default().with_responses(replies.collect())
+}
+
+fn find<'a>(image: &'a ClusterImage, topic: &TopicRef) -> Option<&'a Arc<Topic>> {
+    match topic {
+        TopicRef::Name(name) => image.topic(name),
+        TopicRef::Id(id) => image.topic_by_id(*id),
+    }
 }
 
 fn authorize(

@@ -6,13 +6,12 @@ use kafka_protocol::messages::{DescribeClientQuotasRequest, DescribeClientQuotas
 
 use super::RequestContext;
 use super::admin::{self, invalid_request, string};
-use super::alter_client_quotas::{CLIENT_ID, USER};
+use super::alter_client_quotas::{CLIENT_ID, IP, USER, canonical_address};
 use crate::metadata::{QuotaEntity, QuotaName, QuotaValues, Refusal};
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 
-/// Kafka also has quotas for IP addresses. A filter may name them, and matches nothing.
-const TYPES: [&str; 3] = [USER, CLIENT_ID, "ip"];
+const TYPES: [&str; 3] = [USER, CLIENT_ID, IP];
 
 /// A filter's condition on one entity type.
 #[derive(Default)]
@@ -49,7 +48,11 @@ pub(super) async fn handle(
 
 /// In the order of [`TYPES`].
 fn names(entity: &QuotaEntity) -> [Option<&QuotaName>; 3] {
-    [entity.user.as_ref(), entity.client_id.as_ref(), None]
+    [
+        entity.user.as_ref(),
+        entity.client_id.as_ref(),
+        entity.ip.as_ref(),
+    ]
 }
 
 fn filter(components: &[ComponentData]) -> Result<[EntityFilter; 3], Refusal> {
@@ -64,7 +67,10 @@ fn filter(components: &[ComponentData]) -> Result<[EntityFilter; 3], Refusal> {
             return Err(Refusal::new(code, "There is no such entity type."));
         };
         let wanted = match (component.match_type, component._match.as_deref()) {
-            (0, Some(name)) => EntityFilter::Only(QuotaName::Named(name.to_owned())),
+            (0, Some(name)) => {
+                let address = canonical_address(name).filter(|_| kind == IP);
+                EntityFilter::Only(QuotaName::Named(address.unwrap_or(name.to_owned())))
+            }
             (1, None) => EntityFilter::Only(QuotaName::Default),
             (2, None) => EntityFilter::Any,
             _ => {

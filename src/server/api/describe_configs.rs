@@ -1,4 +1,4 @@
-//! DescribeConfigs, for topics, this broker and the cluster's defaults.
+//! DescribeConfigs, for topics, groups, this broker, its loggers and the cluster's defaults.
 
 use std::collections::HashSet;
 
@@ -10,11 +10,14 @@ use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::RequestContext;
-use super::admin::{self, string};
-use crate::config::{ConfigDescription, ValueType};
+use super::admin::{self, ConfigResource, config_name, string};
+use crate::config::{ConfigDescription, MAX_CONNECTIONS, ValueType};
 use crate::metadata::{ClusterImage, Refusal, Resource};
-use crate::runtime;
 use crate::security::acl::Operation;
+use crate::{log_levels, runtime};
+
+/// For one request. Unlike a topic, a group has settings whether or not it exists.
+const MAX_GROUPS: usize = 2000;
 
 pub(super) async fn handle(
     cx: &RequestContext,
@@ -22,7 +25,7 @@ pub(super) async fn handle(
 ) -> DescribeConfigsResponse {
     let image = cx.shard.image();
     let mut answered = HashSet::new();
-    let mut results = Vec::new();
+    let (mut results, mut groups) = (Vec::new(), 0);
     for asked in &request.resources {
         let (kind, name) = (asked.resource_type, &asked.resource_name);
         let resource = admin::resource(cx, Operation::DescribeConfigs, kind, name);
@@ -33,7 +36,13 @@ pub(super) async fn handle(
         {
             continue;
         }
-        let settings = resource.and_then(|resource| describe(&image, &resource));
+        groups += usize::from(kind == admin::kinds::GROUP);
+        let settings = resource.and_then(|resource| match resource {
+            ConfigResource::Stored(Resource::Group(_)) if groups > MAX_GROUPS => {
+                Err(admin::invalid_request("The request names too many groups."))
+            }
+            _ => describe(cx, &image, &resource),
+        });
         let (error_code, message) = admin::error_fields(&settings);
         let wanted = settings
             .into_iter()
@@ -52,15 +61,40 @@ pub(super) async fn handle(
     DescribeConfigsResponse::default().with_results(results)
 }
 
-fn describe(image: &ClusterImage, resource: &Resource) -> Result<Vec<ConfigDescription>, Refusal> {
+fn describe(
+    cx: &RequestContext,
+    image: &ClusterImage,
+    resource: &ConfigResource,
+) -> Result<Vec<ConfigDescription>, Refusal> {
+    let ConfigResource::Stored(resource) = resource else {
+        let levels = log_levels::current().into_iter();
+        return Ok(levels
+            .map(|(name, it)| ConfigDescription::of_logger(name, it))
+            .collect());
+    };
     Ok(match resource {
         Resource::Topic(name) => {
             let topic = admin::find_topic(image, name)?;
             image.describe_topic(name, &topic.overrides, topic.replication_factor())
         }
-        Resource::Broker(_) => (image.local().resolved).conceal(image.layers().describe_broker()),
+        Resource::Group(id) => image.layers().describe_group(image.group_settings(id)),
+        Resource::Broker(_) => describe_broker(cx, image),
         Resource::Cluster => image.layers().describe_cluster(),
     })
+}
+
+/// With the limits that the broker has chosen for itself.
+fn describe_broker(cx: &RequestContext, image: &ClusterImage) -> Vec<ConfigDescription> {
+    let (node, mut settings) = (&cx.shard.node, image.describe_broker());
+    for setting in &mut settings {
+        let chosen = match &*setting.name {
+            MAX_CONNECTIONS => node.connection_limiter.max_connections(),
+            "memory.budget.bytes" => node.budget.total_bytes,
+            _ => continue,
+        };
+        setting.value = Some(chosen.to_string());
+    }
+    settings
 }
 
 /// An empty list asks for every key, as a null one does.
@@ -80,14 +114,14 @@ fn to_wire(
         .filter(|_| request.include_synonyms)
         .map(|given| {
             DescribeConfigsSynonym::default()
-                .with_name(StrBytes::from_static_str(given.name))
+                .with_name(config_name(given.name))
                 .with_value((!is_secret).then(|| string(given.value)))
                 .with_source(given.source as i8)
         });
     let config_type = match setting.kind {
         ValueType::Bool => 1,
         ValueType::Text | ValueType::OneOf(_) => 2,
-        ValueType::Int(_) => 3,
+        ValueType::Int(_) | ValueType::IntWithin(..) => 3,
         ValueType::Short(_) => 4,
         ValueType::Long(_) => 5,
         ValueType::Ratio | ValueType::Rate => 6,
@@ -95,12 +129,14 @@ fn to_wire(
         | ValueType::List
         | ValueType::ListOf(_)
         | ValueType::Endpoints
+        | ValueType::Addresses
         | ValueType::Voters
         | ValueType::Replicas => 7,
+        ValueType::Class => 8,
         ValueType::Password => 9,
     };
     DescribeConfigsResourceResult::default()
-        .with_name(StrBytes::from_static_str(setting.name))
+        .with_name(config_name(setting.name))
         .with_value(setting.value.map(string))
         .with_read_only(setting.read_only)
         .with_is_sensitive(is_secret)

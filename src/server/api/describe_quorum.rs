@@ -41,16 +41,16 @@ pub(super) async fn handle(
         .with_topic_name(string(TOPIC).into())
         .with_partitions(vec![partition(&quorum, cx.version)]);
     let name = cx.shard.config().controller_listener_name();
-    let voters = quorum.members.iter().filter(|member| member.is_voter);
-    let nodes = voters.filter(|_| cx.version >= 2).filter_map(|member| {
-        let (host, port) = member.address.rsplit_once(':')?;
-        let listener = Listener::default()
-            .with_name(string(&name))
-            .with_host(string(host.trim_matches(['[', ']'])))
-            .with_port(port.parse().ok()?);
-        let node = Node::default().with_node_id(BrokerId(member.id.node.0));
-        Some(node.with_listeners(vec![listener]))
-    });
+    let voters = cx.shard.node.control.voters().into_iter();
+    let nodes = voters
+        .filter(|_| cx.version >= 2)
+        .map(|(node, host, port)| {
+            let listener = Listener::default()
+                .with_name(string(&name))
+                .with_host(string(host))
+                .with_port(port);
+            (Node::default().with_node_id(BrokerId(node.0))).with_listeners(vec![listener])
+        });
     response
         .with_topics(vec![topic])
         .with_nodes(nodes.collect())

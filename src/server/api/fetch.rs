@@ -10,9 +10,9 @@ use super::{RequestContext, code_for_old_client, peer_read, redirect};
 use crate::partition::FetchLimits;
 use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::{ErrorCode, TopicId, TopicRef};
-use crate::security::quota::Direction;
+use crate::security::quota::QuotaKind;
 use crate::server::connection::{ClientConnection, LogRange};
-use crate::server::fetch::{FetchSessions, PartitionFetchResult, follower_of};
+use crate::server::fetch::{ConsumerPlace, FetchSessions, PartitionFetchResult, follower_of};
 use crate::server::limits::QuotaMeter;
 
 const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
@@ -43,11 +43,20 @@ pub(super) async fn answer(
         }
         _ => sessions.select(&cx.shard, &request, cx.version),
     };
-    let meter = connection.quota_meter(Direction::Fetch, &cx.client_id);
+    let meter = connection.quota_meter(QuotaKind::Fetch, &cx.client_id);
     let meter = meter.filter(|_| follower_of(&request).is_none());
     let mut limits = limits(cx, &request, meter.as_ref());
     let isolation_level = request.isolation_level;
     let (id, is_follower) = (header.correlation_id, follower_of(&request).is_some());
+    let rack = (!is_follower && !request.rack_id.is_empty()).then(|| request.rack_id.to_string());
+    let _rack_charge = rack
+        .as_ref()
+        .map(|rack| connection.memory.charge(rack.len()));
+    let listener = &cx.listener;
+    let place = rack.as_ref().map(|rack| ConsumerPlace { rack, listener });
+    if let Some(end) = connection.session_end.get() {
+        limits.max_wait = limits.max_wait.min(end.saturating_duration_since(began));
+    }
     // Free the receive buffer before waiting: the client chooses both its size and the length of the wait.
     drop((header, request));
     // A fetch session that does not fit the memory budget is dropped after this fetch. Such a fetch
@@ -59,7 +68,7 @@ pub(super) async fn answer(
         limits.max_wait = Duration::ZERO;
     }
     let mut response = FetchResponse::default();
-    response.throttle_time_ms = meter.as_ref().map_or(0, |meter| meter.record(0));
+    response.throttle_time_ms = meter.as_ref().map_or(0, |meter| meter.record(0.0));
     let mut ranges = Vec::new();
     match selected {
         // Clients take an empty response without a session id to mean that no session was opened.
@@ -73,14 +82,14 @@ pub(super) async fn answer(
         Ok(selected) => {
             let outcomes = selected
                 .context
-                .fetch(limits, selected.is_full, connection)
+                .fetch(limits, selected.is_full, connection, place.as_ref())
                 .await;
             count_fetched_bytes(cx, &outcomes, is_follower);
             response.session_id = selected.session_id;
             ranges = fill(&mut response, outcomes, isolation_level, cx.version);
             if let Some(meter) = meter {
-                let bytes = ranges.iter().flatten().map(|range| range.length).sum();
-                response.throttle_time_ms = meter.record(bytes);
+                let bytes: usize = ranges.iter().flatten().map(|range| range.length).sum();
+                response.throttle_time_ms = meter.record(bytes as f64);
             }
             if cx.version >= FIRST_VERSION_WITH_LEADERS {
                 redirect::in_fetch(cx, &mut response);
@@ -88,6 +97,8 @@ pub(super) async fn answer(
         }
         Err(code) => response.error_code = code.code(),
     }
+    response.throttle_time_ms =
+        (response.throttle_time_ms).max(connection.charge_time(&cx.client_id));
     if over_budget_bytes.is_some() {
         (*sessions, response.session_id) = (FetchSessions::default(), 0);
     }

@@ -64,6 +64,12 @@ pub(super) async fn handle(
     let mut results = results.await.into_iter();
     let topics = request.topics.iter().map(|topic| {
         let partitions = (topic.partitions.iter().zip(&mut results))
+            // A partition that is named several times has one entry.
+            .filter(|(asked, _)| {
+                mentions
+                    .remove(&(&topic.name, asked.partition_index))
+                    .is_some()
+            })
             .map(|(asked, result)| to_wire(asked.partition_index, result, cx.version));
         ListOffsetsTopicResponse::default()
             .with_name(topic.name.clone())

@@ -9,7 +9,7 @@ use kafka_protocol::messages::metadata_response::{
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
 use super::RequestContext;
-use super::admin::{self, string, to_wire};
+use super::admin::{self, Charge, string, to_wire};
 use super::reachable::ReachableBrokers;
 use crate::metadata::{
     ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic,
@@ -136,16 +136,19 @@ async fn create_missing(
         topics,
         validate_only: false,
     };
-    let results = names
-        .into_iter()
-        .zip(admin::submit_topics(cx, topics, command).await);
+    let created = admin::submit_mutations(cx, Charge::Throttle, topics, NewTopic::size, command);
+    let results = names.into_iter().zip(created.await);
     let failures = results.filter_map(|(name, result)| {
-        let code = match result.err()?.code {
+        let code = match result.map_or_else(|it| it.code, |_| ErrorCode::TopicAlreadyExists) {
+            // The client may be checking its deletion, and Kafka would not have the new topic yet.
+            ErrorCode::TopicAlreadyExists if image.was_name_deleted(&name) => {
+                ErrorCode::UnknownTopicOrPartition
+            }
             ErrorCode::TopicAlreadyExists => return None,
             // Clients do not retry these, although the cluster may only be electing a controller or starting.
             ErrorCode::NotController | ErrorCode::RequestTimedOut => ErrorCode::LeaderNotAvailable,
             ErrorCode::InvalidReplicationFactor
-                if image.brokers().count() < image.voter_count() =>
+                if image.brokers().count() < image.expected_brokers() =>
             {
                 ErrorCode::LeaderNotAvailable
             }
@@ -175,12 +178,10 @@ fn look_up(
     if let Err(code) = cx.authorize_topic(Operation::Describe, &name) {
         return missing(code, Some(name)).with_is_internal(false);
     }
-    match admin::find_topic(image, &name) {
-        Ok(topic) => describe(topic),
-        Err(refusal) => missing(
-            failures.get(&name).copied().unwrap_or(refusal.code),
-            Some(name),
-        ),
+    match (failures.get(&name), admin::find_topic(image, &name)) {
+        (Some(&code), _) => missing(code, Some(name)),
+        (None, Ok(topic)) => describe(topic),
+        (None, Err(refusal)) => missing(refusal.code, Some(name)),
     }
 }
 

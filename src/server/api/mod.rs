@@ -48,6 +48,7 @@ mod incremental_alter_configs;
 mod init_producer_id;
 mod join_group;
 mod leave_group;
+mod list_config_resources;
 mod list_groups;
 mod list_offsets;
 mod list_partition_reassignments;
@@ -59,6 +60,7 @@ mod offset_fetch;
 mod offset_for_leader_epoch;
 mod peer_read;
 mod produce;
+mod raft_voters;
 mod reachable;
 mod redirect;
 mod sasl_authenticate;
@@ -66,12 +68,14 @@ mod sasl_handshake;
 mod sync_group;
 mod txn_offset_commit;
 mod unregister_broker;
+mod update_features;
 mod write_txn_markers;
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, StrBytes};
@@ -99,6 +103,10 @@ pub struct RequestContext {
     pub principal: Principal,
     /// Whether the peer may act as another node of the cluster.
     pub is_node: bool,
+    /// Whether the listener is the controller's.
+    pub is_on_controller: bool,
+    /// Set by a handler whose client has exceeded a quota.
+    pub throttle: Cell<Duration>,
 }
 
 impl RequestContext {
@@ -115,22 +123,33 @@ pub async fn answer(
     connection: &ClientConnection,
     sessions: &mut FetchSessions,
 ) -> Result<(), FrameError> {
+    let throttle_ms = || {
+        let for_time = connection.charge_time(&cx.client_id);
+        for_time.max(connection.quota.mute(cx.throttle.get()))
+    };
     // Each handler is boxed, so that an idle connection's future is not as large as the largest handler's.
     macro_rules! dispatch {
-        ($($api:ident => $module:ident,)*) => {
+        ($($api:ident => $($module:ident)::+ $(without $throttle:ident)?,)*) => {
             match request.api {
                 ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, sessions)).await,
                 $(ApiKey::$api => {
                     let began = Instant::now();
                     let (body, _charge) = connection.decode(&request)?;
-                    let response = Box::pin($module::handle(cx, body)).await;
+                    let response = Box::pin($($module)::+::handle(cx, body)).await;
+                    let response = dispatch!(@throttled response $($throttle)?);
                     respond(connection, &request, began, &response)
                 })*
                 api => Err(FrameError::UnknownApi(api as i16)),
             }
         };
+        (@throttled $response:ident) => { $response.with_throttle_time_ms(throttle_ms()) };
+        (@throttled $response:ident throttle) => { $response };
     }
     dispatch! {
+        AddRaftVoter => raft_voters::add,
+        RemoveRaftVoter => raft_voters::remove,
+        ListConfigResources => list_config_resources,
+        UpdateFeatures => update_features,
         AddOffsetsToTxn => add_offsets_to_txn,
         AddPartitionsToTxn => add_partitions_to_txn,
         AlterClientQuotas => alter_client_quotas,
@@ -152,7 +171,7 @@ pub async fn answer(
         DescribeConfigs => describe_configs,
         DescribeGroups => describe_groups,
         DescribeProducers => describe_producers,
-        DescribeQuorum => describe_quorum,
+        DescribeQuorum => describe_quorum without throttle,
         DescribeTopicPartitions => describe_topic_partitions,
         DescribeTransactions => describe_transactions,
         DescribeUserScramCredentials => describe_user_scram_credentials,
@@ -175,12 +194,12 @@ pub async fn answer(
         OffsetDelete => offset_delete,
         OffsetFetch => offset_fetch,
         OffsetForLeaderEpoch => offset_for_leader_epoch,
-        SaslAuthenticate => sasl_authenticate,
-        SaslHandshake => sasl_handshake,
+        SaslAuthenticate => sasl_authenticate without throttle,
+        SaslHandshake => sasl_handshake without throttle,
         SyncGroup => sync_group,
         TxnOffsetCommit => txn_offset_commit,
         UnregisterBroker => unregister_broker,
-        WriteTxnMarkers => write_txn_markers,
+        WriteTxnMarkers => write_txn_markers without throttle,
     }
 }
 

@@ -2,13 +2,11 @@
 //! SASL and ACL matching) are in `crate::security`.
 
 mod acls;
-mod certificates;
 mod denials;
 mod logins;
 mod passwords;
 
 pub use acls::{authorize, authorized_topic};
-pub use certificates::CertificateReloader;
 pub use denials::log_denial;
 pub use logins::StoredUserLogins;
 pub use passwords::PasswordVerifier;

@@ -39,7 +39,9 @@ pub struct PasswordVerifier {
 impl PasswordVerifier {
     pub fn start(listeners: &Listeners) -> io::Result<Self> {
         let ((jobs, queue), verified) = (mpsc::channel(), Arc::<VerifiedFingerprints>::default());
-        if (listeners.clients.iter()).any(|listener| listener.enabled_mechanism("PLAIN").is_some())
+        if listeners
+            .all()
+            .any(|listener| listener.enabled_mechanism("PLAIN").is_some())
         {
             let verified = verified.clone();
             let thread = std::thread::Builder::new().name("hayase-logins".into());

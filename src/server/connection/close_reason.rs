@@ -28,6 +28,8 @@ pub enum CloseReason {
     Evicted,
     #[error("its user was deleted")]
     UserDeleted,
+    #[error("its login has expired, and it did not log in again")]
+    SessionExpired,
     #[error(transparent)]
     Refused(#[from] ExceededLimit),
     #[error(transparent)]
@@ -44,7 +46,9 @@ impl CloseReason {
                 warn_throttled!("closing the connection from {peer}: {error}");
             }
             reason @ (Self::Io(_) | Self::Idle) => debug!("{peer} is gone: {reason}"),
-            reason @ Self::UserDeleted => info!("closing the connection from {peer}: {reason}"),
+            reason @ (Self::UserDeleted | Self::SessionExpired) => {
+                info!("closing the connection from {peer}: {reason}")
+            }
             Self::Refused(limit) => limit.log(peer.ip()),
             // Each arm has its own throttle, so that a flood of one cause does not hide the others.
             reason @ Self::Evicted => {

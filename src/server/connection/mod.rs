@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use self::close_reason::CloseReason;
 pub use self::input::{Frame, FrameReader};
@@ -22,7 +22,7 @@ use crate::protocol::Guarded;
 use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::runtime;
 use crate::security::acl::Authorizer;
-use crate::security::quota::Direction;
+use crate::security::quota::QuotaKind;
 use crate::security::{Identity, Principal};
 
 /// Numbers the connections of all shards in the order in which they were opened.
@@ -32,6 +32,8 @@ pub struct ClientConnection {
     pub shard: Rc<Shard>,
     pub stream: Stream,
     pub identity: Identity,
+    /// When the SASL login must have been repeated.
+    pub session_end: Cell<Option<Instant>>,
     pub peer: SocketAddr,
     /// Higher for a connection that was opened later.
     pub number: u64,
@@ -58,6 +60,7 @@ impl ClientConnection {
         Self {
             shard,
             stream,
+            session_end: Cell::new(identity.session.map(|it| it.ends_at)),
             identity,
             peer,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
@@ -89,20 +92,23 @@ impl ClientConnection {
 
     /// `None` if no quota applies to the client.
     #[inline]
-    pub fn quota_meter(&self, direction: Direction, client_id: &str) -> Option<QuotaMeter<'_>> {
+    pub fn quota_meter(&self, kind: QuotaKind, client_id: &str) -> Option<QuotaMeter<'_>> {
         if !self.shard.current_view.has_quotas() {
             return None;
         }
         let (tracker, image) = (&self.shard.node.quota_tracker, self.shard.image());
         let user = self.identity.principal.name();
-        QuotaMeter::new(
-            tracker,
-            &self.quota,
-            image.quotas(),
-            direction,
-            user,
-            client_id,
-        )
+        QuotaMeter::new(tracker, &self.quota, image.quotas(), kind, user, client_id)
+    }
+
+    /// Counts the time that the shard has spent on this connection against its quota. Returns the
+    /// response's `throttle_time_ms`.
+    #[inline]
+    pub fn charge_time(&self, client_id: &str) -> i32 {
+        let meter = self.quota_meter(QuotaKind::RequestTime, client_id);
+        let meter = meter.filter(|_| !self.memory.is_peer.get());
+        let busy = (self.quota.busy).replace(meter.as_ref().map(|_| Duration::ZERO));
+        (meter.zip(busy)).map_or(0, |(meter, busy)| meter.record(100.0 * busy.as_secs_f64()))
     }
 
     /// Restarts the idle timeout.

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use futures_lite::FutureExt;
 use slab::Slab;
 
+use super::locality::ConsumerPlace;
 use crate::metadata::ImageVersion;
 use crate::partition::{
     FetchLimits, FetchingFollower, LastFetchTime, LogBounds, PartitionFetch, PartitionRead,
@@ -228,6 +229,7 @@ impl FetchContext {
         limits: FetchLimits,
         is_full: bool,
         connection: &ClientConnection,
+        place: Option<&ConsumerPlace<'_>>,
     ) -> Vec<PartitionFetchResult> {
         self.authorizer = connection.authorizer().filter(|_| self.follower.is_none());
         if self.due.len() < self.entries.len() {
@@ -239,11 +241,14 @@ impl FetchContext {
         let mut may_wait = !limits.max_wait.is_zero() && !self.entries.is_empty();
         let mut read_slots = Vec::new();
         loop {
-            self.read_due(limits, &mut read_slots).await;
+            self.read_due(limits, place, &mut read_slots).await;
             if !may_wait || self.is_enough(&read_slots, limits) {
                 break;
             }
             if let Some(wait) = self.follower_wait(&read_slots) {
+                if wait.is_zero() {
+                    break;
+                }
                 deadline = deadline.min(Instant::now() + wait);
             }
             // A follower interrupts its parked fetch by starting to send the next request.
@@ -267,14 +272,19 @@ impl FetchContext {
             };
             may_wait = expired.or(changed).await && Instant::now() < deadline;
         }
-        self.reread_overflow(limits, &mut read_slots).await;
+        self.reread_overflow(limits, place, &mut read_slots).await;
         if is_full {
             read_slots = self.entries.iter().map(|(slot, _)| slot).collect();
         }
         self.build_response(read_slots, limits, is_full)
     }
 
-    async fn read_due(&mut self, limits: FetchLimits, read_slots: &mut Vec<usize>) {
+    async fn read_due(
+        &mut self,
+        limits: FetchLimits,
+        place: Option<&ConsumerPlace<'_>>,
+        read_slots: &mut Vec<usize>,
+    ) {
         for slot in self.woken.slots.take() {
             self.mark_due(slot);
         }
@@ -303,7 +313,12 @@ impl FetchContext {
             match route {
                 Ok((owner, partition)) => {
                     entry.watched_on = Some((owner, partition));
-                    let fetch = entry.requested;
+                    let mut fetch = entry.requested;
+                    if let Some(place) = place
+                        && let Some((_, state)) = view.image.partition(partition)
+                    {
+                        fetch.locality = place.locality(&view.image, state, entry.index);
+                    }
                     fetches.push((
                         owner,
                         WatchedFetch {
@@ -336,7 +351,12 @@ impl FetchContext {
     /// Each shard applied `max_bytes` separately, so the total may exceed it. Reads the first range
     /// that overflows again, with the bytes that are left. Otherwise a trickle in an earlier
     /// partition could starve a backlog in a later one.
-    async fn reread_overflow(&mut self, limits: FetchLimits, read_slots: &mut Vec<usize>) {
+    async fn reread_overflow(
+        &mut self,
+        limits: FetchLimits,
+        place: Option<&ConsumerPlace<'_>>,
+        read_slots: &mut Vec<usize>,
+    ) {
         read_slots.sort_unstable_by_key(|&slot| self.entries[slot].order);
         let mut max_bytes = limits.max_bytes;
         let overflowing = read_slots.iter().find(|&&slot| {
@@ -358,6 +378,7 @@ impl FetchContext {
                     max_bytes,
                     ..limits
                 },
+                place,
                 read_slots,
             ))
             .await;
@@ -370,7 +391,11 @@ impl FetchContext {
         let wait = |&slot: &usize| {
             let entry = &self.entries[slot];
             let read = entry.result.as_ref()?.as_ref().ok()?;
-            let linger = (Some(read.bounds) != entry.reported).then_some(HIGH_WATERMARK_LINGER);
+            let linger = match read.has_follower_readers {
+                true => Duration::ZERO,
+                false => HIGH_WATERMARK_LINGER,
+            };
+            let linger = (Some(read.bounds) != entry.reported).then_some(linger);
             linger.or(read.throttled_for)
         };
         read_slots.iter().filter_map(wait).min()

@@ -6,7 +6,9 @@
 //! Followers are served in the same way, but up to the log end offset.
 
 mod context;
+mod locality;
 mod session;
 
 pub use context::PartitionFetchResult;
+pub use locality::ConsumerPlace;
 pub use session::{FetchSessions, follower_of};

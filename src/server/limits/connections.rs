@@ -7,11 +7,11 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::future::pending;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::config::BrokerConfig;
+use crate::config::{BrokerConfig, MAX_CONNECTIONS};
 use crate::log_throttle::warn_throttled;
 use crate::runtime;
 use crate::server::stats::Event;
@@ -27,6 +27,10 @@ const MAX_BEYOND_LIMITS: usize = 1024;
 pub enum ExceededLimit {
     #[error("the broker has {0} connections, all that max.connections allows")]
     Total(usize),
+    #[error("the listener has {0} connections, all that its max.connections allows")]
+    Listener(usize),
+    #[error("that address has exceeded its connection_creation_rate")]
+    Rate,
     #[error("that address has {0} connections, all that max.connections.per.ip allows it")]
     Address(usize),
     #[error(
@@ -41,7 +45,10 @@ impl ExceededLimit {
     pub fn log(self, address: IpAddr) {
         Event::Refused.count();
         match self {
-            Self::Total(_) => warn_throttled!("refused a connection from {address}: {self}"),
+            Self::Rate => warn_throttled!("refused a connection from {address}: {self}"),
+            Self::Total(_) | Self::Listener(_) => {
+                warn_throttled!("refused a connection from {address}: {self}")
+            }
             Self::Address(_) => warn_throttled!("refused a connection from {address}: {self}"),
             Self::OpenFiles => warn_throttled!("refused a connection from {address}: {self}"),
         }
@@ -50,16 +57,47 @@ impl ExceededLimit {
 
 /// Shared by all shards, and locked only when a connection begins or ends.
 pub struct ConnectionLimiter {
-    pub max_connections: usize,
-    max_per_address: usize,
-    overrides: HashMap<IpAddr, usize>,
+    /// For a `max.connections` of -1.
+    default_max: usize,
     pub descriptors: DescriptorPool,
     counts: Mutex<ConnectionCounts>,
 }
 
 #[derive(Default)]
+pub struct ConnectionLimits {
+    total: Option<usize>,
+    /// In the order of `listeners`, and then the controller listener's.
+    by_listener: Vec<Option<usize>>,
+    per_address: usize,
+    overrides: HashMap<IpAddr, usize>,
+}
+
+impl ConnectionLimits {
+    /// May block on DNS. The error is a message for the operator.
+    pub fn new(config: &BrokerConfig) -> Result<Self, String> {
+        let overrides = (config.connection_overrides())
+            .map_err(|problem| format!("max.connections.per.ip.overrides: {problem}"))?;
+        if config.max_connections_per_ip == 0 && overrides.is_empty() {
+            return Err("max.connections.per.ip may be 0 only with \
+                        max.connections.per.ip.overrides"
+                .into());
+        }
+        let controller = config.controller_listener();
+        let listeners = config.listeners.iter().chain(&controller);
+        Ok(Self {
+            total: usize::try_from(config.max_connections).ok(),
+            by_listener: (listeners.map(|it| config.limit_of(&it.name, MAX_CONNECTIONS))).collect(),
+            per_address: config.max_connections_per_ip,
+            overrides,
+        })
+    }
+}
+
+#[derive(Default)]
 struct ConnectionCounts {
+    limits: ConnectionLimits,
     within_limits: usize,
+    by_listener: HashMap<usize, usize>,
     by_address: HashMap<IpAddr, usize>,
     /// Includes the provisional connections.
     beyond_limits: usize,
@@ -77,6 +115,7 @@ enum PermitState {
 pub struct ConnectionPermit {
     limiter: Arc<ConnectionLimiter>,
     address: IpAddr,
+    listener: usize,
     state: Cell<PermitState>,
     _descriptor: Option<DescriptorPermit>,
 }
@@ -88,38 +127,46 @@ impl ConnectionLimiter {
         default_max: usize,
         descriptors: DescriptorPool,
     ) -> Result<Arc<Self>, String> {
-        let overrides = config.max_connections_per_ip_overrides.as_deref();
-        let overrides = read_overrides(overrides.unwrap_or_default())
-            .map_err(|problem| format!("max.connections.per.ip.overrides: {problem}"))?;
-        if config.max_connections_per_ip == 0 && overrides.is_empty() {
-            return Err("max.connections.per.ip may be 0 only with \
-                        max.connections.per.ip.overrides"
-                .into());
-        }
-        Ok(Arc::new(Self {
-            max_connections: usize::try_from(config.max_connections).unwrap_or(default_max),
-            max_per_address: config.max_connections_per_ip,
-            overrides,
+        let limiter = Self {
+            default_max,
             descriptors,
             counts: Mutex::default(),
-        }))
+        };
+        limiter.set_limits(ConnectionLimits::new(config)?);
+        Ok(Arc::new(limiter))
     }
 
     fn counts(&self) -> MutexGuard<'_, ConnectionCounts> {
         self.counts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Open connections stay, even beyond the new limits.
+    pub fn set_limits(&self, limits: ConnectionLimits) {
+        self.counts().limits = limits;
+    }
+
+    pub fn max_connections(&self) -> usize {
+        self.counts().limits.total.unwrap_or(self.default_max)
+    }
+
+    /// `listener` is an index into `listeners`.
     pub fn admit(
         self: &Arc<Self>,
-        address: IpAddr,
+        (address, listener): (IpAddr, usize),
         may_be_peer: bool,
     ) -> Result<ConnectionPermit, ExceededLimit> {
         let mut counts = self.counts();
-        let max = *(self.overrides.get(&address)).unwrap_or(&self.max_per_address);
+        let limits = &counts.limits;
+        let max = *(limits.overrides.get(&address)).unwrap_or(&limits.per_address);
+        let total = limits.total.unwrap_or(self.default_max);
+        let on_listener = counts.by_listener.get(&listener).copied().unwrap_or(0);
+        let of_listener = limits.by_listener.get(listener).copied().flatten();
         let within_limits = if counts.by_address.get(&address).copied().unwrap_or(0) >= max {
             Err(ExceededLimit::Address(max))
-        } else if counts.within_limits >= self.max_connections {
-            Err(ExceededLimit::Total(self.max_connections))
+        } else if counts.within_limits >= total {
+            Err(ExceededLimit::Total(total))
+        } else if let Some(max) = of_listener.filter(|max| on_listener >= *max) {
+            Err(ExceededLimit::Listener(max))
         } else {
             self.descriptors
                 .for_client()
@@ -130,6 +177,7 @@ impl ConnectionLimiter {
         let (state, descriptor) = match within_limits {
             Ok(descriptor) => {
                 counts.within_limits += 1;
+                *counts.by_listener.entry(listener).or_default() += 1;
                 *counts.by_address.entry(address).or_default() += 1;
                 (PermitState::WithinLimits, Some(descriptor))
             }
@@ -143,6 +191,7 @@ impl ConnectionLimiter {
         Ok(ConnectionPermit {
             limiter: self.clone(),
             address,
+            listener,
             state: Cell::new(state),
             _descriptor: descriptor,
         })
@@ -180,6 +229,10 @@ impl Drop for ConnectionPermit {
         match self.state.get() {
             PermitState::WithinLimits => {
                 counts.within_limits -= 1;
+                counts
+                    .by_listener
+                    .entry(self.listener)
+                    .and_modify(|count| *count -= 1);
                 if let Some(count @ 2..) = counts.by_address.remove(&self.address) {
                     counts.by_address.insert(self.address, count - 1);
                 }
@@ -193,20 +246,6 @@ impl Drop for ConnectionPermit {
     }
 }
 
-fn read_overrides(list: &str) -> Result<HashMap<IpAddr, usize>, String> {
-    let mut overrides = HashMap::new();
-    for item in list.split(',').filter(|item| !item.is_empty()) {
-        let (host, max) = (item.rsplit_once(':'))
-            .and_then(|(host, max)| Some((host, max.trim().parse::<usize>().ok()?)))
-            .ok_or_else(|| format!("{item:?} is not HOST:COUNT"))?;
-        let addresses = (host.trim().trim_matches(['[', ']']), 0)
-            .to_socket_addrs()
-            .map_err(|error| format!("cannot look up {host:?}: {error}"))?;
-        overrides.extend(addresses.map(|address| (address.ip().to_canonical(), max)));
-    }
-    Ok(overrides)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -215,6 +254,14 @@ mod tests {
 
     #[test]
     fn overrides_take_both_kinds_of_address() {
+        let read_overrides = |list: &str| {
+            let max_connections_per_ip_overrides = Some(list.to_owned());
+            let config = BrokerConfig {
+                max_connections_per_ip_overrides,
+                ..BrokerConfig::default()
+            };
+            config.connection_overrides()
+        };
         let overrides = read_overrides("127.0.0.1:3,::1:4,[::2]:0").unwrap();
         let max = |address: &str| overrides[&address.parse().unwrap()];
         assert_eq!(["127.0.0.1", "::1", "::2"].map(max), [3, 4, 0]);
@@ -230,13 +277,13 @@ mod tests {
             ..BrokerConfig::default()
         };
         let limiter = ConnectionLimiter::new(&config, 100, DescriptorPool::new(1024, 1)).unwrap();
-        let admit = || limiter.admit(ADDRESS, true);
+        let admit = || limiter.admit((ADDRESS, 0), true);
         let permits: Vec<_> = std::iter::from_fn(|| admit().ok()).collect();
         assert_eq!(permits.len(), 1 + MAX_PROVISIONAL);
         assert_eq!(permits[0].confirm(false), Ok(()));
         assert_eq!(permits[1].confirm(false), Err(ExceededLimit::Total(1)));
         assert_eq!(permits[2].confirm(true), Ok(()));
-        assert!(limiter.admit(ADDRESS, false).is_err() && admit().is_ok());
+        assert!(limiter.admit((ADDRESS, 0), false).is_err() && admit().is_ok());
         drop(permits);
         let counts = limiter.counts();
         let left = counts.within_limits + counts.beyond_limits + counts.provisional;

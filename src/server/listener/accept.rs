@@ -14,14 +14,16 @@ use tracing::warn;
 
 use super::client_sockets::ClientSockets;
 use super::request_loops;
-use crate::config::Endpoint;
+use crate::config::{CREATION_RATE, Endpoint};
 use crate::runtime::{self, Acceptor};
-use crate::server::limits::CONNECTION_BYTES;
+use crate::server::limits::{CONNECTION_BYTES, ExceededLimit};
 use crate::server::shard::Shard;
 
 /// After `kill -9`, the kernel can hold the port until it has torn down the dead broker's rings.
 const BIND_TIMEOUT: Duration = Duration::from_secs(2);
 const BACKLOG: i32 = 4096;
+/// As in Kafka, the longest that `max.connection.creation.rate` delays one connection.
+const MAX_ACCEPT_DELAY: Duration = Duration::from_secs(1);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// Binds the port. With `listen` off, connections are refused until [`listen`] is called, so that
@@ -86,15 +88,19 @@ fn bind_address(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Assigns each new connection to the shard with the fewest, or closes it if it exceeds a limit.
+/// `index` is the listener's in `listeners`.
 pub async fn accept(
     shard: Rc<Shard>,
     acceptor: Acceptor,
-    name: Arc<str>,
+    index: usize,
     sockets: Arc<ClientSockets>,
 ) {
-    let mut failing = false;
-    let is_for_peers =
-        !shard.config().is_alone() && *name == *shard.config().inter_broker_listener();
+    let (config, mut failing) = (shard.config(), false);
+    let name: Arc<str> = config.listeners[index].name.as_str().into();
+    let is_inter_broker = *name == *config.inter_broker_listener();
+    let is_for_peers = !config.is_alone() && is_inter_broker;
+    // As in Kafka, rates that all listeners share spare an inter-broker listener that clients do not need.
+    let is_protected = is_inter_broker && config.listeners.len() > 1;
     loop {
         runtime::yield_if_needed().await;
         let (stream, peer) = match acceptor.accept().await {
@@ -115,13 +121,40 @@ pub async fn accept(
             continue;
         };
         let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let permit = match shard.node.connection_limiter.admit(peer.ip(), is_for_peers) {
+        let permit = match shard
+            .node
+            .connection_limiter
+            .admit((peer.ip(), index), is_for_peers)
+        {
             Ok(permit) => permit,
             Err(limit) => {
                 limit.log(peer.ip());
                 continue;
             }
         };
+        let (tracker, image) = (&shard.node.quota_tracker, shard.image());
+        if !is_protected && let Err(delay) = tracker.admit_address(image.quotas(), peer.ip()) {
+            ExceededLimit::Rate.log(peer.ip());
+            // Closing it at once would only have the client come back sooner.
+            runtime::spawn(async move {
+                runtime::sleep(delay).await;
+                drop((stream, permit));
+            });
+            continue;
+        }
+        let shared = (!is_protected).then_some(image.local().max_connection_creation_rate as usize);
+        let rates = [
+            (None, shared),
+            (Some(index), image.local().limit_of(&name, CREATION_RATE)),
+        ];
+        let delays = rates.into_iter().filter_map(|(sharers, rate)| {
+            let rate = rate.filter(|rate| *rate < i32::MAX as usize)?;
+            Some(tracker.record_connection(sharers, rate as f64))
+        });
+        if let Some(delay) = delays.max().filter(|delay| !delay.is_zero()) {
+            drop(image);
+            runtime::sleep(delay.min(MAX_ACCEPT_DELAY)).await;
+        }
         let counts = &shard.node.connection_counts;
         let least_loaded = shard
             .shard_ids()

@@ -6,19 +6,20 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::future::pending;
+use std::future::{pending, poll_fn};
 use std::net::{SocketAddr, TcpStream};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kafka_protocol::messages::ApiKey;
 use tracing::debug;
 
 use super::handshake;
-use crate::protocol::frame::{self, FrameError};
+use crate::protocol::frame::{self, FrameError, RawRequest};
+use crate::protocol::versions::ON_CONTROLLER;
 use crate::runtime::{self, Permit, Signal, Socket};
 use crate::server::api::{self, PendingProduce, RequestContext};
 use crate::server::connection::{ClientConnection, CloseReason, Frame, FrameReader, ResponseQueue};
@@ -32,7 +33,7 @@ const MAX_PRODUCES_IN_FLIGHT: usize = 256;
 /// The capacity to which an idle connection shrinks its queue of Produce requests.
 const KEPT_PRODUCES: usize = 8;
 /// Small requests whose responses may be large, and are built across several awaits.
-const LARGE_RESPONSE_APIS: [ApiKey; 10] = [
+const LARGE_RESPONSE_APIS: [ApiKey; 11] = [
     ApiKey::ConsumerGroupDescribe,
     ApiKey::DescribeAcls,
     ApiKey::DescribeConfigs,
@@ -40,6 +41,7 @@ const LARGE_RESPONSE_APIS: [ApiKey; 10] = [
     ApiKey::DescribeLogDirs,
     ApiKey::DescribeProducers,
     ApiKey::DescribeTransactions,
+    ApiKey::ListConfigResources,
     ApiKey::ListGroups,
     ApiKey::ListTransactions,
     ApiKey::OffsetFetch,
@@ -50,6 +52,7 @@ const SELF_DELETION_GRACE: Duration = Duration::from_secs(5);
 /// The state that one connection's loops share.
 struct RequestLoops {
     connection: ClientConnection,
+    is_on_controller: bool,
     produces: RefCell<VecDeque<(PendingProduce, Permit, InFlightRequest)>>,
     /// Includes the one that has left `produces` and is being completed.
     produces_in_flight: Cell<usize>,
@@ -80,8 +83,18 @@ pub async fn serve(
     else {
         return;
     };
+    let connection = ClientConnection::new(shard, stream, identity, peer, listener, memory);
+    run(connection, Some(connection_permit)).await;
+}
+
+/// A connection to the controller listener has no permit to confirm.
+pub(super) async fn run(
+    connection: ClientConnection,
+    connection_permit: Option<&ConnectionPermit>,
+) {
     let loops = RequestLoops {
-        connection: ClientConnection::new(shard, stream, identity, peer, listener, memory),
+        connection,
+        is_on_controller: connection_permit.is_none(),
         produces: RefCell::default(),
         produces_in_flight: Cell::new(0),
         alters_users: Cell::new(false),
@@ -92,16 +105,22 @@ pub async fn serve(
     };
     // Any order is correct. In this one a request passes through all three loops in one poll of the
     // task, and all responses that are ready leave in one send.
-    let reason = runtime::race([
-        pin!(loops.user_deleted()),
-        pin!(loops.read_requests(connection_permit)),
-        pin!(loops.complete_produces()),
-        pin!(loops.send_responses()),
-        pin!(loops.idle_timeout()),
-        pin!(loops.evicted()),
-    ])
-    .await;
-    reason.log(peer);
+    let all = async {
+        runtime::race([
+            pin!(loops.user_deleted()),
+            pin!(loops.read_requests(connection_permit)),
+            pin!(loops.complete_produces()),
+            pin!(loops.send_responses()),
+            pin!(loops.idle_timeout()),
+            pin!(loops.evicted()),
+        ])
+        .await
+    };
+    let reason = {
+        let mut all = pin!(all);
+        poll_fn(|cx| loops.connection.quota.timed(all.as_mut(), cx)).await
+    };
+    reason.log(loops.connection.peer);
     loops.connection.stream.send_close_notify().await;
 }
 
@@ -121,8 +140,7 @@ impl RequestLoops {
 
     /// At the end of the stream or at a bad request, returns only once all earlier requests have
     /// been answered.
-    async fn read_requests(&self, connection_permit: &ConnectionPermit) -> CloseReason {
-        let mut connection_permit = Some(connection_permit);
+    async fn read_requests(&self, mut connection_permit: Option<&ConnectionPermit>) -> CloseReason {
         let mut input = FrameReader::new(&self.connection);
         let mut sessions = FetchSessions::default();
         let reason = loop {
@@ -140,6 +158,22 @@ impl RequestLoops {
             };
             if self.is_user_deleted.get() {
                 break CloseReason::UserDeleted;
+            }
+            if let Some(end) = self.connection.session_end.get() {
+                if frame.is(ApiKey::SaslHandshake) {
+                    match Box::pin(self.log_in_again(frame, &mut input)).await {
+                        Ok(()) => continue,
+                        Err(reason) => break reason,
+                    }
+                } else if Instant::now() >= end {
+                    break CloseReason::SessionExpired;
+                }
+            }
+            if self.is_on_controller
+                && let Ok(RawRequest { api, .. }) = frame::parse_request(frame.bytes.clone())
+                && !ON_CONTROLLER.contains(&api)
+            {
+                break FrameError::UnknownApi(api as i16).into();
             }
             (self.alters_users).set(frame.is(ApiKey::AlterUserScramCredentials));
             if let Some(Err(reason)) = connection_permit
@@ -162,13 +196,29 @@ impl RequestLoops {
             }
             runtime::yield_if_needed().await;
         };
+        self.all_answered().await;
+        reason
+    }
+
+    async fn log_in_again(
+        &self,
+        first: Frame,
+        input: &mut FrameReader<'_>,
+    ) -> Result<(), CloseReason> {
+        let handshake = Bytes::copy_from_slice(&first.bytes);
+        drop(first);
+        // The login sends its responses itself.
+        self.all_answered().await;
+        Ok(handshake::reauthenticate(&self.connection, handshake, input).await?)
+    }
+
+    async fn all_answered(&self) {
         self.produces_completed().await;
         let sent = || {
             !self.connection.memory.is_sending.get()
                 && self.connection.output.borrow().bytes.is_empty()
         };
         self.progress.wait_until(sent).await;
-        reason
     }
 
     async fn produces_completed(&self) {
@@ -226,6 +276,8 @@ impl RequestLoops {
             connection: self.connection.number,
             principal: self.connection.principal(),
             is_node: self.connection.is_node(),
+            is_on_controller: self.is_on_controller,
+            throttle: Cell::default(),
         };
         let _in_flight = (!is_fetch).then(|| self.connection.shard.requests.begin());
         self.connection.memory.is_handling.set(true);

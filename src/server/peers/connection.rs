@@ -7,7 +7,7 @@
 
 use std::io;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_lite::FutureExt;
@@ -43,6 +43,8 @@ pub struct PeerConnection {
     timeout: Duration,
     /// Small until the login has succeeded.
     max_response_bytes: usize,
+    /// When to repeat the SASL login.
+    renewal: Option<(Instant, Login)>,
 }
 
 impl PeerConnection {
@@ -63,8 +65,9 @@ impl PeerConnection {
                 has_sent_first_byte: false,
                 timeout,
                 max_response_bytes: listener.settings.max_login_bytes,
+                renewal: None,
             };
-            if let Some(login) = &listener.settings.login {
+            if let Some(login) = &listener.login {
                 connection.log_in(login).await?;
             }
             connection.max_response_bytes = usize::MAX;
@@ -89,7 +92,15 @@ impl PeerConnection {
             };
             next = progress.map_err(|error| io::Error::other(format!("cannot log in: {error}")))?;
         }
+        self.renewal = (state.renew_after()).map(|time| (Instant::now() + time, login.clone()));
         Ok(())
+    }
+
+    async fn renew_login_if_due(&mut self) -> io::Result<()> {
+        match self.renewal.take_if(|(due, _)| *due <= Instant::now()) {
+            Some((_, login)) => Box::pin(self.log_in(&login)).await,
+            None => Ok(()),
+        }
     }
 
     /// When `interrupt` completes, the leader is asked to respond with what it has. The response is
@@ -100,6 +111,7 @@ impl PeerConnection {
         budget: &Semaphore,
         interrupt: impl Future<Output = ()>,
     ) -> io::Result<(FetchResponse, Permit)> {
+        self.renew_login_if_due().await?;
         self.send(request, FETCH_VERSION).await?;
         let buffers = &self.buffers;
         let interrupted = async {
@@ -140,6 +152,7 @@ impl PeerConnection {
         request: &R,
         version: i16,
     ) -> io::Result<R::Response> {
+        self.renew_login_if_due().await?;
         self.send(request, version).await?;
         let mut buffer = self.buffers.take(FIRST_READ_BYTES);
         let size = self.receive_size(&mut buffer).await?;

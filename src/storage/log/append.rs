@@ -27,6 +27,7 @@ use crate::storage::transactions::TxnRole;
 /// Below this size, only a journaled segment gets preallocation, which its deferred writes need.
 const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
 const MAX_RESERVE_BYTES: u64 = 64 << 20;
+const LARGE_PAGE_BYTES: u64 = 2 << 20;
 const TINY_BATCH_BYTES: u64 = 512;
 /// A producer that has been idle for less than this may still send a retry.
 const RETRY_WINDOW_MS: i64 = 300_000;
@@ -332,7 +333,12 @@ impl<D: Disk> ActiveSegment<D> {
         }
         let least = needed.clamp(4 * D::BLOCK_BYTES as u64, SMALL_SEGMENT_BYTES);
         let ahead = (needed / 2).clamp(least, MAX_RESERVE_BYTES);
-        self.reserved_bytes = (needed + ahead).min(segment_bytes).max(needed);
+        // ext4 reads a large page that spans two extents one block at a time.
+        let end = match ahead {
+            ..LARGE_PAGE_BYTES => needed + ahead,
+            _ => (needed + ahead) / LARGE_PAGE_BYTES * LARGE_PAGE_BYTES,
+        };
+        self.reserved_bytes = end.min(segment_bytes).max(needed);
         self.reserved_bytes - size_bytes
     }
 }

@@ -119,7 +119,7 @@ fn assert_refused(secured: &mut Secured, row: &Row, version: i16, (kind, _): Res
 /// All that the rows could change.
 fn state(admin: &mut Client) -> String {
     let groups = ["g", "new", "idle"].map(|id| GroupId(text(id)));
-    let settings = [(2, "t"), (4, "")].map(|(kind, name)| {
+    let settings = [(2, "t"), (4, ""), (8, "1"), (32, "g")].map(|(kind, name)| {
         message!(DescribeConfigsResource; resource_type: kind, resource_name: text(name))
     });
     let offsets = groups.clone().map(|id| {

@@ -301,16 +301,16 @@ fn topics(world: &World) -> Vec<Row<'_>> {
         row(&[(Delete, topic("doomed"))], |_| message!(DeleteTopicsRequest; timeout_ms: 60_000, topics: vec![
             message!(DeleteTopicState; name: None, topic_id: world.doomed_id)])).only(6..=6),
     ];
-    for (resource, kind, name, key) in [(T, 2, "t", "retention.ms"), (C, 4, "", "log.retention.ms")] {
+    for (resource, kind, name, key) in [(T, 2, "t", "retention.ms"), (C, 4, "", "log.retention.ms"), (G, 32, "g", "consumer.session.timeout.ms")] {
         rows.extend([
             row(&[(AlterConfigs, resource)], move |_| message!(AlterConfigsRequest; resources: vec![
                 message!(alter_configs_request::AlterConfigsResource; resource_type: kind, resource_name: text(name), configs: vec![
-                    message!(alter_configs_request::AlterableConfig; name: text(key), value: Some(text("77000000")))])])),
+                    message!(alter_configs_request::AlterableConfig; name: text(key), value: Some(text("57777")))])])),
             row(&[(AlterConfigs, resource)], move |_| message!(IncrementalAlterConfigsRequest; resources: vec![
                 message!(incremental_alter_configs_request::AlterConfigsResource; resource_type: kind, resource_name: text(name), configs: vec![
-                    message!(incremental_alter_configs_request::AlterableConfig; name: text(key), value: Some(text("88000000")))])])),
+                    message!(incremental_alter_configs_request::AlterableConfig; name: text(key), value: Some(text("58888")))])])),
             row(&[(DescribeConfigs, resource)], move |_| message!(DescribeConfigsRequest; resources: vec![
-                message!(DescribeConfigsResource; resource_type: kind, resource_name: text(name))])).reveals("88000000"),
+                message!(DescribeConfigsResource; resource_type: kind, resource_name: text(name))])).reveals("58888"),
         ]);
     }
     rows
@@ -337,6 +337,16 @@ fn cluster() -> Vec<Row<'static>> {
                 message!(ReassignablePartition; replicas: Some(vec![BrokerId(1)]))])])),
         row(&[(Describe, C)], |_| ListPartitionReassignmentsRequest::default()),
         row(&[(Alter, C)], |_| message!(UnregisterBrokerRequest; broker_id: BrokerId(9))).then(BrokerIdNotRegistered),
+        row(&[(Alter, C)], |_| message!(UpdateFeaturesRequest; feature_updates: vec![
+            message!(update_features_request::FeatureUpdateKey; feature: text("group.version"), max_version_level: 1)])),
+        row(&[(DescribeConfigs, C)], |_| ListConfigResourcesRequest::default()).reveals("\"t\""),
+        row(&[(Alter, C)], |_| message!(AddRaftVoterRequest; cluster_id: Some(text("other")))).then(InconsistentClusterId),
+        row(&[(Alter, C)], |_| message!(RemoveRaftVoterRequest; cluster_id: Some(text("other")))).then(InconsistentClusterId),
+        row(&[(AlterConfigs, C)], |_| message!(IncrementalAlterConfigsRequest; resources: vec![
+            message!(incremental_alter_configs_request::AlterConfigsResource; resource_type: 8, resource_name: text("1"), configs: vec![
+                message!(incremental_alter_configs_request::AlterableConfig; name: text("root"), value: Some(text("WARN")))])])),
+        row(&[(DescribeConfigs, C)], |_| message!(DescribeConfigsRequest; resources: vec![
+            message!(DescribeConfigsResource; resource_type: 8, resource_name: text("1"))])).reveals("WARN"),
         row(&[(Alter, C)], |_| message!(CreateAclsRequest; creations: vec![acl(All, T)])),
         row(&[(Describe, C)], |_| all_acls()).reveals("User:ann"),
         row(&[(Alter, C)], |_| delete_acls(None)).reveals("User:ann"),

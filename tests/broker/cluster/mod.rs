@@ -3,12 +3,15 @@
 mod cleaning;
 mod commands;
 mod control;
+mod controllers;
 mod damage;
 mod dev;
 mod following;
 mod hung_disk;
 mod mending;
 mod quorum;
+mod racks;
 mod recover;
 mod replication;
+mod unclean;
 mod upgrade;

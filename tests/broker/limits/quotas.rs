@@ -1,12 +1,15 @@
-//! Byte quotas. The rates are so low that the time which a test takes hardly counts.
+//! Quotas. The rates are so low that the time which a test takes hardly counts.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use hayase::protocol::ErrorCode;
 use hayase::protocol::frame::encode_request;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::*;
 
+use super::{connect_until_refused, connect_with};
 use crate::support::*;
 
 const PRODUCER: &str = "producer_byte_rate";
@@ -132,8 +135,8 @@ fn followers_have_no_quota() {
 fn a_quota_that_would_not_be_enforced_is_refused() {
     let (_broker, mut admin) = start();
     for (entity, key, value) in [
-        (EVERY_CLIENT, "request_percentage", 50.0),
-        (EVERY_CLIENT, "controller_mutation_rate", 5.0),
+        (EVERY_CLIENT, "request_percentage", 0.0),
+        (EVERY_CLIENT, "connection_creation_rate", 5.0),
         (&[("ip", None)], "connection_creation_rate", 5.0),
         (EVERY_CLIENT, PRODUCER, f64::NAN),
         (EVERY_CLIENT, PRODUCER, f64::INFINITY),
@@ -144,4 +147,81 @@ fn a_quota_that_would_not_be_enforced_is_refused() {
     }
     let all = admin.call(1, &DescribeClientQuotasRequest::default());
     assert_eq!(all.entries, Some(Vec::new()));
+}
+
+#[test]
+fn a_client_that_keeps_a_shard_busy_is_throttled_and_others_are_not() {
+    let (broker, mut admin) = start();
+    let edits = [(PRODUCER, Some(1e9)), ("request_percentage", Some(0.001))];
+    let set = admin.call(1, &alter_quotas(&[("client-id", Some(Client::ID))], &edits));
+    assert_eq!(set.entries[0].error_code, 0);
+    let (mut client, request) = (broker.client(), MetadataRequest::default());
+    wait_until("the longest throttle", || {
+        client.call(12, &request).throttle_time_ms == 1000
+    });
+    let began = Instant::now();
+    assert_eq!(
+        client
+            .call(12, &produce_request("t", 0, batch(&["v"])))
+            .throttle_time_ms,
+        1000
+    );
+    assert!(began.elapsed() >= Duration::from_millis(500));
+    assert_eq!(throttle_of(&broker, "other"), 0);
+}
+
+#[test]
+fn a_client_over_its_mutation_rate_is_refused_and_told_how_long() {
+    let (_broker, mut admin) = start();
+    // Eleven windows' worth is free.
+    set(
+        &mut admin,
+        EVERY_CLIENT,
+        "controller_mutation_rate",
+        Some(0.1),
+    );
+    let creating = |names: &[&str]| {
+        let topic = |name: &&str| message!(CreatableTopic; name: topic_name(name), num_partitions: 10, replication_factor: 1);
+        message!(CreateTopicsRequest; topics: names.iter().map(topic).collect())
+    };
+    for free in [
+        creating(&["t"]),
+        creating(&["a", "b"]).with_validate_only(true),
+    ] {
+        assert_eq!(admin.call(7, &free).throttle_time_ms, 0);
+    }
+    let reply = admin.call(7, &creating(&["a", "b"]));
+    let codes = Vec::from_iter(reply.topics.iter().map(|it| error_of(it.error_code)));
+    assert_eq!(codes, [None, Some(ErrorCode::ThrottlingQuotaExceeded)]);
+    assert!(
+        (30_000..=89_000).contains(&reply.throttle_time_ms),
+        "{reply:?}"
+    );
+}
+
+#[test]
+fn an_address_over_its_connection_rate_is_turned_away() {
+    let (broker, mut admin) = start();
+    set(
+        &mut admin,
+        &[("ip", Some("127.0.0.2"))],
+        "connection_creation_rate",
+        Some(1.0),
+    );
+    let source = SocketAddr::from(([127, 0, 0, 2], 0)).into();
+    let admitted = connect_until_refused(|| connect_with(&broker, |socket| socket.bind(&source)));
+    assert!((10..70).contains(&admitted.len()), "{}", admitted.len());
+    broker.wait_for_log("connection_creation_rate");
+    (0..30).for_each(|_| _ = broker.client().call(0, &ApiVersionsRequest::default()));
+}
+
+#[test]
+fn connections_beyond_the_brokers_rate_wait() {
+    let broker = Broker::start_with(&[
+        ("max.connection.creation.rate", "10"),
+        ("quota.window.num", "2"),
+    ]);
+    let began = Instant::now();
+    (0..20).for_each(|_| _ = broker.client().call(0, &ApiVersionsRequest::default()));
+    assert!(began.elapsed() >= Duration::from_millis(900));
 }

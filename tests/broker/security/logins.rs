@@ -54,7 +54,7 @@ fn every_mechanism_logs_in_at_every_version() {
             // After version 0 of the handshake, tokens have only a length in front.
             let mut client = broker.client();
             assert_eq!(client.call(0, &handshake(mechanism)).error_code, 0);
-            let (mut exchange, first) = ClientExchange::start(&login);
+            let (mut exchange, first) = ClientExchange::start(&login).unwrap();
             let mut next = Some(first);
             while let Some(token) = next {
                 let length = (token.len() as u32).to_be_bytes();

@@ -1,10 +1,14 @@
 //! TLS and SASL, for clients and between nodes.
 
 mod decoys;
+mod jaas_file;
 mod logins;
 mod nodes;
+mod oauth;
+mod problems;
 mod protective;
 mod providers;
+mod sessions;
 mod tls;
 
 use std::fs;
@@ -45,6 +49,18 @@ impl Files {
         let file = self.write("server.properties", settings);
         Broker::builder().cores(1).file(file.into())
     }
+}
+
+/// The same text as editors save it.
+fn as_saved(text: &str) -> [Vec<u8>; 4] {
+    let windows = text.replace('\n', "\r\n");
+    let utf16 = format!("\u{feff}{windows}");
+    [
+        text.trim_end().into(),
+        format!("\u{feff}{windows}").into(),
+        utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        utf16.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+    ]
 }
 
 /// What a broker says when it refuses to start, which must leave no data behind.

@@ -10,11 +10,8 @@ fn each_stops_the_start_of_a_plain_broker() {
     for line in [
         // Kafka's, which we lack.
         "principal.builder.class=com.example.ByAddress",
-        "connections.max.reauth.ms=60000",
         "sasl.server.callback.handler.class=com.example.Directory",
         "listener.name.plaintext.principal.builder.class=com.example.ByAddress",
-        "listener.name.plaintext.max.connections=10",
-        "max.connection.creation.rate=10",
         "client.quota.callback.class=com.example.Tenants",
         "alter.config.policy.class.name=com.example.Policy",
         "delegation.token.secret.key=key",

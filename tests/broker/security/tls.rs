@@ -68,7 +68,7 @@ fn only_a_trusted_certificate_with_a_name_gets_in() {
         (None, "requires a client certificate"),
         (
             Some(foreign.issue("alice")),
-            "no authority in ssl.truststore.location",
+            "no authority (CA:TRUE) in ssl.truststore.location",
         ),
         (
             Some(authority.issue("bob")),
@@ -155,7 +155,7 @@ fn a_directory_with_a_key_and_a_certificate_is_a_key_store_that_reloads() {
 }
 
 #[test]
-fn a_java_store_stops_the_start_before_any_data_is_written() {
+fn a_damaged_store_stops_the_start_before_any_data_is_written() {
     let authority = Authority::new();
     let store = authority.path("server.jks");
     fs::write(&store, b"\xfe\xed\xfe\xed\0\0\0\x02").unwrap();
@@ -165,7 +165,10 @@ fn a_java_store_stops_the_start_before_any_data_is_written() {
         .set("ssl.keystore.password", "hunter2")
         .build();
     broker.try_start_again().unwrap_err();
-    let (log, command) = (broker.stderr(), format!("-srckeystore '{store}'"));
-    assert!(log.contains(&command) && !log.contains("hunter2"), "{log}");
+    let log = broker.stderr();
+    assert!(
+        log.contains("cut short") && !log.contains("hunter2"),
+        "{log}"
+    );
     assert!(!broker.data_dir().exists());
 }

@@ -57,7 +57,7 @@ fn api_versions(run: &mut Run) {
             reply
                 .api_keys
                 .retain(|key| hayase::protocol::versions::served(key.api_key).is_some());
-            let is_ours = |name: &str| ["transaction.version", "group.version"].contains(&name);
+            let is_ours = |name: &str| hayase::metadata::FEATURES.iter().any(|it| it.name == name);
             reply.supported_features.retain(|it| is_ours(&it.name));
             reply.finalized_features.retain(|it| is_ours(&it.name));
             reply.finalized_features_epoch = reply.finalized_features_epoch.signum();
@@ -157,6 +157,15 @@ fn auto_creation(run: &mut Run) {
         run.client.topic_metadata(&name).error_code == 0
     });
     run.ask_then("later", 12, &by_name(&[&name], true), alias);
+    run.client.call(
+        5,
+        &message!(DeleteTopicsRequest; topic_names: vec![name.clone()], timeout_ms: 60_000),
+    );
+    run.settle();
+    run.ask("after a deletion", 12, &by_name(&[&name], true));
+    crate::support::wait_until("the topic again", || {
+        run.client.topic_metadata(&name).error_code == 0
+    });
 }
 
 fn cluster(run: &mut Run) {

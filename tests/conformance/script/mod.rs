@@ -9,6 +9,7 @@ mod commits;
 mod committed;
 mod configs;
 mod consumer_groups;
+mod features;
 mod fetch;
 mod groups;
 mod offsets;
@@ -46,6 +47,7 @@ const SCENES: &[&[Scene]] = &[
     fetch::SCENES,
     offsets::SCENES,
     configs::SCENES,
+    features::SCENES,
     quotas::SCENES,
     groups::SCENES,
     commits::SCENES,

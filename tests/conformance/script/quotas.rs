@@ -1,4 +1,4 @@
-//! Setting and describing byte quotas. The scene's own names keep them from binding any other scene.
+//! Setting and describing quotas. The scene's own names keep them from binding any other scene.
 
 use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::*;
@@ -55,6 +55,10 @@ fn quotas(run: &mut Run) {
         }
     }
     let of_user = |edits: &[(&str, Option<f64>)]| alter(entities[0], edits);
+    let (address, connections) = (
+        ("ip", Some("127.0.0.9")),
+        [("connection_creation_rate", Some(5.0))],
+    );
     let mut twice = of_user(&rate);
     twice.entries.push(twice.entries[0].clone());
     for (step, request) in [
@@ -70,6 +74,29 @@ fn quotas(run: &mut Run) {
         ("a fraction", of_user(&[(PRODUCER, Some(1.5))])),
         ("a key twice", of_user(&[rate[0]; 2])),
         ("an entity twice", twice),
+        (
+            "time and mutations",
+            of_user(&[
+                ("request_percentage", Some(12.5)),
+                ("controller_mutation_rate", Some(0.5)),
+            ])
+            .with_validate_only(true),
+        ),
+        ("no time", of_user(&[("request_percentage", Some(0.0))])),
+        ("a user's connections", of_user(&connections)),
+        (
+            "an address",
+            alter(&[address], &connections).with_validate_only(true),
+        ),
+        ("an address's bytes", alter(&[address], &rate)),
+        (
+            "a part of a connection",
+            alter(&[address], &[(connections[0].0, Some(1.5))]),
+        ),
+        (
+            "an address with a user",
+            alter(&[address, ("user", user)], &connections),
+        ),
         ("no entity", alter(&[], &rate)),
         ("an empty name", alter(&[("user", Some(""))], &rate)),
         ("unknown type", alter(&[("team", user)], &rate)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hayase::partition::{
-    self, AppendOptions, FetchLimits, PartitionFetch, PendingAcks, TopicKey, WatchedFetch,
+    self, AppendOptions, FetchLimits, Locality, PartitionFetch, PendingAcks, TopicKey, WatchedFetch,
 };
 use hayase::protocol::{ErrorCode, LeaderEpoch, Offset};
 use hayase::runtime::DiskFile;
@@ -135,6 +135,7 @@ impl Process {
             last_fetched_epoch: LeaderEpoch(-1),
             log_start: Offset(-1),
             read_committed: false,
+            locality: Locality::Leader,
         };
         let limits = FetchLimits {
             min_bytes: 0,

@@ -36,7 +36,8 @@ impl GroupCoordinator {
         }
         let random_uuid = self.random_uuid();
         if let Some(consumer_group) = consumer_group_of(&mut self.groups, id) {
-            let outcome = consumer_group.heartbeat(&heartbeat, random_uuid, &self.settings, now);
+            let settings = self.settings.of_group(id, now);
+            let outcome = consumer_group.heartbeat(&heartbeat, random_uuid, &settings, now);
             consumer_group.answer(reply, Ok(outcome.unwrap_or_else(HeartbeatError::response)));
             return self.after_change(id, now);
         }
@@ -187,7 +188,11 @@ impl GroupCoordinator {
         );
         if !write.records.is_empty() && self.writes.push(write).is_some() {
             consumer_group.write_refused(error_for_client(ErrorCode::MessageTooLarge));
-            consumer_group.resume(self.writes.records_of(id), &self.settings, now);
+            consumer_group.resume(
+                self.writes.records_of(id),
+                &self.settings.of_group(id, now),
+                now,
+            );
         }
         if let Some(stored) = consumer_group.downgrade(&self.settings, now)
             && self.group(id).deferred.is_none()
@@ -199,7 +204,11 @@ impl GroupCoordinator {
     /// Rebuilds a consumer group's live state from its stored and unacknowledged records.
     pub(super) fn resume_consumer_group(&mut self, id: &StrBytes, now: Now<'_>) {
         if let Some(consumer_group) = consumer_group_of(&mut self.groups, id) {
-            consumer_group.resume(self.writes.records_of(id), &self.settings, now);
+            consumer_group.resume(
+                self.writes.records_of(id),
+                &self.settings.of_group(id, now),
+                now,
+            );
         }
     }
 }

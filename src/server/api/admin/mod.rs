@@ -1,8 +1,10 @@
 //! Shared by the admin handlers: rejecting duplicates, submitting commands to the controller, and
 //! building response fields.
 
+mod mutations;
 mod settings;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
@@ -12,7 +14,8 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 
-pub(super) use self::settings::{ResourceEdits, alter, required, resource};
+pub(super) use self::mutations::{Charge, submit_mutations};
+pub(super) use self::settings::{ConfigResource, ResourceEdits, alter, kinds, required, resource};
 use super::RequestContext;
 use crate::metadata::{ClusterImage, Command, Outcome, Refusal, Topic, TopicSummary};
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
@@ -24,6 +27,13 @@ const MAX_PROPAGATION_BACKOFF: Duration = Duration::from_millis(32);
 
 pub(super) fn string(text: impl Into<String>) -> StrBytes {
     StrBytes::from_string(text.into())
+}
+
+pub(super) fn config_name(name: Cow<'static, str>) -> StrBytes {
+    match name {
+        Cow::Borrowed(name) => StrBytes::from_static_str(name),
+        Cow::Owned(name) => string(name),
+    }
 }
 
 pub(super) fn to_wire(nodes: &[NodeId]) -> Vec<BrokerId> {
@@ -72,6 +82,13 @@ pub(super) fn invalid_request(message: impl Into<String>) -> Refusal {
 
 pub(super) fn denied(code: ErrorCode) -> Refusal {
     Refusal::new(code, "No ACL allows this.")
+}
+
+/// Refuses a change that a node of an earlier release could not read.
+pub(super) fn require_format_2(cx: &RequestContext) -> Result<(), Refusal> {
+    let problem = "This needs every node upgraded, and all of them running at once since.";
+    (cx.shard.image().has_format_2().then_some(()))
+        .ok_or_else(|| Refusal::new(ErrorCode::UnsupportedVersion, problem))
 }
 
 /// The credential APIs report a duplicate as DUPLICATE_RESOURCE.

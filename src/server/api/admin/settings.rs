@@ -2,11 +2,30 @@
 
 use kafka_protocol::protocol::StrBytes;
 
-use super::{denied, invalid_request, reject_duplicates, submit_changes};
+use super::{denied, invalid_request, reject_duplicates, require_format_2, submit_changes};
 use crate::config::Edit;
 use crate::metadata::{Command, ConfigChange, Refusal, Resource};
+use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
 use crate::server::api::RequestContext;
+use crate::server::reconfigure;
+use crate::{log_levels, runtime};
+
+/// Kafka's numbers for the kinds of resource.
+pub mod kinds {
+    pub const TOPIC: i8 = 2;
+    pub const BROKER: i8 = 4;
+    pub const BROKER_LOGGER: i8 = 8;
+    pub const CLIENT_METRICS: i8 = 16;
+    pub const GROUP: i8 = 32;
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum ConfigResource {
+    Stored(Resource),
+    /// This broker's log levels, which last until it stops.
+    Loggers,
+}
 
 /// Resolves a resource type and name, if the client is authorized for `operation` on that resource.
 pub fn resource(
@@ -14,10 +33,8 @@ pub fn resource(
     operation: Operation,
     kind: i8,
     name: &str,
-) -> Result<Resource, Refusal> {
-    const TOPIC: i8 = 2;
-    const BROKER: i8 = 4;
-    const GROUP: i8 = 32;
+) -> Result<ConfigResource, Refusal> {
+    use kinds::*;
     let authorized = match kind {
         TOPIC => cx.authorize_topic(operation, name),
         GROUP => cx.authorize_group(operation, name),
@@ -25,18 +42,22 @@ pub fn resource(
     };
     authorized.map_err(denied)?;
     let node = cx.shard.node_id();
-    match kind {
-        TOPIC => Ok(Resource::Topic(name.to_owned())),
-        BROKER if name.is_empty() => Ok(Resource::Cluster),
-        BROKER if name.parse() == Ok(node.0) => Ok(Resource::Broker(node)),
-        BROKER => Err(invalid_request(format!(
-            "Expected this broker's id, {node}, or an empty name."
-        ))),
-        GROUP => Err(invalid_request(
-            "Groups have no settings of their own. The broker's group.consumer.* settings hold for all.",
-        )),
-        _ => Err(invalid_request("Only topics and brokers have settings.")),
-    }
+    let is_own = name.parse() == Ok(node.0);
+    Ok(ConfigResource::Stored(match kind {
+        TOPIC => Resource::Topic(name.to_owned()),
+        GROUP if name.is_empty() => return Err(invalid_request("A group needs a name.")),
+        GROUP => Resource::Group(name.to_owned()),
+        BROKER if name.is_empty() => Resource::Cluster,
+        BROKER if is_own => Resource::Broker(node),
+        BROKER_LOGGER if is_own => return Ok(ConfigResource::Loggers),
+        BROKER | BROKER_LOGGER => {
+            return Err(invalid_request(format!(
+                "Expected this broker's id, {node}."
+            )));
+        }
+        CLIENT_METRICS => return Err(invalid_request("Hayase collects no metrics from clients.")),
+        _ => return Err(invalid_request("There is no such kind of resource.")),
+    }))
 }
 
 /// One resource of an AlterConfigs or IncrementalAlterConfigs request.
@@ -61,24 +82,82 @@ pub async fn alter(
     validate_only: bool,
 ) -> impl Iterator<Item = ((i8, StrBytes), Result<(), Refusal>)> {
     let key = |alteration: &ResourceEdits| (alteration.kind, alteration.name.clone());
-    let change = |ResourceEdits { kind, name, edits }| {
-        let resource = resource(cx, Operation::AlterConfigs, kind, &name)?;
-        let edits = reject_duplicates(edits, |(key, _)| key.clone()).into_iter();
-        let edits = edits.map(|((key, edit), unique)| Ok((key.to_string(), unique.and(edit)?)));
-        Ok(ConfigChange {
-            resource,
-            replace,
-            edits: edits.collect::<Result<_, Refusal>>()?,
-        })
-    };
-    let (keys, changes): (Vec<_>, _) = reject_duplicates(alterations, key)
-        .into_iter()
-        .map(|(alteration, unique)| (key(&alteration), unique.and_then(|()| change(alteration))))
-        .unzip();
+    let (mut keys, mut changes, mut done) = (Vec::new(), Vec::new(), Vec::new());
+    for (alteration, unique) in reject_duplicates(alterations, key) {
+        let key = key(&alteration);
+        let prepared = async {
+            unique?;
+            prepare(cx, alteration, replace, validate_only).await
+        };
+        match prepared.await.transpose() {
+            None => done.push((key, Ok(()))),
+            Some(change) => {
+                keys.push(key);
+                changes.push(change);
+            }
+        }
+    }
     let command = |changes| Command::AlterConfigs {
         changes,
         validate_only,
     };
-    keys.into_iter()
-        .zip(submit_changes(cx, changes, command).await)
+    let results = submit_changes(cx, changes, command).await;
+    keys.into_iter().zip(results).chain(done)
+}
+
+/// The change for the controller, or `None` if this broker has made it.
+async fn prepare(
+    cx: &RequestContext,
+    ResourceEdits { kind, name, edits }: ResourceEdits,
+    replace: bool,
+    validate_only: bool,
+) -> Result<Option<ConfigChange>, Refusal> {
+    let resource = resource(cx, Operation::AlterConfigs, kind, &name)?;
+    let edits = reject_duplicates(edits, |(key, _)| key.clone()).into_iter();
+    let edits = edits.map(|((key, edit), unique)| Ok((key.to_string(), unique.and(edit)?)));
+    let edits: Vec<_> = edits.collect::<Result<_, Refusal>>()?;
+    let ConfigResource::Stored(resource) = resource else {
+        return change_log_levels(&edits, replace, validate_only).map(|()| None);
+    };
+    let change = ConfigChange {
+        resource,
+        replace,
+        edits,
+    };
+    match change.resource {
+        Resource::Topic(_) => {}
+        Resource::Group(_) => require_format_2(cx)?,
+        Resource::Broker(_) | Resource::Cluster => {
+            // Only this broker can tell whether it has the files and the listeners.
+            let (node, image) = (cx.shard.node.clone(), cx.shard.image());
+            let config = change.config_after(&image)?;
+            // Without ACLs anyone may change settings, and must not become a node by a trust store.
+            if !config.has_authorizer() && reconfigure::changes_stores(image.local(), &config) {
+                cx.authorize_operator().map_err(denied)?;
+            }
+            let check = move || reconfigure::check(&node, image.local(), &config);
+            runtime::unblock(check).await.map_err(invalid_request)?;
+        }
+    }
+    Ok(Some(change))
+}
+
+fn change_log_levels(
+    edits: &[(String, Edit)],
+    replace: bool,
+    validate_only: bool,
+) -> Result<(), Refusal> {
+    let changes = edits.iter().map(|(logger, edit)| match edit {
+        Edit::Set(level) if !replace => Ok((&**logger, Some(&**level))),
+        Edit::Delete => Ok((&**logger, None)),
+        _ => Err(invalid_request(
+            "A log level can only be set or deleted, by IncrementalAlterConfigs.",
+        )),
+    });
+    let changes = changes.collect::<Result<Vec<_>, _>>()?;
+    let code = match changes.contains(&(log_levels::ROOT, None)) {
+        true => ErrorCode::InvalidRequest,
+        false => ErrorCode::InvalidConfig,
+    };
+    log_levels::change(&changes, validate_only).map_err(|problem| Refusal::new(code, problem))
 }

@@ -2,7 +2,7 @@
 //!
 //! A few KiB can decompress to 128 MiB of records, and validation cannot yield. So the shard
 //! decompresses only up to a limit. A batch that exceeds it is validated again on a background thread,
-//! one batch at a time.
+//! one batch at a time. That thread also does all compression at high levels.
 
 use bytes::Bytes;
 
@@ -27,9 +27,11 @@ pub(super) async fn validate(
     rules: &BatchRules,
     now_ms: i64,
 ) -> Result<ValidBatch, BatchError> {
-    match batch::validate(records.clone(), rules, now_ms) {
-        Err(BatchError::Codec(CodecError::TooLarge)) => {}
-        checked => return checked,
+    if !rules.compresses_slowly() {
+        match batch::validate(records.clone(), rules, now_ms) {
+            Err(BatchError::Codec(CodecError::TooLarge)) => {}
+            checked => return checked,
+        }
     }
     let mut rules = *rules;
     rules.max_decompressed_bytes = MAX_DECOMPRESSED_BYTES;

@@ -20,12 +20,13 @@ use crate::config::TopicConfig;
 use crate::metadata::is_internal;
 use crate::partition::{AppendOptions, AppendResult, PendingAcks, TopicKey, VerificationGuard};
 use crate::protocol::batch::{BatchHeader, BatchRules, ValidBatch};
+use crate::protocol::codec::Levels;
 use crate::protocol::frame::{FrameError, ProduceBody, RawRequest};
 use crate::protocol::{ErrorCode, TopicRef};
 use crate::replication::Acks;
 use crate::runtime;
 use crate::security::acl::{Authorizer, Operation, ResourceType};
-use crate::security::quota::Direction;
+use crate::security::quota::QuotaKind;
 use crate::server::auth;
 use crate::server::connection::ClientConnection;
 use crate::server::shard::Shard;
@@ -57,8 +58,9 @@ pub async fn begin(
     let (mut request, decoded_bytes) = ProduceBody::decode(&header, max_bytes)?;
     let mut charge = connection.memory.charge(decoded_bytes);
     let (view, now) = (shard.view(), shard.node.control.clock().now());
-    let meter = connection.quota_meter(Direction::Produce, &header.client_id);
-    let throttle_time_ms = meter.map_or(0, |meter| meter.record(header.body.len()));
+    let meter = connection.quota_meter(QuotaKind::Produce, &header.client_id);
+    let throttle_time_ms = meter.map_or(0, |meter| meter.record(header.body.len() as f64));
+    let throttle_time_ms = throttle_time_ms.max(connection.charge_time(&header.client_id));
     let mut outcomes = SmallVec::with_capacity(request.partitions.len());
     let local = PendingAcks::with_capacity(request.partitions.len());
     let (mut routed, mut stored) = (Vec::new(), Vec::new());
@@ -229,5 +231,11 @@ fn rules(config: &TopicConfig, version: i16, batch_bytes: usize, now: Time) -> B
         require_keys: config.cleanup_policy.compact,
         allow_zstd: version >= FIRST_VERSION_WITH_ZSTD,
         target_compression: config.compression_type,
+        levels: Levels {
+            gzip: config.compression_gzip_level,
+            lz4: config.compression_lz4_level,
+            zstd: config.compression_zstd_level,
+        },
+        max_record_bytes: config.max_decompressed_message_bytes,
     }
 }

@@ -1,14 +1,18 @@
-//! Fuzzes both sides of the SASL exchanges. Nobody may get in without the password.
+//! Fuzzes both sides of the SASL exchanges, in which nobody may get in without the password, and the
+//! parsers of other credentials.
+
+mod tokens;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use super::Secret;
 use super::sasl::{
-    ClientExchange, EnabledMechanism, Login, Mechanism, ServerExchange, ServerStep, StoredUsers,
+    ClientExchange, EnabledMechanism, JaasFile, Login, Mechanism, ServerExchange, ServerStep,
+    StoredUsers,
 };
 use super::scram::{self, Credential, MIN_ITERATIONS};
-use crate::fuzz_input::{Target, byte, piece, pieces};
+use super::{Secret, tls};
+use crate::fuzz_input::{Target, byte, piece, pieces, selected};
 
 const PASSWORD: &str = "hunter2";
 const OWN_USER: &str = "node";
@@ -21,6 +25,32 @@ pub const SASL: Target = Target {
     seeds,
     max_heap_bytes: 1 << 20,
 };
+
+/// The first byte selects the parser.
+pub const CREDENTIALS: Target = Target {
+    run: |mut input| match byte(&mut input) % 3 {
+        0 => jaas_file(input),
+        1 => tokens::run(input),
+        _ => tls::fuzz::run(input),
+    },
+    seeds: || {
+        let file = "/* a */ KafkaServer { // b\r\n a.PlainLoginModule required username=\"n\" \
+                    password='hunter2' user_ann=hunter2;\n OAuthBearerLoginModule optional a=\"\\t\"; };";
+        selected([vec![file.into()], tokens::seeds(), tls::fuzz::seeds()])
+    },
+    max_heap_bytes: 1 << 20,
+};
+
+/// No error may show a password.
+fn jaas_file(input: &[u8]) -> bool {
+    let file = JaasFile::parse(&String::from_utf8_lossy(input));
+    let read = file.and_then(|file| {
+        file.module(&["KafkaServer"], Mechanism::OAuthBearer)?;
+        Ok(file.module(&["KafkaServer"], Mechanism::Plain)?)
+    });
+    assert!(!read.as_ref().is_err_and(|error| error.contains(PASSWORD)));
+    read.is_ok()
+}
 
 /// One mechanism. Every user has the one password.
 struct MechanismSetup {
@@ -84,7 +114,7 @@ fn forged_client(setup: &MechanismSetup, stored: &StoredUsers<'_>, mut input: &[
             {
                 check.principal
             }
-            Ok(ServerStep::Check(_)) | Err(_) => continue,
+            Ok(ServerStep::Check(_) | ServerStep::Retry(_)) | Err(_) => continue,
         };
         assert_eq!(setup.enabled.mechanism, Mechanism::Plain);
         let name = principal.name();
@@ -100,7 +130,7 @@ fn man_in_the_middle(setup: &MechanismSetup, stored: &StoredUsers<'_>, mut input
     let mut login = setup.login.clone();
     login.user = String::from_utf8_lossy(piece(&mut input)).into_owned();
     let (altered, at, cut) = (byte(&mut input), byte(&mut input), byte(&mut input));
-    let (mut client, mut message) = ClientExchange::start(&login);
+    let (mut client, mut message) = ClientExchange::start(&login).unwrap();
     let mut server = ServerExchange::new(&setup.enabled);
     let mut is_changed = false;
     for number in 0..4 {
@@ -120,7 +150,7 @@ fn man_in_the_middle(setup: &MechanismSetup, stored: &StoredUsers<'_>, mut input
                     assert!(!is_changed && principal.name() == login.user);
                     Some(reply)
                 }
-                ServerStep::Check(_) => panic!("SCRAM sends no password"),
+                ServerStep::Check(_) | ServerStep::Retry(_) => panic!("SCRAM sends no password"),
             }),
             _ => client.step(&message),
         };
@@ -146,7 +176,7 @@ fn seeds() -> Vec<Vec<u8>> {
         for user in [OWN_USER, "a=b,c"] {
             let mut login = setup.login.clone();
             login.user = user.to_owned();
-            let (_, first) = ClientExchange::start(&login);
+            let (_, first) = ClientExchange::start(&login).unwrap();
             let proof = "A".repeat([0, 43, 86][usize::from(index)]) + &"=".repeat(index.into());
             let last = [&b"c=biws,r=\xff,p="[..], proof.as_bytes()].concat();
             seeds.push([&[index, 0], &pieces([&first[..], &last[..]])[..]].concat());
