@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness.brokers import Cluster, Hayase, Kafka  # noqa: E402
+from harness.brokers import Cluster, kind_of_broker  # noqa: E402
 from harness.groups import Feeder, Group  # noqa: E402
 from harness.secured import secured_broker  # noqa: E402
 
@@ -22,10 +22,6 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--against-kafka"):
         items[:] = [item for item in items if not item.get_closest_marker("hayase_only")]
-
-
-def kind_of_broker(request):
-    return Kafka if request.config.getoption("--against-kafka") else Hayase
 
 
 @contextlib.contextmanager

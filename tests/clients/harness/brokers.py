@@ -91,6 +91,10 @@ class Kafka(Broker):
         wait_for("Kafka's metadata", lambda: self.admin().list_topics(timeout=DEADLINE_S).brokers)
 
 
+def kind_of_broker(request):
+    return Kafka if request.config.getoption("--against-kafka") else Hayase
+
+
 class Cluster:
     """Three brokers that are all voters, by node id."""
 
