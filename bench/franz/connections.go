@@ -9,17 +9,20 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
+	"github.com/twmb/franz-go/pkg/sasl/oauth"
 	"github.com/twmb/franz-go/pkg/sasl/scram"
 )
 
 // connections opens a client on `listener`, makes one request, and closes it. With `ca` that takes a
-// full TLS handshake, and otherwise a SCRAM login.
+// full TLS handshake, with `token` an OAUTHBEARER login, and otherwise a SCRAM login.
 func connections(j job) {
 	var security kgo.Opt
 	if j["ca"] != "" {
 		config := &tls.Config{RootCAs: x509.NewCertPool(), MinVersion: tls.VersionTLS13}
 		config.RootCAs.AppendCertsFromPEM(must(os.ReadFile(j["ca"])))
 		security = kgo.DialTLSConfig(config)
+	} else if j["token"] != "" {
+		security = kgo.SASL(oauth.Auth{Token: j["token"]}.AsMechanism())
 	} else {
 		security = kgo.SASL(j.newUser().AsSha256Mechanism())
 	}

@@ -44,6 +44,8 @@ var operations = map[string]func(job){
 	"compaction":   compaction,
 	"catch-up":     catchUp,
 	"connections":  connections,
+	"settings":     describeSettings,
+	"follower":     readFromFollower,
 }
 
 func check(err error) {

@@ -62,7 +62,7 @@ class Brokers(Cluster):
     """One broker or a cluster, with no commands yet. Leaving a `with` kills and deletes it.
 
     With `tls` the load goes to a second listener, and the suite's own requests stay plain. A third
-    one then takes SCRAM logins.
+    one then takes SASL logins.
     """
 
     def __init__(self, session: Session, name: str, count: int, tls: Tls | None = None) -> None:
@@ -81,7 +81,8 @@ class Brokers(Cluster):
         if self.tls:
             listeners.append(f"SSL://{HOST}:{self.tls_ports[node.id]}")
             listeners.append(f"SASL_PLAINTEXT://{HOST}:{self.sasl_ports[node.id]}")
-        return {"listeners": ",".join(listeners), **(self.tls.broker_settings if self.tls else {})}
+        own = {"listeners": ",".join(listeners), "broker.rack": f"rack-{node.id}"}
+        return {**own, **(self.tls.broker_settings if self.tls else {})}
 
     def __enter__(self) -> "Brokers":
         return self

@@ -19,11 +19,16 @@ from .session import Session
 from .tls import Tls
 
 SCRAM = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+OAUTH = "listener.name.sasl_plaintext.oauthbearer.sasl"
+OAUTH_MODULE = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule"
 SETTINGS = {
     "listener.security.protocol.map": (
         "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT"
     ),
-    "sasl.enabled.mechanisms": "SCRAM-SHA-256",
+    f"{OAUTH}.jaas.config": f"{OAUTH_MODULE} required unsecuredLoginStringClaim_sub=none;",
+    f"{OAUTH}.server.callback.handler.class": OAUTH_MODULE.replace(
+        "LoginModule", "ValidatorCallbackHandler"
+    ),
     "listener.name.sasl_plaintext.scram-sha-256.sasl.jaas.config": SCRAM,
     # Socket buffers are left to the kernel, as Hayase's are.
     "socket.send.buffer.bytes": -1,
@@ -94,6 +99,8 @@ class Kafka(Brokers):
         self.io_threads = profile.io_threads
         # Larger heaps would take the page cache from a cluster.
         options = profile.jvm_options + " -Xms1g -Xmx1g" * (count > 1)
+        if tls:
+            options += f" -Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={tls.jwks_url}"
         self.java = java_on(session.broker_core, options)
         self.cluster_id = new_cluster_id()
         self.settings = SETTINGS | {

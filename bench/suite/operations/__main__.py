@@ -32,6 +32,9 @@ PROMPT: Settings = {
     "group.consumer.heartbeat.interval.ms": HEARTBEAT_MS,
     "log.cleaner.backoff.ms": 100,
 }
+BY_RACK: Settings = {
+    "replica.selector.class": "org.apache.kafka.common.replica.RackAwareReplicaSelector"
+}
 KAFKA_ONLY: Settings = {
     "group.consumer.min.heartbeat.interval.ms": HEARTBEAT_MS,
     # Its default, since a check of every partition costs CPU time.
@@ -50,7 +53,7 @@ class Timing:
     @contextlib.contextmanager
     def launched(self, stage: Stage) -> Iterator[list[Brokers]]:
         session, count = self.session, 2 if stage is Stage.PAIR else 1
-        settings, tls = (PROMPT, self.tls) if stage is Stage.EMPTY else ({}, None)
+        settings, tls = (PROMPT, self.tls) if stage is Stage.EMPTY else (BY_RACK, None)
 
         def build(name: str, binary: Path | None) -> Brokers:
             return hayase(session, name, count, tls=tls, binary=binary, settings=settings)

@@ -86,6 +86,20 @@ def logins(run: Run) -> Sample:
     return run.timed("connections", listener=listener, clients=4 * run.factor)
 
 
+def token_logins(run: Run) -> Sample:
+    assert run.brokers.tls
+    listener, token = f"{HOST}:{run.brokers.sasl_ports[1]}", run.brokers.tls.token
+    return run.timed("connections", listener=listener, token=token, clients=4 * run.factor)
+
+
+def broker_settings(run: Run) -> Sample:
+    return run.timed("settings", clients=run.factor)
+
+
+def follower_reads(run: Run) -> Sample:
+    return run.timed("follower", size=10_000 * run.factor)
+
+
 def round_trip(run: Run, count: int, size: int, batch: int, codec: str = "none") -> Sample:
     limit = f"max.message.bytes={2 * batch}"
     with run.lines(count, size, limit) as (written, read), measuring(run.brokers) as sample:
@@ -199,6 +213,8 @@ ROWS = [
     Row("compaction", "one of 100k or 1M records", compaction),
     Row("tls", "a connection, by 4 or 40 clients", handshakes),
     Row("scram", "a login, by 4 or 40 clients", logins),
+    Row("oauth", "a login, by 4 or 40 clients", token_logins),
+    Row("settings", "all settings of a broker, for 1 or 10 clients", broker_settings),
     *(
         Row(codec, "a record, in batches of 16 or 160 KiB", partial(compressed, codec))
         for codec in ("gzip", "snappy", "lz4", "zstd")
@@ -210,6 +226,7 @@ ROWS = [
         for client in CLIENTS
     ),
     Row("catch-up", "one of 50k or 500k records of 1 KB", catch_up, Stage.PAIR),
+    Row("follower", "a record of 10 or 100 KB, to a follower's reader", follower_reads, Stage.PAIR),
     Row("metadata", f"Metadata for all of {CROWD}", metadata, Stage.CROWDED),
     Row("crowded-metadata", f"Metadata for one of {CROWD}", crowded_metadata, Stage.CROWDED),
     Row("crowded-topics", f"`topics` of 1, beside {CROWD}", crowded_topics, Stage.CROWDED),
