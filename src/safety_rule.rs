@@ -36,6 +36,11 @@ pub enum SafetyRule {
     /// A follower that returns to a compacted log keeps nothing above its high watermark.
     RefetchAboveHighWatermark,
 
+    /// Of a replica's folders in several directories, only the recorded one counts.
+    RecordedHomes,
+    /// A replica in an offline directory starts afresh only if another one is in sync.
+    PeerBeforeRebuilding,
+
     /// A write in the journal is not durable before the writes below it are.
     JournalAfterFsync,
     /// A journal file is reused only when its logs are flushed.

@@ -47,6 +47,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "{{ $value }} logs on {{ $labels.instance }} are out of service"}
+      - alert: HayaseDirectoryOffline
+        expr: hayase_directory_offline == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.directory }} on {{ $labels.instance }} is offline"}
       - alert: HayaseStorageErrors
         expr: rate(hayase_request_errors_total{error="KAFKA_STORAGE_ERROR"}[5m]) > 0
         for: 1m
@@ -58,7 +63,7 @@ groups:
           or predict_linear(hayase_disk_free_bytes[1h], 4 * 3600) < 0
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "The disk of {{ $labels.instance }} is 90% full, or will be full in 4 hours"}
+        annotations: {summary: "{{ $labels.directory }} on {{ $labels.instance }} is 90% full, or will be full in 4 hours"}
       - alert: HayaseShardStuck
         expr: hayase_shard_up == 0
         for: 1m

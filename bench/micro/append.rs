@@ -18,7 +18,7 @@ async fn time_appends(batches: &[ValidBatch], writes: u64) -> Duration {
     let dir = tempfile::tempdir().unwrap();
     let (folder, topic, now_ms) = (dir.path().join("t-0"), TopicId::random(), now_ms());
     let opened = Log::open(
-        RingDisk,
+        RingDisk::default(),
         folder,
         topic,
         Arc::default(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use futures_lite::FutureExt;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::watchdog::{self, Watchdog};
 use super::{first_user, insecure_listeners};
@@ -16,7 +16,10 @@ use crate::config::{self, BrokerConfig, Endpoint, Loaded, Sources};
 use crate::http::{self, BrokerMonitor};
 use crate::partition::{self, CloseOutcome};
 use crate::quorum::{Control, ControlOptions, QuorumStartError};
-use crate::runtime::{self, Acceptor, CoreSelection, Counters, IoMode, ShardGroup, ShardThread};
+use crate::runtime::{
+    self, Acceptor, BlockDevice, CoreSelection, Counters, IoMode, IsolatedDisk, ShardGroup,
+    ShardThread,
+};
 use crate::security::Listeners;
 use crate::server::auth::PasswordVerifier;
 use crate::server::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
@@ -197,7 +200,13 @@ impl Broker {
             1 => "1 shard".to_owned(),
             count => format!("{count} shards"),
         };
-        let (node_id, data_dir) = (self.node.config.node_id, self.node.data_dir.display());
+        let dirs = Vec::from_iter(
+            self.node
+                .log_dirs
+                .iter()
+                .map(|it| it.path.to_string_lossy()),
+        );
+        let (node_id, data_dir) = (self.node.config.node_id, dirs.join(","));
         format!("node {node_id}, {shards}, data in {data_dir}")
     }
 
@@ -243,7 +252,7 @@ impl Broker {
         let monitor = BrokerMonitor::new(mailboxes.clone());
         let http = bind_http(&config)?.map(|socket| http::serve(monitor.clone(), socket).boxed());
 
-        let data_dir = DataDir::open(&config.data_dir, config.node_id).map_err(error)?;
+        let mut data_dir = open_data_dir(&config)?;
         let clean_shutdown = data_dir.clean_shutdown_epoch().is_some();
         let start = ControlOptions {
             endpoints,
@@ -253,6 +262,7 @@ impl Broker {
             http,
         };
         let control = Control::start(config.clone(), &data_dir, start).map_err(not_started)?;
+        data_dir.format_new_dirs().map_err(error)?;
         let cluster_id = control.images().borrow().public_cluster_id().to_owned();
         if let Some(given) = config.cluster_id.as_ref().filter(|it| **it != cluster_id) {
             warn!("the cluster keeps its id {cluster_id}; {given:?} would only name a new one");
@@ -272,7 +282,10 @@ impl Broker {
         let node = Arc::new(Node {
             quota_tracker: SharedQuotaTracker::new(&config),
             config,
-            data_dir: data_dir.path().to_owned(),
+            metadata_dir: data_dir.path().to_owned(),
+            log_dirs: data_dir.log_dirs().cloned().collect(),
+            records_homes: data_dir.records_homes(),
+            isolated_disks: isolate_disks(&data_dir),
             control,
             mailboxes,
             connection_counts: shards.iter().map(|_| AtomicUsize::new(0)).collect(),
@@ -409,6 +422,33 @@ impl Drop for Broker {
             warn!("{error}");
         }
     }
+}
+
+fn open_data_dir(config: &BrokerConfig) -> Result<DataDir, BrokerError> {
+    let only_metadata_dir = [config.metadata_dir().to_owned()];
+    let log_dirs = match config.is_broker() {
+        true => &config.log_dirs[..],
+        false => &only_metadata_dir,
+    };
+    let data_dir = DataDir::open_all(config.metadata_dir(), log_dirs, config.node_id);
+    let data_dir = data_dir.map_err(error)?;
+    for dir in data_dir.log_dirs() {
+        if let Some(problem) = &dir.problem {
+            let path = dir.path.display();
+            error!("the directory {path} is offline until the next start: {problem}");
+        }
+    }
+    Ok(data_dir)
+}
+
+fn isolate_disks(data_dir: &DataDir) -> Vec<Arc<IsolatedDisk>> {
+    let has_several = data_dir.log_dirs().count() > 1;
+    let dirs = data_dir.log_dirs().filter(|_| has_several);
+    let devices = dirs.map(|dir| match dir.problem {
+        None => BlockDevice::under(&dir.path).ok(),
+        Some(_) => None,
+    });
+    devices.map(IsolatedDisk::new).collect()
 }
 
 fn start_shards(

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,8 +12,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::quorum::DiskSample;
-use crate::runtime::{self, BlockDevice, DiskActivity, InFlight};
+use crate::runtime::{self, BlockDevice, DiskActivity, DiskSample, InFlight};
 use crate::server::node::Node;
 use crate::server::shard::Shard;
 
@@ -34,11 +34,12 @@ impl Watchdog {
             mailbox.post(move || activity.attach(index));
         }
         let (is_syncing, mut interval) = (Arc::<AtomicBool>::default(), SINGLE_NODE_INTERVAL);
+        let dirs = essential_dirs(&node);
         if !node.config.is_alone() {
             interval = INTERVAL;
             // One fsync of a large backlog can block all others, so written sectors also count as
             // progress.
-            let device = BlockDevice::under(&node.data_dir)?;
+            let device = BlockDevice::under(&dirs[0])?;
             let (activity, is_syncing) = (activity.clone(), is_syncing.clone());
             node.control.watch_disk(move || DiskSample {
                 is_syncing: is_syncing.load(Ordering::Acquire),
@@ -48,15 +49,17 @@ impl Watchdog {
         }
         let probe_loop = move || {
             activity.attach(node.mailboxes.len());
-            let mut file = None;
+            let mut files = Vec::from_iter(dirs.iter().map(|_| None));
             while must_stop.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                 probe_shards(&node);
-                let in_flight = InFlight::begin(0);
-                // A disk that returns an error is not hung, and the logs report such errors
-                // themselves.
-                file = probe_disk(&node, file, &is_syncing).ok();
-                in_flight.end_sync();
-                is_syncing.store(false, Ordering::Release);
+                for (dir, file) in dirs.iter().zip(&mut files) {
+                    let in_flight = InFlight::begin(0);
+                    // A disk that returns an error is not hung, and the logs report such errors
+                    // themselves.
+                    *file = probe_disk(dir, file.take(), &is_syncing).ok();
+                    in_flight.end_sync();
+                    is_syncing.store(false, Ordering::Release);
+                }
                 node.control.note_progress(activity.overtaken());
             }
         };
@@ -74,6 +77,16 @@ impl Drop for Watchdog {
     }
 }
 
+/// The directories without which the node can do nothing. One of several in `log.dirs` is not among
+/// them, unless it has the metadata.
+fn essential_dirs(node: &Node) -> Vec<PathBuf> {
+    let only_log_dir = node.log_dirs.iter().filter(|_| node.log_dirs.len() == 1);
+    let mut dirs = Vec::from_iter(only_log_dir.map(|dir| dir.path.clone()));
+    dirs.push(node.metadata_dir.clone());
+    dirs.dedup();
+    dirs
+}
+
 /// Returns once every shard, and each shard's file thread, has run a probe.
 fn probe_shards(node: &Node) {
     let (probe, all_dropped) = mpsc::channel::<()>();
@@ -86,8 +99,8 @@ fn probe_shards(node: &Node) {
 }
 
 /// Reuses the file, since overwriting it needs no commit of the file system's journal.
-fn probe_disk(node: &Node, file: Option<File>, is_syncing: &AtomicBool) -> io::Result<File> {
-    let file = file.map_or_else(|| tempfile::tempfile_in(&node.data_dir), Ok)?;
+fn probe_disk(dir: &Path, file: Option<File>, is_syncing: &AtomicBool) -> io::Result<File> {
+    let file = file.map_or_else(|| tempfile::tempfile_in(dir), Ok)?;
     file.write_all_at(&[0], 0)?;
     is_syncing.store(true, Ordering::Relaxed);
     file.sync_data().map(|()| file)

@@ -30,7 +30,7 @@ Examples:
   hayase repair --data-dir hayase-data
   hayase repair --data-dir hayase-data orders-0 --execute")]
 pub(super) struct Args {
-    /// The broker's data directory
+    /// The broker's data directory; of several, the one with the metadata
     #[arg(long, value_name = "DIR", default_value = "./hayase-data")]
     data_dir: PathBuf,
     /// The partitions to look at; by default all
@@ -89,7 +89,7 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
                 let cleared = data_dir.clear_clean_shutdown();
                 cleared.map_err(|error| Stop::Failed(error.to_string()))?;
             }
-            let (folder, known) = (data_dir.path().join(&replica.name), replica.known);
+            let (folder, known) = (replica.folder.clone(), replica.known);
             match shard.block_on(move || repair(folder, known, executes)) {
                 Ok(None) => {}
                 Ok(Some(report)) => {
@@ -168,7 +168,7 @@ async fn repair(
     known: RepairInput,
     executes: bool,
 ) -> Result<Option<RepairReport>, LogError> {
-    let repair = Repair::plan(RingDisk, folder, known).await?;
+    let repair = Repair::plan(RingDisk::default(), folder, known).await?;
     if repair.is_unnecessary() {
         return Ok(None);
     }

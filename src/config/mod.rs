@@ -9,6 +9,7 @@ mod access;
 mod addresses;
 mod container;
 mod describe;
+mod directories;
 mod dynamic;
 mod entries;
 #[cfg(feature = "unstable-internals")]

@@ -19,6 +19,10 @@ pub(super) fn apply(
         config.controller_quorum_bootstrap_servers = None;
     }
     findings.note(check_quorum(config, entries));
+    let cordoned = entries.effective.get("cordoned.log.dirs");
+    if let (Some(entry), Err(problem)) = (cordoned, config.check_cordoned_dirs()) {
+        findings.refuse(entry.error(problem));
+    }
     let cluster_id = entries.effective.get("cluster.id");
     if let Some(entry) = cluster_id.filter(|it| it.value.len() > MAX_CLUSTER_ID_BYTES) {
         findings.refuse(entry.error(format_args!(

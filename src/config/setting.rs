@@ -26,6 +26,8 @@ pub enum ValueType {
     /// Text that no message and no response may show.
     Password,
     Directory,
+    /// At least one.
+    Directories,
     OneOf(&'static [&'static str]),
     List,
     ListOf(&'static [&'static str]),
@@ -39,7 +41,12 @@ impl ValueType {
     pub(super) fn is_list(self) -> bool {
         matches!(
             self,
-            Self::List | Self::ListOf(_) | Self::Endpoints | Self::Voters | Self::Replicas
+            Self::List
+                | Self::ListOf(_)
+                | Self::Directories
+                | Self::Endpoints
+                | Self::Voters
+                | Self::Replicas
         )
     }
 
@@ -73,6 +80,7 @@ impl ValueType {
                 [directory] => Some(directory.to_owned()),
                 _ => None,
             },
+            Self::Directories => Some(Self::List.check(value)?).filter(|list| !list.is_empty()),
             Self::OneOf(words) => words.contains(&value).then(|| value.to_owned()),
             Self::List => Some(items(plain_text(value)?).collect::<Vec<_>>().join(",")),
             Self::ListOf(words) => items(value)
@@ -117,6 +125,7 @@ impl ValueType {
             Self::Text | Self::Class => "text".into(),
             Self::Password => "secret text".into(),
             Self::Directory => "one directory".into(),
+            Self::Directories => "a list of directories".into(),
             Self::OneOf(words) => format!("one of {}", words.join(", ")),
             Self::List => "a list".into(),
             Self::ListOf(words) => format!("any of {}", words.join(", ")),
@@ -230,6 +239,11 @@ impl Setting {
 
     pub const fn dynamic(mut self) -> Self {
         self.is_dynamic = true;
+        self
+    }
+
+    pub const fn internal(mut self) -> Self {
+        self.is_internal = true;
         self
     }
 

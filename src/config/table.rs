@@ -11,8 +11,8 @@ use super::layers::{Layers, Overrides};
 use super::listeners::Endpoint;
 use super::resolved::ResolvedPlaceholders;
 use super::setting::ValueType::{
-    Addresses, Bool, Directory, Endpoints, Int, IntWithin, List, ListOf, Long, OneOf, Password,
-    Rate, Ratio, Replicas, Short, Text, Voters,
+    Addresses, Bool, Directories, Directory, Endpoints, Int, IntWithin, List, ListOf, Long, OneOf,
+    Password, Rate, Ratio, Replicas, Short, Text, Voters,
 };
 use super::setting::{NEVER, Setting, SettingKey};
 use super::super_users::SuperUsers;
@@ -90,9 +90,18 @@ table! {
             .synonyms(const { &[SettingKey::new("broker.id", Int(0))] });
         /// The rack that clients are told this broker is in.
         broker_rack: Option<String> = Setting::unset("broker.rack", Text);
-        /// The data directory.
-        data_dir: PathBuf = Setting::new("log.dirs", Directory, "./hayase-data")
-            .synonyms(const { &[SettingKey::new("log.dir", Directory)] });
+        /// The directories for partitions, one on each disk.
+        log_dirs: Vec<PathBuf> = Setting::new("log.dirs", Directories, "./hayase-data")
+            .synonyms(const { &[SettingKey::new("log.dir", Directories)] });
+        /// Where a new node keeps the cluster's metadata; by default the first of `log.dirs`.
+        metadata_log_dir: Option<String> = Setting::unset("metadata.log.dir", Directory);
+        /// Those of `log.dirs` that get no new replicas.
+        cordoned_log_dirs: Vec<PathBuf> = Setting::unset("cordoned.log.dirs", List).dynamic();
+        /// How long a directory may be offline before its replicas are rebuilt in the others.
+        log_dir_failure_timeout_ms: i64 = Setting::new("log.dir.failure.timeout.ms", Long(1), "30000");
+        /// The bytes a second that a broker copies between its directories.
+        alter_log_dirs_rate: i64 =
+            Setting::new("replica.alter.log.dirs.io.max.bytes.per.second", Long(1), NEVER).dynamic().internal();
         /// Where to accept clients. An empty host means every interface, and port 0 a free port.
         listeners: Vec<Endpoint> = Setting::new("listeners", Endpoints, "PLAINTEXT://127.0.0.1:9092");
         /// The addresses that clients are told to use, where they differ from the listeners' own.

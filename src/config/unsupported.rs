@@ -61,11 +61,6 @@ pub(super) const UNSUPPORTED: &[Unsupported] = &[
         NO_TIERS,
     ),
     row(
-        &["cordoned.log.dirs"],
-        &[],
-        "there is only one data directory",
-    ),
-    row(
         &["delegation.token.secret.key"],
         &[],
         "there are no delegation tokens",

@@ -44,7 +44,13 @@ macro_rules! parsed {
         }
     )*};
 }
-parsed!(bool, i16, i32, i64, u32, u64, usize, f64, PathBuf);
+parsed!(bool, i16, i32, i64, u32, u64, usize, f64);
+
+impl FromSetting for Vec<PathBuf> {
+    fn from_setting(value: &str) -> Option<Self> {
+        Some(items(value).map(PathBuf::from).collect())
+    }
+}
 
 impl FromSetting for NodeId {
     fn from_setting(value: &str) -> Option<Self> {

@@ -18,7 +18,7 @@ use super::{lag, process};
 use crate::metadata::{ClusterImage, PartitionState, Topic};
 use crate::protocol::ErrorCode;
 use crate::protocol::versions::{SERVED, served};
-use crate::runtime::{self, Counters, steady_ms};
+use crate::runtime::{self, Counters, DiskSpace, steady_ms};
 use crate::server::node::Node;
 use crate::server::stats::{EVENTS, ShardCounts, TopicTraffic};
 
@@ -143,13 +143,39 @@ impl MetricsPage {
         let failed: usize = self.samples().map(|sample| sample.failed_logs).sum();
         let help = "Replicas whose logs are damaged, or wait to be opened again.";
         out.gauge("hayase_failed_logs", help, failed)?;
-        if let Ok(space) = runtime::disk_space(&node.data_dir) {
-            let help = "The size of the data directory's file system.";
-            out.gauge("hayase_disk_size_bytes", help, space.total_bytes)?;
-            let help = "What the broker can still write to it.";
-            out.gauge("hayase_disk_free_bytes", help, space.usable_bytes)?;
-        }
-        Ok(())
+        self.directories(out, node)
+    }
+
+    fn directories(&self, out: &mut MetricsEncoder<'_>, node: &Node) -> fmt::Result {
+        let sampled = self.samples().next().map_or(&[][..], |first| &first.dirs);
+        let dirs = node
+            .log_dirs
+            .iter()
+            .zip(sampled)
+            .map(|(dir, &(is_online, probed))| {
+                let space = match node.log_dirs.len() {
+                    1 => runtime::disk_space(&dir.path).ok(),
+                    _ => probed.filter(|_| is_online),
+                };
+                (
+                    [("directory", label(&dir.path.to_string_lossy()))],
+                    is_online,
+                    space,
+                )
+            });
+        let dirs = Vec::from_iter(dirs);
+        let help = "Whether a directory of log.dirs is missing, or its disk fails or hangs.";
+        let offline =
+            (dirs.iter()).map(|(labels, is_online, _)| (labels.clone(), u32::from(!is_online)));
+        out.gauges("hayase_directory_offline", help, offline)?;
+        let each = |value: fn(DiskSpace) -> u64| {
+            (dirs.iter())
+                .filter_map(move |(labels, _, space)| Some((labels.clone(), value((*space)?))))
+        };
+        let help = "The size of a directory's file system.";
+        out.gauges("hayase_disk_size_bytes", help, each(|it| it.total_bytes))?;
+        let help = "What the broker can still write to it.";
+        out.gauges("hayase_disk_free_bytes", help, each(|it| it.usable_bytes))
     }
 
     fn groups(&self, out: &mut MetricsEncoder<'_>, image: &ClusterImage) -> fmt::Result {

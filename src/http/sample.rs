@@ -5,8 +5,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::lag;
+use crate::partition::{describe_dirs, probed_space};
 use crate::protocol::{Offset, PartitionId};
-use crate::runtime::{self, Counters, RingUse, ThreadId};
+use crate::runtime::{self, Counters, DiskSpace, RingUse, ThreadId};
 use crate::server::shard::Shard;
 use crate::server::stats::ShardCounts;
 
@@ -21,6 +22,8 @@ pub(super) struct ShardSample {
     pub replicas: Vec<ReplicaSample>,
     /// The number of logs that are damaged or offline.
     pub failed_logs: usize,
+    /// Whether each of `log.dirs` is online. The first shard also knows the sizes of several.
+    pub dirs: Vec<(bool, Option<DiskSpace>)>,
     /// The lags of the groups that the shard coordinates.
     pub lags: Vec<(lag::GroupTopic, lag::Lag)>,
 }
@@ -43,6 +46,7 @@ pub(super) async fn take(shard: &Rc<Shard>) -> ShardSample {
         }));
         runtime::yield_if_needed().await;
     }
+    let dirs = describe_dirs(&shard.replicas).into_iter().enumerate();
     ShardSample {
         counts: shard.stats.counts(),
         memory_waiters: shard.memory.waiters(),
@@ -52,6 +56,9 @@ pub(super) async fn take(shard: &Rc<Shard>) -> ShardSample {
         cpu_time: runtime::thread_cpu_time(),
         replicas,
         failed_logs,
+        dirs: dirs
+            .map(|(index, dir)| (dir.is_online, probed_space(&shard.replicas, index)))
+            .collect(),
         lags,
     }
 }

@@ -1,4 +1,4 @@
-//! The contents of the data directory's three checkpoint files: recovery points, log starts and high
+//! The contents of each directory's three checkpoint files: recovery points, log starts and high
 //! watermarks. The first manager keeps them for all partitions.
 //!
 //! The files name partitions by topic name, not id. So an entry must be off the disk before a new log
@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use tracing::warn;
 
 use super::folders::PartitionName;
+use super::log_dir::LogDir;
 use crate::metadata::ClusterImage;
 use crate::protocol::{Offset, PartitionId};
 use crate::runtime::{Disk, Semaphore, Signal};
@@ -31,10 +32,37 @@ pub(super) struct CheckpointFiles<D> {
     data_dir: PathBuf,
     files: RefCell<[CheckpointFile; 3]>,
     has_stale_entries: Cell<bool>,
+}
+
+pub(super) struct Checkpoints<D> {
+    pub dirs: Vec<CheckpointFiles<D>>,
     /// Held from gathering the offsets until they are written, and while entries are removed.
     pub lock: Semaphore,
     pub is_write_requested: Cell<bool>,
     pub write_requested: Signal,
+}
+
+impl<D: Disk> Checkpoints<D> {
+    pub fn new(dirs: &[LogDir<D>]) -> Self {
+        let files = |dir: &LogDir<D>| CheckpointFiles {
+            disk: dir.disk.clone(),
+            data_dir: dir.path().into(),
+            files: RefCell::default(),
+            has_stale_entries: Cell::new(false),
+        };
+        Self {
+            dirs: dirs.iter().map(files).collect(),
+            lock: Semaphore::new(1),
+            is_write_requested: Cell::new(false),
+            write_requested: Signal::default(),
+        }
+    }
+
+    /// No manager may still have these partitions.
+    pub async fn remove(&self, names: impl Iterator<Item = &PartitionName>) {
+        let _lock = self.lock.acquire(1).await;
+        names.for_each(|name| self.dirs.iter().for_each(|files| files.remove(name)));
+    }
 }
 
 /// What the start has found beside the entries.
@@ -45,18 +73,6 @@ pub(super) struct LoadedCheckpoints<D> {
 }
 
 impl<D: Disk> CheckpointFiles<D> {
-    pub fn new(disk: D, data_dir: PathBuf) -> Self {
-        Self {
-            disk,
-            data_dir,
-            files: RefCell::default(),
-            has_stale_entries: Cell::new(false),
-            lock: Semaphore::new(1),
-            is_write_requested: Cell::new(false),
-            write_requested: Signal::default(),
-        }
-    }
-
     /// Reads the files, and raises the recovery points to the last run's synced offsets. A damaged
     /// file is an error, since a guess could truncate records or bring deleted ones back.
     pub async fn load(&self, image: &ClusterImage) -> io::Result<LoadedCheckpoints<D>> {
@@ -149,15 +165,11 @@ impl<D: Disk> CheckpointFiles<D> {
         (files.iter().flat_map(|file| file.entries.keys()).cloned()).collect()
     }
 
-    /// No manager may still have these partitions.
-    pub async fn remove(&self, names: &[PartitionName]) {
-        let _lock = self.lock.acquire(1).await;
+    pub fn remove(&self, name: &PartitionName) {
         for file in self.files.borrow_mut().iter_mut() {
-            for name in names {
-                if file.entries.remove(name).is_some() {
-                    file.is_dirty = true;
-                    self.has_stale_entries.set(true);
-                }
+            if file.entries.remove(name).is_some() {
+                file.is_dirty = true;
+                self.has_stale_entries.set(true);
             }
         }
     }

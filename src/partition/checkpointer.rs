@@ -23,60 +23,93 @@ where
 {
     loop {
         let requests = manager.context.queues.checkpoints.take().await;
-        let urgencies = requests.iter().map(|(when, _)| *when);
+        let urgencies = requests.iter().map(|(_, when, _)| *when);
         let is_wanted_soon = urgencies.clone().any(|when| when == CheckpointWrite::Soon);
         let most_urgent = urgencies.max().unwrap_or(CheckpointWrite::Soon);
         let work = move |first: Rc<ReplicaManager<E>>| async move {
             if is_wanted_soon {
-                write(&first, CheckpointWrite::Soon).await?;
+                write(&first, CheckpointWrite::Soon).await;
             }
             write(&first, most_urgent).await
         };
-        let result = manager.env().call_managers(Managers::First, work).await;
-        for (_, reply) in requests {
-            reply.send(result[0].clone());
+        let results = manager.env().call_managers(Managers::First, work).await;
+        for (dir, _, reply) in requests {
+            reply.send(results[0][dir].clone());
         }
     }
 }
 
-/// Makes every replica's recovery point, log start and high watermark durable.
-pub(super) async fn write<E>(
-    first: &ReplicaManager<E>,
-    when: CheckpointWrite,
-) -> Result<(), LogError>
+/// Makes every replica's recovery point, log start and high watermark durable. Gives a result for
+/// each directory.
+async fn write<E>(first: &ReplicaManager<E>, when: CheckpointWrite) -> Vec<Result<(), LogError>>
 where
     E: Environment<Manager = ReplicaManager<E>>,
 {
-    let files = &first.checkpoints;
+    let checkpoints = &first.checkpoints;
+    let dirs = first.context.dirs.iter().zip(&checkpoints.dirs);
+    let is_stale = (dirs.clone()).any(|(dir, files)| dir.is_online() && files.has_stale_entries());
+    let mut lock = None;
     match when {
         CheckpointWrite::Soon => {
-            files.is_write_requested.set(true);
-            files.write_requested.notify();
-            Ok(())
+            checkpoints.is_write_requested.set(true);
+            checkpoints.write_requested.notify();
         }
-        CheckpointWrite::IfStale if !files.has_stale_entries() => Ok(()),
+        CheckpointWrite::IfStale if !is_stale => {}
         CheckpointWrite::IfStale | CheckpointWrite::Now => {
-            let _lock = files.lock.acquire(1).await;
+            lock = Some(checkpoints.lock.acquire(1).await);
             gather(first).await;
-            files.write_all().await
         }
     }
+    let mut results = Vec::new();
+    for (dir, files) in dirs {
+        results.push(match lock {
+            _ if !dir.is_online() => Err(LogError::DirectoryOffline),
+            Some(_) => files.write_all().await,
+            None => Ok(()),
+        });
+    }
+    results
+}
+
+/// [`write`] for a caller that only logs a failure. False if an online directory has failed.
+pub(super) async fn write_or_warn<E>(first: &ReplicaManager<E>, when: CheckpointWrite) -> bool
+where
+    E: Environment<Manager = ReplicaManager<E>>,
+{
+    let errors = write(first, when).await.into_iter().filter_map(Result::err);
+    let errors = errors.filter(|error| !matches!(error, LogError::DirectoryOffline));
+    let warned = errors.inspect(|error| warn!("cannot write the checkpoint files: {error}"));
+    warned.count() == 0
+}
+
+/// Writes the files of a directory that is about to be online again.
+pub(super) async fn write_dir<E>(first: &ReplicaManager<E>, dir: usize) -> Result<(), LogError>
+where
+    E: Environment<Manager = ReplicaManager<E>>,
+{
+    let _lock = first.checkpoints.lock.acquire(1).await;
+    gather(first).await;
+    first.checkpoints.dirs[dir].write_all().await
 }
 
 async fn gather<E: Environment<Manager = ReplicaManager<E>>>(first: &ReplicaManager<E>) {
     let offsets = |manager: Rc<ReplicaManager<E>>| async move {
         let partitions = manager.partitions.borrow();
         let changed = partitions.values().filter_map(|it| {
-            let offsets @ (checkpoint, high_watermark) = (it.checkpoint(), it.high_watermark());
+            let offsets = (it.location.dir.get(), it.checkpoint(), it.high_watermark());
             let name = || (it.topic.to_string(), it.id.index);
-            let is_new = it.gathered.replace(Some(offsets)) != Some(offsets);
-            is_new.then(|| (name(), checkpoint, high_watermark))
+            (it.gathered.replace(Some(offsets)) != Some(offsets)).then(|| (name(), offsets))
         });
         changed.collect::<Vec<_>>()
     };
     let gathered = first.env().call_managers(Managers::All, offsets).await;
-    for (name, checkpoint, high_watermark) in gathered.into_iter().flatten() {
-        first.checkpoints.set(&name, checkpoint, high_watermark);
+    for (name, (home, checkpoint, high_watermark)) in gathered.into_iter().flatten() {
+        for (dir, files) in first.checkpoints.dirs.iter().enumerate() {
+            match Some(dir) == home {
+                true => files.set(&name, checkpoint, high_watermark),
+                false => files.remove(&name),
+            }
+        }
     }
 }
 
@@ -93,9 +126,7 @@ where
         let requested = (files.write_requested).wait_until(|| files.is_write_requested.get());
         requested.or(env.sleep(interval)).await;
         files.is_write_requested.set(false);
-        if let Err(error) = write(&first, CheckpointWrite::Now).await {
-            warn!("cannot write the checkpoint files: {error}");
-        }
+        write_or_warn(&first, CheckpointWrite::Now).await;
         env.sleep(MIN_INTERVAL.min(interval)).await;
     }
 }
@@ -110,8 +141,12 @@ where
         first.env().sleep(Duration::from_millis(interval_ms)).await;
         let _lock = first.checkpoints.lock.acquire(1).await;
         gather(&first).await;
-        if let Err(error) = first.checkpoints.write(HIGH_WATERMARKS).await {
-            warn!("cannot write the high watermarks down: {error}");
+        for (dir, files) in first.context.dirs.iter().zip(&first.checkpoints.dirs) {
+            if dir.is_online()
+                && let Err(error) = files.write(HIGH_WATERMARKS).await
+            {
+                warn!("cannot write the high watermarks down: {error}");
+            }
         }
     }
 }

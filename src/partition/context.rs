@@ -3,23 +3,23 @@
 
 use std::cell::RefCell;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use uuid::Uuid;
+
 use super::env::Environment;
+use super::log_dir::LogDir;
 use super::rejected_batches::RejectedFirstBatches;
 use super::throttle::Throttles;
 use crate::config::BrokerConfig;
 use crate::metadata::{ClusterImage, ImageVersion, ReplicaFailure};
-use crate::protocol::{NodeId, Offset, PartitionId};
+use crate::protocol::{NodeId, PartitionId};
 use crate::replication::IsrProposal;
 use crate::runtime::{Receiver, Semaphore, Sender, Signal, oneshot};
 use crate::storage::LogError;
+use crate::storage::data_dir::LogDirInfo;
 use crate::storage::journal::{Journal, JournalLimits};
-
-const CONCURRENT_OPENS: usize = 8;
-const CONCURRENT_MENDS: usize = 4;
 
 /// What all managers of a broker share across threads.
 #[derive(Default)]
@@ -30,12 +30,16 @@ pub struct SharedState {
 
 pub struct ManagerConfig {
     pub broker: Arc<BrokerConfig>,
-    pub data_dir: PathBuf,
+    pub metadata_dir: PathBuf,
+    pub log_dirs: Vec<LogDirInfo>,
+    /// Whether each replica's directory is recorded. It must be if there are several.
+    pub records_homes: bool,
     /// This manager's number, from 0, and how many the broker has.
     pub index: usize,
     pub count: usize,
     /// This manager's part of the memory budget for compaction.
     pub compaction_bytes: usize,
+    /// For each directory.
     pub journal: JournalLimits,
     pub shared: Arc<SharedState>,
 }
@@ -78,14 +82,15 @@ pub(super) enum CheckpointWrite {
     Now,
 }
 
-pub(super) type CheckpointRequest = (CheckpointWrite, Sender<Result<(), LogError>>);
+/// With the index of the directory whose files matter.
+pub(super) type CheckpointRequest = (usize, CheckpointWrite, Sender<Result<(), LogError>>);
 
-/// A replica that waits for the journals to be replayed into its folder.
-pub(super) struct ReplayRequest {
+/// A replica that needs a directory for a new log, or has been copied to one.
+#[derive(Clone)]
+pub(super) struct HomeRequest {
     pub id: PartitionId,
-    pub folder: PathBuf,
-    /// Gets the offset below which the log was durable, and the outcome.
-    pub done: Sender<(Offset, Result<(), LogError>)>,
+    pub topic: Arc<str>,
+    pub moved_to: Option<usize>,
 }
 
 /// The work that replicas hand to their manager's background tasks.
@@ -100,48 +105,53 @@ pub(super) struct Queues {
     /// Partitions whose open log may be damaged.
     pub damaged: WorkQueue<PartitionId>,
     pub checkpoints: WorkQueue<CheckpointRequest>,
+    pub homes: WorkQueue<(HomeRequest, Sender<Option<usize>>)>,
 }
 
 pub(super) struct Context<E: Environment> {
     pub env: E,
     pub config: ManagerConfig,
-    pub journal: Rc<Journal<E::Disk>>,
+    /// Those of `log.dirs`. If homes are recorded, a last one that is never online stands for all that
+    /// have been taken out of that list.
+    pub dirs: Vec<LogDir<E::Disk>>,
     pub queues: Queues,
     pub image_changed: Signal,
-    /// Held while a log is opened or closed.
-    pub opens: Semaphore,
-    /// Held while a damaged log is scanned, or filled from its peers.
-    pub mends: Semaphore,
     /// Held while a log is searched for the original of a retried batch.
     pub retry_searches: Semaphore,
-    /// Held while the journals are replayed into logs that have failed.
-    pub replays: Semaphore,
-    pub replay_requests: RefCell<Vec<ReplayRequest>>,
+    /// Held while a log is copied to another directory.
+    pub moves: Semaphore,
     image: RefCell<Arc<ClusterImage>>,
 }
 
 impl<E: Environment> Context<E> {
     pub fn new(env: E, config: ManagerConfig, image: Arc<ClusterImage>) -> Self {
-        let seed = env.random_seed();
+        let listed =
+            (config.log_dirs.iter().enumerate()).map(|(at, it)| (it.clone(), env.log_disk(at)));
+        let removed = LogDirInfo {
+            path: "its former directory".into(),
+            id: Uuid::nil(),
+            problem: Some("it is not in log.dirs".into()),
+        };
+        let all = listed.chain(config.records_homes.then(|| (removed, env.disk())));
+        let dirs = all.enumerate().map(|(index, (info, disk))| {
+            let (limits, seed) = (config.journal, env.random_seed());
+            let journal = Journal::new(disk.clone(), &info.path, config.index, limits, seed);
+            LogDir::new(index, info, disk, journal, env.steady_ms())
+        });
         Self {
-            journal: Rc::new(Journal::new(
-                env.disk(),
-                &config.data_dir,
-                config.index,
-                config.journal,
-                seed,
-            )),
+            dirs: dirs.collect(),
             env,
             config,
             queues: Queues::default(),
             image_changed: Signal::default(),
-            opens: Semaphore::new(CONCURRENT_OPENS),
-            mends: Semaphore::new(CONCURRENT_MENDS),
             retry_searches: Semaphore::new(1),
-            replays: Semaphore::new(1),
-            replay_requests: RefCell::default(),
+            moves: Semaphore::new(1),
             image: RefCell::new(image),
         }
+    }
+
+    pub fn has_several_dirs(&self) -> bool {
+        self.config.log_dirs.len() > 1
     }
 
     pub fn node_id(&self) -> NodeId {
@@ -178,13 +188,34 @@ impl<E: Environment> Context<E> {
         receiver
     }
 
+    /// Durably records the directory that a replica has moved to, or else one for its new log. Without
+    /// an answer, the record may or may not have changed.
+    pub async fn record_home(
+        &self,
+        id: PartitionId,
+        topic: &Arc<str>,
+        moved_to: Option<usize>,
+    ) -> Option<usize> {
+        let ((sender, receiver), topic) = (oneshot(), topic.clone());
+        self.queues.homes.push((
+            HomeRequest {
+                id,
+                topic,
+                moved_to,
+            },
+            sender,
+        ));
+        receiver.await.flatten()
+    }
+
     /// Queues the request now. The future only waits for its result.
     pub fn write_checkpoints(
         &self,
+        dir: usize,
         when: CheckpointWrite,
     ) -> impl Future<Output = Result<(), LogError>> + use<E> {
         let (sender, receiver) = oneshot();
-        self.queues.checkpoints.push((when, sender));
+        self.queues.checkpoints.push((dir, when, sender));
         async { receiver.await.unwrap_or(Err(LogError::Closed)) }
     }
 }

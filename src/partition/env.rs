@@ -30,7 +30,10 @@ pub trait Environment: Sized + 'static {
     /// A channel to another broker that carries one request at a time.
     type Peer;
 
+    /// The disk with the metadata.
     fn disk(&self) -> Self::Disk;
+    /// The disk of the directory with this index in `log.dirs`. A manager asks once for each.
+    fn log_disk(&self, index: usize) -> Self::Disk;
 
     /// The trusted time. Nothing is stamped or expired by the bare wall clock.
     fn now(&self) -> Time;
@@ -133,6 +136,10 @@ pub enum ReplicaEvent {
     DamageFound,
     Mended,
     ScrubPassEnded,
+    /// To another of the broker's directories.
+    Moved,
+    /// A replica has given up its offline directory.
+    RebuildStarted,
 }
 
 /// A file of the environment's disk.

@@ -8,6 +8,7 @@ use futures_lite::FutureExt;
 use tracing::{error, info};
 
 use super::env::Environment;
+use super::log_dir::Destination;
 use super::state::Partition;
 use crate::metadata::ReplicaFailure;
 use crate::protocol::{ErrorCode, NodeId};
@@ -100,6 +101,7 @@ impl WriteFailures {
     pub fn note_success<E: Environment>(&self, partition: &Partition<E>) {
         if self.is_failing.take() {
             info!("{partition} takes writes again");
+            (partition.location).replace_destination(Some(Destination::AnyWithRoom), None);
         }
     }
 
@@ -114,6 +116,9 @@ impl WriteFailures {
         }
         if !self.is_failing.replace(true) {
             error!("cannot write to {partition}: {error}");
+        }
+        if error.is_disk_full() && partition.context.has_several_dirs() {
+            (partition.location).replace_destination(None, Some(Destination::AnyWithRoom));
         }
         let now_ms = partition.env().steady_ms();
         let can_leave_isr = partition.is_in_isr() && partition.has_in_sync_peer();

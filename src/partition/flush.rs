@@ -136,7 +136,7 @@ impl<'a, E: Environment> Flusher<'a, E> {
             match Box::pin(log.flush_rolled()).await {
                 // Writing out a piece of an index is not worth the checkpoint files' fsyncs.
                 Ok(()) if log.recovery_point() == recovery_point => {}
-                Ok(()) => drop(partition.context.write_checkpoints(CheckpointWrite::Soon)),
+                Ok(()) => drop(partition.write_checkpoints(CheckpointWrite::Soon)),
                 Err(error) if log.has_failed() => {
                     error!("cannot sync {partition}: {error}");
                     return partition.has_work.notify();
@@ -159,7 +159,7 @@ async fn flush_and_record<E: Environment>(
     // A replica that has stopped meanwhile may have given up its slot.
     if (partition.log()).is_ok_and(|open| std::ptr::eq(&*open, log)) {
         let durable = log.checkpoint().recovery_point;
-        let synced_offsets = &partition.context.journal.synced_offsets;
+        let synced_offsets = &partition.dir().journal.synced_offsets;
         synced_offsets.record(partition.id, durable).await;
     }
     Ok(synced)

@@ -172,7 +172,7 @@ impl<E: Environment> FollowerWriter<'_, E> {
             self.free_space(error, restart.then_some(old_end)).await;
         }
         partition.step(self.open, |it| it.handle_truncated(log));
-        drop(partition.context.write_checkpoints(CheckpointWrite::Soon));
+        drop(partition.write_checkpoints(CheckpointWrite::Soon));
         // A log that is fetched anew from 0 gets its records back.
         if log.log_end() < committed && !(restart && offset == Offset(0)) {
             warn!(

@@ -1,4 +1,4 @@
-//! The background tasks of a manager's journal.
+//! The background tasks of a manager's journal in one directory.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use crate::log_throttle::warn_throttled;
 use crate::protocol::PartitionId;
 use crate::runtime::Disk;
 use crate::storage::TailPart;
+use crate::storage::journal::Journal;
 
 /// How long a log that has gone quiet keeps deferred bytes from its segment.
 const TAIL_DELAY: Duration = Duration::from_millis(500);
@@ -32,32 +33,35 @@ const CONCURRENT_FLUSHES: usize = 4;
 /// On a busy shard a flush takes several long turns. A full journal would cost an fsync for every write.
 const URGENT_FLUSHES: usize = 1024;
 
-pub(super) fn start<E: Environment>(manager: &Rc<ReplicaManager<E>>) {
-    let (env, journal) = (manager.env(), manager.context.journal.clone());
+pub(super) fn start<E: Environment>(
+    manager: &Rc<ReplicaManager<E>>,
+    journal: &Rc<Journal<E::Disk>>,
+) {
+    let (env, context, owned) = (manager.env(), &manager.context, journal.clone());
     env.spawn(async move {
         loop {
-            journal.commit_next().await;
+            owned.commit_next().await;
         }
     });
-    env.spawn(grow(manager.context.clone()));
-    env.spawn(expire_files(manager.context.clone()));
-    env.spawn(sync_offsets(manager.context.clone()));
-    env.spawn(expire_cache(manager.context.clone()));
-    env.spawn(write_started_tails(manager.clone()));
-    env.spawn(write_filled_tails(manager.clone()));
-    let manager = manager.clone();
+    env.spawn(grow(context.clone(), journal.clone()));
+    env.spawn(expire_files(context.clone(), journal.clone()));
+    env.spawn(sync_offsets(context.clone(), journal.clone()));
+    env.spawn(expire_cache(context.clone(), journal.clone()));
+    env.spawn(write_started_tails(manager.clone(), journal.clone()));
+    env.spawn(write_filled_tails(manager.clone(), journal.clone()));
+    let (manager, journal) = (manager.clone(), journal.clone());
     env.spawn(async move {
         loop {
-            let flush = async |ids| flush_logs(&manager, ids).await;
-            (manager.context.journal.files.reclaim_when_due(flush)).await;
+            let flush = async |ids| flush_logs(&manager, &journal, ids).await;
+            journal.files.reclaim_when_due(flush).await;
         }
     });
 }
 
-async fn grow<E: Environment>(context: Rc<Context<E>>) {
+async fn grow<E: Environment>(context: Rc<Context<E>>, journal: Rc<Journal<E::Disk>>) {
     let mut backoff = FIRST_GROW_BACKOFF;
     loop {
-        let Err(error) = context.journal.files.grow_when_needed().await else {
+        let Err(error) = journal.files.grow_when_needed().await else {
             backoff = FIRST_GROW_BACKOFF;
             continue;
         };
@@ -68,31 +72,34 @@ async fn grow<E: Environment>(context: Rc<Context<E>>) {
     }
 }
 
-async fn expire_files<E: Environment>(context: Rc<Context<E>>) {
+async fn expire_files<E: Environment>(context: Rc<Context<E>>, journal: Rc<Journal<E::Disk>>) {
     loop {
         context.env.sleep(EXPIRY_INTERVAL - REPLACEMENT_TIME).await;
-        context.journal.files.expire();
+        journal.files.expire();
         context.env.sleep(REPLACEMENT_TIME).await;
-        context.journal.files.retire_expired();
+        journal.files.retire_expired();
     }
 }
 
-async fn sync_offsets<E: Environment>(context: Rc<Context<E>>) {
+async fn sync_offsets<E: Environment>(context: Rc<Context<E>>, journal: Rc<Journal<E::Disk>>) {
     loop {
         let delay = async || context.env.sleep(SYNCED_OFFSETS_DELAY).await;
-        context.journal.synced_offsets.sync_after(delay).await;
+        journal.synced_offsets.sync_after(delay).await;
     }
 }
 
-async fn expire_cache<E: Environment>(context: Rc<Context<E>>) {
+async fn expire_cache<E: Environment>(context: Rc<Context<E>>, journal: Rc<Journal<E::Disk>>) {
     loop {
         let delay = async || context.env.sleep(CACHE_TIME).await;
-        context.journal.cache.expire_after(delay).await;
+        journal.cache.expire_after(delay).await;
     }
 }
 
-async fn write_started_tails<E: Environment>(manager: Rc<ReplicaManager<E>>) {
-    let (env, logs) = (manager.env(), &manager.context.journal.tails.started);
+async fn write_started_tails<E: Environment>(
+    manager: Rc<ReplicaManager<E>>,
+    journal: Rc<Journal<E::Disk>>,
+) {
+    let (env, logs) = (manager.env(), &journal.tails.started);
     loop {
         logs.wait_for_any().await;
         env.sleep(TAIL_DELAY).await;
@@ -107,8 +114,11 @@ async fn write_started_tails<E: Environment>(manager: Rc<ReplicaManager<E>>) {
     }
 }
 
-async fn write_filled_tails<E: Environment>(manager: Rc<ReplicaManager<E>>) {
-    let (env, logs) = (manager.env(), &manager.context.journal.tails.filled);
+async fn write_filled_tails<E: Environment>(
+    manager: Rc<ReplicaManager<E>>,
+    journal: Rc<Journal<E::Disk>>,
+) {
+    let (env, logs) = (manager.env(), &journal.tails.filled);
     loop {
         logs.wait_for_any().await;
         for partition in logs
@@ -132,11 +142,15 @@ async fn write_tail<E: Environment>(partition: Rc<Partition<E>>, part: TailPart)
 }
 
 /// A log that fails keeps its journal files until it is replayed.
-async fn flush_logs<E: Environment>(manager: &ReplicaManager<E>, ids: Vec<PartitionId>) {
+async fn flush_logs<E: Environment>(
+    manager: &ReplicaManager<E>,
+    journal: &Journal<E::Disk>,
+    ids: Vec<PartitionId>,
+) {
     let mut partitions = ids.into_iter().filter_map(|id| manager.partition(id));
     let mut flushes = FuturesUnordered::new();
     loop {
-        let most = match manager.context.journal.files.is_running_out() {
+        let most = match journal.files.is_running_out() {
             true => URGENT_FLUSHES,
             false => CONCURRENT_FLUSHES,
         };

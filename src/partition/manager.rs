@@ -1,6 +1,6 @@
 //! The replicas that one thread runs, and the entry points for the requests to them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use kafka_protocol::messages::fetch_request::FetchPartition;
 use kafka_protocol::messages::fetch_response::PartitionData;
+use tokio::sync::Mutex;
 
-use super::checkpoint_files::CheckpointFiles;
+use super::checkpoint_files::Checkpoints;
 use super::context::{Context, ManagerConfig};
 use super::coordinators::{self, CoordinatorHost, Coordinators, HostedCoordinator};
 use super::env::{Environment, FileOf, FixedMap};
@@ -24,7 +25,8 @@ use crate::metadata::{ClusterImage, ImageVersion, OFFSETS_TOPIC};
 use crate::protocol::batch::{BatchHeader, Marker, ValidBatch};
 use crate::protocol::{ErrorCode, PartitionId, ProducerId};
 use crate::replication::BrokerStatus;
-use crate::runtime::{Semaphore, Sender, Signal};
+use crate::runtime::{DiskSpace, Semaphore, Sender, Signal};
+use crate::storage::replica_dirs::ReplicaDirs;
 use crate::storage::{FileRange, SegmentOpenBudget};
 
 /// The replicas that one metadata image takes from a manager and gives to it.
@@ -50,22 +52,39 @@ pub(super) struct MetadataProgress {
     pub changed: Signal,
 }
 
+/// The first manager's knowledge of where replicas are, and may go.
+pub(super) struct Homes<D> {
+    /// `None` unless homes are recorded.
+    pub file: Mutex<Option<ReplicaDirs<D>>>,
+    /// The directories that were asked for before their replicas came.
+    pub preferred: RefCell<FixedMap<PartitionId, usize>>,
+    /// What the last probe of each directory has measured.
+    pub space: Vec<Cell<Option<DiskSpace>>>,
+}
+
 /// The replicas of one thread. [`super::start`] gives it its replicas and starts its tasks.
 pub struct ReplicaManager<E: Environment> {
     pub(super) context: Rc<Context<E>>,
     pub(super) partitions: RefCell<FixedMap<PartitionId, Rc<Partition<E>>>>,
     pub(super) deltas: RefCell<BTreeMap<ImageVersion, ReplicaDelta<E>>>,
     pub(super) coordinators: Coordinators<E>,
-    /// These two are used on the first manager only.
-    pub(super) checkpoints: CheckpointFiles<E::Disk>,
+    /// These three are used on the first manager only.
+    pub(super) checkpoints: Checkpoints<E::Disk>,
+    pub(super) homes: Homes<E::Disk>,
     pub(super) progress: MetadataProgress,
 }
 
 impl<E: Environment> ReplicaManager<E> {
     pub fn new(env: E, config: ManagerConfig, image: Arc<ClusterImage>) -> Rc<Self> {
+        let context = Rc::new(Context::new(env, config, image));
         Rc::new(Self {
-            checkpoints: CheckpointFiles::new(env.disk(), config.data_dir.clone()),
-            context: Rc::new(Context::new(env, config, image)),
+            checkpoints: Checkpoints::new(&context.dirs),
+            homes: Homes {
+                file: Mutex::new(None),
+                preferred: RefCell::default(),
+                space: vec![Cell::new(None); context.dirs.len()],
+            },
+            context,
             partitions: RefCell::default(),
             deltas: RefCell::default(),
             coordinators: Coordinators::default(),

@@ -6,15 +6,16 @@
 //!
 //! | Modules, lowest first | Job |
 //! |---|---|
-//! | `env`, `context` | The surroundings, and what the replicas of one manager share |
+//! | `env`, `log_dir`, `context` | The surroundings, and what the replicas of one manager share |
 //! | `lifecycle`, `open_log`, `state` | One replica's state: [`Partition`] |
 //! | `append`, `flush`, `follow`, `read` | The leader's writes, fsync, the follower's writes, fetches |
 //! | `failure`, `mend`, `retention` | Failed and damaged logs; deleting old records |
+//! | `relocate` | Moving a replica to another directory, or rebuilding it there |
 //! | `task` | The task that takes one replica through its life cycle |
 //! | `coordinators` | The group and transaction coordinators of the internal topics |
 //! | `manager` | The map of replicas, and the entry points for requests |
-//! | `journal`, `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
-//! | `reconcile` | Start, stop, and applying metadata to all managers |
+//! | `journal`, `dirs`, `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
+//! | `origins`, `reconcile` | Start, stop, and applying metadata to all managers |
 
 mod append;
 mod checkpoint_files;
@@ -23,6 +24,7 @@ mod context;
 mod controller_channel;
 mod coordinators;
 mod damage;
+mod dirs;
 mod env;
 mod failure;
 mod fetcher;
@@ -31,13 +33,16 @@ mod folders;
 mod follow;
 mod journal;
 mod lifecycle;
+mod log_dir;
 mod maintenance;
 mod manager;
 mod mend;
 mod open_log;
+mod origins;
 mod read;
 mod reconcile;
 mod rejected_batches;
+mod relocate;
 mod replay;
 mod retention;
 mod state;
@@ -49,6 +54,10 @@ mod watchers;
 pub use self::append::SYNC_ONLY;
 pub use self::context::{ManagerConfig, SharedState};
 pub use self::coordinators::HostedCoordinator;
+pub use self::dirs::requests::{
+    DirStatus, describe_dirs, dir_of, future_of, measure_dir, move_replica, prefer_dir,
+    probed_space, size_of_log,
+};
 pub use self::env::{CommandError, Environment, Managers, ReplicaEvent};
 pub use self::lifecycle::CloseOutcome;
 pub use self::manager::ReplicaManager;

@@ -12,31 +12,25 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
 use futures_lite::FutureExt;
-use tracing::warn;
 
 use super::context::CheckpointWrite;
+use super::dirs::{homes, monitor};
 use super::env::{Environment, Managers};
 use super::folders::PartitionName;
 use super::lifecycle::{CloseOutcome, Origin, StopMode};
+use super::log_dir::{Destination, DirState, LeftFolder};
 use super::manager::{FolderWork, ReplicaDelta, ReplicaManager};
+use super::origins::{self, Origins};
 use super::state::Partition;
-use super::{
-    checkpointer, controller_channel, fetcher, folders, journal, maintenance, mend, replay, task,
-};
+use super::{checkpointer, controller_channel, fetcher, folders, journal, maintenance, mend, task};
 use crate::metadata::{ClusterImage, ImageVersion, TopicChange};
-use crate::protocol::{Offset, PartitionId};
+use crate::protocol::PartitionId;
 use crate::runtime::oneshot;
-use crate::storage::Checkpoint;
-use crate::storage::journal::Replay;
 
 /// How long publishing an image waits for its work on folders, in a cluster and on a lone broker.
 const PUBLISH_TIMEOUT: Duration = Duration::from_millis(100);
 const LONE_PUBLISH_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// What the start found of the replicas that this broker should have.
-type Origins = HashMap<PartitionName, Origin>;
 
 /// What an image is compared with.
 #[derive(Clone)]
@@ -53,7 +47,10 @@ where
 {
     let (env, mut image) = (first.env(), first.context.image());
     let version = image.version();
-    let origins = find_origins(&first, &image, clean_shutdown).await?;
+    if first.context.has_several_dirs() {
+        monitor::start(&first);
+    }
+    let origins = origins::find(&first, &image, clean_shutdown).await?;
     (env.call_managers(Managers::All, |it| async move { start_tasks(&it) })).await;
     apply(&first, &image, Baseline::Disk(Arc::new(origins))).await;
     let owned = first.clone();
@@ -85,13 +82,14 @@ where
         for partition in partitions {
             worst = worst.max(partition.wait_until_stopped().await);
         }
-        manager.context.journal.files.close().await;
+        for dir in manager.context.dirs.iter().filter(|dir| dir.is_online()) {
+            dir.journal.files.close().await;
+        }
         worst
     };
     let outcomes = first.env().call_managers(Managers::All, close_all).await;
     let mut worst = outcomes.into_iter().fold(CloseOutcome::Clean, Ord::max);
-    if let Err(error) = checkpointer::write(&first, CheckpointWrite::Now).await {
-        warn!("cannot write the checkpoint files: {error}");
+    if !checkpointer::write_or_warn(&first, CheckpointWrite::Now).await {
         worst = worst.max(CloseOutcome::NeedsRecovery);
     }
     worst
@@ -100,7 +98,14 @@ where
 fn start_tasks<E: Environment<Manager = ReplicaManager<E>>>(manager: &Rc<ReplicaManager<E>>) {
     let (env, owned) = (manager.env(), manager.clone());
     controller_channel::start(manager);
-    journal::start(manager);
+    for dir in &manager.context.dirs {
+        if !matches!(dir.state.get(), DirState::Unloaded { .. }) {
+            journal::start(manager, &dir.journal);
+        }
+    }
+    if manager.context.config.records_homes {
+        env.spawn(homes::forward_requests(manager.clone()));
+    }
     env.spawn(fetcher::assign_partitions(manager.clone()));
     env.spawn(checkpointer::forward_requests(manager.clone()));
     env.spawn(async move {
@@ -110,58 +115,6 @@ fn start_tasks<E: Environment<Manager = ReplicaManager<E>>>(manager: &Rc<Replica
             partitions.for_each(|partition| mend::start_mending(&partition));
         }
     });
-}
-
-/// Replays the journals, and compares the folders and the checkpoint files with the replicas that
-/// `image` gives this broker.
-async fn find_origins<E: Environment>(
-    first: &ReplicaManager<E>,
-    image: &ClusterImage,
-    clean_shutdown: bool,
-) -> io::Result<Origins> {
-    let (checkpoints, node) = (&first.checkpoints, first.context.node_id());
-    let loaded = checkpoints.load(image).await?;
-    let found = folders::scan_log_dir(&first.context, image).await?;
-    let (disk, data_dir) = (first.env().disk(), &first.context.config.data_dir);
-    let has_journal = Replay::has_journal(&disk, data_dir).await;
-    let mut replayed = None;
-    if !clean_shutdown || has_journal.map_err(io::Error::other)? {
-        let replay = replay::replay_all(disk, data_dir, image, node).await;
-        (replayed
-            .insert(replay.map_err(io::Error::other)?)
-            .durable_ends())
-        .for_each(|(id, end)| checkpoints.raise_recovery_point(image, id, end));
-    }
-    let (mut origins, mut lost) = (Origins::default(), HashSet::default());
-    for topic in image.topics() {
-        let states = (0..).zip(&topic.partitions);
-        for (index, state) in states.filter(|(_, state)| state.replicas.contains(&node)) {
-            let name = (topic.name.to_string(), index);
-            let (checkpoint, high_watermark) = checkpoints.get(&name, clean_shutdown);
-            let had_folder = checkpoints.contains(&name) || loaded.is_missing;
-            let origin = if found.contains(&name) {
-                Origin::Stored(checkpoint, high_watermark)
-            } else if !had_folder && state.in_isr_or_elr(node) {
-                Origin::Missing
-            } else if state.isr.iter().any(|other| *other != node) {
-                Origin::Lost(Checkpoint::default(), Offset(0))
-            } else {
-                // The checkpoints are all that is left of it.
-                checkpoints.insert_if_absent(&name);
-                lost.insert(name.clone());
-                Origin::Lost(checkpoint, high_watermark)
-            };
-            origins.insert(name, origin);
-        }
-    }
-    let mut unused = checkpoints.names();
-    unused.retain(|name| !found.contains(name) && !lost.contains(name));
-    checkpoints.remove(&unused).await;
-    checkpoints.finish_loading(loaded).await;
-    if let Some(replay) = replayed {
-        replay::finish(&first.context, replay).await;
-    }
-    Ok(origins)
 }
 
 async fn apply<E>(first: &Rc<ReplicaManager<E>>, image: &Arc<ClusterImage>, baseline: Baseline)
@@ -243,15 +196,18 @@ fn update_replicas<E: Environment>(
                 partition.update(topic);
                 continue;
             }
-            let origin = match baseline {
-                Baseline::Disk(origins) => {
-                    origins.get(&(topic.name.to_string(), id.index)).copied()
-                }
+            let found = match baseline {
+                Baseline::Disk(origins) => origins.get(&id),
                 Baseline::Image(_) => None,
             };
             let partition = Rc::new(Partition::new(manager.context.clone(), topic, id));
+            if let Some(found) = found {
+                partition.location.dir.set(Some(found.dir));
+                (partition.location).set_destination(found.moving_to.map(Destination::Dir));
+            }
             let (allow_open, folder_is_free) = oneshot();
-            task::spawn(&partition, origin.unwrap_or(Origin::New), folder_is_free);
+            let origin = found.map_or(Origin::New, |found| found.origin);
+            task::spawn(&partition, origin, folder_is_free);
             (manager.partitions.borrow_mut()).insert(id, partition.clone());
             added.push((partition, allow_open));
         }
@@ -281,13 +237,15 @@ where
     let (env, progress, version) = (first.env(), &first.progress, image.version());
     wait_for_releases_before(&first, version).await;
     let released = env.call_managers(Managers::All, move |it| release_removed(it, image));
-    let released: Vec<PartitionName> = released.await.into_iter().flatten().collect();
+    let released: Vec<_> = released.await.into_iter().flatten().collect();
     if !released.is_empty() {
-        first.checkpoints.remove(&released).await;
+        homes::forget(&first, released.iter().map(|(id, _)| *id)).await;
+        (first
+            .checkpoints
+            .remove(released.iter().map(|(_, name)| name)))
+        .await;
         // Otherwise a crash just after a new topic has got the name would make that one look lost.
-        if let Err(error) = checkpointer::write(&first, CheckpointWrite::IfStale).await {
-            warn!("cannot write the checkpoint files: {error}");
-        }
+        checkpointer::write_or_warn(&first, CheckpointWrite::IfStale).await;
     }
     (progress.unfinished.borrow_mut()).insert(version, FolderWork::Opening);
     progress.changed.notify();
@@ -311,19 +269,21 @@ where
 async fn release_removed<E: Environment>(
     manager: Rc<ReplicaManager<E>>,
     image: Arc<ClusterImage>,
-) -> Vec<PartitionName> {
+) -> Vec<(PartitionId, PartitionName)> {
     let removed = (manager.deltas.borrow_mut().get_mut(&image.version()))
         .map(|delta| std::mem::take(&mut delta.removed));
     let (context, mut names) = (&manager.context, Vec::new());
     for partition in removed.into_iter().flatten() {
         partition.wait_until_stopped().await;
-        let id = partition.id;
-        context.journal.synced_offsets.forget(id).await;
-        let delete = folders::may_delete(&image, id, context.node_id());
-        if let Err(error) = folders::release(context, &partition.topic, id.index, delete).await {
-            warn!("cannot clear away the folder {partition}: {error}");
-        }
-        names.push((partition.topic.to_string(), id.index));
+        let (topic, id) = (partition.topic.clone(), partition.id);
+        names.push((id, (topic.to_string(), id.index)));
+        let may_delete = folders::may_delete(&image, id, context.node_id());
+        let left = LeftFolder {
+            topic,
+            id,
+            may_delete,
+        };
+        folders::release_or_defer(&context.env, partition.dir(), left).await;
     }
     names
 }

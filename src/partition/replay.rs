@@ -7,11 +7,11 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tracing::{error, info, warn};
 
-use super::context::{Context, ReplayRequest};
+use super::context::Context;
 use super::env::Environment;
+use super::log_dir::{LogDir, ReplayRequest};
 use super::state::Partition;
-use crate::metadata::ClusterImage;
-use crate::protocol::{NodeId, Offset, PartitionId};
+use crate::protocol::{Offset, PartitionId};
 use crate::runtime::{Disk, oneshot};
 use crate::storage::LogError;
 use crate::storage::folder::partition_name;
@@ -20,22 +20,15 @@ use crate::storage::journal::Replay;
 /// How often to check whether the files that a start had to keep are still needed.
 const KEPT_FILES_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Replays the journals of earlier runs into all folders. No log may be open.
+/// Replays a directory's journals of earlier runs into all its folders. No log may be open.
+/// `replicas` are those that belong in it, each with its topic's name.
 pub async fn replay_all<D: Disk>(
     disk: D,
     data_dir: &Path,
-    image: &ClusterImage,
-    node: NodeId,
+    replicas: impl Iterator<Item = (PartitionId, &str)>,
 ) -> Result<Replay<D>, LogError> {
-    let mut folders = Vec::new();
-    for topic in image.topics() {
-        let states = (0..).zip(&topic.partitions);
-        for (index, _) in states.filter(|(_, state)| state.replicas.contains(&node)) {
-            let (folder, topic) = (partition_name(&topic.name, index), topic.id);
-            folders.push((PartitionId { topic, index }, data_dir.join(folder)));
-        }
-    }
-    Replay::run_all(disk, data_dir, folders).await
+    let folders = replicas.map(|(id, topic)| (id, data_dir.join(partition_name(topic, id.index))));
+    Replay::run_all(disk, data_dir, folders.collect()).await
 }
 
 /// A log that keeps its journal marker is replayed again when it is opened.
@@ -67,14 +60,14 @@ async fn remove_files<E: Environment>(context: &Context<E>, replay: &mut Replay<
 /// Replays the journals into a replica's folder. Its log must not be open. A replay reads every
 /// journal file, so the replicas that wait for one share the next.
 pub(super) async fn replay<E: Environment>(partition: &Partition<E>) -> Result<(), LogError> {
-    let (context, (done, outcome)) = (&partition.context, oneshot());
+    let (dir, (done, outcome)) = (partition.dir(), oneshot());
     let (id, folder) = (partition.id, partition.folder());
-    (context.replay_requests.borrow_mut()).push(ReplayRequest { id, folder, done });
+    (dir.replay_requests.borrow_mut()).push(ReplayRequest { id, folder, done });
     {
-        let _permit = context.replays.acquire(1).await;
-        let requests = context.replay_requests.take();
+        let _permit = dir.replays.acquire(1).await;
+        let requests = dir.replay_requests.take();
         if !requests.is_empty() {
-            serve(context, requests, &[]).await;
+            serve(dir, requests, &[]).await;
         }
     }
     adopt(partition, outcome.await)
@@ -84,10 +77,10 @@ pub(super) async fn replay<E: Environment>(partition: &Partition<E>) -> Result<(
 pub(super) async fn replay_readable<E: Environment>(
     partition: &Partition<E>,
 ) -> Result<(), LogError> {
-    let (context, (done, outcome)) = (&partition.context, oneshot());
+    let (dir, (done, outcome)) = (partition.dir(), oneshot());
     let (id, folder) = (partition.id, partition.folder());
-    let _permit = context.replays.acquire(1).await;
-    serve(context, vec![ReplayRequest { id, folder, done }], &[id]).await;
+    let _permit = dir.replays.acquire(1).await;
+    serve(dir, vec![ReplayRequest { id, folder, done }], &[id]).await;
     adopt(partition, outcome.await)
 }
 
@@ -102,21 +95,17 @@ fn adopt<E: Environment>(
     result
 }
 
-async fn serve<E: Environment>(
-    context: &Rc<Context<E>>,
-    requests: Vec<ReplayRequest>,
-    gives_up: &[PartitionId],
-) {
+async fn serve<D: Disk>(dir: &LogDir<D>, requests: Vec<ReplayRequest>, gives_up: &[PartitionId]) {
     // A replay must not see a log's later frame without its earlier ones.
-    context.journal.wait_for_pending_frames().await;
+    dir.journal.wait_for_pending_frames().await;
     let folders = requests.iter().map(|it| (it.id, it.folder.clone()));
-    let (disk, data_dir) = (context.env.disk(), &context.config.data_dir);
+    let (disk, data_dir) = (dir.disk.clone(), dir.path());
     let mut replay = Replay::run(disk, data_dir, folders.collect()).await;
     for (_, cause) in replay.accept_unreadable(gives_up) {
         error!("giving up journaled records that cannot be replayed: {cause}");
     }
     let ends = HashMap::from_iter(replay.durable_ends());
-    let synced_offsets = &context.journal.synced_offsets;
+    let synced_offsets = &dir.journal.synced_offsets;
     synced_offsets.record_all(replay.durable_ends()).await;
     let mut failed = HashMap::from_iter(replay.finish().await);
     for ReplayRequest { id, done, .. } in requests {

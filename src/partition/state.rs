@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use tracing::debug;
 
-use super::context::Context;
+use super::context::{CheckpointWrite, Context};
 use super::damage::{DamageReports, RepeatedFetches};
 use super::env::{Environment, ReplicaEvent};
 use super::lifecycle::{CloseOutcome, Lifecycle, StopMode};
+use super::log_dir::{Location, LogDir};
 use super::open_log::{OpenLog, Replication};
 use super::throttle::{Throttle, ThrottleSide};
 use super::verification::VerificationState;
@@ -38,6 +39,7 @@ pub struct Partition<E: Environment> {
     pub(super) changed: Signal,
     /// Wakes the replica's task: there is something to write, a role to take, a fault or a stop.
     pub(super) has_work: Signal,
+    pub(super) location: Location,
     lifecycle: RefCell<Lifecycle<E::Disk>>,
     stop_request: Cell<Option<StopMode>>,
     metadata: RefCell<Arc<Topic>>,
@@ -46,8 +48,8 @@ pub struct Partition<E: Environment> {
     /// These two outlast the open log, for the checkpoint files and for opening it again.
     pub(super) high_watermark: Cell<Offset>,
     pub(super) last_checkpoint: Cell<Checkpoint>,
-    /// The checkpoint and the high watermark that the checkpoint files were last given.
-    pub(super) gathered: Cell<Option<(Checkpoint, Offset)>>,
+    /// The directory, checkpoint and high watermark that the checkpoint files were last given.
+    pub(super) gathered: Cell<Option<(Option<usize>, Checkpoint, Offset)>>,
     pub(super) watchers: RefCell<FetchWatchers<E::FetchWaker>>,
     /// Whether this replica, as leader, has ever sent a consumer to a follower.
     pub(super) has_follower_readers: Cell<bool>,
@@ -60,8 +62,13 @@ pub struct Partition<E: Environment> {
 impl<E: Environment> Partition<E> {
     pub(super) fn new(context: Rc<Context<E>>, topic: &Arc<Topic>, id: PartitionId) -> Self {
         let state = &topic.partitions[id.index as usize];
+        let location = Location::default();
+        location
+            .dir
+            .set((!context.config.records_homes).then_some(0));
         Self {
             id,
+            location,
             topic: topic.name.clone(),
             context,
             changed: Signal::default(),
@@ -85,8 +92,21 @@ impl<E: Environment> Partition<E> {
         &self.context.env
     }
 
+    /// Without a directory, this is the one that is never online.
+    pub(super) fn dir(&self) -> &LogDir<E::Disk> {
+        let dirs = &self.context.dirs;
+        &dirs[self.location.dir.get().unwrap_or(dirs.len() - 1)]
+    }
+
+    pub(super) fn write_checkpoints(
+        &self,
+        when: CheckpointWrite,
+    ) -> impl Future<Output = Result<(), LogError>> + use<E> {
+        self.context.write_checkpoints(self.dir().index, when)
+    }
+
     pub(super) fn folder(&self) -> PathBuf {
-        self.context.config.data_dir.join(self.to_string())
+        self.dir().path().join(self.to_string())
     }
 
     pub fn config(&self) -> Arc<TopicConfig> {

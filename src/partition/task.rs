@@ -18,6 +18,7 @@ use super::flush::Flusher;
 use super::follow::FollowerWriter;
 use super::lifecycle::{CloseOutcome, Lifecycle, Origin, StopMode};
 use super::open_log::{OpenLog, Replication};
+use super::relocate::{self, Move};
 use super::state::Partition;
 use super::{folders, mend, replay};
 use crate::protocol::ErrorCode;
@@ -90,19 +91,31 @@ impl<E: Environment> ReplicaTask<E> {
             }
             Origin::New | Origin::Stored(..) | Origin::Missing => {}
         }
-        let is_new = !matches!(origin, Origin::Stored(..));
+        let mut is_new = !matches!(origin, Origin::Stored(..));
+        let mut has_no_log = matches!(origin, Origin::New);
         let (mut backoff, mut has_reported) = (FIRST_BACKOFF, false);
         while !partition.is_stopping() {
-            let loss = match replay_and_open(partition, is_new).await {
+            is_new |= partition.location.dir.get().is_none();
+            let placed = Box::pin(relocate::place(partition)).await;
+            let dir_use = partition.dir().begin_use();
+            let opened = async {
+                placed?;
+                replay_and_open(partition, is_new).await
+            };
+            let opened = opened.await;
+            partition.location.is_switch_due.set(false);
+            let loss = match opened {
                 Ok(open) => {
                     (backoff, has_reported, self.was_just_mended) = (FIRST_BACKOFF, false, false);
+                    has_no_log = false;
                     self.serve(open).await
                 }
-                Err(error) => self.classify_open_error(&error),
+                Err(error) => Some(self.classify_open_error(&error)),
             };
-            if partition.is_stopping() {
-                break;
-            }
+            drop(dir_use);
+            let Some(loss) = loss.filter(|_| !partition.is_stopping()) else {
+                continue;
+            };
             if loss != Loss::Tail {
                 Box::pin(self.go_offline(loss)).await;
                 continue;
@@ -111,6 +124,13 @@ impl<E: Environment> ReplicaTask<E> {
                 Box::pin(report_log_failure(partition, loss)).await;
             }
             partition.set_lifecycle(Lifecycle::Offline(None));
+            let is_placed = partition.location.dir.get().is_some();
+            if is_placed && has_no_log && partition.context.has_several_dirs() {
+                Box::pin(relocate::leave_dir(partition, true)).await;
+            } else if is_placed && !partition.dir().is_online() {
+                Box::pin(relocate::wait_for_dir(partition)).await;
+                continue;
+            }
             let stopped = partition.wait_for_stop_request();
             stopped.or(partition.env().sleep(backoff)).await;
             backoff = (backoff * 2).min(MAX_BACKOFF);
@@ -123,7 +143,9 @@ impl<E: Environment> ReplicaTask<E> {
         let is_damage = matches!(error, LogError::Damaged(_))
             || error.is_unreadable() && partition.has_in_sync_peer();
         if !is_damage {
-            error!("cannot open {partition}, and will try again: {error}");
+            if partition.dir().is_online() {
+                error!("cannot open {partition}, and will try again: {error}");
+            }
             self.outcome = self.outcome.max(CloseOutcome::NeedsRecovery);
             return Loss::Tail;
         }
@@ -159,11 +181,13 @@ impl<E: Environment> ReplicaTask<E> {
     }
 
     /// Serves the log until the replica is stopping or the log cannot be used, and then closes it.
-    async fn serve(&mut self, open: Rc<OpenLog<E::Disk>>) -> Loss {
+    /// `None` if it was closed only to be moved, and the cluster need not know.
+    async fn serve(&mut self, open: Rc<OpenLog<E::Disk>>) -> Option<Loss> {
         let partition = &self.partition;
         self.may_have_fetched = SafetyRule::ReportBeforeReplacing.holds();
         open.log.set_config(partition.config());
         partition.set_lifecycle(Lifecycle::Online(open.clone()));
+        let ready_move = Cell::new(None::<Box<Move<E>>>);
         {
             let flusher = Flusher::new(partition, &open);
             // Each wake-up polls only its own loop. The last of the first three to end ends the race.
@@ -178,6 +202,7 @@ impl<E: Environment> ReplicaTask<E> {
                 pin!(flusher.sync_when_due().then(wait_for_others)),
                 pin!(flusher.flush_rolled_segments().then(wait_for_others)),
                 pin!(timer_loop(partition, &open)),
+                pin!(relocate::copy_when_asked(partition, &open, &ready_move)),
             ])
             .await;
         }
@@ -196,10 +221,25 @@ impl<E: Environment> ReplicaTask<E> {
         for (batch, waiter) in batches.into_iter().zip(waiters) {
             append::reject(partition, &batch.header, waiter.ack, code);
         }
+        // A new log would not wait for a follower that such a proposal adds. A report voids it.
+        let has_proposed = open.replication.borrow().has_pending_proposal();
         let log = open.log.clone();
         drop(open);
         self.outcome = with_open_permit(partition, || close(partition, &log, is_given_up)).await;
-        if is_given_up { Loss::Whole } else { Loss::Tail }
+        let is_whole = self.outcome == CloseOutcome::Clean && !is_given_up;
+        if let Some(ready) = ready_move
+            .take()
+            .filter(|_| is_whole && !partition.is_stopping())
+            && !Box::pin(ready.switch(partition, &log)).await
+        {
+            self.outcome = CloseOutcome::NeedsRecovery;
+        }
+        let loss = match is_given_up {
+            true => Some(Loss::Whole),
+            false => (!is_whole || has_proposed).then_some(Loss::Tail),
+        };
+        (partition.location.is_switch_due).update(|is_due| is_due && loss.is_none());
+        loss
     }
 }
 
@@ -209,7 +249,7 @@ async fn with_open_permit<E: Environment, F: Future>(
     partition: &Partition<E>,
     work: impl FnOnce() -> F,
 ) -> F::Output {
-    let _permit = partition.context.opens.acquire(1).await;
+    let _permit = partition.dir().opens.acquire(1).await;
     Box::pin(work()).await
 }
 
@@ -231,20 +271,22 @@ async fn open<E: Environment>(
     partition: &Partition<E>,
     is_new: bool,
 ) -> Result<Rc<OpenLog<E::Disk>>, LogError> {
-    let context = &partition.context;
+    let (context, dir) = (&partition.context, partition.dir());
     if is_new {
-        context.write_checkpoints(CheckpointWrite::IfStale).await?;
+        partition
+            .write_checkpoints(CheckpointWrite::IfStale)
+            .await?;
     }
     let opened = open_folder(partition).await;
     if let Err(LogError::OtherTopic(id)) = opened {
         let (name, index) = (&partition.topic, partition.id.index);
         let is_deleted = context.image().was_deleted(id);
-        if let Err(error) = folders::release(context, name, index, is_deleted).await {
+        if let Err(error) = folders::release(&context.env, dir, name, index, is_deleted).await {
             warn!("cannot clear away the folder {partition}: {error}");
         }
     }
     let mut log = opened?;
-    log.use_journal(context.journal.clone(), partition.id.index);
+    log.use_journal(dir.journal.clone(), partition.id.index);
     // A false epoch would win an election, and have the other replicas truncate their logs to it.
     // The metadata is no older than the log: a broker opens none before it has seen its registration.
     if SafetyRule::EpochCheckOnOpen.holds() {
@@ -252,8 +294,7 @@ async fn open<E: Environment>(
     }
     log.flush_recovered().await?;
     if log.recovery_point() > partition.checkpoint().recovery_point {
-        (context
-            .journal
+        (dir.journal
             .synced_offsets
             .record(partition.id, log.recovery_point()))
         .await;
@@ -278,7 +319,7 @@ async fn open_folder<E: Environment>(partition: &Partition<E>) -> Result<Log<E::
         ..checkpoint
     });
     let opened = Log::open(
-        partition.env().disk(),
+        partition.dir().disk.clone(),
         partition.folder(),
         partition.id.topic,
         partition.config(),
@@ -298,7 +339,9 @@ async fn close<E: Environment>(
         outcome = CloseOutcome::Clean;
     } else if log.has_failed() {
         warn!("{partition} will go through recovery");
-    } else if partition.stop_request() == Some(StopMode::Close) {
+    } else if partition.stop_request() == Some(StopMode::Close)
+        || !partition.is_stopping() && partition.location.is_switch_due.get()
+    {
         match log.close().await {
             Ok(()) => outcome = CloseOutcome::Clean,
             Err(error) => error!("cannot close {partition}: {error}"),
@@ -331,7 +374,14 @@ async fn write_loop<E: Environment>(
         matched_in: NO_EPOCH.into(),
     };
     let mut has_held_queue = false;
-    while !partition.is_stopping() && !open.log.has_failed() && !mend::must_give_up_log(partition) {
+    let must_close = || {
+        partition.is_stopping()
+            || open.log.has_failed()
+            || mend::must_give_up_log(partition)
+            || !partition.dir().is_online()
+            || partition.location.is_switch_due.get()
+    };
+    while !must_close() {
         if open.role_is_stale.get() {
             Box::pin(take_role(partition, open)).await;
             partition.announce_change();

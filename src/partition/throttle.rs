@@ -1,4 +1,5 @@
-//! Replication throttles: one rate for what this broker sends to followers, one for what it fetches.
+//! Replication throttles: one rate for what this broker sends to followers, one for what it fetches,
+//! and one for what it copies between its directories.
 //!
 //! As in Kafka, they cover the replicas that a topic lists. A replica in the ISR counts towards the
 //! rate but is never delayed. Only listed replicas take the lock, which all managers share.
@@ -21,9 +22,17 @@ pub(super) enum ThrottleSide {
 }
 
 #[derive(Default)]
-pub(super) struct Throttles([Mutex<Debt>; 2]);
+pub(super) struct Throttles([Mutex<Debt>; 3]);
 
 impl Throttles {
+    /// `None` if `rate` sets no limit.
+    pub fn between_dirs(&self, rate: i64) -> Option<Throttle<'_>> {
+        (rate < i64::MAX).then(|| Throttle {
+            debt: &self.0[2],
+            bytes_per_second: rate as f64,
+        })
+    }
+
     /// `None` unless the topic lists the replica of partition `index` on `node` for this side.
     pub fn of(
         &self,

@@ -15,11 +15,11 @@ use super::forward::COMMAND_TIMEOUT;
 use super::join::JoinError::{self, Refused, Waiting};
 use super::lock::lock;
 use super::member::LocalMember;
-use super::stall_timer::STALL_TIMEOUT;
 use super::state::QuorumState;
 use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome, RegistrationRequest};
 use crate::protocol::ErrorCode;
 use crate::runtime::steady_ms;
+use crate::storage::stall_timer::STALL_TIMEOUT;
 
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// A start logs what it waits for after this long, and again when that changes or after
@@ -125,10 +125,8 @@ async fn try_to_register(
     let cluster_id = quorum.image().cluster_id().to_owned();
     // A controller of an earlier release would take this node for a broker.
     let votes = || quorum.voters().iter().any(|(id, _)| *id == quorum.id);
-    if !quorum.config.is_broker()
-        && !quorum.image().has_format_2()
-        && !(cluster_id.is_empty() && votes())
-    {
+    let is_known = quorum.image().has_format_2() || cluster_id.is_empty() && votes();
+    if !quorum.config.is_broker() && !is_known {
         return Err(Waiting(
             "every node to run a release that knows dedicated controllers".into(),
         ));

@@ -8,7 +8,7 @@
 //! | `control`, `state` | Starting and stopping the thread, and the shared state |
 //! | `join`, `lifecycle`, `forward` | Every node: finding the cluster, registration, heartbeats, commands |
 //! | `clock_sampling`, `clock_file` | Every node: feeding and storing the trusted time |
-//! | `stall`, `stall_timer` | Every node: being fenced while its disk hangs |
+//! | `stall` | Every node: being fenced while its disk hangs |
 //! | `decisions`, `active_controller` | The Raft leader: running the controller |
 //! | `membership`, `description` | The Raft leader: voters, learners and leadership transfer |
 //! | `wire`, `channel`, `peers`, `network`, `server` | Messages between nodes, and who may send them |
@@ -42,7 +42,6 @@ mod recover;
 mod relay;
 mod server;
 mod stall;
-mod stall_timer;
 mod state;
 mod state_file;
 mod store;
@@ -57,6 +56,5 @@ pub use description::{MemberState, QuorumDescription};
 pub use error::{ControlError, QuorumStartError};
 pub use recover::QuorumRecovery;
 pub use relay::RelayedConnection;
-pub use stall_timer::DiskSample;
 pub use types::RaftId;
 pub use wire::VoterChange;

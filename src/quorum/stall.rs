@@ -13,12 +13,12 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::lifecycle::BrokerLifecycle;
-use super::stall_timer::{DiskSample, DiskState, MARGIN, StallTimer};
 use super::state::QuorumState;
 use super::wire::{NodeStatus, QuorumCall, QuorumReply};
 use crate::metadata::{ClusterImage, Command, Outcome};
 use crate::protocol::NodeId;
-use crate::runtime::steady_ms;
+use crate::runtime::{DiskSample, steady_ms};
+use crate::storage::stall_timer::{DiskState, MARGIN, StallTimer};
 
 const TICK: Duration = Duration::from_millis(50);
 const FENCE_TIMEOUT: Duration = Duration::from_millis(500);

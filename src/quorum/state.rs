@@ -17,7 +17,6 @@ use super::lock::lock;
 use super::member::LocalMember;
 use super::peers::QuorumPeers;
 use super::relay::Relay;
-use super::stall_timer::DiskState;
 use super::types::RaftId;
 use super::wire::NodeStatus;
 use crate::clock::Clock;
@@ -27,6 +26,7 @@ use crate::metadata::ClusterImage;
 use crate::protocol::NodeId;
 use crate::security::Listener;
 use crate::storage::DataDir;
+use crate::storage::stall_timer::DiskState;
 
 /// The first backoff before the journal is reopened after a failed write.
 const REOPEN_DELAY: Duration = Duration::from_millis(250);

@@ -293,6 +293,10 @@ impl IsrTracker {
         }
     }
 
+    pub fn has_pending_proposal(&self) -> bool {
+        self.pending.is_some()
+    }
+
     pub fn poll_proposal(&mut self) -> Option<IsrProposal> {
         let pending = self
             .pending

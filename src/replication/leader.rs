@@ -15,6 +15,11 @@ impl<W> Replica<W> {
         }
     }
 
+    /// Whether the controller may yet change the ISR at this replica's request.
+    pub fn has_pending_proposal(&self) -> bool {
+        self.isr().is_ok_and(IsrTracker::has_pending_proposal)
+    }
+
     /// The leader epoch for a write, or the error with which to reject the write.
     pub fn check_write(&self, acks: Acks) -> Result<LeaderEpoch, ErrorCode> {
         match self.isr()?.len() < self.settings.min_isr && acks == Acks::All {

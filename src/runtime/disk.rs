@@ -10,6 +10,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -31,6 +32,31 @@ pub struct DirEntry {
     pub name: String,
     pub is_dir: bool,
     pub size_bytes: u64,
+}
+
+/// The size of a file system, and the space available to an unprivileged user.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskSpace {
+    pub total_bytes: u64,
+    pub usable_bytes: u64,
+}
+
+impl DiskSpace {
+    /// Whether so much more would fit, and leave a twentieth of the disk, or 1 GiB, to what is there.
+    pub fn has_room_for(self, size_bytes: u64) -> bool {
+        self.usable_bytes >= size_bytes + (self.total_bytes / 20).min(1 << 30)
+    }
+}
+
+/// What shows whether a disk hangs.
+#[derive(Clone, Copy, Default)]
+pub struct DiskSample {
+    /// Changes whenever the disk completes an operation.
+    pub progress: u64,
+    /// Whether the probe waits in its fsync, as on a slow device. A frozen file system stops it earlier.
+    pub is_syncing: bool,
+    /// See [`DiskActivity::overtaken`](crate::runtime::DiskActivity::overtaken).
+    pub overtaken: Duration,
 }
 
 /// A file system. No method blocks the calling shard.
@@ -66,6 +92,20 @@ pub trait Disk: Clone + 'static {
     async fn remove_dir_all(&self, path: &Path) -> io::Result<()>;
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()>;
+
+    /// Measures the file system that holds `path`.
+    async fn space(&self, path: &Path) -> io::Result<DiskSpace>;
+
+    /// How the operations on this disk are getting on. This and the next two methods are for one of
+    /// a broker's several disks, and apply to all threads.
+    fn sample(&self) -> DiskSample;
+
+    /// Makes all pending and later operations fail at once, those on open files too. One that the
+    /// kernel has been given may still take effect.
+    fn suspend(&self);
+
+    /// Ends a suspension, unless an operation from before it is still in the kernel.
+    fn try_resume(&self) -> bool;
 
     /// The largest page (folio) of the page cache. Truncating a file inside a page zeroes the rest of
     /// that page, even if it has been spliced to a socket and is not yet sent.

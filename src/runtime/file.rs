@@ -1,6 +1,6 @@
 //! The [`Disk`] of a real file system. Reads, writes and fsyncs go through the ring, or to the I/O
 //! threads of a shard without one. Operations on paths, such as rename, go to the shard's blocking
-//! threads. So does an open that may need the disk.
+//! threads. So does an open that may need the disk. On an isolated disk, all go to its own threads.
 
 use std::fs::{self, File};
 use std::io::{self, IoSlice};
@@ -11,12 +11,13 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::blocking::{self, WorkerKind, unblock};
+use super::blocking::{self, WorkerKind};
 use super::file_ops::{self, FileHandle};
+use super::isolation::{DiskThreads, IsolatedDisk, Operation};
 use super::{
-    DirEntry, Disk, DiskFile, FileTail, InFlight, IoMode, MAX_VECTORS, OpenMode, ReadSource,
-    aligned_buffer, count, io_mode, open_cached, overwrites_in_place, reopen_direct, steady_ms,
-    write_vectored_at,
+    DirEntry, Disk, DiskFile, DiskSample, DiskSpace, FileTail, InFlight, IoMode, MAX_VECTORS,
+    OpenMode, ReadSource, aligned_buffer, count, disk_space, io_mode, open_cached,
+    overwrites_in_place, reopen_direct, steady_ms, write_vectored_at,
 };
 
 /// A buffered write on the ring costs two context switches to a kernel worker. Below this size
@@ -31,8 +32,8 @@ const MAX_PENDING_CLOSES: u32 = 16;
 static PENDING_CLOSES: AtomicU32 = AtomicU32::new(0);
 
 /// The host's file system, for use on a shard.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RingDisk;
+#[derive(Clone, Debug, Default)]
+pub struct RingDisk(Option<DiskThreads>);
 
 /// An open file that any shard may hold and read.
 #[derive(Clone, Debug)]
@@ -42,12 +43,15 @@ pub struct SharedFile(Arc<OpenFile>);
 struct OpenFile {
     /// `None` only while it is dropped.
     file: Option<File>,
+    disk: RingDisk,
     is_direct: bool,
     /// The buffered handle that this direct one was reopened from.
     buffered: Option<SharedFile>,
     tail: Arc<FileTail>,
     honours_reservations: OnceLock<bool>,
     syncs_in_flight: AtomicU32,
+    /// Counted on an isolated disk only.
+    writes_in_flight: AtomicU32,
     /// Bytes written since the last fsync began.
     unsynced_bytes: AtomicU64,
     /// Every byte from this position on was written at `cached_since_ms` or later.
@@ -59,6 +63,9 @@ impl Drop for OpenFile {
     fn drop(&mut self) {
         // Closing a deleted file frees its blocks, which can take long enough to stall the shard.
         let file = self.file.take();
+        if let Some(threads) = &self.disk.0 {
+            return threads.detach(move || drop(file));
+        }
         PENDING_CLOSES.fetch_add(1, Ordering::Relaxed);
         blocking::detach(WorkerKind::Delete, move || {
             drop(file);
@@ -67,15 +74,45 @@ impl Drop for OpenFile {
     }
 }
 
+impl RingDisk {
+    /// The calling shard's access to one of several disks.
+    pub fn isolated(disk: Arc<IsolatedDisk>) -> Self {
+        Self(Some(DiskThreads::new(disk)))
+    }
+
+    async fn run_on<T: Send + 'static>(
+        &self,
+        kind: WorkerKind,
+        job: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        match &self.0 {
+            Some(threads) => threads.run(Operation::default(), job).await?,
+            None => blocking::run(kind, job).await,
+        }
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.run_on(WorkerKind::General, job).await
+    }
+
+    /// An isolated disk tracks its own operations.
+    fn track(&self, size_bytes: u64) -> Option<InFlight> {
+        self.0.is_none().then(|| InFlight::begin(size_bytes))
+    }
+}
+
 impl Disk for RingDisk {
     type File = SharedFile;
 
     async fn open(&self, path: &Path, mode: OpenMode) -> io::Result<SharedFile> {
-        open(path, mode, false).await
+        open(self, path, mode, false).await
     }
 
     async fn open_direct(&self, path: &Path, mode: OpenMode) -> io::Result<SharedFile> {
-        match open(path, mode, true).await {
+        match open(self, path, mode, true).await {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => self.open(path, mode).await,
             opened => opened,
         }
@@ -83,7 +120,7 @@ impl Disk for RingDisk {
 
     async fn create_dir(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        unblock(move || match fs::create_dir(&path) {
+        self.run(move || match fs::create_dir(&path) {
             Err(_) if path.is_dir() => Ok(()),
             result => result,
         })
@@ -92,33 +129,52 @@ impl Disk for RingDisk {
 
     async fn list_dir(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
         let path = path.to_owned();
-        unblock(move || list(&path)).await
+        self.run(move || list(&path)).await
     }
 
     async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let (from, to) = (from.to_owned(), to.to_owned());
-        unblock(move || fs::rename(from, to)).await
+        self.run(move || fs::rename(from, to)).await
     }
 
     async fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
         let (from, to) = (from.to_owned(), to.to_owned());
-        unblock(move || fs::hard_link(from, to)).await
+        self.run(move || fs::hard_link(from, to)).await
     }
 
     async fn remove_file(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        blocking::run(WorkerKind::Delete, move || fs::remove_file(path)).await
+        self.run_on(WorkerKind::Delete, move || fs::remove_file(path))
+            .await
     }
 
     async fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        blocking::run(WorkerKind::Delete, move || fs::remove_dir_all(path)).await
+        self.run_on(WorkerKind::Delete, move || fs::remove_dir_all(path))
+            .await
     }
 
     async fn sync_dir(&self, path: &Path) -> io::Result<()> {
         let path = path.to_owned();
-        let directory = SharedFile::new(unblock(move || File::open(path)).await?, false, None);
+        let directory = SharedFile::new(self, self.run(|| File::open(path)).await?, false, None);
         directory.sync(true).await
+    }
+
+    async fn space(&self, path: &Path) -> io::Result<DiskSpace> {
+        let path = path.to_owned();
+        self.run(move || disk_space(&path)).await
+    }
+
+    fn sample(&self) -> DiskSample {
+        (self.0.as_ref()).map_or_else(DiskSample::default, |it| it.disk().sample())
+    }
+
+    fn suspend(&self) {
+        self.0.iter().for_each(|it| it.disk().suspend());
+    }
+
+    fn try_resume(&self) -> bool {
+        self.0.iter().all(|it| it.disk().try_resume())
     }
 
     fn largest_page_bytes() -> u64 {
@@ -132,13 +188,19 @@ impl Disk for RingDisk {
     }
 }
 
-async fn open(path: &Path, mode: OpenMode, is_direct: bool) -> io::Result<SharedFile> {
+async fn open(
+    disk: &RingDisk,
+    path: &Path,
+    mode: OpenMode,
+    is_direct: bool,
+) -> io::Result<SharedFile> {
     if mode == OpenMode::Existing
         && !is_direct
+        && disk.0.as_ref().is_none_or(|it| !it.disk().is_suspended())
         && PENDING_CLOSES.load(Ordering::Relaxed) < MAX_PENDING_CLOSES
         && let Some(opened) = open_cached(path)
     {
-        return Ok(SharedFile::new(opened?, false, None));
+        return Ok(SharedFile::new(disk, opened?, false, None));
     }
     let (path, replace) = (path.to_owned(), mode == OpenMode::Replace);
     let mut options = File::options();
@@ -148,8 +210,8 @@ async fn open(path: &Path, mode: OpenMode, is_direct: bool) -> io::Result<Shared
         .create(replace)
         .truncate(replace)
         .custom_flags(if is_direct { libc::O_DIRECT } else { 0 });
-    let file = unblock(move || options.open(path)).await?;
-    Ok(SharedFile::new(file, is_direct, None))
+    let file = disk.run(move || options.open(path)).await?;
+    Ok(SharedFile::new(disk, file, is_direct, None))
 }
 
 fn list(directory: &Path) -> io::Result<Vec<DirEntry>> {
@@ -174,17 +236,23 @@ impl FileHandle for SharedFile {
     fn std(&self) -> &File {
         self.0.file.as_ref().expect("open until it is dropped")
     }
+
+    fn threads(&self) -> Option<&DiskThreads> {
+        self.0.disk.0.as_ref()
+    }
 }
 
 impl SharedFile {
-    fn new(file: File, is_direct: bool, buffered: Option<Self>) -> Self {
+    fn new(disk: &RingDisk, file: File, is_direct: bool, buffered: Option<Self>) -> Self {
         Self(Arc::new(OpenFile {
             file: Some(file),
+            disk: disk.clone(),
             is_direct,
             buffered,
             tail: Arc::default(),
             honours_reservations: OnceLock::new(),
             syncs_in_flight: AtomicU32::new(0),
+            writes_in_flight: AtomicU32::new(0),
             unsynced_bytes: AtomicU64::new(0),
             cached_from: AtomicU64::new(u64::MAX),
             cached_since_ms: AtomicI64::new(-ASSUMED_CACHED_MS),
@@ -196,6 +264,23 @@ impl SharedFile {
         let since_ms = self.0.cached_since_ms.load(Ordering::Acquire);
         position >= self.0.cached_from.load(Ordering::Relaxed)
             && steady_ms() - since_ms < ASSUMED_CACHED_MS
+    }
+
+    /// On an isolated disk, whether an operation may hold the file's lock.
+    pub(super) fn is_being_written(&self) -> bool {
+        self.0.writes_in_flight.load(Ordering::Relaxed) > 0
+            || self.threads().is_some_and(|it| it.disk().is_suspended())
+    }
+
+    async fn changing<T>(&self, change: impl Future<Output = T>) -> T {
+        if self.threads().is_none() {
+            return change.await;
+        }
+        let count = &self.0.buffered.as_ref().unwrap_or(self).0.writes_in_flight;
+        count.fetch_add(1, Ordering::Relaxed);
+        let result = change.await;
+        count.fetch_sub(1, Ordering::Relaxed);
+        result
     }
 
     fn note_write(&self, position: u64, size_bytes: u64) {
@@ -213,10 +298,11 @@ impl SharedFile {
 
     async fn sync(&self, is_directory: bool) -> io::Result<()> {
         self.0.syncs_in_flight.fetch_add(1, Ordering::Relaxed);
-        let in_flight = InFlight::begin(self.0.unsynced_bytes.swap(0, Ordering::Relaxed));
-        let result = file_ops::sync(self, is_directory).await;
+        let unsynced_bytes = self.0.unsynced_bytes.swap(0, Ordering::Relaxed);
+        let in_flight = self.0.disk.track(unsynced_bytes);
+        let result = file_ops::sync(self, is_directory, unsynced_bytes).await;
         self.0.syncs_in_flight.fetch_sub(1, Ordering::Relaxed);
-        in_flight.end_sync();
+        in_flight.into_iter().for_each(InFlight::end_sync);
         result
     }
 
@@ -272,7 +358,7 @@ impl SharedFile {
 
     fn writes_on_ring(&self, size_bytes: usize) -> bool {
         match io_mode() {
-            _ if self.0.is_direct => true,
+            _ if self.0.is_direct || self.threads().is_some() => true,
             IoMode::Uring => true,
             IoMode::Syscall => false,
             // `pwritev` can block for tens of milliseconds behind an fsync of the same file.
@@ -284,7 +370,9 @@ impl SharedFile {
     }
 
     async fn write_on_ring(&self, position: u64, parts: &mut Vec<Bytes>) -> io::Result<usize> {
-        let written = file_ops::write(self, position, parts).await?;
+        let written = self
+            .changing(file_ops::write(self, position, parts))
+            .await?;
         count(|counters| match self.0.is_direct {
             true => counters.direct_write_bytes += written as u64,
             false => counters.ring_write_bytes += written as u64,
@@ -308,8 +396,8 @@ impl DiskFile for SharedFile {
 
     async fn reopen_direct(&self) -> Option<Self> {
         let file = self.clone();
-        let direct = unblock(move || reopen_direct(file.std())).await?;
-        Some(Self::new(direct, true, Some(self.clone())))
+        let direct = (self.0.disk.run(move || Ok(reopen_direct(file.std()))).await).ok()??;
+        Some(Self::new(&self.0.disk, direct, true, Some(self.clone())))
     }
 
     async fn size_bytes(&self) -> io::Result<u64> {
@@ -336,7 +424,7 @@ impl DiskFile for SharedFile {
         parts.retain(|part| !part.is_empty());
         let size_bytes = parts.iter().map(Bytes::len).sum();
         let on_ring = self.writes_on_ring(size_bytes);
-        let _in_flight = InFlight::begin(size_bytes as u64);
+        let _in_flight = self.0.disk.track(size_bytes as u64);
         self.note_write(position, size_bytes as u64);
         while !parts.is_empty() {
             let result = if on_ring {
@@ -367,7 +455,7 @@ impl DiskFile for SharedFile {
 
     async fn write_synced(&self, mut position: u64, mut bytes: Bytes) -> io::Result<()> {
         count(|counters| counters.file_syncs += 1);
-        let in_flight = InFlight::begin(bytes.len() as u64);
+        let in_flight = self.0.disk.track(bytes.len() as u64);
         while !bytes.is_empty() {
             match file_ops::write_synced(self, position, &bytes).await? {
                 0 => return Err(io::ErrorKind::WriteZero.into()),
@@ -377,13 +465,14 @@ impl DiskFile for SharedFile {
                 }
             }
         }
-        in_flight.end_sync();
+        in_flight.into_iter().for_each(InFlight::end_sync);
         Ok(())
     }
 
     async fn truncate(&self, size_bytes: u64) -> io::Result<()> {
         let file = self.clone();
-        unblock(move || file.std().set_len(size_bytes)).await
+        self.changing(self.0.disk.run(move || file.std().set_len(size_bytes)))
+            .await
     }
 
     async fn honours_reservations(&self) -> bool {
@@ -391,12 +480,13 @@ impl DiskFile for SharedFile {
             return *known;
         }
         let file = self.clone();
-        let found = unblock(move || overwrites_in_place(file.std())).await;
-        *self.0.honours_reservations.get_or_init(|| found)
+        let found = (self.0.disk).run(move || Ok(overwrites_in_place(file.std())));
+        (found.await).is_ok_and(|found| *self.0.honours_reservations.get_or_init(|| found))
     }
 
     async fn reserve(&self, position: u64, length: u64) -> io::Result<()> {
-        let _in_flight = InFlight::begin(0);
-        file_ops::reserve(self, position, length).await
+        let _in_flight = self.0.disk.track(0);
+        self.changing(file_ops::reserve(self, position, length))
+            .await
     }
 }

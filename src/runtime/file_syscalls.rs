@@ -11,6 +11,7 @@ use rustix::fs::{Advice, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::aligned::DIRECT_ALIGN_BYTES;
+use super::disk::DiskSpace;
 use super::host::check;
 
 /// `IOV_MAX`: the most slices that one vectored call takes.
@@ -60,13 +61,6 @@ pub fn open_cached(path: &std::path::Path) -> Option<io::Result<File>> {
         Err(Errno::NOENT) => Some(Err(Errno::NOENT.into())),
         Err(_) => None,
     }
-}
-
-/// The size of a file system, and the space available to an unprivileged user.
-#[derive(Clone, Copy, Debug)]
-pub struct DiskSpace {
-    pub total_bytes: u64,
-    pub usable_bytes: u64,
 }
 
 /// Measures the file system that holds `path`.

@@ -39,7 +39,7 @@ impl Default for ThreadActivity {
 }
 
 #[derive(Default)]
-struct InFlightTable {
+pub(super) struct InFlightTable {
     published: Arc<ThreadActivity>,
     next_id: u64,
     /// Each operation's size in bytes, by id.
@@ -47,7 +47,7 @@ struct InFlightTable {
 }
 
 impl InFlightTable {
-    fn begin(&mut self, size_bytes: u64, now_ms: i64) -> u64 {
+    pub fn begin(&mut self, size_bytes: u64, now_ms: i64) -> u64 {
         self.next_id += 1;
         self.in_flight.insert(self.next_id, size_bytes);
         if self.in_flight.len() == 1 {
@@ -56,7 +56,7 @@ impl InFlightTable {
         self.next_id
     }
 
-    fn end(&mut self, id: u64, now_ms: impl FnOnce() -> i64) {
+    pub fn end(&mut self, id: u64, now_ms: impl FnOnce() -> i64) {
         self.in_flight.remove(&id);
         if (self.in_flight.first_key_value()).is_none_or(|(oldest, _)| *oldest > id) {
             self.publish_oldest(now_ms);
@@ -69,7 +69,11 @@ impl InFlightTable {
         self.published.due_ms.store(due_ms, Relaxed);
     }
 
-    fn note_sync(&self, began_ms: i64) {
+    pub fn activity(&self) -> DiskActivity {
+        DiskActivity([self.published.clone()].into())
+    }
+
+    pub fn note_sync(&self, began_ms: i64) {
         self.published.finished_syncs.fetch_add(1, Relaxed);
         self.published.newest_sync_ms.fetch_max(began_ms, Relaxed);
     }

@@ -28,6 +28,7 @@ mod gather;
 mod host;
 mod in_flight;
 mod io_mode;
+mod isolation;
 mod mailbox;
 mod memory;
 mod pending_events;
@@ -54,7 +55,7 @@ pub use child::{confine_child, stop_signals, terminate_child};
 pub use cores::CoreSelection;
 pub use counters::{Counters, RingUse, count, counters};
 pub use device::BlockDevice;
-pub use disk::{DirEntry, Disk, DiskFile, OpenMode};
+pub use disk::{DirEntry, Disk, DiskFile, DiskSample, DiskSpace, OpenMode};
 pub use driver::ring_use;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub use executor::run_on_shard;
@@ -66,6 +67,7 @@ pub use gather::{Gather, GatherSender};
 pub use host::*;
 pub use in_flight::{DiskActivity, InFlight};
 pub use io_mode::{IoMode, io_mode};
+pub use isolation::IsolatedDisk;
 pub use mailbox::{Mailbox, bridge, reply};
 #[cfg(feature = "unstable-internals")]
 pub use memory::MemoryCgroup;

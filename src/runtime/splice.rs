@@ -13,13 +13,12 @@ use io_uring::types::Fd;
 use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 
-use super::file_ops::FileHandle;
+use super::file_ops::{FileHandle, on_thread};
 use super::file_syscalls::{advise_sequential, is_in_page_cache};
+use super::isolation::Operation;
 use super::pipes::{self, PIPE_BYTES, Pipe, WaitingPipe};
 use super::socket::{send_flags, would_block};
-use super::{
-    DiskFile, IoMode, MAX_VECTORS, SharedFile, Socket, count, io_mode, ring, sendfile, workers,
-};
+use super::{DiskFile, IoMode, MAX_VECTORS, SharedFile, Socket, count, io_mode, ring, sendfile};
 
 /// Below this, asking the kernel whether a range is cached is a large part of the cost of sending it.
 const ALWAYS_CHECKED_BYTES: u64 = 256 * 1024;
@@ -54,6 +53,10 @@ fn sendfile_some(
 /// a read-ahead, which can wait for room in the device's queue, or for a block of the file's extents.
 fn may_send_inline(file: &SharedFile, range: Range<u64>) -> bool {
     match io_mode() {
+        // A write that hangs holds a lock that `sendfile` may wait for.
+        _ if file.threads().is_some() => {
+            !file.is_being_written() && is_in_page_cache(file.std(), range)
+        }
         IoMode::Uring => false,
         IoMode::Syscall => true,
         IoMode::Auto | IoMode::Epoll => {
@@ -143,12 +146,14 @@ impl Socket {
     ) -> io::Result<(u64, bool)> {
         // The reader's next ranges are then in the page cache before it asks for them.
         advise_sequential(file.std());
-        if let Some((pipe, _permit)) = pipes::take().await {
+        if file.threads().is_none()
+            && let Some((pipe, _permit)) = pipes::take().await
+        {
             return self.splice_some(pipe, file, range, more).await;
         }
-        let (stream, file) = (self.stream.clone(), file.clone());
-        let sent = workers::run(move || sendfile_some(&stream, &file, range)).await;
-        Ok(self.note_sendfile(sent?))
+        let stream = self.stream.clone();
+        let send = move |file: &SharedFile| sendfile_some(&stream, file, range);
+        Ok(self.note_sendfile(on_thread(file, Operation::default(), send).await??))
     }
 
     /// Fills a pipe once and drains it. Returns the bytes sent, and whether it gave up on a full socket.

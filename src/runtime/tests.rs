@@ -19,7 +19,7 @@ fn pattern(length: usize) -> Bytes {
 }
 
 async fn file_of(directory: &Path, bytes: Bytes) -> SharedFile {
-    let file = RingDisk
+    let file = RingDisk::default()
         .open(&directory.join("f"), OpenMode::Replace)
         .await
         .unwrap();

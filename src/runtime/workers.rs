@@ -18,7 +18,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 const STACK_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-struct Pool {
+pub(super) struct Pool {
     state: Mutex<PoolState>,
     /// Also notified when the pool closes, and when a thread of a closed pool ends.
     changed: Condvar,
@@ -65,7 +65,7 @@ impl Pool {
         }
     }
 
-    fn submit(self: &Arc<Self>, job: BlockingJob) {
+    pub fn submit(self: &Arc<Self>, job: BlockingJob) {
         let mut state = self.lock();
         if state.threads <= state.unfinished() && state.threads < MAX_WORKERS {
             let builder = thread::Builder::new().name(worker_cpu::worker_name());

@@ -9,13 +9,18 @@ use super::limits::{ConnectionLimiter, MemoryBudget, SharedQuotaTracker};
 use crate::config::BrokerConfig;
 use crate::partition::SharedState;
 use crate::quorum::Control;
-use crate::runtime::Mailbox;
+use crate::runtime::{IsolatedDisk, Mailbox};
 use crate::security::Listeners;
+use crate::storage::data_dir::LogDirInfo;
 
 /// Immutable, but for atomic counters and a few briefly locked tables.
 pub struct Node {
     pub config: Arc<BrokerConfig>,
-    pub data_dir: PathBuf,
+    pub metadata_dir: PathBuf,
+    pub log_dirs: Vec<LogDirInfo>,
+    pub records_homes: bool,
+    /// One for each of `log_dirs` if there are several, and otherwise none.
+    pub isolated_disks: Vec<Arc<IsolatedDisk>>,
     pub control: Control,
     /// Indexed by shard, as is `connection_counts`.
     pub mailboxes: Vec<Mailbox>,

@@ -22,6 +22,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Whether this broker could go from the settings `old` to `new`. This blocks.
 pub fn check(node: &Node, old: &BrokerConfig, new: &BrokerConfig) -> Result<(), String> {
     ConnectionLimits::new(new)?;
+    (new.check_cordoned_dirs()).map_err(|problem| format!("cordoned.log.dirs: {problem}"))?;
     let added = (new.dynamic.keys()).filter(|key| !old.dynamic.contains_key(*key));
     if let Some(key) = added.into_iter().find(|key| !new.has_listener_of(key)) {
         return Err(format!("{key}: this broker has no such listener"));

@@ -42,6 +42,10 @@ events! {
     DamageFound => "hayase_log_damage_found",
     /// Times that a damaged log was mended from other replicas.
     Mended => "hayase_log_mends",
+    /// Replicas that have moved to another of the broker's directories.
+    Moved => "hayase_replica_moves",
+    /// Replicas that have started afresh because their directory is offline.
+    RebuildStarted => "hayase_replica_rebuilds",
     /// Passes of the scrub that have come to their end.
     Scrubbed => "hayase_scrub_passes",
     /// Connections that got through a TLS handshake or a SASL login.

@@ -104,7 +104,7 @@ impl View {
         }
     }
 
-    fn topic_by_name(&self, name: &str) -> Result<&HostedTopic, ErrorCode> {
+    pub fn topic_by_name(&self, name: &str) -> Result<&HostedTopic, ErrorCode> {
         let topic = (self.image.topic_id(name)).and_then(|id| self.topics.get(&id));
         topic.ok_or(ErrorCode::UnknownTopicOrPartition)
     }

@@ -30,6 +30,9 @@ pub const FILES: [&str; 3] = [
     "replication-offset-checkpoint",
 ];
 
+/// A checkpoint file without entries.
+pub(super) const EMPTY: &str = "0\n0\n";
+
 /// A topic's name, a partition's index and an offset.
 pub type CheckpointEntry = (String, i32, Offset);
 

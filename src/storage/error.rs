@@ -38,6 +38,8 @@ pub enum LogError {
     NeedsReplay,
     #[error("the log takes no writes until it has been recovered")]
     Failed,
+    #[error("its directory is offline")]
+    DirectoryOffline,
     #[error("the log is closed")]
     Closed,
 }

@@ -25,6 +25,11 @@ pub enum FolderName<'a> {
     },
     /// Renamed because the cluster metadata has no such replica.
     Stray,
+    /// A replica on its way from another directory. A long topic name is cut short.
+    Future {
+        topic: &'a str,
+        index: i32,
+    },
     /// Waiting to be removed.
     Deleted,
     Other,
@@ -35,6 +40,12 @@ impl<'a> FolderName<'a> {
         match name.rsplit_once('-') {
             Some((rest, "stray")) if has_unique_part(rest) => Self::Stray,
             Some((rest, "delete")) if has_unique_part(rest) => Self::Deleted,
+            Some((rest, "future")) if has_unique_part(rest) => {
+                match rest.rsplit_once('.').map(|(name, _)| Self::parse(name)) {
+                    Some(Self::Partition { topic, index }) => Self::Future { topic, index },
+                    _ => Self::Other,
+                }
+            }
             Some((topic, digits)) if !topic.is_empty() => match digits.parse::<i32>() {
                 Ok(index) if index.to_string() == digits => Self::Partition { topic, index },
                 _ => Self::Other,
@@ -61,6 +72,11 @@ pub fn stray_name(topic: &str, index: i32) -> String {
 /// A unique name for a folder that is waiting to be removed.
 pub fn deleted_name(topic: &str, index: i32) -> String {
     unique_name(topic, index, "delete")
+}
+
+/// A unique name for the copy of a replica that is moving to another directory.
+pub fn future_name(topic: &str, index: i32) -> String {
+    unique_name(topic, index, "future")
 }
 
 fn unique_name(topic: &str, index: i32, state: &str) -> String {
@@ -305,6 +321,9 @@ mod tests {
         assert_eq!(FolderName::parse("a-b-12"), partition("a-b", 12));
         assert_eq!(FolderName::parse("x-delete-0"), partition("x-delete", 0));
         assert_eq!(FolderName::parse(&stray_name("t", 3)), FolderName::Stray);
+        let (topic, index) = ("a.b", 3);
+        let future = FolderName::Future { topic, index };
+        assert_eq!(FolderName::parse(&future_name(topic, index)), future);
         for other in ["lost+found", "-1", "t-01", "t-+1", "t-", "notes-delete"] {
             assert_eq!(FolderName::parse(other), FolderName::Other, "{other}");
         }

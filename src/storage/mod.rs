@@ -35,12 +35,14 @@ mod open_files;
 mod producers;
 mod recent_batches;
 pub mod repair;
+pub mod replica_dirs;
 mod scan;
 mod segment;
 pub mod sequences;
 #[cfg(any(test, feature = "unstable-internals"))]
 pub mod sim;
 pub mod snapshot;
+pub mod stall_timer;
 pub mod synced;
 pub mod transactions;
 mod truncation;
@@ -52,6 +54,8 @@ pub use damage_map::DamageMap;
 pub use data_dir::DataDir;
 pub use error::{CopyError, Damage, LogError, ReadError};
 pub use file_range::FileRange;
-pub use log::{AppendError, Log, Lookup, TailPart, TimedOffset, VerifiedRange};
+pub use log::{
+    AppendError, CopyPace, FolderCopy, Log, Lookup, TailPart, TimedOffset, VerifiedRange,
+};
 pub use open_files::{DescriptorPermit, DescriptorPool, SegmentOpenBudget, limit_open_files};
 pub use sequences::PossibleRetry;

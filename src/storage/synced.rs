@@ -65,6 +65,7 @@ impl Slots {
     /// The runs of bytes to write, with their positions.
     fn take_changes(&mut self) -> Vec<(usize, Bytes)> {
         self.changed.sort_unstable();
+        self.changed.dedup();
         let runs = self.changed.chunk_by(|a, b| b - a <= MAX_GAP_BYTES);
         let copy = |run: &[usize]| {
             let bytes = &self.bytes[run[0]..run[run.len() - 1] + SLOT_BYTES];
@@ -133,12 +134,15 @@ impl<D: Disk> SyncedOffsets<D> {
         let _slots = self.slot_writer.lock().await;
         let changes = self.slots.borrow_mut().take_changes();
         for (position, bytes) in changes {
+            let slots = (position..position + bytes.len()).step_by(SLOT_BYTES);
             let write = async {
                 let (file, start) = self.file.get_or_try_init(|| Box::pin(self.open())).await?;
                 let written = file.write_at(start + position as u64, vec![bytes]).await;
                 written.at(|| self.data_dir.path(&self.name))
             };
-            warn_of_failure(write.await);
+            // The next write tries again, or a freed slot would keep its offset.
+            let retry = |_: &_| self.slots.borrow_mut().changed.extend(slots);
+            warn_of_failure(write.await.inspect_err(retry));
             if !self.needs_sync.replace(true) {
                 self.written.notify();
             }

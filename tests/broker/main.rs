@@ -13,6 +13,7 @@ mod cluster;
 mod compatibility_page;
 mod crashes;
 mod data_directory;
+mod directories;
 mod dump_log;
 mod every_version;
 mod fetching;

@@ -36,7 +36,7 @@ pub struct Segment {
 /// A stored batch: its segment, its position and size there, and its base offset.
 pub struct StoredBatch(PathBuf, usize, usize, pub Offset);
 
-fn now<T>(disk: &SimDisk, operation: impl Future<Output = std::io::Result<T>>) -> Option<T> {
+pub fn now<T>(disk: &SimDisk, operation: impl Future<Output = std::io::Result<T>>) -> Option<T> {
     disk.observe(|| poll_once(operation)).unwrap().ok()
 }
 

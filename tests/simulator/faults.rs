@@ -7,6 +7,7 @@ use hayase::protocol::{NodeId, Offset};
 use hayase::replication::Acks;
 
 use crate::damage::{Folder, Segment};
+use crate::directories::DirectoryFault;
 use crate::node::Crash;
 use crate::oracle::Checked;
 use crate::plan::{Cleanup, Load, Regime, pick};
@@ -43,6 +44,7 @@ pub enum Fault {
     CancelReassignment,
     ElectPreferred,
     DeleteRecords,
+    Directory(DirectoryFault),
 }
 
 impl Fault {
@@ -164,6 +166,7 @@ impl World {
                 let replicas = (fault == Fault::Reassign).then(|| draw_replicas(sim));
                 self.reassign(sim, partition, replicas);
             }
+            Fault::Directory(fault) => self.inflict_on_directory(sim, fault, victim, partition),
             Fault::ElectPreferred => self.elect(sim, Election::Preferred, partition),
             Fault::DeleteRecords => self.delete_records(sim, partition, leader.unwrap_or(victim)),
         }
@@ -171,7 +174,7 @@ impl World {
     }
 
     /// Clears `is_lacking` on the nodes that have caught up, and counts the rest but for `except`.
-    fn count_lacking(&mut self, sim: &mut Sim, except: Option<NodeId>) -> usize {
+    pub fn count_lacking(&mut self, sim: &mut Sim, except: Option<NodeId>) -> usize {
         for node in self.nodes.iter_mut().filter(|it| it.is_lacking) {
             let is_restored = |partition: usize| {
                 let state = sim.oracle.partitions[partition].state.as_ref().unwrap();
@@ -191,7 +194,7 @@ impl World {
     }
 
     /// `crash`, or a plain kill if the regime does not let `victim` lose data now.
-    fn limit(&mut self, sim: &mut Sim, victim: NodeId, crash: Crash) -> Crash {
+    pub fn limit(&mut self, sim: &mut Sim, victim: NodeId, crash: Crash) -> Crash {
         match (sim.plan.regime, crash) {
             (Regime::Reckless, _) | (_, Crash::Kill) | (Regime::Synced, Crash::PowerCut) => crash,
             _ if self.count_lacking(sim, Some(victim)) + 1 >= sim.plan.min_isr => Crash::Kill,

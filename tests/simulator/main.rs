@@ -5,6 +5,7 @@ mod clocks;
 mod consumer;
 mod coordinators;
 mod damage;
+mod directories;
 mod executor;
 mod faults;
 mod message;
@@ -54,12 +55,12 @@ fn chosen_seeds() -> Option<Range<u64>> {
 }
 
 /// Gives the runs' progress and their number, unless they were fewer than usual.
-fn run_seeds(load: Load, usual_count: u64, test: &str) -> Option<(Progress, u64)> {
+fn run_seeds(scenario: Scenario, usual_count: u64, test: &str) -> Option<(Progress, u64)> {
     let seeds = chosen_seeds().unwrap_or(0..usual_count);
     let count = seeds.end - seeds.start;
     let (mut progress, mut failed) = (Progress::default(), Vec::new());
     for seed in seeds.clone() {
-        let report = run(seed, Scenario { load, focus: None }, None, count == 1);
+        let report = run(seed, scenario, None, count == 1);
         report.trace.iter().for_each(|line| println!("{line}"));
         progress += report.progress;
         if let Err(Violation { invariant, detail }) = report.verdict {
@@ -79,7 +80,7 @@ fn run_seeds(load: Load, usual_count: u64, test: &str) -> Option<(Progress, u64)
 
 #[test]
 fn the_invariants_hold_under_faults() {
-    if let Some((progress, count)) = run_seeds(Load::Records, 300, "invariants") {
+    if let Some((progress, count)) = run_seeds(Scenario::of(Load::Records), 300, "invariants") {
         for &step in Step::OF_RECORDS {
             let least = match step {
                 Step::Acknowledged | Step::Consumed => 20 * count,
@@ -93,8 +94,21 @@ fn the_invariants_hold_under_faults() {
 }
 
 #[test]
+fn one_of_several_directories_can_fail() {
+    let scenario = Scenario {
+        has_directories: true,
+        ..Scenario::of(Load::Records)
+    };
+    if let Some((progress, count)) = run_seeds(scenario, 150, "directories") {
+        for &step in Step::OF_DIRECTORIES {
+            assert!(progress.count(step) >= count / 5, "too little of {step:?}");
+        }
+    }
+}
+
+#[test]
 fn the_coordinators_keep_their_promises_under_faults() {
-    if let Some((progress, count)) = run_seeds(Load::Coordinators, 60, "promises") {
+    if let Some((progress, count)) = run_seeds(Scenario::of(Load::Coordinators), 60, "promises") {
         for &step in Step::OF_COORDINATORS {
             assert!(progress.count(step) >= count / 4, "too little of {step:?}");
         }
@@ -105,7 +119,7 @@ fn the_coordinators_keep_their_promises_under_faults() {
 fn a_seed_replays_exactly() {
     let seeds = (0..10).map(|seed| (seed, Load::Records));
     for (seed, load) in seeds.chain((0..3).map(|seed| (seed, Load::Coordinators))) {
-        let scenario = Scenario { load, focus: None };
+        let scenario = Scenario::of(load);
         // Some warnings are logged at most once in a real second.
         let traced = move || {
             let mut report = run(seed, scenario, None, true);
@@ -123,8 +137,15 @@ fn a_seed_replays_exactly() {
 
 /// Some seed must break one of `broken` without the rule, and pass with it.
 fn assert_noticed(load: Load, rule: SafetyRule, broken: &[Invariant]) {
-    let focus = Some(rule);
-    let run = |seed, without, traced| run(seed, Scenario { load, focus }, without, traced).verdict;
+    let scenario = Scenario {
+        load,
+        focus: Some(rule),
+        has_directories: matches!(
+            rule,
+            SafetyRule::RecordedHomes | SafetyRule::PeerBeforeRebuilding
+        ),
+    };
+    let run = |seed, without, traced| run(seed, scenario, without, traced).verdict;
     let harms = |violation: Violation| broken.contains(&violation.invariant);
     let breaks = |&seed: &u64| run(seed, Some(rule), false).is_err_and(harms);
     // The last seed that showed a rare case saves minutes, for as long as it still does.
@@ -172,6 +193,9 @@ without_rule! {
     a_stale_leader_that_applies_retention: NoRetentionByStaleLeader, Records => Retention;
     a_follower_that_misses_tombstones: MissedDeletes, Records => Compaction;
     uncommitted_records_in_a_compaction_gap: RefetchAboveHighWatermark, Records => Durability | Agreement;
+
+    an_outdated_copy_in_a_directory_that_returns: RecordedHomes, Records => Durability | Agreement;
+    the_last_copy_being_rebuilt_from_nothing: PeerBeforeRebuilding, Records => Durability | Agreement;
 
     a_journaled_write_that_overtakes_an_fsync: JournalAfterFsync, Records => Durability | Storage;
     a_journal_that_is_reused_too_early: FlushBeforeReuse, Records => Durability | Storage;

@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use crate::broker::{Exit, Machine, Process, Replica};
 use crate::coordinators::audit;
+use crate::directories::Directory;
 use crate::message::{Message, Party, Response};
 use crate::oracle::{Checked, Observer};
 use crate::progress::Step;
@@ -77,6 +78,7 @@ impl Node {
         self.process.as_ref().is_some_and(is_registered)
             && self.pending_crash.is_none()
             && self.machine.disk.faults().syncs == 0.0
+            && self.machine.directories.iter().all(Directory::is_working)
             && replicas.all(|it| it.log().is_ok_and(|log| !log.has_failed()) && !it.is_impaired())
     }
 
@@ -127,6 +129,10 @@ impl Node {
             Crash::Wipe => {
                 sim.progress.note(Step::Wipe);
                 self.machine.disk = SimDisk::new(sim.rng.u64(..));
+                let Machine {
+                    directories, disk, ..
+                } = &self.machine;
+                directories.iter().for_each(|it| it.format(sim, disk));
                 self.machine.clocks.borrow_mut().wipe(self.id);
                 self.directory = Uuid::from_u128(sim.rng.u128(..));
                 self.clean_shutdown_epoch = None;
@@ -141,6 +147,7 @@ impl Node {
         };
         (self.observers.iter_mut()).for_each(|it| it.close(sim));
         process.executor.kill();
+        (self.machine.directories.iter()).for_each(|it| it.volume.restart());
         (sim.asleep_until_ms[place_of(self.id)], self.lags_until_ms) = (i64::MAX, 0);
         // Half come back before the controller has missed them.
         let is_quick = sim.faults_are_over || sim.rng.bool();

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use hayase::safety_rule::SafetyRule;
 
 use crate::coordinators::{self, TRANSACTIONS};
+use crate::directories::DirectoryFault;
 use crate::faults::Fault;
 use crate::node::Crash;
 
@@ -24,6 +25,18 @@ pub struct Scenario {
     pub load: Load,
     /// The rule whose fault the run should provoke.
     pub focus: Option<SafetyRule>,
+    /// Whether the machines have several disks for partitions.
+    pub has_directories: bool,
+}
+
+impl Scenario {
+    pub fn of(load: Load) -> Self {
+        Self {
+            load,
+            focus: None,
+            has_directories: false,
+        }
+    }
 }
 
 /// How much the faults may destroy.
@@ -57,6 +70,8 @@ pub struct Plan {
     pub load: Load,
     pub regime: Regime,
     pub nodes: usize,
+    /// 0 if everything is in one directory.
+    pub directories: usize,
     pub partitions: usize,
     pub replicas: usize,
     pub min_isr: usize,
@@ -78,7 +93,14 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn draw(rng: &mut Rng, Scenario { load, focus }: Scenario) -> Self {
+    pub fn draw(
+        rng: &mut Rng,
+        Scenario {
+            load,
+            focus,
+            has_directories,
+        }: Scenario,
+    ) -> Self {
         use Regime::{Cached, Reckless, Synced};
         let mut nodes = pick(rng, &[3, 3, 4, 4, 5]);
         let (replicas, min_isr) = match rng.u8(..14) {
@@ -104,6 +126,7 @@ impl Plan {
             load,
             regime: pick(rng, &[Cached, Cached, Synced, Synced, Synced, Reckless]),
             nodes,
+            directories: 0,
             partitions: pick(rng, &[1, 1, 1, 2]).max(if nodes == 1 { 2 } else { 1 }),
             replicas,
             min_isr,
@@ -126,6 +149,9 @@ impl Plan {
             longest_fault_gap_ms: pick(rng, &[500, 1_200, 2_000]),
             faults,
         };
+        if has_directories {
+            plan.add_directories(rng);
+        }
         if let Some(rule) = focus {
             plan.focus_on(rule);
         }
@@ -136,6 +162,22 @@ impl Plan {
             plan.adapt_to_coordinators(rng);
         }
         plan
+    }
+
+    /// The faults that change files behind the broker's back know only one directory.
+    fn add_directories(&mut self, rng: &mut Rng) {
+        use Fault::{DamageAll, FailDisk, FlipBit, LoseFolder, LoseSegments};
+        self.directories = rng.usize(2..=3);
+        (self.faults).retain(|it| {
+            !matches!(
+                it,
+                DamageAll | FailDisk | FlipBit | LoseFolder | LoseSegments
+            )
+        });
+        let mut added = DirectoryFault::ALL.map(Fault::Directory).to_vec();
+        rng.shuffle(&mut added);
+        added.truncate(rng.usize(2..=added.len()));
+        self.faults.extend(added.repeat(3));
     }
 
     /// Some rules matter in one plan of thousands. This makes their case a common one.
@@ -155,6 +197,12 @@ impl Plan {
             SafetyRule::MissedDeletes => (Cleanup::Compact, &[KILL, Split]),
             SafetyRule::FirstBatchElsewhere => {
                 (Cleanup::None, &[CleanRestart, Reassign, LagMetadata])
+            }
+            SafetyRule::RecordedHomes | SafetyRule::PeerBeforeRebuilding => {
+                const UNMOUNT: Fault = Directory(DirectoryFault::Unmount);
+                (self.nodes, self.replicas, self.min_isr) = (3, 2, 1);
+                (self.regime, self.faults) = (Regime::Synced, vec![UNMOUNT, UNMOUNT, KILL]);
+                return;
             }
             SafetyRule::RejectionsByPartition => {
                 (self.nodes, self.partitions, self.replicas, self.min_isr) = (1, 2, 1, 1);

@@ -4,16 +4,18 @@ use std::fmt;
 use std::ops::AddAssign;
 
 macro_rules! steps {
-    (records: $($record:ident)*; coordinators: $($coordinator:ident)*;) => {
+    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*;) => {
         #[derive(Clone, Copy, Debug)]
         pub enum Step {
             $($record,)*
             $($coordinator,)*
+            $($directory,)*
         }
 
         impl Step {
             pub const OF_RECORDS: &[Self] = &[$(Self::$record),*];
             pub const OF_COORDINATORS: &[Self] = &[$(Self::$coordinator),*];
+            pub const OF_DIRECTORIES: &[Self] = &[$(Self::$directory),*];
         }
     };
 }
@@ -28,12 +30,15 @@ steps! {
     coordinators:
         CoordinatorLoaded Committed Aborted ProducerRefused MarkerRepeated OffsetCommitted
         AssignedByLeader AssignedByBroker;
+    directories:
+        DirectoryHarmed Moved Rebuilt;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Progress([u64; STEPS]);
 
-const STEPS: usize = Step::OF_RECORDS.len() + Step::OF_COORDINATORS.len();
+const STEPS: usize =
+    Step::OF_RECORDS.len() + Step::OF_COORDINATORS.len() + Step::OF_DIRECTORIES.len();
 
 impl Default for Progress {
     fn default() -> Self {
@@ -61,7 +66,10 @@ impl AddAssign for Progress {
 
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = Step::OF_RECORDS.iter().chain(Step::OF_COORDINATORS);
+        let steps = Step::OF_RECORDS
+            .iter()
+            .chain(Step::OF_COORDINATORS)
+            .chain(Step::OF_DIRECTORIES);
         (steps.filter(|&&step| self.count(step) > 0))
             .try_for_each(|&step| writeln!(f, "{:>10} {step:?}", self.count(step)))
     }

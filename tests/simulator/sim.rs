@@ -42,6 +42,8 @@ pub enum Event {
     Fault,
     /// A disk that was failing works again.
     DiskRecovers(NodeId),
+    /// With its index in `log.dirs`.
+    DirectoryRecovers(NodeId, usize),
     /// Time to look at transactions and offsets as their readers would.
     Audit,
     /// Time to see whether the cluster has come back.

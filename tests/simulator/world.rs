@@ -16,6 +16,7 @@ use crate::broker::{HEARTBEAT_MS, Machine};
 use crate::consumer::Consumer;
 use crate::coordinators::{self, Clients, audit};
 use crate::damage::Folder;
+use crate::directories::Directory;
 use crate::message::{Message, Party, Request, Response, describe};
 use crate::node::{Crash, Node};
 use crate::oracle::{Checked, ensure};
@@ -50,6 +51,7 @@ static CONFIGS: LazyLock<[BrokerConfig; 2]> = LazyLock::new(|| {
         config.broker_heartbeat_interval_ms = HEARTBEAT_MS as u64;
         config.broker_session_timeout_ms = SESSION_TIMEOUT_MS;
         config.leader_imbalance_check_interval_seconds = 5;
+        config.log_dir_failure_timeout_ms = 500;
         config.replica_fetch_wait_max_ms = 300;
         config.replica_fetch_backoff_ms = 200;
         config.replica_socket_timeout_ms = 100;
@@ -125,9 +127,11 @@ impl World {
         sim.faults_are_over = true;
         sim.schedule(100, Event::Inspection);
         let nodes = Vec::from_iter((0..sim.plan.nodes).map(|place| {
+            let disk = SimDisk::new(sim.rng.u64(..));
             let machine = Machine {
                 config: config_of(&sim.plan, node_at(place)),
-                disk: SimDisk::new(sim.rng.u64(..)),
+                directories: Directory::all_of(sim, &disk),
+                disk,
                 sim: shared.clone(),
                 clocks: Rc::clone(&clocks),
             };
@@ -212,6 +216,7 @@ impl World {
                 let faults = &mut *nodes[place_of(node)].machine.disk.faults();
                 (faults.syncs, faults.writes) = (0.0, 0.0);
             }
+            Event::DirectoryRecovers(node, index) => self.restore_directory(sim, node, index),
             Event::Fault if sim.faults_are_over => {}
             Event::Fault => {
                 let at_ms = sim.within(sim.plan.longest_fault_gap_ms);

@@ -29,7 +29,7 @@ const OUTCOMES: [(LocalCopy, &str, &str); 3] = [
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Args {
-    /// The data directory of the surviving node, which must be stopped
+    /// The data directory of the surviving node, which must be stopped; of several, the one with the metadata
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
     /// Make this node the only voter, and shut all others out for good
@@ -86,14 +86,14 @@ fn skip_committed(
         if replica.committed <= replica.known.checkpoint.recovery_point {
             continue;
         }
-        let folder = data_dir.path().join(&replica.name);
+        let folder = replica.folder.clone();
         let name = replica.name.clone();
         let known = RepairInput {
             least_next_offset: replica.committed,
             ..replica.known
         };
         let skip = move || async move {
-            let repair = Repair::plan(RingDisk, folder, known).await?;
+            let repair = Repair::plan(RingDisk::default(), folder, known).await?;
             for transaction in repair.transactions_in_doubt() {
                 print_note(format_args!("in {name}, {transaction}"));
             }

@@ -27,6 +27,7 @@ fn every_value_that_a_row_allows_fits_its_field() {
             | ValueType::Class
             | ValueType::Password
             | ValueType::Directory
+            | ValueType::Directories
             | ValueType::List
             | ValueType::Endpoints => {
                 vec!["A://b:1".into()]

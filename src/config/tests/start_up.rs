@@ -179,11 +179,7 @@ fn files_are_read_as_people_save_them() {
         [b"# \xe9t\xe9\n", plain.as_bytes()].concat(),
     ] {
         let (config, warnings) = read(&file, &[], &[]).unwrap();
-        let read = (
-            config.num_partitions,
-            config.data_dir.as_path(),
-            warnings.len(),
-        );
+        let read = (config.num_partitions, config.metadata_dir(), warnings.len());
         assert_eq!(
             read,
             (3, Path::new("/srv/données"), 0),
@@ -267,7 +263,10 @@ fn what_cannot_be_honoured_stops_the_start() {
             "num.partitions: bad value \"three\": expected a whole number",
         ),
         ("log.segment.bytes=1000", "from 1048576"),
-        ("log.dirs=/a,/b", "one directory"),
+        ("metadata.log.dir=/a,/b", "one directory"),
+        ("log.dirs=,", "a list of directories"),
+        ("cordoned.log.dirs=/a", "not among log.dirs"),
+        ("cordoned.log.dirs=*", "must stay open"),
         ("log.dirs=\"/a\"", "quotes"),
         ("log.dirs=/a # data", "a line of its own"),
         ("log.dirs=C:\\users", "four hex digits"),

@@ -25,19 +25,17 @@ impl Draft {
         };
         let (lowest, highest) = (feature.lowest, feature.highest);
         let current = self.image.feature_level(feature.name);
-        Some(
-            if !(lowest..=highest).contains(&update.level) {
-                format!("Hayase supports the levels {lowest} to {highest}")
-            } else if update.name == KRAFT_VERSION && update.level != current {
-                "it is 1 once the nodes have controller.quorum.bootstrap.servers in place of \
+        Some(if !(lowest..=highest).contains(&update.level) {
+            format!("Hayase supports the levels {lowest} to {highest}")
+        } else if update.name == KRAFT_VERSION && update.level != current {
+            "it is 1 once the nodes have controller.quorum.bootstrap.servers in place of \
              controller.quorum.voters"
-                    .to_owned()
-            } else if update.level < current && !update.may_downgrade {
-                "that is a downgrade, and the request allows none".to_owned()
-            } else {
-                return None;
-            },
-        )
+                .to_owned()
+        } else if update.level < current && !update.may_downgrade {
+            "that is a downgrade, and the request allows none".to_owned()
+        } else {
+            return None;
+        })
     }
 
     pub(super) fn finalize_format(&mut self) {

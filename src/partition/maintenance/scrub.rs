@@ -41,7 +41,7 @@ pub(super) async fn run<E: Environment<Manager = ReplicaManager<E>>>(first: Rc<R
     let env = first.env();
     let max_interval = Duration::from_millis(first.broker_config().log_scrub_interval_ms);
     env.sleep(FIRST_DELAY.min(max_interval)).await;
-    let path = first.context.config.data_dir.join(FILE);
+    let path = first.context.config.metadata_dir.join(FILE);
     let saved = (checkpoint::read(&env.disk(), &path).await).unwrap_or_default();
     let mut resumed =
         (saved.into_iter().next()).map(|(topic, index, at)| (topic.into(), index, at));
@@ -138,7 +138,7 @@ impl<E: Environment<Manager = ReplicaManager<E>>> ScrubPass<'_, E> {
     async fn save(&mut self, position: Option<ScrubPosition>) {
         let (env, path) = (
             self.first.env(),
-            self.first.context.config.data_dir.join(FILE),
+            self.first.context.config.metadata_dir.join(FILE),
         );
         if let Err(error) =
             checkpoint::write(&env.disk(), &path, checkpoint::encode(position)).await

@@ -31,8 +31,9 @@ use crate::storage::{DamageMap, LogError};
 /// The backoff before a failed step of replacing the log is tried again.
 const REPLACE_BACKOFF: Duration = Duration::from_secs(1);
 
-/// Returns when the log is worth opening again, or the replica is stopping. `is_reported` says that
-/// the controller knows of the loss. `was_just_mended` keeps a mend that does not help from repeating.
+/// Returns when the log is worth opening again, its directory is offline, or the replica is stopping.
+/// `is_reported` says that the controller knows of the loss. `was_just_mended` keeps a mend that does
+/// not help from repeating.
 pub(in crate::partition) async fn mend_offline_log<E: Environment>(
     partition: &Partition<E>,
     loss: Loss,
@@ -71,15 +72,19 @@ struct OfflineLog<'a, E: Environment> {
 }
 
 impl<E: Environment> OfflineLog<'_, E> {
+    fn may_go_on(&self) -> bool {
+        !self.partition.is_stopping() && self.partition.dir().is_online()
+    }
+
     /// Comes before any change to the files. False if the replica is stopping or the disk cannot read
     /// what the replay needs, so that the log cannot be mended in place.
     async fn replay_journal(&self) -> bool {
         let partition = self.partition;
-        match Replay::is_needed(&partition.env().disk(), &partition.folder()).await {
+        match Replay::is_needed(&partition.dir().disk, &partition.folder()).await {
             Ok(true) => {}
             listed => return listed.is_ok(),
         }
-        while !partition.is_stopping() {
+        while self.may_go_on() {
             match replay::replay(partition).await {
                 Ok(()) => return true,
                 Err(error) if error.is_unreadable() => return false,
@@ -93,9 +98,9 @@ impl<E: Environment> OfflineLog<'_, E> {
     async fn scan(&self) -> Option<Rc<DamageMap<E::Disk>>> {
         let partition = self.partition;
         let scanned = async {
-            let _permit = partition.context.mends.acquire(1).await;
+            let _permit = partition.dir().mends.acquire(1).await;
             let (checkpoint, epoch) = (partition.checkpoint(), partition.leader_epoch());
-            let disk = partition.env().disk();
+            let disk = partition.dir().disk.clone();
             let damage_map = DamageMap::scan(disk, partition.folder(), checkpoint, epoch).await;
             if let Some(error) = damage_map.as_ref().err().filter(|it| !it.is_not_found()) {
                 warn!("cannot mend {partition}: {error}");
@@ -112,8 +117,8 @@ impl<E: Environment> OfflineLog<'_, E> {
     /// Tries until it has worked, or a peer with a whole log has shown that it will not.
     async fn fill_holes(&mut self, plan: &mut MendPlan<'_, E::Disk>) -> bool {
         let (partition, mut backoff) = (self.partition, FIRST_BACKOFF);
-        while !partition.is_stopping() && !partition.is_leader() {
-            let permit = partition.context.mends.acquire(1).await;
+        while self.may_go_on() && !partition.is_leader() {
+            let permit = partition.dir().mends.acquire(1).await;
             let segment_bytes = partition.config().segment_bytes;
             match plan.mend(&mut peers_of(partition), segment_bytes).await {
                 // Opening the log again would only fail again.
@@ -168,7 +173,7 @@ impl<E: Environment> OfflineLog<'_, E> {
         mut good_offsets: Range<Offset>,
     ) {
         let partition = self.partition;
-        while !partition.is_stopping() {
+        while self.may_go_on() {
             let result = if self.is_elected_uncleanly() {
                 self.accept_loss().await.map_err(|error| error.to_string())
             } else if self.may_fetch_anew() {
@@ -221,15 +226,15 @@ impl<E: Environment> OfflineLog<'_, E> {
     }
 
     async fn start_empty(&self) -> Result<(), String> {
-        let (partition, context) = (self.partition, &self.partition.context);
+        let (partition, dir) = (self.partition, self.partition.dir());
         // The folder goes first: without its checkpoints a damaged log could pass for a torn one.
-        let moved = folders::set_aside_damaged(context, &partition.topic, partition.id.index);
+        let moved = folders::set_aside_damaged(dir, &partition.topic, partition.id.index);
         moved.await.map_err(|error| error.to_string())?;
-        context.journal.synced_offsets.forget(partition.id).await;
+        dir.journal.synced_offsets.forget(partition.id).await;
         partition.high_watermark.set(Offset(0));
         let old = partition.last_checkpoint.take();
         if old.recovery_point.max(old.log_start) > Offset(0)
-            && let Err(error) = context.write_checkpoints(CheckpointWrite::Now).await
+            && let Err(error) = partition.write_checkpoints(CheckpointWrite::Now).await
         {
             partition.last_checkpoint.set(old);
             return Err(error.to_string());
@@ -250,7 +255,7 @@ impl<E: Environment> OfflineLog<'_, E> {
             least_next_offset: Offset(0),
             commits_in_doubt: false,
         };
-        let repair = Repair::plan(partition.env().disk(), partition.folder(), known).await?;
+        let repair = Repair::plan(partition.dir().disk.clone(), partition.folder(), known).await?;
         repair.execute(partition.context.timestamp_ms()).await?;
         for lost in repair.findings().into_iter().map(|it| it.lost) {
             if !lost.is_empty() {

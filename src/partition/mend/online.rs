@@ -129,7 +129,7 @@ async fn fill_holes<E: Environment>(
     log: &Rc<Log<E::Disk>>,
     backoff: Duration,
 ) -> bool {
-    let _permit = partition.context.mends.acquire(1).await;
+    let _permit = partition.dir().mends.acquire(1).await;
     let Err(error) = log.mend(&mut peers_of(partition)).await else {
         partition.env().record(ReplicaEvent::Mended);
         partition.wake_fetches();

@@ -203,6 +203,9 @@ schemas! {
         }],
         validate_only: bool,
     }
+    AlterReplicaLogDirsRequest {
+        dirs: [{ path: string, topics: [{ name: string, partitions: [i32] }] }],
+    }
     DescribeLogDirsRequest {
         topics: [{ topic: string, partitions: [i32] }],
     }

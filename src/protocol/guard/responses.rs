@@ -292,6 +292,10 @@ schemas! {
             error_code: i16, error_message: string, resource_type: i8, resource_name: string,
         }],
     }
+    AlterReplicaLogDirsResponse {
+        throttle_time_ms: i32,
+        results: [{ topic_name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],
+    }
     DescribeLogDirsResponse {
         throttle_time_ms: i32, error_code: i16 = 3..,
         results: [{

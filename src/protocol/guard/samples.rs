@@ -86,6 +86,7 @@ pub fn cases() -> Vec<Case> {
         UnregisterBrokerRequest WriteTxnMarkersRequest DescribeProducersRequest
         TxnOffsetCommitRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
         UpdateFeaturesRequest ListConfigResourcesRequest AddRaftVoterRequest RemoveRaftVoterRequest
+        AlterReplicaLogDirsRequest
     }
     cases.extend(cases_of::<ConsumerProtocolSubscription>(|_| false));
     cases.extend(cases_of::<ConsumerProtocolAssignment>(|_| false));

@@ -128,6 +128,7 @@ fn to_wire(
         ValueType::Directory
         | ValueType::List
         | ValueType::ListOf(_)
+        | ValueType::Directories
         | ValueType::Endpoints
         | ValueType::Addresses
         | ValueType::Voters

@@ -1,7 +1,7 @@
-//! DescribeLogDirs: the size of each partition's log, and of the disk that the data directory is on.
-//! The directory is never cordoned.
+//! DescribeLogDirs: the state and size of each directory, and of the replicas in it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldhash::HashSet;
 use kafka_protocol::messages::describe_log_dirs_response::{
@@ -9,13 +9,15 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse, TopicName};
 
-use super::RequestContext;
-use crate::protocol::DAMAGED_REPLICAS_TAG;
-use crate::runtime;
+use super::{RequestContext, error_code_of};
+use crate::partition::{describe_dirs, dir_of, future_of, measure_dir, size_of_log};
+use crate::protocol::{DAMAGED_REPLICAS_TAG, ErrorCode, PartitionId};
 use crate::security::acl::Operation;
+use crate::server::shard::Partition;
 
 const FIRST_FLEXIBLE_VERSION: i16 = 2;
 const FIRST_VERSION_WITH_ERROR_CODE: i16 = 3;
+const FIRST_VERSION_WITH_CORDONS: i16 = 5;
 const UNKNOWN_BYTES: i64 = -1;
 
 pub(super) async fn handle(
@@ -40,32 +42,37 @@ pub(super) async fn handle(
             .map(|index| view.route(&topic.topic, *index));
         wanted.extend(routes.flatten().map(|(_, id)| id));
     }
-    // A partition that is offline has no log to measure, and is left out as in Kafka.
-    let sizes = cx.shard.call_all(|shard| async move {
-        let partitions = shard.replicas.partitions().into_iter();
-        let sizes = partitions
-            .filter_map(|at| Some((at.topic.clone(), at.id, at.log().ok()?.size_bytes())));
-        sizes.collect::<Vec<_>>()
+    let replicas = cx.shard.call_all(|shard| async move {
+        let partitions = shard.replicas.partitions();
+        Vec::from_iter(partitions.iter().flat_map(|partition| describe(partition)))
     });
-    let mut by_topic: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
-    for (topic, id, size_bytes) in sizes.await.into_iter().flatten() {
+    let dirs = describe_dirs(&cx.shard.replicas);
+    let mut by_dir = vec![BTreeMap::<_, BTreeMap<_, _>>::new(); dirs.len()];
+    for (dir, topic, id, described) in replicas.await.into_iter().flatten() {
         if request.topics.is_none() || wanted.contains(&id) {
-            by_topic
-                .entry(topic)
-                .or_default()
-                .insert(id.index, size_bytes);
+            (by_dir[dir].entry(topic).or_default()).insert(id.index, described);
         }
     }
-    let topics = by_topic.into_iter().map(|(name, sizes)| {
-        let partitions = sizes.into_iter().map(|(index, size_bytes)| {
-            DescribeLogDirsPartition::default()
-                .with_partition_index(index)
-                .with_partition_size(size_bytes as i64)
+    let mut results = Vec::new();
+    for (index, (dir, by_topic)) in dirs.into_iter().zip(by_dir).enumerate() {
+        let topics = by_topic.into_iter().filter(|_| dir.is_online);
+        let topics = topics.map(|(name, partitions)| {
+            DescribeLogDirsTopic::default()
+                .with_name(TopicName(name.to_string().into()))
+                .with_partitions(partitions.into_values().collect())
         });
-        DescribeLogDirsTopic::default()
-            .with_name(TopicName(name.to_string().into()))
-            .with_partitions(partitions.collect())
-    });
+        let space = measure_dir(&cx.shard.replicas, index).await;
+        let status = dir.is_online.then_some(());
+        results.push(
+            DescribeLogDirsResult::default()
+                .with_error_code(error_code_of(status.ok_or(ErrorCode::KafkaStorageError)))
+                .with_log_dir(dir.path.display().to_string().into())
+                .with_topics(topics.collect())
+                .with_total_bytes(space.map_or(UNKNOWN_BYTES, |it| it.total_bytes as i64))
+                .with_usable_bytes(space.map_or(UNKNOWN_BYTES, |it| it.usable_bytes as i64))
+                .with_is_cordoned(dir.is_cordoned && cx.version >= FIRST_VERSION_WITH_CORDONS),
+        );
+    }
 
     let damaged = cx.shard.call_all(|shard| async move {
         let partitions = shard.replicas.partitions().into_iter();
@@ -73,20 +80,30 @@ pub(super) async fn handle(
         damaged.map(|it| format!("{it}\n")).collect::<String>()
     });
     let damaged = damaged.await.concat();
-
-    let dir = &cx.shard.node.data_dir;
-    let dir = std::path::absolute(dir).unwrap_or_else(|_| dir.clone());
-    let mut result = DescribeLogDirsResult::default()
-        .with_log_dir(dir.display().to_string().into())
-        .with_topics(topics.collect());
     if !damaged.is_empty() && cx.version >= FIRST_FLEXIBLE_VERSION {
-        (result.unknown_tagged_fields).insert(DAMAGED_REPLICAS_TAG, damaged.into());
+        (results[0].unknown_tagged_fields).insert(DAMAGED_REPLICAS_TAG, damaged.into());
     }
-    let space = runtime::unblock(move || runtime::disk_space(&dir))
-        .await
-        .ok();
-    let result = result
-        .with_total_bytes(space.map_or(UNKNOWN_BYTES, |space| space.total_bytes as i64))
-        .with_usable_bytes(space.map_or(UNKNOWN_BYTES, |space| space.usable_bytes as i64));
-    DescribeLogDirsResponse::default().with_results(vec![result])
+    DescribeLogDirsResponse::default().with_results(results)
+}
+
+/// The replica and the copy that a move is making, each with the index of its directory. One that is
+/// offline has no log to measure, and is left out as in Kafka.
+fn describe(
+    partition: &Partition,
+) -> Vec<(usize, Arc<str>, PartitionId, DescribeLogDirsPartition)> {
+    let Some((dir, (size_bytes, records))) = dir_of(partition).zip(size_of_log(partition)) else {
+        return Vec::new();
+    };
+    let entry = |entry_dir: usize, entry_bytes: u64| {
+        // Files are copied as bytes, so the lag in records is an estimate.
+        let missing = size_bytes.saturating_sub(entry_bytes) as f64 / size_bytes.max(1) as f64;
+        let described = DescribeLogDirsPartition::default()
+            .with_partition_index(partition.id.index)
+            .with_partition_size(entry_bytes as i64)
+            .with_offset_lag((missing * records as f64).ceil() as i64)
+            .with_is_future_key(entry_dir != dir);
+        (entry_dir, partition.topic.clone(), partition.id, described)
+    };
+    let future = future_of(partition).map(|(dir, copied_bytes)| entry(dir, copied_bytes));
+    [entry(dir, size_bytes)].into_iter().chain(future).collect()
 }

@@ -16,6 +16,7 @@ mod admin;
 mod alter_client_quotas;
 mod alter_configs;
 mod alter_partition_reassignments;
+mod alter_replica_log_dirs;
 mod alter_user_scram_credentials;
 mod api_versions;
 mod authorize;
@@ -181,6 +182,7 @@ pub async fn answer(
         Heartbeat => heartbeat,
         IncrementalAlterConfigs => incremental_alter_configs,
         DeleteRecords => delete_records,
+        AlterReplicaLogDirs => alter_replica_log_dirs,
         DescribeLogDirs => describe_log_dirs,
         InitProducerId => init_producer_id,
         JoinGroup => join_group,

@@ -42,7 +42,12 @@ impl Environment for ShardEnvironment {
     type Peer = PeerConnection;
 
     fn disk(&self) -> RingDisk {
-        RingDisk
+        RingDisk::default()
+    }
+
+    fn log_disk(&self, index: usize) -> RingDisk {
+        let isolated = self.node.isolated_disks.get(index).cloned();
+        isolated.map_or_else(RingDisk::default, RingDisk::isolated)
     }
 
     fn now(&self) -> Time {
@@ -199,6 +204,8 @@ impl Environment for ShardEnvironment {
             ReplicaEvent::IsrExpanded => Event::IsrExpanded.count(),
             ReplicaEvent::DamageFound => Event::DamageFound.count(),
             ReplicaEvent::Mended => Event::Mended.count(),
+            ReplicaEvent::Moved => Event::Moved.count(),
+            ReplicaEvent::RebuildStarted => Event::RebuildStarted.count(),
             ReplicaEvent::ScrubPassEnded => Event::Scrubbed.count(),
         }
     }

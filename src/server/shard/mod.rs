@@ -63,11 +63,13 @@ impl Shard {
         storage::limit_open_files(node.connection_limiter.descriptors.clone());
         let config = ManagerConfig {
             broker: node.config.clone(),
-            data_dir: node.data_dir.clone(),
+            metadata_dir: node.metadata_dir.clone(),
+            log_dirs: node.log_dirs.clone(),
+            records_homes: node.records_homes,
             index: id.0,
             count: node.mailboxes.len(),
             compaction_bytes: node.budget.compaction_bytes,
-            journal: JournalLimits::within(node.budget.journal_bytes),
+            journal: JournalLimits::within(node.budget.journal_bytes / node.log_dirs.len()),
             shared: node.replicas.clone(),
         };
         let buffers = Rc::new(BufferPool::new(&node.budget));

@@ -5,6 +5,7 @@
 //! but leaves them in the page cache, as Linux does. Every operation may let other tasks run first.
 
 mod file;
+mod volume;
 
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
@@ -18,7 +19,8 @@ use fastrand::Rng;
 use futures_lite::future::yield_now;
 
 pub use self::file::SimFile;
-use crate::runtime::{DirEntry, Disk, FileTail, OpenMode};
+pub use self::volume::Volume;
+use crate::runtime::{DirEntry, Disk, DiskSample, DiskSpace, FileTail, OpenMode};
 
 /// The unit in which a write tears. Far below a real sector, so that small batches tear too.
 const SECTOR_BYTES: usize = 48;
@@ -175,20 +177,32 @@ pub type Latency = Rc<dyn Fn(bool) -> Option<Pin<Box<dyn Future<Output = ()>>>>>
 
 /// The simulated disk. Its root directory is `/`, and clones share it.
 #[derive(Clone)]
-pub struct SimDisk(Rc<RefCell<Machine>>);
+pub struct SimDisk(Rc<RefCell<Machine>>, Option<Rc<Volume>>);
 
 impl SimDisk {
     pub fn new(seed: u64) -> Self {
-        Self(Rc::new(RefCell::new(Machine {
-            root: Rc::default(),
-            rng: Rng::with_seed(seed),
-            faults: Faults::default(),
-            counts: Counts::default(),
-            clock: 0,
-            handles: Vec::new(),
-            latency: None,
-            is_observed: false,
-        })))
+        Self(
+            Rc::new(RefCell::new(Machine {
+                root: Rc::default(),
+                rng: Rng::with_seed(seed),
+                faults: Faults::default(),
+                counts: Counts::default(),
+                clock: 0,
+                handles: Vec::new(),
+                latency: None,
+                is_observed: false,
+            })),
+            None,
+        )
+    }
+
+    /// The same files, as seen through one of a machine's several disks.
+    pub fn through(&self, volume: Rc<Volume>) -> Self {
+        Self(self.0.clone(), Some(volume))
+    }
+
+    fn volume(&self) -> Option<&Volume> {
+        self.1.as_deref().filter(|_| !self.0.borrow().is_observed)
     }
 
     pub fn faults(&self) -> RefMut<'_, Faults> {
@@ -229,6 +243,10 @@ impl SimDisk {
 
     /// The space that named files take, reservations included.
     pub fn used_bytes(&self) -> u64 {
+        self.used_bytes_in(Path::new("/"))
+    }
+
+    pub fn used_bytes_in(&self, path: &Path) -> u64 {
         fn used(dir: &RefCell<Dir>) -> u64 {
             let each = |node: &Node| match node {
                 Node::File(inode) => inode.borrow().used_bytes(),
@@ -236,7 +254,7 @@ impl SimDisk {
             };
             dir.borrow().cached.values().map(each).sum()
         }
-        used(&self.0.borrow().root)
+        self.dir(path).map_or(0, |dir| used(&dir))
     }
 
     /// Keeps some of what was not synced, from none to all of it, and starts again without faults.
@@ -277,7 +295,10 @@ impl SimDisk {
     }
 
     async fn begin_operation(&self, is_sync: bool) -> io::Result<u64> {
-        self.wait(is_sync).await;
+        match self.volume() {
+            Some(volume) => volume.admit(is_sync, self.wait(is_sync)).await?,
+            None => self.wait(is_sync).await,
+        }
         let machine = &mut *self.0.borrow_mut();
         if let Some(left) = &mut machine.faults.operations_left {
             let after = left.checked_sub(1);
@@ -302,8 +323,13 @@ impl SimDisk {
     }
 
     fn free_bytes(&self) -> u64 {
-        let capacity_bytes = self.faults().capacity_bytes;
-        capacity_bytes.map_or(u64::MAX / 2, |all| all.saturating_sub(self.used_bytes()))
+        let (capacity_bytes, root) = match self.volume() {
+            Some(volume) => (volume.capacity_bytes.get(), &*volume.root),
+            None => (self.faults().capacity_bytes, Path::new("/")),
+        };
+        capacity_bytes.map_or(u64::MAX / 2, |all| {
+            all.saturating_sub(self.used_bytes_in(root))
+        })
     }
 
     fn dir(&self, path: &Path) -> io::Result<Rc<RefCell<Dir>>> {
@@ -444,6 +470,30 @@ impl Disk for SimDisk {
             rename_in(durable, renaming);
         }
         Ok(())
+    }
+
+    async fn space(&self, path: &Path) -> io::Result<DiskSpace> {
+        self.begin().await?;
+        let usable_bytes = self.free_bytes();
+        Ok(DiskSpace {
+            total_bytes: usable_bytes + self.used_bytes_in(path),
+            usable_bytes,
+        })
+    }
+
+    fn sample(&self) -> DiskSample {
+        DiskSample {
+            progress: self.1.as_ref().map_or(0, |volume| volume.syncs.get()),
+            ..DiskSample::default()
+        }
+    }
+
+    fn suspend(&self) {
+        self.1.iter().for_each(|volume| volume.suspend());
+    }
+
+    fn try_resume(&self) -> bool {
+        self.1.iter().all(|volume| volume.try_resume())
     }
 
     fn largest_page_bytes() -> u64 {

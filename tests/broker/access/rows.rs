@@ -327,6 +327,10 @@ fn cluster() -> Vec<Row<'static>> {
             .refused_with(None).reveals("operations: 256"),
         row(&[(Describe, C)], log_dirs).only(1..=2).refused_with(None).reveals("\"t\""),
         row(&[(Describe, C)], log_dirs).only(3..=5).reveals("\"t\""),
+        row(&[(Alter, C)], |_| message!(AlterReplicaLogDirsRequest; dirs: vec![
+            message!(alter_replica_log_dirs_request::AlterReplicaLogDir; path: text("/none"), topics: vec![
+                message!(alter_replica_log_dirs_request::AlterReplicaLogDirTopic; name: t(), partitions: vec![0])])]))
+            .then(LogDirNotFound),
         row(&[(Describe, C)], |_| message!(DescribeQuorumRequest; topics: vec![
             message!(describe_quorum_request::TopicData; topic_name: topic_name("__cluster_metadata"),
                 partitions: vec![Default::default()])])).reveals("current_voters"),

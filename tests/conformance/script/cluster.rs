@@ -1,5 +1,8 @@
 //! Framing, ApiVersions, Metadata and the other requests that describe the cluster.
 
+use kafka_protocol::messages::alter_replica_log_dirs_request::{
+    AlterReplicaLogDir, AlterReplicaLogDirTopic,
+};
 use kafka_protocol::messages::describe_log_dirs_request::DescribableLogDirTopic;
 use kafka_protocol::messages::describe_topic_partitions_request::{Cursor, TopicRequest};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -281,4 +284,27 @@ fn log_dirs(run: &mut Run) {
                 .retain(|topic| run.owns(&topic.name));
         },
     );
+    let described = (run.client).call(
+        4,
+        &message!(DescribeLogDirsRequest; topics: Some(Vec::new())),
+    );
+    let own = described.results[0].log_dir.clone();
+    for version in versions::<AlterReplicaLogDirsRequest>() {
+        for (step, path, name, partition) in [
+            ("where it is", own.clone(), &topic.name, 1),
+            ("no such directory", text("/none"), &topic.name, 1),
+            ("a relative path", text("data"), &topic.name, 1),
+            ("no such partition", own.clone(), &topic.name, 9),
+            ("no such topic", own.clone(), &missing.name, 0),
+        ] {
+            let moved =
+                message!(AlterReplicaLogDirTopic; name: name.clone(), partitions: vec![partition]);
+            let dirs = vec![message!(AlterReplicaLogDir; path: path, topics: vec![moved])];
+            run.ask(
+                step,
+                version,
+                &message!(AlterReplicaLogDirsRequest; dirs: dirs),
+            );
+        }
+    }
 }

@@ -102,10 +102,7 @@ fn describe(run: &mut Run) {
                     } else {
                         "dynamic"
                     };
-                    run.note(
-                        &format!("key {}", config.name),
-                        when,
-                    );
+                    run.note(&format!("key {}", config.name), when);
                 }
             }
         },

@@ -64,6 +64,13 @@ impl Environment for SimEnvironment {
     type FetchWaker = (u64, PartitionId);
     type Peer = PeerConnection;
 
+    fn log_disk(&self, index: usize) -> SimDisk {
+        match self.process().machine.directories.get(index) {
+            Some(directory) => self.disk().through(directory.volume.clone()),
+            None => self.disk(),
+        }
+    }
+
     fn disk(&self) -> SimDisk {
         self.process().machine.disk.clone()
     }
@@ -258,6 +265,8 @@ impl Environment for SimEnvironment {
         let step = match event {
             ReplicaEvent::DamageFound => Step::DamageFound,
             ReplicaEvent::Mended => Step::Mended,
+            ReplicaEvent::Moved => Step::Moved,
+            ReplicaEvent::RebuildStarted => Step::Rebuilt,
             _ => return,
         };
         let process = self.process();

@@ -10,6 +10,7 @@ use hayase::metadata::{Command, ImageVersion, Outcome, RegistrationRequest};
 use hayase::partition::{self, CloseOutcome, CommandError, ManagerConfig, ReplicaManager};
 use hayase::protocol::ErrorCode;
 use hayase::runtime::Disk;
+use hayase::storage::data_dir::LogDirInfo;
 use hayase::storage::journal::JournalLimits;
 use hayase::storage::sim::SimDisk;
 
@@ -53,6 +54,7 @@ impl Process {
             awaited: Default::default(),
             connections: Default::default(),
             fetch_sessions: Default::default(),
+            has_started_without: Default::default(),
             disk_operations_in_flight: Default::default(),
         });
         (process.machine.clocks.borrow_mut()).start(process.id, sim.now_ms);
@@ -112,10 +114,20 @@ impl Process {
         };
         (self.changed.wait_until(|| registered_image().is_some())).await;
         let (image, shared) = (registered_image().unwrap(), Arc::default());
+        let mut log_dirs = Vec::from_iter(self.machine.directories.iter().map(|it| it.info()));
+        if log_dirs.is_empty() {
+            log_dirs.push(LogDirInfo {
+                path: "/".into(),
+                id: uuid::Uuid::max(),
+                problem: None,
+            });
+        }
         let manager = |index| {
             let config = ManagerConfig {
                 broker: self.machine.config.clone(),
-                data_dir: "/".into(),
+                metadata_dir: "/".into(),
+                log_dirs: log_dirs.clone(),
+                records_homes: log_dirs.len() > 1,
                 index,
                 count: self.manager_count,
                 compaction_bytes: 4096,
@@ -140,6 +152,17 @@ impl Process {
         if (partition::start(managers[0].clone(), clean_shutdown).await).is_err() {
             return Exit::Unclean;
         }
+        let dirs = partition::describe_dirs(&managers[0])
+            .into_iter()
+            .enumerate();
+        let offline = Vec::from_iter(dirs.filter(|it| !it.1.is_online).map(|it| it.0));
+        if offline
+            .iter()
+            .any(|it| self.machine.directories[*it].is_mounted_and_sound())
+        {
+            return Exit::Unclean;
+        }
+        self.has_started_without.replace(offline);
         self.is_serving.set(true);
         self.changed.notify();
 

@@ -23,6 +23,7 @@ use hayase::storage::sim::SimDisk;
 use self::environment::SimEnvironment;
 pub use self::lifecycle::{Exit, HEARTBEAT_MS};
 use crate::clocks::Clocks;
+use crate::directories::Directory;
 use crate::executor::Executor;
 use crate::message::{Message, Party, Request, Response};
 use crate::quorum::partition_id;
@@ -36,6 +37,7 @@ pub type Replica = Partition<SimEnvironment>;
 pub struct Machine {
     pub config: Arc<BrokerConfig>,
     pub disk: SimDisk,
+    pub directories: Rc<[Directory]>,
     /// Tasks borrow it. So nothing that holds it may poll them.
     pub sim: Rc<RefCell<Sim>>,
     pub clocks: Rc<RefCell<Clocks>>,
@@ -63,6 +65,8 @@ pub struct Process {
     awaited: RefCell<BTreeMap<u64, Sender<Rc<Response>>>>,
     connections: requests::Connections,
     fetch_sessions: fetch::Sessions,
+    /// The directories that were offline when it had opened its logs.
+    pub has_started_without: RefCell<Vec<usize>>,
     pub disk_operations_in_flight: Cell<usize>,
 }
 

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use crate::runtime::DiskSample;
+
 /// Heartbeats stop when the broker has not shown progress for this long.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A longer gap between two ticks is a pause of the process, which is not the disk's fault.
@@ -26,17 +28,6 @@ pub enum DiskState {
     /// An fsync has hung, and the next ones have yet to show whether the disk is only slow. A node
     /// that had itself fenced stays fenced, so that a second slow fsync does not fence it again.
     Recovering,
-}
-
-/// What the watchdog sees of the disk.
-#[derive(Clone, Copy, Default)]
-pub struct DiskSample {
-    /// Changes whenever the disk completes an operation.
-    pub progress: u64,
-    /// Whether the probe waits in its fsync, as on a slow device. A frozen file system stops it earlier.
-    pub is_syncing: bool,
-    /// See [`DiskActivity::overtaken`](crate::runtime::DiskActivity::overtaken).
-    pub overtaken: Duration,
 }
 
 struct SlowSync {
