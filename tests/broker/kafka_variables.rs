@@ -64,7 +64,8 @@ fn those_that_are_no_settings_of_this_broker_never_stop_it() {
     let log = broker.stderr();
     let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("WARN")));
     assert!(
-        matches!(warnings[..], [only] if only.contains("did you mean num.partitions?")),
+        matches!(warnings[..], [misspelt, unused]
+            if misspelt.contains("did you mean num.partitions?") && unused.contains("login.config")),
         "{log}"
     );
     assert_eq!(cluster_id(&broker).len(), 22);
@@ -73,11 +74,7 @@ fn those_that_are_no_settings_of_this_broker_never_stop_it() {
 #[test]
 fn a_protection_that_cannot_be_given_stops_the_start() {
     for (name, value, problem) in [
-        (
-            "KAFKA_CONNECTIONS_MAX_REAUTH_MS",
-            "1000",
-            "does not support",
-        ),
+        ("KAFKA_PRINCIPAL_BUILDER_CLASS", "com.example.Own", "Java"),
         ("KAFKA_SSL_CLIENT_AUTH", "required", "ssl.client.auth"),
         ("KAFKA_LOG_RETENTION_MS", "for ever", "bad value"),
     ] {

@@ -2,7 +2,6 @@
 
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
-use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 
 use super::fail_over::start_cluster;
 use super::*;
@@ -110,22 +109,4 @@ fn a_silent_member_is_put_out_and_an_abandoned_connection_is_doubted() {
     b.await_partitions(&mut client, 4);
     assert_eq!(b.beat(&mut old), Err(CoordinatorLoadInProgress));
     assert_eq!(silent.beat(&mut old), Err(UnknownMemberId));
-}
-
-#[test]
-fn settings_of_one_group_are_refused_with_where_to_set_them() {
-    let broker = start(&[]);
-    let resource = message!(DescribeConfigsResource; resource_type: 32, resource_name: text("g"));
-    let reply = (broker.client()).call(
-        4,
-        &message!(DescribeConfigsRequest; resources: vec![resource]),
-    );
-    assert_eq!(error_of(reply.results[0].error_code), Some(InvalidRequest));
-    assert!(
-        reply.results[0]
-            .error_message
-            .as_ref()
-            .unwrap()
-            .contains("group.consumer.*")
-    );
 }

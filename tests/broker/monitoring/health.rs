@@ -31,11 +31,7 @@ fn bad_and_idle_clients_keep_no_health_check_out() {
 fn an_address_that_will_not_do_stops_the_start_before_any_data_is_made() {
     let mut broker = Broker::builder().set(HTTP.0, "9404").build();
     assert_eq!(broker.try_start_again().unwrap_err().code(), Some(1));
-    assert!(
-        broker
-            .stderr()
-            .contains("--http or `http.address`: \"9404\" is not")
-    );
+    assert!(broker.stderr().contains("http.address: \"9404\" is not"));
     assert!(!broker.data_dir().exists());
 }
 
