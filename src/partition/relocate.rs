@@ -71,7 +71,8 @@ pub(super) async fn wait_for_dir<E: Environment>(partition: &Partition<E>) {
     let (context, dir) = (&partition.context, partition.dir());
     while let Some(since_ms) = dir.offline_since_ms().filter(|_| !partition.is_stopping()) {
         let due_ms = since_ms.saturating_add(context.config.broker.log_dir_failure_timeout_ms);
-        let wait_ms = Some(due_ms - context.env.steady_ms()).filter(|ms| *ms > 0);
+        let wait_ms = Some(due_ms - context.env.steady_ms());
+        let wait_ms = wait_ms.filter(|ms| *ms > 0 && !partition.has_lost_its_dir());
         let has_other_dir = context.dirs.iter().any(LogDir::is_online);
         if wait_ms.is_none() && has_other_dir && give_up_log(partition).await {
             warn!("{partition} is rebuilt from its leader, since {dir} is offline");

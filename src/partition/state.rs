@@ -98,6 +98,11 @@ impl<E: Environment> Partition<E> {
         &dirs[self.location.dir.get().unwrap_or(dirs.len() - 1)]
     }
 
+    /// Whether its directory has been replaced, or taken out of `log.dirs`.
+    pub(super) fn has_lost_its_dir(&self) -> bool {
+        self.location.dir.get() == Some(self.context.config.log_dirs.len())
+    }
+
     pub(super) fn write_checkpoints(
         &self,
         when: CheckpointWrite,

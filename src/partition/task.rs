@@ -121,6 +121,11 @@ impl<E: Environment> ReplicaTask<E> {
                 continue;
             }
             if !std::mem::replace(&mut has_reported, true) {
+                let loss = if partition.has_lost_its_dir() {
+                    Loss::Whole
+                } else {
+                    loss
+                };
                 Box::pin(report_log_failure(partition, loss)).await;
             }
             partition.set_lifecycle(Lifecycle::Offline(None));

@@ -1,9 +1,10 @@
 """Runs three brokers through faults under load, and checks that they kept every promise.
 
-The faults are shared between four runs, each on a new cluster:
+The faults are shared between five runs, each on a new cluster:
   defaults       default settings
   unsynced       a topic that opts out of syncs, and so no power cut on all nodes at once
   grown          a single broker that grows to three under load
+  disks          brokers with several directories, of which one fails
   transactions   exactly-once copiers, which are also killed, frozen and have requests delayed
 """
 
@@ -26,6 +27,7 @@ from pathlib import Path
 from launcher.system import Failure, now_ms
 
 from . import faults
+from .disks import DISK_FAULTS, SHARED_FAULTS, DiskWriters
 from .faults import Fault
 from .load import INTERVAL_MS, java_driver
 from .machine import make_switch
@@ -34,9 +36,10 @@ from .stage import Options, Stage
 from .writers import UnsyncedWriters, Writers
 
 # The slowest comes first.
-RUNS = ["transactions", "defaults", "unsynced", "grown"]
+RUNS = ["transactions", "disks", "defaults", "unsynced", "grown"]
 STAGES: dict[str, type[Stage]] = {
     "transactions": Pipeline,
+    "disks": DiskWriters,
     "careless": CarelessPipeline,
     "unsynced": UnsyncedWriters,
 }
@@ -58,7 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--interval", type=int, default=INTERVAL_MS, metavar="MS", help="between a client's sends")
     cores = len(os.sched_getaffinity(0))
     add("--jobs", type=int, default=cores, metavar="N", help="runs at a time (default: one a core)")
-    kinds = [fault.__name__ for fault in faults.BROKER_FAULTS + CLIENT_FAULTS]
+    kinds = [fault.__name__ for fault in faults.BROKER_FAULTS + CLIENT_FAULTS + DISK_FAULTS]
     add("--only", choices=kinds, action="append", metavar="FAULT", help=", ".join(kinds))
     add(
         "--prove-checker",
@@ -86,6 +89,8 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
     broker_deck, client_deck = deck(for_brokers), deck(for_clients)
     for_unsynced = [kind for kind in for_brokers if kind is not faults.cut_all_power]
     kinds = {"transactions": for_brokers + for_clients, "unsynced": for_unsynced}
+    kinds["disks"] = wanted(DISK_FAULTS + SHARED_FAULTS)
+    disk_deck = deck(kinds["disks"])
     runs = arguments.run or [name for name in RUNS if kinds.get(name, for_brokers)]
     for index, name in enumerate(runs[: arguments.faults]):
         if not kinds.get(name, for_brokers):
@@ -94,6 +99,8 @@ def plan(arguments: argparse.Namespace) -> Iterator[tuple[str, list[Fault]]]:
         for turn in range(len(range(index, arguments.faults, len(runs)))):
             if name == "grown" and turn == 0:
                 hand.append(faults.grow)
+            elif name == "disks":
+                hand.append(next(disk_deck))
             elif name == "unsynced":
                 hand.append(next(kind for kind in broker_deck if kind in for_unsynced))
             elif name == "transactions" and turn % 10 == 2 and wanted([faults.cut_all_power]):

@@ -41,7 +41,7 @@ class Target:
         return target
 
     def folder(self, node: Machine) -> Path:
-        return node.volume.data / self.name
+        return node.folder(self.name)
 
     def segments(self, node: Machine) -> list[Path]:
         return segments(self.folder(node))

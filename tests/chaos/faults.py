@@ -207,10 +207,12 @@ def black_out(nodes: list[Machine]) -> None:
     for node in nodes:
         node.signal(signal.SIGSTOP)
     for node in nodes:
-        node.volume.cut_power()
+        for volume in node.volumes():
+            volume.cut_power()
         node.kill()
     for node in nodes:
-        node.volume.remount()
+        for volume in node.volumes():
+            volume.remount()
 
 
 def cut_power(stage: Stage) -> str:

@@ -42,6 +42,7 @@ class Machine(Node):
     def __init__(self, id: int, home: Path, stack: contextlib.ExitStack) -> None:
         self.network = Network(id, stack)
         self.volume = Volume(home / f"volume-{id}", stack)
+        self.log_volumes = [self.volume]
         self.clock = Clock(home / f"clock-{id}")
         super().__init__(id, (self.network.host, BROKER_PORT), home / f"node-{id}.log")
         self.starts = 0
@@ -53,6 +54,13 @@ class Machine(Node):
         others = [word for word in self.command if not str(word).startswith("--cores=")]
         self.command = [*others, f"--cores={2 if self.starts % 3 else 1}"]
         super().start()
+
+    def volumes(self) -> list[Volume]:
+        return list(dict.fromkeys([self.volume, *self.log_volumes]))
+
+    def folder(self, name: str) -> Path:
+        folders = [volume.data / name for volume in self.log_volumes]
+        return next((folder for folder in folders if folder.exists()), folders[0])
 
     def kill(self) -> None:
         process = self.process
@@ -104,8 +112,8 @@ class Stage(abc.ABC):
                 {} if is_lone else {"controller.quorum.voters": voters}
             )
             settings = {"node.id": str(node.id), **settings}
-            hayase, data = self.cluster.hayase, node.volume.data
-            serve = hayase_command(hayase, node.address, data, settings)
+            data = Path(",".join(str(volume.data) for volume in node.log_volumes))
+            serve = hayase_command(self.cluster.hayase, node.address, data, settings)
             node.command = [*node.network.enter, *node.clock.enter, *serve]
 
     def start(self, is_lone: bool) -> None:
@@ -131,7 +139,7 @@ class Stage(abc.ABC):
         time.sleep(self.random.uniform(0, most_s))
 
     def stored(self, topic: str, partition: int) -> list[bytes]:
-        return [stored_bytes(node.volume.data / f"{topic}-{partition}") for node in self.nodes]
+        return [stored_bytes(node.folder(f"{topic}-{partition}")) for node in self.nodes]
 
     def verdict(self) -> Counter[str]:
         """Ends the brokers, prints the first few of each kind of broken promise, and counts all."""
@@ -160,5 +168,6 @@ class Stage(abc.ABC):
         (self.home / "failure.txt").write_text(f"{failure}\n{self.cluster.describe()}\n")
         self.cluster.kill()
         for node in self.nodes:
-            with contextlib.suppress(OSError):
-                shutil.copytree(node.volume.data, self.home / f"data-{node.id}")
+            for volume in node.volumes():
+                with contextlib.suppress(OSError):
+                    shutil.copytree(volume.data, self.home / f"data-of-{volume.path.name}")

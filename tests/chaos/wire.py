@@ -137,6 +137,31 @@ def check(error: int, request: str) -> None:
         raise OSError(f"{request} got error {error}")
 
 
+def log_dirs(address: Address) -> dict[str, set[tuple[str, int]]]:
+    """The replicas in each online directory, without the copies that moves are making."""
+    answer = call(address, 35, 1, struct.pack(">i", -1))
+    answer.take(4)
+    directories = {}
+    for _ in range(answer.number(4)):
+        error, path, replicas = answer.number(2), answer.string(), set()
+        for _ in range(answer.number(4)):
+            topic = answer.string()
+            for _ in range(answer.number(4)):
+                index, _size, _lag, is_future = struct.unpack(">iqq?", answer.take(21))
+                if not is_future:
+                    replicas.add((topic, index))
+        if not error:
+            directories[path] = replicas
+    return directories
+
+
+def move_replicas(address: Address, replicas: list[tuple[str, int]], directory: str) -> None:
+    """The outcome shows in `log_dirs`."""
+    topics = [string(topic) + struct.pack(">ii", 1, index) for topic, index in replicas]
+    body = struct.pack(">i", 1) + string(directory) + len(topics).to_bytes(4) + b"".join(topics)
+    call(address, 34, 1, body)
+
+
 def end_offset(address: Address, topic: str, partition: int, is_stable: bool) -> int:
     """The last stable offset or the high watermark. Raises OSError if the broker refuses."""
     body = struct.pack(">i?i", -1, is_stable, 1) + string(topic)
