@@ -30,6 +30,7 @@ mod rows;
 mod security;
 mod security_keys;
 mod setting;
+mod share;
 mod super_users;
 mod table;
 #[cfg(test)]
@@ -56,6 +57,7 @@ pub use load::{Loaded, Sources, open};
 pub use properties::read_properties;
 pub use providers::{Providers, is_unresolved, is_wholly_unresolved};
 pub use setting::ValueType;
+pub use share::{ShareConfig, ShareOffsetReset};
 pub use table::{BrokerConfig, CREATION_RATE, MAX_CONNECTIONS, TopicConfig};
 pub use unknown::{nearest, unprefixed};
 #[cfg(any(test, feature = "unstable-internals"))]

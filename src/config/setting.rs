@@ -242,6 +242,11 @@ impl Setting {
         self
     }
 
+    pub const fn or(mut self, default: &'static str) -> Self {
+        self.key.default = Some(default);
+        self
+    }
+
     pub const fn internal(mut self) -> Self {
         self.is_internal = true;
         self

@@ -309,6 +309,46 @@ table! {
         /// The `segment.bytes` that `__transaction_state` is created with.
         transaction_log_segment_bytes: u32 =
             Setting::new("transaction.state.log.segment.bytes", Int(1 << 20), "104857600");
+        /// The shortest time between two runs of a share group's assignor.
+        group_share_assignment_interval_ms: i32 =
+            Setting::new("group.share.assignment.interval.ms", Int(0), "1000").dynamic();
+        /// How often the members of a share group are told to send heartbeats.
+        group_share_heartbeat_interval_ms: i32 = Setting::new("group.share.heartbeat.interval.ms", Int(1), "5000");
+        /// How long a member of a share group may be silent before it is put out.
+        group_share_session_timeout_ms: i32 = Setting::new("group.share.session.timeout.ms", Int(1), "45000");
+        /// The most members of a share group.
+        group_share_max_size: usize = Setting::new("group.share.max.size", IntWithin(1, 1000), "200");
+        /// The most share sessions on this broker.
+        group_share_max_sessions: usize = Setting::new("group.share.max.share.sessions", Int(1), "2000");
+        /// How often a share group gets a record before it is given up.
+        group_share_delivery_limit: i32 = Setting::new("group.share.delivery.count.limit", IntWithin(2, 10), "5");
+        /// How far a share group's deliveries may run ahead of a partition's oldest unfinished record.
+        group_share_max_record_locks: i32 =
+            Setting::new("group.share.partition.max.record.locks", IntWithin(100, 10_000), "2000");
+        /// How long a member of a share group holds a record before it is delivered again.
+        group_share_lock_duration_ms: i32 =
+            Setting::new("group.share.record.lock.duration.ms", IntWithin(1000, 3_600_000), "30000");
+        /// The partitions that `__share_group_state` is created with.
+        share_state_num_partitions: i32 = Setting::new("share.coordinator.state.topic.num.partitions", Int(1), "50");
+        /// The replicas that `__share_group_state` is created with and grows to; if unset 3, or the number of voters if lower.
+        share_state_replication_factor: Option<i16> =
+            Setting::unset("share.coordinator.state.topic.replication.factor", Short(1));
+        /// The `min.insync.replicas` that `__share_group_state` is created with; if unset, as for any topic.
+        share_state_min_isr: Option<i16> = Setting::unset("share.coordinator.state.topic.min.isr", Short(1));
+        /// The `segment.bytes` that `__share_group_state` is created with.
+        share_state_segment_bytes: u32 =
+            Setting::new("share.coordinator.state.topic.segment.bytes", Int(1 << 20), "104857600");
+        /// How often the records in `__share_group_state` that are no longer needed are deleted.
+        share_state_prune_interval_ms: i64 =
+            Setting::new("share.coordinator.state.topic.prune.interval.ms", Int(1), "300000").internal();
+        /// How long a write to `__share_group_state` waits for its replicas.
+        share_write_timeout_ms: i32 = Setting::new("share.coordinator.write.timeout.ms", Int(1), "5000");
+        /// What the name of a dead-letter topic must start with.
+        dead_letter_topic_prefix: Option<String> =
+            Setting::new("errors.deadletterqueue.topic.name.prefix", Text, "dlq.").dynamic();
+        /// Whether a missing dead-letter topic is created.
+        dead_letter_auto_create: bool =
+            Setting::new("errors.deadletterqueue.auto.create.topics.enable", Bool, "false").dynamic();
     }
 }
 
@@ -338,6 +378,9 @@ table! {
         /// How long compaction keeps a tombstone.
         delete_retention_ms: i64 = Setting::new("log.cleaner.delete.retention.ms", Long(0), "86400000")
             .topic("delete.retention.ms");
+        /// Whether share groups may write dead letters to the topic.
+        takes_dead_letters: bool =
+            Setting::of_topic("errors.deadletterqueue.group.enable", Bool).or("false");
         /// The longest that a deleted segment's files stay on disk. They go at once.
         file_delete_delay_ms: i64 = Setting::new("log.segment.delete.delay.ms", Long(0), "60000")
             .topic("file.delete.delay.ms");

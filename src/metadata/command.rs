@@ -11,7 +11,9 @@ use super::image::ImageVersion;
 use super::record::Scram;
 use super::refusal::Refusal;
 use super::report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};
-use super::topic::{MIN_ISR_KEY, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, TopicSummary};
+use super::topic::{
+    MIN_ISR_KEY, OFFSETS_TOPIC, SHARE_STATE_TOPIC, TRANSACTIONS_TOPIC, TopicSummary,
+};
 use crate::config::{BrokerConfig, Edit};
 use crate::protocol::{NodeId, PartitionId, TopicId};
 use crate::security::acl::{Acl, Filter};
@@ -202,6 +204,31 @@ impl NewTopic {
             replication_factor: config.transaction_log_replication_factor.unwrap_or(-1),
             configs,
             ..Self::with_defaults(TRANSACTIONS_TOPIC, config)
+        }
+    }
+
+    /// `__share_group_state`. Its coordinators delete the records that they no longer need.
+    pub fn share_state(config: &BrokerConfig) -> Self {
+        let configs = [
+            ("cleanup.policy", Some("delete".to_owned())),
+            ("compression.type", Some("producer".to_owned())),
+            ("retention.bytes", Some("-1".to_owned())),
+            ("retention.ms", Some("-1".to_owned())),
+            (
+                "segment.bytes",
+                Some(config.share_state_segment_bytes.to_string()),
+            ),
+            (
+                MIN_ISR_KEY,
+                config.share_state_min_isr.map(|it| it.to_string()),
+            ),
+        ];
+        let given = configs.into_iter().filter(|(_, value)| value.is_some());
+        Self {
+            partitions: config.share_state_num_partitions,
+            replication_factor: config.share_state_replication_factor.unwrap_or(-1),
+            configs: given.map(|(key, value)| (key.to_owned(), value)).collect(),
+            ..Self::with_defaults(SHARE_STATE_TOPIC, config)
         }
     }
 

@@ -25,8 +25,8 @@ pub use record::Record;
 pub use refusal::Refusal;
 pub use report::{IsrChange, LogSummary, RegistrationRequest, ReplicaFailure};
 pub use topic::{
-    OFFSETS_TOPIC, PartitionState, TRANSACTIONS_TOPIC, Topic, TopicSummary, check_topic_name,
-    is_internal,
+    OFFSETS_TOPIC, PartitionState, SHARE_STATE_TOPIC, TRANSACTIONS_TOPIC, Topic, TopicSummary,
+    check_topic_name, is_internal,
 };
 
 pub use crate::security::quota::{QuotaEntity, QuotaName, QuotaValues, Quotas};

@@ -14,6 +14,8 @@ use crate::protocol::{ErrorCode, LeaderEpoch, NodeId, TopicId};
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 /// The topic that stores the state of transactional ids.
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+/// Holds the progress of share groups.
+pub const SHARE_STATE_TOPIC: &str = "__share_group_state";
 
 /// Topics and brokers use the same key.
 pub(super) const MIN_ISR_KEY: &str = "min.insync.replicas";
@@ -176,10 +178,7 @@ impl PartitionState {
 
 /// Whether Kafka reserves this name for an internal topic.
 pub fn is_internal(name: &str) -> bool {
-    matches!(
-        name,
-        OFFSETS_TOPIC | TRANSACTIONS_TOPIC | "__share_group_state"
-    )
+    matches!(name, OFFSETS_TOPIC | TRANSACTIONS_TOPIC | SHARE_STATE_TOPIC)
 }
 
 /// Refuses a name that could not be part of a folder's name.

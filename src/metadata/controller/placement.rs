@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use super::draft::Draft;
 use crate::metadata::image::load::BrokerLoad;
-use crate::metadata::{ClusterImage, OFFSETS_TOPIC, Refusal, RegisteredBroker, TRANSACTIONS_TOPIC};
+use crate::metadata::{
+    ClusterImage, OFFSETS_TOPIC, Refusal, RegisteredBroker, SHARE_STATE_TOPIC, TRANSACTIONS_TOPIC,
+};
 use crate::protocol::{ErrorCode, NodeId};
 
 struct Placer<'a> {
@@ -82,6 +84,7 @@ impl Draft {
         let given = match name {
             OFFSETS_TOPIC => self.image.local().offsets_topic_replication_factor,
             TRANSACTIONS_TOPIC => self.image.local().transaction_log_replication_factor,
+            SHARE_STATE_TOPIC => self.image.local().share_state_replication_factor,
             _ => None,
         };
         given.map_or(self.image.default_factor(), |factor| factor as usize)

@@ -1,7 +1,7 @@
 //! The dynamic configs of brokers and groups, and the values that follow from them.
 
 use super::ClusterImage;
-use crate::config::{ConfigDescription, GroupConfig, Layers, Overrides};
+use crate::config::{ConfigDescription, GroupConfig, Layers, Overrides, ShareConfig};
 use crate::metadata::topic::{
     MIN_ISR_KEY, configured_min_isr, default_min_isr, effective_overrides,
 };
@@ -60,6 +60,9 @@ impl ClusterImage {
                 ("transaction.state.log.min.isr", None) => {
                     min_isr(local.transaction_log_replication_factor)
                 }
+                ("share.coordinator.state.topic.min.isr", None) => {
+                    min_isr(local.share_state_replication_factor)
+                }
                 (name, None) if name.ends_with(".replication.factor") => self.default_factor(),
                 _ => continue,
             };
@@ -86,6 +89,10 @@ impl ClusterImage {
 
     pub fn groups_with_settings(&self) -> impl Iterator<Item = &String> {
         self.group_settings.keys()
+    }
+
+    pub fn share_config(&self, group: &str) -> ShareConfig {
+        ShareConfig::new(self.group_settings(group), &self.local)
     }
 
     /// What may have changed for this group since the broker started.

@@ -203,6 +203,53 @@ schemas! {
         }],
         validate_only: bool,
     }
+    EnvelopeRequest {
+        request_data: bytes, request_principal: bytes, client_host_address: bytes,
+    }
+    ShareGroupHeartbeatRequest {
+        group_id: string, member_id: string, member_epoch: i32, rack_id: string,
+        subscribed_topic_names: [string],
+    }
+    ShareGroupDescribeRequest {
+        group_ids: [string], include_authorized_operations: bool,
+    }
+    ShareFetchRequest {
+        group_id: string, member_id: string, share_session_epoch: i32, max_wait_ms: i32,
+        min_bytes: i32, max_bytes: i32, max_records: i32, batch_size: i32,
+        share_acquire_mode: i8 = 2.., is_renew_ack: bool = 2..,
+        topics: [{
+            topic_id: uuid,
+            partitions: [{
+                partition_index: i32, partition_max_bytes: i32 = 0,
+                acknowledgement_batches: [{
+                    first_offset: i64, last_offset: i64, acknowledge_types: [i8],
+                }],
+            }],
+        }],
+        forgotten_topics_data: [{ topic_id: uuid, partitions: [i32] }],
+    }
+    ShareAcknowledgeRequest {
+        group_id: string, member_id: string, share_session_epoch: i32, is_renew_ack: bool = 2..,
+        topics: [{
+            topic_id: uuid,
+            partitions: [{
+                partition_index: i32,
+                acknowledgement_batches: [{
+                    first_offset: i64, last_offset: i64, acknowledge_types: [i8],
+                }],
+            }],
+        }],
+    }
+    DescribeShareGroupOffsetsRequest {
+        groups: [{ group_id: string, topics: [{ topic_name: string, partitions: [i32] }] }],
+    }
+    AlterShareGroupOffsetsRequest {
+        group_id: string,
+        topics: [{ topic_name: string, partitions: [{ partition_index: i32, start_offset: i64 }] }],
+    }
+    DeleteShareGroupOffsetsRequest {
+        group_id: string, topics: [{ topic_name: string }],
+    }
     AlterReplicaLogDirsRequest {
         dirs: [{ path: string, topics: [{ name: string, partitions: [i32] }] }],
     }

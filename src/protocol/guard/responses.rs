@@ -292,6 +292,80 @@ schemas! {
             error_code: i16, error_message: string, resource_type: i8, resource_name: string,
         }],
     }
+    EnvelopeResponse {
+        response_data: bytes, error_code: i16,
+    }
+    ShareGroupHeartbeatResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string, member_id: string,
+        member_epoch: i32, heartbeat_interval_ms: i32,
+        assignment: ({ topic_partitions: [{ topic_id: uuid, partitions: [i32] }] }),
+    }
+    ShareGroupDescribeResponse {
+        throttle_time_ms: i32,
+        groups: [{
+            error_code: i16, error_message: string, group_id: string, group_state: string,
+            group_epoch: i32, assignment_epoch: i32, assignor_name: string,
+            members: [{
+                member_id: string, rack_id: string, member_epoch: i32, client_id: string,
+                client_host: string, subscribed_topic_names: [string],
+                assignment: {
+                    topic_partitions: [{ topic_id: uuid, topic_name: string, partitions: [i32] }],
+                },
+            }],
+            authorized_operations: i32,
+        }],
+    }
+    ShareFetchResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        acquisition_lock_timeout_ms: i32,
+        responses: [{
+            topic_id: uuid,
+            partitions: [{
+                partition_index: i32, error_code: i16, error_message: string,
+                acknowledge_error_code: i16, acknowledge_error_message: string,
+                current_leader: { leader_id: i32, leader_epoch: i32 }, records: bytes,
+                acquired_records: [{ first_offset: i64, last_offset: i64, delivery_count: i16 }],
+            }],
+        }],
+        node_endpoints: [{ node_id: i32, host: string, port: i32, rack: string }],
+    }
+    ShareAcknowledgeResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        acquisition_lock_timeout_ms: i32 = 2..,
+        responses: [{
+            topic_id: uuid,
+            partitions: [{
+                partition_index: i32, error_code: i16, error_message: string,
+                current_leader: { leader_id: i32, leader_epoch: i32 },
+            }],
+        }],
+        node_endpoints: [{ node_id: i32, host: string, port: i32, rack: string }],
+    }
+    DescribeShareGroupOffsetsResponse {
+        throttle_time_ms: i32,
+        groups: [{
+            group_id: string,
+            topics: [{
+                topic_name: string, topic_id: uuid,
+                partitions: [{
+                    partition_index: i32, start_offset: i64, leader_epoch: i32, lag: i64 = 1..,
+                    error_code: i16, error_message: string,
+                }],
+            }],
+            error_code: i16, error_message: string,
+        }],
+    }
+    AlterShareGroupOffsetsResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        responses: [{
+            topic_name: string, topic_id: uuid,
+            partitions: [{ partition_index: i32, error_code: i16, error_message: string }],
+        }],
+    }
+    DeleteShareGroupOffsetsResponse {
+        throttle_time_ms: i32, error_code: i16, error_message: string,
+        responses: [{ topic_name: string, topic_id: uuid, error_code: i16, error_message: string }],
+    }
     AlterReplicaLogDirsResponse {
         throttle_time_ms: i32,
         results: [{ topic_name: string, partitions: [{ partition_index: i32, error_code: i16 }] }],

@@ -86,7 +86,9 @@ pub fn cases() -> Vec<Case> {
         UnregisterBrokerRequest WriteTxnMarkersRequest DescribeProducersRequest
         TxnOffsetCommitRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
         UpdateFeaturesRequest ListConfigResourcesRequest AddRaftVoterRequest RemoveRaftVoterRequest
-        AlterReplicaLogDirsRequest
+        AlterReplicaLogDirsRequest EnvelopeRequest ShareGroupHeartbeatRequest
+        ShareGroupDescribeRequest ShareFetchRequest ShareAcknowledgeRequest
+        DescribeShareGroupOffsetsRequest AlterShareGroupOffsetsRequest DeleteShareGroupOffsetsRequest
     }
     cases.extend(cases_of::<ConsumerProtocolSubscription>(|_| false));
     cases.extend(cases_of::<ConsumerProtocolAssignment>(|_| false));

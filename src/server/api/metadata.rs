@@ -12,8 +12,8 @@ use super::RequestContext;
 use super::admin::{self, Charge, string, to_wire};
 use super::reachable::ReachableBrokers;
 use crate::metadata::{
-    ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic,
-    check_topic_name, is_internal,
+    ClusterImage, Command, MAX_NEW_PARTITIONS, NewTopic, OFFSETS_TOPIC, SHARE_STATE_TOPIC,
+    TRANSACTIONS_TOPIC, Topic, check_topic_name, is_internal,
 };
 use crate::protocol::{ErrorCode, TopicId};
 use crate::security::acl::{Operation, ResourceType};
@@ -122,7 +122,7 @@ async fn create_missing(
             name if check_topic_name(name).is_err() => continue,
             OFFSETS_TOPIC => NewTopic::offsets(config),
             TRANSACTIONS_TOPIC => NewTopic::transactions(config),
-            name if is_internal(name) => continue,
+            SHARE_STATE_TOPIC => NewTopic::share_state(config),
             name => NewTopic::with_defaults(name, config),
         };
         partitions += topic.size();
