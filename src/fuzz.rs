@@ -8,7 +8,7 @@ pub use crate::protocol::batch::fuzz::BATCHES;
 pub use crate::quorum::fuzz::METADATA;
 pub use crate::security::fuzz::{CREDENTIALS, SASL};
 
-use crate::coordinator::{group, transaction};
+use crate::coordinator::{group, share, transaction};
 use crate::fuzz_input::{Stored, byte, piece, selected};
 use crate::storage;
 
@@ -19,6 +19,7 @@ pub const RECOVERY: Target = Target {
         1 => transaction::fuzz::run(&records(input)),
         2 => storage::fuzz::read_standalone_files(input),
         4 => storage::journal::fuzz::read_frames(input),
+        5 => share::fuzz::run(&records(input)),
         _ => storage::fuzz::recover(input),
     },
     seeds: || {
@@ -28,6 +29,7 @@ pub const RECOVERY: Target = Target {
             storage::fuzz::standalone_file_seeds(),
             storage::fuzz::mutation_seeds(),
             storage::journal::fuzz::seeds(),
+            share::fuzz::seeds(),
         ])
     },
     max_heap_bytes: 32 << 20,

@@ -71,6 +71,11 @@ pub enum SafetyRule {
     CoordinatorsWaitForReplicas,
     /// A group coordinator that loads restores the groups' members.
     StoredMembership,
+
+    /// A share group's acknowledgement is answered only once it is stored.
+    StoredAcknowledgements,
+    /// A share coordinator refuses a leader that has been replaced.
+    ShareLeaderFencing,
 }
 
 #[cfg(feature = "unstable-internals")]

@@ -292,6 +292,7 @@ impl Broker {
             budget,
             connection_limiter,
             fetch_sessions: AtomicUsize::new(0),
+            share_sessions: AtomicUsize::new(0),
             replicas: Arc::default(),
             listeners,
             passwords,

@@ -45,7 +45,6 @@ mod voters;
 pub use container::{CONTAINER_HTTP_ADDRESS, is_inherited};
 pub use describe::ConfigDescription;
 pub use dynamic::{ConfigScope, Edit, InvalidConfig};
-pub use entries::Findings;
 pub use group::GroupConfig;
 pub use layers::{Layers, Overrides};
 pub use listeners::Endpoint;

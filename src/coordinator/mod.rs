@@ -1,4 +1,4 @@
-//! The group and transaction coordinators, as state machines without I/O.
+//! The group, transaction and share coordinators, as state machines without I/O.
 //!
 //! Each kind of coordinator is a submodule that implements [`StateMachine`] and imports no other
 //! kind. The files beside them hold what all kinds share. A host loads a coordinator from its
@@ -13,6 +13,7 @@ mod owned;
 mod partitioning;
 mod producer;
 mod reply;
+pub mod share;
 mod state_machine;
 mod topics;
 pub mod transaction;

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
+use super::leader_call::{LeaderCall, LeaderReply};
 use crate::clock::Time;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome};
@@ -98,6 +99,9 @@ pub trait Environment: Sized + 'static {
         partitions: &TopicPartitionSet,
     ) -> Vec<Result<(), ErrorCode>>;
 
+    /// Makes one attempt to have the partition's leader, which may be this broker, serve the call.
+    async fn call_leader(&self, id: PartitionId, call: LeaderCall) -> LeaderReply;
+
     /// Has a parked fetch read the partition again.
     fn wake(&self, waker: Self::FetchWaker);
     fn record(&self, event: ReplicaEvent);
@@ -140,6 +144,14 @@ pub enum ReplicaEvent {
     Moved,
     /// A replica has given up its offline directory.
     RebuildStarted,
+    /// To a member of a share group.
+    Delivered {
+        records: u64,
+        is_repeated: bool,
+    },
+    DeadLettered {
+        records: u64,
+    },
 }
 
 /// A file of the environment's disk.

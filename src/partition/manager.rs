@@ -17,6 +17,7 @@ use super::env::{Environment, FileOf, FixedMap};
 use super::open_log::{AppendOptions, PendingAcks};
 use super::read::{FetchLimits, FetchingFollower, PartitionRead, PartitionReader, WatchedFetch};
 use super::rejected_batches::TopicKey;
+use super::shares::Shares;
 use super::state::Partition;
 use super::verification::VerificationGuard;
 use super::{append, flush, mend, read};
@@ -68,6 +69,7 @@ pub struct ReplicaManager<E: Environment> {
     pub(super) partitions: RefCell<FixedMap<PartitionId, Rc<Partition<E>>>>,
     pub(super) deltas: RefCell<BTreeMap<ImageVersion, ReplicaDelta<E>>>,
     pub(super) coordinators: Coordinators<E>,
+    pub shares: Shares<E>,
     /// These three are used on the first manager only.
     pub(super) checkpoints: Checkpoints<E::Disk>,
     pub(super) homes: Homes<E::Disk>,
@@ -88,6 +90,7 @@ impl<E: Environment> ReplicaManager<E> {
             partitions: RefCell::default(),
             deltas: RefCell::default(),
             coordinators: Coordinators::default(),
+            shares: Shares::default(),
             progress: MetadataProgress {
                 lock: Semaphore::new(1),
                 unfinished: RefCell::default(),

@@ -12,8 +12,9 @@
 //! | `failure`, `mend`, `retention` | Failed and damaged logs; deleting old records |
 //! | `relocate` | Moving a replica to another directory, or rebuilding it there |
 //! | `task` | The task that takes one replica through its life cycle |
-//! | `coordinators` | The group and transaction coordinators of the internal topics |
-//! | `manager` | The map of replicas, and the entry points for requests |
+//! | `coordinators` | The coordinators of the internal topics |
+//! | `leader_call`, `shares` | Share groups' deliveries from the partitions that are led here |
+//! | `manager`, `share_requests` | The map of replicas, and the entry points for requests |
 //! | `journal`, `dirs`, `fetcher`, `controller_channel`, `maintenance` | A manager's background tasks |
 //! | `origins`, `reconcile` | Start, stop, and applying metadata to all managers |
 
@@ -32,6 +33,7 @@ mod flush;
 mod folders;
 mod follow;
 mod journal;
+mod leader_call;
 mod lifecycle;
 mod log_dir;
 mod maintenance;
@@ -45,6 +47,8 @@ mod rejected_batches;
 mod relocate;
 mod replay;
 mod retention;
+mod share_requests;
+mod shares;
 mod state;
 mod task;
 mod throttle;
@@ -59,6 +63,7 @@ pub use self::dirs::requests::{
     probed_space, size_of_log,
 };
 pub use self::env::{CommandError, Environment, Managers, ReplicaEvent};
+pub use self::leader_call::{LeaderCall, LeaderReply, is_transient};
 pub use self::lifecycle::CloseOutcome;
 pub use self::manager::ReplicaManager;
 pub use self::mend::ANY_REPLICA;
@@ -71,6 +76,8 @@ pub use self::reconcile::{start, stop};
 pub use self::rejected_batches::TopicKey;
 pub use self::replay::replay_all;
 pub use self::retention::delete_records;
+pub use self::share_requests::{acknowledge, acquire, serve_call};
+pub use self::shares::{ShareFetch, ShareRead};
 pub use self::state::Partition;
 pub use self::verification::VerificationGuard;
 pub use self::watchers::LastFetchTime;

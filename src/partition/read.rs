@@ -418,7 +418,10 @@ fn check_consumer_position(
     }
 }
 
-fn read_failed<E: Environment>(partition: &Partition<E>, error: &ReadError) -> ErrorCode {
+pub(super) fn read_failed<E: Environment>(
+    partition: &Partition<E>,
+    error: &ReadError,
+) -> ErrorCode {
     if error.code() == ErrorCode::KafkaStorageError {
         warn_throttled!("cannot read {partition}: {error}");
     }

@@ -37,6 +37,8 @@ pub struct Partition<E: Environment> {
     /// Notified when the life cycle, the metadata or the role changes, when a new leader learns its
     /// latest offset, and when a follower's log start moves.
     pub(super) changed: Signal,
+    /// Notified when the high watermark or the log start moves.
+    pub(super) readable_changed: Signal,
     /// Wakes the replica's task: there is something to write, a role to take, a fault or a stop.
     pub(super) has_work: Signal,
     pub(super) location: Location,
@@ -72,6 +74,7 @@ impl<E: Environment> Partition<E> {
             topic: topic.name.clone(),
             context,
             changed: Signal::default(),
+            readable_changed: Signal::default(),
             has_work: Signal::default(),
             lifecycle: RefCell::new(Lifecycle::Loading),
             stop_request: Cell::new(None),
@@ -432,6 +435,7 @@ impl<E: Environment> Partition<E> {
     /// Wakes every parked fetch. Needed whenever the high watermark or the log start moves.
     pub(super) fn wake_fetches(&self) {
         (self.watchers.borrow_mut()).wake_consumers(|waker| self.env().wake(waker));
+        self.readable_changed.notify();
         self.wake_followers();
     }
 

@@ -72,9 +72,14 @@ pub const SERVED: &[ServedApi] = &[
     row(ApiKey::ConsumerGroupDescribe, 0, 1),
     row(ApiKey::ListConfigResources, 0, 1),
     row(ApiKey::DescribeTopicPartitions, 0, 0),
+    row(ApiKey::ShareFetch, 1, 2),
+    row(ApiKey::ShareAcknowledge, 1, 2),
     row(ApiKey::AddRaftVoter, 0, 1),
     row(ApiKey::RemoveRaftVoter, 0, 0),
 ];
+
+/// Served to other brokers, and not advertised.
+const BETWEEN_BROKERS: ServedApi = row(ApiKey::Envelope, 0, 0);
 
 /// Those that a controller listener serves.
 pub const ON_CONTROLLER: &[ApiKey] = {
@@ -110,7 +115,7 @@ pub const ON_CONTROLLER: &[ApiKey] = {
 
 /// The row for an API key, if that API is served.
 pub fn served(key: i16) -> Option<ServedApi> {
-    SERVED.iter().copied().find(|row| row.api as i16 == key)
+    (SERVED.iter().copied().chain([BETWEEN_BROKERS])).find(|row| row.api as i16 == key)
 }
 
 impl ServedApi {

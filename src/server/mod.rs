@@ -30,6 +30,8 @@ pub mod node;
 pub mod peers;
 pub mod reconfigure;
 pub mod shard;
+mod share_session;
+pub mod share_state;
 pub mod stats;
 pub mod stream;
 pub mod view;

@@ -29,6 +29,7 @@ pub struct Node {
     pub connection_limiter: Arc<ConnectionLimiter>,
     pub quota_tracker: SharedQuotaTracker,
     pub fetch_sessions: AtomicUsize,
+    pub share_sessions: AtomicUsize,
     pub replicas: Arc<SharedState>,
     pub listeners: Listeners,
     pub passwords: PasswordVerifier,

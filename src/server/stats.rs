@@ -46,6 +46,12 @@ events! {
     Moved => "hayase_replica_moves",
     /// Replicas that have started afresh because their directory is offline.
     RebuildStarted => "hayase_replica_rebuilds",
+    /// Records that members of share groups have acquired.
+    ShareDelivered => "hayase_share_deliveries",
+    /// Those of them that had been delivered before.
+    ShareRedelivered => "hayase_share_redeliveries",
+    /// Records that were reported to dead-letter topics.
+    DeadLettered => "hayase_share_dead_letters",
     /// Passes of the scrub that have come to their end.
     Scrubbed => "hayase_scrub_passes",
     /// Connections that got through a TLS handshake or a SASL login.
@@ -69,7 +75,11 @@ thread_local! {
 impl Event {
     /// Must be called on a shard: other threads' counts are not reported.
     pub fn count(self) {
-        EVENT_COUNTS.with_borrow_mut(|counts| counts[self as usize] += 1);
+        self.add(1);
+    }
+
+    pub fn add(self, count: u64) {
+        EVENT_COUNTS.with_borrow_mut(|counts| counts[self as usize] += count);
     }
 }
 

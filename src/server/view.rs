@@ -10,7 +10,7 @@ use crate::metadata::{ClusterImage, Topic};
 use crate::protocol::{ErrorCode, NodeId, PartitionId, TopicId, TopicRef};
 use crate::runtime::Signal;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId(pub usize);
 
 impl ShardId {

@@ -48,6 +48,11 @@ pub enum Fault {
 }
 
 impl Fault {
+    pub fn damages_files(self) -> bool {
+        use Fault::{DamageAll, FlipBit, LoseFolder, LoseSegments};
+        matches!(self, DamageAll | FlipBit | LoseFolder | LoseSegments)
+    }
+
     pub const ALL: [Self; 20] = [
         Self::Crash(Crash::Kill),
         Self::Crash(Crash::PowerCut),

@@ -116,6 +116,15 @@ fn the_coordinators_keep_their_promises_under_faults() {
 }
 
 #[test]
+fn a_share_group_gets_every_record_until_it_is_settled() {
+    if let Some((progress, count)) = run_seeds(Scenario::of(Load::Queue), 40, "share_group") {
+        for &step in Step::OF_QUEUES {
+            assert!(progress.count(step) >= count, "too little of {step:?}");
+        }
+    }
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let seeds = (0..10).map(|seed| (seed, Load::Records));
     for (seed, load) in seeds.chain((0..3).map(|seed| (seed, Load::Coordinators))) {
@@ -213,4 +222,7 @@ without_rule! {
     a_late_marker_that_ends_the_next_transaction: MarkerFencing, Coordinators => Atomicity;
     coordinators_that_answer_before_their_writes_are_committed: CoordinatorsWaitForReplicas, Coordinators => Offsets;
     two_owners_under_a_coordinator_that_forgets_the_members: StoredMembership, Coordinators => Ownership;
+
+    acknowledgements_that_are_answered_before_they_are_stored: StoredAcknowledgements, Queue => Queue;
+    a_replaced_leader_that_goes_on_delivering: ShareLeaderFencing, Queue => Queue;
 }

@@ -17,6 +17,8 @@ pub enum Load {
     Records,
     /// Transactions and a group.
     Coordinators,
+    /// Producers and a share group.
+    Queue,
 }
 
 /// What a seed's plan is drawn for.
@@ -161,19 +163,19 @@ impl Plan {
         if load == Load::Coordinators {
             plan.adapt_to_coordinators(rng);
         }
+        if load == Load::Queue {
+            plan.adapt_to_coordinators(rng);
+            (plan.partitions, plan.cleanup) = (coordinators::SHARE_STATE + 1, Cleanup::None);
+            plan.faults.retain(|it| !it.damages_files());
+            plan.faults.push(Fault::Crash(Crash::Kill));
+        }
         plan
     }
 
     /// The faults that change files behind the broker's back know only one directory.
     fn add_directories(&mut self, rng: &mut Rng) {
-        use Fault::{DamageAll, FailDisk, FlipBit, LoseFolder, LoseSegments};
         self.directories = rng.usize(2..=3);
-        (self.faults).retain(|it| {
-            !matches!(
-                it,
-                DamageAll | FailDisk | FlipBit | LoseFolder | LoseSegments
-            )
-        });
+        (self.faults).retain(|it| !it.damages_files() && *it != Fault::FailDisk);
         let mut added = DirectoryFault::ALL.map(Fault::Directory).to_vec();
         rng.shuffle(&mut added);
         added.truncate(rng.usize(2..=added.len()));
@@ -193,6 +195,9 @@ impl Plan {
             SafetyRule::NoRetentionByStaleLeader => (Cleanup::RetentionMs(3_000), &[Split]),
             SafetyRule::RefetchAboveHighWatermark => {
                 (Cleanup::Compact, &[Split, Reassign, ElectPreferred])
+            }
+            SafetyRule::ShareLeaderFencing => {
+                (Cleanup::None, &[LagMetadata, Reassign, ElectPreferred])
             }
             SafetyRule::MissedDeletes => (Cleanup::Compact, &[KILL, Split]),
             SafetyRule::FirstBatchElsewhere => {

@@ -4,18 +4,21 @@ use std::fmt;
 use std::ops::AddAssign;
 
 macro_rules! steps {
-    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*;) => {
+    (records: $($record:ident)*; coordinators: $($coordinator:ident)*; directories: $($directory:ident)*; queues: $($queue:ident)*;) => {
         #[derive(Clone, Copy, Debug)]
         pub enum Step {
             $($record,)*
             $($coordinator,)*
             $($directory,)*
+            $($queue,)*
         }
 
         impl Step {
             pub const OF_RECORDS: &[Self] = &[$(Self::$record),*];
             pub const OF_COORDINATORS: &[Self] = &[$(Self::$coordinator),*];
             pub const OF_DIRECTORIES: &[Self] = &[$(Self::$directory),*];
+            pub const OF_QUEUES: &[Self] = &[$(Self::$queue),*];
+            const ALL: &[Self] = &[$(Self::$record,)* $(Self::$coordinator,)* $(Self::$directory,)* $(Self::$queue),*];
         }
     };
 }
@@ -32,13 +35,14 @@ steps! {
         AssignedByLeader AssignedByBroker;
     directories:
         DirectoryHarmed Moved Rebuilt;
+    queues:
+        Delivered Redelivered Settled WorkerKilled;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Progress([u64; STEPS]);
 
-const STEPS: usize =
-    Step::OF_RECORDS.len() + Step::OF_COORDINATORS.len() + Step::OF_DIRECTORIES.len();
+const STEPS: usize = Step::ALL.len();
 
 impl Default for Progress {
     fn default() -> Self {
@@ -66,10 +70,7 @@ impl AddAssign for Progress {
 
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = Step::OF_RECORDS
-            .iter()
-            .chain(Step::OF_COORDINATORS)
-            .chain(Step::OF_DIRECTORIES);
+        let steps = Step::ALL.iter();
         (steps.filter(|&&step| self.count(step) > 0))
             .try_for_each(|&step| writeln!(f, "{:>10} {step:?}", self.count(step)))
     }

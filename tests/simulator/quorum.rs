@@ -87,7 +87,7 @@ impl Quorum {
         Self {
             image: ClusterImage::empty(config.clone()),
             published: Arc::new(match sim.plan.load {
-                Load::Records => ClusterImage::empty(config),
+                Load::Records | Load::Queue => ClusterImage::empty(config),
                 Load::Coordinators => with_listed_topics(config),
             }),
             leader: None,

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
 use hayase::config::{self, BrokerConfig, Sources};
-use hayase::metadata::{Command, Election, NewTopic};
+use hayase::metadata::{Command, Election, NewTopic, SHARE_STATE_TOPIC};
 use hayase::protocol::{NodeId, Offset};
 use hayase::replication::Acks;
 use hayase::storage::sim::SimDisk;
@@ -52,6 +52,11 @@ static CONFIGS: LazyLock<[BrokerConfig; 2]> = LazyLock::new(|| {
         config.broker_session_timeout_ms = SESSION_TIMEOUT_MS;
         config.leader_imbalance_check_interval_seconds = 5;
         config.log_dir_failure_timeout_ms = 500;
+        config.group_share_lock_duration_ms = coordinators::LOCK_MS as i32;
+        config.group_share_delivery_limit = coordinators::DELIVERY_LIMIT.into();
+        config.share_state_prune_interval_ms = 2_000;
+        config.share_state_replication_factor = Some(1);
+        config.share_write_timeout_ms = 1_000;
         config.replica_fetch_wait_max_ms = 300;
         config.replica_fetch_backoff_ms = 200;
         config.replica_socket_timeout_ms = 100;
@@ -172,6 +177,7 @@ impl World {
             }
             let sim = &mut *shared.borrow_mut();
             sim.oracle.check_false_alarms()?;
+            (sim.oracle.deliveries.iter()).try_for_each(|it| it.check())?;
             if (sim.controller).is_some_and(|it| self.nodes[place_of(it)].process.is_none()) {
                 self.quorum.depose(sim);
                 self.quorum.work(sim)?;
@@ -377,6 +383,10 @@ impl World {
         };
         let topics = match plan.load {
             Load::Records => vec![topic(TOPICS[0], plan.partitions, plan.cleanup)],
+            Load::Queue => vec![
+                topic(TOPICS[0], coordinators::DATA.len(), Cleanup::None),
+                topic(SHARE_STATE_TOPIC, 1, Cleanup::None),
+            ],
             Load::Coordinators => vec![
                 topic(TOPICS[0], coordinators::DATA.len(), Cleanup::None),
                 topic(TOPICS[1], 1, plan.cleanup),
@@ -397,7 +407,11 @@ impl World {
     fn begin_load(&mut self, sim: &mut Sim) {
         (self.phase, sim.faults_are_over) = (Phase::Creating, false);
         for partition in (0..sim.plan.partitions)
-            .filter(|_| sim.plan.load == Load::Records)
+            .filter(|it| match sim.plan.load {
+                Load::Records => true,
+                Load::Queue => coordinators::DATA.contains(it),
+                Load::Coordinators => false,
+            })
             .collect::<Vec<_>>()
         {
             self.consumers.push(Consumer::new(sim, partition));
@@ -413,6 +427,10 @@ impl World {
         if sim.plan.load == Load::Coordinators {
             self.clients = Clients::new(sim);
             sim.schedule(sim.now_ms + AUDIT_MS, Event::Audit);
+        }
+        if sim.plan.load == Load::Queue {
+            self.clients = Clients::share_group(sim);
+            sim.oracle.partitions[coordinators::SHARE_STATE].deletable_below = Offset(i64::MAX);
         }
         let at_ms = sim.within(1_000);
         sim.schedule(at_ms, Event::Fault);
@@ -483,6 +501,11 @@ impl World {
                 }
             } else if (self.producers.iter()).any(|it| it.partition == partition && !it.is_done()) {
                 "takes no writes"
+            } else if sim.plan.load == Load::Queue
+                && (sim.oracle.deliveries.get(partition))
+                    .is_some_and(|it| it.first_unfinished(history.committed_end()).is_some())
+            {
+                "has a record that the share group has not finished"
             } else if state.is_reassigning() {
                 "is still being reassigned"
             } else if state.isr.len() < state.replicas.len() {

@@ -1,5 +1,4 @@
-//! Runs a coordinator for each partition of `__consumer_offsets` and `__transaction_state` that a
-//! manager leads. A new kind of coordinator needs a [`HostedCoordinator`], a field in
+//! Runs a coordinator for each partition of an internal topic that a manager leads. A new kind of coordinator needs a [`HostedCoordinator`], a field in
 //! [`Coordinators`], and a line in its `apply_image`.
 
 mod host;
@@ -8,12 +7,15 @@ mod load;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 pub use self::host::CoordinatorHost;
 use super::env::Environment;
+use super::retention::delete_records;
 use super::state::Partition;
 use crate::coordinator::StateMachine;
 use crate::coordinator::group::GroupCoordinator;
+use crate::coordinator::share::ShareCoordinator;
 use crate::coordinator::transaction::{PendingMarkers, TopicPartitionSet, TransactionCoordinator};
 use crate::metadata::{ClusterImage, TopicChange};
 use crate::protocol::batch::Marker;
@@ -46,10 +48,25 @@ impl HostedCoordinator for TransactionCoordinator {
     }
 }
 
+impl HostedCoordinator for ShareCoordinator {
+    fn hosts<E: Environment>(all: &Coordinators<E>) -> &Hosts<E, Self> {
+        &all.shares
+    }
+
+    /// If the deletion fails, the next one covers it.
+    fn send_requests<E: Environment>(&mut self, host: &Rc<CoordinatorHost<E, Self>>) {
+        if let Some(offset) = self.prune(host.partition.high_watermark()) {
+            let deleted = delete_records(host.partition.clone(), offset, Duration::ZERO);
+            host.partition.env().spawn(async move { _ = deleted.await });
+        }
+    }
+}
+
 /// The coordinators of one manager.
 pub struct Coordinators<E: Environment> {
     groups: Hosts<E, GroupCoordinator>,
     transactions: Hosts<E, TransactionCoordinator>,
+    shares: Hosts<E, ShareCoordinator>,
 }
 
 impl<E: Environment> Default for Coordinators<E> {
@@ -57,6 +74,7 @@ impl<E: Environment> Default for Coordinators<E> {
         Self {
             groups: Hosts(RefCell::default()),
             transactions: Hosts(RefCell::default()),
+            shares: Hosts(RefCell::default()),
         }
     }
 }
@@ -71,6 +89,7 @@ impl<E: Environment> Coordinators<E> {
     ) {
         self.groups.apply_image(new, &find);
         self.transactions.apply_image(new, &find);
+        self.shares.apply_image(new, &find);
         self.tell_groups_of_topic_changes(old, new);
     }
 

@@ -19,7 +19,7 @@ pub use super::frame_error::FrameError;
 #[cfg(feature = "unstable-internals")]
 pub(super) use produce::compare_decoders;
 pub use produce::{ProduceBody, ProducedPartition, RequestTopic, encode_produce_success};
-pub use splice::encode_fetch_response;
+pub use splice::{encode_fetch_response, encode_share_fetch_response};
 
 /// The size of a frame's length prefix. The length excludes the prefix.
 pub const LENGTH_BYTES: usize = 4;

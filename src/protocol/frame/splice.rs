@@ -1,13 +1,13 @@
-//! Encodes a Fetch response without its records, leaving holes that the connection fills by splicing
+//! Encodes a Fetch or ShareFetch response without its records, leaving holes that the connection fills by splicing
 //! from segment files.
 
 use bytes::{BufMut, BytesMut};
-use kafka_protocol::messages::FetchResponse;
 use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::{FetchResponse, ShareFetchResponse};
 use kafka_protocol::protocol::Encodable;
 
 use super::{FrameError, encode_frame, put_length, put_response_header, put_topic_name};
-use crate::protocol::fields::put_varint;
+use crate::protocol::fields::{put_compact_string, put_varint};
 
 const FIRST_FLEXIBLE_VERSION: i16 = 12;
 
@@ -59,6 +59,59 @@ pub fn encode_fetch_response(
         if flexible {
             put_tagged_fields(out, response, version)?;
         }
+        Ok(total_spliced_bytes)
+    })?;
+    Ok(holes)
+}
+
+/// Like [`encode_fetch_response`], for partitions that all have empty `records`.
+pub fn encode_share_fetch_response(
+    out: &mut BytesMut,
+    correlation_id: i32,
+    version: i16,
+    response: &ShareFetchResponse,
+    spliced_bytes: impl IntoIterator<Item = usize>,
+) -> Result<Vec<usize>, FrameError> {
+    fn put_all(out: &mut BytesMut, all: &[impl Encodable], version: i16) -> Result<(), FrameError> {
+        put_length(out, all.len(), true);
+        (all.iter().try_for_each(|it| it.encode(out, version))).map_err(FrameError::unencodable)?;
+        // Each such list ends its structure, which has no tagged fields.
+        out.put_u8(0);
+        Ok(())
+    }
+    let put_error = |out: &mut BytesMut, code, message: Option<&str>| {
+        out.put_i16(code);
+        put_compact_string(out, message).map_err(FrameError::unencodable)
+    };
+    let (mut lengths, mut holes) = (spliced_bytes.into_iter(), Vec::new());
+    encode_frame(out, |out| {
+        let mut total_spliced_bytes = 0;
+        put_response_header::<ShareFetchResponse>(out, correlation_id, version);
+        out.put_i32(response.throttle_time_ms);
+        put_error(out, response.error_code, response.error_message.as_deref())?;
+        out.put_i32(response.acquisition_lock_timeout_ms);
+        put_length(out, response.responses.len(), true);
+        for topic in &response.responses {
+            out.put_slice(topic.topic_id.as_bytes());
+            put_length(out, topic.partitions.len(), true);
+            for data in &topic.partitions {
+                out.put_i32(data.partition_index);
+                put_error(out, data.error_code, data.error_message.as_deref())?;
+                put_error(
+                    out,
+                    data.acknowledge_error_code,
+                    data.acknowledge_error_message.as_deref(),
+                )?;
+                (data.current_leader.encode(out, version)).map_err(FrameError::unencodable)?;
+                let length = lengths.next().unwrap_or(0);
+                put_length(out, length, true);
+                holes.extend((length > 0).then_some(out.len()));
+                total_spliced_bytes += length;
+                put_all(out, &data.acquired_records, version)?;
+            }
+            out.put_u8(0);
+        }
+        put_all(out, &response.node_endpoints, version)?;
         Ok(total_spliced_bytes)
     })?;
     Ok(holes)

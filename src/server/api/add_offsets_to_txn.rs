@@ -2,12 +2,12 @@
 
 use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 
-use super::find_coordinator::internal_topic;
 use super::{RequestContext, error_code_of, map_producer_fenced, producer};
 use crate::coordinator::partition_of;
 use crate::coordinator::transaction::{TransactionProtocol, TransactionRequest};
 use crate::metadata::{NewTopic, OFFSETS_TOPIC};
 use crate::security::acl::Operation;
+use crate::server::coordinators::internal_topic;
 use crate::server::coordinators::transactions;
 
 const FIRST_VERSION_WITH_FENCED: i16 = 2;
@@ -20,7 +20,7 @@ pub(super) async fn handle(
         cx.authorize_transaction(Operation::Write, &request.transactional_id)?;
         cx.authorize_group(Operation::Read, &request.group_id)?;
         // Clients send this before FindCoordinator for the group, so the topic may not exist yet.
-        let topic = internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await;
+        let topic = internal_topic(&cx.shard, OFFSETS_TOPIC, NewTopic::offsets).await;
         let count = topic.map_err(|refusal| refusal.code)?.partitions.len();
         let add = TransactionRequest::Add {
             producer: producer(request.producer_id, request.producer_epoch),

@@ -1,25 +1,25 @@
-//! FindCoordinator: the leader of a group's partition of `__consumer_offsets`, or of a transactional
-//! id's of `__transaction_state`. The first request creates the topic, and waits for it.
-
-use std::sync::Arc;
+//! FindCoordinator: the leader of a key's partition of its internal topic.
+//! The first request creates the topic, and waits for it.
 
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 
 use super::RequestContext;
 use super::admin::denied;
-use crate::config::BrokerConfig;
 use crate::coordinator::partition_of;
-use crate::log_throttle::warn_throttled;
 use crate::metadata::{
-    Command, NewTopic, OFFSETS_TOPIC, Outcome, Refusal, TRANSACTIONS_TOPIC, Topic,
+    NewTopic, OFFSETS_TOPIC, Refusal, SHARE_STATE_TOPIC, TRANSACTIONS_TOPIC, Topic,
 };
 use crate::protocol::ErrorCode;
 use crate::security::acl::Operation;
+use crate::server::coordinators::internal_topic;
 
 const FIRST_VERSION_WITH_MANY_KEYS: i16 = 4;
 const GROUP_KEY: i8 = 0;
 const TRANSACTION_KEY: i8 = 1;
+/// Of the form `GROUP:TOPIC-ID:PARTITION`.
+const SHARE_KEY: i8 = 2;
+const FIRST_VERSION_WITH_SHARE_KEYS: i16 = 6;
 
 pub(super) async fn handle(
     cx: &RequestContext,
@@ -28,6 +28,7 @@ pub(super) async fn handle(
     let authorize = |key: &str| match request.key_type {
         GROUP_KEY => cx.authorize_group(Operation::Describe, key),
         TRANSACTION_KEY => cx.authorize_transaction(Operation::Describe, key),
+        SHARE_KEY => cx.authorize_cluster(Operation::ClusterAction),
         // Rejected below. A new key type must be authorized here.
         _ => Ok(()),
     };
@@ -39,11 +40,16 @@ pub(super) async fn handle(
     let topic = match request.key_type {
         // A client that is authorized for none of its keys must not create the topic.
         _ if verdicts.iter().all(Result::is_err) => Err(Refusal::unknown_topic()),
-        GROUP_KEY => internal_topic(cx, OFFSETS_TOPIC, NewTopic::offsets).await,
-        TRANSACTION_KEY => internal_topic(cx, TRANSACTIONS_TOPIC, NewTopic::transactions).await,
+        GROUP_KEY => internal_topic(&cx.shard, OFFSETS_TOPIC, NewTopic::offsets).await,
+        TRANSACTION_KEY => {
+            internal_topic(&cx.shard, TRANSACTIONS_TOPIC, NewTopic::transactions).await
+        }
+        SHARE_KEY if cx.version >= FIRST_VERSION_WITH_SHARE_KEYS => {
+            internal_topic(&cx.shard, SHARE_STATE_TOPIC, NewTopic::share_state).await
+        }
         _ => Err(Refusal::new(
             ErrorCode::InvalidRequest,
-            "This broker coordinates only consumer groups and transactions.",
+            "The key type is not known.",
         )),
     };
     let mut coordinators = keys.into_iter().zip(verdicts).map(|(key, verdict)| {
@@ -62,34 +68,6 @@ pub(super) async fn handle(
         .with_node_id(found.node_id)
         .with_host(found.host)
         .with_port(found.port)
-}
-
-/// The topic called `name`, which is created if it is missing.
-pub(super) async fn internal_topic(
-    cx: &RequestContext,
-    name: &str,
-    new: fn(&BrokerConfig) -> NewTopic,
-) -> Result<Arc<Topic>, Refusal> {
-    if let Some(topic) = cx.shard.image().topic(name) {
-        return Ok(topic.clone());
-    }
-    let command = Command::CreateTopics {
-        topics: vec![new(cx.shard.config())],
-        validate_only: false,
-    };
-    let outcome = cx.shard.submit(command).await;
-    // Another request may have created it, in which case the command failed.
-    if let Some(topic) = cx.shard.image().topic(name) {
-        return Ok(topic.clone());
-    }
-    let reason = match outcome {
-        Ok(Outcome::Topics(mut results)) => results.pop().and_then(Result::err).map(|r| r.message),
-        Ok(_) => None,
-        Err(error) => Some(error.to_string()),
-    };
-    let message = format!("Cannot create {name}. {}", reason.unwrap_or_default());
-    warn_throttled!("{message}");
-    Err(Refusal::new(ErrorCode::CoordinatorNotAvailable, message))
 }
 
 fn leader(cx: &RequestContext, topic: &Topic, key: &str) -> Coordinator {

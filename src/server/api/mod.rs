@@ -42,6 +42,7 @@ mod describe_transactions;
 mod describe_user_scram_credentials;
 mod elect_leaders;
 mod end_txn;
+mod envelope;
 mod fetch;
 mod find_coordinator;
 mod heartbeat;
@@ -66,6 +67,7 @@ mod reachable;
 mod redirect;
 mod sasl_authenticate;
 mod sasl_handshake;
+mod share_fetch;
 mod sync_group;
 mod txn_offset_commit;
 mod unregister_broker;
@@ -86,6 +88,7 @@ pub use self::produce::{PendingProduce, begin as begin_produce};
 use super::connection::ClientConnection;
 use super::fetch::FetchSessions;
 use super::shard::Shard;
+use super::share_session::ShareSessions;
 use crate::coordinator::ProducerIdAndEpoch;
 use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::{ErrorCode, Guarded, ProducerId};
@@ -117,12 +120,19 @@ impl RequestContext {
     }
 }
 
+/// What one connection keeps from one request to the next.
+#[derive(Default)]
+pub struct Sessions {
+    fetch: FetchSessions,
+    share: ShareSessions,
+}
+
 /// Handles any request but Produce, and puts the response in the connection's output.
 pub async fn answer(
     cx: &RequestContext,
     request: RawRequest,
     connection: &ClientConnection,
-    sessions: &mut FetchSessions,
+    sessions: &mut Sessions,
 ) -> Result<(), FrameError> {
     let throttle_ms = || {
         let for_time = connection.charge_time(&cx.client_id);
@@ -132,7 +142,17 @@ pub async fn answer(
     macro_rules! dispatch {
         ($($api:ident => $($module:ident)::+ $(without $throttle:ident)?,)*) => {
             match request.api {
-                ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, sessions)).await,
+                ApiKey::Fetch => Box::pin(fetch::answer(cx, request, connection, &mut sessions.fetch)).await,
+                ApiKey::ShareFetch => {
+                    Box::pin(share_fetch::answer_fetch(cx, request, connection, &mut sessions.share)).await
+                }
+                ApiKey::ShareAcknowledge => {
+                    let began = Instant::now();
+                    let (body, _charge) = connection.decode(&request)?;
+                    let answered = share_fetch::answer_acknowledge(cx, body, connection, &mut sessions.share);
+                    let response = Box::pin(answered).await.with_throttle_time_ms(throttle_ms());
+                    respond(connection, &request, began, &response)
+                }
                 $(ApiKey::$api => {
                     let began = Instant::now();
                     let (body, _charge) = connection.decode(&request)?;
@@ -178,6 +198,7 @@ pub async fn answer(
         DescribeUserScramCredentials => describe_user_scram_credentials,
         ElectLeaders => elect_leaders,
         EndTxn => end_txn,
+        Envelope => envelope without throttle,
         FindCoordinator => find_coordinator,
         Heartbeat => heartbeat,
         IncrementalAlterConfigs => incremental_alter_configs,

@@ -3,7 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use kafka_protocol::messages::{FetchResponse, ProduceResponse, fetch_response, produce_response};
+use kafka_protocol::messages::{
+    FetchResponse, ProduceResponse, ShareAcknowledgeResponse, ShareFetchResponse, fetch_response,
+    produce_response, share_acknowledge_response, share_fetch_response,
+};
 
 use super::RequestContext;
 use crate::protocol::{ErrorCode, NodeId, TopicId, TopicRef};
@@ -47,25 +50,44 @@ pub(super) fn in_produce(
     response.node_endpoints = addresses.map(endpoint!(produce_response)).collect();
 }
 
-pub(super) fn in_fetch(cx: &RequestContext, response: &mut FetchResponse) {
-    let mut redirects = None;
-    for topic in &mut response.responses {
-        let id = TopicRef::Id(TopicId(topic.topic_id));
-        let partitions = topic.partitions.iter_mut();
-        for data in partitions.filter(|data| is_leader_error(data.error_code)) {
-            let redirects =
-                redirects.get_or_insert_with(|| Redirects::new(cx.shard.view(), &cx.listener));
-            if let Some((leader, epoch)) = redirects.leader_of(&id, data.partition_index) {
-                data.current_leader.leader_id = leader.into();
-                data.current_leader.leader_epoch = epoch;
+/// Defines the function for a response that names topics by id, and errors in these fields.
+macro_rules! by_topic_id {
+    ($name:ident, $response:ident, $module:ident, $($code:ident)|+) => {
+        pub(super) fn $name(cx: &RequestContext, response: &mut $response) {
+            let mut redirects = None;
+            for topic in &mut response.responses {
+                let id = TopicRef::Id(TopicId(topic.topic_id));
+                let partitions = topic.partitions.iter_mut();
+                for data in partitions.filter(|data| $(is_leader_error(data.$code))||+) {
+                    let new = || Redirects::new(cx.shard.view(), &cx.listener);
+                    let redirects = redirects.get_or_insert_with(new);
+                    if let Some((leader, epoch)) = redirects.leader_of(&id, data.partition_index) {
+                        data.current_leader.leader_id = leader.into();
+                        data.current_leader.leader_epoch = epoch;
+                    }
+                }
+            }
+            if let Some(redirects) = redirects {
+                let addresses = redirects.addresses.into_iter();
+                response.node_endpoints = addresses.map(endpoint!($module)).collect();
             }
         }
-    }
-    if let Some(redirects) = redirects {
-        let addresses = redirects.addresses.into_iter();
-        response.node_endpoints = addresses.map(endpoint!(fetch_response)).collect();
-    }
+    };
 }
+
+by_topic_id!(in_fetch, FetchResponse, fetch_response, error_code);
+by_topic_id!(
+    in_share_fetch,
+    ShareFetchResponse,
+    share_fetch_response,
+    error_code | acknowledge_error_code
+);
+by_topic_id!(
+    in_share_acknowledge,
+    ShareAcknowledgeResponse,
+    share_acknowledge_response,
+    error_code
+);
 
 /// Where a broker can be reached.
 struct Address {

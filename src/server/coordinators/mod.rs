@@ -2,9 +2,11 @@
 //! own the partitions of the internal topics.
 
 pub mod commit_sync;
+mod internal_topic;
 mod routing;
 pub mod transactions;
 
+pub use internal_topic::internal_topic;
 pub use routing::{
     CommittedOffsets, ask_group, committed_offsets, distinct, gather, list_all, list_groups,
     with_coordinator, with_group,

@@ -196,11 +196,7 @@ impl FetchContext {
         };
         let waker = self.waker(slot);
         let unwatch = move |shard: Rc<Shard>| shard.replicas.unwatch(id, waker);
-        if owner == self.shard.id {
-            unwatch(self.shard.clone());
-        } else {
-            self.shard.post(owner, unwatch);
-        }
+        self.shard.run_on(owner, unwatch);
     }
 
     fn move_to_end(&mut self, slot: usize) {

@@ -21,9 +21,8 @@ use super::handshake;
 use crate::protocol::frame::{self, FrameError, RawRequest};
 use crate::protocol::versions::ON_CONTROLLER;
 use crate::runtime::{self, Permit, Signal, Socket};
-use crate::server::api::{self, PendingProduce, RequestContext};
+use crate::server::api::{self, PendingProduce, RequestContext, Sessions};
 use crate::server::connection::{ClientConnection, CloseReason, Frame, FrameReader, ResponseQueue};
-use crate::server::fetch::FetchSessions;
 use crate::server::limits::{ConnectionMemory, ConnectionPermit};
 use crate::server::peers::PEER_CLIENT_ID;
 use crate::server::shard::{InFlightRequest, Shard};
@@ -142,7 +141,7 @@ impl RequestLoops {
     /// been answered.
     async fn read_requests(&self, mut connection_permit: Option<&ConnectionPermit>) -> CloseReason {
         let mut input = FrameReader::new(&self.connection);
-        let mut sessions = FetchSessions::default();
+        let mut sessions = Sessions::default();
         let reason = loop {
             let may_read = || {
                 self.produces_in_flight.get() < MAX_PRODUCES_IN_FLIGHT
@@ -241,7 +240,7 @@ impl RequestLoops {
     }
 
     /// Handles any request but Produce.
-    async fn answer(&self, frame: Frame, sessions: &mut FetchSessions) -> Result<(), CloseReason> {
+    async fn answer(&self, frame: Frame, sessions: &mut Sessions) -> Result<(), CloseReason> {
         // No await between the budget check and the charge, or many connections would pass the same
         // check.
         self.produces_completed().await;
@@ -279,7 +278,8 @@ impl RequestLoops {
             is_on_controller: self.is_on_controller,
             throttle: Cell::default(),
         };
-        let _in_flight = (!is_fetch).then(|| self.connection.shard.requests.begin());
+        let _in_flight = (!is_fetch && request.api != ApiKey::ShareFetch)
+            .then(|| self.connection.shard.requests.begin());
         self.connection.memory.is_handling.set(true);
         let result = api::answer(&cx, request, &self.connection, sessions).await;
         self.connection.memory.is_handling.set(false);

@@ -1,4 +1,4 @@
-//! Batches transaction requests to other brokers, on dedicated connections.
+//! Batches requests to other brokers, on dedicated connections.
 //!
 //! A broker handles a connection's requests one at a time, and one item can block a request for
 //! long. So there are several connections to each broker. Items that arrive while all are busy
@@ -23,15 +23,31 @@ use crate::runtime::{self, Sender, Signal};
 
 const CONNECTIONS_PER_PEER: usize = 4;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// A request takes no further item once it has this many partitions.
-const PARTITIONS_PER_REQUEST: usize = 4096;
+/// A request takes no further item once it has this weight.
+const MAX_WEIGHT: usize = 4096;
+
+/// An operation for another broker. One request can carry many.
+pub(super) trait PeerItem: Sized + 'static {
+    type Request: Request<Response: Guarded>;
+    type Answer;
+    const VERSION: i16;
+
+    /// Its size, in partitions or the like.
+    fn weight(&self) -> usize;
+    fn request(items: &[&Self]) -> Self::Request;
+    /// In the order of `items`.
+    fn answers(
+        items: &[&Self],
+        response: <Self::Request as Request>::Response,
+    ) -> Vec<Self::Answer>;
+}
 
 /// One result for each partition, in the order of the request.
 pub type PartitionResults = Vec<Result<(), ErrorCode>>;
 /// A response's error codes for one item.
 pub(super) type PartitionErrorCodes = HashMap<(StrBytes, i32), i16>;
 
-/// An operation on a set of partitions. One request can carry many.
+/// An operation on a set of partitions.
 pub(super) trait BatchedPeerRequest: Sized + 'static {
     type Request: Request<Response: Guarded>;
     const VERSION: i16;
@@ -42,13 +58,40 @@ pub(super) trait BatchedPeerRequest: Sized + 'static {
     fn codes(response: <Self::Request as Request>::Response) -> Vec<PartitionErrorCodes>;
 }
 
-struct QueuedItem<E> {
-    item: E,
-    partitions: TopicPartitionSet,
-    reply: Sender<PartitionResults>,
+impl<E: BatchedPeerRequest> PeerItem for (E, TopicPartitionSet) {
+    type Request = E::Request;
+    type Answer = PartitionResults;
+    const VERSION: i16 = E::VERSION;
+
+    fn weight(&self) -> usize {
+        self.1.len()
+    }
+
+    fn request(items: &[&Self]) -> E::Request {
+        E::request(items.iter().map(|(item, partitions)| (item, partitions)))
+    }
+
+    fn answers(
+        items: &[&Self],
+        response: <E::Request as Request>::Response,
+    ) -> Vec<PartitionResults> {
+        let results = |((_, partitions), codes): (&&Self, PartitionErrorCodes)| {
+            let result = |partition| {
+                let code = codes.get(partition).ok_or(ErrorCode::NetworkException)?;
+                ErrorCode::try_from_code(*code).map_or(Ok(()), Err)
+            };
+            partitions.iter().map(result).collect()
+        };
+        items.iter().zip(E::codes(response)).map(results).collect()
+    }
 }
 
-struct PeerQueue<E> {
+struct QueuedItem<E: PeerItem> {
+    item: E,
+    reply: Sender<Result<E::Answer, ErrorCode>>,
+}
+
+struct PeerQueue<E: PeerItem> {
     node: NodeId,
     queue: RefCell<VecDeque<QueuedItem<E>>>,
     senders: Cell<usize>,
@@ -56,23 +99,22 @@ struct PeerQueue<E> {
     has_work: Signal,
 }
 
-pub(super) struct BatchQueues<E>(RefCell<HashMap<NodeId, Rc<PeerQueue<E>>>>);
+pub(super) struct BatchQueues<E: PeerItem>(RefCell<HashMap<NodeId, Rc<PeerQueue<E>>>>);
 
-impl<E> Default for BatchQueues<E> {
+impl<E: PeerItem> Default for BatchQueues<E> {
     fn default() -> Self {
         Self(RefCell::default())
     }
 }
 
-impl<E: BatchedPeerRequest> BatchQueues<E> {
+impl<E: PeerItem> BatchQueues<E> {
     /// `BrokerNotAvailable` means that nothing was sent, and `NetworkException` that no answer came.
     pub async fn send(
         &self,
         connector: &Rc<PeerConnector>,
         node: NodeId,
         item: E,
-        partitions: TopicPartitionSet,
-    ) -> PartitionResults {
+    ) -> Result<E::Answer, ErrorCode> {
         let new_peer = || PeerQueue {
             node,
             queue: RefCell::default(),
@@ -83,24 +125,21 @@ impl<E: BatchedPeerRequest> BatchQueues<E> {
         let peer = (self.0.borrow_mut().entry(node))
             .or_insert_with(|| Rc::new(new_peer()))
             .clone();
-        let (count, (reply, outcomes)) = (partitions.len(), runtime::oneshot());
-        peer.queue.borrow_mut().push_back(QueuedItem {
-            item,
-            partitions,
-            reply,
-        });
+        let (reply, answer) = runtime::oneshot();
+        peer.queue
+            .borrow_mut()
+            .push_back(QueuedItem { item, reply });
         let senders = peer.senders.get();
         if peer.busy_senders.get() == senders && senders < CONNECTIONS_PER_PEER {
             peer.senders.set(senders + 1);
             runtime::spawn(peer.clone().run_sender(connector.clone()));
         }
         peer.has_work.notify();
-        let outcomes = outcomes.await;
-        outcomes.unwrap_or_else(|| vec![Err(ErrorCode::NetworkException); count])
+        answer.await.unwrap_or(Err(ErrorCode::NetworkException))
     }
 }
 
-impl<E: BatchedPeerRequest> PeerQueue<E> {
+impl<E: PeerItem> PeerQueue<E> {
     async fn run_sender(self: Rc<Self>, connector: Rc<PeerConnector>) {
         // The connection, and the peer's broker epoch when it was opened.
         let mut connection: Option<(PeerConnection, i64)> = None;
@@ -131,29 +170,25 @@ impl<E: BatchedPeerRequest> PeerQueue<E> {
         connector: &PeerConnector,
         connection: &mut Option<(PeerConnection, i64)>,
     ) {
-        let mut partitions_left = PARTITIONS_PER_REQUEST;
+        let mut left = MAX_WEIGHT;
         let batch = std::iter::from_fn(|| {
-            let next = self
-                .queue
-                .borrow_mut()
-                .pop_front_if(|_| partitions_left > 0)?;
-            partitions_left = partitions_left.saturating_sub(next.partitions.len());
+            let next = self.queue.borrow_mut().pop_front_if(|_| left > 0)?;
+            left = left.saturating_sub(next.item.weight());
             Some(next)
         });
         let batch: Vec<_> = batch.collect();
-        let request = E::request(batch.iter().map(|it| (&it.item, &it.partitions)));
+        let items = Vec::from_iter(batch.iter().map(|it| &it.item));
         self.busy_senders.update(|busy| busy + 1);
-        let answered = self.exchange(connector, connection, &request).await;
+        let response = self
+            .exchange(connector, connection, &E::request(&items))
+            .await;
         self.busy_senders.update(|busy| busy - 1);
-        for (position, queued) in batch.into_iter().enumerate() {
-            let outcome = |partition| {
-                let codes = answered.as_ref().map_err(|code| *code)?.get(position);
-                let code = codes.and_then(|codes| codes.get(partition));
-                let code = code.ok_or(ErrorCode::NetworkException)?;
-                ErrorCode::try_from_code(*code).map_or(Ok(()), Err)
-            };
-            let outcomes = queued.partitions.iter().map(outcome).collect();
-            queued.reply.send(outcomes);
+        let mut answers = response.map(|it| E::answers(&items, it).into_iter());
+        for queued in batch {
+            queued.reply.send(match &mut answers {
+                Ok(answers) => answers.next().ok_or(ErrorCode::NetworkException),
+                Err(code) => Err(*code),
+            });
         }
     }
 
@@ -162,7 +197,7 @@ impl<E: BatchedPeerRequest> PeerQueue<E> {
         connector: &PeerConnector,
         kept: &mut Option<(PeerConnection, i64)>,
         request: &E::Request,
-    ) -> Result<Vec<PartitionErrorCodes>, ErrorCode> {
+    ) -> Result<<E::Request as Request>::Response, ErrorCode> {
         let registration = || {
             let image = connector.view.image();
             let broker = image.broker(self.node)?;
@@ -180,7 +215,7 @@ impl<E: BatchedPeerRequest> PeerQueue<E> {
             failure = ErrorCode::NetworkException;
             let response = connection.call(request, E::VERSION).await?;
             *kept = Some((connection, *epoch));
-            Ok(E::codes(response))
+            Ok(response)
         };
         // A connection to a machine that has lost power may never report an error.
         let gone = async {
@@ -190,10 +225,7 @@ impl<E: BatchedPeerRequest> PeerQueue<E> {
         };
         let answered = exchange.or(gone).await;
         answered.map_err(|error| {
-            debug!(
-                "no answer about transactions from node {}: {error}",
-                self.node
-            );
+            debug!("no answer from node {}: {error}", self.node);
             failure
         })
     }

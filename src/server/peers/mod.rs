@@ -3,6 +3,7 @@
 mod batching;
 mod connection;
 mod connector;
+mod leader_calls;
 mod markers;
 mod verification;
 
@@ -18,19 +19,22 @@ use self::batching::BatchQueues;
 pub use self::batching::PartitionResults;
 pub use self::connection::{FETCH_VERSION, PEER_CLIENT_ID, PeerConnection};
 use self::connector::PeerConnector;
+pub use self::leader_calls::{decode_calls, encode_replies};
 pub use self::verification::TxnVerification;
 use super::limits::BufferPool;
 use super::node::Node;
 use super::view::CurrentView;
 use crate::coordinator::transaction::TopicPartitionSet;
-use crate::protocol::NodeId;
+use crate::partition::{LeaderCall, LeaderReply};
 use crate::protocol::batch::Marker;
+use crate::protocol::{NodeId, PartitionId};
 
 /// Verifications and markers use separate connections, since a verification may wait for a marker.
 pub struct Peers {
     connector: Rc<PeerConnector>,
-    verifications: BatchQueues<TxnVerification>,
-    markers: BatchQueues<Marker>,
+    verifications: BatchQueues<(TxnVerification, TopicPartitionSet)>,
+    markers: BatchQueues<(Marker, TopicPartitionSet)>,
+    leader_calls: BatchQueues<(PartitionId, LeaderCall)>,
     /// The connections of the last metrics scrape, kept for the next one.
     pub metrics_connections: RefCell<HashMap<NodeId, PeerConnection>>,
 }
@@ -45,6 +49,7 @@ impl Peers {
             }),
             verifications: BatchQueues::default(),
             markers: BatchQueues::default(),
+            leader_calls: BatchQueues::default(),
             metrics_connections: RefCell::default(),
         }
     }
@@ -62,10 +67,9 @@ impl Peers {
         verification: TxnVerification,
         partitions: TopicPartitionSet,
     ) -> PartitionResults {
-        (self
-            .verifications
-            .send(&self.connector, node, verification, partitions))
-        .await
+        let count = partitions.len();
+        let sent = (self.verifications).send(&self.connector, node, (verification, partitions));
+        sent.await.unwrap_or_else(|code| vec![Err(code); count])
     }
 
     /// Has `leader` write the marker to its partitions.
@@ -75,9 +79,19 @@ impl Peers {
         marker: Marker,
         partitions: TopicPartitionSet,
     ) -> PartitionResults {
-        (self
-            .markers
-            .send(&self.connector, leader, marker, partitions))
-        .await
+        let count = partitions.len();
+        let sent = (self.markers).send(&self.connector, leader, (marker, partitions));
+        sent.await.unwrap_or_else(|code| vec![Err(code); count])
+    }
+
+    pub async fn call_leader(
+        &self,
+        leader: NodeId,
+        id: PartitionId,
+        call: LeaderCall,
+    ) -> LeaderReply {
+        self.leader_calls
+            .send(&self.connector, leader, (id, call))
+            .await?
     }
 }

@@ -8,11 +8,13 @@ use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
-use super::{Shard, write_marker};
+use super::{Shard, call_leader, write_marker};
 use crate::clock::Time;
 use crate::coordinator::transaction::TopicPartitionSet;
 use crate::metadata::{ClusterImage, Command, ImageVersion, Outcome};
-use crate::partition::{CommandError, Environment, Managers, ReplicaEvent, ReplicaManager};
+use crate::partition::{
+    CommandError, Environment, LeaderCall, LeaderReply, Managers, ReplicaEvent, ReplicaManager,
+};
 use crate::protocol::batch::Marker;
 use crate::protocol::{ErrorCode, NodeId, PartitionId};
 use crate::runtime::{self, Permit, RingDisk};
@@ -184,6 +186,10 @@ impl Environment for ShardEnvironment {
         write_marker(&self.shard(), leader, marker, partitions).await
     }
 
+    async fn call_leader(&self, id: PartitionId, call: LeaderCall) -> LeaderReply {
+        call_leader(&self.shard(), id, call).await
+    }
+
     fn wake(&self, waker: FetchWaker) {
         let shard = self.shard();
         if waker.shard == shard.id {
@@ -200,6 +206,14 @@ impl Environment for ShardEnvironment {
                 bytes,
                 records,
             } => self.shard().stats.appended(topic, bytes, records),
+            ReplicaEvent::Delivered {
+                records,
+                is_repeated,
+            } => {
+                Event::ShareDelivered.add(records);
+                Event::ShareRedelivered.add(records * u64::from(is_repeated));
+            }
+            ReplicaEvent::DeadLettered { records } => Event::DeadLettered.add(records),
             ReplicaEvent::IsrShrank => Event::IsrShrank.count(),
             ReplicaEvent::IsrExpanded => Event::IsrExpanded.count(),
             ReplicaEvent::DamageFound => Event::DamageFound.count(),

@@ -5,6 +5,7 @@
 
 mod drain;
 mod environment;
+mod leader_calls;
 mod markers;
 mod producer_ids;
 
@@ -18,6 +19,7 @@ use smallvec::SmallVec;
 use self::drain::RequestCounter;
 pub use self::drain::{InFlightRequest, drain};
 use self::environment::ShardEnvironment;
+pub use self::leader_calls::{call_leader, call_local_leader};
 pub use self::markers::{write_local_markers, write_marker};
 use self::producer_ids::ProducerIdAllocator;
 pub use self::producer_ids::next_producer_id;
@@ -167,6 +169,14 @@ impl Shard {
         self.node.mailboxes[target.0].post(move || work(Self::current()));
     }
 
+    /// Like [`Self::post`], but runs `work` at once if `target` is this shard.
+    pub fn run_on(self: &Rc<Self>, target: ShardId, work: impl FnOnce(Rc<Self>) + Send + 'static) {
+        match target == self.id {
+            true => work(self.clone()),
+            false => self.post(target, work),
+        }
+    }
+
     /// Calls `work` on `target`, and runs its future to completion even if the caller stops
     /// waiting. The message is sent before this returns, and if `target` is this shard, `work` is
     /// called before it returns.
@@ -185,11 +195,7 @@ impl Shard {
             let future = work(shard);
             runtime::spawn(async move { reply.send(future.await) });
         };
-        if target == self.id {
-            start(self.clone());
-        } else {
-            self.post(target, start);
-        }
+        self.run_on(target, start);
         async move {
             match answer.await {
                 Some(value) => value,

@@ -15,6 +15,7 @@ mod copy;
 mod direct;
 mod flush;
 mod folder_copy;
+mod headers;
 mod invariants;
 mod journaling;
 mod lost_tail;

@@ -228,6 +228,12 @@ impl<D: Disk> Log<D> {
         Err(scanner.damage(batch.position, reason))
     }
 
+    /// Whether compaction or deletion can explain that these offsets are missing.
+    pub fn may_have_gap(&self, gap: Range<Offset>) -> bool {
+        let state = self.state.borrow();
+        gap.end <= gap.start.max(state.bounds.gaps_below).max(state.start)
+    }
+
     /// Missing offsets are damage, unless compaction or deletion can explain them.
     pub(super) fn check_gap(
         &self,
@@ -235,8 +241,7 @@ impl<D: Disk> Log<D> {
         position: u64,
         gap: Range<Offset>,
     ) -> Result<(), LogError> {
-        let state = self.state.borrow();
-        if gap.end <= gap.start.max(state.bounds.gaps_below).max(state.start) {
+        if self.may_have_gap(gap.clone()) {
             return Ok(());
         }
         let reason = format!("offsets {} to {} are missing", gap.start, gap.end + -1);

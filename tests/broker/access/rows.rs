@@ -331,6 +331,10 @@ fn cluster() -> Vec<Row<'static>> {
             message!(alter_replica_log_dirs_request::AlterReplicaLogDir; path: text("/none"), topics: vec![
                 message!(alter_replica_log_dirs_request::AlterReplicaLogDirTopic; name: t(), partitions: vec![0])])]))
             .then(LogDirNotFound),
+        row(&[(Read, G)], |_| message!(ShareFetchRequest; group_id: Some(GroupId(text("g"))), member_id: Some(text("m")), share_session_epoch: 1))
+            .then(ShareSessionNotFound),
+        row(&[(Read, G)], |_| message!(ShareAcknowledgeRequest; group_id: Some(GroupId(text("g"))), member_id: Some(text("m")), share_session_epoch: 1))
+            .then(ShareSessionNotFound),
         row(&[(Describe, C)], |_| message!(DescribeQuorumRequest; topics: vec![
             message!(describe_quorum_request::TopicData; topic_name: topic_name("__cluster_metadata"),
                 partitions: vec![Default::default()])])).reveals("current_voters"),

@@ -4,10 +4,11 @@ use std::rc::Rc;
 
 use hayase::coordinator::ReplySender;
 use hayase::coordinator::group::{ClassicJoin, ConsumerHeartbeat, GroupCoordinator, GroupRequest};
+use hayase::coordinator::share::LEASE_MS;
 use hayase::coordinator::transaction::{
     TransactionCoordinator, TransactionProtocol, TransactionRequest,
 };
-use hayase::partition::{AppendOptions, PendingAcks};
+use hayase::partition::{AppendOptions, PendingAcks, serve_call};
 use hayase::protocol::{ErrorCode, NodeId};
 use hayase::replication::Acks;
 use kafka_protocol::messages::OffsetCommitResponse;
@@ -38,6 +39,12 @@ impl Process {
         let transactions = || manager.coordinator::<TransactionCoordinator>(id);
         let groups = || manager.coordinator::<GroupCoordinator>(id);
         match call {
+            Call::Leader(call) => serve_call(manager.clone(), id, call)
+                .await
+                .map(Answer::State),
+            Call::Acquire(holder, limits) => self.acquire(partition, holder, limits).await,
+            Call::Acknowledge(holder, all) => self.acknowledge(partition, holder, all).await,
+            Call::Release(holder) => self.release(partition, holder),
             Call::Marker(marker) => manager
                 .write_marker(id, marker)
                 .await
@@ -154,25 +161,24 @@ impl Process {
             TransactionProtocol::V2 => Call::Transaction(owner.id, add),
         };
         let leader = (self.leader_of(TRANSACTIONS)).ok_or(ErrorCode::CoordinatorNotAvailable)?;
-        self.call_node(leader, TRANSACTIONS, call).await
+        self.call_node(leader, TRANSACTIONS, call).await.map(drop)
     }
 
-    pub(super) async fn call_node(
-        &self,
-        node: NodeId,
-        partition: usize,
-        call: Call,
-    ) -> Result<(), ErrorCode> {
+    pub(super) async fn call_node(&self, node: NodeId, partition: usize, call: Call) -> Outcome {
+        let timeout_ms = CALL_TIMEOUT_MS
+            + if matches!(call, Call::Leader(_)) {
+                LEASE_MS
+            } else {
+                0
+            };
         let request = Request::Call {
             partition,
             // A connection never repeats what it carries, and markers rely on that.
             may_be_duplicated: !matches!(call, Call::Marker(_)),
             call,
         };
-        match self.call(node, request, CALL_TIMEOUT_MS).await.as_deref() {
-            Some(Response::Answer { outcome, .. }) => {
-                outcome.as_ref().map(drop).map_err(|code| *code)
-            }
+        match self.call(node, request, timeout_ms).await.as_deref() {
+            Some(Response::Answer { outcome, .. }) => outcome.clone(),
             Some(_) => Err(ErrorCode::BrokerNotAvailable),
             None => Err(ErrorCode::NetworkException),
         }

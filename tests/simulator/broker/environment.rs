@@ -10,7 +10,9 @@ use futures_util::future::join_all;
 use hayase::clock::Time;
 use hayase::coordinator::transaction::TopicPartitionSet;
 use hayase::metadata::{ClusterImage, Command, ImageVersion, Outcome};
-use hayase::partition::{CommandError, Environment, Managers, ReplicaEvent};
+use hayase::partition::{
+    CommandError, Environment, LeaderCall, LeaderReply, Managers, ReplicaEvent,
+};
 use hayase::protocol::batch::Marker;
 use hayase::protocol::{ErrorCode, NodeId, PartitionId};
 use hayase::runtime::{Permit, Semaphore, oneshot};
@@ -252,9 +254,23 @@ impl Environment for SimEnvironment {
             if result.is_err() {
                 (process.machine.sim.borrow_mut().progress).note(Step::MarkerRepeated);
             }
-            result
+            result.map(drop)
         };
         join_all(partitions.iter().cloned().map(write)).await
+    }
+
+    async fn call_leader(&self, _: PartitionId, call: LeaderCall) -> LeaderReply {
+        let (process, partition) = (self.process(), coordinators::SHARE_STATE);
+        let leader = process
+            .leader_of(partition)
+            .ok_or(ErrorCode::LeaderNotAvailable)?;
+        match process
+            .call_node(leader, partition, Call::Leader(call))
+            .await?
+        {
+            coordinators::Answer::State(state) => Ok(state),
+            other => unreachable!("{other:?}"),
+        }
     }
 
     fn wake(&self, (connection, id): (u64, PartitionId)) {

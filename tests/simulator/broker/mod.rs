@@ -6,6 +6,7 @@ mod environment;
 mod fetch;
 mod lifecycle;
 mod requests;
+mod shares;
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;

@@ -1,21 +1,26 @@
 //! The runs in which both real coordinators are at work, with clients of theirs as the load.
 //!
 //! A run has four partitions: two of the topic `t` for transactions' records, and one each of
-//! `__transaction_state` and `__consumer_offsets`.
+//! `__transaction_state` and `__consumer_offsets`. A run with a share group has those two of `t`, and
+//! one of `__share_group_state`.
 
 pub mod audit;
 mod channel;
 mod ledger;
 mod member;
 mod producer;
+mod worker;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use hayase::coordinator::ProducerIdAndEpoch;
+use hayase::coordinator::share::{Acknowledgement, AcquireLimits, Holder, ShareState};
 use hayase::coordinator::transaction::{TransactionProtocol, TransactionRequest};
+use hayase::partition::LeaderCall;
 use hayase::protocol::batch::Marker;
-use hayase::protocol::{ErrorCode, TopicId};
+use hayase::protocol::{ErrorCode, Offset, TopicId};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
@@ -23,6 +28,8 @@ use uuid::Uuid;
 pub use self::ledger::{Ledger, OffsetState};
 use self::member::Member;
 use self::producer::{Behaviour, TransactionalProducer};
+use self::worker::Worker;
+pub use self::worker::{DELIVERY_LIMIT, Deliveries, LOCK_MS, share_key};
 use crate::node::Node;
 use crate::oracle::Checked;
 use crate::records::Value;
@@ -30,6 +37,8 @@ use crate::sim::Sim;
 
 pub const DATA: [usize; 2] = [0, 1];
 pub const TRANSACTIONS: usize = 2;
+/// In the place of [`TRANSACTIONS`].
+pub const SHARE_STATE: usize = 2;
 pub const OFFSETS: usize = 3;
 pub const PARTITIONS: usize = 4;
 
@@ -66,6 +75,11 @@ pub enum Call {
     Leave(StrBytes),
     /// With the number of its connection.
     ConsumerHeartbeat(ConsumerGroupHeartbeatRequest, u64),
+    Leader(LeaderCall),
+    Acquire(Holder, AcquireLimits),
+    Acknowledge(Holder, Vec<Acknowledgement>),
+    /// The holder's connection has closed.
+    Release(Holder),
 }
 
 #[derive(Clone, Debug)]
@@ -75,6 +89,8 @@ pub enum Answer {
     Joined(JoinGroupResponse),
     Synced(Bytes),
     Beat(ConsumerGroupHeartbeatResponse),
+    State(Option<ShareState>),
+    Acquired(Vec<Range<Offset>>),
 }
 
 pub type Outcome = Result<Answer, ErrorCode>;
@@ -84,9 +100,18 @@ pub type Outcome = Result<Answer, ErrorCode>;
 pub struct Clients {
     producers: Vec<TransactionalProducer>,
     members: Vec<Member>,
+    /// A run with these has no other clients.
+    workers: Vec<Worker>,
 }
 
 impl Clients {
+    pub fn share_group(sim: &mut Sim) -> Self {
+        Self {
+            workers: (0..4).map(|place| Worker::new(sim, place)).collect(),
+            ..Self::default()
+        }
+    }
+
     pub fn new(sim: &mut Sim) -> Self {
         let behaviours = [
             Behaviour::V2,
@@ -104,10 +129,14 @@ impl Clients {
         Self {
             producers,
             members: members.collect(),
+            workers: Vec::new(),
         }
     }
 
     pub fn handle_alarm(&mut self, sim: &mut Sim, nodes: &[Node], place: usize, set_for_ms: i64) {
+        if let Some(worker) = self.workers.get_mut(place) {
+            return worker.handle_alarm(sim, nodes, set_for_ms);
+        }
         match place.checked_sub(self.producers.len()) {
             None => self.producers[place].handle_alarm(sim, nodes, set_for_ms),
             Some(place) => self.members[place].handle_alarm(sim, nodes, set_for_ms),
@@ -123,6 +152,10 @@ impl Clients {
         outcome: Outcome,
         is_current: bool,
     ) -> Checked {
+        if let Some(worker) = self.workers.get_mut(place) {
+            worker.handle_answer(sim, id, outcome);
+            return Ok(());
+        }
         match place.checked_sub(self.producers.len()) {
             None => self.producers[place].handle_answer(sim, id, outcome),
             Some(place) => self.members[place].handle_answer(sim, id, outcome, is_current),

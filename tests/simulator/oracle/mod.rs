@@ -10,7 +10,7 @@ use hayase::protocol::NodeId;
 
 pub use self::history::History;
 pub use self::observer::Observer;
-use crate::coordinators::Ledger;
+use crate::coordinators::{Deliveries, Ledger};
 use crate::plan::Plan;
 use crate::sim::{MOST_NODES, place_of};
 
@@ -40,8 +40,10 @@ pub enum Invariant {
     NoHanging,
     /// An acknowledged offset stays.
     Offsets,
-    /// No two members of a group work on one partition.
+    /// No two members of a group work on one partition, or hold one record under one leader.
     Ownership,
+    /// A share group gets no record after its acknowledgement was answered, or beyond its limit.
+    Queue,
     NoPanic,
 }
 
@@ -68,6 +70,7 @@ pub(crate) use ensure;
 pub struct Oracle {
     pub partitions: Vec<History>,
     pub ledger: Ledger,
+    pub deliveries: [Deliveries; 2],
     /// The nodes whose files a fault has ever changed.
     pub was_damaged: [bool; MOST_NODES],
     /// The nodes that a replica has been moved away from. If it comes back, its old checkpoints may
@@ -84,6 +87,7 @@ impl Oracle {
                 .map(|it| History::new(plan, it))
                 .collect(),
             ledger: Ledger::default(),
+            deliveries: Default::default(),
             was_damaged: Default::default(),
             was_unassigned: Default::default(),
             false_alarm: None,
