@@ -474,3 +474,78 @@ impl GroupConfig {
         )
     }
 }
+
+/// How strictly a broker keeps to [`ShareConfig::max_records`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AcquireMode {
+    /// It rounds up to the end of a batch.
+    BatchOptimized,
+    /// Exactly, though it still sends whole batches. It needs Kafka 4.2.
+    RecordLimit,
+}
+named!(
+    AcquireMode,
+    "batch_optimized or record_limit",
+    BatchOptimized = "batch_optimized",
+    RecordLimit = "record_limit"
+);
+
+/// The settings of a [`ShareConsumer`](super::ShareConsumer).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ShareConfig {
+    /// How to reach the cluster.
+    pub connection: ConnectionConfig,
+    /// The share group to join.
+    pub group_id: String,
+    /// How many records one fetch acquires. All must be processed within the group's lock duration,
+    /// and a partition has only so many locks for all its members. Default: 500.
+    pub max_records: usize,
+    /// Default: [`AcquireMode::BatchOptimized`].
+    pub acquire_mode: AcquireMode,
+    /// A broker delays a fetch response until it has this many bytes. Default: 1.
+    pub fetch_min_bytes: usize,
+    /// The longest that a broker delays a fetch response. A commit or a renewal waits for that
+    /// response. Default: 500 ms.
+    pub fetch_max_wait: Duration,
+    /// The size of a reply, unless its first batch is larger. Default: 16 MiB.
+    pub fetch_max_bytes: usize,
+    /// A member that has not polled for this long leaves the group until it polls again.
+    /// Default: 5 minutes.
+    pub max_poll_interval: Duration,
+}
+
+impl ShareConfig {
+    /// The defaults, for a member of `group_id`.
+    pub fn new(connection: impl Into<ConnectionConfig>, group_id: impl Into<String>) -> Self {
+        let consumer = ConsumerConfig::new(connection);
+        Self {
+            connection: consumer.connection,
+            group_id: group_id.into(),
+            max_records: 500,
+            acquire_mode: AcquireMode::BatchOptimized,
+            fetch_min_bytes: consumer.fetch_min_bytes,
+            fetch_max_wait: consumer.fetch_max_wait,
+            fetch_max_bytes: consumer.fetch_max_bytes,
+            max_poll_interval: Duration::from_secs(300),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        require(!self.group_id.is_empty(), "group_id must not be empty")?;
+        require(
+            !self.connection.needs_read_committed,
+            "the properties have isolation.level=read_committed, which a share consumer cannot \
+             choose; set share.isolation.level on the group",
+        )?;
+        require(
+            (1..=i32::MAX as usize).contains(&self.max_records),
+            "max_records must be between 1 and 2,147,483,647",
+        )?;
+        require_size("fetch_min_bytes", self.fetch_min_bytes)?;
+        require_size("fetch_max_bytes", self.fetch_max_bytes)?;
+        require_time("fetch_max_wait", self.fetch_max_wait)?;
+        require_time("max_poll_interval", self.max_poll_interval)
+    }
+}

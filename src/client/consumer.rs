@@ -10,7 +10,7 @@ use super::{ConsumerConfig, Error, OffsetJump, Position, Record, TopicPartition}
 
 /// How often sockets are polled while buffered records are returned, so that the next response has
 /// arrived when the buffer runs out.
-const SOCKET_CHECK_INTERVAL: Duration = Duration::from_micros(500);
+pub(super) const SOCKET_CHECK_INTERVAL: Duration = Duration::from_micros(500);
 
 /// Reads the partitions that it is told to, and leaves the keeping of offsets to its caller.
 ///

@@ -15,7 +15,7 @@ use super::{
 use crate::protocol::ErrorCode;
 
 /// LeaveGroup only spares the group a session timeout, so it is not worth a long wait.
-const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 type RebalanceCallback =
     Box<dyn FnMut(&mut GroupConsumer, &Rebalance) -> Result<(), Error> + Send + Sync>;

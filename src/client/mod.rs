@@ -7,6 +7,7 @@
 //! | write records and commit offsets atomically | [`TransactionalProducer`] |
 //! | read chosen partitions, keeping offsets yourself | [`Consumer`] |
 //! | share topics among the members of a group | [`GroupConsumer`] |
+//! | take records from topics as from a queue | [`ShareConsumer`] |
 //! | manage topics and groups | [`Admin`] |
 //!
 //! ```no_run
@@ -40,16 +41,18 @@ mod producer;
 mod properties;
 mod rebalance;
 mod record;
+mod share_consumer;
+mod share_record;
 mod transactional_producer;
 
 pub use admin::{
     Admin, BrokerInfo, ClusterInfo, GroupInfo, MemberInfo, NewTopic, PartitionInfo, Setting,
-    TopicInfo,
+    ShareOffset, TopicInfo,
 };
 pub use assignor::Assignor;
 pub use config::{
-    Acks, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, GroupProtocol,
-    IsolationLevel, OffsetReset, ProducerConfig, TransactionalConfig,
+    Acks, AcquireMode, Compression, ConnectionConfig, ConsumerConfig, GroupConfig, GroupProtocol,
+    IsolationLevel, OffsetReset, ProducerConfig, ShareConfig, TransactionalConfig,
 };
 pub use consumer::Consumer;
 pub use error::{Error, ErrorKind};
@@ -60,4 +63,6 @@ pub use producer::{Delivery, Producer, Receipt};
 pub(crate) use properties::is_a_name;
 pub use rebalance::Rebalance;
 pub use record::{Header, Position, ProducerRecord, Record, TopicPartition};
+pub use share_consumer::ShareConsumer;
+pub use share_record::{AcknowledgeType, FailedAcknowledgement, RecordLock, ShareRecord};
 pub use transactional_producer::{Transaction, TransactionalProducer};

@@ -1,10 +1,10 @@
-//! Consumer groups and their committed offsets.
+//! Groups of every kind and their settings, and the committed offsets of consumer groups.
 
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
 };
 
-use super::{Admin, AdminTarget, Effect, only};
+use super::{Admin, AdminTarget, Effect, Setting, only};
 use crate::client::engine::group::messages::{
     CONSUMER, check_commit, commit_request, committed, decode_assignment, offsets_request,
 };
@@ -12,6 +12,9 @@ use crate::client::engine::wire::{ClientRequest, text};
 use crate::client::engine::{NO_EPOCH, OffsetAndEpoch};
 use crate::client::{Error, ErrorKind, TopicPartition};
 use crate::protocol::ErrorCode;
+
+const GROUP_RESOURCE: i8 = 32;
+const SOURCE_GROUP: i8 = 8;
 
 /// A group and its members.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +25,7 @@ pub struct GroupInfo {
     /// `Empty`, `PreparingRebalance`, `CompletingRebalance` or `Stable`. Under the consumer protocol
     /// the two in the middle are `Assigning` and `Reconciling`.
     pub state: String,
-    /// `consumer` for a group that reads topics. Empty if it only stores offsets.
+    /// `consumer` or `share` for a group that reads topics. Empty if it only stores offsets.
     pub protocol_type: String,
     /// The assignor in use. Empty while a classic group is not stable.
     pub assignor: String,
@@ -42,16 +45,16 @@ pub struct MemberInfo {
     pub client_id: String,
     /// The address that it connects from.
     pub host: String,
-    /// The partitions that it owns, in order.
+    /// The partitions that it is assigned, in order.
     pub partitions: Vec<TopicPartition>,
 }
 
-/// The two protocols describe a member in different types, with fields of nearly the same names.
+/// The protocols describe a member in different types, with fields of nearly the same names.
 macro_rules! member_info {
-    ($member:ident, $instance_id:ident, $partitions:expr) => {
+    ($member:ident, $instance_id:expr, $partitions:expr) => {
         MemberInfo {
             id: $member.member_id.to_string(),
-            instance_id: $member.$instance_id.map(|id| id.to_string()),
+            instance_id: $instance_id.map(|id| id.to_string()),
             client_id: $member.client_id.to_string(),
             host: $member.client_host.trim_start_matches('/').to_owned(),
             partitions: $partitions,
@@ -59,13 +62,34 @@ macro_rules! member_info {
     };
 }
 
-fn about(id: &str) -> impl Fn(Error) -> Error {
+pub(super) use member_info;
+
+/// The partitions of a member whose assignment the coordinator computes, in order.
+macro_rules! assigned_partitions {
+    ($member:ident) => {{
+        let mut partitions = Vec::new();
+        for topic in &$member.assignment.topic_partitions {
+            let partition = |&number| TopicPartition::new(topic.topic_name.as_str(), number);
+            partitions.extend(topic.partitions.iter().map(partition));
+        }
+        partitions.sort();
+        partitions
+    }};
+}
+pub(super) use assigned_partitions;
+
+pub(super) fn about(id: &str) -> impl Fn(Error) -> Error {
     move |error| error.about(format_args!("group {id}"))
 }
 
 impl Admin {
     /// The ids of all groups, in order.
     pub fn groups(&mut self) -> Result<Vec<String>, Error> {
+        self.groups_where(|_| true)
+    }
+
+    /// Those whose protocol type is `wanted`.
+    pub(super) fn groups_where(&mut self, wanted: fn(&str) -> bool) -> Result<Vec<String>, Error> {
         let mut ids = Vec::new();
         for broker in self.cluster()?.brokers {
             let groups = self.call(
@@ -74,14 +98,15 @@ impl Admin {
                 &ListGroupsRequest::default(),
                 |reply| Error::check(reply.error_code, None).map(|()| reply.groups),
             )?;
-            ids.extend(groups.iter().map(|group| group.group_id.to_string()));
+            let groups = groups.iter().filter(|group| wanted(&group.protocol_type));
+            ids.extend(groups.map(|group| group.group_id.to_string()));
         }
         ids.sort();
         ids.dedup();
         Ok(ids)
     }
 
-    /// One group. If it does not exist, the error's [code](Error::code) is 69.
+    /// One consumer group or share group. If it does not exist, the error's [code](Error::code) is 69.
     pub fn group(&mut self, id: &str) -> Result<GroupInfo, Error> {
         let is_missing = |error: &Error| error.code() == Some(ErrorCode::GroupIdNotFound.code());
         let mut outcome = self.classic_group(id);
@@ -93,13 +118,25 @@ impl Admin {
                 found => found,
             };
         }
+        if outcome.as_ref().is_err_and(is_missing) {
+            outcome = match self.share_group(id) {
+                // Kafka serves the API and refuses it while share groups are turned off.
+                Err(error)
+                    if error.kind() == ErrorKind::Unsupported
+                        || error.refused_with() == Some(ErrorCode::UnsupportedVersion) =>
+                {
+                    outcome
+                }
+                found => found,
+            };
+        }
         let mut group = outcome.map_err(about(id))?;
         group.members.sort_by(|a, b| a.id.cmp(&b.id));
         Ok(group)
     }
 
     /// Sends an idempotent request to the group's coordinator.
-    fn ask_coordinator<R: ClientRequest + Clone, T>(
+    pub(super) fn ask_coordinator<R: ClientRequest + Clone, T>(
         &mut self,
         group: &str,
         request: &R,
@@ -119,15 +156,8 @@ impl Admin {
             let group = only(reply.groups)?;
             Error::check(group.error_code, None).map(|()| group)
         })?;
-        let members = group.members.into_iter().map(|member| {
-            let mut partitions = Vec::new();
-            for topic in &member.assignment.topic_partitions {
-                let partition = |&number| TopicPartition::new(topic.topic_name.as_str(), number);
-                partitions.extend(topic.partitions.iter().map(partition));
-            }
-            partitions.sort();
-            member_info!(member, instance_id, partitions)
-        });
+        let members = (group.members.into_iter())
+            .map(|member| member_info!(member, member.instance_id, assigned_partitions!(member)));
         Ok(GroupInfo {
             id: id.to_owned(),
             state: group.group_state.to_string(),
@@ -154,7 +184,7 @@ impl Admin {
                 true => decode_assignment(member.member_assignment).unwrap_or_default(),
                 false => Vec::new(),
             };
-            member_info!(member, group_instance_id, partitions)
+            member_info!(member, member.group_instance_id, partitions)
         });
         Ok(GroupInfo {
             id: id.to_owned(),
@@ -195,6 +225,22 @@ impl Admin {
         let request = commit_request(group, &Vec::from_iter(offsets));
         self.ask_coordinator(group, &request, |reply| check_commit(&reply))
             .map_err(about(group))
+    }
+
+    /// All settings of a group, ordered by name. The group need not exist.
+    pub fn group_config(&mut self, id: &str) -> Result<Vec<Setting>, Error> {
+        (self.describe_config(GROUP_RESOURCE, SOURCE_GROUP, id)).map_err(about(id))
+    }
+
+    /// Changes the named settings of a group, such as `share.auto.offset.reset`, all or none. A value
+    /// of `None` returns a setting to the broker's default. The group need not exist.
+    pub fn alter_group_config(
+        &mut self,
+        id: &str,
+        changes: &[(&str, Option<&str>)],
+    ) -> Result<(), Error> {
+        self.alter_config(AdminTarget::Controller, GROUP_RESOURCE, id, changes)
+            .map_err(about(id))
     }
 
     /// Deletes a group that has no members, and its offsets.

@@ -3,6 +3,7 @@
 mod acls;
 mod groups;
 mod placement;
+mod share_groups;
 mod topics;
 mod users;
 
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, MetadataResponse};
 
 pub use self::groups::{GroupInfo, MemberInfo};
+pub use self::share_groups::ShareOffset;
 pub use self::topics::{NewTopic, PartitionInfo, Setting, TopicInfo};
 use super::engine::Poller;
 use super::engine::cluster::{ClusterClient, LinkId, RETRY_BACKOFF, metadata_request};
@@ -59,7 +61,7 @@ enum Effect {
     NotIdempotent,
 }
 
-/// Manages topics and consumer groups.
+/// Manages topics, consumer groups and share groups.
 ///
 /// Each call blocks, and retries transient errors until the
 /// [`request_timeout`](ConnectionConfig::request_timeout) expires.

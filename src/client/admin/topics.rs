@@ -99,7 +99,7 @@ pub struct PartitionInfo {
     pub(crate) leader_epoch: i32,
 }
 
-/// One setting of a topic.
+/// One setting of a topic or a group.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Setting {
@@ -107,7 +107,7 @@ pub struct Setting {
     pub name: String,
     /// Its value in effect, unless it has none or that is secret.
     pub value: Option<String>,
-    /// Whether it is set on the topic, and not inherited from the broker.
+    /// Whether it is set on the topic or the group, and not inherited from the broker.
     pub overridden: bool,
 }
 
@@ -255,23 +255,31 @@ impl Admin {
 
     /// All settings of a topic, ordered by name.
     pub fn topic_config(&mut self, name: &str) -> Result<Vec<Setting>, Error> {
+        (self.describe_config(TOPIC_RESOURCE, SOURCE_TOPIC, name)).map_err(about(name))
+    }
+
+    /// `own_source` is the source of the values that are set on the resource itself.
+    pub(super) fn describe_config(
+        &mut self,
+        resource_type: i8,
+        own_source: i8,
+        name: &str,
+    ) -> Result<Vec<Setting>, Error> {
         let resource = DescribeConfigsResource::default()
-            .with_resource_type(TOPIC_RESOURCE)
+            .with_resource_type(resource_type)
             .with_resource_name(text(name))
             .with_configuration_keys(None);
         let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
-        let configs = self
-            .call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
-                let result = only(reply.results)?;
-                Error::check(result.error_code, result.error_message.as_deref())
-                    .map(|()| result.configs)
-            })
-            .map_err(about(name))?;
+        let configs = self.call(AdminTarget::Any, Effect::Idempotent, &request, |reply| {
+            let result = only(reply.results)?;
+            Error::check(result.error_code, result.error_message.as_deref())
+                .map(|()| result.configs)
+        })?;
         let mut settings: Vec<_> = (configs.into_iter())
             .map(|config| Setting {
                 name: config.name.to_string(),
                 value: config.value.map(|value| value.to_string()),
-                overridden: config.config_source == SOURCE_TOPIC,
+                overridden: config.config_source == own_source,
             })
             .collect();
         settings.sort_by(|a, b| a.name.cmp(&b.name));

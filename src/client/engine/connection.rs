@@ -123,6 +123,10 @@ impl<T> BrokerConnection<T> {
         ready
     }
 
+    pub fn has_socket(&self) -> bool {
+        self.socket.is_some()
+    }
+
     fn is_ready(&self) -> bool {
         (self.socket.as_ref()).is_some_and(|socket| socket.handshake.is_done())
     }

@@ -11,8 +11,10 @@ mod consumer;
 mod coordinator;
 pub(super) mod group;
 mod handshake;
+mod open_batch;
 mod poller;
 mod producer;
+pub(super) mod share;
 mod stream;
 mod topics;
 pub(super) mod wire;
@@ -26,6 +28,7 @@ pub(crate) use poller::Poller;
 pub(super) use poller::PollerWaker;
 pub(super) use producer::GroupOffsets;
 pub(crate) use producer::{ProducerEngine, QueuedRecord, SendError};
+pub(crate) use share::ShareEngine;
 pub(crate) use topics::TopicKey;
 
 /// Brings `due` forward to `time`.

@@ -21,7 +21,8 @@ macro_rules! client_versions {
     };
 }
 
-// Each range ends before the version that names topics by id or batches its keys.
+// Each range ends before the version that names topics by id or batches its keys, if there is an
+// earlier one.
 client_versions! {
     ApiVersionsRequest: 0 to 0,
     SaslHandshakeRequest: 1 to 1,
@@ -42,6 +43,13 @@ client_versions! {
     HeartbeatRequest: 0 to 4,
     LeaveGroupRequest: 0 to 2,
     ConsumerGroupHeartbeatRequest: 0 to 1,
+    ShareGroupHeartbeatRequest: 1 to 1,
+    ShareGroupDescribeRequest: 1 to 1,
+    ShareFetchRequest: 1 to 2,
+    ShareAcknowledgeRequest: 1 to 2,
+    DescribeShareGroupOffsetsRequest: 0 to 1,
+    AlterShareGroupOffsetsRequest: 0 to 0,
+    DeleteShareGroupOffsetsRequest: 0 to 0,
     OffsetCommitRequest: 2 to 9,
     OffsetFetchRequest: 2 to 7,
     DescribeGroupsRequest: 0 to 5,

@@ -1,5 +1,6 @@
 //! Metadata refresh: when to send a Metadata request, and how to apply its response or error.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -21,6 +22,21 @@ impl<T> ClusterClient<T> {
             self.metadata_at = None;
             self.topics.add(name)
         })
+    }
+
+    /// The keys of a subscription's topics. Fails if one of them is known to be unreadable.
+    pub(in crate::client::engine) fn subscription(
+        &mut self,
+        names: &BTreeSet<String>,
+    ) -> Result<Vec<TopicKey>, Error> {
+        if names.is_empty() {
+            return Err(Error::config("a subscription needs at least one topic"));
+        }
+        let look_up = |name: &String| {
+            let key = self.topic(name);
+            self.partition_count(key).map(|_| key)
+        };
+        names.iter().map(look_up).collect()
     }
 
     /// Requests a refresh. Returns the first metadata version that will be newer than this call.

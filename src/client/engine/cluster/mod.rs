@@ -21,6 +21,8 @@ use crate::security::{ClientSecurity, Protocol};
 
 /// The backoff before a retry, and between Metadata requests.
 pub(in crate::client) const RETRY_BACKOFF: Duration = Duration::from_millis(50);
+/// The backoff after a reported error, so that a caller that keeps polling does not spin.
+pub(super) const FAILURE_BACKOFF: Duration = Duration::from_secs(1);
 /// New partitions are noticed within this time.
 const METADATA_MAX_AGE: Duration = Duration::from_secs(60);
 const METADATA_LINK_IDLE: Duration = Duration::from_secs(2);
@@ -178,6 +180,10 @@ impl<T> ClusterClient<T> {
     /// Whether the link is ready for requests. If not, starts connecting.
     pub(in crate::client) fn ensure_connected(&mut self, link: LinkId) -> bool {
         self.links[link.0].ensure_connected()
+    }
+
+    pub(super) fn has_socket(&self, link: LinkId) -> bool {
+        self.links[link.0].has_socket()
     }
 
     /// Mutes the link for the throttle time of a response.

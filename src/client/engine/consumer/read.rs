@@ -6,13 +6,12 @@ use std::time::Instant;
 use bytes::{Buf, Bytes};
 
 use super::super::cluster::LinkId;
+use super::super::open_batch::OpenBatch;
 use super::aborts::AbortedTransactions;
 use super::headers::end_of;
 use super::{ConsumerEngine, PartitionSlot};
 use crate::client::{Error, ErrorKind, JumpCause, Record};
-use crate::protocol::batch::{
-    Batch, BatchError, BatchHeader, Compression, HEADER_BYTES, NO_TIMESTAMP, Records,
-};
+use crate::protocol::batch::{Batch, BatchError, BatchHeader, NO_TIMESTAMP};
 
 /// What one reply held for one partition.
 pub(super) struct CompletedFetch {
@@ -28,30 +27,10 @@ pub(super) struct CompletedFetch {
     pub ends_reply_of: Option<LinkId>,
 }
 
-/// A batch of the first completed fetch that has passed its checksum and has records left to hand over.
-struct OpenBatch {
-    /// `record_count` counts the records left.
-    header: BatchHeader,
-    /// The records, unless they were compressed.
-    stored: Option<Bytes>,
-    unread_bytes: usize,
-}
-
-impl OpenBatch {
-    fn records<'a>(
-        header: BatchHeader,
-        stored: &'a Option<Bytes>,
-        scratch: &'a [u8],
-        unread_bytes: usize,
-    ) -> Records<'a> {
-        let plain = stored.as_deref().unwrap_or(scratch);
-        Records::new(header, &plain[plain.len() - unread_bytes..])
-    }
-}
-
 #[derive(Default)]
 pub(super) struct FetchBuffer {
     pub completed_fetches: VecDeque<CompletedFetch>,
+    /// A batch of the first completed fetch.
     open: Option<OpenBatch>,
     /// The open batch's records, if they were compressed.
     scratch: Vec<u8>,
@@ -121,13 +100,7 @@ impl FetchBuffer {
         if unread_bytes == 0 {
             slot.position = Some(end_of(&header).max(position));
         } else {
-            let stored = (header.compression()? == Compression::None)
-                .then(|| bytes.slice(HEADER_BYTES..header.size_bytes()));
-            self.open = Some(OpenBatch {
-                header,
-                stored,
-                unread_bytes,
-            });
+            self.open = Some(OpenBatch::new(header, bytes, unread_bytes)?);
         }
         bytes.advance(header.size_bytes());
         Ok(next)

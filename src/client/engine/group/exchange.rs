@@ -8,7 +8,7 @@ use kafka_protocol::messages::{
     LeaveGroupRequest, OffsetCommitRequest, OffsetFetchRequest, SyncGroupRequest,
 };
 
-use super::super::cluster::{LinkId, RETRY_BACKOFF};
+use super::super::cluster::{FAILURE_BACKOFF, LinkId, RETRY_BACKOFF};
 use super::super::coordinator::Route;
 use super::super::wire::{ClientRequest, ResponseFrame, text};
 use super::super::{Poller, no_later_than};
@@ -20,8 +20,6 @@ use crate::client::Error;
 use crate::protocol::ErrorCode;
 use crate::protocol::frame::encode_consumer_payload;
 
-/// The backoff after a reported error, so that a caller that keeps polling does not spin.
-const FAILURE_BACKOFF: Duration = Duration::from_secs(1);
 /// The first version of OffsetFetch that has `require_stable`.
 const REQUIRE_STABLE_SINCE: i16 = 7;
 

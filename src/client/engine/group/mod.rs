@@ -128,13 +128,7 @@ impl GroupMember {
 
     /// Replaces the subscription. It takes effect at the next `reconcile`.
     pub fn subscribe(&mut self, topics: BTreeSet<String>) -> Result<(), Error> {
-        if topics.is_empty() {
-            return Err(Error::config("a subscription needs at least one topic"));
-        }
-        for name in &topics {
-            let key = self.cluster.topic(name);
-            self.cluster.partition_count(key)?;
-        }
+        self.cluster.subscription(&topics)?;
         if topics == self.topics {
             return Ok(());
         }
