@@ -32,7 +32,7 @@ enum CliCommand {
     /// Create, list, describe, alter and delete topics
     #[command(after_help = topic::EXAMPLES)]
     Topic(AdminArgs<topic::Action>),
-    /// List, describe, reset and delete consumer groups
+    /// List, describe, reset, alter and delete consumer groups and share groups
     #[command(after_help = group::EXAMPLES)]
     Group(AdminArgs<group::Action>),
     /// Describe a cluster, and move replicas between its brokers

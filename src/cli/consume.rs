@@ -1,4 +1,5 @@
-//! `hayase consume`: prints records, from chosen partitions or as a member of a group.
+//! `hayase consume`: prints records, from chosen partitions or as a member of a consumer group or
+//! a share group.
 
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
@@ -17,8 +18,9 @@ use super::group::select_partitions;
 use super::options::{ConnectionArgs, parse_position};
 use super::output::{Output, Stop, json, print_note, with_output};
 use crate::client::{
-    Admin, ConnectionConfig, Consumer, ConsumerConfig, Error, ErrorKind, GroupConfig,
-    GroupConsumer, IsolationLevel, OffsetJump, OffsetReset, Position, Record, TopicPartition,
+    AcknowledgeType, AcquireMode, Admin, ConnectionConfig, Consumer, ConsumerConfig, Error,
+    ErrorKind, GroupConfig, GroupConsumer, IsolationLevel, OffsetJump, OffsetReset, Position,
+    Record, RecordLock, ShareConfig, ShareConsumer, TopicPartition,
 };
 use crate::escape::escaped_except;
 
@@ -31,7 +33,8 @@ Examples:
   hayase consume orders --from end --json            follow new records
   hayase consume orders -p 3 --from 1200 -n 10       ten records from an offset
   hayase consume orders --from 15m                   the last quarter of an hour, and on
-  hayase consume orders refunds --group billing      share the work, and remember the place";
+  hayase consume orders refunds --group billing      share the work, and remember the place
+  hayase consume mail --group mailers --share        take records as from a queue";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -42,6 +45,10 @@ pub(super) struct Args {
     /// Join this group, go on from its offsets, and commit what has been printed
     #[arg(short, long, conflicts_with = "partition")]
     group: Option<String>,
+    /// The group is a share group: accept each record once it has been printed. Where the group
+    /// starts and its isolation level are its own settings; see `hayase group alter`
+    #[arg(long, requires = "group", conflicts_with_all = ["from", "exit_at_end", "isolation_level"])]
+    share: bool,
     /// Read only these partitions, separated by commas
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
     partition: Vec<i32>,
@@ -71,6 +78,37 @@ pub(super) struct Args {
 enum AnyConsumer {
     Partitions(Consumer),
     Group(GroupConsumer),
+    Share(ShareWorker),
+}
+
+struct ShareWorker {
+    consumer: ShareConsumer,
+    /// Of the records that were polled, and may still be in the output buffer.
+    locks: Vec<RecordLock>,
+    /// With `--count`, the records still wanted. Any more would be released, at the cost of one of
+    /// their delivery attempts.
+    wanted: Option<u64>,
+    max_records: usize,
+}
+
+impl ShareWorker {
+    fn poll(&mut self, timeout: Duration) -> Result<Option<Record<'_>>, Error> {
+        if let Some(wanted) = self.wanted {
+            (self.consumer).set_max_records(wanted.clamp(1, self.max_records as u64) as usize);
+        }
+        Ok(self.consumer.poll(timeout)?.map(|acquired| {
+            let record = *acquired;
+            self.locks.push(acquired.into_lock());
+            self.wanted = self.wanted.map(|wanted| wanted.saturating_sub(1));
+            record
+        }))
+    }
+
+    fn accept_polled(&mut self) {
+        for lock in self.locks.drain(..) {
+            self.consumer.acknowledge(lock, AcknowledgeType::Accept);
+        }
+    }
 }
 
 impl AnyConsumer {
@@ -78,13 +116,30 @@ impl AnyConsumer {
         match self {
             Self::Partitions(consumer) => consumer.poll(timeout),
             Self::Group(consumer) => consumer.poll(timeout),
+            Self::Share(worker) => worker.poll(timeout),
         }
     }
 
+    /// Accepts a share group's records before the next fetch, so that the acknowledgements ride on it.
+    fn accept_before_fetching(&mut self, out: &mut Output) -> io::Result<()> {
+        if let Self::Share(worker) = self
+            && !worker.consumer.has_buffered()
+        {
+            out.flush()?;
+            worker.accept_polled();
+        }
+        Ok(())
+    }
+
+    /// The output must have been flushed.
     fn commit(&mut self) -> Result<(), Error> {
         match self {
             Self::Partitions(_) => Ok(()),
             Self::Group(consumer) => consumer.commit(),
+            Self::Share(worker) => {
+                worker.accept_polled();
+                worker.consumer.commit()
+            }
         }
     }
 
@@ -92,6 +147,7 @@ impl AnyConsumer {
         match self {
             Self::Partitions(consumer) => consumer.obstacle(),
             Self::Group(consumer) => consumer.obstacle(),
+            Self::Share(worker) => worker.consumer.obstacle(),
         }
     }
 
@@ -99,6 +155,7 @@ impl AnyConsumer {
         match self {
             Self::Partitions(consumer) => consumer.take_jump(),
             Self::Group(consumer) => consumer.take_jump(),
+            Self::Share(_) => None,
         }
     }
 
@@ -106,6 +163,7 @@ impl AnyConsumer {
         match self {
             Self::Partitions(consumer) => consumer.has_ended(),
             Self::Group(consumer) => consumer.has_ended(),
+            Self::Share(_) => false,
         }
     }
 }
@@ -176,6 +234,23 @@ impl Args {
         partitions: &[TopicPartition],
         ends: Option<BTreeMap<TopicPartition, i64>>,
     ) -> Result<AnyConsumer, Error> {
+        if let Some(group) = self.group.as_ref().filter(|_| self.share) {
+            let mut config = ShareConfig::new(connection, group);
+            // A commit waits for the fetch in flight.
+            config.fetch_max_wait = TICK;
+            if self.count.is_some() {
+                config.acquire_mode = AcquireMode::RecordLimit;
+            }
+            let max_records = config.max_records;
+            let mut consumer = ShareConsumer::connect(config)?;
+            consumer.subscribe(&self.topics)?;
+            return Ok(AnyConsumer::Share(ShareWorker {
+                consumer,
+                locks: Vec::new(),
+                wanted: self.count,
+                max_records,
+            }));
+        }
         let mut config = ConsumerConfig::new(connection.clone());
         config.isolation_level = self.isolation_level;
         if ends.is_some() {
@@ -220,6 +295,7 @@ impl Args {
         let (mut ticked_at, mut stall) = (Instant::now(), None::<FetchStall>);
         while self.count.is_none_or(|count| printed < count) && !interrupted.load(Ordering::Relaxed)
         {
+            source.accept_before_fetching(out)?;
             // Output is flushed before any wait, and otherwise only when its buffer is full.
             let poll_timeout = if out.buffer().is_empty() {
                 TICK

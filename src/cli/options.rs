@@ -88,6 +88,16 @@ impl<A: clap::Subcommand> AdminArgs<A> {
     }
 }
 
+/// `--config` and `--unset` as [`Admin`] takes them.
+pub(super) fn setting_changes<'a>(
+    set: &'a [(String, String)],
+    unset: &'a [String],
+) -> Vec<(&'a str, Option<&'a str>)> {
+    let set = (set.iter()).map(|(name, value)| (name.as_str(), Some(value.as_str())));
+    set.chain(unset.iter().map(|name| (name.as_str(), None)))
+        .collect()
+}
+
 pub(super) fn parse_position(text: &str) -> Result<Position, String> {
     let since_epoch = |time: SystemTime| {
         time.duration_since(SystemTime::UNIX_EPOCH)

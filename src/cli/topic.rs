@@ -5,7 +5,7 @@ use std::io::Write;
 use serde_json::json;
 
 use super::Failure;
-use super::options::{AdminArgs, parse_pair};
+use super::options::{AdminArgs, parse_pair, setting_changes};
 use super::output::{Output, Stop, delete_each, ids, json, or_dash, table};
 use crate::client::{Admin, NewTopic, Position, TopicInfo, TopicPartition};
 use crate::escape::escaped;
@@ -134,13 +134,7 @@ impl Create {
 impl Alter {
     fn run(self, admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
         // Settings go first: they can be undone, and new partitions cannot.
-        let set = self
-            .config
-            .iter()
-            .map(|(name, value)| (name.as_str(), Some(value.as_str())));
-        let changes: Vec<_> = set
-            .chain(self.unset.iter().map(|name| (name.as_str(), None)))
-            .collect();
+        let changes = setting_changes(&self.config, &self.unset);
         if !changes.is_empty() {
             admin.alter_topic_config(&self.topic, &changes)?;
         }

@@ -136,7 +136,7 @@ fn a_group_resumes_shows_its_lag_and_is_reset_only_on_request() {
     assert_eq!(shell.ok("consume t -g g -n 2"), "0\n1\n");
     assert_eq!(
         shell.json("group list"),
-        json!([{ "id": "g", "state": "Empty", "members": 0 }])
+        json!([{ "id": "g", "state": "Empty", "members": 0, "type": "consumer" }])
     );
     let described = shell.ok("group describe g");
     assert!(

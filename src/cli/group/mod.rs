@@ -1,4 +1,6 @@
-//! `hayase group`: consumer groups, their members and their lag.
+//! `hayase group`: consumer groups and share groups, their members and their lag.
+
+mod share;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -8,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Failure;
-use super::options::{AdminArgs, parse_position};
+use super::options::{AdminArgs, parse_pair, parse_position, setting_changes};
 use super::output::{Output, Stop, delete_each, json, or_dash, print_note, table};
 use crate::client::{Admin, Error, GroupInfo, Position, TopicPartition};
 use crate::coordinator::group::lag_of;
@@ -21,6 +23,7 @@ Examples:
   hayase group describe billing
   hayase group reset billing --to 2h              show what going back two hours would do
   hayase group reset billing --to 2h --execute    and do it
+  hayase group alter mailers -c share.auto.offset.reset=earliest
   hayase group delete billing";
 
 /// The years 2001 to 2099, in seconds after the Unix epoch.
@@ -31,7 +34,7 @@ pub(super) enum Action {
     /// List the groups
     #[command(after_help = "Example:\n  hayase group list --json | jq -r '.[].id'")]
     List,
-    /// Show a group's members, and each partition's owner and lag
+    /// Show a group's members, and each partition's offsets and lag
     #[command(after_help = "Example:\n  hayase group describe billing --json | jq .lag")]
     Describe {
         /// The group's id
@@ -42,6 +45,21 @@ pub(super) enum Action {
         after_help = "Example:\n  hayase group reset billing --topic orders --to start --execute"
     )]
     Reset(Reset),
+    /// Change the settings of a group, which need not exist yet
+    #[command(
+        after_help = "Example:\n  hayase group alter mailers -c share.delivery.count.limit=3",
+        group(clap::ArgGroup::new("changes").required(true).multiple(true))
+    )]
+    Alter {
+        /// The group's id
+        group: String,
+        /// Set a setting, by Kafka's name (repeatable)
+        #[arg(short, long, group = "changes", value_name = "NAME=VALUE", value_parser = parse_pair)]
+        config: Vec<(String, String)>,
+        /// Return a setting to the broker's default (repeatable)
+        #[arg(long, group = "changes", value_name = "NAME")]
+        unset: Vec<String>,
+    },
     /// Delete groups that have no members, and their offsets
     #[command(after_help = "Example:\n  hayase group delete billing audit")]
     Delete {
@@ -73,6 +91,9 @@ pub(super) struct Reset {
     /// Create the group if it does not exist
     #[arg(long, requires = "topic")]
     create: bool,
+    /// The group is a share group, or is to be created as one
+    #[arg(long)]
+    share: bool,
     /// Carry the plan out
     #[arg(long)]
     execute: bool,
@@ -83,6 +104,17 @@ pub(super) fn run(args: AdminArgs<Action>) -> Result<(), Failure> {
         Action::List => list(admin, out, as_json),
         Action::Describe { group } => describe(admin, &group, out, as_json),
         Action::Reset(reset) => reset.run(admin, out, as_json),
+        Action::Alter {
+            group,
+            config,
+            unset,
+        } => {
+            admin.alter_group_config(&group, &setting_changes(&config, &unset))?;
+            match as_json {
+                true => Ok(json(out, &json!({ "id": group, "altered": true }))?),
+                false => Ok(writeln!(out, "Altered group {}.", escaped(&group))?),
+            }
+        }
         Action::Delete { groups } => delete_each("group", &groups, out, as_json, |group| {
             admin.delete_group(group)
         }),
@@ -96,25 +128,35 @@ fn find(admin: &mut Admin, id: &str) -> Result<Option<GroupInfo>, Error> {
     }
 }
 
+/// A group that only stores offsets has no protocol type.
+fn type_of(group: &GroupInfo) -> &str {
+    match group.protocol_type.as_str() {
+        "" => "consumer",
+        named => named,
+    }
+}
+
 fn list(admin: &mut Admin, out: &mut Output, as_json: bool) -> Result<(), Stop> {
     let mut groups = Vec::new();
     for id in admin.groups()? {
-        // It may have gone since, or be a share or streams group of Kafka's.
-        let (state, members) = find(admin, &id)?
-            .map(|group| (group.state, group.members.len()))
-            .unzip();
-        groups.push((id, state, members));
+        // It may have gone since, or be a streams group of Kafka's.
+        groups.push((find(admin, &id)?, id));
     }
+    let groups = groups.iter().map(|(group, id)| {
+        let group = group.as_ref();
+        let (state, members) = group.map(|it| (&it.state, it.members.len())).unzip();
+        (id, state, members, group.map(type_of))
+    });
     if as_json {
-        let entries = groups
-            .iter()
-            .map(|(id, state, members)| json!({ "id": id, "state": state, "members": members }));
+        let entries = groups.map(|(id, state, members, kind)| {
+            json!({ "id": id, "state": state, "members": members, "type": kind })
+        });
         return Ok(json(out, &entries.collect::<Vec<_>>())?);
     }
-    let rows = groups
-        .into_iter()
-        .map(|(id, state, members)| [id, or_dash(state), or_dash(members)]);
-    Ok(table(out, ["GROUP", "STATE", "MEMBERS"], rows)?)
+    let rows = groups.map(|(id, state, members, kind)| {
+        [id.clone(), or_dash(state), or_dash(members), or_dash(kind)]
+    });
+    Ok(table(out, ["GROUP", "STATE", "MEMBERS", "TYPE"], rows)?)
 }
 
 #[derive(Serialize)]
@@ -154,6 +196,9 @@ impl PartitionLag<'_> {
 
 fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Result<(), Stop> {
     let group = admin.group(id)?;
+    if group.is_share_group() {
+        return share::describe(admin, &group, out, as_json);
+    }
     let committed: BTreeMap<_, _> = admin.committed_offsets(id)?.into_iter().collect();
     let owners: BTreeMap<_, _> = (group.members.iter())
         .flat_map(|member| {
@@ -180,8 +225,39 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
         })
         .collect();
     progress.iter().for_each(PartitionLag::warn_if_outside_log);
-    let known_lag: i64 = progress.iter().filter_map(|each| each.lag).sum();
-    let is_known = !progress.is_empty() && progress.iter().all(|each| each.lag.is_some());
+    let headings = ["TOPIC", "PARTITION", "COMMITTED", "END", "LAG", "OWNER"];
+    let row = |each: &PartitionLag<'_>| {
+        [
+            each.topic.to_owned(),
+            each.partition.to_string(),
+            or_dash(each.committed_offset),
+            or_dash(each.end_offset),
+            or_unknown(each.lag),
+            or_dash(each.owner),
+        ]
+    };
+    print_description(
+        &group,
+        &progress,
+        |it| it.lag,
+        (headings, row),
+        out,
+        as_json,
+    )
+}
+
+/// Prints a group's total lag, its members, and its `progress` in each partition.
+fn print_description<P: Serialize>(
+    group: &GroupInfo,
+    progress: &[P],
+    lag_of: fn(&P) -> Option<i64>,
+    (headings, row): ([&str; 6], impl Fn(&P) -> [String; 6]),
+    out: &mut Output,
+    as_json: bool,
+) -> Result<(), Stop> {
+    let id = &group.id;
+    let known_lag: i64 = progress.iter().filter_map(lag_of).sum();
+    let is_known = !progress.is_empty() && progress.iter().all(|each| lag_of(each).is_some());
     let lag = is_known.then_some(known_lag);
     if as_json {
         let members = group.members.iter().map(|member| {
@@ -189,7 +265,7 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
         });
         let members: Vec<_> = members.collect();
         let assignor = Some(&group.assignor).filter(|name| !name.is_empty());
-        let report = json!({ "id": id, "state": group.state, "assignor": assignor, "lag": lag, "known_lag": known_lag, "members": members, "partitions": progress });
+        let report = json!({ "id": id, "type": type_of(group), "state": group.state, "assignor": assignor, "lag": lag, "known_lag": known_lag, "members": members, "partitions": progress });
         return Ok(json(out, &report)?);
     }
     let assignor = or_dash(Some(&group.assignor));
@@ -197,11 +273,16 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
         None if known_lag > 0 => format!("unknown (at least {known_lag})"),
         lag => or_unknown(lag),
     };
+    let noun = if group.is_share_group() {
+        "Share group"
+    } else {
+        "Group"
+    };
     writeln!(
         out,
         "{}",
         escaped(format_args!(
-            "Group {id}: {}, assignor {assignor}, lag {lag}",
+            "{noun} {id}: {}, assignor {assignor}, lag {lag}",
             group.state
         ))
     )?;
@@ -223,21 +304,7 @@ fn describe(admin: &mut Admin, id: &str, out: &mut Output, as_json: bool) -> Res
         )?;
     }
     writeln!(out)?;
-    let rows = progress.iter().map(|each| {
-        [
-            each.topic.to_owned(),
-            each.partition.to_string(),
-            or_dash(each.committed_offset),
-            or_dash(each.end_offset),
-            or_unknown(each.lag),
-            or_dash(each.owner),
-        ]
-    });
-    Ok(table(
-        out,
-        ["TOPIC", "PARTITION", "COMMITTED", "END", "LAG", "OWNER"],
-        rows,
-    )?)
+    Ok(table(out, headings, progress.iter().map(row))?)
 }
 
 fn or_unknown(lag: Option<i64>) -> String {
@@ -316,18 +383,33 @@ impl Reset {
                 self.group
             )));
         }
-        let members = group.map_or(0, |group| group.members.len());
+        let is_share = group.as_ref().map_or(self.share, GroupInfo::is_share_group);
+        if self.share && !is_share {
+            return Err(Stop::Failed(format!(
+                "group {} is not a share group",
+                self.group
+            )));
+        }
+        let members = group.as_ref().map_or(0, |group| group.members.len());
         if members > 0 {
             return Err(Stop::Failed(format!(
                 "group {} has {members} active member(s); stop them first",
                 self.group
             )));
         }
-        let current: BTreeMap<_, _> = admin.committed_offsets(&self.group)?.into_iter().collect();
+        let current: BTreeMap<_, _> = match (is_share, group) {
+            (true, None) => BTreeMap::new(),
+            (true, Some(_)) => (admin.share_offsets(&self.group)?.into_iter())
+                .map(|it| (it.partition, it.start_offset))
+                .collect(),
+            (false, _) => (admin.committed_offsets(&self.group)?.into_iter())
+                .map(|(partition, offset)| (partition, Some(offset)))
+                .collect(),
+        };
         let plan = self.plan(admin, &current)?;
         let changes = plan
             .iter()
-            .map(|(partition, new)| (partition, current.get(partition), new));
+            .map(|(partition, new)| (partition, current.get(partition).copied().flatten(), new));
         if !as_json {
             let rows = changes.clone().map(|(each, old, new)| {
                 [
@@ -347,7 +429,9 @@ impl Reset {
                 false => error.into(),
             })?;
         }
-        if self.execute {
+        if self.execute && is_share {
+            admin.alter_share_offsets(&self.group, &plan)?;
+        } else if self.execute {
             admin.commit_offsets(&self.group, &plan)?;
         }
         if as_json {
@@ -372,7 +456,7 @@ impl Reset {
     fn plan(
         &self,
         admin: &mut Admin,
-        current: &BTreeMap<TopicPartition, i64>,
+        current: &BTreeMap<TopicPartition, Option<i64>>,
     ) -> Result<Vec<(TopicPartition, i64)>, Stop> {
         let partitions = match self.topic.as_slice() {
             [] => current.keys().cloned().collect(),
