@@ -33,6 +33,7 @@ from .tls import CIPHER, VERSION, Tls
 ON_ONE = [
     *["bulk", "fan-out", "backlog", "small", "compressed", "compressed-zstd", "unbatched", "keyed"],
     *["durable", "durable-1", "durable-100", "latency", "retention"],
+    *["queue", "queue-200"],
     *["partitions-10000", "sustained"],
 ]
 ON_THREE = ["replicated", "latency-replicated", "keyed-replicated"]
@@ -52,6 +53,8 @@ WARM_UP = [
     *["unbatched", "keyed", "unbatched", "small", "compressed", "compressed-zstd", "durable"],
     *["keyed", "bulk", "latency", "keyed", "unbatched"],
 ]
+# Share groups have paths of their own, and this comes on top of the rest if they are measured.
+QUEUE_WARM_UP = ["queue", "queue-200", "queue"]
 PEAK_RUNS = 3
 OURS = ("hayase", "floor", targets.UNSYNCED)
 NO_SYNC = "--topic-config=flush.messages=9223372036854775807"
@@ -121,10 +124,12 @@ class Comparison:
             self.files.append(self.session.out / f"{name}.json")
             self.runs.setdefault((workload, label), []).append(report)
 
-    def warm_up(self, kafka: Kafka, profile: Profile) -> None:
+    def warm_up(self, kafka: Kafka, profile: Profile, measured: list[str]) -> None:
         kafka.launch()
         workloads = WARM_UP if len(kafka.nodes) == 1 else ON_THREE
         each_ms = 1000 * self.arguments.jvm_warmup // len(workloads)
+        if set(measured) & set(QUEUE_WARM_UP):
+            workloads = [*workloads, *QUEUE_WARM_UP]
         flags = ["--warmup=0s", f"--duration={each_ms}ms", "--max-bytes=6GiB", "--timeout=90s"]
         for index, workload in enumerate(workloads):
             name = f"warm-up-{profile.name}-{index}-{workload}"
@@ -186,7 +191,7 @@ class Comparison:
     def compare_alone(self, workloads: list[str]) -> None:
         session = self.session
         with Kafka(session, self.profile, tls=self.tls) as kafka:
-            self.warm_up(kafka, self.profile)
+            self.warm_up(kafka, self.profile, workloads)
             if "latency" in workloads:
                 self.disk["sync_ms"] = host.sync_ms(session.data)
                 with session.step("Kafka's peak rate for latency"):
@@ -210,13 +215,13 @@ class Comparison:
             (session.out / "footprint.json").write_text(json.dumps(self.footprint, indent=2))
         if on_three := [workload for workload in chosen if workload in ON_THREE]:
             with session.step("three brokers"), Kafka(session, self.profile, 3) as kafka:
-                self.warm_up(kafka, self.profile)
+                self.warm_up(kafka, self.profile, on_three)
                 self.interleave(kafka, on_three, self.arguments.rounds)
 
     def tune(self, workloads: list[str]) -> None:
         for profile in profiles().values():
             with self.session.step(profile.name), Kafka(self.session, profile) as kafka:
-                self.warm_up(kafka, profile)
+                self.warm_up(kafka, profile, workloads)
                 for number in range(1, self.arguments.rounds + 1):
                     for workload in workloads:
                         self.measure(kafka, workload, profile.name, number)
@@ -239,6 +244,11 @@ class Comparison:
         if not arguments.tune and any("durable" in workload for workload in workloads):
             threads = max(profiles()[DURABLE_PROFILE].io_threads, self.profile.io_threads)
             lines.append(f"For the durable workloads it had {threads} I/O threads.")
+        if workloads & set(QUEUE_WARM_UP):
+            lines.append(
+                "Both brokers' share groups had Kafka's default settings. Kafka's warm-up was a "
+                "quarter longer, with those workloads."
+            )
         if self.tls:
             lines.append(f"Every connection of the load used {VERSION} with {CIPHER}.")
         if workloads & set(ON_THREE):

@@ -24,6 +24,8 @@ WORK_TARGETS = {
     "unbatched": 12,
     "keyed": 10,
     "replicated": 4,
+    "queue": 3,
+    "queue-200": 3,
 }
 RATE_TARGETS = {"bulk": 1.5, "durable-1": 3, "durable-100": 15}
 FLOOR_TARGET = 1.15

@@ -4,21 +4,26 @@
 //! that it expects from each, and a bounded list of the gaps, so its size does not grow with a run.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
 use super::payload::RecordCheck;
+use super::queue_checker::{Delivery, QueueChecker};
 use super::stamp::{ABORTED_SEQUENCE, Stamp};
 
 /// Beyond this many gaps, a new gap counts as lost, and a record that fills it counts as a
 /// duplicate.
 const MAX_GAPS: usize = 1024;
+/// A share group's workers rightly leave gaps, up to one for each of a partition's 10,000 locks.
+const MAX_QUEUE_GAPS: usize = 10_000 + MAX_GAPS;
 
 /// Counts of records, summed over readers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecordFaults {
     /// Acknowledged, and never read.
     pub lost: u64,
+    /// In a share group, delivered again after its acknowledgement was answered.
     pub duplicated: u64,
     /// Read after a record that its producer sent to the partition later.
     pub reordered: u64,
@@ -29,6 +34,9 @@ pub struct RecordFaults {
     /// Another writer's, which is no fault.
     #[serde(default)]
     pub foreign: u64,
+    /// Delivered again in a share group before its acknowledgement was answered, which is no fault.
+    #[serde(default)]
+    pub redelivered: u64,
     /// Acknowledged, but the run was cut short before a reader got that far.
     pub unchecked: u64,
 }
@@ -47,6 +55,7 @@ impl std::ops::AddAssign for RecordFaults {
         self.corrupt += other.corrupt;
         self.aborted += other.aborted;
         self.foreign += other.foreign;
+        self.redelivered += other.redelivered;
         self.unchecked += other.unchecked;
     }
 }
@@ -60,6 +69,7 @@ impl std::fmt::Display for RecordFaults {
             corrupt,
             aborted,
             foreign,
+            redelivered,
             unchecked,
         } = self;
         write!(
@@ -69,6 +79,7 @@ impl std::fmt::Display for RecordFaults {
         for (count, words) in [
             (aborted, "aborted but read"),
             (foreign, "foreign"),
+            (redelivered, "redelivered"),
             (unchecked, "not checked"),
         ] {
             if *count > 0 {
@@ -81,7 +92,7 @@ impl std::fmt::Display for RecordFaults {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct ReadProgress {
-    /// The offset after the last record read.
+    /// The offset after the last record read. In a share group, the first that was not delivered.
     pub position: i64,
     /// How many records were another writer's.
     pub foreign: u64,
@@ -103,6 +114,9 @@ pub(super) struct Checker {
     /// A producer, the first sequence number of a gap, and the gap's exclusive end.
     gaps: BTreeSet<(usize, u64, u64)>,
     faults: RecordFaults,
+    /// For a share group, whose records come in any order.
+    #[serde(skip)]
+    queue: Option<QueueChecker>,
 }
 
 impl Checker {
@@ -116,6 +130,45 @@ impl Checker {
             expected: vec![0; producers],
             gaps: BTreeSet::new(),
             faults: RecordFaults::default(),
+            queue: None,
+        }
+    }
+
+    pub fn for_queue(producers: usize, position: i64) -> Self {
+        Self {
+            queue: Some(QueueChecker::new(position)),
+            ..Self::new(producers, position)
+        }
+    }
+
+    /// Notes that a consumer has got the record at `offset`. Returns whether it is to be observed.
+    /// `may_repeat` says that a group's new owner rightly starts again from the last commit.
+    #[inline]
+    pub fn admit(&mut self, offset: i64, may_repeat: bool) -> bool {
+        let Some(queue) = &mut self.queue else {
+            let is_new = !may_repeat || offset >= self.progress.position;
+            if is_new {
+                self.progress.position = offset.saturating_add(1);
+            }
+            return is_new;
+        };
+        let delivery = queue.on_delivered(offset);
+        match delivery {
+            Delivery::First if offset == self.progress.position => {
+                self.progress.position = queue.position();
+            }
+            Delivery::First => {}
+            Delivery::Repeated => self.faults.redelivered += 1,
+            Delivery::AfterAcknowledgement => self.faults.duplicated += 1,
+        }
+        delivery == Delivery::First
+    }
+
+    /// Notes that a broker has answered a share group's acknowledgement without an error.
+    pub fn on_acknowledged(&mut self, offsets: RangeInclusive<i64>) {
+        if let Some(queue) = &mut self.queue {
+            queue.on_acknowledged(offsets);
+            self.progress.position = queue.position();
         }
     }
 
@@ -151,7 +204,7 @@ impl Checker {
             .next_back()
         {
             Some(&(_, start, end)) if sequence < end => {
-                self.faults.reordered += 1;
+                self.faults.reordered += u64::from(self.queue.is_none());
                 self.gaps.remove(&(producer, start, end));
                 self.add_gap(producer, start, sequence);
                 self.add_gap(producer, sequence + 1, end);
@@ -161,7 +214,8 @@ impl Checker {
     }
 
     fn add_gap(&mut self, producer: usize, start: u64, end: u64) {
-        if self.gaps.len() >= MAX_GAPS {
+        let max_gaps = self.queue.as_ref().map_or(MAX_GAPS, |_| MAX_QUEUE_GAPS);
+        if self.gaps.len() >= max_gaps {
             self.faults.lost += end - start;
         } else if start < end {
             self.gaps.insert((producer, start, end));
@@ -263,6 +317,33 @@ mod tests {
             let lost = 40 - first.union(&second).count() as u64;
             assert_eq!(merged.verdict(|_| 40, true), RecordFaults { lost, ..Default::default() });
         }
+    }
+
+    #[test]
+    fn a_queue_may_reorder_and_repeat_until_the_acknowledgement_is_answered() {
+        let mut checker = Checker::for_queue(1, 10);
+        let deliver = |checker: &mut Checker, sequence: u64| {
+            if checker.admit(10 + sequence as i64, false) {
+                checker.observe(RecordCheck::Intact(Stamp {
+                    producer: 0,
+                    sequence,
+                    due_us: 0,
+                }));
+            }
+        };
+        for sequence in [3, 1, 0, 1] {
+            deliver(&mut checker, sequence);
+        }
+        checker.on_acknowledged(10..=11);
+        deliver(&mut checker, 0);
+        let expected = RecordFaults {
+            lost: 1,
+            duplicated: 1,
+            redelivered: 1,
+            ..Default::default()
+        };
+        assert_eq!(checker.verdict(|_| 4, true), expected);
+        assert_eq!(checker.progress.position, 12);
     }
 
     #[test]

@@ -15,6 +15,7 @@ mod local_broker;
 mod local_cluster;
 mod lock;
 mod payload;
+mod queue_checker;
 mod recorder;
 mod remote;
 mod report;

@@ -26,6 +26,11 @@ const WORKERS_NOTICE: Duration = Duration::from_millis(200);
 /// Runs a workload. Once the load has begun, a failure comes back inside a partial report.
 pub fn run(mut workload: Workload, setup: &RunSetup) -> Result<Report, Error> {
     raise_open_file_limit();
+    if workload.is_queue() && setup.workers.is_some() {
+        return Err(Error(
+            "consume: share can be checked only on one machine, so not with --workers".to_owned(),
+        ));
+    }
     if let Some(pid) = setup.broker.exited() {
         return Err(Error(format!("no process has the id {pid}")));
     }
@@ -241,7 +246,9 @@ impl RunDriver<'_, '_> {
         let workload = shared.workload;
         self.require("connecting", || {
             let assigned: usize = shared.threads.iter().map(|it| lock(it).assigned).sum();
-            shared.all_have_done(RunPhase::Connect) && assigned == shared.checkers.len()
+            // The workers of a share group hold partitions together.
+            shared.all_have_done(RunPhase::Connect)
+                && (assigned == shared.checkers.len() || workload.is_queue())
         })?;
         if workload.backlog.0 > 0 {
             self.fill_backlog()?;

@@ -13,6 +13,7 @@ use crate::protocol::ErrorCode;
 /// Kafka's default `max.message.bytes`, rounded down.
 const USUAL_BATCH_LIMIT_BYTES: usize = 1 << 20;
 const CREATION_PATIENCE: Duration = Duration::from_secs(5);
+const RECORD_LOCKS: &str = "share.partition.max.record.locks";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct RunTopics {
@@ -29,6 +30,7 @@ pub(super) struct RunTopics {
     pub end_offsets: Vec<i64>,
     /// By reader, then by topic. Empty unless the run consumes through groups.
     pub groups: Vec<String>,
+    groups_have_settings: bool,
     created: Vec<String>,
 }
 
@@ -100,7 +102,7 @@ impl RunTopics {
                 "{stem} is empty: to read what others write from now on, add --read-from end"
             )));
         }
-        if workload.consume == Consume::Group {
+        if workload.consume != Consume::Assign {
             let starts: Vec<_> = self
                 .partitions
                 .iter()
@@ -111,10 +113,17 @@ impl RunTopics {
                 (0..workload.readers()).flat_map(|_| starts.chunks(workload.partitions));
             for (subscription, starts) in subscriptions.enumerate() {
                 let group = format!("{run_name}-{subscription}");
-                admin
-                    .commit_offsets(&group, starts)
-                    .map_err(cannot("set up a consumer group"))?;
-                self.groups.push(group);
+                match workload.is_queue() {
+                    true => admin.alter_share_offsets(&group, starts),
+                    false => admin.commit_offsets(&group, starts),
+                }
+                .map_err(cannot("set up a group"))?;
+                self.groups.push(group.clone());
+                if workload.is_queue() && workload.record_locks > 0 {
+                    let locks = workload.record_locks.to_string();
+                    admin.alter_group_config(&group, &[(RECORD_LOCKS, Some(&locks))])?;
+                    self.groups_have_settings = true;
+                }
             }
         }
         Ok(())
@@ -141,10 +150,13 @@ impl RunTopics {
                 .collect();
             return (!kept.is_empty()).then(|| format!("kept {}", kept.join(", ")));
         }
-        let groups = self
-            .groups
-            .iter()
-            .try_for_each(|group| admin.delete_group(group));
+        let groups = self.groups.iter().try_for_each(|group| {
+            // A group's settings outlive the group.
+            if self.groups_have_settings {
+                admin.alter_group_config(group, &[(RECORD_LOCKS, None)])?;
+            }
+            admin.delete_group(group)
+        });
         if has_other_writers && !self.created.is_empty() {
             return Some(format!(
                 "kept {}, which others write to",

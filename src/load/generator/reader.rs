@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use super::shared::{RunPhase, RunState, ThreadCounters};
-use crate::client::engine::{ConsumerEngine, GroupEngine, Poller};
+use crate::client::engine::{ConsumerEngine, GroupEngine, Poller, ShareEngine};
 use crate::client::{
     self, ConsumerConfig, ErrorKind, GroupConfig, IsolationLevel, OffsetReset, Position, Record,
-    TopicPartition,
+    ShareConfig, TopicPartition,
 };
 use crate::load::payload::Payloads;
 use crate::load::stamp::Stamp;
@@ -18,6 +18,7 @@ enum ConsumerKind {
         partitions: usize,
     },
     Group(Box<GroupEngine>),
+    Share(Box<ShareEngine>),
 }
 
 impl ConsumerKind {
@@ -25,20 +26,28 @@ impl ConsumerKind {
         match self {
             Self::Assigned { engine, .. } => engine.drive(poller, now),
             Self::Group(engine) => engine.drive(poller, now),
+            Self::Share(engine) => engine.drive(poller, now),
         }
     }
 
-    fn engine(&self) -> &ConsumerEngine {
+    /// `None` for a share group's worker, which has no positions.
+    fn engine(&self) -> Option<&ConsumerEngine> {
         match self {
-            Self::Assigned { engine, .. } => engine,
-            Self::Group(engine) => engine.consumer(),
+            Self::Assigned { engine, .. } => Some(engine),
+            Self::Group(engine) => Some(engine.consumer()),
+            Self::Share(_) => None,
         }
     }
 
-    fn read_batch(&mut self, visit: impl FnMut(Record<'_>)) -> Result<bool, client::Error> {
+    fn read_batch(
+        &mut self,
+        now: Instant,
+        visit: impl FnMut(Record<'_>),
+    ) -> Result<bool, client::Error> {
         match self {
             Self::Assigned { engine, .. } => engine.read_batch(visit),
             Self::Group(engine) => engine.read_batch(visit),
+            Self::Share(engine) => engine.read_batch(now, visit),
         }
     }
 }
@@ -72,7 +81,14 @@ impl<'a> LoadConsumer<'a> {
         if workload.has_transactions() {
             config.isolation_level = IsolationLevel::ReadCommitted;
         }
-        let source = if shared.consumes_in_groups() {
+        let source = if workload.is_queue() {
+            let mut share =
+                ShareConfig::new(config.connection, &shared.topics.groups[subscription]);
+            (share.max_records, share.acquire_mode) =
+                (workload.max_records, workload.acquire_mode.0);
+            share.fetch_max_bytes = config.partition_max_bytes;
+            ConsumerKind::Share(Box::new(ShareEngine::new(poller, share, name)?))
+        } else if shared.consumes_in_groups() {
             let mut group = GroupConfig::new(
                 shared.setup.connection.clone(),
                 &shared.topics.groups[subscription],
@@ -110,12 +126,15 @@ impl<'a> LoadConsumer<'a> {
             ConsumerKind::Group(engine) => (engine.generation())
                 .map(|_| engine.consumer().assignment().len())
                 .filter(|count| *count >= workload.partitions / workload.consumers),
+            ConsumerKind::Share(engine) => Some(engine.assigned_count()).filter(|count| *count > 0),
         }
     }
 
     /// Whether it has got to where its partitions ended before the run.
     pub fn has_read_old_records(&self) -> bool {
-        let (engine, ends) = (self.source.engine(), &self.shared.topics.end_offsets);
+        let (Some(engine), ends) = (self.source.engine(), &self.shared.topics.end_offsets) else {
+            return false;
+        };
         let has_ended = |it: &TopicPartition| {
             let end = ends.get(self.first_partition_index + it.partition as usize);
             engine.position(&it.topic, it.partition) >= end.copied()
@@ -133,12 +152,14 @@ impl<'a> LoadConsumer<'a> {
         now: &mut Instant,
         until: Option<Instant>,
     ) -> Result<(), Error> {
+        let reads = !matches!(phase, RunPhase::Connect | RunPhase::Fill | RunPhase::Hold);
         self.source.drive(poller, *now);
-        if matches!(phase, RunPhase::Connect | RunPhase::Fill | RunPhase::Hold) {
+        self.attend_to_share_group(reads)?;
+        if !reads {
             return Ok(());
         }
         let mut arrived_us = None;
-        while self.read_batch(payloads, counters, &mut arrived_us)? {
+        while self.read_batch(payloads, counters, *now, &mut arrived_us)? {
             *now = Instant::now();
             if until.is_some_and(|until| *now >= until) {
                 break;
@@ -151,11 +172,32 @@ impl<'a> LoadConsumer<'a> {
         Ok(())
     }
 
+    /// Tells the checkers which acknowledgements were answered. That comes before the records of the
+    /// same response are read. The records of one that failed come again, and are counted then.
+    fn attend_to_share_group(&mut self, reads: bool) -> Result<(), Error> {
+        let ConsumerKind::Share(engine) = &mut self.source else {
+            return Ok(());
+        };
+        // Records that were acquired before the reading starts would outlast their locks.
+        engine.set_fetching(reads);
+        while let Some(outcome) = engine.take_outcome() {
+            let partition = outcome.partition() as usize;
+            if outcome.result.is_ok() && partition < self.shared.workload.partitions {
+                lock(&self.shared.checkers[self.first_checker + partition])
+                    .on_acknowledged(outcome.offsets());
+            }
+        }
+        (engine.take_error()).map_or(Ok(()), |error| {
+            Err(Error(format!("a read failed: {error}")))
+        })
+    }
+
     /// `arrived_us` is read from the clock at the first record, and serves the rest of the turn.
     fn read_batch(
         &mut self,
         payloads: &Payloads,
         counters: &mut ThreadCounters,
+        now: Instant,
         arrived_us: &mut Option<u64>,
     ) -> Result<bool, Error> {
         let shared = self.shared;
@@ -175,18 +217,16 @@ impl<'a> LoadConsumer<'a> {
                 }
             }
         };
-        let result = self.source.read_batch(|record| {
+        let result = self.source.read_batch(now, |record| {
             let partition = record.partition() as usize;
             if partition >= shared.workload.partitions {
                 return;
             }
             let checker = checker
                 .get_or_insert_with(|| lock(&shared.checkers[self.first_checker + partition]));
-            // After a rebalance, the new owner rightly starts again from the last commit.
-            if may_repeat && record.offset() < checker.progress.position {
+            if !checker.admit(record.offset(), may_repeat) {
                 return;
             }
-            checker.progress.position = record.offset().saturating_add(1);
             let check = payloads.read(
                 self.first_partition_index + partition,
                 record.key(),
@@ -219,16 +259,19 @@ impl<'a> LoadConsumer<'a> {
     }
 
     pub fn leave(&mut self) {
-        if let ConsumerKind::Group(engine) = &mut self.source {
-            engine.leave();
+        match &mut self.source {
+            ConsumerKind::Assigned { .. } => {}
+            ConsumerKind::Group(engine) => engine.leave(),
+            ConsumerKind::Share(engine) => engine.leave(),
         }
     }
 
     pub fn is_leaving(&mut self, poller: &mut Poller) -> bool {
-        let ConsumerKind::Group(engine) = &mut self.source else {
-            return false;
-        };
-        engine.drive(poller, Instant::now());
-        !engine.has_left()
+        self.source.drive(poller, Instant::now());
+        match &self.source {
+            ConsumerKind::Assigned { .. } => false,
+            ConsumerKind::Group(engine) => !engine.has_left(),
+            ConsumerKind::Share(engine) => !engine.has_left(),
+        }
     }
 }

@@ -126,6 +126,10 @@ impl<'a> RunState<'a> {
         threads: usize,
     ) -> Self {
         let starts = (0..workload.readers()).flat_map(|_| &topics.start_offsets);
+        let new_checker = match workload.is_queue() {
+            true => Checker::for_queue,
+            false => Checker::new,
+        };
         Self {
             workload,
             setup,
@@ -137,7 +141,7 @@ impl<'a> RunState<'a> {
             totals: Totals::default(),
             latencies: Mutex::default(),
             checkers: starts
-                .map(|start| Mutex::new(Checker::new(workload.producers, *start)))
+                .map(|start| Mutex::new(new_checker(workload.producers, *start)))
                 .collect(),
             threads: (0..threads).map(|_| Mutex::default()).collect(),
             places: (0..threads).collect(),
@@ -181,7 +185,7 @@ impl<'a> RunState<'a> {
     }
 
     pub(super) fn consumes_in_groups(&self) -> bool {
-        self.workload.consume == Consume::Group
+        self.workload.consume != Consume::Assign
     }
 
     pub(super) fn publish(&self, counters: &mut ThreadCounters) {

@@ -11,6 +11,8 @@ impl Workload {
             ("producers", self.producers as u64, 0, MAX_PRODUCERS),
             ("consumers", self.consumers as u64, 0, 100_000),
             ("fan-out", self.fan_out as u64, 1, 10_000),
+            ("max-records", self.max_records as u64, 1, 1_000_000),
+            ("record-locks", self.record_locks as u64, 0, 10_000),
             ("in-flight", self.in_flight as u64, 1, 10_000),
             (
                 "record-size",
@@ -64,6 +66,10 @@ impl Workload {
             (
                 self.has_transactions() && !self.is_idempotent(),
                 "transactions need idempotent producers, with acks=all and at most 5 in flight",
+            ),
+            (
+                self.is_queue() && (self.has_transactions() || self.only_reads()),
+                "consume: share can be checked only with producers, and without transactions",
             ),
             (
                 has_bursts && self.rate.0 == 0,

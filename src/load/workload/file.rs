@@ -11,7 +11,7 @@ macro_rules! built_in {
     };
 }
 
-const BUILT_IN: [(&str, &str); 22] = built_in![
+const BUILT_IN: [(&str, &str); 24] = built_in![
     "bulk",
     "small",
     "unbatched",
@@ -33,7 +33,9 @@ const BUILT_IN: [(&str, &str); 22] = built_in![
     "latency-replicated",
     "partitions-10000",
     "sustained",
-    "transactions"
+    "transactions",
+    "queue",
+    "queue-200"
 ];
 
 pub(super) fn load(name_or_path: &str) -> Result<Workload, Error> {

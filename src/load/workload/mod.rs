@@ -22,7 +22,7 @@ use self::values::Text;
 pub use self::values::{Count, Size, TimeSpan};
 use super::Error;
 use super::stamp::KEY_BYTES;
-use crate::client::{Acks, Compression, GroupProtocol};
+use crate::client::{Acks, AcquireMode, Compression, GroupProtocol};
 use crate::protocol::batch::HEADER_BYTES;
 
 /// The share of the keys that `key-skew` is about.
@@ -138,10 +138,16 @@ settings! {
     consumers: usize = "1", "N";
     /// Readers that each take every record
     fan_out: usize = "1", "N";
-    /// How consumers get their partitions: assign or group
+    /// How consumers get their partitions: assign, group, or share for a share group's workers
     consume: Consume = "assign", "MODE";
     /// The protocol of groups: classic, or consumer for KIP-848
     group_protocol: Text<GroupProtocol> = "classic", "NAME";
+    /// The records that a share group's worker acquires at a time
+    max_records: usize = "500", "N";
+    /// batch_optimized rounds max-records up to a batch's end, and record_limit does not
+    acquire_mode: Text<AcquireMode> = "batch_optimized", "MODE";
+    /// A share group's share.partition.max.record.locks; 0 leaves it to the broker
+    record_locks: usize = "0", "N";
     /// Where a run without producers begins to read: start or end
     read_from: ReadFrom = "start", "PLACE";
     /// The size of a record's value, at least 20 bytes; or a mix, such as 9x100+1x10KiB
@@ -196,6 +202,7 @@ settings! {
 pub enum Consume {
     Assign,
     Group,
+    Share,
 }
 
 impl std::str::FromStr for Consume {
@@ -205,7 +212,8 @@ impl std::str::FromStr for Consume {
         match text {
             "assign" => Ok(Self::Assign),
             "group" => Ok(Self::Group),
-            _ => Err(format!("`{text}` is neither assign nor group")),
+            "share" => Ok(Self::Share),
+            _ => Err(format!("`{text}` is not assign, group or share")),
         }
     }
 }
@@ -304,6 +312,10 @@ impl Workload {
 
     pub(super) fn has_transactions(&self) -> bool {
         self.transaction_records.0 > 0
+    }
+
+    pub(super) fn is_queue(&self) -> bool {
+        self.consume == Consume::Share
     }
 
     pub(super) fn only_reads(&self) -> bool {
