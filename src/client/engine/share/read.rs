@@ -13,7 +13,7 @@ use super::super::open_batch::OpenBatch;
 use super::ShareFetcher;
 use super::acknowledgements::{AcknowledgedRange, Acquisition, UnsentAcknowledgements, WireType};
 use crate::client::{AcknowledgeType, Error, ErrorKind, Record};
-use crate::protocol::batch::{Batch, BatchError};
+use crate::protocol::batch::{self, Batch, BatchError};
 
 struct AcquiredRange {
     first: i64,
@@ -162,6 +162,27 @@ impl AcquiredBuffer {
         }
         Ok(false)
     }
+
+    /// The record that [`Self::seek`] has found, how it is held, and its delivery count.
+    fn take(&mut self) -> (batch::Record<'_>, Acquisition, i16) {
+        let open = self.open.as_mut().expect("a batch is open");
+        let mut records =
+            OpenBatch::records(open.header, &open.stored, &self.scratch, open.unread_bytes);
+        let fields = (records.next().and_then(Result::ok)).expect("seek has read the record");
+        open.unread_bytes = records.unread_bytes();
+        open.header.record_count -= 1;
+        let fetch = &mut self.fetches[0];
+        let delivery_count = fetch.ranges[0].delivery_count;
+        fetch.advance_past(fields.offset.0);
+        (fields, fetch.acquisition, delivery_count)
+    }
+
+    /// Gives up on the batch that was being read. The batches after it are still returned.
+    fn abandon_batch(&mut self) -> &AcquiredFetch {
+        self.open = None;
+        self.fetches[0].missing = WireType::Release;
+        &self.fetches[0]
+    }
 }
 
 impl ShareFetcher {
@@ -192,11 +213,8 @@ impl ShareFetcher {
         Ok(false)
     }
 
-    /// Gives up on the batch that was being read. The batches after it are still returned.
     fn on_damage(&mut self, fault: &BatchError) -> Error {
-        self.buffer.open = None;
-        let fetch = &mut self.buffer.fetches[0];
-        fetch.missing = WireType::Release;
+        let fetch = self.buffer.abandon_batch();
         let message = match fetch.ranges.front() {
             Some(range) => format!("cannot read offset {}: {fault}", range.first),
             None => format!("cannot read a batch: {fault}"),
@@ -208,21 +226,7 @@ impl ShareFetcher {
     /// The next record, how it is held, and its delivery count. Call only right after
     /// [`Self::has_record`] returned true.
     pub fn take_record(&mut self) -> (Record<'_>, Acquisition, i16) {
-        let buffer = &mut self.buffer;
-        let open = buffer.open.as_mut().expect("a batch is open");
-        let mut records = OpenBatch::records(
-            open.header,
-            &open.stored,
-            &buffer.scratch,
-            open.unread_bytes,
-        );
-        let fields =
-            (records.next().and_then(Result::ok)).expect("the record has been read before");
-        open.unread_bytes = records.unread_bytes();
-        open.header.record_count -= 1;
-        let fetch = &mut buffer.fetches[0];
-        let (held, delivery_count) = (fetch.acquisition, fetch.ranges[0].delivery_count);
-        fetch.advance_past(fields.offset.0);
+        let (fields, held, delivery_count) = self.buffer.take();
         let record = Record {
             topic: &self.cluster.topics[held.partition.topic].name,
             partition: held.partition.index,
@@ -274,5 +278,106 @@ impl ShareFetcher {
             }
         }
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::super::super::cluster::LinkId;
+    use super::super::super::topics::TopicCache;
+    use super::super::acknowledgements::SharePartition;
+    use super::WireType::{Gap, Release};
+    use super::*;
+    use crate::protocol::batch::{BatchBuilder, Compression};
+
+    fn batch(base_offset: i64, records: usize) -> Vec<u8> {
+        let mut builder = BatchBuilder::new(Compression::None);
+        (0..records).for_each(|_| _ = builder.push(0, None, Some(b"value"), &[]));
+        [&base_offset.to_be_bytes()[..], &builder.finish()[8..]].concat()
+    }
+
+    fn fetch(bytes: Vec<u8>, acquired: &[(i64, i64)]) -> Result<AcquiredFetch, Error> {
+        let acquisition = Acquisition {
+            partition: SharePartition {
+                topic_id: Uuid::nil(),
+                index: 0,
+                topic: TopicCache::default().add("t"),
+            },
+            link: LinkId::ANY,
+            session_id: 0,
+            expires_at: Instant::now(),
+        };
+        let acquired = acquired.iter().map(|&(first, last)| {
+            (AcquiredRecords::default().with_first_offset(first)).with_last_offset(last)
+        });
+        AcquiredFetch::new(acquisition, bytes.into(), &Vec::from_iter(acquired))
+    }
+
+    /// The offsets returned, those acknowledged without the caller, and the number of faults.
+    fn read(
+        bytes: Vec<u8>,
+        acquired: &[(i64, i64)],
+    ) -> (Vec<i64>, Vec<(i64, i64, WireType)>, usize) {
+        let (mut buffer, mut unsent) =
+            (AcquiredBuffer::default(), UnsentAcknowledgements::default());
+        buffer.push(fetch(bytes, acquired).unwrap());
+        let (mut returned, mut faults) = (Vec::new(), 0);
+        loop {
+            match buffer.seek(&mut unsent, Instant::now()) {
+                Ok(true) => returned.push(buffer.take().0.offset.0),
+                Ok(false) => break,
+                Err(_) => (_, faults) = (buffer.abandon_batch(), faults + 1),
+            }
+        }
+        let acknowledged = unsent
+            .take()
+            .into_iter()
+            .map(|it| (it.first, it.last, it.kind));
+        (returned, acknowledged.collect(), faults)
+    }
+
+    #[test]
+    fn only_acquired_records_are_returned_and_compacted_offsets_are_gaps() {
+        let far = 1 << 40;
+        let bytes = [batch(0, 4), batch(far, 3), batch(far + 9, 1)[..20].to_vec()].concat();
+        assert_eq!(
+            read(bytes, &[(1, 1), (3, far + 1)]),
+            (vec![1, 3, far, far + 1], vec![(4, far - 1, Gap)], 0)
+        );
+    }
+
+    #[test]
+    fn records_that_cannot_be_read_are_released_and_never_called_gaps() {
+        let mut corrupt = batch(2, 2);
+        *corrupt.last_mut().unwrap() ^= 1;
+        let bytes = [
+            batch(0, 2),
+            corrupt,
+            batch(4, 1),
+            batch(5, 2)[..70].to_vec(),
+        ]
+        .concat();
+        assert_eq!(
+            read(bytes, &[(0, 6)]),
+            (vec![0, 1, 4], vec![(2, 3, Release), (5, 6, Release)], 2)
+        );
+        assert_eq!(
+            read(Vec::new(), &[(0, 1)]),
+            (vec![], vec![(0, 1, Release)], 0)
+        );
+    }
+
+    #[test]
+    fn impossible_ranges_are_refused() {
+        for ranges in [
+            &[(0, 3), (3, 4)][..],
+            &[(2, 1)],
+            &[(-1, 0)],
+            &[(0, i64::MAX)],
+        ] {
+            assert!(fetch(batch(0, 5), ranges).is_err(), "{ranges:?}");
+        }
     }
 }
