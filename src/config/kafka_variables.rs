@@ -156,7 +156,8 @@ fn implied_listeners(entries: &[ConfigEntry], others: &[ConfigEntry]) -> Option<
 
 #[cfg(test)]
 mod tests {
-    use crate::config::{BrokerConfig, Findings, Sources, load};
+    use crate::config::entries::Findings;
+    use crate::config::{BrokerConfig, Sources, load};
 
     fn load_from(variables: &str) -> Result<BrokerConfig, Findings> {
         let pairs = variables
