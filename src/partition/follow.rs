@@ -169,7 +169,9 @@ impl<E: Environment> FollowerWriter<'_, E> {
         };
         if let Err(error) = &outcome {
             partition.report_log_error(error);
-            self.free_space(error, restart.then_some(old_end)).await;
+            // A log that lacked records which its leader has could still be elected.
+            self.free_space(error, restart.then_some(old_end.min(offset)))
+                .await;
         }
         partition.step(self.open, |it| it.handle_truncated(log));
         drop(partition.write_checkpoints(CheckpointWrite::Soon));
