@@ -26,11 +26,17 @@ where
         let urgencies = requests.iter().map(|(_, when, _)| *when);
         let is_wanted_soon = urgencies.clone().any(|when| when == CheckpointWrite::Soon);
         let most_urgent = urgencies.max().unwrap_or(CheckpointWrite::Soon);
+        let asked = Vec::from_iter(
+            requests
+                .iter()
+                .filter(|it| it.1 != CheckpointWrite::Soon)
+                .map(|it| it.0),
+        );
         let work = move |first: Rc<ReplicaManager<E>>| async move {
             if is_wanted_soon {
-                write(&first, CheckpointWrite::Soon).await;
+                write(&first, CheckpointWrite::Soon, |_| true).await;
             }
-            write(&first, most_urgent).await
+            write(&first, most_urgent, |dir| asked.contains(&dir)).await
         };
         let results = manager.env().call_managers(Managers::First, work).await;
         for (dir, _, reply) in requests {
@@ -39,15 +45,20 @@ where
     }
 }
 
-/// Makes every replica's recovery point, log start and high watermark durable. Gives a result for
-/// each directory.
-async fn write<E>(first: &ReplicaManager<E>, when: CheckpointWrite) -> Vec<Result<(), LogError>>
+/// Makes every replica's recovery point, log start and high watermark durable, in the directories
+/// that are wanted. Gives a result for each directory.
+async fn write<E>(
+    first: &ReplicaManager<E>,
+    when: CheckpointWrite,
+    is_wanted: impl Fn(usize) -> bool,
+) -> Vec<Result<(), LogError>>
 where
     E: Environment<Manager = ReplicaManager<E>>,
 {
     let checkpoints = &first.checkpoints;
     let dirs = first.context.dirs.iter().zip(&checkpoints.dirs);
-    let is_stale = (dirs.clone()).any(|(dir, files)| dir.is_online() && files.has_stale_entries());
+    let is_stale = (dirs.clone())
+        .any(|(dir, files)| is_wanted(dir.index) && dir.is_online() && files.has_stale_entries());
     let mut lock = None;
     match when {
         CheckpointWrite::Soon => {
@@ -64,8 +75,8 @@ where
     for (dir, files) in dirs {
         results.push(match lock {
             _ if !dir.is_online() => Err(LogError::DirectoryOffline),
-            Some(_) => files.write_all().await,
-            None => Ok(()),
+            Some(_) if is_wanted(dir.index) => files.write_all().await,
+            _ => Ok(()),
         });
     }
     results
@@ -76,7 +87,10 @@ pub(super) async fn write_or_warn<E>(first: &ReplicaManager<E>, when: Checkpoint
 where
     E: Environment<Manager = ReplicaManager<E>>,
 {
-    let errors = write(first, when).await.into_iter().filter_map(Result::err);
+    let errors = write(first, when, |_| true)
+        .await
+        .into_iter()
+        .filter_map(Result::err);
     let errors = errors.filter(|error| !matches!(error, LogError::DirectoryOffline));
     let warned = errors.inspect(|error| warn!("cannot write the checkpoint files: {error}"));
     warned.count() == 0

@@ -12,7 +12,7 @@ use super::context::Context;
 use super::env::Environment;
 use super::log_dir::{DirState, LeftFolder, LogDir};
 use crate::metadata::ClusterImage;
-use crate::protocol::{NodeId, PartitionId};
+use crate::protocol::{NodeId, Offset, PartitionId};
 use crate::runtime::Disk;
 use crate::storage::folder::{self, FolderName};
 
@@ -133,6 +133,7 @@ pub(super) async fn release_or_defer<E: Environment>(
         topic,
         id,
         may_delete,
+        ..
     } = &left;
     if dir.is_online() {
         dir.journal.synced_offsets.forget(*id).await;
@@ -146,16 +147,16 @@ pub(super) async fn release_or_defer<E: Environment>(
     }
 }
 
-/// `is_in_sync` says whether another directory has all of a replica's committed records.
+/// `reached` gives the high watermark of a replica that is in sync.
 pub(super) async fn release_left<E: Environment>(
     env: &E,
     dir: &LogDir<E::Disk>,
-    is_in_sync: impl Fn(PartitionId) -> bool,
+    reached: impl Fn(PartitionId) -> Option<Offset>,
 ) -> io::Result<()> {
     let next = || dir.left_folders.borrow_mut().pop();
     while let Some(left) = next() {
         dir.journal.synced_offsets.forget(left.id).await;
-        let may_delete = left.may_delete || is_in_sync(left.id);
+        let may_delete = left.may_delete || reached(left.id) >= Some(left.high_watermark);
         let released = release(env, dir, &left.topic, left.id.index, may_delete).await;
         released.inspect_err(|_| dir.left_folders.borrow_mut().push(left))?;
     }

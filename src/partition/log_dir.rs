@@ -41,6 +41,8 @@ pub(super) struct LeftFolder {
     pub topic: Arc<str>,
     pub id: PartitionId,
     pub may_delete: bool,
+    /// Otherwise it is deleted only if the replica is in sync elsewhere, and has come this far.
+    pub high_watermark: Offset,
 }
 
 /// Each directory has its own limits on concurrent work, so that a slow disk delays only its replicas.

@@ -143,6 +143,7 @@ async fn find_homes<E: Environment>(
     let listed = &dirs[..context.config.log_dirs.len()];
     let unloaded = listed.iter().find(|dir| loaded[dir.index].is_none());
     let (mut counts, mut has_changed) = (homes::replica_counts(dirs, &file), false);
+    let mut duplicates = Vec::new();
     for replica in replicas {
         let name = &replica.name;
         let has_folder = |it: &Loaded<_>| it.folders.replicas.contains(name);
@@ -156,7 +157,12 @@ async fn find_homes<E: Environment>(
         if let Some(id) = recorded {
             // The last of `dirs` stands for all that are no longer in `log.dirs`.
             replica.dir = (listed.iter().position(|it| it.info.id == id)).unwrap_or(listed.len());
-            release_other_copies(first, replica, &copies).await;
+            duplicates.extend(
+                copies
+                    .iter()
+                    .any(|it| it.index != replica.dir)
+                    .then_some((&*replica, copies)),
+            );
             continue;
         }
         let refusal = |problem| {
@@ -180,6 +186,8 @@ async fn find_homes<E: Environment>(
             ([], _) => {
                 let had_folder = |dir: &usize| first.checkpoints.dirs[*dir].contains(name);
                 let former = (0..listed.len()).find(had_folder);
+                // Without a whole record, it may have been in a directory that is gone.
+                let former = former.or((!file.is_complete).then_some(listed.len()));
                 former
                     .or_else(|| homes::choose(first, replica.id, &counts))
                     .unwrap_or(0)
@@ -191,7 +199,12 @@ async fn find_homes<E: Environment>(
     }
     match file.commit().await {
         Err(error) if has_changed || !error.is_disk_full() => return Err(io::Error::other(error)),
-        _ => *first.homes.file.lock().await = Some(file),
+        Err(_) => duplicates.clear(),
+        Ok(()) => {}
+    }
+    *first.homes.file.lock().await = Some(file);
+    for (replica, copies) in duplicates {
+        release_other_copies(first, replica, &copies).await;
     }
     Ok(())
 }
@@ -208,8 +221,16 @@ async fn release_other_copies<E: Environment>(
     copies: &[&LogDir<E::Disk>],
 ) {
     let is_at_home = copies.iter().any(|dir| dir.index == *home);
-    let may_delete = state.in_isr_or_elr(first.context.node_id());
+    let name = (topic.clone(), *index);
+    let reached = |dir: usize| {
+        first.checkpoints.dirs[dir]
+            .get(&name, false)
+            .0
+            .recovery_point
+    };
+    let is_in_sync = state.in_isr_or_elr(first.context.node_id());
     for dir in copies.iter().filter(|dir| dir.index != *home) {
+        let may_delete = is_in_sync && reached(*home) >= reached(dir.index);
         if !is_at_home {
             warn!(
                 "{topic}-{index} in {dir} is not used, since the replica was last in another \

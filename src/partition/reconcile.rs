@@ -282,6 +282,7 @@ async fn release_removed<E: Environment>(
             topic,
             id,
             may_delete,
+            high_watermark: partition.high_watermark(),
         };
         folders::release_or_defer(&context.env, partition.dir(), left).await;
     }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 use tracing::{error, info, warn};
 
-use super::context::{CheckpointWrite, Context};
+use super::context::CheckpointWrite;
 use super::env::{Environment, ReplicaEvent};
 use super::failure::{self, Loss};
 use super::folders;
@@ -31,7 +31,7 @@ use crate::safety_rule::SafetyRule;
 use crate::storage::folder::future_name;
 use crate::storage::{CopyPace, FolderCopy, Log, LogError};
 
-/// The log is closed for the switch once a round of copying has found no more than this.
+/// The log is closed for the switch once no more than this is left to copy.
 const SWITCH_BELOW_BYTES: u64 = 4 << 20;
 const BACKOFF: Duration = Duration::from_secs(1);
 
@@ -56,12 +56,13 @@ pub(super) async fn place<E: Environment>(partition: &Partition<E>) -> Result<()
 pub(super) async fn leave_dir<E: Environment>(partition: &Partition<E>, may_delete: bool) {
     let (dir, topic, id) = (partition.dir(), partition.topic.clone(), partition.id);
     partition.location.dir.set(None);
-    partition.high_watermark.set(Offset(0));
+    let high_watermark = partition.high_watermark.replace(Offset(0));
     partition.last_checkpoint.take();
     let left = LeftFolder {
         topic,
         id,
         may_delete,
+        high_watermark,
     };
     folders::release_or_defer(partition.env(), dir, left).await;
 }
@@ -111,9 +112,10 @@ async fn give_up_log<E: Environment>(partition: &Partition<E>) -> bool {
         && !partition.is_in_isr_or_elr()
 }
 
-/// A copy of a log in another directory. Dropping it deletes the `-future` folder.
+/// A copy of a log in another directory. Dropping it deletes the `-future` folder, unless the next
+/// start is to take the move up.
 pub(super) struct Move<E: Environment> {
-    context: Rc<Context<E>>,
+    partition: Rc<Partition<E>>,
     destination: Destination,
     target: usize,
     future: PathBuf,
@@ -123,7 +125,13 @@ pub(super) struct Move<E: Environment> {
 
 impl<E: Environment> Drop for Move<E> {
     fn drop(&mut self) {
-        let (env, dir) = (&self.context.env, &self.context.dirs[self.target]);
+        if self.partition.stop_request() == Some(StopMode::Close) {
+            return;
+        }
+        let (env, dir) = (
+            self.partition.env(),
+            &self.partition.context.dirs[self.target],
+        );
         folders::remove_in_background(env, dir, std::mem::take(&mut self.future));
     }
 }
@@ -131,7 +139,7 @@ impl<E: Environment> Drop for Move<E> {
 /// Runs while the log is served. Once a copy has caught up, it is put in `ready`, and the replica's
 /// task is told to close the log.
 pub(super) async fn copy_when_asked<E: Environment>(
-    partition: &Partition<E>,
+    partition: &Rc<Partition<E>>,
     open: &OpenLog<E::Disk>,
     ready: &Cell<Option<Box<Move<E>>>>,
 ) {
@@ -168,7 +176,7 @@ pub(super) async fn copy_when_asked<E: Environment>(
 
 /// `None` if the replica is where it is to be.
 async fn copy<E: Environment>(
-    partition: &Partition<E>,
+    partition: &Rc<Partition<E>>,
     open: &OpenLog<E::Disk>,
 ) -> io::Result<Option<Move<E>>> {
     let (context, log) = (&partition.context, &*open.log);
@@ -185,15 +193,15 @@ async fn copy<E: Environment>(
     };
     let future = (target.path()).join(future_name(&partition.topic, partition.id.index));
     let mut moving = Move {
-        context: context.clone(),
+        partition: partition.clone(),
         destination,
         target: target.index,
         copy: FolderCopy::new(target.disk.clone(), future.clone()),
         future,
         permit,
     };
-    if !target.is_online() {
-        return Err(io::Error::other(format!("{target} is offline")));
+    if !target.is_online() || context.image().local().is_cordoned(target.path()) {
+        return Err(io::Error::other(format!("{target} is offline or cordoned")));
     }
     // The folder is made at once, so that a restart takes up the moves that still wait their turn.
     target.disk.create_dir(&moving.future).await?;
@@ -206,7 +214,8 @@ async fn copy<E: Environment>(
     partition.location.copied_bytes.set(0);
     loop {
         let copied = moving.copy.catch_up(log, &Throttled(partition)).await;
-        if copied.map_err(io::Error::other)? > SWITCH_BELOW_BYTES {
+        copied.map_err(io::Error::other)?;
+        if moving.copy.uncopied_bytes(log) > SWITCH_BELOW_BYTES {
             continue;
         }
         if !open.replication.borrow().has_pending_proposal() {
@@ -265,12 +274,13 @@ impl<E: Environment> Move<E> {
     /// Ends the move of a log that [`Log::close`] has closed. If that fails, the replica stays where it
     /// is. False if the replica is stopping, and it is not known which folder will count.
     pub async fn switch(mut self, partition: &Partition<E>, log: &Log<E::Disk>) -> bool {
-        let (context, id) = (self.context.clone(), partition.id);
+        let (context, id) = (&partition.context, partition.id);
         let (env, source, target) = (&context.env, partition.dir(), &context.dirs[self.target]);
         let left = || LeftFolder {
             topic: partition.topic.clone(),
             id,
             may_delete: true,
+            high_watermark: partition.high_watermark(),
         };
         let asked = Some(self.destination);
         if let Err(error) = self.complete_copy(partition, log).await {
@@ -282,7 +292,12 @@ impl<E: Environment> Move<E> {
         let is_recorded = loop {
             let recorded = context.record_home(id, &partition.topic, Some(target.index));
             match recorded.await {
-                None if !partition.is_stopping() => env.sleep(BACKOFF).await,
+                None if !partition.is_stopping() => {
+                    if partition.is_in_isr() && partition.has_in_sync_peer() {
+                        drop(context.send_log_failure(failure::describe(partition, Loss::Tail)));
+                    }
+                    env.sleep(BACKOFF).await;
+                }
                 recorded => break recorded.is_some(),
             }
         };

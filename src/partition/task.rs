@@ -182,7 +182,17 @@ impl<E: Environment> ReplicaTask<E> {
         if self.outcome == CloseOutcome::NeedsRecovery && (is_reported || is_only_copy(partition)) {
             self.outcome = CloseOutcome::Clean;
         }
-        mend::mend_offline_log(partition, loss, is_reported, &mut self.was_just_mended).await;
+        loop {
+            mend::mend_offline_log(partition, loss, is_reported, &mut self.was_just_mended).await;
+            if partition.dir().is_online() {
+                return;
+            }
+            // The outage has cut that short, and the log must not be opened as it is.
+            relocate::wait_for_dir(partition).await;
+            if partition.is_stopping() || partition.location.dir.get().is_none() {
+                return;
+            }
+        }
     }
 
     /// Serves the log until the replica is stopping or the log cannot be used, and then closes it.

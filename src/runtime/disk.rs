@@ -39,6 +39,8 @@ pub struct DirEntry {
 pub struct DiskSpace {
     pub total_bytes: u64,
     pub usable_bytes: u64,
+    /// The device and inode that the path has led to.
+    pub inode: (u64, u64),
 }
 
 impl DiskSpace {

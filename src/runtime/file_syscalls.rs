@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::ptr::null_mut;
 
 use rustix::fs::{Advice, CWD, Mode, OFlags, ResolveFlags};
@@ -72,7 +72,9 @@ pub fn disk_space(path: &std::path::Path) -> io::Result<DiskSpace> {
         check(libc::fstatvfs(file.as_raw_fd(), &mut stats) as isize)?;
         stats
     };
+    let metadata = file.metadata()?;
     Ok(DiskSpace {
+        inode: (metadata.dev(), metadata.ino()),
         total_bytes: stats.f_blocks * stats.f_frsize,
         usable_bytes: stats.f_bavail * stats.f_frsize,
     })

@@ -31,6 +31,7 @@ pub struct ReplicaDirs<D> {
     /// The slots that may differ on disk.
     changed: BTreeSet<usize>,
     exists: bool,
+    stored_bytes: usize,
     /// Whether a replica without an entry is known to have no folder.
     pub is_complete: bool,
 }
@@ -58,11 +59,13 @@ impl<D: Disk> ReplicaDirs<D> {
             free: BTreeSet::new(),
             changed: BTreeSet::new(),
             exists: read.is_some(),
+            stored_bytes: 0,
             is_complete: read.is_some(),
             bytes: read.unwrap_or_default().into(),
         };
         let size_bytes = loaded.bytes.len().next_multiple_of(Self::SLOT_BYTES);
         loaded.bytes.resize(size_bytes, 0);
+        loaded.stored_bytes = size_bytes;
         for (slot, bytes) in loaded.bytes.chunks_exact_mut(Self::SLOT_BYTES).enumerate() {
             // What was read may be only in the page cache, so the first commit writes it all.
             loaded.changed.insert(slot);
@@ -115,9 +118,21 @@ impl<D: Disk> ReplicaDirs<D> {
         self.changed.insert(slot);
     }
 
-    /// Makes the changes durable. After an error each of them may be, and the next call writes all
-    /// again.
+    /// Makes the changes durable. After an error each of them may be. The next call writes them again,
+    /// but for new entries that would lengthen the file, and so fail again on a full disk.
     pub async fn commit(&mut self) -> Result<(), LogError> {
+        let written = self.write().await;
+        if written.is_err() {
+            let slots = self.stored_bytes / Self::SLOT_BYTES;
+            self.bytes.truncate(self.stored_bytes);
+            self.entries.retain(|_, (slot, _)| *slot < slots);
+            self.changed.retain(|slot| *slot < slots);
+        }
+        self.stored_bytes = self.bytes.len();
+        written
+    }
+
+    async fn write(&mut self) -> Result<(), LogError> {
         let path = self.folder.path(FILE);
         let slots = self.changed.first().zip(self.changed.last());
         if !self.exists {

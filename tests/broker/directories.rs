@@ -200,6 +200,14 @@ fn the_only_copy_on_a_replaced_disk_stays_offline_until_it_is_given_up() {
     );
     broker.stop();
 
+    fs::remove_file(a.join("replica-dirs")).unwrap();
+    broker.start_again();
+    assert_eq!(
+        write(&mut broker.client(), lost, "no"),
+        Err(KafkaStorageError)
+    );
+    broker.stop();
+
     let name = format!("t-{lost}");
     let arguments = [
         "repair",
@@ -234,6 +242,36 @@ fn folders_that_were_moved_by_hand_count_once_the_record_is_removed() {
     fs::remove_dir(a.join("t-0")).unwrap();
     broker.start_again();
     assert_eq!(broker.client().read_values("t", 0), ["moved"]);
+}
+
+#[test]
+fn a_copy_in_a_directorys_place_takes_no_writes_and_an_outage_revives_no_lost_log() {
+    let (root, a, b) = two_dirs();
+    let mut broker = Broker::builder().data_dir(list(&[&a, &b])).start();
+    broker.client().create_topic("t", 4);
+    let lost = partition_in(&mut broker.client(), 1);
+    broker.stop();
+    fs::remove_dir_all(b.join(format!("t-{lost}"))).unwrap();
+    fs::remove_file(b.join("recovery-point-offset-checkpoint")).unwrap();
+    broker.start_again();
+    let (client, away) = (&mut broker.client(), root.path().join("away"));
+    let whole = partition_in(client, 1);
+
+    fs::rename(&b, &away).unwrap();
+    wait_for_error(client, 1, Some(KafkaStorageError));
+    let copy = std::process::Command::new("cp")
+        .arg("-a")
+        .args([&away, &b])
+        .status();
+    assert!(copy.unwrap().success());
+    client.create_topic("news", 1);
+    // Longer than a directory that works takes to come back.
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    assert_eq!(write(client, whole, "refused"), Err(KafkaStorageError));
+    fs::remove_dir_all(&b).unwrap();
+    fs::rename(&away, &b).unwrap();
+    wait_until("a write", || write(client, whole, "taken").is_ok());
+    assert_eq!(write(client, lost, "refused"), Err(KafkaStorageError));
 }
 
 #[test]
@@ -293,9 +331,13 @@ fn a_replica_moves_under_writes_at_its_throttle_and_goes_on_after_a_crash() {
     wait_until("the cancelled copy to go", || folders_of_t(&b).is_empty());
     assert_eq!(ask_to_move(client, 0, &b), None);
     wait_until("a copy", || is_copying(client));
-    broker.kill_and_restart();
+    for restart in [Broker::kill_and_restart, Broker::restart] {
+        restart(&mut broker);
+        wait_until("the copy to begin again", || {
+            is_copying(&mut broker.client())
+        });
+    }
     let client = &mut broker.client();
-    wait_until("the copy to begin again", || is_copying(client));
 
     client.set_broker_config(1, RATE, None);
     for (dir, path) in [(1, &b), (0, &a), (1, &b)] {

@@ -38,7 +38,10 @@ async fn serve<E: Environment>(
     let (dirs, mut answers) = (&first.context.dirs, Vec::new());
     let mut file = first.homes.file.lock().await;
     let file = file.as_mut().expect("the start loads it");
-    let mut counts = replica_counts(dirs, file);
+    let mut counts = match requests.iter().any(|it| it.moved_to.is_none()) {
+        true => replica_counts(dirs, file),
+        false => vec![0; dirs.len()],
+    };
     for request in requests {
         let dir = match request.moved_to {
             None => prepare(first, &request, &counts).await,

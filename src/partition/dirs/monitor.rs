@@ -23,7 +23,6 @@ use crate::storage::stall_timer::{DiskState, StallTimer};
 
 const TICK: Duration = Duration::from_millis(250);
 const PROBE_INTERVAL: Duration = Duration::from_millis(500);
-const MAX_IDENTITY_BYTES: usize = 512;
 
 pub(in crate::partition) fn start<E>(first: &Rc<ReplicaManager<E>>)
 where
@@ -37,7 +36,6 @@ where
             let monitor = Monitor {
                 first: &owned,
                 dir: &owned.context.dirs[index],
-                identity: Cell::new(None),
                 is_syncing: Cell::new(false),
                 probes: Cell::new(0),
             };
@@ -72,8 +70,6 @@ pub(in crate::partition) async fn set_state<E>(
 struct Monitor<'a, E: Environment> {
     first: &'a ReplicaManager<E>,
     dir: &'a LogDir<E::Disk>,
-    /// The directory's identity file, as it was first read.
-    identity: Cell<Option<Bytes>>,
     /// Stays set while an fsync that has hung is in the kernel, so that the timer learns its length.
     is_syncing: Cell<bool>,
     /// The probes that have ended, in whatever way.
@@ -138,31 +134,34 @@ impl<E: Environment<Manager = ReplicaManager<E>>> Monitor<'_, E> {
     }
 
     async fn probe(&self) -> io::Result<()> {
-        let probed = match self.check_identity().await {
-            Ok(()) => self.write_and_sync().await,
-            failed => failed,
+        let probed = async {
+            self.check_identity().await?;
+            self.write_and_sync().await
         };
+        let probed = probed.await;
         self.is_syncing.set(false);
         self.probes.update(|count| count + 1);
-        match probed {
-            Err(error) if is_full(&error) => {}
-            probed => probed?,
-        }
-        let space = self.dir.disk.space(self.dir.path()).await?;
-        self.first.homes.space[self.dir.index].set(Some(space));
-        Ok(())
+        probed.or_else(|error| {
+            if is_shortage(&error) {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 
-    /// After an unmount the path leads to another directory, which may well take writes.
+    /// After an unmount the path leads to another directory, which may well take writes. A copy will
+    /// not do either: the journal and the lock would stay with the original.
     async fn check_identity(&self) -> io::Result<()> {
-        let path = self.dir.path().join(IDENTITY);
-        let file = self.dir.disk.open(&path, OpenMode::Existing).await?;
-        let found = file.read_at(0, MAX_IDENTITY_BYTES).await?;
-        let known = self.identity.take().unwrap_or_else(|| found.clone());
-        let is_same = known == found;
-        self.identity.set(Some(known));
-        let replaced = || io::Error::other("another directory has taken its place");
-        is_same.then_some(()).ok_or_else(replaced)
+        let (disk, known) = (&self.dir.disk, &self.first.homes.space[self.dir.index]);
+        let space = disk.space(self.dir.path()).await?;
+        if known.get().is_some_and(|known| known.inode != space.inode) {
+            return Err(io::Error::other("another directory has taken its place"));
+        }
+        known.set(Some(space));
+        disk.open(&self.dir.path().join(IDENTITY), OpenMode::Existing)
+            .await
+            .map(drop)
     }
 
     /// Overwrites the file, since that needs no commit of the file system's journal.
@@ -200,11 +199,18 @@ impl<E: Environment<Manager = ReplicaManager<E>>> Monitor<'_, E> {
 
     /// Does what could not be done while the directory was offline, if its disk works.
     async fn recover(&self) -> io::Result<()> {
+        self.check_identity().await?;
         self.probe().await?;
         let index = self.dir.index;
         let release = move |it: Rc<ReplicaManager<E>>| async move {
-            let is_in_sync = |id| it.partition(id).is_some_and(|replica| replica.is_in_isr());
-            folders::release_left(it.env(), &it.context.dirs[index], is_in_sync).await
+            let reached = |id| {
+                Some(
+                    it.partition(id)
+                        .filter(|it| it.is_in_isr())?
+                        .high_watermark(),
+                )
+            };
+            folders::release_left(it.env(), &it.context.dirs[index], reached).await
         };
         let released = self.first.env().call_managers(Managers::All, release).await;
         released.into_iter().collect::<io::Result<()>>()?;
@@ -215,7 +221,13 @@ impl<E: Environment<Manager = ReplicaManager<E>>> Monitor<'_, E> {
     }
 }
 
-fn is_full(error: &io::Error) -> bool {
-    use io::ErrorKind::{QuotaExceeded, StorageFull};
-    matches!(error.kind(), StorageFull | QuotaExceeded)
+/// A lack of space, memory or file descriptors is no fault of the disk.
+fn is_shortage(error: &io::Error) -> bool {
+    use io::ErrorKind::{OutOfMemory, QuotaExceeded, StorageFull};
+    use rustix::io::Errno;
+    matches!(error.kind(), StorageFull | QuotaExceeded | OutOfMemory)
+        || matches!(
+            Errno::from_io_error(error),
+            Some(Errno::MFILE | Errno::NFILE)
+        )
 }

@@ -194,7 +194,14 @@ impl<E: Environment> OfflineLog<'_, E> {
             } else {
                 let stopped = partition.wait_for_stop_request();
                 let published = partition.context.image_changed.notified();
-                (partition.changed.notified().or(published).or(stopped)).await;
+                let outage = partition.dir().state_changed.notified();
+                (partition
+                    .changed
+                    .notified()
+                    .or(published)
+                    .or(outage)
+                    .or(stopped))
+                .await;
                 continue;
             };
             match result {

@@ -56,7 +56,9 @@ pub(super) fn survey_all<'a>(
             _ => with_timeout(survey),
         };
         match survey {
-            Ok(_) | Err(Reason::Io(_)) => surveys.insert(path.clone(), survey),
+            Ok(_) | Err(Reason::Io(_) | Reason::BadIdentity(_)) => {
+                surveys.insert(path.clone(), survey)
+            }
             Err(reason) => return Err(reason.at(path)),
         };
     }

@@ -93,6 +93,7 @@ impl ListedDir {
         let mut dir = Self::of_metadata(path, TopicId::random().0);
         let survey = match (survey, expected) {
             (Err(Reason::Io(error)), Some(id)) => return Ok(dir.missing(id, error.to_string())),
+            (Err(reason), Some(id)) => return Ok(dir.missing(id, reason.to_string())),
             (survey, _) => survey.map_err(|reason| reason.at(path))?,
         };
         let own = survey.identity.filter(|it| it.owner == Some(owner));

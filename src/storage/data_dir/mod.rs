@@ -100,6 +100,21 @@ impl DataDir {
             Ok::<_, Reason>(dirs)
         };
         let mut dirs = open().map_err(|reason| reason.at(&path))?;
+        let moved_from = dirs
+            .recorded
+            .iter()
+            .flatten()
+            .find(|(at, id)| **id == dirs.id && **at != path);
+        if let Some((original, _)) =
+            moved_from.filter(|(at, _)| at.canonicalize().ok() != path.canonicalize().ok())
+        {
+            let problem = format!(
+                "the broker last had it at {}, so its other directories may not be this copy's; start the \
+                 broker on the new paths first",
+                original.display()
+            );
+            return Err(Reason::Unavailable(problem).at(&path));
+        }
         let current = |(at, id): (&PathBuf, &Uuid)| if *id == dirs.id { &path } else { at }.clone();
         let paths = match &dirs.recorded {
             Some(recorded) => recorded.iter().map(current).collect(),
@@ -108,6 +123,10 @@ impl DataDir {
         let surveys = survey_all(paths.iter().filter(|it| **it != path), dirs.node)?;
         dirs.list(&paths, surveys)?;
         dirs.listed.retain(|it| !it.is_new);
+        if dirs.listed.is_empty() {
+            let problem = "all of log.dirs are new; start the broker once first".into();
+            return Err(Reason::Unavailable(problem).at(&path));
+        }
         dirs.check_available().map(|()| dirs)
     }
 

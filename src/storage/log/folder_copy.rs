@@ -53,10 +53,9 @@ impl<D: Disk> FolderCopy<D> {
         }
     }
 
-    /// Copies what the log has gained since the last call, and gives its size.
-    pub async fn catch_up(&mut self, log: &Log<D>, pace: &impl CopyPace) -> Result<u64, LogError> {
+    /// Copies what the log has gained since the last call.
+    pub async fn catch_up(&mut self, log: &Log<D>, pace: &impl CopyPace) -> Result<(), LogError> {
         let segments: Vec<_> = log.state.borrow().segments().cloned().collect();
-        let mut copied_bytes = 0;
         for (position, segment) in segments.iter().enumerate() {
             let name = file_name(segment.base, LOG);
             let rest = self.copied_bytes(&name, Some(segment))..segment.size_bytes.get();
@@ -69,12 +68,22 @@ impl<D: Disk> FolderCopy<D> {
             };
             (self.copy(&log.folder, &name, &file, rest.clone(), pace)).await?;
             self.copied.insert(name, (Rc::downgrade(segment), rest.end));
-            copied_bytes += rest.end - rest.start;
             if position + 1 < segments.len() {
                 self.copy_indexes(log, segment).await;
             }
         }
-        Ok(copied_bytes)
+        Ok(())
+    }
+
+    pub fn uncopied_bytes(&self, log: &Log<D>) -> u64 {
+        let state = log.state.borrow();
+        let copied = |segment: &Rc<Segment<D>>| {
+            self.copied_bytes(&file_name(segment.base, LOG), Some(segment))
+        };
+        state
+            .segments()
+            .map(|it| it.size_bytes.get().saturating_sub(copied(it)))
+            .sum()
     }
 
     /// This only shortens [`Self::finish`]. An index is a hint, so an outdated copy does no harm.

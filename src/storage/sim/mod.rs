@@ -478,6 +478,7 @@ impl Disk for SimDisk {
         Ok(DiskSpace {
             total_bytes: usable_bytes + self.used_bytes_in(path),
             usable_bytes,
+            inode: (0, 0),
         })
     }
 
