@@ -36,6 +36,7 @@ mod repair;
 mod run_time_settings;
 mod security;
 mod settings;
+mod shares;
 mod topics;
 mod transactions;
 mod tune;

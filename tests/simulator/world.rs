@@ -331,7 +331,8 @@ impl World {
                 }
                 let unfinished = self.find_unfinished(sim);
                 let is_open = |&(node, partition): &(&Node, usize)| {
-                    !sim.oracle.partitions[partition].is_beyond_repair
+                    sim.plan.load != Load::Queue
+                        && !sim.oracle.partitions[partition].is_beyond_repair
                         && !audit::is_settled(sim, node, partition)
                 };
                 if let Some(unfinished) =

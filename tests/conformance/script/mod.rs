@@ -18,6 +18,7 @@ mod produce;
 mod quotas;
 mod reply;
 mod run;
+mod share_sessions;
 mod topics;
 mod transactional_ids;
 mod transactional_offsets;
@@ -52,6 +53,7 @@ const SCENES: &[&[Scene]] = &[
     groups::SCENES,
     commits::SCENES,
     consumer_groups::SCENES,
+    share_sessions::SCENES,
     transactional_offsets::SCENES,
     transactional_ids::SCENES,
     committed::SCENES,
