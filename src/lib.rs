@@ -77,6 +77,11 @@ internal! {
     mod load;
 }
 
+#[cfg(feature = "cli")]
+internal! {
+    mod migrate;
+}
+
 // Never compiled. rustfmt does not expand macros, and would skip a module that is not also here.
 #[cfg(false)]
 #[path = "."]
@@ -89,6 +94,7 @@ mod formatted {
     mod load;
     mod log_levels;
     mod metadata;
+    mod migrate;
     mod partition;
     mod protocol;
     mod quorum;

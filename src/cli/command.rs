@@ -8,7 +8,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::options::AdminArgs;
 use super::{
-    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, health, produce,
+    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, health, migrate, produce,
     repair, serve, topic, tune, user,
 };
 use crate::escape::escaped_except;
@@ -48,6 +48,7 @@ enum CliCommand {
     Completions(completions::Args),
     /// Print and verify log segments, their indexes and producer snapshots
     DumpLog(dump_log::Args),
+    Migrate(migrate::Args),
     Repair(repair::Args),
     Tune(tune::Args),
     Health(health::Args),
@@ -68,6 +69,7 @@ pub fn run() -> ExitCode {
         CliCommand::Acl(args) => acl::run(args),
         CliCommand::Completions(args) => completions::run(args, Cli::command()),
         CliCommand::DumpLog(args) => dump_log::run(args),
+        CliCommand::Migrate(args) => migrate::run(args),
         CliCommand::Repair(args) => repair::run(args),
         CliCommand::Tune(args) => tune::run(args),
         CliCommand::Health(args) => health::run(args),

@@ -12,6 +12,7 @@ mod failure;
 mod group;
 mod health;
 mod logging;
+mod migrate;
 mod offline;
 mod options;
 mod output;

@@ -19,7 +19,7 @@ pub use command::{
     Reassignment, Resource, TopicRef, UserChange,
 };
 pub use controller::{Controller, Decision, LocalCopy, MAX_NEW_PARTITIONS, RecoveredMetadata};
-pub use image::features::FEATURES;
+pub use image::features::{FEATURES, FORMAT as FORMAT_FEATURE};
 pub use image::{ClusterImage, ImageVersion, RegisteredBroker, TopicChange};
 pub use record::Record;
 pub use refusal::Refusal;

@@ -17,6 +17,9 @@ use rkyv::{Archive, Deserialize, Serialize};
 /// A UUID's bytes.
 pub type Id = [u8; 16];
 
+/// The directory in a registration that was imported from Kafka, until the broker registers itself.
+pub const ANY_DIRECTORY: Id = [0; 16];
+
 /// The first record of every cluster.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub struct ClusterCreated {
@@ -227,6 +230,34 @@ pub struct GroupSettings {
     pub values: Vec<(String, String)>,
 }
 
+/// What a cluster that was taken over from Kafka needs only to be handed back.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct KafkaOrigin {
+    /// The last epoch of Kafka's metadata log.
+    pub epoch: i32,
+    /// The index of the snapshot that the cluster was founded with.
+    pub first_index: u64,
+    /// Kafka's feature levels.
+    pub features: Vec<(String, i16)>,
+    pub settings: Vec<KafkaSetting>,
+}
+
+/// One of Kafka's dynamic configs that has no place here.
+#[derive(Archive, Serialize, Deserialize, Clone, PartialEq, Eq)]
+pub struct KafkaSetting {
+    pub resource_type: i8,
+    pub resource: String,
+    pub key: String,
+    pub value: String,
+}
+
+/// Hides the value, which may be a password.
+impl fmt::Debug for KafkaSetting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KafkaSetting({:?}, {:?})", self.resource, self.key)
+    }
+}
+
 /// A record as stored: its kind, and the rkyv form of that kind's struct.
 #[derive(Archive, Serialize, Deserialize)]
 pub struct Envelope {
@@ -303,6 +334,7 @@ kinds! {
     18 => FeatureLevel,
     19 => DedicatedController,
     20 => GroupSettings,
+    21 => KafkaOrigin,
 }
 
 pub fn encode<T>(value: &T) -> Vec<u8>

@@ -15,6 +15,7 @@ use uuid::Uuid;
 use super::decisions::CommandResult;
 use super::description::QuorumDescription;
 use super::error::{ControlError, QuorumStartError};
+use super::import::Import;
 use super::lifecycle::{self, BrokerLifecycle};
 use super::lock::lock;
 use super::relay::RelayedConnection;
@@ -30,6 +31,7 @@ use crate::runtime::DiskSample;
 use crate::runtime::canonical_host_name;
 use crate::security::Listener;
 use crate::storage::DataDir;
+use crate::storage::data_dir::names::IMPORT;
 
 /// How often a start that waits for other nodes checks `interrupted`.
 const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
@@ -72,6 +74,15 @@ impl Control {
         options: ControlOptions,
     ) -> Result<Self, QuorumStartError> {
         journal_check::check(data_dir, config.is_alone())?;
+        let import_error = |cause| {
+            let path = data_dir.path().join(IMPORT);
+            QuorumStartError::Metadata { path, cause }
+        };
+        let import = Import::read(data_dir.path()).map_err(import_error)?;
+        let has_import = import.is_some();
+        if let Some(import) = import.as_ref().filter(|_| config.is_alone()) {
+            import.found_alone(data_dir).map_err(import_error)?;
+        }
         let mut address = String::new();
         let mut interrupted = Arc::default();
         if let Some(listener) = &options.listener {
@@ -93,6 +104,7 @@ impl Control {
             data_dir,
             address,
             options.security,
+            import,
         ));
         let (thread, has_opened) =
             ControlThread::start(quorum.clone(), options.listener, interrupted)?;
@@ -118,6 +130,9 @@ impl Control {
             lifecycle.quorum.start_comparing_clocks().await;
             Ok(lifecycle)
         })?;
+        if has_import {
+            Import::remove(data_dir.path()).map_err(import_error)?;
+        }
         Ok(Self { lifecycle, thread })
     }
 
@@ -175,12 +190,7 @@ impl Control {
     /// Each voter that has a controller listener, with its host and port.
     pub fn voters(&self) -> Vec<(NodeId, String, u16)> {
         let located = |(id, address): (RaftId, String)| {
-            let (host, port) = address.rsplit_once(':')?;
-            Some((
-                id.node,
-                host.trim_matches(['[', ']']).to_owned(),
-                port.parse().ok()?,
-            ))
+            peers::split_address(&address).map(|(host, port)| (id.node, host, port))
         };
         (self
             .lifecycle

@@ -13,6 +13,7 @@ use super::peers::{address, unexpected};
 use super::recover::{exclusion, generation};
 use super::state::QuorumState;
 use super::wire::{NodeStatus, QuorumCall, QuorumReply};
+use crate::protocol::NodeId;
 
 pub const STATUS_TIMEOUT: Duration = Duration::from_millis(500);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -110,6 +111,10 @@ impl QuorumState {
             targets.extend((self.voters().into_iter()).map(|(id, at)| (at, Some(id.node))));
             targets.extend((self.peers.bootstrap_servers().into_iter()).map(|at| (at, None)));
         }
+        if let Some(import) = self.import.as_ref().filter(|_| self.peers.cluster().is_empty()) {
+            let voters = import.voters().iter();
+            targets.extend(voters.map(|(node, at)| (at.clone(), Some(NodeId(*node)))));
+        }
         targets.retain(|_, node| *node != Some(self.id.node));
         let fetch_status = |at: &String| self.peers.fetch_status(at.clone(), STATUS_TIMEOUT);
         let answers = join_all(targets.keys().map(fetch_status).collect::<Vec<_>>()).await;
@@ -147,6 +152,16 @@ impl QuorumState {
             .iter()
             .filter(|other| !other.cluster.is_empty() && other.cluster != me.cluster);
         if me.cluster.is_empty() {
+            // In any other cluster, every partition folder here would be set aside as a stray.
+            if let Some(import) = &self.import
+                && let Some(other) = foreign.clone().next()
+                && !foreign.clone().any(|it| import.is_of(&it.cluster))
+            {
+                return Err(Refused(format!(
+                    "it was taken over from Kafka's cluster {}, and node {} is in cluster {}",
+                    import.cluster_id, other.id.node, other.cluster
+                )));
+            }
             let clusters = BTreeSet::from_iter(foreign.map(|other| other.cluster.as_str()));
             return match clusters.len() {
                 0 | 1 => Ok(()),
@@ -229,6 +244,10 @@ impl QuorumState {
         if others.iter().any(|other| !other.reads_format_2) {
             return Waiting("all voters of a new cluster to run the same release".into());
         }
+        let nodes = Vec::from_iter(others.iter().chain([me]));
+        if nodes.iter().any(|node| node.import.is_some()) {
+            return Waiting(self.found_from_import(member, &nodes).await);
+        }
         if self.config.has_dynamic_quorum()
             && let Some(awaited) = self.awaited_for_dynamic_founding(me, others).await
         {
@@ -241,12 +260,8 @@ impl QuorumState {
         if !is_first {
             return Waiting("the voter with the lowest id to found the cluster".into());
         }
-        let voters = others.iter().chain([me]).map(|voter| {
-            let own = voter.founder.as_ref().map(|(address, _)| address.clone());
-            let address = own.or(self.peers.address_of(voter.id));
-            (voter.id, BasicNode::new(address.unwrap_or_default()))
-        });
-        let voters = BTreeMap::from_iter(voters);
+        let voter = |node: &NodeStatus| (node.id, BasicNode::new(self.address_for_founding(node)));
+        let voters = BTreeMap::from_iter(nodes.into_iter().map(voter));
         match member.raft.initialize(voters).await {
             Ok(()) => Waiting("the first election".into()),
             Err(error) => Waiting(format!("the cluster's founding ({error})")),

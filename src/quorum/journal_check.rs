@@ -6,14 +6,17 @@ use super::error::QuorumStartError;
 use super::state_file::JournalPosition;
 use super::store::RaftLog;
 use crate::storage::DataDir;
+use crate::storage::data_dir::names::IMPORT;
 
 /// Whether the other files in `data_dir` show that it once held a later journal than `log`.
 pub fn is_outdated(log: &RaftLog, data_dir: &DataDir) -> bool {
     // A broker epoch is the index of its registration.
     let lacks = |broker_epoch: i64| log.end().cast_signed() <= broker_epoch;
-    log.position() < JournalPosition::read(&data_dir.quorum_state_path())
-        || data_dir.clean_shutdown_epoch().is_some_and(lacks)
-        || (log.is_empty() && data_dir.has_data())
+    // Until a node that was taken over has joined, its partitions and its broker epoch are Kafka's.
+    let is_behind_data = !data_dir.path().join(IMPORT).exists()
+        && (data_dir.clean_shutdown_epoch().is_some_and(lacks)
+            || (log.is_empty() && data_dir.has_data()));
+    is_behind_data || log.position() < JournalPosition::read(&data_dir.quorum_state_path())
 }
 
 /// Refuses a journal that is damaged or outdated, and writes nothing. A voter that ran on an outdated

@@ -90,7 +90,9 @@ fn log_start_kind(quorum: &QuorumState, was_empty: bool) {
         let members = member.metrics().membership_config;
         members.voter_ids().any(|voter| voter == quorum.id)
     };
-    if !was_empty {
+    if quorum.import.is_some() {
+        info!("node {node} starts with the data that Kafka left in {directory}");
+    } else if !was_empty {
         info!("node {node} restarts with the data of cluster {cluster} in {directory}");
     } else if quorum.member().is_ok_and(votes) {
         info!(

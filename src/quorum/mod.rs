@@ -16,6 +16,7 @@
 //! | `member`, `store`, `format`, `journal` | openraft, its log and state machine, and their file |
 //! | `state_file`, `journal_check` | Refusing an outdated journal |
 //! | `recover` | Continuing after the quorum is lost |
+//! | `import`, `founding`, `stored` | Taking the metadata over from Kafka, and reading it to hand it back |
 
 mod active_controller;
 mod channel;
@@ -27,8 +28,10 @@ mod description;
 mod error;
 mod format;
 mod forward;
+mod founding;
 #[cfg(feature = "unstable-internals")]
 pub(crate) mod fuzz;
+mod import;
 mod join;
 mod journal;
 mod journal_check;
@@ -45,6 +48,7 @@ mod stall;
 mod state;
 mod state_file;
 mod store;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod types;
@@ -54,7 +58,10 @@ mod wire;
 pub use control::{Control, ControlOptions};
 pub use description::{MemberState, QuorumDescription};
 pub use error::{ControlError, QuorumStartError};
+pub use import::{Import, ImportedMetadata};
+pub use peers::{address, split_address};
 pub use recover::QuorumRecovery;
 pub use relay::RelayedConnection;
+pub use stored::StoredMetadata;
 pub use types::RaftId;
-pub use wire::VoterChange;
+pub use wire::{KraftPosition, VoterChange};

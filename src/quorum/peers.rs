@@ -63,6 +63,12 @@ pub fn address(host: &str, port: u16) -> String {
     }
 }
 
+/// The host and the port of an [`address`].
+pub fn split_address(address: &str) -> Option<(String, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    Some((host.trim_matches(['[', ']']).to_owned(), port.parse().ok()?))
+}
+
 impl QuorumPeers {
     pub fn new(me: RaftId, config: Arc<BrokerConfig>, security: Arc<Listener>) -> Self {
         Self {

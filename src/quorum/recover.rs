@@ -12,13 +12,12 @@ use std::sync::Arc;
 use openraft::{BasicNode, Membership, StoredMembership};
 use tracing::warn;
 
-use super::format::JournalEvent;
 use super::journal;
 use super::journal_check;
 use super::member::LocalMember;
 use super::state::QuorumState;
 use super::state_file::JournalPosition;
-use super::store::RaftLog;
+use super::store::{RaftLog, Snapshot, first_frames};
 use super::types::{LogId, MetadataBatch, RaftId, SnapshotMeta, Term, Vote};
 use super::wire::{NodeStatus, QuorumCall, QuorumReply, QuorumRequest};
 use crate::metadata::record::Recovered;
@@ -94,16 +93,12 @@ impl<'a> QuorumRecovery<'a> {
             last_log_id: Some(self.last),
             last_membership: StoredMembership::new(Some(self.last), members),
         };
-        let events = [
-            JournalEvent::Snapshot(meta, MetadataBatch(self.after.image.to_records().into())),
-            JournalEvent::Vote(Vote {
-                leader_id,
-                committed: true,
-            }),
-        ];
+        let snapshot = MetadataBatch(self.after.image.to_records().into());
+        let committed = true;
+        let frames = first_frames(Vote { leader_id, committed }, Snapshot { meta, snapshot });
         let path = self.data_dir.metadata_path();
         let old = path.metadata()?;
-        let file = journal::replace(&path, &events.each_ref().map(JournalEvent::to_frame))?;
+        let file = journal::replace(&path, &frames)?;
         // The command may run as root, and only the file's owner can read it.
         fchown(&file, Some(old.uid()), Some(old.gid()))?;
         file.sync_all()

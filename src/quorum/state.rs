@@ -13,6 +13,7 @@ use tracing::{info, warn};
 
 use super::active_controller::ActiveController;
 use super::clock_file::ClockFile;
+use super::import::Import;
 use super::lock::lock;
 use super::member::LocalMember;
 use super::peers::QuorumPeers;
@@ -67,6 +68,8 @@ pub struct QuorumState {
     /// Whether a node of some cluster has called this address. If so, this node founds none.
     pub has_predecessor: AtomicBool,
     pub relay: Relay,
+    /// What this process found of a take-over from Kafka.
+    pub import: Option<Import>,
     refusals: LogThrottle,
 }
 
@@ -76,6 +79,7 @@ impl QuorumState {
         data_dir: &DataDir,
         address: String,
         security: Arc<Listener>,
+        import: Option<Import>,
     ) -> Self {
         let (node, directory) = (config.node_id, data_dir.id());
         let id = RaftId { node, directory };
@@ -103,6 +107,7 @@ impl QuorumState {
             started_at: Instant::now(),
             has_predecessor: AtomicBool::new(false),
             relay: Relay::default(),
+            import,
             refusals: LogThrottle::new(),
             config,
         }
@@ -156,12 +161,13 @@ impl QuorumState {
         let mut listed: Vec<_> = listed.map(|voter| voter.id.0).collect();
         listed.sort_unstable();
         let located = |leader| Some((leader, self.peers.address_of(leader)?));
+        let is_empty = member.store.is_empty();
         NodeStatus {
             id: self.id,
             process_id: self.process_id,
             cluster: self.peers.cluster(),
             recovery: self.peers.recovery(),
-            is_empty: member.store.is_empty(),
+            is_empty,
             listed,
             leader: self.leader().and_then(located),
             clock: Some(self.clock.reading()),
@@ -169,6 +175,7 @@ impl QuorumState {
             reads_format_2: true,
             founder: (self.config.has_dynamic_quorum() && self.config.has_role("controller"))
                 .then(|| (self.address.clone(), self.peers.bootstrap_servers())),
+            import: (self.import.as_ref().filter(|_| is_empty)).map(Import::status),
         }
     }
 

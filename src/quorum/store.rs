@@ -22,7 +22,7 @@ use openraft::{
 };
 
 use super::format::JournalEvent;
-use super::journal::{self, Journal, OpenError};
+use super::journal::{self, Journal, JournalFrame, OpenError};
 use super::lock::lock;
 use super::state_file::{JournalPosition, StateFile};
 use super::types::{Entry, LogId, MetadataBatch, RaftId, RaftTypes, SnapshotMeta, Vote};
@@ -33,6 +33,11 @@ use crate::metadata::{ClusterImage, ImageVersion, Record};
 const RECORDS_PER_MESSAGE: usize = 10_000;
 
 pub type Snapshot = SnapshotOf<RaftTypes, MetadataBatch>;
+
+/// The whole journal of a node that has nothing but this snapshot and this vote.
+pub fn first_frames(vote: Vote, Snapshot { meta, snapshot }: Snapshot) -> [JournalFrame; 2] {
+    [JournalEvent::Snapshot(meta, snapshot), JournalEvent::Vote(vote)].map(|it| it.to_frame())
+}
 
 /// A handle; clones share the state.
 #[derive(Clone)]
@@ -94,12 +99,16 @@ impl RaftLog {
         self.entries.values().next_back().map(|entry| entry.log_id)
     }
 
+    pub fn last_log_id(&self) -> Option<LogId> {
+        self.last_entry().or(self.purged)
+    }
+
     pub fn end(&self) -> u64 {
-        self.last_entry().or(self.purged).next_index()
+        self.last_log_id().next_index()
     }
 
     pub fn position(&self) -> JournalPosition {
-        self.position_at(self.last_entry().or(self.purged))
+        self.position_at(self.last_log_id())
     }
 
     fn position_at(&self, last: Option<LogId>) -> JournalPosition {
@@ -338,6 +347,18 @@ impl RaftStore {
         self.flush().await
     }
 
+    /// Stores both in an empty journal at once, ahead of their installation in Raft.
+    pub async fn write_first_snapshot(&self, vote: Vote, snapshot: Snapshot) -> io::Result<()> {
+        self.with_journal(move |journal, shared| {
+            let is_empty = lock(&shared.log).is_empty();
+            match is_empty {
+                true => journal.rewrite(&first_frames(vote, snapshot)),
+                false => Err(io::Error::other("the node has joined a cluster meanwhile")),
+            }
+        })
+        .await
+    }
+
     /// Makes `snapshot` the current one, and rewrites the journal from it.
     async fn save(&self, Snapshot { meta, snapshot }: Snapshot) -> io::Result<()> {
         self.with_journal(move |journal, shared| {
@@ -414,7 +435,7 @@ impl RaftLogStorage<RaftTypes> for RaftStore {
         let log = lock(&self.0.log);
         Ok(LogState {
             last_purged_log_id: log.purged,
-            last_log_id: log.last_entry().or(log.purged),
+            last_log_id: log.last_log_id(),
         })
     }
 

@@ -159,6 +159,25 @@ pub struct NodeStatus {
     /// From a controller without a voter list: its own address, and its sorted bootstrap servers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub founder: Option<(String, Vec<String>)>,
+    /// From a node that was taken over from Kafka, until it has joined a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub import: Option<ImportStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ImportStatus {
+    /// Kafka's.
+    pub cluster_id: String,
+    /// `None` unless the node was a voter.
+    pub position: Option<KraftPosition>,
+}
+
+/// The end of a copy of Kafka's metadata log. The order is that of Kafka's elections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct KraftPosition {
+    pub epoch: i32,
+    pub end_offset: i64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

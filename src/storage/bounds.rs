@@ -54,7 +54,7 @@ impl Bounds {
         replace_file(&folder.disk, &folder.path(BOUNDS_FILE), text.into()).await
     }
 
-    fn to_text(self) -> String {
+    pub fn to_text(self) -> String {
         FORMAT.to_text([
             self.log_start.0,
             self.gaps_below.0,

@@ -52,6 +52,12 @@ pub async fn write<D: Disk>(disk: &D, path: &Path, text: CheckpointText) -> Resu
 /// The contents of a checkpoint file.
 pub struct CheckpointText(String);
 
+impl From<CheckpointText> for Vec<u8> {
+    fn from(text: CheckpointText) -> Self {
+        text.0.into_bytes()
+    }
+}
+
 pub fn encode(entries: impl IntoIterator<Item = (impl AsRef<str>, i32, Offset)>) -> CheckpointText {
     let (mut lines, mut count) = (String::new(), 0);
     for (topic, index, offset) in entries {
@@ -61,20 +67,23 @@ pub fn encode(entries: impl IntoIterator<Item = (impl AsRef<str>, i32, Offset)>)
     CheckpointText(format!("0\n{count}\n{lines}"))
 }
 
-fn parse(bytes: &[u8]) -> Option<Vec<CheckpointEntry>> {
+/// The entries of any of Kafka's checkpoint files, which follow a version and their count.
+pub(super) fn lines(bytes: &[u8]) -> Option<Vec<&str>> {
     // A file without its final newline may have been truncated in the middle of a number.
     let text = str::from_utf8(bytes).ok()?.strip_suffix('\n')?;
     let mut lines = text.strip_prefix("0\n")?.lines();
     let count: usize = lines.next()?.parse().ok()?;
-    let entries: Vec<CheckpointEntry> = lines
-        .map(|line| {
-            let (topic, numbers) = line.split_once(' ')?;
-            let (index, offset) = numbers.split_once(' ')?;
-            let offset = Offset(offset.parse().ok()?);
-            Some((topic.to_owned(), index.parse().ok()?, offset))
-        })
-        .collect::<Option<_>>()?;
-    (entries.len() == count).then_some(entries)
+    Some(Vec::from_iter(lines)).filter(|lines| lines.len() == count)
+}
+
+fn parse(bytes: &[u8]) -> Option<Vec<CheckpointEntry>> {
+    let entry = |line: &str| {
+        let (topic, numbers) = line.split_once(' ')?;
+        let (index, offset) = numbers.split_once(' ')?;
+        let offset = Offset(offset.parse().ok()?);
+        Some((topic.to_owned(), index.parse().ok()?, offset))
+    };
+    lines(bytes)?.into_iter().map(entry).collect()
 }
 
 #[cfg(test)]

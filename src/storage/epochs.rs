@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use super::checkpoint;
 use crate::protocol::{LeaderEpoch, Offset};
 
 pub(super) const EPOCHS_FILE: &str = "leader-epoch-checkpoint";
@@ -73,6 +74,16 @@ impl LeaderEpochCache {
             later.checked_sub(1).map_or(epoch, |i| self.starts[i].0),
             end,
         ))
+    }
+
+    /// Reads [`EPOCHS_FILE`] as Kafka has left it.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut epochs = Self::default();
+        for line in checkpoint::lines(bytes)? {
+            let (epoch, offset) = line.split_once(' ')?;
+            epochs.begin(LeaderEpoch(epoch.parse().ok()?), Offset(offset.parse().ok()?));
+        }
+        Some(epochs)
     }
 
     /// The contents of [`EPOCHS_FILE`].

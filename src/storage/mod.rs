@@ -25,6 +25,7 @@ pub mod folder;
 pub(crate) mod fuzz;
 pub mod index;
 pub mod journal;
+pub mod kafka;
 mod listing;
 mod log;
 pub mod lost;

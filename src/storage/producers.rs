@@ -15,7 +15,7 @@ use crate::protocol::{Offset, ProducerId};
 pub(super) const REMEMBERED_BATCHES: usize = 5;
 
 /// Sequence numbers wrap, so one further back than this cannot be told from one that is ahead.
-const MAX_CONSECUTIVE_SEQUENCES: i32 = 1 << 30;
+pub(super) const MAX_CONSECUTIVE_SEQUENCES: i32 = 1 << 30;
 
 /// One appended batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::error::{AtPath, Damage, LogError};
 use super::folder::{Folder, LOG, file_name};
+use super::transactions::TxnRole;
 use crate::protocol::Offset;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::protocol::crc::crc32c_append;
@@ -152,6 +153,15 @@ impl<'a, D: Disk> Scanner<'a, D> {
             return Err(self.damage(batch.position, "a batch does not match its checksum"));
         }
         Ok(())
+    }
+
+    /// Verifies the batch, and returns its role in its producer's transaction.
+    pub async fn verify_role(&mut self, batch: &LocatedBatch) -> Result<TxnRole, LogError> {
+        if batch.header.is_control() {
+            return Ok(TxnRole::of(&batch.header, &self.load(batch).await?[HEADER_BYTES..]));
+        }
+        self.verify(batch).await?;
+        Ok(TxnRole::of(&batch.header, &[]))
     }
 
     /// The whole batch, verified.

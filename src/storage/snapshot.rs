@@ -8,8 +8,9 @@ use bytes::{Buf, BufMut, TryGetError};
 
 use super::epochs::LeaderEpochCache;
 use super::index::{Fingerprint, TimeEntry};
-use super::producers::{Producer, Producers, REMEMBERED_BATCHES, SeenBatch, SeenMarker};
-use super::transactions::Transactions;
+use super::producers::{MAX_CONSECUTIVE_SEQUENCES, Producer, Producers, REMEMBERED_BATCHES, SeenBatch, SeenMarker};
+use super::transactions::{Transactions, TxnRole};
+use crate::protocol::batch::BatchHeader;
 use crate::protocol::crc::crc32c;
 use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
@@ -57,7 +58,7 @@ impl From<TryGetError> for SnapshotError {
     }
 }
 
-pub(super) fn encode_checksummed(version: i16, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub fn encode_checksummed(version: i16, fill: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(64);
     bytes.resize(PREFIX_BYTES, 0);
     fill(&mut bytes);
@@ -67,7 +68,7 @@ pub(super) fn encode_checksummed(version: i16, fill: impl FnOnce(&mut Vec<u8>)) 
     bytes
 }
 
-pub(super) fn decode_checksummed(expected: i16, mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
+pub fn decode_checksummed(expected: i16, mut bytes: &[u8]) -> Result<&[u8], SnapshotError> {
     match (bytes.try_get_i16()?, bytes.try_get_u32()?) {
         (found, _) if found != expected => Err(SnapshotError::Version { found, expected }),
         (_, crc) if crc != crc32c(bytes) => Err(SnapshotError::Checksum),
@@ -103,8 +104,11 @@ pub(super) fn entries(producers: &Producers) -> Vec<SnapshotEntry> {
 }
 
 pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
+    encode_entries(&entries(producers))
+}
+
+pub(super) fn encode_entries(entries: &[SnapshotEntry]) -> Vec<u8> {
     encode_checksummed(SNAPSHOT_VERSION, |out| {
-        let entries = entries(producers);
         out.put_u32(entries.len() as u32);
         for entry in entries {
             out.put_i64(entry.producer_id.0);
@@ -117,6 +121,36 @@ pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {
             out.put_i64(entry.transaction_start.0);
         }
     })
+}
+
+impl Producer {
+    /// The state that Kafka's snapshot at `offset` has for one producer.
+    pub fn from_snapshot(entry: &SnapshotEntry, offset: Offset, now_ms: i64) -> Self {
+        let batch = (entry.last_offset.0 >= 0).then(|| SeenBatch {
+            base_offset: entry.last_offset + -i64::from(entry.offset_delta.max(0)),
+            last_offset_delta: entry.offset_delta.max(0),
+            last_sequence: entry.last_sequence,
+            max_timestamp_ms: entry.timestamp_ms,
+            crc: None,
+        });
+        // The snapshot lacks the marker's offset, which only orders producers for eviction.
+        let marker = (entry.coordinator_epoch >= 0).then(|| SeenMarker {
+            offset: batch.map_or(offset + -1, |batch| batch.base_offset),
+            coordinator_epoch: entry.coordinator_epoch,
+            timestamp_ms: entry.timestamp_ms,
+        });
+        Self {
+            epoch: entry.epoch,
+            next_sequence: entry.last_sequence.wrapping_add(1) & i32::MAX,
+            // Only the last batch is known. This lets a retry of an earlier one be found in the log.
+            consecutive_sequences: entry.last_sequence.clamp(-1, MAX_CONSECUTIVE_SEQUENCES) + 1,
+            active_ms: now_ms,
+            batches: batch.into_iter().collect(),
+            marker,
+            transaction_start: Some(entry.transaction_start).filter(|start| start.0 >= 0),
+            search: None,
+        }
+    }
 }
 
 /// Reads a `.snapshot` file.
@@ -175,6 +209,29 @@ pub(super) struct Resume {
 }
 
 impl Resume {
+    /// Applies a batch that a scan of `segment` has found after `scanned_end`, unless the batch is
+    /// from before this state's point.
+    pub fn replay(
+        &mut self,
+        segment: Offset,
+        header: &BatchHeader,
+        role: TxnRole,
+        scanned_end: Offset,
+        now_ms: i64,
+        max_producers: usize,
+    ) {
+        if header.base_offset < self.point.offset {
+            return;
+        }
+        let end = scanned_end.max(self.point.offset);
+        self.epochs.drop_unwritten_after(header.leader_epoch, end);
+        self.epochs.begin(header.leader_epoch, header.base_offset);
+        if header.has_producer_id() {
+            self.producers.record(header, role, now_ms, max_producers);
+            self.transactions.record(segment, header, role);
+        }
+    }
+
     pub fn encode(
         point: &ResumePoint,
         epochs: &LeaderEpochCache,

@@ -183,7 +183,7 @@ impl Transactions {
         }
     }
 
-    fn push_aborted(&mut self, segment: Offset, aborted: AbortedTxn) {
+    pub fn push_aborted(&mut self, segment: Offset, aborted: AbortedTxn) {
         let last = self.aborted.pop_back_if(|last| last.segment == segment);
         let mut index = last.unwrap_or(AbortIndex {
             segment,

@@ -36,11 +36,12 @@ const LAYERS: &[Layer] = &[
                 replication quorum coordinator partition"),
     ("http", "escape log_throttle runtime protocol config clock metadata quorum coordinator partition server"),
     ("broker", "runtime protocol security config storage metadata quorum partition server http"),
+    ("migrate", "fuzz_input runtime protocol security config storage metadata quorum"),
     ("client", "escape protocol security config"),
     ("load", "escape table runtime protocol config client"),
     ("cli", "escape table log_levels runtime protocol security config storage metadata quorum coordinator \
-             partition broker client load"),
-    ("fuzz", "fuzz_input protocol security config storage quorum coordinator"),
+             partition broker migrate client load"),
+    ("fuzz", "fuzz_input protocol security config storage quorum coordinator migrate"),
 ];
 
 fn source() -> Tree {

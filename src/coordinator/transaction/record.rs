@@ -179,20 +179,37 @@ impl TransactionMetadata {
             protocol: TransactionProtocol::V1,
             marker_epoch: 0,
         };
-        let (mut id, mut epoch) = (producer.id, None);
+        let (mut id, mut epoch, mut is_kafkas) = (producer.id, None, true);
         value.tags(|tag, mut field| {
             match tag {
                 PREVIOUS_ID_TAG => id = ProducerId(field.i64()?),
                 NEXT_ID_TAG => decoded.next_id = Some(ProducerId(field.i64()?)),
                 PROTOCOL_TAG if field.i16()? >= 2 => decoded.protocol = TransactionProtocol::V2,
                 PREVIOUS_EPOCH_TAG => epoch = Some(field.i16()?),
-                MARKER_EPOCH_TAG => decoded.marker_epoch = field.i32()?,
+                MARKER_EPOCH_TAG => (decoded.marker_epoch, is_kafkas) = (field.i32()?, false),
                 _ => {}
             }
             Ok(())
         })?;
         decoded.previous_producer = epoch.map(|epoch| ProducerIdAndEpoch { id, epoch });
+        if is_kafkas {
+            decoded.adopt_kafkas_ids(id);
+        }
         Ok(decoded)
+    }
+
+    /// Kafka stores no previous epoch. Under version 2 the end of a transaction raises the epoch by
+    /// one, or replaces a producer id at its last epoch. `previous_id` may be -1, as may the next id.
+    fn adopt_kafkas_ids(&mut self, previous_id: ProducerId) {
+        self.next_id.take_if(|id| id.0 < 0 || !self.state.is_ending());
+        let has_ended = !matches!(self.state, TransactionState::Empty | TransactionState::Ongoing);
+        if has_ended && self.protocol == TransactionProtocol::V2 {
+            let (id, epoch) = match self.producer.epoch {
+                ..=0 => (previous_id, i16::MAX - 1),
+                epoch => (self.producer.id, epoch - 1),
+            };
+            self.previous_producer = (id.0 >= 0).then_some(ProducerIdAndEpoch { id, epoch });
+        }
     }
 }
 

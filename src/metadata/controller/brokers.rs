@@ -43,7 +43,8 @@ impl Controller {
         }
         // A data directory is locked while in use, so the process that last registered it has
         // ended.
-        let same = previous.filter(|old| old.registration.directory == request.directory);
+        let directories = [request.directory, record::ANY_DIRECTORY];
+        let same = previous.filter(|old| directories.contains(&old.registration.directory));
         if previous.is_some() && same.is_none() && self.sessions.is_live(node, now_ms) {
             let problem = format!("A live broker with another data directory has node.id {node}.");
             return Err(Refusal::new(

@@ -23,7 +23,7 @@ pub(in crate::metadata) const KRAFT_VERSION: &str = "kraft.version";
 /// The level of Kafka 4.4's `metadata.version`, 4.4-IV2.
 const KAFKA_4_4: i16 = 33;
 /// Hidden from clients. Until it is 2, some node may be unable to read the records of format 2.
-pub(in crate::metadata) const FORMAT: &str = "hayase.format";
+pub const FORMAT: &str = "hayase.format";
 /// Clients take the features with the highest epoch, and an earlier release gives 1.
 const FIRST_EPOCH: i64 = 2;
 

@@ -19,7 +19,7 @@ pub use self::broker::RegisteredBroker;
 pub use self::changes::TopicChange;
 use self::changes::TopicHistory;
 use self::load::BrokerLoad;
-use super::record::{FeatureLevel, Recovered};
+use super::record::{FeatureLevel, KafkaOrigin, Recovered};
 use super::topic::{PartitionState, Topic};
 use crate::config::{BrokerConfig, Layers, Overrides, TopicConfig};
 use crate::protocol::{NodeId, PartitionId, TopicId};
@@ -39,6 +39,7 @@ pub struct ClusterImage {
     cluster_id: Arc<str>,
     cluster_name: Option<Arc<str>>,
     recovery: Option<Recovered>,
+    kafka_origin: Option<Arc<KafkaOrigin>>,
     brokers: Arc<BTreeMap<NodeId, RegisteredBroker>>,
     /// The seed is fixed, since no client chooses ids, so the order of topics is reproducible.
     by_id: HashTrieMapSync<TopicId, Arc<Topic>, foldhash::quality::FixedState>,
@@ -80,6 +81,7 @@ impl ClusterImage {
             cluster_id: Arc::default(),
             cluster_name: None,
             recovery: None,
+            kafka_origin: None,
             brokers: Arc::default(),
             by_id: Default::default(),
             by_name: TopicMap::default(),
@@ -129,6 +131,11 @@ impl ClusterImage {
     /// The last recovery from a lost quorum.
     pub fn recovery(&self) -> Option<&Recovered> {
         self.recovery.as_ref()
+    }
+
+    /// `None` unless the cluster was taken over from Kafka.
+    pub fn kafka_origin(&self) -> Option<&KafkaOrigin> {
+        self.kafka_origin.as_deref()
     }
 
     /// Every registered broker, by id.

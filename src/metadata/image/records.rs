@@ -42,6 +42,7 @@ impl ClusterImage {
             Record::ClusterCreated(founded) => self.cluster_id = founded.cluster_id.as_str().into(),
             Record::ClusterNamed(named) => self.cluster_name = Some(named.name.as_str().into()),
             Record::Recovered(recovered) => self.recovery = Some(recovered.clone()),
+            Record::KafkaOrigin(origin) => self.kafka_origin = Some(Arc::new(origin.clone())),
             Record::Registration(registration) => {
                 let (id, registration) = (NodeId(registration.node), registration.clone());
                 let incarnation = self.node(id).and_then(|old| old.incarnation.clone());
@@ -235,6 +236,7 @@ impl ClusterImage {
         let name = self.cluster_name.as_deref().map(str::to_owned);
         records.extend(name.map(|name| record::ClusterNamed { name }.into()));
         records.extend(self.recovery.clone().map(Record::from));
+        records.extend(self.kafka_origin().cloned().map(Record::from));
         if self.voter_count != 1 {
             let count = self.voter_count;
             records.push(record::Voters { count }.into());

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::{
     BatchHeader, Compression, HEADER_BYTES, Header, NO_TIMESTAMP, Record, TimestampType, ValidBatch,
 };
-use crate::protocol::ProducerId;
+use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 use crate::protocol::codec::Encoder;
 
 /// Buffers records uncompressed, and compresses them once at the end.
@@ -82,6 +82,16 @@ impl BatchBuilder {
 
     pub(super) fn set_control(&mut self) {
         self.header.set_transactional(true);
+    }
+
+    /// Starts a batch of a KRaft log or snapshot, whose offset and epoch no leader assigns.
+    pub fn for_kraft(base_offset: Offset, epoch: LeaderEpoch, is_control: bool) -> Self {
+        let mut builder = Self::new(Compression::None);
+        (builder.header.base_offset, builder.header.leader_epoch) = (base_offset, epoch);
+        if is_control {
+            builder.header.set_control();
+        }
+        builder
     }
 
     #[cfg(any(test, feature = "unstable-internals"))]

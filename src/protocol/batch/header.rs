@@ -31,6 +31,17 @@ pub enum TimestampType {
     LogAppendTime,
 }
 
+/// Whether `bytes` begin a message of magic 0 or 1 that fits in `available_bytes`. Zeros do not.
+pub fn is_old_message(bytes: &[u8], available_bytes: u64) -> bool {
+    // A checksum, the magic, the attributes, and the lengths of the key and the value.
+    const MIN_LENGTH: u64 = 14;
+    let Some([.., a, b, c, d, _, _, _, _, 0 | 1]) = bytes.first_chunk::<{ MAGIC_AT + 1 }>() else {
+        return false;
+    };
+    let room = available_bytes.saturating_sub(LENGTH_PREFIX_BYTES as u64);
+    (MIN_LENGTH..=room).contains(&u32::from_be_bytes([*a, *b, *c, *d]).into())
+}
+
 /// A batch's header, field for field. `base_offset` and `leader_epoch` lie outside the checksum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchHeader {
@@ -210,6 +221,11 @@ impl BatchHeader {
 
     pub(super) fn set_transactional(&mut self, is_control: bool) {
         self.attributes |= TRANSACTIONAL | if is_control { CONTROL } else { 0 };
+    }
+
+    /// KRaft's control batches belong to no transaction.
+    pub(super) fn set_control(&mut self) {
+        self.attributes |= CONTROL;
     }
 
     pub fn is_control(&self) -> bool {

@@ -19,7 +19,7 @@ mod walk;
 pub use super::codec::Compression;
 pub use build::BatchBuilder;
 pub use error::{BatchError, RecordError, RecordFault};
-pub use header::{BatchHeader, HEADER_BYTES, NO_TIMESTAMP, TimestampType};
+pub use header::{BatchHeader, HEADER_BYTES, NO_TIMESTAMP, TimestampType, is_old_message};
 pub use marker::Marker;
 pub use read::{Batch, Batches, Header, Record, Records};
 pub use validate::{BatchRules, ValidBatch, validate};

@@ -50,31 +50,38 @@ impl<D: Disk> Log<D> {
         max_bytes: usize,
         at_least_one: bool,
     ) -> Result<Option<(FileRange<D::File>, Vec<AbortedTxn>)>, ReadError> {
+        let mut first = offsets.start;
         loop {
             let cleaned_below = self.state.borrow().bounds.aborts_from;
-            let (below, aborted) = self.list_aborted(offsets.clone());
-            let range = self.read(offsets.start, below, max_bytes, at_least_one);
-            let range = range.await?;
+            let (below, aborted) = self.list_aborted(first..offsets.end);
+            let range = self.read(first, below, max_bytes, at_least_one).await?;
+            let bounds = self.state.borrow().bounds;
             // Retry if compaction ran meanwhile, since it may have removed a listed marker. A
             // client drops an aborted producer's records until it sees the marker.
-            if cleaned_below == self.state.borrow().bounds.aborts_from {
+            if cleaned_below != bounds.aborts_from {
+                continue;
+            }
+            if range.is_some() || below >= offsets.end || first >= bounds.gaps_below {
                 return Ok(range.map(|range| (range, aborted)));
             }
+            // The prefix may lie wholly in a compaction gap, or else its first batch is too large.
+            let found = Box::pin(self.read(first, below, 1, true)).await?;
+            if found.is_some() || below <= first {
+                return Ok(None);
+            }
+            first = below;
         }
     }
 
-    /// The aborted transactions that overlap a prefix of `offsets`, and the end of that prefix.
+    /// The aborted transactions that overlap a prefix of `offsets`, and the end of that prefix,
+    /// which no batch spans.
     fn list_aborted(&self, offsets: Range<Offset>) -> (Offset, Vec<AbortedTxn>) {
         let state = self.state.borrow();
-        // A read that ends inside the compacted range might contain no batch.
-        let min_end = offsets.start.max(state.bounds.gaps_below);
-        let (mut below, mut listed) = (offsets.end, Vec::new());
-        if offsets.start == min_end {
-            // A read never crosses a segment boundary.
-            below = below.min(state.segment_with(min_end).1);
-        }
+        // A read never crosses a segment boundary.
+        let mut below = offsets.end.min(state.segment_with(offsets.start).1);
+        let mut listed = Vec::new();
         for aborted in state.transactions.aborted_from(offsets.start) {
-            if listed.len() >= LISTED_ABORTS && aborted.first_offset > min_end {
+            if listed.len() >= LISTED_ABORTS && aborted.first_offset > offsets.start {
                 below = below.min(aborted.first_offset);
             }
             if aborted.first_offset < below {

@@ -282,6 +282,11 @@ impl<D: Disk> Log<D> {
         self.write_epochs_file().await;
     }
 
+    /// The contents of Kafka's `leader-epoch-checkpoint`.
+    pub(super) fn epochs_text(&self) -> String {
+        self.state.borrow().epochs.to_text()
+    }
+
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.state.borrow().epochs.at(offset)
     }

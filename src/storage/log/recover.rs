@@ -9,7 +9,6 @@ use tracing::warn;
 
 use super::flush::{REWRITE_BYTES, rewrite, sync_or_rewrite};
 use super::{ActiveSegment, CapturedState, RolledSegment};
-use crate::protocol::batch::HEADER_BYTES;
 use crate::protocol::{LeaderEpoch, Offset};
 use crate::runtime::{Disk, DiskFile, OpenMode};
 use crate::storage::epochs::LeaderEpochCache;
@@ -231,12 +230,7 @@ impl<D: Disk> Recovery<'_, D> {
                 let reason = format!("offset {expected} should come next, not {found}");
                 return Err(scanner.damage(batch.position, reason));
             }
-            let role = if batch.header.is_control() {
-                TxnRole::of(&batch.header, &scanner.load(&batch).await?[HEADER_BYTES..])
-            } else {
-                scanner.verify(&batch).await?;
-                TxnRole::of(&batch.header, &[])
-            };
+            let role = scanner.verify_role(&batch).await?;
             if let Some(reason) = self.mismatch(&batch, point) {
                 return Err(scanner.damage(batch.position, reason));
             }
@@ -294,17 +288,8 @@ impl<D: Disk> Recovery<'_, D> {
             let indexes = &mut progress.indexes;
             indexes.add(progress.base, batch.position, header, self.interval_bytes);
         }
-        if header.base_offset >= resume.point.offset {
-            let end = progress.end.max(resume.point.offset);
-            resume.epochs.drop_unwritten_after(header.leader_epoch, end);
-            resume.epochs.begin(header.leader_epoch, header.base_offset);
-            if header.has_producer_id() {
-                resume
-                    .producers
-                    .record(header, role, self.now_ms, self.max_producers);
-                resume.transactions.record(progress.base, header, role);
-            }
-        }
+        let (base, end) = (progress.base, progress.end);
+        resume.replay(base, header, role, end, self.now_ms, self.max_producers);
         (progress.good_bytes, progress.end) = (batch.end(), header.last_offset() + 1);
         if progress.end <= self.flushed {
             progress.synced_bytes = progress.good_bytes;

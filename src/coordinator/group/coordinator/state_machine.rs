@@ -38,8 +38,11 @@ impl StateMachine for GroupCoordinator {
         }
         for record in batch.records(scratch)? {
             let record = record?;
-            let (group, change) =
-                GroupRecord::decode(record.key.unwrap_or_default(), record.value)?;
+            let key = record.key.unwrap_or_default();
+            if GroupRecord::is_kafkas_own(key) {
+                continue;
+            }
+            let (group, change) = GroupRecord::decode(key, record.value)?;
             match header.is_transactional() {
                 true => self.replay_pending(header.producer_id, &group, change),
                 false

@@ -1,0 +1,18 @@
+//! Kafka's metadata log, `__cluster_metadata-0`: its records, and the state that they add up to.
+//! Only `folder` does I/O.
+
+mod control;
+mod decode;
+mod encode;
+mod error;
+mod folder;
+mod image;
+mod reader;
+mod writer;
+
+pub use control::KraftVoter;
+pub use error::KraftError;
+pub use folder::{create_folder, read_folder};
+pub use image::{KraftBroker, KraftImage, KraftPartition, KraftTopic, resource};
+pub use reader::KraftLog;
+pub use writer::{bootstrap_snapshot, segment};

@@ -1,0 +1,36 @@
+//! `hayase migrate`: takes over a stopped Apache Kafka's directories in place, and hands them back.
+//! `docs/migration.md` describes both.
+//!
+//! Each node is converted on its own. A direction first reads, and refuses what it cannot carry. It
+//! then lists its changes as file edits, which `redo` stores and applies so that a crash loses none.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `run`, `node`, `redo` | The order of a run, the node's directories and their locks, the edits |
+//! | `take_over`, `folders`, `import` | From Kafka: the node, its partition folders, its metadata |
+//! | `hand_back`, `logs`, `export` | To Kafka: the same three |
+//! | `kraft`, `kafka_files` | Kafka's metadata log, and its other files |
+
+mod checkpoints;
+mod error;
+mod export;
+mod folders;
+#[cfg(feature = "unstable-internals")]
+pub(crate) mod fuzz;
+mod hand_back;
+mod import;
+mod kafka_files;
+pub mod kraft;
+mod logs;
+mod node;
+mod redo;
+mod report;
+mod run;
+mod take_over;
+#[cfg(test)]
+mod tests;
+
+pub use error::MigrateError;
+pub use redo::Direction;
+pub use report::{Report, Summary};
+pub use run::{Outcome, run};
