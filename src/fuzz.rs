@@ -3,6 +3,7 @@
 
 pub use crate::config::fuzz::SETTINGS;
 pub use crate::fuzz_input::Target;
+pub use crate::migrate::fuzz::KRAFT;
 pub use crate::protocol::FRAMES;
 pub use crate::protocol::batch::fuzz::BATCHES;
 pub use crate::quorum::fuzz::METADATA;
@@ -79,6 +80,7 @@ mod tests {
         batches: BATCHES,
         credentials: CREDENTIALS,
         frames: FRAMES,
+        kraft: KRAFT,
         metadata: METADATA,
         recovery: RECOVERY,
         sasl: SASL,

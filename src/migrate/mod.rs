@@ -20,12 +20,14 @@ pub(crate) mod fuzz;
 mod hand_back;
 mod import;
 mod kafka_files;
-pub mod kraft;
+mod kraft;
 mod logs;
 mod node;
 mod redo;
 mod report;
 mod run;
+#[cfg(feature = "unstable-internals")]
+mod samples;
 mod take_over;
 #[cfg(test)]
 mod tests;

@@ -28,6 +28,7 @@ mod kafka_variables;
 mod limits;
 mod maintenance;
 mod manual_links;
+mod migrate;
 mod monitoring;
 mod open_files;
 mod positions;

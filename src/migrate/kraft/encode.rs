@@ -42,7 +42,7 @@ impl RecordWriter {
 
 impl KraftImage {
     /// The records that build this image, in an order that Kafka can replay. Every broker is fenced.
-    pub(super) fn to_values(&self) -> Result<Vec<Bytes>, FormatError> {
+    pub fn to_values(&self) -> Result<Vec<Bytes>, FormatError> {
         let mut writer = RecordWriter::default();
         let mut features = Vec::from_iter(&self.features);
         features.sort_by_key(|(name, _)| *name != METADATA_VERSION);

@@ -11,8 +11,10 @@ mod reader;
 mod writer;
 
 pub use control::KraftVoter;
+#[cfg(test)]
 pub use error::KraftError;
 pub use folder::{create_folder, read_folder};
 pub use image::{KraftBroker, KraftImage, KraftPartition, KraftTopic, resource};
 pub use reader::KraftLog;
+#[cfg(feature = "unstable-internals")]
 pub use writer::{bootstrap_snapshot, segment};

@@ -8,8 +8,6 @@ mod edit;
 mod files;
 mod release;
 mod tail;
-#[cfg(test)]
-mod tests;
 
 pub use adopt::{Adoption, adopt};
 pub use edit::FileEdit;

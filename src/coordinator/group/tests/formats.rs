@@ -11,6 +11,7 @@ use crate::coordinator::group::record::consumer::*;
 use crate::coordinator::group::record::{
     CommittedOffset, FormatError, MemberProtocol, StoredGroup, StoredMember,
 };
+use crate::protocol::batch::{Batch, BatchBuilder, Compression};
 
 fn offset(value: Option<CommittedOffset>) -> GroupRecord {
     GroupRecord::Offset {
@@ -210,4 +211,18 @@ proptest! {
             prop_assert_eq!(decoded(&again), (id, record));
         }
     }
+}
+
+#[test]
+fn a_load_skips_the_record_types_that_only_kafka_uses() {
+    let loads = |kind: i16, value: Option<&[u8]>| {
+        let mut builder = BatchBuilder::new(Compression::None);
+        builder.push(0, Some(&[&kind.to_be_bytes()[..], b"\0\x01g"].concat()), value, &[]);
+        let (bytes, mut coordinator) = (builder.finish(), Rig::new().coordinator);
+        coordinator.replay_batch(&Batch::parse(&bytes).unwrap(), &mut Vec::new()).is_ok()
+    };
+    for kind in (9..=23).chain([4]) {
+        assert!(loads(kind, Some(b"anything")) && loads(kind, None), "{kind}");
+    }
+    assert!(!loads(24, None));
 }

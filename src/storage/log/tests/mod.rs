@@ -1,5 +1,6 @@
 //! Tests of whole logs on the simulated disk, and their shared helpers.
 
+mod adoption;
 mod appending;
 mod base_offsets;
 mod cleaning;
