@@ -146,8 +146,7 @@ fn a_round_trip_changes_only_leaders_and_epochs() {
 #[test]
 fn what_cannot_be_carried_safely_is_refused() {
     type Case = (fn(&mut KraftImage), &'static str);
-    let cases: [Case; 6] = [
-        (|it| it.is_migrating_from_zookeeper = true, "ZooKeeper"),
+    let cases: [Case; 5] = [
         (|it| it.acls.values_mut().for_each(|acl| acl.operation = 99), "User:eve"),
         (|it| it.acls.values_mut().for_each(|acl| acl.host = "10.0.0.0/99".into()), "host"),
         (|it| _ = it.features.insert("metadata.version".into(), 21), "deny single addresses"),
@@ -170,6 +169,15 @@ fn what_cannot_be_carried_safely_is_refused() {
         let refusal = round_trip(&edited(edit)).unwrap_err().to_string();
         assert!(refusal.contains(message), "{refusal}");
     }
+}
+
+#[test]
+fn only_an_unfinished_migration_from_zookeeper_is_refused() {
+    let is_accepted = |state| {
+        let log = after(&[record(21, &[state])]).unwrap();
+        import::to_records(&log, &samples::config(), &mut Vec::new()).is_ok()
+    };
+    assert_eq!([0, 1, 2, 3].map(is_accepted), [true, false, false, true]);
 }
 
 #[test]

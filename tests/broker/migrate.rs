@@ -9,9 +9,7 @@ use std::process::Command;
 
 use rustix::fs::{FlockOperation, fcntl_lock};
 
-use crate::support::cluster::Cluster;
-use crate::support::process::{Broker, hayase};
-use crate::support::records::batch;
+use crate::support::{Broker, Cluster, batch, hayase};
 
 const METADATA_LOG: &str = "__cluster_metadata-0";
 const FIRST_SEGMENT: &str = "00000000000000000000.log";
@@ -37,7 +35,6 @@ fn migrate(broker: &Broker, settings: &str, arguments: &str) -> String {
 
 #[track_caller]
 fn assert_refused(broker: &Broker, settings: &str, direction: &str, message: &str) {
-    // Reading `.lock` would release a lock that this process holds on it.
     let files = || files_in(broker.data_dir());
     let before = files();
     let output = command(broker, settings, &format!("{direction} --execute")).output().unwrap();
@@ -46,7 +43,7 @@ fn assert_refused(broker: &Broker, settings: &str, direction: &str, message: &st
     assert!(files() == before, "the refusal changed a file");
 }
 
-/// Empty files are not opened.
+/// Empty files are not opened, since closing `.lock` would release this process's lock on it.
 fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let mut files = BTreeMap::new();
     for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {

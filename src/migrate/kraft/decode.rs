@@ -178,6 +178,9 @@ fn partition(version: usize, fields: &mut FieldReader<'_>) -> Result<KraftPartit
     };
     if version >= 1 {
         partition.directories = fields.array(FieldReader::fixed)?;
+        if partition.directories.iter().all(|id| *id == Id::default()) {
+            partition.directories.clear();
+        }
     }
     fields.tags(|tag, mut field| match tag {
         1 => replace(&mut partition.elr, field.array(FieldReader::i32)),

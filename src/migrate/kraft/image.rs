@@ -92,7 +92,7 @@ pub struct KraftPartition {
     pub leader: i32,
     pub leader_epoch: i32,
     pub partition_epoch: i32,
-    /// The log directory of each of `replicas`. It may be empty, and is not written back.
+    /// The log directory of each of `replicas`. Empty if none is known. It is not written back.
     pub directories: Vec<Id>,
 }
 
