@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::options::AdminArgs;
 use super::{
-    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, health, migrate, produce,
-    repair, serve, topic, tune, user,
+    Failure, acl, bench, cluster, completions, consume, dev, dump_log, group, health, migrate,
+    produce, repair, serve, topic, tune, user,
 };
 use crate::escape::escaped_except;
 

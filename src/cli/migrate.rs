@@ -51,7 +51,8 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     };
     logging::start(LogFormat::Text, LogLevel::Warn);
     let name = file.display().to_string();
-    let bytes = std::fs::read(&file).map_err(|e| Failure::new(format!("cannot read {name}: {e}")))?;
+    let bytes =
+        std::fs::read(&file).map_err(|e| Failure::new(format!("cannot read {name}: {e}")))?;
     let loaded = config::open(Sources {
         file: Some((name.clone(), bytes)),
         env: config::environment(),
@@ -59,7 +60,11 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
     });
     let loaded = loaded.map_err(Failure::new)?;
     let warnings = Vec::from_iter(loaded.warnings.iter().map(ToString::to_string));
-    let warnings = if direction == Direction::FromKafka { &warnings[..] } else { &[] };
+    let warnings = if direction == Direction::FromKafka {
+        &warnings[..]
+    } else {
+        &[]
+    };
     let show = |report: &Report| print(&describe(report, warnings));
     let outcome = migrate::run(Arc::new(loaded.config), direction, execute, show);
     let next = match direction {
@@ -70,7 +75,11 @@ pub(super) fn run(args: Args) -> Result<(), Failure> {
         Outcome::Planned => "Nothing was changed. To go ahead, add --execute.".to_owned(),
         Outcome::Interrupted(direction) => format!(
             "A {} was interrupted, and neither broker can start. To finish it, add --execute.",
-            if direction == Direction::FromKafka { "take-over" } else { "hand-back" }
+            if direction == Direction::FromKafka {
+                "take-over"
+            } else {
+                "hand-back"
+            }
         ),
         Outcome::Executed => format!("The node is now {next}"),
         Outcome::AlreadyDone => format!("Nothing to do: the node is already {next}"),
@@ -85,9 +94,19 @@ fn print(text: &str) {
 
 fn describe(report: &Report, warnings: &[String]) -> String {
     let summary = &report.summary;
-    let role = if summary.is_controller { ", a controller" } else { "" };
-    let mut text = format!("Node {} of cluster {}{role}\n", summary.node, summary.cluster_id);
-    for (heading, counts) in [("Cluster:  ", &summary.in_cluster), ("This node:", &summary.on_node)] {
+    let role = if summary.is_controller {
+        ", a controller"
+    } else {
+        ""
+    };
+    let mut text = format!(
+        "Node {} of cluster {}{role}\n",
+        summary.node, summary.cluster_id
+    );
+    for (heading, counts) in [
+        ("Cluster:  ", &summary.in_cluster),
+        ("This node:", &summary.on_node),
+    ] {
         let counts = Vec::from_iter(counts.iter().map(|(count, noun)| counted(*count, noun)));
         if !counts.is_empty() {
             let _ = writeln!(text, "  {heading} {}", counts.join(", "));

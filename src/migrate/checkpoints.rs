@@ -20,8 +20,11 @@ impl Checkpoints {
     pub async fn read(dir: &Path) -> Result<Self, LogError> {
         let mut checkpoints = Self::default();
         for (entries, name) in checkpoints.0.iter_mut().zip(FILES) {
-            let read = checkpoint::read(&RingDisk, &dir.join(name)).await?;
-            entries.extend(read.into_iter().map(|(topic, index, at)| ((topic, index), at)));
+            let read = checkpoint::read(&RingDisk::default(), &dir.join(name)).await?;
+            entries.extend(
+                read.into_iter()
+                    .map(|(topic, index, at)| ((topic, index), at)),
+            );
         }
         Ok(checkpoints)
     }
@@ -40,7 +43,10 @@ impl Checkpoints {
 
     /// Adds a log that is durable up to its end. Its high watermark comes from `old`.
     pub fn add(&mut self, name: &PartitionName, log_start: Offset, log_end: Offset, old: &Self) {
-        let high_watermark = old.offset(HIGH_WATERMARKS, name).min(log_end).max(log_start);
+        let high_watermark = old
+            .offset(HIGH_WATERMARKS, name)
+            .min(log_end)
+            .max(log_start);
         self.0[RECOVERY_POINTS].insert(name.clone(), log_end);
         self.0[LOG_STARTS].insert(name.clone(), log_start);
         self.0[HIGH_WATERMARKS].insert(name.clone(), high_watermark);
@@ -48,11 +54,15 @@ impl Checkpoints {
 
     pub fn to_edits(&self, dir: &Path) -> Vec<FileEdit> {
         let files = self.0.iter().zip(FILES);
-        files.map(|(entries, name)| write(dir, name, entries)).collect()
+        files
+            .map(|(entries, name)| write(dir, name, entries))
+            .collect()
     }
 }
 
 pub fn write(dir: &Path, name: &str, entries: &BTreeMap<PartitionName, Offset>) -> FileEdit {
-    let entries = entries.iter().map(|((topic, index), at)| (topic, *index, *at));
+    let entries = entries
+        .iter()
+        .map(|((topic, index), at)| (topic, *index, *at));
     FileEdit::write(dir.join(name), checkpoint::encode(entries))
 }

@@ -34,14 +34,19 @@ pub fn epochs(
     term: u64,
     index: u64,
 ) -> Result<(LeaderEpoch, LeaderEpoch), MigrateError> {
-    let (before, first_index) = image.kafka_origin().map_or((0, 0), |it| (it.epoch, it.first_index));
-    let progress = (term.saturating_mul(EPOCHS_PER_TERM)).saturating_add(index.saturating_sub(first_index));
+    let (before, first_index) = image
+        .kafka_origin()
+        .map_or((0, 0), |it| (it.epoch, it.first_index));
+    let progress =
+        (term.saturating_mul(EPOCHS_PER_TERM)).saturating_add(index.saturating_sub(first_index));
     match (i32::try_from(progress), before.checked_add(2 * LOG_EPOCHS)) {
         (Ok(progress @ ..LOG_EPOCHS), Some(_)) => Ok((
             LeaderEpoch(before + 1 + progress),
             LeaderEpoch(before + 1 + LOG_EPOCHS),
         )),
-        _ => Err(MigrateError::new("the metadata has changed too often for Kafka's 32-bit epochs")),
+        _ => Err(MigrateError::new(
+            "the metadata has changed too often for Kafka's 32-bit epochs",
+        )),
     }
 }
 
@@ -51,7 +56,9 @@ pub fn to_kafka(image: &ClusterImage, notes: &mut Vec<String>) -> Result<KraftIm
     set_features(&mut kafka, image);
     for broker in image.brokers() {
         let (epoch, rack) = (broker.epoch(), broker.rack().map(str::to_owned));
-        kafka.brokers.insert(broker.id.0, KraftBroker { epoch, rack });
+        kafka
+            .brokers
+            .insert(broker.id.0, KraftBroker { epoch, rack });
     }
     for kept in image.kafka_origin().into_iter().flat_map(|it| &it.settings) {
         let setting = [(kept.key.clone(), kept.value.clone())];
@@ -65,9 +72,14 @@ pub fn to_kafka(image: &ClusterImage, notes: &mut Vec<String>) -> Result<KraftIm
 
 /// The levels stay those that Kafka had, so that the same release can start again.
 fn set_features(kafka: &mut KraftImage, image: &ClusterImage) {
-    let before = image.kafka_origin().map(|it: &KafkaOrigin| it.features.clone());
+    let before = image
+        .kafka_origin()
+        .map(|it: &KafkaOrigin| it.features.clone());
     kafka.features.extend(before.unwrap_or_default());
-    let level = kafka.features.entry(METADATA_VERSION.to_owned()).or_insert(KAFKA_4_0);
+    let level = kafka
+        .features
+        .entry(METADATA_VERSION.to_owned())
+        .or_insert(KAFKA_4_0);
     if image.has_users() {
         *level = WITH_SCRAM.max(*level);
     }
@@ -78,7 +90,11 @@ fn set_features(kafka: &mut KraftImage, image: &ClusterImage) {
     }
 }
 
-fn add(kafka: &mut KraftImage, record: Record, notes: &mut Vec<String>) -> Result<(), MigrateError> {
+fn add(
+    kafka: &mut KraftImage,
+    record: Record,
+    notes: &mut Vec<String>,
+) -> Result<(), MigrateError> {
     let level = kafka.feature_level(METADATA_VERSION);
     match record {
         Record::TopicAdded(record::TopicAdded { topic, name }) => {
@@ -99,12 +115,16 @@ fn add(kafka: &mut KraftImage, record: Record, notes: &mut Vec<String>) -> Resul
             configure(kafka, resource::GROUP, &settings.group, settings.values);
         }
         Record::GroupSettings(record::GroupSettings { group, .. }) => {
-            notes.push(format!("group {group} loses its settings, which need Kafka 4.0"));
+            notes.push(format!(
+                "group {group} loses its settings, which need Kafka 4.0"
+            ));
         }
         Record::ProducerIds(ids) => kafka.next_producer_id = ids.next,
         Record::User(user) => {
             let by_mechanism = |it: record::Scram| ((user.name.clone(), it.mechanism), it);
-            kafka.credentials.extend(user.credentials.into_iter().map(by_mechanism));
+            kafka
+                .credentials
+                .extend(user.credentials.into_iter().map(by_mechanism));
         }
         Record::Acl(acl) => {
             if acl.host.contains('/') && level < WITH_CIDR {
@@ -113,7 +133,9 @@ fn add(kafka: &mut KraftImage, record: Record, notes: &mut Vec<String>) -> Resul
                     acl.principal, acl.name, acl.host
                 );
                 if acl.permission == Permission::Deny as i8 {
-                    return Err(MigrateError::new(format!("{problem}; deny single addresses instead")));
+                    return Err(MigrateError::new(format!(
+                        "{problem}; deny single addresses instead"
+                    )));
                 }
                 notes.push(problem);
             }
@@ -139,16 +161,22 @@ fn configure(
 ) {
     for (key, value) in values {
         let resource = (resource_type, name.to_owned());
-        kafka.configs.entry(resource).or_default().insert(key, value);
+        kafka
+            .configs
+            .entry(resource)
+            .or_default()
+            .insert(key, value);
     }
 }
 
 fn add_partition(kafka: &mut KraftImage, ours: record::Partition, notes: &mut Vec<String>) {
     let has_elr = kafka.feature_level(ELR_VERSION) > 0;
-    let topic = kafka.topics.get_mut(&ours.topic).expect("a topic precedes its partitions");
-    let is_whole = |node: &i32| {
-        ours.isr.contains(node) || ours.elr.contains(node) || ours.replicas.len() == 1
-    };
+    let topic = kafka
+        .topics
+        .get_mut(&ours.topic)
+        .expect("a topic precedes its partitions");
+    let is_whole =
+        |node: &i32| ours.isr.contains(node) || ours.elr.contains(node) || ours.replicas.len() == 1;
     let mut isr = Vec::from_iter(ours.replicas.iter().copied().filter(is_whole));
     isr.sort_by_key(|node| Some(*node) != ours.leader);
     if isr.is_empty() {
@@ -160,8 +188,16 @@ fn add_partition(kafka: &mut KraftImage, ours: record::Partition, notes: &mut Ve
     }
     // If no replica stopped cleanly, Kafka elects the one that led when the ISR became empty. With a
     // longer ISR, the first registration would take the leader away before that.
-    let elr = if has_elr { isr.split_off(isr.len().min(1)) } else { Vec::new() };
-    let gap = if topic.name == TRANSACTIONS_TOPIC { COORDINATOR_EPOCH_GAP } else { 1 };
+    let elr = if has_elr {
+        isr.split_off(isr.len().min(1))
+    } else {
+        Vec::new()
+    };
+    let gap = if topic.name == TRANSACTIONS_TOPIC {
+        COORDINATOR_EPOCH_GAP
+    } else {
+        1
+    };
     let partition = KraftPartition {
         leader: isr.first().copied().unwrap_or(-1),
         leader_epoch: ours.leader_epoch.saturating_add(gap),

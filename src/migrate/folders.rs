@@ -4,7 +4,7 @@
 //! The first start sets aside those that the cluster does not know.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
@@ -21,9 +21,6 @@ use crate::runtime::{self, RingDisk};
 use crate::storage::data_dir::names_in;
 use crate::storage::folder::{FolderName, partition_name, read_topic_id, stray_name};
 use crate::storage::kafka::{FileEdit, adopt};
-
-/// The suffix of the copy that Kafka makes when it moves a replica to another of its directories.
-const FUTURE: &str = "-future";
 
 pub struct KafkaLogDir {
     pub path: PathBuf,
@@ -49,6 +46,7 @@ struct Candidate {
     path: PathBuf,
     name: PartitionName,
     topic: Option<TopicId>,
+    /// Whether it is the copy that Kafka makes to move a replica to another directory.
     is_future: bool,
 }
 
@@ -70,14 +68,19 @@ pub async fn adopt_all(
             && !other.is_future
             && !is_assigned(best)
         {
-            let problem = format!("{} is the same replica; remove one of them", other.path.display());
+            let problem = format!(
+                "{} is the same replica; remove one of them",
+                other.path.display()
+            );
             return Err(problem).at(&best.path);
         }
         chosen.extend(copies.pop_if(|best| !best.is_future || is_assigned(best)));
-        for Candidate { path, .. } in copies {
-            let stray = stray_path(&path);
+        for Candidate { path, name, .. } in copies {
+            let stray = path.with_file_name(stray_name(&name.0, name.1));
             let (old, new) = (path.display(), stray.display());
-            adopted.notes.push(format!("{old} is from an unfinished move, and is kept as {new}"));
+            adopted.notes.push(format!(
+                "{old} is from an unfinished move, and is kept as {new}"
+            ));
             adopted.renames.push(FileEdit::rename(path, stray));
         }
     }
@@ -87,14 +90,24 @@ pub async fn adopt_all(
         ..Layers::NONE
     });
     for (number, dir) in dirs.iter().enumerate() {
-        let old = &Checkpoints::read(&dir.path).await.map_err(MigrateError::new)?;
+        let old = &Checkpoints::read(&dir.path)
+            .await
+            .map_err(MigrateError::new)?;
         let adopt_one = |copy: &Candidate| {
             let (from, name) = (copy.path.clone(), copy.name.clone());
             let to = dir.path.join(partition_name(&name.0, name.1));
             let checkpoint = old.of(&name, dir.clean_shutdown.is_some());
             async move {
                 let now_ms = runtime::now_ms();
-                let adoption = adopt(RingDisk, from.clone(), &to, defaults, checkpoint, now_ms).await;
+                let adoption = adopt(
+                    RingDisk::default(),
+                    from.clone(),
+                    &to,
+                    defaults,
+                    checkpoint,
+                    now_ms,
+                )
+                .await;
                 adoption.map(|adoption| (name, from, to, adoption))
             }
         };
@@ -111,7 +124,9 @@ pub async fn adopt_all(
                 let note = format!("{path} loses a torn write of {bytes} bytes after offset {end}");
                 adopted.notes.push(note);
             }
-            adopted.renames.extend((from != to).then(|| FileEdit::rename(from, to)));
+            adopted
+                .renames
+                .extend((from != to).then(|| FileEdit::rename(from, to)));
             adopted.edits.extend(adoption.edits);
         }
         adopted.edits.extend(new.to_edits(&dir.path));
@@ -128,38 +143,34 @@ async fn find_candidates(
     for (number, dir) in dirs.iter().enumerate() {
         for folder in names_in(&dir.path).at(&dir.path)? {
             let path = dir.path.join(&folder);
-            let future = folder.strip_suffix(FUTURE).and_then(|it| it.rsplit_once('.'));
-            let parsed = FolderName::parse(future.map_or(&folder, |(name, _)| name));
-            let FolderName::Partition { topic: name, index } = parsed else {
-                continue;
+            let (name, index, is_future) = match FolderName::parse(&folder) {
+                FolderName::Partition { topic, index } => (topic, index, false),
+                FolderName::Future { topic, index } => (topic, index, true),
+                _ => continue,
             };
             let found = path.metadata().at(&path)?;
             if !found.is_dir() || folder == METADATA_LOG {
                 continue;
             }
             check_owner(&path, &found)?;
-            let topic = read_topic_id(&RingDisk, &path).await.map_err(MigrateError::new)?;
+            let topic = read_topic_id(&RingDisk::default(), &path)
+                .await
+                .map_err(MigrateError::new)?;
             // Kafka shortens a long topic name in the name of a future folder.
             let known = topic.and_then(|id| image.topics.get(id.0.as_bytes()));
-            let name = known.filter(|_| future.is_some()).map_or(name, |it| &it.name);
+            let name = known.filter(|_| is_future).map_or(name, |it| &it.name);
             let name = (name.to_owned(), index);
-            candidates.entry((name.clone(), topic)).or_default().push(Candidate {
-                dir: number,
-                path,
-                name,
-                topic,
-                is_future: future.is_some(),
-            });
+            candidates
+                .entry((name.clone(), topic))
+                .or_default()
+                .push(Candidate {
+                    dir: number,
+                    path,
+                    name,
+                    topic,
+                    is_future,
+                });
         }
     }
     Ok(candidates)
-}
-
-/// A name under which both brokers keep a folder and ignore it.
-fn stray_path(path: &Path) -> PathBuf {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    path.with_file_name(match (name.strip_suffix(FUTURE), FolderName::parse(&name)) {
-        (None, FolderName::Partition { topic, index }) => stray_name(topic, index),
-        (unique, _) => format!("{}-stray", unique.unwrap_or(&name)),
-    })
 }

@@ -35,12 +35,19 @@ fn run(mut input: &[u8]) -> bool {
         return false;
     };
     let mut image = ClusterImage::empty(CONFIG.clone());
-    records.iter().for_each(|record| image.apply(record).unwrap());
+    records
+        .iter()
+        .for_each(|record| image.apply(record).unwrap());
     if let Ok(back) = export::to_kafka(&image, &mut Vec::new()) {
         assert_eq!(reread(&back), back);
         assert!(back.topics.keys().eq(log.image.topics.keys()));
         assert_eq!(back.credentials, log.image.credentials);
-        assert!(log.image.acls.values().all(|acl| back.acls.values().any(|it| it == acl)));
+        assert!(
+            log.image
+                .acls
+                .values()
+                .all(|acl| back.acls.values().any(|it| it == acl))
+        );
     }
     true
 }
@@ -62,7 +69,8 @@ fn batch_of_pieces(mut input: &[u8]) -> Vec<u8> {
 fn sealed(input: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for batch in Batches::new(input).flatten() {
-        let (mut header, records): (BatchHeader, _) = (batch.header, &batch.bytes()[HEADER_BYTES..]);
+        let (mut header, records): (BatchHeader, _) =
+            (batch.header, &batch.bytes()[HEADER_BYTES..]);
         header.seal(records);
         bytes.extend([&header.encode(), records].concat());
     }

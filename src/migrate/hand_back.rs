@@ -19,10 +19,10 @@ use crate::metadata::ClusterImage;
 use crate::protocol::PartitionId;
 use crate::quorum::{Import, RaftId, StoredMetadata, split_address};
 use crate::runtime::canonical_host_name;
-use crate::storage::DataDir;
 use crate::storage::data_dir::names::{META, MIGRATION, QUORUM_STATE};
 use crate::storage::data_dir::{names_in, partitions_in};
 use crate::storage::kafka::FileEdit;
+use crate::storage::{DataDir, replica_dirs};
 
 pub struct HandBack {
     pub report: Report,
@@ -43,17 +43,25 @@ impl HandBack {
         let folder = dirs.metadata.join(METADATA_LOG);
         let mut metadata = vec![FileEdit::remove_file(folder.clone())];
         let (mut report, is_controller) = (Report::default(), config.has_role("controller"));
-        report.actions.push("close each log, and write Kafka's checkpoints".to_owned());
+        report
+            .actions
+            .push("close each log, and write Kafka's checkpoints".to_owned());
 
         let (cluster_id, in_cluster) = if stored.image.cluster_id().is_empty() {
             let import = Import::read(&dirs.metadata).at(&dirs.metadata)?;
-            let import = import.ok_or("it belongs to no cluster yet").at(&dirs.metadata)?;
+            let import = import
+                .ok_or("it belongs to no cluster yet")
+                .at(&dirs.metadata)?;
             // A broker fetches the metadata anew, which is right whether or not the others have run.
-            let kept = [METADATA_LOG, BOOTSTRAP].into_iter().skip((!is_controller).into());
+            let kept = [METADATA_LOG, BOOTSTRAP]
+                .into_iter()
+                .skip((!is_controller).into());
             metadata.extend(kept.map(|name| {
                 FileEdit::rename(backup(&dirs.metadata, name), dirs.metadata.join(name))
             }));
-            report.actions.push("undo the take-over, since this node has joined no cluster".to_owned());
+            report
+                .actions
+                .push("undo the take-over, since this node has joined no cluster".to_owned());
             if is_controller && config.voter_count() > 1 {
                 let note = "if Hayase has served on other nodes, start it here before you go on";
                 report.notes.push(note.to_owned());
@@ -65,11 +73,18 @@ impl HandBack {
                 let (log, quorum) = export::epochs(&stored.image, stored.term, stored.index)?;
                 let voters = dynamic_voters(&config, &stored)?;
                 metadata.extend(kraft::create_folder(&folder, &kafka, &voters, log, quorum)?);
-                report.actions.push(format!("write a new metadata log for Kafka, in epoch {log}"));
+                report.actions.push(format!(
+                    "write a new metadata log for Kafka, in epoch {log}"
+                ));
             }
-            (stored.image.public_cluster_id().to_owned(), count_metadata(&kafka))
+            (
+                stored.image.public_cluster_id().to_owned(),
+                count_metadata(&kafka),
+            )
         };
-        report.actions.push("remove Hayase's own files; no segment is copied".to_owned());
+        report
+            .actions
+            .push("remove Hayase's own files; no segment is copied".to_owned());
         let replicas = data_dir.partitions().at(&dirs.metadata)?.len();
         report.summary = Summary {
             cluster_id,
@@ -103,10 +118,18 @@ impl HandBack {
         edits.extend(self.metadata.iter().cloned());
         let mut removals = Vec::new();
         for dir in self.dirs.all() {
-            let own = names_in(dir).at(dir)?.into_iter().filter(|name| is_own_file(name));
+            let own = names_in(dir)
+                .at(dir)?
+                .into_iter()
+                .filter(|name| is_own_file(name));
             removals.extend(own.map(|name| FileEdit::remove_file(dir.join(name))));
             let backups = [META, BOOTSTRAP, CLEAN_SHUTDOWN].map(|name| backup(dir, name));
-            removals.extend(backups.into_iter().filter(|it| it.exists()).map(FileEdit::remove_file));
+            removals.extend(
+                backups
+                    .into_iter()
+                    .filter(|it| it.exists())
+                    .map(FileEdit::remove_file),
+            );
             // Kafka does not start beside a folder that is not a partition's.
             removals.push(FileEdit::remove_dir(backup(dir, METADATA_LOG)));
         }
@@ -124,8 +147,15 @@ impl HandBack {
     fn log_dir(&self, path: &Path) -> Result<LogDir, MigrateError> {
         let mut outdated = partitions_in(path).at(path)?;
         outdated.retain(|(name, index)| {
-            let id = self.image.topic_id(name).map(|topic| PartitionId { topic, index: *index });
-            id.is_some_and(|id| self.data_dir.home_of(name, id).is_none_or(|it| it.path != path))
+            let id = self.image.topic_id(name).map(|topic| PartitionId {
+                topic,
+                index: *index,
+            });
+            id.is_some_and(|id| {
+                self.data_dir
+                    .home_of(name, id)
+                    .is_none_or(|it| it.path != path)
+            })
         });
         Ok(LogDir {
             path: path.to_owned(),
@@ -147,12 +177,22 @@ impl HandBack {
 }
 
 /// Kafka will go by the settings, so they must describe what Hayase has.
-fn check_settings(config: &BrokerConfig, dirs: &NodeDirs, data_dir: &DataDir) -> Result<(), MigrateError> {
+fn check_settings(
+    config: &BrokerConfig,
+    dirs: &NodeDirs,
+    data_dir: &DataDir,
+) -> Result<(), MigrateError> {
     if data_dir.node() != config.node_id {
-        let problem = format!("it belongs to node {}, and node.id is {}", data_dir.node(), config.node_id);
+        let problem = format!(
+            "it belongs to node {}, and node.id is {}",
+            data_dir.node(),
+            config.node_id
+        );
         return Err(problem).at(&dirs.metadata);
     }
-    if let Some(used) = data_dir.log_dirs().find(|used| dirs.all().all(|dir| dir != used.path))
+    if let Some(used) = data_dir
+        .log_dirs()
+        .find(|used| dirs.all().all(|dir| dir != used.path))
         && config.is_broker()
     {
         return Err("Hayase has used this directory, and log.dirs lacks it").at(&used.path);
@@ -165,7 +205,10 @@ fn check_settings(config: &BrokerConfig, dirs: &NodeDirs, data_dir: &DataDir) ->
 }
 
 /// Empty if the settings list the voters.
-fn dynamic_voters(config: &BrokerConfig, stored: &StoredMetadata) -> Result<Vec<KraftVoter>, MigrateError> {
+fn dynamic_voters(
+    config: &BrokerConfig,
+    stored: &StoredMetadata,
+) -> Result<Vec<KraftVoter>, MigrateError> {
     if !config.controller_quorum_voters.is_empty() {
         return Ok(Vec::new());
     }
@@ -189,6 +232,13 @@ fn dynamic_voters(config: &BrokerConfig, stored: &StoredMetadata) -> Result<Vec<
 
 /// Whether only Hayase keeps a file of this name beside the partition folders.
 fn is_own_file(name: &str) -> bool {
-    let prefixes = ["hayase.", ".hayase_", "journal.", "synced-offsets.", "scrub-offset-checkpoint"];
+    let prefixes = [
+        "hayase.",
+        ".hayase_",
+        "journal.",
+        "synced-offsets.",
+        "scrub-offset-checkpoint",
+        replica_dirs::FILE,
+    ];
     name != MIGRATION && (name == QUORUM_STATE || prefixes.iter().any(|it| name.starts_with(it)))
 }

@@ -26,16 +26,23 @@ pub fn to_records(
 ) -> Result<Vec<Record>, MigrateError> {
     let kafka = &log.image;
     if kafka.is_migrating_from_zookeeper {
-        return Err(MigrateError::new("the migration from ZooKeeper is not finished; finish it first"));
+        return Err(MigrateError::new(
+            "the migration from ZooKeeper is not finished; finish it first",
+        ));
     }
     if !kafka.tokens.is_empty() {
-        notes.push(format!("delegation tokens are lost: {}", kafka.tokens.len()));
+        notes.push(format!(
+            "delegation tokens are lost: {}",
+            kafka.tokens.len()
+        ));
     }
     // A broker epoch is an index of the log, and the next must be higher.
     let epochs = kafka.brokers.values().map(|broker| broker.epoch);
     let first_index = epochs.fold(log.end.0, i64::max);
     if first_index > MAX_COUNT || kafka.next_producer_id > MAX_COUNT {
-        return Err(MigrateError::new("a broker epoch or a producer id is out of range"));
+        return Err(MigrateError::new(
+            "a broker epoch or a producer id is out of range",
+        ));
     }
     let mut importer = Importer {
         image: ClusterImage::empty(config.clone()),
@@ -86,10 +93,17 @@ impl Importer<'_> {
     }
 
     /// Each broker is fenced, and keeps its epoch, by which it can show that Kafka stopped cleanly.
-    fn add_brokers(&mut self, kafka: &KraftImage, config: &BrokerConfig) -> Result<(), MigrateError> {
+    fn add_brokers(
+        &mut self,
+        kafka: &KraftImage,
+        config: &BrokerConfig,
+    ) -> Result<(), MigrateError> {
         let is_absent = |node: i32| config.is_alone() && node != config.node_id.0;
         let partitions = kafka.topics.values().flat_map(|it| it.partitions.values());
-        if let Some(other) = partitions.flat_map(|it| &it.replicas).find(|it| is_absent(**it)) {
+        if let Some(other) = partitions
+            .flat_map(|it| &it.replicas)
+            .find(|it| is_absent(**it))
+        {
             return Err(MigrateError::new(format!(
                 "broker {other} has replicas, and these settings are those of a lone broker; set \
                  controller.quorum.voters on every node"
@@ -116,7 +130,9 @@ impl Importer<'_> {
             let (scope, owner) = match *resource_type {
                 resource::TOPIC => continue,
                 resource::GROUP => (Some(ConfigScope::Group), format!("group {name}")),
-                resource::BROKER if name.is_empty() => (Some(ConfigScope::Cluster), "all brokers".into()),
+                resource::BROKER if name.is_empty() => {
+                    (Some(ConfigScope::Cluster), "all brokers".into())
+                }
                 resource::BROKER => (node.map(|_| ConfigScope::Broker), format!("broker {name}")),
                 _ => (None, format!("the client metrics subscription {name}")),
             };
@@ -127,12 +143,13 @@ impl Importer<'_> {
                 self.push(record::GroupSettings { group, values })?;
                 continue;
             }
-            self.kept.extend(unusable.into_iter().map(|(key, value)| KafkaSetting {
-                resource_type: *resource_type,
-                resource: name.clone(),
-                key,
-                value,
-            }));
+            self.kept
+                .extend(unusable.into_iter().map(|(key, value)| KafkaSetting {
+                    resource_type: *resource_type,
+                    resource: name.clone(),
+                    key,
+                    value,
+                }));
             if !values.is_empty() {
                 self.push(record::BrokerSettings { node, values })?;
             }
@@ -149,9 +166,13 @@ impl Importer<'_> {
     ) -> (Settings, Settings) {
         let is_usable = |(key, value): &(String, String)| {
             let edit = Edit::Set(value.clone());
-            scope.is_some_and(|it| it.edit(&mut Overrides::new(), key, &edit, &Layers::NONE).is_ok())
+            scope.is_some_and(|it| {
+                it.edit(&mut Overrides::new(), key, &edit, &Layers::NONE)
+                    .is_ok()
+            })
         };
-        let (usable, unusable): (Settings, Settings) = given.clone().into_iter().partition(is_usable);
+        let (usable, unusable): (Settings, Settings) =
+            given.clone().into_iter().partition(is_usable);
         self.notes.extend(unusable.iter().map(|(key, _)| {
             format!("the setting {key} of {owner} has no effect, and is kept for a hand-back")
         }));
@@ -172,8 +193,13 @@ impl Importer<'_> {
             name: name.clone(),
         })?;
         if let Some(given) = settings {
-            if given.get(TIERED).is_some_and(|it| it.trim().eq_ignore_ascii_case("true")) {
-                return Err(refusal("it uses tiered storage, whose records Hayase cannot read"));
+            if given
+                .get(TIERED)
+                .is_some_and(|it| it.trim().eq_ignore_ascii_case("true"))
+            {
+                return Err(refusal(
+                    "it uses tiered storage, whose records Hayase cannot read",
+                ));
             }
             // All stay with the topic, where an unknown value gets a replacement that loses nothing.
             self.check_settings(Some(ConfigScope::Topic), given, &format!("topic {name}"));
@@ -182,7 +208,9 @@ impl Importer<'_> {
         }
         for (expected, (&index, partition)) in (0..).zip(&topic.partitions) {
             if index != expected || !is_consistent(partition) {
-                return Err(refusal(&format!("partition {expected} is missing or inconsistent")));
+                return Err(refusal(&format!(
+                    "partition {expected} is missing or inconsistent"
+                )));
             }
             self.push(leaderless(id, index, partition))?;
         }
@@ -199,14 +227,18 @@ impl Importer<'_> {
         }
         for acl in kafka.acls.values() {
             if Hosts::parse(&acl.host).is_none() {
-                let problem = format!("Hayase would have to drop {acl:?}, whose host it cannot read");
+                let problem =
+                    format!("Hayase would have to drop {acl:?}, whose host it cannot read");
                 return Err(MigrateError::new(problem));
             }
             self.push(acl.clone())?;
         }
         let mut quotas = BTreeMap::<_, Vec<_>>::new();
         for ((entity, key), bits) in &kafka.quotas {
-            quotas.entry(entity.clone()).or_default().push((key.clone(), *bits));
+            quotas
+                .entry(entity.clone())
+                .or_default()
+                .push((key.clone(), *bits));
         }
         let mut quotas = quotas.into_iter();
         quotas.try_for_each(|(entity, values)| self.push(record::Quota { entity, values }))
@@ -221,7 +253,12 @@ fn is_consistent(partition: &KraftPartition) -> bool {
         let distinct = BTreeSet::from_iter(nodes);
         distinct.len() == nodes.len() && distinct.is_subset(&replicas)
     };
-    let lists = [&partition.replicas, &partition.isr, &partition.adding, &partition.removing];
+    let lists = [
+        &partition.replicas,
+        &partition.isr,
+        &partition.adding,
+        &partition.removing,
+    ];
     let epochs = [partition.leader_epoch, partition.partition_epoch];
     !replicas.is_empty()
         && lists.into_iter().all(is_subset)
@@ -240,7 +277,12 @@ fn leaderless(topic: Id, index: i32, partition: &KraftPartition) -> record::Part
         partition_epoch: partition.partition_epoch + 1,
         replicas: partition.replicas.clone(),
         isr: Vec::new(),
-        elr: partition.replicas.iter().filter(is_whole).copied().collect(),
+        elr: partition
+            .replicas
+            .iter()
+            .filter(is_whole)
+            .copied()
+            .collect(),
         last_known_elr: Vec::new(),
         adding: partition.adding.clone(),
         removing: partition.removing.clone(),

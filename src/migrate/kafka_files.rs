@@ -41,7 +41,9 @@ impl MetaProperties {
         let value = |key| last_value(bytes, key);
         match &*value("version") {
             "1" => {}
-            "" | "0" => return Err("it is from a cluster with ZooKeeper; migrate that to KRaft first"),
+            "" | "0" => {
+                return Err("it is from a cluster with ZooKeeper; migrate that to KRaft first");
+            }
             _ => return Err("it has a version that Kafka 3.9 to 4.4 do not write"),
         }
         let cluster_id = Some(value("cluster.id")).filter(|id| !id.is_empty());
@@ -52,7 +54,11 @@ impl MetaProperties {
         };
         Ok(Self {
             cluster_id: cluster_id.ok_or("it has no cluster.id")?,
-            node: NodeId(value("node.id").parse().or(Err("it has no valid node.id"))?),
+            node: NodeId(
+                value("node.id")
+                    .parse()
+                    .or(Err("it has no valid node.id"))?,
+            ),
             directory: directory.ok_or("it has no valid directory.id")?.0,
         })
     }

@@ -12,7 +12,6 @@ use super::error::{AtPath, MigrateError};
 use super::kafka_files::LOCK;
 use crate::config::BrokerConfig;
 use crate::runtime::{self, IoMode, ShardThread};
-use crate::storage::data_dir::names::META;
 use crate::storage::data_dir::{absolute, lock};
 
 /// How many partition folders are read or closed at once.
@@ -21,7 +20,7 @@ pub const CONCURRENT_FOLDERS: usize = 32;
 #[derive(Clone, Debug)]
 pub struct NodeDirs {
     pub metadata: PathBuf,
-    /// Empty on a dedicated controller, unless they exist.
+    /// Empty on a dedicated controller.
     pub logs: Vec<PathBuf>,
 }
 
@@ -30,17 +29,16 @@ impl NodeDirs {
     pub fn of(config: &BrokerConfig) -> Result<Self, MigrateError> {
         let metadata = absolute(config.metadata_dir()).map_err(MigrateError::new)?;
         let mut logs = Vec::new();
-        for dir in &config.log_dirs {
+        for dir in config.log_dirs.iter().filter(|_| config.is_broker()) {
             let dir = absolute(dir).map_err(MigrateError::new)?;
-            // Kafka does not format the `log.dirs` of a controller that has a `metadata.log.dir`.
-            let is_used = config.is_broker() || dir == metadata || dir.join(META).exists();
-            logs.extend((is_used && !logs.contains(&dir)).then_some(dir));
+            logs.extend((!logs.contains(&dir)).then_some(dir));
         }
         let dirs = Self { metadata, logs };
         for dir in dirs.all() {
             match fs::metadata(dir) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
-                    return Err("the directory is missing; mount its disk, or correct log.dirs").at(dir);
+                    return Err("the directory is missing; mount its disk, or correct log.dirs")
+                        .at(dir);
                 }
                 found => check_owner(dir, &found.at(dir)?)?,
             }
@@ -56,13 +54,17 @@ impl NodeDirs {
 
     /// Takes the locks that a Hayase broker holds.
     pub fn lock_for_hayase(&self) -> Result<Vec<File>, MigrateError> {
-        self.all().map(|dir| lock(dir).at(dir)).collect()
+        self.all()
+            .map(|dir| lock(dir).map_err(MigrateError::new))
+            .collect()
     }
 
     /// Takes the locks that a Kafka broker holds. Only with `may_create` do they keep one from
     /// starting, since a clean stop removes the lock files.
     pub fn lock_for_kafka(&self, may_create: bool) -> Result<Vec<KafkaLock>, MigrateError> {
-        let locks = self.all().map(|dir| KafkaLock::take(dir, may_create).transpose());
+        let locks = self
+            .all()
+            .map(|dir| KafkaLock::take(dir, may_create).transpose());
         locks.flatten().collect()
     }
 }
@@ -94,10 +96,16 @@ impl KafkaLock {
         if is_new && !may_create {
             return Ok(None);
         }
-        let opened = File::options().write(true).create(true).truncate(false).open(&path);
+        let opened = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&path);
         let file = opened.at(&path)?;
         match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::AGAIN | Errno::ACCESS) => Err("Kafka is running on it; stop it first").at(dir),
+            Err(Errno::AGAIN | Errno::ACCESS) => {
+                Err("Kafka is running on it; stop it first").at(dir)
+            }
             locked => locked.at(&path),
         }?;
         let created = is_new.then_some(path);

@@ -75,7 +75,9 @@ impl Redo {
             remove(&self.dirs[0])
         };
         apply_all().map_err(|error| {
-            MigrateError::new(format!("{error}; put that right, and run the command again"))
+            MigrateError::new(format!(
+                "{error}; put that right, and run the command again"
+            ))
         })
     }
 
@@ -91,7 +93,9 @@ pub fn remove(metadata_dir: &Path) -> Result<(), MigrateError> {
         return Ok(());
     }
     count_step();
-    std::fs::remove_file(&path).and_then(|()| sync_parent_dir(&path)).at(&path)
+    std::fs::remove_file(&path)
+        .and_then(|()| sync_parent_dir(&path))
+        .at(&path)
 }
 
 /// In a build for tests, kills the process before the step that `HAYASE_TEST_KILL_AT_STEP` numbers.

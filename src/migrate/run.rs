@@ -37,7 +37,8 @@ pub fn run(
     if let Some(redo) = Redo::read(&dirs.metadata)? {
         if !dirs.all().eq(&redo.dirs) {
             let dirs = &redo.dirs;
-            let problem = format!("a migration of {dirs:?} was interrupted; give the same settings");
+            let problem =
+                format!("a migration of {dirs:?} was interrupted; give the same settings");
             return Err(MigrateError::new(problem));
         }
         if !execute {
@@ -78,5 +79,9 @@ pub fn run(
             return Ok(Outcome::AlreadyDone);
         }
     }
-    Ok(if execute { Outcome::Executed } else { Outcome::Planned })
+    Ok(if execute {
+        Outcome::Executed
+    } else {
+        Outcome::Planned
+    })
 }

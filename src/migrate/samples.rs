@@ -79,9 +79,14 @@ pub fn image() -> KraftImage {
         server_key: vec![3; 32],
     };
     image.credentials.insert(("alice".into(), 1), scram);
-    let entity = vec![("client-id".into(), None), ("user".into(), Some("alice".into()))];
+    let entity = vec![
+        ("client-id".into(), None),
+        ("user".into(), Some("alice".into())),
+    ];
     let rate = 1e6_f64.to_bits();
-    image.quotas.insert((entity, "producer_byte_rate".into()), rate);
+    image
+        .quotas
+        .insert((entity, "producer_byte_rate".into()), rate);
     image.next_producer_id = 3000;
     image
 }

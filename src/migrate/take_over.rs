@@ -53,7 +53,11 @@ pub fn plan(config: Arc<BrokerConfig>, dirs: &NodeDirs) -> Result<(Report, Redo)
     }
     // The controller trusts a broker's logs only if all of them were closed by one run.
     let epochs = BTreeSet::from_iter(log_dirs.iter().map(|dir| dir.clean_shutdown));
-    let clean_epoch = epochs.first().copied().flatten().filter(|it| epochs.len() == 1 && *it >= 0);
+    let clean_epoch = epochs
+        .first()
+        .copied()
+        .flatten()
+        .filter(|it| epochs.len() == 1 && *it >= 0);
     if config.is_broker() && epochs.contains(&None) {
         notes.push("Kafka did not stop cleanly, so the end of each log was checked".to_owned());
     }
@@ -70,15 +74,25 @@ pub fn plan(config: Arc<BrokerConfig>, dirs: &NodeDirs) -> Result<(Report, Redo)
     let logs = Vec::from_iter(dirs.logs.iter().map(|path| (&**path, id_of(path))));
     let identities = identity_files(node, (&dirs.metadata, id_of(&dirs.metadata)), &logs);
     let mut own_files = adopted.edits;
-    own_files.extend(identities.into_iter().map(|(path, text)| FileEdit::write(path, text)));
+    own_files.extend(
+        identities
+            .into_iter()
+            .map(|(path, text)| FileEdit::write(path, text)),
+    );
     own_files.extend(clean_epoch.map(|epoch| {
-        FileEdit::write(dirs.metadata.join(names::CLEAN_SHUTDOWN), clean_shutdown_text(epoch))
+        FileEdit::write(
+            dirs.metadata.join(names::CLEAN_SHUTDOWN),
+            clean_shutdown_text(epoch),
+        )
     }));
     let import = Import {
         cluster_id: cluster_id.clone(),
         metadata,
     };
-    own_files.push(FileEdit::write_private(dirs.metadata.join(IMPORT), import.encode()));
+    own_files.push(FileEdit::write_private(
+        dirs.metadata.join(IMPORT),
+        import.encode(),
+    ));
     // Kafka cannot create its metadata log, even after a tool has formatted the directory anew.
     let notice = "Hayase has this directory. To give it back, run `hayase migrate to-kafka`.\n";
     own_files.push(FileEdit::write(dirs.metadata.join(METADATA_LOG), notice));
@@ -128,16 +142,32 @@ fn read_meta_properties<'a>(
         check_owner(&file, &file.metadata().at(&file)?)?;
         let meta = MetaProperties::parse(&bytes).at(&file)?;
         let is_taken = |name: &PathBuf| name.symlink_metadata().is_ok();
-        let leftover = [path.join(METADATA), backup(path, METADATA_LOG)].into_iter().find(is_taken);
+        let leftover = [path.join(METADATA), backup(path, METADATA_LOG)]
+            .into_iter()
+            .find(is_taken);
         let problem = if meta.node != config.node_id {
-            format!("it belongs to node {}, and node.id is {}", meta.node, config.node_id)
-        } else if let Some(first) = all.first().filter(|it| it.meta.cluster_id != meta.cluster_id) {
+            format!(
+                "it belongs to node {}, and node.id is {}",
+                meta.node, config.node_id
+            )
+        } else if let Some(first) = all
+            .first()
+            .filter(|it| it.meta.cluster_id != meta.cluster_id)
+        {
             let (found, other) = (&meta.cluster_id, first.path.display());
-            format!("it belongs to cluster {found}, and {other} to {}", first.meta.cluster_id)
+            format!(
+                "it belongs to cluster {found}, and {other} to {}",
+                first.meta.cluster_id
+            )
         } else if let Some(other) = all.iter().find(|it| it.meta.directory == meta.directory) {
             format!("it has the same directory.id as {}", other.path.display())
+        } else if path != dirs.metadata && path.join(METADATA_LOG).exists() {
+            format!("it holds {METADATA_LOG}, so it must be metadata.log.dir")
         } else if let Some(leftover) = leftover {
-            format!("{} is left from an earlier use by Hayase; move it away", leftover.display())
+            format!(
+                "{} is left from an earlier use by Hayase; move it away",
+                leftover.display()
+            )
         } else {
             all.push(Formatted { path, bytes, meta });
             continue;
@@ -155,7 +185,10 @@ fn import_metadata(
 ) -> Result<Option<ImportedMetadata>, MigrateError> {
     let records = import::to_records(log, config, notes)?;
     let is_voter = match config.has_dynamic_quorum() {
-        true => log.voters.iter().any(|voter| voter.node == config.node_id.0),
+        true => log
+            .voters
+            .iter()
+            .any(|voter| voter.node == config.node_id.0),
         false => config.has_role("controller"),
     };
     let listener = config.controller_listener_name();

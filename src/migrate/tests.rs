@@ -11,20 +11,24 @@ const EPOCH: LeaderEpoch = LeaderEpoch(5);
 
 fn log_of(image: &KraftImage) -> KraftLog {
     let mut log = KraftLog::default();
-    log.read_segment(&kraft::segment(image, EPOCH).unwrap(), false).unwrap();
+    log.read_segment(&kraft::segment(image, EPOCH).unwrap(), false)
+        .unwrap();
     log
 }
 
 fn batch(base: Offset, values: &[Vec<u8>]) -> Vec<u8> {
     let mut builder = BatchBuilder::for_kraft(base, EPOCH, false);
-    values.iter().for_each(|value| builder.push(0, None, Some(value), &[]));
+    values
+        .iter()
+        .for_each(|value| builder.push(0, None, Some(value), &[]));
     builder.finish().into()
 }
 
 /// The sample cluster after these records.
 fn after(values: &[Vec<u8>]) -> Result<KraftLog, KraftError> {
     let mut log = log_of(&samples::image());
-    log.read_segment(&batch(log.end, values), true).map(|()| log)
+    log.read_segment(&batch(log.end, values), true)
+        .map(|()| log)
 }
 
 fn orders(image: &KraftImage) -> &KraftPartition {
@@ -65,7 +69,11 @@ fn a_change_raises_the_leader_epoch_whenever_it_names_a_leader() {
     let epochs = |tags: &[(u8, &[u8])]| {
         let log = after(&[change(tags)]).unwrap();
         let partition = orders(&log.image);
-        (partition.leader, partition.leader_epoch, partition.partition_epoch)
+        (
+            partition.leader,
+            partition.leader_epoch,
+            partition.partition_epoch,
+        )
     };
     assert_eq!(epochs(&[(0, &[1]), (99, b"unknown")]), (3, 4, 10));
     assert_eq!(epochs(&[(1, &3_i32.to_be_bytes())]), (3, 5, 10));
@@ -78,8 +86,12 @@ fn a_metadata_transaction_counts_only_once_it_has_ended() {
     let [begin, end, abort] = [23, 24, 25].map(|kind| record(kind, &[]));
     let removal = record(9, &ORDERS);
     let has_topic = |values: &[&Vec<u8>]| {
-        let image = after(&Vec::from_iter(values.iter().copied().cloned())).unwrap().image;
-        let has_settings = image.configs.contains_key(&(resource::TOPIC, "orders".into()));
+        let image = after(&Vec::from_iter(values.iter().copied().cloned()))
+            .unwrap()
+            .image;
+        let has_settings = image
+            .configs
+            .contains_key(&(resource::TOPIC, "orders".into()));
         assert_eq!(has_settings, !image.topics.is_empty());
         has_settings
     };
@@ -91,8 +103,16 @@ fn a_metadata_transaction_counts_only_once_it_has_ended() {
 
 #[test]
 fn an_unknown_type_or_version_is_refused() {
-    for value in [record(30, &[]), record(13, &[]), vec![1, 20, 1, 0], vec![2, 20, 0, 0]] {
-        assert!(matches!(after(&[value]), Err(KraftError::UnknownRecord { .. })));
+    for value in [
+        record(30, &[]),
+        record(13, &[]),
+        vec![1, 20, 1, 0],
+        vec![2, 20, 0, 0],
+    ] {
+        assert!(matches!(
+            after(&[value]),
+            Err(KraftError::UnknownRecord { .. })
+        ));
     }
 }
 
@@ -120,11 +140,20 @@ fn an_import_fences_every_broker_and_trusts_only_the_isr_and_the_elr() {
     let topic = image.topic("orders").unwrap();
     let state = &topic.partitions[0];
     assert_eq!((state.leader, state.leader_epoch.0), (None, 5));
-    assert_eq!((&state.isr, &state.elr), (&vec![], &vec![NodeId(2), NodeId(3)]));
+    assert_eq!(
+        (&state.isr, &state.elr),
+        (&vec![], &vec![NodeId(2), NodeId(3)])
+    );
     assert_eq!((topic.config.retention_ms, topic.min_isr(state)), (1000, 2));
-    assert_eq!(import::CLIENT_FEATURES.map(|name| image.feature_level(name)), [0, 2]);
+    assert_eq!(
+        import::CLIENT_FEATURES.map(|name| image.feature_level(name)),
+        [0, 2]
+    );
     assert!(image.kafka_origin().unwrap().first_index >= 30);
-    assert!(notes.len() == 2 && notes[0].contains("of.a.plug-in of broker 2"), "{notes:?}");
+    assert!(
+        notes.len() == 2 && notes[0].contains("of.a.plug-in of broker 2"),
+        "{notes:?}"
+    );
 }
 
 #[test]
@@ -147,12 +176,28 @@ fn a_round_trip_changes_only_leaders_and_epochs() {
 fn what_cannot_be_carried_safely_is_refused() {
     type Case = (fn(&mut KraftImage), &'static str);
     let cases: [Case; 5] = [
-        (|it| it.acls.values_mut().for_each(|acl| acl.operation = 99), "User:eve"),
-        (|it| it.acls.values_mut().for_each(|acl| acl.host = "10.0.0.0/99".into()), "host"),
-        (|it| _ = it.features.insert("metadata.version".into(), 21), "deny single addresses"),
+        (
+            |it| it.acls.values_mut().for_each(|acl| acl.operation = 99),
+            "User:eve",
+        ),
         (
             |it| {
-                let settings = it.configs.get_mut(&(resource::TOPIC, "orders".into())).unwrap();
+                it.acls
+                    .values_mut()
+                    .for_each(|acl| acl.host = "10.0.0.0/99".into())
+            },
+            "host",
+        ),
+        (
+            |it| _ = it.features.insert("metadata.version".into(), 21),
+            "deny single addresses",
+        ),
+        (
+            |it| {
+                let settings = it
+                    .configs
+                    .get_mut(&(resource::TOPIC, "orders".into()))
+                    .unwrap();
                 settings.insert("remote.storage.enable".into(), "true".into());
             },
             "tiered",

@@ -17,19 +17,33 @@ impl QuorumState {
     /// Call when every voter has answered, and none has metadata of ours. Returns what the node must
     /// wait for next.
     pub async fn found_from_import(&self, member: &LocalMember, nodes: &[&NodeStatus]) -> String {
-        let imports = nodes.iter().filter_map(|node| Some((node.id, node.import.as_ref()?)));
-        let copies = imports.clone().filter_map(|(id, it)| Some((it.position?, Reverse(id))));
+        let imports = nodes
+            .iter()
+            .filter_map(|node| Some((node.id, node.import.as_ref()?)));
+        let copies = imports
+            .clone()
+            .filter_map(|(id, it)| Some((it.position?, Reverse(id))));
         let Some((position, Reverse(founder))) = copies.clone().max() else {
             return "a controller on which `hayase migrate from-kafka` has been run".into();
         };
         let Some(import) = self.import.as_ref().filter(|_| founder == self.id) else {
-            return format!("node {}, whose copy of Kafka's metadata is the latest", founder.node);
+            return format!(
+                "node {}, whose copy of Kafka's metadata is the latest",
+                founder.node
+            );
         };
-        if let Some((id, other)) = imports.clone().find(|(_, it)| it.cluster_id != import.cluster_id) {
+        if let Some((id, other)) = imports
+            .clone()
+            .find(|(_, it)| it.cluster_id != import.cluster_id)
+        {
             let (node, other) = (id.node, &other.cluster_id);
             return format!("the voters to agree on their cluster; node {node} is from {other}");
         }
-        let listed = self.config.controller_quorum_voters.iter().map(|voter| voter.id.0);
+        let listed = self
+            .config
+            .controller_quorum_voters
+            .iter()
+            .map(|voter| voter.id.0);
         let mut voters = BTreeMap::new();
         for node in listed.chain(import.voters().iter().map(|(node, _)| *node)) {
             let Some(status) = nodes.iter().find(|it| it.id.node.0 == node) else {
@@ -63,8 +77,16 @@ async fn found(
     let (vote, snapshot) = import.to_snapshot(voters)?;
     // openraft stores the vote first. After a crash between the two, no node would be empty enough
     // to found the cluster, and none would have its metadata.
-    member.store.write_first_snapshot(vote, snapshot.clone()).await?;
+    member
+        .store
+        .write_first_snapshot(vote, snapshot.clone())
+        .await?;
     let installed = member.raft.install_full_snapshot(vote, snapshot).await;
     installed.map_err(io::Error::other)?;
-    member.raft.trigger().elect(false).await.map_err(io::Error::other)
+    member
+        .raft
+        .trigger()
+        .elect(false)
+        .await
+        .map_err(io::Error::other)
 }

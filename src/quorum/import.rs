@@ -91,14 +91,20 @@ impl Import {
     }
 
     /// The first snapshot of a cluster with these voters, and a vote of the snapshot's term.
-    pub(super) fn to_snapshot(&self, voters: BTreeMap<RaftId, BasicNode>) -> io::Result<(Vote, Snapshot)> {
+    pub(super) fn to_snapshot(
+        &self,
+        voters: BTreeMap<RaftId, BasicNode>,
+    ) -> io::Result<(Vote, Snapshot)> {
         let imported = self.metadata.as_ref().ok_or_else(|| {
             io::Error::other("the node was no controller in Kafka, so it cannot start alone")
         })?;
         // Clients see Kafka's id. The nodes add a random part, to tell one take-over from the next.
         let (name, unique) = (self.cluster_id.clone(), TopicId::random());
         let cluster_id = format!("{name}.{unique}");
-        let mut records = vec![ClusterCreated { cluster_id }.into(), ClusterNamed { name }.into()];
+        let mut records = vec![
+            ClusterCreated { cluster_id }.into(),
+            ClusterNamed { name }.into(),
+        ];
         let mut index = 0;
         for envelope in &imported.records {
             let record = envelope.to_record().map_err(io::Error::other)?;
@@ -121,6 +127,12 @@ impl Import {
             last_membership: StoredMembership::new(last, members),
         };
         let (snapshot, committed) = (MetadataBatch(records.into()), true);
-        Ok((Vote { leader_id, committed }, Snapshot { meta, snapshot }))
+        Ok((
+            Vote {
+                leader_id,
+                committed,
+            },
+            Snapshot { meta, snapshot },
+        ))
     }
 }

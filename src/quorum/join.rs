@@ -111,7 +111,11 @@ impl QuorumState {
             targets.extend((self.voters().into_iter()).map(|(id, at)| (at, Some(id.node))));
             targets.extend((self.peers.bootstrap_servers().into_iter()).map(|at| (at, None)));
         }
-        if let Some(import) = self.import.as_ref().filter(|_| self.peers.cluster().is_empty()) {
+        if let Some(import) = self
+            .import
+            .as_ref()
+            .filter(|_| self.peers.cluster().is_empty())
+        {
             let voters = import.voters().iter();
             targets.extend(voters.map(|(node, at)| (at.clone(), Some(NodeId(*node)))));
         }

@@ -95,7 +95,13 @@ impl<'a> QuorumRecovery<'a> {
         };
         let snapshot = MetadataBatch(self.after.image.to_records().into());
         let committed = true;
-        let frames = first_frames(Vote { leader_id, committed }, Snapshot { meta, snapshot });
+        let frames = first_frames(
+            Vote {
+                leader_id,
+                committed,
+            },
+            Snapshot { meta, snapshot },
+        );
         let path = self.data_dir.metadata_path();
         let old = path.metadata()?;
         let file = journal::replace(&path, &frames)?;

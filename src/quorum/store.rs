@@ -36,7 +36,11 @@ pub type Snapshot = SnapshotOf<RaftTypes, MetadataBatch>;
 
 /// The whole journal of a node that has nothing but this snapshot and this vote.
 pub fn first_frames(vote: Vote, Snapshot { meta, snapshot }: Snapshot) -> [JournalFrame; 2] {
-    [JournalEvent::Snapshot(meta, snapshot), JournalEvent::Vote(vote)].map(|it| it.to_frame())
+    [
+        JournalEvent::Snapshot(meta, snapshot),
+        JournalEvent::Vote(vote),
+    ]
+    .map(|it| it.to_frame())
 }
 
 /// A handle; clones share the state.

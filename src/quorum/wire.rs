@@ -173,8 +173,20 @@ pub struct ImportStatus {
 }
 
 /// The end of a copy of Kafka's metadata log. The order is that of Kafka's elections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
 pub struct KraftPosition {
     pub epoch: i32,
     pub end_offset: i64,

@@ -81,7 +81,10 @@ impl LeaderEpochCache {
         let mut epochs = Self::default();
         for line in checkpoint::lines(bytes)? {
             let (epoch, offset) = line.split_once(' ')?;
-            epochs.begin(LeaderEpoch(epoch.parse().ok()?), Offset(offset.parse().ok()?));
+            epochs.begin(
+                LeaderEpoch(epoch.parse().ok()?),
+                Offset(offset.parse().ok()?),
+            );
         }
         Some(epochs)
     }

@@ -158,7 +158,10 @@ impl<'a, D: Disk> Scanner<'a, D> {
     /// Verifies the batch, and returns its role in its producer's transaction.
     pub async fn verify_role(&mut self, batch: &LocatedBatch) -> Result<TxnRole, LogError> {
         if batch.header.is_control() {
-            return Ok(TxnRole::of(&batch.header, &self.load(batch).await?[HEADER_BYTES..]));
+            return Ok(TxnRole::of(
+                &batch.header,
+                &self.load(batch).await?[HEADER_BYTES..],
+            ));
         }
         self.verify(batch).await?;
         Ok(TxnRole::of(&batch.header, &[]))

@@ -8,7 +8,9 @@ use bytes::{Buf, BufMut, TryGetError};
 
 use super::epochs::LeaderEpochCache;
 use super::index::{Fingerprint, TimeEntry};
-use super::producers::{MAX_CONSECUTIVE_SEQUENCES, Producer, Producers, REMEMBERED_BATCHES, SeenBatch, SeenMarker};
+use super::producers::{
+    MAX_CONSECUTIVE_SEQUENCES, Producer, Producers, REMEMBERED_BATCHES, SeenBatch, SeenMarker,
+};
 use super::transactions::{Transactions, TxnRole};
 use crate::protocol::batch::BatchHeader;
 use crate::protocol::crc::crc32c;
@@ -87,20 +89,22 @@ fn written(producers: &Producers) -> Vec<(ProducerId, &Producer)> {
 
 /// The producers that have written, in the form of Kafka's snapshot.
 pub(super) fn entries(producers: &Producers) -> Vec<SnapshotEntry> {
-    let describe = |(producer_id, producer): (ProducerId, &Producer)| {
-        let last = producer.batches.last();
-        SnapshotEntry {
-            producer_id,
-            epoch: producer.epoch,
-            last_sequence: last.map_or(-1, |last| last.last_sequence),
-            last_offset: last.map_or(NO_OFFSET, SeenBatch::last_offset),
-            offset_delta: last.map_or(0, |last| last.last_offset_delta),
-            timestamp_ms: producer.last_write().map_or(-1, |(_, time_ms)| time_ms),
-            coordinator_epoch: producer.coordinator_epoch(),
-            transaction_start: producer.transaction_start.unwrap_or(NO_OFFSET),
-        }
-    };
-    written(producers).into_iter().map(describe).collect()
+    let written = written(producers).into_iter();
+    written.map(|(id, producer)| entry(id, producer)).collect()
+}
+
+pub(super) fn entry(producer_id: ProducerId, producer: &Producer) -> SnapshotEntry {
+    let last = producer.batches.last();
+    SnapshotEntry {
+        producer_id,
+        epoch: producer.epoch,
+        last_sequence: last.map_or(-1, |last| last.last_sequence),
+        last_offset: last.map_or(NO_OFFSET, SeenBatch::last_offset),
+        offset_delta: last.map_or(0, |last| last.last_offset_delta),
+        timestamp_ms: producer.last_write().map_or(-1, |(_, time_ms)| time_ms),
+        coordinator_epoch: producer.coordinator_epoch(),
+        transaction_start: producer.transaction_start.unwrap_or(NO_OFFSET),
+    }
 }
 
 pub(super) fn encode_snapshot(producers: &Producers) -> Vec<u8> {

@@ -20,7 +20,11 @@ const LONE: &str = "listeners=PLAINTEXT://127.0.0.1:1,CONTROLLER://127.0.0.1:2\n
 
 fn command(broker: &Broker, settings: &str, arguments: &str) -> Command {
     let file = broker.data_dir().with_file_name("server.properties");
-    fs::write(&file, format!("log.dirs={}\n{settings}\n", broker.data_dir().display())).unwrap();
+    fs::write(
+        &file,
+        format!("log.dirs={}\n{settings}\n", broker.data_dir().display()),
+    )
+    .unwrap();
     let mut command = hayase();
     command.arg("migrate").args(arguments.split(' ')).arg(file);
     command
@@ -29,7 +33,11 @@ fn command(broker: &Broker, settings: &str, arguments: &str) -> Command {
 #[track_caller]
 fn migrate(broker: &Broker, settings: &str, arguments: &str) -> String {
     let output = command(broker, settings, arguments).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -37,16 +45,24 @@ fn migrate(broker: &Broker, settings: &str, arguments: &str) -> String {
 fn assert_refused(broker: &Broker, settings: &str, direction: &str, message: &str) {
     let files = || files_in(broker.data_dir());
     let before = files();
-    let output = command(broker, settings, &format!("{direction} --execute")).output().unwrap();
+    let output = command(broker, settings, &format!("{direction} --execute"))
+        .output()
+        .unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && errors.contains(message), "{errors}");
+    assert!(
+        output.status.code() == Some(1) && errors.contains(message),
+        "{errors}"
+    );
     assert!(files() == before, "the refusal changed a file");
 }
 
 /// Empty files are not opened, since closing `.lock` would release this process's lock on it.
 fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let mut files = BTreeMap::new();
-    for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+    for path in fs::read_dir(dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         match path.metadata().unwrap() {
             found if found.is_dir() => files.extend(files_in(&path)),
             found if found.len() == 0 => _ = files.insert(path, Vec::new()),
@@ -75,8 +91,17 @@ fn a_killed_broker_goes_to_kafka_and_back_twice_with_every_record() {
         broker.kill();
         migrate(&broker, LONE, "to-kafka --execute");
         let names = Vec::from_iter(files_in(broker.data_dir()).into_keys());
-        let is_ours = |name: &str| ["hayase", "journal", "log-b", "resume"].iter().any(|it| name.contains(it));
-        assert!(!names.iter().any(|it| is_ours(it.file_name().unwrap().to_str().unwrap())), "{names:?}");
+        let is_ours = |name: &str| {
+            ["hayase", "journal", "log-b", "resume"]
+                .iter()
+                .any(|it| name.contains(it))
+        };
+        assert!(
+            !names
+                .iter()
+                .any(|it| is_ours(it.file_name().unwrap().to_str().unwrap())),
+            "{names:?}"
+        );
         assert!(broker.try_start_again().is_err());
 
         let before = files_in(broker.data_dir());
@@ -95,7 +120,12 @@ fn a_killed_broker_goes_to_kafka_and_back_twice_with_every_record() {
 fn a_hand_back_before_the_first_start_restores_kafkas_metadata() {
     let broker = kafkas();
     let folder = broker.data_dir().join(METADATA_LOG);
-    let kafkas_files = || (files_in(&folder), fs::read(broker.data_dir().join("meta.properties")).unwrap());
+    let kafkas_files = || {
+        (
+            files_in(&folder),
+            fs::read(broker.data_dir().join("meta.properties")).unwrap(),
+        )
+    };
     let before = kafkas_files();
     migrate(&broker, LONE, "from-kafka --execute");
     assert!(migrate(&broker, LONE, "to-kafka --execute").contains("undo"));
@@ -110,7 +140,11 @@ fn a_migration_that_is_killed_at_any_step_is_finished_by_the_next_run() {
         step += 1;
         for direction in ["from-kafka --execute", "to-kafka --execute"] {
             let mut killed = command(&broker, LONE, direction);
-            let status = killed.env("HAYASE_TEST_KILL_AT_STEP", step.to_string()).output().unwrap().status;
+            let status = killed
+                .env("HAYASE_TEST_KILL_AT_STEP", step.to_string())
+                .output()
+                .unwrap()
+                .status;
             assert!(status.success() || status.signal() == Some(9));
             was_killed |= !status.success();
             migrate(&broker, LONE, direction);
@@ -133,7 +167,9 @@ fn a_running_broker_of_either_kind_is_refused() {
     drop(lock);
     migrate(&broker, LONE, "from-kafka --execute");
     broker.start_again();
-    let output = command(&broker, LONE, "to-kafka --execute").output().unwrap();
+    let output = command(&broker, LONE, "to-kafka --execute")
+        .output()
+        .unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("in use"));
     assert_eq!(broker.client().read_values("t", 0), ["a", "b"]);
 }
@@ -141,19 +177,42 @@ fn a_running_broker_of_either_kind_is_refused() {
 #[test]
 fn wrong_settings_and_unreadable_files_are_refused_with_nothing_changed() {
     let broker = kafkas();
-    let (dir, absent) = (broker.data_dir().display(), broker.data_dir().with_file_name("absent"));
+    let (dir, absent) = (
+        broker.data_dir().display(),
+        broker.data_dir().with_file_name("absent"),
+    );
     for (setting, message) in [
         ("node.id=7".to_owned(), "node.id is 7"),
         ("remote.log.storage.system.enable=true".to_owned(), "tiered"),
-        (format!("log.dirs={dir},{}", absent.display()), "absent: the directory is missing"),
+        (
+            format!("log.dirs={dir},{}", absent.display()),
+            "absent: the directory is missing",
+        ),
     ] {
-        assert_refused(&broker, &format!("{LONE}\n{setting}"), "from-kafka", message);
+        assert_refused(
+            &broker,
+            &format!("{LONE}\n{setting}"),
+            "from-kafka",
+            message,
+        );
     }
     let old_message = [&[0; 11][..], &[14], &[0; 14]].concat();
     for (name, bytes, message) in [
-        ("meta.properties".into(), &b"version=0\nbroker.id=1\n"[..], "ZooKeeper"),
-        (Path::new("t-0").join(FIRST_SEGMENT), &old_message, "format of Kafka 0.10"),
-        (Path::new(METADATA_LOG).join(FIRST_SEGMENT), b"", "missing or empty"),
+        (
+            "meta.properties".into(),
+            &b"version=0\nbroker.id=1\n"[..],
+            "ZooKeeper",
+        ),
+        (
+            Path::new("t-0").join(FIRST_SEGMENT),
+            &old_message,
+            "format of Kafka 0.10",
+        ),
+        (
+            Path::new(METADATA_LOG).join(FIRST_SEGMENT),
+            b"",
+            "missing or empty",
+        ),
     ] {
         let path = broker.data_dir().join::<PathBuf>(name);
         let original = fs::read(&path).unwrap();
@@ -167,12 +226,16 @@ fn wrong_settings_and_unreadable_files_are_refused_with_nothing_changed() {
 fn a_cluster_is_founded_from_the_latest_copy_of_the_metadata() {
     let mut cluster = Cluster::start(3);
     cluster.create_topic("early", 1, &[]);
-    cluster.leader_client("early", 0).append("early", 0, batch(&["a"]));
+    cluster
+        .leader_client("early", 0)
+        .append("early", 0, batch(&["a"]));
     cluster.wait_for_identical_logs("early", 0);
     // The node with the lowest id misses the second topic.
     cluster.stop(1);
     cluster.create_topic_on("late", &[&[2, 3]], &[]);
-    cluster.leader_client("late", 0).append("late", 0, batch(&["b"]));
+    cluster
+        .leader_client("late", 0)
+        .append("late", 0, batch(&["b"]));
     cluster.kill_all();
     for id in cluster.ids() {
         let voters = "1@127.0.0.1:1,2@127.0.0.1:2,3@127.0.0.1:3";
@@ -183,6 +246,9 @@ fn a_cluster_is_founded_from_the_latest_copy_of_the_metadata() {
     cluster.start_all();
     cluster.wait_for_whole_isrs();
     for (topic, value) in [("early", "a"), ("late", "b")] {
-        assert_eq!(cluster.leader_client(topic, 0).read_values(topic, 0), [value]);
+        assert_eq!(
+            cluster.leader_client(topic, 0).read_values(topic, 0),
+            [value]
+        );
     }
 }

@@ -201,8 +201,12 @@ impl TransactionMetadata {
     /// Kafka stores no previous epoch. Under version 2 the end of a transaction raises the epoch by
     /// one, or replaces a producer id at its last epoch. `previous_id` may be -1, as may the next id.
     fn adopt_kafkas_ids(&mut self, previous_id: ProducerId) {
-        self.next_id.take_if(|id| id.0 < 0 || !self.state.is_ending());
-        let has_ended = !matches!(self.state, TransactionState::Empty | TransactionState::Ongoing);
+        self.next_id
+            .take_if(|id| id.0 < 0 || !self.state.is_ending());
+        let has_ended = !matches!(
+            self.state,
+            TransactionState::Empty | TransactionState::Ongoing
+        );
         if has_ended && self.protocol == TransactionProtocol::V2 {
             let (id, epoch) = match self.producer.epoch {
                 ..=0 => (previous_id, i16::MAX - 1),

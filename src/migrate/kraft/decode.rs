@@ -65,7 +65,10 @@ impl KraftImage {
                 let name = text(fields)?;
                 let topics = self.topics.values_mut();
                 for topic in topics.filter(|topic| name.is_empty() || topic.name == name) {
-                    let with_elr = topic.partitions.values_mut().filter(|it| !it.elr.is_empty());
+                    let with_elr = topic
+                        .partitions
+                        .values_mut()
+                        .filter(|it| !it.elr.is_empty());
                     for partition in with_elr {
                         partition.elr.clear();
                         partition.partition_epoch = partition.partition_epoch.saturating_add(1);
@@ -96,7 +99,8 @@ impl KraftImage {
             }
             kind::REMOVE_DELEGATION_TOKEN => _ = self.tokens.remove(&text(fields)?),
             kind::ZK_MIGRATION_STATE => {
-                self.is_migrating_from_zookeeper = !SETTLED_MIGRATION_STATES.contains(&byte(fields)?);
+                self.is_migrating_from_zookeeper =
+                    !SETTLED_MIGRATION_STATES.contains(&byte(fields)?);
             }
             // Every node is stopped, and registers again.
             kind::FENCE_BROKER

@@ -81,7 +81,9 @@ impl KraftImage {
             for (key, value) in values {
                 writer.push(kind::CONFIG, |out| {
                     out.put_i8(*resource_type);
-                    [name, key, value].iter().try_for_each(|it| put_text(out, it))
+                    [name, key, value]
+                        .iter()
+                        .try_for_each(|it| put_text(out, it))
                 })?;
             }
         }

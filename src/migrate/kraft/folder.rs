@@ -38,10 +38,15 @@ pub fn read_folder(folder: &Path) -> Result<KraftLog, MigrateError> {
     let begun = segments.partition_point(|(base, _)| *base <= log.end);
     for (number, (base, path)) in segments.iter().enumerate().skip(begun.saturating_sub(1)) {
         if *base > log.end {
-            return Err(format!("the metadata from offset {} to it is missing", log.end)).at(path);
+            return Err(format!(
+                "the metadata from offset {} to it is missing",
+                log.end
+            ))
+            .at(path);
         }
         let is_last = number + 1 == segments.len();
-        log.read_segment(&fs::read(path).at(path)?, is_last).at(path)?;
+        log.read_segment(&fs::read(path).at(path)?, is_last)
+            .at(path)?;
     }
     Ok(log)
 }
@@ -75,7 +80,10 @@ pub fn create_folder(
     ];
     if !voters.is_empty() {
         let path = folder.join("00000000000000000000-0000000000.checkpoint");
-        edits.push(FileEdit::write(path, bootstrap_snapshot(voters).at(folder)?));
+        edits.push(FileEdit::write(
+            path,
+            bootstrap_snapshot(voters).at(folder)?,
+        ));
     }
     Ok(edits)
 }

@@ -34,7 +34,12 @@ pub fn bootstrap_snapshot(voters: &[KraftVoter]) -> Result<Vec<u8>, FormatError>
     for (offset, records) in [(0, &header[..]), (header.len() as i64, &footer)] {
         let mut builder = BatchBuilder::for_kraft(Offset(offset), LeaderEpoch(0), true);
         for (control_type, value) in records {
-            builder.push(TIMESTAMP_MS, Some(&control::key(*control_type)), Some(value), &[]);
+            builder.push(
+                TIMESTAMP_MS,
+                Some(&control::key(*control_type)),
+                Some(value),
+                &[],
+            );
         }
         bytes.extend_from_slice(&builder.finish());
     }

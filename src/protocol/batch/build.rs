@@ -5,8 +5,8 @@ use bytes::Bytes;
 use super::{
     BatchHeader, Compression, HEADER_BYTES, Header, NO_TIMESTAMP, Record, TimestampType, ValidBatch,
 };
-use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 use crate::protocol::codec::Encoder;
+use crate::protocol::{LeaderEpoch, Offset, ProducerId};
 
 /// Buffers records uncompressed, and compresses them once at the end.
 #[derive(Clone, Debug)]

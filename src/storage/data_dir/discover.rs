@@ -101,7 +101,7 @@ pub(super) fn take_metadata_dir(
     Ok((wanted.into(), create().map_err(|it| it.at(wanted))?))
 }
 
-pub(super) fn absolute(path: &Path) -> Result<PathBuf, DataDirError> {
+pub fn absolute(path: &Path) -> Result<PathBuf, DataDirError> {
     let absolute = std::path::absolute(path).map_err(|error| Reason::Io(error).at(path))?;
     // This drops a trailing slash.
     Ok(absolute.components().collect())

@@ -19,7 +19,8 @@ use std::path::{Path, PathBuf};
 use tracing::warn;
 use uuid::Uuid;
 
-use self::discover::{Surveys, absolute, identify, survey_all, take_metadata_dir};
+pub use self::discover::absolute;
+use self::discover::{Surveys, identify, survey_all, take_metadata_dir};
 pub use self::error::DataDirError;
 use self::error::Reason;
 pub use self::files::{DEFAULT_FILE_MODE, replace_file, sync_parent_dir, write_and_rename};
@@ -28,7 +29,8 @@ use self::log_dirs::{ListedDir, Recorded, read_recorded, recorded_text};
 use self::names::{
     CLEAN_SHUTDOWN, DIRECTORIES, FORMAT, IDENTITY, META, META_MARK, METADATA, QUORUM_STATE,
 };
-use self::survey::{Identity, Survey, last_value, names_in, read_if_exists};
+use self::survey::{Identity, Survey};
+pub use self::survey::{last_value, names_in, read_if_exists};
 use super::folder::{self, FolderName, PARTITION_METADATA_FILE};
 use super::replica_dirs::{self, ReplicaDirs};
 use crate::protocol::{NodeId, PartitionId, TopicId};
@@ -306,7 +308,7 @@ impl DataDir {
 
     /// Writes the clean shutdown marker. Call after every log has been flushed.
     pub fn mark_clean_shutdown(&self, broker_epoch: i64) -> io::Result<()> {
-        let text = format!("broker.epoch={broker_epoch}\n");
+        let text = clean_shutdown_text(broker_epoch);
         replace_file(&self.path.join(CLEAN_SHUTDOWN), text.as_bytes())
     }
 }
@@ -331,7 +333,18 @@ pub fn identity_files(
     files
 }
 
-fn partitions_in(directory: &Path) -> io::Result<Vec<(String, i32)>> {
+/// The contents of the clean shutdown marker.
+pub fn clean_shutdown_text(broker_epoch: i64) -> String {
+    format!("broker.epoch={broker_epoch}\n")
+}
+
+/// Locks one directory as a broker does, whatever it holds.
+pub fn lock(path: &Path) -> Result<File, DataDirError> {
+    survey::lock(path).map_err(|reason| reason.at(path))
+}
+
+/// The topic and index of each partition folder.
+pub fn partitions_in(directory: &Path) -> io::Result<Vec<(String, i32)>> {
     let partition = |name: &String| match FolderName::parse(name) {
         FolderName::Partition { topic, index } if directory.join(name).is_dir() => {
             Some((topic.to_owned(), index))

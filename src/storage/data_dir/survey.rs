@@ -128,19 +128,19 @@ fn is_data(directory: &Path, name: &str) -> bool {
     }
 }
 
-pub(super) fn names_in(directory: &Path) -> io::Result<Vec<String>> {
+pub fn names_in(directory: &Path) -> io::Result<Vec<String>> {
     let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
     (fs::read_dir(directory)?.map(|entry| entry.map(name))).collect()
 }
 
-pub(super) fn read_if_exists(path: &Path) -> io::Result<Option<Vec<u8>>> {
+pub fn read_if_exists(path: &Path) -> io::Result<Option<Vec<u8>>> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         read => read.map(Some),
     }
 }
 
-fn lock(path: &Path) -> Result<File, Reason> {
+pub(super) fn lock(path: &Path) -> Result<File, Reason> {
     let directory = File::open(path)?;
     let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
@@ -156,7 +156,7 @@ fn lock(path: &Path) -> Result<File, Reason> {
 }
 
 /// The last value of `key` in a properties file, or an empty string.
-pub(super) fn last_value(bytes: &[u8], key: &str) -> String {
+pub fn last_value(bytes: &[u8], key: &str) -> String {
     let properties = read_properties(bytes).unwrap_or_default();
     let property = properties.iter().rfind(|property| property.key == key);
     property.map_or_else(String::new, |property| property.value.trim().to_owned())

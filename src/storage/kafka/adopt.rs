@@ -68,7 +68,9 @@ pub async fn adopt<D: Disk>(
     };
 
     let (log_end, path) = (last.end, |at, suffix| final_dir.join(file_name(at, suffix)));
-    let sizes = bases.iter().filter_map(|&base| Some((base, files.size_bytes(base, LOG)?)));
+    let sizes = bases
+        .iter()
+        .filter_map(|&base| Some((base, files.size_bytes(base, LOG)?)));
     let all_bytes: u64 = sizes.clone().map(|(_, size)| size).sum();
     let earlier = sizes.filter(|(base, _)| *base < last.base);
     let size_bytes = earlier.map(|(_, size)| size).sum::<u64>() + last.good_bytes;
@@ -82,7 +84,11 @@ pub async fn adopt<D: Disk>(
     }
     edits.extend(own_file_removals(&files.folder.list().await?, final_dir));
     if last.is_torn {
-        edits.push(FileEdit::write_from(path(last.base, LOG), last.good_bytes, []));
+        edits.push(FileEdit::write_from(
+            path(last.base, LOG),
+            last.good_bytes,
+            [],
+        ));
     }
     for segment in &scanned {
         edits.extend(segment.index_tails.iter().map(|tail| {

@@ -107,7 +107,8 @@ impl FileEdit {
                 mode,
             } => {
                 let mut options = File::options();
-                let file = (options.write(true).create(true).truncate(false).mode(*mode)).open(path)?;
+                let file =
+                    (options.write(true).create(true).truncate(false).mode(*mode)).open(path)?;
                 file.write_all_at(bytes, *position)?;
                 file.set_len(position + bytes.len() as u64)
             }

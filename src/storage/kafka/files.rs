@@ -39,7 +39,9 @@ impl<D: Disk> KafkaFiles<D> {
     pub async fn list(folder: Folder<D>) -> Result<Self, LogError> {
         let entries = folder.list().await?;
         let named = (entries.iter()).filter_map(|it| Some((parse_file_name(&it.name)?, it)));
-        let cleaned = named.clone().filter(|((_, suffix), _)| suffix.ends_with(CLEANED));
+        let cleaned = named
+            .clone()
+            .filter(|((_, suffix), _)| suffix.ends_with(CLEANED));
         let first_cleaned = cleaned.map(|((offset, _), _)| offset).min();
         let (mut files, mut swaps, mut obsolete) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
         for ((offset, suffix), entry) in named {
@@ -80,7 +82,9 @@ impl<D: Disk> KafkaFiles<D> {
 
     /// Each file's offset and final suffix.
     pub fn all(&self) -> impl Iterator<Item = (Offset, &str)> {
-        self.files.keys().map(|(suffix, offset)| (*offset, &**suffix))
+        self.files
+            .keys()
+            .map(|(suffix, offset)| (*offset, &**suffix))
     }
 
     /// The offsets of the files with this suffix, in ascending order.

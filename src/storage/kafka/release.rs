@@ -12,8 +12,9 @@ use crate::storage::checkpoint::Checkpoint;
 use crate::storage::epochs::EPOCHS_FILE;
 use crate::storage::error::LogError;
 use crate::storage::folder::{Folder, file_name, parse_file_name};
+use crate::storage::listing::Listing;
 use crate::storage::log::Log;
-use crate::storage::snapshot::{RESUME, SNAPSHOT, encode_entries};
+use crate::storage::snapshot::{RESUME, SNAPSHOT, encode_entries, parse_snapshot};
 
 /// What Kafka's checkpoint files must say of a log, and how its folder must change.
 #[derive(Debug)]
@@ -38,12 +39,26 @@ pub async fn release<D: Disk>(
     let log = Log::open(disk.clone(), dir.clone(), topic, config, checkpoint, now_ms).await?;
     log.close().await?;
     let (folder, log_end) = (Folder { disk, dir }, log.log_end());
-    let mut edits = own_file_removals(&folder.list().await?, &folder.dir);
-    // After a clean stop Kafka trusts these two files, which closing a log writes only if it can.
+    let entries = folder.list().await?;
+    let mut edits = own_file_removals(&entries, &folder.dir);
+    // After a clean stop Kafka trusts this file, which closing a log writes only if it can.
     edits.push(FileEdit::write(folder.path(EPOCHS_FILE), log.epochs_text()));
-    if log_end.0 > 0 {
-        let path = folder.path(&file_name(log_end, SNAPSHOT));
-        edits.push(FileEdit::write(path, encode_entries(&log.producers())));
+    let offset = log.kafkas_snapshot_offset();
+    let later = Listing::new(&entries)
+        .of(SNAPSHOT)
+        .filter(|(at, _)| *at > offset)
+        .collect::<Vec<_>>();
+    let path = |offset| folder.path(&file_name(offset, SNAPSHOT));
+    edits.extend(
+        later
+            .into_iter()
+            .map(|(at, _)| FileEdit::remove_file(path(at))),
+    );
+    // A snapshot that was saved at that offset knows more than can be worked out now.
+    let saved = folder.read(&file_name(offset, SNAPSHOT)).await?;
+    if log_end.0 > 0 && saved.is_none_or(|bytes| parse_snapshot(&bytes).is_err()) {
+        let bytes = encode_entries(&log.snapshot_before(offset));
+        edits.push(FileEdit::write(path(offset), bytes));
     }
     Ok(Release {
         log_start: log.log_start(),
@@ -62,5 +77,6 @@ pub fn own_file_removals(entries: &[DirEntry], dir: &Path) -> Vec<FileEdit> {
             || parse_file_name(name).is_some_and(|(_, suffix)| suffix == RESUME)
     };
     let own = entries.iter().map(|entry| &entry.name).filter(is_own);
-    own.map(|name| FileEdit::remove_file(dir.join(name))).collect()
+    own.map(|name| FileEdit::remove_file(dir.join(name)))
+        .collect()
 }

@@ -67,7 +67,11 @@ impl<D: Disk> TailScan<'_, D> {
     }
 
     /// Applies the segment's batches from `state.point.offset` on to `state`.
-    pub async fn scan(&self, base: Offset, state: &mut Resume) -> Result<ScannedSegment, AdoptError> {
+    pub async fn scan(
+        &self,
+        base: Offset,
+        state: &mut Resume,
+    ) -> Result<ScannedSegment, AdoptError> {
         let size_bytes = self.files.size_bytes(base, LOG).unwrap_or(0);
         let file = self.files.open(base, LOG).await?;
         let scanner = |from| Scanner::new(&self.files.folder, base, file.clone(), from..size_bytes);

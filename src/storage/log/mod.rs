@@ -15,6 +15,7 @@ mod copy;
 mod direct;
 mod flush;
 mod folder_copy;
+mod hand_back;
 mod headers;
 mod invariants;
 mod journaling;
@@ -280,11 +281,6 @@ impl<D: Disk> Log<D> {
             state.epochs_file_is_stale |= state.epochs.begin(epoch, state.end);
         }
         self.write_epochs_file().await;
-    }
-
-    /// The contents of Kafka's `leader-epoch-checkpoint`.
-    pub(super) fn epochs_text(&self) -> String {
-        self.state.borrow().epochs.to_text()
     }
 
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {

@@ -217,12 +217,22 @@ proptest! {
 fn a_load_skips_the_record_types_that_only_kafka_uses() {
     let loads = |kind: i16, value: Option<&[u8]>| {
         let mut builder = BatchBuilder::new(Compression::None);
-        builder.push(0, Some(&[&kind.to_be_bytes()[..], b"\0\x01g"].concat()), value, &[]);
+        builder.push(
+            0,
+            Some(&[&kind.to_be_bytes()[..], b"\0\x01g"].concat()),
+            value,
+            &[],
+        );
         let (bytes, mut coordinator) = (builder.finish(), Rig::new().coordinator);
-        coordinator.replay_batch(&Batch::parse(&bytes).unwrap(), &mut Vec::new()).is_ok()
+        coordinator
+            .replay_batch(&Batch::parse(&bytes).unwrap(), &mut Vec::new())
+            .is_ok()
     };
     for kind in (9..=23).chain([4]) {
-        assert!(loads(kind, Some(b"anything")) && loads(kind, None), "{kind}");
+        assert!(
+            loads(kind, Some(b"anything")) && loads(kind, None),
+            "{kind}"
+        );
     }
     assert!(!loads(24, None));
 }

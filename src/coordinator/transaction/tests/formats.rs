@@ -60,7 +60,10 @@ fn kafkas_end_of_a_version_2_transaction_recognises_a_retry() {
             tags,
         ];
         let (_, stored) = record::decode(b"\0\0\0\x02id", Some(&fields.concat())).unwrap();
-        stored.unwrap().previous_producer.map(|it| (it.id.0, it.epoch))
+        stored
+            .unwrap()
+            .previous_producer
+            .map(|it| (it.id.0, it.epoch))
     };
     let (ongoing, committed, version_2) = (1, 4, b"\x01\x02\x02\0\x02");
     assert_eq!(previous(3, committed, version_2), Some((7, 2)));

@@ -24,7 +24,14 @@ impl Fixture {
     fn take_over(&mut self) -> Result<Adoption, AdoptError> {
         self.remove_own_files();
         let (real, disk) = (tempfile::tempdir().unwrap(), self.disk.clone());
-        let adoption = adopt(disk, DIR.into(), real.path(), &self.config, self.checkpoint, NOW_MS);
+        let adoption = adopt(
+            disk,
+            DIR.into(),
+            real.path(),
+            &self.config,
+            self.checkpoint,
+            NOW_MS,
+        );
         let adoption = block_on(adoption)?;
         for name in self.names() {
             let path = Path::new(DIR).join(&name);
@@ -33,7 +40,10 @@ impl Fixture {
         }
         (adoption.edits.iter().chain(&adoption.edits)).for_each(|edit| edit.apply().unwrap());
         for entry in fs::read_dir(real.path()).unwrap().map(Result::unwrap) {
-            self.put(&Path::new(DIR).join(entry.file_name()), fs::read(entry.path()).unwrap());
+            self.put(
+                &Path::new(DIR).join(entry.file_name()),
+                fs::read(entry.path()).unwrap(),
+            );
         }
         self.checkpoint.recovery_point = adoption.log_end;
         Ok(adoption)
@@ -67,7 +77,13 @@ fn mixed_log(fixture: &Fixture) -> SimLog {
 fn state_of(log: &SimLog) -> impl PartialEq + std::fmt::Debug + use<> {
     let stable = log.last_stable_offset(log.log_end());
     let shown = read_committed(log, stable, 1 << 20);
-    (read_all(log), stable, shown, log.producers(), log.epoch_at(Offset(0)))
+    (
+        read_all(log),
+        stable,
+        shown,
+        log.producers(),
+        log.epoch_at(Offset(0)),
+    )
 }
 
 #[test]
@@ -122,7 +138,10 @@ fn a_torn_tail_is_cut_and_damage_below_the_recovery_point_is_refused() {
     assert!(fixture.bytes(&path(20, "index")).len() <= 8);
     assert_eq!(offsets_of(&fixture.open()), Vec::from_iter(0..23));
     let refusal = torn(25).take_over().unwrap_err();
-    assert!(matches!(refusal, AdoptError::Log(LogError::Damaged(_))), "{refusal}");
+    assert!(
+        matches!(refusal, AdoptError::Log(LogError::Damaged(_))),
+        "{refusal}"
+    );
 }
 
 #[test]
@@ -134,7 +153,9 @@ fn an_old_message_format_is_refused_and_never_cut_as_a_torn_tail() {
         let log = fixture.open();
         fill(&log, 15);
         fixture.close(log);
-        fixture.edit(&path(base, "log"), |bytes| drop(bytes.splice(position.., message.clone())));
+        fixture.edit(&path(base, "log"), |bytes| {
+            drop(bytes.splice(position.., message.clone()))
+        });
         fixture.checkpoint = Checkpoint::default();
         assert!(matches!(fixture.take_over(), Err(AdoptError::OldFormat(_))));
     }
@@ -152,7 +173,12 @@ fn kafkas_interrupted_compaction_is_finished_only_if_every_file_was_written() {
         fixture.put(&path(0, index_suffix), Vec::new());
         fixture.put(&path(5, "log.deleted"), vec![1; 50]);
         fixture.take_over().unwrap();
-        assert!(fixture.names().iter().all(|name| name.matches('.').count() < 2));
+        assert!(
+            fixture
+                .names()
+                .iter()
+                .all(|name| name.matches('.').count() < 2)
+        );
         assert_eq!(offsets_of(&fixture.open()).len(), expected);
     }
 }
@@ -168,7 +194,29 @@ fn deleted_records_stay_deleted_both_ways() {
     let (disk, config) = (fixture.disk.clone(), Arc::new(fixture.config.clone()));
     let released = release(disk, DIR.into(), TOPIC, config, fixture.checkpoint, NOW_MS);
     let released = block_on(released).unwrap();
-    assert_eq!((released.log_start, released.log_end), (Offset(4), Offset(15)));
+    assert_eq!(
+        (released.log_start, released.log_end),
+        (Offset(4), Offset(15))
+    );
+}
+
+#[test]
+fn kafka_gets_a_snapshot_from_before_the_batches_that_may_be_retried() {
+    let log = Fixture::new(0, |_| {}).open();
+    append(&log, from_producer(9, 0, 0, 1)).unwrap();
+    assert_eq!(log.kafkas_snapshot_offset(), log.log_end());
+    let (aborted, open) = (write(&log, 1), write(&log, 2));
+    let bases =
+        Vec::from_iter((0..7).map(|sequence| append(&log, from_producer(3, 0, sequence, 1))));
+    end(&log, 1, false);
+    let offset = log.kafkas_snapshot_offset();
+    assert_eq!(offset.0, *bases[2].as_ref().unwrap());
+    let entries = log.snapshot_before(offset).into_iter();
+    let entries = entries.map(|it| (it.producer_id.0, it.last_offset.0, it.transaction_start.0));
+    assert_eq!(
+        Vec::from_iter(entries),
+        [(1, aborted, aborted), (2, open, open), (9, 0, -1)]
+    );
 }
 
 #[test]
