@@ -116,6 +116,10 @@ pub async fn adopt_all(
         let all: Vec<_> = all.try_collect().await.map_err(MigrateError::new)?;
         let mut new = Checkpoints::default();
         for (name, from, to, adoption) in all {
+            if from != to && to.exists() {
+                let problem = format!("it is in the way of {}; move it away", from.display());
+                return Err(problem).at(&to);
+            }
             new.add(&name, adoption.log_start, adoption.log_end, old);
             adopted.replicas += 1;
             adopted.size_bytes += adoption.size_bytes;

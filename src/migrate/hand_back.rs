@@ -82,6 +82,8 @@ impl HandBack {
                 count_metadata(&kafka),
             )
         };
+        // A broker's is empty.
+        metadata.push(FileEdit::create_dir(folder));
         report
             .actions
             .push("remove Hayase's own files; no segment is copied".to_owned());

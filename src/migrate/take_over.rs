@@ -62,11 +62,10 @@ pub fn plan(config: Arc<BrokerConfig>, dirs: &NodeDirs) -> Result<(Report, Redo)
         notes.push("Kafka did not stop cleanly, so the end of each log was checked".to_owned());
     }
     let (in_cluster, image) = (count_metadata(&log.image), log.image);
-    let knows_topics = !image.topics.is_empty();
     let is_only_voter = config.voter_count() == 1 && log.voters.len() <= 1 && is_voter;
     let adopted = on_shard(move || folders::adopt_all(config, log_dirs, image))?;
-    if is_only_voter && !knows_topics && adopted.replicas > 0 && log.end.0 == 0 {
-        let problem = "it is missing or empty, and no other controller has a copy";
+    if is_only_voter && adopted.replicas > 0 && log.end.0 == 0 {
+        let problem = "it is empty, and no other controller has a copy";
         return Err(problem).at(&dirs.metadata.join(METADATA_LOG));
     }
     notes.extend(adopted.notes);
@@ -191,6 +190,16 @@ fn import_metadata(
             .any(|voter| voter.node == config.node_id.0),
         false => config.has_role("controller"),
     };
+    let in_log = BTreeSet::from_iter(log.voters.iter().map(|voter| voter.node));
+    let mut listed = BTreeSet::from_iter(config.controller_quorum_voters.iter().map(|it| it.id.0));
+    listed.extend(config.is_alone().then_some(config.node_id.0));
+    // Only a majority of Kafka's own voters is sure to have every committed record.
+    if is_voter && !listed.is_empty() && !in_log.is_empty() && listed != in_log {
+        return Err(MigrateError::new(format!(
+            "Kafka's voters are the nodes {in_log:?}, and by these settings they are {listed:?}; \
+             list them all in controller.quorum.bootstrap.servers, and in no other setting"
+        )));
+    }
     let listener = config.controller_listener_name();
     let voters = log.voters.iter().filter(|_| config.has_dynamic_quorum());
     let voters = voters.filter_map(|voter| {

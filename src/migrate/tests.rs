@@ -3,8 +3,9 @@
 use super::kraft::{self, KraftError, KraftImage, KraftLog, KraftPartition, resource};
 use super::samples::{self, ORDERS, change, record};
 use super::{MigrateError, export, import};
-use crate::metadata::{ClusterImage, TRANSACTIONS_TOPIC};
+use crate::metadata::{ClusterImage, Record, TRANSACTIONS_TOPIC};
 use crate::protocol::batch::BatchBuilder;
+use crate::protocol::crc::crc32c;
 use crate::protocol::{LeaderEpoch, NodeId, Offset};
 
 const EPOCH: LeaderEpoch = LeaderEpoch(5);
@@ -233,4 +234,13 @@ fn the_controller_with_the_latest_log_writes_the_highest_epoch() {
     assert!(in_order.is_sorted_by(|a, b| a.0 < b.0 && a.1 == b.1));
     assert!(EPOCH < in_order[0].0 && in_order[3].0 < in_order[3].1);
     assert!(epochs(u64::MAX, 50).is_err());
+}
+
+/// The record is stored, and a later release must read these bytes.
+#[test]
+fn the_record_of_a_clusters_origin_keeps_its_format() {
+    let (image, _) = imported(&samples::image()).unwrap();
+    let envelope = Record::from(image.kafka_origin().unwrap().clone()).to_envelope();
+    let stored = (envelope.kind, envelope.body.len(), crc32c(&envelope.body));
+    assert_eq!(stored, (21, 240, 747_442_166));
 }

@@ -211,7 +211,7 @@ fn wrong_settings_and_unreadable_files_are_refused_with_nothing_changed() {
         (
             Path::new(METADATA_LOG).join(FIRST_SEGMENT),
             b"",
-            "missing or empty",
+            "it is empty",
         ),
     ] {
         let path = broker.data_dir().join::<PathBuf>(name);
@@ -220,6 +220,40 @@ fn wrong_settings_and_unreadable_files_are_refused_with_nothing_changed() {
         assert_refused(&broker, LONE, "from-kafka", message);
         fs::write(&path, original).unwrap();
     }
+}
+
+#[test]
+fn a_node_without_its_metadata_log_or_with_other_voters_is_refused() {
+    let broker = kafkas();
+    let listed =
+        "process.roles=broker,controller\ncontroller.quorum.voters=1@127.0.0.1:2,2@127.0.0.1:3";
+    assert_refused(
+        &broker,
+        &format!("{LONE}\n{listed}"),
+        "from-kafka",
+        "Kafka's voters are",
+    );
+    fs::remove_dir_all(broker.data_dir().join(METADATA_LOG)).unwrap();
+    assert_refused(&broker, LONE, "from-kafka", "correct metadata.log.dir");
+}
+
+#[test]
+fn of_two_copies_from_a_move_between_directories_the_current_one_is_served() {
+    let mut broker = kafkas();
+    let future = broker
+        .data_dir()
+        .join(format!("t-0.{}-future", "a".repeat(32)));
+    fs::create_dir(&future).unwrap();
+    let identity = "partition.metadata";
+    fs::copy(
+        broker.data_dir().join("t-0").join(identity),
+        future.join(identity),
+    )
+    .unwrap();
+    assert!(migrate(&broker, LONE, "from-kafka --execute").contains("-stray"));
+    assert!(!future.exists());
+    broker.start_again();
+    assert_eq!(broker.client().read_values("t", 0), ["a", "b"]);
 }
 
 #[test]

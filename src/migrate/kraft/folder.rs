@@ -13,11 +13,14 @@ use crate::protocol::{LeaderEpoch, Offset};
 use crate::storage::folder::parse_file_name;
 use crate::storage::kafka::FileEdit;
 
-/// Reads the newest snapshot and the log after it. A missing folder is an empty log.
+/// Reads the newest snapshot and the log after it.
 pub fn read_folder(folder: &Path) -> Result<KraftLog, MigrateError> {
     let (mut snapshots, mut segments) = (Vec::new(), Vec::new());
     let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(KraftLog::default()),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Err("it is missing; correct metadata.log.dir, or start Kafka here once")
+                .at(folder);
+        }
         entries => entries.at(folder)?,
     };
     for entry in entries {

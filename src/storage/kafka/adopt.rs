@@ -82,7 +82,7 @@ pub async fn adopt<D: Disk>(
         };
         edits.extend(is_stale.then(|| FileEdit::remove_file(path(offset, suffix))));
     }
-    edits.extend(own_file_removals(&files.folder.list().await?, final_dir));
+    edits.extend(own_file_removals(&files.entries, final_dir));
     if last.is_torn {
         edits.push(FileEdit::write_from(
             path(last.base, LOG),

@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::edit::FileEdit;
 use crate::protocol::Offset;
-use crate::runtime::{Disk, OpenMode};
+use crate::runtime::{DirEntry, Disk, OpenMode};
 use crate::storage::error::LogError;
 use crate::storage::folder::{Folder, LOG, file_name, parse_file_name};
 use crate::storage::scan::Scanner;
@@ -33,6 +33,7 @@ pub(super) struct KafkaFiles<D> {
     files: BTreeMap<(String, Offset), StoredFile>,
     /// The names of the files that Kafka would delete at its next start.
     obsolete: Vec<String>,
+    pub entries: Vec<DirEntry>,
 }
 
 impl<D: Disk> KafkaFiles<D> {
@@ -67,6 +68,7 @@ impl<D: Disk> KafkaFiles<D> {
             folder,
             files,
             obsolete,
+            entries,
         })
     }
 
