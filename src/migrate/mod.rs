@@ -9,7 +9,7 @@
 //! | `run`, `node`, `redo` | The order of a run, the node's directories and their locks, the edits |
 //! | `take_over`, `folders`, `import` | From Kafka: the node, its partition folders, its metadata |
 //! | `hand_back`, `logs`, `export` | To Kafka: the same three |
-//! | `kraft`, `kafka_files` | Kafka's metadata log, and its other files |
+//! | `kraft`, `kafka_files`, `checkpoints` | Kafka's metadata log, and its other files |
 
 mod checkpoints;
 mod error;
@@ -32,7 +32,6 @@ mod take_over;
 #[cfg(test)]
 mod tests;
 
-pub use error::MigrateError;
 pub use redo::Direction;
-pub use report::{Report, Summary};
+pub use report::Report;
 pub use run::{Outcome, run};

@@ -1,8 +1,9 @@
 //! The metadata on its way from Kafka and back.
 
+use super::error::MigrateError;
 use super::kraft::{self, KraftError, KraftImage, KraftLog, KraftPartition, resource};
 use super::samples::{self, ORDERS, change, record};
-use super::{MigrateError, export, import};
+use super::{export, import};
 use crate::metadata::{ClusterImage, Record, TRANSACTIONS_TOPIC};
 use crate::protocol::batch::BatchBuilder;
 use crate::protocol::crc::crc32c;

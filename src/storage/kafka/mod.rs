@@ -9,7 +9,8 @@ mod files;
 mod release;
 mod tail;
 
-pub use adopt::{Adoption, adopt};
+pub use adopt::adopt;
 pub use edit::FileEdit;
-pub use release::{Release, own_file_removals, release};
-pub use tail::AdoptError;
+pub use release::{own_file_removals, release};
+#[cfg(test)]
+pub use {adopt::Adoption, tail::AdoptError};
