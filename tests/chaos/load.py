@@ -71,12 +71,12 @@ def java(main: str) -> list[object]:
     return ["java", *options, "-cp", f"{jars()}:{CLASSES}", main]
 
 
-def java_driver() -> list[object]:
+def java_driver(source: Path = Path(__file__).parent / "drivers/Load.java") -> list[object]:
     """Compiles the driver if it has changed, and returns the command that runs it."""
-    source, built = Path(__file__).parent / "drivers/Load.java", CLASSES / "Load.class"
+    built = CLASSES / f"{source.stem}.class"
     if not built.exists() or built.stat().st_mtime < source.stat().st_mtime:
-        run("javac", "-proc:none", "-cp", jars(), "-d", CLASSES, source)
-    return java("Load")
+        run("javac", "-proc:none", "-cp", f"{jars()}:{CLASSES}", "-d", CLASSES, source)
+    return java(source.stem)
 
 
 class Transcript:

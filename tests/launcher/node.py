@@ -63,6 +63,9 @@ class Node:
 
     def stop(self, within_s: int = DEADLINE_S) -> None:
         self.signal(signal.SIGTERM)
+        self.wait_until_stopped(within_s)
+
+    def wait_until_stopped(self, within_s: int = DEADLINE_S) -> None:
         process, self.process = self.process, None
         assert process
         try:

@@ -14,19 +14,28 @@ public final class Load {
     private static final int VALUE_BYTES = 100;
 
     public static void main(String[] args) throws Exception {
+        haltOnAnyError();
+        Map<String, Object> config = config(args);
+        if (config.containsKey("group.id")) {
+            new Thread(() -> read(config, args[2])).start();
+        }
+        write(config, args[0], args[2], Integer.parseInt(args[3]), Long.parseLong(args[4]));
+    }
+
+    static void haltOnAnyError() {
         Thread.setDefaultUncaughtExceptionHandler((thread, error) -> {
             error.printStackTrace();
             Runtime.getRuntime().halt(1);
         });
+    }
+
+    static Map<String, Object> config(String[] args) {
         Map<String, Object> config = new HashMap<>(Map.of("bootstrap.servers", args[1]));
         for (int i = 5; i < args.length; i++) {
             String[] pair = args[i].split("=", 2);
             config.put(pair[0], pair[1]);
         }
-        if (config.containsKey("group.id")) {
-            new Thread(() -> read(config, args[2])).start();
-        }
-        write(config, args[0], args[2], Integer.parseInt(args[3]), Long.parseLong(args[4]));
+        return config;
     }
 
     private static void write(Map<String, Object> config, String name, String topic, int partitions, long intervalMs)
@@ -58,7 +67,7 @@ public final class Load {
         System.out.println("sent " + number);
     }
 
-    private static void read(Map<String, Object> config, String topic) {
+    static void read(Map<String, Object> config, String topic) {
         try (var consumer = new KafkaConsumer<>(config, new StringDeserializer(), new StringDeserializer())) {
             consumer.subscribe(List.of(topic));
             while (true) {
