@@ -23,10 +23,13 @@ from .deployment import Deployment
 
 Facts = Iterator[tuple[str, object]]
 EARLIEST, LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
-DYNAMIC_SOURCES = {
-    ConfigSource.DYNAMIC_TOPIC_CONFIG.value,
-    ConfigSource.DYNAMIC_BROKER_CONFIG.value,
-    ConfigSource.DYNAMIC_DEFAULT_BROKER_CONFIG.value,
+# What a topic inherits is left out, since it depends on the broker that answers.
+OWN_SOURCES = {
+    ResourceType.TOPIC: [ConfigSource.DYNAMIC_TOPIC_CONFIG],
+    ResourceType.BROKER: [
+        ConfigSource.DYNAMIC_BROKER_CONFIG,
+        ConfigSource.DYNAMIC_DEFAULT_BROKER_CONFIG,
+    ],
 }
 
 
@@ -76,9 +79,9 @@ class Survey:
         for batch in batches:
             for resource, entries in results(self.client.describe_configs(batch)).items():
                 for key, entry in entries.items():
-                    if entry.source in DYNAMIC_SOURCES:
+                    if (source := ConfigSource(entry.source)) in OWN_SOURCES[resource.restype]:
                         name = f"{key} of {resource.restype.name.lower()} {resource.name}"
-                        yield name, (entry.value, ConfigSource(entry.source).name)
+                        yield name, (entry.value, source.name)
 
     def access(self) -> Facts:
         unnamed: str = None  # type: ignore[assignment]

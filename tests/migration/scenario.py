@@ -9,7 +9,7 @@ from chaos.check import intact_bytes, records
 
 from . import requests
 from .admin import Admin
-from .changes import Round
+from .changes import RECREATED, Round
 from .check import (
     Description,
     check_producer_ids,
@@ -125,6 +125,10 @@ class Run:
 
         self.clients.wait_for_writes()
         after = describe(self.deployment, self.admin, round)
+        if self.stays_on_kafka:
+            # Kafka 4.4 can give a topic the settings of its deleted namesake, when it replays both.
+            for description in before, after:
+                description.facts.pop(f"max.message.bytes of topic {RECREATED}", None)
         require_none("the cluster has changed", compare_descriptions(before, after))
         require_none("producer ids", check_producer_ids(old_ids, self.new_producer_ids()))
         self.report("the cluster is the same; ending the open transactions")
