@@ -186,7 +186,8 @@ class Round:
 
         def is_compacted(log: bytes) -> bool:
             keys = Counter(record.key for record in records(log[: intact_bytes(log)]))
-            return set(keys.values()) == {1}
+            # Without this key, the round's records may still be in Hayase's journal alone.
+            return f"filler {self.number} 0".encode() in keys and set(keys.values()) == {1}
 
         numbers = count()
 

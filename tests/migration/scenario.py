@@ -101,6 +101,9 @@ class Run:
             # The last server, too, must be able to change what it has been given.
             self.change(self.scenario.migrations)
             self.clients.finish(self.admin)
+            if not self.deployment.is_kafka:
+                # Only after a clean stop do the segments hold all that the journals did.
+                self.deployment.stop()
             require_none("broken promises", self.clients.broken_promises())
             return self.clients.summary()
 
