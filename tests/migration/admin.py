@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 from confluent_kafka import (
     OFFSET_BEGINNING,
     Consumer,
-    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     Message,
@@ -80,17 +79,6 @@ class Admin:
     ) -> None:
         topic = NewTopic(name, partitions, replicas, config=dict(settings))
         results(self.client.create_topics([topic], request_timeout=DEADLINE_S))
-
-    def group_offsets(self, group: str) -> dict[str, tuple[int, int | None, str | None]]:
-        """Each partition's offset, leader epoch and metadata."""
-        request = [ConsumerGroupTopicPartitions(group)]
-        answer = results(self.client.list_consumer_group_offsets(request))[group]
-        if errors := [p.error for p in answer.topic_partitions if p.error]:
-            raise KafkaException(errors[0])
-        return {
-            f"{p.topic}-{p.partition}": (p.offset, p.leader_epoch, p.metadata)
-            for p in answer.topic_partitions
-        }
 
     def fetch(
         self, partitions: Iterable[tuple[str, int]], isolation: str

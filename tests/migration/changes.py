@@ -9,7 +9,7 @@ from itertools import count
 
 from chaos import wire
 from chaos.check import intact_bytes, records
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka import TopicPartition
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AclBinding,
     AclBindingFilter,
@@ -30,6 +30,7 @@ from . import requests
 from .admin import Admin, Login, Writer, results
 from .deployment import Deployment
 from .files import replica_logs
+from .requests import GroupOffset
 
 COMPACTED, TRIMMED, RECREATED = "compacted", "trimmed", "re.created-topic"
 COMPACTION = {"cleanup.policy": "compact", "segment.ms": "100", "min.cleanable.dirty.ratio": "0"}
@@ -174,12 +175,15 @@ class Round:
     def commit_offsets(self) -> None:
         topic, note = public_topic(self.number), f"committed in round {self.number}"
         epoch = wire.metadata(self.address)[topic, 0].leader_epoch
-        offsets = [
-            TopicPartition(topic, 0, BATCH_RECORDS // 2, note, epoch),
-            TopicPartition(TRIMMED, 0, log_start_offset(self.number), note),
-        ]
-        request = [ConsumerGroupTopicPartitions(IDLE_GROUP, offsets)]
-        results(self.admin.client.alter_consumer_group_offsets(request))
+
+        def attempt() -> bool:
+            group = self.deployment.coordinator(IDLE_GROUP), IDLE_GROUP
+            requests.commit_offset(*group, topic, GroupOffset(BATCH_RECORDS // 2, epoch, note))
+            start = log_start_offset(self.number)
+            requests.commit_offset(*group, TRIMMED, GroupOffset(start, -1, note))
+            return True
+
+        self.cluster.wait_for("the commits of the idle group", attempt)
 
     def compact(self, writer: Writer) -> None:
         """Until every replica has each key once, so that the records can change no more."""

@@ -28,6 +28,7 @@ from chaos.check import check_partition
 from chaos.load import PARTITIONS, TOPIC, Driver, Transcript, java_driver
 from launcher.system import CACHE, Failure, now_ms
 
+from . import requests
 from .admin import Admin, Login, results
 from .changes import acl, add_user
 from .check import check_read_once, check_transactions, committed_values
@@ -217,16 +218,17 @@ class Clients:
         self.step_held_transactions(["begin"] * len(LIBRARIES))
         self.wait_for_writes()
 
-    def check_transactional_offset(self, admin: Admin, id: str) -> None:
+    def check_transactional_offset(self, id: str) -> None:
         """The group must get the offset of the last committed transaction, and of no later one."""
         expected = self.commits()[id][-1:]
 
         def is_expected() -> bool:
-            return [offset for offset, _, _ in admin.group_offsets(id).values()] == expected
+            found = requests.group_offsets(self.deployment.coordinator(id), id)
+            return [committed.offset for committed in found.values()] == expected
 
         self.wait_for(f"the group {id} to have the offsets {expected}", is_expected)
 
-    def finish(self, admin: Admin) -> None:
+    def finish(self) -> None:
         for client in *self.idempotent, *self.transactional:
             assert client.process.stdin
             client.process.stdin.close()
@@ -234,7 +236,7 @@ class Clients:
         self.wait_for("the last transactions", lambda: all(d.is_done for d in self.transactional))
         self.wait_for_reads()
         self.wait_for("the last markers", self.is_stable)
-        self.check_transactional_offset(admin, "java-busy")
+        self.check_transactional_offset("java-busy")
 
     def is_stable(self) -> bool:
         partitions = self.cluster.wait_until_whole()

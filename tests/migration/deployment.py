@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from chaos import wire
 from chaos.cluster import Cluster
 from launcher.node import KafkaNode, Node, Settings
 from launcher.system import DEADLINE_S, HOST, ROOT, Failure, free_port, run, spawn, wait_for
@@ -161,6 +162,9 @@ class Deployment:
                 server.command = [self.programs.hayase, "serve", server.properties]
             server.clean_exit = (KafkaNode if is_kafka else Node).clean_exit
             server.start()
+
+    def coordinator(self, group: str) -> wire.Address:
+        return self.brokers[wire.coordinator(self.brokers[0].address, group) - 1].address
 
     def check_alive(self) -> None:
         for server in self.servers:

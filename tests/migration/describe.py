@@ -50,7 +50,7 @@ def describe(deployment: Deployment, admin: Admin, round: int) -> Description:
 class Survey:
     def __init__(self, deployment: Deployment, admin: Admin, round: int) -> None:
         self.brokers, self.admin, self.client = deployment.brokers, admin, admin.client
-        self.round = round
+        self.deployment, self.round = deployment, round
         self.partitions = deployment.cluster.wait_until_whole()
         self.topics = sorted({topic for topic, _ in self.partitions})
         self.external = [p for p in sorted(self.partitions) if not p[0].startswith("__")]
@@ -105,11 +105,16 @@ class Survey:
             yield "login of a deleted user", visible_topics(last, changes.login(self.round - 1))
 
     def groups(self) -> Facts:
-        yield f"offsets of {changes.IDLE_GROUP}", self.admin.group_offsets(changes.IDLE_GROUP)
+        def offsets(group: str) -> dict[str, requests.GroupOffset]:
+            return requests.group_offsets(self.deployment.coordinator(group), group)
+
+        for partition, committed in offsets(changes.IDLE_GROUP).items():
+            yield f"offset of {changes.IDLE_GROUP} in {partition}", committed.offset
+            yield f"commit of {changes.IDLE_GROUP} in {partition}", committed
         for name, group in results(self.client.describe_consumer_groups(clients.GROUPS)).items():
             yield f"protocol of {name}", group.type.name
             yield f"members of {name}", [member.member_id for member in group.members]
-            for partition, (offset, _, _) in self.admin.group_offsets(name).items():
+            for partition, (offset, _, _) in offsets(name).items():
                 self.found.counters[f"offset of {name} in {partition}"] = offset
 
     def records(self) -> Facts:
@@ -144,5 +149,6 @@ def expected_facts(deployment: Deployment, round: int) -> dict[str, object]:
         "topics visible on node 1": visible,
         "login with a wrong password": None,
         f"log start offset of {changes.TRIMMED}-0": changes.log_start_offset(round),
+        f"offset of {changes.IDLE_GROUP} in {changes.TRIMMED}-0": changes.log_start_offset(round),
         f"log end offset of {changes.RECREATED}-0": changes.BATCH_RECORDS,
     } | ({"login of a deleted user": None} if round else {})

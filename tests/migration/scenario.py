@@ -100,7 +100,7 @@ class Run:
                 self.live_through_migration(round)
             # The last server, too, must be able to change what it has been given.
             self.change(self.scenario.migrations)
-            self.clients.finish(self.admin)
+            self.clients.finish()
             if not self.deployment.is_kafka:
                 # Only after a clean stop do the segments hold all that the journals did.
                 self.deployment.stop()
@@ -138,7 +138,7 @@ class Run:
         steps = ["abort", "commit"] if round % 2 else ["commit", "abort"]
         self.clients.step_held_transactions(steps)
         self.clients.wait_for_progress()
-        self.clients.check_transactional_offset(self.admin, "java-held")
+        self.clients.check_transactional_offset("java-held")
 
     def describe(self, round: int) -> Description:
         """Also checks a sample, since an empty description would compare equal to another."""
