@@ -1,4 +1,4 @@
-"""The test's own librdkafka clients, which live for one stretch of Kafka or of Hayase."""
+"""The test's own short-lived librdkafka clients, which prepare and inspect the cluster."""
 
 import logging
 from collections.abc import Iterable, Mapping

@@ -33,12 +33,12 @@ OWN_SOURCES = {
 }
 
 
-def describe(deployment: Deployment, admin: Admin, round: int) -> Description:
+def describe(deployment: Deployment, round: int) -> Description:
     """Asks again while leaders move or coordinators load."""
 
     def attempt() -> Description:
         try:
-            return Survey(deployment, admin, round).description()
+            return Survey(deployment, round).description()
         except KafkaException as error:
             with (deployment.home / "describe.log").open("a") as log:
                 print(error, file=log)
@@ -48,8 +48,10 @@ def describe(deployment: Deployment, admin: Admin, round: int) -> Description:
 
 
 class Survey:
-    def __init__(self, deployment: Deployment, admin: Admin, round: int) -> None:
-        self.brokers, self.admin, self.client = deployment.brokers, admin, admin.client
+    def __init__(self, deployment: Deployment, round: int) -> None:
+        # A new client, since librdkafka's goes on asking a group's former coordinator.
+        self.admin = Admin(deployment.cluster.bootstrap)
+        self.brokers, self.client = deployment.brokers, self.admin.client
         self.deployment, self.round = deployment, round
         self.partitions = deployment.cluster.wait_until_whole()
         self.topics = sorted({topic for topic, _ in self.partitions})

@@ -127,7 +127,7 @@ class Run:
         self.migrate(to_kafka=round % 2 == 1)
 
         self.clients.wait_for_writes()
-        after = describe(self.deployment, self.admin, round)
+        after = describe(self.deployment, round)
         if self.stays_on_kafka:
             # Kafka 4.4 can give a topic the settings of its deleted namesake, when it replays both.
             for description in before, after:
@@ -142,7 +142,7 @@ class Run:
 
     def describe(self, round: int) -> Description:
         """Also checks a sample, since an empty description would compare equal to another."""
-        description = describe(self.deployment, self.admin, round)
+        description = describe(self.deployment, round)
         expected = expected_facts(self.deployment, round)
         sample = {name: fact for name, fact in description.facts.items() if name in expected}
         require_none("changes have not taken effect", differences(expected, sample))
