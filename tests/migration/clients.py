@@ -68,6 +68,9 @@ def client_settings(library: str, group: str, protocol: str) -> list[str]:
         module = "org.apache.kafka.common.security.scram.ScramLoginModule required"
         settings |= {
             "max.block.ms": TIMEOUT_MS,
+            # By default it forgets its metadata when no broker is left. A classic group then
+            # rebalances, and may read again from its last commit.
+            "metadata.recovery.strategy": "none",
             "security.protocol": "SASL_PLAINTEXT",
             "sasl.mechanism": LOGIN.mechanism,
             "sasl.jaas.config": f'{module} username="{LOGIN.user}" password="{LOGIN.password}";',
