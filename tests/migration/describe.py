@@ -62,6 +62,10 @@ class Survey:
     def description(self) -> Description:
         for facts in self.identities, self.settings, self.access, self.groups, self.records:
             self.found.facts.update(facts())
+        if not self.deployment.is_kafka:
+            # Hayase always syncs these topics, and describes that as a setting of theirs.
+            for topic in "__consumer_offsets", "__transaction_state":
+                self.found.facts.pop(f"flush.messages of topic {topic}", None)
         return self.found
 
     def identities(self) -> Facts:
