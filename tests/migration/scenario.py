@@ -178,7 +178,8 @@ class Run:
             self.report(f"hayase migrate {direction}")
             self.convert(migrations)
             if not to_kafka:
-                deployment.check_that_kafka_does_not_start(deployment.voters[0])
+                for server in deployment.brokers[:1] + deployment.controllers[:1]:
+                    deployment.check_that_kafka_does_not_start(server)
         self.start(is_kafka=to_kafka or self.stays_on_kafka)
 
     def convert(self, migrations: list[Migration]) -> None:
