@@ -14,6 +14,7 @@ from chaos.cluster import Cluster
 from launcher.node import KafkaNode, Node, Settings
 from launcher.system import DEADLINE_S, HOST, ROOT, Failure, free_port, run, spawn, wait_for
 
+STRANDED_AFTER_S = 15
 SMALL_JVM = ("-Xmx256m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xshare:auto")
 
 
@@ -179,8 +180,24 @@ class Deployment:
                 broker.stop(within_s)
         for voter in self.voters:
             voter.signal(signal.SIGTERM)
+        if self.is_kafka and not self.controllers and len(self.brokers) > 1:
+            self.kill_stranded_broker()
         for voter in self.voters:
-            voter.wait_until_stopped(within_s)
+            if voter.process:
+                voter.wait_until_stopped(within_s)
+
+    def kill_stranded_broker(self) -> None:
+        """If the other voters end first, Kafka's last waits five minutes for a controller."""
+
+        def running() -> list[Server]:
+            return [b for b in self.brokers if b.process and b.process.poll() is None]
+
+        wait_for("all brokers but one to stop", lambda: len(running()) <= 1)
+        with contextlib.suppress(Failure):
+            wait_for("the last broker to stop", lambda: not running(), STRANDED_AFTER_S)
+        for broker in running():
+            print(f"Killing {broker}, which has no controller left for its controlled shutdown")
+            broker.kill()
 
     def kill(self) -> None:
         """All at once, so that no node has time to react to the death of another."""
