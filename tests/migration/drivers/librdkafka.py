@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from chaos.drivers.copier import insist, poll
+from chaos.drivers.copier import insist
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 from launcher.system import now_ms
 
@@ -42,8 +42,14 @@ def read(settings: Settings, topic: str) -> None:
     consumer = Consumer(settings)
     consumer.subscribe([topic])
     while True:
-        for message, value in poll(consumer, 1000):
-            say("read", message.partition(), message.offset(), value.strip())
+        # One at a time: `consume` can give a batch again if a rebalance comes while it gathers.
+        if (message := consumer.poll(1)) is None:
+            continue
+        if error := message.error():
+            print(error, file=sys.stderr, flush=True)
+        else:
+            value = (message.value() or b"").decode().strip()
+            say("read", message.partition(), message.offset(), value)
 
 
 def write_numbers(
@@ -57,7 +63,9 @@ def write_numbers(
             offset = -1 if offset is None else offset
             say("acked", message.partition(), number, offset, sent_ms, now_ms())
 
-    producer, number = Producer(settings | {"enable.idempotence": True}), 0
+    # If a batch is refused and the one behind it is then out of order, librdkafka takes a new epoch
+    # and writes the unacknowledged batches of all partitions again. Java keeps five in flight.
+    producer, number = Producer(settings | {"enable.idempotence": True, "max.in.flight": 1}), 0
     while not STOPPING.wait(interval_s):
         on_delivery = functools.partial(report, number, now_ms())
         for partition in range(partitions):
