@@ -1,6 +1,6 @@
 //! The coordinators' view of the cluster's topics.
 
-use crate::config::GroupConfig;
+use crate::config::{GroupConfig, ShareConfig};
 use crate::metadata::ClusterImage;
 use crate::protocol::TopicId;
 use crate::security::acl::Acls;
@@ -24,6 +24,11 @@ pub trait TopicLookup {
     fn group_config(&self, _group: &str) -> GroupConfig {
         GroupConfig::default()
     }
+
+    /// `None` stands for the broker's settings.
+    fn share_config(&self, _group: &str) -> Option<ShareConfig> {
+        None
+    }
 }
 
 impl TopicLookup for ClusterImage {
@@ -46,6 +51,10 @@ impl TopicLookup for ClusterImage {
 
     fn group_config(&self, group: &str) -> GroupConfig {
         ClusterImage::group_config(self, group)
+    }
+
+    fn share_config(&self, group: &str) -> Option<ShareConfig> {
+        Some(ClusterImage::share_config(self, group))
     }
 }
 

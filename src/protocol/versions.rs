@@ -72,10 +72,15 @@ pub const SERVED: &[ServedApi] = &[
     row(ApiKey::ConsumerGroupDescribe, 0, 1),
     row(ApiKey::ListConfigResources, 0, 1),
     row(ApiKey::DescribeTopicPartitions, 0, 0),
+    row(ApiKey::ShareGroupHeartbeat, 1, 1),
+    row(ApiKey::ShareGroupDescribe, 1, 1),
     row(ApiKey::ShareFetch, 1, 2),
     row(ApiKey::ShareAcknowledge, 1, 2),
     row(ApiKey::AddRaftVoter, 0, 1),
     row(ApiKey::RemoveRaftVoter, 0, 0),
+    row(ApiKey::DescribeShareGroupOffsets, 0, 1),
+    row(ApiKey::AlterShareGroupOffsets, 0, 0),
+    row(ApiKey::DeleteShareGroupOffsets, 0, 0),
 ];
 
 /// Served to other brokers, and not advertised.

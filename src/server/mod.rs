@@ -13,6 +13,7 @@
 //! | `peers` | Connections and requests to other brokers |
 //! | `shard` | One core's state and replicas, and messages between shards |
 //! | `coordinators` | Routing to group and transaction coordinators |
+//! | `log_ranges` | The leaders' start and end offsets, for groups' lag |
 //! | `connection` | One client connection's state, input and output |
 //! | `fetch` | Fetch sessions, and waiting for records |
 //! | `api` | One handler for each request |
@@ -26,6 +27,7 @@ mod fetch;
 mod fetch_wakers;
 pub mod limits;
 pub mod listener;
+pub mod log_ranges;
 pub mod node;
 pub mod peers;
 pub mod reconfigure;

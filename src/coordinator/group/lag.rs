@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::protocol::Offset;
+
 /// How many offsets a group has yet to read. `log` runs from the log start offset to the high
 /// watermark.
 ///
@@ -13,4 +15,10 @@ pub fn lag_of(committed: Option<i64>, log: &Range<i64>) -> Option<i64> {
         _ if log.is_empty() => Some(0),
         committed => Some(log.end.saturating_sub(committed?.max(log.start))),
     }
+}
+
+/// A share group's lag: the records from its start offset on, less the `finished` ones among them.
+/// `None` until the first fetch has fixed the start offset.
+pub fn share_lag_of(start: Offset, finished: i64, log: &Range<i64>) -> Option<i64> {
+    (start.0 >= 0).then(|| (log.end - start.0).saturating_sub(finished.max(0)).max(0))
 }

@@ -16,6 +16,16 @@ pub struct GroupSettings {
     pub offsets_retention_ms: i64,
     pub retention_check_interval_ms: i64,
     pub consumer: ConsumerSettings,
+    pub share: ShareSettings,
+}
+
+/// The `group.share.*` settings of membership.
+#[derive(Clone, Copy, Debug)]
+pub struct ShareSettings {
+    pub session_timeout_ms: i64,
+    pub heartbeat_interval_ms: i32,
+    pub assignment_interval_ms: i64,
+    pub max_members: usize,
 }
 
 /// The `group.consumer.*` settings.
@@ -53,6 +63,18 @@ impl GroupSettings {
     }
 }
 
+impl ShareSettings {
+    /// With the times that are in effect for the group `id`.
+    pub fn of_group(self, id: &str, now: Now<'_>) -> Self {
+        now.topics.share_config(id).map_or(self, |own| Self {
+            session_timeout_ms: own.session_timeout_ms.into(),
+            heartbeat_interval_ms: own.heartbeat_interval_ms,
+            assignment_interval_ms: own.assignment_interval_ms.into(),
+            ..self
+        })
+    }
+}
+
 impl From<&BrokerConfig> for GroupSettings {
     fn from(config: &BrokerConfig) -> Self {
         let policy = config.group_consumer_migration_policy.as_deref();
@@ -81,6 +103,12 @@ impl From<&BrokerConfig> for GroupSettings {
                     upgrade: matches!(policy, Some("bidirectional" | "upgrade")),
                     downgrade: matches!(policy, Some("bidirectional" | "downgrade")),
                 },
+            },
+            share: ShareSettings {
+                session_timeout_ms: config.group_share_session_timeout_ms.into(),
+                heartbeat_interval_ms: config.group_share_heartbeat_interval_ms,
+                assignment_interval_ms: config.group_share_assignment_interval_ms.into(),
+                max_members: config.group_share_max_size,
             },
         }
     }

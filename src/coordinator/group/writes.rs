@@ -89,8 +89,8 @@ impl<T> WriteQueue<T> {
     }
 
     /// `None` if the write exceeds `max_batch_bytes`. Tombstones do not count, or a group could
-    /// grow too large to delete. A consumer group's records are checked one by one, or the group
-    /// could grow too large to assign.
+    /// grow too large to delete. The records of a consumer group or a share group are checked one
+    /// by one, or the group could grow too large to assign.
     fn encode(&mut self, write: &GroupWrite<T>) -> Option<(Vec<EncodedRecord>, usize)> {
         let mut all = Vec::with_capacity(write.records.len());
         let (mut total_bytes, mut counted_bytes) = (0, 0);
@@ -100,7 +100,7 @@ impl<T> WriteQueue<T> {
             total_bytes += size_bytes;
             if encoded.value.is_some() {
                 counted_bytes = match record {
-                    GroupRecord::Consumer(_) => size_bytes,
+                    GroupRecord::Consumer(_) | GroupRecord::Share(_) => size_bytes,
                     GroupRecord::Offset { .. } | GroupRecord::Group(_) => {
                         counted_bytes + size_bytes
                     }

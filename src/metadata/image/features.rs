@@ -18,6 +18,7 @@ const fn feature(name: &'static str, lowest: i16, highest: i16) -> Feature {
 }
 
 const GROUP_VERSION: &str = "group.version";
+const SHARE_VERSION: &str = "share.version";
 /// 1 if the voters change on request. It follows from the settings.
 pub(in crate::metadata) const KRAFT_VERSION: &str = "kraft.version";
 /// The level of Kafka 4.4's `metadata.version`, 4.4-IV2.
@@ -32,6 +33,7 @@ pub const FEATURES: &[Feature] = &[
     feature(GROUP_VERSION, 0, 1),
     feature(KRAFT_VERSION, 0, 1),
     feature("metadata.version", KAFKA_4_4, KAFKA_4_4),
+    feature(SHARE_VERSION, 0, 2),
     feature("transaction.version", 0, 2),
 ];
 
@@ -52,6 +54,11 @@ impl ClusterImage {
 
     pub fn has_format_2(&self) -> bool {
         self.local.is_alone() || self.feature_level(FORMAT) >= 2
+    }
+
+    /// Whether share groups are served. A node of an earlier release could not load their records.
+    pub fn has_share_groups(&self) -> bool {
+        self.has_format_2() && self.feature_level(SHARE_VERSION) > 0
     }
 
     /// Whether groups may use the consumer protocol of KIP-848.

@@ -6,7 +6,7 @@ use kafka_protocol::messages::{
 };
 
 use super::RequestContext;
-use super::describe_groups::not_found;
+use super::describe_groups::{hidden_topic, not_found};
 use crate::protocol::ErrorCode;
 use crate::security::acl::{Operation, ResourceType};
 use crate::server::coordinators;
@@ -50,8 +50,7 @@ async fn describe(cx: &RequestContext, group: &GroupId) -> DescribedGroup {
     });
     match described.await {
         Ok(Ok(described)) if shows_hidden_topic(cx, &described) => {
-            let why = "The group is assigned a topic that the client may not describe.";
-            refused(ErrorCode::TopicAuthorizationFailed).with_error_message(Some(why.into()))
+            refused(ErrorCode::TopicAuthorizationFailed).with_error_message(hidden_topic())
         }
         Ok(Ok(described)) => described,
         Ok(Err(why)) => {

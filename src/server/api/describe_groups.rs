@@ -30,6 +30,10 @@ pub(super) fn not_found(group: &GroupId, why: &str) -> Option<StrBytes> {
     Some(format!("Group {:.1000} {why}.", group.as_str()).into())
 }
 
+pub(super) fn hidden_topic() -> Option<StrBytes> {
+    Some("The group is assigned a topic that the client may not describe.".into())
+}
+
 async fn describe(cx: &RequestContext, group: &GroupId) -> DescribedGroup {
     let id = group.0.clone();
     let dead = DescribedGroup::default().with_group_state("Dead".into());

@@ -17,6 +17,7 @@ mod alter_client_quotas;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_replica_log_dirs;
+mod alter_share_group_offsets;
 mod alter_user_scram_credentials;
 mod api_versions;
 mod authorize;
@@ -28,6 +29,7 @@ mod create_topics;
 mod delete_acls;
 mod delete_groups;
 mod delete_records;
+mod delete_share_group_offsets;
 mod delete_topics;
 mod describe_acls;
 mod describe_client_quotas;
@@ -37,6 +39,7 @@ mod describe_groups;
 mod describe_log_dirs;
 mod describe_producers;
 mod describe_quorum;
+mod describe_share_group_offsets;
 mod describe_topic_partitions;
 mod describe_transactions;
 mod describe_user_scram_credentials;
@@ -68,6 +71,9 @@ mod redirect;
 mod sasl_authenticate;
 mod sasl_handshake;
 mod share_fetch;
+mod share_group_describe;
+mod share_group_heartbeat;
+mod share_groups;
 mod sync_group;
 mod txn_offset_commit;
 mod unregister_broker;
@@ -176,6 +182,7 @@ pub async fn answer(
         AlterClientQuotas => alter_client_quotas,
         AlterConfigs => alter_configs,
         AlterPartitionReassignments => alter_partition_reassignments,
+        AlterShareGroupOffsets => alter_share_group_offsets,
         AlterUserScramCredentials => alter_user_scram_credentials,
         ApiVersions => api_versions,
         ConsumerGroupDescribe => consumer_group_describe,
@@ -185,6 +192,7 @@ pub async fn answer(
         CreateTopics => create_topics,
         DeleteAcls => delete_acls,
         DeleteGroups => delete_groups,
+        DeleteShareGroupOffsets => delete_share_group_offsets,
         DeleteTopics => delete_topics,
         DescribeAcls => describe_acls,
         DescribeClientQuotas => describe_client_quotas,
@@ -193,6 +201,7 @@ pub async fn answer(
         DescribeGroups => describe_groups,
         DescribeProducers => describe_producers,
         DescribeQuorum => describe_quorum without throttle,
+        DescribeShareGroupOffsets => describe_share_group_offsets,
         DescribeTopicPartitions => describe_topic_partitions,
         DescribeTransactions => describe_transactions,
         DescribeUserScramCredentials => describe_user_scram_credentials,
@@ -219,6 +228,8 @@ pub async fn answer(
         OffsetForLeaderEpoch => offset_for_leader_epoch,
         SaslAuthenticate => sasl_authenticate without throttle,
         SaslHandshake => sasl_handshake without throttle,
+        ShareGroupDescribe => share_group_describe,
+        ShareGroupHeartbeat => share_group_heartbeat,
         SyncGroup => sync_group,
         TxnOffsetCommit => txn_offset_commit,
         UnregisterBroker => unregister_broker,

@@ -32,18 +32,20 @@ const MAX_PRODUCES_IN_FLIGHT: usize = 256;
 /// The capacity to which an idle connection shrinks its queue of Produce requests.
 const KEPT_PRODUCES: usize = 8;
 /// Small requests whose responses may be large, and are built across several awaits.
-const LARGE_RESPONSE_APIS: [ApiKey; 11] = [
+const LARGE_RESPONSE_APIS: [ApiKey; 13] = [
     ApiKey::ConsumerGroupDescribe,
     ApiKey::DescribeAcls,
     ApiKey::DescribeConfigs,
     ApiKey::DescribeGroups,
     ApiKey::DescribeLogDirs,
     ApiKey::DescribeProducers,
+    ApiKey::DescribeShareGroupOffsets,
     ApiKey::DescribeTransactions,
     ApiKey::ListConfigResources,
     ApiKey::ListGroups,
     ApiKey::ListTransactions,
     ApiKey::OffsetFetch,
+    ApiKey::ShareGroupDescribe,
 ];
 /// How long a user that has deleted itself has to read the response.
 const SELF_DELETION_GRACE: Duration = Duration::from_secs(5);

@@ -35,8 +35,8 @@ pub struct Peers {
     verifications: BatchQueues<(TxnVerification, TopicPartitionSet)>,
     markers: BatchQueues<(Marker, TopicPartitionSet)>,
     leader_calls: BatchQueues<(PartitionId, LeaderCall)>,
-    /// The connections of the last metrics scrape, kept for the next one.
-    pub metrics_connections: RefCell<HashMap<NodeId, PeerConnection>>,
+    /// The connections of the last measurement of lag, kept for the next one.
+    pub lag_connections: RefCell<HashMap<NodeId, PeerConnection>>,
 }
 
 impl Peers {
@@ -50,7 +50,7 @@ impl Peers {
             verifications: BatchQueues::default(),
             markers: BatchQueues::default(),
             leader_calls: BatchQueues::default(),
-            metrics_connections: RefCell::default(),
+            lag_connections: RefCell::default(),
         }
     }
 

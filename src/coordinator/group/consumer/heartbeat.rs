@@ -10,11 +10,11 @@ use uuid::Uuid;
 
 use super::ConsumerGroup;
 use super::matcher::RegexMatcher;
-use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, CurrentAssignment, MemberProfile, PartitionEpochs, Subscription,
     TopicIdPartitions,
 };
+use crate::coordinator::group::{GroupError, GroupSettings};
 use crate::coordinator::{Now, by_topic, own};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::pattern::Pattern;
@@ -42,21 +42,16 @@ pub struct ConsumerHeartbeat {
     pub authorizer: Option<Authorizer>,
 }
 
-/// An error code, with a message for the client's log.
-#[derive(Debug)]
-pub(in crate::coordinator::group) struct HeartbeatError(pub ErrorCode, pub String);
-
-impl HeartbeatError {
-    pub fn response(self) -> ConsumerGroupHeartbeatResponse {
+impl GroupError {
+    pub(in crate::coordinator::group) fn response(self) -> ConsumerGroupHeartbeatResponse {
         ConsumerGroupHeartbeatResponse::default()
             .with_error_code(self.0.code())
-            .with_error_message(Some(self.1.into()))
+            .with_error_message(self.message())
     }
 }
 
-pub(in crate::coordinator::group) fn compile(regex: &StrBytes) -> Result<Pattern, HeartbeatError> {
-    Pattern::new(regex)
-        .map_err(|message| HeartbeatError(ErrorCode::InvalidRegularExpression, message))
+pub(in crate::coordinator::group) fn compile(regex: &StrBytes) -> Result<Pattern, GroupError> {
+    Pattern::new(regex).map_err(|message| GroupError(ErrorCode::InvalidRegularExpression, message))
 }
 
 impl ConsumerHeartbeat {
@@ -68,7 +63,7 @@ impl ConsumerHeartbeat {
     pub(in crate::coordinator::group) fn check(
         &self,
         settings: &GroupSettings,
-    ) -> Result<(), HeartbeatError> {
+    ) -> Result<(), GroupError> {
         let request = &self.request;
         let is_blank = |text: &StrBytes| text.trim().is_empty();
         let owns_nothing = (request.topic_partitions.as_ref()).is_some_and(Vec::is_empty);
@@ -89,17 +84,17 @@ impl ConsumerHeartbeat {
             ..STATIC_LEAVE_EPOCH => "The member epoch is below -2.",
             _ => return self.check_assignor(settings),
         };
-        Err(HeartbeatError(ErrorCode::InvalidRequest, problem.into()))
+        Err(GroupError(ErrorCode::InvalidRequest, problem.into()))
     }
 
-    fn check_assignor(&self, settings: &GroupSettings) -> Result<(), HeartbeatError> {
+    fn check_assignor(&self, settings: &GroupSettings) -> Result<(), GroupError> {
         let offered = settings.consumer.assignors.iter().map(|it| it.name());
         match self.request.server_assignor.as_deref() {
             Some(name) if !offered.clone().any(|it| it == name) => {
                 let offered = offered.collect::<Vec<_>>().join(", ");
                 let message =
                     format!("There is no assignor {name:.100}. This broker has: {offered}.");
-                Err(HeartbeatError(ErrorCode::UnsupportedAssignor, message))
+                Err(GroupError(ErrorCode::UnsupportedAssignor, message))
             }
             _ => Ok(()),
         }
@@ -165,7 +160,7 @@ impl ConsumerGroup {
         random_uuid: Uuid,
         settings: &GroupSettings,
         now: Now<'_>,
-    ) -> Result<ConsumerGroupHeartbeatResponse, HeartbeatError> {
+    ) -> Result<ConsumerGroupHeartbeatResponse, GroupError> {
         let request = &heartbeat.request;
         self.check_connection(heartbeat)?;
         if request.member_epoch < JOIN_EPOCH {
@@ -262,7 +257,7 @@ impl ConsumerGroup {
     /// first heartbeat on an older connection is rejected, and a second proves that the connection
     /// is in use. A coordinator that has just loaded knows no connection, so it rejects a first
     /// heartbeat that has an old epoch.
-    fn check_connection(&mut self, heartbeat: &ConsumerHeartbeat) -> Result<(), HeartbeatError> {
+    fn check_connection(&mut self, heartbeat: &ConsumerHeartbeat) -> Result<(), GroupError> {
         let (id, epoch) = (&heartbeat.request.member_id, heartbeat.request.member_epoch);
         let has_old_epoch = || epoch > JOIN_EPOCH && epoch < self.live.current_assignment(id).epoch;
         if let Some(session) = self.sessions.get_mut(id)
@@ -271,7 +266,7 @@ impl ConsumerGroup {
                 != Some(heartbeat.connection)
         {
             let message = "This heartbeat may be from an abandoned connection. Send it again.";
-            return Err(HeartbeatError(
+            return Err(GroupError(
                 ErrorCode::CoordinatorLoadInProgress,
                 message.into(),
             ));
@@ -285,7 +280,7 @@ impl ConsumerGroup {
         heartbeat: &ConsumerHeartbeat,
         random_uuid: Uuid,
         settings: &GroupSettings,
-    ) -> Result<(StrBytes, Option<StrBytes>), HeartbeatError> {
+    ) -> Result<(StrBytes, Option<StrBytes>), GroupError> {
         let id = match heartbeat.request.member_id.trim() {
             // Kafka's form of a member id is that of a topic id.
             "" => TopicId(random_uuid).to_string().into(),
@@ -297,7 +292,7 @@ impl ConsumerGroup {
             warn_throttled!("refused a group's new member: group.consumer.max.size is {limit}");
             let message =
                 format!("The group has {limit} members, as group.consumer.max.size allows.");
-            return Err(HeartbeatError(ErrorCode::GroupMaxSizeReached, message));
+            return Err(GroupError(ErrorCode::GroupMaxSizeReached, message));
         }
         let Some(holder) = instance_id.and_then(|instance| self.index.instances.get(instance))
         else {
@@ -317,24 +312,21 @@ impl ConsumerGroup {
                 "Member {:.100} still has this instance id.",
                 holder.as_str()
             );
-            Err(HeartbeatError(ErrorCode::UnreleasedInstanceId, message))
+            Err(GroupError(ErrorCode::UnreleasedInstanceId, message))
         }
     }
 
-    fn sender(&self, heartbeat: &ConsumerHeartbeat) -> Result<StrBytes, HeartbeatError> {
+    fn sender(&self, heartbeat: &ConsumerHeartbeat) -> Result<StrBytes, GroupError> {
         match self.member(
             &heartbeat.request.member_id,
             heartbeat.request.instance_id.as_ref(),
         ) {
             Ok((id, _)) => Ok(id),
-            Err(error @ ErrorCode::FencedInstanceId) => Err(HeartbeatError(
+            Err(error @ ErrorCode::FencedInstanceId) => Err(GroupError(
                 error,
                 "Another member has this instance id.".into(),
             )),
-            Err(error) => Err(HeartbeatError(
-                error,
-                "The group has no such member.".into(),
-            )),
+            Err(error) => Err(GroupError(error, "The group has no such member.".into())),
         }
     }
 
@@ -342,7 +334,7 @@ impl ConsumerGroup {
         &self,
         heartbeat: &ConsumerHeartbeat,
         owned: Option<&TopicIdPartitions>,
-    ) -> Result<StrBytes, HeartbeatError> {
+    ) -> Result<StrBytes, GroupError> {
         let id = self.sender(heartbeat)?;
         let (epoch, current) = (
             heartbeat.request.member_epoch,
@@ -358,14 +350,14 @@ impl ConsumerGroup {
             "The member is in epoch {}, not {epoch}. It must give up its partitions and join again.",
             current.epoch
         );
-        Err(HeartbeatError(ErrorCode::FencedMemberEpoch, message))
+        Err(GroupError(ErrorCode::FencedMemberEpoch, message))
     }
 
     fn leave(
         &mut self,
         heartbeat: &ConsumerHeartbeat,
         now: Now<'_>,
-    ) -> Result<ConsumerGroupHeartbeatResponse, HeartbeatError> {
+    ) -> Result<ConsumerGroupHeartbeatResponse, GroupError> {
         let id = self.sender(heartbeat)?;
         if heartbeat.request.member_epoch == LEAVE_EPOCH {
             self.remove(&id);

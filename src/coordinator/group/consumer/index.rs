@@ -7,10 +7,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use kafka_protocol::protocol::StrBytes;
 
-use super::tables::GroupTables;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, CurrentAssignment, MemberProfile, Subscription, TopicIdPartition,
 };
+use crate::coordinator::group::tables::GroupTables;
 
 #[derive(Default)]
 pub(super) struct MemberIndex {

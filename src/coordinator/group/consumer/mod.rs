@@ -17,11 +17,10 @@ mod index;
 mod matcher;
 mod migration;
 mod reconcile;
-mod tables;
 mod target;
 mod view;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::sync::Arc;
 
@@ -29,24 +28,22 @@ use kafka_protocol::protocol::StrBytes;
 
 use self::index::MemberIndex;
 use self::matcher::{RegexMatcher, TopicAccess};
-use self::tables::{GroupTables, member_tombstones};
 use super::GroupSettings;
+use super::pipeline::WritePipeline;
 use super::record::GroupRecord;
 use super::record::consumer::{
     ConsumerGroupRecord, MemberProfile, ReconciliationState, TargetEpoch,
 };
-use crate::coordinator::{Now, ReplySender, answer};
+use super::tables::{GroupTables, member_tombstones};
+use crate::coordinator::Now;
 use crate::protocol::ErrorCode;
 
 pub use heartbeat::ConsumerHeartbeat;
-pub(super) use heartbeat::{HeartbeatError, compile};
+pub(super) use heartbeat::compile;
 pub(super) use migration::upgrade;
 
 /// The backoff after a failed downgrade.
 const DOWNGRADE_BACKOFF_MS: i64 = 1000;
-
-/// Sends a response, or the error of the write that the response waited for.
-type DeferredReply = Box<dyn FnOnce(Result<(), ErrorCode>)>;
 
 /// A member's state that is not stored in the log. Times are on the monotonic clock.
 #[derive(Default)]
@@ -70,8 +67,7 @@ impl MemberSession {
     }
 }
 
-/// To load a group, `store` its records and then `resume` it. Call `take_records` after every
-/// event.
+/// To load a group, `store` its records and then `resume` it.
 #[derive(Default)]
 pub(super) struct ConsumerGroup {
     stored: GroupTables,
@@ -85,11 +81,7 @@ pub(super) struct ConsumerGroup {
     are_topics_current: bool,
     next_assignment_ms: i64,
     next_downgrade_ms: i64,
-    /// The records and replies of the current event.
-    changes: Vec<GroupRecord>,
-    answers: Vec<DeferredReply>,
-    /// The replies that wait for each unacknowledged write, oldest first.
-    waiting: VecDeque<Vec<DeferredReply>>,
+    pub pipeline: WritePipeline,
 }
 
 impl ConsumerGroup {
@@ -131,36 +123,6 @@ impl ConsumerGroup {
         self.compile_patterns();
     }
 
-    /// Replies to the current request once every change so far is stored.
-    pub fn answer<T: 'static>(&mut self, reply: ReplySender<T>, outcome: Result<T, ErrorCode>) {
-        (self.answers).push(Box::new(move |stored| answer(reply, stored.and(outcome))));
-    }
-
-    /// Ends an event. If it returns records, `write_ended` or `write_refused` must follow.
-    pub fn take_records(&mut self) -> Vec<GroupRecord> {
-        let answers = take(&mut self.answers);
-        if !self.changes.is_empty() {
-            self.waiting.push_back(answers);
-        } else if let Some(last) = self.waiting.back_mut() {
-            last.extend(answers);
-        } else {
-            answers.into_iter().for_each(|answer| answer(Ok(())));
-        }
-        take(&mut self.changes)
-    }
-
-    /// Completes the oldest write.
-    pub fn write_ended(&mut self, outcome: Result<(), ErrorCode>) {
-        let answers = self.waiting.pop_front().into_iter().flatten();
-        answers.for_each(|answer| answer(outcome));
-    }
-
-    /// Fails the newest write, which could not be queued.
-    pub fn write_refused(&mut self, error: ErrorCode) {
-        let answers = self.waiting.pop_back().into_iter().flatten();
-        answers.for_each(|answer| answer(Err(error)));
-    }
-
     pub fn delay_downgrade(&mut self, now: Now<'_>) {
         self.next_downgrade_ms = now.monotonic_ms + DOWNGRADE_BACKOFF_MS;
     }
@@ -192,7 +154,7 @@ impl ConsumerGroup {
     fn change(&mut self, change: ConsumerGroupRecord) {
         self.index.update(&self.live, &change);
         self.live.apply(change.clone());
-        self.changes.push(GroupRecord::Consumer(change));
+        self.pipeline.push(GroupRecord::Consumer(change));
     }
 
     /// The member `id`, unless another member has fenced it by taking its instance id. The returned

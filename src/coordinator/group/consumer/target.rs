@@ -13,6 +13,7 @@ use crate::coordinator::group::GroupSettings;
 use crate::coordinator::group::record::consumer::{
     ConsumerGroupRecord, GroupEpoch, MemberProfile, Subscription, TargetEpoch, TopicIdPartitions,
 };
+use crate::coordinator::group::tables::hash_topics;
 use crate::coordinator::{Now, TopicLookup};
 use crate::protocol::pattern::Pattern;
 
@@ -161,12 +162,7 @@ impl ConsumerGroup {
         self.are_topics_current = true;
         let subscriptions = self.index.subscribers.keys();
         let all: HashSet<_> = (subscriptions.flat_map(|it| self.topics_of(it, topics))).collect();
-        // Topic ids are random, so they need no more mixing than this.
-        let hashes = all.into_iter().map(|(id, partitions)| {
-            let (high, low) = id.0.as_u64_pair();
-            ((high ^ low) | 1).wrapping_mul(2 * partitions as u64 + 1)
-        });
-        hashes.fold(0, u64::wrapping_add) as i64
+        hash_topics(all.into_iter().map(|(id, size)| (id, size as u64)))
     }
 
     /// Yields a topic twice if it is both named and matched.

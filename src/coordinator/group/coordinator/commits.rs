@@ -143,7 +143,7 @@ impl GroupCoordinator {
         let omits_member = request.generation_id_or_member_epoch < 0
             && request.member_id.is_empty()
             && request.group_instance_id.is_none();
-        let allowed = match omits_member {
+        let allowed = match omits_member && !self.is_share_group(id) {
             true => self.check_group_limit(id),
             false => self.validate_commit(id, request, None, now),
         };
@@ -169,6 +169,7 @@ impl GroupCoordinator {
         now: Now<'_>,
     ) -> Result<(), ErrorCode> {
         match self.groups.get_mut(id) {
+            Some(group) if group.share_group.is_some() => Err(ErrorCode::GroupIdNotFound),
             Some(group) => match &group.consumer_group {
                 Some(consumer_group) => {
                     consumer_group.validate_commit(request, version, now.topics)

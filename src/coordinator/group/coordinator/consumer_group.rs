@@ -4,11 +4,11 @@ use kafka_protocol::messages::{ConsumerGroupHeartbeatResponse, JoinGroupResponse
 use kafka_protocol::protocol::StrBytes;
 
 use super::{AfterGroupWrite, GroupCoordinator, consumer_group_of};
-use crate::coordinator::group::ClassicJoin;
 use crate::coordinator::group::classic::ClassicGroup;
-use crate::coordinator::group::consumer::{ConsumerHeartbeat, HeartbeatError, compile, upgrade};
+use crate::coordinator::group::consumer::{ConsumerHeartbeat, compile, upgrade};
 use crate::coordinator::group::record::{GroupRecord, StoredGroup};
 use crate::coordinator::group::writes::{GroupWrite, WriteKind};
+use crate::coordinator::group::{ClassicJoin, GroupError};
 use crate::coordinator::{Now, ReplySender, answer, error_for_client};
 use crate::protocol::ErrorCode;
 
@@ -20,6 +20,8 @@ impl GroupCoordinator {
         for id in self.topic_index.take_subscribers() {
             if let Some(consumer_group) = consumer_group_of(&mut self.groups, &id) {
                 consumer_group.topics_changed();
+            } else if let Some(share_group) = self.share_group(&id) {
+                share_group.topics_changed();
             }
         }
     }
@@ -38,7 +40,9 @@ impl GroupCoordinator {
         if let Some(consumer_group) = consumer_group_of(&mut self.groups, id) {
             let settings = self.settings.of_group(id, now);
             let outcome = consumer_group.heartbeat(&heartbeat, random_uuid, &settings, now);
-            consumer_group.answer(reply, Ok(outcome.unwrap_or_else(HeartbeatError::response)));
+            consumer_group
+                .pipeline
+                .answer(reply, Ok(outcome.unwrap_or_else(GroupError::response)));
             return self.after_change(id, now);
         }
         match self.plan_upgrade(id, &heartbeat, now) {
@@ -58,7 +62,11 @@ impl GroupCoordinator {
         id: &StrBytes,
         heartbeat: &ConsumerHeartbeat,
         now: Now<'_>,
-    ) -> Result<Vec<GroupRecord>, HeartbeatError> {
+    ) -> Result<Vec<GroupRecord>, GroupError> {
+        if self.is_share_group(id) {
+            let message = "The group is a share group, not a consumer group.";
+            return Err(GroupError(ErrorCode::GroupIdNotFound, message.into()));
+        }
         let group = self.groups.get(id).map(|group| &group.classic);
         if !heartbeat.joins() {
             // A removed member should rejoin, but clients treat GROUP_ID_NOT_FOUND as fatal.
@@ -66,13 +74,9 @@ impl GroupCoordinator {
                 ..0 => ErrorCode::GroupIdNotFound,
                 _ => ErrorCode::UnknownMemberId,
             };
-            return Err(HeartbeatError(
-                error,
-                "There is no such consumer group.".into(),
-            ));
+            return Err(GroupError(error, "There is no such consumer group.".into()));
         }
-        let full = "The coordinator has all the groups that max.groups.per.partition allows.";
-        (self.check_group_limit(id)).map_err(|error| HeartbeatError(error, full.into()))?;
+        self.check_room_for_group(id)?;
         heartbeat.regex().map(compile).transpose()?;
         let changes = upgrade(
             group.unwrap_or(&ClassicGroup::default()),
@@ -81,7 +85,7 @@ impl GroupCoordinator {
         );
         let changes = changes.map_err(|why| {
             let message = format!("The group is a classic one, and cannot change protocol: {why}.");
-            HeartbeatError(ErrorCode::GroupIdNotFound, message)
+            GroupError(ErrorCode::GroupIdNotFound, message)
         })?;
         let tombstone = group.map(|_| GroupRecord::Group(None)).into_iter();
         Ok((tombstone.chain(changes.into_iter().map(GroupRecord::Consumer))).collect())
@@ -179,15 +183,17 @@ impl GroupCoordinator {
             return;
         };
         self.topic_index.add_subscriber(id);
-        let records = consumer_group.take_records();
+        let records = consumer_group.pipeline.take_records();
         let write = GroupWrite::new(
             id,
             WriteKind::Plain,
             records,
-            AfterGroupWrite::ConsumerGroupChanged,
+            AfterGroupWrite::MembershipChanged,
         );
         if !write.records.is_empty() && self.writes.push(write).is_some() {
-            consumer_group.write_refused(error_for_client(ErrorCode::MessageTooLarge));
+            consumer_group
+                .pipeline
+                .write_refused(error_for_client(ErrorCode::MessageTooLarge));
             consumer_group.resume(
                 self.writes.records_of(id),
                 &self.settings.of_group(id, now),

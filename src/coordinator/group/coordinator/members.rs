@@ -43,6 +43,9 @@ impl GroupCoordinator {
         if !sessions_ms.contains(&request.session_timeout_ms.into()) {
             return answer(reply, Err(ErrorCode::InvalidSessionTimeout));
         }
+        if self.is_share_group(id) {
+            return answer(reply, Err(ErrorCode::InconsistentGroupProtocol));
+        }
         let random_uuid = self.random_uuid();
         match self.groups.get_mut(id) {
             Some(group) => match &mut group.consumer_group {
@@ -54,7 +57,7 @@ impl GroupCoordinator {
                 }
                 Some(consumer_group) => {
                     let outcome = consumer_group.classic_join(&join, random_uuid, &settings, now);
-                    consumer_group.answer(reply, outcome);
+                    consumer_group.pipeline.answer(reply, outcome);
                 }
             },
             None if request.member_id.is_empty() => {
@@ -87,7 +90,7 @@ impl GroupCoordinator {
                 None => group.classic.sync(request, reply, now),
                 Some(consumer_group) => {
                     let outcome = consumer_group.classic_sync(request, &settings, now);
-                    consumer_group.answer(reply, outcome);
+                    consumer_group.pipeline.answer(reply, outcome);
                 }
             },
             Err(error) => answer(reply, Err(error)),
@@ -111,7 +114,7 @@ impl GroupCoordinator {
         };
         if let Some(consumer_group) = &mut group.consumer_group {
             let results = consumer_group.classic_leave(leaving, now);
-            consumer_group.answer(reply, Ok(results));
+            consumer_group.pipeline.answer(reply, Ok(results));
             return self.after_change(id, now);
         }
         let results = group.classic.leave(leaving, now);
@@ -131,7 +134,9 @@ impl GroupCoordinator {
     fn joined_group(&mut self, id: &StrBytes) -> Result<&mut Group, ErrorCode> {
         match self.groups.get_mut(id) {
             _ if id.is_empty() => Err(ErrorCode::InvalidGroupId),
-            group => group.ok_or(ErrorCode::UnknownMemberId),
+            group => {
+                (group.filter(|it| it.share_group.is_none())).ok_or(ErrorCode::UnknownMemberId)
+            }
         }
     }
 }

@@ -4,12 +4,14 @@
 //! Offsets change only when the log acknowledges or replays their records. Some writes are
 //! exclusive: a classic group's assignment, the replacement of a static member, a change of
 //! protocol and a deletion. While one is in flight, the group's other requests and its timeouts are
-//! deferred. So only the membership of a consumer group ever runs ahead of the log.
+//! deferred. So only the membership of a consumer group or a share group ever runs ahead of the
+//! log.
 
 mod commits;
 mod consumer_group;
 mod members;
 mod removal;
+mod share_group;
 mod state_machine;
 mod topic_index;
 
@@ -30,18 +32,21 @@ use uuid::Uuid;
 
 use self::commits::OpenTransactions;
 use self::topic_index::TopicIndex;
-use super::GroupSettings;
 use super::classic::{ClassicGroup, ClassicJoin};
 use super::consumer::{ConsumerGroup, ConsumerHeartbeat};
 use super::offsets::{GroupOffsets, fail_commit};
 use super::record::consumer::ConsumerGroupRecord;
+use super::record::share::ShareGroupRecord;
 use super::record::{GroupRecord, StoredGroup};
+use super::share::ShareGroup;
 use super::writes::{GroupWrite, WriteKind, WriteQueue};
+use super::{GroupError, GroupSettings};
 use crate::coordinator::{Now, ReplySender, TopicLookup, answer, error_for_client, own};
 use crate::log_throttle::warn_throttled;
 use crate::protocol::{ErrorCode, Offset, PartitionId};
 
 pub use commits::TxnCommitGuard;
+pub use share_group::{ShareReply, ShareRequest};
 
 /// An outcome for each member that a LeaveGroup names.
 type LeaveResults = Vec<Result<(), ErrorCode>>;
@@ -68,7 +73,9 @@ pub enum GroupRequest {
         ReplySender<OffsetCommitResponse>,
     ),
     DeleteOffsets(OffsetDeleteRequest, ReplySender<OffsetDeleteResponse>),
+    /// A share group's state must have been deleted first.
     DeleteGroup(ReplySender<()>),
+    Share(ShareRequest),
 }
 
 /// The action to run when a write completes or fails.
@@ -80,8 +87,8 @@ enum AfterGroupWrite {
     OffsetsDeleted(OffsetDeleteResponse, ReplySender<OffsetDeleteResponse>),
     GroupDeleted(Option<ReplySender<()>>),
     MarkerWritten(ReplySender<()>),
-    /// The consumer group holds the replies.
-    ConsumerGroupChanged,
+    /// The pipeline of the consumer group or share group holds the replies.
+    MembershipChanged,
     /// With the heartbeat that triggered the upgrade.
     Upgraded(
         Box<ConsumerHeartbeat>,
@@ -96,9 +103,10 @@ enum AfterGroupWrite {
 
 #[derive(Default)]
 struct Group {
-    /// Empty and unused while this is a consumer group.
+    /// Empty and unused while this is a consumer group or a share group.
     classic: ClassicGroup,
     consumer_group: Option<Box<ConsumerGroup>>,
+    share_group: Option<Box<ShareGroup>>,
     offsets: GroupOffsets,
     /// `Some` during an exclusive write, with the requests that arrived meanwhile.
     deferred: Option<Vec<GroupRequest>>,
@@ -138,7 +146,11 @@ impl GroupCoordinator {
     pub fn replay(&mut self, id: &StrBytes, record: GroupRecord) {
         let ends = matches!(
             record,
-            GroupRecord::Group(None) | GroupRecord::Consumer(ConsumerGroupRecord::Epoch(None))
+            GroupRecord::Group(None)
+                | GroupRecord::Consumer(ConsumerGroupRecord::Epoch(None))
+                | GroupRecord::Share(ShareGroupRecord::Membership(ConsumerGroupRecord::Epoch(
+                    None
+                )))
         );
         match record {
             GroupRecord::Group(Some(stored)) => {
@@ -149,10 +161,7 @@ impl GroupCoordinator {
         }
         // A deletion writes the offsets' tombstones first. A change of protocol keeps the offsets,
         // and so the group.
-        if ends
-            && (self.groups.get(id))
-                .is_some_and(|g| g.offsets.is_empty() && g.consumer_group.is_none())
-        {
+        if ends && (self.groups.get(id)).is_some_and(|g| g.offsets.is_empty() && g.is_classic()) {
             self.groups.remove(id);
         }
     }
@@ -179,16 +188,23 @@ impl GroupCoordinator {
             }
             GroupRequest::DeleteGroup(reply) => match self.groups.get(id) {
                 None => answer(reply, Err(ErrorCode::GroupIdNotFound)),
-                Some(group) if group.is_empty() => self.delete_group(id, Some(reply), now),
-                Some(_) => answer(reply, Err(ErrorCode::NonEmptyGroup)),
+                Some(group) if !group.is_empty() => answer(reply, Err(ErrorCode::NonEmptyGroup)),
+                // State was added since the handler deleted it. The client retries.
+                Some(group)
+                    if (group.share_group.as_ref()).is_some_and(|it| it.may_have_state()) =>
+                {
+                    answer(reply, Err(ErrorCode::CoordinatorLoadInProgress))
+                }
+                Some(_) => self.delete_group(id, Some(reply), now),
             },
+            GroupRequest::Share(request) => self.handle_share(id, request, now),
         }
     }
 
     /// Describes a classic group. The error completes a sentence about the group id.
     pub fn describe(&self, id: &StrBytes) -> Result<DescribedGroup, &'static str> {
         match self.groups.get(id).ok_or("not found")? {
-            group if group.consumer_group.is_some() => Err("is not a classic group"),
+            group if !group.is_classic() => Err("is not a classic group"),
             group => Ok(group.classic.described()),
         }
     }
@@ -211,8 +227,11 @@ impl GroupCoordinator {
 
     pub fn list(&self) -> impl Iterator<Item = ListedGroup> {
         self.groups.iter().map(|(id, group)| {
-            let listed = (group.consumer_group.as_ref())
-                .map_or_else(|| group.classic.listed(), |it| it.listed());
+            let listed = match (&group.consumer_group, &group.share_group) {
+                (Some(consumer_group), _) => consumer_group.listed(),
+                (_, Some(share_group)) => share_group.listed(),
+                _ => group.classic.listed(),
+            };
             listed.with_group_id(GroupId(id.clone()))
         })
     }
@@ -255,6 +274,12 @@ impl GroupCoordinator {
         Err(ErrorCode::PolicyViolation)
     }
 
+    /// `check_group_limit`, for a response with a message.
+    fn check_room_for_group(&self, id: &StrBytes) -> Result<(), GroupError> {
+        let full = "The coordinator has all the groups that max.groups.per.partition allows.";
+        (self.check_group_limit(id)).map_err(|error| GroupError(error, full.into()))
+    }
+
     /// Creates the group if it does not exist.
     fn group(&mut self, id: &StrBytes) -> &mut Group {
         group_of(&mut self.groups, id)
@@ -269,6 +294,7 @@ impl GroupCoordinator {
     /// follow every such change.
     fn after_change(&mut self, id: &StrBytes, now: Now<'_>) {
         self.after_consumer_group_change(id, now);
+        self.after_share_group_change(id, now);
         let Some(group) = self.groups.get_mut(id) else {
             return;
         };
@@ -278,10 +304,11 @@ impl GroupCoordinator {
             group.deferred = Some(Vec::new());
             then = AfterGroupWrite::FinishProposal;
         }
-        let timer_ms = match &group.consumer_group {
+        let timer_ms = match (&group.consumer_group, &group.share_group) {
             _ if group.deferred.is_some() => None,
-            Some(consumer_group) => consumer_group.deadline_ms(),
-            None => group.classic.deadline_ms(),
+            (Some(consumer_group), _) => consumer_group.deadline_ms(),
+            (_, Some(share_group)) => share_group.deadline_ms(),
+            _ => group.classic.deadline_ms(),
         };
         if timer_ms != group.timer_ms {
             if let Some(old_ms) = std::mem::replace(&mut group.timer_ms, timer_ms) {
@@ -359,9 +386,11 @@ impl GroupCoordinator {
                 }
                 answer(reply, Ok(response));
             }
-            AfterGroupWrite::ConsumerGroupChanged => {
+            AfterGroupWrite::MembershipChanged => {
                 if let Some(consumer_group) = consumer_group_of(&mut self.groups, id) {
-                    consumer_group.write_ended(outcome);
+                    consumer_group.pipeline.write_ended(outcome);
+                } else if let Some(share_group) = self.share_group(id) {
+                    share_group.pipeline.write_ended(outcome);
                 }
             }
             AfterGroupWrite::Upgraded(heartbeat, reply) => {
@@ -430,13 +459,22 @@ impl GroupCoordinator {
                 let consumer_group = self.group(id).consumer_group.get_or_insert_default();
                 consumer_group.store(change);
             }
+            GroupRecord::Share(change) => self.apply_share(id, change),
         }
     }
 }
 
 impl Group {
     fn is_empty(&self) -> bool {
-        (self.consumer_group.as_ref()).map_or_else(|| self.classic.is_empty(), |it| it.is_empty())
+        match (&self.consumer_group, &self.share_group) {
+            (Some(consumer_group), _) => consumer_group.is_empty(),
+            (_, Some(share_group)) => share_group.is_empty(),
+            _ => self.classic.is_empty(),
+        }
+    }
+
+    fn is_classic(&self) -> bool {
+        self.consumer_group.is_none() && self.share_group.is_none()
     }
 }
 

@@ -33,6 +33,7 @@ impl GroupCoordinator {
     /// Writes tombstones for these groups' offsets in topics that no longer exist.
     pub(super) fn forget_deleted_topics(&mut self, groups: Vec<StrBytes>, now: Now<'_>) {
         for id in groups {
+            self.forget_deleted_share_topics(&id, now);
             if let Some(group) = self.groups.get(&id) {
                 let gone =
                     self.keys_where(&id, group, |topic, c| is_of_deleted_topic(topic, c, now));
@@ -42,14 +43,15 @@ impl GroupCoordinator {
     }
 
     /// Deletes expired offsets, and empty groups that have no offsets left. This also retries any
-    /// failed write of `forget_deleted_topics`.
+    /// failed write of `forget_deleted_topics`. A share group never expires.
     pub(super) fn expire(&mut self, now: Now<'_>) {
         let retention_ms = self.settings.offsets_retention_ms;
         for id in self.group_ids() {
+            self.forget_deleted_share_topics(&id, now);
             let Some(group) = self
                 .groups
                 .get(&id)
-                .filter(|group| group.deferred.is_none())
+                .filter(|group| group.deferred.is_none() && group.share_group.is_none())
             else {
                 continue;
             };
@@ -88,9 +90,10 @@ impl GroupCoordinator {
         let mut keys = self.pending_commits(id, group);
         keys.extend(group.offsets.iter().map(|(t, p, _)| (t.clone(), p)));
         let mut records = tombstones(keys);
-        match &group.consumer_group {
-            Some(consumer_group) => records.extend(consumer_group.tombstones()),
-            None => records.push(GroupRecord::Group(None)),
+        match (&group.consumer_group, &group.share_group) {
+            (Some(consumer_group), _) => records.extend(consumer_group.tombstones()),
+            (_, Some(share_group)) => records.extend(share_group.tombstones()),
+            _ => records.push(GroupRecord::Group(None)),
         }
         self.write_exclusively(id, records, AfterGroupWrite::GroupDeleted(reply), now);
     }
@@ -104,8 +107,8 @@ impl GroupCoordinator {
     ) {
         let group = match self.groups.get(id) {
             _ if id.is_empty() => return answer(reply, Err(ErrorCode::InvalidGroupId)),
-            None => return answer(reply, Err(ErrorCode::GroupIdNotFound)),
-            Some(group) => group,
+            Some(group) if group.share_group.is_none() => group,
+            _ => return answer(reply, Err(ErrorCode::GroupIdNotFound)),
         };
         let in_use = group.topics_in_use();
         if matches!(in_use, TopicsInUse::Unknown) {

@@ -67,6 +67,7 @@ impl StateMachine for GroupCoordinator {
                 group.classic.resume(&self.settings, now);
             }
             self.resume_consumer_group(&id, now);
+            self.resume_share_group(&id, now);
             self.after_change(&id, now);
         }
         self.forget_deleted_topics(self.group_ids(), now);
@@ -84,9 +85,10 @@ impl StateMachine for GroupCoordinator {
             self.timers.pop_first();
             if let Some(group) = self.groups.get_mut(&id) {
                 group.timer_ms = None;
-                match &mut group.consumer_group {
-                    Some(consumer_group) => consumer_group.tick(now),
-                    None => group.classic.tick(&self.settings, now),
+                match (&mut group.consumer_group, &mut group.share_group) {
+                    (Some(consumer_group), _) => consumer_group.tick(now),
+                    (_, Some(share_group)) => share_group.tick(now),
+                    _ => group.classic.tick(&self.settings, now),
                 }
             }
             self.after_change(&id, now);
@@ -115,14 +117,15 @@ impl StateMachine for GroupCoordinator {
             return;
         }
         let mut failed: Vec<_> = std::iter::from_fn(|| self.writes.pop_ended()).collect();
-        // A consumer group's later writes build on the failed ones, so they fail too.
+        // The later writes of a consumer group or share group build on the failed ones, and fail too.
         let ahead = (failed.iter())
-            .filter(|write| matches!(write.then, AfterGroupWrite::ConsumerGroupChanged));
+            .filter(|write| matches!(write.then, AfterGroupWrite::MembershipChanged));
         let ahead: BTreeSet<_> = ahead.map(|write| write.group.clone()).collect();
         failed.extend(self.writes.cancel(&ahead));
-        ahead
-            .iter()
-            .for_each(|id| self.resume_consumer_group(id, now));
+        for id in &ahead {
+            self.resume_consumer_group(id, now);
+            self.resume_share_group(id, now);
+        }
         failed
             .into_iter()
             .for_each(|write| self.finish(write, outcome, now));

@@ -9,17 +9,21 @@ use crate::coordinator::own;
 
 #[derive(Default)]
 pub(super) struct TopicIndex {
-    /// Each topic name, with each group that has a committed offset under it.
+    /// Each topic name, with each group that has a committed offset or share state under it.
     offsets: BTreeSet<(StrBytes, StrBytes)>,
-    /// The consumer groups that may have looked at the topics since those last changed.
+    /// The consumer groups and share groups that may have looked at the topics since those last changed.
     subscribers: BTreeSet<StrBytes>,
 }
 
 impl TopicIndex {
     /// Call when `group` may have got its first offset in `topic`, or lost its last.
     pub fn update(&mut self, topic: &StrBytes, group: &StrBytes, offsets: &GroupOffsets) {
+        self.set(topic, group, offsets.has_topic(topic));
+    }
+
+    pub fn set(&mut self, topic: &StrBytes, group: &StrBytes, has_offsets: bool) {
         let entry = (topic.clone(), group.clone());
-        if !offsets.has_topic(topic) {
+        if !has_offsets {
             self.offsets.remove(&entry);
         } else if !self.offsets.contains(&entry) {
             self.offsets.insert((entry.0, own(group)));

@@ -21,7 +21,7 @@ const PROFILE_KEY: i16 = 5;
 const TARGET_EPOCH_KEY: i16 = 6;
 const TARGET_KEY: i16 = 7;
 const CURRENT_ASSIGNMENT_KEY: i16 = 8;
-const VERSION: i16 = 0;
+pub(super) const VERSION: i16 = 0;
 
 pub type TopicIdPartition = (TopicId, i32);
 pub type TopicIdPartitions = BTreeSet<TopicIdPartition>;
@@ -173,12 +173,7 @@ impl ConsumerGroupRecord {
                 (value.map(read_epoch).transpose()?)
                     .map(|(epoch, topics_hash)| GroupEpoch { epoch, topics_hash }),
             ),
-            TARGET_EPOCH_KEY => Self::TargetEpoch((value.map(read_epoch).transpose()?).map(
-                |(epoch, assigned_at_ms)| TargetEpoch {
-                    epoch,
-                    assigned_at_ms,
-                },
-            )),
+            TARGET_EPOCH_KEY => Self::TargetEpoch(value.map(read_target_epoch).transpose()?),
             PROFILE_KEY => Self::MemberProfile(key.string()?, value.map(read_profile).transpose()?),
             TARGET_KEY => Self::Target(key.string()?, value.map(read_target).transpose()?),
             _ => Self::CurrentAssignment(
@@ -191,9 +186,8 @@ impl ConsumerGroupRecord {
 }
 
 impl MemberProfile {
-    fn encode(&self, out: &mut BytesMut) -> Result<(), FormatError> {
-        out.put_i16(VERSION);
-        put_compact_string(out, self.instance_id.as_deref())?;
+    /// The fields that a share group's member has too.
+    pub(super) fn encode_client(&self, out: &mut BytesMut) -> Result<(), FormatError> {
         put_compact_string(out, self.rack_id.as_deref())?;
         put_compact_string(out, Some(&self.client_id))?;
         put_compact_string(out, Some(&self.client_host))?;
@@ -201,6 +195,13 @@ impl MemberProfile {
         for name in &self.subscription.names {
             put_compact_string(out, Some(name))?;
         }
+        Ok(())
+    }
+
+    fn encode(&self, out: &mut BytesMut) -> Result<(), FormatError> {
+        out.put_i16(VERSION);
+        put_compact_string(out, self.instance_id.as_deref())?;
+        self.encode_client(out)?;
         put_compact_string(out, Some(&self.subscription.regex))?;
         out.put_i32(self.rebalance_timeout_ms);
         put_compact_string(out, self.assignor.as_deref())?;
@@ -258,10 +259,20 @@ fn read_profile(mut value: FieldReader<'_>) -> Result<Arc<MemberProfile>, Format
     }))
 }
 
-fn read_target(mut value: FieldReader<'_>) -> Result<Arc<TopicIdPartitions>, FormatError> {
+pub(super) fn read_target(
+    mut value: FieldReader<'_>,
+) -> Result<Arc<TopicIdPartitions>, FormatError> {
     let target = read_partitions(&mut value, 0)?.into_keys().collect();
     value.tagged_field()?;
     Ok(Arc::new(target))
+}
+
+pub(super) fn read_target_epoch(value: FieldReader<'_>) -> Result<TargetEpoch, FormatError> {
+    let (epoch, assigned_at_ms) = read_epoch(value)?;
+    Ok(TargetEpoch {
+        epoch,
+        assigned_at_ms,
+    })
 }
 
 fn read_current_assignment(
@@ -299,7 +310,7 @@ fn read_epoch(mut value: FieldReader<'_>) -> Result<(i32, i64), FormatError> {
 }
 
 /// `partitions` are sorted, and either all have an epoch or none has.
-fn put_partitions(
+pub(super) fn put_partitions(
     out: &mut BytesMut,
     partitions: impl Iterator<Item = (TopicIdPartition, Option<i32>)>,
 ) {
@@ -321,7 +332,7 @@ fn put_partitions(
     }
 }
 
-fn read_partitions(
+pub(super) fn read_partitions(
     value: &mut FieldReader<'_>,
     default_epoch: i32,
 ) -> Result<PartitionEpochs, FormatError> {

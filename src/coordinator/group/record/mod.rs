@@ -4,12 +4,14 @@
 //! Kafka 4.4 writes, and read every version of these types.
 
 pub mod consumer;
+pub mod share;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 use self::consumer::ConsumerGroupRecord;
+use self::share::ShareGroupRecord;
 use crate::protocol::TopicId;
 use crate::protocol::fields::{
     FieldReader, put_compact_string, put_length, put_string, put_tagged_field,
@@ -33,6 +35,7 @@ pub enum GroupRecord {
     },
     Group(Option<StoredGroup>),
     Consumer(ConsumerGroupRecord),
+    Share(ShareGroupRecord),
 }
 
 /// A committed offset.
@@ -109,6 +112,12 @@ impl GroupRecord {
                 change.encode_value(buffer)?;
                 (key_bytes, !change.is_tombstone())
             }
+            Self::Share(change) => {
+                change.encode_key(group, buffer)?;
+                let key_bytes = buffer.len();
+                change.encode_value(buffer)?;
+                (key_bytes, !change.is_tombstone())
+            }
         };
         Ok(EncodedRecord {
             key: buffer.split_to(key_bytes).freeze(),
@@ -138,6 +147,10 @@ impl GroupRecord {
                 key.string()?,
                 Self::Group(value.map(StoredGroup::decode).transpose()?),
             )),
+            kind if share::KEYS.contains(&kind) => {
+                let (group, change) = ShareGroupRecord::decode(kind, key, value)?;
+                Ok((group, Self::Share(change)))
+            }
             other => {
                 let (group, change) = ConsumerGroupRecord::decode(other, key, value)?;
                 Ok((group, Self::Consumer(change)))

@@ -72,7 +72,9 @@ impl LogModel {
                 );
                 self.group = Some(group);
             }
-            GroupRecord::Consumer(change) => panic!("a classic group wrote {change:?}"),
+            other @ (GroupRecord::Consumer(_) | GroupRecord::Share(_)) => {
+                panic!("a classic group wrote {other:?}")
+            }
             GroupRecord::Group(None) => {
                 assert!(
                     self.offsets.is_empty(),
