@@ -77,6 +77,10 @@ pub const ALLOWED: &[Difference] = &[
         lines: &["consumer-life/beat in no group v* .error_code: 69 -> 25"],
     },
     Difference {
+        why: "A share group's member that waits for its first partitions is asked back sooner.",
+        lines: &["share-life/join v1 .heartbeat_interval_ms: 5000 -> 100"],
+    },
+    Difference {
         why: "A fetch of no partitions opens no session.",
         lines: &["fetch-sessions/open for none v* .session_id: <some> -> 0"],
     },

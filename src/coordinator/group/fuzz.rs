@@ -9,6 +9,7 @@ use super::record::consumer::{
     ClassicProfile, ConsumerGroupRecord, CurrentAssignment, GroupEpoch, MemberProfile,
     Subscription, TargetEpoch,
 };
+use super::record::share::{ShareGroupRecord, ShareTopic};
 use super::record::{CommittedOffset, GroupRecord, MemberProtocol, StoredGroup, StoredMember};
 use crate::config::BrokerConfig;
 use crate::coordinator::StateMachine;
@@ -34,7 +35,8 @@ pub fn run(records: &[Stored<'_>]) -> bool {
         for listed in coordinator.list() {
             let is_classic = coordinator.describe(&listed.group_id).is_ok();
             let consumer_group = coordinator.describe_consumers(&listed.group_id, now.topics);
-            assert_ne!(is_classic, consumer_group.is_ok());
+            let share_group = coordinator.describe_share_group(&listed.group_id, now.topics);
+            assert_ne!(is_classic, consumer_group.is_ok() || share_group.is_ok());
         }
         coordinator.tick(now);
         while coordinator.take_batch().is_some() {
@@ -111,11 +113,21 @@ pub fn seeds() -> Vec<Vec<u8>> {
         })),
     ];
     let members = [member("a", 0, None), member("b", 1, Some(old_member))].concat();
-    let consumer_group = epochs.into_iter().chain(members).map(GroupRecord::Consumer);
+    let membership = epochs.into_iter().chain(members);
+    let consumer_group = membership.clone().map(GroupRecord::Consumer);
+    let topic = ShareTopic {
+        name: "t".into(),
+        initializing: [2].into(),
+        initialized: [0, 1].into(),
+        is_deleting: false,
+    };
+    let topics = ShareGroupRecord::Topics(Some(Arc::new([(TOPIC.0, topic)].into())));
+    let share_group = membership.map(ShareGroupRecord::Membership).chain([topics]);
     let logs = [
         vec![offset(None), offset(Some(10)), GroupRecord::Group(None)],
         vec![classic, offset(None)],
         consumer_group.chain([offset(None)]).collect(),
+        share_group.map(GroupRecord::Share).collect(),
     ];
     let encode = |record: &GroupRecord| record.encode("g", &mut BytesMut::new()).unwrap();
     let input = |log: &Vec<GroupRecord>| from_records(&Vec::from_iter(log.iter().map(encode)));

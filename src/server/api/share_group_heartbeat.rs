@@ -10,15 +10,13 @@ use tracing::debug;
 use super::{RequestContext, share_groups};
 use crate::coordinator::group::{GroupError, ShareHeartbeat, ShareRequest, StateChange};
 use crate::coordinator::own;
+use crate::coordinator::share::NO_START;
 use crate::log_throttle::warn_throttled;
-use crate::protocol::{ErrorCode, Offset};
+use crate::protocol::ErrorCode;
 use crate::runtime;
 use crate::security::acl::Operation;
 use crate::server::shard::Shard;
 use crate::server::share_state;
-
-/// Leaves the start offset to `share.auto.offset.reset`, and existing state as it is.
-const NO_START: Offset = Offset(-1);
 
 pub(super) async fn handle(
     cx: &RequestContext,

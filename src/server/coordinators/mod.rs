@@ -8,6 +8,6 @@ pub mod transactions;
 
 pub use internal_topic::internal_topic;
 pub use routing::{
-    ask_group, committed_offsets, distinct, gather, list_all, list_groups, with_coordinator,
-    with_group,
+    ask_group, committed_offsets, distinct, gather, list_all, list_groups, share_partitions,
+    with_coordinator, with_group,
 };

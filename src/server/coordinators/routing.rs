@@ -133,6 +133,16 @@ pub async fn committed_offsets(shard: &Rc<Shard>) -> Vec<CommittedOffsets> {
     all
 }
 
+/// Every share group that this shard coordinates, with the partitions in which it has state.
+pub fn share_partitions(shard: &Shard) -> Vec<(StrBytes, Vec<PartitionId>)> {
+    let hosts = shard
+        .replicas
+        .coordinators::<GroupCoordinator>()
+        .into_iter();
+    let lists = hosts.filter_map(|host| host.step(|groups, _| groups.all_share_partitions()));
+    lists.flatten().collect()
+}
+
 /// Removes repeated groups, and keeps the order.
 pub fn distinct(groups: Vec<GroupId>) -> impl Iterator<Item = GroupId> {
     let mut seen = HashSet::default();

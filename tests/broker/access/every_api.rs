@@ -7,7 +7,7 @@ use hayase::protocol::ErrorCode::*;
 use hayase::protocol::versions::SERVED;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 
-use super::rows::{Row, World, rows};
+use super::rows::{Row, World, rows, share_offsets};
 use super::*;
 
 #[test]
@@ -49,7 +49,10 @@ fn before_a_login_only_the_way_to_one_is_open() {
 #[test]
 fn each_request_needs_its_acls_and_no_others() {
     // A member that timed out would look like the work of a refused request.
-    let mut secured = Secured::start(&[("group.consumer.session.timeout.ms", "900000")]);
+    let mut secured = Secured::start(&[
+        ("group.consumer.session.timeout.ms", "900000"),
+        ("group.share.session.timeout.ms", "900000"),
+    ]);
     let (world, mut failed) = (World::create(&mut secured.admin), Vec::new());
     for row in rows(&world) {
         if catch_unwind(AssertUnwindSafe(|| try_row(&mut secured, &row))).is_err() {
@@ -129,8 +132,13 @@ fn state(admin: &mut Client) -> String {
         )
     });
     let transactions = ["x", "y"].map(|id| TransactionalId(text(id)));
-    let parts: [&dyn Debug; 10] = [
+    let parts: [&dyn Debug; 12] = [
         &offsets,
+        &admin.call(0, &share_offsets(None)),
+        &admin.call(
+            1,
+            &message!(ShareGroupDescribeRequest; group_ids: vec![GroupId(text("workers"))]),
+        ),
         &(admin.start_offset("t", 0), admin.end_offset("t", 0)),
         &admin.call(12, &message!(MetadataRequest; topics: None)),
         &admin.call(

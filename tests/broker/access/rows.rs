@@ -7,11 +7,14 @@ use hayase::protocol::batch::{BatchBuilder, Compression};
 use kafka_protocol::messages::add_partitions_to_txn_request::*;
 use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
 use kafka_protocol::messages::alter_partition_reassignments_request::*;
+use kafka_protocol::messages::alter_share_group_offsets_request::*;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::delete_records_request::*;
+use kafka_protocol::messages::delete_share_group_offsets_request::*;
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_share_group_offsets_request::*;
 use kafka_protocol::messages::fetch_request::ReplicaState;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
@@ -90,8 +93,8 @@ const IDLE: Resource = group("idle");
 const X: Resource = (ResourceType::TransactionalId, "x");
 const C: Resource = THE_CLUSTER;
 
-/// The topics `t` and `doomed`, a member of the group `g`, an offset of the group `idle`, and a
-/// producer with the transactional id `x`.
+/// The topics `t` and `doomed`, a member of the group `g`, an offset of the group `idle`, the
+/// share groups `queue` and `workers`, and a producer with the transactional id `x`.
 pub struct World {
     topic_id: Uuid,
     doomed_id: Uuid,
@@ -111,6 +114,12 @@ impl World {
         let member = admin.call(3, &join("g")).member_id;
         assert_eq!(errors(&admin.call(3, &sync(&member))), []);
         assert_eq!(errors(&admin.call(8, &commit(1))), []);
+        // With state in place, the first heartbeat in `workers` gets its partition at once.
+        for group in ["queue", "workers"] {
+            wait_until("the share coordinator", || {
+                errors(&admin.call(0, &reset_share_group(group, 0))).is_empty()
+            });
+        }
         let producer = admin.call(4, &init(Some("x")));
         assert_eq!(errors(&producer), []);
         Self {
@@ -151,6 +160,21 @@ pub fn commit(offset: i64) -> OffsetCommitRequest {
     let partitions = vec![message!(OffsetCommitRequestPartition; committed_offset: offset)];
     message!(OffsetCommitRequest; group_id: id("idle"),
         topics: vec![message!(OffsetCommitRequestTopic; name: t(), partitions: partitions)])
+}
+
+fn reset_share_group(group: &str, offset: i64) -> AlterShareGroupOffsetsRequest {
+    let partitions = vec![message!(AlterShareGroupOffsetsRequestPartition; start_offset: offset)];
+    message!(AlterShareGroupOffsetsRequest; group_id: id(group),
+        topics: vec![message!(AlterShareGroupOffsetsRequestTopic; topic_name: t(), partitions: partitions)])
+}
+
+/// Of the share group `queue`.
+pub fn share_offsets(
+    topics: Option<Vec<DescribeShareGroupOffsetsRequestTopic>>,
+) -> DescribeShareGroupOffsetsRequest {
+    let group =
+        message!(DescribeShareGroupOffsetsRequestGroup; group_id: id("queue"), topics: topics);
+    message!(DescribeShareGroupOffsetsRequest; groups: vec![group])
 }
 
 pub fn replica() -> ReplicaState {
@@ -199,6 +223,7 @@ pub fn rows(world: &World) -> Vec<Row<'_>> {
     let parts = [
         records(world),
         groups(world),
+        share_groups(),
         topics(world),
         cluster(),
         transactions(world),
@@ -273,6 +298,22 @@ fn groups(world: &World) -> Vec<Row<'_>> {
             group_id: id("modern"), member_id: text("m"), rebalance_timeout_ms: 900_000,
             subscribed_topic_names: Some(vec![t()]), topic_partitions: Some(vec![]))),
         row(&[(Describe, modern), (Describe, T)], |_| message!(ConsumerGroupDescribeRequest; group_ids: vec![id("modern")]))
+            .reveals("\"t\""),
+    ]
+}
+
+#[rustfmt::skip]
+fn share_groups() -> Vec<Row<'static>> {
+    let (queue, workers) = (group("queue"), group("workers"));
+    vec![
+        row(&[(Read, queue), (Read, T)], |_| reset_share_group("queue", 1)),
+        row(&[(Describe, queue), (Describe, T)], |_| share_offsets(Some(vec![
+            message!(DescribeShareGroupOffsetsRequestTopic; topic_name: t(), partitions: vec![0])]))).reveals("start_offset: 1"),
+        row(&[(Delete, queue), (Read, T)], |_| message!(DeleteShareGroupOffsetsRequest; group_id: id("queue"), topics: vec![
+            message!(DeleteShareGroupOffsetsRequestTopic; topic_name: t())])),
+        row(&[(Read, workers), (Describe, T)], |_| message!(ShareGroupHeartbeatRequest;
+            group_id: id("workers"), member_id: text("m"), subscribed_topic_names: Some(vec![t()]))),
+        row(&[(Describe, workers), (Describe, T)], |_| message!(ShareGroupDescribeRequest; group_ids: vec![id("workers")]))
             .reveals("\"t\""),
     ]
 }

@@ -6,6 +6,7 @@ mod fail_over;
 mod lag;
 mod membership;
 mod offsets;
+mod share;
 mod topic_ids;
 
 use bytes::Bytes;

@@ -41,7 +41,7 @@ impl Consumer {
         )
     }
 
-    fn at(&self, epoch: i32) -> ConsumerGroupHeartbeatRequest {
+    pub fn at(&self, epoch: i32) -> ConsumerGroupHeartbeatRequest {
         self.0.clone().with_member_epoch(epoch)
     }
 
@@ -87,7 +87,7 @@ impl Consumer {
         self.beat_until(run, |me, group| me.0.member_epoch == group.group_epoch);
     }
 
-    fn describing(&self) -> ConsumerGroupDescribeRequest {
+    pub fn describing(&self) -> ConsumerGroupDescribeRequest {
         message!(ConsumerGroupDescribeRequest;
             group_ids: vec![self.0.group_id.clone()], include_authorized_operations: true)
     }
@@ -104,13 +104,13 @@ impl Consumer {
     }
 }
 
-fn list(run: &mut Run, step: &str) {
+pub fn list(run: &mut Run, step: &str) {
     run.ask_then(step, 5, &ListGroupsRequest::default(), |run, reply| {
         reply.groups.retain(|group| run.owns(&group.group_id))
     });
 }
 
-fn deleting(group: &GroupId) -> DeleteGroupsRequest {
+pub fn deleting(group: &GroupId) -> DeleteGroupsRequest {
     message!(DeleteGroupsRequest; groups_names: vec![group.clone()])
 }
 

@@ -19,6 +19,7 @@ mod quotas;
 mod reply;
 mod run;
 mod share_sessions;
+mod share_groups;
 mod topics;
 mod transactional_ids;
 mod transactional_offsets;
@@ -54,6 +55,7 @@ const SCENES: &[&[Scene]] = &[
     commits::SCENES,
     consumer_groups::SCENES,
     share_sessions::SCENES,
+    share_groups::SCENES,
     transactional_offsets::SCENES,
     transactional_ids::SCENES,
     committed::SCENES,
@@ -78,6 +80,8 @@ pub fn start_broker() -> Broker {
         ("node.id", "1"),
         ("group.initial.rebalance.delay.ms", "0"),
         ("group.consumer.assignment.interval.ms", "0"),
+        ("group.share.assignment.interval.ms", "0"),
+        ("share.coordinator.state.topic.num.partitions", "1"),
         (
             "authorizer.class.name",
             "org.apache.kafka.metadata.authorizer.StandardAuthorizer",

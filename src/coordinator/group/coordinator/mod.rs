@@ -456,6 +456,7 @@ impl GroupCoordinator {
                 }
             }
             GroupRecord::Consumer(change) => {
+                self.group(id).share_group = None;
                 let consumer_group = self.group(id).consumer_group.get_or_insert_default();
                 consumer_group.store(change);
             }

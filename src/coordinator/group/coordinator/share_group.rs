@@ -48,6 +48,17 @@ impl GroupCoordinator {
         share_group.map_or_else(Vec::new, |it| it.initialized_partitions())
     }
 
+    /// Every share group, with its `share_partitions`.
+    pub fn all_share_partitions(&self) -> Vec<(StrBytes, Vec<PartitionId>)> {
+        let share_groups = self.groups.iter().filter_map(|(id, group)| {
+            Some((
+                id.clone(),
+                group.share_group.as_ref()?.initialized_partitions(),
+            ))
+        });
+        share_groups.collect()
+    }
+
     pub(super) fn is_share_group(&self, id: &StrBytes) -> bool {
         (self.groups.get(id)).is_some_and(|group| group.share_group.is_some())
     }
@@ -166,6 +177,8 @@ impl GroupCoordinator {
             return;
         }
         let group = super::group_of(&mut self.groups, id);
+        // A group has one kind, even if a damaged log lacks the tombstones of an earlier one.
+        group.consumer_group = None;
         let share_group = group.share_group.get_or_insert_default();
         match &change {
             ShareGroupRecord::Topics(new) => {

@@ -56,7 +56,7 @@ impl ShareHeartbeat {
             _ if is_blank(&request.group_id) => "The group id is empty.",
             _ if request.rack_id.as_ref().is_some_and(is_blank) => "The rack id is empty.",
             JOIN_EPOCH if names_nothing => "A join needs topic names.",
-            ..LEAVE_EPOCH => "The member epoch is below -1.",
+            epoch if epoch < LEAVE_EPOCH => "The member epoch is below -1.",
             _ => return Ok(()),
         };
         Err(GroupError(ErrorCode::InvalidRequest, problem.into()))

@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::*;
 use crate::coordinator::group::record::consumer::*;
+use crate::coordinator::group::record::share::{ShareGroupRecord, ShareTopic};
 use crate::coordinator::group::record::{
     CommittedOffset, FormatError, MemberProtocol, StoredGroup, StoredMember,
 };
@@ -177,18 +178,74 @@ fn a_consumer_groups_records_have_kafkas_layout_and_every_cut_is_noticed() {
         ),
     ];
     for (change, key, value) in layouts {
-        let record = GroupRecord::Consumer(change);
-        let encoded = record.encode("g", &mut BytesMut::new()).unwrap();
-        assert_eq!(
-            (&encoded.key[..], encoded.value.as_deref()),
-            (key, Some(value))
-        );
-        assert_eq!(decoded(&encoded), (GROUP, record));
-        for length in 0..value.len() {
-            let cut = GroupRecord::decode(key, Some(&value[..length]));
-            assert_eq!(cut, Err(FormatError::Truncated));
-        }
+        assert_layout(GroupRecord::Consumer(change), key, value);
     }
+}
+
+#[track_caller]
+fn assert_layout(record: GroupRecord, key: &[u8], value: &[u8]) {
+    let encoded = record.encode("g", &mut BytesMut::new()).unwrap();
+    assert_eq!(
+        (&encoded.key[..], encoded.value.as_deref()),
+        (key, Some(value))
+    );
+    assert_eq!(decoded(&encoded), (GROUP, record));
+    for length in 0..value.len() {
+        let cut = GroupRecord::decode(key, Some(&value[..length]));
+        assert_eq!(cut, Err(FormatError::Truncated));
+    }
+}
+
+#[test]
+fn so_have_a_share_groups() {
+    use ConsumerGroupRecord as Change;
+    let topic = TopicId(Uuid::from_bytes(*b"0123456789abcdef"));
+    let profile = MemberProfile {
+        rack_id: Some("r".into()),
+        client_id: "c".into(),
+        client_host: "h".into(),
+        subscription: Arc::new(Subscription {
+            names: ["t".into()].into(),
+            regex: "".into(),
+        }),
+        ..MemberProfile::default()
+    };
+    let current = CurrentAssignment {
+        epoch: 3,
+        previous_epoch: 1,
+        assigned: [((topic, 5), 0)].into(),
+        ..CurrentAssignment::default()
+    };
+    #[rustfmt::skip]
+    let layouts: [(Change, &[u8], &[u8]); 5] = [
+        (Change::MemberProfile("m".into(), Some(profile.into())),
+            b"\0\x0a\0\x01g\0\x01m", b"\0\0\x02r\x02c\x02h\x02\x02t\0"),
+        (Change::Epoch(Some(GroupEpoch { epoch: 2, topics_hash: 9 })),
+            b"\0\x0b\0\x01g", b"\0\0\0\0\0\x02\0\0\0\0\0\0\0\x09\0"),
+        (Change::TargetEpoch(Some(TargetEpoch { epoch: 2, assigned_at_ms: 9 })),
+            b"\0\x0c\0\x01g", b"\0\0\0\0\0\x02\x01\0\x08\0\0\0\0\0\0\0\x09"),
+        (Change::Target("m".into(), Some(Arc::new([(topic, 5)].into()))),
+            b"\0\x0d\0\x01g\0\x01m", b"\0\0\x020123456789abcdef\x02\0\0\0\x05\0\0"),
+        (Change::CurrentAssignment("m".into(), Some(current.into())),
+            b"\0\x0e\0\x01g\0\x01m", b"\0\0\0\0\0\x03\0\0\0\x01\0\x020123456789abcdef\x02\0\0\0\x05\0\0"),
+    ];
+    for (change, key, value) in layouts {
+        assert_layout(
+            GroupRecord::Share(ShareGroupRecord::Membership(change)),
+            key,
+            value,
+        );
+    }
+    let known = ShareTopic {
+        name: "t".into(),
+        initializing: [5].into(),
+        initialized: [4].into(),
+        is_deleting: true,
+    };
+    let topics = ShareGroupRecord::Topics(Some(Arc::new([(topic, known)].into())));
+    let value = b"\0\0\x020123456789abcdef\x02t\x02\0\0\0\x05\0\
+        \x020123456789abcdef\x02t\x02\0\0\0\x04\0\x020123456789abcdef\x02t\0\0";
+    assert_layout(GroupRecord::Share(topics), b"\0\x0f\0\x01g", value);
 }
 
 #[test]

@@ -8,6 +8,8 @@ mod membership;
 mod migration;
 mod offsets;
 mod regex;
+mod share_assignor;
+mod share_group;
 mod simulation;
 mod transactions;
 
