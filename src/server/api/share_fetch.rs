@@ -64,6 +64,7 @@ fn identify<'a>(
     group: Option<&'a GroupId>,
     member: Option<&'a StrBytes>,
 ) -> Result<(&'a str, &'a str), ErrorCode> {
+    super::share_groups::require_share_groups(cx)?;
     let group = group.ok_or(ErrorCode::InvalidRequest)?;
     cx.authorize_group(Operation::Read, group)?;
     let member = member.filter(|it| (1..=MAX_MEMBER_ID_BYTES).contains(&it.len()));

@@ -126,9 +126,9 @@ impl GroupRecord {
     }
 
     /// Whether the key is of a type that only Kafka uses: state that it can work out again, or that
-    /// of share groups and Streams groups. A Streams group's offsets are ordinary ones.
+    /// of Streams groups. A Streams group's offsets are ordinary ones.
     pub fn is_kafkas_own(key: &[u8]) -> bool {
-        matches!(FieldReader::new(key).i16(), Ok(4 | 9..=23))
+        matches!(FieldReader::new(key).i16(), Ok(4 | 9 | 16..=23))
     }
 
     /// Returns the group id and the record.

@@ -285,11 +285,11 @@ fn a_load_skips_the_record_types_that_only_kafka_uses() {
             .replay_batch(&Batch::parse(&bytes).unwrap(), &mut Vec::new())
             .is_ok()
     };
-    for kind in (9..=23).chain([4]) {
+    for kind in (16..=23).chain([4, 9]) {
         assert!(
             loads(kind, Some(b"anything")) && loads(kind, None),
             "{kind}"
         );
     }
-    assert!(!loads(24, None));
+    assert!(!loads(24, None) && !loads(11, Some(b"anything")));
 }
