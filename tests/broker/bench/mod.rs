@@ -2,6 +2,7 @@
 
 mod faults;
 mod proxy;
+mod queue;
 mod series;
 mod shapes;
 mod workers;

@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use hayase::protocol::Guarded;
 use hayase::protocol::batch::{Batch, BatchBuilder, Compression};
 use hayase::protocol::frame::{decode_body, encode_request, parse_request};
-use kafka_protocol::messages::{ApiKey, FetchRequest, ProduceRequest};
+use kafka_protocol::messages::{ApiKey, FetchRequest, ProduceRequest, ShareFetchRequest};
 use kafka_protocol::protocol::Request;
 
 use crate::support::Broker;
@@ -24,6 +24,8 @@ pub enum Fault {
     FetchedBit,
     /// Makes every fetch read uncommitted records.
     ReadUncommitted,
+    /// Releases the first range of records that a share group accepts.
+    AcceptBecomesRelease,
 }
 
 pub struct Proxy {
@@ -113,6 +115,19 @@ fn spoil(mut frame: Vec<u8>, fault: Fault, is_request: bool, spent: &AtomicBool)
             if is_request && frame[4..6] == (ApiKey::Fetch as i16).to_be_bytes() =>
         {
             edit_request(frame, |fetch: &mut FetchRequest| fetch.isolation_level = 0)
+        }
+        Fault::AcceptBecomesRelease
+            if is_request && frame[4..6] == (ApiKey::ShareFetch as i16).to_be_bytes() =>
+        {
+            edit_request(frame, |fetch: &mut ShareFetchRequest| {
+                let partitions = fetch.topics.iter_mut().flat_map(|it| &mut it.partitions);
+                let first = partitions
+                    .flat_map(|it| &mut it.acknowledgement_batches)
+                    .next();
+                if let Some(batch) = first.filter(|_| !spent.swap(true, SeqCst)) {
+                    batch.acknowledge_types = vec![2];
+                }
+            })
         }
         // No other reply is this large.
         Fault::FetchedBit if !is_request && frame.len() > 4000 && !spent.swap(true, SeqCst) => {

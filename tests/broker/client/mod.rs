@@ -12,6 +12,7 @@ mod proxy;
 mod rebalances;
 mod retries;
 mod security;
+mod share;
 mod transactions;
 
 use std::time::{Duration, Instant};
