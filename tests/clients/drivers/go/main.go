@@ -138,6 +138,8 @@ func main() {
 		})
 	case "member":
 		err = d.member(ctx, j)
+	case "share":
+		err = d.(franz).share(ctx, j)
 	case "transact":
 		transact := d.(transactor).transactions(j)
 		for lines := bufio.NewScanner(os.Stdin); err == nil && lines.Scan(); {

@@ -57,6 +57,7 @@ public final class Driver {
             case "read" -> driver.read();
             case "member" -> driver.member();
             case "transact" -> driver.transact();
+            case "share" -> new ShareWorkers(driver.topic, driver.options, driver.config).obey();
             default -> throw new IllegalArgumentException(args[0]);
         }
     }

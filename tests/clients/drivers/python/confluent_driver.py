@@ -1,11 +1,20 @@
 """The driver for confluent-kafka."""
 
+import collections
 import os
 import struct
 import sys
 
 import common
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    AcknowledgeType,
+    Consumer,
+    KafkaError,
+    Producer,
+    ShareConsumer,
+    TopicPartition,
+)
 
 
 def connection(job):
@@ -135,4 +144,30 @@ def member(job):
     consumer.close()
 
 
-common.main(write, read, member, transact)
+def share_consumer(job):
+    settings = {"group.id": job.group, "share.acknowledgement.mode": "explicit"}
+    settings |= {"max.poll.records": job.max_records, "fetch.wait.max.ms": 50}
+    consumer = ShareConsumer(connection(job) | settings)
+    consumer.subscribe([job.topic])
+    return consumer
+
+
+def share(job):
+    workers = collections.defaultdict(lambda: share_consumer(job))
+    for order, name, *outcomes in map(str.split, sys.stdin):
+        worker, answer = workers[name], []
+        if order == "poll":
+            for m in worker.poll(0.1):
+                answer.append(
+                    m.error() or f"{m.offset()} {m.delivery_count()} {m.value().decode()}"
+                )
+        elif order == "ack":
+            for offset, kind in (outcome.split("=") for outcome in outcomes):
+                worker.acknowledge_offset(job.topic, 0, int(offset), AcknowledgeType[kind.upper()])
+            answer = filter(None, worker.commit_sync().values())
+        else:
+            workers.pop(name).close()
+        common.print_line(*answer)
+
+
+common.main(write, read, member, transact, share)
